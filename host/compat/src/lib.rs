@@ -1,0 +1,3 @@
+//! Reads the project files of the tools that schedhost replaces.
+
+pub mod labml;

@@ -1,0 +1,107 @@
+//! Projects set up for labml_remote 0.1.1: `.remote/configs.yaml` and an rsync exclude file.
+
+mod configs;
+mod rsync;
+
+use std::{
+    fmt, fs, io,
+    path::{Path, PathBuf},
+};
+
+use configs::Configs;
+
+/// What a labml_remote project says about itself.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Project {
+    /// The folder's name, unless the file gives one.
+    pub name: String,
+    /// In the order of the file, which is the order of node ranks. There may be none.
+    pub servers: Vec<Server>,
+    /// What is not copied to servers, as lines of a `.gitignore`. The last is always `.remote`,
+    /// which may hold passwords.
+    pub exclude: Vec<String>,
+}
+
+/// A machine that is reached over SSH.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Server {
+    pub name: String,
+    pub hostname: String,
+    /// `ubuntu`, unless the file gives one.
+    pub username: String,
+    /// As written: `~` is not expanded, and a relative path starts at the project.
+    pub private_key: Option<PathBuf>,
+    pub password: Option<String>,
+    /// To labml_remote this is a free property, and it always connects to port 22.
+    pub port: Option<u16>,
+}
+
+impl fmt::Debug for Server {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Server")
+            .field("name", &self.name)
+            .field("hostname", &self.hostname)
+            .field("username", &self.username)
+            .field("private_key", &self.private_key)
+            .field("password", &self.password.as_ref().map(|_| "<hidden>"))
+            .field("port", &self.port)
+            .finish()
+    }
+}
+
+/// Why a project cannot be read.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot read {}: {cause}", file.display())]
+    Io { file: PathBuf, cause: io::Error },
+    #[error("{}:{line}: this is not UTF-8 text; save the file as UTF-8", file.display())]
+    Encoding { file: PathBuf, line: usize },
+    #[error("{}: {cause}; correct the file, or write a schedhost.toml", file.display())]
+    Configs { file: PathBuf, cause: serde_norway::Error },
+    #[error(
+        "{}:{line}: the pattern has more than {} `**`; split it into simpler ones",
+        file.display(),
+        rsync::MAX_DOUBLE_STARS
+    )]
+    Pattern { file: PathBuf, line: usize },
+}
+
+/// Reads the project in `folder`. `None` if it has no `.remote/configs.yaml`.
+pub fn load(folder: &Path) -> Result<Option<Project>, Error> {
+    let file = folder.join(".remote/configs.yaml");
+    let Some(text) = read(&file)? else { return Ok(None) };
+    let configs = Configs::parse(&text).map_err(|cause| Error::Configs { file, cause })?;
+
+    let file = folder.join(configs.exclude_file.as_deref().unwrap_or(".remote/exclude.txt"));
+    let rules = read(&file)?.unwrap_or_default();
+    let mut exclude = rsync::to_gitignore(&rules).map_err(|line| Error::Pattern { file, line })?;
+    exclude.retain(|pattern| pattern != ".remote");
+    exclude.push(".remote".to_owned());
+
+    let name = match configs.name.clone() {
+        Some(name) => name,
+        None => folder_name(folder)?,
+    };
+    Ok(Some(Project { name, servers: configs.into_servers(), exclude }))
+}
+
+fn folder_name(folder: &Path) -> Result<String, Error> {
+    let path = folder.canonicalize().map_err(|cause| Error::Io { file: folder.into(), cause })?;
+    Ok(path.file_name().unwrap_or_default().to_string_lossy().into_owned())
+}
+
+/// The text of `file`, if it exists.
+fn read(file: &Path) -> Result<Option<String>, Error> {
+    use io::ErrorKind::{NotADirectory, NotFound};
+    let bytes = match fs::read(file) {
+        Ok(bytes) => bytes,
+        Err(cause) if matches!(cause.kind(), NotFound | NotADirectory) => return Ok(None),
+        Err(cause) => return Err(Error::Io { file: file.to_owned(), cause }),
+    };
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if malformed {
+        let sound = text.lines().take_while(|line| !line.contains(char::REPLACEMENT_CHARACTER));
+        return Err(Error::Encoding { file: file.to_owned(), line: sound.count() + 1 });
+    }
+    Ok(Some(text.into_owned()))
+}

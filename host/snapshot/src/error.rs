@@ -1,0 +1,73 @@
+use std::{
+    io,
+    path::{Path, PathBuf},
+};
+
+/// Why files could not be captured, sent or brought home.
+///
+/// Paths are quoted with escapes, since a machine chooses some of them.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot {action} {path:?}: {cause}")]
+    Io { action: &'static str, path: PathBuf, cause: io::Error },
+    #[error("cannot read {path:?}: {cause}; make it readable, or list it in .schedhostignore")]
+    Unreadable { path: PathBuf, cause: io::Error },
+    #[error("cannot use the ignore rules of {origin}: {cause}; shorten or simplify them")]
+    Rules { origin: String, cause: ignore::Error },
+    #[error(
+        "the project holds more than {limit}, most of it in {largest}; list what jobs do not need \
+         in .schedhostignore, and declare data sets with `data`"
+    )]
+    ProjectTooLarge { limit: String, largest: String },
+    #[error(
+        "{path:?} is over {limit}, too large to be read whole; check that it is the right file"
+    )]
+    FileTooLarge { path: PathBuf, limit: String },
+    #[error("{0:?} is not among the stored snapshots and files; submit the job again")]
+    Missing(String),
+    #[error("{0:?} is damaged; delete it and submit the job again")]
+    Damaged(PathBuf),
+    #[error("{0:?} is in another version's format; use that schedhost, or submit the job again")]
+    Format(PathBuf),
+    #[error("the link {0:?} leads back to a folder that holds it; remove it from the data set")]
+    Loop(PathBuf),
+    #[error("{0:?} is neither a file nor a folder; a data set must be one of those")]
+    NotData(PathBuf),
+    #[error("the archive from the machine is unusable: {}", .0.to_string().escape_debug())]
+    Archive(io::Error),
+    #[error("cannot send the project: {0}")]
+    Send(io::Error),
+}
+
+impl Error {
+    /// Whether the vault holds nothing under the id that was asked for, well formed or not.
+    pub fn is_missing(&self) -> bool {
+        matches!(self, Self::Missing(_))
+    }
+}
+
+/// Attaches the path that an I/O error lacks.
+pub(crate) trait Context<T> {
+    fn cannot(self, action: &'static str, path: &Path) -> Result<T, Error>;
+    /// For a file of the project, which the user may choose to leave out.
+    fn in_project(self, path: &Path) -> Result<T, Error>;
+    /// Turns "not found" into `None`.
+    fn found(self) -> io::Result<Option<T>>;
+}
+
+impl<T> Context<T> for io::Result<T> {
+    fn cannot(self, action: &'static str, path: &Path) -> Result<T, Error> {
+        self.map_err(|cause| Error::Io { action, path: path.to_owned(), cause })
+    }
+
+    fn in_project(self, path: &Path) -> Result<T, Error> {
+        self.map_err(|cause| Error::Unreadable { path: path.to_owned(), cause })
+    }
+
+    fn found(self) -> io::Result<Option<T>> {
+        match self {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            other => other.map(Some),
+        }
+    }
+}

@@ -1,0 +1,212 @@
+//! Which paths of a project are left out, and by which rule.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    rc::Rc,
+};
+
+use ignore::{
+    Match,
+    gitignore::{Gitignore, GitignoreBuilder, gitconfig_excludes_path},
+};
+
+use crate::{
+    error::{Context, Error},
+    link,
+};
+
+/// What to leave out of a project, besides what its ignore files say.
+///
+/// The first of these to mention a path decides: `exclude`; `.schedhostignore` files, deepest
+/// first; the names `.git` and `.schedhost`; `patterns`; git's ignore files; and last the rules
+/// against `__pycache__`, virtual environments and folders that hold a `CACHEDIR.TAG`.
+#[derive(Clone, Debug, Default)]
+pub struct Rules {
+    /// Relative paths left out whole: data sets, the state folder.
+    pub exclude: Vec<PathBuf>,
+    /// Further patterns, read as a `.gitignore` at the top of the project.
+    pub patterns: Vec<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Rank {
+    Git,
+    Patterns,
+    /// Above git's files, where a broad `!*/` or `!.*` does not mean the repository itself.
+    Private,
+    Schedhost,
+}
+
+/// One list of patterns, relative to `folder`.
+struct Layer {
+    rank: Rank,
+    folder: PathBuf,
+    patterns: Gitignore,
+}
+
+impl Layer {
+    /// The last line that matches `path`, named as the user would look for it.
+    fn verdict(&self, path: &Path, is_dir: bool) -> Match<&Path> {
+        let Ok(path) = path.strip_prefix(&self.folder) else { return Match::None };
+        self.patterns.matched(path, is_dir).map(|glob| glob.from().unwrap_or(&self.folder))
+    }
+}
+
+/// The rules in force in one folder. Every path given to it is absolute.
+#[derive(Clone)]
+pub struct Filter {
+    project: Rc<Path>,
+    exclude: Rc<[PathBuf]>,
+    /// From the weakest to the strongest.
+    layers: Vec<Rc<Layer>>,
+}
+
+impl Filter {
+    /// The rules that reach `project` from outside it.
+    pub fn new(project: &Path, rules: &Rules, warnings: &mut Vec<String>) -> Result<Self, Error> {
+        let exclude = rules.exclude.iter().filter_map(|path| link::confine(path));
+        let exclude = exclude.map(|path| project.join(path)).collect();
+        let mut filter = Self { project: project.into(), exclude, layers: Vec::new() };
+        filter.inherit(warnings)?;
+
+        let private = [".git", ".schedhost"].map(|name| ("built in".to_owned(), name));
+        filter.add(Rank::Private, project, private, warnings)?;
+        let patterns = rules.patterns.iter().map(|line| ("pattern".to_owned(), line.as_str()));
+        filter.add(Rank::Patterns, project, patterns, warnings)?;
+        Ok(filter)
+    }
+
+    /// Reads the ignore files between the root of the surrounding repository and the project.
+    fn inherit(&mut self, warnings: &mut Vec<String>) -> Result<(), Error> {
+        let project = Rc::clone(&self.project);
+        let folders: Vec<_> = project.ancestors().collect();
+        let Some(root) = folders.iter().position(|folder| is_repository(folder)) else {
+            return Ok(());
+        };
+        let mut ignored = false;
+        for pair in folders[..=root].windows(2).rev() {
+            *self = self.enter(pair[1], warnings)?;
+            ignored |= self.verdict(pair[0], true).is_ignore();
+        }
+        if ignored {
+            // A catch-all such as `*` excludes the project just as well one file at a time.
+            let any_file = project.join("\0");
+            self.layers.retain(|layer| !layer.verdict(&any_file, false).is_ignore());
+        }
+        Ok(())
+    }
+
+    /// These rules with those of `folder` added.
+    pub fn enter(&self, folder: &Path, warnings: &mut Vec<String>) -> Result<Self, Error> {
+        let mut inner = self.clone();
+        if is_repository(folder) {
+            // Git's rules stop at a submodule or a nested clone.
+            inner.layers.retain(|layer| layer.rank != Rank::Git);
+            let local = folder.join(".git/info/exclude");
+            for file in gitconfig_excludes_path().into_iter().chain([local]) {
+                inner.read(Rank::Git, folder, &file, warnings)?;
+            }
+        }
+        let gitignore = folder.join(".gitignore");
+        // Git does not follow a link here.
+        if !gitignore.is_symlink() {
+            inner.read(Rank::Git, folder, &gitignore, warnings)?;
+        }
+        inner.read(Rank::Schedhost, folder, &folder.join(".schedhostignore"), warnings)?;
+        Ok(inner)
+    }
+
+    /// The rule that leaves `path` out, if one does.
+    pub fn excludes(&self, path: &Path, is_dir: bool) -> Option<String> {
+        if self.exclude.iter().any(|excluded| excluded == path) {
+            return Some("a data set or the state folder".to_owned());
+        }
+        match self.verdict(path, is_dir) {
+            Match::Ignore(rule) => Some(rule.display().to_string()),
+            Match::None if is_dir => generated(path).map(|what| format!("built in: {what}")),
+            Match::None | Match::Whitelist(_) => None,
+        }
+    }
+
+    fn verdict(&self, path: &Path, is_dir: bool) -> Match<&Path> {
+        let mut verdicts = self.layers.iter().rev().map(|layer| layer.verdict(path, is_dir));
+        verdicts.find(|verdict| !verdict.is_none()).unwrap_or(Match::None)
+    }
+
+    fn read(
+        &mut self,
+        rank: Rank,
+        folder: &Path,
+        file: &Path,
+        warnings: &mut Vec<String>,
+    ) -> Result<(), Error> {
+        if !file.is_file() {
+            return Ok(());
+        }
+        let bytes = fs::read(file).cannot("read", file)?;
+        let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+        let name = file.strip_prefix(&self.project).unwrap_or(file).display();
+        if malformed {
+            warnings.push(format!("some lines of {name} are not UTF-8 and match nothing"));
+        }
+        let lines = text.split('\n').map(|line| line.strip_suffix('\r').unwrap_or(line));
+        let origins = (1..).map(|number| format!("{name}:{number}"));
+        self.add(rank, folder, origins.zip(lines), warnings)
+    }
+
+    /// Adds a layer from lines and their origins.
+    fn add<'a>(
+        &mut self,
+        rank: Rank,
+        folder: &Path,
+        lines: impl IntoIterator<Item = (String, &'a str)>,
+        warnings: &mut Vec<String>,
+    ) -> Result<(), Error> {
+        let mut builder = GitignoreBuilder::new(".");
+        builder.allow_unclosed_class(false);
+        for (origin, line) in lines {
+            let rule = format!("{origin}: {line}");
+            if builder.add_line(Some(PathBuf::from(&rule)), &escape_braces(line)).is_err() {
+                warnings.push(format!("{rule} is not a valid pattern and matches nothing"));
+            }
+        }
+        let patterns = builder
+            .build()
+            .map_err(|cause| Error::Rules { origin: folder.display().to_string(), cause })?;
+        self.layers.push(Rc::new(Layer { rank, folder: folder.to_owned(), patterns }));
+        self.layers.sort_by_key(|layer| layer.rank);
+        Ok(())
+    }
+}
+
+fn is_repository(folder: &Path) -> bool {
+    folder.join(".git").exists()
+}
+
+/// Recognises a folder that a tool made for this computer alone.
+fn generated(folder: &Path) -> Option<&'static str> {
+    if folder.ends_with("__pycache__") {
+        Some("__pycache__")
+    } else if folder.join("pyvenv.cfg").is_file() {
+        Some("a virtual environment (pyvenv.cfg)")
+    } else if folder.join("CACHEDIR.TAG").is_file() {
+        Some("a cache (CACHEDIR.TAG)")
+    } else {
+        None
+    }
+}
+
+/// To git a brace is a plain character, while `ignore` reads `{a,b}` as a choice.
+fn escape_braces(line: &str) -> String {
+    let mut escaped = String::with_capacity(line.len());
+    let mut quoted = false;
+    for character in line.chars() {
+        if matches!(character, '{' | '}') && !quoted {
+            escaped.push('\\');
+        }
+        escaped.push(character);
+        quoted = character == '\\' && !quoted;
+    }
+    escaped
+}

@@ -1,0 +1,191 @@
+//! Unpacking an archive that a stranger's computer made.
+
+use std::{
+    cell::Cell,
+    collections::BTreeSet,
+    fs::{self, Permissions},
+    io::{self, BufRead, BufReader, Read},
+    os::unix::fs::{PermissionsExt, symlink},
+    path::{Component, Path, PathBuf},
+    time::{Duration, UNIX_EPOCH},
+};
+
+use tar::{Archive, Entry, EntryType};
+
+use crate::{
+    disk,
+    error::{Context, Error},
+    link,
+};
+
+/// The most that may precede an entry's contents or follow the last. `tar` holds it in memory.
+const MAX_HEADERS: u64 = 1 << 20;
+const MAX_WARNINGS: usize = 100;
+
+/// Unpacks `tar` durably into `into`, which is created, and returns what it skipped and why.
+///
+/// Nothing is written outside `into` or through a link. Only files, folders and links that stay
+/// inside are made, and of their metadata only a file's mtime and executable bit are kept.
+/// A stream with no bytes is an empty archive. One that is cut short is an error, and leaves only
+/// whole files.
+pub fn unpack(tar: impl Read, into: &Path) -> Result<Vec<String>, Error> {
+    fs::create_dir_all(into).cannot("create", into)?;
+    let mut stream = BufReader::new(tar);
+    if stream.fill_buf().map_err(Error::Archive)?.is_empty() {
+        return Ok(Vec::new());
+    }
+    let allowance = Cell::new(MAX_HEADERS);
+    let mut archive = Archive::new(Metered { stream, allowance: &allowance });
+    let mut target = Target { root: into, written: BTreeSet::new() };
+    let (mut warnings, mut skipped) = (Vec::new(), 0);
+
+    for entry in archive.entries().map_err(Error::Archive)? {
+        let mut entry = entry.map_err(Error::Archive)?;
+        let name = entry.path().map_err(Error::Archive)?.into_owned();
+        allowance.set(entry.size());
+        if let Outcome::Skipped(reason) = target.extract(&name, &mut entry)? {
+            skipped += 1;
+            if skipped <= MAX_WARNINGS {
+                warnings.push(format!("{name:?} was not brought home: {reason}"));
+            }
+        }
+        // Contents that were not wanted are passed over as part of the next headers.
+        allowance.set(allowance.get().saturating_add(MAX_HEADERS));
+    }
+    if skipped > MAX_WARNINGS {
+        warnings.push(format!("{} more entries were not brought home", skipped - MAX_WARNINGS));
+    }
+
+    // `tar` stops alike at the first of the two closing blocks and at a lost connection.
+    let mut rest = archive.into_inner().stream.take(MAX_HEADERS);
+    if io::copy(&mut rest, &mut io::sink()).map_err(Error::Archive)? < 512 {
+        return Err(cut_short());
+    }
+    disk::flush(into, target.written.iter())?;
+    Ok(warnings)
+}
+
+fn cut_short() -> Error {
+    Error::Archive(io::Error::new(io::ErrorKind::UnexpectedEof, "it ends early"))
+}
+
+/// A stream that fails once its allowance is used up.
+struct Metered<'a, R> {
+    stream: R,
+    allowance: &'a Cell<u64>,
+}
+
+impl<R: Read> Read for Metered<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.stream.read(buffer)?;
+        let left = self.allowance.get().checked_sub(count as u64);
+        self.allowance.set(left.ok_or_else(|| io::Error::other("a header is too long"))?);
+        Ok(count)
+    }
+}
+
+enum Outcome {
+    Done,
+    Skipped(&'static str),
+}
+
+struct Target<'a> {
+    root: &'a Path,
+    /// The files and folders to flush.
+    written: BTreeSet<PathBuf>,
+}
+
+impl Target<'_> {
+    fn extract(&mut self, name: &Path, entry: &mut Entry<impl Read>) -> Result<Outcome, Error> {
+        const TAKEN: Outcome = Outcome::Skipped("a file, link or folder is in its way");
+        let Some(path) = link::confine(name) else {
+            return Ok(Outcome::Skipped("its name leads outside"));
+        };
+        let kind = entry.header().entry_type();
+        if kind.is_pax_global_extensions() {
+            return Ok(Outcome::Done);
+        }
+        if kind.is_dir() {
+            return Ok(if self.make_folders(&path)? { Outcome::Done } else { TAKEN });
+        }
+        let Some(folder) = path.parent() else { return Ok(TAKEN) };
+        let destination = self.root.join(&path);
+        if !self.make_folders(folder)? || disk::inspect(&destination)?.is_some_and(|it| it.is_dir())
+        {
+            return Ok(TAKEN);
+        }
+
+        let linked = entry.link_name().map_err(Error::Archive)?.unwrap_or_default().into_owned();
+        match kind {
+            EntryType::Regular | EntryType::Continuous => {
+                write_file(entry, &self.root.join(folder), &destination)?;
+                self.written.insert(destination);
+            }
+            EntryType::Symlink if stays_inside(folder, &linked) => {
+                self.clear(&destination)?;
+                symlink(&linked, &destination).cannot("create", &destination)?;
+            }
+            EntryType::Symlink => {
+                return Ok(Outcome::Skipped("it is a link that may lead outside"));
+            }
+            EntryType::Link => match link::confine(&linked).map(|path| self.root.join(path)) {
+                // How tar stores a file that it was given twice.
+                Some(original) if original == destination => {}
+                Some(original) if self.written.contains(&original) && original.is_file() => {
+                    self.clear(&destination)?;
+                    fs::hard_link(original, &destination).cannot("create", &destination)?;
+                    self.written.insert(destination);
+                }
+                _ => return Ok(Outcome::Skipped("it is a hard link to no file of the archive")),
+            },
+            _ => return Ok(Outcome::Skipped("it is not a plain file, folder or link")),
+        }
+        Ok(Outcome::Done)
+    }
+
+    /// Makes `folder` and its parents, unless a file or link has one of their names.
+    fn make_folders(&mut self, folder: &Path) -> Result<bool, Error> {
+        let mut path = self.root.to_owned();
+        self.written.insert(path.clone());
+        for name in folder {
+            path.push(name);
+            if !disk::claim_folder(&path)? {
+                return Ok(false);
+            }
+            self.written.insert(path.clone());
+        }
+        Ok(true)
+    }
+
+    fn clear(&mut self, file: &Path) -> Result<(), Error> {
+        self.written.remove(file);
+        fs::remove_file(file).found().cannot("replace", file).map(drop)
+    }
+}
+
+/// Whether a link in `folder` stays inside whatever other links are made. A `..` after a name
+/// never does, since that name may be a link to the top.
+fn stays_inside(folder: &Path, target: &Path) -> bool {
+    let mut rest = target.components().skip_while(|part| !matches!(part, Component::Normal(_)));
+    !target.as_os_str().is_empty()
+        && link::confine(&folder.join(target)).is_some()
+        && rest.all(|part| matches!(part, Component::Normal(_)))
+}
+
+/// Gives the file its name by a rename, which replaces a link there instead of following it.
+fn write_file(entry: &mut Entry<impl Read>, folder: &Path, path: &Path) -> Result<(), Error> {
+    let executable = entry.header().mode().is_ok_and(|mode| mode & 0o100 != 0);
+    let mtime = entry.header().mtime().ok().map(Duration::from_secs);
+    let size = entry.size();
+    let draft = tempfile::Builder::new()
+        .permissions(Permissions::from_mode(if executable { 0o755 } else { 0o644 }))
+        .tempfile_in(folder)
+        .cannot("write", path)?;
+    if disk::copy(entry, Error::Archive, draft.as_file(), path)? != size {
+        return Err(cut_short());
+    }
+    if let Some(mtime) = mtime.and_then(|mtime| UNIX_EPOCH.checked_add(mtime)) {
+        draft.as_file().set_modified(mtime).cannot("set the time of", path)?;
+    }
+    draft.persist(path).map(drop).map_err(io::Error::from).cannot("write", path)
+}
