@@ -1,0 +1,27 @@
+//! Averages models that are stored as local safetensors files.
+//!
+//! Everything here blocks. Tensors are read and written in chunks, so memory depends neither on
+//! the size of a model nor, beyond their headers, on the number of files. An output appears whole
+//! and flushed or not at all, and may replace one of its own inputs.
+
+mod average;
+mod checkpoint;
+mod copy;
+mod error;
+mod half_precision;
+mod header;
+mod mean;
+mod merge;
+mod names;
+mod output;
+mod round;
+mod tensor;
+
+pub use average::average;
+pub use checkpoint::Checkpoint;
+pub use copy::{combine, select};
+pub use error::Error;
+pub use merge::Contribution;
+pub use round::{Advance, Model, advance};
+
+const _: () = assert!(cfg!(target_endian = "little"), "tensor bytes are used as they are stored");

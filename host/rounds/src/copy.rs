@@ -1,0 +1,53 @@
+//! Moves tensors between files without changing them.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use crate::checkpoint::Checkpoint;
+use crate::error::{Error, Problem};
+use crate::output::Output;
+use crate::tensor::StoredTensor;
+
+/// Writes the named tensors of `source` to `output`; a missing name is an error.
+///
+/// The metadata is kept, less the aliases of the tensors that stay behind.
+pub fn select(source: &Checkpoint, names: &[String], output: &Path) -> Result<(), Error> {
+    let tensors = names
+        .iter()
+        .map(|name| Ok((name.clone(), source.tensor(name)?.clone())))
+        .collect::<Result<BTreeMap<_, _>, Error>>()?;
+    let mut metadata = source.metadata.clone();
+    for (alias, _) in source.aliases().filter(|(_, kept)| !tensors.contains_key(*kept)) {
+        metadata.remove(alias);
+    }
+    write(&tensors, &metadata, output)
+}
+
+/// Writes all the tensors and metadata of `parts` as one file.
+///
+/// A tensor in two parts is an error. For a metadata key in two parts, the earlier one wins.
+pub fn combine(parts: &[Checkpoint], output: &Path) -> Result<(), Error> {
+    let mut tensors = BTreeMap::new();
+    for (name, tensor) in parts.iter().flat_map(|part| &part.tensors) {
+        if tensors.insert(name.clone(), tensor.clone()).is_some() {
+            return Err(tensor.error(Problem::Repeated));
+        }
+    }
+    let mut metadata = BTreeMap::new();
+    for part in parts.iter().rev() {
+        metadata.extend(part.metadata.clone());
+    }
+    write(&tensors, &metadata, output)
+}
+
+fn write(
+    tensors: &BTreeMap<String, StoredTensor>,
+    metadata: &BTreeMap<String, String>,
+    path: &Path,
+) -> Result<(), Error> {
+    let output = Output::create(path, metadata, tensors, |tensor| Some(tensor.dtype))?;
+    for (name, tensor) in tensors {
+        output.tensor(name).copy(tensor)?;
+    }
+    output.commit()
+}

@@ -1,0 +1,148 @@
+//! One pass that merges matching checkpoints, each tensor by its rule.
+
+use std::cmp::Reverse;
+
+use safetensors::Dtype;
+
+use crate::checkpoint::Checkpoint;
+use crate::error::{Error, Problem};
+use crate::half_precision::{self, Residuals};
+use crate::mean::mean;
+use crate::output::{Output, Sink};
+use crate::tensor::{Rule, StoredTensor};
+
+/// One input of an average.
+#[derive(Debug)]
+pub struct Contribution {
+    pub checkpoint: Checkpoint,
+    /// Relative to the other inputs' weights; in a round, the number of samples.
+    pub weight: f64,
+}
+
+impl Contribution {
+    pub(crate) fn check_weight(&self) -> Result<(), Error> {
+        if self.weight.is_finite() && self.weight >= 0.0 {
+            Ok(())
+        } else {
+            Err(self.checkpoint.error(Problem::Weight(self.weight)))
+        }
+    }
+}
+
+/// Why a pass ended early.
+pub(crate) enum Stop {
+    /// These inputs, at least one and in order, cannot be part of the average.
+    Refused(Vec<(usize, Error)>),
+    Failed(Error),
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+/// One tensor as each input has it.
+pub(crate) struct Copies<'a> {
+    pub tensors: Vec<&'a StoredTensor>,
+    /// The inputs' weights, scaled to sum to one.
+    pub shares: &'a [f64],
+    /// The index of the largest share.
+    pub heaviest: usize,
+    /// The tensor as it was before the round.
+    pub base: Option<&'a StoredTensor>,
+}
+
+/// Fills `output` from inputs that match each other and `base`. Some weight must be above zero.
+pub(crate) fn merge(
+    inputs: &[&Contribution],
+    base: Option<&Checkpoint>,
+    output: &Output,
+    residuals: Option<&Residuals>,
+) -> Result<(), Stop> {
+    let (shares, heaviest) = shares(inputs);
+    let mut tensors = Vec::from_iter(&inputs[0].checkpoint.tensors);
+    // Floats go first, so that an input that has diverged gets no vote on the integers.
+    tensors.sort_by_key(|(_, tensor)| tensor.rule != Rule::Mean);
+
+    for (name, tensor) in tensors {
+        let copies = Copies {
+            tensors: inputs.iter().map(|input| &input.checkpoint.tensors[name]).collect(),
+            shares: &shares,
+            heaviest,
+            base: base.map(|base| &base.tensors[name]),
+        };
+        let sink = output.tensor(name);
+        match tensor.rule {
+            Rule::Mean => write_mean(&copies, sink, residuals)?,
+            Rule::Maximum => sink.copy(maximum(&copies)?)?,
+            Rule::Agreement => sink.copy(agreed(&copies)?)?,
+        }
+    }
+    Ok(())
+}
+
+fn shares(inputs: &[&Contribution]) -> (Vec<f64>, usize) {
+    let weight = |index: usize| inputs[index].weight;
+    let heaviest = (0..inputs.len()).fold(0, |a, b| if weight(b) > weight(a) { b } else { a });
+    // Dividing by the largest first keeps the total finite.
+    let relative = inputs.iter().map(|input| input.weight / weight(heaviest));
+    let total: f64 = relative.clone().sum();
+    (relative.map(|weight| weight / total).collect(), heaviest)
+}
+
+fn write_mean(copies: &Copies, mut sink: Sink, residuals: Option<&Residuals>) -> Result<(), Stop> {
+    let tensor = copies.tensors[0];
+    let mut residual =
+        residuals.filter(|_| tensor.is_half()).map(|it| it.of(tensor)).transpose()?;
+    for chunk in tensor.chunks() {
+        match (tensor.dtype, &mut residual) {
+            (Dtype::F64, _) => sink.write(&mean::<f64>(copies, chunk)?)?,
+            (Dtype::F32, _) => sink.write(&mean::<f32>(copies, chunk)?)?,
+            (_, Some(residual)) => residual.carry(chunk, mean(copies, chunk)?, &mut sink)?,
+            (half, None) => _ = half_precision::write(&mean(copies, chunk)?, half, &mut sink)?,
+        }
+    }
+    Ok(())
+}
+
+/// The highest counter among the inputs that have any weight.
+fn maximum<'a>(copies: &Copies<'a>) -> Result<&'a StoredTensor, Error> {
+    let mut highest = (i128::MIN, copies.tensors[copies.heaviest]);
+    for (&tensor, &share) in copies.tensors.iter().zip(copies.shares) {
+        let count = tensor.read_counter()?;
+        if share > 0.0 && count > highest.0 {
+            highest = (count, tensor);
+        }
+    }
+    Ok(highest.1)
+}
+
+/// The value that all copies have. Where they differ, refuses all but those with the most common
+/// value; a tie goes to the value of the base, and then to the earliest.
+fn agreed<'a>(copies: &Copies<'a>) -> Result<&'a StoredTensor, Stop> {
+    let tensors = &copies.tensors;
+    let mut parties: Vec<Vec<usize>> = Vec::new();
+    'copies: for (index, tensor) in tensors.iter().enumerate() {
+        for party in &mut parties {
+            if tensor.same_as(tensors[party[0]])? {
+                party.push(index);
+                continue 'copies;
+            }
+        }
+        parties.push(vec![index]);
+    }
+    if parties.len() == 1 {
+        return Ok(tensors[0]);
+    }
+
+    let mut ranking = Vec::new();
+    for party in parties {
+        let unchanged = copies.base.map_or(Ok(false), |base| base.same_as(tensors[party[0]]))?;
+        ranking.push((Reverse(party.len()), !unchanged, party));
+    }
+    ranking.sort();
+    let (_, _, winners) = &ranking[0];
+    let losers = (0..tensors.len()).filter(|index| !winners.contains(index));
+    Err(Stop::Refused(losers.map(|it| (it, tensors[it].error(Problem::Disagrees))).collect()))
+}

@@ -1,0 +1,162 @@
+//! One tensor in a file, read a chunk at a time.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use burn::tensor::Element;
+use bytemuck::Pod;
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+use num_traits::Float;
+use safetensors::Dtype;
+use safetensors::tensor::TensorInfo;
+
+use crate::error::{Error, Problem};
+
+/// Few enough for a sum and its operands to stay in the processor's cache.
+const CHUNK_ELEMENTS: u64 = 1 << 16;
+
+/// An open file, which stays readable when its path is replaced.
+#[derive(Debug)]
+pub(crate) struct Source {
+    pub file: File,
+    pub path: PathBuf,
+}
+
+/// How the copies of a tensor become one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Rule {
+    Mean,
+    Maximum,
+    Agreement,
+}
+
+/// A run of a tensor's elements.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Chunk {
+    first: u64,
+    pub len: usize,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct StoredTensor {
+    source: Arc<Source>,
+    start: u64,
+    /// As the file spells it, with any wrapper prefix.
+    pub name: String,
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    pub elements: u64,
+    pub rule: Rule,
+}
+
+impl StoredTensor {
+    pub fn new(
+        source: &Arc<Source>,
+        data_start: u64,
+        name: String,
+        info: &TensorInfo,
+    ) -> Result<Self, Error> {
+        use Dtype::*;
+        let TensorInfo { dtype, shape, data_offsets: (offset, _) } = info.clone();
+        let elements = shape.iter().product::<usize>() as u64;
+        let rule = match dtype {
+            F16 | BF16 | F32 | F64 => Rule::Mean,
+            I8 | I16 | I32 | I64 | U8 | U16 | U32 | U64 if elements == 1 => Rule::Maximum,
+            I8 | I16 | I32 | I64 | U8 | U16 | U32 | U64 | BOOL => Rule::Agreement,
+            _ => return Err(Problem::UnsupportedDtype(name, dtype).at(&source.path)),
+        };
+        let start = data_start + offset as u64;
+        Ok(Self { source: Arc::clone(source), start, name, dtype, shape, elements, rule })
+    }
+
+    pub fn is_half(&self) -> bool {
+        matches!(self.dtype, Dtype::F16 | Dtype::BF16)
+    }
+
+    /// An error that names this tensor and its file.
+    pub fn error(&self, problem: fn(String) -> Problem) -> Error {
+        problem(self.name.clone()).at(&self.source.path)
+    }
+
+    pub fn check_layout(&self, dtype: Dtype, shape: &[usize]) -> Result<(), Error> {
+        let problem = if self.shape != shape {
+            let (found, expected) = (self.shape.clone(), shape.to_vec());
+            Problem::Shape { name: self.name.clone(), found, expected }
+        } else if self.dtype != dtype {
+            Problem::Dtype { name: self.name.clone(), found: self.dtype, expected: dtype }
+        } else {
+            return Ok(());
+        };
+        Err(problem.at(&self.source.path))
+    }
+
+    pub fn chunks(&self) -> impl Iterator<Item = Chunk> {
+        (0..self.elements)
+            .step_by(CHUNK_ELEMENTS as usize)
+            .map(|first| Chunk { first, len: (self.elements - first).min(CHUNK_ELEMENTS) as usize })
+    }
+
+    /// The chunk as it is stored. `T` is the tensor's own type, or `u8` for its bytes.
+    pub fn read<T: Pod>(&self, chunk: Chunk) -> Result<Vec<T>, Error> {
+        let width = self.dtype.bitsize() / 8;
+        let mut values = vec![T::zeroed(); chunk.len * width / size_of::<T>()];
+        let offset = self.start + chunk.first * width as u64;
+        let Source { file, path } = &*self.source;
+        file.read_exact_at(bytemuck::cast_slice_mut(&mut values), offset)
+            .map_err(|error| Problem::Read(error).at(path))?;
+        Ok(values)
+    }
+
+    /// The value of an integer tensor with one element.
+    pub fn read_counter(&self) -> Result<i128, Error> {
+        let bytes = self.read::<u8>(Chunk { first: 0, len: 1 })?;
+        let signed = matches!(self.dtype, Dtype::I8 | Dtype::I16 | Dtype::I32 | Dtype::I64);
+        let negative = signed && bytes.last().is_some_and(|top| top.cast_signed() < 0);
+        let mut extended = [if negative { 0xff } else { 0 }; _];
+        extended[..bytes.len()].copy_from_slice(&bytes);
+        Ok(i128::from_le_bytes(extended))
+    }
+
+    pub fn holds_nan<W: Wide>(&self) -> Result<bool, Error> {
+        for chunk in self.chunks() {
+            if W::read(self, chunk)?.into_iter().any(W::is_nan) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Compares bytes with a tensor of the same layout.
+    pub fn same_as(&self, other: &Self) -> Result<bool, Error> {
+        for chunk in self.chunks() {
+            if self.read::<u8>(chunk)? != other.read::<u8>(chunk)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}
+
+/// A type in which sums are made: `f64` for F64 tensors, and `f32` for the other floats.
+pub(crate) trait Wide: Element + Float + Pod {
+    fn read(tensor: &StoredTensor, chunk: Chunk) -> Result<Vec<Self>, Error>;
+}
+
+impl Wide for f32 {
+    fn read(tensor: &StoredTensor, chunk: Chunk) -> Result<Vec<Self>, Error> {
+        match tensor.dtype {
+            Dtype::F16 => Ok(tensor.read::<f16>(chunk)?.to_f32_vec()),
+            Dtype::BF16 => Ok(tensor.read::<bf16>(chunk)?.to_f32_vec()),
+            _ => tensor.read(chunk),
+        }
+    }
+}
+
+impl Wide for f64 {
+    fn read(tensor: &StoredTensor, chunk: Chunk) -> Result<Vec<Self>, Error> {
+        tensor.read(chunk)
+    }
+}

@@ -1,0 +1,8 @@
+//! Fixtures are written, and outputs read back, by the safetensors library.
+#![allow(clippy::unwrap_used, reason = "the helpers are test code too")]
+
+mod average;
+mod files;
+mod fixtures;
+mod names;
+mod round;
