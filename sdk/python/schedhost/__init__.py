@@ -1,0 +1,17 @@
+"""Turns a training loop into a schedhost worker.
+
+    for rnd in schedhost.rounds(model):
+        for _ in rnd.steps():
+            ...  # your own step
+        rnd.report(samples=n, loss=loss)
+    schedhost.report(accuracy=...)  # the model now holds the final average
+
+Outside schedhost the same script trains alone.
+"""
+
+from ._error import Error
+from ._round import Round
+from ._stepper import Stepper
+from ._worker import is_leader, report, rounds
+
+__all__ = ["Error", "Round", "Stepper", "is_leader", "report", "rounds"]

@@ -1,0 +1,74 @@
+"""A dict of NumPy arrays as a model."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, MutableMapping
+from typing import Any
+
+import numpy as np
+
+from ._error import Error
+from ._tensor import Fill, Model, Tensor
+
+
+class Arrays(Model):
+    def __init__(self, model: MutableMapping[str, Any]) -> None:
+        self._model = model
+
+    def tensors(self) -> dict[str, Tensor]:
+        for name, value in list(self._model.items()):
+            if isinstance(value, np.generic):
+                # Arithmetic on a 0-d array gives a scalar, which cannot be written to.
+                self._model[name] = np.array(value)
+        return {name: _Array(self._model, name) for name in self._model}
+
+    def commit(self) -> None:
+        """Writes have already reached the dict."""
+
+
+class _Array(Tensor):
+    def __init__(self, model: MutableMapping[str, Any], name: str) -> None:
+        if not isinstance(model[name], np.ndarray):
+            raise Error(
+                f"model[{name!r}] is a {type(model[name]).__name__}, not a NumPy array; "
+                "convert it with numpy.array(), or keep it out of the model"
+            )
+        self._model = model
+        self._name = name
+        array = self._array
+        super().__init__(name, str(array.dtype), array.shape, frozen=not array.flags.writeable)
+
+    @property
+    def _array(self) -> np.ndarray[Any, Any]:
+        array: np.ndarray[Any, Any] = self._model[self._name]
+        return array
+
+    def place(self) -> Hashable:
+        array = self._array
+        return (array.ctypes.data, self.form, array.strides) if self.size else id(array)
+
+    def version(self) -> Hashable | None:
+        return self.place() if self.frozen else None
+
+    def read(self) -> memoryview:
+        return _bytes(np.ascontiguousarray(self._array))
+
+    def write(self, fill: Fill) -> None:
+        array = self._array
+        was_writeable = array.flags.writeable
+        try:
+            array.setflags(write=True)
+        except ValueError:
+            # The memory itself is read-only, as a mapped file's is, so the entry is replaced.
+            array = self._model[self._name] = np.empty(array.shape, array.dtype)
+        if array.flags.c_contiguous:
+            fill(_bytes(array))
+        else:
+            staged = np.empty(array.shape, array.dtype)
+            fill(_bytes(staged))
+            array[...] = staged
+        array.setflags(write=was_writeable)
+
+
+def _bytes(contiguous: np.ndarray[Any, Any]) -> memoryview:
+    return np.asarray(contiguous).reshape(-1).view(np.uint8).data

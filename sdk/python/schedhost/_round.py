@@ -1,0 +1,65 @@
+"""One round, as the user's loop sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import SupportsFloat
+
+from . import _numbers
+
+
+class Round:
+    """A stretch of local training between two averages."""
+
+    number: int
+    """Which round this is, from 1."""
+    rank: int
+    """This worker's slot, from 0."""
+    world_size: int
+    """The number of slots."""
+    seed: int
+    """A seed that differs by slot and round."""
+    progress: float
+    """How much of the whole job is done, from 0 to 1. It advances with `steps()`."""
+
+    def __init__(
+        self, *, number: int, rounds: int, steps: int, seed: int, rank: int, world_size: int
+    ) -> None:
+        self.number = number
+        self.rank = rank
+        self.world_size = world_size
+        self.seed = seed
+        self.progress = (number - 1) / rounds
+        self._rounds = rounds
+        self._steps = steps
+        self._taken = 0
+        self._samples: int | None = None
+        self._metrics: dict[str, float] = {}
+
+    def steps(self) -> Iterator[int]:
+        """Counts out the round's steps, from 0. A second call goes on where the first stopped."""
+        while True:
+            self.progress = (self.number - 1 + self._taken / self._steps) / self._rounds
+            if self._taken == self._steps:
+                return
+            self._taken += 1
+            yield self._taken - 1
+
+    def report(self, /, *, samples: SupportsFloat | None = None, **metrics: SupportsFloat) -> None:
+        """Says how the round went. A later call updates the values that it names.
+
+        `samples` is how many examples or tokens this worker trained on in the round, and is its
+        weight in the average. Without it the weight is the number of steps taken. A metric that
+        is not finite is dropped.
+        """
+        if samples is not None:
+            self._samples = _numbers.count("samples", samples, least=0)
+        self._metrics.update(_numbers.metrics(metrics))
+
+    def _summary(self) -> dict[str, object]:
+        return {
+            "round": self.number,
+            "samples": max(self._taken, 1) if self._samples is None else self._samples,
+            "steps": self._taken,
+            "metrics": _numbers.finite(self._metrics),
+        }

@@ -1,0 +1,73 @@
+"""The safetensors format, a tensor at a time.
+
+A file is the header's length as 8 little-endian bytes, the header as JSON, and then the tensors'
+bytes with no gaps. The header gives each tensor's dtype, shape and offsets into those bytes.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from io import BufferedIOBase
+
+from ._error import Error
+from ._tensor import Form, Tensor
+
+METADATA = "__metadata__"
+
+
+def write(file: BufferedIOBase, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
+    # With the widest dtypes first and the header padded, every tensor is aligned.
+    names = sorted(tensors, key=lambda name: (-tensors[name].item_size, name))
+    header: dict[str, object] = {METADATA: metadata} if metadata else {}
+    end = 0
+    for name in names:
+        start, end = end, end + tensors[name].size
+        header[name] = {**tensors[name].form._asdict(), "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    file.write(len(text).to_bytes(8, "little") + text)
+    for name in names:
+        file.write(tensors[name].read())
+
+
+class Reader:
+    """An open file. `forms` lists what it holds."""
+
+    def __init__(self, file: BufferedIOBase, name: str) -> None:
+        self.name = name
+        self.forms: dict[str, Form] = {}
+        self._file = file
+        self._spans: dict[str, range] = {}
+
+        size = os.fstat(file.fileno()).st_size
+        length = int.from_bytes(file.read(8), "little")
+        data = 8 + length
+        if data > size:
+            raise self._damaged("its header is cut short")
+        try:
+            for key, entry in json.loads(file.read(length)).items():
+                if key != METADATA:
+                    start, end = entry["data_offsets"]
+                    self.forms[key] = Form(entry["dtype"], tuple(entry["shape"]))
+                    self._spans[key] = range(data + start, data + end)
+        except (AttributeError, KeyError, TypeError, ValueError):
+            raise self._damaged("its header is malformed") from None
+        for key, span in self._spans.items():
+            if span.start < data or span.stop > size:
+                raise self._damaged(f"tensor {key!r} is cut short")
+
+    def load(self, key: str, tensor: Tensor) -> None:
+        """Overwrites `tensor`, which has the form of `key`."""
+        span = self._spans[key]
+
+        def fill(buffer: memoryview) -> None:
+            self._file.seek(span.start)
+            if len(span) != tensor.size or self._file.readinto(buffer) != tensor.size:
+                raise self._damaged(f"tensor {key!r} has the wrong length")
+
+        tensor.write(fill)
+
+    def _damaged(self, how: str) -> Error:
+        return Error(f"{self.name} is damaged: {how}; check the machine's disk and run again")

@@ -1,0 +1,171 @@
+"""Which of a model's tensors travel, and the checks that keep workers' models the same."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Collection, Hashable, Iterable, MutableMapping
+from io import BufferedIOBase
+from typing import NamedTuple
+
+from . import _safetensors
+from ._error import Error
+from ._tensor import Model, Tensor
+
+
+class _Seal(NamedTuple):
+    """What a frozen tensor held when it was last hashed."""
+
+    digest: str
+    version: Hashable | None
+
+
+class Weights:
+    """A model, held to the names, forms, ties and frozen tensors with which it began.
+
+    Tied tensors go by the name that sorts first.
+    """
+
+    def __init__(self, model: object, frozen: Iterable[str]) -> None:
+        self._model = _adapt(model)
+        tensors = self._model.tensors()
+        self._named_frozen = {frozen} if isinstance(frozen, str) else set(frozen)
+        _check_names(tensors, self._named_frozen)
+        self._forms = {name: tensor.form for name, tensor in tensors.items()}
+
+        places: dict[Hashable, list[str]] = {}
+        for name in sorted(tensors):
+            places.setdefault(tensors[name].place(), []).append(name)
+        self._aliases = {first: others for first, *others in places.values()}
+
+        self._frozen = {name for name in self._aliases if self._is_frozen(name, tensors)}
+        self._seals: dict[str, _Seal] = {}
+        self.frozen_bytes = sum(tensors[name].size for name in self._frozen)
+        self.trained = self._aliases.keys() - self._frozen
+        if not self.trained:
+            raise Error("the model has no tensors to train; give it one that is not frozen")
+
+    def seal(self) -> dict[str, str]:
+        """Hashes the frozen tensors, which must not change from now on."""
+        self._seal(self._frozen, self._current())
+        return {name: seal.digest for name, seal in sorted(self._seals.items())}
+
+    def save(self, file: BufferedIOBase, names: Collection[str]) -> None:
+        tensors = self._current()
+        for name in names:
+            if name not in self._aliases:
+                raise _mismatch(f"the job asks for tensor {name!r}, which this model lacks")
+        ties = {alias: name for name in sorted(names) for alias in self._aliases[name]}
+        _safetensors.write(file, {name: tensors[name] for name in names}, ties)
+
+    def load(self, reader: _safetensors.Reader) -> None:
+        """Overwrites every tensor that is not frozen."""
+        if missing := self.trained - reader.forms.keys():
+            raise _mismatch(f"{reader.name} lacks tensor {min(missing)!r}")
+        self._overwrite(reader, self.trained, "trained")
+
+    def patch(self, reader: _safetensors.Reader) -> None:
+        """Overwrites some of the frozen tensors."""
+        self._overwrite(reader, self._frozen, "frozen")
+        self._seal(reader.forms, self._model.tensors())
+
+    def _overwrite(self, reader: _safetensors.Reader, allowed: set[str], kind: str) -> None:
+        tensors = self._current()
+        for name, form in reader.forms.items():
+            if name not in allowed:
+                raise _mismatch(f"{reader.name} holds {name!r}, which is no {kind} tensor here")
+            if form != self._forms[name]:
+                raise _mismatch(
+                    f"tensor {name!r} is {form} in {reader.name} but {self._forms[name]} here"
+                )
+        for name in reader.forms:
+            reader.load(name, tensors[name])
+            for alias in self._aliases[name]:
+                if tensors[alias].place() != tensors[name].place():
+                    reader.load(name, tensors[alias])
+        self._model.commit()
+
+    def _current(self) -> dict[str, Tensor]:
+        """The model's tensors, if training has changed nothing but the values that it may."""
+        tensors = self._model.tensors()
+        if changed := tensors.keys() ^ self._forms.keys():
+            raise Error(
+                f"tensor {min(changed, key=str)!r} was added or removed during training; "
+                "build the whole model before the first round"
+            )
+        for name, tensor in tensors.items():
+            if tensor.form != self._forms[name]:
+                raise Error(
+                    f"tensor {name!r} changed from {self._forms[name]} to {tensor.form} during "
+                    "training; keep its dtype and shape, for instance by updating it in place"
+                )
+        for name in self._aliases:
+            self._check_ties(name, tensors)
+        for name in self._seals:
+            self._check_seal(name, tensors)
+        return tensors
+
+    def _check_ties(self, name: str, tensors: dict[str, Tensor]) -> None:
+        first = tensors[name]
+        for alias in self._aliases[name]:
+            other = tensors[alias]
+            if other.place() != first.place() and other.digest() != first.digest():
+                raise Error(
+                    f"tensors {name!r} and {alias!r} were tied and now differ; "
+                    "update them in place, or make them separate before the first round"
+                )
+
+    def _check_seal(self, name: str, tensors: dict[str, Tensor]) -> None:
+        if not self._is_frozen(name, tensors):
+            raise Error(
+                f"tensor {name!r} was unfrozen during training, so it would never be averaged; "
+                "leave it trainable when you call rounds() and freeze it afterwards"
+            )
+        sealed = self._seals[name]
+        if sealed.version is None or sealed.version != tensors[name].version():
+            self._seal([name], tensors)
+            if self._seals[name].digest != sealed.digest:
+                raise Error(
+                    f"frozen tensor {name!r} changed during training, and is never averaged; "
+                    "leave it trainable when you call rounds(), or keep it out of the model"
+                )
+
+    def _seal(self, names: Iterable[str], tensors: dict[str, Tensor]) -> None:
+        for name in names:
+            self._seals[name] = _Seal(tensors[name].digest(), tensors[name].version())
+
+    def _is_frozen(self, name: str, tensors: dict[str, Tensor]) -> bool:
+        tied = [name, *self._aliases[name]]
+        return not self._named_frozen.isdisjoint(tied) or all(tensors[n].frozen for n in tied)
+
+
+def _adapt(model: object) -> Model:
+    # Whoever built a model has imported its library, so neither is imported in vain.
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(model, torch.nn.Module):
+        from ._module import Module
+
+        return Module(model)
+    if isinstance(model, MutableMapping) and "numpy" in sys.modules:
+        from ._arrays import Arrays
+
+        return Arrays(model)
+    raise Error(
+        f"the model is a {type(model).__name__} that schedhost cannot read; "
+        "pass a torch.nn.Module or a dict of NumPy arrays"
+    )
+
+
+def _check_names(names: Collection[str], frozen: set[str]) -> None:
+    for name in names:
+        if not isinstance(name, str) or name == _safetensors.METADATA:
+            raise Error(f"{name!r} cannot name a tensor in a safetensors file; use another string")
+    for name in frozen:
+        if name not in names:
+            raise Error(
+                f"frozen names {name!r}, which the model lacks; "
+                f"give whole tensor names, such as {min(names, default='weight')!r}"
+            )
+
+
+def _mismatch(cause: str) -> Error:
+    return Error(f"{cause}; every worker must build the same model")
