@@ -1,0 +1,190 @@
+//! One authenticated SSH connection to one hop.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex, PoisonError, Weak},
+    time::Duration,
+};
+
+use russh::{
+    Channel, ChannelOpenFailure, Preferred, cipher,
+    client::{self, Config, DisconnectReason, Handler, Msg},
+    kex,
+    keys::PublicKeyOrCertificate,
+};
+use tokio::{
+    sync::Semaphore,
+    task::spawn_blocking,
+    time::{Instant, timeout, timeout_at},
+};
+
+use crate::{Answers, Error, Stream, auth, carrier::Carrier, hop::Hop, known_hosts::KnownHosts};
+
+/// Leaves time to decrypt a key, or to confirm its use to an agent.
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(30);
+/// Logins in progress at one server. By default sshd starts to drop them at ten (`MaxStartups`).
+const STARTUPS: usize = 6;
+
+pub type Session = client::Handle<Client>;
+
+/// A stream, or the server's reason for refusing its channel.
+pub type Opened = Result<Stream, ChannelOpenFailure>;
+
+/// Dropping it closes the connection and ends its streams.
+pub struct Link {
+    session: Arc<Session>,
+    patience: Duration,
+    _carrier: Carrier,
+}
+
+impl Link {
+    /// Connects and logs in, through `jump` if there is one.
+    pub async fn open(
+        hop: &Hop,
+        jump: Option<Self>,
+        password: Option<&str>,
+        answers: &Answers,
+    ) -> Result<Self, Error> {
+        let limit = hop.connect_timeout;
+        let gate = startup_gate(hop);
+        let _turn =
+            timeout(limit + LOGIN_TIMEOUT, gate.acquire()).await.map_err(|_| silent(limit))?;
+
+        let files = hop.clone();
+        let known_hosts =
+            spawn_blocking(|| KnownHosts::load(files)).await.map_err(Error::network)?;
+        let config = Arc::new(config(hop, known_hosts.preferences()));
+        let client = Client { known_hosts, answers: answers.clone() };
+
+        let deadline = Instant::now() + limit;
+        let opened = timeout_at(deadline, Carrier::open(hop, jump)).await;
+        let (mut carrier, bytes) = opened.map_err(|_| silent(limit))??;
+        let handshake = timeout_at(deadline, client::connect_stream(config, bytes, client)).await;
+        let mut session = match handshake.unwrap_or_else(|_| Err(silent(limit))) {
+            Ok(session) => session,
+            Err(error) => return Err(carrier.explain(error).await),
+        };
+
+        let patience = limit.max(LOGIN_TIMEOUT);
+        let login = auth::log_in(&mut session, hop, password, answers);
+        timeout(patience, login).await.map_err(|_| silent(patience))??;
+        Ok(Self { session: Arc::new(session), patience, _carrier: carrier })
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.session.is_closed()
+    }
+
+    /// Runs `command` in a new session.
+    pub async fn exec(&self, command: &str) -> Result<Opened, Error> {
+        let (session, command) = (Arc::clone(&self.session), command.to_owned());
+        let opening = async move {
+            let channel = session.channel_open_session().await?;
+            channel.exec(true, command).await?;
+            Ok(channel)
+        };
+        let mut opened = self.open_channel(opening).await?;
+        if let Ok(stream) = &mut opened {
+            timeout(self.patience, stream.accepted())
+                .await
+                .map_err(|_| silent(self.patience))??;
+        }
+        Ok(opened)
+    }
+
+    /// Has the server connect to `host` and `port`.
+    pub async fn forward(&self, host: &str, port: u16) -> Result<Opened, Error> {
+        let (session, host) = (Arc::clone(&self.session), host.to_owned());
+        self.open_channel(async move {
+            session.channel_open_direct_tcpip(host, port.into(), "127.0.0.1", 0).await
+        })
+        .await
+    }
+
+    async fn open_channel(
+        &self,
+        opening: impl Future<Output = Result<Channel<Msg>, russh::Error>> + Send + 'static,
+    ) -> Result<Opened, Error> {
+        // A task of its own, so that a channel which opens after the caller left is still closed.
+        let task = tokio::spawn(async { opening.await.map(Stream::new) });
+        let outcome = timeout(self.patience, task).await.map_err(|_| silent(self.patience))?;
+        match outcome.map_err(Error::network)? {
+            Ok(stream) => Ok(Ok(stream)),
+            Err(russh::Error::ChannelOpenFailure(reason)) => Ok(Err(reason)),
+            Err(error) => Err(error.into()),
+        }
+    }
+}
+
+fn silent(limit: Duration) -> Error {
+    Error::network(format!("no answer within {} s", limit.as_secs()))
+}
+
+/// The queue that all of this process's logins to one server share.
+fn startup_gate(hop: &Hop) -> Arc<Semaphore> {
+    static GATES: Mutex<BTreeMap<String, Weak<Semaphore>>> = Mutex::new(BTreeMap::new());
+    let mut gates = GATES.lock().unwrap_or_else(PoisonError::into_inner);
+    gates.retain(|_, gate| gate.strong_count() > 0);
+    // Behind different proxies, one address means different servers.
+    let server = format!("{} {:?} {:?}", hop.address(), hop.jumps, hop.proxy_command);
+    let gate = gates.get(&server).and_then(Weak::upgrade);
+    let gate = gate.unwrap_or_else(|| Arc::new(Semaphore::new(STARTUPS)));
+    gates.insert(server, Arc::downgrade(&gate));
+    gate
+}
+
+fn config(hop: &Hop, host_keys: Preferred) -> Config {
+    let ciphers = [cipher::AES_128_GCM, cipher::AES_256_GCM];
+    // russh leaves these out, but a server in FIPS mode has no Curve25519.
+    let nist = [kex::ECDH_SHA2_NISTP256, kex::ECDH_SHA2_NISTP384, kex::ECDH_SHA2_NISTP521];
+    let curve25519 = [kex::CURVE25519, kex::CURVE25519_PRE_RFC_8731];
+    let others = host_keys.kex.iter().filter(|kex| !curve25519.contains(kex)).copied();
+    Config {
+        preferred: Preferred {
+            cipher: (ciphers.iter())
+                .chain(host_keys.cipher.iter().filter(|cipher| !ciphers.contains(cipher)))
+                .copied()
+                .collect(),
+            kex: curve25519.into_iter().chain(nist).chain(others).collect(),
+            ..host_keys
+        },
+        window_size: 16 << 20,
+        keepalive_interval: Some(hop.silence / 3),
+        keepalive_max: 2,
+        // Keepalives stop while a write is stuck. This limit does not.
+        inactivity_timeout: Some(hop.connect_timeout.max(LOGIN_TIMEOUT) + Duration::from_secs(1)),
+        ..Config::default()
+    }
+}
+
+/// russh's callbacks.
+pub struct Client {
+    known_hosts: KnownHosts,
+    answers: Answers,
+}
+
+impl Handler for Client {
+    type Error = Error;
+
+    async fn check_server_key(&mut self, shown: &PublicKeyOrCertificate) -> Result<bool, Error> {
+        self.known_hosts.check(shown, &self.answers).map(|()| true)
+    }
+
+    /// The error reaches whoever awaits the session, which a login that is cut off does.
+    async fn disconnected(&mut self, reason: DisconnectReason<Error>) -> Result<(), Error> {
+        match reason {
+            DisconnectReason::ReceivedDisconnect(goodbye)
+                if goodbye.message.contains("authentication failures") =>
+            {
+                Err(Error::permanent(
+                    "the server allows no more tries; name the right key in the machine's `key`, \
+                     or set IdentityFile and `IdentitiesOnly yes` in ~/.ssh/config",
+                ))
+            }
+            reason => {
+                tracing::debug!("ssh connection ended: {reason:?}");
+                Ok(())
+            }
+        }
+    }
+}

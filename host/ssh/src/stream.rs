@@ -1,0 +1,116 @@
+//! A channel as a byte stream.
+
+use std::{
+    io,
+    pin::Pin,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use russh::{Channel, ChannelMsg, ChannelReadHalf, ChannelWriteHalf, client::Msg};
+use tokio::{
+    io::{
+        AsyncRead, AsyncWrite, AsyncWriteExt, BufReader, DuplexStream, ReadBuf, copy_buf, duplex,
+    },
+    sync::watch,
+    time::sleep,
+};
+
+use crate::Error;
+
+/// russh grants the server more window as data arrives, read or not, and stops the whole
+/// connection when one channel's queue is full. This buffer keeps that far off.
+const UNREAD_LIMIT: usize = 32 << 20;
+const UNSENT_LIMIT: usize = 256 << 10;
+/// How long a dropped stream may take to send what was written to it.
+const LINGER: Duration = Duration::from_secs(5);
+
+/// A command's stdin and stdout, or a forwarded connection.
+///
+/// Reading ends when the far side or the connection does; writing then fails. `shutdown` sends
+/// end of file, and dropping closes the channel.
+///
+/// Up to 32 MiB may lie unread. Past that, other streams of the same kind (commands, or tunnels)
+/// can wait until this one is read or dropped.
+#[derive(Debug)]
+pub struct Stream {
+    incoming: DuplexStream,
+    outgoing: DuplexStream,
+    /// The server's reply to a request. The pump also learns from it that the stream is dropped.
+    reply: watch::Receiver<bool>,
+}
+
+impl Stream {
+    pub(crate) fn new(channel: Channel<Msg>) -> Self {
+        let (incoming, received) = duplex(UNREAD_LIMIT);
+        let (outgoing, to_send) = duplex(UNSENT_LIMIT);
+        let (replied, reply) = watch::channel(false);
+        tokio::spawn(async move {
+            let (from_server, to_server) = channel.split();
+            tokio::select! {
+                () = receive(from_server, received, &replied) => {}
+                () = async { send(to_send, &to_server).await; replied.closed().await } => {}
+                () = async { replied.closed().await; sleep(LINGER).await } => {}
+            }
+            let _ = to_server.close().await;
+        });
+        Self { incoming, outgoing, reply }
+    }
+
+    /// Waits for the server's reply to the request that was sent on the channel.
+    pub(crate) async fn accepted(&mut self) -> Result<(), Error> {
+        self.reply.changed().await.map_err(|_| Error::hung_up())?;
+        let refusal = "the server refuses to run commands; use an account with a shell";
+        self.reply.borrow().then_some(()).ok_or_else(|| Error::permanent(refusal))
+    }
+}
+
+async fn receive(mut from: ChannelReadHalf, mut to: DuplexStream, replied: &watch::Sender<bool>) {
+    while let Some(message) = from.wait().await {
+        match message {
+            ChannelMsg::Data { data } => drop(to.write_all(&data).await),
+            ChannelMsg::ExtendedData { data, .. } => {
+                tracing::debug!("remote stderr: {:?}", String::from_utf8_lossy(&data));
+            }
+            ChannelMsg::Eof => drop(to.shutdown().await),
+            ChannelMsg::Success => drop(replied.send(true)),
+            ChannelMsg::Failure => drop(replied.send(false)),
+            _ => {}
+        }
+    }
+}
+
+async fn send(from: DuplexStream, to: &ChannelWriteHalf<Msg>) {
+    let mut from = BufReader::with_capacity(UNSENT_LIMIT, from);
+    if copy_buf(&mut from, &mut to.make_writer()).await.is_ok() {
+        let _ = to.eof().await;
+    }
+}
+
+impl AsyncRead for Stream {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.incoming).poll_read(context, buffer)
+    }
+}
+
+impl AsyncWrite for Stream {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.outgoing).poll_write(context, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.outgoing).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.outgoing).poll_shutdown(context)
+    }
+}
