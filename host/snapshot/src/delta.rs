@@ -1,8 +1,10 @@
 //! What turns one snapshot into another on a machine.
 
 use std::{
+    array,
     fs::File,
     io::{self, BufReader, BufWriter, Read, Write},
+    os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
 };
 
@@ -76,20 +78,11 @@ impl Vault {
     /// After an error, what was written must not be used, even if it unpacks.
     pub fn write_tar(&self, delta: &Delta, out: impl Write) -> Result<(), Error> {
         let mut tar = Builder::new(BufWriter::with_capacity(BUFFER, out));
-        for (path, Entry { node, mtime }) in &delta.send {
-            match node {
-                Node::Folder => {
-                    let mut header = header(EntryType::Directory, 0o755, *mtime);
-                    tar.append_data(&mut header, path, io::empty()).map_err(Error::Send)?;
-                }
-                Node::Link { target } => {
-                    let mut header = header(EntryType::Symlink, 0o755, *mtime);
-                    tar.append_link(&mut header, path, target).map_err(Error::Send)?;
-                }
-                Node::File { blob, executable } => {
-                    let mode = if *executable { 0o755 } else { 0o644 };
-                    self.append(&mut tar, header(EntryType::Regular, mode, *mtime), path, blob)?;
-                }
+        for (path, entry) in &delta.send {
+            let header = describe(&mut tar, path, entry).map_err(Error::Send)?;
+            match entry.blob() {
+                Some(blob) => self.append(&mut tar, &header, blob)?,
+                None => tar.append(&header, io::empty()).map_err(Error::Send)?,
             }
         }
         tar.into_inner().and_then(|mut out| out.flush()).map_err(Error::Send)
@@ -98,28 +91,60 @@ impl Vault {
     fn append(
         &self,
         tar: &mut Builder<impl Write>,
-        mut header: Header,
-        path: &Path,
-        blob: &Blob,
+        header: &Header,
+        blob: Blob,
     ) -> Result<(), Error> {
         let stored = self.blobs.join(blob.id());
         let file = File::open(&stored).found().cannot("read", &stored)?;
         let file = file.ok_or_else(|| Error::Missing(blob.id()))?;
         let mut hasher = blake3::Hasher::new();
         let contents = BufReader::with_capacity(BUFFER, Hashing(file.take(blob.size), &mut hasher));
-        header.set_size(blob.size);
-        tar.append_data(&mut header, path, contents).map_err(Error::Send)?;
+        tar.append(header, contents).map_err(Error::Send)?;
         if hasher.finalize() == blob.hash { Ok(()) } else { Err(Error::Damaged(stored)) }
     }
 }
 
-fn header(kind: EntryType, mode: u32, mtime: u64) -> Header {
+/// Makes an entry's header, and writes the long names that must precede it.
+fn describe(tar: &mut Builder<impl Write>, path: &Path, entry: &Entry) -> io::Result<Header> {
+    let mut header = match &entry.node {
+        Node::Folder => header(EntryType::Directory, 0o755, 0),
+        Node::Link { .. } => header(EntryType::Symlink, 0o755, 0),
+        Node::File { blob, executable: true } => header(EntryType::Regular, 0o755, blob.size),
+        Node::File { blob, executable: false } => header(EntryType::Regular, 0o644, blob.size),
+    };
+    let fields = header.as_old_mut();
+    if let Node::Link { target } = &entry.node {
+        fields.linkname = name_field(tar, EntryType::GNULongLink, target.as_bytes())?;
+    }
+    fields.name = name_field(tar, EntryType::GNULongName, path.as_os_str().as_bytes())?;
+    header.set_mtime(entry.mtime);
+    header.set_cksum();
+    Ok(header)
+}
+
+/// As much of `name` as a header holds. If that is not all, the whole goes ahead in an entry of
+/// its own. `Builder::append_data` does the same, but fails on some names that are not UTF-8.
+fn name_field(
+    tar: &mut Builder<impl Write>,
+    kind: EntryType,
+    name: &[u8],
+) -> io::Result<[u8; 100]> {
+    let field = array::from_fn(|index| name.get(index).copied().unwrap_or_default());
+    if name.len() >= field.len() {
+        let mut header = header(kind, 0o644, name.len() as u64 + 1);
+        header.set_path("@LongLink")?;
+        header.set_cksum();
+        tar.append(&header, name.chain(&[0][..]))?;
+    }
+    Ok(field)
+}
+
+fn header(kind: EntryType, mode: u32, size: u64) -> Header {
     let mut header = Header::new_gnu();
     header.set_entry_type(kind);
     header.set_mode(mode);
-    header.set_mtime(mtime);
+    header.set_size(size);
     header.set_uid(0);
     header.set_gid(0);
-    header.set_size(0);
     header
 }

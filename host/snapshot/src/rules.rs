@@ -167,7 +167,7 @@ impl Filter {
         builder.allow_unclosed_class(false);
         for (origin, line) in lines {
             let rule = format!("{origin}: {line}");
-            if builder.add_line(Some(PathBuf::from(&rule)), &escape_braces(line)).is_err() {
+            if builder.add_line(Some(PathBuf::from(&rule)), &respell(line)).is_err() {
                 warnings.push(format!("{rule} is not a valid pattern and matches nothing"));
             }
         }
@@ -197,16 +197,20 @@ fn generated(folder: &Path) -> Option<&'static str> {
     }
 }
 
-/// To git a brace is a plain character, while `ignore` reads `{a,b}` as a choice.
-fn escape_braces(line: &str) -> String {
-    let mut escaped = String::with_capacity(line.len());
-    let mut quoted = false;
-    for character in line.chars() {
-        if matches!(character, '{' | '}') && !quoted {
-            escaped.push('\\');
+/// Bridges two differences from `ignore`: to git a brace is a plain character, and `***` is `**`.
+fn respell(line: &str) -> String {
+    let mut spelled = String::with_capacity(line.len());
+    let mut characters = line.chars().peekable();
+    while let Some(character) = characters.next() {
+        match character {
+            '\\' => spelled.extend([character].into_iter().chain(characters.next())),
+            '{' | '}' => spelled.extend(['\\', character]),
+            '*' if characters.peek() == Some(&'*') => {
+                while characters.next_if_eq(&'*').is_some() {}
+                spelled.push_str("**");
+            }
+            _ => spelled.push(character),
         }
-        escaped.push(character);
-        quoted = character == '\\' && !quoted;
     }
-    escaped
+    spelled
 }

@@ -6,7 +6,7 @@ pub const MAX_DOUBLE_STARS: usize = 6;
 /// Translates a whole file, or gives the number of a line with too many `**`.
 pub fn to_gitignore(text: &str) -> Result<Vec<String>, usize> {
     let mut lines = Vec::new();
-    let numbered = text.lines().zip(1..);
+    let numbered = text.lines().zip(1_usize..);
     // To rsync, a carriage return ends a rule too.
     for (rule, number) in numbered.flat_map(|(line, n)| line.split('\r').map(move |rule| (rule, n)))
     {

@@ -1,0 +1,177 @@
+use std::{
+    fs,
+    os::unix::fs::{MetadataExt, symlink},
+};
+
+use schedhost_snapshot::{merge, unpack};
+use schedhost_test_support::require;
+use tar::{
+    EntryType::{self, Char, Directory, Fifo, GNULongName, Link, Regular, Symlink},
+    Header,
+};
+
+use crate::{Bench, assert_tree, at, run, set_mtime, tree, write};
+
+/// An archive with any names at all. The text is a link's target, or else the contents.
+fn archive(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
+    let mut builder = tar::Builder::new(Vec::new());
+    for &(kind, name, text) in entries {
+        let (target, contents) =
+            if matches!(kind, Link | Symlink) { (text, "") } else { ("", text) };
+        let mut header = Header::new_gnu();
+        header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
+        header.set_link_name_literal(target).unwrap();
+        header.set_entry_type(kind);
+        header.set_mode(0o7066);
+        header.set_uid(4321);
+        header.set_mtime(u64::MAX);
+        header.set_size(contents.len() as u64);
+        header.set_cksum();
+        builder.append(&header, contents.as_bytes()).unwrap();
+    }
+    builder.into_inner().unwrap()
+}
+
+fn results_come_home(tar: &[&str]) {
+    let bench = Bench::new();
+    bench.write(format!("out/{}/é", "long".repeat(50)), "deep");
+    bench.write("-new\nline", "odd");
+    bench.write("out/model", "weights".repeat(300_000));
+    bench.chmod("out/model", 0o755);
+    set_mtime(&bench.project.join("out/model"), at(1_000_000));
+    bench.link("out/latest", "../out/model");
+    fs::hard_link(bench.project.join("out/model"), bench.project.join("best")).unwrap();
+    fs::create_dir(bench.project.join("empty")).unwrap();
+
+    let (bytes, home) =
+        (run(&bench.project, &[tar, &["-cf", "-", ".", "best"]].concat()), bench.beside("home"));
+    for _ in 0..2 {
+        assert_eq!(unpack(&bytes[..], &home).unwrap(), [""; 0]);
+        assert!(tree(&home) == tree(&bench.project));
+    }
+    assert_eq!(fs::metadata(home.join("best")).unwrap().mtime(), 1_000_000);
+}
+
+#[test]
+fn the_system_tar_is_understood() {
+    results_come_home(&["tar"]);
+    results_come_home(&["tar", "--format=posix"]);
+}
+
+#[test]
+fn busybox_tar_is_understood() {
+    require!("snapshot", "busybox");
+    results_come_home(&["busybox", "tar"]);
+}
+
+#[test]
+fn nothing_reaches_outside() {
+    let bench = Bench::new();
+    let (outside, home) = (bench.beside("outside"), &bench.project);
+    write(&outside.join("victim"), "intact");
+    bench.link("door", "../outside");
+    bench.link("window", "../outside/victim");
+    let (absolute, large) = (outside.join("victim"), "x".repeat(2 << 20));
+    let refused = [
+        (Regular, "../outside/victim", large.as_str()),
+        (Regular, absolute.to_str().unwrap(), "x"),
+        (Regular, "door/victim", "x"),
+        (Directory, "door/folder", ""),
+        (Regular, "folder", "x"),
+        (Regular, ".", "x"),
+        (Symlink, "up", ".."),
+        (Symlink, "absolute", absolute.to_str().unwrap()),
+        (Symlink, "sly", "folder/top/.."),
+        (Symlink, "folder/top/deep", "../.."),
+        (Symlink, "blank", ""),
+        (Link, "hard", "../outside/victim"),
+        (Link, "hard", "door/victim"),
+        (Link, "moved", "folder/top"),
+        (Char, "device", ""),
+        (Fifo, "\x1b[2Jpipe", ""),
+    ];
+    let fine =
+        [(Directory, "folder", ""), (Symlink, "folder/top", ".."), (Regular, "window", "ours")];
+    let warnings = unpack(&archive(&[&fine[..], &refused].concat())[..], home).unwrap();
+
+    assert_eq!(warnings.len(), refused.len(), "{warnings:#?}");
+    for (warning, (_, name, _)) in warnings.iter().zip(refused) {
+        assert!(warning.starts_with(&format!("{name:?}")), "{warning}");
+    }
+    assert_tree(&outside, &[("victim", "intact")]);
+    let door = ("door", "-> ../outside");
+    assert_tree(home, &[door, ("folder", "/"), ("folder/top", "-> .."), ("window", "ours")]);
+    let file = fs::metadata(home.join("window")).unwrap();
+    assert_eq!((file.mode() & 0o7722, file.uid()), (0o600, fs::metadata(home).unwrap().uid()));
+}
+
+#[test]
+fn a_stream_cut_anywhere_is_an_error_and_leaves_no_part_of_a_file() {
+    let contents = "x".repeat(1000);
+    let bytes = archive(&[(Regular, "a", &contents), (Regular, "b", &contents)]);
+    for length in (128..bytes.len()).step_by(128) {
+        let home = tempfile::tempdir().unwrap();
+        assert!(unpack(&bytes[..length], home.path()).is_err(), "{length}");
+        assert!(tree(home.path()).values().all(|file| *file == contents), "{length}");
+    }
+}
+
+#[test]
+fn names_and_warnings_are_bounded() {
+    let bench = Bench::new();
+    let endless =
+        archive(&[(GNULongName, "././@LongLink", &"n".repeat(2 << 20)), (Regular, "a", "")]);
+    let message = unpack(&endless[..], &bench.project).unwrap_err().to_string();
+    assert!(message.contains("too long"), "{message}");
+    let warnings = unpack(&archive(&[(Fifo, "pipe", ""); 150])[..], &bench.project).unwrap();
+    assert_eq!(warnings[100..], ["50 more entries were not brought home"]);
+}
+
+#[test]
+fn merging_loses_nothing_and_can_be_repeated() {
+    let bench = Bench::new();
+    let (from, clashes) = (bench.beside("from"), bench.beside("clashes"));
+    for (path, contents) in [("out/same", "1"), ("out/log", "1"), ("file", "1"), ("folder/a", "1")]
+    {
+        bench.write(path, contents);
+    }
+    bench.link("latest", "out");
+    bench.link("link", "out");
+
+    for log in ["2", "2", "3"] {
+        for path in ["out/same", "out/new", "file/a", "folder", "link/a"] {
+            write(&from.join(path), "1");
+        }
+        write(&from.join("out/log"), log);
+        symlink("out", from.join("latest")).unwrap();
+        fs::create_dir(from.join("empty")).unwrap();
+        merge(&from, &bench.project, &clashes).unwrap();
+        assert!(!from.exists());
+    }
+    merge(&from, &bench.project, &clashes).unwrap();
+
+    let merged = [
+        ("empty", "/"),
+        ("file", "1"),
+        ("folder", "/"),
+        ("folder/a", "1"),
+        ("latest", "-> out"),
+        ("link", "-> out"),
+        ("out", "/"),
+        ("out/log", "1"),
+        ("out/new", "1"),
+        ("out/same", "1"),
+    ];
+    assert_tree(&bench.project, &merged);
+    let set_aside = [
+        ("file", "/"),
+        ("file/a", "1"),
+        ("folder", "1"),
+        ("link", "/"),
+        ("link/a", "1"),
+        ("out", "/"),
+        ("out/log", "2"),
+        ("out/log.1", "3"),
+    ];
+    assert_tree(&clashes, &set_aside);
+}

@@ -1,0 +1,99 @@
+#![allow(clippy::unwrap_used)]
+
+mod homecoming;
+mod listing;
+mod rules;
+mod sending;
+mod vault;
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File, Permissions},
+    os::unix::fs::{PermissionsExt, symlink},
+    path::{Path, PathBuf},
+    process::Command,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
+
+use schedhost_snapshot::{Rules, Snapshot, Vault};
+use tempfile::TempDir;
+use walkdir::WalkDir;
+
+/// An empty project with a vault beside it.
+struct Bench {
+    scratch: TempDir,
+    project: PathBuf,
+    vault: Vault,
+}
+
+impl Bench {
+    fn new() -> Self {
+        let scratch = tempfile::tempdir().unwrap();
+        let project = scratch.path().join("project");
+        fs::create_dir(&project).unwrap();
+        Self { vault: Vault::open(&scratch.path().join("vault")).unwrap(), scratch, project }
+    }
+
+    fn beside(&self, name: &str) -> PathBuf {
+        self.scratch.path().join(name)
+    }
+
+    fn write(&self, path: impl AsRef<Path>, contents: impl AsRef<[u8]>) {
+        write(&self.project.join(path), contents);
+    }
+
+    fn link(&self, path: &str, target: impl AsRef<Path>) {
+        symlink(target, self.project.join(path)).unwrap();
+    }
+
+    fn chmod(&self, path: impl AsRef<Path>, mode: u32) {
+        fs::set_permissions(self.project.join(path), Permissions::from_mode(mode)).unwrap();
+    }
+
+    fn capture(&self) -> Snapshot {
+        self.vault.capture(&self.project, &Rules::default()).unwrap().0
+    }
+}
+
+fn write(path: &Path, contents: impl AsRef<[u8]>) {
+    fs::create_dir_all(path.parent().unwrap()).unwrap();
+    fs::write(path, contents).unwrap();
+}
+
+fn at(seconds: u64) -> SystemTime {
+    UNIX_EPOCH + Duration::from_secs(seconds)
+}
+
+fn set_mtime(path: &Path, time: SystemTime) {
+    File::open(path).unwrap().set_modified(time).unwrap();
+}
+
+fn run(folder: &Path, argv: &[&str]) -> Vec<u8> {
+    let output = Command::new(argv[0]).args(&argv[1..]).current_dir(folder).output().unwrap();
+    assert!(output.status.success(), "{argv:?}: {}", String::from_utf8_lossy(&output.stderr));
+    output.stdout
+}
+
+/// Everything beneath `root`: `/` for a folder, `-> target` for a link, and a file's text, with a
+/// `*` after it if it is executable.
+fn tree(root: &Path) -> BTreeMap<PathBuf, String> {
+    let describe = |entry: walkdir::DirEntry| {
+        let (path, metadata) = (entry.path(), entry.metadata().unwrap());
+        let description = if metadata.is_dir() {
+            "/".to_owned()
+        } else if metadata.is_symlink() {
+            format!("-> {}", fs::read_link(path).unwrap().display())
+        } else {
+            let star = if metadata.permissions().mode() & 0o100 == 0 { "" } else { "*" };
+            fs::read_to_string(path).unwrap() + star
+        };
+        (path.strip_prefix(root).unwrap().to_owned(), description)
+    };
+    WalkDir::new(root).min_depth(1).into_iter().map(Result::unwrap).map(describe).collect()
+}
+
+#[track_caller]
+fn assert_tree(root: &Path, expected: &[(&str, &str)]) {
+    let expected = expected.iter().map(|&(path, what)| (path.into(), what.to_owned()));
+    assert_eq!(tree(root), expected.collect());
+}
