@@ -126,7 +126,7 @@ impl Login<'_> {
             };
             let mut responses = Vec::new();
             for prompt in prompts {
-                let for_password = !prompt.echo && prompt.prompt.to_lowercase().contains("pass");
+                let for_password = !prompt.echo && prompt.prompt.to_lowercase().contains("passw");
                 if !for_password || self.password == Password::Sent {
                     return Err(Error::permanent(format!(
                         "the server asks {:?}, which only `ssh` can answer; \

@@ -36,7 +36,7 @@ pub struct Offer {
 
 #[derive(Clone)]
 enum Holder {
-    Agent(AgentIdentity),
+    Agent(Box<AgentIdentity>),
     File(KeyFile),
 }
 
@@ -62,7 +62,7 @@ impl Keyring {
 
         let from_agent = |identity: &AgentIdentity| Offer {
             shown: identity.clone(),
-            holder: Holder::Agent(identity.clone()),
+            holder: Holder::Agent(Box::new(identity.clone())),
         };
         let configured = |identity: &&AgentIdentity| {
             files.iter().any(|file| file.public.key_data() == identity.public_key().key_data())

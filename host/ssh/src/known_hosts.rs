@@ -102,12 +102,12 @@ impl KnownHosts {
         if certificate.is_some_and(|certificate| self.vouches_for(certificate)) {
             return Ok(());
         }
-        let names_port = self.marked(None).any(|line| line.names_port);
-        let mut binding = self.marked(None).filter(|line| line.names_port == names_port);
-        if binding.clone().any(|line| line.entry.public_key().key_data() == key.key_data()) {
+        let listed = self.marked(None).find(|line| line.names_port);
+        let mut candidates = self.marked(None).filter(|line| line.names_port || listed.is_none());
+        if candidates.any(|line| line.entry.public_key().key_data() == key.key_data()) {
             return Ok(());
         }
-        if let Some(Line { file, number, .. }) = binding.next().filter(|_| names_port) {
+        if let Some(Line { file, number, .. }) = listed {
             let file = file.display();
             return Err(Error::permanent(format!(
                 "the host key has changed to {fingerprint}, which is not the one in {file} line \
@@ -138,7 +138,7 @@ impl KnownHosts {
         }
     }
 
-    fn marked(&self, marker: Option<Marker>) -> impl Iterator<Item = &Line> + Clone {
+    fn marked(&self, marker: Option<Marker>) -> impl Iterator<Item = &Line> {
         self.lines.iter().filter(move |line| line.entry.marker() == marker.as_ref())
     }
 

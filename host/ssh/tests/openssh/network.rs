@@ -1,0 +1,115 @@
+//! Servers and links that are down, silent or busy.
+
+use std::path::Path;
+
+use futures::future::join_all;
+use schedhost_test_support::{relay::Relay, sshd::Sshd};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader, copy, repeat};
+
+use crate::user::{User, run, says, until};
+
+fn behind_relay(sshd: &Sshd, settings: &str) -> (User, Relay) {
+    let (user, relay) = (User::of(sshd), Relay::to(sshd.port()));
+    user.configure(sshd, &format!("Port {}\n{settings}", relay.port()));
+    (user, relay)
+}
+
+#[tokio::test]
+async fn a_server_that_is_down_is_transient_trouble() {
+    require_openssh!();
+    let sshd = Sshd::start();
+    let user = User::of(&sshd);
+    let connection = user.lab().await.unwrap();
+    let mut stream = connection.exec("cat").await.unwrap();
+
+    sshd.stop();
+    assert_eq!(stream.read(&mut [0]).await.unwrap(), 0);
+    for error in [connection.exec("true").await.unwrap_err(), user.lab().await.unwrap_err()] {
+        assert!(error.is_transient());
+        says(&error, &["lab (", "connection refused"]);
+    }
+
+    sshd.restart();
+    assert_eq!(run(&connection, "echo back").await, "back\n");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_server_that_says_nothing_or_hangs_up_is_transient_trouble() {
+    require_openssh!();
+    let sshd = Sshd::start();
+    let (user, relay) = behind_relay(&sshd, "ConnectTimeout 1");
+
+    relay.stall();
+    let error = user.lab().await.unwrap_err();
+    assert!(error.is_transient());
+    says(&error, &["no answer within 1 s"]);
+    relay.restore();
+    until("the attempt has let go of its socket", || relay.connections() == 0);
+
+    relay.refuse();
+    assert!(user.lab().await.unwrap_err().is_transient());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_cut_link_ends_a_blocked_write() {
+    require_openssh!();
+    let sshd = Sshd::start();
+    let (user, relay) = behind_relay(&sshd, "");
+    let connection = user.lab().await.unwrap();
+    let mut stream = connection.exec("sleep 600").await.unwrap();
+    let writer = tokio::spawn(async move { copy(&mut repeat(0), &mut stream).await });
+
+    until("the window is full", || relay.bytes_up() > 2_000_000);
+    relay.cut();
+    assert!(writer.await.unwrap().is_err());
+}
+
+#[tokio::test]
+async fn keepalives_notice_a_dead_link() {
+    require_openssh!();
+    let sshd = Sshd::start();
+    let (user, relay) = behind_relay(&sshd, "ServerAliveInterval 1");
+    let connection = user.lab().await.unwrap();
+    let mut stream = connection.exec("cat").await.unwrap();
+
+    relay.stall();
+    assert_eq!(stream.read(&mut [0]).await.unwrap(), 0);
+}
+
+#[tokio::test]
+async fn a_link_that_dies_during_an_upload_is_noticed() {
+    require_openssh!();
+    let sshd = Sshd::start();
+    let (user, relay) = behind_relay(&sshd, "ServerAliveInterval 1");
+    let connection = user.lab().await.unwrap();
+    let mut stream = connection.exec("cat > /dev/null").await.unwrap();
+
+    relay.stall();
+    assert!(copy(&mut repeat(0), &mut stream).await.is_err());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_burst_of_logins_stays_under_max_startups() {
+    require_openssh!();
+    // Unlike the default, 10:30:100, this drops every login past the tenth.
+    let sshd = Sshd::with_config(&["MaxStartups 10"]);
+    let user = User::of(&sshd);
+    for connection in join_all((0..24).map(|_| user.lab())).await {
+        connection.unwrap();
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_detached_process_outlives_the_server_but_not_the_test() {
+    require_openssh!();
+    let sshd = Sshd::start();
+    let connection = User::of(&sshd).lab().await.unwrap();
+    let stream = connection.exec("sleep 600 & echo $!; wait").await.unwrap();
+    let pid = BufReader::new(stream).lines().next_line().await.unwrap().unwrap();
+    let runs = || Path::new("/proc").join(&pid).join("exe").exists();
+
+    sshd.stop();
+    assert!(runs());
+    drop(sshd);
+    until("it has ended", || !runs());
+}
