@@ -37,7 +37,7 @@ pub struct Offer {
 #[derive(Clone)]
 enum Holder {
     Agent(Box<AgentIdentity>),
-    File(KeyFile),
+    File(Box<KeyFile>),
 }
 
 impl Keyring {
@@ -70,12 +70,10 @@ impl Keyring {
         let (configured, others): (Vec<_>, Vec<_>) = held.iter().partition(configured);
         let others = others.into_iter().filter(|_| !hop.identities_only);
         let mut plain = Vec::from_iter(configured.into_iter().chain(others).map(from_agent));
-        plain.extend(
-            files.into_iter().map(|file| Offer {
-                shown: file.public.clone().into(),
-                holder: Holder::File(file),
-            }),
-        );
+        plain.extend(files.into_iter().map(|file| Offer {
+            shown: file.public.clone().into(),
+            holder: Holder::File(Box::new(file)),
+        }));
 
         let beside_keys = hop.keys.iter().map(|key| {
             let mut name = key.clone().into_os_string();
