@@ -1,0 +1,42 @@
+//! Shows people what their jobs did: a text Gantt chart, a text summary and an HTML report.
+//!
+//! Each is a pure function of the jobs' records and the time.
+
+mod axis;
+mod html;
+mod text;
+mod timeline;
+mod words;
+
+use itertools::Itertools;
+use schedhost_core::{Event, Job, Round, State};
+
+pub use html::html;
+pub use text::{gantt, summary};
+
+/// All that is recorded of one job.
+#[derive(Clone, Copy, Debug)]
+pub struct History<'a> {
+    pub job: &'a Job,
+    /// In any order.
+    pub events: &'a [Event],
+    /// In the order of their numbers.
+    pub rounds: &'a [Round],
+    /// The end of a failed process's stderr, such as a traceback.
+    pub error_output: Option<&'a str>,
+}
+
+impl History<'_> {
+    fn has_failed(&self) -> bool {
+        self.job.state() == State::Failed
+    }
+
+    fn reason(&self) -> Option<&str> {
+        self.job.ending.as_ref()?.reason.as_deref()
+    }
+}
+
+/// At most `limit` of the items, the urgent ones first.
+fn foremost<T>(items: &[T], limit: usize, is_urgent: impl Fn(&T) -> bool) -> Vec<&T> {
+    items.iter().sorted_by_key(|item| !is_urgent(item)).take(limit).collect()
+}

@@ -1,0 +1,132 @@
+//! Chooses ticks that fall on round values.
+
+use std::{iter, time::Duration};
+
+use itertools::Itertools;
+
+use crate::{timeline::Window, words};
+
+pub struct Tick {
+    /// Along the axis, from 0 to 1.
+    pub fraction: f64,
+    pub label: String,
+}
+
+/// Times since the window's start, which cut it into no more than `parts`.
+pub fn time_ticks(window: Window, parts: u32) -> Vec<Tick> {
+    let millis = [1, 2, 5, 10, 20, 50, 100, 200, 500].map(Duration::from_millis);
+    let sixtieths = [1, 2, 5, 10, 15, 30];
+    let hours = iter::successors(Some(3), |hours| Some(hours * 2));
+    let step = (millis.into_iter())
+        .chain(sixtieths.map(Duration::from_secs))
+        .chain(sixtieths.map(Duration::from_mins))
+        .chain([1, 2].into_iter().chain(hours).map(Duration::from_hours))
+        .find(|&step| step >= window.length() / parts)
+        .unwrap_or(Duration::MAX);
+    iter::successors(Some(Duration::ZERO), |time| time.checked_add(step))
+        .take_while(|&time| time <= window.length())
+        .map(|time| Tick {
+            fraction: window.fraction(window.start + time),
+            label: words::round_time(time),
+        })
+        .collect()
+}
+
+/// A linear axis. Its sums are of halves, so that the widest range of floats does not overflow.
+pub struct Scale {
+    low: f64,
+    high: f64,
+}
+
+impl Scale {
+    /// An axis for finite values. Those that hardly differ get room around them.
+    pub fn over(values: impl Iterator<Item = f64>) -> Self {
+        let (low, high) = values.minmax().into_option().unwrap_or_default();
+        let size = low.abs().max(high.abs());
+        let room = match size {
+            ..1e-300 => 1.0,
+            _ if high - low < size * 1e-5 => size / 10.0,
+            _ => (high / 2.0 - low / 2.0) / 10.0,
+        };
+        Self { low: (low - room).max(f64::MIN), high: (high + room).min(f64::MAX) }
+    }
+
+    /// An axis for whole numbers.
+    pub fn between(first: u32, last: u32) -> Self {
+        let room = if first == last { 0.5 } else { 0.0 };
+        Self { low: f64::from(first) - room, high: f64::from(last) + room }
+    }
+
+    pub fn fraction(&self, value: f64) -> f64 {
+        (value / 2.0 - self.low / 2.0) / (self.high / 2.0 - self.low / 2.0)
+    }
+
+    /// Ticks at least `least_step` apart.
+    pub fn ticks(&self, least_step: f64) -> Vec<Tick> {
+        let wanted = ((self.high / 2.0 - self.low / 2.0) / 3.0).max(least_step);
+        let power = wanted.log10().floor();
+        let (step, power) = match wanted / 10f64.powf(power) {
+            ..=1.0 => (1.0, power),
+            ..=2.0 => (2.0, power),
+            ..=5.0 => (5.0, power),
+            _ => (1.0, power + 1.0),
+        };
+        let step = step * 10f64.powf(power);
+        let size = self.low.abs().max(self.high.abs());
+        let label = |value: f64| match size {
+            1e-3..1e6 => format!("{value:.*}", -power as usize),
+            _ if value == 0.0 => "0".into(),
+            _ => format!("{value:.*e}", (size.log10().floor() - power) as usize),
+        };
+        ((self.low / step).ceil() as i64..=(self.high / step).floor() as i64)
+            .map(|n| n as f64 * step)
+            .map(|value| Tick { fraction: self.fraction(value), label: label(value) })
+            .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use schedhost_core::Timestamp;
+
+    use super::*;
+
+    fn labels(ticks: Vec<Tick>) -> String {
+        ticks.iter().map(|tick| &tick.label).join("|")
+    }
+
+    #[test]
+    fn times_fall_on_round_values() {
+        let ticks =
+            |end| labels(time_ticks(Window { start: Timestamp(0), end: Timestamp(end) }, 6));
+        assert_eq!(ticks(0), "0");
+        assert_eq!(ticks(1700), "0|500ms|1s|1.5s");
+        assert_eq!(ticks(130_000), "0|30s|1m|1m 30s|2m");
+        assert_eq!(ticks(50 * 3_600_000), "0|12h|1d|1d 12h|2d");
+    }
+
+    #[test]
+    fn values_fall_on_round_values() {
+        let ticks = |values: &[f64]| labels(Scale::over(values.iter().copied()).ticks(0.0));
+        assert_eq!(ticks(&[0.1, 2.3]), "0.0|0.5|1.0|1.5|2.0");
+        assert_eq!(ticks(&[-7.0]), "-7.5|-7.0|-6.5");
+        assert_eq!(ticks(&[0.0, 3e-9]), "0|1e-9|2e-9|3e-9");
+        assert_eq!(labels(Scale::between(1, 1).ticks(1.0)), "1");
+        assert_eq!(labels(Scale::between(1, 3).ticks(1.0)), "1|2|3");
+    }
+
+    #[test]
+    fn any_finite_values_get_a_few_distinct_ticks() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let random = iter::repeat_with(|| f64::from_bits(rng.u64(..))).filter(|v| v.is_finite());
+        let edges = [0.0, 5e-324, 1e-300, 1.0, 1.00002, f64::MIN, f64::MAX];
+        let values = random.take(60).chain(edges).collect_vec();
+        for (&a, &b) in values.iter().cartesian_product(&values) {
+            let scale = Scale::over([a, b].into_iter());
+            let ticks = scale.ticks(0.0);
+            assert!((0.0..=1.0).contains(&scale.fraction(a)), "{a:e} {b:e}");
+            assert!((2..=7).contains(&ticks.len()), "{a:e} {b:e}");
+            assert!(ticks.iter().map(|tick| &tick.label).all_unique(), "{a:e} {b:e}");
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! The HTML report. All text passes through maud's escaping; only the style sheet does not.
+
+mod curves;
+mod job;
+mod lanes;
+mod sweep;
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use maud::{DOCTYPE, Markup, PreEscaped, Render, html};
+use schedhost_core::{State, Timestamp};
+
+use crate::{History, words};
+
+const POLICY: &str =
+    "default-src 'none'; style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'";
+
+/// One self-contained page, which needs no script and makes no request.
+///
+/// Several jobs get an overview of all, then details of a few, failed ones first.
+pub fn html(jobs: &[History], now: Timestamp) -> String {
+    let (title, body) = match jobs {
+        [only] => (words::name(&only.job.spec.name), job::page(only, now)),
+        _ => (words::count(jobs.len(), "job"), sweep::page(jobs, now)),
+    };
+    let page = html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta http-equiv="Content-Security-Policy" content=(POLICY);
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                title { (title) " · schedhost" }
+                style { (PreEscaped(include_str!("style.css"))) }
+            }
+            body {
+                main { p.brand { "schedhost report" } (body) }
+                footer { "As of " (date(now)) }
+            }
+        }
+    };
+    page.into_string()
+}
+
+fn date(at: Timestamp) -> String {
+    // RFC 3339 ends with the year 9999.
+    let time = UNIX_EPOCH + Duration::from_millis(at.0.min(253_402_300_799_999));
+    humantime::format_rfc3339_seconds(time).to_string().replace('T', " ").replace('Z', " UTC")
+}
+
+fn badge(state: State) -> Markup {
+    html! { span.badge.(state) { (state) } }
+}
+
+/// A headline figure.
+fn figure(label: &str, value: impl Render, detail: Option<String>) -> Markup {
+    html! {
+        div { dt { (label) } dd { (value) } @if let Some(detail) = detail { dd.detail { (detail) } } }
+    }
+}
+
+/// Says so when a list is cut short.
+fn showing(shown: usize, all: usize, things: &str) -> Markup {
+    html! { @if shown < all { p.aside { "Showing " (shown) " of " (all) " " (things) "." } } }
+}
+
+/// A fraction as a CSS or SVG length.
+fn at(fraction: f64) -> String {
+    format!("{:.2}%", fraction * 100.0)
+}

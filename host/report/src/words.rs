@@ -1,0 +1,112 @@
+//! Numbers and strangers' text, made fit to print.
+
+use std::time::Duration;
+
+use itertools::Itertools;
+use schedhost_core::{Job, State, brief};
+
+use crate::History;
+
+/// Stands for a figure that does not exist.
+pub const NONE: &str = "–";
+
+/// One line of at most `limit` characters, with nothing that a terminal would act on.
+pub fn line(text: &str, limit: usize) -> String {
+    // Marks that reorder text are not control characters, but they can disguise it as well.
+    let is_bidi = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let text = console::strip_ansi_codes(text);
+    let mut chars = (text.chars())
+        .map(|c| if c.is_whitespace() { ' ' } else { c })
+        .filter(|&c| !c.is_control() && !is_bidi(c));
+    let mut line: String = chars.by_ref().take(limit).collect();
+    if chars.next().is_some() {
+        line.pop();
+        line.push('…');
+    }
+    line
+}
+
+/// The name of a job, machine or metric.
+pub fn name(text: &str) -> String {
+    line(text, 80)
+}
+
+/// A reason, a note or a line of a log.
+pub fn sentence(text: &str) -> String {
+    line(text, 2000)
+}
+
+/// What a job of a sweep was made from: each key and its value.
+pub fn matrix(job: &Job) -> impl Iterator<Item = (&str, String)> {
+    job.spec.matrix.iter().map(|(key, value)| {
+        (key.as_str(), value.as_str().map_or_else(|| name(&value.to_string()), name))
+    })
+}
+
+/// How many jobs are in each state that has any.
+pub fn tally(jobs: &[History]) -> impl Iterator<Item = (State, usize)> {
+    [State::Succeeded, State::Failed, State::Cancelled, State::Running, State::Queued]
+        .into_iter()
+        .map(|state| (state, jobs.iter().filter(|history| history.job.state() == state).count()))
+        .filter(|&(_, count)| count > 0)
+}
+
+/// Such as `1 job` or `3 jobs`.
+pub fn count(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// Never rounds a part to nothing or to the whole.
+pub fn percent(share: Option<f64>) -> String {
+    match share {
+        None => NONE.into(),
+        Some(share) if share > 0.0 && share < 0.01 => "<1%".into(),
+        Some(share) if share > 0.99 && share < 1.0 => ">99%".into(),
+        Some(share) => format!("{:.0}%", share * 100.0),
+    }
+}
+
+/// Four significant digits, or all the whole ones.
+pub fn number(value: f64) -> String {
+    match value.abs() {
+        0.0 => "0".into(),
+        size @ 1e-3..1e7 => {
+            let decimals = if size.fract() == 0.0 { 0.0 } else { 3.0 - size.log10().floor() };
+            format!("{value:.*}", decimals as usize)
+        }
+        _ => format!("{value:.3e}"),
+    }
+}
+
+/// Like [`brief`], without the units that are zero.
+pub fn round_time(span: Duration) -> String {
+    let text = brief(span);
+    if span.is_zero() {
+        "0".into()
+    } else {
+        text.split(' ').filter(|u| !u.starts_with('0')).join(" ")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_keep_four_digits_at_any_size() {
+        let values = [0.97512, -12.3456, 3.0, 123456.7, 1.23456e-9, 4e300, -0.0, f64::NAN];
+        let texts = ["0.9751", "-12.35", "3", "123457", "1.235e-9", "4.000e300", "0", "NaN"];
+        assert_eq!(values.map(number), texts);
+    }
+
+    #[test]
+    fn a_part_is_neither_nothing_nor_the_whole() {
+        let shares = [0.0, 0.001, 0.5, 0.999, 1.0].map(|share| percent(Some(share)));
+        assert_eq!(shares, ["0%", "<1%", "50%", ">99%", "100%"]);
+    }
+
+    #[test]
+    fn long_text_is_cut_between_characters() {
+        assert_eq!([line("äöüß", 4), line("äöüßé", 4)], ["äöüß", "äöü…"]);
+    }
+}
