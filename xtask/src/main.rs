@@ -1,1 +1,29 @@
-fn main(){}
+//! The project's own chores: `cargo xtask --help`.
+
+mod plugins;
+mod test;
+mod tools;
+
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Rebuild the built-in plugins, setting up a wasm toolchain if there is none
+    Plugins,
+    /// Set up what the tests need, run them, and name the suites that were skipped
+    Test {
+        /// Run only the Rust tests whose names contain this
+        filter: Option<String>,
+    },
+    /// Run rustfmt, clippy, ruff and mypy
+    Lint,
+}
+
+fn main() -> anyhow::Result<()> {
+    match Task::parse() {
+        Task::Plugins => plugins::rebuild(),
+        Task::Test { filter } => test::run(filter.as_deref()),
+        Task::Lint => test::lint(),
+    }
+}

@@ -1,0 +1,32 @@
+//! Every decision that schedhost makes, as synchronous state machines, and the words that the
+//! other crates share.
+//!
+//! [`Scheduler`] is given [`Input`]s and the time, and answers with [`Effects`]: records to store,
+//! then [`Action`]s to carry out. It does no I/O and reads no clock.
+
+mod event;
+mod id;
+mod job;
+mod launch;
+mod ledger;
+mod machine;
+mod placement;
+mod protocol;
+mod rounds;
+mod scheduler;
+mod spec;
+mod time;
+
+pub use event::{Event, Happening, Level, Metrics, Phase, Round, Span, Work};
+pub use id::{JobId, MemberId};
+pub use job::{Attempt, Ending, Exit, Job, Member, Process, Stage, State, Sweep, Training};
+pub use launch::{Allocation, Plan, PlannedProcess, Seat, Site, is_variable_name};
+pub use machine::{Capacity, Device, Link, MachineRules, MachineView};
+pub use placement::{Change, Decision, JobView, Placement, Refusal};
+pub use protocol::{Action, Effects, Input, Order, Signal};
+pub use rounds::{Base, Frozen};
+pub use scheduler::{Dependency, Scheduler, Submission};
+pub use spec::{
+    DataSource, Environment, JobSpec, LocalSgd, Needs, PluginRef, Port, Role, Setup, WHOLE,
+};
+pub use time::{Timestamp, brief};

@@ -1,0 +1,33 @@
+//! The machines: this one and those reached over SSH, behind one interface.
+//!
+//! A machine needs only a POSIX shell. Commands go over a few long-lived `sh` sessions, and all
+//! state is in files there, so each step here is safe to repeat. A step that loses its connection
+//! waits for the next one and runs again; callers see only real failures, and cancel by dropping.
+
+mod error;
+mod forward;
+mod kit;
+mod machine;
+mod monitor;
+mod outputs;
+mod peers;
+mod prepare;
+mod probe;
+mod process;
+mod quote;
+mod session;
+mod shell;
+mod spec;
+mod transport;
+mod workspace;
+
+pub use error::Error;
+pub use forward::Forward;
+pub use machine::{Machine, News};
+pub use monitor::{Status, Watch};
+pub use peers::{Peer, check_peers};
+pub use prepare::{Packages, Preparation};
+pub use process::{Logs, Process};
+pub use quote::command_line;
+pub use spec::{Access, Login, MachineSpec};
+pub use workspace::{Secrets, Workspace, mask};

@@ -1,0 +1,30 @@
+//! Carries out the core's actions, and serves the control socket. It decides nothing.
+//!
+//! Whoever has a state folder's lock is its [`Holder`] and runs the scheduler. Every command,
+//! the holder's own included, talks to that through a [`Client`].
+
+mod client;
+mod engine;
+mod holder;
+mod launch;
+mod member;
+mod models;
+mod plugins;
+pub mod protocol;
+mod query;
+mod server;
+mod state;
+
+use std::time::SystemTime;
+
+pub use client::{Client, Closed, Updates};
+pub use holder::{Departure, Holder, Tenure};
+pub use launch::plan;
+pub use plugins::Plugins;
+pub use query::Records;
+use schedhost_core::Timestamp;
+pub use state::{JobFolder, Lock, StateFolder};
+
+pub fn now() -> Timestamp {
+    Timestamp(0) + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}

@@ -1,0 +1,16 @@
+//! Runs plugins: loads WebAssembly components, keeps them within limits, and translates between
+//! their WIT types and the core's. No other crate sees wasmtime or the generated bindings.
+
+mod bindings;
+mod builtin;
+mod error;
+mod guest;
+mod launcher;
+mod loader;
+mod placement;
+
+pub use builtin::{DEFAULT_PLACEMENT, PLAIN_LAUNCHER, builtin, builtin_names};
+pub use error::{Error, Problem};
+pub use launcher::Launcher;
+pub use loader::{Kind, Limits, MAX_PLUGIN_BYTES, Plugin, Sandbox};
+pub use placement::Policy;

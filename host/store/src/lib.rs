@@ -1,0 +1,130 @@
+//! The state folder's database: versioned records in sled. It decides nothing.
+
+mod error;
+mod record;
+
+use std::path::{Path, PathBuf};
+
+pub use error::Error;
+use record::{Key, Table, decode, encode};
+use schedhost_core::{Effects, Event, Job, JobId, Round};
+use serde::{Serialize, de::DeserializeOwned};
+
+/// sled admits one process, so the caller must see to it that no other has the folder open.
+#[derive(Clone)]
+pub struct Store {
+    db: sled::Db,
+    path: PathBuf,
+}
+
+impl Store {
+    /// Opens or creates the database. A damaged one is reported and left as it is.
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        let config = sled::Config::new().path(path).cache_capacity(32 << 20).flush_every_ms(None);
+        // sled panics on some kinds of damage.
+        let db = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| config.open()))
+            .map_err(|_| Error::Damaged {
+                path: path.to_owned(),
+                why: "sled gave up on it".into(),
+            })?
+            .map_err(|error| Error::from_sled(path, error))?;
+        Ok(Self { db, path: path.to_owned() })
+    }
+
+    /// Stores the records of `effects`, all or none, and returns when they are on disk. Gives each
+    /// event's number, which rises within a job.
+    pub fn commit(&self, effects: &Effects) -> Result<Vec<u64>, Error> {
+        let mut batch = sled::Batch::default();
+        for job in &effects.jobs {
+            batch.insert(Key::new(Table::Jobs, job.id), self.encode(job)?);
+            if job.is_settled() {
+                batch.remove(Key::new(Table::Unsettled, job.id));
+            } else {
+                batch.insert(Key::new(Table::Unsettled, job.id), &[]);
+            }
+        }
+        for (id, round) in &effects.rounds {
+            batch
+                .insert(Key::new(Table::Rounds, *id).and(round.number.into()), self.encode(round)?);
+        }
+        let mut numbers = Vec::new();
+        for (id, event) in &effects.events {
+            let number = self.checked(self.db.generate_id())?;
+            batch.insert(Key::new(Table::Events, *id).and(number), self.encode(event)?);
+            numbers.push(number);
+        }
+        self.checked(self.db.apply_batch(batch))?;
+        // Nothing is decided from events, so they can wait for the next flush.
+        if !effects.jobs.is_empty() {
+            self.flush()?;
+        }
+        Ok(numbers)
+    }
+
+    pub fn flush(&self) -> Result<(), Error> {
+        self.checked(self.db.flush()).map(drop)
+    }
+
+    pub fn job(&self, id: JobId) -> Result<Option<Job>, Error> {
+        self.get(Key::new(Table::Jobs, id))
+    }
+
+    /// Every job, oldest first.
+    pub fn jobs(&self) -> impl DoubleEndedIterator<Item = Result<Job, Error>> {
+        self.scan(Table::Jobs.into()).map(|entry| Ok(entry?.1))
+    }
+
+    /// The jobs that have not ended or still hold something on a machine, oldest first.
+    pub fn unsettled_jobs(&self) -> Result<Vec<Job>, Error> {
+        let keys = self.db.scan_prefix(Key::from(Table::Unsettled)).keys();
+        let ids = keys.map(|key| Ok(JobId(Key::last_number(&self.checked(key)?))));
+        ids.filter_map(|id| id.and_then(|id| self.job(id)).transpose()).collect()
+    }
+
+    /// The highest job id so far, or 0.
+    pub fn last_job_id(&self) -> Result<u64, Error> {
+        let last = self.db.scan_prefix(Key::from(Table::Jobs)).keys().next_back().transpose();
+        Ok(self.checked(last)?.map_or(0, |key| Key::last_number(&key)))
+    }
+
+    /// A job's events in order, each with its number.
+    pub fn events(&self, id: JobId) -> Result<Vec<(u64, Event)>, Error> {
+        self.scan(Key::new(Table::Events, id)).collect()
+    }
+
+    pub fn rounds(&self, id: JobId) -> Result<Vec<Round>, Error> {
+        self.scan(Key::new(Table::Rounds, id)).map(|entry| Ok(entry?.1)).collect()
+    }
+
+    /// A record that there is one of, such as the fleet.
+    pub fn setting<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, Error> {
+        self.get(Key::named(name))
+    }
+
+    pub fn put_setting(&self, name: &str, value: &impl Serialize) -> Result<(), Error> {
+        self.checked(self.db.insert(Key::named(name), self.encode(value)?))?;
+        self.flush()
+    }
+
+    fn get<T: DeserializeOwned>(&self, key: Key) -> Result<Option<T>, Error> {
+        self.checked(self.db.get(key))?.map(|bytes| decode(&self.path, &bytes)).transpose()
+    }
+
+    fn scan<T: DeserializeOwned>(
+        &self,
+        prefix: Key,
+    ) -> impl DoubleEndedIterator<Item = Result<(u64, T), Error>> {
+        self.db.scan_prefix(prefix).map(|entry| {
+            let (key, bytes) = self.checked(entry)?;
+            Ok((Key::last_number(&key), decode(&self.path, &bytes)?))
+        })
+    }
+
+    fn encode(&self, value: &impl Serialize) -> Result<Vec<u8>, Error> {
+        encode(value).map_err(Error::Unstorable)
+    }
+
+    fn checked<T>(&self, result: sled::Result<T>) -> Result<T, Error> {
+        result.map_err(|error| Error::from_sled(&self.path, error))
+    }
+}

@@ -1,0 +1,168 @@
+//! Staying with jobs until they end, and saying how they did: the second half of `run`, `resume`
+//! and `wait`.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use schedhost_core::{Signal, State, Timestamp};
+use schedhost_runtime::{StateFolder, Tenure, now, protocol::JobStatus};
+
+use crate::{
+    args::View,
+    follow::{Followed, Follower, Signals},
+    output::{
+        json,
+        logs::{Choice, LogPrinter},
+        progress::Progress,
+        report,
+        terminal::{inert, print, say},
+        text,
+    },
+    project::Project,
+    reading::Entry,
+    session::{Hosting, Session},
+};
+
+pub struct Attendance<'a> {
+    view: &'a View,
+    signals: Signals,
+    since: Timestamp,
+}
+
+impl<'a> Attendance<'a> {
+    pub async fn session(project: &Project, view: &View) -> Result<Session> {
+        view.report.as_deref().map(report::create_parent).transpose()?;
+        let hosting = if view.detach { Hosting::Spawned } else { Hosting::Here(Tenure::Command) };
+        Session::open(&project.state, hosting, project.memory()).await
+    }
+
+    /// Call it before the jobs are queued, so that no Ctrl-C can come in between.
+    pub fn begin(view: &'a View) -> Result<Self> {
+        Ok(Self { view, signals: Signals::catch()?, since: now() })
+    }
+
+    /// For jobs that this command started: it prints their output, and Ctrl-C cancels them.
+    pub async fn own(self, session: Session, jobs: Vec<JobStatus>) -> Result<ExitCode> {
+        if self.view.detach {
+            return self.detach(session, jobs).await;
+        }
+        // The attempt that is under way, or else the next.
+        let first = |status: &JobStatus| {
+            status
+                .job
+                .attempts
+                .iter()
+                .filter(|a| a.closed.is_some_and(|at| at < self.since))
+                .count()
+                + 1
+        };
+        let choice = Choice {
+            first_attempts: jobs.iter().map(|status| (status.job.id, first(status))).collect(),
+            names_jobs: jobs.len() > 1,
+            stderr_only: self.view.format.json,
+            ..Choice::default()
+        };
+        let logs = (!self.view.quiet).then(|| LogPrinter::new(&session.state, choice));
+        self.attend(session, jobs, logs, true).await
+    }
+
+    /// For jobs that are somebody else's business.
+    pub async fn observe(self, session: Session, jobs: Vec<JobStatus>) -> Result<ExitCode> {
+        self.attend(session, jobs, None, false).await
+    }
+
+    async fn attend(
+        self,
+        mut session: Session,
+        jobs: Vec<JobStatus>,
+        logs: Option<LogPrinter>,
+        owns_jobs: bool,
+    ) -> Result<ExitCode> {
+        let Self { view, signals, since } = self;
+        let (state, printed_logs) = (session.state.clone(), logs.is_some());
+        let mut progress = Progress::new(logs, view.trace);
+        let followed =
+            Follower { signals, owns_jobs, since }.follow(&mut session, jobs, &mut progress).await;
+        drop(progress);
+        let closed = session.close().await;
+        let Followed { entries, signal } = followed?;
+
+        // One explanation is enough for a sweep in which all fail alike.
+        let failed =
+            entries.iter().find(|entry| entry.job.state() == State::Failed).map(|entry| &entry.job);
+        if let Some(job) = failed
+            .filter(|job| !printed_logs || job.latest_members().all(|m| m.processes.is_empty()))
+            && let Some(output) = report::error_output(job, &state)
+        {
+            say(format_args!(
+                "The output of {} ends:\n{}",
+                text::label(job),
+                inert(output.trim_end())
+            ));
+        }
+        if entries.iter().any(|entry| entry.job.ending.is_none()) {
+            say(
+                "The jobs go on; `schedhost wait` follows them, and `schedhost kill` cancels them.",
+            );
+        }
+        if view.trace {
+            report::say_trace(&entries);
+        }
+        let reported =
+            view.report.as_deref().map(|path| report::write_html(&entries, &state, path));
+        print_results(&entries, &state, view).ok();
+        closed.and(reported.transpose())?;
+        Ok(exit_status(&entries, signal))
+    }
+
+    async fn detach(self, session: Session, jobs: Vec<JobStatus>) -> Result<ExitCode> {
+        let entry =
+            |JobStatus { job, waiting }| Entry { job, waiting, history: Default::default() };
+        let (state, entries) =
+            (session.state.clone(), jobs.into_iter().map(entry).collect::<Vec<_>>());
+        session.close().await?;
+        if self.view.format.json {
+            json::print(&json::jobs(&entries, &state, false))?;
+        }
+        for Entry { job, .. } in &entries {
+            say(job.ending.as_ref().map_or_else(
+                || format!("{} is {}", text::label(job), job.state()),
+                |_| text::ending(job),
+            ));
+            if !self.view.format.json {
+                print(job.id)?;
+            }
+        }
+        Ok(exit_status(&entries, None))
+    }
+}
+
+fn print_results(entries: &[Entry], state: &StateFolder, view: &View) -> std::io::Result<()> {
+    if view.format.json {
+        return json::print(&json::jobs(entries, state, false));
+    }
+    for Entry { job, .. } in entries {
+        let results = text::results(job, state);
+        if !results.is_empty() {
+            print(format_args!("{}\n{}", text::label(job), text::fields(results)))?;
+        }
+    }
+    Ok(())
+}
+
+/// 0, or the first failed job's own code; 2 if it could never have run, and 1 if it has no code.
+fn exit_status(entries: &[Entry], signal: Option<Signal>) -> ExitCode {
+    let endings = || entries.iter().filter_map(|entry| entry.job.ending.as_ref());
+    let first = |state| endings().find(|ending| ending.state == state);
+    ExitCode::from(match (signal, first(State::Failed).or(first(State::Cancelled))) {
+        (Some(Signal::Int), _) => 130,
+        (Some(_), _) => 143,
+        (None, None) => 0,
+        (None, Some(ending)) if ending.bad_request => 2,
+        (None, Some(ending)) => ending
+            .exit_code
+            .and_then(|code| code.try_into().ok())
+            .filter(|&code| code != 0)
+            .unwrap_or(1),
+    })
+}

@@ -1,0 +1,133 @@
+//! Commands that act on jobs, and so need a scheduler: `wait`, `resume` and `kill`.
+
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use dialoguer::Confirm;
+use itertools::Itertools;
+use schedhost_core::JobId;
+use schedhost_runtime::{
+    Tenure, now,
+    protocol::{JobStatus, Memory, Scope, Selection},
+};
+
+use super::attend::Attendance;
+use crate::{
+    args::{Format, Jobs, Kill, View},
+    follow::{Follower, Signals, by_id},
+    output::{
+        json,
+        progress::Progress,
+        terminal::{self, say},
+        text,
+    },
+    plugin_lookup::Lookup,
+    project::{Folder, Project},
+    reading::{self, Entry},
+    session::{Hosting, Session},
+};
+
+pub async fn wait(folder: &Folder, jobs: &Jobs, format: Format) -> Result<ExitCode> {
+    let view = View { format, ..View::default() };
+    let (session, jobs) = reattach(folder, &jobs.within(Scope::Current)).await?;
+    Attendance::begin(&view)?.observe(session, jobs).await
+}
+
+pub async fn resume(folder: &Folder, jobs: &Jobs, view: &View) -> Result<ExitCode> {
+    let project = Project::load(folder)?;
+    let ids = chosen(folder, &jobs.within(Scope::Current)).await?;
+    // A job may have failed for something in the machines' description that has been mended since.
+    let configuration = Lookup::new(&project)?.configuration(None)?;
+    let mut session = Attendance::session(&project, view).await?;
+    let queue = async {
+        session.configure(&configuration).await?;
+        if terminal::is_interactive() {
+            session.meet_machines(false).await?;
+        }
+        let jobs = statuses(&mut session, &ids).await?;
+        let (memory, attendance) = (session.offer_secrets(&jobs), Attendance::begin(view)?);
+        session.ask(async |client| client.resume(ids.clone(), memory.clone()).await).await?;
+        Ok((attendance, statuses(&mut session, &ids).await?))
+    };
+    match queue.await {
+        Ok((attendance, jobs)) => attendance.own(session, jobs).await,
+        Err(error) => session.close().await.and(Err(error)),
+    }
+}
+
+pub async fn kill(folder: &Folder, Kill { jobs, signal, yes, format }: &Kill) -> Result<()> {
+    let state = folder.state()?;
+    let mut entries = reading::peek(&state, &jobs.within(Scope::Unended)).await?;
+    entries
+        .iter()
+        .filter(|entry| entry.job.ending.is_some())
+        .for_each(|entry| say(text::ending(&entry.job)));
+    let ids = entries
+        .iter()
+        .filter(|entry| entry.job.ending.is_none())
+        .map(|entry| entry.job.id)
+        .collect_vec();
+    if ids.is_empty() {
+        say("There is nothing to kill.");
+    } else {
+        if jobs.names.is_empty() && jobs.tags.is_empty() && !yes {
+            confirm(&entries)?;
+        }
+        let (mut session, jobs) = reattach(folder, &by_id(ids.iter().copied())).await?;
+        let follower = Follower { signals: Signals::catch()?, owns_jobs: false, since: now() };
+        let reason = format!("killed with signal {signal}");
+        session.ask(async |client| client.signal(ids.clone(), *signal, &reason).await).await?;
+        if signal.cancels() {
+            entries =
+                follower.follow(&mut session, jobs, &mut Progress::new(None, false)).await?.entries;
+        } else {
+            say(format_args!("Sent {signal} to job {}.", ids.iter().join(", ")));
+        }
+        session.close().await?;
+    }
+    if format.json {
+        json::print(&json::jobs(&entries, &state, false))?;
+    }
+    Ok(())
+}
+
+fn confirm(entries: &[Entry]) -> Result<()> {
+    let count = entries.len();
+    ensure!(
+        terminal::is_interactive(),
+        "this would kill all {count} jobs; name some, or add --yes"
+    );
+    say(text::jobs_table(entries));
+    ensure!(
+        Confirm::new().with_prompt("Kill all of these?").default(false).interact()?,
+        "nothing was killed"
+    );
+    Ok(())
+}
+
+/// Opens a session for existing jobs, and gives the scheduler what this terminal knows for them.
+pub async fn reattach(folder: &Folder, selection: &Selection) -> Result<(Session, Vec<JobStatus>)> {
+    let ids = chosen(folder, selection).await?;
+    // A mistake in the config file must not keep anybody from their running jobs.
+    let memory =
+        Project::load(folder).map_or_else(|_| Memory::default(), |project| project.memory());
+    let mut session =
+        Session::open(&folder.state()?, Hosting::Here(Tenure::Command), memory).await?;
+    let jobs = statuses(&mut session, &ids).await?;
+    let memory = session.offer_secrets(&jobs);
+    session.ask(async |client| client.remember(memory.clone()).await).await?;
+    if terminal::is_interactive() && jobs.iter().any(|status| status.job.ending.is_none()) {
+        session.meet_machines(false).await?;
+    }
+    Ok((session, jobs))
+}
+
+async fn chosen(folder: &Folder, selection: &Selection) -> Result<Vec<JobId>> {
+    let state = folder.state()?;
+    let entries = reading::some(&state, reading::peek(&state, selection).await?)?;
+    Ok(entries.iter().map(|entry| entry.job.id).collect())
+}
+
+async fn statuses(session: &mut Session, ids: &[JobId]) -> Result<Vec<JobStatus>> {
+    session.ask(async |client| client.jobs(by_id(ids.iter().copied())).await).await
+}

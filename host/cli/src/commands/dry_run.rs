@@ -1,0 +1,181 @@
+//! `run --dry-run`: what would be sent, and the commands. No machine is contacted.
+
+use std::{fs, path::Path, sync::Arc};
+
+use anyhow::Result;
+use bytesize::ByteSize;
+use itertools::Itertools;
+use schedhost_core::{
+    Allocation, DataSource, JobId, JobSpec, MemberId, Placement, PlannedProcess, Seat, Site, WHOLE,
+};
+use schedhost_fleet::{Packages, command_line};
+use schedhost_runtime::protocol::DEFAULT_MACHINE;
+use schedhost_snapshot::Survey;
+use serde_json::{Value, json};
+
+use crate::{
+    args::Format,
+    draft::Draft,
+    output::{
+        json,
+        terminal::{inert, print, say, warn},
+        text,
+    },
+    plugin_lookup::Lookup,
+    project::Project,
+};
+
+/// Stands for a port that would be chosen on the machine.
+const EXAMPLE_PORT: u16 = 29500;
+
+struct Preview<'a> {
+    spec: &'a JobSpec,
+    packages: String,
+    /// With their machines.
+    processes: Vec<(String, PlannedProcess)>,
+}
+
+pub fn show(project: &Project, lookup: &Lookup, drafts: &[Draft], format: Format) -> Result<()> {
+    let survey = schedhost_snapshot::survey(&project.folder, &project.rules())?;
+    survey.warnings.iter().for_each(warn);
+    let specs = drafts.iter().flat_map(|draft| &draft.specs);
+    let previews: Vec<_> =
+        specs.map(|spec| preview(spec, project, lookup, &survey)).try_collect()?;
+    if format.json {
+        return Ok(json::print(&document(&survey, &previews))?);
+    }
+    let total = ByteSize(survey.files.iter().map(|(_, size)| size).sum());
+    let mut lines = vec![format!(
+        "Files to send ({}, {total}), unless a machine has them:",
+        survey.files.len()
+    )];
+    lines.extend(
+        survey
+            .files
+            .iter()
+            .map(|(path, size)| format!("  {} ({})", path.display(), ByteSize(*size))),
+    );
+    if !survey.excluded.is_empty() {
+        lines.push("Left out:".into());
+        lines.extend(
+            survey.excluded.iter().map(|left| format!("  {} ({})", left.path.display(), left.rule)),
+        );
+    }
+    lines.extend(
+        previews.iter().map(|preview| format!("Job {}:\n{}", preview.spec.name, describe(preview))),
+    );
+    print(inert(&lines.join("\n")))?;
+    say(
+        "Nothing was run. Machines, devices, addresses and ports are examples: they are chosen when a job starts.",
+    );
+    Ok(())
+}
+
+fn preview<'a>(
+    spec: &'a JobSpec,
+    project: &Project,
+    lookup: &Lookup,
+    survey: &Survey,
+) -> Result<Preview<'a>> {
+    let mut machines = if spec.on.is_empty() {
+        project.machines.keys().cloned().collect()
+    } else {
+        spec.on.clone()
+    };
+    if machines.is_empty() {
+        machines.push(DEFAULT_MACHINE.into());
+    }
+    let machine_of = |slot: usize| &machines[slot % machines.len()];
+    let seats = spec.slots().enumerate().map(|(slot, role)| {
+        let (name, earlier) = (machine_of(slot), (slot / machines.len()) as u32);
+        let (machine, gpus) = (project.machines.get(name), role.needs.gpus);
+        let sharers = (0..spec.slot_count() as usize)
+            .filter(|&other| machine_of(other) == name)
+            .count() as u32;
+        let site = Site {
+            folder: "FOLDER/project".into(),
+            enter: vec!["sh".into(), "FOLDER/enter".into()],
+            address: Some(
+                machine.and_then(|machine| machine.address.clone()).unwrap_or(name.clone()),
+            ),
+            interface: None,
+            ports: vec![EXAMPLE_PORT],
+        };
+        let devices = (0..gpus).map(|device| earlier * gpus + device).collect();
+        Seat {
+            member: MemberId { job: JobId(0), index: slot },
+            placement: Placement { slot: slot as u32, machine: name.clone(), devices },
+            machine_cpus: machine.and_then(|machine| machine.cpus).unwrap_or(sharers * WHOLE),
+            site,
+            sharers,
+        }
+    });
+    let allocation = Allocation {
+        job: JobId(0),
+        spec: Arc::new(spec.clone()),
+        attempt: 1,
+        seats: seats.collect(),
+    };
+    let plan = schedhost_runtime::plan(&lookup.plugins, allocation, &"0".repeat(32))?;
+
+    let is_sent = |path: &Path| survey.files.iter().any(|(file, _)| file == path);
+    let read =
+        |path: &Path| Ok(is_sent(path).then(|| fs::read(project.folder.join(path)).ok()).flatten());
+    let activate =
+        project.machines.get(&machines[0]).and_then(|machine| machine.activate.as_deref());
+    Ok(Preview {
+        spec,
+        packages: Packages::choose(&spec.environment, activate, &read)?.to_string(),
+        processes: plan
+            .processes
+            .into_iter()
+            .map(|process| (machine_of(process.slot as usize).clone(), process))
+            .collect(),
+    })
+}
+
+fn describe(Preview { spec, packages, processes }: &Preview) -> String {
+    let data = spec.data.iter().map(|(path, source)| match source {
+        DataSource::Path(source) => {
+            format!("{}, uploaded from {}", path.display(), source.display())
+        }
+        DataSource::Fetch(command) => format!("{}, fetched by `{command}`", path.display()),
+        DataSource::OnMachine(source) => format!("{}, a link to {source}", path.display()),
+    });
+    let commands = processes.iter().map(|(machine, process)| {
+        let env = process
+            .env
+            .iter()
+            .map(|(name, value)| format!("{name}={} ", command_line([value])))
+            .join("");
+        format!("rank {} on {machine}: {env}{}", process.rank, command_line(&process.argv))
+    });
+    let fields =
+        [("packages", packages.clone())].into_iter().chain(data.map(|data| ("data", data)));
+    let fields = fields.chain(spec.setup.iter().map(|setup| ("setup", setup.command.clone())));
+    let fields = fields.chain(spec.secrets.iter().map(|name| ("secret", name.clone())));
+    text::fields(fields.chain(commands.map(|command| ("command", command))))
+}
+
+fn document(survey: &Survey, previews: &[Preview]) -> Value {
+    let job = |Preview { spec, packages, processes }: &Preview| {
+        let processes = processes.iter().map(|(machine, PlannedProcess { slot, rank, argv, env })| {
+            json!({ "slot": slot, "rank": rank, "machine": machine, "argv": argv, "env": env })
+        });
+        let setup = spec.setup.as_ref().map(|setup| &setup.command);
+        json!({ "name": spec.name, "packages": packages, "setup": setup, "processes": processes.collect::<Value>() })
+    };
+    let files = survey
+        .files
+        .iter()
+        .map(|(path, size)| json!({ "path": path.to_string_lossy(), "bytes": size }));
+    let excluded = survey
+        .excluded
+        .iter()
+        .map(|left| json!({ "path": left.path.to_string_lossy(), "rule": left.rule }));
+    json!({
+        "files": files.collect::<Value>(),
+        "excluded": excluded.collect::<Value>(),
+        "jobs": previews.iter().map(job).collect::<Value>(),
+    })
+}

@@ -1,0 +1,123 @@
+//! Commands that only look: `ps`, `show`, `logs` and `report`.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use itertools::Itertools;
+use schedhost_core::Job;
+use schedhost_runtime::{now, protocol::Scope};
+
+use super::control::reattach;
+use crate::{
+    args::{Format, Jobs, Logs},
+    follow::{Follower, Observer, Signals, by_id},
+    output::{
+        json,
+        logs::{Choice, LogPrinter},
+        report,
+        terminal::{print, say},
+        text,
+    },
+    project::Folder,
+    reading::{self, Entry},
+};
+
+pub async fn ps(folder: &Folder, jobs: &Jobs, all: bool, format: Format) -> Result<()> {
+    let (state, scope) = (folder.state()?, if all { Scope::All } else { Scope::Unended });
+    let wants_rounds: fn(&Job) -> bool =
+        if format.json { |job| job.spec.local_sgd.is_some() } else { |_| false };
+    let entries = reading::read(&state, &jobs.within(scope), wants_rounds).await?;
+    if format.json {
+        json::print(&json::jobs(&entries, &state, false))?;
+    } else if !entries.is_empty() {
+        print(text::jobs_table(&entries))?;
+    } else if all || !state.is_in_use() {
+        say("No jobs.");
+    } else {
+        say("No job is queued or running; --all lists those that have ended.");
+    }
+    Ok(())
+}
+
+pub async fn show(folder: &Folder, jobs: &Jobs, format: Format) -> Result<()> {
+    let state = folder.state()?;
+    let entries = reading::some(
+        &state,
+        reading::read(&state, &jobs.within(Scope::Current), |_| true).await?,
+    )?;
+    if format.json {
+        return Ok(json::print(&json::jobs(&entries, &state, true))?);
+    }
+    Ok(print(entries.iter().map(|entry| text::details(entry, &state)).join("\n\n"))?)
+}
+
+pub async fn report(folder: &Folder, jobs: &Jobs, output: &Path) -> Result<()> {
+    let state = folder.state()?;
+    let entries = reading::some(
+        &state,
+        reading::read(&state, &jobs.within(Scope::Current), |_| true).await?,
+    )?;
+    report::write_html(&entries, &state, output)
+}
+
+pub async fn logs(folder: &Folder, args: &Logs) -> Result<()> {
+    let (state, selection) = (folder.state()?, args.jobs.within(Scope::Current));
+    let entries = match args.follow {
+        true => reading::peek(&state, &selection).await?,
+        false => reading::read(&state, &selection, |_| false).await?,
+    };
+    let entries = reading::some(&state, entries)?;
+    let jobs = || entries.iter().map(|Entry { job, .. }| job);
+    let follows = args.follow && jobs().any(|job| job.ending.is_none());
+    let ranks = jobs().flat_map(|job| &job.members).flat_map(|member| &member.processes);
+    let ranks = ranks.map(|process| process.plan.rank).sorted().dedup().collect_vec();
+    if let Some(rank) = args.rank.filter(|_| !follows && !ranks.is_empty()) {
+        ensure!(
+            ranks.contains(&rank),
+            "there is no rank {rank}; the ranks are {}",
+            ranks.iter().join(", ")
+        );
+    }
+    if let Some(attempt) = args.attempt.filter(|_| !follows) {
+        let count = jobs().map(|job| job.attempts.len()).max().unwrap_or(0);
+        ensure!(
+            (1..=count).contains(&attempt),
+            "there is no attempt {attempt}; there have been {count}"
+        );
+    }
+    let choice = Choice {
+        rank: args.rank,
+        attempt: args.attempt,
+        first_attempts: jobs().map(|job| (job.id, job.attempts.len())).collect(),
+        // A job that never got as far as a process has nothing else to show.
+        setup: args.setup || (!follows && ranks.is_empty()),
+        tail: args.tail,
+        names_jobs: entries.len() > 1,
+        stderr_only: false,
+    };
+    let mut printer = LogPrinter::new(&state, choice);
+    if follows {
+        let (mut session, jobs) = reattach(folder, &by_id(jobs().map(|job| job.id))).await?;
+        let follower = Follower { signals: Signals::catch()?, owns_jobs: false, since: now() };
+        let followed = follower.follow(&mut session, jobs, &mut printer).await;
+        session.close().await.and(followed)?;
+    } else {
+        jobs().for_each(|job| printer.update(job));
+    }
+    printer.pump(true);
+    Ok(())
+}
+
+impl Observer for LogPrinter {
+    fn job(&mut self, job: &Job) {
+        self.update(job);
+    }
+
+    fn tick(&mut self) {
+        self.pump(false);
+    }
+
+    fn is_deserted(&self) -> bool {
+        self.is_stdout_closed
+    }
+}

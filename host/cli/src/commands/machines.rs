@@ -1,0 +1,156 @@
+//! `machines`, `prepare` and `ssh`.
+
+use std::{env, os::unix::process::CommandExt, process, process::ExitCode};
+
+use anyhow::{Result, bail};
+use itertools::Itertools;
+use schedhost_core::JobSpec;
+use schedhost_fleet::{Access, command_line};
+use schedhost_runtime::{
+    Tenure,
+    protocol::{Configuration, DEFAULT_MACHINE, MachineStatus},
+};
+
+use super::run::submit;
+use crate::{
+    args::{Format, View},
+    config::{
+        Job, suggestion,
+        values::{Amount, Command, Many},
+    },
+    draft::{Draft, Drafter},
+    output::{json, terminal::print, text},
+    plugin_lookup::Lookup,
+    project::{Folder, Project},
+    session::{Hosting, Session},
+};
+
+pub async fn list(folder: &Folder, format: Format) -> Result<()> {
+    let project = Project::load(folder)?;
+    let machines = fleet(&project, &Lookup::new(&project)?.configuration(None)?, true).await?;
+    if format.json {
+        return Ok(json::print(&json::machines(&machines))?);
+    }
+    Ok(print(text::machines_table(&machines))?)
+}
+
+async fn fleet(
+    project: &Project,
+    configuration: &Configuration,
+    connect: bool,
+) -> Result<Vec<MachineStatus>> {
+    let mut session =
+        Session::open(&project.state, Hosting::Here(Tenure::Command), project.memory()).await?;
+    let list = async {
+        session.configure(configuration).await?;
+        match connect {
+            true => session.meet_machines(true).await,
+            false => session.ask(async |client| client.machines(false).await).await,
+        }
+    };
+    let machines = list.await;
+    session.close().await.and(machines)
+}
+
+/// Runs, on each machine, a job that does nothing but has the needs of a real one.
+pub async fn prepare(folder: &Folder, chosen: &[String], format: Format) -> Result<ExitCode> {
+    let project = Project::load(folder)?;
+    let lookup = Lookup::new(&project)?;
+    let configuration = lookup.configuration(None)?;
+    let all = fleet(&project, &configuration, false)
+        .await?
+        .into_iter()
+        .map(|m| m.view.name)
+        .collect_vec();
+    if let Some(name) = chosen.iter().find(|name| !all.contains(name)) {
+        bail!("there is no machine {name}; {}", suggestion(name, all.iter().map(String::as_str)));
+    }
+
+    let plain = Job::default();
+    let jobs = project.config.jobs.values().chain(project.config.jobs.is_empty().then_some(&plain));
+    let mut specs: Vec<JobSpec> = Vec::new();
+    for (job, machine) in jobs.cartesian_product(if chosen.is_empty() { &all } else { chosen }) {
+        if !job.on.0.is_empty() && !job.on.0.contains(machine) {
+            continue;
+        }
+        let Job { env, secrets, activate, environment, setup, setup_inputs, data, .. } =
+            job.clone();
+        let job = Job {
+            command: Some(Command::Argv(vec!["true".into()])),
+            on: Many(vec![machine.clone()]),
+            cpus: Some(Amount(0.0)),
+            priority: Some(i32::MAX),
+            ..Job {
+                env,
+                secrets,
+                activate,
+                environment,
+                setup,
+                setup_inputs,
+                data,
+                ..Job::default()
+            }
+        };
+        let drafter = Drafter {
+            project: &project,
+            lookup: &lookup,
+            name: "prepare",
+            job: &job,
+            is_configured: false,
+            mock: false,
+        };
+        for spec in drafter.draft()?.specs {
+            let spec = JobSpec { name: format!("prepare[{machine}]"), sees_all_gpus: true, ..spec };
+            if !specs.contains(&spec) {
+                specs.push(spec);
+            }
+        }
+    }
+    if specs.is_empty() {
+        bail!("no job of the project may run on {}", chosen.join(" or "));
+    }
+    let draft = |spec: JobSpec| Draft {
+        name: spec.name.clone(),
+        specs: vec![spec],
+        max_parallel: None,
+        after: Vec::new(),
+    };
+    submit(
+        &project,
+        &configuration,
+        specs.into_iter().map(draft).collect(),
+        &View { format, ..View::default() },
+        true,
+    )
+    .await
+}
+
+/// Becomes OpenSSH's own client, which is better at terminals than anything written here.
+pub fn ssh(folder: &Folder, name: &str, command: &[String]) -> Result<()> {
+    let project = Project::load(folder)?;
+    // One word is a shell command; several are argv.
+    let line = match command {
+        [] => None,
+        [line] => Some(line.clone()),
+        argv => Some(command_line(argv)),
+    };
+    let mut program;
+    match project.machines.get(name).map(|machine| &machine.access) {
+        Some(Access::Ssh(target)) => {
+            program = process::Command::new("ssh");
+            program.args(target.ssh_args()?).args(line);
+        }
+        None if name != DEFAULT_MACHINE => {
+            bail!(
+                "the project has no machine {name}; {}",
+                suggestion(name, project.machines.keys().map(String::as_str))
+            )
+        }
+        _ => {
+            program = process::Command::new(env::var_os("SHELL").unwrap_or("sh".into()));
+            program.args(line.iter().flat_map(|line| ["-c", line]));
+        }
+    }
+    let error = program.exec();
+    bail!("cannot run {}: {error}", program.get_program().display())
+}

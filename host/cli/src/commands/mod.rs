@@ -1,0 +1,44 @@
+//! One function for each subcommand.
+
+mod attend;
+mod average;
+mod control;
+mod dry_run;
+mod init;
+mod inspect;
+mod machines;
+mod run;
+mod serve;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use crate::{
+    args::{Cli, Command},
+    project::Folder,
+};
+
+pub async fn dispatch(Cli { project, command }: Cli) -> Result<ExitCode> {
+    let folder = || Folder::locate(project.as_deref());
+    match command {
+        Command::Run(run) => return run::run(*run, project).await,
+        Command::Wait { jobs, format } => return control::wait(&folder()?, &jobs, format).await,
+        Command::Resume { jobs, view } => return control::resume(&folder()?, &jobs, &view).await,
+        Command::Prepare { machines, format } => {
+            return machines::prepare(&folder()?, &machines, format).await;
+        }
+        Command::Init { dir } => init::init(&dir)?,
+        Command::Ps { jobs, all, format } => inspect::ps(&folder()?, &jobs, all, format).await?,
+        Command::Show { jobs, format } => inspect::show(&folder()?, &jobs, format).await?,
+        Command::Logs(logs) => inspect::logs(&folder()?, &logs).await?,
+        Command::Report { jobs, output } => inspect::report(&folder()?, &jobs, &output).await?,
+        Command::Kill(kill) => control::kill(&folder()?, &kill).await?,
+        Command::Serve(serve) => serve::serve(serve, project).await?,
+        Command::Stop => serve::stop(&folder()?).await?,
+        Command::Machines { format } => machines::list(&folder()?, format).await?,
+        Command::Ssh { machine, command } => machines::ssh(&folder()?, &machine, &command)?,
+        Command::Average { files, output, weights } => average::average(&files, &weights, &output)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,287 @@
+//! `run`: from a project, a job module or a command to queued jobs.
+
+use std::{
+    env,
+    num::NonZero,
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use indexmap::IndexMap;
+use itertools::Itertools;
+use schedhost_core::{Dependency, Submission};
+use schedhost_runtime::protocol::{Configuration, Scope, Selection};
+use schedhost_sandbox::Kind;
+use serde_json::Map;
+
+use super::{attend::Attendance, dry_run};
+use crate::{
+    args::{Run, View},
+    config::{
+        self, Job, Launcher, suggestion,
+        values::{Command, Gpus, Memory, ProjectPath},
+    },
+    draft::{Draft, Drafter},
+    follow::by_id,
+    output::terminal::{self, say, warn},
+    plugin_lookup::Lookup,
+    project::{Folder, Project},
+    session::{Session, secrets_here},
+};
+
+pub async fn run(args: Run, project: Option<PathBuf>) -> Result<ExitCode> {
+    let given = args.folder.as_deref().or(project.as_deref());
+    let (folder, script) = match &args.script {
+        Some(script) => {
+            locate_script(script, given).map(|(folder, script)| (folder, Some(script)))?
+        }
+        None => (Folder::locate(given)?, None),
+    };
+    let project = Project::load(&folder)?;
+    let (mut jobs, is_configured) = match ad_hoc_job(&args, script, &project) {
+        Some(job) => (IndexMap::from([job]), false),
+        None => (configured_jobs(&args, &project)?, true),
+    };
+    if !args.command.is_empty()
+        && given.is_none()
+        && env::current_dir().is_ok_and(|here| here != folder.0)
+    {
+        say(format_args!("The command runs from the project's folder, {}.", folder.0.display()));
+    }
+
+    let lookup = Lookup::new(&project)?;
+    let (configuration, launchers) = plugins(&args, &lookup)?;
+    for job in jobs.values_mut() {
+        job.apply(&args.job);
+        if !launchers.is_empty() {
+            job.launcher.0.clone_from(&launchers);
+        }
+    }
+    let draft = |(name, job): (&String, _)| {
+        Drafter { project: &project, lookup: &lookup, name, job, is_configured, mock: args.mock }
+            .draft()
+    };
+    let drafts = in_order(jobs.iter().map(draft).try_collect()?)?;
+    if args.dry_run {
+        return dry_run::show(&project, &lookup, &drafts, args.view.format)
+            .map(|()| ExitCode::SUCCESS);
+    }
+    let may_ask = !args.yes && !args.mock;
+    submit(&project, &configuration, drafts, &args.view, may_ask).await
+}
+
+/// Snapshots the project, queues the drafts and attends to them as `view` says.
+pub async fn submit(
+    project: &Project,
+    configuration: &Configuration,
+    mut drafts: Vec<Draft>,
+    view: &View,
+    may_ask: bool,
+) -> Result<ExitCode> {
+    let (snapshot, warnings) = project.state.vault()?.capture(&project.folder, &project.rules())?;
+    warnings.into_iter().for_each(warn);
+    for draft in &mut drafts {
+        let script = draft.specs.first().and_then(|spec| script_of(&spec.roles[0].command));
+        if let Some(script) = script.filter(|path| {
+            project.folder.join(path).is_file() && snapshot.fingerprint(path).is_none()
+        }) {
+            let script = script.display();
+            bail!(
+                "job {} runs {script}, which is not among the files that are sent; `--dry-run` names the rule",
+                draft.name
+            );
+        }
+        draft.specs.iter_mut().for_each(|spec| spec.snapshot = snapshot.id().to_owned());
+    }
+
+    let mut session = Attendance::session(project, view).await?;
+    let queue = async {
+        session.configure(configuration).await?;
+        let submissions = with_dependencies(drafts, &mut session).await?;
+        if may_ask && terminal::is_interactive() {
+            session.meet_machines(false).await?;
+        }
+        let names = submissions
+            .iter()
+            .flat_map(|submission| &submission.specs[0].secrets)
+            .cloned()
+            .collect_vec();
+        let attendance = Attendance::begin(view)?;
+        let ids = session
+            .ask(async |client| client.submit(submissions.clone(), secrets_here(&names)).await)
+            .await?;
+        let jobs =
+            session.ask(async |client| client.jobs(by_id(ids.iter().copied())).await).await?;
+        session.offer_secrets(&jobs);
+        Ok((attendance, jobs))
+    };
+    match queue.await {
+        Ok((attendance, jobs)) => attendance.own(session, jobs).await,
+        Err(error) => session.close().await.and(Err(error)),
+    }
+}
+
+/// The project of a job module is the one given, the one that it lies in, or the current folder.
+fn locate_script(script: &Path, given: Option<&Path>) -> Result<(Folder, ProjectPath)> {
+    let given = given.map(|given| Folder::locate(Some(given))).transpose()?;
+    let in_project =
+        given.as_ref().map(|folder| folder.0.join(script)).filter(|path| path.exists());
+    let path = std::path::absolute(in_project.as_deref().unwrap_or(script))?;
+    ensure!(
+        path.is_file(),
+        "the script {} does not exist; give the path of a job module",
+        script.display()
+    );
+    let parent = path.with_file_name("").canonicalize()?;
+    let here = env::current_dir().ok().filter(|here| parent.starts_with(here));
+    let folder = given
+        .or_else(|| Folder::above(&parent))
+        .unwrap_or_else(|| Folder(here.unwrap_or(parent.clone())));
+    let inside = parent.strip_prefix(&folder.0).with_context(|| {
+        format!("the script {} is outside the project {}", script.display(), folder.0.display())
+    })?;
+    let script = ProjectPath(inside.join(path.file_name().unwrap_or_default()));
+    Ok((folder, script))
+}
+
+/// The Python file that a command runs, if it plainly runs one.
+fn script_of(argv: &[String]) -> Option<&Path> {
+    let words = argv.iter().take_while(|word| *word != "-c").take(4);
+    words
+        .map(Path::new)
+        .find(|word| word.is_relative() && word.extension().is_some_and(|e| e == "py"))
+}
+
+fn ad_hoc_job(args: &Run, script: Option<ProjectPath>, project: &Project) -> Option<(String, Job)> {
+    let (job, subject) = match (script, args.command.as_slice()) {
+        (Some(script), _) => {
+            let subject = script.0.clone();
+            // As `sched` has it, but in a fleet with no such GPU it runs on CPUs unless told not to.
+            let is_plain =
+                args.job.vram.is_none() && args.job.gpus.is_none() && args.job.gpu.is_none();
+            let (gpus, vram) =
+                is_plain.then_some((Gpus::Auto, Memory(8_000_000_000 >> 20))).unzip();
+            (
+                Job { script: Some(script), nodes: NonZero::new(2), gpus, vram, ..Job::default() },
+                subject,
+            )
+        }
+        (None, []) => return None,
+        // One word with spaces in it is a shell command, as it is to ssh.
+        (None, [line])
+            if line.contains(char::is_whitespace) && !project.folder.join(line).exists() =>
+        {
+            let subject = line.split_whitespace().next().unwrap_or_default().into();
+            (Job { command: Some(Command::Shell(line.clone())), ..Job::default() }, subject)
+        }
+        (None, argv) => {
+            let subject = script_of(argv).unwrap_or(argv[0].as_ref()).to_owned();
+            (Job { command: Some(Command::Argv(argv.to_vec())), ..Job::default() }, subject)
+        }
+    };
+    let stem = subject.file_stem().unwrap_or_default().to_string_lossy();
+    let is_fit = stem.starts_with(char::is_alphabetic)
+        && stem.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c));
+    Some((
+        args.job.name.clone().unwrap_or_else(|| if is_fit { &stem } else { "command" }.into()),
+        job,
+    ))
+}
+
+fn configured_jobs(args: &Run, project: &Project) -> Result<IndexMap<String, Job>> {
+    let (all, folder, file) = (&project.config.jobs, project.folder.display(), config::FILE);
+    ensure!(
+        args.job.name.is_none(),
+        "--name is for --script and commands; --job chooses among the project's jobs"
+    );
+    if project.labml.is_some() {
+        bail!("a labml project has servers but no jobs; run one with `schedhost run -- COMMAND`");
+    } else if !project.folder.join(file).exists() {
+        bail!(
+            "there is no {file} in {folder}; `schedhost init` makes a project, and `schedhost run -- COMMAND` needs none"
+        );
+    } else if all.is_empty() {
+        bail!(
+            "{file} has no jobs; add a [jobs.NAME] table with a `command`, or use `schedhost run -- COMMAND`"
+        );
+    } else if let Some(name) = args.jobs.iter().find(|name| !all.contains_key(*name)) {
+        bail!("{file} has no job {name}; {}", suggestion(name, all.keys().map(String::as_str)));
+    }
+    let chosen = all.iter().filter(|(name, _)| args.jobs.is_empty() || args.jobs.contains(name));
+    Ok(chosen.map(|(name, job)| (name.clone(), job.clone())).collect())
+}
+
+/// Sorts `--plugin` by kind, and gives `--set` to the plugin that it is for.
+fn plugins(args: &Run, lookup: &Lookup) -> Result<(Configuration, Vec<Launcher>)> {
+    let launcher = |name: &String| Launcher { plugin: name.clone(), settings: Map::new() };
+    let (mut policy, mut launchers, mut last_kind) = (None, Vec::new(), None);
+    for name in &args.plugins {
+        match *last_kind.insert(lookup.kind(name)?) {
+            Kind::Launcher => launchers.push(launcher(name)),
+            Kind::Placement => {
+                ensure!(
+                    policy.replace((name.as_str(), Map::new())).is_none(),
+                    "give only one placement policy"
+                );
+            }
+        }
+    }
+    launchers.extend(args.job.launchers.iter().map(launcher));
+    let settings = match (&mut policy, launchers.last_mut()) {
+        (Some((_, settings)), _)
+            if last_kind == Some(Kind::Placement) && args.job.launchers.is_empty() =>
+        {
+            settings
+        }
+        (_, Some(launcher)) => &mut launcher.settings,
+        _ if args.settings.is_empty() => &mut Map::new(),
+        _ => bail!("--set needs a --launcher or a --plugin to give the setting to"),
+    };
+    settings.extend(args.settings.clone());
+    Ok((lookup.configuration(policy)?, launchers))
+}
+
+/// In the file's order, but with each after those that it names.
+fn in_order(mut drafts: Vec<Draft>) -> Result<Vec<Draft>> {
+    let mut ordered = Vec::new();
+    while !drafts.is_empty() {
+        let waits = |draft: &Draft, other: &Draft| {
+            draft.after.contains(&other.name) && draft.name != other.name
+        };
+        let Some(next) =
+            drafts.iter().position(|draft| !drafts.iter().any(|other| waits(draft, other)))
+        else {
+            bail!(
+                "these jobs wait for each other through `after`: {}",
+                drafts.iter().map(|d| &d.name).join(", ")
+            );
+        };
+        ordered.push(drafts.remove(next));
+    }
+    Ok(ordered)
+}
+
+/// A name in `after` is a job of this run if there is one, and otherwise one on record.
+async fn with_dependencies(drafts: Vec<Draft>, session: &mut Session) -> Result<Vec<Submission>> {
+    let (mut submissions, mut earlier) = (Vec::new(), Vec::new());
+    for Draft { name, specs, max_parallel, after: names } in drafts {
+        let mut after = Vec::new();
+        for other in names {
+            if let Some(index) = earlier.iter().position(|name| *name == other) {
+                after.push(Dependency::Earlier(index));
+                continue;
+            }
+            let selection =
+                Selection { names: vec![other.clone()], tags: Vec::new(), scope: Scope::Current };
+            let jobs = session.ask(async |client| client.jobs(selection.clone()).await).await;
+            let jobs = jobs.with_context(|| {
+                format!("job {name} comes after {other}, which is not part of this run")
+            })?;
+            after.extend(jobs.iter().map(|status| Dependency::Job(status.job.id)));
+        }
+        earlier.push(name);
+        submissions.push(Submission { specs, max_parallel, after });
+    }
+    Ok(submissions)
+}

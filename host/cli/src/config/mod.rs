@@ -1,0 +1,117 @@
+//! `schedhost.toml`.
+
+mod source;
+pub mod values;
+
+use std::{collections::BTreeMap, num::NonZero, path::PathBuf};
+
+use indexmap::IndexMap;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+pub use source::{Source, suggestion};
+use values::{Amount, Command, Forwarded, Gpus, Many, Memory, Period, ProjectPath, Text, Variable};
+
+pub const FILE: &str = "schedhost.toml";
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub placement: Placement,
+    pub machines: IndexMap<String, Machine>,
+    pub jobs: IndexMap<String, Job>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Placement {
+    pub plugin: Option<String>,
+    pub settings: Map<String, Value>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Machine {
+    pub local: bool,
+    pub ssh: Option<String>,
+    pub key: Option<PathBuf>,
+    pub known_hosts: Option<PathBuf>,
+    pub password_env: Option<Variable>,
+    pub address: Option<String>,
+    pub workdir: Option<String>,
+    pub cpus: Option<Amount>,
+    pub memory: Option<Memory>,
+    pub gpus: Option<u8>,
+    pub devices: Option<Vec<u32>>,
+    pub activate: Option<String>,
+    pub keep: Option<u32>,
+    pub lost_after: Option<Period>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Job {
+    pub command: Option<Command>,
+    pub script: Option<ProjectPath>,
+    pub nodes: Option<NonZero<u16>>,
+    pub gpus: Option<Gpus>,
+    pub gpu: Option<String>,
+    pub vram: Option<Memory>,
+    pub cpus: Option<Amount>,
+    pub memory: Option<Memory>,
+    pub on: Many<String>,
+    pub launcher: Many<Launcher>,
+    pub params: Map<String, Value>,
+    pub env: BTreeMap<Variable, Text>,
+    pub secrets: Many<Variable>,
+    pub tags: Many<String>,
+    pub priority: Option<i32>,
+    pub retries: Option<u32>,
+    pub max_wait: Option<Period>,
+    pub max_run: Option<Period>,
+    pub grace: Option<Period>,
+    pub after: Many<String>,
+    pub matrix: IndexMap<String, Vec<toml::Value>>,
+    pub max_parallel: Option<NonZero<u32>>,
+    pub activate: Option<String>,
+    pub environment: Option<ProjectPath>,
+    pub setup: Option<Command>,
+    pub setup_inputs: Many<ProjectPath>,
+    pub data: BTreeMap<ProjectPath, Data>,
+    pub outputs: Many<ProjectPath>,
+    pub ports: Many<Forwarded>,
+    pub rounds: Option<NonZero<u32>>,
+    pub local_steps: Option<NonZero<u64>>,
+    pub lr: Option<Amount>,
+    pub batch_size: Option<NonZero<u32>>,
+    pub save_frozen: Option<bool>,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Data {
+    Path(PathBuf),
+    Fetch(String),
+    OnMachine(String),
+}
+
+/// A name, or a table with `plugin` and `settings`.
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "toml::Value")]
+pub struct Launcher {
+    pub plugin: String,
+    pub settings: Map<String, Value>,
+}
+
+impl TryFrom<toml::Value> for Launcher {
+    type Error = String;
+
+    fn try_from(value: toml::Value) -> Result<Self, String> {
+        let Placement { plugin, settings } = match value {
+            toml::Value::String(name) => Placement { plugin: Some(name), ..Placement::default() },
+            table => {
+                table.try_into().map_err(|error: toml::de::Error| error.message().to_owned())?
+            }
+        };
+        Ok(Self { plugin: plugin.ok_or("a launcher's table needs `plugin`")?, settings })
+    }
+}

@@ -1,0 +1,119 @@
+//! The config file's text, and errors that point into it.
+
+use std::{fmt::Display, fs::File, io::Read, path::Path};
+
+use anyhow::{Context, Error, Result, anyhow, ensure};
+use toml::de::{DeTable, DeValue};
+
+use super::Config;
+
+const MAX_BYTES: u64 = 4 << 20;
+
+#[derive(Default)]
+pub struct Source {
+    name: String,
+    text: String,
+}
+
+impl Source {
+    pub fn read(path: &Path) -> Result<Self> {
+        let (name, mut bytes) = (path.display().to_string(), Vec::new());
+        let read =
+            File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
+        read.with_context(|| format!("cannot read {name}"))?;
+        ensure!(
+            bytes.len() as u64 <= MAX_BYTES,
+            "{name} is over the limit of {} MiB",
+            MAX_BYTES >> 20
+        );
+        let (text, _, is_damaged) = encoding_rs::UTF_8.decode(&bytes);
+        ensure!(!is_damaged, "{name} is not UTF-8 text; save it as UTF-8");
+        Ok(Self { name, text: text.into_owned() })
+    }
+
+    pub fn parse(&self) -> Result<Config> {
+        let place = |error: &toml::de::Error| self.place(error.span().map(|span| span.start));
+        let document = toml::Deserializer::parse(&self.text).map_err(|error| {
+            let line =
+                error.span().and_then(|span| self.text.lines().nth(self.line_at(span.start) - 1));
+            let line: String = line.unwrap_or_default().trim().chars().take(200).collect();
+            anyhow!("{}: not valid TOML: {}\n    {line}", place(&error), error.message())
+        })?;
+        serde_path_to_error::deserialize(document).map_err(|error| {
+            anyhow!(
+                "{}: {}: {}",
+                place(error.inner()),
+                error.path(),
+                reworded(error.inner().message())
+            )
+        })
+    }
+
+    /// An error about the key at `path`, with its line or that of its nearest table.
+    pub fn error(&self, path: &[&str], message: impl Display) -> Error {
+        let document = DeTable::parse(&self.text).ok();
+        let (mut table, mut offset) = (document.as_ref().map(|document| document.get_ref()), None);
+        for name in path {
+            let Some((key, value)) = table.and_then(|table| table.get_key_value(*name)) else {
+                break;
+            };
+            offset = Some(key.span().start);
+            table = if let DeValue::Table(inner) = value.get_ref() { Some(inner) } else { None };
+        }
+        anyhow!("{}: {}: {message:#}", self.place(offset), path.join("."))
+    }
+
+    fn place(&self, offset: Option<usize>) -> String {
+        offset.map_or_else(
+            || self.name.clone(),
+            |offset| format!("{}:{}", self.name, self.line_at(offset)),
+        )
+    }
+
+    fn line_at(&self, offset: usize) -> usize {
+        1 + self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
+    }
+}
+
+/// Puts serde's "unknown field `a`, expected one of `b`, `c`", and its type names, in a user's words.
+fn reworded(message: &str) -> String {
+    let names: Vec<_> = message.split('`').skip(1).step_by(2).collect();
+    match names.split_first() {
+        Some((unknown, known)) if message.starts_with("unknown ") => {
+            format!("unknown key `{unknown}`; {}", suggestion(unknown, known.iter().copied()))
+        }
+        _ => [
+            ("a nonzero u16", "a whole number from 1 to 65535"),
+            ("a nonzero u32", "a whole number from 1"),
+            ("a nonzero u64", "a whole number from 1"),
+            ("u8", "a whole number from 0 to 255"),
+            ("u32", "a whole number from 0"),
+            ("i32", "a whole number"),
+            ("a map", "a table"),
+            ("a sequence", "a list"),
+            ("struct Job", "a table, such as [jobs.NAME]"),
+            ("struct Machine", "a table, such as [machines.NAME]"),
+            ("struct Placement", "a table, [placement]"),
+        ]
+        .iter()
+        .find_map(|(rust, plain)| {
+            Some(format!(
+                "{}expected {plain}",
+                message.strip_suffix(rust)?.strip_suffix("expected ")?
+            ))
+        })
+        .unwrap_or_else(|| message.to_owned()),
+    }
+}
+
+/// "did you mean ...?" if one of `known` is near `typed`, and otherwise all of them.
+pub fn suggestion<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+    let known: Vec<_> = known.into_iter().collect();
+    let typed = typed.to_lowercase();
+    let likeness = |name: &str| strsim::normalized_damerau_levenshtein(&typed, name);
+    match known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
+        Some(nearest) if likeness(nearest) >= 0.6 => format!("did you mean `{nearest}`?"),
+        Some(_) => format!("expected one of {}", known.join(", ")),
+        None => "there are none".into(),
+    }
+}

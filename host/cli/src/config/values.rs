@@ -1,0 +1,227 @@
+//! Values that are written the same way in the config file and on the command line.
+
+use std::{
+    path::{Component, Path, PathBuf},
+    str::FromStr,
+    time::Duration,
+};
+
+use schedhost_core::{Port, WHOLE, is_variable_name};
+use serde::{Deserialize, Deserializer, de::DeserializeOwned, de::Error};
+
+/// A string, or a number or boolean as it is spelt.
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "toml::Value")]
+pub struct Text(pub String);
+
+impl TryFrom<toml::Value> for Text {
+    type Error = String;
+
+    fn try_from(value: toml::Value) -> Result<Self, String> {
+        match value {
+            toml::Value::String(text) if text.contains('\0') => {
+                Err("a NUL character cannot be passed on".into())
+            }
+            toml::Value::String(text) => Ok(Self(text)),
+            toml::Value::Float(number) => Ok(Self(format!("{number:?}"))),
+            toml::Value::Array(_) | toml::Value::Table(_) => {
+                Err(format!("expected a single value, not this {}", value.type_str()))
+            }
+            other => Ok(Self(other.to_string())),
+        }
+    }
+}
+
+/// Reads each type from a [`Text`], so that `2` and `"2"` mean the same.
+macro_rules! deserialize_from_text {
+    ($($type:ty),*) => {$(
+        impl<'de> Deserialize<'de> for $type {
+            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                Text::deserialize(deserializer)?.0.parse().map_err(D::Error::custom)
+            }
+        }
+    )*};
+}
+deserialize_from_text!(Amount, Forwarded, Gpus, Memory, Period, ProjectPath, Variable);
+
+/// A list, which may be written as its only item.
+#[derive(Clone)]
+pub struct Many<T>(pub Vec<T>);
+
+impl<T> Default for Many<T> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<'de, T: DeserializeOwned> Deserialize<'de> for Many<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let items = match toml::Value::deserialize(deserializer)? {
+            toml::Value::Array(items) => items,
+            item => vec![item],
+        };
+        let parse = |item: toml::Value| {
+            T::deserialize(item).map_err(|error| D::Error::custom(error.message()))
+        };
+        items.into_iter().map(parse).collect::<Result<_, _>>().map(Self)
+    }
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "toml::Value")]
+pub enum Command {
+    Argv(Vec<String>),
+    Shell(String),
+}
+
+impl TryFrom<toml::Value> for Command {
+    type Error = String;
+
+    fn try_from(value: toml::Value) -> Result<Self, String> {
+        let text = |value| Text::try_from(value).map(|text| text.0);
+        let command = match value {
+            toml::Value::Array(words) => {
+                Self::Argv(words.into_iter().map(text).collect::<Result<_, _>>()?)
+            }
+            line => Self::Shell(text(line)?),
+        };
+        match &command {
+            Self::Argv(words) if words.first().is_none_or(String::is_empty) => {
+                Err("the command is empty".into())
+            }
+            Self::Shell(line) if line.trim().is_empty() => Err("the command is empty".into()),
+            _ => Ok(command),
+        }
+    }
+}
+
+/// A number from 0 to a million.
+#[derive(Clone, Copy)]
+pub struct Amount(pub f64);
+
+impl Amount {
+    pub fn thousandths(self) -> u32 {
+        (self.0 * f64::from(WHOLE)).round() as u32
+    }
+}
+
+impl FromStr for Amount {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let number = text.trim().parse().ok().filter(|number| (0.0..=1e6).contains(number));
+        number.map(Self).ok_or_else(|| format!("expected a number from 0 to 1000000, not {text:?}"))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Gpus {
+    Whole(u32),
+    /// Thousandths of one.
+    Share(u32),
+    Auto,
+}
+
+impl FromStr for Gpus {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.parse().map(Amount::thousandths) {
+            _ if text == "auto" => Ok(Self::Auto),
+            Ok(amount) if amount % WHOLE == 0 => Ok(Self::Whole(amount / WHOLE)),
+            Ok(amount) if amount < WHOLE => Ok(Self::Share(amount)),
+            _ => Err(format!(
+                "expected a whole number, a share of one GPU such as 0.5, or \"auto\", not {text:?}"
+            )),
+        }
+    }
+}
+
+/// In MiB. A bare number is decimal gigabytes, so that a "24 GB" card has at least 24.
+#[derive(Clone, Copy)]
+pub struct Memory(pub u64);
+
+impl FromStr for Memory {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let bytes = match text.parse::<f64>() {
+            Ok(_) => text.parse().ok().map(|Amount(gigabytes)| (gigabytes * 1e9) as u64),
+            Err(_) => text.trim().parse().ok().map(|size: bytesize::ByteSize| size.as_u64()),
+        };
+        let expected = || format!("expected gigabytes, or a size such as \"512 MB\", not {text:?}");
+        bytes.map(|bytes| Self(bytes >> 20)).ok_or_else(expected)
+    }
+}
+
+/// A bare number is seconds.
+#[derive(Clone, Copy)]
+pub struct Period(pub Duration);
+
+impl FromStr for Period {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let period = match text.parse() {
+            Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+            // To humantime, `M` is months.
+            Err(_) => humantime::parse_duration(&text.to_lowercase()).ok(),
+        };
+        period.map(Self).ok_or_else(|| {
+            format!("expected a time such as \"90s\", \"30m\" or \"12h\", not {text:?}")
+        })
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Forwarded(pub Port);
+
+impl FromStr for Forwarded {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (local, remote) = text.split_once(':').unwrap_or((text, text));
+        match (local.parse(), remote.parse()) {
+            (Ok(local), Ok(remote @ 1..)) => Ok(Self(Port { local, remote })),
+            _ => Err(format!("expected a port such as 6006, or \"LOCAL:PORT\", not {text:?}")),
+        }
+    }
+}
+
+/// The name of an environment variable.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Variable(pub String);
+
+impl FromStr for Variable {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if !is_variable_name(text) {
+            return Err(format!(
+                "{text:?} is no variable name; use letters, digits and _, and no digit first"
+            ));
+        }
+        Ok(Self(text.to_owned()))
+    }
+}
+
+/// A path below the project's folder.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ProjectPath(pub PathBuf);
+
+impl FromStr for ProjectPath {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let path: PathBuf =
+            Path::new(text).components().filter(|part| *part != Component::CurDir).collect();
+        let is_below =
+            path.components().all(|part| matches!(part, Component::Normal(name) if name != "~"));
+        if !is_below || path.as_os_str().is_empty() {
+            return Err(format!(
+                "{text:?} is not a path below the project's folder, such as \"out/model\""
+            ));
+        }
+        Ok(Self(path))
+    }
+}

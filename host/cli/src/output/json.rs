@@ -1,0 +1,110 @@
+//! The documents of `--json`. These are public, and kept apart from the stored records.
+
+use std::{io, time::SystemTime};
+
+use schedhost_core::{Happening, Level, Link, Member, Round, Timestamp};
+use schedhost_runtime::{StateFolder, protocol::MachineStatus};
+use serde_json::{Value, json};
+
+use super::terminal;
+use crate::reading::Entry;
+
+pub fn print(document: &Value) -> io::Result<()> {
+    terminal::print(format_args!("{document:#}"))
+}
+
+pub fn jobs(entries: &[Entry], state: &StateFolder, with_notes: bool) -> Value {
+    json!({ "jobs": entries.iter().map(|entry| job(entry, state, with_notes)).collect::<Value>() })
+}
+
+fn job(Entry { job, waiting, history }: &Entry, state: &StateFolder, with_notes: bool) -> Value {
+    let (folder, ending) = (state.job(job.id), job.ending.as_ref());
+    let mut document = json!({
+        "id": job.id,
+        "name": job.spec.name,
+        "state": job.state(),
+        "exit_code": ending.and_then(|ending| ending.exit_code),
+        "reason": ending.map_or(waiting, |ending| &ending.reason),
+        "attempts": job.attempts.len(),
+        "metrics": job.metrics,
+        "cost_usd": 0.0,
+        "outputs": folder.outputs(job.attempts.len()).to_string_lossy(),
+        "tags": job.spec.tags,
+        "priority": job.spec.priority,
+        "matrix": job.spec.matrix,
+        "command": job.spec.roles.first().map(|role| &role.command),
+        "submitted": time(job.submitted),
+        "started": job.attempts.first().map(|attempt| time(attempt.placed)),
+        "ended": ending.map(|ending| time(ending.at)),
+        "members": job.latest_members().map(member).collect::<Value>(),
+    });
+    if job.spec.local_sgd.is_some() {
+        document["model"] = json!(folder.model(job).map(|path| path.display().to_string()));
+        document["rounds"] = history.rounds.iter().map(round).collect();
+    }
+    if with_notes {
+        let notes = history.events.iter().filter_map(|event| match &event.what {
+            Happening::Note(level, text) => {
+                Some(json!({ "time": time(event.at), "warning": *level == Level::Warning, "text": text }))
+            }
+            Happening::Span(_) => None,
+        });
+        document["notes"] = notes.collect();
+    }
+    document
+}
+
+fn member(member: &Member) -> Value {
+    let process = |process: &schedhost_core::Process| {
+        let exit_code = process.exit.as_ref().and_then(|exit| exit.code);
+        json!({ "rank": process.plan.rank, "argv": process.plan.argv, "exit_code": exit_code })
+    };
+    json!({
+        "slot": member.slot(),
+        "machine": member.placement.machine,
+        "devices": member.placement.devices,
+        "folder": member.site.as_ref().map(|site| &site.folder),
+        "lost": member.lost,
+        "processes": member.processes.iter().map(process).collect::<Value>(),
+    })
+}
+
+fn round(round: &Round) -> Value {
+    json!({
+        "number": round.number,
+        "seconds": round.ended.since(round.started).as_secs_f64(),
+        "workers": round.work.len(),
+        "samples": round.samples(),
+        "metrics": round.metrics(),
+    })
+}
+
+pub fn machines(machines: &[MachineStatus]) -> Value {
+    let machine = |MachineStatus { view, spec, .. }: &MachineStatus| {
+        let gpus = view.capacity.devices.iter().map(|device| {
+            json!({
+                "index": device.index,
+                "model": device.model,
+                "memory_mib": device.memory_mib,
+                "free": f64::from(view.free_share(device.index)) / 1e3,
+                "used_by": view.foreign.get(&device.index),
+            })
+        });
+        json!({
+            "name": view.name,
+            "ssh": spec.destination(),
+            "state": if view.link == Link::Up { "up" } else { "unreachable" },
+            "reason": if let Link::Down { why, .. } = &view.link { Some(why) } else { None },
+            "cpus": f64::from(view.capacity.cpus) / 1e3,
+            "free_cpus": f64::from(view.free_cpus()) / 1e3,
+            "memory_mib": view.capacity.memory_mib,
+            "free_memory_mib": view.free_memory_mib(),
+            "gpus": gpus.collect::<Value>(),
+        })
+    };
+    json!({ "machines": machines.iter().map(machine).collect::<Value>() })
+}
+
+fn time(at: Timestamp) -> String {
+    humantime::format_rfc3339_millis(SystemTime::UNIX_EPOCH + at.since(Timestamp(0))).to_string()
+}

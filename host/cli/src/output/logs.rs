@@ -1,0 +1,226 @@
+//! Printing the host's copies of logs, as they grow.
+
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io::{self, Read, Seek, SeekFrom, Write},
+    path::{Path, PathBuf},
+};
+
+use schedhost_core::{Job, JobId, Member};
+use schedhost_runtime::StateFolder;
+
+use super::terminal::{BARS, inert};
+
+const CHUNK: u64 = 256 << 10;
+
+/// Which logs to print, and how.
+#[derive(Clone, Default)]
+pub struct Choice {
+    pub rank: Option<u32>,
+    /// The attempts to print; each job's from `first_attempts` on, if none.
+    pub attempt: Option<usize>,
+    pub first_attempts: BTreeMap<JobId, usize>,
+    pub setup: bool,
+    /// How many of the lines that are there already to print; all if none.
+    pub tail: Option<usize>,
+    /// Whether lines say which job they are from.
+    pub names_jobs: bool,
+    /// Whether stdout is needed for something else.
+    pub stderr_only: bool,
+}
+
+pub struct LogPrinter {
+    state: StateFolder,
+    choice: Choice,
+    /// Of the jobs that have not ended.
+    jobs: BTreeMap<JobId, (Job, BTreeMap<PathBuf, Stream>)>,
+    pub is_stdout_closed: bool,
+}
+
+struct Stream {
+    is_stderr: bool,
+    /// With none, the bytes pass unchanged.
+    prefix: Option<String>,
+    offset: u64,
+    /// The line so far.
+    partial: Vec<u8>,
+}
+
+impl LogPrinter {
+    pub fn new(state: &StateFolder, choice: Choice) -> Self {
+        Self { state: state.clone(), choice, jobs: BTreeMap::new(), is_stdout_closed: false }
+    }
+
+    /// Whether the job's bytes pass unchanged, so that nothing else may be drawn among them.
+    pub fn is_raw(&self, job: &Job) -> bool {
+        let processes = job.latest_members().map(|member| member.processes.len()).sum::<usize>();
+        let is_single =
+            job.spec.slot_count() == 1 || (job.spec.local_sgd.is_none() && processes == 1);
+        !self.choice.names_jobs
+            && (self.choice.rank.is_some()
+                || (is_single && job.latest_members().all(|m| m.processes.len() <= 1)))
+    }
+
+    /// Takes in a job's latest record. The logs of one that has ended are printed to their end.
+    pub fn update(&mut self, job: &Job) {
+        let streams = self.jobs.remove(&job.id).map(|(_, streams)| streams);
+        let (is_new, mut streams) = (streams.is_none(), streams.unwrap_or_default());
+        self.discover(job, &mut streams, self.choice.tail.filter(|_| is_new));
+        if job.ending.is_some() {
+            self.print(&mut streams, true);
+        } else if !job.members.is_empty() || self.choice.tail.is_some() {
+            self.jobs.insert(job.id, (job.clone(), streams));
+        }
+    }
+
+    /// Prints what has arrived. At the `end`, unfinished lines too.
+    pub fn pump(&mut self, end: bool) {
+        let mut jobs = std::mem::take(&mut self.jobs);
+        for (job, streams) in jobs.values_mut() {
+            if self.choice.setup {
+                self.discover(job, streams, None);
+            }
+            self.print(streams, end);
+        }
+        self.jobs = jobs;
+    }
+
+    /// The text of a progress bar that one of the job's processes is redrawing.
+    pub fn redrawn_line(&self, id: JobId) -> Option<String> {
+        let redrawn =
+            self.jobs.get(&id)?.1.values().find(|stream| stream.partial.contains(&b'\r'))?;
+        Some(inert(&console::strip_ansi_codes(&String::from_utf8_lossy(last_drawn(
+            &redrawn.partial,
+        )))))
+    }
+
+    fn discover(&self, job: &Job, streams: &mut BTreeMap<PathBuf, Stream>, tail: Option<usize>) {
+        let (folder, choice) = (self.state.job(job.id), &self.choice);
+        let first = choice.first_attempts.get(&job.id).copied().unwrap_or(1);
+        let is_chosen = |member: &&Member| {
+            choice.attempt.map_or(member.attempt >= first, |n| member.attempt == n)
+        };
+        for member in job.members.iter().filter(is_chosen) {
+            let processes = member.processes.iter().enumerate();
+            let logs: Vec<_> = match choice.setup {
+                true => folder
+                    .setup_logs(member.id)
+                    .into_iter()
+                    .map(|logs| (member.slot(), logs))
+                    .collect(),
+                false => processes
+                    .map(|(index, process)| (process.plan.rank, folder.logs(member.id, index)))
+                    .collect(),
+            };
+            for (rank, logs) in logs
+                .into_iter()
+                .filter(|(rank, _)| choice.rank.is_none_or(|wanted| wanted == *rank))
+            {
+                let prefix = match (self.is_raw(job), choice.names_jobs, job.spec.slot_count()) {
+                    (true, ..) => None,
+                    (_, false, _) => Some(format!("[{rank}] ")),
+                    (_, true, 1) if member.processes.len() <= 1 => {
+                        Some(format!("[job {}] ", job.id))
+                    }
+                    (_, true, _) => Some(format!("[job {}.{rank}] ", job.id)),
+                };
+                for (path, is_stderr) in [(logs.stdout, choice.stderr_only), (logs.stderr, true)] {
+                    streams.entry(path).or_insert_with_key(|path| Stream {
+                        is_stderr,
+                        prefix: prefix.clone(),
+                        offset: tail.and_then(|lines| start_of_last(path, lines).ok()).unwrap_or(0),
+                        partial: Vec::new(),
+                    });
+                }
+            }
+        }
+    }
+
+    fn print(&mut self, streams: &mut BTreeMap<PathBuf, Stream>, end: bool) {
+        // By member, and so in the order of time: `10` comes after `9`.
+        let mut streams: Vec<_> = streams.iter_mut().collect();
+        streams.sort_by_key(|(path, stream)| {
+            (path.as_os_str().len(), path.parent(), stream.is_stderr)
+        });
+        for (path, stream) in streams {
+            let written = stream.print(path, end);
+            self.is_stdout_closed |= written.is_err() && !stream.is_stderr;
+        }
+    }
+}
+
+impl Stream {
+    fn print(&mut self, path: &Path, end: bool) -> io::Result<()> {
+        let size = path.metadata().map_or(0, |file| file.len());
+        while self.offset < size {
+            let chunk = read(path, self.offset, CHUNK.min(size - self.offset))?;
+            self.offset += chunk.len() as u64;
+            self.take(&chunk)?;
+        }
+        if end && !self.partial.is_empty() { self.take(b"\n") } else { Ok(()) }
+    }
+
+    fn take(&mut self, bytes: &[u8]) -> io::Result<()> {
+        let Some(prefix) = &self.prefix else { return self.write(bytes) };
+        let mut text = Vec::new();
+        for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
+            self.partial.extend(piece.strip_suffix(b"\n").unwrap_or(piece));
+            if self.partial.len() as u64 > CHUNK {
+                self.partial.drain(
+                    ..self
+                        .partial
+                        .trim_ascii_end()
+                        .iter()
+                        .rposition(|&byte| byte == b'\r')
+                        .unwrap_or(0),
+                );
+            }
+            if piece.ends_with(b"\n") || self.partial.len() as u64 > CHUNK {
+                text.extend([prefix.as_bytes(), last_drawn(&self.partial), b"\n"].concat());
+                self.partial.clear();
+            }
+        }
+        self.write(&text)
+    }
+
+    fn write(&self, bytes: &[u8]) -> io::Result<()> {
+        match self.is_stderr {
+            _ if bytes.is_empty() => Ok(()),
+            true => BARS.suspend(|| io::stderr().write_all(bytes)),
+            false => {
+                BARS.suspend(|| io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()))
+            }
+        }
+    }
+}
+
+/// What is left of a line that was redrawn with carriage returns.
+fn last_drawn(line: &[u8]) -> &[u8] {
+    line.rsplit(|&byte| byte == b'\r').find(|text| !text.is_empty()).unwrap_or_default()
+}
+
+fn read(path: &Path, offset: u64, length: u64) -> io::Result<Vec<u8>> {
+    let (mut file, mut bytes) = (File::open(path)?, vec![0; length as usize]);
+    file.seek(SeekFrom::Start(offset))?;
+    file.read_exact(&mut bytes).map(|()| bytes)
+}
+
+/// The offset of a file's last `lines` lines, found from its end. A redrawn line counts each time.
+fn start_of_last(path: &Path, mut lines: usize) -> io::Result<u64> {
+    let size = path.metadata()?.len();
+    let (mut end, mut following) = (size, None);
+    while end > 0 && lines > 0 {
+        let start = end.saturating_sub(CHUNK);
+        for (index, &byte) in read(path, start, end - start)?.iter().enumerate().rev() {
+            let ends_line = byte == b'\n' || (byte == b'\r' && following != Some(b'\n'));
+            lines -= usize::from(ends_line && following.is_some());
+            if lines == 0 {
+                return Ok(start + index as u64 + 1);
+            }
+            following = Some(byte);
+        }
+        end = start;
+    }
+    Ok(end)
+}

@@ -1,0 +1,8 @@
+//! What people and programs read.
+
+pub mod json;
+pub mod logs;
+pub mod progress;
+pub mod report;
+pub mod terminal;
+pub mod text;

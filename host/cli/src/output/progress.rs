@@ -1,0 +1,182 @@
+//! A run as it happens: live bars on a terminal, plain lines otherwise, `tracing` events on request.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io::{self, IsTerminal},
+    time::Duration,
+};
+
+use indicatif::{ProgressBar, ProgressStyle};
+use schedhost_core::{Event, Happening, Job, JobId, Level, Round, Stage, State, brief};
+
+use super::{
+    logs::LogPrinter,
+    terminal::{BARS, inert, say, warn},
+    text,
+};
+use crate::follow::Observer;
+
+const MAX_BARS: usize = 10;
+
+pub struct Progress {
+    pub logs: Option<LogPrinter>,
+    trace: bool,
+    is_live: bool,
+    /// With what each shows when no process is redrawing a line of its own.
+    bars: BTreeMap<JobId, (ProgressBar, String)>,
+    /// A running mean of the seconds that each job's rounds take.
+    paces: BTreeMap<JobId, f64>,
+    ended: BTreeSet<JobId>,
+    last_wait: String,
+}
+
+impl Progress {
+    pub fn new(logs: Option<LogPrinter>, trace: bool) -> Self {
+        Self {
+            logs,
+            trace,
+            is_live: io::stderr().is_terminal() && !BARS.is_hidden() && !trace,
+            bars: BTreeMap::new(),
+            paces: BTreeMap::new(),
+            ended: BTreeSet::new(),
+            last_wait: String::new(),
+        }
+    }
+
+    /// Says whether the job has a bar to show it on.
+    fn show(&mut self, job: &Job, status: String) -> bool {
+        if self.is_live && self.bars.len() < MAX_BARS && !self.bars.contains_key(&job.id) {
+            let template = match job.spec.local_sgd {
+                Some(_) => "{spinner} {prefix:.bold} [{bar:16}] {wide_msg}",
+                None => "{spinner} {prefix:.bold} {elapsed} {wide_msg}",
+            };
+            let style = ProgressStyle::with_template(template)
+                .unwrap_or_else(|_| ProgressStyle::default_spinner());
+            let bar = ProgressBar::new(job.spec.local_sgd.map_or(0, |sgd| sgd.rounds.into()));
+            let bar =
+                BARS.add(bar.with_style(style.progress_chars("=> ")).with_prefix(text::label(job)));
+            self.bars.insert(job.id, (bar, String::new()));
+        }
+        self.bars.get_mut(&job.id).map(|(_, shown)| *shown = status).is_some()
+    }
+
+    fn hide(&mut self, id: JobId) {
+        if let Some((bar, _)) = self.bars.remove(&id) {
+            bar.finish_and_clear();
+            BARS.remove(&bar);
+        }
+    }
+}
+
+impl Observer for Progress {
+    fn job(&mut self, job: &Job) {
+        let is_launched = job.active_members().any(|member| member.stage == Stage::Running);
+        let is_raw =
+            self.logs.as_ref().is_some_and(|logs| logs.is_raw(job)) && job.spec.local_sgd.is_none();
+        if job.state() != State::Running
+            || (is_raw && job.open_attempt().is_some_and(|a| a.launched.is_some()))
+        {
+            self.hide(job.id);
+        } else if !job.is_going() {
+            self.show(job, "stopping".into());
+        } else if job.training.committed == 0 || !self.bars.contains_key(&job.id) {
+            self.show(job, if is_launched { "running" } else { "setting up" }.into());
+        }
+        if let Some((bar, _)) = self.bars.get(&job.id) {
+            bar.set_position(job.training.committed.into());
+        }
+        if let Some(logs) = &mut self.logs {
+            logs.update(job);
+        }
+        if job.ending.is_some() && self.ended.insert(job.id) {
+            say(text::ending(job));
+        }
+    }
+
+    fn event(&mut self, job: &Job, event: &Event) {
+        match (&event.what, self.trace) {
+            (Happening::Note(Level::Info, note), true) => {
+                tracing::info!(job = job.id.0, "{}", inert(note))
+            }
+            (Happening::Note(Level::Warning, note), true) => {
+                tracing::warn!(job = job.id.0, "{}", inert(note))
+            }
+            (Happening::Note(Level::Info, note), false) => {
+                say(format_args!("{}: {}", text::label(job), inert(note)))
+            }
+            (Happening::Note(Level::Warning, note), false) => {
+                warn(format_args!("{}: {}", text::label(job), inert(note)))
+            }
+            (Happening::Span(span), _) => {
+                let worker = job.members.get(span.member.index).map(|member| member.slot());
+                let seconds = span.end.since(span.start).as_secs_f64();
+                tracing::info!(
+                    job = job.id.0,
+                    worker,
+                    round = span.round,
+                    seconds,
+                    "{}",
+                    span.phase
+                );
+            }
+        }
+    }
+
+    fn round(&mut self, job: &Job, round: &Round) {
+        let (total, workers) = (job.spec.local_sgd.map_or(0, |sgd| sgd.rounds), round.work.len());
+        let (seconds, metrics) =
+            (round.ended.since(round.started).as_secs_f64(), text::metrics(&round.metrics()));
+        if self.trace {
+            return tracing::info!(
+                job = job.id.0,
+                round = round.number,
+                workers,
+                seconds,
+                metrics,
+                "averaged"
+            );
+        }
+        let pace = self.paces.entry(job.id).or_insert(seconds);
+        *pace += (seconds - *pace) * 0.3;
+        let left = Duration::from_secs(
+            (*pace * f64::from(total.saturating_sub(round.number))).ceil() as u64,
+        );
+        let parts = [
+            Some(format!("round {}/{total}", round.number)),
+            (!metrics.is_empty()).then_some(metrics),
+            Some(format!("{workers} worker{}", if workers == 1 { "" } else { "s" })),
+            (!left.is_zero()).then(|| format!("{} left", brief(left))),
+        ];
+        let status = parts.into_iter().flatten().collect::<Vec<_>>().join(", ");
+        if !self.show(job, status.clone()) {
+            say(format_args!("{}: {status}", text::label(job)));
+        }
+    }
+
+    fn waiting(&mut self, job: &Job, why: &str) {
+        let line = format!("{} {}", text::label(job), inert(why));
+        if line != self.last_wait {
+            say(&line);
+            self.last_wait = line;
+        }
+    }
+
+    fn tick(&mut self) {
+        if let Some(logs) = &mut self.logs {
+            logs.pump(false);
+        }
+        for (id, (bar, status)) in &self.bars {
+            let redrawn = self.logs.as_ref().and_then(|logs| logs.redrawn_line(*id));
+            bar.set_message(
+                redrawn.map_or_else(|| status.clone(), |line| format!("{status} | {line}")),
+            );
+            bar.tick();
+        }
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.bars.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.hide(id));
+    }
+}

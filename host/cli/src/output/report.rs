@@ -1,0 +1,62 @@
+//! The report and the trace of a set of jobs.
+
+use std::{fs, path::Path};
+
+use anyhow::{Context, Result};
+use schedhost_core::{Job, State};
+use schedhost_report::History;
+use schedhost_runtime::{StateFolder, now};
+
+use super::terminal::{self, say};
+use crate::{reading::Entry, session::secrets_here};
+
+/// The end of the output that most likely explains a failure: that of the first process to fail,
+/// or of the last set-up command. None if it might show a secret that cannot be masked here.
+pub fn error_output(job: &Job, state: &StateFolder) -> Option<String> {
+    let secrets = secrets_here(&job.spec.secrets);
+    if job.state() != State::Failed || secrets.len() < job.spec.secrets.len() {
+        return None;
+    }
+    let (folder, code) = (state.job(job.id), job.ending.as_ref()?.exit_code?);
+    let exits = job.latest_members().flat_map(|member| {
+        let exits = member.processes.iter().enumerate();
+        exits.filter_map(|(index, process)| Some((process.exit.as_ref()?, member.id, index)))
+    });
+    let logs =
+        match exits.filter(|(exit, ..)| exit.code == Some(code)).min_by_key(|(exit, ..)| exit.at) {
+            Some((_, member, index)) => folder.logs(member, index),
+            None => job.latest_members().find_map(|member| folder.setup_logs(member.id).pop())?,
+        };
+    Some(schedhost_fleet::mask(&logs.tail(), &secrets)).filter(|tail| !tail.is_empty())
+}
+
+pub fn write_html(entries: &[Entry], state: &StateFolder, path: &Path) -> Result<()> {
+    let errors: Vec<_> = entries.iter().map(|entry| error_output(&entry.job, state)).collect();
+    let histories = entries
+        .iter()
+        .zip(&errors)
+        .map(|(entry, error)| History { error_output: error.as_deref(), ..history(entry) });
+    let html = schedhost_report::html(&histories.collect::<Vec<_>>(), now());
+    create_parent(path)?;
+    fs::write(path, html).with_context(|| format!("cannot write the report {}", path.display()))?;
+    say(format_args!("Report: {}", path.display()));
+    Ok(())
+}
+
+/// Finds out before a run, not after it, that its report has no place.
+pub fn create_parent(path: &Path) -> Result<()> {
+    anyhow::ensure!(!path.is_dir(), "{} is a folder; name the report's file", path.display());
+    let parent = path.parent().unwrap_or(path);
+    fs::create_dir_all(parent)
+        .with_context(|| format!("cannot create {} for the report", parent.display()))
+}
+
+pub fn say_trace(entries: &[Entry]) {
+    let histories: Vec<_> = entries.iter().map(history).collect();
+    say(format_args!("\n{}", schedhost_report::gantt(&histories, now(), terminal::width())));
+    say(schedhost_report::summary(&histories, now()));
+}
+
+fn history(Entry { job, history, .. }: &Entry) -> History<'_> {
+    History { job, events: &history.events, rounds: &history.rounds, error_output: None }
+}

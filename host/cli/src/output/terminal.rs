@@ -1,0 +1,64 @@
+//! Stdout and stderr. A closed terminal must not end a run, so nothing here panics on one.
+
+use std::{
+    fmt::Display,
+    io::{self, IsTerminal, Write},
+    sync::LazyLock,
+};
+
+use indicatif::MultiProgress;
+use tracing_subscriber::EnvFilter;
+
+/// Everything else is written with these out of the way.
+pub static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+
+/// A result, on stdout.
+pub fn print(text: impl Display) -> io::Result<()> {
+    BARS.suspend(|| writeln!(io::stdout(), "{text}"))
+}
+
+/// Progress or a diagnostic, on stderr.
+pub fn say(text: impl Display) {
+    Stderr.write_all(format!("{text}\n").as_bytes()).ok();
+}
+
+pub fn warn(text: impl Display) {
+    say(format_args!("{} {text}", console::style("warning:").for_stderr().yellow().bold()));
+}
+
+pub fn is_interactive() -> bool {
+    io::stdin().is_terminal() && io::stderr().is_terminal()
+}
+
+pub fn width() -> usize {
+    console::Term::stderr().size_checked().map_or(100, |(_, columns)| columns.into())
+}
+
+/// Text that may have come from a machine or a plugin, without what could drive a terminal.
+pub fn inert(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', " ")
+}
+
+/// SCHEDHOST_LOG takes `tracing` directives, such as `debug`.
+pub fn start_tracing(trace: bool) {
+    let default = if trace { "schedhost=info" } else { "schedhost=warn" };
+    let filter =
+        EnvFilter::try_from_env("SCHEDHOST_LOG").unwrap_or_else(|_| EnvFilter::new(default));
+    let format = tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_target(false)
+        .log_internal_errors(false);
+    format.with_ansi(console::colors_enabled_stderr()).with_writer(|| Stderr).init();
+}
+
+struct Stderr;
+
+impl Write for Stderr {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        BARS.suspend(|| io::stderr().write_all(bytes)).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,207 @@
+//! Tables and descriptions for people.
+
+use std::{env, path::Path};
+
+use comfy_table::{Table, presets::NOTHING};
+use itertools::Itertools;
+use schedhost_core::{Happening, Job, Level, Link, Member, Metrics, Stage, brief};
+use schedhost_fleet::command_line;
+use schedhost_runtime::{StateFolder, now, protocol::MachineStatus};
+
+use super::terminal::inert;
+use crate::reading::Entry;
+
+const NOTES_SHOWN: usize = 20;
+
+pub fn label(job: &Job) -> String {
+    format!("job {} ({})", job.id, job.spec.name)
+}
+
+pub fn metrics(metrics: &Metrics) -> String {
+    let number = |value: f64| match value.abs() {
+        _ if value.fract() == 0.0 && value.abs() < 1e9 => format!("{value}"),
+        1e-3..1e6 => format!("{value:.4}"),
+        _ => format!("{value:.3e}"),
+    };
+    metrics.iter().map(|(name, value)| format!("{name} {}", number(*value))).join(", ")
+}
+
+/// A path as it would be typed here.
+pub fn path(path: &Path) -> String {
+    path.strip_prefix(env::current_dir().unwrap_or_default()).unwrap_or(path).display().to_string()
+}
+
+/// One line on how a job ended.
+pub fn ending(job: &Job) -> String {
+    let time = run_time(job).map(|time| format!(" after {time}")).unwrap_or_default();
+    let reason = job.ending.as_ref().and_then(|ending| ending.reason.as_ref());
+    inert(&format!(
+        "{} {}{time}{}",
+        label(job),
+        job.state(),
+        reason.map(|r| format!(": {r}")).unwrap_or_default()
+    ))
+}
+
+/// What a job has produced, by name.
+pub fn results(job: &Job, state: &StateFolder) -> Vec<(&'static str, String)> {
+    let folder = state.job(job.id);
+    let outputs = Some(folder.outputs(job.attempts.len()));
+    let outputs = outputs
+        .filter(|folder| folder.read_dir().is_ok_and(|mut entries| entries.next().is_some()));
+    let results = [
+        ("metrics", (!job.metrics.is_empty()).then(|| metrics(&job.metrics))),
+        ("model", folder.model(job).map(|model| path(&model))),
+        ("outputs", outputs.map(|outputs| path(&outputs))),
+    ];
+    results.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
+}
+
+pub fn jobs_table(entries: &[Entry]) -> String {
+    let row = |Entry { job, waiting, .. }: &Entry| {
+        let reason = job.ending.as_ref().map_or(waiting, |ending| &ending.reason).clone();
+        let progress = [rounds(job), Some(metrics(&job.metrics))]
+            .into_iter()
+            .flatten()
+            .filter(|text| !text.is_empty());
+        let note = reason.unwrap_or_else(|| { progress }.join(", "));
+        [
+            job.id.to_string(),
+            job.spec.name.clone(),
+            job.state().to_string(),
+            run_time(job).unwrap_or_default(),
+            job.latest_members().map(|member| &member.placement.machine).unique().join(","),
+            job.spec.tags.join(","),
+            console::truncate_str(&note, 80, "…").into_owned(),
+        ]
+    };
+    table(["ID", "NAME", "STATE", "TIME", "MACHINES", "TAGS", "NOTE"], entries.iter().map(row))
+}
+
+pub fn machines_table(machines: &[MachineStatus]) -> String {
+    let row = |MachineStatus { view, spec, .. }: &MachineStatus| {
+        let (name, address) =
+            (view.name.clone(), spec.destination().unwrap_or("this machine").to_owned());
+        if let Link::Down { why, .. } = &view.link {
+            return [
+                name,
+                address,
+                "unreachable".into(),
+                String::new(),
+                String::new(),
+                why.clone(),
+            ];
+        }
+        let mut gpus = view.capacity.devices.iter().map(|device| {
+            let state = match (view.foreign.get(&device.index), view.free_share(device.index)) {
+                (Some(user), _) => format!("in use by {user}"),
+                (None, 1000) => "free".into(),
+                (None, 0) => "ours".into(),
+                (None, share) => format!("{}% free", share / 10),
+            };
+            format!("{}: {}, {} MiB, {state}", device.index, device.model, device.memory_mib)
+        });
+        let cpus = format!(
+            "{} of {}",
+            f64::from(view.free_cpus()) / 1e3,
+            f64::from(view.capacity.cpus) / 1e3
+        );
+        let memory =
+            format!("{} of {} GiB", view.free_memory_mib() / 1024, view.capacity.memory_mib / 1024);
+        [name, address, "up".into(), cpus, memory, gpus.join("\n")]
+    };
+    table(
+        ["NAME", "ADDRESS", "STATE", "FREE CPUS", "FREE MEMORY", "GPUS"],
+        machines.iter().map(row),
+    )
+}
+
+pub fn details(Entry { job, waiting, history }: &Entry, state: &StateFolder) -> String {
+    let (spec, ending) = (&job.spec, job.ending.as_ref());
+    let listed = |items: String| (!items.is_empty()).then_some(items);
+    let facts = [
+        ("state", Some(job.state().to_string())),
+        ("reason", ending.map_or(waiting, |ending| &ending.reason).clone()),
+        ("exit code", ending.and_then(|ending| ending.exit_code).map(|code| code.to_string())),
+        ("command", listed(spec.roles.iter().map(|role| command_line(&role.command)).join("\n"))),
+        (
+            "needs",
+            listed(
+                spec.roles
+                    .iter()
+                    .map(|role| format!("{} x ({})", role.slots, role.needs))
+                    .join("\n"),
+            ),
+        ),
+        ("tags", listed(spec.tags.join(", "))),
+        ("priority", (spec.priority != 0).then(|| spec.priority.to_string())),
+        ("after", listed(job.after.iter().join(", "))),
+        ("submitted", Some(format!("{} ago", brief(now().since(job.submitted))))),
+        ("ran for", run_time(job)),
+        ("attempts", (job.attempts.len() > 1).then(|| job.attempts.len().to_string())),
+        ("progress", rounds(job)),
+        ("members", listed(job.latest_members().map(member).join("\n"))),
+    ];
+    let notes = history.events.iter().filter_map(|event| match &event.what {
+        Happening::Note(level, text) => {
+            let warning = if *level == Level::Warning { "warning: " } else { "" };
+            Some(format!("+{} {warning}{text}", brief(event.at.since(job.submitted))))
+        }
+        Happening::Span(_) => None,
+    });
+    let facts = facts.into_iter().filter_map(|(name, value)| Some((name, value?)));
+    let notes = listed(notes.tail(NOTES_SHOWN).join("\n")).map(|notes| ("history", notes));
+    format!("{}\n{}", label(job), fields(facts.chain(results(job, state)).chain(notes)))
+}
+
+/// Names and values, indented and in two columns.
+pub fn fields(fields: impl IntoIterator<Item = (&'static str, String)>) -> String {
+    let line = |(name, value): (_, String)| {
+        format!("  {name:<10} {}", inert(&value).replace('\n', "\n             "))
+    };
+    fields.into_iter().map(line).join("\n")
+}
+
+fn member(member: &Member) -> String {
+    let devices = member.placement.devices.iter().map(|device| format!(", GPU {device}")).join("");
+    let exits = member
+        .processes
+        .iter()
+        .filter_map(|process| Some((process.plan.rank, process.exit.as_ref()?)));
+    let state = match (member.stage, exits.find_or_last(|(_, exit)| !exit.is_success())) {
+        _ if member.lost => "lost".into(),
+        (Stage::Released, Some((rank, exit))) if member.processes.len() > 1 => {
+            format!("rank {rank} {exit}")
+        }
+        (Stage::Released, Some((_, exit))) => exit.to_string(),
+        (Stage::Released, None) => "released".into(),
+        (Stage::Preparing, _) => "setting up".into(),
+        (Stage::Prepared | Stage::Planning, _) => "ready to start".into(),
+        (Stage::Running, _) => "running".into(),
+        (Stage::Stopping, _) => "stopping".into(),
+    };
+    let folder =
+        member.site.as_ref().map(|site| format!("\n  in {}", site.folder)).unwrap_or_default();
+    format!("{member}{devices}: {state}{folder}")
+}
+
+fn rounds(job: &Job) -> Option<String> {
+    job.spec.local_sgd.map(|sgd| format!("round {} of {}", job.training.committed, sgd.rounds))
+}
+
+/// Of the latest attempt.
+fn run_time(job: &Job) -> Option<String> {
+    job.attempts
+        .last()
+        .map(|attempt| brief(attempt.closed.unwrap_or_else(now).since(attempt.placed)))
+}
+
+fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let mut table = Table::new();
+    table
+        .load_preset(NOTHING)
+        .set_header(header)
+        .add_rows(rows.map(|row| row.map(|cell| inert(&cell))));
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.trim_fmt()
+}

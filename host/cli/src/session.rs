@@ -1,0 +1,230 @@
+//! Reaching a state folder's scheduler, and being it when there is none.
+
+use std::{
+    env,
+    fs::File,
+    process::{Child, Command, Stdio},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use dialoguer::{Confirm, Password};
+use schedhost_core::Link;
+use schedhost_runtime::{
+    Client, Closed, Departure, Holder, StateFolder, Tenure,
+    protocol::{Configuration, JobStatus, MachineStatus, Memory},
+};
+use schedhost_ssh::Question;
+use tokio::time::sleep;
+
+use crate::output::terminal::{self, say, warn};
+
+const POLL: Duration = Duration::from_millis(20);
+/// How long another process may have the lock and yet not answer.
+const LOCK_PATIENCE: Duration = Duration::from_secs(60);
+/// How long a run that has one machine waits for the others' questions.
+const QUESTION_PATIENCE: Duration = Duration::from_secs(3);
+
+/// Who is to be the holder, if there is none.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Hosting {
+    Here(Tenure),
+    /// A background process.
+    Spawned,
+}
+
+pub struct Session {
+    pub state: StateFolder,
+    client: Client,
+    holder: Option<Holder>,
+    hosting: Hosting,
+    /// For any holder that it meets.
+    memory: Memory,
+}
+
+impl Session {
+    pub async fn open(state: &StateFolder, hosting: Hosting, memory: Memory) -> Result<Self> {
+        let (client, holder) = attach(state, hosting, &memory).await?;
+        Ok(Self { state: state.clone(), client, holder, hosting, memory })
+    }
+
+    /// Puts a request to the holder, or to its successor if it goes first.
+    pub async fn ask<T>(&mut self, request: impl AsyncFn(&Client) -> Result<T>) -> Result<T> {
+        loop {
+            match request(&self.client).await {
+                Err(error) if error.is::<Closed>() => self.reattach().await?,
+                outcome => return outcome,
+            }
+        }
+    }
+
+    pub async fn reattach(&mut self) -> Result<()> {
+        if let Some(mut holder) = self.holder.take() {
+            holder.dismiss();
+            holder.departure().await?;
+        }
+        // A head start for whoever made the last holder leave.
+        sleep(POLL * 5).await;
+        (self.client, self.holder) = attach(&self.state, self.hosting, &self.memory).await?;
+        Ok(())
+    }
+
+    pub async fn configure(&mut self, configuration: &Configuration) -> Result<()> {
+        self.ask(async |client| client.configure(configuration.clone()).await).await?.map(warn);
+        Ok(())
+    }
+
+    /// Gives these jobs whichever of their secrets this terminal has.
+    pub fn offer_secrets(&mut self, jobs: &[JobStatus]) -> Memory {
+        for JobStatus { job, .. } in
+            jobs.iter().filter(|status| !status.job.spec.secrets.is_empty())
+        {
+            self.memory.secrets.insert(job.id.0, secrets_here(&job.spec.secrets));
+        }
+        self.memory.clone()
+    }
+
+    /// Connects the machines, and on a terminal asks what they want to know. Unless `patient`, it
+    /// soon stops waiting for a slow machine if another is up.
+    pub async fn meet_machines(&mut self, patient: bool) -> Result<Vec<MachineStatus>> {
+        let mut machines = self.ask(async |client| client.machines(true).await).await?;
+        let (mut since, mut asked) = (Instant::now(), Vec::new());
+        loop {
+            let mut questions = machines.iter().filter_map(|machine| machine.question.clone());
+            let is_open =
+                |question: &Question| asked.iter().filter(|known| *known == question).count() < 3;
+            if let Some(question) =
+                questions.find(|question| terminal::is_interactive() && is_open(question))
+            {
+                if asked.contains(&question) {
+                    say("That did not work.");
+                }
+                match prompt(&question)? {
+                    Some(answer) => self.memory.answers.insert(question.clone(), answer),
+                    None => asked.extend([question.clone(), question.clone()]),
+                }
+                asked.push(question);
+                let memory = self.memory.clone();
+                self.ask(async |client| client.remember(memory.clone()).await).await?;
+                since = Instant::now();
+            } else {
+                let any = |link| machines.iter().any(|machine| machine.view.link == link);
+                if !any(Link::Untried)
+                    || (!patient && any(Link::Up) && since.elapsed() > QUESTION_PATIENCE)
+                {
+                    return Ok(machines);
+                }
+                sleep(POLL).await;
+            }
+            machines = self.ask(async |client| client.machines(false).await).await?;
+        }
+    }
+
+    /// Waits until this process's own holder leaves, of its own accord or when `dismissed`.
+    pub async fn serve(self, dismissed: impl Future<Output = ()>) -> Result<()> {
+        let Self { holder: Some(mut holder), client, .. } = self else { return Ok(()) };
+        drop(client);
+        tokio::select! {
+            departure = holder.departure() => return departure.map(drop),
+            () = dismissed => holder.dismiss(),
+        }
+        holder.departure().await.map(drop)
+    }
+
+    /// If this process is the holder and jobs are left, a background holder takes them on.
+    pub async fn close(self) -> Result<()> {
+        let Self { holder: Some(mut holder), state, .. } = self else { return Ok(()) };
+        holder.dismiss();
+        if let Departure::Unfinished(memory) = holder.departure().await? {
+            attach(&state, Hosting::Spawned, &memory).await?;
+        }
+        Ok(())
+    }
+}
+
+async fn attach(
+    state: &StateFolder,
+    hosting: Hosting,
+    memory: &Memory,
+) -> Result<(Client, Option<Holder>)> {
+    let (began, mut memory, mut spawned) = (Instant::now(), memory.clone(), None::<Child>);
+    loop {
+        let join = async {
+            let client = Client::connect(state).await?;
+            client.remember(memory.clone()).await?;
+            if hosting != Hosting::Here(Tenure::Serving) {
+                return Ok(client);
+            }
+            memory = client.take_over().await?;
+            Err(anyhow::Error::from(Closed))
+        };
+        match join.await {
+            Err(error) if error.is::<Closed>() => {}
+            joined => return Ok((joined?, None)),
+        }
+        match (hosting, &mut spawned) {
+            (Hosting::Here(tenure), _) => {
+                if let Some(lock) = state.try_lock()? {
+                    let holder = Holder::start(state.clone(), lock, tenure, memory).await?;
+                    return Ok((Client::connect(state).await?, Some(holder)));
+                }
+            }
+            (Hosting::Spawned, None) => spawned = Some(spawn_holder(state, &memory)?),
+            (Hosting::Spawned, Some(child)) => match child.try_wait()? {
+                Some(status) if status.success() => spawned = None,
+                Some(_) => {
+                    let log = std::fs::read_to_string(state.scheduler_log()).unwrap_or_default();
+                    let last = log.lines().last().unwrap_or_default();
+                    bail!(
+                        "the background scheduler did not start: {}",
+                        last.trim_start_matches("error: ")
+                    );
+                }
+                None => {}
+            },
+        }
+        pause(state, began).await?;
+    }
+}
+
+fn spawn_holder(state: &StateFolder, memory: &Memory) -> Result<Child> {
+    let spawn = || {
+        state.create()?;
+        let mut holder = Command::new(env::current_exe()?);
+        holder.args(["serve", "--background"]).arg(state.path()).current_dir("/");
+        let log = File::options().create(true).append(true).open(state.scheduler_log())?;
+        let mut child = holder.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(log).spawn()?;
+        serde_json::to_writer(child.stdin.take().context("it has no stdin")?, memory)?;
+        anyhow::Ok(child)
+    };
+    spawn().context("cannot start a background scheduler")
+}
+
+pub async fn pause(state: &StateFolder, began: Instant) -> Result<()> {
+    let folder = state.path().display();
+    ensure!(
+        began.elapsed() < LOCK_PATIENCE,
+        "another process holds {folder} and does not answer; if the folder is shared, it may be on another machine"
+    );
+    sleep(POLL).await;
+    Ok(())
+}
+
+pub fn secrets_here(names: &[String]) -> schedhost_fleet::Secrets {
+    names.iter().filter_map(|name| Some((name.clone(), env::var(name).ok()?))).collect()
+}
+
+/// None if the user will not trust the host.
+fn prompt(question: &Question) -> Result<Option<String>> {
+    Ok(match question {
+        Question::TrustHost { .. } => {
+            Confirm::new().with_prompt(question.to_string()).interact()?.then(String::new)
+        }
+        _ => Some(
+            Password::new()
+                .with_prompt(question.to_string())
+                .allow_empty_password(true)
+                .interact()?,
+        ),
+    })
+}

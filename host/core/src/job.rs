@@ -1,0 +1,275 @@
+//! A job's record: all that is needed to pick it up after a restart.
+
+use std::{collections::BTreeMap, fmt, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Base, JobId, JobSpec, MemberId, Metrics, Placement, PlannedProcess, Signal, Site, Timestamp,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Queued,
+    Running,
+    Succeeded,
+    Failed,
+    Cancelled,
+}
+
+impl State {
+    pub fn has_ended(self) -> bool {
+        !matches!(self, Self::Queued | Self::Running)
+    }
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Queued => "queued",
+            Self::Running => "running",
+            Self::Succeeded => "succeeded",
+            Self::Failed => "failed",
+            Self::Cancelled => "cancelled",
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Job {
+    pub id: JobId,
+    pub spec: Arc<JobSpec>,
+    /// The first of the jobs that were submitted together with it.
+    pub batch: JobId,
+    pub after: Vec<JobId>,
+    pub sweep: Option<Sweep>,
+    pub submitted: Timestamp,
+    /// When its present wait began.
+    pub queued: Timestamp,
+    /// Whether the fleet has been seen to be able to hold it. From then on it waits for a machine
+    /// that is away, instead of failing.
+    pub vetted: bool,
+    pub retries_used: u32,
+    pub attempts: Vec<Attempt>,
+    /// Of all attempts, in the order in which they were placed.
+    pub members: Vec<Member>,
+    pub training: Training,
+    pub metrics: Metrics,
+    pub ending: Option<Ending>,
+}
+
+impl Job {
+    pub fn state(&self) -> State {
+        match (&self.ending, self.open_attempt()) {
+            (Some(ending), _) => ending.state,
+            (None, Some(_)) => State::Running,
+            (None, None) => State::Queued,
+        }
+    }
+
+    /// Whether it has ended and holds nothing on any machine.
+    pub fn is_settled(&self) -> bool {
+        self.ending.is_some() && self.members.iter().all(|member| member.stage == Stage::Released)
+    }
+
+    pub fn open_attempt(&self) -> Option<&Attempt> {
+        self.attempts.last().filter(|attempt| attempt.closed.is_none())
+    }
+
+    pub(crate) fn open_attempt_mut(&mut self) -> Option<&mut Attempt> {
+        self.attempts.last_mut().filter(|attempt| attempt.closed.is_none())
+    }
+
+    /// Whether an attempt is under way that nothing has ended yet.
+    pub fn is_going(&self) -> bool {
+        self.open_attempt().is_some_and(|attempt| attempt.ending.is_none())
+    }
+
+    /// The members of the latest attempt, past ones included.
+    pub fn latest_members(&self) -> impl Iterator<Item = &Member> {
+        self.members.iter().filter(|member| member.attempt == self.attempts.len())
+    }
+
+    /// The members that have not been told to stop.
+    pub fn active_members(&self) -> impl Iterator<Item = &Member> {
+        self.latest_members().filter(|member| member.stage < Stage::Stopping)
+    }
+
+    pub fn has_all_rounds(&self) -> bool {
+        self.spec.local_sgd.is_some_and(|sgd| self.training.committed >= sgd.rounds)
+    }
+
+    /// The slots that want a member now.
+    pub(crate) fn vacant_slots(&self) -> Vec<u32> {
+        let all = 0..self.spec.slot_count();
+        match self.open_attempt() {
+            None if self.ending.is_none() => all.collect(),
+            Some(attempt) if attempt.ending.is_none() && !self.has_all_rounds() => all
+                .filter(|&slot| attempt.replaces(slot))
+                .filter(|&slot| !self.latest_members().any(|m| m.slot() == slot && m.is_present()))
+                .collect(),
+            _ => Vec::new(),
+        }
+    }
+}
+
+/// The jobs made from one `matrix`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sweep {
+    pub first: JobId,
+    pub max_parallel: Option<u32>,
+}
+
+/// One start of the whole gang. Replacing a member starts no new attempt.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Attempt {
+    pub placed: Timestamp,
+    /// When its first processes were started, after set-up.
+    pub launched: Option<Timestamp>,
+    /// The earliest cause known so far. Members are being stopped from the moment it is set.
+    pub ending: Option<Ending>,
+    /// The signal that a user cancelled it with, which rules out a retry.
+    pub cancelled: Option<Signal>,
+    /// When the last member was gone and the outputs were home.
+    pub closed: Option<Timestamp>,
+    /// For each slot, how many workers in a row died without adding to a round.
+    pub strikes: BTreeMap<u32, u32>,
+}
+
+impl Attempt {
+    /// After this many strikes a slot stays empty.
+    pub(crate) const STRIKES: u32 = 3;
+
+    pub(crate) fn replaces(&self, slot: u32) -> bool {
+        self.strikes.get(&slot).is_none_or(|&strikes| strikes < Self::STRIKES)
+    }
+}
+
+/// How and why a job or an attempt ended.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ending {
+    pub state: State,
+    pub exit_code: Option<i32>,
+    pub reason: Option<String>,
+    pub at: Timestamp,
+    /// Whether the fault is in what was asked for, so that trying again cannot help.
+    pub bad_request: bool,
+}
+
+impl Ending {
+    pub(crate) fn success(at: Timestamp) -> Self {
+        Self { state: State::Succeeded, exit_code: Some(0), reason: None, at, bad_request: false }
+    }
+
+    pub(crate) fn failure(at: Timestamp, reason: String) -> Self {
+        Self { state: State::Failed, exit_code: None, reason: Some(reason), at, bad_request: false }
+    }
+
+    pub(crate) fn refusal(at: Timestamp, reason: String) -> Self {
+        Self { bad_request: true, ..Self::failure(at, reason) }
+    }
+
+    pub(crate) fn cancellation(at: Timestamp, reason: String) -> Self {
+        Self { state: State::Cancelled, ..Self::failure(at, reason) }
+    }
+}
+
+/// A member's stages, in the only order in which it passes through them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stage {
+    /// Its files, environment and data are being put in place.
+    Preparing,
+    /// It waits for the rest of its gang.
+    Prepared,
+    /// The launchers are being asked for its processes.
+    Planning,
+    Running,
+    Stopping,
+    /// Nothing of it runs, its logs and outputs are home, and its claim is free.
+    Released,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Member {
+    pub id: MemberId,
+    /// Counted from 1.
+    pub attempt: usize,
+    pub placement: Placement,
+    pub stage: Stage,
+    pub site: Option<Site>,
+    pub processes: Vec<Process>,
+    /// When its processes were recorded, just before they started.
+    pub launched: Option<Timestamp>,
+    /// Whether it has offered to take part in rounds.
+    pub joined: bool,
+    /// Whether it was given up while its machine was silent. It is killed on contact.
+    pub lost: bool,
+}
+
+impl Member {
+    pub fn slot(&self) -> u32 {
+        self.placement.slot
+    }
+
+    /// Whether its job still waits for it.
+    pub(crate) fn is_present(&self) -> bool {
+        self.stage != Stage::Released && !self.lost
+    }
+
+    pub(crate) fn exited_cleanly(&self) -> bool {
+        self.processes.iter().all(|process| process.exit.as_ref().is_some_and(Exit::is_success))
+    }
+}
+
+impl fmt::Display for Member {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "worker {} on {}", self.slot(), self.placement.machine)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Process {
+    pub plan: PlannedProcess,
+    pub exit: Option<Exit>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Exit {
+    /// As a shell gives it: 128 + N after signal N. None if the process left no status.
+    pub code: Option<i32>,
+    /// On the host's clock, and never earlier than the truth.
+    pub at: Timestamp,
+    /// After a failure, the last line of its error output.
+    pub last_words: Option<String>,
+}
+
+impl Exit {
+    pub fn is_success(&self) -> bool {
+        self.code == Some(0)
+    }
+}
+
+impl fmt::Display for Exit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.code {
+            None => f.write_str("vanished without an exit status (did the machine restart?)")?,
+            Some(code @ 129..=192) => {
+                write!(f, "was ended by signal {} (code {code})", code - 128)?
+            }
+            Some(code) => write!(f, "exited with code {code}")?,
+        }
+        self.last_words.iter().try_for_each(|words| write!(f, ": {words}"))
+    }
+}
+
+/// How far local SGD has come. It outlives attempts.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Training {
+    pub base: Option<Base>,
+    /// The last round whose model is safely stored.
+    pub committed: u32,
+    /// The worker whose final report counts.
+    pub leader: Option<MemberId>,
+}

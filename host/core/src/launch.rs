@@ -1,0 +1,90 @@
+//! What launchers are told, and what they answer.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+use crate::{JobId, JobSpec, MemberId, Placement};
+
+/// What a member was given on its machine.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Site {
+    /// Its own copy of the project.
+    pub folder: String,
+    /// The argv prefix that runs a command as part of this member, in its folder and environment.
+    pub enter: Vec<String>,
+    /// Where peers reach the machine, and the interface that has that address.
+    pub address: Option<String>,
+    pub interface: Option<String>,
+    pub ports: Vec<u16>,
+}
+
+/// The members that are to be launched together.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Allocation {
+    pub job: JobId,
+    pub spec: Arc<JobSpec>,
+    pub attempt: usize,
+    /// In the order of their slots.
+    pub seats: Vec<Seat>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Seat {
+    pub member: MemberId,
+    pub placement: Placement,
+    pub site: Site,
+    /// The machine's CPUs, in thousandths.
+    pub machine_cpus: u32,
+    /// The job's members on that machine, this one included.
+    pub sharers: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Plan {
+    pub processes: Vec<PlannedProcess>,
+    /// Whether the members connect to each other, so that the host should check that they can.
+    pub needs_peers: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct PlannedProcess {
+    pub slot: u32,
+    /// The number by which people know it.
+    pub rank: u32,
+    pub argv: Vec<String>,
+    pub env: BTreeMap<String, String>,
+}
+
+impl Plan {
+    /// Checks a launcher's answer before anything acts on it.
+    pub fn check(&self, allocation: &Allocation) -> Result<(), String> {
+        if self.processes.is_empty() {
+            return Err("it planned no process".into());
+        }
+        if let Some(rank) = self.processes.iter().map(|process| process.rank).duplicates().next() {
+            return Err(format!("it planned rank {rank} twice"));
+        }
+        self.processes.iter().try_for_each(|process| {
+            let problem = if !allocation.seats.iter().any(|s| s.placement.slot == process.slot) {
+                format!("is in slot {}, which is not being launched", process.slot)
+            } else if process.argv.first().is_none_or(String::is_empty) {
+                "has no command".into()
+            } else if let Some(name) = process.env.keys().find(|name| !is_variable_name(name)) {
+                format!("sets {name:?}, which is no variable name")
+            } else if process.argv.iter().chain(process.env.values()).any(|s| s.contains('\0')) {
+                "has a NUL byte in its command or environment".into()
+            } else {
+                return Ok(());
+            };
+            Err(format!("its rank {} {problem}", process.rank))
+        })
+    }
+}
+
+/// Whether a POSIX shell can export `name`.
+pub fn is_variable_name(name: &str) -> bool {
+    name.starts_with(|c: char| !c.is_ascii_digit())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+}

@@ -1,0 +1,160 @@
+//! Who has claimed what of each machine.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use itertools::Itertools;
+
+use crate::{Capacity, JobSpec, Link, MachineRules, MachineView, Needs, Placement, WHOLE};
+
+#[derive(Default)]
+pub(crate) struct Ledger {
+    accounts: BTreeMap<String, Account>,
+    /// Machines whose state the policy has not been told.
+    pub changed: BTreeSet<String>,
+}
+
+struct Account {
+    view: MachineView,
+    rules: MachineRules,
+    /// Retired machines take no new members, and stay until their present ones are released.
+    retired: bool,
+}
+
+impl Ledger {
+    pub fn enrol(&mut self, name: &str, rules: MachineRules) {
+        let view = self.accounts.remove(name).map_or_else(
+            || MachineView {
+                name: name.to_owned(),
+                link: Link::Untried,
+                reserved: false,
+                capacity: Capacity::default(),
+                claimed_cpus: 0,
+                claimed_memory_mib: 0,
+                claimed_devices: BTreeMap::new(),
+                foreign: BTreeMap::new(),
+            },
+            |account| account.view,
+        );
+        let view = MachineView { reserved: rules.reserved, ..view };
+        self.accounts.insert(name.to_owned(), Account { view, rules, retired: false });
+        self.changed.insert(name.to_owned());
+    }
+
+    pub fn retire(&mut self, name: &str) {
+        if let Some(account) = self.accounts.get_mut(name) {
+            account.retired = true;
+            self.changed.insert(name.to_owned());
+        }
+    }
+
+    pub fn get(&self, name: &str) -> Option<&MachineView> {
+        self.accounts.get(name).map(|account| &account.view)
+    }
+
+    pub fn get_mut(&mut self, name: &str) -> Option<&mut MachineView> {
+        let account = self.accounts.get_mut(name)?;
+        self.changed.insert(name.to_owned());
+        Some(&mut account.view)
+    }
+
+    pub fn rules(&self, name: &str) -> Option<MachineRules> {
+        self.accounts.get(name).map(|account| account.rules)
+    }
+
+    /// The machines that are not retired.
+    pub fn machines(&self) -> impl Iterator<Item = &MachineView> {
+        self.accounts.values().filter(|account| !account.retired).map(|account| &account.view)
+    }
+
+    /// The machine, if new members may be placed on it now.
+    pub fn usable(&self, name: &str) -> Option<&MachineView> {
+        let account = self.accounts.get(name)?;
+        (!account.retired && account.view.link == Link::Up).then_some(&account.view)
+    }
+
+    /// The machines that a job is allowed on, reachable or not.
+    pub fn candidates<'a>(&'a self, spec: &'a JobSpec) -> impl Iterator<Item = &'a MachineView> {
+        self.machines().filter(|machine| admits(spec, machine))
+    }
+
+    /// Whether the reachable machines could hold the job if we ran nothing else on them.
+    pub fn could_hold(&self, spec: &JobSpec, devices: Devices) -> bool {
+        spec.roles.iter().all(|role| {
+            let mut missing = u64::from(role.slots);
+            self.candidates(spec).filter(|machine| machine.link == Link::Up).any(|machine| {
+                missing = missing.saturating_sub(room(machine, &role.needs, devices));
+                missing == 0
+            })
+        })
+    }
+
+    /// Why a member cannot go where a policy put it, if it cannot.
+    pub fn objection(&self, spec: &JobSpec, needs: &Needs, at: &Placement) -> Option<&'static str> {
+        let Some(machine) = self.usable(&at.machine) else {
+            return Some("is not a reachable machine");
+        };
+        let has_room_on = |index: &u32| {
+            machine.capacity.devices.iter().any(|d| d.index == *index && d.suits(needs))
+                && machine.free_share(*index) >= needs.gpu_share
+        };
+        if !admits(spec, machine) {
+            Some("the job may not use")
+        } else if machine.free_cpus() < needs.cpus {
+            Some("has too few CPUs free")
+        } else if machine.free_memory_mib() < needs.memory_mib {
+            Some("has too little memory free")
+        } else if at.devices.len() != needs.gpus as usize || !at.devices.iter().all_unique() {
+            Some("was not given the number of devices that the job needs")
+        } else if !at.devices.iter().all(has_room_on) {
+            Some("has no such suitable device free")
+        } else {
+            None
+        }
+    }
+
+    pub fn claim(&mut self, needs: &Needs, at: &Placement) {
+        let Some(machine) = self.get_mut(&at.machine) else { return };
+        machine.claimed_cpus += needs.cpus;
+        machine.claimed_memory_mib += needs.memory_mib;
+        for &device in &at.devices {
+            *machine.claimed_devices.entry(device).or_default() += needs.gpu_share;
+        }
+    }
+
+    pub fn release(&mut self, needs: &Needs, at: &Placement) {
+        let Some(machine) = self.get_mut(&at.machine) else { return };
+        machine.claimed_cpus = machine.claimed_cpus.saturating_sub(needs.cpus);
+        machine.claimed_memory_mib = machine.claimed_memory_mib.saturating_sub(needs.memory_mib);
+        machine.claimed_devices.retain(|device, share| {
+            if at.devices.contains(device) {
+                *share = share.saturating_sub(needs.gpu_share);
+            }
+            *share > 0
+        });
+    }
+}
+
+/// Which devices count towards a machine's room.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Devices {
+    All,
+    NotForeign,
+}
+
+fn admits(spec: &JobSpec, machine: &MachineView) -> bool {
+    spec.on.contains(&machine.name) || (spec.on.is_empty() && !machine.reserved)
+}
+
+/// How many members with these needs an idle machine holds.
+fn room(machine: &MachineView, needs: &Needs, devices: Devices) -> u64 {
+    let times = |have: u64, want: u64| have.checked_div(want).unwrap_or(u64::MAX);
+    let suitable = machine.capacity.devices.iter().filter(|device| {
+        device.suits(needs)
+            && (devices == Devices::All || !machine.foreign.contains_key(&device.index))
+    });
+    let by_devices = times(suitable.count() as u64, needs.gpus.into())
+        .saturating_mul(times(WHOLE.into(), needs.gpu_share.into()).max(1));
+    by_devices
+        .min(times(machine.capacity.cpus.into(), needs.cpus.into()))
+        .min(times(machine.capacity.memory_mib, needs.memory_mib))
+}

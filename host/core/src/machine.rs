@@ -1,0 +1,131 @@
+//! Machines, as the scheduler sees them.
+
+use std::{collections::BTreeMap, fmt, time::Duration};
+
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+use crate::{Needs, Timestamp, WHOLE};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Capacity {
+    /// In thousandths.
+    pub cpus: u32,
+    pub memory_mib: u64,
+    pub devices: Vec<Device>,
+}
+
+impl fmt::Display for Capacity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} CPU, {} MiB of memory", f64::from(self.cpus) / 1e3, self.memory_mib)?;
+        if self.devices.is_empty() {
+            return f.write_str(", no GPU");
+        }
+        let kinds = self.devices.iter().map(|device| (&device.model, device.memory_mib));
+        kinds
+            .dedup_with_count()
+            .try_for_each(|(count, (model, mib))| write!(f, ", {count} x {model} ({mib} MiB)"))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Device {
+    /// As `nvidia-smi` numbers it.
+    pub index: u32,
+    pub model: String,
+    pub memory_mib: u64,
+}
+
+impl Device {
+    /// Whether it is of the model and size that `needs` asks for.
+    pub fn suits(&self, needs: &Needs) -> bool {
+        self.memory_mib >= needs.vram_mib
+            && needs.gpu_model.as_ref().is_none_or(|wanted| Self::is_model(&self.model, wanted))
+    }
+
+    /// Whether `wanted` names `model`, whatever the case and spacing: `RTX_3090` names
+    /// "NVIDIA GeForce RTX 3090" but not "RTX 3090 Ti", and `A10` does not name an A100.
+    pub fn is_model(model: &str, wanted: &str) -> bool {
+        const VARIANTS: [&str; 4] = ["ti", "super", "ada", "laptop"];
+        fn words(name: &str) -> Vec<String> {
+            let runs = name.chars().chunk_by(|c| (c.is_alphabetic(), c.is_numeric()));
+            let runs = runs.into_iter().filter(|((letters, digits), _)| *letters || *digits);
+            runs.map(|(_, run)| run.flat_map(char::to_lowercase).collect()).collect()
+        }
+        let (model, wanted) = (words(model), words(wanted));
+        let mut rest = model.iter();
+        wanted.iter().all(|word| rest.contains(word))
+            && model.iter().all(|word| !VARIANTS.contains(&word.as_str()) || wanted.contains(word))
+    }
+}
+
+/// The state of the connection to a machine.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Link {
+    /// It has not answered yet.
+    Untried,
+    Up,
+    Down {
+        since: Timestamp,
+        why: String,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct MachineRules {
+    /// How long it may be silent before its members are given up.
+    pub lost_after: Duration,
+    /// Whether only jobs that name it may use it.
+    pub reserved: bool,
+}
+
+/// A machine's capacity and what is claimed of it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MachineView {
+    pub name: String,
+    pub link: Link,
+    pub reserved: bool,
+    pub capacity: Capacity,
+    pub claimed_cpus: u32,
+    pub claimed_memory_mib: u64,
+    /// Thousandths, by device index.
+    pub claimed_devices: BTreeMap<u32, u32>,
+    /// Devices that somebody else's process is using, and whose.
+    pub foreign: BTreeMap<u32, String>,
+}
+
+impl MachineView {
+    pub fn free_cpus(&self) -> u32 {
+        self.capacity.cpus.saturating_sub(self.claimed_cpus)
+    }
+
+    pub fn free_memory_mib(&self) -> u64 {
+        self.capacity.memory_mib.saturating_sub(self.claimed_memory_mib)
+    }
+
+    pub fn free_share(&self, device: u32) -> u32 {
+        if self.foreign.contains_key(&device) {
+            return 0;
+        }
+        WHOLE.saturating_sub(self.claimed_devices.get(&device).copied().unwrap_or(0))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Device;
+
+    #[test]
+    fn a_model_matches_however_it_is_spelt_but_variants_stay_apart() {
+        let is_model = Device::is_model;
+        for wanted in ["RTX3090", "RTX_3090", "rtx 3090", "3090"] {
+            assert!(is_model("NVIDIA GeForce RTX 3090", wanted), "{wanted}");
+            assert!(!is_model("NVIDIA GeForce RTX 3090 Ti", wanted), "{wanted}");
+        }
+        assert!(is_model("NVIDIA GeForce RTX 3090 Ti", "3090ti"));
+        assert!(is_model("NVIDIA A100-SXM4-80GB", "A100 80GB"));
+        assert!(!is_model("NVIDIA A100-SXM4-40GB", "A100 80GB"));
+        assert!(!is_model("NVIDIA A100-SXM4-80GB", "A10"));
+    }
+}

@@ -1,0 +1,54 @@
+//! What a placement policy is told, and what it answers.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{JobId, JobSpec, MachineView, Timestamp};
+
+/// Where one slot's member is, or is to be.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Placement {
+    pub slot: u32,
+    pub machine: String,
+    pub devices: Vec<u32>,
+}
+
+/// A job that runs, or that nothing but placement keeps from running.
+#[derive(Clone, Debug, PartialEq)]
+pub struct JobView {
+    pub id: JobId,
+    pub spec: Arc<JobSpec>,
+    pub submitted: Timestamp,
+    /// When its attempt was placed, if it runs.
+    pub started: Option<Timestamp>,
+    pub placed: Vec<Placement>,
+    pub vacant: Vec<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Change {
+    Job(JobView),
+    JobGone(JobId),
+    /// A machine that can be reached.
+    Machine(MachineView),
+    MachineGone(String),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Decision {
+    Start(JobId, Vec<Placement>),
+    Explain(JobId, String),
+    WakeAt(Timestamp),
+}
+
+/// Why the host would not act on a policy's decision.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Refusal {
+    #[error("it tried to start job {0}, which is not waiting")]
+    NotWaiting(JobId),
+    #[error("it tried to start slots {given:?} of job {job}, whose vacant slots are {vacant:?}")]
+    WrongSlots { job: JobId, given: Vec<u32>, vacant: Vec<u32> },
+    #[error("it tried to put job {job} on {machine}, which {problem}")]
+    DoesNotFit { job: JobId, machine: String, problem: &'static str },
+}

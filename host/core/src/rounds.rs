@@ -1,0 +1,244 @@
+//! Round membership: who trains in which round, and when a round is complete.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+use crate::{Action, Job, LocalSgd, MemberId, Order, Round, Timestamp, Work};
+
+/// Frozen tensors up to this size come home by default, so that the saved model is complete.
+const SMALL_FROZEN_BYTES: u64 = 256 << 20;
+
+/// A worker's frozen tensors.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Frozen {
+    pub hashes: BTreeMap<String, String>,
+    pub bytes: u64,
+}
+
+/// The model from which a job started.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Base {
+    /// The worker that supplied it.
+    pub founder: MemberId,
+    /// The hash of each frozen tensor.
+    pub frozen: BTreeMap<String, String>,
+    /// The frozen tensors that the host has a copy of.
+    pub held: Vec<String>,
+}
+
+/// The rounds of one attempt. None of this is stored: workers say it all again after a restart.
+#[derive(Default)]
+pub(crate) struct Coordinator {
+    /// The members that the first round waits for.
+    awaited: BTreeSet<MemberId>,
+    /// In the order in which they became ready.
+    workers: Vec<Worker>,
+    phase: Phase,
+}
+
+struct Worker {
+    id: MemberId,
+    slot: u32,
+    /// Emptied once it has been sent the job's own.
+    frozen: Frozen,
+    finished: bool,
+}
+
+#[derive(Default)]
+enum Phase {
+    #[default]
+    Idle,
+    Sharing(Base),
+    Training(OpenRound),
+    Averaging(OpenRound),
+}
+
+struct OpenRound {
+    started: Timestamp,
+    pending: BTreeSet<MemberId>,
+    results: BTreeMap<MemberId, Work>,
+    left_out: Vec<(MemberId, String)>,
+}
+
+/// How a round ended.
+pub(crate) enum Verdict {
+    Committed(Round),
+    NothingUsable,
+}
+
+impl Coordinator {
+    pub fn awaiting(members: impl IntoIterator<Item = MemberId>) -> Self {
+        Self { awaited: members.into_iter().collect(), ..Self::default() }
+    }
+
+    pub fn is_averaging(&self) -> bool {
+        matches!(self.phase, Phase::Averaging(_))
+    }
+
+    pub fn join(&mut self, id: MemberId, slot: u32, frozen: Frozen) {
+        self.awaited.remove(&id);
+        if self.workers.iter().all(|worker| worker.id != id) {
+            self.workers.push(Worker { id, slot, frozen, finished: false });
+        }
+    }
+
+    /// A result that it has delivered already still counts.
+    pub fn leave(&mut self, id: MemberId) {
+        self.awaited.remove(&id);
+        self.workers.retain(|worker| worker.id != id);
+        match &mut self.phase {
+            Phase::Sharing(base) if base.founder == id => self.phase = Phase::Idle,
+            Phase::Training(round) => drop(round.pending.remove(&id)),
+            _ => {}
+        }
+    }
+
+    /// The job's base, if `id` was asked for it.
+    pub fn shared(&mut self, id: MemberId) -> Option<Base> {
+        let Phase::Sharing(base) = &self.phase else { return None };
+        let base = (base.founder == id).then(|| base.clone())?;
+        self.phase = Phase::Idle;
+        Some(base)
+    }
+
+    pub fn deliver(&mut self, id: MemberId, result: Result<Work, String>) {
+        if let Phase::Training(round) = &mut self.phase
+            && round.pending.remove(&id)
+        {
+            match result {
+                Ok(work) => drop(round.results.insert(id, work)),
+                Err(why) => round.left_out.push((id, why)),
+            }
+        }
+    }
+
+    /// Ends the round that was being averaged. Also gives all the results that it left out.
+    pub fn averaged(
+        &mut self,
+        job: &Job,
+        now: Timestamp,
+        left_out: Vec<(MemberId, String)>,
+    ) -> Option<(Verdict, Vec<(MemberId, String)>)> {
+        let Phase::Averaging(round) = &mut self.phase else { return None };
+        let left_out = round.left_out.drain(..).chain(left_out).collect_vec();
+        let work: BTreeMap<_, _> = std::mem::take(&mut round.results)
+            .into_iter()
+            .filter(|(id, _)| left_out.iter().all(|(out, _)| out != id))
+            .map(|(id, work)| (job.members[id.index].slot(), work))
+            .collect();
+        let verdict = if work.is_empty() {
+            Verdict::NothingUsable
+        } else {
+            let number = job.training.committed + 1;
+            Verdict::Committed(Round { number, started: round.started, ended: now, work })
+        };
+        self.phase = Phase::Idle;
+        Some((verdict, left_out))
+    }
+
+    /// What to do next, or why the job cannot go on.
+    pub fn advance(
+        &mut self,
+        job: &mut Job,
+        sgd: LocalSgd,
+        now: Timestamp,
+    ) -> Result<Vec<Action>, String> {
+        let round = job.training.committed + 1;
+        match std::mem::take(&mut self.phase) {
+            Phase::Training(open) if open.pending.is_empty() => {
+                // With no answer at all its workers are gone, and the round is simply run again.
+                if !open.results.is_empty() || !open.left_out.is_empty() {
+                    let results = open.results.iter().map(|(&id, work)| (id, work.samples));
+                    let results = results.sorted_by_key(|(id, _)| job.members[id.index].slot());
+                    let action = Action::Average { job: job.id, round, results: results.collect() };
+                    self.phase = Phase::Averaging(open);
+                    return Ok(vec![action]);
+                }
+            }
+            Phase::Idle => {}
+            busy => {
+                self.phase = busy;
+                return Ok(Vec::new());
+            }
+        }
+        if !self.awaited.is_empty() || self.workers.is_empty() {
+            return Ok(Vec::new());
+        }
+        let Some(base) = &job.training.base else { return Ok(vec![self.ask_for_base(sgd)]) };
+
+        if job.has_all_rounds() {
+            let first = self.workers.iter().min_by_key(|worker| worker.slot).map(|w| w.id);
+            job.training.leader = job.training.leader.or(first);
+            return (self.workers.iter_mut().filter(|worker| !worker.finished))
+                .map(|worker| {
+                    worker.finished = true;
+                    let leader = job.training.leader == Some(worker.id);
+                    Ok(Action::Order(
+                        worker.id,
+                        Order::Finish { leader, patch: worker.patch(base)? },
+                    ))
+                })
+                .collect();
+        }
+
+        self.phase = Phase::Training(OpenRound {
+            started: now,
+            pending: self.workers.iter().map(|worker| worker.id).collect(),
+            results: BTreeMap::new(),
+            left_out: Vec::new(),
+        });
+        let slots = job.spec.slot_count();
+        (self.workers.iter_mut())
+            .map(|worker| {
+                let seed = seed(round, worker.slot, slots);
+                Ok(Action::Order(
+                    worker.id,
+                    Order::Train { round, seed, patch: worker.patch(base)? },
+                ))
+            })
+            .collect()
+    }
+
+    fn ask_for_base(&mut self, sgd: LocalSgd) -> Action {
+        let founder = &self.workers[0];
+        let all = sgd.save_frozen.unwrap_or(founder.frozen.bytes <= SMALL_FROZEN_BYTES);
+        let frozen = founder.frozen.hashes.clone();
+        let held = (frozen.iter())
+            .filter(|(name, hash)| all || self.workers.iter().any(|w| w.differs(name, hash)))
+            .map(|(name, _)| name.clone())
+            .collect_vec();
+        let action = Action::Order(founder.id, Order::Share { frozen: held.clone() });
+        self.phase = Phase::Sharing(Base { founder: founder.id, frozen, held });
+        action
+    }
+}
+
+impl Worker {
+    fn differs(&self, name: &str, hash: &str) -> bool {
+        self.frozen.hashes.get(name).is_some_and(|own| own != hash)
+    }
+
+    /// The frozen tensors that it must still be sent.
+    fn patch(&mut self, base: &Base) -> Result<Vec<String>, String> {
+        let differing = base.frozen.iter().filter(|(name, hash)| self.differs(name, hash));
+        let names = differing.map(|(name, _)| name.clone()).collect_vec();
+        if let Some(name) = names.iter().find(|name| !base.held.contains(name)) {
+            return Err(format!(
+                "the frozen tensor {name} of worker {} is not the one that the job started with; \
+                 build frozen weights the same way every time, or set save_frozen = true",
+                self.slot
+            ));
+        }
+        self.frozen.hashes.clear();
+        Ok(names)
+    }
+}
+
+/// Distinct for each round and slot, below 2^31, and far from its neighbours, so that a script
+/// which adds a step number to it does not replay another worker's stream.
+fn seed(round: u32, slot: u32, slots: u32) -> u32 {
+    const ODD: u32 = 0x9E37_79B1;
+    round.wrapping_mul(slots).wrapping_add(slot).wrapping_mul(ODD) & (u32::MAX >> 1)
+}

@@ -1,0 +1,337 @@
+//! An attempt's life: its members are prepared, launched together, and stopped together.
+
+use itertools::Itertools;
+
+use super::{Entry, Scheduler, Timer};
+use crate::{
+    Action, Allocation, Ending, Exit, Job, JobId, Level, Member, MemberId, Metrics, Plan, Process,
+    Seat, Signal, Site, Stage, State, brief,
+};
+
+impl Scheduler {
+    /// Cancels a job, or only passes on a signal that does not mean "end".
+    pub fn signal(&mut self, id: JobId, signal: Signal, reason: &str) {
+        let ending = Ending::cancellation(self.now, reason.to_owned());
+        let Some(Entry { job, .. }) = self.edit(id) else { return };
+        // Members that are stopping already get the signal too, so that KILL cuts a grace short.
+        let direct = job.latest_members().filter(|member| match member.stage {
+            Stage::Running => !signal.cancels(),
+            stage => stage == Stage::Stopping,
+        });
+        let actions = direct.map(|member| Action::Signal(member.id, signal)).collect_vec();
+        let attempt = job.open_attempt_mut().filter(|_| signal.cancels());
+        let was_running = attempt.map(|attempt| attempt.cancelled = Some(signal)).is_some();
+        self.effects.actions.extend(actions);
+        if was_running {
+            self.end_attempt(id, ending);
+        } else if signal.cancels() {
+            self.end_job(id, ending);
+        }
+    }
+
+    /// Asks again for all that a restored job had under way.
+    pub(super) fn reissue(&mut self, id: JobId) {
+        let Some(Entry { job, .. }) = self.jobs.get_mut(&id) else { return };
+        let signal = stop_signal(job);
+        for member in &mut job.members {
+            self.effects.actions.extend(match member.stage {
+                Stage::Preparing => Some(Action::Prepare(member.id)),
+                Stage::Prepared | Stage::Planning => {
+                    member.stage = Stage::Prepared;
+                    None
+                }
+                Stage::Running => Some(Action::Start(member.id)),
+                Stage::Stopping => Some(Action::Stop(member.id, signal)),
+                Stage::Released => None,
+            });
+        }
+        self.set_run_limit(id);
+        self.advance(id);
+    }
+
+    pub(super) fn prepared(&mut self, id: MemberId, site: Site) {
+        if let Some(member) = self.edit_member(id, Stage::Preparing) {
+            member.site = Some(site);
+            member.stage = Stage::Prepared;
+            self.advance(id.job);
+        }
+    }
+
+    pub(super) fn faulted(&mut self, id: MemberId, reason: String, exit_code: Option<i32>) {
+        if let Some(member) = self.member(id).filter(|member| member.stage < Stage::Stopping) {
+            let reason = format!("on {}, {reason}", member.placement.machine);
+            self.member_failed(id, Ending { exit_code, ..Ending::failure(self.now, reason) }, true);
+        }
+    }
+
+    pub(super) fn planned(&mut self, members: &[MemberId], plan: Result<Plan, String>) {
+        let is_planning =
+            |&&id: &&MemberId| self.member(id).is_some_and(|m| m.stage == Stage::Planning);
+        let Some(id) = members.iter().find(is_planning).map(|member| member.job) else { return };
+        let plan = match plan {
+            Ok(plan) => plan,
+            Err(reason) => return self.end_attempt(id, Ending::failure(self.now, reason)),
+        };
+        let now = self.now;
+        for &id in members {
+            let Some(member) = self.edit_member(id, Stage::Planning) else { continue };
+            let own = plan.processes.iter().filter(|process| process.slot == member.slot());
+            member.processes = own.map(|plan| Process { plan: plan.clone(), exit: None }).collect();
+            member.stage = Stage::Running;
+            member.launched = Some(now);
+            self.act(Action::Start(id));
+        }
+        if let Some(attempt) = self.edit(id).and_then(|entry| entry.job.open_attempt_mut()) {
+            attempt.launched.get_or_insert(now);
+        }
+        self.set_run_limit(id);
+    }
+
+    pub(super) fn exited(&mut self, id: MemberId, index: usize, exit: Exit) {
+        let is_news = |member: &Member| {
+            member.is_present() && member.processes.get(index).is_some_and(|p| p.exit.is_none())
+        };
+        if !self.member(id).is_some_and(is_news) {
+            return;
+        }
+        let Some(Entry { job, .. }) = self.edit(id.job) else { return };
+        job.members[id.index].processes[index].exit = Some(exit.clone());
+        let member = &job.members[id.index];
+        let is_sgd = job.spec.local_sgd.is_some();
+        if is_sgd && member.stage != Stage::Running {
+            return;
+        }
+        if !exit.is_success() {
+            let rank = member.processes[index].plan.rank;
+            let noun = if is_sgd { "worker" } else { "rank" };
+            let reason = format!("{noun} {rank} on {} {exit}", member.placement.machine);
+            let ending = Ending { exit_code: exit.code, ..Ending::failure(exit.at, reason) };
+            self.member_failed(id, ending, exit.code.is_some_and(|code| code <= 128));
+        } else if is_sgd {
+            if member.exited_cleanly() {
+                self.worker_done(id);
+            }
+        } else if job.latest_members().all(Member::exited_cleanly) {
+            let processes = job.latest_members().flat_map(|member| &member.processes);
+            let last = processes.filter_map(|process| Some(process.exit.as_ref()?.at)).max();
+            self.end_attempt(id.job, Ending::success(last.unwrap_or(exit.at)));
+        }
+    }
+
+    /// The leader's report counts; the others' fill its gaps.
+    pub(super) fn reported(&mut self, id: MemberId, rank: u32, metrics: Metrics) {
+        if self.member(id).is_some_and(Member::is_present)
+            && let Some(Entry { job, .. }) = self.edit(id.job)
+        {
+            let leads = job.training.leader.map_or(rank == 0, |leader| leader == id);
+            for (name, value) in metrics {
+                if leads || !job.metrics.contains_key(&name) {
+                    job.metrics.insert(name, value);
+                }
+            }
+        }
+    }
+
+    pub(super) fn released(&mut self, id: MemberId, outcome: Result<(), String>) {
+        let Some(member) = self.edit_member(id, Stage::Stopping) else { return };
+        member.stage = Stage::Released;
+        let (placement, lost) = (member.placement.clone(), member.lost);
+        let spec = self.jobs[&id.job].job.spec.clone();
+        if let Some(role) = spec.role_of(placement.slot) {
+            self.ledger.release(&role.needs, &placement);
+        }
+        match outcome {
+            Ok(()) => self.act(Action::Discard(id)),
+            Err(problem) if lost => self.note(id.job, Level::Warning, problem),
+            Err(problem) => self.spoil(id.job, problem),
+        }
+        self.advance(id.job);
+    }
+
+    pub(super) fn gathered(&mut self, id: JobId, outcome: Result<(), String>) {
+        if self.jobs.get_mut(&id).is_some_and(|entry| std::mem::take(&mut entry.gathering)) {
+            if let Err(problem) = outcome {
+                self.spoil(id, problem);
+            }
+            self.close_attempt(id);
+        }
+    }
+
+    /// Gives up a member whose machine is silent. Its claim stands until it is killed on contact.
+    pub(super) fn lose(&mut self, id: MemberId, reason: &str) {
+        let now = self.now;
+        let Some(Entry { job, .. }) = self.edit(id.job) else { return };
+        let has_outputs = !job.spec.outputs.is_empty();
+        let member = &mut job.members[id.index];
+        if std::mem::replace(&mut member.lost, true) {
+            return;
+        }
+        let reason = format!("{member} {reason}");
+        if member.stage < Stage::Stopping {
+            self.member_failed(id, Ending::failure(now, reason), false);
+        } else {
+            if has_outputs {
+                self.spoil(id.job, format!("its outputs were not brought home: {reason}"));
+            }
+            self.advance(id.job);
+        }
+    }
+
+    /// `own_fault` tells a program's error from a kill or a lost machine.
+    fn member_failed(&mut self, id: MemberId, ending: Ending, own_fault: bool) {
+        if self.job(id.job).is_some_and(|job| job.spec.local_sgd.is_some()) {
+            self.worker_failed(id, ending, own_fault);
+        } else {
+            self.end_attempt(id.job, ending);
+        }
+    }
+
+    /// Turns a success into a failure, because its results did not get home.
+    fn spoil(&mut self, id: JobId, problem: String) {
+        let attempt = self.edit(id).and_then(|entry| entry.job.open_attempt_mut());
+        match attempt.and_then(|attempt| attempt.ending.as_mut()) {
+            Some(ending) if ending.state == State::Succeeded => {
+                *ending = Ending::failure(ending.at, problem);
+            }
+            _ => self.note(id, Level::Warning, problem),
+        }
+    }
+
+    fn set_run_limit(&mut self, id: JobId) {
+        if let Some(deadline) = self.job(id).and_then(run_deadline) {
+            self.timers.insert((deadline, Timer::RunLimit(id)));
+        }
+    }
+
+    pub(super) fn enforce_run_limit(&mut self, id: JobId) {
+        if let Some(job) = self.job(id)
+            && let Some(deadline) = run_deadline(job).filter(|deadline| *deadline <= self.now)
+        {
+            let limit = brief(job.spec.max_run.unwrap_or_default());
+            let reason = format!("timed out: it ran for its max_run of {limit}");
+            self.end_attempt(id, Ending::failure(deadline, reason));
+        }
+    }
+
+    /// Of several causes the earliest stands, in whatever order they come to light. That names the
+    /// first rank to fail, and spares a job that finished in time while the host was away.
+    pub(super) fn end_attempt(&mut self, id: JobId, ending: Ending) {
+        if let Some(attempt) = self.edit(id).and_then(|entry| entry.job.open_attempt_mut()) {
+            if attempt.ending.as_ref().is_none_or(|known| ending.at < known.at) {
+                attempt.ending = Some(ending);
+            }
+            self.advance(id);
+        }
+    }
+
+    pub(super) fn stop_member(&mut self, id: MemberId) {
+        let Some(Entry { job, coordinator, .. }) = self.edit(id.job) else { return };
+        let signal = stop_signal(job);
+        coordinator.leave(id);
+        let member = &mut job.members[id.index];
+        if member.stage < Stage::Stopping {
+            member.stage = Stage::Stopping;
+            self.act(Action::Stop(id, signal));
+        }
+    }
+
+    /// Takes an attempt as far as it can go.
+    pub(super) fn advance(&mut self, id: JobId) {
+        match self.job(id) {
+            Some(job) if job.is_going() => {
+                self.launch_prepared(id);
+                self.advance_rounds(id);
+            }
+            Some(job) if job.state() == State::Running => self.wind_down(id),
+            _ => {}
+        }
+    }
+
+    /// A gang starts together; local-SGD workers start as each is ready.
+    fn launch_prepared(&mut self, id: JobId) {
+        let Some(job) = self.job(id) else { return };
+        let prepared = |member: &&Member| member.stage == Stage::Prepared;
+        if job.spec.local_sgd.is_none() && !job.active_members().all(|member| prepared(&member)) {
+            return;
+        }
+        let sharers = job.active_members().counts_by(|member| &member.placement.machine);
+        let seat = |member: &Member| Seat {
+            member: member.id,
+            placement: member.placement.clone(),
+            site: member.site.clone().unwrap_or_default(),
+            machine_cpus: self.ledger.get(&member.placement.machine).map_or(0, |m| m.capacity.cpus),
+            sharers: sharers[&member.placement.machine] as u32,
+        };
+        let seats = job.active_members().filter(prepared).map(seat).collect_vec();
+        if seats.is_empty() {
+            return;
+        }
+        let allocation =
+            Allocation { job: id, spec: job.spec.clone(), attempt: job.attempts.len(), seats };
+        for seat in &allocation.seats {
+            if let Some(member) = self.edit_member(seat.member, Stage::Prepared) {
+                member.stage = Stage::Planning;
+            }
+        }
+        self.act(Action::Plan(allocation));
+    }
+
+    fn wind_down(&mut self, id: JobId) {
+        let job = &self.jobs[&id].job;
+        let cancelled = job.open_attempt().is_some_and(|attempt| attempt.cancelled.is_some());
+        let present = job.latest_members().filter(|member| member.is_present());
+        // A cancellation does not wait for a silent machine, since nothing will replace its member.
+        let silent = present.filter(|member| cancelled && self.is_down(&member.placement.machine));
+        let silent = silent.map(|member| member.id).collect_vec();
+        for member in job.active_members().map(|member| member.id).collect_vec() {
+            self.stop_member(member);
+        }
+        for id in silent {
+            if let Some(member) = self.edit_member(id, Stage::Stopping) {
+                member.lost = true;
+                let note = format!("{member} is out of reach, and will be killed on contact");
+                self.note(id.job, Level::Warning, note);
+            }
+        }
+
+        let Some(Entry { job, coordinator, gathering, .. }) = self.jobs.get_mut(&id) else {
+            return;
+        };
+        if *gathering || coordinator.is_averaging() || job.latest_members().any(Member::is_present)
+        {
+            return;
+        }
+        if job.spec.outputs.is_empty() && job.training.committed == 0 {
+            self.close_attempt(id);
+        } else {
+            *gathering = true;
+            self.act(Action::Gather(id));
+        }
+    }
+
+    fn close_attempt(&mut self, id: JobId) {
+        let now = self.now;
+        let Some(Entry { job, .. }) = self.edit(id) else { return };
+        let Some(attempt) = job.open_attempt_mut() else { return };
+        let Some(ending) = attempt.ending.clone() else { return };
+        attempt.closed = Some(now);
+        let may_retry = ending.state == State::Failed && attempt.cancelled.is_none();
+        if !may_retry || job.retries_used >= job.spec.retries {
+            return self.end_job(id, Ending { at: now, ..ending });
+        }
+        job.retries_used += 1;
+        job.queued = now;
+        let reason = ending.reason.unwrap_or_default();
+        let note = format!("retry {} of {}, since {reason}", job.retries_used, job.spec.retries);
+        self.note(id, Level::Warning, note);
+        self.begin_wait(id);
+    }
+}
+
+fn stop_signal(job: &Job) -> Signal {
+    job.open_attempt().and_then(|attempt| attempt.cancelled).unwrap_or(Signal::Term)
+}
+
+fn run_deadline(job: &Job) -> Option<crate::Timestamp> {
+    Some(job.open_attempt()?.launched? + job.spec.max_run?)
+}

@@ -1,0 +1,142 @@
+//! What happens to machines, and what that means for their members.
+
+use std::collections::BTreeMap;
+
+use itertools::Itertools;
+
+use super::{Scheduler, Timer};
+use crate::{Capacity, JobSpec, Level, Link, MachineRules, MachineView, Member, brief};
+
+impl Scheduler {
+    /// Adds a machine, or changes its rules.
+    pub fn enrol(&mut self, name: &str, rules: MachineRules) {
+        self.ledger.enrol(name, rules);
+        self.review_queue();
+    }
+
+    /// Places nothing more on a machine. Its present members carry on.
+    pub fn retire(&mut self, name: &str) {
+        self.ledger.retire(name);
+        self.review_queue();
+    }
+
+    pub fn machines(&self) -> impl Iterator<Item = &MachineView> {
+        self.ledger.machines()
+    }
+
+    /// The machines that a job is allowed on, reachable or not.
+    pub fn candidates<'a>(&'a self, spec: &'a JobSpec) -> impl Iterator<Item = &'a MachineView> {
+        self.ledger.candidates(spec)
+    }
+
+    pub(super) fn machine_up(&mut self, name: &str, capacity: Capacity) {
+        let Some(machine) = self.ledger.get_mut(name) else { return };
+        machine.capacity = capacity;
+        if std::mem::replace(&mut machine.link, Link::Up) != Link::Untried {
+            self.tell_jobs_on(name, Level::Info, &format!("{name} is in reach again"));
+        }
+        self.review_queue();
+    }
+
+    pub(super) fn machine_down(&mut self, name: &str, why: String) {
+        let (now, Some(rules)) = (self.now, self.ledger.rules(name)) else { return };
+        let Some(machine) = self.ledger.get_mut(name) else { return };
+        if let Link::Down { why: known, .. } = &mut machine.link {
+            *known = why;
+            return;
+        }
+        let note = format!("{name} is out of reach, and its processes are left running: {why}");
+        machine.link = Link::Down { since: now, why };
+        self.timers.insert((now + rules.lost_after, Timer::Silence(name.to_owned())));
+        self.tell_jobs_on(name, Level::Warning, &note);
+        let jobs = self.members_on(name).map(|member| member.id.job).dedup().collect_vec();
+        jobs.into_iter().for_each(|id| self.advance(id));
+        self.review_queue();
+    }
+
+    /// A machine with members stays down, so that their silence goes on being timed.
+    pub(super) fn machine_retried(&mut self, name: &str) {
+        if self.members_on(name).next().is_none()
+            && let Some(machine) = self.ledger.get_mut(name)
+            && machine.link != Link::Up
+        {
+            machine.link = Link::Untried;
+        }
+    }
+
+    pub(super) fn machine_changed(&mut self, name: &str) {
+        if let Some(machine) = self.ledger.get_mut(name) {
+            machine.link = Link::Untried;
+        }
+        self.review_queue();
+    }
+
+    pub(super) fn devices_in_use(&mut self, name: &str, mut users: BTreeMap<u32, String>) {
+        let Some(machine) = self.ledger.get(name) else { return };
+        // A process on a device that we have handed out is taken to be ours.
+        users.retain(|device, _| !machine.claimed_devices.contains_key(device));
+        if machine.foreign != users
+            && let Some(machine) = self.ledger.get_mut(name)
+        {
+            machine.foreign = users;
+            self.review_queue();
+        }
+    }
+
+    pub(super) fn enforce_silence_limit(&mut self, name: &str) {
+        if let Some(Link::Down { since, why }) = self.ledger.get(name).map(|machine| &machine.link)
+            && let Some(rules) = self.ledger.rules(name)
+            && *since + rules.lost_after <= self.now
+        {
+            let reason = format!("was lost after {} out of reach: {why}", brief(rules.lost_after));
+            for member in self.members_on(name).map(|member| member.id).collect_vec() {
+                self.lose(member, &reason);
+            }
+        }
+    }
+
+    pub fn is_down(&self, name: &str) -> bool {
+        self.ledger.get(name).is_some_and(|machine| matches!(machine.link, Link::Down { .. }))
+    }
+
+    fn members_on<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a Member> {
+        let members = self.jobs().flat_map(|job| &job.members);
+        members.filter(move |member| member.is_present() && member.placement.machine == name)
+    }
+
+    fn tell_jobs_on(&mut self, name: &str, level: Level, text: &str) {
+        for id in self.members_on(name).map(|member| member.id.job).dedup().collect_vec() {
+            self.note(id, level, text.to_owned());
+        }
+    }
+
+    /// Each machine that the job may use, with what it has or why it is away.
+    pub(super) fn describe_candidates(&self, spec: &JobSpec) -> String {
+        const LISTED: usize = 8;
+        let mut lines = self.ledger.candidates(spec).map(
+            |MachineView { name, link, capacity, .. }| match link {
+                Link::Untried => format!("{name} has not answered yet"),
+                Link::Up => format!("{name} has {capacity}"),
+                Link::Down { why, .. } => format!("{name} is out of reach ({why})"),
+            },
+        );
+        let listed = lines.by_ref().take(LISTED).join("; ");
+        match lines.count() {
+            0 if listed.is_empty() => "there is no machine that it may use".into(),
+            0 => listed,
+            more => format!("{listed}; and {more} more"),
+        }
+    }
+
+    /// The GPUs that the job could use but for somebody else's process.
+    pub(super) fn foreign_devices(&self, spec: &JobSpec) -> Vec<String> {
+        let machines = self.ledger.candidates(spec).filter(|_| spec.wants_gpus());
+        machines
+            .flat_map(|MachineView { name, foreign, .. }| {
+                foreign
+                    .iter()
+                    .map(move |(gpu, user)| format!("GPU {gpu} of {name} is in use by {user}"))
+            })
+            .collect()
+    }
+}

@@ -1,0 +1,165 @@
+//! The job state machine. Its parts follow a job's life: `queue`, `placing`, `attempts`, and for
+//! local SGD `training`; `machines` takes in what happens to the fleet.
+
+mod attempts;
+mod machines;
+mod placing;
+mod queue;
+mod training;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+pub use queue::{Dependency, Submission};
+
+use crate::{
+    Action, Effects, Event, Happening, Input, Job, JobId, Level, Member, MemberId, Stage,
+    Timestamp, ledger::Ledger, rounds::Coordinator,
+};
+
+/// Holds the jobs that are not settled, and the machines.
+#[derive(Default)]
+pub struct Scheduler {
+    now: Timestamp,
+    last_id: u64,
+    jobs: BTreeMap<JobId, Entry>,
+    ledger: Ledger,
+    /// For each job, those that wait for it to succeed.
+    dependents: BTreeMap<JobId, BTreeSet<JobId>>,
+    sweeps: BTreeMap<JobId, queue::SweepGate>,
+    timers: BTreeSet<(Timestamp, Timer)>,
+    /// Jobs whose record is not yet stored, and jobs whose state the policy has not been told.
+    unsaved: BTreeSet<JobId>,
+    untold: BTreeSet<JobId>,
+    policy_wake: Option<Timestamp>,
+    effects: Effects,
+}
+
+/// A job's record, and what can be worked out again after a restart.
+struct Entry {
+    job: Job,
+    /// The jobs that it still waits for.
+    awaiting: BTreeSet<JobId>,
+    missing_secrets: Vec<String>,
+    /// Whether it is queued with nothing but placement in its way.
+    offered: bool,
+    /// Whether the policy knows of it.
+    told: bool,
+    explanation: Option<String>,
+    coordinator: Coordinator,
+    gathering: bool,
+}
+
+/// A reason to look again. Whoever handles it checks that it still holds.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Timer {
+    WaitLimit(JobId),
+    RunLimit(JobId),
+    Silence(String),
+}
+
+impl Scheduler {
+    /// A scheduler whose next job is numbered after `last_id`.
+    pub fn new(now: Timestamp, last_id: u64) -> Self {
+        Self { now, last_id, ..Self::default() }
+    }
+
+    /// Moves the clock, and acts on every limit that has passed.
+    pub fn tick(&mut self, now: Timestamp) {
+        self.now = self.now.max(now);
+        while self.timers.first().is_some_and(|(due, _)| *due <= self.now) {
+            match self.timers.pop_first() {
+                Some((_, Timer::WaitLimit(id))) => self.enforce_wait_limit(id),
+                Some((_, Timer::RunLimit(id))) => self.enforce_run_limit(id),
+                Some((_, Timer::Silence(machine))) => self.enforce_silence_limit(&machine),
+                None => {}
+            }
+        }
+    }
+
+    /// When [`tick`](Self::tick) is next due.
+    pub fn next_wake(&self) -> Option<Timestamp> {
+        self.timers.first().map(|(due, _)| *due).into_iter().chain(self.policy_wake).min()
+    }
+
+    pub fn handle(&mut self, input: Input) {
+        match input {
+            Input::MachineUp(name, capacity) => self.machine_up(&name, capacity),
+            Input::MachineDown(name, why) => self.machine_down(&name, why),
+            Input::MachineRetried(name) => self.machine_retried(&name),
+            Input::MachineChanged(name) => self.machine_changed(&name),
+            Input::DevicesInUse(name, users) => self.devices_in_use(&name, users),
+            Input::SecretsMissing(id, names) => self.secrets_missing(id, names),
+            Input::Prepared(member, site) => self.prepared(member, site),
+            Input::Faulted { member, reason, exit_code } => self.faulted(member, reason, exit_code),
+            Input::Planned(members, plan) => self.planned(&members, plan),
+            Input::Exited { member, process, exit } => self.exited(member, process, exit),
+            Input::Reported { member, rank, metrics } => self.reported(member, rank, metrics),
+            Input::Released(member, outcome) => self.released(member, outcome),
+            Input::Gathered(id, outcome) => self.gathered(id, outcome),
+            Input::WorkerReady(member, frozen) => self.worker_ready(member, frozen),
+            Input::Shared(member, outcome) => self.shared(member, outcome),
+            Input::Trained { member, round, result } => self.trained(member, round, result),
+            Input::Averaged { job, round, left_out } => self.averaged(job, round, left_out),
+        }
+    }
+
+    /// Takes what has come of the calls so far, and forgets the jobs that are settled.
+    pub fn take_effects(&mut self) -> Effects {
+        for id in std::mem::take(&mut self.unsaved) {
+            let Some(entry) = self.jobs.get(&id) else { continue };
+            self.effects.jobs.push(entry.job.clone());
+            if entry.job.is_settled() {
+                self.forget(id);
+            }
+        }
+        std::mem::take(&mut self.effects)
+    }
+
+    pub fn job(&self, id: JobId) -> Option<&Job> {
+        self.jobs.get(&id).map(|entry| &entry.job)
+    }
+
+    pub fn jobs(&self) -> impl Iterator<Item = &Job> {
+        self.jobs.values().map(|entry| &entry.job)
+    }
+
+    pub fn member(&self, id: MemberId) -> Option<&Member> {
+        self.job(id.job)?.members.get(id.index)
+    }
+
+    /// Takes back a stored job that is not settled, and asks again for whatever was under way.
+    /// Its machines must be enrolled, and jobs must come in the order of their ids.
+    pub fn restore(&mut self, job: Job) {
+        let id = job.id;
+        for member in job.members.iter().filter(|member| member.stage != Stage::Released) {
+            if let Some(role) = job.spec.role_of(member.slot()) {
+                self.ledger.claim(&role.needs, &member.placement);
+            }
+        }
+        self.admit(job, |_| None);
+        self.reissue(id);
+    }
+
+    /// The job's entry, to change: it will be stored, and the policy told.
+    fn edit(&mut self, id: JobId) -> Option<&mut Entry> {
+        let entry = self.jobs.get_mut(&id)?;
+        self.unsaved.insert(id);
+        self.untold.insert(id);
+        Some(entry)
+    }
+
+    /// The member, to change, if it is at `stage`.
+    fn edit_member(&mut self, id: MemberId, stage: Stage) -> Option<&mut Member> {
+        self.member(id).filter(|member| member.stage == stage)?;
+        self.edit(id.job)?.job.members.get_mut(id.index)
+    }
+
+    fn act(&mut self, action: Action) {
+        self.effects.actions.push(action);
+    }
+
+    fn note(&mut self, id: JobId, level: Level, text: String) {
+        let event = Event { at: self.now, what: Happening::Note(level, text) };
+        self.effects.events.push((id, event));
+    }
+}

@@ -1,0 +1,179 @@
+//! Local-SGD jobs: their rounds, and which deaths they survive.
+
+use itertools::Itertools;
+
+use super::{Entry, Scheduler};
+use crate::{
+    Action, Attempt, Ending, Frozen, Job, JobId, Level, Member, MemberId, Stage, Work,
+    rounds::Verdict,
+};
+
+impl Scheduler {
+    pub(super) fn worker_ready(&mut self, id: MemberId, frozen: Frozen) {
+        let Some(member) = self.edit_member(id, Stage::Running) else { return };
+        member.joined = true;
+        let slot = member.slot();
+        if let Some(entry) = self.jobs.get_mut(&id.job) {
+            entry.coordinator.join(id, slot, frozen);
+        }
+        self.advance(id.job);
+    }
+
+    pub(super) fn shared(&mut self, id: MemberId, outcome: Result<(), String>) {
+        let now = self.now;
+        let Some(Entry { job, coordinator, .. }) = self.edit(id.job) else { return };
+        let Some(base) = coordinator.shared(id) else { return };
+        if let Err(why) = outcome {
+            let reason =
+                format!("the initial weights of {} are no use: {why}", job.members[id.index]);
+            return self.end_attempt(id.job, Ending::failure(now, reason));
+        }
+        let left_there = base.frozen.len() - base.held.len();
+        job.training.base = Some(base);
+        if left_there > 0 {
+            let note = format!(
+                "{left_there} frozen tensors stay on the workers, so the saved model will lack them; \
+                 save_frozen = true brings them home"
+            );
+            self.note(id.job, Level::Info, note);
+        }
+        self.advance(id.job);
+    }
+
+    pub(super) fn trained(&mut self, id: MemberId, round: u32, result: Result<Work, String>) {
+        if let Some(Entry { job, coordinator, .. }) = self.jobs.get_mut(&id.job)
+            && round == job.training.committed + 1
+        {
+            coordinator.deliver(id, result);
+            self.advance(id.job);
+        }
+    }
+
+    pub(super) fn averaged(
+        &mut self,
+        id: JobId,
+        number: u32,
+        left_out: Result<Vec<(MemberId, String)>, String>,
+    ) {
+        let now = self.now;
+        let Some(Entry { job, coordinator, .. }) = self.edit(id) else { return };
+        if number != job.training.committed + 1 {
+            return;
+        }
+        let averaged = coordinator.averaged(job, now, left_out.clone().unwrap_or_default());
+        let Some((verdict, excluded)) = averaged else { return };
+        let excluded = excluded.iter().map(|(id, why)| format!("{}: {why}", job.members[id.index]));
+        let excluded = excluded.collect_vec();
+        let round = match (left_out, verdict) {
+            (Ok(_), Verdict::Committed(round)) => round,
+            (Ok(_), Verdict::NothingUsable) => {
+                let reason =
+                    format!("round {number} has no usable result: {}", excluded.join("; "));
+                return self.end_attempt(id, Ending::failure(now, reason));
+            }
+            (Err(why), _) => {
+                let reason = format!("round {number} could not be stored: {why}");
+                return self.end_attempt(id, Ending::failure(now, reason));
+            }
+        };
+
+        job.training.committed = number;
+        job.metrics.extend(round.metrics());
+        let contributors = job.active_members().map(Member::slot);
+        let contributors = contributors.filter(|slot| round.work.contains_key(slot)).collect_vec();
+        if let Some(attempt) = job.open_attempt_mut() {
+            attempt.strikes.retain(|slot, _| !contributors.contains(slot));
+        }
+        // A replacement that is still starting has nothing left to join.
+        let too_late = job.active_members().filter(|member| job.has_all_rounds() && !member.joined);
+        for member in too_late.map(|member| member.id).collect_vec() {
+            self.stop_member(member);
+        }
+        for result in excluded {
+            self.note(id, Level::Warning, format!("round {number} left out {result}"));
+        }
+        self.effects.rounds.push((id, round));
+        self.act(Action::DropModel { job: id, round: number - 1 });
+        self.advance(id);
+    }
+
+    /// A worker that ends of its own accord is not replaced.
+    pub(super) fn worker_done(&mut self, id: MemberId) {
+        self.strike(id, Attempt::STRIKES);
+        self.stop_member(id);
+        self.advance(id.job);
+    }
+
+    /// A worker is replaced, unless its error shows that the program itself is at fault.
+    pub(super) fn worker_failed(&mut self, id: MemberId, ending: Ending, own_fault: bool) {
+        let replaced = self.strike(id, 1);
+        self.stop_member(id);
+        let job = &self.jobs[&id.job].job;
+        let never_worked = !job.members[id.index].joined && job.training.committed == 0;
+        let was_last = !job.active_members().any(|member| member.joined);
+        let is_fatal = own_fault && (never_worked || was_last || job.has_all_rounds());
+        if is_fatal || (!has_future(job) && !has_finisher(job)) {
+            return self.end_attempt(id.job, ending);
+        }
+        let next = if replaced && !job.has_all_rounds() { "" } else { "not " };
+        let note = format!("{}; it will {next}be replaced", ending.reason.unwrap_or_default());
+        self.note(id.job, Level::Warning, note);
+        self.advance(id.job);
+    }
+
+    /// Counts against a member's slot, and says whether the slot will still be refilled.
+    fn strike(&mut self, id: MemberId, count: u32) -> bool {
+        let Some(Entry { job, .. }) = self.edit(id.job) else { return false };
+        let slot = job.members[id.index].slot();
+        job.open_attempt_mut().is_some_and(|attempt| {
+            *attempt.strikes.entry(slot).or_default() += count;
+            attempt.replaces(slot)
+        })
+    }
+
+    pub(super) fn advance_rounds(&mut self, id: JobId) {
+        let now = self.now;
+        let Some(Entry { job, coordinator, .. }) = self.jobs.get_mut(&id) else { return };
+        let Some(sgd) = job.spec.local_sgd else { return };
+        let had_leader = job.training.leader.is_some();
+        match coordinator.advance(job, sgd, now) {
+            Ok(actions) => self.effects.actions.extend(actions),
+            Err(reason) => return self.end_attempt(id, Ending::failure(now, reason)),
+        }
+        if job.training.leader.is_some() != had_leader {
+            self.unsaved.insert(id);
+        }
+        if has_future(job) || coordinator.is_averaging() {
+            return;
+        }
+        let ending = match job.training.committed {
+            0 => {
+                let reason = "its program ended without finishing a round; \
+                              a job with `rounds` must loop over schedhost.rounds(model)";
+                Ending::failure(now, reason.into())
+            }
+            done if !has_finisher(job) => {
+                let reason = format!("no worker was left after round {done}; resume the job");
+                Ending::failure(now, reason)
+            }
+            done if done < sgd.rounds => {
+                let reason = format!("its workers stopped after round {done} of {}", sgd.rounds);
+                Ending { reason: Some(reason), ..Ending::success(now) }
+            }
+            _ => Ending::success(now),
+        };
+        self.end_attempt(id, ending);
+    }
+}
+
+/// Whether the job has a worker, or is due one.
+fn has_future(job: &Job) -> bool {
+    let refills = |attempt: &Attempt| (0..job.spec.slot_count()).any(|slot| attempt.replaces(slot));
+    job.active_members().next().is_some()
+        || (!job.has_all_rounds() && job.open_attempt().is_some_and(refills))
+}
+
+/// Whether some worker ran its program to the end.
+fn has_finisher(job: &Job) -> bool {
+    job.latest_members().any(|member| member.joined && member.exited_cleanly())
+}

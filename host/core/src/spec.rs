@@ -1,0 +1,178 @@
+//! A job as it was submitted.
+
+use std::{collections::BTreeMap, fmt, path::PathBuf, time::Duration};
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+/// One CPU or one device, in the thousandths that claims are counted in.
+pub const WHOLE: u32 = 1000;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct JobSpec {
+    pub name: String,
+    pub tags: Vec<String>,
+    /// The project's folder on the host.
+    pub project: PathBuf,
+    /// The id of the project's files as they were at submission.
+    pub snapshot: String,
+    pub roles: Vec<Role>,
+    /// Applied in order, innermost first.
+    pub launchers: Vec<PluginRef>,
+    pub env: BTreeMap<String, String>,
+    /// Names only: values live in the scheduler's memory.
+    pub secrets: Vec<String>,
+    /// Opaque to the host, and given to every plugin.
+    pub params: Map<String, Value>,
+    /// The values that this job of a sweep was made from.
+    pub matrix: Map<String, Value>,
+    pub priority: i32,
+    pub retries: u32,
+    pub max_wait: Option<Duration>,
+    pub max_run: Option<Duration>,
+    /// The time between a stop signal and `KILL`.
+    pub grace: Duration,
+    /// The machines that it may use; any if empty.
+    pub on: Vec<String>,
+    /// Whether it sees every GPU of its machine, instead of those that it claims.
+    pub sees_all_gpus: bool,
+    pub environment: Environment,
+    pub setup: Option<Setup>,
+    /// Data sets, by the path at which the job finds them.
+    pub data: BTreeMap<PathBuf, DataSource>,
+    pub outputs: Vec<PathBuf>,
+    pub ports: Vec<Port>,
+    pub local_sgd: Option<LocalSgd>,
+}
+
+impl JobSpec {
+    /// Its name without the `[values]` that tell the jobs of a sweep apart.
+    pub fn entry_name(&self) -> &str {
+        self.name.split_once('[').map_or(&self.name, |(name, _)| name)
+    }
+
+    /// Each slot's role. Slots are numbered across roles, in order.
+    pub fn slots(&self) -> impl Iterator<Item = &Role> {
+        self.roles.iter().flat_map(|role| std::iter::repeat_n(role, role.slots as usize))
+    }
+
+    pub fn slot_count(&self) -> u32 {
+        self.roles.iter().map(|role| role.slots).sum()
+    }
+
+    pub fn role_of(&self, slot: u32) -> Option<&Role> {
+        self.slots().nth(slot as usize)
+    }
+
+    pub fn wants_gpus(&self) -> bool {
+        self.roles.iter().any(|role| role.needs.gpus > 0)
+    }
+}
+
+/// Slots that run the same command and need the same things.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Role {
+    pub name: String,
+    pub command: Vec<String>,
+    pub slots: u32,
+    pub needs: Needs,
+}
+
+/// What one member needs.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Needs {
+    /// In thousandths.
+    pub cpus: u32,
+    pub memory_mib: u64,
+    pub gpus: u32,
+    /// Thousandths of each of those GPUs.
+    pub gpu_share: u32,
+    pub gpu_model: Option<String>,
+    pub vram_mib: u64,
+    /// Whether to share a GPU, or do without, in a fleet that has too few.
+    pub gpus_optional: bool,
+}
+
+impl fmt::Display for Needs {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} CPU", f64::from(self.cpus) / f64::from(WHOLE))?;
+        if self.memory_mib > 0 {
+            write!(f, ", {} MiB of memory", self.memory_mib)?;
+        }
+        if self.gpus > 0 {
+            write!(f, ", {} GPU", f64::from(self.gpus) * f64::from(self.gpu_share) / 1e3)?;
+            if let Some(model) = &self.gpu_model {
+                write!(f, " of model {model}")?;
+            }
+            if self.vram_mib > 0 {
+                write!(f, " with at least {} MiB", self.vram_mib)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A plugin and its settings.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PluginRef {
+    /// As the user wrote it.
+    pub name: String,
+    /// The id of the stored copy of a plugin file; none for a built-in.
+    pub blob: Option<String>,
+    pub settings: Map<String, Value>,
+}
+
+impl PluginRef {
+    pub fn builtin(name: &str) -> Self {
+        Self { name: name.to_owned(), blob: None, settings: Map::new() }
+    }
+}
+
+/// Where a job's packages come from.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Environment {
+    /// The machine's `activate` command, or else the first package list that the project has.
+    #[default]
+    Detect,
+    /// This package list.
+    File(PathBuf),
+    /// A shell command that activates an environment which exists already.
+    Activate(String),
+    /// Whatever the machine has.
+    None,
+}
+
+/// A shell command that runs once a machine, and again when it or its inputs change.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Setup {
+    pub command: String,
+    /// Project paths that it depends on, beyond those that it names.
+    pub inputs: Vec<PathBuf>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DataSource {
+    /// A file or folder on the host, to upload.
+    Path(PathBuf),
+    /// A shell command that puts the data at its path in the project.
+    Fetch(String),
+    /// A path that is on the machine already.
+    OnMachine(String),
+}
+
+/// A port of the job's first member, made reachable on the host's loopback.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Port {
+    pub local: u16,
+    pub remote: u16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LocalSgd {
+    pub rounds: u32,
+    pub local_steps: u64,
+    /// Whether the saved model holds the frozen tensors; by default, if they are small.
+    pub save_frozen: Option<bool>,
+}

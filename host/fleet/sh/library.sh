@@ -1,0 +1,147 @@
+# shellcheck shell=sh
+# Loaded into each of the host's shells on a machine. POSIX sh, with Linux's /proc where it exists.
+exec 3>&1
+cd || cd / || exit
+
+# request BOUNDARY SCRIPT: the script's output, then its status and complaints between boundaries.
+request() {
+    complaint=$({ set -e; eval "$2"; } 2>&1 >&3 3>&- </dev/null)
+    printf '%s%s %s%s' "$1" "$?" "$complaint" "$1"
+}
+
+# receive BOUNDARY SCRIPT: the same for a script that reads a payload, which the host sends after
+# the first boundary. On failure the shell ends, or it would run the rest of the payload.
+receive() {
+    printf '%s' "$1"
+    complaint=$({ set -e; eval "$2"; } 2>&1 >&3 3>&-)
+    status=$?
+    printf '%s%s %s%s' "$1" "$status" "$complaint" "$1"
+    [ "$status" = 0 ] || exit
+}
+
+fail() {
+    printf '%s\n' "$1" >&2
+    exit 1
+}
+
+if stat -c %s / >/dev/null 2>&1; then
+    sizes() { stat -L -c %s "$@"; }
+else
+    sizes() { stat -L -f %z "$@"; }
+fi
+
+# save FILE SIZE: replaces FILE with the payload, whole or not at all.
+save() {
+    if ! { head -c "$2" >"$1.$$" && [ "$(sizes "$1.$$")" = "$2" ]; }; then
+        rm -f "$1.$$"
+        exit 1
+    fi
+    mv -f "$1.$$" "$1"
+}
+
+# write FILE TEXT
+write() {
+    printf '%s' "$2" >"$1.$$" || { rm -f "$1.$$"; fail "cannot write $1 (is the disk full?)"; }
+    mv -f "$1.$$" "$1"
+}
+
+remove() {
+    rm -rf -- "$@" 2>/dev/null || { chmod -R u+rwX -- "$@" 2>/dev/null || :; rm -rf -- "$@"; }
+}
+
+# With `&` a job would ignore INT and QUIT for good, so that is the last resort.
+if setsid -f true 2>/dev/null; then
+    detach() { setsid -f "$@"; }
+elif command -v setsid >/dev/null; then
+    detach() { setsid setsid "$@"; } # The second leads a process group, and so has to fork.
+else
+    detach() { (set -m; nohup "$@" &) }
+fi
+
+boot=-
+[ ! -r /proc/sys/kernel/random/boot_id ] || read -r boot </proc/sys/kernel/random/boot_id
+
+# is_alive PID START BOOT: whether that very process runs, and not another with its number.
+is_alive() {
+    [ "$2" != - ] || { kill -0 "$1" 2>/dev/null; return; }
+    [ "$3" = "$boot" ] && { read -r stat <"/proc/$1/stat"; } 2>/dev/null || return
+    # shellcheck disable=SC2086
+    set -- "$2" ${stat##*) }
+    [ "$2" != Z ] && [ "${21}" = "$1" ]
+}
+
+# poll FOLDER...: the uptime; "MARK ALIVE CODE UPTIME" for each process; then three sizes for each.
+# The order matters: a process that is seen dead has written all that it ever will.
+poll() {
+    now=-
+    [ ! -r /proc/uptime ] || read -r now _ </proc/uptime
+    echo "$now"
+    for folder do
+        shift
+        mark='' alive=0 code='' ended=''
+        if [ -s "$folder/pid" ]; then
+            read -r pid start born mark <"$folder/pid" || :
+            if is_alive "$pid" "$start" "$born"; then alive=1; fi
+            [ ! -s "$folder/status" ] || read -r code ended <"$folder/status" || :
+            [ "$born" = "$boot" ] || ended=''
+        fi
+        echo "${mark:--} $alive ${code:--} ${ended:--}"
+        for file in "$folder/stdout" "$folder/stderr" "$folder/exchange/messages"; do
+            [ -f "$file" ] || file=/dev/null
+            set -- "$@" "$file"
+        done
+    done
+    sizes "$@"
+}
+
+# descendants MARK MEMBER: the processes that a member started, however far they have strayed.
+# supervise.sh marks them twice: in the environment, and in a resource limit that Linux ignores,
+# which survives `env -i`, setsid and double forks. Without /proc, the process group has to do.
+descendants() {
+    if [ ! -d /proc/self ]; then
+        for file in "$2"/*/pid; do
+            [ ! -s "$file" ] || { read -r pid _ <"$file"; pgrep -g "$pid" | grep -vx "$pid" || :; }
+        done
+        return
+    fi
+    seen=' '
+    for file in $(SCHEDHOST_MARK='' grep -ls -e "^Max resident set  *$(($1 * 1024)) " \
+        -e "SCHEDHOST_MARK=$1" /proc/[0-9]*/limits /proc/[0-9]*/environ || :); do
+        pid=${file#/proc/} pid=${pid%/*}
+        case $seen in *" $pid "*) continue ;; esac
+        seen="$seen$pid "
+        { read -r stat <"/proc/$pid/stat" && kill -0 "$pid"; } 2>/dev/null || continue
+        # A zombie holds nothing, unless some of its threads still run.
+        # shellcheck disable=SC2086
+        set -- "$1" ${stat##*) }
+        [ "$2" = Z ] && [ "${19}" -le 1 ] || echo "$pid"
+    done
+}
+
+# sweep MARK MEMBER SIGNAL: signals them all, and prints how many there were. Signal 0 only counts.
+sweep() {
+    signal=$3
+    # shellcheck disable=SC2046
+    set -- $(descendants "$1" "$2")
+    if [ $# != 0 ] && [ "$signal" != 0 ]; then
+        kill -s "$signal" "$@" 2>/dev/null || :
+        kill -s CONT "$@" 2>/dev/null || :
+    fi
+    echo $#
+}
+
+# notify MARK MEMBER SIGNAL: signals those that handle the signal, which spares a wrapping shell
+# and helpers that would die of it; or all, if none does.
+notify() {
+    all=$(descendants "$1" "$2") handlers='' number=1
+    while [ "$number" -lt 32 ] && [ "$(kill -l "$number" 2>/dev/null)" != "$3" ]; do
+        number=$((number + 1))
+    done
+    for pid in $all; do
+        caught=$(sed -n 's/^SigCgt:.*\(........\)$/\1/p' "/proc/$pid/status" 2>/dev/null) || :
+        [ $((0x${caught:-0} >> (number - 1) & 1)) = 0 ] || handlers="$handlers $pid"
+    done
+    [ "$3" != CONT ] || handlers=''
+    # shellcheck disable=SC2086
+    [ -z "$all" ] || kill -s "$3" ${handlers:-$all} 2>/dev/null || :
+}

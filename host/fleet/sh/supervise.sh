@@ -1,0 +1,49 @@
+# shellcheck shell=sh
+# supervise.sh FOLDER MEMBER MARK BELL: runs FOLDER/run at most once, and records how it ended.
+# The host waits for stdout to close, which happens once the folder is claimed.
+folder=$1 member=$2 mark=$3 bell=$4
+cd "$folder" || exit
+
+start=- boot=-
+if [ -r /proc/$$/stat ]; then
+    read -r stat </proc/$$/stat
+    # shellcheck disable=SC2086
+    set -- ${stat##*) }
+    start=${20}
+    [ ! -r /proc/sys/kernel/random/boot_id ] || read -r boot </proc/sys/kernel/random/boot_id
+fi
+
+# The claim: of all who try, one creates this file.
+set -C
+{ echo "$$ $start $boot $mark" >pid; } 2>/dev/null || exit 0
+set +C
+# Takes its disk block now, so that a job which fills the disk still gets its exit code.
+echo '-                       ' >status
+exec </dev/null >/dev/null 2>&1
+
+ring() { [ ! -p "$bell" ] || echo 1<>"$bell"; }
+
+run() {
+    trap : HUP INT QUIT TERM USR1 USR2
+    (
+        [ -d "$member" ] && [ ! -e "$member/stopped" ] || exit 143
+        # shellcheck disable=SC3045
+        ulimit -S -m "$mark"
+        export SCHEDHOST_MARK="$mark"
+        exec sh "$folder/run" >&3 2>&4 3>&- 4>&-
+    )
+    code=$? ended=-
+    [ ! -r /proc/uptime ] || read -r ended _ </proc/uptime
+    echo "$code $ended" 1<>status
+    ring
+}
+
+# Logs pass through pipes, because `echo >/dev/stderr` would truncate a file.
+record() {
+    trap '' HUP INT QUIT TERM USR1 USR2
+    cat >>"$1" || cat >/dev/null
+}
+
+trap : HUP INT QUIT TERM USR1 USR2
+{ run 4>&1 >/dev/null | record stderr 3>&-; } 3>&1 | record stdout
+ring

@@ -1,0 +1,69 @@
+use std::{io, path::Path};
+
+/// A step that failed for a reason other than the connection.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    message: String,
+    /// That of a set-up command.
+    pub exit_code: Option<i32>,
+}
+
+impl Error {
+    pub(crate) fn new(message: impl ToString) -> Self {
+        Self { message: message.to_string(), exit_code: None }
+    }
+
+    /// A failure with a file on the host.
+    pub(crate) fn at(path: &Path) -> impl Fn(io::Error) -> Self {
+        move |error| Self::new(format!("{} on the host: {error}", path.display()))
+    }
+
+    pub(crate) fn with_code(self, code: i32) -> Self {
+        Self { exit_code: Some(code), ..self }
+    }
+
+    /// Says which step it was.
+    pub(crate) fn during(self, step: &str) -> Self {
+        Self { message: format!("{step} failed: {}", self.message), ..self }
+    }
+}
+
+impl From<schedhost_snapshot::Error> for Error {
+    fn from(error: schedhost_snapshot::Error) -> Self {
+        Self::new(error)
+    }
+}
+
+/// Why one try at a step came to nothing.
+#[derive(Debug)]
+pub(crate) enum Setback {
+    /// Worth repeating on the next connection.
+    Link(String),
+    Failed(Error),
+}
+
+impl Setback {
+    pub fn link(why: impl ToString) -> Self {
+        Self::Link(why.to_string())
+    }
+}
+
+impl From<Error> for Setback {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+/// Runs file work off the async threads.
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    tokio::task::spawn_blocking(work).await.map_err(Error::new)?
+}
+
+/// A machine's text, made fit for one line of a terminal.
+pub(crate) fn tame(bytes: &[u8]) -> String {
+    let text = String::from_utf8_lossy(bytes);
+    text.trim().chars().take(500).map(|c| if c.is_control() { ' ' } else { c }).collect()
+}

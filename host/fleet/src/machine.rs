@@ -1,0 +1,284 @@
+//! One machine: keeping it connected, and running commands on whichever connection is current.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    io::SeekFrom,
+    path::Path,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU32, Ordering},
+    },
+    time::{Duration, Instant},
+};
+
+use schedhost_core::Capacity;
+use schedhost_ssh::Question;
+use tokio::{
+    fs::File,
+    io::AsyncSeekExt,
+    sync::{Mutex, Notify, OwnedMutexGuard, watch},
+    time::{sleep, timeout},
+};
+
+use crate::{
+    Error, Login, MachineSpec,
+    error::Setback,
+    monitor::Monitor,
+    probe::{self, Facts},
+    quote::sh,
+    session::{Lane, Session},
+    shell::Sink,
+    transport::Transport,
+};
+
+const FIRST_RETRY: Duration = Duration::from_millis(250);
+const SLOWEST_RETRY: Duration = Duration::from_secs(15);
+/// After a refusal, since servers ban clients that keep failing to log in.
+const REFUSED_RETRY: Duration = Duration::from_secs(300);
+const GPU_CHECK: Duration = Duration::from_secs(5);
+
+/// What a machine has to tell.
+#[derive(Debug)]
+pub enum News {
+    Up(Capacity),
+    Down { why: String, question: Option<Question> },
+    DevicesInUse(BTreeMap<u32, String>),
+}
+
+pub struct Machine {
+    name: String,
+    /// Tells this state folder's files and processes from any other's.
+    pub(crate) own: String,
+    settings: watch::Sender<(MachineSpec, Login)>,
+    current: watch::Sender<Option<(Arc<Session>, Arc<Facts>)>>,
+    retry_now: Notify,
+    tell: Box<dyn Fn(News) + Send + Sync>,
+    pub(crate) monitor: Monitor,
+    locks: Mutex<HashMap<String, Weak<Mutex<()>>>>,
+    /// Counts the members that have been stopped.
+    pub(crate) stops: AtomicU32,
+    pub(crate) port_cursor: AtomicU32,
+}
+
+impl Machine {
+    /// Nothing connects until [`maintain`](Self::maintain) runs.
+    pub fn new(
+        name: &str,
+        installation: &str,
+        spec: MachineSpec,
+        tell: impl Fn(News) + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            name: name.to_owned(),
+            own: blake3::hash(format!("{installation}/{name}").as_bytes()).to_hex()[..12]
+                .to_owned(),
+            settings: watch::Sender::new((spec, Login::default())),
+            current: watch::Sender::new(None),
+            retry_now: Notify::new(),
+            tell: Box::new(tell),
+            monitor: Monitor::default(),
+            locks: Mutex::default(),
+            stops: AtomicU32::new(0),
+            port_cursor: AtomicU32::new(fastrand::u32(..)),
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn spec(&self) -> MachineSpec {
+        self.settings.borrow().0.clone()
+    }
+
+    /// A changed spec takes effect through a new connection.
+    pub fn configure(&self, spec: MachineSpec, login: Login) {
+        self.settings.send_if_modified(|settings| {
+            std::mem::replace(settings, (spec, login)).0 != settings.0
+        });
+    }
+
+    /// Cuts short the wait before the next try to connect.
+    pub fn retry_now(&self) {
+        self.retry_now.notify_one();
+    }
+
+    /// Keeps the machine connected and watched, until dropped.
+    pub async fn maintain(&self) {
+        let mut settings = self.settings.subscribe();
+        let mut pause = FIRST_RETRY;
+        loop {
+            let (spec, login) = settings.borrow_and_update().clone();
+            let began = Instant::now();
+            let serve = async {
+                let (why, question, refused) = match Transport::open(&spec.access, &login).await {
+                    Ok(transport) => {
+                        (self.serve(Arc::new(Session::new(transport)), &spec).await, None, false)
+                    }
+                    Err(error) => {
+                        (error.to_string(), error.question().cloned(), !error.is_transient())
+                    }
+                };
+                self.disconnect();
+                (self.tell)(News::Down { why, question });
+                pause = if began.elapsed() > SLOWEST_RETRY {
+                    FIRST_RETRY
+                } else {
+                    (pause * 2).min(SLOWEST_RETRY)
+                };
+                timeout(if refused { REFUSED_RETRY } else { pause }, self.retry_now.notified())
+                    .await
+                    .ok();
+            };
+            tokio::select! {
+                () = serve => {}
+                _ = settings.changed() => self.disconnect(),
+            }
+        }
+    }
+
+    fn disconnect(&self) {
+        if let Some((session, _)) = self.current.send_replace(None) {
+            session.give_up("disconnected");
+        }
+    }
+
+    /// Uses a connection until it is lost, and says how that happened.
+    async fn serve(&self, session: Arc<Session>, spec: &MachineSpec) -> String {
+        let watch = async {
+            let facts = Arc::new(probe::probe(&session, spec, &self.own).await?);
+            self.check_devices_with(&session, &facts).await;
+            self.current.send_replace(Some((session.clone(), facts.clone())));
+            (self.tell)(News::Up(facts.capacity.clone()));
+            let chores = async {
+                let tidy = sh!("workdir={}\n", facts.workdir) + include_str!("../sh/tidy.sh");
+                session.run(Lane::Slow, &tidy).await.ok();
+                while !facts.uuids.is_empty() {
+                    sleep(GPU_CHECK).await;
+                    self.check_devices_with(&session, &facts).await;
+                }
+                std::future::pending().await
+            };
+            let bell = format!("{}/bell", facts.root);
+            tokio::select! {
+                setback = self.monitor.run(&session, &bell) => Err(setback),
+                why = session.broken() => Ok(why),
+                never = chores => never,
+            }
+        };
+        match watch.await {
+            Ok(why) | Err(Setback::Link(why)) => why,
+            Err(Setback::Failed(error)) => format!("cannot work in {}: {error}", spec.workdir),
+        }
+    }
+
+    /// Looks now at who uses the GPUs, if the machine is connected.
+    pub async fn check_devices(&self) {
+        let current = self.current.borrow().clone();
+        if let Some((session, facts)) = current {
+            self.check_devices_with(&session, &facts).await;
+        }
+    }
+
+    async fn check_devices_with(&self, session: &Session, facts: &Facts) {
+        let stops = self.stops.load(Ordering::SeqCst);
+        // A member that was stopped meanwhile would pass for somebody else's process.
+        if !facts.uuids.is_empty()
+            && let Ok(users) = probe::gpu_users(session, facts).await
+            && stops == self.stops.load(Ordering::SeqCst)
+        {
+            (self.tell)(News::DevicesInUse(users));
+        }
+    }
+
+    /// Waits for a connection.
+    pub(crate) async fn connection(&self) -> (Arc<Session>, Arc<Facts>) {
+        let mut current = self.current.subscribe();
+        loop {
+            let usable =
+                current.borrow_and_update().clone().filter(|(session, _)| !session.is_broken());
+            if let Some(connection) = usable {
+                return connection;
+            }
+            current.changed().await.ok();
+        }
+    }
+
+    pub(crate) async fn facts(&self) -> Arc<Facts> {
+        self.connection().await.1
+    }
+
+    /// Repeats `step` on each new connection until one sees it through.
+    pub(crate) async fn persist<T, F>(&self, step: impl Fn(Arc<Session>) -> F) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, Setback>>,
+    {
+        loop {
+            match step(self.connection().await.0).await {
+                Ok(value) => return Ok(value),
+                Err(Setback::Failed(error)) => return Err(error),
+                Err(Setback::Link(why)) => {
+                    tracing::debug!(machine = self.name, "will try again: {why}")
+                }
+            }
+        }
+    }
+
+    pub(crate) async fn run(&self, lane: Lane, script: &str) -> Result<String, Error> {
+        let output = self.persist(|session| async move { session.run(lane, script).await }).await?;
+        Ok(String::from_utf8_lossy(&output).into_owned())
+    }
+
+    pub(crate) async fn feed_bytes(&self, script: &str, bytes: &[u8]) -> Result<(), Error> {
+        self.persist(|session| async move { session.feed(script, bytes, bytes.len() as u64).await })
+            .await
+    }
+
+    /// Feeds a script `length` bytes of a file, from `offset`.
+    pub(crate) async fn feed_file(
+        &self,
+        script: &str,
+        path: &Path,
+        offset: u64,
+        length: u64,
+    ) -> Result<(), Error> {
+        self.persist(|session| async move {
+            let mut file = File::open(path).await.map_err(Error::at(path))?;
+            file.seek(SeekFrom::Start(offset)).await.map_err(Error::at(path))?;
+            session.feed(script, file, length).await
+        })
+        .await
+    }
+
+    /// Replaces the file `remote`, whole or not at all.
+    pub(crate) async fn upload(&self, path: &Path, remote: &str) -> Result<(), Error> {
+        let length = tokio::fs::metadata(path).await.map_err(Error::at(path))?.len();
+        self.feed_file(&sh!("save {} {}", remote, length), path, 0, length).await
+    }
+
+    /// Writes a script's output, up to `limit` bytes, to a file.
+    pub(crate) async fn download(
+        &self,
+        script: &str,
+        path: &Path,
+        limit: u64,
+    ) -> Result<(), Error> {
+        self.persist(|session| async move {
+            // A new file, in which no write from a broken try can land late.
+            tokio::fs::remove_file(path).await.ok();
+            let mut file = File::create(path).await.map_err(Error::at(path))?;
+            session.copy(Lane::Transfer, script, Sink { writer: &mut file, limit }).await
+        })
+        .await
+    }
+
+    /// Keeps this host's other members away from something on the machine.
+    pub(crate) async fn lock(&self, key: &str) -> OwnedMutexGuard<()> {
+        let mut locks = self.locks.lock().await;
+        locks.retain(|_, lock| lock.strong_count() > 0);
+        let lock = locks.get(key).and_then(Weak::upgrade).unwrap_or_default();
+        locks.insert(key.to_owned(), Arc::downgrade(&lock));
+        drop(locks);
+        lock.lock_owned().await
+    }
+}

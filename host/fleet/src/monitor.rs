@@ -1,0 +1,170 @@
+//! Watching processes. One command reports on all of a machine's; a FIFO, the bell, lets them ask
+//! for it at once. The bell is only a hint, so nothing is lost when it goes unheard.
+
+use std::{
+    sync::{Mutex, PoisonError},
+    time::{Duration, Instant},
+};
+
+use itertools::Itertools;
+use tokio::sync::{Notify, watch};
+
+use crate::{
+    Error,
+    error::Setback,
+    quote::{command_line, sh},
+    session::{Lane, Session},
+};
+
+/// The pause between polls while logs grow, and when all is quiet.
+const BUSY_PAUSE: Duration = Duration::from_millis(200);
+const QUIET_PAUSE: Duration = Duration::from_secs(1);
+/// The resolution of `/proc/uptime`.
+const UPTIME_TICK: Duration = Duration::from_millis(10);
+
+/// A process, as last seen.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Status {
+    /// The mark of the member that claimed it; none if it was never started.
+    pub(crate) mark: Option<u64>,
+    /// Whether its supervisor runs, which it does until the logs are complete.
+    pub alive: bool,
+    pub code: Option<i32>,
+    /// When it ended, as nearly as is known, and never too early.
+    pub ended: Option<Instant>,
+    pub stdout: u64,
+    pub stderr: u64,
+    pub messages: u64,
+}
+
+impl Status {
+    pub fn was_started(&self) -> bool {
+        self.mark.is_some()
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.code.is_some() || !self.alive
+    }
+}
+
+/// A subscription to one process's status.
+pub struct Watch(watch::Receiver<Option<Status>>);
+
+impl Watch {
+    /// The first status, from now on, for which `condition` holds.
+    pub async fn until(&mut self, mut condition: impl FnMut(&Status) -> bool) -> Status {
+        let found = self.0.wait_for(|status| status.as_ref().is_some_and(&mut condition)).await;
+        match found.ok().and_then(|status| *status) {
+            Some(status) => status,
+            // The machine was dropped, which happens only on the way out.
+            None => std::future::pending().await,
+        }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Monitor {
+    watched: Mutex<Vec<(String, watch::Sender<Option<Status>>)>>,
+    bell: Notify,
+}
+
+impl Monitor {
+    /// Its first status is from a poll that begins after this call.
+    pub fn watch(&self, folder: &str) -> Watch {
+        let (sender, receiver) = watch::channel(None);
+        self.watched
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .push((folder.to_owned(), sender));
+        self.bell.notify_one();
+        Watch(receiver)
+    }
+
+    /// Listens to the bell and polls, for as long as the session lasts.
+    pub async fn run(&self, session: &Session, bell: &str) -> Setback {
+        // A new FIFO, or the reader of a half-dead connection would take our rings. The reader
+        // must end with the connection, which only a read of stdin notices.
+        let script = sh!(
+            r#"bell={}; rm -f "$bell"; mkfifo "$bell"; cat 0<>"$bell" & echo; read -r _; kill $!; exit"#,
+            bell
+        );
+        let listen = async {
+            match session.new_shell().await {
+                Ok(shell) => {
+                    shell.listen(&script, Lane::Quick.patience(), || self.bell.notify_one()).await
+                }
+                Err(setback) => setback,
+            }
+        };
+        let poll = async {
+            let mut pause = BUSY_PAUSE;
+            loop {
+                pause = match self.poll(session).await {
+                    Ok(true) => BUSY_PAUSE,
+                    Ok(false) => (pause * 2).min(QUIET_PAUSE),
+                    // A folder that went in mid-poll. The next poll will not look into it.
+                    Err(Setback::Failed(_)) => BUSY_PAUSE,
+                    Err(setback) => return setback,
+                };
+                tokio::time::timeout(pause, self.bell.notified()).await.ok();
+            }
+        };
+        tokio::select! {
+            setback = listen => setback,
+            setback = poll => setback,
+        }
+    }
+
+    /// Says whether anything changed.
+    async fn poll(&self, session: &Session) -> Result<bool, Setback> {
+        let watched = {
+            let mut watched = self.watched.lock().unwrap_or_else(PoisonError::into_inner);
+            watched.retain(|(_, sender)| !sender.is_closed());
+            watched.clone().into_iter().into_group_map().into_iter().collect_vec()
+        };
+        if watched.is_empty() {
+            return Ok(false);
+        }
+        let script = format!("poll {}", command_line(watched.iter().map(|(folder, _)| folder)));
+        let output = session.run(Lane::Quick, &script).await?;
+        let statuses = parse(&String::from_utf8_lossy(&output), watched.len(), Instant::now())
+            .ok_or_else(|| Setback::from(Error::new("a poll made no sense")))?;
+        let mut changed = false;
+        for ((_, senders), status) in watched.iter().zip(statuses) {
+            for sender in senders {
+                changed |= sender.send_if_modified(|known| {
+                    // The first estimate of its end stands, or every poll would be news.
+                    let ended = known.and_then(|known| known.ended).or(status.ended);
+                    known.replace(Status { ended, ..status }) != *known
+                });
+            }
+        }
+        Ok(changed)
+    }
+}
+
+/// Reads the output of `poll` in `sh/library.sh`.
+fn parse(output: &str, count: usize, now: Instant) -> Option<Vec<Status>> {
+    let mut lines = output.lines();
+    let uptime = lines.next()?.parse::<f64>().ok();
+    let states = lines.by_ref().take(count).collect_vec();
+    let sizes = lines.map(|line| line.trim().parse().ok()).collect::<Option<Vec<u64>>>()?;
+    let status = |(state, (stdout, stderr, messages)): (&str, _)| {
+        let (mark, alive, code, ended) = state.split_whitespace().next_tuple()?;
+        let code = code.parse().ok();
+        let age = uptime.zip(ended.parse::<f64>().ok()).map(|(uptime, ended)| uptime - ended);
+        let age = age.and_then(|age| Duration::try_from_secs_f64(age).ok()).unwrap_or_default();
+        let ended = code.map(|_| now.checked_sub(age.saturating_sub(UPTIME_TICK)).unwrap_or(now));
+        Some(Status {
+            mark: mark.parse().ok(),
+            alive: alive == "1",
+            code,
+            ended,
+            stdout,
+            stderr,
+            messages,
+        })
+    };
+    let statuses = states.into_iter().zip(sizes.into_iter().tuples()).map(status);
+    statuses.collect::<Option<Vec<_>>>().filter(|statuses| statuses.len() == count)
+}

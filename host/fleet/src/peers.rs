@@ -1,0 +1,63 @@
+//! Checking that the machines of a gang can reach each other, so that a wrong address fails with
+//! the pair named instead of hanging in a rendezvous.
+
+use futures::future::try_join_all;
+
+use crate::{
+    Error, Logs, Process, Secrets, Workspace,
+    error::tame,
+    quote::{command_line, sh},
+};
+
+const SECONDS: u32 = 20;
+
+/// One member on each machine.
+pub struct Peer {
+    pub workspace: Workspace,
+    pub address: String,
+    pub port: u16,
+    pub logs: Logs,
+}
+
+/// Passes unchecked where a machine has no Python.
+pub async fn check_peers(peers: &[Peer], token: &str) -> Result<(), Error> {
+    let list =
+        command_line(peers.iter().flat_map(|peer| [peer.address.clone(), peer.port.to_string()]));
+    let list = &list;
+    let run = async |(index, Peer { workspace, logs, .. }): (usize, &Peer)| {
+        let process = workspace.process_in(format!("{}/peers", workspace.folder));
+        let script = sh!(
+            ". {}/prelude\nexec python3 {}/peers.py {} {} {}",
+            workspace.folder,
+            workspace.facts.kit,
+            SECONDS,
+            token,
+            index
+        );
+        workspace.launch(&process, &format!("{script} {list}"), &Secrets::new()).await?;
+        process.follow(logs).await?;
+        Ok::<_, Error>(process.settle(logs, Process::LAST_WORDS).await?.code == Some(0))
+    };
+    let mut runs = Vec::new();
+    for peer in peers.iter().enumerate() {
+        runs.push(run(peer));
+    }
+    if try_join_all(runs).await?.contains(&false) {
+        return Ok(());
+    }
+    for from in peers {
+        let failures = std::fs::read_to_string(&from.logs.stdout).unwrap_or_default();
+        if let Some((index, why)) = failures.lines().find_map(|line| line.split_once(' '))
+            && let Some(Peer { workspace, address, port, .. }) =
+                index.parse().ok().and_then(|i: usize| peers.get(i))
+        {
+            let (from, to) = (from.workspace.machine.name(), workspace.machine.name());
+            return Err(Error::new(format!(
+                "{from} cannot reach {to} at {address}, port {port} ({}); \
+                 set `address` in [machines.{to}], or open the firewall between them",
+                tame(why.as_bytes())
+            )));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,198 @@
+//! Making a member ready: its files, packages, data and set-up.
+//!
+//! All of that happens in a *mirror* of the project, which stays on the machine and so is updated
+//! by differences. The member then gets a copy of its own, which no later job can disturb.
+
+mod data;
+mod mirror;
+mod packages;
+mod prelude;
+mod setup;
+
+use std::{collections::BTreeMap, ops::Range, path::Path, sync::atomic::Ordering};
+
+use itertools::Itertools;
+pub use packages::Packages;
+use prelude::Prelude;
+use schedhost_core::{JobSpec, Site};
+use schedhost_snapshot::{Snapshot, Vault};
+
+use crate::{Error, Logs, Process, Secrets, Workspace, error::blocking, quote::sh, session::Lane};
+
+/// Below the range that Linux gives to outgoing connections.
+const PORTS: Range<u32> = 20000..32000;
+const PORTS_PER_MEMBER: usize = 2;
+
+pub struct Preparation<'a> {
+    pub spec: &'a JobSpec,
+    pub vault: &'a Vault,
+    /// The host's own variables for this member, which the job's outrank.
+    pub variables: BTreeMap<String, String>,
+    pub secrets: &'a Secrets,
+    /// The folder on the host for the logs of set-up commands.
+    pub logs: &'a Path,
+    /// Told of each step that may take a while.
+    pub doing: &'a (dyn Fn(String) + Sync),
+}
+
+/// One member's preparation, under way.
+struct Preparer<'a> {
+    workspace: &'a Workspace,
+    request: &'a Preparation<'a>,
+    snapshot: &'a Snapshot,
+    /// The mirror's folder, and the project's tree within it.
+    mirror: String,
+    tree: String,
+}
+
+impl Workspace {
+    pub async fn prepare(&self, request: &Preparation<'_>) -> Result<Site, Error> {
+        let (vault, spec, machine) =
+            (request.vault.clone(), request.spec.clone(), self.machine.spec());
+        let (snapshot, packages) = blocking(move || {
+            let snapshot = vault.load(&spec.snapshot)?;
+            let read = |path: &Path| Ok(vault.read(&snapshot, path)?);
+            let packages = Packages::choose(&spec.environment, machine.activate.as_deref(), &read)?;
+            Ok((snapshot, packages))
+        })
+        .await?;
+        // Jobs that share a mirror wait for the same things, so one's lock costs the others nothing.
+        let JobSpec { project, environment, setup, data, .. } = request.spec;
+        let identity = format!(
+            "{project:?} {environment:?} {:?} {data:?}",
+            setup.as_ref().map(|s| &s.command)
+        );
+        let mirror = format!("{}/mirrors/{}", self.facts.root, digest([identity]));
+        let tree = format!("{mirror}/project");
+        let lock = self.machine.lock(&mirror).await;
+        let preparer = Preparer { workspace: self, request, snapshot: &snapshot, mirror, tree };
+
+        preparer.sync().await.map_err(|error| error.during("copying the project"))?;
+        let environment = preparer.install(&packages).await?;
+        let prelude = Prelude {
+            workspace: self,
+            request,
+            packages: &packages,
+            environment: environment.as_deref(),
+        };
+        let data = preparer.link_data(&prelude).await?;
+        preparer.set_up(&prelude, &data).await?;
+        let uses = [&self.facts.kit].into_iter().chain(&environment).chain(&data);
+        preparer.copy(&prelude, uses.map(|folder| format!("{folder}\n")).join("")).await?;
+        drop(lock);
+
+        Ok(Site {
+            folder: self.project_folder(),
+            enter: vec!["sh".into(), format!("{}/enter", self.folder)],
+            address: self.facts.address.clone(),
+            interface: self.facts.interface.clone(),
+            // `plain` alone opens no port.
+            ports: if request.spec.launchers.len() > 1 {
+                self.free_ports().await?
+            } else {
+                Vec::new()
+            },
+        })
+    }
+
+    async fn free_ports(&self) -> Result<Vec<u16>, Error> {
+        let sockets =
+            self.machine.run(Lane::Quick, "cat /proc/net/tcp /proc/net/tcp6 || :").await?;
+        let local_port = |line: &str| {
+            u32::from_str_radix(line.split_whitespace().nth(1)?.rsplit(':').next()?, 16).ok()
+        };
+        let taken = sockets.lines().filter_map(local_port).collect_vec();
+        let next = || {
+            PORTS.start
+                + self.machine.port_cursor.fetch_add(1, Ordering::Relaxed) % PORTS.len() as u32
+        };
+        let free = PORTS.map(|_| next()).filter(|port| !taken.contains(port));
+        Ok(free.take(PORTS_PER_MEMBER).map(|port| port as u16).collect())
+    }
+}
+
+impl Preparer<'_> {
+    async fn run(&self, lane: Lane, script: &str) -> Result<String, Error> {
+        self.workspace.machine.run(lane, script).await
+    }
+
+    /// Gives the member its own copy of the mirror, and its scripts.
+    async fn copy(&self, prelude: &Prelude<'_>, uses: String) -> Result<(), Error> {
+        // Some file systems refuse to set times and modes, and only `make` would miss them.
+        let script = sh!(
+            r#"cd {}; tree={}; write uses {}; write prelude {}; write enter {}
+            [ ! -d project ] || exit 0
+            remove copy.$$; mkdir copy.$$
+            cp -RPp "$tree" copy.$$ 2>/dev/null || {{ remove copy.$$/project; cp -RP "$tree" copy.$$; }} ||
+                {{ remove copy.$$; exit 1; }}
+            mv copy.$$/project . 2>/dev/null || [ -d project ]; remove copy.$$"#,
+            self.workspace.folder,
+            self.tree,
+            uses,
+            prelude.script(&self.workspace.project_folder()),
+            prelude.enter_script(),
+        );
+        self.run(Lane::Slow, &script)
+            .await
+            .map(drop)
+            .map_err(|error| error.during("copying the project"))
+    }
+
+    /// Sees that `script` has succeeded once on this machine, whoever ran it; `cached` keeps count.
+    ///
+    /// Each try is a detached process in a numbered folder. Claiming it is the lock, so hosts
+    /// that share the machine, and a host that was restarted, wait for the same try. Another's
+    /// failed try is followed by one of our own.
+    async fn once(&self, cached: &str, activity: &str, script: &str) -> Result<(), Error> {
+        let workspace = self.workspace;
+        let check = sh!(
+            r#"mkdir -p {}; cd {}; touch used; [ -e done ] || {{ ls | grep '^[0-9]*$' | sort -n | tail -n 1; echo .; }}"#,
+            cached,
+            cached
+        );
+        let latest = self.run(Lane::Quick, &check).await.map_err(|error| error.during(activity))?;
+        if latest.is_empty() {
+            return Ok(());
+        }
+        (self.request.doing)(activity.to_owned());
+        let script = format!(
+            "{script}\n{}",
+            sh!("status=$?; [ $status = 0 ] || exit $status; touch {}/done", cached)
+        );
+        let first: u32 = latest.lines().next().and_then(|number| number.parse().ok()).unwrap_or(1);
+        for number in first..u32::MAX {
+            let process = workspace.process_in(format!("{cached}/{number}"));
+            workspace.launch(&process, &script, self.request.secrets).await?;
+            let is_ours = process.watch().until(|_| true).await.mark == Some(workspace.mark);
+            let logs =
+                Logs::at(&self.request.logs.join(format!("setup-{}", digest([&process.folder]))));
+            let status = match is_ours {
+                true => process.follow(&logs).await?,
+                false => process.watch().until(|status| status.has_ended()).await,
+            };
+            if status.code == Some(0) {
+                break;
+            }
+            // With no exit code it was the machine that failed, not the command.
+            if is_ours && let Some(code) = status.code {
+                process.settle(&logs, Process::LAST_WORDS).await?;
+                let words = logs
+                    .last_words(self.request.secrets)
+                    .map(|words| format!(": {words}"))
+                    .unwrap_or_default();
+                return Err(Error::new(format!("{activity} failed with code {code}{words}"))
+                    .with_code(code));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A short name for a folder that stands for these parts.
+fn digest(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> String {
+    let mut hasher = blake3::Hasher::new();
+    for part in parts {
+        hasher.update(blake3::hash(part.as_ref()).as_bytes());
+    }
+    hasher.finalize().to_hex()[..16].to_owned()
+}

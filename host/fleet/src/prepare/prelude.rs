@@ -1,0 +1,79 @@
+//! The shell text that puts a command in a job's folder and environment.
+
+use super::{Packages, Preparation, packages::FIND_CONDA};
+use crate::{
+    Workspace,
+    quote::{exports, sh},
+};
+
+pub(super) struct Prelude<'a> {
+    pub workspace: &'a Workspace,
+    pub request: &'a Preparation<'a>,
+    pub packages: &'a Packages,
+    /// The cache folder of the installed environment.
+    pub environment: Option<&'a str>,
+}
+
+impl Prelude<'_> {
+    /// It defines `extend_python_path`, to be called once no more variables will be set.
+    pub fn script(&self, folder: &str) -> String {
+        let facts = &self.workspace.facts;
+        let mut python_path = format!("{}/python", facts.kit);
+        let activation = match (self.packages, self.environment) {
+            (Packages::Activate(command), _) => {
+                // In a function, so that a sourced script does not take our arguments for its own.
+                let activate = sh!(
+                    r#"activate() {{ eval {}; }}
+                    activate >/dev/null || {{ echo 'error: the `activate` command failed' >&2; exit 1; }}
+                    "#,
+                    command
+                );
+                [FIND_CONDA, include_str!("../../sh/activate.sh"), &activate].concat()
+            }
+            (Packages::Install(recipe), Some(cached)) => {
+                if recipe.imports_project {
+                    python_path = format!("{folder}/src:{folder}:{python_path}");
+                }
+                let variable = if recipe.is_conda { "CONDA_PREFIX" } else { "VIRTUAL_ENV" };
+                sh!(
+                    r#"export {}={}/env PATH={}/env/bin:"$PATH"; unset PYTHONHOME
+                    for hook in {}/env/etc/conda/activate.d/*.sh; do [ ! -f "$hook" ] || . "$hook" >/dev/null; done
+                    "#,
+                    variable,
+                    cached,
+                    cached,
+                    cached
+                )
+            }
+            _ => String::new(),
+        };
+        [
+            sh!("cd {} || exit\n", folder),
+            activation,
+            sh!("cd {}\nexport PYTHONUNBUFFERED=1 SCHEDHOST_BELL={}/bell\n", folder, facts.root),
+            exports(&self.request.variables),
+            exports(&self.request.spec.env),
+            sh!("extend_python_path() {{ export PYTHONPATH=\"${{PYTHONPATH:+$PYTHONPATH:}}\"{}; }}\n", python_path),
+        ]
+        .concat()
+    }
+
+    /// A script that runs its arguments as part of the member: see `supervise.sh` for the marks.
+    pub fn enter_script(&self) -> String {
+        let Workspace { folder, mark, .. } = self.workspace;
+        sh!(
+            r#"ulimit -S -m {} 2>/dev/null; export SCHEDHOST_MARK={}
+            [ ! -e {}/stopped ] || exit 143
+            . {}/prelude; extend_python_path; exec "$@""#,
+            mark,
+            mark,
+            folder,
+            folder
+        )
+    }
+
+    /// Shell text that runs the user's `command` in `folder`.
+    pub fn running(&self, folder: &str, command: &str) -> String {
+        self.script(folder) + &sh!("extend_python_path\nsh -c {}", command)
+    }
+}

@@ -1,0 +1,175 @@
+//! Finding out what a machine has.
+
+use std::collections::BTreeMap;
+
+use itertools::Itertools;
+use schedhost_core::{Capacity, Device, WHOLE};
+
+use crate::{
+    Access, Error, MachineSpec,
+    error::{Setback, tame},
+    kit,
+    quote::sh,
+    session::{Lane, Session},
+};
+
+#[derive(Debug, Default)]
+pub(crate) struct Facts {
+    pub workdir: String,
+    /// This state folder's own files on this machine.
+    pub root: String,
+    /// Shared by state folders, but not by machines that share a home folder.
+    pub cache: String,
+    pub kit: String,
+    pub capacity: Capacity,
+    pub address: Option<String>,
+    pub interface: Option<String>,
+    /// The index of each usable device, by its UUID.
+    pub uuids: BTreeMap<String, u32>,
+}
+
+/// `own` names the folder that is this state folder's alone.
+pub(crate) async fn probe(
+    session: &Session,
+    spec: &MachineSpec,
+    own: &str,
+) -> Result<Facts, Setback> {
+    let script = sh!("workdir={} own={}\n", spec.workdir, own) + include_str!("../sh/probe.sh");
+    let facts =
+        parse(&String::from_utf8_lossy(&session.run(Lane::Quick, &script).await?), spec, own)?;
+    Ok(Facts { kit: kit::install(session, &facts.cache).await?, ..facts })
+}
+
+/// Whose process is on each device that has one.
+pub(crate) async fn gpu_users(
+    session: &Session,
+    facts: &Facts,
+) -> Result<BTreeMap<u32, String>, Setback> {
+    let output = session.run(Lane::Quick, include_str!("../sh/gpu-users.sh")).await?;
+    let user = |line: &[u8]| {
+        let line = tame(line);
+        let mut words = line.split_whitespace();
+        let (index, pid) = (*facts.uuids.get(words.next()?)?, words.next()?);
+        let owner = words.next().map(|user| format!(" of {user}")).unwrap_or_default();
+        Some((index, format!("process {pid}{owner}")))
+    };
+    Ok(output.split(|&byte| byte == b'\n').filter_map(user).collect())
+}
+
+fn parse(output: &str, spec: &MachineSpec, own: &str) -> Result<Facts, Error> {
+    let facts = output.lines().filter_map(|line| line.split_once(' ')).into_group_map();
+    let all = |name| facts.get(name).into_iter().flatten().copied();
+    let one = |name| all(name).next();
+    let number = |name| one(name).and_then(|text| text.trim().parse::<u64>().ok()).unwrap_or(0);
+    let workdir = one("workdir").ok_or_else(|| Error::new("it did not describe itself"))?;
+
+    let gpus = all("gpu").filter_map(parse_gpu).collect_vec();
+    let devices = match &spec.devices {
+        Some(indexes) => (indexes.iter())
+            .map(|&index| match gpus.iter().find(|(_, gpu)| gpu.index == index) {
+                Some((_, gpu)) => gpu.clone(),
+                None => Device { index, model: "unknown GPU".into(), memory_mib: 0 },
+            })
+            .collect(),
+        None => (gpus.iter())
+            .filter(|(uuid, gpu)| {
+                one("visible").is_none_or(|list| is_listed(list, uuid, gpu.index))
+            })
+            .map(|(_, gpu)| gpu.clone())
+            .collect_vec(),
+    };
+    let is_usable = |gpu: &Device| devices.iter().any(|device| device.index == gpu.index);
+    let uuids =
+        gpus.iter().filter(|(_, gpu)| is_usable(gpu)).map(|(id, gpu)| (id.to_string(), gpu.index));
+
+    let interfaces = all("address").filter_map(parse_interface).collect_vec();
+    // The address that sshd saw is the machine's own, whatever jump host or NAT lay in between.
+    let seen = one("connection")
+        .filter(|_| spec.access != Access::Local)
+        .and_then(|c| c.split(' ').nth(2));
+    let outward =
+        interfaces.iter().map(|(_, ip)| *ip).find(|ip| ip.contains('.') && !ip.starts_with("127."));
+    let address = spec.address.as_deref().or(seen).or(outward);
+    let interface = interfaces.iter().find(|(_, ip)| Some(*ip) == address).map(|(name, _)| *name);
+
+    Ok(Facts {
+        workdir: workdir.to_owned(),
+        root: format!("{workdir}/work/{own}"),
+        cache: format!("{workdir}/cache/{}", one("host").unwrap_or("host")),
+        kit: String::new(),
+        uuids: uuids.collect(),
+        address: address.map(str::to_owned),
+        interface: interface.map(str::to_owned),
+        capacity: Capacity {
+            cpus: spec.cpus.unwrap_or(number("cpus").clamp(1, 1 << 20) as u32 * WHOLE),
+            memory_mib: spec.memory_mib.unwrap_or(number("memory_kib") / 1024),
+            devices,
+        },
+    })
+}
+
+/// `0, GPU-1a2b, 24564, NVIDIA GeForce RTX 4090`; the memory may be `[N/A]`.
+fn parse_gpu(line: &str) -> Option<(&str, Device)> {
+    let (index, uuid, memory, model) = line.splitn(4, ',').map(str::trim).collect_tuple()?;
+    let (index, memory_mib) = (index.parse().ok()?, memory.parse().unwrap_or(0));
+    Some((uuid, Device { index, model: tame(model.as_bytes()), memory_mib }))
+}
+
+/// `CUDA_VISIBLE_DEVICES` lists indexes, or the beginnings of UUIDs.
+fn is_listed(list: &str, uuid: &str, index: u32) -> bool {
+    let names = |entry: &str| {
+        entry.parse() == Ok(index) || (entry.starts_with("GPU-") && uuid.starts_with(entry))
+    };
+    list.split(',').map(str::trim).any(names)
+}
+
+/// `2: eth0    inet 10.0.0.5/24 brd ...`
+fn parse_interface(line: &str) -> Option<(&str, &str)> {
+    let (_, name, _, network) = line.split_whitespace().next_tuple()?;
+    Some((name, network.split('/').next()?))
+}
+
+#[cfg(test)]
+mod tests {
+    use schedhost_ssh::Target;
+
+    use super::*;
+
+    const OUTPUT: &str = "workdir /home/me/.schedhost\nhost lab\ncpus 16\nmemory_kib 2097152\n\
+        connection 192.0.2.9 50000 198.51.100.5 22\n\
+        address 1: lo    inet 127.0.0.1/8 scope host lo\n\
+        address 2: eth0    inet 192.0.2.5/24 brd 192.0.2.255 scope global eth0\n\
+        address 3: eth1    inet 198.51.100.5/24 scope global eth1\n\
+        gpu 0, GPU-aa11, 24564, NVIDIA GeForce RTX 4090\n\
+        gpu 1, GPU-bb22, [N/A], NVIDIA GB10\n\
+        gpu NVIDIA-SMI has failed because it couldn't communicate with the NVIDIA driver.\n";
+
+    fn indexes(facts: &Facts) -> Vec<u32> {
+        facts.capacity.devices.iter().map(|device| device.index).collect()
+    }
+
+    #[test]
+    fn an_ssh_machine_is_known_by_the_address_that_its_sshd_saw() {
+        let facts = parse(OUTPUT, &MachineSpec::new(Access::Ssh(Target::default())), "x").unwrap();
+        assert_eq!((facts.capacity.cpus, facts.capacity.memory_mib), (16_000, 2048));
+        assert_eq!(indexes(&facts), [0, 1]);
+        assert_eq!(facts.capacity.devices[0].memory_mib, 24564);
+        assert_eq!(
+            facts.address.zip(facts.interface),
+            Some(("198.51.100.5".into(), "eth1".into()))
+        );
+    }
+
+    #[test]
+    fn visible_devices_limit_the_probe_but_not_the_config() {
+        let spec = MachineSpec::new(Access::Local);
+        for (visible, expected) in
+            [("1", vec![1]), ("GPU-aa", vec![0]), ("", vec![]), ("-1", vec![])]
+        {
+            let facts = parse(&format!("{OUTPUT}visible {visible}\n"), &spec, "x").unwrap();
+            assert_eq!(indexes(&facts), expected, "{visible:?}");
+        }
+        let spec = MachineSpec { devices: Some(vec![0, 5]), ..spec };
+        assert_eq!(indexes(&parse(&format!("{OUTPUT}visible 1\n"), &spec, "x").unwrap()), [0, 5]);
+    }
+}

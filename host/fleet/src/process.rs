@@ -1,0 +1,152 @@
+//! A detached process: a folder on its machine with its script, claim, logs and exit code.
+
+use std::{
+    fs::{File, OpenOptions},
+    io::{self, Read, Seek, SeekFrom, Write},
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use crate::{Error, Machine, Secrets, Status, Watch, error::tame, mask, quote::sh, session::Lane};
+
+/// The most of a file that one command reads.
+const PIECE: u64 = 4 << 20;
+
+#[derive(Clone)]
+pub struct Process {
+    pub(crate) machine: Arc<Machine>,
+    pub(crate) folder: String,
+}
+
+/// Where on the host a process's logs are copied to.
+#[derive(Clone, Debug)]
+pub struct Logs {
+    pub stdout: PathBuf,
+    pub stderr: PathBuf,
+}
+
+impl Process {
+    /// The patience for [`settle`](Self::settle) while descendants may still run.
+    pub const LAST_WORDS: Duration = Duration::from_millis(500);
+
+    pub fn watch(&self) -> Watch {
+        self.machine.monitor.watch(&self.folder)
+    }
+
+    /// Copies the logs until the process has ended.
+    pub async fn follow(&self, logs: &Logs) -> Result<Status, Error> {
+        let mut watch = self.watch();
+        let mut status = watch.until(|_| true).await;
+        loop {
+            self.copy_logs(logs, &status).await?;
+            if status.has_ended() {
+                return Ok(status);
+            }
+            status = watch.until(|next| *next != status).await;
+        }
+    }
+
+    /// Copies the rest of the logs of a process that has ended. Its last words may still be in their
+    /// pipe, which a descendant may hold open for good, so they get only `patience` to arrive.
+    pub async fn settle(&self, logs: &Logs, patience: Duration) -> Result<Status, Error> {
+        let mut watch = self.watch();
+        watch.until(|_| true).await;
+        tokio::time::timeout(patience, watch.until(|status| !status.alive)).await.ok();
+        let status = watch.until(|_| true).await;
+        self.copy_logs(logs, &status).await?;
+        Ok(status)
+    }
+
+    /// A copy's own length is the offset to read from, so no byte is lost or repeated, whether the
+    /// connection or the host was interrupted.
+    async fn copy_logs(&self, logs: &Logs, status: &Status) -> Result<(), Error> {
+        for (name, copy, size) in
+            [("stdout", &logs.stdout, status.stdout), ("stderr", &logs.stderr, status.stderr)]
+        {
+            let mut offset = copy.metadata().map_or(0, |copy| copy.len());
+            while offset < size {
+                let piece = self.read(name, offset, size).await?;
+                // Synchronous, so that a cancelled copy leaves no write in flight.
+                let file = OpenOptions::new().create(true).append(true).open(copy);
+                file.and_then(|mut file| file.write_all(&piece)).map_err(Error::at(copy))?;
+                offset += piece.len() as u64;
+            }
+        }
+        Ok(())
+    }
+
+    /// Some of the bytes of `messages` from `offset` to `end`, and at least one.
+    pub async fn read_messages(&self, offset: u64, end: u64) -> Result<Vec<u8>, Error> {
+        self.read("exchange/messages", offset, end).await
+    }
+
+    /// Puts a file in the exchange folder, whole or not at all.
+    pub async fn put(&self, path: &Path, name: &str) -> Result<(), Error> {
+        self.machine.upload(path, &self.exchanged(name)).await
+    }
+
+    pub async fn put_text(&self, text: &str, name: &str) -> Result<(), Error> {
+        self.machine
+            .run(Lane::Quick, &sh!("write {} {}", self.exchanged(name), text))
+            .await
+            .map(drop)
+    }
+
+    /// Fetches a file of at most `limit` bytes from the exchange folder.
+    pub async fn get(&self, name: &str, path: &Path, limit: u64) -> Result<(), Error> {
+        self.machine.download(&sh!("cat {}", self.exchanged(name)), path, limit).await
+    }
+
+    fn exchanged(&self, name: &str) -> String {
+        format!("{}/exchange/{name}", self.folder)
+    }
+
+    async fn read(&self, name: &str, offset: u64, end: u64) -> Result<Vec<u8>, Error> {
+        let (file, length) = (format!("{}/{name}", self.folder), (end - offset).min(PIECE));
+        let script = &sh!("tail -c +{} {} | head -c {}", offset + 1, file, length);
+        let lane = if length > 64 << 10 { Lane::Transfer } else { Lane::Quick };
+        let piece =
+            self.machine.persist(|session| async move { session.run(lane, script).await }).await?;
+        if piece.is_empty() {
+            return Err(Error::new(format!("{file} was removed or cut short")));
+        }
+        Ok(piece)
+    }
+}
+
+impl Logs {
+    /// The two files whose names begin with `stem`.
+    pub fn at(stem: &Path) -> Self {
+        Self { stdout: stem.with_extension("out"), stderr: stem.with_extension("err") }
+    }
+
+    /// The end of the error output, or of the ordinary output if there is none.
+    pub fn tail(&self) -> String {
+        const BYTES: u64 = 8 << 10;
+        let tail = |path: &PathBuf| -> io::Result<Vec<u8>> {
+            let (mut file, mut tail) = (File::open(path)?, Vec::new());
+            let start = file.metadata()?.len().saturating_sub(BYTES);
+            file.seek(SeekFrom::Start(start))?;
+            file.read_to_end(&mut tail)?;
+            let first_line = tail.iter().position(|&byte| byte == b'\n').filter(|_| start > 0);
+            Ok(tail.split_off(first_line.map_or(0, |end| end + 1)))
+        };
+        let mut tails = [&self.stderr, &self.stdout].into_iter().filter_map(|path| tail(path).ok());
+        String::from_utf8_lossy(
+            &tails.find(|tail| !tail.trim_ascii().is_empty()).unwrap_or_default(),
+        )
+        .into()
+    }
+
+    /// The line that most likely says what went wrong.
+    pub fn last_words(&self, secrets: &Secrets) -> Option<String> {
+        let tail = mask(&self.tail(), secrets);
+        let lines =
+            || tail.rsplit(['\n', '\r']).filter(|line| line.contains(char::is_alphanumeric));
+        let is_error = |line: &&str| {
+            ["Error", "ERROR", "error", "Exception"].iter().any(|word| line.contains(word))
+        };
+        lines().take(5).find(is_error).or_else(|| lines().next()).map(|line| tame(line.as_bytes()))
+    }
+}

@@ -1,0 +1,44 @@
+//! The one place where text becomes shell syntax.
+
+use std::borrow::Cow;
+
+use itertools::Itertools;
+
+/// One word that a POSIX shell reads back as exactly `text`.
+pub(crate) fn quote(text: &str) -> Cow<'_, str> {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "_-./:,+@".contains(c);
+    if !text.is_empty() && text.chars().all(is_plain) {
+        return text.into();
+    }
+    format!("'{}'", text.replace('\'', r"'\''")).into()
+}
+
+/// `argv` as one would type it.
+pub fn command_line(argv: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    argv.into_iter().map(|word| quote(word.as_ref()).into_owned()).join(" ")
+}
+
+/// A word in which only `*` and `?` are special.
+pub(crate) fn glob(pattern: &str) -> String {
+    let piece = |piece: &str| {
+        let literal = piece.trim_end_matches(['*', '?']);
+        format!("{}{}", quote(literal), &piece[literal.len()..])
+    };
+    pattern.split_inclusive(['*', '?']).map(piece).collect()
+}
+
+/// Lines that export the variables. Their names were checked when the job was accepted.
+pub(crate) fn exports<'a>(variables: impl IntoIterator<Item = (&'a String, &'a String)>) -> String {
+    variables
+        .into_iter()
+        .map(|(name, value)| format!("export {}={}\n", quote(name), quote(value)))
+        .join("")
+}
+
+/// Like `format!`, with each `{}` a quoted word.
+macro_rules! sh {
+    ($template:literal $(, $word:expr)* $(,)?) => {
+        format!($template $(, $crate::quote::quote(&$word.to_string()))*)
+    };
+}
+pub(crate) use sh;

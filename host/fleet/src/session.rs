@@ -1,0 +1,136 @@
+//! One connection to a machine, and the shells that are kept open on it.
+
+use std::time::Duration;
+
+use tokio::{
+    io::AsyncRead,
+    sync::{Mutex, Semaphore, watch},
+};
+
+use crate::{
+    error::Setback,
+    shell::{Shell, Sink},
+    transport::Transport,
+};
+
+/// The most that a command may print, unless it is a download.
+const MAX_OUTPUT: u64 = 32 << 20;
+
+/// Each kind of work has shells of its own, so that no transfer holds up a poll or a kill. With
+/// the bell's, they are one fewer than the ten sessions that sshd allows by default.
+#[derive(Clone, Copy)]
+pub(crate) enum Lane {
+    Quick,
+    Transfer,
+    /// Commands that may work for long in silence, such as copying a project.
+    Slow,
+}
+
+impl Lane {
+    const SHELLS: [usize; 3] = [2, 4, 2];
+
+    pub fn patience(self) -> Duration {
+        Duration::from_secs(match self {
+            Self::Quick => 60,
+            Self::Transfer => 120,
+            Self::Slow => 3600,
+        })
+    }
+}
+
+pub(crate) struct Session {
+    pub transport: Transport,
+    idle: Mutex<Vec<Shell>>,
+    lanes: [Semaphore; 3],
+    /// Why it is of no more use.
+    broken: watch::Sender<Option<String>>,
+}
+
+impl Session {
+    pub fn new(transport: Transport) -> Self {
+        Self {
+            transport,
+            idle: Mutex::default(),
+            lanes: Lane::SHELLS.map(Semaphore::new),
+            broken: watch::Sender::new(None),
+        }
+    }
+
+    pub async fn new_shell(&self) -> Result<Shell, Setback> {
+        Shell::start(self.transport.sh().await?, Lane::Quick.patience()).await
+    }
+
+    pub async fn run(&self, lane: Lane, script: &str) -> Result<Vec<u8>, Setback> {
+        let mut output = Vec::new();
+        self.copy(lane, script, Sink { writer: &mut output, limit: MAX_OUTPUT }).await?;
+        Ok(output)
+    }
+
+    pub async fn copy(&self, lane: Lane, script: &str, sink: Sink<'_>) -> Result<(), Setback> {
+        self.guard(lane, async {
+            let mut shell = self.take_shell().await?;
+            let verdict = shell.run(script, sink, lane.patience()).await?;
+            self.idle.lock().await.push(shell);
+            Ok(verdict?)
+        })
+        .await
+    }
+
+    pub async fn feed(
+        &self,
+        script: &str,
+        payload: impl AsyncRead + Unpin,
+        length: u64,
+    ) -> Result<(), Setback> {
+        self.guard(Lane::Transfer, async {
+            let mut shell = self.take_shell().await?;
+            shell.feed(script, payload, length, Lane::Transfer.patience()).await?;
+            self.idle.lock().await.push(shell);
+            Ok(())
+        })
+        .await
+    }
+
+    pub fn is_broken(&self) -> bool {
+        self.broken.borrow().is_some()
+    }
+
+    /// Waits until it is of no more use, and says why.
+    pub async fn broken(&self) -> String {
+        let mut broken = self.broken.subscribe();
+        broken.wait_for(Option::is_some).await.ok().and_then(|why| why.clone()).unwrap_or_default()
+    }
+
+    pub fn give_up(&self, why: &str) {
+        self.broken.send_modify(|known| *known = known.take().or_else(|| Some(why.to_owned())));
+    }
+
+    async fn take_shell(&self) -> Result<Shell, Setback> {
+        let idle = self.idle.lock().await.pop();
+        match idle {
+            Some(shell) => Ok(shell),
+            None => self.new_shell().await,
+        }
+    }
+
+    /// Runs `work` in its lane. One lost shell ends the session and all other work on it.
+    async fn guard(
+        &self,
+        lane: Lane,
+        work: impl Future<Output = Result<(), Setback>>,
+    ) -> Result<(), Setback> {
+        let in_lane = async {
+            let _place = self.lanes[lane as usize].acquire().await;
+            work.await
+        };
+        let outcome = tokio::select! {
+            biased;
+            why = self.broken() => Err(Setback::Link(why)),
+            outcome = in_lane => outcome,
+        };
+        if let Err(Setback::Link(why)) = &outcome {
+            self.give_up(why);
+        }
+        outcome
+    }
+}

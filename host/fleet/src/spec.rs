@@ -1,0 +1,64 @@
+use std::time::Duration;
+
+use schedhost_ssh::{Answers, Target};
+use serde::{Deserialize, Serialize};
+
+/// A machine as the user described it. What is left out is probed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MachineSpec {
+    pub access: Access,
+    pub workdir: String,
+    /// In thousandths.
+    pub cpus: Option<u32>,
+    pub memory_mib: Option<u64>,
+    pub devices: Option<Vec<u32>>,
+    /// Where peers reach it.
+    pub address: Option<String>,
+    pub activate: Option<String>,
+    /// How many folders of ended members stay on it.
+    pub keep: u32,
+    pub lost_after: Duration,
+}
+
+impl MachineSpec {
+    pub fn new(access: Access) -> Self {
+        Self {
+            access,
+            workdir: "~/.schedhost".into(),
+            cpus: None,
+            memory_mib: None,
+            devices: None,
+            address: None,
+            activate: None,
+            keep: 20,
+            lost_after: Duration::from_secs(600),
+        }
+    }
+
+    /// Whether processes started under `other` can be found under this.
+    pub fn is_same_place(&self, other: &Self) -> bool {
+        self.destination() == other.destination() && self.workdir == other.workdir
+    }
+
+    /// As given to `ssh`; none for this machine.
+    pub fn destination(&self) -> Option<&str> {
+        match &self.access {
+            Access::Local => None,
+            Access::Ssh(target) => Some(&target.destination),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Access {
+    Local,
+    Ssh(Target),
+}
+
+/// What it takes to log in, beyond files and the agent. It is never stored.
+#[derive(Clone, Default)]
+pub struct Login {
+    pub password: Option<String>,
+    pub answers: Answers,
+}

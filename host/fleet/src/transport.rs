@@ -1,0 +1,60 @@
+//! The two ways to a machine. Each gives byte streams to `sh`, and nothing above tells them apart.
+
+use std::{net::Ipv4Addr, process::Stdio};
+
+use schedhost_ssh::Connection;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+    process::Command,
+};
+
+use crate::{Access, Login, error::Setback};
+
+pub(crate) trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
+
+pub(crate) enum Transport {
+    Local,
+    Ssh(Box<Connection>),
+}
+
+impl Transport {
+    pub async fn open(access: &Access, login: &Login) -> Result<Self, schedhost_ssh::Error> {
+        let Access::Ssh(target) = access else { return Ok(Self::Local) };
+        let connection =
+            Connection::open(target, login.password.as_deref(), &login.answers).await?;
+        Ok(Self::Ssh(Box::new(connection)))
+    }
+
+    /// The stdin and stdout of a new `sh`, which ends when the stream is dropped.
+    pub async fn sh(&self) -> Result<Box<dyn Duplex>, Setback> {
+        match self {
+            // Every login shell, csh and fish included, understands this much.
+            Self::Ssh(ssh) => Ok(Box::new(ssh.exec("exec sh").await.map_err(Setback::link)?)),
+            Self::Local => {
+                let mut sh = Command::new("sh");
+                // A group of its own, so that Ctrl-C reaches the host and not its tools.
+                sh.process_group(0)
+                    .stdin(Stdio::piped())
+                    .stdout(Stdio::piped())
+                    .stderr(Stdio::null());
+                let child = sh.spawn().map_err(|e| Setback::link(format!("cannot run sh: {e}")))?;
+                let pipes =
+                    child.stdout.zip(child.stdin).ok_or_else(|| Setback::link("no pipes"))?;
+                Ok(Box::new(tokio::io::join(pipes.0, pipes.1)))
+            }
+        }
+    }
+
+    /// A connection to a port on the machine's loopback.
+    pub async fn tunnel(&self, port: u16) -> Result<Box<dyn Duplex>, String> {
+        match self {
+            Self::Ssh(ssh) => Ok(Box::new(ssh.tunnel(port).await.map_err(|e| e.to_string())?)),
+            Self::Local => {
+                let stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await;
+                Ok(Box::new(stream.map_err(|error| error.to_string())?))
+            }
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! One member's folder on its machine, and everything that it starts there.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
+
+use schedhost_core::{MemberId, PlannedProcess, Signal};
+use tokio::time::{Instant, sleep};
+
+use crate::{
+    Error, Machine, Process,
+    probe::Facts,
+    quote::{command_line, exports, sh},
+    session::Lane,
+};
+
+/// Values by name. They reach a process through its supervisor's environment, never a file or argv.
+pub type Secrets = BTreeMap<String, String>;
+
+/// `text` with the secrets blotted out. One of several lines is blotted line by line.
+pub fn mask(text: &str, secrets: &Secrets) -> String {
+    let lines = secrets.values().flat_map(|secret| secret.lines()).map(str::trim);
+    lines
+        .filter(|line| !line.is_empty())
+        .fold(text.to_owned(), |text, line| text.replace(line, "***"))
+}
+
+#[derive(Clone)]
+pub struct Workspace {
+    pub(crate) machine: Arc<Machine>,
+    pub(crate) facts: Arc<Facts>,
+    pub(crate) member: MemberId,
+    pub(crate) folder: String,
+    /// The number that all its descendants carry: see `descendants` in `sh/library.sh`.
+    pub(crate) mark: u64,
+}
+
+impl Workspace {
+    /// Waits for the machine, and creates nothing.
+    pub async fn open(machine: Arc<Machine>, member: MemberId) -> Self {
+        let facts = machine.facts().await;
+        let hash = blake3::hash(format!("{}/{member}", machine.own).as_bytes());
+        let random = hash.as_bytes().first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes));
+        // As a limit in KiB, it is beyond any memory and still fits a shell's arithmetic in bytes.
+        let mark = 1 << 51 | random >> 13;
+        Self { folder: format!("{}/members/{member}", facts.root), machine, facts, member, mark }
+    }
+
+    /// Its copy of the project.
+    pub fn project_folder(&self) -> String {
+        format!("{}/project", self.folder)
+    }
+
+    pub fn process(&self, index: usize) -> Process {
+        self.process_in(format!("{}/{index}", self.folder))
+    }
+
+    /// Starts a planned process, unless it has ever been started.
+    pub async fn start(
+        &self,
+        index: usize,
+        plan: &PlannedProcess,
+        secrets: &Secrets,
+    ) -> Result<(), Error> {
+        let process = self.process(index);
+        let script = [
+            sh!(
+                ". {}/prelude\nexport SCHEDHOST_EXCHANGE={}/exchange\n",
+                self.folder,
+                process.folder
+            ),
+            exports(&plan.env),
+            format!("extend_python_path\nexec {}\n", command_line(&plan.argv)),
+        ];
+        self.launch(&process, &script.concat(), secrets)
+            .await
+            .map_err(|error| error.during("starting"))
+    }
+
+    /// Passes on a signal that is not meant to end it.
+    pub async fn notify(&self, signal: Signal) -> Result<(), Error> {
+        let script = sh!("notify {} {} {}", self.mark, self.folder, signal);
+        self.machine.run(Lane::Quick, &script).await.map(drop)
+    }
+
+    /// Signals all its descendants, kills those that outlast `grace`, and returns when none is
+    /// left. Nothing can be started in it afterwards.
+    pub async fn stop(&self, signal: Signal, grace: Duration) -> Result<(), Error> {
+        // `true`, since a failed redirection of `:` would end the shell, and a full disk must not.
+        self.machine.run(Lane::Quick, &sh!("true >{}/stopped || true", self.folder)).await?;
+        let mut left = self.sweep(&signal.to_string()).await?;
+        let (signalled, mut pause) = (Instant::now(), Duration::from_millis(10));
+        while left {
+            sleep(pause).await;
+            pause = (pause * 2).min(Duration::from_millis(250));
+            left = self.sweep(if signalled.elapsed() < grace { "0" } else { "KILL" }).await?;
+        }
+        self.machine.stops.fetch_add(1, Ordering::SeqCst);
+        Ok(())
+    }
+
+    /// Moves its folder among the ended ones, of which only the newest are kept.
+    pub async fn discard(&self) -> Result<(), Error> {
+        let script = sh!(
+            r#"cd {}; [ ! -d members/{} ] || mv members/{} ended; cd ended
+            old=$(ls -t | tail -n +{}); [ -z "$old" ] || remove $old"#,
+            self.facts.root,
+            self.member,
+            self.member,
+            u64::from(self.machine.spec().keep) + 1,
+        );
+        self.machine.run(Lane::Slow, &script).await.map(drop)
+    }
+
+    pub(crate) fn process_in(&self, folder: String) -> Process {
+        Process { machine: self.machine.clone(), folder }
+    }
+
+    /// Runs `script` under a supervisor, as part of this member, unless its folder is claimed.
+    pub(crate) async fn launch(
+        &self,
+        process: &Process,
+        script: &str,
+        secrets: &Secrets,
+    ) -> Result<(), Error> {
+        let Facts { kit, root, .. } = &*self.facts;
+        let supervise = sh!(
+            "detach sh {}/supervise.sh {} {} {} {}/bell",
+            kit,
+            process.folder,
+            self.folder,
+            self.mark,
+            root
+        );
+        let prepare = sh!(
+            r#"folder={}; [ ! -s "$folder/pid" ] || exit 0
+            [ -d {} ] || fail 'its folder has been removed'
+            mkdir -p "$folder/exchange"; write "$folder/run" {}"#,
+            process.folder,
+            self.folder,
+            script,
+        );
+        let secrets = exports(secrets);
+        let script = format!(
+            r#"{prepare}
+            complaint=$({secrets}{supervise} 2>&1) || :
+            [ -s "$folder/pid" ] || fail "cannot claim $folder (is the disk full?) $complaint""#
+        );
+        self.machine.run(Lane::Quick, &script).await.map(drop)
+    }
+
+    /// Says whether there was anything to signal.
+    async fn sweep(&self, signal: &str) -> Result<bool, Error> {
+        let count = self
+            .machine
+            .run(Lane::Quick, &sh!("sweep {} {} {}", self.mark, self.folder, signal))
+            .await?;
+        Ok(count.trim() != "0")
+    }
+}

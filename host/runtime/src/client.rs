@@ -1,0 +1,180 @@
+//! A command's end of the control socket.
+
+use std::{os::unix::net, time::Duration};
+
+use anyhow::{Context, Result, anyhow, bail};
+use futures::StreamExt;
+use schedhost_core::{JobId, Signal, Submission};
+use schedhost_fleet::Secrets;
+use serde::{Serialize, de::DeserializeOwned};
+use tokio::{io::AsyncWriteExt, net::UnixStream, time::timeout};
+use tokio_util::codec::{FramedRead, LinesCodec};
+
+use crate::{
+    StateFolder,
+    protocol::{
+        Configuration, Hello, History, JobStatus, MachineStatus, Memory, Reply, Request, Selection,
+        Update, VERSION,
+    },
+};
+
+const HELLO_PATIENCE: Duration = Duration::from_secs(30);
+
+/// The holder went away, and the request can safely be put to the next one.
+#[derive(Debug)]
+pub struct Closed;
+
+impl std::fmt::Display for Closed {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("the scheduler went away")
+    }
+}
+
+impl std::error::Error for Closed {}
+
+pub struct Client {
+    state: StateFolder,
+    /// The holder's process id.
+    pub pid: u32,
+    _attendance: Wire,
+}
+
+pub struct Updates(Wire);
+
+impl Updates {
+    /// Fails with [`Closed`] when the holder goes. Cancelling it loses nothing.
+    pub async fn next(&mut self) -> Result<Update> {
+        self.0.receive().await.ok().flatten().ok_or_else(|| Closed.into())
+    }
+}
+
+impl Client {
+    /// Fails with [`Closed`] if nobody is listening.
+    pub async fn connect(state: &StateFolder) -> Result<Self> {
+        let (mut wire, hello) = greet(state).await?;
+        wire.send(&Request::Attend).await.map_err(|_| Closed)?;
+        Ok(Self { state: state.clone(), pid: hello.pid, _attendance: wire })
+    }
+
+    /// Gives a warning, if the project's policy was not taken up.
+    pub async fn configure(&self, configuration: Configuration) -> Result<Option<String>> {
+        self.ask(Request::Configure(Box::new(configuration))).await
+    }
+
+    pub async fn remember(&self, memory: Memory) -> Result<()> {
+        self.ask(Request::Remember(memory)).await
+    }
+
+    /// Once this returns, the jobs are on disk.
+    pub async fn submit(
+        &self,
+        submissions: Vec<Submission>,
+        secrets: Secrets,
+    ) -> Result<Vec<JobId>> {
+        self.ask(Request::Submit(submissions, secrets)).await
+    }
+
+    pub async fn resume(&self, ids: Vec<JobId>, memory: Memory) -> Result<()> {
+        self.ask(Request::Resume(ids, memory)).await
+    }
+
+    pub async fn signal(&self, ids: Vec<JobId>, signal: Signal, reason: &str) -> Result<()> {
+        self.ask(Request::Signal(ids, signal, reason.to_owned())).await
+    }
+
+    pub async fn jobs(&self, selection: Selection) -> Result<Vec<JobStatus>> {
+        self.ask(Request::Jobs(selection)).await
+    }
+
+    pub async fn history(&self, id: JobId) -> Result<History> {
+        self.ask(Request::History(id)).await
+    }
+
+    /// With `wake`, machines that are not connected are tried now.
+    pub async fn machines(&self, wake: bool) -> Result<Vec<MachineStatus>> {
+        self.ask(Request::Machines(wake)).await
+    }
+
+    pub async fn watch(&self, ids: Vec<JobId>) -> Result<Updates> {
+        let (wire, ()) = self.exchange(Request::Watch(ids)).await?;
+        Ok(Updates(wire))
+    }
+
+    pub async fn stop(&self) -> Result<()> {
+        self.ask(Request::Stop).await
+    }
+
+    /// Makes the holder leave, and takes what it knew.
+    pub async fn take_over(&self) -> Result<Memory> {
+        self.ask(Request::Yield).await
+    }
+
+    async fn ask<T: DeserializeOwned>(&self, request: Request) -> Result<T> {
+        Ok(self.exchange(request).await?.1)
+    }
+
+    async fn exchange<T: DeserializeOwned>(&self, request: Request) -> Result<(Wire, T)> {
+        let (mut wire, _) = greet(&self.state).await?;
+        let line = serde_json::to_string(&request)?;
+        wire.send_line(line).await.map_err(|_| Closed)?;
+        match wire.receive().await? {
+            Some(Reply::Done(value)) => Ok((wire, value)),
+            Some(Reply::Refused(why)) => Err(anyhow!(why)),
+            None if matches!(request, Request::Submit(..)) => {
+                bail!(
+                    "the scheduler died during the submission; `schedhost ps` shows whether it was queued"
+                )
+            }
+            Some(Reply::Leaving) | None => Err(Closed.into()),
+        }
+    }
+}
+
+async fn greet(state: &StateFolder) -> Result<(Wire, Hello)> {
+    let stream = state.with_socket(|path| net::UnixStream::connect(path)).map_err(|_| Closed)?;
+    stream.set_nonblocking(true)?;
+    let mut wire = Wire::new(UnixStream::from_std(stream)?);
+    let hello = timeout(HELLO_PATIENCE, wire.receive::<Hello>()).await.with_context(|| {
+        format!(
+            "the scheduler of {} does not answer; if it is suspended, `fg` resumes it",
+            state.path().display()
+        )
+    })?;
+    let hello = hello?.ok_or(Closed)?;
+    if hello.version != VERSION {
+        bail!(
+            "the running scheduler is version {}, and this is {VERSION}; end it with `kill {}`, which leaves its jobs running",
+            hello.version,
+            hello.pid
+        );
+    }
+    Ok((wire, hello))
+}
+
+/// Lines of JSON, both ways.
+pub(crate) struct Wire(FramedRead<UnixStream, LinesCodec>);
+
+impl Wire {
+    pub fn new(stream: UnixStream) -> Self {
+        Self(FramedRead::new(stream, LinesCodec::new()))
+    }
+
+    pub async fn send(&mut self, value: &(impl Serialize + Sync)) -> Result<()> {
+        self.send_line(serde_json::to_string(value)?).await
+    }
+
+    async fn send_line(&mut self, line: String) -> Result<()> {
+        Ok(self.0.get_mut().write_all((line + "\n").as_bytes()).await?)
+    }
+
+    /// None when the other end has gone, even in mid-line.
+    pub async fn receive<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
+        let Some(Ok(line)) = self.0.next().await else { return Ok(None) };
+        match serde_json::from_str(&line) {
+            Err(error) if error.is_eof() => Ok(None),
+            parsed => parsed
+                .map(Some)
+                .context("the scheduler is of another build; `schedhost stop` ends it"),
+        }
+    }
+}

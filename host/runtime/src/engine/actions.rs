@@ -1,0 +1,143 @@
+//! Starting a task for each of the core's actions.
+
+use std::{collections::BTreeMap, fs, sync::Arc};
+
+use schedhost_core::{Action, Allocation, Effects, Input, Job, Level, MemberId, State};
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{Engine, gather::gather};
+use crate::{
+    launch::plan_and_check,
+    member::{Duty, Errand},
+};
+
+/// A member has one task at a time.
+pub(super) struct MemberTask {
+    task: AbortOnDropHandle<()>,
+    errands: Option<mpsc::UnboundedSender<Errand>>,
+}
+
+impl Engine {
+    pub(super) fn act(&mut self, effects: Effects) {
+        // A settled job has left the scheduler by now, and its last actions still need its record.
+        let mut jobs: BTreeMap<_, _> =
+            effects.jobs.into_iter().map(|job| (job.id, Arc::new(job))).collect();
+        for job in jobs.values().filter(|job| job.ending.is_some()) {
+            self.secrets.forget(job.id);
+            if job.state() == State::Succeeded && job.spec.local_sgd.is_some() {
+                fs::remove_dir_all(self.services.state.job(job.id).models(job).folder).ok();
+            }
+        }
+        for action in effects.actions {
+            let id = action.job();
+            if let (None, Some(job)) = (jobs.get(&id), self.scheduler.job(id)) {
+                jobs.insert(id, Arc::new(job.clone()));
+            }
+            if jobs.get(&id).and_then(|job| self.start(action, job.clone())).is_none() {
+                tracing::debug!(job = id.0, "an action found nothing to act on");
+            }
+        }
+    }
+
+    fn start(&mut self, action: Action, job: Arc<Job>) -> Option<()> {
+        let (services, folder) = (self.services.clone(), self.services.state.job(job.id));
+        match action {
+            Action::Prepare(id) => {
+                let duty = self.duty(id, job)?;
+                self.assign(id, None, duty.prepare());
+            }
+            Action::Start(id) => {
+                let (duty, (errands, inbox)) = (self.duty(id, job)?, mpsc::unbounded_channel());
+                self.assign(id, Some(errands), duty.run(inbox));
+            }
+            Action::Stop(id, signal) => {
+                let duty = self.duty(id, job)?;
+                self.assign(id, None, duty.stop(signal));
+            }
+            Action::Signal(id, signal) => services.chore(self.duty(id, job)?.notify(signal)),
+            Action::Discard(id) => {
+                self.members.remove(&id);
+                services.chore(self.duty(id, job)?.discard());
+            }
+            Action::Order(id, order) => {
+                let errand = Errand {
+                    order,
+                    models: folder.models(&job),
+                    committed: job.training.committed,
+                };
+                self.members.get(&id)?.errands.as_ref()?.send(errand).ok()?;
+            }
+            Action::Plan(allocation) => self.plan(allocation),
+            Action::Average { round, results, .. } => self.average(&job, round, results),
+            Action::DropModel { round, .. } => folder.models(&job).remove(round),
+            Action::Gather(id) => drop(self.services.file_work.spawn_blocking(move || {
+                let warn = |text| services.note(id, Level::Warning, text);
+                let outcome = gather(&job, &folder, warn).map_err(|error| format!("{error:#}"));
+                services.input(Input::Gathered(id, outcome));
+            })),
+        }
+        Some(())
+    }
+
+    fn duty(&mut self, id: MemberId, job: Arc<Job>) -> Option<Duty> {
+        let member = job.members.get(id.index)?.clone();
+        let machine = self.roster.machine(&member.placement.machine)?;
+        Some(Duty {
+            services: self.services.clone(),
+            secrets: self.secrets.subscribe(id.job),
+            machine,
+            job,
+            member,
+        })
+    }
+
+    /// Gives a member its next task, which begins once the last one is quite gone.
+    fn assign(
+        &mut self,
+        id: MemberId,
+        errands: Option<mpsc::UnboundedSender<Errand>>,
+        work: impl Future<Output = ()> + Send + 'static,
+    ) {
+        let previous = self.members.remove(&id).map(|previous| previous.task);
+        let task = tokio::spawn(async move {
+            if let Some(previous) = previous {
+                previous.abort();
+                previous.await.ok();
+            }
+            work.await;
+        });
+        self.members.insert(id, MemberTask { task: AbortOnDropHandle::new(task), errands });
+    }
+
+    fn plan(&mut self, allocation: Allocation) {
+        let members: Vec<_> = allocation.seats.iter().map(|seat| seat.member).collect();
+        let names = allocation.seats.iter().map(|seat| &seat.placement.machine);
+        let machines =
+            names.filter_map(|name| Some((name.clone(), self.roster.machine(name)?))).collect();
+        let (services, Some(&first)) = (self.services.clone(), members.first()) else { return };
+        // As the first member's task, so that stopping the gang ends it.
+        self.assign(first, None, async move {
+            let plan = plan_and_check(&services, allocation, machines).await;
+            services.input(Input::Planned(members, plan.map_err(|error| format!("{error:#}"))));
+        });
+    }
+
+    fn average(&self, job: &Job, round: u32, results: Vec<(MemberId, u64)>) {
+        let (services, id) = (self.services.clone(), job.id);
+        let models = services.state.job(id).models(job);
+        self.services.file_work.spawn_blocking(move || {
+            let averaged = models.average(round, &results).map_err(|error| format!("{error:#}"));
+            if round == 1 && averaged.as_ref().is_ok_and(|averaged| averaged.identical) {
+                let text = "all workers returned the same weights; \
+                            give them different data, by rnd.rank or rnd.seed";
+                services.note(id, Level::Warning, text.into());
+            }
+            services.input(Input::Averaged {
+                job: id,
+                round,
+                left_out: averaged.map(|a| a.left_out),
+            });
+        });
+    }
+}

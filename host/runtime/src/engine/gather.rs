@@ -1,0 +1,35 @@
+//! Putting an attempt's results where the user will look for them.
+
+use std::fs;
+
+use anyhow::{Context, Result};
+use itertools::Itertools;
+use schedhost_core::{Job, State};
+
+use crate::JobFolder;
+
+/// Safe to repeat.
+pub(super) fn gather(job: &Job, folder: &JobFolder, warn: impl Fn(String)) -> Result<()> {
+    if job.training.committed > 0 {
+        folder.models(job).save(job.training.committed, &folder.saved_model())?;
+    }
+    let outputs = folder.outputs(job.attempts.len());
+    fs::create_dir_all(&outputs).with_context(|| format!("cannot create {}", outputs.display()))?;
+    // A file that members disagree on is the leader's; the others' versions are kept beside it.
+    let precedence = |member: &&schedhost_core::Member| {
+        (job.training.leader != Some(member.id), member.slot(), std::cmp::Reverse(member.id))
+    };
+    for member in job.latest_members().filter(|member| !member.lost).sorted_by_key(precedence) {
+        let clashes = outputs.join(format!("worker-{}", member.slot()));
+        schedhost_snapshot::merge(&folder.incoming(member.id), &outputs, &clashes)?;
+    }
+    let ending = job.open_attempt().and_then(|attempt| attempt.ending.as_ref());
+    if ending.is_some_and(|ending| ending.state == State::Succeeded) {
+        let literal =
+            job.spec.outputs.iter().filter(|path| !path.to_string_lossy().contains(['*', '?']));
+        for missing in literal.filter(|path| outputs.join(path).symlink_metadata().is_err()) {
+            warn(format!("the job did not write its output {}", missing.display()));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,259 @@
+//! The thread that owns the scheduler. Its loop is the principle "record, then act": take inputs,
+//! consult the policy, flush the records, and only then start the actions.
+
+mod actions;
+mod gather;
+mod policy;
+mod requests;
+mod roster;
+mod secrets;
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::{Arc, mpsc},
+    time::Duration,
+};
+
+use actions::MemberTask;
+use anyhow::Result;
+use policy::PolicySeat;
+use roster::Roster;
+use schedhost_core::{Effects, Event, Happening, Input, JobId, Level, MemberId, Scheduler, Span};
+use schedhost_fleet::News;
+use schedhost_snapshot::Vault;
+use schedhost_store::Store;
+use secrets::SecretKeeper;
+use tokio::sync::{mpsc::UnboundedSender, oneshot, watch};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use crate::{
+    Plugins, StateFolder, Tenure, now,
+    protocol::{Memory, Update},
+};
+
+/// How many messages share one flush, at most.
+const BATCH: usize = 1000;
+const IDLE_WAKE: Duration = Duration::from_secs(60);
+
+/// Runs between steps. What it gives back runs once its effects are durable.
+type Call = Box<dyn FnOnce(&mut Engine) -> Box<dyn FnOnce()> + Send>;
+
+enum Message {
+    Input(Input),
+    Event(JobId, Event),
+    News(String, News),
+    Call(Call),
+    Quit,
+}
+
+/// What the engine's tasks and the server share.
+pub(crate) struct Services {
+    pub state: StateFolder,
+    pub store: Store,
+    pub vault: Vault,
+    pub plugins: Plugins,
+    /// Tells this state folder from every other.
+    pub installation: String,
+    /// Whether any job has yet to end.
+    pub busy: watch::Sender<bool>,
+    /// Clean-up that is worth a short wait on the way out.
+    pub chores: TaskTracker,
+    /// Work on the state folder's files, which must be over before the next holder repeats it.
+    pub file_work: TaskTracker,
+    quitting: CancellationToken,
+    inbox: mpsc::Sender<Message>,
+}
+
+impl Services {
+    pub fn input(&self, input: Input) {
+        self.send(Message::Input(input));
+    }
+
+    pub fn note(&self, job: JobId, level: Level, text: String) {
+        self.send(Message::Event(job, Event { at: now(), what: Happening::Note(level, text) }));
+    }
+
+    pub fn span(&self, span: Span) {
+        self.send(Message::Event(
+            span.member.job,
+            Event { at: now(), what: Happening::Span(span) },
+        ));
+    }
+
+    /// Runs `call` on the engine's thread, and answers once what it did is durable. None if the
+    /// engine has gone.
+    pub async fn call<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&mut Engine) -> T + Send + 'static,
+    ) -> Option<T> {
+        let (reply, answer) = oneshot::channel();
+        self.send(Message::Call(Box::new(|engine| {
+            let value = call(engine);
+            Box::new(|| drop(reply.send(value)))
+        })));
+        answer.await.ok()
+    }
+
+    /// Starts work that is dropped if it is still not done when the engine quits.
+    fn chore(&self, work: impl Future<Output = ()> + Send + 'static) {
+        self.chores.spawn(self.quitting.clone().run_until_cancelled_owned(work));
+    }
+
+    pub fn quit(&self) {
+        self.quitting.cancel();
+        self.send(Message::Quit);
+    }
+
+    /// With the engine gone, the next one learns the same things afresh.
+    fn send(&self, message: Message) {
+        self.inbox.send(message).ok();
+    }
+}
+
+pub(crate) struct Engine {
+    services: Arc<Services>,
+    inbox: mpsc::Receiver<Message>,
+    tenure: Tenure,
+    scheduler: Scheduler,
+    policy: PolicySeat,
+    roster: Roster,
+    secrets: SecretKeeper,
+    members: HashMap<MemberId, MemberTask>,
+    /// Events from tasks, to be stored with the next step.
+    events: Vec<(JobId, Event)>,
+    watchers: Vec<(BTreeSet<JobId>, UnboundedSender<Update>)>,
+}
+
+impl Engine {
+    /// Picks up where the last holder left off. It must be called within a tokio runtime.
+    pub fn recover(
+        state: StateFolder,
+        store: Store,
+        tenure: Tenure,
+        memory: Memory,
+    ) -> Result<Self> {
+        let installation = match store.setting("installation")? {
+            Some(installation) => installation,
+            None => {
+                let installation = format!("{:032x}", fastrand::u128(..));
+                store.put_setting("installation", &installation)?;
+                installation
+            }
+        };
+        let (vault, (sender, inbox)) = (state.vault()?, mpsc::channel());
+        let services = Arc::new(Services {
+            plugins: Plugins::new(vault.clone())?,
+            busy: watch::Sender::new(true),
+            chores: TaskTracker::new(),
+            file_work: TaskTracker::new(),
+            quitting: CancellationToken::new(),
+            inbox: sender,
+            state,
+            store,
+            vault,
+            installation,
+        });
+        let jobs = services.store.unsettled_jobs()?;
+        let mut engine = Self {
+            scheduler: Scheduler::new(now(), services.store.last_job_id()?),
+            policy: PolicySeat::load(&services)?,
+            roster: Roster::load(services.clone())?,
+            secrets: SecretKeeper::default(),
+            members: HashMap::new(),
+            events: Vec::new(),
+            watchers: Vec::new(),
+            services,
+            inbox,
+            tenure,
+        };
+        engine.roster.enrol_all(&mut engine.scheduler);
+        let ids: Vec<_> = jobs.iter().map(|job| job.id).collect();
+        jobs.into_iter().for_each(|job| engine.scheduler.restore(job));
+        engine.remember(memory);
+        engine.adopt(&ids);
+        engine.collect_garbage()?;
+        Ok(engine)
+    }
+
+    pub fn services(&self) -> Arc<Services> {
+        self.services.clone()
+    }
+
+    /// Runs until told to quit, and gives what the next holder should know. An error means that
+    /// records could not be stored; nothing has been done on their strength.
+    pub fn run(mut self) -> Result<Memory> {
+        let outcome = self.serve();
+        if let Err(error) = &outcome {
+            self.halt(format!("the scheduler failed: {error:#}"));
+        }
+        outcome.map(|()| self.memory())
+    }
+
+    fn serve(&mut self) -> Result<()> {
+        loop {
+            self.step()?;
+            let due = self.scheduler.next_wake().into_iter().chain(self.policy.retry_at()).min();
+            let first = self
+                .inbox
+                .recv_timeout(due.map_or(IDLE_WAKE, |due| due.since(now()).min(IDLE_WAKE)));
+            let messages: Vec<_> =
+                first.into_iter().chain(self.inbox.try_iter().take(BATCH)).collect();
+            self.scheduler.tick(now());
+            for message in messages {
+                match message {
+                    Message::Input(input) => self.scheduler.handle(input),
+                    Message::Event(job, event) => self.events.push((job, event)),
+                    Message::News(machine, news) => {
+                        self.scheduler.handle(self.roster.hear(machine, news))
+                    }
+                    Message::Call(call) => {
+                        self.step()?;
+                        let reply = call(self);
+                        self.step()?;
+                        reply();
+                    }
+                    Message::Quit => {
+                        self.step()?;
+                        return Ok(self.services.store.flush()?);
+                    }
+                }
+            }
+        }
+    }
+
+    fn step(&mut self) -> Result<()> {
+        let complaint = self.policy.consult(&mut self.scheduler, &self.services.plugins);
+        if let Some(complaint) = complaint {
+            tracing::warn!("{complaint}");
+        }
+        let mut effects = self.scheduler.take_effects();
+        effects.events.splice(..0, self.events.drain(..));
+        let numbers = self.services.store.commit(&effects)?;
+        self.publish(&effects, numbers);
+        self.act(effects);
+        let busy = self.scheduler.jobs().any(|job| job.ending.is_none());
+        self.services.busy.send_if_modified(|known| std::mem::replace(known, busy) != busy);
+        Ok(())
+    }
+
+    /// A job's record comes last, so a watcher that sees it end has had all its events.
+    fn publish(&mut self, effects: &Effects, numbers: Vec<u64>) {
+        self.watchers.retain(|(ids, updates)| {
+            let events =
+                effects.events.iter().zip(&numbers).filter(|((id, _), _)| ids.contains(id));
+            let events =
+                events.map(|((id, event), &number)| Update::Event(*id, number, event.clone()));
+            let rounds = effects.rounds.iter().filter(|(id, _)| ids.contains(id));
+            let rounds = rounds.map(|(id, round)| Update::Round(*id, round.clone()));
+            let jobs = effects.jobs.iter().filter(|job| ids.contains(&job.id));
+            let jobs = jobs.map(|job| Update::Job(Box::new(job.clone())));
+            events.chain(rounds).chain(jobs).all(|update| updates.send(update).is_ok())
+        });
+    }
+
+    pub fn halt(&mut self, reason: String) {
+        for (_, updates) in self.watchers.drain(..) {
+            updates.send(Update::Halted(reason.clone())).ok();
+        }
+    }
+}

@@ -1,0 +1,209 @@
+//! The fleet on record, and its connections. A machine is connected only once something needs it.
+
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
+
+use anyhow::{Result, bail};
+use schedhost_core::{Input, MachineRules, Scheduler, Stage};
+use schedhost_fleet::{Access, Login, Machine, MachineSpec, News};
+use schedhost_ssh::{Answers, Question};
+use serde::{Deserialize, Serialize};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{Message, Services};
+use crate::protocol::{DEFAULT_MACHINE, MOCK_MACHINE, MachineStatus};
+
+const SETTING: &str = "machines";
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Entry {
+    spec: MachineSpec,
+    origin: Origin,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Origin {
+    Project(PathBuf),
+    Default,
+    Mock,
+    /// No longer configured, but some member is still on it.
+    Retired,
+}
+
+struct Connected {
+    machine: Arc<Machine>,
+    question: Option<Question>,
+    _upkeep: AbortOnDropHandle<()>,
+}
+
+pub(super) struct Roster {
+    services: Arc<Services>,
+    entries: BTreeMap<String, Entry>,
+    connected: BTreeMap<String, Connected>,
+    pub passwords: BTreeMap<String, String>,
+    pub answers: Answers,
+}
+
+impl Roster {
+    pub fn load(services: Arc<Services>) -> Result<Self> {
+        let entries = services.store.setting(SETTING)?.unwrap_or_default();
+        Ok(Self {
+            services,
+            entries,
+            connected: BTreeMap::new(),
+            passwords: BTreeMap::new(),
+            answers: Answers::default(),
+        })
+    }
+
+    pub fn enrol_all(&self, scheduler: &mut Scheduler) {
+        for (name, Entry { spec, origin }) in &self.entries {
+            scheduler.enrol(
+                name,
+                MachineRules { lost_after: spec.lost_after, reserved: *origin == Origin::Mock },
+            );
+            if *origin == Origin::Retired {
+                scheduler.retire(name);
+            }
+        }
+    }
+
+    /// Replaces the machines that `project` gave before. Other projects' stay.
+    pub fn configure(
+        &mut self,
+        project: PathBuf,
+        machines: BTreeMap<String, MachineSpec>,
+        scheduler: &mut Scheduler,
+    ) -> Result<()> {
+        let own = Origin::Project(project);
+        let mut entries = self.entries.clone();
+        entries
+            .retain(|_, entry| matches!(entry.origin, Origin::Project(_)) && entry.origin != own);
+        entries.extend(
+            machines.into_iter().map(|(name, spec)| (name, Entry { spec, origin: own.clone() })),
+        );
+        let here = |origin| Entry { spec: MachineSpec::new(Access::Local), origin };
+        if entries.is_empty() {
+            entries.insert(DEFAULT_MACHINE.into(), here(Origin::Default));
+        }
+        entries.entry(MOCK_MACHINE.into()).or_insert_with(|| here(Origin::Mock));
+
+        let members = scheduler.jobs().flat_map(|job| &job.members);
+        for member in members.filter(|member| member.stage != Stage::Released) {
+            let name = &member.placement.machine;
+            let Some(old) = self.entries.get(name) else { continue };
+            let new = entries
+                .entry(name.clone())
+                .or_insert(Entry { origin: Origin::Retired, ..old.clone() });
+            if !member.lost && !new.spec.is_same_place(&old.spec) {
+                bail!(
+                    "the address or workdir of {name} changed while job {} is on it; \
+                     let the job end or kill it, or give the machine a new name",
+                    member.id.job
+                );
+            }
+        }
+        if entries == self.entries {
+            return Ok(());
+        }
+        self.services.store.put_setting(SETTING, &entries)?;
+        for (name, old) in std::mem::replace(&mut self.entries, entries) {
+            let new = self.entries.get(&name);
+            if new.is_none() {
+                self.connected.remove(&name);
+                scheduler.retire(&name);
+            }
+            if new.is_none_or(|new| new.spec != old.spec) {
+                scheduler.handle(Input::MachineChanged(name));
+            }
+        }
+        self.enrol_all(scheduler);
+        self.update_logins();
+        Ok(())
+    }
+
+    /// Passes the present specs, passwords and answers on to the connections.
+    pub fn update_logins(&self) {
+        for (name, Connected { machine, .. }) in &self.connected {
+            if let Some(entry) = self.entries.get(name) {
+                machine.configure(entry.spec.clone(), self.login(name));
+            }
+        }
+    }
+
+    /// The machine, which is connected from now on.
+    pub fn machine(&mut self, name: &str) -> Option<Arc<Machine>> {
+        if !self.connected.contains_key(name) {
+            let spec = self.entries.get(name)?.spec.clone();
+            let (inbox, sender) = (self.services.inbox.clone(), name.to_owned());
+            let tell = move |news| drop(inbox.send(Message::News(sender.clone(), news)));
+            let machine =
+                Arc::new(Machine::new(name, &self.services.installation, spec.clone(), tell));
+            machine.configure(spec, self.login(name));
+            let kept = machine.clone();
+            let upkeep = AbortOnDropHandle::new(tokio::spawn(async move { kept.maintain().await }));
+            self.connected
+                .insert(name.to_owned(), Connected { machine, question: None, _upkeep: upkeep });
+        }
+        self.connected.get(name).map(|connected| connected.machine.clone())
+    }
+
+    /// Connects the machine, or tries it again now if it is down.
+    pub fn wake(&mut self, name: &str, scheduler: &mut Scheduler) {
+        match self.connected.get_mut(name) {
+            Some(connected) if scheduler.is_down(name) => {
+                connected.question = None;
+                connected.machine.retry_now();
+                scheduler.handle(Input::MachineRetried(name.to_owned()));
+            }
+            _ => drop(self.machine(name)),
+        }
+    }
+
+    /// The machines that wait for a password or an answer.
+    pub fn asking(&self) -> Vec<String> {
+        self.connected
+            .iter()
+            .filter(|(_, c)| c.question.is_some())
+            .map(|(name, _)| name.clone())
+            .collect()
+    }
+
+    pub fn connected(&self) -> Vec<Arc<Machine>> {
+        self.connected.values().map(|connected| connected.machine.clone()).collect()
+    }
+
+    pub fn hear(&mut self, name: String, news: News) -> Input {
+        let mut asked =
+            |question| self.connected.get_mut(&name).map(|machine| machine.question = question);
+        match news {
+            News::Up(capacity) => {
+                asked(None);
+                Input::MachineUp(name, capacity)
+            }
+            News::Down { why, question } => {
+                asked(question);
+                Input::MachineDown(name, why)
+            }
+            News::DevicesInUse(users) => Input::DevicesInUse(name, users),
+        }
+    }
+
+    pub fn statuses(&self, scheduler: &Scheduler) -> Vec<MachineStatus> {
+        let status = |view: &schedhost_core::MachineView| {
+            Some(MachineStatus {
+                view: view.clone(),
+                spec: self.entries.get(&view.name)?.spec.clone(),
+                question: self
+                    .connected
+                    .get(&view.name)
+                    .and_then(|connected| connected.question.clone()),
+            })
+        };
+        scheduler.machines().filter(|view| !view.reserved).filter_map(status).collect()
+    }
+
+    fn login(&self, name: &str) -> Login {
+        Login { password: self.passwords.get(name).cloned(), answers: self.answers.clone() }
+    }
+}

@@ -1,0 +1,133 @@
+//! The process that has the state folder: it runs the engine and the socket until it has to go.
+
+use std::{fs, os::unix::fs::PermissionsExt, time::Duration};
+
+use anyhow::{Context, Result};
+use tokio::{
+    net::UnixListener,
+    task::{JoinHandle, spawn_blocking},
+    time::{sleep, timeout},
+};
+use tokio_util::sync::CancellationToken;
+
+use crate::{Lock, StateFolder, engine::Engine, protocol::Memory, server::Server};
+
+/// How long a holder with nothing to do waits for the command that started it.
+const FIRST_CLIENT: Duration = Duration::from_secs(5);
+/// How long clients, and clean-up on machines, may keep a holder that is leaving.
+const FAREWELL: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Tenure {
+    /// For as long as one command needs it.
+    Command,
+    /// Until no job and no client is left.
+    Background,
+    /// Until it is stopped.
+    Serving,
+}
+
+pub enum Departure {
+    /// No job is left, or a user stopped it, or another holder took over.
+    Done,
+    /// Jobs are left, and nobody has been asked to look after them.
+    Unfinished(Memory),
+}
+
+pub struct Holder {
+    leave: CancellationToken,
+    task: JoinHandle<Result<Departure>>,
+}
+
+impl Holder {
+    /// Returns once the socket accepts connections.
+    pub async fn start(
+        state: StateFolder,
+        lock: Lock,
+        tenure: Tenure,
+        memory: Memory,
+    ) -> Result<Self> {
+        let folder = state.clone();
+        let recover = move || {
+            Ok((Engine::recover(folder.clone(), folder.open_store(&lock)?, tenure, memory)?, lock))
+        };
+        let (engine, lock) = spawn_blocking::<_, Result<_>>(recover).await??;
+        let listener = state.with_socket(|path| {
+            fs::remove_file(path).ok();
+            let listener = UnixListener::bind(path)?;
+            fs::set_permissions(path, fs::Permissions::from_mode(0o600))?;
+            Ok(listener)
+        });
+        let listener = listener
+            .with_context(|| format!("cannot make a socket in {}", state.path().display()))?;
+        let leave = CancellationToken::new();
+        let task = tokio::spawn(hold(engine, listener, lock, tenure, leave.clone()));
+        Ok(Self { leave, task })
+    }
+
+    /// Asks it to leave. Jobs go on running.
+    pub fn dismiss(&self) {
+        self.leave.cancel();
+    }
+
+    /// Waits until it has left and let go of the lock. It must not be called again after that.
+    pub async fn departure(&mut self) -> Result<Departure> {
+        (&mut self.task).await?
+    }
+}
+
+async fn hold(
+    engine: Engine,
+    listener: UnixListener,
+    lock: Lock,
+    tenure: Tenure,
+    leave: CancellationToken,
+) -> Result<Departure> {
+    let services = engine.services();
+    let server = Server::new(services.clone(), tenure, leave.clone());
+    let mut running = spawn_blocking(|| engine.run());
+    let idle = async {
+        let (mut busy, mut clients) = (services.busy.subscribe(), server.clients.subscribe());
+        timeout(FIRST_CLIENT, clients.changed()).await.ok();
+        while *busy.borrow_and_update() || *clients.borrow_and_update() > 0 {
+            tokio::select! {
+                _ = busy.changed() => {}
+                _ = clients.changed() => {}
+            }
+        }
+    };
+    let failed = tokio::select! {
+        () = server.clone().accept(&listener) => None,
+        () = leave.cancelled() => None,
+        () = idle, if tenure == Tenure::Background => None,
+        outcome = &mut running => Some(outcome),
+    };
+
+    leave.cancel();
+    drop(listener);
+    services.state.with_socket(|path| fs::remove_file(path)).ok();
+    services.chores.close();
+    timeout(FAREWELL, services.chores.wait()).await.ok();
+    services.quit();
+    let outcome = match failed {
+        Some(outcome) => outcome,
+        None => running.await,
+    };
+    server.close(FAREWELL).await;
+    services.file_work.close();
+    services.file_work.wait().await;
+
+    let (unfinished, relieved) = (*services.busy.borrow(), server.was_relieved());
+    // The database closes with the last of the tasks, which have all been aborted by now.
+    let remaining = std::sync::Arc::downgrade(&services);
+    drop((services, server));
+    let closed = async {
+        while remaining.strong_count() > 0 {
+            sleep(Duration::from_millis(1)).await;
+        }
+    };
+    timeout(FAREWELL, closed).await.ok();
+    drop(lock);
+    let memory = outcome??;
+    Ok(if unfinished && !relieved { Departure::Unfinished(memory) } else { Departure::Done })
+}

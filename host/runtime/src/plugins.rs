@@ -1,0 +1,63 @@
+//! From a reference in a job or the fleet to compiled code.
+
+use std::{
+    collections::HashMap,
+    env,
+    path::PathBuf,
+    sync::{Arc, Mutex, PoisonError},
+};
+
+use anyhow::{Context, Result, anyhow};
+use schedhost_core::PluginRef;
+use schedhost_sandbox::{Limits, Plugin, Sandbox};
+use schedhost_snapshot::Vault;
+
+#[derive(Clone)]
+pub struct Plugins {
+    sandbox: Sandbox,
+    vault: Vault,
+    loaded: Arc<Mutex<HashMap<(String, Option<String>), Plugin>>>,
+}
+
+impl Plugins {
+    pub fn new(vault: Vault) -> Result<Self> {
+        let cache =
+            env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+        let cache = cache
+            .or_else(|| Some(env::home_dir()?.join(".cache")))
+            .map(|path| path.join("schedhost"));
+        let sandbox =
+            Sandbox::new(cache.as_deref(), Limits::default()).map_err(|why| anyhow!(why))?;
+        Ok(Self { sandbox, vault, loaded: Arc::default() })
+    }
+
+    /// Compiles a plugin file, and keeps a copy so that jobs do not depend on the file's staying.
+    pub fn import(&self, name: &str, bytes: &[u8]) -> Result<PluginRef> {
+        let plugin = self.sandbox.load(name, bytes)?;
+        let blob = Some(self.vault.put(bytes)?);
+        self.loaded
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .insert((name.to_owned(), blob.clone()), plugin);
+        Ok(PluginRef { name: name.to_owned(), blob, settings: serde_json::Map::new() })
+    }
+
+    pub fn load(&self, PluginRef { name, blob, .. }: &PluginRef) -> Result<Plugin> {
+        let key = (name.clone(), blob.clone());
+        // Held while compiling, so that the members of a gang do not all compile the same code.
+        let mut loaded = self.loaded.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(plugin) = loaded.get(&key) {
+            return Ok(plugin.clone());
+        }
+        let plugin = match blob {
+            Some(blob) => self.sandbox.load(name, &self.vault.get(blob)?)?,
+            None => {
+                let bytes = schedhost_sandbox::builtin(name)
+                    .with_context(|| format!("{name} is no built-in plugin"))?;
+                self.sandbox.load(name, bytes)?
+            }
+        };
+        loaded.insert(key, plugin.clone());
+        Ok(plugin)
+    }
+}

@@ -1,0 +1,121 @@
+//! What passes over the control socket: lines of JSON, one request a connection. It is internal,
+//! and both ends must be the same version.
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use schedhost_core::{Event, Job, JobId, MachineView, PluginRef, Round, Signal, Submission};
+use schedhost_fleet::{MachineSpec, Secrets};
+use schedhost_ssh::{Answers, Question};
+use serde::{Deserialize, Serialize};
+
+pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// This machine, in a fleet that has no other.
+pub const DEFAULT_MACHINE: &str = "local";
+/// This machine, for `--mock` jobs alone.
+pub const MOCK_MACHINE: &str = "mock";
+
+/// The holder's first line. Once it is sent, the holder answers the request before it leaves.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Hello {
+    pub version: String,
+    pub pid: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Request {
+    /// Never answered. While it is open, a background holder stays.
+    Attend,
+    Configure(Box<Configuration>),
+    Remember(Memory),
+    Submit(Vec<Submission>, Secrets),
+    Resume(Vec<JobId>, Memory),
+    Signal(Vec<JobId>, Signal, String),
+    Jobs(Selection),
+    History(JobId),
+    /// With `true`, machines that are not connected are tried now.
+    Machines(bool),
+    /// Answered by [`Update`]s until either side closes.
+    Watch(Vec<JobId>),
+    Stop,
+    /// Asks the holder to leave, and to pass on its [`Memory`].
+    Yield,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Reply<T> {
+    Done(T),
+    Refused(String),
+    /// Nothing was done, so it is safe to ask the next holder.
+    Leaving,
+}
+
+/// One project's part in the fleet.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Configuration {
+    pub project: PathBuf,
+    /// They replace those that the project gave before.
+    pub machines: BTreeMap<String, MachineSpec>,
+    pub placement: PluginRef,
+    /// Whether `placement` replaces the policy even of a scheduler that is serving, or busy.
+    pub insist: bool,
+}
+
+/// What a scheduler knows that is never written down.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Memory {
+    /// By job id.
+    pub secrets: BTreeMap<u64, Secrets>,
+    /// By machine.
+    pub passwords: BTreeMap<String, String>,
+    pub answers: Answers,
+}
+
+/// Jobs that match any of `names`, and have all of `tags`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Selection {
+    /// Ids or names; none means every job.
+    pub names: Vec<String>,
+    pub tags: Vec<String>,
+    pub scope: Scope,
+}
+
+/// Which of the matching jobs count. One that is named by its id always does.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Scope {
+    #[default]
+    All,
+    Unended,
+    /// Those that have not ended, and the latest submission.
+    Current,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct JobStatus {
+    pub job: Job,
+    pub waiting: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct History {
+    pub events: Vec<Event>,
+    pub rounds: Vec<Round>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MachineStatus {
+    pub view: MachineView,
+    pub spec: MachineSpec,
+    /// What a person must answer before it lets us in.
+    pub question: Option<Question>,
+}
+
+/// A watch begins with each job's past, so a watcher that reconnects misses nothing.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Update {
+    Job(Box<Job>),
+    /// With a number that rises within the job.
+    Event(JobId, u64, Event),
+    Round(JobId, Round),
+    /// The scheduler is going, for this reason, and no other should be started in its place.
+    Halted(String),
+}

@@ -1,0 +1,68 @@
+//! Reading the records, which needs no scheduler.
+
+use anyhow::{Result, bail};
+use itertools::Itertools;
+use schedhost_core::{Job, JobId};
+use schedhost_store::Store;
+
+use crate::{
+    Lock, StateFolder,
+    protocol::{History, Scope, Selection},
+};
+
+#[derive(Clone)]
+pub struct Records(pub(crate) Store);
+
+impl Records {
+    pub fn open(state: &StateFolder, lock: &Lock) -> Result<Self> {
+        state.open_store(lock).map(Self)
+    }
+
+    /// In the order of their ids. An id or name that no job has is an error.
+    pub fn select(&self, selection: &Selection) -> Result<Vec<Job>> {
+        let mut jobs = Vec::new();
+        if selection.names.is_empty() {
+            jobs = self.matching(selection, |_| true)?;
+        }
+        for name in &selection.names {
+            if let Some(job) = name.parse().ok().and_then(|id| self.0.job(JobId(id)).transpose()) {
+                jobs.extend(Some(job?).filter(|job| has_tags(job, selection)));
+                continue;
+            }
+            let is_named = |job: &Job| job.spec.name == *name || job.spec.entry_name() == name;
+            if !self.0.jobs().rev().process_results(|mut jobs| jobs.any(|job| is_named(&job)))? {
+                bail!("no job has the id or name {name:?}; `schedhost ps --all` lists them");
+            }
+            jobs.extend(self.matching(selection, is_named)?);
+        }
+        jobs.sort_by_key(|job| job.id);
+        jobs.dedup_by_key(|job| job.id);
+        Ok(jobs)
+    }
+
+    pub fn history(&self, id: JobId) -> Result<History> {
+        let events = self.0.events(id)?.into_iter().map(|(_, event)| event).collect();
+        Ok(History { events, rounds: self.0.rounds(id)? })
+    }
+
+    fn matching(&self, selection: &Selection, is_named: impl Fn(&Job) -> bool) -> Result<Vec<Job>> {
+        let matches = |job: &Job| is_named(job) && has_tags(job, selection);
+        let newest_first = || self.0.jobs().rev().filter_ok(matches);
+        if selection.scope == Scope::All {
+            return Ok(newest_first().try_collect()?);
+        }
+        let mut jobs = self.0.unsettled_jobs()?;
+        jobs.retain(|job| job.ending.is_none() && matches(job));
+        if selection.scope == Scope::Current {
+            let mut batch = None;
+            newest_first().process_results(|all| {
+                jobs.extend(all.take_while(|job| *batch.get_or_insert(job.batch) == job.batch));
+            })?;
+        }
+        Ok(jobs)
+    }
+}
+
+fn has_tags(job: &Job, selection: &Selection) -> bool {
+    selection.tags.iter().all(|tag| job.spec.tags.contains(tag))
+}

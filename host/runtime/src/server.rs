@@ -1,0 +1,215 @@
+//! The holder's end of the control socket.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use anyhow::{Result, anyhow};
+use futures::future::join_all;
+use schedhost_core::Submission;
+use serde::Serialize;
+use tokio::{
+    net::UnixListener,
+    sync::watch,
+    task::spawn_blocking,
+    time::{sleep, timeout},
+};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use crate::{
+    Records, Tenure,
+    client::Wire,
+    engine::{Engine, Services},
+    protocol::{Hello, JobStatus, Reply, Request, Selection, VERSION},
+};
+
+/// How long a submission waits for a fresh look at who uses the GPUs.
+const GPU_CHECK: Duration = Duration::from_secs(2);
+
+pub(crate) struct Server {
+    services: Arc<Services>,
+    tenure: Tenure,
+    pub clients: watch::Sender<usize>,
+    connections: TaskTracker,
+    leave: CancellationToken,
+    hang_up: CancellationToken,
+    /// Whether a client has said what is to become of the jobs.
+    relieved: AtomicBool,
+}
+
+impl Server {
+    pub fn new(services: Arc<Services>, tenure: Tenure, leave: CancellationToken) -> Arc<Self> {
+        Arc::new(Self {
+            services,
+            tenure,
+            leave,
+            clients: watch::Sender::new(0),
+            connections: TaskTracker::new(),
+            hang_up: CancellationToken::new(),
+            relieved: AtomicBool::new(false),
+        })
+    }
+
+    pub async fn accept(self: Arc<Self>, listener: &UnixListener) {
+        loop {
+            let Ok((stream, _)) = listener.accept().await else {
+                sleep(Duration::from_millis(100)).await;
+                continue;
+            };
+            if stream
+                .peer_cred()
+                .is_ok_and(|peer| [rustix::process::geteuid().as_raw(), 0].contains(&peer.uid()))
+            {
+                let server = self.clone();
+                self.clients.send_modify(|count| *count += 1);
+                self.connections.spawn(async move {
+                    server.hang_up.run_until_cancelled(server.converse(Wire::new(stream))).await;
+                    server.clients.send_modify(|count| *count -= 1);
+                });
+            }
+        }
+    }
+
+    /// Gives the requests under way `patience` to be answered.
+    pub async fn close(&self, patience: Duration) {
+        self.connections.close();
+        timeout(patience, self.connections.wait()).await.ok();
+        self.hang_up.cancel();
+    }
+
+    pub fn was_relieved(&self) -> bool {
+        self.relieved.load(Ordering::SeqCst)
+    }
+
+    async fn converse(&self, mut wire: Wire) -> Result<()> {
+        wire.send(&Hello { version: VERSION.into(), pid: std::process::id() }).await?;
+        let Some(request) = wire.receive().await? else { return Ok(()) };
+        let wire = &mut wire;
+        match request {
+            Request::Attend => {
+                self.leave.run_until_cancelled(wire.receive::<()>()).await;
+                Ok(())
+            }
+            Request::Configure(configuration) => {
+                self.call(wire, |engine| engine.configure(*configuration)).await
+            }
+            Request::Remember(memory) => self.tell(wire, |engine| engine.remember(memory)).await,
+            Request::Submit(submissions, secrets) => {
+                self.check_devices(&submissions).await;
+                self.call(wire, move |engine| engine.submit(submissions, &secrets)).await
+            }
+            Request::Resume(ids, memory) => {
+                self.call(wire, |engine| engine.resume(ids, memory)).await
+            }
+            Request::Signal(ids, signal, why) => {
+                self.tell(wire, move |engine| engine.signal(&ids, signal, &why)).await
+            }
+            Request::Machines(wake) => self.tell(wire, move |engine| engine.machines(wake)).await,
+            Request::Jobs(selection) => reply(wire, self.jobs(selection).await).await,
+            Request::History(id) => {
+                reply(wire, Some(self.read(move |records| records.history(id)).await)).await
+            }
+            Request::Watch(ids) => {
+                let mut updates = match self.services.call(|engine| engine.watch(ids)).await {
+                    Some(Ok(updates)) => updates,
+                    other => return reply(wire, other.map(|outcome| outcome.map(drop))).await,
+                };
+                reply(wire, Some(Ok(()))).await?;
+                loop {
+                    let update = tokio::select! {
+                        update = updates.recv() => update,
+                        _ = wire.receive::<()>() => None,
+                    };
+                    let Some(update) = update else { return Ok(()) };
+                    wire.send(&update).await?;
+                }
+            }
+            Request::Stop => {
+                self.relieve(wire, |engine| engine.halt("the scheduler was stopped".into())).await
+            }
+            Request::Yield if self.tenure == Tenure::Serving => {
+                let refusal = anyhow!(
+                    "process {} is serving already; `schedhost stop` ends it",
+                    std::process::id()
+                );
+                reply::<()>(wire, Some(Err(refusal))).await
+            }
+            Request::Yield => self.relieve(wire, |engine| engine.memory()).await,
+        }
+    }
+
+    async fn call<T: Serialize + Sync + Send + 'static>(
+        &self,
+        wire: &mut Wire,
+        call: impl FnOnce(&mut Engine) -> Result<T> + Send + 'static,
+    ) -> Result<()> {
+        reply(wire, self.services.call(call).await).await
+    }
+
+    async fn tell<T: Serialize + Sync + Send + 'static>(
+        &self,
+        wire: &mut Wire,
+        call: impl FnOnce(&mut Engine) -> T + Send + 'static,
+    ) -> Result<()> {
+        self.call(wire, |engine| Ok(call(engine))).await
+    }
+
+    async fn relieve<T: Serialize + Sync + Send + 'static>(
+        &self,
+        wire: &mut Wire,
+        last_call: impl FnOnce(&mut Engine) -> T + Send + 'static,
+    ) -> Result<()> {
+        let answer = self.services.call(last_call).await;
+        self.relieved.fetch_or(answer.is_some(), Ordering::SeqCst);
+        self.leave.cancel();
+        reply(wire, answer.map(Ok)).await
+    }
+
+    /// Off the engine's thread, which a long listing would hold up.
+    async fn read<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(Records) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let records = Records(self.services.store.clone());
+        spawn_blocking(|| read(records)).await?
+    }
+
+    async fn jobs(&self, selection: Selection) -> Option<Result<Vec<JobStatus>>> {
+        let jobs = match self.read(move |records| records.select(&selection)).await {
+            Ok(jobs) => jobs,
+            Err(error) => return Some(Err(error)),
+        };
+        let explain = |engine: &mut Engine| {
+            Ok(jobs
+                .into_iter()
+                .map(|job| JobStatus { waiting: engine.why_waiting(job.id), job })
+                .collect())
+        };
+        self.services.call(explain).await
+    }
+
+    async fn check_devices(&self, submissions: &[Submission]) {
+        if submissions.iter().flat_map(|submission| &submission.specs).any(|spec| spec.wants_gpus())
+        {
+            let machines =
+                self.services.call(|engine| engine.connected_machines()).await.unwrap_or_default();
+            timeout(GPU_CHECK, join_all(machines.iter().map(|machine| machine.check_devices())))
+                .await
+                .ok();
+        }
+    }
+}
+
+/// None means that the engine has gone.
+async fn reply<T: Serialize + Sync>(wire: &mut Wire, outcome: Option<Result<T>>) -> Result<()> {
+    wire.send(&match outcome {
+        Some(Ok(value)) => Reply::Done(value),
+        Some(Err(error)) => Reply::Refused(format!("{error:#}")),
+        None => Reply::Leaving,
+    })
+    .await
+}

@@ -1,0 +1,34 @@
+//! The plugins that ship inside the binary. They pass through the same sandbox as any other.
+
+pub const DEFAULT_PLACEMENT: &str = "policies/fifo.wasm";
+/// Makes the first plan of every job.
+pub const PLAIN_LAUNCHER: &str = "launchers/plain.wasm";
+
+macro_rules! embed {
+    ($($path:literal),* $(,)?) => {
+        &[$(($path, include_bytes!(concat!("../../../plugins/", $path)))),*]
+    };
+}
+
+const BUILTINS: &[(&str, &[u8])] = embed![
+    "policies/fifo.wasm",
+    "launchers/plain.wasm",
+    "launchers/torch-env.wasm",
+    "launchers/torchrun.wasm",
+    "launchers/mpi.wasm",
+];
+
+/// A built-in, by its path (`policies/fifo.wasm`) or without the folder, the extension or both.
+pub fn builtin(name: &str) -> Option<&'static [u8]> {
+    let name = name.strip_suffix(".wasm").unwrap_or(name);
+    let is_named = |path: &str| path.strip_suffix(".wasm") == Some(name) || short(path) == name;
+    BUILTINS.iter().find(|(path, _)| is_named(path)).map(|(_, bytes)| *bytes)
+}
+
+pub fn builtin_names() -> impl Iterator<Item = &'static str> {
+    BUILTINS.iter().map(|(path, _)| short(path))
+}
+
+fn short(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path).trim_end_matches(".wasm")
+}

@@ -1,0 +1,109 @@
+//! From bytes to compiled code.
+
+use std::{fmt, path::Path, thread, time::Duration};
+
+use wasmtime::{Cache, CacheConfig, Config, Engine, component::Component};
+
+use crate::{Error, Problem};
+
+pub const MAX_PLUGIN_BYTES: u64 = 128 << 20;
+/// How often a running plugin's deadline is looked at.
+pub(crate) const TICK: Duration = Duration::from_millis(100);
+
+/// What one plugin instance may use.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub call_time: Duration,
+    pub memory_bytes: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { call_time: Duration::from_secs(5), memory_bytes: 512 << 20 }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Placement,
+    Launcher,
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Placement => "placement policy",
+            Self::Launcher => "launcher",
+        })
+    }
+}
+
+#[derive(Clone)]
+pub struct Sandbox {
+    engine: Engine,
+    limits: Limits,
+}
+
+/// Compiled code, from which any number of instances can be made.
+#[derive(Clone)]
+pub struct Plugin {
+    pub(crate) name: String,
+    pub(crate) component: Component,
+    pub(crate) limits: Limits,
+    kind: Kind,
+}
+
+impl Sandbox {
+    /// Compiled code is kept under `cache`, if that can be written. It is trusted as native code
+    /// is, so the folder must be the user's own.
+    pub fn new(cache: Option<&Path>, limits: Limits) -> Result<Self, String> {
+        let cache = cache.and_then(|folder| {
+            let mut config = CacheConfig::new();
+            config.with_directory(folder);
+            Cache::new(config).inspect_err(|error| tracing::debug!("no plugin cache: {error}")).ok()
+        });
+        let mut config = Config::new();
+        config.epoch_interruption(true).cranelift_nan_canonicalization(true).cache(cache);
+        let engine =
+            Engine::new(&config).map_err(|error| format!("cannot run plugins: {error}"))?;
+        let weak = engine.weak();
+        thread::spawn(move || {
+            while weak.upgrade().map(|engine| engine.increment_epoch()).is_some() {
+                thread::sleep(TICK);
+            }
+        });
+        Ok(Self { engine, limits })
+    }
+
+    /// `name` is what errors and log lines call it.
+    pub fn load(&self, name: &str, bytes: &[u8]) -> Result<Plugin, Error> {
+        let error = |problem| Error { plugin: name.to_owned(), problem };
+        let component = match bytes {
+            _ if bytes.len() as u64 > MAX_PLUGIN_BYTES => Err(Problem::TooLarge),
+            [0, b'a', b's', b'm', 1, 0, 0, 0, ..] => Err(Problem::CoreModule),
+            [0, b'a', b's', b'm', ..] => Component::new(&self.engine, bytes)
+                .map_err(|error| Problem::Invalid(error.root_cause().to_string())),
+            _ => Err(Problem::NotWasm),
+        };
+        let component = component.map_err(error)?;
+        let kind = component.component_type().exports(&self.engine).find_map(|(export, _)| {
+            match export.strip_prefix("schedhost:plugin/")?.split('@').next()? {
+                "placement" => Some(Kind::Placement),
+                "launcher" => Some(Kind::Launcher),
+                _ => None,
+            }
+        });
+        let kind = kind.ok_or_else(|| error(Problem::NoInterface))?;
+        Ok(Plugin { name: name.to_owned(), component, limits: self.limits, kind })
+    }
+}
+
+impl Plugin {
+    pub fn kind(&self) -> Kind {
+        self.kind
+    }
+
+    pub(crate) fn error(&self, problem: Problem) -> Error {
+        Error { plugin: self.name.clone(), problem }
+    }
+}

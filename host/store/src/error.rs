@@ -1,0 +1,42 @@
+use std::{
+    io,
+    path::{Path, PathBuf},
+};
+
+use crate::record::VERSION;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot use the job database {}: {why}", path.display())]
+    Io { path: PathBuf, why: io::Error },
+    #[error("the job database {} is open in another process; try again", .0.display())]
+    Locked(PathBuf),
+    #[error(
+        "the job database {} is damaged ({why}) and has been left as it is; \
+         logs and outputs lie beside it, and moving it aside starts an empty one",
+        path.display()
+    )]
+    Damaged { path: PathBuf, why: String },
+    #[error(
+        "the job database {} has a record of version {version}, and this schedhost reads version \
+         {VERSION}; upgrade schedhost",
+        path.display()
+    )]
+    OtherVersion { path: PathBuf, version: u8 },
+    #[error("cannot store a record: {0}")]
+    Unstorable(serde_json::Error),
+}
+
+impl Error {
+    pub(crate) fn from_sled(path: &Path, error: sled::Error) -> Self {
+        let path = path.to_owned();
+        match error {
+            // sled gives this no kind of its own.
+            sled::Error::Io(why) if why.to_string().starts_with("could not acquire lock") => {
+                Self::Locked(path)
+            }
+            sled::Error::Io(why) => Self::Io { path, why },
+            other => Self::Damaged { path, why: other.to_string() },
+        }
+    }
+}

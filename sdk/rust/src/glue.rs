@@ -1,0 +1,97 @@
+//! Generated bindings, and what the export macros expand to.
+
+use serde::de::DeserializeOwned;
+
+// The export macros of one interface can be generated only once in a crate. So each world is put
+// together from two halves: what all kinds share, and the kind's own interface.
+pub mod common {
+    wit_bindgen::generate!({
+        path: "wit",
+        inline: "package schedhost:sdk-common;
+            world common-half {
+                import schedhost:plugin/log@0.1.0;
+                import schedhost:plugin/types@0.1.0;
+                export schedhost:plugin/plugin@0.1.0;
+            }",
+        world: "schedhost:sdk-common/common-half",
+        generate_all,
+        generate_unused_types: true,
+        additional_derives: [PartialEq],
+        pub_export_macro: true,
+        export_macro_name: "export_common_half",
+        default_bindings_module: "schedhost_sdk::glue::common",
+    });
+    pub use exports::schedhost::plugin::plugin as api;
+}
+
+macro_rules! half {
+    ($kind:ident, $wit:tt, $export:tt, $path:tt) => {
+        pub mod $kind {
+            wit_bindgen::generate!({
+                path: "wit",
+                inline: $wit,
+                with: { "schedhost:plugin/types@0.1.0": crate::glue::common::schedhost::plugin::types },
+                generate_all,
+                additional_derives: [PartialEq],
+                pub_export_macro: true,
+                export_macro_name: $export,
+                default_bindings_module: $path,
+            });
+            pub use exports::schedhost::plugin::$kind as api;
+        }
+    };
+}
+
+half!(
+    placement,
+    "package schedhost:sdk-placement; world policy-half { export schedhost:plugin/placement@0.1.0; }",
+    "export_placement_half",
+    "schedhost_sdk::glue::placement"
+);
+half!(
+    launcher,
+    "package schedhost:sdk-launcher; world launcher-half { export schedhost:plugin/launcher@0.1.0; }",
+    "export_launcher_half",
+    "schedhost_sdk::glue::launcher"
+);
+
+pub fn parse_settings<T: DeserializeOwned>(json: &str) -> Result<T, String> {
+    // By way of a value, so that an error names no line of JSON that the user never wrote.
+    let value: serde_json::Value = serde_json::from_str(json).map_err(|error| error.to_string())?;
+    serde_path_to_error::deserialize(value).map_err(|error| error.to_string())
+}
+
+/// Declares `Exported`, which exports the `plugin` interface, and `STATE`, which `configure` fills.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! export_plugin {
+    ($state:ty, $new:expr) => {
+        struct Exported;
+
+        ::std::thread_local! {
+            static STATE: ::std::cell::RefCell<Option<$state>> = const { ::std::cell::RefCell::new(None) };
+        }
+
+        impl $crate::glue::common::api::Guest for Exported {
+            fn describe() -> $crate::glue::common::api::Description {
+                $crate::glue::common::api::Description {
+                    name: env!("CARGO_PKG_NAME").into(),
+                    version: env!("CARGO_PKG_VERSION").into(),
+                    summary: env!("CARGO_PKG_DESCRIPTION").into(),
+                }
+            }
+
+            fn configure(settings: String) -> Result<(), String> {
+                // A panic is a bare trap to the host, unless its message is logged first.
+                ::std::panic::set_hook(Box::new(|panic| {
+                    $crate::log($crate::Level::Error, &panic.to_string());
+                }));
+                STATE.set(Some($new($crate::glue::parse_settings(&settings)?)));
+                Ok(())
+            }
+        }
+
+        #[cfg(target_family = "wasm")]
+        $crate::glue::common::export_common_half!(Exported);
+    };
+}

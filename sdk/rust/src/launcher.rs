@@ -1,0 +1,84 @@
+//! Launchers: from a job's command to the processes that are started.
+
+use serde::de::DeserializeOwned;
+
+pub use crate::glue::launcher::api::{Launch, Member, Plan, Process};
+
+/// A launcher. Export it with [`export_launcher!`](crate::export_launcher).
+pub trait Launcher: DeserializeOwned {
+    /// Makes a new plan from the plan so far, which at first has one process for each member.
+    fn revise(&self, launch: &Launch, plan: Plan) -> Result<Plan, String>;
+}
+
+impl Launch {
+    /// Each member with its process, for a launcher that joins the whole gang into one program.
+    pub fn gang(&self, plan: Plan) -> Result<Vec<(&Member, Process)>, String> {
+        if self.local_sgd {
+            return Err("workers of a job with `rounds` do not talk to each other; \
+                        remove the launcher or the rounds"
+                .into());
+        }
+        let slots = self.members.iter().map(|member| member.placement.slot);
+        if !slots.eq(plan.processes.iter().map(|process| process.slot)) {
+            return Err(
+                "it needs one process for each member; put it first among the launchers".into()
+            );
+        }
+        Ok(self.members.iter().zip(plan.processes).collect())
+    }
+}
+
+impl Member {
+    /// The address at which the other members reach it.
+    pub fn reachable_at(&self) -> Result<&str, String> {
+        let machine = &self.placement.machine;
+        self.address.as_deref().ok_or_else(|| {
+            format!("{machine} has no known address for its peers; set `address` in [machines.{machine}]")
+        })
+    }
+
+    /// A port that is free on its machine.
+    pub fn free_port(&self) -> Result<u16, String> {
+        let port = self.ports.first().copied();
+        port.ok_or_else(|| format!("{} has no free port", self.placement.machine))
+    }
+
+    /// One process for each of its devices, or one in all if it has none.
+    pub fn natural_processes(&self) -> u32 {
+        self.placement.devices.len().max(1) as u32
+    }
+}
+
+impl Process {
+    /// Sets a variable, unless the user or an earlier launcher has.
+    pub fn default_env(&mut self, name: &str, value: impl ToString) {
+        if self.env.iter().all(|(known, _)| known != name) {
+            self.env.push((name.to_owned(), value.to_string()));
+        }
+    }
+}
+
+/// Exports a [`Launcher`] as the crate's plugin.
+#[macro_export]
+macro_rules! export_launcher {
+    ($launcher:ty) => {
+        #[cfg_attr(not(target_family = "wasm"), allow(dead_code))]
+        const _: () = {
+            use $crate::launcher::{Launch, Launcher, Plan};
+
+            $crate::export_plugin!($launcher, ::std::convert::identity);
+
+            impl $crate::glue::launcher::api::Guest for Exported {
+                fn revise(launch: Launch, plan: Plan) -> Result<Plan, String> {
+                    STATE.with_borrow(|launcher| {
+                        let launcher = launcher.as_ref().expect("the host configures first");
+                        Launcher::revise(launcher, &launch, plan)
+                    })
+                }
+            }
+
+            #[cfg(target_family = "wasm")]
+            $crate::glue::launcher::export_launcher_half!(Exported);
+        };
+    };
+}

@@ -1,0 +1,102 @@
+//! Programs that the chores need, installed under the target folder.
+
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+
+pub const WASM_TARGET: &str = "wasm32-unknown-unknown";
+
+pub fn root() -> PathBuf {
+    // Cargo sets this at run time too, which keeps a shared target folder right for each checkout.
+    let xtask =
+        env::var_os("CARGO_MANIFEST_DIR").unwrap_or_else(|| env!("CARGO_MANIFEST_DIR").into());
+    Path::new(&xtask).with_file_name("")
+}
+
+/// Wherever cargo was told to put it: this program is in its `debug` folder.
+pub fn target_folder() -> Result<PathBuf> {
+    let program = env::current_exe()?;
+    Ok(program.ancestors().nth(2).context("xtask is outside a target folder")?.to_owned())
+}
+
+pub fn run(command: &mut Command) -> Result<()> {
+    let status = command.status().with_context(|| format!("cannot run {command:?}"))?;
+    ensure!(status.success(), "{command:?} failed ({status})");
+    Ok(())
+}
+
+pub fn cargo(arguments: &str) -> Command {
+    let mut cargo = Command::new("cargo");
+    cargo.current_dir(root()).args(arguments.split(' '));
+    cargo
+}
+
+fn exists(program: &str) -> bool {
+    Command::new(program).arg("--version").stdout(Stdio::null()).status().is_ok()
+}
+
+/// A folder that `install` fills, again whenever `recipe` changes or an earlier try broke off.
+fn provide(
+    name: &str,
+    recipe: &[&str],
+    install: impl FnOnce(&Path) -> Result<()>,
+) -> Result<PathBuf> {
+    let folder = target_folder()?.join("tools").join(name);
+    let (stamp, recipe) = (folder.join(".recipe"), recipe.join("\n"));
+    if fs::read_to_string(&stamp).ok().as_ref() != Some(&recipe) {
+        eprintln!("Setting up {}", folder.display());
+        if folder.exists() {
+            fs::remove_dir_all(&folder)?;
+        }
+        install(&folder)?;
+        fs::write(stamp, recipe)?;
+    }
+    Ok(folder)
+}
+
+pub fn venv(name: &str, packages: &[&str]) -> Result<PathBuf> {
+    provide(name, packages, |folder| {
+        run(Command::new("python3").args(["-m", "venv"]).arg(folder))?;
+        run(Command::new(folder.join("bin/pip")).args(["install", "--quiet"]).args(packages))
+    })
+}
+
+/// An environment from conda-forge, if this machine has a program that installs those.
+pub fn conda(name: &str, packages: &[&str]) -> Result<Option<PathBuf>> {
+    let installer = ["micromamba", "mamba", "conda"].into_iter().find(|program| exists(program));
+    let create = |installer| {
+        provide(name, packages, |folder| {
+            let options = ["create", "-q", "-y", "--override-channels", "-c", "conda-forge", "-p"];
+            run(Command::new(installer).args(options).arg(folder).args(packages))
+        })
+    };
+    installer.map(create).transpose()
+}
+
+/// A cargo command whose toolchain builds for wasm.
+pub fn wasm_cargo(arguments: &str) -> Result<Command> {
+    let mut command = cargo(arguments);
+    let libraries = Command::new("rustc")
+        .args(["--print", "target-libdir", "--target", WASM_TARGET])
+        .output()?;
+    if Path::new(String::from_utf8(libraries.stdout)?.trim_end()).is_dir() {
+        return Ok(command);
+    }
+    // conda-forge first: it changes nothing outside the target folder.
+    if let Some(toolchain) =
+        conda("wasm", &["rust=1.96.0", "rust-std-wasm32-unknown-unknown=1.96.0"])?
+    {
+        let path = env::var_os("PATH").unwrap_or_default();
+        let folders = [toolchain.join("bin")].into_iter().chain(env::split_paths(&path));
+        command.env("PATH", env::join_paths(folders)?);
+    } else if exists("rustup") {
+        run(Command::new("rustup").args(["target", "add", WASM_TARGET]))?;
+    } else {
+        bail!("this Rust has no {WASM_TARGET} target; install that, rustup or micromamba");
+    }
+    Ok(command)
+}
