@@ -1,6 +1,10 @@
 //! A job's record: all that is needed to pick it up after a restart.
 
-use std::{collections::BTreeMap, fmt, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    sync::Arc,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -100,15 +104,24 @@ impl Job {
         self.spec.local_sgd.is_some_and(|sgd| self.training.committed >= sgd.rounds)
     }
 
+    /// Whether a new worker would be of use: for a round, or to end the program as its leader.
+    pub(crate) fn wants_workers(&self) -> bool {
+        let can_lead = |m: &Member| m.joined && (m.stage < Stage::Stopping || m.exited_cleanly());
+        let mut heirs =
+            self.latest_members().filter(|m| self.training.leader.is_none_or(|id| id == m.id));
+        !self.has_all_rounds() || !heirs.any(can_lead)
+    }
+
     /// The slots that want a member now.
     pub(crate) fn vacant_slots(&self) -> Vec<u32> {
         let all = 0..self.spec.slot_count();
         match self.open_attempt() {
             None if self.ending.is_none() => all.collect(),
-            Some(attempt) if attempt.ending.is_none() && !self.has_all_rounds() => all
-                .filter(|&slot| attempt.replaces(slot))
-                .filter(|&slot| !self.latest_members().any(|m| m.slot() == slot && m.is_present()))
-                .collect(),
+            Some(attempt) if attempt.ending.is_none() && self.wants_workers() => {
+                let present = self.latest_members().filter(|member| member.is_present());
+                let taken: BTreeSet<_> = present.map(Member::slot).collect();
+                all.filter(|slot| attempt.replaces(*slot) && !taken.contains(slot)).collect()
+            }
             _ => Vec::new(),
         }
     }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::{Action, Job, LocalSgd, MemberId, Order, Round, Timestamp, Work};
+use crate::{Action, Job, LocalSgd, MemberId, Order, Round, Stage, Timestamp, Work};
 
 /// Frozen tensors up to this size come home by default, so that the saved model is complete.
 const SMALL_FROZEN_BYTES: u64 = 256 << 20;
@@ -69,8 +69,14 @@ pub(crate) enum Verdict {
 }
 
 impl Coordinator {
-    pub fn awaiting(members: impl IntoIterator<Item = MemberId>) -> Self {
-        Self { awaited: members.into_iter().collect(), ..Self::default() }
+    /// Waits for the attempt's first members, and for those that took part before a restart. A
+    /// replacement that is still starting holds nobody up.
+    pub fn new(job: &Job) -> Self {
+        let gang = job.spec.slot_count() as usize;
+        let awaited = job.latest_members().enumerate().filter(|(order, member)| {
+            member.stage < Stage::Stopping && (member.joined || *order < gang)
+        });
+        Self { awaited: awaited.map(|(_, member)| member.id).collect(), ..Self::default() }
     }
 
     pub fn is_averaging(&self) -> bool {
@@ -169,8 +175,12 @@ impl Coordinator {
         let Some(base) = &job.training.base else { return Ok(vec![self.ask_for_base(sgd)]) };
 
         if job.has_all_rounds() {
-            let first = self.workers.iter().min_by_key(|worker| worker.slot).map(|w| w.id);
-            job.training.leader = job.training.leader.or(first);
+            // The others have been told that they do not lead, so a leader's heir is its replacement.
+            let slot = job.training.leader.map(|leader| job.members[leader.index].slot());
+            let heirs = self.workers.iter().filter(|w| slot.is_none_or(|slot| slot == w.slot));
+            if let Some(leader) = heirs.min_by_key(|worker| worker.slot) {
+                job.training.leader = Some(leader.id);
+            }
             return (self.workers.iter_mut().filter(|worker| !worker.finished))
                 .map(|worker| {
                     worker.finished = true;

@@ -12,21 +12,24 @@ impl Scheduler {
     /// Cancels a job, or only passes on a signal that does not mean "end".
     pub fn signal(&mut self, id: JobId, signal: Signal, reason: &str) {
         let ending = Ending::cancellation(self.now, reason.to_owned());
-        let Some(Entry { job, .. }) = self.edit(id) else { return };
+        let Some(job) = self.job(id) else { return };
         // Members that are stopping already get the signal too, so that KILL cuts a grace short.
         let direct = job.latest_members().filter(|member| match member.stage {
             Stage::Running => !signal.cancels(),
             stage => stage == Stage::Stopping,
         });
         let actions = direct.map(|member| Action::Signal(member.id, signal)).collect_vec();
-        let attempt = job.open_attempt_mut().filter(|_| signal.cancels());
-        let was_running = attempt.map(|attempt| attempt.cancelled = Some(signal)).is_some();
         self.effects.actions.extend(actions);
-        if was_running {
-            self.end_attempt(id, ending);
-        } else if signal.cancels() {
-            self.end_job(id, ending);
+        if !signal.cancels() {
+            return;
         }
+        let Some(attempt) = self.edit(id).and_then(|entry| entry.job.open_attempt_mut()) else {
+            return self.end_job(id, ending);
+        };
+        if attempt.cancelled != Some(Signal::Kill) {
+            attempt.cancelled = Some(signal);
+        }
+        self.end_attempt(id, ending);
     }
 
     /// Asks again for all that a restored job had under way.
@@ -111,7 +114,7 @@ impl Scheduler {
             if member.exited_cleanly() {
                 self.worker_done(id);
             }
-        } else if job.latest_members().all(Member::exited_cleanly) {
+        } else if job.latest_members().all(|member| member.exited_cleanly() && !member.lost) {
             let processes = job.latest_members().flat_map(|member| &member.processes);
             let last = processes.filter_map(|process| Some(process.exit.as_ref()?.at)).max();
             self.end_attempt(id.job, Ending::success(last.unwrap_or(exit.at)));
@@ -143,7 +146,7 @@ impl Scheduler {
         match outcome {
             Ok(()) => self.act(Action::Discard(id)),
             Err(problem) if lost => self.note(id.job, Level::Warning, problem),
-            Err(problem) => self.spoil(id.job, problem),
+            Err(problem) => self.outputs_missed(id, problem),
         }
         self.advance(id.job);
     }
@@ -159,21 +162,36 @@ impl Scheduler {
 
     /// Gives up a member whose machine is silent. Its claim stands until it is killed on contact.
     pub(super) fn lose(&mut self, id: MemberId, reason: &str) {
-        let now = self.now;
-        let Some(Entry { job, .. }) = self.edit(id.job) else { return };
-        let has_outputs = !job.spec.outputs.is_empty();
-        let member = &mut job.members[id.index];
-        if std::mem::replace(&mut member.lost, true) {
-            return;
-        }
+        let Some(member) = self.member(id).filter(|member| member.is_present()) else { return };
         let reason = format!("{member} {reason}");
-        if member.stage < Stage::Stopping {
-            self.member_failed(id, Ending::failure(now, reason), false);
-        } else {
-            if has_outputs {
-                self.spoil(id.job, format!("its outputs were not brought home: {reason}"));
-            }
+        if member.stage == Stage::Stopping {
+            self.abandon(id, &reason);
             self.advance(id.job);
+        } else if let Some(member) = self.edit_member(id, member.stage) {
+            member.lost = true;
+            self.member_failed(id, Ending::failure(self.now, reason), false);
+        }
+    }
+
+    /// Waits no longer for a member that is being stopped, and has it killed instead.
+    fn abandon(&mut self, id: MemberId, reason: &str) {
+        let Some(member) = self.edit_member(id, Stage::Stopping) else { return };
+        member.lost = true;
+        self.act(Action::Stop(id, Signal::Kill));
+        if self.job(id.job).is_some_and(|job| !job.spec.outputs.is_empty()) {
+            self.outputs_missed(id, format!("its outputs were not brought home: {reason}"));
+        }
+    }
+
+    /// A job with a leader can spare the other workers' outputs, but not the leader's.
+    fn outputs_missed(&mut self, id: MemberId, problem: String) {
+        let Some(job) = self.job(id.job) else { return };
+        match job.training.leader {
+            Some(leader) if leader != id => self.note(id.job, Level::Warning, problem),
+            Some(_) if job.is_going() && job.members[id.index].exited_cleanly() => {
+                self.end_attempt(id.job, Ending::failure(self.now, problem));
+            }
+            _ => self.spoil(id.job, problem),
         }
     }
 
@@ -263,17 +281,18 @@ impl Scheduler {
             sharers: sharers[&member.placement.machine] as u32,
         };
         let seats = job.active_members().filter(prepared).map(seat).collect_vec();
-        if seats.is_empty() {
-            return;
-        }
-        let allocation =
-            Allocation { job: id, spec: job.spec.clone(), attempt: job.attempts.len(), seats };
-        for seat in &allocation.seats {
-            if let Some(member) = self.edit_member(seat.member, Stage::Prepared) {
-                member.stage = Stage::Planning;
+        // One plan for each worker, so that none waits for a plan that ends with another's death.
+        let together = if job.spec.local_sgd.is_some() { 1 } else { seats.len().max(1) };
+        let (spec, attempt) = (job.spec.clone(), job.attempts.len());
+        for seats in seats.chunks(together) {
+            for seat in seats {
+                if let Some(member) = self.edit_member(seat.member, Stage::Prepared) {
+                    member.stage = Stage::Planning;
+                }
             }
+            let (spec, seats) = (spec.clone(), seats.to_vec());
+            self.act(Action::Plan(Allocation { job: id, spec, attempt, seats }));
         }
-        self.act(Action::Plan(allocation));
     }
 
     fn wind_down(&mut self, id: JobId) {
@@ -282,16 +301,13 @@ impl Scheduler {
         let present = job.latest_members().filter(|member| member.is_present());
         // A cancellation does not wait for a silent machine, since nothing will replace its member.
         let silent = present.filter(|member| cancelled && self.is_down(&member.placement.machine));
-        let silent = silent.map(|member| member.id).collect_vec();
+        let silent = silent.map(|m| (m.id, format!("{m} is out of reach"))).collect_vec();
         for member in job.active_members().map(|member| member.id).collect_vec() {
             self.stop_member(member);
         }
-        for id in silent {
-            if let Some(member) = self.edit_member(id, Stage::Stopping) {
-                member.lost = true;
-                let note = format!("{member} is out of reach, and will be killed on contact");
-                self.note(id.job, Level::Warning, note);
-            }
+        for (member, why) in silent {
+            self.note(id, Level::Warning, format!("{why}, and will be killed on contact"));
+            self.abandon(member, &why);
         }
 
         let Some(Entry { job, coordinator, gathering, .. }) = self.jobs.get_mut(&id) else {

@@ -11,6 +11,9 @@ impl Scheduler {
     /// Adds a machine, or changes its rules.
     pub fn enrol(&mut self, name: &str, rules: MachineRules) {
         self.ledger.enrol(name, rules);
+        if let Some(Link::Down { since, .. }) = self.ledger.get(name).map(|machine| &machine.link) {
+            self.timers.insert((*since + rules.lost_after, Timer::Silence(name.to_owned())));
+        }
         self.review_queue();
     }
 
@@ -32,7 +35,7 @@ impl Scheduler {
     pub(super) fn machine_up(&mut self, name: &str, capacity: Capacity) {
         let Some(machine) = self.ledger.get_mut(name) else { return };
         machine.capacity = capacity;
-        if std::mem::replace(&mut machine.link, Link::Up) != Link::Untried {
+        if let Link::Down { .. } = std::mem::replace(&mut machine.link, Link::Up) {
             self.tell_jobs_on(name, Level::Info, &format!("{name} is in reach again"));
         }
         self.review_queue();

@@ -30,6 +30,8 @@ pub struct Scheduler {
     /// Jobs whose record is not yet stored, and jobs whose state the policy has not been told.
     unsaved: BTreeSet<JobId>,
     untold: BTreeSet<JobId>,
+    /// The jobs that the policy knows of.
+    told: BTreeSet<JobId>,
     policy_wake: Option<Timestamp>,
     effects: Effects,
 }
@@ -42,8 +44,6 @@ struct Entry {
     missing_secrets: Vec<String>,
     /// Whether it is queued with nothing but placement in its way.
     offered: bool,
-    /// Whether the policy knows of it.
-    told: bool,
     explanation: Option<String>,
     coordinator: Coordinator,
     gathering: bool,
@@ -109,7 +109,7 @@ impl Scheduler {
             let Some(entry) = self.jobs.get(&id) else { continue };
             self.effects.jobs.push(entry.job.clone());
             if entry.job.is_settled() {
-                self.forget(id);
+                self.jobs.remove(&id);
             }
         }
         std::mem::take(&mut self.effects)
@@ -128,7 +128,7 @@ impl Scheduler {
     }
 
     /// Takes back a stored job that is not settled, and asks again for whatever was under way.
-    /// Its machines must be enrolled, and jobs must come in the order of their ids.
+    /// Its machines must be enrolled and not yet up, and jobs must come in the order of their ids.
     pub fn restore(&mut self, job: Job) {
         let id = job.id;
         for member in job.members.iter().filter(|member| member.stage != Stage::Released) {

@@ -17,10 +17,12 @@ impl Scheduler {
             changes.push(machine.map_or(Change::MachineGone(name), Change::Machine));
         }
         for id in std::mem::take(&mut self.untold) {
-            let entry = self.jobs.get_mut(&id);
-            let view = entry.as_deref().and_then(Entry::view);
-            let told = entry.is_none_or(|entry| std::mem::replace(&mut entry.told, view.is_some()));
-            changes.extend(view.map(Change::Job).or(told.then_some(Change::JobGone(id))));
+            if let Some(view) = self.jobs.get(&id).and_then(Entry::view) {
+                self.told.insert(id);
+                changes.push(Change::Job(view));
+            } else if self.told.remove(&id) {
+                changes.push(Change::JobGone(id));
+            }
         }
         let woken = self.policy_wake.take_if(|due| *due <= self.now).is_some();
         (woken || !changes.is_empty()).then_some(changes)
@@ -30,7 +32,7 @@ impl Scheduler {
     pub fn retell_everything(&mut self) {
         self.policy_wake = None;
         self.untold = self.jobs.keys().copied().collect();
-        self.jobs.values_mut().for_each(|entry| entry.told = false);
+        self.told.clear();
         self.ledger.changed = self.ledger.machines().map(|machine| machine.name.clone()).collect();
     }
 
@@ -52,12 +54,6 @@ impl Scheduler {
             }
         }
         Ok(())
-    }
-
-    pub(super) fn forget(&mut self, id: JobId) {
-        if self.jobs.remove(&id).is_some_and(|entry| !entry.told) {
-            self.untold.remove(&id);
-        }
     }
 
     /// Claims all of the placements or none.
@@ -101,10 +97,10 @@ impl Scheduler {
         let job = &mut entry.job;
         let ids = (job.members.len()..).map(|index| MemberId { job: id, index });
         let ids = ids.take(placements.len()).collect_vec();
-        let note = if job.state() == State::Queued {
+        let is_new_attempt = job.state() == State::Queued;
+        let note = if is_new_attempt {
             job.attempts.push(Attempt { placed: now, ..Attempt::default() });
             job.training.leader = None;
-            entry.coordinator = Coordinator::awaiting(ids.iter().copied());
             match job.attempts.len() {
                 1 => format!("placed on {machines}"),
                 number => format!("attempt {number} placed on {machines}"),
@@ -124,6 +120,9 @@ impl Scheduler {
             joined: false,
             lost: false,
         }));
+        if is_new_attempt {
+            entry.coordinator = Coordinator::new(job);
+        }
         entry.offered = false;
         entry.explanation = None;
         let spec = job.spec.clone();

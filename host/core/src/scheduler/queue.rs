@@ -133,12 +133,11 @@ impl Scheduler {
             self.sweeps.entry(sweep.first).or_default().inside.insert(id);
         }
         let entry = Entry {
-            coordinator: Coordinator::awaiting(job.active_members().map(|member| member.id)),
+            coordinator: Coordinator::new(&job),
             job,
             awaiting: unmet.iter().map(|(other, _)| *other).collect(),
             missing_secrets: Vec::new(),
             offered: false,
-            told: self.jobs.get(&id).is_some_and(|entry| entry.told),
             explanation: None,
             gathering: false,
         };
@@ -293,8 +292,10 @@ impl Scheduler {
 
     fn dependency_met(&mut self, id: JobId, dependency: JobId) {
         let now = self.now;
-        if let Some(entry) = self.edit(id)
-            && entry.awaiting.remove(&dependency)
+        // Only the last one changes the record, which matters after a sweep of thousands.
+        if let Some(Entry { awaiting, .. }) = self.jobs.get_mut(&id)
+            && (awaiting.remove(&dependency) && awaiting.is_empty())
+            && let Some(entry) = self.edit(id)
         {
             entry.job.queued = now;
             self.begin_wait(id);

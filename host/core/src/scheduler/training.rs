@@ -85,7 +85,7 @@ impl Scheduler {
             attempt.strikes.retain(|slot, _| !contributors.contains(slot));
         }
         // A replacement that is still starting has nothing left to join.
-        let too_late = job.active_members().filter(|member| job.has_all_rounds() && !member.joined);
+        let too_late = job.active_members().filter(|member| !member.joined && !job.wants_workers());
         for member in too_late.map(|member| member.id).collect_vec() {
             self.stop_member(member);
         }
@@ -115,7 +115,7 @@ impl Scheduler {
         if is_fatal || (!has_future(job) && !has_finisher(job)) {
             return self.end_attempt(id.job, ending);
         }
-        let next = if replaced && !job.has_all_rounds() { "" } else { "not " };
+        let next = if replaced && job.wants_workers() { "" } else { "not " };
         let note = format!("{}; it will {next}be replaced", ending.reason.unwrap_or_default());
         self.note(id.job, Level::Warning, note);
         self.advance(id.job);
@@ -135,13 +135,14 @@ impl Scheduler {
         let now = self.now;
         let Some(Entry { job, coordinator, .. }) = self.jobs.get_mut(&id) else { return };
         let Some(sgd) = job.spec.local_sgd else { return };
-        let had_leader = job.training.leader.is_some();
+        let leader = job.training.leader;
         match coordinator.advance(job, sgd, now) {
             Ok(actions) => self.effects.actions.extend(actions),
             Err(reason) => return self.end_attempt(id, Ending::failure(now, reason)),
         }
-        if job.training.leader.is_some() != had_leader {
+        if job.training.leader != leader {
             self.unsaved.insert(id);
+            self.untold.insert(id);
         }
         if has_future(job) || coordinator.is_averaging() {
             return;
@@ -170,7 +171,7 @@ impl Scheduler {
 fn has_future(job: &Job) -> bool {
     let refills = |attempt: &Attempt| (0..job.spec.slot_count()).any(|slot| attempt.replaces(slot));
     job.active_members().next().is_some()
-        || (!job.has_all_rounds() && job.open_attempt().is_some_and(refills))
+        || (job.wants_workers() && job.open_attempt().is_some_and(refills))
 }
 
 /// Whether some worker ran its program to the end.

@@ -1,0 +1,169 @@
+//! Gangs: how they start, why they end, and machines that fall silent.
+
+use std::time::Duration;
+
+use schedhost_core::{Action, Input, JobId, JobSpec, MachineRules, Signal, State::*};
+
+use crate::{
+    gang, member, with_outputs,
+    world::{LOST_AFTER, RULES, World},
+};
+
+/// Job 1, running on machines a and then b, which have one CPU each.
+fn running(spec: JobSpec) -> World {
+    let mut world = World::new(&[("a", 1, 0), ("b", 1, 0)]);
+    world.submit(spec, &[]);
+    world.run();
+    world
+}
+
+#[test]
+fn a_gang_starts_when_its_last_member_is_prepared() {
+    let mut world = World::new(&[("a", 2, 0)]);
+    world.submit(gang(2), &[]);
+    world.run_except(|action| *action == Action::Prepare(member(1, 1)));
+    assert_eq!(world.asked.len(), 2);
+    world.finish();
+    assert_eq!(world.states(), [Succeeded]);
+}
+
+#[test]
+fn the_first_rank_to_fail_is_named_even_if_it_is_heard_of_last() {
+    let mut world = running(gang(2));
+    world.exit_unseen(member(1, 1), 7);
+    world.pass(1);
+    world.exit(member(1, 0), 1);
+    world.run();
+    world.assert_ended(1, Failed, "rank 1 on b exited with code 7");
+}
+
+#[test]
+fn retries_run_out() {
+    let mut world = running(JobSpec { retries: 2, ..gang(1) });
+    for index in 0..3 {
+        world.exit(member(1, index), 1);
+        world.run();
+        world.restart();
+    }
+    assert_eq!((world.states(), world.job(1).attempts.len()), (vec![Failed], 3));
+}
+
+#[test]
+fn a_cancel_is_neither_retried_nor_softened() {
+    let mut world = running(JobSpec { retries: 2, ..gang(1) });
+    world.signal(1, Signal::Usr1);
+    assert!(world.job(1).is_going());
+    world.signal(1, Signal::Kill);
+    world.signal(1, Signal::Term);
+    world.restart();
+    assert_eq!(world.pending, [Action::Stop(member(1, 0), Signal::Kill)]);
+    world.run();
+    world.assert_ended(1, Cancelled, "killed");
+}
+
+#[test]
+fn a_cancel_after_a_failure_stops_the_retries() {
+    let mut world = running(JobSpec { retries: 2, ..gang(2) });
+    world.exit(member(1, 0), 1);
+    world.signal(1, Signal::Term);
+    world.run();
+    world.assert_ended(1, Failed, "rank 0");
+}
+
+#[test]
+fn max_run_spares_only_a_job_that_finished_in_time_while_the_host_was_away() {
+    for (finished, state, why) in [(true, Succeeded, ""), (false, Failed, "max_run of 10s")] {
+        let mut world = running(JobSpec { max_run: Some(Duration::from_secs(10)), ..gang(1) });
+        world.pass(9);
+        if finished {
+            world.exit_unseen(member(1, 0), 0);
+        }
+        world.now = world.now + Duration::from_secs(100);
+        world.restart();
+        world.run();
+        world.assert_ended(1, state, why);
+    }
+}
+
+#[test]
+fn a_short_outage_costs_nothing() {
+    let mut world = running(gang(2));
+    for _ in 0..2 {
+        world.set_link("b", false);
+        world.pass(LOST_AFTER - 1);
+        world.set_link("b", true);
+    }
+    world.finish();
+    assert_eq!(world.states(), [Succeeded]);
+}
+
+#[test]
+fn a_lost_member_is_retried_elsewhere_and_keeps_its_claim_until_contact() {
+    let mut world = running(JobSpec { retries: 1, ..gang(1) });
+    world.set_link("a", false);
+    world.pass(LOST_AFTER);
+    world.exit(member(1, 0), 1);
+    world.finish();
+    assert!(world.states() == [Succeeded] && !world.job(1).is_settled());
+    world.restart();
+    world.set_link("a", true);
+    world.run();
+    assert!(world.job(1).is_settled());
+}
+
+#[test]
+fn a_new_limit_on_silence_applies_to_an_outage_under_way() {
+    let mut world = running(gang(1));
+    world.set_link("a", false);
+    world.scheduler.enrol("a", MachineRules { lost_after: RULES.lost_after * 2, ..RULES });
+    world.pass(LOST_AFTER);
+    assert_eq!(world.states(), [Running]);
+    world.pass(LOST_AFTER);
+    world.assert_ended(1, Failed, "was lost after 2m 0s");
+}
+
+#[test]
+fn a_cancel_does_not_wait_for_a_silent_machine() {
+    let mut world = running(gang(1));
+    world.set_link("a", false);
+    world.signal(1, Signal::Term);
+    world.assert_ended(1, Cancelled, "killed");
+    assert_eq!(world.pending, [Action::Stop(member(1, 0), Signal::Kill)]);
+}
+
+#[test]
+fn success_needs_the_outputs_home() {
+    let mishaps: [fn(&mut World); 4] = [
+        |world| world.tell(Input::Released(member(1, 0), Err("no outputs".into()))),
+        |world| {
+            world.run_except(|action| matches!(action, Action::Gather(_)));
+            world.tell(Input::Gathered(JobId(1), Err("no outputs".into())));
+        },
+        |world| {
+            world.set_link("a", false);
+            world.pass(LOST_AFTER);
+        },
+        |world| {
+            world.set_link("a", false);
+            world.signal(1, Signal::Term);
+        },
+    ];
+    for mishap in mishaps {
+        let mut world = running(with_outputs(gang(1)));
+        world.exit(member(1, 0), 0);
+        mishap(&mut world);
+        world.run();
+        world.assert_ended(1, Failed, "outputs");
+    }
+}
+
+#[test]
+fn a_late_clean_exit_does_not_make_up_for_a_lost_members_outputs() {
+    let mut world = running(with_outputs(gang(2)));
+    world.exit(member(1, 0), 0);
+    world.exit_unseen(member(1, 1), 0);
+    world.set_link("a", false);
+    world.pass(LOST_AFTER);
+    world.run();
+    world.assert_ended(1, Failed, "worker 0 on a was lost");
+}

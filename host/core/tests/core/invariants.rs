@@ -1,0 +1,91 @@
+//! What must hold after every step of every test.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use itertools::Itertools;
+use schedhost_core::{Action, Effects, Input, Job, JobId, MemberId, Stage, State, WHOLE};
+
+use crate::world::World;
+
+#[derive(Default)]
+pub struct Auditor {
+    /// The results that came while their worker still belonged to its job.
+    timely: BTreeSet<(MemberId, u32)>,
+    planned: BTreeSet<MemberId>,
+    committed: BTreeMap<JobId, u32>,
+}
+
+impl Auditor {
+    pub fn hear(&mut self, stored: &BTreeMap<JobId, Job>, input: &Input) {
+        if let &Input::Trained { member, round, .. } = input
+            && stored[&member.job].members[member.index].stage == Stage::Running
+        {
+            self.timely.insert((member, round));
+        }
+    }
+
+    pub fn check_effects(&mut self, stored: &BTreeMap<JobId, Job>, effects: &Effects) {
+        for (id, round) in &effects.rounds {
+            let last = self.committed.insert(*id, round.number).unwrap_or(0);
+            assert_eq!(round.number, last + 1, "rounds commit once and in order");
+        }
+        for job in &effects.jobs {
+            assert_eq!(job.training.committed, self.committed.get(&job.id).copied().unwrap_or(0));
+            let Some(before) = stored.get(&job.id) else { continue };
+            for (old, new) in before.members.iter().zip(&job.members) {
+                assert!(old.stage <= new.stage, "{} went back a stage", new.id);
+                if old.stage != Stage::Running && new.stage == Stage::Running {
+                    assert!(self.planned.insert(new.id), "{} has a second plan", new.id);
+                }
+                assert!(old.launched.is_none() || old.launched == new.launched, "launched twice");
+            }
+            if before.open_attempt().is_some_and(|attempt| attempt.cancelled.is_some()) {
+                assert_eq!(job.retries_used, before.retries_used, "a cancelled job is retried");
+            }
+        }
+        for action in &effects.actions {
+            if let Action::Average { round, results, .. } = action {
+                let is_timely = |(id, _): &(MemberId, u64)| self.timely.contains(&(*id, *round));
+                assert!(results.iter().all(is_timely), "a lost member's result is averaged");
+            }
+        }
+    }
+}
+
+impl World {
+    pub fn check_state(&self) {
+        self.check_claims();
+        let running = || self.stored.values().filter(|job| job.state() == State::Running);
+        let sweeps = running().filter_map(|job| job.sweep.as_ref());
+        for ((_, cap), count) in sweeps.counts_by(|sweep| (sweep.first, sweep.max_parallel)) {
+            assert!(cap.is_none_or(|cap| count <= cap as usize), "a sweep exceeds its cap");
+        }
+        for job in running() {
+            let succeeded = |id: &JobId| self.stored[id].state() == State::Succeeded;
+            assert!(job.after.iter().all(succeeded), "job {} runs too early", job.id);
+            assert!(job.active_members().map(|member| member.slot()).all_unique());
+        }
+        for id in self.policy.jobs.keys() {
+            assert!(!self.stored[id].state().has_ended(), "the policy still knows job {id}");
+        }
+    }
+
+    /// The scheduler's ledger agrees with the stored records, and is within capacity.
+    fn check_claims(&self) {
+        for machine in self.scheduler.machines() {
+            let (mut cpus, mut devices) = (0, BTreeMap::new());
+            for member in self.stored.values().flat_map(|job| &job.members) {
+                if member.stage != Stage::Released && member.placement.machine == machine.name {
+                    let needs = &self.stored[&member.id.job].spec.roles[0].needs;
+                    cpus += needs.cpus;
+                    for &device in &member.placement.devices {
+                        *devices.entry(device).or_default() += needs.gpu_share;
+                    }
+                }
+            }
+            assert_eq!((machine.claimed_cpus, &machine.claimed_devices), (cpus, &devices));
+            assert!(cpus <= self.machines[&machine.name].cpus, "CPUs are overcommitted");
+            assert!(devices.values().all(|&share| share <= WHOLE), "a device is overcommitted");
+        }
+    }
+}

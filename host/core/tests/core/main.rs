@@ -1,0 +1,37 @@
+//! The scheduler, driven by a first-fit policy in a world that answers its actions.
+#![allow(clippy::unwrap_used)]
+
+mod attempts;
+mod invariants;
+mod policy;
+mod queue;
+mod random;
+mod refusals;
+mod training;
+mod world;
+
+use schedhost_core::{JobId, JobSpec, LocalSgd, MemberId, Needs, Role, WHOLE};
+
+/// A job whose members need one CPU each.
+fn gang(slots: u32) -> JobSpec {
+    let needs = Needs { cpus: WHOLE, gpu_share: WHOLE, ..Needs::default() };
+    JobSpec { roles: vec![Role { slots, needs, ..Role::default() }], ..JobSpec::default() }
+}
+
+fn with_gpus(gpus: u32, mut spec: JobSpec) -> JobSpec {
+    spec.roles[0].needs.gpus = gpus;
+    spec
+}
+
+fn with_outputs(spec: JobSpec) -> JobSpec {
+    JobSpec { outputs: vec!["out".into()], ..spec }
+}
+
+fn local_sgd(slots: u32, rounds: u32) -> JobSpec {
+    let local_sgd = Some(LocalSgd { rounds, local_steps: 1, save_frozen: None });
+    JobSpec { local_sgd, ..gang(slots) }
+}
+
+fn member(job: u64, index: usize) -> MemberId {
+    MemberId { job: JobId(job), index }
+}

@@ -1,0 +1,119 @@
+//! Waiting: dependencies, sweeps and limits.
+
+use std::time::Duration;
+
+use schedhost_core::{Change, Dependency, Input, JobId, JobSpec, Signal, State::*, Submission};
+
+use crate::{gang, member, with_gpus, world::World};
+
+#[test]
+fn a_failure_cancels_its_dependents_and_resuming_brings_them_back() {
+    let mut world = World::new(&[("a", 4, 0)]);
+    world.submit(gang(1), &[]);
+    world.submit(gang(1), &[1]);
+    world.submit(gang(1), &[2]);
+    world.run();
+    world.restart();
+    world.exit(member(1, 0), 1);
+    world.run();
+    world.assert_ended(2, Cancelled, "job 1, which it comes after, failed");
+    world.assert_ended(3, Cancelled, "job 2, which it comes after, was cancelled");
+    world.resume(2);
+    assert_eq!(world.states(), [Failed, Cancelled, Cancelled]);
+    (1..=3).for_each(|id| world.resume(id));
+    world.restart();
+    assert_eq!(world.states(), [Running, Queued, Queued]);
+    world.finish();
+    assert_eq!(world.states(), [Succeeded; 3]);
+}
+
+#[test]
+fn a_long_chain_is_cancelled_without_recursion() {
+    let mut scheduler = World::new(&[("a", 1, 0)]).scheduler;
+    let link = |index: usize| {
+        let after = index.checked_sub(1).map(Dependency::Earlier).into_iter().collect();
+        Submission { specs: vec![gang(1)], max_parallel: None, after }
+    };
+    scheduler.submit((0..20_000).map(link).collect(), |_| None);
+    scheduler.signal(JobId(1), Signal::Term, "killed");
+    assert!(scheduler.jobs().all(|job| job.state() == Cancelled));
+}
+
+#[test]
+fn a_sweep_keeps_its_cap_through_retries_cancels_and_restarts() {
+    let mut world = World::new(&[("a", 8, 0)]);
+    world.sweep(JobSpec { retries: 1, ..gang(1) }, 4, 2);
+    world.run();
+    assert!(world.scheduler.why_waiting(JobId(3)).unwrap().contains("2 at a time"));
+    world.exit(member(1, 0), 1);
+    world.run();
+    world.restart();
+    assert_eq!(world.states(), [Running, Running, Queued, Queued]);
+    world.signal(2, Signal::Term);
+    world.run();
+    world.resume(2);
+    assert_eq!(world.states(), [Running, Queued, Running, Queued]);
+    world.finish();
+    assert_eq!(world.states(), [Succeeded; 4]);
+}
+
+#[test]
+fn max_wait_runs_from_the_last_dependency_and_across_a_restart() {
+    let mut world = World::new(&[("a", 1, 0)]);
+    world.submit(gang(1), &[]);
+    world.submit(gang(1), &[]);
+    world.submit(JobSpec { max_wait: Some(Duration::from_secs(10)), ..gang(1) }, &[1]);
+    world.run();
+    world.pass(100);
+    world.exit(member(1, 0), 0);
+    world.run();
+    world.pass(9);
+    world.restart();
+    assert_eq!(world.states(), [Succeeded, Running, Queued]);
+    world.pass(1);
+    world.assert_ended(3, Failed, "max_wait of 10s");
+}
+
+#[test]
+fn a_job_that_no_machine_could_hold_fails_at_once_unless_its_gpus_are_optional() {
+    let mut world = World::new(&[("a", 4, 1)]);
+    let mut spec = with_gpus(1, gang(2));
+    world.submit(spec.clone(), &[]);
+    world.assert_ended(1, Failed, "no machine could ever hold 2 x (1 CPU, 1 GPU)");
+    spec.roles[0].needs.gpus_optional = true;
+    world.submit(spec, &[]);
+    assert!(world.job(2).members.iter().map(|m| &m.placement.devices).eq([&[0], &[0]]));
+}
+
+#[test]
+fn a_job_waits_for_a_gpu_that_somebody_else_uses() {
+    let mut world = World::new(&[("a", 4, 1)]);
+    world.tell(Input::DevicesInUse("a".into(), [(0, "alice".into())].into()));
+    world.submit(with_gpus(1, gang(1)), &[]);
+    assert!(world.scheduler.why_waiting(JobId(1)).unwrap().contains("in use by alice"));
+    world.tell(Input::DevicesInUse("a".into(), [].into()));
+    assert_eq!(world.states(), [Running]);
+}
+
+#[test]
+fn a_job_waits_for_its_secrets() {
+    let mut world = World::new(&[("a", 1, 0)]);
+    world.sweep(gang(1), 2, 1);
+    world.tell(Input::SecretsMissing(JobId(2), vec!["TOKEN".into()]));
+    world.finish();
+    assert!(world.scheduler.why_waiting(JobId(2)).unwrap().contains("the secret TOKEN"));
+    world.tell(Input::SecretsMissing(JobId(2), vec![]));
+    assert_eq!(world.states(), [Succeeded, Running]);
+}
+
+#[test]
+fn the_policy_hears_that_a_job_has_gone_even_if_it_is_resumed_first() {
+    let mut world = World::new(&[("a", 1, 0)]);
+    world.submit(gang(1), &[]);
+    world.submit(gang(1), &[]);
+    world.scheduler.signal(JobId(2), Signal::Term, "killed");
+    let stored = world.scheduler.take_effects().jobs.remove(0);
+    world.scheduler.resume(stored, |_| None);
+    world.scheduler.handle(Input::SecretsMissing(JobId(2), vec!["TOKEN".into()]));
+    assert_eq!(world.scheduler.take_changes(), Some(vec![Change::JobGone(JobId(2))]));
+}

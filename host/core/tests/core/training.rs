@@ -1,0 +1,198 @@
+//! Local SGD: who takes part in which round.
+
+use schedhost_core::{Action, Frozen, Input, JobId, JobSpec, Order, State::*, Work};
+
+use crate::{
+    local_sgd, member, with_outputs,
+    world::{LOST_AFTER, World, doer},
+};
+
+const KILLED: i32 = 137;
+
+/// Job 1, placed on machines a, b and c in that order, which have one CPU each.
+fn placed(spec: JobSpec) -> World {
+    let mut world = World::new(&[("a", 1, 0), ("b", 1, 0), ("c", 1, 0)]);
+    world.submit(spec, &[]);
+    world
+}
+
+/// A job of two workers and three rounds, after each number of answers in turn.
+fn at_every_moment() -> impl Iterator<Item = World> {
+    (0..).map_while(|answers| {
+        let mut world = placed(local_sgd(2, 3));
+        (0..answers).for_each(|_| world.answer(0));
+        (world.states() == [Running]).then_some(world)
+    })
+}
+
+fn is_round(number: u32) -> impl Fn(&Action) -> bool {
+    move |action| matches!(action, Action::Order(_, Order::Train { round, .. }) if *round == number)
+}
+
+fn is_finish(action: &Action) -> bool {
+    matches!(action, Action::Order(_, Order::Finish { .. }))
+}
+
+fn workers_by_round(world: &World) -> Vec<usize> {
+    world.rounds.iter().map(|(_, round)| round.work.len()).collect()
+}
+
+#[test]
+fn a_restart_at_any_moment_keeps_the_workers_and_every_round_whole() {
+    for mut world in at_every_moment() {
+        world.restart();
+        world.run();
+        assert_eq!((world.states(), workers_by_round(&world)), (vec![Succeeded], vec![2, 2, 2]));
+        assert_eq!(world.job(1).members.len(), 2);
+    }
+}
+
+#[test]
+fn a_worker_may_be_killed_at_any_moment_and_a_leader_still_finishes() {
+    for (victim, restarts) in [(0, false), (1, false), (0, true), (1, true)] {
+        for mut world in at_every_moment() {
+            world.exit(member(1, victim), KILLED);
+            if restarts {
+                world.restart();
+            }
+            world.run();
+            assert_eq!((world.states(), world.rounds.len()), (vec![Succeeded], 3));
+            let leader = world.job(1).training.leader.unwrap();
+            assert!(world.exits[&leader].is_success());
+        }
+    }
+}
+
+#[test]
+fn a_machine_may_be_lost_at_any_moment() {
+    for name in ["a", "b"] {
+        for mut world in at_every_moment() {
+            world.set_link(name, false);
+            world.pass(LOST_AFTER);
+            world.run();
+            assert_eq!((world.states(), world.rounds.len()), (vec![Succeeded], 3));
+        }
+    }
+}
+
+#[test]
+fn a_lost_workers_late_result_is_refused() {
+    let mut world = placed(local_sgd(2, 1));
+    world.run_except(is_round(1));
+    world.set_link("a", false);
+    world.pass(LOST_AFTER);
+    world.tell(Input::Trained { member: member(1, 0), round: 1, result: Ok(Work::default()) });
+    world.run();
+    assert_eq!(workers_by_round(&world), [1]);
+}
+
+#[test]
+fn a_replacement_joins_the_next_round() {
+    let mut world = placed(local_sgd(2, 3));
+    world.run_except(is_round(2));
+    world.exit(member(1, 0), KILLED);
+    world.run_except(is_round(2));
+    world.run();
+    assert_eq!((workers_by_round(&world), world.job(1).attempts.len()), (vec![2, 1, 2], 1));
+}
+
+#[test]
+fn a_slow_replacement_holds_nobody_up_even_after_a_restart() {
+    let mut world = placed(local_sgd(2, 3));
+    world.run_except(is_round(2));
+    world.exit(member(1, 0), KILLED);
+    world.run_except(|action| !matches!(action, Action::Stop(..)));
+    world.restart();
+    world.run_except(|action| *action == Action::Prepare(member(1, 2)));
+    assert_eq!((world.states(), workers_by_round(&world)), (vec![Succeeded], vec![2, 1, 1]));
+}
+
+#[test]
+fn a_worker_is_planned_even_if_the_one_beside_it_is_lost() {
+    let mut world = placed(local_sgd(2, 1));
+    world.run_except(|action| matches!(action, Action::Plan(_)));
+    world.set_link("a", false);
+    world.restart();
+    world.pass(LOST_AFTER);
+    world.run();
+    assert_eq!(world.states(), [Succeeded]);
+}
+
+#[test]
+fn a_slot_whose_workers_keep_dying_stays_empty() {
+    let mut world = placed(local_sgd(2, 2));
+    for index in 1..4 {
+        world.run_except(is_round(1));
+        world.exit(member(1, index), KILLED);
+    }
+    world.run();
+    assert_eq!((workers_by_round(&world), world.job(1).members.len()), (vec![1, 1], 4));
+}
+
+#[test]
+fn a_broken_program_fails_the_job_and_resuming_goes_on_from_the_last_round() {
+    let mut world = placed(local_sgd(1, 3));
+    world.run_except(is_round(3));
+    world.exit(member(1, 0), 1);
+    world.run();
+    world.assert_ended(1, Failed, "worker 0 on a exited with code 1");
+    world.resume(1);
+    world.run();
+    assert_eq!((world.states(), world.rounds.len()), (vec![Succeeded], 3));
+}
+
+#[test]
+fn a_program_that_never_asks_for_rounds_is_told_so() {
+    let mut world = placed(local_sgd(1, 3));
+    world.run_except(|action| matches!(action, Action::Start(_)));
+    world.exit(member(1, 0), 0);
+    world.run();
+    world.assert_ended(1, Failed, "must loop over schedhost.rounds");
+}
+
+#[test]
+fn a_round_with_no_usable_result_names_each_fault() {
+    let mut world = placed(local_sgd(2, 1));
+    world.run_except(is_round(1));
+    world.tell(Input::Trained { member: member(1, 0), round: 1, result: Err("misshapen".into()) });
+    world.run_except(|action| matches!(action, Action::Average { .. }));
+    let left_out = Ok(vec![(member(1, 1), "not finite".into())]);
+    world.tell(Input::Averaged { job: JobId(1), round: 1, left_out });
+    world.run();
+    world.assert_ended(1, Failed, "worker 0 on a: misshapen; worker 1 on b: not finite");
+}
+
+#[test]
+fn only_the_leaders_outputs_are_needed_whoever_finishes_first() {
+    for (unlucky, state) in [(0, Failed), (1, Succeeded)] {
+        for first in [0, 1] {
+            let mut world = placed(with_outputs(local_sgd(2, 1)));
+            world.run_except(is_finish);
+            for index in [first, 1 - first] {
+                world.exit(member(1, index), 0);
+                let outcome = if index == unlucky { Err("disk full".into()) } else { Ok(()) };
+                world.tell(Input::Released(member(1, index), outcome));
+            }
+            world.run();
+            assert_eq!(world.states(), [state]);
+        }
+    }
+}
+
+#[test]
+fn a_frozen_tensor_is_sent_once_to_the_worker_that_differs() {
+    let mut world = placed(local_sgd(2, 2));
+    world.run_except(|action| matches!(action, Action::Start(_)));
+    for (index, hash) in ["same", "other"].into_iter().enumerate() {
+        let hashes = [("a".into(), "same".into()), ("b".into(), hash.into())].into();
+        world.tell(Input::WorkerReady(member(1, index), Frozen { hashes, bytes: u64::MAX }));
+    }
+    world.run();
+    let patches = world.asked.iter().filter_map(|action| match action {
+        Action::Order(_, Order::Train { patch, .. }) if !patch.is_empty() => {
+            Some((doer(action)?, patch.concat()))
+        }
+        _ => None,
+    });
+    assert_eq!(patches.collect::<Vec<_>>(), [(member(1, 1), "b".to_owned())]);
+}
