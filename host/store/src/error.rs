@@ -12,7 +12,7 @@ pub enum Error {
     #[error("the job database {} is open in another process; try again", .0.display())]
     Locked(PathBuf),
     #[error(
-        "the job database {} is damaged ({why}) and has been left as it is; \
+        "the job database {} is damaged ({why}); \
          logs and outputs lie beside it, and moving it aside starts an empty one",
         path.display()
     )]

@@ -2,23 +2,29 @@
 
 mod error;
 mod record;
+mod witness;
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex, PoisonError},
+};
 
 pub use error::Error;
 use record::{Key, Table, decode, encode};
 use schedhost_core::{Effects, Event, Job, JobId, Round};
 use serde::{Serialize, de::DeserializeOwned};
+use witness::Witness;
 
 /// sled admits one process, so the caller must see to it that no other has the folder open.
 #[derive(Clone)]
 pub struct Store {
     db: sled::Db,
     path: PathBuf,
+    witness: Arc<Mutex<Witness>>,
 }
 
 impl Store {
-    /// Opens or creates the database. A damaged one is reported and left as it is.
+    /// Opens or creates the database. One that is damaged, or has lost records, is refused.
     pub fn open(path: &Path) -> Result<Self, Error> {
         let config = sled::Config::new().path(path).cache_capacity(32 << 20).flush_every_ms(None);
         // sled panics on some kinds of damage.
@@ -28,7 +34,15 @@ impl Store {
                 why: "sled gave up on it".into(),
             })?
             .map_err(|error| Error::from_sled(path, error))?;
-        Ok(Self { db, path: path.to_owned() })
+        let io = |why| Error::Io { path: path.to_owned(), why };
+        let witness = Witness::open(path).map_err(io)?;
+        let seen = witness.read().map_err(io)?;
+        let store = Self { db, path: path.to_owned(), witness: Arc::new(Mutex::new(witness)) };
+        if store.get(Table::LastFlush.into())?.unwrap_or(0) < seen {
+            let why = "records that were stored in it are gone".into();
+            return Err(Error::Damaged { path: store.path, why });
+        }
+        Ok(store)
     }
 
     /// Stores the records of `effects`, all or none, and returns when they are on disk. Gives each
@@ -61,8 +75,13 @@ impl Store {
         Ok(numbers)
     }
 
+    /// Returns when all that has been stored is on disk.
     pub fn flush(&self) -> Result<(), Error> {
-        self.checked(self.db.flush()).map(drop)
+        let witness = self.witness.lock().unwrap_or_else(PoisonError::into_inner);
+        let number = self.get(Table::LastFlush.into())?.unwrap_or(0u64) + 1;
+        self.checked(self.db.insert(Key::from(Table::LastFlush), self.encode(&number)?))?;
+        self.checked(self.db.flush())?;
+        witness.write(number).map_err(|why| Error::Io { path: self.path.clone(), why })
     }
 
     pub fn job(&self, id: JobId) -> Result<Option<Job>, Error> {

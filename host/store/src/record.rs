@@ -19,6 +19,8 @@ pub(crate) enum Table {
     Events = b'e',
     Rounds = b'r',
     Settings = b's',
+    /// One record: the number of the last flush.
+    LastFlush = b'f',
 }
 
 /// A table, then big-endian numbers, so that keys sort as the numbers do.
