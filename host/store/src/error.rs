@@ -36,6 +36,9 @@ impl Error {
                 Self::Locked(path)
             }
             sled::Error::Io(why) => Self::Io { path, why },
+            sled::Error::Corruption { .. } => {
+                Self::Damaged { path, why: "a checksum is wrong".into() }
+            }
             other => Self::Damaged { path, why: other.to_string() },
         }
     }
