@@ -1,1 +1,19 @@
+//! schedhost as its users meet it: the binary, real processes and real OpenSSH servers.
 
+#![allow(clippy::unwrap_used)]
+
+mod averaging;
+mod control;
+mod environments;
+mod gpus;
+mod jobs;
+mod labml;
+mod launchers;
+mod main_job;
+mod mistakes;
+mod processes;
+mod recovery;
+mod ssh;
+mod sync;
+mod terminal;
+mod world;

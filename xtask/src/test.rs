@@ -1,6 +1,95 @@
-pub fn run(_: Option<&str>) -> anyhow::Result<()> {
+//! Running the tests and the linters, with all the set-up that needs no root.
+
+use std::{
+    collections::BTreeSet,
+    env, fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Result, ensure};
+
+use crate::tools::{self, cargo};
+
+const TEST_PACKAGES: [&str; 5] = ["numpy", "pytest", "safetensors", "scikit-learn", "uv"];
+const TORCH_PACKAGES: [&str; 5] = ["python=3.12", "pytorch-cpu", "numpy", "pytest", "safetensors"];
+const LINTERS: [&str; 3] = ["mypy==2.5.0", "numpy", "ruff==0.17.8"];
+const FASHION_MNIST: &str = "/usr/share/datasets/fashion-mnist";
+
+pub fn run(filter: Option<&str>) -> Result<()> {
+    let wants_all = env::var_os("SCHEDHOST_TEST_ALL").is_some_and(|all| all == "1");
+    let python = tools::venv("python", &TEST_PACKAGES)?;
+    let torch = torch(wants_all)?;
+    let skip_log = tools::target_folder()?.join("tools/skipped.txt");
+    fs::write(&skip_log, "")?;
+
+    let mut rust = cargo("test --workspace --locked --no-fail-fast");
+    rust.args(filter).env("SCHEDHOST_TEST_SKIPS", &skip_log).env("SCHEDHOST_TEST_PYTHON", &python);
+    let mut suites = vec![rust.envs(torch.iter().map(|torch| ("SCHEDHOST_TEST_TORCH", torch)))];
+    let mut skipped = BTreeSet::new();
+    let (mut plain, mut with_torch);
+    if filter.is_none() {
+        plain = pytest(&python);
+        suites.push(plain.args(["sdk/python", "--ignore-glob=*/test_torch_*"]));
+        match torch.as_ref().filter(|_| Path::new(FASHION_MNIST).is_dir()) {
+            Some(torch) => {
+                with_torch = pytest(torch);
+                suites.push(with_torch.args(["sdk/python", "-o", "python_files=test_torch_*.py"]));
+            }
+            None => {
+                _ = skipped.insert(
+                    "Python module with PyTorch: needs PyTorch and dataset-fashion-mnist".into(),
+                )
+            }
+        }
+    }
+    let failures: Vec<_> = suites.into_iter().filter_map(|suite| tools::run(suite).err()).collect();
+
+    skipped.extend(fs::read_to_string(skip_log)?.lines().map(String::from));
+    for suite in &skipped {
+        println!("Skipped {suite}");
+    }
+    if torch.is_none() {
+        println!("PyTorch takes gigabytes, so it is installed only with SCHEDHOST_TEST_ALL=1.");
+    }
+    failures.into_iter().try_for_each(Err)?;
+    ensure!(!wants_all || skipped.is_empty(), "with SCHEDHOST_TEST_ALL=1, a skip is a failure");
     Ok(())
 }
-pub fn lint() -> anyhow::Result<()> {
-    Ok(())
+
+pub fn lint() -> Result<()> {
+    let plugin_target = tools::target_folder()?.join("plugins");
+    for manifest in ["Cargo.toml", "plugins/Cargo.toml"] {
+        tools::run(&mut cargo(&format!("fmt --all --check --manifest-path {manifest}")))?;
+    }
+    tools::run(&mut cargo("clippy --workspace --all-targets --locked -- -D warnings"))?;
+    let mut plugins =
+        cargo("clippy --workspace --locked --manifest-path plugins/Cargo.toml -- -D warnings");
+    tools::run(plugins.env("CARGO_TARGET_DIR", plugin_target))?;
+
+    let linters = tools::venv("linters", &LINTERS)?.join("bin");
+    let checks: [(_, &[_]); 3] =
+        [("ruff", &["check"]), ("ruff", &["format", "--check"]), ("mypy", &[])];
+    checks.into_iter().try_for_each(|(linter, arguments)| {
+        tools::run(Command::new(linters.join(linter)).args(arguments).current_dir(tools::root()))
+    })
+}
+
+/// An environment with PyTorch, if one is wanted or is there already. conda-forge has a build
+/// without CUDA, which is a tenth of the size.
+fn torch(is_wanted: bool) -> Result<Option<PathBuf>> {
+    if !is_wanted && !tools::target_folder()?.join("tools/torch/.recipe").exists() {
+        return Ok(None);
+    }
+    match tools::conda("torch", &TORCH_PACKAGES)? {
+        Some(environment) => Ok(Some(environment)),
+        None => tools::venv("torch", &["torch", "numpy", "pytest", "safetensors"]).map(Some),
+    }
+}
+
+fn pytest(environment: &Path) -> Command {
+    let mut pytest = Command::new(environment.join("bin/python"));
+    pytest.args(["-m", "pytest", "-q", "-p", "no:cacheprovider"]).current_dir(tools::root());
+    pytest.env("PYTHONDONTWRITEBYTECODE", "1");
+    pytest
 }

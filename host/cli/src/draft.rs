@@ -143,6 +143,15 @@ impl Drafter<'_> {
                 format!("{name} is in `env` too, which is stored; remove it there")
             ));
         }
+        let mut nested =
+            job.data.keys().tuple_windows().filter(|(outer, inner)| inner.0.starts_with(&outer.0));
+        if let Some((outer, inner)) = nested.next() {
+            let (outer, inner) = (outer.0.display(), inner.0.display());
+            bail!(self.error(
+                "data",
+                format!("{inner} lies within {outer}; give each data set a path of its own")
+            ));
+        }
         let is_labml = project.labml.is_some();
         if is_labml {
             env.entry("PYTHONPATH".into()).or_insert(".:src".into());

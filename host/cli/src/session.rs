@@ -11,8 +11,8 @@ use anyhow::{Context, Result, bail, ensure};
 use dialoguer::{Confirm, Password};
 use schedhost_core::Link;
 use schedhost_runtime::{
-    Client, Closed, Departure, Holder, StateFolder, Tenure,
-    protocol::{Configuration, JobStatus, MachineStatus, Memory},
+    Client, Closed, Departure, Holder, StateFolder, Tenure, environment_here,
+    protocol::{Configuration, JobStatus, MachineStatus, Memory, Submitter},
 };
 use schedhost_ssh::Question;
 use tokio::time::sleep;
@@ -74,13 +74,10 @@ impl Session {
         Ok(())
     }
 
-    /// Gives these jobs whichever of their secrets this terminal has.
-    pub fn offer_secrets(&mut self, jobs: &[JobStatus]) -> Memory {
-        for JobStatus { job, .. } in
-            jobs.iter().filter(|status| !status.job.spec.secrets.is_empty())
-        {
-            self.memory.secrets.insert(job.id.0, secrets_here(&job.spec.secrets));
-        }
+    /// Offers this terminal's environment to those of the jobs that a scheduler has none for.
+    pub fn offer_environment(&mut self, jobs: &[JobStatus]) -> Memory {
+        let jobs = jobs.iter().map(|status| status.job.id).collect();
+        self.memory.submitters.push(Submitter { jobs, environment: environment_here().into() });
         self.memory.clone()
     }
 
@@ -208,10 +205,6 @@ pub async fn pause(state: &StateFolder, began: Instant) -> Result<()> {
     );
     sleep(POLL).await;
     Ok(())
-}
-
-pub fn secrets_here(names: &[String]) -> schedhost_fleet::Secrets {
-    names.iter().filter_map(|name| Some((name.clone(), env::var(name).ok()?))).collect()
 }
 
 /// None if the user will not trust the host.

@@ -2,7 +2,7 @@
 # "UUID PID USER" for each compute process. The user is unknown for a process in another container.
 limit=''
 ! command -v timeout >/dev/null || limit='timeout 30'
-$limit nvidia-smi --query-compute-apps=gpu_uuid,pid --format=csv,noheader,nounits |
-    while IFS=', ' read -r uuid pid; do
-        echo "$uuid $pid $(ps -o user= -p "$pid" 2>/dev/null || :)"
-    done
+apps=$($limit nvidia-smi --query-compute-apps=gpu_uuid,pid --format=csv,noheader,nounits)
+[ -z "$apps" ] || echo "$apps" | while IFS=', ' read -r uuid pid; do
+    echo "$uuid $pid $(ps -o user= -p "$pid" 2>/dev/null || :)"
+done

@@ -1,6 +1,7 @@
 # shellcheck shell=sh
 # Loaded into each of the host's shells on a machine. POSIX sh, with Linux's /proc where it exists.
 exec 3>&1
+unset CDPATH
 cd || cd / || exit
 
 # request BOUNDARY SCRIPT: the script's output, then its status and complaints between boundaries.
@@ -34,7 +35,7 @@ fi
 save() {
     if ! { head -c "$2" >"$1.$$" && [ "$(sizes "$1.$$")" = "$2" ]; }; then
         rm -f "$1.$$"
-        exit 1
+        fail "cannot write $1"
     fi
     mv -f "$1.$$" "$1"
 }
@@ -49,8 +50,24 @@ remove() {
     rm -rf -- "$@" 2>/dev/null || { chmod -R u+rwX -- "$@" 2>/dev/null || :; rm -rf -- "$@"; }
 }
 
+# link TREE PATH TARGET: makes TREE/PATH a link, and removes nothing that lies outside TREE.
+link() {
+    cd -P "$1" || exit
+    top=$PWD rest=$2
+    while [ "${rest#*/}" != "$rest" ]; do
+        part=./${rest%%/*} rest=${rest#*/}
+        case $(cd -P "$part" 2>/dev/null && pwd)/ in
+            "$top"/*) ;;
+            *) rm -f "$part"; mkdir "$part" ;;
+        esac
+        cd -P "$part" || exit
+    done
+    remove "./$rest"
+    ln -s "$3" "./$rest"
+}
+
 # With `&` a job would ignore INT and QUIT for good, so that is the last resort.
-if setsid -f true 2>/dev/null; then
+if setsid -fw true 2>/dev/null; then
     detach() { setsid -f "$@"; }
 elif command -v setsid >/dev/null; then
     detach() { setsid setsid "$@"; } # The second leads a process group, and so has to fork.
@@ -70,7 +87,22 @@ is_alive() {
     [ "$2" != Z ] && [ "${21}" = "$1" ]
 }
 
-# poll FOLDER...: the uptime; "MARK ALIVE CODE UPTIME" for each process; then three sizes for each.
+# occupy FOLDER: has the folder until the request ends. It first waits for a request that outlived
+# its connection, or its host, and is still at work there.
+occupy() {
+    busy=$1/busy
+    while { read -r pid start born <"$busy"; } 2>/dev/null && is_alive "$pid" "$start" "$born"; do
+        sleep 1
+    done
+    set -- -
+    # shellcheck disable=SC2086
+    [ ! -r /proc/$$/stat ] || { read -r stat </proc/$$/stat; set -- ${stat##*) }; shift 19; }
+    trap 'rm -f "$busy"' EXIT
+    write "$busy" "$$ $1 $boot
+"
+}
+
+# poll FOLDER...: the uptime; "MARK ALIVE CODE UPTIME GAP" for each process; then three sizes each.
 # The order matters: a process that is seen dead has written all that it ever will.
 poll() {
     now=-
@@ -78,14 +110,15 @@ poll() {
     echo "$now"
     for folder do
         shift
-        mark='' alive=0 code='' ended=''
+        mark='' alive=0 gap=0 code='' ended=''
         if [ -s "$folder/pid" ]; then
             read -r pid start born mark <"$folder/pid" || :
             if is_alive "$pid" "$start" "$born"; then alive=1; fi
             [ ! -s "$folder/status" ] || read -r code ended <"$folder/status" || :
             [ "$born" = "$boot" ] || ended=''
         fi
-        echo "${mark:--} $alive ${code:--} ${ended:--}"
+        [ ! -e "$folder/gap" ] || gap=1
+        echo "${mark:--} $alive ${code:--} ${ended:--} $gap"
         for file in "$folder/stdout" "$folder/stderr" "$folder/exchange/messages"; do
             [ -f "$file" ] || file=/dev/null
             set -- "$@" "$file"

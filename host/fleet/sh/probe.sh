@@ -21,5 +21,6 @@ fi
 PATH=$PATH:/sbin:/usr/sbin ip -o address 2>/dev/null | sed 's/^/address /'
 limit=''
 ! command -v timeout >/dev/null || limit='timeout 30'
-$limit nvidia-smi --query-gpu=index,uuid,memory.total,name --format=csv,noheader,nounits 2>/dev/null |
-    sed 's/^/gpu /'
+gpus=$($limit nvidia-smi --query-gpu=index,uuid,memory.total,name --format=csv,noheader,nounits 2>&1) ||
+    [ $? != 124 ] || fail 'nvidia-smi hangs'
+echo "$gpus" | sed 's/^/gpu /'

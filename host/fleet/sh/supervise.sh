@@ -13,9 +13,10 @@ if [ -r /proc/$$/stat ]; then
     [ ! -r /proc/sys/kernel/random/boot_id ] || read -r boot </proc/sys/kernel/random/boot_id
 fi
 
-# The claim: of all who try, one creates this file.
+# The claim: of all who try, one creates this file. On a full disk it gives the claim up again.
 set -C
-{ echo "$$ $start $boot $mark" >pid; } 2>/dev/null || exit 0
+# shellcheck disable=SC2094
+{ { echo "$$ $start $boot $mark" || { rm -f pid; exit 1; }; } >pid; } 2>/dev/null || exit 0
 set +C
 # Takes its disk block now, so that a job which fills the disk still gets its exit code.
 echo '-                       ' >status
@@ -26,10 +27,11 @@ ring() { [ ! -p "$bell" ] || echo 1<>"$bell"; }
 run() {
     trap : HUP INT QUIT TERM USR1 USR2
     (
-        [ -d "$member" ] && [ ! -e "$member/stopped" ] || exit 143
         # shellcheck disable=SC3045
         ulimit -S -m "$mark"
         export SCHEDHOST_MARK="$mark"
+        # Only now that it is marked: a stop either finds it or is seen here.
+        [ -d "$member" ] && [ ! -e "$member/stopped" ] || exit 143
         exec sh "$folder/run" >&3 2>&4 3>&- 4>&-
     )
     code=$? ended=-
@@ -41,7 +43,11 @@ run() {
 # Logs pass through pipes, because `echo >/dev/stderr` would truncate a file.
 record() {
     trap '' HUP INT QUIT TERM USR1 USR2
-    cat >>"$1" || cat >/dev/null
+    # A full disk costs part of the log, and not the job.
+    until cat >>"$1"; do
+        true >>gap
+        [ -w "$1" ] || exec cat >/dev/null
+    done
 }
 
 trap : HUP INT QUIT TERM USR1 USR2

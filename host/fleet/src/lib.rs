@@ -30,4 +30,4 @@ pub use prepare::{Packages, Preparation};
 pub use process::{Logs, Process};
 pub use quote::command_line;
 pub use spec::{Access, Login, MachineSpec};
-pub use workspace::{Secrets, Workspace, mask};
+pub use workspace::{Secrets, Variables, Workspace, mask};

@@ -35,6 +35,7 @@ const FIRST_RETRY: Duration = Duration::from_millis(250);
 const SLOWEST_RETRY: Duration = Duration::from_secs(15);
 /// After a refusal, since servers ban clients that keep failing to log in.
 const REFUSED_RETRY: Duration = Duration::from_secs(300);
+const TIDY: Duration = Duration::from_secs(6 * 3600);
 const GPU_CHECK: Duration = Duration::from_secs(5);
 
 /// What a machine has to tell.
@@ -147,23 +148,31 @@ impl Machine {
     async fn serve(&self, session: Arc<Session>, spec: &MachineSpec) -> String {
         let watch = async {
             let facts = Arc::new(probe::probe(&session, spec, &self.own).await?);
+            let tidy = sh!("workdir={} kit={}\n", facts.workdir, facts.kit)
+                + include_str!("../sh/tidy.sh");
+            session.run(Lane::Quick, &tidy).await.ok();
             self.check_devices_with(&session, &facts).await;
             self.current.send_replace(Some((session.clone(), facts.clone())));
             (self.tell)(News::Up(facts.capacity.clone()));
-            let chores = async {
-                let tidy = sh!("workdir={}\n", facts.workdir) + include_str!("../sh/tidy.sh");
-                session.run(Lane::Slow, &tidy).await.ok();
-                while !facts.uuids.is_empty() {
+            let clean = async {
+                loop {
+                    session.run(Lane::Slow, &sh!("remove {}/trash/*", facts.workdir)).await.ok();
+                    sleep(TIDY).await;
+                    session.run(Lane::Quick, &tidy).await.ok();
+                }
+            };
+            let check_devices = async {
+                loop {
                     sleep(GPU_CHECK).await;
                     self.check_devices_with(&session, &facts).await;
                 }
-                std::future::pending().await
             };
             let bell = format!("{}/bell", facts.root);
             tokio::select! {
                 setback = self.monitor.run(&session, &bell) => Err(setback),
                 why = session.broken() => Ok(why),
-                never = chores => never,
+                never = clean => never,
+                never = check_devices, if !facts.uuids.is_empty() => never,
             }
         };
         match watch.await {

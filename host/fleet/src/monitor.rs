@@ -32,6 +32,8 @@ pub struct Status {
     pub code: Option<i32>,
     /// When it ended, as nearly as is known, and never too early.
     pub ended: Option<Instant>,
+    /// Whether part of its logs could not be written.
+    pub has_gap: bool,
     pub stdout: u64,
     pub stderr: u64,
     pub messages: u64,
@@ -85,7 +87,7 @@ impl Monitor {
         // A new FIFO, or the reader of a half-dead connection would take our rings. The reader
         // must end with the connection, which only a read of stdin notices.
         let script = sh!(
-            r#"bell={}; rm -f "$bell"; mkfifo "$bell"; cat 0<>"$bell" & echo; read -r _; kill $!; exit"#,
+            r#"bell={}; rm -f "$bell"; mkfifo "$bell"; cat 0<>"$bell" & echo; read -r _; kill $!; wait; exit"#,
             bell
         );
         let listen = async {
@@ -150,7 +152,7 @@ fn parse(output: &str, count: usize, now: Instant) -> Option<Vec<Status>> {
     let states = lines.by_ref().take(count).collect_vec();
     let sizes = lines.map(|line| line.trim().parse().ok()).collect::<Option<Vec<u64>>>()?;
     let status = |(state, (stdout, stderr, messages)): (&str, _)| {
-        let (mark, alive, code, ended) = state.split_whitespace().next_tuple()?;
+        let (mark, alive, code, ended, gap) = state.split_whitespace().next_tuple()?;
         let code = code.parse().ok();
         let age = uptime.zip(ended.parse::<f64>().ok()).map(|(uptime, ended)| uptime - ended);
         let age = age.and_then(|age| Duration::try_from_secs_f64(age).ok()).unwrap_or_default();
@@ -160,6 +162,7 @@ fn parse(output: &str, count: usize, now: Instant) -> Option<Vec<Status>> {
             alive: alive == "1",
             code,
             ended,
+            has_gap: gap == "1",
             stdout,
             stderr,
             messages,

@@ -2,22 +2,24 @@
 
 use std::{
     collections::BTreeMap,
+    env,
     sync::{Arc, atomic::Ordering},
     time::Duration,
 };
 
-use schedhost_core::{MemberId, PlannedProcess, Signal};
+use schedhost_core::{MemberId, PlannedProcess, Signal, Timestamp, is_variable_name};
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    Error, Machine, Process,
+    Access, Error, Machine, Process,
     probe::Facts,
     quote::{command_line, exports, sh},
     session::Lane,
 };
 
 /// Values by name. They reach a process through its supervisor's environment, never a file or argv.
-pub type Secrets = BTreeMap<String, String>;
+pub type Secrets = Variables;
+pub type Variables = BTreeMap<String, String>;
 
 /// `text` with the secrets blotted out. One of several lines is blotted line by line.
 pub fn mask(text: &str, secrets: &Secrets) -> String {
@@ -31,21 +33,40 @@ pub fn mask(text: &str, secrets: &Secrets) -> String {
 pub struct Workspace {
     pub(crate) machine: Arc<Machine>,
     pub(crate) facts: Arc<Facts>,
-    pub(crate) member: MemberId,
+    /// The last part of its folder.
+    name: String,
     pub(crate) folder: String,
     /// The number that all its descendants carry: see `descendants` in `sh/library.sh`.
     pub(crate) mark: u64,
+    inherited: Option<Arc<Variables>>,
 }
 
 impl Workspace {
-    /// Waits for the machine, and creates nothing.
-    pub async fn open(machine: Arc<Machine>, member: MemberId) -> Self {
-        let facts = machine.facts().await;
-        let hash = blake3::hash(format!("{}/{member}", machine.own).as_bytes());
+    /// Waits for the machine, and creates nothing. `submitted` tells the job from the one that has
+    /// its id in a copy of the state folder.
+    pub async fn open(machine: Arc<Machine>, member: MemberId, submitted: Timestamp) -> Self {
+        let (facts, name) = (machine.facts().await, format!("{member}-{:x}", submitted.0));
+        let hash = blake3::hash(format!("{}/{name}", machine.own).as_bytes());
         let random = hash.as_bytes().first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes));
         // As a limit in KiB, it is beyond any memory and still fits a shell's arithmetic in bytes.
         let mark = 1 << 51 | random >> 13;
-        Self { folder: format!("{}/members/{member}", facts.root), machine, facts, member, mark }
+        Self {
+            folder: format!("{}/members/{name}", facts.root),
+            machine,
+            facts,
+            name,
+            mark,
+            inherited: None,
+        }
+    }
+
+    /// On this machine, its processes start from the environment of the command that submitted
+    /// the job, if that is known, and not from the scheduler's.
+    pub fn inheriting(self, submitter: Option<Arc<Variables>>) -> Self {
+        Self {
+            inherited: submitter.filter(|_| self.machine.spec().access == Access::Local),
+            ..self
+        }
     }
 
     /// Its copy of the project.
@@ -107,8 +128,8 @@ impl Workspace {
             r#"cd {}; [ ! -d members/{} ] || mv members/{} ended; cd ended
             old=$(ls -t | tail -n +{}); [ -z "$old" ] || remove $old"#,
             self.facts.root,
-            self.member,
-            self.member,
+            self.name,
+            self.name,
             u64::from(self.machine.spec().keep) + 1,
         );
         self.machine.run(Lane::Slow, &script).await.map(drop)
@@ -142,13 +163,22 @@ impl Workspace {
             self.folder,
             script,
         );
-        let secrets = exports(secrets);
+        let secrets = self.inheritance() + &exports(secrets);
         let script = format!(
             r#"{prepare}
             complaint=$({secrets}{supervise} 2>&1) || :
             [ -s "$folder/pid" ] || fail "cannot claim $folder (is the disk full?) $complaint""#
         );
         self.machine.run(Lane::Quick, &script).await.map(drop)
+    }
+
+    /// Shell text that turns a shell's environment into the inherited one.
+    pub(crate) fn inheritance(&self) -> String {
+        let Some(inherited) = &self.inherited else { return String::new() };
+        let own = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+        let unwanted = own.filter(|name| is_variable_name(name) && !inherited.contains_key(name));
+        unwanted.map(|name| format!("unset {name}\n")).collect::<String>()
+            + &exports(inherited.iter().filter(|(name, _)| is_variable_name(name)))
     }
 
     /// Says whether there was anything to signal.

@@ -5,13 +5,13 @@ use std::{os::unix::net, time::Duration};
 use anyhow::{Context, Result, anyhow, bail};
 use futures::StreamExt;
 use schedhost_core::{JobId, Signal, Submission};
-use schedhost_fleet::Secrets;
+
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::{io::AsyncWriteExt, net::UnixStream, time::timeout};
 use tokio_util::codec::{FramedRead, LinesCodec};
 
 use crate::{
-    StateFolder,
+    StateFolder, environment_here,
     protocol::{
         Configuration, Hello, History, JobStatus, MachineStatus, Memory, Reply, Request, Selection,
         Update, VERSION,
@@ -66,12 +66,8 @@ impl Client {
     }
 
     /// Once this returns, the jobs are on disk.
-    pub async fn submit(
-        &self,
-        submissions: Vec<Submission>,
-        secrets: Secrets,
-    ) -> Result<Vec<JobId>> {
-        self.ask(Request::Submit(submissions, secrets)).await
+    pub async fn submit(&self, submissions: Vec<Submission>) -> Result<Vec<JobId>> {
+        self.ask(Request::Submit(submissions, environment_here().into())).await
     }
 
     pub async fn resume(&self, ids: Vec<JobId>, memory: Memory) -> Result<()> {

@@ -106,7 +106,7 @@ async fn hold(
     leave.cancel();
     drop(listener);
     services.state.with_socket(|path| fs::remove_file(path)).ok();
-    services.chores.close();
+
     timeout(FAREWELL, services.chores.wait()).await.ok();
     services.quit();
     let outcome = match failed {
@@ -114,7 +114,7 @@ async fn hold(
         None => running.await,
     };
     server.close(FAREWELL).await;
-    services.file_work.close();
+
     services.file_work.wait().await;
 
     let (unfinished, relieved) = (*services.busy.borrow(), server.was_relieved());

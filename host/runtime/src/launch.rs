@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::Result;
 use itertools::Itertools;
-use schedhost_core::{Allocation, Plan};
+use schedhost_core::{Allocation, Plan, Timestamp};
 use schedhost_fleet::{Logs, Machine, Peer, Workspace, check_peers};
 use schedhost_sandbox::Launcher;
 
@@ -26,9 +26,13 @@ pub fn plan(plugins: &Plugins, mut allocation: Allocation, run_id: &str) -> Resu
 pub(crate) async fn plan_and_check(
     services: &Services,
     allocation: Allocation,
+    submitted: Timestamp,
     machines: BTreeMap<String, Arc<Machine>>,
 ) -> Result<Plan> {
-    let identity = format!("{}/{}/{}", services.installation, allocation.job, allocation.attempt);
+    let identity = format!(
+        "{}/{}/{}/{}",
+        services.installation, allocation.job, submitted.0, allocation.attempt
+    );
     let run_id = blake3::hash(identity.as_bytes()).to_hex()[..32].to_owned();
     let (plugins, seats, token) =
         (services.plugins.clone(), allocation.seats.clone(), run_id.clone());
@@ -46,7 +50,7 @@ pub(crate) async fn plan_and_check(
                 &services.state.job(seat.member.job).member_logs(seat.member).join("peers"),
             );
             peers.push(Peer {
-                workspace: Workspace::open(machine, seat.member).await,
+                workspace: Workspace::open(machine, seat.member, submitted).await,
                 address,
                 port,
                 logs,

@@ -18,6 +18,7 @@ mod state;
 use std::time::SystemTime;
 
 pub use client::{Client, Closed, Updates};
+pub use engine::environment_here;
 pub use holder::{Departure, Holder, Tenure};
 pub use launch::plan;
 pub use plugins::Plugins;

@@ -1,10 +1,10 @@
 //! What passes over the control socket: lines of JSON, one request a connection. It is internal,
 //! and both ends must be the same version.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
 use schedhost_core::{Event, Job, JobId, MachineView, PluginRef, Round, Signal, Submission};
-use schedhost_fleet::{MachineSpec, Secrets};
+use schedhost_fleet::{MachineSpec, Variables};
 use schedhost_ssh::{Answers, Question};
 use serde::{Deserialize, Serialize};
 
@@ -27,7 +27,7 @@ pub(crate) enum Request {
     Attend,
     Configure(Box<Configuration>),
     Remember(Memory),
-    Submit(Vec<Submission>, Secrets),
+    Submit(Vec<Submission>, Arc<Variables>),
     Resume(Vec<JobId>, Memory),
     Signal(Vec<JobId>, Signal, String),
     Jobs(Selection),
@@ -63,11 +63,18 @@ pub struct Configuration {
 /// What a scheduler knows that is never written down.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Memory {
-    /// By job id.
-    pub secrets: BTreeMap<u64, Secrets>,
+    pub submitters: Vec<Submitter>,
     /// By machine.
     pub passwords: BTreeMap<String, String>,
     pub answers: Answers,
+}
+
+/// The environment of a command that submitted these jobs, or came back for them. Their secrets
+/// are taken from it, and on this machine their processes inherit it.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Submitter {
+    pub jobs: Vec<JobId>,
+    pub environment: Arc<Variables>,
 }
 
 /// Jobs that match any of `names`, and have all of `tags`.

@@ -30,6 +30,8 @@ use crate::{
 /// How long a submission waits for a fresh look at who uses the GPUs.
 const GPU_CHECK: Duration = Duration::from_secs(2);
 
+const SIGNAL_PATIENCE: Duration = Duration::from_secs(30);
+
 pub(crate) struct Server {
     services: Arc<Services>,
     tenure: Tenure,
@@ -98,15 +100,28 @@ impl Server {
                 self.call(wire, |engine| engine.configure(*configuration)).await
             }
             Request::Remember(memory) => self.tell(wire, |engine| engine.remember(memory)).await,
-            Request::Submit(submissions, secrets) => {
+            Request::Submit(submissions, environment) => {
                 self.check_devices(&submissions).await;
-                self.call(wire, move |engine| engine.submit(submissions, &secrets)).await
+                self.call(wire, move |engine| engine.submit(submissions, &environment)).await
             }
             Request::Resume(ids, memory) => {
                 self.call(wire, |engine| engine.resume(ids, memory)).await
             }
             Request::Signal(ids, signal, why) => {
-                self.tell(wire, move |engine| engine.signal(&ids, signal, &why)).await
+                let outcome =
+                    match self.services.call(move |engine| engine.signal(&ids, signal, &why)).await
+                    {
+                        // A cancellation is on record and will be seen through. Any other signal is not.
+                        Some(()) if !signal.cancels() => {
+                            let delivered =
+                                timeout(SIGNAL_PATIENCE, self.services.signals.wait()).await;
+                            Some(delivered.map_err(|_| {
+                                anyhow!("{signal} has not arrived, as a machine is out of reach")
+                            }))
+                        }
+                        queued => queued.map(Ok),
+                    };
+                reply(wire, outcome).await
             }
             Request::Machines(wake) => self.tell(wire, move |engine| engine.machines(wake)).await,
             Request::Jobs(selection) => reply(wire, self.jobs(selection).await).await,

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use dialoguer::Confirm;
 use itertools::Itertools;
-use schedhost_core::JobId;
+use schedhost_core::{JobId, Stage};
 use schedhost_runtime::{
     Tenure, now,
     protocol::{JobStatus, Memory, Scope, Selection},
@@ -45,7 +45,7 @@ pub async fn resume(folder: &Folder, jobs: &Jobs, view: &View) -> Result<ExitCod
             session.meet_machines(false).await?;
         }
         let jobs = statuses(&mut session, &ids).await?;
-        let (memory, attendance) = (session.offer_secrets(&jobs), Attendance::begin(view)?);
+        let (memory, attendance) = (session.offer_environment(&jobs), Attendance::begin(view)?);
         session.ask(async |client| client.resume(ids.clone(), memory.clone()).await).await?;
         Ok((attendance, statuses(&mut session, &ids).await?))
     };
@@ -81,7 +81,11 @@ pub async fn kill(folder: &Folder, Kill { jobs, signal, yes, format }: &Kill) ->
             entries =
                 follower.follow(&mut session, jobs, &mut Progress::new(None, false)).await?.entries;
         } else {
-            say(format_args!("Sent {signal} to job {}.", ids.iter().join(", ")));
+            for JobStatus { job, .. } in &jobs {
+                let runs = job.latest_members().any(|member| member.stage == Stage::Running);
+                let outcome = if runs { "was sent" } else { "has no process yet, and missed" };
+                say(format_args!("{} {outcome} {signal}", text::label(job)));
+            }
         }
         session.close().await?;
     }
@@ -114,7 +118,7 @@ pub async fn reattach(folder: &Folder, selection: &Selection) -> Result<(Session
     let mut session =
         Session::open(&folder.state()?, Hosting::Here(Tenure::Command), memory).await?;
     let jobs = statuses(&mut session, &ids).await?;
-    let memory = session.offer_secrets(&jobs);
+    let memory = session.offer_environment(&jobs);
     session.ask(async |client| client.remember(memory.clone()).await).await?;
     if terminal::is_interactive() && jobs.iter().any(|status| status.job.ending.is_none()) {
         session.meet_machines(false).await?;

@@ -27,7 +27,7 @@ use crate::{
     output::terminal::{self, say, warn},
     plugin_lookup::Lookup,
     project::{Folder, Project},
-    session::{Session, secrets_here},
+    session::Session,
 };
 
 pub async fn run(args: Run, project: Option<PathBuf>) -> Result<ExitCode> {
@@ -102,18 +102,11 @@ pub async fn submit(
         if may_ask && terminal::is_interactive() {
             session.meet_machines(false).await?;
         }
-        let names = submissions
-            .iter()
-            .flat_map(|submission| &submission.specs[0].secrets)
-            .cloned()
-            .collect_vec();
         let attendance = Attendance::begin(view)?;
-        let ids = session
-            .ask(async |client| client.submit(submissions.clone(), secrets_here(&names)).await)
-            .await?;
+        let ids = session.ask(async |client| client.submit(submissions.clone()).await).await?;
         let jobs =
             session.ask(async |client| client.jobs(by_id(ids.iter().copied())).await).await?;
-        session.offer_secrets(&jobs);
+        session.offer_environment(&jobs);
         Ok((attendance, jobs))
     };
     match queue.await {

@@ -64,6 +64,7 @@ fn member(member: &Member) -> Value {
         "machine": member.placement.machine,
         "devices": member.placement.devices,
         "folder": member.site.as_ref().map(|site| &site.folder),
+        "joined": member.joined,
         "lost": member.lost,
         "processes": member.processes.iter().map(process).collect::<Value>(),
     })

@@ -10,7 +10,7 @@ use std::{
 use schedhost_core::{Job, JobId, Member};
 use schedhost_runtime::StateFolder;
 
-use super::terminal::{BARS, inert};
+use super::terminal::{Stderr, Stdout, inert};
 
 const CHUNK: u64 = 256 << 10;
 
@@ -185,13 +185,7 @@ impl Stream {
     }
 
     fn write(&self, bytes: &[u8]) -> io::Result<()> {
-        match self.is_stderr {
-            _ if bytes.is_empty() => Ok(()),
-            true => BARS.suspend(|| io::stderr().write_all(bytes)),
-            false => {
-                BARS.suspend(|| io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()))
-            }
-        }
+        if self.is_stderr { Stderr.write_all(bytes) } else { Stdout.write_all(bytes) }
     }
 }
 

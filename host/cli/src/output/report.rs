@@ -1,19 +1,22 @@
 //! The report and the trace of a set of jobs.
 
-use std::{fs, path::Path};
+use std::{env, fs, path::Path};
 
 use anyhow::{Context, Result};
 use schedhost_core::{Job, State};
+use schedhost_fleet::{Secrets, mask};
 use schedhost_report::History;
 use schedhost_runtime::{StateFolder, now};
 
 use super::terminal::{self, say};
-use crate::{reading::Entry, session::secrets_here};
+use crate::reading::Entry;
 
 /// The end of the output that most likely explains a failure: that of the first process to fail,
 /// or of the last set-up command. None if it might show a secret that cannot be masked here.
 pub fn error_output(job: &Job, state: &StateFolder) -> Option<String> {
-    let secrets = secrets_here(&job.spec.secrets);
+    let secrets =
+        job.spec.secrets.iter().filter_map(|name| Some((name.clone(), env::var(name).ok()?)));
+    let secrets: Secrets = secrets.collect();
     if job.state() != State::Failed || secrets.len() < job.spec.secrets.len() {
         return None;
     }
@@ -27,7 +30,7 @@ pub fn error_output(job: &Job, state: &StateFolder) -> Option<String> {
             Some((_, member, index)) => folder.logs(member, index),
             None => job.latest_members().find_map(|member| folder.setup_logs(member.id).pop())?,
         };
-    Some(schedhost_fleet::mask(&logs.tail(), &secrets)).filter(|tail| !tail.is_empty())
+    Some(mask(&logs.tail(), &secrets)).filter(|tail| !tail.is_empty())
 }
 
 pub fn write_html(entries: &[Entry], state: &StateFolder, path: &Path) -> Result<()> {

@@ -14,7 +14,7 @@ pub static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
 /// A result, on stdout.
 pub fn print(text: impl Display) -> io::Result<()> {
-    BARS.suspend(|| writeln!(io::stdout(), "{text}"))
+    Stdout.write_all(format!("{text}\n").as_bytes())
 }
 
 /// Progress or a diagnostic, on stderr.
@@ -51,14 +51,32 @@ pub fn start_tracing(trace: bool) {
     format.with_ansi(console::colors_enabled_stderr()).with_writer(|| Stderr).init();
 }
 
-struct Stderr;
+pub struct Stdout;
+pub struct Stderr;
 
-impl Write for Stderr {
+impl Write for Stdout {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        BARS.suspend(|| io::stderr().write_all(bytes)).map(|()| bytes.len())
+        write_through(io::stdout(), bytes)
     }
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
+}
+
+impl Write for Stderr {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        write_through(io::stderr(), bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// A pipe may block for good, so the bars' lock, which the scheduler's log needs, is not held for it.
+fn write_through(mut stream: impl Write + IsTerminal, bytes: &[u8]) -> io::Result<usize> {
+    let is_terminal = stream.is_terminal();
+    let mut write = || stream.write_all(bytes).and_then(|()| stream.flush()).map(|()| bytes.len());
+    if is_terminal { BARS.suspend(write) } else { write() }
 }

@@ -28,56 +28,58 @@ impl Preparer<'_> {
     pub(super) async fn link_data(&self, prelude: &Prelude<'_>) -> Result<Vec<String>, Error> {
         let mut used = Vec::new();
         for (path, source) in &self.request.spec.data {
-            let (name, is_local) =
-                (path.display(), self.workspace.machine.spec().access == Access::Local);
-            let link = format!("{}/{name}", self.tree);
-            let linked = async {
-                match source {
-                    DataSource::OnMachine(there) => self.link(&link, there).await,
-                    DataSource::Path(here) if is_local => {
-                        self.link(&link, &here.to_string_lossy()).await
+            let provide = async {
+                let cached = match source {
+                    DataSource::OnMachine(there) => return self.link(path, there).await,
+                    DataSource::Path(here)
+                        if self.workspace.machine.spec().access == Access::Local =>
+                    {
+                        return self.link(path, &here.to_string_lossy()).await;
                     }
-                    DataSource::Path(here) => {
-                        let cached = self.upload(here, path).await?;
-                        used.push(cached.clone());
-                        self.link(&link, &format!("{cached}/data")).await
-                    }
-                    DataSource::Fetch(command) => {
-                        let cached = self.fetch(command, path, &link, prelude).await?;
-                        used.push(cached.clone());
-                        self.link(&link, &format!("{cached}/data")).await
-                    }
-                }
+                    DataSource::Path(here) => self.upload(here, path).await?,
+                    DataSource::Fetch(command) => self.fetch(command, path, prelude).await?,
+                };
+                self.link(path, &format!("{cached}/data")).await?;
+                used.push(cached);
+                Ok(())
             };
-            linked.await.map_err(|error| error.during(&format!("providing the data {name}")))?;
+            provide
+                .await
+                .map_err(|error| error.during(&format!("providing the data {}", path.display())))?;
         }
         Ok(used)
     }
 
-    async fn link(&self, link: &str, target: &str) -> Result<(), Error> {
-        self.run(Lane::Quick, &link_script(link, target)).await.map(drop)
+    async fn link(&self, path: &Path, target: &str) -> Result<(), Error> {
+        let script = sh!(
+            r#"target={}
+            case $target in '~/'*) target=$HOME/${{target#'~/'}} ;; /*) ;; *) target=$HOME/$target ;; esac
+            [ -e "$target" ] || fail "$target does not exist"
+            link {} {} "$target""#,
+            target,
+            self.tree,
+            path.display()
+        );
+        self.run(Lane::Quick, &script).await.map(drop)
     }
 
     async fn fetch(
         &self,
         command: &str,
         path: &Path,
-        link: &str,
         prelude: &Prelude<'_>,
     ) -> Result<String, Error> {
         // A command that runs one of the project's scripts changes when that script does.
-        let scripts = self.named_inputs(command).filter(|input| input.extension().is_some());
-        let scripts = scripts.filter_map(|script| self.snapshot.fingerprint(&script));
-        let key = digest(scripts.chain([command.to_owned(), path.display().to_string()]));
+        let scripts = self.named_paths(command).filter(|input| input.extension().is_some());
+        let key = digest([self.identify(command, scripts), path.display().to_string()]);
         let cached = format!("{}/data-{key}", self.workspace.facts.cache);
+        let link = sh!("link {} {} {}/data", self.tree, path.display(), cached);
+        self.run(Lane::Quick, &link).await?;
         let script = [
             sh!(
-                r#"export SCHEDHOST_DATA={}/data; link={}
-                rm -rf "$SCHEDHOST_DATA" "$link"; mkdir -p "$SCHEDHOST_DATA" "${{link%/*}}"
-                ln -s "$SCHEDHOST_DATA" "$link" || exit
+                r#"export SCHEDHOST_DATA={}/data; rm -rf "$SCHEDHOST_DATA"; mkdir "$SCHEDHOST_DATA" || exit
                 "#,
-                cached,
-                link
+                cached
             ),
             prelude.running(&self.tree, command),
             sh!(
@@ -96,9 +98,21 @@ impl Preparer<'_> {
     async fn upload(&self, source: &Path, path: &Path) -> Result<String, Error> {
         let (machine, root) = (&self.workspace.machine, source.to_owned());
         let listing = blocking(move || Ok(schedhost_snapshot::list(&root)?)).await?;
-        let key = digest([source.as_os_str().as_encoded_bytes(), listing.id.as_bytes()]);
-        let cached = format!("{}/data-{key}", self.workspace.facts.cache);
-        let _lock = machine.lock(&cached).await;
+        let origin =
+            digest([self.workspace.machine.own.as_bytes(), source.as_os_str().as_encoded_bytes()]);
+        let versions = format!("{}/data-{origin}", self.workspace.facts.cache);
+        let cached = format!("{versions}-{}", digest([&listing.id]));
+        let _lock = machine.lock(&versions).await;
+        // Earlier versions go first, since the disk may not hold two.
+        let drop_others = sh!(
+            r#"for old in {}-*; do
+                [ "$old" = {} ] || [ ! -e "$old" ] || grep -qsxF "$old" {}/members/*/uses || {{ rm -f "$old/parts"; remove "$old"; }}
+            done"#,
+            versions,
+            cached,
+            self.workspace.facts.root
+        );
+        self.run(Lane::Slow, &drop_others).await?;
         let folder = if listing.is_file { cached.clone() } else { format!("{cached}/data") };
         let look =
             sh!("mkdir -p {}; cd {}; touch used; [ ! -e parts ] || cat parts", folder, cached);
@@ -148,17 +162,6 @@ impl Preparer<'_> {
         }
         Ok(cached)
     }
-}
-
-fn link_script(link: &str, target: &str) -> String {
-    sh!(
-        r#"link={} target={}
-        case $target in '~/'*) target=$HOME/${{target#'~/'}} ;; /*) ;; *) target=$HOME/$target ;; esac
-        [ -e "$target" ] || fail "$target does not exist"
-        remove "$link"; mkdir -p "${{link%/*}}"; ln -s "$target" "$link""#,
-        link,
-        target
-    )
 }
 
 fn parts(listing: &Listing) -> Vec<Part> {

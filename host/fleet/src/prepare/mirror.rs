@@ -20,10 +20,13 @@ impl Preparer<'_> {
             mirror,
             mirror
         );
-        let held = self.run(Lane::Quick, &look).await?;
-        if held == wanted {
+        if self.run(Lane::Quick, &look).await? == wanted {
             return Ok(());
         }
+        self.await_other_setups(None).await?;
+        let held = self
+            .run(Lane::Slow, &sh!("cd {}; occupy \"$PWD\"; [ ! -e id ] || cat id", mirror))
+            .await?;
         (self.request.doing)("copying the project".into());
 
         let (vault, id, scratch) =
@@ -55,7 +58,11 @@ impl Preparer<'_> {
         // While it has no id, the mirror counts as holding nothing.
         let apply = format!(
             "{}\nrm -f id\n{steps}tar -xof ../changes.tar; cd ..\n{}; rm -f changes.tar* remove prune",
-            sh!(r#"cd {}; [ "$(cat id 2>/dev/null)" != {} ] || exit 0"#, mirror, wanted),
+            sh!(
+                r#"cd {}; occupy "$PWD"; [ "$(cat id 2>/dev/null)" != {} ] || exit 0"#,
+                mirror,
+                wanted
+            ),
             sh!("write id {}", wanted),
         );
         self.run(Lane::Slow, &apply).await.map(drop)

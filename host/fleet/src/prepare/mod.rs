@@ -145,8 +145,11 @@ impl Preparer<'_> {
     /// failed try is followed by one of our own.
     async fn once(&self, cached: &str, activity: &str, script: &str) -> Result<(), Error> {
         let workspace = self.workspace;
+        // The latest try, or the next if a crash left its claim empty.
         let check = sh!(
-            r#"mkdir -p {}; cd {}; touch used; [ -e done ] || {{ ls | grep '^[0-9]*$' | sort -n | tail -n 1; echo .; }}"#,
+            r#"mkdir -p {}; cd {}; touch used; [ ! -e done ] || exit 0
+            try=$(ls | grep '^[0-9]*$' | sort -n | tail -n 1); try=${{try:-1}}
+            [ -s $try/pid ] || [ ! -e $try/pid ] || try=$((try + 1)); echo $try"#,
             cached,
             cached
         );
@@ -159,7 +162,7 @@ impl Preparer<'_> {
             "{script}\n{}",
             sh!("status=$?; [ $status = 0 ] || exit $status; touch {}/done", cached)
         );
-        let first: u32 = latest.lines().next().and_then(|number| number.parse().ok()).unwrap_or(1);
+        let first: u32 = latest.trim().parse().unwrap_or(1);
         for number in first..u32::MAX {
             let process = workspace.process_in(format!("{cached}/{number}"));
             workspace.launch(&process, &script, self.request.secrets).await?;

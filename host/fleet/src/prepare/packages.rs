@@ -10,7 +10,7 @@ use schedhost_core::Environment;
 use super::{Preparer, digest};
 use crate::{
     Error,
-    quote::{command_line, sh},
+    quote::{command_line, exports, sh},
     session::Lane,
 };
 
@@ -50,9 +50,9 @@ pub struct Recipe {
     /// The project paths that the result depends on.
     inputs: Vec<PathBuf>,
     pub(super) is_conda: bool,
-    /// Whether the project is a package itself. It is then imported from the job's own copy, so
-    /// that editing it neither changes a running job nor rebuilds the environment.
-    pub(super) imports_project: bool,
+    /// The project's own packages. They are imported from the job's copy, so that editing them
+    /// neither changes a running job nor rebuilds the environment.
+    pub(super) own_packages: Vec<PathBuf>,
     /// Whether the result points into the folder that it was built from.
     is_editable: bool,
 }
@@ -103,7 +103,7 @@ impl Recipe {
         match list.file_name().and_then(|name| name.to_str()).unwrap_or_default() {
             "uv.lock" => {
                 recipe.inputs.extend(["pyproject.toml", ".python-version", "uv.toml"].map(beside));
-                recipe.imports_project = true;
+                recipe.own_packages.push(folder.to_owned());
                 recipe.script = format!(
                     r#"PATH=$PATH:$HOME/.local/bin:$env.uv/bin
                     command -v uv >/dev/null || (env=$env.uv; {VENV}; {PIP} uv)
@@ -147,7 +147,7 @@ impl Recipe {
                     // It only configures tools.
                     None => return Ok(None),
                 };
-                recipe.imports_project = true;
+                recipe.own_packages.push(folder.to_owned());
                 recipe.script = format!("{VENV}; {PIP} {arguments}");
             }
             file if file.ends_with(".yml") || file.ends_with(".yaml") => {
@@ -187,7 +187,7 @@ impl Recipe {
                     lists.push(list.with_file_name(other));
                 } else if let Some(path) = option(&["--editable", "-e"]) {
                     self.is_editable = true;
-                    self.imports_project = true;
+                    self.own_packages.extend(Some(local(path)).filter(|_| !path.contains("://")));
                     self.inputs.extend(
                         ["pyproject.toml", "setup.py", "setup.cfg"]
                             .map(|name| local(path).join(name)),
@@ -209,16 +209,21 @@ impl Preparer<'_> {
     pub(super) async fn install(&self, packages: &Packages) -> Result<Option<String>, Error> {
         let Packages::Install(recipe) = packages else { return Ok(None) };
         // An environment stops working when the Python that made it is upgraded or removed.
-        let python = self.run(Lane::Quick, "command -v python3 && python3 -V 2>&1 || :").await?;
+        let which = self.workspace.inheritance() + "command -v python3 && python3 -V 2>&1 || :";
+        let python = self.run(Lane::Quick, &which).await?;
         let inputs =
             recipe.inputs.iter().map(|input| self.snapshot.fingerprint(input).unwrap_or_default());
         let place = recipe.is_editable.then(|| self.tree.clone());
-        let key = digest(inputs.chain([recipe.script.clone(), python]).chain(place));
+        let is_for_installers =
+            |name: &str| ["PIP", "UV_", "CONDA_"].iter().any(|start| name.starts_with(start));
+        let settings =
+            exports(self.request.spec.env.iter().filter(|(name, _)| is_for_installers(name)));
+        let key = digest(inputs.chain([recipe.script.clone(), python, settings]).chain(place));
         let cached = format!("{}/env-{key}", self.workspace.facts.cache);
 
         let script = format!(
             "{}{}(set -e\n{}\n)",
-            crate::quote::exports(&self.request.spec.env),
+            exports(&self.request.spec.env),
             sh!("env={}/env; rm -rf \"$env\" \"$env\".*; cd {} || exit\n", cached, self.tree),
             recipe.script,
         );

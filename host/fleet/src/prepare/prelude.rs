@@ -31,8 +31,9 @@ impl Prelude<'_> {
                 [FIND_CONDA, include_str!("../../sh/activate.sh"), &activate].concat()
             }
             (Packages::Install(recipe), Some(cached)) => {
-                if recipe.imports_project {
-                    python_path = format!("{folder}/src:{folder}:{python_path}");
+                for package in recipe.own_packages.iter().map(|package| package.display()) {
+                    python_path =
+                        format!("{folder}/{package}/src:{folder}/{package}:{python_path}");
                 }
                 let variable = if recipe.is_conda { "CONDA_PREFIX" } else { "VIRTUAL_ENV" };
                 sh!(

@@ -23,6 +23,7 @@ impl Run {
             ..JobSpec::default()
         };
         let job = Job {
+            batch: JobId(1),
             id: JobId(id),
             spec: Arc::new(spec),
             after: Vec::new(),
@@ -51,6 +52,7 @@ impl Run {
     pub fn member(&mut self, slot: u32, machine: &str) -> MemberId {
         let id = MemberId { job: self.job.id, index: self.job.members.len() };
         self.job.members.push(Member {
+            launched: None,
             id,
             attempt: self.job.attempts.len(),
             placement: Placement { slot, machine: machine.into(), devices: Vec::new() },

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fs, sync::Arc};
 
-use schedhost_core::{Action, Allocation, Effects, Input, Job, Level, MemberId, State};
+use schedhost_core::{Action, Allocation, Effects, Input, Job, Level, MemberId, State, Timestamp};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -55,7 +55,9 @@ impl Engine {
                 let duty = self.duty(id, job)?;
                 self.assign(id, None, duty.stop(signal));
             }
-            Action::Signal(id, signal) => services.chore(self.duty(id, job)?.notify(signal)),
+            Action::Signal(id, signal) => {
+                services.chore(services.signals.track_future(self.duty(id, job)?.notify(signal)))
+            }
             Action::Discard(id) => {
                 self.members.remove(&id);
                 services.chore(self.duty(id, job)?.discard());
@@ -68,7 +70,7 @@ impl Engine {
                 };
                 self.members.get(&id)?.errands.as_ref()?.send(errand).ok()?;
             }
-            Action::Plan(allocation) => self.plan(allocation),
+            Action::Plan(allocation) => self.plan(allocation, job.submitted),
             Action::Average { round, results, .. } => self.average(&job, round, results),
             Action::DropModel { round, .. } => folder.models(&job).remove(round),
             Action::Gather(id) => drop(self.services.file_work.spawn_blocking(move || {
@@ -85,7 +87,8 @@ impl Engine {
         let machine = self.roster.machine(&member.placement.machine)?;
         Some(Duty {
             services: self.services.clone(),
-            secrets: self.secrets.subscribe(id.job),
+            secrets: self.secrets.secrets(id.job),
+            environment: self.secrets.environment(id.job),
             machine,
             job,
             member,
@@ -110,7 +113,7 @@ impl Engine {
         self.members.insert(id, MemberTask { task: AbortOnDropHandle::new(task), errands });
     }
 
-    fn plan(&mut self, allocation: Allocation) {
+    fn plan(&mut self, allocation: Allocation, submitted: Timestamp) {
         let members: Vec<_> = allocation.seats.iter().map(|seat| seat.member).collect();
         let names = allocation.seats.iter().map(|seat| &seat.placement.machine);
         let machines =
@@ -118,7 +121,7 @@ impl Engine {
         let (services, Some(&first)) = (self.services.clone(), members.first()) else { return };
         // As the first member's task, so that stopping the gang ends it.
         self.assign(first, None, async move {
-            let plan = plan_and_check(&services, allocation, machines).await;
+            let plan = plan_and_check(&services, allocation, submitted, machines).await;
             services.input(Input::Planned(members, plan.map_err(|error| format!("{error:#}"))));
         });
     }

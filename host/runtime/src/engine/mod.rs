@@ -2,6 +2,7 @@
 //! consult the policy, flush the records, and only then start the actions.
 
 mod actions;
+mod garbage;
 mod gather;
 mod policy;
 mod requests;
@@ -23,6 +24,7 @@ use schedhost_fleet::News;
 use schedhost_snapshot::Vault;
 use schedhost_store::Store;
 use secrets::SecretKeeper;
+pub use secrets::environment_here;
 use tokio::sync::{mpsc::UnboundedSender, oneshot, watch};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
@@ -58,6 +60,8 @@ pub(crate) struct Services {
     pub busy: watch::Sender<bool>,
     /// Clean-up that is worth a short wait on the way out.
     pub chores: TaskTracker,
+    /// Signals on their way to machines.
+    pub signals: TaskTracker,
     /// Work on the state folder's files, which must be over before the next holder repeats it.
     pub file_work: TaskTracker,
     quitting: CancellationToken,
@@ -144,8 +148,9 @@ impl Engine {
         let services = Arc::new(Services {
             plugins: Plugins::new(vault.clone())?,
             busy: watch::Sender::new(true),
-            chores: TaskTracker::new(),
-            file_work: TaskTracker::new(),
+            chores: tracker(),
+            signals: tracker(),
+            file_work: tracker(),
             quitting: CancellationToken::new(),
             inbox: sender,
             state,
@@ -196,6 +201,9 @@ impl Engine {
             let first = self
                 .inbox
                 .recv_timeout(due.map_or(IDLE_WAKE, |due| due.since(now()).min(IDLE_WAKE)));
+            if first.is_err() {
+                self.collect_garbage()?;
+            }
             let messages: Vec<_> =
                 first.into_iter().chain(self.inbox.try_iter().take(BATCH)).collect();
             self.scheduler.tick(now());
@@ -256,4 +264,11 @@ impl Engine {
             updates.send(Update::Halted(reason.clone())).ok();
         }
     }
+}
+
+/// A tracker that can be waited on at any time: a closed one still takes tasks.
+fn tracker() -> TaskTracker {
+    let tracker = TaskTracker::new();
+    tracker.close();
+    tracker
 }

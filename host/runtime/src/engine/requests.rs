@@ -1,18 +1,19 @@
 //! What clients ask of the engine.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, sync::Arc};
 
 use anyhow::{Result, bail};
 use itertools::Itertools;
-use schedhost_core::{Dependency, Input, JobId, Signal, Stage, State, Submission, Timestamp};
-use schedhost_fleet::Secrets;
+use schedhost_core::{Dependency, Input, JobId, PluginRef, Signal, Stage, State, Submission};
+use schedhost_fleet::{Machine, Variables};
+use schedhost_sandbox::DEFAULT_PLACEMENT;
 use schedhost_store::Store;
 use tokio::sync::mpsc;
 
 use super::{Engine, secrets};
 use crate::{
-    Tenure, now,
-    protocol::{Configuration, MachineStatus, Memory, Update},
+    Tenure,
+    protocol::{Configuration, MachineStatus, Memory, Submitter, Update},
 };
 
 impl Engine {
@@ -32,8 +33,7 @@ impl Engine {
             return Ok(None);
         }
         let kept = &self.policy.plugin;
-        let is_default =
-            placement == schedhost_core::PluginRef::builtin(schedhost_sandbox::DEFAULT_PLACEMENT);
+        let is_default = placement == PluginRef::builtin(DEFAULT_PLACEMENT);
         Ok((*kept != placement && !is_default).then(|| {
             format!(
                 "the running scheduler keeps its placement policy, {}; --plugin replaces it",
@@ -42,9 +42,9 @@ impl Engine {
         }))
     }
 
-    pub fn remember(&mut self, Memory { secrets, passwords, answers }: Memory) {
-        for (id, secrets) in secrets {
-            self.supply_secrets(JobId(id), &secrets);
+    pub fn remember(&mut self, Memory { submitters, passwords, answers }: Memory) {
+        for Submitter { jobs, environment } in submitters {
+            jobs.into_iter().for_each(|id| self.supply_secrets(id, Some(&environment)));
         }
         self.roster.passwords.extend(passwords);
         self.roster.answers.extend(answers);
@@ -56,7 +56,7 @@ impl Engine {
 
     pub fn memory(&self) -> Memory {
         Memory {
-            secrets: self.secrets.all(),
+            submitters: self.secrets.submitters(),
             passwords: self.roster.passwords.clone(),
             answers: self.roster.answers.clone(),
         }
@@ -65,13 +65,13 @@ impl Engine {
     pub fn submit(
         &mut self,
         submissions: Vec<Submission>,
-        secrets: &Secrets,
+        environment: &Arc<Variables>,
     ) -> Result<Vec<JobId>> {
         let store = self.services.store.clone();
         let specs = || submissions.iter().flat_map(|submission| &submission.specs);
         for spec in specs() {
             if let Some(name) =
-                spec.secrets.iter().find(|name| secrets::find(name, secrets).is_none())
+                spec.secrets.iter().find(|name| secrets::find(name, Some(environment)).is_none())
             {
                 bail!(
                     "job {} needs the secret {name}; set that variable, and run again",
@@ -103,7 +103,7 @@ impl Engine {
             self.roster.wake(&name, &mut self.scheduler);
         }
         let ids = self.scheduler.submit(submissions, |id| stored_state(&store, id));
-        ids.iter().for_each(|&id| self.supply_secrets(id, secrets));
+        ids.iter().for_each(|&id| self.supply_secrets(id, Some(environment)));
         Ok(ids)
     }
 
@@ -145,7 +145,7 @@ impl Engine {
         self.roster.statuses(&self.scheduler)
     }
 
-    pub fn connected_machines(&self) -> Vec<std::sync::Arc<schedhost_fleet::Machine>> {
+    pub fn connected_machines(&self) -> Vec<Arc<Machine>> {
         self.roster.connected()
     }
 
@@ -166,49 +166,16 @@ impl Engine {
 
     /// Sees that jobs taken from the store have their secrets and their machines.
     pub(super) fn adopt(&mut self, ids: &[JobId]) {
-        ids.iter().for_each(|&id| self.supply_secrets(id, &Secrets::new()));
+        ids.iter().for_each(|&id| self.supply_secrets(id, None));
         self.connect_for(ids);
     }
 
-    /// At most once a day, drops the snapshots and plugin copies that no job can need again.
-    pub(super) fn collect_garbage(&self) -> Result<()> {
-        /// The snapshots of the latest jobs stay too, as machines' mirrors are updated from them.
-        const RECENT: usize = 100;
-        let (store, vault) = (self.services.store.clone(), self.services.vault.clone());
-        let last: Option<Timestamp> = store.setting("collected")?;
-        if last.is_some_and(|last| now().since(last) < Duration::from_secs(86400)) {
-            return Ok(());
-        }
-        store.put_setting("collected", &now())?;
-        let mut needed: BTreeSet<_> = self.policy.plugin.blob.iter().cloned().collect();
-        self.services.file_work.spawn_blocking(move || {
-            let collect = || {
-                for (age, job) in store.jobs().rev().enumerate() {
-                    let job = job?;
-                    if age < RECENT || job.state() != State::Succeeded {
-                        needed.insert(job.spec.snapshot.clone());
-                        needed.extend(
-                            job.spec.launchers.iter().filter_map(|launcher| launcher.blob.clone()),
-                        );
-                    }
-                }
-                anyhow::Ok(vault.retain(&needed)?)
-            };
-            if let Err(error) = { collect }() {
-                tracing::warn!("dropping old snapshots failed: {error:#}");
-            }
-        });
-        Ok(())
-    }
-
-    fn supply_secrets(&mut self, id: JobId, offered: &Secrets) {
-        if let Some(job) = self
-            .scheduler
-            .job(id)
-            .filter(|job| job.ending.is_none() && !job.spec.secrets.is_empty())
-        {
+    fn supply_secrets(&mut self, id: JobId, offered: Option<&Arc<Variables>>) {
+        if let Some(job) = self.scheduler.job(id).filter(|job| job.ending.is_none()) {
             let missing = self.secrets.supply(job, offered);
-            self.scheduler.handle(Input::SecretsMissing(id, missing));
+            if !job.spec.secrets.is_empty() {
+                self.scheduler.handle(Input::SecretsMissing(id, missing));
+            }
         }
     }
 

@@ -1,21 +1,33 @@
-//! Jobs' secrets, which live in this process's memory alone.
+//! What jobs need that lives in this process's memory alone: their secrets, and the environments
+//! that they were submitted from.
 
-use std::{collections::BTreeMap, env};
+use std::{collections::BTreeMap, env, sync::Arc};
 
+use itertools::Itertools;
 use schedhost_core::{Job, JobId};
-use schedhost_fleet::Secrets;
+use schedhost_fleet::{Secrets, Variables};
 use tokio::sync::watch;
 
+use crate::protocol::Submitter;
+
 #[derive(Default)]
-pub(super) struct SecretKeeper(BTreeMap<JobId, watch::Sender<Secrets>>);
+pub(super) struct SecretKeeper(BTreeMap<JobId, Kept>);
+
+#[derive(Default)]
+struct Kept {
+    secrets: watch::Sender<Secrets>,
+    environment: Option<Arc<Variables>>,
+}
 
 impl SecretKeeper {
     /// Fills the job's gaps from `offered`, then from this process's environment, and names the
-    /// secrets that are still missing. A value that it has is never replaced.
-    pub fn supply(&mut self, job: &Job, offered: &Secrets) -> Vec<String> {
+    /// secrets that are still missing. What it has already is never replaced.
+    pub fn supply(&mut self, job: &Job, offered: Option<&Arc<Variables>>) -> Vec<String> {
+        let kept = self.0.entry(job.id).or_default();
+        kept.environment = kept.environment.take().or(offered.cloned());
         let mut missing = Vec::new();
         for name in &job.spec.secrets {
-            self.0.entry(job.id).or_default().send_modify(|known| {
+            kept.secrets.send_modify(|known| {
                 match known.get(name).cloned().or_else(|| find(name, offered)) {
                     Some(value) => drop(known.insert(name.clone(), value)),
                     None => missing.push(name.clone()),
@@ -25,19 +37,48 @@ impl SecretKeeper {
         missing
     }
 
-    pub fn subscribe(&self, job: JobId) -> watch::Receiver<Secrets> {
-        self.0.get(&job).map_or_else(|| watch::channel(Secrets::new()).1, watch::Sender::subscribe)
+    pub fn secrets(&self, job: JobId) -> watch::Receiver<Secrets> {
+        self.0
+            .get(&job)
+            .map_or_else(|| watch::channel(Secrets::new()).1, |kept| kept.secrets.subscribe())
+    }
+
+    pub fn environment(&self, job: JobId) -> Option<Arc<Variables>> {
+        self.0.get(&job)?.environment.clone()
     }
 
     pub fn forget(&mut self, job: JobId) {
         self.0.remove(&job);
     }
 
-    pub fn all(&self) -> BTreeMap<u64, Secrets> {
-        self.0.iter().map(|(job, secrets)| (job.0, secrets.borrow().clone())).collect()
+    /// All of it, for the next holder. Jobs that were submitted together share one copy.
+    pub fn submitters(&self) -> Vec<Submitter> {
+        let with_secrets = |kept: &Kept| {
+            let (environment, secrets) = (kept.environment.clone()?, kept.secrets.borrow());
+            let has_all = secrets.iter().all(|(name, value)| environment.get(name) == Some(value));
+            let merged =
+                || Arc::new((*environment).clone().into_iter().chain(secrets.clone()).collect());
+            Some(if has_all { environment.clone() } else { merged() })
+        };
+        let own = Arc::new(environment_here());
+        let jobs =
+            self.0.iter().map(|(&job, kept)| (with_secrets(kept).unwrap_or(own.clone()), job));
+        let groups = jobs.chunk_by(|(environment, _)| environment.clone());
+        let submitter = |(environment, jobs)| Submitter {
+            environment,
+            jobs: Iterator::map(jobs, |(_, job)| job).collect(),
+        };
+        groups.into_iter().map(submitter).collect()
     }
 }
 
-pub(super) fn find(name: &str, offered: &Secrets) -> Option<String> {
-    offered.get(name).cloned().or_else(|| env::var(name).ok())
+pub(super) fn find(name: &str, offered: Option<&Arc<Variables>>) -> Option<String> {
+    offered.and_then(|offered| offered.get(name).cloned()).or_else(|| env::var(name).ok())
+}
+
+/// This process's variables, as far as they are text.
+pub fn environment_here() -> Variables {
+    env::vars_os()
+        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
+        .collect()
 }

@@ -11,7 +11,9 @@ use futures::future::{join_all, try_join_all};
 use itertools::Itertools;
 use messages::Inbox;
 use schedhost_core::{Exit, Input, Job, Level, Member, Phase, Signal, Span, Timestamp};
-use schedhost_fleet::{Forward, Machine, Preparation, Process, Secrets, Status, Workspace};
+use schedhost_fleet::{
+    Forward, Machine, Preparation, Process, Secrets, Status, Variables, Workspace,
+};
 use tokio::sync::{mpsc, watch};
 pub(crate) use worker::Errand;
 
@@ -28,6 +30,7 @@ pub(crate) struct Duty {
     pub job: Arc<Job>,
     pub member: Member,
     pub secrets: watch::Receiver<Secrets>,
+    pub environment: Option<Arc<Variables>>,
 }
 
 impl Duty {
@@ -175,6 +178,13 @@ impl Duty {
         self.create_log_folder()?;
         let (process, logs) = (workspace.process(index), self.folder().logs(self.member.id, index));
         let status = process.settle(&logs, LOG_PATIENCE).await?;
+        if status.has_gap {
+            let (member, workdir) = (&self.member, self.machine.spec().workdir);
+            self.note(
+                Level::Warning,
+                format!("the log of {member} has a gap, as the disk of {workdir} was full"),
+            );
+        }
         if status.was_started() && self.member.processes[index].exit.is_none() {
             self.read_messages(&process, index, &Inbox::default()).await.ok();
             self.exited(index, &status);
@@ -280,7 +290,9 @@ impl Duty {
     }
 
     async fn workspace(&self) -> Workspace {
-        Workspace::open(self.machine.clone(), self.member.id).await
+        Workspace::open(self.machine.clone(), self.member.id, self.job.submitted)
+            .await
+            .inheriting(self.environment.clone())
     }
 
     fn folder(&self) -> JobFolder {

@@ -1,0 +1,46 @@
+//! Dropping the snapshots and plugin copies that no job can need again.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use anyhow::Result;
+use schedhost_core::{State, Timestamp};
+use schedhost_snapshot::Vault;
+use schedhost_store::Store;
+
+use super::Engine;
+use crate::now;
+
+const SETTING: &str = "collected";
+const PERIOD: Duration = Duration::from_secs(86400);
+/// The snapshots of so many of the latest jobs stay too, as machines' mirrors are updated from them.
+const RECENT: usize = 100;
+
+impl Engine {
+    /// Does nothing if it has run within a day.
+    pub(super) fn collect_garbage(&self) -> Result<()> {
+        let (store, vault) = (self.services.store.clone(), self.services.vault.clone());
+        if store.setting::<Timestamp>(SETTING)?.is_some_and(|last| now().since(last) < PERIOD) {
+            return Ok(());
+        }
+        store.put_setting(SETTING, &now())?;
+        let policy = self.policy.plugin.blob.clone();
+        self.services.file_work.spawn_blocking(move || {
+            if let Err(error) = collect(&store, &vault, policy) {
+                tracing::warn!("dropping old snapshots failed: {error:#}");
+            }
+        });
+        Ok(())
+    }
+}
+
+fn collect(store: &Store, vault: &Vault, policy: Option<String>) -> Result<()> {
+    let mut needed = BTreeSet::from_iter(policy);
+    for (age, job) in store.jobs().rev().enumerate() {
+        let job = job?;
+        if age < RECENT || job.state() != State::Succeeded {
+            needed.insert(job.spec.snapshot.clone());
+            needed.extend(job.spec.launchers.iter().filter_map(|launcher| launcher.blob.clone()));
+        }
+    }
+    Ok(vault.retain(&needed)?)
+}

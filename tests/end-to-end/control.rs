@@ -1,0 +1,184 @@
+//! Looking after jobs from other terminals.
+
+use std::fs;
+
+use rustix::process::Signal;
+use schedhost_test_support::wait;
+use serde_json::json;
+
+use crate::world::{GATE, Running, World, assert_contains, each, require_ssh};
+
+#[test]
+fn a_command_keeps_its_streams_and_its_exit_code() {
+    require_ssh!();
+    let world = World::new();
+    let _server = world.add_machine("lab", "");
+    let line = r"printf 'a\r\000\377'; echo one >&2; echo two >/dev/stderr; exit 42";
+    let run = world.sh(&[], line).exits(42).says(&["one\ntwo\n"]);
+    assert_eq!(run.bytes, b"a\r\0\xff");
+
+    let logs = world.run(&["logs", "1"]).exits(0);
+    assert_eq!((logs.bytes, logs.stderr.as_str()), (run.bytes, "one\ntwo\n"));
+    let job = world.run(&["wait", "1", "--json"]).exits(42).job();
+    assert_eq!(
+        (&job["state"], &job["exit_code"], &job["attempts"]),
+        (&json!("failed"), &json!(42), &json!(1))
+    );
+    assert_eq!(job["cost_usd"], 0.0);
+    world.sh(&[], "kill -9 $$").exits(137).says(&["signal 9"]);
+}
+
+#[test]
+fn other_terminals_see_and_join_a_run() {
+    let world = World::new();
+    world.add_local("cpus = 1");
+    let run = world.start(&[
+        "run",
+        "--name",
+        "first",
+        "--tag",
+        "x",
+        "--",
+        &format!("echo begun; {GATE}"),
+    ]);
+    wait::until("it runs", || run.stdout() == "begun\n");
+    let follow = world.start(&["logs", "first", "-f"]);
+    let second = world.detach(&["--name", "second", "--tag", "x", "--tag", "y"], "echo done");
+
+    world.await_shown("second", "waits for running jobs to make room");
+    assert_contains(&world.ok(&["ps"]), &["first", "running", "second", "queued"]);
+    assert_eq!(
+        each(&world.run(&["ps", "--tag", "x", "--tag", "y", "--json"]).jobs(), "name"),
+        json!(["second"])
+    );
+    assert_eq!(world.run(&["machines", "--json"]).json()["machines"][0]["free_cpus"], 0.0);
+
+    world.open_gate();
+    run.finish().exits(0);
+    assert_eq!(follow.finish().exits(0).stdout, "begun\n");
+    // Nobody asks after it, so it is the scheduler that `run` left behind that finishes it.
+    world.assert_nothing_left();
+    assert_eq!(world.job(&second)["state"], "succeeded");
+    assert_eq!(world.run(&["ps", "--json"]).json(), json!({ "jobs": [] }));
+    world.ok(&["report", "--tag", "x", "--output", "@OUT@/r.html"]);
+    assert_contains(&world.read("r.html"), &["second"]);
+}
+
+#[test]
+fn many_commands_at_once_share_one_store() {
+    let world = World::new();
+    let runs: Vec<_> = (0..8)
+        .map(|n| world.start(&["run", "--", &format!("echo {n} >>@OUT@/ran; echo {n}")]))
+        .collect();
+    let lists: Vec<_> = (0..8).map(|_| world.start(&["ps", "--all"])).collect();
+    for (n, run) in runs.into_iter().enumerate() {
+        assert_eq!(run.finish().exits(0).stdout, format!("{n}\n"));
+    }
+    lists.into_iter().for_each(|list| drop(list.finish().exits(0)));
+    assert_eq!(world.read("ran").lines().count(), 8);
+    world.assert_nothing_left();
+}
+
+#[test]
+fn a_closed_terminal_cancels_nothing() {
+    let world = World::new();
+    let run = world.start(&["run", "--", &format!("touch @OUT@/begun; {GATE}")]);
+    world.await_file("begun");
+    run.signal(Signal::HUP);
+    world.open_gate();
+    run.finish().exits(0);
+}
+
+#[test]
+fn serve_takes_over_and_stop_leaves_jobs_running() {
+    let world = World::new();
+    let id = world.detach(&[], &format!("echo begun >>@OUT@/begun; {GATE}"));
+    world.await_file("begun");
+    let serve = world.serve();
+    world.run(&["serve"]).exits(2).says(&["is serving already"]);
+
+    world.ok(&["stop"]);
+    serve.finish().exits(0);
+    world.run(&["ps"]).exits(0).says(&["no scheduler is running"]);
+    world.run(&["stop"]).exits(0).says(&["No scheduler"]);
+    world.open_gate();
+    world.ok(&["wait", &id]);
+    assert_eq!(world.read("begun"), "begun\n");
+    world.assert_nothing_left();
+}
+
+#[test]
+fn kill_selects_by_tag_and_refuses_everything_unasked() {
+    let world = World::new();
+    for tag in ["keep", "drop", "drop"] {
+        world.detach(&["--tag", tag, "--cpus", "0.1"], GATE);
+    }
+    world.run(&["kill"]).exits(2).says(&["all 3 jobs", "--yes"]);
+    world.run(&["kill", "nobody"]).exits(2).says(&["no job has the id or name"]);
+    world.ok(&["kill", "--tag", "drop"]);
+    assert_eq!(each(&world.jobs(), "state"), json!(["running", "cancelled", "cancelled"]));
+    assert_eq!(world.run(&["kill", "--yes", "--json"]).exits(0).job()["state"], "cancelled");
+    world.run(&["wait", "1"]).exits(1).says(&["killed with signal TERM"]);
+    world.assert_nothing_left();
+}
+
+#[test]
+fn projects_share_a_fleet_through_the_state_folder() {
+    let (world, other) = (World::new(), World::new());
+    world.add_local("cpus = 1");
+    world.ok(&["machines"]);
+    let mut run = other.command(&["run", "--", "printenv", "SCHEDHOST_MACHINE"]);
+    let run = Running::start(run.env("SCHEDHOST_STATE_DIR", world.project().join(".schedhost")));
+    assert_eq!(run.finish().exits(0).stdout, "here\n");
+}
+
+#[test]
+fn a_deep_project_folder_still_gets_its_socket() {
+    let world = World::new();
+    let folder = world.project().join("a long name with spaces and 'quotes' ".repeat(5));
+    fs::create_dir(&folder).unwrap();
+    assert_eq!(world.ok(&["-C", folder.to_str().unwrap(), "run", "--", "echo", "hi"]), "hi\n");
+}
+
+#[test]
+fn thirty_two_jobs_run_at_once_on_a_default_sshd_while_their_logs_are_followed() {
+    require_ssh!();
+    let world = World::new();
+    let _server = world.add_machine("lab", "cpus = 32");
+    let line = "echo begun {n}; until [ -e @OUT@/gate ]; do sleep 0.5; done; echo ended {n}";
+    world.configure(&format!(
+        "[jobs.many]\ncommand = '{line}'\nmatrix = {{ n = {:?} }}",
+        Vec::from_iter(1..=32)
+    ));
+    world.ok(&["run", "--detach"]);
+
+    let follows: Vec<_> =
+        (1..=32).map(|id| world.start(&["logs", "-f", &id.to_string()])).collect();
+    wait::until("all have begun", || {
+        follows.iter().all(|follow| follow.stdout().contains("begun"))
+    });
+    assert!(world.jobs().iter().all(|job| job["state"] == "running"));
+    world.open_gate();
+    for (follow, n) in follows.into_iter().zip(1..) {
+        assert_eq!(follow.finish().exits(0).stdout, format!("begun {n}\nended {n}\n"));
+    }
+    world.assert_nothing_left();
+}
+
+#[test]
+fn a_flood_of_progress_lines_arrives_whole_and_its_tail_is_at_hand() {
+    require_ssh!();
+    let world = World::new();
+    let _server = world.add_machine("lab", "");
+    world
+        .sh(
+            &["--quiet", "--nodes", "2", "--cpus", "0.1"],
+            r"seq 1500000 | tr '\n' '\r'; printf '\nend\n'",
+        )
+        .exits(0);
+
+    let expected: String = (1..=1_500_000).map(|n| format!("{n}\r")).collect();
+    assert!(world.ok(&["logs", "--rank", "1"]) == expected + "\nend\n");
+    assert_eq!(world.ok(&["logs", "--rank", "1", "--tail", "2"]), "1500000\r\nend\n");
+    assert_eq!(world.ok(&["logs"]), "[0] 1500000\n[0] end\n[1] 1500000\n[1] end\n");
+}

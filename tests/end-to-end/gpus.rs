@@ -1,0 +1,102 @@
+//! GPUs, through a stand-in for `nvidia-smi` that answers the two queries in its documented format.
+
+use std::fs;
+
+use serde_json::json;
+
+use crate::world::{GATE, World, assert_contains, each, require_ssh};
+
+const NVIDIA_SMI: &str = r#"#!/bin/sh
+[ "$2" = --format=csv,noheader,nounits ] || exit 2
+case $1 in
+--query-gpu=index,uuid,memory.total,name)
+    echo '0, GPU-aaaa, 24564, NVIDIA GeForce RTX 4090'
+    echo '1, GPU-bbbb, 24564, NVIDIA GeForce RTX 4090'
+    echo '2, GPU-cccc, 81559, NVIDIA H100 80GB HBM3' ;;
+--query-compute-apps=gpu_uuid,pid) [ ! -e @OUT@/broken ] || exit 9; cat @OUT@/apps 2>/dev/null || : ;;
+*) exit 2 ;;
+esac
+"#;
+
+fn with_gpus() -> World {
+    let world = World::new();
+    let bin = world.out("bin");
+    world.write(bin.join("nvidia-smi"), NVIDIA_SMI);
+    world.with_programs(&bin)
+}
+
+const PRINT: &str = "echo \"$CUDA_VISIBLE_DEVICES\"";
+
+#[test]
+fn each_member_gets_devices_of_its_own_that_suit_it() {
+    require_ssh!();
+    let world = with_gpus();
+    let _server = world.add_machine("lab", "cpus = 8");
+    let machines = world.run(&["machines", "--json"]).exits(0).json();
+    assert_eq!(
+        each(machines["machines"][0]["gpus"].as_array().unwrap(), "memory_mib"),
+        json!([24564, 24564, 81559])
+    );
+
+    let devices = |flags: &[&str]| {
+        let id = world.sh(&[flags, &["--json"]].concat(), PRINT).exits(0).job()["id"].to_string();
+        world.ok(&["logs", &id])
+    };
+    assert_eq!(devices(&["--nodes", "3", "--gpus", "1"]), "[0] 0\n[1] 1\n[2] 2\n");
+    assert_eq!(devices(&["--gpus", "2", "--gpu", "rtx_4090"]), "0,1\n");
+    assert_eq!(devices(&["--vram", "80"]), "2\n");
+    assert_eq!(devices(&["--nodes", "2", "--gpus", "0.5"]), "[0] 0\n[1] 0\n");
+    assert_eq!(devices(&[]), "\n");
+    world.sh(&["--gpu", "RTX 4090 Ti"], PRINT).exits(2).says(&["2 x NVIDIA GeForce RTX 4090"]);
+}
+
+#[test]
+fn a_gpu_that_somebody_else_uses_is_skipped_until_they_leave() {
+    let world = with_gpus();
+    world.add_local("cpus = 8\ndevices = [0, 1]");
+    let stranger = std::process::id();
+    fs::write(world.out("apps"), format!("GPU-aaaa, {stranger}\n")).unwrap();
+    let in_use = format!("GPU 0 of here is in use by process {stranger}");
+
+    let both = world.detach(&["--gpus", "2"], PRINT);
+    world.await_shown(&both, &in_use);
+    assert_eq!(
+        world.sh(&["--gpus", "1"], PRINT).exits(0).stdout,
+        "1\n",
+        "and the first holds up no other"
+    );
+    assert_contains(&world.ok(&["show", "2"]), &[&in_use, "skipped"]);
+
+    fs::write(world.out("broken"), "").unwrap();
+    fs::remove_file(world.out("apps")).unwrap();
+    assert_eq!(world.sh(&["--gpus", "1"], PRINT).exits(0).stdout, "1\n", "no answer is not an empty one");
+    fs::remove_file(world.out("broken")).unwrap();
+    world.ok(&["wait", &both]);
+    assert_eq!(world.ok(&["logs", &both]), "0,1\n");
+}
+
+#[test]
+fn a_device_is_handed_on_only_when_every_process_of_the_last_job_has_gone() {
+    let world = with_gpus();
+    world.add_local("cpus = 8\ndevices = [2]");
+    let stubborn =
+        "setsid sh -c 'trap \"\" TERM; echo $$ >@OUT@/pid; touch @OUT@/begun; exec sleep 600' &";
+    world.detach(&["--gpus", "1", "--grace", "500ms"], &format!("{stubborn} {GATE}"));
+    world.await_file("begun");
+    let next =
+        world.detach(&["--gpus", "1"], "! grep -qs 'State:.[^Z]' /proc/$(cat @OUT@/pid)/status");
+    world.open_gate();
+    world.ok(&["wait", &next]);
+}
+
+#[test]
+fn auto_shares_gpus_or_does_without() {
+    for (devices, expected) in
+        [("[0, 1]", "[0] 0\n[1] 1\n"), ("[1]", "[0] 1\n[1] 1\n"), ("[]", "[0] \n[1] \n")]
+    {
+        let world = with_gpus();
+        world.add_local(&format!("cpus = 2\ndevices = {devices}"));
+        world.sh(&["--nodes", "2", "--gpus", "auto"], PRINT).exits(0);
+        assert_eq!(world.ok(&["logs"]), expected);
+    }
+}

@@ -1,0 +1,337 @@
+//! What goes to a machine, what comes back, and what stays there.
+
+use std::{
+    ffi::OsStr,
+    fs,
+    os::unix::{
+        ffi::OsStrExt,
+        fs::{PermissionsExt, symlink},
+    },
+    process::Command,
+};
+
+use schedhost_test_support::{suite, wait};
+
+use crate::{
+    recovery::add_relayed,
+    world::{GATE, World, assert_contains, files, has_root, output, require_ssh},
+};
+
+fn noise(length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    fastrand::Rng::with_seed(1).fill(&mut bytes);
+    bytes
+}
+
+#[test]
+fn a_tree_goes_there_and_back_intact() {
+    require_ssh!();
+    let world = World::new();
+    let _server = world.add_machine("lab", "");
+    let (tree, long) = (world.project().join("tree"), format!("{}\nline", "long ".repeat(30)));
+    let odd: [&[u8]; 7] = [
+        b"a b",
+        b"new\nline",
+        b"-rf",
+        b"'\"$(x)*",
+        b"\xff\xfe",
+        "日本".as_bytes(),
+        long.as_bytes(),
+    ];
+    world.write("tree/run.sh", "#!/bin/sh\necho ran");
+    fs::set_permissions(tree.join("run.sh"), fs::Permissions::from_mode(0o4711)).unwrap();
+    odd.iter().for_each(|name| fs::write(tree.join(OsStr::from_bytes(name)), name).unwrap());
+    fs::write(tree.join("big"), noise(30 << 20)).unwrap();
+    fs::create_dir(tree.join("empty")).unwrap();
+    symlink("run.sh", tree.join("link")).unwrap();
+
+    let job = world
+        .sh(&["--output", "tree", "--json"], "tree/link && test ! -u tree/run.sh")
+        .exits(0)
+        .job();
+    let mut diff = Command::new("diff");
+    assert!(
+        diff.args(["-r", "--no-dereference"])
+            .arg(&tree)
+            .arg(output(&job, "tree"))
+            .status()
+            .unwrap()
+            .success()
+    );
+    assert_eq!(
+        fs::metadata(output(&job, "tree/run.sh")).unwrap().permissions().mode() & 0o7100,
+        0o100
+    );
+}
+
+#[test]
+fn only_changes_are_sent_and_a_file_may_change_its_type() {
+    require_ssh!();
+    let world = World::new();
+    let (_server, relay) = add_relayed(&world, "lab", "");
+    fs::write(world.project().join("big"), noise(8 << 20)).unwrap();
+    world.write("gone", "");
+    world.write("edited", "old");
+    symlink(world.out(""), world.project().join("data")).unwrap();
+    world.sh(&[], "test -L data").exits(0).says(&["warning", "data", "outside"]);
+
+    let before = relay.bytes_up();
+    fs::remove_file(world.project().join("gone")).unwrap();
+    fs::remove_file(world.project().join("data")).unwrap();
+    world.write("data/file", " and more");
+    world.write("edited", "new");
+    assert_eq!(
+        world
+            .sh(&[], "test ! -e gone -a ! -L data -a -s big && cat edited data/file")
+            .exits(0)
+            .stdout,
+        "new and more"
+    );
+    assert!(relay.bytes_up() - before < 1 << 20);
+    assert!(!world.out("file").exists(), "nothing was written through the old link");
+}
+
+#[test]
+fn ignore_rules_match_git_and_a_dry_run_names_them() {
+    require_ssh!();
+    let world = World::new();
+    let (_server, relay) = add_relayed(&world, "lab", "");
+    world.write(".gitignore", "/data\n*.log\n");
+    world.write(".schedhostignore", "!keep.log\nnotes/\n");
+    for file in ["data/x", "src/data/loader.py", "run.log", "keep.log", "notes/n", ".git/config"] {
+        world.write(file, "");
+    }
+    let dry_run = world.ok(&[
+        "run",
+        "--dry-run",
+        "--nodes",
+        "2",
+        "--launcher",
+        "torchrun",
+        "--",
+        "python",
+        "t.py",
+        "a b",
+    ]);
+    assert_contains(
+        &dry_run,
+        &["  src/data/loader.py", "  data (.gitignore:1: /data)", "  notes (.schedhostignore:2"],
+    );
+    assert_contains(&dry_run, &["rank 1 on lab: python -m torch.distributed.run", "-- t.py 'a b'"]);
+    assert_eq!((relay.connections(), world.jobs().len()), (0, 0));
+
+    let sent = world.sh(&[], "find . -type f | LC_ALL=C sort").exits(0).stdout;
+    assert_eq!(
+        sent,
+        "./.gitignore\n./.schedhostignore\n./keep.log\n./schedhost.toml\n./src/data/loader.py\n"
+    );
+}
+
+#[test]
+fn editing_the_project_changes_no_job_that_is_submitted() {
+    let world = World::new();
+    world.add_local("cpus = 2");
+    let mut ids = Vec::new();
+    for version in ["one", "two", "three"] {
+        world.write("version", version);
+        ids.push(world.detach(&[], &format!("{GATE}; cat version; echo scribble >version")));
+    }
+    world.write("version", "four");
+    world.open_gate();
+    world.ok(&["wait", "1", "2", "3"]);
+    assert_eq!(
+        ids.iter().map(|id| world.ok(&["logs", id])).collect::<Vec<_>>(),
+        ["one", "two", "three"]
+    );
+}
+
+#[test]
+fn members_outputs_are_merged_and_no_version_is_lost() {
+    let world = World::new();
+    let line = "mkdir out; echo $SCHEDHOST_RANK >out/differs; echo x >out/same; touch out/only$SCHEDHOST_RANK";
+    let flags = ["--mock", "--nodes", "2", "--output", "out/", "--output", "forgotten", "--json"];
+    let job = world.sh(&flags, line).exits(0).says(&["did not write its output forgotten"]).job();
+    let read = |name| fs::read_to_string(output(&job, name)).unwrap();
+    assert_eq!(
+        [read("out/differs"), read("worker-1/out/differs"), read("out/same")],
+        ["0\n", "1\n", "x\n"]
+    );
+    assert_eq!(files(&output(&job, "")).len(), 5);
+}
+
+#[test]
+fn a_data_upload_resumes_and_is_cached() {
+    require_ssh!();
+    let world = World::new();
+    let (_server, relay) = add_relayed(&world, "lab", "");
+    const SIZE: u64 = 70 << 20;
+    world.write("corpus/small/a b", "small");
+    fs::write(world.project().join("corpus/big"), noise(SIZE as usize)).unwrap();
+    let check =
+        format!("test ! -e corpus && diff -r data/set/ {:?}", world.project().join("corpus"));
+    world.configure(&format!(
+        "[jobs.a]\ncommand = '{check}'\ndata = {{ 'data/set' = {{ path = 'corpus' }} }}"
+    ));
+
+    let run = world.start(&["run"]);
+    wait::until("most is there", || relay.bytes_up() > SIZE * 3 / 4);
+    run.kill();
+    world.ok(&["wait"]);
+    let sent = relay.bytes_up();
+    assert!(sent < SIZE * 3 / 2, "{sent} bytes: it began again");
+
+    world.ok(&["run"]);
+    assert!(relay.bytes_up() - sent < 1 << 20);
+    world.write("corpus/small/a b", "changed");
+    world.ok(&["run"]);
+}
+
+#[test]
+fn data_is_fetched_once_a_machine_or_found_there() {
+    require_ssh!();
+    let world = World::new();
+    let server = world.add_machine("lab", "cpus = 4");
+    world.write(server.home().join("shared/x"), "there ");
+    world.configure(
+        "[jobs.a]\ncommand = 'cat there/x fetched/y'\nnodes = 3\n[jobs.a.data]\nthere = { on_machine = '~/shared' }\n\
+         fetched = { fetch = 'echo once >>@OUT@/fetches; echo fetched >fetched/y' }",
+    );
+    world.ok(&["prepare"]);
+    assert_eq!(world.read("fetches"), "once\n");
+    assert_contains(&world.ok(&["run"]), &["[2] there fetched\n"]);
+    assert_eq!(world.read("fetches"), "once\n");
+
+    fs::remove_dir_all(server.home().join("shared")).unwrap();
+    world
+        .run(&["run"])
+        .exits(1)
+        .says(&["providing the data there failed", "shared does not exist"]);
+}
+
+#[test]
+fn what_stays_on_a_machine_is_bounded_and_only_ours_is_cleaned() {
+    require_ssh!();
+    let world = World::new();
+    let server = world.add_machine("lab", "keep = 2");
+    let workdir = server.home().join(".schedhost");
+    world.write(server.home().join("shared/precious"), "");
+    for stale in ["cache/gone/env-0/used", "theirs/old/used"] {
+        world.write(workdir.join(stale), "");
+        fs::File::open(workdir.join(stale)).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    }
+    world.configure(
+        "[jobs.a]\ncommand = 'mkdir locked; touch locked/litter{n}; chmod 500 locked'\nmax_parallel = 1\n\
+         matrix = { n = [1, 2, 3, 4, 5] }\ndata = { d = { on_machine = '~/shared' } }",
+    );
+    let _serve = world.serve();
+    world.ok(&["run"]);
+
+    let litter =
+        || files(&workdir).iter().filter(|path| path.to_string_lossy().contains("litter")).count();
+    wait::until("two folders are left", || litter() == 2);
+    assert!(!workdir.join("cache/gone/env-0").exists());
+    assert!(
+        workdir.join("theirs/old/used").exists() && server.home().join("shared/precious").exists()
+    );
+}
+
+#[test]
+fn a_full_disk_is_named_and_jobs_can_still_be_killed() {
+    require_ssh!();
+    let world = World::new();
+    if !has_root("a full disk") {
+        return;
+    }
+    struct Mount(std::path::PathBuf);
+    impl Drop for Mount {
+        fn drop(&mut self) {
+            Command::new("umount").arg("-l").arg(&self.0).status().ok();
+        }
+    }
+    let disk = Mount(world.out("disk"));
+    fs::create_dir(&disk.0).unwrap();
+    if !Command::new("mount")
+        .args(["-t", "tmpfs", "-o", "size=4m", "tmpfs"])
+        .arg(&disk.0)
+        .status()
+        .unwrap()
+        .success()
+    {
+        return suite::skip("a full disk", "the right to mount");
+    }
+    let _server = world.add_machine("lab", "workdir = '@OUT@/disk'\ncpus = 4");
+    world.detach(&[], "touch @OUT@/begun; sleep 600");
+    world.await_file("begun");
+    world.detach(&[], &format!("cat /dev/zero >fill; touch @OUT@/full; {GATE}; exit 28"));
+    world.await_file("full");
+
+    fs::write(world.project().join("more"), noise(1 << 20)).unwrap();
+    world.sh(&[], "true").exits(1).says(&["on lab", "No space left on device", "/disk"]);
+    assert_eq!(world.run(&["kill", "1", "--json"]).exits(0).job()["state"], "cancelled");
+    world.open_gate();
+    world.run(&["wait", "2"]).exits(28);
+}
+
+#[test]
+fn a_data_link_never_removes_what_lies_outside_the_project() {
+    let world = World::new();
+    world.write(world.out("sets/owt/x"), "precious");
+    symlink(world.out("sets"), world.project().join("data")).unwrap();
+    world.configure("[jobs.a]\ncommand = 'cat data/owt/x'\ndata.'data/owt' = { path = 'data/owt' }");
+    assert_eq!(world.ok(&["run"]), "precious");
+    assert!(!world.out("sets/owt").is_symlink());
+
+    world.configure("data.data = { on_machine = '@OUT@/sets' }");
+    world.run(&["run"]).exits(2).says(&["data/owt lies within data"]);
+}
+
+#[test]
+fn a_copy_of_a_project_and_its_state_runs_jobs_of_its_own() {
+    let world = World::new();
+    world.sh(&[], "true").exits(0);
+    assert!(Command::new("cp").arg("-R").arg(world.project()).arg(world.out("copy")).status().unwrap().success());
+    let original = world.detach(&[], &format!("touch @OUT@/begun; {GATE}"));
+    world.await_file("begun");
+    assert_eq!(world.ok(&["-C", "@OUT@/copy", "run", "--", "echo", "mine"]), "mine\n");
+    assert_eq!(world.job(&original)["state"], "running");
+}
+
+#[test]
+fn a_sync_that_outlives_its_host_is_waited_for() {
+    let world = World::new();
+    let (bin, tar) = (world.out("bin"), suite::program("tar").unwrap());
+    let slow = format!("case $* in *changes.tar) echo >>@OUT@/tars; {GATE};; esac");
+    world.write(bin.join("tar"), &format!("#!/bin/sh\n{slow}\nexec {tar:?} \"$@\""));
+    world.write("file", "whole");
+    let world = world.with_programs(&bin);
+    let run = world.start(&["run", "--", "cat", "file"]);
+    world.await_file("tars");
+    run.kill();
+
+    let _serve = world.serve();
+    world.ok(&["machines"]);
+    world.open_gate();
+    world.ok(&["wait"]);
+    assert_eq!((world.ok(&["logs"]), world.read("tars")), ("whole".into(), "\n".into()));
+}
+
+#[test]
+fn an_output_that_is_a_link_is_followed() {
+    let world = World::new();
+    let line = "echo 1 >@OUT@/a; ln -s @OUT@ out; echo 2 >step9; ln -s step9 best";
+    let job = world.sh(&["--output", "out", "--output", "best", "--json"], line).exits(0).job();
+    assert_eq!(["out/a", "best"].map(|name| fs::read_to_string(output(&job, name)).unwrap()), ["1\n", "2\n"]);
+}
+
+#[test]
+fn outputs_that_cannot_all_be_fetched_fail_the_job_once_and_stay_on_the_machine() {
+    let world = World::new();
+    let (bin, tar) = (world.out("bin"), suite::program("tar").unwrap());
+    let complain = "[ $1 != -chf ] || { echo 'tar: b: Permission denied' >&2; exit 2; }";
+    world.write(bin.join("tar"), &format!("#!/bin/sh\n{tar:?} \"$@\" || exit\n{complain}"));
+    let world = world.with_programs(&bin);
+    let run = world.sh(&["--output", "a", "--retries", "3", "--json"], "touch a");
+    let job = run.exits(1).says(&["bringing outputs home from", "Permission denied"]).job();
+    assert!(output(&job, "a").exists() && job["attempts"] == 1);
+    assert!(std::path::Path::new(job["members"][0]["folder"].as_str().unwrap()).join("a").exists());
+}

@@ -1,0 +1,420 @@
+//! A project, a home folder and a scratch folder of one test's own, and the binary to run in them.
+
+use std::{
+    env,
+    fs::{self, File},
+    os::unix::{fs::PermissionsExt, process::CommandExt},
+    path::{Path, PathBuf},
+    process::{Child, Command, Stdio},
+};
+
+use rustix::process::{Pid, Signal, kill_process};
+use schedhost_test_support::{sshd::Sshd, suite, wait};
+use serde_json::Value;
+use tempfile::{NamedTempFile, TempDir};
+
+/// In the environment of all that a world starts.
+const MARK: &str = "SCHEDHOST_TEST_WORLD";
+/// Shell text that waits for [`World::open_gate`].
+pub const GATE: &str = "until [ -e @OUT@/gate ]; do sleep 0.05; done";
+
+/// Leaves the test, as skipped, without OpenSSH.
+macro_rules! require_ssh {
+    () => {
+        schedhost_test_support::require!("jobs over SSH", "sshd", "ssh", "ssh-keygen")
+    };
+}
+
+/// The `bin` folder of an environment that `cargo xtask test` sets up; without it, leaves the test.
+macro_rules! require_env {
+    ($suite:expr, $variable:literal, $what:literal) => {
+        match std::env::var_os($variable) {
+            Some(folder) => std::path::Path::new(&folder).join("bin"),
+            None => return schedhost_test_support::suite::skip($suite, $what),
+        }
+    };
+}
+
+macro_rules! require_numpy {
+    () => {
+        crate::world::require_env!(
+            "local SGD",
+            "SCHEDHOST_TEST_PYTHON",
+            "`cargo xtask test`, for NumPy"
+        )
+    };
+}
+
+macro_rules! require_torch {
+    () => {
+        crate::world::require_env!("jobs with PyTorch", "SCHEDHOST_TEST_TORCH", "PyTorch")
+    };
+}
+
+pub(crate) use {require_env, require_numpy, require_ssh, require_torch};
+
+pub fn checkout() -> PathBuf {
+    Path::new(&env::var_os("CARGO_MANIFEST_DIR").unwrap()).join("../..").canonicalize().unwrap()
+}
+
+/// In files and arguments, `@OUT@` stands for the scratch folder. Dropping it kills what is left.
+pub struct World {
+    root: TempDir,
+    path: String,
+}
+
+impl World {
+    pub fn new() -> Self {
+        let world =
+            Self { root: TempDir::with_prefix("world-").unwrap(), path: env::var("PATH").unwrap() };
+        for folder in ["project", "home", "out"] {
+            fs::create_dir(world.root.path().join(folder)).unwrap();
+        }
+        world
+    }
+
+    /// Puts a folder first on the PATH of this machine and of those added later.
+    pub fn with_programs(mut self, folder: &Path) -> Self {
+        self.path = format!("{}:{}", folder.display(), self.path);
+        self
+    }
+
+    pub fn project(&self) -> PathBuf {
+        self.root.path().join("project")
+    }
+
+    pub fn home(&self) -> PathBuf {
+        self.root.path().join("home")
+    }
+
+    pub fn out(&self, name: &str) -> PathBuf {
+        self.root.path().join("out").join(name)
+    }
+
+    /// A scratch file's text, or none.
+    pub fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.out(name)).unwrap_or_default()
+    }
+
+    pub fn await_file(&self, name: &str) {
+        wait::until(&format!("a job writes {name}"), || self.out(name).exists());
+    }
+
+    pub fn open_gate(&self) {
+        fs::write(self.out("gate"), "").unwrap();
+    }
+
+    /// Writes a file of the project, or any file by its absolute path. A script is executable.
+    pub fn write(&self, name: impl AsRef<Path>, text: &str) {
+        let path = self.project().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(&path, self.expand(text)).unwrap();
+        if text.starts_with("#!") {
+            fs::set_permissions(path, fs::Permissions::from_mode(0o755)).unwrap();
+        }
+    }
+
+    /// Adds to schedhost.toml.
+    pub fn configure(&self, text: &str) {
+        let earlier = fs::read_to_string(self.project().join("schedhost.toml")).unwrap_or_default();
+        self.write("schedhost.toml", &format!("{earlier}{text}\n"));
+    }
+
+    pub fn add_local(&self, keys: &str) {
+        self.configure(&format!("[machines.here]\nlocal = true\n{keys}"));
+    }
+
+    pub fn add_machine(&self, name: &str, keys: &str) -> Sshd {
+        let sshd = self.server(&[]);
+        self.add_machine_at(name, &sshd, sshd.port(), keys);
+        sshd
+    }
+
+    pub fn add_machine_at(&self, name: &str, sshd: &Sshd, port: u16, keys: &str) {
+        let (destination, key, known) = (sshd.destination_at(port), sshd.key(), sshd.known_hosts());
+        self.configure(&format!("[machines.{name}]\nssh = {destination:?}\nkey = {key:?}\nknown_hosts = {known:?}\n{keys}"));
+    }
+
+    /// A server whose sessions find the same programs and package sources as this process does.
+    pub fn server(&self, lines: &[&str]) -> Sshd {
+        let is_for_packages = |name: &str| {
+            ["PIP_", "SSL_", "PYENV_"].iter().any(|p| name.starts_with(p))
+                || name.ends_with("_PROXY")
+        };
+        let variables = env::vars().filter(|(name, _)| is_for_packages(&name.to_uppercase()));
+        let own = [
+            ("PATH".into(), self.path.clone()),
+            (MARK.into(), self.mark()),
+            ("PIP_CACHE_DIR".into(), cache()),
+        ];
+        let exports: String = own
+            .into_iter()
+            .chain(variables)
+            .map(|(name, value)| format!("export {name}='{value}'\n"))
+            .collect();
+        let sshd = Sshd::with_config(lines);
+        for profile in [".bashrc", ".zshenv"] {
+            fs::write(sshd.home().join(profile), format!("cd\n{exports}")).unwrap();
+        }
+        sshd
+    }
+
+    /// Any program, in the project's folder and this world's environment.
+    pub fn program(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command.current_dir(self.project()).stdin(Stdio::null()).process_group(0);
+        command.env("HOME", self.home()).env("PATH", &self.path).env(MARK, self.mark());
+        command.env("XDG_CACHE_HOME", cache()).env("PIP_CACHE_DIR", cache());
+        for variable in
+            ["SCHEDHOST_STATE_DIR", "SCHEDHOST_LOG", "SSH_AUTH_SOCK", "CUDA_VISIBLE_DEVICES"]
+        {
+            command.env_remove(variable);
+        }
+        command
+    }
+
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = self.program(env!("CARGO_BIN_EXE_schedhost"));
+        command.args(arguments.iter().map(|argument| self.expand(argument)));
+        command
+    }
+
+    pub fn start(&self, arguments: &[&str]) -> Running {
+        Running::start(&mut self.command(arguments))
+    }
+
+    #[track_caller]
+    pub fn run(&self, arguments: &[&str]) -> Outcome {
+        self.start(arguments).finish()
+    }
+
+    /// Runs a command that must succeed, and gives its stdout.
+    #[track_caller]
+    pub fn ok(&self, arguments: &[&str]) -> String {
+        self.run(arguments).exits(0).stdout
+    }
+
+    /// Runs a shell command as a job with these flags.
+    #[track_caller]
+    pub fn sh(&self, flags: &[&str], line: &str) -> Outcome {
+        self.run(&[&["run"], flags, &["--", "sh", "-c", line]].concat())
+    }
+
+    /// Queues a shell command and gives its job's id.
+    #[track_caller]
+    pub fn detach(&self, flags: &[&str], line: &str) -> String {
+        self.sh(&[&["--detach"], flags].concat(), line).exits(0).stdout.trim().to_owned()
+    }
+
+    pub fn serve(&self) -> Running {
+        let serve = self.start(&["serve"]);
+        serve.await_stderr("Serving");
+        serve
+    }
+
+    #[track_caller]
+    pub fn job(&self, job: &str) -> Value {
+        self.run(&["show", job, "--json"]).exits(0).job()
+    }
+
+    pub fn jobs(&self) -> Vec<Value> {
+        self.run(&["ps", "--all", "--json"]).exits(0).jobs()
+    }
+
+    /// Waits until `show` says `text` about the job.
+    #[track_caller]
+    pub fn await_shown(&self, job: &str, text: &str) {
+        wait::until(&format!("job {job} shows {text:?}"), || {
+            self.run(&["show", job]).stdout.contains(text)
+        });
+    }
+
+    #[track_caller]
+    pub fn assert_nothing_left(&self) {
+        wait::until("every process has gone", || self.processes().is_empty());
+    }
+
+    /// The live processes that this world started, on any of its machines.
+    pub fn processes(&self) -> Vec<Pid> {
+        let mark = format!("{MARK}={}\0", self.mark());
+        let is_ours = |pid: &i32| {
+            String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/environ")).unwrap_or_default())
+                .contains(&mark)
+        };
+        let pids = fs::read_dir("/proc")
+            .unwrap()
+            .flatten()
+            .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        pids.filter(is_ours).filter_map(Pid::from_raw).collect()
+    }
+
+    fn mark(&self) -> String {
+        self.root.path().display().to_string()
+    }
+
+    fn expand(&self, text: &str) -> String {
+        text.replace("@OUT@", &self.root.path().join("out").to_string_lossy())
+    }
+}
+
+impl Drop for World {
+    fn drop(&mut self) {
+        while self
+            .processes()
+            .into_iter()
+            .filter(|&pid| kill_process(pid, Signal::KILL).is_ok())
+            .count()
+            > 0
+        {}
+    }
+}
+
+/// Compiled plugins and downloaded packages, shared by all tests.
+fn cache() -> String {
+    env!("CARGO_TARGET_TMPDIR").to_owned()
+}
+
+pub fn is_alive(pid: &str) -> bool {
+    let status = fs::read_to_string(format!("/proc/{}/status", pid.trim()));
+    status.is_ok_and(|status| !status.contains("State:\tZ"))
+}
+
+pub fn has_root(suite: &str) -> bool {
+    let is_root = rustix::process::geteuid().is_root();
+    if !is_root {
+        suite::skip(suite, "root");
+    }
+    is_root
+}
+
+/// A process whose output goes to files, so that it never waits for a reader.
+pub struct Running {
+    child: Child,
+    stdout: NamedTempFile,
+    stderr: NamedTempFile,
+}
+
+impl Running {
+    pub fn start(command: &mut Command) -> Self {
+        let (stdout, stderr) = (NamedTempFile::new().unwrap(), NamedTempFile::new().unwrap());
+        let open = |file: &NamedTempFile| File::options().append(true).open(file).unwrap();
+        Self {
+            child: command.stdout(open(&stdout)).stderr(open(&stderr)).spawn().unwrap(),
+            stdout,
+            stderr,
+        }
+    }
+
+    pub fn stdout(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.stdout).unwrap()).into()
+    }
+
+    pub fn stderr(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.stderr).unwrap()).into()
+    }
+
+    #[track_caller]
+    pub fn await_stderr(&self, text: &str) {
+        wait::until(&format!("stderr says {text:?}"), || self.stderr().contains(text));
+    }
+
+    /// To its whole group, as a terminal does.
+    pub fn signal(&self, signal: Signal) {
+        rustix::process::kill_process_group(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    pub fn kill(mut self) {
+        self.child.kill().unwrap();
+        self.child.wait().unwrap();
+    }
+
+    #[track_caller]
+    pub fn finish(mut self) -> Outcome {
+        let code = wait::for_value("the command ends", || self.child.try_wait().unwrap()).code();
+        Outcome {
+            code,
+            bytes: fs::read(&self.stdout).unwrap(),
+            stdout: self.stdout(),
+            stderr: self.stderr(),
+        }
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if self.child.try_wait().is_ok_and(|status| status.is_none()) {
+            eprintln!("a command that was still running had said:\n{}", self.stderr());
+            self.child.kill().and_then(|()| self.child.wait()).ok();
+        }
+    }
+}
+
+pub struct Outcome {
+    pub code: Option<i32>,
+    /// Of stdout.
+    pub bytes: Vec<u8>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Outcome {
+    #[track_caller]
+    pub fn exits(self, code: i32) -> Self {
+        assert_eq!(
+            self.code,
+            Some(code),
+            "stdout:\n{:.4000}\nstderr:\n{}",
+            self.stdout,
+            self.stderr
+        );
+        self
+    }
+
+    #[track_caller]
+    pub fn says(self, texts: &[&str]) -> Self {
+        assert_contains(&self.stderr, texts);
+        self
+    }
+
+    #[track_caller]
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.stdout)
+            .unwrap_or_else(|error| panic!("{error} in:\n{}", self.stdout))
+    }
+
+    pub fn jobs(&self) -> Vec<Value> {
+        self.json()["jobs"].as_array().unwrap().clone()
+    }
+
+    #[track_caller]
+    pub fn job(&self) -> Value {
+        let [job] = self.jobs().try_into().unwrap();
+        job
+    }
+}
+
+#[track_caller]
+pub fn assert_contains(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "no {part:?} in:\n{text}");
+    }
+}
+
+/// One field of each element, such as each job's state.
+pub fn each<'a>(items: impl IntoIterator<Item = &'a Value>, field: &str) -> Value {
+    items.into_iter().map(|item| item[field].clone()).collect()
+}
+
+/// A file that a job brought home.
+pub fn output(job: &Value, name: &str) -> PathBuf {
+    Path::new(job["outputs"].as_str().unwrap()).join(name)
+}
+
+/// Every file beneath a folder.
+pub fn files(folder: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let beneath = |entry: fs::DirEntry| {
+        if entry.file_type().unwrap().is_dir() { files(&entry.path()) } else { vec![entry.path()] }
+    };
+    entries.flat_map(beneath).collect()
+}
