@@ -59,7 +59,7 @@ fn a_result_that_is_not_finite_is_left_out_and_named() {
     let job = world
         .run(&["run", "--json"])
         .exits(0)
-        .says(&["round 1 left out worker 1 on local", "`w`"])
+        .says(&["round 1 left out worker 1 on local", r#"tensor "w""#])
         .job();
     assert_eq!(workers(&job), json!([1, 2]));
     assert_model_is(&job, 1.0 + 5.0 / 3.0);
@@ -130,7 +130,10 @@ fn average_weighs_checkpoint_files() {
         safetensors::serialize_to_file(tensors, None, &world.project().join(file)).unwrap();
     }
     world.ok(&["average", "a", "b", "--output", "mean", "--weights", "3,1"]);
-    world.run(&["average", "a", "nan", "--output", "mean"]).exits(2).says(&["nan", "`w`"]);
+    world
+        .run(&["average", "a", "nan", "--output", "mean"])
+        .exits(2)
+        .says(&["nan", r#"tensor "w""#]);
     world
         .run(&["average", "a", "b", "--output", "mean", "--weights", "1"])
         .exits(2)

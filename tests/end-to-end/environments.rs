@@ -134,8 +134,12 @@ fn setup_depends_on_the_variables_that_it_mentions() {
 #[test]
 fn a_local_job_has_the_environment_of_the_terminal_that_submitted_it() {
     let world = World::new();
-    let mut first = world.command(&["run", "-d", "--secret", "TOKEN", "--cpus", "0", "--", "sleep", "600"]);
+    let mut first =
+        world.command(&["run", "-d", "--secret", "TOKEN", "--cpus", "0", "--", "sleep", "600"]);
     Running::start(first.env("TOKEN", "t").env("WHO", "first")).finish().exits(0);
     let mut second = world.command(&["run", "--", "echo ${TOKEN-unset} $WHO"]);
-    assert_eq!(Running::start(second.env("WHO", "second")).finish().exits(0).stdout, "unset second\n");
+    assert_eq!(
+        Running::start(second.env("WHO", "second")).finish().exits(0).stdout,
+        "unset second\n"
+    );
 }

@@ -69,7 +69,11 @@ fn a_gpu_that_somebody_else_uses_is_skipped_until_they_leave() {
 
     fs::write(world.out("broken"), "").unwrap();
     fs::remove_file(world.out("apps")).unwrap();
-    assert_eq!(world.sh(&["--gpus", "1"], PRINT).exits(0).stdout, "1\n", "no answer is not an empty one");
+    assert_eq!(
+        world.sh(&["--gpus", "1"], PRINT).exits(0).stdout,
+        "1\n",
+        "no answer is not an empty one"
+    );
     fs::remove_file(world.out("broken")).unwrap();
     world.ok(&["wait", &both]);
     assert_eq!(world.ok(&["logs", &both]), "0,1\n");

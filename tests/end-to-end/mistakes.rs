@@ -149,5 +149,5 @@ fn a_damaged_store_is_reported_and_kept() {
     fs::write(&database, &garbage).unwrap();
     world.run(&["ps", "--all"]).exits(2).says(&["damaged"]);
     world.sh(&[], "true").exits(2).says(&["damaged"]);
-    assert!(fs::read(database).unwrap() == garbage);
+    assert!(fs::read(world.project().join(".schedhost/db.damaged/db")).unwrap() == garbage);
 }

@@ -93,7 +93,7 @@ fn an_unknown_or_changed_host_key_is_refused() {
     let (world, impostor) = (World::new(), sshd::Sshd::start());
     let server = world.add_machine("lab", "");
     std::fs::copy(impostor.known_hosts(), server.known_hosts()).unwrap();
-    world.sh(&[], "touch @OUT@/ran").exits(1).says(&["host key", "ssh-keygen -R"]);
+    world.sh(&[], "touch @OUT@/ran").exits(1).says(&["host key", "has changed", "ssh-keygen"]);
     std::fs::write(server.known_hosts(), "").unwrap();
     world.sh(&[], "touch @OUT@/ran").exits(1).says(&["SHA256:", "connect once with `ssh`"]);
     assert!(!world.out("ran").exists());

@@ -266,7 +266,7 @@ fn a_full_disk_is_named_and_jobs_can_still_be_killed() {
     world.await_file("full");
 
     fs::write(world.project().join("more"), noise(1 << 20)).unwrap();
-    world.sh(&[], "true").exits(1).says(&["on lab", "No space left on device", "/disk"]);
+    world.sh(&[], "true").exits(1).says(&["on lab", "disk full", "/disk"]);
     assert_eq!(world.run(&["kill", "1", "--json"]).exits(0).job()["state"], "cancelled");
     world.open_gate();
     world.run(&["wait", "2"]).exits(28);
@@ -277,7 +277,8 @@ fn a_data_link_never_removes_what_lies_outside_the_project() {
     let world = World::new();
     world.write(world.out("sets/owt/x"), "precious");
     symlink(world.out("sets"), world.project().join("data")).unwrap();
-    world.configure("[jobs.a]\ncommand = 'cat data/owt/x'\ndata.'data/owt' = { path = 'data/owt' }");
+    world
+        .configure("[jobs.a]\ncommand = 'cat data/owt/x'\ndata.'data/owt' = { path = 'data/owt' }");
     assert_eq!(world.ok(&["run"]), "precious");
     assert!(!world.out("sets/owt").is_symlink());
 
@@ -289,7 +290,15 @@ fn a_data_link_never_removes_what_lies_outside_the_project() {
 fn a_copy_of_a_project_and_its_state_runs_jobs_of_its_own() {
     let world = World::new();
     world.sh(&[], "true").exits(0);
-    assert!(Command::new("cp").arg("-R").arg(world.project()).arg(world.out("copy")).status().unwrap().success());
+    assert!(
+        Command::new("cp")
+            .arg("-R")
+            .arg(world.project())
+            .arg(world.out("copy"))
+            .status()
+            .unwrap()
+            .success()
+    );
     let original = world.detach(&[], &format!("touch @OUT@/begun; {GATE}"));
     world.await_file("begun");
     assert_eq!(world.ok(&["-C", "@OUT@/copy", "run", "--", "echo", "mine"]), "mine\n");
@@ -320,7 +329,10 @@ fn an_output_that_is_a_link_is_followed() {
     let world = World::new();
     let line = "echo 1 >@OUT@/a; ln -s @OUT@ out; echo 2 >step9; ln -s step9 best";
     let job = world.sh(&["--output", "out", "--output", "best", "--json"], line).exits(0).job();
-    assert_eq!(["out/a", "best"].map(|name| fs::read_to_string(output(&job, name)).unwrap()), ["1\n", "2\n"]);
+    assert_eq!(
+        ["out/a", "best"].map(|name| fs::read_to_string(output(&job, name)).unwrap()),
+        ["1\n", "2\n"]
+    );
 }
 
 #[test]

@@ -83,8 +83,11 @@ impl Plan {
     }
 }
 
-/// Whether a POSIX shell can export `name`.
+/// Whether any POSIX shell, bash included, can export `name` with any value.
 pub fn is_variable_name(name: &str) -> bool {
-    name.starts_with(|c: char| !c.is_ascii_digit())
+    const RESERVED: [&str; 7] =
+        ["BASHOPTS", "BASH_VERSINFO", "EUID", "OPTIND", "PPID", "SHELLOPTS", "UID"];
+    !RESERVED.contains(&name)
+        && name.starts_with(|c: char| !c.is_ascii_digit())
         && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
 }

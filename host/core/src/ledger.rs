@@ -4,13 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
 
-use crate::{Capacity, JobSpec, Link, MachineRules, MachineView, Needs, Placement, WHOLE};
+use crate::{JobSpec, Link, MachineRules, MachineView, Needs, Placement, Timestamp, WHOLE};
 
 #[derive(Default)]
 pub(crate) struct Ledger {
     accounts: BTreeMap<String, Account>,
     /// Machines whose state the policy has not been told.
     pub changed: BTreeSet<String>,
+    /// When a machine last came up for the first time.
+    pub last_arrival: Option<Timestamp>,
 }
 
 struct Account {
@@ -18,25 +20,22 @@ struct Account {
     rules: MachineRules,
     /// Retired machines take no new members, and stay until their present ones are released.
     retired: bool,
+    /// Whether it has ever been found up or down.
+    has_answered: bool,
+    /// Whose process was last seen on each device, ours included.
+    device_users: BTreeMap<u32, String>,
 }
 
 impl Ledger {
     pub fn enrol(&mut self, name: &str, rules: MachineRules) {
-        let view = self.accounts.remove(name).map_or_else(
-            || MachineView {
-                name: name.to_owned(),
-                link: Link::Untried,
-                reserved: false,
-                capacity: Capacity::default(),
-                claimed_cpus: 0,
-                claimed_memory_mib: 0,
-                claimed_devices: BTreeMap::new(),
-                foreign: BTreeMap::new(),
-            },
-            |account| account.view,
-        );
-        let view = MachineView { reserved: rules.reserved, ..view };
-        self.accounts.insert(name.to_owned(), Account { view, rules, retired: false });
+        let account = self.accounts.entry(name.to_owned()).or_insert_with(|| Account {
+            view: MachineView { name: name.to_owned(), ..MachineView::default() },
+            rules,
+            retired: false,
+            has_answered: false,
+            device_users: BTreeMap::new(),
+        });
+        (account.rules, account.retired, account.view.reserved) = (rules, false, rules.reserved);
         self.changed.insert(name.to_owned());
     }
 
@@ -55,6 +54,39 @@ impl Ledger {
         let account = self.accounts.get_mut(name)?;
         self.changed.insert(name.to_owned());
         Some(&mut account.view)
+    }
+
+    /// Records whether a machine was found up or down, and gives its former state.
+    pub fn answered(&mut self, name: &str, link: Link, now: Timestamp) -> Option<Link> {
+        let account = self.accounts.get_mut(name)?;
+        if !std::mem::replace(&mut account.has_answered, true) && link == Link::Up {
+            self.last_arrival = Some(now);
+        }
+        self.changed.insert(name.to_owned());
+        Some(std::mem::replace(&mut account.view.link, link))
+    }
+
+    /// Whether the job may use a machine that has yet to answer for the first time.
+    pub fn awaits_any(&self, spec: &JobSpec) -> bool {
+        self.accounts
+            .values()
+            .any(|account| !account.has_answered && !account.retired && admits(spec, &account.view))
+    }
+
+    /// Works out which devices are somebody else's, from `users` or the last report, and says
+    /// whether that changed. A process on a device that we have handed out is taken to be ours.
+    pub fn find_foreign(&mut self, name: &str, users: Option<BTreeMap<u32, String>>) -> bool {
+        let Some(Account { view, device_users, .. }) = self.accounts.get_mut(name) else {
+            return false;
+        };
+        if let Some(users) = users {
+            *device_users = users;
+        }
+        let mut foreign = device_users.clone();
+        foreign.retain(|device, _| !view.claimed_devices.contains_key(device));
+        let is_news = std::mem::replace(&mut view.foreign, foreign) != view.foreign;
+        self.changed.extend(is_news.then(|| name.to_owned()));
+        is_news
     }
 
     pub fn rules(&self, name: &str) -> Option<MachineRules> {

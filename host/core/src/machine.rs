@@ -60,10 +60,11 @@ impl Device {
 }
 
 /// The state of the connection to a machine.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Link {
     /// It has not answered yet.
+    #[default]
     Untried,
     Up,
     Down {
@@ -81,7 +82,7 @@ pub struct MachineRules {
 }
 
 /// A machine's capacity and what is claimed of it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct MachineView {
     pub name: String,
     pub link: Link,

@@ -42,7 +42,7 @@ save() {
 
 # write FILE TEXT
 write() {
-    printf '%s' "$2" >"$1.$$" || { rm -f "$1.$$"; fail "cannot write $1 (is the disk full?)"; }
+    printf '%s' "$2" 2>/dev/null >"$1.$$" || { rm -f "$1.$$"; fail "cannot write $1 (is the disk full?)"; }
     mv -f "$1.$$" "$1"
 }
 

@@ -87,7 +87,8 @@ impl Monitor {
         // A new FIFO, or the reader of a half-dead connection would take our rings. The reader
         // must end with the connection, which only a read of stdin notices.
         let script = sh!(
-            r#"bell={}; rm -f "$bell"; mkfifo "$bell"; cat 0<>"$bell" & echo; read -r _; kill $!; wait; exit"#,
+            r#"bell={}; rm -f "$bell"; mkfifo "$bell"; exec 4<>"$bell"; echo
+            cat <&4 & read -r _; kill $!; wait; exit"#,
             bell
         );
         let listen = async {

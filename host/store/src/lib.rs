@@ -2,6 +2,7 @@
 
 mod error;
 mod record;
+mod spare;
 mod witness;
 
 use std::{
@@ -13,6 +14,7 @@ pub use error::Error;
 use record::{Key, Table, decode, encode};
 use schedhost_core::{Effects, Event, Job, JobId, Round};
 use serde::{Serialize, de::DeserializeOwned};
+use spare::Spare;
 use witness::Witness;
 
 /// sled admits one process, so the caller must see to it that no other has the folder open.
@@ -24,8 +26,17 @@ pub struct Store {
 }
 
 impl Store {
-    /// Opens or creates the database. One that is damaged, or has lost records, is refused.
+    /// Opens or creates the database. One that is damaged, or has lost records, is refused, and
+    /// its files are kept beside it as they were found.
     pub fn open(path: &Path) -> Result<Self, Error> {
+        let (spare, opened) = (Spare::of(path), Self::recover(path));
+        if let (Some(spare), Err(Error::Damaged { .. })) = (spare, &opened) {
+            spare.keep();
+        }
+        opened
+    }
+
+    fn recover(path: &Path) -> Result<Self, Error> {
         let config = sled::Config::new().path(path).cache_capacity(32 << 20).flush_every_ms(None);
         // sled panics on some kinds of damage.
         let db = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| config.open()))

@@ -139,11 +139,12 @@ fn damage_is_reported_every_time_and_never_passes_for_a_shorter_history() {
         fill(&path, sittings);
         let mut bytes = fs::read(&log).unwrap();
         harm(&mut bytes);
-        fs::write(&log, bytes).unwrap();
+        fs::write(&log, &bytes).unwrap();
         for _ in 0..2 {
             let read = open(&path).and_then(|store| all_jobs(&store)).map(|jobs| jobs.len());
             assert!(matches!(read, Err(Error::Damaged { .. })), "{name}, {sittings}: {read:?}");
         }
+        assert!(fs::read(folder.path().join("db.damaged/db")).unwrap() == bytes, "{name}");
         fs::rename(&path, folder.path().join("aside")).unwrap();
         assert_eq!(open(&path).unwrap().last_job_id().unwrap(), 0);
     }

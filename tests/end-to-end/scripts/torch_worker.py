@@ -18,7 +18,9 @@ class Awkward(nn.Module):
         self.first, self.norm, self.tied = nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4)
         self.tied.weight = self.first.weight
         for name in ("float16", "bfloat16", "float64"):
-            self.register_parameter(f"p_{name}", nn.Parameter(torch.rand(4).to(getattr(torch, name))))
+            self.register_parameter(
+                f"p_{name}", nn.Parameter(torch.rand(4).to(getattr(torch, name)))
+            )
 
     def forward(self, x):
         x = self.tied(self.norm(self.first(self.frozen(x))))
@@ -61,14 +63,16 @@ def check_ordinary(saved):
 
 def check_mean(saved, out):
     results = [torch.load(out / f"{rank}.pt") for rank in range(3)]
-    assert not torch.equal(results[0]["first.bias"], results[1]["first.bias"])
+    assert not torch.equal(results[0]["tied.bias"], results[1]["tied.bias"])
     assert saved["norm.num_batches_tracked"].shape == ()
     assert saved.pop("norm.num_batches_tracked") == STEPS + 2
     for name, tensor in saved.items():
         mean = sum(result[name].double() * (rank + 1) for rank, result in enumerate(results)) / 6
         assert tensor.dtype == results[0][name].dtype, name
         ulp = torch.finfo(tensor.dtype).eps
-        torch.testing.assert_close(tensor.double(), mean, rtol=ulp * 4 if ulp < 1e-6 else ulp, atol=ulp / 8)
+        torch.testing.assert_close(
+            tensor.double(), mean, rtol=ulp * 4 if ulp < 1e-6 else ulp, atol=ulp / 8
+        )
 
 
 if "SCHEDHOST_EXCHANGE" in os.environ:

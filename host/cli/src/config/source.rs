@@ -28,7 +28,8 @@ impl Source {
         );
         let (text, _, is_damaged) = encoding_rs::UTF_8.decode(&bytes);
         ensure!(!is_damaged, "{name} is not UTF-8 text; save it as UTF-8");
-        Ok(Self { name, text: text.into_owned() })
+        // A carriage return left in a multi-line command would become part of its words.
+        Ok(Self { name, text: text.replace("\r\n", "\n") })
     }
 
     pub fn parse(&self) -> Result<Config> {

@@ -143,10 +143,19 @@ impl Scheduler {
         if let Some(role) = spec.role_of(placement.slot) {
             self.ledger.release(&role.needs, &placement);
         }
+        self.devices_in_use(&placement.machine, None);
         match outcome {
             Ok(()) => self.act(Action::Discard(id)),
             Err(problem) if lost => self.note(id.job, Level::Warning, problem),
-            Err(problem) => self.outputs_missed(id, problem),
+            Err(problem) => {
+                // The work is done and its results are still on the machine, so it is not repeated.
+                if let Some(Entry { job, .. }) = self.edit(id.job)
+                    && job.members[id.index].exited_cleanly()
+                {
+                    job.retries_used = job.spec.retries;
+                }
+                self.outputs_missed(id, problem);
+            }
         }
         self.advance(id.job);
     }

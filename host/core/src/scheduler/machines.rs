@@ -35,7 +35,7 @@ impl Scheduler {
     pub(super) fn machine_up(&mut self, name: &str, capacity: Capacity) {
         let Some(machine) = self.ledger.get_mut(name) else { return };
         machine.capacity = capacity;
-        if let Link::Down { .. } = std::mem::replace(&mut machine.link, Link::Up) {
+        if let Some(Link::Down { .. }) = self.ledger.answered(name, Link::Up, self.now) {
             self.tell_jobs_on(name, Level::Info, &format!("{name} is in reach again"));
         }
         self.review_queue();
@@ -49,7 +49,7 @@ impl Scheduler {
             return;
         }
         let note = format!("{name} is out of reach, and its processes are left running: {why}");
-        machine.link = Link::Down { since: now, why };
+        self.ledger.answered(name, Link::Down { since: now, why }, now);
         self.timers.insert((now + rules.lost_after, Timer::Silence(name.to_owned())));
         self.tell_jobs_on(name, Level::Warning, &note);
         let jobs = self.members_on(name).map(|member| member.id.job).dedup().collect_vec();
@@ -74,14 +74,8 @@ impl Scheduler {
         self.review_queue();
     }
 
-    pub(super) fn devices_in_use(&mut self, name: &str, mut users: BTreeMap<u32, String>) {
-        let Some(machine) = self.ledger.get(name) else { return };
-        // A process on a device that we have handed out is taken to be ours.
-        users.retain(|device, _| !machine.claimed_devices.contains_key(device));
-        if machine.foreign != users
-            && let Some(machine) = self.ledger.get_mut(name)
-        {
-            machine.foreign = users;
+    pub(super) fn devices_in_use(&mut self, name: &str, users: Option<BTreeMap<u32, String>>) {
+        if self.ledger.find_foreign(name, users) {
             self.review_queue();
         }
     }

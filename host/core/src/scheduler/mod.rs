@@ -1,10 +1,12 @@
-//! The job state machine. Its parts follow a job's life: `queue`, `placing`, `attempts`, and for
-//! local SGD `training`; `machines` takes in what happens to the fleet.
+//! The job state machine. Its parts follow a job's life: `queue`, `offering`, `placing`, `attempts`,
+//! and for local SGD `training`; `machines` takes in what happens to the fleet.
 
 mod attempts;
 mod machines;
+mod offering;
 mod placing;
 mod queue;
+mod sweeps;
 mod training;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -25,7 +27,7 @@ pub struct Scheduler {
     ledger: Ledger,
     /// For each job, those that wait for it to succeed.
     dependents: BTreeMap<JobId, BTreeSet<JobId>>,
-    sweeps: BTreeMap<JobId, queue::SweepGate>,
+    sweeps: sweeps::Sweeps,
     timers: BTreeSet<(Timestamp, Timer)>,
     /// Jobs whose record is not yet stored, and jobs whose state the policy has not been told.
     unsaved: BTreeSet<JobId>,
@@ -54,6 +56,7 @@ struct Entry {
 enum Timer {
     WaitLimit(JobId),
     RunLimit(JobId),
+    Muster(JobId),
     Silence(String),
 }
 
@@ -70,6 +73,7 @@ impl Scheduler {
             match self.timers.pop_first() {
                 Some((_, Timer::WaitLimit(id))) => self.enforce_wait_limit(id),
                 Some((_, Timer::RunLimit(id))) => self.enforce_run_limit(id),
+                Some((_, Timer::Muster(id))) => self.review(id),
                 Some((_, Timer::Silence(machine))) => self.enforce_silence_limit(&machine),
                 None => {}
             }
@@ -87,7 +91,7 @@ impl Scheduler {
             Input::MachineDown(name, why) => self.machine_down(&name, why),
             Input::MachineRetried(name) => self.machine_retried(&name),
             Input::MachineChanged(name) => self.machine_changed(&name),
-            Input::DevicesInUse(name, users) => self.devices_in_use(&name, users),
+            Input::DevicesInUse(name, users) => self.devices_in_use(&name, Some(users)),
             Input::SecretsMissing(id, names) => self.secrets_missing(id, names),
             Input::Prepared(member, site) => self.prepared(member, site),
             Input::Faulted { member, reason, exit_code } => self.faulted(member, reason, exit_code),

@@ -117,3 +117,33 @@ fn the_policy_hears_that_a_job_has_gone_even_if_it_is_resumed_first() {
     world.scheduler.handle(Input::SecretsMissing(JobId(2), vec!["TOKEN".into()]));
     assert_eq!(world.scheduler.take_changes(), Some(vec![Change::JobGone(JobId(2))]));
 }
+
+#[test]
+fn a_gang_waits_a_little_for_machines_that_have_not_answered_yet() {
+    for answers in [true, false] {
+        let mut world = World::new(&[("a", 2, 0)]);
+        world.machines.insert("b".into(), world.machines["a"].clone());
+        world.scheduler.enrol("b", crate::world::RULES);
+        world.submit(gang(2), &[]);
+        world.pass(4);
+        assert_eq!(world.states(), [Queued]);
+        if answers {
+            world.set_link("b", true)
+        } else {
+            world.pass(1)
+        }
+        assert_eq!(world.states(), [Running]);
+    }
+}
+
+#[test]
+fn a_gpu_that_a_stranger_took_during_our_job_is_not_handed_on() {
+    let mut world = World::new(&[("a", 2, 1)]);
+    world.submit(crate::with_gpus(1, gang(1)), &[]);
+    world.submit(crate::with_gpus(1, gang(1)), &[]);
+    world.run();
+    world.tell(schedhost_core::Input::DevicesInUse("a".into(), [(0, "process 7".into())].into()));
+    world.exit(member(1, 0), 0);
+    world.run();
+    assert_eq!(world.states(), [Succeeded, Queued]);
+}

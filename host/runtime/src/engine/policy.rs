@@ -61,6 +61,7 @@ impl PolicySeat {
         }
         if self.running.is_none() && scheduler.jobs().all(|job| job.ending.is_some()) {
             self.fault = None;
+            scheduler.take_changes();
             return None;
         }
         let Err(error) = self.converse(scheduler, plugins) else {

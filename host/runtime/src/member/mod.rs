@@ -113,6 +113,9 @@ impl Duty {
             );
             tokio::time::sleep(Duration::from_secs(30)).await;
         }
+        if !self.member.placement.devices.is_empty() {
+            self.machine.check_devices().await;
+        }
         for index in 0..self.member.processes.len() {
             if let Err(error) = self.collect(&workspace, index).await {
                 self.note(
