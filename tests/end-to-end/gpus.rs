@@ -38,6 +38,14 @@ fn each_member_gets_devices_of_its_own_that_suit_it() {
         json!([24564, 24564, 81559])
     );
 
+    let memory = fs::read_to_string("/proc/meminfo")
+        .unwrap()
+        .split_whitespace()
+        .nth(1)
+        .unwrap()
+        .parse::<u64>();
+    assert_eq!(machines["machines"][0]["memory_mib"], memory.unwrap() / 1024);
+
     let devices = |flags: &[&str]| {
         let id = world.sh(&[flags, &["--json"]].concat(), PRINT).exits(0).job()["id"].to_string();
         world.ok(&["logs", &id])

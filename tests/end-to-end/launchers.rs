@@ -9,8 +9,7 @@ use crate::world::{GATE, World, assert_contains, output, require_ssh, require_to
 
 const AWKWARD: [&str; 3] = ["--n", "$local_rank $$ 'x'", ":"];
 
-fn train_ddp(world: World, flags: &[&str], machines: &[&str]) -> Vec<Value> {
-    let _servers = ["a", "b"].map(|name| world.add_machine(name, ""));
+pub fn train_ddp(world: &World, flags: &[&str], machines: &[&str]) -> Vec<Value> {
     world.write("ddp.py", include_str!("scripts/ddp.py"));
     let run = ["run", "--json", "--nodes", "2", "--output", "rank-*.json"];
     let job =
@@ -36,6 +35,8 @@ fn train_ddp(world: World, flags: &[&str], machines: &[&str]) -> Vec<Value> {
 #[test]
 fn ddp_trains_across_two_hosts_through_torch_env() {
     require_ssh!();
+    let world = World::new().with_programs(&require_torch!());
+    let _servers = ["a", "b"].map(|name| world.add_machine(name, ""));
     let flags = [
         "--launcher",
         "torch-env",
@@ -44,20 +45,31 @@ fn ddp_trains_across_two_hosts_through_torch_env() {
         "--set",
         "local_rank_arg=--local_rank",
     ];
-    let results =
-        train_ddp(World::new().with_programs(&require_torch!()), &flags, &["a", "a", "b", "b"]);
+    let results = train_ddp(&world, &flags, &["a", "a", "b", "b"]);
     assert_eq!(results[3]["argv"], json!([&AWKWARD[..], &["--local_rank=1"]].concat()));
 }
 
 #[test]
 fn ddp_trains_across_two_hosts_through_torchrun() {
     require_ssh!();
-    let results = train_ddp(
-        World::new().with_programs(&require_torch!()),
-        &["--launcher", "torchrun"],
-        &["a", "b"],
-    );
+    let world = World::new().with_programs(&require_torch!());
+    let _servers = ["a", "b"].map(|name| world.add_machine(name, ""));
+    let results = train_ddp(&world, &["--launcher", "torchrun"], &["a", "b"]);
     assert_eq!(results[1]["argv"], json!(AWKWARD));
+}
+
+/// Two ranks on each of the machines `a` and `b`. `options` are mpirun's.
+pub fn reduce(world: &World, options: &[&str]) {
+    world.write("allreduce.c", include_str!("scripts/allreduce.c"));
+    world.configure(&format!(
+        "[jobs.mpi]\nsetup = 'mpicc allreduce.c -o allreduce'\ncommand = ['./allreduce', ':', \"$x 'y'\"]\n\
+         nodes = 2\nlauncher = {{ plugin = 'mpi', settings = {{ nproc_per_node = 2, args = {options:?} }} }}",
+    ));
+    let output = world.ok(&["run"]);
+    for (rank, machine) in ["a", "a", "b", "b"].into_iter().enumerate() {
+        assert_contains(&output, &[&format!("rank {rank} sum 10 on {machine} with 2 :|$x 'y'\n")]);
+    }
+    world.assert_nothing_left();
 }
 
 #[test]
@@ -66,15 +78,7 @@ fn open_mpi_reduces_across_the_members() {
     require!("MPI", "mpicc", "mpirun");
     let world = World::new();
     let _servers = ["a", "b"].map(|name| world.add_machine(name, ""));
-    world.write("allreduce.c", include_str!("scripts/allreduce.c"));
-    world.configure(
-        "[jobs.mpi]\nsetup = 'mpicc allreduce.c -o allreduce'\ncommand = ['./allreduce', ':', \"$x 'y'\"]\nnodes = 2\n\
-         launcher = { plugin = 'mpi', settings = { nproc_per_node = 2, args = ['--mca', 'btl', 'self,vader'] } }",
-    );
-    let lines = [(0, "a"), (1, "a"), (2, "b"), (3, "b")]
-        .map(|(rank, on)| format!("rank {rank} sum 10 on {on} with 2 :|$x 'y'\n"));
-    assert_contains(&world.ok(&["run"]), &lines.each_ref().map(String::as_str));
-    world.assert_nothing_left();
+    reduce(&world, &["--mca", "btl", "self,vader"]);
 }
 
 #[test]

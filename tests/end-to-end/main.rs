@@ -11,6 +11,7 @@ mod labml;
 mod launchers;
 mod main_job;
 mod mistakes;
+mod networks;
 mod processes;
 mod recovery;
 mod ssh;

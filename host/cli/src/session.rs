@@ -70,7 +70,9 @@ impl Session {
     }
 
     pub async fn configure(&mut self, configuration: &Configuration) -> Result<()> {
-        self.ask(async |client| client.configure(configuration.clone()).await).await?.map(warn);
+        let warning =
+            self.ask(async |client| client.configure(configuration.clone()).await).await?;
+        warning.into_iter().for_each(warn);
         Ok(())
     }
 

@@ -144,6 +144,8 @@ pub struct Attempt {
     pub ending: Option<Ending>,
     /// The signal that a user cancelled it with, which rules out a retry.
     pub cancelled: Option<Signal>,
+    /// Whether finished work could not be fetched and is still on its machine, which does too.
+    pub left_results: bool,
     /// When the last member was gone and the outputs were home.
     pub closed: Option<Timestamp>,
     /// For each slot, how many workers in a row died without adding to a round.

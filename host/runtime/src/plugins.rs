@@ -12,11 +12,14 @@ use schedhost_core::PluginRef;
 use schedhost_sandbox::{Limits, Plugin, Sandbox};
 use schedhost_snapshot::Vault;
 
+/// A reference's name and blob.
+type Key = (String, Option<String>);
+
 #[derive(Clone)]
 pub struct Plugins {
     sandbox: Sandbox,
     vault: Vault,
-    loaded: Arc<Mutex<HashMap<(String, Option<String>), Plugin>>>,
+    loaded: Arc<Mutex<HashMap<Key, Plugin>>>,
 }
 
 impl Plugins {

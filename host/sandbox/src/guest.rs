@@ -36,6 +36,27 @@ pub(crate) trait Bindings: Sized {
     ) -> wasmtime::Result<Result<(), String>>;
 }
 
+macro_rules! bindings {
+    ($($kind:ident: $world:ty),*) => {$(
+        impl Bindings for $world {
+            const KIND: Kind = Kind::$kind;
+
+            fn bind(store: &mut Store<Context>, instance: &Instance) -> wasmtime::Result<Self> {
+                Self::new(store, instance)
+            }
+
+            fn configure(
+                &self,
+                store: &mut Store<Context>,
+                settings: &str,
+            ) -> wasmtime::Result<Result<(), String>> {
+                self.schedhost_plugin_plugin().call_configure(store, settings)
+            }
+        }
+    )*};
+}
+bindings!(Placement: bindings::placement::PlacementPlugin, Launcher: bindings::launcher::LauncherPlugin);
+
 impl<World: Bindings> Guest<World> {
     pub fn start(plugin: &Plugin, settings: &Map<String, Value>) -> Result<Self, Error> {
         if plugin.kind() != World::KIND {

@@ -4,12 +4,11 @@ use std::collections::BTreeMap;
 
 use schedhost_core::{Allocation, Plan, PlannedProcess, Seat};
 use serde_json::{Map, Value};
-use wasmtime::{Store, component::Instance};
 
 use crate::{
-    Error, Kind, Plugin, Problem,
+    Error, Plugin, Problem,
     bindings::{json, launcher as wit},
-    guest::{Bindings, Context, Guest, tame},
+    guest::{Guest, tame},
 };
 
 /// A configured launcher.
@@ -82,20 +81,4 @@ fn launch(Allocation { job, spec, attempt, seats }: &Allocation, run_id: &str) -
 
 fn pairs(map: BTreeMap<String, String>) -> Vec<(String, String)> {
     map.into_iter().collect()
-}
-
-impl Bindings for wit::LauncherPlugin {
-    const KIND: Kind = Kind::Launcher;
-
-    fn bind(store: &mut Store<Context>, instance: &Instance) -> wasmtime::Result<Self> {
-        Self::new(store, instance)
-    }
-
-    fn configure(
-        &self,
-        store: &mut Store<Context>,
-        settings: &str,
-    ) -> wasmtime::Result<Result<(), String>> {
-        self.schedhost_plugin_plugin().call_configure(store, settings)
-    }
 }

@@ -4,12 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use schedhost_core::{Change, Decision, Device, JobId, JobView, MachineView, Role, Timestamp};
 use serde_json::{Map, Value};
-use wasmtime::{Store, component::Instance};
 
 use crate::{
-    Error, Kind, Plugin,
+    Error, Plugin,
     bindings::{json, placement as wit, types},
-    guest::{Bindings, Context, Guest, tame},
+    guest::{Guest, tame},
 };
 
 /// A running placement policy. After an error, start another and tell it everything.
@@ -125,21 +124,5 @@ fn decision(answer: wit::Decision) -> Decision {
             Decision::Explain(JobId(job), tame(&reason))
         }
         wit::Decision::WakeAt(time) => Decision::WakeAt(Timestamp(time)),
-    }
-}
-
-impl Bindings for wit::PlacementPlugin {
-    const KIND: Kind = Kind::Placement;
-
-    fn bind(store: &mut Store<Context>, instance: &Instance) -> wasmtime::Result<Self> {
-        Self::new(store, instance)
-    }
-
-    fn configure(
-        &self,
-        store: &mut Store<Context>,
-        settings: &str,
-    ) -> wasmtime::Result<Result<(), String>> {
-        self.schedhost_plugin_plugin().call_configure(store, settings)
     }
 }

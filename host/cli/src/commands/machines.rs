@@ -11,7 +11,7 @@ use schedhost_runtime::{
     protocol::{Configuration, DEFAULT_MACHINE, MachineStatus},
 };
 
-use super::run::submit;
+use super::submit::submit;
 use crate::{
     args::{Format, View},
     config::{

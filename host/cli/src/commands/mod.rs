@@ -9,6 +9,7 @@ mod inspect;
 mod machines;
 mod run;
 mod serve;
+mod submit;
 
 use std::process::ExitCode;
 

@@ -1,4 +1,4 @@
-//! `run`: from a project, a job module or a command to queued jobs.
+//! `run`: which jobs its arguments mean, and with which plugins.
 
 use std::{
     env,
@@ -10,24 +10,24 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use indexmap::IndexMap;
 use itertools::Itertools;
-use schedhost_core::{Dependency, Submission};
-use schedhost_runtime::protocol::{Configuration, Scope, Selection};
+use schedhost_runtime::protocol::Configuration;
 use schedhost_sandbox::Kind;
 use serde_json::Map;
 
-use super::{attend::Attendance, dry_run};
+use super::{
+    dry_run,
+    submit::{in_order, script_of, submit},
+};
 use crate::{
-    args::{Run, View},
+    args::Run,
     config::{
         self, Job, Launcher, suggestion,
         values::{Command, Gpus, Memory, ProjectPath},
     },
-    draft::{Draft, Drafter},
-    follow::by_id,
-    output::terminal::{self, say, warn},
+    draft::Drafter,
+    output::terminal::say,
     plugin_lookup::Lookup,
     project::{Folder, Project},
-    session::Session,
 };
 
 pub async fn run(args: Run, project: Option<PathBuf>) -> Result<ExitCode> {
@@ -71,50 +71,6 @@ pub async fn run(args: Run, project: Option<PathBuf>) -> Result<ExitCode> {
     submit(&project, &configuration, drafts, &args.view, may_ask).await
 }
 
-/// Snapshots the project, queues the drafts and attends to them as `view` says.
-pub async fn submit(
-    project: &Project,
-    configuration: &Configuration,
-    mut drafts: Vec<Draft>,
-    view: &View,
-    may_ask: bool,
-) -> Result<ExitCode> {
-    let (snapshot, warnings) = project.state.vault()?.capture(&project.folder, &project.rules())?;
-    warnings.into_iter().for_each(warn);
-    for draft in &mut drafts {
-        let script = draft.specs.first().and_then(|spec| script_of(&spec.roles[0].command));
-        if let Some(script) = script.filter(|path| {
-            project.folder.join(path).is_file() && snapshot.fingerprint(path).is_none()
-        }) {
-            let script = script.display();
-            bail!(
-                "job {} runs {script}, which is not among the files that are sent; `--dry-run` names the rule",
-                draft.name
-            );
-        }
-        draft.specs.iter_mut().for_each(|spec| spec.snapshot = snapshot.id().to_owned());
-    }
-
-    let mut session = Attendance::session(project, view).await?;
-    let queue = async {
-        session.configure(configuration).await?;
-        let submissions = with_dependencies(drafts, &mut session).await?;
-        if may_ask && terminal::is_interactive() {
-            session.meet_machines(false).await?;
-        }
-        let attendance = Attendance::begin(view)?;
-        let ids = session.ask(async |client| client.submit(submissions.clone()).await).await?;
-        let jobs =
-            session.ask(async |client| client.jobs(by_id(ids.iter().copied())).await).await?;
-        session.offer_environment(&jobs);
-        Ok((attendance, jobs))
-    };
-    match queue.await {
-        Ok((attendance, jobs)) => attendance.own(session, jobs).await,
-        Err(error) => session.close().await.and(Err(error)),
-    }
-}
-
 /// The project of a job module is the one given, the one that it lies in, or the current folder.
 fn locate_script(script: &Path, given: Option<&Path>) -> Result<(Folder, ProjectPath)> {
     let given = given.map(|given| Folder::locate(Some(given))).transpose()?;
@@ -136,14 +92,6 @@ fn locate_script(script: &Path, given: Option<&Path>) -> Result<(Folder, Project
     })?;
     let script = ProjectPath(inside.join(path.file_name().unwrap_or_default()));
     Ok((folder, script))
-}
-
-/// The Python file that a command runs, if it plainly runs one.
-fn script_of(argv: &[String]) -> Option<&Path> {
-    let words = argv.iter().take_while(|word| *word != "-c").take(4);
-    words
-        .map(Path::new)
-        .find(|word| word.is_relative() && word.extension().is_some_and(|e| e == "py"))
 }
 
 fn ad_hoc_job(args: &Run, script: Option<ProjectPath>, project: &Project) -> Option<(String, Job)> {
@@ -233,48 +181,4 @@ fn plugins(args: &Run, lookup: &Lookup) -> Result<(Configuration, Vec<Launcher>)
     };
     settings.extend(args.settings.clone());
     Ok((lookup.configuration(policy)?, launchers))
-}
-
-/// In the file's order, but with each after those that it names.
-fn in_order(mut drafts: Vec<Draft>) -> Result<Vec<Draft>> {
-    let mut ordered = Vec::new();
-    while !drafts.is_empty() {
-        let waits = |draft: &Draft, other: &Draft| {
-            draft.after.contains(&other.name) && draft.name != other.name
-        };
-        let Some(next) =
-            drafts.iter().position(|draft| !drafts.iter().any(|other| waits(draft, other)))
-        else {
-            bail!(
-                "these jobs wait for each other through `after`: {}",
-                drafts.iter().map(|d| &d.name).join(", ")
-            );
-        };
-        ordered.push(drafts.remove(next));
-    }
-    Ok(ordered)
-}
-
-/// A name in `after` is a job of this run if there is one, and otherwise one on record.
-async fn with_dependencies(drafts: Vec<Draft>, session: &mut Session) -> Result<Vec<Submission>> {
-    let (mut submissions, mut earlier) = (Vec::new(), Vec::new());
-    for Draft { name, specs, max_parallel, after: names } in drafts {
-        let mut after = Vec::new();
-        for other in names {
-            if let Some(index) = earlier.iter().position(|name| *name == other) {
-                after.push(Dependency::Earlier(index));
-                continue;
-            }
-            let selection =
-                Selection { names: vec![other.clone()], tags: Vec::new(), scope: Scope::Current };
-            let jobs = session.ask(async |client| client.jobs(selection.clone()).await).await;
-            let jobs = jobs.with_context(|| {
-                format!("job {name} comes after {other}, which is not part of this run")
-            })?;
-            after.extend(jobs.iter().map(|status| Dependency::Job(status.job.id)));
-        }
-        earlier.push(name);
-        submissions.push(Submission { specs, max_parallel, after });
-    }
-    Ok(submissions)
 }

@@ -37,7 +37,13 @@ impl Source {
         let document = toml::Deserializer::parse(&self.text).map_err(|error| {
             let line =
                 error.span().and_then(|span| self.text.lines().nth(self.line_at(span.start) - 1));
-            let line: String = line.unwrap_or_default().trim().chars().take(200).collect();
+            // What cannot be seen is the likeliest cause, so it is spelt out.
+            let visible = |c: char| match c.is_control() || (c.is_whitespace() && c != ' ') {
+                true => c.escape_default().to_string(),
+                false => c.to_string(),
+            };
+            let line: String =
+                line.unwrap_or_default().trim_ascii().chars().take(200).map(visible).collect();
             anyhow!("{}: not valid TOML: {}\n    {line}", place(&error), error.message())
         })?;
         serde_path_to_error::deserialize(document).map_err(|error| {

@@ -148,11 +148,11 @@ impl Scheduler {
             Ok(()) => self.act(Action::Discard(id)),
             Err(problem) if lost => self.note(id.job, Level::Warning, problem),
             Err(problem) => {
-                // The work is done and its results are still on the machine, so it is not repeated.
                 if let Some(Entry { job, .. }) = self.edit(id.job)
                     && job.members[id.index].exited_cleanly()
+                    && let Some(attempt) = job.open_attempt_mut()
                 {
-                    job.retries_used = job.spec.retries;
+                    attempt.left_results = true;
                 }
                 self.outputs_missed(id, problem);
             }
@@ -340,7 +340,8 @@ impl Scheduler {
         let Some(attempt) = job.open_attempt_mut() else { return };
         let Some(ending) = attempt.ending.clone() else { return };
         attempt.closed = Some(now);
-        let may_retry = ending.state == State::Failed && attempt.cancelled.is_none();
+        let may_retry =
+            ending.state == State::Failed && attempt.cancelled.is_none() && !attempt.left_results;
         if !may_retry || job.retries_used >= job.spec.retries {
             return self.end_job(id, Ending { at: now, ..ending });
         }

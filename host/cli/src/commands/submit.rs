@@ -1,0 +1,114 @@
+//! From drafts to queued jobs: the snapshot, the order and the dependencies.
+
+use std::{path::Path, process::ExitCode};
+
+use anyhow::{Context, Result, bail};
+use itertools::Itertools;
+use schedhost_core::{Dependency, Submission};
+use schedhost_runtime::protocol::{Configuration, Scope, Selection};
+
+use super::attend::Attendance;
+use crate::{
+    args::View,
+    draft::Draft,
+    follow::by_id,
+    output::terminal::{self, warn},
+    project::Project,
+    session::Session,
+};
+
+/// Snapshots the project, queues the drafts and attends to them as `view` says.
+pub async fn submit(
+    project: &Project,
+    configuration: &Configuration,
+    mut drafts: Vec<Draft>,
+    view: &View,
+    may_ask: bool,
+) -> Result<ExitCode> {
+    let (snapshot, warnings) = project.state.vault()?.capture(&project.folder, &project.rules())?;
+    warnings.into_iter().for_each(warn);
+    for draft in &mut drafts {
+        let script = draft.specs.first().and_then(|spec| script_of(&spec.roles[0].command));
+        if let Some(script) = script.filter(|path| {
+            project.folder.join(path).is_file() && snapshot.fingerprint(path).is_none()
+        }) {
+            let script = script.display();
+            bail!(
+                "job {} runs {script}, which is not among the files that are sent; `--dry-run` names the rule",
+                draft.name
+            );
+        }
+        draft.specs.iter_mut().for_each(|spec| spec.snapshot = snapshot.id().to_owned());
+    }
+
+    let mut session = Attendance::session(project, view).await?;
+    let queue = async {
+        session.configure(configuration).await?;
+        let submissions = with_dependencies(drafts, &mut session).await?;
+        if may_ask && terminal::is_interactive() {
+            session.meet_machines(false).await?;
+        }
+        let attendance = Attendance::begin(view)?;
+        let ids = session.ask(async |client| client.submit(submissions.clone()).await).await?;
+        let jobs =
+            session.ask(async |client| client.jobs(by_id(ids.iter().copied())).await).await?;
+        session.offer_environment(&jobs);
+        Ok((attendance, jobs))
+    };
+    match queue.await {
+        Ok((attendance, jobs)) => attendance.own(session, jobs).await,
+        Err(error) => session.close().await.and(Err(error)),
+    }
+}
+
+/// The Python file that a command runs, if it plainly runs one.
+pub fn script_of(argv: &[String]) -> Option<&Path> {
+    let words = argv.iter().take_while(|word| *word != "-c").take(4);
+    words
+        .map(Path::new)
+        .find(|word| word.is_relative() && word.extension().is_some_and(|e| e == "py"))
+}
+
+/// In the file's order, but with each after those that it names.
+pub fn in_order(mut drafts: Vec<Draft>) -> Result<Vec<Draft>> {
+    let mut ordered = Vec::new();
+    while !drafts.is_empty() {
+        let waits = |draft: &Draft, other: &Draft| {
+            draft.after.contains(&other.name) && draft.name != other.name
+        };
+        let Some(next) =
+            drafts.iter().position(|draft| !drafts.iter().any(|other| waits(draft, other)))
+        else {
+            bail!(
+                "these jobs wait for each other through `after`: {}",
+                drafts.iter().map(|d| &d.name).join(", ")
+            );
+        };
+        ordered.push(drafts.remove(next));
+    }
+    Ok(ordered)
+}
+
+/// A name in `after` is a job of this run if there is one, and otherwise one on record.
+async fn with_dependencies(drafts: Vec<Draft>, session: &mut Session) -> Result<Vec<Submission>> {
+    let (mut submissions, mut earlier) = (Vec::new(), Vec::new());
+    for Draft { name, specs, max_parallel, after: names } in drafts {
+        let mut after = Vec::new();
+        for other in names {
+            if let Some(index) = earlier.iter().position(|name| *name == other) {
+                after.push(Dependency::Earlier(index));
+                continue;
+            }
+            let selection =
+                Selection { names: vec![other.clone()], tags: Vec::new(), scope: Scope::Current };
+            let jobs = session.ask(async |client| client.jobs(selection.clone()).await).await;
+            let jobs = jobs.with_context(|| {
+                format!("job {name} comes after {other}, which is not part of this run")
+            })?;
+            after.extend(jobs.iter().map(|status| Dependency::Job(status.job.id)));
+        }
+        earlier.push(name);
+        submissions.push(Submission { specs, max_parallel, after });
+    }
+    Ok(submissions)
+}

@@ -1,0 +1,55 @@
+//! Making a member ready on its machine.
+
+use std::collections::BTreeMap;
+
+use itertools::Itertools;
+use schedhost_core::{Input, Level, Phase};
+use schedhost_fleet::Preparation;
+
+use super::Duty;
+use crate::now;
+
+impl Duty {
+    pub async fn prepare(self) {
+        let began = now();
+        let prepare = async {
+            let logs = self.create_log_folder()?;
+            let preparation = Preparation {
+                spec: &self.job.spec,
+                vault: &self.services.vault,
+                variables: self.variables(),
+                secrets: &self.all_secrets().await,
+                logs: &logs,
+                doing: &|activity| {
+                    self.note(Level::Info, format!("{}: {activity}", self.machine.name()))
+                },
+            };
+            anyhow::Ok(self.workspace().await.prepare(&preparation).await?)
+        };
+        let outcome = prepare.await;
+        self.span(Phase::Setup, None, began, now());
+        match outcome {
+            Ok(site) => self.services.input(Input::Prepared(self.member.id, site)),
+            Err(error) => self.fault(&error),
+        }
+    }
+
+    fn variables(&self) -> BTreeMap<String, String> {
+        let (spec, placement) = (&self.job.spec, &self.member.placement);
+        let mut variables = vec![
+            ("SCHEDHOST_JOB_ID", self.job.id.to_string()),
+            ("SCHEDHOST_JOB_NAME", spec.name.clone()),
+            ("SCHEDHOST_ATTEMPT", self.member.attempt.to_string()),
+            ("SCHEDHOST_MACHINE", placement.machine.clone()),
+            ("SCHEDHOST_RANK", placement.slot.to_string()),
+            ("SCHEDHOST_WORLD_SIZE", spec.slot_count().to_string()),
+        ];
+        variables.extend(spec.local_sgd.map(|sgd| ("SCHEDHOST_ROUNDS", sgd.rounds.to_string())));
+        if !spec.sees_all_gpus {
+            // CUDA numbers devices as nvidia-smi does only in this order.
+            variables.push(("CUDA_DEVICE_ORDER", "PCI_BUS_ID".into()));
+            variables.push(("CUDA_VISIBLE_DEVICES", placement.devices.iter().join(",")));
+        }
+        variables.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+    }
+}

@@ -1,0 +1,120 @@
+//! Starting a member's processes, and attending to them.
+
+use anyhow::Result;
+use futures::future::{join_all, try_join_all};
+use itertools::Itertools;
+use schedhost_core::{Level, Signal};
+use schedhost_fleet::{Forward, Process, Status, Workspace};
+use tokio::sync::mpsc;
+
+use super::{Duty, Errand, messages::Inbox};
+
+impl Duty {
+    /// Starts its processes and attends to them until it is cancelled.
+    pub async fn run(self, errands: mpsc::UnboundedReceiver<Errand>) {
+        let workspace = self.workspace().await;
+        let inboxes = self.member.processes.iter().map(|_| Inbox::default()).collect_vec();
+        let processes = async {
+            self.create_log_folder()?;
+            for index in 0..inboxes.len() {
+                self.start(&workspace, index).await?;
+            }
+            try_join_all(
+                inboxes
+                    .iter()
+                    .enumerate()
+                    .map(|(index, inbox)| self.attend(&workspace, index, inbox)),
+            )
+            .await?;
+            // Its ports stay forwarded for as long as the rest of its gang runs.
+            std::future::pending::<Result<()>>().await
+        };
+        let rounds = async {
+            match inboxes.first() {
+                Some(inbox) => self.run_errands(&workspace.process(0), inbox, errands).await,
+                None => Ok(()),
+            }
+        };
+        if let Err(error) = tokio::try_join!(processes, rounds, self.forward_ports()) {
+            self.fault(&error);
+        }
+    }
+
+    pub async fn notify(self, signal: Signal) {
+        if let Err(error) = self.workspace().await.notify(signal).await {
+            self.note(
+                Level::Warning,
+                format!("sending {signal} to {} failed: {error}", self.member),
+            );
+        }
+    }
+
+    async fn start(&self, workspace: &Workspace, index: usize) -> Result<()> {
+        // One that runs already has its secrets, even if this host does not.
+        if !self.missing_secrets().is_empty() {
+            if workspace.process(index).watch().until(|_| true).await.was_started() {
+                return Ok(());
+            }
+            self.note(
+                Level::Warning,
+                format!("waits for the secret {}", self.missing_secrets().join(", ")),
+            );
+        }
+        let secrets = self.all_secrets().await;
+        Ok(workspace.start(index, &self.member.processes[index].plan, &secrets).await?)
+    }
+
+    /// Follows one process to its end.
+    async fn attend(&self, workspace: &Workspace, index: usize, inbox: &Inbox) -> Result<()> {
+        let (process, logs) = (workspace.process(index), self.folder().logs(self.member.id, index));
+        let follow = async {
+            // A full disk on the host is no reason to kill the job; its log is fetched again later.
+            match process.follow(&logs).await {
+                Ok(status) => Ok(status),
+                Err(error) => {
+                    self.note(
+                        Level::Warning,
+                        format!("copying the log of {} failed: {error}", self.member),
+                    );
+                    Ok(process.watch().until(Status::has_ended).await)
+                }
+            }
+        };
+        let (status, ()) = tokio::try_join!(follow, self.read_messages(&process, index, inbox))?;
+        if status.code != Some(0) {
+            process.settle(&logs, Process::LAST_WORDS).await.ok();
+        }
+        self.exited(index, &status);
+        Ok(())
+    }
+
+    async fn forward_ports(&self) -> Result<()> {
+        let forward = async |port| {
+            let forward = match Forward::bind(&self.machine, port).await {
+                Ok(forward) => forward,
+                Err(error) => {
+                    return self.note(Level::Warning, format!("cannot forward a port: {error}"));
+                }
+            };
+            let (remote, local, machine) =
+                (forward.port.remote, forward.port.local, self.machine.name());
+            self.note(
+                Level::Info,
+                format!("port {remote} of {machine} is at http://localhost:{local}"),
+            );
+            forward
+                .serve(&self.machine, |why| {
+                    tracing::warn!(machine, "forwarding port {remote}: {why}")
+                })
+                .await;
+        };
+        if self.member.slot() == 0 {
+            let mut forwards = Vec::new();
+            for &port in &self.job.spec.ports {
+                forwards.push(forward(port));
+            }
+            join_all(forwards).await;
+        }
+        Ok(())
+    }
+}

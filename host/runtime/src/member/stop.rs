@@ -1,0 +1,91 @@
+//! Ending a member, and bringing home what it left.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use schedhost_core::{Input, Level, Phase, Signal};
+use schedhost_fleet::Workspace;
+
+use super::{Duty, messages::Inbox};
+use crate::now;
+
+/// How long the logs of a stopped process may take to end. Only a pipe that was handed to some
+/// other program stays open for longer.
+const LOG_PATIENCE: Duration = Duration::from_secs(5);
+
+impl Duty {
+    pub async fn stop(self, signal: Signal) {
+        let workspace = self.workspace().await;
+        // Whatever a lost member does is refused, so it has nothing to save.
+        let (signal, grace) = if self.member.lost {
+            (Signal::Kill, Duration::ZERO)
+        } else {
+            (signal, self.job.spec.grace)
+        };
+        // Its devices must not be handed on while anything of it may run.
+        while let Err(error) = workspace.stop(signal, grace).await {
+            self.note(
+                Level::Warning,
+                format!("stopping {} failed, and will be tried again: {error}", self.member),
+            );
+            tokio::time::sleep(Duration::from_secs(30)).await;
+        }
+        if !self.member.placement.devices.is_empty() {
+            self.machine.check_devices().await;
+        }
+        for index in 0..self.member.processes.len() {
+            if let Err(error) = self.collect(&workspace, index).await {
+                self.note(
+                    Level::Warning,
+                    format!("the log of {} is incomplete: {error:#}", self.member),
+                );
+            }
+        }
+        let outcome = self
+            .fetch_outputs(&workspace)
+            .await
+            .map_err(|error| self.masked(&format!("{error:#}")));
+        self.services.input(Input::Released(self.member.id, outcome));
+    }
+
+    pub async fn discard(self) {
+        if let Err(error) = self.workspace().await.discard().await {
+            tracing::warn!(machine = self.machine.name(), "cleaning up failed: {error}");
+        }
+    }
+
+    /// Brings home what is left of a stopped process.
+    async fn collect(&self, workspace: &Workspace, index: usize) -> Result<()> {
+        self.create_log_folder()?;
+        let (process, logs) = (workspace.process(index), self.folder().logs(self.member.id, index));
+        let status = process.settle(&logs, LOG_PATIENCE).await?;
+        if status.has_gap {
+            let (member, workdir) = (&self.member, self.machine.spec().workdir);
+            self.note(
+                Level::Warning,
+                format!("the log of {member} has a gap, as the disk of {workdir} was full"),
+            );
+        }
+        if status.was_started() && self.member.processes[index].exit.is_none() {
+            self.read_messages(&process, index, &Inbox::default()).await.ok();
+            self.exited(index, &status);
+        }
+        Ok(())
+    }
+
+    async fn fetch_outputs(&self, workspace: &Workspace) -> Result<()> {
+        if self.job.spec.outputs.is_empty() || self.member.lost || self.member.site.is_none() {
+            return Ok(());
+        }
+        let began = now();
+        self.create_log_folder()?;
+        let warnings = workspace
+            .fetch_outputs(&self.job.spec.outputs, &self.folder().incoming(self.member.id))
+            .await?;
+        for warning in warnings.into_iter().take(20) {
+            self.note(Level::Warning, warning);
+        }
+        self.span(Phase::Receive, None, began, now());
+        Ok(())
+    }
+}
