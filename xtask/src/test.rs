@@ -59,13 +59,15 @@ pub fn run(filter: Option<&str>) -> Result<()> {
 
 pub fn lint() -> Result<()> {
     let plugin_target = tools::target_folder()?.join("plugins");
-    for manifest in ["Cargo.toml", "plugins/Cargo.toml"] {
-        tools::run(&mut cargo(&format!("fmt --all --check --manifest-path {manifest}")))?;
+    for folder in [".", "plugins", "sdk/rust"] {
+        let mut clippy = cargo("clippy --workspace --all-targets -- -D warnings");
+        if folder != "." {
+            clippy.env("CARGO_TARGET_DIR", &plugin_target);
+        }
+        for command in [&mut cargo("fmt --all --check"), &mut clippy] {
+            tools::run(command.current_dir(tools::root().join(folder)))?;
+        }
     }
-    tools::run(&mut cargo("clippy --workspace --all-targets --locked -- -D warnings"))?;
-    let mut plugins =
-        cargo("clippy --workspace --locked --manifest-path plugins/Cargo.toml -- -D warnings");
-    tools::run(plugins.env("CARGO_TARGET_DIR", plugin_target))?;
 
     let linters = tools::venv("linters", &LINTERS)?.join("bin");
     let checks: [(_, &[_]); 3] =

@@ -100,13 +100,13 @@ impl Monitor {
             }
         };
         let poll = async {
-            let mut pause = BUSY_PAUSE;
+            let (mut pause, mut failures) = (BUSY_PAUSE, 0);
             loop {
-                pause = match self.poll(session).await {
-                    Ok(true) => BUSY_PAUSE,
-                    Ok(false) => (pause * 2).min(QUIET_PAUSE),
-                    // A folder that went in mid-poll. The next poll will not look into it.
-                    Err(Setback::Failed(_)) => BUSY_PAUSE,
+                (pause, failures) = match self.poll(session).await {
+                    Ok(true) => (BUSY_PAUSE, 0),
+                    Ok(false) => ((pause * 2).min(QUIET_PAUSE), 0),
+                    // A folder may go in mid-poll, but not every time.
+                    Err(Setback::Failed(_)) if failures < 10 => (BUSY_PAUSE, failures + 1),
                     Err(setback) => return setback,
                 };
                 tokio::time::timeout(pause, self.bell.notified()).await.ok();

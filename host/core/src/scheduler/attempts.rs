@@ -5,7 +5,7 @@ use itertools::Itertools;
 use super::{Entry, Scheduler, Timer};
 use crate::{
     Action, Allocation, Ending, Exit, Job, JobId, Level, Member, MemberId, Metrics, Plan, Process,
-    Seat, Signal, Site, Stage, State, brief,
+    Seat, Signal, Site, Stage, State, Timestamp, brief,
 };
 
 impl Scheduler {
@@ -169,31 +169,8 @@ impl Scheduler {
         }
     }
 
-    /// Gives up a member whose machine is silent. Its claim stands until it is killed on contact.
-    pub(super) fn lose(&mut self, id: MemberId, reason: &str) {
-        let Some(member) = self.member(id).filter(|member| member.is_present()) else { return };
-        let reason = format!("{member} {reason}");
-        if member.stage == Stage::Stopping {
-            self.abandon(id, &reason);
-            self.advance(id.job);
-        } else if let Some(member) = self.edit_member(id, member.stage) {
-            member.lost = true;
-            self.member_failed(id, Ending::failure(self.now, reason), false);
-        }
-    }
-
-    /// Waits no longer for a member that is being stopped, and has it killed instead.
-    fn abandon(&mut self, id: MemberId, reason: &str) {
-        let Some(member) = self.edit_member(id, Stage::Stopping) else { return };
-        member.lost = true;
-        self.act(Action::Stop(id, Signal::Kill));
-        if self.job(id.job).is_some_and(|job| !job.spec.outputs.is_empty()) {
-            self.outputs_missed(id, format!("its outputs were not brought home: {reason}"));
-        }
-    }
-
     /// A job with a leader can spare the other workers' outputs, but not the leader's.
-    fn outputs_missed(&mut self, id: MemberId, problem: String) {
+    pub(super) fn outputs_missed(&mut self, id: MemberId, problem: String) {
         let Some(job) = self.job(id.job) else { return };
         match job.training.leader {
             Some(leader) if leader != id => self.note(id.job, Level::Warning, problem),
@@ -205,7 +182,7 @@ impl Scheduler {
     }
 
     /// `own_fault` tells a program's error from a kill or a lost machine.
-    fn member_failed(&mut self, id: MemberId, ending: Ending, own_fault: bool) {
+    pub(super) fn member_failed(&mut self, id: MemberId, ending: Ending, own_fault: bool) {
         if self.job(id.job).is_some_and(|job| job.spec.local_sgd.is_some()) {
             self.worker_failed(id, ending, own_fault);
         } else {
@@ -305,19 +282,10 @@ impl Scheduler {
     }
 
     fn wind_down(&mut self, id: JobId) {
-        let job = &self.jobs[&id].job;
-        let cancelled = job.open_attempt().is_some_and(|attempt| attempt.cancelled.is_some());
-        let present = job.latest_members().filter(|member| member.is_present());
-        // A cancellation does not wait for a silent machine, since nothing will replace its member.
-        let silent = present.filter(|member| cancelled && self.is_down(&member.placement.machine));
-        let silent = silent.map(|m| (m.id, format!("{m} is out of reach"))).collect_vec();
-        for member in job.active_members().map(|member| member.id).collect_vec() {
+        for member in self.jobs[&id].job.active_members().map(|member| member.id).collect_vec() {
             self.stop_member(member);
         }
-        for (member, why) in silent {
-            self.note(id, Level::Warning, format!("{why}, and will be killed on contact"));
-            self.abandon(member, &why);
-        }
+        self.abandon_silent(id);
 
         let Some(Entry { job, coordinator, gathering, .. }) = self.jobs.get_mut(&id) else {
             return;
@@ -342,13 +310,16 @@ impl Scheduler {
         attempt.closed = Some(now);
         let may_retry =
             ending.state == State::Failed && attempt.cancelled.is_none() && !attempt.left_results;
-        if !may_retry || job.retries_used >= job.spec.retries {
+        // Nothing has run, so losing a machine during set-up uses up no retry.
+        let is_free = attempt.launched.is_none() && job.latest_members().any(|member| member.lost);
+        if !may_retry || (!is_free && job.retries_used >= job.spec.retries) {
             return self.end_job(id, Ending { at: now, ..ending });
         }
-        job.retries_used += 1;
+        job.retries_used += u32::from(!is_free);
         job.queued = now;
-        let reason = ending.reason.unwrap_or_default();
-        let note = format!("retry {} of {}, since {reason}", job.retries_used, job.spec.retries);
+        let retry = format!("retry {} of {}", job.retries_used, job.spec.retries);
+        let (what, why) = (if is_free { "queued again" } else { &retry }, ending.reason);
+        let note = format!("{what}, since {}", why.unwrap_or_default());
         self.note(id, Level::Warning, note);
         self.begin_wait(id);
     }
@@ -358,6 +329,6 @@ fn stop_signal(job: &Job) -> Signal {
     job.open_attempt().and_then(|attempt| attempt.cancelled).unwrap_or(Signal::Term)
 }
 
-fn run_deadline(job: &Job) -> Option<crate::Timestamp> {
+fn run_deadline(job: &Job) -> Option<Timestamp> {
     Some(job.open_attempt()?.launched? + job.spec.max_run?)
 }

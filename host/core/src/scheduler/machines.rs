@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 
 use super::{Scheduler, Timer};
-use crate::{Capacity, JobSpec, Level, Link, MachineRules, MachineView, Member, brief};
+use crate::{Capacity, JobSpec, Level, Link, MachineRules, MachineView, Member};
 
 impl Scheduler {
     /// Adds a machine, or changes its rules.
@@ -80,23 +80,11 @@ impl Scheduler {
         }
     }
 
-    pub(super) fn enforce_silence_limit(&mut self, name: &str) {
-        if let Some(Link::Down { since, why }) = self.ledger.get(name).map(|machine| &machine.link)
-            && let Some(rules) = self.ledger.rules(name)
-            && *since + rules.lost_after <= self.now
-        {
-            let reason = format!("was lost after {} out of reach: {why}", brief(rules.lost_after));
-            for member in self.members_on(name).map(|member| member.id).collect_vec() {
-                self.lose(member, &reason);
-            }
-        }
-    }
-
     pub fn is_down(&self, name: &str) -> bool {
         self.ledger.get(name).is_some_and(|machine| matches!(machine.link, Link::Down { .. }))
     }
 
-    fn members_on<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a Member> {
+    pub(super) fn members_on<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a Member> {
         let members = self.jobs().flat_map(|job| &job.members);
         members.filter(move |member| member.is_present() && member.placement.machine == name)
     }

@@ -1,7 +1,8 @@
 //! The job state machine. Its parts follow a job's life: `queue`, `offering`, `placing`, `attempts`,
-//! and for local SGD `training`; `machines` takes in what happens to the fleet.
+//! and for local SGD `training`; `machines` and `losses` take in what happens to the fleet.
 
 mod attempts;
+mod losses;
 mod machines;
 mod offering;
 mod placing;

@@ -35,7 +35,9 @@ impl Scheduler {
                 let names = entry.missing_secrets.join(", ");
                 format!("waits for the secret {names}; set it, and run `schedhost resume {id}`")
             }
-            _ if vacant.is_empty() => return None,
+            _ if vacant.is_empty() => {
+                return Some(format!("waits for a machine: {}", self.silence(job)?));
+            }
             _ if job.state() == State::Running => {
                 format!("waits for room to replace worker {}", vacant.iter().join(", "))
             }

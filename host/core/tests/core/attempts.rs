@@ -113,13 +113,49 @@ fn a_lost_member_is_retried_elsewhere_and_keeps_its_claim_until_contact() {
 
 #[test]
 fn a_new_limit_on_silence_applies_to_an_outage_under_way() {
-    let mut world = running(gang(1));
+    let mut world = running(JobSpec { retries: 1, ..gang(1) });
     world.set_link("a", false);
     world.scheduler.enrol("a", MachineRules { lost_after: RULES.lost_after * 2, ..RULES });
     world.pass(LOST_AFTER);
-    assert_eq!(world.states(), [Running]);
+    assert!(!world.job(1).members[0].lost);
     world.pass(LOST_AFTER);
-    world.assert_ended(1, Failed, "was lost after 2m 0s");
+    assert!(world.job(1).members[0].lost);
+}
+
+#[test]
+fn a_member_that_nothing_could_replace_is_awaited_however_long() {
+    for has_ended in [false, true] {
+        let mut world = running(with_outputs(gang(1)));
+        if has_ended {
+            world.exit(member(1, 0), 0);
+        }
+        world.set_link("a", false);
+        world.pass(LOST_AFTER * 100);
+        assert!(world.scheduler.why_waiting(JobId(1)).unwrap().contains("a is out of reach"));
+        world.set_link("a", true);
+        world.finish();
+        assert_eq!((world.states(), world.job(1).attempts.len()), (vec![Succeeded], 1));
+    }
+}
+
+#[test]
+fn a_gang_that_has_failed_does_not_wait_for_a_member_long_silent() {
+    let mut world = running(gang(2));
+    world.set_link("a", false);
+    world.pass(LOST_AFTER * 2);
+    world.exit(member(1, 1), 3);
+    world.run();
+    world.assert_ended(1, Failed, "code 3");
+}
+
+#[test]
+fn a_machine_lost_during_set_up_uses_up_no_retry() {
+    let mut world = World::new(&[("a", 1, 0), ("b", 1, 0)]);
+    world.submit(gang(1), &[]);
+    world.set_link("a", false);
+    world.pass(LOST_AFTER);
+    world.finish();
+    assert_eq!((world.states(), world.job(1).attempts.len()), (vec![Succeeded], 2));
 }
 
 #[test]
@@ -133,15 +169,11 @@ fn a_cancel_does_not_wait_for_a_silent_machine() {
 
 #[test]
 fn success_needs_the_outputs_home() {
-    let mishaps: [fn(&mut World); 4] = [
+    let mishaps: [fn(&mut World); 3] = [
         |world| world.tell(Input::Released(member(1, 0), Err("no outputs".into()))),
         |world| {
             world.run_except(|action| matches!(action, Action::Gather(_)));
             world.tell(Input::Gathered(JobId(1), Err("no outputs".into())));
-        },
-        |world| {
-            world.set_link("a", false);
-            world.pass(LOST_AFTER);
         },
         |world| {
             world.set_link("a", false);
@@ -159,11 +191,12 @@ fn success_needs_the_outputs_home() {
 
 #[test]
 fn a_late_clean_exit_does_not_make_up_for_a_lost_members_outputs() {
-    let mut world = running(with_outputs(gang(2)));
+    let mut world = running(JobSpec { retries: 1, ..with_outputs(gang(2)) });
     world.exit(member(1, 0), 0);
     world.exit_unseen(member(1, 1), 0);
     world.set_link("a", false);
     world.pass(LOST_AFTER);
     world.run();
-    world.assert_ended(1, Failed, "worker 0 on a was lost");
+    let ending = world.job(1).attempts[0].ending.clone().unwrap();
+    assert!(ending.state == Failed && ending.reason.unwrap().contains("worker 0 on a was lost"));
 }
