@@ -182,3 +182,34 @@ fn a_flood_of_progress_lines_arrives_whole_and_its_tail_is_at_hand() {
     assert_eq!(world.ok(&["logs", "--rank", "1", "--tail", "2"]), "1500000\r\nend\n");
     assert_eq!(world.ok(&["logs"]), "[0] 1500000\n[0] end\n[1] 1500000\n[1] end\n");
 }
+
+#[test]
+fn a_suspended_run_holds_up_no_other_terminal() {
+    let world = World::new();
+    let run = world.start(&["run", "--", &format!("touch @OUT@/begun; {GATE}")]);
+    world.await_file("begun");
+    run.signal(Signal::TSTP);
+    wait::until("it is suspended", || run.is_suspended());
+    world.open_gate();
+    world.ok(&["wait"]);
+    run.signal(Signal::CONT);
+    run.finish().exits(0);
+    world.assert_nothing_left();
+}
+
+#[test]
+fn a_closed_pipe_ends_the_command_and_not_the_job() {
+    let world = World::new();
+    let line = format!(
+        "{:?} run -- 'while :; do echo y; sleep 0.05; done' | head -n 1",
+        env!("CARGO_BIN_EXE_schedhost")
+    );
+    Running::start(world.program("sh").args(["-c", &line]))
+        .finish()
+        .exits(0)
+        .says(&["The jobs go on"]);
+    fs::create_dir(world.project().join("sub")).unwrap();
+    let from_below =
+        Running::start(world.command(&["ps", "--json"]).current_dir(world.project().join("sub")));
+    assert_eq!(from_below.finish().job()["state"], "running");
+}

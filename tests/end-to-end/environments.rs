@@ -115,6 +115,13 @@ fn setup_runs_once_a_machine_and_again_when_it_or_its_inputs_change() {
         assert_contains(&world.ok(&["run"]), &[&format!("[0] {made}\n"), &format!("[1] {made}\n")]);
         assert_eq!(world.read("setups").lines().count(), setups);
     }
+    let config = std::fs::read_to_string(world.project().join("schedhost.toml")).unwrap();
+    world.write("schedhost.toml", &config.replace("'input'", "'.'"));
+    for setups in [5, 6] {
+        world.write("train.py", &setups.to_string());
+        world.ok(&["run"]);
+        assert_eq!(world.read("setups").lines().count(), setups);
+    }
     world.write("make.sh", "echo 'no rule to make it' >&2; exit 4");
     world.run(&["run"]).exits(4).says(&["running setup failed with code 4: no rule to make it"]);
 }

@@ -112,3 +112,17 @@ fn auto_shares_gpus_or_does_without() {
         assert_eq!(world.ok(&["logs"]), expected);
     }
 }
+
+#[test]
+fn a_broken_driver_is_named() {
+    let world = with_gpus();
+    world.write(
+        world.out("bin/nvidia-smi"),
+        "#!/bin/sh\necho 'Driver/library version mismatch'; exit 18",
+    );
+    world
+        .sh(&["--gpus", "1"], PRINT)
+        .exits(2)
+        .says(&["nvidia-smi failed: Driver/library version mismatch"]);
+    world.sh(&[], PRINT).exits(0);
+}

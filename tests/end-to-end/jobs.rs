@@ -99,6 +99,10 @@ fn a_forwarded_port_reaches_the_job() {
     require_ssh!();
     let world = World::new();
     let _server = world.add_machine("lab", "");
+    assert_forwards(&world);
+}
+
+pub fn assert_forwards(world: &World) {
     // The test stands in for the job's server, on the machine's loopback.
     let service = TcpListener::bind("127.0.0.1:0").unwrap();
     let run = world.start(&[

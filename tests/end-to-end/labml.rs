@@ -24,6 +24,7 @@ fn a_labml_project_runs_with_its_servers_excludes_and_pipfile() {
         "import os; print(os.environ['NODE_RANK'], os.environ['SCHEDHOST_MACHINE'])",
     );
 
+    world.run(&["init"]).exits(2).says(&["labml project"]);
     world.run(&["run"]).exits(2).says(&["schedhost run -- COMMAND"]);
     let line = "test ! -e logs -a ! -e .remote -a -z \"${CUDA_VISIBLE_DEVICES+set}\" && python3 -c 'import helper'";
     let run = world.sh(&["--nodes", "2", "--launcher", "torch-env"], line).exits(0);

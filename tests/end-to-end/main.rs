@@ -4,6 +4,7 @@
 
 mod averaging;
 mod control;
+mod data;
 mod environments;
 mod gpus;
 mod jobs;
@@ -12,6 +13,7 @@ mod launchers;
 mod main_job;
 mod mistakes;
 mod networks;
+mod outputs;
 mod processes;
 mod recovery;
 mod ssh;

@@ -12,6 +12,7 @@ fn a_folder_with_no_project_says_how_to_make_one() {
     let world = World::new();
     world.run(&["run"]).exits(2).says(&["no schedhost.toml", "schedhost init"]);
     world.run(&["run", "nowhere"]).exits(2).says(&["schedhost init nowhere"]);
+    world.run(&["run", "python", "x.py"]).exits(2).says(&["put `--` before"]);
     world.run(&["show", "1"]).exits(2).says(&["no job has been run here"]);
     assert_eq!(fs::read_dir(world.project()).unwrap().count(), 0);
 }
@@ -44,6 +45,8 @@ fn a_config_error_names_the_file_the_line_and_the_key() {
             &["schedhost.toml:3", "`np`"],
         ),
         (&format!("{job}matrix = {{ lr = [] }}"), &["schedhost.toml:3", "`lr` has no values"]),
+        (&format!("{job}gpu = '2'"), &["schedhost.toml:3", "`gpus` is their number"]),
+        ("[jobs.a]\ncommand = ['python x.py']", &["schedhost.toml:2", "each word apart"]),
         (&format!("{job}on = 'lab'"), &["no such machine", "local"]),
         (
             &format!("{job}after = 'b'\n[jobs.b]\ncommand = 'true'\nafter = 'a'"),
@@ -136,7 +139,7 @@ fn a_job_that_no_machine_could_hold_fails_at_once() {
         "8 GPU",
         "here has 2 CPU",
     ]);
-    world.sh(&["--nodes", "3"], "true").exits(2).says(&["3 x (1 CPU)"]);
+    world.sh(&["--nodes", "3", "--detach"], "true").exits(2).says(&["3 x (1 CPU)"]);
     world.assert_nothing_left();
 }
 

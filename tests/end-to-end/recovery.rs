@@ -235,3 +235,17 @@ fn a_dead_worker_leaves_the_round_to_the_others_and_is_replaced() {
     assert_eq!(world.read("frozen-1"), world.read("frozen-0"));
     world.assert_nothing_left();
 }
+
+#[test]
+fn a_kill_that_is_owed_to_a_silent_machine_is_delivered_unasked() {
+    require_ssh!();
+    let world = World::new();
+    let server = world.add_machine("lab", "");
+    world.detach(&[], "touch @OUT@/begun; exec sleep 600");
+    world.await_file("begun");
+    server.stop();
+    wait::until("`ps` tells of it", || world.ok(&["ps"]).contains("lab is out of reach"));
+    world.run(&["kill", "1"]).exits(0).says(&["killed on contact"]);
+    server.restart();
+    world.assert_nothing_left();
+}

@@ -39,6 +39,7 @@ fn an_alias_behind_a_jump_host_works_as_it_does_for_ssh() {
 
     assert_works(&world);
     assert_eq!(world.ok(&["ssh", "far", "--", "echo", "a  b", "$HOME"]), "a  b $HOME\n");
+    crate::jobs::assert_forwards(&world);
     gate.stop();
     world.sh(&[], "true").exits(1).says(&["gate"]);
 }

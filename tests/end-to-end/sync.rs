@@ -1,4 +1,4 @@
-//! What goes to a machine, what comes back, and what stays there.
+//! What goes to a machine, and what stays there.
 
 use std::{
     ffi::OsStr,
@@ -17,7 +17,7 @@ use crate::{
     world::{GATE, World, assert_contains, files, has_root, output, require_ssh},
 };
 
-fn noise(length: usize) -> Vec<u8> {
+pub fn noise(length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];
     fastrand::Rng::with_seed(1).fill(&mut bytes);
     bytes
@@ -146,69 +146,6 @@ fn editing_the_project_changes_no_job_that_is_submitted() {
 }
 
 #[test]
-fn members_outputs_are_merged_and_no_version_is_lost() {
-    let world = World::new();
-    let line = "mkdir out; echo $SCHEDHOST_RANK >out/differs; echo x >out/same; touch out/only$SCHEDHOST_RANK";
-    let flags = ["--mock", "--nodes", "2", "--output", "out/", "--output", "forgotten", "--json"];
-    let job = world.sh(&flags, line).exits(0).says(&["did not write its output forgotten"]).job();
-    let read = |name| fs::read_to_string(output(&job, name)).unwrap();
-    assert_eq!(
-        [read("out/differs"), read("worker-1/out/differs"), read("out/same")],
-        ["0\n", "1\n", "x\n"]
-    );
-    assert_eq!(files(&output(&job, "")).len(), 5);
-}
-
-#[test]
-fn a_data_upload_resumes_and_is_cached() {
-    require_ssh!();
-    let world = World::new();
-    let (_server, relay) = add_relayed(&world, "lab", "");
-    const SIZE: u64 = 70 << 20;
-    world.write("corpus/small/a b", "small");
-    fs::write(world.project().join("corpus/big"), noise(SIZE as usize)).unwrap();
-    let check =
-        format!("test ! -e corpus && diff -r data/set/ {:?}", world.project().join("corpus"));
-    world.configure(&format!(
-        "[jobs.a]\ncommand = '{check}'\ndata = {{ 'data/set' = {{ path = 'corpus' }} }}"
-    ));
-
-    let run = world.start(&["run"]);
-    wait::until("most is there", || relay.bytes_up() > SIZE * 3 / 4);
-    run.kill();
-    world.ok(&["wait"]);
-    let sent = relay.bytes_up();
-    assert!(sent < SIZE * 3 / 2, "{sent} bytes: it began again");
-
-    world.ok(&["run"]);
-    assert!(relay.bytes_up() - sent < 1 << 20);
-    world.write("corpus/small/a b", "changed");
-    world.ok(&["run"]);
-}
-
-#[test]
-fn data_is_fetched_once_a_machine_or_found_there() {
-    require_ssh!();
-    let world = World::new();
-    let server = world.add_machine("lab", "cpus = 4");
-    world.write(server.home().join("shared/x"), "there ");
-    world.configure(
-        "[jobs.a]\ncommand = 'cat there/x fetched/y'\nnodes = 3\n[jobs.a.data]\nthere = { on_machine = '~/shared' }\n\
-         fetched = { fetch = 'echo once >>@OUT@/fetches; echo fetched >fetched/y' }",
-    );
-    world.ok(&["prepare"]);
-    assert_eq!(world.read("fetches"), "once\n");
-    assert_contains(&world.ok(&["run"]), &["[2] there fetched\n"]);
-    assert_eq!(world.read("fetches"), "once\n");
-
-    fs::remove_dir_all(server.home().join("shared")).unwrap();
-    world
-        .run(&["run"])
-        .exits(1)
-        .says(&["providing the data there failed", "shared does not exist"]);
-}
-
-#[test]
 fn what_stays_on_a_machine_is_bounded_and_only_ours_is_cleaned() {
     require_ssh!();
     let world = World::new();
@@ -273,20 +210,6 @@ fn a_full_disk_is_named_and_jobs_can_still_be_killed() {
 }
 
 #[test]
-fn a_data_link_never_removes_what_lies_outside_the_project() {
-    let world = World::new();
-    world.write(world.out("sets/owt/x"), "precious");
-    symlink(world.out("sets"), world.project().join("data")).unwrap();
-    world
-        .configure("[jobs.a]\ncommand = 'cat data/owt/x'\ndata.'data/owt' = { path = 'data/owt' }");
-    assert_eq!(world.ok(&["run"]), "precious");
-    assert!(!world.out("sets/owt").is_symlink());
-
-    world.configure("data.data = { on_machine = '@OUT@/sets' }");
-    world.run(&["run"]).exits(2).says(&["data/owt lies within data"]);
-}
-
-#[test]
 fn a_copy_of_a_project_and_its_state_runs_jobs_of_its_own() {
     let world = World::new();
     world.sh(&[], "true").exits(0);
@@ -325,25 +248,27 @@ fn a_sync_that_outlives_its_host_is_waited_for() {
 }
 
 #[test]
-fn an_output_that_is_a_link_is_followed() {
+fn a_home_folder_is_sent_without_its_dotfiles() {
     let world = World::new();
-    let line = "echo 1 >@OUT@/a; ln -s @OUT@ out; echo 2 >step9; ln -s step9 best";
-    let job = world.sh(&["--output", "out", "--output", "best", "--json"], line).exits(0).job();
+    for file in [".ssh/id_ed25519", "train.py"] {
+        world.write(world.home().join(file), "");
+    }
     assert_eq!(
-        ["out/a", "best"].map(|name| fs::read_to_string(output(&job, name)).unwrap()),
-        ["1\n", "2\n"]
+        world.ok(&["-C", world.home().to_str().unwrap(), "run", "--", "ls", "-A"]),
+        "train.py\n"
     );
 }
 
 #[test]
-fn outputs_that_cannot_all_be_fetched_fail_the_job_once_and_stay_on_the_machine() {
+fn a_machine_that_refuses_to_copy_modes_still_runs_scripts() {
+    require_ssh!();
     let world = World::new();
-    let (bin, tar) = (world.out("bin"), suite::program("tar").unwrap());
-    let complain = "[ $1 != -chf ] || { echo 'tar: b: Permission denied' >&2; exit 2; }";
-    world.write(bin.join("tar"), &format!("#!/bin/sh\n{tar:?} \"$@\" || exit\n{complain}"));
+    let (bin, cp) = (world.out("bin"), suite::program("cp").unwrap());
+    let refuse = "case $1 in -*p*) touch @OUT@/refused; exit 1;; esac";
+    world.write(bin.join("cp"), &format!("#!/bin/sh\n{cp:?} \"$@\" || exit\n{refuse}"));
     let world = world.with_programs(&bin);
-    let run = world.sh(&["--output", "a", "--retries", "3", "--json"], "touch a");
-    let job = run.exits(1).says(&["bringing outputs home from", "Permission denied"]).job();
-    assert!(output(&job, "a").exists() && job["attempts"] == 1);
-    assert!(std::path::Path::new(job["members"][0]["folder"].as_str().unwrap()).join("a").exists());
+    let _server = world.add_machine("lab", "");
+    world.write("run.sh", "#!/bin/sh\necho ran");
+    assert_eq!(world.ok(&["run", "--", "./run.sh"]), "ran\n");
+    assert!(world.out("refused").exists());
 }

@@ -323,6 +323,12 @@ impl Running {
         rustix::process::kill_process_group(Pid::from_child(&self.child), signal).unwrap();
     }
 
+    pub fn is_suspended(&self) -> bool {
+        fs::read_to_string(format!("/proc/{}/status", self.child.id()))
+            .unwrap()
+            .contains("State:\tT")
+    }
+
     pub fn kill(mut self) {
         self.child.kill().unwrap();
         self.child.wait().unwrap();

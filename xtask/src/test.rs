@@ -60,7 +60,7 @@ pub fn run(filter: Option<&str>) -> Result<()> {
 pub fn lint() -> Result<()> {
     let plugin_target = tools::target_folder()?.join("plugins");
     for folder in [".", "plugins", "sdk/rust"] {
-        let mut clippy = cargo("clippy --workspace --all-targets -- -D warnings");
+        let mut clippy = cargo("clippy --workspace --all-targets --locked -- -D warnings");
         if folder != "." {
             clippy.env("CARGO_TARGET_DIR", &plugin_target);
         }

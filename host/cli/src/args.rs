@@ -157,6 +157,9 @@ pub struct Run {
     /// The project's folder
     #[arg(value_name = "PROJECT")]
     pub folder: Option<PathBuf>,
+    /// Words that were meant to come after `--`.
+    #[arg(hide = true)]
+    pub stray: Vec<String>,
     /// Run this instead of the project's jobs
     #[arg(last = true, value_name = "COMMAND", conflicts_with_all = ["script", "jobs"])]
     pub command: Vec<String>,

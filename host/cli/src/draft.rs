@@ -105,6 +105,15 @@ impl Drafter<'_> {
                     format!("{key} is for a job module (`script`); pass it in the command instead")
                 ))
             }
+            (Some(Command::Argv(argv)), None)
+                if argv[0].contains(' ') && !self.project.folder.join(&argv[0]).exists() =>
+            {
+                let problem = format!(
+                    "there is no program {:?}; give each word apart, or the whole command as one string",
+                    argv[0]
+                );
+                bail!(self.error("command", problem))
+            }
             (Some(command), None) => return Ok(command.clone()),
             (None, Some(script)) => &script.0,
             _ => bail!(self.error("command", "give either `command` or `script`")),
@@ -151,6 +160,9 @@ impl Drafter<'_> {
                 "data",
                 format!("{inner} lies within {outer}; give each data set a path of its own")
             ));
+        }
+        if job.data.keys().any(|path| path.0 == Path::new(".")) {
+            bail!(self.error("data", "a data set needs a path below the project's folder"));
         }
         let is_labml = project.labml.is_some();
         if is_labml {
@@ -216,6 +228,9 @@ impl Drafter<'_> {
         };
         if job.gpu.as_ref().is_some_and(|model| !model.contains(char::is_alphanumeric)) {
             bail!(self.error("gpu", "a GPU model is a name, such as \"RTX 4090\""));
+        }
+        if job.gpu.as_ref().is_some_and(|model| model.parse::<u8>().is_ok()) {
+            bail!(self.error("gpu", "`gpu` names a model; `gpus` is their number"));
         }
         Ok(Needs {
             cpus: job.cpus.map_or(WHOLE, |cpus| cpus.thousandths()),

@@ -1,10 +1,15 @@
 //! Following jobs to their end, through any change of holder.
 
-use std::{collections::BTreeMap, fmt, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    time::Duration,
+};
 
 use anyhow::Result;
 use itertools::Itertools;
-use schedhost_core::{Event, Job, JobId, Round, Signal, State};
+use rustix::process::{self, getpid, kill_process};
+use schedhost_core::{Event, Job, JobId, Round, Signal, State, Timestamp};
 use schedhost_runtime::protocol::{History, JobStatus, Scope, Selection, Update};
 use tokio::{
     signal::unix::{self, SignalKind},
@@ -72,7 +77,7 @@ pub struct Follower {
     /// Whether Ctrl-C cancels the jobs, or only ends the following.
     pub owns_jobs: bool,
     /// What happened before this moment is not shown.
-    pub since: schedhost_core::Timestamp,
+    pub since: Timestamp,
 }
 
 pub struct Followed {
@@ -98,11 +103,12 @@ impl Follower {
             (job.id, Seen { job, history: History::default(), last_event: None })
         });
         let mut seen: BTreeMap<_, _> = seen.collect();
-        let mut open: std::collections::BTreeSet<_> = seen.keys().copied().collect();
+        let mut open: BTreeSet<_> = seen.keys().copied().collect();
         let (mut ticks, mut curiosity) = (interval(TICK), interval(CURIOSITY));
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         curiosity.set_missed_tick_behavior(MissedTickBehavior::Delay);
         curiosity.reset();
+        let mut suspend = unix::signal(SignalKind::from_raw(process::Signal::TSTP.as_raw()))?;
         let (mut escalation, mut signal) = ([Signal::Term, Signal::Kill].into_iter(), None);
 
         'watch: while !open.is_empty() {
@@ -125,6 +131,11 @@ impl Follower {
                         }
                     }
                     _ = curiosity.tick() => explain(session, open.iter().map(|id| &seen[id].job), observer).await?,
+                    // A suspended holder would freeze every terminal's jobs.
+                    _ = suspend.recv() => {
+                        session.step_aside().await?;
+                        kill_process(getpid(), process::Signal::STOP)?;
+                    }
                     caught = self.signals.next() => {
                         signal = Some(caught);
                         let cancel = escalation.next().filter(|_| caught == Signal::Int && self.owns_jobs);

@@ -21,7 +21,7 @@ use schedhost_ssh::Target;
 use crate::config::{self, Config, Data, Source};
 
 const STATE: &str = ".schedhost";
-const LABML: &str = ".remote";
+pub const LABML: &str = ".remote";
 
 /// A project's folder, whose files have not been read yet.
 pub struct Folder(pub PathBuf);
@@ -48,12 +48,21 @@ impl Folder {
         Ok(Self(path))
     }
 
+    /// The same for looking after jobs, which may have been run from a plain folder further up.
+    pub fn locate_jobs(given: Option<&Path>) -> Result<Self> {
+        let folder = Self::locate(given)?;
+        let is_loose = given.is_none() && Self::above(&folder.0).is_none();
+        let used =
+            folder.0.ancestors().find(|above| is_loose && has_state(above)).map(Path::to_owned);
+        Ok(used.map_or(folder, Self))
+    }
+
     pub fn above(start: &Path) -> Option<Self> {
         let is_configured =
             |folder: &&Path| folder.join(config::FILE).exists() || folder.join(LABML).is_dir();
         // A state folder further up does not make a project of all that lies beneath it.
-        let has_state = StateFolder::new(start.join(STATE)).is_in_use().then_some(start);
-        has_state
+        has_state(start)
+            .then_some(start)
             .or_else(|| start.ancestors().find(is_configured))
             .map(|folder| Self(folder.to_owned()))
     }
@@ -62,6 +71,10 @@ impl Folder {
         let named = env::var_os("SCHEDHOST_STATE_DIR").filter(|path| !path.is_empty());
         Ok(StateFolder::new(named.map_or(Ok(self.0.join(STATE)), path::absolute)?))
     }
+}
+
+fn has_state(folder: &Path) -> bool {
+    StateFolder::new(folder.join(STATE)).is_in_use()
 }
 
 pub struct Project {
@@ -120,9 +133,13 @@ impl Project {
             data.chain(workdirs).chain([self.state.path().to_owned(), self.folder.join(LABML)]);
         let inside =
             paths.filter_map(|path| Some(path.strip_prefix(&self.folder).ok()?.to_owned()));
+        // Keys, tokens and histories lie among a home folder's dotfiles.
+        let is_home = env::home_dir()
+            .is_some_and(|home| home.canonicalize().is_ok_and(|home| home == self.folder));
+        let dotfiles = is_home.then(|| "/.*".to_owned());
         Rules {
             exclude: inside.filter(|path| !path.as_os_str().is_empty()).collect(),
-            patterns: self.labml.clone().unwrap_or_default(),
+            patterns: self.labml.iter().flatten().cloned().chain(dotfiles).collect(),
         }
     }
 

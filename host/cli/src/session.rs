@@ -130,12 +130,16 @@ impl Session {
         holder.departure().await.map(drop)
     }
 
+    pub async fn close(mut self) -> Result<()> {
+        self.step_aside().await
+    }
+
     /// If this process is the holder and jobs are left, a background holder takes them on.
-    pub async fn close(self) -> Result<()> {
-        let Self { holder: Some(mut holder), state, .. } = self else { return Ok(()) };
+    pub async fn step_aside(&mut self) -> Result<()> {
+        let Some(mut holder) = self.holder.take() else { return Ok(()) };
         holder.dismiss();
         if let Departure::Unfinished(memory) = holder.departure().await? {
-            attach(&state, Hosting::Spawned, &memory).await?;
+            attach(&self.state, Hosting::Spawned, &memory).await?;
         }
         Ok(())
     }

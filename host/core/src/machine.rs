@@ -13,13 +13,16 @@ pub struct Capacity {
     pub cpus: u32,
     pub memory_mib: u64,
     pub devices: Vec<Device>,
+    /// Why its GPUs could not be listed.
+    pub gpu_fault: Option<String>,
 }
 
 impl fmt::Display for Capacity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} CPU, {} MiB of memory", f64::from(self.cpus) / 1e3, self.memory_mib)?;
         if self.devices.is_empty() {
-            return f.write_str(", no GPU");
+            f.write_str(", no GPU")?;
+            return self.gpu_fault.iter().try_for_each(|fault| write!(f, " ({fault})"));
         }
         let kinds = self.devices.iter().map(|device| (&device.model, device.memory_mib));
         kinds

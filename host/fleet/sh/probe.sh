@@ -21,6 +21,10 @@ fi
 PATH=$PATH:/sbin:/usr/sbin ip -o address 2>/dev/null | sed 's/^/address /'
 limit=''
 ! command -v timeout >/dev/null || limit='timeout 30'
-gpus=$($limit nvidia-smi --query-gpu=index,uuid,memory.total,name --format=csv,noheader,nounits 2>&1) ||
-    [ $? != 124 ] || fail 'nvidia-smi hangs'
-echo "$gpus" | sed 's/^/gpu /'
+if gpus=$($limit nvidia-smi --query-gpu=index,uuid,memory.total,name --format=csv,noheader,nounits 2>&1); then
+    echo "$gpus" | sed 's/^/gpu /'
+elif [ $? = 124 ]; then
+    fail 'nvidia-smi hangs'
+elif command -v nvidia-smi >/dev/null; then
+    echo "gpu_fault $gpus" | head -n 1
+fi

@@ -104,6 +104,12 @@ impl Machine {
         self.retry_now.notify_one();
     }
 
+    /// Tries it now, and returns once it is connected and has said so.
+    pub async fn reconnect(&self) {
+        self.retry_now();
+        self.connection().await;
+    }
+
     /// Keeps the machine connected and watched, until dropped.
     pub async fn maintain(&self) {
         let mut settings = self.settings.subscribe();
@@ -152,8 +158,8 @@ impl Machine {
                 + include_str!("../sh/tidy.sh");
             session.run(Lane::Quick, &tidy).await.ok();
             self.check_devices_with(&session, &facts).await;
-            self.current.send_replace(Some((session.clone(), facts.clone())));
             (self.tell)(News::Up(facts.capacity.clone()));
+            self.current.send_replace(Some((session.clone(), facts.clone())));
             let clean = async {
                 loop {
                     session.run(Lane::Slow, &sh!("remove {}/trash/*", facts.workdir)).await.ok();

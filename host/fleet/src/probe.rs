@@ -104,6 +104,8 @@ fn parse(output: &str, spec: &MachineSpec, own: &str) -> Result<Facts, Error> {
             cpus: spec.cpus.unwrap_or(number("cpus").clamp(1, 1 << 20) as u32 * WHOLE),
             memory_mib: spec.memory_mib.unwrap_or(number("memory_kib") / 1024),
             devices,
+            gpu_fault: one("gpu_fault")
+                .map(|fault| format!("nvidia-smi failed: {}", tame(fault.as_bytes()))),
         },
     })
 }

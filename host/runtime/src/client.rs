@@ -18,7 +18,7 @@ use crate::{
     },
 };
 
-const HELLO_PATIENCE: Duration = Duration::from_secs(30);
+const HELLO_PATIENCE: Duration = Duration::from_secs(15);
 
 /// The holder went away, and the request can safely be put to the next one.
 #[derive(Debug)]
@@ -130,8 +130,8 @@ async fn greet(state: &StateFolder) -> Result<(Wire, Hello)> {
     let stream = state.with_socket(|path| net::UnixStream::connect(path)).map_err(|_| Closed)?;
     stream.set_nonblocking(true)?;
     let mut wire = Wire::new(UnixStream::from_std(stream)?);
-    let hello = timeout(HELLO_PATIENCE, wire.receive::<Hello>()).await.with_context(|| {
-        format!(
+    let hello = timeout(HELLO_PATIENCE, wire.receive::<Hello>()).await.map_err(|_| {
+        anyhow!(
             "the scheduler of {} does not answer; if it is suspended, `fg` resumes it",
             state.path().display()
         )

@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Result, anyhow};
 use futures::future::join_all;
-use schedhost_core::Submission;
+use schedhost_core::{JobId, Submission};
 use serde::Serialize;
 use tokio::{
     net::UnixListener,
@@ -27,8 +27,8 @@ use crate::{
     protocol::{Hello, JobStatus, Reply, Request, Selection, VERSION},
 };
 
-/// How long a submission waits for a fresh look at who uses the GPUs.
-const GPU_CHECK: Duration = Duration::from_secs(2);
+/// How long a request waits for a fresh look at machines.
+const FRESH_LOOK: Duration = Duration::from_secs(3);
 
 const SIGNAL_PATIENCE: Duration = Duration::from_secs(30);
 
@@ -108,6 +108,7 @@ impl Server {
                 self.call(wire, |engine| engine.resume(ids, memory)).await
             }
             Request::Signal(ids, signal, why) => {
+                self.reconnect(ids.clone()).await;
                 let outcome =
                     match self.services.call(move |engine| engine.signal(&ids, signal, &why)).await
                     {
@@ -207,12 +208,24 @@ impl Server {
         self.services.call(explain).await
     }
 
+    /// Gives these jobs' machines a last chance, since a cancellation waits for none that is down.
+    async fn reconnect(&self, ids: Vec<JobId>) {
+        let machines = self
+            .services
+            .call(move |engine| engine.silent_machines(&ids))
+            .await
+            .unwrap_or_default();
+        timeout(FRESH_LOOK, join_all(machines.iter().map(|machine| machine.reconnect())))
+            .await
+            .ok();
+    }
+
     async fn check_devices(&self, submissions: &[Submission]) {
         if submissions.iter().flat_map(|submission| &submission.specs).any(|spec| spec.wants_gpus())
         {
             let machines =
                 self.services.call(|engine| engine.connected_machines()).await.unwrap_or_default();
-            timeout(GPU_CHECK, join_all(machines.iter().map(|machine| machine.check_devices())))
+            timeout(FRESH_LOOK, join_all(machines.iter().map(|machine| machine.check_devices())))
                 .await
                 .ok();
         }

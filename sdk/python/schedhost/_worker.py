@@ -60,7 +60,7 @@ def rounds(
     if "SCHEDHOST_ROUNDS" not in os.environ:
         print(
             "schedhost: `rounds` is missing from the job, so this process trains alone; "
-            "set it in schedhost.toml to average the workers",
+            "set it, or pass --rounds, to average the workers",
             file=sys.stderr,
         )
         return _train_alone(rounds, local_steps)

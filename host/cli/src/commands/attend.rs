@@ -1,15 +1,16 @@
 //! Staying with jobs until they end, and saying how they did: the second half of `run`, `resume`
 //! and `wait`.
 
-use std::process::ExitCode;
+use std::{process::ExitCode, time::Duration};
 
 use anyhow::Result;
 use schedhost_core::{Signal, State, Timestamp};
+use schedhost_fleet::command_line;
 use schedhost_runtime::{StateFolder, Tenure, now, protocol::JobStatus};
 
 use crate::{
     args::View,
-    follow::{Followed, Follower, Signals},
+    follow::{Followed, Follower, Signals, by_id},
     output::{
         json,
         logs::{Choice, LogPrinter},
@@ -22,6 +23,11 @@ use crate::{
     reading::Entry,
     session::{Hosting, Session},
 };
+
+/// As a shell reports SIGPIPE.
+const BROKEN_PIPE: u8 = 141;
+/// How long `--detach` stays to see whether the fleet can hold its jobs.
+const VETTING: Duration = Duration::from_secs(10);
 
 pub struct Attendance<'a> {
     view: &'a View,
@@ -100,10 +106,14 @@ impl<'a> Attendance<'a> {
                 inert(output.trim_end())
             ));
         }
-        if entries.iter().any(|entry| entry.job.ending.is_none()) {
-            say(
-                "The jobs go on; `schedhost wait` follows them, and `schedhost kill` cancels them.",
-            );
+        let unended = entries.iter().find(|entry| entry.job.ending.is_none());
+        if let Some(Entry { job, .. }) = unended {
+            let elsewhere = Some(text::path(&job.spec.project)).filter(|path| !path.is_empty());
+            let option =
+                elsewhere.map(|path| format!(" -C {}", command_line([path]))).unwrap_or_default();
+            say(format_args!(
+                "The jobs go on; `schedhost{option} wait` follows them, and `kill` cancels them."
+            ));
         }
         if view.trace {
             report::say_trace(&entries);
@@ -112,10 +122,22 @@ impl<'a> Attendance<'a> {
             view.report.as_deref().map(|path| report::write_html(&entries, &state, path));
         print_results(&entries, &state, view).ok();
         closed.and(reported.transpose())?;
-        Ok(exit_status(&entries, signal))
+        Ok(if unended.is_some() && signal.is_none() {
+            BROKEN_PIPE.into()
+        } else {
+            exit_status(&entries, signal)
+        })
     }
 
-    async fn detach(self, session: Session, jobs: Vec<JobStatus>) -> Result<ExitCode> {
+    async fn detach(self, mut session: Session, mut jobs: Vec<JobStatus>) -> Result<ExitCode> {
+        let is_doubtful = |JobStatus { job, .. }: &JobStatus| {
+            !job.vetted && job.ending.is_none() && job.spec.max_wait.is_none()
+        };
+        while jobs.iter().any(is_doubtful) && now() < self.since + VETTING {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+            let ids = by_id(jobs.iter().map(|status| status.job.id));
+            jobs = session.ask(async |client| client.jobs(ids.clone()).await).await?;
+        }
         let entry =
             |JobStatus { job, waiting }| Entry { job, waiting, history: Default::default() };
         let (state, entries) =

@@ -3,7 +3,7 @@ use std::{fs, path::Path};
 use anyhow::{Context, Result, bail};
 use schedhost_fleet::command_line;
 
-use crate::output::terminal::say;
+use crate::{output::terminal::say, project::LABML};
 
 /// Named one by one, so that nothing left by a run in the checkout is embedded.
 macro_rules! example {
@@ -17,6 +17,11 @@ const FILES: [(&str, &str); 4] =
 
 pub fn init(folder: &Path) -> Result<()> {
     let exists = |name: &str| folder.join(name).symlink_metadata().is_ok();
+    if exists(LABML) {
+        bail!(
+            "this is a labml project, which `schedhost run -- COMMAND` runs as it is; name a new folder for the example"
+        );
+    }
     let files = FILES.into_iter().filter(|(name, _)| *name != "README.md" || !exists(name));
     if let Some((name, _)) = files.clone().find(|(name, _)| exists(name)) {
         bail!("{} exists, so nothing was written; name a new folder", folder.join(name).display());

@@ -31,7 +31,9 @@ pub async fn ps(folder: &Folder, jobs: &Jobs, all: bool, format: Format) -> Resu
         json::print(&json::jobs(&entries, &state, false))?;
     } else if !entries.is_empty() {
         print(text::jobs_table(&entries))?;
-    } else if all || !state.is_in_use() {
+    } else if !state.is_in_use() {
+        say("No job has been run here; -C names another project.");
+    } else if all {
         say("No jobs.");
     } else {
         say("No job is queued or running; --all lists those that have ended.");
@@ -118,6 +120,6 @@ impl Observer for LogPrinter {
     }
 
     fn is_deserted(&self) -> bool {
-        self.is_stdout_closed
+        self.is_pipe_closed
     }
 }

@@ -21,7 +21,7 @@ use crate::{
 };
 
 pub async fn dispatch(Cli { project, command }: Cli) -> Result<ExitCode> {
-    let folder = || Folder::locate(project.as_deref());
+    let folder = || Folder::locate_jobs(project.as_deref());
     match command {
         Command::Run(run) => return run::run(*run, project).await,
         Command::Wait { jobs, format } => return control::wait(&folder()?, &jobs, format).await,

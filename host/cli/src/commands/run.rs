@@ -31,6 +31,10 @@ use crate::{
 };
 
 pub async fn run(args: Run, project: Option<PathBuf>) -> Result<ExitCode> {
+    ensure!(
+        args.stray.is_empty(),
+        "put `--` before a command, as in `schedhost run -- python train.py`"
+    );
     let given = args.folder.as_deref().or(project.as_deref());
     let (folder, script) = match &args.script {
         Some(script) => {

@@ -205,7 +205,7 @@ impl FromStr for Variable {
     }
 }
 
-/// A path below the project's folder.
+/// The project's folder, or a path below it.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ProjectPath(pub PathBuf);
 
@@ -217,11 +217,11 @@ impl FromStr for ProjectPath {
             Path::new(text).components().filter(|part| *part != Component::CurDir).collect();
         let is_below =
             path.components().all(|part| matches!(part, Component::Normal(name) if name != "~"));
-        if !is_below || path.as_os_str().is_empty() {
+        if !is_below || text.is_empty() {
             return Err(format!(
                 "{text:?} is not a path below the project's folder, such as \"out/model\""
             ));
         }
-        Ok(Self(path))
+        Ok(Self(if path.as_os_str().is_empty() { ".".into() } else { path }))
     }
 }

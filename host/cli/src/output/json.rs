@@ -95,7 +95,7 @@ pub fn machines(machines: &[MachineStatus]) -> Value {
             "name": view.name,
             "ssh": spec.destination(),
             "state": if view.link == Link::Up { "up" } else { "unreachable" },
-            "reason": if let Link::Down { why, .. } = &view.link { Some(why) } else { None },
+            "reason": if let Link::Down { why, .. } = &view.link { Some(why) } else { view.capacity.gpu_fault.as_ref() },
             "cpus": f64::from(view.capacity.cpus) / 1e3,
             "free_cpus": f64::from(view.free_cpus()) / 1e3,
             "memory_mib": view.capacity.memory_mib,

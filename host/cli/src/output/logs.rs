@@ -35,7 +35,7 @@ pub struct LogPrinter {
     choice: Choice,
     /// Of the jobs that have not ended.
     jobs: BTreeMap<JobId, (Job, BTreeMap<PathBuf, Stream>)>,
-    pub is_stdout_closed: bool,
+    pub is_pipe_closed: bool,
 }
 
 struct Stream {
@@ -49,7 +49,7 @@ struct Stream {
 
 impl LogPrinter {
     pub fn new(state: &StateFolder, choice: Choice) -> Self {
-        Self { state: state.clone(), choice, jobs: BTreeMap::new(), is_stdout_closed: false }
+        Self { state: state.clone(), choice, jobs: BTreeMap::new(), is_pipe_closed: false }
     }
 
     /// Whether the job's bytes pass unchanged, so that nothing else may be drawn among them.
@@ -145,7 +145,8 @@ impl LogPrinter {
         });
         for (path, stream) in streams {
             let written = stream.print(path, end);
-            self.is_stdout_closed |= written.is_err() && !stream.is_stderr;
+            self.is_pipe_closed |=
+                written.is_err_and(|error| error.kind() == io::ErrorKind::BrokenPipe);
         }
     }
 }

@@ -161,6 +161,10 @@ impl Observer for Progress {
         }
     }
 
+    fn is_deserted(&self) -> bool {
+        self.logs.as_ref().is_some_and(|logs| logs.is_pipe_closed)
+    }
+
     fn tick(&mut self) {
         if let Some(logs) = &mut self.logs {
             logs.pump(false);

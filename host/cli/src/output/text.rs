@@ -92,7 +92,7 @@ pub fn machines_table(machines: &[MachineStatus]) -> String {
                 why.clone(),
             ];
         }
-        let mut gpus = view.capacity.devices.iter().map(|device| {
+        let gpus = view.capacity.devices.iter().map(|device| {
             let state = match (view.foreign.get(&device.index), view.free_share(device.index)) {
                 (Some(user), _) => format!("in use by {user}"),
                 (None, 1000) => "free".into(),
@@ -108,7 +108,14 @@ pub fn machines_table(machines: &[MachineStatus]) -> String {
         );
         let memory =
             format!("{} of {} GiB", view.free_memory_mib() / 1024, view.capacity.memory_mib / 1024);
-        [name, address, "up".into(), cpus, memory, gpus.join("\n")]
+        [
+            name,
+            address,
+            "up".into(),
+            cpus,
+            memory,
+            gpus.chain(view.capacity.gpu_fault.clone()).join("\n"),
+        ]
     };
     table(
         ["NAME", "ADDRESS", "STATE", "FREE CPUS", "FREE MEMORY", "GPUS"],

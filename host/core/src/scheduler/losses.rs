@@ -1,6 +1,8 @@
 //! When to give up a member whose machine is silent. Its claim then stands until it is killed on
 //! contact, and whatever it still sends is refused.
 
+use std::time::Duration;
+
 use itertools::Itertools;
 
 use super::Scheduler;
@@ -8,7 +10,23 @@ use crate::{
     Action, Ending, Job, JobId, Level, Link, Member, MemberId, Signal, Stage, State, brief,
 };
 
+/// How long after a job's end it is worth staying up for a machine that still has a member of it.
+const PURSUIT: Duration = Duration::from_secs(86400);
+
 impl Scheduler {
+    /// Whether a job has yet to end, or a kill is owed that there is hope of delivering.
+    pub fn has_work(&self) -> bool {
+        let is_in_reach = |member: &Member| {
+            member.stage != Stage::Released && !self.is_down(&member.placement.machine)
+        };
+        self.jobs().any(|job| {
+            job.ending.as_ref().is_none_or(|ending| {
+                !job.is_settled()
+                    && (self.now < ending.at + PURSUIT || job.members.iter().any(is_in_reach))
+            })
+        })
+    }
+
     pub(super) fn enforce_silence_limit(&mut self, machine: &str) {
         for id in self.members_on(machine).map(|member| member.id).collect_vec() {
             let Some(reason) = self.reason_to_give_up(id) else { continue };

@@ -46,9 +46,9 @@ impl Scheduler {
             }
             Some(Hold::ForeignDevices) => "waits for a GPU".into(),
             Some(_) => format!("waits for a machine: {}", self.describe_candidates(&job.spec)),
-            None if entry.offered => {
-                entry.explanation.clone().unwrap_or_else(|| "waits for its turn".into())
-            }
+            None if entry.offered => entry.explanation.clone().unwrap_or_else(|| {
+                "waits behind other jobs; a higher priority would go first".into()
+            }),
             None => {
                 let cap =
                     job.sweep.as_ref().and_then(|sweep| sweep.max_parallel).unwrap_or_default();

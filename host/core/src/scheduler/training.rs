@@ -158,7 +158,10 @@ impl Scheduler {
                 Ending::failure(now, reason)
             }
             done if done < sgd.rounds => {
-                let reason = format!("its workers stopped after round {done} of {}", sgd.rounds);
+                let reason = format!(
+                    "its workers stopped early, and the model is that of round {done} of {}",
+                    sgd.rounds
+                );
                 Ending { reason: Some(reason), ..Ending::success(now) }
             }
             _ => Ending::success(now),

@@ -40,7 +40,8 @@ impl World {
         let mut world = Self::default();
         for &(name, cpus, gpus) in machines {
             let devices = (0..gpus).map(|index| Device { index, ..Device::default() }).collect();
-            let capacity = Capacity { cpus: cpus * WHOLE, memory_mib: 1000, devices };
+            let capacity =
+                Capacity { cpus: cpus * WHOLE, memory_mib: 1000, devices, gpu_fault: None };
             world.machines.insert(name.into(), capacity);
         }
         world.restart();

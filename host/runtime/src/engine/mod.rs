@@ -56,7 +56,7 @@ pub(crate) struct Services {
     pub plugins: Plugins,
     /// Tells this state folder from every other.
     pub installation: String,
-    /// Whether any job has yet to end.
+    /// Whether there is anything to stay for.
     pub busy: watch::Sender<bool>,
     /// Clean-up that is worth a short wait on the way out.
     pub chores: TaskTracker,
@@ -239,7 +239,7 @@ impl Engine {
         let numbers = self.services.store.commit(&effects)?;
         self.publish(&effects, numbers);
         self.act(effects);
-        let busy = self.scheduler.jobs().any(|job| job.ending.is_none());
+        let busy = self.scheduler.has_work();
         self.services.busy.send_if_modified(|known| std::mem::replace(known, busy) != busy);
         Ok(())
     }

@@ -129,6 +129,19 @@ impl Engine {
         ids.iter().rev().for_each(|&id| self.scheduler.signal(id, signal, reason));
     }
 
+    /// The machines that are down and have a member of these jobs.
+    pub fn silent_machines(&mut self, ids: &[JobId]) -> Vec<Arc<Machine>> {
+        let members = ids
+            .iter()
+            .filter_map(|&id| self.scheduler.job(id))
+            .flat_map(|job| job.active_members());
+        let names = members.map(|member| &member.placement.machine).unique();
+        names
+            .filter(|name| self.scheduler.is_down(name))
+            .filter_map(|name| self.roster.machine(name))
+            .collect()
+    }
+
     pub fn why_waiting(&self, id: JobId) -> Option<String> {
         let why = self.scheduler.why_waiting(id)?;
         Some(

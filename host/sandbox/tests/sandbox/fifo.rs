@@ -29,7 +29,7 @@ impl Fleet {
         let devices = (0..).zip(gpus).map(device).collect();
         let rules = MachineRules { lost_after: LOST_AFTER, reserved: name == "reserved" };
         self.scheduler.enrol(name, rules);
-        let capacity = Capacity { cpus: cpus * WHOLE, memory_mib: 1000, devices };
+        let capacity = Capacity { cpus: cpus * WHOLE, memory_mib: 1000, devices, gpu_fault: None };
         self.scheduler.handle(Input::MachineUp(name.into(), capacity));
         self
     }

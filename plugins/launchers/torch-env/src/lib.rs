@@ -54,7 +54,7 @@ impl Launcher for TorchEnv {
                 if let Some(interface) = &member.interface {
                     process.default_env("GLOO_SOCKET_IFNAME", interface);
                 }
-                self.pass_local_rank(&mut process.argv, local_rank);
+                self.pass_local_rank(&mut process.argv, local_rank)?;
                 processes.push(process);
             }
         }
@@ -67,18 +67,25 @@ impl TorchEnv {
         self.nproc_per_node.map_or(member.natural_processes(), |count| count.get().into())
     }
 
-    fn pass_local_rank(&self, argv: &mut Vec<String>, local_rank: u32) {
+    fn pass_local_rank(&self, argv: &mut Vec<String>, local_rank: u32) -> Result<(), String> {
         let argument = match self.local_rank_arg {
-            LocalRankArg::None => return,
+            LocalRankArg::None => return Ok(()),
             LocalRankArg::Dash => format!("--local-rank={local_rank}"),
             LocalRankArg::Underscore => format!("--local_rank={local_rank}"),
         };
         match argv.as_mut_slice() {
             [shell, flag, line] if shell == "sh" && flag == "-c" => {
+                if line.trim().contains(['|', ';', '&', '#', '\n']) {
+                    return Err(format!(
+                        "it cannot tell where {argument} belongs in a compound command; \
+                         write the argument there yourself, with $LOCAL_RANK"
+                    ));
+                }
                 *line = format!("{} {argument}", line.trim_end());
             }
             _ => argv.push(argument),
         }
+        Ok(())
     }
 }
 

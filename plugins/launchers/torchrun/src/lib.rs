@@ -17,6 +17,9 @@ impl Launcher for Torchrun {
     fn revise(&self, launch: &Launch, plan: Plan) -> Result<Plan, String> {
         let gang = launch.gang(plan)?;
         let master = &launch.members[0];
+        if master.command.first().is_some_and(|program| program == "torchrun") {
+            return Err("it adds torchrun itself; give the command as `python SCRIPT`".into());
+        }
         let address = master.reachable_at()?;
         let port = self.master_port.map_or_else(|| master.free_port(), Ok)?;
 
