@@ -74,7 +74,8 @@ impl Drafter<'_> {
             || name.contains(|c: char| c == '[' || c.is_control())
         {
             bail!(
-                "{name:?} cannot name a job: a number would pass for an id, and [ marks a sweep's values"
+                "{name:?} cannot name a job: a number would pass for an id, and [ marks a \
+                 sweep's values"
             );
         }
         let (command, base) = (self.command()?, self.base()?);
@@ -109,7 +110,8 @@ impl Drafter<'_> {
                 if argv[0].contains(' ') && !self.project.folder.join(&argv[0]).exists() =>
             {
                 let problem = format!(
-                    "there is no program {:?}; give each word apart, or the whole command as one string",
+                    "there is no program {:?}; \
+                     give each word apart, or the whole command as one string",
                     argv[0]
                 );
                 bail!(self.error("command", problem))

@@ -7,13 +7,16 @@ use std::{
 };
 
 use anyhow::Result;
-use itertools::Itertools;
+
 use rustix::process::{self, getpid, kill_process};
 use schedhost_core::{Event, Job, JobId, Round, Signal, State, Timestamp};
-use schedhost_runtime::protocol::{History, JobStatus, Scope, Selection, Update};
+use schedhost_runtime::{
+    Updates,
+    protocol::{History, JobStatus, Scope, Selection, Update},
+};
 use tokio::{
     signal::unix::{self, SignalKind},
-    time::{MissedTickBehavior, interval},
+    time::{Instant, Interval, MissedTickBehavior, interval_at},
 };
 
 use crate::{output::terminal::say, reading::Entry, session::Session};
@@ -21,6 +24,10 @@ use crate::{output::terminal::say, reading::Entry, session::Session};
 const TICK: Duration = Duration::from_millis(100);
 /// How often to ask why nothing runs.
 const CURIOSITY: Duration = Duration::from_secs(2);
+
+/// What the first and the second Ctrl-C do. A third only leaves.
+const ESCALATION: [(Signal, &str); 2] =
+    [(Signal::Term, "Cancelling; Ctrl-C again kills at once."), (Signal::Kill, "Killing.")];
 
 /// The scheduler stopped before the jobs had ended.
 #[derive(Debug)]
@@ -86,10 +93,20 @@ pub struct Followed {
     pub signal: Option<Signal>,
 }
 
+/// The jobs as far as they have been followed.
 struct Seen {
-    job: Job,
-    history: History,
-    last_event: Option<u64>,
+    entries: BTreeMap<JobId, Entry>,
+    last_events: BTreeMap<JobId, u64>,
+    /// Those whose end has not been seen.
+    open: BTreeSet<JobId>,
+}
+
+enum Wake {
+    Update(Result<Update>),
+    Tick,
+    Curiosity,
+    Suspend,
+    Signal(Signal),
 }
 
 impl Follower {
@@ -99,101 +116,114 @@ impl Follower {
         jobs: Vec<JobStatus>,
         observer: &mut impl Observer,
     ) -> Result<Followed> {
-        let seen = jobs.into_iter().map(|JobStatus { job, .. }| {
-            (job.id, Seen { job, history: History::default(), last_event: None })
-        });
-        let mut seen: BTreeMap<_, _> = seen.collect();
-        let mut open: BTreeSet<_> = seen.keys().copied().collect();
-        let (mut ticks, mut curiosity) = (interval(TICK), interval(CURIOSITY));
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        curiosity.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        curiosity.reset();
+        let mut seen = Seen::of(jobs);
+        let mut updates = seen.watch(session).await?;
         let mut suspend = unix::signal(SignalKind::from_raw(process::Signal::TSTP.as_raw()))?;
-        let (mut escalation, mut signal) = ([Signal::Term, Signal::Kill].into_iter(), None);
+        let (mut ticks, mut curiosity) = (every(TICK), every(CURIOSITY));
+        let (mut escalation, mut signal) = (ESCALATION.into_iter(), None);
 
-        'watch: while !open.is_empty() {
-            let mut updates = session
-                .ask(async |client| client.watch(open.iter().copied().collect()).await)
-                .await?;
-            while !open.is_empty() {
-                tokio::select! {
-                    update = updates.next() => match update {
-                        Ok(update) => self.take(update, &mut seen, observer)?.iter().for_each(|id| _ = open.remove(id)),
-                        Err(_) => {
-                            session.reattach().await?;
-                            continue 'watch;
-                        }
-                    },
-                    _ = ticks.tick() => {
-                        observer.tick();
-                        if observer.is_deserted() {
-                            break 'watch;
-                        }
-                    }
-                    _ = curiosity.tick() => explain(session, open.iter().map(|id| &seen[id].job), observer).await?,
-                    // A suspended holder would freeze every terminal's jobs.
-                    _ = suspend.recv() => {
-                        session.step_aside().await?;
-                        kill_process(getpid(), process::Signal::STOP)?;
-                    }
-                    caught = self.signals.next() => {
-                        signal = Some(caught);
-                        let cancel = escalation.next().filter(|_| caught == Signal::Int && self.owns_jobs);
-                        let Some(cancel) = cancel else { break 'watch };
-                        say(if cancel == Signal::Term { "Cancelling; Ctrl-C again kills at once." } else { "Killing." });
-                        let ids = open.iter().copied().collect_vec();
-                        session.ask(async |client| client.signal(ids.clone(), cancel, "interrupted by Ctrl-C").await).await?;
-                    }
+        while !seen.open.is_empty() && !observer.is_deserted() {
+            let wake = tokio::select! {
+                update = updates.next() => Wake::Update(update),
+                _ = ticks.tick() => Wake::Tick,
+                _ = curiosity.tick() => Wake::Curiosity,
+                _ = suspend.recv() => Wake::Suspend,
+                caught = self.signals.next() => Wake::Signal(caught),
+            };
+            match wake {
+                Wake::Update(Ok(update)) => seen.take(update, self.since, observer)?,
+                Wake::Update(Err(_)) => {
+                    session.reattach().await?;
+                    updates = seen.watch(session).await?;
+                }
+                Wake::Tick => observer.tick(),
+                Wake::Curiosity => {
+                    let open = seen.open.iter().map(|id| &seen.entries[id].job);
+                    explain(session, open, observer).await?;
+                }
+                // A suspended holder would freeze every terminal's jobs.
+                Wake::Suspend => {
+                    session.step_aside().await?;
+                    kill_process(getpid(), process::Signal::STOP)?;
+                }
+                Wake::Signal(caught) => {
+                    signal = Some(caught);
+                    let step =
+                        escalation.next().filter(|_| caught == Signal::Int && self.owns_jobs);
+                    let Some((stop, notice)) = step else { break };
+                    say(notice);
+                    let (ids, why) = (seen.open_ids(), "interrupted by Ctrl-C");
+                    session.ask(async |client| client.signal(ids.clone(), stop, why).await).await?;
                 }
             }
         }
-        let entries = seen.into_values().map(|Seen { job, history, .. }| Entry {
-            job,
-            history,
-            waiting: None,
-        });
-        Ok(Followed { entries: entries.collect(), signal })
+        Ok(Followed { entries: seen.entries.into_values().collect(), signal })
+    }
+}
+
+impl Seen {
+    fn of(jobs: Vec<JobStatus>) -> Self {
+        let entry = |JobStatus { job, .. }| {
+            (job.id, Entry { job, waiting: None, history: History::default() })
+        };
+        let entries: BTreeMap<_, _> = jobs.into_iter().map(entry).collect();
+        Self { open: entries.keys().copied().collect(), entries, last_events: BTreeMap::new() }
     }
 
-    /// Gives the id of a job that this update ends. What a new holder repeats is passed over.
+    fn open_ids(&self) -> Vec<JobId> {
+        self.open.iter().copied().collect()
+    }
+
+    async fn watch(&self, session: &mut Session) -> Result<Updates> {
+        session.ask(async |client| client.watch(self.open_ids()).await).await
+    }
+
+    /// What a new holder repeats is passed over, and what happened before `since` is not shown.
     fn take(
-        &self,
+        &mut self,
         update: Update,
-        seen: &mut BTreeMap<JobId, Seen>,
+        since: Timestamp,
         observer: &mut impl Observer,
-    ) -> Result<Option<JobId>> {
+    ) -> Result<()> {
         match update {
             Update::Halted(reason) => return Err(Halted(reason).into()),
             Update::Job(job) => {
                 observer.job(&job);
-                let ended = job.ending.is_some().then_some(job.id);
-                seen.entry(job.id).and_modify(|seen| seen.job = *job);
-                return Ok(ended);
+                if job.ending.is_some() {
+                    self.open.remove(&job.id);
+                }
+                self.entries.entry(job.id).and_modify(|entry| entry.job = *job);
             }
             Update::Event(id, number, event) => {
-                if let Some(seen) = seen.get_mut(&id).filter(|seen| seen.last_event < Some(number))
+                if let Some(Entry { job, history, .. }) = self.entries.get_mut(&id)
+                    && self.last_events.get(&id) < Some(&number)
                 {
-                    if event.at >= self.since {
-                        observer.event(&seen.job, &event);
+                    if event.at >= since {
+                        observer.event(job, &event);
                     }
-                    seen.last_event = Some(number);
-                    seen.history.events.push(event);
+                    self.last_events.insert(id, number);
+                    history.events.push(event);
                 }
             }
             Update::Round(id, round) => {
-                if let Some(seen) = seen
-                    .get_mut(&id)
-                    .filter(|seen| seen.history.rounds.len() < round.number as usize)
+                if let Some(Entry { job, history, .. }) = self.entries.get_mut(&id)
+                    && history.rounds.len() < round.number as usize
                 {
-                    if round.ended >= self.since {
-                        observer.round(&seen.job, &round);
+                    if round.ended >= since {
+                        observer.round(job, &round);
                     }
-                    seen.history.rounds.push(round);
+                    history.rounds.push(round);
                 }
             }
         }
-        Ok(None)
+        Ok(())
     }
+}
+
+fn every(period: Duration) -> Interval {
+    let mut interval = interval_at(Instant::now() + period, period);
+    interval.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    interval
 }
 
 /// When none of the jobs has a process, says why the first does not.

@@ -42,7 +42,8 @@ impl Folder {
         }
         ensure!(
             path.is_dir(),
-            "{} is a file, not a project's folder; run a job module with --script, and a command after --",
+            "{} is a file, not a project's folder; \
+             run a job module with --script, and a command after --",
             given.display()
         );
         Ok(Self(path))

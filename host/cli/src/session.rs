@@ -207,7 +207,8 @@ pub async fn pause(state: &StateFolder, began: Instant) -> Result<()> {
     let folder = state.path().display();
     ensure!(
         began.elapsed() < LOCK_PATIENCE,
-        "another process holds {folder} and does not answer; if the folder is shared, it may be on another machine"
+        "another process holds {folder} and does not answer; \
+         if the folder is shared, it may be on another machine"
     );
     sleep(POLL).await;
     Ok(())

@@ -175,7 +175,8 @@ impl Coordinator {
         let Some(base) = &job.training.base else { return Ok(vec![self.ask_for_base(sgd)]) };
 
         if job.has_all_rounds() {
-            // The others have been told that they do not lead, so a leader's heir is its replacement.
+            // The others have been told that they do not lead, so a leader's heir is its
+            // replacement.
             let slot = job.training.leader.map(|leader| job.members[leader.index].slot());
             let heirs = self.workers.iter().filter(|w| slot.is_none_or(|slot| slot == w.slot));
             if let Some(leader) = heirs.min_by_key(|worker| worker.slot) {

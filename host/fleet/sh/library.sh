@@ -50,22 +50,6 @@ remove() {
     rm -rf -- "$@" 2>/dev/null || { chmod -R u+rwX -- "$@" 2>/dev/null || :; rm -rf -- "$@"; }
 }
 
-# link TREE PATH TARGET: makes TREE/PATH a link, and removes nothing that lies outside TREE.
-link() {
-    cd -P "$1" || exit
-    top=$PWD rest=$2
-    while [ "${rest#*/}" != "$rest" ]; do
-        part=./${rest%%/*} rest=${rest#*/}
-        case $(cd -P "$part" 2>/dev/null && pwd)/ in
-            "$top"/*) ;;
-            *) rm -f "$part"; mkdir "$part" ;;
-        esac
-        cd -P "$part" || exit
-    done
-    remove "./$rest"
-    ln -s "$3" "./$rest"
-}
-
 # With `&` a job would ignore INT and QUIT for good, so that is the last resort.
 if setsid -fw true 2>/dev/null; then
     detach() { setsid -f "$@"; }
@@ -85,21 +69,6 @@ is_alive() {
     # shellcheck disable=SC2086
     set -- "$2" ${stat##*) }
     [ "$2" != Z ] && [ "${21}" = "$1" ]
-}
-
-# occupy FOLDER: has the folder until the request ends. It first waits for a request that outlived
-# its connection, or its host, and is still at work there.
-occupy() {
-    busy=$1/busy
-    while { read -r pid start born <"$busy"; } 2>/dev/null && is_alive "$pid" "$start" "$born"; do
-        sleep 1
-    done
-    set -- -
-    # shellcheck disable=SC2086
-    [ ! -r /proc/$$/stat ] || { read -r stat </proc/$$/stat; set -- ${stat##*) }; shift 19; }
-    trap 'rm -f "$busy"' EXIT
-    write "$busy" "$$ $1 $boot
-"
 }
 
 # poll FOLDER...: the uptime; "MARK ALIVE CODE UPTIME GAP" for each process; then three sizes each.

@@ -47,8 +47,9 @@ impl Process {
         }
     }
 
-    /// Copies the rest of the logs of a process that has ended. Its last words may still be in their
-    /// pipe, which a descendant may hold open for good, so they get only `patience` to arrive.
+    /// Copies the rest of the logs of a process that has ended. Its last words may still be in
+    /// their pipe, which a descendant may hold open for good, so they get only `patience` to
+    /// arrive.
     pub async fn settle(&self, logs: &Logs, patience: Duration) -> Result<Status, Error> {
         let mut watch = self.watch();
         watch.until(|_| true).await;

@@ -15,7 +15,7 @@ use crate::{
     transport::Duplex,
 };
 
-const LIBRARY: &str = include_str!("../sh/library.sh");
+const LIBRARY: &str = concat!(include_str!("../sh/library.sh"), include_str!("../sh/folders.sh"));
 const CHUNK: usize = 256 << 10;
 /// The most that a login script may print, or a failing command complain.
 const MAX_CHATTER: u64 = 1 << 20;

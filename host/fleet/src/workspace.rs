@@ -124,14 +124,7 @@ impl Workspace {
 
     /// Moves its folder among the ended ones, of which only the newest are kept.
     pub async fn discard(&self) -> Result<(), Error> {
-        let script = sh!(
-            r#"cd {}; [ ! -d members/{} ] || mv members/{} ended; cd ended
-            old=$(ls -t | tail -n +{}); [ -z "$old" ] || remove $old"#,
-            self.facts.root,
-            self.name,
-            self.name,
-            u64::from(self.machine.spec().keep) + 1,
-        );
+        let script = sh!("retire {} {} {}", self.facts.root, self.name, self.machine.spec().keep);
         self.machine.run(Lane::Slow, &script).await.map(drop)
     }
 

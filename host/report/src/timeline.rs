@@ -182,7 +182,8 @@ impl Lane {
 }
 
 /// A span is recorded when it ends, so the one that a member is in has to be told from its stage.
-/// The stage does not tell which part of a round that is, so rounds count only as they are recorded.
+/// The stage does not tell which part of a round that is, so rounds count only as they are
+/// recorded.
 fn span_under_way(
     job: &Job,
     member: &Member,

@@ -118,7 +118,8 @@ impl Client {
             Some(Reply::Refused(why)) => Err(anyhow!(why)),
             None if matches!(request, Request::Submit(..)) => {
                 bail!(
-                    "the scheduler died during the submission; `schedhost ps` shows whether it was queued"
+                    "the scheduler died during the submission; \
+                     `schedhost ps` shows whether it was queued"
                 )
             }
             Some(Reply::Leaving) | None => Err(Closed.into()),
@@ -139,7 +140,8 @@ async fn greet(state: &StateFolder) -> Result<(Wire, Hello)> {
     let hello = hello?.ok_or(Closed)?;
     if hello.version != VERSION {
         bail!(
-            "the running scheduler is version {}, and this is {VERSION}; end it with `kill {}`, which leaves its jobs running",
+            "the running scheduler is version {}, and this is {VERSION}; \
+             end it with `kill {}`, which leaves its jobs running",
             hello.version,
             hello.pid
         );

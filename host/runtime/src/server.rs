@@ -112,7 +112,8 @@ impl Server {
                 let outcome =
                     match self.services.call(move |engine| engine.signal(&ids, signal, &why)).await
                     {
-                        // A cancellation is on record and will be seen through. Any other signal is not.
+                        // A cancellation is on record and will be seen through. Any other signal is
+                        // not.
                         Some(()) if !signal.cancels() => {
                             let delivered =
                                 timeout(SIGNAL_PATIENCE, self.services.signals.wait()).await;

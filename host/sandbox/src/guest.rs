@@ -37,7 +37,7 @@ pub(crate) trait Bindings: Sized {
 }
 
 macro_rules! bindings {
-    ($($kind:ident: $world:ty),*) => {$(
+    ($kind:ident: $world:ty) => {
         impl Bindings for $world {
             const KIND: Kind = Kind::$kind;
 
@@ -53,9 +53,10 @@ macro_rules! bindings {
                 self.schedhost_plugin_plugin().call_configure(store, settings)
             }
         }
-    )*};
+    };
 }
-bindings!(Placement: bindings::placement::PlacementPlugin, Launcher: bindings::launcher::LauncherPlugin);
+bindings!(Placement: bindings::placement::PlacementPlugin);
+bindings!(Launcher: bindings::launcher::LauncherPlugin);
 
 impl<World: Bindings> Guest<World> {
     pub fn start(plugin: &Plugin, settings: &Map<String, Value>) -> Result<Self, Error> {

@@ -26,7 +26,8 @@ impl Question {
                 "set `password_env` for the machine, or install a key with `ssh-copy-id`"
             }
             Self::TrustHost { .. } => {
-                "connect once with `ssh`, or set `StrictHostKeyChecking accept-new` in ~/.ssh/config"
+                "connect once with `ssh`, or set `StrictHostKeyChecking accept-new` in \
+                 ~/.ssh/config"
             }
         }
     }

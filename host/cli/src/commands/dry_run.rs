@@ -65,9 +65,8 @@ pub fn show(project: &Project, lookup: &Lookup, drafts: &[Draft], format: Format
         previews.iter().map(|preview| format!("Job {}:\n{}", preview.spec.name, describe(preview))),
     );
     print(inert(&lines.join("\n")))?;
-    say(
-        "Nothing was run. Machines, devices, addresses and ports are examples: they are chosen when a job starts.",
-    );
+    say("Nothing was run. Machines, devices, addresses and ports are examples: they are chosen \
+         when a job starts.");
     Ok(())
 }
 
@@ -163,7 +162,8 @@ fn document(survey: &Survey, previews: &[Preview]) -> Value {
             json!({ "slot": slot, "rank": rank, "machine": machine, "argv": argv, "env": env })
         });
         let setup = spec.setup.as_ref().map(|setup| &setup.command);
-        json!({ "name": spec.name, "packages": packages, "setup": setup, "processes": processes.collect::<Value>() })
+        let processes: Value = processes.collect();
+        json!({ "name": spec.name, "packages": packages, "setup": setup, "processes": processes })
     };
     let files = survey
         .files

@@ -19,7 +19,8 @@ pub fn init(folder: &Path) -> Result<()> {
     let exists = |name: &str| folder.join(name).symlink_metadata().is_ok();
     if exists(LABML) {
         bail!(
-            "this is a labml project, which `schedhost run -- COMMAND` runs as it is; name a new folder for the example"
+            "this is a labml project, which `schedhost run -- COMMAND` runs as it is; \
+             name a new folder for the example"
         );
     }
     let files = FILES.into_iter().filter(|(name, _)| *name != "README.md" || !exists(name));

@@ -102,7 +102,8 @@ fn ad_hoc_job(args: &Run, script: Option<ProjectPath>, project: &Project) -> Opt
     let (job, subject) = match (script, args.command.as_slice()) {
         (Some(script), _) => {
             let subject = script.0.clone();
-            // As `sched` has it, but in a fleet with no such GPU it runs on CPUs unless told not to.
+            // As `sched` has it, but in a fleet with no such GPU it runs on CPUs unless told not
+            // to.
             let is_plain =
                 args.job.vram.is_none() && args.job.gpus.is_none() && args.job.gpu.is_none();
             let (gpus, vram) =
@@ -144,11 +145,13 @@ fn configured_jobs(args: &Run, project: &Project) -> Result<IndexMap<String, Job
         bail!("a labml project has servers but no jobs; run one with `schedhost run -- COMMAND`");
     } else if !project.folder.join(file).exists() {
         bail!(
-            "there is no {file} in {folder}; `schedhost init` makes a project, and `schedhost run -- COMMAND` needs none"
+            "there is no {file} in {folder}; \
+             `schedhost init` makes a project, and `schedhost run -- COMMAND` needs none"
         );
     } else if all.is_empty() {
         bail!(
-            "{file} has no jobs; add a [jobs.NAME] table with a `command`, or use `schedhost run -- COMMAND`"
+            "{file} has no jobs; \
+             add a [jobs.NAME] table with a `command`, or use `schedhost run -- COMMAND`"
         );
     } else if let Some(name) = args.jobs.iter().find(|name| !all.contains_key(*name)) {
         bail!("{file} has no job {name}; {}", suggestion(name, all.keys().map(String::as_str)));

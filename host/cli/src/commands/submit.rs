@@ -34,7 +34,8 @@ pub async fn submit(
         }) {
             let script = script.display();
             bail!(
-                "job {} runs {script}, which is not among the files that are sent; `--dry-run` names the rule",
+                "job {} runs {script}, which is not among the files that are sent; \
+                 `--dry-run` names the rule",
                 draft.name
             );
         }

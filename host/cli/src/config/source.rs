@@ -82,7 +82,8 @@ impl Source {
     }
 }
 
-/// Puts serde's "unknown field `a`, expected one of `b`, `c`", and its type names, in a user's words.
+/// Puts serde's "unknown field `a`, expected one of `b`, `c`", and its type names, in a user's
+/// words.
 fn reworded(message: &str) -> String {
     let names: Vec<_> = message.split('`').skip(1).step_by(2).collect();
     match names.split_first() {

@@ -45,7 +45,8 @@ fn job(Entry { job, waiting, history }: &Entry, state: &StateFolder, with_notes:
     if with_notes {
         let notes = history.events.iter().filter_map(|event| match &event.what {
             Happening::Note(level, text) => {
-                Some(json!({ "time": time(event.at), "warning": *level == Level::Warning, "text": text }))
+                let warning = *level == Level::Warning;
+                Some(json!({ "time": time(event.at), "warning": warning, "text": text }))
             }
             Happening::Span(_) => None,
         });
@@ -91,11 +92,15 @@ pub fn machines(machines: &[MachineStatus]) -> Value {
                 "used_by": view.foreign.get(&device.index),
             })
         });
+        let reason = match &view.link {
+            Link::Down { why, .. } => Some(why),
+            _ => view.capacity.gpu_fault.as_ref(),
+        };
         json!({
             "name": view.name,
             "ssh": spec.destination(),
             "state": if view.link == Link::Up { "up" } else { "unreachable" },
-            "reason": if let Link::Down { why, .. } = &view.link { Some(why) } else { view.capacity.gpu_fault.as_ref() },
+            "reason": reason,
             "cpus": f64::from(view.capacity.cpus) / 1e3,
             "free_cpus": f64::from(view.free_cpus()) / 1e3,
             "memory_mib": view.capacity.memory_mib,

@@ -8,6 +8,7 @@ use std::{
 };
 
 use schedhost_core::{Job, JobId, Member};
+use schedhost_fleet::Logs;
 use schedhost_runtime::StateFolder;
 
 use super::terminal::{Stderr, Stdout, inert};
@@ -96,45 +97,45 @@ impl LogPrinter {
     }
 
     fn discover(&self, job: &Job, streams: &mut BTreeMap<PathBuf, Stream>, tail: Option<usize>) {
-        let (folder, choice) = (self.state.job(job.id), &self.choice);
+        let choice = &self.choice;
         let first = choice.first_attempts.get(&job.id).copied().unwrap_or(1);
         let is_chosen = |member: &&Member| {
             choice.attempt.map_or(member.attempt >= first, |n| member.attempt == n)
         };
         for member in job.members.iter().filter(is_chosen) {
-            let processes = member.processes.iter().enumerate();
-            let logs: Vec<_> = match choice.setup {
-                true => folder
-                    .setup_logs(member.id)
-                    .into_iter()
-                    .map(|logs| (member.slot(), logs))
-                    .collect(),
-                false => processes
-                    .map(|(index, process)| (process.plan.rank, folder.logs(member.id, index)))
-                    .collect(),
-            };
-            for (rank, logs) in logs
-                .into_iter()
-                .filter(|(rank, _)| choice.rank.is_none_or(|wanted| wanted == *rank))
-            {
-                let prefix = match (self.is_raw(job), choice.names_jobs, job.spec.slot_count()) {
-                    (true, ..) => None,
-                    (_, false, _) => Some(format!("[{rank}] ")),
-                    (_, true, 1) if member.processes.len() <= 1 => {
-                        Some(format!("[job {}] ", job.id))
-                    }
-                    (_, true, _) => Some(format!("[job {}.{rank}] ", job.id)),
-                };
+            for (rank, logs) in self.logs_of(member) {
+                if choice.rank.is_some_and(|wanted| wanted != rank) {
+                    continue;
+                }
                 for (path, is_stderr) in [(logs.stdout, choice.stderr_only), (logs.stderr, true)] {
                     streams.entry(path).or_insert_with_key(|path| Stream {
                         is_stderr,
-                        prefix: prefix.clone(),
+                        prefix: self.prefix(job, member, rank),
                         offset: tail.and_then(|lines| start_of_last(path, lines).ok()).unwrap_or(0),
                         partial: Vec::new(),
                     });
                 }
             }
         }
+    }
+
+    /// Each with its rank.
+    fn logs_of(&self, member: &Member) -> Vec<(u32, Logs)> {
+        let folder = self.state.job(member.id.job);
+        if self.choice.setup {
+            return folder.setup_logs(member.id).into_iter().map(|l| (member.slot(), l)).collect();
+        }
+        let ranks = member.processes.iter().map(|process| process.plan.rank);
+        ranks.zip((0..).map(|index| folder.logs(member.id, index))).collect()
+    }
+
+    fn prefix(&self, job: &Job, member: &Member, rank: u32) -> Option<String> {
+        let is_single = job.spec.slot_count() == 1 && member.processes.len() <= 1;
+        (!self.is_raw(job)).then(|| match (self.choice.names_jobs, is_single) {
+            (false, _) => format!("[{rank}] "),
+            (true, true) => format!("[job {}] ", job.id),
+            (true, false) => format!("[job {}.{rank}] ", job.id),
+        })
     }
 
     fn print(&mut self, streams: &mut BTreeMap<PathBuf, Stream>, end: bool) {

@@ -1,4 +1,5 @@
-//! A run as it happens: live bars on a terminal, plain lines otherwise, `tracing` events on request.
+//! A run as it happens: live bars on a terminal, plain lines otherwise, `tracing` events on
+//! request.
 
 use std::{
     collections::{BTreeMap, BTreeSet},

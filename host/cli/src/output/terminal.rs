@@ -74,7 +74,8 @@ impl Write for Stderr {
     }
 }
 
-/// A pipe may block for good, so the bars' lock, which the scheduler's log needs, is not held for it.
+/// A pipe may block for good, so the bars' lock, which the scheduler's log needs, is not held for
+/// it.
 fn write_through(mut stream: impl Write + IsTerminal, bytes: &[u8]) -> io::Result<usize> {
     let is_terminal = stream.is_terminal();
     let mut write = || stream.write_all(bytes).and_then(|()| stream.flush()).map(|()| bytes.len());

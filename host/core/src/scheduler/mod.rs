@@ -1,5 +1,6 @@
-//! The job state machine. Its parts follow a job's life: `queue`, `offering`, `placing`, `attempts`,
-//! and for local SGD `training`; `machines` and `losses` take in what happens to the fleet.
+//! The job state machine. Its parts follow a job's life: `queue`, `offering`, `placing`,
+//! `attempts`, and for local SGD `training`; `machines` and `losses` take in what happens to the
+//! fleet.
 
 mod attempts;
 mod losses;

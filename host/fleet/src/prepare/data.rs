@@ -52,10 +52,7 @@ impl Preparer<'_> {
 
     async fn link(&self, path: &Path, target: &str) -> Result<(), Error> {
         let script = sh!(
-            r#"target={}
-            case $target in '~/'*) target=$HOME/${{target#'~/'}} ;; /*) ;; *) target=$HOME/$target ;; esac
-            [ -e "$target" ] || fail "$target does not exist"
-            link {} {} "$target""#,
+            r#"target=$(existing {}); link {} {} "$target""#,
             target,
             self.tree,
             path.display()
@@ -77,7 +74,8 @@ impl Preparer<'_> {
         self.run(Lane::Quick, &link).await?;
         let script = [
             sh!(
-                r#"export SCHEDHOST_DATA={}/data; rm -rf "$SCHEDHOST_DATA"; mkdir "$SCHEDHOST_DATA" || exit
+                r#"export SCHEDHOST_DATA={}/data
+                rm -rf "$SCHEDHOST_DATA"; mkdir "$SCHEDHOST_DATA" || exit
                 "#,
                 cached
             ),
@@ -104,14 +102,7 @@ impl Preparer<'_> {
         let cached = format!("{versions}-{}", digest([&listing.id]));
         let _lock = machine.lock(&versions).await;
         // Earlier versions go first, since the disk may not hold two.
-        let drop_others = sh!(
-            r#"for old in {}-*; do
-                [ "$old" = {} ] || [ ! -e "$old" ] || grep -qsxF "$old" {}/members/*/uses || {{ rm -f "$old/parts"; remove "$old"; }}
-            done"#,
-            versions,
-            cached,
-            self.workspace.facts.root
-        );
+        let drop_others = sh!("drop_versions {} {}", cached, self.workspace.facts.root);
         self.run(Lane::Slow, &drop_others).await?;
         let folder = if listing.is_file { cached.clone() } else { format!("{cached}/data") };
         let look =

@@ -56,7 +56,8 @@ impl Workspace {
             Ok((snapshot, packages))
         })
         .await?;
-        // Jobs that share a mirror wait for the same things, so one's lock costs the others nothing.
+        // Jobs that share a mirror wait for the same things, so one's lock costs the others
+        // nothing.
         let JobSpec { project, environment, setup, data, .. } = request.spec;
         let identity = format!(
             "{project:?} {environment:?} {:?} {data:?}",
@@ -118,19 +119,13 @@ impl Preparer<'_> {
 
     /// Gives the member its own copy of the mirror, and its scripts.
     async fn copy(&self, prelude: &Prelude<'_>, uses: String) -> Result<(), Error> {
-        // Some file systems refuse to set times and modes, and only `make` would miss them.
         let script = sh!(
-            r#"cd {}; tree={}; write uses {}; write prelude {}; write enter {}
-            [ ! -d project ] || exit 0
-            remove copy.$$; mkdir copy.$$
-            cp -RPp "$tree" copy.$$ 2>/dev/null || {{ remove copy.$$/project; cp -RP "$tree" copy.$$; }} ||
-                {{ remove copy.$$; exit 1; }}
-            mv copy.$$/project . 2>/dev/null || [ -d project ]; remove copy.$$"#,
+            "cd {}; write uses {}; write prelude {}; write enter {}; copy_project {}",
             self.workspace.folder,
-            self.tree,
             uses,
             prelude.script(&self.workspace.project_folder()),
             prelude.enter_script(),
+            self.tree,
         );
         self.run(Lane::Slow, &script)
             .await
@@ -145,14 +140,7 @@ impl Preparer<'_> {
     /// failed try is followed by one of our own.
     async fn once(&self, cached: &str, activity: &str, script: &str) -> Result<(), Error> {
         let workspace = self.workspace;
-        // The latest try, or the next if a crash left its claim empty.
-        let check = sh!(
-            r#"mkdir -p {}; cd {}; touch used; [ ! -e done ] || exit 0
-            try=$(ls | grep '^[0-9]*$' | sort -n | tail -n 1); try=${{try:-1}}
-            [ -s $try/pid ] || [ ! -e $try/pid ] || try=$((try + 1)); echo $try"#,
-            cached,
-            cached
-        );
+        let check = sh!("current_try {}", cached);
         let latest = self.run(Lane::Quick, &check).await.map_err(|error| error.during(activity))?;
         if latest.is_empty() {
             return Ok(());

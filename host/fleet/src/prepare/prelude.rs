@@ -24,7 +24,8 @@ impl Prelude<'_> {
                 // In a function, so that a sourced script does not take our arguments for its own.
                 let activate = sh!(
                     r#"activate() {{ eval {}; }}
-                    activate >/dev/null || {{ echo 'error: the `activate` command failed' >&2; exit 1; }}
+                    activate >/dev/null ||
+                        {{ echo 'error: the `activate` command failed' >&2; exit 1; }}
                     "#,
                     command
                 );
@@ -38,7 +39,9 @@ impl Prelude<'_> {
                 let variable = if recipe.is_conda { "CONDA_PREFIX" } else { "VIRTUAL_ENV" };
                 sh!(
                     r#"export {}={}/env PATH={}/env/bin:"$PATH"; unset PYTHONHOME
-                    for hook in {}/env/etc/conda/activate.d/*.sh; do [ ! -f "$hook" ] || . "$hook" >/dev/null; done
+                    for hook in {}/env/etc/conda/activate.d/*.sh; do
+                        [ ! -f "$hook" ] || . "$hook" >/dev/null
+                    done
                     "#,
                     variable,
                     cached,

@@ -31,10 +31,7 @@ impl Preparer<'_> {
         if self.request.spec.setup.is_none() {
             return Ok(());
         }
-        let list = sh!(
-            r#"cd {}; for pid in setup/*/*/pid; do [ -e "${{pid%/*/*}}/done" ] || [ ! -e "$pid" ] || echo "${{pid%/*}}"; done"#,
-            self.mirror
-        );
+        let list = sh!("unfinished_setups {}", self.mirror);
         let tries = self.run(Lane::Quick, &list).await?;
         for folder in tries.lines().filter(|folder| own_key.is_none_or(|key| !folder.contains(key)))
         {

@@ -12,7 +12,8 @@ use crate::now;
 
 const SETTING: &str = "collected";
 const PERIOD: Duration = Duration::from_secs(86400);
-/// The snapshots of so many of the latest jobs stay too, as machines' mirrors are updated from them.
+/// The snapshots of so many of the latest jobs stay too, as machines' mirrors are updated from
+/// them.
 const RECENT: usize = 100;
 
 impl Engine {

@@ -84,7 +84,8 @@ impl Engine {
                 let known =
                     self.machines(false).iter().map(|machine| machine.view.name.clone()).join(", ");
                 bail!(
-                    "job {} is to run on {name}, and there is no such machine; the fleet has {known}",
+                    "job {} is to run on {name}, and there is no such machine; \
+                     the fleet has {known}",
                     spec.name
                 );
             }

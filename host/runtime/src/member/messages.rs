@@ -84,7 +84,8 @@ impl Duty {
             }
             Ok(Message::Ready { protocol, .. }) => {
                 bail!(
-                    "a worker speaks protocol {protocol}, not {PROTOCOL}; remove the project's own copy of the schedhost module"
+                    "a worker speaks protocol {protocol}, not {PROTOCOL}; \
+                     remove the project's own copy of the schedhost module"
                 )
             }
             Ok(Message::Shared) => drop(inbox.shared.send_replace(true)),

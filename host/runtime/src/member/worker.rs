@@ -74,7 +74,8 @@ impl Duty {
         self.send_model(process, errand, patch, Some(round)).await?;
         let ordered = now();
         let order = json!({
-            "type": "train", "round": round, "rounds": rounds, "steps": steps, "seed": seed, "patch": !patch.is_empty(),
+            "type": "train", "round": round, "rounds": rounds, "steps": steps,
+            "seed": seed, "patch": !patch.is_empty(),
         });
         give_order(process, order).await?;
 
