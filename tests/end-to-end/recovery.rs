@@ -249,3 +249,36 @@ fn a_kill_that_is_owed_to_a_silent_machine_is_delivered_unasked() {
     server.restart();
     world.assert_nothing_left();
 }
+
+#[test]
+fn kills_and_cuts_at_random_moments_change_no_round() {
+    require_ssh!();
+    const ROUNDS: usize = 40;
+    let world = counting(&require_numpy!(), 2, ROUNDS as u32, "");
+    let (_server, relay) = add_relayed(&world, "lab", "");
+    let mut host = world.start(&["run"]);
+    world.await_file("rounds");
+
+    let (mut random, mut blows) = (fastrand::Rng::with_seed(5), 0);
+    let begun = || world.read("rounds").lines().count();
+    while begun() < 2 * (ROUNDS - 4) {
+        // Some way into a later round, by the bytes that have passed since it began.
+        let before = begun();
+        wait::until("a round begins", || begun() > before);
+        let allowance = relay.bytes_up() + random.u64(..6000);
+        wait::until("so much is said", || relay.bytes_up() >= allowance || begun() == 2 * ROUNDS);
+        if random.bool() {
+            relay.cut();
+        } else {
+            host.kill();
+            host = world.start(&["wait"]);
+        }
+        blows += 1;
+    }
+    host.finish().exits(0);
+
+    let job = world.job("count");
+    assert!(blows >= 3, "{blows} blows show too little");
+    assert_eq!((workers(&job), begun()), (json!(vec![2; ROUNDS]), 2 * ROUNDS));
+    assert_model_is(&job, ROUNDS as f64 * 5.0 / 3.0);
+}
