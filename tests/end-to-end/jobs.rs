@@ -164,7 +164,7 @@ fn a_secret_reaches_the_job_and_no_file_or_process_list() {
 }
 
 #[test]
-fn a_secret_that_a_job_prints_stays_out_of_its_record_and_report() {
+fn a_secret_that_a_job_prints_stays_out_of_its_log_record_and_report() {
     let world = World::new();
     let mut run = world.command(&[
         "run",
@@ -176,7 +176,8 @@ fn a_secret_that_a_job_prints_stays_out_of_its_record_and_report() {
         "echo bad $TOKEN; exit 1",
     ]);
     Running::start(run.env("TOKEN", "hunter2")).finish().exits(1);
-    assert_eq!(world.job("1")["reason"], "rank 0 on local exited with code 1: bad ***");
+    assert_eq!(world.job("1")["reason"], "rank 0 on local exited with code 1: bad *******");
+    assert_eq!(world.ok(&["logs"]), "bad *******\n");
     world.ok(&["report", "--output", "@OUT@/later.html"]);
     assert!(!(world.read("r.html") + &world.read("later.html")).contains("hunter2"));
 }
@@ -187,7 +188,14 @@ fn after_a_restart_without_its_secret_a_job_waits_and_names_it() {
     let serve = world.serve();
     world.detach(&["--name", "first"], GATE);
     let mut submit = world.command(&[
-        "run", "-d", "--secret", "TOKEN", "--after", "first", "--", "printenv", "TOKEN",
+        "run",
+        "-d",
+        "--secret",
+        "TOKEN",
+        "--after",
+        "first",
+        "--",
+        "test $TOKEN = two",
     ]);
     Running::start(submit.env("TOKEN", "one")).finish().exits(0);
     serve.kill();
@@ -196,5 +204,5 @@ fn after_a_restart_without_its_secret_a_job_waits_and_names_it() {
     world.open_gate();
     world.await_shown("2", "waits for the secret TOKEN");
     let resume = Running::start(world.command(&["resume", "2"]).env("TOKEN", "two"));
-    assert_eq!(resume.finish().exits(0).stdout, "two\n");
+    resume.finish().exits(0);
 }

@@ -17,7 +17,10 @@ fn arguments_and_variables_arrive_byte_for_byte() {
     let world = World::new();
     let _server = world.add_machine("far", "");
     world.add_local("");
-    world.write("dump.sh", "#!/bin/sh\nprintf '%s\\0' \"$V0\" \"$V1\" \"$V2\" \"$SECRET\" \"$@\"");
+    world.write(
+        "dump.sh",
+        "#!/bin/sh\nprintf '%s\\0' \"$V0\" \"$V1\" \"$V2\" \"$SECRET\" \"$@\" >@OUT@/got",
+    );
     let _serve = world.serve();
 
     let mut random = fastrand::Rng::with_seed(7);
@@ -31,8 +34,8 @@ fn arguments_and_variables_arrive_byte_for_byte() {
         // With `activate`, a process passes through bash as well.
         run.args(["--activate", "true"].iter().filter(|_| case % 4 < 2));
         run.args((0..3).map(|n| format!("--env=V{n}={}", texts[n]))).env("SECRET", &texts[3]);
-        let run = Running::start(run.args(["--", "./dump.sh"]).args(&texts[4..])).finish().exits(0);
-        assert_eq!(run.stdout, texts.join("\0") + "\0", "case {case}");
+        Running::start(run.args(["--", "./dump.sh"]).args(&texts[4..])).finish().exits(0);
+        assert_eq!(world.read("got"), texts.join("\0") + "\0", "case {case}");
     }
 }
 

@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use crate::{Error, Machine, Secrets, Status, Watch, error::tame, mask, quote::sh, session::Lane};
+use crate::{Error, Machine, Mask, Secrets, Status, Watch, error::tame, quote::sh, session::Lane};
 
 /// The most of a file that one command reads.
 const PIECE: u64 = 4 << 20;
@@ -17,6 +17,7 @@ const PIECE: u64 = 4 << 20;
 pub struct Process {
     pub(crate) machine: Arc<Machine>,
     pub(crate) folder: String,
+    pub(crate) mask: Mask,
 }
 
 /// Where on the host a process's logs are copied to.
@@ -29,6 +30,11 @@ pub struct Logs {
 impl Process {
     /// The patience for [`settle`](Self::settle) while descendants may still run.
     pub const LAST_WORDS: Duration = Duration::from_millis(500);
+
+    /// Its logs are copied without these.
+    pub fn masking(self, secrets: &Secrets) -> Self {
+        Self { mask: Mask::of(secrets), ..self }
+    }
 
     pub fn watch(&self) -> Watch {
         self.machine.monitor.watch(&self.folder)
@@ -67,7 +73,12 @@ impl Process {
         {
             let mut offset = copy.metadata().map_or(0, |copy| copy.len());
             while offset < size {
-                let piece = self.read(name, offset, size).await?;
+                let mut piece = self.read(name, offset, size).await?;
+                let is_all = offset + piece.len() as u64 == size;
+                self.mask.piece(&mut piece, is_all && !status.alive);
+                if piece.is_empty() {
+                    break;
+                }
                 // Synchronous, so that a cancelled copy leaves no write in flight.
                 let file = OpenOptions::new().create(true).append(true).open(copy);
                 file.and_then(|mut file| file.write_all(&piece)).map_err(Error::at(copy))?;
@@ -141,8 +152,8 @@ impl Logs {
     }
 
     /// The line that most likely says what went wrong.
-    pub fn last_words(&self, secrets: &Secrets) -> Option<String> {
-        let tail = mask(&self.tail(), secrets);
+    pub fn last_words(&self) -> Option<String> {
+        let tail = self.tail();
         let lines =
             || tail.rsplit(['\n', '\r']).filter(|line| line.contains(char::is_alphanumeric));
         let is_error = |line: &&str| {

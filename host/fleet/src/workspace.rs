@@ -11,7 +11,7 @@ use schedhost_core::{MemberId, PlannedProcess, Signal, Timestamp, is_variable_na
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    Access, Error, Machine, Process,
+    Access, Error, Machine, Mask, Process,
     probe::Facts,
     quote::{command_line, exports, sh},
     session::Lane,
@@ -20,14 +20,6 @@ use crate::{
 /// Values by name. They reach a process through its supervisor's environment, never a file or argv.
 pub type Secrets = Variables;
 pub type Variables = BTreeMap<String, String>;
-
-/// `text` with the secrets blotted out. One of several lines is blotted line by line.
-pub fn mask(text: &str, secrets: &Secrets) -> String {
-    let lines = secrets.values().flat_map(|secret| secret.lines()).map(str::trim);
-    lines
-        .filter(|line| !line.is_empty())
-        .fold(text.to_owned(), |text, line| text.replace(line, "***"))
-}
 
 #[derive(Clone)]
 pub struct Workspace {
@@ -129,7 +121,7 @@ impl Workspace {
     }
 
     pub(crate) fn process_in(&self, folder: String) -> Process {
-        Process { machine: self.machine.clone(), folder }
+        Process { machine: self.machine.clone(), folder, mask: Mask::default() }
     }
 
     /// Runs `script` under a supervisor, as part of this member, unless its folder is claimed.

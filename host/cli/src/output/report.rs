@@ -4,7 +4,7 @@ use std::{env, fs, path::Path};
 
 use anyhow::{Context, Result};
 use schedhost_core::{Job, State};
-use schedhost_fleet::{Secrets, mask};
+use schedhost_fleet::{Mask, Secrets};
 use schedhost_report::History;
 use schedhost_runtime::{StateFolder, now};
 
@@ -12,7 +12,8 @@ use super::terminal::{self, say};
 use crate::reading::Entry;
 
 /// The end of the output that most likely explains a failure: that of the first process to fail,
-/// or of the last set-up command. None if it might show a secret that cannot be masked here.
+/// or of the last set-up command. None without the job's secrets, since a scheduler that lacked
+/// them could not mask its logs.
 pub fn error_output(job: &Job, state: &StateFolder) -> Option<String> {
     let secrets =
         job.spec.secrets.iter().filter_map(|name| Some((name.clone(), env::var(name).ok()?)));
@@ -30,7 +31,7 @@ pub fn error_output(job: &Job, state: &StateFolder) -> Option<String> {
             Some((_, member, index)) => folder.logs(member, index),
             None => job.latest_members().find_map(|member| folder.setup_logs(member.id).pop())?,
         };
-    Some(mask(&logs.tail(), &secrets)).filter(|tail| !tail.is_empty())
+    Some(Mask::of(&secrets).text(&logs.tail())).filter(|tail| !tail.is_empty())
 }
 
 pub fn write_html(entries: &[Entry], state: &StateFolder, path: &Path) -> Result<()> {

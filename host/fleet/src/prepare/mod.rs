@@ -152,7 +152,8 @@ impl Preparer<'_> {
         );
         let first: u32 = latest.trim().parse().unwrap_or(1);
         for number in first..u32::MAX {
-            let process = workspace.process_in(format!("{cached}/{number}"));
+            let process =
+                workspace.process_in(format!("{cached}/{number}")).masking(self.request.secrets);
             workspace.launch(&process, &script, self.request.secrets).await?;
             let is_ours = process.watch().until(|_| true).await.mark == Some(workspace.mark);
             let logs =
@@ -167,10 +168,7 @@ impl Preparer<'_> {
             // With no exit code it was the machine that failed, not the command.
             if is_ours && let Some(code) = status.code {
                 process.settle(&logs, Process::LAST_WORDS).await?;
-                let words = logs
-                    .last_words(self.request.secrets)
-                    .map(|words| format!(": {words}"))
-                    .unwrap_or_default();
+                let words = logs.last_words().map(|words| format!(": {words}")).unwrap_or_default();
                 return Err(Error::new(format!("{activity} failed with code {code}{words}"))
                     .with_code(code));
             }

@@ -11,7 +11,7 @@ use std::{fs, path::PathBuf, sync::Arc};
 
 use anyhow::{Context, Result};
 use schedhost_core::{Exit, Input, Job, Level, Member, Phase, Span, Timestamp};
-use schedhost_fleet::{Machine, Secrets, Status, Variables, Workspace};
+use schedhost_fleet::{Logs, Machine, Mask, Process, Secrets, Status, Variables, Workspace};
 use tokio::sync::watch;
 pub(crate) use worker::Errand;
 
@@ -34,8 +34,7 @@ impl Duty {
             self.span(Phase::Train, None, self.launched(), at);
         }
         let logs = self.folder().logs(self.member.id, index);
-        let last_words =
-            (status.code != Some(0)).then(|| logs.last_words(&self.secrets.borrow())).flatten();
+        let last_words = (status.code != Some(0)).then(|| logs.last_words()).flatten();
         let exit = Exit { code: status.code, at, last_words };
         self.services.input(Input::Exited { member: self.member.id, process: index, exit });
     }
@@ -57,13 +56,19 @@ impl Duty {
 
     /// Text from the machine that is about to be stored, without the job's secrets.
     fn masked(&self, text: &str) -> String {
-        schedhost_fleet::mask(text, &self.secrets.borrow())
+        Mask::of(&self.secrets.borrow()).text(text)
     }
 
     async fn workspace(&self) -> Workspace {
         Workspace::open(self.machine.clone(), self.member.id, self.job.submitted)
             .await
             .inheriting(self.environment.clone())
+    }
+
+    /// One of its processes, and the host's copy of its logs.
+    fn process(&self, workspace: &Workspace, index: usize) -> (Process, Logs) {
+        let process = workspace.process(index).masking(&self.secrets.borrow());
+        (process, self.folder().logs(self.member.id, index))
     }
 
     fn folder(&self) -> JobFolder {

@@ -66,7 +66,7 @@ impl Duty {
 
     /// Follows one process to its end.
     async fn attend(&self, workspace: &Workspace, index: usize, inbox: &Inbox) -> Result<()> {
-        let (process, logs) = (workspace.process(index), self.folder().logs(self.member.id, index));
+        let (process, logs) = self.process(workspace, index);
         let follow = async {
             // A full disk on the host is no reason to kill the job; its log is fetched again later.
             match process.follow(&logs).await {

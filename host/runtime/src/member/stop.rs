@@ -57,7 +57,7 @@ impl Duty {
     /// Brings home what is left of a stopped process.
     async fn collect(&self, workspace: &Workspace, index: usize) -> Result<()> {
         self.create_log_folder()?;
-        let (process, logs) = (workspace.process(index), self.folder().logs(self.member.id, index));
+        let (process, logs) = self.process(workspace, index);
         let status = process.settle(&logs, LOG_PATIENCE).await?;
         if status.has_gap {
             let (member, workdir) = (&self.member, self.machine.spec().workdir);
