@@ -12,7 +12,7 @@ use rustix::process::{self, getpid, kill_process};
 use schedhost_core::{Event, Job, JobId, Round, Signal, State, Timestamp};
 use schedhost_runtime::{
     Updates,
-    protocol::{History, JobStatus, Scope, Selection, Update},
+    protocol::{JobStatus, Update},
 };
 use tokio::{
     signal::unix::{self, SignalKind},
@@ -163,9 +163,7 @@ impl Follower {
 
 impl Seen {
     fn of(jobs: Vec<JobStatus>) -> Self {
-        let entry = |JobStatus { job, .. }| {
-            (job.id, Entry { job, waiting: None, history: History::default() })
-        };
+        let entry = |JobStatus { job, .. }| (job.id, JobStatus { job, waiting: None }.into());
         let entries: BTreeMap<_, _> = jobs.into_iter().map(entry).collect();
         Self { open: entries.keys().copied().collect(), entries, last_events: BTreeMap::new() }
     }
@@ -236,18 +234,8 @@ async fn explain<'a>(
         job.state() == State::Running && job.active_members().any(|member| member.site.is_some())
     };
     let (false, Some(first)) = (jobs.clone().any(is_busy), jobs.next()) else { return Ok(()) };
-    for JobStatus { job, waiting } in
-        session.ask(async |client| client.jobs(by_id([first.id])).await).await?
-    {
+    for JobStatus { job, waiting } in session.statuses([first.id]).await? {
         waiting.inspect(|why| observer.waiting(&job, why));
     }
     Ok(())
-}
-
-pub fn by_id(ids: impl IntoIterator<Item = JobId>) -> Selection {
-    Selection {
-        names: ids.into_iter().map(|id| id.to_string()).collect(),
-        tags: Vec::new(),
-        scope: Scope::All,
-    }
 }

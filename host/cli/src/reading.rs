@@ -19,6 +19,12 @@ pub struct Entry {
     pub history: History,
 }
 
+impl From<JobStatus> for Entry {
+    fn from(JobStatus { job, waiting }: JobStatus) -> Self {
+        Self { job, waiting, history: History::default() }
+    }
+}
+
 /// For showing: it warns if nothing keeps the records up to date.
 pub async fn read(
     state: &StateFolder,

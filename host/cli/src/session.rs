@@ -9,10 +9,10 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use dialoguer::{Confirm, Password};
-use schedhost_core::Link;
+use schedhost_core::{JobId, Link};
 use schedhost_runtime::{
     Client, Closed, Departure, Holder, StateFolder, Tenure, environment_here,
-    protocol::{Configuration, JobStatus, MachineStatus, Memory, Submitter},
+    protocol::{Configuration, JobStatus, MachineStatus, Memory, Selection, Submitter},
 };
 use schedhost_ssh::Question;
 use tokio::time::sleep;
@@ -74,6 +74,14 @@ impl Session {
             self.ask(async |client| client.configure(configuration.clone()).await).await?;
         warning.into_iter().for_each(warn);
         Ok(())
+    }
+
+    pub async fn statuses(
+        &mut self,
+        ids: impl IntoIterator<Item = JobId>,
+    ) -> Result<Vec<JobStatus>> {
+        let selection = Selection::of(ids);
+        self.ask(async |client| client.jobs(selection.clone()).await).await
     }
 
     /// Offers this terminal's environment to those of the jobs that a scheduler has none for.

@@ -15,6 +15,7 @@ mod protocol;
 mod rounds;
 mod scheduler;
 mod spec;
+mod text;
 mod time;
 
 pub use event::{Event, Happening, Level, Metrics, Phase, Round, Span, Work};
@@ -27,6 +28,7 @@ pub use protocol::{Action, Effects, Input, Order, Signal};
 pub use rounds::{Base, Frozen};
 pub use scheduler::{Dependency, Scheduler, Submission};
 pub use spec::{
-    DataSource, Environment, JobSpec, LocalSgd, Needs, PluginRef, Port, Role, Setup, WHOLE,
+    DataSource, Environment, JobSpec, LocalSgd, Needs, PluginRef, Port, Role, Setup, WHOLE, units,
 };
+pub use text::one_line;
 pub use time::{Timestamp, brief};

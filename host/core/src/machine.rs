@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt, time::Duration};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::{Needs, Timestamp, WHOLE};
+use crate::{Needs, Timestamp, WHOLE, units};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Capacity {
@@ -19,7 +19,7 @@ pub struct Capacity {
 
 impl fmt::Display for Capacity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} CPU, {} MiB of memory", f64::from(self.cpus) / 1e3, self.memory_mib)?;
+        write!(f, "{} CPU, {} MiB of memory", units(self.cpus), self.memory_mib)?;
         if self.devices.is_empty() {
             f.write_str(", no GPU")?;
             return self.gpu_fault.iter().try_for_each(|fault| write!(f, " ({fault})"));

@@ -8,6 +8,11 @@ use serde_json::{Map, Value};
 /// One CPU or one device, in the thousandths that claims are counted in.
 pub const WHOLE: u32 = 1000;
 
+/// Thousandths as the number of CPUs or devices that people read.
+pub fn units(thousandths: u32) -> f64 {
+    f64::from(thousandths) / f64::from(WHOLE)
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct JobSpec {
     pub name: String,
@@ -95,12 +100,12 @@ pub struct Needs {
 
 impl fmt::Display for Needs {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} CPU", f64::from(self.cpus) / f64::from(WHOLE))?;
+        write!(f, "{} CPU", units(self.cpus))?;
         if self.memory_mib > 0 {
             write!(f, ", {} MiB of memory", self.memory_mib)?;
         }
         if self.gpus > 0 {
-            write!(f, ", {} GPU", f64::from(self.gpus) * f64::from(self.gpu_share) / 1e3)?;
+            write!(f, ", {} GPU", units(self.gpus * self.gpu_share))?;
             if let Some(model) = &self.gpu_model {
                 write!(f, " of model {model}")?;
             }

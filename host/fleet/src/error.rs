@@ -64,6 +64,5 @@ pub(crate) async fn blocking<T: Send + 'static>(
 
 /// A machine's text, made fit for one line of a terminal.
 pub(crate) fn tame(bytes: &[u8]) -> String {
-    let text = String::from_utf8_lossy(bytes);
-    text.trim().chars().take(500).map(|c| if c.is_control() { ' ' } else { c }).collect()
+    schedhost_core::one_line(String::from_utf8_lossy(bytes).trim(), 500)
 }

@@ -86,6 +86,13 @@ pub struct Selection {
     pub scope: Scope,
 }
 
+impl Selection {
+    /// There must be at least one, since no names would mean every job.
+    pub fn of(ids: impl IntoIterator<Item = JobId>) -> Self {
+        Self { names: ids.into_iter().map(|id| id.to_string()).collect(), ..Self::default() }
+    }
+}
+
 /// Which of the matching jobs count. One that is named by its id always does.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum Scope {

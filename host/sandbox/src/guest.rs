@@ -122,7 +122,7 @@ fn limited<T>(
 
 /// A plugin's text, made fit for one line of a terminal.
 pub(crate) fn tame(text: &str) -> String {
-    text.chars().take(MAX_TEXT_CHARS).map(|c| if c.is_control() { ' ' } else { c }).collect()
+    schedhost_core::one_line(text, MAX_TEXT_CHARS)
 }
 
 pub(crate) struct Context {

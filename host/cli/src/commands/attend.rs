@@ -10,7 +10,7 @@ use schedhost_runtime::{StateFolder, Tenure, now, protocol::JobStatus};
 
 use crate::{
     args::View,
-    follow::{Followed, Follower, Signals, by_id},
+    follow::{Followed, Follower, Signals},
     output::{
         json,
         logs::{Choice, LogPrinter},
@@ -135,13 +135,10 @@ impl<'a> Attendance<'a> {
         };
         while jobs.iter().any(is_doubtful) && now() < self.since + VETTING {
             tokio::time::sleep(Duration::from_millis(20)).await;
-            let ids = by_id(jobs.iter().map(|status| status.job.id));
-            jobs = session.ask(async |client| client.jobs(ids.clone()).await).await?;
+            jobs = session.statuses(jobs.iter().map(|status| status.job.id)).await?;
         }
-        let entry =
-            |JobStatus { job, waiting }| Entry { job, waiting, history: Default::default() };
-        let (state, entries) =
-            (session.state.clone(), jobs.into_iter().map(entry).collect::<Vec<_>>());
+        let entries: Vec<_> = jobs.into_iter().map(Entry::from).collect();
+        let state = session.state.clone();
         session.close().await?;
         if self.view.format.json {
             json::print(&json::jobs(&entries, &state, false))?;

@@ -14,7 +14,7 @@ use schedhost_runtime::{
 use super::attend::Attendance;
 use crate::{
     args::{Format, Jobs, Kill, View},
-    follow::{Follower, Signals, by_id},
+    follow::{Follower, Signals},
     output::{
         json,
         progress::Progress,
@@ -44,10 +44,10 @@ pub async fn resume(folder: &Folder, jobs: &Jobs, view: &View) -> Result<ExitCod
         if terminal::is_interactive() {
             session.meet_machines(false).await?;
         }
-        let jobs = statuses(&mut session, &ids).await?;
+        let jobs = session.statuses(ids.iter().copied()).await?;
         let (memory, attendance) = (session.offer_environment(&jobs), Attendance::begin(view)?);
         session.ask(async |client| client.resume(ids.clone(), memory.clone()).await).await?;
-        Ok((attendance, statuses(&mut session, &ids).await?))
+        Ok((attendance, session.statuses(ids.iter().copied()).await?))
     };
     match queue.await {
         Ok((attendance, jobs)) => attendance.own(session, jobs).await,
@@ -73,7 +73,7 @@ pub async fn kill(folder: &Folder, Kill { jobs, signal, yes, format }: &Kill) ->
         if jobs.names.is_empty() && jobs.tags.is_empty() && !yes {
             confirm(&entries)?;
         }
-        let (mut session, jobs) = reattach(folder, &by_id(ids.iter().copied())).await?;
+        let (mut session, jobs) = reattach(folder, &Selection::of(ids.iter().copied())).await?;
         let follower = Follower { signals: Signals::catch()?, owns_jobs: false, since: now() };
         let reason = format!("killed with signal {signal}");
         session.ask(async |client| client.signal(ids.clone(), *signal, &reason).await).await?;
@@ -117,7 +117,7 @@ pub async fn reattach(folder: &Folder, selection: &Selection) -> Result<(Session
         Project::load(folder).map_or_else(|_| Memory::default(), |project| project.memory());
     let mut session =
         Session::open(&folder.state()?, Hosting::Here(Tenure::Command), memory).await?;
-    let jobs = statuses(&mut session, &ids).await?;
+    let jobs = session.statuses(ids.iter().copied()).await?;
     let memory = session.offer_environment(&jobs);
     session.ask(async |client| client.remember(memory.clone()).await).await?;
     if terminal::is_interactive() && jobs.iter().any(|status| status.job.ending.is_none()) {
@@ -130,8 +130,4 @@ async fn chosen(folder: &Folder, selection: &Selection) -> Result<Vec<JobId>> {
     let state = folder.state()?;
     let entries = reading::some(&state, reading::peek(&state, selection).await?)?;
     Ok(entries.iter().map(|entry| entry.job.id).collect())
-}
-
-async fn statuses(session: &mut Session, ids: &[JobId]) -> Result<Vec<JobStatus>> {
-    session.ask(async |client| client.jobs(by_id(ids.iter().copied())).await).await
 }

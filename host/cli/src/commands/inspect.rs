@@ -5,12 +5,15 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use schedhost_core::Job;
-use schedhost_runtime::{now, protocol::Scope};
+use schedhost_runtime::{
+    now,
+    protocol::{Scope, Selection},
+};
 
 use super::control::reattach;
 use crate::{
     args::{Format, Jobs, Logs},
-    follow::{Follower, Observer, Signals, by_id},
+    follow::{Follower, Observer, Signals},
     output::{
         json,
         logs::{Choice, LogPrinter},
@@ -99,7 +102,8 @@ pub async fn logs(folder: &Folder, args: &Logs) -> Result<()> {
     };
     let mut printer = LogPrinter::new(&state, choice);
     if follows {
-        let (mut session, jobs) = reattach(folder, &by_id(jobs().map(|job| job.id))).await?;
+        let (mut session, jobs) =
+            reattach(folder, &Selection::of(jobs().map(|job| job.id))).await?;
         let follower = Follower { signals: Signals::catch()?, owns_jobs: false, since: now() };
         let followed = follower.follow(&mut session, jobs, &mut printer).await;
         session.close().await.and(followed)?;

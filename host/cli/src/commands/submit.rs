@@ -11,7 +11,6 @@ use super::attend::Attendance;
 use crate::{
     args::View,
     draft::Draft,
-    follow::by_id,
     output::terminal::{self, warn},
     project::Project,
     session::Session,
@@ -51,8 +50,7 @@ pub async fn submit(
         }
         let attendance = Attendance::begin(view)?;
         let ids = session.ask(async |client| client.submit(submissions.clone()).await).await?;
-        let jobs =
-            session.ask(async |client| client.jobs(by_id(ids.iter().copied())).await).await?;
+        let jobs = session.statuses(ids).await?;
         session.offer_environment(&jobs);
         Ok((attendance, jobs))
     };

@@ -2,7 +2,7 @@
 
 use std::{io, time::SystemTime};
 
-use schedhost_core::{Happening, Level, Link, Member, Round, Timestamp};
+use schedhost_core::{Happening, Level, Link, Member, Round, Timestamp, units};
 use schedhost_runtime::{StateFolder, protocol::MachineStatus};
 use serde_json::{Value, json};
 
@@ -88,7 +88,7 @@ pub fn machines(machines: &[MachineStatus]) -> Value {
                 "index": device.index,
                 "model": device.model,
                 "memory_mib": device.memory_mib,
-                "free": f64::from(view.free_share(device.index)) / 1e3,
+                "free": units(view.free_share(device.index)),
                 "used_by": view.foreign.get(&device.index),
             })
         });
@@ -101,8 +101,8 @@ pub fn machines(machines: &[MachineStatus]) -> Value {
             "ssh": spec.destination(),
             "state": if view.link == Link::Up { "up" } else { "unreachable" },
             "reason": reason,
-            "cpus": f64::from(view.capacity.cpus) / 1e3,
-            "free_cpus": f64::from(view.free_cpus()) / 1e3,
+            "cpus": units(view.capacity.cpus),
+            "free_cpus": units(view.free_cpus()),
             "memory_mib": view.capacity.memory_mib,
             "free_memory_mib": view.free_memory_mib(),
             "gpus": gpus.collect::<Value>(),

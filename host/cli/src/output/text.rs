@@ -4,7 +4,7 @@ use std::{env, path::Path};
 
 use comfy_table::{Table, presets::NOTHING};
 use itertools::Itertools;
-use schedhost_core::{Happening, Job, Level, Link, Member, Metrics, Stage, brief};
+use schedhost_core::{Happening, Job, Level, Link, Member, Metrics, Stage, brief, units};
 use schedhost_fleet::command_line;
 use schedhost_runtime::{StateFolder, now, protocol::MachineStatus};
 
@@ -101,11 +101,7 @@ pub fn machines_table(machines: &[MachineStatus]) -> String {
             };
             format!("{}: {}, {} MiB, {state}", device.index, device.model, device.memory_mib)
         });
-        let cpus = format!(
-            "{} of {}",
-            f64::from(view.free_cpus()) / 1e3,
-            f64::from(view.capacity.cpus) / 1e3
-        );
+        let cpus = format!("{} of {}", units(view.free_cpus()), units(view.capacity.cpus));
         let memory =
             format!("{} of {} GiB", view.free_memory_mib() / 1024, view.capacity.memory_mib / 1024);
         [

@@ -4,7 +4,9 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use anyhow::{Result, bail};
 use itertools::Itertools;
-use schedhost_core::{Dependency, Input, JobId, PluginRef, Signal, Stage, State, Submission};
+use schedhost_core::{
+    Dependency, Input, JobId, JobSpec, PluginRef, Signal, Stage, State, Submission,
+};
 use schedhost_fleet::{Machine, Variables};
 use schedhost_sandbox::DEFAULT_PLACEMENT;
 use schedhost_store::Store;
@@ -97,12 +99,7 @@ impl Engine {
                 bail!("there is no job {id} to run after");
             }
         }
-        // Before they are queued, so that none is failed for a machine that was down a while ago.
-        let candidates =
-            specs().flat_map(|spec| self.scheduler.candidates(spec).map(|m| m.name.clone()));
-        for name in candidates.collect::<BTreeSet<_>>() {
-            self.roster.wake(&name, &mut self.scheduler);
-        }
+        self.wake_candidates(specs());
         let ids = self.scheduler.submit(submissions, |id| stored_state(&store, id));
         ids.iter().for_each(|&id| self.supply_secrets(id, Some(environment)));
         Ok(ids)
@@ -115,9 +112,7 @@ impl Engine {
             let Some(job) = store.job(id)?.filter(|job| job.state() != State::Succeeded) else {
                 continue;
             };
-            for name in self.scheduler.candidates(&job.spec).map(|m| m.name.clone()).collect_vec() {
-                self.roster.wake(&name, &mut self.scheduler);
-            }
+            self.wake_candidates([&*job.spec]);
             self.scheduler.resume(job, |id| stored_state(&store, id));
         }
         self.remember(memory);
@@ -190,6 +185,14 @@ impl Engine {
             if !job.spec.secrets.is_empty() {
                 self.scheduler.handle(Input::SecretsMissing(id, missing));
             }
+        }
+    }
+
+    /// For jobs about to be queued, so that none is failed for a machine that was down a while ago.
+    fn wake_candidates<'a>(&mut self, specs: impl IntoIterator<Item = &'a JobSpec>) {
+        let candidates = specs.into_iter().flat_map(|spec| self.scheduler.candidates(spec));
+        for name in candidates.map(|machine| machine.name.clone()).collect::<BTreeSet<_>>() {
+            self.roster.wake(&name, &mut self.scheduler);
         }
     }
 

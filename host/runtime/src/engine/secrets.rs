@@ -3,7 +3,6 @@
 
 use std::{collections::BTreeMap, env, sync::Arc};
 
-use itertools::Itertools;
 use schedhost_core::{Job, JobId};
 use schedhost_fleet::{Secrets, Variables};
 use tokio::sync::watch;
@@ -61,14 +60,15 @@ impl SecretKeeper {
             Some(if has_all { environment.clone() } else { merged() })
         };
         let own = Arc::new(environment_here());
-        let jobs =
-            self.0.iter().map(|(&job, kept)| (with_secrets(kept).unwrap_or(own.clone()), job));
-        let groups = jobs.chunk_by(|(environment, _)| environment.clone());
-        let submitter = |(environment, jobs)| Submitter {
-            environment,
-            jobs: Iterator::map(jobs, |(_, job)| job).collect(),
-        };
-        groups.into_iter().map(submitter).collect()
+        let mut submitters = Vec::<Submitter>::new();
+        for (&job, kept) in &self.0 {
+            let environment = with_secrets(kept).unwrap_or(own.clone());
+            match submitters.last_mut() {
+                Some(last) if last.environment == environment => last.jobs.push(job),
+                _ => submitters.push(Submitter { jobs: vec![job], environment }),
+            }
+        }
+        submitters
     }
 }
 
