@@ -10,7 +10,10 @@ use clap::Parser;
 #[command(bin_name = "cargo xtask")]
 enum Task {
     /// Rebuild the built-in plugins, setting up a wasm toolchain if there is none
-    Plugins,
+    Plugins {
+        /// Only these, by their folders' names
+        names: Vec<String>,
+    },
     /// Set up what the tests need, run them, and name the suites that were skipped
     Test {
         /// Run only the Rust tests whose names contain this
@@ -22,7 +25,7 @@ enum Task {
 
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
-        Task::Plugins => plugins::rebuild(),
+        Task::Plugins { names } => plugins::rebuild(&names),
         Task::Test { filter } => test::run(filter.as_deref()),
         Task::Lint => test::lint(),
     }

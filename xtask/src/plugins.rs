@@ -12,18 +12,22 @@ use crate::tools::{self, WASM_TARGET};
 
 /// What each plugin was built from, a line each.
 const HASHES: &str = "plugins/built-from.txt";
-const KINDS: [&str; 3] = ["plugins/launchers", "plugins/policies", "plugins/fixtures"];
+const KINDS: [&str; 4] =
+    ["plugins/clouds", "plugins/launchers", "plugins/policies", "plugins/fixtures"];
 const SHARED_SOURCES: [&str; 5] =
     ["wit", "sdk/rust/Cargo.toml", "sdk/rust/src", "plugins/Cargo.toml", "plugins/Cargo.lock"];
 
-pub fn rebuild() -> Result<()> {
+pub fn rebuild(names: &[String]) -> Result<()> {
     let (root, target) = (tools::root(), tools::target_folder()?.join("wasm"));
     let mut cargo = tools::wasm_cargo("build --release --manifest-path plugins/Cargo.toml")?;
     cargo.args(["--target", WASM_TARGET, "--target-dir"]).arg(&target);
+    cargo.args(names.iter().flat_map(|name| ["--package", name]));
     tools::run(cargo.env("CARGO_ENCODED_RUSTFLAGS", path_remapping(&root)?))?;
 
     let modules = target.join(WASM_TARGET).join("release");
-    for plugin in crates(&root)? {
+    let is_wanted = |plugin: &PathBuf| names.iter().any(|name| plugin.ends_with(name));
+    for plugin in crates(&root)?.into_iter().filter(|plugin| names.is_empty() || is_wanted(plugin))
+    {
         let name = plugin.file_name().unwrap_or_default().to_string_lossy().replace('-', "_");
         let module = fs::read(modules.join(name).with_extension("wasm"))?;
         let component = ComponentEncoder::default().validate(true).module(&module)?.encode()?;
@@ -31,7 +35,11 @@ pub fn rebuild() -> Result<()> {
         println!("{} ({} KB)", file.display(), component.len() / 1000);
         fs::write(root.join(file), component)?;
     }
-    Ok(fs::write(root.join(HASHES), hashes(&root)?)?)
+    // After a partial build the others may be stale, which the hashes should go on showing.
+    if names.is_empty() {
+        fs::write(root.join(HASHES), hashes(&root)?)?;
+    }
+    Ok(())
 }
 
 /// Keeps the builder's own folders out of the panic messages in committed files.

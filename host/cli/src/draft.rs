@@ -188,6 +188,7 @@ impl Drafter<'_> {
                 command: Vec::new(),
                 slots: slots.into(),
                 needs,
+                ..Role::default()
             }],
             launchers: self.launchers()?,
             env,
@@ -216,6 +217,7 @@ impl Drafter<'_> {
             outputs: job.outputs.0.iter().map(|path| path.0.clone()).unique().collect(),
             ports: job.ports.0.iter().map(|port| port.0).collect(),
             local_sgd: self.local_sgd()?,
+            ..JobSpec::default()
         })
     }
 

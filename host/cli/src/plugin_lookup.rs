@@ -59,6 +59,9 @@ impl<'a> Lookup<'a> {
         match kind {
             Kind::Placement => drop(Policy::start(&code, &plugin.settings)?),
             Kind::Launcher => drop(Launcher::start(&code, &plugin.settings)?),
+            Kind::Acquisition | Kind::Cloud => {
+                bail!("{name} is a {kind}, which cannot be given here")
+            }
         }
         Ok(plugin)
     }

@@ -4,12 +4,14 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fmt,
     sync::Arc,
+    time::Duration,
 };
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Base, JobId, JobSpec, MemberId, Metrics, Placement, PlannedProcess, Signal, Site, Timestamp,
+    Base, JobId, JobSpec, MemberId, Metrics, Placement, PlannedProcess, RentalId, Signal, Site,
+    Timestamp,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,6 +60,8 @@ pub struct Job {
     pub attempts: Vec<Attempt>,
     /// Of all attempts, in the order in which they were placed.
     pub members: Vec<Member>,
+    /// Every machine that has been rented for it, or that it took over.
+    pub rentals: Vec<RentalId>,
     pub training: Training,
     pub metrics: Metrics,
     pub ending: Option<Ending>,
@@ -98,6 +102,35 @@ impl Job {
     /// The members that have not been told to stop.
     pub fn active_members(&self) -> impl Iterator<Item = &Member> {
         self.latest_members().filter(|member| member.stage < Stage::Stopping)
+    }
+
+    /// A job gives its own account through the metrics `progress` and `throughput`.
+    pub fn progress(&self) -> Progress {
+        let (mut ran, mut kept) = (Duration::ZERO, Duration::ZERO);
+        for attempt in &self.attempts {
+            if let (Some(launched), Some(ending)) = (attempt.launched, &attempt.ending) {
+                ran += ending.at.since(launched);
+                kept += attempt.saved.unwrap_or(launched).min(ending.at).since(launched);
+            }
+        }
+        let going = self.open_attempt().filter(|attempt| attempt.ending.is_none());
+        let committed = f64::from(self.training.committed);
+        let by_rounds = self.spec.local_sgd.map(|sgd| committed / f64::from(sgd.rounds));
+        Progress {
+            estimate: self.spec.estimate,
+            deadline: self.spec.deadline.map(|span| self.submitted + span),
+            ran,
+            kept,
+            running_since: going.and_then(|attempt| attempt.launched),
+            saved_at: going.and_then(|attempt| attempt.saved),
+            fraction: by_rounds.or(self.metrics.get("progress").map(|part| part.clamp(0.0, 1.0))),
+            throughput: self.metrics.get("throughput").copied(),
+        }
+    }
+
+    /// Whether a member's needs count against its machine.
+    pub fn has_claim(&self, member: &Member) -> bool {
+        member.stage != Stage::Released && !self.attempts[member.attempt - 1].preempted
     }
 
     pub fn has_all_rounds(&self) -> bool {
@@ -146,10 +179,27 @@ pub struct Attempt {
     pub cancelled: Option<Signal>,
     /// Whether finished work could not be fetched and is still on its machine, which does too.
     pub left_results: bool,
+    /// Whether the placement policy took its claims back before its members were gone.
+    pub preempted: bool,
+    /// When its latest checkpoint or round was safely home.
+    pub saved: Option<Timestamp>,
     /// When the last member was gone and the outputs were home.
     pub closed: Option<Timestamp>,
     /// For each slot, how many workers in a row died without adding to a round.
     pub strikes: BTreeMap<u32, u32>,
+}
+
+/// How far a job has come. `wit/plugin.wit` explains each field.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Progress {
+    pub estimate: Option<Duration>,
+    pub deadline: Option<Timestamp>,
+    pub ran: Duration,
+    pub kept: Duration,
+    pub running_since: Option<Timestamp>,
+    pub saved_at: Option<Timestamp>,
+    pub fraction: Option<f64>,
+    pub throughput: Option<f64>,
 }
 
 impl Attempt {
@@ -170,15 +220,28 @@ pub struct Ending {
     pub at: Timestamp,
     /// Whether the fault is in what was asked for, so that trying again cannot help.
     pub bad_request: bool,
+    /// Whether the job is not at fault, so that it is queued again and uses up no retry.
+    pub interrupted: bool,
 }
 
 impl Ending {
     pub(crate) fn success(at: Timestamp) -> Self {
-        Self { state: State::Succeeded, exit_code: Some(0), reason: None, at, bad_request: false }
+        Self {
+            state: State::Succeeded,
+            exit_code: Some(0),
+            reason: None,
+            at,
+            bad_request: false,
+            interrupted: false,
+        }
     }
 
     pub(crate) fn failure(at: Timestamp, reason: String) -> Self {
-        Self { state: State::Failed, exit_code: None, reason: Some(reason), at, bad_request: false }
+        Self { state: State::Failed, exit_code: None, reason: Some(reason), ..Self::success(at) }
+    }
+
+    pub(crate) fn interruption(at: Timestamp, reason: String) -> Self {
+        Self { interrupted: true, ..Self::failure(at, reason) }
     }
 
     pub(crate) fn refusal(at: Timestamp, reason: String) -> Self {

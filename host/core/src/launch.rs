@@ -18,6 +18,8 @@ pub struct Site {
     pub address: Option<String>,
     pub interface: Option<String>,
     pub ports: Vec<u16>,
+    /// Whether a checkpoint was put in its folder.
+    pub restored: bool,
 }
 
 /// The members that are to be launched together.

@@ -4,31 +4,46 @@
 //! [`Scheduler`] is given [`Input`]s and the time, and answers with [`Effects`]: records to store,
 //! then [`Action`]s to carry out. It does no I/O and reads no clock.
 
+pub mod access;
+mod acquisition;
+mod cloud;
 mod event;
 mod id;
 mod job;
 mod launch;
 mod ledger;
 mod machine;
+mod market;
 mod placement;
 mod protocol;
+mod rental;
 mod rounds;
 mod scheduler;
 mod spec;
 mod text;
 mod time;
 
+pub use acquisition::{Allowance, Demand, Funds, Move, RentalView, Tidings, Veto};
+pub use cloud::{
+    CloudCall, CloudReply, CloudRequest, CloudRules, Contact, Fault, Instance, InstanceStatus,
+    LABEL_PREFIX, Listing, Purchase, Route, Subject,
+};
 pub use event::{Event, Happening, Level, Metrics, Phase, Round, Span, Work};
 pub use id::{JobId, MemberId};
-pub use job::{Attempt, Ending, Exit, Job, Member, Process, Stage, State, Sweep, Training};
+pub use job::{
+    Attempt, Ending, Exit, Job, Member, Process, Progress, Stage, State, Sweep, Training,
+};
 pub use launch::{Allocation, Plan, PlannedProcess, Seat, Site, is_variable_name};
 pub use machine::{Capacity, Device, Link, MachineRules, MachineView};
+pub use market::{Enforcer, Lot, MarketId, Objection, Offer, Query, Wish, dollars};
 pub use placement::{Change, Decision, JobView, Placement, Refusal};
 pub use protocol::{Action, Effects, Input, Order, Signal};
+pub use rental::{Cause, End, Lease, Milestones, Pause, Rental, RentalId, RentalStage, Stay};
 pub use rounds::{Base, Frozen};
 pub use scheduler::{Dependency, Scheduler, Submission};
 pub use spec::{
-    DataSource, Environment, JobSpec, LocalSgd, Needs, PluginRef, Port, Role, Setup, WHOLE, units,
+    Checkpoint, DataSource, Environment, JobSpec, LocalSgd, Needs, OnLoss, PluginRef, Port, Role,
+    Setup, WHOLE, units,
 };
 pub use text::one_line;
 pub use time::{Timestamp, brief};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{JobId, JobSpec, MachineView, Timestamp};
+use crate::{JobId, JobSpec, MachineView, Progress, Timestamp};
 
 /// Where one slot's member is, or is to be.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -22,6 +22,7 @@ pub struct JobView {
     pub submitted: Timestamp,
     /// When its attempt was placed, if it runs.
     pub started: Option<Timestamp>,
+    pub progress: Progress,
     pub placed: Vec<Placement>,
     pub vacant: Vec<u32>,
 }
@@ -38,6 +39,7 @@ pub enum Change {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Decision {
     Start(JobId, Vec<Placement>),
+    Preempt(JobId),
     Explain(JobId, String),
     WakeAt(Timestamp),
 }
@@ -47,6 +49,8 @@ pub enum Decision {
 pub enum Refusal {
     #[error("it tried to start job {0}, which is not waiting")]
     NotWaiting(JobId),
+    #[error("it tried to preempt job {0}, which is not running")]
+    NotRunning(JobId),
     #[error("it tried to start slots {given:?} of job {job}, whose vacant slots are {vacant:?}")]
     WrongSlots { job: JobId, given: Vec<u32>, vacant: Vec<u32> },
     #[error("it tried to put job {job} on {machine}, which {problem}")]

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Allocation, Capacity, Event, Exit, Frozen, Job, JobId, MemberId, Metrics, Plan, Round, Site,
-    Work,
+    Timestamp, Work,
 };
 
 /// Something that happened in the world. A late or repeated input is ignored.
@@ -42,6 +42,8 @@ pub enum Input {
     },
     /// A member is gone, with an error if its logs or outputs could not be brought home.
     Released(MemberId, Result<(), String>),
+    /// A member's checkpoint, as it was at that time, is safely home.
+    Checkpointed(MemberId, Timestamp),
     Gathered(JobId, Result<(), String>),
     WorkerReady(MemberId, Frozen),
     /// The initial weights are home and sound, or are not.

@@ -5,6 +5,8 @@ use std::{collections::BTreeMap, fmt, path::PathBuf, time::Duration};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use crate::Wish;
+
 /// One CPU or one device, in the thousandths that claims are counted in.
 pub const WHOLE: u32 = 1000;
 
@@ -48,6 +50,15 @@ pub struct JobSpec {
     pub outputs: Vec<PathBuf>,
     pub ports: Vec<Port>,
     pub local_sgd: Option<LocalSgd>,
+    pub checkpoint: Option<Checkpoint>,
+    /// How long it needs to run, by its user's account.
+    pub estimate: Option<Duration>,
+    /// How long after its submission it should have ended.
+    pub deadline: Option<Duration>,
+    /// The size of its snapshot and of the data that the host uploads.
+    pub upload_bytes: u64,
+    /// Whether its launchers connect its members to each other.
+    pub needs_peers: bool,
 }
 
 impl JobSpec {
@@ -69,6 +80,19 @@ impl JobSpec {
         self.slots().nth(slot as usize)
     }
 
+    pub fn may_rent(&self) -> bool {
+        self.roles.iter().any(|role| !role.wish.clouds.is_empty())
+    }
+
+    /// The slots that it cannot start without.
+    pub fn required_slots(&self) -> impl Iterator<Item = u32> {
+        let mut end = 0;
+        self.roles.iter().flat_map(move |role| {
+            end += role.slots;
+            end - role.slots..end - role.optional_slots
+        })
+    }
+
     pub fn wants_gpus(&self) -> bool {
         self.roles.iter().any(|role| role.needs.gpus > 0)
     }
@@ -79,8 +103,34 @@ impl JobSpec {
 pub struct Role {
     pub name: String,
     pub command: Vec<String>,
+    /// What a member runs instead, once a checkpoint has been restored for it.
+    pub resume_command: Option<Vec<String>>,
     pub slots: u32,
+    /// How many of its last slots the job can start without.
+    pub optional_slots: u32,
     pub needs: Needs,
+    pub wish: Wish,
+    pub on_loss: OnLoss,
+    /// Whether the job ends when this role does. With no such role, it ends when all have.
+    pub leads: bool,
+}
+
+/// What becomes of a job when a member's machine is lost.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OnLoss {
+    #[default]
+    Restart,
+    Replace,
+    Continue,
+}
+
+/// A folder that is brought home as it changes, and restored before a member starts.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Checkpoint {
+    pub path: PathBuf,
+    /// The pause between looks at it.
+    pub every: Duration,
 }
 
 /// What one member needs.

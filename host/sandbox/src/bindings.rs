@@ -17,6 +17,32 @@ pub mod launcher {
     pub use exports::schedhost::plugin::launcher::*;
 }
 
+pub mod acquisition {
+    wasmtime::component::bindgen!({
+        path: "../../wit",
+        world: "acquisition-plugin",
+        with: {
+            "schedhost:plugin/log": super::log,
+            "schedhost:plugin/types": super::types,
+        },
+    });
+    pub use exports::schedhost::plugin::acquisition::*;
+}
+
+pub mod cloud {
+    wasmtime::component::bindgen!({
+        path: "../../wit",
+        world: "cloud-plugin",
+        with: {
+            "schedhost:plugin/log": super::log,
+            "schedhost:plugin/types": super::types,
+            "schedhost:plugin/market": super::market,
+        },
+    });
+    pub use exports::schedhost::plugin::cloud::*;
+}
+
+pub use acquisition::schedhost::plugin::market;
 pub use placement::schedhost::plugin::{log, types};
 
 impl From<&schedhost_core::Placement> for types::Placement {
@@ -29,6 +55,25 @@ impl From<types::Placement> for schedhost_core::Placement {
     fn from(types::Placement { slot, machine, devices }: types::Placement) -> Self {
         Self { slot, machine, devices }
     }
+}
+
+impl From<schedhost_core::Progress> for types::Progress {
+    fn from(progress: schedhost_core::Progress) -> Self {
+        Self {
+            estimate: progress.estimate.map(millis),
+            deadline: progress.deadline.map(|time| time.0),
+            ran: millis(progress.ran),
+            kept: millis(progress.kept),
+            running_since: progress.running_since.map(|time| time.0),
+            saved_at: progress.saved_at.map(|time| time.0),
+            fraction: progress.fraction,
+            throughput: progress.throughput,
+        }
+    }
+}
+
+pub fn millis(span: std::time::Duration) -> u64 {
+    span.as_millis().try_into().unwrap_or(u64::MAX)
 }
 
 pub fn json(table: &serde_json::Map<String, serde_json::Value>) -> String {

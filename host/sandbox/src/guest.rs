@@ -56,6 +56,8 @@ macro_rules! bindings {
     };
 }
 bindings!(Placement: bindings::placement::PlacementPlugin);
+bindings!(Acquisition: bindings::acquisition::AcquisitionPlugin);
+bindings!(Cloud: bindings::cloud::CloudPlugin);
 bindings!(Launcher: bindings::launcher::LauncherPlugin);
 
 impl<World: Bindings> Guest<World> {

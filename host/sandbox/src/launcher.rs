@@ -53,7 +53,7 @@ fn launch(Allocation { job, spec, attempt, seats }: &Allocation, run_id: &str) -
         wit::Member {
             placement: (&seat.placement).into(),
             role: role.name,
-            command: role.command,
+            command: role.resume_command.filter(|_| seat.site.restored).unwrap_or(role.command),
             folder: seat.site.folder.clone(),
             enter: seat.site.enter.clone(),
             address: seat.site.address.clone(),

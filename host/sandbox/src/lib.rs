@@ -7,6 +7,7 @@ mod error;
 mod guest;
 mod launcher;
 mod loader;
+mod offer;
 mod placement;
 
 pub use builtin::{DEFAULT_PLACEMENT, PLAIN_LAUNCHER, builtin, builtin_names};

@@ -26,14 +26,18 @@ impl Default for Limits {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Placement,
+    Acquisition,
     Launcher,
+    Cloud,
 }
 
 impl fmt::Display for Kind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Placement => "placement policy",
+            Self::Acquisition => "acquisition policy",
             Self::Launcher => "launcher",
+            Self::Cloud => "cloud adapter",
         })
     }
 }
@@ -89,7 +93,9 @@ impl Sandbox {
         let kind = component.component_type().exports(&self.engine).find_map(|(export, _)| {
             match export.strip_prefix("schedhost:plugin/")?.split('@').next()? {
                 "placement" => Some(Kind::Placement),
+                "acquisition" => Some(Kind::Acquisition),
                 "launcher" => Some(Kind::Launcher),
+                "cloud" => Some(Kind::Cloud),
                 _ => None,
             }
         });

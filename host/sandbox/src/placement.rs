@@ -73,6 +73,7 @@ impl Policy {
             started: job.started.map(|time| time.0),
             roles: job.spec.roles.iter().map(|role| self.role(role)).collect(),
             machines: job.spec.on.clone(),
+            progress: job.progress.into(),
             placed: job.placed.iter().map(Into::into).collect(),
             vacant: job.vacant.clone(),
             params: json(&job.spec.params),
@@ -80,7 +81,7 @@ impl Policy {
         }
     }
 
-    fn role(&self, Role { name, slots, needs, .. }: &Role) -> types::Role {
+    fn role(&self, Role { name, slots, optional_slots, needs, .. }: &Role) -> types::Role {
         let models = |wanted: &String| {
             self.models.iter().filter(|model| Device::is_model(model, wanted)).cloned().collect()
         };
@@ -92,18 +93,18 @@ impl Policy {
             vram_mib: needs.vram_mib,
             gpu_models: needs.gpu_model.as_ref().map(models),
         };
-        types::Role { name: name.clone(), slots: *slots, needs }
+        types::Role { name: name.clone(), slots: *slots, min_slots: slots - optional_slots, needs }
     }
 }
 
-fn machine(view: &MachineView) -> wit::Machine {
-    let device = |device: &Device| wit::Device {
+fn machine(view: &MachineView) -> types::Machine {
+    let device = |device: &Device| types::Device {
         index: device.index,
         model: device.model.clone(),
         memory_mib: device.memory_mib,
         free: view.free_share(device.index),
     };
-    wit::Machine {
+    types::Machine {
         name: view.name.clone(),
         reserved: view.reserved,
         cpus: view.capacity.cpus,
@@ -120,6 +121,7 @@ fn decision(answer: wit::Decision) -> Decision {
         wit::Decision::Start(wit::Start { job, placements }) => {
             Decision::Start(JobId(job), placements.into_iter().map(Into::into).collect())
         }
+        wit::Decision::Preempt(job) => Decision::Preempt(JobId(job)),
         wit::Decision::Explain(wit::Explanation { job, reason }) => {
             Decision::Explain(JobId(job), tame(&reason))
         }

@@ -11,6 +11,7 @@ pub mod common {
             world common-half {
                 import schedhost:plugin/log@0.1.0;
                 import schedhost:plugin/types@0.1.0;
+                import schedhost:plugin/market@0.1.0;
                 export schedhost:plugin/plugin@0.1.0;
             }",
         world: "schedhost:sdk-common/common-half",
@@ -78,6 +79,7 @@ macro_rules! export_plugin {
                     name: env!("CARGO_PKG_NAME").into(),
                     version: env!("CARGO_PKG_VERSION").into(),
                     summary: env!("CARGO_PKG_DESCRIPTION").into(),
+                    settings: Vec::new(),
                 }
             }
 

@@ -10,11 +10,13 @@
 #[doc(hidden)]
 pub mod glue;
 pub mod launcher;
+mod machine;
 pub mod placement;
 
 pub use glue::common::schedhost::plugin::{
     log::Level,
-    types::{JobId, Needs, Placement, Role, Timestamp},
+    market::{Enforcer, Offer},
+    types::{Device, JobId, Machine, Needs, Placement, Progress, Role, Timestamp},
 };
 
 /// Adds a line to the host's log; under `cargo test`, to stderr.

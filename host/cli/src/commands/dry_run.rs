@@ -92,6 +92,7 @@ fn preview<'a>(
             .filter(|&other| machine_of(other) == name)
             .count() as u32;
         let site = Site {
+            restored: false,
             folder: "FOLDER/project".into(),
             enter: vec!["sh".into(), "FOLDER/enter".into()],
             address: Some(

@@ -167,6 +167,7 @@ fn plugins(args: &Run, lookup: &Lookup) -> Result<(Configuration, Vec<Launcher>)
     for name in &args.plugins {
         match *last_kind.insert(lookup.kind(name)?) {
             Kind::Launcher => launchers.push(launcher(name)),
+            kind @ (Kind::Acquisition | Kind::Cloud) => bail!("{name} is a {kind}"),
             Kind::Placement => {
                 ensure!(
                     policy.replace((name.as_str(), Map::new())).is_none(),

@@ -136,13 +136,15 @@ impl Scheduler {
     }
 
     pub(super) fn released(&mut self, id: MemberId, outcome: Result<(), String>) {
+        let had_claim = !self.yielding.contains_key(&id);
         let Some(member) = self.edit_member(id, Stage::Stopping) else { return };
         member.stage = Stage::Released;
         let (placement, lost) = (member.placement.clone(), member.lost);
         let spec = self.jobs[&id.job].job.spec.clone();
-        if let Some(role) = spec.role_of(placement.slot) {
+        if let Some(role) = spec.role_of(placement.slot).filter(|_| had_claim) {
             self.ledger.release(&role.needs, &placement);
         }
+        self.yielded(id);
         self.devices_in_use(&placement.machine, None);
         match outcome {
             Ok(()) => self.act(Action::Discard(id)),
@@ -158,6 +160,14 @@ impl Scheduler {
             }
         }
         self.advance(id.job);
+    }
+
+    pub(super) fn checkpointed(&mut self, id: MemberId, at: Timestamp) {
+        if self.member(id).is_some_and(Member::is_present)
+            && let Some(attempt) = self.edit(id.job).and_then(|entry| entry.job.open_attempt_mut())
+        {
+            attempt.saved = attempt.saved.max(Some(at));
+        }
     }
 
     pub(super) fn gathered(&mut self, id: JobId, outcome: Result<(), String>) {
@@ -255,6 +265,10 @@ impl Scheduler {
     fn launch_prepared(&mut self, id: JobId) {
         let Some(job) = self.job(id) else { return };
         let prepared = |member: &&Member| member.stage == Stage::Prepared;
+        if job.active_members().any(|member| prepared(&member) && self.is_blocked(member)) {
+            self.blocked.insert(id);
+            return;
+        }
         if job.spec.local_sgd.is_none() && !job.active_members().all(|member| prepared(&member)) {
             return;
         }
@@ -311,7 +325,8 @@ impl Scheduler {
         let may_retry =
             ending.state == State::Failed && attempt.cancelled.is_none() && !attempt.left_results;
         // Nothing has run, so losing a machine during set-up uses up no retry.
-        let is_free = attempt.launched.is_none() && job.latest_members().any(|member| member.lost);
+        let is_free = ending.interrupted
+            || (attempt.launched.is_none() && job.latest_members().any(|member| member.lost));
         if !may_retry || (!is_free && job.retries_used >= job.spec.retries) {
             return self.end_job(id, Ending { at: now, ..ending });
         }

@@ -7,6 +7,7 @@ mod losses;
 mod machines;
 mod offering;
 mod placing;
+mod preemption;
 mod queue;
 mod sweeps;
 mod training;
@@ -16,8 +17,8 @@ use std::collections::{BTreeMap, BTreeSet};
 pub use queue::{Dependency, Submission};
 
 use crate::{
-    Action, Effects, Event, Happening, Input, Job, JobId, Level, Member, MemberId, Stage,
-    Timestamp, ledger::Ledger, rounds::Coordinator,
+    Action, Effects, Event, Happening, Input, Job, JobId, Level, Member, MemberId, Placement,
+    Stage, Timestamp, ledger::Ledger, rounds::Coordinator,
 };
 
 /// Holds the jobs that are not settled, and the machines.
@@ -37,6 +38,9 @@ pub struct Scheduler {
     /// The jobs that the policy knows of.
     told: BTreeSet<JobId>,
     policy_wake: Option<Timestamp>,
+    /// Preempted members that are not yet gone, and the jobs that wait for some of them.
+    yielding: BTreeMap<MemberId, Placement>,
+    blocked: BTreeSet<JobId>,
     effects: Effects,
 }
 
@@ -101,6 +105,7 @@ impl Scheduler {
             Input::Exited { member, process, exit } => self.exited(member, process, exit),
             Input::Reported { member, rank, metrics } => self.reported(member, rank, metrics),
             Input::Released(member, outcome) => self.released(member, outcome),
+            Input::Checkpointed(member, at) => self.checkpointed(member, at),
             Input::Gathered(id, outcome) => self.gathered(id, outcome),
             Input::WorkerReady(member, frozen) => self.worker_ready(member, frozen),
             Input::Shared(member, outcome) => self.shared(member, outcome),
@@ -138,7 +143,9 @@ impl Scheduler {
     pub fn restore(&mut self, job: Job) {
         let id = job.id;
         for member in job.members.iter().filter(|member| member.stage != Stage::Released) {
-            if let Some(role) = job.spec.role_of(member.slot()) {
+            if !job.has_claim(member) {
+                self.note_yielding(member);
+            } else if let Some(role) = job.spec.role_of(member.slot()) {
                 self.ledger.claim(&role.needs, &member.placement);
             }
         }

@@ -43,6 +43,7 @@ impl Scheduler {
                 self.claim(id, &placements)?;
                 self.place(id, placements);
             }
+            Decision::Preempt(id) => self.preempt(id)?,
             Decision::Explain(id, why) => {
                 if let Some(entry) = self.jobs.get_mut(&id) {
                     entry.explanation = Some(why);
@@ -138,15 +139,18 @@ impl Scheduler {
 }
 
 impl Entry {
-    /// The job as the policy sees it, if it does.
+    /// The job as the policy sees it, if it does. One that has been preempted is back in the queue
+    /// at once, with no vacant slot until its members are gone.
     fn view(&self) -> Option<JobView> {
         let job = &self.job;
-        let present = job.latest_members().filter(|member| member.is_present());
+        let attempt = job.open_attempt().filter(|attempt| !attempt.preempted);
+        let present = job.latest_members().filter(|m| m.is_present() && job.has_claim(m));
         (self.offered || job.state() == State::Running).then(|| JobView {
             id: job.id,
             spec: job.spec.clone(),
             submitted: job.submitted,
-            started: job.open_attempt().map(|attempt| attempt.placed),
+            started: attempt.map(|attempt| attempt.placed),
+            progress: job.progress(),
             placed: present.map(|member| member.placement.clone()).collect(),
             vacant: if self.missing_secrets.is_empty() { job.vacant_slots() } else { Vec::new() },
         })

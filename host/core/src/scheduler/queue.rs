@@ -56,6 +56,7 @@ impl Scheduler {
                     retries_used: 0,
                     attempts: Vec::new(),
                     members: Vec::new(),
+                    rentals: Vec::new(),
                     training: Training::default(),
                     metrics: Metrics::new(),
                     ending: None,

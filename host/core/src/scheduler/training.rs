@@ -82,6 +82,7 @@ impl Scheduler {
         let contributors = job.active_members().map(Member::slot);
         let contributors = contributors.filter(|slot| round.work.contains_key(slot)).collect_vec();
         if let Some(attempt) = job.open_attempt_mut() {
+            attempt.saved = Some(now);
             attempt.strikes.retain(|slot, _| !contributors.contains(slot));
         }
         // A replacement that is still starting has nothing left to join.

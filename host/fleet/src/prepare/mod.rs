@@ -83,6 +83,7 @@ impl Workspace {
         drop(lock);
 
         Ok(Site {
+            restored: false,
             folder: self.project_folder(),
             enter: vec!["sh".into(), format!("{}/enter", self.folder)],
             address: self.facts.address.clone(),

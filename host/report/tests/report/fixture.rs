@@ -34,6 +34,7 @@ impl Run {
             retries_used: 0,
             attempts: Vec::new(),
             members: Vec::new(),
+            rentals: Vec::new(),
             training: Training::default(),
             metrics: Metrics::new(),
             ending: None,
@@ -95,6 +96,7 @@ impl Run {
     pub fn end(&mut self, at: u64, failure: Option<&str>) {
         self.job.attempts.iter_mut().for_each(|attempt| attempt.closed = Some(Timestamp(at)));
         self.job.ending = Some(Ending {
+            interrupted: false,
             state: if failure.is_some() { State::Failed } else { State::Succeeded },
             exit_code: None,
             reason: failure.map(Into::into),

@@ -29,7 +29,7 @@ fn spec(slots: u32) -> JobSpec {
     let command = vec!["python".into(), "train.py".into()];
     let needs = Needs { cpus: WHOLE, gpu_share: WHOLE, ..Needs::default() };
     JobSpec {
-        roles: vec![Role { name: "main".into(), command, slots, needs }],
+        roles: vec![Role { name: "main".into(), command, slots, needs, ..Role::default() }],
         ..JobSpec::default()
     }
 }

@@ -1,0 +1,74 @@
+//! What an acquisition policy is told, and what it answers. `wit/acquisition.wit` explains each.
+
+use std::sync::Arc;
+
+use crate::{Cause, JobId, JobView, Lot, MachineView, MarketId, Rental, RentalId, Timestamp};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Tidings {
+    Job(Demand),
+    JobGone(JobId),
+    Machine(MachineView),
+    MachineGone(String),
+    Stock { market: MarketId, lots: Arc<[Lot]>, at: Timestamp },
+    Rental(Box<RentalView>),
+    RentalGone(RentalId, Cause),
+}
+
+/// A job that may rent.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Demand {
+    /// Its vacant slots are those that have no rental either.
+    pub job: JobView,
+    /// One for each role.
+    pub markets: Vec<MarketId>,
+    /// The owned machines that it may use.
+    pub machines: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct RentalView {
+    pub rental: Rental,
+    pub markets: Vec<MarketId>,
+    /// With its tenants' needs claimed.
+    pub room: MachineView,
+}
+
+/// What the budget allows; infinity or the largest count where it sets no limit.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Funds {
+    pub dollars: f64,
+    pub now: Allowance,
+    pub at_best: Allowance,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Allowance {
+    pub per_hour: f64,
+    pub machines: u32,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Move {
+    Search(MarketId),
+    Rent { cloud: String, offer: String, job: JobId, slots: Vec<u32>, bid: Option<f64> },
+    Assign { rental: RentalId, job: JobId, slots: Vec<u32> },
+    Release(RentalId),
+    Explain(JobId, String),
+    Warn(JobId, String),
+    GiveUp(JobId, String),
+    WakeAt(Timestamp),
+}
+
+/// Why the host would not act on an acquisition policy's move.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Veto {
+    #[error("it named {0}, which it was never told of or which has gone")]
+    UnknownId(String),
+    #[error("it tried to house slots {given:?} of job {job}, whose vacant slots are {vacant:?}")]
+    WrongSlots { job: JobId, given: Vec<u32>, vacant: Vec<u32> },
+    #[error("it tried to put job {job} on {machine}, which {problem}")]
+    Unsuitable { job: JobId, machine: String, problem: &'static str },
+    #[error("it tried to rent {0}, which the budget does not allow")]
+    OverBudget(String),
+}

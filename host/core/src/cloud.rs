@@ -1,0 +1,164 @@
+//! What cloud adapters are asked, and what they answer. `wit/cloud.wit` explains each field.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{MarketId, Offer, Query, RentalId, Timestamp};
+
+/// How every label of ours begins.
+pub const LABEL_PREFIX: &str = "schedhost-";
+
+/// How the host deals with one cloud.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CloudRules {
+    /// The longest pause between two looks at a machine that is coming or going.
+    pub poll: Duration,
+    /// How long a machine may take to let us in.
+    pub boot: Duration,
+    /// How long after an unanswered order its machine is still expected.
+    pub settle: Duration,
+    /// How long a machine may be silent while its provider says that it runs.
+    pub lost_after: Duration,
+    /// How long a machine with no work and no host goes on running.
+    pub unattended: Duration,
+    /// The longest that a machine is kept.
+    pub expiry: Duration,
+    pub min_reliability: f64,
+    /// In megabits a second.
+    pub min_bandwidth: f64,
+    /// Whether its machines can reach each other.
+    pub peers: bool,
+}
+
+impl Default for CloudRules {
+    fn default() -> Self {
+        Self {
+            poll: Duration::from_secs(10),
+            boot: Duration::from_secs(15 * 60),
+            settle: Duration::from_secs(90),
+            lost_after: Duration::from_secs(5 * 60),
+            unattended: Duration::from_secs(15 * 60),
+            expiry: Duration::from_secs(24 * 3600),
+            min_reliability: 0.9,
+            min_bandwidth: 50.0,
+            peers: true,
+        }
+    }
+}
+
+/// A call to make, once the records that came with it are durable.
+#[derive(Clone, Debug, PartialEq)]
+pub struct CloudRequest {
+    pub cloud: String,
+    /// To be given back with the answer.
+    pub subject: Subject,
+    pub call: CloudCall,
+}
+
+/// What a call is about. Each has one call under way at most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Subject {
+    Account,
+    Market(MarketId),
+    Rental(RentalId),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum CloudCall {
+    Offers(Query),
+    Create(Box<Purchase>),
+    Poll { handle: String },
+    List,
+    Start { handle: String, expiry: Option<Timestamp> },
+    Destroy { handle: String },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum CloudReply {
+    Offers(Vec<Offer>),
+    /// To `Create` and `Poll`.
+    Instance(Box<Instance>),
+    Listing(Listing),
+    /// To `Start` and `Destroy`.
+    Done,
+}
+
+/// An order, less the key and the watchdog, which the runtime adds.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Purchase {
+    pub offer: Offer,
+    pub label: String,
+    pub price: f64,
+    pub image: Option<String>,
+    pub expiry: Option<Timestamp>,
+    pub unattended: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+#[serde(rename_all = "snake_case")]
+pub enum Fault {
+    #[error("{0}")]
+    Unavailable(String),
+    #[error("{0}")]
+    Busy(String),
+    #[error("{0}")]
+    Denied(String),
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{0}")]
+    Unknown(String),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Instance {
+    pub id: String,
+    pub handle: String,
+    pub label: String,
+    pub status: InstanceStatus,
+    pub routes: Vec<Route>,
+    pub address: Option<String>,
+    pub host_keys: Vec<String>,
+    pub price: Option<f64>,
+    pub spot: Option<bool>,
+    pub stopped_at: Option<Timestamp>,
+    pub labels: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum InstanceStatus {
+    #[default]
+    Starting,
+    Running,
+    Stopped,
+    Unreachable,
+    Failed(Fault),
+    Gone,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Route {
+    pub user: String,
+    pub host: String,
+    pub port: u16,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Listing {
+    pub instances: Vec<Instance>,
+    pub gaps: Vec<String>,
+}
+
+/// What the host learns each time that it renews a rented machine's lease.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Contact {
+    /// Bytes since the last contact, by the machine's own counters.
+    pub received: u64,
+    pub sent: u64,
+    /// When its watchdog last stopped it, if that is news.
+    pub stopped_at: Option<Timestamp>,
+    pub latency: Duration,
+    /// The host's best rate to or from it since the last contact, in megabits a second.
+    pub bandwidth: Option<f64>,
+}

@@ -1,0 +1,174 @@
+//! Machines for rent, and what jobs ask of them. `wit/market.wit` explains each field of an offer.
+
+use std::{collections::BTreeMap, fmt, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Capacity, CloudRules, Device, Needs, units};
+
+/// Stands for one pair of [`Needs`] and [`Wish`], for as long as a scheduler runs.
+pub type MarketId = u32;
+
+/// What a role asks of a rented machine, beyond its [`Needs`].
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Wish {
+    /// Where it may rent; nowhere if empty.
+    pub clouds: Vec<String>,
+    pub spot: bool,
+    /// Dollars an hour for one machine.
+    pub max_price: Option<f64>,
+    pub disk_gb: Option<u64>,
+    pub image: Option<String>,
+    pub cuda: Option<f64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Query {
+    pub needs: Needs,
+    pub wish: Wish,
+    pub min_reliability: f64,
+    pub min_bandwidth: f64,
+}
+
+impl Query {
+    pub fn new(needs: &Needs, wish: &Wish, rules: &CloudRules) -> Self {
+        let CloudRules { min_reliability, min_bandwidth, .. } = *rules;
+        Self { needs: needs.clone(), wish: wish.clone(), min_reliability, min_bandwidth }
+    }
+
+    /// The first thing that rules an offer out. What an offer does not say is no objection.
+    pub fn objection(&self, offer: &Offer) -> Option<Objection> {
+        let Self { needs, wish, .. } = self;
+        let is_below = |value: Option<f64>, floor| value.is_some_and(|value| value < floor);
+        let is_model = |wanted: &String| Device::is_model(&offer.gpu_model, wanted);
+        let checks = [
+            (!offer.is_sound(), Objection::Nonsense),
+            (needs.gpus > 0 && !needs.gpu_model.as_ref().is_none_or(is_model), Objection::Model),
+            (offer.gpus < needs.gpus, Objection::Gpus),
+            (needs.gpus > 0 && offer.vram_mib < needs.vram_mib, Objection::Vram),
+            (offer.cpus < needs.cpus, Objection::Cpus),
+            (offer.memory_mib < needs.memory_mib, Objection::Memory),
+            (offer.disk_gb < wish.disk_gb.unwrap_or(0), Objection::Disk),
+            (is_below(offer.cuda, wish.cuda.unwrap_or(0.0)), Objection::Cuda),
+            (offer.spot && !wish.spot, Objection::Spot),
+            (is_below(offer.reliability, self.min_reliability), Objection::Reliability),
+            (is_below(offer.bandwidth, self.min_bandwidth), Objection::Bandwidth),
+            (is_below(wish.max_price, offer.price), Objection::Price),
+        ];
+        checks.into_iter().find_map(|(fails, objection)| fails.then_some(objection))
+    }
+}
+
+/// Each finishes the sentence "3 offers ...".
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, thiserror::Error)]
+pub enum Objection {
+    #[error("make no sense")]
+    Nonsense,
+    #[error("have another GPU model")]
+    Model,
+    #[error("have too few GPUs")]
+    Gpus,
+    #[error("have too little GPU memory")]
+    Vram,
+    #[error("have too few CPUs")]
+    Cpus,
+    #[error("have too little memory")]
+    Memory,
+    #[error("have too little disk")]
+    Disk,
+    #[error("have too old a CUDA driver")]
+    Cuda,
+    #[error("are spot machines, which need spot = true")]
+    Spot,
+    #[error("are below the cloud's min_reliability")]
+    Reliability,
+    #[error("are below the cloud's min_bandwidth")]
+    Bandwidth,
+    #[error("cost more than max_price")]
+    Price,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Enforcer {
+    Provider,
+    Watchdog,
+    #[default]
+    Nobody,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Offer {
+    pub id: String,
+    pub zone: String,
+    /// In thousandths.
+    pub cpus: u32,
+    pub memory_mib: u64,
+    pub gpus: u32,
+    pub gpu_model: String,
+    pub vram_mib: u64,
+    pub disk_gb: u64,
+    pub cuda: Option<f64>,
+    pub spot: bool,
+    pub price: f64,
+    pub takes_bids: bool,
+    pub stopped_price: f64,
+    pub inbound_price: f64,
+    pub outbound_price: f64,
+    pub minimum: Duration,
+    pub lasts: Option<Duration>,
+    pub reliability: Option<f64>,
+    pub bandwidth: Option<f64>,
+    pub unit: Option<String>,
+    pub enforcer: Enforcer,
+    pub labels: BTreeMap<String, String>,
+}
+
+impl Offer {
+    const MAX_GPUS: u32 = 1024;
+
+    /// Whether its figures can be added up and stored.
+    pub fn is_sound(&self) -> bool {
+        let prices = [self.price, self.stopped_price, self.inbound_price, self.outbound_price];
+        let figures = [self.cuda, self.reliability, self.bandwidth].into_iter().flatten();
+        self.gpus <= Self::MAX_GPUS && figures.chain(prices).all(|n| (0.0..1e9).contains(&n))
+    }
+
+    pub fn capacity(&self) -> Capacity {
+        let device =
+            |index| Device { index, model: self.gpu_model.clone(), memory_mib: self.vram_mib };
+        Capacity {
+            cpus: self.cpus,
+            memory_mib: self.memory_mib,
+            devices: (0..self.gpus).map(device).collect(),
+            gpu_fault: None,
+        }
+    }
+}
+
+impl fmt::Display for Offer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.gpus {
+            0 => write!(f, "{} CPU", units(self.cpus))?,
+            gpus => write!(f, "{gpus} x {}", self.gpu_model)?,
+        }
+        if !self.zone.is_empty() {
+            write!(f, " in {}", self.zone)?;
+        }
+        f.write_str(if self.spot { ", spot" } else { "" })
+    }
+}
+
+/// An offer, and whose it is.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Lot {
+    pub cloud: String,
+    pub offer: Offer,
+}
+
+/// An amount as people read it: to the cent, or closer if it is small.
+pub fn dollars(amount: f64) -> String {
+    let is_small = amount != 0.0 && amount.abs() < 1.0;
+    let text = format!("${:.*}", if is_small { 3 } else { 2 }, amount + 0.0);
+    text.strip_suffix('0').filter(|_| is_small).map_or(text.clone(), str::to_owned)
+}

@@ -1,0 +1,171 @@
+//! A rental's record: all that is needed to find the machine again, and to say what it has cost.
+
+use std::{fmt, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Instance, JobId, Lot, Timestamp};
+
+/// A rental's number within its state folder, counted from 1 and never reused.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct RentalId(pub u64);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Rental {
+    pub id: RentalId,
+    pub lot: Lot,
+    /// What the provider knows it by. Only a duplicate of its order shares it.
+    pub label: String,
+    pub image: Option<String>,
+    /// Dollars an hour while it runs.
+    pub price: f64,
+    pub stage: RentalStage,
+    /// As its provider last described it.
+    pub instance: Option<Instance>,
+    pub lease: Option<Lease>,
+    /// Each slot that has had it.
+    pub stays: Vec<Stay>,
+    pub times: Milestones,
+    /// When it was stopped, oldest first.
+    pub pauses: Vec<Pause>,
+    /// Dollars.
+    pub traffic_cost: f64,
+    /// The lowest that the host has measured.
+    pub latency: Option<Duration>,
+    /// The highest that the host has measured, in megabits a second.
+    pub bandwidth: Option<f64>,
+    /// Set from the moment that it is to go.
+    pub end: Option<End>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RentalStage {
+    /// The order is on record, and may or may not have been heard.
+    #[default]
+    Ordering,
+    /// It exists, and has yet to let us in.
+    Starting,
+    Ready,
+    /// It stopped itself while the host was away, and is to be started for its results.
+    Stopped,
+    /// Its members are being stopped.
+    Draining,
+    /// It is being destroyed, until the provider confirms.
+    Releasing,
+    Ended,
+}
+
+impl fmt::Display for RentalStage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// How long a machine that costs money may be kept.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Lease {
+    /// When its jobs are stopped, to leave them time to save.
+    pub wind_down: Timestamp,
+    /// When the provider or the machine ends it.
+    pub expiry: Timestamp,
+    /// Its cost is reserved up to here, since an expiry is never quite punctual.
+    pub reserved_until: Timestamp,
+    /// Whether the budget made it shorter than the cloud's `expiry`.
+    pub cut_by_budget: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Stay {
+    pub job: JobId,
+    pub slot: u32,
+    pub from: Timestamp,
+    pub until: Option<Timestamp>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Milestones {
+    pub ordered: Timestamp,
+    /// When the provider took the order.
+    pub accepted: Option<Timestamp>,
+    /// When the provider first said that it ran.
+    pub booted: Option<Timestamp>,
+    /// When the host first logged in.
+    pub ready: Option<Timestamp>,
+    /// When the host was last logged in, or a little earlier.
+    pub attended: Option<Timestamp>,
+    /// When the provider confirmed that it was gone.
+    pub gone: Option<Timestamp>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Pause {
+    /// Never too early, so that the cost is never too low.
+    pub from: Timestamp,
+    pub until: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct End {
+    pub cause: Cause,
+    /// A phrase that follows the machine's name, such as "was taken back by its provider".
+    pub reason: String,
+    pub at: Timestamp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    Released,
+    /// The provider made nothing, so it cost nothing.
+    Unavailable,
+    Failed,
+    Revoked,
+    Expired,
+}
+
+impl Rental {
+    /// Its name in the fleet.
+    pub fn machine(&self) -> String {
+        format!("{}-{}", self.lot.cloud, self.id.0)
+    }
+
+    pub fn tenants(&self) -> impl Iterator<Item = &Stay> {
+        self.stays.iter().filter(|stay| stay.until.is_none())
+    }
+
+    pub fn idle_since(&self) -> Option<Timestamp> {
+        let ends = self.stays.iter().map(|stay| stay.until);
+        ends.fold(Some(self.times.ordered), |latest, until| Some(latest?.max(until?)))
+    }
+
+    /// Whether the host should be logged in to it.
+    pub fn is_reachable(&self) -> bool {
+        use RentalStage::{Draining, Ready, Starting};
+        matches!(self.stage, Starting | Ready | Draining)
+            && self.instance.as_ref().is_some_and(|instance| !instance.routes.is_empty())
+    }
+
+    /// Dollars so far, by the host's own clock. It errs on the high side: start-up counts in full.
+    pub fn cost(&self, now: Timestamp) -> f64 {
+        if self.end.as_ref().is_some_and(|end| end.cause == Cause::Unavailable) {
+            return 0.0;
+        }
+        let (offer, until) = (&self.lot.offer, self.times.gone.unwrap_or(now));
+        let paused = self.pauses.iter().map(|p| p.until.unwrap_or(until).since(p.from)).sum();
+        let ran = until.since(self.times.ordered).saturating_sub(paused).max(offer.minimum);
+        hours(ran) * self.price + hours(paused) * offer.stopped_price + self.traffic_cost
+    }
+
+    /// A job's part of the cost. Idle time is shared out too, so the parts add up to the whole.
+    pub fn cost_to(&self, job: JobId, now: Timestamp) -> f64 {
+        let length = |stay: &Stay| stay.until.unwrap_or(now).since(stay.from).as_secs_f64() + 1e-3;
+        let own: f64 = self.stays.iter().filter(|stay| stay.job == job).map(length).sum();
+        let all: f64 = self.stays.iter().map(length).sum();
+        if own > 0.0 { self.cost(now) * own / all } else { 0.0 }
+    }
+}
+
+pub(crate) fn hours(span: Duration) -> f64 {
+    span.as_secs_f64() / 3600.0
+}
