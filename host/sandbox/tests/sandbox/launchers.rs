@@ -14,6 +14,7 @@ fn allocation(spec: JobSpec, gpus: &[u32]) -> Allocation {
         member: MemberId { job: JobId(1), index: slot as usize },
         placement: Placement { slot, machine: format!("m{slot}"), devices: (0..gpus).collect() },
         site: Site {
+            restored: false,
             folder: "/job".into(),
             enter: vec!["echo".into(), format!("member {slot}:")],
             address: Some(format!("10.0.0.{slot}")),

@@ -60,7 +60,7 @@ fn every_builtin_starts_as_its_own_kind_and_not_as_the_other() {
         let as_launcher = Launcher::start(plugin, &Map::new()).map(drop);
         let (right, wrong) = match plugin.kind() {
             Kind::Placement => (as_policy, as_launcher),
-            Kind::Launcher => (as_launcher, as_policy),
+            _ => (as_launcher, as_policy),
         };
         right.unwrap();
         assert!(matches!(wrong.unwrap_err().problem, Problem::WrongKind { .. }), "{name}");
