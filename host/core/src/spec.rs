@@ -111,6 +111,8 @@ pub struct Role {
     pub needs: Needs,
     pub wish: Wish,
     pub on_loss: OnLoss,
+    /// Whether it is sent the others' checkpoint as that changes, and saves none of its own.
+    pub follows_checkpoint: bool,
     /// Whether the job ends when this role does. With no such role, it ends when all have.
     pub leads: bool,
 }

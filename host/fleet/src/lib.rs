@@ -20,6 +20,7 @@ mod session;
 mod shell;
 mod spec;
 mod transport;
+mod watchdog;
 mod workspace;
 
 pub use error::Error;
@@ -32,4 +33,5 @@ pub use prepare::{Packages, Preparation};
 pub use process::{Logs, Process};
 pub use quote::command_line;
 pub use spec::{Access, Login, MachineSpec};
+pub use watchdog::watchdog;
 pub use workspace::{Secrets, Variables, Workspace};

@@ -120,7 +120,7 @@ impl Preparer<'_> {
 
     /// Gives the member its own copy of the mirror, and its scripts.
     async fn copy(&self, prelude: &Prelude<'_>, uses: String) -> Result<(), Error> {
-        let script = sh!(
+        let mut script = sh!(
             "cd {}; write uses {}; write prelude {}; write enter {}; copy_project {}",
             self.workspace.folder,
             uses,
@@ -128,6 +128,10 @@ impl Preparer<'_> {
             prelude.enter_script(),
             self.tree,
         );
+        if self.request.spec.local_sgd.is_some() {
+            // Tells the watchdog that this member gets nowhere without the host.
+            script += "; touch waits";
+        }
         self.run(Lane::Slow, &script)
             .await
             .map(drop)

@@ -1,0 +1,54 @@
+# shellcheck shell=sh disable=SC2154
+# Stops a rented machine that has no work and no host, and destroys it at its expiry.
+# The cloud's adapter defines stop_machine, destroy_machine and login_home, and may keep variables
+# for them, so ours begin with wd_. The host sets wd_expiry and wd_tick, in seconds, and
+# wd_unattended and wd_grace, in ticks. It creates nothing: as root it would lock the user out.
+set +efu
+
+# Whether a supervisor (see supervise.sh) is alive and its command has yet to end.
+wd_works() {
+    read -r wd_boot </proc/sys/kernel/random/boot_id
+    for wd_file in "$wd_dir"/work/*/members/*/*/pid "$wd_dir"/work/*/mirrors/*/setup/*/*/pid \
+        "$wd_dir"/cache/*/*/*/pid; do
+        [ ! -e "${wd_file%/*/*}/waits" ] || continue
+        read -r wd_pid wd_start wd_born _ <"$wd_file" || continue
+        read -r wd_stat <"/proc/$wd_pid/stat" || continue
+        read -r wd_code _ <"${wd_file%/*}/status" || wd_code=-
+        # shellcheck disable=SC2086
+        set -- ${wd_stat##*) }
+        [ "$1" != Z ] && [ "${20} $wd_boot -" = "$wd_start $wd_born $wd_code" ] && return
+    done
+    return 1
+}
+
+# In place, in the block that the host took for it, since the disk may be full.
+wd_note() { printf '%-20s\n' "$1" 1<>"$wd_dir/stopped-at"; }
+
+wd_idle=0 wd_seen=boot
+while :; do
+    wd_dir=$(login_home)/.schedhost
+    read -r wd_new wd_count <"$wd_dir/lease"
+    if [ "$wd_new" -gt 0 ]; then wd_expiry=$wd_new; fi
+    # Its time of change counts too, for a disk too full to take its text.
+    wd_lease=$wd_count/$(date -r "$wd_dir/lease" +%s)
+    if [ "$wd_seen" != boot ] && [ "$wd_seen" != "$wd_lease" ]; then
+        wd_idle=0 wd_grace=0
+    elif wd_works; then
+        wd_idle=0
+    fi
+    wd_seen=$wd_lease
+    if [ "$(date +%s)" -ge "$wd_expiry" ]; then
+        # A stopped machine cannot destroy itself, so it stops now only if that fails.
+        if [ "$wd_grace" -gt 0 ]; then
+            wd_idle=0
+        elif (destroy_machine); then
+            wd_idle=0 wd_grace=$wd_unattended
+        fi
+    fi
+    if [ "$wd_idle" -ge "$wd_unattended" ]; then
+        wd_note "$(date +%s)"
+        if (stop_machine); then wd_idle=0; else wd_note -; fi
+    fi
+    sleep "$wd_tick" || sleep 1
+    wd_idle=$((wd_idle + 1)) wd_grace=$((wd_grace - 1))
+done 2>/dev/null
