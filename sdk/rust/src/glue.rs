@@ -56,6 +56,30 @@ half!(
     "schedhost_sdk::glue::launcher"
 );
 
+// Of its imports, a component keeps only those that it calls, so other kinds get none of these.
+pub mod cloud {
+    wit_bindgen::generate!({
+        path: "wit",
+        inline: "package schedhost:sdk-cloud;
+            world cloud-half {
+                import schedhost:plugin/http@0.1.0;
+                import schedhost:plugin/exec@0.1.0;
+                export schedhost:plugin/cloud@0.1.0;
+            }",
+        world: "schedhost:sdk-cloud/cloud-half",
+        with: {
+            "schedhost:plugin/types@0.1.0": crate::glue::common::schedhost::plugin::types,
+            "schedhost:plugin/market@0.1.0": crate::glue::common::schedhost::plugin::market,
+        },
+        generate_all,
+        additional_derives: [PartialEq],
+        pub_export_macro: true,
+        export_macro_name: "export_cloud_half",
+        default_bindings_module: "schedhost_sdk::glue::cloud",
+    });
+    pub use exports::schedhost::plugin::cloud as api;
+}
+
 pub fn parse_settings<T: DeserializeOwned>(json: &str) -> Result<T, String> {
     // By way of a value, so that an error names no line of JSON that the user never wrote.
     let value: serde_json::Value = serde_json::from_str(json).map_err(|error| error.to_string())?;

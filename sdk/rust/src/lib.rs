@@ -7,6 +7,7 @@
 
 #![warn(missing_docs)]
 
+pub mod cloud;
 #[doc(hidden)]
 pub mod glue;
 pub mod launcher;

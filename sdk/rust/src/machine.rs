@@ -32,4 +32,3 @@ impl Device {
             && needs.gpu_models.as_ref().is_none_or(|models| models.contains(&self.model))
     }
 }
-

@@ -1,0 +1,226 @@
+//! Cloud adapters: renting machines from one provider.
+//!
+//! An adapter reaches its provider through [`http`] or [`exec`]. Under `cargo test`, a
+//! [`Script`] answers in the provider's place.
+
+pub mod exec;
+pub mod http;
+mod model;
+#[cfg(not(target_family = "wasm"))]
+mod script;
+
+use serde::{Serialize, de::DeserializeOwned};
+
+pub use self::model::is_model;
+#[cfg(not(target_family = "wasm"))]
+pub use self::script::Script;
+pub use crate::glue::cloud::{
+    api::{Instance, Listing, Order, Query, Route, Status, Terms},
+    schedhost::plugin::{
+        access::{Command, Credential, RateLimit, Request as Access, Scheme, Source},
+        faults::Fault,
+    },
+};
+use crate::{Offer, Timestamp};
+
+/// How the label of every order begins.
+pub const LABEL_PREFIX: &str = "schedhost-";
+
+/// A cloud adapter. Export it with [`export_cloud!`](crate::export_cloud).
+///
+/// The host retries, keeps the records and enforces the budget. Any call may go to a fresh value,
+/// so keep what matters in the instance's handle; see [`pack`].
+pub trait Cloud: DeserializeOwned {
+    /// What it asks to be allowed, and what is true of the provider. May not use [`http`] or
+    /// [`exec`].
+    fn terms(&self) -> Terms;
+
+    /// What can be rented now. The host checks each offer against the query again.
+    fn offers(&self, query: &Query) -> Result<Vec<Offer>, Fault>;
+
+    /// Orders a machine, once: never repeat a request that may have been heard. If anything was
+    /// made, even a failure, give it back as an instance.
+    fn create(&self, order: &Order) -> Result<Instance, Fault>;
+
+    /// Says how a machine is doing, and takes any step that it still needs, such as being given
+    /// the key. The handle may be one from [`list`](Self::list).
+    fn poll(&self, handle: &str, public_key: &str) -> Result<Instance, Fault>;
+
+    /// Every machine whose label begins with [`LABEL_PREFIX`]. An error must never pass for an
+    /// empty list.
+    fn list(&self) -> Result<Listing, Fault>;
+
+    /// Starts a stopped machine, with a new expiry.
+    fn start(&self, handle: &str, now: Timestamp, expiry: Option<Timestamp>) -> Result<(), Fault>;
+
+    /// Deletes a machine and its disk. One that is gone already is a success.
+    fn destroy(&self, handle: &str) -> Result<(), Fault>;
+}
+
+/// Makes a handle, or an offer's id, of a value.
+pub fn pack(value: &impl Serialize) -> String {
+    serde_json::to_string(value).expect("a handle is plain data")
+}
+
+/// The value that [`pack`] was given.
+pub fn unpack<T: DeserializeOwned>(handle: &str) -> Result<T, Fault> {
+    serde_json::from_str(handle)
+        .map_err(|error| Fault::Invalid(format!("`{handle}` is not from this adapter: {error}")))
+}
+
+impl Default for Access {
+    /// Nothing at all.
+    fn default() -> Self {
+        Self {
+            origins: Vec::new(),
+            credential: None,
+            rate_limits: Vec::new(),
+            commands: Vec::new(),
+            files: Vec::new(),
+        }
+    }
+}
+
+impl Default for Query {
+    /// Any machine on demand.
+    fn default() -> Self {
+        Self {
+            cpus: 0,
+            memory_mib: 0,
+            gpus: 0,
+            gpu_model: None,
+            vram_mib: 0,
+            disk_gb: None,
+            cuda: None,
+            spot: false,
+            max_price: None,
+            min_reliability: 0.0,
+            min_bandwidth: 0.0,
+            labels: Vec::new(),
+        }
+    }
+}
+
+impl Offer {
+    /// A machine on demand, of which nothing more is said yet.
+    pub fn new(id: impl Into<String>, price: f64) -> Self {
+        Self {
+            id: id.into(),
+            zone: String::new(),
+            cpus: 0,
+            memory_mib: 0,
+            gpus: 0,
+            gpu_model: String::new(),
+            vram_mib: 0,
+            disk_gb: 0,
+            cuda: None,
+            spot: false,
+            price,
+            takes_bids: false,
+            stopped_price: 0.0,
+            inbound_price: 0.0,
+            outbound_price: 0.0,
+            minimum: 0,
+            lasts: None,
+            reliability: None,
+            bandwidth: None,
+            unit: None,
+            enforcer: crate::Enforcer::Nobody,
+            labels: Vec::new(),
+        }
+    }
+}
+
+impl Instance {
+    /// One of which nothing more is said yet.
+    pub fn new(
+        id: impl Into<String>,
+        handle: impl Into<String>,
+        label: impl Into<String>,
+        status: Status,
+    ) -> Self {
+        Self {
+            id: id.into(),
+            handle: handle.into(),
+            label: label.into(),
+            status,
+            routes: Vec::new(),
+            address: None,
+            host_keys: Vec::new(),
+            price: None,
+            spot: None,
+            stopped_at: None,
+            labels: Vec::new(),
+        }
+    }
+}
+
+impl Fault {
+    /// Its sentence for the user.
+    pub fn message(&self) -> &str {
+        let (Self::Unavailable(message)
+        | Self::Busy(message)
+        | Self::Denied(message)
+        | Self::Invalid(message)
+        | Self::Unknown(message)) = self;
+        message
+    }
+}
+
+/// Exports a [`Cloud`] as the crate's plugin.
+#[macro_export]
+macro_rules! export_cloud {
+    ($cloud:ty) => {
+        #[cfg_attr(not(target_family = "wasm"), allow(dead_code))]
+        const _: () = {
+            use ::std::result::Result;
+            use $crate::{
+                Offer, Timestamp,
+                cloud::{Cloud, Fault, Instance, Listing, Order, Query, Terms},
+            };
+
+            $crate::export_plugin!($cloud, ::std::convert::identity);
+
+            fn with<T>(call: impl FnOnce(&$cloud) -> T) -> T {
+                STATE.with_borrow(|cloud| call(cloud.as_ref().expect("the host configures first")))
+            }
+
+            impl $crate::glue::cloud::api::Guest for Exported {
+                fn get_terms() -> Terms {
+                    with(Cloud::terms)
+                }
+
+                fn offers(query: Query) -> Result<Vec<Offer>, Fault> {
+                    with(|cloud| Cloud::offers(cloud, &query))
+                }
+
+                fn create(order: Order) -> Result<Instance, Fault> {
+                    with(|cloud| Cloud::create(cloud, &order))
+                }
+
+                fn poll(handle: String, public_key: String) -> Result<Instance, Fault> {
+                    with(|cloud| Cloud::poll(cloud, &handle, &public_key))
+                }
+
+                fn list() -> Result<Listing, Fault> {
+                    with(Cloud::list)
+                }
+
+                fn start(
+                    handle: String,
+                    now: Timestamp,
+                    expiry: Option<Timestamp>,
+                ) -> Result<(), Fault> {
+                    with(|cloud| Cloud::start(cloud, &handle, now, expiry))
+                }
+
+                fn destroy(handle: String) -> Result<(), Fault> {
+                    with(|cloud| Cloud::destroy(cloud, &handle))
+                }
+            }
+
+            #[cfg(target_family = "wasm")]
+            $crate::glue::cloud::export_cloud_half!(Exported);
+        };
+    };
+}
