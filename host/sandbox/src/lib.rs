@@ -9,6 +9,7 @@ mod launcher;
 mod loader;
 mod offer;
 mod placement;
+mod views;
 
 pub use builtin::{DEFAULT_PLACEMENT, PLAIN_LAUNCHER, builtin, builtin_names};
 pub use error::{Error, Problem};
