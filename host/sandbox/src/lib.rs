@@ -1,6 +1,7 @@
 //! Runs plugins: loads WebAssembly components, keeps them within limits, and translates between
 //! their WIT types and the core's. No other crate sees wasmtime or the generated bindings.
 
+mod acquisition;
 mod bindings;
 mod builtin;
 mod error;
@@ -11,6 +12,7 @@ mod offer;
 mod placement;
 mod views;
 
+pub use acquisition::Buyer;
 pub use builtin::{DEFAULT_PLACEMENT, PLAIN_LAUNCHER, builtin, builtin_names};
 pub use error::{Error, Problem};
 pub use launcher::Launcher;

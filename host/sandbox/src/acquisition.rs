@@ -1,0 +1,166 @@
+//! Acquisition policies.
+
+use std::collections::BTreeMap;
+
+use schedhost_core::{
+    Allowance, Cause, Demand, Funds, JobId, Lot, Move, RentalId, RentalStage, RentalView, Tidings,
+    Timestamp,
+};
+use serde_json::{Map, Value};
+
+use crate::{
+    Error, Plugin,
+    bindings::{acquisition as wit, json},
+    guest::{Guest, tame},
+    views::{Models, is_picky, machine},
+};
+
+/// A running acquisition policy. After an error, start another and tell it everything.
+pub struct Buyer {
+    guest: Guest<wit::AcquisitionPlugin>,
+    models: Models,
+    /// The jobs that name a model, to be told again when a new model turns up.
+    picky: BTreeMap<JobId, Demand>,
+}
+
+impl Buyer {
+    pub fn start(plugin: &Plugin, settings: &Map<String, Value>) -> Result<Self, Error> {
+        Ok(Self {
+            guest: Guest::start(plugin, settings)?,
+            models: Models::default(),
+            picky: BTreeMap::new(),
+        })
+    }
+
+    pub fn decide(
+        &mut self,
+        now: Timestamp,
+        funds: Funds,
+        tidings: &[Tidings],
+    ) -> Result<Vec<Move>, Error> {
+        let known_models = self.models.count();
+        tidings.iter().for_each(|news| self.remember(news));
+        let retold = self.picky.values().filter(|_| self.models.count() > known_models);
+        let changes: Vec<_> = (tidings.iter().map(|news| self.change(news)))
+            .chain(retold.map(|demand| wit::Change::Job(self.job(demand))))
+            .collect();
+        let answers = self.guest.call(|world, store| {
+            world.schedhost_plugin_acquisition().call_decide(store, now.0, budget(funds), &changes)
+        })?;
+        Ok(answers.into_iter().map(decision).collect())
+    }
+
+    fn remember(&mut self, news: &Tidings) {
+        match news {
+            Tidings::Job(demand) if is_picky(&demand.job.spec) => {
+                self.picky.insert(demand.job.id, demand.clone());
+            }
+            Tidings::Job(demand) => drop(self.picky.remove(&demand.job.id)),
+            Tidings::JobGone(id) => drop(self.picky.remove(id)),
+            Tidings::Machine(machine) => self.models.learn_from(machine),
+            Tidings::Rental(view) => self.models.learn_from(&view.room),
+            Tidings::Stock { lots, .. } => {
+                lots.iter().for_each(|lot| self.models.learn(&lot.offer.gpu_model));
+            }
+            Tidings::MachineGone(_) | Tidings::RentalGone(..) => {}
+        }
+    }
+
+    fn change(&self, news: &Tidings) -> wit::Change {
+        match news {
+            Tidings::Job(demand) => wit::Change::Job(self.job(demand)),
+            Tidings::JobGone(id) => wit::Change::JobGone(id.0),
+            Tidings::Machine(view) => wit::Change::Machine(machine(view)),
+            Tidings::MachineGone(name) => wit::Change::MachineGone(name.clone()),
+            Tidings::Stock { market, lots, at } => wit::Change::Stock(wit::Stock {
+                market: *market,
+                lots: lots.iter().map(lot).collect(),
+                at: at.0,
+            }),
+            Tidings::Rental(view) => wit::Change::Rental(rental(view)),
+            Tidings::RentalGone(id, why) => {
+                wit::Change::RentalGone(wit::Outcome { rental: id.0, cause: cause(*why) })
+            }
+        }
+    }
+
+    fn job(&self, Demand { job, markets, machines }: &Demand) -> wit::Job {
+        let peers = job.spec.needs_peers.then(|| ("peers".into(), "true".into()));
+        wit::Job {
+            id: job.id.0,
+            name: job.spec.name.clone(),
+            priority: job.spec.priority,
+            submitted: job.submitted.0,
+            started: job.started.map(|time| time.0),
+            roles: job.spec.roles.iter().map(|role| self.models.role(role)).collect(),
+            markets: markets.clone(),
+            machines: machines.clone(),
+            progress: job.progress.into(),
+            placed: job.placed.iter().map(Into::into).collect(),
+            vacant: job.vacant.clone(),
+            upload_bytes: job.spec.upload_bytes,
+            params: json(&job.spec.params),
+            labels: peers.into_iter().collect(),
+        }
+    }
+}
+
+fn budget(Funds { dollars, now, at_best }: Funds) -> wit::Budget {
+    let allowance = |Allowance { per_hour, machines }| wit::Allowance { per_hour, machines };
+    wit::Budget { dollars, now: allowance(now), at_best: allowance(at_best) }
+}
+
+fn lot(Lot { cloud, offer }: &Lot) -> wit::Lot {
+    wit::Lot { cloud: cloud.clone(), offer: offer.into() }
+}
+
+fn rental(RentalView { rental, markets, room }: &RentalView) -> wit::Rental {
+    use RentalStage::{Draining, Ended, Ordering, Ready, Releasing, Starting, Stopped};
+    let tenants = rental.tenants().map(|stay| wit::Tenant { job: stay.job.0, slot: stay.slot });
+    wit::Rental {
+        id: rental.id.0,
+        lot: lot(&rental.lot),
+        price: rental.price,
+        stage: match rental.stage {
+            Ordering | Starting | Stopped => wit::Stage::Pending,
+            Ready => wit::Stage::Ready,
+            Draining | Releasing | Ended => wit::Stage::Leaving,
+        },
+        ordered: rental.times.ordered.0,
+        ready_at: rental.times.ready.map(|time| time.0),
+        expiry: rental.lease.map(|lease| lease.wind_down.0),
+        tenants: tenants.collect(),
+        idle_since: rental.idle_since().map(|time| time.0),
+        markets: markets.clone(),
+        room: machine(room),
+        labels: Vec::new(),
+    }
+}
+
+fn cause(cause: Cause) -> wit::Cause {
+    match cause {
+        Cause::Released => wit::Cause::Released,
+        Cause::Unavailable => wit::Cause::Unavailable,
+        Cause::Failed => wit::Cause::Failed,
+        Cause::Revoked => wit::Cause::Revoked,
+        Cause::Expired => wit::Cause::Expired,
+    }
+}
+
+fn decision(answer: wit::Decision) -> Move {
+    use wit::{Assign, Decision, Remark, Rent};
+    match answer {
+        Decision::Search(market) => Move::Search(market),
+        Decision::Rent(Rent { cloud, offer, job, slots, bid }) => {
+            Move::Rent { cloud: tame(&cloud), offer: tame(&offer), job: JobId(job), slots, bid }
+        }
+        Decision::Assign(Assign { rental, job, slots }) => {
+            Move::Assign { rental: RentalId(rental), job: JobId(job), slots }
+        }
+        Decision::Release(rental) => Move::Release(RentalId(rental)),
+        Decision::Explain(Remark { job, text }) => Move::Explain(JobId(job), tame(&text)),
+        Decision::Warn(Remark { job, text }) => Move::Warn(JobId(job), tame(&text)),
+        Decision::GiveUp(Remark { job, text }) => Move::GiveUp(JobId(job), tame(&text)),
+        Decision::WakeAt(time) => Move::WakeAt(Timestamp(time)),
+    }
+}
