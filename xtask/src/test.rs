@@ -11,7 +11,12 @@ use anyhow::{Result, ensure};
 
 use crate::tools::{self, cargo};
 
-const TEST_PACKAGES: [&str; 5] = ["numpy", "pytest", "safetensors", "scikit-learn", "uv"];
+const GOOGLE_CLIENT: &str = "google-api-python-client==2.204.1";
+const TEST_PACKAGES: [&str; 7] =
+    ["cryptography", GOOGLE_CLIENT, "numpy", "pytest", "safetensors", "scikit-learn", "uv"];
+/// The clients that drive the fake clouds, kept apart because `vastai` pins so much.
+const CLIENT_PACKAGES: [&str; 4] =
+    [GOOGLE_CLIENT, "google-auth==2.63.7", "pytest", "vastai==1.9.1"];
 const TORCH_PACKAGES: [&str; 5] = ["python=3.12", "pytorch-cpu", "numpy", "pytest", "safetensors"];
 const LINTERS: [&str; 3] = ["mypy==2.5.0", "numpy", "ruff==0.17.8"];
 const FASHION_MNIST: &str = "/usr/share/datasets/fashion-mnist";
@@ -27,10 +32,16 @@ pub fn run(filter: Option<&str>) -> Result<()> {
     rust.args(filter).env("SCHEDHOST_TEST_SKIPS", &skip_log).env("SCHEDHOST_TEST_PYTHON", &python);
     let mut suites = vec![rust.envs(torch.iter().map(|torch| ("SCHEDHOST_TEST_TORCH", torch)))];
     let mut skipped = BTreeSet::new();
-    let (mut plain, mut with_torch);
+    let (mut plain, mut with_torch, mut fakes);
     if filter.is_none() {
         plain = pytest(&python);
         suites.push(plain.args(["sdk/python", "--ignore-glob=*/test_torch_*"]));
+        if Path::new("/usr/sbin/sshd").exists() && tools::exists("curl") {
+            fakes = pytest(&tools::venv("cloud-clients", &CLIENT_PACKAGES)?);
+            suites.push(fakes.arg("tests/fake-clouds"));
+        } else {
+            skipped.insert("fake clouds: needs sshd and curl".into());
+        }
         match torch.as_ref().filter(|_| Path::new(FASHION_MNIST).is_dir()) {
             Some(torch) => {
                 with_torch = pytest(torch);

@@ -35,7 +35,7 @@ pub fn cargo(arguments: &str) -> Command {
     cargo
 }
 
-fn exists(program: &str) -> bool {
+pub fn exists(program: &str) -> bool {
     Command::new(program).arg("--version").stdout(Stdio::null()).status().is_ok()
 }
 

@@ -1,5 +1,6 @@
 //! What the test suites share: real servers, waiting on conditions, and honest skips.
 
+pub mod cloud;
 pub mod relay;
 pub mod sshd;
 pub mod suite;

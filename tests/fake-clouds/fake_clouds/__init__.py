@@ -1,0 +1,1 @@
+"""Fake clouds whose instances are real sshd processes."""

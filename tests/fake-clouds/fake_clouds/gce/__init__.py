@@ -1,0 +1,1 @@
+"""The fake Google Compute Engine."""
