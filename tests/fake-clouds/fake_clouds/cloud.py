@@ -72,6 +72,7 @@ class Cloud(ABC, Generic[Rented]):
                 reply = refusal
             self.requests.append(entry)
             entry.update(call=request.call, query=request.query, status=None)
+            entry["headers"] = {name.lower(): value for name, value in request.headers.items()}
             if reply is None:
                 request.fault = self.faults.take(request.call)
                 entry["fault"] = request.fault.get("kind")
@@ -144,7 +145,7 @@ class Cloud(ABC, Generic[Rented]):
 
     def wait_needed(self, group: str, calls: int, seconds: float, now: float) -> float:
         """Counts a call against a limit of `calls` in `seconds`, or tells how early it is."""
-        seconds *= self.knobs["rate_scale"]
+        seconds *= float(self.knobs["rate_scale"])
         recent = [at for at in self._recent.get(group, []) if at > now - seconds]
         if seconds and len(recent) >= calls:
             return recent[0] + seconds - now

@@ -1,4 +1,4 @@
-"""Settings that a test may change. In a table of knobs, a tuple lists choices, the default first."""
+"""Settings that a test may change. In a table of them, a tuple lists choices, the default first."""
 
 from typing import Any
 

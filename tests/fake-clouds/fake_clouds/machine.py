@@ -133,10 +133,10 @@ class Machine:
 
     def disconnect(self) -> None:
         """Ends sshd and its connections, but not what they started."""
-        self.signal(signal.SIGKILL, prefix="sshd")
+        self._order(kill="sshd")
 
-    def signal(self, number: int, prefix: str = "") -> None:
-        self._order(signal=number, prefix=prefix)
+    def ask_to_end(self) -> None:
+        self._order(signal=signal.SIGTERM)
 
     def power_off(self) -> None:
         """Returns once every process is dead."""

@@ -325,3 +325,23 @@ def test_bad_requests_are_refused_and_recorded(gce):
     assert "returnPartialSuccess" in refusal(undeclared.execute).reason
     assert len(gce.violations()) == len(BAD_BODIES) + 2
     assert gce.ledger()["instances"] == []
+
+
+def test_a_guest_reboots_and_a_preemption_may_delete(gce):
+    script = """echo boot >>boots
+                grep -q 'reaches the fake' "$(command -v reboot)" && mkdir once && reboot"""
+    gce.insert("vm", script, instanceTerminationAction="DELETE")
+    until(lambda: gce.read("boots").split() == ["boot", "boot"])
+    gce.post("revoke", id=gce.get()["id"])
+    gce.reaches("gone")
+
+
+def test_a_run_limit_may_go_on_through_a_stop(gce):
+    gce.insert("vm", maxRunDuration={"seconds": "600"}, instanceTerminationAction="STOP")
+    deadlines = [gce.instance()["expires"]]
+    for clock in ("continues", "resets"):
+        gce.set(run_clock=clock)
+        gce.do("stop")
+        gce.do("start")
+        deadlines.append(gce.instance()["expires"])
+    assert deadlines[0] == deadlines[1] < deadlines[2]

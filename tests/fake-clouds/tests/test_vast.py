@@ -207,7 +207,8 @@ def test_faults_of_create(vast, fault, status, made):
     if status:
         assert vast.create().status_code == status
     else:
-        pytest.raises(requests.ConnectionError, vast.create)
+        with pytest.raises(requests.ConnectionError):
+            vast.create()
     until(lambda: not vast.ledger()["late"])
     assert vast.create().ok
     assert vast.ledger()["live"] == 2 + made
@@ -289,3 +290,42 @@ def test_carelessness_is_recorded(vast):
 )
 def test_misspelt_controls_are_refused(vast, name, body):
     assert vast.http.post(f"{vast.endpoint}/_fake/{name}", json=body).status_code == 400
+
+
+def test_the_other_readings_of_offers_and_rows(vast):
+    def search(**query):
+        return vast.call("POST", "v0/bundles/", json=query).json()["offers"]
+
+    assert search(id={"eq": 115})
+    vast.set(search="cautious", cpu_ram="machine", inet_unit="megabyte")
+    assert not search(id={"eq": 115})
+    assert [(o["cpu_ram"], o["inet_up"]) for o in search(id={"eq": 101})] == [(256000, 100)]
+    vast.set(search="sloppy", search_cap=3, exclusive_offers=True, show_ports="array")
+    id = vast.rent()
+    assert [offer["id"] for offer in search(id={"eq": 115})] == [102, 103, 104]
+    assert vast.create().status_code == 404
+    assert isinstance(until(lambda: vast.show(id)["ports"])[0], int)
+
+
+def test_listings_may_lag_behind_creates_and_destroys(vast):
+    def listed():
+        return [row["id"] for row in vast.call("GET", "v1/instances/").json()["instances"]]
+
+    vast.set(listing_lag=600, destroy_lag=600, destroy_offline="deferred")
+    id = vast.rent()
+    assert listed() == []
+    vast.post("offline", id=id)
+    assert vast.call("DELETE", f"v0/instances/{id}/").json()["success"]
+    assert vast.ledger()["live"] == 1
+    vast.post("resume", id=id)
+    vast.reaches("gone")
+    vast.set(listing_lag=0)
+    assert listed() == [id]
+
+
+def test_a_busy_offer_fails_or_leaves_a_stopped_instance(vast):
+    vast.set(busy_offers=[101])
+    assert vast.create().status_code == 410
+    id = vast.rent(price=0.15)
+    start = vast.call("PUT", f"v0/instances/{id}/", json={"state": "running"})
+    assert (start.json()["success"], vast.instance()["state"]) == (False, "stopped")

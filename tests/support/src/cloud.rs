@@ -124,3 +124,26 @@ fn python() -> PathBuf {
     let environment = env::var_os("SCHEDHOST_TEST_PYTHON");
     environment.map_or_else(|| "python3".into(), |folder| Path::new(&folder).join("bin/python"))
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::suite;
+
+    #[test]
+    fn both_fakes_take_orders_and_end_when_dropped() {
+        if env::var_os("SCHEDHOST_TEST_PYTHON").is_none() {
+            return suite::skip("fake clouds", "`cargo xtask test`, for Python packages");
+        }
+        for cloud in [FakeCloud::vast(), FakeCloud::gce()] {
+            cloud.fault(json!({"call": "list", "kind": "drop"}));
+            cloud.post("/_fake/plant", json!({"label": "theirs"}));
+            assert_eq!(cloud.ledger()["instances"][0]["label"], "theirs");
+            let process = PathBuf::from(format!("/proc/{}", cloud.server.id()));
+            drop(cloud);
+            assert!(!process.exists());
+        }
+    }
+}

@@ -69,10 +69,9 @@ class Auth:
         )
 
     def grant(self, request: Request) -> Json:
-        if request.headers.get_content_type() == "application/x-www-form-urlencoded":
-            form = dict(parse_qsl(request.raw.decode(errors="replace")))
-        else:
+        if request.headers.get_content_type() != "application/x-www-form-urlencoded":
             raise token_error("invalid_request", "The body must be a form.")
+        form = dict(parse_qsl(request.raw.decode(errors="replace")))
         if form.get("grant_type") == "urn:ietf:params:oauth:grant-type:jwt-bearer":
             self._check_assertion(form.get("assertion", ""))
         elif form.get("grant_type") != "refresh_token":

@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import json
 import re
-from functools import reduce
 from typing import Any
 
 from ..knobs import Knobs
@@ -35,7 +34,9 @@ def select(rows: list[Json], expression: str) -> list[Json]:
 
 
 def _holds(row: Json, field: str, test: str, wanted: str) -> bool:
-    value: Any = reduce(lambda inner, name: (inner or {}).get(name), field.split("."), row)
+    value: Any = row
+    for name in field.split("."):
+        value = value.get(name) if isinstance(value, dict) else None
     wanted = wanted.strip("\"'")
     if test in ("eq", "ne"):
         return bool(re.fullmatch(wanted, str(value or ""))) == (test == "eq")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import signal
 import time
 from collections.abc import Callable
 from datetime import datetime, timedelta, timezone
@@ -113,7 +112,7 @@ class Vm(Instance):
         self._after_shutdown.append(then)
         if not self.is_going_down:
             self.is_going_down = True
-            self.machine.signal(signal.SIGTERM)
+            self.machine.ask_to_end()
             self.cloud.later(self.knobs["notice"], self._finish_shutdown)
 
     def _finish_shutdown(self) -> None:
@@ -148,7 +147,9 @@ class Vm(Instance):
         super().tick()
         if self.is_going_down:
             return
-        is_timed = self.state == "running" or self.knobs["expires_while_stopped"]
+        is_timed = self.state == "running" or (
+            self.state == "stopped" and self.knobs["expires_while_stopped"]
+        )
         if is_timed and self.deadline and time.time() > self.deadline + self.knobs["expiry_lag"]:
             self._terminate()
         elif self.state == "running" and (wish := self.machine.take("power")):

@@ -17,7 +17,7 @@ PR_CAPBSET_DROP, PR_SET_CHILD_SUBREAPER, CAP_SYS_BOOT = 24, 36, 22
 
 
 def descendants() -> dict[int, bytes]:
-    """The name of each living descendant, by pid, parents first."""
+    """The name of each descendant, by pid, parents first."""
     children: dict[int, list[tuple[int, bytes]]] = {}
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError, ValueError), open(f"/proc/{pid}/stat", "rb") as stat:
@@ -51,6 +51,11 @@ def spawn(argv: list[str], env: dict[str, str], log: str) -> None:
     os.posix_spawnp(argv[0], argv, env, file_actions=files, setsid=True, setsigdef=ignored)
 
 
+def kill_named(prefix: bytes) -> None:
+    while named := [pid for pid, name in descendants().items() if name.startswith(prefix)]:
+        send(named, signal.SIGKILL)
+
+
 def cut_power() -> None:
     # All are frozen first: in a power cut, no process lives to record another's death.
     frozen: set[int] = set()
@@ -73,10 +78,10 @@ def main() -> None:
         for order in map(json.loads, sys.stdin):
             if "argv" in order:
                 spawn(**order)
+            elif "kill" in order:
+                kill_named(order["kill"].encode())
             else:
-                prefix = order["prefix"].encode()
-                named = [pid for pid, name in descendants().items() if name.startswith(prefix)]
-                send(named, order["signal"])
+                send(list(descendants()), order["signal"])
             print(flush=True)
     finally:
         cut_power()

@@ -144,7 +144,7 @@ def search(offers: list[Json], query: Json, knobs: Knobs) -> list[Json]:
 def _priced(offer: Json, is_bid: bool, disk: float, knobs: Knobs) -> Json:
     base = (is_bid and offer["min_bid"]) or offer["dph_base"]
     total = None if base is None else base + disk_price(offer, disk)
-    row = offer | {"dph_base": base, "dph_total": total, "is_bid": is_bid}
+    row: Json = offer | {"dph_base": base, "dph_total": total, "is_bid": is_bid}
     if knobs["cpu_ram"] == "machine" and row["cpu_cores"] and row["cpu_ram"]:
         row["cpu_ram"] = round(row["cpu_ram"] * row["cpu_cores"] / row["cpu_cores_effective"])
     if knobs["inet_unit"] == "megabyte":
