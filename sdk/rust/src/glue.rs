@@ -56,6 +56,25 @@ half!(
     "schedhost_sdk::glue::launcher"
 );
 
+pub mod acquisition {
+    wit_bindgen::generate!({
+        path: "wit",
+        inline: "package schedhost:sdk-acquisition;
+            world acquisition-half { export schedhost:plugin/acquisition@0.1.0; }",
+        world: "schedhost:sdk-acquisition/acquisition-half",
+        with: {
+            "schedhost:plugin/types@0.1.0": crate::glue::common::schedhost::plugin::types,
+            "schedhost:plugin/market@0.1.0": crate::glue::common::schedhost::plugin::market,
+        },
+        generate_all,
+        additional_derives: [PartialEq],
+        pub_export_macro: true,
+        export_macro_name: "export_acquisition_half",
+        default_bindings_module: "schedhost_sdk::glue::acquisition",
+    });
+    pub use exports::schedhost::plugin::acquisition as api;
+}
+
 // Of its imports, a component keeps only those that it calls, so other kinds get none of these.
 pub mod cloud {
     wit_bindgen::generate!({

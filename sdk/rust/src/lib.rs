@@ -7,6 +7,7 @@
 
 #![warn(missing_docs)]
 
+pub mod acquisition;
 pub mod cloud;
 #[doc(hidden)]
 pub mod glue;

@@ -1,0 +1,337 @@
+//! A stand-in for the host, to test a policy with plain `cargo test`.
+//!
+//! ```
+//! use schedhost_sdk::acquisition::{Buyer, MINUTE, Marketplace, Order, Turn, bench::*};
+//!
+//! #[derive(serde::Deserialize)]
+//! struct First {}
+//!
+//! impl Buyer for First {
+//!     fn acquire(&mut self, market: &mut Marketplace) {
+//!         market.serve(|market, job| {
+//!             let Some(lots) = market.fresh_lots(job.markets[0], MINUTE) else { return Turn::Pass };
+//!             let orders = job.vacant.iter().map(|&slot| Order::new(&lots[0], [slot]));
+//!             market.rent(job.id, orders.collect());
+//!             Turn::Served
+//!         });
+//!     }
+//! }
+//!
+//! let mut bench = Bench::<First>::new("{}").unwrap();
+//! bench.lots = vec![lot("small", 1, 0.5)];
+//! bench.submit(job(1, 2, 1));
+//! assert_eq!(bench.run().housing(), ["small 1.0", "small 1.1"]);
+//! ```
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{
+    Allowance, Assign, Budget, Buyer, Cause, Change, Decision, Job, Lot, MarketId, Marketplace,
+    Order, Outcome, Rent, Rental, RentalId, Stage, Stock, Tenant,
+};
+use crate::{Enforcer, JobId, Machine, Needs, Offer, Progress, Role, Timestamp};
+
+/// A policy and a world for it. It panics at a move that the host would refuse. Rentals come and
+/// go at once, jobs start only when told to, and every market has the lots that its members fit on.
+pub struct Bench<B> {
+    /// The policy.
+    pub buyer: B,
+    /// What a search finds.
+    pub lots: Vec<Lot>,
+    /// The budget's limits on all rentals together.
+    pub limits: Allowance,
+    /// How long a new rental may be kept.
+    pub lease: Option<u64>,
+    /// The owned machines.
+    pub machines: Vec<Machine>,
+    /// The jobs, which may be changed between runs. The bench fills in their vacant slots.
+    pub jobs: BTreeMap<JobId, Job>,
+    /// Every decision so far.
+    pub decisions: Vec<Decision>,
+    now: Timestamp,
+    wake: Option<Timestamp>,
+    market: Marketplace,
+    rentals: BTreeMap<RentalId, Rental>,
+    news: Vec<Change>,
+    told: (BTreeMap<JobId, Job>, BTreeMap<RentalId, Rental>),
+}
+
+impl<B: Buyer> Bench<B> {
+    /// Configures a policy with `settings`, a JSON object.
+    pub fn new(settings: &str) -> Result<Self, String> {
+        Ok(Self {
+            buyer: crate::glue::parse_settings(settings)?,
+            lots: Vec::new(),
+            limits: Budget::default().now,
+            lease: None,
+            machines: Vec::new(),
+            jobs: BTreeMap::new(),
+            decisions: Vec::new(),
+            now: 0,
+            wake: None,
+            market: Marketplace::default(),
+            rentals: BTreeMap::new(),
+            news: Vec::new(),
+            told: Default::default(),
+        })
+    }
+
+    /// Adds a job.
+    pub fn submit(&mut self, job: Job) -> &mut Self {
+        self.jobs.insert(job.id, job);
+        self
+    }
+
+    /// Has a job's processes start now.
+    pub fn start(&mut self, id: JobId) -> &mut Self {
+        let job = self.jobs.get_mut(&id).expect("no such job");
+        (job.started, job.progress.running_since) = (Some(self.now), Some(self.now));
+        self
+    }
+
+    /// Ends a job.
+    pub fn finish(&mut self, id: JobId) -> &mut Self {
+        self.jobs.remove(&id);
+        for rental in self.rentals.values_mut() {
+            rental.tenants.retain(|tenant| tenant.job != id);
+        }
+        self.news.push(Change::JobGone(id));
+        self
+    }
+
+    /// Ends a rental. The offer of one that was unavailable is withdrawn.
+    pub fn lose(&mut self, id: RentalId, cause: Cause) -> &mut Self {
+        let rental = self.rentals.remove(&id).expect("no such rental");
+        self.news.push(Change::RentalGone(Outcome { rental: id, cause }));
+        if cause == Cause::Unavailable {
+            self.lots.retain(|lot| *lot != rental.lot);
+            rental.markets.iter().for_each(|&market| self.restock(market));
+        }
+        self
+    }
+
+    /// Calls the policy until it has nothing more to do.
+    pub fn run(&mut self) -> &mut Self {
+        for _ in 0..1000 {
+            let changes = self.changes();
+            let budget = Budget { dollars: f64::INFINITY, now: self.left(), at_best: self.limits };
+            let decisions = self.market.decide(&mut self.buyer, self.now, budget, changes);
+            let moves = decisions.into_iter().map(|decision| self.apply(decision));
+            if moves.filter(|&changes_things| changes_things).count() == 0 {
+                return self;
+            }
+        }
+        panic!("the policy never comes to rest");
+    }
+
+    /// Lets time pass, and calls the policy whenever it has asked for that.
+    pub fn wait(&mut self, span: u64) -> &mut Self {
+        let until = self.now + span;
+        while let Some(wake) = self.wake.take_if(|wake| *wake <= until) {
+            self.now = wake;
+            self.run();
+        }
+        self.now = until;
+        self
+    }
+
+    /// The time.
+    pub fn now(&self) -> Timestamp {
+        self.now
+    }
+
+    /// The rentals, oldest first. They are numbered from 1.
+    pub fn rentals(&self) -> impl Iterator<Item = &Rental> {
+        self.rentals.values()
+    }
+
+    /// Each rental as its offer's id and then its tenants, such as `small 1.0 1.1`.
+    pub fn housing(&self) -> Vec<String> {
+        let describe = |rental: &Rental| {
+            let tenants = rental.tenants.iter().map(|t| format!(" {}.{}", t.job, t.slot));
+            rental.lot.offer.id.clone() + &tenants.collect::<String>()
+        };
+        self.rentals().map(describe).collect()
+    }
+
+    /// The explanations, warnings and reasons for giving up that a job has had, a line each.
+    pub fn remarks(&self, job: JobId) -> String {
+        let remarks = self.decisions.iter().filter_map(|decision| match decision {
+            Decision::Explain(r) | Decision::Warn(r) | Decision::GiveUp(r) if r.job == job => {
+                Some(format!("{}\n", r.text))
+            }
+            _ => None,
+        });
+        remarks.collect()
+    }
+
+    fn left(&self) -> Allowance {
+        let per_hour = self.limits.per_hour - self.rentals().map(|r| r.price).sum::<f64>();
+        let machines = match self.limits.machines {
+            u32::MAX => u32::MAX,
+            limit => limit.saturating_sub(self.rentals.len() as u32),
+        };
+        Allowance { per_hour: per_hour.max(0.0), machines }
+    }
+
+    fn markets(&self, lot: &Lot) -> Vec<MarketId> {
+        let parts = self.jobs.values().flat_map(Job::parts).map(|(role, id, _)| (id, &role.needs));
+        let (needs, machine) = (parts.collect::<BTreeMap<_, _>>(), lot.machine());
+        needs.into_iter().filter_map(|(id, needs)| machine.fit(needs).map(|_| id)).collect()
+    }
+
+    fn is_on_offer(&self, lot: &Lot, market: MarketId) -> bool {
+        self.markets(lot).contains(&market) && !self.rentals().any(|r| r.lot.excludes(lot))
+    }
+
+    fn restock(&mut self, market: MarketId) {
+        let lots = self.lots.iter().filter(|lot| self.is_on_offer(lot, market)).cloned().collect();
+        self.news.push(Change::Stock(Stock { market, lots, at: self.now }));
+    }
+
+    fn changes(&mut self) -> Vec<Change> {
+        let (mut rentals, mut housed) = (self.rentals.clone(), BTreeSet::new());
+        for rental in rentals.values_mut() {
+            (rental.markets, rental.room) = (self.markets(&rental.lot), rental.lot.machine());
+            for Tenant { job, slot } in &rental.tenants {
+                let (role, ..) = self.jobs[job].part(*slot).expect("no such slot");
+                assert!(rental.room.admit(&role.needs), "{job}.{slot} does not fit");
+                housed.insert((*job, *slot));
+            }
+            let since = rental.idle_since.unwrap_or(self.now);
+            rental.idle_since = rental.tenants.is_empty().then_some(since);
+        }
+        for job in self.jobs.values_mut() {
+            let is_placed = |slot| job.placed.iter().any(|at| at.slot == slot);
+            let is_vacant = |&slot: &u32| !housed.contains(&(job.id, slot)) && !is_placed(slot);
+            job.vacant = (0..job.size()).filter(is_vacant).collect();
+        }
+        self.rentals = rentals.clone();
+        let (old_jobs, old_rentals) =
+            std::mem::replace(&mut self.told, (self.jobs.clone(), rentals));
+        let jobs = self.jobs.values().filter(|job| old_jobs.get(&job.id) != Some(job));
+        let rentals = self.rentals.values().filter(|r| old_rentals.get(&r.id) != Some(r));
+        (self.news.drain(..))
+            .chain(jobs.cloned().map(Change::Job))
+            .chain(rentals.cloned().map(Change::Rental))
+            .chain(self.machines.iter().cloned().map(Change::Machine))
+            .collect()
+    }
+
+    /// Whether the policy is to be called again.
+    fn apply(&mut self, decision: Decision) -> bool {
+        self.decisions.push(decision.clone());
+        match decision {
+            Decision::Search(market) => self.restock(market),
+            Decision::Rent(rent) => self.rent(rent),
+            Decision::Assign(Assign { rental, job, slots }) => self.move_in(rental, job, slots),
+            Decision::Release(rental) => _ = self.lose(rental, Cause::Released),
+            Decision::GiveUp(remark) => {
+                assert!(self.jobs[&remark.job].started.is_none(), "job {} runs", remark.job);
+                self.finish(remark.job);
+            }
+            Decision::WakeAt(time) => {
+                self.wake = Some(time);
+                return false;
+            }
+            Decision::Explain(_) | Decision::Warn(_) => return false,
+        }
+        true
+    }
+
+    fn rent(&mut self, Rent { cloud, offer, job, slots, bid }: Rent) {
+        let (_, market, _) = self.jobs[&job].part(slots[0]).expect("no such slot");
+        let id = self.decisions.iter().filter(|d| matches!(d, Decision::Rent(_))).count() as u64;
+        // The stock that it came from may be older than the lots.
+        let Some(lot) = self.lots.iter().find(|lot| lot.cloud == cloud && lot.offer.id == offer)
+        else {
+            self.news.push(Change::RentalGone(Outcome { rental: id, cause: Cause::Unavailable }));
+            self.told.0.remove(&job);
+            return self.restock(market);
+        };
+        assert!(self.is_on_offer(lot, market), "{offer} is not on offer to job {job}");
+        let order = Order { lot: lot.clone(), slots: slots.clone(), bid };
+        let price = order.price();
+        assert!(self.left().covers(&[order]), "{offer} is over the budget");
+        let rental = Rental {
+            ready_at: Some(self.now),
+            stage: Stage::Ready,
+            expiry: self.lease.map(|lease| self.now + lease),
+            ..Rental::ordered(id, lot.clone(), price, self.markets(lot), self.now)
+        };
+        self.rentals.insert(id, rental);
+        self.move_in(id, job, slots);
+    }
+
+    fn move_in(&mut self, rental: RentalId, id: JobId, slots: Vec<u32>) {
+        let job = self.jobs.get_mut(&id).expect("no such job");
+        for slot in slots {
+            assert!(job.vacant.contains(&slot), "{id}.{slot} is not vacant");
+            job.vacant.retain(|&other| other != slot);
+            let rental = self.rentals.get_mut(&rental).expect("no such rental");
+            rental.tenants.push(Tenant { job: id, slot });
+        }
+    }
+}
+
+/// A queued job with one role, whose members each need one CPU and `gpus` GPUs. Its market's id
+/// is `gpus`.
+pub fn job(id: JobId, slots: u32, gpus: u32) -> Job {
+    let needs =
+        Needs { cpus: 1000, memory_mib: 0, gpus, gpu_share: 1000, vram_mib: 0, gpu_models: None };
+    let progress = Progress {
+        estimate: None,
+        deadline: None,
+        ran: 0,
+        kept: 0,
+        running_since: None,
+        saved_at: None,
+        fraction: None,
+        throughput: None,
+    };
+    Job {
+        id,
+        name: format!("job-{id}"),
+        priority: 0,
+        submitted: 0,
+        started: None,
+        roles: vec![Role { name: "main".into(), slots, min_slots: slots, needs }],
+        markets: vec![gpus],
+        machines: Vec::new(),
+        progress,
+        placed: Vec::new(),
+        vacant: Vec::new(),
+        upload_bytes: 0,
+        params: "{}".into(),
+        labels: Vec::new(),
+    }
+}
+
+/// A machine on demand with eight CPUs, which can be rented any number of times.
+pub fn lot(id: &str, gpus: u32, price: f64) -> Lot {
+    let offer = Offer {
+        id: id.into(),
+        zone: String::new(),
+        cpus: 8000,
+        memory_mib: 32 << 10,
+        gpus,
+        gpu_model: if gpus > 0 { "V100" } else { "" }.into(),
+        vram_mib: 16 << 10,
+        disk_gb: 100,
+        cuda: None,
+        spot: false,
+        price,
+        takes_bids: false,
+        stopped_price: 0.0,
+        inbound_price: 0.0,
+        outbound_price: 0.0,
+        minimum: 0,
+        lasts: None,
+        reliability: None,
+        bandwidth: None,
+        unit: None,
+        enforcer: Enforcer::Provider,
+        labels: Vec::new(),
+    };
+    Lot { cloud: "cloud".into(), offer }
+}
