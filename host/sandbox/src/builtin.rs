@@ -1,6 +1,7 @@
 //! The plugins that ship inside the binary. They pass through the same sandbox as any other.
 
 pub const DEFAULT_PLACEMENT: &str = "policies/fifo.wasm";
+pub const DEFAULT_ACQUISITION: &str = "policies/cheapest.wasm";
 /// Makes the first plan of every job.
 pub const PLAIN_LAUNCHER: &str = "launchers/plain.wasm";
 
@@ -12,6 +13,7 @@ macro_rules! embed {
 
 const BUILTINS: &[(&str, &[u8])] = embed![
     "policies/fifo.wasm",
+    "policies/cheapest.wasm",
     "launchers/plain.wasm",
     "launchers/torch-env.wasm",
     "launchers/torchrun.wasm",

@@ -13,7 +13,7 @@ mod placement;
 mod views;
 
 pub use acquisition::Buyer;
-pub use builtin::{DEFAULT_PLACEMENT, PLAIN_LAUNCHER, builtin, builtin_names};
+pub use builtin::{DEFAULT_ACQUISITION, DEFAULT_PLACEMENT, PLAIN_LAUNCHER, builtin, builtin_names};
 pub use error::{Error, Problem};
 pub use launcher::Launcher;
 pub use loader::{Kind, Limits, MAX_PLUGIN_BYTES, Plugin, Sandbox};

@@ -1,0 +1,51 @@
+mod plan;
+mod round;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+
+use schedhost_sdk::{
+    JobId, Timestamp,
+    acquisition::{Buyer, HOUR, MINUTE, Marketplace, Span},
+};
+
+use crate::round::Round;
+
+#[derive(serde::Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Cheapest {
+    /// How long a job with no estimate is taken to run.
+    horizon: Span,
+    /// How long a rental with no work is kept.
+    idle: Span,
+    max_machines: Option<u32>,
+    /// How long a gang keeps its rentals while the rest cannot be had.
+    patience: Span,
+    /// How old a market's offers may be.
+    refresh: Span,
+    /// Since when each queued gang has held rentals and lacked others.
+    #[serde(skip)]
+    stuck: BTreeMap<JobId, Timestamp>,
+}
+
+impl Default for Cheapest {
+    fn default() -> Self {
+        Self {
+            horizon: Span(HOUR),
+            idle: Span(0),
+            max_machines: None,
+            patience: Span(5 * MINUTE),
+            refresh: Span(MINUTE / 2),
+            stuck: BTreeMap::new(),
+        }
+    }
+}
+
+impl Buyer for Cheapest {
+    fn acquire(&mut self, market: &mut Marketplace) {
+        self.stuck = Round::new(self).run(market);
+    }
+}
+
+schedhost_sdk::export_acquisition!(Cheapest);

@@ -1,0 +1,290 @@
+//! One call's work: required slots in order, then optional ones, then what is no longer wanted.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use schedhost_sdk::{
+    JobId, Timestamp,
+    acquisition::{Allowance, Job, MINUTE, Marketplace, RentalId, SECOND, Turn, brief, dollars},
+};
+
+use crate::{
+    Cheapest,
+    plan::{Plan, Planner},
+};
+
+const DEFAULT_MAX_MACHINES: u32 = 8;
+/// How long a search may keep later jobs waiting, and idle rentals held.
+const SEARCH_TIME: u64 = 30 * SECOND;
+
+pub struct Round<'a> {
+    policy: &'a Cheapest,
+    /// A job that nothing later may overtake.
+    hold: Option<Hold>,
+    /// Idle rentals that a gang will take once it has found the rest.
+    wanted: BTreeSet<RentalId>,
+    /// The jobs whose required slots are seen to.
+    served: BTreeSet<JobId>,
+}
+
+#[derive(Clone, Copy)]
+enum Hold {
+    Search,
+    Limit(JobId),
+}
+
+impl<'a> Round<'a> {
+    pub fn new(policy: &'a Cheapest) -> Self {
+        let (wanted, served) = Default::default();
+        Self { policy, hold: None, wanted, served }
+    }
+
+    /// Gives the gangs that are stuck half housed, and since when.
+    pub fn run(mut self, market: &mut Marketplace) -> BTreeMap<JobId, Timestamp> {
+        market.serve(|market, job| {
+            let turn = self.house_gang(market, job);
+            if turn == Turn::Served {
+                self.served.insert(job.id);
+            }
+            turn
+        });
+        market.serve(|market, job| self.house_optional(market, job));
+        self.release_idle(market);
+        self.release_stuck(market)
+    }
+
+    fn house_gang(&mut self, market: &mut Marketplace, job: &Job) -> Turn {
+        let mut slots = market.shortfall(job.id);
+        slots.retain(|&slot| job.requires(slot));
+        if slots.is_empty() {
+            return Turn::Served;
+        }
+        // A running job is never held: those ahead may be waiting for it to end.
+        match self.hold.filter(|_| job.started.is_none()) {
+            Some(Hold::Limit(first)) => {
+                return Turn::Wait(format!("waits behind job {first}, which needs machines first"));
+            }
+            Some(Hold::Search) => return Turn::Pass,
+            None => {}
+        }
+        let allowance = self.allowance(market, job);
+        let plan = match self.plan(market, job, &slots, allowance) {
+            Ok(plan) => plan,
+            Err(since) => return self.await_offers(market, job, since),
+        };
+        if let Some(&slot) = plan.unhoused.first() {
+            return Turn::Wait(out_of_stock(job, slot, plan.unhoused.len(), slots.len()));
+        }
+        if allowance.covers(&plan.orders) {
+            plan.carry_out(market, job);
+            return Turn::Served;
+        }
+        if let Some(reason) = self.hopeless(market, job, &market.least_shortfall(job)) {
+            market.give_up(job.id, reason);
+            return Turn::Served;
+        }
+        // One that can only be waiting for owned machines is in nobody's way.
+        if job.machines.is_empty() || self.hopeless(market, job, &slots).is_none() {
+            self.hold.get_or_insert(Hold::Limit(job.id));
+        }
+        Turn::Wait(self.over_limit(market, job, &plan))
+    }
+
+    fn house_optional(&mut self, market: &mut Marketplace, job: &Job) -> Turn {
+        if self.hold.is_some() || !self.served.contains(&job.id) {
+            return Turn::Pass;
+        }
+        let mut slots = market.shortfall(job.id);
+        while !slots.is_empty() {
+            let allowance = self.allowance(market, job);
+            let Ok(plan) = self.plan(market, job, &slots, allowance) else { break };
+            let Plan { reused, mut orders, .. } = plan;
+            let wanted = orders.len();
+            while !allowance.covers(&orders) {
+                orders.pop();
+            }
+            let is_whole = orders.len() == wanted;
+            let housed = reused.len() + orders.iter().map(|o| o.slots.len()).sum::<usize>();
+            Plan { reused, orders, unhoused: Vec::new() }.carry_out(market, job);
+            slots = match housed {
+                _ if is_whole => break,
+                // Fewer slots may go on a smaller machine, which the budget does allow.
+                0 => slots[..slots.len() / 2].to_vec(),
+                _ => market.shortfall(job.id),
+            };
+        }
+        Turn::Served
+    }
+
+    /// The best plan, or since when it has been waiting for offers.
+    fn plan(
+        &mut self,
+        market: &mut Marketplace,
+        job: &Job,
+        slots: &[u32],
+        allowance: Allowance,
+    ) -> Result<Plan, Timestamp> {
+        let free = self.planner(market, job, BTreeSet::new()).best(slots, allowance);
+        if free.unhoused.is_empty() {
+            return Ok(free);
+        }
+        let markets = markets(job, &free.unhoused);
+        let refresh = self.policy.refresh.0.max(SECOND);
+        let mut since = None;
+        for &id in &markets {
+            if market.fresh_lots(id, refresh).is_none() {
+                since = since.max(market.searching_since(id));
+            }
+        }
+        let Some(since) = since else {
+            return Ok(self.planner(market, job, markets).best(slots, allowance));
+        };
+        if market.now() < since + SEARCH_TIME {
+            self.wanted.extend(free.reused.iter().map(|&(rental, _)| rental));
+            market.wake_at(since + SEARCH_TIME);
+        }
+        Err(since)
+    }
+
+    fn planner<'b>(
+        &self,
+        market: &'b Marketplace,
+        job: &'b Job,
+        markets: BTreeSet<u32>,
+    ) -> Planner<'b> {
+        let stocks = markets.into_iter().filter_map(|id| Some((id, market.last_lots(id)?)));
+        let work = job.work_left(market.now()).unwrap_or(self.policy.horizon.0);
+        Planner { market, job, work: work.max(MINUTE), stocks: stocks.collect(), reuses: true }
+    }
+
+    fn await_offers(&mut self, market: &Marketplace, job: &Job, since: Timestamp) -> Turn {
+        let waited = market.now().saturating_sub(since);
+        if waited >= SEARCH_TIME {
+            let waited = brief(waited - waited % SEARCH_TIME);
+            return Turn::Wait(format!("waits for offers; its clouds have sent none for {waited}"));
+        }
+        // Its place in the order is kept through a refresh, but not through a first search, which
+        // would make the markets' searches wait for each other.
+        if job.markets.iter().all(|&id| market.last_lots(id).is_none()) {
+            return Turn::Wait("waits for offers from its clouds".into());
+        }
+        self.hold.get_or_insert(Hold::Search);
+        Turn::Pass
+    }
+
+    fn max_machines(&self, market: &Marketplace, job: &Job) -> u32 {
+        let is_counted = market.budget().at_best.machines != u32::MAX;
+        let default = if is_counted { u32::MAX } else { DEFAULT_MAX_MACHINES.max(job.size()) };
+        self.policy.max_machines.unwrap_or(default)
+    }
+
+    fn allowance(&self, market: &Marketplace, job: &Job) -> Allowance {
+        let now = market.budget().now;
+        let spare = self.max_machines(market, job).saturating_sub(market.rentals().count() as u32);
+        Allowance { machines: now.machines.min(spare), ..now }
+    }
+
+    /// Why a queued job could not have these slots even if nothing else were rented.
+    fn hopeless(&self, market: &Marketplace, job: &Job, slots: &[u32]) -> Option<String> {
+        let (at_best, max) = (market.budget().at_best, self.max_machines(market, job));
+        let allowance = Allowance { machines: at_best.machines.min(max), ..at_best };
+        let mut planner = self.planner(market, job, markets(job, slots));
+        planner.reuses = false;
+        // What is rented now has left the stock, and would come back to it.
+        for (id, lots) in &mut planner.stocks {
+            let rented = market.rentals().chain(market.leaving());
+            let rented = rented.filter(|r| r.markets.contains(id)).map(|rental| &rental.lot);
+            *lots = lots.iter().chain(rented).cloned().collect();
+        }
+        let plan = planner.best(slots, allowance);
+        if job.started.is_some() || !plan.unhoused.is_empty() || allowance.covers(&plan.orders) {
+            return None;
+        }
+        let (count, price) = (plan.orders.len(), dollars(plan.price()));
+        let needs = format!("needs {} at {price} an hour", machines(count));
+        Some(if count > at_best.machines as usize {
+            format!("{needs}, and the budget allows {}; raise `machines`", at_best.machines)
+        } else if count > max as usize {
+            format!("{needs}, and the policy's `max_machines` is {max}; raise that setting")
+        } else {
+            let most = dollars(at_best.per_hour);
+            format!("{needs}, and the budget allows {most} an hour; raise `per_hour` or `total`")
+        })
+    }
+
+    fn over_limit(&self, market: &Marketplace, job: &Job, plan: &Plan) -> String {
+        let (count, max) = (plan.orders.len(), self.max_machines(market, job));
+        let (wanted, rented) = (machines(count), market.rentals().count());
+        let Allowance { per_hour, machines } = market.budget().now;
+        if rented + count > max as usize {
+            format!("waits for {wanted}: {rented} rented already, and `max_machines` is {max}")
+        } else if count > machines as usize {
+            format!("waits for {wanted}: the budget allows {machines} more")
+        } else {
+            let (price, left) = (dollars(plan.price()), dollars(per_hour));
+            format!("waits for {wanted} at {price} an hour: the budget allows {left} an hour more")
+        }
+    }
+
+    fn release_idle(&self, market: &mut Marketplace) {
+        let is_needed = match self.hold {
+            // The jobs that it holds back may have a use for them.
+            Some(Hold::Search) => return,
+            hold => hold.is_some(),
+        };
+        let idle = market.rentals().filter(|r| r.is_idle() && !self.wanted.contains(&r.id));
+        let due: Vec<_> =
+            idle.map(|r| (r.id, r.idle_since.unwrap_or(0) + self.policy.idle.0)).collect();
+        for (rental, due) in due {
+            if is_needed || due <= market.now() {
+                market.release(rental);
+            } else {
+                market.wake_at(due);
+            }
+        }
+    }
+
+    /// A queued gang's rentals do no work until it has them all.
+    fn release_stuck(&self, market: &mut Marketplace) -> BTreeMap<JobId, Timestamp> {
+        let is_stuck = |id: &JobId| {
+            let lacks = |job: &Job| job.vacant.iter().any(|&slot| job.requires(slot));
+            !self.served.contains(id)
+                && market.job(*id).is_some_and(|job| job.started.is_none() && lacks(&job))
+        };
+        let tenants = market.rentals().flat_map(|rental| &rental.tenants);
+        let gangs: BTreeSet<_> = tenants.map(|tenant| tenant.job).filter(is_stuck).collect();
+        let (mut stuck, mut given_up) = (BTreeMap::new(), BTreeSet::new());
+        for id in gangs {
+            let since = self.policy.stuck.get(&id).copied().unwrap_or(market.now());
+            let due = since + self.policy.patience.0;
+            let is_in_the_way = matches!(self.hold, Some(Hold::Limit(first)) if first != id);
+            if is_in_the_way || due <= market.now() {
+                given_up.insert(id);
+            }
+            stuck.insert(id, since);
+            market.wake_at(due);
+        }
+        market.release_where(|rental| {
+            !rental.is_idle() && rental.tenants.iter().all(|t| given_up.contains(&t.job))
+        });
+        stuck
+    }
+}
+
+fn markets(job: &Job, slots: &[u32]) -> BTreeSet<u32> {
+    slots.iter().filter_map(|&slot| Some(job.part(slot)?.1)).collect()
+}
+
+fn machines(count: usize) -> String {
+    format!("{count} machine{}", if count == 1 { "" } else { "s" })
+}
+
+fn out_of_stock(job: &Job, slot: u32, missing: usize, wanted: usize) -> String {
+    let role = job.part(slot).filter(|_| job.roles.len() > 1);
+    let role = role.map(|(role, ..)| format!(" (role {})", role.name)).unwrap_or_default();
+    let cloud = if job.needs_peers() && wanted > 1 { " in one cloud" } else { "" };
+    format!(
+        "waits for offers that meet its needs{role}: there is room{cloud} for {} of {wanted} \
+         members; see `schedhost offers`",
+        wanted - missing
+    )
+}

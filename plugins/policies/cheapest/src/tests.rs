@@ -1,0 +1,184 @@
+use schedhost_sdk::acquisition::{
+    Cause, Decision, HOUR, Job, Lot, MINUTE,
+    bench::{Bench, job, lot},
+};
+
+use crate::Cheapest;
+
+fn bench(settings: &str, lots: impl Into<Vec<Lot>>) -> Bench<Cheapest> {
+    let mut bench = Bench::new(settings).unwrap();
+    bench.lots = lots.into();
+    bench
+}
+
+/// A lot that renting uses up.
+fn unit(id: &str, gpus: u32, price: f64) -> Lot {
+    let mut lot = lot(id, gpus, price);
+    lot.offer.unit = Some(id.into());
+    lot
+}
+
+fn estimated(mut job: Job, estimate: u64) -> Job {
+    job.progress.estimate = Some(estimate);
+    job
+}
+
+fn count(bench: &Bench<Cheapest>, is_counted: fn(&Decision) -> bool) -> usize {
+    bench.decisions.iter().filter(|decision| is_counted(decision)).count()
+}
+
+#[test]
+fn traffic_and_upload_time_count_against_a_short_job() {
+    let (mut slow, mut metered) = (lot("slow", 1, 0.30), lot("metered", 1, 0.35));
+    slow.offer.bandwidth = Some(100.0);
+    metered.offer.inbound_price = 0.01;
+    for (estimate, best) in [(HOUR, "fast 1.0"), (100 * HOUR, "slow 1.0")] {
+        let mut bench = bench("{}", [slow.clone(), metered.clone(), lot("fast", 1, 0.40)]);
+        bench.submit(Job { upload_bytes: 50_000_000_000, ..estimated(job(1, 1, 1), estimate) });
+        assert_eq!(bench.run().housing(), [best]);
+    }
+}
+
+#[test]
+fn a_gang_shares_a_machine_only_where_its_gpus_are_cheaper() {
+    let housing = |gpus, quad| {
+        let lots = [lot("one", 1, 0.6), lot("two", 2, 1.0), lot("four", 4, quad)];
+        bench("{}", lots).submit(job(1, 3, gpus)).run().housing()
+    };
+    assert_eq!(housing(1, 2.0), ["two 1.0 1.1", "one 1.2"]);
+    assert_eq!(housing(1, 1.55), ["four 1.0 1.1 1.2"]);
+    assert_eq!(housing(0, 2.0), ["one 1.0", "one 1.1", "one 1.2"]);
+}
+
+#[test]
+fn a_dearer_plan_is_taken_if_only_it_is_within_the_limits() {
+    let mut bench = bench("{}", [lot("one", 1, 0.1), lot("two", 2, 1.0)]);
+    bench.limits.machines = 1;
+    assert_eq!(bench.submit(job(1, 2, 1)).run().housing(), ["two 1.0 1.1"]);
+}
+
+#[test]
+fn a_gang_is_rented_whole_or_not_at_all_and_searches_go_on_slowly() {
+    let mut bench = bench("{}", [unit("a", 1, 0.5), unit("b", 1, 0.5)]);
+    assert!(bench.submit(job(1, 3, 1)).run().wait(10 * MINUTE).housing().is_empty());
+    assert!(bench.remarks(1).contains("room for 2 of 3 members"), "{}", bench.remarks(1));
+    assert_eq!(count(&bench, |d| matches!(d, Decision::Search(_))), 21);
+    assert_eq!(bench.remarks(1).lines().count(), 2);
+    bench.lots.push(unit("c", 1, 0.5));
+    assert_eq!(bench.wait(MINUTE).housing().len(), 3);
+}
+
+#[test]
+fn peers_stay_in_one_cloud() {
+    let elsewhere = |lot| Lot { cloud: "other".into(), ..lot };
+    let mut bench = bench("{}", [unit("lone", 1, 0.1), elsewhere(lot("many", 1, 0.5))]);
+    bench.submit(Job { labels: vec![("peers".into(), "true".into())], ..job(1, 2, 1) });
+    assert_eq!(bench.run().housing(), ["many 1.0", "many 1.1"]);
+    assert_eq!(bench.lose(1, Cause::Revoked).run().housing(), ["many 1.1", "many 1.0"]);
+}
+
+#[test]
+fn only_what_owned_machines_have_no_room_for_is_rented() {
+    let mut bench = bench("{}", [lot("one", 1, 0.5)]);
+    bench.machines = vec![lot("lab", 2, 0.0).machine()];
+    for (id, slots) in [(1, 3), (2, 1)] {
+        bench.submit(Job { machines: vec!["lab".into()], ..job(id, slots, 1) });
+    }
+    assert_eq!(bench.run().housing(), ["one 1.2", "one 2.0"]);
+}
+
+#[test]
+fn optional_slots_are_filled_as_the_budget_allows_and_after_required_ones() {
+    let mut elastic = job(1, 6, 1);
+    elastic.roles[0].min_slots = 1;
+    let mut bench = bench("{}", [lot("one", 1, 0.1)]);
+    bench.limits.per_hour = 0.35;
+    bench.submit(elastic).submit(job(2, 1, 1));
+    assert_eq!(bench.run().housing(), ["one 1.0", "one 2.0", "one 1.1"]);
+    assert_eq!(bench.finish(2).run().housing(), ["one 1.0", "one 1.2", "one 1.1"]);
+}
+
+#[test]
+fn a_sweep_shares_eight_machines_and_gives_them_back() {
+    let mut bench = bench("{}", [lot("two", 2, 1.0)]);
+    (1..=40).for_each(|id| _ = bench.submit(job(id, 1, 1)));
+    assert_eq!(bench.run().housing()[7], "two 15.0 16.0");
+    assert!(bench.remarks(40).contains("8 rented already, and `max_machines` is 8"));
+    (1..=40).for_each(|id| _ = bench.finish(id).run());
+    assert_eq!(count(&bench, |d| matches!(d, Decision::Rent(_))), 8);
+    assert!(bench.housing().is_empty());
+}
+
+#[test]
+fn a_gang_or_a_budget_may_go_past_the_default_count() {
+    assert_eq!(bench("{}", [lot("one", 1, 1.0)]).submit(job(1, 12, 1)).run().housing().len(), 12);
+    let mut bench = bench("{}", [lot("one", 1, 1.0)]);
+    bench.limits.machines = 10;
+    (1..=12).for_each(|id| _ = bench.submit(job(id, 1, 1)));
+    assert_eq!(bench.run().housing().len(), 10);
+}
+
+#[test]
+fn an_idle_rental_is_kept_for_a_while_and_reused_if_it_will_last() {
+    let mut bench = bench(r#"{"idle": "10m"}"#, [lot("one", 1, 1.0)]);
+    bench.lease = Some(10 * HOUR);
+    bench.submit(job(1, 1, 1)).run().wait(7 * HOUR).finish(1).run().wait(9 * MINUTE);
+    bench.submit(estimated(job(2, 1, 1), 4 * HOUR));
+    assert_eq!(bench.run().housing(), ["one", "one 2.0"]);
+    bench.submit(estimated(job(3, 1, 1), HOUR));
+    assert_eq!(bench.run().housing(), ["one 3.0", "one 2.0"]);
+    assert_eq!(bench.finish(3).run().wait(10 * MINUTE).housing(), ["one 2.0"]);
+}
+
+#[test]
+fn nothing_overtakes_a_gang_that_waits_for_the_budget() {
+    let mut bench = bench("{}", [lot("one", 1, 1.0)]);
+    bench.limits.per_hour = 2.0;
+    bench.submit(job(1, 1, 1)).run().submit(job(2, 1, 1));
+    bench.submit(Job { priority: 1, ..job(3, 2, 1) });
+    assert_eq!(bench.run().housing(), ["one 1.0"]);
+    assert!(bench.remarks(2).contains("behind job 3"));
+    assert!(bench.remarks(3).contains("at $2.00 an hour: the budget allows $1.00 an hour more"));
+    assert_eq!(bench.finish(1).run().housing(), ["one 3.0", "one 3.1"]);
+}
+
+#[test]
+fn of_two_half_housed_gangs_the_later_gives_way() {
+    let mut bench = bench("{}", [lot("one", 1, 1.0)]);
+    bench.limits.per_hour = 4.0;
+    bench.submit(job(1, 2, 1)).submit(job(2, 2, 1)).run();
+    bench.lots.push(lot("dear", 1, 2.5));
+    bench.wait(MINUTE).lose(2, Cause::Unavailable).lose(4, Cause::Unavailable);
+    assert_eq!(bench.run().housing(), ["one 1.0", "dear 1.1"]);
+}
+
+#[test]
+fn a_gang_that_cannot_be_completed_lets_go_unless_it_runs() {
+    for (runs, kept) in [(false, 0), (true, 1)] {
+        let mut bench = bench("{}", [unit("a", 1, 0.5), unit("b", 1, 0.6)]);
+        bench.submit(job(1, 2, 1)).run();
+        if runs {
+            bench.start(1);
+        }
+        assert_eq!(bench.lose(2, Cause::Unavailable).run().wait(4 * MINUTE).housing().len(), 1);
+        assert_eq!(bench.wait(MINUTE).housing().len(), kept);
+    }
+}
+
+#[test]
+fn a_job_that_no_wait_can_help_is_given_up() {
+    let mut bench = bench("{}", [lot("one", 1, 0.5)]);
+    bench.limits.per_hour = 1.2;
+    bench.machines = vec![lot("lab", 4, 0.0).machine()];
+    bench.machines[0].free_cpus = 0;
+    bench.submit(job(1, 3, 1)).submit(Job { machines: vec!["lab".into()], ..job(2, 3, 1) });
+    assert_eq!(bench.submit(job(3, 1, 1)).run().housing(), ["one 3.0"]);
+    assert!(bench.remarks(1).contains("3 machines at $1.50 an hour, and the budget allows $1.20"));
+    assert!(bench.jobs.keys().eq(&[2, 3]));
+}
+
+#[test]
+fn a_bad_setting_is_named() {
+    let error = Bench::<Cheapest>::new(r#"{"idle": "soon"}"#).err().unwrap();
+    assert!(error.starts_with("idle: expected a time"), "{error}");
+}
