@@ -251,6 +251,9 @@ pub struct JobFlags {
     /// Bring this file or folder home
     #[arg(long = "output", value_name = "PATH")]
     pub outputs: Vec<ProjectPath>,
+    /// Bring this file or folder home as it changes, and restore it when the job starts again
+    #[arg(long, value_name = "PATH")]
+    pub checkpoint: Option<ProjectPath>,
     /// Forward a port of the first member to this machine
     #[arg(long = "port", value_name = "[LOCAL:]PORT")]
     pub ports: Vec<Forwarded>,

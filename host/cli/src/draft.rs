@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt::Display, num::NonZero, path::Path, time::D
 use anyhow::{Error, Result, anyhow, bail};
 use itertools::Itertools;
 use schedhost_core::{
-    DataSource, Environment, JobSpec, LocalSgd, Needs, PluginRef, Role, Setup, WHOLE,
+    Checkpoint, DataSource, Environment, JobSpec, LocalSgd, Needs, PluginRef, Role, Setup, WHOLE,
 };
 use schedhost_fleet::command_line;
 use schedhost_runtime::protocol::MOCK_MACHINE;
@@ -15,7 +15,7 @@ use crate::{
     args::JobFlags,
     config::{
         Data, Job,
-        values::{Command, Gpus, Text},
+        values::{Command, Gpus, ProjectPath, Text},
     },
     matrix::{self, Point},
     output::terminal::warn,
@@ -24,6 +24,7 @@ use crate::{
 };
 
 const DEFAULT_GRACE: Duration = Duration::from_secs(10);
+const DEFAULT_CHECKPOINT_EVERY: Duration = Duration::from_secs(10);
 const MAX_NODES: u16 = 1024;
 
 /// One entry: a job, or a sweep. Its specs lack only the snapshot.
@@ -53,7 +54,7 @@ impl Job {
             (self.activate, self.environment) = (None, None);
         }
         replace!(nodes gpus gpu vram cpus memory priority retries max_wait max_run grace);
-        replace!(activate environment rounds local_steps lr batch_size);
+        replace!(activate environment rounds local_steps lr batch_size checkpoint);
         if !flags.on.is_empty() {
             self.on.0.clone_from(&flags.on);
         }
@@ -81,9 +82,15 @@ impl Drafter<'_> {
         let (command, base) = (self.command()?, self.base()?);
         let points = matrix::points(&job.matrix).map_err(|why| self.error("matrix", why))?;
         self.warn_of_unused_keys(&command);
+        let spec = |point| {
+            let mut spec = at_point(&base, &command, point);
+            spec.checkpoint = self.checkpoint(point)?;
+            spec.roles[0].resume_command = resume_command(&command, &job.resume_args.0, point);
+            anyhow::Ok(spec)
+        };
         Ok(Draft {
             name: name.to_owned(),
-            specs: points.iter().map(|point| at_point(&base, &command, point)).collect(),
+            specs: points.iter().map(spec).try_collect()?,
             max_parallel: job.max_parallel.map(NonZero::get),
             after: job.after.0.clone(),
         })
@@ -299,6 +306,33 @@ impl Drafter<'_> {
         Ok(rounds.map(|rounds| LocalSgd { rounds, local_steps, save_frozen: job.save_frozen }))
     }
 
+    fn checkpoint(&self, point: &Point) -> Result<Option<Checkpoint>> {
+        let job = self.job;
+        let Some(ProjectPath(path)) = &job.checkpoint else {
+            let key = match job.checkpoint_every {
+                _ if !job.resume_args.0.is_empty() => "resume_args",
+                Some(_) => "checkpoint_every",
+                None => return Ok(None),
+            };
+            let remedy = "name the folder that the job saves to in `checkpoint`";
+            bail!(self.error(key, format!("`{key}` means nothing without a checkpoint; {remedy}")))
+        };
+        let filled = point.fill(&path.to_string_lossy()).parse();
+        let ProjectPath(path) = filled.map_err(|why| self.error("checkpoint", why))?;
+        let overlaps = |data: &ProjectPath| data.0.starts_with(&path) || path.starts_with(&data.0);
+        if path == Path::new(".") || job.data.keys().any(overlaps) {
+            bail!(self.error(
+                "checkpoint",
+                "a checkpoint needs a path of its own, below the project's folder and apart from `data`"
+            ));
+        }
+        let every = job.checkpoint_every.map_or(DEFAULT_CHECKPOINT_EVERY, |period| period.0);
+        if every < Duration::from_millis(100) {
+            bail!(self.error("checkpoint_every", "the least is \"100ms\""));
+        }
+        Ok(Some(Checkpoint { path, every }))
+    }
+
     fn warn_of_unused_keys(&self, command: &Command) {
         let texts = match command {
             Command::Argv(argv) => argv.as_slice(),
@@ -331,4 +365,15 @@ fn at_point(base: &JobSpec, command: &Command, point: &Point) -> JobSpec {
         Command::Shell(line) => vec!["sh".into(), "-c".into(), point.fill_shell(line)],
     };
     spec
+}
+
+fn resume_command(command: &Command, arguments: &[Text], point: &Point) -> Option<Vec<String>> {
+    let more = arguments.iter().map(|word| point.fill(&word.0));
+    (!arguments.is_empty()).then(|| match command {
+        Command::Argv(argv) => argv.iter().map(|word| point.fill(word)).chain(more).collect(),
+        Command::Shell(line) => {
+            let line = format!("{} {}", point.fill_shell(line.trim_end()), command_line(more));
+            vec!["sh".into(), "-c".into(), line]
+        }
+    })
 }

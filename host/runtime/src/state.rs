@@ -135,6 +135,23 @@ impl JobFolder {
         self.0.join(if attempt > 1 { format!("outputs-{attempt}") } else { "outputs".into() })
     }
 
+    /// A slot's latest checkpoint, a folder or a file, at a path that stays the same.
+    pub fn checkpoint(&self, slot: u32) -> Option<PathBuf> {
+        Some(
+            fs::read_dir(self.0.join("checkpoints").join(slot.to_string()))
+                .ok()?
+                .next()?
+                .ok()?
+                .path(),
+        )
+    }
+
+    /// The checkpoint of the lowest slot that has one.
+    pub fn first_checkpoint(&self, job: &Job) -> Option<PathBuf> {
+        job.spec.checkpoint.as_ref()?;
+        (0..job.spec.slot_count()).find_map(|slot| self.checkpoint(slot))
+    }
+
     /// Where a member's outputs wait to be merged with the others'.
     pub(crate) fn incoming(&self, member: MemberId) -> PathBuf {
         self.0.join(format!("incoming-{}", member.index))

@@ -29,6 +29,7 @@ fn job(Entry { job, waiting, history }: &Entry, state: &StateFolder, with_notes:
         "metrics": job.metrics,
         "cost_usd": 0.0,
         "outputs": folder.outputs(job.attempts.len()).to_string_lossy(),
+        "checkpoint": folder.first_checkpoint(job).map(|path| path.display().to_string()),
         "tags": job.spec.tags,
         "priority": job.spec.priority,
         "matrix": job.spec.matrix,

@@ -122,6 +122,7 @@ pub fn machines_table(machines: &[MachineStatus]) -> String {
 pub fn details(Entry { job, waiting, history }: &Entry, state: &StateFolder) -> String {
     let (spec, ending) = (&job.spec, job.ending.as_ref());
     let listed = |items: String| (!items.is_empty()).then_some(items);
+    let checkpoint = state.job(job.id).first_checkpoint(job);
     let facts = [
         ("state", Some(job.state().to_string())),
         ("reason", ending.map_or(waiting, |ending| &ending.reason).clone()),
@@ -143,6 +144,7 @@ pub fn details(Entry { job, waiting, history }: &Entry, state: &StateFolder) -> 
         ("ran for", run_time(job)),
         ("attempts", (job.attempts.len() > 1).then(|| job.attempts.len().to_string())),
         ("progress", rounds(job)),
+        ("checkpoint", checkpoint.map(|path| path.display().to_string())),
         ("members", listed(job.latest_members().map(member).join("\n"))),
     ];
     let notes = history.events.iter().filter_map(|event| match &event.what {
