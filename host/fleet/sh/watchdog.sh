@@ -21,8 +21,9 @@ wd_works() {
     return 1
 }
 
-# In place, in the block that the host took for it, since the disk may be full.
-wd_note() { printf '%-20s\n' "$1" 1<>"$wd_dir/stopped-at"; }
+# With the traffic counters, which a stop resets. It is written in place, in the block that the
+# host took for it, since the disk may be full.
+wd_note() { { printf '%-20s\n' "$1"; head -c 4000 /proc/net/dev; } 1<>"$wd_dir/stopped-at"; }
 
 wd_idle=0 wd_seen=boot
 while :; do

@@ -7,6 +7,7 @@
 mod error;
 mod forward;
 mod kit;
+mod lease;
 mod machine;
 mod mask;
 mod monitor;
@@ -25,6 +26,7 @@ mod workspace;
 
 pub use error::Error;
 pub use forward::Forward;
+pub use lease::LeaseTerms;
 pub use machine::{Machine, News};
 pub use mask::Mask;
 pub use monitor::{Status, Watch};
@@ -32,6 +34,7 @@ pub use peers::{Peer, check_peers};
 pub use prepare::{Packages, Preparation};
 pub use process::{Logs, Process};
 pub use quote::command_line;
+pub use schedhost_ssh::Rented;
 pub use spec::{Access, Login, MachineSpec};
 pub use watchdog::watchdog;
 pub use workspace::{Secrets, Variables, Workspace};

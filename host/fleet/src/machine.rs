@@ -11,7 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use schedhost_core::Capacity;
+use schedhost_core::{Capacity, Contact};
 use schedhost_ssh::Question;
 use tokio::{
     fs::File,
@@ -21,8 +21,9 @@ use tokio::{
 };
 
 use crate::{
-    Error, Login, MachineSpec,
+    Access, Error, LeaseTerms, Login, MachineSpec,
     error::Setback,
+    lease::Renewer,
     monitor::Monitor,
     probe::{self, Facts},
     quote::sh,
@@ -42,8 +43,13 @@ const GPU_CHECK: Duration = Duration::from_secs(5);
 #[derive(Debug)]
 pub enum News {
     Up(Capacity),
-    Down { why: String, question: Option<Question> },
+    Down {
+        why: String,
+        question: Option<Question>,
+    },
     DevicesInUse(BTreeMap<u32, String>),
+    /// Its lease was renewed. A connection's first comes before `Up`.
+    Contact(Contact),
 }
 
 pub struct Machine {
@@ -51,6 +57,7 @@ pub struct Machine {
     /// Tells this state folder's files and processes from any other's.
     pub(crate) own: String,
     settings: watch::Sender<(MachineSpec, Login)>,
+    lease: watch::Sender<Option<LeaseTerms>>,
     current: watch::Sender<Option<(Arc<Session>, Arc<Facts>)>>,
     retry_now: Notify,
     tell: Box<dyn Fn(News) + Send + Sync>,
@@ -73,6 +80,7 @@ impl Machine {
             name: name.to_owned(),
             own: blake3::hash(format!("{installation}/{name}").as_bytes()).to_hex()[..12]
                 .to_owned(),
+            lease: watch::Sender::new(spec.lease),
             settings: watch::Sender::new((spec, Login::default())),
             current: watch::Sender::new(None),
             retry_now: Notify::new(),
@@ -92,10 +100,13 @@ impl Machine {
         self.settings.borrow().0.clone()
     }
 
-    /// A changed spec takes effect through a new connection.
+    /// A changed spec takes effect through a new connection, unless only its lease changed.
     pub fn configure(&self, spec: MachineSpec, login: Login) {
+        let lease = spec.lease;
+        self.lease.send_if_modified(|known| std::mem::replace(known, lease) != lease);
         self.settings.send_if_modified(|settings| {
-            std::mem::replace(settings, (spec, login)).0 != settings.0
+            let (old, _) = std::mem::replace(settings, (spec, login));
+            MachineSpec { lease, ..old } != settings.0
         });
     }
 
@@ -123,15 +134,20 @@ impl Machine {
                         (self.serve(Arc::new(Session::new(transport)), &spec).await, None, false)
                     }
                     Err(error) => {
-                        (error.to_string(), error.question().cloned(), !error.is_transient())
+                        // A rented machine refuses logins until its provider has set it up.
+                        let is_rented = matches!(spec.access, Access::Rented(_));
+                        let refused = !error.is_transient() && !is_rented;
+                        (error.to_string(), error.question().cloned(), refused)
                     }
                 };
                 self.disconnect();
                 (self.tell)(News::Down { why, question });
+                // Its watchdog must not take a short break in the link for the host's absence.
+                let slowest = self.lease.borrow().map_or(SLOWEST_RETRY, |lease| lease.every);
                 pause = if began.elapsed() > SLOWEST_RETRY {
                     FIRST_RETRY
                 } else {
-                    (pause * 2).min(SLOWEST_RETRY)
+                    (pause * 2).min(slowest.clamp(FIRST_RETRY, SLOWEST_RETRY))
                 };
                 timeout(if refused { REFUSED_RETRY } else { pause }, self.retry_now.notified())
                     .await
@@ -181,7 +197,15 @@ impl Machine {
                 never = check_devices, if !facts.uuids.is_empty() => never,
             }
         };
-        match watch.await {
+        let mut renewer = Renewer::new(&session, self.lease.subscribe(), &*self.tell);
+        let attend = async {
+            renewer.renew().await?;
+            tokio::select! {
+                setback = renewer.run() => Err(setback),
+                outcome = watch => outcome,
+            }
+        };
+        match attend.await {
             Ok(why) | Err(Setback::Link(why)) => why,
             Err(Setback::Failed(error)) => format!("cannot work in {}: {error}", spec.workdir),
         }

@@ -1,6 +1,9 @@
 //! One connection to a machine, and the shells that are kept open on it.
 
-use std::time::Duration;
+use std::{
+    sync::atomic::{AtomicU64, Ordering},
+    time::{Duration, Instant},
+};
 
 use tokio::{
     io::AsyncRead,
@@ -15,9 +18,11 @@ use crate::{
 
 /// The most that a command may print, unless it is a download.
 const MAX_OUTPUT: u64 = 32 << 20;
+/// The least transfer whose rate says something about the link.
+const SIZEABLE: u64 = 1 << 20;
 
 /// Each kind of work has shells of its own, so that no transfer holds up a poll or a kill. With
-/// the bell's, they are one fewer than the ten sessions that sshd allows by default.
+/// the bell's and the lease's, they are the ten sessions that sshd allows by default.
 #[derive(Clone, Copy)]
 pub(crate) enum Lane {
     Quick,
@@ -44,6 +49,8 @@ pub(crate) struct Session {
     lanes: [Semaphore; 3],
     /// Why it is of no more use.
     broken: watch::Sender<Option<String>>,
+    /// In bytes a second.
+    best_rate: AtomicU64,
 }
 
 impl Session {
@@ -53,6 +60,7 @@ impl Session {
             idle: Mutex::default(),
             lanes: Lane::SHELLS.map(Semaphore::new),
             broken: watch::Sender::new(None),
+            best_rate: AtomicU64::new(0),
         }
     }
 
@@ -69,7 +77,9 @@ impl Session {
     pub async fn copy(&self, lane: Lane, script: &str, sink: Sink<'_>) -> Result<(), Setback> {
         self.guard(lane, async {
             let mut shell = self.take_shell().await?;
+            let (began, before) = (Instant::now(), shell.received());
             let verdict = shell.run(script, sink, lane.patience()).await?;
+            self.measure(shell.received() - before, began);
             self.idle.lock().await.push(shell);
             Ok(verdict?)
         })
@@ -84,11 +94,26 @@ impl Session {
     ) -> Result<(), Setback> {
         self.guard(Lane::Transfer, async {
             let mut shell = self.take_shell().await?;
+            let began = Instant::now();
             shell.feed(script, payload, length, Lane::Transfer.patience()).await?;
+            self.measure(length, began);
             self.idle.lock().await.push(shell);
             Ok(())
         })
         .await
+    }
+
+    /// The best rate of a sizeable transfer since the last call, in megabits a second.
+    pub fn take_best_rate(&self) -> Option<f64> {
+        let rate = self.best_rate.swap(0, Ordering::Relaxed);
+        (rate > 0).then_some(rate as f64 * 8e-6)
+    }
+
+    fn measure(&self, bytes: u64, began: Instant) {
+        if bytes >= SIZEABLE {
+            let rate = bytes as f64 / began.elapsed().as_secs_f64();
+            self.best_rate.fetch_max(rate as u64, Ordering::Relaxed);
+        }
     }
 
     pub fn is_broken(&self) -> bool {

@@ -40,7 +40,7 @@ impl Shell {
         let (output, mut input) = tokio::io::split(stream);
         let boundary = format!("%{:032x}%", fastrand::u128(..));
         let greeting = format!("{LIBRARY}\n{}", sh!("printf %s {}\n", boundary));
-        let mut replies = Replies { output, boundary, pending: Vec::new() };
+        let mut replies = Replies { output, boundary, pending: Vec::new(), received: 0 };
         let started = async {
             send(&mut input, greeting.as_bytes(), patience).await?;
             replies.skip(patience).await
@@ -61,6 +61,11 @@ impl Shell {
         self.command("request", script, patience).await?;
         self.replies.copy(sink, patience).await?;
         self.replies.verdict(patience).await
+    }
+
+    /// The bytes of all its replies so far.
+    pub fn received(&self) -> u64 {
+        self.replies.received
     }
 
     /// Runs a script that reads all of `payload`, and no more. If it fails, the shell ends.
@@ -132,6 +137,7 @@ struct Replies {
     output: ReadHalf<Box<dyn Duplex>>,
     boundary: String,
     pending: Vec<u8>,
+    received: u64,
 }
 
 impl Replies {
@@ -148,6 +154,7 @@ impl Replies {
             limit = limit
                 .checked_sub(certain as u64)
                 .ok_or_else(|| Error::new("it sent more than was due"))?;
+            self.received += certain as u64;
             writer.write_all(&self.pending[..certain]).await.map_err(on_host)?;
             if found.is_some() {
                 self.pending.drain(..certain + self.boundary.len());

@@ -1,7 +1,9 @@
 use std::time::Duration;
 
-use schedhost_ssh::{Answers, Target};
+use schedhost_ssh::{Answers, Rented, Target};
 use serde::{Deserialize, Serialize};
+
+use crate::LeaseTerms;
 
 /// A machine as the user described it. What is left out is probed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -18,6 +20,8 @@ pub struct MachineSpec {
     /// How many folders of ended members stay on it.
     pub keep: u32,
     pub lost_after: Duration,
+    /// For a machine with a [`watchdog`](crate::watchdog), which needs the default `workdir`.
+    pub lease: Option<LeaseTerms>,
 }
 
 impl MachineSpec {
@@ -32,12 +36,17 @@ impl MachineSpec {
             activate: None,
             keep: 20,
             lost_after: Duration::from_secs(600),
+            lease: None,
         }
     }
 
     /// Whether processes started under `other` can be found under this.
     pub fn is_same_place(&self, other: &Self) -> bool {
-        self.destination() == other.destination() && self.workdir == other.workdir
+        let is_same_machine = match (&self.access, &other.access) {
+            (Access::Rented(one), Access::Rented(other)) => one.known_hosts == other.known_hosts,
+            _ => self.destination() == other.destination(),
+        };
+        is_same_machine && self.workdir == other.workdir
     }
 
     /// As given to `ssh`; none for this machine.
@@ -45,6 +54,7 @@ impl MachineSpec {
         match &self.access {
             Access::Local => None,
             Access::Ssh(target) => Some(&target.destination),
+            Access::Rented(rented) => Some(rented.routes.first().map_or("", |route| &route.host)),
         }
     }
 }
@@ -54,6 +64,7 @@ impl MachineSpec {
 pub enum Access {
     Local,
     Ssh(Target),
+    Rented(Rented),
 }
 
 /// What it takes to log in, beyond files and the agent. It is never stored.

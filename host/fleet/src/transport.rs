@@ -21,9 +21,13 @@ pub(crate) enum Transport {
 
 impl Transport {
     pub async fn open(access: &Access, login: &Login) -> Result<Self, schedhost_ssh::Error> {
-        let Access::Ssh(target) = access else { return Ok(Self::Local) };
-        let connection =
-            Connection::open(target, login.password.as_deref(), &login.answers).await?;
+        let connection = match access {
+            Access::Local => return Ok(Self::Local),
+            Access::Ssh(target) => {
+                Connection::open(target, login.password.as_deref(), &login.answers).await?
+            }
+            Access::Rented(rented) => Connection::open_rented(rented).await?,
+        };
         Ok(Self::Ssh(Box::new(connection)))
     }
 

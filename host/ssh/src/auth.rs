@@ -163,6 +163,9 @@ impl Login<'_> {
                 causes.push("a password is needed".to_owned());
                 Error::asking(password, causes.join(", "))
             }
+            Password::Untried if self.hop.is_rented() && !self.refused.is_empty() => {
+                Error::permanent("SSH answers, but rejects our key; it may not be installed yet")
+            }
             Password::Untried => {
                 if causes.is_empty() {
                     causes.push("there is no key to offer".to_owned());

@@ -8,7 +8,9 @@ use std::{
 use russh::ChannelOpenFailure;
 use tokio::time::Instant;
 
-use crate::{Answers, Environment, Error, Stream, Target, hop::Hop, link::Link};
+use crate::{
+    Answers, Environment, Error, Rented, Stream, Target, hop::Hop, link::Link, rented::no_route,
+};
 
 /// A way into one machine. Dropping it closes it, and ends its streams.
 ///
@@ -48,6 +50,33 @@ impl Connection {
         answers: &Answers,
     ) -> Result<Self, Error> {
         let (jumps, machine) = target.route(env).await?;
+        Self::by_way_of(jumps, machine, password, answers).await
+    }
+
+    /// Logs in by the first route that works. It never asks a question.
+    pub async fn open_rented(rented: &Rented) -> Result<Self, Error> {
+        rented.pin_given_keys()?;
+        let mut failures = Vec::new();
+        for route in &rented.routes {
+            let open = async {
+                Self::by_way_of(Vec::new(), rented.hop(route)?, None, &Answers::default()).await
+            };
+            match open.await {
+                Ok(connection) => return Ok(connection),
+                Err(error) if error.is_transient() => failures.push(error.at("SSH is not open")),
+                Err(error) => failures.push(error),
+            }
+        }
+        // A server's refusal says more than another route's silence.
+        Err(failures.into_iter().min_by_key(Error::is_transient).unwrap_or_else(no_route))
+    }
+
+    async fn by_way_of(
+        jumps: Vec<Hop>,
+        machine: Hop,
+        password: Option<&str>,
+        answers: &Answers,
+    ) -> Result<Self, Error> {
         let connection = Self {
             jumps,
             machine,

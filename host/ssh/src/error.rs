@@ -34,8 +34,11 @@ impl Error {
     }
 
     pub(crate) fn network(cause: impl Display) -> Self {
-        let message = format!("{cause}; check that the machine is up and reachable");
-        Self { message, kind: Kind::Transient }
+        Self::transient(format!("{cause}; check that the machine is up and reachable"))
+    }
+
+    pub(crate) fn transient(message: impl Into<String>) -> Self {
+        Self { message: message.into(), kind: Kind::Transient }
     }
 
     pub(crate) fn permanent(message: impl Into<String>) -> Self {

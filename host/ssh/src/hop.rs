@@ -7,7 +7,7 @@ use nix::unistd::{gethostname, getuid};
 use crate::{Environment, Error, destination::Destination};
 
 const CONNECT_SECONDS: u32 = 15;
-const SILENCE_SECONDS: u32 = 30;
+pub const SILENCE_SECONDS: u32 = 30;
 
 /// The lines of `ssh -G` that matter where there is no `ssh`, and so no configuration.
 const DEFAULTS: &str = "\
@@ -18,11 +18,14 @@ userknownhostsfile ~/.ssh/known_hosts
 globalknownhostsfile /etc/ssh/ssh_known_hosts";
 
 /// What to do about a host that no known_hosts file lists.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum NewHosts {
     Accept,
     Ask,
     Refuse,
+    /// Accept it, and record it once it has let us in: until a rented machine is up, another may
+    /// answer at its address.
+    Pin,
 }
 
 /// A jump host, or the machine itself.
@@ -157,6 +160,10 @@ impl Hop {
                 },
             },
         })
+    }
+
+    pub fn is_rented(&self) -> bool {
+        self.new_hosts == NewHosts::Pin
     }
 
     /// The host with its port, as known_hosts spells them.

@@ -6,6 +6,7 @@ use std::{
     io::{self, Write},
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
+    sync::OnceLock,
     time::UNIX_EPOCH,
 };
 
@@ -26,6 +27,7 @@ use wildmatch::WildMatch;
 use crate::{
     Answers, Error, Question,
     hop::{Hop, NewHosts},
+    rented::unwritable,
 };
 
 /// What the known_hosts files say about one hop.
@@ -36,6 +38,8 @@ pub struct KnownHosts {
     /// The same without its port.
     host: String,
     lines: Vec<Line>,
+    /// The key to [`pin`](Self::pin).
+    met: OnceLock<PublicKey>,
 }
 
 struct Line {
@@ -65,7 +69,7 @@ impl KnownHosts {
                 }
             }
         }
-        Self { hop, name, host, lines }
+        Self { hop, name, host, lines, met: OnceLock::new() }
     }
 
     /// Host-key algorithms, so ordered that a server with several keys shows one that is known.
@@ -107,6 +111,12 @@ impl KnownHosts {
         if candidates.any(|line| line.entry.public_key().key_data() == key.key_data()) {
             return Ok(());
         }
+        if listed.is_some() && self.hop.is_rented() {
+            return Err(Error::permanent(format!(
+                "the host key has changed to {fingerprint}, which is not this rental's; \
+                 another machine may have its address"
+            )));
+        }
         if let Some(Line { file, number, .. }) = listed {
             let file = file.display();
             return Err(Error::permanent(format!(
@@ -121,6 +131,10 @@ impl KnownHosts {
             NewHosts::Refuse => Err(Error::permanent(format!(
                 "{unknown} and StrictHostKeyChecking is on; add the key of {name} to known_hosts"
             ))),
+            NewHosts::Pin => {
+                self.met.get_or_init(|| key.clone());
+                Ok(())
+            }
             NewHosts::Ask if answers.get(&question).is_none() => {
                 Err(Error::asking(question, unknown))
             }
@@ -136,6 +150,12 @@ impl KnownHosts {
                 Ok(())
             }
         }
+    }
+
+    /// Records the key of a rented machine that has let us in for the first time.
+    pub fn pin(&self) -> Result<(), Error> {
+        let first_meeting = self.met.get().zip(self.hop.known_hosts.first());
+        first_meeting.map_or(Ok(()), |(key, file)| self.record(key, file).map_err(unwritable(file)))
     }
 
     fn marked(&self, marker: Option<Marker>) -> impl Iterator<Item = &Line> {

@@ -15,6 +15,7 @@ mod keyring;
 mod known_hosts;
 mod link;
 mod question;
+mod rented;
 mod stream;
 mod target;
 
@@ -23,5 +24,6 @@ pub use connection::Connection;
 pub use environment::Environment;
 pub use error::Error;
 pub use question::{Answers, Question};
+pub use rented::{Rented, ensure_key};
 pub use stream::Stream;
 pub use target::Target;

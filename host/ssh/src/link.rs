@@ -52,9 +52,9 @@ impl Link {
 
         let files = hop.clone();
         let known_hosts =
-            spawn_blocking(|| KnownHosts::load(files)).await.map_err(Error::network)?;
+            spawn_blocking(|| Arc::new(KnownHosts::load(files))).await.map_err(Error::network)?;
         let config = Arc::new(config(hop, known_hosts.preferences()));
-        let client = Client { known_hosts, answers: answers.clone() };
+        let client = Client { known_hosts: known_hosts.clone(), answers: answers.clone() };
 
         let deadline = Instant::now() + limit;
         let opened = timeout_at(deadline, Carrier::open(hop, jump)).await;
@@ -68,6 +68,7 @@ impl Link {
         let patience = limit.max(LOGIN_TIMEOUT);
         let login = auth::log_in(&mut session, hop, password, answers);
         timeout(patience, login).await.map_err(|_| silent(patience))??;
+        known_hosts.pin()?;
         Ok(Self { session: Arc::new(session), patience, _carrier: carrier })
     }
 
@@ -159,7 +160,7 @@ fn config(hop: &Hop, host_keys: Preferred) -> Config {
 
 /// russh's callbacks.
 pub struct Client {
-    known_hosts: KnownHosts,
+    known_hosts: Arc<KnownHosts>,
     answers: Answers,
 }
 

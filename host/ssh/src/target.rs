@@ -111,7 +111,7 @@ async fn resolve(destination: &Destination, env: &Environment) -> Result<Hop, Er
 }
 
 /// An `-o` option whose paths come through ssh_config's quoting and tokens unchanged.
-fn option(name: &str, paths: &[impl AsRef<Path>]) -> String {
+pub(crate) fn option(name: &str, paths: &[impl AsRef<Path>]) -> String {
     let quoted = paths.iter().map(|path| {
         let path = path.as_ref().to_string_lossy();
         format!("\"{}\"", path.replace('\\', r"\\").replace('"', "\\\"").replace('%', "%%"))

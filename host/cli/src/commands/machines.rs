@@ -140,6 +140,10 @@ pub fn ssh(folder: &Folder, name: &str, command: &[String]) -> Result<()> {
             program = process::Command::new("ssh");
             program.args(target.ssh_args()?).args(line);
         }
+        Some(Access::Rented(rented)) => {
+            program = process::Command::new("ssh");
+            program.args(rented.ssh_args()?).args(line);
+        }
         None if name != DEFAULT_MACHINE => {
             bail!(
                 "the project has no machine {name}; {}",

@@ -212,7 +212,9 @@ impl Engine {
                     Message::Input(input) => self.scheduler.handle(input),
                     Message::Event(job, event) => self.events.push((job, event)),
                     Message::News(machine, news) => {
-                        self.scheduler.handle(self.roster.hear(machine, news))
+                        if let Some(input) = self.roster.hear(machine, news) {
+                            self.scheduler.handle(input);
+                        }
                     }
                     Message::Call(call) => {
                         self.step()?;

@@ -173,10 +173,10 @@ impl Roster {
         self.connected.values().map(|connected| connected.machine.clone()).collect()
     }
 
-    pub fn hear(&mut self, name: String, news: News) -> Input {
+    pub fn hear(&mut self, name: String, news: News) -> Option<Input> {
         let mut asked =
             |question| self.connected.get_mut(&name).map(|machine| machine.question = question);
-        match news {
+        Some(match news {
             News::Up(capacity) => {
                 asked(None);
                 Input::MachineUp(name, capacity)
@@ -186,7 +186,8 @@ impl Roster {
                 Input::MachineDown(name, why)
             }
             News::DevicesInUse(users) => Input::DevicesInUse(name, users),
-        }
+            News::Contact(_) => return None,
+        })
     }
 
     pub fn statuses(&self, scheduler: &Scheduler) -> Vec<MachineStatus> {

@@ -1,0 +1,203 @@
+//! Telling a rented machine's watchdog that the host is there, and hearing what happened meanwhile.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use itertools::Itertools;
+use schedhost_core::{Contact, Timestamp};
+use serde::{Deserialize, Serialize};
+use tokio::{sync::watch, time::sleep};
+
+use crate::{
+    Error, News,
+    error::Setback,
+    quote::sh,
+    session::{Lane, Session},
+    shell::{Shell, Sink},
+    watchdog::NEVER,
+};
+
+/// How long a connection gets to show that it has survived the host's sleep.
+const WAKING_PATIENCE: Duration = Duration::from_secs(5);
+/// Their traffic never leaves the machine, or is counted again where it does.
+const INNER_INTERFACES: [&str; 6] = ["docker", "br-", "veth", "virbr", "cni", "podman"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LeaseTerms {
+    /// When the machine is to destroy itself.
+    pub expiry: Option<Timestamp>,
+    /// The pause between renewals.
+    pub every: Duration,
+}
+
+/// Renews the lease over one connection, in a shell of its own that no other work can occupy.
+pub(crate) struct Renewer<'a> {
+    session: &'a Session,
+    terms: watch::Receiver<Option<LeaseTerms>>,
+    tell: &'a (dyn Fn(News) + Send + Sync),
+    shell: Option<Shell>,
+}
+
+impl<'a> Renewer<'a> {
+    pub fn new(
+        session: &'a Session,
+        terms: watch::Receiver<Option<LeaseTerms>>,
+        tell: &'a (dyn Fn(News) + Send + Sync),
+    ) -> Self {
+        Self { session, terms, tell, shell: None }
+    }
+
+    /// Renews it at each period and each change of terms, for as long as the connection lasts.
+    pub async fn run(mut self) -> Setback {
+        loop {
+            let every = self.terms.borrow().map(|terms| terms.every);
+            let has_slept = tokio::select! {
+                () = sleep(every.unwrap_or_default()), if every.is_some() => false,
+                () = host_wakes(), if every.is_some() => true,
+                _ = self.terms.changed() => false,
+            };
+            let overdue = async {
+                if !has_slept {
+                    host_wakes().await;
+                }
+                sleep(WAKING_PATIENCE).await;
+            };
+            let renewed = tokio::select! {
+                renewed = self.renew() => renewed,
+                () = overdue => Err(Setback::link("the connection died while the host slept")),
+            };
+            if let Err(setback) = renewed {
+                return setback;
+            }
+        }
+    }
+
+    /// Does nothing for a machine that has no lease.
+    pub async fn renew(&mut self) -> Result<(), Setback> {
+        let Some(terms) = *self.terms.borrow_and_update() else { return Ok(()) };
+        // Rounded so that neither clock's fraction of a second makes it early.
+        let remaining = terms.expiry.map_or(NEVER.into(), |expiry| {
+            (i128::from(expiry.0) - i128::from(now().0)).div_euclid(1000) + 2
+        });
+        let settings = sh!("remaining={} nonce={}\n", remaining, fastrand::u32(..));
+        let output = self.ask(&(settings + include_str!("../sh/lease.sh"))).await?;
+        let (reading, contact) = parse(&output, now())
+            .ok_or_else(|| Error::new("renewing the lease got an answer that made no sense"))?;
+
+        let asked = Instant::now();
+        self.ask(":").await?;
+        let (latency, bandwidth) = (asked.elapsed(), self.session.take_best_rate());
+        (self.tell)(News::Contact(Contact { latency, bandwidth, ..contact }));
+
+        // Only now, so that what a lost reply held is told by the next one.
+        let Reading { boot, bytes: [received, sent] } = reading;
+        let remember = sh!(
+            r#"cd .schedhost; printf '%-120s\n' {} 1<>traffic || :
+            printf '%4096s' '' 1<>stopped-at || :"#,
+            format!("{boot} {received} {sent}")
+        );
+        self.ask(&remember).await.map(drop)
+    }
+
+    async fn ask(&mut self, script: &str) -> Result<String, Setback> {
+        let shell = match &mut self.shell {
+            Some(shell) => shell,
+            none => none.insert(self.session.new_shell().await?),
+        };
+        let mut output = Vec::new();
+        let sink = Sink { writer: &mut output, limit: 1 << 20 };
+        shell.run(script, sink, Lane::Quick.patience()).await??;
+        Ok(String::from_utf8_lossy(&output).into_owned())
+    }
+}
+
+/// A machine's traffic counters.
+struct Reading {
+    /// Differs whenever they have started afresh.
+    boot: String,
+    /// Received and sent.
+    bytes: [u64; 2],
+}
+
+/// Reads the output of `sh/lease.sh`.
+fn parse(output: &str, now: Timestamp) -> Option<(Reading, Contact)> {
+    let (head, last, note, devices) = output.split('\0').collect_tuple()?;
+    let (clock, boot) = head.split_whitespace().collect_tuple()?;
+    let (clock, bytes) = (clock.parse::<u64>().ok()?, counters(devices));
+
+    let last = last.split_whitespace().collect_tuple().and_then(|(boot, received, sent)| {
+        Some(Reading { boot: boot.into(), bytes: [received.parse().ok()?, sent.parse().ok()?] })
+    });
+    let at_stop = counters(note);
+    let [received, sent] = [0, 1].map(|way| match &last {
+        None => 0,
+        Some(last) if last.boot == boot => bytes[way].saturating_sub(last.bytes[way]),
+        Some(last) => at_stop[way].saturating_sub(last.bytes[way]).saturating_add(bytes[way]),
+    });
+
+    // By its age, as the clocks may differ, and never too early, which would hide a cost.
+    let noted = note.split_whitespace().next().and_then(|time| time.parse::<u64>().ok());
+    let age = noted.map(|noted| Duration::from_secs(clock.saturating_sub(noted).saturating_sub(1)));
+    let stopped_at = age.map(|age| now.before(age));
+    let contact = Contact { received, sent, stopped_at, ..Contact::default() };
+    Some((Reading { boot: boot.into(), bytes }, contact))
+}
+
+/// The bytes received and sent, by the lines of `/proc/net/dev`.
+fn counters(devices: &str) -> [u64; 2] {
+    let is_inner =
+        |name: &str| name == "lo" || INNER_INTERFACES.iter().any(|inner| name.starts_with(inner));
+    let interface = |line: &str| {
+        let (_, numbers) = line.split_once(':').filter(|(name, _)| !is_inner(name.trim()))?;
+        let mut numbers = numbers.split_whitespace().map(str::parse::<u64>);
+        Some([numbers.next()?.ok()?, numbers.nth(7)?.ok()?])
+    };
+    let add = |sum: [u64; 2], more: [u64; 2]| [0, 1].map(|way| sum[way].saturating_add(more[way]));
+    devices.lines().filter_map(interface).fold([0, 0], add)
+}
+
+/// Returns once the host has been suspended. Timers stand still meanwhile, but the date does not.
+async fn host_wakes() {
+    loop {
+        let before = SystemTime::now();
+        sleep(Duration::from_secs(1)).await;
+        if before.elapsed().is_ok_and(|passed| passed > Duration::from_secs(10)) {
+            return;
+        }
+    }
+}
+
+fn now() -> Timestamp {
+    Timestamp(0) + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn devices(received: u64, sent: u64) -> String {
+        let line = |name| format!("{name:>6}:{received} 1 0 0 0 0 0 0 {sent} 1 0 0 0 0 0 0\n");
+        let lines = ["lo", "eth0", "docker0", "br-1f", "veth9"].map(line).concat();
+        format!("Inter-|   Receive |  Transmit\n face |bytes packets|bytes packets\n{lines}")
+    }
+
+    fn contact(last: &str, note: &str) -> Contact {
+        let output = format!("5000 b/1\n\0{last}\0{note}\0{}", devices(700, 90));
+        parse(&output, Timestamp(900_000)).unwrap().1
+    }
+
+    #[test]
+    fn traffic_counts_from_the_first_contact_and_only_on_outer_interfaces() {
+        assert_eq!(contact("", ""), Contact::default());
+        let later = contact("b/1 200 50   \n", "    ");
+        assert_eq!(later, Contact { received: 500, sent: 40, ..Contact::default() });
+    }
+
+    #[test]
+    fn a_restart_loses_neither_the_traffic_before_the_stop_nor_its_time() {
+        let Contact { received, sent, stopped_at, .. } =
+            contact("b/0 1000 1000", &format!("4899   \n{}   ", devices(4000, 1001)));
+        assert_eq!((received, sent, stopped_at), (3700, 91, Some(Timestamp(800_000))));
+        let unplanned = contact("b/0 1000 1000", "-");
+        assert_eq!((unplanned.received, unplanned.stopped_at), (700, None));
+    }
+}
