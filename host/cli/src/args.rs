@@ -1,5 +1,7 @@
 //! The command line.
 
+pub mod simulate;
+
 use std::{num::NonZero, path::PathBuf};
 
 use clap::{Args, Parser, Subcommand};
@@ -97,6 +99,8 @@ pub enum Command {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         command: Vec<String>,
     },
+    /// Compare policies on a trace of jobs, on a virtual clock
+    Simulate(Box<simulate::Simulate>),
     /// Average safetensors checkpoints
     Average {
         #[arg(required = true, value_name = "FILE")]

@@ -1,6 +1,6 @@
 //! From a plugin's name to a plugin that is known to load and to accept its settings.
 
-use std::{fs::File, io::Read, path::Path};
+use std::{borrow::Cow, fs::File, io::Read, path::Path};
 
 use anyhow::{Context, Result, bail};
 use schedhost_core::PluginRef;
@@ -12,6 +12,24 @@ use serde_json::{Map, Value};
 
 use crate::{config::suggestion, project::Project};
 
+/// A path from the current folder, then its path in the project, then a built-in, which is borrowed.
+pub fn bytes(name: &str, in_project: &Path) -> Result<Cow<'static, [u8]>> {
+    // So that a script called `torchrun` in the project does not hide the built-in.
+    let may_be_file = builtin(name).is_none() || name.ends_with(".wasm");
+    if let Some(path) = [Path::new(name), in_project].iter().find(|p| may_be_file && p.is_file()) {
+        let mut bytes = Vec::new();
+        let read = File::open(path)
+            .and_then(|file| file.take(MAX_PLUGIN_BYTES + 1).read_to_end(&mut bytes));
+        read.with_context(|| format!("cannot read the plugin {}", path.display()))?;
+        return Ok(bytes.into());
+    }
+    builtin(name).map(Cow::Borrowed).with_context(|| {
+        let stem = Path::new(name).file_stem().unwrap_or_default().to_string_lossy();
+        let suggestion = suggestion(&stem, builtin_names());
+        format!("plugin {name} is neither a file nor a built-in; {suggestion}")
+    })
+}
+
 pub struct Lookup<'a> {
     project: &'a Project,
     pub plugins: Plugins,
@@ -22,26 +40,11 @@ impl<'a> Lookup<'a> {
         Ok(Self { project, plugins: Plugins::new(project.state.vault()?)? })
     }
 
-    /// A path from the current folder, then from the project, then a built-in.
     pub fn find(&self, name: &str) -> Result<PluginRef> {
-        let places = [Path::new(name).to_owned(), self.project.host_path(name.as_ref())];
-        // So that a script called `torchrun` in the project does not hide the built-in.
-        let may_be_file = builtin(name).is_none() || name.ends_with(".wasm");
-        if let Some(path) = places.iter().find(|path| may_be_file && path.is_file()) {
-            let mut bytes = Vec::new();
-            let read = File::open(path)
-                .and_then(|file| file.take(MAX_PLUGIN_BYTES + 1).read_to_end(&mut bytes));
-            read.with_context(|| format!("cannot read the plugin {}", path.display()))?;
-            return self.plugins.import(name, &bytes);
+        match bytes(name, &self.project.host_path(name.as_ref()))? {
+            Cow::Owned(file) => self.plugins.import(name, &file),
+            Cow::Borrowed(_) => Ok(PluginRef::builtin(name)),
         }
-        if builtin(name).is_none() {
-            let stem = Path::new(name).file_stem().unwrap_or_default().to_string_lossy();
-            bail!(
-                "plugin {name} is neither a file nor a built-in; {}",
-                suggestion(&stem, builtin_names())
-            );
-        }
-        Ok(PluginRef::builtin(name))
     }
 
     pub fn kind(&self, name: &str) -> Result<Kind> {

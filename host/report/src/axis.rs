@@ -85,6 +85,40 @@ impl Scale {
     }
 }
 
+/// A logarithmic axis of times.
+pub struct TimeScale {
+    low: Duration,
+    high: Duration,
+}
+
+impl TimeScale {
+    /// In seconds.
+    const MARKS: [u64; 11] =
+        [1, 10, 60, 600, 3600, 6 * 3600, 86400, 7 * 86400, 30 * 86400, 180 * 86400, 1000 * 86400];
+
+    /// From the round time below the shortest to that above the longest.
+    pub fn over(times: impl Iterator<Item = Duration>) -> Self {
+        let (shortest, longest) = times.minmax().into_option().unwrap_or_default();
+        let mut marks = Self::MARKS.map(Duration::from_secs).into_iter();
+        let low =
+            marks.clone().rfind(|&mark| mark < shortest).unwrap_or(Duration::from_millis(100));
+        Self { low, high: marks.find(|&mark| mark >= longest).unwrap_or(longest) }
+    }
+
+    pub fn fraction(&self, time: Duration) -> f64 {
+        let above_low = |time: Duration| time.max(self.low).div_duration_f64(self.low).ln();
+        above_low(time) / above_low(self.high)
+    }
+
+    pub fn ticks(&self) -> Vec<Tick> {
+        let marks = Self::MARKS.map(Duration::from_secs).into_iter();
+        iter::once(self.low)
+            .chain(marks.filter(|&mark| self.low < mark && mark <= self.high))
+            .map(|mark| Tick { fraction: self.fraction(mark), label: words::round_time(mark) })
+            .collect()
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use schedhost_core::Timestamp;

@@ -11,7 +11,7 @@ mod words;
 use itertools::Itertools;
 use schedhost_core::{Event, Job, Round, State};
 
-pub use html::html;
+pub use html::{Comparison, Contestant, comparison, html};
 pub use text::{gantt, summary};
 
 /// All that is recorded of one job.

@@ -21,7 +21,7 @@ pub use client::{Client, Closed, Updates};
 pub use engine::environment_here;
 pub use holder::{Departure, Holder, Tenure};
 pub use launch::plan;
-pub use plugins::Plugins;
+pub use plugins::{Plugins, sandbox};
 pub use query::Records;
 use schedhost_core::Timestamp;
 pub use state::{JobFolder, Lock, StateFolder};

@@ -15,6 +15,14 @@ use schedhost_snapshot::Vault;
 /// A reference's name and blob.
 type Key = (String, Option<String>);
 
+/// A sandbox that keeps compiled code in the user's cache.
+pub fn sandbox() -> Result<Sandbox> {
+    let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    let cache =
+        cache.or_else(|| Some(env::home_dir()?.join(".cache"))).map(|path| path.join("schedhost"));
+    Sandbox::new(cache.as_deref(), Limits::default()).map_err(|why| anyhow!(why))
+}
+
 #[derive(Clone)]
 pub struct Plugins {
     sandbox: Sandbox,
@@ -24,14 +32,7 @@ pub struct Plugins {
 
 impl Plugins {
     pub fn new(vault: Vault) -> Result<Self> {
-        let cache =
-            env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-        let cache = cache
-            .or_else(|| Some(env::home_dir()?.join(".cache")))
-            .map(|path| path.join("schedhost"));
-        let sandbox =
-            Sandbox::new(cache.as_deref(), Limits::default()).map_err(|why| anyhow!(why))?;
-        Ok(Self { sandbox, vault, loaded: Arc::default() })
+        Ok(Self { sandbox: sandbox()?, vault, loaded: Arc::default() })
     }
 
     /// Compiles a plugin file, and keeps a copy so that jobs do not depend on the file's staying.

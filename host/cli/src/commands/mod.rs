@@ -9,6 +9,7 @@ mod inspect;
 mod machines;
 mod run;
 mod serve;
+mod simulate;
 mod submit;
 
 use std::process::ExitCode;
@@ -39,6 +40,7 @@ pub async fn dispatch(Cli { project, command }: Cli) -> Result<ExitCode> {
         Command::Stop => serve::stop(&folder()?).await?,
         Command::Machines { format } => machines::list(&folder()?, format).await?,
         Command::Ssh { machine, command } => machines::ssh(&folder()?, &machine, &command)?,
+        Command::Simulate(args) => simulate::simulate(&args, project.as_deref())?,
         Command::Average { files, output, weights } => average::average(&files, &weights, &output)?,
     }
     Ok(ExitCode::SUCCESS)

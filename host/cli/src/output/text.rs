@@ -201,7 +201,7 @@ fn run_time(job: &Job) -> Option<String> {
         .map(|attempt| brief(attempt.closed.unwrap_or_else(now).since(attempt.placed)))
 }
 
-fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+pub fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
     let mut table = Table::new();
     table
         .load_preset(NOTHING)

@@ -1,5 +1,6 @@
 //! The HTML report. All text passes through maud's escaping; only the style sheet does not.
 
+mod comparison;
 mod curves;
 mod job;
 mod lanes;
@@ -10,6 +11,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use maud::{DOCTYPE, Markup, PreEscaped, Render, html};
 use schedhost_core::{State, Timestamp};
 
+pub use self::comparison::{Comparison, Contestant, comparison};
 use crate::{History, words};
 
 const POLICY: &str =
@@ -23,6 +25,10 @@ pub fn html(jobs: &[History], now: Timestamp) -> String {
         [only] => (words::name(&only.job.spec.name), job::page(only, now)),
         _ => (words::count(jobs.len(), "job"), sweep::page(jobs, now)),
     };
+    document(&title, &body, &format!("As of {}", date(now)))
+}
+
+fn document(title: &str, body: &Markup, footer: &str) -> String {
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -35,7 +41,7 @@ pub fn html(jobs: &[History], now: Timestamp) -> String {
             }
             body {
                 main { p.brand { "schedhost report" } (body) }
-                footer { "As of " (date(now)) }
+                footer { (footer) }
             }
         }
     };

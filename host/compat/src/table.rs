@@ -1,0 +1,241 @@
+//! CSV files as people save them: with a byte-order mark, any line ending, commas, semicolons or
+//! tabs, titles above the header, blank rows, and column names in any case.
+
+use std::{
+    fmt::Display,
+    fs::File,
+    io::{self, Read},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use csv::{ReaderBuilder, StringRecord, Trim};
+
+pub const MAX_BYTES: u64 = 256 << 20;
+/// The header must be among this many rows from the top.
+const HEADER_ROWS: usize = 30;
+const DELIMITERS: [u8; 4] = *b",;\t|";
+/// About 3,000 years, so that sums of times cannot overflow.
+const MAX_SECONDS: f64 = 1e11;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot read {}: {cause}", file.display())]
+    Io { file: PathBuf, cause: io::Error },
+    #[error("{} is larger than the limit of {} MiB; split it", .0.display(), MAX_BYTES >> 20)]
+    TooLarge(PathBuf),
+    #[error("{} has no rows of data", .0.display())]
+    Empty(PathBuf),
+    #[error("{}, line {line}: no column is called {wanted}; found {found}", file.display())]
+    NoColumn { file: PathBuf, line: usize, wanted: String, found: String },
+    #[error("{}, line {line}: {problem}", file.display())]
+    Line { file: PathBuf, line: usize, problem: String },
+}
+
+/// The names that a column may go by, best first. Case, spaces and punctuation do not count.
+pub type Names<'a> = &'a [&'a str];
+
+#[derive(Clone, Copy, Debug)]
+pub struct Column(usize);
+
+pub struct Table {
+    file: PathBuf,
+    text: String,
+    delimiter: u8,
+    header: StringRecord,
+    header_line: usize,
+}
+
+impl Table {
+    /// The header is the first row that names all the `required` columns, which come back in order.
+    pub fn read<const N: usize>(
+        file: &Path,
+        required: [Names; N],
+    ) -> Result<(Self, [Column; N]), Error> {
+        let text = read_text(file)?;
+        let named = |row: &StringRecord| required.iter().filter_map(|n| find(row, n)).count();
+        let candidates = DELIMITERS.into_iter().flat_map(|delimiter| {
+            let top = records(&text, delimiter).take(HEADER_ROWS);
+            top.map(move |(line, row)| (delimiter, line, row))
+        });
+        let best = candidates.min_by_key(|(_, line, row)| (N - named(row), *line));
+        let (delimiter, header_line, header) = best.ok_or_else(|| Error::Empty(file.into()))?;
+        let table = Self { file: file.into(), text, delimiter, header, header_line };
+
+        let mut columns = [Column(0); N];
+        for (column, names) in columns.iter_mut().zip(required) {
+            *column = table.required(names)?;
+        }
+        if table.rows().next().is_none() {
+            return Err(Error::Empty(file.into()));
+        }
+        Ok((table, columns))
+    }
+
+    pub fn required(&self, names: Names) -> Result<Column, Error> {
+        self.column(names)?.ok_or_else(|| Error::NoColumn {
+            file: self.file.clone(),
+            line: self.header_line,
+            wanted: names.join(" or "),
+            found: excerpt(&self.header.iter().collect::<Vec<_>>().join(", "), 200),
+        })
+    }
+
+    /// A column that may be absent. It is an error for two to have its name.
+    pub fn column(&self, names: Names) -> Result<Option<Column>, Error> {
+        let Some(index) = find(&self.header, names) else { return Ok(None) };
+        let name = &self.header[index];
+        if self.header.iter().skip(index + 1).any(|other| is_same_name(other, name)) {
+            let problem = format!("two columns are called {name}; rename one");
+            return Err(self.error(self.header_line, problem));
+        }
+        Ok(Some(Column(index)))
+    }
+
+    /// The rows below the header, without those that are blank or repeat it.
+    pub fn rows(&self) -> impl Iterator<Item = Result<Row<'_>, Error>> {
+        records(&self.text, self.delimiter)
+            .filter(|(line, cells)| *line > self.header_line && *cells != self.header)
+            .map(|(line, cells)| match self.flaw(&cells) {
+                Some(problem) => Err(self.error(line, problem)),
+                None => Ok(Row { table: self, line, cells }),
+            })
+    }
+
+    fn flaw(&self, cells: &StringRecord) -> Option<String> {
+        let (delimiter, width) = (char::from(self.delimiter), self.header.len());
+        // An open quote swallows the rows below it without a word from the reader.
+        let has_rows =
+            |cell: &str| cell.lines().skip(1).any(|l| l.split(delimiter).count() >= width);
+        if cells.iter().skip(width).any(|cell| !cell.is_empty()) {
+            Some(format!("it has more cells than the header; quote any that has a {delimiter:?}"))
+        } else if cells.iter().any(has_rows) {
+            Some("a quote is opened and not closed".into())
+        } else {
+            None
+        }
+    }
+
+    fn error(&self, line: usize, problem: String) -> Error {
+        Error::Line { file: self.file.clone(), line, problem }
+    }
+}
+
+pub struct Row<'a> {
+    table: &'a Table,
+    /// Counted from 1, as an editor does.
+    pub line: usize,
+    cells: StringRecord,
+}
+
+impl Row<'_> {
+    /// Trimmed, and empty if the row stops short of the column.
+    pub fn text(&self, column: Column) -> &str {
+        self.cells.get(column.0).unwrap_or_default()
+    }
+
+    /// The column, if there is one and this row has something in it.
+    pub fn filled(&self, column: Option<Column>) -> Option<Column> {
+        column.filter(|&column| !self.text(column).is_empty())
+    }
+
+    /// A finite number, with a decimal point or comma.
+    pub fn number(&self, column: Column) -> Result<f64, Error> {
+        let text = self.text(column);
+        if let Some((whole, rest)) = text.split_once(',')
+            && (rest.len() == 3 && whole.len() <= 3 && !whole.starts_with('0'))
+        {
+            let problem = "could have a decimal comma or a thousands separator; \
+                           write it with a decimal point or with neither";
+            return Err(self.error(column, problem));
+        }
+        let number = text.replacen(',', ".", 1).parse().ok().filter(|n: &f64| n.is_finite());
+        number.ok_or_else(|| self.error(column, "is not a plain number, such as 1234.5"))
+    }
+
+    /// A whole number, also if it is written like `4.0`.
+    pub fn whole<T: TryFrom<i64>>(&self, column: Column) -> Result<T, Error> {
+        let number = self.number(column)?;
+        if number.fract() != 0.0 {
+            return Err(self.error(column, "is not a whole number"));
+        }
+        let problem = if number < 0.0 { "is too far below zero" } else { "is too large" };
+        T::try_from(number as i64).map_err(|_| self.error(column, problem))
+    }
+
+    /// A number of seconds, to the nearest millisecond.
+    pub fn seconds(&self, column: Column) -> Result<Duration, Error> {
+        match self.number(column)? {
+            ..0.0 => Err(self.error(column, "is negative")),
+            MAX_SECONDS.. => Err(self.error(column, "is too large for a number of seconds")),
+            seconds => Ok(Duration::from_millis((seconds * 1e3).round() as u64)),
+        }
+    }
+
+    /// An error that names the line, the column and the cell. `problem` goes on from "which".
+    pub fn error(&self, column: Column, problem: impl Display) -> Error {
+        let name = excerpt(&self.table.header[column.0], 40);
+        let problem = match self.text(column) {
+            "" => format!("{name} is empty; fill it in, or remove the row"),
+            text => format!("{name} is `{}`, which {problem}", excerpt(text, 40)),
+        };
+        self.table.error(self.line, problem)
+    }
+}
+
+fn read_text(file: &Path) -> Result<String, Error> {
+    let mut bytes = Vec::new();
+    let unreadable = |cause| Error::Io { file: file.into(), cause };
+    let opened = File::open(file).map_err(unreadable)?;
+    let size = opened.metadata().map_err(unreadable)?.len();
+    // A pipe has no size until it has been read.
+    if size > MAX_BYTES
+        || opened.take(MAX_BYTES + 1).read_to_end(&mut bytes).map_err(unreadable)? as u64
+            > MAX_BYTES
+    {
+        return Err(Error::TooLarge(file.into()));
+    }
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    let is_garbled = |c| c == '\0' || (malformed && c == char::REPLACEMENT_CHARACTER);
+    if let Some(at) = text.find(is_garbled) {
+        let problem = "it is not UTF-8 text; save the file as CSV UTF-8".into();
+        return Err(Error::Line {
+            file: file.into(),
+            line: text[..at].matches('\n').count() + 1,
+            problem,
+        });
+    }
+    Ok(text)
+}
+
+/// The rows that are not blank, each with its line.
+fn records(text: &str, delimiter: u8) -> impl Iterator<Item = (usize, StringRecord)> {
+    let mut builder = ReaderBuilder::new();
+    builder.delimiter(delimiter).has_headers(false).flexible(true).trim(Trim::All);
+    // With valid text in memory and rows of any length, the reader has no error to give.
+    let rows = builder.from_reader(text.as_bytes()).into_records().map_while(Result::ok);
+    rows.filter(|row| !row.as_slice().is_empty()).filter_map(move |row| {
+        // A row's position is before the empty lines that the reader passed over.
+        let position = row.position()?;
+        let rest = text.as_bytes().get(position.byte() as usize..)?;
+        let skipped = rest.iter().take_while(|&&byte| byte == b'\n').count();
+        Some((position.line() as usize + skipped, row))
+    })
+}
+
+fn find(header: &StringRecord, names: Names) -> Option<usize> {
+    names.iter().find_map(|name| header.iter().position(|cell| is_same_name(cell, name)))
+}
+
+fn is_same_name(one: &str, other: &str) -> bool {
+    fn letters(name: &str) -> impl Iterator<Item = char> {
+        name.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase)
+    }
+    letters(one).eq(letters(other))
+}
+
+fn excerpt(text: &str, limit: usize) -> String {
+    let shown = text.chars().take(limit).map(|c| if c.is_control() { ' ' } else { c });
+    shown.chain(text.chars().nth(limit).map(|_| '…')).collect()
+}

@@ -1,0 +1,92 @@
+//! Traces of a cluster's jobs: Philly's and ITP's layouts, and others by the names of their columns.
+
+use std::{
+    path::Path,
+    str::FromStr,
+    time::{Duration, UNIX_EPOCH},
+};
+
+use crate::table::{Column, Error, Row, Table};
+
+/// One row of a trace.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Entry {
+    pub line: usize,
+    pub name: Option<String>,
+    /// Since the trace's own zero, which for dates is the Unix epoch.
+    pub submitted: Duration,
+    pub duration: Duration,
+    /// What policies are told: the true duration, unless the trace has a column of estimates.
+    pub estimate: Option<Duration>,
+    pub gpus: u32,
+    pub priority: i32,
+}
+
+/// What a column can mean, and the names that it is found by. The first three are required.
+pub const FIELDS: [(&str, &[&str]); 6] = [
+    ("submit", &["submit_time", "submission_time", "timestamp", "submit"]),
+    ("duration", &["duration"]),
+    ("gpus", &["num_gpus", "num_gpu", "gpus"]),
+    ("name", &["job_id", "name"]),
+    ("priority", &["priority"]),
+    ("estimate", &["estimate"]),
+];
+
+/// `FIELD=COLUMN`: where a trace keeps a field.
+#[derive(Clone, Debug)]
+pub struct Mapping {
+    field: &'static str,
+    column: String,
+}
+
+impl FromStr for Mapping {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let fields = FIELDS.map(|(field, _)| field);
+        let mapping = text.split_once('=').and_then(|(field, column)| {
+            let field =
+                fields.into_iter().find(|known| known.eq_ignore_ascii_case(field.trim()))?;
+            Some(Self { field, column: column.to_owned() })
+        });
+        mapping.ok_or_else(|| format!("write FIELD=COLUMN, with one of {}", fields.join(", ")))
+    }
+}
+
+/// The trace's jobs, in the order of its rows.
+pub fn read(file: &Path, mappings: &[Mapping]) -> Result<Vec<Entry>, Error> {
+    let mapped = |field: &str| mappings.iter().rfind(|mapping| mapping.field == field);
+    let [submit, duration, gpus, name, priority, estimate] = FIELDS.map(|(field, usual)| {
+        mapped(field).map_or_else(|| usual.to_vec(), |mapping| vec![mapping.column.as_str()])
+    });
+    let (table, [submit, duration, gpus]) = Table::read(file, [&submit, &duration, &gpus])?;
+    let optional = |field, names: &[&str]| match mapped(field) {
+        Some(_) => table.required(names).map(Some),
+        None => table.column(names),
+    };
+    let name = optional("name", &name)?;
+    let priority = optional("priority", &priority)?;
+    let estimate = optional("estimate", &estimate)?.or(Some(duration));
+
+    let mut has_dates = None;
+    let entry = |row: Result<Row, Error>| {
+        let row = row?;
+        let has_dates = *has_dates.get_or_insert_with(|| row.text(submit).contains([':', '/']));
+        Ok(Entry {
+            line: row.line,
+            name: row.filled(name).map(|name| row.text(name).to_owned()),
+            submitted: if has_dates { date(&row, submit)? } else { row.seconds(submit)? },
+            duration: row.seconds(duration)?,
+            estimate: row.filled(estimate).map(|column| row.seconds(column)).transpose()?,
+            gpus: row.whole(gpus)?,
+            priority: row.filled(priority).map_or(Ok(0), |column| row.whole(column))?,
+        })
+    };
+    table.rows().map(entry).collect()
+}
+
+fn date(row: &Row, column: Column) -> Result<Duration, Error> {
+    let time = humantime::parse_rfc3339_weak(row.text(column)).ok();
+    time.and_then(|time| time.duration_since(UNIX_EPOCH).ok())
+        .ok_or_else(|| row.error(column, "is not a time in UTC written like 2017-10-09 04:20:51"))
+}

@@ -1,0 +1,166 @@
+//! Policies side by side, after a simulation.
+
+use std::time::Duration;
+
+use itertools::Itertools;
+use maud::{Markup, html};
+use schedhost_core::{Timestamp, brief};
+
+use super::{at, document};
+use crate::{
+    axis::{Scale, Tick, TimeScale, time_ticks},
+    timeline::Window,
+    words,
+};
+
+/// How many colours the style sheet has for series.
+const COLOURS: usize = 6;
+const QUANTILES: usize = 400;
+
+pub struct Comparison {
+    pub title: String,
+    /// Short phrases on what was simulated.
+    pub facts: Vec<String>,
+    /// The time that the contestants' series cover, in equal steps.
+    pub span: Duration,
+    pub contestants: Vec<Contestant>,
+}
+
+/// One policy's results. The first four times are of jobs' completion.
+pub struct Contestant {
+    pub name: String,
+    pub average: Duration,
+    pub median: Duration,
+    pub p95: Duration,
+    pub p99: Duration,
+    pub average_wait: Duration,
+    pub makespan: Duration,
+    pub utilisation: f64,
+    pub preemptions: usize,
+    /// Shortest first.
+    pub completion_times: Vec<Duration>,
+    pub gpus_at_work: Vec<f64>,
+    pub jobs_waiting: Vec<f64>,
+}
+
+/// From 0 to 1, rightwards and upwards.
+type Point = (f64, f64);
+
+/// One self-contained page, like [`html`](super::html).
+pub fn comparison(Comparison { title, facts, span, contestants }: &Comparison) -> String {
+    let title = words::name(title);
+    let body = html! {
+        header { h1 { (title) } }
+        ul.facts { @for fact in facts { li { (words::sentence(fact)) } } }
+        section { h2 { "Results" } (table(contestants)) }
+        section {
+            h2 { "Jobs completed within a time of their submission" }
+            (legend(contestants)) (distribution(contestants))
+        }
+        section {
+            h2 { "Jobs waiting" }
+            (legend(contestants)) (series(contestants, *span, |one| &one.jobs_waiting))
+        }
+        section {
+            h2 { "GPUs at work" }
+            (legend(contestants)) (series(contestants, *span, |one| &one.gpus_at_work))
+        }
+    };
+    document(&title, &body, "Simulated on a virtual clock")
+}
+
+fn table(contestants: &[Contestant]) -> Markup {
+    let times = |one: &Contestant| {
+        [one.average, one.median, one.p95, one.p99, one.average_wait, one.makespan]
+    };
+    let is_best = |column: usize, time: Duration| {
+        let all = contestants.iter().map(|one| times(one)[column]);
+        all.clone().min() == Some(time) && all.max() != Some(time)
+    };
+    let longest = contestants.iter().map(|one| one.average).max().unwrap_or_default();
+    let longest = longest.max(Duration::from_millis(1));
+    html! {
+        div.scroll { table.contest {
+            thead { tr {
+                th { "Policy" } th {} th { "Average JCT" } th { "Median" } th { "p95" } th { "p99" }
+                th { "Average wait" } th { "Makespan" } th { "Utilisation" } th { "Preemptions" }
+            } }
+            tbody { @for (index, one) in contestants.iter().enumerate() { tr.(colour(index)) {
+                td { (words::name(&one.name)) }
+                td.bar { i style={ "width:" (at(one.average.div_duration_f64(longest))) } {} }
+                @for (column, time) in times(one).into_iter().enumerate() {
+                    td.best[is_best(column, time)] { (brief(time)) }
+                }
+                td { (words::percent(Some(one.utilisation))) }
+                td { (one.preemptions) }
+            } } }
+        } }
+        p.aside {
+            "A job's completion time (JCT) runs from its submission to its end. "
+            "Bars show the average, and the best of each time is bold."
+        }
+    }
+}
+
+fn legend(contestants: &[Contestant]) -> Markup {
+    html! { ul.legend { @for (index, one) in contestants.iter().enumerate() {
+        li { i.line.(colour(index)) {} (words::name(&one.name)) }
+    } } }
+}
+
+fn distribution(contestants: &[Contestant]) -> Markup {
+    let x =
+        TimeScale::over(contestants.iter().flat_map(|one| one.completion_times.iter().copied()));
+    let steps = |one: &Contestant| {
+        let (times, count) = (&one.completion_times, one.completion_times.len());
+        let ranks = (1..=QUANTILES).map(|step| (step * count).div_ceil(QUANTILES)).dedup();
+        let rises = [0].into_iter().chain(ranks).tuple_windows().filter_map(|(below, rank)| {
+            let x = x.fraction(*times.get(rank.checked_sub(1)?)?);
+            Some([below, rank].map(|rank| (x, rank as f64 / count as f64)))
+        });
+        rises.flatten().collect()
+    };
+    let quarter = |n: u32| Tick { fraction: f64::from(n) / 4.0, label: format!("{}%", n * 25) };
+    plot(contestants, &x.ticks(), &[0, 1, 2, 3, 4].map(quarter), steps)
+}
+
+fn series(contestants: &[Contestant], span: Duration, of: fn(&Contestant) -> &Vec<f64>) -> Markup {
+    let highest = contestants.iter().flat_map(of).copied().fold(1.0, f64::max);
+    let y = Scale::between(0, (highest - 1e-6).ceil() as u32);
+    let x_ticks = time_ticks(Window { start: Timestamp(0), end: Timestamp(0) + span }, 8);
+    plot(contestants, &x_ticks, &y.ticks(1.0), |one| {
+        let x = |index: usize| (index as f64 + 0.5) / of(one).len() as f64;
+        of(one).iter().enumerate().map(|(index, &value)| (x(index), y.fraction(value))).collect()
+    })
+}
+
+fn plot(
+    contestants: &[Contestant],
+    x_ticks: &[Tick],
+    y_ticks: &[Tick],
+    points: impl Fn(&Contestant) -> Vec<Point>,
+) -> Markup {
+    let path = |one| {
+        let pair = |(x, y): Point| format!("{:.1},{:.1}", x * 1e3, (1.0 - y) * 1e3);
+        format!("M{}", points(one).into_iter().map(pair).format(" "))
+    };
+    html! {
+        div.plot.contest { svg {
+            @for tick in y_ticks {
+                @let y = at(1.0 - tick.fraction);
+                line x2="100%" y1=(y) y2=(y) {}
+                text.y x="-7" y=(y) dy="4" { (tick.label) }
+            }
+            @for tick in x_ticks { text x=(at(tick.fraction)) y="100%" dy="18" { (tick.label) } }
+            svg viewBox="0 0 1000 1000" preserveAspectRatio="none" {
+                @for (index, one) in contestants.iter().enumerate() {
+                    path.(colour(index)) d=(path(one)) { title { (words::name(&one.name)) } }
+                }
+            }
+        } }
+    }
+}
+
+fn colour(index: usize) -> String {
+    format!("series{}", index % COLOURS)
+}

@@ -1,0 +1,17 @@
+//! Runs the real scheduler and real plugins on a virtual clock.
+//!
+//! [`World`] stands in for machines and their processes, and any kind of simulation can drive it.
+//! [`replay`] drives it with a trace of jobs.
+
+mod cluster;
+mod error;
+mod outcome;
+mod replay;
+mod watchdog;
+mod world;
+
+pub use cluster::{Cluster, MAX_GPUS};
+pub use error::Error;
+pub use outcome::{Figures, Outcome};
+pub use replay::{Arrival, replay};
+pub use world::{Delays, Record, Stint, World};
