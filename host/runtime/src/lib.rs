@@ -4,6 +4,7 @@
 //! the holder's own included, talks to that through a [`Client`].
 
 mod client;
+mod cloud;
 mod engine;
 mod holder;
 mod launch;
@@ -18,6 +19,7 @@ mod state;
 use std::time::SystemTime;
 
 pub use client::{Client, Closed, Updates};
+pub use cloud::{Adapter, CloudSpec, Tenant};
 pub use engine::environment_here;
 pub use holder::{Departure, Holder, Tenure};
 pub use launch::plan;

@@ -9,6 +9,7 @@ use wasmtime::{
 use crate::{
     Error, Kind, Plugin, Problem,
     bindings::{self, log},
+    cloud::{Overdue, Visit},
     loader::TICK,
 };
 
@@ -72,6 +73,9 @@ impl<World: Bindings> Guest<World> {
         let mut linker = Linker::new(engine);
         log::add_to_linker::<_, HasSelf<_>>(&mut linker, |context| context)
             .map_err(incompatible)?;
+        if World::KIND == Kind::Cloud {
+            Visit::link(&mut linker).map_err(incompatible)?;
+        }
         let linked = linker.instantiate_pre(&plugin.component).map_err(incompatible)?;
 
         let context = Context {
@@ -79,6 +83,7 @@ impl<World: Bindings> Guest<World> {
             memory_left: plugin.limits.memory_bytes,
             log_lines: 0,
             last_error: None,
+            visit: None,
         };
         let mut store = Store::new(engine, context);
         store.limiter(|context| context);
@@ -113,6 +118,8 @@ fn limited<T>(
     call(store).map_err(|error| {
         plugin.error(if error.downcast_ref::<Trap>() == Some(&Trap::Interrupt) {
             Problem::Timeout(plugin.limits.call_time)
+        } else if let Some(Overdue(limit)) = error.downcast_ref() {
+            Problem::Timeout(*limit)
         } else if error.is::<MemoryExhausted>() {
             Problem::OutOfMemory(plugin.limits.memory_bytes)
         } else {
@@ -134,6 +141,8 @@ pub(crate) struct Context {
     log_lines: usize,
     /// The SDK logs a panic's message just before the trap.
     last_error: Option<String>,
+    /// A cloud adapter's way to the outside, during the calls that have one.
+    pub visit: Option<Visit>,
 }
 
 impl log::Host for Context {

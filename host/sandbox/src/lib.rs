@@ -4,6 +4,7 @@
 mod acquisition;
 mod bindings;
 mod builtin;
+mod cloud;
 mod error;
 mod guest;
 mod launcher;
@@ -14,6 +15,7 @@ mod views;
 
 pub use acquisition::Buyer;
 pub use builtin::{DEFAULT_ACQUISITION, DEFAULT_PLACEMENT, PLAIN_LAUNCHER, builtin, builtin_names};
+pub use cloud::{Breakdown, Cloud, Particulars, Terms};
 pub use error::{Error, Problem};
 pub use launcher::Launcher;
 pub use loader::{Kind, Limits, MAX_PLUGIN_BYTES, Plugin, Sandbox};

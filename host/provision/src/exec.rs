@@ -1,0 +1,218 @@
+//! Runs an adapter's declared commands.
+
+use std::{
+    env,
+    ffi::OsString,
+    fs, io,
+    io::Write,
+    os::unix::{fs::PermissionsExt, process::ExitStatusExt},
+    path::{self, Path, PathBuf},
+    process::{self, Stdio},
+    time::Duration,
+};
+
+use rustix::process::{Pid, Signal, kill_process_group};
+use schedhost_core::{
+    Fault, LABEL_PREFIX,
+    access::{Command, Pairs},
+    brief,
+};
+use tempfile::NamedTempFile;
+use tokio::{
+    io::{AsyncRead, AsyncReadExt},
+    sync::Mutex,
+    time::{Instant, timeout_at},
+};
+
+use crate::{Grant, Variables, template, variable};
+
+const MAX_OUTPUT_BYTES: u64 = 8 << 20;
+const MAX_VALUE_BYTES: usize = 16 << 10;
+
+/// What the host puts in the placeholders that are its own.
+#[derive(Clone, Debug)]
+pub struct Places {
+    /// For `{project}`. It has the form of a label.
+    pub project: String,
+    /// For `{files}`. It is made when a command needs it.
+    pub files: PathBuf,
+    /// For `{folder}`: the user's project.
+    pub folder: PathBuf,
+}
+
+pub struct Programs {
+    pub places: Places,
+    /// Each with the lock that makes its runs take turns.
+    commands: Vec<(Command, Mutex<()>)>,
+    files: Pairs,
+}
+
+impl Programs {
+    pub fn new(grant: &Grant, places: Places) -> Self {
+        let commands = grant.commands.iter().map(|command| (command.clone(), Mutex::new(())));
+        Self { places, commands: commands.collect(), files: grant.files.clone() }
+    }
+
+    /// Gives the exit code, stdout and stderr. The program's only variables are `environment`.
+    pub fn run(
+        &self,
+        name: &str,
+        values: &Pairs,
+        environment: &Variables,
+        patience: Duration,
+    ) -> Result<(i32, Vec<u8>, Vec<u8>), Fault> {
+        let (command, turn) = (self.commands.iter().find(|(command, _)| command.name == name))
+            .ok_or_else(|| Fault::Invalid(format!("the adapter declared no command {name:?}")))?;
+        let process = self.prepare(command, values, environment)?;
+        let program = &command.argv[0];
+        let cannot_start = |error| Fault::Busy(format!("cannot start {program}: {error}"));
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        runtime.map_err(cannot_start)?.block_on(async {
+            let deadline = Instant::now() + patience;
+            let _turn = (timeout_at(deadline, turn.lock()).await)
+                .map_err(|_| Fault::Busy(format!("an earlier {program} is still running")))?;
+            let mut child = tokio::process::Command::from(process)
+                .process_group(0)
+                .spawn()
+                .map_err(cannot_start)?;
+            let group = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
+            let (stdout, stderr) = (drain(child.stdout.take()), drain(child.stderr.take()));
+            let finish = async {
+                let (stdout, stderr) = tokio::try_join!(stdout, stderr)?;
+                io::Result::Ok((code(child.wait().await?), stdout, stderr))
+            };
+            let why = match timeout_at(deadline, finish).await {
+                Ok(Ok(output)) => return Ok(output),
+                Ok(Err(error)) => error.to_string(),
+                Err(_) => format!("it had not ended after {}", brief(patience)),
+            };
+            // Not yet waited for, so its number is still its own.
+            _ = group.map(|group| kill_process_group(group, Signal::KILL));
+            _ = child.wait().await;
+            Err(Fault::Unknown(format!("{program} was stopped: {why}")))
+        })
+    }
+
+    fn prepare(
+        &self,
+        Command { name, argv, env }: &Command,
+        values: &Pairs,
+        environment: &Variables,
+    ) -> Result<process::Command, Fault> {
+        let misuse =
+            |why| Fault::Invalid(format!("the adapter misused its command {name:?}: {why}"));
+        let words = || argv.iter().chain(env.iter().map(|(_, value)| value));
+        let has =
+            |name: &str| words().flat_map(|word| template::placeholders(word)).any(|n| n == name);
+        for (name, value) in values {
+            if self.own_value(name).is_some() || !has(name) {
+                return Err(misuse(format!("{name:?} is not a placeholder for it to fill")));
+            }
+            check_value(name, value).map_err(misuse)?;
+        }
+        if has("project") {
+            check_value("label", &self.places.project).map_err(misuse)?;
+        }
+        let value_of = |name: &str| {
+            let given = || values.iter().find(|(given, _)| given == name).map(|(_, v)| v.into());
+            self.own_value(name).or_else(given).ok_or_else(|| format!("{{{name}}} has no value"))
+        };
+        let fill = |word: &String| template::fill(word, value_of).map_err(misuse);
+
+        let mut process = process::Command::new(self.find(&argv[0], environment)?);
+        process.env_clear().envs(environment);
+        for word in &argv[1..] {
+            process.arg(fill(word)?);
+        }
+        for (name, value) in env {
+            process.env(name, fill(value)?);
+        }
+        if has("files") {
+            self.write_files().map_err(|error| {
+                Fault::Denied(format!("cannot write in {}: {error}", self.places.files.display()))
+            })?;
+        }
+        // Machines can still be released once their project's folder has been deleted.
+        let folder = Some(self.places.folder.as_path()).filter(|folder| folder.is_dir());
+        process.current_dir(folder.unwrap_or(Path::new("/")));
+        process.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        Ok(process)
+    }
+
+    fn own_value(&self, name: &str) -> Option<OsString> {
+        let whole = |path: &PathBuf| path::absolute(path).unwrap_or_else(|_| path.clone()).into();
+        match name {
+            "project" => Some(self.places.project.clone().into()),
+            "files" => Some(whole(&self.places.files)),
+            "folder" => Some(whole(&self.places.folder)),
+            _ => None,
+        }
+    }
+
+    fn find(&self, program: &str, environment: &Variables) -> Result<PathBuf, Fault> {
+        let candidates: Vec<_> = if program.contains('/') {
+            path::absolute(self.places.folder.join(program)).into_iter().collect()
+        } else {
+            let folders = env::split_paths(variable(environment, "PATH").unwrap_or_default());
+            folders
+                .filter(|folder| folder.is_absolute())
+                .map(|folder| folder.join(program))
+                .collect()
+        };
+        let is_program = |path: &PathBuf| {
+            path.metadata()
+                .is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+        };
+        candidates.into_iter().find(is_program).ok_or_else(|| {
+            Fault::Denied(format!(
+                "cannot find the program {program}; install it, or add it to PATH"
+            ))
+        })
+    }
+
+    /// Each appears whole, since another command may be reading it.
+    fn write_files(&self) -> io::Result<()> {
+        let folder = &self.places.files;
+        fs::create_dir_all(folder)?;
+        for (name, text) in &self.files {
+            let path = folder.join(name);
+            if !fs::read(&path).is_ok_and(|present| present == text.as_bytes()) {
+                let mut file = NamedTempFile::new_in(folder.parent().unwrap_or(folder))?;
+                file.write_all(text.as_bytes())?;
+                file.persist(path)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn check_value(name: &str, value: &str) -> Result<(), String> {
+    let is_label = || {
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+        value.starts_with(LABEL_PREFIX) && value.chars().all(is_plain)
+    };
+    if value.len() > MAX_VALUE_BYTES {
+        Err(format!("{{{name}}} is longer than {} KiB", MAX_VALUE_BYTES >> 10))
+    } else if value.contains(char::is_control) {
+        Err(format!("{{{name}}} has a control character"))
+    } else if name == "label" && !is_label() {
+        Err(format!("{value:?} is not a plain name that begins with {LABEL_PREFIX}"))
+    } else {
+        Ok(())
+    }
+}
+
+async fn drain(pipe: Option<impl AsyncRead + Unpin>) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    if let Some(pipe) = pipe
+        && pipe.take(MAX_OUTPUT_BYTES + 1).read_to_end(&mut bytes).await? as u64 > MAX_OUTPUT_BYTES
+    {
+        return Err(io::Error::other(format!("it printed over {} MiB", MAX_OUTPUT_BYTES >> 20)));
+    }
+    Ok(bytes)
+}
+
+/// As a shell gives it.
+fn code(status: process::ExitStatus) -> i32 {
+    status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or_default())
+}

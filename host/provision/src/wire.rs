@@ -1,0 +1,116 @@
+//! One request and its reply: sent once, with no redirect followed.
+
+use std::{
+    error::Error,
+    io::Read,
+    iter,
+    sync::{Arc, OnceLock},
+    time::{Duration, Instant},
+};
+
+use reqwest::{
+    Method, NoProxy, Proxy, StatusCode, blocking::Client, header::HeaderMap, redirect, retry,
+};
+use schedhost_core::Fault;
+use url::Url;
+
+use crate::{Variables, address, variable};
+
+pub const MAX_BODY_BYTES: usize = 16 << 20;
+const CONNECT_TIME: Duration = Duration::from_secs(15);
+/// Google holds a wait for an operation for up to two minutes.
+const REPLY_TIME: Duration = Duration::from_secs(150);
+
+#[derive(Clone)]
+pub struct Letter {
+    pub method: Method,
+    pub url: Url,
+    pub headers: HeaderMap,
+    pub body: Vec<u8>,
+}
+
+pub struct Reply {
+    pub status: StatusCode,
+    pub headers: HeaderMap,
+    pub body: Vec<u8>,
+}
+
+pub struct Wire {
+    proxy: Option<String>,
+    no_proxy: String,
+    /// Made when first needed, which is never inside an async task.
+    client: OnceLock<Result<Client, Fault>>,
+}
+
+impl Wire {
+    pub fn new(environment: &Variables) -> Self {
+        let first = |names: [&str; 2]| names.iter().find_map(|name| variable(environment, name));
+        Self {
+            proxy: first(["https_proxy", "HTTPS_PROXY"]).map(str::to_owned),
+            no_proxy: first(["no_proxy", "NO_PROXY"]).unwrap_or_default().to_owned(),
+            client: OnceLock::new(),
+        }
+    }
+
+    fn build(&self) -> Result<Client, Fault> {
+        // An error only says that this has been done already.
+        #[allow(deprecated, reason = "SSH uses ring too, and aws-lc takes minutes to build")]
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        let mut builder = Client::builder()
+            .user_agent(concat!("schedhost/", env!("CARGO_PKG_VERSION")))
+            .dns_resolver(Arc::new(address::Resolver))
+            .connect_timeout(CONNECT_TIME)
+            .redirect(redirect::Policy::none())
+            .retry(retry::never())
+            // On a kept connection that has gone stale, nobody can tell whether a request was heard.
+            .pool_max_idle_per_host(0)
+            .no_proxy();
+        if let Some(proxy) = &self.proxy {
+            let proxy = Proxy::https(proxy)
+                .map_err(|_| Fault::Denied("HTTPS_PROXY is not a proxy's URL; mend it".into()))?;
+            builder = builder.proxy(proxy.no_proxy(NoProxy::from_string(&self.no_proxy)));
+        }
+        builder.build().map_err(|error| Fault::Denied(format!("cannot use TLS: {}", cause(&error))))
+    }
+
+    pub fn exchange(&self, letter: Letter, deadline: Instant) -> Result<Reply, Fault> {
+        let Letter { method, url, headers, body } = letter;
+        address::check(&url).map_err(|why| Fault::Denied(why.to_string()))?;
+        let client = self.client.get_or_init(|| self.build()).as_ref().map_err(Fault::clone)?;
+        let origin = url.origin().ascii_serialization();
+        let no_reply = |why| Fault::Unknown(format!("no whole reply came from {origin}: {why}"));
+
+        let has_body =
+            !body.is_empty() || [Method::POST, Method::PUT, Method::PATCH].contains(&method);
+        let patience = REPLY_TIME.min(deadline.saturating_duration_since(Instant::now()));
+        let mut request = client.request(method, url).headers(headers).timeout(patience);
+        if has_body {
+            // Google refuses a POST that does not give its length, even if that is 0.
+            request = request.header("content-length", body.len()).body(body);
+        }
+        let response = request.send().map_err(|error| {
+            if let Some(why) = causes(&error).find(|cause| cause.is::<address::Forbidden>()) {
+                Fault::Denied(why.to_string())
+            } else if error.is_connect() {
+                Fault::Busy(format!("cannot connect to {origin}: {}", cause(&error)))
+            } else {
+                no_reply(cause(&error))
+            }
+        })?;
+
+        let (status, headers, mut body) = (response.status(), response.headers().clone(), vec![]);
+        let read = response.take(MAX_BODY_BYTES as u64 + 1).read_to_end(&mut body);
+        if read.map_err(|error| no_reply(cause(&error)))? > MAX_BODY_BYTES {
+            return Err(no_reply(format!("it is over the limit of {} MiB", MAX_BODY_BYTES >> 20)));
+        }
+        Ok(Reply { status, headers, body })
+    }
+}
+
+fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
+    iter::successors(Some(error), |&error| error.source())
+}
+
+fn cause(error: &(dyn Error + 'static)) -> String {
+    causes(error).last().unwrap_or(error).to_string()
+}
