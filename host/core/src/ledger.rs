@@ -1,16 +1,18 @@
 //! Who has claimed what of each machine.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use itertools::Itertools;
 
-use crate::{JobSpec, Link, MachineRules, MachineView, Needs, Placement, Timestamp, WHOLE};
+use crate::{
+    JobSpec, Link, MachineRules, MachineView, Needs, Placement, Timestamp, WHOLE, untold::Untold,
+};
 
 #[derive(Default)]
 pub(crate) struct Ledger {
     accounts: BTreeMap<String, Account>,
     /// Machines whose state the policy has not been told.
-    pub changed: BTreeSet<String>,
+    pub changed: Untold<String>,
     /// When a machine last came up for the first time.
     pub last_arrival: Option<Timestamp>,
 }
@@ -44,6 +46,10 @@ impl Ledger {
             account.retired = true;
             self.changed.insert(name.to_owned());
         }
+    }
+
+    pub fn remove(&mut self, name: &str) {
+        self.accounts.remove(name);
     }
 
     pub fn get(&self, name: &str) -> Option<&MachineView> {
@@ -111,8 +117,27 @@ impl Ledger {
 
     /// Whether the reachable machines could hold the job if we ran nothing else on them.
     pub fn could_hold(&self, spec: &JobSpec, devices: Devices) -> bool {
-        spec.roles.iter().all(|role| {
-            let mut missing = u64::from(role.slots);
+        self.could_hold_counts(spec, spec.roles.iter().map(|r| r.slots - r.optional_slots), devices)
+    }
+
+    /// The same for some of its slots.
+    pub fn could_hold_slots(&self, spec: &JobSpec, slots: &[u32], devices: Devices) -> bool {
+        let mut end = 0;
+        let counts = spec.roles.iter().map(|role| {
+            end += role.slots;
+            slots.iter().filter(|slot| (end - role.slots..end).contains(slot)).count() as u32
+        });
+        self.could_hold_counts(spec, counts, devices)
+    }
+
+    fn could_hold_counts(
+        &self,
+        spec: &JobSpec,
+        counts: impl Iterator<Item = u32>,
+        devices: Devices,
+    ) -> bool {
+        spec.roles.iter().zip(counts).filter(|(_, count)| *count > 0).all(|(role, count)| {
+            let mut missing = u64::from(count);
             self.candidates(spec).filter(|machine| machine.link == Link::Up).any(|machine| {
                 missing = missing.saturating_sub(room(machine, &role.needs, devices));
                 missing == 0
@@ -145,11 +170,8 @@ impl Ledger {
     }
 
     pub fn claim(&mut self, needs: &Needs, at: &Placement) {
-        let Some(machine) = self.get_mut(&at.machine) else { return };
-        machine.claimed_cpus += needs.cpus;
-        machine.claimed_memory_mib += needs.memory_mib;
-        for &device in &at.devices {
-            *machine.claimed_devices.entry(device).or_default() += needs.gpu_share;
+        if let Some(machine) = self.get_mut(&at.machine) {
+            machine.claim(needs, &at.devices);
         }
     }
 
@@ -174,7 +196,7 @@ pub(crate) enum Devices {
 }
 
 fn admits(spec: &JobSpec, machine: &MachineView) -> bool {
-    spec.on.contains(&machine.name) || (spec.on.is_empty() && !machine.reserved)
+    spec.on.contains(&machine.name) || (spec.on.is_empty() && !machine.reserved && !spec.rents_all)
 }
 
 /// How many members with these needs an idle machine holds.

@@ -16,12 +16,14 @@ mod machine;
 mod market;
 mod placement;
 mod protocol;
+mod provisioner;
 mod rental;
 mod rounds;
 mod scheduler;
 mod spec;
 mod text;
 mod time;
+mod untold;
 
 pub use acquisition::{Allowance, Demand, Funds, Move, RentalView, Tidings, Veto};
 pub use cloud::{
@@ -38,9 +40,10 @@ pub use machine::{Capacity, Device, Link, MachineRules, MachineView};
 pub use market::{Enforcer, Lot, MarketId, Objection, Offer, Query, Wish, dollars};
 pub use placement::{Change, Decision, JobView, Placement, Refusal};
 pub use protocol::{Action, Effects, Input, Order, Signal};
+pub use provisioner::Budget;
 pub use rental::{Cause, End, Lease, Milestones, Pause, Rental, RentalId, RentalStage, Stay};
 pub use rounds::{Base, Frozen};
-pub use scheduler::{Dependency, Scheduler, Submission};
+pub use scheduler::{Accounts, Dependency, Scheduler, Submission};
 pub use spec::{
     Checkpoint, DataSource, Environment, JobSpec, LocalSgd, Needs, OnLoss, PluginRef, Port, Role,
     Setup, WHOLE, units,

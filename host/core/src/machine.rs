@@ -108,6 +108,28 @@ impl MachineView {
         self.capacity.memory_mib.saturating_sub(self.claimed_memory_mib)
     }
 
+    /// The devices for one more member, if there is room for it. Shares go to the fullest.
+    pub(crate) fn fit(&self, needs: &Needs) -> Option<Vec<u32>> {
+        let suitable = self.capacity.devices.iter().filter(|device| device.suits(needs));
+        let free = suitable.map(|d| d.index).filter(|&d| self.free_share(d) >= needs.gpu_share);
+        let devices = free.k_smallest_by_key(needs.gpus as usize, |&d| (self.free_share(d), d));
+        let has_room = self.free_cpus() >= needs.cpus && self.free_memory_mib() >= needs.memory_mib;
+        (has_room && devices.len() == needs.gpus as usize).then(|| devices.collect())
+    }
+
+    pub(crate) fn claim(&mut self, needs: &Needs, devices: &[u32]) {
+        self.claimed_cpus += needs.cpus;
+        self.claimed_memory_mib += needs.memory_mib;
+        for &device in devices {
+            *self.claimed_devices.entry(device).or_default() += needs.gpu_share;
+        }
+    }
+
+    /// Claims room for one more member, and says whether there was any.
+    pub(crate) fn take(&mut self, needs: &Needs) -> bool {
+        self.fit(needs).map(|devices| self.claim(needs, &devices)).is_some()
+    }
+
     pub fn free_share(&self, device: u32) -> u32 {
         if self.foreign.contains_key(&device) {
             return 0;

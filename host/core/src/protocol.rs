@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, fmt, str::FromStr};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Allocation, Capacity, Event, Exit, Frozen, Job, JobId, MemberId, Metrics, Plan, Round, Site,
-    Timestamp, Work,
+    Allocation, Capacity, CloudReply, CloudRequest, Contact, Event, Exit, Fault, Frozen, Job,
+    JobId, MemberId, Metrics, Plan, Rental, Round, Site, Subject, Timestamp, Work,
 };
 
 /// Something that happened in the world. A late or repeated input is ignored.
@@ -20,6 +20,13 @@ pub enum Input {
     MachineChanged(String),
     /// The devices on which processes run, and whose they are.
     DevicesInUse(String, BTreeMap<u32, String>),
+    /// The host has renewed a rented machine's lease.
+    Contact(String, Contact),
+    CloudAnswered {
+        cloud: String,
+        subject: Subject,
+        answer: Result<CloudReply, Fault>,
+    },
     /// The secrets of a job that the host has no value for.
     SecretsMissing(JobId, Vec<String>),
     Prepared(MemberId, Site),
@@ -122,7 +129,9 @@ pub struct Effects {
     pub jobs: Vec<Job>,
     pub events: Vec<(JobId, Event)>,
     pub rounds: Vec<(JobId, Round)>,
+    pub rentals: Vec<Rental>,
     pub actions: Vec<Action>,
+    pub requests: Vec<CloudRequest>,
 }
 
 /// A POSIX signal. It travels by name, since numbers differ between systems.

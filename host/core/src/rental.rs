@@ -4,10 +4,12 @@ use std::{fmt, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Instance, JobId, Lot, Timestamp};
+use crate::{Enforcer, Instance, JobId, Lot, Timestamp};
 
 /// A rental's number within its state folder, counted from 1 and never reused.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
+)]
 pub struct RentalId(pub u64);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -153,6 +155,8 @@ impl Rental {
         }
         let (offer, until) = (&self.lot.offer, self.times.gone.unwrap_or(now));
         let paused = self.pauses.iter().map(|p| p.until.unwrap_or(until).since(p.from)).sum();
+        let enforced = self.lease.filter(|_| offer.enforcer != Enforcer::Nobody);
+        let until = enforced.map_or(until, |lease| until.min(lease.reserved_until));
         let ran = until.since(self.times.ordered).saturating_sub(paused).max(offer.minimum);
         hours(ran) * self.price + hours(paused) * offer.stopped_price + self.traffic_cost
     }

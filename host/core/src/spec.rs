@@ -59,6 +59,8 @@ pub struct JobSpec {
     pub upload_bytes: u64,
     /// Whether its launchers connect its members to each other.
     pub needs_peers: bool,
+    /// Whether it runs on rented machines alone, and on those that `on` names.
+    pub rents_all: bool,
 }
 
 impl JobSpec {

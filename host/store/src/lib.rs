@@ -12,7 +12,7 @@ use std::{
 
 pub use error::Error;
 use record::{Key, Table, decode, encode};
-use schedhost_core::{Effects, Event, Job, JobId, Round};
+use schedhost_core::{Effects, Event, Job, JobId, Rental, RentalId, Round};
 use serde::{Serialize, de::DeserializeOwned};
 use spare::Spare;
 use witness::Witness;
@@ -72,6 +72,9 @@ impl Store {
             batch
                 .insert(Key::new(Table::Rounds, *id).and(round.number.into()), self.encode(round)?);
         }
+        for rental in &effects.rentals {
+            batch.insert(Key::from(Table::Rentals).and(rental.id.0), self.encode(rental)?);
+        }
         let mut numbers = Vec::new();
         for (id, event) in &effects.events {
             let number = self.checked(self.db.generate_id())?;
@@ -80,7 +83,7 @@ impl Store {
         }
         self.checked(self.db.apply_batch(batch))?;
         // Nothing is decided from events, so they can wait for the next flush.
-        if !effects.jobs.is_empty() {
+        if !effects.jobs.is_empty() || !effects.rentals.is_empty() {
             self.flush()?;
         }
         Ok(numbers)
@@ -124,6 +127,15 @@ impl Store {
 
     pub fn rounds(&self, id: JobId) -> Result<Vec<Round>, Error> {
         self.scan(Key::new(Table::Rounds, id)).map(|entry| Ok(entry?.1)).collect()
+    }
+
+    pub fn rental(&self, id: RentalId) -> Result<Option<Rental>, Error> {
+        self.get(Key::from(Table::Rentals).and(id.0))
+    }
+
+    /// Every rental, oldest first.
+    pub fn rentals(&self) -> Result<Vec<Rental>, Error> {
+        self.scan(Table::Rentals.into()).map(|entry| Ok(entry?.1)).collect()
     }
 
     /// A record that there is one of, such as the fleet.

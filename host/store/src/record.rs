@@ -18,6 +18,7 @@ pub(crate) enum Table {
     Unsettled = b'u',
     Events = b'e',
     Rounds = b'r',
+    Rentals = b'm',
     Settings = b's',
     /// One record: the number of the last flush.
     LastFlush = b'f',

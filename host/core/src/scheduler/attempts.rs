@@ -301,13 +301,13 @@ impl Scheduler {
         }
         self.abandon_silent(id);
 
-        let Some(Entry { job, coordinator, gathering, .. }) = self.jobs.get_mut(&id) else {
-            return;
+        let is_busy = |Entry { job, coordinator, gathering, .. }: &Entry| {
+            *gathering || coordinator.is_averaging() || job.latest_members().any(Member::is_present)
         };
-        if *gathering || coordinator.is_averaging() || job.latest_members().any(Member::is_present)
-        {
+        if self.jobs.get(&id).is_none_or(is_busy) || self.holds_inquest(id) {
             return;
         }
+        let Some(Entry { job, gathering, .. }) = self.jobs.get_mut(&id) else { return };
         if job.spec.outputs.is_empty() && job.training.committed == 0 {
             self.close_attempt(id);
         } else {

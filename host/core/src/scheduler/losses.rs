@@ -14,17 +14,19 @@ use crate::{
 const PURSUIT: Duration = Duration::from_secs(86400);
 
 impl Scheduler {
-    /// Whether a job has yet to end, or a kill is owed that there is hope of delivering.
+    /// Whether a job has yet to end, something may still be billed, or a kill is owed that there
+    /// is hope of delivering.
     pub fn has_work(&self) -> bool {
         let is_in_reach = |member: &Member| {
             member.stage != Stage::Released && !self.is_down(&member.placement.machine)
         };
-        self.jobs().any(|job| {
-            job.ending.as_ref().is_none_or(|ending| {
-                !job.is_settled()
-                    && (self.now < ending.at + PURSUIT || job.members.iter().any(is_in_reach))
+        self.provisioner.has_work()
+            || self.jobs().any(|job| {
+                job.ending.as_ref().is_none_or(|ending| {
+                    !job.is_settled()
+                        && (self.now < ending.at + PURSUIT || job.members.iter().any(is_in_reach))
+                })
             })
-        })
     }
 
     pub(super) fn enforce_silence_limit(&mut self, machine: &str) {

@@ -34,7 +34,12 @@ impl Scheduler {
 
     pub(super) fn machine_up(&mut self, name: &str, capacity: Capacity) {
         let Some(machine) = self.ledger.get_mut(name) else { return };
-        machine.capacity = capacity;
+        let rental = self.provisioner.named(name);
+        // What was paid for counts, not what a container sees of its host.
+        machine.capacity = rental.map_or(capacity, |rental| rental.lot.offer.capacity());
+        if let Some(rental) = rental {
+            self.provisioner.logged_in(rental.id);
+        }
         if let Some(Link::Down { .. }) = self.ledger.answered(name, Link::Up, self.now) {
             self.tell_jobs_on(name, Level::Info, &format!("{name} is in reach again"));
         }
@@ -43,6 +48,9 @@ impl Scheduler {
 
     pub(super) fn machine_down(&mut self, name: &str, why: String) {
         let (now, Some(rules)) = (self.now, self.ledger.rules(name)) else { return };
+        if let Some(rental) = self.provisioner.named(name) {
+            self.provisioner.logged_out(rental.id, why.clone());
+        }
         let Some(machine) = self.ledger.get_mut(name) else { return };
         if let Link::Down { why: known, .. } = &mut machine.link {
             *known = why;
@@ -50,7 +58,9 @@ impl Scheduler {
         }
         let note = format!("{name} is out of reach, and its processes are left running: {why}");
         self.ledger.answered(name, Link::Down { since: now, why }, now);
-        self.timers.insert((now + rules.lost_after, Timer::Silence(name.to_owned())));
+        if self.provisioner.named(name).is_none() {
+            self.timers.insert((now + rules.lost_after, Timer::Silence(name.to_owned())));
+        }
         self.tell_jobs_on(name, Level::Warning, &note);
         let jobs = self.members_on(name).map(|member| member.id.job).dedup().collect_vec();
         jobs.into_iter().for_each(|id| self.advance(id));

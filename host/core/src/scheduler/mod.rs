@@ -1,24 +1,29 @@
 //! The job state machine. Its parts follow a job's life: `queue`, `offering`, `placing`,
 //! `attempts`, and for local SGD `training`; `machines` and `losses` take in what happens to the
-//! fleet.
+//! fleet; `acquiring`, `renting` and `evictions` join it to the rental state machine.
 
+mod acquiring;
 mod attempts;
+mod evictions;
 mod losses;
 mod machines;
 mod offering;
 mod placing;
 mod preemption;
 mod queue;
+mod renting;
 mod sweeps;
 mod training;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use queue::{Dependency, Submission};
+pub use renting::Accounts;
 
 use crate::{
     Action, Effects, Event, Happening, Input, Job, JobId, Level, Member, MemberId, Placement,
-    Stage, Timestamp, ledger::Ledger, rounds::Coordinator,
+    Stage, Timestamp, ledger::Ledger, provisioner::Provisioner, rounds::Coordinator,
+    untold::Untold,
 };
 
 /// Holds the jobs that are not settled, and the machines.
@@ -34,13 +39,15 @@ pub struct Scheduler {
     timers: BTreeSet<(Timestamp, Timer)>,
     /// Jobs whose record is not yet stored, and jobs whose state the policy has not been told.
     unsaved: BTreeSet<JobId>,
-    untold: BTreeSet<JobId>,
+    untold: Untold<JobId>,
     /// The jobs that the policy knows of.
     told: BTreeSet<JobId>,
     policy_wake: Option<Timestamp>,
     /// Preempted members that are not yet gone, and the jobs that wait for some of them.
     yielding: BTreeMap<MemberId, Placement>,
     blocked: BTreeSet<JobId>,
+    provisioner: Provisioner,
+    unheard: acquiring::Unheard,
     effects: Effects,
 }
 
@@ -55,6 +62,7 @@ struct Entry {
     explanation: Option<String>,
     coordinator: Coordinator,
     gathering: bool,
+    renting: renting::Renting,
 }
 
 /// A reason to look again. Whoever handles it checks that it still holds.
@@ -69,12 +77,15 @@ enum Timer {
 impl Scheduler {
     /// A scheduler whose next job is numbered after `last_id`.
     pub fn new(now: Timestamp, last_id: u64) -> Self {
-        Self { now, last_id, ..Self::default() }
+        let mut scheduler = Self { last_id, ..Self::default() };
+        scheduler.tick(now);
+        scheduler
     }
 
     /// Moves the clock, and acts on every limit that has passed.
     pub fn tick(&mut self, now: Timestamp) {
         self.now = self.now.max(now);
+        self.provisioner.set_time(self.now);
         while self.timers.first().is_some_and(|(due, _)| *due <= self.now) {
             match self.timers.pop_first() {
                 Some((_, Timer::WaitLimit(id))) => self.enforce_wait_limit(id),
@@ -88,7 +99,11 @@ impl Scheduler {
 
     /// When [`tick`](Self::tick) is next due.
     pub fn next_wake(&self) -> Option<Timestamp> {
-        self.timers.first().map(|(due, _)| *due).into_iter().chain(self.policy_wake).min()
+        let timer = self.timers.first().map(|(due, _)| *due);
+        [timer, self.policy_wake, self.unheard.wake, self.provisioner.next_wake()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     pub fn handle(&mut self, input: Input) {
@@ -98,6 +113,15 @@ impl Scheduler {
             Input::MachineRetried(name) => self.machine_retried(&name),
             Input::MachineChanged(name) => self.machine_changed(&name),
             Input::DevicesInUse(name, users) => self.devices_in_use(&name, Some(users)),
+            Input::Contact(name, contact) => {
+                if let Some(rental) = self.provisioner.named(&name) {
+                    self.provisioner.contact(rental.id, contact);
+                }
+            }
+            Input::CloudAnswered { cloud, subject, answer } => {
+                self.provisioner.answered(&cloud, subject, answer);
+                self.tend_rentals();
+            }
             Input::SecretsMissing(id, names) => self.secrets_missing(id, names),
             Input::Prepared(member, site) => self.prepared(member, site),
             Input::Faulted { member, reason, exit_code } => self.faulted(member, reason, exit_code),
@@ -116,6 +140,9 @@ impl Scheduler {
 
     /// Takes what has come of the calls so far, and forgets the jobs that are settled.
     pub fn take_effects(&mut self) -> Effects {
+        self.tend_rentals();
+        self.effects.rentals.extend(std::mem::take(&mut self.provisioner.records).into_values());
+        self.effects.requests.append(&mut self.provisioner.requests);
         for id in std::mem::take(&mut self.unsaved) {
             let Some(entry) = self.jobs.get(&id) else { continue };
             self.effects.jobs.push(entry.job.clone());

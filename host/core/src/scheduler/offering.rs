@@ -38,9 +38,10 @@ impl Scheduler {
             _ if vacant.is_empty() => {
                 return Some(format!("waits for a machine: {}", self.silence(job)?));
             }
-            _ if job.state() == State::Running => {
+            None if let Some(why) = self.why_unhoused(entry).filter(|_| entry.offered) => why,
+            _ if job.state() == State::Running => self.why_unhoused(entry).unwrap_or_else(|| {
                 format!("waits for room to replace worker {}", vacant.iter().join(", "))
-            }
+            }),
             Some(Hold::Dependencies) => {
                 format!("waits for job {} to succeed", entry.awaiting.iter().join(", "))
             }
@@ -96,6 +97,7 @@ impl Scheduler {
                 .jobs
                 .get_mut(&id)
                 .is_some_and(|entry| std::mem::replace(&mut entry.offered, ready) != ready)
+                || self.job(id).is_some_and(|job| job.spec.may_rent())
             {
                 self.untold.insert(id);
             }
@@ -113,6 +115,10 @@ impl Scheduler {
             Some(Hold::Dependencies)
         } else if !missing_secrets.is_empty() {
             Some(Hold::Secrets)
+        } else if job.spec.may_rent() {
+            // Nothing is rented in place of a machine that is about to answer.
+            let mut owned = self.ledger.candidates(&job.spec);
+            owned.any(|machine| machine.link == Link::Untried).then_some(Hold::Machines)
         } else if !job.vetted || !self.ledger.could_hold(&job.spec, Devices::All) {
             Some(Hold::Machines)
         } else if !self.ledger.could_hold(&job.spec, Devices::NotForeign) {
@@ -134,7 +140,7 @@ impl Scheduler {
         let Some(spec) = self.job(id).map(|job| job.spec.clone()) else { return };
         let links = || self.ledger.candidates(&spec).map(|machine| &machine.link);
         let fits = |spec: &JobSpec| self.ledger.could_hold(spec, Devices::All);
-        let accepted = if fits(&spec) {
+        let accepted = if spec.may_rent() || fits(&spec) {
             spec.clone()
         } else if links().any(|link| *link == Link::Untried) {
             return;

@@ -4,20 +4,21 @@ use itertools::Itertools;
 
 use super::{Entry, Scheduler};
 use crate::{
-    Action, Attempt, Change, Decision, JobId, JobView, Level, Member, MemberId, Placement, Refusal,
-    Stage, State, rounds::Coordinator,
+    Action, Attempt, Change, Decision, JobId, JobSpec, JobView, Level, Member, MemberId, Placement,
+    Refusal, Stage, State, ledger::Devices, rounds::Coordinator,
 };
 
 impl Scheduler {
     /// What the policy has not been told, or `None` if there is no reason to call it.
     pub fn take_changes(&mut self) -> Option<Vec<Change>> {
+        self.tend_rentals();
         let mut changes = Vec::new();
-        for name in std::mem::take(&mut self.ledger.changed) {
+        for name in std::mem::take(&mut self.ledger.changed.placement) {
             let machine = self.ledger.usable(&name).cloned();
             changes.push(machine.map_or(Change::MachineGone(name), Change::Machine));
         }
-        for id in std::mem::take(&mut self.untold) {
-            if let Some(view) = self.jobs.get(&id).and_then(Entry::view) {
+        for id in std::mem::take(&mut self.untold.placement) {
+            if let Some(view) = self.view(id) {
                 self.told.insert(id);
                 changes.push(Change::Job(view));
             } else if self.told.remove(&id) {
@@ -31,18 +32,16 @@ impl Scheduler {
     /// Makes the next changes describe everything, for a policy that knows nothing.
     pub fn retell_everything(&mut self) {
         self.policy_wake = None;
-        self.untold = self.jobs.keys().copied().collect();
+        self.untold.placement = self.jobs.keys().copied().collect();
         self.told.clear();
-        self.ledger.changed = self.ledger.machines().map(|machine| machine.name.clone()).collect();
+        self.ledger.changed.placement =
+            self.ledger.machines().map(|machine| machine.name.clone()).collect();
     }
 
     /// Acts on one of the policy's answers, if it is sound.
     pub fn decide(&mut self, decision: Decision) -> Result<(), Refusal> {
         match decision {
-            Decision::Start(id, placements) => {
-                self.claim(id, &placements)?;
-                self.place(id, placements);
-            }
+            Decision::Start(id, placements) => self.start(id, placements)?,
             Decision::Preempt(id) => self.preempt(id)?,
             Decision::Explain(id, why) => {
                 if let Some(entry) = self.jobs.get_mut(&id) {
@@ -57,26 +56,67 @@ impl Scheduler {
         Ok(())
     }
 
-    /// Claims all of the placements or none.
-    fn claim(&mut self, id: JobId, placements: &[Placement]) -> Result<(), Refusal> {
-        let view = self.jobs.get(&id).and_then(Entry::view).filter(|view| !view.vacant.is_empty());
+    /// Starts the slots that are housed on rentals, if the placement policy has no say in it.
+    pub(super) fn start_on_rentals(&mut self, id: JobId) {
+        let Some(entry) = self.jobs.get(&id) else { return };
+        let Some(JobView { spec, vacant, started, .. }) = entry.view() else { return };
+        let placements = self.rented_placements(&entry.job, &vacant);
+        let is_placed = |slot| placements.iter().any(|placement| placement.slot == slot);
+        if !placements.is_empty() && (started.is_some() || spec.required_slots().all(is_placed)) {
+            self.place(id, Vec::new(), placements);
+        }
+    }
+
+    /// The job as the placement policy sees it, if it does: without the slots that have rentals,
+    /// and only if those are ready and owned machines could hold the rest.
+    fn view(&self, id: JobId) -> Option<JobView> {
+        let entry = self.jobs.get(&id)?;
+        let mut view = entry.view()?;
+        if view.spec.may_rent() {
+            let (job, spec) = (&entry.job, &view.spec);
+            view.vacant = self.unhoused(job, view.vacant);
+            view.vacant.retain(|&slot| self.ledger.could_hold_slots(spec, &[slot], Devices::All));
+            let required = spec.required_slots().collect_vec();
+            let (rented, rest) =
+                (self.rented_placements(job, &required), self.unhoused(job, required.clone()));
+            let could_start = rented.len() + rest.len() == required.len()
+                && !rest.is_empty()
+                && self.ledger.could_hold_slots(spec, &rest, Devices::NotForeign);
+            return (could_start || view.started.is_some()).then_some(view);
+        }
+        Some(view)
+    }
+
+    fn start(&mut self, id: JobId, placements: Vec<Placement>) -> Result<(), Refusal> {
+        let view = self.view(id).filter(|view| !view.vacant.is_empty());
         let JobView { spec, vacant, started, .. } = view.ok_or(Refusal::NotWaiting(id))?;
         let given = placements.iter().map(|placement| placement.slot).sorted().collect_vec();
-        let sound = match started {
-            None => given == vacant,
-            Some(_) => {
-                !given.is_empty()
-                    && given.iter().all_unique()
-                    && given.iter().all(|slot| vacant.contains(slot))
-            }
-        };
-        if !sound {
+        let mut required = spec.required_slots().filter(|slot| vacant.binary_search(slot).is_ok());
+        let is_sound = !given.is_empty()
+            && given.iter().all_unique()
+            && given.iter().all(|slot| vacant.binary_search(slot).is_ok())
+            && (started.is_some() || required.all(|slot| given.binary_search(&slot).is_ok()));
+        if !is_sound {
             return Err(Refusal::WrongSlots { job: id, given, vacant });
         }
+        self.claim(id, &spec, &placements)?;
+        let job = &self.jobs[&id].job;
+        let rented = self.rented_placements(job, &job.vacant_slots());
+        self.place(id, placements, rented);
+        Ok(())
+    }
+
+    /// Claims all of the placements or none.
+    fn claim(
+        &mut self,
+        id: JobId,
+        spec: &JobSpec,
+        placements: &[Placement],
+    ) -> Result<(), Refusal> {
         let roles = spec.slots().collect_vec();
         let needs = |placement: &Placement| &roles[placement.slot as usize].needs;
         for (count, placement) in placements.iter().enumerate() {
-            if let Some(problem) = self.ledger.objection(&spec, needs(placement), placement) {
+            if let Some(problem) = self.ledger.objection(spec, needs(placement), placement) {
                 placements[..count].iter().for_each(|made| self.ledger.release(needs(made), made));
                 let machine = placement.machine.clone();
                 return Err(Refusal::DoesNotFit { job: id, machine, problem });
@@ -86,7 +126,14 @@ impl Scheduler {
         Ok(())
     }
 
-    fn place(&mut self, id: JobId, mut placements: Vec<Placement>) {
+    /// `placements` are claimed already, and `rented` are known to fit.
+    fn place(&mut self, id: JobId, mut placements: Vec<Placement>, rented: Vec<Placement>) {
+        for at in rented {
+            if let Some(role) = self.jobs[&id].job.spec.role_of(at.slot) {
+                self.ledger.claim(&role.needs, &at);
+                placements.push(at);
+            }
+        }
         placements.sort_by_key(|placement| placement.slot);
         let machines = placements.iter().map(|placement| &placement.machine).unique().join(", ");
         let slots = placements.iter().map(|placement| placement.slot).join(", ");
@@ -141,7 +188,7 @@ impl Scheduler {
 impl Entry {
     /// The job as the policy sees it, if it does. One that has been preempted is back in the queue
     /// at once, with no vacant slot until its members are gone.
-    fn view(&self) -> Option<JobView> {
+    pub(super) fn view(&self) -> Option<JobView> {
         let job = &self.job;
         let attempt = job.open_attempt().filter(|attempt| !attempt.preempted);
         let present = job.latest_members().filter(|m| m.is_present() && job.has_claim(m));

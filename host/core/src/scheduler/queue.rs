@@ -5,7 +5,7 @@ use std::sync::Arc;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use super::{Entry, Scheduler, Timer};
+use super::{Entry, Scheduler, Timer, renting::Renting};
 use crate::{
     Ending, Job, JobId, JobSpec, Level, Metrics, State, Sweep, Training, brief, rounds::Coordinator,
 };
@@ -97,7 +97,10 @@ impl Scheduler {
         if job.state() == State::Running {
             self.sweeps.enter(&job);
         }
+        let roles = job.spec.roles.iter().filter(|_| job.spec.may_rent());
+        let markets = roles.map(|role| self.provisioner.markets.of(role)).collect();
         let entry = Entry {
+            renting: Renting { markets, ..Renting::default() },
             coordinator: Coordinator::new(&job),
             job,
             awaiting: unmet.iter().map(|(other, _)| *other).collect(),

@@ -1,0 +1,231 @@
+//! What a cloud's answers about one rental mean.
+
+use super::{Notice, Provisioner, Tracked};
+use crate::{
+    Cause, CloudReply, Fault, Instance, InstanceStatus, Level, RentalId, RentalStage, Subject,
+    brief, dollars,
+};
+
+/// How much dearer than its order a machine may turn out: providers round, and price disks apart.
+const PRICE_TOLERANCE: f64 = 1.02;
+
+impl Provisioner {
+    pub fn answered(&mut self, cloud: &str, subject: Subject, answer: Result<CloudReply, Fault>) {
+        let amiss = || Fault::Unknown("its adapter answered another question".into());
+        match (subject, answer) {
+            (Subject::Rental(id), answer) => self.answered_about(id, answer),
+            (Subject::Account, Ok(CloudReply::Listing(listing))) => self.listed(cloud, Ok(listing)),
+            (Subject::Account, other) => self.listed(cloud, Err(other.err().unwrap_or_else(amiss))),
+            (Subject::Market(market), answer) => {
+                let offers = match answer {
+                    Ok(CloudReply::Offers(offers)) => Ok(offers),
+                    other => Err(other.err().unwrap_or_else(amiss)),
+                };
+                if let Err(Fault::Denied(why) | Fault::Invalid(why)) = &offers {
+                    self.halt(cloud, why);
+                }
+                self.markets.searched(market, cloud, offers, self.now);
+            }
+        }
+    }
+
+    fn halt(&mut self, cloud: &str, why: &str) {
+        if let Some(account) = self.accounts.get_mut(cloud) {
+            account.halted = Some(why.to_owned());
+            self.markets.restock(cloud);
+        }
+    }
+
+    fn answered_about(&mut self, id: RentalId, answer: Result<CloudReply, Fault>) {
+        let now = self.now;
+        let Some(tracked) = self.live.get_mut(&id) else { return };
+        let Some(asked) = tracked.calling.take() else { return };
+        // Set if the stage moved on meanwhile, so that the answer is to an earlier stage's call.
+        let is_overtaken = tracked.tries == 0;
+        let is_urgent = std::mem::take(&mut tracked.look_again) || is_overtaken;
+        tracked.due = Some(if is_urgent { now } else { now + tracked.pause() });
+        tracked.observed = Some(asked);
+
+        match (tracked.rental.stage, answer) {
+            (_, Ok(CloudReply::Instance(instance))) => {
+                tracked.complaint = None;
+                self.observe(id, *instance);
+            }
+            (RentalStage::Ordering, Err(fault)) => self.order_failed(id, fault),
+            (RentalStage::Ordering, Ok(_)) => {
+                self.order_failed(id, Fault::Unknown("the answer was no machine".into()));
+            }
+            _ if is_overtaken => {}
+            (RentalStage::Stopped, Ok(_)) => self.enter(id, RentalStage::Starting),
+            (RentalStage::Stopped, Err(Fault::Unavailable(why) | Fault::Invalid(why))) => {
+                self.lose(id, Cause::Revoked, format!("cannot be started again: {why}"));
+            }
+            (RentalStage::Releasing, Ok(_)) => (tracked.destroyed, tracked.due) = (true, Some(now)),
+            (_, Ok(_)) => {}
+            (stage, Err(fault)) => {
+                // Results are not thrown away for want of a key, which the user can bring.
+                if stage == RentalStage::Stopped && matches!(fault, Fault::Denied(_)) {
+                    tracked.since = now;
+                }
+                let is_passing = matches!(fault, Fault::Busy(_)) && tracked.tries < 5;
+                if !is_passing && tracked.complaint.replace(fault.to_string()).is_none() {
+                    let what =
+                        if stage == RentalStage::Releasing { "destroyed" } else { "checked" };
+                    let text = format!("cannot be {what} for now, and still costs money: {fault}");
+                    self.say(id, Level::Warning, text);
+                }
+            }
+        }
+        if let Some(tracked) = self.live.get_mut(&id)
+            && (tracked.rental.stage == RentalStage::Ready && tracked.logged_in && !is_urgent)
+        {
+            tracked.due = None;
+        }
+        // Last, so that whoever waits for it has heard what came of it.
+        self.notices.push((id, Notice::Observed));
+    }
+
+    fn order_failed(&mut self, id: RentalId, fault: Fault) {
+        let now = self.now;
+        let Some(tracked) = self.live.get_mut(&id) else { return };
+        match fault {
+            Fault::Busy(why) => tracked.complaint = Some(why),
+            Fault::Unknown(why) => {
+                (tracked.unanswered, tracked.since) = (true, now);
+                if let Some(account) = self.accounts.get_mut(&tracked.rental.lot.cloud) {
+                    account.list_due = Some(now);
+                    account.owed = Some(now + account.rules.settle);
+                }
+                let text = format!("may or may not exist, and is being looked for: {why}");
+                tracked.complaint = Some(why);
+                self.say(id, Level::Warning, text);
+            }
+            refusal => {
+                self.refused(id, refusal);
+                self.come_to_nothing(id);
+            }
+        }
+    }
+
+    /// The provider will not run it.
+    fn refused(&mut self, id: RentalId, fault: Fault) {
+        let Some(rental) = self.get(id).filter(|rental| rental.end.is_none()) else {
+            return self.destroy(id);
+        };
+        let (cloud, never_ran) = (rental.lot.cloud.clone(), rental.times.booted.is_none());
+        match &fault {
+            Fault::Denied(why) => self.halt(&cloud, why),
+            Fault::Invalid(_) => self.notices.push((id, Notice::FalseStart(true))),
+            _ => {}
+        }
+        let is_free = never_ran && !matches!(fault, Fault::Unknown(_));
+        let cause = if is_free { Cause::Unavailable } else { Cause::Failed };
+        self.fail_to_start(id, cause, format!("could not be had: {fault}"));
+    }
+
+    /// Ends an order that made no machine, whatever it was to be given up for.
+    pub(super) fn come_to_nothing(&mut self, id: RentalId) {
+        if let Some(end) = self.edit(id).and_then(|tracked| tracked.rental.end.as_mut()) {
+            end.cause = Cause::Unavailable;
+        }
+        self.finish(id);
+    }
+
+    /// Takes in the provider's own word on a rental.
+    pub(super) fn observe(&mut self, id: RentalId, mut instance: Instance) {
+        let now = self.now;
+        let Some(Tracked { rental, unanswered, .. }) = self.live.get_mut(&id) else { return };
+        *unanswered = false;
+        if let Some(known) = rental.instance.as_ref().filter(|_| instance.routes.is_empty()) {
+            instance.routes.clone_from(&known.routes);
+        }
+        let (status, is_news) =
+            (instance.status.clone(), rental.instance.as_ref() != Some(&instance));
+        rental.instance = Some(instance);
+        rental.times.accepted.get_or_insert(now);
+        if status == InstanceStatus::Running {
+            rental.times.booted.get_or_insert(now);
+            // Evidently nothing has enforced its expiry.
+            if let Some(lease) = &mut rental.lease {
+                lease.reserved_until = lease.reserved_until.max(now);
+            }
+        }
+        match (rental.stage, &rental.end) {
+            (RentalStage::Ordering, Some(_)) => self.destroy(id),
+            (RentalStage::Ordering, None) => self.enter(id, RentalStage::Starting),
+            _ if is_news => drop(self.edit(id)),
+            _ => {}
+        }
+        self.check_terms(id);
+        self.judge(id, status);
+    }
+
+    /// A machine that is not what was ordered would break the budget's reckoning.
+    fn check_terms(&mut self, id: RentalId) {
+        let Some(Tracked { rental, .. }) = self.live.get_mut(&id) else { return };
+        let Some(Instance { price, spot, .. }) = rental.instance else { return };
+        let ordered = rental.price;
+        let reason = match price.filter(|price| *price > ordered * PRICE_TOLERANCE) {
+            Some(price) => {
+                rental.price = price;
+                format!("costs {} an hour, not the {} agreed", dollars(price), dollars(ordered))
+            }
+            None if spot == Some(true) && !rental.lot.offer.spot => {
+                "is a spot machine, though it was ordered on demand".into()
+            }
+            None => return,
+        };
+        if rental.stage == RentalStage::Ready {
+            self.release(id, Cause::Failed, reason);
+        } else if rental.end.is_none() {
+            self.fail_to_start(id, Cause::Failed, reason);
+        }
+    }
+
+    fn judge(&mut self, id: RentalId, status: InstanceStatus) {
+        let now = self.now;
+        let Some(tracked) = self.live.get_mut(&id) else { return };
+        let Tracked { rental, rules, silence, .. } = &*tracked;
+        let has_served = rental.times.ready.is_some();
+        let has_expired = rental.lease.is_some_and(|lease| lease.expiry <= now);
+        let was_left = rental.times.attended.is_some_and(|time| time + rules.unattended <= now);
+        let revoked = || "was taken back by its provider".to_owned();
+        match (rental.stage, status) {
+            (_, InstanceStatus::Gone) => {
+                if has_expired {
+                    self.set_end(id, Cause::Expired, self.expiry_reason(id, false));
+                }
+                self.set_end(id, Cause::Revoked, revoked());
+                self.finish(id);
+            }
+            (RentalStage::Releasing, _) => tracked.destroyed = false,
+            (_, InstanceStatus::Failed(fault)) if !has_served => self.refused(id, fault),
+            (_, InstanceStatus::Failed(why)) => {
+                self.lose(id, Cause::Failed, format!("broke down: {why}"));
+            }
+            // It has been told to start, and has until its deadline.
+            (RentalStage::Starting | RentalStage::Stopped, _) if has_served => {}
+            (RentalStage::Ready, InstanceStatus::Stopped)
+                if was_left && rental.tenants().next().is_some() =>
+            {
+                self.wake(id);
+            }
+            (_, InstanceStatus::Stopped) if !has_served => {
+                self.fail_to_start(id, Cause::Revoked, revoked());
+            }
+            (_, InstanceStatus::Stopped) => self.lose(id, Cause::Revoked, revoked()),
+            (RentalStage::Starting, InstanceStatus::Unreachable) => {
+                self.fail_to_start(id, Cause::Failed, "went offline while it started".into());
+            }
+            (RentalStage::Starting, _) => {}
+            // The provider answers, so it is not the host's own network that is away.
+            _ => match silence.as_ref().filter(|(since, _)| *since + rules.lost_after <= now) {
+                Some((_, why)) => {
+                    let reason = format!("was silent for {}: {why}", brief(rules.lost_after));
+                    self.lose(id, Cause::Failed, reason);
+                }
+                None => self.enforce_lease(id, self.is_nearly_broke()),
+            },
+        }
+    }
+}

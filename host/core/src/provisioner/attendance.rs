@@ -1,0 +1,67 @@
+//! What the host itself sees of a rented machine, over SSH.
+
+use std::time::Duration;
+
+use super::{Notice, Provisioner, Tracked};
+use crate::{Contact, Level, Rental, RentalId, RentalStage, Timestamp, brief};
+
+impl Provisioner {
+    pub fn logged_in(&mut self, id: RentalId) {
+        let now = self.now;
+        let Some(tracked) = self.edit(id) else { return };
+        (tracked.logged_in, tracked.silence, tracked.complaint) = (true, None, None);
+        let Rental { times, stage, .. } = &mut tracked.rental;
+        times.attended = Some(now);
+        if matches!(stage, RentalStage::Starting | RentalStage::Stopped) {
+            let text = match times.ready {
+                Some(_) => "runs again".into(),
+                None => format!("is ready after {}", brief(now.since(times.ordered))),
+            };
+            times.ready.get_or_insert(now);
+            self.enter(id, RentalStage::Ready);
+            self.say(id, Level::Info, text);
+            self.notices.push((id, Notice::Ready));
+        }
+    }
+
+    pub fn logged_out(&mut self, id: RentalId, why: String) {
+        let Some(tracked) = self.live.get_mut(&id) else { return };
+        let since = tracked.silence.take().map_or(self.now, |(since, _)| since);
+        tracked.silence = Some((since, why));
+        if std::mem::take(&mut tracked.logged_in) {
+            tracked.tries = 0;
+            self.look_at(id);
+        }
+    }
+
+    pub fn contact(&mut self, id: RentalId, contact: Contact) {
+        let now = self.now;
+        let Some(Tracked { rental, .. }) = self.edit(id) else { return };
+        let (offer, attended) = (&rental.lot.offer, rental.times.attended.replace(now));
+        let traffic = contact.received as f64 * offer.inbound_price
+            + contact.sent as f64 * offer.outbound_price;
+        rental.traffic_cost += traffic / 1e9;
+        rental.latency = Some(rental.latency.unwrap_or(Duration::MAX).min(contact.latency));
+        let rates = [rental.bandwidth, contact.bandwidth].into_iter().flatten();
+        rental.bandwidth = rates.filter(|rate| rate.is_finite()).reduce(f64::max);
+        if let Some(stopped_at) = contact.stopped_at {
+            self.correct_pause(id, stopped_at.max(attended.unwrap_or_default()));
+        }
+    }
+
+    /// Asks the provider about it now.
+    pub fn look_at(&mut self, id: RentalId) {
+        match self.live.get_mut(&id) {
+            Some(tracked) if tracked.calling.is_some() => tracked.look_again = true,
+            Some(tracked) => tracked.due = Some(self.now),
+            None => {}
+        }
+    }
+
+    /// Whether it is still in use, and its provider has not been asked about it since `time`.
+    pub fn is_unobserved(&self, id: RentalId, time: Timestamp) -> bool {
+        self.live.get(&id).is_some_and(|tracked| {
+            tracked.rental.stage == RentalStage::Ready && tracked.observed < Some(time)
+        })
+    }
+}

@@ -1,0 +1,165 @@
+//! Money. Each rental's cost is reserved up to its expiry, which something other than the host
+//! enforces; so the total holds even if the host never comes back.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Provisioner, Tracked};
+use crate::{
+    Allowance, Cause, Enforcer, Funds, Lease, Level, Lot, Pause, Rental, RentalId, RentalStage,
+    Timestamp, brief, dollars, rental::hours,
+};
+
+/// The time that jobs get to save and to send their results home, if a quarter of the lease is more.
+const WIND_DOWN: Duration = Duration::from_secs(5 * 60);
+/// Paid for beyond the expiry, if an eighth of the money is more: for an expiry that comes late,
+/// and for one start to fetch results from a machine that stopped just before it.
+const SLACK: Duration = Duration::from_secs(7 * 60);
+
+/// Limits on all that one state folder rents.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Budget {
+    /// Dollars.
+    pub total: Option<f64>,
+    pub per_hour: Option<f64>,
+    pub machines: Option<u32>,
+}
+
+impl Provisioner {
+    /// Dollars so far.
+    pub fn spent(&self) -> f64 {
+        self.spent + self.live().map(|rental| rental.cost(self.now)).sum::<f64>()
+    }
+
+    /// Dollars that are neither spent nor reserved. It is negative after an overrun.
+    fn unreserved(&self) -> f64 {
+        let reserved: f64 = self.live().map(|rental| self.reservation(rental)).sum();
+        self.total() - self.spent - reserved
+    }
+
+    pub fn funds(&self) -> Funds {
+        // A machine is not worth renting for less time than this.
+        let rules = self.accounts.values().map(|account| account.rules);
+        let shortest = rules.map(|rules| rules.boot.min(rules.expiry) / 3).max();
+        let shortest = shortest.max(Some(self.markets.longest_minimum)).unwrap_or_default();
+        let allowance = |dollars: f64, rate: f64, count: usize| Allowance {
+            per_hour: (self.budget.per_hour.unwrap_or(f64::INFINITY) - rate)
+                .min(dollars / hours(shortest).max(1e-9))
+                .max(0.0),
+            machines: self.budget.machines.map_or(u32::MAX, |n| n.saturating_sub(count as u32)),
+        };
+        let dollars = self.unreserved().max(0.0);
+        Funds {
+            dollars,
+            now: allowance(dollars, self.rate(), self.live.len()),
+            at_best: allowance(self.total() - self.spent(), 0.0, 0),
+        }
+    }
+
+    /// The lease of one of several machines that share `dollars` and cost `rate` an hour together.
+    pub fn lease(&self, lot: &Lot, dollars: f64, rate: f64) -> Option<Lease> {
+        let seconds = (dollars / rate * 3600.0).max(0.0);
+        let affordable = Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX);
+        let slack = SLACK.min(affordable / 8);
+        let longest = self.rules(&lot.cloud)?.expiry.min(lot.offer.lasts.unwrap_or(Duration::MAX));
+        let life = longest.min(affordable - slack);
+        let expiry = self.now + life;
+        (lot.offer.price > 0.0).then(|| Lease {
+            wind_down: expiry.before(WIND_DOWN.min(life / 4)),
+            expiry,
+            reserved_until: expiry + slack,
+            cut_by_budget: life < longest,
+        })
+    }
+
+    /// Whether what is left would only just see the machines through their wind-down. Leases see to
+    /// it that this is never so, but for traffic, strays and a budget that has been lowered.
+    pub(super) fn is_nearly_broke(&self) -> bool {
+        let winding_down = |rental: &Rental| {
+            rental.lease.map_or(0.0, |l| hours(l.expiry.since(l.wind_down)) * rental.price)
+        };
+        self.spent() + self.live().map(winding_down).sum::<f64>() > self.total()
+    }
+
+    /// For a machine that is known to be running.
+    pub(super) fn enforce_lease(&mut self, id: RentalId, is_broke: bool) {
+        let lease = self.get(id).and_then(|rental| rental.lease);
+        if lease.is_some_and(|lease| is_broke || lease.wind_down <= self.now) {
+            self.release(id, Cause::Expired, self.expiry_reason(id, is_broke));
+        }
+    }
+
+    pub(super) fn expiry_reason(&self, id: RentalId, is_broke: bool) -> String {
+        let Some(Tracked { rental, .. }) = self.live.get(&id) else { return String::new() };
+        if is_broke || rental.lease.is_some_and(|lease| lease.cut_by_budget) {
+            let total = dollars(self.total());
+            return format!("expired, as the budget of {total} ran out; raise `total` in [budget]");
+        }
+        let expiry = rental.lease.map_or(self.now, |lease| lease.expiry);
+        let (life, cloud) = (brief(expiry.since(rental.times.ordered)), &rental.lot.cloud);
+        format!("expired after {life}; `expiry` in [clouds.{cloud}] allows longer")
+    }
+
+    /// Has a machine that stopped itself started again, on what is left of its money.
+    pub(super) fn wake(&mut self, id: RentalId) {
+        let now = self.now;
+        let Some(tracked) = self.edit(id) else { return };
+        (tracked.logged_in, tracked.silence) = (false, None);
+        let Tracked { rental, rules, .. } = tracked;
+        let attended = rental.times.attended.unwrap_or(rental.times.ordered);
+        let latest = rental.lease.map_or(now, |lease| lease.expiry.min(now)).max(attended);
+        let told = rental.instance.as_ref().and_then(|instance| instance.stopped_at);
+        let from = told.map_or(latest, |time| time.clamp(attended, latest));
+        rental.pauses.push(Pause { from, until: Some(now) });
+        // Until the machine says when it stopped, this much of its cost is in doubt.
+        let doubtful = told.map_or(from.since(attended + rules.unattended), |_| Duration::ZERO);
+        let benefit = hours(doubtful) * (rental.price - rental.lot.offer.stopped_price);
+        let homecoming = hours(rules.boot.min(SLACK)) * rental.price;
+
+        let (lot, price) = (rental.lot.clone(), rental.price);
+        let left = self.funds_of(id);
+        let lease = self.lease(&lot, left.max(homecoming.min(left + benefit)), price);
+        if lease.is_some_and(|lease| lease.wind_down <= now) {
+            return self.lose(id, Cause::Expired, self.expiry_reason(id, true));
+        }
+        self.edit(id).into_iter().for_each(|tracked| tracked.rental.lease = lease);
+        self.enter(id, RentalStage::Stopped);
+        let text = "stopped itself while the host was away, and is being started again";
+        self.say(id, Level::Info, text.into());
+    }
+
+    /// Takes the machine's own word for when it stopped, and gives it the time that this frees.
+    pub(super) fn correct_pause(&mut self, id: RentalId, stopped_at: Timestamp) {
+        let Some(Tracked { rental, .. }) = self.edit(id) else { return };
+        let Some(pause) = rental.pauses.last_mut().filter(|p| stopped_at < p.from) else { return };
+        pause.from = stopped_at;
+        // A provider's limit cannot be moved under a running machine.
+        if rental.lot.offer.enforcer != Enforcer::Provider {
+            let (lot, price) = (rental.lot.clone(), rental.price);
+            let lease = self.lease(&lot, self.funds_of(id), price);
+            self.edit(id).into_iter().for_each(|tracked| tracked.rental.lease = lease);
+        }
+    }
+
+    /// What a rental has left of its reservation, and its share of what nobody has reserved.
+    fn funds_of(&self, id: RentalId) -> f64 {
+        let Some(rental) = self.get(id).filter(|rental| rental.price > 0.0) else { return 0.0 };
+        let own = self.reservation(rental) - rental.cost(self.now);
+        let left = self.total() - self.spent();
+        (own + self.unreserved() * rental.price / self.rate()).min(left)
+    }
+
+    fn reservation(&self, rental: &Rental) -> f64 {
+        rental.cost(rental.lease.map_or(self.now, |lease| lease.reserved_until.max(self.now)))
+    }
+
+    /// Dollars an hour.
+    pub fn rate(&self) -> f64 {
+        self.live().map(|rental| rental.price).sum()
+    }
+
+    fn total(&self) -> f64 {
+        self.budget.total.unwrap_or(f64::INFINITY)
+    }
+}

@@ -1,0 +1,143 @@
+//! Which calls are due, and which limits have passed.
+
+use std::time::Duration;
+
+use itertools::Itertools;
+
+use super::{Notice, Provisioner, Tracked};
+use crate::{
+    Cause, CloudCall, CloudRequest, Purchase, RentalId, RentalStage, Subject, Timestamp, brief,
+};
+
+impl Provisioner {
+    pub fn set_time(&mut self, now: Timestamp) {
+        self.now = now;
+    }
+
+    /// Acts on every limit that has passed, and makes the calls that are due.
+    pub fn tend(&mut self) {
+        let is_broke = self.is_nearly_broke();
+        for id in self.live.keys().copied().collect_vec() {
+            self.enforce_limits(id, is_broke);
+            self.call_about(id);
+        }
+        for (cloud, account) in &mut self.accounts {
+            let is_due = |due: &mut Timestamp| *due <= self.now;
+            if account.listing.is_none() && account.list_due.take_if(is_due).is_some() {
+                account.listing = Some(self.now);
+                let (cloud, call) = (cloud.clone(), CloudCall::List);
+                self.requests.push(CloudRequest { cloud, subject: Subject::Account, call });
+            }
+        }
+        self.requests.extend(self.markets.due_searches(self.now));
+    }
+
+    pub fn next_wake(&self) -> Option<Timestamp> {
+        let accounts = self.accounts.values().filter(|account| account.listing.is_none());
+        let calls = self.live.values().filter(|tracked| tracked.calling.is_none());
+        let limits = self.live.values().flat_map(|tracked| {
+            let lease = tracked.rental.lease.map(|lease| [lease.wind_down, lease.expiry]);
+            let own = [tracked.boot_deadline(), tracked.idle_deadline()].into_iter().flatten();
+            own.chain(lease.into_iter().flatten()).filter(|limit| *limit > self.now)
+        });
+        (accounts.filter_map(|account| account.list_due))
+            .chain(calls.filter_map(|tracked| tracked.due))
+            .chain(limits)
+            .chain(self.markets.next_search())
+            .min()
+    }
+
+    fn enforce_limits(&mut self, id: RentalId, is_broke: bool) {
+        let Some(tracked @ Tracked { rental, rules, .. }) = self.live.get(&id) else { return };
+        let has_passed = |limit: Option<Timestamp>| limit.is_some_and(|limit| limit <= self.now);
+        // A machine that is out of touch may have stopped itself, with its results on it and its
+        // lease unspent. The provider's answer decides about that one.
+        let is_known_to_run = tracked.is_attended(self.now) || rental.times.ready.is_none();
+        if rental.stage == RentalStage::Draining {
+            if has_passed(rental.lease.map(|lease| lease.expiry)) {
+                self.destroy(id);
+            }
+        } else if rental.end.is_some() {
+        } else if has_passed(tracked.boot_deadline()) {
+            let why = self.trouble(id).unwrap_or("it is still starting");
+            let reason = format!("did not let us in within {}: {why}", brief(rules.boot));
+            self.fail_to_start(id, Cause::Failed, reason);
+        } else if has_passed(tracked.idle_deadline()) {
+            let reason = format!("is given back after {} idle", brief(rules.unattended));
+            self.release(id, Cause::Released, reason);
+        } else if is_known_to_run {
+            self.enforce_lease(id, is_broke);
+        } else if has_passed(rental.lease.map(|lease| lease.wind_down)) && tracked.due.is_none() {
+            self.look_at(id);
+        }
+    }
+
+    /// Gives up a rental that never ran a job, and keeps its offer out of the stock for a while.
+    pub(super) fn fail_to_start(&mut self, id: RentalId, cause: Cause, reason: String) {
+        let Some(Tracked { rental, rules, .. }) = self.live.get(&id) else { return };
+        if rental.end.is_none() {
+            self.markets.shun(&rental.lot, self.now + rules.poll * 30);
+            self.notices
+                .extend((cause == Cause::Failed).then_some((id, Notice::FalseStart(false))));
+        }
+        self.lose(id, cause, reason);
+    }
+
+    fn call_about(&mut self, id: RentalId) {
+        let now = self.now;
+        let Some(tracked) = self.live.get_mut(&id).filter(|t| t.calling.is_none()) else { return };
+        if tracked.due.take_if(|due| *due <= now).is_none() || tracked.unanswered {
+            return;
+        }
+        let rental = &tracked.rental;
+        let expiry = rental.lease.map(|lease| lease.expiry);
+        let call = match (rental.stage, rental.instance.as_ref().map(|i| i.handle.clone())) {
+            // No order has been heard, so there is nothing to destroy.
+            (_, None) if rental.end.is_some() => return self.come_to_nothing(id),
+            (_, None) => CloudCall::Create(Box::new(Purchase {
+                offer: rental.lot.offer.clone(),
+                label: rental.label.clone(),
+                price: rental.price,
+                image: rental.image.clone(),
+                expiry,
+                unattended: tracked.rules.unattended,
+            })),
+            (RentalStage::Stopped, Some(handle)) => CloudCall::Start { handle, expiry },
+            (RentalStage::Releasing, Some(handle)) if !tracked.destroyed => {
+                CloudCall::Destroy { handle }
+            }
+            (_, Some(handle)) => CloudCall::Poll { handle },
+        };
+        tracked.calling = Some(now);
+        tracked.tries += 1;
+        let cloud = rental.lot.cloud.clone();
+        self.requests.push(CloudRequest { cloud, subject: Subject::Rental(id), call });
+    }
+}
+
+impl Tracked {
+    /// How long to wait before the next call: briefly at first, and then the cloud's `poll`.
+    pub(super) fn pause(&self) -> Duration {
+        (self.rules.poll / 32 * (1 << self.tries.min(5))).max(Duration::from_millis(1))
+    }
+
+    /// Whether the host is logged in, and has lately been heard there.
+    fn is_attended(&self, now: Timestamp) -> bool {
+        let is_recent = |time| now.since(time) < self.rules.unattended / 2;
+        self.logged_in && self.rental.times.attended.is_some_and(is_recent)
+    }
+
+    /// An order that may have been heard has none: only its answer, or a listing, settles it.
+    fn boot_deadline(&self) -> Option<Timestamp> {
+        let is_awaited = match self.rental.stage {
+            RentalStage::Ordering => !self.unanswered && self.calling.is_none(),
+            stage => matches!(stage, RentalStage::Starting | RentalStage::Stopped),
+        };
+        is_awaited.then(|| self.since + self.rules.boot)
+    }
+
+    /// Whatever the policy does, a machine that nobody wants is not kept for long.
+    fn idle_deadline(&self) -> Option<Timestamp> {
+        Some(self.rental.idle_since()? + self.rules.unattended)
+    }
+}

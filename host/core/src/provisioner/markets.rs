@@ -1,0 +1,210 @@
+//! What is on offer. A cloud is searched only when a policy asks, and not too often.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use itertools::Itertools;
+
+use super::Provisioner;
+use crate::{
+    CloudCall, CloudRequest, Fault, Lot, MarketId, Needs, Objection, Offer, Query, Rental, Role,
+    Subject, Timestamp, Wish, dollars,
+};
+
+#[derive(Default)]
+pub(crate) struct Markets {
+    all: Vec<Market>,
+    /// Offers that lately failed, by cloud and id, and until when they are hidden.
+    shunned: BTreeMap<(String, String), Timestamp>,
+    /// The markets whose stock the policy has not been told.
+    pub untold: BTreeSet<MarketId>,
+    /// The most that any offer has billed at least.
+    pub longest_minimum: Duration,
+}
+
+struct Market {
+    needs: Needs,
+    wish: Wish,
+    /// By cloud, from the first time that it is searched.
+    searches: BTreeMap<String, Search>,
+}
+
+#[derive(Default)]
+struct Search {
+    query: Query,
+    due: Option<Timestamp>,
+    is_under_way: bool,
+    answered: Option<Timestamp>,
+    offers: Vec<Offer>,
+    fault: Option<Fault>,
+}
+
+impl Markets {
+    pub fn of(&mut self, Role { needs, wish, .. }: &Role) -> MarketId {
+        let known = self.all.iter().position(|m| m.needs == *needs && m.wish == *wish);
+        known.unwrap_or_else(|| {
+            let (needs, wish) = (needs.clone(), wish.clone());
+            self.all.push(Market { needs, wish, searches: BTreeMap::new() });
+            self.all.len() - 1
+        }) as MarketId
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = MarketId> + use<> {
+        0..self.all.len() as MarketId
+    }
+
+    /// Has the policy told again of each market in which `cloud` has been searched.
+    pub(super) fn restock(&mut self, cloud: &str) {
+        let markets = self.ids().zip(&self.all);
+        let searched = markets.filter(|(_, market)| market.searches.contains_key(cloud));
+        self.untold.extend(searched.map(|(id, _)| id));
+    }
+
+    /// Lets a cloud's next search go out at once, since its rules or key may have changed.
+    pub(super) fn forget(&mut self, cloud: &str) {
+        for search in self.all.iter_mut().filter_map(|market| market.searches.get_mut(cloud)) {
+            if search.fault.take().is_some() {
+                search.due = Some(Timestamp(0));
+            }
+        }
+    }
+
+    pub(super) fn shun(&mut self, lot: &Lot, until: Timestamp) {
+        self.shunned.insert((lot.cloud.clone(), lot.offer.id.clone()), until);
+        self.restock(&lot.cloud);
+    }
+
+    pub(super) fn next_search(&self) -> Option<Timestamp> {
+        self.all.iter().flat_map(|market| market.searches.values()).filter_map(|s| s.due).min()
+    }
+
+    pub(super) fn due_searches(&mut self, now: Timestamp) -> Vec<CloudRequest> {
+        let mut requests = Vec::new();
+        for (id, market) in self.ids().zip(&mut self.all) {
+            for (cloud, search) in &mut market.searches {
+                if search.due.take_if(|due| *due <= now).is_some() && !search.is_under_way {
+                    search.is_under_way = true;
+                    let (cloud, call) = (cloud.clone(), CloudCall::Offers(search.query.clone()));
+                    requests.push(CloudRequest { cloud, subject: Subject::Market(id), call });
+                }
+            }
+        }
+        requests
+    }
+
+    pub(super) fn searched(
+        &mut self,
+        id: MarketId,
+        cloud: &str,
+        offers: Result<Vec<Offer>, Fault>,
+        now: Timestamp,
+    ) {
+        let market = self.all.get_mut(id as usize);
+        let Some(search) = market.and_then(|market| market.searches.get_mut(cloud)) else { return };
+        (search.is_under_way, search.answered) = (false, Some(now));
+        // After a fault the old offers stand: at worst one turns out to be gone.
+        search.fault = offers.map(|offers| search.offers = offers).err();
+        let suitable = search.offers.iter().filter(|offer| search.query.objection(offer).is_none());
+        let minimums = suitable.map(|offer| offer.minimum);
+        self.longest_minimum = minimums.fold(self.longest_minimum, Duration::max);
+        self.shunned.retain(|_, until| *until > now);
+        self.untold.insert(id);
+    }
+}
+
+impl Provisioner {
+    /// Says whether there is such a market.
+    pub fn search(&mut self, id: MarketId) -> bool {
+        let Some(Market { needs, wish, searches }) = self.markets.all.get_mut(id as usize) else {
+            return false;
+        };
+        let accounts = wish.clouds.iter().filter_map(|name| self.accounts.get_key_value(name));
+        for (cloud, account) in accounts.filter(|(_, account)| account.halted.is_none()) {
+            let search = searches.entry(cloud.clone()).or_default();
+            search.query = Query::new(needs, wish, &account.rules);
+            let earliest = search.answered.map_or(self.now, |last| last + account.rules.poll * 3);
+            search.due = (!search.is_under_way).then_some(earliest);
+        }
+        true
+    }
+
+    /// A market's lots and their time, once each cloud that is being searched has answered.
+    pub fn stock(&self, id: MarketId) -> Option<(Vec<Lot>, Timestamp)> {
+        let searches = &self.markets.all.get(id as usize)?.searches;
+        let at = searches.values().map(|search| search.answered).min()??;
+        let open = searches.iter().filter(|(cloud, _)| self.halted(cloud).is_none());
+        let lots = open.flat_map(|(cloud, search)| {
+            let offers = search.offers.iter().filter(|offer| {
+                search.query.objection(offer).is_none() && self.is_to_be_had(cloud, offer)
+            });
+            offers.map(|offer| Lot { cloud: cloud.clone(), offer: offer.clone() })
+        });
+        Some((lots.collect(), at))
+    }
+
+    /// Whether a rental meets a market's terms.
+    pub fn suits(&self, rental: &Rental, id: MarketId) -> bool {
+        let (Some(Market { needs, wish, .. }), Some(rules)) =
+            (self.markets.all.get(id as usize), self.rules(&rental.lot.cloud))
+        else {
+            return false;
+        };
+        wish.clouds.contains(&rental.lot.cloud)
+            && wish.image == rental.image
+            && wish.max_price.is_none_or(|cap| rental.price <= cap)
+            && Query::new(needs, wish, &rules).objection(&rental.lot.offer).is_none()
+    }
+
+    /// Why a market that has been searched has no lots, if it has none.
+    pub fn why_bare(&self, id: MarketId) -> Option<String> {
+        self.stock(id).filter(|(lots, _)| lots.is_empty())?;
+        let describe = |(cloud, search): (&String, &Search)| {
+            let fault = search.fault.as_ref().map(Fault::to_string);
+            let fault = self.halted(cloud).map(str::to_owned).or(fault);
+            format!("{cloud}: {}", fault.unwrap_or_else(|| search.query.explain(&search.offers)))
+        };
+        Some(self.markets.all.get(id as usize)?.searches.iter().map(describe).join("; "))
+    }
+
+    fn is_to_be_had(&self, cloud: &str, offer: &Offer) -> bool {
+        let uses_it_up = |Rental { lot, .. }: &Rental| {
+            lot.cloud == cloud && offer.unit.is_some() && lot.offer.unit == offer.unit
+        };
+        let shunned = self.markets.shunned.get(&(cloud.to_owned(), offer.id.clone()));
+        shunned.is_none_or(|until| *until <= self.now) && !self.live().any(uses_it_up)
+    }
+}
+
+impl Query {
+    /// Why none of `offers` can be rented.
+    pub fn explain(&self, offers: &[Offer]) -> String {
+        let by_objection = offers.iter().into_group_map_by(|offer| self.objection(offer));
+        let describe = |(objection, offers): (Option<Objection>, Vec<&Offer>)| {
+            let detail = match (objection, &self.needs.gpu_model) {
+                (Some(Objection::Model), Some(wanted)) => {
+                    format!(" (the nearest are {})", nearest_models(wanted, &offers))
+                }
+                (Some(Objection::Price), _) => {
+                    let prices = offers.iter().map(|offer| offer.price);
+                    format!(" (from {} an hour)", dollars(prices.fold(f64::INFINITY, f64::min)))
+                }
+                _ => String::new(),
+            };
+            let why = objection.map_or("are taken or have just failed".into(), |o| o.to_string());
+            format!("{} {why}{detail}", offers.len())
+        };
+        let parts = by_objection.into_iter().sorted_by_key(|(objection, _)| *objection);
+        match offers.len() {
+            0 => format!("it has no offer for {}", self.needs),
+            count => format!("of {count} offers, {}", parts.map(describe).join(", ")),
+        }
+    }
+}
+
+fn nearest_models(wanted: &str, offers: &[&Offer]) -> String {
+    let letters = |name: &str| name.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "");
+    let models = offers.iter().map(|offer| &offer.gpu_model).filter(|m| !m.is_empty()).unique();
+    models.k_smallest_by_key(3, |m| strsim::levenshtein(&letters(m), &letters(wanted))).join(", ")
+}

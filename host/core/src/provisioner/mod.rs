@@ -1,0 +1,317 @@
+//! The rental state machine. It knows nothing of jobs but their numbers.
+//!
+//! `calls` works out what each cloud is to be asked, `answers` and `listings` take in what they
+//! say and `attendance` what SSH shows, `budget` decides how long a machine may be kept, and
+//! `markets` holds the offers.
+
+mod answers;
+mod attendance;
+mod budget;
+mod calls;
+mod listings;
+mod markets;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+pub use budget::Budget;
+use markets::Markets;
+
+use crate::{
+    Cause, CloudRequest, CloudRules, End, JobId, Lease, Level, Lot, Milestones, Rental, RentalId,
+    RentalStage, Stay, Timestamp, brief, dollars,
+};
+
+#[derive(Default)]
+pub(crate) struct Provisioner {
+    now: Timestamp,
+    /// How the labels of this state folder's rentals begin.
+    pub label_prefix: String,
+    pub budget: Budget,
+    accounts: BTreeMap<String, Account>,
+    live: BTreeMap<RentalId, Tracked>,
+    /// Kept to recognise what turns up late.
+    ended: Vec<Rental>,
+    /// What those cost.
+    spent: f64,
+    last_id: u64,
+    pub markets: Markets,
+    unsaved: BTreeSet<RentalId>,
+    pub notices: Vec<(RentalId, Notice)>,
+    /// Records to store, and then calls to make.
+    pub records: BTreeMap<RentalId, Rental>,
+    pub requests: Vec<CloudRequest>,
+}
+
+/// Our standing with one cloud.
+#[derive(Default)]
+struct Account {
+    rules: CloudRules,
+    /// Why nothing more is rented here.
+    halted: Option<String>,
+    list_due: Option<Timestamp>,
+    /// When the listing that is under way was asked for.
+    listing: Option<Timestamp>,
+    /// A listing is owed at or after this time, before the host may leave.
+    owed: Option<Timestamp>,
+}
+
+/// A rental's record, and what can be found out again after a restart.
+#[derive(Default)]
+struct Tracked {
+    rental: Rental,
+    rules: CloudRules,
+    /// When the call that is under way was made.
+    calling: Option<Timestamp>,
+    due: Option<Timestamp>,
+    /// Calls since the stage began. Each waits longer than the last.
+    tries: u32,
+    /// When its stage began, or this host did.
+    since: Timestamp,
+    /// Whether its order may have been heard, though no answer came.
+    unanswered: bool,
+    /// Whether its provider has agreed to destroy it.
+    destroyed: bool,
+    logged_in: bool,
+    /// Since when, and why, the host cannot log in.
+    silence: Option<(Timestamp, String)>,
+    /// The provider's last fault.
+    complaint: Option<String>,
+    /// When the last answered look at it was asked for.
+    observed: Option<Timestamp>,
+    /// Whether to look again as soon as the call under way is answered.
+    look_again: bool,
+}
+
+/// What the scheduler must know of a rental.
+pub(crate) enum Notice {
+    Say(Level, String),
+    Ready,
+    /// It is to go, and its members may still be stopped in good order.
+    Draining,
+    /// Nothing more can be had from it.
+    Lost,
+    /// It came to nothing. With `true`, no other offer would do better.
+    FalseStart(bool),
+    /// Its provider has been asked about it.
+    Observed,
+    Ended,
+}
+
+impl Provisioner {
+    /// Adds a cloud or changes its rules, and gives one that was halted another chance.
+    pub fn open(&mut self, cloud: &str, rules: CloudRules) {
+        let account = self.accounts.entry(cloud.to_owned()).or_default();
+        (account.rules, account.halted) = (rules, None);
+        let own = self.live.values_mut().filter(|tracked| tracked.rental.lot.cloud == cloud);
+        for tracked in own {
+            tracked.rules = rules;
+            // A credential may have come with it.
+            tracked.due = tracked.due.map(|_| self.now);
+        }
+        self.markets.forget(cloud);
+    }
+
+    /// Takes back a stored rental. Its cloud must be open.
+    pub fn restore(&mut self, rental: Rental) {
+        self.last_id = self.last_id.max(rental.id.0);
+        let account = self.accounts.entry(rental.lot.cloud.clone()).or_default();
+        account.list_due = Some(self.now);
+        if rental.stage == RentalStage::Ended {
+            self.spent += rental.cost(self.now);
+            return self.ended.push(rental);
+        }
+        let unanswered = rental.stage == RentalStage::Ordering;
+        if unanswered {
+            account.owed = Some(self.now + account.rules.settle);
+        }
+        self.track(rental).unanswered = unanswered;
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.accounts.is_empty()
+    }
+
+    /// Whether something may still be billed.
+    pub fn has_work(&self) -> bool {
+        !self.live.is_empty() || self.accounts.values().any(|account| account.owed.is_some())
+    }
+
+    pub fn rules(&self, cloud: &str) -> Option<CloudRules> {
+        self.accounts.get(cloud).map(|account| account.rules)
+    }
+
+    pub fn halted(&self, cloud: &str) -> Option<&str> {
+        self.accounts.get(cloud)?.halted.as_deref()
+    }
+
+    pub fn any_halted(&self) -> bool {
+        self.accounts.values().any(|account| account.halted.is_some())
+    }
+
+    pub fn live(&self) -> impl Iterator<Item = &Rental> {
+        self.live.values().map(|tracked| &tracked.rental)
+    }
+
+    pub fn get(&self, id: RentalId) -> Option<&Rental> {
+        self.live.get(&id).map(|tracked| &tracked.rental)
+    }
+
+    /// One that is live or has ended.
+    pub fn any(&self, id: RentalId) -> Option<&Rental> {
+        self.get(id).or_else(|| self.ended.iter().rev().find(|rental| rental.id == id))
+    }
+
+    pub fn named(&self, machine: &str) -> Option<&Rental> {
+        let id = RentalId(machine.rsplit_once('-')?.1.parse().ok()?);
+        self.get(id).filter(|rental| rental.machine() == machine)
+    }
+
+    /// What is wrong with it, if anything is.
+    pub fn trouble(&self, id: RentalId) -> Option<&str> {
+        let Tracked { complaint, silence, .. } = self.live.get(&id)?;
+        complaint.as_deref().or(silence.as_ref().map(|(_, why)| why.as_str()))
+    }
+
+    /// Records the intent to rent. The order goes out once that is stored.
+    pub fn order(
+        &mut self,
+        lot: Lot,
+        price: f64,
+        image: Option<String>,
+        lease: Option<Lease>,
+    ) -> RentalId {
+        let id = self.next_id();
+        // The time keeps a label unique even if the state folder is put back from a backup.
+        let label = format!("{}{}-{:x}", self.label_prefix, id.0, self.now.0 / 1000 % (1 << 24));
+        let times = Milestones { ordered: self.now, ..Milestones::default() };
+        let life = lease.map(|lease| brief(lease.wind_down.since(self.now)));
+        let terms = life.map(|life| format!(" at {} an hour, for at most {life}", dollars(price)));
+        let text = format!("is being rented: {}{}", lot.offer, terms.unwrap_or_default());
+        self.track(Rental { id, lot, label, image, price, lease, times, ..Rental::default() });
+        self.edit(id);
+        self.say(id, Level::Info, text);
+        id
+    }
+
+    pub fn house(&mut self, id: RentalId, job: JobId, slots: &[u32]) {
+        let stay = |&slot| Stay { job, slot, from: self.now, until: None };
+        let stays: Vec<_> = slots.iter().map(stay).collect();
+        self.edit(id).into_iter().for_each(|tracked| tracked.rental.stays.extend(&stays));
+    }
+
+    pub fn unhouse(&mut self, id: RentalId, leaves: impl Fn(&Stay) -> bool) {
+        let now = self.now;
+        let live = self.live.get_mut(&id).map(|tracked| &mut tracked.rental);
+        let rental = live.or_else(|| self.ended.iter_mut().rev().find(|rental| rental.id == id));
+        self.unsaved.insert(id);
+        let stays = rental.into_iter().flat_map(|rental| &mut rental.stays);
+        for stay in stays.filter(|stay| stay.until.is_none() && leaves(stay)) {
+            stay.until = Some(now);
+        }
+    }
+
+    /// Gives a rental up in good order. The first reason stands.
+    pub fn release(&mut self, id: RentalId, cause: Cause, reason: String) {
+        if self.set_end(id, cause, reason) {
+            if self.get(id).is_some_and(|rental| rental.stage != RentalStage::Ordering) {
+                self.enter(id, RentalStage::Draining);
+            }
+            self.notices.push((id, Notice::Draining));
+        }
+    }
+
+    /// Its members are gone.
+    pub fn vacated(&mut self, id: RentalId) {
+        if self.get(id).is_some_and(|rental| rental.stage == RentalStage::Draining) {
+            self.destroy(id);
+        }
+    }
+
+    fn next_id(&mut self) -> RentalId {
+        self.last_id += 1;
+        RentalId(self.last_id)
+    }
+
+    fn track(&mut self, rental: Rental) -> &mut Tracked {
+        let account = self.accounts.entry(rental.lot.cloud.clone()).or_default();
+        let next_listing = self.now + account.rules.poll * 3;
+        account.list_due = Some(account.list_due.map_or(next_listing, |due| due.min(next_listing)));
+        self.markets.restock(&rental.lot.cloud);
+        let (rules, since, due) = (account.rules, self.now, Some(self.now));
+        let id = rental.id;
+        self.live.entry(id).or_insert(Tracked { rental, rules, since, due, ..Tracked::default() })
+    }
+
+    /// The rental, to change: it will be stored, and the policy told.
+    fn edit(&mut self, id: RentalId) -> Option<&mut Tracked> {
+        let tracked = self.live.get_mut(&id)?;
+        self.unsaved.insert(id);
+        Some(tracked)
+    }
+
+    /// The rentals that have changed since the last call.
+    pub fn take_changed(&mut self) -> Vec<RentalId> {
+        let ids = Vec::from_iter(std::mem::take(&mut self.unsaved));
+        for id in &ids {
+            self.records.extend(self.any(*id).map(|rental| (*id, rental.clone())));
+        }
+        ids
+    }
+
+    fn enter(&mut self, id: RentalId, stage: RentalStage) {
+        let now = self.now;
+        if let Some(tracked) = self.edit(id) {
+            tracked.rental.stage = stage;
+            (tracked.since, tracked.tries) = (now, 0);
+            tracked.due = (stage != RentalStage::Ready).then_some(now);
+        }
+    }
+
+    /// Says whether that is news.
+    fn set_end(&mut self, id: RentalId, cause: Cause, reason: String) -> bool {
+        let at = self.now;
+        let Some(tracked) = self.edit(id).filter(|tracked| tracked.rental.end.is_none()) else {
+            return false;
+        };
+        tracked.rental.end = Some(End { cause, reason: reason.clone(), at });
+        let is_routine = matches!(cause, Cause::Released | Cause::Unavailable);
+        self.say(id, if is_routine { Level::Info } else { Level::Warning }, reason);
+        true
+    }
+
+    /// Gives a rental up with whatever is on it, and destroys the remains.
+    fn lose(&mut self, id: RentalId, cause: Cause, reason: String) {
+        self.set_end(id, cause, reason);
+        self.destroy(id);
+    }
+
+    fn destroy(&mut self, id: RentalId) {
+        if self.get(id).is_some_and(|rental| rental.stage != RentalStage::Releasing) {
+            self.enter(id, RentalStage::Releasing);
+            self.notices.push((id, Notice::Lost));
+        }
+    }
+
+    /// Nothing of it exists any longer.
+    fn finish(&mut self, id: RentalId) {
+        self.destroy(id);
+        let Some(Tracked { mut rental, .. }) = self.live.remove(&id) else { return };
+        (rental.stage, rental.times.gone) = (RentalStage::Ended, Some(self.now));
+        self.spent += rental.cost(self.now);
+        self.markets.restock(&rental.lot.cloud);
+        let was_last = self.live().all(|other| other.lot.cloud != rental.lot.cloud);
+        if let Some(account) = self.accounts.get_mut(&rental.lot.cloud).filter(|_| was_last) {
+            // One more look, so that the host leaves nothing behind.
+            account.owed = account.owed.max(Some(self.now));
+            account.list_due = Some(self.now);
+        }
+        self.ended.push(rental);
+        self.unsaved.insert(id);
+        self.notices.push((id, Notice::Ended));
+    }
+
+    /// `text` follows the machine's name.
+    fn say(&mut self, id: RentalId, level: Level, text: String) {
+        self.notices.push((id, Notice::Say(level, text)));
+    }
+}

@@ -1,0 +1,242 @@
+//! The conversation with the acquisition policy: it proposes, and this module checks.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use itertools::Itertools;
+
+use super::{Entry, Scheduler};
+use crate::{
+    Cause, Demand, Ending, Funds, JobId, JobView, Level, Link, Lot, MachineView, MarketId, Move,
+    Rental, RentalId, RentalStage, RentalView, State, Tidings, Timestamp, Veto, dollars,
+};
+
+/// Allows for rounding in a policy's own sums.
+const EPSILON: f64 = 1e-9;
+
+/// What the acquisition policy has not been told, apart from jobs and machines.
+#[derive(Default)]
+pub(super) struct Unheard {
+    pub rentals: BTreeSet<RentalId>,
+    pub funds: bool,
+    /// The jobs that it knows of.
+    known: BTreeSet<JobId>,
+    /// How many markets there were when it was last told of rentals.
+    markets: usize,
+    pub wake: Option<Timestamp>,
+}
+
+impl Scheduler {
+    /// What the acquisition policy has not been told, or `None` if there is no reason to call it.
+    pub fn take_tidings(&mut self) -> Option<(Funds, Vec<Tidings>)> {
+        self.tend_rentals();
+        let mut tidings = Vec::new();
+        for name in self.ledger.changed.take_for_acquisition() {
+            let machine = self.ledger.usable(&name).filter(|machine| !machine.reserved).cloned();
+            tidings.push(machine.map_or(Tidings::MachineGone(name), Tidings::Machine));
+        }
+        for id in self.untold.take_for_acquisition() {
+            if let Some(demand) = self.jobs.get(&id).and_then(|entry| self.demand(entry)) {
+                self.unheard.known.insert(id);
+                tidings.push(Tidings::Job(demand));
+            } else if self.unheard.known.remove(&id) {
+                tidings.push(Tidings::JobGone(id));
+            }
+        }
+        for market in std::mem::take(&mut self.provisioner.markets.untold) {
+            let stock = self.provisioner.stock(market);
+            tidings.extend(stock.map(|(lots, at)| Tidings::Stock {
+                market,
+                lots: lots.into(),
+                at,
+            }));
+        }
+        let markets = self.provisioner.markets.ids().count();
+        if std::mem::replace(&mut self.unheard.markets, markets) != markets {
+            self.unheard.rentals.extend(self.provisioner.live().map(|rental| rental.id));
+        }
+        for id in std::mem::take(&mut self.unheard.rentals) {
+            tidings.extend(self.provisioner.any(id).map(|rental| self.tidings_of(rental)));
+        }
+        let woken = self.unheard.wake.take_if(|due| *due <= self.now).is_some();
+        (std::mem::take(&mut self.unheard.funds) || woken || !tidings.is_empty())
+            .then(|| (self.provisioner.funds(), tidings))
+    }
+
+    /// Makes the next tidings describe everything, for a policy that knows nothing.
+    pub fn retell_buyer(&mut self) {
+        self.untold.acquisition = Some(self.jobs.keys().copied().collect());
+        self.ledger.changed.acquisition = Some(self.machines().map(|m| m.name.clone()).collect());
+        let rentals = self.rentals().map(|rental| rental.id).collect();
+        self.unheard = Unheard { rentals, ..Unheard::default() };
+        let markets = &mut self.provisioner.markets;
+        markets.untold = markets.ids().collect();
+    }
+
+    /// Whether an acquisition policy has anything to decide about.
+    pub fn needs_buyer(&self) -> bool {
+        !self.provisioner.is_idle()
+            && (self.provisioner.live().next().is_some()
+                || self.jobs().any(|job| job.ending.is_none() && job.spec.may_rent()))
+    }
+
+    /// Acts on one of the policy's answers, up to the first move that is not sound.
+    pub fn acquire(&mut self, moves: Vec<Move>) -> Result<(), Veto> {
+        // The answer's rentals share the money that is free, so that they expire together.
+        let funds = self.provisioner.funds();
+        let rate: f64 = moves.iter().filter_map(|rent| Some(self.priced(rent).ok()?.1)).sum();
+        let mut allowance = funds.now;
+        for step in moves {
+            match &step {
+                Move::Rent { job, slots, .. } => {
+                    let (lot, price) = self.priced(&step)?;
+                    if allowance.machines == 0 || price > allowance.per_hour + EPSILON {
+                        let what = format!("{} at {} an hour", lot.offer, dollars(price));
+                        return Err(Veto::OverBudget(what));
+                    }
+                    allowance.machines -= 1;
+                    allowance.per_hour -= price;
+                    let lease = self.provisioner.lease(&lot, funds.dollars, rate);
+                    let image = self.image_of(*job, slots);
+                    let draft = Rental { lot, price, image, ..Rental::default() };
+                    self.check_housing(&draft, *job, slots)?;
+                    let id = self.provisioner.order(draft.lot, price, draft.image, lease);
+                    self.house(id, *job, slots);
+                }
+                Move::Assign { rental, job, slots } => {
+                    let known = self.provisioner.get(*rental).filter(|rental| rental.end.is_none());
+                    self.check_housing(known.ok_or_else(|| unknown_rental(*rental))?, *job, slots)?;
+                    self.house(*rental, *job, slots);
+                }
+                Move::Release(id) => {
+                    self.provisioner.any(*id).ok_or_else(|| unknown_rental(*id))?;
+                    self.provisioner.release(*id, Cause::Released, "is given back".into());
+                }
+                Move::Search(market) => {
+                    if !self.provisioner.search(*market) {
+                        return Err(Veto::UnknownId(format!("market {market}")));
+                    }
+                }
+                Move::Explain(id, why) => {
+                    self.jobs.get_mut(id).ok_or_else(|| unknown_job(*id))?.renting.explanation =
+                        Some(why.clone());
+                }
+                Move::Warn(id, text) => {
+                    self.job(*id).ok_or_else(|| unknown_job(*id))?;
+                    self.note(*id, Level::Warning, text.clone());
+                }
+                Move::GiveUp(id, why) => {
+                    if self.job(*id).ok_or_else(|| unknown_job(*id))?.state() == State::Queued {
+                        self.end_job(*id, Ending::failure(self.now, why.clone()));
+                    }
+                }
+                // Never the present instant, or a policy could keep the scheduler to itself.
+                Move::WakeAt(due) => {
+                    self.unheard.wake = Some((*due).max(self.now + Duration::from_millis(1)));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The lot that a `Rent` names, and what an hour of it would cost.
+    fn priced(&self, step: &Move) -> Result<(Lot, f64), Veto> {
+        let Move::Rent { cloud, offer, job, slots, bid } = step else {
+            return Err(Veto::UnknownId("no offer".into()));
+        };
+        let entry = self.jobs.get(job).ok_or_else(|| unknown_job(*job))?;
+        let market = slots.first().and_then(|&slot| entry.market_of(slot));
+        let market = market.ok_or_else(|| self.wrong_slots(entry, slots))?;
+        let lots = self.provisioner.stock(market).into_iter().flat_map(|(lots, _)| lots);
+        let lot = { lots }.find(|lot| lot.cloud == *cloud && lot.offer.id == *offer);
+        let lot = lot.ok_or_else(|| Veto::UnknownId(format!("offer {offer} of {cloud}")))?;
+        let bid = bid.filter(|bid| lot.offer.takes_bids && bid.is_finite());
+        let price = bid.map_or(lot.offer.price, |bid| bid.max(lot.offer.price));
+        Ok((lot, price))
+    }
+
+    fn image_of(&self, id: JobId, slots: &[u32]) -> Option<String> {
+        self.job(id)?.spec.role_of(*slots.first()?)?.wish.image.clone()
+    }
+
+    fn check_housing(&self, rental: &Rental, id: JobId, slots: &[u32]) -> Result<(), Veto> {
+        let entry = self.jobs.get(&id).ok_or_else(|| unknown_job(id))?;
+        let vacant = self.demand(entry).map(|demand| demand.job.vacant).unwrap_or_default();
+        let are_vacant =
+            slots.iter().all_unique() && slots.iter().all(|slot| vacant.contains(slot));
+        if slots.is_empty() || !are_vacant {
+            return Err(self.wrong_slots(entry, slots));
+        }
+        let (spec, mut room) = (&entry.job.spec, self.room(rental));
+        let suits = |slot: &u32| {
+            entry.market_of(*slot).is_some_and(|market| self.provisioner.suits(rental, market))
+        };
+        let has_peers = self.provisioner.rules(&rental.lot.cloud).is_some_and(|rules| rules.peers);
+        let mut fellows = self.homes(&entry.job).map(|(_, other)| &other.lot.cloud);
+        let problem = if !slots.iter().all(suits) {
+            "does not meet its terms"
+        } else if !slots.iter().filter_map(|&s| spec.role_of(s)).all(|role| room.take(&role.needs))
+        {
+            "has too little room"
+        } else if spec.needs_peers && !(has_peers && fellows.all(|c| *c == rental.lot.cloud)) {
+            "its other members could not reach"
+        } else {
+            return Ok(());
+        };
+        Err(Veto::Unsuitable { job: id, machine: rental.lot.offer.to_string(), problem })
+    }
+
+    fn wrong_slots(&self, entry: &Entry, given: &[u32]) -> Veto {
+        let vacant = self.demand(entry).map(|demand| demand.job.vacant).unwrap_or_default();
+        Veto::WrongSlots { job: entry.job.id, given: given.to_vec(), vacant }
+    }
+
+    fn demand(&self, entry: &Entry) -> Option<Demand> {
+        let view = entry.view().filter(|_| entry.job.spec.may_rent())?;
+        let owned = self.ledger.candidates(&entry.job.spec).filter(|m| m.link == Link::Up);
+        Some(Demand {
+            job: JobView { vacant: self.unhoused(&entry.job, view.vacant.clone()), ..view },
+            markets: entry.renting.markets.clone(),
+            machines: owned.map(|machine| machine.name.clone()).collect(),
+        })
+    }
+
+    fn tidings_of(&self, rental: &Rental) -> Tidings {
+        if let Some(end) = rental.end.as_ref().filter(|_| rental.stage == RentalStage::Ended) {
+            return Tidings::RentalGone(rental.id, end.cause);
+        }
+        let markets = self.provisioner.markets.ids();
+        let markets = markets.filter(|&market| self.provisioner.suits(rental, market)).collect();
+        let mut rental = rental.clone();
+        if rental.end.is_some() && rental.stage == RentalStage::Ordering {
+            rental.stage = RentalStage::Releasing;
+        }
+        Tidings::Rental(Box::new(RentalView { room: self.room(&rental), rental, markets }))
+    }
+
+    fn room(&self, rental: &Rental) -> MachineView {
+        let (name, capacity) = (rental.machine(), rental.lot.offer.capacity());
+        let mut room = MachineView { name, capacity, reserved: true, ..MachineView::default() };
+        for role in rental.tenants().filter_map(|stay| self.job(stay.job)?.spec.role_of(stay.slot))
+        {
+            room.take(&role.needs);
+        }
+        room
+    }
+}
+
+impl Entry {
+    fn market_of(&self, slot: u32) -> Option<MarketId> {
+        let roles = self.job.spec.roles.iter().zip(&self.renting.markets);
+        roles
+            .flat_map(|(role, &market)| std::iter::repeat_n(market, role.slots as usize))
+            .nth(slot as usize)
+    }
+}
+
+fn unknown_job(id: JobId) -> Veto {
+    Veto::UnknownId(format!("job {id}"))
+}
+
+fn unknown_rental(id: RentalId) -> Veto {
+    Veto::UnknownId(format!("rental {}", id.0))
+}

@@ -1,0 +1,146 @@
+//! What the end of a rental means for its members, and telling that from a program's own failure.
+
+use itertools::Itertools;
+
+use super::{Entry, Scheduler};
+use crate::{
+    Action, Cause, End, Ending, Job, JobId, Level, Member, MemberId, Rental, Stage, State,
+};
+
+impl Scheduler {
+    /// Takes all jobs off a rental that is to go. If it `is_lost`, its members cannot be stopped.
+    pub(super) fn evict(&mut self, rental: &Rental, is_lost: bool) {
+        let Some(End { cause, reason, .. }) = &rental.end else { return };
+        let name = rental.machine();
+        let reason = format!("{name} {reason}");
+        let tenants = rental.tenants().map(|stay| stay.job).unique().collect_vec();
+        let members = self.jobs().flat_map(|job| &job.members);
+        let members = members.filter(|m| m.placement.machine == name && m.stage != Stage::Released);
+        let members = members.map(|member| member.id).collect_vec();
+
+        if is_lost {
+            let affected = tenants.iter().copied().chain(members.iter().map(|id| id.job));
+            for id in affected.unique().collect_vec() {
+                self.reconsider_ending(id, &name, &reason, *cause);
+            }
+        }
+        if *cause == Cause::Expired {
+            tenants.iter().for_each(|&id| self.fail_for_good(id, reason.clone()));
+        }
+        for &id in &members {
+            let is_active = self.job(id.job).is_some_and(|job| {
+                job.is_going() && job.active_members().any(|member| member.id == id)
+            });
+            if is_active {
+                self.member_evicted(id, reason.clone());
+            }
+            if is_lost {
+                self.write_off(id);
+            }
+        }
+        for id in tenants.into_iter().chain(members.iter().map(|id| id.job)).unique() {
+            // Its death may have counted against a slot before the cause was known.
+            if let Some(attempt) = self.edit(id).and_then(|entry| entry.job.open_attempt_mut()) {
+                let own = rental.tenants().filter(|stay| stay.job == id);
+                own.for_each(|stay| _ = attempt.strikes.remove(&stay.slot));
+            }
+            self.advance(id);
+        }
+    }
+
+    fn member_evicted(&mut self, id: MemberId, reason: String) {
+        let ending = Ending::interruption(self.now, reason);
+        if self.job(id.job).is_some_and(|job| job.spec.local_sgd.is_some()) {
+            self.stop_member(id);
+            let slot = self.member(id).map_or(0, Member::slot);
+            self.note(id.job, Level::Info, format!("the job goes on without worker {slot}"));
+        } else {
+            self.end_attempt(id.job, ending);
+        }
+    }
+
+    /// Releases a member whose machine no longer exists.
+    fn write_off(&mut self, id: MemberId) {
+        self.stop_member(id);
+        self.effects.actions.retain(|action| !matches!(action, Action::Stop(of, _) if *of == id));
+        if let Some(member) = self.edit_member(id, Stage::Stopping) {
+            member.lost = true;
+            self.released(id, Ok(()));
+        }
+    }
+
+    /// An attempt that ended as one of its machines went did not end of its own accord: a program
+    /// may answer a shutdown with any exit code, 0 included, and its peers fail along with it.
+    fn reconsider_ending(&mut self, id: JobId, machine: &str, reason: &str, cause: Cause) {
+        let Some(job) = self.job(id) else { return };
+        let Some(attempt) = job.open_attempt().filter(|a| a.cancelled.is_none()) else { return };
+        let Some(ending) = &attempt.ending else { return };
+        let there = || job.latest_members().filter(|m| m.placement.machine == machine && !m.lost);
+        let is_overturned = match ending.state {
+            State::Succeeded => there().any(|member| {
+                let has_results = job.training.leader.is_none_or(|leader| leader == member.id);
+                has_results && (member.stage != Stage::Released || cause == Cause::Revoked)
+            }),
+            _ => there().next().is_some() && !matches!(cause, Cause::Released | Cause::Expired),
+        };
+        let mut ending = Ending::interruption(ending.at, reason.to_owned());
+        ending.interrupted = cause != Cause::Expired;
+        if is_overturned && let Some(attempt) = self.edit(id).and_then(|e| e.job.open_attempt_mut())
+        {
+            (attempt.ending, attempt.left_results) = (Some(ending), false);
+        }
+    }
+
+    /// Asks the providers whether an attempt's end was their doing, and says whether to wait for
+    /// an answer. If it was, [`evict`](Self::evict) comes first.
+    pub(super) fn holds_inquest(&mut self, id: JobId) -> bool {
+        let Some(Entry { job, renting, .. }) = self.jobs.get(&id) else { return false };
+        let suspects = self.suspects(job).map(|rental| rental.id).collect_vec();
+        let began = renting.inquest.unwrap_or(self.now);
+        if renting.inquest.is_none() && !suspects.is_empty() {
+            suspects.iter().for_each(|&rental| self.provisioner.look_at(rental));
+            self.jobs.entry(id).and_modify(|entry| entry.renting.inquest = Some(began));
+            return true;
+        }
+        if suspects.iter().any(|&rental| self.provisioner.is_unobserved(rental, began)) {
+            return true;
+        }
+        if let Some(name) = self.restarted_machine(job)
+            && !self.is_one_false_start_too_many(id)
+            && let Some(attempt) = self.edit(id).and_then(|entry| entry.job.open_attempt_mut())
+        {
+            let at = attempt.ending.as_ref().map_or(began, |ending| ending.at);
+            attempt.ending = Some(Ending::interruption(at, format!("{name} was restarted")));
+        }
+        self.jobs.entry(id).and_modify(|entry| entry.renting.inquest = None);
+        false
+    }
+
+    /// The rentals whose loss would overturn the attempt's ending.
+    fn suspects<'a>(&'a self, job: &'a Job) -> impl Iterator<Item = &'a Rental> {
+        let attempt = job.open_attempt().filter(|attempt| attempt.cancelled.is_none());
+        let ending = attempt.and_then(|attempt| attempt.ending.as_ref()).filter(|e| !e.interrupted);
+        self.homes(job).map(|(_, rental)| rental).filter(move |rental| {
+            ending.is_some_and(|ending| match ending.state {
+                State::Succeeded => rental.lot.offer.spot && !job.has_all_rounds(),
+                _ => true,
+            })
+        })
+    }
+
+    /// The rental that stopped and came back under a member, if that is why the attempt failed.
+    fn restarted_machine(&self, job: &Job) -> Option<String> {
+        let attempt = job.open_attempt()?;
+        attempt.ending.as_ref().filter(|ending| ending.state == State::Failed)?;
+        let restarted = self.suspects(job).find(|rental| {
+            let has_paused = rental.pauses.iter().any(|pause| pause.until > Some(attempt.placed));
+            let there = job.latest_members().filter(|m| m.placement.machine == rental.machine());
+            { there }.any(|member| {
+                let mut codes = member.processes.iter().filter_map(|p| Some(p.exit.as_ref()?.code));
+                let was_killed = |code: Option<i32>| code.is_none_or(|c| has_paused && c > 128);
+                codes.any(was_killed) || (has_paused && member.site.is_none())
+            })
+        });
+        restarted.map(Rental::machine)
+    }
+}

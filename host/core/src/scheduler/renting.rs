@@ -1,0 +1,295 @@
+//! Where jobs meet rentals. A slot that has a rental runs there and nowhere else, so the placement
+//! policy is asked only about the others.
+
+use itertools::Itertools;
+
+use super::{Entry, Scheduler};
+use crate::{
+    Budget, Cause, CloudRules, Ending, Job, JobId, Level, MachineRules, MarketId, Placement,
+    Rental, RentalId, RentalStage, State, Stay, Timestamp, provisioner::Notice,
+};
+
+/// For each slot, how many machines in a row may come to nothing before its job fails.
+const FALSE_STARTS: u32 = 3;
+
+/// What is known of a job that may rent, and need not be stored.
+#[derive(Default)]
+pub(super) struct Renting {
+    /// One for each role.
+    pub markets: Vec<MarketId>,
+    pub explanation: Option<String>,
+    pub false_starts: u32,
+    /// When its providers were asked whether its attempt's end was their doing.
+    pub inquest: Option<Timestamp>,
+}
+
+/// Where renting stands.
+#[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+pub struct Accounts {
+    pub budget: Budget,
+    /// Dollars, for all that has ever been rented.
+    pub spent: f64,
+    /// Those that have not ended, each with what is wrong with it.
+    pub rentals: Vec<(Rental, Option<String>)>,
+}
+
+impl Scheduler {
+    /// `prefix` begins the label of each rental, and of no machine that is not this scheduler's.
+    pub fn label_rentals(&mut self, prefix: String) {
+        self.provisioner.label_prefix = prefix;
+    }
+
+    /// Adds a cloud, or changes its rules.
+    pub fn open_cloud(&mut self, name: &str, rules: CloudRules) {
+        if self.provisioner.is_idle() {
+            self.retell_buyer();
+        }
+        self.provisioner.open(name, rules);
+    }
+
+    pub fn set_budget(&mut self, budget: Budget) {
+        self.unheard.funds |= std::mem::replace(&mut self.provisioner.budget, budget) != budget;
+    }
+
+    /// Takes back a stored rental, ended or not: after its cloud is open, and before any job.
+    pub fn restore_rental(&mut self, rental: Rental) {
+        let id = rental.id;
+        self.provisioner.restore(rental);
+        self.enrol_rental(id);
+        if let Some(rental) = self.provisioner.get(id).filter(|rental| rental.end.is_some()) {
+            self.ledger.retire(&rental.machine());
+        }
+    }
+
+    /// Those that have not ended.
+    pub fn rentals(&self) -> impl Iterator<Item = &Rental> {
+        self.provisioner.live()
+    }
+
+    pub fn accounts(&self) -> Accounts {
+        let with_trouble =
+            |rental: &Rental| (rental.clone(), self.provisioner.trouble(rental.id).map(Into::into));
+        Accounts {
+            budget: self.provisioner.budget,
+            spent: self.provisioner.spent(),
+            rentals: self.rentals().map(with_trouble).collect(),
+        }
+    }
+
+    /// Gives back the rentals that `which` picks. Their members are stopped first.
+    pub fn release_rentals(&mut self, reason: &str, which: impl Fn(&Rental) -> bool) {
+        for id in self.rentals().filter(|rental| which(rental)).map(|r| r.id).collect_vec() {
+            self.provisioner.release(id, Cause::Released, reason.to_owned());
+        }
+    }
+
+    /// Why no offer will do for one of the job's roles, if that is so.
+    pub fn why_no_offer(&self, id: JobId) -> Option<String> {
+        self.jobs.get(&id)?.renting.markets.iter().find_map(|&m| self.provisioner.why_bare(m))
+    }
+
+    /// Why a job that may rent has not got all its machines.
+    pub(super) fn why_unhoused(&self, Entry { job, renting, .. }: &Entry) -> Option<String> {
+        let homes = self.homes(job).map(|(_, rental)| rental).unique_by(|rental| rental.id);
+        let mut pending = homes.filter(|rental| rental.stage != RentalStage::Ready).map(|rental| {
+            let trouble = self.provisioner.trouble(rental.id).map(|why| format!(" ({why})"));
+            format!("{} to start{}", rental.machine(), trouble.unwrap_or_default())
+        });
+        if self.unhoused(job, job.vacant_slots()).is_empty() {
+            return Some(format!(
+                "waits for {}",
+                Some(pending.join(", ")).filter(|p| !p.is_empty())?
+            ));
+        }
+        let bare = self.why_no_offer(job.id).map(|why| format!("waits for an offer; {why}"));
+        bare.or(renting.explanation.clone())
+    }
+
+    /// Each slot of the job that has a rental, with it.
+    pub(super) fn homes<'a>(&'a self, job: &'a Job) -> impl Iterator<Item = (u32, &'a Rental)> {
+        job.rentals.iter().filter_map(|&id| self.provisioner.get(id)).flat_map(|rental| {
+            let own = rental.tenants().filter(|stay| stay.job == job.id && rental.end.is_none());
+            own.map(move |stay| (stay.slot, rental))
+        })
+    }
+
+    pub(super) fn unhoused(&self, job: &Job, mut slots: Vec<u32>) -> Vec<u32> {
+        self.homes(job).for_each(|(housed, _)| slots.retain(|&slot| slot != housed));
+        slots
+    }
+
+    pub(super) fn house(&mut self, rental: RentalId, id: JobId, slots: &[u32]) {
+        self.enrol_rental(rental);
+        self.provisioner.house(rental, id, slots);
+        if let Some(Entry { job, renting, .. }) = self.edit(id) {
+            renting.explanation = None;
+            if !job.rentals.contains(&rental) {
+                job.rentals.push(rental);
+            }
+        }
+    }
+
+    /// Places for those of `slots` whose rentals are ready and have room now.
+    pub(super) fn rented_placements(&self, job: &Job, slots: &[u32]) -> Vec<Placement> {
+        let ready = self
+            .homes(job)
+            .filter(|(slot, rental)| slots.contains(slot) && rental.stage == RentalStage::Ready);
+        let mut placements = Vec::new();
+        for (name, homes) in &ready.chunk_by(|(_, rental)| rental.machine()) {
+            let Some(mut machine) = self.ledger.usable(&name).cloned() else { continue };
+            placements.extend(homes.filter_map(|(slot, _)| {
+                let needs = &job.spec.role_of(slot)?.needs;
+                let devices = machine.fit(needs)?;
+                machine.claim(needs, &devices);
+                Some(Placement { slot, machine: name.clone(), devices })
+            }));
+        }
+        placements
+    }
+
+    /// Brings rentals and their jobs into step, until neither moves the other.
+    pub(super) fn tend_rentals(&mut self) {
+        while !self.provisioner.is_idle() {
+            self.tend_tenancies();
+            self.provisioner.tend();
+            let (changed, notices) =
+                (self.provisioner.take_changed(), std::mem::take(&mut self.provisioner.notices));
+            self.fail_the_hopeless();
+            if changed.is_empty() && notices.is_empty() {
+                return;
+            }
+            self.unheard.rentals.extend(changed);
+            notices.into_iter().for_each(|(id, notice)| self.take_notice(id, notice));
+        }
+    }
+
+    fn enrol_rental(&mut self, id: RentalId) {
+        if let Some(rental) = self.provisioner.get(id)
+            && self.ledger.get(&rental.machine()).is_none()
+        {
+            // The provisioner decides when a rental is lost.
+            let rules = MachineRules { lost_after: std::time::Duration::MAX, reserved: true };
+            self.ledger.enrol(&rental.machine(), rules);
+        }
+    }
+
+    fn tend_tenancies(&mut self) {
+        let mut tenants = Vec::new();
+        for id in self.rentals().map(|rental| rental.id).collect_vec() {
+            let Some(rental) = self.provisioner.get(id) else { continue };
+            let leavers = rental.tenants().filter(|stay| !self.wants_home(stay)).copied();
+            let leavers = leavers.collect_vec();
+            tenants.extend(rental.tenants().map(|stay| stay.job));
+            // Checked afresh each time, so that a host which died in between carries on.
+            let is_vacated = rental.stage == RentalStage::Draining
+                && self.members_on(&rental.machine()).next().is_none();
+            if !leavers.is_empty() {
+                self.provisioner.unhouse(id, |stay| leavers.contains(stay));
+            }
+            if is_vacated {
+                self.provisioner.vacated(id);
+            }
+        }
+        tenants.into_iter().unique().for_each(|id| self.start_on_rentals(id));
+    }
+
+    fn wants_home(&self, Stay { job, slot, .. }: &Stay) -> bool {
+        self.job(*job).is_some_and(|job| {
+            let has_member = job.latest_members().any(|m| m.slot() == *slot && m.is_present());
+            job.ending.is_none()
+                && (!job.is_going() || has_member || job.vacant_slots().contains(slot))
+        })
+    }
+
+    /// Fails the queued jobs that need a machine from clouds which have all said no.
+    fn fail_the_hopeless(&mut self) {
+        if !self.provisioner.any_halted() {
+            return;
+        }
+        let refusal = |entry: &Entry| {
+            let Job { spec, .. } = &entry.job;
+            let missing = self.unhoused(&entry.job, spec.required_slots().collect());
+            let clouds = &spec.role_of(*missing.first()?)?.wish.clouds;
+            let halts = clouds.iter().map(|cloud| {
+                Some(format!("renting on {cloud} has stopped: {}", self.provisioner.halted(cloud)?))
+            });
+            let is_stranded = entry.job.active_members().next().is_none()
+                && (entry.offered || entry.job.is_going())
+                && !self.ledger.could_hold_slots(spec, &missing, crate::ledger::Devices::All);
+            halts.collect::<Option<Vec<_>>>().filter(|h| is_stranded && !h.is_empty())
+        };
+        let refused = self.jobs.iter().filter_map(|(&id, entry)| Some((id, refusal(entry)?)));
+        for (id, halts) in refused.collect_vec() {
+            self.fail_for_good(id, halts.join("; "));
+        }
+    }
+
+    /// Fails a job, whatever retries it has left.
+    pub(super) fn fail_for_good(&mut self, id: JobId, reason: String) {
+        let ending = Ending::failure(self.now, reason);
+        match self.edit(id).map(|entry| &mut entry.job) {
+            Some(job) if job.state() == State::Running => {
+                job.retries_used = job.spec.retries;
+                if let Some(attempt) = job.open_attempt_mut() {
+                    attempt.ending.take_if(|ending| ending.interrupted);
+                }
+                self.end_attempt(id, ending);
+            }
+            _ => self.end_job(id, ending),
+        }
+    }
+
+    fn take_notice(&mut self, id: RentalId, notice: Notice) {
+        let Some(rental) = self.provisioner.any(id).cloned() else { return };
+        let name = rental.machine();
+        let mut jobs = rental.tenants().map(|stay| stay.job).unique().collect_vec();
+
+        self.untold.extend(jobs.iter().copied().filter(|_| !matches!(notice, Notice::Observed)));
+        match notice {
+            Notice::Say(level, text) => {
+                jobs.extend(rental.stays.last().map(|stay| stay.job).filter(|_| jobs.is_empty()));
+                jobs.into_iter().for_each(|job| self.note(job, level, format!("{name} {text}")));
+            }
+            Notice::Ready if rental.pauses.is_empty() => {
+                for job in jobs {
+                    self.jobs.entry(job).and_modify(|entry| entry.renting.false_starts = 0);
+                }
+            }
+            Notice::Ready => {}
+            Notice::FalseStart(is_hopeless) => {
+                let why = rental.end.map(|end| end.reason).unwrap_or_default();
+                for job in jobs {
+                    if is_hopeless {
+                        self.fail_for_good(job, format!("{name} {why}"));
+                    } else if self.is_one_false_start_too_many(job) {
+                        let reason = format!("machine after machine failed; {name} {why}");
+                        self.fail_for_good(job, reason);
+                    }
+                }
+            }
+            Notice::Observed => {
+                jobs.retain(|job| self.jobs.get(job).is_some_and(|e| e.renting.inquest.is_some()));
+                jobs.into_iter().for_each(|job| self.advance(job));
+            }
+            Notice::Draining | Notice::Lost => {
+                self.ledger.retire(&name);
+                self.evict(&rental, matches!(notice, Notice::Lost));
+                self.provisioner.unhouse(id, |_| true);
+            }
+            Notice::Ended => {
+                self.ledger.remove(&name);
+                if let Some(stay) = rental.stays.last().filter(|_| rental.cost(self.now) > 0.0) {
+                    let cost = crate::dollars(rental.cost(self.now));
+                    self.note(stay.job, Level::Info, format!("{name} is gone, and cost {cost}"));
+                }
+            }
+        }
+    }
+
+    pub(super) fn is_one_false_start_too_many(&mut self, id: JobId) -> bool {
+        self.jobs.get_mut(&id).is_some_and(|Entry { job, renting, .. }| {
+            renting.false_starts += 1;
+            renting.false_starts >= FALSE_STARTS * job.spec.slot_count()
+        })
+    }
+}
