@@ -13,6 +13,10 @@ macro_rules! embed {
 
 const BUILTINS: &[(&str, &[u8])] = embed![
     "policies/fifo.wasm",
+    "policies/priority.wasm",
+    "policies/backfill.wasm",
+    "policies/srtf.wasm",
+    "policies/las.wasm",
     "policies/cheapest.wasm",
     "launchers/plain.wasm",
     "launchers/torch-env.wasm",

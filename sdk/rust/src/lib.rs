@@ -20,6 +20,7 @@ pub use glue::common::schedhost::plugin::{
     market::{Enforcer, Offer},
     types::{Device, JobId, Machine, Needs, Placement, Progress, Role, Timestamp},
 };
+pub use machine::WHOLE;
 
 /// Adds a line to the host's log; under `cargo test`, to stderr.
 pub fn log(level: Level, message: &str) {

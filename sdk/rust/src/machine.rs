@@ -2,24 +2,60 @@
 
 use crate::{Device, Machine, Needs};
 
+/// One CPU or one device, in thousandths.
+pub const WHOLE: u32 = 1000;
+
 impl Machine {
     /// The devices for one more member with these needs, if there is room for it. Shares go to
     /// the fullest devices, so that whole ones stay free.
     pub fn fit(&self, needs: &Needs) -> Option<Vec<u32>> {
-        if self.free_cpus < needs.cpus || self.free_memory_mib < needs.memory_mib {
+        if !self.has_cpus_and_memory(needs) {
             return None;
         }
-        let mut devices: Vec<_> = self.devices.iter().filter(|device| device.fits(needs)).collect();
+        // Whole devices are all as good as each other, so the first will do.
+        let enough = if needs.gpu_share < WHOLE { usize::MAX } else { needs.gpus as usize };
+        let suitable = self.devices.iter().filter(|device| device.fits(needs)).take(enough);
+        let mut devices: Vec<_> = suitable.collect();
         devices.sort_by_key(|device| device.free);
         Some(devices.get(..needs.gpus as usize)?.iter().map(|device| device.index).collect())
+    }
+
+    /// Whether a member with these needs fits on exactly these devices.
+    pub fn has_room(&self, needs: &Needs, devices: &[u32]) -> bool {
+        let is_free = |&index| self.position(index).is_some_and(|at| self.devices[at].fits(needs));
+        self.has_cpus_and_memory(needs) && devices.iter().all(is_free)
     }
 
     /// Takes a member's needs from what is free.
     pub fn claim(&mut self, needs: &Needs, devices: &[u32]) {
         self.free_cpus = self.free_cpus.saturating_sub(needs.cpus);
         self.free_memory_mib = self.free_memory_mib.saturating_sub(needs.memory_mib);
-        for device in self.devices.iter_mut().filter(|device| devices.contains(&device.index)) {
-            device.free = device.free.saturating_sub(needs.gpu_share);
+        self.adjust(devices, |free| free.saturating_sub(needs.gpu_share));
+    }
+
+    /// Gives them back.
+    pub fn release(&mut self, needs: &Needs, devices: &[u32]) {
+        self.free_cpus = self.cpus.min(self.free_cpus + needs.cpus);
+        self.free_memory_mib = self.memory_mib.min(self.free_memory_mib + needs.memory_mib);
+        self.adjust(devices, |free| WHOLE.min(free + needs.gpu_share));
+    }
+
+    fn has_cpus_and_memory(&self, needs: &Needs) -> bool {
+        self.free_cpus >= needs.cpus && self.free_memory_mib >= needs.memory_mib
+    }
+
+    fn adjust(&mut self, devices: &[u32], change: impl Fn(u32) -> u32) {
+        for &index in devices {
+            if let Some(at) = self.position(index) {
+                self.devices[at].free = change(self.devices[at].free);
+            }
+        }
+    }
+
+    fn position(&self, index: u32) -> Option<usize> {
+        match self.devices.get(index as usize) {
+            Some(device) if device.index == index => Some(index as usize),
+            _ => self.devices.iter().position(|device| device.index == index),
         }
     }
 }

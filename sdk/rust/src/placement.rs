@@ -1,6 +1,14 @@
 //! Placement policies: which job starts where, and when.
 //!
 //! The host sends changes. [`Cluster`] keeps the mirror, so a policy sees a plain queue and fleet.
+//! [`Fleet`] answers "what if?", [`Ranking`] keeps jobs in an order of your own, and [`testing`]
+//! runs a policy without a host.
+
+mod fleet;
+mod job;
+mod ranking;
+mod sharing;
+pub mod testing;
 
 use std::{
     cmp::Reverse,
@@ -9,8 +17,12 @@ use std::{
 
 use serde::de::DeserializeOwned;
 
+pub use self::{
+    fleet::Fleet,
+    ranking::{Ranking, Visit},
+};
 pub use crate::glue::placement::api::{Change, Decision, Explanation, Job, Start};
-use crate::{JobId, Machine, Needs, Placement, Timestamp};
+use crate::{JobId, Machine, Placement, Timestamp};
 
 /// A placement policy. Export it with [`export_policy!`](crate::export_policy).
 pub trait Policy: DeserializeOwned {
@@ -18,14 +30,16 @@ pub trait Policy: DeserializeOwned {
     fn schedule(&mut self, cluster: &mut Cluster);
 }
 
-/// The jobs and machines, with this call's own starts already counted.
+/// The jobs and machines, with this call's own starts and preemptions already counted.
 #[derive(Debug, Default)]
 pub struct Cluster {
     now: Timestamp,
     jobs: BTreeMap<JobId, Job>,
     queue: BTreeSet<(Reverse<i32>, JobId)>,
+    running: BTreeSet<JobId>,
     short_handed: BTreeSet<JobId>,
-    machines: BTreeMap<String, Machine>,
+    changed: Vec<JobId>,
+    fleet: Fleet,
     decisions: Vec<Decision>,
 }
 
@@ -38,14 +52,20 @@ impl Cluster {
         changes: Vec<Change>,
     ) -> Vec<Decision> {
         self.now = now;
+        self.changed.clear();
         for change in changes {
             match change {
-                Change::Job(job) => self.insert(job),
-                Change::JobGone(id) => drop(self.remove(id)),
-                Change::Machine(machine) => {
-                    drop(self.machines.insert(machine.name.clone(), machine))
+                Change::Job(job) => {
+                    self.changed.push(job.id);
+                    self.remove(job.id);
+                    self.insert(job);
                 }
-                Change::MachineGone(name) => drop(self.machines.remove(&name)),
+                Change::JobGone(id) => {
+                    self.changed.push(id);
+                    self.remove(id);
+                }
+                Change::Machine(machine) => self.fleet.insert(machine),
+                Change::MachineGone(name) => self.fleet.remove(&name),
             }
         }
         policy.schedule(self);
@@ -62,57 +82,84 @@ impl Cluster {
         self.jobs.get(&id)
     }
 
-    /// The queued jobs, by priority and then in the order of submission.
+    /// The jobs that have come, changed or gone since the last call.
+    pub fn changed(&self) -> impl Iterator<Item = JobId> {
+        self.changed.iter().copied()
+    }
+
+    /// The jobs that could start, by priority and then in the order of submission. One that was
+    /// preempted takes its old place once its members are gone.
     pub fn queue(&self) -> impl DoubleEndedIterator<Item = &Job> {
         self.queue.iter().map(|(_, id)| &self.jobs[id])
     }
 
-    /// The machines that can be reached, by name.
+    /// The running jobs, in the order of submission.
+    pub fn running(&self) -> impl DoubleEndedIterator<Item = &Job> {
+        self.running.iter().map(|id| &self.jobs[id])
+    }
+
+    /// The machines that can be reached.
+    pub fn fleet(&self) -> &Fleet {
+        &self.fleet
+    }
+
+    /// The same, by name.
     pub fn machines(&self) -> impl Iterator<Item = &Machine> {
-        self.machines.values()
+        self.fleet.machines()
     }
 
     /// The machines that a job may use: those that it names, in its order, or else all that are
     /// not reserved.
     pub fn machines_for<'a>(&'a self, job: &'a Job) -> impl Iterator<Item = &'a Machine> {
-        let named = job.machines.iter().filter_map(|name| self.machines.get(name));
-        let any = self.machines().take_while(|_| job.machines.is_empty());
-        named.chain(any.filter(|machine| !machine.reserved))
+        self.fleet.machines_for(job)
     }
 
-    /// Starts a queued job if all its slots fit, spread over as many machines as will take one.
+    /// Starts a queued job if its required slots fit, and as many of the others as do, spread over
+    /// as many machines as will take one.
     pub fn try_start(&mut self, id: JobId) -> bool {
-        let found = self.jobs.get(&id).and_then(|job| self.find_room(job, &job.vacant));
-        found.map(|placements| self.start(id, placements)).is_some()
+        let job = self.jobs.get(&id).filter(|job| !job.is_running());
+        let required = job.and_then(|job| self.fleet.place(job));
+        required.is_some_and(|placements| self.fill(id, placements))
     }
 
-    /// Replaces every lost member of a running job for which there is room.
+    /// Starts jobs from the head of the queue until one does not fit, and gives that one.
+    pub fn start_in_order(&mut self) -> Option<JobId> {
+        loop {
+            let head = self.queue().next()?.id;
+            if !self.try_start(head) {
+                return Some(head);
+            }
+        }
+    }
+
+    /// Gives running jobs the members that they have lost or started without, where there is room.
     pub fn refill(&mut self) {
         for id in self.short_handed.clone() {
-            for slot in self.jobs[&id].vacant.clone() {
-                if let Some(placements) = self.find_room(&self.jobs[&id], &[slot]) {
-                    self.start(id, placements);
-                }
-            }
+            self.fill(id, Vec::new());
         }
     }
 
     /// Starts members exactly where the policy says. The host refuses what does not fit.
     pub fn start(&mut self, id: JobId, placements: Vec<Placement>) {
         if let Some(mut job) = self.remove(id) {
-            for placement in &placements {
-                if let Some(machine) = self.machines.get_mut(&placement.machine)
-                    && let Some(needs) = job.needs(placement.slot)
-                {
-                    machine.claim(needs, &placement.devices);
-                }
-                job.vacant.retain(|&slot| slot != placement.slot);
-                job.placed.push(placement.clone());
-            }
+            self.fleet.claim(&job, &placements);
+            job.vacant.retain(|&slot| placements.iter().all(|at| at.slot != slot));
+            job.placed.extend_from_slice(&placements);
             job.started.get_or_insert(self.now);
             self.insert(job);
         }
         self.decisions.push(Decision::Start(Start { job: id, placements }));
+    }
+
+    /// Stops a running job, which saves its checkpoint and is queued again. Its room is free at
+    /// once, and the host holds back whatever takes it until the job is gone.
+    pub fn preempt(&mut self, id: JobId) {
+        if let Some(mut job) = self.remove(id) {
+            self.fleet.release(&job, &job.placed);
+            job.mark_stopping(self.now);
+            self.insert(job);
+        }
+        self.decisions.push(Decision::Preempt(id));
     }
 
     /// Tells the user why a job waits, in a phrase such as "waits for 2 free GPUs".
@@ -120,46 +167,50 @@ impl Cluster {
         self.decisions.push(Decision::Explain(Explanation { job, reason: reason.into() }));
     }
 
+    /// Gives the same reason for each waiting job that has come or changed since the last call,
+    /// unless this call has explained it already.
+    pub fn explain_newcomers(&mut self, reason: &str) {
+        let explained = self.decisions.iter().filter_map(|decision| match decision {
+            Decision::Explain(explanation) => Some(explanation.job),
+            _ => None,
+        });
+        let explained: BTreeSet<_> = explained.collect();
+        let waits = |id: &JobId| self.job(*id).is_some_and(|job| !job.is_running());
+        let newcomers: Vec<_> =
+            self.changed().filter(waits).filter(|id| !explained.contains(id)).collect();
+        newcomers.into_iter().for_each(|id| self.explain(id, reason));
+    }
+
     /// Asks to be called at `time` even if nothing changes.
     pub fn wake_at(&mut self, time: Timestamp) {
         self.decisions.push(Decision::WakeAt(time));
     }
 
-    fn find_room(&self, job: &Job, slots: &[u32]) -> Option<Vec<Placement>> {
-        let mut members = BTreeMap::<&str, u32>::new();
-        job.placed.iter().for_each(|at| *members.entry(&at.machine).or_default() += 1);
-        // Copies of the machines that earlier slots went to, with those claims made.
-        let mut claimed = BTreeMap::<&str, Machine>::new();
-        let mut placements = Vec::new();
-        for &slot in slots {
-            let needs = job.needs(slot)?;
-            let mut best: Option<(u32, &Machine, Vec<u32>)> = None;
-            for machine in self.machines_for(job) {
-                let count = members.get(machine.name.as_str()).copied().unwrap_or(0);
-                if best.as_ref().is_none_or(|(fewest, ..)| count < *fewest)
-                    && let Some(devices) =
-                        claimed.get(machine.name.as_str()).unwrap_or(machine).fit(needs)
-                {
-                    best = Some((count, machine, devices));
-                    if count == 0 {
-                        break;
-                    }
-                }
+    /// Starts the members that are `claimed` already, with one for each other vacant slot that
+    /// fits, and says whether that came to any.
+    fn fill(&mut self, id: JobId, mut claimed: Vec<Placement>) -> bool {
+        let job = &self.jobs[&id];
+        for &slot in &job.vacant {
+            if claimed.iter().all(|at| at.slot != slot) {
+                let beside = [&job.placed[..], &claimed].concat();
+                claimed
+                    .extend(self.fleet.place_slots(job, vec![slot], &beside).unwrap_or_default());
             }
-            let (count, machine, devices) = best?;
-            members.insert(&machine.name, count + 1);
-            claimed.entry(&machine.name).or_insert_with(|| machine.clone()).claim(needs, &devices);
-            placements.push(Placement { slot, machine: machine.name.clone(), devices });
         }
-        Some(placements)
+        self.fleet.release(job, &claimed);
+        let starts = !claimed.is_empty() && !job.is_stopping();
+        if starts {
+            self.start(id, claimed);
+        }
+        starts
     }
 
     fn insert(&mut self, job: Job) {
-        self.remove(job.id);
-        if job.started.is_none() {
+        if job.is_running() {
+            self.running.insert(job.id);
+            self.short_handed.extend((!job.vacant.is_empty()).then_some(job.id));
+        } else if !job.is_stopping() {
             self.queue.insert((Reverse(job.priority), job.id));
-        } else if !job.vacant.is_empty() {
-            self.short_handed.insert(job.id);
         }
         self.jobs.insert(job.id, job);
     }
@@ -167,20 +218,9 @@ impl Cluster {
     fn remove(&mut self, id: JobId) -> Option<Job> {
         let job = self.jobs.remove(&id)?;
         self.queue.remove(&(Reverse(job.priority), id));
+        self.running.remove(&id);
         self.short_handed.remove(&id);
         Some(job)
-    }
-}
-
-impl Job {
-    /// What the member in `slot` needs.
-    pub fn needs(&self, slot: u32) -> Option<&Needs> {
-        let mut end = 0;
-        let role = self.roles.iter().find(|role| {
-            end += role.slots;
-            slot < end
-        });
-        role.map(|role| &role.needs)
     }
 }
 

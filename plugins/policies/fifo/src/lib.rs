@@ -7,11 +7,8 @@ struct Fifo {}
 impl Policy for Fifo {
     fn schedule(&mut self, cluster: &mut Cluster) {
         cluster.refill();
-        loop {
-            let Some(head) = cluster.queue().next().map(|job| job.id) else { return };
-            if !cluster.try_start(head) {
-                return cluster.explain(head, "is next, and waits for running jobs to make room");
-            }
+        if let Some(head) = cluster.start_in_order() {
+            cluster.explain(head, "is next, and waits for running jobs to make room");
         }
     }
 }

@@ -1,0 +1,151 @@
+//! Strict priority. The job at the head of the queue may preempt less urgent ones, but only if that
+//! makes it fit.
+
+use std::cmp::Reverse;
+
+use schedhost_sdk::{
+    JobId,
+    placement::{Cluster, Fleet, Job, Policy},
+};
+
+/// How many sets of victims are tried, in the search for a better one than the first that works.
+const TRIALS: u32 = 2000;
+
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Priority {}
+
+impl Policy for Priority {
+    fn schedule(&mut self, cluster: &mut Cluster) {
+        while let Some(head) = cluster.start_in_order() {
+            let Some(victims) = victims(cluster, head) else {
+                cluster
+                    .explain(head, "is next, and preempting less urgent jobs would not make room");
+                break;
+            };
+            victims.into_iter().for_each(|victim| cluster.preempt(victim));
+        }
+        cluster.refill();
+    }
+}
+
+/// The fewest jobs that make room for `head`, from no higher a priority than is needed.
+fn victims(cluster: &Cluster, head: JobId) -> Option<Vec<JobId>> {
+    let head = cluster.job(head)?;
+    let mut candidates: Vec<_> =
+        cluster.running().filter(|job| job.priority < head.priority).collect();
+    // Of equals, the one that started last has the least to lose.
+    candidates.sort_by_key(|job| (job.priority, job.gpu_milli(), Reverse((job.started, job.id))));
+
+    let mut fleet = cluster.fleet().clone();
+    let last = candidates.chunk_by(|a, b| a.priority == b.priority).find(|equals| {
+        equals.iter().for_each(|job| fleet.release(job, &job.placed));
+        fleet.find_room(head).is_some()
+    });
+    let ceiling = last?[0].priority;
+    candidates.retain(|job| job.priority <= ceiling);
+
+    let enough = spare_all_that_can_be(fleet, head, &candidates);
+    let mut search = Search { fleet: cluster.fleet().clone(), head, trials: TRIALS };
+    let fewest = (1..=enough.len()).find_map(|count| search.choose(count, &candidates));
+    Some(fewest.unwrap_or(enough)).filter(|victims| !victims.is_empty())
+}
+
+/// Puts the candidates back in a fleet that is without them, the most urgent and then the
+/// smallest first, and gives those that leave no room for `head`.
+fn spare_all_that_can_be(mut fleet: Fleet, head: &Job, candidates: &[&Job]) -> Vec<JobId> {
+    let mut candidates = candidates.to_vec();
+    candidates.sort_by_key(|job| (Reverse(job.priority), job.gpu_milli(), job.started));
+    let is_in_the_way = |job: &&Job| {
+        fleet.claim(job, &job.placed);
+        fleet.find_room(head).is_none().then(|| fleet.release(job, &job.placed)).is_some()
+    };
+    candidates.into_iter().filter(is_in_the_way).map(|job| job.id).collect()
+}
+
+struct Search<'a> {
+    fleet: Fleet,
+    head: &'a Job,
+    trials: u32,
+}
+
+impl Search<'_> {
+    /// The first set of `count` candidates without which the head fits.
+    fn choose(&mut self, count: usize, candidates: &[&Job]) -> Option<Vec<JobId>> {
+        if count == 0 {
+            self.trials -= 1;
+            return self.fleet.find_room(self.head).map(|_| Vec::new());
+        }
+        // The last of the set is fixed first, so that early candidates are used up before it moves.
+        for (index, job) in candidates.iter().enumerate().skip(count - 1) {
+            if self.trials == 0 {
+                break;
+            }
+            self.fleet.release(job, &job.placed);
+            let others = self.choose(count - 1, &candidates[..index]);
+            self.fleet.claim(job, &job.placed);
+            if let Some(mut victims) = others {
+                victims.push(job.id);
+                return Some(victims);
+            }
+        }
+        None
+    }
+}
+
+schedhost_sdk::export_policy!(Priority);
+
+#[cfg(test)]
+mod tests {
+    use schedhost_sdk::placement::testing::{Bench, JobBuilder, job, machine};
+
+    use super::*;
+
+    /// Who is preempted for `urgent` on two machines of four GPUs, once `running` have started.
+    fn preempted(running: &[JobBuilder], urgent: JobBuilder) -> Vec<JobId> {
+        let mut bench = Bench::new(Priority {}, [machine("a", 4), machine("b", 4)]);
+        running.iter().for_each(|job| bench.submit([job.clone()]));
+        assert_eq!(bench.running().len(), running.len());
+        bench.lingers = true;
+        bench.submit([urgent.priority(5)]);
+        assert_eq!(bench.running().contains(&99), !bench.preempted.is_empty());
+        bench.preempted
+    }
+
+    #[test]
+    fn the_fewest_jobs_are_preempted() {
+        let running = [2, 1, 1, 1, 3].into_iter().zip(1..).map(|(gpus, id)| job(id).gpus(gpus));
+        let running: Vec<_> = running.collect();
+        assert_eq!(preempted(&running, job(99).gpus(4)), [4, 5]);
+        assert_eq!(preempted(&running, job(99).gpus(2)), [1]);
+        assert_eq!(preempted(&running, job(99).gpus(1)), [4]);
+        assert_eq!(preempted(&running, job(99).gpus(1).on(&["a"])), [3]);
+    }
+
+    #[test]
+    fn two_idle_jobs_go_before_one_that_is_more_urgent() {
+        let running = [job(1).gpus(4).priority(1), job(2).gpus(2), job(3).gpus(2)];
+        assert_eq!(preempted(&running, job(99).gpus(4)), [3, 2]);
+    }
+
+    #[test]
+    fn nothing_is_preempted_in_vain() {
+        let running = [job(1).gpus(4).priority(5), job(2).gpus(1).priority(9), job(3).gpus(3)];
+        assert!(preempted(&running, job(99).gpus(4)).is_empty());
+    }
+
+    #[test]
+    fn cpus_are_made_room_for_too() {
+        let running = [job(1).cpus(10).priority(1), job(2).cpus(6), job(3).cpus(16).priority(7)];
+        assert_eq!(preempted(&running, job(99).cpus(8)), [1]);
+    }
+
+    #[test]
+    fn a_crowd_is_cleared_although_the_search_gives_up() {
+        let mut bench = Bench::new(Priority {}, [machine("a", 40)]);
+        bench.submit((1..=40).map(|id| job(id).gpus(1).cpus(0).priority(-(id as i32 % 2))));
+        bench.submit([job(99).gpus(30).priority(5)]);
+        assert_eq!(bench.preempted.len(), 30);
+        assert_eq!(bench.preempted.iter().filter(|&id| id % 2 == 1).count(), 20);
+    }
+}

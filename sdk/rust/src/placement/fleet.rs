@@ -1,0 +1,157 @@
+//! Machines on which to try things out.
+
+use std::cmp::Reverse;
+
+use super::Job;
+use crate::{Machine, Needs, Placement};
+
+/// The machines that can be reached. To ask "what if?", clone [`Cluster::fleet`] and change the
+/// copy, which decides nothing.
+///
+/// [`Cluster::fleet`]: super::Cluster::fleet
+#[derive(Clone, Debug, Default)]
+pub struct Fleet {
+    /// By name.
+    machines: Vec<Machine>,
+}
+
+impl Fleet {
+    /// The machines, by name.
+    pub fn machines(&self) -> impl Iterator<Item = &Machine> {
+        self.machines.iter()
+    }
+
+    /// The machines that a job may use: those that it names, in its order, or else all that are
+    /// not reserved.
+    pub fn machines_for<'a>(&'a self, job: &'a Job) -> impl Iterator<Item = &'a Machine> {
+        self.positions_for(job).map(|at| &self.machines[at])
+    }
+
+    /// Where a queued job's required slots would go, if they all fit. Nothing is claimed.
+    pub fn find_room(&mut self, job: &Job) -> Option<Vec<Placement>> {
+        self.place(job).inspect(|placements| self.release(job, placements))
+    }
+
+    /// The same, but what it finds is claimed.
+    pub fn place(&mut self, job: &Job) -> Option<Vec<Placement>> {
+        self.place_slots(job, job.wanted_slots(), &[])
+    }
+
+    /// Claims what these members need if they all fit, and otherwise nothing.
+    pub fn try_claim(&mut self, job: &Job, placements: &[Placement]) -> bool {
+        for (count, at) in placements.iter().enumerate() {
+            let Some((machine, needs)) = self.seat(job, at) else { continue };
+            if !machine.has_room(needs, &at.devices) {
+                self.release(job, &placements[..count]);
+                return false;
+            }
+            machine.claim(needs, &at.devices);
+        }
+        true
+    }
+
+    /// Takes what these members need from what is free. Here and elsewhere, members on a machine
+    /// that is out of reach count for nothing.
+    pub fn claim(&mut self, job: &Job, placements: &[Placement]) {
+        for at in placements {
+            if let Some((machine, needs)) = self.seat(job, at) {
+                machine.claim(needs, &at.devices);
+            }
+        }
+    }
+
+    /// Gives it back.
+    pub fn release(&mut self, job: &Job, placements: &[Placement]) {
+        for at in placements {
+            if let Some((machine, needs)) = self.seat(job, at) {
+                machine.release(needs, &at.devices);
+            }
+        }
+    }
+
+    /// Keeps free only what is also free in `other`, a copy of the same fleet.
+    pub fn intersect(&mut self, other: &Self) {
+        for (machine, other) in self.machines.iter_mut().zip(&other.machines) {
+            machine.free_cpus = machine.free_cpus.min(other.free_cpus);
+            machine.free_memory_mib = machine.free_memory_mib.min(other.free_memory_mib);
+            for (device, other) in machine.devices.iter_mut().zip(&other.devices) {
+                device.free = device.free.min(other.free);
+            }
+        }
+    }
+
+    /// Claims room for all of the slots or none. Each goes to the first of the machines that have
+    /// the fewest of the job's members, counting those `beside` it.
+    pub(super) fn place_slots(
+        &mut self,
+        job: &Job,
+        mut slots: Vec<u32>,
+        beside: &[Placement],
+    ) -> Option<Vec<Placement>> {
+        // The largest first, so that a small member does not take the only room for a large one.
+        let size = |needs: &Needs| (needs.gpus * needs.gpu_share, needs.cpus, needs.memory_mib);
+        slots.sort_by_key(|&slot| Reverse(job.needs(slot).map(size)));
+        let mut members = vec![0; self.machines.len()];
+        beside
+            .iter()
+            .filter_map(|at| self.position(&at.machine).ok())
+            .for_each(|at| members[at] += 1);
+
+        let mut placements = Vec::with_capacity(slots.len());
+        for slot in slots {
+            let found = job
+                .needs(slot)
+                .and_then(|needs| Some((needs, self.emptiest(job, needs, &members)?)));
+            let Some((needs, (at, devices))) = found else {
+                self.release(job, &placements);
+                return None;
+            };
+            members[at] += 1;
+            self.machines[at].claim(needs, &devices);
+            placements.push(Placement { slot, machine: self.machines[at].name.clone(), devices });
+        }
+        placements.sort_by_key(|placement| placement.slot);
+        Some(placements)
+    }
+
+    pub(super) fn insert(&mut self, machine: Machine) {
+        match self.position(&machine.name) {
+            Ok(at) => self.machines[at] = machine,
+            Err(at) => self.machines.insert(at, machine),
+        }
+    }
+
+    pub(super) fn remove(&mut self, name: &str) {
+        self.machines.retain(|machine| machine.name != name);
+    }
+
+    fn emptiest(&self, job: &Job, needs: &Needs, members: &[u32]) -> Option<(usize, Vec<u32>)> {
+        let mut best: Option<(usize, Vec<u32>)> = None;
+        for at in self.positions_for(job) {
+            if best.as_ref().is_none_or(|&(best, _)| members[at] < members[best])
+                && let Some(devices) = self.machines[at].fit(needs)
+            {
+                best = Some((at, devices));
+                if members[at] == 0 {
+                    break;
+                }
+            }
+        }
+        best
+    }
+
+    fn positions_for<'a>(&'a self, job: &'a Job) -> impl Iterator<Item = usize> {
+        let named = job.machines.iter().filter_map(|name| self.position(name).ok());
+        let any = 0..if job.machines.is_empty() { self.machines.len() } else { 0 };
+        named.chain(any.filter(|&at| !self.machines[at].reserved))
+    }
+
+    fn seat<'a>(&mut self, job: &'a Job, at: &Placement) -> Option<(&mut Machine, &'a Needs)> {
+        let position = self.position(&at.machine).ok()?;
+        Some((&mut self.machines[position], job.needs(at.slot)?))
+    }
+
+    fn position(&self, name: &str) -> Result<usize, usize> {
+        self.machines.binary_search_by(|machine| machine.name.as_str().cmp(name))
+    }
+}
