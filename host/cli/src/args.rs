@@ -101,6 +101,9 @@ pub enum Command {
     },
     /// Compare policies on a trace of jobs, on a virtual clock
     Simulate(Box<simulate::Simulate>),
+    /// Write, build, examine and swap plugins
+    #[command(subcommand)]
+    Plugin(crate::commands::plugin::args::Command),
     /// Average safetensors checkpoints
     Average {
         #[arg(required = true, value_name = "FILE")]
@@ -335,7 +338,7 @@ fn assignment(text: &str) -> Result<(Variable, String), String> {
 }
 
 /// A value is JSON if it reads as that, and otherwise text.
-fn setting(text: &str) -> Result<(String, serde_json::Value), String> {
+pub fn setting(text: &str) -> Result<(String, serde_json::Value), String> {
     let (key, value) = text.split_once('=').ok_or("write it as KEY=VALUE")?;
     Ok((key.to_owned(), serde_json::from_str(value).unwrap_or_else(|_| value.into())))
 }

@@ -7,6 +7,7 @@ mod dry_run;
 mod init;
 mod inspect;
 mod machines;
+pub mod plugin;
 mod run;
 mod serve;
 mod simulate;
@@ -30,6 +31,7 @@ pub async fn dispatch(Cli { project, command }: Cli) -> Result<ExitCode> {
         Command::Prepare { machines, format } => {
             return machines::prepare(&folder()?, &machines, format).await;
         }
+        Command::Plugin(command) => return plugin::dispatch(command, project.as_deref()).await,
         Command::Init { dir } => init::init(&dir)?,
         Command::Ps { jobs, all, format } => inspect::ps(&folder()?, &jobs, all, format).await?,
         Command::Show { jobs, format } => inspect::show(&folder()?, &jobs, format).await?,
