@@ -9,6 +9,7 @@ use crate::{JobId, JobSpec, MemberId, Placement};
 
 /// What a member was given on its machine.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Site {
     /// Its own copy of the project.
     pub folder: String,
@@ -20,6 +21,22 @@ pub struct Site {
     pub ports: Vec<u16>,
     /// Whether a checkpoint was put in its folder.
     pub restored: bool,
+    /// Its devices, as `CUDA_VISIBLE_DEVICES` names them.
+    pub device_ids: Vec<String>,
+    /// What a container must see of the machine's files.
+    pub mounts: Vec<Mount>,
+    /// The names of the variables that the host sets.
+    pub variables: Vec<String>,
+    /// `UID:GID`
+    pub user: String,
+}
+
+/// A file or folder of a machine, and where a container finds it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Mount {
+    pub source: String,
+    pub target: String,
+    pub writable: bool,
 }
 
 /// The members that are to be launched together.
@@ -30,6 +47,8 @@ pub struct Allocation {
     pub attempt: usize,
     /// In the order of their slots.
     pub seats: Vec<Seat>,
+    /// The job's members that run already.
+    pub peers: Vec<Seat>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -51,12 +70,25 @@ pub struct Plan {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct PlannedProcess {
     pub slot: u32,
     /// The number by which people know it.
     pub rank: u32,
     pub argv: Vec<String>,
     pub env: BTreeMap<String, String>,
+    /// For a later launcher that puts it in a container.
+    pub mounts: Vec<Mount>,
+    /// Run with a signal's name appended, instead of signalling the process.
+    pub signal: Option<Vec<String>>,
+    /// Run before the member's claim is freed, at least once.
+    pub clean_up: Option<Vec<String>>,
+}
+
+impl PlannedProcess {
+    fn commands(&self) -> impl Iterator<Item = &Vec<String>> {
+        [&self.argv].into_iter().chain(&self.signal).chain(&self.clean_up)
+    }
 }
 
 impl Plan {
@@ -68,14 +100,15 @@ impl Plan {
         if let Some(rank) = self.processes.iter().map(|process| process.rank).duplicates().next() {
             return Err(format!("it planned rank {rank} twice"));
         }
+        let has_nul = |text: &String| text.contains('\0');
         self.processes.iter().try_for_each(|process| {
             let problem = if !allocation.seats.iter().any(|s| s.placement.slot == process.slot) {
                 format!("is in slot {}, which is not being launched", process.slot)
-            } else if process.argv.first().is_none_or(String::is_empty) {
+            } else if process.commands().any(|argv| argv.first().is_none_or(String::is_empty)) {
                 "has no command".into()
             } else if let Some(name) = process.env.keys().find(|name| !is_variable_name(name)) {
                 format!("sets {name:?}, which is no variable name")
-            } else if process.argv.iter().chain(process.env.values()).any(|s| s.contains('\0')) {
+            } else if process.commands().flatten().chain(process.env.values()).any(has_nul) {
                 "has a NUL byte in its command or environment".into()
             } else {
                 return Ok(());

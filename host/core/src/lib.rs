@@ -35,7 +35,7 @@ pub use id::{JobId, MemberId};
 pub use job::{
     Attempt, Ending, Exit, Job, Member, Process, Progress, Stage, State, Sweep, Training,
 };
-pub use launch::{Allocation, Plan, PlannedProcess, Seat, Site, is_variable_name};
+pub use launch::{Allocation, Mount, Plan, PlannedProcess, Seat, Site, is_variable_name};
 pub use machine::{Capacity, Device, Link, MachineRules, MachineView};
 pub use market::{Enforcer, Lot, MarketId, Objection, Offer, Query, Wish, dollars};
 pub use placement::{Change, Decision, JobView, Placement, Refusal};

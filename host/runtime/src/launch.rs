@@ -12,8 +12,9 @@ use crate::{Plugins, engine::Services};
 
 /// Runs the job's launchers, innermost first.
 pub fn plan(plugins: &Plugins, mut allocation: Allocation, run_id: &str) -> Result<Plan> {
-    if allocation.seats.iter().map(|seat| &seat.placement.machine).all_equal() {
-        for seat in &mut allocation.seats {
+    let Allocation { seats, peers, .. } = &mut allocation;
+    if seats.iter().chain(&*peers).map(|seat| &seat.placement.machine).all_equal() {
+        for seat in seats.iter_mut().chain(peers) {
             (seat.site.address, seat.site.interface) = (Some("127.0.0.1".into()), None);
         }
     }

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use schedhost_core::{Allocation, Plan, PlannedProcess, Seat};
+use schedhost_core::{Allocation, Mount, Plan, PlannedProcess, Seat};
 use serde_json::{Map, Value};
 
 use crate::{
     Error, Plugin, Problem,
     bindings::{json, launcher as wit},
     guest::{Guest, tame},
+    views::Models,
 };
 
 /// A configured launcher.
@@ -27,10 +28,7 @@ impl Launcher {
         plan: Plan,
     ) -> Result<Plan, Error> {
         let launch = launch(allocation, run_id);
-        let processes =
-            plan.processes.into_iter().map(|PlannedProcess { slot, rank, argv, env }| {
-                wit::Process { slot, rank, argv, env: pairs(env) }
-            });
+        let processes = plan.processes.into_iter().map(wit::Process::from);
         let plan = wit::Plan { processes: processes.collect(), needs_peers: plan.needs_peers };
 
         let answer = (self.0).call(|world, store| {
@@ -38,19 +36,19 @@ impl Launcher {
         })?;
         let plan = answer.map_err(|why| self.0.plugin.error(Problem::Refused(tame(&why))))?;
 
-        let processes = plan.processes.into_iter().map(|wit::Process { slot, rank, argv, env }| {
-            PlannedProcess { slot, rank, argv, env: env.into_iter().collect() }
-        });
+        let processes = plan.processes.into_iter().map(PlannedProcess::from);
         let plan = Plan { processes: processes.collect(), needs_peers: plan.needs_peers };
         plan.check(allocation).map_err(|why| self.0.plugin.error(Problem::Nonsense(tame(&why))))?;
         Ok(plan)
     }
 }
 
-fn launch(Allocation { job, spec, attempt, seats }: &Allocation, run_id: &str) -> wit::Launch {
+fn launch(allocation: &Allocation, run_id: &str) -> wit::Launch {
+    let Allocation { job, spec, attempt, seats, peers } = allocation;
     let member = |seat: &Seat| {
         let role = spec.role_of(seat.placement.slot).cloned().unwrap_or_default();
         wit::Member {
+            number: seat.member.index as u32,
             placement: (&seat.placement).into(),
             role: role.name,
             command: role.resume_command.filter(|_| seat.site.restored).unwrap_or(role.command),
@@ -59,23 +57,64 @@ fn launch(Allocation { job, spec, attempt, seats }: &Allocation, run_id: &str) -
             address: seat.site.address.clone(),
             interface: seat.site.interface.clone(),
             ports: seat.site.ports.clone(),
+            cpus: role.needs.cpus,
             machine_cpus: seat.machine_cpus,
             sharers: seat.sharers,
+            device_ids: seat.site.device_ids.clone(),
+            mounts: seat.site.mounts.iter().cloned().map(Into::into).collect(),
+            variables: seat.site.variables.clone(),
+            user: seat.site.user.clone(),
             labels: Vec::new(),
         }
     };
+    // A launcher is shown no fleet, so a model is spelt as the job spells it.
+    let mut models = Models::default();
+    let wanted = spec.roles.iter().filter_map(|role| role.needs.gpu_model.as_deref());
+    wanted.for_each(|model| models.learn(model));
     wit::Launch {
         job: job.0,
         name: spec.name.clone(),
         attempt: *attempt as u32,
         run_id: run_id.to_owned(),
         slots: spec.slot_count(),
+        roles: spec.roles.iter().map(|role| models.role(role)).collect(),
+        sees_all_gpus: spec.sees_all_gpus,
         local_sgd: spec.local_sgd.is_some(),
         env: pairs(spec.env.clone()),
         secrets: spec.secrets.clone(),
         params: json(&spec.params),
         members: seats.iter().map(member).collect(),
+        peers: peers.iter().map(member).collect(),
         labels: Vec::new(),
+    }
+}
+
+impl From<PlannedProcess> for wit::Process {
+    fn from(process: PlannedProcess) -> Self {
+        let PlannedProcess { slot, rank, argv, env, mounts, signal, clean_up } = process;
+        let (env, mounts) = (pairs(env), mounts.into_iter().map(Into::into).collect());
+        Self { slot, rank, argv, env, mounts, signal, clean_up }
+    }
+}
+
+impl From<wit::Process> for PlannedProcess {
+    fn from(process: wit::Process) -> Self {
+        let wit::Process { slot, rank, argv, env, mounts, signal, clean_up } = process;
+        let (env, mounts) =
+            (env.into_iter().collect(), mounts.into_iter().map(Into::into).collect());
+        Self { slot, rank, argv, env, mounts, signal, clean_up }
+    }
+}
+
+impl From<Mount> for wit::Mount {
+    fn from(Mount { source, target, writable }: Mount) -> Self {
+        Self { source, target, writable }
+    }
+}
+
+impl From<wit::Mount> for Mount {
+    fn from(wit::Mount { source, target, writable }: wit::Mount) -> Self {
+        Self { source, target, writable }
     }
 }
 

@@ -1,8 +1,10 @@
 //! Launchers: from a job's command to the processes that are started.
 
+mod bench;
+
 use serde::de::DeserializeOwned;
 
-pub use crate::glue::launcher::api::{Launch, Member, Plan, Process};
+pub use crate::glue::launcher::api::{Launch, Member, Mount, Plan, Process};
 
 /// A launcher. Export it with [`export_launcher!`](crate::export_launcher).
 pub trait Launcher: DeserializeOwned {
@@ -11,6 +13,26 @@ pub trait Launcher: DeserializeOwned {
 }
 
 impl Launch {
+    /// The job's `params` table, read as a `T`.
+    pub fn params<T: DeserializeOwned>(&self) -> Result<T, String> {
+        crate::glue::parse_settings(&self.params).map_err(|why| format!("params: {why}"))
+    }
+
+    /// The member that a planned process belongs to.
+    pub fn member_of(&self, process: &Process) -> Result<&Member, String> {
+        let member = self.members.iter().find(|member| member.placement.slot == process.slot);
+        member.ok_or_else(|| format!("slot {} is not being launched", process.slot))
+    }
+
+    /// Each member's command as one process: the plan that a chain of launchers starts from.
+    pub fn plain_plan(&self) -> Plan {
+        let process = |member: &Member| Process {
+            env: self.env.clone(),
+            ..Process::new(member.placement.slot, &member.command)
+        };
+        Plan { processes: self.members.iter().map(process).collect(), needs_peers: false }
+    }
+
     /// Each member with its process, for a launcher that joins the whole gang into one program.
     pub fn gang(&self, plan: Plan) -> Result<Vec<(&Member, Process)>, String> {
         if self.local_sgd {
@@ -49,10 +71,34 @@ impl Member {
     }
 }
 
+impl Mount {
+    /// One that the process cannot change.
+    pub fn read_only(source: impl Into<String>, target: impl Into<String>) -> Self {
+        Self { source: source.into(), target: target.into(), writable: false }
+    }
+
+    /// One that the process can change.
+    pub fn writable(source: impl Into<String>, target: impl Into<String>) -> Self {
+        Self { writable: true, ..Self::read_only(source, target) }
+    }
+}
+
 impl Process {
+    /// A process whose rank is its slot.
+    pub fn new(slot: u32, argv: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        let argv = argv.into_iter().map(Into::into).collect();
+        let (env, mounts) = (Vec::new(), Vec::new());
+        Self { slot, rank: slot, argv, env, mounts, signal: None, clean_up: None }
+    }
+
+    /// The value that the user or a launcher has given to a variable.
+    pub fn variable(&self, name: &str) -> Option<&str> {
+        self.env.iter().find(|(known, _)| known == name).map(|(_, value)| value.as_str())
+    }
+
     /// Sets a variable, unless the user or an earlier launcher has.
     pub fn default_env(&mut self, name: &str, value: impl ToString) {
-        if self.env.iter().all(|(known, _)| known != name) {
+        if self.variable(name).is_none() {
             self.env.push((name.to_owned(), value.to_string()));
         }
     }

@@ -91,8 +91,8 @@ fn preview<'a>(
         let sharers = (0..spec.slot_count() as usize)
             .filter(|&other| machine_of(other) == name)
             .count() as u32;
+        let devices: Vec<_> = (0..gpus).map(|device| earlier * gpus + device).collect();
         let site = Site {
-            restored: false,
             folder: "FOLDER/project".into(),
             enter: vec!["sh".into(), "FOLDER/enter".into()],
             address: Some(
@@ -100,8 +100,10 @@ fn preview<'a>(
             ),
             interface: None,
             ports: vec![EXAMPLE_PORT],
+            device_ids: devices.iter().map(u32::to_string).collect(),
+            user: "UID:GID".into(),
+            ..Site::default()
         };
-        let devices = (0..gpus).map(|device| earlier * gpus + device).collect();
         Seat {
             member: MemberId { job: JobId(0), index: slot },
             placement: Placement { slot: slot as u32, machine: name.clone(), devices },
@@ -115,6 +117,7 @@ fn preview<'a>(
         spec: Arc::new(spec.clone()),
         attempt: 1,
         seats: seats.collect(),
+        peers: Vec::new(),
     };
     let plan = schedhost_runtime::plan(&lookup.plugins, allocation, &"0".repeat(32))?;
 
@@ -159,7 +162,7 @@ fn describe(Preview { spec, packages, processes }: &Preview) -> String {
 
 fn document(survey: &Survey, previews: &[Preview]) -> Value {
     let job = |Preview { spec, packages, processes }: &Preview| {
-        let processes = processes.iter().map(|(machine, PlannedProcess { slot, rank, argv, env })| {
+        let processes = processes.iter().map(|(machine, PlannedProcess { slot, rank, argv, env, .. })| {
             json!({ "slot": slot, "rank": rank, "machine": machine, "argv": argv, "env": env })
         });
         let setup = spec.setup.as_ref().map(|setup| &setup.command);

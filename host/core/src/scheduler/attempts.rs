@@ -291,7 +291,7 @@ impl Scheduler {
                 }
             }
             let (spec, seats) = (spec.clone(), seats.to_vec());
-            self.act(Action::Plan(Allocation { job: id, spec, attempt, seats }));
+            self.act(Action::Plan(Allocation { job: id, spec, attempt, seats, peers: Vec::new() }));
         }
     }
 

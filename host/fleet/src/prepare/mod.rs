@@ -94,6 +94,7 @@ impl Workspace {
             } else {
                 Vec::new()
             },
+            ..Site::default()
         })
     }
 

@@ -14,18 +14,18 @@ fn allocation(spec: JobSpec, gpus: &[u32]) -> Allocation {
         member: MemberId { job: JobId(1), index: slot as usize },
         placement: Placement { slot, machine: format!("m{slot}"), devices: (0..gpus).collect() },
         site: Site {
-            restored: false,
             folder: "/job".into(),
             enter: vec!["echo".into(), format!("member {slot}:")],
             address: Some(format!("10.0.0.{slot}")),
             interface: Some(format!("eth{slot}")),
             ports: vec![4000 + slot as u16],
+            ..Site::default()
         },
         machine_cpus: 8000,
         sharers: 1,
     };
     let seats = (0..).zip(gpus).map(seat).collect();
-    Allocation { job: JobId(1), spec: Arc::new(spec), attempt: 1, seats }
+    Allocation { job: JobId(1), spec: Arc::new(spec), attempt: 1, seats, peers: Vec::new() }
 }
 
 fn revise(name: &str, settings: Value, allocation: &Allocation, plan: Plan) -> Result<Plan, Error> {
