@@ -22,6 +22,8 @@ const BUILTINS: &[(&str, &[u8])] = embed![
     "launchers/torch-env.wasm",
     "launchers/torchrun.wasm",
     "launchers/mpi.wasm",
+    "clouds/vast.wasm",
+    "clouds/gce.wasm",
 ];
 
 /// A built-in, by its path (`policies/fifo.wasm`) or without the folder, the extension or both.

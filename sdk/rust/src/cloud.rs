@@ -8,12 +8,16 @@ pub mod http;
 mod model;
 #[cfg(not(target_family = "wasm"))]
 mod script;
+mod settings;
 
 use serde::{Serialize, de::DeserializeOwned};
 
-pub use self::model::is_model;
 #[cfg(not(target_family = "wasm"))]
 pub use self::script::Script;
+pub use self::{
+    model::is_model,
+    settings::{Endpoint, Pace},
+};
 pub use crate::glue::cloud::{
     api::{Instance, Listing, Order, Query, Route, Status, Terms},
     schedhost::plugin::{
@@ -66,6 +70,12 @@ pub fn pack(value: &impl Serialize) -> String {
 pub fn unpack<T: DeserializeOwned>(handle: &str) -> Result<T, Fault> {
     serde_json::from_str(handle)
         .map_err(|error| Fault::Invalid(format!("`{handle}` is not from this adapter: {error}")))
+}
+
+/// For tests: an adapter with these settings, or what the user would be told of them.
+#[cfg(not(target_family = "wasm"))]
+pub fn configure<C: Cloud>(settings: impl ToString) -> Result<C, String> {
+    crate::glue::parse_settings(&settings.to_string())
 }
 
 impl Default for Access {
@@ -126,6 +136,32 @@ impl Offer {
             bandwidth: None,
             unit: None,
             enforcer: crate::Enforcer::Nobody,
+            labels: Vec::new(),
+        }
+    }
+}
+
+impl Order {
+    /// Shell text that defines the watchdog's three `functions`, starts it in the background, and
+    /// returns at once.
+    pub fn watchdog_script(&self, functions: &str) -> String {
+        let (functions, watchdog) = (functions.trim_end(), self.watchdog.trim_end());
+        format!("(\ntrap '' HUP\n{functions}\n{watchdog}\n) </dev/null >/dev/null 2>&1 &\n")
+    }
+
+    /// For tests: an order at the offer's price, at the epoch, for an hour.
+    #[cfg(not(target_family = "wasm"))]
+    pub fn sample(offer: Offer) -> Self {
+        Self {
+            price: offer.price,
+            offer,
+            label: format!("{LABEL_PREFIX}test"),
+            request_id: "5b0a6c1e-8f0d-4c57-9f4e-2d1a7c3b9e60".into(),
+            image: None,
+            public_key: "ssh-ed25519 AAAA test".into(),
+            now: 0,
+            expiry: Some(3_600_000),
+            watchdog: ": watch".into(),
             labels: Vec::new(),
         }
     }

@@ -1,0 +1,143 @@
+//! Ordering a VM.
+
+use schedhost_sdk::cloud::{Fault, Instance, Order, Status};
+use serde_json::{Value, json};
+
+use crate::{
+    api,
+    catalog::Shape,
+    instance::{Handle, LABEL_KEY},
+    operation::Operation,
+    power::Scheduling,
+    settings::{Gce, region},
+};
+
+const CPU_IMAGE: &str = "projects/ubuntu-os-cloud/global/images/family/ubuntu-2404-lts-amd64";
+const GPU_IMAGE: &str = "projects/ubuntu-os-accelerator-images/global/images/family/\
+                         ubuntu-accelerator-2404-amd64-with-nvidia-580";
+
+/// Those images have Python without its `venv`. cloud-init runs `bootcmd` before it lets anybody
+/// log in, so no job can get ahead of it.
+const ADD_VENV: &str = "#cloud-config
+bootcmd:
+  - >-
+    python3 -c 'import ensurepip' || timeout 180 sh -c 'apt-get update -q &&
+    DEBIAN_FRONTEND=noninteractive NEEDRESTART_SUSPEND=1 apt-get install -qy python3-venv'
+";
+
+impl Gce {
+    pub fn insert(&self, order: &Order) -> Result<Instance, Fault> {
+        let mut handle = Handle::new(&self.project()?, &order.offer.zone, &order.label);
+        let request = (self.request("POST", &format!("{}/instances", handle.zone_path())))
+            .query("requestId", &order.request_id)
+            .json(&self.description(order, &handle)?);
+        let reply = api::send(request)?;
+        if reply.is_conflict() {
+            return self.adopt(&handle);
+        }
+        // There may be no VM yet, or ever: a stock-out shows later, in the operation.
+        handle.insert = Some(reply.read::<Operation>()?.name);
+        Ok(handle.instance(Status::Starting))
+    }
+
+    /// The name is taken, most likely by an earlier delivery of this same request.
+    fn adopt(&self, handle: &Handle) -> Result<Instance, Fault> {
+        let name = &handle.name;
+        match self.vm(handle) {
+            Ok(Some(vm)) if vm.is_ours() => Ok(handle.instance(Status::Starting)),
+            Ok(Some(_)) => Err(Fault::Unavailable(format!("somebody else's VM is named {name}"))),
+            _ => {
+                Err(Fault::Unknown(format!("Google says that {name} exists, but does not show it")))
+            }
+        }
+    }
+
+    /// It has no service account, so that jobs get no token.
+    fn description(&self, order: &Order, handle: &Handle) -> Result<Value, Fault> {
+        let (zone, shape) = (&order.offer.zone, self.shape(&order.offer)?);
+        let image = self.image(order, shape)?;
+        let labels = json!({ LABEL_KEY: order.label });
+        let termination_time = self.termination_time(order.now, order.expiry);
+        let mut description = json!({
+            "name": order.label,
+            "labels": labels,
+            "machineType": format!("zones/{zone}/machineTypes/{}", shape.machine_type),
+            "scheduling": Scheduling::new(order.offer.spot, shape.gpus > 0, termination_time),
+            "disks": [{
+                "boot": true,
+                "autoDelete": true,
+                "initializeParams": {
+                    "sourceImage": image,
+                    "diskSizeGb": order.offer.disk_gb.to_string(),
+                    "diskType": format!("zones/{zone}/diskTypes/{}", self.disk_type(shape)),
+                    "labels": labels,
+                },
+            }],
+            "networkInterfaces": [self.interface(zone)],
+            "tags": { "items": Vec::from_iter(self.tags.iter().map(|tag| &tag.0)) },
+            "metadata": { "items": self.metadata(order, image) },
+        });
+        if let Some(accelerator) = &shape.accelerator {
+            description["guestAccelerators"] = json!([{
+                "acceleratorType": format!("{}/acceleratorTypes/{accelerator}", handle.zone_path()),
+                "acceleratorCount": shape.gpus,
+            }]);
+        }
+        Ok(description)
+    }
+
+    fn image<'a>(&'a self, order: &'a Order, shape: &Shape) -> Result<&'a str, Fault> {
+        match order.image.as_ref().or(self.image.as_ref()) {
+            None => Ok(if shape.gpus > 0 { GPU_IMAGE } else { CPU_IMAGE }),
+            Some(image) if image.contains("global/images/") => Ok(image),
+            Some(image) => Err(Fault::Invalid(format!(
+                "`{image}` is not a disk image: Compute Engine boots those, like {CPU_IMAGE}, \
+                 and not containers"
+            ))),
+        }
+    }
+
+    /// A bare name is one of this project's; a path, as for a shared network, is left as it is.
+    fn interface(&self, zone: &str) -> Value {
+        let path = |folder: &str, name: &str| match name.contains('/') {
+            true => json!(name),
+            false => json!(format!("{folder}/{name}")),
+        };
+        let mut interface = json!({});
+        if let Some(name) = &self.subnetwork {
+            interface["subnetwork"] = path(&format!("regions/{}/subnetworks", region(zone)), name);
+        }
+        // A subnetwork implies its network.
+        if let Some(name) =
+            self.network.as_deref().or(self.subnetwork.is_none().then_some("default"))
+        {
+            interface["network"] = path("global/networks", name);
+        }
+        if self.external_ip {
+            interface["accessConfigs"] =
+                json!([{ "type": "ONE_TO_ONE_NAT", "name": "External NAT" }]);
+        }
+        interface
+    }
+
+    fn metadata(&self, order: &Order, image: &str) -> Vec<Value> {
+        let user = &self.user.0;
+        // The VM has no token with which to delete itself. Its run limit does that.
+        let functions = format!(
+            "stop_machine() {{ poweroff; }}\n\
+             destroy_machine() {{ poweroff; }}\n\
+             login_home() {{ getent passwd {user} | cut -d: -f6; }}"
+        );
+        let items = [
+            ("ssh-keys", &*format!("{user}:{}", order.public_key.trim())),
+            // OS Login, which a project may turn on, would ignore that key.
+            ("enable-oslogin", "FALSE"),
+            ("block-project-ssh-keys", "TRUE"),
+            ("enable-guest-attributes", "TRUE"),
+            ("startup-script", &format!("#!/bin/sh\n{}", order.watchdog_script(&functions))),
+        ];
+        let venv = [CPU_IMAGE, GPU_IMAGE].contains(&image).then_some(("user-data", ADD_VENV));
+        let items = items.into_iter().chain(venv);
+        items.map(|(key, value)| json!({ "key": key, "value": value })).collect()
+    }
+}

@@ -1,0 +1,73 @@
+//! The adapter for Google Compute Engine.
+
+mod api;
+mod catalog;
+mod create;
+mod instance;
+mod offers;
+mod operation;
+mod poll;
+mod power;
+mod settings;
+#[cfg(test)]
+mod tests;
+
+use schedhost_sdk::{
+    Offer, Timestamp,
+    cloud::{
+        Access, Cloud, Credential, Fault, Instance, Listing, Order, Query, Scheme, Source, Terms,
+        unpack,
+    },
+};
+
+use crate::settings::Gce;
+
+const SCOPE: &str = "https://www.googleapis.com/auth/compute";
+/// The quotas are far higher, but the rest of the project shares them.
+const GAP_SECONDS: f64 = 0.1;
+
+impl Cloud for Gce {
+    fn terms(&self) -> Terms {
+        // In the order in which Google's own libraries look.
+        let files = [
+            "$GOOGLE_APPLICATION_CREDENTIALS",
+            "$CLOUDSDK_CONFIG/application_default_credentials.json",
+            "~/.config/gcloud/application_default_credentials.json",
+        ];
+        let sources = files.map(|path| Source::File(path.into())).into();
+        let limit = |method| self.pace.limit(method, "/compute/", GAP_SECONDS);
+        let access = Access {
+            origins: vec![self.endpoint.to_string()],
+            credential: Some(Credential { sources, scheme: Scheme::GoogleOauth(SCOPE.into()) }),
+            rate_limits: ["GET", "POST", "DELETE"].map(limit).into(),
+            ..Access::default()
+        };
+        Terms { access, peers: true }
+    }
+
+    fn offers(&self, query: &Query) -> Result<Vec<Offer>, Fault> {
+        self.search(query)
+    }
+
+    fn create(&self, order: &Order) -> Result<Instance, Fault> {
+        self.insert(order)
+    }
+
+    fn poll(&self, handle: &str, _: &str) -> Result<Instance, Fault> {
+        self.look(unpack(handle)?)
+    }
+
+    fn list(&self) -> Result<Listing, Fault> {
+        self.survey()
+    }
+
+    fn start(&self, handle: &str, now: Timestamp, expiry: Option<Timestamp>) -> Result<(), Fault> {
+        self.restart(&unpack(handle)?, now, expiry)
+    }
+
+    fn destroy(&self, handle: &str) -> Result<(), Fault> {
+        self.delete(&unpack(handle)?)
+    }
+}
+
+schedhost_sdk::export_cloud!(Gce);

@@ -1,0 +1,80 @@
+//! Operations. A request that changes something gets one at once, and succeeds or fails later.
+
+use schedhost_sdk::cloud::{Fault, http::Request};
+use serde::Deserialize;
+
+use crate::{api, instance::Handle, settings::Gce};
+
+/// One wait lasts up to two minutes, but may end early.
+const MOST_WAITS: u32 = 2;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Operation {
+    pub name: String,
+    status: String,
+    http_error_status_code: Option<u16>,
+    error: Option<Errors>,
+}
+
+#[derive(Deserialize)]
+struct Errors {
+    #[serde(default)]
+    errors: Vec<Error>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Error {
+    code: String,
+    message: String,
+}
+
+impl Operation {
+    /// None while it goes on.
+    pub fn outcome(&self) -> Option<Result<(), Fault>> {
+        let outcome = || self.error.as_ref().map_or(Ok(()), |error| Err(self.fault(error)));
+        (self.status == "DONE").then(outcome)
+    }
+
+    fn fault(&self, errors: &Errors) -> Fault {
+        let unexplained = Error::default();
+        let Error { code, message } = errors.errors.first().unwrap_or(&unexplained);
+        let message = format!("Google says: {message} ({code})");
+        match (code.as_str(), self.http_error_status_code) {
+            ("QUOTA_EXCEEDED", _) => api::out_of_quota(message),
+            ("RESOURCE_NOT_READY" | "RESOURCE_OPERATION_RATE_EXCEEDED", _) => Fault::Busy(message),
+            // The VM was preempted, or vanished, on its way up.
+            ("UNSUPPORTED_OPERATION" | "RESOURCE_NOT_FOUND", _) => Fault::Unavailable(message),
+            (code, _) if code.contains("POOL_") => Fault::Unavailable(message),
+            (_, Some(400 | 412)) => Fault::Invalid(message),
+            (_, Some(401 | 403)) => Fault::Denied(message),
+            _ => Fault::Unavailable(message),
+        }
+    }
+}
+
+impl Gce {
+    /// How the VM's insert ended; none while it is in flight. One that is forgotten ended long ago.
+    pub fn insert_outcome(&self, handle: &Handle) -> Result<Option<Result<(), Fault>>, Fault> {
+        let Some(name) = &handle.insert else { return Ok(Some(Ok(()))) };
+        let reply = api::send(self.request("GET", &handle.operation_path(name)))?;
+        Ok(reply.read_if_found::<Operation>(name)?.map_or(Some(Ok(())), |found| found.outcome()))
+    }
+
+    /// Sends a request about the VM and waits a while. Says whether it is done.
+    pub fn carry_out(&self, handle: &Handle, request: Request) -> Result<bool, Fault> {
+        let mut operation: Operation = api::send(request)?.read()?;
+        let wait =
+            self.request("POST", &format!("{}/wait", handle.operation_path(&operation.name)));
+        for _ in 0..MOST_WAITS {
+            if operation.outcome().is_some() {
+                break;
+            }
+            // The host may have less patience than Google.
+            let Ok(later) = api::send(wait.clone()).and_then(|reply| reply.read()) else { break };
+            operation = later;
+        }
+        Ok(operation.outcome().transpose()?.is_some())
+    }
+}

@@ -1,0 +1,95 @@
+//! What the user may set.
+
+use schedhost_sdk::cloud::{Endpoint, Fault, Pace, http};
+use serde::Deserialize;
+
+use crate::catalog::Catalog;
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Gce {
+    pub endpoint: Endpoint,
+    pub pace: Pace,
+    /// By default the credential's.
+    project: Option<Name>,
+    /// Of equal offers, those of the first are tried first.
+    pub zones: Vec<Name>,
+    pub user: Name,
+    pub ssh_port: u16,
+    pub prices: Catalog,
+    /// For a job that names none, as is `disk`, in GB.
+    pub image: Option<String>,
+    pub disk: u64,
+    pub disk_type: Option<Name>,
+    /// For a GB for a month.
+    pub disk_price: Option<f64>,
+    pub network: Option<String>,
+    pub subnetwork: Option<String>,
+    /// Network tags, for firewall rules.
+    pub tags: Vec<Name>,
+    /// Without one, the host must be inside the network.
+    pub external_ip: bool,
+    /// How many polls of a running VM may wait for it to publish its host keys.
+    pub host_key_polls: u32,
+    /// The least run limit, in seconds. Google's is 30, counted from when the request arrives.
+    pub shortest_run: u64,
+}
+
+impl Default for Gce {
+    fn default() -> Self {
+        Self {
+            endpoint: Endpoint::new("https://compute.googleapis.com"),
+            pace: Pace::default(),
+            project: None,
+            zones: ["a", "b", "c", "f"].map(|zone| Name(format!("us-central1-{zone}"))).into(),
+            user: Name("schedhost".into()),
+            ssh_port: 22,
+            prices: Catalog::default(),
+            image: None,
+            disk: 50,
+            disk_type: None,
+            disk_price: None,
+            network: None,
+            subnetwork: None,
+            tags: Vec::new(),
+            external_ip: true,
+            host_key_polls: 20,
+            shortest_run: 120,
+        }
+    }
+}
+
+impl Gce {
+    pub fn project(&self) -> Result<String, Fault> {
+        let project = match &self.project {
+            Some(project) => Some(project.0.clone()),
+            None => http::account("project")?,
+        };
+        let remedy =
+            "these Google credentials name no project; set `project` in the cloud's settings";
+        let project = project.ok_or_else(|| Fault::Denied(remedy.into()))?;
+        Ok(Name::try_from(project).map_err(Fault::Denied)?.0)
+    }
+}
+
+/// A word that stays one in a URL, a filter or a shell.
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+pub struct Name(pub String);
+
+impl TryFrom<String> for Name {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        // Older projects are named like `example.org:lab`.
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.:".contains(c);
+        if text.starts_with(|c: char| c.is_ascii_alphanumeric()) && text.chars().all(is_plain) {
+            return Ok(Self(text));
+        }
+        Err(format!("`{text}` is not a name: use letters, digits and hyphens"))
+    }
+}
+
+pub fn region(zone: &str) -> &str {
+    zone.rsplit_once('-').map_or(zone, |(region, _)| region)
+}

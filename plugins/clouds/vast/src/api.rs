@@ -1,0 +1,87 @@
+//! Requests, and vast.ai's many ways of saying no.
+
+use schedhost_sdk::cloud::{
+    Fault,
+    http::{Request, Response},
+};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::Vast;
+
+impl Vast {
+    pub fn request(&self, method: &str, path: &str) -> Request {
+        Request::new(method, format!("{}/api/{path}", self.endpoint))
+    }
+}
+
+pub fn send(request: Request) -> Result<Reply, Fault> {
+    let response = request.send()?;
+    Ok(Reply { body: response.json().unwrap_or_default(), response })
+}
+
+/// Its status says little: a failure may be a 200, and a bad key a 404.
+pub struct Reply {
+    response: Response,
+    /// Null if it is not JSON.
+    pub body: Value,
+}
+
+impl Reply {
+    /// The data that was asked for.
+    pub fn read<T: DeserializeOwned>(&self) -> Result<T, Fault> {
+        if self.is_refusal() { Err(self.fault()) } else { self.response.json() }
+    }
+
+    /// Whether what was asked for was done.
+    pub fn confirm(&self) -> Result<(), Fault> {
+        if self.is_refusal() || self.body["success"] != true { Err(self.fault()) } else { Ok(()) }
+    }
+
+    /// A bare 404 does not count.
+    pub fn is_no_such_instance(&self) -> bool {
+        matches!((self.response.status, self.code()), (_, "no_such_instance") | (404, "not_found"))
+    }
+
+    /// Its explanation, wherever that was put.
+    pub fn text(&self) -> Option<&str> {
+        ["msg", "message", "detail", "error"].into_iter().find_map(|key| self.body[key].as_str())
+    }
+
+    pub fn fault(&self) -> Fault {
+        let status = self.response.status;
+        let said = match self.text() {
+            Some(text) => text.trim().to_owned(),
+            // Rows echo an instance's secrets, so no other JSON is quoted.
+            None if self.body.is_object() => "no reason given".into(),
+            None => self.response.excerpt(),
+        };
+        let message = format!("vast.ai says: {said} (HTTP {status})");
+        match (status, self.code()) {
+            (_, "auth_error") | (401, _) => Fault::Denied(format!(
+                "{message}; check VAST_API_KEY, or the key that `vastai set api-key` saved"
+            )),
+            (_, "insufficient_credit") => Fault::Denied(message),
+            (_, "search_quota_exceeded") => {
+                Fault::Denied(format!("{message}; searches work again after midnight UTC"))
+            }
+            (429, _) | (_, "rate_limit_exceeded") => Fault::Busy(message),
+            (500.., _) => Fault::Unknown(message),
+            (_, "no_such_ask" | "resources_unavailable") => Fault::Unavailable(message),
+            _ if said.contains("no_such_ask") || self.is_no_such_instance() => {
+                Fault::Unavailable(message)
+            }
+            // This may be a proxy's page, or the end of an expired login.
+            _ if status == 404 || !self.body.is_object() => Fault::Unknown(message),
+            _ => self.response.fault(message),
+        }
+    }
+
+    fn is_refusal(&self) -> bool {
+        !self.response.is_success() || self.body["success"] == false || !self.code().is_empty()
+    }
+
+    fn code(&self) -> &str {
+        self.body["error"].as_str().unwrap_or_default()
+    }
+}

@@ -1,0 +1,71 @@
+//! Renting an offer.
+
+use schedhost_sdk::cloud::{Fault, Instance, Order, Status};
+use serde_json::json;
+
+use crate::{
+    Vast, api,
+    instance::Handle,
+    offers::{BID_STEPS, LOWEST_BID, SPOT_SUFFIX},
+};
+
+const HIGHEST_BID: f64 = 128.0;
+const LONGEST_ONSTART: usize = 4000;
+
+impl Vast {
+    pub fn rent(&self, order: &Order) -> Result<Instance, Fault> {
+        let id = &order.offer.id;
+        let ask: u64 = (id.trim_end_matches(SPOT_SUFFIX).parse())
+            .map_err(|_| Fault::Invalid(format!("`{id}` is not an offer of vast.ai's")))?;
+        let body = json!({
+            "client_id": "me",
+            "image": order.image.as_ref().unwrap_or(&self.image),
+            "disk": order.offer.disk_gb,
+            "label": order.label,
+            // Without one it is rented on demand, at the full price.
+            "price": order.offer.spot.then(|| bid(order)).transpose()?,
+            // As the vendor's CLI spells it.
+            "runtype": "ssh_direc ssh_proxy",
+            "onstart": self.onstart(order)?,
+            "env": {},
+            // Otherwise a machine that is taken yields a stopped instance, whose disk is billed.
+            "cancel_unavail": true,
+        });
+        let reply = api::send(self.request("PUT", &format!("v0/asks/{ask}/")).json(&body))?;
+
+        // A contract may come with any status, and with a refusal.
+        let Some(id) = reply.body["new_contract"].as_u64() else { return Err(reply.fault()) };
+        let status = match reply.confirm() {
+            Ok(()) => Status::Starting,
+            Err(denied @ Fault::Denied(_)) => Status::Failed(denied),
+            Err(fault) => Status::Failed(Fault::Unavailable(format!(
+                "it was made but not started, as when a bid is too low; {}",
+                fault.message()
+            ))),
+        };
+        Ok(Handle::ordered(id, &order.label).instance(status))
+    }
+
+    fn onstart(&self, order: &Order) -> Result<String, Fault> {
+        let lines = include_str!("watchdog.sh").lines().map(str::trim_start);
+        let code: Vec<_> = lines.filter(|line| !line.starts_with('#')).collect();
+        let functions = format!("vast_api='{}'\n{}", self.endpoint, code.join("\n"));
+        // Without that file a login lands in tmux, and fails for want of a terminal.
+        let script = format!("touch ~/.no_auto_tmux\n{}", order.watchdog_script(&functions));
+        match script.len() {
+            ..LONGEST_ONSTART => Ok(script),
+            length => Err(Fault::Invalid(format!(
+                "the start-up script has {length} bytes, and must stay under {LONGEST_ONSTART}"
+            ))),
+        }
+    }
+}
+
+/// A bid leaves out the disk. It is rounded down, so that the whole is within the order's price.
+fn bid(order: &Order) -> Result<f64, Fault> {
+    let bid = ((order.price - order.offer.stopped_price) * BID_STEPS + 1e-6).floor() / BID_STEPS;
+    if bid >= LOWEST_BID {
+        return Ok(bid.min(HIGHEST_BID));
+    }
+    Err(Fault::Invalid(format!("${} an hour leaves nothing to bid, after the disk", order.price)))
+}

@@ -1,0 +1,124 @@
+//! The adapter for vast.ai.
+
+mod api;
+mod create;
+mod instance;
+mod offers;
+mod poll;
+#[cfg(test)]
+mod tests;
+
+use schedhost_sdk::{
+    Offer, Timestamp,
+    cloud::{
+        Access, Cloud, Credential, Endpoint, Fault, Instance, LABEL_PREFIX, Listing, Order, Pace,
+        Query, Scheme, Source, Terms, unpack,
+    },
+};
+use serde::Deserialize;
+use serde_json::json;
+
+use crate::instance::Handle;
+
+/// In the order in which the vendor's own CLI looks.
+const KEY_FILES: [&str; 5] = [
+    "$XDG_CONFIG_HOME/vastai/vast_tfa_key",
+    "$XDG_CONFIG_HOME/vastai/vast_api_key",
+    "~/.config/vastai/vast_tfa_key",
+    "~/.config/vastai/vast_api_key",
+    "~/.vast_api_key",
+];
+
+/// The published gaps, in seconds.
+const RATE_LIMITS: [(&str, &str, f64); 5] = [
+    ("POST", "/api/v0/bundles/", 6.0),
+    ("PUT", "/api/v0/asks/", 4.5),
+    ("GET", "/api/v1/instances/", 1.0),
+    ("GET", "/api/v0/instances/", 2.0),
+    ("DELETE", "/api/v0/instances/", 3.0),
+];
+/// Requests do not arrive quite as far apart as they left.
+const RATE_MARGIN: f64 = 1.1;
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Vast {
+    endpoint: Endpoint,
+    pace: Pace,
+    user: String,
+    /// For a job that names none, as is `disk`, in GB.
+    image: String,
+    disk: u64,
+    /// How far over the lowest bid a spot offer is priced, as a fraction of it.
+    bid_margin: f64,
+    /// Whether machines that vast.ai has not verified will do.
+    unverified: bool,
+    /// Two-letter codes; none means anywhere.
+    countries: Vec<String>,
+}
+
+impl Default for Vast {
+    fn default() -> Self {
+        Self {
+            endpoint: Endpoint::new("https://console.vast.ai"),
+            pace: Pace::default(),
+            user: "root".into(),
+            image: "vastai/base-image:@vastai-automatic-tag".into(),
+            disk: 32,
+            bid_margin: 0.1,
+            unverified: false,
+            countries: Vec::new(),
+        }
+    }
+}
+
+impl Cloud for Vast {
+    fn terms(&self) -> Terms {
+        let files = KEY_FILES.map(|path| Source::File(path.into()));
+        let sources = [Source::Env("VAST_API_KEY".into())].into_iter().chain(files).collect();
+        let limit = |(method, path, gap)| self.pace.limit(method, path, RATE_MARGIN * gap);
+        let access = Access {
+            origins: vec![self.endpoint.to_string()],
+            credential: Some(Credential { sources, scheme: Scheme::Bearer }),
+            rate_limits: RATE_LIMITS.map(limit).into(),
+            ..Access::default()
+        };
+        Terms { access, peers: false }
+    }
+
+    fn offers(&self, query: &Query) -> Result<Vec<Offer>, Fault> {
+        self.search(query)
+    }
+
+    fn create(&self, order: &Order) -> Result<Instance, Fault> {
+        self.rent(order)
+    }
+
+    fn poll(&self, handle: &str, public_key: &str) -> Result<Instance, Fault> {
+        self.look(unpack(handle)?, public_key)
+    }
+
+    fn list(&self) -> Result<Listing, Fault> {
+        // The server cannot filter on the beginning of a label.
+        let rows = self.rows(&json!({}))?;
+        let ours = rows.iter().filter(|row| row.label().starts_with(LABEL_PREFIX));
+        let instances = ours.map(|row| row.instance(Handle::listed(row), &self.user)).collect();
+        Ok(Listing { instances, gaps: Vec::new() })
+    }
+
+    /// The new expiry reaches the watchdog from the host, once that has logged in.
+    fn start(&self, handle: &str, _: Timestamp, _: Option<Timestamp>) -> Result<(), Fault> {
+        let Handle { id, .. } = unpack(handle)?;
+        let request = self.request("PUT", &format!("v0/instances/{id}/"));
+        api::send(request.json(&json!({ "state": "running" })))?.confirm()
+    }
+
+    fn destroy(&self, handle: &str) -> Result<(), Fault> {
+        let Handle { id, .. } = unpack(handle)?;
+        let request = self.request("DELETE", &format!("v0/instances/{id}/"));
+        let reply = api::send(request.json(&json!({})))?;
+        if reply.is_no_such_instance() { Ok(()) } else { reply.confirm() }
+    }
+}
+
+schedhost_sdk::export_cloud!(Vast);

@@ -1,0 +1,255 @@
+use schedhost_sdk::cloud::{Script, Status, configure};
+use serde_json::Value;
+
+use super::*;
+
+const SEARCH: &str = "POST /api/v0/bundles/";
+const CREATE: &str = "PUT /api/v0/asks/5/";
+const LIST: &str = "GET /api/v1/instances/";
+const SHOW: &str = "GET /api/v0/instances/7/";
+const ATTACH: &str = "POST /api/v0/instances/7/ssh/";
+const DESTROY: &str = "DELETE /api/v0/instances/7/";
+const KEY: &str = "ssh-ed25519 AAAA";
+
+fn with(mut base: Value, changes: Value) -> Value {
+    base.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    base
+}
+
+fn ask(changes: Value) -> Value {
+    let usual = json!({
+        "id": 5, "verification": "verified", "gpu_name": "RTX 4090", "num_gpus": 1,
+        "gpu_ram": 24564, "cpu_cores": 64, "cpu_cores_effective": 16.0, "cpu_ram": 64000,
+        "dph_base": 0.4, "min_bid": 0.2, "storage_cost": 0.225, "geolocation": ", US",
+    });
+    with(usual, changes)
+}
+
+fn row(actual: Value, changes: Value) -> Value {
+    let usual = json!({
+        "id": 7, "label": "schedhost-test", "actual_status": actual, "intended_status": "running",
+        "cur_state": "running", "next_state": "running", "is_bid": true, "dph_total": 0.23,
+        "public_ipaddr": "192.0.2.1 \n", "ssh_host": "proxy.test", "ssh_port": 2200,
+    });
+    with(usual, changes)
+}
+
+fn page(rows: &[Value]) -> Value {
+    json!({ "success": true, "instances": rows, "next_token": null })
+}
+
+fn refusal(code: &str, message: &str) -> String {
+    json!({ "success": false, "error": code, "msg": message }).to_string()
+}
+
+fn handle(phase: Value, has_key: bool) -> String {
+    json!({ "id": 7, "label": "schedhost-test", "phase": phase, "has_key": has_key }).to_string()
+}
+
+fn kind(fault: &Fault) -> String {
+    format!("{fault:?}").split('(').next().unwrap().replace("Fault::", "")
+}
+
+/// On demand, and then spot.
+fn offers() -> Vec<Offer> {
+    let found = json!({ "offers": [ask(json!({}))] });
+    let _script = Script::new().reply(SEARCH, 200, &found).reply(SEARCH, 200, &found);
+    Vast::default().offers(&Query { spot: true, ..Query::default() }).unwrap()
+}
+
+#[test]
+fn prices_have_the_disk_in_them_and_a_bid_does_not() {
+    let offers = offers();
+    assert!((offers[0].price - 0.41).abs() < 1e-9 && (offers[1].price - 0.23).abs() < 1e-9);
+    assert_eq!((offers[0].zone.as_str(), offers[0].memory_mib), ("US", 16000));
+    assert!(offers[0].unit == offers[1].unit && offers[0].id != offers[1].id);
+
+    for (offer, raise, bid) in [(0, 0.0, json!(null)), (1, 0.0, json!(0.22)), (1, 0.1, json!(0.32))]
+    {
+        let mut order = Order::sample(offers[offer].clone());
+        order.price += raise;
+        let script = Script::new().reply(CREATE, 200, r#"{"success":true,"new_contract":7}"#);
+        let instance = Vast::default().create(&order).unwrap();
+        assert_eq!((instance.id.as_str(), instance.status), ("7", Status::Starting));
+        let body = script.request(0).body_json();
+        assert_eq!((&body["price"], &body["cancel_unavail"]), (&bid, &json!(true)));
+    }
+}
+
+#[test]
+fn offers_that_the_server_should_have_left_out_or_that_have_no_price_are_dropped() {
+    let asks = [
+        json!({ "id": 1, "verification": "deverified" }),
+        json!({ "id": 2, "rented": true }),
+        json!({ "id": 3, "disk_space": 31.5 }),
+        json!({ "id": 4, "dph_base": null }),
+        json!({ "id": 5, "storage_cost": null }),
+        json!({ "id": 6, "geolocation": "Quebec, CA" }),
+        json!({ "id": 7, "cpu_cores": null, "num_gpus": 2.0, "novelty": [] }),
+    ];
+    let _script = Script::new().reply(SEARCH, 200, json!({ "offers": asks.map(ask) }));
+    let vast: Vast = configure(json!({ "countries": ["us"] })).unwrap();
+    let offers = vast.offers(&Query::default()).unwrap();
+    assert_eq!(offers.iter().map(|offer| (&*offer.id, offer.gpus)).collect::<Vec<_>>(), [("7", 2)]);
+}
+
+#[test]
+fn a_model_is_searched_for_by_its_own_names_or_else_the_nearest() {
+    let names = ["A100 PCIE", "A100 SXM4", "RTX 3090", "RTX 3090 Ti", "RTX 4090", "RTX 4080"];
+    for (wanted, sent) in [
+        ("rtx_3090", json!(["RTX 3090"])),
+        ("a100", json!(["A100 PCIE", "A100 SXM4"])),
+        ("RTX 4091", json!(["RTX 4090", "RTX 3090", "RTX 4080"])),
+    ] {
+        let script = Script::new()
+            .reply("GET /gpu_names/unique/", 200, json!({ "gpu_names": names }))
+            .reply(SEARCH, 200, r#"{"offers":[]}"#);
+        let query = Query { gpu_model: Some(wanted.into()), vram_mib: 24576, ..Query::default() };
+        Vast::default().offers(&query).unwrap();
+        let filters = script.request(1).body_json();
+        assert_eq!(filters["gpu_name"]["in"], sent);
+        assert!(filters["gpu_ram"]["gte"].as_u64().unwrap() < 24564);
+    }
+}
+
+#[test]
+fn each_refusal_to_create_means_its_own_thing() {
+    let order = Order::sample(offers().remove(1));
+    for (status, body, expected) in [
+        (404, refusal("invalid_args", "error 404/3603: no_such_ask"), "Unavailable"),
+        (410, refusal("no_such_ask", "error 410/3907"), "Unavailable"),
+        (404, refusal("auth_error", "Invalid user key"), "Denied"),
+        (400, r#"{"error":"insufficient_credit","msg":"Pay."}"#.into(), "Denied"),
+        (400, r#"{"message":"No."}"#.into(), "Invalid"),
+        (429, "API requests too frequent".into(), "Busy"),
+        (429, refusal("search_quota_exceeded", "Tomorrow."), "Denied"),
+        (404, "Not Found".into(), "Unknown"),
+        (502, "<h1>Bad gateway</h1>".into(), "Unknown"),
+        (200, "<h1>Maintenance</h1>".into(), "Unknown"),
+        (200, r#"{"success":true}"#.into(), "Unknown"),
+    ] {
+        let _script = Script::new().reply(CREATE, status, &body);
+        assert_eq!(kind(&Vast::default().create(&order).unwrap_err()), expected, "{body}");
+    }
+    for status in [200, 400, 500] {
+        let _script = Script::new().reply(CREATE, status, r#"{"success":false,"new_contract":7}"#);
+        let instance = Vast::default().create(&order).unwrap();
+        assert!(matches!(instance.status, Status::Failed(Fault::Unavailable(_))));
+    }
+}
+
+#[test]
+fn the_longest_watchdog_fits_and_a_longer_one_rents_nothing() {
+    let mut order = Order { watchdog: ":".repeat(2000), ..Order::sample(offers().remove(0)) };
+    let script = Script::new().reply(CREATE, 200, r#"{"success":true,"new_contract":7}"#);
+    Vast::default().create(&order).unwrap();
+    let body = script.request(0).body_json();
+    assert!(body["onstart"].as_str().unwrap().starts_with("touch ~/.no_auto_tmux\n"));
+    order.watchdog = ":".repeat(3500);
+    assert_eq!(kind(&Vast::default().create(&order).unwrap_err()), "Invalid");
+}
+
+#[test]
+fn a_status_depends_on_the_intent_and_on_whether_it_has_run() {
+    let outbid = json!({ "intended_status": "stopped" });
+    let oci = json!({ "status_msg": "Error: OCI runtime create failed: x" });
+    for (actual, changes, phase, expected) in [
+        (json!(null), json!({}), "booting", "Starting"),
+        (json!("created"), oci, "booting", "Failed(Fault::Unavailable"),
+        (json!("loading"), json!({ "status_msg": "manifest unknown" }), "booting", "Invalid"),
+        (json!("loading"), outbid.clone(), "booting", "Stopped"),
+        (json!("running"), outbid.clone(), "booted", "Stopped"),
+        (json!("exited"), outbid, "booted", "Stopped"),
+        (json!("exited"), json!({}), "booting", "Failed"),
+        (json!("exited"), json!({}), "booted", "Unreachable"),
+        (json!("exited"), json!({ "cur_state": "stopped" }), "booted", "Starting"),
+        (json!("offline"), json!({}), "booting", "Failed"),
+        (json!("offline"), json!({}), "booted", "Unreachable"),
+        (json!("frozen"), json!({}), "booted", "Unreachable"),
+    ] {
+        let row = row(actual, changes);
+        let _script = Script::new().reply(LIST, 200, page(std::slice::from_ref(&row)));
+        let status = Vast::default().poll(&handle(json!(phase), false), KEY).unwrap().status;
+        assert!(format!("{status:?}").contains(expected), "{row} is {status:?} when {phase}");
+    }
+}
+
+#[test]
+fn it_runs_only_once_it_has_the_key_which_it_is_given_once() {
+    let ports = json!({ "ports": { "22/tcp": [{ "HostPort": "20000" }] } });
+    let listed = page(&[row(json!("running"), ports)]);
+    let _script = Script::new()
+        .reply(LIST, 200, &listed)
+        .reply(ATTACH, 200, r#"{"success":false}"#)
+        .reply(LIST, 200, &listed)
+        .reply(ATTACH, 200, r#"{"success":false,"msg":"SSH key already associated."}"#)
+        .reply(LIST, 200, &listed);
+    let (vast, booting) = (Vast::default(), handle(json!("booting"), false));
+    vast.poll(&booting, KEY).unwrap_err();
+    let instance = vast.poll(&vast.poll(&booting, KEY).unwrap().handle, KEY).unwrap();
+    let routes: Vec<_> = instance.routes.iter().map(|route| (&*route.host, route.port)).collect();
+    assert_eq!(routes, [("192.0.2.1", 20000), ("proxy.test", 2200)]);
+    assert_eq!((instance.price, instance.spot), (Some(0.23), Some(true)));
+}
+
+#[test]
+fn only_a_clear_denial_means_gone() {
+    let poll = |status, body: &str| {
+        let _script = Script::new().reply(LIST, 200, page(&[])).reply(SHOW, status, body);
+        Vast::default().poll(&handle(json!("booted"), true), KEY).map(|instance| instance.status)
+    };
+    assert_eq!(poll(200, r#"{"instances":null}"#), Ok(Status::Gone));
+    for (status, body) in [(404, &*refusal("auth_error", "No.")), (404, "Not Found"), (200, "{}")] {
+        poll(status, body).unwrap_err();
+    }
+
+    let _script = Script::new().reply(LIST, 500, "").reply(SHOW, 200, r#"{"instances":null}"#);
+    Vast::default().poll(&handle(json!("booting"), false), KEY).unwrap_err();
+}
+
+#[test]
+fn one_that_was_never_seen_is_starting_until_it_cannot_even_take_a_key() {
+    let poll = |looks: u32, attach: Option<&str>| {
+        let script = Script::new().reply(LIST, 200, page(&[]));
+        let script = script.reply(SHOW, 200, r#"{"instances":null}"#);
+        let _script = attach.into_iter().fold(script, |s, body| s.reply(ATTACH, 200, body));
+        Vast::default().poll(&handle(json!({ "unseen": looks }), false), KEY).unwrap().status
+    };
+    assert_eq!(poll(0, None), Status::Starting);
+    assert_eq!(poll(5, Some(r#"{"success":true}"#)), Status::Starting);
+    assert_eq!(poll(5, Some(&refusal("no_such_instance", ""))), Status::Gone);
+    assert_eq!(poll(150, None), Status::Gone);
+}
+
+#[test]
+fn a_list_is_whole_or_an_error() {
+    let stranger = row(json!("running"), json!({ "id": 6, "label": null }));
+    let first = with(page(&[stranger]), json!({ "next_token": "a+&b" }));
+    let last = page(&[row(json!("running"), json!({ "ports": [20000] }))]);
+    let script = Script::new().reply(LIST, 200, &first).reply(LIST, 200, last);
+    let instances = Vast::default().list().unwrap().instances;
+    assert_eq!((instances.len(), instances[0].routes.len()), (1, 1));
+    assert_eq!(script.request(1).parameter("after_token").unwrap(), "a+&b");
+    drop(script);
+
+    for (status, body) in [(410, &*refusal("deprecated_endpoint", "")), (200, "{}")] {
+        let _script = Script::new().reply(LIST, 200, &first).reply(LIST, status, body);
+        Vast::default().list().unwrap_err();
+    }
+}
+
+#[test]
+fn destroying_what_is_gone_is_a_success_but_a_bad_key_is_not() {
+    for (status, body, is_done) in [
+        (200, r#"{"success":true}"#.into(), true),
+        (200, refusal("no_such_instance", ""), true),
+        (404, refusal("not_found", ""), true),
+        (404, refusal("auth_error", "Session expired."), false),
+        (404, "Not Found".into(), false),
+        (200, r#"{"success":false}"#.into(), false),
+    ] {
+        let _script = Script::new().reply(DESTROY, status, &body);
+        let outcome = Vast::default().destroy(&handle(json!("booted"), true));
+        assert_eq!(outcome.is_ok(), is_done, "{body}");
+    }
+}
