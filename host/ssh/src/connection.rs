@@ -154,14 +154,16 @@ impl Connection {
         }
     }
 
+    /// A login's future is large, and unboxed it would be part of every command's.
     async fn dial(&self) -> Result<Link, Error> {
         let mut link = None;
         for jump in &self.jumps {
-            let opened = Link::open(jump, link, None, &self.answers).await;
+            let opened = Box::pin(Link::open(jump, link, None, &self.answers)).await;
             let place = format!("jump host {jump} on the way to {}", self.machine.alias);
             link = Some(opened.map_err(|error| error.at(place))?);
         }
-        let opened = Link::open(&self.machine, link, self.password.as_deref(), &self.answers).await;
+        let password = self.password.as_deref();
+        let opened = Box::pin(Link::open(&self.machine, link, password, &self.answers)).await;
         opened.map_err(|error| match self.jumps.last() {
             Some(jump) => error.at(format!("{} behind {}", self.machine, jump.alias)),
             None => error.at(&self.machine),
