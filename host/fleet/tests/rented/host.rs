@@ -1,0 +1,95 @@
+//! A host that keeps one rented machine connected.
+
+use std::{
+    sync::{Arc, mpsc},
+    time::{Duration, Instant, SystemTime},
+};
+
+use schedhost_core::{Contact, Route, Timestamp};
+use schedhost_fleet::{Access, LeaseTerms, Login, Machine, MachineSpec, News, Rented};
+use schedhost_ssh::ensure_key;
+use schedhost_test_support::{sshd::Sshd, wait};
+use tempfile::TempDir;
+use tokio::runtime::Runtime;
+
+pub struct Host {
+    pub runtime: Runtime,
+    pub machine: Arc<Machine>,
+    news: mpsc::Receiver<News>,
+}
+
+impl Host {
+    pub fn connect(rented: &Rented, expiry: Option<Timestamp>) -> Self {
+        let (runtime, (tell, news)) = (Runtime::new().unwrap(), mpsc::channel());
+        let tell = move |news| drop(tell.send(news));
+        let machine = Arc::new(Machine::new("cloud-1", "test", spec(rented, expiry), tell));
+        let kept = machine.clone();
+        runtime.spawn(async move { kept.maintain().await });
+        Self { runtime, machine, news }
+    }
+
+    pub fn configure(&self, rented: &Rented, expiry: Option<Timestamp>) {
+        self.machine.configure(spec(rented, expiry), Login::default());
+    }
+
+    pub fn next(&self) -> News {
+        self.news.recv_timeout(wait::PATIENCE).unwrap()
+    }
+
+    /// The next news, which must be of a contact.
+    #[track_caller]
+    pub fn contact(&self) -> Contact {
+        match self.next() {
+            News::Contact(contact) => contact,
+            other => panic!("{other:?}"),
+        }
+    }
+
+    pub fn await_up(&self) {
+        self.await_news(|news| matches!(news, News::Up(_)));
+    }
+
+    pub fn await_down(&self, text: &str) {
+        self.await_news(
+            |news| matches!(news, News::Down { why, question: None } if why.contains(text)),
+        );
+    }
+
+    pub fn await_news(&self, is_it: impl Fn(&News) -> bool) {
+        let began = Instant::now();
+        while let news = self.next()
+            && !is_it(&news)
+        {
+            assert!(began.elapsed() < wait::PATIENCE, "still {news:?}");
+        }
+    }
+}
+
+fn spec(rented: &Rented, expiry: Option<Timestamp>) -> MachineSpec {
+    let lease = Some(LeaseTerms { expiry, every: Duration::from_millis(200) });
+    MachineSpec { lease, ..MachineSpec::new(Access::Rented(rented.clone())) }
+}
+
+/// A rental whose files are in `folder`, and whose key `sshd` does not know yet.
+pub fn rental(folder: &TempDir, sshd: &Sshd) -> Rented {
+    let key = folder.path().join("keys/id");
+    ensure_key(&key).unwrap();
+    let known_hosts = folder.path().join("known hosts/1");
+    Rented { routes: vec![route(sshd, sshd.port())], key, known_hosts, host_keys: Vec::new() }
+}
+
+/// A server that lets the rental in.
+pub fn server() -> (TempDir, Sshd, Rented) {
+    let (folder, sshd) = (TempDir::new().unwrap(), Sshd::start());
+    let rented = rental(&folder, &sshd);
+    sshd.authorize(&ensure_key(&rented.key).unwrap());
+    (folder, sshd, rented)
+}
+
+pub fn route(sshd: &Sshd, port: u16) -> Route {
+    Route { user: sshd.user().into(), host: "127.0.0.1".into(), port }
+}
+
+pub fn now() -> Timestamp {
+    Timestamp(0) + SystemTime::UNIX_EPOCH.elapsed().unwrap()
+}
