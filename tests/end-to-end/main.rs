@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod averaging;
+mod checkpoints;
 mod control;
 mod data;
 mod environments;

@@ -16,8 +16,9 @@ occupy() {
 "
 }
 
-# link TREE PATH TARGET: makes TREE/PATH a link, and removes nothing that lies outside TREE.
-link() {
+# make_room TREE PATH: enters the folder for TREE/PATH, and frees the name $rest there. It removes
+# nothing that lies outside TREE.
+make_room() {
     cd -P "$1" || exit
     top=$PWD rest=$2
     while [ "${rest#*/}" != "$rest" ]; do
@@ -29,6 +30,11 @@ link() {
         cd -P "$part" || exit
     done
     remove "./$rest"
+}
+
+# link TREE PATH TARGET: makes TREE/PATH a link.
+link() {
+    make_room "$1" "$2"
     ln -s "$3" "./$rest"
 }
 

@@ -122,10 +122,12 @@ descendants() {
 
 # sweep MARK MEMBER SIGNAL: signals them all, and prints how many there were. Signal 0 only counts.
 sweep() {
-    signal=$3
+    member=$2 signal=$3
     # shellcheck disable=SC2046
     set -- $(descendants "$1" "$2")
     if [ $# != 0 ] && [ "$signal" != 0 ]; then
+        # What it was writing cannot be trusted.
+        [ "$signal" != KILL ] || true >"$member/killed" || :
         kill -s "$signal" "$@" 2>/dev/null || :
         kill -s CONT "$@" 2>/dev/null || :
     fi

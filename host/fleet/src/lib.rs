@@ -4,6 +4,7 @@
 //! state is in files there, so each step here is safe to repeat. A step that loses its connection
 //! waits for the next one and runs again; callers see only real failures, and cancel by dropping.
 
+mod checkpoint;
 mod error;
 mod forward;
 mod kit;
@@ -24,6 +25,7 @@ mod transport;
 mod watchdog;
 mod workspace;
 
+pub use checkpoint::{Courier, Fetched};
 pub use error::Error;
 pub use forward::Forward;
 pub use lease::LeaseTerms;

@@ -1,6 +1,6 @@
 //! The one place where text becomes shell syntax.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, os::unix::ffi::OsStrExt, path::Path};
 
 use itertools::Itertools;
 
@@ -11,6 +11,15 @@ pub(crate) fn quote(text: &str) -> Cow<'_, str> {
         return text.into();
     }
     format!("'{}'", text.replace('\'', r"'\''")).into()
+}
+
+/// The same for a path, which need not be UTF-8.
+pub(crate) fn quote_path(path: &Path) -> String {
+    let piece = |chunk: std::str::Utf8Chunk| {
+        let strays = chunk.invalid().iter().map(|byte| format!(r#""$(printf '\{byte:o}')""#));
+        format!("{}{}", quote(chunk.valid()), strays.format(""))
+    };
+    path.as_os_str().as_bytes().utf8_chunks().map(piece).collect()
 }
 
 /// `argv` as one would type it.

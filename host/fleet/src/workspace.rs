@@ -167,7 +167,7 @@ impl Workspace {
     }
 
     /// Says whether there was anything to signal.
-    async fn sweep(&self, signal: &str) -> Result<bool, Error> {
+    pub(crate) async fn sweep(&self, signal: &str) -> Result<bool, Error> {
         let count = self
             .machine
             .run(Lane::Quick, &sh!("sweep {} {} {}", self.mark, self.folder, signal))

@@ -135,15 +135,13 @@ impl JobFolder {
         self.0.join(if attempt > 1 { format!("outputs-{attempt}") } else { "outputs".into() })
     }
 
+    pub(crate) fn checkpoints(&self) -> PathBuf {
+        self.0.join("checkpoints")
+    }
+
     /// A slot's latest checkpoint, a folder or a file, at a path that stays the same.
     pub fn checkpoint(&self, slot: u32) -> Option<PathBuf> {
-        Some(
-            fs::read_dir(self.0.join("checkpoints").join(slot.to_string()))
-                .ok()?
-                .next()?
-                .ok()?
-                .path(),
-        )
+        Some(fs::read_dir(self.checkpoints().join(slot.to_string())).ok()?.next()?.ok()?.path())
     }
 
     /// The checkpoint of the lowest slot that has one.

@@ -52,6 +52,7 @@ pub fn results(job: &Job, state: &StateFolder) -> Vec<(&'static str, String)> {
     let results = [
         ("metrics", (!job.metrics.is_empty()).then(|| metrics(&job.metrics))),
         ("model", folder.model(job).map(|model| path(&model))),
+        ("checkpoint", folder.first_checkpoint(job).map(|checkpoint| path(&checkpoint))),
         ("outputs", outputs.map(|outputs| path(&outputs))),
     ];
     results.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
@@ -122,7 +123,6 @@ pub fn machines_table(machines: &[MachineStatus]) -> String {
 pub fn details(Entry { job, waiting, history }: &Entry, state: &StateFolder) -> String {
     let (spec, ending) = (&job.spec, job.ending.as_ref());
     let listed = |items: String| (!items.is_empty()).then_some(items);
-    let checkpoint = state.job(job.id).first_checkpoint(job);
     let facts = [
         ("state", Some(job.state().to_string())),
         ("reason", ending.map_or(waiting, |ending| &ending.reason).clone()),
@@ -144,7 +144,6 @@ pub fn details(Entry { job, waiting, history }: &Entry, state: &StateFolder) -> 
         ("ran for", run_time(job)),
         ("attempts", (job.attempts.len() > 1).then(|| job.attempts.len().to_string())),
         ("progress", rounds(job)),
-        ("checkpoint", checkpoint.map(|path| path.display().to_string())),
         ("members", listed(job.latest_members().map(member).join("\n"))),
     ];
     let notes = history.events.iter().filter_map(|event| match &event.what {

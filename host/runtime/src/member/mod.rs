@@ -1,6 +1,7 @@
 //! The work done for one member: preparing it, running it and stopping it. Each is a task that
 //! may be cancelled at any point, and repeated by a later host.
 
+mod checkpoint;
 mod messages;
 mod prepare;
 mod run;

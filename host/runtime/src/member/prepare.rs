@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use itertools::Itertools;
-use schedhost_core::{Input, Level, Phase};
+use schedhost_core::{Input, Level, Phase, Site};
 use schedhost_fleet::Preparation;
 
 use super::Duty;
@@ -24,7 +24,9 @@ impl Duty {
                     self.note(Level::Info, format!("{}: {activity}", self.machine.name()))
                 },
             };
-            anyhow::Ok(self.workspace().await.prepare(&preparation).await?)
+            let workspace = self.workspace().await;
+            let site = workspace.prepare(&preparation).await?;
+            anyhow::Ok(Site { restored: self.restore_checkpoint(&workspace).await?, ..site })
         };
         let outcome = prepare.await;
         self.span(Phase::Setup, None, began, now());

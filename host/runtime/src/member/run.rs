@@ -35,7 +35,8 @@ impl Duty {
                 None => Ok(()),
             }
         };
-        if let Err(error) = tokio::try_join!(processes, rounds, self.forward_ports()) {
+        let checkpoints = self.carry_checkpoints(&workspace);
+        if let Err(error) = tokio::try_join!(processes, rounds, checkpoints, self.forward_ports()) {
             self.fault(&error);
         }
     }

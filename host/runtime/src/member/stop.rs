@@ -22,6 +22,7 @@ impl Duty {
         } else {
             (signal, self.job.spec.grace)
         };
+        let grace = self.save_before_stop(&workspace, signal, grace).await;
         // Its devices must not be handed on while anything of it may run.
         while let Err(error) = workspace.stop(signal, grace).await {
             self.note(
@@ -30,6 +31,7 @@ impl Duty {
             );
             tokio::time::sleep(Duration::from_secs(30)).await;
         }
+        self.save_after_stop(&workspace).await;
         if !self.member.placement.devices.is_empty() {
             self.machine.check_devices().await;
         }

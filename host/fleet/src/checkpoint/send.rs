@@ -1,0 +1,148 @@
+//! Putting a checkpoint in a member's folder: before it starts, or while it reads there.
+
+use std::{
+    cmp::Reverse,
+    io::{self, BufWriter, Write},
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+use itertools::Itertools;
+use tempfile::NamedTempFile;
+
+use super::{
+    Courier, FUNCTIONS,
+    listing::{Kind, Listing, within},
+    shelf::Version,
+};
+use crate::{
+    Error,
+    error::blocking,
+    quote::{quote_path, sh},
+    session::Lane,
+};
+
+impl Courier {
+    /// Gives the member its slot's checkpoint, or else the lowest slot's, and says whether there
+    /// was one. It is the member's own only once the member has changed it.
+    pub async fn restore(&self) -> Result<bool, Error> {
+        let version = self.shelf.current(self.slot).or_else(|| self.shelf.first());
+        if let Some(version) = &version {
+            self.replace_with(version).await?;
+        }
+        self.remember(version.as_ref(), self.survey().await?.listing)?;
+        Ok(version.is_some())
+    }
+
+    /// The same for a member that is to [`mirror`](Self::mirror).
+    pub async fn start_mirror(&self) -> Result<bool, Error> {
+        let Some(version) = self.shelf.first() else { return Ok(false) };
+        self.remember(Some(&version), self.replace_with(&version).await?)?;
+        Ok(true)
+    }
+
+    /// Brings the member's folder up to the lowest slot's checkpoint. Each file and each new folder
+    /// appears whole, old ones go last, and the member's own files stay.
+    pub async fn mirror(&self) -> Result<(), Error> {
+        let memo = self.memo();
+        let Some(version) = self.shelf.first().filter(|it| !memo.is_of(it)) else { return Ok(()) };
+        let (old, new) = (memo.listing, self.list_version(&version).await?);
+        let is_there = |path: &Path| {
+            new.is_folder(path) && (old.is_folder(path) || path.as_os_str().is_empty())
+        };
+        let changed = new.0.iter().filter(|(path, entry)| !is_there(path) && !old.has(path, entry));
+        let changed = changed.map(|(path, _)| path.clone()).collect_vec();
+        self.stage(&version, changed.clone()).await?;
+
+        let (root, top) = (version.join(self.name()?), Path::new(".").join(self.name()?));
+        let moves = changed.iter().filter(|path| path.parent().is_none_or(is_there));
+        let moves = moves.sorted_by_cached_key(|path| turn(&root, path, &old, &new));
+        let is_gone = |path: &&PathBuf| {
+            !new.0.contains_key(*path) && path.parent().is_some_and(|it| new.is_folder(it))
+        };
+        let steps = (new.is_folder(Path::new("")).then_some(("mkdir -p", Path::new(""))))
+            .into_iter()
+            .chain(moves.map(|path| ("put", path.as_path())))
+            .chain(old.0.keys().filter(is_gone).map(|path| ("remove", path.as_path())));
+        let remote = self.remote();
+        let parent = remote.parent().unwrap_or(&remote).display();
+        let script = [
+            FUNCTIONS.to_owned(),
+            sh!("staged={}; mkdir -p {}; cd {}\n", self.staged(), parent, parent),
+            steps
+                .map(|(step, path)| format!("{step} {}\n", quote_path(&within(&top, path))))
+                .join(""),
+        ];
+        self.workspace.machine.run(Lane::Slow, &script.concat()).await?;
+        self.remember(Some(&version), new)
+    }
+
+    async fn replace_with(&self, version: &Version) -> Result<Listing, Error> {
+        let listing = self.list_version(version).await?;
+        self.stage(version, listing.0.keys().cloned().collect()).await?;
+        let script = sh!(
+            r#"new={}/{}; [ -e "$new" ] || exit 0; make_room {} {}; mv "$new" "./$rest""#,
+            self.staged(),
+            self.name()?.display(),
+            self.workspace.project_folder(),
+            self.checkpoint.path.display(),
+        );
+        self.workspace.machine.run(Lane::Slow, &script).await?;
+        Ok(listing)
+    }
+
+    /// Sends these entries to a folder from which they can be renamed into the project's.
+    async fn stage(&self, version: &Version, paths: Vec<PathBuf>) -> Result<(), Error> {
+        let (version, name) = (version.clone(), PathBuf::from(self.name()?));
+        let scratch = self.shelf.draft().map_err(Error::at(&self.shelf.0))?;
+        let folder = scratch.clone();
+        let pack = move || pack(&version, &name, &paths, &folder).map_err(Error::at(&version));
+        let (archive, length) = blocking(pack).await?;
+        // tar may stop reading before the archive's last blocks.
+        let script = sh!(
+            r#"staged={}; remove "$staged"; mkdir "$staged"; cd "$staged"
+            head -c {} | {{ tar -xof -; cat >/dev/null; }}"#,
+            self.staged(),
+            length
+        );
+        let sent = self.workspace.machine.feed_file(&script, archive.path(), 0, length).await;
+        drop((archive, scratch));
+        self.tidy().await;
+        sent
+    }
+
+    fn staged(&self) -> String {
+        format!("{}/staged", self.workspace.folder)
+    }
+}
+
+/// When an entry is to appear. What names other files comes after them: a link, a file that the
+/// usual libraries use so, or else one that is rewritten, was written later, or is smaller.
+fn turn(root: &Path, path: &Path, old: &Listing, new: &Listing) -> impl Ord + use<> {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let is_pointer = name == "checkpoint"
+        || name.starts_with("latest")
+        || new.0.get(path).is_some_and(|entry| entry.kind == Kind::Link);
+    let found = within(root, path).symlink_metadata().ok().filter(|found| !found.is_dir());
+    let age_and_size = found.map(|found| (found.mtime(), Reverse(found.len())));
+    (is_pointer, name.contains(".index"), old.0.contains_key(path), age_and_size)
+}
+
+/// With their times, since programs look for the newest file.
+fn pack(
+    version: &Path,
+    name: &Path,
+    paths: &[PathBuf],
+    scratch: &Path,
+) -> io::Result<(NamedTempFile, u64)> {
+    let file = NamedTempFile::new_in(scratch)?;
+    let mut archive = tar::Builder::new(BufWriter::new(file.as_file()));
+    archive.follow_symlinks(false);
+    archive.sparse(false);
+    for path in paths.iter().map(|path| within(name, path)) {
+        archive.append_path_with_name(version.join(&path), &path)?;
+    }
+    archive.into_inner()?.flush()?;
+    let length = file.as_file().metadata()?.len();
+    Ok((file, length))
+}

@@ -1,0 +1,126 @@
+//! Couriers of several members on this machine, with real shells and files.
+
+use std::{
+    ffi::OsStr,
+    fs,
+    os::unix::{ffi::OsStrExt, fs::symlink},
+    sync::Arc,
+};
+
+use schedhost_core::{JobId, MemberId, Timestamp};
+use tempfile::TempDir;
+
+use super::*;
+use crate::{Access, Machine, MachineSpec};
+
+/// Members in as many slots, whose checkpoint is at `path`.
+async fn couriers<const N: usize>(folder: &TempDir, path: &str) -> [Courier; N] {
+    let workdir = folder.path().join("work dir").display().to_string();
+    let spec = MachineSpec { workdir, ..MachineSpec::new(Access::Local) };
+    let machine = Arc::new(Machine::new("here", "test", spec, drop));
+    let kept = machine.clone();
+    tokio::spawn(async move { kept.maintain().await });
+    let open =
+        |index| Workspace::open(machine.clone(), MemberId { job: JobId(1), index }, Timestamp(0));
+    let workspaces = futures::future::join_all((0..N).map(open)).await;
+    std::array::from_fn(|member| {
+        fs::create_dir_all(workspaces[member].project_folder()).unwrap();
+        Courier {
+            workspace: workspaces[member].clone(),
+            checkpoint: Checkpoint { path: path.into(), every: Duration::ZERO },
+            shelf: Shelf(folder.path().join("checkpoints")),
+            member,
+            slot: member as u32,
+            processes: 0,
+            spare: None,
+        }
+    })
+}
+
+impl Courier {
+    fn write(&self, name: impl AsRef<Path>, text: &str) {
+        let path = listing::within(&self.remote(), name.as_ref());
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, text).unwrap();
+    }
+
+    fn names(&self) -> String {
+        Listing::of(&self.remote()).unwrap().contents().map(|(path, _)| path.display()).join(" ")
+    }
+
+    async fn saves(&mut self) -> bool {
+        matches!(self.fetch().await.unwrap(), Fetched::Saved(_))
+    }
+}
+
+#[tokio::test]
+async fn odd_names_and_inner_links_make_the_round_trip_and_outer_links_do_not() {
+    let folder = TempDir::new().unwrap();
+    let [mut first, second] = couriers(&folder, "runs/-it's").await;
+    let names = [&b"-rf"[..], b"a\\n b", b"new\nline/$(x)", b"\xff\xfe'"].map(OsStr::from_bytes);
+    names.iter().for_each(|name| first.write(name, "x"));
+    symlink("-rf", first.remote().join("latest")).unwrap();
+    symlink("../../..", first.remote().join("out")).unwrap();
+    assert!(matches!(first.fetch().await.unwrap(), Fetched::Saved(skipped) if skipped.len() == 1));
+
+    second.write("stale", "x");
+    assert!(second.restore().await.unwrap());
+    fs::remove_file(first.remote().join("out")).unwrap();
+    assert_eq!(second.names(), first.names());
+    assert_eq!(fs::read_link(second.remote().join("latest")).unwrap(), Path::new("-rf"));
+}
+
+#[tokio::test]
+async fn a_borrowed_copy_becomes_a_slots_own_only_by_being_changed() {
+    let folder = TempDir::new().unwrap();
+    let [mut first, mut second] = couriers(&folder, "model.pt").await;
+    first.write("", "from the snapshot");
+    assert!(!first.restore().await.unwrap() && !first.saves().await);
+    first.write("", "one");
+    assert!(first.saves().await && !first.saves().await);
+
+    assert!(second.restore().await.unwrap() && !second.saves().await);
+    first.write("", "three");
+    assert!(first.saves().await && second.restore().await.unwrap());
+    assert_eq!(fs::read_to_string(second.remote()).unwrap(), "three");
+
+    second.write("", "its own");
+    assert!(second.saves().await && second.restore().await.unwrap());
+    assert_eq!(fs::read_to_string(second.remote()).unwrap(), "its own");
+}
+
+#[tokio::test]
+async fn a_follower_never_sees_an_index_before_what_it_names_and_keeps_its_own_files() {
+    let folder = TempDir::new().unwrap();
+    let [mut chief, follower] = couriers(&folder, "ckpt").await;
+    assert!(!follower.start_mirror().await.unwrap());
+    follower.write("eval/events", "x");
+
+    let (there, data) = (follower.remote(), "x".repeat(100_000));
+    let reader = std::thread::spawn(move || {
+        loop {
+            let Ok(step) = fs::read_to_string(there.join("checkpoint")) else { continue };
+            for name in [format!("m-{step}.data"), format!("m-{step}.index"), format!("s{step}/b")]
+            {
+                let size = fs::metadata(there.join(&name)).map(|found| found.len());
+                // Unless it is so old by now that it has been deleted.
+                let is_current = fs::read_to_string(there.join("checkpoint")).unwrap() == step;
+                assert!(!is_current || size.is_ok_and(|size| size == 100_000), "{name}");
+            }
+            if step == "5" {
+                return;
+            }
+        }
+    });
+    for step in 1..=5 {
+        fs::remove_dir_all(chief.remote()).ok();
+        chief.write("checkpoint", &step.to_string());
+        for name in [format!("m-{step}.data"), format!("m-{step}.index"), format!("s{step}/b")] {
+            chief.write(name, &data);
+        }
+        assert!(chief.saves().await);
+        follower.mirror().await.unwrap();
+    }
+    reader.join().unwrap();
+    assert_eq!(follower.names(), "checkpoint eval/events m-5.data m-5.index s5/b");
+}
