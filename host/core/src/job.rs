@@ -96,7 +96,8 @@ impl Job {
 
     /// The members of the latest attempt, past ones included.
     pub fn latest_members(&self) -> impl Iterator<Item = &Member> {
-        self.members.iter().filter(|member| member.attempt == self.attempts.len())
+        let earlier = self.members.partition_point(|member| member.attempt < self.attempts.len());
+        self.members[earlier..].iter()
     }
 
     /// The members that have not been told to stop.

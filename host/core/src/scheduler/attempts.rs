@@ -29,6 +29,9 @@ impl Scheduler {
         if attempt.cancelled != Some(Signal::Kill) {
             attempt.cancelled = Some(signal);
         }
+        // An interruption would not have ended the job, so it is no cause of its ending.
+        let interruption = attempt.ending.take_if(|known| known.interrupted);
+        let ending = Ending { at: interruption.map_or(ending.at, |known| known.at), ..ending };
         self.end_attempt(id, ending);
     }
 
@@ -136,7 +139,7 @@ impl Scheduler {
     }
 
     pub(super) fn released(&mut self, id: MemberId, outcome: Result<(), String>) {
-        let had_claim = !self.yielding.contains_key(&id);
+        let had_claim = !self.yielding.contains(&id);
         let Some(member) = self.edit_member(id, Stage::Stopping) else { return };
         member.stage = Stage::Released;
         let (placement, lost) = (member.placement.clone(), member.lost);
@@ -154,7 +157,8 @@ impl Scheduler {
                     && job.members[id.index].exited_cleanly()
                     && let Some(attempt) = job.open_attempt_mut()
                 {
-                    attempt.left_results = true;
+                    // A process may exit cleanly when it is interrupted, with its work unfinished.
+                    attempt.left_results = !attempt.ending.as_ref().is_some_and(|e| e.interrupted);
                 }
                 self.outputs_missed(id, problem);
             }

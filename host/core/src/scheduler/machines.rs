@@ -43,6 +43,7 @@ impl Scheduler {
         if let Some(Link::Down { .. }) = self.ledger.answered(name, Link::Up, self.now) {
             self.tell_jobs_on(name, Level::Info, &format!("{name} is in reach again"));
         }
+        self.unblock();
         self.review_queue();
     }
 

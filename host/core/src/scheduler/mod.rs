@@ -21,9 +21,8 @@ pub use queue::{Dependency, Submission};
 pub use renting::Accounts;
 
 use crate::{
-    Action, Effects, Event, Happening, Input, Job, JobId, Level, Member, MemberId, Placement,
-    Stage, Timestamp, ledger::Ledger, provisioner::Provisioner, rounds::Coordinator,
-    untold::Untold,
+    Action, Effects, Event, Happening, Input, Job, JobId, Level, Member, MemberId, Stage,
+    Timestamp, ledger::Ledger, provisioner::Provisioner, rounds::Coordinator, untold::Untold,
 };
 
 /// Holds the jobs that are not settled, and the machines.
@@ -44,7 +43,7 @@ pub struct Scheduler {
     told: BTreeSet<JobId>,
     policy_wake: Option<Timestamp>,
     /// Preempted members that are not yet gone, and the jobs that wait for some of them.
-    yielding: BTreeMap<MemberId, Placement>,
+    yielding: BTreeSet<MemberId>,
     blocked: BTreeSet<JobId>,
     provisioner: Provisioner,
     unheard: acquiring::Unheard,
@@ -141,12 +140,17 @@ impl Scheduler {
     /// Takes what has come of the calls so far, and forgets the jobs that are settled.
     pub fn take_effects(&mut self) -> Effects {
         self.tend_rentals();
+        let unsaved = self.unsaved.iter().filter_map(|&id| self.job(id));
+        Effects { jobs: unsaved.cloned().collect(), ..self.take_effects_without_jobs() }
+    }
+
+    /// The same for a caller that stores nothing, and need not pay for copies of job records.
+    pub fn take_effects_without_jobs(&mut self) -> Effects {
+        self.tend_rentals();
         self.effects.rentals.extend(std::mem::take(&mut self.provisioner.records).into_values());
         self.effects.requests.append(&mut self.provisioner.requests);
         for id in std::mem::take(&mut self.unsaved) {
-            let Some(entry) = self.jobs.get(&id) else { continue };
-            self.effects.jobs.push(entry.job.clone());
-            if entry.job.is_settled() {
+            if self.job(id).is_some_and(Job::is_settled) {
                 self.jobs.remove(&id);
             }
         }
@@ -171,7 +175,7 @@ impl Scheduler {
         let id = job.id;
         for member in job.members.iter().filter(|member| member.stage != Stage::Released) {
             if !job.has_claim(member) {
-                self.note_yielding(member);
+                self.yielding.insert(member.id);
             } else if let Some(role) = job.spec.role_of(member.slot()) {
                 self.ledger.claim(&role.needs, &member.placement);
             }

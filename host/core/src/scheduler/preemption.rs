@@ -1,18 +1,21 @@
 //! Preemption. A preempted job's claims are free at once, so that a policy's answers apply in order;
 //! the members that take them are prepared meanwhile, and launched once it is gone.
 
+use itertools::Itertools;
+
 use super::Scheduler;
-use crate::{Ending, JobId, Member, MemberId, Refusal, State};
+use crate::{Ending, Job, JobId, Link, Member, MemberId, Needs, Refusal};
 
 impl Scheduler {
     pub(super) fn preempt(&mut self, id: JobId) -> Result<(), Refusal> {
-        let job = self.job(id).filter(|job| job.state() == State::Running);
-        let job = job.ok_or(Refusal::NotRunning(id))?.clone();
+        let has_claims = |job: &&Job| job.open_attempt().is_some_and(|attempt| !attempt.preempted);
+        let job = self.jobs.get(&id).map(|entry| &entry.job).filter(has_claims);
+        let job = job.ok_or(Refusal::NotRunning(id))?;
         for member in job.latest_members().filter(|member| job.has_claim(member)) {
             if let Some(role) = job.spec.role_of(member.slot()) {
                 self.ledger.release(&role.needs, &member.placement);
             }
-            self.note_yielding(member);
+            self.yielding.insert(member.id);
         }
         let ending = Ending::interruption(self.now, "it was preempted".into());
         if let Some(attempt) = self.edit(id).and_then(|entry| entry.job.open_attempt_mut()) {
@@ -24,25 +27,39 @@ impl Scheduler {
         Ok(())
     }
 
-    pub(super) fn note_yielding(&mut self, member: &Member) {
-        self.yielding.insert(member.id, member.placement.clone());
+    /// Whether a preempted member may still have what this one was given. After a restart that is
+    /// known once its machine has answered, since by then every job has been restored.
+    pub(super) fn is_blocked(&self, member: &Member) -> bool {
+        let at = &member.placement;
+        let (Some(machine), Some(needs)) = (self.ledger.get(&at.machine), self.needs_of(member))
+        else {
+            return false;
+        };
+        let leavers = self.yielding.iter().filter_map(|&id| self.member(id));
+        let leavers = leavers.filter(|old| old.placement.machine == at.machine).collect_vec();
+        let held = || leavers.iter().filter_map(|old| self.needs_of(old));
+        let cpus: u32 = held().map(|needs| needs.cpus).sum();
+        let memory_mib: u64 = held().map(|needs| needs.memory_mib).sum();
+        machine.link == Link::Untried
+            || leavers.iter().flat_map(|old| &old.placement.devices).any(|d| at.devices.contains(d))
+            || (needs.cpus > 0 && cpus > machine.free_cpus())
+            || (needs.memory_mib > 0 && memory_mib > machine.free_memory_mib())
     }
 
-    /// Whether a preempted member still has what this one was given.
-    pub(super) fn is_blocked(&self, Member { placement, .. }: &Member) -> bool {
-        self.yielding.values().any(|old| {
-            let shares_a_device = old.devices.iter().any(|d| placement.devices.contains(d));
-            old.machine == placement.machine
-                && (shares_a_device || old.devices.is_empty() || placement.devices.is_empty())
-        })
-    }
-
-    /// Lets those that waited for a member go ahead.
     pub(super) fn yielded(&mut self, id: MemberId) {
-        if self.yielding.remove(&id).is_some() {
-            for id in std::mem::take(&mut self.blocked) {
-                self.advance(id);
-            }
+        if self.yielding.remove(&id) {
+            self.unblock();
         }
+    }
+
+    /// Lets the jobs that waited go ahead, if they now can.
+    pub(super) fn unblock(&mut self) {
+        for id in std::mem::take(&mut self.blocked) {
+            self.advance(id);
+        }
+    }
+
+    fn needs_of(&self, member: &Member) -> Option<&Needs> {
+        Some(&self.job(member.id.job)?.spec.role_of(member.slot())?.needs)
     }
 }

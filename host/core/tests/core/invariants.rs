@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
-use schedhost_core::{Action, Effects, Input, Job, JobId, MemberId, Stage, State, WHOLE};
+use schedhost_core::{Action, Effects, Input, Job, JobId, Member, MemberId, Stage, State, WHOLE};
 
 use crate::world::World;
 
@@ -42,6 +42,13 @@ impl Auditor {
             if before.open_attempt().is_some_and(|attempt| attempt.cancelled.is_some()) {
                 assert_eq!(job.retries_used, before.retries_used, "a cancelled job is retried");
             }
+            if job.attempts.last().and_then(|a| a.ending.as_ref()).is_some_and(|e| e.interrupted) {
+                assert!(job.retries_used <= before.retries_used, "an interruption uses a retry");
+            }
+            assert!(
+                !job.ending.as_ref().is_some_and(|e| e.interrupted),
+                "an interruption ends a job"
+            );
         }
         for action in &effects.actions {
             if let Action::Average { round, results, .. } = action {
@@ -55,6 +62,7 @@ impl Auditor {
 impl World {
     pub fn check_state(&self) {
         self.check_claims();
+        self.check_processes();
         let running = || self.stored.values().filter(|job| job.state() == State::Running);
         let sweeps = running().filter_map(|job| job.sweep.as_ref());
         for ((_, cap), count) in sweeps.counts_by(|sweep| (sweep.first, sweep.max_parallel)) {
@@ -70,13 +78,30 @@ impl World {
         }
     }
 
+    /// What runs is within capacity too, although preempted members have no claims.
+    fn check_processes(&self) {
+        let members = self.stored.values().flat_map(|job| &job.members);
+        let live = members.filter(|m| m.launched.is_some() && m.stage != Stage::Released);
+        for (name, members) in live.into_group_map_by(|member| &member.placement.machine) {
+            let needs = |member: &Member| &self.stored[&member.id.job].spec.roles[0].needs;
+            let cpus: u32 = members.iter().map(|member| needs(member).cpus).sum();
+            assert!(cpus <= self.machines[name].cpus, "processes overcommit the CPUs");
+            let shares = members.iter().flat_map(|member| {
+                member.placement.devices.iter().map(|device| (device, needs(member).gpu_share))
+            });
+            let shares = shares.into_grouping_map().sum();
+            assert!(shares.values().all(|&share| share <= WHOLE), "processes overcommit a device");
+        }
+    }
+
     /// The scheduler's ledger agrees with the stored records, and is within capacity.
     fn check_claims(&self) {
         for machine in self.scheduler.machines() {
             let (mut cpus, mut devices) = (0, BTreeMap::new());
             for member in self.stored.values().flat_map(|job| &job.members) {
-                if member.stage != Stage::Released && member.placement.machine == machine.name {
-                    let needs = &self.stored[&member.id.job].spec.roles[0].needs;
+                let job = &self.stored[&member.id.job];
+                if job.has_claim(member) && member.placement.machine == machine.name {
+                    let needs = &job.spec.roles[0].needs;
                     cpus += needs.cpus;
                     for &device in &member.placement.devices {
                         *devices.entry(device).or_default() += needs.gpu_share;

@@ -4,6 +4,7 @@
 mod attempts;
 mod invariants;
 mod policy;
+mod preemption;
 mod queue;
 mod random;
 mod refusals;

@@ -33,10 +33,14 @@ impl FirstFit {
                 let indices = machine.capacity.devices.iter().map(|device| device.index);
                 let free = indices.filter(|&index| machine.free_share(index) >= needs.gpu_share);
                 let devices: Vec<_> = free.take(needs.gpus as usize).collect();
-                if machine.free_cpus() < needs.cpus || devices.len() < needs.gpus as usize {
+                if machine.free_cpus() < needs.cpus
+                    || machine.free_memory_mib() < needs.memory_mib
+                    || devices.len() < needs.gpus as usize
+                {
                     return None;
                 }
                 machine.claimed_cpus += needs.cpus;
+                machine.claimed_memory_mib += needs.memory_mib;
                 for &device in &devices {
                     *machine.claimed_devices.entry(device).or_default() += needs.gpu_share;
                 }

@@ -46,6 +46,7 @@ fn disturb(world: &mut World, rng: &mut Rng) {
         16..22 => world.pass(rng.u64(..50)),
         22..28 => end_a_process(world, rng),
         28..36 => repeat_an_answer(world, rng),
+        36..40 => drop(world.preempt(job)),
         _ => answer(world, rng),
     }
 }

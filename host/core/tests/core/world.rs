@@ -6,9 +6,9 @@ use std::{
 };
 
 use schedhost_core::{
-    Action, Allocation, Capacity, Dependency, Device, Exit, Frozen, Input, Job, JobId, JobSpec,
-    MachineRules, MemberId, Order, Plan, PlannedProcess, Round, Scheduler, Signal, Site, Stage,
-    State, Submission, Timestamp, WHOLE, Work,
+    Action, Allocation, Capacity, Decision, Dependency, Device, Exit, Frozen, Input, Job, JobId,
+    JobSpec, MachineRules, MemberId, Order, Plan, PlannedProcess, Refusal, Round, Scheduler,
+    Signal, Site, Stage, State, Submission, Timestamp, WHOLE, Work,
 };
 
 use crate::{invariants::Auditor, policy::FirstFit};
@@ -111,6 +111,10 @@ impl World {
     pub fn signal(&mut self, id: u64, signal: Signal) {
         self.scheduler.signal(JobId(id), signal, "killed");
         self.step();
+    }
+
+    pub fn preempt(&mut self, id: u64) -> Result<(), Refusal> {
+        self.scheduler.decide(Decision::Preempt(JobId(id))).inspect(|()| self.step())
     }
 
     pub fn resume(&mut self, id: u64) {

@@ -1,0 +1,129 @@
+//! Preemption: claims are free at once, processes never overlap, and the job is not at fault.
+
+use std::time::Duration;
+
+use schedhost_core::{Action, Input, JobId, JobSpec, Refusal, Signal, Stage, State::*};
+
+use crate::{gang, local_sgd, member, with_gpus, world::World};
+
+fn is_stop(action: &Action) -> bool {
+    matches!(action, Action::Stop(..))
+}
+
+fn stage(world: &World, job: u64, index: usize) -> Stage {
+    world.job(job).members[index].stage
+}
+
+/// Job 1 has been preempted after ten seconds and is still stopping. Job 2 has its claims.
+fn handing_over(machine: (u32, u32), first: JobSpec, second: JobSpec) -> World {
+    let mut world = World::new(&[("a", machine.0, machine.1)]);
+    world.submit(first, &[]);
+    world.submit(second, &[]);
+    world.run();
+    world.pass(10);
+    world.preempt(1).unwrap();
+    world.run_except(is_stop);
+    world
+}
+
+#[test]
+fn a_successor_is_prepared_meanwhile_and_launched_once_the_room_is_empty() {
+    let gpu = || with_gpus(1, gang(1));
+    let mut memory = gang(1);
+    memory.roles[0].needs.memory_mib = 600;
+    for (machine, spec) in [((1, 0), gang(1)), ((1, 2), gpu()), ((4, 1), gpu()), ((4, 0), memory)] {
+        let mut world = handing_over(machine, spec.clone(), spec);
+        assert!(world.asked.contains(&Action::Stop(member(1, 0), Signal::Term)));
+        assert_eq!(stage(&world, 2, 0), Stage::Prepared);
+        world.run();
+        assert_eq!((world.states(), stage(&world, 2, 0)), (vec![Queued, Running], Stage::Running));
+    }
+}
+
+#[test]
+fn a_job_that_takes_nothing_of_the_leavers_does_not_wait_for_them() {
+    let mut world = handing_over((4, 1), with_gpus(1, gang(1)), with_gpus(1, gang(1)));
+    world.submit(gang(1), &[]);
+    world.run_except(is_stop);
+    assert_eq!(stage(&world, 3, 0), Stage::Running);
+}
+
+#[test]
+fn it_uses_no_retry_and_keeps_the_work_that_it_saved() {
+    let mut world = handing_over((1, 0), gang(1), gang(1));
+    world.pass(3);
+    world.tell(Input::Checkpointed(member(1, 0), world.now));
+    world.exit(member(1, 0), 0);
+    world.run();
+    let progress = world.policy.jobs[&JobId(1)].progress;
+    assert_eq!([progress.ran, progress.kept], [Duration::from_secs(10); 2]);
+    world.finish();
+    assert_eq!(world.states(), [Succeeded; 2]);
+    assert_eq!((world.job(1).attempts.len(), world.job(1).retries_used), (2, 0));
+}
+
+#[test]
+fn the_policy_sees_it_queued_at_once_and_vacant_once_it_is_gone() {
+    let mut world = handing_over((2, 0), gang(2), gang(2));
+    let view = |world: &World| {
+        let job = &world.policy.jobs[&JobId(1)];
+        (job.started, job.placed.len(), job.vacant.clone())
+    };
+    assert_eq!(view(&world), (None, 0, vec![]));
+    assert_eq!(world.preempt(1), Err(Refusal::NotRunning(JobId(1))));
+    world.run();
+    assert_eq!(view(&world), (None, 0, vec![0, 1]));
+    assert_eq!(world.preempt(1), Err(Refusal::NotRunning(JobId(1))));
+}
+
+#[test]
+fn a_restart_in_the_middle_keeps_the_successor_waiting_whichever_is_older() {
+    let mut world = handing_over((1, 0), gang(1), gang(1));
+    for (leaver, successor, index) in [(1, 2, 0), (2, 1, 1)] {
+        world.restart();
+        world.run_except(is_stop);
+        assert_eq!(stage(&world, successor, index), Stage::Prepared);
+        world.run();
+        assert_eq!(world.job(leaver).state(), Queued);
+        world.preempt(successor).unwrap();
+        world.run_except(is_stop);
+    }
+    world.finish();
+    assert_eq!(world.states(), [Succeeded; 2]);
+}
+
+#[test]
+fn a_job_that_is_cancelled_while_it_stops_is_cancelled() {
+    let mut world = handing_over((1, 0), gang(1), gang(1));
+    world.pass(1);
+    world.exit_unseen(member(1, 0), 143);
+    world.pass(1);
+    world.signal(1, Signal::Kill);
+    assert!(world.asked.contains(&Action::Signal(member(1, 0), Signal::Kill)));
+    world.finish();
+    world.assert_ended(1, Cancelled, "killed");
+    assert_eq!((world.job(1).attempts.len(), world.job(2).state()), (1, Succeeded));
+}
+
+#[test]
+fn a_job_that_had_just_finished_is_not_run_again() {
+    let mut world = World::new(&[("a", 1, 0)]);
+    world.submit(gang(1), &[]);
+    world.run();
+    world.exit_unseen(member(1, 0), 0);
+    world.pass(1);
+    world.preempt(1).unwrap();
+    world.run();
+    assert_eq!((world.states(), world.job(1).attempts.len()), (vec![Succeeded], 1));
+}
+
+#[test]
+fn local_sgd_goes_on_from_its_last_round() {
+    let mut world = World::new(&[("a", 2, 0)]);
+    world.submit(local_sgd(2, 3), &[]);
+    world.run_except(|action| matches!(action, Action::Average { round: 2, .. }));
+    world.preempt(1).unwrap();
+    world.run();
+    assert_eq!((world.states(), world.rounds.len()), (vec![Succeeded], 3));
+    assert_eq!((world.job(1).attempts.len(), world.job(1).retries_used), (2, 0));
+}
