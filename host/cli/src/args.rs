@@ -249,6 +249,9 @@ pub struct JobFlags {
     /// Stop an attempt that has run for so long, such as 12h
     #[arg(long, value_name = "TIME", alias = "timeout")]
     pub max_run: Option<Period>,
+    /// How long it needs to run, for policies that plan ahead, such as 2h
+    #[arg(long, value_name = "TIME")]
+    pub estimate: Option<Period>,
     /// The time between a stop signal and KILL [default: 10s]
     #[arg(long, value_name = "TIME")]
     pub grace: Option<Period>,

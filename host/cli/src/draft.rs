@@ -54,7 +54,7 @@ impl Job {
             (self.activate, self.environment) = (None, None);
         }
         replace!(nodes gpus gpu vram cpus memory priority retries max_wait max_run grace);
-        replace!(activate environment rounds local_steps lr batch_size checkpoint);
+        replace!(activate environment rounds local_steps lr batch_size checkpoint estimate);
         if !flags.on.is_empty() {
             self.on.0.clone_from(&flags.on);
         }
@@ -206,6 +206,7 @@ impl Drafter<'_> {
             retries: job.retries.unwrap_or(0),
             max_wait: job.max_wait.map(|period| period.0),
             max_run: job.max_run.map(|period| period.0),
+            estimate: job.estimate.map(|period| period.0),
             grace: job.grace.map_or(DEFAULT_GRACE, |period| period.0),
             on,
             environment: self.environment()?,

@@ -68,6 +68,7 @@ pub struct Job {
     pub retries: Option<u32>,
     pub max_wait: Option<Period>,
     pub max_run: Option<Period>,
+    pub estimate: Option<Period>,
     pub grace: Option<Period>,
     pub after: Many<String>,
     pub matrix: IndexMap<String, Vec<toml::Value>>,
