@@ -43,11 +43,7 @@ pub fn replay(
 
 fn run(world: &mut World, jobs: &[&Arrival], cluster: &Cluster) -> Result<(), Error> {
     for together in jobs.chunk_by(|one, other| one.at == other.at) {
-        while let Some(time) = world.next_event().filter(|&time| time < together[0].at) {
-            world.advance(time)?;
-            world.settle()?;
-        }
-        world.advance(together[0].at)?;
+        world.run_until(together[0].at)?;
         for job in together {
             let spec = JobSpec {
                 name: job.name.clone(),

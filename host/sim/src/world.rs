@@ -162,7 +162,7 @@ impl World {
         let most_calls = SPARE_CALLS + 2 * self.tasks.len();
         for _ in 0..most_calls {
             loop {
-                let actions = self.scheduler.take_effects().actions;
+                let actions = self.scheduler.take_effects_without_jobs().actions;
                 if actions.is_empty() {
                     break;
                 }
@@ -179,6 +179,15 @@ impl World {
     /// Whether every job has ended.
     pub fn is_done(&self) -> bool {
         self.scheduler.jobs().all(|job| job.ending.is_some())
+    }
+
+    /// Goes on until `time`, and stops before the policy has heard of what happens just then.
+    pub fn run_until(&mut self, time: Timestamp) -> Result<(), Error> {
+        while let Some(earlier) = self.next_event().filter(|&next| next < time) {
+            self.advance(earlier)?;
+            self.settle()?;
+        }
+        self.advance(time)
     }
 
     /// Goes on until every job has ended.
