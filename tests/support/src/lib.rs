@@ -1,6 +1,7 @@
 //! What the test suites share: real servers, waiting on conditions, and honest skips.
 
 pub mod cloud;
+pub mod docker;
 pub mod relay;
 pub mod sshd;
 pub mod suite;

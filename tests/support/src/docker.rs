@@ -1,0 +1,117 @@
+//! Real containers, from an image that is made here and so needs no registry.
+
+use std::{
+    env,
+    fs::{self, File},
+    process::{Command, Stdio},
+};
+
+use crate::suite;
+
+/// Debian with sshd, Python, venv and pip. Remove it to have it made again.
+pub const BASE_IMAGE: &str = "schedhost-test-base";
+const PACKAGES: &str = "ca-certificates,openssh-server,procps,python3,python3-pip,python3-venv";
+const CERTIFICATES: &str = "etc/ssl/certs/ca-certificates.crt";
+
+/// [`BASE_IMAGE`], which is made if need be; or none, with `suite` noted as skipped.
+pub fn base_image(suite: &str) -> Option<&'static str> {
+    let missing = if !succeeds(&["version"]) {
+        "a running Docker"
+    } else if !succeeds(&["compose", "version"]) && suite::program("docker-compose").is_none() {
+        "Docker Compose"
+    } else if provide_base_image() {
+        return Some(BASE_IMAGE);
+    } else {
+        "debootstrap, and root"
+    };
+    suite::skip(suite, missing);
+    None
+}
+
+fn provide_base_image() -> bool {
+    // Held against the other tests, of this binary or another.
+    let turn = File::create(env::temp_dir().join("schedhost-test-base.lock"));
+    let turn = turn.expect("the temporary folder is writable");
+    turn.lock().expect("the lock is given");
+    if succeeds(&["image", "inspect", BASE_IMAGE]) {
+        return true;
+    }
+    let is_root = rustix::process::geteuid().is_root();
+    let Some(debootstrap) = suite::program("debootstrap").filter(|_| is_root) else { return false };
+
+    let folder = tempfile::tempdir().expect("a temporary folder");
+    let (root, archive) = (folder.path().join("root"), folder.path().join("root.tar"));
+    let options = ["--variant=minbase", "--include", PACKAGES, "bookworm"];
+    run(Command::new(debootstrap).args(options).arg(&root));
+    // Whatever package index this machine trusts, pip in a container trusts too.
+    fs::copy(format!("/{CERTIFICATES}"), root.join(CERTIFICATES)).expect("certificates to copy");
+    fs::write(root.join("etc/pip.conf"), format!("[global]\ncert = /{CERTIFICATES}\n"))
+        .expect("the image's folder is writable");
+    let bulk = ["--exclude=./var/cache/apt/archives/*.deb", "--exclude=./usr/share/doc/*"];
+    run(Command::new("tar").args(bulk).arg("-cf").arg(&archive).arg("-C").arg(&root).arg("."));
+    run(Command::new("docker").arg("import").arg(archive).arg(BASE_IMAGE));
+    true
+}
+
+/// What `docker` prints, trimmed.
+///
+/// # Panics
+/// If it fails.
+#[track_caller]
+pub fn docker(arguments: &[&str]) -> String {
+    run(Command::new("docker").args(arguments))
+}
+
+/// A Compose project. Dropping it removes whatever a failed test has left of it.
+pub struct Project(pub String);
+
+impl Project {
+    /// The names of its containers, running or not.
+    pub fn containers(&self) -> Vec<String> {
+        self.list(&["container", "ls", "--all", "--format={{.Names}}"])
+    }
+
+    /// # Panics
+    /// If it has any container, network or volume.
+    #[track_caller]
+    pub fn assert_nothing_left(&self) {
+        let left = [self.containers(), self.names_of("network"), self.names_of("volume")].concat();
+        assert!(left.is_empty(), "{} has left {left:?}", self.0);
+    }
+
+    fn names_of(&self, kind: &str) -> Vec<String> {
+        self.list(&[kind, "ls", "--format={{.Name}}"])
+    }
+
+    fn list(&self, command: &[&str]) -> Vec<String> {
+        let filter = format!("--filter=label=com.docker.compose.project={}", self.0);
+        docker(&[command, &[&filter]].concat()).lines().map(String::from).collect()
+    }
+}
+
+impl Drop for Project {
+    fn drop(&mut self) {
+        for container in self.containers() {
+            succeeds(&["rm", "--force", "--volumes", &container]);
+        }
+        for kind in ["network", "volume"] {
+            for name in self.names_of(kind) {
+                succeeds(&[kind, "rm", &name]);
+            }
+        }
+    }
+}
+
+fn succeeds(arguments: &[&str]) -> bool {
+    let mut docker = Command::new("docker");
+    docker.args(arguments).stdout(Stdio::null()).stderr(Stdio::null());
+    docker.status().is_ok_and(|status| status.success())
+}
+
+#[track_caller]
+fn run(command: &mut Command) -> String {
+    let output = command.output().expect("the program starts");
+    let [stdout, stderr] = [&output.stdout, &output.stderr].map(|b| String::from_utf8_lossy(b));
+    assert!(output.status.success(), "{command:?} failed:\n{stdout}{stderr}");
+    stdout.trim().to_owned()
+}
