@@ -30,6 +30,12 @@ pub fn run(filter: Option<&str>) -> Result<()> {
 
     let mut rust = cargo("test --workspace --locked --no-fail-fast");
     rust.args(filter).env("SCHEDHOST_TEST_SKIPS", &skip_log).env("SCHEDHOST_TEST_PYTHON", &python);
+    // Debian has only the old `docker-compose`, and most users have `docker compose`.
+    if tools::exists("docker")
+        && let Some(compose) = tools::conda("compose", &["docker-compose>=5"])?
+    {
+        rust.env("SCHEDHOST_TEST_COMPOSE", compose.join("bin/docker-compose"));
+    }
     let mut suites = vec![rust.envs(torch.iter().map(|torch| ("SCHEDHOST_TEST_TORCH", torch)))];
     let mut skipped = BTreeSet::new();
     let (mut plain, mut with_torch, mut fakes);

@@ -24,6 +24,7 @@ const BUILTINS: &[(&str, &[u8])] = embed![
     "launchers/mpi.wasm",
     "clouds/vast.wasm",
     "clouds/gce.wasm",
+    "clouds/compose.wasm",
 ];
 
 /// A built-in, by its path (`policies/fifo.wasm`) or without the folder, the extension or both.

@@ -1,0 +1,86 @@
+//! A loopback HTTP server that answers as its test says, and remembers what it heard.
+
+use std::{
+    collections::BTreeMap,
+    io::{self, BufRead, BufReader, Read, Write},
+    net::{SocketAddr, TcpListener, TcpStream},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
+    thread::{self, JoinHandle},
+    time::Instant,
+};
+
+#[derive(Clone, Debug)]
+pub struct Heard {
+    pub method: String,
+    pub path: String,
+    /// With names in lower case.
+    pub headers: BTreeMap<String, String>,
+    pub body: Vec<u8>,
+    pub at: Instant,
+}
+
+pub struct Server {
+    address: SocketAddr,
+    heard: Arc<Mutex<Vec<Heard>>>,
+    is_over: Arc<AtomicBool>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Server {
+    /// `answer` gives the bytes to send before hanging up; see [`reply`].
+    pub fn start(mut answer: impl FnMut(&Heard) -> Vec<u8> + Send + 'static) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").expect("a free port");
+        let address = listener.local_addr().expect("an address");
+        let (heard, is_over) = (Arc::new(Mutex::new(Vec::new())), Arc::new(AtomicBool::new(false)));
+        let (log, over) = (heard.clone(), is_over.clone());
+        let thread = thread::spawn(move || {
+            let streams = listener.incoming().take_while(|_| !over.load(Ordering::SeqCst));
+            for mut stream in streams.flatten() {
+                if let Ok(request) = read(&stream) {
+                    log.lock().expect("no panic").push(request.clone());
+                    _ = stream.write_all(&answer(&request));
+                }
+            }
+        });
+        Self { address, heard, is_over, thread: Some(thread) }
+    }
+
+    pub fn origin(&self) -> String {
+        format!("http://{}", self.address)
+    }
+
+    pub fn heard(&self) -> Vec<Heard> {
+        self.heard.lock().expect("no panic").clone()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.is_over.store(true, Ordering::SeqCst);
+        _ = TcpStream::connect(self.address);
+        _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+/// A whole response. Each header is a line such as `Location: /there`.
+pub fn reply(status: u16, headers: &[&str], body: &str) -> Vec<u8> {
+    let headers: String = headers.iter().flat_map(|line| [line, "\r\n"]).collect();
+    format!("HTTP/1.1 {status} \r\n{headers}Content-Length: {}\r\n\r\n{body}", body.len()).into()
+}
+
+fn read(stream: &TcpStream) -> io::Result<Heard> {
+    let mut reader = BufReader::new(stream);
+    let head = reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty());
+    let head: Vec<_> = head.collect();
+    let first: Vec<_> = head.iter().take(1).flat_map(|line| line.split(' ')).collect();
+    let [method, path, _] = first[..] else { return Err(io::ErrorKind::InvalidData.into()) };
+    let fields = head[1..].iter().filter_map(|line| line.split_once(": "));
+    let headers: BTreeMap<_, _> =
+        fields.map(|(name, value)| (name.to_lowercase(), value.to_owned())).collect();
+    let mut body = vec![0; headers.get("content-length").and_then(|n| n.parse().ok()).unwrap_or(0)];
+    reader.read_exact(&mut body)?;
+    Ok(Heard { method: method.into(), path: path.into(), headers, body, at: Instant::now() })
+}
