@@ -33,7 +33,9 @@ impl Auditor {
             assert_eq!(job.training.committed, self.committed.get(&job.id).copied().unwrap_or(0));
             let Some(before) = stored.get(&job.id) else { continue };
             for (old, new) in before.members.iter().zip(&job.members) {
-                assert!(old.stage <= new.stage, "{} went back a stage", new.id);
+                // A restart asks for the plan again.
+                let is_replanned = (old.stage, new.stage) == (Stage::Planning, Stage::Prepared);
+                assert!(old.stage <= new.stage || is_replanned, "{} went back a stage", new.id);
                 if old.stage != Stage::Running && new.stage == Stage::Running {
                     assert!(self.planned.insert(new.id), "{} has a second plan", new.id);
                 }
