@@ -6,11 +6,12 @@ use schedhost_test_support::{sshd::Sshd, wait};
 
 use crate::{
     recovery::add_relayed,
-    world::{World, assert_contains, files, require_ssh},
+    world::{World, assert_contains, files, is_alive, require_ssh},
 };
 
 /// What a job's script can call. `pause NAME` says that it is there, and waits for [`pass`].
-const FUNCTIONS: &str = r#"pause() { touch @OUT@/at-$1; until [ -e @OUT@/$1 ]; do sleep 0.05; done; }
+const FUNCTIONS: &str = r#"
+    pause() { touch @OUT@/at-$1; until [ -e @OUT@/$1 ]; do sleep 0.05; done; }
     save() { mkdir -p ckpt; echo "$1" >ckpt/a; echo "$1" >ckpt/b; }"#;
 
 /// Adds the job `a`, whose script a shell wraps, as it does any command that is a string.
@@ -203,27 +204,29 @@ fn only_changes_travel_and_a_killed_host_keeps_the_old_copy() {
 }
 
 #[test]
-fn a_lost_members_checkpoint_is_refused() {
+fn a_lost_members_successor_resumes_and_its_own_later_checkpoint_is_refused() {
     require_ssh!();
     let world = World::new();
-    let (_server, relay) = add_relayed(&world, "lab", "lost_after = 1");
-    add_job(&world, "", "save 1; pause cut; save 2; pause never");
-    let _host = world.serve();
-    world.ok(&["run", "--detach"]);
+    let machines =
+        ["0", "1"].map(|name| add_relayed(&world, &format!("m{name}"), "lost_after = 1"));
+    let script = r#"[ $# = 0 ] || { cat ckpt/a >@OUT@/resumed; pause end; exit; }
+        echo ${SCHEDHOST_MACHINE#m} >@OUT@/first; echo $$ >@OUT@/pid
+        save 1; pause cut; save 2; pause never"#;
+    add_job(&world, "retries = 1\nresume_args = '--resume'", script);
+    let run = world.start(&["run"]);
     await_saved(&world, "1 1");
+    let (_, relay) = &machines[world.read("first").trim().parse::<usize>().unwrap()];
     relay.refuse();
     relay.cut();
     pass(&world, "cut");
     world.await_file("at-never");
-    world.await_shown("a", "lost");
-    world.run(&["kill", "a"]);
+    world.await_file("at-end");
+
     relay.restore();
-    wait::until("it is killed on contact", || {
-        let commands =
-            world.processes().into_iter().map(|pid| fs::read(format!("/proc/{pid}/cmdline")));
-        !commands.flatten().any(|command| command.ends_with(b"train.sh\0"))
-    });
-    assert_eq!(saved(&world), "1 1");
+    wait::until("it is killed on contact", || !is_alive(&world.read("pid")));
+    pass(&world, "end");
+    run.finish().exits(0);
+    assert_eq!((world.read("resumed"), saved(&world)), ("1\n".into(), "1 1".into()));
 }
 
 #[test]

@@ -324,7 +324,8 @@ impl Drafter<'_> {
         if path == Path::new(".") || job.data.keys().any(overlaps) {
             bail!(self.error(
                 "checkpoint",
-                "a checkpoint needs a path of its own, below the project's folder and apart from `data`"
+                "a checkpoint needs a path of its own, below the project's folder \
+                 and apart from `data`"
             ));
         }
         let every = job.checkpoint_every.map_or(DEFAULT_CHECKPOINT_EVERY, |period| period.0);

@@ -22,11 +22,12 @@ is_wrapper() {
     done
 }
 
-# interrupt MARK SIGNAL: notes that nothing had failed before the signal. If a wrapped program
-# handles that signal, it suspends the wrappers and signals all the rest.
+# interrupt MARK SIGNAL CONTAINED: notes that nothing had failed before the signal. If a wrapped
+# program handles that signal, it suspends the wrappers and signals all the rest.
 interrupt() {
     [ ! -e interrupted ] && ! grep -qs '^[1-9]' [0-9]*/status || return 0
     true >interrupted
+    [ "$3" = false ] || return 0
     all=$(descendants "$1" "$PWD" | tr '\n' ' ') shells='' others='' programs='' handled=0
     case $2 in INT) bit=1 ;; QUIT) bit=2 ;; *) bit=14 ;; esac
     for pid in $all; do

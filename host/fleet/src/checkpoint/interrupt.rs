@@ -18,7 +18,7 @@ impl Courier {
     /// left for that. It signals only a program that a shell wraps: see `sh/interrupt.sh`.
     pub async fn interrupt(&self, signal: Signal, grace: Duration) -> Result<Duration, Error> {
         let call = |function: &str| {
-            let call = sh!("{} {} {}", function, self.workspace.mark, signal);
+            let call = sh!("{} {} {} {}", function, self.workspace.mark, signal, self.is_contained);
             include_str!("../../sh/interrupt.sh").to_owned() + &call
         };
         self.ask(&call("interrupt")).await?;

@@ -37,6 +37,8 @@ pub struct Courier {
     member: usize,
     slot: u32,
     processes: usize,
+    /// Whether a launcher's own command carries signals to it.
+    is_contained: bool,
     /// The files of a copy that was overtaken by a change, which the next need not fetch again.
     spare: Option<(Version, Listing)>,
 }
@@ -64,6 +66,7 @@ impl Courier {
             member: member.id.index,
             slot: member.slot(),
             processes: member.processes.len(),
+            is_contained: member.processes.iter().any(|process| process.plan.signal.is_some()),
             spare: None,
         }
     }

@@ -32,6 +32,7 @@ async fn couriers<const N: usize>(folder: &TempDir, path: &str) -> [Courier; N] 
             member,
             slot: member as u32,
             processes: 0,
+            is_contained: false,
             spare: None,
         }
     })
