@@ -1,6 +1,6 @@
 //! Generated bindings, and what the export macros expand to.
 
-use serde::de::DeserializeOwned;
+pub use crate::settings::{parse_settings, setting_names};
 
 // The export macros of one interface can be generated only once in a crate. So each world is put
 // together from two halves: what all kinds share, and the kind's own interface.
@@ -99,12 +99,6 @@ pub mod cloud {
     pub use exports::schedhost::plugin::cloud as api;
 }
 
-pub fn parse_settings<T: DeserializeOwned>(json: &str) -> Result<T, String> {
-    // By way of a value, so that an error names no line of JSON that the user never wrote.
-    let value: serde_json::Value = serde_json::from_str(json).map_err(|error| error.to_string())?;
-    serde_path_to_error::deserialize(value).map_err(|error| error.to_string())
-}
-
 /// Declares `Exported`, which exports the `plugin` interface, and `STATE`, which `configure` fills.
 #[doc(hidden)]
 #[macro_export]
@@ -118,19 +112,18 @@ macro_rules! export_plugin {
 
         impl $crate::glue::common::api::Guest for Exported {
             fn describe() -> $crate::glue::common::api::Description {
+                let new: fn(_) -> $state = $new;
                 $crate::glue::common::api::Description {
                     name: env!("CARGO_PKG_NAME").into(),
                     version: env!("CARGO_PKG_VERSION").into(),
                     summary: env!("CARGO_PKG_DESCRIPTION").into(),
-                    settings: Vec::new(),
+                    settings: $crate::glue::setting_names(new),
                 }
             }
 
-            fn configure(settings: String) -> Result<(), String> {
+            fn configure(settings: String) -> ::std::result::Result<(), String> {
                 // A panic is a bare trap to the host, unless its message is logged first.
-                ::std::panic::set_hook(Box::new(|panic| {
-                    $crate::log($crate::Level::Error, &panic.to_string());
-                }));
+                ::std::panic::set_hook(Box::new(|panic| $crate::error!("{panic}")));
                 STATE.set(Some($new($crate::glue::parse_settings(&settings)?)));
                 Ok(())
             }
