@@ -1,6 +1,9 @@
 use std::time::Duration;
 
-use crate::{Kind, MAX_PLUGIN_BYTES};
+use crate::{
+    Kind, MAX_PLUGIN_BYTES, WIT_VERSION,
+    guest::{MAX_ANSWER_BYTES, tame},
+};
 
 /// What went wrong, and with which plugin.
 #[derive(Debug, thiserror::Error)]
@@ -16,26 +19,48 @@ pub enum Problem {
     TooLarge,
     #[error("is not WebAssembly; give the .wasm file of a schedhost plugin, or a built-in's name")]
     NotWasm,
-    #[error("is a core module, not a component; convert it with `wasm-tools component new`")]
+    #[error("is a core module, not a component; `schedhost plugin build` makes one")]
     CoreModule,
     #[error("is not a valid WebAssembly component ({0}); build it again")]
     Invalid(String),
     #[error("exports no schedhost interface; build it with the SDK, or against the worlds in wit/")]
     NoInterface,
-    #[error("is a {found}, and a {wanted} is needed here")]
+    #[error("is {} {found}, and {} {wanted} is needed here", article(*.found), article(*.wanted))]
     WrongKind { found: Kind, wanted: Kind },
-    #[error("does not match this host's interfaces ({0}); build it against this version's wit/")]
-    Incompatible(String),
+    #[error(
+        "was built for version {0} of the plugin interfaces, and this schedhost has {WIT_VERSION}; \
+         build it again with this one's SDK, or use the schedhost that it was made for"
+    )]
+    OtherVersion(String),
+    #[error(
+        "does not fit version {WIT_VERSION} of the plugin interfaces, which this schedhost has \
+         (it was built for {version}: {why}); build it again with this one's SDK"
+    )]
+    Incompatible { version: String, why: String },
+    #[error("imports {import}, which no {kind} may use")]
+    Forbidden { import: String, kind: Kind },
     #[error("rejected its settings: {0}")]
     Settings(String),
     #[error("was stopped after {0:?} without an answer")]
     Timeout(Duration),
     #[error("was stopped when it asked for more than {} MiB of memory", .0 >> 20)]
     OutOfMemory(usize),
+    #[error("was stopped when it handed over more than {} MiB at once", MAX_ANSWER_BYTES >> 20)]
+    AnswerTooLarge,
     #[error("crashed: {0}")]
     Trap(String),
     #[error("refused the job: {0}")]
     Refused(String),
     #[error("gave an unusable answer: {0}")]
     Nonsense(String),
+}
+
+impl Problem {
+    pub(crate) fn incompatible(version: &str, error: &wasmtime::Error) -> Self {
+        Self::Incompatible { version: tame(version), why: tame(&format!("{error:#}")) }
+    }
+}
+
+fn article(kind: Kind) -> &'static str {
+    if kind == Kind::Acquisition { "an" } else { "a" }
 }

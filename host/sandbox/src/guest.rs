@@ -1,22 +1,29 @@
 //! One instance of a plugin, and the limits around each call into it.
 
 use serde_json::{Map, Value};
-use wasmtime::{
-    ResourceLimiter, Store, Trap,
-    component::{HasSelf, Instance, Linker},
-};
+use wasmtime::{ResourceLimiter, Store, Trap, component::Instance};
 
 use crate::{
     Error, Kind, Plugin, Problem,
     bindings::{self, log},
     cloud::{Overdue, Visit},
+    journal::Journal,
     loader::TICK,
+    wasi::Wasi,
 };
 
-const MAX_ANSWER_BYTES: usize = 64 << 20;
+pub(crate) const MAX_ANSWER_BYTES: usize = 64 << 20;
 const MAX_TABLE_ELEMENTS: usize = 1 << 20;
-const MAX_LOG_LINES: usize = 100;
-const MAX_TEXT_CHARS: usize = 2000;
+pub(crate) const MAX_TEXT_CHARS: usize = 2000;
+
+/// How a plugin introduces itself.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Description {
+    pub name: String,
+    pub version: String,
+    pub summary: String,
+    pub settings: Vec<String>,
+}
 
 pub(crate) struct Guest<World> {
     pub plugin: Plugin,
@@ -29,6 +36,8 @@ pub(crate) trait Bindings: Sized {
     const KIND: Kind;
 
     fn bind(store: &mut Store<Context>, instance: &Instance) -> wasmtime::Result<Self>;
+
+    fn describe(&self, store: &mut Store<Context>) -> wasmtime::Result<Description>;
 
     fn configure(
         &self,
@@ -46,6 +55,16 @@ macro_rules! bindings {
                 Self::new(store, instance)
             }
 
+            fn describe(&self, store: &mut Store<Context>) -> wasmtime::Result<Description> {
+                let said = self.schedhost_plugin_plugin().call_describe(store)?;
+                Ok(Description {
+                    name: tame(&said.name),
+                    version: tame(&said.version),
+                    summary: tame(&said.summary),
+                    settings: said.settings.iter().map(|name| tame(name)).collect(),
+                })
+            }
+
             fn configure(
                 &self,
                 store: &mut Store<Context>,
@@ -61,41 +80,49 @@ bindings!(Acquisition: bindings::acquisition::AcquisitionPlugin);
 bindings!(Cloud: bindings::cloud::CloudPlugin);
 bindings!(Launcher: bindings::launcher::LauncherPlugin);
 
+impl Plugin {
+    /// Asks an instance that has no settings yet.
+    pub fn describe(&self) -> Result<Description, Error> {
+        fn ask<World: Bindings>(plugin: &Plugin) -> Result<Description, Error> {
+            Guest::<World>::instantiate(plugin)?.call(World::describe)
+        }
+        match self.kind() {
+            Kind::Placement => ask::<bindings::placement::PlacementPlugin>(self),
+            Kind::Acquisition => ask::<bindings::acquisition::AcquisitionPlugin>(self),
+            Kind::Launcher => ask::<bindings::launcher::LauncherPlugin>(self),
+            Kind::Cloud => ask::<bindings::cloud::CloudPlugin>(self),
+        }
+    }
+}
+
 impl<World: Bindings> Guest<World> {
     pub fn start(plugin: &Plugin, settings: &Map<String, Value>) -> Result<Self, Error> {
+        let mut guest = Self::instantiate(plugin)?;
+        let accepted =
+            guest.call(|world, store| world.configure(store, &bindings::json(settings)))?;
+        accepted.map_err(|why| plugin.error(Problem::Settings(tame(&why))))?;
+        Ok(guest)
+    }
+
+    fn instantiate(plugin: &Plugin) -> Result<Self, Error> {
         if plugin.kind() != World::KIND {
             return Err(
                 plugin.error(Problem::WrongKind { found: plugin.kind(), wanted: World::KIND })
             );
         }
-        let incompatible = |error| plugin.error(Problem::Incompatible(format!("{error:#}")));
-        let engine = plugin.component.engine();
-        let mut linker = Linker::new(engine);
-        log::add_to_linker::<_, HasSelf<_>>(&mut linker, |context| context)
-            .map_err(incompatible)?;
-        if World::KIND == Kind::Cloud {
-            Visit::link(&mut linker).map_err(incompatible)?;
-        }
-        let linked = linker.instantiate_pre(&plugin.component).map_err(incompatible)?;
-
         let context = Context {
-            name: plugin.name.clone(),
             memory_left: plugin.limits.memory_bytes,
-            log_lines: 0,
-            last_error: None,
+            journal: Journal::new(plugin.name.clone(), plugin.ration.clone()),
+            wasi: Wasi::new(),
             visit: None,
         };
-        let mut store = Store::new(engine, context);
+        let mut store = Store::new(plugin.linked.engine(), context);
         store.limiter(|context| context);
         store.set_hostcall_fuel(MAX_ANSWER_BYTES);
-        let instance = limited(plugin, &mut store, |store| linked.instantiate(store))?;
-        let world = World::bind(&mut store, &instance).map_err(incompatible)?;
-
-        let mut guest = Self { plugin: plugin.clone(), store, world };
-        let accepted =
-            guest.call(|world, store| world.configure(store, &bindings::json(settings)))?;
-        accepted.map_err(|why| plugin.error(Problem::Settings(tame(&why))))?;
-        Ok(guest)
+        let instance = limited(plugin, &mut store, |store| plugin.linked.instantiate(store))?;
+        let world = World::bind(&mut store, &instance)
+            .map_err(|error| plugin.error(Problem::incompatible(plugin.wit_version(), &error)))?;
+        Ok(Self { plugin: plugin.clone(), store, world })
     }
 
     /// After an error the instance is of no more use.
@@ -113,18 +140,21 @@ fn limited<T>(
     call: impl FnOnce(&mut Store<Context>) -> wasmtime::Result<T>,
 ) -> Result<T, Error> {
     store.set_epoch_deadline(plugin.limits.call_time.div_duration_f64(TICK) as u64 + 1);
-    store.data_mut().log_lines = 0;
-    store.data_mut().last_error = None;
-    call(store).map_err(|error| {
+    let outcome = call(store);
+    let last_words = store.data_mut().journal.end_call();
+    outcome.map_err(|error| {
+        let cause = error.root_cause().to_string();
         plugin.error(if error.downcast_ref::<Trap>() == Some(&Trap::Interrupt) {
             Problem::Timeout(plugin.limits.call_time)
         } else if let Some(Overdue(limit)) = error.downcast_ref() {
             Problem::Timeout(*limit)
         } else if error.is::<MemoryExhausted>() {
             Problem::OutOfMemory(plugin.limits.memory_bytes)
+        } else if cause.contains("fuel allocated for hostcalls") {
+            // wasmtime keeps this error's type to itself.
+            Problem::AnswerTooLarge
         } else {
-            let last_error = store.data_mut().last_error.take();
-            Problem::Trap(last_error.unwrap_or_else(|| error.root_cause().to_string()))
+            Problem::Trap(last_words.filter(|_| error.is::<Trap>()).unwrap_or_else(|| tame(&cause)))
         })
     })
 }
@@ -135,32 +165,17 @@ pub(crate) fn tame(text: &str) -> String {
 }
 
 pub(crate) struct Context {
-    name: String,
     /// Shared by all of the instance's memories.
     memory_left: usize,
-    log_lines: usize,
-    /// The SDK logs a panic's message just before the trap.
-    last_error: Option<String>,
+    pub journal: Journal,
+    pub wasi: Wasi,
     /// A cloud adapter's way to the outside, during the calls that have one.
     pub visit: Option<Visit>,
 }
 
 impl log::Host for Context {
     fn log(&mut self, level: log::Level, message: String) {
-        self.log_lines += 1;
-        if self.log_lines > MAX_LOG_LINES {
-            return;
-        }
-        let (plugin, message) = (self.name.as_str(), tame(&message));
-        match level {
-            log::Level::Debug => tracing::debug!(plugin, "{message}"),
-            log::Level::Info => tracing::info!(plugin, "{message}"),
-            log::Level::Warn => tracing::warn!(plugin, "{message}"),
-            log::Level::Error => {
-                tracing::error!(plugin, "{message}");
-                self.last_error = Some(message);
-            }
-        }
+        self.journal.log(level, &message);
     }
 }
 

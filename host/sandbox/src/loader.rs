@@ -1,10 +1,18 @@
 //! From bytes to compiled code.
 
-use std::{fmt, path::Path, thread, time::Duration};
+use std::{path::Path, thread, time::Duration};
 
-use wasmtime::{Cache, CacheConfig, Config, Engine, component::Component};
+use wasmtime::{
+    Cache, CacheConfig, Config, Engine,
+    component::{Component, InstancePre},
+};
 
-use crate::{Error, Problem};
+use crate::{
+    Error, Kind, Problem,
+    guest::{Context, tame},
+    interfaces,
+    journal::Ration,
+};
 
 pub const MAX_PLUGIN_BYTES: u64 = 128 << 20;
 /// How often a running plugin's deadline is looked at.
@@ -23,25 +31,6 @@ impl Default for Limits {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
-    Placement,
-    Acquisition,
-    Launcher,
-    Cloud,
-}
-
-impl fmt::Display for Kind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Placement => "placement policy",
-            Self::Acquisition => "acquisition policy",
-            Self::Launcher => "launcher",
-            Self::Cloud => "cloud adapter",
-        })
-    }
-}
-
 #[derive(Clone)]
 pub struct Sandbox {
     engine: Engine,
@@ -52,9 +41,11 @@ pub struct Sandbox {
 #[derive(Clone)]
 pub struct Plugin {
     pub(crate) name: String,
-    pub(crate) component: Component,
+    pub(crate) linked: InstancePre<Context>,
     pub(crate) limits: Limits,
+    pub(crate) ration: Ration,
     kind: Kind,
+    wit_version: String,
 }
 
 impl Sandbox {
@@ -86,27 +77,25 @@ impl Sandbox {
             _ if bytes.len() as u64 > MAX_PLUGIN_BYTES => Err(Problem::TooLarge),
             [0, b'a', b's', b'm', 1, 0, 0, 0, ..] => Err(Problem::CoreModule),
             [0, b'a', b's', b'm', ..] => Component::new(&self.engine, bytes)
-                .map_err(|error| Problem::Invalid(error.root_cause().to_string())),
+                .map_err(|error| Problem::Invalid(tame(&error.root_cause().to_string()))),
             _ => Err(Problem::NotWasm),
         };
         let component = component.map_err(error)?;
-        let kind = component.component_type().exports(&self.engine).find_map(|(export, _)| {
-            match export.strip_prefix("schedhost:plugin/")?.split('@').next()? {
-                "placement" => Some(Kind::Placement),
-                "acquisition" => Some(Kind::Acquisition),
-                "launcher" => Some(Kind::Launcher),
-                "cloud" => Some(Kind::Cloud),
-                _ => None,
-            }
-        });
-        let kind = kind.ok_or_else(|| error(Problem::NoInterface))?;
-        Ok(Plugin { name: name.to_owned(), component, limits: self.limits, kind })
+        let (kind, wit_version) = interfaces::identify(&component).map_err(error)?;
+        let linked = interfaces::link(&component, kind, &wit_version).map_err(error)?;
+        let (name, limits) = (name.to_owned(), self.limits);
+        Ok(Plugin { name, linked, limits, ration: Ration::default(), kind, wit_version })
     }
 }
 
 impl Plugin {
     pub fn kind(&self) -> Kind {
         self.kind
+    }
+
+    /// The version of `wit/` that it was built for.
+    pub fn wit_version(&self) -> &str {
+        &self.wit_version
     }
 
     pub(crate) fn error(&self, problem: Problem) -> Error {

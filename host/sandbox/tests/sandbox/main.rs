@@ -4,21 +4,39 @@
 mod fifo;
 mod launchers;
 mod limits;
+mod loading;
+mod logs;
+mod wasi;
+mod wit;
 
-use std::{collections::BTreeMap, sync::LazyLock};
+use std::{collections::BTreeMap, fs, path::Path, sync::LazyLock, time::Duration};
 
 use schedhost_core::{JobSpec, Needs, Role, WHOLE};
-use schedhost_sandbox::{Limits, Plugin, Sandbox, builtin, builtin_names};
+use schedhost_sandbox::{Error, Limits, Plugin, Sandbox, builtin, builtin_names};
 use serde_json::{Map, Value};
 
-static SANDBOX: LazyLock<Sandbox> =
-    LazyLock::new(|| Sandbox::new(None, Limits::default()).unwrap());
+static SANDBOX: LazyLock<Sandbox> = LazyLock::new(|| sandbox(Limits::default()));
 
 /// Compiling is slow, so it is done once for all tests.
 static BUILTINS: LazyLock<BTreeMap<&str, Plugin>> = LazyLock::new(|| {
     let load = |name| (name, SANDBOX.load(name, builtin(name).unwrap()).unwrap());
     builtin_names().map(load).collect()
 });
+
+const LIMITS: Limits = Limits { call_time: Duration::from_secs(2), memory_bytes: 200 << 20 };
+
+/// With the cache that the end-to-end tests use too.
+fn sandbox(limits: Limits) -> Sandbox {
+    let cache = Path::new(env!("CARGO_TARGET_TMPDIR")).join("schedhost/compiled");
+    Sandbox::new(Some(&cache), limits).unwrap()
+}
+
+/// One of `plugins/fixtures`, under tighter limits than the usual.
+fn fixture(name: &str) -> Result<Plugin, Error> {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../plugins/fixtures");
+    let bytes = fs::read(folder.join(name).with_extension("wasm")).unwrap();
+    sandbox(LIMITS).load(name, &bytes)
+}
 
 fn table(value: Value) -> Map<String, Value> {
     serde_json::from_value(value).unwrap()

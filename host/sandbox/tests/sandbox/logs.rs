@@ -1,0 +1,67 @@
+//! What plugins say, and how much of it is heard.
+
+use std::{fs, sync::Arc};
+
+use schedhost_core::Timestamp;
+use schedhost_sandbox::{Plugin, Policy};
+use serde_json::{Value, json};
+use tempfile::NamedTempFile;
+
+use crate::{fifo::Fleet, fixture, spec, table};
+
+/// The lines at `info` and above from one call to a new instance.
+fn overhear(plugin: &Plugin, settings: Value) -> Vec<String> {
+    let mut fleet = Fleet::default().with("lab", 1, &[]);
+    fleet.submit([spec(1)]);
+    let changes = fleet.scheduler.take_changes().unwrap();
+    let file = NamedTempFile::new().unwrap();
+    let format = tracing_subscriber::fmt().without_time().with_ansi(false).with_target(false);
+    let subscriber = format.with_writer(Arc::new(file.reopen().unwrap())).finish();
+    tracing::subscriber::with_default(subscriber, || {
+        Policy::start(plugin, &table(settings)).unwrap().decide(Timestamp(0), &changes).unwrap();
+    });
+    fs::read_to_string(file).unwrap().lines().map(|line| line.trim().to_owned()).collect()
+}
+
+#[test]
+fn a_call_may_log_so_many_short_and_harmless_lines() {
+    let lines = overhear(&fixture("unruly").unwrap(), json!({ "vice": "chatter" }));
+    let (notice, lines) = lines.split_last().unwrap();
+    assert_eq!(notice, r#"WARN over 100 lines in a call; the rest are dropped plugin="unruly""#);
+    assert_eq!(lines.len(), 100);
+    assert!(lines[99].starts_with("WARN line 99  [2J!!!"), "{}", lines[99]);
+    assert!(lines.iter().all(|line| line.len() < 2100));
+}
+
+#[test]
+fn a_flood_over_many_calls_and_restarts_is_cut_too() {
+    let unruly = fixture("unruly").unwrap();
+    let calls = (0..5).flat_map(|_| overhear(&unruly, json!({ "vice": "chatter" })));
+    let lines: Vec<_> = calls.collect();
+    assert_eq!(lines.len(), 301);
+    assert!(lines[300].contains("over 300 lines in a minute"), "{}", lines[300]);
+}
+
+#[test]
+fn stdout_and_stderr_go_to_the_log_line_by_line() {
+    let settings = json!({
+        "errand": "print", "stdout": ["one ", "line\r\n\nno end"], "stderr": ["oh\n"], "times": 1,
+    });
+    assert_eq!(
+        overhear(&fixture("snoop").unwrap(), settings),
+        [
+            r#"INFO one line plugin="snoop""#,
+            r#"WARN oh plugin="snoop""#,
+            r#"INFO no end plugin="snoop""#
+        ]
+    );
+}
+
+#[test]
+fn printing_has_the_same_limits() {
+    let snoop = fixture("snoop").unwrap();
+    let print = |text| json!({ "errand": "print", "stdout": [], "stderr": [text], "times": 500 });
+    assert_eq!(overhear(&snoop, print("again\n".to_owned())).len(), 101);
+    let [line] = overhear(&snoop, print("a".repeat(4000))).try_into().unwrap();
+    assert!(line.len() < 2100);
+}
