@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod authoring;
 mod averaging;
 mod checkpoints;
 mod control;

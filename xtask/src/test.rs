@@ -19,6 +19,7 @@ const CLIENT_PACKAGES: [&str; 4] =
     [GOOGLE_CLIENT, "google-auth==2.63.7", "pytest", "vastai==1.9.1"];
 const TORCH_PACKAGES: [&str; 5] = ["python=3.12", "pytorch-cpu", "numpy", "pytest", "safetensors"];
 const LINTERS: [&str; 3] = ["mypy==2.5.0", "numpy", "ruff==0.17.8"];
+const COMPONENTIZE: [&str; 1] = ["componentize-py==0.25.1"];
 const FASHION_MNIST: &str = "/usr/share/datasets/fashion-mnist";
 
 pub fn run(filter: Option<&str>) -> Result<()> {
@@ -36,6 +37,10 @@ pub fn run(filter: Option<&str>) -> Result<()> {
     {
         rust.env("SCHEDHOST_TEST_COMPOSE", compose.join("bin/docker-compose"));
     }
+    rust.env("SCHEDHOST_TEST_COMPONENTIZE", tools::venv("componentize", &COMPONENTIZE)?);
+    rust.envs(
+        tools::wasm_toolchain(wants_all)?.map(|toolchain| ("SCHEDHOST_TEST_WASM", toolchain)),
+    );
     let mut suites = vec![rust.envs(torch.iter().map(|torch| ("SCHEDHOST_TEST_TORCH", torch)))];
     let mut skipped = BTreeSet::new();
     let (mut plain, mut with_torch, mut fakes);

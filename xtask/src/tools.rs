@@ -6,7 +6,7 @@ use std::{
     process::{Command, Stdio},
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
 pub const WASM_TARGET: &str = "wasm32-unknown-unknown";
 
@@ -77,26 +77,34 @@ pub fn conda(name: &str, packages: &[&str]) -> Result<Option<PathBuf>> {
     installer.map(create).transpose()
 }
 
+/// The folder of a Rust that builds for wasm, if there is one already or one `is_wanted`.
+pub fn wasm_toolchain(is_wanted: bool) -> Result<Option<PathBuf>> {
+    let ask = |question: &str| -> Result<PathBuf> {
+        let answer = Command::new("rustc").args(question.split(' ')).output()?.stdout;
+        Ok(String::from_utf8(answer)?.trim_end().into())
+    };
+    if !ask(&format!("--print target-libdir --target {WASM_TARGET}"))?.is_dir() {
+        if !is_wanted && !target_folder()?.join("tools/wasm/.recipe").exists() {
+            return Ok(None);
+        }
+        // conda-forge first: it changes nothing outside the target folder.
+        let packages = ["rust=1.96.0", "rust-std-wasm32-unknown-unknown=1.96.0"];
+        if let Some(toolchain) = conda("wasm", &packages)? {
+            return Ok(Some(toolchain));
+        }
+        ensure!(
+            exists("rustup"),
+            "this Rust has no {WASM_TARGET} target; install that, rustup or micromamba"
+        );
+        run(Command::new("rustup").args(["target", "add", WASM_TARGET]))?;
+    }
+    ask("--print sysroot").map(Some)
+}
+
 /// A cargo command whose toolchain builds for wasm.
 pub fn wasm_cargo(arguments: &str) -> Result<Command> {
-    let mut command = cargo(arguments);
-    let libraries = Command::new("rustc")
-        .args(["--print", "target-libdir", "--target", WASM_TARGET])
-        .output()?;
-    if Path::new(String::from_utf8(libraries.stdout)?.trim_end()).is_dir() {
-        return Ok(command);
-    }
-    // conda-forge first: it changes nothing outside the target folder.
-    if let Some(toolchain) =
-        conda("wasm", &["rust=1.96.0", "rust-std-wasm32-unknown-unknown=1.96.0"])?
-    {
-        let path = env::var_os("PATH").unwrap_or_default();
-        let folders = [toolchain.join("bin")].into_iter().chain(env::split_paths(&path));
-        command.env("PATH", env::join_paths(folders)?);
-    } else if exists("rustup") {
-        run(Command::new("rustup").args(["target", "add", WASM_TARGET]))?;
-    } else {
-        bail!("this Rust has no {WASM_TARGET} target; install that, rustup or micromamba");
-    }
+    let (mut command, path) = (cargo(arguments), env::var_os("PATH").unwrap_or_default());
+    let toolchain = wasm_toolchain(true)?.map(|toolchain| toolchain.join("bin"));
+    command.env("PATH", env::join_paths(toolchain.into_iter().chain(env::split_paths(&path)))?);
     Ok(command)
 }

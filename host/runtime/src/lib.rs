@@ -23,7 +23,7 @@ pub use cloud::{Adapter, CloudSpec, Tenant};
 pub use engine::environment_here;
 pub use holder::{Departure, Holder, Tenure};
 pub use launch::plan;
-pub use plugins::{Plugins, sandbox};
+pub use plugins::{Plugins, cache_folder, sandbox};
 pub use query::Records;
 use schedhost_core::Timestamp;
 pub use state::{JobFolder, Lock, StateFolder};

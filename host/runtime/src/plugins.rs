@@ -15,11 +15,16 @@ use schedhost_snapshot::Vault;
 /// A reference's name and blob.
 type Key = (String, Option<String>);
 
+/// Our part of the user's cache.
+pub fn cache_folder() -> Option<PathBuf> {
+    let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    cache.or_else(|| Some(env::home_dir()?.join(".cache"))).map(|path| path.join("schedhost"))
+}
+
 /// A sandbox that keeps compiled code in the user's cache.
 pub fn sandbox() -> Result<Sandbox> {
-    let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    let cache =
-        cache.or_else(|| Some(env::home_dir()?.join(".cache"))).map(|path| path.join("schedhost"));
+    // wasmtime prunes whatever else it finds in its folder.
+    let cache = cache_folder().map(|cache| cache.join("compiled"));
     Sandbox::new(cache.as_deref(), Limits::default()).map_err(|why| anyhow!(why))
 }
 

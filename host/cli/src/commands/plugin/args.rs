@@ -1,9 +1,61 @@
 //! The arguments of `plugin`.
 
-use clap::Subcommand;
+use std::path::PathBuf;
+
+use clap::{
+    Args, Subcommand,
+    builder::{PossibleValuesParser, TypedValueParser},
+};
+use schedhost_sandbox::Kind;
+use serde_json::Value;
+
+use crate::args::{Format, setting};
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Write a working plugin in Rust, with a test
+    New {
+        /// The plugin's name, and the new folder's
+        #[arg(value_name = "NAME")]
+        folder: PathBuf,
+        /// What it decides or does
+        #[arg(long, value_parser = kind())]
+        kind: Kind,
+    },
+    /// Build a Rust plugin, and print its file's name
+    Build {
+        #[arg(default_value = ".")]
+        dir: PathBuf,
+        /// If Rust has no wasm target here, fetch conda-forge's into the cache without asking
+        #[arg(short, long)]
+        yes: bool,
+    },
+    /// Show a plugin's kind, version and settings, and the access that it asks for
+    Inspect {
+        #[command(flatten)]
+        choice: Choice,
+        #[command(flatten)]
+        format: Format,
+    },
     /// List the built-in plugins
-    List,
+    List {
+        #[command(flatten)]
+        format: Format,
+    },
+}
+
+/// A plugin with its settings.
+#[derive(Args)]
+pub struct Choice {
+    /// A .wasm file, or a built-in's name
+    pub plugin: String,
+    /// A setting for it
+    #[arg(long = "set", value_name = "KEY=VALUE", value_parser = setting)]
+    pub settings: Vec<(String, Value)>,
+}
+
+fn kind() -> impl TypedValueParser<Value = Kind> {
+    PossibleValuesParser::new(Kind::ALL.map(Kind::interface)).try_map(|name| {
+        Kind::ALL.into_iter().find(|kind| kind.interface() == name).ok_or("there is no such kind")
+    })
 }

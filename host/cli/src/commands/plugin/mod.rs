@@ -2,15 +2,32 @@
 //! project, and keep no state.
 
 pub mod args;
+mod build;
+mod inspect;
+mod new;
+mod toolchain;
 
 use std::{path::Path, process::ExitCode};
 
 use anyhow::Result;
 use args::Command;
+use schedhost_sandbox::Plugin;
 
-pub async fn dispatch(command: Command, _project: Option<&Path>) -> Result<ExitCode> {
+use crate::{plugin_lookup, project::Folder};
+
+pub async fn dispatch(command: Command, project: Option<&Path>) -> Result<ExitCode> {
     match command {
-        Command::List => schedhost_sandbox::builtin_names().for_each(|name| println!("{name}")),
+        Command::New { folder, kind } => new::new(&folder, kind)?,
+        Command::Build { dir, yes } => build::build(&dir, yes)?,
+        Command::Inspect { choice, format } => {
+            inspect::inspect(&load(&choice.plugin, project)?, choice.settings, format)?;
+        }
+        Command::List { format } => inspect::list(format)?,
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn load(name: &str, project: Option<&Path>) -> Result<Plugin> {
+    let bytes = plugin_lookup::bytes(name, &Folder::locate(project)?.0.join(name))?;
+    Ok(schedhost_runtime::sandbox()?.load(name, &bytes)?)
 }

@@ -1,0 +1,109 @@
+//! `plugin inspect` and `plugin list`.
+
+use anyhow::Result;
+use itertools::Itertools;
+use schedhost_core::access::{Access, RateLimit};
+use schedhost_sandbox::{
+    Buyer, Cloud, Description, Error, Kind, Launcher, Plugin, Policy, Problem, builtin,
+    builtin_names,
+};
+use serde_json::{Map, Value, json};
+
+use crate::{
+    args::Format,
+    output::{json, terminal::print, text::table},
+};
+
+pub fn inspect(plugin: &Plugin, settings: Vec<(String, Value)>, format: Format) -> Result<()> {
+    let description = plugin.describe()?;
+    // A plugin that needs settings can still be looked at without them.
+    let access = match access(plugin, &settings.iter().cloned().collect()) {
+        Err(Error { problem: Problem::Settings(why), .. }) if settings.is_empty() => {
+            if plugin.kind() == Kind::Cloud { Err(why) } else { Ok(Access::default()) }
+        }
+        outcome => Ok(outcome?),
+    };
+    if format.json {
+        let mut document = document(plugin, &description);
+        document["access"] = access.ok().map(access_document).into();
+        return Ok(json::print(&document)?);
+    }
+
+    let Description { name, version, summary, settings } = description;
+    let access = access.map_or_else(
+        |why| format!("what depends on its settings, so give them with --set ({why})"),
+        |access| access.to_string(),
+    );
+    let rows = [
+        ("kind", plugin.kind().to_string()),
+        ("interfaces", plugin.wit_version().to_owned()),
+        ("settings", if settings.is_empty() { "none named".into() } else { settings.join(", ") }),
+        ("asks for", access),
+        ("trust", trust(plugin.kind()).to_owned()),
+    ];
+    print(format_args!("{name} {version}: {summary}"))?;
+    for (label, text) in rows {
+        print(format_args!("  {label:<12}{}", text.lines().join(&format!("\n  {:12}", ""))))?;
+    }
+    Ok(())
+}
+
+pub fn list(format: Format) -> Result<()> {
+    let sandbox = schedhost_runtime::sandbox()?;
+    let describe = |name| {
+        let plugin = sandbox.load(name, builtin(name).unwrap_or_default())?;
+        plugin.describe().map(|description| (plugin, description))
+    };
+    let mut plugins: Vec<_> = builtin_names().map(describe).try_collect()?;
+    plugins.sort_by_key(|(plugin, _)| plugin.kind() as u8);
+    if format.json {
+        let plugins = plugins.iter().map(|(plugin, description)| document(plugin, description));
+        return Ok(json::print(&json!({ "plugins": plugins.collect::<Value>() }))?);
+    }
+    let rows = plugins.into_iter().map(|(plugin, Description { name, summary, .. })| {
+        [name, plugin.kind().interface().to_owned(), summary]
+    });
+    Ok(print(table(["NAME", "KIND", "WHAT IT DOES"], rows))?)
+}
+
+/// Also checks the settings. An adapter has no way out while it is asked.
+fn access(plugin: &Plugin, settings: &Map<String, Value>) -> Result<Access, Error> {
+    match plugin.kind() {
+        Kind::Placement => drop(Policy::start(plugin, settings)?),
+        Kind::Acquisition => drop(Buyer::start(plugin, settings)?),
+        Kind::Launcher => drop(Launcher::start(plugin, settings)?),
+        Kind::Cloud => return Ok(Cloud::start(plugin, settings)?.terms()?.access),
+    }
+    Ok(Access::default())
+}
+
+fn trust(kind: Kind) -> &'static str {
+    match kind {
+        Kind::Placement => "it can delay and preempt your jobs",
+        Kind::Acquisition => "it can spend your budget",
+        Kind::Launcher => "the commands that it plans run on your machines, outside the sandbox",
+        Kind::Cloud => "it can do whatever you grant it, such as spend money with your account",
+    }
+}
+
+fn document(plugin: &Plugin, description: &Description) -> Value {
+    json!({
+        "name": description.name,
+        "kind": plugin.kind().interface(),
+        "version": description.version,
+        "wit_version": plugin.wit_version(),
+        "summary": description.summary,
+        "settings": description.settings,
+    })
+}
+
+fn access_document(Access { origins, credential, rate_limits, commands, files }: Access) -> Value {
+    let limit = |RateLimit { method, path, gap }| json!({ "method": method, "path": path, "gap_seconds": gap.as_secs_f64() });
+    json!({
+        "origins": origins,
+        "credential": credential,
+        "rate_limits": rate_limits.into_iter().map(limit).collect::<Value>(),
+        "commands": commands,
+        "files": files.into_iter().collect::<Value>(),
+    })
+}

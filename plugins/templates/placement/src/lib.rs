@@ -1,0 +1,61 @@
+//! Starts the jobs that need the fewest GPUs first.
+
+use schedhost_sdk::placement::{Cluster, Job, Policy};
+
+/// The fields are the plugin's settings. Mark any state of your own `#[serde(skip)]`.
+#[derive(Default, serde::Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Smallest {
+    /// How many jobs may run at once.
+    max_running: Option<usize>,
+}
+
+impl Policy for Smallest {
+    /// Called whenever a job or a machine has changed.
+    fn schedule(&mut self, cluster: &mut Cluster) {
+        // Running jobs that have lost a member come first.
+        cluster.refill();
+
+        let mut queue: Vec<_> = cluster.queue().map(|job| (gpus(job), job.id)).collect();
+        queue.sort();
+        for (_, id) in queue {
+            if self.max_running.is_some_and(|most| cluster.running().count() >= most) {
+                return cluster.explain(id, "is next, but max_running is reached");
+            }
+            if !cluster.try_start(id) {
+                return cluster.explain(id, "is next, and waits for room");
+            }
+            schedhost_sdk::info!("started job {id}");
+        }
+    }
+}
+
+fn gpus(job: &Job) -> u32 {
+    job.roles.iter().map(|role| role.slots * role.needs.gpus).sum()
+}
+
+schedhost_sdk::export_policy!(Smallest);
+
+#[cfg(test)]
+mod tests {
+    use schedhost_sdk::placement::testing::{Bench, job, machine};
+
+    use super::*;
+
+    #[test]
+    fn small_jobs_overtake_a_large_one() {
+        let mut bench = Bench::new(Smallest::default(), [machine("lab", 4)]);
+        bench.submit([job(1).gpus(4), job(2).gpus(2), job(3).gpus(1)]);
+        assert_eq!(bench.running(), [2, 3]);
+        bench.finish(2);
+        bench.finish(3);
+        assert_eq!(bench.running(), [1]);
+    }
+
+    #[test]
+    fn no_more_run_than_the_setting_allows() {
+        let mut bench = Bench::new(Smallest { max_running: Some(1) }, [machine("lab", 4)]);
+        bench.submit([job(1), job(2)]);
+        assert_eq!(bench.running(), [1]);
+    }
+}
