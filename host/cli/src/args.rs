@@ -1,5 +1,6 @@
 //! The command line.
 
+pub mod renting;
 pub mod simulate;
 
 use std::{num::NonZero, path::PathBuf};
@@ -10,7 +11,7 @@ use schedhost_runtime::protocol::{Scope, Selection};
 
 use crate::config::values::{Amount, Forwarded, Gpus, Memory, Period, ProjectPath, Variable};
 
-/// Runs ML training jobs on this machine and over SSH.
+/// Runs ML training jobs on this machine, over SSH and on rented GPUs.
 #[derive(Parser)]
 #[command(
     name = "schedhost",
@@ -86,6 +87,12 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
+    /// List what can be rented, cheapest first
+    Offers(Box<renting::Offers>),
+    /// List what has been rented, with its timings and cost
+    Rentals(renting::Rentals),
+    /// Give back this project's rented machines, and cancel the jobs that would rent again
+    Down(renting::Down),
     /// Put the project, its packages and its data on machines ahead of a run
     Prepare {
         /// [default: all]
@@ -176,19 +183,19 @@ pub struct Run {
     /// Run only this job of the project
     #[arg(long = "job", value_name = "NAME")]
     pub jobs: Vec<String>,
-    /// A placement policy or a launcher: a .wasm file, or a built-in's name
+    /// A policy, a launcher or a cloud to rent on: a .wasm file, or a built-in's name
     #[arg(long = "plugin", value_name = "PLUGIN")]
     pub plugins: Vec<String>,
     /// A setting for the last --launcher, or else the last --plugin
     #[arg(long = "set", value_name = "KEY=VALUE", value_parser = setting)]
     pub settings: Vec<(String, serde_json::Value)>,
     /// Run the workers on this machine, however few cores or GPUs it has
-    #[arg(long, conflicts_with = "on")]
+    #[arg(long, conflicts_with_all = ["on", "clouds", "compose"])]
     pub mock: bool,
     /// Show what would be sent and the commands, and contact no machine
     #[arg(long)]
     pub dry_run: bool,
-    /// Ask no questions
+    /// Ask no questions, and agree to what is to be rented
     #[arg(short, long)]
     pub yes: bool,
     #[command(flatten)]
@@ -252,6 +259,9 @@ pub struct JobFlags {
     /// How long it needs to run, for policies that plan ahead, such as 2h
     #[arg(long, value_name = "TIME")]
     pub estimate: Option<Period>,
+    /// When it should have ended, from now, for the `deadline` policy
+    #[arg(long, value_name = "TIME")]
+    pub deadline: Option<Period>,
     /// The time between a stop signal and KILL [default: 10s]
     #[arg(long, value_name = "TIME")]
     pub grace: Option<Period>,
@@ -285,6 +295,8 @@ pub struct JobFlags {
     /// A job module's batch size [default: 64]
     #[arg(long, value_name = "N", help_heading = "Local SGD")]
     pub batch_size: Option<NonZero<u32>>,
+    #[command(flatten)]
+    pub rent: renting::RentFlags,
 }
 
 #[derive(Args)]
@@ -327,9 +339,9 @@ pub struct Serve {
     /// The project's folder
     #[arg(value_name = "PROJECT")]
     pub folder: Option<PathBuf>,
-    /// The placement policy: a .wasm file, or a built-in's name
-    #[arg(long)]
-    pub plugin: Option<String>,
+    /// A placement or acquisition policy: a .wasm file, or a built-in's name
+    #[arg(long = "plugin", value_name = "PLUGIN")]
+    pub plugins: Vec<String>,
     /// Look after this state folder until no job is left. Stdin gives what must not be stored.
     #[arg(long, hide = true)]
     pub background: Option<PathBuf>,

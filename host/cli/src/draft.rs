@@ -6,13 +6,15 @@ use anyhow::{Error, Result, anyhow, bail};
 use itertools::Itertools;
 use schedhost_core::{
     Checkpoint, DataSource, Environment, JobSpec, LocalSgd, Needs, PluginRef, Role, Setup, WHOLE,
+    Wish,
 };
 use schedhost_fleet::command_line;
 use schedhost_runtime::protocol::MOCK_MACHINE;
 use schedhost_sandbox::{Kind, PLAIN_LAUNCHER};
 
 use crate::{
-    args::JobFlags,
+    args::{JobFlags, renting::RentFlags},
+    clouds::COMPOSE,
     config::{
         Data, Job,
         values::{Command, Gpus, ProjectPath, Text},
@@ -28,6 +30,7 @@ const DEFAULT_CHECKPOINT_EVERY: Duration = Duration::from_secs(10);
 const MAX_NODES: u16 = 1024;
 
 /// One entry: a job, or a sweep. Its specs lack only the snapshot.
+#[derive(Clone)]
 pub struct Draft {
     pub name: String,
     pub specs: Vec<JobSpec>,
@@ -54,7 +57,9 @@ impl Job {
             (self.activate, self.environment) = (None, None);
         }
         replace!(nodes gpus gpu vram cpus memory priority retries max_wait max_run grace);
-        replace!(activate environment rounds local_steps lr batch_size checkpoint estimate);
+        replace!(activate environment rounds local_steps lr batch_size checkpoint);
+        replace!(estimate deadline);
+        self.apply_renting(&flags.rent);
         if !flags.on.is_empty() {
             self.on.0.clone_from(&flags.on);
         }
@@ -64,6 +69,18 @@ impl Job {
         self.after.0.extend(flags.after.clone());
         self.outputs.0.extend(flags.outputs.clone());
         self.ports.0.extend(flags.ports.clone());
+    }
+
+    fn apply_renting(&mut self, flags: &RentFlags) {
+        let clouds = flags.clouds.iter().cloned().chain(flags.compose.then(|| COMPOSE.into()));
+        if let clouds @ [_, ..] = clouds.collect_vec().as_slice() {
+            self.cloud.0 = clouds.to_vec();
+        }
+        self.spot = flags.spot.or(self.spot);
+        self.max_price = flags.max_price.or(self.max_price);
+        self.disk = flags.disk.or(self.disk);
+        self.image = flags.image.clone().or(self.image.take());
+        self.cuda = flags.cuda.or(self.cuda);
     }
 }
 
@@ -195,6 +212,7 @@ impl Drafter<'_> {
                 command: Vec::new(),
                 slots: slots.into(),
                 needs,
+                wish: self.wish(),
                 ..Role::default()
             }],
             launchers: self.launchers()?,
@@ -225,6 +243,7 @@ impl Drafter<'_> {
             outputs: job.outputs.0.iter().map(|path| path.0.clone()).unique().collect(),
             ports: job.ports.0.iter().map(|port| port.0).collect(),
             local_sgd: self.local_sgd()?,
+            deadline: job.deadline.map(|period| period.0),
             ..JobSpec::default()
         })
     }
@@ -253,6 +272,18 @@ impl Drafter<'_> {
             vram_mib,
             gpus_optional: job.gpus == Some(Gpus::Auto),
         })
+    }
+
+    fn wish(&self) -> Wish {
+        let job = self.job;
+        Wish {
+            clouds: job.cloud.0.iter().filter(|_| !self.mock).unique().cloned().collect(),
+            spot: job.spot.unwrap_or(false),
+            max_price: job.max_price.map(|price| price.0),
+            disk_gb: job.disk.map(|disk| disk.gigabytes()),
+            image: job.image.clone(),
+            cuda: job.cuda.map(|version| version.0),
+        }
     }
 
     fn launchers(&self) -> Result<Vec<PluginRef>> {

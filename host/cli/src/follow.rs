@@ -7,9 +7,9 @@ use std::{
 };
 
 use anyhow::Result;
-
+use itertools::Itertools;
 use rustix::process::{self, getpid, kill_process};
-use schedhost_core::{Event, Job, JobId, Round, Signal, State, Timestamp};
+use schedhost_core::{Event, Job, JobId, Rental, Round, Signal, State, Timestamp};
 use schedhost_runtime::{
     Updates,
     protocol::{JobStatus, Update},
@@ -46,6 +46,7 @@ pub trait Observer {
     fn job(&mut self, _: &Job) {}
     fn event(&mut self, _: &Job, _: &Event) {}
     fn round(&mut self, _: &Job, _: &Round) {}
+    fn rentals(&mut self, _: JobId, _: &[Rental]) {}
     fn waiting(&mut self, _: &Job, _why: &str) {}
     /// Called ten times a second.
     fn tick(&mut self) {}
@@ -163,7 +164,8 @@ impl Follower {
 
 impl Seen {
     fn of(jobs: Vec<JobStatus>) -> Self {
-        let entry = |JobStatus { job, .. }| (job.id, JobStatus { job, waiting: None }.into());
+        let entry =
+            |status: JobStatus| (status.job.id, JobStatus { waiting: None, ..status }.into());
         let entries: BTreeMap<_, _> = jobs.into_iter().map(entry).collect();
         Self { open: entries.keys().copied().collect(), entries, last_events: BTreeMap::new() }
     }
@@ -203,6 +205,14 @@ impl Seen {
                     history.events.push(event);
                 }
             }
+            Update::Rental(rental) => {
+                for id in rental.stays.iter().map(|stay| stay.job).unique() {
+                    let Some(Entry { rentals, .. }) = self.entries.get_mut(&id) else { continue };
+                    rentals.retain(|known| known.id != rental.id);
+                    rentals.push((*rental).clone());
+                    observer.rentals(id, rentals);
+                }
+            }
             Update::Round(id, round) => {
                 if let Some(Entry { job, history, .. }) = self.entries.get_mut(&id)
                     && history.rounds.len() < round.number as usize
@@ -234,7 +244,7 @@ async fn explain<'a>(
         job.state() == State::Running && job.active_members().any(|member| member.site.is_some())
     };
     let (false, Some(first)) = (jobs.clone().any(is_busy), jobs.next()) else { return Ok(()) };
-    for JobStatus { job, waiting } in session.statuses([first.id]).await? {
+    for JobStatus { job, waiting, .. } in session.statuses([first.id]).await? {
         waiting.inspect(|why| observer.waiting(&job, why));
     }
     Ok(())

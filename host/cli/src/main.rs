@@ -1,6 +1,7 @@
 //! The `schedhost` command: arguments, config files and output.
 
 mod args;
+mod clouds;
 mod commands;
 mod config;
 mod draft;

@@ -2,15 +2,23 @@
 
 use std::{borrow::Cow, fs::File, io::Read, path::Path};
 
-use anyhow::{Context, Result, bail};
-use schedhost_core::PluginRef;
-use schedhost_runtime::{Plugins, protocol::Configuration};
+use anyhow::{Context, Result, bail, ensure};
+use schedhost_core::{Budget, PluginRef};
+use schedhost_runtime::{
+    Adapter, Plugins,
+    protocol::{Configuration, PolicyChoice},
+};
 use schedhost_sandbox::{
-    DEFAULT_PLACEMENT, Kind, Launcher, MAX_PLUGIN_BYTES, Policy, builtin, builtin_names,
+    Buyer, Cloud, DEFAULT_ACQUISITION, DEFAULT_PLACEMENT, Kind, Launcher, MAX_PLUGIN_BYTES, Policy,
+    builtin, builtin_names,
 };
 use serde_json::{Map, Value};
 
-use crate::{config::suggestion, project::Project};
+use crate::{
+    clouds::Clouds,
+    config::{self, suggestion},
+    project::Project,
+};
 
 /// A path from the current folder, then its path in the project, then a built-in, which is borrowed.
 pub fn bytes(name: &str, in_project: &Path) -> Result<Cow<'static, [u8]>> {
@@ -31,7 +39,7 @@ pub fn bytes(name: &str, in_project: &Path) -> Result<Cow<'static, [u8]>> {
 }
 
 pub struct Lookup<'a> {
-    project: &'a Project,
+    pub project: &'a Project,
     pub plugins: Plugins,
 }
 
@@ -62,32 +70,84 @@ impl<'a> Lookup<'a> {
         match kind {
             Kind::Placement => drop(Policy::start(&code, &plugin.settings)?),
             Kind::Launcher => drop(Launcher::start(&code, &plugin.settings)?),
-            Kind::Acquisition | Kind::Cloud => {
-                bail!("{name} is a {kind}, which cannot be given here")
-            }
+            Kind::Acquisition => drop(Buyer::start(&code, &plugin.settings)?),
+            Kind::Cloud => drop(Cloud::start(&code, &plugin.settings)?),
         }
         Ok(plugin)
     }
 
-    /// The project's machines and policy. A policy from the command line outranks the file's, and
-    /// keeps the file's settings only if it is the same plugin.
-    pub fn configuration(&self, flag: Option<(&str, Map<String, Value>)>) -> Result<Configuration> {
-        let Project { config, source, folder, machines, .. } = self.project;
-        let (configured, settings) =
-            (config.placement.plugin.as_deref(), &config.placement.settings);
-        let name = configured.unwrap_or(DEFAULT_PLACEMENT);
-        let placement = match &flag {
-            Some((chosen, extra)) => {
-                let is_same = *chosen == name
-                    || builtin(chosen).is_some_and(|bytes| builtin(name) == Some(bytes));
-                let inherited = settings.clone().into_iter().filter(|_| is_same);
-                self.checked(chosen, Kind::Placement, inherited.chain(extra.clone()).collect())?
-            }
-            None if configured.is_none() && settings.is_empty() => PluginRef::builtin(name),
-            None => (self.checked(name, Kind::Placement, settings.clone()))
-                .map_err(|error| source.error(&["placement", "plugin"], error))?,
-        };
-        let machines = machines.clone().into_iter().collect();
-        Ok(Configuration { project: folder.clone(), machines, placement, insist: flag.is_some() })
+    /// What the project's file says, with a placement policy from the command line if any.
+    pub fn configuration(&self, placement: Option<Flag>) -> Result<Configuration> {
+        self.configuration_with(Flags { placement, acquisition: None }, &Clouds::open(self, [])?)
     }
+
+    pub fn configuration_with(&self, flags: Flags, clouds: &Clouds) -> Result<Configuration> {
+        let Project { config, source, folder, machines, .. } = self.project;
+        let budget = config.budget.map(|budget| Budget {
+            total: budget.total.map(|amount| amount.0),
+            per_hour: budget.per_hour.map(|amount| amount.0),
+            machines: budget.machines,
+        });
+        if budget == Some(Budget::default()) {
+            bail!(source.error(&["budget"], "give it a `total`, `per_hour` or `machines`"));
+        }
+        self.project.hide(clouds.adapters().flat_map(Adapter::credential_files));
+        Ok(Configuration {
+            project: folder.clone(),
+            machines: machines.clone().into_iter().collect(),
+            clouds: clouds.0.iter().map(|(name, (spec, _))| (name.clone(), spec.clone())).collect(),
+            budget,
+            placement: self.policy(Kind::Placement, flags.placement)?,
+            acquisition: self.policy(Kind::Acquisition, flags.acquisition)?,
+        })
+    }
+
+    /// A policy from the command line outranks the file's, and keeps the file's settings only if it
+    /// is the same plugin.
+    fn policy(&self, kind: Kind, flag: Option<Flag>) -> Result<PolicyChoice> {
+        let Project { config, source, .. } = self.project;
+        let (table, config::Policy { plugin, settings }, default) = match kind {
+            Kind::Acquisition => ("acquisition", &config.acquisition, DEFAULT_ACQUISITION),
+            _ => ("placement", &config.placement, DEFAULT_PLACEMENT),
+        };
+        let name = plugin.as_deref().unwrap_or(default);
+        let chosen = match &flag {
+            Some((chosen, extra)) => {
+                let inherited = settings.clone().into_iter().filter(|_| is_same(chosen, name));
+                self.checked(chosen, kind, inherited.chain(extra.clone()).collect())?
+            }
+            None if plugin.is_none() && settings.is_empty() => PluginRef::builtin(name),
+            None => (self.checked(name, kind, settings.clone()))
+                .map_err(|error| source.error(&[table, "plugin"], error))?,
+        };
+        Ok(PolicyChoice { plugin: chosen, insist: flag.is_some() })
+    }
+}
+
+/// A plugin's name and settings, from the command line.
+pub type Flag<'a> = (&'a str, Map<String, Value>);
+
+#[derive(Default)]
+pub struct Flags<'a> {
+    pub placement: Option<Flag<'a>>,
+    pub acquisition: Option<Flag<'a>>,
+}
+
+impl<'a> Flags<'a> {
+    /// Takes a policy, and gives its settings.
+    pub fn choose(&mut self, name: &'a str, kind: Kind) -> Result<&mut Map<String, Value>> {
+        let seat = match kind {
+            Kind::Placement => &mut self.placement,
+            Kind::Acquisition => &mut self.acquisition,
+            Kind::Launcher | Kind::Cloud => {
+                bail!("{name} is a {kind}, and a policy is needed here")
+            }
+        };
+        ensure!(seat.is_none(), "give only one {kind}");
+        Ok(&mut seat.insert((name, Map::new())).1)
+    }
+}
+
+pub fn is_same(one: &str, other: &str) -> bool {
+    one == other || builtin(one).is_some_and(|bytes| builtin(other) == Some(bytes))
 }

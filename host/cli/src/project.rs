@@ -1,6 +1,7 @@
 //! Finding the project, and reading its fleet from schedhost.toml or from labml's files.
 
 use std::{
+    cell::RefCell,
     collections::BTreeMap,
     env, fs,
     path::{self, Path, PathBuf},
@@ -85,6 +86,8 @@ pub struct Project {
     pub source: Source,
     pub machines: IndexMap<String, MachineSpec>,
     passwords: BTreeMap<String, String>,
+    /// Files with cloud credentials, which are known only once the adapters are open.
+    hidden: RefCell<Vec<PathBuf>>,
     /// Set if the project is labml_remote's: its exclude patterns.
     pub labml: Option<Vec<String>>,
 }
@@ -98,6 +101,7 @@ impl Project {
             source: Source::default(),
             machines: IndexMap::new(),
             passwords: BTreeMap::new(),
+            hidden: RefCell::default(),
             labml: None,
         };
         let file = folder.0.join(config::FILE);
@@ -119,6 +123,11 @@ impl Project {
         Memory { passwords: self.passwords.clone(), ..Memory::default() }
     }
 
+    /// Keeps these files out of snapshots, should they lie in the project.
+    pub fn hide(&self, files: impl IntoIterator<Item = PathBuf>) {
+        self.hidden.borrow_mut().extend(files.into_iter().flat_map(fs::canonicalize));
+    }
+
     /// What stays out of snapshots, beyond the ignore files. All jobs' data sets do, so that they
     /// share one snapshot.
     pub fn rules(&self) -> Rules {
@@ -130,8 +139,10 @@ impl Project {
         });
         let workdirs = self.machines.values().filter(|machine| machine.access == Access::Local);
         let workdirs = workdirs.map(|machine| PathBuf::from(&machine.workdir));
-        let paths =
-            data.chain(workdirs).chain([self.state.path().to_owned(), self.folder.join(LABML)]);
+        let paths = data
+            .chain(workdirs)
+            .chain(self.hidden.borrow().clone())
+            .chain([self.state.path().to_owned(), self.folder.join(LABML)]);
         let inside =
             paths.filter_map(|path| Some(path.strip_prefix(&self.folder).ok()?.to_owned()));
         // Keys, tokens and histories lie among a home folder's dotfiles.

@@ -3,7 +3,8 @@
 use std::time::Instant;
 
 use anyhow::{Result, bail};
-use schedhost_core::Job;
+use itertools::Itertools;
+use schedhost_core::{Job, Rental, State};
 use schedhost_runtime::{
     Client, Closed, Records, StateFolder,
     protocol::{History, JobStatus, Selection},
@@ -15,13 +16,14 @@ use crate::{output::terminal::warn, session::pause};
 pub struct Entry {
     pub job: Job,
     pub waiting: Option<String>,
+    pub rentals: Vec<Rental>,
     /// Empty unless it was asked for.
     pub history: History,
 }
 
 impl From<JobStatus> for Entry {
-    fn from(JobStatus { job, waiting }: JobStatus) -> Self {
-        Self { job, waiting, history: History::default() }
+    fn from(JobStatus { job, waiting, rentals }: JobStatus) -> Self {
+        Self { job, waiting, rentals, history: History::default() }
     }
 }
 
@@ -43,6 +45,13 @@ pub async fn read(
 /// For a command that is about to start a scheduler if there is none.
 pub async fn peek(state: &StateFolder, selection: &Selection) -> Result<Vec<Entry>> {
     Ok(fetch(state, selection, |_| false).await?.0)
+}
+
+/// All that has been rented for some jobs, oldest first.
+pub async fn rentals(state: &StateFolder, selection: &Selection) -> Result<Vec<Rental>> {
+    let entries = read(state, selection, |_| false).await?;
+    let all = entries.into_iter().flat_map(|entry| entry.rentals);
+    Ok(all.unique_by(|rental| rental.id).sorted_by_key(|rental| rental.id).collect())
 }
 
 /// For a command that has nothing to do without a job.
@@ -71,13 +80,13 @@ async fn fetch(
         }
         if let Some(lock) = state.try_lock()? {
             let records = Records::open(state, &lock)?;
-            let jobs = records.select(selection)?;
-            let entry = |job: Job| {
+            let jobs = records.statuses(selection)?;
+            let entry = |JobStatus { job, rentals, .. }| {
                 let history =
                     if wants_history(&job) { records.history(job.id)? } else { History::default() };
-                let waiting = (job.state() == schedhost_core::State::Queued)
-                    .then(|| "waits for a scheduler".into());
-                Ok(Entry { job, waiting, history })
+                let waiting =
+                    (job.state() == State::Queued).then(|| "waits for a scheduler".into());
+                Ok(Entry { job, waiting, rentals, history })
             };
             return Ok((jobs.into_iter().map(entry).collect::<Result<_>>()?, false));
         }
@@ -98,10 +107,10 @@ async fn from_holder(
     wants_history: fn(&Job) -> bool,
 ) -> Result<Vec<Entry>> {
     let (client, mut entries) = (Client::connect(state).await?, Vec::new());
-    for JobStatus { job, waiting } in client.jobs(selection.clone()).await? {
+    for JobStatus { job, waiting, rentals } in client.jobs(selection.clone()).await? {
         let history =
             if wants_history(&job) { client.history(job.id).await? } else { History::default() };
-        entries.push(Entry { job, waiting, history });
+        entries.push(Entry { job, waiting, rentals, history });
     }
     Ok(entries)
 }

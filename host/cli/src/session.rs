@@ -43,7 +43,8 @@ pub struct Session {
 }
 
 impl Session {
-    pub async fn open(state: &StateFolder, hosting: Hosting, memory: Memory) -> Result<Self> {
+    pub async fn open(state: &StateFolder, hosting: Hosting, mut memory: Memory) -> Result<Self> {
+        memory.environments.push(environment_here().into());
         let (client, holder) = attach(state, hosting, &memory).await?;
         Ok(Self { state: state.clone(), client, holder, hosting, memory })
     }

@@ -126,6 +126,12 @@ pub enum Cause {
     Expired,
 }
 
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
 impl Rental {
     /// Its name in the fleet.
     pub fn machine(&self) -> String {
@@ -141,11 +147,12 @@ impl Rental {
         ends.fold(Some(self.times.ordered), |latest, until| Some(latest?.max(until?)))
     }
 
-    /// Whether the host should be logged in to it.
-    pub fn is_reachable(&self) -> bool {
-        use RentalStage::{Draining, Ready, Starting};
-        matches!(self.stage, Starting | Ready | Draining)
-            && self.instance.as_ref().is_some_and(|instance| !instance.routes.is_empty())
+    pub fn lifetime(&self, now: Timestamp) -> Duration {
+        self.times.gone.unwrap_or(now).since(self.times.ordered)
+    }
+
+    pub fn was_revoked(&self) -> bool {
+        self.end.as_ref().is_some_and(|end| end.cause == Cause::Revoked)
     }
 
     /// Dollars so far, by the host's own clock. It errs on the high side: start-up counts in full.

@@ -9,7 +9,7 @@ mod timeline;
 mod words;
 
 use itertools::Itertools;
-use schedhost_core::{Event, Job, Round, State};
+use schedhost_core::{Event, Job, Rental, Round, State, Timestamp};
 
 pub use html::{Comparison, Contestant, comparison, html};
 pub use text::{gantt, summary};
@@ -22,6 +22,7 @@ pub struct History<'a> {
     pub events: &'a [Event],
     /// In the order of their numbers.
     pub rounds: &'a [Round],
+    pub rentals: &'a [Rental],
     /// The end of a failed process's stderr, such as a traceback.
     pub error_output: Option<&'a str>,
 }
@@ -29,6 +30,11 @@ pub struct History<'a> {
 impl History<'_> {
     fn has_failed(&self) -> bool {
         self.job.state() == State::Failed
+    }
+
+    /// Its share of its rentals' cost, if it had any.
+    fn cost(&self, now: Timestamp) -> Option<f64> {
+        self.rentals.iter().map(|rental| rental.cost_to(self.job.id, now)).reduce(|a, b| a + b)
     }
 
     fn reason(&self) -> Option<&str> {

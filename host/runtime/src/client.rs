@@ -4,7 +4,7 @@ use std::{os::unix::net, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail};
 use futures::StreamExt;
-use schedhost_core::{JobId, Signal, Submission};
+use schedhost_core::{Accounts, JobId, JobSpec, Signal, Submission};
 
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::{io::AsyncWriteExt, net::UnixStream, time::timeout};
@@ -13,8 +13,8 @@ use tokio_util::codec::{FramedRead, LinesCodec};
 use crate::{
     StateFolder, environment_here,
     protocol::{
-        Configuration, Hello, History, JobStatus, MachineStatus, Memory, Reply, Request, Selection,
-        Update, VERSION,
+        Configuration, Hello, History, JobStatus, MachineStatus, Memory, Quote, Reply, Request,
+        Selection, Update, VERSION,
     },
 };
 
@@ -56,8 +56,8 @@ impl Client {
         Ok(Self { state: state.clone(), pid: hello.pid, _attendance: wire })
     }
 
-    /// Gives a warning, if the project's policy was not taken up.
-    pub async fn configure(&self, configuration: Configuration) -> Result<Option<String>> {
+    /// Gives a warning for each of the project's policies that was not taken up.
+    pub async fn configure(&self, configuration: Configuration) -> Result<Vec<String>> {
         self.ask(Request::Configure(Box::new(configuration))).await
     }
 
@@ -94,6 +94,20 @@ impl Client {
     pub async fn watch(&self, ids: Vec<JobId>) -> Result<Updates> {
         let (wire, ()) = self.exchange(Request::Watch(ids)).await?;
         Ok(Updates(wire))
+    }
+
+    /// What these jobs would rent. Nothing is queued.
+    pub async fn quote(&self, specs: Vec<JobSpec>) -> Result<Quote> {
+        self.ask(Request::Quote(specs)).await
+    }
+
+    pub async fn accounts(&self) -> Result<Accounts> {
+        self.ask(Request::Accounts).await
+    }
+
+    /// Begins to give every rental back, and gives the jobs that this cancels.
+    pub async fn down(&self) -> Result<Vec<JobId>> {
+        self.ask(Request::Down).await
     }
 
     pub async fn stop(&self) -> Result<()> {

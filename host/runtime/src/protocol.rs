@@ -3,10 +3,14 @@
 
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
-use schedhost_core::{Event, Job, JobId, MachineView, PluginRef, Round, Signal, Submission};
+use schedhost_core::{
+    Budget, Event, Job, JobId, JobSpec, MachineView, PluginRef, Rental, Round, Signal, Submission,
+};
 use schedhost_fleet::{MachineSpec, Variables};
 use schedhost_ssh::{Answers, Question};
 use serde::{Deserialize, Serialize};
+
+use crate::CloudSpec;
 
 pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// This machine, in a fleet that has no other.
@@ -36,6 +40,10 @@ pub(crate) enum Request {
     Machines(bool),
     /// Answered by [`Update`]s until either side closes.
     Watch(Vec<JobId>),
+    Quote(Vec<JobSpec>),
+    Accounts,
+    /// Cancels the jobs that may rent, and gives every rental back.
+    Down,
     Stop,
     /// Asks the holder to leave, and to pass on its [`Memory`].
     Yield,
@@ -55,9 +63,27 @@ pub struct Configuration {
     pub project: PathBuf,
     /// They replace those that the project gave before.
     pub machines: BTreeMap<String, MachineSpec>,
-    pub placement: PluginRef,
-    /// Whether `placement` replaces the policy even of a scheduler that is serving, or busy.
+    pub clouds: BTreeMap<String, CloudSpec>,
+    pub budget: Option<Budget>,
+    pub placement: PolicyChoice,
+    pub acquisition: PolicyChoice,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct PolicyChoice {
+    pub plugin: PluginRef,
+    /// Whether it replaces the policy even of a scheduler that is serving, or busy.
     pub insist: bool,
+}
+
+/// What some jobs would rent.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Quote {
+    pub rentals: Vec<Rental>,
+    /// For each job, why it could rent nothing.
+    pub obstacles: Vec<Option<String>>,
+    pub budget: Budget,
+    pub spent: f64,
 }
 
 /// What a scheduler knows that is never written down.
@@ -67,6 +93,8 @@ pub struct Memory {
     /// By machine.
     pub passwords: BTreeMap<String, String>,
     pub answers: Answers,
+    /// Those of recent commands, in which to look for cloud credentials.
+    pub environments: Vec<Arc<Variables>>,
 }
 
 /// The environment of a command that submitted these jobs, or came back for them. Their secrets
@@ -107,6 +135,7 @@ pub enum Scope {
 pub struct JobStatus {
     pub job: Job,
     pub waiting: Option<String>,
+    pub rentals: Vec<Rental>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -130,6 +159,7 @@ pub enum Update {
     /// With a number that rises within the job.
     Event(JobId, u64, Event),
     Round(JobId, Round),
+    Rental(Box<Rental>),
     /// The scheduler is going, for this reason, and no other should be started in its place.
     Halted(String),
 }

@@ -1,13 +1,15 @@
 //! Reading the records, which needs no scheduler.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Result, bail};
 use itertools::Itertools;
-use schedhost_core::{Job, JobId};
+use schedhost_core::{Job, JobId, Rental};
 use schedhost_store::Store;
 
 use crate::{
     Lock, StateFolder,
-    protocol::{History, Scope, Selection},
+    protocol::{History, JobStatus, Scope, Selection},
 };
 
 #[derive(Clone)]
@@ -18,8 +20,27 @@ impl Records {
         state.open_store(lock).map(Self)
     }
 
-    /// In the order of their ids. An id or name that no job has is an error.
-    pub fn select(&self, selection: &Selection) -> Result<Vec<Job>> {
+    /// In the order of their ids, with no word on why they wait. An id or name that no job has is
+    /// an error.
+    pub fn statuses(&self, selection: &Selection) -> Result<Vec<JobStatus>> {
+        let jobs = self.select(selection)?;
+        let mut rentals = BTreeMap::<JobId, Vec<Rental>>::new();
+        if jobs.iter().any(|job| !job.rentals.is_empty()) {
+            for rental in self.0.rentals()? {
+                for job in rental.stays.iter().map(|stay| stay.job).unique() {
+                    rentals.entry(job).or_default().push(rental.clone());
+                }
+            }
+        }
+        let status = |job: Job| JobStatus {
+            rentals: rentals.remove(&job.id).unwrap_or_default(),
+            waiting: None,
+            job,
+        };
+        Ok(jobs.into_iter().map(status).collect())
+    }
+
+    fn select(&self, selection: &Selection) -> Result<Vec<Job>> {
         let mut jobs = Vec::new();
         if selection.names.is_empty() {
             jobs = self.matching(selection, |_| true)?;

@@ -145,6 +145,16 @@ impl Server {
                     wire.send(&update).await?;
                 }
             }
+            Request::Quote(specs) => {
+                let wanted = specs.clone();
+                let quote = match self.services.call(move |engine| engine.quoter(&wanted)).await {
+                    Some(Ok(quoter)) => Some(quoter.quote(specs, &self.services.plugins).await),
+                    other => other.and_then(Result::err).map(Err),
+                };
+                reply(wire, quote).await
+            }
+            Request::Accounts => self.tell(wire, |engine| engine.accounts()).await,
+            Request::Down => self.tell(wire, |engine| engine.down()).await,
             Request::Stop => {
                 self.relieve(wire, |engine| engine.halt("the scheduler was stopped".into())).await
             }
@@ -196,15 +206,13 @@ impl Server {
     }
 
     async fn jobs(&self, selection: Selection) -> Option<Result<Vec<JobStatus>>> {
-        let jobs = match self.read(move |records| records.select(&selection)).await {
-            Ok(jobs) => jobs,
+        let mut statuses = match self.read(move |records| records.statuses(&selection)).await {
+            Ok(statuses) => statuses,
             Err(error) => return Some(Err(error)),
         };
         let explain = |engine: &mut Engine| {
-            Ok(jobs
-                .into_iter()
-                .map(|job| JobStatus { waiting: engine.why_waiting(job.id), job })
-                .collect())
+            statuses.iter_mut().for_each(|s| s.waiting = engine.why_waiting(s.job.id));
+            Ok(statuses)
         };
         self.services.call(explain).await
     }

@@ -9,9 +9,10 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use schedhost_core::{Job, JobId, MemberId};
+use schedhost_core::{Job, JobId, MemberId, Rental};
 use schedhost_fleet::Logs;
 use schedhost_snapshot::Vault;
+use schedhost_ssh::Rented;
 use schedhost_store::Store;
 
 use crate::models::Models;
@@ -80,6 +81,26 @@ impl StateFolder {
     pub fn vault(&self) -> Result<Vault> {
         self.create()?;
         Ok(Vault::open(&self.0.join("snapshots"))?)
+    }
+
+    /// What is needed to reach rented machines.
+    pub fn rentals(&self) -> PathBuf {
+        self.0.join("rentals")
+    }
+
+    pub(crate) fn rental_key(&self) -> PathBuf {
+        self.rentals().join("id_ed25519")
+    }
+
+    /// How to log in to a rental, once its provider has said.
+    pub fn access_to(&self, rental: &Rental) -> Option<Rented> {
+        let instance = rental.instance.as_ref().filter(|instance| !instance.routes.is_empty())?;
+        Some(Rented {
+            routes: instance.routes.clone(),
+            key: self.rental_key(),
+            known_hosts: self.rentals().join(format!("{}.known_hosts", rental.label)),
+            host_keys: instance.host_keys.clone(),
+        })
     }
 
     /// Where a scheduler with no terminal writes its log.

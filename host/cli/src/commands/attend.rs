@@ -4,10 +4,12 @@
 use std::{process::ExitCode, time::Duration};
 
 use anyhow::Result;
+use itertools::Itertools;
 use schedhost_core::{Signal, State, Timestamp};
 use schedhost_fleet::command_line;
 use schedhost_runtime::{StateFolder, Tenure, now, protocol::JobStatus};
 
+use super::down::see_off_jobs;
 use crate::{
     args::View,
     follow::{Followed, Follower, Signals},
@@ -90,6 +92,7 @@ impl<'a> Attendance<'a> {
         let followed =
             Follower { signals, owns_jobs, since }.follow(&mut session, jobs, &mut progress).await;
         drop(progress);
+        let followed = async { with_final_costs(&mut session, followed?).await }.await;
         let closed = session.close().await;
         let Followed { entries, signal } = followed?;
 
@@ -156,12 +159,26 @@ impl<'a> Attendance<'a> {
     }
 }
 
+/// Sees off the machines that were rented for jobs which have ended.
+pub async fn with_final_costs(session: &mut Session, mut followed: Followed) -> Result<Followed> {
+    let renters = followed.entries.iter_mut().filter(|entry| !entry.job.rentals.is_empty());
+    let mut renters = renters.filter(|entry| entry.job.ending.is_some()).collect_vec();
+    let ids = renters.iter().map(|entry| entry.job.id).collect_vec();
+    if !ids.is_empty() {
+        see_off_jobs(session, &ids).await?;
+        for (entry, status) in renters.iter_mut().zip(session.statuses(ids).await?) {
+            entry.rentals = status.rentals;
+        }
+    }
+    Ok(followed)
+}
+
 fn print_results(entries: &[Entry], state: &StateFolder, view: &View) -> std::io::Result<()> {
     if view.format.json {
         return json::print(&json::jobs(entries, state, false));
     }
-    for Entry { job, .. } in entries {
-        let results = text::results(job, state);
+    for entry @ Entry { job, .. } in entries {
+        let results = text::results(entry, state);
         if !results.is_empty() {
             print(format_args!("{}\n{}", text::label(job), text::fields(results)))?;
         }

@@ -11,7 +11,7 @@ use schedhost_runtime::{
     protocol::{JobStatus, Memory, Scope, Selection},
 };
 
-use super::attend::Attendance;
+use super::attend::{Attendance, with_final_costs};
 use crate::{
     args::{Format, Jobs, Kill, View},
     follow::{Follower, Signals},
@@ -78,8 +78,9 @@ pub async fn kill(folder: &Folder, Kill { jobs, signal, yes, format }: &Kill) ->
         let reason = format!("killed with signal {signal}");
         session.ask(async |client| client.signal(ids.clone(), *signal, &reason).await).await?;
         if signal.cancels() {
-            entries =
-                follower.follow(&mut session, jobs, &mut Progress::new(None, false)).await?.entries;
+            let followed =
+                follower.follow(&mut session, jobs, &mut Progress::new(None, false)).await?;
+            entries = with_final_costs(&mut session, followed).await?.entries;
         } else {
             for JobStatus { job, .. } in &jobs {
                 let runs = job.latest_members().any(|member| member.stage == Stage::Running);

@@ -6,7 +6,8 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use itertools::Itertools;
 use schedhost_core::{
-    Allocation, DataSource, JobId, JobSpec, MemberId, Placement, PlannedProcess, Seat, Site, WHOLE,
+    Allocation, DataSource, JobId, JobSpec, MemberId, Placement, Plan, PlannedProcess, Seat, Site,
+    WHOLE,
 };
 use schedhost_fleet::{Packages, command_line};
 use schedhost_runtime::protocol::DEFAULT_MACHINE;
@@ -70,12 +71,12 @@ pub fn show(project: &Project, lookup: &Lookup, drafts: &[Draft], format: Format
     Ok(())
 }
 
-fn preview<'a>(
-    spec: &'a JobSpec,
-    project: &Project,
-    lookup: &Lookup,
-    survey: &Survey,
-) -> Result<Preview<'a>> {
+/// The machine that stands for each slot's, in turn.
+fn example_machines(spec: &JobSpec, project: &Project) -> Vec<String> {
+    if spec.rents_all || (spec.may_rent() && project.machines.is_empty()) {
+        let cloud = spec.roles.iter().flat_map(|role| &role.wish.clouds).take(1).join("");
+        return (1..=spec.slot_count()).map(|number| format!("{cloud}-{number}")).collect();
+    }
     let mut machines = if spec.on.is_empty() {
         project.machines.keys().cloned().collect()
     } else {
@@ -84,6 +85,11 @@ fn preview<'a>(
     if machines.is_empty() {
         machines.push(DEFAULT_MACHINE.into());
     }
+    machines
+}
+
+pub fn example_plan(spec: &JobSpec, lookup: &Lookup) -> Result<Plan> {
+    let (project, machines) = (lookup.project, example_machines(spec, lookup.project));
     let machine_of = |slot: usize| &machines[slot % machines.len()];
     let seats = spec.slots().enumerate().map(|(slot, role)| {
         let (name, earlier) = (machine_of(slot), (slot / machines.len()) as u32);
@@ -119,8 +125,17 @@ fn preview<'a>(
         seats: seats.collect(),
         peers: Vec::new(),
     };
-    let plan = schedhost_runtime::plan(&lookup.plugins, allocation, &"0".repeat(32))?;
+    schedhost_runtime::plan(&lookup.plugins, allocation, &"0".repeat(32))
+}
 
+fn preview<'a>(
+    spec: &'a JobSpec,
+    project: &Project,
+    lookup: &Lookup,
+    survey: &Survey,
+) -> Result<Preview<'a>> {
+    let (plan, machines) = (example_plan(spec, lookup)?, example_machines(spec, project));
+    let machine_of = |slot: usize| &machines[slot % machines.len()];
     let is_sent = |path: &Path| survey.files.iter().any(|(file, _)| file == path);
     let read =
         |path: &Path| Ok(is_sent(path).then(|| fs::read(project.folder.join(path)).ok()).flatten());

@@ -1,6 +1,6 @@
-//! Commands that only look: `ps`, `show`, `logs` and `report`.
+//! Commands that only look: `ps`, `show`, `logs`, `rentals` and `report`.
 
-use std::path::Path;
+use std::{io::Write, path::Path};
 
 use anyhow::{Result, ensure};
 use itertools::Itertools;
@@ -12,13 +12,13 @@ use schedhost_runtime::{
 
 use super::control::reattach;
 use crate::{
-    args::{Format, Jobs, Logs},
+    args::{Format, Jobs, Logs, renting::Rentals},
     follow::{Follower, Observer, Signals},
     output::{
         json,
         logs::{Choice, LogPrinter},
-        report,
-        terminal::{print, say},
+        rentals, report,
+        terminal::{Stdout, print, say},
         text,
     },
     project::Folder,
@@ -54,6 +54,20 @@ pub async fn show(folder: &Folder, jobs: &Jobs, format: Format) -> Result<()> {
         return Ok(json::print(&json::jobs(&entries, &state, true))?);
     }
     Ok(print(entries.iter().map(|entry| text::details(entry, &state)).join("\n\n"))?)
+}
+
+pub async fn rentals(folder: &Folder, args: &Rentals) -> Result<()> {
+    let rented = reading::rentals(&folder.state()?, &args.jobs.within(Scope::All)).await?;
+    if args.format.json {
+        json::print(&serde_json::json!({ "rentals": rentals::rentals_json(&rented) }))?;
+    } else if args.csv {
+        Stdout.write_all(&rentals::rentals_csv(&rented)?)?;
+    } else if rented.is_empty() {
+        say("Nothing has been rented.");
+    } else {
+        print(rentals::rentals_table(&rented))?;
+    }
+    Ok(())
 }
 
 pub async fn report(folder: &Folder, jobs: &Jobs, output: &Path) -> Result<()> {

@@ -2,13 +2,13 @@
 
 use std::{env, os::unix::process::CommandExt, process, process::ExitCode};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use itertools::Itertools;
-use schedhost_core::JobSpec;
+use schedhost_core::{JobSpec, Rental, RentalStage};
 use schedhost_fleet::{Access, command_line};
 use schedhost_runtime::{
     Tenure,
-    protocol::{Configuration, DEFAULT_MACHINE, MachineStatus},
+    protocol::{Configuration, DEFAULT_MACHINE, MachineStatus, Selection},
 };
 
 use super::submit::submit;
@@ -19,19 +19,30 @@ use crate::{
         values::{Amount, Command, Many},
     },
     draft::{Draft, Drafter},
-    output::{json, terminal::print, text},
+    output::{json, rentals, terminal::print, text},
     plugin_lookup::Lookup,
     project::{Folder, Project},
+    reading,
     session::{Hosting, Session},
 };
 
 pub async fn list(folder: &Folder, format: Format) -> Result<()> {
     let project = Project::load(folder)?;
     let machines = fleet(&project, &Lookup::new(&project)?.configuration(None)?, true).await?;
+    let rented = live_rentals(&project).await?;
     if format.json {
-        return Ok(json::print(&json::machines(&machines))?);
+        let mut document = json::machines(&machines);
+        document["rentals"] = rentals::rentals_json(&rented);
+        return Ok(json::print(&document)?);
     }
-    Ok(print(text::machines_table(&machines))?)
+    let rented = (!rented.is_empty()).then(|| rentals::rentals_table(&rented));
+    Ok(print([text::machines_table(&machines)].into_iter().chain(rented).join("\n\n"))?)
+}
+
+async fn live_rentals(project: &Project) -> Result<Vec<Rental>> {
+    let mut rented = reading::rentals(&project.state, &Selection::default()).await?;
+    rented.retain(|rental| rental.stage != RentalStage::Ended);
+    Ok(rented)
 }
 
 async fn fleet(
@@ -126,7 +137,7 @@ pub async fn prepare(folder: &Folder, chosen: &[String], format: Format) -> Resu
 }
 
 /// Becomes OpenSSH's own client, which is better at terminals than anything written here.
-pub fn ssh(folder: &Folder, name: &str, command: &[String]) -> Result<()> {
+pub async fn ssh(folder: &Folder, name: &str, command: &[String]) -> Result<()> {
     let project = Project::load(folder)?;
     // One word is a shell command; several are argv.
     let line = match command {
@@ -145,10 +156,16 @@ pub fn ssh(folder: &Folder, name: &str, command: &[String]) -> Result<()> {
             program.args(rented.ssh_args()?).args(line);
         }
         None if name != DEFAULT_MACHINE => {
-            bail!(
-                "the project has no machine {name}; {}",
-                suggestion(name, project.machines.keys().map(String::as_str))
-            )
+            let rented = live_rentals(&project).await?;
+            let names = rented.iter().map(Rental::machine).collect_vec();
+            let Some(rental) = rented.iter().find(|rental| rental.machine() == name) else {
+                let known = project.machines.keys().chain(&names).map(String::as_str);
+                bail!("the project has no machine {name}; {}", suggestion(name, known))
+            };
+            let access = project.state.access_to(rental);
+            program = process::Command::new("ssh");
+            program.args(access.with_context(|| format!("{name} is not up yet"))?.ssh_args()?);
+            program.args(line);
         }
         _ => {
             program = process::Command::new(env::var_os("SHELL").unwrap_or("sh".into()));

@@ -1,13 +1,18 @@
 //! One function for each subcommand.
 
+mod approval;
 mod attend;
 mod average;
 mod control;
+mod down;
+mod down_all;
 mod dry_run;
 mod init;
 mod inspect;
 mod machines;
+mod offers;
 pub mod plugin;
+mod renting;
 mod run;
 mod serve;
 mod simulate;
@@ -32,6 +37,9 @@ pub async fn dispatch(Cli { project, command }: Cli) -> Result<ExitCode> {
             return machines::prepare(&folder()?, &machines, format).await;
         }
         Command::Plugin(command) => return plugin::dispatch(command, project.as_deref()).await,
+        Command::Down(args) => return down::down(&folder()?, &args).await,
+        Command::Offers(args) => offers::offers(&folder()?, *args).await?,
+        Command::Rentals(args) => inspect::rentals(&folder()?, &args).await?,
         Command::Init { dir } => init::init(&dir)?,
         Command::Ps { jobs, all, format } => inspect::ps(&folder()?, &jobs, all, format).await?,
         Command::Show { jobs, format } => inspect::show(&folder()?, &jobs, format).await?,
@@ -41,7 +49,7 @@ pub async fn dispatch(Cli { project, command }: Cli) -> Result<ExitCode> {
         Command::Serve(serve) => serve::serve(serve, project).await?,
         Command::Stop => serve::stop(&folder()?).await?,
         Command::Machines { format } => machines::list(&folder()?, format).await?,
-        Command::Ssh { machine, command } => machines::ssh(&folder()?, &machine, &command)?,
+        Command::Ssh { machine, command } => machines::ssh(&folder()?, &machine, &command).await?,
         Command::Simulate(args) => simulate::simulate(&args, project.as_deref())?,
         Command::Average { files, output, weights } => average::average(&files, &weights, &output)?,
     }

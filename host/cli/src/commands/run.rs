@@ -10,23 +10,23 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use indexmap::IndexMap;
 use itertools::Itertools;
-use schedhost_runtime::protocol::Configuration;
+
 use schedhost_sandbox::Kind;
-use serde_json::Map;
 
 use super::{
-    dry_run,
+    dry_run, renting,
     submit::{in_order, script_of, submit},
 };
 use crate::{
     args::Run,
+    clouds::Clouds,
     config::{
         self, Job, Launcher, suggestion,
         values::{Command, Gpus, Memory, ProjectPath},
     },
     draft::Drafter,
     output::terminal::say,
-    plugin_lookup::Lookup,
+    plugin_lookup::{Flags, Lookup, is_same},
     project::{Folder, Project},
 };
 
@@ -55,18 +55,26 @@ pub async fn run(args: Run, project: Option<PathBuf>) -> Result<ExitCode> {
     }
 
     let lookup = Lookup::new(&project)?;
-    let (configuration, launchers) = plugins(&args, &lookup)?;
+    let Chosen { policies, launchers, clouds: tables } = Chosen::sort(&args, &lookup)?;
     for job in jobs.values_mut() {
         job.apply(&args.job);
         if !launchers.is_empty() {
             job.launcher.0.clone_from(&launchers);
         }
+        if !tables.is_empty() {
+            job.cloud.0 = tables.iter().map(|(name, _)| name.clone()).collect();
+        }
     }
+    let used = jobs.values().flat_map(|job| &job.cloud.0);
+    let mut clouds = Clouds::open(&lookup, used.filter(|_| tables.is_empty() && !args.mock))?;
+    tables.iter().try_for_each(|(name, table)| clouds.add(&lookup, name, table))?;
+    let configuration = lookup.configuration_with(policies, &clouds)?;
     let draft = |(name, job): (&String, _)| {
         Drafter { project: &project, lookup: &lookup, name, job, is_configured, mock: args.mock }
             .draft()
     };
-    let drafts = in_order(jobs.iter().map(draft).try_collect()?)?;
+    let mut drafts = in_order(jobs.iter().map(draft).try_collect()?)?;
+    drafts.iter_mut().try_for_each(|draft| renting::prepare(draft, &lookup, &clouds))?;
     if args.dry_run {
         return dry_run::show(&project, &lookup, &drafts, args.view.format)
             .map(|()| ExitCode::SUCCESS);
@@ -104,8 +112,9 @@ fn ad_hoc_job(args: &Run, script: Option<ProjectPath>, project: &Project) -> Opt
             let subject = script.0.clone();
             // As `sched` has it, but in a fleet with no such GPU it runs on CPUs unless told not
             // to.
-            let is_plain =
-                args.job.vram.is_none() && args.job.gpus.is_none() && args.job.gpu.is_none();
+            let is_plain = (args.job.vram.is_none() || args.job.rent.compose)
+                && args.job.gpus.is_none()
+                && args.job.gpu.is_none();
             let (gpus, vram) =
                 is_plain.then_some((Gpus::Auto, Memory(8_000_000_000 >> 20))).unzip();
             (
@@ -160,33 +169,55 @@ fn configured_jobs(args: &Run, project: &Project) -> Result<IndexMap<String, Job
     Ok(chosen.map(|(name, job)| (name.clone(), job.clone())).collect())
 }
 
-/// Sorts `--plugin` by kind, and gives `--set` to the plugin that it is for.
-fn plugins(args: &Run, lookup: &Lookup) -> Result<(Configuration, Vec<Launcher>)> {
-    let launcher = |name: &String| Launcher { plugin: name.clone(), settings: Map::new() };
-    let (mut policy, mut launchers, mut last_kind) = (None, Vec::new(), None);
-    for name in &args.plugins {
-        match *last_kind.insert(lookup.kind(name)?) {
-            Kind::Launcher => launchers.push(launcher(name)),
-            kind @ (Kind::Acquisition | Kind::Cloud) => bail!("{name} is a {kind}"),
-            Kind::Placement => {
-                ensure!(
-                    policy.replace((name.as_str(), Map::new())).is_none(),
-                    "give only one placement policy"
-                );
+/// The plugins of the command line.
+#[derive(Default)]
+struct Chosen<'a> {
+    policies: Flags<'a>,
+    launchers: Vec<Launcher>,
+    clouds: Vec<(String, config::Cloud)>,
+}
+
+impl<'a> Chosen<'a> {
+    /// Sorts `--plugin` by kind, and gives `--set` to the last plugin.
+    fn sort(args: &'a Run, lookup: &Lookup) -> Result<Self> {
+        let kinds = args.plugins.iter().map(|name| anyhow::Ok((name, lookup.kind(name)?)));
+        let launchers = args.job.launchers.iter().map(|name| Ok((name, Kind::Launcher)));
+        let all: Vec<_> = kinds.chain(launchers).try_collect()?;
+        ensure!(
+            args.settings.is_empty() || !all.is_empty(),
+            "--set needs a --launcher or a --plugin to give the setting to"
+        );
+        let mut chosen = Self::default();
+        for (index, &(name, kind)) in all.iter().enumerate() {
+            let settings = args.settings.iter().filter(|_| index + 1 == all.len()).cloned();
+            match kind {
+                Kind::Placement | Kind::Acquisition => {
+                    chosen.policies.choose(name, kind)?.extend(settings);
+                }
+                Kind::Launcher => {
+                    chosen
+                        .launchers
+                        .push(Launcher { plugin: name.clone(), settings: settings.collect() });
+                }
+                Kind::Cloud => {
+                    let (name, mut table) = cloud_of(name, lookup.project);
+                    table.settings.extend(settings);
+                    chosen.clouds.push((name, table));
+                }
             }
         }
+        Ok(chosen)
     }
-    launchers.extend(args.job.launchers.iter().map(launcher));
-    let settings = match (&mut policy, launchers.last_mut()) {
-        (Some((_, settings)), _)
-            if last_kind == Some(Kind::Placement) && args.job.launchers.is_empty() =>
-        {
-            settings
-        }
-        (_, Some(launcher)) => &mut launcher.settings,
-        _ if args.settings.is_empty() => &mut Map::new(),
-        _ => bail!("--set needs a --launcher or a --plugin to give the setting to"),
-    };
-    settings.extend(args.settings.clone());
-    Ok((lookup.configuration(policy)?, launchers))
+}
+
+/// The project's table for an adapter, or else one that is named after its file.
+fn cloud_of(plugin: &str, project: &Project) -> (String, config::Cloud) {
+    let stem = Path::new(plugin).file_stem().unwrap_or_default().to_string_lossy();
+    let tables = || project.config.clouds.iter();
+    let known =
+        tables().find(|(name, table)| is_same(table.plugin.as_ref().unwrap_or(name), plugin));
+    let known = known.or_else(|| tables().find(|(name, _)| **name == stem));
+    let (name, table) =
+        known.map_or((stem.to_string(), Default::default()), |(n, t)| (n.clone(), t.clone()));
+    (name, config::Cloud { plugin: Some(plugin.to_owned()), ..table })
 }

@@ -7,14 +7,14 @@ use std::{
 };
 
 use anyhow::Result;
-use schedhost_runtime::{Client, Closed, StateFolder, Tenure, protocol::Configuration};
-use serde_json::Map;
+use schedhost_runtime::{Client, Closed, StateFolder, Tenure};
 
 use crate::{
     args::Serve,
+    clouds::Clouds,
     follow::Signals,
     output::terminal::{self, say},
-    plugin_lookup::Lookup,
+    plugin_lookup::{Flags, Lookup},
     project::{Folder, Project},
     session::{Hosting, Session, pause},
 };
@@ -24,11 +24,15 @@ pub async fn serve(args: Serve, project: Option<PathBuf>) -> Result<()> {
         return serve_in_background(state).await;
     }
     let project = Project::load(&Folder::locate(args.folder.as_deref().or(project.as_deref()))?)?;
-    let configuration = Lookup::new(&project)?
-        .configuration(args.plugin.as_deref().map(|name| (name, Map::new())))?;
+    let (lookup, mut flags) = (Lookup::new(&project)?, Flags::default());
+    for name in &args.plugins {
+        flags.choose(name, lookup.kind(name)?)?;
+    }
+    let mut configuration = lookup.configuration_with(flags, &Clouds::open(&lookup, [])?)?;
+    (configuration.placement.insist, configuration.acquisition.insist) = (true, true);
     let mut session =
         Session::open(&project.state, Hosting::Here(Tenure::Serving), project.memory()).await?;
-    if let Err(error) = session.configure(&Configuration { insist: true, ..configuration }).await {
+    if let Err(error) = session.configure(&configuration).await {
         return session.close().await.and(Err(error));
     }
     session.ask(async |client| client.machines(true).await).await?;

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use schedhost_core::{Dependency, Submission};
 use schedhost_runtime::protocol::{Configuration, Scope, Selection};
 
-use super::attend::Attendance;
+use super::{approval::approve, attend::Attendance};
 use crate::{
     args::View,
     draft::Draft,
@@ -38,12 +38,16 @@ pub async fn submit(
                 draft.name
             );
         }
-        draft.specs.iter_mut().for_each(|spec| spec.snapshot = snapshot.id().to_owned());
+        for spec in &mut draft.specs {
+            spec.snapshot = snapshot.id().to_owned();
+            spec.upload_bytes += snapshot.bytes();
+        }
     }
 
     let mut session = Attendance::session(project, view).await?;
     let queue = async {
         session.configure(configuration).await?;
+        approve(&mut session, configuration, &mut drafts, may_ask).await?;
         let submissions = with_dependencies(drafts, &mut session).await?;
         if may_ask && terminal::is_interactive() {
             session.meet_machines(false).await?;

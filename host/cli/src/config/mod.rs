@@ -1,29 +1,36 @@
 //! `schedhost.toml`.
 
+mod renting;
 mod source;
 pub mod values;
 
 use std::{collections::BTreeMap, num::NonZero, path::PathBuf};
 
 use indexmap::IndexMap;
+pub use renting::Cloud;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 pub use source::{Source, suggestion};
-use values::{Amount, Command, Forwarded, Gpus, Many, Memory, Period, ProjectPath, Text, Variable};
+use values::{
+    Amount, Command, Dollars, Forwarded, Gpus, Many, Memory, Period, ProjectPath, Text, Variable,
+};
 
 pub const FILE: &str = "schedhost.toml";
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
-    pub placement: Placement,
+    pub placement: Policy,
+    pub acquisition: Policy,
+    pub budget: Option<renting::Budget>,
+    pub clouds: BTreeMap<String, Cloud>,
     pub machines: IndexMap<String, Machine>,
     pub jobs: IndexMap<String, Job>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Placement {
+pub struct Policy {
     pub plugin: Option<String>,
     pub settings: Map<String, Value>,
 }
@@ -59,6 +66,13 @@ pub struct Job {
     pub cpus: Option<Amount>,
     pub memory: Option<Memory>,
     pub on: Many<String>,
+    pub cloud: Many<String>,
+    pub spot: Option<bool>,
+    pub max_price: Option<Dollars>,
+    pub disk: Option<Memory>,
+    pub image: Option<String>,
+    pub cuda: Option<Amount>,
+    pub deadline: Option<Period>,
     pub launcher: Many<Launcher>,
     pub params: Map<String, Value>,
     pub env: BTreeMap<Variable, Text>,
@@ -110,8 +124,8 @@ impl TryFrom<toml::Value> for Launcher {
     type Error = String;
 
     fn try_from(value: toml::Value) -> Result<Self, String> {
-        let Placement { plugin, settings } = match value {
-            toml::Value::String(name) => Placement { plugin: Some(name), ..Placement::default() },
+        let Policy { plugin, settings } = match value {
+            toml::Value::String(name) => Policy { plugin: Some(name), ..Policy::default() },
             table => {
                 table.try_into().map_err(|error: toml::de::Error| error.message().to_owned())?
             }

@@ -101,7 +101,10 @@ fn reworded(message: &str) -> String {
             ("a sequence", "a list"),
             ("struct Job", "a table, such as [jobs.NAME]"),
             ("struct Machine", "a table, such as [machines.NAME]"),
-            ("struct Placement", "a table, [placement]"),
+            ("struct Policy", "a table with `plugin` and `settings`"),
+            ("struct Budget", "a table, such as [budget] with total = 25"),
+            ("struct Cloud", "a table, such as [clouds.NAME]"),
+            ("struct CredentialTable", "a table, such as { env = \"MY_KEY\" }"),
         ]
         .iter()
         .find_map(|(rust, plain)| {

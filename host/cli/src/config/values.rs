@@ -42,7 +42,7 @@ macro_rules! deserialize_from_text {
         }
     )*};
 }
-deserialize_from_text!(Amount, Forwarded, Gpus, Memory, Period, ProjectPath, Variable);
+deserialize_from_text!(Amount, Dollars, Forwarded, Gpus, Memory, Period, ProjectPath, Variable);
 
 /// A list, which may be written as its only item.
 #[derive(Clone)]
@@ -114,6 +114,19 @@ impl FromStr for Amount {
     }
 }
 
+/// An amount, which may have its sign.
+#[derive(Clone, Copy)]
+pub struct Dollars(pub f64);
+
+impl FromStr for Dollars {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let amount = text.trim().trim_start_matches('$').parse().map(|Amount(n)| Self(n));
+        amount.map_err(|_| format!("expected dollars, such as 2.50, not {text:?}"))
+    }
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Gpus {
     Whole(u32),
@@ -140,6 +153,13 @@ impl FromStr for Gpus {
 /// In MiB. A bare number is decimal gigabytes, so that a "24 GB" card has at least 24.
 #[derive(Clone, Copy)]
 pub struct Memory(pub u64);
+
+impl Memory {
+    /// Rounded up.
+    pub fn gigabytes(self) -> u64 {
+        (self.0.saturating_mul(1 << 20)).div_ceil(1_000_000_000)
+    }
+}
 
 impl FromStr for Memory {
     type Err = String;

@@ -6,7 +6,7 @@ use schedhost_core::{Happening, Level, Link, Member, Round, Timestamp, units};
 use schedhost_runtime::{StateFolder, protocol::MachineStatus};
 use serde_json::{Value, json};
 
-use super::terminal;
+use super::{rentals, terminal};
 use crate::reading::Entry;
 
 pub fn print(document: &Value) -> io::Result<()> {
@@ -17,7 +17,11 @@ pub fn jobs(entries: &[Entry], state: &StateFolder, with_notes: bool) -> Value {
     json!({ "jobs": entries.iter().map(|entry| job(entry, state, with_notes)).collect::<Value>() })
 }
 
-fn job(Entry { job, waiting, history }: &Entry, state: &StateFolder, with_notes: bool) -> Value {
+fn job(
+    Entry { job, waiting, rentals: rented, history }: &Entry,
+    state: &StateFolder,
+    with_notes: bool,
+) -> Value {
     let (folder, ending) = (state.job(job.id), job.ending.as_ref());
     let mut document = json!({
         "id": job.id,
@@ -27,7 +31,8 @@ fn job(Entry { job, waiting, history }: &Entry, state: &StateFolder, with_notes:
         "reason": ending.map_or(waiting, |ending| &ending.reason),
         "attempts": job.attempts.len(),
         "metrics": job.metrics,
-        "cost_usd": 0.0,
+        "cost_usd": rentals::cost(job.id, rented),
+        "rentals": rentals::rentals_json(rented),
         "outputs": folder.outputs(job.attempts.len()).to_string_lossy(),
         "checkpoint": folder.first_checkpoint(job).map(|path| path.display().to_string()),
         "tags": job.spec.tags,
@@ -112,6 +117,6 @@ pub fn machines(machines: &[MachineStatus]) -> Value {
     json!({ "machines": machines.iter().map(machine).collect::<Value>() })
 }
 
-fn time(at: Timestamp) -> String {
+pub fn time(at: Timestamp) -> String {
     humantime::format_rfc3339_millis(SystemTime::UNIX_EPOCH + at.since(Timestamp(0))).to_string()
 }

@@ -3,6 +3,7 @@
 pub mod json;
 pub mod logs;
 pub mod progress;
+pub mod rentals;
 pub mod report;
 pub mod terminal;
 pub mod text;

@@ -8,10 +8,13 @@ use std::{
 };
 
 use indicatif::{ProgressBar, ProgressStyle};
-use schedhost_core::{Event, Happening, Job, JobId, Level, Round, Stage, State, brief};
+use schedhost_core::{
+    Event, Happening, Job, JobId, Level, Rental, Round, Stage, State, brief, dollars,
+};
 
 use super::{
     logs::LogPrinter,
+    rentals,
     terminal::{BARS, inert, say, warn},
     text,
 };
@@ -27,6 +30,7 @@ pub struct Progress {
     bars: BTreeMap<JobId, (ProgressBar, String)>,
     /// A running mean of the seconds that each job's rounds take.
     paces: BTreeMap<JobId, f64>,
+    rentals: BTreeMap<JobId, Vec<Rental>>,
     ended: BTreeSet<JobId>,
     last_wait: String,
 }
@@ -39,6 +43,7 @@ impl Progress {
             is_live: io::stderr().is_terminal() && !BARS.is_hidden() && !trace,
             bars: BTreeMap::new(),
             paces: BTreeMap::new(),
+            rentals: BTreeMap::new(),
             ended: BTreeSet::new(),
             last_wait: String::new(),
         }
@@ -59,6 +64,14 @@ impl Progress {
             self.bars.insert(job.id, (bar, String::new()));
         }
         self.bars.get_mut(&job.id).map(|(_, shown)| *shown = status).is_some()
+    }
+
+    /// A status with the job's cost so far, if it has one.
+    fn with_cost(&self, id: JobId, status: &str) -> String {
+        match self.rentals.get(&id).map(|own| rentals::cost(id, own)).filter(|cost| *cost > 0.0) {
+            Some(cost) => format!("{status}, {} so far", dollars(cost)),
+            None => status.to_owned(),
+        }
     }
 
     fn hide(&mut self, id: JobId) {
@@ -150,8 +163,12 @@ impl Observer for Progress {
         ];
         let status = parts.into_iter().flatten().collect::<Vec<_>>().join(", ");
         if !self.show(job, status.clone()) {
-            say(format_args!("{}: {status}", text::label(job)));
+            say(format_args!("{}: {}", text::label(job), self.with_cost(job.id, &status)));
         }
+    }
+
+    fn rentals(&mut self, id: JobId, rentals: &[Rental]) {
+        self.rentals.insert(id, rentals.to_vec());
     }
 
     fn waiting(&mut self, job: &Job, why: &str) {
@@ -171,6 +188,7 @@ impl Observer for Progress {
             logs.pump(false);
         }
         for (id, (bar, status)) in &self.bars {
+            let status = self.with_cost(*id, status);
             let redrawn = self.logs.as_ref().and_then(|logs| logs.redrawn_line(*id));
             bar.set_message(
                 redrawn.map_or_else(|| status.clone(), |line| format!("{status} | {line}")),

@@ -61,6 +61,6 @@ pub fn say_trace(entries: &[Entry]) {
     say(schedhost_report::summary(&histories, now()));
 }
 
-fn history(Entry { job, history, .. }: &Entry) -> History<'_> {
-    History { job, events: &history.events, rounds: &history.rounds, error_output: None }
+fn history(Entry { job, history, rentals, .. }: &Entry) -> History<'_> {
+    History { job, events: &history.events, rounds: &history.rounds, rentals, error_output: None }
 }

@@ -4,11 +4,13 @@ use std::{env, path::Path};
 
 use comfy_table::{Table, presets::NOTHING};
 use itertools::Itertools;
-use schedhost_core::{Happening, Job, Level, Link, Member, Metrics, Stage, brief, units};
+use schedhost_core::{
+    Happening, Job, Level, Link, Member, Metrics, Rental, Stage, brief, dollars, units,
+};
 use schedhost_fleet::command_line;
 use schedhost_runtime::{StateFolder, now, protocol::MachineStatus};
 
-use super::terminal::inert;
+use super::{rentals, terminal::inert};
 use crate::reading::Entry;
 
 const NOTES_SHOWN: usize = 20;
@@ -44,7 +46,10 @@ pub fn ending(job: &Job) -> String {
 }
 
 /// What a job has produced, by name.
-pub fn results(job: &Job, state: &StateFolder) -> Vec<(&'static str, String)> {
+pub fn results(
+    Entry { job, rentals: rented, .. }: &Entry,
+    state: &StateFolder,
+) -> Vec<(&'static str, String)> {
     let folder = state.job(job.id);
     let outputs = Some(folder.outputs(job.attempts.len()));
     let outputs = outputs
@@ -53,13 +58,14 @@ pub fn results(job: &Job, state: &StateFolder) -> Vec<(&'static str, String)> {
         ("metrics", (!job.metrics.is_empty()).then(|| metrics(&job.metrics))),
         ("model", folder.model(job).map(|model| path(&model))),
         ("checkpoint", folder.first_checkpoint(job).map(|checkpoint| path(&checkpoint))),
+        ("cost", cost(job, rented)),
         ("outputs", outputs.map(|outputs| path(&outputs))),
     ];
     results.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
 }
 
 pub fn jobs_table(entries: &[Entry]) -> String {
-    let row = |Entry { job, waiting, .. }: &Entry| {
+    let row = |Entry { job, waiting, rentals, .. }: &Entry| {
         let reason = job.ending.as_ref().map_or(waiting, |ending| &ending.reason).clone();
         let progress = [rounds(job), Some(metrics(&job.metrics))]
             .into_iter()
@@ -72,11 +78,15 @@ pub fn jobs_table(entries: &[Entry]) -> String {
             job.state().to_string(),
             run_time(job).unwrap_or_default(),
             job.latest_members().map(|member| &member.placement.machine).unique().join(","),
+            cost(job, rentals).unwrap_or_default(),
             job.spec.tags.join(","),
             console::truncate_str(&note, 80, "…").into_owned(),
         ]
     };
-    table(["ID", "NAME", "STATE", "TIME", "MACHINES", "TAGS", "NOTE"], entries.iter().map(row))
+    table(
+        ["ID", "NAME", "STATE", "TIME", "MACHINES", "COST", "TAGS", "NOTE"],
+        entries.iter().map(row),
+    )
 }
 
 pub fn machines_table(machines: &[MachineStatus]) -> String {
@@ -120,7 +130,10 @@ pub fn machines_table(machines: &[MachineStatus]) -> String {
     )
 }
 
-pub fn details(Entry { job, waiting, history }: &Entry, state: &StateFolder) -> String {
+pub fn details(
+    entry @ Entry { job, waiting, rentals, history }: &Entry,
+    state: &StateFolder,
+) -> String {
     let (spec, ending) = (&job.spec, job.ending.as_ref());
     let listed = |items: String| (!items.is_empty()).then_some(items);
     let facts = [
@@ -144,6 +157,7 @@ pub fn details(Entry { job, waiting, history }: &Entry, state: &StateFolder) -> 
         ("ran for", run_time(job)),
         ("attempts", (job.attempts.len() > 1).then(|| job.attempts.len().to_string())),
         ("progress", rounds(job)),
+        ("rentals", (!rentals.is_empty()).then(|| rentals::rentals_table(rentals))),
         ("members", listed(job.latest_members().map(member).join("\n"))),
     ];
     let notes = history.events.iter().filter_map(|event| match &event.what {
@@ -155,7 +169,7 @@ pub fn details(Entry { job, waiting, history }: &Entry, state: &StateFolder) -> 
     });
     let facts = facts.into_iter().filter_map(|(name, value)| Some((name, value?)));
     let notes = listed(notes.tail(NOTES_SHOWN).join("\n")).map(|notes| ("history", notes));
-    format!("{}\n{}", label(job), fields(facts.chain(results(job, state)).chain(notes)))
+    format!("{}\n{}", label(job), fields(facts.chain(results(entry, state)).chain(notes)))
 }
 
 /// Names and values, indented and in two columns.
@@ -187,6 +201,10 @@ fn member(member: &Member) -> String {
     let folder =
         member.site.as_ref().map(|site| format!("\n  in {}", site.folder)).unwrap_or_default();
     format!("{member}{devices}: {state}{folder}")
+}
+
+fn cost(job: &Job, rented: &[Rental]) -> Option<String> {
+    (!rented.is_empty()).then(|| dollars(rentals::cost(job.id, rented)))
 }
 
 fn rounds(job: &Job) -> Option<String> {

@@ -37,7 +37,9 @@ impl Provisioner {
         let calls = self.live.values().filter(|tracked| tracked.calling.is_none());
         let limits = self.live.values().flat_map(|tracked| {
             let lease = tracked.rental.lease.map(|lease| [lease.wind_down, lease.expiry]);
-            let own = [tracked.boot_deadline(), tracked.idle_deadline()].into_iter().flatten();
+            let own = [tracked.boot_deadline(), tracked.idle_deadline(), tracked.spared]
+                .into_iter()
+                .flatten();
             own.chain(lease.into_iter().flatten()).filter(|limit| *limit > self.now)
         });
         (accounts.filter_map(|account| account.list_due))

@@ -168,6 +168,14 @@ impl Provisioner {
         Some(self.markets.all.get(id as usize)?.searches.iter().map(describe).join("; "))
     }
 
+    /// Whether some offer meets a market's terms, even if it cannot be had just now.
+    pub fn has_match(&self, id: MarketId) -> bool {
+        let mut searches = self.markets.all.get(id as usize).into_iter().flat_map(|m| &m.searches);
+        searches.any(|(_, Search { query, offers, .. })| {
+            offers.iter().any(|offer| query.objection(offer).is_none())
+        })
+    }
+
     fn is_to_be_had(&self, cloud: &str, offer: &Offer) -> bool {
         let uses_it_up = |Rental { lot, .. }: &Rental| {
             lot.cloud == cloud && offer.unit.is_some() && lot.offer.unit == offer.unit

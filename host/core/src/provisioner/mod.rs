@@ -80,6 +80,8 @@ struct Tracked {
     observed: Option<Timestamp>,
     /// Whether to look again as soon as the call under way is answered.
     look_again: bool,
+    /// Until when its tenants keep it, though their jobs have ended.
+    spared: Option<Timestamp>,
 }
 
 /// What the scheduler must know of a rental.
@@ -136,6 +138,10 @@ impl Provisioner {
         !self.live.is_empty() || self.accounts.values().any(|account| account.owed.is_some())
     }
 
+    pub fn is_checking(&self) -> bool {
+        self.accounts.values().any(|account| account.owed.is_some_and(|owed| owed <= self.now))
+    }
+
     pub fn rules(&self, cloud: &str) -> Option<CloudRules> {
         self.accounts.get(cloud).map(|account| account.rules)
     }
@@ -168,8 +174,9 @@ impl Provisioner {
 
     /// What is wrong with it, if anything is.
     pub fn trouble(&self, id: RentalId) -> Option<&str> {
-        let Tracked { complaint, silence, .. } = self.live.get(&id)?;
-        complaint.as_deref().or(silence.as_ref().map(|(_, why)| why.as_str()))
+        let Tracked { rental, complaint, silence, .. } = self.live.get(&id)?;
+        let silence = silence.as_ref().filter(|_| rental.stage != RentalStage::Releasing);
+        complaint.as_deref().or(silence.map(|(_, why)| why.as_str()))
     }
 
     /// Records the intent to rent. The order goes out once that is stored.
@@ -208,6 +215,20 @@ impl Provisioner {
         for stay in stays.filter(|stay| stay.until.is_none() && leaves(stay)) {
             stay.until = Some(now);
         }
+    }
+
+    /// Keeps a rental for a while, for the sake of results that are still on it. Says whether that
+    /// while lasts. With `begins` false it only says so.
+    pub fn spare(&mut self, id: RentalId, begins: bool) -> bool {
+        let Some(tracked) = self.live.get_mut(&id) else { return false };
+        if begins && tracked.spared.is_none() {
+            let (span, name) = (tracked.rules.unattended, tracked.rental.machine());
+            tracked.spared = Some(self.now + span);
+            let text = format!("is kept for {}; `schedhost ssh {name}` reaches it", brief(span));
+            self.say(id, Level::Warning, text);
+            return true;
+        }
+        tracked.spared.is_some_and(|until| until > self.now)
     }
 
     /// Gives a rental up in good order. The first reason stands.

@@ -31,6 +31,8 @@ pub struct Accounts {
     pub spent: f64,
     /// Those that have not ended, each with what is wrong with it.
     pub rentals: Vec<(Rental, Option<String>)>,
+    /// Whether a provider's list is being looked through for anything left behind.
+    pub is_checking: bool,
 }
 
 impl Scheduler {
@@ -72,6 +74,7 @@ impl Scheduler {
         Accounts {
             budget: self.provisioner.budget,
             spent: self.provisioner.spent(),
+            is_checking: self.provisioner.is_checking(),
             rentals: self.rentals().map(with_trouble).collect(),
         }
     }
@@ -83,9 +86,11 @@ impl Scheduler {
         }
     }
 
-    /// Why no offer will do for one of the job's roles, if that is so.
+    /// Why no offer at all meets the terms of one of the job's roles, if that is so.
     pub fn why_no_offer(&self, id: JobId) -> Option<String> {
-        self.jobs.get(&id)?.renting.markets.iter().find_map(|&m| self.provisioner.why_bare(m))
+        let markets = self.jobs.get(&id)?.renting.markets.iter();
+        let mut unmet = markets.filter(|&&market| !self.provisioner.has_match(market));
+        unmet.find_map(|&market| self.provisioner.why_bare(market))
     }
 
     /// Why a job that may rent has not got all its machines.
@@ -101,8 +106,8 @@ impl Scheduler {
                 Some(pending.join(", ")).filter(|p| !p.is_empty())?
             ));
         }
-        let bare = self.why_no_offer(job.id).map(|why| format!("waits for an offer; {why}"));
-        bare.or(renting.explanation.clone())
+        let bare = renting.markets.iter().find_map(|&market| self.provisioner.why_bare(market));
+        bare.map(|why| format!("waits for an offer; {why}")).or(renting.explanation.clone())
     }
 
     /// Each slot of the job that has a rental, with it.
@@ -183,7 +188,10 @@ impl Scheduler {
             // Checked afresh each time, so that a host which died in between carries on.
             let is_vacated = rental.stage == RentalStage::Draining
                 && self.members_on(&rental.machine()).next().is_none();
-            if !leavers.is_empty() {
+            let left_results =
+                leavers.iter().filter_map(|stay| self.job(stay.job)?.attempts.last());
+            let left_results = { left_results }.any(|attempt| attempt.left_results);
+            if !leavers.is_empty() && !self.provisioner.spare(id, left_results) {
                 self.provisioner.unhouse(id, |stay| leavers.contains(stay));
             }
             if is_vacated {

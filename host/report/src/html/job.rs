@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use itertools::Itertools;
 use maud::{Markup, html};
-use schedhost_core::{Happening, Job, Level, Metrics, Round, Timestamp, brief};
+use schedhost_core::{Happening, Job, Level, Metrics, Round, Timestamp, brief, dollars};
 
-use super::{badge, curves, date, figure, lanes, showing};
+use super::{badge, curves, date, figure, lanes, rentals, showing};
 use crate::{
     History, foremost,
     timeline::{Activity, Timeline},
@@ -33,9 +33,10 @@ pub fn details(history: &History, now: Timestamp) -> Markup {
     html! {
         (facts(history.job, &timeline))
         (trouble(history))
-        (figures(history, &timeline))
+        (figures(history, &timeline, now))
         (lanes::timeline(&timeline))
         (lanes::phases(&timeline))
+        (rentals::section(history.rentals, now))
         @if !shown.is_empty() {
             section {
                 h2 { "Metrics by round" }
@@ -90,7 +91,7 @@ fn trouble(history: &History) -> Markup {
     }
 }
 
-fn figures(history: &History, timeline: &Timeline) -> Markup {
+fn figures(history: &History, timeline: &Timeline, now: Timestamp) -> Markup {
     let Some(window) = timeline.window else { return html! {} };
     let queued = window.start.since(history.job.submitted);
     let queued = (queued.as_secs() > 0).then(|| format!("after {} in the queue", brief(queued)));
@@ -114,6 +115,9 @@ fn figures(history: &History, timeline: &Timeline) -> Markup {
                 (figure("Rounds", rounds, median.map(|time| format!("median {}", brief(time)))))
             }
             (figure(&format!("Time spent {}", timeline.work()), share, after_setup))
+            @if let Some(cost) = history.cost(now) {
+                (figure("Cost", dollars(cost), Some(words::count(history.rentals.len(), "rental"))))
+            }
             @for (name, &value) in metrics.iter().take(MOST_METRICS) {
                 (figure(&words::name(name), words::number(value), Some(source(name))))
             }

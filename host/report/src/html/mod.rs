@@ -4,6 +4,7 @@ mod comparison;
 mod curves;
 mod job;
 mod lanes;
+mod rentals;
 mod sweep;
 
 use std::time::{Duration, UNIX_EPOCH};

@@ -107,7 +107,13 @@ impl Run {
 
     pub fn history(&self) -> History<'_> {
         let error_output = self.error_output.as_deref();
-        History { job: &self.job, events: &self.events, rounds: &self.rounds, error_output }
+        History {
+            job: &self.job,
+            events: &self.events,
+            rounds: &self.rounds,
+            rentals: &[],
+            error_output,
+        }
     }
 }
 

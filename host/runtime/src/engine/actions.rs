@@ -20,6 +20,8 @@ pub(super) struct MemberTask {
 
 impl Engine {
     pub(super) fn act(&mut self, effects: Effects) {
+        effects.rentals.iter().for_each(|rental| self.roster.rent(rental, self.clouds.specs()));
+        effects.requests.into_iter().for_each(|request| self.clouds.call(request));
         // A settled job has left the scheduler by now, and its last actions still need its record.
         let mut jobs: BTreeMap<_, _> =
             effects.jobs.into_iter().map(|job| (job.id, Arc::new(job))).collect();

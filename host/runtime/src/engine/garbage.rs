@@ -24,9 +24,11 @@ impl Engine {
             return Ok(());
         }
         store.put_setting(SETTING, &now())?;
-        let policy = self.policy.plugin.blob.clone();
+        let clouds = self.clouds.specs().values().map(|spec| &spec.plugin);
+        let plugins = clouds.chain([&self.policy.plugin, &self.buyer.plugin]);
+        let plugins = plugins.filter_map(|plugin| plugin.blob.clone()).collect();
         self.services.file_work.spawn_blocking(move || {
-            if let Err(error) = collect(&store, &vault, policy) {
+            if let Err(error) = collect(&store, &vault, plugins) {
                 tracing::warn!("dropping old snapshots failed: {error:#}");
             }
         });
@@ -34,8 +36,7 @@ impl Engine {
     }
 }
 
-fn collect(store: &Store, vault: &Vault, policy: Option<String>) -> Result<()> {
-    let mut needed = BTreeSet::from_iter(policy);
+fn collect(store: &Store, vault: &Vault, mut needed: BTreeSet<String>) -> Result<()> {
     for (age, job) in store.jobs().rev().enumerate() {
         let job = job?;
         if age < RECENT || job.state() != State::Succeeded {

@@ -2,6 +2,7 @@
 //! consult the policy, flush the records, and only then start the actions.
 
 mod actions;
+mod clouds;
 mod garbage;
 mod gather;
 mod policy;
@@ -17,10 +18,14 @@ use std::{
 
 use actions::MemberTask;
 use anyhow::Result;
-use policy::PolicySeat;
+pub(crate) use clouds::Cloud;
+use clouds::Clouds;
+pub(crate) use policy::Adviser;
+use policy::Seat;
 use roster::Roster;
 use schedhost_core::{Effects, Event, Happening, Input, JobId, Level, MemberId, Scheduler, Span};
 use schedhost_fleet::News;
+use schedhost_sandbox::{Buyer, Policy};
 use schedhost_snapshot::Vault;
 use schedhost_store::Store;
 use secrets::SecretKeeper;
@@ -119,7 +124,9 @@ pub(crate) struct Engine {
     inbox: mpsc::Receiver<Message>,
     tenure: Tenure,
     scheduler: Scheduler,
-    policy: PolicySeat,
+    policy: Seat<Policy>,
+    buyer: Seat<Buyer>,
+    clouds: Clouds,
     roster: Roster,
     secrets: SecretKeeper,
     members: HashMap<MemberId, MemberTask>,
@@ -159,9 +166,12 @@ impl Engine {
             installation,
         });
         let jobs = services.store.unsettled_jobs()?;
+        let mut scheduler = Scheduler::new(now(), services.store.last_job_id()?);
         let mut engine = Self {
-            scheduler: Scheduler::new(now(), services.store.last_job_id()?),
-            policy: PolicySeat::load(&services)?,
+            clouds: Clouds::load(services.clone(), &mut scheduler)?,
+            scheduler,
+            policy: Seat::load(&services)?,
+            buyer: Seat::load(&services)?,
             roster: Roster::load(services.clone())?,
             secrets: SecretKeeper::default(),
             members: HashMap::new(),
@@ -172,6 +182,9 @@ impl Engine {
             tenure,
         };
         engine.roster.enrol_all(&mut engine.scheduler);
+        for rental in engine.scheduler.rentals() {
+            engine.roster.rent(rental, engine.clouds.specs());
+        }
         let ids: Vec<_> = jobs.iter().map(|job| job.id).collect();
         jobs.into_iter().for_each(|job| engine.scheduler.restore(job));
         engine.remember(memory);
@@ -197,7 +210,8 @@ impl Engine {
     fn serve(&mut self) -> Result<()> {
         loop {
             self.step()?;
-            let due = self.scheduler.next_wake().into_iter().chain(self.policy.retry_at()).min();
+            let due = [self.scheduler.next_wake(), self.policy.retry_at(), self.buyer.retry_at()];
+            let due = due.into_iter().flatten().min();
             let first = self
                 .inbox
                 .recv_timeout(due.map_or(IDLE_WAKE, |due| due.since(now()).min(IDLE_WAKE)));
@@ -212,9 +226,7 @@ impl Engine {
                     Message::Input(input) => self.scheduler.handle(input),
                     Message::Event(job, event) => self.events.push((job, event)),
                     Message::News(machine, news) => {
-                        if let Some(input) = self.roster.hear(machine, news) {
-                            self.scheduler.handle(input);
-                        }
+                        self.scheduler.handle(self.roster.hear(machine, news));
                     }
                     Message::Call(call) => {
                         self.step()?;
@@ -232,10 +244,10 @@ impl Engine {
     }
 
     fn step(&mut self) -> Result<()> {
-        let complaint = self.policy.consult(&mut self.scheduler, &self.services.plugins);
-        if let Some(complaint) = complaint {
-            tracing::warn!("{complaint}");
-        }
+        // Owned machines are filled before anything is rented.
+        let (scheduler, plugins) = (&mut self.scheduler, &self.services.plugins);
+        self.policy.consult(scheduler, plugins);
+        while self.buyer.consult(scheduler, plugins) && self.policy.consult(scheduler, plugins) {}
         let mut effects = self.scheduler.take_effects();
         effects.events.splice(..0, self.events.drain(..));
         let numbers = self.services.store.commit(&effects)?;
@@ -257,7 +269,15 @@ impl Engine {
             let rounds = rounds.map(|(id, round)| Update::Round(*id, round.clone()));
             let jobs = effects.jobs.iter().filter(|job| ids.contains(&job.id));
             let jobs = jobs.map(|job| Update::Job(Box::new(job.clone())));
-            events.chain(rounds).chain(jobs).all(|update| updates.send(update).is_ok())
+            let rentals = effects.rentals.iter();
+            let rentals =
+                rentals.filter(|rental| rental.stays.iter().any(|s| ids.contains(&s.job)));
+            let rentals = rentals.map(|rental| Update::Rental(Box::new(rental.clone())));
+            events
+                .chain(rounds)
+                .chain(rentals)
+                .chain(jobs)
+                .all(|update| updates.send(update).is_ok())
         });
     }
 

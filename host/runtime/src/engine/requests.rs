@@ -5,10 +5,10 @@ use std::{collections::BTreeSet, sync::Arc};
 use anyhow::{Result, bail};
 use itertools::Itertools;
 use schedhost_core::{
-    Dependency, Input, JobId, JobSpec, PluginRef, Signal, Stage, State, Submission,
+    Accounts, Dependency, Input, JobId, JobSpec, Signal, Stage, State, Submission,
 };
 use schedhost_fleet::{Machine, Variables};
-use schedhost_sandbox::DEFAULT_PLACEMENT;
+
 use schedhost_store::Store;
 use tokio::sync::mpsc;
 
@@ -16,12 +16,15 @@ use super::{Engine, secrets};
 use crate::{
     Tenure,
     protocol::{Configuration, MachineStatus, Memory, Submitter, Update},
+    quote::Quoter,
 };
 
 impl Engine {
-    /// Gives a warning, if the project's policy was not taken up.
-    pub fn configure(&mut self, configuration: Configuration) -> Result<Option<String>> {
-        let Configuration { project, machines, placement, insist } = configuration;
+    /// Gives a warning for each of the project's policies that was not taken up.
+    pub fn configure(&mut self, configuration: Configuration) -> Result<Vec<String>> {
+        let Configuration { project, machines, clouds, budget, placement, acquisition } =
+            configuration;
+        self.clouds.configure(&project, clouds, budget, &mut self.scheduler)?;
         self.roster.configure(project, machines, &mut self.scheduler)?;
         let unended = self
             .scheduler
@@ -30,21 +33,17 @@ impl Engine {
             .map(|job| job.id)
             .collect_vec();
         self.connect_for(&unended);
-        if insist || (self.tenure != Tenure::Serving && unended.is_empty()) {
-            self.policy.replace(placement, &self.services)?;
-            return Ok(None);
-        }
-        let kept = &self.policy.plugin;
-        let is_default = placement == PluginRef::builtin(DEFAULT_PLACEMENT);
-        Ok((*kept != placement && !is_default).then(|| {
-            format!(
-                "the running scheduler keeps its placement policy, {}; --plugin replaces it",
-                kept.name
-            )
-        }))
+        let is_free = self.tenure != Tenure::Serving && unended.is_empty();
+        let warnings = [
+            self.policy.offer(placement.plugin, is_free || placement.insist, &self.services)?,
+            self.buyer.offer(acquisition.plugin, is_free || acquisition.insist, &self.services)?,
+        ];
+        Ok(warnings.into_iter().flatten().collect())
     }
 
-    pub fn remember(&mut self, Memory { submitters, passwords, answers }: Memory) {
+    pub fn remember(&mut self, memory: Memory) {
+        let Memory { submitters, passwords, answers, environments } = memory;
+        self.clouds.offer(environments, &mut self.scheduler);
         for Submitter { jobs, environment } in submitters {
             jobs.into_iter().for_each(|id| self.supply_secrets(id, Some(&environment)));
         }
@@ -61,6 +60,7 @@ impl Engine {
             submitters: self.secrets.submitters(),
             passwords: self.roster.passwords.clone(),
             answers: self.roster.answers.clone(),
+            environments: self.clouds.environments.clone(),
         }
     }
 
@@ -80,9 +80,7 @@ impl Engine {
                     spec.name
                 );
             }
-            if let Some(name) =
-                spec.on.iter().find(|name| self.scheduler.machines().all(|m| m.name != **name))
-            {
+            if let Some(name) = spec.on.iter().find(|name| !self.roster.owns(name)) {
                 let known =
                     self.machines(false).iter().map(|machine| machine.view.name.clone()).join(", ");
                 bail!(
@@ -140,11 +138,30 @@ impl Engine {
 
     pub fn why_waiting(&self, id: JobId) -> Option<String> {
         let why = self.scheduler.why_waiting(id)?;
-        Some(
-            self.policy
-                .complaint()
-                .map_or(why, |complaint| format!("waits for its policy: {complaint}")),
-        )
+        let may_rent = self.scheduler.job(id)?.spec.may_rent();
+        let complaint = self.buyer.complaint().filter(|_| may_rent).or(self.policy.complaint());
+        Some(complaint.map_or(why, |complaint| format!("waits for its policy: {complaint}")))
+    }
+
+    pub fn quoter(&mut self, specs: &[JobSpec]) -> Result<Quoter> {
+        let roles = specs.iter().flat_map(|spec| &spec.roles);
+        let names = roles.flat_map(|role| &role.wish.clouds).unique();
+        let clouds = names.map(|name| anyhow::Ok((name.clone(), self.clouds.get(name)?)));
+        let clouds = clouds.try_collect()?;
+        Ok(Quoter { clouds, policy: self.buyer.plugin.clone(), accounts: self.accounts() })
+    }
+
+    pub fn accounts(&self) -> Accounts {
+        self.scheduler.accounts()
+    }
+
+    /// Gives the jobs that it cancels, which would only rent again.
+    pub fn down(&mut self) -> Vec<JobId> {
+        let jobs = self.scheduler.jobs().filter(|job| job.ending.is_none() && job.spec.may_rent());
+        let ids = jobs.map(|job| job.id).collect_vec();
+        self.signal(&ids, Signal::Term, "cancelled by `schedhost down`");
+        self.scheduler.release_rentals("is given back", |_| true);
+        ids
     }
 
     pub fn machines(&mut self, wake: bool) -> Vec<MachineStatus> {
@@ -166,8 +183,12 @@ impl Engine {
                 .into_iter()
                 .map(|(number, event)| Update::Event(id, number, event));
             let rounds = store.rounds(id)?.into_iter().map(|round| Update::Round(id, round));
-            let job = store.job(id)?.map(|job| Update::Job(Box::new(job)));
-            events.chain(rounds).chain(job).try_for_each(|update| sender.send(update))?;
+            let job = store.job(id)?;
+            let rentals = job.iter().flat_map(|job| &job.rentals).map(|&id| store.rental(id));
+            let rentals: Vec<_> = rentals.flatten_ok().map_ok(Box::new).try_collect()?;
+            let job = job.map(|job| Update::Job(Box::new(job)));
+            let past = events.chain(rounds).chain(rentals.into_iter().map(Update::Rental));
+            past.chain(job).try_for_each(|update| sender.send(update))?;
         }
         self.watchers.push((ids.into_iter().collect(), sender));
         Ok(updates)

@@ -1,18 +1,22 @@
 //! The fleet on record, and its connections. A machine is connected only once something needs it.
 
-use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
+use std::{collections::BTreeMap, fs, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Result, bail};
-use schedhost_core::{Input, MachineRules, Scheduler, Stage};
-use schedhost_fleet::{Access, Login, Machine, MachineSpec, News};
+use schedhost_core::{Input, MachineRules, Rental, RentalStage, Scheduler, Stage};
+use schedhost_fleet::{Access, LeaseTerms, Login, Machine, MachineSpec, News};
 use schedhost_ssh::{Answers, Question};
 use serde::{Deserialize, Serialize};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Message, Services};
-use crate::protocol::{DEFAULT_MACHINE, MOCK_MACHINE, MachineStatus};
+use crate::{
+    CloudSpec,
+    protocol::{DEFAULT_MACHINE, MOCK_MACHINE, MachineStatus},
+};
 
 const SETTING: &str = "machines";
+const SLOWEST_RENEWAL: Duration = Duration::from_secs(30);
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Entry {
@@ -39,6 +43,8 @@ struct Connected {
 pub(super) struct Roster {
     services: Arc<Services>,
     entries: BTreeMap<String, Entry>,
+    /// Not stored: their records say it all.
+    rented: BTreeMap<String, MachineSpec>,
     connected: BTreeMap<String, Connected>,
     pub passwords: BTreeMap<String, String>,
     pub answers: Answers,
@@ -50,6 +56,7 @@ impl Roster {
         Ok(Self {
             services,
             entries,
+            rented: BTreeMap::new(),
             connected: BTreeMap::new(),
             passwords: BTreeMap::new(),
             answers: Answers::default(),
@@ -122,6 +129,34 @@ impl Roster {
         Ok(())
     }
 
+    /// Keeps a rental connected, from when its provider tells the way until it is destroyed.
+    pub fn rent(&mut self, rental: &Rental, clouds: &BTreeMap<String, CloudSpec>) {
+        let (name, Some(access)) = (rental.machine(), self.services.state.access_to(rental)) else {
+            return;
+        };
+        if matches!(rental.stage, RentalStage::Releasing | RentalStage::Ended) {
+            self.rented.remove(&name);
+            self.connected.remove(&name);
+            fs::remove_file(access.known_hosts).ok();
+            return;
+        }
+        let rules = clouds.get(&rental.lot.cloud).map(|spec| spec.rules).unwrap_or_default();
+        let (expiry, every) = (rental.lease.map(|lease| lease.expiry), rules.unattended / 5);
+        let spec = MachineSpec {
+            // The offer says what it has, and whatever runs on its GPUs is ours.
+            devices: Some(Vec::new()),
+            address: rental.instance.as_ref().and_then(|instance| instance.address.clone()),
+            lease: Some(LeaseTerms { expiry, every: every.min(SLOWEST_RENEWAL) }),
+            ..MachineSpec::new(Access::Rented(access))
+        };
+        self.rented.insert(name.clone(), spec.clone());
+        let Some(machine) = self.machine(&name) else { return };
+        machine.configure(spec, Login::default());
+        if rental.stage == RentalStage::Starting {
+            machine.retry_now();
+        }
+    }
+
     /// Passes the present specs, passwords and answers on to the connections.
     pub fn update_logins(&self) {
         for (name, Connected { machine, .. }) in &self.connected {
@@ -134,7 +169,8 @@ impl Roster {
     /// The machine, which is connected from now on.
     pub fn machine(&mut self, name: &str) -> Option<Arc<Machine>> {
         if !self.connected.contains_key(name) {
-            let spec = self.entries.get(name)?.spec.clone();
+            let owned = self.entries.get(name).map(|entry| &entry.spec);
+            let spec = owned.or(self.rented.get(name))?.clone();
             let (inbox, sender) = (self.services.inbox.clone(), name.to_owned());
             let tell = move |news| drop(inbox.send(Message::News(sender.clone(), news)));
             let machine =
@@ -160,6 +196,11 @@ impl Roster {
         }
     }
 
+    /// Whether it is one of the user's own.
+    pub fn owns(&self, name: &str) -> bool {
+        self.entries.get(name).is_some_and(|entry| entry.origin != Origin::Retired)
+    }
+
     /// The machines that wait for a password or an answer.
     pub fn asking(&self) -> Vec<String> {
         self.connected
@@ -173,10 +214,10 @@ impl Roster {
         self.connected.values().map(|connected| connected.machine.clone()).collect()
     }
 
-    pub fn hear(&mut self, name: String, news: News) -> Option<Input> {
+    pub fn hear(&mut self, name: String, news: News) -> Input {
         let mut asked =
             |question| self.connected.get_mut(&name).map(|machine| machine.question = question);
-        Some(match news {
+        match news {
             News::Up(capacity) => {
                 asked(None);
                 Input::MachineUp(name, capacity)
@@ -186,8 +227,8 @@ impl Roster {
                 Input::MachineDown(name, why)
             }
             News::DevicesInUse(users) => Input::DevicesInUse(name, users),
-            News::Contact(_) => return None,
-        })
+            News::Contact(contact) => Input::Contact(name, contact),
+        }
     }
 
     pub fn statuses(&self, scheduler: &Scheduler) -> Vec<MachineStatus> {

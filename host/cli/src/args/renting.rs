@@ -1,0 +1,90 @@
+//! The flags and commands that concern rented machines.
+
+use clap::Args;
+use schedhost_runtime::Owner;
+
+use super::{Format, Jobs};
+use crate::config::values::{Amount, Dollars, Gpus, Memory};
+
+/// Each outranks the key of the same name in schedhost.toml.
+#[derive(Args, Default)]
+#[command(next_help_heading = "Renting")]
+pub struct RentFlags {
+    /// Rent here: vast, gce, compose or one of the project's [clouds]; may be repeated
+    #[arg(long = "cloud", value_name = "NAME")]
+    pub clouds: Vec<String>,
+    /// Short for --cloud compose: run in Docker containers on this machine
+    #[arg(long)]
+    pub compose: bool,
+    /// Take machines that the provider may take back, if they are cheaper
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    pub spot: Option<bool>,
+    /// The most to pay for an hour of one machine
+    #[arg(long, value_name = "DOLLARS")]
+    pub max_price: Option<Dollars>,
+    /// The disk to rent with each machine
+    #[arg(long, value_name = "GB")]
+    pub disk: Option<Memory>,
+    /// The image that rented machines start from
+    #[arg(long, visible_alias = "docker-image")]
+    pub image: Option<String>,
+    /// The least CUDA version that a machine's driver must run, such as 12.4
+    #[arg(long, value_name = "VERSION")]
+    pub cuda: Option<Amount>,
+}
+
+#[derive(Args)]
+pub struct Offers {
+    /// Only offers that would do for this job of the project
+    #[arg(long, value_name = "NAME")]
+    pub job: Option<String>,
+    /// The least number of GPUs
+    #[arg(long, value_name = "N")]
+    pub gpus: Option<Gpus>,
+    /// The GPU model, such as "RTX 4090"
+    #[arg(long, value_name = "MODEL")]
+    pub gpu: Option<String>,
+    /// The least GPU memory
+    #[arg(long, value_name = "GB")]
+    pub vram: Option<Memory>,
+    /// The least number of CPUs
+    #[arg(long, value_name = "N")]
+    pub cpus: Option<Amount>,
+    /// The least main memory
+    #[arg(long, value_name = "GB")]
+    pub memory: Option<Memory>,
+    /// How many to list, cheapest first [default: 20; all with --json]
+    #[arg(short = 'n', long, value_name = "N")]
+    pub limit: Option<usize>,
+    #[command(flatten)]
+    pub format: Format,
+    #[command(flatten)]
+    pub rent: RentFlags,
+}
+
+#[derive(Args)]
+pub struct Rentals {
+    #[command(flatten)]
+    pub jobs: Jobs,
+    /// Print CSV
+    #[arg(long, conflicts_with = "json")]
+    pub csv: bool,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Args)]
+pub struct Down {
+    /// Also destroy what any other project of yours has rented, found by its label alone
+    #[arg(long)]
+    pub all: bool,
+    /// Look on this cloud too
+    #[arg(long = "cloud", value_name = "NAME", requires = "all")]
+    pub clouds: Vec<String>,
+    /// Whose machines: the word after `schedhost-` in their labels [default: yours]
+    #[arg(long, value_name = "ID", requires = "all")]
+    pub owner: Option<Owner>,
+    /// Ask no questions
+    #[arg(short, long)]
+    pub yes: bool,
+}

@@ -1,0 +1,121 @@
+//! From clouds' names and tables to adapters that are known to accept their settings and grants.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use anyhow::{Error, Result, bail, ensure};
+use itertools::Itertools;
+use schedhost_core::CloudRules;
+use schedhost_runtime::{Adapter, CloudSpec, Owner, Tenant, environment_here};
+use schedhost_sandbox::{Kind, builtin, builtin_names};
+
+use crate::{
+    config::{self, suggestion, values::Period},
+    plugin_lookup::Lookup,
+};
+
+pub const COMPOSE: &str = "compose";
+
+#[derive(Default)]
+pub struct Clouds(pub BTreeMap<String, (CloudSpec, Adapter)>);
+
+impl Clouds {
+    /// The project's clouds, and those that `names` adds: built-ins, which need no table.
+    pub fn open<'a>(lookup: &Lookup, names: impl IntoIterator<Item = &'a String>) -> Result<Self> {
+        let mut clouds = Self::default();
+        for name in lookup.project.config.clouds.keys().cloned().chain(names.into_iter().cloned()) {
+            if !clouds.0.contains_key(&name) {
+                clouds.add(lookup, &name, &table_of(lookup, &name)?)?;
+            }
+        }
+        Ok(clouds)
+    }
+
+    pub fn add(&mut self, lookup: &Lookup, name: &str, table: &config::Cloud) -> Result<()> {
+        let project = lookup.project;
+        let at = |key: &str, error: Error| match project.config.clouds.contains_key(name) {
+            true => project.source.error(&["clouds", name, key], error),
+            false => error,
+        };
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
+        ensure!(
+            !name.is_empty() && name.chars().all(is_plain),
+            "{name:?} cannot name a cloud; use letters, digits, - and _"
+        );
+        let is_rental = |machine: &&String| {
+            machine
+                .rsplit_once('-')
+                .is_some_and(|(start, n)| start == name && n.parse::<u64>().is_ok())
+        };
+        if let Some(machine) = project.machines.keys().find(is_rental) {
+            let why = format!("what is rented from {name} is named like this; choose another name");
+            bail!(project.source.error(&["machines", machine], why));
+        }
+
+        let mut settings = table.settings.clone();
+        let endpoint = table.endpoint.as_ref().map(|url| url.trim().trim_end_matches('/'));
+        settings.extend(endpoint.map(|url| ("endpoint".into(), url.into())));
+        let plugin = lookup.checked(table.plugin.as_deref().unwrap_or(name), Kind::Cloud, settings);
+        let mut spec = CloudSpec {
+            plugin: plugin.map_err(|error| at("plugin", error))?,
+            allow: table.allow.0.clone(),
+            credential: table.credential.clone().map(|credential| credential.0),
+            folder: project.folder.clone(),
+            rules: rules(table).map_err(|(key, why)| at(key, Error::msg(why)))?,
+        };
+        let adapter = connect(lookup, &spec).map_err(|error| at("allow", error))?;
+        spec.rules.peers = adapter.peers();
+        self.0.insert(name.to_owned(), (spec, adapter));
+        Ok(())
+    }
+
+    pub fn adapters(&self) -> impl Iterator<Item = &Adapter> {
+        self.0.values().map(|(_, adapter)| adapter)
+    }
+}
+
+/// An adapter for a command's own use, which rents nothing.
+pub fn connect(lookup: &Lookup, spec: &CloudSpec) -> Result<Adapter> {
+    let (project, scratch) = (Owner::current()?.project(""), lookup.project.state.rentals());
+    let tenant = Tenant { project, scratch, public_key: String::new() };
+    Adapter::open(&lookup.plugins, spec, tenant, Arc::new(environment_here()))
+}
+
+pub fn builtin_clouds() -> impl Iterator<Item = &'static str> {
+    builtin_names().filter(|name| builtin(&format!("clouds/{name}")).is_some())
+}
+
+fn table_of(lookup: &Lookup, name: &str) -> Result<config::Cloud> {
+    let tables = &lookup.project.config.clouds;
+    if !tables.contains_key(name) && !builtin_clouds().contains(&name) {
+        let known = tables.keys().map(String::as_str).chain(builtin_clouds().map(|name| name));
+        bail!("there is no cloud {name}; {}", suggestion(name, known.unique()));
+    }
+    Ok(tables.get(name).cloned().unwrap_or_default())
+}
+
+/// An error comes with its key.
+fn rules(table: &config::Cloud) -> Result<CloudRules, (&'static str, &'static str)> {
+    let period = |key, given: Option<Period>, default| match given {
+        Some(Period(span)) if span < Duration::from_millis(50) => Err((key, "this is too short")),
+        Some(Period(span)) if span > Duration::from_secs(120 * 86400) => {
+            Err((key, "the most is 120 days"))
+        }
+        _ => Ok(given.map_or(default, |period| period.0)),
+    };
+    let default = CloudRules::default();
+    let min_reliability = table.min_reliability.map_or(default.min_reliability, |share| share.0);
+    if min_reliability > 1.0 {
+        return Err(("min_reliability", "this is a share from 0 to 1, such as 0.98"));
+    }
+    Ok(CloudRules {
+        poll: period("poll", table.poll, default.poll)?,
+        boot: period("boot", table.boot, default.boot)?,
+        settle: period("settle", table.settle, default.settle)?,
+        lost_after: period("lost_after", table.lost_after, default.lost_after)?,
+        unattended: period("unattended", table.unattended, default.unattended)?,
+        expiry: period("expiry", table.expiry, default.expiry)?,
+        min_bandwidth: table.min_bandwidth.map_or(default.min_bandwidth, |rate| rate.0),
+        min_reliability,
+        ..default
+    })
+}

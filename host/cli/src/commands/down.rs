@@ -1,0 +1,124 @@
+//! Giving machines back: `down`, and the wait at the end of a run.
+
+use std::{process::ExitCode, time::Duration};
+
+use anyhow::{Context, Result};
+use itertools::Itertools;
+use schedhost_core::{Accounts, JobId, Rental, dollars};
+use schedhost_runtime::{Tenure, now, protocol::Memory};
+use tokio::time::{Instant, sleep};
+
+use super::down_all;
+use crate::{
+    args::renting::Down,
+    follow::Signals,
+    output::terminal::{inert, say, warn},
+    plugin_lookup::Lookup,
+    project::{Folder, Project},
+    session::{Hosting, Session},
+};
+
+const POLL: Duration = Duration::from_millis(50);
+/// How long to wait for a provider that only gives errors, and for one that is merely slow.
+const TROUBLE_PATIENCE: Duration = Duration::from_secs(15);
+const PATIENCE: Duration = Duration::from_secs(600);
+
+pub async fn down(folder: &Folder, args: &Down) -> Result<ExitCode> {
+    let own = release_own(folder).await;
+    let is_clear = if args.all {
+        own.inspect_err(|error| warn(format_args!("going by labels alone, since {error:#}"))).ok();
+        down_all::destroy_by_label(folder, args).await?
+    } else {
+        let remedy = "cannot read what was rented; `schedhost down --all` goes by labels alone";
+        own.context(remedy)?.unwrap_or_else(|| {
+            say("Nothing has been run here; --all finds your machines by their labels.");
+            true
+        })
+    };
+    Ok(if is_clear { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Says whether nothing is left, if there is a state folder.
+async fn release_own(folder: &Folder) -> Result<Option<bool>> {
+    let state = folder.state()?;
+    if !state.is_in_use() {
+        return Ok(None);
+    }
+    // A mended plugin or key is worth having, but a mistake in the config must not be in the way.
+    let project = Project::load(folder);
+    let configuration =
+        project.as_ref().ok().and_then(|p| Lookup::new(p).ok()?.configuration(None).ok());
+    let memory = project.map_or_else(|_| Memory::default(), |project| project.memory());
+    let mut session = Session::open(&state, Hosting::Here(Tenure::Command), memory).await?;
+    let release = async {
+        if let Some(configuration) = &configuration {
+            session.configure(configuration).await.ok();
+        }
+        for id in session.ask(async |client| client.down().await).await? {
+            say(format_args!("Cancelling job {id}."));
+        }
+        let accounts = see_off(&mut session, |_| true).await?;
+        if accounts.rentals.is_empty() {
+            say(format_args!("Nothing is rented. {} has been spent.", dollars(accounts.spent)));
+        }
+        anyhow::Ok(Some(accounts.rentals.is_empty()))
+    };
+    let is_clear = release.await;
+    session.close().await.and(is_clear)
+}
+
+/// For the end of a command that these jobs' machines should not outlive unnoticed.
+pub async fn see_off_jobs(session: &mut Session, jobs: &[JobId]) -> Result<()> {
+    let was_theirs = |rental: &Rental| rental.stays.iter().any(|stay| jobs.contains(&stay.job));
+    let accounts = see_off(session, was_theirs).await?;
+    let kept = accounts.rentals.iter().map(|(rental, _)| rental);
+    let kept = kept.filter(|r| was_theirs(r) && r.end.is_none());
+    for rental in kept.filter(|r| r.tenants().all(|stay| jobs.contains(&stay.job))) {
+        let (name, price) = (rental.machine(), dollars(rental.price));
+        say(format_args!("{name} stays rented at {price} an hour; `schedhost down` ends that."));
+    }
+    Ok(())
+}
+
+/// Waits until the provider confirms that those of the chosen rentals which are leaving are gone.
+/// If it will not, says what to look for on its own pages.
+async fn see_off(session: &mut Session, is_chosen: impl Fn(&Rental) -> bool) -> Result<Accounts> {
+    let (mut signals, began) = (Signals::catch()?, Instant::now());
+    let (mut hopeful, mut has_said) = (began, false);
+    loop {
+        let accounts = session.ask(async |client| client.accounts().await).await?;
+        let leaving = accounts.rentals.iter().filter(|(r, _)| r.end.is_some() && is_chosen(r));
+        let leaving = leaving.collect_vec();
+        if leaving.is_empty() && !accounts.is_checking {
+            return Ok(accounts);
+        }
+        if !leaving.is_empty() && !std::mem::replace(&mut has_said, true) {
+            let mut names = leaving.iter().map(|(rental, _)| rental.machine());
+            say(format_args!("Giving back {}.", names.join(", ")));
+        }
+        if leaving.iter().any(|(_, trouble)| trouble.is_none()) {
+            hopeful = Instant::now();
+        }
+        let is_interrupted = tokio::select! {
+            _ = signals.next() => true,
+            () = sleep(POLL) => false,
+        };
+        if is_interrupted || hopeful.elapsed() > TROUBLE_PATIENCE || began.elapsed() > PATIENCE {
+            leaving.iter().for_each(|(rental, trouble)| warn(unconfirmed(rental, trouble)));
+            return Ok(accounts);
+        }
+    }
+}
+
+fn unconfirmed(rental: &Rental, trouble: &Option<String>) -> String {
+    let (name, cloud, label) = (rental.machine(), &rental.lot.cloud, &rental.label);
+    let id = rental.instance.as_ref().map(|instance| format!(" and id {}", instance.id));
+    inert(&format!(
+        "{name} may still cost {} an hour ({} so far){}. A scheduler in the background keeps \
+         trying; by hand, destroy the machine on {cloud} with label {label}{}",
+        dollars(rental.price),
+        dollars(rental.cost(now())),
+        trouble.as_ref().map(|why| format!(": {why}")).unwrap_or_default(),
+        id.unwrap_or_default(),
+    ))
+}

@@ -1,0 +1,95 @@
+//! `offers`: what the clouds have, in one table. It rents nothing, and needs no scheduler.
+
+use anyhow::{Context, Result, bail, ensure};
+use futures::future::join_all;
+use itertools::Itertools;
+use schedhost_core::{CloudCall, CloudReply, Lot, Query, Wish};
+
+use crate::{
+    args::{JobFlags, renting::Offers},
+    clouds::{Clouds, builtin_clouds},
+    config::{Job, suggestion, values::Command},
+    draft::Drafter,
+    output::{
+        json, rentals,
+        terminal::{inert, print, say, warn},
+    },
+    plugin_lookup::Lookup,
+    project::{Folder, Project},
+};
+
+const LISTED: usize = 20;
+
+pub async fn offers(folder: &Folder, args: Offers) -> Result<()> {
+    let project = Project::load(folder)?;
+    let (lookup, jobs) = (Lookup::new(&project)?, &project.config.jobs);
+    let Offers { job: name, gpus, gpu, vram, cpus, memory, limit, format, rent } = args;
+    let mut job = match &name {
+        Some(name) => jobs.get(name).cloned().with_context(|| {
+            format!("there is no job {name}; {}", suggestion(name, jobs.keys().map(String::as_str)))
+        })?,
+        None => {
+            Job { command: Some(Command::Shell("true".into())), spot: Some(true), ..Job::default() }
+        }
+    };
+    job.apply(&JobFlags { gpus, gpu, vram, cpus, memory, rent, ..JobFlags::default() });
+    if job.cloud.0.is_empty() {
+        let used = jobs.values().flat_map(|job| &job.cloud.0);
+        job.cloud.0 = project.config.clouds.keys().chain(used).unique().cloned().collect();
+    }
+    ensure!(
+        !job.cloud.0.is_empty(),
+        "name a cloud with --cloud ({}), or add a [clouds.NAME] table to schedhost.toml",
+        builtin_clouds().join(", ")
+    );
+    let clouds = Clouds::open(&lookup, &job.cloud.0)?;
+    let drafter = Drafter {
+        project: &project,
+        lookup: &lookup,
+        name: name.as_deref().unwrap_or("offers"),
+        job: &job,
+        is_configured: name.is_some(),
+        mock: false,
+    };
+    let draft = drafter.draft()?;
+    let roles = draft.specs.iter().take(1).flat_map(|spec| &spec.roles);
+    let searches = roles.cartesian_product(&job.cloud.0).filter_map(|(role, cloud)| {
+        let (spec, adapter) = clouds.0.get(cloud)?;
+        let wish = Wish { clouds: vec![cloud.clone()], ..role.wish.clone() };
+        let query = Query::new(&role.needs, &wish, &spec.rules);
+        Some(async move { (cloud, adapter.call(CloudCall::Offers(query.clone())).await, query) })
+    });
+
+    let (mut lots, mut faults, mut has_answer) = (Vec::new(), Vec::new(), false);
+    for (cloud, answer, query) in join_all(searches).await {
+        match answer {
+            Ok(CloudReply::Offers(offers)) => {
+                let (count, suitable) =
+                    (lots.len(), offers.iter().filter(|offer| query.objection(offer).is_none()));
+                lots.extend(suitable.map(|o| Lot { cloud: cloud.clone(), offer: o.clone() }));
+                if lots.len() == count {
+                    say(inert(&format!("{cloud}: {}", query.explain(&offers))));
+                }
+                has_answer = true;
+            }
+            other => faults.extend(other.err().map(|fault| inert(&format!("{cloud}: {fault}")))),
+        }
+    }
+    if !has_answer {
+        bail!("{}", faults.join("; "));
+    }
+    faults.into_iter().for_each(warn);
+    lots.sort_by(|a, b| a.offer.price.total_cmp(&b.offer.price).then(a.offer.id.cmp(&b.offer.id)));
+    lots.dedup();
+    let all = lots.len();
+    lots.truncate(limit.unwrap_or(if format.json { all } else { LISTED }));
+    if format.json {
+        json::print(&rentals::offers_json(&lots))?;
+    } else if !lots.is_empty() {
+        print(rentals::offers_table(&lots))?;
+    }
+    if lots.len() < all {
+        say(format_args!("These are the cheapest {} of {all}; --limit shows more.", lots.len()));
+    }
+    Ok(())
+}

@@ -1,0 +1,59 @@
+//! What must be known of a job, and be so, before anything is rented for it.
+
+use anyhow::{Result, bail};
+use itertools::Itertools;
+use schedhost_core::{DataSource, JobSpec};
+
+use super::dry_run;
+use crate::{clouds::Clouds, draft::Draft, output::terminal::warn, plugin_lookup::Lookup};
+
+pub fn prepare(draft: &mut Draft, lookup: &Lookup, clouds: &Clouds) -> Result<()> {
+    let (name, Some(first)) = (&draft.name, draft.specs.first()) else { return Ok(()) };
+    if !first.may_rent() {
+        if first.roles.iter().any(|role| role.wish.image.is_some()) && first.on.is_empty() {
+            warn(format_args!("job {name} rents nothing, so its image is not used; see --cloud"));
+        }
+        return Ok(());
+    }
+    let keys = clouds.adapters().flat_map(|adapter| adapter.credential_variables());
+    if let Some(key) = { keys }.find(|key| first.secrets.contains(key)) {
+        bail!(
+            "job {name} has {key} among its secrets, and a cloud's key never goes to a rented machine"
+        );
+    }
+    let needs_peers = first.needs_peers
+        || (first.slot_count() > 1 && dry_run::example_plan(first, lookup)?.needs_peers);
+    let has_peers = |cloud: &String| clouds.0.get(cloud).is_some_and(|(spec, _)| spec.rules.peers);
+    let wishes = || first.roles.iter().map(|role| &role.wish.clouds).filter(|c| !c.is_empty());
+    if needs_peers && let Some(apart) = wishes().find(|clouds| !clouds.iter().any(has_peers)) {
+        bail!(
+            "the members of job {name} must reach each other, and machines on {} cannot: there is no \
+             network between them. Use one node with several GPUs, local SGD (`rounds`), or \
+             another cloud",
+            apart.iter().join(" or ")
+        );
+    }
+    // Rented machines and a lab's are seldom on one network, so `on` must say if they are.
+    let rents_all = wishes().count() == first.roles.len()
+        && first.on.is_empty()
+        && (needs_peers || lookup.project.machines.is_empty());
+    let upload_bytes = data_bytes(first);
+    for spec in &mut draft.specs {
+        (spec.needs_peers, spec.rents_all, spec.upload_bytes) =
+            (needs_peers, rents_all, upload_bytes);
+        for role in spec.roles.iter_mut().filter(|_| needs_peers) {
+            role.wish.clouds.retain(has_peers);
+        }
+    }
+    Ok(())
+}
+
+/// An estimate: whatever cannot be read is left for the upload to complain of.
+fn data_bytes(spec: &JobSpec) -> u64 {
+    let paths = spec.data.values().filter_map(|source| match source {
+        DataSource::Path(path) => Some(path),
+        _ => None,
+    });
+    let files = paths.flat_map(|path| schedhost_snapshot::list(path)).flat_map(|list| list.files);
+    files.map(|(_, size)| size).sum()
+}

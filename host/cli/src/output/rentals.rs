@@ -1,0 +1,186 @@
+//! Offers and rentals, as tables, JSON and CSV.
+
+use std::time::Duration;
+
+use itertools::Itertools;
+use schedhost_core::{JobId, Lot, Rental, Timestamp, brief, dollars, units};
+use schedhost_runtime::now;
+use serde_json::{Value, json};
+
+use super::{json::time, text::table};
+
+/// A job's share of what its rentals have cost.
+pub fn cost(job: JobId, rentals: &[Rental]) -> f64 {
+    rentals.iter().fold(0.0, |sum, rental| sum + rental.cost_to(job, now()))
+}
+
+pub fn offers_table(lots: &[Lot]) -> String {
+    let figure = |value: Option<f64>, show: fn(f64) -> String| value.map(show).unwrap_or_default();
+    let row = |Lot { cloud, offer }: &Lot| {
+        let gpus = format!("{} x {} ({} GB)", offer.gpus, offer.gpu_model, gb(offer.vram_mib));
+        [
+            cloud.clone(),
+            if offer.gpus > 0 { gpus } else { "none".into() },
+            units(offer.cpus).to_string(),
+            format!("{} GB", gb(offer.memory_mib)),
+            format!("{} GB", offer.disk_gb),
+            figure(offer.cuda, |version| format!("{version:.1}")),
+            figure(offer.bandwidth, |rate| format!("{rate:.0}")),
+            figure(offer.reliability, |share| format!("{:.1}%", share * 100.0)),
+            offer.zone.clone(),
+            kind(offer.spot).into(),
+            dollars(offer.price),
+        ]
+    };
+    let header = [
+        "CLOUD", "GPUS", "CPUS", "MEMORY", "DISK", "CUDA", "MBIT/S", "RELIABLE", "ZONE", "KIND",
+        "AN HOUR",
+    ];
+    table(header, lots.iter().map(row))
+}
+
+pub fn offers_json(lots: &[Lot]) -> Value {
+    let offer = |Lot { cloud, offer }: &Lot| {
+        json!({
+            "cloud": cloud,
+            "id": offer.id,
+            "zone": offer.zone,
+            "gpus": offer.gpus,
+            "gpu": offer.gpu_model,
+            "vram_mib": offer.vram_mib,
+            "cpus": units(offer.cpus),
+            "memory_mib": offer.memory_mib,
+            "disk_gb": offer.disk_gb,
+            "cuda": offer.cuda,
+            "spot": offer.spot,
+            "usd_per_hour": offer.price,
+            "stopped_usd_per_hour": offer.stopped_price,
+            "inbound_usd_per_gb": offer.inbound_price,
+            "outbound_usd_per_gb": offer.outbound_price,
+            "reliability": offer.reliability,
+            "bandwidth_mbps": offer.bandwidth,
+        })
+    };
+    json!({ "offers": lots.iter().map(offer).collect::<Value>() })
+}
+
+pub fn plan_table(rentals: &[Rental]) -> String {
+    let row = |Rental { lot, price, lease, times, .. }: &Rental| {
+        let life = lease.map(|lease| brief(lease.expiry.since(times.ordered)));
+        let disk = format!("{} GB", lot.offer.disk_gb);
+        [lot.cloud.clone(), lot.offer.to_string(), disk, dollars(*price), life.unwrap_or_default()]
+    };
+    table(["CLOUD", "MACHINE", "DISK", "AN HOUR", "EXPIRES IN"], rentals.iter().map(row))
+}
+
+pub fn rentals_table(rentals: &[Rental]) -> String {
+    let row = |rental: &Rental| {
+        let left =
+            rental.lease.map(|lease| format!("expires in {}", brief(lease.expiry.since(now()))));
+        [
+            rental.machine(),
+            rental.lot.offer.to_string(),
+            rental.stage.to_string(),
+            jobs(rental).iter().join(","),
+            brief(rental.lifetime(now())),
+            dollars(rental.price),
+            dollars(rental.cost(now())),
+            rental.end.as_ref().map(|end| end.reason.clone()).or(left).unwrap_or_default(),
+        ]
+    };
+    let header = ["RENTAL", "MACHINE", "STATE", "JOBS", "TIME", "AN HOUR", "COST", "NOTE"];
+    table(header, rentals.iter().map(row))
+}
+
+/// The keys of a rental's JSON, which are the columns of its CSV.
+const COLUMNS: [&str; 25] = [
+    "name",
+    "cloud",
+    "label",
+    "provider_id",
+    "offer",
+    "zone",
+    "gpus",
+    "gpu",
+    "spot",
+    "jobs",
+    "state",
+    "ordered",
+    "expiry",
+    "gone",
+    "accepted_s",
+    "booted_s",
+    "ready_s",
+    "lifetime_s",
+    "revoked",
+    "cause",
+    "reason",
+    "usd_per_hour",
+    "cost_usd",
+    "latency_ms",
+    "bandwidth_mbps",
+];
+
+fn values(rental: &Rental) -> [Value; COLUMNS.len()] {
+    let Rental { lot: Lot { cloud, offer }, times, end, .. } = rental;
+    let after = |at: Option<Timestamp>| json!(at.map(|at| at.since(times.ordered).as_secs_f64()));
+    [
+        json!(rental.machine()),
+        json!(cloud),
+        json!(rental.label),
+        json!(rental.instance.as_ref().map(|instance| &instance.id)),
+        json!(offer.id),
+        json!(offer.zone),
+        json!(offer.gpus),
+        json!(offer.gpu_model),
+        json!(offer.spot),
+        json!(jobs(rental)),
+        json!(rental.stage),
+        json!(time(times.ordered)),
+        json!(rental.lease.map(|lease| time(lease.expiry))),
+        json!(times.gone.map(time)),
+        after(times.accepted),
+        after(times.booted),
+        after(times.ready),
+        json!(rental.lifetime(now()).as_secs_f64()),
+        json!(rental.was_revoked()),
+        json!(end.as_ref().map(|end| end.cause)),
+        json!(end.as_ref().map(|end| &end.reason)),
+        json!(rental.price),
+        json!(rental.cost(now())),
+        json!(rental.latency.map(|latency| latency.div_duration_f64(Duration::from_millis(1)))),
+        json!(rental.bandwidth),
+    ]
+}
+
+pub fn rentals_json(rentals: &[Rental]) -> Value {
+    let object = |rental| Value::from_iter(COLUMNS.into_iter().zip(values(rental)));
+    rentals.iter().map(object).collect()
+}
+
+pub fn rentals_csv(rentals: &[Rental]) -> anyhow::Result<Vec<u8>> {
+    let cell = |value: Value| match value {
+        Value::Null => String::new(),
+        Value::Array(items) => items.iter().join(" "),
+        // A provider's text must not be a formula to a spreadsheet.
+        Value::String(text) if text.starts_with(['=', '+', '-', '@']) => format!("'{text}"),
+        Value::String(text) => text,
+        other => other.to_string(),
+    };
+    let mut csv = csv::Writer::from_writer(Vec::new());
+    csv.write_record(COLUMNS)?;
+    rentals.iter().try_for_each(|rental| csv.write_record(values(rental).map(cell)))?;
+    Ok(csv.into_inner()?)
+}
+
+fn jobs(rental: &Rental) -> Vec<JobId> {
+    rental.stays.iter().map(|stay| stay.job).unique().collect()
+}
+
+fn kind(spot: bool) -> &'static str {
+    if spot { "spot" } else { "on demand" }
+}
+
+fn gb(mib: u64) -> u64 {
+    mib.saturating_add(512) / 1024
+}

@@ -1,0 +1,67 @@
+//! Whose a rented machine is, as its label says: `schedhost-OWNER-FOLDER-...`.
+
+use std::{env, fmt, fs, io::Write, path::PathBuf, str::FromStr};
+
+use anyhow::{Context, Result, ensure};
+use schedhost_core::LABEL_PREFIX;
+
+const VARIABLE: &str = "SCHEDHOST_OWNER";
+
+/// Tells one person's machines from a colleague's on the same account. It is kept outside any
+/// state folder, so that they can be found when that is gone.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Owner(String);
+
+impl Owner {
+    /// This user, who is given an id the first time.
+    pub fn current() -> Result<Self> {
+        if let Some(given) = env::var(VARIABLE).ok().filter(|given| !given.is_empty()) {
+            return given.parse().context(VARIABLE);
+        }
+        let config = env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).filter(|p| p.is_absolute());
+        let config = config.or_else(|| Some(env::home_dir()?.join(".config")));
+        let folder = config.context("there is no home folder")?.join("schedhost");
+        let file = folder.join("owner");
+        let read = || {
+            if !file.exists() {
+                fs::create_dir_all(&folder)?;
+                let mut draft = tempfile::NamedTempFile::new_in(&folder)?;
+                writeln!(draft, "{:08x}", fastrand::u32(..))?;
+                draft.as_file().sync_all()?;
+                // If another command was quicker, its id stands.
+                draft.persist_noclobber(&file).ok();
+            }
+            fs::read_to_string(&file)?.trim().parse()
+        };
+        read()
+            .with_context(|| format!("cannot use {}; {VARIABLE} stands in for it", file.display()))
+    }
+
+    pub fn of_label(label: &str) -> Option<Self> {
+        label.strip_prefix(LABEL_PREFIX)?.split_once('-')?.0.parse().ok()
+    }
+
+    /// What all rentals of one state folder share. `folder` tells that from every other.
+    pub fn project(&self, folder: &str) -> String {
+        format!("{LABEL_PREFIX}{self}-{}", &blake3::hash(folder.as_bytes()).to_hex()[..8])
+    }
+}
+
+impl FromStr for Owner {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let is_plain = text.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit());
+        ensure!(
+            is_plain && (1..=16).contains(&text.len()),
+            "an owner is 1 to 16 lower-case letters and digits, not {text:?}"
+        );
+        Ok(Self(text.to_owned()))
+    }
+}
+
+impl fmt::Display for Owner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}

@@ -1,0 +1,87 @@
+//! What some jobs would rent: the real policy and the real offers, on a scheduler whose orders go
+//! nowhere.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use anyhow::Result;
+use schedhost_core::{
+    Accounts, Budget, CloudCall, CloudReply, CloudRequest, Fault, Input, JobSpec, PluginRef,
+    Scheduler, Submission,
+};
+use schedhost_sandbox::Buyer;
+use tokio::{task::block_in_place, time::sleep};
+
+use crate::{
+    Plugins,
+    engine::{Adviser, Cloud},
+    now,
+    protocol::Quote,
+};
+
+/// The pauses before a search that failed is tried again.
+const RETRIES: [Duration; 3] =
+    [Duration::from_millis(500), Duration::from_secs(2), Duration::from_secs(6)];
+
+pub(crate) struct Quoter {
+    pub clouds: BTreeMap<String, Cloud>,
+    pub policy: PluginRef,
+    pub accounts: Accounts,
+}
+
+impl Quoter {
+    /// As if the jobs had no owned machines, and nothing else were rented.
+    pub async fn quote(self, specs: Vec<JobSpec>, plugins: &Plugins) -> Result<Quote> {
+        let Accounts { budget, spent, .. } = self.accounts;
+        let mut scheduler = Scheduler::new(now(), 0);
+        self.clouds.iter().for_each(|(name, cloud)| scheduler.open_cloud(name, cloud.rules));
+        let total = budget.total.map(|total| (total - spent).max(0.0));
+        scheduler.set_budget(Budget { total, ..budget });
+        let submission = Submission { specs, max_parallel: None, after: Vec::new() };
+        let ids = scheduler.submit(vec![submission], |_| None);
+
+        let start =
+            |scheduler| Adviser::start(&plugins.load(&self.policy)?, &self.policy, scheduler);
+        let mut buyer: Buyer = block_in_place(|| start(&mut scheduler))?;
+        let (mut rentals, mut obstacles) = (BTreeMap::new(), BTreeMap::new());
+        loop {
+            block_in_place(|| buyer.converse(&self.policy.name, &mut scheduler))?;
+            let effects = scheduler.take_effects();
+            rentals.extend(effects.rentals.into_iter().map(|rental| (rental.id, rental)));
+            let ended = effects.jobs.into_iter().filter_map(|j| Some((j.id, j.ending?.reason?)));
+            obstacles.extend(ended);
+            let mut has_searched = false;
+            for CloudRequest { cloud, subject, call } in effects.requests {
+                if let (CloudCall::Offers(_), Some(known)) = (&call, self.clouds.get(&cloud)) {
+                    let answer = search(known, call).await;
+                    scheduler.handle(Input::CloudAnswered { cloud, subject, answer });
+                    has_searched = true;
+                }
+            }
+            if !has_searched {
+                break;
+            }
+        }
+        let obstacle = |id| {
+            let bare = scheduler.why_no_offer(id);
+            obstacles.remove(&id).or(bare.map(|why| format!("no offer will do; {why}")))
+        };
+        let obstacles = ids.into_iter().map(obstacle).collect();
+        Ok(Quote { rentals: rentals.into_values().collect(), obstacles, budget, spent })
+    }
+}
+
+async fn search(cloud: &Cloud, call: CloudCall) -> Result<CloudReply, Fault> {
+    let mut pauses = RETRIES.into_iter();
+    loop {
+        match (cloud.adapter.call(call.clone()).await, &call) {
+            (Err(Fault::Busy(_) | Fault::Unknown(_)), _) if let Some(pause) = pauses.next() => {
+                sleep(pause).await;
+            }
+            (Ok(CloudReply::Offers(offers)), CloudCall::Offers(query)) => {
+                cloud.keep(query.clone(), offers.clone());
+                return Ok(CloudReply::Offers(offers));
+            }
+            (answer, _) => return answer,
+        }
+    }
+}
