@@ -18,6 +18,7 @@ mod networks;
 mod outputs;
 mod processes;
 mod recovery;
+mod renting;
 mod ssh;
 mod sync;
 mod terminal;

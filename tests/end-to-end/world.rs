@@ -15,6 +15,18 @@ use tempfile::{NamedTempFile, TempDir};
 
 /// In the environment of all that a world starts.
 const MARK: &str = "SCHEDHOST_TEST_WORLD";
+/// The tester's own, which no test may act on: least of all, keys to a real cloud.
+const OUTSIDE_SETTINGS: [&str; 9] = [
+    "CLOUDSDK_CONFIG",
+    "CUDA_VISIBLE_DEVICES",
+    "GOOGLE_APPLICATION_CREDENTIALS",
+    "SCHEDHOST_LOG",
+    "SCHEDHOST_OWNER",
+    "SCHEDHOST_STATE_DIR",
+    "SSH_AUTH_SOCK",
+    "VAST_API_KEY",
+    "XDG_CONFIG_HOME",
+];
 /// Shell text that waits for [`World::open_gate`].
 pub const GATE: &str = "until [ -e @OUT@/gate ]; do sleep 0.05; done";
 
@@ -61,12 +73,13 @@ pub fn checkout() -> PathBuf {
 pub struct World {
     root: TempDir,
     path: String,
+    variables: Vec<(&'static str, String)>,
 }
 
 impl World {
     pub fn new() -> Self {
-        let world =
-            Self { root: TempDir::with_prefix("world-").unwrap(), path: env::var("PATH").unwrap() };
+        let (root, path) = (TempDir::with_prefix("world-").unwrap(), env::var("PATH").unwrap());
+        let world = Self { root, path, variables: Vec::new() };
         for folder in ["project", "home", "out"] {
             fs::create_dir(world.root.path().join(folder)).unwrap();
         }
@@ -76,6 +89,12 @@ impl World {
     /// Puts a folder first on the PATH of this machine and of those added later.
     pub fn with_programs(mut self, folder: &Path) -> Self {
         self.path = format!("{}:{}", folder.display(), self.path);
+        self
+    }
+
+    /// Sets a variable for the commands that are run on this machine.
+    pub fn with_variable(mut self, name: &'static str, value: &str) -> Self {
+        self.variables.push((name, value.to_owned()));
         self
     }
 
@@ -165,11 +184,10 @@ impl World {
         command.current_dir(self.project()).stdin(Stdio::null()).process_group(0);
         command.env("HOME", self.home()).env("PATH", &self.path).env(MARK, self.mark());
         command.env("XDG_CACHE_HOME", cache()).env("PIP_CACHE_DIR", cache());
-        for variable in
-            ["SCHEDHOST_STATE_DIR", "SCHEDHOST_LOG", "SSH_AUTH_SOCK", "CUDA_VISIBLE_DEVICES"]
-        {
+        for variable in OUTSIDE_SETTINGS {
             command.env_remove(variable);
         }
+        command.envs(self.variables.clone());
         command
     }
 

@@ -5,9 +5,11 @@ mod attempts;
 mod invariants;
 mod policy;
 mod preemption;
+mod provider;
 mod queue;
 mod random;
 mod refusals;
+mod renting;
 mod training;
 mod world;
 

@@ -1,0 +1,104 @@
+//! The host goes away for longer than `unattended`.
+
+use std::fs;
+
+use schedhost_test_support::wait;
+use serde_json::json;
+
+use super::{PRICE, Rig, TOTAL};
+use crate::world::{GATE, assert_contains, output};
+
+on_both_clouds!(
+    a_finished_machine_stops_itself_and_is_started_for_its_results,
+    workers_that_only_wait_stop_their_machines_and_carry_on_later,
+    a_machine_expires_by_itself_and_fails_its_job,
+);
+
+const AWAY: &str = "unattended = '4s'";
+
+/// Starts a job that finishes, and whose machine stops, with no host.
+fn leave_a_finished_job(rig: &Rig) {
+    rig.open(AWAY, Some(TOTAL));
+    rig.add_job(&format!(
+        "command = 'echo x >> @OUT@/up; {GATE}; echo done > result'\noutputs = ['result']"
+    ));
+    let run = rig.start(&["run"]);
+    rig.await_file("up");
+    run.kill();
+    rig.open_gate();
+    rig.await_instance("stopped");
+}
+
+fn a_finished_machine_stops_itself_and_is_started_for_its_results(rig: Rig) {
+    leave_a_finished_job(&rig);
+    // Nor does it matter if the host dies as it starts the machine.
+    rig.cloud.fault(json!({ "call": "start", "kind": "hold_after" }));
+    let first = rig.start(&["wait"]);
+    wait::until("it is started", || rig.cloud.ledger()["held"] != json!([]));
+    first.kill();
+    rig.cloud.post("release", json!({ "drop": true }));
+
+    let job = rig.run(&["wait", "--json"]).exits(0).job();
+    assert_eq!(fs::read_to_string(output(&job, "result")).unwrap(), "done\n");
+    assert_eq!((rig.instances().len(), rig.read("up").as_str()), (1, "x\n"));
+    assert!(job["cost_usd"].as_f64() >= rig.cloud.ledger()["bill"].as_f64());
+    rig.assert_settled(TOTAL);
+}
+
+#[test]
+fn a_stopped_machine_that_cannot_start_is_replaced() {
+    let rig = rig!(Vast);
+    leave_a_finished_job(&rig);
+    rig.cloud.set(json!({ "busy_offers": [1] }));
+    let job = rig.run(&["wait", "--json"]).exits(0).says(&["cannot be started again"]).job();
+    assert_eq!(fs::read_to_string(output(&job, "result")).unwrap(), "done\n");
+    rig.assert_settled(TOTAL);
+}
+
+#[test]
+fn a_host_that_was_only_asleep_does_the_same() {
+    let rig = rig!(Vast);
+    rig.open(AWAY, Some(TOTAL));
+    rig.add_job(&format!(
+        "command = 'touch @OUT@/up; {GATE}; date > result'\noutputs = ['result']"
+    ));
+    let run = rig.start(&["run", "--json"]);
+    rig.await_file("up");
+    run.signal(rustix::process::Signal::STOP);
+    rig.open_gate();
+    rig.await_instance("stopped");
+    run.signal(rustix::process::Signal::CONT);
+    let job = run.finish().exits(0).says(&["stopped itself"]).job();
+    assert!(output(&job, "result").exists() && rig.instances().len() == 1);
+    rig.assert_settled(TOTAL);
+}
+
+fn workers_that_only_wait_stop_their_machines_and_carry_on_later(rig: Rig) {
+    rig.open(AWAY, Some(TOTAL));
+    rig.write("counter.py", include_str!("../scripts/counter.py"));
+    rig.add_job(
+        "command = ['python', 'counter.py', '@OUT@', 'rnd.number == 2 and gate()']\nrounds = 3",
+    );
+    let run = rig.start(&["run"]);
+    rig.await_file("waiting-0");
+    run.kill();
+    rig.open_gate();
+    rig.await_instance("stopped");
+    assert_eq!(rig.run(&["wait", "--json"]).exits(0).job()["metrics"]["w"], 3.0);
+    rig.assert_settled(TOTAL);
+}
+
+fn a_machine_expires_by_itself_and_fails_its_job(rig: Rig) {
+    let total = PRICE / 3600.0 * 40.0;
+    rig.open(&format!("{AWAY}\nexpiry = '25s'"), Some(total));
+    rig.add_job("command = 'touch @OUT@/up; sleep 600'\nretries = 5");
+    let run = rig.start(&["run"]);
+    rig.await_file("up");
+    run.kill();
+    // It was busy, so it never stopped.
+    assert_eq!(rig.await_instance("gone")["boots"], 1);
+    let job = rig.run(&["wait", "--json"]).exits(1).job();
+    assert_contains(job["reason"].as_str().unwrap(), &["sky-1 expired after 25s", "`expiry`"]);
+    assert_eq!(rig.instances().len(), 1);
+    rig.assert_settled(total);
+}

@@ -1,0 +1,178 @@
+//! Renting from the fake clouds, whose own ledgers are the judge, and from Docker for real.
+
+/// A test for each fake cloud, from a function that takes a [`Rig`].
+macro_rules! on_both_clouds {
+    ($($name:ident),* $(,)?) => {$(
+        mod $name {
+            use crate::renting::{Provider, Rig};
+
+            #[test]
+            fn vast() {
+                Rig::new(Provider::Vast).into_iter().for_each(super::$name);
+            }
+
+            #[test]
+            fn gce() {
+                Rig::new(Provider::Gce).into_iter().for_each(super::$name);
+            }
+        }
+    )*};
+}
+
+/// A rig; without what it needs, leaves the test.
+macro_rules! rig {
+    ($provider:ident) => {
+        match crate::renting::Rig::new(crate::renting::Provider::$provider) {
+            Some(rig) => rig,
+            None => return,
+        }
+    };
+}
+
+mod absence;
+mod choosing;
+mod compose;
+mod crashes;
+mod money;
+mod orders;
+mod revocations;
+
+use std::{env, ops::Deref, path::Path};
+
+use schedhost_test_support::{cloud::FakeCloud, suite, wait};
+use serde_json::{Value, json};
+
+use crate::world::World;
+
+/// Dollars an hour, which is a cent a second.
+pub const PRICE: f64 = 36.0;
+/// Enough for any test, at [`PRICE`].
+pub const TOTAL: f64 = 50.0;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Provider {
+    Vast,
+    Gce,
+}
+
+/// A project that may rent from a fake cloud, which it calls `sky`.
+pub struct Rig {
+    world: World,
+    pub cloud: FakeCloud,
+    pub provider: Provider,
+}
+
+impl Deref for Rig {
+    type Target = World;
+
+    fn deref(&self) -> &World {
+        &self.world
+    }
+}
+
+impl Rig {
+    /// None, with the suite noted as skipped, without OpenSSH or the tests' Python.
+    pub fn new(provider: Provider) -> Option<Self> {
+        let python =
+            env::var_os("SCHEDHOST_TEST_PYTHON").filter(|_| suite::program("sshd").is_some());
+        let Some(python) = python.map(|folder| Path::new(&folder).join("bin")) else {
+            suite::skip("renting", "sshd, and `cargo xtask test` for Python packages");
+            return None;
+        };
+        let world = World::new().with_programs(&python);
+        let (world, cloud) = match provider {
+            Provider::Vast => {
+                let cloud = FakeCloud::vast();
+                let offer =
+                    |id: u32| json!({ "id": id, "dph_base": PRICE + f64::from(id) / 100.0 });
+                cloud.set(json!({ "offers": (1..=12).map(offer).collect::<Value>() }));
+                (world.with_variable("VAST_API_KEY", cloud.key()), cloud)
+            }
+            Provider::Gce => {
+                let cloud = FakeCloud::gce();
+                cloud.set(json!({ "default_price": PRICE, "shortest_run": 1 }));
+                let file = cloud.service_account_file().to_str().unwrap().to_owned();
+                (world.with_variable("GOOGLE_APPLICATION_CREDENTIALS", &file), cloud)
+            }
+        };
+        cloud.set(json!({ "path_prefix": python }));
+        Some(Self { world, cloud, provider })
+    }
+
+    /// Adds the cloud's table, with these keys in place of the usual ones, and a budget if any.
+    pub fn open(&self, keys: &str, total: Option<f64>) {
+        let (endpoint, user) = (self.cloud.endpoint(), self.cloud.user());
+        let usual = ["poll = '400ms'", "settle = '3s'", "boot = '90s'"].into_iter();
+        let usual = usual.filter(|line| !keys.contains(line.split(' ').next().unwrap()));
+        let (plugin, settings) = match self.provider {
+            Provider::Vast => ("vast", String::new()),
+            Provider::Gce => {
+                let shapes = ["2", "4", "8", "16", "32"].map(|cpus| format!("e2-standard-{cpus}"));
+                let prices = shapes.map(|shape| {
+                    format!("prices.{shape} = {{ spot = {PRICE}, on_demand = {} }}", PRICE + 0.5)
+                });
+                let port = self.cloud.ssh_port();
+                ("gce", format!("ssh_port = {port}\nshortest_run = 1\n{}", prices.join("\n")))
+            }
+        };
+        self.configure(&format!(
+            "[clouds.sky]\nplugin = 'clouds/{plugin}.wasm'\nendpoint = '{endpoint}'\n{keys}\n{}\n\
+             [clouds.sky.settings]\nuser = '{user}'\npace = 0.03\n{settings}",
+            usual.collect::<Vec<_>>().join("\n"),
+        ));
+        total.into_iter().for_each(|total| self.configure(&format!("[budget]\ntotal = {total}")));
+    }
+
+    /// The usual table and budget, and the job `work`.
+    pub fn with_job(self, keys: &str) -> Self {
+        self.open("", Some(TOTAL));
+        self.add_job(keys);
+        self
+    }
+
+    pub fn add_job(&self, keys: &str) {
+        self.configure(&format!("[jobs.work]\ncloud = 'sky'\n{keys}"));
+    }
+
+    /// The fake's name for one of the host's calls.
+    pub fn call(&self, vast: &'static str, gce: &'static str) -> &'static str {
+        if self.provider == Provider::Vast { vast } else { gce }
+    }
+
+    pub fn create(&self) -> &'static str {
+        self.call("create", "insert")
+    }
+
+    pub fn destroy(&self) -> &'static str {
+        self.call("destroy", "delete")
+    }
+
+    /// Every instance that the fake has made for us.
+    pub fn instances(&self) -> Vec<Value> {
+        let all = self.cloud.ledger()["instances"].as_array().unwrap().clone();
+        all.into_iter().filter(|instance| instance["planted"] != true).collect()
+    }
+
+    #[track_caller]
+    pub fn await_instance(&self, state: &str) -> Value {
+        wait::for_value(&format!("an instance is {state}"), || {
+            self.instances().into_iter().find(|instance| instance["state"] == state)
+        })
+    }
+
+    pub fn requests(&self, call: &str) -> usize {
+        let ledger = self.cloud.ledger();
+        ledger["requests"].as_array().unwrap().iter().filter(|r| r["call"] == call).count()
+    }
+
+    /// Nothing is left on either side, the bill is within `total`, and no rule was broken.
+    #[track_caller]
+    pub fn assert_settled(&self, total: f64) {
+        self.assert_nothing_left();
+        let ledger = self.cloud.ledger();
+        let left: Vec<_> = self.instances().into_iter().filter(|i| i["state"] != "gone").collect();
+        assert!(left.is_empty(), "{left:#?}");
+        assert!(ledger["bill"].as_f64().unwrap() <= total, "the bill is {}", ledger["bill"]);
+        assert_eq!(ledger["violations"], json!([]));
+    }
+}

@@ -1,0 +1,120 @@
+//! A lost machine is told from a failed program, in every phase.
+
+use std::fs;
+
+use schedhost_test_support::wait;
+use serde_json::json;
+
+use super::{Rig, TOTAL};
+use crate::{
+    averaging::workers,
+    world::{GATE, each, output},
+};
+
+on_both_clouds!(
+    a_machine_is_revoked_in_each_phase_and_the_job_resumes,
+    a_failing_program_is_not_rented_for_again,
+    local_sgd_goes_on_and_the_replacement_joins,
+);
+
+fn revoke(rig: &Rig, state: &str) {
+    rig.cloud.post("revoke", json!({ "id": rig.await_instance(state)["id"] }));
+}
+
+fn a_machine_is_revoked_in_each_phase_and_the_job_resumes(rig: Rig) {
+    // Each phase hangs the first time. The program answers a shutdown as if all were well.
+    let once = |name| format!("if mkdir @OUT@/{name}; then sleep 600 & wait; fi");
+    rig.write("setup.sh", &once("setup"));
+    rig.write(
+        "train.sh",
+        &format!(
+            "trap 'exit 0' TERM\nmkdir -p ckpt\n[ -e ckpt/step ] || echo 1 > ckpt/step\n{}\n\
+             echo $1 $(cat ckpt/step) > result",
+            once("training")
+        ),
+    );
+    let rig = rig.with_job(
+        "command = ['sh', 'train.sh']\nsetup = 'sh setup.sh'\nspot = true\noutputs = ['result']\n\
+         checkpoint = 'ckpt'\ncheckpoint_every = '200ms'\nresume_args = ['--resume']",
+    );
+    rig.cloud.fault(json!({ "call": rig.create(), "kind": "never_boots" }));
+    let run = rig.start(&["run", "--json"]);
+    revoke(&rig, "starting");
+    rig.await_file("setup");
+    revoke(&rig, "running");
+    rig.await_file("training");
+    wait::until("the checkpoint is home", || rig.job("1")["checkpoint"].is_string());
+    revoke(&rig, "running");
+
+    let job = run.finish().exits(0).job();
+    assert_eq!(fs::read_to_string(output(&job, "result")).unwrap(), "--resume 1\n");
+    assert_eq!(job["attempts"], 3);
+    assert_eq!(each(&rig.instances(), "spot"), json!([true, true, true, true]));
+    rig.assert_settled(TOTAL);
+}
+
+#[test]
+fn a_machine_is_revoked_while_its_outputs_come_home() {
+    let rig =
+        rig!(Vast).with_job("command = 'echo done > result'\noutputs = ['result']\nspot = true");
+    let tar = schedhost_test_support::suite::program("tar").unwrap();
+    let hang = "case $1 in -c*) ! mkdir @OUT@/fetching || sleep 600 ;; esac 2>/dev/null";
+    rig.write(rig.out("bin/tar"), &format!("#!/bin/sh\n{hang}\nexec {tar:?} \"$@\""));
+    rig.cloud.set(json!({ "path_prefix": rig.out("bin") }));
+    let run = rig.start(&["run", "--json"]);
+    rig.await_file("fetching");
+    revoke(&rig, "running");
+    let job = run.finish().exits(0).job();
+    assert_eq!(fs::read_to_string(output(&job, "result")).unwrap(), "done\n");
+    rig.assert_settled(TOTAL);
+}
+
+fn a_failing_program_is_not_rented_for_again(rig: Rig) {
+    let rig = rig.with_job("command = 'exit 3'\nspot = true");
+    rig.configure("[jobs.broken]\ncloud = 'sky'\ncommand = 'true'\nsetup = 'exit 4'\nspot = true");
+    rig.run(&["run", "--job", "work"]).exits(3);
+    rig.run(&["run", "--job", "broken"]).exits(4);
+    assert_eq!(rig.instances().len(), 2);
+    rig.assert_settled(TOTAL);
+}
+
+#[test]
+fn a_gang_keeps_its_other_machine_though_its_member_there_crashes_first() {
+    let rig = rig!(Gce).with_job(&format!(
+        "nodes = 2\nspot = true\ncommand = '''\n\
+         [ $SCHEDHOST_ATTEMPT = 1 ] || exit 0\n\
+         echo $HOME > @OUT@/home-$SCHEDHOST_RANK\n\
+         [ $SCHEDHOST_RANK = 1 ] || {{ {GATE}; exit 1; }}\n\
+         trap 'touch @OUT@/gate' TERM; while :; do sleep 0.05; done'''"
+    ));
+    rig.cloud.set(json!({ "notice": 3 }));
+    let run = rig.start(&["run", "--json"]);
+    let home = |rank| Some(rig.read(&format!("home-{rank}"))).filter(|home| home.ends_with('\n'));
+    let (_, home) = wait::for_value("both run", || home(0).zip(home(1)));
+    let victim = rig.instances().into_iter().find(|i| i["home"] == home.trim()).unwrap();
+    rig.cloud.post("revoke", json!({ "id": victim["id"] }));
+    assert_eq!(run.finish().exits(0).says(&["taken back"]).job()["attempts"], 2);
+    assert_eq!(rig.instances().len(), 3);
+    rig.assert_settled(TOTAL);
+}
+
+fn local_sgd_goes_on_and_the_replacement_joins(rig: Rig) {
+    // Round 2 waits for the revocation, and round 3 for the replacement.
+    let mishap = "rnd.number == 2 and gate(); \
+                  rnd.number == 3 and wait_for((out / 'joined').exists)";
+    rig.write("counter.py", include_str!("../scripts/counter.py"));
+    let rig = rig.with_job(&format!(
+        "command = ['python', 'counter.py', '@OUT@', {mishap:?}]\nnodes = 2\nrounds = 4\nspot = true"
+    ));
+    let run = rig.start(&["run", "--json"]);
+    ["waiting-0", "waiting-1"].into_iter().for_each(|name| rig.await_file(name));
+    revoke(&rig, "running");
+    run.await_stderr("taken back");
+    rig.open_gate();
+    wait::until("the replacement has joined", || rig.job("1")["members"][2]["joined"] == true);
+    fs::write(rig.out("joined"), "").unwrap();
+    let job = run.finish().exits(0).job();
+    let counts = workers(&job);
+    assert_eq!([&counts[0], &counts[1], &counts[3], &job["attempts"]], [2, 1, 2, 1]);
+    rig.assert_settled(TOTAL);
+}
