@@ -86,7 +86,7 @@ pub fn builtin_clouds() -> impl Iterator<Item = &'static str> {
 
 fn table_of(lookup: &Lookup, name: &str) -> Result<config::Cloud> {
     let tables = &lookup.project.config.clouds;
-    if !tables.contains_key(name) && !builtin_clouds().contains(&name) {
+    if !tables.contains_key(name) && builtin_clouds().all(|builtin| builtin != name) {
         let known = tables.keys().map(String::as_str).chain(builtin_clouds().map(|name| name));
         bail!("there is no cloud {name}; {}", suggestion(name, known.unique()));
     }
