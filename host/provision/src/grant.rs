@@ -163,12 +163,12 @@ fn setting(Credential { sources, scheme }: &Credential) -> String {
         None => r#"env = "MY_CLOUD_KEY""#.to_owned(),
     };
     let scheme = match scheme {
-        Scheme::Bearer => "bearer".to_owned(),
-        Scheme::Basic => "basic".to_owned(),
-        Scheme::Header(name) => format!("header:{name}"),
-        Scheme::GoogleOauth(scope) => format!("google-oauth:{scope}"),
+        Scheme::Bearer => quoted("bearer"),
+        Scheme::Basic => quoted("basic"),
+        Scheme::Header(name) => format!(r#""header", header = {}"#, quoted(name)),
+        Scheme::GoogleOauth(_) => quoted("google-oauth"),
     };
-    format!("{{ {source}, as = {} }}", quoted(&scheme))
+    format!("{{ {source}, as = {scheme} }}")
 }
 
 /// JSON's strings are TOML's too.
