@@ -104,7 +104,7 @@ impl<'a> Lookup<'a> {
 
     /// A policy from the command line outranks the file's, and keeps the file's settings only if it
     /// is the same plugin.
-    fn policy(&self, kind: Kind, flag: Option<Flag>) -> Result<PolicyChoice> {
+    pub fn policy(&self, kind: Kind, flag: Option<Flag>) -> Result<PolicyChoice> {
         let Project { config, source, .. } = self.project;
         let (table, config::Policy { plugin, settings }, default) = match kind {
             Kind::Acquisition => ("acquisition", &config.acquisition, DEFAULT_ACQUISITION),

@@ -4,7 +4,7 @@ use std::{os::unix::net, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail};
 use futures::StreamExt;
-use schedhost_core::{Accounts, JobId, JobSpec, Signal, Submission};
+use schedhost_core::{Accounts, JobId, JobSpec, PluginRef, Signal, Submission};
 
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::{io::AsyncWriteExt, net::UnixStream, time::timeout};
@@ -108,6 +108,11 @@ impl Client {
     /// Begins to give every rental back, and gives the jobs that this cancels.
     pub async fn down(&self) -> Result<Vec<JobId>> {
         self.ask(Request::Down).await
+    }
+
+    /// Gives the name of the policy that it replaces.
+    pub async fn swap(&self, policy: PluginRef) -> Result<String> {
+        self.ask(Request::Swap(policy)).await
     }
 
     pub async fn stop(&self) -> Result<()> {

@@ -44,6 +44,8 @@ pub(crate) enum Request {
     Accounts,
     /// Cancels the jobs that may rent, and gives every rental back.
     Down,
+    /// Replaces the policy of this plugin's kind.
+    Swap(PluginRef),
     Stop,
     /// Asks the holder to leave, and to pass on its [`Memory`].
     Yield,

@@ -155,6 +155,16 @@ impl Server {
             }
             Request::Accounts => self.tell(wire, |engine| engine.accounts()).await,
             Request::Down => self.tell(wire, |engine| engine.down()).await,
+            Request::Swap(policy) => {
+                // Loaded here, since compiling it would hold up the engine.
+                let (plugins, wanted) = (self.services.plugins.clone(), policy.clone());
+                match spawn_blocking(move || plugins.load(&wanted)).await? {
+                    Ok(code) => {
+                        self.call(wire, move |engine| engine.swap(code.kind(), policy)).await
+                    }
+                    Err(error) => reply::<()>(wire, Some(Err(error))).await,
+                }
+            }
             Request::Stop => {
                 self.relieve(wire, |engine| engine.halt("the scheduler was stopped".into())).await
             }

@@ -118,12 +118,14 @@ impl<A: Adviser> Seat<A> {
         Ok(Self { plugin, running: None, fault: None })
     }
 
-    pub fn replace(&mut self, plugin: PluginRef, services: &Services) -> Result<()> {
+    /// Gives the name of the plugin that it had.
+    pub fn replace(&mut self, plugin: PluginRef, services: &Services) -> Result<String> {
+        let former = self.plugin.name.clone();
         if plugin != self.plugin {
             services.store.put_setting(A::KIND, &plugin)?;
             *self = Self { plugin, running: None, fault: None };
         }
-        Ok(())
+        Ok(former)
     }
 
     /// Takes up a project's choice if it `may`, and otherwise gives a warning if that matters.
@@ -134,7 +136,7 @@ impl<A: Adviser> Seat<A> {
         services: &Services,
     ) -> Result<Option<String>> {
         if may {
-            return self.replace(plugin, services).map(|()| None);
+            return self.replace(plugin, services).map(|_| None);
         }
         let (kind, kept) = (A::KIND, &self.plugin.name);
         Ok((self.plugin != plugin && plugin != PluginRef::builtin(A::DEFAULT)).then(|| {

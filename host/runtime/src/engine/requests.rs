@@ -5,10 +5,11 @@ use std::{collections::BTreeSet, sync::Arc};
 use anyhow::{Result, bail};
 use itertools::Itertools;
 use schedhost_core::{
-    Accounts, Dependency, Input, JobId, JobSpec, Signal, Stage, State, Submission,
+    Accounts, Dependency, Input, JobId, JobSpec, PluginRef, Signal, Stage, State, Submission,
 };
 use schedhost_fleet::{Machine, Variables};
 
+use schedhost_sandbox::Kind;
 use schedhost_store::Store;
 use tokio::sync::mpsc;
 
@@ -39,6 +40,15 @@ impl Engine {
             self.buyer.offer(acquisition.plugin, is_free || acquisition.insist, &self.services)?,
         ];
         Ok(warnings.into_iter().flatten().collect())
+    }
+
+    /// Gives the name of the policy that it replaces.
+    pub fn swap(&mut self, kind: Kind, policy: PluginRef) -> Result<String> {
+        match kind {
+            Kind::Placement => self.policy.replace(policy, &self.services),
+            Kind::Acquisition => self.buyer.replace(policy, &self.services),
+            Kind::Launcher | Kind::Cloud => bail!("{} is no policy", policy.name),
+        }
     }
 
     pub fn remember(&mut self, memory: Memory) {

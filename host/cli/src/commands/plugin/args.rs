@@ -37,6 +37,8 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
+    /// Replace a policy of the running scheduler, and leave its jobs as they are
+    Swap(Choice),
     /// List the built-in plugins
     List {
         #[command(flatten)]

@@ -1,10 +1,11 @@
-//! `schedhost plugin`: the tools of those who write plugins, or mean to trust one. They need no
-//! project, and keep no state.
+//! `schedhost plugin`: the tools of those who write plugins, or mean to trust one. Only `swap` needs
+//! a project, and none makes a state folder.
 
 pub mod args;
 mod build;
 mod inspect;
 mod new;
+mod swap;
 mod toolchain;
 
 use std::{path::Path, process::ExitCode};
@@ -22,6 +23,7 @@ pub async fn dispatch(command: Command, project: Option<&Path>) -> Result<ExitCo
         Command::Inspect { choice, format } => {
             inspect::inspect(&load(&choice.plugin, project)?, choice.settings, format)?;
         }
+        Command::Swap(choice) => swap::swap(&Folder::locate_jobs(project)?, choice).await?,
         Command::List { format } => inspect::list(format)?,
     }
     Ok(ExitCode::SUCCESS)

@@ -1,0 +1,31 @@
+//! `plugin swap`.
+
+use anyhow::{Result, bail};
+use schedhost_runtime::{Client, Closed};
+use schedhost_sandbox::Kind;
+
+use super::args::Choice;
+use crate::{
+    output::terminal::say,
+    plugin_lookup::Lookup,
+    project::{Folder, Project},
+};
+
+pub async fn swap(folder: &Folder, Choice { plugin: name, settings }: Choice) -> Result<()> {
+    let project = Project::load(folder)?;
+    let client = match Client::connect(&project.state).await {
+        Err(error) if error.is::<Closed>() => bail!(
+            "no scheduler is running here; choose a policy with `run --plugin` or in schedhost.toml"
+        ),
+        client => client?,
+    };
+    let lookup = Lookup::new(&project)?;
+    let kind = lookup.kind(&name)?;
+    if !matches!(kind, Kind::Placement | Kind::Acquisition) {
+        bail!("{name} is a {kind}, and only a policy can be swapped");
+    }
+    let choice = lookup.policy(kind, Some((&name, settings.into_iter().collect())))?;
+    let former = client.swap(choice.plugin).await?;
+    say(format_args!("The {kind} is now {name}, in place of {former}."));
+    Ok(())
+}
