@@ -16,6 +16,7 @@ mod main_job;
 mod mistakes;
 mod networks;
 mod outputs;
+mod policies;
 mod processes;
 mod recovery;
 mod renting;

@@ -3,6 +3,7 @@
 
 mod actions;
 mod clouds;
+mod desk;
 mod garbage;
 mod gather;
 mod policy;
@@ -40,6 +41,8 @@ use crate::{
 
 /// How many messages share one flush, at most.
 const BATCH: usize = 1000;
+/// How often a policy's late answer is looked for.
+const LATE_WAKE: Duration = Duration::from_millis(20);
 const IDLE_WAKE: Duration = Duration::from_secs(60);
 
 /// Runs between steps. What it gives back runs once its effects are durable.
@@ -210,11 +213,7 @@ impl Engine {
     fn serve(&mut self) -> Result<()> {
         loop {
             self.step()?;
-            let due = [self.scheduler.next_wake(), self.policy.retry_at(), self.buyer.retry_at()];
-            let due = due.into_iter().flatten().min();
-            let first = self
-                .inbox
-                .recv_timeout(due.map_or(IDLE_WAKE, |due| due.since(now()).min(IDLE_WAKE)));
+            let first = self.inbox.recv_timeout(self.rest());
             if first.is_err() {
                 self.collect_garbage()?;
             }
@@ -241,6 +240,15 @@ impl Engine {
                 }
             }
         }
+    }
+
+    /// How long nothing needs doing, unless a message comes.
+    fn rest(&self) -> Duration {
+        if self.policy.is_late() || self.buyer.is_late() {
+            return LATE_WAKE;
+        }
+        let due = [self.scheduler.next_wake(), self.policy.retry_at(), self.buyer.retry_at()];
+        due.into_iter().flatten().min().map_or(IDLE_WAKE, |due| due.since(now()).min(IDLE_WAKE))
     }
 
     fn step(&mut self) -> Result<()> {

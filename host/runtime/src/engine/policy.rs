@@ -2,20 +2,26 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
-use schedhost_core::{PluginRef, Scheduler, Timestamp};
+use anyhow::{Result, anyhow};
+use schedhost_core::{Change, Decision, Funds, Move, PluginRef, Scheduler, Tidings, Timestamp};
 use schedhost_sandbox::{Buyer, DEFAULT_ACQUISITION, DEFAULT_PLACEMENT, Plugin, Policy};
 
-use super::Services;
+use super::{
+    Services,
+    desk::{Desk, Overtaken},
+};
 use crate::{Plugins, now};
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
-/// How often in a row an acquisition policy may answer the results of its own moves with more.
-const MAX_EXCHANGES: usize = 1000;
+/// How often in a row a policy may answer the results of its own answers with more.
+pub(super) const MAX_EXCHANGES: usize = 1000;
 
 /// One kind of policy.
-pub(crate) trait Adviser: Sized {
+pub(crate) trait Adviser: Sized + Send + 'static {
+    type News: Send;
+    type Answer: Send;
+
     /// Names the kind, and the record of which plugin it is.
     const KIND: &str;
     const DEFAULT: &str;
@@ -28,12 +34,28 @@ pub(crate) trait Adviser: Sized {
     /// Lets the news go unheard.
     fn ignore(scheduler: &mut Scheduler);
 
-    /// Tells it what changed, and applies its answers, until there is no more to tell. Says whether
-    /// there was anything.
-    fn converse(&mut self, name: &str, scheduler: &mut Scheduler) -> Result<bool>;
+    /// What has changed since it was last told, if anything.
+    fn news(scheduler: &mut Scheduler) -> Option<Self::News>;
+
+    fn answer(&mut self, news: Self::News) -> Result<Self::Answer>;
+
+    /// Acts on an answer, as far as it is sound.
+    fn apply(answer: Self::Answer, scheduler: &mut Scheduler) -> Result<()>;
+
+    /// Tells it what changed, and applies its answers, until there is no more to tell.
+    fn converse(&mut self, name: &str, scheduler: &mut Scheduler) -> Result<()> {
+        for _ in 0..MAX_EXCHANGES {
+            let Some(news) = Self::news(scheduler) else { return Ok(()) };
+            Self::apply(self.answer(news)?, scheduler).map_err(|why| overruled(name, why))?;
+        }
+        Err(restless(name))
+    }
 }
 
 impl Adviser for Policy {
+    type News = Vec<Change>;
+    type Answer = Vec<Decision>;
+
     const KIND: &str = "placement";
     const DEFAULT: &str = DEFAULT_PLACEMENT;
 
@@ -50,19 +72,23 @@ impl Adviser for Policy {
         scheduler.take_changes();
     }
 
-    fn converse(&mut self, name: &str, scheduler: &mut Scheduler) -> Result<bool> {
-        let mut has_spoken = false;
-        while let Some(changes) = scheduler.take_changes() {
-            has_spoken = true;
-            for decision in self.decide(now(), &changes)? {
-                scheduler.decide(decision).map_err(|why| overruled(name, why))?;
-            }
-        }
-        Ok(has_spoken)
+    fn news(scheduler: &mut Scheduler) -> Option<Self::News> {
+        scheduler.take_changes()
+    }
+
+    fn answer(&mut self, changes: Self::News) -> Result<Self::Answer> {
+        Ok(self.decide(now(), &changes)?)
+    }
+
+    fn apply(decisions: Self::Answer, scheduler: &mut Scheduler) -> Result<()> {
+        Ok(decisions.into_iter().try_for_each(|decision| scheduler.decide(decision))?)
     }
 }
 
 impl Adviser for Buyer {
+    type News = (Funds, Vec<Tidings>);
+    type Answer = Vec<Move>;
+
     const KIND: &str = "acquisition";
     const DEFAULT: &str = DEFAULT_ACQUISITION;
 
@@ -82,26 +108,31 @@ impl Adviser for Buyer {
         scheduler.take_tidings();
     }
 
-    fn converse(&mut self, name: &str, scheduler: &mut Scheduler) -> Result<bool> {
-        let mut exchanges = 0;
-        while let Some((funds, tidings)) = scheduler.take_tidings() {
-            exchanges += 1;
-            ensure!(exchanges < MAX_EXCHANGES, overruled(name, "it never stops changing its mind"));
-            let moves = self.decide(now(), funds, &tidings)?;
-            scheduler.acquire(moves).map_err(|why| overruled(name, why))?;
-        }
-        Ok(exchanges > 0)
+    fn news(scheduler: &mut Scheduler) -> Option<Self::News> {
+        scheduler.take_tidings()
+    }
+
+    fn answer(&mut self, (funds, tidings): Self::News) -> Result<Self::Answer> {
+        Ok(self.decide(now(), funds, &tidings)?)
+    }
+
+    fn apply(moves: Self::Answer, scheduler: &mut Scheduler) -> Result<()> {
+        Ok(scheduler.acquire(moves)?)
     }
 }
 
-fn overruled(name: &str, why: impl std::fmt::Display) -> anyhow::Error {
+pub(super) fn restless(name: &str) -> anyhow::Error {
+    overruled(name, "it never stops changing its mind")
+}
+
+pub(super) fn overruled(name: &str, why: impl std::fmt::Display) -> anyhow::Error {
     anyhow!("plugin {name} was overruled: {why}")
 }
 
-pub(super) struct Seat<A> {
+pub(super) struct Seat<A: Adviser> {
     pub plugin: PluginRef,
     /// Started when it is first needed.
-    running: Option<A>,
+    running: Option<Desk<A>>,
     fault: Option<Fault>,
 }
 
@@ -148,9 +179,15 @@ impl<A: Adviser> Seat<A> {
         self.fault.as_ref().map(|fault| fault.retry_at).filter(|_| self.running.is_none())
     }
 
+    /// Whether it owes an answer.
+    pub fn is_late(&self) -> bool {
+        self.running.as_ref().is_some_and(|desk| desk.is_late)
+    }
+
     /// Why it is deciding nothing, if that is so.
     pub fn complaint(&self) -> Option<&str> {
-        self.fault.as_ref().filter(|_| self.running.is_none()).map(|fault| fault.message.as_str())
+        let is_out = self.running.is_none() || self.is_late();
+        self.fault.as_ref().filter(|_| is_out).map(|fault| fault.message.as_str())
     }
 
     /// Says whether it was told anything, and so may have changed something.
@@ -169,11 +206,12 @@ impl<A: Adviser> Seat<A> {
                 self.fault.take_if(|fault| now() > fault.retry_at + LONGEST_PAUSE);
                 has_spoken
             }
+            Err(error) if error.is::<Overtaken>() => self.consult(scheduler, plugins),
             Err(error) => {
                 let last = self.fault.as_ref().map(|fault| fault.pause);
                 let pause = last.map_or(FIRST_PAUSE, |last| (last * 2).min(LONGEST_PAUSE));
                 let message = format!("{error:#}");
-                tracing::warn!("{message}");
+                tracing::warn!("{message}; it is restarted in {pause:?}");
                 self.fault = Some(Fault { message, pause, retry_at: now() + pause });
                 true
             }
@@ -183,7 +221,7 @@ impl<A: Adviser> Seat<A> {
     fn converse(&mut self, scheduler: &mut Scheduler, plugins: &Plugins) -> Result<bool> {
         let mut policy = match self.running.take() {
             Some(policy) => policy,
-            None => A::start(&plugins.load(&self.plugin)?, &self.plugin, scheduler)?,
+            None => Desk::open(A::start(&plugins.load(&self.plugin)?, &self.plugin, scheduler)?)?,
         };
         let has_spoken = policy.converse(&self.plugin.name, scheduler)?;
         self.running = Some(policy);
