@@ -65,3 +65,69 @@ impl<A: Adviser> Desk<A> {
         Ok(exchanges > 0)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use schedhost_core::{Decision, JobId, PluginRef, Timestamp};
+    use schedhost_sandbox::{Plugin, Policy};
+
+    use super::*;
+
+    /// A placement policy that answers when, and what, it is told to.
+    struct Prompted(mpsc::Receiver<Vec<Decision>>);
+
+    impl Adviser for Prompted {
+        type News = <Policy as Adviser>::News;
+        type Answer = Vec<Decision>;
+
+        const KIND: &str = Policy::KIND;
+        const DEFAULT: &str = Policy::DEFAULT;
+
+        fn start(_: &Plugin, _: &PluginRef, _: &mut Scheduler) -> Result<Self> {
+            unreachable!("a desk is given a started policy")
+        }
+
+        fn is_needed(_: &Scheduler) -> bool {
+            true
+        }
+
+        fn ignore(_: &mut Scheduler) {}
+
+        fn news(scheduler: &mut Scheduler) -> Option<Self::News> {
+            Policy::news(scheduler)
+        }
+
+        fn answer(&mut self, _: Self::News) -> Result<Self::Answer> {
+            Ok(self.0.recv()?)
+        }
+
+        fn apply(answer: Self::Answer, scheduler: &mut Scheduler) -> Result<()> {
+            Policy::apply(answer, scheduler)
+        }
+    }
+
+    /// What comes of an answer that is late, and names an unknown job.
+    fn late_refusal(has_moved_on: bool) -> Result<()> {
+        let (mut scheduler, (prompt, prompts)) = (Scheduler::new(Timestamp(0), 0), mpsc::channel());
+        let stir = |scheduler: &mut Scheduler, time| {
+            scheduler.decide(Decision::WakeAt(time)).map(|()| scheduler.tick(time))
+        };
+        let mut desk = Desk::open(Prompted(prompts))?;
+        stir(&mut scheduler, Timestamp(10))?;
+        assert!(!desk.converse("slow", &mut scheduler)? && desk.is_late);
+        if has_moved_on {
+            stir(&mut scheduler, Timestamp(20))?;
+        }
+        prompt.send(vec![Decision::Preempt(JobId(9))])?;
+        while desk.is_late {
+            desk.converse("slow", &mut scheduler)?;
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn a_late_answer_is_excused_only_if_something_has_happened_meanwhile() {
+        assert!(late_refusal(true).is_err_and(|error| error.is::<Overtaken>()));
+        assert!(late_refusal(false).is_err_and(|error| error.to_string().contains("overruled")));
+    }
+}
