@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use schedhost_core::{
-    Allowance, Cause, Demand, Funds, JobId, Lot, Move, RentalId, RentalStage, RentalView, Tidings,
-    Timestamp,
+    Allowance, Cause, Demand, Funds, JobId, JobSpec, Lot, Move, RentalId, RentalStage, RentalView,
+    Tidings, Timestamp,
 };
 use serde_json::{Map, Value};
 
@@ -85,7 +85,6 @@ impl Buyer {
     }
 
     fn job(&self, Demand { job, markets, machines }: &Demand) -> wit::Job {
-        let peers = job.spec.needs_peers.then(|| ("peers".into(), "true".into()));
         wit::Job {
             id: job.id.0,
             name: job.spec.name.clone(),
@@ -100,9 +99,17 @@ impl Buyer {
             vacant: job.vacant.clone(),
             upload_bytes: job.spec.upload_bytes,
             params: json(&job.spec.params),
-            labels: peers.into_iter().collect(),
+            labels: labels(&job.spec),
         }
     }
+}
+
+fn labels(spec: &JobSpec) -> Vec<(String, String)> {
+    let saves = spec.checkpoint.is_some() || spec.local_sgd.is_some();
+    let spot = spec.roles.iter().map(|role| (format!("spot.{}", role.name), role.wish.spot));
+    let facts =
+        [("peers".into(), spec.needs_peers), ("saves".into(), saves)].into_iter().chain(spot);
+    facts.filter(|(_, holds)| *holds).map(|(name, _)| (name, "true".into())).collect()
 }
 
 fn budget(Funds { dollars, now, at_best }: Funds) -> wit::Budget {

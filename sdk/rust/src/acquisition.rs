@@ -5,6 +5,7 @@
 
 #[cfg(not(target_family = "wasm"))]
 pub mod bench;
+mod gangs;
 mod job;
 mod lines;
 mod marketplace;

@@ -1,6 +1,7 @@
 //! The committed plugins, through the real sandbox.
 #![allow(clippy::unwrap_used)]
 
+mod acquisition;
 mod clouds;
 mod fifo;
 mod launchers;

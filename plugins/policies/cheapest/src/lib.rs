@@ -3,12 +3,7 @@ mod round;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
-
-use schedhost_sdk::{
-    JobId, Timestamp,
-    acquisition::{Buyer, HOUR, MINUTE, Marketplace, Span},
-};
+use schedhost_sdk::acquisition::{Buyer, HOUR, MINUTE, Marketplace, Span};
 
 use crate::round::Round;
 
@@ -24,9 +19,6 @@ struct Cheapest {
     patience: Span,
     /// How old a market's offers may be.
     refresh: Span,
-    /// Since when each queued gang has held rentals and lacked others.
-    #[serde(skip)]
-    stuck: BTreeMap<JobId, Timestamp>,
 }
 
 impl Default for Cheapest {
@@ -35,16 +27,15 @@ impl Default for Cheapest {
             horizon: Span(HOUR),
             idle: Span(0),
             max_machines: None,
-            patience: Span(5 * MINUTE),
+            patience: Span(10 * MINUTE),
             refresh: Span(MINUTE / 2),
-            stuck: BTreeMap::new(),
         }
     }
 }
 
 impl Buyer for Cheapest {
     fn acquire(&mut self, market: &mut Marketplace) {
-        self.stuck = Round::new(self).run(market);
+        Round::new(self).run(market);
     }
 }
 

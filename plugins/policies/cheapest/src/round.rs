@@ -1,10 +1,12 @@
 //! One call's work: required slots in order, then optional ones, then what is no longer wanted.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use schedhost_sdk::{
     JobId, Timestamp,
-    acquisition::{Allowance, Job, MINUTE, Marketplace, RentalId, SECOND, Turn, brief, dollars},
+    acquisition::{
+        Allowance, Job, MINUTE, MarketId, Marketplace, RentalId, SECOND, Turn, brief, dollars,
+    },
 };
 
 use crate::{
@@ -38,8 +40,7 @@ impl<'a> Round<'a> {
         Self { policy, hold: None, wanted, served }
     }
 
-    /// Gives the gangs that are stuck half housed, and since when.
-    pub fn run(mut self, market: &mut Marketplace) -> BTreeMap<JobId, Timestamp> {
+    pub fn run(mut self, market: &mut Marketplace) {
         market.serve(|market, job| {
             let turn = self.house_gang(market, job);
             if turn == Turn::Served {
@@ -49,7 +50,7 @@ impl<'a> Round<'a> {
         });
         market.serve(|market, job| self.house_optional(market, job));
         self.release_idle(market);
-        self.release_stuck(market)
+        self.make_way(market);
     }
 
     fn house_gang(&mut self, market: &mut Marketplace, job: &Job) -> Turn {
@@ -57,6 +58,9 @@ impl<'a> Round<'a> {
         slots.retain(|&slot| job.requires(slot));
         if slots.is_empty() {
             return Turn::Served;
+        }
+        if let Some(reason) = market.rest_if_stuck(job, self.policy.patience.0) {
+            return Turn::Wait(reason);
         }
         // A running job is never held: those ahead may be waiting for it to end.
         match self.hold.filter(|_| job.started.is_none()) {
@@ -123,18 +127,21 @@ impl<'a> Round<'a> {
         slots: &[u32],
         allowance: Allowance,
     ) -> Result<Plan, Timestamp> {
-        let free = self.planner(market, job, BTreeSet::new()).best(slots, allowance);
+        let free = self.planner(market, job, Vec::new()).best(slots, allowance);
         if free.unhoused.is_empty() {
             return Ok(free);
         }
-        let markets = markets(job, &free.unhoused);
+        let markets = job.markets_of(&free.unhoused);
         let refresh = self.policy.refresh.0.max(SECOND);
-        let mut since = None;
-        for &id in &markets {
-            if market.fresh_lots(id, refresh).is_none() {
-                since = since.max(market.searching_since(id));
-            }
-        }
+        // One answer may reserve all the money, so optional slots should be in it too. They are
+        // not waited for long.
+        market.refresh(job, &job.vacant, refresh);
+        let is_awaited = |&(id, since): &(MarketId, Timestamp)| {
+            markets.contains(&id) || market.now() < since + SEARCH_TIME
+        };
+        let searches = job.markets_of(&job.vacant).into_iter();
+        let searches = searches.filter_map(|id| Some((id, market.searching_since(id)?)));
+        let since = searches.filter(is_awaited).map(|(_, since)| since).max();
         let Some(since) = since else {
             return Ok(self.planner(market, job, markets).best(slots, allowance));
         };
@@ -149,7 +156,7 @@ impl<'a> Round<'a> {
         &self,
         market: &'b Marketplace,
         job: &'b Job,
-        markets: BTreeSet<u32>,
+        markets: Vec<MarketId>,
     ) -> Planner<'b> {
         let stocks = markets.into_iter().filter_map(|id| Some((id, market.last_lots(id)?)));
         let work = job.work_left(market.now()).unwrap_or(self.policy.horizon.0);
@@ -187,7 +194,7 @@ impl<'a> Round<'a> {
     fn hopeless(&self, market: &Marketplace, job: &Job, slots: &[u32]) -> Option<String> {
         let (at_best, max) = (market.budget().at_best, self.max_machines(market, job));
         let allowance = Allowance { machines: at_best.machines.min(max), ..at_best };
-        let mut planner = self.planner(market, job, markets(job, slots));
+        let mut planner = self.planner(market, job, job.markets_of(slots));
         planner.reuses = false;
         // What is rented now has left the stock, and would come back to it.
         for (id, lots) in &mut planner.stocks {
@@ -243,35 +250,19 @@ impl<'a> Round<'a> {
         }
     }
 
-    /// A queued gang's rentals do no work until it has them all.
-    fn release_stuck(&self, market: &mut Marketplace) -> BTreeMap<JobId, Timestamp> {
-        let is_stuck = |id: &JobId| {
-            let lacks = |job: &Job| job.vacant.iter().any(|&slot| job.requires(slot));
-            !self.served.contains(id)
+    /// Half-housed gangs give their rentals up for the job that is first in the order.
+    fn make_way(&self, market: &mut Marketplace) {
+        let Some(Hold::Limit(first)) = self.hold else { return };
+        let lacks = |job: &Job| job.vacant.iter().any(|&slot| job.requires(slot));
+        let is_in_the_way = |id: &JobId| {
+            *id != first
+                && !self.served.contains(id)
                 && market.job(*id).is_some_and(|job| job.started.is_none() && lacks(&job))
         };
         let tenants = market.rentals().flat_map(|rental| &rental.tenants);
-        let gangs: BTreeSet<_> = tenants.map(|tenant| tenant.job).filter(is_stuck).collect();
-        let (mut stuck, mut given_up) = (BTreeMap::new(), BTreeSet::new());
-        for id in gangs {
-            let since = self.policy.stuck.get(&id).copied().unwrap_or(market.now());
-            let due = since + self.policy.patience.0;
-            let is_in_the_way = matches!(self.hold, Some(Hold::Limit(first)) if first != id);
-            if is_in_the_way || due <= market.now() {
-                given_up.insert(id);
-            }
-            stuck.insert(id, since);
-            market.wake_at(due);
-        }
-        market.release_where(|rental| {
-            !rental.is_idle() && rental.tenants.iter().all(|t| given_up.contains(&t.job))
-        });
-        stuck
+        let gangs: BTreeSet<_> = tenants.map(|tenant| tenant.job).filter(is_in_the_way).collect();
+        market.release_where(|rental| rental.tenants.iter().all(|t| gangs.contains(&t.job)));
     }
-}
-
-fn markets(job: &Job, slots: &[u32]) -> BTreeSet<u32> {
-    slots.iter().filter_map(|&slot| Some(job.part(slot)?.1)).collect()
 }
 
 fn machines(count: usize) -> String {

@@ -160,9 +160,24 @@ fn a_gang_that_cannot_be_completed_lets_go_unless_it_runs() {
         if runs {
             bench.start(1);
         }
-        assert_eq!(bench.lose(2, Cause::Unavailable).run().wait(4 * MINUTE).housing().len(), 1);
+        assert_eq!(bench.lose(2, Cause::Unavailable).run().wait(9 * MINUTE).housing().len(), 1);
         assert_eq!(bench.wait(MINUTE).housing().len(), kept);
     }
+}
+
+#[test]
+fn orders_that_keep_failing_do_not_keep_a_gang_half_housed() {
+    let mut bench = bench("{}", [unit("a", 1, 0.5), unit("b", 1, 0.6)]);
+    bench.submit(job(1, 2, 1)).run();
+    for order in 2..6 {
+        bench.lose(order, Cause::Unavailable).run().wait(3 * MINUTE);
+        bench.lots.push(unit("b", 1, 0.6));
+        bench.wait(MINUTE / 2);
+        if bench.housing().is_empty() {
+            return assert_eq!(bench.wait(10 * MINUTE).housing().len(), 2);
+        }
+    }
+    panic!("it still holds {:?}", bench.housing());
 }
 
 #[test]

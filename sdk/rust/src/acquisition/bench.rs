@@ -31,8 +31,9 @@ use super::{
 };
 use crate::{Enforcer, JobId, Machine, Needs, Offer, Progress, Role, Timestamp};
 
-/// A policy and a world for it. It panics at a move that the host would refuse. Rentals come and
-/// go at once, jobs start only when told to, and every market has the lots that its members fit on.
+/// A policy and a world for it. It panics at a move that the host would refuse. Rentals are ready
+/// at the next `wait` and go at once, jobs start only when told to, and a market has every lot that its role
+/// allows and fits on.
 pub struct Bench<B> {
     /// The policy.
     pub buyer: B,
@@ -40,6 +41,8 @@ pub struct Bench<B> {
     pub lots: Vec<Lot>,
     /// The budget's limits on all rentals together.
     pub limits: Allowance,
+    /// The dollars that the policy is told are free. The bench spends none of them.
+    pub dollars: f64,
     /// How long a new rental may be kept.
     pub lease: Option<u64>,
     /// The owned machines.
@@ -63,6 +66,7 @@ impl<B: Buyer> Bench<B> {
             buyer: crate::glue::parse_settings(settings)?,
             lots: Vec::new(),
             limits: Budget::default().now,
+            dollars: f64::INFINITY,
             lease: None,
             machines: Vec::new(),
             jobs: BTreeMap::new(),
@@ -114,7 +118,7 @@ impl<B: Buyer> Bench<B> {
     pub fn run(&mut self) -> &mut Self {
         for _ in 0..1000 {
             let changes = self.changes();
-            let budget = Budget { dollars: f64::INFINITY, now: self.left(), at_best: self.limits };
+            let budget = Budget { dollars: self.dollars, now: self.left(), at_best: self.limits };
             let decisions = self.market.decide(&mut self.buyer, self.now, budget, changes);
             let moves = decisions.into_iter().map(|decision| self.apply(decision));
             if moves.filter(|&changes_things| changes_things).count() == 0 {
@@ -127,6 +131,11 @@ impl<B: Buyer> Bench<B> {
     /// Lets time pass, and calls the policy whenever it has asked for that.
     pub fn wait(&mut self, span: u64) -> &mut Self {
         let until = self.now + span;
+        let pending = self.rentals.values_mut().filter(|rental| rental.stage == Stage::Pending);
+        let started = pending.map(|r| (r.stage, r.ready_at) = (Stage::Ready, Some(self.now)));
+        if started.count() > 0 {
+            self.run();
+        }
         while let Some(wake) = self.wake.take_if(|wake| *wake <= until) {
             self.now = wake;
             self.run();
@@ -175,7 +184,11 @@ impl<B: Buyer> Bench<B> {
     }
 
     fn markets(&self, lot: &Lot) -> Vec<MarketId> {
-        let parts = self.jobs.values().flat_map(Job::parts).map(|(role, id, _)| (id, &role.needs));
+        let parts = self.jobs.values().flat_map(|job| {
+            let parts =
+                job.parts().filter(|(.., slots)| !lot.offer.spot || job.allows_spot(slots.start));
+            parts.map(|(role, id, _)| (id, &role.needs))
+        });
         let (needs, machine) = (parts.collect::<BTreeMap<_, _>>(), lot.machine());
         needs.into_iter().filter_map(|(id, needs)| machine.fit(needs).map(|_| id)).collect()
     }
@@ -254,8 +267,6 @@ impl<B: Buyer> Bench<B> {
         let price = order.price();
         assert!(self.left().covers(&[order]), "{offer} is over the budget");
         let rental = Rental {
-            ready_at: Some(self.now),
-            stage: Stage::Ready,
             expiry: self.lease.map(|lease| self.now + lease),
             ..Rental::ordered(id, lot.clone(), price, self.markets(lot), self.now)
         };

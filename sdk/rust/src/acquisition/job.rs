@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use serde::de::DeserializeOwned;
+
 use super::{Job, Lot, MarketId, Rental, RentalId, Stage, hours};
 use crate::{Device, JobId, Machine, Needs, Role, Timestamp};
 
@@ -32,7 +34,26 @@ impl Job {
 
     /// Whether its members must reach each other, so that its rentals must be in one cloud.
     pub fn needs_peers(&self) -> bool {
-        self.labels.iter().any(|(name, value)| name == "peers" && value == "true")
+        self.is("peers")
+    }
+
+    /// Whether it saves checkpoints or rounds, from which it goes on after losing a machine.
+    pub fn saves_work(&self) -> bool {
+        self.is("saves")
+    }
+
+    /// Whether the role of `slot` allows spot machines.
+    pub fn allows_spot(&self, slot: u32) -> bool {
+        self.part(slot).is_some_and(|(role, ..)| self.is(&format!("spot.{}", role.name)))
+    }
+
+    /// Reads a type from its `params`. An error names the key.
+    pub fn read_params<T: DeserializeOwned>(&self) -> Result<T, String> {
+        crate::glue::parse_settings(&self.params).map_err(|error| format!("params.{error}"))
+    }
+
+    fn is(&self, label: &str) -> bool {
+        self.labels.iter().any(|(name, value)| name == label && value == "true")
     }
 
     /// How long it has yet to run, by its estimate, if nothing more is lost.

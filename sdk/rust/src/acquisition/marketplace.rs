@@ -7,7 +7,7 @@ use std::{
 
 use super::{
     Allowance, Budget, Buyer, Cause, Change, Decision, Job, Lot, MINUTE, MarketId, Rental,
-    RentalId, Stage, Stock, lines::Lines,
+    RentalId, Stage, Stock, gangs::Stuck, lines::Lines,
 };
 use crate::{JobId, Machine, Timestamp};
 
@@ -40,16 +40,19 @@ pub(super) struct Call {
     pub claimed: BTreeMap<String, Machine>,
 }
 
-/// What a job's user has been told, so that it is not said again.
+/// What a job's user has been told, so that it is not said again, and how long it has been stuck.
 #[derive(Debug, Default)]
 pub(super) struct Told {
     pub reason: Option<String>,
+    pub stuck: Option<Stuck>,
     pub warnings: BTreeSet<&'static str>,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Shelf {
     pub lots: Rc<[Lot]>,
+    /// When its clouds were last asked, by the host's account.
+    at: Option<Timestamp>,
     /// When the lots were last new.
     filled: Option<Timestamp>,
     /// When a search that is still unanswered was first asked for, and when last.
@@ -147,6 +150,11 @@ impl Marketplace {
         shelf.filled.map(|_| shelf.lots.clone())
     }
 
+    /// When a market's lots were last new.
+    pub fn stocked_at(&self, market: MarketId) -> Option<Timestamp> {
+        self.shelves.get(&market)?.filled
+    }
+
     /// Since when a search of this market has been unanswered.
     pub fn searching_since(&self, market: MarketId) -> Option<Timestamp> {
         Some(self.shelves.get(&market)?.asked?.0)
@@ -160,7 +168,7 @@ impl Marketplace {
                 if old.is_some_and(|old| old.started != job.started)
                     && let Some(told) = self.told.get_mut(&job.id)
                 {
-                    told.reason = None;
+                    (told.reason, told.stuck) = (None, None);
                 }
                 self.insert(Rc::new(job));
             }
@@ -169,9 +177,12 @@ impl Marketplace {
             Change::MachineGone(name) => drop(self.machines.remove(&name)),
             Change::Stock(Stock { market, lots, at }) => {
                 let shelf = self.shelves.entry(market).or_default();
+                // A stock also comes when an offer is hidden, which answers no search. But a cloud
+                // that has been halted keeps the time from moving, so a second try takes what comes.
+                let is_newer = shelf.at.replace(at) < Some(at);
+                let answered = shelf.asked.take_if(|(first, last)| is_newer || first < last);
                 // An answer is as new as can be had, however long it took.
-                let filled = shelf.asked.take().map_or(at, |_| self.now);
-                shelf.filled = shelf.filled.max(Some(filled));
+                shelf.filled = shelf.filled.max(Some(answered.map_or(at, |_| self.now)));
                 shelf.lots = lots.into();
             }
             Change::Rental(rental) => drop(self.rentals.insert(rental.id, rental)),

@@ -147,6 +147,8 @@ impl Marketplace {
     }
 
     fn fill(&mut self, id: JobId, slots: &[u32]) {
+        // The host drops an explanation when its job is given a machine.
+        self.told.entry(id).or_default().reason = None;
         if let Some(mut job) = self.remove(id) {
             Rc::make_mut(&mut job).vacant.retain(|slot| !slots.contains(slot));
             self.insert(job);
