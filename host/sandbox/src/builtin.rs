@@ -18,6 +18,8 @@ const BUILTINS: &[(&str, &[u8])] = embed![
     "policies/srtf.wasm",
     "policies/las.wasm",
     "policies/cheapest.wasm",
+    "policies/deadline.wasm",
+    "policies/spot-train.wasm",
     "launchers/plain.wasm",
     "launchers/torch-env.wasm",
     "launchers/torchrun.wasm",

@@ -1,0 +1,154 @@
+//! What a job should be on: the rule's answer, tempered by what only real runs meet.
+
+use schedhost_sdk::{
+    Timestamp,
+    acquisition::{Allowance, Job, Marketplace, Span, brief, dollars, hours},
+};
+
+use super::Pursuit;
+use crate::{
+    gang::Gang,
+    pace::unsaved,
+    quotes::Quotes,
+    rule::{Mode, Standing},
+};
+
+impl Pursuit {
+    pub(super) fn race(
+        &mut self,
+        market: &mut Marketplace,
+        job: &Job,
+        gang: &Gang,
+        quotes: &Quotes,
+        deadline: Timestamp,
+        left: u64,
+    ) -> Mode {
+        let (now, work) = (market.now(), job.progress.estimate.unwrap_or(left));
+        let stated = |term: Option<Span>| term.map(|span| span.0);
+        let margin = stated(self.terms.margin).unwrap_or(work / 50);
+        let changeover =
+            self.pace.changeover(stated(self.terms.changeover), quotes.upload_time(job));
+        let (unsaved, is_running) = (unsaved(job, now), job.progress.running_since.is_some());
+        let on_demand_price = match gang.mode {
+            Mode::OnDemand if gang.missing.is_empty() => Some(gang.price),
+            _ => quotes.price(Mode::OnDemand),
+        };
+        let discount = match (self.spot_price, on_demand_price) {
+            (_, Some(0.0)) => 1.0,
+            (Some(spot), Some(on_demand)) => spot / on_demand,
+            _ => 0.0,
+        };
+        let standing = Standing {
+            mode: gang.mode,
+            elapsed: now.saturating_sub(job.submitted) as f64,
+            allowed: deadline.saturating_sub(job.submitted).saturating_sub(margin) as f64,
+            work: work as f64,
+            left: (left + unsaved) as f64,
+            changeover: changeover as f64,
+            tick: self.tick() as f64,
+            exposure: self.pace.exposure(job, stated(self.terms.checkpoint_gap), left + unsaved)
+                as f64,
+            discount,
+            history: &self.history,
+        };
+        let moved_for = self.pace.moving_since().filter(|_| gang.mode != Mode::Idle);
+        let moved_for = moved_for.map_or(0, |since| now.saturating_sub(since));
+        let wanted = if !gang.all.iter().any(|&slot| job.allows_spot(slot)) {
+            Mode::OnDemand
+        } else if gang.mode == Mode::Spot {
+            // It leaves while it still can if a revocation would make it late, for the work that
+            // is not saved or for a start that drags on.
+            let is_exposed = if is_running { unsaved > 0 } else { moved_for > changeover };
+            let is_last_chance = standing.slack() < standing.changeover + standing.tick;
+            let saved = if job.saves_work() { unsaved } else { 0 };
+            let would_help = now + changeover + left + unsaved - saved <= deadline || !is_running;
+            let leaves = is_exposed && is_last_chance && would_help && quotes.on_demand.is_some();
+            if leaves { Mode::OnDemand } else { Mode::Spot }
+        } else if gang.mode == Mode::OnDemand && !job.saves_work() {
+            Mode::OnDemand
+        } else {
+            self.terms.rule.unwrap_or_default().decide(&standing)
+        };
+
+        let start_up = if is_running { 0 } else { changeover.saturating_sub(moved_for) };
+        if let Some(late) = (now + start_up + left).checked_sub(deadline).filter(|&late| late > 0) {
+            let (left, late) = (brief(left), brief(late));
+            let text = format!("its deadline is at risk: with {left} to run, it ends {late} late");
+            market.warn(job.id, "late", text);
+        }
+        if wanted == Mode::Idle {
+            // By the hour, so that its user is not told something new at each look.
+            let slack = (hours(standing.slack() as u64) as u64) + 1;
+            market
+                .explain(job.id, format!("waits for spot machines, with under {slack}h to spare"));
+        }
+        match wanted {
+            Mode::OnDemand => self.afford(market, job, gang, on_demand_price, left + changeover),
+            _ => wanted,
+        }
+    }
+
+    /// On demand if it is to be had and the budget allows; otherwise the next best thing.
+    fn afford(
+        &mut self,
+        market: &mut Marketplace,
+        job: &Job,
+        gang: &Gang,
+        price: Option<f64>,
+        time: u64,
+    ) -> Mode {
+        let Allowance { per_hour, machines } = market.budget().at_best;
+        let objection = match price {
+            None => Some("no on-demand machine is on offer".to_owned()),
+            Some(price) if price > per_hour + 1e-12 || gang.all.len() > machines as usize => {
+                Some(format!("the budget does not allow {} an hour on demand", dollars(price)))
+            }
+            Some(price) if price * hours(time) > gang.money => {
+                let (cost, money) = (dollars(price * hours(time)), dollars(gang.money));
+                let problem =
+                    format!("the rest costs {cost} on demand, and the budget has {money}");
+                market.warn(job.id, "money", format!("its deadline is at risk: {problem}"));
+                // Running out of money would fail the job, which is worse than being late.
+                let floor = self.spot_price.map_or(0.0, |spot| 1.25 * spot * hours(time));
+                let may_be_spot = gang.all.iter().any(|&slot| job.allows_spot(slot));
+                self.is_frugal |= may_be_spot && gang.money < floor;
+                self.is_frugal.then(|| "what is left of the budget is kept for spot".to_owned())
+            }
+            Some(_) => {
+                self.is_frugal = false;
+                None
+            }
+        };
+        let Some(objection) = objection else { return Mode::OnDemand };
+        market.warn(job.id, "on demand", format!("its deadline is at risk: {objection}"));
+        if self.history.is_up() {
+            return Mode::Spot;
+        }
+        market.explain(job.id, format!("waits for spot machines, since {objection}"));
+        Mode::Idle
+    }
+}
+
+/// With no deadline it takes the cheapest machines at once. With no estimate it cannot tell what
+/// is safe, and takes no risk.
+pub(super) fn without_terms(
+    market: &mut Marketplace,
+    job: &Job,
+    gang: &Gang,
+    quotes: &Quotes,
+) -> Mode {
+    let is_urgent = job.progress.deadline.is_some();
+    let text = if is_urgent {
+        "it has a `deadline` but no `estimate`, so it runs on demand; give one to use spot machines"
+    } else {
+        "it has no `deadline`, so it takes the cheapest machines there are now; give one, and an \
+         `estimate`, to let it wait for spot machines"
+    };
+    market.warn(job.id, "terms", text);
+    match (quotes.price(Mode::Spot), quotes.price(Mode::OnDemand)) {
+        _ if gang.mode != Mode::Idle => gang.mode,
+        (Some(spot), Some(on_demand)) if !is_urgent && spot < on_demand => Mode::Spot,
+        (Some(_), None) => Mode::Spot,
+        _ => Mode::OnDemand,
+    }
+}

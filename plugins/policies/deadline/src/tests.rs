@@ -1,0 +1,138 @@
+//! What only real runs meet. The rules themselves are tested in the simulator.
+
+use schedhost_sdk::acquisition::{
+    Cause, HOUR, Job, Lot, MINUTE,
+    bench::{Bench, job, lot},
+};
+
+use crate::Deadline;
+
+fn spot() -> Lot {
+    let mut spot = lot("spot", 1, 1.0);
+    spot.offer.spot = true;
+    spot
+}
+
+fn bench(has_spot: bool) -> Bench<Deadline> {
+    let mut bench = Bench::new("{}").unwrap();
+    bench.lots = [lot("on-demand", 1, 3.0)].into_iter().chain(has_spot.then(spot)).collect();
+    bench
+}
+
+/// It allows spot machines, and saves checkpoints.
+fn timed(work: u64, deadline: u64) -> Job {
+    let mut job = job(1, 1, 1);
+    (job.progress.estimate, job.progress.deadline) = (Some(work), Some(deadline));
+    job.labels = ["saves", "spot.main"].map(|name| (name.into(), "true".into())).into();
+    job
+}
+
+/// Lets time pass until the job is on another machine, and gives the minutes that took.
+fn minutes_to_move(bench: &mut Bench<Deadline>) -> u64 {
+    let ids = |bench: &Bench<Deadline>| bench.rentals().map(|r| r.id).collect::<Vec<_>>();
+    let before = ids(bench);
+    (1..3000).find(|_| ids(bench.wait(MINUTE)) != before).expect("it never moves")
+}
+
+#[test]
+fn it_waits_for_spot_while_it_can_and_says_so() {
+    let mut bench = bench(false);
+    assert!(bench.submit(timed(HOUR, 10 * HOUR)).run().housing().is_empty());
+    assert!(bench.remarks(1).contains("waits for spot machines, with under 9h to spare"));
+    assert!((8 * 60..9 * 60 - 20).contains(&minutes_to_move(&mut bench)));
+    assert_eq!(bench.housing(), ["on-demand 1.0"]);
+    assert!(bench.finish(1).run().housing().is_empty());
+}
+
+#[test]
+fn work_that_is_not_saved_drives_it_off_spot_in_time() {
+    let mut bench = bench(true);
+    bench.submit(timed(10 * HOUR, 12 * HOUR)).run().wait(20 * MINUTE).start(1).run();
+    assert_eq!(bench.housing(), ["spot 1.0"]);
+    // Two hours of slack, less the margin, a start-up gone by and the same again to come.
+    assert_eq!(minutes_to_move(&mut bench), 120 - 12 - 20 - 20);
+    assert_eq!(bench.housing(), ["on-demand 1.0"]);
+}
+
+#[test]
+fn a_job_that_saves_nothing_takes_spot_only_with_time_to_start_again() {
+    for (deadline, machine) in [(7 * HOUR, "on-demand 1.0"), (9 * HOUR, "spot 1.0")] {
+        let mut job = timed(4 * HOUR, deadline);
+        job.labels.remove(0);
+        assert_eq!(bench(true).submit(job).run().housing(), [machine]);
+    }
+}
+
+#[test]
+fn where_offers_say_nothing_of_stock_it_tries_spot_ever_more_rarely() {
+    let mut bench = bench(true);
+    let mut stays = Vec::new();
+    bench.submit(timed(40 * HOUR, 46 * HOUR)).run();
+    while stays.len() < 3 {
+        let rental = bench.rentals().next().map(|rental| (rental.id, rental.lot.offer.spot));
+        match rental {
+            Some((id, true)) => {
+                bench.lose(id, Cause::Unavailable).run().wait(5 * MINUTE);
+                bench.lots.push(spot());
+            }
+            Some(_) => stays.push(minutes_to_move(&mut bench)),
+            None => drop(minutes_to_move(&mut bench)),
+        }
+    }
+    assert!(stays[0] >= 25 && stays[2] >= 115, "{stays:?}");
+}
+
+#[test]
+fn the_budget_outranks_the_deadline() {
+    let mut bench = bench(false);
+    bench.limits.per_hour = 2.0;
+    assert!(bench.submit(timed(HOUR, HOUR + 15 * MINUTE)).run().wait(HOUR).housing().is_empty());
+    let remarks = bench.remarks(1);
+    assert!(remarks.contains("at risk: the budget does not allow $3.00 an hour on demand"));
+    assert!(remarks.contains("at risk: with 1h 0m to run, it ends 1m 0s late"), "{remarks}");
+    bench.lots.push(spot());
+    assert_eq!(bench.wait(MINUTE).housing(), ["spot 1.0"]);
+}
+
+#[test]
+fn the_last_of_the_money_is_kept_for_spot() {
+    let mut bench = bench(true);
+    bench.dollars = 12.0;
+    assert_eq!(bench.submit(timed(10 * HOUR, 10 * HOUR)).run().housing(), ["spot 1.0"]);
+    assert!(
+        bench.remarks(1).contains("the rest costs $30.50 on demand, and the budget has $12.00")
+    );
+}
+
+#[test]
+fn it_moves_on_before_a_lease_runs_out() {
+    let mut bench = bench(false);
+    bench.lease = Some(24 * HOUR);
+    bench.submit(timed(30 * HOUR, 31 * HOUR)).run().start(1);
+    assert_eq!(minutes_to_move(&mut bench), 24 * 60 - 3);
+    assert_eq!(bench.housing(), ["on-demand 1.0"]);
+}
+
+#[test]
+fn a_job_that_lacks_its_terms_runs_at_once_and_is_told_why() {
+    let (mut no_deadline, mut no_estimate) = (timed(HOUR, 9 * HOUR), timed(HOUR, 9 * HOUR));
+    (no_deadline.progress.deadline, no_estimate.progress.estimate) = (None, None);
+    let no_spot = Job { labels: Vec::new(), ..timed(HOUR, 9 * HOUR) };
+    for (job, machine, remark) in [
+        (no_deadline, "spot 1.0", "it has no `deadline`"),
+        (no_estimate, "on-demand 1.0", "no `estimate`"),
+        (no_spot, "on-demand 1.0", ""),
+    ] {
+        let mut bench = bench(true);
+        assert_eq!(bench.submit(job).run().wait(HOUR).housing(), [machine]);
+        assert!(bench.remarks(1).contains(remark) && bench.remarks(1).lines().count() < 2);
+    }
+}
+
+#[test]
+fn bad_terms_are_named() {
+    let error = Bench::<Deadline>::new(r#"{"rule": "lazy"}"#).err().unwrap();
+    assert!(error.contains("`uniform-progress`"), "{error}");
+    let job = Job { params: r#"{"deadline": {"margin": "wide"}}"#.into(), ..timed(HOUR, HOUR) };
+    assert!(bench(true).submit(job).run().remarks(1).starts_with("params.deadline.margin: "));
+}

@@ -1,0 +1,172 @@
+mod choices;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use schedhost_sdk::{
+    JobId,
+    acquisition::{
+        Allowance, Buyer, Job, Lot, MINUTE, Marketplace, Order, Rental, Span, Turn, dollars,
+    },
+};
+
+use crate::choices::{Choice, Names, Table};
+
+/// How old a market's offers may be.
+const REFRESH: u64 = MINUTE / 2;
+
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Settings {
+    gpu_models: Option<Names>,
+    zones: Option<Names>,
+    gpu_array: Option<Names>,
+    zone_array: Option<Names>,
+    on_demand: Option<bool>,
+    #[serde(default)]
+    roles: BTreeMap<String, Table>,
+    patience: Option<Span>,
+}
+
+#[derive(serde::Deserialize)]
+#[serde(from = "Settings")]
+struct SpotTrain {
+    all: Table,
+    roles: BTreeMap<String, Table>,
+    /// How long a gang keeps its rentals while the rest cannot be had.
+    patience: u64,
+}
+
+impl From<Settings> for SpotTrain {
+    fn from(settings: Settings) -> Self {
+        let Settings { gpu_models, zones, gpu_array, zone_array, on_demand, roles, patience } =
+            settings;
+        let all = Table { gpu_models, zones, gpu_array, zone_array, on_demand };
+        Self { all, roles, patience: patience.map_or(10 * MINUTE, |span| span.0) }
+    }
+}
+
+/// What came of the required slots in one call.
+#[derive(Default)]
+struct Round {
+    housed: BTreeSet<JobId>,
+    /// The first job that waits for the budget, which no queued job may overtake.
+    first: Option<JobId>,
+}
+
+impl Buyer for SpotTrain {
+    fn acquire(&mut self, market: &mut Marketplace) {
+        // No machine passes from one job to the next, so each run's measurements are its own.
+        market.release_where(Rental::is_idle);
+        let mut round = Round::default();
+        market.serve(|market, job| {
+            let choices = match Choice::of_slots(job, &self.all, &self.roles) {
+                Ok(choices) => choices,
+                Err(problem) if job.started.is_some() => return Turn::Wait(problem),
+                Err(problem) => {
+                    market.give_up(job.id, problem);
+                    return Turn::Served;
+                }
+            };
+            self.house_gang(market, job, &choices, &mut round)
+        });
+        market.serve(|market, job| match Choice::of_slots(job, &self.all, &self.roles) {
+            Ok(choices) if round.first.is_none() && round.housed.contains(&job.id) => {
+                house_optional(market, job, &choices);
+                Turn::Served
+            }
+            _ => Turn::Pass,
+        });
+    }
+}
+
+impl SpotTrain {
+    fn house_gang(
+        &self,
+        market: &mut Marketplace,
+        job: &Job,
+        choices: &[Choice],
+        round: &mut Round,
+    ) -> Turn {
+        let short = market.shortfall(job.id);
+        let slots: Vec<_> = short.iter().copied().filter(|&slot| job.requires(slot)).collect();
+        if slots.is_empty() {
+            round.housed.insert(job.id);
+            return Turn::Served;
+        }
+        if let Some(reason) = market.rest_if_stuck(job, self.patience) {
+            return Turn::Wait(reason);
+        }
+        if let Some(first) = round.first.filter(|_| job.started.is_none()) {
+            market.release_where(|rental| rental.houses(job.id));
+            return Turn::Wait(format!("waits behind job {first}, which needs machines first"));
+        }
+        // Optional slots too, since one answer may reserve all the money.
+        if !market.refresh(job, &short, REFRESH) {
+            let is_first = job.markets.iter().all(|&id| market.last_lots(id).is_none());
+            return if is_first { Turn::Wait("waits for offers".into()) } else { Turn::Pass };
+        }
+        let rank =
+            |slot: u32, lot: &Lot| Some((choices.get(slot as usize)?.rank(lot)?, lot.offer.price));
+        let mut orders = match market.choose(job, &slots, rank) {
+            Ok(orders) => orders,
+            Err(slot) => return Turn::Wait(out_of_stock(job, slot, choices)),
+        };
+        let (now, at_best) = (market.budget().now, market.budget().at_best);
+        if !at_best.covers(&orders) || (job.started.is_some() && !now.covers(&orders)) {
+            let cheapest = market.choose(job, &slots, |slot, lot| Some(rank(slot, lot)?.1));
+            orders = cheapest.unwrap_or(orders);
+        }
+        if now.covers(&orders) {
+            market.rent(job.id, orders);
+            round.housed.insert(job.id);
+            return Turn::Served;
+        }
+        if at_best.covers(&orders) {
+            round.first.get_or_insert(job.id);
+        } else if job.started.is_none() && job.machines.is_empty() {
+            let reason = format!("needs {}; raise it in [budget]", excess(&orders, at_best));
+            market.give_up(job.id, reason);
+            return Turn::Served;
+        }
+        Turn::Wait(format!("waits for {} more", excess(&orders, now)))
+    }
+}
+
+/// Each takes the best that is on offer and that the budget allows.
+fn house_optional(market: &mut Marketplace, job: &Job, choices: &[Choice]) {
+    let slots = market.shortfall(job.id);
+    if !market.refresh(job, &slots, REFRESH) {
+        return;
+    }
+    for slot in slots {
+        let per_hour = market.budget().now.per_hour;
+        let rank = |slot: u32, lot: &Lot| {
+            let rank = choices.get(slot as usize)?.rank(lot)?;
+            (lot.offer.price <= per_hour + 1e-12).then_some((rank, lot.offer.price))
+        };
+        if let Ok(orders) = market.choose(job, &[slot], rank) {
+            market.rent(job.id, orders);
+        }
+    }
+}
+
+fn out_of_stock(job: &Job, slot: u32, choices: &[Choice]) -> String {
+    let wanted = choices.get(slot as usize).map(Choice::describe).unwrap_or_default();
+    let member = job.part(slot).map(|(role, _, own)| format!("{} {}", role.name, slot - own.start));
+    format!("waits for {wanted} for {}, and none is in stock", member.unwrap_or_default())
+}
+
+fn excess(orders: &[Order], allowance: Allowance) -> String {
+    let (count, price) = (orders.len(), dollars(orders.iter().map(Order::price).sum()));
+    let allowed = if count > allowance.machines as usize {
+        allowance.machines.to_string()
+    } else {
+        format!("{} an hour", dollars(allowance.per_hour))
+    };
+    let plural = if count == 1 { "" } else { "s" };
+    format!("{count} machine{plural} at {price} an hour, and the budget allows {allowed}")
+}
+
+schedhost_sdk::export_acquisition!(SpotTrain);

@@ -1,0 +1,118 @@
+use schedhost_sdk::{
+    Role,
+    acquisition::{
+        Cause, Job, MINUTE,
+        bench::{Bench, job, lot},
+    },
+};
+
+use crate::SpotTrain;
+
+/// In each of three zones: a CPU machine, and a K80 and a V100 both as spot and on demand.
+fn bench(settings: &str) -> Bench<SpotTrain> {
+    let mut bench = Bench::new(settings).unwrap();
+    let kinds = [
+        ("cpu", "", false, 0.14),
+        ("k80", "Tesla K80", true, 0.25),
+        ("k80-od", "Tesla K80", false, 0.7),
+        ("v100", "Tesla V100", true, 0.8),
+        ("v100-od", "Tesla V100", false, 2.5),
+    ];
+    for zone in ["east-a", "west-a", "west-b"] {
+        for (name, model, spot, price) in kinds {
+            let mut lot = lot(&format!("{name}@{zone}"), u32::from(name != "cpu"), price);
+            (lot.offer.zone, lot.offer.gpu_model) = (zone.into(), model.into());
+            lot.offer.spot = spot;
+            bench.lots.push(lot);
+        }
+    }
+    bench
+}
+
+/// A parameter server in slot 0, and two spot workers, of which it can start with `min`.
+fn cluster(id: u64, min: u32, params: &str) -> Job {
+    let role = |name: &str, slots, gpus| Role {
+        name: name.into(),
+        ..job(id, slots, gpus).roles.remove(0)
+    };
+    Job {
+        roles: vec![role("ps", 1, 0), Role { min_slots: min, ..role("worker", 2, 1) }],
+        markets: vec![0, 1],
+        labels: vec![("spot.worker".into(), "true".into())],
+        params: params.into(),
+        ..job(id, 0, 0)
+    }
+}
+
+#[test]
+fn arrays_give_each_trainer_its_entry_and_the_server_the_last() {
+    let params = r#"{"gpu_array": ["V100", "k80"], "zone_array": "east-a, west-a, west-b"}"#;
+    let mut bench = bench("{}");
+    let housing = bench.submit(cluster(1, 2, params)).run().housing();
+    assert_eq!(housing, ["cpu@west-b 1.0", "v100@east-a 1.1", "k80@west-a 1.2"]);
+    assert!(bench.finish(1).run().housing().is_empty());
+}
+
+#[test]
+fn a_role_outranks_its_job_which_outranks_the_settings() {
+    let params = r#"{"zones": ["west"], "roles": {"ps": {"zones": ["east-a"]}}, "other": 1}"#;
+    let mut bench = bench(r#"{"gpu_models": ["V100"], "zones": ["east-a"]}"#);
+    let housing = bench.submit(cluster(1, 2, params)).run().housing();
+    assert_eq!(housing, ["cpu@east-a 1.0", "v100@west-a 1.1", "v100@west-a 1.2"]);
+}
+
+#[test]
+fn a_stock_out_falls_back_by_zone_then_by_model_then_to_on_demand() {
+    let mut bench = bench(r#"{"gpu_models": ["V100", "K80"], "zones": ["west-b", "east-a"]}"#);
+    bench.submit(cluster(1, 2, "{}")).run();
+    for (rental, next) in (3..).zip(["v100@east-a", "k80@west-b", "k80@east-a", "v100-od@west-b"]) {
+        assert_eq!(
+            bench.lose(rental, Cause::Unavailable).run().housing()[2],
+            format!("{next} 1.2")
+        );
+    }
+}
+
+#[test]
+fn a_revoked_worker_is_replaced_in_its_own_slot_once_spot_is_back() {
+    let params = r#"{"gpu_models": ["K80"], "zones": ["west-a"], "on_demand": false}"#;
+    let mut bench = bench("{}");
+    bench.submit(cluster(1, 2, params)).run().start(1);
+    let lots = bench.lots.clone();
+    bench.lots.retain(|lot| !lot.offer.spot);
+    assert_eq!(
+        bench.wait(MINUTE).lose(2, Cause::Revoked).run().wait(60 * MINUTE).housing().len(),
+        2
+    );
+    assert!(bench.remarks(1).contains("waits for a spot K80 in west-a for worker 0"));
+    bench.lots = lots;
+    assert_eq!(bench.wait(MINUTE).housing()[2], "k80@west-a 1.1");
+}
+
+#[test]
+fn optional_workers_and_later_jobs_keep_to_the_budget() {
+    let mut bench = bench(r#"{"gpu_models": ["V100", "K80"], "zones": ["west-a"]}"#);
+    bench.limits.per_hour = 1.2;
+    let housing = bench.submit(cluster(1, 1, "{}")).run().housing();
+    assert_eq!(housing, ["cpu@west-a 1.0", "v100@west-a 1.1", "k80@west-a 1.2"]);
+    assert_eq!(bench.submit(cluster(2, 2, "{}")).run().housing(), housing);
+    assert!(
+        bench.remarks(2).contains("at $0.64 an hour, and the budget allows $0.01 an hour more")
+    );
+    assert_eq!(bench.finish(1).run().housing()[1], "k80@west-a 2.1");
+}
+
+#[test]
+fn what_cannot_work_fails_its_job_with_the_reason() {
+    let mut bench = bench("{}");
+    bench.limits.machines = 2;
+    for (id, params, reason) in [
+        (1, "{}", "needs 3 machines at $0.64 an hour, and the budget allows 2"),
+        (2, r#"{"zones": 7}"#, "params.zones: expected an array of names"),
+        (3, r#"{"roles": {"workers": {}}}"#, "params.roles.workers names none of: ps, worker"),
+        (4, r#"{"roles": {"ps": {"zone": "a"}}}"#, "unknown field `zone`"),
+    ] {
+        let remarks = bench.submit(cluster(id, 2, params)).run().remarks(id);
+        assert!(remarks.contains(reason) && bench.jobs.is_empty(), "{remarks}");
+    }
+}
