@@ -20,6 +20,7 @@ mod policies;
 mod processes;
 mod recovery;
 mod renting;
+mod simulate_market;
 mod ssh;
 mod sync;
 mod terminal;

@@ -106,7 +106,7 @@ pub enum Command {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         command: Vec<String>,
     },
-    /// Compare policies on a trace of jobs, on a virtual clock
+    /// Compare policies on a trace of jobs or of a spot market, on a virtual clock
     Simulate(Box<simulate::Simulate>),
     /// Write, build, examine and swap plugins
     #[command(subcommand)]

@@ -1,5 +1,6 @@
 //! Reads the project files of the tools that schedhost replaces.
 
+pub mod availability;
 pub mod labml;
 pub mod table;
 pub mod trace;

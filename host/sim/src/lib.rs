@@ -1,10 +1,11 @@
 //! Runs the real scheduler and real plugins on a virtual clock.
 //!
 //! [`World`] stands in for machines and their processes, and any kind of simulation can drive it.
-//! [`replay`] drives it with a trace of jobs.
+//! [`replay`] drives it with a trace of jobs, and [`market`] with a recorded spot market.
 
 mod cluster;
 mod error;
+pub mod market;
 mod outcome;
 mod replay;
 mod watchdog;

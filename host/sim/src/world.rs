@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, time::Duration};
 
 use itertools::Itertools;
 use schedhost_core::{
-    Action, Allocation, Capacity, Exit, Input, Job, JobId, JobSpec, MachineRules, MemberId, Plan,
-    PlannedProcess, Scheduler, Site, Submission, Timestamp,
+    Action, Allocation, Capacity, CloudRequest, Effects, Exit, Input, Job, JobId, JobSpec,
+    MachineRules, MemberId, Plan, PlannedProcess, Scheduler, Site, Submission, Timestamp,
 };
 use schedhost_sandbox::Policy;
 
@@ -70,6 +70,7 @@ pub struct World {
     tasks: BTreeMap<JobId, Task>,
     running: usize,
     records: BTreeMap<JobId, Record>,
+    requests: Vec<CloudRequest>,
     watchdog: Watchdog,
 }
 
@@ -85,6 +86,7 @@ impl World {
             tasks: BTreeMap::new(),
             running: 0,
             records: BTreeMap::new(),
+            requests: Vec::new(),
             watchdog: Watchdog::default(),
         }
     }
@@ -144,6 +146,12 @@ impl World {
         if self.scheduler.next_wake().is_some_and(|due| due <= now) {
             self.watchdog.woken(now, self.running == 0 && !self.is_done())?;
         }
+        self.pass_time(now);
+        Ok(())
+    }
+
+    /// The same, for a driver that bounds the simulation itself.
+    pub(crate) fn pass_time(&mut self, now: Timestamp) {
         self.now = now;
         self.scheduler.tick(now);
         while let Some(due) = self.agenda.first_entry().filter(|entry| entry.key().0 <= now) {
@@ -152,7 +160,11 @@ impl World {
                 Event::Finish(id) => self.finish(id),
             }
         }
-        Ok(())
+    }
+
+    /// What the scheduler has asked of clouds since the last call.
+    pub(crate) fn take_requests(&mut self) -> Vec<CloudRequest> {
+        std::mem::take(&mut self.requests)
     }
 
     /// Carries out the scheduler's actions and consults the policy until neither has more to say.
@@ -162,7 +174,8 @@ impl World {
         let most_calls = SPARE_CALLS + 2 * self.tasks.len();
         for _ in 0..most_calls {
             loop {
-                let actions = self.scheduler.take_effects_without_jobs().actions;
+                let Effects { actions, requests, .. } = self.scheduler.take_effects_without_jobs();
+                self.requests.extend(requests);
                 if actions.is_empty() {
                     break;
                 }
@@ -249,7 +262,7 @@ impl World {
     }
 
     /// Ends the job's stint, and says whether it had one.
-    fn pause(&mut self, id: JobId) -> bool {
+    pub(crate) fn pause(&mut self, id: JobId) -> bool {
         let Some(task) = self.tasks.get_mut(&id) else { return false };
         let Some((start, ticket)) = task.running.take() else { return false };
         task.left = task.left.saturating_sub(self.now.since(start));

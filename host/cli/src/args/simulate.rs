@@ -4,7 +4,7 @@ use std::{fmt, path::PathBuf, time::Duration};
 
 use clap::{ArgMatches, Args, FromArgMatches};
 use schedhost_compat::trace::Mapping;
-use schedhost_sim::Cluster;
+use schedhost_sim::{Cluster, market::MAX_INSTANCES};
 use serde_json::{Map, Value};
 
 use super::{Format, setting};
@@ -20,6 +20,8 @@ pub struct Simulate {
     pub format: Format,
     #[command(flatten)]
     pub trace: Trace,
+    #[command(flatten)]
+    pub market: Market,
 }
 
 #[derive(Args)]
@@ -40,6 +42,39 @@ pub struct Trace {
     /// The column that has a field: submit, duration, gpus, name, priority or estimate
     #[arg(long = "column", alias = "columns", value_name = "FIELD=COLUMN", value_delimiter = ',')]
     pub columns: Vec<Mapping>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "A recorded spot market, for acquisition policies")]
+#[group(
+    requires_all = ["availability", "work", "deadline", "changeover", "spot_price", "on_demand_price"],
+    conflicts_with_all = ["Trace", "report"]
+)]
+pub struct Market {
+    /// How many spot machines could be had in each tick
+    #[arg(long, value_name = "TRACE.json")]
+    pub availability: Option<PathBuf>,
+    /// How long the job must run, such as 48h
+    #[arg(long, value_name = "TIME", value_parser = length)]
+    pub work: Option<Duration>,
+    /// How long after its start it must have ended; rounded down to whole ticks
+    #[arg(long, value_name = "TIME", value_parser = length)]
+    pub deadline: Option<Duration>,
+    /// The paid time that each move to new machines takes, such as 720s
+    #[arg(long, value_name = "TIME", value_parser = delay)]
+    pub changeover: Option<Duration>,
+    /// For an hour of one spot instance
+    #[arg(long, value_name = "DOLLARS", value_parser = price, allow_negative_numbers = true)]
+    pub spot_price: Option<f64>,
+    /// For an hour of one on-demand instance
+    #[arg(long, value_name = "DOLLARS", value_parser = price, allow_negative_numbers = true)]
+    pub on_demand_price: Option<f64>,
+    /// The tick of the trace at which the job is submitted [default: 0]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    pub start_tick: Option<usize>,
+    /// The size of the job's gang [default: 1]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_INSTANCES)))]
+    pub instances: Option<u32>,
 }
 
 /// The policies to compare, in the order given.
@@ -109,4 +144,15 @@ fn delay(text: &str) -> Result<Duration, String> {
     let delay = seconds.or_else(|| humantime::parse_duration(text).ok());
     let delay = delay.filter(|&delay| delay <= Duration::from_hours(24 * 365));
     delay.ok_or_else(|| "write a time of at most a year, such as 30s or 2m".into())
+}
+
+fn length(text: &str) -> Result<Duration, String> {
+    let length = Some(delay(text)?).filter(|&length| length >= Duration::from_secs(1));
+    length.ok_or_else(|| "write a time of at least a second, such as 48h".into())
+}
+
+fn price(text: &str) -> Result<f64, String> {
+    let price =
+        text.trim_start_matches('$').parse().ok().filter(|price| (0.0..1e6).contains(price));
+    price.ok_or_else(|| "write dollars an hour, from 0 to under a million, such as 3.06".into())
 }

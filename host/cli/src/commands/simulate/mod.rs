@@ -1,11 +1,12 @@
 //! `schedhost simulate`. It needs no project, and keeps no state.
 
+mod market;
 mod trace;
 
 use std::path::Path;
 
-use anyhow::Result;
-use schedhost_sandbox::Plugin;
+use anyhow::{Context, Result};
+use schedhost_sandbox::{DEFAULT_PLACEMENT, Plugin, builtin};
 
 use crate::{args::simulate::Simulate, output::report, plugin_lookup, project::Folder};
 
@@ -16,5 +17,8 @@ pub fn simulate(args: &Simulate, project: Option<&Path>) -> Result<()> {
         Ok(sandbox.load(name, &plugin_lookup::bytes(name, &folder.0.join(name))?)?)
     };
     let plugins = args.contenders.0.iter().map(|contender| load(&contender.plugin));
-    trace::compare(args, &plugins.collect::<Result<Vec<_>>>()?)
+    let plugins = plugins.collect::<Result<Vec<_>>>()?;
+    let Some(file) = &args.market.availability else { return trace::compare(args, &plugins) };
+    let placement = builtin(DEFAULT_PLACEMENT).context("the default policy is not built in")?;
+    market::compare(args, file, &plugins, &sandbox.load(DEFAULT_PLACEMENT, placement)?)
 }

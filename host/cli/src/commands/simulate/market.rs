@@ -1,0 +1,102 @@
+//! Comparing acquisition policies on a recorded spot market.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow};
+use itertools::Itertools;
+use schedhost_compat::availability;
+use schedhost_core::{brief, dollars};
+use schedhost_sandbox::{Buyer, Plugin, Policy};
+use schedhost_sim::market::{self, Bill, Scenario};
+use serde_json::{Map, Value, json};
+
+use crate::{
+    args::simulate::{Contender, Simulate},
+    output::{
+        json,
+        terminal::{print, warn},
+        text,
+    },
+};
+
+const COLUMNS: [&str; 8] =
+    ["PLUGIN", "COST", "DEADLINE", "FINISHED", "SPOT", "ON DEMAND", "MOVES", "REVOCATIONS"];
+
+pub fn compare(args: &Simulate, file: &Path, plugins: &[Plugin], placement: &Plugin) -> Result<()> {
+    let Simulate { contenders, market, .. } = args;
+    let buyers = contenders.0.iter().zip(plugins);
+    let buyers: Vec<_> =
+        buyers.map(|(contender, code)| Buyer::start(code, &contender.settings)).try_collect()?;
+
+    let trace = availability::read(file)?;
+    let scenario = Scenario {
+        tick: trace.tick,
+        counts: &trace.counts,
+        start_tick: market.start_tick.unwrap_or(0),
+        instances: market.instances.unwrap_or(1),
+        work: market.work.context("give --work")?,
+        deadline: market.deadline.context("give --deadline")?,
+        changeover: market.changeover.context("give --changeover")?,
+        spot_price: market.spot_price.context("give --spot-price")?,
+        on_demand_price: market.on_demand_price.context("give --on-demand-price")?,
+    };
+    scenario.check().map_err(|misfit| anyhow!("{}: {misfit}", file.display()))?;
+    let (least, deadline) = (scenario.work + scenario.changeover, scenario.whole_deadline());
+    if least > deadline {
+        warn(format_args!(
+            "no policy can meet a deadline of {}: the work and one changeover take {}",
+            brief(deadline),
+            brief(least)
+        ));
+    }
+
+    let run = |(contender, buyer)| -> Result<(&Contender, Bill)> {
+        let bill = market::run(&scenario, Policy::start(placement, &Map::new())?, buyer).map_err(
+            |(at, error)| anyhow!("{} into the window, plugin {contender} {error}", brief(at)),
+        )?;
+        Ok((contender, bill))
+    };
+    let results: Vec<_> = contenders.0.iter().zip(buyers).map(run).try_collect()?;
+    for (contender, bill) in &results {
+        bill.remarks.iter().for_each(|text| warn(format_args!("{contender}, of the job: {text}")));
+    }
+    if !args.format.json {
+        let rows = results.iter().map(|(who, bill)| row(who, bill, &scenario));
+        return Ok(print(text::table(COLUMNS, rows))?);
+    }
+    Ok(json::print(&json!({
+        "tick_s": scenario.tick.as_secs_f64(),
+        "deadline_s": deadline.as_secs_f64(),
+        "instances": scenario.instances,
+        "results": results.iter().map(|(who, bill)| result(who, bill)).collect::<Value>(),
+    }))?)
+}
+
+fn result(contender: &Contender, bill: &Bill) -> Value {
+    json!({
+        "plugin": contender.plugin,
+        "settings": contender.settings,
+        "cost_usd": bill.cost,
+        "met_deadline": bill.met_deadline,
+        "finish_s": bill.finished.map(|time| time.as_secs_f64()),
+        "spot_ticks": bill.spot_ticks,
+        "on_demand_ticks": bill.on_demand_ticks,
+        "changeovers": bill.changeovers,
+        "revocations": bill.revocations,
+        "remarks": bill.remarks,
+    })
+}
+
+fn row(contender: &Contender, bill: &Bill, scenario: &Scenario) -> [String; 8] {
+    let hours = |ticks: u64| format!("{:.1}h", ticks as f64 * scenario.tick.as_secs_f64() / 3600.0);
+    [
+        contender.to_string(),
+        dollars(bill.cost),
+        if bill.met_deadline { "met" } else { "missed" }.into(),
+        bill.finished.map_or("never".into(), brief),
+        hours(bill.spot_ticks),
+        hours(bill.on_demand_ticks),
+        bill.changeovers.to_string(),
+        bill.revocations.to_string(),
+    ]
+}

@@ -1,0 +1,114 @@
+//! What is simulated.
+
+use std::time::Duration;
+
+use schedhost_core::{Checkpoint, JobSpec, Needs, Role, Timestamp, WHOLE, Wish, brief};
+use serde_json::{Map, json};
+
+use super::cloud::CLOUD;
+
+pub const MAX_INSTANCES: u32 = 256;
+const MAX_TICKS: u32 = 100_000;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Scenario<'a> {
+    /// The length of one tick of the trace; not zero.
+    pub tick: Duration,
+    /// How many spot machines can be had in each tick.
+    pub counts: &'a [u32],
+    /// The tick at which the job is submitted.
+    pub start_tick: usize,
+    pub instances: u32,
+    pub work: Duration,
+    pub deadline: Duration,
+    pub changeover: Duration,
+    /// Dollars an hour for one instance.
+    pub spot_price: f64,
+    pub on_demand_price: f64,
+}
+
+/// Why a scenario cannot be run.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum Misfit {
+    #[error("the {what} is {ticks} ticks long, and the limit is {MAX_TICKS}; shorten it")]
+    TooLong { what: &'static str, ticks: u32 },
+    #[error("the deadline is shorter than the trace's tick of {}", brief(*.0))]
+    WithinOneTick(Duration),
+    #[error("the deadline is {needs} ticks long, and the trace has only {has}; shorten it")]
+    ShortTrace { needs: usize, has: usize },
+    #[error(
+        "the trace would end before the deadline; with this deadline, start by tick {last} at the \
+         latest"
+    )]
+    LateStart { last: usize },
+}
+
+impl Scenario<'_> {
+    pub fn check(&self) -> Result<(), Misfit> {
+        let spans =
+            [("deadline", self.deadline), ("work", self.work), ("changeover", self.changeover)];
+        for (what, ticks) in spans.map(|(what, span)| (what, self.ticks_in(span))) {
+            if ticks > MAX_TICKS {
+                return Err(Misfit::TooLong { what, ticks });
+            }
+        }
+        let (needs, has) = (self.ticks_in(self.deadline) as usize, self.counts.len());
+        match has.checked_sub(needs) {
+            _ if needs == 0 => Err(Misfit::WithinOneTick(self.tick)),
+            None => Err(Misfit::ShortTrace { needs, has }),
+            Some(last) if self.start_tick > last => Err(Misfit::LateStart { last }),
+            Some(_) => Ok(()),
+        }
+    }
+
+    /// The deadline that counts, which is rounded down to whole ticks.
+    pub fn whole_deadline(&self) -> Duration {
+        self.tick * self.ticks_in(self.deadline)
+    }
+
+    /// How many whole ticks there are in a span.
+    pub fn ticks_in(&self, span: Duration) -> u32 {
+        (span.as_millis() / self.tick.as_millis().max(1)).try_into().unwrap_or(u32::MAX)
+    }
+
+    pub(super) fn start_of(&self, tick: u32) -> Timestamp {
+        Timestamp(0) + self.tick * tick
+    }
+
+    /// The ticks in which even a job that begins only at its deadline can end.
+    pub(super) fn horizon(&self) -> u32 {
+        self.ticks_in(self.deadline + self.changeover + self.work) + 2
+    }
+
+    /// There is none beyond the end of the trace.
+    pub(super) fn has_spot(&self, now: Timestamp) -> bool {
+        let tick = self.start_tick + self.ticks_in(now.since(Timestamp(0))) as usize;
+        self.counts.get(tick).is_some_and(|&count| count >= self.instances)
+    }
+
+    /// Its params tell a policy what it would otherwise have to measure or allow for.
+    pub(super) fn job(&self) -> JobSpec {
+        let role = Role {
+            name: "main".into(),
+            slots: self.instances,
+            needs: Needs { cpus: WHOLE, gpus: 1, gpu_share: WHOLE, ..Needs::default() },
+            wish: Wish { clouds: vec![CLOUD.into()], spot: true, ..Wish::default() },
+            ..Role::default()
+        };
+        let terms = json!({
+            "changeover": self.changeover.as_secs_f64(),
+            "tick": self.tick.as_secs_f64(),
+            "checkpoint_gap": 0,
+            "margin": 0,
+        });
+        JobSpec {
+            name: "simulated".into(),
+            roles: vec![role],
+            params: Map::from_iter([("deadline".into(), terms)]),
+            checkpoint: Some(Checkpoint { path: "checkpoint".into(), every: self.tick }),
+            estimate: Some(self.work),
+            deadline: Some(self.whole_deadline()),
+            ..JobSpec::default()
+        }
+    }
+}
