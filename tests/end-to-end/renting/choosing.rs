@@ -25,7 +25,7 @@ fn a_job_runs_on_a_rental_and_the_key_goes_nowhere(rig: Rig) {
     rig.write(file, &secret);
     let mut run = rig.command(&["run", "--json", "--report", "@OUT@/report.html"]);
     let place = rig.project().join(if rig.provider == Provider::Gce { file } else { "" });
-    run.env(variable, place).env("SCHEDHOST_LOG", "trace");
+    run.env(variable, place).env("SCHEDHOST_LOG", "info,schedhost=trace,reqwest=trace");
     let run = crate::world::Running::start(&mut run);
     rig.await_file("up");
 
