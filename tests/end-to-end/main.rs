@@ -24,4 +24,5 @@ mod simulate_market;
 mod ssh;
 mod sync;
 mod terminal;
+mod unequal;
 mod world;

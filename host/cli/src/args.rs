@@ -9,7 +9,9 @@ use clap::{Args, Parser, Subcommand};
 use schedhost_core::Signal;
 use schedhost_runtime::protocol::{Scope, Selection};
 
-use crate::config::values::{Amount, Forwarded, Gpus, Memory, Period, ProjectPath, Variable};
+use crate::config::values::{
+    Amount, Forwarded, Gpus, Memory, Outer, Period, ProjectPath, Variable,
+};
 
 /// Runs ML training jobs on this machine, over SSH and on rented GPUs.
 #[derive(Parser)]
@@ -286,9 +288,30 @@ pub struct JobFlags {
     /// Rounds of local SGD [default with --script: 10]
     #[arg(long, value_name = "N", help_heading = "Local SGD")]
     pub rounds: Option<NonZero<u32>>,
-    /// Steps in each round [default: 100]
+    /// Steps in each round [default: 100, or no limit with --round-time]
     #[arg(long, value_name = "N", help_heading = "Local SGD")]
     pub local_steps: Option<NonZero<u64>>,
+    /// Give each worker as many steps as it can do in this time
+    #[arg(long, value_name = "TIME", help_heading = "Local SGD")]
+    pub round_time: Option<Period>,
+    /// Start with so few workers, and add the rest as there is room [default: all]
+    #[arg(long, value_name = "N", help_heading = "Local SGD")]
+    pub min_nodes: Option<NonZero<u16>>,
+    /// Once so many workers have delivered, wait only --round-grace for the rest
+    #[arg(long, value_name = "N", help_heading = "Local SGD")]
+    pub quorum: Option<NonZero<u16>>,
+    /// [default: a quarter of the time that the quorum took, and at least 1s]
+    #[arg(long, value_name = "TIME", help_heading = "Local SGD")]
+    pub round_grace: Option<Period>,
+    /// How a round's mean becomes the next model [default: mean]
+    #[arg(long, value_name = "RULE", help_heading = "Local SGD")]
+    pub outer: Option<Outer>,
+    /// The rate of the Nesterov step [default: 0.7]
+    #[arg(long, value_name = "RATE", help_heading = "Local SGD")]
+    pub outer_lr: Option<Amount>,
+    /// Its momentum [default: 0.9]
+    #[arg(long, value_name = "SHARE", help_heading = "Local SGD")]
+    pub outer_momentum: Option<Amount>,
     /// A job module's learning rate [default: 0.01]
     #[arg(long, value_name = "RATE", help_heading = "Local SGD", allow_negative_numbers = true)]
     pub lr: Option<Amount>,

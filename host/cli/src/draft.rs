@@ -5,8 +5,7 @@ use std::{collections::BTreeMap, fmt::Display, num::NonZero, path::Path, time::D
 use anyhow::{Error, Result, anyhow, bail};
 use itertools::Itertools;
 use schedhost_core::{
-    Checkpoint, DataSource, Environment, JobSpec, LocalSgd, Needs, PluginRef, Role, Setup, WHOLE,
-    Wish,
+    Checkpoint, DataSource, Environment, JobSpec, Needs, PluginRef, Role, Setup, WHOLE, Wish,
 };
 use schedhost_fleet::command_line;
 use schedhost_runtime::protocol::MOCK_MACHINE;
@@ -19,6 +18,7 @@ use crate::{
         Data, Job,
         values::{Command, Gpus, ProjectPath, Text},
     },
+    local_sgd,
     matrix::{self, Point},
     output::terminal::warn,
     plugin_lookup::Lookup,
@@ -59,6 +59,7 @@ impl Job {
         replace!(nodes gpus gpu vram cpus memory priority retries max_wait max_run grace);
         replace!(activate environment rounds local_steps lr batch_size checkpoint);
         replace!(estimate deadline);
+        replace!(round_time min_nodes quorum round_grace outer outer_lr outer_momentum);
         self.apply_renting(&flags.rent);
         if !flags.on.is_empty() {
             self.on.0.clone_from(&flags.on);
@@ -213,6 +214,7 @@ impl Drafter<'_> {
                 slots: slots.into(),
                 needs,
                 wish: self.wish(),
+                optional_slots: local_sgd::optional_slots(job),
                 ..Role::default()
             }],
             launchers: self.launchers()?,
@@ -242,7 +244,7 @@ impl Drafter<'_> {
                 .try_collect()?,
             outputs: job.outputs.0.iter().map(|path| path.0.clone()).unique().collect(),
             ports: job.ports.0.iter().map(|port| port.0).collect(),
-            local_sgd: self.local_sgd()?,
+            local_sgd: local_sgd::of(job).map_err(|(key, why)| self.error(key, why))?,
             deadline: job.deadline.map(|period| period.0),
             ..JobSpec::default()
         })
@@ -323,19 +325,6 @@ impl Drafter<'_> {
                 })?)
             }
         })
-    }
-
-    fn local_sgd(&self) -> Result<Option<LocalSgd>> {
-        let job = self.job;
-        let rounds = job.rounds.map(NonZero::get).or(job.script.is_some().then_some(10));
-        if rounds.is_none() && job.local_steps.is_some() {
-            bail!(self.error(
-                "local_steps",
-                "local steps mean nothing without rounds; give `rounds` too"
-            ));
-        }
-        let local_steps = job.local_steps.map_or(100, NonZero::get);
-        Ok(rounds.map(|rounds| LocalSgd { rounds, local_steps, save_frozen: job.save_frozen }))
     }
 
     fn checkpoint(&self, point: &Point) -> Result<Option<Checkpoint>> {

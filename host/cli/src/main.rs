@@ -6,6 +6,7 @@ mod commands;
 mod config;
 mod draft;
 mod follow;
+mod local_sgd;
 mod matrix;
 mod output;
 mod plugin_lookup;

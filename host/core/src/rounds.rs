@@ -1,6 +1,9 @@
 //! Round membership: who trains in which round, and when a round is complete.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
@@ -10,11 +13,14 @@ use crate::{Action, Job, LocalSgd, MemberId, Order, Round, Stage, Timestamp, Wor
 /// Frozen tensors up to this size come home by default, so that the saved model is complete.
 const SMALL_FROZEN_BYTES: u64 = 256 << 20;
 
-/// A worker's frozen tensors.
+const LEAST_GRACE: Duration = Duration::from_secs(1);
+
+/// A worker's frozen tensors, and those that no gradient moves.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Frozen {
     pub hashes: BTreeMap<String, String>,
     pub bytes: u64,
+    pub buffers: BTreeSet<String>,
 }
 
 /// The model from which a job started.
@@ -26,6 +32,8 @@ pub struct Base {
     pub frozen: BTreeMap<String, String>,
     /// The frozen tensors that the host has a copy of.
     pub held: Vec<String>,
+    /// The tensors that are averaged, but not trained by gradients.
+    pub buffers: BTreeSet<String>,
 }
 
 /// The rounds of one attempt. None of this is stored: workers say it all again after a restart.
@@ -36,14 +44,20 @@ pub(crate) struct Coordinator {
     /// In the order in which they became ready.
     workers: Vec<Worker>,
     phase: Phase,
+    /// When the attempt's first round began to be waited for.
+    mustered: Option<Timestamp>,
+    /// When those that the quorum waits for are left behind.
+    cut_off: Option<Timestamp>,
 }
 
 struct Worker {
     id: MemberId,
     slot: u32,
-    /// Emptied once it has been sent the job's own.
+    /// Emptied once it has shown that it has the job's own.
     frozen: Frozen,
     finished: bool,
+    /// Whether the last round went on without it.
+    is_behind: bool,
 }
 
 #[derive(Default)]
@@ -72,7 +86,8 @@ impl Coordinator {
     /// Waits for the attempt's first members, and for those that took part before a restart. A
     /// replacement that is still starting holds nobody up.
     pub fn new(job: &Job) -> Self {
-        let gang = job.spec.slot_count() as usize;
+        let is_fresh = job.open_attempt().is_some_and(|attempt| attempt.saved.is_none());
+        let gang = if is_fresh { job.spec.slot_count() as usize } else { 0 };
         let awaited = job.latest_members().enumerate().filter(|(order, member)| {
             member.stage < Stage::Stopping && (member.joined || *order < gang)
         });
@@ -83,10 +98,20 @@ impl Coordinator {
         matches!(self.phase, Phase::Averaging(_))
     }
 
+    /// When it must be advanced again, even if nothing happens.
+    pub fn cut_off(&self) -> Option<Timestamp> {
+        self.cut_off
+    }
+
+    /// Whether a worker took part in the last round.
+    pub fn has_kept_up(&self, id: MemberId) -> bool {
+        self.workers.iter().any(|worker| worker.id == id && !worker.is_behind)
+    }
+
     pub fn join(&mut self, id: MemberId, slot: u32, frozen: Frozen) {
         self.awaited.remove(&id);
         if self.workers.iter().all(|worker| worker.id != id) {
-            self.workers.push(Worker { id, slot, frozen, finished: false });
+            self.workers.push(Worker { id, slot, frozen, finished: false, is_behind: false });
         }
     }
 
@@ -113,6 +138,10 @@ impl Coordinator {
         if let Phase::Training(round) = &mut self.phase
             && round.pending.remove(&id)
         {
+            for worker in self.workers.iter_mut().filter(|worker| worker.id == id) {
+                worker.is_behind = false;
+                worker.frozen.hashes.clear();
+            }
             match result {
                 Ok(work) => drop(round.results.insert(id, work)),
                 Err(why) => round.left_out.push((id, why)),
@@ -152,6 +181,7 @@ impl Coordinator {
         now: Timestamp,
     ) -> Result<Vec<Action>, String> {
         let round = job.training.committed + 1;
+        self.leave_stragglers(sgd, now);
         match std::mem::take(&mut self.phase) {
             Phase::Training(open) if open.pending.is_empty() => {
                 // With no answer at all its workers are gone, and the round is simply run again.
@@ -179,7 +209,7 @@ impl Coordinator {
             // replacement.
             let slot = job.training.leader.map(|leader| job.members[leader.index].slot());
             let heirs = self.workers.iter().filter(|w| slot.is_none_or(|slot| slot == w.slot));
-            if let Some(leader) = heirs.min_by_key(|worker| worker.slot) {
+            if let Some(leader) = heirs.min_by_key(|worker| (worker.is_behind, worker.slot)) {
                 job.training.leader = Some(leader.id);
             }
             return (self.workers.iter_mut().filter(|worker| !worker.finished))
@@ -201,7 +231,7 @@ impl Coordinator {
             left_out: Vec::new(),
         });
         let slots = job.spec.slot_count();
-        (self.workers.iter_mut())
+        (self.workers.iter())
             .map(|worker| {
                 let seed = seed(round, worker.slot, slots);
                 Ok(Action::Order(
@@ -210,6 +240,30 @@ impl Coordinator {
                 ))
             })
             .collect()
+    }
+
+    /// Waits no longer for the rest, once a quorum has waited for its grace.
+    fn leave_stragglers(&mut self, sgd: LocalSgd, now: Timestamp) {
+        let (since, present, missing) = match &mut self.phase {
+            Phase::Training(open) => (open.started, open.results.len(), &mut open.pending),
+            _ => (*self.mustered.get_or_insert(now), self.workers.len(), &mut self.awaited),
+        };
+        if missing.is_empty() || sgd.quorum.is_none_or(|quorum| present < quorum as usize) {
+            self.cut_off = None;
+            return;
+        }
+        let grace = sgd.round_grace.unwrap_or((now.since(since) / 4).max(LEAST_GRACE));
+        if *self.cut_off.get_or_insert(now + grace) > now {
+            return;
+        }
+        self.cut_off = None;
+        let late = std::mem::take(missing);
+        for worker in self.workers.iter_mut().filter(|worker| late.contains(&worker.id)) {
+            worker.is_behind = true;
+        }
+        if let Phase::Training(open) = &mut self.phase {
+            open.left_out.extend(late.into_iter().map(|id| (id, "it was too slow".into())));
+        }
     }
 
     fn ask_for_base(&mut self, sgd: LocalSgd) -> Action {
@@ -221,7 +275,8 @@ impl Coordinator {
             .map(|(name, _)| name.clone())
             .collect_vec();
         let action = Action::Order(founder.id, Order::Share { frozen: held.clone() });
-        self.phase = Phase::Sharing(Base { founder: founder.id, frozen, held });
+        let buffers = founder.frozen.buffers.clone();
+        self.phase = Phase::Sharing(Base { founder: founder.id, frozen, held, buffers });
         action
     }
 }
@@ -232,7 +287,7 @@ impl Worker {
     }
 
     /// The frozen tensors that it must still be sent.
-    fn patch(&mut self, base: &Base) -> Result<Vec<String>, String> {
+    fn patch(&self, base: &Base) -> Result<Vec<String>, String> {
         let differing = base.frozen.iter().filter(|(name, hash)| self.differs(name, hash));
         let names = differing.map(|(name, _)| name.clone()).collect_vec();
         if let Some(name) = names.iter().find(|name| !base.held.contains(name)) {
@@ -242,7 +297,6 @@ impl Worker {
                 self.slot
             ));
         }
-        self.frozen.hashes.clear();
         Ok(names)
     }
 }

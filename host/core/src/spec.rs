@@ -228,10 +228,25 @@ pub struct Port {
     pub remote: u16,
 }
 
+/// DiLoCo's outer optimiser: SGD with Nesterov momentum, on the change in the mean.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OuterStep {
+    pub rate: f64,
+    pub momentum: f64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct LocalSgd {
     pub rounds: u32,
-    pub local_steps: u64,
+    /// A worker's round ends at whichever of these two comes first.
+    pub local_steps: Option<u64>,
+    pub round_time: Option<Duration>,
+    /// Once so many workers have delivered, the rest have only `round_grace`.
+    pub quorum: Option<u32>,
+    /// By default, a share of the time that the quorum took.
+    pub round_grace: Option<Duration>,
+    /// None for the plain mean.
+    pub outer: Option<OuterStep>,
     /// Whether the saved model holds the frozen tensors; by default, if they are small.
     pub save_frozen: Option<bool>,
 }

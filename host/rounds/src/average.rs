@@ -1,7 +1,7 @@
 use std::path::Path;
 
 use crate::error::{Error, Problem};
-use crate::merge::{Contribution, Stop, merge};
+use crate::merge::{Contribution, History, Stop, merge};
 use crate::names;
 use crate::output::Output;
 
@@ -29,7 +29,7 @@ pub fn average(inputs: &[Contribution], output: &Path) -> Result<(), Error> {
     aligned.iter().try_for_each(|input| input.checkpoint.check_matches(first))?;
 
     let output = Output::like(first, output)?;
-    match merge(&Vec::from_iter(&aligned), None, &output, None) {
+    match merge(&Vec::from_iter(&aligned), None, &output, &History::default()) {
         Ok(()) => output.commit(),
         Err(Stop::Refused(mut refused)) => Err(refused.swap_remove(0).1),
         Err(Stop::Failed(error)) => Err(error),

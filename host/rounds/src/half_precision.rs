@@ -2,7 +2,6 @@
 //!
 //! The weights plus the residual are a master copy in F32, in which small updates add up.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use half::slice::HalfFloatSliceExt;
@@ -12,7 +11,8 @@ use safetensors::Dtype;
 
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Problem};
-use crate::output::{Output, Sink};
+use crate::output::Sink;
+use crate::sidecar::Sidecar;
 use crate::tensor::{Chunk, StoredTensor};
 
 /// Writes `values` as the half-precision `dtype`, and returns them as they were written.
@@ -26,42 +26,25 @@ pub(crate) fn write(values: &[f32], dtype: Dtype, sink: &mut Sink) -> Result<Vec
     }
 }
 
-/// The last round's residual file and this round's.
-pub(crate) struct Residuals<'a> {
-    last: Option<Checkpoint>,
-    next: Output<'a>,
-}
+pub(crate) struct Residuals<'a>(pub Sidecar<'a>);
 
 impl<'a> Residuals<'a> {
     /// `None` for a model with no half-precision tensors.
     pub fn open(model: &'a Checkpoint, last: &Path, next: &'a Path) -> Result<Option<Self>, Error> {
-        static NO_METADATA: BTreeMap<String, String> = BTreeMap::new();
-        if !model.tensors.values().any(StoredTensor::is_half) {
-            return Ok(None);
-        }
-        let exists = last.try_exists().map_err(|error| Problem::Read(error).at(last))?;
-        let last = exists.then(|| Checkpoint::open(last)).transpose()?;
         let dtype = |tensor: &StoredTensor| tensor.is_half().then_some(Dtype::F32);
-        let next = Output::create(next, &NO_METADATA, &model.tensors, dtype)?;
-        Ok(Some(Self { last, next }))
+        let is_needed = model.tensors.values().any(StoredTensor::is_half);
+        is_needed.then(|| Sidecar::open(model, last, next, dtype).map(Self)).transpose()
     }
 
     /// The residual of one half-precision tensor of the model.
-    pub fn of(&self, tensor: &StoredTensor) -> Result<Residual<'_>, Error> {
-        let last = self.last.as_ref().map(|last| last.tensor(&tensor.name)).transpose()?;
-        if let Some(last) = last {
-            last.check_layout(Dtype::F32, &tensor.shape)?;
-        }
-        Ok(Residual { dtype: tensor.dtype, last, next: self.next.tensor(&tensor.name) })
-    }
-
-    pub fn commit(self) -> Result<(), Error> {
-        self.next.commit()
+    pub fn of<'b>(&'b self, tensor: &'b StoredTensor) -> Result<Residual<'b>, Error> {
+        let (last, next) = self.0.of(tensor, Dtype::F32)?;
+        Ok(Residual { tensor, last, next })
     }
 }
 
 pub(crate) struct Residual<'a> {
-    dtype: Dtype,
+    tensor: &'a StoredTensor,
     last: Option<&'a StoredTensor>,
     next: Sink<'a>,
 }
@@ -75,7 +58,7 @@ impl Residual<'_> {
         weights: &mut Sink,
     ) -> Result<(), Error> {
         if let Some(last) = self.last {
-            let max = if self.dtype == Dtype::F16 { f16::MAX.to_f32() } else { bf16::MAX.to_f32() };
+            let max = self.tensor.largest() as f32;
             for (value, residual) in mean.iter_mut().zip(last.read::<f32>(chunk)?) {
                 if residual.is_nan() {
                     return Err(last.error(Problem::NotANumber));
@@ -86,7 +69,7 @@ impl Residual<'_> {
                 }
             }
         }
-        let rounded = write(&mean, self.dtype, weights)?;
+        let rounded = write(&mean, self.tensor.dtype, weights)?;
         for (value, rounded) in mean.iter_mut().zip(rounded) {
             *value = if value.is_finite() { *value - rounded } else { 0.0 };
         }

@@ -13,8 +13,10 @@ mod header;
 mod mean;
 mod merge;
 mod names;
+mod outer;
 mod output;
 mod round;
+mod sidecar;
 mod tensor;
 
 pub use average::average;
@@ -22,6 +24,7 @@ pub use checkpoint::Checkpoint;
 pub use copy::{combine, select};
 pub use error::Error;
 pub use merge::Contribution;
+pub use outer::Nesterov;
 pub use round::{Advance, Model, advance};
 
 const _: () = assert!(cfg!(target_endian = "little"), "tensor bytes are used as they are stored");

@@ -8,8 +8,10 @@ use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Problem};
 use crate::half_precision::{self, Residuals};
 use crate::mean::mean;
+use crate::outer::{Momenta, Momentum};
 use crate::output::{Output, Sink};
-use crate::tensor::{Rule, StoredTensor};
+use crate::sidecar::Sidecar;
+use crate::tensor::{Chunk, Rule, StoredTensor, Wide};
 
 /// One input of an average.
 #[derive(Debug)]
@@ -53,12 +55,27 @@ pub(crate) struct Copies<'a> {
     pub base: Option<&'a StoredTensor>,
 }
 
+/// What a round carries over from the last, beside the weights.
+#[derive(Default)]
+pub(crate) struct History<'a> {
+    pub residuals: Option<Residuals<'a>>,
+    pub momenta: Option<Momenta<'a>>,
+}
+
+impl History<'_> {
+    pub fn commit(self) -> Result<(), Error> {
+        let files =
+            self.residuals.map(|it| it.0).into_iter().chain(self.momenta.map(|it| it.files));
+        { files }.try_for_each(Sidecar::commit)
+    }
+}
+
 /// Fills `output` from inputs that match each other and `base`. Some weight must be above zero.
 pub(crate) fn merge(
     inputs: &[&Contribution],
     base: Option<&Checkpoint>,
     output: &Output,
-    residuals: Option<&Residuals>,
+    history: &History,
 ) -> Result<(), Stop> {
     let (shares, heaviest) = shares(inputs);
     let mut tensors = Vec::from_iter(&inputs[0].checkpoint.tensors);
@@ -74,7 +91,7 @@ pub(crate) fn merge(
         };
         let sink = output.tensor(name);
         match tensor.rule {
-            Rule::Mean => write_mean(&copies, sink, residuals)?,
+            Rule::Mean => write_mean(&copies, sink, history)?,
             Rule::Maximum => sink.copy(maximum(&copies)?)?,
             Rule::Agreement => sink.copy(agreed(&copies)?)?,
         }
@@ -91,19 +108,36 @@ fn shares(inputs: &[&Contribution]) -> (Vec<f64>, usize) {
     (relative.map(|weight| weight / total).collect(), heaviest)
 }
 
-fn write_mean(copies: &Copies, mut sink: Sink, residuals: Option<&Residuals>) -> Result<(), Stop> {
+fn write_mean(copies: &Copies, mut sink: Sink, history: &History) -> Result<(), Stop> {
     let tensor = copies.tensors[0];
-    let mut residual =
-        residuals.filter(|_| tensor.is_half()).map(|it| it.of(tensor)).transpose()?;
+    let residuals = history.residuals.as_ref().filter(|_| tensor.is_half());
+    let mut residual = residuals.map(|it| it.of(tensor)).transpose()?;
+    let momenta = history.momenta.as_ref().zip(copies.base);
+    let mut momentum = momenta.map(|(it, base)| it.of(base)).transpose()?.flatten();
     for chunk in tensor.chunks() {
+        let momentum = momentum.as_mut();
         match (tensor.dtype, &mut residual) {
-            (Dtype::F64, _) => sink.write(&mean::<f64>(copies, chunk)?)?,
-            (Dtype::F32, _) => sink.write(&mean::<f32>(copies, chunk)?)?,
-            (_, Some(residual)) => residual.carry(chunk, mean(copies, chunk)?, &mut sink)?,
+            (Dtype::F64, _) => sink.write(&stepped::<f64>(copies, chunk, momentum)?)?,
+            (Dtype::F32, _) => sink.write(&stepped::<f32>(copies, chunk, momentum)?)?,
+            (_, Some(residual)) => {
+                residual.carry(chunk, stepped(copies, chunk, momentum)?, &mut sink)?;
+            }
             (half, None) => _ = half_precision::write(&mean(copies, chunk)?, half, &mut sink)?,
         }
     }
     Ok(())
+}
+
+fn stepped<W: Wide>(
+    copies: &Copies,
+    chunk: Chunk,
+    momentum: Option<&mut Momentum>,
+) -> Result<Vec<W>, Stop> {
+    let mean = mean(copies, chunk)?;
+    Ok(match momentum {
+        Some(momentum) => momentum.step(chunk, mean)?,
+        None => mean,
+    })
 }
 
 /// The highest counter among the inputs that have any weight.

@@ -78,7 +78,7 @@ impl<'a> Output<'a> {
         path: &'a Path,
         metadata: &'a BTreeMap<String, String>,
         tensors: &'a BTreeMap<String, StoredTensor>,
-        dtype: fn(&StoredTensor) -> Option<Dtype>,
+        dtype: impl Fn(&StoredTensor) -> Option<Dtype>,
     ) -> Result<Self, Error> {
         // The rename would put a file in the place of a device or a FIFO.
         if path.metadata().is_ok_and(|existing| !existing.is_file()) {

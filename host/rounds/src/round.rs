@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Problem};
 use crate::half_precision::Residuals;
-use crate::merge::{Contribution, Stop, merge};
+use crate::merge::{Contribution, History, Stop, merge};
+use crate::outer::{Momenta, Nesterov};
 use crate::output::Output;
 use crate::tensor::Rule;
 
@@ -16,6 +17,8 @@ pub struct Model {
     /// What rounding took off the F16 and BF16 weights, in F32. It does not exist before the
     /// first round, or for a model without such weights.
     pub residual: PathBuf,
+    /// That of the outer step. It does not exist before the first round, or without one.
+    pub momentum: PathBuf,
 }
 
 /// What became of a round's results.
@@ -36,8 +39,13 @@ pub struct Advance {
 /// infinity that `base` lacks, or if it is outvoted on an integer or boolean tensor other than a
 /// counter. An error is never the fault of a result.
 ///
-/// The weights keep the metadata of `base`, and are committed after the residual.
-pub fn advance(base: &Model, results: &[Contribution], next: &Model) -> Result<Advance, Error> {
+/// The weights keep the metadata of `base`, and are committed after the other files.
+pub fn advance(
+    base: &Model,
+    results: &[Contribution],
+    outer: Option<&Nesterov>,
+    next: &Model,
+) -> Result<Advance, Error> {
     let model = Checkpoint::open(&base.weights)?;
     let mut left_out: BTreeMap<_, _> = results
         .iter()
@@ -53,10 +61,12 @@ pub fn advance(base: &Model, results: &[Contribution], next: &Model) -> Result<A
             break accepted;
         }
         let weights = Output::like(&model, &next.weights)?;
+        let momenta = outer.map(|rule| Momenta::open(rule, &model, &base.momentum, &next.momentum));
         let residuals = Residuals::open(&model, &base.residual, &next.residual)?;
-        match merge(&accepted, Some(&model), &weights, residuals.as_ref()) {
+        let history = History { residuals, momenta: momenta.transpose()? };
+        match merge(&accepted, Some(&model), &weights, &history) {
             Ok(()) => {
-                residuals.map_or(Ok(()), Residuals::commit)?;
+                history.commit()?;
                 weights.commit()?;
                 break accepted;
             }

@@ -76,6 +76,16 @@ impl StoredTensor {
         matches!(self.dtype, Dtype::F16 | Dtype::BF16)
     }
 
+    /// The largest finite value of a float tensor's type.
+    pub fn largest(&self) -> f64 {
+        match self.dtype {
+            Dtype::F16 => f16::MAX.to_f64(),
+            Dtype::BF16 => bf16::MAX.to_f64(),
+            Dtype::F32 => f32::MAX.into(),
+            _ => f64::MAX,
+        }
+    }
+
     /// An error that names this tensor and its file.
     pub fn error(&self, problem: fn(String) -> Problem) -> Error {
         problem(self.name.clone()).at(&self.source.path)

@@ -9,8 +9,8 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use schedhost_core::{Base, MemberId};
-use schedhost_rounds::{Checkpoint, Contribution, Model};
+use schedhost_core::{Base, MemberId, OuterStep};
+use schedhost_rounds::{Checkpoint, Contribution, Model, Nesterov};
 
 #[derive(Clone)]
 pub(crate) struct Models {
@@ -30,7 +30,8 @@ impl Models {
             Some(base) if round == 0 => self.of(base.founder, "initial"),
             _ => self.folder.join(format!("model-{round}.safetensors")),
         };
-        Model { weights, residual: self.folder.join(format!("residual-{round}.safetensors")) }
+        let beside = |name| self.folder.join(format!("{name}-{round}.safetensors"));
+        Model { weights, residual: beside("residual"), momentum: beside("momentum") }
     }
 
     /// A file that comes from, or is for, one member.
@@ -45,7 +46,12 @@ impl Models {
             .map(|base| self.of(base.founder, "frozen"))
     }
 
-    pub fn average(&self, round: u32, results: &[(MemberId, u64)]) -> Result<Averaged> {
+    pub fn average(
+        &self,
+        round: u32,
+        results: &[(MemberId, u64)],
+        outer: Option<OuterStep>,
+    ) -> Result<Averaged> {
         let open = |&(member, samples): &(MemberId, u64)| {
             Ok(Contribution {
                 checkpoint: Checkpoint::open(&self.of(member, "result"))?,
@@ -53,16 +59,17 @@ impl Models {
             })
         };
         let contributions = results.iter().map(open).collect::<Result<Vec<_>>>()?;
-        let advance =
-            schedhost_rounds::advance(&self.after(round - 1), &contributions, &self.after(round))?;
+        let buffers = self.base.as_ref().map(|base| base.buffers.clone()).unwrap_or_default();
+        let outer = outer.map(|OuterStep { rate, momentum }| Nesterov { rate, momentum, buffers });
+        let (last, next) = (self.after(round - 1), self.after(round));
+        let advance = schedhost_rounds::advance(&last, &contributions, outer.as_ref(), &next)?;
         let left_out = advance.left_out.into_iter().map(|(index, why)| (results[index].0, why));
         Ok(Averaged { left_out: left_out.collect(), identical: advance.identical })
     }
 
     pub fn remove(&self, round: u32) {
-        let Model { weights, residual } = self.after(round);
-        fs::remove_file(weights).ok();
-        fs::remove_file(residual).ok();
+        let Model { weights, residual, momentum } = self.after(round);
+        [weights, residual, momentum].into_iter().for_each(|file| _ = fs::remove_file(file));
     }
 
     /// Writes the model after `round`, with the frozen tensors, as one file.

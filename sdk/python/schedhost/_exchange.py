@@ -16,6 +16,7 @@ from ._safetensors import Reader
 
 _FIRST_PAUSE = 0.001
 _LONGEST_PAUSE = 0.02
+_PEEK_PAUSE = 0.1
 
 
 class Exchange:
@@ -23,6 +24,7 @@ class Exchange:
         self._folder = folder
         self._bell = bell
         self._last_order: dict[str, Any] | None = None
+        self._next_peek = 0.0
 
     @classmethod
     def from_environment(cls) -> Exchange | None:
@@ -50,6 +52,17 @@ class Exchange:
                     return order
             time.sleep(pause)
             pause = min(pause * 1.1, _LONGEST_PAUSE)
+
+    def has_order_after(self, number: int) -> bool:
+        """Whether the host has gone on past a round. It is cheap enough for every step."""
+        if time.monotonic() < self._next_peek:
+            return False
+        with self._exit_if_gone():
+            order = json.loads((self._folder / "order.json").read_bytes())
+        if order["type"] == "finish" or order.get("round", 0) > number:
+            return True
+        self._next_peek = time.monotonic() + _PEEK_PAUSE
+        return False
 
     @contextmanager
     def reading(self, name: str) -> Iterator[Reader]:

@@ -57,6 +57,7 @@ class _Tensor(Tensor):
                 f"tensor {name!r} is sparse, sharded or otherwise not a plain tensor; "
                 "make it dense, or keep it out of the model's state"
             )
+        self.is_buffer = not isinstance(tensor, torch.nn.Parameter)
         # A buffer needs no gradient either, but training changes it.
         frozen = isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad
         dtype = str(tensor.dtype).removeprefix("torch.")

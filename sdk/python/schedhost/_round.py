@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import SupportsFloat
 
 from . import _numbers
@@ -23,7 +24,16 @@ class Round:
     """How much of the whole job is done, from 0 to 1. It advances with `steps()`."""
 
     def __init__(
-        self, *, number: int, rounds: int, steps: int, seed: int, rank: int, world_size: int
+        self,
+        *,
+        number: int,
+        rounds: int,
+        steps: int | None,
+        seed: int,
+        rank: int,
+        world_size: int,
+        seconds: float | None = None,
+        is_overtaken: Callable[[], bool] = lambda: False,
     ) -> None:
         self.number = number
         self.rank = rank
@@ -32,15 +42,23 @@ class Round:
         self.progress = (number - 1) / rounds
         self._rounds = rounds
         self._steps = steps
+        self._seconds = seconds
+        self._is_overtaken = is_overtaken
+        self._began = time.monotonic()
         self._taken = 0
         self._samples: int | None = None
         self._metrics: dict[str, float] = {}
 
     def steps(self) -> Iterator[int]:
-        """Counts out the round's steps, from 0. A second call goes on where the first stopped."""
+        """Counts out the round's steps, from 0. A second call goes on where the first stopped.
+
+        It ends on the job's `local_steps` or `round_time`, or when the other workers have gone on
+        without this one. There is always at least one step.
+        """
         while True:
-            self.progress = (self.number - 1 + self._taken / self._steps) / self._rounds
-            if self._taken == self._steps:
+            done = self._share_done()
+            self.progress = (self.number - 1 + done) / self._rounds
+            if done == 1:
                 return
             self._taken += 1
             yield self._taken - 1
@@ -55,6 +73,19 @@ class Round:
         if samples is not None:
             self._samples = _numbers.count("samples", samples, least=0)
         self._metrics.update(_numbers.metrics(metrics))
+
+    def _share_done(self) -> float:
+        if self._taken == 0:
+            return 0
+        if self._is_overtaken():
+            return 1
+        done = self._taken / self._steps if self._steps else 0
+        if self._seconds:
+            elapsed = time.monotonic() - self._began
+            # Stop at whichever end of a step is nearer to the time.
+            is_up = elapsed + elapsed / self._taken / 2 >= self._seconds
+            done = 1 if is_up else max(done, elapsed / self._seconds)
+        return done
 
     def _summary(self) -> dict[str, object]:
         return {

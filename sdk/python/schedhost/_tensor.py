@@ -45,6 +45,9 @@ class Form(NamedTuple):
 class Tensor(ABC):
     """A live tensor of the user's model."""
 
+    is_buffer = False
+    """Whether training changes it by other means than gradients, as with a running mean."""
+
     def __init__(self, name: str, dtype: str, shape: tuple[int, ...], *, frozen: bool) -> None:
         if dtype not in _DTYPES:
             raise Error(

@@ -41,6 +41,7 @@ class Weights:
         self._seals: dict[str, _Seal] = {}
         self.frozen_bytes = sum(tensors[name].size for name in self._frozen)
         self.trained = self._aliases.keys() - self._frozen
+        self.buffers = sorted(name for name in self.trained if tensors[name].is_buffer)
         if not self.trained:
             raise Error("the model has no tensors to train; give it one that is not frozen")
 

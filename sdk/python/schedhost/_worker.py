@@ -106,7 +106,11 @@ def _train_alone(rounds: int, steps: int) -> Iterator[Round]:
 
 def _follow_orders(exchange: Exchange, weights: Weights) -> Iterator[Round]:
     exchange.send(
-        "ready", protocol=_PROTOCOL, frozen=weights.seal(), frozen_bytes=weights.frozen_bytes
+        "ready",
+        protocol=_PROTOCOL,
+        frozen=weights.seal(),
+        frozen_bytes=weights.frozen_bytes,
+        buffers=weights.buffers,
     )
     last_round = 0
     while (order := exchange.next_order())["type"] != "finish":
@@ -115,7 +119,7 @@ def _follow_orders(exchange: Exchange, weights: Weights) -> Iterator[Round]:
             exchange.send("shared")
         elif order["round"] > last_round:
             _load(exchange, weights, patch=order["patch"])
-            rnd = _round_for(order)
+            rnd = _round_for(order, exchange)
             if last_round == 0 and rnd.world_size > 1:
                 _reseed(rnd.seed)
             last_round = order["round"]
@@ -128,11 +132,13 @@ def _follow_orders(exchange: Exchange, weights: Weights) -> Iterator[Round]:
     _membership.leader = order["leader"]
 
 
-def _round_for(order: dict[str, Any]) -> Round:
+def _round_for(order: dict[str, Any], exchange: Exchange) -> Round:
     return Round(
         number=order["round"],
         rounds=order["rounds"],
         steps=order["steps"],
+        seconds=order["seconds"],
+        is_overtaken=lambda: exchange.has_order_after(order["round"]),
         seed=order["seed"],
         rank=int(os.environ["SCHEDHOST_RANK"]),
         world_size=int(os.environ["SCHEDHOST_WORLD_SIZE"]),

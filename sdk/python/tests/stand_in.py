@@ -79,7 +79,13 @@ class Host:
         self._send(weights, patch)
         seed = 1000 * self.rank + number
         self.order(
-            "train", round=number, rounds=self.rounds, steps=steps, seed=seed, patch=bool(patch)
+            "train",
+            round=number,
+            rounds=self.rounds,
+            steps=steps,
+            seconds=None,
+            seed=seed,
+            patch=bool(patch),
         )
 
     def finish(self, weights, *, leader=True, patch=None):

@@ -27,7 +27,13 @@ def test_a_job_from_ready_to_report(join):
 
     def script():
         ready = host.receive("ready")
-        assert ready == {"type": "ready", "protocol": 1, "frozen": {}, "frozen_bytes": 0}
+        assert ready == {
+            "type": "ready",
+            "protocol": 1,
+            "frozen": {},
+            "frozen_bytes": 0,
+            "buffers": [],
+        }
         assert host.share()["w"].tolist() == [1, 1]
         assert not (host.folder / "frozen.safetensors").exists()
         for number in (1, 2):

@@ -17,14 +17,28 @@ fn project_of(job: &Value) -> Project {
     Project(label.split('-').take(3).collect::<Vec<_>>().join("-"))
 }
 
+/// Made once and kept, so that each container need not install them.
+fn with_digits_packages(base: &str) -> &'static str {
+    const IMAGE: &str = "schedhost-test-digits";
+    if docker::docker(&["images", "--quiet", IMAGE]).is_empty() {
+        let packages = include_str!("../../../examples/digits/requirements.txt").lines();
+        let pip = ["create", base, "pip", "install", "--break-system-packages", "--no-cache-dir"];
+        let container = docker::docker(&pip.into_iter().chain(packages).collect::<Vec<_>>());
+        docker::docker(&["start", "--attach", &container]);
+        docker::docker(&["commit", &container, IMAGE]);
+        docker::docker(&["rm", &container]);
+    }
+    IMAGE
+}
+
 #[test]
 fn digits_trains_across_containers_though_one_is_killed() {
     let Some(image) = docker::base_image("jobs in containers") else { return };
-    let world = World::new();
+    let (image, world) = (with_digits_packages(image), World::new());
     world.ok(&["init"]);
     // Long enough that the kill comes in mid-run.
     let flags = ["--compose", "--docker-image", image, "--nodes", "2", "--rounds", "150"];
-    let run = world.start(&[&["run", "--json"], &flags[..]].concat());
+    let run = world.start(&[&["run", "--json", "--environment", "none"], &flags[..]].concat());
     run.await_stderr("compose-2 is being rented");
     let project = project_of(&world.job("1"));
     run.await_stderr("round 3/150");

@@ -49,6 +49,17 @@ pub const PRICE: f64 = 36.0;
 /// Enough for any test, at [`PRICE`].
 pub const TOTAL: f64 = 50.0;
 
+/// The adapter's own, which are all given the fake's price.
+const GCE_SHAPES: [(&str, &str); 7] = [
+    ("e2-standard", "2 4 8 16 32"),
+    ("n1-standard", "4+t4 8+t4 8+2t4 16+4t4"),
+    ("g2-standard", "4 8 12 16 24 32 48 96"),
+    ("a2-highgpu", "1g 2g 4g 8g"),
+    ("a2-ultragpu", "1g 2g 4g 8g"),
+    ("a3-highgpu", "1g 2g 4g 8g"),
+    ("g4-standard", "48 96 192 384"),
+];
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Provider {
     Vast,
@@ -107,12 +118,20 @@ impl Rig {
         let (plugin, settings) = match self.provider {
             Provider::Vast => ("vast", String::new()),
             Provider::Gce => {
-                let shapes = ["2", "4", "8", "16", "32"].map(|cpus| format!("e2-standard-{cpus}"));
+                let shapes = GCE_SHAPES.iter().flat_map(|(family, sizes)| {
+                    sizes.split(' ').map(move |size| format!("'{family}-{size}'"))
+                });
                 let prices = shapes.map(|shape| {
                     format!("prices.{shape} = {{ spot = {PRICE}, on_demand = {} }}", PRICE + 0.5)
                 });
                 let port = self.cloud.ssh_port();
-                ("gce", format!("ssh_port = {port}\nshortest_run = 1\n{}", prices.join("\n")))
+                (
+                    "gce",
+                    format!(
+                        "ssh_port = {port}\nshortest_run = 1\n{}",
+                        prices.collect::<Vec<_>>().join("\n")
+                    ),
+                )
             }
         };
         self.configure(&format!(

@@ -3,14 +3,14 @@
 use anyhow::{Result, bail, ensure};
 use dialoguer::Confirm;
 use itertools::Itertools;
-use schedhost_core::{Enforcer, JobSpec, Rental, brief, dollars};
+use schedhost_core::{Enforcer, JobSpec, Rental, Role, Stay, brief, dollars};
 use schedhost_runtime::protocol::{Configuration, Quote};
 
 use crate::{
     draft::Draft,
     output::{
         rentals,
-        terminal::{self, inert, say},
+        terminal::{self, inert, say, warn},
     },
     session::Session,
 };
@@ -47,6 +47,13 @@ pub async fn approve(
         return Ok(());
     }
     say(describe(&quote, configuration, specs.iter().any(|spec| !spec.rents_all)));
+    let has_unused_gpus = |rental: &Rental| {
+        let role = rental.stays.first().and_then(|stay| role_of(&specs, stay));
+        rental.lot.offer.gpus > 0 && role.is_some_and(|role| role.needs.gpus == 0)
+    };
+    if quote.rentals.iter().any(has_unused_gpus) {
+        warn("a job that asks for no GPU sees none, even of those that it pays for; see --gpus");
+    }
     if !may_ask || configuration.budget.is_some() {
         return Ok(());
     }
@@ -63,16 +70,19 @@ pub async fn approve(
 
 /// Holds the roles that were in the plan, and have no cap of their own, to what was agreed.
 fn cap_prices(drafts: &mut [Draft], quoted: &[JobSpec], quote: &Quote) {
-    let planned = quote.rentals.iter().filter_map(|rental| {
-        let stay = rental.stays.first()?;
-        Some((quoted.get(stay.job.0 as usize - 1)?.role_of(stay.slot)?, rental.price))
-    });
+    let planned = (quote.rentals.iter())
+        .filter_map(|rental| Some((role_of(quoted, rental.stays.first()?)?, rental.price)));
     let planned = planned.collect_vec();
     for role in drafts.iter_mut().flat_map(|draft| &mut draft.specs).flat_map(|s| &mut s.roles) {
         let alike = planned.iter().filter(|(r, _)| r.needs == role.needs && r.wish == role.wish);
         let cap = alike.map(|(_, price)| price * LEEWAY).reduce(f64::max);
         role.wish.max_price = role.wish.max_price.or(cap);
     }
+}
+
+/// In a quote, jobs are numbered from 1 in the order given.
+fn role_of<'a>(quoted: &'a [JobSpec], stay: &Stay) -> Option<&'a Role> {
+    quoted.get(stay.job.0 as usize - 1)?.role_of(stay.slot)
 }
 
 async fn get_quote(session: &mut Session, drafts: &[Draft]) -> Result<(Vec<JobSpec>, Quote)> {

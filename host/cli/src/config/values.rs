@@ -174,6 +174,14 @@ impl FromStr for Memory {
     }
 }
 
+/// How a round's mean becomes the next model.
+#[derive(Clone, Copy, PartialEq, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum Outer {
+    Mean,
+    Nesterov,
+}
+
 /// A bare number is seconds.
 #[derive(Clone, Copy)]
 pub struct Period(pub Duration);

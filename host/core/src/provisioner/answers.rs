@@ -71,7 +71,9 @@ impl Provisioner {
                 if !is_passing && tracked.complaint.replace(fault.to_string()).is_none() {
                     let what =
                         if stage == RentalStage::Releasing { "destroyed" } else { "checked" };
-                    let text = format!("cannot be {what} for now, and still costs money: {fault}");
+                    let cost =
+                        if tracked.rental.price > 0.0 { ", and still costs money" } else { "" };
+                    let text = format!("cannot be {what} for now{cost}: {fault}");
                     self.say(id, Level::Warning, text);
                 }
             }

@@ -70,6 +70,7 @@ enum Timer {
     WaitLimit(JobId),
     RunLimit(JobId),
     Muster(JobId),
+    Quorum(JobId),
     Silence(String),
 }
 
@@ -89,6 +90,7 @@ impl Scheduler {
             match self.timers.pop_first() {
                 Some((_, Timer::WaitLimit(id))) => self.enforce_wait_limit(id),
                 Some((_, Timer::RunLimit(id))) => self.enforce_run_limit(id),
+                Some((_, Timer::Quorum(id))) => self.advance(id),
                 Some((_, Timer::Muster(id))) => self.review(id),
                 Some((_, Timer::Silence(machine))) => self.enforce_silence_limit(&machine),
                 None => {}

@@ -155,8 +155,10 @@ impl Scheduler {
     /// Brings rentals and their jobs into step, until neither moves the other.
     pub(super) fn tend_rentals(&mut self) {
         while !self.provisioner.is_idle() {
-            self.tend_tenancies();
-            self.provisioner.tend();
+            if self.provisioner.notices.is_empty() {
+                self.tend_tenancies();
+                self.provisioner.tend();
+            }
             let (changed, notices) =
                 (self.provisioner.take_changed(), std::mem::take(&mut self.provisioner.notices));
             self.fail_the_hopeless();

@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use super::{Entry, Scheduler};
+use super::{Entry, Scheduler, Timer};
 use crate::{
     Action, Attempt, Ending, Frozen, Job, JobId, Level, Member, MemberId, Stage, Work,
     rounds::Verdict,
@@ -94,8 +94,9 @@ impl Scheduler {
             self.note(id, Level::Warning, format!("round {number} left out {result}"));
         }
         self.effects.rounds.push((id, round));
-        self.act(Action::DropModel { job: id, round: number - 1 });
         self.advance(id);
+        // After the new orders, which end a straggler's errand with the old model.
+        self.act(Action::DropModel { job: id, round: number - 1 });
     }
 
     /// A worker that ends of its own accord is not replaced.
@@ -145,7 +146,12 @@ impl Scheduler {
             self.unsaved.insert(id);
             self.untold.insert(id);
         }
-        if has_future(job) || coordinator.is_averaging() {
+        self.timers.extend(coordinator.cut_off().map(|due| (due, Timer::Quorum(id))));
+        // Those that the last round left behind may never come to the end of their programs.
+        let is_done = job.has_all_rounds()
+            && job.training.leader.is_some_and(|id| job.members[id.index].exited_cleanly())
+            && job.active_members().all(|member| !coordinator.has_kept_up(member.id));
+        if (has_future(job) && !is_done) || coordinator.is_averaging() {
             return;
         }
         let ending = match job.training.committed {

@@ -31,7 +31,7 @@ fn with_outputs(spec: JobSpec) -> JobSpec {
 }
 
 fn local_sgd(slots: u32, rounds: u32) -> JobSpec {
-    let local_sgd = Some(LocalSgd { rounds, local_steps: 1, save_frozen: None });
+    let local_sgd = Some(LocalSgd { rounds, ..LocalSgd::default() });
     JobSpec { local_sgd, ..gang(slots) }
 }
 

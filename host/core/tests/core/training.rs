@@ -185,7 +185,10 @@ fn a_frozen_tensor_is_sent_once_to_the_worker_that_differs() {
     world.run_except(|action| matches!(action, Action::Start(_)));
     for (index, hash) in ["same", "other"].into_iter().enumerate() {
         let hashes = [("a".into(), "same".into()), ("b".into(), hash.into())].into();
-        world.tell(Input::WorkerReady(member(1, index), Frozen { hashes, bytes: u64::MAX }));
+        world.tell(Input::WorkerReady(
+            member(1, index),
+            Frozen { hashes, bytes: u64::MAX, ..Frozen::default() },
+        ));
     }
     world.run();
     let patches = world.asked.iter().filter_map(|action| match action {
@@ -195,4 +198,46 @@ fn a_frozen_tensor_is_sent_once_to_the_worker_that_differs() {
         _ => None,
     });
     assert_eq!(patches.collect::<Vec<_>>(), [(member(1, 1), "b".to_owned())]);
+}
+
+fn with_quorum(mut spec: JobSpec) -> JobSpec {
+    let sgd = spec.local_sgd.as_mut().unwrap();
+    (sgd.quorum, sgd.round_grace) = (Some(2), Some(std::time::Duration::from_secs(10)));
+    spec
+}
+
+#[test]
+fn a_quorum_goes_on_after_its_grace_and_the_straggler_rejoins() {
+    for restarts in [false, true] {
+        let mut world = placed(with_quorum(local_sgd(3, 3)));
+        let is_slow = |action: &Action| is_round(2)(action) && doer(action) == Some(member(1, 2));
+        world.run_except(is_slow);
+        if restarts {
+            world.restart();
+            world.run_except(is_slow);
+        }
+        world.pass(9);
+        world.run_except(is_slow);
+        assert_eq!(workers_by_round(&world), [3]);
+        world.pass(1);
+        // Its late answer to round 2 is among these.
+        world.run();
+        assert_eq!((world.states(), workers_by_round(&world)), (vec![Succeeded], vec![3, 2, 3]));
+    }
+}
+
+#[test]
+fn a_worker_that_hangs_in_set_up_or_in_the_last_round_holds_up_no_quorum() {
+    let in_set_up: fn(&Action) -> bool = |action| matches!(action, Action::Prepare(_));
+    for hangs in [in_set_up, |action| {
+        matches!(action, Action::Order(_, Order::Train { .. } | Order::Finish { .. }))
+    }] {
+        let mut world = placed(with_quorum(local_sgd(3, 1)));
+        let is_slow = |action: &Action| hangs(action) && doer(action) == Some(member(1, 0));
+        world.run_except(is_slow);
+        world.pass(10);
+        world.run_except(is_slow);
+        assert_eq!((world.states(), workers_by_round(&world)), (vec![Succeeded], vec![2]));
+        assert_eq!(world.job(1).training.leader, Some(member(1, 1)));
+    }
 }

@@ -19,7 +19,7 @@ impl Run {
         let spec = JobSpec {
             name: name.into(),
             roles: vec![Role { command, slots: 1, ..Role::default() }],
-            local_sgd: rounds.map(|rounds| LocalSgd { rounds, local_steps: 10, save_frozen: None }),
+            local_sgd: rounds.map(|rounds| LocalSgd { rounds, ..LocalSgd::default() }),
             ..JobSpec::default()
         };
         let job = Job {

@@ -1,5 +1,5 @@
 use safetensors::Dtype;
-use schedhost_rounds::{Advance, Model, advance};
+use schedhost_rounds::{Advance, Model, Nesterov, advance};
 
 use crate::fixtures::*;
 
@@ -8,19 +8,26 @@ const HALVES: [Dtype; 2] = [Dtype::F16, Dtype::BF16];
 struct Job {
     folder: Folder,
     model: Model,
+    outer: Option<Nesterov>,
 }
 
 impl Job {
     fn new(initial: &Contents) -> Self {
         let folder = Folder::new();
-        let model =
-            Model { weights: folder.write(&initial.serialize()), residual: folder.unused() };
-        Self { folder, model }
+        let model = Model {
+            weights: folder.write(&initial.serialize()),
+            residual: folder.unused(),
+            momentum: folder.unused(),
+        };
+        Self { folder, model, outer: None }
     }
 
     fn round(&mut self, results: &[(Contents, f64)]) -> Advance {
-        let next = Model { weights: self.folder.unused(), residual: self.folder.unused() };
-        let outcome = advance(&self.model, &self.folder.contributions(results), &next).unwrap();
+        let [weights, residual, momentum] = [(); 3].map(|()| self.folder.unused());
+        let next = Model { weights, residual, momentum };
+        let outcome =
+            advance(&self.model, &self.folder.contributions(results), self.outer.as_ref(), &next)
+                .unwrap();
         assert_eq!(outcome.averaged + outcome.left_out.len(), results.len());
         for (_, reason) in &outcome.left_out {
             assert!(!reason.contains(self.folder.path().to_str().unwrap()), "{reason}");
@@ -185,10 +192,31 @@ fn a_residual_never_rounds_a_weight_to_infinity() {
 fn a_damaged_residual_is_an_error_and_no_fault_of_a_result() {
     let input = just(floats(Dtype::BF16, &[1.0]));
     for (residual, message) in [(&[f64::NAN][..], "holds NaN"), (&[0.0, 0.0], "has shape [2]")] {
-        let Job { folder, mut model } = Job::new(&input);
+        let Job { folder, mut model, .. } = Job::new(&input);
         model.residual = folder.write(&just(f32s(residual)).serialize());
         let results = folder.contributions(&[(input.clone(), 1.0)]);
-        assert_says(advance(&model, &results, &model).unwrap_err(), message);
+        assert_says(advance(&model, &results, None, &model).unwrap_err(), message);
         assert_eq!(folder.count(), 3);
+    }
+}
+
+#[test]
+fn the_outer_step_follows_nesterov_and_spares_buffers_and_masks() {
+    for (dtype, tolerance) in [(Dtype::F64, 1e-12), (Dtype::F32, 1e-6), (Dtype::BF16, 2e-2)] {
+        let at = |w: f64, variance: f64| {
+            model([("w", floats(dtype, &[w, f64::NEG_INFINITY])), ("var", f32s(&[variance]))])
+        };
+        let mut job = Job::new(&at(1.0, 1.0));
+        job.outer = Some(Nesterov { rate: 0.7, momentum: 0.9, buffers: ["var".into()].into() });
+        // Each round's mean lies 0.1 below its start. The diverged result must leave no trace.
+        let mut w = 1.0;
+        for expected in [0.867, 0.6773] {
+            job.even_round([at(w - 0.05, 0.25), at(f64::NAN, 0.0), at(w - 0.15, 0.25)]);
+            let tensors = job.weights().tensors;
+            let [stepped, mask] = tensors["w"].values()[..] else { panic!() };
+            assert!((stepped - expected).abs() < tolerance, "{dtype:?}: {stepped}");
+            assert_eq!((mask, tensors["var"].values()[0]), (f64::NEG_INFINITY, 0.25));
+            w = stepped;
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! What a process says to the host: see docs/worker-protocol.md.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail, ensure};
 use schedhost_core::{Frozen, Input, Metrics, Phase, Timestamp, Work};
@@ -19,10 +19,23 @@ const MAX_METRIC_NAME_BYTES: usize = 200;
 #[derive(Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 enum Message {
-    Ready { protocol: u32, frozen: BTreeMap<String, String>, frozen_bytes: u64 },
+    Ready {
+        protocol: u32,
+        frozen: BTreeMap<String, String>,
+        frozen_bytes: u64,
+        buffers: BTreeSet<String>,
+    },
     Shared,
-    Trained { round: u32, samples: u64, steps: u64, seconds: f64, metrics: Metrics },
-    Report { metrics: Metrics },
+    Trained {
+        round: u32,
+        samples: u64,
+        steps: u64,
+        seconds: f64,
+        metrics: Metrics,
+    },
+    Report {
+        metrics: Metrics,
+    },
 }
 
 /// The latest that a worker has said in answer to orders.
@@ -72,14 +85,14 @@ impl Duty {
     fn take_message(&self, line: &[u8], index: usize, inbox: &Inbox) -> Result<()> {
         let member = self.member.id;
         match serde_json::from_slice(line) {
-            Ok(Message::Ready { protocol: PROTOCOL, frozen, frozen_bytes }) => {
+            Ok(Message::Ready { protocol: PROTOCOL, frozen, frozen_bytes, buffers }) => {
                 ensure!(index == 0, "only a member's first process can take part in rounds");
                 if !self.member.joined {
                     self.span(Phase::Setup, None, self.launched(), now());
                 }
                 self.services.input(Input::WorkerReady(
                     member,
-                    Frozen { hashes: frozen, bytes: frozen_bytes },
+                    Frozen { hashes: frozen, bytes: frozen_bytes, buffers },
                 ));
             }
             Ok(Message::Ready { protocol, .. }) => {

@@ -31,29 +31,42 @@ impl Duty {
         inbox: &Inbox,
         mut errands: mpsc::UnboundedReceiver<Errand>,
     ) -> Result<()> {
+        let mut next = errands.recv().await;
+        while let Some(errand) = next {
+            // An order that comes during an errand means that the round has gone on without it.
+            next = tokio::select! {
+                biased;
+                newer = errands.recv() => newer,
+                outcome = self.run_errand(process, inbox, &errand) => {
+                    outcome?;
+                    errands.recv().await
+                }
+            };
+        }
+        Ok(())
+    }
+
+    async fn run_errand(&self, process: &Process, inbox: &Inbox, errand: &Errand) -> Result<()> {
         let member = self.member.id;
-        while let Some(errand) = errands.recv().await {
-            fs::create_dir_all(&errand.models.folder)?;
-            match &errand.order {
-                Order::Share { frozen } => {
-                    give_order(process, json!({ "type": "share", "frozen": frozen })).await?;
-                    inbox.shared.subscribe().wait_for(|&shared| shared).await?;
-                    let began = now();
-                    let outcome =
-                        self.fetch_base(process, &errand.models, !frozen.is_empty()).await;
-                    self.span(Phase::Receive, None, began, now());
-                    self.services.input(Input::Shared(member, outcome));
-                }
-                &Order::Train { round, seed, ref patch } => {
-                    let result = self.train(process, inbox, &errand, round, seed, patch).await?;
-                    self.services.input(Input::Trained { member, round, result });
-                }
-                Order::Finish { leader, patch } => {
-                    self.send_model(process, &errand, patch, None).await?;
-                    let order =
-                        json!({ "type": "finish", "leader": leader, "patch": !patch.is_empty() });
-                    give_order(process, order).await?;
-                }
+        fs::create_dir_all(&errand.models.folder)?;
+        match &errand.order {
+            Order::Share { frozen } => {
+                give_order(process, json!({ "type": "share", "frozen": frozen })).await?;
+                inbox.shared.subscribe().wait_for(|&shared| shared).await?;
+                let began = now();
+                let outcome = self.fetch_base(process, &errand.models, !frozen.is_empty()).await;
+                self.span(Phase::Receive, None, began, now());
+                self.services.input(Input::Shared(member, outcome));
+            }
+            &Order::Train { round, seed, ref patch } => {
+                let result = self.train(process, inbox, errand, round, seed, patch).await?;
+                self.services.input(Input::Trained { member, round, result });
+            }
+            Order::Finish { leader, patch } => {
+                self.send_model(process, errand, patch, None).await?;
+                let order =
+                    json!({ "type": "finish", "leader": leader, "patch": !patch.is_empty() });
+                give_order(process, order).await?;
             }
         }
         Ok(())
@@ -69,12 +82,12 @@ impl Duty {
         seed: u32,
         patch: &[String],
     ) -> Result<Result<Work, String>> {
-        let (rounds, steps) =
-            self.job.spec.local_sgd.map_or((0, 0), |sgd| (sgd.rounds, sgd.local_steps));
+        let sgd = self.job.spec.local_sgd.unwrap_or_default();
         self.send_model(process, errand, patch, Some(round)).await?;
         let ordered = now();
         let order = json!({
-            "type": "train", "round": round, "rounds": rounds, "steps": steps,
+            "type": "train", "round": round, "rounds": sgd.rounds,
+            "steps": sgd.local_steps, "seconds": sgd.round_time.map(|time| time.as_secs_f64()),
             "seed": seed, "patch": !patch.is_empty(),
         });
         give_order(process, order).await?;

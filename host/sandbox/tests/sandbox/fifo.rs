@@ -131,7 +131,7 @@ fn a_gpu_that_somebody_else_uses_is_skipped() {
 #[test]
 fn a_lost_worker_is_replaced_before_a_queued_job_starts() {
     let mut fleet = Fleet::default().with("a", 1, &[]).with("b", 1, &[]);
-    let local_sgd = Some(LocalSgd { rounds: 2, local_steps: 1, save_frozen: None });
+    let local_sgd = Some(LocalSgd { rounds: 2, ..LocalSgd::default() });
     fleet.submit([JobSpec { local_sgd, ..spec(2) }, spec(1)]);
     assert_eq!(fleet.place(), ["1 a[]", "1 b[]"]);
     fleet.scheduler.handle(Input::MachineDown("b".into(), "no route".into()));

@@ -53,7 +53,7 @@ fn running(command: &[&str], slots: u32) -> JobSpec {
 }
 
 fn with_rounds(slots: u32) -> JobSpec {
-    let local_sgd = Some(LocalSgd { rounds: 1, local_steps: 1, save_frozen: None });
+    let local_sgd = Some(LocalSgd { rounds: 1, ..LocalSgd::default() });
     JobSpec { local_sgd, ..spec(slots) }
 }
 

@@ -1,0 +1,65 @@
+//! A job's local-SGD keys, checked against each other.
+
+use std::{num::NonZero, time::Duration};
+
+use schedhost_core::{LocalSgd, OuterStep};
+
+use crate::config::{Job, values::Outer};
+
+const SCRIPT_ROUNDS: u32 = 10;
+const LOCAL_STEPS: u64 = 100;
+/// DiLoCo's.
+const NESTEROV: OuterStep = OuterStep { rate: 0.7, momentum: 0.9 };
+
+/// An error comes with its key.
+pub fn of(job: &Job) -> Result<Option<LocalSgd>, (&'static str, String)> {
+    let is_nesterov = job.outer == Some(Outer::Nesterov);
+    let nodes = job.nodes.map_or(1, NonZero::get);
+    let rounds = job.rounds.map(NonZero::get).or(job.script.is_some().then_some(SCRIPT_ROUNDS));
+    let dependents = [
+        ("local_steps", job.local_steps.is_some(), "`rounds`", rounds.is_some()),
+        ("round_time", job.round_time.is_some(), "`rounds`", rounds.is_some()),
+        ("min_nodes", job.min_nodes.is_some(), "`rounds`", rounds.is_some()),
+        ("quorum", job.quorum.is_some(), "`rounds`", rounds.is_some()),
+        ("outer", job.outer.is_some(), "`rounds`", rounds.is_some()),
+        ("round_grace", job.round_grace.is_some(), "`quorum`", job.quorum.is_some()),
+        ("outer_lr", job.outer_lr.is_some(), "outer = \"nesterov\"", is_nesterov),
+        ("outer_momentum", job.outer_momentum.is_some(), "outer = \"nesterov\"", is_nesterov),
+    ];
+    if let Some((key, _, other, _)) = dependents.into_iter().find(|&(_, is, _, has)| is && !has) {
+        return Err((key, format!("`{key}` means nothing without {other}; give that too")));
+    }
+    let outer = OuterStep {
+        rate: job.outer_lr.map_or(NESTEROV.rate, |rate| rate.0),
+        momentum: job.outer_momentum.map_or(NESTEROV.momentum, |momentum| momentum.0),
+    };
+    let round_time = job.round_time.map(|period| period.0);
+    let too_many = |count: Option<NonZero<u16>>| count.is_some_and(|count| count.get() > nodes);
+    let mistakes = [
+        ("quorum", too_many(job.quorum), "at most `nodes`"),
+        ("min_nodes", too_many(job.min_nodes), "at most `nodes`"),
+        ("round_time", round_time == Some(Duration::ZERO), "above zero"),
+        ("outer_lr", outer.rate == 0.0, "above zero"),
+        ("outer_momentum", outer.momentum >= 1.0, "below 1"),
+    ];
+    if let Some((key, _, bound)) = mistakes.into_iter().find(|(_, is_wrong, _)| *is_wrong) {
+        return Err((key, format!("`{key}` must be {bound}")));
+    }
+    Ok(rounds.map(|rounds| LocalSgd {
+        rounds,
+        local_steps: (job.local_steps.map(NonZero::get))
+            .or(round_time.is_none().then_some(LOCAL_STEPS)),
+        round_time,
+        quorum: job.quorum.map(|count| count.get().into()),
+        round_grace: job.round_grace.map(|period| period.0),
+        outer: is_nesterov.then_some(outer),
+        save_frozen: job.save_frozen,
+    }))
+}
+
+/// How many workers it can start without.
+pub fn optional_slots(job: &Job) -> u32 {
+    job.nodes
+        .zip(job.min_nodes)
+        .map_or(0, |(all, least)| all.get().saturating_sub(least.get()).into())
+}

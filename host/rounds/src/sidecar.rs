@@ -1,0 +1,47 @@
+//! Values that go from round to round beside the weights, one for each element of some tensors.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use safetensors::Dtype;
+
+use crate::checkpoint::Checkpoint;
+use crate::error::{Error, Problem};
+use crate::output::{Output, Sink};
+use crate::tensor::StoredTensor;
+
+/// The last round's file, if there was one, and this round's.
+pub(crate) struct Sidecar<'a> {
+    last: Option<Checkpoint>,
+    next: Output<'a>,
+}
+
+impl<'a> Sidecar<'a> {
+    /// For the tensors of `model` to which `dtype` gives a type.
+    pub fn open(
+        model: &'a Checkpoint,
+        last: &Path,
+        next: &'a Path,
+        dtype: impl Fn(&StoredTensor) -> Option<Dtype>,
+    ) -> Result<Self, Error> {
+        static NO_METADATA: BTreeMap<String, String> = BTreeMap::new();
+        let exists = last.try_exists().map_err(|error| Problem::Read(error).at(last))?;
+        let last = exists.then(|| Checkpoint::open(last)).transpose()?;
+        Ok(Self { last, next: Output::create(next, &NO_METADATA, &model.tensors, dtype)? })
+    }
+
+    /// One tensor's last values, and the place for its next.
+    pub fn of(
+        &self,
+        tensor: &StoredTensor,
+        dtype: Dtype,
+    ) -> Result<(Option<&StoredTensor>, Sink<'_>), Error> {
+        let last = self.last.as_ref().map(|last| last.tensor(&tensor.name)).transpose()?;
+        last.map_or(Ok(()), |last| last.check_layout(dtype, &tensor.shape))?;
+        Ok((last, self.next.tensor(&tensor.name)))
+    }
+
+    pub fn commit(self) -> Result<(), Error> {
+        self.next.commit()
+    }
+}
