@@ -89,7 +89,7 @@ fn workers_that_only_wait_stop_their_machines_and_carry_on_later(rig: Rig) {
 }
 
 fn a_machine_expires_by_itself_and_fails_its_job(rig: Rig) {
-    let total = PRICE / 3600.0 * 40.0;
+    let total = PRICE / 3600.0 * 64.0;
     rig.open(&format!("{AWAY}\nexpiry = '25s'"), Some(total));
     rig.add_job("command = 'touch @OUT@/up; sleep 600'\nretries = 5");
     let run = rig.start(&["run"]);

@@ -1,6 +1,6 @@
 //! What is rented, with whose consent, and what a user sees of it.
 
-use std::fs;
+use std::{fs, path::Path};
 
 use serde_json::json;
 
@@ -8,6 +8,10 @@ use super::{PRICE, Provider, Rig, TOTAL};
 use crate::world::{assert_contains, each, files, output};
 
 on_both_clouds!(a_job_runs_on_a_rental_and_the_key_goes_nowhere);
+
+fn contents(folder: &Path) -> Vec<Vec<u8>> {
+    files(folder).into_iter().filter(|file| file.is_file()).flat_map(fs::read).collect()
+}
 
 fn a_job_runs_on_a_rental_and_the_key_goes_nowhere(rig: Rig) {
     let rig = rig.with_job(&format!(
@@ -33,7 +37,7 @@ fn a_job_runs_on_a_rental_and_the_key_goes_nowhere(rig: Rig) {
     assert_contains(&rig.ok(&["machines"]), &["sky-1", "ready", "expires in"]);
     let home = rig.await_instance("running")["home"].as_str().unwrap().to_owned();
     assert_eq!(rig.ok(&["ssh", "sky-1", "echo $HOME"]).trim(), home);
-    let mut texts: Vec<_> = files(home.as_ref()).into_iter().flat_map(fs::read).collect();
+    let mut texts = contents(home.as_ref());
     rig.open_gate();
     let run =
         run.finish().exits(0).says(&["The plan is to rent", "EXPIRES IN", "awake", "billing"]);
@@ -49,7 +53,7 @@ fn a_job_runs_on_a_rental_and_the_key_goes_nowhere(rig: Rig) {
     let tokens = rig.cloud.ledger()["tokens"].as_array().cloned().unwrap_or_default();
     let tokens = tokens.iter().map(|token| token.as_str().unwrap());
     let key_line = secret.split("\\n").nth(2).unwrap_or(&secret);
-    texts.extend(files(&rig.project().join(".schedhost")).into_iter().flat_map(fs::read));
+    texts.extend(contents(&rig.project().join(".schedhost")));
     texts.extend([run.stdout, run.stderr, rig.read("report.html")].map(String::into_bytes));
     for secret in tokens.chain([key_line]) {
         assert!(texts.iter().all(|text| !String::from_utf8_lossy(text).contains(secret)));

@@ -22,8 +22,9 @@ fn with_digits_packages(base: &str) -> &'static str {
     const IMAGE: &str = "schedhost-test-digits";
     if docker::docker(&["images", "--quiet", IMAGE]).is_empty() {
         let packages = include_str!("../../../examples/digits/requirements.txt").lines();
-        let pip = ["create", base, "pip", "install", "--break-system-packages", "--no-cache-dir"];
-        let container = docker::docker(&pip.into_iter().chain(packages).collect::<Vec<_>>());
+        let install = "ln -s python3 /usr/bin/python; pip install --break-system-packages \"$@\"";
+        let create = ["create", base, "sh", "-ec", install, "sh"].into_iter().chain(packages);
+        let container = docker::docker(&create.collect::<Vec<_>>());
         docker::docker(&["start", "--attach", &container]);
         docker::docker(&["commit", &container, IMAGE]);
         docker::docker(&["rm", &container]);

@@ -10,15 +10,16 @@ use crate::world::assert_contains;
 on_both_clouds!(near_the_total_the_job_saves_and_the_machine_goes);
 
 fn near_the_total_the_job_saves_and_the_machine_goes(rig: Rig) {
-    let total = PRICE / 3600.0 * 36.0;
-    rig.open("boot = '45s'", Some(total));
+    // GCE bills a minute at least, so less would rent nothing.
+    let total = PRICE / 3600.0 * 64.0;
+    rig.open("", Some(total));
     rig.write(
         "train.sh",
         "trap 'mkdir ckpt; echo last > ckpt/step; exit 0' TERM\nsleep 600 & wait",
     );
     rig.add_job("command = ['sh', 'train.sh']\ncheckpoint = 'ckpt'\nretries = 5");
     let job = rig.run(&["run", "--json"]).exits(1).job();
-    assert_contains(job["reason"].as_str().unwrap(), &["budget of $0.36 ran out"]);
+    assert_contains(job["reason"].as_str().unwrap(), &["budget of $0.64 ran out"]);
     let saved = fs::read_to_string(format!("{}/step", job["checkpoint"].as_str().unwrap()));
     assert_eq!(saved.unwrap(), "last\n");
 

@@ -205,7 +205,12 @@ impl Provisioner {
             (_, InstanceStatus::Failed(why)) => {
                 self.lose(id, Cause::Failed, format!("broke down: {why}"));
             }
-            // It has been told to start, and has until its deadline.
+            // It has been told to start, and has until its deadline. It may have been left again.
+            (RentalStage::Starting, InstanceStatus::Stopped) if has_served && tracked.tries > 8 => {
+                let since = tracked.since;
+                self.wake(id);
+                self.live.entry(id).and_modify(|tracked| tracked.since = since);
+            }
             (RentalStage::Starting | RentalStage::Stopped, _) if has_served => {}
             (RentalStage::Ready, InstanceStatus::Stopped)
                 if was_left && rental.tenants().next().is_some() =>

@@ -107,7 +107,9 @@ impl Provisioner {
         let Some(tracked) = self.edit(id) else { return };
         (tracked.logged_in, tracked.silence) = (false, None);
         let Tracked { rental, rules, .. } = tracked;
-        let attended = rental.times.attended.unwrap_or(rental.times.ordered);
+        let is_news = rental.stage == RentalStage::Ready;
+        let attended = rental.times.attended.max(rental.pauses.last().and_then(|last| last.until));
+        let attended = attended.unwrap_or(rental.times.ordered);
         let latest = rental.lease.map_or(now, |lease| lease.expiry.min(now)).max(attended);
         let told = rental.instance.as_ref().and_then(|instance| instance.stopped_at);
         let from = told.map_or(latest, |time| time.clamp(attended, latest));
@@ -125,8 +127,10 @@ impl Provisioner {
         }
         self.edit(id).into_iter().for_each(|tracked| tracked.rental.lease = lease);
         self.enter(id, RentalStage::Stopped);
-        let text = "stopped itself while the host was away, and is being started again";
-        self.say(id, Level::Info, text.into());
+        if is_news {
+            let text = "stopped itself while the host was away, and is being started again";
+            self.say(id, Level::Info, text.into());
+        }
     }
 
     /// Takes the machine's own word for when it stopped, and gives it the time that this frees.

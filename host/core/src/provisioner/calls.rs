@@ -11,6 +11,12 @@ use crate::{
 
 impl Provisioner {
     pub fn set_time(&mut self, now: Timestamp) {
+        // A machine is not blamed for the time that the host slept.
+        let late = self.next_wake().map_or(Duration::ZERO, |due| now.since(due.max(self.now)));
+        for tracked in self.live.values_mut().filter(|tracked| late > tracked.rules.poll) {
+            tracked.since = tracked.since + late;
+            tracked.silence.iter_mut().for_each(|(since, _)| *since = *since + late);
+        }
         self.now = now;
     }
 

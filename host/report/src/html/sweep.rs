@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
 use maud::{Markup, html};
-use schedhost_core::{Job, Metrics, State, Timestamp, brief};
+use schedhost_core::{Job, Metrics, State, Timestamp, brief, dollars};
 
 use super::{at, badge, figure, job, lanes, showing};
 use crate::{
@@ -35,11 +35,13 @@ pub fn page(jobs: &[History], now: Timestamp) -> Markup {
     let rows = rows.collect_vec();
     let window = Window::around(rows.iter().filter_map(|row| row.window));
     let detailed = foremost(jobs, MOST_DETAILED, History::has_failed);
+    let cost = jobs.iter().filter_map(|history| history.cost(now)).reduce(|a, b| a + b);
     html! {
         header { h1 { (words::count(jobs.len(), "job")) } }
         dl.figures {
             @if let Some(window) = window { (figure("Wall time", brief(window.length()), None)) }
             @for (state, count) in words::tally(jobs) { (figure(&state.to_string(), count, None)) }
+            @if let Some(cost) = cost { (figure("Cost", dollars(cost), None)) }
         }
         @if !jobs.is_empty() { (table(&rows, &detailed)) }
         @if let Some(window) = window {
