@@ -157,7 +157,8 @@ impl Rental {
 
     /// Dollars so far, by the host's own clock. It errs on the high side: start-up counts in full.
     pub fn cost(&self, now: Timestamp) -> f64 {
-        if self.end.as_ref().is_some_and(|end| end.cause == Cause::Unavailable) {
+        let never_was = self.stage == RentalStage::Ended && self.instance.is_none();
+        if never_was || self.end.as_ref().is_some_and(|end| end.cause == Cause::Unavailable) {
             return 0.0;
         }
         let (offer, until) = (&self.lot.offer, self.times.gone.unwrap_or(now));

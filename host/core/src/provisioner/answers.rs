@@ -104,7 +104,7 @@ impl Provisioner {
             }
             refusal => {
                 self.refused(id, refusal);
-                self.come_to_nothing(id);
+                self.finish(id);
             }
         }
     }
@@ -123,14 +123,6 @@ impl Provisioner {
         let is_free = never_ran && !matches!(fault, Fault::Unknown(_));
         let cause = if is_free { Cause::Unavailable } else { Cause::Failed };
         self.fail_to_start(id, cause, format!("could not be had: {fault}"));
-    }
-
-    /// Ends an order that made no machine, whatever it was to be given up for.
-    pub(super) fn come_to_nothing(&mut self, id: RentalId) {
-        if let Some(end) = self.edit(id).and_then(|tracked| tracked.rental.end.as_mut()) {
-            end.cause = Cause::Unavailable;
-        }
-        self.finish(id);
     }
 
     /// Takes in the provider's own word on a rental.

@@ -76,10 +76,11 @@ impl Provisioner {
     /// Whether what is left would only just see the machines through their wind-down. Leases see to
     /// it that this is never so, but for traffic, strays and a budget that has been lowered.
     pub(super) fn is_nearly_broke(&self) -> bool {
-        let winding_down = |rental: &Rental| {
-            rental.lease.map_or(0.0, |l| hours(l.expiry.since(l.wind_down)) * rental.price)
+        let wound_down = |rental: &Rental| {
+            let margin = rental.lease.map(|lease| lease.expiry.since(lease.wind_down));
+            rental.cost(self.now + margin.unwrap_or_default())
         };
-        self.spent() + self.live().map(winding_down).sum::<f64>() > self.total()
+        self.spent + self.live().map(wound_down).sum::<f64>() > self.total()
     }
 
     /// For a machine that is known to be running.

@@ -101,7 +101,7 @@ impl Provisioner {
         let expiry = rental.lease.map(|lease| lease.expiry);
         let call = match (rental.stage, rental.instance.as_ref().map(|i| i.handle.clone())) {
             // No order has been heard, so there is nothing to destroy.
-            (_, None) if rental.end.is_some() => return self.come_to_nothing(id),
+            (_, None) if rental.end.is_some() => return self.finish(id),
             (_, None) => CloudCall::Create(Box::new(Purchase {
                 offer: rental.lot.offer.clone(),
                 label: rental.label.clone(),

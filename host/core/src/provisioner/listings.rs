@@ -119,7 +119,7 @@ impl Provisioner {
             if is_overdue {
                 self.notices.push((id, Notice::FalseStart(false)));
                 self.set_end(id, Cause::Unavailable, "never came to exist".into());
-                self.come_to_nothing(id);
+                self.finish(id);
                 if let Some(account) = self.accounts.get_mut(cloud) {
                     account.owed = Some(self.now + account.rules.settle);
                 }
