@@ -147,7 +147,7 @@ impl Function<'_, '_> {
             ("stderr", _) => self.opens(Thing::Output(Stream::Err)),
             ("streams", method) => self.define_stream(method),
             ("tcp-create-socket" | "udp-create-socket", _)
-            | ("ip-name-lookup", "resolve-addresses") => self.is_denied(),
+            | ("ip-name-lookup", "resolve-addresses") => self.denies(),
 
             ("monotonic-clock", "now") => self.does(|wasi, ()| Ok(wasi.now())),
             ("monotonic-clock", "resolution") => self.gives(|| STEP),
@@ -204,9 +204,9 @@ impl Function<'_, '_> {
             "flush" => self.does(|_, _: (Handle,)| Ok(DONE)),
             "write-zeroes" => self.does(|_, _: (Handle, u64)| Ok(DONE)),
             "subscribe" => self.does(|wasi, _: (Handle,)| wasi.open(Thing::Alarm(0))),
-            "read" => self.is_closed::<(Handle, u64), Vec<u8>>(),
-            "skip" => self.is_closed::<(Handle, u64), u64>(),
-            "splice" => self.is_closed::<(Handle, Handle, u64), u64>(),
+            "read" => self.finds_closed::<(Handle, u64), Vec<u8>>(),
+            "skip" => self.finds_closed::<(Handle, u64), u64>(),
+            "splice" => self.finds_closed::<(Handle, Handle, u64), u64>(),
             _ => self.traps(format!("it called {method} on a stream, which plugins cannot")),
         }
     }
@@ -232,7 +232,7 @@ impl Function<'_, '_> {
         self.does(move |wasi, ()| wasi.open(thing))
     }
 
-    fn is_closed<Params, Answer>(self) -> Result<()>
+    fn finds_closed<Params, Answer>(self) -> Result<()>
     where
         Params: ComponentNamedList + Lift + 'static,
         Answer: Lower + 'static,
@@ -240,7 +240,7 @@ impl Function<'_, '_> {
         self.does(|_, _: Params| Ok(Err::<Answer, _>(StreamError::Closed)))
     }
 
-    fn is_denied(self) -> Result<()> {
+    fn denies(self) -> Result<()> {
         self.linker.func_new(self.name, |_, _, _, answers| {
             answers.fill(Val::Result(Err(Some(Box::new(Val::Enum("access-denied".into()))))));
             Ok(())
