@@ -1,20 +1,20 @@
 //! Google's credential files, and the tokens that they are exchanged for.
 //!
-//! `tame-oauth` writes and signs the requests and does no I/O, so they go only where we send them.
+//! A library signs. The requests are sent as any other is, under the same checks and limits.
 
 use std::{
     sync::Mutex,
     time::{Duration, Instant, SystemTime},
 };
 
-use reqwest::header::{AUTHORIZATION, HeaderMap};
+use jsonwebtoken::{Algorithm, EncodingKey, Header};
+use reqwest::{
+    Method,
+    header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue},
+};
 use schedhost_core::{Fault, access::Pairs};
 use serde::Deserialize;
-use serde_json::Value;
-use tame_oauth::gcp::{
-    EndUserCredentials, ServiceAccountInfo, ServiceAccountProvider, TokenOrRequest, TokenProvider,
-    end_user::EndUserCredentialsInfo,
-};
+use serde_json::{Value, json};
 use url::{Url, form_urlencoded};
 
 use crate::{
@@ -44,7 +44,7 @@ pub struct Identity {
 
 #[derive(Clone, PartialEq)]
 enum Proof {
-    ServiceAccount { email: String, private_key: String },
+    ServiceAccount { email: String, key_id: Option<String>, private_key: String },
     User { client_id: String, client_secret: String, refresh_token: String },
 }
 
@@ -60,6 +60,7 @@ impl Identity {
         let proof = match field("type")?.as_str() {
             "service_account" => Proof::ServiceAccount {
                 email: field("client_email")?,
+                key_id: optional("private_key_id"),
                 private_key: secret("private_key")?,
             },
             "authorized_user" => Proof::User {
@@ -95,32 +96,36 @@ impl Identity {
             .collect()
     }
 
-    fn application(&self) -> Result<Letter, Fault> {
-        let scopes = [&self.scope];
-        let request = match self.proof.clone() {
-            Proof::ServiceAccount { email: client_email, private_key } => {
-                let token_uri = TOKEN_URI.to_owned();
-                ServiceAccountProvider::new(ServiceAccountInfo {
-                    private_key,
-                    client_email,
-                    token_uri,
-                })
-                .and_then(|provider| provider.get_token(scopes))
+    fn application(&self, secrets: &Secrets) -> Result<Letter, Fault> {
+        let mut form = form_urlencoded::Serializer::new(String::new());
+        match &self.proof {
+            Proof::ServiceAccount { email, key_id, private_key } => {
+                let now = jsonwebtoken::get_current_timestamp();
+                let claims = json!({
+                    "iss": email, "scope": self.scope, "aud": TOKEN_URI, "iat": now, "exp": now + 3600,
+                });
+                let header = Header { kid: key_id.clone(), ..Header::new(Algorithm::RS256) };
+                let damaged = "the private_key of the Google credential is damaged";
+                let assertion = EncodingKey::from_rsa_pem(private_key.as_bytes())
+                    .and_then(|key| jsonwebtoken::encode(&header, &claims, &key))
+                    .map_err(|_| Fault::Denied(format!("{damaged}; {REMEDY}")))?;
+                secrets.add(&assertion);
+                form.append_pair("grant_type", "urn:ietf:params:oauth:grant-type:jwt-bearer")
+                    .append_pair("assertion", &assertion)
             }
-            Proof::User { client_id, client_secret, refresh_token } => {
-                let client_type = "authorized_user".to_owned();
-                let info =
-                    EndUserCredentialsInfo { client_id, client_secret, refresh_token, client_type };
-                EndUserCredentials::new(info).get_token(scopes)
-            }
+            Proof::User { client_id, client_secret, refresh_token } => form
+                .append_pair("grant_type", "refresh_token")
+                .append_pair("client_id", client_id)
+                .append_pair("client_secret", client_secret)
+                .append_pair("refresh_token", refresh_token),
         };
-        let Ok(TokenOrRequest::Request { request, .. }) = request else {
-            let why = "the private_key of the Google credential is damaged";
-            return Err(Fault::Denied(format!("{why}; {REMEDY}")));
-        };
-        let (mut head, body) = request.into_parts();
-        head.headers.remove("content-length");
-        Ok(Letter { method: head.method, url: self.token_uri.clone(), headers: head.headers, body })
+        let encoding = HeaderValue::from_static("application/x-www-form-urlencoded");
+        Ok(Letter {
+            method: Method::POST,
+            url: self.token_uri.clone(),
+            headers: HeaderMap::from_iter([(CONTENT_TYPE, encoding)]),
+            body: form.finish().into_bytes(),
+        })
     }
 }
 
@@ -155,9 +160,7 @@ impl Tokens {
         if let Some(token) = latest.as_ref().filter(is_good) {
             return Ok(token.headers.clone());
         }
-        let letter = identity.application()?;
-        let form = form_urlencoded::parse(&letter.body);
-        form.filter(|(name, _)| name == "assertion").for_each(|(_, value)| secrets.add(&value));
+        let letter = identity.application(secrets)?;
         // Whatever became of this request, the adapter's own has not left.
         let reply = wire.exchange(letter, deadline).map_err(|fault| match fault {
             Fault::Unknown(why) => Fault::Busy(why),

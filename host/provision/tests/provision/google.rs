@@ -1,0 +1,155 @@
+use std::{collections::BTreeMap, fs, process::Command, thread};
+
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
+use schedhost_core::{
+    Fault,
+    access::{Outside, Scheme, Source},
+};
+use schedhost_test_support::{
+    http::{Heard, Server, reply},
+    require,
+};
+use serde_json::{Value, json};
+use url::form_urlencoded;
+
+use crate::{Rig, access, fails};
+
+const SCOPE: &str = "https://www.googleapis.com/auth/compute";
+
+/// Gives `token-1`, `token-2` and so on.
+fn issuer(expires_in: u32) -> Server {
+    let mut count = 0;
+    Server::start(move |_| {
+        count += 1;
+        let token = json!({ "access_token": format!("token-{count}"), "expires_in": expires_in });
+        reply(200, &[], &token.to_string())
+    })
+}
+
+fn echoing() -> Server {
+    Server::start(|heard| reply(200, &[], &heard.headers["authorization"]))
+}
+
+fn rig(api: &Server, file: &Value) -> Rig {
+    let sources = [Source::File("~/google.json".into())];
+    let rig = Rig::new(access(&[api], &sources, Scheme::GoogleOauth(SCOPE.into())), &[]);
+    rig.write("google.json", file.to_string());
+    rig
+}
+
+fn user(issuer: &Server) -> Value {
+    json!({
+        "type": "authorized_user",
+        "client_id": "client",
+        "client_secret": "client-secret",
+        "refresh_token": "1//refresh-token",
+        "quota_project_id": "payer",
+        "token_uri": issuer.origin() + "/token",
+    })
+}
+
+fn form(heard: &Heard) -> BTreeMap<String, String> {
+    assert_eq!(heard.headers["content-type"], "application/x-www-form-urlencoded");
+    form_urlencoded::parse(&heard.body).into_owned().collect()
+}
+
+#[test]
+fn a_service_account_signs_an_assertion_that_openssl_accepts() {
+    require!("Google's service accounts", "openssl");
+    let folder = tempfile::tempdir().unwrap();
+    let openssl = |line: &str| {
+        let output = Command::new("openssl").args(line.split(' ')).current_dir(&folder).output();
+        assert!(output.unwrap().status.success(), "{line}");
+    };
+    openssl("genpkey -algorithm RSA -out key.pem");
+    let (issuer, api) = (issuer(3599), echoing());
+    let file = json!({
+        "type": "service_account",
+        "project_id": "lab",
+        "client_email": "robot@lab.example",
+        "private_key": fs::read_to_string(folder.path().join("key.pem")).unwrap(),
+        "token_uri": issuer.origin(),
+    });
+    let rig = rig(&api, &file);
+    assert_eq!(rig.gateway.account(), Ok(vec![("project".into(), "lab".into())]));
+    assert_eq!(rig.send("GET", &api, "/").unwrap().body, b"Bearer [hidden]");
+    assert_eq!(api.heard()[0].headers["authorization"], "Bearer token-1");
+    assert!(!api.heard()[0].headers.contains_key("x-goog-user-project"));
+
+    let form = form(&issuer.heard()[0]);
+    assert_eq!(form["grant_type"], "urn:ietf:params:oauth:grant-type:jwt-bearer");
+    let (signed, signature) = form["assertion"].rsplit_once('.').unwrap();
+    let decode = |part| BASE64_URL_SAFE_NO_PAD.decode(part).unwrap();
+    fs::write(folder.path().join("signed"), signed).unwrap();
+    fs::write(folder.path().join("signature"), decode(signature)).unwrap();
+    openssl("dgst -sha256 -prverify key.pem -signature signature signed");
+    let claims: Value = serde_json::from_slice(&decode(signed.split_once('.').unwrap().1)).unwrap();
+    let expected = ["robot@lab.example", SCOPE, "https://oauth2.googleapis.com/token"];
+    assert_eq!(["iss", "scope", "aud"].map(|name| claims[name].as_str().unwrap()), expected);
+}
+
+#[test]
+fn a_users_token_serves_all_threads_until_it_is_nearly_over() {
+    for (expires_in, renewals) in [(3599, 1), (60, 4)] {
+        let (issuer, api) = (issuer(expires_in), echoing());
+        let rig = rig(&api, &user(&issuer));
+        thread::scope(|scope| {
+            for _ in 0..4 {
+                scope.spawn(|| rig.send("GET", &api, "/").unwrap());
+            }
+        });
+        assert_eq!(issuer.heard().len(), renewals);
+        assert_eq!(api.heard()[0].headers["x-goog-user-project"], "payer");
+        let form = form(&issuer.heard()[0]);
+        let fields = ["grant_type", "client_id", "client_secret", "refresh_token"];
+        let expected = ["refresh_token", "client", "client-secret", "1//refresh-token"];
+        assert_eq!(fields.map(|name| &*form[name]), expected);
+    }
+}
+
+#[test]
+fn a_token_that_is_turned_away_is_renewed_once() {
+    for (accepted, status) in [("Bearer token-2", 200), ("none", 401)] {
+        let api = Server::start(move |heard| {
+            reply(if heard.headers["authorization"] == accepted { 200 } else { 401 }, &[], "")
+        });
+        let issuer = issuer(3599);
+        assert_eq!(rig(&api, &user(&issuer)).send("POST", &api, "/").unwrap().status, status);
+        assert_eq!((api.heard().len(), issuer.heard().len()), (2, 2));
+    }
+}
+
+#[test]
+fn without_a_token_the_request_does_not_leave() {
+    let api = echoing();
+    let attempt = |answer: Vec<u8>| {
+        let issuer = Server::start(move |_| answer.clone());
+        rig(&api, &user(&issuer)).send("POST", &api, "/")
+    };
+    let revoked = r#"{"error":"invalid_grant","error_description":"1//refresh-token is over"}"#;
+    let why = fails(attempt(reply(400, &[], revoked)), Fault::Denied, "application-default login");
+    assert!(why.contains("invalid_grant: [hidden] is over"), "{why}");
+    fails(attempt(reply(503, &[], "")), Fault::Busy, "503");
+    fails(attempt(reply(200, &[], "<html>")), Fault::Busy, "no token");
+    fails(attempt(Vec::new()), Fault::Busy, "no whole reply");
+    assert!(api.heard().is_empty());
+}
+
+#[test]
+fn an_unusable_file_is_refused_for_its_own_reason() {
+    let (issuer, api) = (issuer(3599), echoing());
+    for (changes, words) in [
+        (json!({ "type": "external_account" }), "\"external_account\""),
+        (json!({ "refresh_token": null }), "has no refresh_token"),
+        (json!({ "token_uri": issuer.origin().replace("http", "ftp") }), "not https"),
+        (json!({ "type": "service_account", "client_email": "a", "private_key": "b" }), "damaged"),
+    ] {
+        let mut file = user(&issuer);
+        file.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+        fails(rig(&api, &file).send("GET", &api, "/"), Fault::Denied, words);
+    }
+    let rig = rig(&api, &Value::Null);
+    rig.write("google.json", "{\n\"refresh_token\": ");
+    fails(rig.gateway.account(), Fault::Denied, "google.json is not JSON, at line 2");
+    assert!(issuer.heard().is_empty() && api.heard().is_empty());
+}

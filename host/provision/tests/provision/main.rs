@@ -1,0 +1,78 @@
+//! The gateway, against loopback servers and real programs.
+#![allow(clippy::unwrap_used)]
+
+mod credentials;
+mod exec;
+mod google;
+mod grants;
+mod http;
+
+use std::{fmt::Debug, fs, path::PathBuf, sync::Arc};
+
+use schedhost_core::{
+    Fault,
+    access::{Access, Credential, Outside, Request, Response, Scheme, Source},
+};
+use schedhost_provision::{Consent, Gateway, Grant, Places, Variables};
+use schedhost_test_support::{http::Server, wait::PATIENCE};
+use tempfile::TempDir;
+
+const KEY: &str = "5ecret/key+0123";
+
+/// A built-in's gateway, and a folder that is both home and project.
+struct Rig {
+    gateway: Gateway,
+    home: TempDir,
+}
+
+impl Rig {
+    fn new(access: Access, variables: &[(&str, &str)]) -> Self {
+        let home = tempfile::Builder::new().prefix("my home ").tempdir().unwrap();
+        let grant = Grant::new(access, Consent { is_builtin: true, ..Consent::default() }).unwrap();
+        let (files, folder) = (home.path().join("files"), home.path().to_owned());
+        let environment = environment(&[variables, &[("HOME", folder.to_str().unwrap())]].concat());
+        let places = Places { project: "schedhost-mine".into(), files, folder };
+        Self { gateway: Gateway::new(grant, places, environment), home }
+    }
+
+    /// One that sends [`KEY`] to these servers.
+    fn with_key(servers: &[&Server], scheme: Scheme) -> Self {
+        Self::new(access(servers, &[Source::Env("KEY".into())], scheme), &[("KEY", KEY)])
+    }
+
+    fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> PathBuf {
+        let path = self.home.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(&path, contents).unwrap();
+        path
+    }
+
+    fn send(&self, method: &str, server: &Server, path: &str) -> Result<Response, Fault> {
+        self.gateway.send(request(method, server, path), PATIENCE)
+    }
+}
+
+fn environment(variables: &[(&str, &str)]) -> Arc<Variables> {
+    Arc::new(variables.iter().map(|&(name, value)| (name.into(), value.into())).collect())
+}
+
+fn access(servers: &[&Server], sources: &[Source], scheme: Scheme) -> Access {
+    Access {
+        origins: servers.iter().map(|server| server.origin()).collect(),
+        credential: Some(Credential { sources: sources.into(), scheme }),
+        ..Access::default()
+    }
+}
+
+fn request(method: &str, server: &Server, path: &str) -> Request {
+    Request { method: method.into(), url: server.origin() + path, ..Request::default() }
+}
+
+/// Checks the sort of a fault and some of its words, and gives them all.
+#[track_caller]
+fn fails<T: Debug>(result: Result<T, Fault>, sort: fn(String) -> Fault, words: &str) -> String {
+    let fault = result.unwrap_err();
+    let why = fault.to_string();
+    assert!(fault == sort(why.clone()) && why.contains(words), "{fault:?}");
+    why
+}
