@@ -1,5 +1,6 @@
 //! The project's own chores: `cargo xtask --help`.
 
+mod bench;
 mod plugins;
 mod test;
 mod tools;
@@ -21,6 +22,9 @@ enum Task {
     },
     /// Run rustfmt, clippy, ruff and mypy
     Lint,
+    /// Time a release build
+    #[command(subcommand)]
+    Bench(bench::Bench),
 }
 
 fn main() -> anyhow::Result<()> {
@@ -28,5 +32,6 @@ fn main() -> anyhow::Result<()> {
         Task::Plugins { names } => plugins::rebuild(&names),
         Task::Test { filter } => test::run(filter.as_deref()),
         Task::Lint => test::lint(),
+        Task::Bench(bench) => bench::run(&bench),
     }
 }

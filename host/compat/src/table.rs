@@ -159,7 +159,7 @@ impl Row<'_> {
         if number.fract() != 0.0 {
             return Err(self.error(column, "is not a whole number"));
         }
-        let problem = if number < 0.0 { "is too far below zero" } else { "is too large" };
+        let problem = if number < 0.0 { "is negative" } else { "is too large" };
         T::try_from(number as i64).map_err(|_| self.error(column, problem))
     }
 

@@ -1,6 +1,7 @@
 //! Traces of a cluster's jobs: Philly's and ITP's layouts, and others by the names of their columns.
 
 use std::{
+    ops::Range,
     path::Path,
     str::FromStr,
     time::{Duration, UNIX_EPOCH},
@@ -68,10 +69,17 @@ pub fn read(file: &Path, mappings: &[Mapping]) -> Result<Vec<Entry>, Error> {
     let priority = optional("priority", &priority)?;
     let estimate = optional("estimate", &estimate)?.or(Some(duration));
 
+    if mapped("submit").is_none() {
+        refuse_day_numbers(&table)?;
+    }
+
     let mut has_dates = None;
     let entry = |row: Result<Row, Error>| {
         let row = row?;
-        let has_dates = *has_dates.get_or_insert_with(|| row.text(submit).contains([':', '/']));
+        let has_dates = *has_dates.get_or_insert_with(|| row.text(submit).contains(':'));
+        if let Some(name) = name.filter(|&name| row.text(name).eq_ignore_ascii_case("total")) {
+            return Err(row.error(name, "looks like a row of sums; remove it, or rename the job"));
+        }
         Ok(Entry {
             line: row.line,
             name: row.filled(name).map(|name| row.text(name).to_owned()),
@@ -83,6 +91,22 @@ pub fn read(file: &Path, mappings: &[Mapping]) -> Result<Vec<Entry>, Error> {
         })
     };
     table.rows().map(entry).collect()
+}
+
+/// A spreadsheet may save Philly's dates as days since 1900, which would pass for seconds.
+fn refuse_day_numbers(table: &Table) -> Result<(), Error> {
+    const THIS_CENTURY: Range<f64> = 36_526.0..73_051.0;
+    let Some(column) = table.column(&["timestamp"])? else { return Ok(()) };
+    let rows = || table.rows().flatten();
+    let is_day = |row: Row| row.number(column).is_ok_and(|day| THIS_CENTURY.contains(&day));
+    match rows().next().filter(|_| rows().all(is_day)) {
+        Some(first) => Err(first.error(
+            column,
+            "looks like a spreadsheet's number for a date; save dates like 2017-10-09 04:20:51, \
+             or say that these are seconds with --column submit=timestamp",
+        )),
+        None => Ok(()),
+    }
 }
 
 fn date(row: &Row, column: Column) -> Result<Duration, Error> {

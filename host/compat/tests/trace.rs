@@ -1,0 +1,100 @@
+//! Traces as they are published, and as people save them.
+#![allow(clippy::unwrap_used)]
+
+use std::{fs, time::Duration};
+
+use schedhost_compat::{
+    table::MAX_BYTES,
+    trace::{self, Entry},
+};
+
+const HEADER: &str = "job_id,submission_time,duration,num_gpu\n";
+
+fn read(bytes: impl AsRef<[u8]>, mappings: &[&str]) -> Result<Vec<Entry>, String> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, bytes).unwrap();
+    let mappings: Vec<_> = mappings.iter().map(|text| text.parse().unwrap()).collect();
+    trace::read(file.path(), &mappings).map_err(|error| error.to_string())
+}
+
+/// Each job's time and duration in milliseconds, and its GPUs.
+fn jobs(bytes: impl AsRef<[u8]>) -> Vec<(u128, u128, u32)> {
+    let job = |job: Entry| (job.submitted.as_millis(), job.duration.as_millis(), job.gpus);
+    read(bytes, &[]).unwrap().into_iter().map(job).collect()
+}
+
+#[test]
+fn phillys_dates_are_in_utc() {
+    let text = "timestamp,duration,num_gpus,gpu_time,cluster\n2017-10-09 04:20:51,111.0,8,888.0,a";
+    assert_eq!(jobs(text), [(1_507_522_851_000, 111_000, 8)]);
+}
+
+#[test]
+fn a_file_reads_the_same_however_it_was_saved() {
+    let clean = format!("{HEADER}a,5,1.5,2\nb,0,30,1\n");
+    let utf16 = format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let texts = [
+        clean.clone(),
+        format!("\u{feff}{}", clean.replace('\n', "\r\n")),
+        clean.replace('\n', "\r"),
+        clean.replace(',', ";").replace('.', ","),
+        clean.replace(',', "\t"),
+        clean.replace(',', " , "),
+        format!("Jobs; with their duration, March\n\n{}", clean.replace('\n', "\n,,,\n\n")),
+        clean.to_uppercase().replace('_', " "),
+        format!("{HEADER}\"a,\nz\",\"5\",\"1,5\",2.0,\n{HEADER}b,0,3e1,1"),
+    ];
+    for bytes in texts.map(String::into_bytes).into_iter().chain([utf16]) {
+        let text = String::from_utf8_lossy(&bytes);
+        assert_eq!(jobs(&bytes), [(5000, 1500, 2), (0, 30_000, 1)], "{text:?}");
+    }
+}
+
+#[test]
+fn a_bad_row_is_named_by_its_line_and_cause() {
+    for (row, cause) in [
+        ("b,0,soon,1", "duration is `soon`, which is not a plain number"),
+        ("b,0,NaN,1", "duration is `NaN`"),
+        ("b,0,-1,1", "duration is `-1`, which is negative"),
+        ("b,0,1e30,1", "duration is `1e30`, which is too large"),
+        ("b,0,\"1,234\",1", "duration is `1,234`, which could have a decimal comma"),
+        ("b,0,1,0.5", "num_gpu is `0.5`, which is not a whole number"),
+        ("b,0,1,-2", "num_gpu is `-2`, which is negative"),
+        ("b,0,1", "num_gpu is empty"),
+        ("b,0,1,234,1", "it has more cells than the header"),
+        ("\"b,0,1,1\nc,0,1,1", "a quote is opened and not closed"),
+        ("b,\0", "it is not UTF-8 text"),
+    ] {
+        let error = read(format!("title\r\n{HEADER}a,0,1,1\r\n\r\n\n{row}"), &[]).unwrap_err();
+        assert!(error.contains(&format!("line 6: {cause}")), "{error}");
+    }
+}
+
+#[test]
+fn a_bad_file_is_refused() {
+    for (text, cause) in [
+        ("", "has no rows"),
+        (HEADER, "has no rows"),
+        ("timestamp,duration,gpus\n43007.3323,1,1", "a spreadsheet's number for a date"),
+        ("name,submit,duration,gpus\na,1,1,1\nTotal,1,1,1", "line 3: name is `Total`"),
+        ("title\nsubmit,gpus\n0,1", "line 2: no column is called duration; found submit, gpus"),
+        ("submit,gpus,duration,Duration\n0,1,1,2", "two columns are called duration"),
+        ("submit,gpus,duration\n9/10/2017 4:20,1,1", "written like 2017-10-09 04:20:51"),
+    ] {
+        let error = read(text, &[]).unwrap_err();
+        assert!(error.contains(cause), "{error}");
+    }
+    let huge = tempfile::NamedTempFile::new().unwrap();
+    huge.as_file().set_len(MAX_BYTES + 1).unwrap();
+    assert!(trace::read(huge.path(), &[]).unwrap_err().to_string().contains("limit of 256 MiB"));
+}
+
+#[test]
+fn a_mapping_outranks_the_usual_names_and_must_name_a_column() {
+    let text = "submit,duration,gpus,took,asked,priority\n0,1,1,7,9,-3\n0,1,1,7,,";
+    let entries = read(text, &["duration=Took", "estimate=asked"]).unwrap();
+    let facts = |job: &Entry| (job.duration.as_secs(), job.estimate, job.priority);
+    assert_eq!(facts(&entries[0]), (7, Some(Duration::from_secs(9)), -3));
+    assert_eq!(facts(&entries[1]), (7, None, 0));
+    assert!(read(text, &["estimate=guess"]).unwrap_err().contains("no column is called guess"));
+}
