@@ -23,7 +23,9 @@ impl Models {
     }
 
     pub fn learn_from(&mut self, machine: &MachineView) {
-        machine.capacity.devices.iter().for_each(|device| self.learn(&device.model));
+        // Simulated devices have no model, and looking each one up would slow a simulation down.
+        let models = machine.capacity.devices.iter().map(|device| &device.model);
+        models.filter(|model| !model.is_empty()).for_each(|model| self.learn(model));
     }
 
     pub fn role(&self, Role { name, slots, optional_slots, needs, .. }: &Role) -> types::Role {
