@@ -71,7 +71,7 @@ is_alive() {
     [ "$2" != Z ] && [ "${21}" = "$1" ]
 }
 
-# poll FOLDER...: the uptime; "MARK ALIVE CODE UPTIME GAP" for each process; then three sizes each.
+# poll FOLDER...: the uptime; "MARK ALIVE CODE UPTIME GAP" for each process; then four sizes each.
 # The order matters: a process that is seen dead has written all that it ever will.
 poll() {
     now=-
@@ -88,7 +88,8 @@ poll() {
         fi
         [ ! -e "$folder/gap" ] || gap=1
         echo "${mark:--} $alive ${code:--} ${ended:--} $gap"
-        for file in "$folder/stdout" "$folder/stderr" "$folder/exchange/messages"; do
+        for file in "$folder/stdout" "$folder/stderr" "$folder/exchange/messages" \
+            "$folder/exchange/throughput"; do
             [ -f "$file" ] || file=/dev/null
             set -- "$@" "$file"
         done
@@ -96,13 +97,19 @@ poll() {
     sizes "$@"
 }
 
+# spare FOLDER: for the rest of the request, `descendants` leaves out that process's group.
+spared=' '
+spare() { ! read -r pid _ <"$1/pid" || spared="$spared$pid "; }
+is_spared() { case $spared in *" $1 "*) ;; *) return 1 ;; esac; }
+
 # descendants MARK MEMBER: the processes that a member started, however far they have strayed.
 # supervise.sh marks them twice: in the environment, and in a resource limit that Linux ignores,
 # which survives `env -i`, setsid and double forks. Without /proc, the process group has to do.
 descendants() {
     if [ ! -d /proc/self ]; then
         for file in "$2"/*/pid; do
-            [ ! -s "$file" ] || { read -r pid _ <"$file"; pgrep -g "$pid" | grep -vx "$pid" || :; }
+            { [ -s "$file" ] && read -r pid _ <"$file"; } || continue
+            is_spared "$pid" || pgrep -g "$pid" | grep -vx "$pid" || :
         done
         return
     fi
@@ -116,7 +123,7 @@ descendants() {
         # A zombie holds nothing, unless some of its threads still run.
         # shellcheck disable=SC2086
         set -- "$1" ${stat##*) }
-        [ "$2" = Z ] && [ "${19}" -le 1 ] || echo "$pid"
+        [ "$2" = Z ] && [ "${19}" -le 1 ] || is_spared "$4" || echo "$pid"
     done
 }
 

@@ -7,8 +7,9 @@ workdir=$(cd "$workdir" && pwd)
 root=$workdir/work/$own
 # shellcheck disable=SC2174
 mkdir -p -m 700 "$root"
-mkdir -p "$root/members" "$root/ended" "$root/mirrors"
+mkdir -p "$root/members" "$root/ended" "$root/mirrors" "$root/belfry"
 echo "workdir $workdir"
+echo "user $(id -u):$(id -g)"
 echo "host $(uname -n)"
 echo "cpus $(unset OMP_NUM_THREADS OMP_THREAD_LIMIT; nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)"
 if [ -r /proc/meminfo ]; then
@@ -23,6 +24,7 @@ limit=''
 ! command -v timeout >/dev/null || limit='timeout 30'
 if gpus=$($limit nvidia-smi --query-gpu=index,uuid,memory.total,name --format=csv,noheader,nounits 2>&1); then
     echo "$gpus" | sed 's/^/gpu /'
+    $limit nvidia-smi -L 2>/dev/null | sed 's/^/listed /'
 elif [ $? = 124 ]; then
     fail 'nvidia-smi hangs'
 elif command -v nvidia-smi >/dev/null; then

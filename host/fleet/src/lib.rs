@@ -7,10 +7,12 @@
 mod checkpoint;
 mod error;
 mod forward;
+mod hooks;
 mod kit;
 mod lease;
 mod machine;
 mod mask;
+mod mig;
 mod monitor;
 mod outputs;
 mod peers;

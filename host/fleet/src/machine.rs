@@ -189,7 +189,7 @@ impl Machine {
                     self.check_devices_with(&session, &facts).await;
                 }
             };
-            let bell = format!("{}/bell", facts.root);
+            let bell = facts.bell();
             tokio::select! {
                 setback = self.monitor.run(&session, &bell) => Err(setback),
                 why = session.broken() => Ok(why),

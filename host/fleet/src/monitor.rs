@@ -37,6 +37,7 @@ pub struct Status {
     pub stdout: u64,
     pub stderr: u64,
     pub messages: u64,
+    pub throughput_log: u64,
 }
 
 impl Status {
@@ -152,7 +153,7 @@ fn parse(output: &str, count: usize, now: Instant) -> Option<Vec<Status>> {
     let uptime = lines.next()?.parse::<f64>().ok();
     let states = lines.by_ref().take(count).collect_vec();
     let sizes = lines.map(|line| line.trim().parse().ok()).collect::<Option<Vec<u64>>>()?;
-    let status = |(state, (stdout, stderr, messages)): (&str, _)| {
+    let status = |(state, (stdout, stderr, messages, throughput_log)): (&str, _)| {
         let (mark, alive, code, ended, gap) = state.split_whitespace().next_tuple()?;
         let code = code.parse().ok();
         let age = uptime.zip(ended.parse::<f64>().ok()).map(|(uptime, ended)| uptime - ended);
@@ -167,6 +168,7 @@ fn parse(output: &str, count: usize, now: Instant) -> Option<Vec<Status>> {
             stdout,
             stderr,
             messages,
+            throughput_log,
         })
     };
     let statuses = states.into_iter().zip(sizes.into_iter().tuples()).map(status);

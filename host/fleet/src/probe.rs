@@ -8,7 +8,7 @@ use schedhost_core::{Capacity, Device, WHOLE};
 use crate::{
     Access, Error, MachineSpec,
     error::{Setback, tame},
-    kit,
+    kit, mig,
     quote::sh,
     session::{Lane, Session},
 };
@@ -26,6 +26,25 @@ pub(crate) struct Facts {
     pub interface: Option<String>,
     /// The index of each usable device, by its UUID.
     pub uuids: BTreeMap<String, u32>,
+    /// `UID:GID`
+    pub user: String,
+}
+
+impl Facts {
+    /// The bell has a folder to itself, since it is made anew while containers have it mounted.
+    pub fn belfry(&self) -> String {
+        format!("{}/belfry", self.root)
+    }
+
+    pub fn bell(&self) -> String {
+        format!("{}/bell", self.belfry())
+    }
+
+    /// What CUDA calls a device.
+    pub fn device_id(&self, index: u32) -> String {
+        let instance = self.uuids.iter().find(|(id, at)| **at == index && id.starts_with("MIG-"));
+        instance.map_or_else(|| index.to_string(), |(uuid, _)| uuid.clone())
+    }
 }
 
 /// `own` names the folder that is this state folder's alone.
@@ -63,17 +82,24 @@ fn parse(output: &str, spec: &MachineSpec, own: &str) -> Result<Facts, Error> {
     let number = |name| one(name).and_then(|text| text.trim().parse::<u64>().ok()).unwrap_or(0);
     let workdir = one("workdir").ok_or_else(|| Error::new("it did not describe itself"))?;
 
-    let gpus = all("gpu").filter_map(parse_gpu).collect_vec();
+    let listing = all("listed").collect_vec();
+    let split = |(uuid, gpu)| match mig::instances(&gpu, &listing) {
+        instances if instances.is_empty() => vec![(uuid, gpu)],
+        instances => instances,
+    };
+    let gpus = all("gpu").filter_map(parse_gpu).flat_map(split).collect_vec();
+    let named = |index: u32| {
+        let is_named = move |gpu: &&Device| gpu.index == index || mig::gpu_of(gpu.index) == index;
+        let found = gpus.iter().map(|(_, gpu)| gpu).filter(is_named).cloned();
+        found.pad_using(1, move |_| Device { index, model: "unknown GPU".into(), memory_mib: 0 })
+    };
     let devices = match &spec.devices {
-        Some(indexes) => (indexes.iter())
-            .map(|&index| match gpus.iter().find(|(_, gpu)| gpu.index == index) {
-                Some((_, gpu)) => gpu.clone(),
-                None => Device { index, model: "unknown GPU".into(), memory_mib: 0 },
-            })
-            .collect(),
+        Some(indexes) => {
+            indexes.iter().copied().flat_map(named).unique_by(|gpu| gpu.index).collect()
+        }
         None => (gpus.iter())
             .filter(|(uuid, gpu)| {
-                one("visible").is_none_or(|list| is_listed(list, uuid, gpu.index))
+                one("visible").is_none_or(|list| is_listed(list, uuid, mig::gpu_of(gpu.index)))
             })
             .map(|(_, gpu)| gpu.clone())
             .collect_vec(),
@@ -98,6 +124,7 @@ fn parse(output: &str, spec: &MachineSpec, own: &str) -> Result<Facts, Error> {
         cache: format!("{workdir}/cache/{}", one("host").unwrap_or("host")),
         kit: String::new(),
         uuids: uuids.collect(),
+        user: one("user").unwrap_or_default().to_owned(),
         address: address.map(str::to_owned),
         interface: interface.map(str::to_owned),
         capacity: Capacity {
@@ -120,7 +147,8 @@ fn parse_gpu(line: &str) -> Option<(&str, Device)> {
 /// `CUDA_VISIBLE_DEVICES` lists indexes, or the beginnings of UUIDs.
 fn is_listed(list: &str, uuid: &str, index: u32) -> bool {
     let names = |entry: &str| {
-        entry.parse() == Ok(index) || (entry.starts_with("GPU-") && uuid.starts_with(entry))
+        let is_uuid = entry.starts_with("GPU-") || entry.starts_with("MIG-");
+        entry.parse() == Ok(index) || (is_uuid && uuid.starts_with(entry))
     };
     list.split(',').map(str::trim).any(names)
 }
@@ -160,6 +188,27 @@ mod tests {
             facts.address.zip(facts.interface),
             Some(("198.51.100.5".into(), "eth1".into()))
         );
+    }
+
+    #[test]
+    fn mig_instances_take_the_place_of_their_gpu() {
+        let output = OUTPUT.to_owned()
+            + "listed GPU 0: NVIDIA GeForce RTX 4090 (UUID: GPU-aa11)\n\
+               listed GPU 1: NVIDIA GB10 (UUID: GPU-bb22)\n\
+               listed   MIG 4g.20gb     Device  0: (UUID: MIG-cc33)\n\
+               listed   MIG 1g.5gb+me   Device  1: (UUID: MIG-dd44)\n";
+        let facts = |devices, visible: &str| {
+            let spec = MachineSpec { devices, ..MachineSpec::new(Access::Local) };
+            parse(&(output.clone() + visible), &spec, "x").unwrap()
+        };
+        let all = facts(None, "");
+        assert_eq!(indexes(&all), [0, 1010, 1011]);
+        assert_eq!([0, 1011].map(|index| all.device_id(index)), ["0", "MIG-dd44"]);
+        let last = &all.capacity.devices[2];
+        assert_eq!((&*last.model, last.memory_mib), ("NVIDIA GB10 MIG 1g.5gb+me", 5000));
+        assert_eq!(indexes(&facts(Some(vec![1, 1011]), "")), [1010, 1011]);
+        assert_eq!(indexes(&facts(Some(vec![1011]), "")), [1011]);
+        assert_eq!(indexes(&facts(None, "visible MIG-cc33")), [1010]);
     }
 
     #[test]

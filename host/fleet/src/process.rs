@@ -93,6 +93,11 @@ impl Process {
         self.read("exchange/messages", offset, end).await
     }
 
+    /// The same of its throughput log, which it may also cut short.
+    pub async fn read_throughput_log(&self, offset: u64, end: u64) -> Result<Vec<u8>, Error> {
+        self.read("exchange/throughput", offset, end).await
+    }
+
     /// Puts a file in the exchange folder, whole or not at all.
     pub async fn put(&self, path: &Path, name: &str) -> Result<(), Error> {
         self.machine.upload(path, &self.exchanged(name)).await
@@ -157,7 +162,9 @@ impl Logs {
         let lines =
             || tail.rsplit(['\n', '\r']).filter(|line| line.contains(char::is_alphanumeric));
         let is_error = |line: &&str| {
-            ["Error", "ERROR", "error", "Exception"].iter().any(|word| line.contains(word))
+            // Docker follows its complaint with a line of advice.
+            line.starts_with("docker: ")
+                || ["Error", "ERROR", "error", "Exception"].iter().any(|word| line.contains(word))
         };
         lines().take(5).find(is_error).or_else(|| lines().next()).map(|line| tame(line.as_bytes()))
     }

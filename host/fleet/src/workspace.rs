@@ -80,9 +80,12 @@ impl Workspace {
         let process = self.process(index);
         let script = [
             sh!(
-                ". {}/prelude\nexport SCHEDHOST_EXCHANGE={}/exchange\n",
-                self.folder,
-                process.folder
+                r#"export SCHEDHOST_EXCHANGE={}/exchange
+                export TGS_LOG_FILE_PATH="$SCHEDHOST_EXCHANGE/throughput"
+                . {}/prelude
+                "#,
+                process.folder,
+                self.folder
             ),
             exports(&plan.env),
             format!("extend_python_path\nexec {}\n", command_line(&plan.argv)),
@@ -93,23 +96,37 @@ impl Workspace {
     }
 
     /// Passes on a signal that is not meant to end it.
-    pub async fn notify(&self, signal: Signal) -> Result<(), Error> {
-        let script = sh!("notify {} {} {}", self.mark, self.folder, signal);
+    pub async fn notify(&self, plans: &[&PlannedProcess], signal: Signal) -> Result<(), Error> {
+        let spared = self.relay(plans, signal).await;
+        let script = spared + &sh!("notify {} {} {}", self.mark, self.folder, signal);
         self.machine.run(Lane::Quick, &script).await.map(drop)
     }
 
     /// Signals all its descendants, kills those that outlast `grace`, and returns when none is
-    /// left. Nothing can be started in it afterwards.
-    pub async fn stop(&self, signal: Signal, grace: Duration) -> Result<(), Error> {
+    /// left and its processes have been cleaned up after. Nothing can be started in it afterwards.
+    pub async fn stop(
+        &self,
+        plans: &[&PlannedProcess],
+        signal: Signal,
+        grace: Duration,
+    ) -> Result<(), Error> {
         // `true`, since a failed redirection of `:` would end the shell, and a full disk must not.
         self.machine.run(Lane::Quick, &sh!("true >{}/stopped || true", self.folder)).await?;
-        let mut left = self.sweep(&signal.to_string()).await?;
+        let spared = self.relay(plans, signal).await;
+        let mut left =
+            self.sweep_sparing(&spared, &signal.to_string()).await? || !spared.is_empty();
         let (signalled, mut pause) = (Instant::now(), Duration::from_millis(10));
+        let mut is_overdue = false;
         while left {
             sleep(pause).await;
             pause = (pause * 2).min(Duration::from_millis(250));
-            left = self.sweep(if signalled.elapsed() < grace { "0" } else { "KILL" }).await?;
+            if !is_overdue && signalled.elapsed() >= grace {
+                is_overdue = true;
+                self.relay(plans, Signal::Kill).await;
+            }
+            left = self.sweep(if is_overdue { "KILL" } else { "0" }).await?;
         }
+        self.clean_up(plans).await?;
         self.machine.stops.fetch_add(1, Ordering::SeqCst);
         Ok(())
     }
@@ -131,14 +148,13 @@ impl Workspace {
         script: &str,
         secrets: &Secrets,
     ) -> Result<(), Error> {
-        let Facts { kit, root, .. } = &*self.facts;
         let supervise = sh!(
-            "detach sh {}/supervise.sh {} {} {} {}/bell",
-            kit,
+            "detach sh {}/supervise.sh {} {} {} {}",
+            self.facts.kit,
             process.folder,
             self.folder,
             self.mark,
-            root
+            self.facts.bell()
         );
         let prepare = sh!(
             r#"folder={}; [ ! -s "$folder/pid" ] || exit 0
@@ -168,10 +184,12 @@ impl Workspace {
 
     /// Says whether there was anything to signal.
     pub(crate) async fn sweep(&self, signal: &str) -> Result<bool, Error> {
-        let count = self
-            .machine
-            .run(Lane::Quick, &sh!("sweep {} {} {}", self.mark, self.folder, signal))
-            .await?;
-        Ok(count.trim() != "0")
+        self.sweep_sparing("", signal).await
+    }
+
+    /// `spared` is from [`relay`](Self::relay).
+    async fn sweep_sparing(&self, spared: &str, signal: &str) -> Result<bool, Error> {
+        let script = spared.to_owned() + &sh!("sweep {} {} {}", self.mark, self.folder, signal);
+        Ok(self.machine.run(Lane::Quick, &script).await?.trim() != "0")
     }
 }

@@ -9,6 +9,7 @@ mod engine;
 mod holder;
 mod launch;
 mod member;
+mod meter;
 mod models;
 mod owner;
 mod plugins;

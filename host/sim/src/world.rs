@@ -51,6 +51,7 @@ struct Task {
 /// A place in the agenda: a time, and a number that keeps events of one time in order.
 type Ticket = (Timestamp, u64);
 
+#[expect(clippy::large_enum_variant, reason = "a box would cost an allocation an event")]
 enum Event {
     Input(Input),
     Finish(JobId),

@@ -10,8 +10,9 @@ Outside schedhost the same script trains alone.
 """
 
 from ._error import Error
+from ._progress import progress
 from ._round import Round
 from ._stepper import Stepper
 from ._worker import is_leader, report, rounds
 
-__all__ = ["Error", "Round", "Stepper", "is_leader", "report", "rounds"]
+__all__ = ["Error", "Round", "Stepper", "is_leader", "progress", "report", "rounds"]

@@ -14,7 +14,7 @@ use std::{collections::BTreeMap, ops::Range, path::Path, sync::atomic::Ordering}
 use itertools::Itertools;
 pub use packages::Packages;
 use prelude::Prelude;
-use schedhost_core::{JobSpec, Site};
+use schedhost_core::{JobSpec, Mount, Site};
 use schedhost_snapshot::{Snapshot, Vault};
 
 use crate::{Error, Logs, Process, Secrets, Workspace, error::blocking, quote::sh, session::Lane};
@@ -22,12 +22,16 @@ use crate::{Error, Logs, Process, Secrets, Workspace, error::blocking, quote::sh
 /// Below the range that Linux gives to outgoing connections.
 const PORTS: Range<u32> = 20000..32000;
 const PORTS_PER_MEMBER: usize = 2;
+/// Those that [`Workspace::start`] gives to each process.
+const OWN_VARIABLES: [&str; 2] = ["SCHEDHOST_EXCHANGE", "TGS_LOG_FILE_PATH"];
 
 pub struct Preparation<'a> {
     pub spec: &'a JobSpec,
     pub vault: &'a Vault,
     /// The host's own variables for this member, which the job's outrank.
     pub variables: BTreeMap<String, String>,
+    /// The indexes of the member's devices.
+    pub devices: &'a [u32],
     pub secrets: &'a Secrets,
     /// The folder on the host for the logs of set-up commands.
     pub logs: &'a Path,
@@ -94,8 +98,33 @@ impl Workspace {
             } else {
                 Vec::new()
             },
-            ..Site::default()
+            device_ids: prelude.device_ids(),
+            mounts: self.mounts(&prelude).await?,
+            variables: prelude
+                .variables()
+                .into_keys()
+                .chain(OWN_VARIABLES.map(Into::into))
+                .collect(),
+            user: self.facts.user.clone(),
         })
+    }
+
+    /// Each is at its own path, so that no link or variable needs translating.
+    async fn mounts(&self, prelude: &Prelude<'_>) -> Result<Vec<Mount>, Error> {
+        let mount = |path: String, writable| Mount { source: path.clone(), target: path, writable };
+        let mut mounts = vec![
+            mount(self.folder.clone(), true),
+            mount(prelude.module_folder(), false),
+            mount(self.facts.belfry(), false),
+        ];
+        for link in prelude.request.spec.data.keys() {
+            // The job's set-up may have put something else there.
+            let script = sh!("readlink {}/{} || :", self.project_folder(), link.display());
+            let target = self.machine.run(Lane::Quick, &script).await?;
+            let target = target.strip_suffix('\n').filter(|target| target.starts_with('/'));
+            mounts.extend(target.map(|target| mount(target.to_owned(), true)));
+        }
+        Ok(mounts)
     }
 
     async fn free_ports(&self) -> Result<Vec<u16>, Error> {

@@ -14,6 +14,7 @@ use crate::now;
 const PROTOCOL: u32 = 1;
 const MAX_LINE_BYTES: usize = 16 << 20;
 const MAX_METRICS: usize = 100;
+const MAX_METRICS_IN_ALL: usize = 1000;
 const MAX_METRIC_NAME_BYTES: usize = 200;
 
 #[derive(Deserialize)]
@@ -38,11 +39,12 @@ enum Message {
     },
 }
 
-/// The latest that a worker has said in answer to orders.
+/// The latest that a worker has said.
 #[derive(Default)]
 pub(super) struct Inbox {
     pub shared: watch::Sender<bool>,
     pub trained: watch::Sender<Option<Trained>>,
+    pub reported: watch::Sender<Metrics>,
 }
 
 #[derive(Clone)]
@@ -106,10 +108,13 @@ impl Duty {
                 let work = Work { samples, steps, seconds, metrics: bounded(metrics) };
                 inbox.trained.send_replace(Some(Trained { round, work, heard: now() }));
             }
-            Ok(Message::Report { metrics }) => {
-                let rank = self.member.processes[index].plan.rank;
-                self.services.input(Input::Reported { member, rank, metrics: bounded(metrics) });
-            }
+            Ok(Message::Report { metrics }) => inbox.reported.send_modify(|reported| {
+                for (name, value) in bounded(metrics) {
+                    if reported.len() < MAX_METRICS_IN_ALL || reported.contains_key(&name) {
+                        reported.insert(name, value);
+                    }
+                }
+            }),
             Err(error) => bail!("a worker sent a message that makes no sense ({error})"),
         }
         Ok(())

@@ -3,6 +3,7 @@
 
 mod checkpoint;
 mod messages;
+mod metering;
 mod prepare;
 mod run;
 mod stop;
@@ -11,7 +12,7 @@ mod worker;
 use std::{fs, path::PathBuf, sync::Arc};
 
 use anyhow::{Context, Result};
-use schedhost_core::{Exit, Input, Job, Level, Member, Phase, Span, Timestamp};
+use schedhost_core::{Exit, Input, Job, Level, Member, Phase, PlannedProcess, Span, Timestamp};
 use schedhost_fleet::{Logs, Machine, Mask, Process, Secrets, Status, Variables, Workspace};
 use tokio::sync::watch;
 pub(crate) use worker::Errand;
@@ -70,6 +71,10 @@ impl Duty {
     fn process(&self, workspace: &Workspace, index: usize) -> (Process, Logs) {
         let process = workspace.process(index).masking(&self.secrets.borrow());
         (process, self.folder().logs(self.member.id, index))
+    }
+
+    fn plans(&self) -> Vec<&PlannedProcess> {
+        self.member.processes.iter().map(|process| &process.plan).collect()
     }
 
     fn folder(&self) -> JobFolder {

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use itertools::Itertools;
 use schedhost_core::{Input, Level, Phase, Site};
 use schedhost_fleet::Preparation;
 
@@ -18,6 +17,7 @@ impl Duty {
                 spec: &self.job.spec,
                 vault: &self.services.vault,
                 variables: self.variables(),
+                devices: &self.member.placement.devices,
                 secrets: &self.all_secrets().await,
                 logs: &logs,
                 doing: &|activity| {
@@ -47,11 +47,6 @@ impl Duty {
             ("SCHEDHOST_WORLD_SIZE", spec.slot_count().to_string()),
         ];
         variables.extend(spec.local_sgd.map(|sgd| ("SCHEDHOST_ROUNDS", sgd.rounds.to_string())));
-        if !spec.sees_all_gpus {
-            // CUDA numbers devices as nvidia-smi does only in this order.
-            variables.push(("CUDA_DEVICE_ORDER", "PCI_BUS_ID".into()));
-            variables.push(("CUDA_VISIBLE_DEVICES", placement.devices.iter().join(",")));
-        }
         variables.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
     }
 }

@@ -1,13 +1,13 @@
 //! Starting a member's processes, and attending to them.
 
 use anyhow::Result;
-use futures::future::{join_all, try_join_all};
+use futures::future::{join_all, try_join, try_join_all};
 use itertools::Itertools;
 use schedhost_core::{Level, Signal};
 use schedhost_fleet::{Forward, Process, Status, Workspace};
 use tokio::sync::mpsc;
 
-use super::{Duty, Errand, messages::Inbox};
+use super::{Duty, Errand, messages::Inbox, metering::Metering};
 
 impl Duty {
     /// Starts its processes and attends to them until it is cancelled.
@@ -42,7 +42,7 @@ impl Duty {
     }
 
     pub async fn notify(self, signal: Signal) {
-        if let Err(error) = self.workspace().await.notify(signal).await {
+        if let Err(error) = self.workspace().await.notify(&self.plans(), signal).await {
             self.note(
                 Level::Warning,
                 format!("sending {signal} to {} failed: {error}", self.member),
@@ -81,10 +81,15 @@ impl Duty {
                 }
             }
         };
-        let (status, ()) = tokio::try_join!(follow, self.read_messages(&process, index, inbox))?;
-        if status.code != Some(0) {
+        let mut metering = Metering::new(self, index, &process, &logs, inbox);
+        let (status, ()) = tokio::select! {
+            ended = try_join(follow, self.read_messages(&process, index, inbox)) => ended?,
+            never = metering.keep_up() => match never {},
+        };
+        if status.code != Some(0) || status.alive {
             process.settle(&logs, Process::LAST_WORDS).await.ok();
         }
+        metering.finish(&status).await;
         self.exited(index, &status);
         Ok(())
     }

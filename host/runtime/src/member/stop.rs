@@ -6,7 +6,7 @@ use anyhow::Result;
 use schedhost_core::{Input, Level, Phase, Signal};
 use schedhost_fleet::Workspace;
 
-use super::{Duty, messages::Inbox};
+use super::{Duty, messages::Inbox, metering::Metering};
 use crate::now;
 
 /// How long the logs of a stopped process may take to end. Only a pipe that was handed to some
@@ -24,7 +24,7 @@ impl Duty {
         };
         let grace = self.save_before_stop(&workspace, signal, grace).await;
         // Its devices must not be handed on while anything of it may run.
-        while let Err(error) = workspace.stop(signal, grace).await {
+        while let Err(error) = workspace.stop(&self.plans(), signal, grace).await {
             self.note(
                 Level::Warning,
                 format!("stopping {} failed, and will be tried again: {error}", self.member),
@@ -69,7 +69,9 @@ impl Duty {
             );
         }
         if status.was_started() && self.member.processes[index].exit.is_none() {
-            self.read_messages(&process, index, &Inbox::default()).await.ok();
+            let inbox = Inbox::default();
+            self.read_messages(&process, index, &inbox).await.ok();
+            Metering::new(self, index, &process, &logs, &inbox).finish(&status).await;
             self.exited(index, &status);
         }
         Ok(())
