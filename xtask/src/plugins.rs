@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use wit_component::ComponentEncoder;
 
 use crate::tools::{self, WASM_TARGET};
@@ -21,14 +21,19 @@ pub fn rebuild(names: &[String]) -> Result<()> {
     let (root, target) = (tools::root(), tools::target_folder()?.join("wasm"));
     let mut cargo = tools::wasm_cargo("build --release --manifest-path plugins/Cargo.toml")?;
     cargo.args(["--target", WASM_TARGET, "--target-dir"]).arg(&target);
-    cargo.args(names.iter().flat_map(|name| ["--package", name]));
+    let mut plugins = crates(&root)?;
+    if let Some(name) = names.iter().find(|name| !plugins.iter().any(|p| p.ends_with(name))) {
+        bail!("there is no plugin {name}");
+    }
+    plugins.retain(|plugin| names.is_empty() || names.iter().any(|name| plugin.ends_with(name)));
+    for plugin in &plugins {
+        cargo.arg("--package").arg(package(&root.join(plugin))?);
+    }
     tools::run(cargo.env("CARGO_ENCODED_RUSTFLAGS", path_remapping(&root)?))?;
 
     let modules = target.join(WASM_TARGET).join("release");
-    let is_wanted = |plugin: &PathBuf| names.iter().any(|name| plugin.ends_with(name));
-    for plugin in crates(&root)?.into_iter().filter(|plugin| names.is_empty() || is_wanted(plugin))
-    {
-        let name = plugin.file_name().unwrap_or_default().to_string_lossy().replace('-', "_");
+    for plugin in plugins {
+        let name = package(&root.join(&plugin))?.replace('-', "_");
         let module = fs::read(modules.join(name).with_extension("wasm"))?;
         let component = ComponentEncoder::default().validate(true).module(&module)?.encode()?;
         let file = plugin.with_extension("wasm");
@@ -40,6 +45,13 @@ pub fn rebuild(names: &[String]) -> Result<()> {
         fs::write(root.join(HASHES), hashes(&root)?)?;
     }
     Ok(())
+}
+
+/// Not always its folder's name, which plugins of two kinds may share.
+fn package(folder: &Path) -> Result<String> {
+    let manifest: toml::Table = fs::read_to_string(folder.join("Cargo.toml"))?.parse()?;
+    let name = manifest.get("package").and_then(|package| package.get("name")?.as_str());
+    Ok(name.with_context(|| format!("{} is no package", folder.display()))?.to_owned())
 }
 
 /// Keeps the builder's own folders out of the panic messages in committed files.

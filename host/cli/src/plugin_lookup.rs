@@ -65,7 +65,10 @@ impl<'a> Lookup<'a> {
         kind: Kind,
         settings: Map<String, Value>,
     ) -> Result<PluginRef> {
-        let plugin = PluginRef { settings, ..self.find(name)? };
+        // A policy has the short name that it shares with a launcher, except where one is wanted.
+        let launcher = format!("launchers/{name}");
+        let is_shared = kind == Kind::Launcher && builtin_names().any(|known| known == launcher);
+        let plugin = PluginRef { settings, ..self.find(if is_shared { &launcher } else { name })? };
         let code = self.plugins.load(&plugin)?;
         match kind {
             Kind::Placement => drop(Policy::start(&code, &plugin.settings)?),

@@ -17,6 +17,7 @@ const BUILTINS: &[(&str, &[u8])] = embed![
     "policies/backfill.wasm",
     "policies/srtf.wasm",
     "policies/las.wasm",
+    "policies/tgs.wasm",
     "policies/cheapest.wasm",
     "policies/deadline.wasm",
     "policies/spot-train.wasm",
@@ -24,6 +25,8 @@ const BUILTINS: &[(&str, &[u8])] = embed![
     "launchers/torch-env.wasm",
     "launchers/torchrun.wasm",
     "launchers/mpi.wasm",
+    "launchers/docker.wasm",
+    "launchers/tgs.wasm",
     "clouds/vast.wasm",
     "clouds/gce.wasm",
     "clouds/compose.wasm",
@@ -36,8 +39,12 @@ pub fn builtin(name: &str) -> Option<&'static [u8]> {
     BUILTINS.iter().find(|(path, _)| is_named(path)).map(|(_, bytes)| *bytes)
 }
 
+/// The shortest name of each. Of two that share one, as the two called `tgs` do, the first has it.
 pub fn builtin_names() -> impl Iterator<Item = &'static str> {
-    BUILTINS.iter().map(|(path, _)| short(path))
+    BUILTINS.iter().enumerate().map(|(index, (path, _))| {
+        let is_taken = BUILTINS[..index].iter().any(|(other, _)| short(other) == short(path));
+        if is_taken { path.trim_end_matches(".wasm") } else { short(path) }
+    })
 }
 
 fn short(path: &str) -> &str {

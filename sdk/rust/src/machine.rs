@@ -61,6 +61,12 @@ impl Machine {
 }
 
 impl Device {
+    /// Its number within its GPU, if it is a MIG instance. The host gives instance `I` of GPU `G`
+    /// the index `1000 + 10 * G + I`.
+    pub fn mig_instance(&self) -> Option<u32> {
+        self.model.contains(" MIG ").then_some(self.index % 10)
+    }
+
     /// Whether it is of the right model and size, and has enough free.
     pub fn fits(&self, needs: &Needs) -> bool {
         self.free >= needs.gpu_share

@@ -212,6 +212,11 @@ impl<P: Policy> Bench<P> {
         self.jobs[&id].placed.iter().map(|at| at.machine.as_str()).collect()
     }
 
+    /// The devices of a job's members, in the order in which those were started.
+    pub fn devices_of(&self, id: JobId) -> Vec<u32> {
+        self.jobs[&id].placed.iter().flat_map(|at| at.devices.iter().copied()).collect()
+    }
+
     fn tell(&mut self, mut ids: Vec<JobId>) {
         for _ in 0..MOST_CALLS {
             let job = |id| self.jobs.get(id).cloned().map_or(Change::JobGone(*id), Change::Job);
