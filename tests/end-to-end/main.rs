@@ -5,6 +5,7 @@
 mod authoring;
 mod averaging;
 mod checkpoints;
+mod containers;
 mod control;
 mod data;
 mod environments;
@@ -19,8 +20,10 @@ mod outputs;
 mod policies;
 mod preemption;
 mod processes;
+mod progress;
 mod recovery;
 mod renting;
+mod replay;
 mod simulate;
 mod simulate_market;
 mod ssh;

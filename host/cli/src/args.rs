@@ -1,6 +1,7 @@
 //! The command line.
 
 pub mod renting;
+pub mod replay;
 pub mod simulate;
 
 use std::{num::NonZero, path::PathBuf};
@@ -110,6 +111,8 @@ pub enum Command {
     },
     /// Compare policies on a trace of jobs or of a spot market, on a virtual clock
     Simulate(Box<simulate::Simulate>),
+    /// Submit a TGS trace's jobs at their times, in containers, and record their throughput
+    Replay(Box<replay::Replay>),
     /// Write, build, examine and swap plugins
     #[command(subcommand)]
     Plugin(crate::commands::plugin::args::Command),

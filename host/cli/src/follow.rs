@@ -112,7 +112,7 @@ enum Wake {
 
 impl Follower {
     pub async fn follow(
-        mut self,
+        &mut self,
         session: &mut Session,
         jobs: Vec<JobStatus>,
         observer: &mut impl Observer,

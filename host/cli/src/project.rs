@@ -131,7 +131,7 @@ impl Project {
     /// What stays out of snapshots, beyond the ignore files. All jobs' data sets do, so that they
     /// share one snapshot.
     pub fn rules(&self) -> Rules {
-        let data = self.config.jobs.values().flat_map(|job| &job.data);
+        let data = self.config.jobs.values().chain([&self.config.replay]).flat_map(|job| &job.data);
         let data = data.flat_map(|(link, source)| {
             let source =
                 if let Data::Path(path) = source { Some(self.host_path(path)) } else { None };

@@ -3,4 +3,5 @@
 pub mod availability;
 pub mod labml;
 pub mod table;
+pub mod tgs;
 pub mod trace;

@@ -187,7 +187,7 @@ fn print_results(entries: &[Entry], state: &StateFolder, view: &View) -> std::io
 }
 
 /// 0, or the first failed job's own code; 2 if it could never have run, and 1 if it has no code.
-fn exit_status(entries: &[Entry], signal: Option<Signal>) -> ExitCode {
+pub fn exit_status(entries: &[Entry], signal: Option<Signal>) -> ExitCode {
     let endings = || entries.iter().filter_map(|entry| entry.job.ending.as_ref());
     let first = |state| endings().find(|ending| ending.state == state);
     ExitCode::from(match (signal, first(State::Failed).or(first(State::Cancelled))) {

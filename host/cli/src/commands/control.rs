@@ -74,7 +74,7 @@ pub async fn kill(folder: &Folder, Kill { jobs, signal, yes, format }: &Kill) ->
             confirm(&entries)?;
         }
         let (mut session, jobs) = reattach(folder, &Selection::of(ids.iter().copied())).await?;
-        let follower = Follower { signals: Signals::catch()?, owns_jobs: false, since: now() };
+        let mut follower = Follower { signals: Signals::catch()?, owns_jobs: false, since: now() };
         let reason = format!("killed with signal {signal}");
         session.ask(async |client| client.signal(ids.clone(), *signal, &reason).await).await?;
         if signal.cancels() {

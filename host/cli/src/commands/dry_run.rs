@@ -6,8 +6,8 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use itertools::Itertools;
 use schedhost_core::{
-    Allocation, DataSource, JobId, JobSpec, MemberId, Placement, Plan, PlannedProcess, Seat, Site,
-    WHOLE,
+    Allocation, DataSource, Device, JobId, JobSpec, MemberId, Mount, Placement, Plan,
+    PlannedProcess, Seat, Site, WHOLE,
 };
 use schedhost_fleet::{Packages, command_line};
 use schedhost_runtime::protocol::DEFAULT_MACHINE;
@@ -98,6 +98,9 @@ pub fn example_plan(spec: &JobSpec, lookup: &Lookup) -> Result<Plan> {
             .filter(|&other| machine_of(other) == name)
             .count() as u32;
         let devices: Vec<_> = (0..gpus).map(|device| earlier * gpus + device).collect();
+        let is_mig = role.needs.gpu_model.as_ref().is_some_and(|m| Device::is_model(m, "MIG"));
+        let device_id =
+            |index: &u32| if is_mig { format!("MIG-UUID{index}") } else { index.to_string() };
         let site = Site {
             folder: "FOLDER/project".into(),
             enter: vec!["sh".into(), "FOLDER/enter".into()],
@@ -106,7 +109,12 @@ pub fn example_plan(spec: &JobSpec, lookup: &Lookup) -> Result<Plan> {
             ),
             interface: None,
             ports: vec![EXAMPLE_PORT],
-            device_ids: devices.iter().map(u32::to_string).collect(),
+            device_ids: devices.iter().map(device_id).collect(),
+            mounts: vec![Mount {
+                source: "FOLDER".into(),
+                target: "FOLDER".into(),
+                writable: true,
+            }],
             user: "UID:GID".into(),
             ..Site::default()
         };

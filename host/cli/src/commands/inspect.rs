@@ -118,7 +118,7 @@ pub async fn logs(folder: &Folder, args: &Logs) -> Result<()> {
     if follows {
         let (mut session, jobs) =
             reattach(folder, &Selection::of(jobs().map(|job| job.id))).await?;
-        let follower = Follower { signals: Signals::catch()?, owns_jobs: false, since: now() };
+        let mut follower = Follower { signals: Signals::catch()?, owns_jobs: false, since: now() };
         let followed = follower.follow(&mut session, jobs, &mut printer).await;
         session.close().await.and(followed)?;
     } else {

@@ -13,6 +13,7 @@ mod machines;
 mod offers;
 pub mod plugin;
 mod renting;
+mod replay;
 mod run;
 mod serve;
 mod simulate;
@@ -31,6 +32,7 @@ pub async fn dispatch(Cli { project, command }: Cli) -> Result<ExitCode> {
     let folder = || Folder::locate_jobs(project.as_deref());
     match command {
         Command::Run(run) => return run::run(*run, project).await,
+        Command::Replay(args) => return replay::replay(&args, project.as_deref()).await,
         Command::Wait { jobs, format } => return control::wait(&folder()?, &jobs, format).await,
         Command::Resume { jobs, view } => return control::resume(&folder()?, &jobs, &view).await,
         Command::Prepare { machines, format } => {

@@ -26,6 +26,8 @@ pub struct Config {
     pub clouds: BTreeMap<String, Cloud>,
     pub machines: IndexMap<String, Machine>,
     pub jobs: IndexMap<String, Job>,
+    /// What the jobs of a replayed trace have in common.
+    pub replay: Job,
 }
 
 #[derive(Default, Deserialize)]

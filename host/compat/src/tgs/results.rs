@@ -1,0 +1,83 @@
+//! Whenever a job starts or ends, a row for each job with its throughput until then.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    fs::File,
+    io,
+    path::Path,
+    time::Duration,
+};
+
+use serde::Serialize;
+
+use super::Task;
+
+const COLUMNS: [&str; 7] =
+    ["record_time", "job_id", "model_name", "iterations", "batch_size", "priority", "throughput"];
+/// How many reports go into a row.
+const AVERAGED: usize = 4;
+
+/// One row, in the order of [`COLUMNS`].
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Measurement {
+    /// Seconds since the start of the replay.
+    pub record_time: f64,
+    pub job_id: u32,
+    pub model_name: String,
+    pub iterations: u64,
+    pub batch_size: u64,
+    pub priority: &'static str,
+    /// Iterations a second.
+    pub throughput: f64,
+}
+
+/// Each job's latest reports since the last rows.
+#[derive(Default)]
+pub struct Recorder<'a>(BTreeMap<u32, (&'a Task, VecDeque<f64>)>);
+
+impl<'a> Recorder<'a> {
+    pub fn report(&mut self, task: &'a Task, throughput: f64) {
+        let (_, reports) = self.0.entry(task.id).or_insert((task, VecDeque::new()));
+        reports.push_back(throughput);
+        if reports.len() > AVERAGED + 1 {
+            reports.pop_front();
+        }
+    }
+
+    /// The rows for a moment at which the set of running jobs has changed.
+    pub fn record(&mut self, time: Duration) -> Vec<Measurement> {
+        let measure = |(task, mut reports): (&Task, VecDeque<f64>)| {
+            // The latest may be from after the change.
+            reports.truncate((reports.len() - 1).max(1));
+            Measurement {
+                record_time: time.as_secs_f64(),
+                job_id: task.id,
+                model_name: task.model.clone(),
+                iterations: task.iterations,
+                batch_size: task.batch_size,
+                priority: task.class.name(),
+                throughput: reports.iter().sum::<f64>() / reports.len() as f64,
+            }
+        };
+        std::mem::take(&mut self.0).into_values().map(measure).collect()
+    }
+}
+
+/// It is complete after every row, so a replay that is cut short leaves what it had measured.
+pub struct ResultsFile(csv::Writer<File>);
+
+impl ResultsFile {
+    pub fn create(path: &Path) -> io::Result<Self> {
+        let mut writer = csv::WriterBuilder::new().has_headers(false).from_path(path)?;
+        writer.write_record(COLUMNS)?;
+        writer.flush().map(|()| Self(writer))
+    }
+
+    pub fn append(&mut self, row: &Measurement) -> io::Result<()> {
+        // A spreadsheet would take such a cell for a formula.
+        let guard = if row.model_name.starts_with(['=', '+', '-', '@']) { "'" } else { "" };
+        let model_name = format!("{guard}{}", row.model_name);
+        self.0.serialize(Measurement { model_name, ..row.clone() })?;
+        self.0.flush()
+    }
+}
