@@ -29,8 +29,8 @@ struct Machine {
 
 impl<'a> Cloud<'a> {
     pub fn open(scenario: &'a Scenario, scheduler: &mut Scheduler) -> Self {
-        // The host hides a failed offer for 30 polls, which is then one tick; and no rental expires.
-        let (poll, expiry) = (scenario.tick / 30, scenario.tick * scenario.horizon() * 2);
+        // The host searches at most once in three polls, which is then a tick. No rental expires.
+        let (poll, expiry) = (scenario.tick / 3, scenario.tick * scenario.horizon() * 2);
         let expiry = expiry + Duration::from_hours(1);
         scheduler.label_rentals(LABEL_PREFIX.into());
         scheduler.open_cloud(CLOUD, CloudRules { poll, expiry, ..CloudRules::default() });
