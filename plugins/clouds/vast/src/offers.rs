@@ -18,8 +18,6 @@ pub const BID_STEPS: f64 = 10_000.0;
 const MOST_OFFERS: u32 = 64;
 const SMALLEST_DISK: u64 = 8;
 const HOURS_A_MONTH: f64 = 720.0;
-/// A card shows a little less memory than it is sold with.
-const VRAM_SLACK: f64 = 0.93;
 /// For a gigabyte, where an offer does not say.
 const ASSUMED_TRAFFIC_PRICE: f64 = 0.02;
 const NEAR_NAMES: usize = 3;
@@ -92,7 +90,7 @@ impl Vast {
         });
         let floors = [
             ("num_gpus", f64::from(query.gpus)),
-            ("gpu_ram", (query.vram_mib as f64 * VRAM_SLACK).floor()),
+            ("gpu_ram", query.vram_mib as f64),
             ("cpu_cores_effective", f64::from(query.cpus) / 1000.0),
             ("cpu_ram", query.memory_mib as f64),
             ("disk_space", disk as f64),

@@ -104,11 +104,9 @@ fn a_model_is_searched_for_by_its_own_names_or_else_the_nearest() {
         let script = Script::new()
             .reply("GET /gpu_names/unique/", 200, json!({ "gpu_names": names }))
             .reply(SEARCH, 200, r#"{"offers":[]}"#);
-        let query = Query { gpu_model: Some(wanted.into()), vram_mib: 24576, ..Query::default() };
+        let query = Query { gpu_model: Some(wanted.into()), ..Query::default() };
         Vast::default().offers(&query).unwrap();
-        let filters = script.request(1).body_json();
-        assert_eq!(filters["gpu_name"]["in"], sent);
-        assert!(filters["gpu_ram"]["gte"].as_u64().unwrap() < 24564);
+        assert_eq!(script.request(1).body_json()["gpu_name"]["in"], sent);
     }
 }
 
