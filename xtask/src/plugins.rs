@@ -14,22 +14,31 @@ use crate::tools::{self, WASM_TARGET};
 const HASHES: &str = "plugins/built-from.txt";
 const KINDS: [&str; 4] =
     ["plugins/clouds", "plugins/launchers", "plugins/policies", "plugins/fixtures"];
+/// Each Rust plugin in this folder is a workspace of its own.
+const EXAMPLES: &str = "examples/plugins";
 const SHARED_SOURCES: [&str; 5] =
     ["wit", "sdk/rust/Cargo.toml", "sdk/rust/src", "plugins/Cargo.toml", "plugins/Cargo.lock"];
 
 pub fn rebuild(names: &[String]) -> Result<()> {
     let (root, target) = (tools::root(), tools::target_folder()?.join("wasm"));
-    let mut cargo = tools::wasm_cargo("build --release --manifest-path plugins/Cargo.toml")?;
-    cargo.args(["--target", WASM_TARGET, "--target-dir"]).arg(&target);
     let mut plugins = crates(&root)?;
     if let Some(name) = names.iter().find(|name| !plugins.iter().any(|p| p.ends_with(name))) {
         bail!("there is no plugin {name}");
     }
     plugins.retain(|plugin| names.is_empty() || names.iter().any(|name| plugin.ends_with(name)));
-    for plugin in &plugins {
-        cargo.arg("--package").arg(package(&root.join(plugin))?);
+    for workspace in workspaces()? {
+        let members: Vec<_> = plugins.iter().filter(|it| it.starts_with(&workspace)).collect();
+        if members.is_empty() {
+            continue;
+        }
+        let mut cargo = tools::wasm_cargo("build --release --manifest-path")?;
+        cargo.arg(workspace.join("Cargo.toml"));
+        cargo.args(["--target", WASM_TARGET, "--target-dir"]).arg(&target);
+        for plugin in members {
+            cargo.arg("--package").arg(package(&root.join(plugin))?);
+        }
+        tools::run(cargo.env("CARGO_ENCODED_RUSTFLAGS", path_remapping(&root)?))?;
     }
-    tools::run(cargo.env("CARGO_ENCODED_RUSTFLAGS", path_remapping(&root)?))?;
 
     let modules = target.join(WASM_TARGET).join("release");
     for plugin in plugins {
@@ -54,6 +63,12 @@ fn package(folder: &Path) -> Result<String> {
     Ok(name.with_context(|| format!("{} is no package", folder.display()))?.to_owned())
 }
 
+/// The SDK's workspace and those of the plugins, from the root.
+pub fn workspaces() -> Result<Vec<PathBuf>> {
+    let examples = crates(&tools::root())?.into_iter().filter(|path| path.starts_with(EXAMPLES));
+    Ok(["sdk/rust", "plugins"].map(PathBuf::from).into_iter().chain(examples).collect())
+}
+
 /// Keeps the builder's own folders out of the panic messages in committed files.
 fn path_remapping(root: &Path) -> Result<String> {
     let cargo_home = env::var_os("CARGO_HOME").map(PathBuf::from);
@@ -67,8 +82,9 @@ fn path_remapping(root: &Path) -> Result<String> {
 /// Each plugin's folder, from the root. Its component lies beside it.
 fn crates(root: &Path) -> Result<Vec<PathBuf>> {
     let mut crates = Vec::new();
-    for kind in KINDS {
-        for folder in sorted_entries(&root.join(kind))?.iter().filter(|entry| entry.is_dir()) {
+    for kind in KINDS.into_iter().chain([EXAMPLES]) {
+        let is_crate = |entry: &&PathBuf| entry.join("Cargo.toml").is_file();
+        for folder in sorted_entries(&root.join(kind))?.iter().filter(is_crate) {
             crates.push(folder.strip_prefix(root)?.to_owned());
         }
     }
@@ -88,6 +104,10 @@ fn hashes(root: &Path) -> Result<String> {
 }
 
 fn hash_tree(hasher: &mut blake3::Hasher, root: &Path, path: &Path) -> Result<()> {
+    // An example may have been built where it lies.
+    if path.ends_with("target") {
+        return Ok(());
+    }
     if path.is_dir() {
         return sorted_entries(path)?.iter().try_for_each(|entry| hash_tree(hasher, root, entry));
     }

@@ -9,7 +9,10 @@ use std::{
 
 use anyhow::{Result, ensure};
 
-use crate::tools::{self, cargo};
+use crate::{
+    plugins,
+    tools::{self, cargo},
+};
 
 const GOOGLE_CLIENT: &str = "google-api-python-client==2.204.1";
 const TEST_PACKAGES: [&str; 7] =
@@ -42,6 +45,8 @@ pub fn run(filter: Option<&str>) -> Result<()> {
         tools::wasm_toolchain(wants_all)?.map(|toolchain| ("SCHEDHOST_TEST_WASM", toolchain)),
     );
     let mut suites = vec![rust.envs(torch.iter().map(|torch| ("SCHEDHOST_TEST_TORCH", torch)))];
+    let mut native = in_plugin_workspaces("test --workspace --locked --no-fail-fast")?;
+    suites.extend(native.iter_mut().map(|suite| suite.args(filter)));
     let mut skipped = BTreeSet::new();
     let (mut plain, mut with_torch, mut fakes);
     if filter.is_none() {
@@ -80,15 +85,9 @@ pub fn run(filter: Option<&str>) -> Result<()> {
 }
 
 pub fn lint() -> Result<()> {
-    let plugin_target = tools::target_folder()?.join("plugins");
-    for folder in [".", "plugins", "sdk/rust"] {
-        let mut clippy = cargo("clippy --workspace --all-targets --locked -- -D warnings");
-        if folder != "." {
-            clippy.env("CARGO_TARGET_DIR", &plugin_target);
-        }
-        for command in [&mut cargo("fmt --all --check"), &mut clippy] {
-            tools::run(command.current_dir(tools::root().join(folder)))?;
-        }
+    for check in ["fmt --all --check", "clippy --workspace --all-targets --locked -- -D warnings"] {
+        tools::run(&mut cargo(check))?;
+        in_plugin_workspaces(check)?.iter_mut().try_for_each(tools::run)?;
     }
 
     let linters = tools::venv("linters", &LINTERS)?.join("bin");
@@ -97,6 +96,17 @@ pub fn lint() -> Result<()> {
     checks.into_iter().try_for_each(|(linter, arguments)| {
         tools::run(Command::new(linters.join(linter)).args(arguments).current_dir(tools::root()))
     })
+}
+
+/// This cargo command for the SDK and for each workspace of plugins, built natively.
+fn in_plugin_workspaces(arguments: &str) -> Result<Vec<Command>> {
+    let target = tools::target_folder()?.join("plugins");
+    let commands = plugins::workspaces()?.into_iter().map(|workspace| {
+        let mut command = cargo(arguments);
+        command.current_dir(tools::root().join(workspace)).env("CARGO_TARGET_DIR", &target);
+        command
+    });
+    Ok(commands.collect())
 }
 
 /// An environment with PyTorch, if one is wanted or is there already. conda-forge has a build

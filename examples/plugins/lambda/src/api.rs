@@ -1,0 +1,114 @@
+//! The parts of Lambda's API that are used.
+
+use schedhost_sdk::cloud::{
+    Fault,
+    http::{Request, Response},
+};
+use serde::{Deserialize, de::DeserializeOwned};
+
+#[derive(Deserialize)]
+pub struct Success<T> {
+    pub data: T,
+    pub page_token: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Failure {
+    error: Error,
+}
+
+#[derive(Deserialize)]
+struct Error {
+    code: String,
+    message: String,
+    suggestion: Option<String>,
+}
+
+#[derive(Deserialize)]
+pub struct Stock {
+    pub instance_type: InstanceType,
+    pub regions_with_capacity_available: Vec<Region>,
+}
+
+#[derive(Deserialize)]
+pub struct InstanceType {
+    pub name: String,
+    /// Such as "H100 (80 GB SXM5)".
+    pub gpu_description: String,
+    pub price_cents_per_hour: u32,
+    pub specs: Specs,
+}
+
+#[derive(Deserialize)]
+pub struct Specs {
+    pub vcpus: u32,
+    pub memory_gib: u32,
+    pub storage_gib: u32,
+    pub gpus: u32,
+}
+
+#[derive(Deserialize)]
+pub struct Region {
+    pub name: String,
+}
+
+#[derive(Deserialize)]
+pub struct Vm {
+    pub id: String,
+    pub name: Option<String>,
+    pub status: String,
+    pub ip: Option<String>,
+    pub instance_type: InstanceType,
+}
+
+#[derive(Deserialize)]
+pub struct Key {
+    pub name: String,
+    pub public_key: String,
+}
+
+#[derive(Deserialize)]
+pub struct Launched {
+    pub instance_ids: [String; 1],
+}
+
+impl InstanceType {
+    pub fn price(&self) -> f64 {
+        f64::from(self.price_cents_per_hour) / 100.0
+    }
+
+    /// Only its description says.
+    pub fn vram_gb(&self) -> Option<u32> {
+        self.gpu_description.split_once('(')?.1.split_once("GB")?.0.trim().parse().ok()
+    }
+}
+
+pub fn fetch<T: DeserializeOwned>(request: &Request) -> Result<Success<T>, Fault> {
+    read(&request.send()?)
+}
+
+/// None if Lambda says that the object does not exist.
+pub fn find<T: DeserializeOwned>(request: &Request) -> Result<Option<T>, Fault> {
+    let response = request.send()?;
+    match response.json() {
+        Ok(Failure { error }) if error.code == "global/object-does-not-exist" => Ok(None),
+        _ => Ok(Some(read(&response)?.data)),
+    }
+}
+
+fn read<T: DeserializeOwned>(response: &Response) -> Result<Success<T>, Fault> {
+    if response.is_success() {
+        return response.json();
+    }
+    let Ok(Failure { error }) = response.json() else {
+        let message = format!("Lambda says: {} (HTTP {})", response.excerpt(), response.status);
+        return Err(response.fault(message));
+    };
+    let said = [Some(error.message), error.suggestion].into_iter().flatten();
+    let message = format!("Lambda says: {}", Vec::from_iter(said).join(" "));
+    Err(match error.code.as_str() {
+        "instance-operations/launch/insufficient-capacity" => Fault::Unavailable(message),
+        "global/quota-exceeded" | "global/invalid-address" => Fault::Denied(message),
+        _ => response.fault(message),
+    })
+}
