@@ -14,7 +14,9 @@ fn a10() -> Value {
 }
 
 fn vm(name: Value, status: &str) -> Value {
-    json!({ "id": "abc", "name": name, "status": status, "ip": "192.0.2.1", "instance_type": a10() })
+    json!({
+        "id": "abc", "name": name, "status": status, "ip": "192.0.2.1", "instance_type": a10(),
+    })
 }
 
 fn data(value: Value) -> Value {

@@ -68,7 +68,9 @@ fn vm(status: &str) -> Value {
     json!({
         "name": "schedhost-test", "status": status, "labels": { "schedhost": "schedhost-test" },
         "scheduling": { "provisioningModel": "SPOT", "preemptible": true },
-        "networkInterfaces": [{ "networkIP": "10.0.0.2", "accessConfigs": [{ "natIP": "192.0.2.1" }] }],
+        "networkInterfaces": [
+            { "networkIP": "10.0.0.2", "accessConfigs": [{ "natIP": "192.0.2.1" }] },
+        ],
         "lastStopTimestamp": "1969-12-31T16:00:01.500-08:00",
     })
 }

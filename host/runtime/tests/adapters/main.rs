@@ -1,0 +1,7 @@
+//! Each cloud adapter's component, through the host's gateway, against its fake provider.
+#![cfg(test)]
+
+mod gce;
+mod lambda;
+mod site;
+mod vast;
