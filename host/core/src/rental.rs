@@ -143,8 +143,7 @@ impl Rental {
     }
 
     pub fn idle_since(&self) -> Option<Timestamp> {
-        let ends = self.stays.iter().map(|stay| stay.until);
-        ends.fold(Some(self.times.ordered), |latest, until| Some(latest?.max(until?)))
+        self.stays.iter().try_fold(self.times.ordered, |latest, stay| Some(latest.max(stay.until?)))
     }
 
     pub fn lifetime(&self, now: Timestamp) -> Duration {

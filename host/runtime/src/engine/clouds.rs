@@ -3,7 +3,7 @@
 
 use std::{
     collections::BTreeMap,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::{Arc, Mutex, PoisonError},
     time::{Duration, Instant},
 };
@@ -44,8 +44,10 @@ pub(super) struct Clouds {
 pub(crate) struct Cloud {
     pub adapter: Adapter,
     pub rules: CloudRules,
-    quoted: Arc<Mutex<Vec<(Query, Instant, Vec<Offer>)>>>,
+    quoted: Arc<Mutex<Vec<Search>>>,
 }
+
+type Search = (Query, Instant, Vec<Offer>);
 
 impl Cloud {
     /// Spares the provider, whose searches may be rationed, the same one again.
@@ -84,14 +86,14 @@ impl Clouds {
 
     pub fn configure(
         &mut self,
-        project: &PathBuf,
+        project: &Path,
         clouds: BTreeMap<String, CloudSpec>,
         budget: Option<Budget>,
         scheduler: &mut Scheduler,
     ) -> Result<()> {
         let mut record = self.record.clone();
         record.budget.take_if(|(setter, _)| setter == project);
-        record.budget = budget.map(|budget| (project.clone(), budget)).or(record.budget);
+        record.budget = budget.map(|budget| (project.to_owned(), budget)).or(record.budget);
         for (name, spec) in clouds {
             let endpoint = |spec: &CloudSpec| spec.plugin.settings.get("endpoint").cloned();
             let old = record.clouds.insert(name.clone(), spec.clone());
