@@ -88,7 +88,10 @@ fn table_of(lookup: &Lookup, name: &str) -> Result<config::Cloud> {
     let tables = &lookup.project.config.clouds;
     if !tables.contains_key(name) && builtin_clouds().all(|builtin| builtin != name) {
         let known = tables.keys().cloned().chain(builtin_clouds().map(String::from)).collect_vec();
-        bail!("there is no cloud {name}; {}", suggestion(name, known.iter().map(String::as_str).unique()));
+        bail!(
+            "there is no cloud {name}; {}",
+            suggestion(name, known.iter().map(String::as_str).unique())
+        );
     }
     Ok(tables.get(name).cloned().unwrap_or_default())
 }

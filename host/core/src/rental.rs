@@ -36,6 +36,10 @@ pub struct Rental {
     pub latency: Option<Duration>,
     /// The highest that the host has measured, in megabits a second.
     pub bandwidth: Option<f64>,
+    /// If its order went unanswered, until when its provider's list is watched for what came of it.
+    pub doubted_until: Option<Timestamp>,
+    /// Until when its tenants keep it though their jobs have ended, for results that are on it.
+    pub spared_until: Option<Timestamp>,
     /// Set from the moment that it is to go.
     pub end: Option<End>,
 }
@@ -161,11 +165,22 @@ impl Rental {
             return 0.0;
         }
         let (offer, until) = (&self.lot.offer, self.times.gone.unwrap_or(now));
-        let paused = self.pauses.iter().map(|p| p.until.unwrap_or(until).since(p.from)).sum();
-        let enforced = self.lease.filter(|_| offer.enforcer != Enforcer::Nobody);
+        let ran = self.running_time(now).max(offer.minimum);
+        hours(ran) * self.price
+            + hours(self.paused(until)) * offer.stopped_price
+            + self.traffic_cost
+    }
+
+    /// It cannot have run beyond an expiry that something enforces.
+    pub(crate) fn running_time(&self, now: Timestamp) -> Duration {
+        let until = self.times.gone.unwrap_or(now);
+        let enforced = self.lease.filter(|_| self.lot.offer.enforcer != Enforcer::Nobody);
         let until = enforced.map_or(until, |lease| until.min(lease.reserved_until));
-        let ran = until.since(self.times.ordered).saturating_sub(paused).max(offer.minimum);
-        hours(ran) * self.price + hours(paused) * offer.stopped_price + self.traffic_cost
+        until.since(self.times.ordered).saturating_sub(self.paused(until))
+    }
+
+    fn paused(&self, until: Timestamp) -> Duration {
+        self.pauses.iter().map(|p| p.until.map_or(until, |end| end.min(until)).since(p.from)).sum()
     }
 
     /// A job's part of the cost. Idle time is shared out too, so the parts add up to the whole.

@@ -25,7 +25,7 @@ wd_works() {
 # host took for it, since the disk may be full.
 wd_note() { { printf '%-20s\n' "$1"; head -c 4000 /proc/net/dev; } 1<>"$wd_dir/stopped-at"; }
 
-wd_idle=0 wd_seen=boot
+wd_idle=0 wd_away=0 wd_seen=boot
 while :; do
     wd_dir=$(login_home)/.schedhost
     read -r wd_new wd_count <"$wd_dir/lease"
@@ -33,12 +33,18 @@ while :; do
     # Its time of change counts too, for a disk too full to take its text.
     wd_lease=$wd_count/$(date -r "$wd_dir/lease" +%s)
     if [ "$wd_seen" != boot ] && [ "$wd_seen" != "$wd_lease" ]; then
-        wd_idle=0 wd_grace=0
+        wd_idle=0 wd_away=0 wd_grace=0
     elif wd_works; then
         wd_idle=0
     fi
     wd_seen=$wd_lease
-    if [ "$(date +%s)" -ge "$wd_expiry" ]; then
+    wd_left=$((wd_expiry - $(date +%s)))
+    if [ "$wd_left" -gt 0 ]; then
+        # Results that the host has not come for must not go with the machine, so it stops early.
+        set -- "$wd_dir"/work/*/members/*
+        [ "$wd_left" -le 15 ] && [ "$wd_idle" -gt 0 ] && [ "$wd_grace" -le 0 ] && [ -d "$1" ] &&
+            [ $((wd_away * 4)) -ge "$wd_unattended" ] && wd_idle=$wd_unattended
+    else
         # A stopped machine cannot destroy itself, so it stops now only if that fails.
         if [ "$wd_grace" -gt 0 ]; then
             wd_idle=0
@@ -51,5 +57,5 @@ while :; do
         if (stop_machine); then wd_idle=0; else wd_note -; fi
     fi
     sleep "$wd_tick" || sleep 1
-    wd_idle=$((wd_idle + 1)) wd_grace=$((wd_grace - 1))
+    wd_idle=$((wd_idle + 1)) wd_away=$((wd_away + 1)) wd_grace=$((wd_grace - 1))
 done 2>/dev/null

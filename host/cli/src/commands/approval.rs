@@ -43,7 +43,11 @@ pub async fn approve(
             bail!("nothing was rented for job {}: {}", spec.name, inert(why));
         }
     }
+    let must_ask = may_ask && configuration.budget.is_none();
     if is_free(&quote) {
+        // Nothing that costs money may take the place of what was free.
+        let specs = drafts.iter_mut().flat_map(|draft| &mut draft.specs).filter(|_| must_ask);
+        specs.flat_map(|spec| &mut spec.roles).for_each(|role| role.wish.max_price = Some(0.0));
         return Ok(());
     }
     say(describe(&quote, configuration, specs.iter().any(|spec| !spec.rents_all)));
@@ -54,15 +58,17 @@ pub async fn approve(
     if quote.rentals.iter().any(has_unused_gpus) {
         warn("a job that asks for no GPU sees none, even of those that it pays for; see --gpus");
     }
-    if !may_ask || configuration.budget.is_some() {
+    if !must_ask {
         return Ok(());
     }
     ensure!(
         terminal::is_interactive(),
         "nothing was rented; add --yes to agree to this, or a [budget] to schedhost.toml"
     );
-    let question =
-        format!("Rent these, or in their place others at up to {LEEWAY} times the price?");
+    let question = match quote.rentals.is_empty() {
+        true => "Rent when they are needed, at any price up to `max_price`?".into(),
+        false => format!("Rent these, or in their place others at up to {LEEWAY} times the price?"),
+    };
     ensure!(Confirm::new().with_prompt(question).default(false).interact()?, "nothing was rented");
     cap_prices(drafts, &specs, &quote);
     Ok(())
@@ -113,7 +119,9 @@ async fn without_gpus(
 }
 
 fn is_free(quote: &Quote) -> bool {
-    !quote.rentals.is_empty() && quote.rentals.iter().all(|rental| rental.price == 0.0)
+    quote.obstacles.iter().all(Option::is_none)
+        && !quote.rentals.is_empty()
+        && quote.rentals.iter().all(|rental| rental.price == 0.0)
 }
 
 fn describe(quote: &Quote, configuration: &Configuration, is_mixed: bool) -> String {

@@ -26,8 +26,9 @@ const PATIENCE: Duration = Duration::from_secs(600);
 pub async fn down(folder: &Folder, args: &Down) -> Result<ExitCode> {
     let own = release_own(folder).await;
     let is_clear = if args.all {
-        own.inspect_err(|error| warn(format_args!("going by labels alone, since {error:#}"))).ok();
-        down_all::destroy_by_label(folder, args).await?
+        let own =
+            own.inspect_err(|error| warn(format_args!("going by labels alone, since {error:#}")));
+        down_all::destroy_by_label(folder, args).await? && !matches!(own, Ok(Some(false)))
     } else {
         let remedy = "cannot read what was rented; `schedhost down --all` goes by labels alone";
         own.context(remedy)?.unwrap_or_else(|| {
@@ -61,7 +62,10 @@ async fn release_own(folder: &Folder) -> Result<Option<bool>> {
         if accounts.rentals.is_empty() {
             say(format_args!("Nothing is rented. {} has been spent.", dollars(accounts.spent)));
         }
-        anyhow::Ok(Some(accounts.rentals.is_empty()))
+        for why in &accounts.unlisted {
+            warn(inert(&format!("cannot check for machines that are not on record, on {why}")));
+        }
+        anyhow::Ok(Some(accounts.rentals.is_empty() && accounts.unlisted.is_empty()))
     };
     let is_clear = release.await;
     session.close().await.and(is_clear)

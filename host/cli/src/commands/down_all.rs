@@ -1,6 +1,6 @@
 //! `down --all`: finding and destroying a user's machines by their labels, with no records.
 
-use std::time::Duration;
+use std::{env, time::Duration};
 
 use anyhow::{Result, bail, ensure};
 use dialoguer::Confirm;
@@ -37,7 +37,7 @@ pub async fn destroy_by_label(folder: &Folder, args: &Down) -> Result<bool> {
         let Listing { instances, gaps } = match list(adapter).await {
             Ok(listing) => listing,
             Err(fault) => {
-                is_certain &= is_guess && matches!(fault, Fault::Denied(_));
+                is_certain &= is_guess && matches!(fault, Fault::Denied(_)) && !has_key(adapter);
                 warn(inert(&format!("cannot look on {name}: {fault}")));
                 continue;
             }
@@ -78,6 +78,11 @@ pub async fn destroy_by_label(folder: &Folder, args: &Down) -> Result<bool> {
         say(format_args!("Owner {owner} has nothing left on {}.", looked.iter().join(", ")));
     }
     Ok(is_clear)
+}
+
+fn has_key(adapter: &Adapter) -> bool {
+    !adapter.credential_files().is_empty()
+        || adapter.credential_variables().iter().any(|name| env::var_os(name).is_some())
 }
 
 async fn list(adapter: &Adapter) -> Result<Listing, Fault> {

@@ -9,6 +9,9 @@ use crate::{
 /// How much dearer than its order a machine may turn out: providers round, and price disks apart.
 const PRICE_TOLERANCE: f64 = 1.02;
 
+/// After so many faults in a row, nothing waits any longer for a provider's word.
+const PATIENCE: u32 = 8;
+
 impl Provisioner {
     pub fn answered(&mut self, cloud: &str, subject: Subject, answer: Result<CloudReply, Fault>) {
         let amiss = || Fault::Unknown("its adapter answered another question".into());
@@ -44,7 +47,10 @@ impl Provisioner {
         let is_overtaken = tracked.tries == 0;
         let is_urgent = std::mem::take(&mut tracked.look_again) || is_overtaken;
         tracked.due = Some(if is_urgent { now } else { now + tracked.pause() });
-        tracked.observed = Some(asked);
+        tracked.faults = if answer.is_ok() { 0 } else { tracked.faults + 1 };
+        if tracked.faults == 0 || tracked.faults >= PATIENCE {
+            tracked.observed = Some(asked);
+        }
 
         match (tracked.rental.stage, answer) {
             (_, Ok(CloudReply::Instance(instance))) => {
@@ -56,7 +62,12 @@ impl Provisioner {
                 self.order_failed(id, Fault::Unknown("the answer was no machine".into()));
             }
             _ if is_overtaken => {}
-            (RentalStage::Stopped, Ok(_)) => self.enter(id, RentalStage::Starting),
+            (RentalStage::Stopped, Ok(_)) => {
+                // Its deadline runs on, however often it has to be told.
+                let since = tracked.since;
+                self.enter(id, RentalStage::Starting);
+                self.live.entry(id).and_modify(|tracked| tracked.since = since);
+            }
             (RentalStage::Stopped, Err(Fault::Unavailable(why) | Fault::Invalid(why))) => {
                 self.lose(id, Cause::Revoked, format!("cannot be started again: {why}"));
             }
@@ -75,11 +86,13 @@ impl Provisioner {
                         if tracked.rental.price > 0.0 { ", and still costs money" } else { "" };
                     let text = format!("cannot be {what} for now{cost}: {fault}");
                     self.say(id, Level::Warning, text);
+                    self.edit(id);
                 }
             }
         }
         if let Some(tracked) = self.live.get_mut(&id)
             && (tracked.rental.stage == RentalStage::Ready && tracked.logged_in && !is_urgent)
+            && tracked.faults == 0
         {
             tracked.due = None;
         }
@@ -96,10 +109,10 @@ impl Provisioner {
                 (tracked.unanswered, tracked.since) = (true, now);
                 if let Some(account) = self.accounts.get_mut(&tracked.rental.lot.cloud) {
                     account.list_due = Some(now);
-                    account.owed = Some(now + account.rules.settle);
                 }
                 let text = format!("may or may not exist, and is being looked for: {why}");
                 tracked.complaint = Some(why);
+                self.doubt(id);
                 self.say(id, Level::Warning, text);
             }
             refusal => {

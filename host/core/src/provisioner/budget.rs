@@ -50,19 +50,36 @@ impl Provisioner {
             machines: self.budget.machines.map_or(u32::MAX, |n| n.saturating_sub(count as u32)),
         };
         let dollars = self.unreserved().max(0.0);
+        // Most of the money is about to be freed, and a lease made without it would be short.
+        let leaving =
+            self.live.values().filter(|t| t.rental.end.is_some() && t.complaint.is_none());
+        let coming: f64 =
+            leaving.map(|t| self.reservation(&t.rental) - t.rental.cost(self.now)).sum();
         Funds {
             dollars,
-            now: allowance(dollars, self.rate(), self.live.len()),
+            now: allowance(
+                if coming > dollars { 0.0 } else { dollars },
+                self.rate(),
+                self.live.len(),
+            ),
             at_best: allowance(self.total() - self.spent(), 0.0, 0),
         }
     }
 
     /// The lease of one of several machines that share `dollars` and cost `rate` an hour together.
     pub fn lease(&self, lot: &Lot, dollars: f64, rate: f64) -> Option<Lease> {
-        let seconds = (dollars / rate * 3600.0).max(0.0);
+        self.lease_within(lot, dollars / rate, self.longest(lot))
+    }
+
+    fn longest(&self, lot: &Lot) -> Duration {
+        let rules = self.rules(&lot.cloud).unwrap_or_default();
+        rules.expiry.min(lot.offer.lasts.unwrap_or(Duration::MAX))
+    }
+
+    fn lease_within(&self, lot: &Lot, paid_hours: f64, longest: Duration) -> Option<Lease> {
+        let seconds = (paid_hours * 3600.0).max(0.0);
         let affordable = Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX);
         let slack = SLACK.min(affordable / 8);
-        let longest = self.rules(&lot.cloud)?.expiry.min(lot.offer.lasts.unwrap_or(Duration::MAX));
         let life = longest.min(affordable - slack);
         let expiry = self.now + life;
         (lot.offer.price > 0.0).then(|| Lease {
@@ -85,10 +102,22 @@ impl Provisioner {
 
     /// For a machine that is known to be running.
     pub(super) fn enforce_lease(&mut self, id: RentalId, is_broke: bool) {
-        let lease = self.get(id).and_then(|rental| rental.lease);
-        if lease.is_some_and(|lease| is_broke || lease.wind_down <= self.now) {
-            self.release(id, Cause::Expired, self.expiry_reason(id, is_broke));
+        let Some(rental @ Rental { lease: Some(lease), end: None, .. }) = self.get(id) else {
+            return;
+        };
+        if !is_broke && lease.wind_down > self.now {
+            return;
         }
+        // Money may have been freed since, or added. A provider's limit cannot be moved.
+        let unspent = self.reservation(rental) - rental.cost(self.now);
+        let may_grow = lease.cut_by_budget && rental.lot.offer.enforcer != Enforcer::Provider;
+        if !is_broke && may_grow && self.stake(id) - self.reservation(rental) > unspent * 2.0 {
+            let longer = self.renewed(id, self.stake(id), 0.0);
+            if longer.is_some_and(|longer| longer.wind_down > lease.expiry) {
+                return self.set_lease(id, longer);
+            }
+        }
+        self.release(id, Cause::Expired, self.expiry_reason(id, is_broke));
     }
 
     pub(super) fn expiry_reason(&self, id: RentalId, is_broke: bool) -> String {
@@ -104,7 +133,7 @@ impl Provisioner {
 
     /// Has a machine that stopped itself started again, on what is left of its money.
     pub(super) fn wake(&mut self, id: RentalId) {
-        let now = self.now;
+        let (now, stake) = (self.now, self.stake(id));
         let Some(tracked) = self.edit(id) else { return };
         (tracked.logged_in, tracked.silence) = (false, None);
         let Tracked { rental, rules, .. } = tracked;
@@ -118,15 +147,11 @@ impl Provisioner {
         // Until the machine says when it stopped, this much of its cost is in doubt.
         let doubtful = told.map_or(from.since(attended + rules.unattended), |_| Duration::ZERO);
         let benefit = hours(doubtful) * (rental.price - rental.lot.offer.stopped_price);
-        let homecoming = hours(rules.boot.min(SLACK)) * rental.price;
-
-        let (lot, price) = (rental.lot.clone(), rental.price);
-        let left = self.funds_of(id);
-        let lease = self.lease(&lot, left.max(homecoming.min(left + benefit)), price);
+        let lease = self.renewed(id, stake, benefit);
         if lease.is_some_and(|lease| lease.wind_down <= now) {
             return self.lose(id, Cause::Expired, self.expiry_reason(id, true));
         }
-        self.edit(id).into_iter().for_each(|tracked| tracked.rental.lease = lease);
+        self.set_lease(id, lease);
         self.enter(id, RentalStage::Stopped);
         if is_news {
             let text = "stopped itself while the host was away, and is being started again";
@@ -136,23 +161,35 @@ impl Provisioner {
 
     /// Takes the machine's own word for when it stopped, and gives it the time that this frees.
     pub(super) fn correct_pause(&mut self, id: RentalId, stopped_at: Timestamp) {
+        let stake = self.stake(id);
         let Some(Tracked { rental, .. }) = self.edit(id) else { return };
         let Some(pause) = rental.pauses.last_mut().filter(|p| stopped_at < p.from) else { return };
         pause.from = stopped_at;
         // A provider's limit cannot be moved under a running machine.
         if rental.lot.offer.enforcer != Enforcer::Provider {
-            let (lot, price) = (rental.lot.clone(), rental.price);
-            let lease = self.lease(&lot, self.funds_of(id), price);
-            self.edit(id).into_iter().for_each(|tracked| tracked.rental.lease = lease);
+            self.set_lease(id, self.renewed(id, stake, 0.0));
         }
     }
 
-    /// What a rental has left of its reservation, and its share of what nobody has reserved.
-    fn funds_of(&self, id: RentalId) -> f64 {
+    /// All that a rental may cost: its reservation, and its share of what nobody has reserved.
+    fn stake(&self, id: RentalId) -> f64 {
         let Some(rental) = self.get(id).filter(|rental| rental.price > 0.0) else { return 0.0 };
-        let own = self.reservation(rental) - rental.cost(self.now);
-        let left = self.total() - self.spent();
-        (own + self.unreserved() * rental.price / self.rate()).min(left)
+        self.reservation(rental) + self.unreserved() * rental.price / self.rate()
+    }
+
+    /// A lease on what is left of a rental's `stake` and of its time. It has time enough to send its
+    /// results home, and may spend `benefit` more for that alone.
+    fn renewed(&self, id: RentalId, stake: f64, benefit: f64) -> Option<Lease> {
+        let Tracked { rental, rules, .. } = self.live.get(&id)?;
+        let homecoming = rules.boot.min(SLACK);
+        let left = (stake - rental.cost(self.now)).min(self.total() - self.spent());
+        let dollars = left.max((left + benefit).min(hours(homecoming) * rental.price));
+        let time_left = self.longest(&rental.lot).saturating_sub(rental.running_time(self.now));
+        self.lease_within(&rental.lot, dollars / rental.price, time_left.max(homecoming))
+    }
+
+    fn set_lease(&mut self, id: RentalId, lease: Option<Lease>) {
+        self.edit(id).into_iter().for_each(|tracked| tracked.rental.lease = lease);
     }
 
     fn reservation(&self, rental: &Rental) -> f64 {

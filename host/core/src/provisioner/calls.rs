@@ -43,9 +43,10 @@ impl Provisioner {
         let calls = self.live.values().filter(|tracked| tracked.calling.is_none());
         let limits = self.live.values().flat_map(|tracked| {
             let lease = tracked.rental.lease.map(|lease| [lease.wind_down, lease.expiry]);
-            let own = [tracked.boot_deadline(), tracked.idle_deadline(), tracked.spared]
-                .into_iter()
-                .flatten();
+            let own =
+                [tracked.boot_deadline(), tracked.idle_deadline(), tracked.rental.spared_until]
+                    .into_iter()
+                    .flatten();
             own.chain(lease.into_iter().flatten()).filter(|limit| *limit > self.now)
         });
         (accounts.filter_map(|account| account.list_due))
@@ -75,7 +76,9 @@ impl Provisioner {
             self.release(id, Cause::Released, reason);
         } else if is_known_to_run {
             self.enforce_lease(id, is_broke);
-        } else if has_passed(rental.lease.map(|lease| lease.wind_down)) && tracked.due.is_none() {
+        } else if has_passed(rental.lease.map(|lease| lease.wind_down))
+            && tracked.due.or(tracked.calling).is_none()
+        {
             self.look_at(id);
         }
     }

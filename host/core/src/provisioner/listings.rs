@@ -9,11 +9,23 @@ use crate::{
     RentalStage, Stay, Timestamp,
 };
 
+/// After so many in a row have failed, the host stays no longer for a listing that it owes.
+const LISTING_TRIES: u32 = 5;
+
 impl Provisioner {
     pub(super) fn listed(&mut self, cloud: &str, listing: Result<Listing, Fault>) {
         let Some(account) = self.accounts.get_mut(cloud) else { return };
         let Some(asked) = account.listing.take() else { return };
-        account.owed.take_if(|owed| *owed <= asked);
+        let fault = match &listing {
+            Ok(Listing { gaps, .. }) if gaps.is_empty() => None,
+            Ok(Listing { gaps, .. }) => Some(format!("{} could not be listed", gaps.join(", "))),
+            Err(fault) => Some(fault.to_string()),
+        };
+        let failures = account.unlisted.take().map_or(1, |(_, count)| count + 1);
+        account.unlisted = fault.map(|why| (why, failures));
+        if account.unlisted.is_none() || failures >= LISTING_TRIES {
+            account.owed.take_if(|owed| *owed <= asked);
+        }
         if let Ok(Listing { instances, gaps }) = listing {
             let present = instances.into_iter().filter(|i| i.status != InstanceStatus::Gone);
             let present = present.collect_vec();
@@ -24,13 +36,15 @@ impl Provisioner {
         let own = || self.live.values().filter(|tracked| tracked.rental.lot.cloud == cloud);
         let (is_seeking, is_renting) = (own().any(|t| t.unanswered), own().next().is_some());
         let Some(account) = self.accounts.get_mut(cloud) else { return };
-        let polls = match (is_seeking, is_renting || account.owed.is_some()) {
+        let is_retrying = account.owed.is_some() && account.unlisted.is_some();
+        let polls = match (is_seeking || is_retrying, is_renting || account.owed.is_some()) {
             (true, _) => 1,
             (false, true) => 3,
             (false, false) => 60,
         };
         let next = self.now + account.rules.poll * polls;
-        account.list_due = [Some(next), account.list_due, account.owed].into_iter().flatten().min();
+        let owed = account.owed.filter(|owed| *owed > asked);
+        account.list_due = [Some(next), account.list_due, owed].into_iter().flatten().min();
     }
 
     fn identify(&mut self, cloud: &str, instance: &Instance, asked: Timestamp) {
@@ -119,10 +133,8 @@ impl Provisioner {
             if is_overdue {
                 self.notices.push((id, Notice::FalseStart(false)));
                 self.set_end(id, Cause::Unavailable, "never came to exist".into());
+                self.doubt(id);
                 self.finish(id);
-                if let Some(account) = self.accounts.get_mut(cloud) {
-                    account.owed = Some(self.now + account.rules.settle);
-                }
             } else if stage == RentalStage::Ready {
                 self.look_at(id);
             }

@@ -53,6 +53,8 @@ struct Account {
     listing: Option<Timestamp>,
     /// A listing is owed at or after this time, before the host may leave.
     owed: Option<Timestamp>,
+    /// Why the last listings were not whole, and how many.
+    unlisted: Option<(String, u32)>,
 }
 
 /// A rental's record, and what can be found out again after a restart.
@@ -80,8 +82,8 @@ struct Tracked {
     observed: Option<Timestamp>,
     /// Whether to look again as soon as the call under way is answered.
     look_again: bool,
-    /// Until when its tenants keep it, though their jobs have ended.
-    spared: Option<Timestamp>,
+    /// Calls in a row that have failed.
+    faults: u32,
 }
 
 /// What the scheduler must know of a rental.
@@ -118,15 +120,26 @@ impl Provisioner {
         self.last_id = self.last_id.max(rental.id.0);
         let account = self.accounts.entry(rental.lot.cloud.clone()).or_default();
         account.list_due = Some(self.now);
+        account.owed = account.owed.max(rental.doubted_until.filter(|until| *until > self.now));
         if rental.stage == RentalStage::Ended {
             self.spent += rental.cost(self.now);
             return self.ended.push(rental);
         }
         let unanswered = rental.stage == RentalStage::Ordering;
-        if unanswered {
-            account.owed = Some(self.now + account.rules.settle);
-        }
+        let id = rental.id;
         self.track(rental).unanswered = unanswered;
+        if unanswered {
+            self.doubt(id);
+        }
+    }
+
+    /// Keeps the host looking, for a while, for whatever may come of an order.
+    fn doubt(&mut self, id: RentalId) {
+        let now = self.now;
+        let Some(Tracked { rental, rules, .. }) = self.edit(id) else { return };
+        rental.doubted_until = Some(now + rules.settle);
+        let (cloud, until) = (rental.lot.cloud.clone(), rental.doubted_until);
+        self.accounts.entry(cloud).and_modify(|account| account.owed = account.owed.max(until));
     }
 
     pub fn is_idle(&self) -> bool {
@@ -139,7 +152,16 @@ impl Provisioner {
     }
 
     pub fn is_checking(&self) -> bool {
-        self.accounts.values().any(|account| account.owed.is_some_and(|owed| owed <= self.now))
+        self.accounts.values().any(|account| {
+            account.listing.is_some() || account.owed.is_some_and(|owed| owed <= self.now)
+        })
+    }
+
+    /// Each cloud whose last listing was not whole, and why.
+    pub fn unlisted(&self) -> impl Iterator<Item = String> {
+        let accounts = self.accounts.iter();
+        accounts
+            .filter_map(|(name, account)| Some(format!("{name}: {}", account.unlisted.as_ref()?.0)))
     }
 
     pub fn rules(&self, cloud: &str) -> Option<CloudRules> {
@@ -221,14 +243,15 @@ impl Provisioner {
     /// while lasts. With `begins` false it only says so.
     pub fn spare(&mut self, id: RentalId, begins: bool) -> bool {
         let Some(tracked) = self.live.get_mut(&id) else { return false };
-        if begins && tracked.spared.is_none() {
+        if begins && tracked.rental.spared_until.is_none() {
             let (span, name) = (tracked.rules.unattended, tracked.rental.machine());
-            tracked.spared = Some(self.now + span);
+            tracked.rental.spared_until = Some(self.now + span);
+            self.edit(id);
             let text = format!("is kept for {}; `schedhost ssh {name}` reaches it", brief(span));
             self.say(id, Level::Warning, text);
             return true;
         }
-        tracked.spared.is_some_and(|until| until > self.now)
+        tracked.rental.spared_until.is_some_and(|until| until > self.now)
     }
 
     /// Gives a rental up in good order. The first reason stands.

@@ -7,6 +7,9 @@ use crate::{
     Action, Cause, End, Ending, Job, JobId, Level, Member, MemberId, Rental, Stage, State,
 };
 
+/// For each slot, how many machines in a row may be lost with nothing saved.
+const FRUITLESS_LOSSES: u32 = 10;
+
 impl Scheduler {
     /// Takes all jobs off a rental that is to go. If it `is_lost`, its members cannot be stopped.
     pub(super) fn evict(&mut self, rental: &Rental, is_lost: bool) {
@@ -22,6 +25,11 @@ impl Scheduler {
             let affected = tenants.iter().copied().chain(members.iter().map(|id| id.job));
             for id in affected.unique().collect_vec() {
                 self.reconsider_ending(id, &name, &reason, *cause);
+            }
+        }
+        if is_lost && matches!(cause, Cause::Failed | Cause::Revoked) {
+            for id in members.iter().map(|id| id.job).unique() {
+                self.count_loss(id, &reason);
             }
         }
         if *cause == Cause::Expired {
@@ -45,6 +53,18 @@ impl Scheduler {
                 own.for_each(|stay| _ = attempt.strikes.remove(&stay.slot));
             }
             self.advance(id);
+        }
+    }
+
+    /// A job may itself be what brings its machines down, and must not be rented for without end.
+    fn count_loss(&mut self, id: JobId, reason: &str) {
+        let Some(Entry { job, renting, .. }) = self.jobs.get_mut(&id) else { return };
+        let saved = job.attempts.iter().filter_map(|attempt| attempt.saved).max();
+        let count = if renting.losses.1 == saved { renting.losses.0 + 1 } else { 1 };
+        renting.losses = (count, saved);
+        if count >= FRUITLESS_LOSSES * job.spec.slot_count() {
+            let why = format!("it lost {count} machines without saving a checkpoint or a round");
+            self.fail_for_good(id, format!("{why}; the last, {reason}"));
         }
     }
 

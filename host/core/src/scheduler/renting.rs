@@ -19,6 +19,8 @@ pub(super) struct Renting {
     pub markets: Vec<MarketId>,
     pub explanation: Option<String>,
     pub false_starts: u32,
+    /// Machines lost under its members since it last saved anything, and when that was.
+    pub losses: (u32, Option<Timestamp>),
     /// When its providers were asked whether its attempt's end was their doing.
     pub inquest: Option<Timestamp>,
 }
@@ -33,6 +35,8 @@ pub struct Accounts {
     pub rentals: Vec<(Rental, Option<String>)>,
     /// Whether a provider's list is being looked through for anything left behind.
     pub is_checking: bool,
+    /// Why a provider's list could not be.
+    pub unlisted: Vec<String>,
 }
 
 impl Scheduler {
@@ -75,6 +79,7 @@ impl Scheduler {
             budget: self.provisioner.budget,
             spent: self.provisioner.spent(),
             is_checking: self.provisioner.is_checking(),
+            unlisted: self.provisioner.unlisted().collect(),
             rentals: self.rentals().map(with_trouble).collect(),
         }
     }
@@ -162,6 +167,7 @@ impl Scheduler {
             let (changed, notices) =
                 (self.provisioner.take_changed(), std::mem::take(&mut self.provisioner.notices));
             self.fail_the_hopeless();
+            self.fail_the_penniless();
             if changed.is_empty() && notices.is_empty() {
                 return;
             }
@@ -231,6 +237,26 @@ impl Scheduler {
         let refused = self.jobs.iter().filter_map(|(&id, entry)| Some((id, refusal(entry)?)));
         for (id, halts) in refused.collect_vec() {
             self.fail_for_good(id, halts.join("; "));
+        }
+    }
+
+    /// Fails a running job that has lost every member, when the budget cannot replace even one.
+    fn fail_the_penniless(&mut self) {
+        if self.provisioner.budget.total.is_none() || self.rentals().next().is_some() {
+            return;
+        }
+        let most = self.provisioner.funds().at_best.per_hour;
+        let is_too_dear = |&market: &MarketId| {
+            let lots = self.provisioner.stock(market).map(|(lots, _)| lots).unwrap_or_default();
+            !lots.is_empty() && lots.iter().all(|lot| lot.offer.price > most)
+        };
+        let stranded = self.jobs.values().filter(|Entry { job, renting, .. }| {
+            (job.spec.rents_all && job.is_going() && job.active_members().next().is_none())
+                && renting.markets.iter().all(is_too_dear)
+        });
+        for id in stranded.map(|entry| entry.job.id).collect_vec() {
+            let reason = "the budget cannot pay for another machine; raise `total` in [budget]";
+            self.fail_for_good(id, reason.into());
         }
     }
 

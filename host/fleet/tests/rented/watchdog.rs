@@ -169,3 +169,18 @@ fn an_expired_machine_waits_for_the_host_and_is_then_destroyed_work_or_not() {
         assert_eq!(watchdog.read("first").len(), 81);
     });
 }
+
+#[test]
+fn a_machine_whose_work_ends_just_before_its_expiry_stops_and_keeps_its_results() {
+    in_each_shell(|shell, home| {
+        let work = supervise(home, "work/o/members/1/0", "sleep 600");
+        // A clock that stands still before the expiry, and no `unattended` that could pass.
+        let before =
+            "date() { echo 990; }; sleep() { wd_unattended=$((wd_away * 2 + 9)) wd_grace=0; }";
+        let watchdog = Watchdog::start(shell, home, Some(Timestamp(1_000_000)), before);
+        watchdog.await_ticks(LONG);
+        assert_eq!(watchdog.calls(), "");
+        drop(work);
+        watchdog.await_calls("stop");
+    });
+}
