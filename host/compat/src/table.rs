@@ -155,6 +155,10 @@ impl Row<'_> {
 
     /// A whole number, also if it is written like `4.0`.
     pub fn whole<T: TryFrom<i64>>(&self, column: Column) -> Result<T, Error> {
+        if self.text(column).split_once('.').is_some_and(|(_, rest)| rest.len() == 3) {
+            let problem = "could have a thousands separator; write only its digits";
+            return Err(self.error(column, problem));
+        }
         let number = self.number(column)?;
         if number.fract() != 0.0 {
             return Err(self.error(column, "is not a whole number"));

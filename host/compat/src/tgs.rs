@@ -130,9 +130,6 @@ fn class(row: &Row, column: Column) -> Result<Class, Error> {
 }
 
 fn count(row: &Row, column: Column) -> Result<u64, Error> {
-    if row.text(column).split_once('.').is_some_and(|(_, rest)| rest.len() == 3) {
-        return Err(row.error(column, "could have a thousands separator; write only its digits"));
-    }
     match row.whole(column)? {
         0 => Err(row.error(column, "is less than 1")),
         count => Ok(count),
