@@ -19,6 +19,7 @@ use std::{
     sync::{Mutex, MutexGuard, PoisonError},
 };
 
+pub use address::is_loopback;
 pub use exec::Places;
 pub use gateway::Gateway;
 pub use grant::{Consent, Grant, Refusal};

@@ -113,7 +113,7 @@ impl<World: Bindings> Guest<World> {
         let context = Context {
             memory_left: plugin.limits.memory_bytes,
             journal: Journal::new(plugin.name.clone(), plugin.ration.clone()),
-            wasi: Wasi::new(),
+            wasi: Wasi::new(plugin.seed),
             visit: None,
         };
         let mut store = Store::new(plugin.linked.engine(), context);

@@ -44,6 +44,7 @@ pub struct Plugin {
     pub(crate) linked: InstancePre<Context>,
     pub(crate) limits: Limits,
     pub(crate) ration: Ration,
+    pub(crate) seed: u32,
     kind: Kind,
     wit_version: String,
 }
@@ -84,7 +85,7 @@ impl Sandbox {
         let (kind, wit_version) = interfaces::identify(&component).map_err(error)?;
         let linked = interfaces::link(&component, kind, &wit_version).map_err(error)?;
         let (name, limits) = (name.to_owned(), self.limits);
-        Ok(Plugin { name, linked, limits, ration: Ration::default(), kind, wit_version })
+        Ok(Plugin { name, linked, limits, ration: Ration::default(), seed: 0, kind, wit_version })
     }
 }
 
@@ -96,6 +97,12 @@ impl Plugin {
     /// The version of `wit/` that it was built for.
     pub fn wit_version(&self) -> &str {
         &self.wit_version
+    }
+
+    /// The same code with other clocks and random numbers, to see whether it leans on them.
+    #[must_use]
+    pub fn reseeded(&self, seed: u32) -> Self {
+        Self { seed, ..self.clone() }
     }
 
     pub(crate) fn error(&self, problem: Problem) -> Error {

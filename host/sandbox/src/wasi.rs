@@ -24,6 +24,8 @@ const MAX_HANDLES: usize = 1000;
 const MAX_BYTES: usize = 1 << 20;
 /// How far reading a clock moves it, in nanoseconds, so that a busy wait ends.
 const STEP: u64 = 1000;
+/// How far apart the clocks of two seeds start: an odd number of each unit of time.
+const SKEW: u64 = 1_001_001_001;
 
 pub(crate) struct Wasi {
     things: ResourceTable,
@@ -62,10 +64,11 @@ struct Datetime {
 }
 
 impl Wasi {
-    pub fn new() -> Self {
+    pub fn new(seed: u32) -> Self {
         let mut things = ResourceTable::new();
         things.set_max_capacity(MAX_HANDLES);
-        Self { things, clock: 0, random: fastrand::Rng::with_seed(0) }
+        let seed = u64::from(seed);
+        Self { things, clock: seed * SKEW, random: fastrand::Rng::with_seed(seed) }
     }
 
     fn open(&mut self, thing: Thing) -> Result<Handle> {

@@ -4,9 +4,11 @@
 //! [`replay`] drives it with a trace of jobs, and [`market`] with a recorded spot market.
 
 mod cluster;
+pub mod conformance;
 mod error;
 pub mod market;
 mod outcome;
+mod provider;
 mod replay;
 mod watchdog;
 mod world;

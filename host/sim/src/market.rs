@@ -108,16 +108,7 @@ impl Run<'_> {
         }
         let revoked = self.cloud.revoke(now);
         self.bill.revocations += u32::from(!revoked.is_empty());
-        let is_ours = |name: &String| {
-            let job = self.world.scheduler.job(self.job);
-            job.into_iter().flat_map(Job::active_members).any(|m| m.placement.machine == *name)
-        };
-        if revoked.iter().any(is_ours) {
-            self.world.pause(self.job);
-        }
-        for name in revoked {
-            self.world.scheduler.handle(Input::MachineDown(name, "it was taken back".into()));
-        }
+        self.world.lose(revoked);
         self.settle()
     }
 
@@ -146,12 +137,12 @@ impl Run<'_> {
             if let Some(job) = self.world.scheduler.job(self.job) {
                 self.bill.changeovers = job.attempts.len() as u32;
             }
-            let (now, requests) = (self.world.now(), self.world.take_requests());
+            let requests = self.world.take_requests();
             if requests.is_empty() {
                 return Ok(());
             }
             for request in requests {
-                self.cloud.answer(request, now, &mut self.world.scheduler);
+                self.cloud.answer(request, &mut self.world);
             }
         }
     }

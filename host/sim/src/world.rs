@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, time::Duration};
 
 use itertools::Itertools;
 use schedhost_core::{
-    Action, Allocation, Capacity, CloudRequest, Effects, Exit, Input, Job, JobId, JobSpec,
-    MachineRules, MemberId, Plan, PlannedProcess, Scheduler, Site, Submission, Timestamp,
+    Action, Allocation, Capacity, CloudRequest, Decision, Effects, Exit, Input, Job, JobId,
+    JobSpec, MachineRules, MemberId, Plan, PlannedProcess, Scheduler, Site, Submission, Timestamp,
 };
 use schedhost_sandbox::Policy;
 
@@ -63,6 +63,8 @@ enum Event {
 /// earlier time of your own, submit jobs or give the scheduler inputs, and [`settle`](Self::settle).
 pub struct World {
     pub scheduler: Scheduler,
+    /// If it is set, the policy's answers are added to it.
+    pub(crate) decisions: Option<Vec<Decision>>,
     policy: Policy,
     delays: Delays,
     now: Timestamp,
@@ -79,6 +81,7 @@ impl World {
     pub fn new(now: Timestamp, policy: Policy, delays: Delays) -> Self {
         Self {
             scheduler: Scheduler::new(now, 0),
+            decisions: None,
             policy,
             delays,
             now,
@@ -163,6 +166,18 @@ impl World {
         }
     }
 
+    /// Machines are taken back, and the work of the jobs on them stops there.
+    pub(crate) fn lose(&mut self, machines: Vec<String>) {
+        let is_hit =
+            |job: &&Job| job.active_members().any(|it| machines.contains(&it.placement.machine));
+        for id in self.scheduler.jobs().filter(is_hit).map(|job| job.id).collect_vec() {
+            self.pause(id);
+        }
+        for name in machines {
+            self.scheduler.handle(Input::MachineDown(name, "it was taken back".into()));
+        }
+    }
+
     /// What the scheduler has asked of clouds since the last call.
     pub(crate) fn take_requests(&mut self) -> Vec<CloudRequest> {
         std::mem::take(&mut self.requests)
@@ -184,6 +199,7 @@ impl World {
             }
             let Some(changes) = self.scheduler.take_changes() else { return Ok(others) };
             for decision in self.policy.decide(self.now, &changes).map_err(Error::Plugin)? {
+                self.decisions.iter_mut().for_each(|all| all.push(decision.clone()));
                 self.scheduler.decide(decision).map_err(Error::Refused)?;
             }
         }
@@ -263,7 +279,7 @@ impl World {
     }
 
     /// Ends the job's stint, and says whether it had one.
-    pub(crate) fn pause(&mut self, id: JobId) -> bool {
+    fn pause(&mut self, id: JobId) -> bool {
         let Some(task) = self.tasks.get_mut(&id) else { return false };
         let Some((start, ticket)) = task.running.take() else { return false };
         task.left = task.left.saturating_sub(self.now.since(start));

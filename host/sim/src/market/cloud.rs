@@ -1,30 +1,20 @@
-//! A provider that answers at once, and keeps its own ledger.
+//! A provider whose spot machines come and go as the trace says.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::time::Duration;
 
 use schedhost_core::{
-    CloudCall, CloudReply, CloudRequest, CloudRules, Enforcer, Fault, Input, Instance,
-    InstanceStatus, LABEL_PREFIX, Listing, Offer, Purchase, Route, Scheduler, Subject, Timestamp,
-    WHOLE,
+    CloudRequest, CloudRules, Enforcer, LABEL_PREFIX, Offer, Scheduler, Timestamp, WHOLE,
 };
 
 use super::Scenario;
+use crate::{World, provider::Provider};
 
 pub(super) const CLOUD: &str = "market";
 
 pub(super) struct Cloud<'a> {
     scenario: &'a Scenario<'a>,
-    /// By label, which is also the handle.
-    running: BTreeMap<String, Machine>,
-    /// Ticks billed for the machines that are gone, by whether they were spot.
-    billed: BTreeMap<bool, u64>,
-}
-
-struct Machine {
-    /// In the scheduler's fleet.
-    name: String,
-    is_spot: bool,
-    since: Timestamp,
+    /// A new machine lets the host in at once: the changeover is spent on preparing its member.
+    provider: Provider,
 }
 
 impl<'a> Cloud<'a> {
@@ -34,69 +24,32 @@ impl<'a> Cloud<'a> {
         let expiry = expiry + Duration::from_hours(1);
         scheduler.label_rentals(LABEL_PREFIX.into());
         scheduler.open_cloud(CLOUD, CloudRules { poll, expiry, ..CloudRules::default() });
-        Self { scenario, running: BTreeMap::new(), billed: BTreeMap::new() }
+        Self { scenario, provider: Provider::default() }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.running.is_empty()
+        self.provider.running().next().is_none()
     }
 
-    /// A new machine lets the host in at once: the changeover is spent on preparing its member.
-    pub fn answer(&mut self, request: CloudRequest, now: Timestamp, scheduler: &mut Scheduler) {
-        let CloudRequest { cloud, subject, call } = request;
-        let mut login = None;
-        let answer = match call {
-            CloudCall::Offers(_) => Ok(CloudReply::Offers(self.offers(now))),
-            CloudCall::Create(order) if order.offer.spot && !self.scenario.has_spot(now) => {
-                Err(Fault::Unavailable("there is no spot capacity".into()))
-            }
-            CloudCall::Create(order) => {
-                let Purchase { offer, label, .. } = *order;
-                let rental = scheduler.rentals().find(|r| Subject::Rental(r.id) == subject);
-                let name = rental.map(|rental| rental.machine()).unwrap_or_default();
-                login = Some(Input::MachineUp(name.clone(), offer.capacity()));
-                self.running
-                    .insert(label.clone(), Machine { name, is_spot: offer.spot, since: now });
-                Ok(CloudReply::Instance(self.instance(&label).into()))
-            }
-            CloudCall::Poll { handle } => Ok(CloudReply::Instance(self.instance(&handle).into())),
-            CloudCall::List => {
-                let instances = self.running.keys().map(|label| self.instance(label)).collect();
-                Ok(CloudReply::Listing(Listing { instances, gaps: Vec::new() }))
-            }
-            CloudCall::Start { .. } => Ok(CloudReply::Done),
-            CloudCall::Destroy { handle } => {
-                self.end(&handle, now);
-                Ok(CloudReply::Done)
-            }
-        };
-        scheduler.handle(Input::CloudAnswered { cloud, subject, answer });
-        login.into_iter().for_each(|input| scheduler.handle(input));
+    pub fn answer(&mut self, request: CloudRequest, world: &mut World) {
+        let stock = self.offers(world.now());
+        self.provider.answer(request, &stock, world);
     }
 
     /// Takes back the spot machines if the trace says so, and names them.
     pub fn revoke(&mut self, now: Timestamp) -> Vec<String> {
-        let lost = self.running.iter().filter(|(_, m)| m.is_spot && !self.scenario.has_spot(now));
-        let labels: Vec<_> = lost.map(|(label, _)| label.clone()).collect();
-        labels.iter().filter_map(|label| self.end(label, now)).collect()
+        if self.scenario.has_spot(now) { Vec::new() } else { self.provider.revoke(now) }
     }
 
     /// The ticks billed for one kind of machine, if those that still run are held until `end`.
     pub fn ticks_held(&self, spot: bool, end: Timestamp) -> u64 {
-        let running = self.running.values().filter(|machine| machine.is_spot == spot);
-        let running: u64 = running.map(|machine| self.ticks(machine.since, end)).sum();
-        running + self.billed.get(&spot).unwrap_or(&0)
+        let sales = self.provider.sales().filter(|(sale, _)| sale.offer.spot == spot);
+        sales.map(|(sale, ended)| self.ticks(sale.since, ended.unwrap_or(end))).sum()
     }
 
     fn ticks(&self, from: Timestamp, until: Timestamp) -> u64 {
         let tick = self.scenario.start_of(1).0;
         if from < until { until.0.div_ceil(tick) - from.0 / tick } else { 0 }
-    }
-
-    fn end(&mut self, label: &str, now: Timestamp) -> Option<String> {
-        let Machine { name, is_spot, since } = self.running.remove(label)?;
-        *self.billed.entry(is_spot).or_default() += self.ticks(since, now);
-        Some(name)
     }
 
     fn offers(&self, now: Timestamp) -> Vec<Offer> {
@@ -115,21 +68,5 @@ impl<'a> Cloud<'a> {
         let spot =
             self.scenario.has_spot(now).then(|| offer("spot", true, self.scenario.spot_price));
         [offer("on-demand", false, self.scenario.on_demand_price)].into_iter().chain(spot).collect()
-    }
-
-    fn instance(&self, label: &str) -> Instance {
-        let runs = self.running.contains_key(label);
-        Instance {
-            id: label.into(),
-            handle: label.into(),
-            label: label.into(),
-            status: if runs { InstanceStatus::Running } else { InstanceStatus::Gone },
-            routes: vec![Route {
-                user: "nobody".into(),
-                host: "simulated.invalid".into(),
-                port: 22,
-            }],
-            ..Instance::default()
-        }
     }
 }

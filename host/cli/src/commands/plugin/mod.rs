@@ -6,6 +6,7 @@ mod build;
 mod inspect;
 mod new;
 mod swap;
+mod test;
 mod toolchain;
 
 use std::{path::Path, process::ExitCode};
@@ -24,6 +25,7 @@ pub async fn dispatch(command: Command, project: Option<&Path>) -> Result<ExitCo
             inspect::inspect(&load(&choice.plugin, project)?, choice.settings, format)?;
         }
         Command::Swap(choice) => swap::swap(&Folder::locate_jobs(project)?, choice).await?,
+        Command::Test(test) => return test.run(project).await,
         Command::List { format } => inspect::list(format)?,
     }
     Ok(ExitCode::SUCCESS)

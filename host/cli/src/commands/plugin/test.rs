@@ -1,0 +1,128 @@
+//! `plugin test`: the conformance suite.
+
+mod output;
+mod provider;
+
+use std::{
+    path::{Path, PathBuf},
+    process::ExitCode,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use schedhost_sandbox::{DEFAULT_PLACEMENT, Kind, PLAIN_LAUNCHER, Plugin, Sandbox, builtin};
+use schedhost_sim::conformance::{Report, Shipped, Subject, Verdict, launchers, policies};
+use serde_json::Value;
+use tokio::signal::unix::{SignalKind, signal};
+
+use self::provider::{Origin, Provision};
+use super::args::Choice;
+use crate::{
+    args::{Format, setting},
+    output::terminal::say,
+    plugin_lookup,
+    project::Folder,
+};
+
+const COMMAND: &str = "python train.py";
+
+#[derive(Args)]
+pub struct Test {
+    #[command(flatten)]
+    choice: Choice,
+    /// An entry of every job's `params`, for a policy or a launcher
+    #[arg(long = "param", alias = "params", value_name = "KEY=VALUE", value_parser = setting)]
+    params: Vec<(String, Value)>,
+    /// What every job's command begins with [default: python train.py]
+    #[arg(long, value_name = "WORDS")]
+    command: Option<String>,
+    /// What the cases are drawn from
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// How many cases to draw, beside the fixed ones
+    #[arg(long, default_value_t = 12, value_parser = clap::value_parser!(u16))]
+    cases: u16,
+    #[command(flatten)]
+    format: Format,
+    #[command(flatten)]
+    provision: Provision,
+}
+
+impl Test {
+    pub async fn run(self, project: Option<&Path>) -> Result<ExitCode> {
+        let (name, format, seed) = (self.choice.plugin.clone(), self.format, self.seed);
+        let in_project = Folder::locate(project)?.0.join(&name);
+        let bytes = plugin_lookup::bytes(&name, &in_project)?;
+        let sandbox = schedhost_runtime::sandbox()?;
+        let plugin = sandbox.load(&name, &bytes)?;
+        let (kind, description) = (plugin.kind(), plugin.describe()?);
+
+        let origin = Origin {
+            file: [PathBuf::from(&name), in_project].into_iter().find(|path| path.is_file()),
+            is_builtin: builtin(&description.name).is_some_and(|own| *own == *bytes),
+            shipped: Shipped::with(kind, &description.name),
+        };
+        let interrupted = Arc::default();
+        if self.provision.makes_machines() {
+            watch_signals(Arc::clone(&interrupted))?;
+        }
+        let examine = move || self.examine(&sandbox, plugin, &origin, interrupted);
+        let report = tokio::task::spawn_blocking(examine).await??;
+        output::print(&description, kind, seed, &report, format)?;
+        Ok(ExitCode::from(match report.count(Verdict::Failed) {
+            0 if report.troubles.is_empty() => 0,
+            0 => 2,
+            _ => 1,
+        }))
+    }
+
+    fn examine(
+        self,
+        sandbox: &Sandbox,
+        plugin: Plugin,
+        origin: &Origin,
+        interrupted: Arc<AtomicBool>,
+    ) -> Result<Report> {
+        let (kind, Shipped { params, command, .. }) = (plugin.kind(), origin.shipped);
+        let line = self.command.as_deref().or(command).unwrap_or(COMMAND);
+        let command = shlex::split(line).filter(|words| !words.is_empty());
+        let params = params.iter().flat_map(|(key, value)| setting(&format!("{key}={value}")));
+        let subject = Subject {
+            plugin,
+            settings: self.choice.settings.into_iter().collect(),
+            params: params.chain(self.params).collect(),
+            command: command.context("--command needs a program, and its quotes closed")?,
+            seed: self.seed,
+            cases: self.cases.into(),
+        };
+        ensure!(
+            kind == Kind::Cloud || self.provision.is_empty(),
+            "this is a {kind}, and only a cloud adapter is tested against a provider or a recording"
+        );
+        let load = |name| sandbox.load(name, builtin(name).unwrap_or_default());
+        Ok(match kind {
+            Kind::Placement => policies::test(&subject, &subject.plugin)?,
+            Kind::Acquisition => policies::test(&subject, &load(DEFAULT_PLACEMENT)?)?,
+            Kind::Launcher => launchers::test(&subject, &load(PLAIN_LAUNCHER)?)?,
+            Kind::Cloud => self.provision.test(subject, origin, interrupted)?,
+        })
+    }
+}
+
+/// Has a signal end the test in good order, so that its machines are destroyed.
+fn watch_signals(interrupted: Arc<AtomicBool>) -> Result<()> {
+    for kind in [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()] {
+        let (mut signals, interrupted) = (signal(kind)?, interrupted.clone());
+        tokio::spawn(async move {
+            while signals.recv().await.is_some() {
+                interrupted.store(true, Ordering::Relaxed);
+                say("stopping, and destroying what the test has made");
+            }
+        });
+    }
+    Ok(())
+}

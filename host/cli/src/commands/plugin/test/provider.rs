@@ -1,0 +1,250 @@
+//! Who answers a cloud adapter under test. Without `--live`, nobody beyond this machine does.
+
+use std::{
+    fs::File,
+    io::{Read, Write},
+    path::{self, Path, PathBuf},
+    sync::{Arc, atomic::AtomicBool},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::Args;
+use schedhost_core::{
+    LABEL_PREFIX,
+    access::{Access, Credential, Outside, Scheme, Source},
+};
+use schedhost_provision::{Consent, Gateway, Grant, Places, Refusal, Variables};
+use schedhost_sandbox::Cloud;
+use schedhost_sim::conformance::{
+    Report, Shipped, Subject,
+    clouds::{self, Live, Provider, Recording},
+};
+use serde_json::Value;
+use tempfile::{NamedTempFile, TempDir};
+use url::Url;
+
+use crate::output::terminal::{say, warn};
+
+const MAX_FILE_BYTES: u64 = 64 << 20;
+/// A variable that holds a key which no provider has given out.
+const MADE_UP_KEY: (&str, &str) = ("SCHEDHOST_MADE_UP_KEY", "a-key-that-schedhost-made-up");
+
+#[derive(Args, Default, PartialEq)]
+#[command(next_help_heading = "For a cloud adapter")]
+pub struct Provision {
+    /// Play this recording [default: FILE.recording.json beside FILE.wasm, or a built-in's own]
+    #[arg(long, value_name = "FILE", conflicts_with = "provider")]
+    recording: Option<PathBuf>,
+    #[command(flatten)]
+    provider: Reach,
+    /// Write a recording of what the provider says, without its secrets
+    #[arg(long, value_name = "FILE", requires = "provider")]
+    record: Option<PathBuf>,
+    /// The variable that holds the provider's key
+    #[arg(long, value_name = "NAME", requires = "provider", conflicts_with = "key_file")]
+    key_env: Option<String>,
+    /// The file that holds it
+    #[arg(long, value_name = "FILE", requires = "provider")]
+    key_file: Option<PathBuf>,
+    /// A further origin, or exec:PROGRAM, that an adapter which is not built in may use
+    #[arg(long, value_name = "WHAT", requires = "live")]
+    allow: Vec<String>,
+    /// How long a machine may take to come or go [default: 30s, or 15m with --live]
+    #[arg(long, value_name = "TIME", requires = "provider", value_parser = humantime::parse_duration)]
+    patience: Option<Duration>,
+}
+
+#[derive(Args, Default, PartialEq)]
+#[group(id = "provider")]
+struct Reach {
+    /// Make two machines at this server, which must be on loopback unless --live is given
+    #[arg(long, value_name = "URL")]
+    endpoint: Option<String>,
+    /// Use the real provider, or run the adapter's programs. This may cost money
+    #[arg(long)]
+    live: bool,
+}
+
+/// Where the plugin came from.
+pub struct Origin {
+    pub file: Option<PathBuf>,
+    /// Whether it is a built-in's very code, and so comes with its grant.
+    pub is_builtin: bool,
+    pub shipped: Shipped,
+}
+
+impl Provision {
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub fn makes_machines(&self) -> bool {
+        self.provider != Reach::default()
+    }
+
+    pub fn test(
+        &self,
+        mut subject: Subject,
+        origin: &Origin,
+        interrupted: Arc<AtomicBool>,
+    ) -> Result<Report> {
+        if !self.makes_machines() {
+            let recording = self.recording(origin)?;
+            let recorded = recording.iter().flat_map(|it| it.settings.clone());
+            subject.settings = recorded.chain(subject.settings).collect();
+            let provider = recording.map_or(Provider::Nobody, Provider::Recorded);
+            return Ok(clouds::test(&subject, provider)?.0);
+        }
+
+        let endpoint = self.provider.endpoint.as_ref().map(|url| url.trim().trim_end_matches('/'));
+        subject.settings.extend(endpoint.map(|url| ("endpoint".into(), url.into())));
+        // Opened first, so that a bad path costs no machines.
+        let draft = self.record.as_deref().map(draft_beside).transpose()?;
+        let folder = TempDir::with_prefix("schedhost-")?;
+        let live = self.connect(&subject, origin, folder.path(), interrupted)?;
+        let (report, recording) = clouds::test(&subject, Provider::Live(live))?;
+        match (draft.zip(self.record.as_ref()), recording) {
+            (Some((mut draft, path)), Some(recording)) => {
+                draft.write_all(recording.write()?.as_bytes())?;
+                draft.persist(path).with_context(|| format!("cannot write {}", path.display()))?;
+                say(format_args!("wrote {}; read it before you share it", path.display()));
+            }
+            (Some(_), None) => warn("the test did not come to its end, so nothing is recorded"),
+            (None, _) => {}
+        }
+        Ok(report)
+    }
+
+    fn recording(&self, origin: &Origin) -> Result<Option<Recording>> {
+        let beside = origin.file.as_ref().map(|file| file.with_extension("recording.json"));
+        let (name, text) = match self.recording.clone().or(beside.filter(|path| path.is_file())) {
+            Some(path) => (path.display().to_string(), read(&path)?),
+            None if let Some(text) = origin.shipped.recording => {
+                ("the shipped file".into(), text.into())
+            }
+            None => return Ok(None),
+        };
+        let unusable = |why| anyhow!("{name} is no recording: {why}; --record makes one");
+        Recording::read(&text).map(Some).map_err(unusable)
+    }
+
+    fn connect(
+        &self,
+        subject: &Subject,
+        origin: &Origin,
+        folder: &Path,
+        interrupted: Arc<AtomicBool>,
+    ) -> Result<Live> {
+        let Reach { endpoint, live } = &self.provider;
+        let access = Cloud::start(&subject.plugin, &subject.settings)?.terms()?.access;
+        let mut allow = Vec::from_iter(self.allow.iter().chain(endpoint).cloned());
+        if !live {
+            self.check_is_local(&access)?;
+            allow.extend(access.origins.iter().cloned());
+        }
+
+        let tag = format!("{:08x}", fastrand::u32(..));
+        let mut environment = schedhost_runtime::environment_here();
+        if !live {
+            // A proxy, above all, is no part of a test on loopback.
+            environment.retain(|name, _| Some(name) == self.key_env.as_ref());
+        }
+        environment.insert(MADE_UP_KEY.0.into(), MADE_UP_KEY.1.into());
+        let open = |source: Option<Source>| {
+            let asked = access.credential.as_ref().zip(source);
+            let credential = asked.map(|(it, source)| Credential {
+                sources: vec![source],
+                scheme: it.scheme.clone(),
+            });
+            let (is_builtin, credential) = (origin.is_builtin, credential.as_ref());
+            let grant =
+                Grant::new(access.clone(), Consent { is_builtin, allow: &allow, credential });
+            let project = format!("{LABEL_PREFIX}test-{tag}");
+            let places = Places { project, files: folder.join("files"), folder: folder.into() };
+            let environment = Arc::new(Variables::clone(&environment));
+            let gateway = Gateway::new(grant.map_err(refusal)?, places, environment);
+            anyhow::Ok(Arc::new(gateway) as Arc<dyn Outside>)
+        };
+
+        let file = self.key_file.as_deref().map(path::absolute).transpose()?;
+        let given = (self.key_env.clone().map(Source::Env))
+            .or(file.map(|path| Source::File(path.display().to_string())));
+        // The user's real key goes to a stand-in only if it is named.
+        let made_up = || Source::Env(MADE_UP_KEY.0.into());
+        let outside = open(given.or((!live).then(made_up)))?;
+        // The host itself would refuse a made-up file of Google's.
+        let takes_any_text = access.credential.is_some() && !is_google(&access);
+        let stranger = takes_any_text.then(|| open(Some(made_up()))).transpose()?;
+        if *live {
+            warn(format_args!(
+                "this makes two real machines, labelled {LABEL_PREFIX}test-{tag}-*, and may cost money"
+            ));
+        }
+        Ok(Live {
+            outside,
+            stranger,
+            tag,
+            now: schedhost_runtime::now(),
+            watchdog: schedhost_fleet::watchdog,
+            patience: self.patience.unwrap_or(Duration::from_secs(if *live { 900 } else { 30 })),
+            interrupted,
+        })
+    }
+
+    fn check_is_local(&self, access: &Access) -> Result<()> {
+        const REMEDY: &str = "add --live if you mean that, which may cost money";
+        if let Some(origin) = access.origins.iter().find(|origin| !is_loopback(origin)) {
+            bail!("the adapter would contact {origin:?}, which is not on loopback; {REMEDY}");
+        }
+        ensure!(access.commands.is_empty(), "the adapter would run programs here; {REMEDY}");
+        if is_google(access) {
+            let file = self.key_file.as_deref().context(
+                "the adapter needs a Google credentials file; give the stand-in's with --key-file",
+            )?;
+            let facts: Value = serde_json::from_str(&read(file)?).unwrap_or_default();
+            ensure!(
+                facts["token_uri"].as_str().is_some_and(is_loopback),
+                "{} has no token_uri on loopback, so Google would be asked for a token; {REMEDY}",
+                file.display()
+            );
+        }
+        Ok(())
+    }
+}
+
+fn is_loopback(url: &str) -> bool {
+    Url::parse(url).is_ok_and(|url| schedhost_provision::is_loopback(&url))
+}
+
+fn is_google(access: &Access) -> bool {
+    matches!(access.credential, Some(Credential { scheme: Scheme::GoogleOauth(_), .. }))
+}
+
+/// With this command's flags for a remedy, in place of a config file's keys.
+fn refusal(refusal: Refusal) -> anyhow::Error {
+    match refusal {
+        Refusal::NotAllowed { missing, .. } => {
+            anyhow!("the adapter asks for {missing}; if you trust it, name each with --allow")
+        }
+        Refusal::NoCredential(asked, _) => {
+            anyhow!("the adapter asks for {asked}; if you trust it, give --key-env or --key-file")
+        }
+        other => anyhow!("the adapter {other}"),
+    }
+}
+
+fn read(path: &Path) -> Result<String> {
+    let mut text = String::new();
+    let read =
+        File::open(path).and_then(|it| it.take(MAX_FILE_BYTES + 1).read_to_string(&mut text));
+    let length = read.with_context(|| format!("cannot read {}", path.display()))? as u64;
+    ensure!(length <= MAX_FILE_BYTES, "{} is over {} MiB", path.display(), MAX_FILE_BYTES >> 20);
+    Ok(text)
+}
+
+fn draft_beside(path: &Path) -> Result<NamedTempFile> {
+    ensure!(!path.is_dir(), "{} is a folder; give --record a file's name", path.display());
+    let draft = path::absolute(path).and_then(|it| NamedTempFile::new_in(it.with_file_name("")));
+    draft.with_context(|| format!("cannot write {}", path.display()))
+}

@@ -1,0 +1,102 @@
+//! What becomes of a command's words on their way to the user's program.
+
+use std::{iter::Peekable, str::Chars};
+
+/// Stands where a shell or torchrun would put something else.
+const EXPANDED: char = '\u{fffd}';
+/// How many shells may stand between a process and the user's program.
+const MOST_SHELLS: usize = 3;
+
+/// The argv itself, and each that a shell would make of one of its words, and so on down.
+pub fn readings(argv: &[String]) -> Vec<Vec<String>> {
+    let mut readings = vec![past_torchrun(argv.to_vec())];
+    let mut unread = 0;
+    for _ in 0..MOST_SHELLS {
+        let lines = readings[unread..].iter().flatten().filter(|word| word.contains(' '));
+        let inner: Vec<_> = lines.map(|line| past_torchrun(shell_words(line))).collect();
+        unread = readings.len();
+        readings.extend(inner);
+    }
+    readings
+}
+
+/// torchrun reads its program's arguments as Python templates, with one variable.
+fn past_torchrun(mut argv: Vec<String>) -> Vec<String> {
+    let is_torchrun = |word: &String| {
+        word.rsplit('/').next() == Some("torchrun") || word == "torch.distributed.run"
+    };
+    for word in argv.iter_mut().skip_while(|word| !is_torchrun(word)) {
+        let fill = |part: &str| {
+            let filled = ["${local_rank}", "$local_rank"].into_iter();
+            filled.fold(part.to_owned(), |part, name| part.replace(name, "\u{fffd}"))
+        };
+        *word = word.split("$$").map(fill).collect::<Vec<_>>().join("$");
+    }
+    argv
+}
+
+/// As POSIX sh splits a line. Unlike a plain splitter, it marks what would be expanded.
+fn shell_words(line: &str) -> Vec<String> {
+    let (mut words, mut word, mut chars) = (Vec::new(), None::<String>, line.chars().peekable());
+    while let Some(c) = chars.next() {
+        match c {
+            ' ' | '\t' => words.extend(word.take()),
+            '\n' | ';' | '|' | '&' | '<' | '>' | '(' | ')' => {
+                words.extend(word.take().into_iter().chain([EXPANDED.into()]));
+            }
+            '#' if word.is_none() => while chars.next_if(|&c| c != '\n').is_some() {},
+            '~' if word.is_none() => word = Some(EXPANDED.into()),
+            '\\' if chars.next_if_eq(&'\n').is_some() => {}
+            '\\' => word.get_or_insert_default().extend(chars.next()),
+            '\'' => word.get_or_insert_default().extend(chars.by_ref().take_while(|&c| c != '\'')),
+            '"' => double_quoted(&mut chars, word.get_or_insert_default()),
+            '$' | '`' | '*' | '?' | '[' => word.get_or_insert_default().push(EXPANDED),
+            _ => word.get_or_insert_default().push(c),
+        }
+    }
+    words.extend(word);
+    words
+}
+
+fn double_quoted(chars: &mut Peekable<Chars>, word: &mut String) {
+    while let Some(c) = chars.next().filter(|&c| c != '"') {
+        match c {
+            '\\' if chars.next_if_eq(&'\n').is_some() => {}
+            '\\' => word.push(chars.next_if(|&c| "$`\"\\".contains(c)).unwrap_or('\\')),
+            '$' | '`' => word.push(EXPANDED),
+            _ => word.push(c),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use super::*;
+
+    #[test]
+    fn quoting_is_undone_as_sh_undoes_it() {
+        let line = r#"a\ b '' 'it'\''s' "\$x \"y\" \z" 'one
+two' a#b x~ "*" joi\
+ned # a comment"#;
+        let script = format!(r"printf '%s\0' {line}");
+        let printed = Command::new("sh").args(["-c", &script]).output().unwrap().stdout;
+        let printed = String::from_utf8(printed).unwrap();
+        assert_eq!(shell_words(line), printed.split_terminator('\0').collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn what_would_be_expanded_never_reads_as_itself() {
+        for line in ["$HOME", "\"$HOME\"", "\"`id`\"", "*.py", "~", "a;b", "one\ntwo"] {
+            assert!(shell_words(line).concat().contains(EXPANDED), "{line}");
+        }
+    }
+
+    #[test]
+    fn torchrun_halves_dollars_and_fills_in_the_local_rank() {
+        let argv = ["$$", "torchrun", "$$$$", "$$local_rank", "$local_rank", "$HOME"];
+        let read = past_torchrun(argv.map(String::from).into());
+        assert_eq!(read, ["$$", "torchrun", "$$", "$local_rank", "\u{fffd}", "$HOME"]);
+    }
+}

@@ -1,0 +1,131 @@
+//! A scenario as a failing case: how it is cut down, and how it is told.
+
+use std::{ops::Range, time::Duration};
+
+use itertools::Itertools;
+use schedhost_core::{Budget, WHOLE, brief, dollars};
+
+use super::scenario::{CLOUD, Job, Machine, Market, Scenario};
+use crate::conformance::{
+    count,
+    shrink::{Case, with},
+};
+
+const JOB_CUTS: &[fn(&mut Job)] = &[
+    |job| *job = Job { at: job.at, ..Job::plain() },
+    |job| job.cancelled_after = None,
+    |job| (job.members, job.optional) = ((job.members - 1).max(1), 0),
+    |job| job.optional = 0,
+    |job| job.has_helper = false,
+    |job| job.on = None,
+    |job| job.priority = 0,
+    |job| job.estimate = None,
+    |job| job.deadline = None,
+    |job| job.allows_spot = false,
+    |job| job.work = Job::plain().work,
+    |job| job.needs.cpus = WHOLE,
+    |job| job.needs.memory_mib = 0,
+    |job| job.needs.gpus = job.needs.gpus.min(1),
+    |job| job.needs.gpu_share = WHOLE,
+    |job| job.needs.gpu_model = None,
+    |job| job.needs.vram_mib = 0,
+];
+const MACHINE_CUTS: &[fn(&mut Machine)] = &[
+    |machine| machine.outage = None,
+    |machine| machine.intrusion = None,
+    |machine| machine.reserved = false,
+    |machine| machine.gpus = machine.gpus.div_ceil(2),
+    |machine| machine.model = 0,
+];
+const MARKET_CUTS: &[fn(&mut Market)] = &[
+    |market| market.drought = None,
+    |market| market.sold_out = None,
+    |market| market.budget = Budget::default(),
+];
+
+impl Case for Scenario {
+    fn simpler(&self) -> Vec<Self> {
+        let (jobs, machines) = (0..self.jobs.len(), 0..self.machines.len());
+        let mut cuts = Vec::new();
+        cuts.extend(jobs.clone().rev().map(|at| with(self, |it| _ = it.jobs.remove(at))));
+        cuts.extend(machines.clone().rev().map(|at| with(self, |it| _ = it.machines.remove(at))));
+        cuts.extend((0..self.restarts.len()).map(|at| with(self, |it| _ = it.restarts.remove(at))));
+        for cut in MARKET_CUTS {
+            cuts.push(with(self, |it| it.market.iter_mut().for_each(cut)));
+        }
+        for (cut, at) in MACHINE_CUTS.iter().cartesian_product(machines) {
+            cuts.push(with(self, |it| cut(&mut it.machines[at])));
+        }
+        for (cut, at) in JOB_CUTS.iter().cartesian_product(jobs.clone()) {
+            cuts.push(with(self, |it| cut(&mut it.jobs[at])));
+        }
+        let earliest = |at: usize| self.jobs[..at].last().map_or(0, |before| before.at);
+        cuts.extend(jobs.map(|at| with(self, |it| it.jobs[at].at = earliest(at))));
+        cuts.retain(Self::is_fair);
+        cuts
+    }
+
+    fn describe(&self) -> Vec<String> {
+        let machines = self.machines.iter().map(Machine::describe);
+        let jobs = self.jobs.iter().zip(1..).map(|(job, id)| job.describe(id));
+        let restarts = self.restarts.iter().map(|&at| format!("at {}: it is restarted", time(at)));
+        machines
+            .chain(self.market.iter().map(Market::describe))
+            .chain(jobs)
+            .chain(restarts)
+            .collect()
+    }
+}
+
+impl Machine {
+    fn describe(&self) -> String {
+        let facts = [
+            Some(self.capacity().to_string()),
+            self.reserved.then(|| "reserved".into()),
+            during("out of reach", &self.outage),
+            during("somebody else uses GPU 0", &self.intrusion),
+        ];
+        format!("machine {}: {}", self.name, facts.iter().flatten().join("; "))
+    }
+}
+
+impl Market {
+    fn describe(&self) -> String {
+        let Budget { total, per_hour, machines } = self.budget;
+        let facts = [
+            Some("machines of 1 or 2 GPUs, on demand and as spot".into()),
+            total.map(|most| format!("a budget of {} in all", dollars(most))),
+            per_hour.map(|most| format!("a budget of {} an hour", dollars(most))),
+            machines.map(|most| format!("a budget of {}", count(most, "machine"))),
+            during("spot is taken back, and there is none", &self.drought),
+            during("it is sold out", &self.sold_out),
+        ];
+        format!("{CLOUD}: {}", facts.iter().flatten().join("; "))
+    }
+}
+
+impl Job {
+    fn describe(&self, id: u32) -> String {
+        let facts = [
+            Some(format!("{} x ({}) for {}", self.members, self.needs, time(self.work))),
+            (self.optional > 0).then(|| format!("it can start without {}", self.optional)),
+            self.has_helper.then(|| "a second role of 1 x (0.5 CPU)".into()),
+            self.on.as_ref().map(|name| format!("only on {name}")),
+            (self.priority != 0).then(|| format!("priority {}", self.priority)),
+            self.estimate.map(|span| format!("estimated at {}", time(span))),
+            self.deadline.map(|span| format!("due within {}", time(span))),
+            self.allows_spot.then(|| "spot will do".into()),
+            self.cancelled_after.map(|span| format!("cancelled after {}", time(span))),
+        ];
+        format!("at {}: job {id} asks for {}", time(self.at), facts.iter().flatten().join("; "))
+    }
+}
+
+fn during(what: &str, span: &Option<Range<u64>>) -> Option<String> {
+    span.as_ref().map(|span| format!("{what} from {} to {}", time(span.start), time(span.end)))
+}
+
+pub fn time(seconds: u64) -> String {
+    let text = if seconds == 0 { "0s".into() } else { brief(Duration::from_secs(seconds)) };
+    text.trim_end_matches(" 0s").to_owned()
+}
