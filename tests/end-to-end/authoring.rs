@@ -67,6 +67,7 @@ fn each_template_passes_its_tests_and_builds_as_its_kind() {
         let plugin = world.run(&["plugin", "inspect", &file, "--json"]).exits(0).json();
         assert_eq!([&plugin["name"], &plugin["kind"]], [&name, kind]);
         assert_eq!(plugin["settings"].as_array().unwrap().len(), 1, "{plugin}");
+        succeed(&mut world.command(&["plugin", "test", &file]));
     }
     assert!(!world.project().join(".schedhost").exists());
 
@@ -144,6 +145,7 @@ fn a_policy_in_python_schedules_jobs() {
     let said = succeed(&mut world.command(&["plugin", "inspect", plugin]));
     assert_contains(&said, &["smallest-first 0.1.0", "placement policy", "patience"]);
     world.run(&["plugin", "inspect", plugin, "--set", "patience=no"]).exits(2).says(&["seconds"]);
+    assert_contains(&succeed(&mut world.command(&["plugin", "test", plugin])), &["0 skipped"]);
 
     world.add_local("cpus = 4");
     for cpus in [4, 3, 2] {

@@ -5,6 +5,7 @@
 mod authoring;
 mod averaging;
 mod checkpoints;
+mod conformance;
 mod containers;
 mod control;
 mod data;
