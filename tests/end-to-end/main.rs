@@ -25,6 +25,7 @@ mod progress;
 mod recovery;
 mod renting;
 mod replay;
+mod roles;
 mod simulate;
 mod simulate_market;
 mod ssh;

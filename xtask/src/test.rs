@@ -21,6 +21,7 @@ const TEST_PACKAGES: [&str; 7] =
 const CLIENT_PACKAGES: [&str; 4] =
     [GOOGLE_CLIENT, "google-auth==2.63.7", "pytest", "vastai==1.9.1"];
 const TORCH_PACKAGES: [&str; 5] = ["python=3.12", "pytorch-cpu", "numpy", "pytest", "safetensors"];
+const TENSORFLOW: [&str; 1] = ["tensorflow-cpu==2.22.0"];
 const LINTERS: [&str; 3] = ["mypy==2.5.0", "numpy", "ruff==0.17.8"];
 const COMPONENTIZE: [&str; 1] = ["componentize-py==0.25.1"];
 const FASHION_MNIST: &str = "/usr/share/datasets/fashion-mnist";
@@ -44,6 +45,9 @@ pub fn run(filter: Option<&str>) -> Result<()> {
     rust.envs(
         tools::wasm_toolchain(wants_all)?.map(|toolchain| ("SCHEDHOST_TEST_WASM", toolchain)),
     );
+    if wants_all || tools::target_folder()?.join("tools/tensorflow/.recipe").exists() {
+        rust.env("SCHEDHOST_TEST_TENSORFLOW", tools::venv("tensorflow", &TENSORFLOW)?);
+    }
     let mut suites = vec![rust.envs(torch.iter().map(|torch| ("SCHEDHOST_TEST_TORCH", torch)))];
     let mut native = in_plugin_workspaces("test --workspace --locked --no-fail-fast")?;
     suites.extend(native.iter_mut().map(|suite| suite.args(filter)));
@@ -77,7 +81,9 @@ pub fn run(filter: Option<&str>) -> Result<()> {
         println!("Skipped {suite}");
     }
     if torch.is_none() {
-        println!("PyTorch takes gigabytes, so it is installed only with SCHEDHOST_TEST_ALL=1.");
+        println!(
+            "PyTorch and TensorFlow take gigabytes, so only SCHEDHOST_TEST_ALL=1 installs them."
+        );
     }
     failures.into_iter().try_for_each(Err)?;
     ensure!(!wants_all || skipped.is_empty(), "with SCHEDHOST_TEST_ALL=1, a skip is a failure");

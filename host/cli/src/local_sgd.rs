@@ -12,9 +12,8 @@ const LOCAL_STEPS: u64 = 100;
 const NESTEROV: OuterStep = OuterStep { rate: 0.7, momentum: 0.9 };
 
 /// An error comes with its key.
-pub fn of(job: &Job) -> Result<Option<LocalSgd>, (&'static str, String)> {
+pub fn of(job: &Job, nodes: u32) -> Result<Option<LocalSgd>, (&'static str, String)> {
     let is_nesterov = job.outer == Some(Outer::Nesterov);
-    let nodes = job.nodes.map_or(1, NonZero::get);
     let rounds = job.rounds.map(NonZero::get).or(job.script.is_some().then_some(SCRIPT_ROUNDS));
     let dependents = [
         ("local_steps", job.local_steps.is_some(), "`rounds`", rounds.is_some()),
@@ -34,7 +33,8 @@ pub fn of(job: &Job) -> Result<Option<LocalSgd>, (&'static str, String)> {
         momentum: job.outer_momentum.map_or(NESTEROV.momentum, |momentum| momentum.0),
     };
     let round_time = job.round_time.map(|period| period.0);
-    let too_many = |count: Option<NonZero<u16>>| count.is_some_and(|count| count.get() > nodes);
+    let too_many =
+        |count: Option<NonZero<u16>>| count.is_some_and(|count| u32::from(count.get()) > nodes);
     let mistakes = [
         ("quorum", too_many(job.quorum), "at most `nodes`"),
         ("min_nodes", too_many(job.min_nodes), "at most `nodes`"),
@@ -55,11 +55,4 @@ pub fn of(job: &Job) -> Result<Option<LocalSgd>, (&'static str, String)> {
         outer: is_nesterov.then_some(outer),
         save_frozen: job.save_frozen,
     }))
-}
-
-/// How many workers it can start without.
-pub fn optional_slots(job: &Job) -> u32 {
-    job.nodes
-        .zip(job.min_nodes)
-        .map_or(0, |(all, least)| all.get().saturating_sub(least.get()).into())
 }

@@ -57,6 +57,20 @@ impl Point<'_> {
         self.replace(template, |_, value| Some(value.to_owned()))
     }
 
+    /// The same in each string of a table. A `{key}` that stands alone keeps its value's type.
+    pub fn fill_json(&self, value: &mut Value) {
+        match value {
+            Value::String(text) => {
+                let key = text.strip_prefix('{').and_then(|rest| rest.strip_suffix('}'));
+                let whole = key.and_then(|key| self.values().remove(key));
+                *value = whole.unwrap_or_else(|| self.fill(text).into());
+            }
+            Value::Array(items) => items.iter_mut().for_each(|item| self.fill_json(item)),
+            Value::Object(table) => table.values_mut().for_each(|item| self.fill_json(item)),
+            _ => {}
+        }
+    }
+
     /// The same in a shell command, where a value stays text, within quotes or outside them.
     pub fn fill_shell(&self, template: &str) -> String {
         self.replace(template, |before, value| {

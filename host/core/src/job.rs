@@ -9,10 +9,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    Base, JobId, JobSpec, MemberId, Metrics, Placement, PlannedProcess, RentalId, Signal, Site,
-    Timestamp,
-};
+use crate::{Base, JobId, JobSpec, Member, MemberId, Metrics, RentalId, Signal, Stage, Timestamp};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -129,6 +126,11 @@ impl Job {
         }
     }
 
+    /// Such as `ps 0 on lab1`.
+    pub fn describe(&self, member: &Member) -> String {
+        format!("{} on {}", self.spec.slot_name(member.slot()), member.placement.machine)
+    }
+
     /// Whether a member's needs count against its machine.
     pub fn has_claim(&self, member: &Member) -> bool {
         member.stage != Stage::Released && !self.attempts[member.attempt - 1].preempted
@@ -152,8 +154,9 @@ impl Job {
         match self.open_attempt() {
             None if self.ending.is_none() => all.collect(),
             Some(attempt) if attempt.ending.is_none() && self.wants_workers() => {
-                let present = self.latest_members().filter(|member| member.is_present());
-                let taken: BTreeSet<_> = present.map(Member::slot).collect();
+                let keeps_slot = |m: &&Member| m.is_present() || !self.leaves_vacancy(m);
+                let taken: BTreeSet<_> =
+                    self.latest_members().filter(keeps_slot).map(Member::slot).collect();
                 all.filter(|slot| attempt.replaces(*slot) && !taken.contains(slot)).collect()
             }
             _ => Vec::new(),
@@ -186,8 +189,24 @@ pub struct Attempt {
     pub saved: Option<Timestamp>,
     /// When the last member was gone and the outputs were home.
     pub closed: Option<Timestamp>,
-    /// For each slot, how many workers in a row died without adding to a round.
+    /// For each slot, how many members in a row died early, or without adding to a round.
     pub strikes: BTreeMap<u32, u32>,
+    /// The members, by index, that it went on without. How they end counts for nothing.
+    #[serde(default)]
+    pub dropped: BTreeSet<usize>,
+    #[serde(default)]
+    pub doubts: Vec<Doubt>,
+}
+
+/// A member's end, which may yet prove to be the loss of its machine.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Doubt {
+    /// Its index.
+    pub member: usize,
+    pub ending: Ending,
+    /// Whether it was ended from outside, and is lost in any case.
+    pub is_kill: bool,
+    pub raised: Timestamp,
 }
 
 /// How far a job has come. `wit/plugin.wit` explains each field.
@@ -251,95 +270,6 @@ impl Ending {
 
     pub(crate) fn cancellation(at: Timestamp, reason: String) -> Self {
         Self { state: State::Cancelled, ..Self::failure(at, reason) }
-    }
-}
-
-/// A member's stages, in the only order in which it passes through them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Stage {
-    /// Its files, environment and data are being put in place.
-    Preparing,
-    /// It waits for the rest of its gang.
-    Prepared,
-    /// The launchers are being asked for its processes.
-    Planning,
-    Running,
-    Stopping,
-    /// Nothing of it runs, its logs and outputs are home, and its claim is free.
-    Released,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Member {
-    pub id: MemberId,
-    /// Counted from 1.
-    pub attempt: usize,
-    pub placement: Placement,
-    pub stage: Stage,
-    pub site: Option<Site>,
-    pub processes: Vec<Process>,
-    /// When its processes were recorded, just before they started.
-    pub launched: Option<Timestamp>,
-    /// Whether it has offered to take part in rounds.
-    pub joined: bool,
-    /// Whether it was given up while its machine was silent. It is killed on contact.
-    pub lost: bool,
-}
-
-impl Member {
-    pub fn slot(&self) -> u32 {
-        self.placement.slot
-    }
-
-    /// Whether its job still waits for it.
-    pub(crate) fn is_present(&self) -> bool {
-        self.stage != Stage::Released && !self.lost
-    }
-
-    pub(crate) fn exited_cleanly(&self) -> bool {
-        self.processes.iter().all(|process| process.exit.as_ref().is_some_and(Exit::is_success))
-    }
-}
-
-impl fmt::Display for Member {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "worker {} on {}", self.slot(), self.placement.machine)
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Process {
-    pub plan: PlannedProcess,
-    pub exit: Option<Exit>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Exit {
-    /// As a shell gives it: 128 + N after signal N. None if the process left no status.
-    pub code: Option<i32>,
-    /// On the host's clock, and never earlier than the truth.
-    pub at: Timestamp,
-    /// After a failure, the last line of its error output.
-    pub last_words: Option<String>,
-}
-
-impl Exit {
-    pub fn is_success(&self) -> bool {
-        self.code == Some(0)
-    }
-}
-
-impl fmt::Display for Exit {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.code {
-            None => f.write_str("vanished without an exit status (did the machine restart?)")?,
-            Some(code @ 129..=192) => {
-                write!(f, "was ended by signal {} (code {code})", code - 128)?
-            }
-            Some(code) => write!(f, "exited with code {code}")?,
-        }
-        self.last_words.iter().try_for_each(|words| write!(f, ": {words}"))
     }
 }
 

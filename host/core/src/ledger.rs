@@ -1,6 +1,6 @@
 //! Who has claimed what of each machine.
 
-use std::collections::BTreeMap;
+use std::{cmp::Reverse, collections::BTreeMap};
 
 use itertools::Itertools;
 
@@ -136,13 +136,25 @@ impl Ledger {
         counts: impl Iterator<Item = u32>,
         devices: Devices,
     ) -> bool {
-        spec.roles.iter().zip(counts).filter(|(_, count)| *count > 0).all(|(role, count)| {
+        let machines = || self.candidates(spec).filter(|machine| machine.link == Link::Up);
+        let groups = spec.roles.iter().map(|role| &role.needs).zip(counts);
+        let mut groups = groups.filter(|(_, count)| *count > 0).collect_vec();
+        let each_fits = groups.iter().all(|&(needs, count)| {
             let mut missing = u64::from(count);
-            self.candidates(spec).filter(|machine| machine.link == Link::Up).any(|machine| {
-                missing = missing.saturating_sub(room(machine, &role.needs, devices));
+            machines().any(|machine| {
+                missing = missing.saturating_sub(room(machine, needs, devices));
                 missing == 0
             })
-        })
+        });
+        if !each_fits || groups.len() < 2 {
+            return each_fits;
+        }
+        // Packing is hard in general, so two likely orders stand for all.
+        let idle = machines().map(|machine| idle(machine, devices)).collect_vec();
+        packs(&groups, idle.clone()) || {
+            groups.sort_by_key(|(it, _)| Reverse((it.gpus, it.vram_mib, it.cpus, it.memory_mib)));
+            packs(&groups, idle)
+        }
     }
 
     /// Why a member cannot go where a policy put it, if it cannot.
@@ -197,6 +209,24 @@ pub(crate) enum Devices {
 
 fn admits(spec: &JobSpec, machine: &MachineView) -> bool {
     spec.on.contains(&machine.name) || (spec.on.is_empty() && !machine.reserved && !spec.rents_all)
+}
+
+/// The machine with none of our claims.
+fn idle(machine: &MachineView, devices: Devices) -> MachineView {
+    let foreign = if devices == Devices::All { BTreeMap::new() } else { machine.foreign.clone() };
+    MachineView { capacity: machine.capacity.clone(), foreign, ..MachineView::default() }
+}
+
+/// Whether so many members with each of these needs fit at once, each on the first that has room.
+fn packs(groups: &[(&Needs, u32)], mut machines: Vec<MachineView>) -> bool {
+    groups.iter().all(|&(needs, mut missing)| {
+        machines.iter_mut().any(|machine| {
+            while missing > 0 && machine.take(needs) {
+                missing -= 1;
+            }
+            missing == 0
+        })
+    })
 }
 
 /// How many members with these needs an idle machine holds.

@@ -14,6 +14,7 @@ mod launch;
 mod ledger;
 mod machine;
 mod market;
+mod member;
 mod placement;
 mod protocol;
 mod provisioner;
@@ -32,12 +33,11 @@ pub use cloud::{
 };
 pub use event::{Event, Happening, Level, Metrics, Phase, Round, Span, Work};
 pub use id::{JobId, MemberId};
-pub use job::{
-    Attempt, Ending, Exit, Job, Member, Process, Progress, Stage, State, Sweep, Training,
-};
+pub use job::{Attempt, Doubt, Ending, Job, Progress, State, Sweep, Training};
 pub use launch::{Allocation, Mount, Plan, PlannedProcess, Seat, Site, is_variable_name};
 pub use machine::{Capacity, Device, Link, MachineRules, MachineView};
 pub use market::{Enforcer, Lot, MarketId, Objection, Offer, Query, Wish, dollars};
+pub use member::{Exit, Member, Process, Stage};
 pub use placement::{Change, Decision, JobView, Placement, Refusal};
 pub use protocol::{Action, Effects, Input, Order, Signal};
 pub use provisioner::Budget;

@@ -79,7 +79,42 @@ impl JobSpec {
     }
 
     pub fn role_of(&self, slot: u32) -> Option<&Role> {
-        self.slots().nth(slot as usize)
+        self.seat_of(slot).map(|(role, _)| role)
+    }
+
+    /// A slot's role, and its place among that role's slots.
+    pub fn seat_of(&self, mut slot: u32) -> Option<(&Role, u32)> {
+        for role in &self.roles {
+            match slot.checked_sub(role.slots) {
+                Some(rest) => slot = rest,
+                None => return Some((role, slot)),
+            }
+        }
+        None
+    }
+
+    /// Such as `ps 0`.
+    pub fn slot_name(&self, slot: u32) -> String {
+        match self.seat_of(slot).filter(|(role, _)| !role.name.is_empty()) {
+            Some((role, index)) => format!("{} {index}", role.name),
+            None => format!("worker {slot}"),
+        }
+    }
+
+    pub fn on_loss(&self, slot: u32) -> OnLoss {
+        self.role_of(slot).map_or(OnLoss::Restart, |role| role.on_loss)
+    }
+
+    /// Whether the job waits for this slot's program to end.
+    pub fn decides(&self, slot: u32) -> bool {
+        let has_leader = self.roles.iter().any(|role| role.leads);
+        self.role_of(slot)
+            .is_some_and(|role| role.leads || !(has_leader || role.follows_checkpoint))
+    }
+
+    /// Whether a member may be launched beside others that run already.
+    pub fn takes_late_members(&self) -> bool {
+        self.roles.iter().any(|role| role.optional_slots > 0 || role.on_loss != OnLoss::Restart)
     }
 
     pub fn may_rent(&self) -> bool {
@@ -115,11 +150,15 @@ pub struct Role {
     pub on_loss: OnLoss,
     /// Whether it is sent the others' checkpoint as that changes, and saves none of its own.
     pub follows_checkpoint: bool,
-    /// Whether the job ends when this role does. With no such role, it ends when all have.
+    /// How long a follower has to end by itself, once it has a finished job's last checkpoint.
+    #[serde(default)]
+    pub linger: Duration,
+    /// Whether the job ends when this role does. With no such role, it ends when all have, apart
+    /// from those that follow the checkpoint.
     pub leads: bool,
 }
 
-/// What becomes of a job when a member's machine is lost.
+/// What becomes of a job when a member is killed, or its machine is lost.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum OnLoss {

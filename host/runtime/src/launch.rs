@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::Result;
 use itertools::Itertools;
-use schedhost_core::{Allocation, Plan, Timestamp};
+use schedhost_core::{Allocation, Plan, Seat, Timestamp};
 use schedhost_fleet::{Logs, Machine, Peer, Workspace, check_peers};
 use schedhost_sandbox::Launcher;
 
@@ -12,10 +12,14 @@ use crate::{Plugins, engine::Services};
 
 /// Runs the job's launchers, innermost first.
 pub fn plan(plugins: &Plugins, mut allocation: Allocation, run_id: &str) -> Result<Plan> {
-    let Allocation { seats, peers, .. } = &mut allocation;
+    let Allocation { spec, seats, peers, .. } = &mut allocation;
     if seats.iter().chain(&*peers).map(|seat| &seat.placement.machine).all_equal() {
-        for seat in seats.iter_mut().chain(peers) {
-            (seat.site.address, seat.site.interface) = (Some("127.0.0.1".into()), None);
+        // A member that comes later may be elsewhere, and must be told the same addresses.
+        let may_spread = spec.takes_late_members() && spec.local_sgd.is_none();
+        for Seat { site, .. } in seats.iter_mut().chain(peers) {
+            if !may_spread || site.address.is_none() {
+                (site.address, site.interface) = (Some("127.0.0.1".into()), None);
+            }
         }
     }
     allocation.spec.launchers.iter().try_fold(Plan::default(), |plan, launcher| {

@@ -27,6 +27,7 @@ const BUILTINS: &[(&str, &[u8])] = embed![
     "launchers/mpi.wasm",
     "launchers/docker.wasm",
     "launchers/tgs.wasm",
+    "launchers/tf-config.wasm",
     "clouds/vast.wasm",
     "clouds/gce.wasm",
     "clouds/compose.wasm",

@@ -40,6 +40,11 @@ impl Launch {
                         remove the launcher or the rounds"
                 .into());
         }
+        if self.members.len() != self.slots as usize {
+            return Err("it starts all members together, and cannot take one in late; \
+                        give `nodes` as one count, and leave `on_loss` at \"restart\""
+                .into());
+        }
         let slots = self.members.iter().map(|member| member.placement.slot);
         if !slots.eq(plan.processes.iter().map(|process| process.slot)) {
             return Err(

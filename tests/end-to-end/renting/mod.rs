@@ -36,6 +36,7 @@ mod crashes;
 mod money;
 mod orders;
 mod revocations;
+mod tensorflow;
 
 use std::{env, ops::Deref, path::Path};
 

@@ -33,16 +33,17 @@ pub async fn offers(folder: &Folder, args: Offers) -> Result<()> {
         }
     };
     job.apply(&JobFlags { gpus, gpu, vram, cpus, memory, rent, ..JobFlags::default() });
-    if job.cloud.0.is_empty() {
-        let used = jobs.values().flat_map(|job| &job.cloud.0);
+    if job.clouds().next().is_none() {
+        let used = jobs.values().flat_map(Job::clouds);
         job.cloud.0 = project.config.clouds.keys().chain(used).unique().cloned().collect();
     }
+    let names = job.clouds().unique().cloned().collect_vec();
     ensure!(
-        !job.cloud.0.is_empty(),
+        !names.is_empty(),
         "name a cloud with --cloud ({}), or add a [clouds.NAME] table to schedhost.toml",
         builtin_clouds().join(", ")
     );
-    let clouds = Clouds::open(&lookup, &job.cloud.0)?;
+    let clouds = Clouds::open(&lookup, &names)?;
     let drafter = Drafter {
         project: &project,
         lookup: &lookup,
@@ -53,7 +54,8 @@ pub async fn offers(folder: &Folder, args: Offers) -> Result<()> {
     };
     let draft = drafter.draft()?;
     let roles = draft.specs.iter().take(1).flat_map(|spec| &spec.roles);
-    let searches = roles.cartesian_product(&job.cloud.0).filter_map(|(role, cloud)| {
+    let searches = roles.flat_map(|role| role.wish.clouds.iter().map(move |cloud| (role, cloud)));
+    let searches = searches.filter_map(|(role, cloud)| {
         let (spec, adapter) = clouds.0.get(cloud)?;
         let wish = Wish { clouds: vec![cloud.clone()], ..role.wish.clone() };
         let query = Query::new(&role.needs, &wish, &spec.rules);

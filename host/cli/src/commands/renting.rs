@@ -21,8 +21,9 @@ pub fn prepare(draft: &mut Draft, lookup: &Lookup, clouds: &Clouds) -> Result<()
             "job {name} has {key} among its secrets, and a cloud's key never goes to a rented machine"
         );
     }
+    let largest = draft.specs.iter().max_by_key(|spec| spec.slot_count()).unwrap_or(first);
     let needs_peers = first.needs_peers
-        || (first.slot_count() > 1 && dry_run::example_plan(first, lookup)?.needs_peers);
+        || (largest.slot_count() > 1 && dry_run::example_plan(largest, lookup)?.needs_peers);
     let has_peers = |cloud: &String| clouds.0.get(cloud).is_some_and(|(spec, _)| spec.rules.peers);
     let wishes = || first.roles.iter().map(|role| &role.wish.clouds).filter(|c| !c.is_empty());
     if needs_peers && let Some(apart) = wishes().find(|clouds| !clouds.iter().any(has_peers)) {

@@ -62,10 +62,10 @@ pub async fn run(args: Run, project: Option<PathBuf>) -> Result<ExitCode> {
             job.launcher.0.clone_from(&launchers);
         }
         if !tables.is_empty() {
-            job.cloud.0 = tables.iter().map(|(name, _)| name.clone()).collect();
+            job.rent_from(&tables.iter().map(|(name, _)| name.clone()).collect_vec());
         }
     }
-    let used = jobs.values().flat_map(|job| &job.cloud.0);
+    let used = jobs.values().flat_map(Job::clouds);
     let mut clouds = Clouds::open(&lookup, used.filter(|_| tables.is_empty() && !args.mock))?;
     tables.iter().try_for_each(|(name, table)| clouds.add(&lookup, name, table))?;
     let configuration = lookup.configuration_with(policies, &clouds)?;
@@ -118,7 +118,13 @@ fn ad_hoc_job(args: &Run, script: Option<ProjectPath>, project: &Project) -> Opt
             let (gpus, vram) =
                 is_plain.then_some((Gpus::Auto, Memory(8_000_000_000 >> 20))).unzip();
             (
-                Job { script: Some(script), nodes: NonZero::new(2), gpus, vram, ..Job::default() },
+                Job {
+                    script: Some(script),
+                    nodes: NonZero::<u16>::new(2).map(Into::into),
+                    gpus,
+                    vram,
+                    ..Job::default()
+                },
                 subject,
             )
         }
@@ -164,8 +170,11 @@ fn configured_jobs(args: &Run, project: &Project) -> Result<IndexMap<String, Job
         );
     } else if let Some(name) = args.jobs.iter().find(|name| !all.contains_key(*name)) {
         bail!("{file} has no job {name}; {}", suggestion(name, all.keys().map(String::as_str)));
+    } else if args.jobs.is_empty() && all.values().all(|job| job.manual) {
+        bail!("every job of {file} is `manual`; choose one with --job");
     }
-    let chosen = all.iter().filter(|(name, _)| args.jobs.is_empty() || args.jobs.contains(name));
+    let is_usual = |job: &Job| args.jobs.is_empty() && !job.manual;
+    let chosen = all.iter().filter(|(name, job)| is_usual(job) || args.jobs.contains(name));
     Ok(chosen.map(|(name, job)| (name.clone(), job.clone())).collect())
 }
 

@@ -27,8 +27,8 @@ pub async fn submit(
     let (snapshot, warnings) = project.state.vault()?.capture(&project.folder, &project.rules())?;
     warnings.into_iter().for_each(warn);
     for draft in &mut drafts {
-        let script = draft.specs.first().and_then(|spec| script_of(&spec.roles[0].command));
-        if let Some(script) = script.filter(|path| {
+        let roles = draft.specs.iter().take(1).flat_map(|spec| &spec.roles);
+        if let Some(script) = roles.filter_map(|role| script_of(&role.command)).find(|path| {
             project.folder.join(path).is_file() && snapshot.fingerprint(path).is_none()
         }) {
             let script = script.display();

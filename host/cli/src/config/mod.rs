@@ -1,6 +1,7 @@
 //! `schedhost.toml`.
 
 mod renting;
+mod roles;
 mod source;
 pub mod values;
 
@@ -8,6 +9,7 @@ use std::{collections::BTreeMap, num::NonZero, path::PathBuf};
 
 use indexmap::IndexMap;
 pub use renting::Cloud;
+pub use roles::Role;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 pub use source::{Source, suggestion};
@@ -61,7 +63,9 @@ pub struct Machine {
 pub struct Job {
     pub command: Option<Command>,
     pub script: Option<ProjectPath>,
-    pub nodes: Option<NonZero<u16>>,
+    pub nodes: Option<roles::Nodes>,
+    pub roles: IndexMap<String, Role>,
+    pub on_loss: Option<roles::Rule>,
     pub gpus: Option<Gpus>,
     pub gpu: Option<String>,
     pub vram: Option<Memory>,
@@ -87,6 +91,8 @@ pub struct Job {
     pub estimate: Option<Period>,
     pub grace: Option<Period>,
     pub after: Many<String>,
+    /// Whether `run` leaves it out unless it is named.
+    pub manual: bool,
     pub matrix: IndexMap<String, Vec<toml::Value>>,
     pub max_parallel: Option<NonZero<u32>>,
     pub activate: Option<String>,

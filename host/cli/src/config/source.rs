@@ -100,6 +100,7 @@ fn reworded(message: &str) -> String {
             ("a map", "a table"),
             ("a sequence", "a list"),
             ("struct Job", "a table, such as [jobs.NAME]"),
+            ("struct Role", "a table, such as [jobs.NAME.roles.ROLE]"),
             ("struct Machine", "a table, such as [machines.NAME]"),
             ("struct Policy", "a table with `plugin` and `settings`"),
             ("struct Budget", "a table, such as [budget] with total = 25"),

@@ -2,7 +2,7 @@
 
 use std::{io, time::SystemTime};
 
-use schedhost_core::{Happening, Level, Link, Member, Round, Timestamp, units};
+use schedhost_core::{Happening, Job, Level, Link, Member, Role, Round, Timestamp, units};
 use schedhost_runtime::{StateFolder, protocol::MachineStatus};
 use serde_json::{Value, json};
 
@@ -39,10 +39,11 @@ fn job(
         "priority": job.spec.priority,
         "matrix": job.spec.matrix,
         "command": job.spec.roles.first().map(|role| &role.command),
+        "roles": job.spec.roles.iter().map(role).collect::<Value>(),
         "submitted": time(job.submitted),
         "started": job.attempts.first().map(|attempt| time(attempt.placed)),
         "ended": ending.map(|ending| time(ending.at)),
-        "members": job.latest_members().map(member).collect::<Value>(),
+        "members": job.latest_members().map(|it| member(job, it)).collect::<Value>(),
     });
     if job.spec.local_sgd.is_some() {
         document["model"] = json!(folder.model(job).map(|path| path.display().to_string()));
@@ -61,13 +62,28 @@ fn job(
     document
 }
 
-fn member(member: &Member) -> Value {
+fn role(role: &Role) -> Value {
+    json!({
+        "name": role.name,
+        "command": role.command,
+        "min_nodes": role.slots - role.optional_slots,
+        "max_nodes": role.slots,
+        "on_loss": role.on_loss,
+        "leads": role.leads,
+        "follows_checkpoint": role.follows_checkpoint,
+    })
+}
+
+fn member(job: &Job, member: &Member) -> Value {
+    let (role, index) = job.spec.seat_of(member.slot()).unzip();
     let process = |process: &schedhost_core::Process| {
         let exit_code = process.exit.as_ref().and_then(|exit| exit.code);
         json!({ "rank": process.plan.rank, "argv": process.plan.argv, "exit_code": exit_code })
     };
     json!({
         "slot": member.slot(),
+        "role": role.map(|role| &role.name),
+        "index": index,
         "machine": member.placement.machine,
         "devices": member.placement.devices,
         "folder": member.site.as_ref().map(|site| &site.folder),

@@ -56,8 +56,8 @@ impl LogPrinter {
     /// Whether the job's bytes pass unchanged, so that nothing else may be drawn among them.
     pub fn is_raw(&self, job: &Job) -> bool {
         let processes = job.latest_members().map(|member| member.processes.len()).sum::<usize>();
-        let is_single =
-            job.spec.slot_count() == 1 || (job.spec.local_sgd.is_none() && processes == 1);
+        let may_grow = job.spec.local_sgd.is_some() || job.spec.takes_late_members();
+        let is_single = job.spec.slot_count() == 1 || (!may_grow && processes == 1);
         !self.choice.names_jobs
             && (self.choice.rank.is_some()
                 || (is_single && job.latest_members().all(|m| m.processes.len() <= 1)))
@@ -131,6 +131,11 @@ impl LogPrinter {
 
     fn prefix(&self, job: &Job, member: &Member, rank: u32) -> Option<String> {
         let is_single = job.spec.slot_count() == 1 && member.processes.len() <= 1;
+        let rank = match job.spec.slot_name(member.slot()) {
+            _ if job.spec.roles.len() == 1 => rank.to_string(),
+            name if member.processes.len() > 1 => format!("{name}, rank {rank}"),
+            name => name,
+        };
         (!self.is_raw(job)).then(|| match (self.choice.names_jobs, is_single) {
             (false, _) => format!("[{rank}] "),
             (true, true) => format!("[job {}] ", job.id),

@@ -5,7 +5,7 @@ use std::{env, path::Path};
 use comfy_table::{Table, presets::NOTHING};
 use itertools::Itertools;
 use schedhost_core::{
-    Happening, Job, Level, Link, Member, Metrics, Rental, Stage, brief, dollars, units,
+    Happening, Job, Level, Link, Member, Metrics, Rental, Role, Stage, brief, dollars, units,
 };
 use schedhost_fleet::command_line;
 use schedhost_runtime::{StateFolder, now, protocol::MachineStatus};
@@ -140,16 +140,8 @@ pub fn details(
         ("state", Some(job.state().to_string())),
         ("reason", ending.map_or(waiting, |ending| &ending.reason).clone()),
         ("exit code", ending.and_then(|ending| ending.exit_code).map(|code| code.to_string())),
-        ("command", listed(spec.roles.iter().map(|role| command_line(&role.command)).join("\n"))),
-        (
-            "needs",
-            listed(
-                spec.roles
-                    .iter()
-                    .map(|role| format!("{} x ({})", role.slots, role.needs))
-                    .join("\n"),
-            ),
-        ),
+        ("command", listed(by_role(job, |role| command_line(&role.command)))),
+        ("needs", listed(by_role(job, needs))),
         ("tags", listed(spec.tags.join(", "))),
         ("priority", (spec.priority != 0).then(|| spec.priority.to_string())),
         ("after", listed(job.after.iter().join(", "))),
@@ -158,7 +150,7 @@ pub fn details(
         ("attempts", (job.attempts.len() > 1).then(|| job.attempts.len().to_string())),
         ("progress", rounds(job)),
         ("rentals", (!rentals.is_empty()).then(|| rentals::rentals_table(rentals))),
-        ("members", listed(job.latest_members().map(member).join("\n"))),
+        ("members", listed(job.latest_members().map(|it| member(job, it)).join("\n"))),
     ];
     let notes = history.events.iter().filter_map(|event| match &event.what {
         Happening::Note(level, text) => {
@@ -180,7 +172,22 @@ pub fn fields(fields: impl IntoIterator<Item = (&'static str, String)>) -> Strin
     fields.into_iter().map(line).join("\n")
 }
 
-fn member(member: &Member) -> String {
+/// A line for each role, which is named if there are several.
+fn by_role(job: &Job, line: impl Fn(&Role) -> String) -> String {
+    match job.spec.roles.as_slice() {
+        [only] => line(only),
+        roles => roles.iter().map(|role| format!("{}: {}", role.name, line(role))).join("\n"),
+    }
+}
+
+fn needs(Role { slots, optional_slots, needs, .. }: &Role) -> String {
+    match optional_slots {
+        0 => format!("{slots} x ({needs})"),
+        _ => format!("{} to {slots} x ({needs})", slots - optional_slots),
+    }
+}
+
+fn member(job: &Job, member: &Member) -> String {
     let devices = member.placement.devices.iter().map(|device| format!(", GPU {device}")).join("");
     let exits = member
         .processes
@@ -200,7 +207,7 @@ fn member(member: &Member) -> String {
     };
     let folder =
         member.site.as_ref().map(|site| format!("\n  in {}", site.folder)).unwrap_or_default();
-    format!("{member}{devices}: {state}{folder}")
+    format!("{}{devices}: {state}{folder}", job.describe(member))
 }
 
 fn cost(job: &Job, rented: &[Rental]) -> Option<String> {

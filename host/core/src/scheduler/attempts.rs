@@ -2,10 +2,10 @@
 
 use itertools::Itertools;
 
-use super::{Entry, Scheduler, Timer};
+use super::{Entry, Scheduler, Timer, roles::Loss};
 use crate::{
-    Action, Allocation, Ending, Exit, Job, JobId, Level, Member, MemberId, Metrics, Plan, Process,
-    Seat, Signal, Site, Stage, State, Timestamp, brief,
+    Action, Ending, Exit, Job, JobId, Level, Member, MemberId, Metrics, Signal, Site, Stage, State,
+    Timestamp, brief,
 };
 
 impl Scheduler {
@@ -70,29 +70,6 @@ impl Scheduler {
         }
     }
 
-    pub(super) fn planned(&mut self, members: &[MemberId], plan: Result<Plan, String>) {
-        let is_planning =
-            |&&id: &&MemberId| self.member(id).is_some_and(|m| m.stage == Stage::Planning);
-        let Some(id) = members.iter().find(is_planning).map(|member| member.job) else { return };
-        let plan = match plan {
-            Ok(plan) => plan,
-            Err(reason) => return self.end_attempt(id, Ending::failure(self.now, reason)),
-        };
-        let now = self.now;
-        for &id in members {
-            let Some(member) = self.edit_member(id, Stage::Planning) else { continue };
-            let own = plan.processes.iter().filter(|process| process.slot == member.slot());
-            member.processes = own.map(|plan| Process { plan: plan.clone(), exit: None }).collect();
-            member.stage = Stage::Running;
-            member.launched = Some(now);
-            self.act(Action::Start(id));
-        }
-        if let Some(attempt) = self.edit(id).and_then(|entry| entry.job.open_attempt_mut()) {
-            attempt.launched.get_or_insert(now);
-        }
-        self.set_run_limit(id);
-    }
-
     pub(super) fn exited(&mut self, id: MemberId, index: usize, exit: Exit) {
         let is_news = |member: &Member| {
             member.is_present() && member.processes.get(index).is_some_and(|p| p.exit.is_none())
@@ -104,32 +81,36 @@ impl Scheduler {
         job.members[id.index].processes[index].exit = Some(exit.clone());
         let member = &job.members[id.index];
         let is_sgd = job.spec.local_sgd.is_some();
-        if is_sgd && member.stage != Stage::Running {
+        if (is_sgd && member.stage != Stage::Running) || job.has_dropped(member) {
             return;
         }
-        if !exit.is_success() {
-            let rank = member.processes[index].plan.rank;
-            let noun = if is_sgd { "worker" } else { "rank" };
-            let reason = format!("{noun} {rank} on {} {exit}", member.placement.machine);
-            let ending = Ending { exit_code: exit.code, ..Ending::failure(exit.at, reason) };
-            self.member_failed(id, ending, exit.code.is_some_and(|code| code <= 128));
-        } else if is_sgd {
-            if member.exited_cleanly() {
-                self.worker_done(id);
-            }
-        } else if job.latest_members().all(|member| member.exited_cleanly() && !member.lost) {
-            let processes = job.latest_members().flat_map(|member| &member.processes);
-            let last = processes.filter_map(|process| Some(process.exit.as_ref()?.at)).max();
-            self.end_attempt(id.job, Ending::success(last.unwrap_or(exit.at)));
+        let failure = (!exit.is_success()).then(|| {
+            let (rank, machine) = (member.processes[index].plan.rank, &member.placement.machine);
+            let reason = if is_sgd || job.spec.roles.len() > 1 {
+                format!("{} {exit}", job.describe(member))
+            } else {
+                format!("rank {rank} on {machine} {exit}")
+            };
+            Ending { exit_code: exit.code, ..Ending::failure(exit.at, reason) }
+        });
+        if !is_sgd {
+            self.process_ended(id, &exit, failure);
+        } else if let Some(ending) = failure {
+            self.worker_failed(id, ending, exit.code.is_some_and(|code| code <= 128));
+        } else if member.exited_cleanly() {
+            self.worker_done(id);
         }
     }
 
-    /// The leader's report counts; the others' fill its gaps.
+    /// The leader's report counts, as does that of a role that scores its checkpoints. The others'
+    /// fill the gaps.
     pub(super) fn reported(&mut self, id: MemberId, rank: u32, metrics: Metrics) {
         if self.member(id).is_some_and(Member::is_present)
             && let Some(Entry { job, .. }) = self.edit(id.job)
         {
-            let leads = job.training.leader.map_or(rank == 0, |leader| leader == id);
+            let seat = job.spec.seat_of(job.members[id.index].slot());
+            let scores = seat.is_some_and(|(role, index)| role.follows_checkpoint && index == 0);
+            let leads = scores || job.training.leader.map_or(rank == 0, |leader| leader == id);
             for (name, value) in metrics {
                 if leads || !job.metrics.contains_key(&name) {
                     job.metrics.insert(name, value);
@@ -155,6 +136,7 @@ impl Scheduler {
             Err(problem) => {
                 if let Some(Entry { job, .. }) = self.edit(id.job)
                     && job.members[id.index].exited_cleanly()
+                    && job.needs_outputs_of(&job.members[id.index])
                     && let Some(attempt) = job.open_attempt_mut()
                 {
                     // A process may exit cleanly when it is interrupted, with its work unfinished.
@@ -187,6 +169,9 @@ impl Scheduler {
     pub(super) fn outputs_missed(&mut self, id: MemberId, problem: String) {
         let Some(job) = self.job(id.job) else { return };
         match job.training.leader {
+            _ if !job.needs_outputs_of(&job.members[id.index]) => {
+                self.note(id.job, Level::Warning, problem);
+            }
             Some(leader) if leader != id => self.note(id.job, Level::Warning, problem),
             Some(_) if job.is_going() && job.members[id.index].exited_cleanly() => {
                 self.end_attempt(id.job, Ending::failure(self.now, problem));
@@ -197,8 +182,13 @@ impl Scheduler {
 
     /// `own_fault` tells a program's error from a kill or a lost machine.
     pub(super) fn member_failed(&mut self, id: MemberId, ending: Ending, own_fault: bool) {
-        if self.job(id.job).is_some_and(|job| job.spec.local_sgd.is_some()) {
+        let Some(job) = self.job(id.job) else { return };
+        if job.spec.local_sgd.is_some() {
             self.worker_failed(id, ending, own_fault);
+        } else if !own_fault {
+            self.member_lost(id, ending, Loss::Machine);
+        } else if job.is_spared(&job.members[id.index]) {
+            self.doubt(id, ending, false);
         } else {
             self.end_attempt(id.job, ending);
         }
@@ -215,7 +205,7 @@ impl Scheduler {
         }
     }
 
-    fn set_run_limit(&mut self, id: JobId) {
+    pub(super) fn set_run_limit(&mut self, id: JobId) {
         if let Some(deadline) = self.job(id).and_then(run_deadline) {
             self.timers.insert((deadline, Timer::RunLimit(id)));
         }
@@ -258,6 +248,7 @@ impl Scheduler {
         match self.job(id) {
             Some(job) if job.is_going() => {
                 self.launch_prepared(id);
+                self.advance_roles(id);
                 self.advance_rounds(id);
             }
             Some(job) if job.state() == State::Running => self.wind_down(id),
@@ -265,41 +256,11 @@ impl Scheduler {
         }
     }
 
-    /// A gang starts together; local-SGD workers start as each is ready.
-    fn launch_prepared(&mut self, id: JobId) {
-        let Some(job) = self.job(id) else { return };
-        let prepared = |member: &&Member| member.stage == Stage::Prepared;
-        if job.active_members().any(|member| prepared(&member) && self.is_blocked(member)) {
-            self.blocked.insert(id);
-            return;
-        }
-        if job.spec.local_sgd.is_none() && !job.active_members().all(|member| prepared(&member)) {
-            return;
-        }
-        let sharers = job.active_members().counts_by(|member| &member.placement.machine);
-        let seat = |member: &Member| Seat {
-            member: member.id,
-            placement: member.placement.clone(),
-            site: member.site.clone().unwrap_or_default(),
-            machine_cpus: self.ledger.get(&member.placement.machine).map_or(0, |m| m.capacity.cpus),
-            sharers: sharers[&member.placement.machine] as u32,
-        };
-        let seats = job.active_members().filter(prepared).map(seat).collect_vec();
-        // One plan for each worker, so that none waits for a plan that ends with another's death.
-        let together = if job.spec.local_sgd.is_some() { 1 } else { seats.len().max(1) };
-        let (spec, attempt) = (job.spec.clone(), job.attempts.len());
-        for seats in seats.chunks(together) {
-            for seat in seats {
-                if let Some(member) = self.edit_member(seat.member, Stage::Prepared) {
-                    member.stage = Stage::Planning;
-                }
-            }
-            let (spec, seats) = (spec.clone(), seats.to_vec());
-            self.act(Action::Plan(Allocation { job: id, spec, attempt, seats, peers: Vec::new() }));
-        }
-    }
-
     fn wind_down(&mut self, id: JobId) {
+        if self.job(id).and_then(Job::open_attempt).is_some_and(|it| !it.doubts.is_empty()) {
+            self.settle_doubts(id);
+            return self.advance(id);
+        }
         for member in self.jobs[&id].job.active_members().map(|member| member.id).collect_vec() {
             self.stop_member(member);
         }

@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use super::{Entry, Scheduler};
+use super::{Entry, Scheduler, roles::Loss};
 use crate::{
     Action, Cause, End, Ending, Job, JobId, Level, Member, MemberId, Rental, Stage, State,
 };
@@ -75,7 +75,7 @@ impl Scheduler {
             let slot = self.member(id).map_or(0, Member::slot);
             self.note(id.job, Level::Info, format!("the job goes on without worker {slot}"));
         } else {
-            self.end_attempt(id.job, ending);
+            self.member_lost(id, ending, Loss::Machine);
         }
     }
 
@@ -98,7 +98,8 @@ impl Scheduler {
         let there = || job.latest_members().filter(|m| m.placement.machine == machine && !m.lost);
         let is_overturned = match ending.state {
             State::Succeeded => there().any(|member| {
-                let has_results = job.training.leader.is_none_or(|leader| leader == member.id);
+                let has_results = job.needs_outputs_of(member)
+                    && job.training.leader.is_none_or(|leader| leader == member.id);
                 has_results && (member.stage != Stage::Released || cause == Cause::Revoked)
             }),
             _ => there().next().is_some() && !matches!(cause, Cause::Released | Cause::Expired),
@@ -140,11 +141,10 @@ impl Scheduler {
     fn suspects<'a>(&'a self, job: &'a Job) -> impl Iterator<Item = &'a Rental> {
         let attempt = job.open_attempt().filter(|attempt| attempt.cancelled.is_none());
         let ending = attempt.and_then(|attempt| attempt.ending.as_ref()).filter(|e| !e.interrupted);
-        self.homes(job).map(|(_, rental)| rental).filter(move |rental| {
-            ending.is_some_and(|ending| match ending.state {
-                State::Succeeded => rental.lot.offer.spot && !job.has_all_rounds(),
-                _ => true,
-            })
+        self.homes(job).filter_map(move |(slot, rental)| {
+            let may_be_cut_short =
+                rental.lot.offer.spot && job.spec.decides(slot) && !job.has_all_rounds();
+            (ending?.state != State::Succeeded || may_be_cut_short).then_some(rental)
         })
     }
 
@@ -155,7 +155,7 @@ impl Scheduler {
         let restarted = self.suspects(job).find(|rental| {
             let has_paused = rental.pauses.iter().any(|pause| pause.until > Some(attempt.placed));
             let there = job.latest_members().filter(|m| m.placement.machine == rental.machine());
-            { there }.any(|member| {
+            there.filter(|member| !job.has_dropped(member)).any(|member| {
                 let mut codes = member.processes.iter().filter_map(|p| Some(p.exit.as_ref()?.code));
                 let was_killed = |code: Option<i32>| code.is_none_or(|c| has_paused && c > 128);
                 codes.any(was_killed) || (has_paused && member.site.is_none())

@@ -78,16 +78,19 @@ impl Scheduler {
         let (machine, attempt) = (&member.placement.machine, job.open_attempt()?);
         let Link::Down { since, why } = &self.ledger.get(machine)?.link else { return None };
         if attempt.cancelled.is_some() {
-            return Some(format!("{member} is out of reach"));
+            return Some(format!("{} is out of reach", job.describe(member)));
         }
         // With nothing to take its place, giving up would only kill work that may be going well:
         // it is as likely the host's network that is away.
         let is_dispensable = job.spec.local_sgd.is_some()
+            || job.is_spared(member)
+            || (attempt.ending.is_some() && !job.spec.decides(member.slot()))
             || job.retries_used < job.spec.retries
             || attempt.launched.is_none()
             || attempt.ending.as_ref().is_some_and(|ending| ending.state != State::Succeeded);
         let limit = self.ledger.rules(machine)?.lost_after;
-        (is_dispensable && *since + limit <= self.now)
-            .then(|| format!("{member} was lost after {} out of reach: {why}", brief(limit)))
+        (is_dispensable && *since + limit <= self.now).then(|| {
+            format!("{} was lost after {} out of reach: {why}", job.describe(member), brief(limit))
+        })
     }
 }

@@ -1,10 +1,11 @@
 //! The job state machine. Its parts follow a job's life: `queue`, `offering`, `placing`,
-//! `attempts`, and for local SGD `training`; `machines` and `losses` take in what happens to the
-//! fleet; `acquiring`, `renting` and `evictions` join it to the rental state machine.
+//! `launching`, `attempts`, and `roles` or for local SGD `training`; `machines` and `losses` take
+//! in what happens to the fleet; `acquiring`, `renting` and `evictions` join it to the rentals.
 
 mod acquiring;
 mod attempts;
 mod evictions;
+mod launching;
 mod losses;
 mod machines;
 mod offering;
@@ -12,6 +13,7 @@ mod placing;
 mod preemption;
 mod queue;
 mod renting;
+mod roles;
 mod sweeps;
 mod training;
 

@@ -40,7 +40,8 @@ impl Scheduler {
             }
             None if let Some(why) = self.why_unhoused(entry).filter(|_| entry.offered) => why,
             _ if job.state() == State::Running => self.why_unhoused(entry).unwrap_or_else(|| {
-                format!("waits for room to replace worker {}", vacant.iter().join(", "))
+                let mut names = vacant.iter().map(|&slot| job.spec.slot_name(slot));
+                format!("waits for room for {}", names.join(", "))
             }),
             Some(Hold::Dependencies) => {
                 format!("waits for job {} to succeed", entry.awaiting.iter().join(", "))

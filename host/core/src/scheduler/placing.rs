@@ -136,7 +136,6 @@ impl Scheduler {
         }
         placements.sort_by_key(|placement| placement.slot);
         let machines = placements.iter().map(|placement| &placement.machine).unique().join(", ");
-        let slots = placements.iter().map(|placement| placement.slot).join(", ");
         let has_gpus = |at: &Placement| {
             self.ledger.get(&at.machine).is_some_and(|m| !m.capacity.devices.is_empty())
         };
@@ -154,7 +153,10 @@ impl Scheduler {
                 number => format!("attempt {number} placed on {machines}"),
             }
         } else {
-            format!("replacing worker {slots} on {machines}")
+            let slots = placements.iter().map(|at| job.spec.slot_name(at.slot)).join(", ");
+            let was_filled = |at: &Placement| job.latest_members().any(|m| m.slot() == at.slot);
+            let verb = if placements.iter().any(was_filled) { "replacing" } else { "adding" };
+            format!("{verb} {slots} on {machines}")
         };
         let attempt = job.attempts.len();
         job.members.extend(ids.iter().zip(placements).map(|(&id, placement)| Member {

@@ -304,7 +304,11 @@ impl Scheduler {
                 }
             }
             Notice::Observed => {
-                jobs.retain(|job| self.jobs.get(job).is_some_and(|e| e.renting.inquest.is_some()));
+                let is_asking = |Entry { job, renting, .. }: &Entry| {
+                    let has_doubts = job.open_attempt().is_some_and(|it| !it.doubts.is_empty());
+                    has_doubts || renting.inquest.is_some()
+                };
+                jobs.retain(|job| self.jobs.get(job).is_some_and(is_asking));
                 jobs.into_iter().for_each(|job| self.advance(job));
             }
             Notice::Draining | Notice::Lost => {

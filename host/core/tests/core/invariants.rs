@@ -85,7 +85,9 @@ impl World {
         let members = self.stored.values().flat_map(|job| &job.members);
         let live = members.filter(|m| m.launched.is_some() && m.stage != Stage::Released);
         for (name, members) in live.into_group_map_by(|member| &member.placement.machine) {
-            let needs = |member: &Member| &self.stored[&member.id.job].spec.roles[0].needs;
+            let needs = |member: &Member| {
+                &self.stored[&member.id.job].spec.role_of(member.slot()).unwrap().needs
+            };
             let cpus: u32 = members.iter().map(|member| needs(member).cpus).sum();
             assert!(cpus <= self.machines[name].cpus, "processes overcommit the CPUs");
             let shares = members.iter().flat_map(|member| {
@@ -103,7 +105,7 @@ impl World {
             for member in self.stored.values().flat_map(|job| &job.members) {
                 let job = &self.stored[&member.id.job];
                 if job.has_claim(member) && member.placement.machine == machine.name {
-                    let needs = &job.spec.roles[0].needs;
+                    let needs = &job.spec.role_of(member.slot()).unwrap().needs;
                     cpus += needs.cpus;
                     for &device in &member.placement.devices {
                         *devices.entry(device).or_default() += needs.gpu_share;

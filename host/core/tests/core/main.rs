@@ -10,6 +10,7 @@ mod queue;
 mod random;
 mod refusals;
 mod renting;
+mod roles;
 mod training;
 mod world;
 

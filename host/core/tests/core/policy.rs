@@ -47,7 +47,10 @@ impl FirstFit {
                 Some(Placement { slot, machine: machine.name.clone(), devices })
             })
         };
-        let count = if job.started.is_some() { 1 } else { job.vacant.len() };
-        job.vacant[..count].iter().map(place).collect()
+        let slots: Vec<_> = match job.started {
+            Some(_) => job.vacant[..1].to_vec(),
+            None => job.spec.required_slots().collect(),
+        };
+        slots.iter().map(place).collect()
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use schedhost_core::{Action, Input, JobSpec, Signal, Stage};
+use schedhost_core::{Action, Input, JobSpec, OnLoss, Role, Signal, Stage};
 
 use crate::{gang, local_sgd, with_gpus, with_outputs, world::World};
 
@@ -56,6 +56,14 @@ fn spec(rng: &mut Rng) -> JobSpec {
     let spec = if rng.bool() { gang(slots) } else { local_sgd(slots, rng.u32(1..4)) };
     let mut spec = with_gpus(rng.u32(..2), if rng.bool() { with_outputs(spec) } else { spec });
     spec.roles[0].needs.gpu_share = rng.u32(1..3) * 500;
+    if spec.local_sgd.is_none() && rng.bool() {
+        let rules = [OnLoss::Restart, OnLoss::Replace, OnLoss::Continue];
+        let mut role = |slots| {
+            let (on_loss, optional_slots) = (rules[rng.usize(..3)], rng.u32(..slots));
+            Role { slots, optional_slots, on_loss, leads: rng.bool(), ..gang(1).roles.remove(0) }
+        };
+        spec.roles = vec![role(1), role(slots)];
+    }
     let mut limit = || (rng.u8(..4) == 0).then(|| Duration::from_secs(rng.u64(1..200)));
     JobSpec { max_wait: limit(), max_run: limit(), retries: rng.u32(..3), ..spec }
 }

@@ -9,8 +9,8 @@ use fastrand::Rng;
 use itertools::Itertools;
 use schedhost_core::{
     Action, Budget, Capacity, CloudRequest, CloudRules, Contact, Exit, Input, InstanceStatus, Job,
-    JobId, JobSpec, MemberId, Move, Plan, PlannedProcess, Rental, RentalId, RentalStage, Scheduler,
-    Site, Stage, State, Submission, Timestamp, Veto,
+    JobId, JobSpec, MemberId, Move, OnLoss, Plan, PlannedProcess, Rental, RentalId, RentalStage,
+    Role, Scheduler, Site, Stage, State, Submission, Timestamp, Veto,
 };
 
 use crate::{
@@ -228,6 +228,35 @@ fn whatever_happens_nothing_is_left_and_the_budget_holds() {
         }
     }
     assert!(successes > 100, "only {successes} jobs succeeded");
+}
+
+#[test]
+fn an_exit_on_a_rental_counts_only_once_its_provider_has_been_asked() {
+    for (code, is_revoked) in [(0, false), (1, false), (0, true), (1, true), (143, true)] {
+        let (mut bazaar, mut spec) = (Bazaar::new(0, Budget::default()), renter(1));
+        let role = Role { on_loss: OnLoss::Replace, ..spec.roles.remove(0) };
+        spec.roles = vec![Role { leads: true, ..role.clone() }, role];
+        bazaar.submit(spec);
+        while bazaar.jobs[&JobId(1)].attempts.first().is_none_or(|it| it.launched.is_none()) {
+            bazaar.pass();
+        }
+        (0..2).for_each(|_| bazaar.pass());
+        if is_revoked {
+            let home = bazaar.scheduler.rentals().find(|rental| rental.stays[0].slot == 0).unwrap();
+            let id: usize = home.instance.as_ref().unwrap().id.parse().unwrap();
+            bazaar.provider.machines[id].status = InstanceStatus::Gone;
+        }
+        let exit = Exit { code: Some(code), at: bazaar.now, last_words: None };
+        bazaar.tell(Input::Exited { member: crate::member(1, 0), process: 0, exit });
+        bazaar.restart();
+        bazaar.finish();
+
+        let job = &bazaar.jobs[&JobId(1)];
+        let slots = job.members.iter().map(|member| member.slot()).collect_vec();
+        let expected = if is_revoked { (vec![0, 1, 0], 0) } else { (vec![0, 1], code) };
+        assert_eq!((slots, job.ending.as_ref().unwrap().exit_code.unwrap()), expected);
+        assert_eq!(job.attempts.len(), 1);
+    }
 }
 
 #[test]

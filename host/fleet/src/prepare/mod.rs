@@ -33,6 +33,8 @@ pub struct Preparation<'a> {
     /// The indexes of the member's devices.
     pub devices: &'a [u32],
     pub secrets: &'a Secrets,
+    /// Whether the member gets nowhere without the host, so that a watchdog may stop its machine.
+    pub waits_for_host: bool,
     /// The folder on the host for the logs of set-up commands.
     pub logs: &'a Path,
     /// Told of each step that may take a while.
@@ -158,8 +160,7 @@ impl Preparer<'_> {
             prelude.enter_script(),
             self.tree,
         );
-        if self.request.spec.local_sgd.is_some() {
-            // Tells the watchdog that this member gets nowhere without the host.
+        if self.request.waits_for_host {
             script += "; touch waits";
         }
         self.run(Lane::Slow, &script)

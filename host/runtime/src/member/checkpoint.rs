@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use schedhost_core::{Input, Level, Member, Signal, Stage, brief};
+use schedhost_core::{Input, Level, Member, Signal, Stage, State, brief};
 use schedhost_fleet::{Courier, Error, Fetched, Workspace};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -29,7 +29,7 @@ impl Duty {
         };
         let restored = restored.context("restoring the checkpoint failed")?;
         if restored {
-            self.note(Level::Info, format!("{} starts from a checkpoint", self.member));
+            self.note(Level::Info, format!("{} starts from a checkpoint", self.title()));
         }
         Ok(restored)
     }
@@ -61,6 +61,7 @@ impl Duty {
                 if may_save {
                     timeout(grace.saturating_add(LAST_MIRROR), self.await_savers()).await.ok();
                     courier.mirror().await?;
+                    self.linger(&courier).await;
                 }
             } else if !is_running {
                 self.fetch_final(&mut courier, grace).await?;
@@ -162,6 +163,27 @@ impl Duty {
         }
     }
 
+    /// Gives a follower the time to score a finished job's last checkpoint.
+    async fn linger(&self, courier: &Courier) {
+        let ending = self.job.open_attempt().and_then(|attempt| attempt.ending.as_ref());
+        let linger = self.job.spec.role_of(self.member.slot()).map(|role| role.linger);
+        let (Some(State::Succeeded), Some(linger)) = (ending.map(|it| it.state), linger) else {
+            return;
+        };
+        let (title, limit) = (self.title(), brief(linger));
+        self.note(Level::Info, format!("{title} has the last checkpoint, and {limit} to end"));
+        let ends = async {
+            while courier.is_running().await {
+                sleep(GLANCE / 5).await;
+            }
+        };
+        timeout(linger, ends).await.ok();
+    }
+
+    fn title(&self) -> String {
+        self.job.describe(&self.member)
+    }
+
     fn follows(&self, member: &Member) -> bool {
         self.job.spec.role_of(member.slot()).is_some_and(|role| role.follows_checkpoint)
     }
@@ -177,7 +199,7 @@ impl Duty {
     }
 
     fn warn_of(&self, why: &dyn std::fmt::Display) {
-        let text = format!("the checkpoint of {} cannot be copied: {why}", self.member);
+        let text = format!("the checkpoint of {} cannot be copied: {why}", self.title());
         self.note(Level::Warning, text);
     }
 }

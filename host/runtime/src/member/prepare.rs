@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use schedhost_core::{Input, Level, Phase, Site};
+use schedhost_core::{Input, Level, OnLoss, Phase, Site};
 use schedhost_fleet::Preparation;
 
 use super::Duty;
@@ -19,6 +19,7 @@ impl Duty {
                 variables: self.variables(),
                 devices: &self.member.placement.devices,
                 secrets: &self.all_secrets().await,
+                waits_for_host: self.waits_for_host(),
                 logs: &logs,
                 doing: &|activity| {
                     self.note(Level::Info, format!("{}: {activity}", self.machine.name()))
@@ -36,6 +37,14 @@ impl Duty {
         }
     }
 
+    /// Weights and checkpoints come through the host. A follower counts only if stopping its
+    /// machine would cost the job nothing.
+    fn waits_for_host(&self) -> bool {
+        let role = self.job.spec.role_of(self.member.slot());
+        self.job.spec.local_sgd.is_some()
+            || role.is_some_and(|role| role.follows_checkpoint && role.on_loss == OnLoss::Replace)
+    }
+
     fn variables(&self) -> BTreeMap<String, String> {
         let (spec, placement) = (&self.job.spec, &self.member.placement);
         let mut variables = vec![
@@ -46,6 +55,11 @@ impl Duty {
             ("SCHEDHOST_RANK", placement.slot.to_string()),
             ("SCHEDHOST_WORLD_SIZE", spec.slot_count().to_string()),
         ];
+        if let Some((role, index)) = spec.seat_of(placement.slot) {
+            variables.push(("SCHEDHOST_ROLE", role.name.clone()));
+            variables.push(("SCHEDHOST_ROLE_INDEX", index.to_string()));
+            variables.push(("SCHEDHOST_ROLE_SIZE", role.slots.to_string()));
+        }
         variables.extend(spec.local_sgd.map(|sgd| ("SCHEDHOST_ROUNDS", sgd.rounds.to_string())));
         variables.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
     }

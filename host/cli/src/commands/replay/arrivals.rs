@@ -72,6 +72,7 @@ fn template(args: &Replay, project: &Project) -> Result<Job> {
         ("script", job.script.is_some()),
         ("gpus", job.gpus.is_some()),
         ("nodes", job.nodes.is_some()),
+        ("roles", !job.roles.is_empty()),
         ("matrix", !job.matrix.is_empty()),
         ("after", !job.after.0.is_empty()),
         ("resume_args", !job.resume_args.0.is_empty()),

@@ -1,0 +1,47 @@
+//! The flags that outrank a job's entry.
+
+use itertools::Itertools;
+
+use crate::{
+    args::{JobFlags, renting::RentFlags},
+    clouds::COMPOSE,
+    config::{Job, values::Text},
+};
+
+impl Job {
+    pub fn apply(&mut self, flags: &JobFlags) {
+        macro_rules! replace {
+            ($($key:ident)*) => { $(self.$key = flags.$key.clone().or(self.$key.take());)* };
+        }
+        if flags.activate.is_some() || flags.environment.is_some() {
+            (self.activate, self.environment) = (None, None);
+        }
+        self.nodes = flags.nodes.map(Into::into).or(self.nodes.take());
+        replace!(gpus gpu vram cpus memory priority retries max_wait max_run grace);
+        replace!(activate environment rounds local_steps lr batch_size checkpoint);
+        replace!(estimate deadline);
+        replace!(round_time min_nodes quorum round_grace outer outer_lr outer_momentum);
+        self.apply_renting(&flags.rent);
+        if !flags.on.is_empty() {
+            self.on.0.clone_from(&flags.on);
+        }
+        self.env.extend(flags.env.iter().map(|(name, value)| (name.clone(), Text(value.clone()))));
+        self.secrets.0.extend(flags.secrets.clone());
+        self.tags.0.extend(flags.tags.clone());
+        self.after.0.extend(flags.after.clone());
+        self.outputs.0.extend(flags.outputs.clone());
+        self.ports.0.extend(flags.ports.clone());
+    }
+
+    fn apply_renting(&mut self, flags: &RentFlags) {
+        let clouds = flags.clouds.iter().cloned().chain(flags.compose.then(|| COMPOSE.into()));
+        if let clouds @ [_, ..] = clouds.collect_vec().as_slice() {
+            self.rent_from(clouds);
+        }
+        self.spot = flags.spot.or(self.spot);
+        self.max_price = flags.max_price.or(self.max_price);
+        self.disk = flags.disk.or(self.disk);
+        self.image = flags.image.clone().or(self.image.take());
+        self.cuda = flags.cuda.or(self.cuda);
+    }
+}

@@ -1,0 +1,219 @@
+//! The keys that a role may have for itself, which a job without roles has once.
+
+use std::{fmt::Display, num::NonZero, path::Path, time::Duration};
+
+use anyhow::{Error, Result, bail};
+use itertools::Itertools;
+use schedhost_core::{Needs, OnLoss, Role, WHOLE, Wish};
+use schedhost_fleet::command_line;
+
+use super::{Drafter, roles::MAX_NODES};
+use crate::{
+    config::{
+        self, Job,
+        values::{Command, Gpus, Text},
+    },
+    matrix::Point,
+};
+
+const DEFAULT_LINGER: Duration = Duration::from_secs(120);
+
+/// One role, before a sweep's values are filled in.
+pub(super) struct Part<'a> {
+    keys: Keys<'a>,
+    command: Command,
+    /// All but its commands and slots.
+    pub role: Role,
+}
+
+struct Keys<'a> {
+    drafter: &'a Drafter<'a>,
+    /// The role's name and its own keys.
+    table: Option<(&'a str, &'a config::Role)>,
+    /// With those in place of the job's.
+    job: Job,
+}
+
+impl<'a> Part<'a> {
+    pub fn new(drafter: &'a Drafter, table: Option<(&'a str, &'a config::Role)>) -> Result<Self> {
+        let plain = config::Role::default();
+        let (name, own) = table.unwrap_or(("worker", &plain));
+        let keys = Keys { drafter, table, job: drafter.job.as_role(own) };
+        let (command, follows_checkpoint) = (keys.command()?, own.follows_checkpoint);
+        if !follows_checkpoint && own.linger.is_some() {
+            bail!(keys.error("linger", "`linger` is for a role with `follows_checkpoint = true`"));
+        }
+        let resumes = own.resume_args.as_ref().is_some_and(|words| !words.0.is_empty());
+        if keys.job.checkpoint.is_none() && (follows_checkpoint || resumes) {
+            let key = if resumes { "resume_args" } else { "follows_checkpoint" };
+            let remedy = "name the folder that the job saves to in its `checkpoint`";
+            bail!(keys.error(key, format!("`{key}` means nothing without a checkpoint; {remedy}")));
+        }
+        // Nothing depends on a follower, so its loss is no reason to start again.
+        let usual_rule = if follows_checkpoint { OnLoss::Replace } else { OnLoss::Restart };
+        let role = Role {
+            name: name.to_owned(),
+            needs: if drafter.mock { Needs::default() } else { keys.needs()? },
+            wish: keys.wish(),
+            on_loss: keys.job.on_loss.map_or(usual_rule, |rule| rule.0),
+            follows_checkpoint,
+            linger: own.linger.map_or(DEFAULT_LINGER, |period| period.0),
+            leads: own.leads.unwrap_or(false),
+            ..Role::default()
+        };
+        Ok(Self { keys, command, role })
+    }
+
+    /// A role among others may have no slots.
+    pub fn at(&self, point: &Point) -> Result<Role> {
+        let Keys { job, table, .. } = &self.keys;
+        let error = |message: String| self.keys.error("nodes", message);
+        let count = |template: &String| {
+            let text = point.fill(template);
+            match text.parse::<u64>() {
+                Ok(count) if count <= u64::from(MAX_NODES) => Ok(count as u32),
+                Ok(_) => Err(error(format!("a job can have at most {MAX_NODES} nodes"))),
+                Err(_) if text.contains('{') => Err(error(format!("{text} is no key of `matrix`"))),
+                Err(_) => Err(error(format!("expected a whole number, not {text:?}"))),
+            }
+        };
+        let (min, max) = match &job.nodes {
+            Some(nodes) => (count(&nodes.min)?, count(&nodes.max)?),
+            None => (1, 1),
+        };
+        if min > max {
+            bail!(error(format!("the minimum, {min}, is above the maximum, {max}")));
+        } else if min == 0 && table.is_none() {
+            bail!(error("expected a whole number from 1".into()));
+        } else if min == 0 && self.role.leads {
+            bail!(error("a role that leads needs at least one node".into()));
+        }
+        let min = job.min_nodes.map_or(min, |least| max.min(least.get().into()));
+        let resume_args = &job.resume_args.0;
+        Ok(Role {
+            command: argv(&self.command, &[], point),
+            resume_command: (!resume_args.is_empty())
+                .then(|| argv(&self.command, resume_args, point)),
+            slots: max,
+            optional_slots: max - min,
+            ..self.role.clone()
+        })
+    }
+
+    /// Where a sweep's values may stand.
+    pub fn templates(&self) -> impl Iterator<Item = &String> {
+        let words = match &self.command {
+            Command::Argv(argv) => argv.as_slice(),
+            Command::Shell(line) => std::slice::from_ref(line),
+        };
+        words.iter().chain(self.keys.job.nodes.iter().flat_map(|nodes| [&nodes.min, &nodes.max]))
+    }
+
+    pub fn is_silent_on_gpus(&self) -> bool {
+        self.role.needs.gpus == 0 && self.keys.job.gpus.is_none()
+    }
+}
+
+impl Keys<'_> {
+    fn error(&self, key: &str, message: impl Display) -> Error {
+        match self.table {
+            Some((name, _)) => self.drafter.error_at(&["roles", name, key], message),
+            None => self.drafter.error(key, message),
+        }
+    }
+
+    fn command(&self) -> Result<Command> {
+        let (job, project) = (&self.job, self.drafter.project);
+        let script = match (&job.command, &job.script) {
+            (Some(_), None) if job.lr.is_some() || job.batch_size.is_some() => {
+                let key = if job.lr.is_some() { "lr" } else { "batch_size" };
+                bail!(self.error(
+                    key,
+                    format!("{key} is for a job module (`script`); pass it in the command instead")
+                ))
+            }
+            (Some(Command::Argv(argv)), None)
+                if argv[0].contains(' ') && !project.folder.join(&argv[0]).exists() =>
+            {
+                let problem = format!(
+                    "there is no program {:?}; \
+                     give each word apart, or the whole command as one string",
+                    argv[0]
+                );
+                bail!(self.error("command", problem))
+            }
+            (Some(command), None) => return Ok(command.clone()),
+            (None, Some(script)) => &script.0,
+            _ if self.table.is_some() => {
+                bail!(self.error("command", "give this role, or its job, a `command`"))
+            }
+            _ => bail!(self.error("command", "give either `command` or `script`")),
+        };
+        if !project.folder.join(script).is_file() {
+            let folder = project.folder.display();
+            bail!(self.error(
+                "script",
+                format!("the script {} does not exist in {folder}", script.display())
+            ));
+        }
+        let swept = |key: &str, fixed: String| {
+            if job.matrix.contains_key(key) { format!("{{{key}}}") } else { fixed }
+        };
+        let lr = swept("lr", job.lr.map_or(0.01, |lr| lr.0).to_string());
+        let batch_size = swept("batch_size", job.batch_size.map_or(64, NonZero::get).to_string());
+        let script = Path::new(".").join(script).display().to_string();
+        let argv =
+            ["python3", "-m", "schedhost.job", &script, "--lr", &lr, "--batch-size", &batch_size];
+        Ok(Command::Argv(argv.map(String::from).into()))
+    }
+
+    fn needs(&self) -> Result<Needs> {
+        let job = &self.job;
+        let vram_mib = job.vram.map_or(0, |memory| memory.0);
+        let is_picky = job.gpu.is_some() || vram_mib > 0;
+        let (gpus, gpu_share) = match job.gpus.unwrap_or(Gpus::Whole(is_picky.into())) {
+            Gpus::Whole(count) => (count, WHOLE),
+            Gpus::Share(share) => (1, share),
+            Gpus::Auto => (1, WHOLE),
+        };
+        if job.gpu.as_ref().is_some_and(|model| !model.contains(char::is_alphanumeric)) {
+            bail!(self.error("gpu", "a GPU model is a name, such as \"RTX 4090\""));
+        }
+        if job.gpu.as_ref().is_some_and(|model| model.parse::<u8>().is_ok()) {
+            bail!(self.error("gpu", "`gpu` names a model; `gpus` is their number"));
+        }
+        Ok(Needs {
+            cpus: job.cpus.map_or(WHOLE, |cpus| cpus.thousandths()),
+            memory_mib: job.memory.map_or(0, |memory| memory.0),
+            gpus,
+            gpu_share,
+            gpu_model: job.gpu.clone(),
+            vram_mib,
+            gpus_optional: job.gpus == Some(Gpus::Auto),
+        })
+    }
+
+    fn wish(&self) -> Wish {
+        let job = &self.job;
+        Wish {
+            clouds: job.cloud.0.iter().filter(|_| !self.drafter.mock).unique().cloned().collect(),
+            spot: job.spot.unwrap_or(false),
+            max_price: job.max_price.map(|price| price.0),
+            disk_gb: job.disk.map(|disk| disk.gigabytes()),
+            image: job.image.clone(),
+            cuda: job.cuda.map(|version| version.0),
+        }
+    }
+}
+
+fn argv(command: &Command, arguments: &[Text], point: &Point) -> Vec<String> {
+    let more = arguments.iter().map(|word| point.fill(&word.0));
+    let line = match command {
+        Command::Argv(argv) => return argv.iter().map(|w| point.fill(w)).chain(more).collect(),
+        Command::Shell(line) if arguments.is_empty() => point.fill_shell(line),
+        Command::Shell(line) => {
+            format!("{} {}", point.fill_shell(line.trim_end()), command_line(more))
+        }
+    };
+    vec!["sh".into(), "-c".into(), line]
+}

@@ -1,0 +1,65 @@
+//! A job's roles, and what must hold of them together.
+
+use anyhow::{Result, bail};
+use itertools::Itertools;
+use schedhost_core::Role;
+
+use super::{Drafter, Part};
+use crate::{matrix::Point, output::terminal::warn};
+
+pub(super) const MAX_NODES: u32 = 1024;
+const MAX_ROLES: usize = 32;
+const MAX_NAME: usize = 32;
+
+impl Drafter<'_> {
+    /// In the order of their slots. Leaders come first, since the first member's report, ports,
+    /// checkpoint and outputs are the job's.
+    pub(super) fn parts(&self) -> Result<Vec<Part<'_>>> {
+        let job = self.job;
+        let has_rounds = job.rounds.is_some() || job.script.is_some();
+        if has_rounds && (job.on_loss.is_some() || !job.roles.is_empty()) {
+            let key = if job.roles.is_empty() { "on_loss" } else { "roles" };
+            let why = "its workers are all alike, and a lost one is replaced";
+            bail!(self.error(key, format!("a local-SGD job cannot have `{key}`: {why}")));
+        }
+        if job.roles.is_empty() {
+            return Ok(vec![Part::new(self, None)?]);
+        }
+        if job.roles.len() > MAX_ROLES {
+            bail!(self.error("roles", format!("a job can have at most {MAX_ROLES} roles")));
+        }
+        if let Some(name) = job.roles.keys().find(|name| !is_role_name(name)) {
+            let rule = format!("use up to {MAX_NAME} letters, digits, _ and -, a letter first");
+            bail!(self.error_at(&["roles", name], format!("{name:?} cannot name a role; {rule}")));
+        }
+        let trainers = job.roles.values().filter(|role| !role.follows_checkpoint);
+        if trainers.count() > 1 && job.roles.values().all(|role| role.leads.is_none()) {
+            let problem = "no role leads, so the job ends only when all have, and a server never \
+                           does; give one `leads = true`, or `leads = false` if this is meant";
+            warn(self.error("roles", problem));
+        }
+        let tables = job.roles.iter().map(|(name, role)| (name.as_str(), role));
+        let mut parts: Vec<_> = tables.map(|table| Part::new(self, Some(table))).try_collect()?;
+        parts.sort_by_key(|Part { role, .. }| (role.follows_checkpoint, !role.leads));
+        Ok(parts)
+    }
+
+    pub(super) fn roles(&self, parts: &[Part], point: &Point) -> Result<Vec<Role>> {
+        let mut roles: Vec<_> = parts.iter().map(|part| part.at(point)).try_collect()?;
+        roles.retain(|role| role.slots > 0);
+        if roles.iter().map(|role| role.slots).sum::<u32>() > MAX_NODES {
+            bail!(self.error("roles", format!("a job can have at most {MAX_NODES} nodes")));
+        }
+        if !roles.iter().any(|role| role.slots > role.optional_slots && !role.follows_checkpoint) {
+            let problem = "some role that does not follow the checkpoint needs at least one node";
+            bail!(self.error("roles", problem));
+        }
+        Ok(roles)
+    }
+}
+
+fn is_role_name(name: &str) -> bool {
+    name.len() <= MAX_NAME
+        && name.starts_with(|c: char| c.is_ascii_alphabetic())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '_' | '-'))
+}
