@@ -117,7 +117,7 @@ fn in_plugin_workspaces(arguments: &str) -> Result<Vec<Command>> {
 
 /// An environment with PyTorch, if one is wanted or is there already. conda-forge has a build
 /// without CUDA, which is a tenth of the size.
-fn torch(is_wanted: bool) -> Result<Option<PathBuf>> {
+pub fn torch(is_wanted: bool) -> Result<Option<PathBuf>> {
     if !is_wanted && !tools::target_folder()?.join("tools/torch/.recipe").exists() {
         return Ok(None);
     }

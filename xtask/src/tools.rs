@@ -32,6 +32,11 @@ pub fn run(command: &mut Command) -> Result<()> {
 pub fn cargo(arguments: &str) -> Command {
     let mut cargo = Command::new("cargo");
     cargo.current_dir(root()).args(arguments.split(' '));
+    // These describe xtask itself, and a build script that watches them would be run again.
+    let is_own = |name: &str| ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|p| name.starts_with(p));
+    for (name, _) in env::vars_os().filter(|(name, _)| is_own(&name.to_string_lossy())) {
+        cargo.env_remove(name);
+    }
     cargo
 }
 
