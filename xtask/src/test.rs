@@ -5,6 +5,7 @@ use std::{
     env, fs,
     path::{Path, PathBuf},
     process::Command,
+    thread,
 };
 
 use anyhow::{Result, ensure};
@@ -35,6 +36,11 @@ pub fn run(filter: Option<&str>) -> Result<()> {
 
     let mut rust = cargo("test --workspace --locked --no-fail-fast");
     rust.args(filter).env("SCHEDHOST_TEST_SKIPS", &skip_log).env("SCHEDHOST_TEST_PYTHON", &python);
+    // Most end-to-end tests wait on other processes, so one thread a core leaves cores idle.
+    if env::var_os("RUST_TEST_THREADS").is_none() {
+        let threads = thread::available_parallelism()?.get().max(4);
+        rust.env("RUST_TEST_THREADS", threads.to_string());
+    }
     // Debian has only the old `docker-compose`, and most users have `docker compose`.
     if tools::exists("docker")
         && let Some(compose) = tools::conda("compose", &["docker-compose>=5"])?
