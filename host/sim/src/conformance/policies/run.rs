@@ -76,7 +76,7 @@ pub fn start(
 enum Event<'a> {
     Submit(&'a Job),
     Cancel(JobId),
-    Input(Input),
+    Input(Box<Input>),
     Revoke,
     Restart,
 }
@@ -86,7 +86,10 @@ fn timeline(Scenario { machines, jobs, market, restarts }: &Scenario) -> Vec<(u6
     for machine @ Machine { name, outage, intrusion, .. } in machines {
         let mut during = |span: &Option<Range<u64>>, first, last| {
             if let Some(Range { start, end }) = *span {
-                events.extend([(start, Event::Input(first)), (end, Event::Input(last))]);
+                events.extend([
+                    (start, Event::Input(Box::new(first))),
+                    (end, Event::Input(Box::new(last))),
+                ]);
             }
         };
         let down = Input::MachineDown(name.clone(), "it is out of reach".into());
@@ -169,7 +172,7 @@ impl Play<'_> {
                 self.world.submit(spec, Duration::from_secs(job.work));
             }
             Event::Cancel(id) => self.world.scheduler.signal(id, Signal::Term, "it was cancelled"),
-            Event::Input(input) => self.world.scheduler.handle(input),
+            Event::Input(input) => self.world.scheduler.handle(*input),
             Event::Revoke => {
                 let revoked = self.provider.revoke(self.world.now());
                 self.world.lose(revoked);
