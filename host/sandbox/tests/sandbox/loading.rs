@@ -30,7 +30,13 @@ fn an_import_of_another_kind_is_refused_by_name() {
 fn every_builtin_describes_itself() {
     for (name, plugin) in BUILTINS.iter() {
         let description = plugin.describe().unwrap();
-        assert_eq!((&*description.name, plugin.wit_version()), (*name, WIT_VERSION));
+        // A workspace cannot have two crates called `tgs`.
+        let package = match *name {
+            "launchers/tgs" => "tgs-launcher",
+            "policies/tgs" => "tgs",
+            name => name,
+        };
+        assert_eq!((&*description.name, plugin.wit_version()), (package, WIT_VERSION));
         assert!(!description.summary.is_empty(), "{name}");
     }
 }
