@@ -71,9 +71,18 @@ impl Markets {
         }
     }
 
-    pub(super) fn shun(&mut self, lot: &Lot, until: Timestamp) {
-        self.shunned.insert((lot.cloud.clone(), lot.offer.id.clone()), until);
+    /// Hides an offer for `span`, and with it those of its cloud that are hidden already.
+    /// Otherwise a long run of failures would come back to its start, and never try the rest.
+    pub(super) fn shun(&mut self, lot: &Lot, now: Timestamp, span: Duration) {
+        self.shunned.retain(|_, until| *until > now);
+        self.shunned.insert((lot.cloud.clone(), lot.offer.id.clone()), now);
+        let of_cloud = self.shunned.iter_mut().filter(|((cloud, _), _)| *cloud == lot.cloud);
+        of_cloud.for_each(|(_, until)| *until = now + span);
         self.restock(&lot.cloud);
+    }
+
+    fn is_shunned(&self, cloud: &str, offer: &Offer, now: Timestamp) -> bool {
+        self.shunned.get(&(cloud.to_owned(), offer.id.clone())).is_some_and(|until| *until > now)
     }
 
     pub(super) fn next_search(&self) -> Option<Timestamp> {
@@ -180,8 +189,7 @@ impl Provisioner {
         let uses_it_up = |Rental { lot, .. }: &Rental| {
             lot.cloud == cloud && offer.unit.is_some() && lot.offer.unit == offer.unit
         };
-        let shunned = self.markets.shunned.get(&(cloud.to_owned(), offer.id.clone()));
-        shunned.is_none_or(|until| *until <= self.now) && !self.live().any(uses_it_up)
+        !self.markets.is_shunned(cloud, offer, self.now) && !self.live().any(uses_it_up)
     }
 }
 
@@ -215,4 +223,32 @@ fn nearest_models(wanted: &str, offers: &[&Offer]) -> String {
     let letters = |name: &str| name.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "");
     let models = offers.iter().map(|offer| &offer.gpu_model).filter(|m| !m.is_empty()).unique();
     models.k_smallest_by_key(3, |m| strsim::levenshtein(&letters(m), &letters(wanted))).join(", ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn failed_offers_stay_hidden_while_their_cloud_goes_on_failing() {
+        let at = |seconds| Timestamp(0) + Duration::from_secs(seconds);
+        let lot = |cloud: &str, id: &str| Lot {
+            cloud: cloud.into(),
+            offer: Offer { id: id.into(), ..Offer::default() },
+        };
+        let lots = [lot("other", "a"), lot("sky", "a"), lot("sky", "b"), lot("sky", "c")];
+        let hidden = |markets: &Markets, seconds| {
+            lots.each_ref().map(|lot| markets.is_shunned(&lot.cloud, &lot.offer, at(seconds)))
+        };
+
+        let (mut markets, span) = (Markets::default(), Duration::from_secs(10));
+        for (lot, seconds) in lots.iter().zip([0, 0, 8, 16]) {
+            markets.shun(lot, at(seconds), span);
+        }
+        assert_eq!(hidden(&markets, 25), [false, true, true, true]);
+        assert_eq!(hidden(&markets, 26), [false; 4]);
+
+        markets.shun(&lots[3], at(30), span);
+        assert_eq!(hidden(&markets, 30), [false, false, false, true]);
+    }
 }
