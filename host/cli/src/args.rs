@@ -11,7 +11,7 @@ use schedhost_core::Signal;
 use schedhost_runtime::protocol::{Scope, Selection};
 
 use crate::config::values::{
-    Amount, Forwarded, Gpus, Memory, Outer, Period, ProjectPath, Variable,
+    Amount, Forwarded, Gpus, Memory, Metric, Outer, Period, ProjectPath, Variable,
 };
 
 /// Runs ML training jobs on this machine, over SSH and on rented GPUs.
@@ -279,6 +279,9 @@ pub struct JobFlags {
     /// Bring this file or folder home as it changes, and restore it when the job starts again
     #[arg(long, value_name = "PATH")]
     pub checkpoint: Option<ProjectPath>,
+    /// Read this metric from its log, such as loss or accuracy:PERCENTAGE
+    #[arg(long = "metric", value_name = "NAME[:FORMAT]")]
+    pub metrics: Vec<Metric>,
     /// Forward a port of the first member to this machine
     #[arg(long = "port", value_name = "[LOCAL:]PORT")]
     pub ports: Vec<Forwarded>,

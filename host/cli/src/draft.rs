@@ -10,7 +10,7 @@ use std::{collections::BTreeMap, fmt::Display, num::NonZero, time::Duration};
 use anyhow::{Error, Result, anyhow, bail};
 use itertools::Itertools;
 use part::Part;
-use schedhost_core::{JobSpec, PluginRef, Setup};
+use schedhost_core::{JobSpec, LogMetric, PluginRef, Setup};
 use schedhost_fleet::command_line;
 use schedhost_runtime::protocol::MOCK_MACHINE;
 use schedhost_sandbox::{Kind, PLAIN_LAUNCHER};
@@ -138,9 +138,20 @@ impl Drafter<'_> {
             data: self.data()?,
             outputs: job.outputs.0.iter().map(|path| path.0.clone()).unique().collect(),
             ports: job.ports.0.iter().map(|port| port.0).collect(),
+            log_metrics: self.log_metrics()?,
             deadline: job.deadline.map(|period| period.0),
             ..JobSpec::default()
         })
+    }
+
+    /// Of two with one name the later counts, which lets a flag outrank the file.
+    fn log_metrics(&self) -> Result<Vec<LogMetric>> {
+        let given = self.job.metrics.0.iter().map(|metric| (&metric.0.name, metric.0.clone()));
+        let (metrics, most) = (given.collect::<BTreeMap<_, _>>(), LogMetric::MAX_PER_JOB);
+        if metrics.len() > most {
+            bail!(self.error("metrics", format!("a job may have up to {most}; leave some out")));
+        }
+        Ok(metrics.into_values().collect())
     }
 
     fn launchers(&self) -> Result<Vec<PluginRef>> {

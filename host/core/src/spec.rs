@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt, path::PathBuf, time::Duration};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::Wish;
+use crate::{LogMetric, MetricFormat, Wish};
 
 /// One CPU or one device, in the thousandths that claims are counted in.
 pub const WHOLE: u32 = 1000;
@@ -49,6 +49,7 @@ pub struct JobSpec {
     pub data: BTreeMap<PathBuf, DataSource>,
     pub outputs: Vec<PathBuf>,
     pub ports: Vec<Port>,
+    pub log_metrics: Vec<LogMetric>,
     pub local_sgd: Option<LocalSgd>,
     pub checkpoint: Option<Checkpoint>,
     /// How long it needs to run, by its user's account.
@@ -128,6 +129,11 @@ impl JobSpec {
             end += role.slots;
             end - role.slots..end - role.optional_slots
         })
+    }
+
+    pub fn format_of(&self, metric: &str) -> MetricFormat {
+        let declared = self.log_metrics.iter().find(|declared| declared.name == metric);
+        declared.map(|declared| declared.format).unwrap_or_default()
     }
 
     pub fn wants_gpus(&self) -> bool {

@@ -105,6 +105,7 @@ pub struct Job {
     pub checkpoint_every: Option<Period>,
     pub resume_args: Many<Text>,
     pub ports: Many<Forwarded>,
+    pub metrics: Many<values::Metric>,
     pub rounds: Option<NonZero<u32>>,
     pub local_steps: Option<NonZero<u64>>,
     pub round_time: Option<Period>,

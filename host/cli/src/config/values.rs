@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use schedhost_core::{Port, WHOLE, is_variable_name};
+use schedhost_core::{LogMetric, Port, WHOLE, is_variable_name};
 use serde::{Deserialize, Deserializer, de::DeserializeOwned, de::Error};
 
 /// A string, or a number or boolean as it is spelt.
@@ -42,7 +42,8 @@ macro_rules! deserialize_from_text {
         }
     )*};
 }
-deserialize_from_text!(Amount, Dollars, Forwarded, Gpus, Memory, Period, ProjectPath, Variable);
+deserialize_from_text!(Amount, Dollars, Forwarded, Gpus, Memory, Metric, Period);
+deserialize_from_text!(ProjectPath, Variable);
 
 /// A list, which may be written as its only item.
 #[derive(Clone)]
@@ -213,6 +214,17 @@ impl FromStr for Forwarded {
             (Ok(local), Ok(remote @ 1..)) => Ok(Self(Port { local, remote })),
             _ => Err(format!("expected a port such as 6006, or \"LOCAL:PORT\", not {text:?}")),
         }
+    }
+}
+
+#[derive(Clone)]
+pub struct Metric(pub LogMetric);
+
+impl FromStr for Metric {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        text.parse().map(Self)
     }
 }
 

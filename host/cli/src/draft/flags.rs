@@ -30,6 +30,7 @@ impl Job {
         self.tags.0.extend(flags.tags.clone());
         self.after.0.extend(flags.after.clone());
         self.outputs.0.extend(flags.outputs.clone());
+        self.metrics.0.extend(flags.metrics.clone());
         self.ports.0.extend(flags.ports.clone());
     }
 
