@@ -22,9 +22,8 @@ enum Task {
     },
     /// Run rustfmt, clippy, ruff and mypy
     Lint,
-    /// Time a release build
-    #[command(subcommand)]
-    Bench(bench::Bench),
+    /// Time a release build beside its peers
+    Bench(bench::Options),
 }
 
 fn main() -> anyhow::Result<()> {
@@ -32,6 +31,6 @@ fn main() -> anyhow::Result<()> {
         Task::Plugins { names } => plugins::rebuild(&names),
         Task::Test { filter } => test::run(filter.as_deref()),
         Task::Lint => test::lint(),
-        Task::Bench(bench) => bench::run(&bench),
+        Task::Bench(options) => bench::run(options),
     }
 }

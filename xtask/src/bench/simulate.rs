@@ -3,13 +3,14 @@
 use std::{
     fs,
     path::{Path, PathBuf},
-    process::{Command, Stdio},
-    time::{Duration, Instant},
+    process::Command,
+    time::Duration,
 };
 
 use anyhow::Result;
 use schedhost_compat::trace::{self, Entry};
 
+use super::harness::{self, Harness};
 use crate::tools;
 
 const POLICIES: [&str; 5] = ["fifo", "priority", "backfill", "srtf", "las"];
@@ -25,11 +26,11 @@ pub struct Options {
     gpus: u32,
 }
 
-pub fn run(Options { trace, gpus }: &Options) -> Result<()> {
+pub fn run(harness: &mut Harness, Options { trace, gpus }: &Options) -> Result<()> {
     let (trace, longer) = (tools::root().join(trace), tools::target_folder()?.join("longer.csv"));
     let jobs = trace::read(&trace, &[])?;
     fs::write(&longer, repeated(&jobs))?;
-    let binary = super::release_binary()?;
+    let binary = harness.binary()?;
 
     println!("{} jobs on {gpus} GPUs; the median of {RUNS} runs", jobs.len());
     println!("{:10}{:>10}{:>14}{:>8}", "POLICY", "TRACE", format!("{COPIES} x TRACE"), "RATIO");
@@ -57,11 +58,5 @@ fn repeated(jobs: &[Entry]) -> String {
 fn median_time(binary: &Path, trace: &Path, gpus: u32, policy: &str) -> Result<Duration> {
     let mut command = Command::new(binary);
     command.arg("simulate").arg(trace).args(["--gpus", &gpus.to_string(), "--plugin", policy]);
-    let time = |_| {
-        let start = Instant::now();
-        tools::run(command.stdout(Stdio::null())).map(|()| start.elapsed())
-    };
-    let mut times = (0..RUNS).map(time).collect::<Result<Vec<_>>>()?;
-    times.sort();
-    Ok(times[RUNS / 2])
+    harness::median(RUNS, || harness::time(&mut command))
 }

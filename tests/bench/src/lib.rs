@@ -1,0 +1,13 @@
+//! Benchmarks that run inside one process. Each is a program in `src/bin` that prints its figures
+//! as JSON, for `cargo xtask bench` to judge.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+/// How long `work` takes.
+pub fn time<T>(work: impl FnOnce() -> Result<T>) -> Result<Duration> {
+    let start = Instant::now();
+    std::hint::black_box(work()?);
+    Ok(start.elapsed())
+}
