@@ -15,6 +15,7 @@ mod jobs;
 mod labml;
 mod launchers;
 mod main_job;
+mod metrics;
 mod mistakes;
 mod networks;
 mod outputs;

@@ -39,15 +39,7 @@ pub enum Command {
     /// Run a project's jobs, a job module or one command
     Run(Box<Run>),
     /// List jobs
-    Ps {
-        #[command(flatten)]
-        jobs: Jobs,
-        /// Include the jobs that have ended
-        #[arg(short, long)]
-        all: bool,
-        #[command(flatten)]
-        format: Format,
-    },
+    Ps(Ps),
     /// Say where a job runs, why it waits or why it ended
     Show {
         #[command(flatten)]
@@ -326,6 +318,20 @@ pub struct JobFlags {
     pub batch_size: Option<NonZero<u32>>,
     #[command(flatten)]
     pub rent: renting::RentFlags,
+}
+
+#[derive(Args)]
+pub struct Ps {
+    #[command(flatten)]
+    pub jobs: Jobs,
+    /// Include the jobs that have ended
+    #[arg(short, long)]
+    pub all: bool,
+    /// Rank the latest run's jobs by a metric: `loss` is lowest first, `-accuracy` highest first
+    #[arg(long, value_name = "[-]METRIC", allow_hyphen_values = true)]
+    pub sort: Option<crate::ranking::Ranking>,
+    #[command(flatten)]
+    pub format: Format,
 }
 
 #[derive(Args)]

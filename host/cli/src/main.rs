@@ -11,6 +11,7 @@ mod matrix;
 mod output;
 mod plugin_lookup;
 mod project;
+mod ranking;
 mod reading;
 mod session;
 

@@ -61,6 +61,8 @@ pub struct Job {
     pub rentals: Vec<RentalId>,
     pub training: Training,
     pub metrics: Metrics,
+    /// For each metric that its leader has not given, the rank whose values stand in.
+    pub reporters: BTreeMap<String, u32>,
     pub ending: Option<Ending>,
 }
 

@@ -8,11 +8,15 @@ mod text;
 mod timeline;
 mod words;
 
+use std::collections::BTreeMap;
+
 use itertools::Itertools;
 use schedhost_core::{Event, Job, Rental, Round, State, Timestamp};
 
 pub use html::{Comparison, Contestant, comparison, html};
 pub use text::{gantt, summary};
+
+const MOST_DETAILED: usize = 10;
 
 /// All that is recorded of one job.
 #[derive(Clone, Copy, Debug)]
@@ -25,6 +29,8 @@ pub struct History<'a> {
     pub rentals: &'a [Rental],
     /// The end of a failed process's stderr, such as a traceback.
     pub error_output: Option<&'a str>,
+    /// Each value that its log gave a metric, in order.
+    pub logged: Option<&'a BTreeMap<String, Vec<f64>>>,
 }
 
 impl History<'_> {
@@ -40,6 +46,11 @@ impl History<'_> {
     fn reason(&self) -> Option<&str> {
         self.job.ending.as_ref()?.reason.as_deref()
     }
+}
+
+/// The jobs that a page describes in full, which alone need their `error_output` and `logged`.
+pub fn in_detail<'a, 'b>(jobs: &'a [History<'b>]) -> Vec<&'a History<'b>> {
+    foremost(jobs, MOST_DETAILED, History::has_failed)
 }
 
 /// At most `limit` of the items, the urgent ones first.

@@ -78,6 +78,10 @@ pub fn number(value: f64) -> String {
     }
 }
 
+pub fn metric(job: &Job, name: &str, value: f64) -> String {
+    job.spec.format_of(name).as_percentage(value).unwrap_or_else(|| number(value))
+}
+
 /// Like [`brief`], without the units that are zero.
 pub fn round_time(span: Duration) -> String {
     let text = brief(span);

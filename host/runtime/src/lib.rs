@@ -26,6 +26,7 @@ pub use cloud::{Adapter, CloudSpec, Tenant};
 pub use engine::environment_here;
 pub use holder::{Departure, Holder, Tenure};
 pub use launch::plan;
+pub use meter::{Curves, curves};
 pub use owner::Owner;
 pub use plugins::{Plugins, cache_folder, sandbox};
 pub use query::Records;

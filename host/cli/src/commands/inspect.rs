@@ -12,7 +12,7 @@ use schedhost_runtime::{
 
 use super::control::reattach;
 use crate::{
-    args::{Format, Jobs, Logs, renting::Rentals},
+    args::{Format, Jobs, Logs, Ps, renting::Rentals},
     follow::{Follower, Observer, Signals},
     output::{
         json,
@@ -25,15 +25,21 @@ use crate::{
     reading::{self, Entry},
 };
 
-pub async fn ps(folder: &Folder, jobs: &Jobs, all: bool, format: Format) -> Result<()> {
-    let (state, scope) = (folder.state()?, if all { Scope::All } else { Scope::Unended });
+pub async fn ps(folder: &Folder, Ps { jobs, all, sort, format }: Ps) -> Result<()> {
+    let state = folder.state()?;
+    let scope = match sort {
+        _ if all => Scope::All,
+        Some(_) => Scope::Current,
+        None => Scope::Unended,
+    };
     let wants_rounds: fn(&Job) -> bool =
         if format.json { |job| job.spec.local_sgd.is_some() } else { |_| false };
-    let entries = reading::read(&state, &jobs.within(scope), wants_rounds).await?;
+    let mut entries = reading::read(&state, &jobs.within(scope), wants_rounds).await?;
+    sort.iter().try_for_each(|ranking| ranking.sort(&mut entries))?;
     if format.json {
         json::print(&json::jobs(&entries, &state, false))?;
     } else if !entries.is_empty() {
-        print(text::jobs_table(&entries))?;
+        print(text::ranked_jobs_table(&entries, sort.as_ref().map(|ranking| &*ranking.metric)))?;
     } else if !state.is_in_use() {
         say("No job has been run here; -C names another project.");
     } else if all {

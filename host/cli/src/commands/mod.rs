@@ -43,7 +43,7 @@ pub async fn dispatch(Cli { project, command }: Cli) -> Result<ExitCode> {
         Command::Offers(args) => offers::offers(&folder()?, *args).await?,
         Command::Rentals(args) => inspect::rentals(&folder()?, &args).await?,
         Command::Init { dir } => init::init(&dir)?,
-        Command::Ps { jobs, all, format } => inspect::ps(&folder()?, &jobs, all, format).await?,
+        Command::Ps(args) => inspect::ps(&folder()?, args).await?,
         Command::Show { jobs, format } => inspect::show(&folder()?, &jobs, format).await?,
         Command::Logs(logs) => inspect::logs(&folder()?, &logs).await?,
         Command::Report { jobs, output } => inspect::report(&folder()?, &jobs, &output).await?,

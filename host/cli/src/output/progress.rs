@@ -139,7 +139,7 @@ impl Observer for Progress {
     fn round(&mut self, job: &Job, round: &Round) {
         let (total, workers) = (job.spec.local_sgd.map_or(0, |sgd| sgd.rounds), round.work.len());
         let (seconds, metrics) =
-            (round.ended.since(round.started).as_secs_f64(), text::metrics(&round.metrics()));
+            (round.ended.since(round.started).as_secs_f64(), text::metrics(job, &round.metrics()));
         if self.trace {
             return tracing::info!(
                 job = job.id.0,

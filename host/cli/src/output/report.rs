@@ -1,12 +1,12 @@
 //! The report and the trace of a set of jobs.
 
-use std::{env, fs, path::Path};
+use std::{collections::BTreeMap, env, fs, path::Path};
 
 use anyhow::{Context, Result};
 use schedhost_core::{Job, State};
 use schedhost_fleet::{Mask, Secrets};
 use schedhost_report::History;
-use schedhost_runtime::{StateFolder, now};
+use schedhost_runtime::{StateFolder, curves, now};
 
 use super::terminal::{self, say};
 use crate::reading::Entry;
@@ -35,12 +35,18 @@ pub fn error_output(job: &Job, state: &StateFolder) -> Option<String> {
 }
 
 pub fn write_html(entries: &[Entry], state: &StateFolder, path: &Path) -> Result<()> {
-    let errors: Vec<_> = entries.iter().map(|entry| error_output(&entry.job, state)).collect();
-    let histories = entries
-        .iter()
-        .zip(&errors)
-        .map(|(entry, error)| History { error_output: error.as_deref(), ..history(entry) });
-    let html = schedhost_report::html(&histories.collect::<Vec<_>>(), now());
+    let mut histories: Vec<_> = entries.iter().map(history).collect();
+    let from_logs: BTreeMap<_, _> = (schedhost_report::in_detail(&histories).into_iter())
+        .map(|&History { job, .. }| {
+            (job.id, (error_output(job, state), curves(job, &state.job(job.id))))
+        })
+        .collect();
+    for history in &mut histories {
+        if let Some((error, logged)) = from_logs.get(&history.job.id) {
+            (history.error_output, history.logged) = (error.as_deref(), Some(logged));
+        }
+    }
+    let html = schedhost_report::html(&histories, now());
     create_parent(path)?;
     fs::write(path, html).with_context(|| format!("cannot write the report {}", path.display()))?;
     say(format_args!("Report: {}", path.display()));
@@ -62,5 +68,12 @@ pub fn say_trace(entries: &[Entry]) {
 }
 
 fn history(Entry { job, history, rentals, .. }: &Entry) -> History<'_> {
-    History { job, events: &history.events, rounds: &history.rounds, rentals, error_output: None }
+    History {
+        job,
+        events: &history.events,
+        rounds: &history.rounds,
+        rentals,
+        error_output: None,
+        logged: None,
+    }
 }

@@ -5,7 +5,7 @@ use std::{env, path::Path};
 use comfy_table::{Table, presets::NOTHING};
 use itertools::Itertools;
 use schedhost_core::{
-    Happening, Job, Level, Link, Member, Metrics, Rental, Role, Stage, brief, dollars, units,
+    Happening, Job, Level, Link, Member, Rental, Role, Stage, brief, dollars, units,
 };
 use schedhost_fleet::command_line;
 use schedhost_runtime::{StateFolder, now, protocol::MachineStatus};
@@ -19,13 +19,17 @@ pub fn label(job: &Job) -> String {
     format!("job {} ({})", job.id, job.spec.name)
 }
 
-pub fn metrics(metrics: &Metrics) -> String {
+pub fn metrics<'a>(job: &Job, metrics: impl IntoIterator<Item = (&'a String, &'a f64)>) -> String {
     let number = |value: f64| match value.abs() {
         _ if value.fract() == 0.0 && value.abs() < 1e9 => format!("{value}"),
         1e-3..1e6 => format!("{value:.4}"),
         _ => format!("{value:.3e}"),
     };
-    metrics.iter().map(|(name, value)| format!("{name} {}", number(*value))).join(", ")
+    let metric = |(name, &value): (&String, &f64)| {
+        let share = job.spec.format_of(name).as_percentage(value);
+        format!("{name} {}", share.unwrap_or_else(|| number(value)))
+    };
+    metrics.into_iter().map(metric).join(", ")
 }
 
 /// A path as it would be typed here.
@@ -55,7 +59,7 @@ pub fn results(
     let outputs = outputs
         .filter(|folder| folder.read_dir().is_ok_and(|mut entries| entries.next().is_some()));
     let results = [
-        ("metrics", (!job.metrics.is_empty()).then(|| metrics(&job.metrics))),
+        ("metrics", (!job.metrics.is_empty()).then(|| metrics(job, &job.metrics))),
         ("model", folder.model(job).map(|model| path(&model))),
         ("checkpoint", folder.first_checkpoint(job).map(|checkpoint| path(&checkpoint))),
         ("cost", cost(job, rented)),
@@ -65,13 +69,19 @@ pub fn results(
 }
 
 pub fn jobs_table(entries: &[Entry]) -> String {
+    ranked_jobs_table(entries, None)
+}
+
+/// The metric that ranks them leads each note.
+pub fn ranked_jobs_table(entries: &[Entry], metric: Option<&str>) -> String {
     let row = |Entry { job, waiting, rentals, .. }: &Entry| {
         let reason = job.ending.as_ref().map_or(waiting, |ending| &ending.reason).clone();
-        let progress = [rounds(job), Some(metrics(&job.metrics))]
-            .into_iter()
-            .flatten()
-            .filter(|text| !text.is_empty());
-        let note = reason.unwrap_or_else(|| { progress }.join(", "));
+        let (rank, rest): (Vec<_>, Vec<_>) =
+            job.metrics.iter().partition(|(name, _)| Some(name.as_str()) == metric);
+        let news =
+            reason.map_or_else(|| [rounds(job), Some(metrics(job, rest))], |why| [Some(why), None]);
+        let parts = [metrics(job, rank)].into_iter().chain(news.into_iter().flatten());
+        let note = parts.filter(|text| !text.is_empty()).join(", ");
         [
             job.id.to_string(),
             job.spec.name.clone(),

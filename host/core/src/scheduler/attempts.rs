@@ -102,8 +102,8 @@ impl Scheduler {
         }
     }
 
-    /// The leader's report counts, as does that of a role that scores its checkpoints. The others'
-    /// fill the gaps. A metric that has stopped being a number has no value.
+    /// The leader's report counts, as does that of a role that scores its checkpoints. The lowest
+    /// other rank fills a gap. A metric that has stopped being a number has no value.
     pub(super) fn reported(&mut self, id: MemberId, rank: u32, metrics: Metrics) {
         if self.member(id).is_some_and(Member::is_present)
             && let Some(Entry { job, .. }) = self.edit(id.job)
@@ -112,11 +112,18 @@ impl Scheduler {
             let scores = seat.is_some_and(|(role, index)| role.follows_checkpoint && index == 0);
             let leads = scores || job.training.leader.map_or(rank == 0, |leader| leader == id);
             for (name, value) in metrics {
-                if value.is_finite() && (leads || !job.metrics.contains_key(&name)) {
-                    job.metrics.insert(name, value);
-                } else if leads {
-                    job.metrics.remove(&name);
+                let is_gap = !job.metrics.contains_key(&name);
+                if leads {
+                    job.reporters.remove(&name);
+                } else if job.reporters.get(&name).map_or(is_gap, |&lowest| rank <= lowest) {
+                    job.reporters.insert(name.clone(), rank);
+                } else {
+                    continue;
                 }
+                match value.is_finite() {
+                    true => job.metrics.insert(name, value),
+                    false => job.metrics.remove(&name),
+                };
             }
         }
     }

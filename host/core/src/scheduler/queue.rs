@@ -59,6 +59,7 @@ impl Scheduler {
                     rentals: Vec::new(),
                     training: Training::default(),
                     metrics: Metrics::new(),
+                    reporters: Default::default(),
                     ending: None,
                 };
                 self.unsaved.insert(id);

@@ -1,5 +1,7 @@
-//! Metrics by round. Text is placed by percentages and only the lines stretch, so a chart is
-//! readable at any width.
+//! Metrics by round, or as a log gave them. Text is placed by percentages and only the lines
+//! stretch, so a chart is readable at any width.
+
+use std::collections::BTreeMap;
 
 use itertools::{Itertools, chain};
 use maud::{Markup, html};
@@ -9,13 +11,13 @@ use super::at;
 use crate::{axis::Scale, words};
 
 const MOST_WORKERS: usize = 16;
-/// Up to this many rounds get a dot each.
+/// Up to this many points get a dot each.
 const MOST_DOTS: usize = 40;
 
-/// A round's number and a value.
+/// A value, after its round's number or its place in the log.
 type Point = (u32, f64);
 
-pub fn all(names: &[&str], rounds: &[Round], means: &[Metrics]) -> Markup {
+pub fn by_round(names: &[&str], rounds: &[Round], means: &[Metrics]) -> Markup {
     let slots = rounds.iter().flat_map(|round| round.work.keys()).unique().sorted().collect_vec();
     // A lone worker's curve is the mean.
     let shown = if slots.len() > 1 { &slots[..slots.len().min(MOST_WORKERS)] } else { &[] };
@@ -40,9 +42,28 @@ pub fn all(names: &[&str], rounds: &[Round], means: &[Metrics]) -> Markup {
             figure {
                 figcaption { (words::name(name)) }
                 @if mean.is_empty() { p.aside { "No round has a finite mean." } }
-                @else { (chart(&Scale::between(first, last), &thin(&mean, 200), &workers.collect_vec())) }
+                @else { (chart("round", &Scale::between(first, last), &thin(&mean, 200), &workers.collect_vec())) }
             }
         } }
+    }
+}
+
+pub fn logged(curves: &BTreeMap<String, Vec<f64>>) -> Markup {
+    html! {
+        div.curves { @for (name, values) in curves {
+            @let finite = (1..).zip(values.iter().copied()).filter(|(_, value)| value.is_finite());
+            @let points = finite.collect_vec();
+            figure {
+                figcaption { (words::name(name)) }
+                @if !points.is_empty() {
+                    (chart("value", &Scale::between(1, values.len() as u32), &thin(&points, 200), &[]))
+                }
+                @if points.len() < values.len() {
+                    p.aside { (values.len() - points.len()) " of " (values.len()) " were not finite." }
+                }
+            }
+        } }
+        p.aside { "Values are numbered in the order in which they were printed." }
     }
 }
 
@@ -60,7 +81,7 @@ fn thin(points: &[Point], parts: usize) -> Vec<Point> {
     chain!(points.first(), extremes, points.last()).copied().dedup().collect()
 }
 
-fn chart(x: &Scale, mean: &[Point], workers: &[(u32, Vec<Point>)]) -> Markup {
+fn chart(unit: &str, x: &Scale, mean: &[Point], workers: &[(u32, Vec<Point>)]) -> Markup {
     let all = chain(mean, workers.iter().flat_map(|(_, points)| points));
     let y = Scale::over(all.map(|&(_, value)| value));
     let y_ticks = y.ticks(0.0);
@@ -83,12 +104,12 @@ fn chart(x: &Scale, mean: &[Point], workers: &[(u32, Vec<Point>)]) -> Markup {
                 @for (slot, points) in workers.iter().filter(|(_, points)| !points.is_empty()) {
                     path.faint.lone[points.len() == 1] d=(path(points)) { title { "worker " (slot) } }
                 }
-                path d=(path(mean)) { title { "mean" } }
+                path d=(path(mean)) { @if !workers.is_empty() { title { "mean" } } }
             }
             @if mean.len() <= MOST_DOTS { @for point in mean {
                 @let (x, y) = place(point);
                 circle cx=(at(x)) cy=(at(y)) r="3" {
-                    title { "round " (point.0) ": " (words::number(point.1)) }
+                    title { (unit) " " (point.0) ": " (words::number(point.1)) }
                 }
             } }
         } }

@@ -40,11 +40,14 @@ pub fn details(history: &History, now: Timestamp) -> Markup {
         @if !shown.is_empty() {
             section {
                 h2 { "Metrics by round" }
-                (curves::all(&shown, history.rounds, &means))
+                (curves::by_round(&shown, history.rounds, &means))
                 (showing(shown.len(), names.len(), "metrics"))
             }
         }
-        @if !history.rounds.is_empty() { (rounds(history.rounds, &means, &shown)) }
+        @if let Some(logged) = history.logged.filter(|logged| !logged.is_empty()) {
+            section { h2 { "Metrics from the log" } (curves::logged(logged)) }
+        }
+        @if !history.rounds.is_empty() { (rounds(history, &means, &shown)) }
         (notes(history, timeline.window.map_or(history.job.submitted, |window| window.start)))
         (commands(history.job))
     }
@@ -119,14 +122,14 @@ fn figures(history: &History, timeline: &Timeline, now: Timestamp) -> Markup {
                 (figure("Cost", dollars(cost), Some(words::count(history.rentals.len(), "rental"))))
             }
             @for (name, &value) in metrics.iter().take(MOST_METRICS) {
-                (figure(&words::name(name), words::number(value), Some(source(name))))
+                (figure(&words::name(name), words::metric(history.job, name, value), Some(source(name))))
             }
         }
         (showing(MOST_METRICS, metrics.len(), "metrics"))
     }
 }
 
-fn rounds(rounds: &[Round], means: &[Metrics], names: &[&str]) -> Markup {
+fn rounds(&History { job, rounds, .. }: &History, means: &[Metrics], names: &[&str]) -> Markup {
     let stride = rounds.len().div_ceil(MOST_ROUNDS);
     let is_shown = |&n: &usize| n == 0 || (n + 1) % stride == 0 || n + 1 == rounds.len();
     let shown = (0..rounds.len()).filter(is_shown).collect_vec();
@@ -143,7 +146,7 @@ fn rounds(rounds: &[Round], means: &[Metrics], names: &[&str]) -> Markup {
                     td { (brief(round.ended.since(round.started))) }
                     td { (round.work.len()) }
                     td { (round.samples()) }
-                    @for name in names { (metric_cell(means, name)) }
+                    @for name in names { (metric_cell(job, means, name)) }
                 } } }
             } }
             (showing(shown.len(), rounds.len(), "rounds, evenly spaced"))
@@ -151,8 +154,9 @@ fn rounds(rounds: &[Round], means: &[Metrics], names: &[&str]) -> Markup {
     }
 }
 
-pub fn metric_cell(metrics: &Metrics, name: &str) -> Markup {
-    html! { td { (metrics.get(name).map_or(words::NONE.into(), |&value| words::number(value))) } }
+pub fn metric_cell(job: &Job, metrics: &Metrics, name: &str) -> Markup {
+    let value = metrics.get(name).map(|&value| words::metric(job, name, value));
+    html! { td { (value.as_deref().unwrap_or(words::NONE)) } }
 }
 
 fn notes(history: &History, start: Timestamp) -> Markup {

@@ -8,12 +8,11 @@ use schedhost_core::{Job, Metrics, State, Timestamp, brief, dollars};
 
 use super::{at, badge, figure, job, lanes, showing};
 use crate::{
-    History, foremost,
+    History, in_detail,
     timeline::{Timeline, Window},
     words,
 };
 
-const MOST_DETAILED: usize = 10;
 const MOST_METRICS: usize = 12;
 /// Up to this many jobs have a labelled row each; more share rows.
 const MOST_LABELLED: usize = 24;
@@ -34,7 +33,7 @@ pub fn page(jobs: &[History], now: Timestamp) -> Markup {
     });
     let rows = rows.collect_vec();
     let window = Window::around(rows.iter().filter_map(|row| row.window));
-    let detailed = foremost(jobs, MOST_DETAILED, History::has_failed);
+    let detailed = in_detail(jobs);
     let cost = jobs.iter().filter_map(|history| history.cost(now)).reduce(|a, b| a + b);
     html! {
         header { h1 { (words::count(jobs.len(), "job")) } }
@@ -88,7 +87,7 @@ fn table(rows: &[Row], detailed: &[&History]) -> Markup {
                     @let matrix: BTreeMap<_, _> = words::matrix(job).collect();
                     @for key in &keys { td { (matrix.get(key.as_str()).map_or(words::NONE, |v| v)) } }
                     td { (window.map_or(words::NONE.into(), |window| brief(window.length()))) }
-                    @for name in shown() { (job::metric_cell(metrics, name)) }
+                    @for name in shown() { (job::metric_cell(job, metrics, name)) }
                 } } }
             } }
             (showing(MOST_METRICS, names.len(), "metrics"))

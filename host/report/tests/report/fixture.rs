@@ -37,6 +37,7 @@ impl Run {
             rentals: Vec::new(),
             training: Training::default(),
             metrics: Metrics::new(),
+            reporters: Default::default(),
             ending: None,
         };
         Self { job, events: Vec::new(), rounds: Vec::new(), error_output: None }
@@ -113,6 +114,7 @@ impl Run {
             rounds: &self.rounds,
             rentals: &[],
             error_output,
+            logged: None,
         }
     }
 }

@@ -17,7 +17,7 @@ pub(super) struct Metering<'a> {
     process: &'a Process,
     inbox: &'a Inbox,
     rank: u32,
-    logs: LogMeter,
+    logs: LogMeter<'a>,
     steps: ThroughputLog,
     sent: Metrics,
 }
@@ -32,7 +32,8 @@ impl<'a> Metering<'a> {
     ) -> Self {
         let plan = &duty.member.processes[index].plan;
         let total = plan.env.get(STEPS).and_then(|total| total.parse().ok());
-        let (logs, steps) = (LogMeter::new(logs.clone()), ThroughputLog::new(total));
+        let logs = LogMeter::new(logs.clone(), &duty.job.spec.log_metrics);
+        let steps = ThroughputLog::new(total);
         Self { duty, process, inbox, rank: plan.rank, logs, steps, sent: Metrics::new() }
     }
 
@@ -70,7 +71,9 @@ impl<'a> Metering<'a> {
         let mut latest = self.steps.metrics();
         latest.extend(logged);
         latest.extend(self.inbox.reported.borrow().clone());
-        let is_new = |(name, value): &(String, f64)| self.sent.get(name) != Some(value);
+        let is_new = |(name, value): &(String, f64)| {
+            self.sent.get(name).is_none_or(|sent| sent.total_cmp(value).is_ne())
+        };
         let metrics: Metrics = latest.clone().into_iter().filter(is_new).collect();
         if !metrics.is_empty() {
             let (member, rank) = (self.duty.member.id, self.rank);

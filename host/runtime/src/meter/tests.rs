@@ -2,8 +2,8 @@ use super::*;
 
 fn read(log: &[u8], piece: usize) -> Vec<(String, f64)> {
     let (mut lines, mut latest) = (Lines::default(), Metrics::new());
-    log.chunks(piece).for_each(|piece| lines.feed(piece, |line| scan(line, &mut latest)));
-    lines.finish(|line| scan(line, &mut latest));
+    log.chunks(piece).for_each(|piece| lines.feed(piece, |line| scan(line, &[], &mut latest)));
+    lines.finish(|line| scan(line, &[], &mut latest));
     latest.into_iter().collect()
 }
 
@@ -48,4 +48,42 @@ fn throughput_is_that_of_the_last_ten_seconds() {
     assert_eq!(log.metrics().get("throughput"), None);
     log.feed(b"160 1\n220 1\n");
     assert_eq!(log.metrics()["throughput"], 1.0 / 60.0);
+}
+
+#[test]
+fn a_named_metric_is_read_as_scripts_print_it() {
+    let named = ["loss", "val loss", "acc:PERCENTAGE", "train/lr"].map(|it| it.parse().unwrap());
+    let cases: [(&str, &[(&str, f64)]); 24] = [
+        ("loss=-0.5", &[("loss", -0.5)]),
+        ("loss: 1e-3, acc: 0", &[("loss", 0.001), ("acc", 0.0)]),
+        ("loss = +2.5E+2.", &[("loss", 250.0)]),
+        ("loss: −.25", &[("loss", -0.25)]),
+        ("loss: 0.1 - val_loss: 0.2 - aux-loss: 3 - eval/loss=4 lossy=5", &[("loss", 0.1)]),
+        ("val_loss=0.2 loss_scale=1.5 Loss: 3", &[]),
+        ("step 0: train loss 4.25, val loss 4.5", &[("loss", 4.25), ("val loss", 4.5)]),
+        ("the loss 3 times, and the acc 2.", &[]),
+        ("loss=1 loss=2 loss=none", &[("loss", 2.0)]),
+        (r#"{"loss": 0.5, "train/lr": 5e-05}"#, &[("loss", 0.5), ("train/lr", 5e-5)]),
+        ("{'loss': '3.25', 'epoch': '1'}", &[("loss", 3.25)]),
+        ("loss=tensor(0.75, device='cuda:0')", &[("loss", 0.75)]),
+        ("loss: np.float32(0.75)", &[("loss", 0.75)]),
+        (" 50%|##  | 5/10 [00:01<00:01, 4.9it/s, loss=0.31]", &[("loss", 0.31)]),
+        ("\x1b[1mloss\x1b[0m: \x1b[32m0.4\x1b[0m", &[("loss", 0.4)]),
+        ("acc: 93.5%", &[("acc", 0.935)]),
+        ("acc 50 %", &[("acc", 0.5)]),
+        ("acc: 9841/10000 (98%)", &[("acc", 0.9841)]),
+        ("loss: 3/4", &[("loss", 3.0)]),
+        ("loss=1,234.5", &[("loss", 1234.5)]),
+        ("loss=1,2345", &[("loss", 1.0)]),
+        ("loss=0,acc=1", &[("loss", 0.0), ("acc", 1.0)]),
+        ("loss=-inf", &[("loss", f64::NEG_INFINITY)]),
+        ("loss: information", &[]),
+    ];
+    for (line, expected) in cases {
+        let read = named_metrics(line, &named);
+        assert!(
+            read.iter().map(|(name, value)| (&**name, *value)).eq(expected.iter().copied()),
+            "{line}: {read:?}"
+        );
+    }
 }
