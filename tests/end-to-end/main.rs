@@ -9,6 +9,7 @@ mod conformance;
 mod containers;
 mod control;
 mod data;
+mod doctor;
 mod environments;
 mod gpus;
 mod jobs;

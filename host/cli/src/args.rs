@@ -108,6 +108,13 @@ pub enum Command {
     /// Write, build, examine and swap plugins
     #[command(subcommand)]
     Plugin(crate::commands::plugin::args::Command),
+    /// Check the config, plugins, credentials and machines, and rent nothing
+    Doctor {
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Print a script that completes commands and flags in a shell
+    Completions { shell: clap_complete::Shell },
     /// Average safetensors checkpoints
     Average {
         #[arg(required = true, value_name = "FILE")]

@@ -24,10 +24,16 @@ impl Clouds {
         let mut clouds = Self::default();
         for name in lookup.project.config.clouds.keys().cloned().chain(names.into_iter().cloned()) {
             if !clouds.0.contains_key(&name) {
-                clouds.add(lookup, &name, &table_of(lookup, &name)?)?;
+                clouds.add_named(lookup, &name)?;
             }
         }
         Ok(clouds)
+    }
+
+    /// A cloud of the project, or a built-in.
+    pub fn add_named(&mut self, lookup: &Lookup, name: &str) -> Result<Adapter> {
+        self.add(lookup, name, &table_of(lookup, name)?)?;
+        Ok(self.0[name].1.clone())
     }
 
     pub fn add(&mut self, lookup: &Lookup, name: &str, table: &config::Cloud) -> Result<()> {

@@ -84,8 +84,8 @@ impl<'a> Lookup<'a> {
         self.configuration_with(Flags { placement, acquisition: None }, &Clouds::open(self, [])?)
     }
 
-    pub fn configuration_with(&self, flags: Flags, clouds: &Clouds) -> Result<Configuration> {
-        let Project { config, source, folder, machines, .. } = self.project;
+    pub fn budget(&self) -> Result<Option<Budget>> {
+        let Project { config, source, .. } = self.project;
         let budget = config.budget.map(|budget| Budget {
             total: budget.total.map(|amount| amount.0),
             per_hour: budget.per_hour.map(|amount| amount.0),
@@ -94,12 +94,17 @@ impl<'a> Lookup<'a> {
         if budget == Some(Budget::default()) {
             bail!(source.error(&["budget"], "give it a `total`, `per_hour` or `machines`"));
         }
+        Ok(budget)
+    }
+
+    pub fn configuration_with(&self, flags: Flags, clouds: &Clouds) -> Result<Configuration> {
+        let Project { folder, machines, .. } = self.project;
         self.project.hide(clouds.adapters().flat_map(Adapter::credential_files));
         Ok(Configuration {
             project: folder.clone(),
             machines: machines.clone().into_iter().collect(),
             clouds: clouds.0.iter().map(|(name, (spec, _))| (name.clone(), spec.clone())).collect(),
-            budget,
+            budget: self.budget()?,
             placement: self.policy(Kind::Placement, flags.placement)?,
             acquisition: self.policy(Kind::Acquisition, flags.acquisition)?,
         })

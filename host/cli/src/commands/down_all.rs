@@ -85,7 +85,7 @@ fn has_key(adapter: &Adapter) -> bool {
         || adapter.credential_variables().iter().any(|name| env::var_os(name).is_some())
 }
 
-async fn list(adapter: &Adapter) -> Result<Listing, Fault> {
+pub(super) async fn list(adapter: &Adapter) -> Result<Listing, Fault> {
     let mut tries = 0;
     loop {
         tries += 1;

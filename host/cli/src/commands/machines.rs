@@ -45,7 +45,7 @@ async fn live_rentals(project: &Project) -> Result<Vec<Rental>> {
     Ok(rented)
 }
 
-async fn fleet(
+pub(super) async fn fleet(
     project: &Project,
     configuration: &Configuration,
     connect: bool,

@@ -3,7 +3,9 @@
 mod approval;
 mod attend;
 mod average;
+mod completions;
 mod control;
+mod doctor;
 mod down;
 mod down_all;
 mod dry_run;
@@ -40,6 +42,8 @@ pub async fn dispatch(Cli { project, command }: Cli) -> Result<ExitCode> {
         }
         Command::Plugin(command) => return plugin::dispatch(command, project.as_deref()).await,
         Command::Down(args) => return down::down(&folder()?, &args).await,
+        Command::Doctor { format } => return doctor::doctor(&folder()?, format).await,
+        Command::Completions { shell } => completions::print(shell)?,
         Command::Offers(args) => offers::offers(&folder()?, *args).await?,
         Command::Rentals(args) => inspect::rentals(&folder()?, &args).await?,
         Command::Init { dir } => init::init(&dir)?,

@@ -1,0 +1,190 @@
+//! `doctor`: everything that a run depends on, checked without running or renting anything.
+
+use std::{env, fmt::Display, path::Path, process::ExitCode};
+
+use anyhow::{Result, ensure};
+use console::style;
+use itertools::Itertools;
+use schedhost_core::{InstanceStatus, Link, PluginRef, units};
+use schedhost_runtime::{
+    Owner, StateFolder,
+    protocol::{Configuration, MachineStatus, PolicyChoice, Scope, Selection},
+};
+use schedhost_sandbox::{DEFAULT_ACQUISITION, DEFAULT_PLACEMENT, Kind};
+use serde::Serialize;
+
+use super::{down_all, machines, renting, submit::in_order};
+use crate::{
+    args::Format,
+    clouds::Clouds,
+    config::{self, Job},
+    draft::{Draft, Drafter},
+    output::{
+        json,
+        terminal::{inert, print},
+    },
+    plugin_lookup::Lookup,
+    project::{Folder, Project},
+    reading,
+};
+
+#[derive(Serialize)]
+struct Check {
+    kind: &'static str,
+    name: String,
+    state: Verdict,
+    detail: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Verdict {
+    Ok,
+    Warning,
+    Failed,
+}
+
+#[derive(Default)]
+struct Checks(Vec<Check>);
+
+impl Checks {
+    fn add(&mut self, kind: &'static str, name: &str, state: Verdict, detail: impl Display) {
+        self.0.push(Check { kind, name: name.to_owned(), state, detail: format!("{detail:#}") });
+    }
+
+    /// Records a failure, or else gives the value for more checks.
+    fn needs<T>(&mut self, kind: &'static str, name: &str, outcome: Result<T>) -> Option<T> {
+        outcome.map_err(|error| self.add(kind, name, Verdict::Failed, error)).ok()
+    }
+
+    fn judge(&mut self, kind: &'static str, name: &str, outcome: Result<String>) {
+        if let Some(detail) = self.needs(kind, name, outcome) {
+            self.add(kind, name, Verdict::Ok, detail);
+        }
+    }
+}
+
+pub async fn doctor(folder: &Folder, format: Format) -> Result<ExitCode> {
+    let (mut checks, scratch) = (Checks::default(), tempfile::tempdir()?);
+    if let Some(project) = checks.needs("config", config::FILE, Project::load(folder)) {
+        examine(project, scratch.path(), &mut checks).await?;
+    }
+    match format.json {
+        true => json::print(&serde_json::json!({ "checks": checks.0 }))?,
+        false => print(checks.0.iter().map(line).join("\n"))?,
+    }
+    Ok(u8::from(checks.0.iter().any(|check| check.state == Verdict::Failed)).into())
+}
+
+async fn examine(mut project: Project, scratch: &Path, checks: &mut Checks) -> Result<()> {
+    let summary = match &project.labml {
+        Some(_) => "none; the machines are labml's",
+        None if project.folder.join(config::FILE).exists() => "valid",
+        None => "none, so jobs run on this machine",
+    };
+    checks.add("config", config::FILE, Verdict::Ok, summary);
+    checks.judge("state", &project.state.path().to_string_lossy(), records(&project.state).await);
+    // A scheduler in the real folder would go on with the jobs there, and might rent for them.
+    project.state = StateFolder::new(scratch.join("state"));
+
+    let lookup = Lookup::new(&project)?;
+    for (name, kind) in [("placement", Kind::Placement), ("acquisition", Kind::Acquisition)] {
+        checks.judge("policy", name, lookup.policy(kind, None).map(|choice| choice.plugin.name));
+    }
+    let clouds = clouds(&lookup, checks).await;
+    jobs(&lookup, &clouds, checks);
+    let builtin = |name| PolicyChoice { plugin: PluginRef::builtin(name), insist: false };
+    let machines_alone = Configuration {
+        project: project.folder.clone(),
+        machines: project.machines.clone().into_iter().collect(),
+        clouds: Default::default(),
+        budget: None,
+        placement: builtin(DEFAULT_PLACEMENT),
+        acquisition: builtin(DEFAULT_ACQUISITION),
+    };
+    for status in machines::fleet(&project, &machines_alone, true).await? {
+        let (verdict, detail) = machine(&status);
+        checks.add("machine", &status.view.name, verdict, detail);
+    }
+    Ok(())
+}
+
+async fn records(state: &StateFolder) -> Result<String> {
+    let unended = Selection { scope: Scope::Unended, ..Selection::default() };
+    Ok(match reading::peek(state, &unended).await?.len() {
+        _ if !state.is_in_use() => "nothing has been run here".into(),
+        count => format!("readable; jobs queued or running: {count}"),
+    })
+}
+
+/// Listing is the one call that proves a credential and changes nothing.
+async fn clouds(lookup: &Lookup<'_>, checks: &mut Checks) -> Clouds {
+    let (config, mut clouds) = (&lookup.project.config, Clouds::default());
+    checks.needs("config", "budget", lookup.budget());
+    for name in config.clouds.keys().chain(config.jobs.values().flat_map(Job::clouds)).unique() {
+        let opened = clouds.add_named(lookup, name);
+        let listing = async {
+            let listing = down_all::list(&opened?).await?;
+            ensure!(listing.gaps.is_empty(), "it could not list {}", listing.gaps.join(", "));
+            let owner = Some(Owner::current()?);
+            let present = listing.instances.iter().filter(|it| it.status != InstanceStatus::Gone);
+            let count = present.filter(|it| Owner::of_label(&it.label) == owner).count();
+            Ok(format!("it lets us in; machines that you rent there: {count}"))
+        };
+        checks.judge("cloud", name, listing.await);
+    }
+    clouds
+}
+
+fn jobs(lookup: &Lookup, clouds: &Clouds, checks: &mut Checks) {
+    let (project, mut drafts) = (lookup.project, Vec::new());
+    for (name, job) in &project.config.jobs {
+        let drafter = Drafter { project, lookup, name, job, is_configured: true, mock: false };
+        let is_open = job.clouds().all(|cloud| clouds.0.contains_key(cloud));
+        let draft = drafter.draft().and_then(|mut draft| {
+            ensure!(is_open, "it rents from a cloud that failed its check");
+            renting::prepare(&mut draft, lookup, clouds).map(|()| draft)
+        });
+        if let Some(draft) = checks.needs("job", name, draft) {
+            let (verdict, detail) = readiness(&draft);
+            checks.add("job", name, verdict, detail);
+            drafts.push(draft);
+        }
+    }
+    checks.needs("config", "after", in_order(drafts));
+}
+
+fn readiness(draft: &Draft) -> (Verdict, String) {
+    let secrets = draft.specs.iter().take(1).flat_map(|spec| &spec.secrets);
+    match secrets.filter(|name| env::var_os(name).is_none()).join(", ") {
+        unset if !unset.is_empty() => {
+            (Verdict::Warning, format!("set {unset} before you run it, as it is a secret"))
+        }
+        _ if draft.specs.len() > 1 => (Verdict::Ok, format!("a sweep of {}", draft.specs.len())),
+        _ => (Verdict::Ok, "valid".into()),
+    }
+}
+
+fn machine(MachineStatus { view, .. }: &MachineStatus) -> (Verdict, String) {
+    let capacity = &view.capacity;
+    let gpus = capacity.devices.iter().map(|device| &device.model).dedup_with_count();
+    let gpus = gpus.map(|(count, model)| format!(", {count} x {model}")).join("");
+    match (&view.link, &capacity.gpu_fault) {
+        (Link::Down { why, .. }, _) => (Verdict::Failed, why.clone()),
+        (_, Some(fault)) => (Verdict::Warning, fault.clone()),
+        _ => {
+            let (cpus, memory) = (units(capacity.cpus), capacity.memory_mib / 1024);
+            (Verdict::Ok, format!("{cpus} CPUs, {memory} GiB{gpus}"))
+        }
+    }
+}
+
+fn line(Check { kind, name, state, detail }: &Check) -> String {
+    let verdict = match state {
+        Verdict::Ok => style("ok     ").green(),
+        Verdict::Warning => style("warning").yellow(),
+        Verdict::Failed => style("failed ").red(),
+    };
+    let text = inert(&format!("{kind} {name}: {detail}"));
+    format!("{verdict}  {}", text.replace('\n', "\n         "))
+}
