@@ -6,7 +6,8 @@ use schedhost_test_support::{require, suite};
 use serde_json::Value;
 
 use crate::world::{
-    Running, World, assert_contains, checkout, each, require_numpy, require_ssh, require_torch,
+    Running, World, assert_contains, checkout, each, output, require_numpy, require_ssh,
+    require_torch,
 };
 
 const FASHION_MNIST: &str = "/usr/share/datasets/fashion-mnist";
@@ -90,6 +91,26 @@ fn the_sched_command_line_learns_fashion_mnist() {
     assert_eq!(each(job["rounds"].as_array().unwrap(), "samples").as_array().unwrap().len(), 10);
     assert_eq!(job["rounds"][0]["workers"], 2);
     assert_eq!(job["rounds"][0]["samples"], 2 * 100 * 64);
+}
+
+#[test]
+fn the_lora_example_fine_tunes_through_hugging_faces_trainer() {
+    let world = World::new().with_programs(&require_torch!());
+    for name in ["train.py", "schedhost.toml"] {
+        world
+            .write(name, &fs::read_to_string(checkout().join("examples/lora").join(name)).unwrap());
+    }
+    let short = ["--rounds", "2", "--local-steps", "4"];
+    let run = world.run(&[&["run", "--json", "--mock"], &short[..]].concat()).exits(0);
+    assert!(!run.stderr.contains("same weights"), "{}", run.stderr);
+
+    let job = run.job();
+    assert_eq!(each(job["rounds"].as_array().unwrap(), "samples"), Value::from([32, 32]));
+    let metric = |name: &str| job["metrics"][name].as_f64().unwrap();
+    assert!(metric("perplexity") < metric("base_perplexity") && metric("loss") > 0.0, "{job}");
+    assert!(output(&job, "adapter/adapter_model.safetensors").is_file());
+    // The 330 MB of frozen weights stay where they are.
+    assert!(fs::metadata(job["model"].as_str().unwrap()).unwrap().len() < 1 << 20);
 }
 
 #[test]

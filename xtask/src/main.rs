@@ -1,6 +1,7 @@
 //! The project's own chores: `cargo xtask --help`.
 
 mod bench;
+mod installation;
 mod plugins;
 mod test;
 mod tools;
@@ -20,6 +21,8 @@ enum Task {
         /// Run only the Rust tests whose names contain this
         filter: Option<String>,
     },
+    /// Install from a git URL and from a wheel, and train the example with each
+    Installation,
     /// Run rustfmt, clippy, ruff and mypy
     Lint,
     /// Time a release build beside its peers
@@ -30,6 +33,7 @@ fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Plugins { names } => plugins::rebuild(&names),
         Task::Test { filter } => test::run(filter.as_deref()),
+        Task::Installation => installation::check(),
         Task::Lint => test::lint(),
         Task::Bench(options) => bench::run(options),
     }

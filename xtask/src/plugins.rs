@@ -1,7 +1,7 @@
 //! The committed plugins: building them, and telling when they are older than their sources.
 
 use std::{
-    env, fs,
+    fs,
     path::{Path, PathBuf},
 };
 
@@ -71,9 +71,7 @@ pub fn workspaces() -> Result<Vec<PathBuf>> {
 
 /// Keeps the builder's own folders out of the panic messages in committed files.
 fn path_remapping(root: &Path) -> Result<String> {
-    let cargo_home = env::var_os("CARGO_HOME").map(PathBuf::from);
-    let cargo_home = cargo_home.or_else(|| Some(env::home_dir()?.join(".cargo")));
-    let registries = sorted_entries(&cargo_home.context("no home folder")?.join("registry/src"))?;
+    let registries = sorted_entries(&tools::cargo_home()?.join("registry/src"))?;
     let folders = registries.iter().map(PathBuf::as_path).chain([root]);
     let flags = folders.map(|folder| format!("--remap-path-prefix={}=", folder.display()));
     Ok(flags.collect::<Vec<_>>().join("\x1f"))

@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Result, ensure};
 
 use crate::{
-    plugins,
+    installation, plugins,
     tools::{self, cargo},
 };
 
@@ -22,6 +22,7 @@ const TEST_PACKAGES: [&str; 7] =
 const CLIENT_PACKAGES: [&str; 4] =
     [GOOGLE_CLIENT, "google-auth==2.63.7", "pytest", "vastai==1.9.1"];
 const TORCH_PACKAGES: [&str; 5] = ["python=3.12", "pytorch-cpu", "numpy", "pytest", "safetensors"];
+const TRAINER: [&str; 3] = ["accelerate==1.16.0", "peft==0.22.0", "transformers==5.27.1"];
 const TENSORFLOW: [&str; 1] = ["tensorflow-cpu==2.22.0"];
 const LINTERS: [&str; 3] = ["mypy==2.5.0", "numpy", "ruff==0.17.8"];
 const COMPONENTIZE: [&str; 1] = ["componentize-py==0.25.1"];
@@ -54,6 +55,9 @@ pub fn run(filter: Option<&str>) -> Result<()> {
     if wants_all || tools::target_folder()?.join("tools/tensorflow/.recipe").exists() {
         rust.env("SCHEDHOST_TEST_TENSORFLOW", tools::venv("tensorflow", &TENSORFLOW)?);
     }
+    if let Some(torch) = &torch {
+        tools::pip_install(torch, &TRAINER)?;
+    }
     let mut suites = vec![rust.envs(torch.iter().map(|torch| ("SCHEDHOST_TEST_TORCH", torch)))];
     let mut native = in_plugin_workspaces("test --workspace --locked --no-fail-fast")?;
     suites.extend(native.iter_mut().map(|suite| suite.args(filter)));
@@ -80,7 +84,13 @@ pub fn run(filter: Option<&str>) -> Result<()> {
             }
         }
     }
-    let failures: Vec<_> = suites.into_iter().filter_map(|suite| tools::run(suite).err()).collect();
+    let mut failures: Vec<_> = suites.into_iter().filter_map(|it| tools::run(it).err()).collect();
+    // Last, since it builds over the binary that the other suites run.
+    match filter {
+        None if tools::exists("git") => failures.extend(installation::check().err()),
+        None => _ = skipped.insert("installation: needs git".into()),
+        Some(_) => {}
+    }
 
     skipped.extend(fs::read_to_string(skip_log)?.lines().map(String::from));
     for suite in &skipped {

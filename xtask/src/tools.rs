@@ -31,13 +31,22 @@ pub fn run(command: &mut Command) -> Result<()> {
 
 pub fn cargo(arguments: &str) -> Command {
     let mut cargo = Command::new("cargo");
-    cargo.current_dir(root()).args(arguments.split(' '));
-    // These describe xtask itself, and a build script that watches them would be run again.
+    without_own_package(&mut cargo).current_dir(root()).args(arguments.split(' '));
+    cargo
+}
+
+/// Cargo's variables describe xtask itself, and a build script that watches them would be run again.
+pub fn without_own_package(command: &mut Command) -> &mut Command {
     let is_own = |name: &str| ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|p| name.starts_with(p));
     for (name, _) in env::vars_os().filter(|(name, _)| is_own(&name.to_string_lossy())) {
-        cargo.env_remove(name);
+        command.env_remove(name);
     }
-    cargo
+    command
+}
+
+pub fn cargo_home() -> Result<PathBuf> {
+    let named = env::var_os("CARGO_HOME").map(PathBuf::from);
+    named.or_else(|| Some(env::home_dir()?.join(".cargo"))).context("no home folder")
 }
 
 pub fn exists(program: &str) -> bool {
@@ -66,8 +75,12 @@ fn provide(
 pub fn venv(name: &str, packages: &[&str]) -> Result<PathBuf> {
     provide(name, packages, |folder| {
         run(Command::new("python3").args(["-m", "venv"]).arg(folder))?;
-        run(Command::new(folder.join("bin/pip")).args(["install", "--quiet"]).args(packages))
+        pip_install(folder, packages)
     })
+}
+
+pub fn pip_install(environment: &Path, packages: &[&str]) -> Result<()> {
+    run(Command::new(environment.join("bin/pip")).args(["install", "--quiet"]).args(packages))
 }
 
 /// An environment from conda-forge, if this machine has a program that installs those.

@@ -1,0 +1,92 @@
+"""Fine-tunes a small language model with LoRA and Hugging Face's Trainer, by local SGD."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
+
+import schedhost
+
+BLOCK = 64  # Tokens in a sample.
+HELD_OUT = 32  # Samples.
+
+
+class LocalSgd(TrainerCallback):
+    """Averages at the end of each round, and stops the trainer after the last."""
+
+    def __init__(self, sync: schedhost.Stepper) -> None:
+        self.sync = sync
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        samples = args.train_batch_size * args.gradient_accumulation_steps
+        control.should_training_stop = not self.sync.step(samples=samples)
+
+
+def samples_of(text: str, model: str) -> list[dict[str, torch.Tensor]]:
+    tokens = torch.tensor(AutoTokenizer.from_pretrained(model)(text, verbose=False)["input_ids"])
+    blocks = tokens[: len(tokens) // BLOCK * BLOCK].view(-1, BLOCK)
+    if len(blocks) <= HELD_OUT:
+        raise SystemExit(f"the text needs more than {(HELD_OUT + 1) * BLOCK} tokens")
+    return [{"input_ids": block, "labels": block} for block in blocks]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
+    parser.add_argument("--text", type=Path, help="default: Python's language reference")
+    options = parser.parse_args()
+
+    text = options.text.read_text("utf-8") if options.text else "".join(topics.values())
+    samples = samples_of(text, options.model)
+    base = AutoModelForCausalLM.from_pretrained(options.model)
+    model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", lora_alpha=32))
+
+    sync = schedhost.Stepper(model)
+    if sync.round is None:
+        return  # A late joiner may find the job over.
+    arguments = TrainingArguments(
+        output_dir="trainer",
+        per_device_train_batch_size=4,
+        learning_rate=2e-3,
+        # The rounds end the run, so the trainer cannot know its length.
+        max_steps=10**9,
+        lr_scheduler_type="constant",
+        # The trainer seeds its own sampler, and would give every worker the same batches.
+        seed=sync.round.seed,
+        logging_steps=2,
+        disable_tqdm=True,
+        save_strategy="no",
+        report_to="none",
+    )
+    trainer = Trainer(
+        model=model,
+        args=arguments,
+        train_dataset=samples[:-HELD_OUT],
+        eval_dataset=samples[-HELD_OUT:],
+        callbacks=[LocalSgd(sync)],
+    )
+    trainer.train()
+
+    if schedhost.is_leader():
+        model.save_pretrained("adapter")
+        with model.disable_adapter():
+            before = trainer.evaluate()["eval_loss"]
+        after = trainer.evaluate()["eval_loss"]
+        schedhost.report(base_perplexity=math.exp(before), perplexity=math.exp(after))
+
+
+if __name__ == "__main__":
+    main()

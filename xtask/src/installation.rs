@@ -1,0 +1,81 @@
+//! Installing as users do, from a git URL and from a wheel, and then running with no sources left.
+
+use std::{fs, path::Path, process::Command};
+
+use anyhow::{Context, Result, ensure};
+use tempfile::TempDir;
+
+use crate::tools::{self, cargo};
+
+/// Both are dev builds, which find their dependencies already built in the target folder.
+pub fn check() -> Result<()> {
+    let (scratch, target) = (TempDir::with_prefix("schedhost-install-")?, tools::target_folder()?);
+    let [by_cargo, wheels, by_pip] = ["cargo", "wheels", "pip"].map(|it| scratch.path().join(it));
+    let origin = repository()?;
+
+    let mut install = cargo("install --quiet --debug --locked schedhost --git");
+    install.arg(format!("file://{}", origin.path().display())).arg("--root").arg(&by_cargo);
+    let installed = tools::run(install.env("CARGO_TARGET_DIR", &target).current_dir(&scratch));
+    remove_clones(origin.path())?;
+    installed?;
+
+    let mut maturin = Command::new(tools::venv("maturin", &["maturin"])?.join("bin/maturin"));
+    tools::without_own_package(&mut maturin).args(["build", "--quiet", "--out"]).arg(&wheels);
+    tools::run(maturin.env("CARGO_TARGET_DIR", &target).current_dir(&origin))?;
+    origin.close()?;
+
+    let wheel = fs::read_dir(wheels)?.next().context("maturin made no wheel")??.path();
+    tools::run(Command::new("python3").args(["-m", "venv"]).arg(&by_pip))?;
+    tools::run(Command::new(by_pip.join("bin/pip")).args(["install", "--quiet"]).arg(wheel))?;
+    let import = ["-I", "-c", "from schedhost import rounds"];
+    tools::run(Command::new(by_pip.join("bin/python")).args(import))?;
+    [by_cargo, by_pip].iter().try_for_each(|prefix| first_run(prefix, scratch.path()))
+}
+
+/// The working tree as it is now, committed to a repository of its own.
+fn repository() -> Result<TempDir> {
+    let origin = TempDir::with_prefix("schedhost-origin-")?;
+    let git = |arguments: &str, tree: &Path| {
+        let mut git = Command::new("git");
+        git.args(["-c", "user.name=test", "-c", "user.email=test@example.org"]);
+        git.arg("--git-dir").arg(origin.path().join(".git")).arg("--work-tree").arg(tree);
+        tools::run(git.args(arguments.split(' ')).current_dir(tree))
+    };
+    git("init --quiet", origin.path())?;
+    git("add --all", &tools::root())?;
+    git("commit --quiet --no-gpg-sign --no-verify --message=snapshot", origin.path())?;
+    git("reset --quiet --hard", origin.path())?;
+    Ok(origin)
+}
+
+/// Cargo keeps a clone and a checkout, each named after the repository.
+fn remove_clones(origin: &Path) -> Result<()> {
+    let (name, git) = (origin.file_name().unwrap_or_default(), tools::cargo_home()?.join("git"));
+    let kept = ["db", "checkouts"].into_iter().flat_map(|kind| fs::read_dir(git.join(kind)));
+    for entry in kept.flatten() {
+        let entry = entry?;
+        if entry.file_name().as_encoded_bytes().starts_with(name.as_encoded_bytes()) {
+            fs::remove_dir_all(entry.path())?;
+        }
+    }
+    Ok(())
+}
+
+/// Both runs have one home, so that the example's packages are installed once.
+fn first_run(prefix: &Path, home: &Path) -> Result<()> {
+    let folder = prefix.join("project");
+    fs::create_dir(&folder)?;
+    let schedhost = |arguments: &str| {
+        let mut schedhost = Command::new(prefix.join("bin/schedhost"));
+        schedhost.args(arguments.split(' ')).current_dir(&folder);
+        schedhost.env("HOME", home).env_remove("SCHEDHOST_STATE_DIR");
+        schedhost
+    };
+    tools::run(&mut schedhost("init"))?;
+    tools::run(&mut schedhost("run --plugin policies/fifo.wasm --quiet"))?;
+    let shown: serde_json::Value =
+        serde_json::from_slice(&schedhost("show --json").output()?.stdout)?;
+    let accuracy = &shown["jobs"][0]["metrics"]["accuracy"];
+    ensure!(accuracy.as_f64() >= Some(0.95), "the installed example's accuracy is {accuracy}");
+    Ok(())
+}
