@@ -30,6 +30,7 @@ mod replay;
 mod roles;
 mod simulate;
 mod simulate_market;
+mod slow_links;
 mod ssh;
 mod sync;
 mod terminal;

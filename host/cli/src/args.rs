@@ -11,7 +11,7 @@ use schedhost_core::Signal;
 use schedhost_runtime::protocol::{Scope, Selection};
 
 use crate::config::values::{
-    Amount, Forwarded, Gpus, Memory, Metric, Outer, Period, ProjectPath, Variable,
+    Amount, Compress, Forwarded, Gpus, Memory, Metric, Outer, Period, ProjectPath, Variable,
 };
 
 /// Runs ML training jobs on this machine, over SSH and on rented GPUs.
@@ -317,6 +317,13 @@ pub struct JobFlags {
     /// Its momentum [default: 0.9]
     #[arg(long, value_name = "SHARE", help_heading = "Local SGD")]
     pub outer_momentum: Option<Amount>,
+    /// Send each round's changes in this type, instead of whole weights [default: none]
+    #[arg(long, value_name = "TYPE", help_heading = "Local SGD")]
+    pub compress: Option<Compress>,
+    /// Go on training while a round's weights travel
+    #[arg(long, value_name = "BOOL", help_heading = "Local SGD")]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub overlap: Option<bool>,
     /// A job module's learning rate [default: 0.01]
     #[arg(long, value_name = "RATE", help_heading = "Local SGD", allow_negative_numbers = true)]
     pub lr: Option<Amount>,

@@ -2,9 +2,12 @@
 
 use std::{num::NonZero, time::Duration};
 
-use schedhost_core::{LocalSgd, OuterStep};
+use schedhost_core::{Compression, LocalSgd, OuterStep};
 
-use crate::config::{Job, values::Outer};
+use crate::config::{
+    Job,
+    values::{Compress, Outer},
+};
 
 const SCRIPT_ROUNDS: u32 = 10;
 const LOCAL_STEPS: u64 = 100;
@@ -15,12 +18,20 @@ const NESTEROV: OuterStep = OuterStep { rate: 0.7, momentum: 0.9 };
 pub fn of(job: &Job, nodes: u32) -> Result<Option<LocalSgd>, (&'static str, String)> {
     let is_nesterov = job.outer == Some(Outer::Nesterov);
     let rounds = job.rounds.map(NonZero::get).or(job.script.is_some().then_some(SCRIPT_ROUNDS));
+    let overlap = job.overlap == Some(true);
+    let compress = job.compress.and_then(|compress| match compress {
+        Compress::None => None,
+        Compress::Bf16 => Some(Compression::Bf16),
+        Compress::Int8 => Some(Compression::Int8),
+    });
     let dependents = [
         ("local_steps", job.local_steps.is_some(), "`rounds`", rounds.is_some()),
         ("round_time", job.round_time.is_some(), "`rounds`", rounds.is_some()),
         ("min_nodes", job.min_nodes.is_some(), "`rounds`", rounds.is_some()),
         ("quorum", job.quorum.is_some(), "`rounds`", rounds.is_some()),
         ("outer", job.outer.is_some(), "`rounds`", rounds.is_some()),
+        ("compress", compress.is_some(), "`rounds`", rounds.is_some()),
+        ("overlap", overlap, "`rounds`", rounds.is_some()),
         ("round_grace", job.round_grace.is_some(), "`quorum`", job.quorum.is_some()),
         ("outer_lr", job.outer_lr.is_some(), "outer = \"nesterov\"", is_nesterov),
         ("outer_momentum", job.outer_momentum.is_some(), "outer = \"nesterov\"", is_nesterov),
@@ -54,5 +65,7 @@ pub fn of(job: &Job, nodes: u32) -> Result<Option<LocalSgd>, (&'static str, Stri
         round_grace: job.round_grace.map(|period| period.0),
         outer: is_nesterov.then_some(outer),
         save_frozen: job.save_frozen,
+        compress,
+        overlap,
     }))
 }

@@ -281,6 +281,9 @@ pub struct Training {
     pub base: Option<Base>,
     /// The last round whose model is safely stored.
     pub committed: u32,
+    /// The members, by index, whose results are in that model.
+    #[serde(default)]
+    pub counted: BTreeSet<usize>,
     /// The worker whose final report counts.
     pub leader: Option<MemberId>,
 }

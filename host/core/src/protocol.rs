@@ -118,9 +118,22 @@ impl Action {
 /// What a worker is told to do next. `patch` names the frozen tensors that it must be sent first.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Order {
-    Share { frozen: Vec<String> },
-    Train { round: u32, seed: u32, patch: Vec<String> },
-    Finish { leader: bool, patch: Vec<String> },
+    Share {
+        frozen: Vec<String>,
+    },
+    Train {
+        round: u32,
+        seed: u32,
+        patch: Vec<String>,
+        /// The next round's seed, if the worker is to begin that round without its order.
+        seed_ahead: Option<u32>,
+        /// Whether it takes half a round, to draw level with workers that have begun already.
+        catches_up: bool,
+    },
+    Finish {
+        leader: bool,
+        patch: Vec<String>,
+    },
 }
 
 /// Records to store in one atomic, durable step, and then actions.

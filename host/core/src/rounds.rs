@@ -78,7 +78,8 @@ struct OpenRound {
 
 /// How a round ended.
 pub(crate) enum Verdict {
-    Committed(Round),
+    /// With the members, by index, whose results it holds.
+    Committed(Round, BTreeSet<usize>),
     NothingUsable,
 }
 
@@ -158,16 +159,17 @@ impl Coordinator {
     ) -> Option<(Verdict, Vec<(MemberId, String)>)> {
         let Phase::Averaging(round) = &mut self.phase else { return None };
         let left_out = round.left_out.drain(..).chain(left_out).collect_vec();
+        round.results.retain(|id, _| left_out.iter().all(|(out, _)| out != id));
+        let counted = round.results.keys().map(|id| id.index).collect();
         let work: BTreeMap<_, _> = std::mem::take(&mut round.results)
             .into_iter()
-            .filter(|(id, _)| left_out.iter().all(|(out, _)| out != id))
             .map(|(id, work)| (job.members[id.index].slot(), work))
             .collect();
         let verdict = if work.is_empty() {
             Verdict::NothingUsable
         } else {
             let number = job.training.committed + 1;
-            Verdict::Committed(Round { number, started: round.started, ended: now, work })
+            Verdict::Committed(Round { number, started: round.started, ended: now, work }, counted)
         };
         self.phase = Phase::Idle;
         Some((verdict, left_out))
@@ -231,13 +233,20 @@ impl Coordinator {
             left_out: Vec::new(),
         });
         let slots = job.spec.slot_count();
+        let is_ahead = |w: &Worker| sgd.overlap && job.training.counted.contains(&w.id.index);
+        // A worker that starts later than the rest would stay as late, and miss every quorum.
+        let must_keep_up = sgd.quorum.is_some() && self.workers.iter().any(is_ahead);
         (self.workers.iter())
             .map(|worker| {
-                let seed = seed(round, worker.slot, slots);
-                Ok(Action::Order(
-                    worker.id,
-                    Order::Train { round, seed, patch: worker.patch(base)? },
-                ))
+                let seed = |round| seed(round, worker.slot, slots);
+                let order = Order::Train {
+                    round,
+                    seed: seed(round),
+                    patch: worker.patch(base)?,
+                    seed_ahead: (sgd.overlap && round < sgd.rounds).then(|| seed(round + 1)),
+                    catches_up: must_keep_up && !is_ahead(worker),
+                };
+                Ok(Action::Order(worker.id, order))
             })
             .collect()
     }

@@ -294,4 +294,18 @@ pub struct LocalSgd {
     pub outer: Option<OuterStep>,
     /// Whether the saved model holds the frozen tensors; by default, if they are small.
     pub save_frozen: Option<bool>,
+    /// None for whole weights.
+    #[serde(default)]
+    pub compress: Option<Compression>,
+    /// Whether workers begin a round while the last one's weights travel.
+    #[serde(default)]
+    pub overlap: bool,
+}
+
+/// What the differences between rounds are rounded to, on their way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Compression {
+    Bf16,
+    Int8,
 }

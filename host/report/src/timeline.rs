@@ -204,7 +204,7 @@ fn span_under_way(
 }
 
 /// Gives each instant to the shortest span that covers it, as the one that knows best, and to
-/// waiting only if there is no other.
+/// waiting only if there is no other. A round's training outranks the transfers that it overlaps.
 fn flatten(mut spans: Vec<Segment>) -> Vec<Segment> {
     spans.sort_unstable();
     let edges = spans.iter().flat_map(|span| [span.window.start, span.window.end]).sorted().dedup();
@@ -213,7 +213,9 @@ fn flatten(mut spans: Vec<Segment>) -> Vec<Segment> {
     let mut flat = Vec::<Segment>::new();
     for (start, end) in edges.tuple_windows() {
         while let Some(span) = ahead.next_if(|span| span.window.start <= start) {
-            begun.push((Reverse((span.activity == Activity::Wait, span.window.length())), span));
+            let is_round = span.activity == Activity::Train && span.round.is_some();
+            let rank = (!is_round, span.activity == Activity::Wait, span.window.length());
+            begun.push((Reverse(rank), span));
         }
         while begun.peek().is_some_and(|(_, span)| span.window.end <= start) {
             begun.pop();

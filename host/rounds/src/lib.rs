@@ -6,25 +6,28 @@
 
 mod average;
 mod checkpoint;
+mod codec;
 mod copy;
+mod difference;
 mod error;
-mod half_precision;
 mod header;
 mod mean;
 mod merge;
 mod names;
 mod outer;
 mod output;
+mod residual;
 mod round;
 mod sidecar;
 mod tensor;
 
 pub use average::average;
 pub use checkpoint::Checkpoint;
+pub use codec::Codec;
 pub use copy::{combine, select};
 pub use error::Error;
 pub use merge::Contribution;
 pub use outer::Nesterov;
-pub use round::{Advance, Model, advance};
+pub use round::{Advance, Model, Rules, advance};
 
 const _: () = assert!(cfg!(target_endian = "little"), "tensor bytes are used as they are stored");

@@ -5,13 +5,13 @@ use std::cmp::Reverse;
 use safetensors::Dtype;
 
 use crate::checkpoint::Checkpoint;
+use crate::difference::Update;
 use crate::error::{Error, Problem};
-use crate::half_precision::{self, Residuals};
 use crate::mean::mean;
-use crate::outer::{Momenta, Momentum};
+use crate::outer::Momenta;
 use crate::output::{Output, Sink};
-use crate::sidecar::Sidecar;
-use crate::tensor::{Chunk, Rule, StoredTensor, Wide};
+use crate::residual::Residuals;
+use crate::tensor::{Rule, StoredTensor, Wide};
 
 /// One input of an average.
 #[derive(Debug)]
@@ -55,19 +55,12 @@ pub(crate) struct Copies<'a> {
     pub base: Option<&'a StoredTensor>,
 }
 
-/// What a round carries over from the last, beside the weights.
+/// What a round writes beside the weights.
 #[derive(Default)]
 pub(crate) struct History<'a> {
     pub residuals: Option<Residuals<'a>>,
     pub momenta: Option<Momenta<'a>>,
-}
-
-impl History<'_> {
-    pub fn commit(self) -> Result<(), Error> {
-        let files =
-            self.residuals.map(|it| it.0).into_iter().chain(self.momenta.map(|it| it.files));
-        { files }.try_for_each(Sidecar::commit)
-    }
+    pub update: Option<Update<'a>>,
 }
 
 /// Fills `output` from inputs that match each other and `base`. Some weight must be above zero.
@@ -91,7 +84,8 @@ pub(crate) fn merge(
         };
         let sink = output.tensor(name);
         match tensor.rule {
-            Rule::Mean => write_mean(&copies, sink, history)?,
+            Rule::Mean if tensor.dtype == Dtype::F64 => write_mean::<f64>(&copies, sink, history)?,
+            Rule::Mean => write_mean::<f32>(&copies, sink, history)?,
             Rule::Maximum => sink.copy(maximum(&copies)?)?,
             Rule::Agreement => sink.copy(agreed(&copies)?)?,
         }
@@ -108,36 +102,25 @@ fn shares(inputs: &[&Contribution]) -> (Vec<f64>, usize) {
     (relative.map(|weight| weight / total).collect(), heaviest)
 }
 
-fn write_mean(copies: &Copies, mut sink: Sink, history: &History) -> Result<(), Stop> {
-    let tensor = copies.tensors[0];
-    let residuals = history.residuals.as_ref().filter(|_| tensor.is_half());
-    let mut residual = residuals.map(|it| it.of(tensor)).transpose()?;
-    let momenta = history.momenta.as_ref().zip(copies.base);
-    let mut momentum = momenta.map(|(it, base)| it.of(base)).transpose()?.flatten();
+fn write_mean<W: Wide>(copies: &Copies, mut sink: Sink, history: &History) -> Result<(), Stop> {
+    let (tensor, History { residuals, momenta, update }) = (copies.tensors[0], history);
+    let (mut residual, mut momentum, mut packer) = (None, None, None);
+    if let Some(base) = copies.base {
+        residual = residuals.as_ref().map_or(Ok(None), |it| it.of(base))?;
+        momentum = momenta.as_ref().map_or(Ok(None), |it| it.of(base))?;
+        packer = update.as_ref().and_then(|it| it.packer(base));
+    }
     for chunk in tensor.chunks() {
-        let momentum = momentum.as_mut();
-        match (tensor.dtype, &mut residual) {
-            (Dtype::F64, _) => sink.write(&stepped::<f64>(copies, chunk, momentum)?)?,
-            (Dtype::F32, _) => sink.write(&stepped::<f32>(copies, chunk, momentum)?)?,
-            (_, Some(residual)) => {
-                residual.carry(chunk, stepped(copies, chunk, momentum)?, &mut sink)?;
-            }
-            (half, None) => _ = half_precision::write(&mean(copies, chunk)?, half, &mut sink)?,
+        let mut values = mean::<W>(copies, chunk)?;
+        if let Some(momentum) = &mut momentum {
+            values = momentum.step(chunk, values)?;
+        }
+        match &mut residual {
+            Some(residual) => residual.carry(chunk, values, packer.as_mut(), &mut sink)?,
+            None => _ = W::write(values, tensor.dtype, &mut sink)?,
         }
     }
     Ok(())
-}
-
-fn stepped<W: Wide>(
-    copies: &Copies,
-    chunk: Chunk,
-    momentum: Option<&mut Momentum>,
-) -> Result<Vec<W>, Stop> {
-    let mean = mean(copies, chunk)?;
-    Ok(match momentum {
-        Some(momentum) => momentum.step(chunk, mean)?,
-        None => mean,
-    })
 }
 
 /// The highest counter among the inputs that have any weight.

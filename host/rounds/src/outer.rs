@@ -5,7 +5,6 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use burn::tensor::{Device, Tensor, TensorData};
-use safetensors::Dtype;
 
 use crate::checkpoint::Checkpoint;
 use crate::error::Error;
@@ -34,13 +33,12 @@ impl<'a> Momenta<'a> {
         last: &Path,
         next: &'a Path,
     ) -> Result<Self, Error> {
-        let dtype = |tensor: &StoredTensor| is_stepped(rule, tensor).then(|| wide(tensor));
-        Ok(Self { rule, files: Sidecar::open(model, last, next, dtype)? })
+        Ok(Self { rule, files: Sidecar::open(model, last, next, |it| is_stepped(rule, it))? })
     }
 
     /// For one tensor of the model, unless it gets the plain mean.
     pub fn of<'b>(&'b self, base: &'b StoredTensor) -> Result<Option<Momentum<'b>>, Error> {
-        let files = is_stepped(self.rule, base).then(|| self.files.of(base, wide(base)));
+        let files = is_stepped(self.rule, base).then(|| self.files.of(base));
         Ok(files.transpose()?.map(|(last, next)| Momentum { rule: self.rule, base, last, next }))
     }
 }
@@ -84,8 +82,4 @@ impl Momentum<'_> {
 
 fn is_stepped(rule: &Nesterov, tensor: &StoredTensor) -> bool {
     tensor.rule == Rule::Mean && !rule.buffers.contains(&tensor.name)
-}
-
-fn wide(tensor: &StoredTensor) -> Dtype {
-    if tensor.dtype == Dtype::F64 { Dtype::F64 } else { Dtype::F32 }
 }

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -21,40 +21,44 @@ use crate::tensor::StoredTensor;
 #[derive(Serialize)]
 struct Header<'a> {
     #[serde(rename = "__metadata__", skip_serializing_if = "BTreeMap::is_empty")]
-    metadata: &'a BTreeMap<String, String>,
+    metadata: BTreeMap<String, String>,
     #[serde(flatten)]
-    tensors: BTreeMap<&'a str, Entry<'a>>,
+    tensors: BTreeMap<&'a str, Entry>,
 }
 
 #[derive(Serialize)]
-struct Entry<'a> {
+struct Entry {
     dtype: Dtype,
-    shape: &'a [usize],
+    shape: Vec<usize>,
     data_offsets: (u64, u64),
 }
 
+/// A tensor that a file is to have room for.
+pub(crate) struct Layout<'a> {
+    pub name: &'a str,
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+}
+
 impl<'a> Header<'a> {
-    fn new(
-        metadata: &'a BTreeMap<String, String>,
-        mut layout: Vec<(&'a str, Dtype, &'a StoredTensor)>,
-    ) -> Self {
+    fn new(metadata: &BTreeMap<String, String>, mut layout: Vec<Layout<'a>>) -> Self {
         // With the widest elements first, every tensor is aligned and none needs padding.
-        layout.sort_by_key(|&(name, dtype, _)| (Reverse(dtype.bitsize()), name));
+        layout.sort_by_key(|tensor| (Reverse(tensor.dtype.bitsize()), tensor.name));
         let mut end = 0;
-        let tensors = layout.into_iter().map(|(name, dtype, tensor)| {
+        let tensors = layout.into_iter().map(|Layout { name, dtype, shape }| {
             let start = end;
-            end += tensor.elements * (dtype.bitsize() / 8) as u64;
-            (name, Entry { dtype, shape: &tensor.shape, data_offsets: (start, end) })
+            end += shape.iter().product::<usize>() as u64 * (dtype.bitsize() / 8) as u64;
+            (name, Entry { dtype, shape, data_offsets: (start, end) })
         });
-        Self { metadata, tensors: tensors.collect() }
+        Self { metadata: metadata.clone(), tensors: tensors.collect() }
     }
 
     /// Returns the offset of the data.
-    fn write(&self, mut file: &File) -> io::Result<u64> {
+    fn write(&self, file: &File) -> io::Result<u64> {
         let mut json = serde_json::to_vec(self)?;
         json.resize(json.len().next_multiple_of(LENGTH_BYTES), b' ');
-        file.write_all(&(json.len() as u64).to_le_bytes())?;
-        file.write_all(&json)?;
+        file.write_all_at(&(json.len() as u64).to_le_bytes(), 0)?;
+        file.write_all_at(&json, LENGTH_BYTES as u64)?;
         Ok((LENGTH_BYTES + json.len()) as u64)
     }
 }
@@ -76,16 +80,26 @@ impl<'a> Output<'a> {
     /// Starts a file with room for each of `tensors` to which `dtype` gives a type.
     pub fn create(
         path: &'a Path,
-        metadata: &'a BTreeMap<String, String>,
+        metadata: &BTreeMap<String, String>,
         tensors: &'a BTreeMap<String, StoredTensor>,
         dtype: impl Fn(&StoredTensor) -> Option<Dtype>,
+    ) -> Result<Self, Error> {
+        let layout = tensors.iter().filter_map(|(name, tensor)| {
+            Some(Layout { name, dtype: dtype(tensor)?, shape: tensor.shape.clone() })
+        });
+        Self::laid_out(path, metadata, layout.collect())
+    }
+
+    pub fn laid_out(
+        path: &'a Path,
+        metadata: &BTreeMap<String, String>,
+        layout: Vec<Layout<'a>>,
     ) -> Result<Self, Error> {
         // The rename would put a file in the place of a device or a FIFO.
         if path.metadata().is_ok_and(|existing| !existing.is_file()) {
             return Err(Problem::NotAFile.at(path));
         }
-        let layout = tensors.iter().filter_map(|(name, it)| Some((name.as_str(), dtype(it)?, it)));
-        let header = Header::new(metadata, layout.collect());
+        let header = Header::new(metadata, layout);
         // Opened here, it gets ordinary permissions and its errors hold no path.
         let draft = tempfile::Builder::new()
             .prefix(".schedhost-")
@@ -99,6 +113,14 @@ impl<'a> Output<'a> {
     pub fn tensor(&self, name: &str) -> Sink<'_> {
         let offset = self.data_start + self.header.tensors[name].data_offsets.0;
         Sink { path: self.path, file: self.draft.as_file(), offset }
+    }
+
+    /// Replaces the metadata with some of the same length.
+    pub fn revise(&mut self, metadata: BTreeMap<String, String>) -> Result<(), Error> {
+        self.header.metadata = metadata;
+        let data_start = self.header.write(self.draft.as_file()).map_err(unwritable(self.path))?;
+        assert_eq!(data_start, self.data_start, "the header has changed its length");
+        Ok(())
     }
 
     pub fn commit(self) -> Result<(), Error> {

@@ -2,11 +2,13 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use crate::checkpoint::Checkpoint;
+use crate::codec::Codec;
+use crate::difference::Update;
 use crate::error::{Error, Problem};
-use crate::half_precision::Residuals;
 use crate::merge::{Contribution, History, Stop, merge};
 use crate::outer::{Momenta, Nesterov};
 use crate::output::Output;
+use crate::residual::Residuals;
 use crate::tensor::Rule;
 
 /// The files of a job's model as of one round.
@@ -14,11 +16,21 @@ use crate::tensor::Rule;
 pub struct Model {
     /// What the workers load.
     pub weights: PathBuf,
-    /// What rounding took off the F16 and BF16 weights, in F32. It does not exist before the
-    /// first round, or for a model without such weights.
+    /// What half precision and compression took off the weights. It does not exist before the
+    /// first round, or for a model that has neither.
     pub residual: PathBuf,
     /// That of the outer step. It does not exist before the first round, or without one.
     pub momentum: PathBuf,
+    /// The differences that lead here from the last round's weights. Only with compression.
+    pub update: PathBuf,
+}
+
+/// How a job's rounds depart from the plain mean of whole models.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Rules {
+    pub outer: Option<Nesterov>,
+    /// With one, the results are files of differences from the base.
+    pub codec: Option<Codec>,
 }
 
 /// What became of a round's results.
@@ -39,14 +51,18 @@ pub struct Advance {
 /// infinity that `base` lacks, or if it is outvoted on an integer or boolean tensor other than a
 /// counter. An error is never the fault of a result.
 ///
-/// The weights keep the metadata of `base`, and are committed after the other files.
+/// The weights keep the metadata of `base`.
 pub fn advance(
     base: &Model,
     results: &[Contribution],
-    outer: Option<&Nesterov>,
+    Rules { outer, codec }: &Rules,
     next: &Model,
 ) -> Result<Advance, Error> {
     let model = Checkpoint::open(&base.weights)?;
+    let results = Vec::from_iter(results.iter().map(|Contribution { checkpoint, weight }| {
+        let applied = codec.map(|codec| checkpoint.applied_to(&model, codec));
+        Contribution { checkpoint: applied.unwrap_or_else(|| checkpoint.clone()), weight: *weight }
+    }));
     let mut left_out: BTreeMap<_, _> = results
         .iter()
         .enumerate()
@@ -61,13 +77,22 @@ pub fn advance(
             break accepted;
         }
         let weights = Output::like(&model, &next.weights)?;
-        let momenta = outer.map(|rule| Momenta::open(rule, &model, &base.momentum, &next.momentum));
-        let residuals = Residuals::open(&model, &base.residual, &next.residual)?;
-        let history = History { residuals, momenta: momenta.transpose()? };
+        let history = History {
+            residuals: Residuals::open(&model, codec.is_some(), &base.residual, &next.residual)?,
+            momenta: (outer.as_ref())
+                .map(|rule| Momenta::open(rule, &model, &base.momentum, &next.momentum))
+                .transpose()?,
+            update: (codec.map(|codec| Update::open(codec, &model, &accepted, &next.update)))
+                .transpose()?,
+        };
         match merge(&accepted, Some(&model), &weights, &history) {
             Ok(()) => {
-                history.commit()?;
+                history.residuals.map_or(Ok(()), |it| it.files.commit())?;
+                history.momenta.map_or(Ok(()), |it| it.files.commit())?;
                 weights.commit()?;
+                if let Some(update) = history.update {
+                    update.commit(&Checkpoint::open(&next.weights)?)?;
+                }
                 break accepted;
             }
             Err(Stop::Refused(refused)) => {

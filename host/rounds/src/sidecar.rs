@@ -3,8 +3,6 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use safetensors::Dtype;
-
 use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Problem};
 use crate::output::{Output, Sink};
@@ -17,27 +15,23 @@ pub(crate) struct Sidecar<'a> {
 }
 
 impl<'a> Sidecar<'a> {
-    /// For the tensors of `model` to which `dtype` gives a type.
+    /// For the tensors of `model` that are `wanted`.
     pub fn open(
         model: &'a Checkpoint,
         last: &Path,
         next: &'a Path,
-        dtype: impl Fn(&StoredTensor) -> Option<Dtype>,
+        wanted: impl Fn(&StoredTensor) -> bool,
     ) -> Result<Self, Error> {
-        static NO_METADATA: BTreeMap<String, String> = BTreeMap::new();
         let exists = last.try_exists().map_err(|error| Problem::Read(error).at(last))?;
         let last = exists.then(|| Checkpoint::open(last)).transpose()?;
-        Ok(Self { last, next: Output::create(next, &NO_METADATA, &model.tensors, dtype)? })
+        let dtype = |tensor: &StoredTensor| wanted(tensor).then(|| tensor.wide());
+        Ok(Self { last, next: Output::create(next, &BTreeMap::new(), &model.tensors, dtype)? })
     }
 
     /// One tensor's last values, and the place for its next.
-    pub fn of(
-        &self,
-        tensor: &StoredTensor,
-        dtype: Dtype,
-    ) -> Result<(Option<&StoredTensor>, Sink<'_>), Error> {
+    pub fn of(&self, tensor: &StoredTensor) -> Result<(Option<&StoredTensor>, Sink<'_>), Error> {
         let last = self.last.as_ref().map(|last| last.tensor(&tensor.name)).transpose()?;
-        last.map_or(Ok(()), |last| last.check_layout(dtype, &tensor.shape))?;
+        last.map_or(Ok(()), |last| last.check_layout(tensor.wide(), &tensor.shape))?;
         Ok((last, self.next.tensor(&tensor.name)))
     }
 

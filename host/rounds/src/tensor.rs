@@ -8,12 +8,15 @@ use std::sync::Arc;
 use burn::tensor::Element;
 use bytemuck::Pod;
 use half::slice::HalfFloatSliceExt;
+use half::vec::HalfFloatVecExt;
 use half::{bf16, f16};
 use num_traits::Float;
 use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
 
+use crate::codec::Codec;
 use crate::error::{Error, Problem};
+use crate::output::Sink;
 
 /// Few enough for a sum and its operands to stay in the processor's cache.
 const CHUNK_ELEMENTS: u64 = 1 << 16;
@@ -33,6 +36,16 @@ pub(crate) enum Rule {
     Agreement,
 }
 
+/// How a tensor came from its worker.
+#[derive(Debug, Clone)]
+pub(crate) enum Carriage {
+    Whole,
+    /// As word that the stored tensor still holds.
+    Unchanged,
+    /// As these bytes, which reading it as floats adds to the stored tensor.
+    Packed(Codec, Box<StoredTensor>),
+}
+
 /// A run of a tensor's elements.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Chunk {
@@ -50,6 +63,7 @@ pub(crate) struct StoredTensor {
     pub shape: Vec<usize>,
     pub elements: u64,
     pub rule: Rule,
+    pub carriage: Carriage,
 }
 
 impl StoredTensor {
@@ -68,8 +82,17 @@ impl StoredTensor {
             I8 | I16 | I32 | I64 | U8 | U16 | U32 | U64 | BOOL => Rule::Agreement,
             _ => return Err(Problem::UnsupportedDtype(name, dtype).at(&source.path)),
         };
-        let start = data_start + offset as u64;
-        Ok(Self { source: Arc::clone(source), start, name, dtype, shape, elements, rule })
+        let (source, start) = (Arc::clone(source), data_start + offset as u64);
+        Ok(Self { source, start, name, dtype, shape, elements, rule, carriage: Carriage::Whole })
+    }
+
+    pub fn carried(&self, carriage: Carriage) -> Self {
+        Self { carriage, ..self.clone() }
+    }
+
+    /// The type in which a float tensor's sums are made.
+    pub fn wide(&self) -> Dtype {
+        if self.dtype == Dtype::F64 { Dtype::F64 } else { Dtype::F32 }
     }
 
     pub fn is_half(&self) -> bool {
@@ -141,6 +164,11 @@ impl StoredTensor {
 
     /// Compares bytes with a tensor of the same layout.
     pub fn same_as(&self, other: &Self) -> Result<bool, Error> {
+        match (&self.carriage, &other.carriage) {
+            (Carriage::Packed(_, own), Carriage::Packed(_, other)) => return own.same_as(other),
+            (Carriage::Packed(..), _) | (_, Carriage::Packed(..)) => return Ok(false),
+            _ => {}
+        }
         for chunk in self.chunks() {
             if self.read::<u8>(chunk)? != other.read::<u8>(chunk)? {
                 return Ok(false);
@@ -151,22 +179,65 @@ impl StoredTensor {
 }
 
 /// A type in which sums are made: `f64` for F64 tensors, and `f32` for the other floats.
-pub(crate) trait Wide: Element + Float + Pod {
-    fn read(tensor: &StoredTensor, chunk: Chunk) -> Result<Vec<Self>, Error>;
+pub(crate) trait Wide: Element + Float + Pod + From<f32> {
+    fn read_stored(tensor: &StoredTensor, chunk: Chunk) -> Result<Vec<Self>, Error>;
+
+    /// Writes `values` as `dtype`, and returns them as they were written.
+    fn write(values: Vec<Self>, dtype: Dtype, sink: &mut Sink) -> Result<Vec<Self>, Error>;
+
+    fn narrowed(self) -> f32;
+
+    fn read(tensor: &StoredTensor, chunk: Chunk) -> Result<Vec<Self>, Error> {
+        let mut values = Self::read_stored(tensor, chunk)?;
+        if let Carriage::Packed(codec, bytes) = &tensor.carriage {
+            let len = codec.packed_bytes(chunk.len as u64) as usize;
+            let packed = bytes.read(Chunk { first: codec.packed_bytes(chunk.first), len })?;
+            for (value, difference) in values.iter_mut().zip(codec.unpack(&packed)) {
+                *value = *value + difference.into();
+            }
+        }
+        Ok(values)
+    }
 }
 
 impl Wide for f32 {
-    fn read(tensor: &StoredTensor, chunk: Chunk) -> Result<Vec<Self>, Error> {
+    fn read_stored(tensor: &StoredTensor, chunk: Chunk) -> Result<Vec<Self>, Error> {
         match tensor.dtype {
             Dtype::F16 => Ok(tensor.read::<f16>(chunk)?.to_f32_vec()),
             Dtype::BF16 => Ok(tensor.read::<bf16>(chunk)?.to_f32_vec()),
             _ => tensor.read(chunk),
         }
     }
+
+    fn write(values: Vec<Self>, dtype: Dtype, sink: &mut Sink) -> Result<Vec<Self>, Error> {
+        match dtype {
+            Dtype::F16 => {
+                let rounded = Vec::<f16>::from_f32_slice(&values);
+                sink.write(&rounded).map(|()| rounded.to_f32_vec())
+            }
+            Dtype::BF16 => {
+                let rounded = Vec::<bf16>::from_f32_slice(&values);
+                sink.write(&rounded).map(|()| rounded.to_f32_vec())
+            }
+            _ => sink.write(&values).map(|()| values),
+        }
+    }
+
+    fn narrowed(self) -> f32 {
+        self
+    }
 }
 
 impl Wide for f64 {
-    fn read(tensor: &StoredTensor, chunk: Chunk) -> Result<Vec<Self>, Error> {
+    fn read_stored(tensor: &StoredTensor, chunk: Chunk) -> Result<Vec<Self>, Error> {
         tensor.read(chunk)
+    }
+
+    fn write(values: Vec<Self>, _: Dtype, sink: &mut Sink) -> Result<Vec<Self>, Error> {
+        sink.write(&values).map(|()| values)
+    }
+
+    fn narrowed(self) -> f32 {
+        self as f32
     }
 }

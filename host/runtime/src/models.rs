@@ -9,13 +9,15 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use schedhost_core::{Base, MemberId, OuterStep};
-use schedhost_rounds::{Checkpoint, Contribution, Model, Nesterov};
+use schedhost_core::{Base, Compression, Job, MemberId, OuterStep};
+use schedhost_rounds::{Checkpoint, Codec, Contribution, Model, Nesterov, Rules};
 
 #[derive(Clone)]
 pub(crate) struct Models {
     pub folder: PathBuf,
-    pub base: Option<Base>,
+    pub codec: Option<Codec>,
+    base: Option<Base>,
+    outer: Option<OuterStep>,
 }
 
 pub(crate) struct Averaged {
@@ -24,6 +26,15 @@ pub(crate) struct Averaged {
 }
 
 impl Models {
+    pub fn new(folder: PathBuf, job: &Job) -> Self {
+        let sgd = job.spec.local_sgd.unwrap_or_default();
+        let codec = sgd.compress.map(|compression| match compression {
+            Compression::Bf16 => Codec::Bf16,
+            Compression::Int8 => Codec::Int8,
+        });
+        Self { folder, codec, base: job.training.base.clone(), outer: sgd.outer }
+    }
+
     /// The model after `round`; after round 0, the initial weights.
     pub fn after(&self, round: u32) -> Model {
         let weights = match &self.base {
@@ -31,7 +42,8 @@ impl Models {
             _ => self.folder.join(format!("model-{round}.safetensors")),
         };
         let beside = |name| self.folder.join(format!("{name}-{round}.safetensors"));
-        Model { weights, residual: beside("residual"), momentum: beside("momentum") }
+        let [residual, momentum, update] = ["residual", "momentum", "update"].map(beside);
+        Model { weights, residual, momentum, update }
     }
 
     /// A file that comes from, or is for, one member.
@@ -46,12 +58,7 @@ impl Models {
             .map(|base| self.of(base.founder, "frozen"))
     }
 
-    pub fn average(
-        &self,
-        round: u32,
-        results: &[(MemberId, u64)],
-        outer: Option<OuterStep>,
-    ) -> Result<Averaged> {
+    pub fn average(&self, round: u32, results: &[(MemberId, u64)]) -> Result<Averaged> {
         let open = |&(member, samples): &(MemberId, u64)| {
             Ok(Contribution {
                 checkpoint: Checkpoint::open(&self.of(member, "result"))?,
@@ -60,16 +67,20 @@ impl Models {
         };
         let contributions = results.iter().map(open).collect::<Result<Vec<_>>>()?;
         let buffers = self.base.as_ref().map(|base| base.buffers.clone()).unwrap_or_default();
-        let outer = outer.map(|OuterStep { rate, momentum }| Nesterov { rate, momentum, buffers });
+        let outer =
+            self.outer.map(|OuterStep { rate, momentum }| Nesterov { rate, momentum, buffers });
+        let rules = Rules { outer, codec: self.codec };
         let (last, next) = (self.after(round - 1), self.after(round));
-        let advance = schedhost_rounds::advance(&last, &contributions, outer.as_ref(), &next)?;
+        let advance = schedhost_rounds::advance(&last, &contributions, &rules, &next)?;
         let left_out = advance.left_out.into_iter().map(|(index, why)| (results[index].0, why));
         Ok(Averaged { left_out: left_out.collect(), identical: advance.identical })
     }
 
     pub fn remove(&self, round: u32) {
-        let Model { weights, residual, momentum } = self.after(round);
-        [weights, residual, momentum].into_iter().for_each(|file| _ = fs::remove_file(file));
+        let Model { weights, residual, momentum, update } = self.after(round);
+        [weights, residual, momentum, update]
+            .into_iter()
+            .for_each(|file| _ = fs::remove_file(file));
     }
 
     /// Writes the model after `round`, with the frozen tensors, as one file.

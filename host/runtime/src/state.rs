@@ -181,7 +181,7 @@ impl JobFolder {
     }
 
     pub(crate) fn models(&self, job: &Job) -> Models {
-        Models { folder: self.0.join("rounds"), base: job.training.base.clone() }
+        Models::new(self.0.join("rounds"), job)
     }
 
     /// The saved model of a job that has ended, or the last round's of one that has not.

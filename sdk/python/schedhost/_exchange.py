@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from io import BufferedIOBase
 from pathlib import Path
@@ -18,12 +19,20 @@ _FIRST_PAUSE = 0.001
 _LONGEST_PAUSE = 0.02
 _PEEK_PAUSE = 0.1
 
+Order = dict[str, Any]
+
+
+def round_of(order: Order) -> float:
+    """The end of the job counts as a round after all others."""
+    number: float = math.inf if order["type"] == "finish" else order.get("round", 0)
+    return number
+
 
 class Exchange:
     def __init__(self, folder: Path, bell: str | None) -> None:
         self._folder = folder
         self._bell = bell
-        self._last_order: dict[str, Any] | None = None
+        self._last_order: Order | None = None
         self._next_peek = 0.0
 
     @classmethod
@@ -41,27 +50,37 @@ class Exchange:
                 rest = rest[file.write(rest) :]
         self._ring()
 
-    def next_order(self) -> dict[str, Any]:
+    def next_order(self) -> Order:
         """Waits for an order that differs from the last."""
+        self._last_order = self.wait_for(lambda order: order != self._last_order)
+        return self._last_order
+
+    def wait_for(self, is_wanted: Callable[[Order], bool]) -> Order:
         pause = _FIRST_PAUSE
         while True:
-            with suppress(FileNotFoundError), self._exit_if_gone():
-                order: dict[str, Any] = json.loads((self._folder / "order.json").read_bytes())
-                if order != self._last_order:
-                    self._last_order = order
+            with suppress(FileNotFoundError):
+                if is_wanted(order := self.current_order()):
                     return order
             time.sleep(pause)
             pause = min(pause * 1.1, _LONGEST_PAUSE)
 
-    def has_order_after(self, number: int) -> bool:
-        """Whether the host has gone on past a round. It is cheap enough for every step."""
-        if time.monotonic() < self._next_peek:
-            return False
+    def current_order(self) -> Order:
         with self._exit_if_gone():
-            order = json.loads((self._folder / "order.json").read_bytes())
-        if order["type"] == "finish" or order.get("round", 0) > number:
-            return True
+            order: Order = json.loads((self._folder / "order.json").read_bytes())
+        return order
+
+    def peek(self) -> Order | None:
+        """The current order, every so often. It is cheap enough for every step."""
+        if time.monotonic() < self._next_peek:
+            return None
         self._next_peek = time.monotonic() + _PEEK_PAUSE
+        return self.current_order()
+
+    def has_order_after(self, number: int) -> bool:
+        """Whether a peek shows that the host has gone on past a round."""
+        if (order := self.peek()) and round_of(order) > number:
+            self._next_peek = 0.0
+            return True
         return False
 
     @contextmanager

@@ -33,7 +33,7 @@ class Round:
         rank: int,
         world_size: int,
         seconds: float | None = None,
-        is_overtaken: Callable[[], bool] = lambda: False,
+        between_steps: Callable[[], bool] = lambda: False,
     ) -> None:
         self.number = number
         self.rank = rank
@@ -43,7 +43,7 @@ class Round:
         self._rounds = rounds
         self._steps = steps
         self._seconds = seconds
-        self._is_overtaken = is_overtaken
+        self._between_steps = between_steps  # Says whether to stop.
         self._began = time.monotonic()
         self._taken = 0
         self._samples: int | None = None
@@ -77,7 +77,7 @@ class Round:
     def _share_done(self) -> float:
         if self._taken == 0:
             return 0
-        if self._is_overtaken():
+        if self._between_steps():
             return 1
         done = self._taken / self._steps if self._steps else 0
         if self._seconds:

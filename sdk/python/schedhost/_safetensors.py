@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from io import BufferedIOBase
 
@@ -32,12 +33,24 @@ def write(file: BufferedIOBase, tensors: Mapping[str, Tensor], metadata: dict[st
         file.write(tensors[name].read())
 
 
-class Reader:
-    """An open file. `forms` lists what it holds."""
+class Source(ABC):
+    """Tensors to load a model from. `forms` lists them."""
+
+    name: str
+    forms: dict[str, Form]
+
+    @abstractmethod
+    def load(self, key: str, tensor: Tensor) -> None:
+        """Overwrites `tensor`, which has the form of `key`."""
+
+
+class Reader(Source):
+    """An open file."""
 
     def __init__(self, file: BufferedIOBase, name: str) -> None:
         self.name = name
-        self.forms: dict[str, Form] = {}
+        self.forms = {}
+        self.metadata: dict[str, str] = {}
         self._file = file
         self._spans: dict[str, range] = {}
 
@@ -48,7 +61,9 @@ class Reader:
             raise self._damaged("its header is cut short")
         try:
             for key, entry in json.loads(file.read(length)).items():
-                if key != METADATA:
+                if key == METADATA:
+                    self.metadata = dict(entry)
+                else:
                     start, end = entry["data_offsets"]
                     self.forms[key] = Form(entry["dtype"], tuple(entry["shape"]))
                     self._spans[key] = range(data + start, data + end)
@@ -59,7 +74,6 @@ class Reader:
                 raise self._damaged(f"tensor {key!r} is cut short")
 
     def load(self, key: str, tensor: Tensor) -> None:
-        """Overwrites `tensor`, which has the form of `key`."""
         span = self._spans[key]
 
         def fill(buffer: memoryview) -> None:

@@ -29,6 +29,8 @@ _DTYPES = {
     "float64": ("F64", 8),
 }
 
+_LIBRARY_DTYPES = {code: name for name, (code, _) in _DTYPES.items()}
+
 Fill = Callable[[memoryview], None]
 
 
@@ -37,6 +39,10 @@ class Form(NamedTuple):
 
     dtype: str
     shape: tuple[int, ...]
+
+    @property
+    def library_dtype(self) -> str:
+        return _LIBRARY_DTYPES[self.dtype]
 
     def __str__(self) -> str:
         return f"{self.dtype} {list(self.shape)}"

@@ -41,36 +41,42 @@ class Weights:
         self._seals: dict[str, _Seal] = {}
         self.frozen_bytes = sum(tensors[name].size for name in self._frozen)
         self.trained = self._aliases.keys() - self._frozen
+        self.trained_forms = {name: self._forms[name] for name in self.trained}
         self.buffers = sorted(name for name in self.trained if tensors[name].is_buffer)
         if not self.trained:
             raise Error("the model has no tensors to train; give it one that is not frozen")
 
     def seal(self) -> dict[str, str]:
         """Hashes the frozen tensors, which must not change from now on."""
-        self._seal(self._frozen, self._current())
+        self._seal(self._frozen, self.current())
         return {name: seal.digest for name, seal in sorted(self._seals.items())}
 
     def save(self, file: BufferedIOBase, names: Collection[str]) -> None:
-        tensors = self._current()
+        tensors = self.current()
         for name in names:
             if name not in self._aliases:
                 raise _mismatch(f"the job asks for tensor {name!r}, which this model lacks")
         ties = {alias: name for name in sorted(names) for alias in self._aliases[name]}
         _safetensors.write(file, {name: tensors[name] for name in names}, ties)
 
-    def load(self, reader: _safetensors.Reader) -> None:
-        """Overwrites every tensor that is not frozen."""
+    def check(self, reader: _safetensors.Source) -> None:
+        """Checks that `reader` holds just the tensors that are not frozen."""
         if missing := self.trained - reader.forms.keys():
             raise _mismatch(f"{reader.name} lacks tensor {min(missing)!r}")
-        self._overwrite(reader, self.trained, "trained")
+        self._check_forms(reader, self.trained, "trained")
 
-    def patch(self, reader: _safetensors.Reader) -> None:
+    def load(self, reader: _safetensors.Source) -> None:
+        """Overwrites every tensor that is not frozen."""
+        self.check(reader)
+        self._overwrite(reader)
+
+    def patch(self, reader: _safetensors.Source) -> None:
         """Overwrites some of the frozen tensors."""
-        self._overwrite(reader, self._frozen, "frozen")
+        self._check_forms(reader, self._frozen, "frozen")
+        self._overwrite(reader)
         self._seal(reader.forms, self._model.tensors())
 
-    def _overwrite(self, reader: _safetensors.Reader, allowed: set[str], kind: str) -> None:
-        tensors = self._current()
+    def _check_forms(self, reader: _safetensors.Source, allowed: set[str], kind: str) -> None:
         for name, form in reader.forms.items():
             if name not in allowed:
                 raise _mismatch(f"{reader.name} holds {name!r}, which is no {kind} tensor here")
@@ -78,6 +84,9 @@ class Weights:
                 raise _mismatch(
                     f"tensor {name!r} is {form} in {reader.name} but {self._forms[name]} here"
                 )
+
+    def _overwrite(self, reader: _safetensors.Source) -> None:
+        tensors = self.current()
         for name in reader.forms:
             reader.load(name, tensors[name])
             for alias in self._aliases[name]:
@@ -85,7 +94,7 @@ class Weights:
                     reader.load(name, tensors[alias])
         self._model.commit()
 
-    def _current(self) -> dict[str, Tensor]:
+    def current(self) -> dict[str, Tensor]:
         """The model's tensors, if training has changed nothing but the values that it may."""
         tensors = self._model.tensors()
         if changed := tensors.keys() ^ self._forms.keys():

@@ -6,13 +6,16 @@ import os
 import random
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, SupportsFloat
+from functools import partial
+from typing import SupportsFloat
 
 from . import _numbers
+from ._courier import Courier
 from ._error import Error
-from ._exchange import Exchange
+from ._exchange import Exchange, Order, round_of
+from ._overlap import HeadStart
 from ._round import Round
 from ._weights import Weights
 
@@ -40,7 +43,8 @@ def rounds(
     """Yields the job's rounds, and between them replaces the model's weights with the average.
 
     `model` is a `torch.nn.Module` or a dict of NumPy arrays, and is updated in place. Run the loop
-    to its end: the model then holds the final average.
+    to its end: the model then holds the final average. In a job with `overlap`, a round begins at
+    once, and the last one's average is merged in between two of its steps.
 
     A frozen tensor is not averaged and must not change. It is a parameter with `requires_grad`
     off, an array that is not writeable, or one named in `frozen`.
@@ -112,53 +116,66 @@ def _follow_orders(exchange: Exchange, weights: Weights) -> Iterator[Round]:
         frozen_bytes=weights.frozen_bytes,
         buffers=weights.buffers,
     )
-    last_round = 0
-    while (order := exchange.next_order())["type"] != "finish":
+    courier, last_round = Courier(exchange, weights), 0
+    while True:
+        order = exchange.next_order()
         if order["type"] == "share":
-            _save(exchange, weights, frozen=order["frozen"])
+            courier.share(order["frozen"])
             exchange.send("shared")
-        elif order["round"] > last_round:
-            _load(exchange, weights, patch=order["patch"])
-            rnd = _round_for(order, exchange)
-            if last_round == 0 and rnd.world_size > 1:
-                _reseed(rnd.seed)
-            last_round = order["round"]
-            start = time.monotonic()
+        elif round_of(order) > last_round and courier.load(order):
+            if order["type"] == "finish":
+                _membership.leader = order["leader"]
+                return
+            if last_round == 0 and _world_size() > 1:
+                _reseed(order["seed"])
+            last_round = yield from _train(order, exchange, courier)
+
+
+def _train(order: Order, exchange: Exchange, courier: Courier) -> Generator[Round, None, int]:
+    """Runs an order's round, and those that overlap it. Gives the last that it has answered."""
+    rnd = _round_for(order, partial(exchange.has_order_after, order["round"]))
+    start = time.monotonic()
+    yield rnd
+    seconds = time.monotonic() - start
+    while True:
+        is_overtaken = round_of(exchange.current_order()) > rnd.number
+        ahead = None if is_overtaken else order.get("ahead")
+        courier.send(goes_on=ahead is not None)
+        exchange.send("trained", seconds=seconds, **rnd._summary())
+        if ahead is None:
+            return rnd.number
+
+        head_start = HeadStart(rnd.number + 1, exchange, courier)
+        rnd = _round_for({**order, **ahead, "round": rnd.number + 1}, head_start.between_steps)
+        start = time.monotonic()
+        try:
             yield rnd
-            seconds = time.monotonic() - start
-            _save(exchange, weights, frozen=[])
-            exchange.send("trained", seconds=seconds, **rnd._summary())
-    _load(exchange, weights, patch=order["patch"])
-    _membership.leader = order["leader"]
+        except GeneratorExit:
+            # Leaving at the top of a round means stopping on the average, as without overlap.
+            if rnd._taken == 0:
+                head_start.give_up()
+            raise
+        seconds = time.monotonic() - start - head_start.merging
+        if (settled := head_start.settle()) is None:
+            return rnd.number - 1
+        order = settled
 
 
-def _round_for(order: dict[str, Any], exchange: Exchange) -> Round:
+def _round_for(order: Order, between_steps: Callable[[], bool]) -> Round:
     return Round(
         number=order["round"],
         rounds=order["rounds"],
         steps=order["steps"],
         seconds=order["seconds"],
-        is_overtaken=lambda: exchange.has_order_after(order["round"]),
+        between_steps=between_steps,
         seed=order["seed"],
         rank=int(os.environ["SCHEDHOST_RANK"]),
-        world_size=int(os.environ["SCHEDHOST_WORLD_SIZE"]),
+        world_size=_world_size(),
     )
 
 
-def _save(exchange: Exchange, weights: Weights, *, frozen: list[str]) -> None:
-    with exchange.writing("result.safetensors") as file:
-        weights.save(file, weights.trained)
-    if frozen:
-        with exchange.writing("frozen.safetensors") as file:
-            weights.save(file, frozen)
-
-
-def _load(exchange: Exchange, weights: Weights, *, patch: bool) -> None:
-    if patch:
-        with exchange.reading("patch.safetensors") as reader:
-            weights.patch(reader)
-    with exchange.reading("weights.safetensors") as reader:
-        weights.load(reader)
+def _world_size() -> int:
+    return int(os.environ["SCHEDHOST_WORLD_SIZE"])
 
 
 def _reseed(seed: int) -> None:

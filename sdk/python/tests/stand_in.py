@@ -75,7 +75,7 @@ class Host:
         self.receive("shared")
         return self.get()
 
-    def train(self, number, weights, *, steps=2, patch=None):
+    def train(self, number, weights, *, steps=2, patch=None, **fields):
         self._send(weights, patch)
         seed = 1000 * self.rank + number
         self.order(
@@ -86,6 +86,7 @@ class Host:
             seconds=None,
             seed=seed,
             patch=bool(patch),
+            **{"counted": False, "update": None, **fields},
         )
 
     def finish(self, weights, *, leader=True, patch=None):

@@ -115,6 +115,8 @@ pub struct Job {
     pub outer: Option<values::Outer>,
     pub outer_lr: Option<Amount>,
     pub outer_momentum: Option<Amount>,
+    pub compress: Option<values::Compress>,
+    pub overlap: Option<bool>,
     pub lr: Option<Amount>,
     pub batch_size: Option<NonZero<u32>>,
     pub save_frozen: Option<bool>,

@@ -183,6 +183,15 @@ pub enum Outer {
     Nesterov,
 }
 
+/// What the differences between rounds are rounded to.
+#[derive(Clone, Copy, PartialEq, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum Compress {
+    None,
+    Bf16,
+    Int8,
+}
+
 /// A bare number is seconds.
 #[derive(Clone, Copy)]
 pub struct Period(pub Duration);

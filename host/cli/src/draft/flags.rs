@@ -21,6 +21,7 @@ impl Job {
         replace!(activate environment rounds local_steps lr batch_size checkpoint);
         replace!(estimate deadline);
         replace!(round_time min_nodes quorum round_grace outer outer_lr outer_momentum);
+        replace!(compress overlap);
         self.apply_renting(&flags.rent);
         if !flags.on.is_empty() {
             self.on.0.clone_from(&flags.on);

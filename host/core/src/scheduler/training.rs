@@ -64,8 +64,8 @@ impl Scheduler {
         let Some((verdict, excluded)) = averaged else { return };
         let excluded = excluded.iter().map(|(id, why)| format!("{}: {why}", job.members[id.index]));
         let excluded = excluded.collect_vec();
-        let round = match (left_out, verdict) {
-            (Ok(_), Verdict::Committed(round)) => round,
+        let (round, counted) = match (left_out, verdict) {
+            (Ok(_), Verdict::Committed(round, counted)) => (round, counted),
             (Ok(_), Verdict::NothingUsable) => {
                 let reason =
                     format!("round {number} has no usable result: {}", excluded.join("; "));
@@ -77,7 +77,7 @@ impl Scheduler {
             }
         };
 
-        job.training.committed = number;
+        (job.training.committed, job.training.counted) = (number, counted);
         job.metrics.extend(round.metrics());
         let contributors = job.active_members().map(Member::slot);
         let contributors = contributors.filter(|slot| round.work.contains_key(slot)).collect_vec();

@@ -56,6 +56,9 @@ fn spec(rng: &mut Rng) -> JobSpec {
     let spec = if rng.bool() { gang(slots) } else { local_sgd(slots, rng.u32(1..4)) };
     let mut spec = with_gpus(rng.u32(..2), if rng.bool() { with_outputs(spec) } else { spec });
     spec.roles[0].needs.gpu_share = rng.u32(1..3) * 500;
+    if let Some(sgd) = &mut spec.local_sgd {
+        sgd.overlap = sgd.rounds > 2;
+    }
     if spec.local_sgd.is_none() && rng.bool() {
         let rules = [OnLoss::Restart, OnLoss::Replace, OnLoss::Continue];
         let mut role = |slots| {

@@ -241,3 +241,42 @@ fn a_worker_that_hangs_in_set_up_or_in_the_last_round_holds_up_no_quorum() {
         assert_eq!(world.job(1).training.leader, Some(member(1, 1)));
     }
 }
+
+fn with_overlap(mut spec: JobSpec) -> JobSpec {
+    spec.local_sgd.as_mut().unwrap().overlap = true;
+    spec
+}
+
+#[test]
+fn with_overlap_each_order_but_the_last_holds_the_next_rounds_seed() {
+    let mut world = placed(with_overlap(local_sgd(2, 3)));
+    world.run();
+    let seeds = world.asked.iter().filter_map(|action| match action {
+        &Action::Order(id, Order::Train { seed, seed_ahead, .. }) if id == member(1, 1) => {
+            Some((seed, seed_ahead))
+        }
+        _ => None,
+    });
+    let (seeds, ahead): (Vec<_>, Vec<_>) = seeds.unzip();
+    assert_eq!(ahead, [Some(seeds[1]), Some(seeds[2]), None]);
+}
+
+#[test]
+fn a_worker_that_was_left_out_is_not_counted_and_catches_up_even_after_a_restart() {
+    for overlaps in [false, true] {
+        let spec = with_quorum(local_sgd(3, 3));
+        let mut world = placed(if overlaps { with_overlap(spec) } else { spec });
+        world.run_except(|action| is_round(1)(action) && doer(action) == Some(member(1, 2)));
+        world.pass(10);
+        world.run_except(|action| matches!(action, Action::Order(..)));
+        world.restart();
+        assert_eq!(world.job(1).training.counted, [0, 1].into());
+        world.asked.clear();
+        world.run();
+        let short = world.asked.iter().filter_map(|action| match action {
+            &Action::Order(id, Order::Train { round, catches_up: true, .. }) => Some((id, round)),
+            _ => None,
+        });
+        assert_eq!(Vec::from_iter(short), Vec::from_iter(overlaps.then_some((member(1, 2), 2))));
+    }
+}

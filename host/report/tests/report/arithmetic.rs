@@ -83,7 +83,9 @@ fn overlapping_spans_count_as_they_would_millisecond_by_millisecond() {
         };
         let mut expected = [0; 5];
         for t in (0..400).filter(is_alive) {
-            expected[spans.iter().find(|(s, _)| s.contains(&t)).map_or(4, |span| span.1)] += 1;
+            let phases = spans.iter().filter(|(s, _)| s.contains(&t)).map(|span| span.1);
+            // Training goes on during the transfers that overlap it.
+            expected[phases.min_by_key(|&phase| phase != 2).unwrap_or(4)] += 1;
         }
         let text = summary(&[run.history()], NOW);
         let row = text.lines().last().unwrap().split_whitespace();

@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used, reason = "the helpers are test code too")]
 
 mod average;
+mod compression;
 mod files;
 mod fixtures;
 mod names;

@@ -1,33 +1,27 @@
 use safetensors::Dtype;
-use schedhost_rounds::{Advance, Model, Nesterov, advance};
+use schedhost_rounds::{Advance, Model, Nesterov, Rules, advance};
 
 use crate::fixtures::*;
 
 const HALVES: [Dtype; 2] = [Dtype::F16, Dtype::BF16];
 
-struct Job {
+pub struct Job {
     folder: Folder,
-    model: Model,
-    outer: Option<Nesterov>,
+    pub model: Model,
+    pub rules: Rules,
 }
 
 impl Job {
-    fn new(initial: &Contents) -> Self {
+    pub fn new(initial: &Contents) -> Self {
         let folder = Folder::new();
-        let model = Model {
-            weights: folder.write(&initial.serialize()),
-            residual: folder.unused(),
-            momentum: folder.unused(),
-        };
-        Self { folder, model, outer: None }
+        let model = Model { weights: folder.write(&initial.serialize()), ..unwritten(&folder) };
+        Self { folder, model, rules: Rules::default() }
     }
 
-    fn round(&mut self, results: &[(Contents, f64)]) -> Advance {
-        let [weights, residual, momentum] = [(); 3].map(|()| self.folder.unused());
-        let next = Model { weights, residual, momentum };
+    pub fn round(&mut self, results: &[(Contents, f64)]) -> Advance {
+        let next = unwritten(&self.folder);
         let outcome =
-            advance(&self.model, &self.folder.contributions(results), self.outer.as_ref(), &next)
-                .unwrap();
+            advance(&self.model, &self.folder.contributions(results), &self.rules, &next).unwrap();
         assert_eq!(outcome.averaged + outcome.left_out.len(), results.len());
         for (_, reason) in &outcome.left_out {
             assert!(!reason.contains(self.folder.path().to_str().unwrap()), "{reason}");
@@ -38,20 +32,25 @@ impl Job {
         outcome
     }
 
-    fn even_round<const N: usize>(&mut self, results: [Contents; N]) -> Advance {
+    pub fn even_round<const N: usize>(&mut self, results: [Contents; N]) -> Advance {
         self.round(&results.map(|result| (result, 1.0)))
     }
 
-    fn weights(&self) -> Contents {
+    pub fn weights(&self) -> Contents {
         Contents::load(&self.model.weights)
     }
 
-    fn residual(&self) -> Contents {
+    pub fn residual(&self) -> Contents {
         Contents::load(&self.model.residual)
     }
 }
 
-fn left_out(outcome: &Advance) -> Vec<usize> {
+fn unwritten(folder: &Folder) -> Model {
+    let [weights, residual, momentum, update] = [(); 4].map(|()| folder.unused());
+    Model { weights, residual, momentum, update }
+}
+
+pub fn left_out(outcome: &Advance) -> Vec<usize> {
     outcome.left_out.iter().map(|(index, _)| *index).collect()
 }
 
@@ -195,7 +194,7 @@ fn a_damaged_residual_is_an_error_and_no_fault_of_a_result() {
         let Job { folder, mut model, .. } = Job::new(&input);
         model.residual = folder.write(&just(f32s(residual)).serialize());
         let results = folder.contributions(&[(input.clone(), 1.0)]);
-        assert_says(advance(&model, &results, None, &model).unwrap_err(), message);
+        assert_says(advance(&model, &results, &Rules::default(), &model).unwrap_err(), message);
         assert_eq!(folder.count(), 3);
     }
 }
@@ -207,7 +206,8 @@ fn the_outer_step_follows_nesterov_and_spares_buffers_and_masks() {
             model([("w", floats(dtype, &[w, f64::NEG_INFINITY])), ("var", f32s(&[variance]))])
         };
         let mut job = Job::new(&at(1.0, 1.0));
-        job.outer = Some(Nesterov { rate: 0.7, momentum: 0.9, buffers: ["var".into()].into() });
+        job.rules.outer =
+            Some(Nesterov { rate: 0.7, momentum: 0.9, buffers: ["var".into()].into() });
         // Each round's mean lies 0.1 below its start. The diverged result must leave no trace.
         let mut w = 1.0;
         for expected in [0.867, 0.6773] {

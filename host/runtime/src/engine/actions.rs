@@ -69,6 +69,7 @@ impl Engine {
                     order,
                     models: folder.models(&job),
                     committed: job.training.committed,
+                    is_counted: job.training.counted.contains(&id.index),
                 };
                 self.members.get(&id)?.errands.as_ref()?.send(errand).ok()?;
             }
@@ -131,10 +132,8 @@ impl Engine {
     fn average(&self, job: &Job, round: u32, results: Vec<(MemberId, u64)>) {
         let (services, id) = (self.services.clone(), job.id);
         let models = services.state.job(id).models(job);
-        let outer = job.spec.local_sgd.and_then(|sgd| sgd.outer);
         self.services.file_work.spawn_blocking(move || {
-            let averaged =
-                models.average(round, &results, outer).map_err(|error| format!("{error:#}"));
+            let averaged = models.average(round, &results).map_err(|error| format!("{error:#}"));
             if round == 1 && averaged.as_ref().is_ok_and(|averaged| averaged.identical) {
                 let text = "all workers returned the same weights; \
                             give them different data, by rnd.rank or rnd.seed";

@@ -27,6 +27,9 @@ enum Message {
         buffers: BTreeSet<String>,
     },
     Shared,
+    Astray {
+        update: u32,
+    },
     Trained {
         round: u32,
         samples: u64,
@@ -43,6 +46,8 @@ enum Message {
 #[derive(Default)]
 pub(super) struct Inbox {
     pub shared: watch::Sender<bool>,
+    /// The round whose update did not lead it to the host's weights.
+    pub astray: watch::Sender<Option<u32>>,
     pub trained: watch::Sender<Option<Trained>>,
     pub reported: watch::Sender<Metrics>,
 }
@@ -104,6 +109,7 @@ impl Duty {
                 )
             }
             Ok(Message::Shared) => drop(inbox.shared.send_replace(true)),
+            Ok(Message::Astray { update }) => drop(inbox.astray.send_replace(Some(update))),
             Ok(Message::Trained { round, samples, steps, seconds, metrics }) => {
                 let work = Work { samples, steps, seconds, metrics: bounded(metrics) };
                 inbox.trained.send_replace(Some(Trained { round, work, heard: now() }));

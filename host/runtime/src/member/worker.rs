@@ -1,9 +1,9 @@
 //! Carrying orders and weights to a local-SGD worker, and its results home.
 
-use std::{fs, path::PathBuf, time::Duration};
+use std::{convert::Infallible, fs, path::PathBuf, time::Duration};
 
 use anyhow::Result;
-use schedhost_core::{Input, Order, Phase, Work};
+use schedhost_core::{Input, Level, LocalSgd, Order, Phase, Work};
 use schedhost_fleet::Process;
 use schedhost_rounds::Checkpoint;
 use serde_json::{Value, json};
@@ -22,6 +22,41 @@ pub(crate) struct Errand {
     pub models: Models,
     /// The round whose model the worker is to load.
     pub committed: u32,
+    /// Whether the worker's own result is in that model. If so, it holds the one before.
+    pub is_counted: bool,
+}
+
+impl Errand {
+    fn can_update(&self) -> bool {
+        self.is_counted && self.models.codec.is_some()
+    }
+
+    /// The order as the worker reads it.
+    fn words(&self, sgd: LocalSgd, by_update: bool) -> Value {
+        let budget = |parts: u32, seed: u32| {
+            let steps = sgd.local_steps.map(|steps| steps.div_ceil(parts.into()));
+            let seconds = sgd.round_time.map(|time| (time / parts).as_secs_f64());
+            json!({ "steps": steps, "seconds": seconds, "seed": seed })
+        };
+        let (mut words, patch) = match &self.order {
+            Order::Share { frozen } => return json!({ "type": "share", "frozen": frozen }),
+            Order::Train { round, seed, patch, seed_ahead, catches_up } => {
+                let mut words = budget(if *catches_up { 2 } else { 1 }, *seed);
+                words["type"] = json!("train");
+                (words["round"], words["rounds"]) = (json!(round), json!(sgd.rounds));
+                words["ahead"] = json!(seed_ahead.map(|seed| budget(1, seed)));
+                (words, patch)
+            }
+            Order::Finish { leader, patch } => {
+                (json!({ "type": "finish", "leader": leader }), patch)
+            }
+        };
+        words["patch"] = json!(!patch.is_empty());
+        words["counted"] = json!(self.is_counted);
+        words["compress"] = json!(sgd.compress);
+        words["update"] = json!(by_update.then_some(self.committed));
+        words
+    }
 }
 
 impl Duty {
@@ -51,74 +86,28 @@ impl Duty {
         fs::create_dir_all(&errand.models.folder)?;
         match &errand.order {
             Order::Share { frozen } => {
-                give_order(process, json!({ "type": "share", "frozen": frozen })).await?;
+                self.give_order(process, errand, false).await?;
                 inbox.shared.subscribe().wait_for(|&shared| shared).await?;
                 let began = now();
                 let outcome = self.fetch_base(process, &errand.models, !frozen.is_empty()).await;
                 self.span(Phase::Receive, None, began, now());
                 self.services.input(Input::Shared(member, outcome));
             }
-            &Order::Train { round, seed, ref patch } => {
-                let result = self.train(process, inbox, errand, round, seed, patch).await?;
+            &Order::Train { round, ref patch, .. } => {
+                self.hand_over(process, errand, patch, Some(round)).await?;
+                let result = self.await_result(process, inbox, errand, round).await?;
                 self.services.input(Input::Trained { member, round, result });
             }
-            Order::Finish { leader, patch } => {
-                self.send_model(process, errand, patch, None).await?;
-                let order =
-                    json!({ "type": "finish", "leader": leader, "patch": !patch.is_empty() });
-                give_order(process, order).await?;
+            Order::Finish { patch, .. } => {
+                self.hand_over(process, errand, patch, None).await?;
+                match self.stand_by(process, inbox, errand).await? {}
             }
         }
         Ok(())
     }
 
-    /// The inner error is why its result must be left out.
-    async fn train(
-        &self,
-        process: &Process,
-        inbox: &Inbox,
-        errand: &Errand,
-        round: u32,
-        seed: u32,
-        patch: &[String],
-    ) -> Result<Result<Work, String>> {
-        let sgd = self.job.spec.local_sgd.unwrap_or_default();
-        self.send_model(process, errand, patch, Some(round)).await?;
-        let ordered = now();
-        let order = json!({
-            "type": "train", "round": round, "rounds": sgd.rounds,
-            "steps": sgd.local_steps, "seconds": sgd.round_time.map(|time| time.as_secs_f64()),
-            "seed": seed, "patch": !patch.is_empty(),
-        });
-        give_order(process, order).await?;
-
-        let mut answers = inbox.trained.subscribe();
-        let answer = answers
-            .wait_for(|answer| answer.as_ref().is_some_and(|a| a.round == round))
-            .await?
-            .clone();
-        let Some(trained) = answer else { return Ok(Err("it did not answer".into())) };
-        let seconds = Duration::try_from_secs_f64(trained.work.seconds).unwrap_or_default();
-        self.span(
-            Phase::Train,
-            Some(round),
-            trained.heard.before(seconds).max(ordered),
-            trained.heard,
-        );
-
-        let (began, base) =
-            (now(), Checkpoint::open(&errand.models.after(errand.committed).weights)?);
-        let limit = base.bytes().saturating_mul(2).saturating_add(SPARE_RESULT_BYTES);
-        let path = errand.models.of(self.member.id, "result");
-        let fetched = fetch(process, "result.safetensors", path, limit, move |result| {
-            result.check_matches(&base)
-        })
-        .await;
-        self.span(Phase::Receive, Some(round), began, now());
-        Ok(fetched.map(|()| trained.work))
-    }
-
-    async fn send_model(
+    /// Sends the model, and then the order that uses it.
+    async fn hand_over(
         &self,
         process: &Process,
         errand: &Errand,
@@ -135,9 +124,84 @@ impl Duty {
             process.put(&path, "patch.safetensors").await?;
             fs::remove_file(path).ok();
         }
-        process.put(&errand.models.after(errand.committed).weights, "weights.safetensors").await?;
+        self.send_model(process, errand, errand.can_update()).await?;
         self.span(Phase::Send, round, began, now());
         Ok(())
+    }
+
+    async fn send_model(&self, process: &Process, errand: &Errand, by_update: bool) -> Result<()> {
+        let model = errand.models.after(errand.committed);
+        if by_update {
+            process.put(&model.update, "update.safetensors").await?;
+        } else {
+            process.put(&model.weights, "weights.safetensors").await?;
+        }
+        self.give_order(process, errand, by_update).await
+    }
+
+    async fn give_order(&self, process: &Process, errand: &Errand, by_update: bool) -> Result<()> {
+        let words = errand.words(self.job.spec.local_sgd.unwrap_or_default(), by_update);
+        Ok(process.put_text(&words.to_string(), "order.json").await?)
+    }
+
+    /// Sends the whole weights, once, if the worker says that the update led it elsewhere.
+    async fn stand_by(
+        &self,
+        process: &Process,
+        inbox: &Inbox,
+        errand: &Errand,
+    ) -> Result<Infallible> {
+        if errand.can_update() {
+            let round = errand.committed;
+            inbox.astray.subscribe().wait_for(|&update| update == Some(round)).await?;
+            let note = format!(
+                "{} did not arrive at the weights of round {round} by their update, \
+                 and is sent them whole",
+                self.member
+            );
+            self.note(Level::Warning, note);
+            self.send_model(process, errand, false).await?;
+        }
+        std::future::pending().await
+    }
+
+    /// Waits for a round's result and brings it home. The inner error is why it must be left out.
+    async fn await_result(
+        &self,
+        process: &Process,
+        inbox: &Inbox,
+        errand: &Errand,
+        round: u32,
+    ) -> Result<Result<Work, String>> {
+        let (ordered, mut answers) = (now(), inbox.trained.subscribe());
+        let answered = async {
+            let answer = answers.wait_for(|it| it.as_ref().is_some_and(|it| it.round == round));
+            answer.await.map(|answer| answer.clone())
+        };
+        let answer = tokio::select! {
+            biased;
+            answer = answered => answer?,
+            failed = self.stand_by(process, inbox, errand) => match failed? {},
+        };
+        let Some(trained) = answer else { return Ok(Err("it did not answer".into())) };
+        let seconds = Duration::try_from_secs_f64(trained.work.seconds).unwrap_or_default();
+        let overlaps = self.job.spec.local_sgd.is_some_and(|sgd| sgd.overlap);
+        let earliest = if overlaps && errand.is_counted { self.launched() } else { ordered };
+        let start = trained.heard.before(seconds).max(earliest);
+        self.span(Phase::Train, Some(round), start, trained.heard);
+
+        let (began, base) =
+            (now(), Checkpoint::open(&errand.models.after(errand.committed).weights)?);
+        let limit = base.bytes().saturating_mul(2).saturating_add(SPARE_RESULT_BYTES);
+        let (path, codec) = (errand.models.of(self.member.id, "result"), errand.models.codec);
+        let fetched =
+            fetch(process, "result.safetensors", path, limit, move |result| match codec {
+                Some(codec) => result.applied_to(&base, codec).check_matches(&base),
+                None => result.check_matches(&base),
+            })
+            .await;
+        self.span(Phase::Receive, Some(round), began, now());
+        Ok(fetched.map(|()| trained.work))
     }
 
     async fn fetch_base(
@@ -156,10 +220,6 @@ impl Duty {
         }
         Ok(())
     }
-}
-
-async fn give_order(process: &Process, order: Value) -> Result<()> {
-    Ok(process.put_text(&order.to_string(), "order.json").await?)
 }
 
 async fn fetch(

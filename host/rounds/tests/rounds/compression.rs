@@ -1,0 +1,173 @@
+//! Results and updates that travel as differences. The format is written out here a second time.
+
+use half::bf16;
+use safetensors::Dtype;
+use schedhost_rounds::{Codec, Nesterov};
+
+use crate::fixtures::*;
+use crate::round::{Job, left_out};
+
+const CODECS: [Codec; 2] = [Codec::Bf16, Codec::Int8];
+
+fn compressed(codec: Codec, initial: &Contents) -> Job {
+    let mut job = Job::new(initial);
+    job.rules.codec = Some(codec);
+    job
+}
+
+fn bytes(bytes: Vec<u8>) -> Array {
+    Array { dtype: Dtype::U8, shape: vec![bytes.len()], bytes }
+}
+
+fn unchanged() -> Array {
+    bytes(Vec::new())
+}
+
+/// Differences of `levels` times `scale`, which both codecs hold exactly if that is a power of two.
+fn packed(codec: Codec, scale: f32, levels: &[i8]) -> Array {
+    let half = |&level: &i8| bf16::from_f32(f32::from(level) * scale).to_le_bytes();
+    let block = |levels: &[i8]| [&scale.to_le_bytes(), bytemuck::cast_slice(levels)].concat();
+    bytes(match codec {
+        Codec::Bf16 => levels.iter().flat_map(half).collect(),
+        Codec::Int8 => levels.chunks(1024).flat_map(block).collect(),
+    })
+}
+
+fn unpacked(codec: Codec, array: &Array) -> Vec<f32> {
+    let block = |block: &[u8]| {
+        let (scale, levels) = block.split_first_chunk().unwrap();
+        Vec::from_iter(levels.iter().map(|&it| f32::from(it as i8) * f32::from_le_bytes(*scale)))
+    };
+    match codec {
+        Codec::Bf16 => {
+            array.bytes.as_chunks().0.iter().map(|&it| bf16::from_le_bytes(it).into()).collect()
+        }
+        Codec::Int8 => array.bytes.chunks(1028).flat_map(block).collect(),
+    }
+}
+
+#[test]
+fn a_worker_that_follows_the_updates_holds_the_very_weights_and_nothing_is_lost() {
+    // More than one chunk, and a last block that is not full.
+    const LENGTH: usize = 66_000;
+    let scale = 2_f32.powi(-12);
+    for (codec, dtype) in CODECS.into_iter().flat_map(|codec| FLOATS.map(|dtype| (codec, dtype))) {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let (mut held, mut master) = (floats(dtype, &[1.0; LENGTH]), vec![1.0; LENGTH]);
+        let mut job = compressed(codec, &just(held.clone()));
+        for _ in 0..2 {
+            let [a, b] = [(); 2].map(|()| Vec::from_iter((0..LENGTH).map(|_| rng.i8(..))));
+            job.round(&[
+                (just(packed(codec, scale, &a)), 1.0),
+                (just(packed(codec, scale, &b)), 3.0),
+            ]);
+            for ((master, a), b) in master.iter_mut().zip(a).zip(b) {
+                *master += (f64::from(a) + 3.0 * f64::from(b)) / 4.0 * f64::from(scale);
+            }
+
+            let update = Contents::load(&job.model.update);
+            let moved = held.values().into_iter().zip(unpacked(codec, &update.tensors["w"]));
+            let moved = moved.map(|(held, difference)| match dtype {
+                Dtype::F64 => held + f64::from(difference),
+                _ => f64::from(held as f32 + difference),
+            });
+            held = floats(dtype, &Vec::from_iter(moved));
+            assert!(job.weights() == just(held.clone()), "{codec:?} {dtype}");
+            assert_eq!(update.metadata["crc32"], format!("{:08x}", crc32fast::hash(&held.bytes)));
+        }
+        let residuals = job.residual().tensors["w"].values();
+        assert!(residuals.iter().any(|it| it.abs() > 1e-5), "{codec:?} {dtype} lost nothing");
+        for ((held, residual), master) in held.values().iter().zip(residuals).zip(master) {
+            assert!((held + residual - master).abs() < 1e-6, "{codec:?} {dtype}");
+        }
+    }
+}
+
+#[test]
+fn a_difference_too_small_for_its_block_arrives_in_the_end() {
+    let mut job = compressed(Codec::Int8, &just(f32s(&[0.0, 0.0])));
+    let result = |small| just(packed(Codec::Int8, 1.0, &[127, small]));
+    let mut second = Vec::new();
+    for _ in 0..5 {
+        job.round(&[(result(0), 4.0), (result(1), 1.0)]);
+        second.push(job.weights().tensors["w"].values()[1]);
+    }
+    assert_eq!(second, [0.0, 0.0, 1.0, 1.0, 1.0]);
+}
+
+#[test]
+fn each_tensor_goes_back_in_the_most_exact_way_in_which_it_came() {
+    for codec in CODECS {
+        let (count, ids) = (|n| integers(Dtype::I64, &[n]), integers(Dtype::U8, &[1, 2]));
+        let initial = model([
+            ("count", count(0)),
+            ("ids", ids.clone()),
+            ("masked", f32s(&[-INF, 0.0])),
+            ("mixed", f32s(&[0.0])),
+            ("variance", f32s(&[1.0, 1.0])),
+        ]);
+        let result = |count, mixed, variance| {
+            let masked = ("masked", packed(codec, 1.0, &[0, 127]));
+            model([
+                ("count", count),
+                ("ids", unchanged()),
+                masked,
+                ("mixed", mixed),
+                ("variance", variance),
+            ])
+        };
+        let mut job = compressed(codec, &initial);
+        job.even_round([
+            result(count(5), packed(codec, 1.0, &[2]), f32s(&[1000.0, 0.5])),
+            result(unchanged(), f32s(&[3.0]), unchanged()),
+        ]);
+        let mut expected = result(count(5), f32s(&[2.5]), f32s(&[500.5, 0.75]));
+        assert_eq!(Contents::load(&job.model.update).tensors, expected.tensors);
+        expected.tensors.extend([("ids".into(), ids), ("masked".into(), f32s(&[-INF, 127.0]))]);
+        assert_eq!(job.weights(), expected);
+    }
+}
+
+#[test]
+fn bad_differences_are_left_out() {
+    for codec in CODECS {
+        let input = |w| model([("ids", unchanged()), ("w", w)]);
+        let initial = model([("ids", integers(Dtype::I32, &[1, 2])), ("w", f32s(&[0.0, 0.0]))]);
+        let (mut job, good) = (compressed(codec, &initial), packed(codec, 1.0, &[127, 1]));
+        let outcome = job.even_round([
+            input(packed(codec, f32::NAN, &[1, 1])),
+            input(packed(codec, f32::INFINITY, &[1, 1])),
+            input(packed(codec, 1.0, &[1, 1, 1])),
+            just(good.clone()),
+            model([("ids", good.clone()), ("w", good.clone())]),
+            input(good),
+        ]);
+        assert_eq!(left_out(&outcome), [0, 1, 2, 3, 4]);
+        let reasons = ["NaN", "infinity", r#""w" has shape"#, "missing", r#""ids" has shape"#];
+        for ((_, reason), expected) in outcome.left_out.iter().zip(reasons) {
+            assert_says(reason, expected);
+        }
+        assert_eq!(job.weights().tensors["w"], f32s(&[127.0, 1.0]));
+    }
+}
+
+#[test]
+fn no_difference_takes_a_weight_to_infinity() {
+    for codec in CODECS {
+        let max = limits(Dtype::F16).0;
+        let mut job = compressed(codec, &just(floats(Dtype::F16, &[max, -max])));
+        job.even_round([just(packed(codec, 1e30, &[100, -1]))]);
+        assert_eq!(job.weights(), just(floats(Dtype::F16, &[max, -max])));
+    }
+}
+
+#[test]
+fn the_outer_step_and_the_warning_of_equal_results_work_on_differences() {
+    let mut job = compressed(Codec::Int8, &just(f32s(&[1.0])));
+    job.rules.outer = Some(Nesterov { rate: 0.7, momentum: 0.9, buffers: [].into() });
+    let result = |level| just(packed(Codec::Int8, 0.05, &[level]));
+    for (levels, expected) in [([-1, -3], 0.867), ([-2, -2], 0.6773)] {
+        assert_eq!(job.even_round(levels.map(result)).identical, levels[0] == levels[1]);
+        assert!((job.weights().tensors["w"].values()[0] - expected).abs() < 1e-6);
+    }
+}

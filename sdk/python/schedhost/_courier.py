@@ -1,0 +1,79 @@
+"""Moves weights between the model and the exchange folder, in the way that orders say."""
+
+from __future__ import annotations
+
+from ._codec import CODECS
+from ._compression import Compressor
+from ._exchange import Exchange, Order
+from ._floats import quietly
+from ._shadow import Shadow
+from ._weights import Weights
+
+
+class Courier:
+    def __init__(self, exchange: Exchange, weights: Weights) -> None:
+        self._exchange = exchange
+        self._weights = weights
+        self._compressor: Compressor | None = None
+        # The job's model as it last came, and this worker's own as it last went. Each is kept only
+        # if the job needs it.
+        self._common: Shadow | None = None
+        self._sent: Shadow | None = None
+
+    def share(self, frozen: list[str]) -> None:
+        with self._exchange.writing("result.safetensors") as file:
+            self._weights.save(file, self._weights.trained)
+        if frozen:
+            with self._exchange.writing("frozen.safetensors") as file:
+                self._weights.save(file, frozen)
+
+    def send(self, *, goes_on: bool) -> None:
+        """Writes a round's result. `goes_on` says that `merge` may follow."""
+        if self._compressor and self._common:
+            with self._exchange.writing("result.safetensors") as file, quietly():
+                self._compressor.write(file, self._weights.current(), self._common)
+        else:
+            self.share(frozen=[])
+        if goes_on:
+            self._sent = self._sent or Shadow(self._weights.trained_forms)
+            self._sent.copy(self._weights.current())
+
+    def load(self, order: Order) -> bool:
+        """Gives the model the order's weights. If it cannot, the host gives the order anew."""
+        if order["patch"]:
+            with self._exchange.reading("patch.safetensors") as reader:
+                self._weights.patch(reader)
+        if not order.get("compress"):
+            with self._exchange.reading("weights.safetensors") as reader:
+                self._weights.load(reader)
+            return True
+        if common := self._receive(order):
+            self._weights.load(common)
+        return common is not None
+
+    def merge(self, order: Order) -> bool:
+        """As `load`, but keeps what the model has learnt since its result was sent."""
+        assert self._sent
+        if common := self._receive(order):
+            with quietly():
+                self._sent.rebase(self._weights.current(), common, set(self._weights.buffers))
+            self._weights.load(self._sent)
+        return common is not None
+
+    def _receive(self, order: Order) -> Shadow | None:
+        common = self._common = self._common or Shadow(self._weights.trained_forms)
+        if codec := order.get("compress"):
+            self._compressor = self._compressor or Compressor(CODECS[codec], self._weights.buffers)
+            if not order["counted"]:
+                self._compressor.forget()
+            if order["update"] is not None:
+                with self._exchange.reading("update.safetensors") as update, quietly():
+                    if self._compressor.apply(update, common):
+                        return common
+                self._exchange.send("astray", update=order["update"])
+                return None
+        with self._exchange.reading("weights.safetensors") as reader:
+            self._weights.check(reader)
+            for name, held in common.tensors.items():
+                reader.load(name, held)
+        return common

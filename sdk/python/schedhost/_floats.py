@@ -1,0 +1,97 @@
+"""Arithmetic on the bytes of float tensors, by NumPy or else by PyTorch.
+
+Every step is one IEEE operation, so that both give the same bits as the host.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+Array = Any
+
+_NAMES = {
+    "U8": "uint8",
+    "I8": "int8",
+    "I16": "int16",
+    "I32": "int32",
+    "F16": "float16",
+    "F32": "float32",
+    "F64": "float64",
+}
+WIDTHS = {"BF16": 2, "F16": 2, "F32": 4, "F64": 8}
+# Few enough elements for temporary arrays to stay in the processor's cache.
+_PIECE = 1 << 16
+
+
+def library() -> Any:
+    """Whoever built a model has imported one of them."""
+    return sys.modules.get("numpy") or sys.modules["torch"]
+
+
+def quietly() -> AbstractContextManager[object]:
+    """Without NumPy's warnings of overflow and NaN, which the host reports better."""
+    numpy = sys.modules.get("numpy")
+    return numpy.errstate(all="ignore") if numpy else nullcontext()
+
+
+def view(buffer: memoryview | bytearray, dtype: str) -> Array:
+    return library().frombuffer(buffer, dtype=getattr(library(), _NAMES[dtype]))
+
+
+def zeros(count: int, dtype: str) -> Array:
+    return view(bytearray(count * int(dtype[1:]) // 8), dtype)
+
+
+def cast(values: Array, dtype: str) -> Array:
+    """A copy of `values`."""
+    copy = zeros(len(values), dtype)
+    copy[:] = values
+    return copy
+
+
+def is_finite(values: Array) -> bool:
+    return bool(library().isfinite(values).all())
+
+
+def difference(new: Array, old: Array) -> Array:
+    """`new - old`, in which an infinity that has stayed, as in a mask, is no change."""
+    change = new - old
+    if not is_finite(change):
+        change[new == old] = 0
+    return change
+
+
+class Floats:
+    """The bytes of a float tensor, read and written as F32, or as F64 if that is their type."""
+
+    def __init__(self, buffer: memoryview | bytearray, dtype: str) -> None:
+        self._buffer = memoryview(buffer)
+        self._dtype = dtype
+        self._width = WIDTHS[dtype]
+        self.count = len(buffer) // self._width
+
+    def pieces(self) -> Iterator[range]:
+        return (range(at, min(at + _PIECE, self.count)) for at in range(0, self.count, _PIECE))
+
+    def __getitem__(self, piece: range) -> Array:
+        """It may share the tensor's memory."""
+        if self._dtype == "BF16":  # NumPy lacks the type, which is the upper half of an F32.
+            wide = bytearray(4 * len(piece))
+            view(wide, "I16")[1::2] = view(self._bytes(piece), "I16")
+            return view(wide, "F32")
+        values = view(self._bytes(piece), self._dtype)
+        return cast(values, "F32") if self._dtype == "F16" else values
+
+    def __setitem__(self, piece: range, values: Array) -> None:
+        if self._dtype == "BF16":
+            bits = values.view(library().int32)
+            # To the nearest, and a tie to the even one.
+            view(self._bytes(piece), "I16")[:] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        else:
+            view(self._bytes(piece), self._dtype)[:] = values
+
+    def _bytes(self, piece: range) -> memoryview:
+        return self._buffer[piece.start * self._width : piece.stop * self._width]

@@ -1,0 +1,54 @@
+"""A round that begins while the last one's result is still on its way."""
+
+from __future__ import annotations
+
+import time
+
+from ._courier import Courier
+from ._exchange import Exchange, Order, round_of
+
+
+class HeadStart:
+    """Watches for the order of a round that has begun without it."""
+
+    def __init__(self, number: int, exchange: Exchange, courier: Courier) -> None:
+        self._number = number
+        self._exchange = exchange
+        self._courier = courier
+        self._take_in = courier.merge
+        self._tried: Order | None = None
+        self._order: Order | None = None
+        self._is_void = False
+        self.merging = 0.0
+        """The seconds that taking in the average has cost."""
+
+    def between_steps(self) -> bool:
+        """Takes in the average if it has come. Says whether the round is to be cut short."""
+        if self._order:
+            return self._exchange.has_order_after(self._number)
+        if not self._is_void and (order := self._exchange.peek()) and self._is_news(order):
+            self._take(order)
+        return self._is_void
+
+    def settle(self) -> Order | None:
+        """Waits for the average, and gives its order; or None if the round's steps are void."""
+        while not self._order and not self._is_void:
+            self._take(self._exchange.wait_for(self._is_news))
+        return self._order
+
+    def give_up(self) -> None:
+        """Waits for the average, and leaves the model with just that."""
+        self._take_in = self._courier.load
+        self.settle()
+
+    def _is_news(self, order: Order) -> bool:
+        return round_of(order) >= self._number and order != self._tried
+
+    def _take(self, order: Order) -> None:
+        began, self._tried = time.monotonic(), order
+        # The steps build on the last result, so they are worth no more than that was.
+        if round_of(order) > self._number or not order["counted"]:
+            self._is_void = True
+        elif self._take_in(order):
+            self._order = order
+        self.merging += time.monotonic() - began

@@ -1,0 +1,84 @@
+"""Weights kept in memory beside the model's own."""
+
+from __future__ import annotations
+
+import binascii
+from collections.abc import Collection, Hashable, Mapping
+
+from ._floats import WIDTHS, Floats, difference
+from ._safetensors import Source
+from ._tensor import Fill, Form, Tensor
+
+
+class Held(Tensor):
+    """Bytes that belong to no model."""
+
+    def __init__(self, name: str, form: Form) -> None:
+        super().__init__(name, form.library_dtype, form.shape, frozen=False)
+        self._data = bytearray(self.size)
+
+    def place(self) -> Hashable:
+        return id(self)
+
+    def version(self) -> None:
+        return None
+
+    def read(self) -> memoryview:
+        return memoryview(self._data)
+
+    def write(self, fill: Fill) -> None:
+        fill(self.read())
+
+    def equals(self, other: memoryview) -> bool:
+        return self._data == other
+
+
+class Shadow(Source):
+    """A copy of the tensors that travel, from which the model can be loaded."""
+
+    name = "the job's model"
+
+    def __init__(self, forms: Mapping[str, Form]) -> None:
+        self.forms = dict(forms)
+        self.tensors = {name: Held(name, form) for name, form in sorted(forms.items())}
+
+    def load(self, key: str, tensor: Tensor) -> None:
+        def fill(buffer: memoryview) -> None:
+            buffer[:] = self.tensors[key].read()
+
+        tensor.write(fill)
+
+    def copy(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, held in self.tensors.items():
+            held.read()[:] = tensors[name].read()
+
+    def checksum(self) -> str:
+        value = 0
+        for held in self.tensors.values():
+            value = binascii.crc32(held.read(), value)
+        return f"{value:08x}"
+
+    def rebase(self, own: Mapping[str, Tensor], onto: Shadow, buffers: Collection[str]) -> None:
+        """Becomes `onto`, plus the change from what this held to `own`."""
+        for name, held in self.tensors.items():
+            then, now, new = held.read(), own[name].read(), onto.tensors[name].read()
+            dtype = held.form.dtype
+            if dtype in WIDTHS:
+                rule = _meet_halfway if name in buffers else _add_change
+                rule(Floats(then, dtype), Floats(now, dtype), Floats(new, dtype))
+            elif held.size == held.item_size and dtype != "BOOL":
+                before, after, base = (int.from_bytes(it, "little") for it in (then, now, new))
+                then[:] = ((base + after - before) % 256**held.size).to_bytes(held.size, "little")
+            else:
+                then[:] = now if held.equals(new) else new
+
+
+def _add_change(then: Floats, now: Floats, new: Floats) -> None:
+    for piece in then.pieces():
+        then[piece] = new[piece] + difference(now[piece], then[piece])
+
+
+def _meet_halfway(then: Floats, now: Floats, new: Floats) -> None:
+    """For running statistics, since adding a change could push a variance below zero."""
+    for piece in then.pieces():
+        then[piece] = new[piece] / 2 + now[piece] / 2
