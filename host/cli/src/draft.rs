@@ -8,6 +8,7 @@ mod roles;
 use std::{collections::BTreeMap, fmt::Display, num::NonZero, time::Duration};
 
 use anyhow::{Error, Result, anyhow, bail};
+use bytesize::ByteSize;
 use itertools::Itertools;
 use part::Part;
 use schedhost_core::{JobSpec, LogMetric, PluginRef, Setup};
@@ -24,6 +25,8 @@ use crate::{
     project::Project,
 };
 
+/// What the records of one run's jobs may come to.
+const MAX_BYTES: u64 = 256 << 20;
 const DEFAULT_GRACE: Duration = Duration::from_secs(10);
 
 /// One entry: a job, or a sweep. Its specs lack only the snapshot.
@@ -47,6 +50,11 @@ pub struct Drafter<'a> {
 
 impl Drafter<'_> {
     pub fn draft(&self) -> Result<Draft> {
+        self.draft_among(&mut 0)
+    }
+
+    /// `bytes` adds up the sizes of a run's jobs.
+    pub fn draft_among(&self, bytes: &mut u64) -> Result<Draft> {
         let Self { job, name, .. } = *self;
         if name.is_empty()
             || name.parse::<u64>().is_ok()
@@ -59,6 +67,17 @@ impl Drafter<'_> {
         }
         let parts = self.parts()?;
         let base = self.base(&parts)?;
+        *bytes += self.size(&base, &parts)?;
+        if *bytes > MAX_BYTES {
+            let (size, limit) = (ByteSize(*bytes), ByteSize(MAX_BYTES));
+            bail!(self.error(
+                "matrix",
+                format!(
+                    "the run's jobs come to {size} or more, and the limit is {limit}; \
+                     move long commands and values to files, or split the run"
+                )
+            ));
+        }
         let points = matrix::points(&job.matrix).map_err(|why| self.error("matrix", why))?;
         self.warn_of_unused_keys(&parts);
         let spec = |point| {
@@ -73,6 +92,14 @@ impl Drafter<'_> {
             max_parallel: job.max_parallel.map(NonZero::get),
             after: job.after.0.clone(),
         })
+    }
+
+    /// About what the entry's records come to.
+    fn size(&self, base: &JobSpec, parts: &[Part]) -> Result<u64> {
+        let checkpoint = self.job.checkpoint.as_ref().map(|path| &path.0);
+        let roles = parts.iter().map(Part::unfilled).collect_vec();
+        let template = serde_json::to_string(&(base, roles, checkpoint))?;
+        matrix::filled_bytes(&self.job.matrix, &template).map_err(|why| self.error("matrix", why))
     }
 
     fn error(&self, key: &str, message: impl Display) -> Error {

@@ -8,13 +8,19 @@ use serde_json::{Map, Value};
 use crate::config::values::Text;
 
 pub const MAX_JOBS: usize = 10_000;
+const MAX_KEYS: usize = 100;
 
 /// One value for each key, in the file's order.
 #[derive(Default)]
 pub struct Point<'a>(Vec<(&'a str, &'a toml::Value, String)>);
 
-/// The last key varies fastest. An empty matrix has one point.
-pub fn points(matrix: &IndexMap<String, Vec<toml::Value>>) -> Result<Vec<Point<'_>>, String> {
+type Matrix = IndexMap<String, Vec<toml::Value>>;
+
+/// How many jobs it makes.
+fn count(matrix: &Matrix) -> Result<usize, String> {
+    if matrix.len() > MAX_KEYS {
+        return Err(format!("it can have at most {MAX_KEYS} keys; fix the others in `env`"));
+    }
     if let Some((key, _)) = matrix.iter().find(|(_, values)| values.is_empty()) {
         return Err(format!("`{key}` has no values, so there would be no job"));
     }
@@ -24,6 +30,24 @@ pub fn points(matrix: &IndexMap<String, Vec<toml::Value>>) -> Result<Vec<Point<'
             "this makes {count} jobs, and the limit is {MAX_JOBS}; split the sweep"
         ));
     }
+    Ok(count)
+}
+
+/// About what `template` comes to in all the jobs together, found without making any.
+pub fn filled_bytes(matrix: &Matrix, template: &str) -> Result<u64, String> {
+    let jobs = count(matrix)? as u64;
+    let filling = |(key, values): (&String, &Vec<toml::Value>)| {
+        // Each job also has the key and its value in its name and its record.
+        let uses = 2 + template.matches(&format!("{{{key}}}")).count() as u64;
+        let bytes = values.iter().map(|value| key.len() + value.to_string().len()).sum::<usize>();
+        uses * bytes as u64 * (jobs / values.len() as u64)
+    };
+    Ok(jobs * template.len() as u64 + matrix.iter().map(filling).sum::<u64>())
+}
+
+/// The last key varies fastest. An empty matrix has one point.
+pub fn points(matrix: &Matrix) -> Result<Vec<Point<'_>>, String> {
+    count(matrix)?;
     let axes = matrix.iter().map(|(key, values)| {
         values
             .iter()
@@ -43,12 +67,6 @@ impl Point<'_> {
     }
 
     pub fn values(&self) -> Map<String, Value> {
-        let json = |value: &toml::Value, text: &str| match value {
-            toml::Value::Integer(number) => Value::from(*number),
-            toml::Value::Float(number) if number.is_finite() => Value::from(*number),
-            toml::Value::Boolean(truth) => Value::from(*truth),
-            _ => Value::from(text),
-        };
         self.0.iter().map(|(key, value, text)| ((*key).to_owned(), json(value, text))).collect()
     }
 
@@ -62,7 +80,8 @@ impl Point<'_> {
         match value {
             Value::String(text) => {
                 let key = text.strip_prefix('{').and_then(|rest| rest.strip_suffix('}'));
-                let whole = key.and_then(|key| self.values().remove(key));
+                let whole = self.0.iter().find(|(known, ..)| Some(*known) == key);
+                let whole = whole.map(|(_, value, text)| json(value, text));
                 *value = whole.unwrap_or_else(|| self.fill(text).into());
             }
             Value::Array(items) => items.iter_mut().for_each(|item| self.fill_json(item)),
@@ -73,9 +92,11 @@ impl Point<'_> {
 
     /// The same in a shell command, where a value stays text, within quotes or outside them.
     pub fn fill_shell(&self, template: &str) -> String {
+        let (mut open, mut seen) = (None, 0);
         self.replace(template, |before, value| {
+            (open, seen) = (open_quote(open, &before[seen..]), before.len());
             let word = command_line([value]);
-            match open_quote(before) {
+            match open {
                 Some('\'') if word != value => Some(format!("'{word}'")),
                 // `${key}` is the shell's own.
                 None | Some('"') if before.ends_with('$') => None,
@@ -85,11 +106,17 @@ impl Point<'_> {
         })
     }
 
-    fn replace(&self, template: &str, render: impl Fn(&str, &str) -> Option<String>) -> String {
+    fn replace(
+        &self,
+        template: &str,
+        mut render: impl FnMut(&str, &str) -> Option<String>,
+    ) -> String {
         let (mut filled, mut done) = (String::new(), 0);
         for (start, _) in template.match_indices('{') {
-            if let Some((key, _)) = template[start + 1..].split_once('}')
-                && let Some((_, _, value)) = self.0.iter().find(|(known, ..)| *known == key)
+            let is_here = |key: &str| {
+                template[start + 1..].strip_prefix(key).is_some_and(|rest| rest.starts_with('}'))
+            };
+            if let Some((key, _, value)) = self.0.iter().find(|(key, ..)| is_here(key))
                 && start >= done
                 && let Some(text) = render(&template[..start], value)
             {
@@ -102,9 +129,18 @@ impl Point<'_> {
     }
 }
 
-/// The quote that is open at the end of some shell text.
-fn open_quote(text: &str) -> Option<char> {
-    let (mut open, mut chars) = (None, text.chars());
+fn json(value: &toml::Value, text: &str) -> Value {
+    match value {
+        toml::Value::Integer(number) => Value::from(*number),
+        toml::Value::Float(number) if number.is_finite() => Value::from(*number),
+        toml::Value::Boolean(truth) => Value::from(*truth),
+        _ => Value::from(text),
+    }
+}
+
+/// The quote that is open at the end of some shell text, given the one at its start.
+fn open_quote(mut open: Option<char>, text: &str) -> Option<char> {
+    let mut chars = text.chars();
     while let Some(c) = chars.next() {
         match (open, c) {
             (None | Some('"'), '\\') => drop(chars.next()),

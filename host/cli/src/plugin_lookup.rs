@@ -10,7 +10,7 @@ use schedhost_runtime::{
 };
 use schedhost_sandbox::{
     Buyer, Cloud, DEFAULT_ACQUISITION, DEFAULT_PLACEMENT, Kind, Launcher, MAX_PLUGIN_BYTES, Policy,
-    builtin, builtin_names,
+    Problem, builtin, builtin_names,
 };
 use serde_json::{Map, Value};
 
@@ -25,6 +25,9 @@ pub fn bytes(name: &str, in_project: &Path) -> Result<Cow<'static, [u8]>> {
     // So that a script called `torchrun` in the project does not hide the built-in.
     let may_be_file = builtin(name).is_none() || name.ends_with(".wasm");
     if let Some(path) = [Path::new(name), in_project].iter().find(|p| may_be_file && p.is_file()) {
+        if path.metadata().is_ok_and(|file| file.len() > MAX_PLUGIN_BYTES) {
+            bail!("plugin {name} {}", Problem::TooLarge);
+        }
         let mut bytes = Vec::new();
         let read = File::open(path)
             .and_then(|file| file.take(MAX_PLUGIN_BYTES + 1).read_to_end(&mut bytes));

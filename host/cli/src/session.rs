@@ -3,6 +3,7 @@
 use std::{
     env,
     fs::File,
+    pin::pin,
     process::{Child, Command, Stdio},
     time::{Duration, Instant},
 };
@@ -11,15 +12,16 @@ use anyhow::{Context, Result, bail, ensure};
 use dialoguer::{Confirm, Password};
 use schedhost_core::{JobId, Link};
 use schedhost_runtime::{
-    Client, Closed, Departure, Holder, StateFolder, Tenure, environment_here,
+    Client, Closed, Departure, Holder, StateFolder, Tenure, environment_here, is_disk_full,
     protocol::{Configuration, JobStatus, MachineStatus, Memory, Selection, Submitter},
 };
 use schedhost_ssh::Question;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use crate::output::terminal::{self, say, warn};
 
 const POLL: Duration = Duration::from_millis(20);
+const ROOM_POLL: Duration = Duration::from_secs(1);
 /// How long another process may have the lock and yet not answer.
 const LOCK_PATIENCE: Duration = Duration::from_secs(60);
 /// How long a run that has one machine waits for the others' questions.
@@ -129,14 +131,33 @@ impl Session {
     }
 
     /// Waits until this process's own holder leaves, of its own accord or when `dismissed`.
+    /// One that a full disk has halted comes back when there is room.
     pub async fn serve(self, dismissed: impl Future<Output = ()>) -> Result<()> {
-        let Self { holder: Some(mut holder), client, .. } = self else { return Ok(()) };
+        let Self { state, client, mut holder, hosting, memory } = self;
         drop(client);
-        tokio::select! {
-            departure = holder.departure() => return departure.map(drop),
-            () = dismissed => holder.dismiss(),
+        let mut dismissed = pin!(dismissed);
+        while let Some(mut current) = holder.take() {
+            let mut outcome = tokio::select! {
+                departure = current.departure() => departure.map(drop),
+                () = &mut dismissed => {
+                    current.dismiss();
+                    return current.departure().await.map(drop);
+                }
+            };
+            if let Err(error) = &outcome
+                && is_disk_full(error)
+            {
+                warn(error);
+            }
+            while outcome.as_ref().is_err_and(is_disk_full) {
+                if timeout(ROOM_POLL, &mut dismissed).await.is_ok() {
+                    return Ok(());
+                }
+                outcome = attach(&state, hosting, &memory).await.map(|(_, next)| holder = next);
+            }
+            outcome?;
         }
-        holder.departure().await.map(drop)
+        Ok(())
     }
 
     pub async fn close(mut self) -> Result<()> {

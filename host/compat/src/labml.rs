@@ -4,11 +4,16 @@ mod configs;
 mod rsync;
 
 use std::{
-    fmt, fs, io,
+    fmt,
+    fs::File,
+    io::{self, Read},
     path::{Path, PathBuf},
 };
 
 use configs::Configs;
+
+/// Room for a thousand servers. YAML's nesting costs its parser the square of its depth.
+const MAX_BYTES: u64 = 256 << 10;
 
 /// What a labml_remote project says about itself.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -54,6 +59,8 @@ impl fmt::Debug for Server {
 pub enum Error {
     #[error("cannot read {}: {cause}", file.display())]
     Io { file: PathBuf, cause: io::Error },
+    #[error("{} is over the limit of {} KiB; shorten it", .0.display(), MAX_BYTES >> 10)]
+    TooLarge(PathBuf),
     #[error("{}:{line}: this is not UTF-8 text; save the file as UTF-8", file.display())]
     Encoding { file: PathBuf, line: usize },
     #[error("{}: {cause}; correct the file, or write a schedhost.toml", file.display())]
@@ -93,11 +100,13 @@ fn folder_name(folder: &Path) -> Result<String, Error> {
 /// The text of `file`, if it exists.
 fn read(file: &Path) -> Result<Option<String>, Error> {
     use io::ErrorKind::{NotADirectory, NotFound};
-    let bytes = match fs::read(file) {
-        Ok(bytes) => bytes,
+    let mut bytes = Vec::new();
+    match File::open(file).and_then(|open| open.take(MAX_BYTES + 1).read_to_end(&mut bytes)) {
+        Ok(size) if size as u64 > MAX_BYTES => return Err(Error::TooLarge(file.to_owned())),
+        Ok(_) => {}
         Err(cause) if matches!(cause.kind(), NotFound | NotADirectory) => return Ok(None),
         Err(cause) => return Err(Error::Io { file: file.to_owned(), cause }),
-    };
+    }
     let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
     if malformed {
         let sound = text.lines().take_while(|line| !line.contains(char::REPLACEMENT_CHARACTER));

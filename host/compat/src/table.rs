@@ -12,6 +12,8 @@ use std::{
 use csv::{ReaderBuilder, StringRecord, Trim};
 
 pub const MAX_BYTES: u64 = 256 << 20;
+const MAX_LINES: usize = 5_000_000;
+const MAX_LINE_BYTES: usize = 1 << 20;
 /// The header must be among this many rows from the top.
 const HEADER_ROWS: usize = 30;
 const DELIMITERS: [u8; 4] = *b",;\t|";
@@ -201,6 +203,15 @@ fn read_text(file: &Path) -> Result<String, Error> {
     }
     let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    // Parsed, a short row or an empty cell takes many times its bytes.
+    for (line, text) in (1..).zip(text.lines()) {
+        let problem = match text.len() {
+            _ if line > MAX_LINES => format!("a file can have at most {MAX_LINES} lines; split it"),
+            ..=MAX_LINE_BYTES => continue,
+            _ => format!("it is over {} MiB long; is this a CSV file?", MAX_LINE_BYTES >> 20),
+        };
+        return Err(Error::Line { file: file.into(), line, problem });
+    }
     let is_garbled = |c| c == '\0' || (malformed && c == char::REPLACEMENT_CHARACTER);
     if let Some(at) = text.find(is_garbled) {
         let problem = "it is not UTF-8 text; save the file as CSV UTF-8".into();

@@ -1,4 +1,9 @@
 /// A machine's or a plugin's text, cut to `most` characters and made safe for a terminal.
 pub fn one_line(text: &str, most: usize) -> String {
-    text.chars().take(most).map(|c| if c.is_control() { ' ' } else { c }).collect()
+    text.chars().take(most).map(|c| if is_control(c) { ' ' } else { c }).collect()
+}
+
+/// Whether a terminal acts on it. That includes the marks that reorder or break a line.
+fn is_control(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }

@@ -7,16 +7,23 @@ pub struct Error {
     message: String,
     /// That of a set-up command.
     pub exit_code: Option<i32>,
+    /// The bytes that the host's disk must have room for, if that is what was wrong.
+    pub room_needed: Option<u64>,
 }
 
 impl Error {
     pub(crate) fn new(message: impl ToString) -> Self {
-        Self { message: message.to_string(), exit_code: None }
+        Self { message: message.to_string(), exit_code: None, room_needed: None }
     }
 
     /// A failure with a file on the host.
     pub(crate) fn at(path: &Path) -> impl Fn(io::Error) -> Self {
-        move |error| Self::new(format!("{} on the host: {error}", path.display()))
+        move |error| match schedhost_snapshot::Error::io("write", path, error) {
+            schedhost_snapshot::Error::Io { cause, .. } => {
+                Self::new(format!("{} on the host: {cause}", path.display()))
+            }
+            full => full.into(),
+        }
     }
 
     pub(crate) fn with_code(self, code: i32) -> Self {
@@ -31,7 +38,12 @@ impl Error {
 
 impl From<schedhost_snapshot::Error> for Error {
     fn from(error: schedhost_snapshot::Error) -> Self {
-        Self::new(error)
+        match error {
+            schedhost_snapshot::Error::Full { needed, .. } => {
+                Self { room_needed: Some(needed), ..Self::new(error) }
+            }
+            _ => Self::new(error),
+        }
     }
 }
 

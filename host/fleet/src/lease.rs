@@ -186,6 +186,17 @@ mod tests {
     }
 
     #[test]
+    fn fuzz_leases() {
+        let note = format!("4899\n{}", devices(4000, 1001));
+        let sample = format!("5000 b/1\n\0b/0 1000 1000\0{note}\0{}", devices(700, 90));
+        schedhost_test_support::fuzz::run(2000, &[sample], |output| {
+            let now = Timestamp(900_000);
+            let parsed = parse(&String::from_utf8_lossy(output), now);
+            parsed.inspect(|(_, contact)| assert!(contact.stopped_at <= Some(now))).is_some()
+        });
+    }
+
+    #[test]
     fn traffic_counts_from_the_first_contact_and_only_on_outer_interfaces() {
         assert_eq!(contact("", ""), Contact::default());
         let later = contact("b/1 200 50   \n", "    ");

@@ -1,22 +1,28 @@
 //! Bringing a member's outputs home.
 
 use std::{
-    fs::{self, File},
-    io::BufReader,
+    fs,
     path::{Path, PathBuf},
 };
 
 use itertools::Itertools;
+use schedhost_snapshot::Room;
+use tokio_util::io::SyncIoBridge;
 
 use crate::{
     Error, Workspace,
-    error::blocking,
+    error::{Setback, blocking},
     quote::{glob, sh},
+    session::Lane,
+    shell::Sink,
 };
+
+/// How far the download may be ahead of the unpacking.
+const LEAD: usize = 4 << 20;
 
 impl Workspace {
     /// Replaces the folder `into` with whichever of `outputs` exist, and gives warnings. After an
-    /// error, it has as much as could be fetched.
+    /// error, it has as much as could be fetched, unless the host's disk is full.
     pub async fn fetch_outputs(
         &self,
         outputs: &[PathBuf],
@@ -33,24 +39,43 @@ impl Workspace {
         };
         fs::remove_dir_all(into).ok();
         // An output that is itself a link is followed; links within a folder stay links.
-        let folders =
-            self.fetch(&pack(r#"[ ! -d "$path" ] || set -- "$@" "$path/.""#, "-cf"), into).await;
-        let files =
-            self.fetch(&pack(r#"[ ! -f "$path" ] || set -- "$@" "$path""#, "-chf"), into).await;
+        let folders = pack(r#"[ ! -d "$path" ] || set -- "$@" "$path/.""#, "-cf");
+        let files = pack(r#"[ ! -f "$path" ] || set -- "$@" "$path""#, "-chf");
+        let mut room = Room::at(into);
+        let folders = self.fetch(&folders, into, &mut room).await;
+        let files = self.fetch(&files, into, &mut room).await;
         folders.and_then(|warnings| Ok([warnings, files?].concat())).map_err(|error| {
+            if error.room_needed.is_some() {
+                fs::remove_dir_all(into).ok();
+            }
             let (folder, machine) = (self.project_folder(), self.machine.name());
             error.during(&format!("bringing outputs home from {folder} on {machine}"))
         })
     }
 
-    async fn fetch(&self, pack: &str, into: &Path) -> Result<Vec<String>, Error> {
-        let (into, archive) = (into.to_owned(), into.with_extension("tar"));
-        let downloaded = self.machine.download(pack, &archive, u64::MAX).await;
-        let unpacked = blocking(move || {
-            let file = File::open(&archive).map_err(Error::at(&archive))?;
-            fs::remove_file(&archive).map_err(Error::at(&archive))?;
-            Ok(schedhost_snapshot::unpack(BufReader::new(file), &into)?)
+    /// Unpacks the archive as it comes, so that the disk never has to hold both.
+    async fn fetch(&self, pack: &str, into: &Path, room: &mut Room) -> Result<Vec<String>, Error> {
+        let before = &*room;
+        let fetch = self.machine.persist(|session| async move {
+            let (mut writer, reader) = tokio::io::duplex(LEAD);
+            let (reader, into, mut room) =
+                (SyncIoBridge::new(reader), into.to_owned(), before.clone());
+            let unpack =
+                blocking(move || Ok((schedhost_snapshot::unpack(reader, &into, &mut room)?, room)));
+            let download = async move {
+                session
+                    .copy(Lane::Transfer, pack, Sink { writer: &mut writer, limit: u64::MAX })
+                    .await
+            };
+            match tokio::join!(download, unpack) {
+                (Err(lost @ Setback::Link(_)), _) => Err(lost),
+                // A refusal here is also what ended the download.
+                (_, Err(refusal)) => Err(refusal.into()),
+                (downloaded, Ok(unpacked)) => downloaded.map(|()| unpacked),
+            }
         });
-        downloaded.and(unpacked.await)
+        let warnings;
+        (warnings, *room) = fetch.await?;
+        Ok(warnings)
     }
 }

@@ -1,6 +1,8 @@
 //! Checking that the machines of a gang can reach each other, so that a wrong address fails with
 //! the pair named instead of hanging in a rendezvous.
 
+use std::{fs::File, io::Read};
+
 use futures::future::try_join_all;
 
 use crate::{
@@ -46,7 +48,10 @@ pub async fn check_peers(peers: &[Peer], token: &str) -> Result<(), Error> {
         return Ok(());
     }
     for from in peers {
-        let failures = std::fs::read_to_string(&from.logs.stdout).unwrap_or_default();
+        let mut failures = String::new();
+        File::open(&from.logs.stdout)
+            .and_then(|log| log.take(4096).read_to_string(&mut failures))
+            .ok();
         if let Some((index, why)) = failures.lines().find_map(|line| line.split_once(' '))
             && let Some(Peer { workspace, address, port, .. }) =
                 index.parse().ok().and_then(|i: usize| peers.get(i))

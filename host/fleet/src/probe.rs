@@ -1,9 +1,9 @@
 //! Finding out what a machine has.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, net::IpAddr};
 
 use itertools::Itertools;
-use schedhost_core::{Capacity, Device, WHOLE};
+use schedhost_core::{Capacity, Device, WHOLE, one_line};
 
 use crate::{
     Access, Error, MachineSpec,
@@ -12,6 +12,11 @@ use crate::{
     quote::sh,
     session::{Lane, Session},
 };
+
+/// Facts go into records, tables and other machines' commands, so only so much is believed.
+const MAX_FACTS: usize = 10_000;
+const MAX_FACT_BYTES: usize = 4096;
+const MAX_DEVICES: usize = 256;
 
 #[derive(Debug, Default)]
 pub(crate) struct Facts {
@@ -76,9 +81,10 @@ pub(crate) async fn gpu_users(
 }
 
 fn parse(output: &str, spec: &MachineSpec, own: &str) -> Result<Facts, Error> {
-    let facts = output.lines().filter_map(|line| line.split_once(' ')).into_group_map();
+    let lines = output.lines().filter(|line| line.len() <= MAX_FACT_BYTES).take(MAX_FACTS);
+    let facts = lines.filter_map(|line| line.split_once(' ')).into_group_map();
     let all = |name| facts.get(name).into_iter().flatten().copied();
-    let one = |name| all(name).next();
+    let one = |name| all(name).next().filter(|fact| is_plain(fact));
     let number = |name| one(name).and_then(|text| text.trim().parse::<u64>().ok()).unwrap_or(0);
     let workdir = one("workdir").ok_or_else(|| Error::new("it did not describe itself"))?;
 
@@ -87,7 +93,9 @@ fn parse(output: &str, spec: &MachineSpec, own: &str) -> Result<Facts, Error> {
         instances if instances.is_empty() => vec![(uuid, gpu)],
         instances => instances,
     };
-    let gpus = all("gpu").filter_map(parse_gpu).flat_map(split).collect_vec();
+    let gpus = all("gpu").filter_map(parse_gpu).take(MAX_DEVICES).flat_map(split);
+    let gpus = gpus.filter(|(uuid, _)| is_plain(uuid)).unique_by(|(_, gpu)| gpu.index);
+    let gpus = gpus.take(MAX_DEVICES).collect_vec();
     let named = |index: u32| {
         let is_named = move |gpu: &&Device| gpu.index == index || mig::gpu_of(gpu.index) == index;
         let found = gpus.iter().map(|(_, gpu)| gpu).filter(is_named).cloned();
@@ -112,7 +120,8 @@ fn parse(output: &str, spec: &MachineSpec, own: &str) -> Result<Facts, Error> {
     // The address that sshd saw is the machine's own, whatever jump host or NAT lay in between.
     let seen = one("connection")
         .filter(|_| spec.access != Access::Local)
-        .and_then(|c| c.split(' ').nth(2));
+        .and_then(|c| c.split(' ').nth(2))
+        .filter(|address| is_address(address));
     let outward =
         interfaces.iter().map(|(_, ip)| *ip).find(|ip| ip.contains('.') && !ip.starts_with("127."));
     let address = spec.address.as_deref().or(seen).or(outward);
@@ -124,14 +133,15 @@ fn parse(output: &str, spec: &MachineSpec, own: &str) -> Result<Facts, Error> {
         cache: format!("{workdir}/cache/{}", one("host").unwrap_or("host")),
         kit: String::new(),
         uuids: uuids.collect(),
-        user: one("user").unwrap_or_default().to_owned(),
+        user: one("user").filter(|user| is_user(user)).unwrap_or_default().to_owned(),
         address: address.map(str::to_owned),
         interface: interface.map(str::to_owned),
         capacity: Capacity {
             cpus: spec.cpus.unwrap_or(number("cpus").clamp(1, 1 << 20) as u32 * WHOLE),
             memory_mib: spec.memory_mib.unwrap_or(number("memory_kib") / 1024),
             devices,
-            gpu_fault: one("gpu_fault")
+            gpu_fault: all("gpu_fault")
+                .next()
                 .map(|fault| format!("nvidia-smi failed: {}", tame(fault.as_bytes()))),
         },
     })
@@ -156,12 +166,33 @@ fn is_listed(list: &str, uuid: &str, index: u32) -> bool {
 /// `2: eth0    inet 10.0.0.5/24 brd ...`
 fn parse_interface(line: &str) -> Option<(&str, &str)> {
     let (_, name, _, network) = line.split_whitespace().next_tuple()?;
-    Some((name, network.split('/').next()?))
+    let address = network.split('/').next()?;
+    (is_address(address) && is_name(name)).then_some((name, address))
+}
+
+fn is_plain(text: &str) -> bool {
+    one_line(text, usize::MAX) == text
+}
+
+/// An IPv6 address may name its interface.
+fn is_address(text: &str) -> bool {
+    let (address, interface) = text.split_once('%').unwrap_or((text, ""));
+    address.parse::<IpAddr>().is_ok() && is_name(interface)
+}
+
+fn is_name(text: &str) -> bool {
+    text.len() <= 64 && text.chars().all(|c| c.is_ascii_alphanumeric() || "._-@".contains(c))
+}
+
+fn is_user(text: &str) -> bool {
+    text.split_once(':')
+        .is_some_and(|(user, group)| [user, group].iter().all(|id| id.parse::<u32>().is_ok()))
 }
 
 #[cfg(test)]
 mod tests {
     use schedhost_ssh::Target;
+    use schedhost_test_support::fuzz::{self, assert_tame};
 
     use super::*;
 
@@ -188,6 +219,27 @@ mod tests {
             facts.address.zip(facts.interface),
             Some(("198.51.100.5".into(), "eth1".into()))
         );
+    }
+
+    #[test]
+    fn fuzz_probes() {
+        let more = "user 0:0\nvisible 0,GPU-bb\ngpu_fault broken\nlisted GPU 1: GB10\n\
+                    listed   MIG 1g.5gb+me   Device  1: (UUID: MIG-dd44)\n";
+        let spec = MachineSpec::new(Access::Ssh(Target::default()));
+        fuzz::run(3000, &[OUTPUT.to_owned() + more], |output| {
+            let Ok(facts) = parse(&String::from_utf8_lossy(output), &spec, "x") else {
+                return false;
+            };
+            assert!(indexes(&facts).iter().all_unique() && indexes(&facts).len() <= MAX_DEVICES);
+            assert_tame(&facts.capacity.to_string(), 1 << 20);
+            let texts =
+                [&facts.root, &facts.cache, &facts.user].into_iter().chain(facts.uuids.keys());
+            texts.for_each(|text| assert_tame(text, 3 * MAX_FACT_BYTES));
+            for text in facts.address.iter().chain(&facts.interface) {
+                assert!(!text.contains(['$', '\'', '/', ',', '`']) && text.len() < 128, "{text}");
+            }
+            true
+        });
     }
 
     #[test]

@@ -19,6 +19,8 @@ const LIBRARY: &str = concat!(include_str!("../sh/library.sh"), include_str!("..
 const CHUNK: usize = 256 << 10;
 /// The most that a login script may print, or a failing command complain.
 const MAX_CHATTER: u64 = 1 << 20;
+/// How programs, and our own scripts, tell of a full disk.
+const FULL_DISK: [&str; 3] = ["No space left", "uota exceeded", "disk full"];
 
 /// After an `Err`, or a call that was dropped half-way, it is out of step and must be dropped.
 pub(crate) struct Shell {
@@ -181,6 +183,12 @@ impl Replies {
         Ok(match reply.split_once(' ').unwrap_or((&reply, "")) {
             ("0", _) => Ok(()),
             (status, "") => Err(Error::new(format!("a command ended with status {status}"))),
+            (_, complaint) if FULL_DISK.iter().any(|words| complaint.contains(words)) => {
+                Err(Error::new(format!(
+                    "{complaint}; the machine's disk is full; make room there, \
+                     or give it another `workdir` or a rental more `disk`"
+                )))
+            }
             (_, complaint) => Err(Error::new(complaint)),
         })
     }

@@ -54,7 +54,7 @@ pub(crate) enum Problem {
     )]
     HeaderTooLarge(u64),
     #[error("the safetensors header is invalid: {0}; save the file again")]
-    Header(serde_json::Error),
+    Header(String),
     #[error("the file is truncated at {found} of at least {needed} bytes; save or copy it again")]
     Truncated { found: u64, needed: u64 },
     #[error("the file has {0} bytes after its last tensor; save or copy it again")]

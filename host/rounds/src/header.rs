@@ -9,6 +9,11 @@ use crate::error::Problem;
 
 /// Room for about 250,000 tensors.
 pub(crate) const MAX_HEADER_MIB: u64 = 32;
+/// Parsed, each item of a list or table takes many times its bytes. A tensor has about nine.
+const MAX_ITEMS: usize = 2_500_000;
+const MAX_METADATA_KEYS: usize = 250_000;
+const MAX_NAME_BYTES: usize = 1024;
+const MAX_DIMENSIONS: usize = 64;
 pub(crate) const LENGTH_BYTES: usize = size_of::<u64>();
 
 /// Reads the header of a file of `size` bytes, and returns it with the offset of the data.
@@ -35,13 +40,34 @@ pub(crate) fn read(file: &File, size: u64) -> Result<(Metadata, u64), Problem> {
 
     let mut json = vec![0; length as usize];
     file.read_exact_at(&mut json, LENGTH_BYTES as u64).map_err(Problem::Read)?;
-    // Parsing also checks that the tensors are contiguous and as long as their shapes say.
-    let header: Metadata = serde_json::from_slice(&json).map_err(Problem::Header)?;
+    let header = parse(&json).map_err(Problem::Header)?;
 
     let needed = data_start.saturating_add(header.data_len() as u64);
     match size.checked_sub(needed) {
         Some(0) => Ok((header, data_start)),
         Some(extra) => Err(Problem::TrailingBytes(extra)),
         None => Err(Problem::Truncated { found: size, needed }),
+    }
+}
+
+fn parse(json: &[u8]) -> Result<Metadata, String> {
+    if json.iter().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count() > MAX_ITEMS {
+        return Err(format!("it has over {MAX_ITEMS} items"));
+    }
+    // Parsing also checks that the tensors are contiguous and as long as their shapes say.
+    let header: Metadata = serde_json::from_slice(json).map_err(|error| {
+        // It may quote the file.
+        let shown = |c: char| if c.is_ascii_graphic() { c } else { ' ' };
+        error.to_string().chars().take(300).map(shown).collect::<String>()
+    })?;
+    let tensors = header.tensors();
+    if tensors.keys().any(|name| name.len() > MAX_NAME_BYTES) {
+        Err(format!("a tensor's name is over {MAX_NAME_BYTES} bytes long"))
+    } else if tensors.values().any(|tensor| tensor.shape.len() > MAX_DIMENSIONS) {
+        Err(format!("a tensor has over {MAX_DIMENSIONS} dimensions"))
+    } else if header.metadata().as_ref().is_some_and(|keys| keys.len() > MAX_METADATA_KEYS) {
+        Err(format!("its metadata has over {MAX_METADATA_KEYS} keys"))
+    } else {
+        Ok(header)
     }
 }

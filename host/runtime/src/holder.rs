@@ -76,6 +76,11 @@ impl Holder {
     }
 }
 
+/// Whether a holder left, or did not start, only for lack of room.
+pub fn is_disk_full(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(schedhost_store::Error::Full(_)))
+}
+
 async fn hold(
     engine: Engine,
     listener: UnixListener,

@@ -24,7 +24,7 @@ use std::time::SystemTime;
 pub use client::{Client, Closed, Updates};
 pub use cloud::{Adapter, CloudSpec, Tenant};
 pub use engine::environment_here;
-pub use holder::{Departure, Holder, Tenure};
+pub use holder::{Departure, Holder, Tenure, is_disk_full};
 pub use launch::plan;
 pub use meter::{Curves, curves};
 pub use owner::Owner;

@@ -15,8 +15,10 @@ pub struct Error {
 
 #[derive(Debug, thiserror::Error)]
 pub enum Problem {
-    #[error("is larger than the limit of {} MiB", MAX_PLUGIN_BYTES >> 20)]
+    #[error("is larger than the limit of {} MiB; build it for release", MAX_PLUGIN_BYTES >> 20)]
     TooLarge,
+    #[error("did not compile within {0:?}; build it for release, or make it smaller")]
+    SlowToCompile(Duration),
     #[error("is not WebAssembly; give the .wasm file of a schedhost plugin, or a built-in's name")]
     NotWasm,
     #[error("is a core module, not a component; `schedhost plugin build` makes one")]

@@ -1,6 +1,6 @@
 //! From bytes to compiled code.
 
-use std::{path::Path, thread, time::Duration};
+use std::{path::Path, sync::mpsc, thread, time::Duration};
 
 use wasmtime::{
     Cache, CacheConfig, Config, Engine,
@@ -21,13 +21,18 @@ pub(crate) const TICK: Duration = Duration::from_millis(100);
 /// What one plugin instance may use.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
+    pub compile_time: Duration,
     pub call_time: Duration,
     pub memory_bytes: usize,
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { call_time: Duration::from_secs(5), memory_bytes: 512 << 20 }
+        Self {
+            compile_time: Duration::from_mins(10),
+            call_time: Duration::from_secs(5),
+            memory_bytes: 512 << 20,
+        }
     }
 }
 
@@ -77,8 +82,7 @@ impl Sandbox {
         let component = match bytes {
             _ if bytes.len() as u64 > MAX_PLUGIN_BYTES => Err(Problem::TooLarge),
             [0, b'a', b's', b'm', 1, 0, 0, 0, ..] => Err(Problem::CoreModule),
-            [0, b'a', b's', b'm', ..] => Component::new(&self.engine, bytes)
-                .map_err(|error| Problem::Invalid(tame(&error.root_cause().to_string()))),
+            [0, b'a', b's', b'm', ..] => self.compile(bytes),
             _ => Err(Problem::NotWasm),
         };
         let component = component.map_err(error)?;
@@ -86,6 +90,20 @@ impl Sandbox {
         let linked = interfaces::link(&component, kind, &wit_version).map_err(error)?;
         let (name, limits) = (name.to_owned(), self.limits);
         Ok(Plugin { name, linked, limits, ration: Ration::default(), seed: 0, kind, wit_version })
+    }
+
+    /// The compiler cannot be interrupted, so one that is overdue is left behind on its thread.
+    fn compile(&self, bytes: &[u8]) -> Result<Component, Problem> {
+        let (engine, bytes, (sender, compiled)) =
+            (self.engine.clone(), bytes.to_vec(), mpsc::channel());
+        thread::spawn(move || sender.send(Component::new(&engine, bytes)).ok());
+        match compiled.recv_timeout(self.limits.compile_time) {
+            Ok(outcome) => outcome.map_err(|e| Problem::Invalid(tame(&e.root_cause().to_string()))),
+            Err(mpsc::RecvTimeoutError::Timeout) => {
+                Err(Problem::SlowToCompile(self.limits.compile_time))
+            }
+            Err(_) => Err(Problem::Invalid("the compiler crashed on it".into())),
+        }
     }
 }
 

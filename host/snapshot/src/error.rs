@@ -3,6 +3,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use bytesize::ByteSize;
+
+use crate::room;
+
 /// Why files could not be captured, sent or brought home.
 ///
 /// Paths are quoted with escapes, since a machine chooses some of them.
@@ -35,6 +39,15 @@ pub enum Error {
     NotData(PathBuf),
     #[error("the archive from the machine is unusable: {}", .0.to_string().escape_debug())]
     Archive(io::Error),
+    #[error("it comes to more than the job's `max_download` of {}; raise that", ByteSize(*.0))]
+    DownloadTooLarge(u64),
+    #[error("it has too many files, or too long names, to come home; have the job pack them")]
+    TooManyFiles,
+    #[error(
+        "the host's disk is full at {folder:?}, where {} or more is needed; make room there",
+        ByteSize(*needed)
+    )]
+    Full { folder: PathBuf, needed: u64 },
     #[error("cannot send the project: {0}")]
     Send(io::Error),
 }
@@ -43,6 +56,16 @@ impl Error {
     /// Whether the vault holds nothing under the id that was asked for, well formed or not.
     pub fn is_missing(&self) -> bool {
         matches!(self, Self::Missing(_))
+    }
+
+    /// A failure with a file on the host, which tells a full disk from all else.
+    pub fn io(action: &'static str, path: &Path, cause: io::Error) -> Self {
+        match cause.kind() {
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
+                Self::Full { folder: path.parent().unwrap_or(path).to_owned(), needed: room::ENTRY }
+            }
+            _ => Self::Io { action, path: path.to_owned(), cause },
+        }
     }
 }
 
@@ -57,7 +80,7 @@ pub(crate) trait Context<T> {
 
 impl<T> Context<T> for io::Result<T> {
     fn cannot(self, action: &'static str, path: &Path) -> Result<T, Error> {
-        self.map_err(|cause| Error::Io { action, path: path.to_owned(), cause })
+        self.map_err(|cause| Error::io(action, path, cause))
     }
 
     fn in_project(self, path: &Path) -> Result<T, Error> {

@@ -6,6 +6,7 @@ use std::{
     rc::Rc,
 };
 
+use bytesize::ByteSize;
 use ignore::{
     Match,
     gitignore::{Gitignore, GitignoreBuilder, gitconfig_excludes_path},
@@ -15,6 +16,9 @@ use crate::{
     error::{Context, Error},
     link,
 };
+
+/// Of one ignore file.
+const MAX_BYTES: u64 = 4 << 20;
 
 /// What to leave out of a project, besides what its ignore files say.
 ///
@@ -143,6 +147,10 @@ impl Filter {
     ) -> Result<(), Error> {
         if !file.is_file() {
             return Ok(());
+        }
+        if file.metadata().cannot("inspect", file)?.len() > MAX_BYTES {
+            let limit = ByteSize(MAX_BYTES).to_string();
+            return Err(Error::FileTooLarge { path: file.to_owned(), limit });
         }
         let bytes = fs::read(file).cannot("read", file)?;
         let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);

@@ -13,7 +13,7 @@ use std::{
 use tar::{Archive, Entry, EntryType};
 
 use crate::{
-    disk,
+    Room, disk,
     error::{Context, Error},
     link,
 };
@@ -21,14 +21,25 @@ use crate::{
 /// The most that may precede an entry's contents or follow the last. `tar` holds it in memory.
 const MAX_HEADERS: u64 = 1 << 20;
 const MAX_WARNINGS: usize = 100;
+/// Files, links and folders. Each costs the host an inode, and memory.
+const MAX_ENTRIES: usize = 1_000_000;
+const MAX_BYTES_OF_NAMES: usize = 128 << 20;
+
+/// Whether a relative path leaves room for the host's own part of it, on any file system, and is
+/// shallow enough for whatever walks the tree by recursion.
+pub fn is_manageable(path: &Path) -> bool {
+    path.as_os_str().len() <= 2048
+        && path.iter().count() <= 100
+        && path.iter().all(|name| name.len() <= 255 && !name.as_encoded_bytes().contains(&0))
+}
 
 /// Unpacks `tar` durably into `into`, which is created, and returns what it skipped and why.
 ///
 /// Nothing is written outside `into` or through a link. Only files, folders and links that stay
 /// inside are made, and of their metadata only a file's mtime and executable bit are kept.
 /// A stream with no bytes is an empty archive. One that is cut short is an error, and leaves only
-/// whole files.
-pub fn unpack(tar: impl Read, into: &Path) -> Result<Vec<String>, Error> {
+/// whole files. So is one that there is no `room` for.
+pub fn unpack(tar: impl Read, into: &Path, room: &mut Room) -> Result<Vec<String>, Error> {
     fs::create_dir_all(into).cannot("create", into)?;
     let mut stream = BufReader::new(tar);
     if stream.fill_buf().map_err(Error::Archive)?.is_empty() {
@@ -36,16 +47,21 @@ pub fn unpack(tar: impl Read, into: &Path) -> Result<Vec<String>, Error> {
     }
     let allowance = Cell::new(MAX_HEADERS);
     let mut archive = Archive::new(Metered { stream, allowance: &allowance });
-    let mut target = Target { root: into, written: BTreeSet::new() };
+    let mut target = Target { root: into, written: BTreeSet::new(), room, entries: 0, names: 0 };
     let (mut warnings, mut skipped) = (Vec::new(), 0);
 
     for entry in archive.entries().map_err(Error::Archive)? {
         let mut entry = entry.map_err(Error::Archive)?;
         let name = entry.path().map_err(Error::Archive)?.into_owned();
+        target.room.take(entry.size())?;
+        if !entry.header().entry_type().is_dir() {
+            target.count(&name)?;
+        }
         allowance.set(entry.size());
         if let Outcome::Skipped(reason) = target.extract(&name, &mut entry)? {
             skipped += 1;
             if skipped <= MAX_WARNINGS {
+                let name: String = name.to_string_lossy().chars().take(200).collect();
                 warnings.push(format!("{name:?} was not brought home: {reason}"));
             }
         }
@@ -93,14 +109,31 @@ struct Target<'a> {
     root: &'a Path,
     /// The files and folders to flush.
     written: BTreeSet<PathBuf>,
+    room: &'a mut Room,
+    entries: usize,
+    /// The bytes of the entries' names.
+    names: usize,
 }
 
 impl Target<'_> {
+    fn count(&mut self, name: &Path) -> Result<(), Error> {
+        self.entries += 1;
+        self.names += name.as_os_str().len();
+        if self.entries > MAX_ENTRIES || self.names > MAX_BYTES_OF_NAMES {
+            return Err(Error::TooManyFiles);
+        }
+        self.room.take_entries(1)
+    }
+
     fn extract(&mut self, name: &Path, entry: &mut Entry<impl Read>) -> Result<Outcome, Error> {
         const TAKEN: Outcome = Outcome::Skipped("a file, link or folder is in its way");
         let Some(path) = link::confine(name) else {
             return Ok(Outcome::Skipped("its name leads outside"));
         };
+        let linked = entry.link_name().map_err(Error::Archive)?.unwrap_or_default().into_owned();
+        if !is_manageable(&path) || !is_manageable(&linked) {
+            return Ok(Outcome::Skipped("its name, or its link's, is too long or too deep"));
+        }
         let kind = entry.header().entry_type();
         if kind.is_pax_global_extensions() {
             return Ok(Outcome::Done);
@@ -115,7 +148,6 @@ impl Target<'_> {
             return Ok(TAKEN);
         }
 
-        let linked = entry.link_name().map_err(Error::Archive)?.unwrap_or_default().into_owned();
         match kind {
             EntryType::Regular | EntryType::Continuous => {
                 write_file(entry, &self.root.join(folder), &destination)?;
@@ -152,7 +184,9 @@ impl Target<'_> {
             if !disk::claim_folder(&path)? {
                 return Ok(false);
             }
-            self.written.insert(path.clone());
+            if self.written.insert(path.clone()) {
+                self.count(folder)?;
+            }
         }
         Ok(true)
     }

@@ -38,11 +38,11 @@ impl Error {
     }
 
     pub(crate) fn transient(message: impl Into<String>) -> Self {
-        Self { message: message.into(), kind: Kind::Transient }
+        Self { message: tame(&message.into()), kind: Kind::Transient }
     }
 
     pub(crate) fn permanent(message: impl Into<String>) -> Self {
-        Self { message: message.into(), kind: Kind::Permanent }
+        Self { message: tame(&message.into()), kind: Kind::Permanent }
     }
 
     pub(crate) fn asking(question: Question, cause: impl Display) -> Self {
@@ -58,6 +58,11 @@ impl Error {
     pub(crate) fn hung_up() -> Self {
         Self::network("the connection was closed")
     }
+}
+
+/// A message may quote the server.
+fn tame(message: &str) -> String {
+    schedhost_core::one_line(message, 2000)
 }
 
 impl From<russh::Error> for Error {

@@ -211,3 +211,46 @@ fn matches(patterns: &HostPatterns, name: &str) -> bool {
 fn hash(salt: &[u8], name: &str) -> Option<[u8; 20]> {
     Some(Hmac::<Sha1>::new_from_slice(salt).ok()?.chain_update(name).finalize().into_bytes().into())
 }
+
+#[cfg(test)]
+mod tests {
+    use schedhost_test_support::fuzz;
+
+    use super::*;
+    use crate::{Environment, destination::Destination};
+
+    const KEY: &str =
+        "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIAABAgMEBQYHCAkKCwwNDg8QERITFBUWFxgZGhscHR4f";
+
+    #[test]
+    fn fuzz_known_hosts_and_destinations() {
+        let home = tempfile::tempdir().unwrap();
+        let env = Environment { home: home.path().into(), ..Environment::current() };
+        let (key, file) = (PublicKey::from_openssh(KEY).unwrap(), home.path().join("known"));
+        let other = KEY.replace("HR4f", "HR4e");
+        let sample = format!(
+            "me@lab:2222\n# note\n[l?b]:*,!x* {KEY} c\n@revoked * {other}\n@cert-authority *.org {other}\n\
+             |1|AAAAAAAAAAAAAAAAAAAAAAAAAAA=|AAAAAAAAAAAAAAAAAAAAAAAAAAA= {other}\n"
+        );
+        fuzz::run(1000, &[sample], |input| {
+            let text = String::from_utf8_lossy(input);
+            let Some(Ok(destination)) = text.lines().next().map(str::parse::<Destination>) else {
+                return false;
+            };
+            assert!(!destination.host.starts_with('-'));
+            let hop = Hop::new(&destination, Err(io::ErrorKind::NotFound.into()), &env).unwrap();
+            let (known_hosts, global_known_hosts) = (vec![file.clone()], Vec::new());
+            fs::write(&file, input).unwrap();
+            let known = KnownHosts::load(Hop {
+                known_hosts,
+                global_known_hosts,
+                new_hosts: NewHosts::Refuse,
+                ..hop
+            });
+            known.preferences();
+            let is_trusted = known.check(&key.clone().into(), &Answers::default()).is_ok();
+            assert!(!is_trusted || text.contains(&key.public_key_base64()));
+            is_trusted
+        });
+    }
+}

@@ -8,7 +8,7 @@ use std::{
 
 use russh::{
     Channel, ChannelOpenFailure, Preferred, cipher,
-    client::{self, Config, DisconnectReason, Handler, Msg},
+    client::{self, ChannelOpenHandle, Config, DisconnectReason, Handler, Msg},
     kex,
     keys::PublicKeyOrCertificate,
 };
@@ -164,8 +164,34 @@ pub struct Client {
     answers: Answers,
 }
 
+/// Ends the connection when the server opens a channel. We ask for none, and russh would accept
+/// and keep any number.
+macro_rules! refuse_channels {
+    ($($callback:ident($($detail:ty),*)),*) => {$(
+        async fn $callback(
+            &mut self,
+            _: Channel<Msg>,
+            $(_: $detail,)*
+            _: ChannelOpenHandle,
+            _: &mut client::Session,
+        ) -> Result<(), Error> {
+            Err(Error::transient("the server opened a channel that nobody asked for"))
+        }
+    )*};
+}
+
 impl Handler for Client {
     type Error = Error;
+
+    refuse_channels!(
+        server_channel_open_agent_forward(),
+        server_channel_open_direct_streamlocal(&str),
+        server_channel_open_direct_tcpip(&str, u32, &str, u32),
+        server_channel_open_forwarded_streamlocal(&str),
+        server_channel_open_forwarded_tcpip(&str, u32, &str, u32),
+        server_channel_open_session(),
+        server_channel_open_x11(&str, u32)
+    );
 
     async fn check_server_key(&mut self, shown: &PublicKeyOrCertificate) -> Result<bool, Error> {
         self.known_hosts.check(shown, &self.answers).map(|()| true)

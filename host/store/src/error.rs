@@ -9,11 +9,18 @@ use crate::record::VERSION;
 pub enum Error {
     #[error("cannot use the job database {}: {why}", path.display())]
     Io { path: PathBuf, why: io::Error },
+    #[error(
+        "the disk of the job database {} is full; make room there, and all that was queued or \
+         running is taken up again",
+        .0.display()
+    )]
+    Full(PathBuf),
     #[error("the job database {} is open in another process; try again", .0.display())]
     Locked(PathBuf),
     #[error(
         "the job database {} is damaged ({why}); \
-         logs and outputs lie beside it, and moving it aside starts an empty one",
+         logs and outputs lie beside it, `schedhost down --all` finds what it rented, \
+         and moving it aside starts an empty one",
         path.display()
     )]
     Damaged { path: PathBuf, why: String },
@@ -35,6 +42,7 @@ impl Error {
             sled::Error::Io(why) if why.to_string().starts_with("could not acquire lock") => {
                 Self::Locked(path)
             }
+            sled::Error::Io(why) if is_full(&why) => Self::Full(path),
             sled::Error::Io(why) => Self::Io { path, why },
             sled::Error::Corruption { .. } => {
                 Self::Damaged { path, why: "a checksum is wrong".into() }
@@ -42,4 +50,8 @@ impl Error {
             other => Self::Damaged { path, why: other.to_string() },
         }
     }
+}
+
+fn is_full(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }

@@ -2,6 +2,7 @@
 
 pub mod cloud;
 pub mod docker;
+pub mod fuzz;
 pub mod http;
 pub mod relay;
 pub mod sshd;

@@ -69,9 +69,10 @@ pub async fn run(args: Run, project: Option<PathBuf>) -> Result<ExitCode> {
     let mut clouds = Clouds::open(&lookup, used.filter(|_| tables.is_empty() && !args.mock))?;
     tables.iter().try_for_each(|(name, table)| clouds.add(&lookup, name, table))?;
     let configuration = lookup.configuration_with(policies, &clouds)?;
+    let mut bytes = 0;
     let draft = |(name, job): (&String, _)| {
         Drafter { project: &project, lookup: &lookup, name, job, is_configured, mock: args.mock }
-            .draft()
+            .draft_among(&mut bytes)
     };
     let mut drafts = in_order(jobs.iter().map(draft).try_collect()?)?;
     drafts.iter_mut().try_for_each(|draft| renting::prepare(draft, &lookup, &clouds))?;

@@ -1,6 +1,6 @@
 //! From drafts to queued jobs: the snapshot, the order and the dependencies.
 
-use std::{path::Path, process::ExitCode};
+use std::{collections::HashSet, path::Path, process::ExitCode};
 
 use anyhow::{Context, Result, bail};
 use itertools::Itertools;
@@ -75,18 +75,18 @@ pub fn script_of(argv: &[String]) -> Option<&Path> {
 /// In the file's order, but with each after those that it names.
 pub fn in_order(mut drafts: Vec<Draft>) -> Result<Vec<Draft>> {
     let mut ordered = Vec::new();
+    let mut pending: HashSet<_> = drafts.iter().map(|draft| draft.name.clone()).collect();
     while !drafts.is_empty() {
-        let waits = |draft: &Draft, other: &Draft| {
-            draft.after.contains(&other.name) && draft.name != other.name
+        let waits = |draft: &Draft| {
+            draft.after.iter().any(|other| *other != draft.name && pending.contains(other))
         };
-        let Some(next) =
-            drafts.iter().position(|draft| !drafts.iter().any(|other| waits(draft, other)))
-        else {
+        let Some(next) = drafts.iter().position(|draft| !waits(draft)) else {
             bail!(
                 "these jobs wait for each other through `after`: {}",
                 drafts.iter().map(|d| &d.name).join(", ")
             );
         };
+        pending.remove(&drafts[next].name);
         ordered.push(drafts.remove(next));
     }
     Ok(ordered)

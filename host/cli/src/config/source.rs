@@ -8,6 +8,7 @@ use toml::de::{DeTable, DeValue};
 use super::Config;
 
 const MAX_BYTES: u64 = 4 << 20;
+const MAX_JOB_TABLES: usize = 10_000;
 
 #[derive(Default)]
 pub struct Source {
@@ -23,7 +24,7 @@ impl Source {
         read.with_context(|| format!("cannot read {name}"))?;
         ensure!(
             bytes.len() as u64 <= MAX_BYTES,
-            "{name} is over the limit of {} MiB",
+            "{name} is over the limit of {} MiB; move long commands and data to files of their own",
             MAX_BYTES >> 20
         );
         let (text, _, is_damaged) = encoding_rs::UTF_8.decode(&bytes);
@@ -46,14 +47,20 @@ impl Source {
                 line.unwrap_or_default().trim_ascii().chars().take(200).map(visible).collect();
             anyhow!("{}: not valid TOML: {}\n    {line}", place(&error), error.message())
         })?;
-        serde_path_to_error::deserialize(document).map_err(|error| {
+        let config: Config = serde_path_to_error::deserialize(document).map_err(|error| {
             anyhow!(
                 "{}: {}: {}",
                 place(error.inner()),
                 error.path(),
                 reworded(error.inner().message())
             )
-        })
+        })?;
+        ensure!(
+            config.jobs.len() <= MAX_JOB_TABLES,
+            "{} has more than {MAX_JOB_TABLES} jobs; let a `matrix` stand for those that are alike",
+            self.name
+        );
+        Ok(config)
     }
 
     /// An error about the key at `path`, with its line or that of its nearest table.
@@ -121,11 +128,88 @@ fn reworded(message: &str) -> String {
 /// "did you mean ...?" if one of `known` is near `typed`, and otherwise all of them.
 pub fn suggestion<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     let known: Vec<_> = known.into_iter().collect();
-    let typed = typed.to_lowercase();
+    let typed = schedhost_core::one_line(typed, 100).to_lowercase();
     let likeness = |name: &str| strsim::normalized_damerau_levenshtein(&typed, name);
     match known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
         Some(nearest) if likeness(nearest) >= 0.6 => format!("did you mean `{nearest}`?"),
         Some(_) => format!("expected one of {}", known.join(", ")),
         None => "there are none".into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use schedhost_test_support::fuzz;
+
+    use super::*;
+    use crate::{local_sgd, matrix};
+
+    const SAMPLES: [&str; 2] = [
+        r#"[jobs.a]
+command = "train '{lr}' \"{n}\" ${n}"
+matrix = { lr = [0.1, "a b"], n = [1, 2] }
+nodes = { min = 1, max = "{n}" }
+gpus = 0.5
+cpus = 2
+vram = 24
+disk = "1.5 TB"
+max_price = "$2.50"
+max_run = "1h 30m"
+grace = 10
+ports = ["16006:6006", 80]
+outputs = ["out/", "./*.json"]
+env = { A = 1 }
+params = { x = ["{n}", { y = "{lr}" }] }
+launcher = ["torchrun", { plugin = "docker", settings = { user = "root" } }]
+data = { "d/e" = { path = "~/d" } }
+metrics = ["accuracy:PERCENTAGE", "loss"]
+rounds = 10
+quorum = 2
+round_time = "90s"
+outer = "nesterov"
+outer_lr = 0.7
+"#,
+        r#"[budget]
+total = 25.0
+[machines.lab]
+ssh = "me@lab:22"
+memory = "512 MiB"
+devices = [2, 3]
+[clouds.c]
+expiry = "12h"
+credential = { env = "KEY", as = "bearer" }
+[jobs.b.roles.ps]
+command = ["python", "x.py"]
+on_loss = "replace"
+"#,
+    ];
+
+    #[test]
+    fn fuzz_config_and_sweeps() {
+        fuzz::run(1500, &SAMPLES, |bytes| {
+            let source =
+                Source { name: "file".into(), text: String::from_utf8_lossy(bytes).into() };
+            let Ok(config) = source.parse() else { return false };
+            for (name, job) in &config.jobs {
+                assert!(
+                    source.error(&["jobs", name, "nodes"], "").to_string().starts_with("file:")
+                );
+                local_sgd::of(job, 2).ok();
+                assert!(job.outputs.0.iter().all(|path| path.0.iter().all(|part| part != "..")));
+                let Some(crate::config::values::Command::Shell(line)) = &job.command else {
+                    continue;
+                };
+                if let Ok(foreseen @ ..1_000_000) = matrix::filled_bytes(&job.matrix, line) {
+                    let points = matrix::points(&job.matrix).unwrap_or_default();
+                    let bytes = points.iter().map(|point| point.fill(line).len() as u64);
+                    assert!(bytes.sum::<u64>() <= foreseen);
+                    for point in points {
+                        point.fill_shell(line);
+                        point.fill_json(&mut job.params.clone().into());
+                    }
+                }
+            }
+            true
+        });
     }
 }

@@ -6,6 +6,7 @@ use anyhow::{Error, Result, bail};
 use itertools::Itertools;
 use schedhost_core::{Needs, OnLoss, Role, WHOLE, Wish};
 use schedhost_fleet::command_line;
+use serde::Serialize;
 
 use super::{Drafter, roles::MAX_NODES};
 use crate::{
@@ -107,6 +108,12 @@ impl<'a> Part<'a> {
             Command::Shell(line) => std::slice::from_ref(line),
         };
         words.iter().chain(self.keys.job.nodes.iter().flat_map(|nodes| [&nodes.min, &nodes.max]))
+    }
+
+    /// All the text that each of its jobs has a copy of.
+    pub fn unfilled(&self) -> impl Serialize {
+        let resume_args = self.keys.job.resume_args.0.iter().map(|word| &word.0);
+        (&self.role, self.templates().chain(resume_args).collect_vec())
     }
 
     pub fn is_silent_on_gpus(&self) -> bool {

@@ -9,6 +9,7 @@ use std::{
 };
 
 use itertools::Itertools;
+use schedhost_snapshot::Room;
 use tokio::time::sleep;
 
 use super::{
@@ -73,12 +74,13 @@ impl Courier {
         let versions = [self.shelf.current(self.slot), self.shelf.first()];
         let known = versions.into_iter().flatten().find(|version| memo.is_of(version));
         let sources = known.map(|version| (version, memo.listing)).into_iter();
+        let sources = sources.chain(self.spare.take()).collect_vec();
+        self.check_room(&seen.listing, &sources)?;
         let draft = Draft {
             version: self.shelf.draft().map_err(Error::at(&self.shelf.0))?,
             name: self.name()?.to_owned(),
             listing: seen.listing.clone(),
         };
-        let sources = sources.chain(self.spare.take()).collect_vec();
         let missing = draft.work(move |draft| draft.reuse(&sources)).await?;
         self.tidy().await;
 
@@ -103,6 +105,23 @@ impl Courier {
         self.remember(Some(&draft.version), draft.listing)?;
         self.tidy().await;
         Ok(Fetched::Saved(warnings))
+    }
+
+    /// Refuses a checkpoint by its listing, before any of it is fetched.
+    fn check_room(&self, listing: &Listing, sources: &[(Version, Listing)]) -> Result<(), Error> {
+        let (mut all, mut new, mut room) = (0_u64, 0_u64, Room::at(&self.shelf.0));
+        for (path, entry) in listing.contents() {
+            all = all.saturating_add(entry.size);
+            if !sources.iter().any(|(_, known)| known.has(path, entry)) {
+                new = new.saturating_add(entry.size);
+            }
+        }
+        let limit = 1 << 40;
+        if all > limit {
+            return Err(schedhost_snapshot::Error::DownloadTooLarge(limit).into());
+        }
+        room.take_entries(listing.0.len())?;
+        Ok(room.take(new)?)
     }
 
     async fn has_failed(&self) -> bool {
@@ -181,11 +200,11 @@ impl Draft {
 
     fn unpack(&self, archives: &[PathBuf]) -> Result<Vec<String>, Error> {
         let into = if self.is_folder() { &self.version.join(&self.name) } else { &*self.version };
-        let mut warnings = Vec::new();
+        let (mut warnings, mut room) = (Vec::new(), Room::at(into));
         for archive in archives {
             let file = File::open(archive).map_err(Error::at(archive))?;
             fs::remove_file(archive).map_err(Error::at(archive))?;
-            warnings.extend(schedhost_snapshot::unpack(file, into)?);
+            warnings.extend(schedhost_snapshot::unpack(file, into, &mut room)?);
         }
         Ok(warnings)
     }
@@ -196,7 +215,13 @@ impl Draft {
         let is_whole = |(path, entry): (&PathBuf, &Entry)| {
             entry.kind == Kind::Link || is_file_of(entry.size, &self.place(&self.version, path))
         };
-        if !self.listing.contents().all(is_whole) || fs::read_dir(&*self.version)?.count() != 1 {
+        let is_listed = |(path, found): (&PathBuf, &Entry)| {
+            self.listing.0.get(path).is_some_and(|listed| listed.kind == found.kind)
+        };
+        if !self.listing.contents().all(is_whole)
+            || fs::read_dir(&*self.version)?.count() != 1
+            || !Listing::of(&self.version.join(&self.name))?.0.iter().all(is_listed)
+        {
             return Err(io::Error::other("the machine did not send the files that it listed"));
         }
         let mut folders = self.listing.0.keys().filter(|path| self.listing.is_folder(path));

@@ -10,6 +10,9 @@ use std::{
 
 use itertools::Itertools;
 use memchr::memmem;
+use schedhost_snapshot::is_manageable;
+
+pub(super) const MAX_ENTRIES: usize = 200_000;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Kind {
@@ -46,7 +49,8 @@ impl Listing {
             let (facts, name) = record.splitn(2, |&byte| byte == b'/').collect_tuple()?;
             let (mode, size, stamp) = str::from_utf8(facts).ok()?.splitn(3, ' ').collect_tuple()?;
             let path = Path::new(OsStr::from_bytes(name)).strip_prefix(".").ok()?;
-            if !path.components().all(|part| matches!(part, Component::Normal(_))) {
+            let is_below = path.components().all(|part| matches!(part, Component::Normal(_)));
+            if !is_below || !is_manageable(path) || listing.0.len() == MAX_ENTRIES {
                 return None;
             }
             if let Some(kind) = Kind::of(u32::from_str_radix(mode, 16).ok()?) {
@@ -76,6 +80,9 @@ impl Listing {
             if found.is_dir() {
                 for child in fs::read_dir(&full)? {
                     ahead.push(path.join(child?.file_name()));
+                    if ahead.len() + listing.0.len() >= MAX_ENTRIES {
+                        return Err(io::Error::other("the checkpoint has too many files"));
+                    }
                 }
             }
             // The time of birth tells a file from an earlier one with its inode.
@@ -112,6 +119,8 @@ pub(super) fn within(root: &Path, path: &Path) -> PathBuf {
 
 #[cfg(test)]
 mod tests {
+    use schedhost_test_support::fuzz;
+
     use super::*;
 
     const TOP: &str = "41ed 4096 1 t/.//\n";
@@ -122,6 +131,21 @@ mod tests {
         let listing = Listing::parse(&text).unwrap();
         assert_eq!(listing.contents().map(|(_, entry)| entry.size).collect_vec(), [3]);
         assert_eq!(Listing::parse(&listing.to_bytes()), Some(listing));
+    }
+
+    #[test]
+    fn fuzz_listings() {
+        let entries = "41ed 9 2 t/./a//\n81a4 3 3 t/./a/b c//\na1ff 1 4 t/./latest//\n";
+        fuzz::run(3000, &[TOP.to_owned() + entries, "81a4 3 1 t/.//\n".into()], |text| {
+            let Some(listing) = Listing::parse(text) else { return false };
+            for path in listing.0.keys() {
+                let place = within(Path::new("/top"), path);
+                assert!(place.starts_with("/top") && !place.iter().contains(OsStr::new("..")));
+                assert!(path.ancestors().skip(1).all(|folder| listing.is_folder(folder)));
+            }
+            assert_eq!(Listing::parse(&listing.to_bytes()), Some(listing));
+            true
+        });
     }
 
     #[test]

@@ -16,7 +16,7 @@ use std::{
 
 pub use fetch::Fetched;
 use itertools::Itertools;
-use listing::Listing;
+use listing::{Listing, MAX_ENTRIES};
 use schedhost_core::{Checkpoint, Member};
 use shelf::{Memo, Shelf, Version};
 
@@ -112,7 +112,11 @@ impl Courier {
             Some(Survey { listing: Listing::parse(entries)?, open: open.filter(|n| !n.is_empty()) })
         };
         let parts = output.splitn(2, |&byte| byte == 0).collect_tuple();
-        parts.and_then(parse).ok_or_else(|| Error::new("its list of files made no sense"))
+        parts.and_then(parse).ok_or_else(|| {
+            Error::new(format!(
+                "its list of files made no sense, or has over {MAX_ENTRIES} or too long a name"
+            ))
+        })
     }
 
     fn memo(&self) -> Memo {

@@ -64,7 +64,7 @@ impl Duty {
                     self.linger(&courier).await;
                 }
             } else if !is_running {
-                self.fetch_final(&mut courier, grace).await?;
+                self.with_room(|| self.fetch_final(workspace, grace)).await?;
             } else if may_save {
                 let patience = grace.max(COPY_BEFORE_SIGNAL);
                 timeout(patience, self.fetch(courier.fetch())).await.ok();
@@ -79,10 +79,14 @@ impl Duty {
 
     /// Brings home what the program saved on the stop signal.
     pub(super) async fn save_after_stop(&self, workspace: &Workspace) {
-        let Some(mut courier) = self.courier_for_stop(workspace) else { return };
-        match self.fetch(courier.fetch_last()).await {
-            Ok(_) => courier.finish().await,
-            Err(error) => self.warn_of(&error),
+        let save = || async {
+            let Some(mut courier) = self.courier_for_stop(workspace) else { return Ok(()) };
+            let fetched = self.fetch(courier.fetch_last()).await;
+            courier.finish().await;
+            fetched.map(drop)
+        };
+        if let Err(error) = self.with_room(save).await {
+            self.warn_of(&error);
         }
     }
 
@@ -115,7 +119,8 @@ impl Duty {
     }
 
     /// After the program has ended by itself. Something that it started may still be writing.
-    async fn fetch_final(&self, courier: &mut Courier, grace: Duration) -> Result<(), Error> {
+    async fn fetch_final(&self, workspace: &Workspace, grace: Duration) -> Result<(), Error> {
+        let Some(mut courier) = self.courier(workspace) else { return Ok(()) };
         let began = Instant::now();
         while let Fetched::Unsettled(why) = self.fetch(courier.fetch()).await? {
             if began.elapsed() > grace {

@@ -5,6 +5,7 @@ mod checkpoint;
 mod messages;
 mod metering;
 mod prepare;
+mod room;
 mod run;
 mod stop;
 mod worker;
@@ -12,12 +13,16 @@ mod worker;
 use std::{fs, path::PathBuf, sync::Arc};
 
 use anyhow::{Context, Result};
-use schedhost_core::{Exit, Input, Job, Level, Member, Phase, PlannedProcess, Span, Timestamp};
+use schedhost_core::{
+    Exit, Input, Job, Level, Member, Phase, PlannedProcess, Span, Timestamp, one_line,
+};
 use schedhost_fleet::{Logs, Machine, Mask, Process, Secrets, Status, Variables, Workspace};
 use tokio::sync::watch;
 pub(crate) use worker::Errand;
 
 use crate::{JobFolder, engine::Services, now};
+
+const MAX_TEXT_CHARS: usize = 2000;
 
 /// A member, and its job's record at the time of the action.
 pub(crate) struct Duty {
@@ -56,9 +61,9 @@ impl Duty {
         secrets.borrow().clone()
     }
 
-    /// Text from the machine that is about to be stored, without the job's secrets.
+    /// Text from the machine that is about to be stored: one line, without the job's secrets.
     fn masked(&self, text: &str) -> String {
-        Mask::of(&self.secrets.borrow()).text(text)
+        one_line(&Mask::of(&self.secrets.borrow()).text(text), MAX_TEXT_CHARS)
     }
 
     async fn workspace(&self) -> Workspace {

@@ -69,8 +69,8 @@ impl Duty {
     async fn attend(&self, workspace: &Workspace, index: usize, inbox: &Inbox) -> Result<()> {
         let (process, logs) = self.process(workspace, index);
         let follow = async {
-            // A full disk on the host is no reason to kill the job; its log is fetched again later.
-            match process.follow(&logs).await {
+            // Trouble with its log is no reason to kill the job; the log is fetched again later.
+            match self.with_room(|| process.follow(&logs)).await {
                 Ok(status) => Ok(status),
                 Err(error) => {
                     self.note(

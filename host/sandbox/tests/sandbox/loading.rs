@@ -27,6 +27,13 @@ fn an_import_of_another_kind_is_refused_by_name() {
 }
 
 #[test]
+fn compiling_is_given_up_on() {
+    let limits = schedhost_sandbox::Limits { compile_time: Default::default(), ..LIMITS };
+    let loaded = Sandbox::new(None, limits).unwrap().load("fifo", builtin("fifo").unwrap());
+    assert!(matches!(loaded.map(drop).unwrap_err().problem, Problem::SlowToCompile(_)));
+}
+
+#[test]
 fn every_builtin_describes_itself() {
     for (name, plugin) in BUILTINS.iter() {
         let description = plugin.describe().unwrap();

@@ -25,7 +25,11 @@ static BUILTINS: LazyLock<BTreeMap<&str, Plugin>> = LazyLock::new(|| {
     builtin_names().map(load).collect()
 });
 
-const LIMITS: Limits = Limits { call_time: Duration::from_secs(2), memory_bytes: 200 << 20 };
+const LIMITS: Limits = Limits {
+    compile_time: Duration::MAX,
+    call_time: Duration::from_secs(2),
+    memory_bytes: 200 << 20,
+};
 
 /// With the cache that the end-to-end tests use too.
 fn sandbox(limits: Limits) -> Sandbox {

@@ -1,9 +1,10 @@
 use std::{
     fs,
     os::unix::fs::{MetadataExt, symlink},
+    path::Path,
 };
 
-use schedhost_snapshot::{merge, unpack};
+use schedhost_snapshot::{Error, Room, merge};
 use schedhost_test_support::require;
 use tar::{
     EntryType::{self, Char, Directory, Fifo, GNULongName, Link, Regular, Symlink},
@@ -11,6 +12,10 @@ use tar::{
 };
 
 use crate::{Bench, assert_tree, at, run, set_mtime, tree, write};
+
+pub fn unpack(tar: &[u8], into: &Path) -> Result<Vec<String>, Error> {
+    schedhost_snapshot::unpack(tar, into, &mut Room::at(into))
+}
 
 /// An archive with any names at all. The text is a link's target, or else the contents.
 fn archive(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
@@ -125,6 +130,45 @@ fn names_and_warnings_are_bounded() {
     assert!(message.contains("too long"), "{message}");
     let warnings = unpack(&archive(&[(Fifo, "pipe", ""); 150])[..], &bench.project).unwrap();
     assert_eq!(warnings[100..], ["50 more entries were not brought home"]);
+}
+
+#[test]
+fn a_name_that_is_too_deep_or_long_costs_only_its_own_entry() {
+    let bench = Bench::new();
+    for name in ["d/".repeat(1000) + "f", "n".repeat(300), "n".repeat(100_000)] {
+        let entries = [(GNULongName, "l", name.as_str()), (Regular, "x", ""), (Regular, "a", "1")];
+        let warnings = unpack(&archive(&entries)[..], &bench.project).unwrap();
+        assert!(matches!(&warnings[..], [only] if only.len() < 300), "{warnings:?}");
+        assert_tree(&bench.project, &[("a", "1")]);
+    }
+}
+
+#[test]
+fn a_file_is_refused_by_the_size_that_it_declares() {
+    let bench = Bench::new();
+    let bytes = archive(&[(Regular, "a", "123"), (Regular, "b", "456")]);
+    let within = |into: &Path, limit| {
+        schedhost_snapshot::unpack(&bytes[..], into, &mut Room::at(into).within(limit))
+    };
+    within(&bench.beside("enough"), 6).unwrap();
+    let message = within(&bench.project, 5).unwrap_err().to_string();
+    assert!(message.contains("`max_download` of 5 B"), "{message}");
+    assert_tree(&bench.project, &[("a", "123")]);
+
+    let mut header = Header::from_byte_slice(&bytes[..512]).clone();
+    header.set_size(1 << 62);
+    header.set_cksum();
+    let refusal = unpack(&header.as_bytes()[..], &bench.project).unwrap_err();
+    assert!(refusal.to_string().contains("the host's disk is full"), "{refusal}");
+}
+
+#[test]
+fn names_cannot_fill_the_memory() {
+    let (bench, name) = (Bench::new(), "n".repeat(1_000_000));
+    let one = archive(&[(GNULongName, "l", &name), (Regular, "x", "")]);
+    let many = one[..one.len() - 1024].repeat(140);
+    let refusal = unpack(&many[..], &bench.project).unwrap_err();
+    assert!(refusal.to_string().contains("too many files"), "{refusal}");
 }
 
 #[test]

@@ -1,5 +1,6 @@
 #![allow(clippy::unwrap_used)]
 
+mod fuzz;
 mod homecoming;
 mod listing;
 mod rules;

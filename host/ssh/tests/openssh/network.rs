@@ -113,3 +113,38 @@ async fn a_detached_process_outlives_the_server_but_not_the_test() {
     drop(sshd);
     until("it has ended", || !runs());
 }
+
+/// OpenSSH opens no channel unasked, so this server is russh's.
+#[tokio::test]
+async fn a_server_that_opens_a_channel_unasked_is_hung_up_on() {
+    use russh::server::{Auth, Config, Handler, Session, run_stream};
+    struct Pushy(Option<tokio::sync::oneshot::Sender<bool>>);
+    impl Handler for Pushy {
+        type Error = russh::Error;
+
+        async fn auth_none(&mut self, _: &str) -> Result<Auth, Self::Error> {
+            Ok(Auth::Accept)
+        }
+
+        async fn auth_succeeded(&mut self, session: &mut Session) -> Result<(), Self::Error> {
+            let (session, verdict) = (session.handle(), self.0.take().unwrap());
+            tokio::spawn(async move { verdict.send(session.channel_open_session().await.is_ok()) });
+            Ok(())
+        }
+    }
+    require_openssh!();
+    let (user, listener) =
+        (User::new(), tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap());
+    let port = listener.local_addr().unwrap().port();
+    user.write("known_hosts", format!("[127.0.0.1]:* {}\n", user.key("host", &[])));
+    user.write("config", format!("Host lab\nHostName 127.0.0.1\nPort {port}\n"));
+    let keys = vec![russh::keys::load_secret_key(user.path("host"), None).unwrap()];
+    let (verdict, was_accepted) = tokio::sync::oneshot::channel();
+    tokio::spawn(async move {
+        let (config, (stream, _)) =
+            (Config { keys, ..Config::default() }, listener.accept().await?);
+        run_stream(config.into(), stream, Pushy(Some(verdict))).await?.await
+    });
+    let _connection = user.lab().await;
+    assert!(!was_accepted.await.unwrap());
+}

@@ -1,0 +1,100 @@
+//! Mutation fuzzing, with no nightly compiler and no build of its own.
+//!
+//! In the suite each target gets a fixed number of cases from a fixed seed. With
+//! `SCHEDHOST_FUZZ_SECONDS` it runs for that long from a new seed, which `SCHEDHOST_FUZZ_SEED` can
+//! name instead. A case fails if it panics, which is also how a target reports a broken promise,
+//! or if it does not end.
+
+mod mutate;
+
+use std::{
+    env, fs,
+    io::{self, Write},
+    panic::{self, AssertUnwindSafe},
+    process,
+    sync::mpsc::{self, RecvTimeoutError},
+    thread,
+    time::{Duration, Instant},
+};
+
+use fastrand::Rng;
+
+use crate::wait::PATIENCE;
+
+/// How many accepted inputs are kept to be mutated further.
+const KEPT: usize = 200;
+
+/// Gives `parse` the `samples`, which it must accept, and then `cases` mutations of them. It says
+/// whether it accepted its input, and those that it does are mutated in turn.
+///
+/// # Panics
+/// If a case fails. Its input is left in a file.
+pub fn run(cases: u64, samples: &[impl AsRef<[u8]>], mut parse: impl FnMut(&[u8]) -> bool) {
+    let name = thread::current().name().unwrap_or("fuzz").replace("::", "-");
+    let number = |variable| env::var(variable).ok().map(|text| text.parse().expect("a number"));
+    let period = number("SCHEDHOST_FUZZ_SECONDS").map(Duration::from_secs);
+    let seed = number("SCHEDHOST_FUZZ_SEED").unwrap_or(period.map_or(0, |_| fastrand::u64(..)));
+    let verdict = move |what: &str, input: &[u8]| {
+        let file = env::temp_dir().join(format!("{name}-{seed}.input"));
+        fs::write(&file, input).expect("the temporary folder is writable");
+        format!("{name} {what} with seed {seed}, on the input in {}", file.display())
+    };
+
+    let (begin, begun) = mpsc::channel::<Vec<u8>>();
+    let hung = verdict.clone();
+    thread::spawn(move || {
+        let mut latest = Vec::new();
+        loop {
+            match begun.recv_timeout(PATIENCE) {
+                Ok(input) => latest = input,
+                Err(RecvTimeoutError::Disconnected) => return,
+                Err(RecvTimeoutError::Timeout) => break,
+            }
+        }
+        // Nothing else ends a thread. `eprintln` would be captured, and lost.
+        writeln!(io::stderr(), "{}", hung("hangs", &latest)).ok();
+        process::abort();
+    });
+    let mut slowest = Duration::ZERO;
+    let mut attempt = |input: &[u8]| {
+        begin.send(input.to_vec()).ok();
+        let began = Instant::now();
+        let accepted = panic::catch_unwind(AssertUnwindSafe(|| parse(input)));
+        slowest = slowest.max(began.elapsed());
+        accepted.unwrap_or_else(|_| panic!("{}", verdict("fails", input)))
+    };
+
+    let samples: Vec<_> = samples.iter().map(|sample| sample.as_ref().to_vec()).collect();
+    for sample in &samples {
+        assert!(attempt(sample), "a sample is refused: {}", String::from_utf8_lossy(sample));
+    }
+    let (mut rng, began, mut kept) = (Rng::with_seed(seed), Instant::now(), samples.clone());
+    let (mut done, mut accepted) = (0, 0);
+    while period.map_or(done < cases, |period| began.elapsed() < period) {
+        let pool = if rng.bool() { &samples } else { &kept };
+        let [mut input, donor] = [(); 2].map(|()| pool[rng.usize(..pool.len())].clone());
+        for _ in 0..1 + rng.u32(..8).pow(2) / 12 {
+            mutate::mutate(&mut input, &donor, &mut rng);
+        }
+        done += 1;
+        if attempt(&input) {
+            accepted += 1;
+            if input.len() < 4096 {
+                kept.push(input);
+            }
+            if kept.len() > KEPT {
+                kept.swap_remove(rng.usize(..kept.len()));
+            }
+        }
+    }
+    assert!(accepted > 0, "every mutation was refused, so none got far");
+    let name = thread::current().name().unwrap_or_default().to_owned();
+    println!("{name}: seed {seed}, {done} cases, {accepted} accepted, the slowest {slowest:.0?}");
+}
+
+/// Asserts that text which is to be stored or shown is one line of at most `most` characters.
+#[track_caller]
+pub fn assert_tame(text: &str, most: usize) {
+    assert!(text.chars().count() <= most, "over {most} characters: {text:.200?}");
+    assert!(!text.contains(char::is_control), "a control character: {text:.200?}");
+}
