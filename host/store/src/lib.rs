@@ -11,7 +11,8 @@ use std::{
 };
 
 pub use error::Error;
-use record::{Key, Table, decode, encode};
+use record::{Key, Table};
+pub use record::{decode, encode};
 use schedhost_core::{Effects, Event, Job, JobId, Rental, RentalId, Round};
 use serde::{Serialize, de::DeserializeOwned};
 use spare::Spare;

@@ -64,13 +64,15 @@ impl From<Key> for sled::IVec {
     }
 }
 
-pub(crate) fn encode(value: &impl Serialize) -> serde_json::Result<Vec<u8>> {
+/// A record as it is stored.
+pub fn encode(value: &impl Serialize) -> serde_json::Result<Vec<u8>> {
     let mut bytes = vec![VERSION];
     serde_json::to_writer(&mut bytes, value)?;
     Ok(bytes)
 }
 
-pub(crate) fn decode<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> Result<T, Error> {
+/// `path` names the database in an error.
+pub fn decode<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> Result<T, Error> {
     let damaged = |why: String| Error::Damaged { path: path.to_owned(), why };
     match bytes {
         [VERSION, json @ ..] => serde_json::from_slice(json).map_err(|e| damaged(e.to_string())),
