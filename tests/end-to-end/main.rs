@@ -15,6 +15,7 @@ mod gpus;
 mod jobs;
 mod labml;
 mod launchers;
+mod limits;
 mod main_job;
 mod metrics;
 mod mistakes;

@@ -21,6 +21,14 @@ enum Task {
         /// Run only the Rust tests whose names contain this
         filter: Option<String>,
     },
+    /// Fuzz our parsers from a new seed
+    Fuzz {
+        /// How long each target runs
+        seconds: u64,
+        /// Run only the targets whose names begin with `fuzz_` and this
+        #[arg(default_value = "", hide_default_value = true)]
+        filter: String,
+    },
     /// Install from a git URL and from a wheel, and train the example with each
     Installation,
     /// Run rustfmt, clippy, ruff and mypy
@@ -33,6 +41,7 @@ fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Plugins { names } => plugins::rebuild(&names),
         Task::Test { filter } => test::run(filter.as_deref()),
+        Task::Fuzz { seconds, filter } => test::fuzz(seconds, &filter),
         Task::Installation => installation::check(),
         Task::Lint => test::lint(),
         Task::Bench(options) => bench::run(options),

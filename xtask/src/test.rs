@@ -106,6 +106,12 @@ pub fn run(filter: Option<&str>) -> Result<()> {
     Ok(())
 }
 
+pub fn fuzz(seconds: u64, filter: &str) -> Result<()> {
+    let mut fuzz = cargo("test --workspace --locked --no-fail-fast --tests --quiet");
+    fuzz.args([&format!("fuzz_{filter}"), "--", "--nocapture"]);
+    tools::run(fuzz.env("SCHEDHOST_FUZZ_SECONDS", seconds.to_string()))
+}
+
 pub fn lint() -> Result<()> {
     for check in ["fmt --all --check", "clippy --workspace --all-targets --locked -- -D warnings"] {
         tools::run(&mut cargo(check))?;

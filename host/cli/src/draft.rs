@@ -164,6 +164,7 @@ impl Drafter<'_> {
             }),
             data: self.data()?,
             outputs: job.outputs.0.iter().map(|path| path.0.clone()).unique().collect(),
+            limits: self.limits()?,
             ports: job.ports.0.iter().map(|port| port.0).collect(),
             log_metrics: self.log_metrics()?,
             deadline: job.deadline.map(|period| period.0),

@@ -47,8 +47,8 @@ pub use rental::{Cause, End, Lease, Milestones, Pause, Rental, RentalId, RentalS
 pub use rounds::{Base, Frozen};
 pub use scheduler::{Accounts, Dependency, Scheduler, Submission};
 pub use spec::{
-    Checkpoint, Compression, DataSource, Environment, JobSpec, LocalSgd, Needs, OnLoss, OuterStep,
-    PluginRef, Port, Role, Setup, WHOLE, units,
+    Checkpoint, Compression, DataSource, Environment, JobSpec, Limits, LocalSgd, Needs, OnLoss,
+    OuterStep, PluginRef, Port, Role, Setup, WHOLE, units,
 };
-pub use text::one_line;
+pub use text::{is_control, one_line};
 pub use time::{Timestamp, brief};

@@ -48,6 +48,7 @@ pub struct JobSpec {
     /// Data sets, by the path at which the job finds them.
     pub data: BTreeMap<PathBuf, DataSource>,
     pub outputs: Vec<PathBuf>,
+    pub limits: Limits,
     pub ports: Vec<Port>,
     pub log_metrics: Vec<LogMetric>,
     pub local_sgd: Option<LocalSgd>,
@@ -62,6 +63,22 @@ pub struct JobSpec {
     pub needs_peers: bool,
     /// Whether it runs on rented machines alone, and on those that `on` names.
     pub rents_all: bool,
+}
+
+/// How much is taken from a machine.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Limits {
+    /// Of each of a process's logs.
+    pub log_bytes: u64,
+    /// Of a member's outputs, of one checkpoint, or of a file of initial weights.
+    pub download_bytes: u64,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { log_bytes: 4 << 30, download_bytes: 1 << 40 }
+    }
 }
 
 impl JobSpec {

@@ -4,6 +4,6 @@ pub fn one_line(text: &str, most: usize) -> String {
 }
 
 /// Whether a terminal acts on it. That includes the marks that reorder or break a line.
-fn is_control(c: char) -> bool {
+pub fn is_control(c: char) -> bool {
     c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }

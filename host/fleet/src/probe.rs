@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, net::IpAddr};
 
 use itertools::Itertools;
-use schedhost_core::{Capacity, Device, WHOLE, one_line};
+use schedhost_core::{Capacity, Device, WHOLE, is_control};
 
 use crate::{
     Access, Error, MachineSpec,
@@ -84,7 +84,7 @@ fn parse(output: &str, spec: &MachineSpec, own: &str) -> Result<Facts, Error> {
     let lines = output.lines().filter(|line| line.len() <= MAX_FACT_BYTES).take(MAX_FACTS);
     let facts = lines.filter_map(|line| line.split_once(' ')).into_group_map();
     let all = |name| facts.get(name).into_iter().flatten().copied();
-    let one = |name| all(name).next().filter(|fact| is_plain(fact));
+    let one = |name| all(name).next().filter(|fact| !fact.contains(is_control));
     let number = |name| one(name).and_then(|text| text.trim().parse::<u64>().ok()).unwrap_or(0);
     let workdir = one("workdir").ok_or_else(|| Error::new("it did not describe itself"))?;
 
@@ -94,7 +94,7 @@ fn parse(output: &str, spec: &MachineSpec, own: &str) -> Result<Facts, Error> {
         instances => instances,
     };
     let gpus = all("gpu").filter_map(parse_gpu).take(MAX_DEVICES).flat_map(split);
-    let gpus = gpus.filter(|(uuid, _)| is_plain(uuid)).unique_by(|(_, gpu)| gpu.index);
+    let gpus = gpus.filter(|(uuid, _)| !uuid.contains(is_control)).unique_by(|(_, gpu)| gpu.index);
     let gpus = gpus.take(MAX_DEVICES).collect_vec();
     let named = |index: u32| {
         let is_named = move |gpu: &&Device| gpu.index == index || mig::gpu_of(gpu.index) == index;
@@ -168,10 +168,6 @@ fn parse_interface(line: &str) -> Option<(&str, &str)> {
     let (_, name, _, network) = line.split_whitespace().next_tuple()?;
     let address = network.split('/').next()?;
     (is_address(address) && is_name(name)).then_some((name, address))
-}
-
-fn is_plain(text: &str) -> bool {
-    one_line(text, usize::MAX) == text
 }
 
 /// An IPv6 address may name its interface.

@@ -65,7 +65,29 @@ impl StateFolder {
         }
     }
 
-    pub(crate) fn open_store(&self, _: &Lock) -> Result<Store> {
+    pub(crate) fn open_store(&self, lock: &Lock) -> Result<Store> {
+        let store = self.await_store(lock)?;
+        if let (0, last @ 1..) = (store.last_job_id()?, self.last_job_id(&store)?) {
+            tracing::warn!(
+                "the job database in {} is new, and does not know the folders there up to job \
+                 {last}; `schedhost down --all` finds what those jobs rented",
+                self.0.display()
+            );
+        }
+        Ok(store)
+    }
+
+    /// A database that replaces a damaged one must not give a new job an old one's folder.
+    pub(crate) fn last_job_id(&self, store: &Store) -> Result<u64> {
+        if let last @ 1.. = store.last_job_id()? {
+            return Ok(last);
+        }
+        let folders = fs::read_dir(self.0.join("jobs")).into_iter().flatten().flatten();
+        let ids = folders.filter_map(|folder| folder.file_name().to_str()?.parse::<u32>().ok());
+        Ok(ids.max().map_or(0, u64::from))
+    }
+
+    fn await_store(&self, _: &Lock) -> Result<Store> {
         // sled's threads may keep its own lock for a moment after the last holder let go of ours.
         let deadline = Instant::now() + Duration::from_secs(10);
         loop {

@@ -101,6 +101,8 @@ pub struct Job {
     pub setup_inputs: Many<ProjectPath>,
     pub data: BTreeMap<ProjectPath, Data>,
     pub outputs: Many<ProjectPath>,
+    pub max_log: Option<Memory>,
+    pub max_download: Option<Memory>,
     pub checkpoint: Option<ProjectPath>,
     pub checkpoint_every: Option<Period>,
     pub resume_args: Many<Text>,

@@ -8,11 +8,14 @@ use std::{
 
 use anyhow::{Result, bail};
 use itertools::Itertools;
-use schedhost_core::{Checkpoint, DataSource, Environment};
+use schedhost_core::{Checkpoint, DataSource, Environment, Limits};
 
 use super::Drafter;
 use crate::{
-    config::{Data, values::ProjectPath},
+    config::{
+        Data,
+        values::{Memory, ProjectPath},
+    },
     matrix::Point,
 };
 
@@ -63,6 +66,18 @@ impl Drafter<'_> {
                     self.error("data", format!("cannot read {}: {error}", path.display()))
                 })?)
             }
+        })
+    }
+
+    pub(super) fn limits(&self) -> Result<Limits> {
+        let bytes = |key, size: Option<Memory>, usual| match size {
+            Some(Memory(0)) => Err(self.error(key, "the least is \"1 MiB\"")),
+            size => Ok(size.map_or(usual, |Memory(mib)| mib << 20)),
+        };
+        let usual = Limits::default();
+        Ok(Limits {
+            log_bytes: bytes("max_log", self.job.max_log, usual.log_bytes)?,
+            download_bytes: bytes("max_download", self.job.max_download, usual.download_bytes)?,
         })
     }
 

@@ -7,6 +7,7 @@ use std::{
 };
 
 use indicatif::MultiProgress;
+use schedhost_core::is_control;
 use tracing_subscriber::EnvFilter;
 
 /// Everything else is written with these out of the way.
@@ -36,7 +37,7 @@ pub fn width() -> usize {
 
 /// Text that may have come from a machine or a plugin, without what could drive a terminal.
 pub fn inert(text: &str) -> String {
-    text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', " ")
+    text.replace(|c| is_control(c) && c != '\n' && c != '\t', " ")
 }
 
 /// SCHEDHOST_LOG takes `tracing` directives, such as `debug`.

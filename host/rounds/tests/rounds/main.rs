@@ -5,5 +5,6 @@ mod average;
 mod compression;
 mod files;
 mod fixtures;
+mod fuzz;
 mod names;
 mod round;

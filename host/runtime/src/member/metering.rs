@@ -58,7 +58,8 @@ impl<'a> Metering<'a> {
     /// The job may do anything with that file, so failing to read it is no fault.
     async fn read_steps(&mut self, status: &Status) {
         let size = status.throughput_log;
-        while let offset = self.steps.offset(size)
+        while size <= self.duty.job.spec.limits.log_bytes
+            && let offset = self.steps.offset(size)
             && offset < size
             && let Ok(piece) = self.process.read_throughput_log(offset, size).await
         {

@@ -12,8 +12,6 @@ use tokio::{sync::mpsc, task::spawn_blocking};
 use super::{Duty, messages::Inbox};
 use crate::{models::Models, now};
 
-/// The most initial weights that are believed.
-const MAX_MODEL_BYTES: u64 = 1 << 40;
 /// Lets a misshapen result come home, so that its tensor can be named.
 const SPARE_RESULT_BYTES: u64 = 64 << 20;
 
@@ -194,8 +192,8 @@ impl Duty {
             (now(), Checkpoint::open(&errand.models.after(errand.committed).weights)?);
         let limit = base.bytes().saturating_mul(2).saturating_add(SPARE_RESULT_BYTES);
         let (path, codec) = (errand.models.of(self.member.id, "result"), errand.models.codec);
-        let fetched =
-            fetch(process, "result.safetensors", path, limit, move |result| match codec {
+        let fetched = self
+            .fetch_weights(process, "result.safetensors", path, limit, move |result| match codec {
                 Some(codec) => result.applied_to(&base, codec).check_matches(&base),
                 None => result.check_matches(&base),
             })
@@ -213,23 +211,27 @@ impl Duty {
         let files = [("result.safetensors", "initial"), ("frozen.safetensors", "frozen")];
         for (name, purpose) in files.into_iter().take(if with_frozen { 2 } else { 1 }) {
             let path = models.of(self.member.id, purpose);
-            fetch(process, name, path.clone(), MAX_MODEL_BYTES, Checkpoint::check_numbers).await?;
+            let limit = self.job.spec.limits.download_bytes;
+            self.fetch_weights(process, name, path.clone(), limit, Checkpoint::check_numbers)
+                .await?;
             // The record that names them is flushed next, and must not outlive them.
             let flush = async { tokio::fs::File::open(&path).await?.sync_all().await };
             flush.await.map_err(|error| format!("cannot store {}: {error}", path.display()))?;
         }
         Ok(())
     }
-}
 
-async fn fetch(
-    process: &Process,
-    name: &str,
-    path: PathBuf,
-    limit: u64,
-    check: impl FnOnce(&Checkpoint) -> Result<(), schedhost_rounds::Error> + Send + 'static,
-) -> Result<(), String> {
-    process.get(name, &path, limit).await.map_err(|error| error.to_string())?;
-    let checked = spawn_blocking(move || check(&Checkpoint::open(&path)?)).await;
-    checked.map_err(|error| error.to_string())?.map_err(|error| error.problem())
+    async fn fetch_weights(
+        &self,
+        process: &Process,
+        name: &str,
+        path: PathBuf,
+        limit: u64,
+        check: impl FnOnce(&Checkpoint) -> Result<(), schedhost_rounds::Error> + Send + 'static,
+    ) -> Result<(), String> {
+        let fetched = self.with_room(|| process.get(name, &path, limit)).await;
+        fetched.map_err(|error| self.masked(&error.to_string()))?;
+        let checked = spawn_blocking(move || check(&Checkpoint::open(&path)?)).await;
+        checked.map_err(|error| error.to_string())?.map_err(|error| self.masked(&error.problem()))
+    }
 }

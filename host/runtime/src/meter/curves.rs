@@ -9,6 +9,9 @@ use schedhost_core::{Job, LogMetric};
 use super::{Lines, PIECE, named_metrics};
 use crate::JobFolder;
 
+/// Of one curve. Beyond this, its values are thinned evenly, and still end with the last.
+const MAX_VALUES: usize = 100_000;
+
 /// By metric, in the order printed.
 pub type Curves = BTreeMap<String, Vec<f64>>;
 
@@ -28,8 +31,9 @@ pub fn curves(job: &Job, folder: &JobFolder) -> Curves {
         if curves.len() == spec.log_metrics.len() {
             break;
         }
-        let mut own = Curves::new();
+        let mut own = BTreeMap::new();
         files.iter().for_each(|file| read(file, &spec.log_metrics, &mut own));
+        let mut own: Curves = own.into_iter().map(|(name, it)| (name, it.values)).collect();
         own.append(&mut curves);
         curves = own;
     }
@@ -37,7 +41,7 @@ pub fn curves(job: &Job, folder: &JobFolder) -> Curves {
 }
 
 /// A log that has not come home has no values.
-fn read(file: &Path, metrics: &[LogMetric], curves: &mut Curves) {
+fn read(file: &Path, metrics: &[LogMetric], curves: &mut BTreeMap<String, Curve>) {
     let Ok(mut file) = File::open(file) else { return };
     let (mut lines, mut piece) = (Lines::default(), vec![0; PIECE]);
     let mut take = |line: &str| {
@@ -49,4 +53,39 @@ fn read(file: &Path, metrics: &[LogMetric], curves: &mut Curves) {
         lines.feed(&piece[..length], &mut take);
     }
     lines.finish(take);
+}
+
+#[derive(Default)]
+struct Curve {
+    values: Vec<f64>,
+    printed: u64,
+    /// How often it has been thinned to half.
+    halvings: u32,
+}
+
+impl Curve {
+    /// Each value is the last of its stretch.
+    fn push(&mut self, value: f64) {
+        if !self.printed.is_multiple_of(1 << self.halvings) {
+            self.values.pop();
+        } else if self.values.len() == MAX_VALUES {
+            self.values = self.values.iter().copied().skip(1).step_by(2).collect();
+            self.halvings += 1;
+        }
+        self.values.push(value);
+        self.printed += 1;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_endless_curve_is_thinned_evenly() {
+        let mut curve = Curve::default();
+        (1..=300_001).for_each(|step| curve.push(step.into()));
+        let expected = (4..=300_000).step_by(4).chain([300_001]).map(f64::from);
+        assert!(curve.values.into_iter().eq(expected));
+    }
 }

@@ -1,3 +1,6 @@
+use schedhost_core::MetricFormat;
+use schedhost_test_support::fuzz;
+
 use super::*;
 
 fn read(log: &[u8], piece: usize) -> Vec<(String, f64)> {
@@ -86,4 +89,25 @@ fn a_named_metric_is_read_as_scripts_print_it() {
             "{line}: {read:?}"
         );
     }
+}
+
+#[test]
+fn fuzz_metrics_in_logs() {
+    let named = [("loss", MetricFormat::Raw), ("val acc", MetricFormat::Percentage)];
+    let named = named.map(|(name, format)| LogMetric { name: name.into(), format });
+    let sample = "1.5 schedhost: progress=4/10 throughput=2\r2.5 \x1b[1mloss\x1b[0m: tensor(-1e-3)\n\
+                  3.5 'val acc': 1,024/2048 loss=nan\n";
+    fuzz::run(2000, &[sample], |log| {
+        let (mut lines, mut latest) = (Lines::default(), Metrics::new());
+        lines.feed(log, |line| scan(line, &named, &mut latest));
+        let mut steps = ThroughputLog::new(Some(3));
+        steps.feed(log);
+        for metrics in [&latest, &steps.metrics()] {
+            assert!(metrics.get("progress").is_none_or(|done| (0.0..=1.0).contains(done)));
+            assert!(
+                metrics.get("throughput").is_none_or(|rate| (0.0..f64::INFINITY).contains(rate))
+            );
+        }
+        latest.contains_key("loss")
+    });
 }

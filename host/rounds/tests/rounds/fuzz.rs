@@ -1,0 +1,85 @@
+use std::fs;
+
+use schedhost_rounds::{Checkpoint, Codec, Contribution, Error, Model, Rules, advance, average};
+use schedhost_test_support::fuzz::{self, assert_tame};
+use serde_json::Value;
+
+use crate::fixtures::{Folder, f32s, just};
+
+/// A file with this header, and as much data as it claims, which repeats the header's own bytes.
+fn file(header: &[u8]) -> Vec<u8> {
+    let tensors = serde_json::from_slice::<serde_json::Map<_, _>>(header).unwrap_or_default();
+    let ends = tensors.values().filter_map(|tensor: &Value| tensor["data_offsets"][1].as_u64());
+    let data = header.iter().cycle().take(ends.max().unwrap_or(0).min(1 << 16) as usize);
+    (header.len() as u64).to_le_bytes().iter().chain(header).chain(data).copied().collect()
+}
+
+fn is_accepted<T>(outcome: Result<T, Error>) -> bool {
+    outcome.inspect_err(|error| assert_tame(&error.problem(), 1 << 16)).is_ok()
+}
+
+#[test]
+fn fuzz_tensor_headers() {
+    let sample = r#"{"__metadata__": {"module.tied": "module.w", "format": "pt"},
+"module.w": {"dtype": "F32", "shape": [2, 1], "data_offsets": [0, 8]},
+"module._orig_mod.h": {"dtype": "BF16", "shape": [1], "data_offsets": [8, 10]},
+"module.count": {"dtype": "I64", "shape": [], "data_offsets": [10, 18]},
+"module.empty": {"dtype": "BOOL", "shape": [0, 3], "data_offsets": [18, 18]}}"#;
+    let folder = Folder::new();
+    let (path, output) = (folder.unused(), folder.unused());
+    let usual = Checkpoint::open(&folder.write(&file(sample.as_bytes()))).unwrap();
+    fuzz::run(2000, &[sample], |header| {
+        fs::write(&path, file(header)).unwrap();
+        is_accepted(Checkpoint::open(&path).map(|odd| {
+            is_accepted(odd.check_numbers());
+            is_accepted(odd.check_matches(&usual));
+            for other in [&odd, &usual] {
+                let inputs =
+                    [&odd, other].map(|it| Contribution { checkpoint: it.clone(), weight: 1.0 });
+                if is_accepted(average(&inputs, &output)) {
+                    Checkpoint::open(&output).unwrap();
+                }
+            }
+        }))
+    });
+}
+
+/// Whatever a worker returns, the next model is finite or there is none.
+#[test]
+fn fuzz_results() {
+    let folder = Folder::new();
+    let model = |weights| Model {
+        weights,
+        residual: folder.unused(),
+        momentum: folder.unused(),
+        update: folder.unused(),
+    };
+    let base = model(folder.write(&just(f32s(&[1.0, -2.0, 3e38, 0.0])).serialize()));
+    let (next, path) = (model(folder.unused()), folder.unused());
+    let header = |dtype, length, bytes| {
+        format!(
+            r#"{{"w": {{"dtype": "{dtype}", "shape": [{length}], "data_offsets": [0, {bytes}]}}}}"#
+        )
+    };
+    // A header, then the values that its data is made of.
+    let samples = [header("F32", 4, 16) + "\n1 2 3 4", header("U8", 8, 8) + "\n0.5 1"];
+    fuzz::run(1000, &samples, |input| {
+        let text = String::from_utf8_lossy(input);
+        let (header, values) = text.split_once('\n').unwrap_or_default();
+        let values =
+            values.split(' ').flat_map(|value| value.parse().unwrap_or(0_f32).to_le_bytes());
+        let bytes = (header.len() as u64).to_le_bytes().into_iter().chain(header.bytes());
+        fs::write(&path, bytes.chain(values).collect::<Vec<_>>()).unwrap();
+        let Ok(result) = Checkpoint::open(&path) else { return false };
+        let results = [Contribution { checkpoint: result, weight: u64::MAX as f64 }];
+        for codec in [None, Some(Codec::Bf16), Some(Codec::Int8)] {
+            fs::remove_file(&next.weights).ok();
+            let advanced = advance(&base, &results, &Rules { outer: None, codec }, &next);
+            if is_accepted(advanced) && next.weights.exists() {
+                let values = crate::fixtures::Contents::load(&next.weights).tensors["w"].values();
+                assert!(values.iter().all(|value| value.is_finite()), "{values:?}");
+            }
+        }
+        true
+    });
+}

@@ -1,0 +1,182 @@
+//! From the bytes of `messages` to what is believed of them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Result, anyhow, ensure};
+use itertools::chain;
+use schedhost_core::{Metrics, is_control, one_line};
+use serde::Deserialize;
+
+const PROTOCOL: u32 = 1;
+const MAX_LINE_BYTES: usize = 16 << 20;
+/// Parsed, each item of a list or table takes many times its bytes.
+const MAX_ITEMS: usize = 500_000;
+const MAX_TENSOR_NAME_BYTES: usize = 1024;
+const MAX_METRICS: usize = 100;
+const MAX_METRICS_IN_ALL: usize = 1000;
+const MAX_METRIC_NAME_BYTES: usize = 200;
+
+#[derive(Debug, PartialEq, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub(super) enum Message {
+    Ready {
+        protocol: u32,
+        frozen: BTreeMap<String, String>,
+        frozen_bytes: u64,
+        buffers: BTreeSet<String>,
+    },
+    Shared,
+    Astray {
+        update: u32,
+    },
+    Trained {
+        round: u32,
+        samples: u64,
+        steps: u64,
+        seconds: f64,
+        metrics: Metrics,
+    },
+    Report {
+        metrics: Metrics,
+    },
+}
+
+#[derive(Default)]
+pub(super) struct Reader {
+    /// The line that has not ended yet.
+    open: Vec<u8>,
+    was_ready: bool,
+    metric_names: BTreeSet<String>,
+}
+
+impl Reader {
+    /// Gives `take` the messages that `piece` completes.
+    pub fn feed(
+        &mut self,
+        piece: &[u8],
+        mut take: impl FnMut(Message) -> Result<()>,
+    ) -> Result<()> {
+        for part in piece.split_inclusive(|&byte| byte == b'\n') {
+            self.open.extend(part);
+            let limit = MAX_LINE_BYTES >> 20;
+            ensure!(self.open.len() <= MAX_LINE_BYTES, "a worker's message is over {limit} MiB");
+            if part.ends_with(b"\n") {
+                let message = parse(&std::mem::take(&mut self.open))?;
+                self.vet(message)?.map(&mut take).transpose()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn vet(&mut self, mut message: Message) -> Result<Option<Message>> {
+        match &mut message {
+            // Each would be stored.
+            Message::Ready { .. } if self.was_ready => return Ok(None),
+            Message::Ready { protocol, frozen, buffers, .. } => {
+                ensure!(
+                    *protocol == PROTOCOL,
+                    "a worker speaks protocol {protocol}, not {PROTOCOL}; \
+                     remove the project's own copy of the schedhost module"
+                );
+                ensure!(
+                    chain!(frozen.keys(), frozen.values(), &*buffers)
+                        .all(|name| is_fit(name, MAX_TENSOR_NAME_BYTES)),
+                    "a tensor's name has a control character or over {MAX_TENSOR_NAME_BYTES} bytes"
+                );
+                self.was_ready = true;
+            }
+            Message::Trained { metrics, .. } | Message::Report { metrics } => {
+                let admitted =
+                    std::mem::take(metrics).into_iter().filter(|(name, _)| self.admits(name));
+                *metrics = admitted.take(MAX_METRICS).collect();
+            }
+            _ => {}
+        }
+        Ok(Some(message))
+    }
+
+    fn admits(&mut self, metric: &str) -> bool {
+        let names = &mut self.metric_names;
+        names.contains(metric)
+            || (is_fit(metric, MAX_METRIC_NAME_BYTES)
+                && names.len() < MAX_METRICS_IN_ALL
+                && names.insert(metric.to_owned()))
+    }
+}
+
+fn parse(line: &[u8]) -> Result<Message> {
+    let items = memchr::memchr3_iter(b',', b'[', b'{', line).count();
+    ensure!(items <= MAX_ITEMS, "a worker's message has over {MAX_ITEMS} items");
+    serde_json::from_slice(line).map_err(|error| {
+        anyhow!(
+            "a worker sent a message that makes no sense ({})",
+            one_line(&error.to_string(), 300)
+        )
+    })
+}
+
+fn is_fit(name: &str, most_bytes: usize) -> bool {
+    name.len() <= most_bytes && !name.contains(is_control)
+}
+
+#[cfg(test)]
+mod tests {
+    use schedhost_core::{Round, Timestamp, Work};
+    use schedhost_test_support::fuzz::{self, assert_tame};
+
+    use super::*;
+
+    const SAMPLE: &str = r#"{"type": "ready", "protocol": 1, "frozen": {"a.w": "9f"}, "frozen_bytes": 8, "buffers": ["b"]}
+{"type": "shared"}
+{"type": "astray", "update": 1}
+{"type": "trained", "round": 1, "samples": 64, "steps": 2, "seconds": 0.5, "metrics": {"loss": 0.25}}
+{"type": "trained", "round": 2, "samples": 32, "steps": 1, "seconds": 1.5, "metrics": {"loss": -3}}
+{"type": "report", "metrics": {"accuracy": 1, "progress": 0.5}}
+"#;
+
+    fn read(bytes: &[u8], piece: usize) -> Result<Vec<Message>, String> {
+        let (mut reader, mut messages) = (Reader::default(), Vec::new());
+        for piece in bytes.chunks(piece) {
+            let take = |message| {
+                messages.push(message);
+                Ok(())
+            };
+            reader.feed(piece, take).map_err(|error| error.to_string())?;
+        }
+        Ok(messages)
+    }
+
+    #[test]
+    fn fuzz_worker_messages() {
+        fuzz::run(5000, &[SAMPLE], |bytes| {
+            let outcome = read(bytes, usize::MAX);
+            assert_eq!(outcome, read(bytes, 61), "however it arrives");
+            let Ok(messages) = outcome.inspect_err(|error| assert_tame(error, 400)) else {
+                return false;
+            };
+            assert!(messages.iter().filter(|it| matches!(it, Message::Ready { .. })).count() <= 1);
+            let work = messages.into_iter().filter_map(|message| match message {
+                Message::Trained { samples, steps, seconds, metrics, .. } => {
+                    Some(Work { samples, steps, seconds, metrics })
+                }
+                Message::Report { metrics } => {
+                    Some(Work { samples: 1, metrics, ..Work::default() })
+                }
+                _ => None,
+            });
+            let (started, ended) = (Timestamp(0), Timestamp(0));
+            let round = Round { number: 1, started, ended, work: (0..).zip(work).collect() };
+            for (name, mean) in round.metrics() {
+                assert_tame(&name, MAX_METRIC_NAME_BYTES);
+                assert!(mean.is_finite(), "the store could not read it back");
+            }
+            true
+        });
+    }
+
+    #[test]
+    fn a_message_of_countless_items_is_not_parsed() {
+        let line = format!("{{\"type\": \"shared\", \"x\": [{}0]}}\n", "[0],".repeat(MAX_ITEMS));
+        assert!(read(line.as_bytes(), 1 << 20).unwrap_err().contains("over 500000 items"));
+    }
+}
