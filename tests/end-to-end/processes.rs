@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use rustix::process::Signal;
-use schedhost_test_support::wait;
+use schedhost_test_support::{suite, wait};
 
 use crate::world::{GATE, Running, World, is_alive, require_ssh};
 
@@ -160,4 +160,64 @@ fn ctrl_c_during_setup_ends_the_setup() {
     run.finish().exits(130);
     world.assert_nothing_left();
     assert!(!world.out("ran").exists());
+}
+
+/// Such a member is too young for a full search, unless a process of its time looks suspicious.
+#[test]
+fn a_job_that_ends_at_once_leaves_no_descendant_with_either_of_its_marks() {
+    let world = World::new();
+    world.write(
+        "leave.sh",
+        "#!/bin/sh\n[ $1 != limit ] || ulimit -S -m unlimited\n[ $1 != variable ] || unset SCHEDHOST_MARK\n\
+         setsid sleep 600 >/dev/null 2>&1 &\necho $! >>@OUT@/pids",
+    );
+    world.configure(
+        "[jobs.a]\ncommand = ['./leave.sh', '{shed}']\nmax_parallel = 1\n\
+         matrix = { n = [1, 2, 3], shed = ['nothing', 'limit', 'variable'] }",
+    );
+    world.ok(&["run"]);
+    let alive = world.read("pids").lines().map(is_alive).collect::<Vec<_>>();
+    assert_eq!(alive, [false; 9]);
+}
+
+#[test]
+fn a_job_has_the_locale_of_its_submitter() {
+    let world = World::new();
+    let show = ["run", "--", "echo ${LC_ALL-unset}."];
+    for (locale, shown) in [(None, "unset.\n"), (Some(""), ".\n"), (Some("C.UTF-8"), "C.UTF-8.\n")]
+    {
+        let mut run = world.command(&show);
+        run.env_remove("LC_ALL").envs(locale.map(|locale| ("LC_ALL", locale)));
+        assert_eq!(Running::start(&mut run).finish().exits(0).stdout, shown);
+    }
+}
+
+/// Starting programs is most of what a short job costs.
+#[test]
+fn one_more_job_starts_few_programs() {
+    const JOBS: usize = 20;
+    let world = World::new();
+    let bin = world.out("bin");
+    for name in ["cat", "cp", "grep", "head", "ls", "mkdir", "mv", "rm", "stat", "tail", "touch"] {
+        let program = suite::program(name).unwrap();
+        world.write(
+            bin.join(name),
+            &format!("#!/bin/sh\necho {name} >>@OUT@/ran\nexec {program:?} \"$@\""),
+        );
+    }
+    let world = world.with_programs(&bin);
+    world.configure(&format!(
+        "[jobs.a]\ncommand = ['true']\nmatrix.n = {:?}",
+        Vec::from_iter(0..JOBS)
+    ));
+    let _serve = world.serve();
+    world.sh(&[], "true").exits(0);
+    world.write(world.out("ran"), "");
+    world.ok(&["run"]);
+
+    let count = |name| world.read("ran").lines().filter(|line| *line == name).count();
+    // Each new shell also tries `stat`.
+    assert_eq!(["cp", "head", "mkdir", "tail", "touch"].map(count), [JOBS, 0, 0, 0, 0]);
+    assert!(count("stat") < 10 && count("grep") <= JOBS && count("cat") <= 2 * JOBS + 1);
+    assert!(count("mv") <= JOBS + 1, "only ended folders are moved");
 }

@@ -272,3 +272,18 @@ fn a_machine_that_refuses_to_copy_modes_still_runs_scripts() {
     assert_eq!(world.ok(&["run", "--", "./run.sh"]), "ran\n");
     assert!(world.out("refused").exists());
 }
+
+#[test]
+fn a_second_run_of_an_unchanged_project_sends_not_even_its_names() {
+    require_ssh!();
+    let world = World::new();
+    let (_server, relay) = add_relayed(&world, "lab", "");
+    (0..1000).for_each(|number| world.write(format!("{number:0200}"), ""));
+    world.sh(&[], "true").exits(0);
+
+    let before = relay.bytes_up();
+    assert_eq!(world.sh(&[], "ls | wc -l").exits(0).stdout.trim(), "1001");
+    // Nearly all of it is the library that each shell is given.
+    let sent = relay.bytes_up() - before;
+    assert!(sent < 128 << 10, "{sent} bytes");
+}

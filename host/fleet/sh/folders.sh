@@ -1,19 +1,29 @@
 # shellcheck shell=sh disable=SC2154
 # The steps of preparing and cleaning up a member's folder. Loaded after library.sh.
 
-# occupy FOLDER: has the folder until the request ends. It first waits for a request that outlived
-# its connection, or its host, and is still at work there.
+# This shell, as `is_alive` knows it.
+set -- -
+# shellcheck disable=SC2086
+[ ! -r /proc/$$/stat ] || { read -r stat </proc/$$/stat; set -- ${stat##*) }; shift 19; }
+identity="$$ $1 $boot"
+
+# occupy LOCK: holds that file until the request ends. It first waits for a request that outlived
+# its connection, or its host, and is still at work.
 occupy() {
-    busy=$1/busy
+    busy=$1
     while { read -r pid start born <"$busy"; } 2>/dev/null && is_alive "$pid" "$start" "$born"; do
         sleep 1
     done
-    set -- -
-    # shellcheck disable=SC2086
-    [ ! -r /proc/$$/stat ] || { read -r stat </proc/$$/stat; set -- ${stat##*) }; shift 19; }
-    trap 'rm -f "$busy"' EXIT
-    write "$busy" "$$ $1 $boot
+    trap 'true >"$busy"' EXIT
+    jot "$busy" "$identity
 "
+}
+
+# holds MIRROR ID: whether it has that snapshot. It counts as a use.
+holds() {
+    held=''
+    { read -r held <"$1/id"; } 2>/dev/null || :
+    [ "$held" = "$2" ] && { true >"$1/used" || :; }
 }
 
 # make_room TREE PATH: enters the folder for TREE/PATH, and frees the name $rest there. It removes
@@ -46,16 +56,19 @@ existing() {
     printf %s "$1"
 }
 
-# copy_project TREE: copies it here, whole or not at all, unless that has been done.
-copy_project() {
-    [ ! -d project ] || return 0
-    remove copy.$$
-    mkdir copy.$$
+# furnish MEMBER TEMPLATE: makes the member's folder a copy of the template, and enters it. It ends
+# the request if that has been done, which the caller records by writing `ready`.
+furnish() {
+    occupy "${1%/*}/.${1##*/}"
+    [ ! -e "$1/ready" ] || exit 0
+    begun=''
+    if [ -d "$1" ]; then remove "$1/project"; elif moment; then begun="$latest $now $boot"; fi
     # Some file systems refuse to set times and modes, and only `make` would miss them.
-    cp -RPp "$1" copy.$$ 2>/dev/null || { remove copy.$$/project && cp -RP "$1" copy.$$; } ||
-        { remove copy.$$; exit 1; }
-    mv copy.$$/project . 2>/dev/null || [ -d project ]
-    remove copy.$$
+    LC_ALL=C cp -RPp "$2/." "$1" 2>/dev/null || { remove "$1/project" && cp -RP "$2/." "$1"; } ||
+        { remove "$1/project"; exit 1; }
+    cd "$1" || exit
+    [ -z "$begun" ] || jot begun "$begun
+"
 }
 
 # current_try FOLDER: nothing if it is done; else the number of its latest try, or of the next if a
@@ -88,12 +101,20 @@ drop_versions() {
     done
 }
 
-# retire ROOT MEMBER KEEP: moves its folder among the ended ones, and keeps only the newest.
+# retire ROOT KEEP MEMBER...: moves their folders among the ended ones, and keeps only the newest.
 retire() {
     cd "$1/members" || exit
-    [ ! -d "$2" ] || { rm -f "$2"/*/exchange/*.safetensors; mv "$2" ../ended; }
+    keep=$2 folders='' litter=''
+    shift 2
+    for member do
+        [ ! -d "$member" ] || folders="$folders $member"
+        litter="$litter .$member $member/*/exchange/*.safetensors"
+    done
+    export LC_ALL=C
+    # shellcheck disable=SC2086
+    { rm -f $litter; [ -z "$folders" ] || mv $folders ../ended; }
     cd ../ended || exit
     # shellcheck disable=SC2012,SC2046
-    set -- $(ls -t | tail -n "+$(($3 + 1))")
-    [ $# = 0 ] || remove "$@"
+    set -- $(ls -t)
+    [ $# -le "$keep" ] || { shift "$keep"; remove "$@"; }
 }

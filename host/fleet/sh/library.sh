@@ -1,7 +1,12 @@
 # shellcheck shell=sh
 # Loaded into each of the host's shells on a machine. POSIX sh, with Linux's /proc where it exists.
+# Starting a program is most of what a short job costs, so its way uses builtins where it can, and
+# LC_ALL=C, which spares a program the loading of a locale.
 exec 3>&1
 unset CDPATH
+# The mark of no member: see `is_deserted`.
+# shellcheck disable=SC3045
+ulimit -S -m 2251799813685248 2>/dev/null
 cd || cd / || exit
 
 # request BOUNDARY SCRIPT: the script's output, then its status and complaints between boundaries.
@@ -26,7 +31,7 @@ fail() {
 }
 
 if stat -c %s / >/dev/null 2>&1; then
-    sizes() { stat -L -c %s "$@"; }
+    sizes() { LC_ALL=C stat -L -c %s "$@"; }
 else
     sizes() { stat -L -f %z "$@"; }
 fi
@@ -40,24 +45,37 @@ save() {
     mv -f "$1.$$" "$1"
 }
 
-# write FILE TEXT
+# jot FILE TEXT: for a file that nobody reads yet.
+jot() {
+    printf '%s' "$2" 2>/dev/null >"$1" || { rm -f "$1"; fail "cannot write $1 (is the disk full?)"; }
+}
+
+# write FILE TEXT: replaces FILE, whole or not at all.
 write() {
-    printf '%s' "$2" 2>/dev/null >"$1.$$" || { rm -f "$1.$$"; fail "cannot write $1 (is the disk full?)"; }
+    jot "$1.$$" "$2"
     mv -f "$1.$$" "$1"
 }
 
 remove() {
-    rm -rf -- "$@" 2>/dev/null || { chmod -R u+rwX -- "$@" 2>/dev/null || :; rm -rf -- "$@"; }
+    LC_ALL=C rm -rf -- "$@" 2>/dev/null ||
+        { chmod -R u+rwX -- "$@" 2>/dev/null || :; rm -rf -- "$@"; }
 }
 
 # With `&` a job would ignore INT and QUIT for good, so that is the last resort.
 if setsid -fw true 2>/dev/null; then
-    detach() { setsid -f "$@"; }
+    detach() { exec setsid -f "$@"; }
 elif command -v setsid >/dev/null; then
     detach() { setsid setsid "$@"; } # The second leads a process group, and so has to fork.
 else
     detach() { (set -m; nohup "$@" &) }
 fi
+
+# supervise SUPERVISOR ARGUMENT...: starts supervise.sh, as the last act of a subshell.
+supervise() {
+    set -- "$@" ${LC_ALL+"$LC_ALL"}
+    export LC_ALL=C
+    detach sh "$@"
+}
 
 boot=-
 [ ! -r /proc/sys/kernel/random/boot_id ] || read -r boot </proc/sys/kernel/random/boot_id
@@ -71,18 +89,20 @@ is_alive() {
     [ "$2" != Z ] && [ "${21}" = "$1" ]
 }
 
-# poll FOLDER...: the uptime; "MARK ALIVE CODE UPTIME GAP" for each process; then four sizes each.
-# The order matters: a process that is seen dead has written all that it ever will.
+# poll FOLDER...: the uptime; "MARK ALIVE CODE UPTIME GAP" for each process; then four sizes each,
+# unless all are 0. The order matters: a process that is seen dead has written all that it ever will.
 poll() {
     now=-
     [ ! -r /proc/uptime ] || read -r now _ </proc/uptime
     echo "$now"
+    written=''
     for folder do
         shift
         mark='' alive=0 gap=0 code='' ended=''
         if [ -s "$folder/pid" ]; then
-            read -r pid start born mark <"$folder/pid" || :
-            if is_alive "$pid" "$start" "$born"; then alive=1; fi
+            over=''
+            { read -r pid start born mark && read -r over; } <"$folder/pid" || :
+            if [ -z "$over" ] && is_alive "$pid" "$start" "$born"; then alive=1; fi
             [ ! -s "$folder/status" ] || read -r code ended <"$folder/status" || :
             [ "$born" = "$boot" ] || ended=''
         fi
@@ -90,11 +110,11 @@ poll() {
         echo "${mark:--} $alive ${code:--} ${ended:--} $gap"
         for file in "$folder/stdout" "$folder/stderr" "$folder/exchange/messages" \
             "$folder/exchange/throughput"; do
-            [ -f "$file" ] || file=/dev/null
+            if [ -f "$file" ] && [ -s "$file" ]; then written=1; else file=/dev/null; fi
             set -- "$@" "$file"
         done
     done
-    sizes "$@"
+    [ -z "$written" ] || sizes "$@"
 }
 
 # spare FOLDER: for the rest of the request, `descendants` leaves out that process's group.
@@ -114,7 +134,7 @@ descendants() {
         return
     fi
     seen=' '
-    for file in $(SCHEDHOST_MARK='' grep -ls -e "^Max resident set  *$(($1 * 1024)) " \
+    for file in $(SCHEDHOST_MARK='' LC_ALL=C grep -ls -e "^Max resident set  *$(($1 * 1024)) " \
         -e "SCHEDHOST_MARK=$1" /proc/[0-9]*/limits /proc/[0-9]*/environ || :); do
         pid=${file#/proc/} pid=${pid%/*}
         case $seen in *" $pid "*) continue ;; esac
@@ -127,8 +147,30 @@ descendants() {
     done
 }
 
+# moment: sets $latest to the pid of this subshell, and $now to the seconds since boot.
+moment() {
+    { read -r latest _ </proc/self/stat && IFS=. read -r now _ </proc/uptime; } 2>/dev/null
+}
+
+# is_deserted MARK MEMBER: a quick proof that a member has no descendant, for one so young that pids
+# cannot have come full circle: each process that is younger still bears some other mark.
+is_deserted() {
+    { read -r pid began born <"$2/begun"; } 2>/dev/null && moment && [ "$born" = "$boot" ] &&
+        [ $((now - began)) -le 1 ] && [ "$pid" -lt "$latest" ] && [ $((latest - pid)) -le 300 ] ||
+        return
+    own=$(($1 * 1024))
+    while [ $((pid += 1)) -lt "$latest" ]; do
+        { [ -d "/proc/$pid" ] && read -r stat <"/proc/$pid/stat"; } 2>/dev/null || continue
+        # shellcheck disable=SC2086
+        set -- ${stat##*) }
+        # A mark has 19 digits as a limit in bytes, and "unlimited" has 20.
+        case ${23-} in "$own") return 1 ;; [234]??????????????????) ;; *) return 1 ;; esac
+    done
+}
+
 # sweep MARK MEMBER SIGNAL: signals them all, and prints how many there were. Signal 0 only counts.
 sweep() {
+    if is_deserted "$1" "$2"; then echo 0; return; fi
     member=$2 signal=$3
     # shellcheck disable=SC2046
     set -- $(descendants "$1" "$2")

@@ -1,7 +1,8 @@
 # shellcheck shell=sh
-# supervise.sh FOLDER MEMBER MARK BELL: runs FOLDER/run at most once, and records how it ended.
-# The host waits for stdout to close, which happens once the folder is claimed.
-folder=$1 member=$2 mark=$3 bell=$4
+# supervise.sh FOLDER MEMBER MARK BELL SCRIPT [LC_ALL]: runs a script, unless one has ever been run
+# in FOLDER, and records how it ended. The host waits for stdout to close, which happens once the
+# folder is claimed.
+folder=$1 member=$2 mark=$3 bell=$4 schedhost_script=$5 locale=${6+=$6}
 cd "$folder" || exit
 
 start=- boot=-
@@ -32,12 +33,16 @@ run() {
         export SCHEDHOST_MARK="$mark"
         # Only now that it is marked: a stop either finds it or is seen here.
         [ -d "$member" ] && [ ! -e "$member/stopped" ] || exit 143
-        exec sh "$folder/run" >&3 2>&4 3>&- 4>&-
+        if [ -n "$locale" ]; then LC_ALL=${locale#=}; else unset LC_ALL; fi
+        exec >&3 2>&4 3>&- 4>&-
+        # shellcheck disable=SC1090
+        . "$schedhost_script"
     )
     code=$? ended=-
     [ ! -r /proc/uptime ] || read -r ended _ </proc/uptime
     echo "$code $ended" 1<>status
-    ring
+    # A descendant may keep the logs open, and the last ring back. A failure cannot wait for a poll.
+    [ "$code" = 0 ] || ring
 }
 
 # Logs pass through pipes, because `echo >/dev/stderr` would truncate a file.
@@ -52,4 +57,5 @@ record() {
 
 trap : HUP INT QUIT TERM USR1 USR2
 { run 4>&1 >/dev/null | record stderr 3>&-; } 3>&1 | record stdout
+echo over >>pid
 ring

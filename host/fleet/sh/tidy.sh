@@ -16,6 +16,7 @@ older() {
 }
 older 7 work/*/ended/*/stopped
 older 31 work/*/members/*/stopped
+find work/*/members/.[0-9]* -prune -mtime +31 -exec rm -f {} + 2>/dev/null || :
 # A job, or a scheduler, may run for longer than any of these limits.
 { echo "$kit"; cat work/*/members/*/uses 2>/dev/null; } | while IFS= read -r cached; do
     touch -c "$cached/used"

@@ -20,6 +20,7 @@ mod prepare;
 mod probe;
 mod process;
 mod quote;
+mod retirement;
 mod session;
 mod shell;
 mod spec;

@@ -16,7 +16,7 @@ use schedhost_ssh::Question;
 use tokio::{
     fs::File,
     io::AsyncSeekExt,
-    sync::{Mutex, Notify, OwnedMutexGuard, watch},
+    sync::{Mutex, Notify, OwnedRwLockReadGuard, OwnedRwLockWriteGuard, RwLock, watch},
     time::{sleep, timeout},
 };
 
@@ -27,6 +27,7 @@ use crate::{
     monitor::Monitor,
     probe::{self, Facts},
     quote::sh,
+    retirement::Retirement,
     session::{Lane, Session},
     shell::Sink,
     transport::Transport,
@@ -62,7 +63,8 @@ pub struct Machine {
     retry_now: Notify,
     tell: Box<dyn Fn(News) + Send + Sync>,
     pub(crate) monitor: Monitor,
-    locks: Mutex<HashMap<String, Weak<Mutex<()>>>>,
+    locks: Mutex<HashMap<String, Weak<RwLock<()>>>>,
+    pub(crate) retirement: Retirement,
     /// Counts the members that have been stopped.
     pub(crate) stops: AtomicU32,
     pub(crate) port_cursor: AtomicU32,
@@ -87,6 +89,7 @@ impl Machine {
             tell: Box::new(tell),
             monitor: Monitor::default(),
             locks: Mutex::default(),
+            retirement: Retirement::default(),
             stops: AtomicU32::new(0),
             port_cursor: AtomicU32::new(fastrand::u32(..)),
         }
@@ -312,12 +315,20 @@ impl Machine {
     }
 
     /// Keeps this host's other members away from something on the machine.
-    pub(crate) async fn lock(&self, key: &str) -> OwnedMutexGuard<()> {
+    pub(crate) async fn lock(&self, key: &str) -> OwnedRwLockWriteGuard<()> {
+        self.lock_for(key).await.write_owned().await
+    }
+
+    /// The same for one that only reads it, as others may meanwhile.
+    pub(crate) async fn share(&self, key: &str) -> OwnedRwLockReadGuard<()> {
+        self.lock_for(key).await.read_owned().await
+    }
+
+    async fn lock_for(&self, key: &str) -> Arc<RwLock<()>> {
         let mut locks = self.locks.lock().await;
         locks.retain(|_, lock| lock.strong_count() > 0);
         let lock = locks.get(key).and_then(Weak::upgrade).unwrap_or_default();
         locks.insert(key.to_owned(), Arc::downgrade(&lock));
-        drop(locks);
-        lock.lock_owned().await
+        lock
     }
 }

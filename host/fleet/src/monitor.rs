@@ -6,8 +6,12 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures::FutureExt;
 use itertools::Itertools;
-use tokio::sync::{Notify, watch};
+use tokio::{
+    sync::{Notify, watch},
+    time::sleep,
+};
 
 use crate::{
     Error,
@@ -19,6 +23,8 @@ use crate::{
 /// The pause between polls while logs grow, and when all is quiet.
 const BUSY_PAUSE: Duration = Duration::from_millis(200);
 const QUIET_PAUSE: Duration = Duration::from_secs(1);
+/// How long a new watch waits for the bell. A short job has rung by then, and needs only one poll.
+const FIRST_LOOK: Duration = Duration::from_millis(5);
 /// The resolution of `/proc/uptime`.
 const UPTIME_TICK: Duration = Duration::from_millis(10);
 
@@ -69,6 +75,7 @@ impl Watch {
 pub(crate) struct Monitor {
     watched: Mutex<Vec<(String, watch::Sender<Option<Status>>)>>,
     bell: Notify,
+    newcomer: Notify,
 }
 
 impl Monitor {
@@ -79,7 +86,7 @@ impl Monitor {
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
             .push((folder.to_owned(), sender));
-        self.bell.notify_one();
+        self.newcomer.notify_one();
         Watch(receiver)
     }
 
@@ -110,7 +117,11 @@ impl Monitor {
                     Err(Setback::Failed(_)) if failures < 10 => (BUSY_PAUSE, failures + 1),
                     Err(setback) => return setback,
                 };
-                tokio::time::timeout(pause, self.bell.notified()).await.ok();
+                tokio::select! {
+                    () = self.bell.notified() => {}
+                    () = self.newcomer.notified().then(|()| sleep(FIRST_LOOK)) => {}
+                    () = sleep(pause) => {}
+                }
             }
         };
         tokio::select! {
@@ -121,6 +132,8 @@ impl Monitor {
 
     /// Says whether anything changed.
     async fn poll(&self, session: &Session) -> Result<bool, Setback> {
+        // This poll serves every watch so far.
+        self.newcomer.notified().now_or_never();
         let watched = {
             let mut watched = self.watched.lock().unwrap_or_else(PoisonError::into_inner);
             watched.retain(|(_, sender)| !sender.is_closed());
@@ -129,9 +142,8 @@ impl Monitor {
         if watched.is_empty() {
             return Ok(false);
         }
-        let script = format!("poll {}", command_line(watched.iter().map(|(folder, _)| folder)));
-        let output = session.run(Lane::Quick, &script).await?;
-        let statuses = parse(&String::from_utf8_lossy(&output), watched.len(), Instant::now())
+        let output = session.run(Lane::Quick, &script(watched.iter().map(|(at, _)| at))).await?;
+        let statuses = parse(&String::from_utf8_lossy(&output), watched.len())
             .ok_or_else(|| Setback::from(Error::new("a poll made no sense")))?;
         let mut changed = false;
         for ((_, senders), status) in watched.iter().zip(statuses) {
@@ -147,12 +159,18 @@ impl Monitor {
     }
 }
 
-/// Reads the output of `poll` in `sh/library.sh`.
-fn parse(output: &str, count: usize, now: Instant) -> Option<Vec<Status>> {
-    let mut lines = output.lines();
+/// The call of `poll` in `sh/library.sh`.
+pub(crate) fn script(folders: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    format!("poll {}", command_line(folders))
+}
+
+/// Reads what that has just printed.
+pub(crate) fn parse(output: &str, count: usize) -> Option<Vec<Status>> {
+    let (mut lines, now) = (output.lines(), Instant::now());
     let uptime = lines.next()?.parse::<f64>().ok();
     let states = lines.by_ref().take(count).collect_vec();
     let sizes = lines.map(|line| line.trim().parse().ok()).collect::<Option<Vec<u64>>>()?;
+    let sizes = if sizes.is_empty() { vec![0; 4 * count] } else { sizes };
     let status = |(state, (stdout, stderr, messages, throughput_log)): (&str, _)| {
         let (mark, alive, code, ended, gap) = state.split_whitespace().next_tuple()?;
         let code = code.parse().ok();

@@ -65,9 +65,11 @@ impl Process {
         Ok(status)
     }
 
+    /// Copies the logs as far as `status` has seen them.
+    ///
     /// A copy's own length is the offset to read from, so no byte is lost or repeated, whether the
     /// connection or the host was interrupted.
-    async fn copy_logs(&self, logs: &Logs, status: &Status) -> Result<(), Error> {
+    pub async fn copy_logs(&self, logs: &Logs, status: &Status) -> Result<(), Error> {
         for (name, copy, size) in
             [("stdout", &logs.stdout, status.stdout), ("stderr", &logs.stderr, status.stderr)]
         {

@@ -11,7 +11,7 @@ use schedhost_core::{MemberId, PlannedProcess, Signal, Timestamp, is_variable_na
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    Access, Error, Machine, Mask, Process,
+    Access, Error, Machine, Mask, Process, Status, monitor,
     probe::Facts,
     quote::{command_line, exports, sh},
     session::Lane,
@@ -104,37 +104,42 @@ impl Workspace {
 
     /// Signals all its descendants, kills those that outlast `grace`, and returns when none is
     /// left and its processes have been cleaned up after. Nothing can be started in it afterwards.
+    /// It gives its processes as they were last seen.
     pub async fn stop(
         &self,
         plans: &[&PlannedProcess],
         signal: Signal,
         grace: Duration,
-    ) -> Result<(), Error> {
+    ) -> Result<Vec<Status>, Error> {
         // `true`, since a failed redirection of `:` would end the shell, and a full disk must not.
-        self.machine.run(Lane::Quick, &sh!("true >{}/stopped || true", self.folder)).await?;
+        let bar = sh!("true >{}/stopped || true; ", self.folder);
+        if plans.iter().any(|plan| plan.signal.is_some()) {
+            self.machine.run(Lane::Quick, &bar).await?;
+        }
         let spared = self.relay(plans, signal).await;
-        let mut left =
-            self.sweep_sparing(&spared, &signal.to_string()).await? || !spared.is_empty();
+        let mut swept =
+            self.sweep_after(&(bar + &spared), &signal.to_string(), plans.len()).await?;
+        swept.found_any |= !spared.is_empty();
         let (signalled, mut pause) = (Instant::now(), Duration::from_millis(10));
         let mut is_overdue = false;
-        while left {
+        while swept.found_any {
             sleep(pause).await;
             pause = (pause * 2).min(Duration::from_millis(250));
             if !is_overdue && signalled.elapsed() >= grace {
                 is_overdue = true;
                 self.relay(plans, Signal::Kill).await;
             }
-            left = self.sweep(if is_overdue { "KILL" } else { "0" }).await?;
+            swept =
+                self.sweep_after("", if is_overdue { "KILL" } else { "0" }, plans.len()).await?;
         }
         self.clean_up(plans).await?;
         self.machine.stops.fetch_add(1, Ordering::SeqCst);
-        Ok(())
+        Ok(swept.statuses)
     }
 
     /// Moves its folder among the ended ones, of which only the newest are kept.
     pub async fn discard(&self) -> Result<(), Error> {
-        let script = sh!("retire {} {} {}", self.facts.root, self.name, self.machine.spec().keep);
-        self.machine.run(Lane::Slow, &script).await.map(drop)
+        self.machine.retire(&self.facts.root, &self.name).await
     }
 
     pub(crate) fn process_in(&self, folder: String) -> Process {
@@ -149,17 +154,18 @@ impl Workspace {
         secrets: &Secrets,
     ) -> Result<(), Error> {
         let supervise = sh!(
-            "detach sh {}/supervise.sh {} {} {} {}",
+            "supervise {}/supervise.sh {} {} {} {} {}/run.$$",
             self.facts.kit,
             process.folder,
             self.folder,
             self.mark,
-            self.facts.bell()
+            self.facts.bell(),
+            process.folder
         );
         let prepare = sh!(
             r#"folder={}; [ ! -s "$folder/pid" ] || exit 0
             [ -d {} ] || fail 'its folder has been removed'
-            mkdir -p "$folder/exchange"; write "$folder/run" {}"#,
+            [ -d "$folder/exchange" ] || mkdir -p "$folder/exchange"; jot "$folder/run.$$" {}"#,
             process.folder,
             self.folder,
             script,
@@ -184,12 +190,21 @@ impl Workspace {
 
     /// Says whether there was anything to signal.
     pub(crate) async fn sweep(&self, signal: &str) -> Result<bool, Error> {
-        self.sweep_sparing("", signal).await
+        Ok(self.sweep_after("", signal, 0).await?.found_any)
     }
 
-    /// `spared` is from [`relay`](Self::relay).
-    async fn sweep_sparing(&self, spared: &str, signal: &str) -> Result<bool, Error> {
-        let script = spared.to_owned() + &sh!("sweep {} {} {}", self.mark, self.folder, signal);
-        Ok(self.machine.run(Lane::Quick, &script).await?.trim() != "0")
+    /// One request runs the shell text `first`, sweeps, and looks at so many of its processes.
+    async fn sweep_after(&self, first: &str, signal: &str, count: usize) -> Result<Swept, Error> {
+        let sweep = sh!("sweep {} {} {}", self.mark, self.folder, signal);
+        let poll = monitor::script((0..count).map(|index| self.process(index).folder));
+        let output = self.machine.run(Lane::Quick, &format!("{first}{sweep}; {poll} || :")).await?;
+        let (found, polled) = output.split_once('\n').unwrap_or_default();
+        let statuses = monitor::parse(polled, count).unwrap_or_default();
+        Ok(Swept { found_any: found != "0", statuses })
     }
+}
+
+struct Swept {
+    found_any: bool,
+    statuses: Vec<Status>,
 }

@@ -14,18 +14,16 @@ use crate::{Error, error::blocking, quote::sh, session::Lane};
 impl Preparer<'_> {
     pub(super) async fn sync(&self) -> Result<(), Error> {
         let (machine, mirror, wanted) = (&self.workspace.machine, &self.mirror, self.snapshot.id());
-        let look = sh!(
-            "mkdir -p {} {}; cd {}; touch used; [ ! -e id ] || cat id",
-            self.workspace.folder,
-            mirror,
-            mirror
-        );
-        if self.run(Lane::Quick, &look).await? == wanted {
+        let look = sh!("holds {} {} || {{ mkdir -p {}; echo stale; }}", mirror, wanted, mirror);
+        if self.run(Lane::Quick, &look).await?.is_empty() {
             return Ok(());
         }
         self.await_other_setups(None).await?;
         let held = self
-            .run(Lane::Slow, &sh!("cd {}; occupy \"$PWD\"; [ ! -e id ] || cat id", mirror))
+            .run(
+                Lane::Slow,
+                &sh!(r#"cd {}; occupy "$PWD/busy"; touch used; [ ! -e id ] || cat id"#, mirror),
+            )
             .await?;
         (self.request.doing)("copying the project".into());
 
@@ -44,8 +42,8 @@ impl Preparer<'_> {
         .await?;
 
         machine.upload(archive.path(), &format!("{mirror}/changes.tar")).await?;
-        let mut steps = String::from(if afresh { "remove project setup\n" } else { "" });
-        steps += "mkdir -p project; cd project\n";
+        let mut steps = String::from(if afresh { "remove template setup\n" } else { "" });
+        steps += "mkdir -p template/project template/0/exchange; cd template/project\n";
         let lists = [
             ("remove", &delta.remove, "rm -rf --"),
             ("prune", &delta.prune, "rmdir -- 2>/dev/null || :"),
@@ -53,16 +51,12 @@ impl Preparer<'_> {
         for (name, paths, command) in lists.into_iter().filter(|(_, paths, _)| !paths.is_empty()) {
             let list = nul_separated(paths);
             machine.feed_bytes(&sh!("save {}/{} {}", mirror, name, list.len()), &list).await?;
-            steps += &format!("<../{name} xargs -0 {command}\n");
+            steps += &format!("<../../{name} xargs -0 {command}\n");
         }
         // While it has no id, the mirror counts as holding nothing.
         let apply = format!(
-            "{}\nrm -f id\n{steps}tar -xof ../changes.tar; cd ..\n{}; rm -f changes.tar* remove prune",
-            sh!(
-                r#"cd {}; occupy "$PWD"; [ "$(cat id 2>/dev/null)" != {} ] || exit 0"#,
-                mirror,
-                wanted
-            ),
+            "{}\nrm -f id\n{steps}tar -xof ../../changes.tar; cd ../..\n{}; rm -f changes.tar* remove prune",
+            sh!(r#"cd {}; occupy "$PWD/busy"; ! holds . {} || exit 0"#, mirror, wanted),
             sh!("write id {}", wanted),
         );
         self.run(Lane::Slow, &apply).await.map(drop)

@@ -46,8 +46,8 @@ struct Preparer<'a> {
     workspace: &'a Workspace,
     request: &'a Preparation<'a>,
     snapshot: &'a Snapshot,
-    /// The mirror's folder, and the project's tree within it.
     mirror: String,
+    /// The project's tree, in the mirror's template of a member's folder.
     tree: String,
 }
 
@@ -70,23 +70,14 @@ impl Workspace {
             setup.as_ref().map(|s| &s.command)
         );
         let mirror = format!("{}/mirrors/{}", self.facts.root, digest([identity]));
-        let tree = format!("{mirror}/project");
-        let lock = self.machine.lock(&mirror).await;
+        let tree = format!("{mirror}/template/project");
         let preparer = Preparer { workspace: self, request, snapshot: &snapshot, mirror, tree };
-
-        preparer.sync().await.map_err(|error| error.during("copying the project"))?;
-        let environment = preparer.install(&packages).await?;
-        let prelude = Prelude {
-            workspace: self,
-            request,
-            packages: &packages,
-            environment: environment.as_deref(),
-        };
-        let data = preparer.link_data(&prelude).await?;
-        preparer.set_up(&prelude, &data).await?;
-        let uses = [&self.facts.kit].into_iter().chain(&environment).chain(&data);
-        preparer.copy(&prelude, uses.map(|folder| format!("{folder}\n")).join("")).await?;
-        drop(lock);
+        let bare = Prelude { workspace: self, request, packages: &packages, environment: None };
+        let needs_only_files =
+            setup.is_none() && data.is_empty() && !matches!(packages, Packages::Install(_));
+        if !(needs_only_files && preparer.copy_if_current(&bare).await?) {
+            preparer.update_and_copy(&packages).await?;
+        }
 
         Ok(Site {
             restored: false,
@@ -100,13 +91,9 @@ impl Workspace {
             } else {
                 Vec::new()
             },
-            device_ids: prelude.device_ids(),
-            mounts: self.mounts(&prelude).await?,
-            variables: prelude
-                .variables()
-                .into_keys()
-                .chain(OWN_VARIABLES.map(Into::into))
-                .collect(),
+            device_ids: bare.device_ids(),
+            mounts: self.mounts(&bare).await?,
+            variables: bare.variables().into_keys().chain(OWN_VARIABLES.map(Into::into)).collect(),
             user: self.facts.user.clone(),
         })
     }
@@ -150,23 +137,46 @@ impl Preparer<'_> {
         self.workspace.machine.run(lane, script).await
     }
 
-    /// Gives the member its own copy of the mirror, and its scripts.
-    async fn copy(&self, prelude: &Prelude<'_>, uses: String) -> Result<(), Error> {
-        let mut script = sh!(
-            "cd {}; write uses {}; write prelude {}; write enter {}; copy_project {}",
-            self.workspace.folder,
-            uses,
+    /// All that a job without set-up takes, once an earlier one has brought the mirror up to date.
+    async fn copy_if_current(&self, prelude: &Prelude<'_>) -> Result<bool, Error> {
+        let _lock = self.workspace.machine.share(&self.mirror).await;
+        let check =
+            sh!("holds {} {} || {{ echo stale; exit; }}; ", self.mirror, self.snapshot.id());
+        Ok(self.copy(&check, prelude, &[]).await?.is_empty())
+    }
+
+    async fn update_and_copy(&self, packages: &Packages) -> Result<(), Error> {
+        let Self { workspace, request, .. } = *self;
+        let _lock = workspace.machine.lock(&self.mirror).await;
+        self.sync().await.map_err(|error| error.during("copying the project"))?;
+        let environment = self.install(packages).await?;
+        let prelude = Prelude { workspace, request, packages, environment: environment.as_deref() };
+        let data = self.link_data(&prelude).await?;
+        self.set_up(&prelude, &data).await?;
+        self.copy("", &prelude, &data).await.map(drop)
+    }
+
+    /// Gives the member its own copy of the mirror, and its scripts, after the shell text `first`.
+    async fn copy(
+        &self,
+        first: &str,
+        prelude: &Prelude<'_>,
+        data: &[String],
+    ) -> Result<String, Error> {
+        let Workspace { folder, facts, .. } = self.workspace;
+        let uses = [facts.kit.as_str()].into_iter().chain(prelude.environment);
+        let uses = uses.chain(data.iter().map(String::as_str));
+        let copy = sh!(
+            "furnish {} {}/template; jot uses {}; jot prelude {}; jot enter {}",
+            folder,
+            self.mirror,
+            uses.map(|folder| format!("{folder}\n")).join(""),
             prelude.script(&self.workspace.project_folder()),
             prelude.enter_script(),
-            self.tree,
         );
-        if self.request.waits_for_host {
-            script += "; touch waits";
-        }
-        self.run(Lane::Slow, &script)
-            .await
-            .map(drop)
-            .map_err(|error| error.during("copying the project"))
+        let waits = if self.request.waits_for_host { "jot waits ''; " } else { "" };
+        let script = format!("{first}{copy}; {waits}jot ready ''");
+        self.run(Lane::Slow, &script).await.map_err(|error| error.during("copying the project"))
     }
 
     /// Sees that `script` has succeeded once on this machine, whoever ran it; `cached` keeps count.
@@ -176,7 +186,7 @@ impl Preparer<'_> {
     /// failed try is followed by one of our own.
     async fn once(&self, cached: &str, activity: &str, script: &str) -> Result<(), Error> {
         let workspace = self.workspace;
-        let check = sh!("current_try {}", cached);
+        let check = sh!("mkdir -p {}; current_try {}", workspace.folder, cached);
         let latest = self.run(Lane::Quick, &check).await.map_err(|error| error.during(activity))?;
         if latest.is_empty() {
             return Ok(());

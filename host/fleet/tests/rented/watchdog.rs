@@ -98,7 +98,7 @@ fn supervise(home: &Path, folder: &str, script: &str) -> Group {
     fs::write(folder.join("run"), script).unwrap();
     let mut sh = Command::new("sh");
     sh.args(["-c", include_str!("../../sh/supervise.sh"), "supervise"]);
-    let group = Group::start(sh.args([&folder, &folder]).args(["99999999", "bell"]));
+    let group = Group::start(sh.args([&folder, &folder]).args(["99999999", "bell", "./run"]));
     wait::until("it is claimed", || folder.join("status").exists());
     group
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use schedhost_core::{Input, Level, Phase, Signal};
-use schedhost_fleet::Workspace;
+use schedhost_fleet::{Status, Workspace};
 
 use super::{Duty, messages::Inbox, metering::Metering};
 use crate::now;
@@ -24,19 +24,23 @@ impl Duty {
         };
         let grace = self.save_before_stop(&workspace, signal, grace).await;
         // Its devices must not be handed on while anything of it may run.
-        while let Err(error) = workspace.stop(&self.plans(), signal, grace).await {
+        let statuses = loop {
+            let error = match workspace.stop(&self.plans(), signal, grace).await {
+                Ok(statuses) => break statuses,
+                Err(error) => error,
+            };
             self.note(
                 Level::Warning,
                 format!("stopping {} failed, and will be tried again: {error}", self.member),
             );
             tokio::time::sleep(Duration::from_secs(30)).await;
-        }
+        };
         self.save_after_stop(&workspace).await;
         if !self.member.placement.devices.is_empty() {
             self.machine.check_devices().await;
         }
         for index in 0..self.member.processes.len() {
-            if let Err(error) = self.collect(&workspace, index).await {
+            if let Err(error) = self.collect(&workspace, index, statuses.get(index)).await {
                 self.note(
                     Level::Warning,
                     format!("the log of {} is incomplete: {error:#}", self.member),
@@ -57,10 +61,18 @@ impl Duty {
     }
 
     /// Brings home what is left of a stopped process.
-    async fn collect(&self, workspace: &Workspace, index: usize) -> Result<()> {
+    async fn collect(
+        &self,
+        workspace: &Workspace,
+        index: usize,
+        seen: Option<&Status>,
+    ) -> Result<()> {
         self.create_log_folder()?;
         let (process, logs) = self.process(workspace, index);
-        let status = process.settle(&logs, LOG_PATIENCE).await?;
+        let status = match seen {
+            Some(&last) if !last.alive => process.copy_logs(&logs, &last).await.map(|()| last)?,
+            _ => process.settle(&logs, LOG_PATIENCE).await?,
+        };
         if status.has_gap {
             let (member, workdir) = (&self.member, self.machine.spec().workdir);
             self.note(
