@@ -1,6 +1,9 @@
 //! Who has claimed what of each machine.
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+};
 
 use itertools::Itertools;
 
@@ -15,6 +18,10 @@ pub(crate) struct Ledger {
     pub changed: Untold<String>,
     /// When a machine last came up for the first time.
     pub last_arrival: Option<Timestamp>,
+    /// The machines that have yet to be found up or down, and those with foreign devices. They are
+    /// few, and asked about for every job.
+    unanswered: BTreeSet<String>,
+    shared: BTreeSet<String>,
 }
 
 struct Account {
@@ -22,19 +29,17 @@ struct Account {
     rules: MachineRules,
     /// Retired machines take no new members, and stay until their present ones are released.
     retired: bool,
-    /// Whether it has ever been found up or down.
-    has_answered: bool,
     /// Whose process was last seen on each device, ours included.
     device_users: BTreeMap<u32, String>,
 }
 
 impl Ledger {
     pub fn enrol(&mut self, name: &str, rules: MachineRules) {
+        self.unanswered.extend((!self.accounts.contains_key(name)).then(|| name.to_owned()));
         let account = self.accounts.entry(name.to_owned()).or_insert_with(|| Account {
             view: MachineView { name: name.to_owned(), ..MachineView::default() },
             rules,
             retired: false,
-            has_answered: false,
             device_users: BTreeMap::new(),
         });
         (account.rules, account.retired, account.view.reserved) = (rules, false, rules.reserved);
@@ -50,6 +55,8 @@ impl Ledger {
 
     pub fn remove(&mut self, name: &str) {
         self.accounts.remove(name);
+        self.unanswered.remove(name);
+        self.shared.remove(name);
     }
 
     pub fn get(&self, name: &str) -> Option<&MachineView> {
@@ -65,7 +72,7 @@ impl Ledger {
     /// Records whether a machine was found up or down, and gives its former state.
     pub fn answered(&mut self, name: &str, link: Link, now: Timestamp) -> Option<Link> {
         let account = self.accounts.get_mut(name)?;
-        if !std::mem::replace(&mut account.has_answered, true) && link == Link::Up {
+        if self.unanswered.remove(name) && link == Link::Up {
             self.last_arrival = Some(now);
         }
         self.changed.insert(name.to_owned());
@@ -74,9 +81,25 @@ impl Ledger {
 
     /// Whether the job may use a machine that has yet to answer for the first time.
     pub fn awaits_any(&self, spec: &JobSpec) -> bool {
-        self.accounts
-            .values()
-            .any(|account| !account.has_answered && !account.retired && admits(spec, &account.view))
+        self.candidates_among(&self.unanswered, spec).next().is_some()
+    }
+
+    /// The job's candidates on which somebody else's process has a device.
+    pub fn shared_with_others<'a>(
+        &'a self,
+        spec: &'a JobSpec,
+    ) -> impl Iterator<Item = &'a MachineView> {
+        self.candidates_among(&self.shared, spec)
+    }
+
+    fn candidates_among<'a>(
+        &'a self,
+        names: &'a BTreeSet<String>,
+        spec: &'a JobSpec,
+    ) -> impl Iterator<Item = &'a MachineView> {
+        let accounts = names.iter().filter_map(|name| self.accounts.get(name));
+        let machines = accounts.filter(|account| !account.retired).map(|account| &account.view);
+        machines.filter(|machine| admits(spec, machine))
     }
 
     /// Works out which devices are somebody else's, from `users` or the last report, and says
@@ -91,6 +114,11 @@ impl Ledger {
         let mut foreign = device_users.clone();
         foreign.retain(|device, _| !view.claimed_devices.contains_key(device));
         let is_news = std::mem::replace(&mut view.foreign, foreign) != view.foreign;
+        if view.foreign.is_empty() {
+            self.shared.remove(name);
+        } else {
+            self.shared.insert(name.to_owned());
+        }
         self.changed.extend(is_news.then(|| name.to_owned()));
         is_news
     }

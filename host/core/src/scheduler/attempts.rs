@@ -137,6 +137,9 @@ impl Scheduler {
         if let Some(role) = spec.role_of(placement.slot).filter(|_| had_claim) {
             self.ledger.release(&role.needs, &placement);
         }
+        if let Some(residents) = self.residents.get_mut(&placement.machine) {
+            residents.remove(&id);
+        }
         self.yielded(id);
         self.devices_in_use(&placement.machine, None);
         match outcome {

@@ -96,8 +96,8 @@ impl Scheduler {
     }
 
     pub(super) fn members_on<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a Member> {
-        let members = self.jobs().flat_map(|job| &job.members);
-        members.filter(move |member| member.is_present() && member.placement.machine == name)
+        let residents = self.residents.get(name).into_iter().flatten();
+        residents.filter_map(|&id| self.member(id)).filter(|member| member.is_present())
     }
 
     fn tell_jobs_on(&mut self, name: &str, level: Level, text: &str) {
@@ -126,7 +126,7 @@ impl Scheduler {
 
     /// The GPUs that the job could use but for somebody else's process.
     pub(super) fn foreign_devices(&self, spec: &JobSpec) -> Vec<String> {
-        let machines = self.ledger.candidates(spec).filter(|_| spec.wants_gpus());
+        let machines = self.ledger.shared_with_others(spec).filter(|_| spec.wants_gpus());
         machines
             .flat_map(|MachineView { name, foreign, .. }| {
                 foreign

@@ -14,6 +14,7 @@ mod preemption;
 mod queue;
 mod renting;
 mod roles;
+mod shapes;
 mod sweeps;
 mod training;
 
@@ -37,6 +38,9 @@ pub struct Scheduler {
     /// For each job, those that wait for it to succeed.
     dependents: BTreeMap<JobId, BTreeSet<JobId>>,
     sweeps: sweeps::Sweeps,
+    shapes: shapes::Shapes,
+    /// The members that are not released, by machine.
+    residents: BTreeMap<String, BTreeSet<MemberId>>,
     timers: BTreeSet<(Timestamp, Timer)>,
     /// Jobs whose record is not yet stored, and jobs whose state the policy has not been told.
     unsaved: BTreeSet<JobId>,
@@ -156,6 +160,7 @@ impl Scheduler {
         for id in std::mem::take(&mut self.unsaved) {
             if self.job(id).is_some_and(Job::is_settled) {
                 self.jobs.remove(&id);
+                self.shapes.forget(id);
             }
         }
         std::mem::take(&mut self.effects)
@@ -178,6 +183,7 @@ impl Scheduler {
     pub fn restore(&mut self, job: Job) {
         let id = job.id;
         for member in job.members.iter().filter(|member| member.stage != Stage::Released) {
+            self.residents.entry(member.placement.machine.clone()).or_default().insert(member.id);
             if !job.has_claim(member) {
                 self.yielding.insert(member.id);
             } else if let Some(role) = job.spec.role_of(member.slot()) {

@@ -5,10 +5,11 @@ use std::{sync::Arc, time::Duration};
 
 use itertools::Itertools;
 
-use super::{Entry, Scheduler, Timer};
-use crate::{
-    Ending, Job, JobId, JobSpec, Level, Link, Stage, State, Timestamp, WHOLE, ledger::Devices,
+use super::{
+    Entry, Scheduler, Timer,
+    shapes::{Shape, Standing},
 };
+use crate::{Ending, JobId, JobSpec, Level, Link, Stage, State, Timestamp, WHOLE, ledger::Devices};
 
 /// How long a job waits for machines that are being connected for the first time, although it
 /// fits on those that have answered. Otherwise a gang would crowd onto whichever was quickest.
@@ -16,11 +17,12 @@ const GANG_MUSTER: Duration = Duration::from_secs(5);
 const SOLO_MUSTER: Duration = Duration::from_secs(1);
 
 /// What keeps a queued job from the policy, apart from a sweep's cap.
-enum Hold {
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Hold {
     Dependencies,
     Secrets,
     Machines,
-    Muster(Timestamp),
+    Muster,
     ForeignDevices,
 }
 
@@ -68,8 +70,9 @@ impl Scheduler {
         }
     }
 
+    /// After a change in the fleet.
     pub(super) fn review_queue(&mut self) {
-        for id in self.jobs.keys().copied().collect_vec() {
+        for id in self.shapes.outdated(|spec| self.fleet_hold(spec)) {
             self.review(id);
         }
     }
@@ -84,12 +87,19 @@ impl Scheduler {
             }
             let Some(entry) = self.jobs.get(&id).filter(|entry| entry.job.state() == State::Queued)
             else {
-                return;
+                return self.shapes.forget(id);
             };
-            let hold = self.hold(entry);
-            if let Some(Hold::Muster(until)) = hold {
+            let (hold, spec) = (self.hold(entry), &entry.job.spec);
+            if let Some(until) =
+                hold.filter(|hold| *hold == Hold::Muster).and_then(|_| self.muster(spec))
+            {
                 self.timers.insert((until, Timer::Muster(id)));
             }
+            let standing = match entry.job.vetted && !spec.may_rent() {
+                true => Standing::Shared(Shape(spec.clone()), self.fleet_hold(spec)),
+                false => Standing::Own,
+            };
+            self.shapes.file(id, standing);
             if hold.is_some() {
                 next = self.sweeps.leave(&entry.job);
             }
@@ -120,19 +130,28 @@ impl Scheduler {
             // Nothing is rented in place of a machine that is about to answer.
             let mut owned = self.ledger.candidates(&job.spec);
             owned.any(|machine| machine.link == Link::Untried).then_some(Hold::Machines)
-        } else if !job.vetted || !self.ledger.could_hold(&job.spec, Devices::All) {
+        } else if !job.vetted {
             Some(Hold::Machines)
-        } else if !self.ledger.could_hold(&job.spec, Devices::NotForeign) {
-            Some(Hold::ForeignDevices)
         } else {
-            self.muster(job).map(Hold::Muster)
+            self.fleet_hold(&job.spec)
         }
     }
 
-    fn muster(&self, job: &Job) -> Option<Timestamp> {
-        let patience = if job.spec.slot_count() > 1 { GANG_MUSTER } else { SOLO_MUSTER };
+    /// It may depend on nothing of a job but its [`Shape`].
+    fn fleet_hold(&self, spec: &JobSpec) -> Option<Hold> {
+        if !self.ledger.could_hold(spec, Devices::All) {
+            Some(Hold::Machines)
+        } else if !self.ledger.could_hold(spec, Devices::NotForeign) {
+            Some(Hold::ForeignDevices)
+        } else {
+            self.muster(spec).map(|_| Hold::Muster)
+        }
+    }
+
+    fn muster(&self, spec: &JobSpec) -> Option<Timestamp> {
+        let patience = if spec.slot_count() > 1 { GANG_MUSTER } else { SOLO_MUSTER };
         let until = self.ledger.last_arrival? + patience;
-        (until > self.now && self.ledger.awaits_any(&job.spec)).then_some(until)
+        (until > self.now && self.ledger.awaits_any(spec)).then_some(until)
     }
 
     /// Accepts a new job as soon as the fleet is seen to hold it, and fails it once every machine

@@ -176,6 +176,10 @@ impl Scheduler {
         entry.offered = false;
         entry.explanation = None;
         let spec = job.spec.clone();
+        for &member in &ids {
+            let machine = &self.jobs[&id].job.members[member.index].placement.machine;
+            self.residents.entry(machine.clone()).or_default().insert(member);
+        }
         self.note(id, Level::Info, note);
         if beside_gpus && !spec.wants_gpus() && !spec.sees_all_gpus {
             self.note(id, Level::Info, "it asked for no GPU, so it sees none".into());

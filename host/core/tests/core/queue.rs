@@ -147,3 +147,21 @@ fn a_gpu_that_a_stranger_took_during_our_job_is_not_handed_on() {
     world.run();
     assert_eq!(world.states(), [Succeeded, Queued]);
 }
+
+#[test]
+fn a_machine_that_comes_or_goes_matters_only_to_the_jobs_that_need_it() {
+    let mut world = World::new(&[("big", 2, 1), ("small", 1, 0)]);
+    let on_small = JobSpec { on: vec!["small".into()], ..gang(1) };
+    for spec in [gang(3), gang(1), gang(2), with_gpus(1, gang(1)), on_small, gang(2), gang(3)] {
+        world.submit(spec, &[]);
+    }
+    world.run();
+    let mut offered_after = |name, is_up| {
+        world.set_link(name, is_up);
+        world.policy.jobs.keys().map(|id| id.0).skip(1).collect::<Vec<_>>()
+    };
+    assert_eq!(offered_after("big", false), [2, 5]);
+    assert_eq!(offered_after("small", false), [0; 0]);
+    assert_eq!(offered_after("big", true), [2, 3, 4, 6]);
+    assert_eq!(offered_after("small", true), [2, 3, 4, 5, 6, 7]);
+}
