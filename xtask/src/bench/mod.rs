@@ -1,9 +1,12 @@
 //! Timings of a release build, beside its peers.
 
-// Until every row has its benchmark.
-#[allow(dead_code)]
+mod commands;
+mod events;
 mod harness;
-#[allow(dead_code)]
+mod idle;
+mod jobs;
+mod project;
+mod rerun;
 mod row;
 mod simulate;
 
@@ -26,6 +29,16 @@ pub struct Options {
 
 #[derive(clap::Subcommand)]
 enum Bench {
+    /// No-op jobs on this machine and over SSH, against HyperQueue
+    Jobs(jobs::Options),
+    /// The start of an unchanged project over SSH, against rsync and ssh
+    Rerun,
+    /// One event with 100,000 jobs queued and 1,000 machines
+    Events,
+    /// `ps` with 10,000 finished jobs, and `--help`, against SkyPilot
+    Commands,
+    /// The host's CPU and memory with 200 SSH machines that each run a job
+    Idle,
     /// Time each placement policy on a trace, and on ten times its jobs at the same load
     Simulate(simulate::Options),
     /// Measure how much of their time unequal workers train, with and without `round_time`
@@ -37,11 +50,16 @@ enum Bench {
 impl Bench {
     /// Those that have a target, at the sizes for which it is set.
     fn with_targets() -> Vec<Self> {
-        vec![]
+        vec![Self::Jobs(defaults()), Self::Rerun, Self::Events, Self::Commands, Self::Idle]
     }
 
     fn run(&self, harness: &mut Harness) -> Result<()> {
         match self {
+            Self::Jobs(options) => jobs::run(harness, options),
+            Self::Rerun => rerun::run(harness),
+            Self::Events => events::run(harness),
+            Self::Commands => commands::run(harness),
+            Self::Idle => idle::run(harness),
             Self::Simulate(options) => simulate::run(harness, options),
             Self::Stragglers => local_sgd(harness, "stragglers"),
             Self::Revocations => local_sgd(harness, "revocations"),
@@ -56,6 +74,11 @@ pub fn run(Options { bench, binary }: Options) -> Result<()> {
     let outcomes: Vec<_> = benches.iter().map(|bench| bench.run(&mut harness)).collect();
     harness.print_table();
     outcomes.into_iter().collect()
+}
+
+/// A benchmark's options when no flag is given.
+fn defaults<T: clap::Parser>() -> T {
+    T::parse_from(["bench"])
 }
 
 fn local_sgd(harness: &mut Harness, name: &str) -> Result<()> {

@@ -1,0 +1,150 @@
+//! `events QUEUED MACHINES`: the mean cost of each kind of event, in seconds, on a full fleet.
+//!
+//! An event is all that the engine has the core and the `fifo` plugin do about one input, up to
+//! the records and actions that come of it.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    env,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use schedhost_core::{
+    Action, Capacity, Device, Exit, Input, JobId, JobSpec, MachineRules, MemberId, Needs, Plan,
+    PlannedProcess, Role, Scheduler, Signal, Site, State, Submission, Timestamp, WHOLE,
+};
+use schedhost_sandbox::{Limits, Policy, Sandbox};
+
+const GPUS: u32 = 8;
+/// Enough for every machine to have had a turn.
+const TURNS: usize = 10_000;
+
+struct Host {
+    scheduler: Scheduler,
+    policy: Policy,
+    now: Timestamp,
+    actions: VecDeque<Action>,
+    running: VecDeque<MemberId>,
+    costs: BTreeMap<&'static str, (Duration, u32)>,
+}
+
+fn main() -> Result<()> {
+    let numbers =
+        env::args().skip(1).map(|number| number.parse()).collect::<Result<Vec<_>, _>>()?;
+    let [queued, machines] = numbers[..] else { bail!("usage: events QUEUED MACHINES") };
+    let names: Vec<_> = (0..machines).map(|number| format!("node-{number:04}")).collect();
+    let mut host = Host::new()?;
+    for name in &names {
+        let rules = MachineRules { lost_after: Duration::from_secs(600), reserved: false };
+        host.scheduler.enrol(name, rules);
+        host.tell("set-up", Input::MachineUp(name.clone(), capacity()))?;
+    }
+    for _ in 0..queued + machines * GPUS as usize {
+        host.submit()?;
+    }
+    host.costs.clear();
+
+    for name in names.iter().cycle().take(TURNS) {
+        host.submit()?;
+        host.end_oldest()?;
+        host.tell("a machine is lost", Input::MachineDown(name.clone(), "unplugged".into()))?;
+        host.tell("a machine is back", Input::MachineUp(name.clone(), capacity()))?;
+        host.submit()?.into_iter().try_for_each(|id| host.cancel(id))?;
+    }
+    let waiting = host.scheduler.jobs().filter(|job| job.state() == State::Queued).count();
+    ensure!(waiting == queued, "{waiting} jobs are queued, and {queued} should be");
+    let means = host.costs.iter().map(|(kind, (sum, count))| (kind, (*sum / *count).as_secs_f64()));
+    println!("{}", serde_json::to_string(&means.collect::<BTreeMap<_, _>>())?);
+    Ok(())
+}
+
+fn capacity() -> Capacity {
+    let device = |index| Device { index, model: "NVIDIA H100".into(), memory_mib: 81_559 };
+    let devices = (0..GPUS).map(device).collect();
+    Capacity { cpus: 64 * WHOLE, memory_mib: 1 << 20, devices, gpu_fault: None }
+}
+
+impl Host {
+    fn new() -> Result<Self> {
+        let sandbox = Sandbox::new(None, Limits::default()).map_err(|why| anyhow!(why))?;
+        let fifo = sandbox.load("fifo", schedhost_sandbox::builtin("fifo").context("no fifo")?)?;
+        Ok(Self {
+            scheduler: Scheduler::default(),
+            policy: Policy::start(&fifo, &serde_json::Map::new())?,
+            now: Timestamp::default(),
+            actions: VecDeque::new(),
+            running: VecDeque::new(),
+            costs: BTreeMap::new(),
+        })
+    }
+
+    fn submit(&mut self) -> Result<Vec<JobId>> {
+        let needs = Needs { cpus: WHOLE, gpus: 1, gpu_share: WHOLE, ..Needs::default() };
+        let command = vec!["python".into(), "train.py".into()];
+        let roles = vec![Role { slots: 1, needs, command, ..Role::default() }];
+        let specs = vec![JobSpec { name: "train".into(), roles, ..JobSpec::default() }];
+        let submissions = vec![Submission { specs, max_parallel: None, after: Vec::new() }];
+        let mut ids = Vec::new();
+        self.event("a job is submitted", |scheduler| {
+            ids = scheduler.submit(submissions, |_| None)
+        })?;
+        self.carry_out().map(|()| ids)
+    }
+
+    fn end_oldest(&mut self) -> Result<()> {
+        let member = self.running.pop_front().context("nothing runs")?;
+        let exit = Exit { code: Some(0), at: self.now, last_words: None };
+        self.tell("a process exits", Input::Exited { member, process: 0, exit })?;
+        self.carry_out()
+    }
+
+    fn cancel(&mut self, id: JobId) -> Result<()> {
+        self.event("a queued job is cancelled", |scheduler| scheduler.signal(id, Signal::Term, ""))
+    }
+
+    /// Answers each action as a machine would on which nothing fails.
+    fn carry_out(&mut self) -> Result<()> {
+        while let Some(action) = self.actions.pop_front() {
+            match action {
+                Action::Prepare(member) => {
+                    self.tell("a member is prepared", Input::Prepared(member, Site::default()))?;
+                }
+                Action::Plan(allocation) => {
+                    let members = allocation.seats.iter().map(|seat| seat.member).collect();
+                    let processes = vec![PlannedProcess::default()];
+                    let plan = Plan { processes, ..Plan::default() };
+                    self.tell("a job is planned", Input::Planned(members, Ok(plan)))?;
+                }
+                Action::Start(member) => self.running.push_back(member),
+                Action::Stop(member, _) => {
+                    self.tell("a job ends, and the next starts", Input::Released(member, Ok(())))?;
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn tell(&mut self, kind: &'static str, input: Input) -> Result<()> {
+        self.event(kind, |scheduler| scheduler.handle(input))
+    }
+
+    fn event(&mut self, kind: &'static str, happen: impl FnOnce(&mut Scheduler)) -> Result<()> {
+        let Self { scheduler, policy, now, actions, costs, .. } = self;
+        *now = *now + Duration::from_millis(1);
+        let cost = schedhost_bench::time(|| {
+            scheduler.tick(*now);
+            happen(scheduler);
+            while let Some(changes) = scheduler.take_changes() {
+                let decisions = policy.decide(*now, &changes)?;
+                decisions.into_iter().try_for_each(|decision| scheduler.decide(decision))?;
+            }
+            actions.extend(scheduler.take_effects().actions);
+            Ok(scheduler.has_work())
+        })?;
+        let (sum, count) = costs.entry(kind).or_default();
+        (*sum, *count) = (*sum + cost, *count + 1);
+        Ok(())
+    }
+}

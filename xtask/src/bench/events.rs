@@ -1,0 +1,35 @@
+//! What one event costs with a long queue and a large fleet: see `tests/bench/src/bin/events.rs`.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use anyhow::{Context, Result};
+
+use super::{
+    harness::{self, Harness},
+    row::{Figure, Row, Target},
+};
+
+const MACHINES: &str = "1000";
+const LIMIT: Duration = Duration::from_micros(100);
+
+pub fn run(harness: &mut Harness) -> Result<()> {
+    let costs = |queued| -> Result<BTreeMap<String, f64>> {
+        harness::json(harness.in_process("events")?.args([queued, MACHINES]))
+    };
+    let (short, long) = (costs("1000")?, costs("100000")?);
+    let figure = |seconds| Figure::Time(Duration::from_secs_f64(seconds));
+    for (kind, &cost) in &long {
+        eprintln!("{kind}: {}, and {} with 1,000 queued", figure(cost), figure(short[kind]));
+    }
+    // Each target is held against the kind of event that does worst by it.
+    let worst = |badness: &dyn Fn(&String) -> f64| {
+        long.keys().max_by(|a, b| badness(a).total_cmp(&badness(b))).context("nothing was measured")
+    };
+    let (dearest, steepest) =
+        (worst(&|kind| long[kind])?, worst(&|kind| long[kind] / short[kind])?);
+    let work = |kind| format!("With 100,000 queued, {kind}");
+    harness.record(Row::within(work(dearest), figure(long[dearest]), Figure::Time(LIMIT)));
+    let (ours, peer) = (figure(long[steepest]), ("1,000 queued", figure(short[steepest])));
+    harness.record(Row::new(work(steepest), ours, peer, Target::AtMost(2.0)));
+    Ok(())
+}

@@ -1,0 +1,77 @@
+//! What the host uses while each of many SSH machines runs a job that prints nothing.
+
+use std::{
+    fs,
+    process::{Child, Stdio},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+use schedhost_test_support::{sshd::Sshd, wait};
+
+use super::{
+    harness::{self, Harness},
+    project::{Project, machine, sweep},
+    row::{Figure, Row},
+};
+
+const MACHINES: usize = 200;
+const SETTLING: Duration = Duration::from_secs(5);
+const SPELL: Duration = Duration::from_secs(30);
+/// Linux's `USER_HZ`.
+const TICKS_A_SECOND: f64 = 100.0;
+
+/// Killed when dropped. Its jobs go with the server.
+struct Host(Child);
+
+pub fn run(harness: &mut Harness) -> Result<()> {
+    let server = Sshd::with_config(&[&format!("MaxStartups {MACHINES}")]);
+    let begun = server.home().join("begun");
+    fs::create_dir(&begun)?;
+    let job = ["sh", "-c", r#"touch "$0/{n}"; exec sleep 3600"#, &begun.to_string_lossy()];
+    let machines = (0..MACHINES).map(|number| machine(&format!("m{number}"), Some(&server), 1));
+    let project =
+        Project::new(&harness.binary()?, &(machines.collect::<String>() + &sweep(&job, MACHINES)))?;
+
+    let host = Host(project.command("serve")?.stdin(Stdio::null()).stderr(Stdio::null()).spawn()?);
+    wait::until("it serves", || project.folder().join(".schedhost/socket").exists());
+    harness::output(&mut project.command("run --detach")?)?;
+    wait::until("every job runs", || fs::read_dir(&begun).is_ok_and(|all| all.count() == MACHINES));
+    thread::sleep(SETTLING);
+
+    let (began, before) = (Instant::now(), host.cpu_seconds()?);
+    thread::sleep(SPELL);
+    let share = (host.cpu_seconds()? - before) / began.elapsed().as_secs_f64();
+    let memory = Figure::Bytes(host.peak_bytes()?);
+    let listed = harness::output(&mut project.command("ps")?)?;
+    ensure!(listed.matches(" running ").count() == MACHINES, "not every job runs:\n{listed}");
+
+    let work = |what| format!("Idle with {MACHINES} SSH machines: {what}");
+    let percent = |amount| Figure::Of(amount, "% of a core");
+    harness.record(Row::within(work("CPU"), percent(share * 100.0), percent(5.0)));
+    harness.record(Row::within(work("peak memory"), memory, Figure::Bytes(300_000_000)));
+    Ok(())
+}
+
+impl Host {
+    fn cpu_seconds(&self) -> Result<f64> {
+        let stat = fs::read_to_string(format!("/proc/{}/stat", self.0.id()))?;
+        let fields = stat.rsplit_once(") ").context("its stat has no name")?.1.split(' ');
+        // utime and stime.
+        let ticks = fields.skip(11).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>()?;
+        Ok(ticks / TICKS_A_SECOND)
+    }
+
+    fn peak_bytes(&self) -> Result<u64> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.0.id()))?;
+        let kib = status.split_whitespace().skip_while(|word| *word != "VmHWM:").nth(1);
+        Ok(kib.context("the host has ended")?.parse::<u64>()? << 10)
+    }
+}
+
+impl Drop for Host {
+    fn drop(&mut self) {
+        self.0.kill().and_then(|()| self.0.wait()).ok();
+    }
+}

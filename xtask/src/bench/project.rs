@@ -1,0 +1,72 @@
+//! A project and a home folder for one benchmark, which go with it.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+    time::Duration,
+};
+
+use anyhow::{Result, ensure};
+use schedhost_test_support::sshd::Sshd;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::harness;
+use crate::tools;
+
+pub struct Project {
+    binary: PathBuf,
+    root: TempDir,
+}
+
+impl Project {
+    /// `config` is its schedhost.toml.
+    pub fn new(binary: &Path, config: &str) -> Result<Self> {
+        let project = Self { binary: binary.to_owned(), root: TempDir::with_prefix("bench-")? };
+        fs::create_dir(project.folder())?;
+        fs::write(project.folder().join("schedhost.toml"), config)?;
+        Ok(project)
+    }
+
+    pub fn folder(&self) -> PathBuf {
+        self.home().join("project")
+    }
+
+    pub fn home(&self) -> &Path {
+        self.root.path()
+    }
+
+    /// `schedhost` with these arguments. Compiled plugins are kept from one project to the next.
+    pub fn command(&self, arguments: &str) -> Result<Command> {
+        let mut command = Command::new(&self.binary);
+        command.args(arguments.split(' ')).current_dir(self.folder()).env("HOME", self.home());
+        command.env("XDG_CACHE_HOME", tools::target_folder()?.join("tmp"));
+        command.env_remove("SCHEDHOST_STATE_DIR");
+        Ok(command)
+    }
+
+    /// Times the whole of a `run`, and checks that it leaves `count` successes on record.
+    pub fn run_all(&self, count: usize) -> Result<Duration> {
+        let time = harness::time(&mut self.command("run")?)?;
+        let listed: Value = harness::json(&mut self.command("ps --all --json")?)?;
+        let jobs = listed["jobs"].as_array().into_iter().flatten();
+        let succeeded = jobs.filter(|job| job["state"] == "succeeded").count();
+        ensure!(succeeded == count, "{succeeded} jobs succeeded, and {count} should have");
+        Ok(time)
+    }
+}
+
+/// The table of a machine with so many CPUs: this one, or the one behind `server`.
+pub fn machine(name: &str, server: Option<&Sshd>, cpus: usize) -> String {
+    let access = server.map_or("local = true".into(), |server| {
+        let (destination, key, known) = (server.destination(), server.key(), server.known_hosts());
+        format!("ssh = {destination:?}\nkey = {key:?}\nknown_hosts = {known:?}")
+    });
+    format!("[machines.{name}]\n{access}\ncpus = {cpus}\n")
+}
+
+/// The table of `count` jobs that run `argv`, in which `{n}` is each one's number.
+pub fn sweep(argv: &[&str], count: usize) -> String {
+    format!("[jobs.sweep]\ncommand = {argv:?}\nmatrix = {{ n = {:?} }}\n", Vec::from_iter(0..count))
+}
