@@ -90,8 +90,8 @@ fn kills_at_random_moments_lose_no_job_and_repeat_none() {
     let (mut random, mut kills) = (fastrand::Rng::with_seed(3), 0);
     let done = || world.read("ran").lines().count() >= matrix.len();
     while !done() {
-        // Each host gets a random number of bytes to say, beyond those of logging in.
-        let (allowance, host) = (relay.bytes_up() + random.u64(15_000..60_000), world.serve());
+        // Each host gets a random number of bytes to say, of which opening its shells takes many.
+        let (allowance, host) = (relay.bytes_up() + random.u64(60_000..130_000), world.serve());
         wait::until("it has said that much", || relay.bytes_up() > allowance || done());
         host.kill();
         kills += 1;
