@@ -194,9 +194,7 @@ pub struct Attempt {
     /// For each slot, how many members in a row died early, or without adding to a round.
     pub strikes: BTreeMap<u32, u32>,
     /// The members, by index, that it went on without. How they end counts for nothing.
-    #[serde(default)]
     pub dropped: BTreeSet<usize>,
-    #[serde(default)]
     pub doubts: Vec<Doubt>,
 }
 
@@ -282,7 +280,6 @@ pub struct Training {
     /// The last round whose model is safely stored.
     pub committed: u32,
     /// The members, by index, whose results are in that model.
-    #[serde(default)]
     pub counted: BTreeSet<usize>,
     /// The worker whose final report counts.
     pub leader: Option<MemberId>,

@@ -9,7 +9,6 @@ use crate::{JobId, JobSpec, MemberId, Placement};
 
 /// What a member was given on its machine.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Site {
     /// Its own copy of the project.
     pub folder: String,
@@ -70,7 +69,6 @@ pub struct Plan {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct PlannedProcess {
     pub slot: u32,
     /// The number by which people know it.
