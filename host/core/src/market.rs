@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, time::Duration};
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::{Capacity, CloudRules, Device, Needs, units};
@@ -57,6 +58,36 @@ impl Query {
         ];
         checks.into_iter().find_map(|(fails, objection)| fails.then_some(objection))
     }
+
+    /// Why none of `offers` can be rented.
+    pub fn explain(&self, offers: &[Offer]) -> String {
+        let by_objection = offers.iter().into_group_map_by(|offer| self.objection(offer));
+        let describe = |(objection, offers): (Option<Objection>, Vec<&Offer>)| {
+            let detail = match (objection, &self.needs.gpu_model) {
+                (Some(Objection::Model), Some(wanted)) => {
+                    format!(" (the nearest are {})", nearest_models(wanted, &offers))
+                }
+                (Some(Objection::Price), _) => {
+                    let prices = offers.iter().map(|offer| offer.price);
+                    format!(" (from {} an hour)", dollars(prices.fold(f64::INFINITY, f64::min)))
+                }
+                _ => String::new(),
+            };
+            let why = objection.map_or("are taken or have just failed".into(), |o| o.to_string());
+            format!("{} {why}{detail}", offers.len())
+        };
+        let parts = by_objection.into_iter().sorted_by_key(|(objection, _)| *objection);
+        match offers.len() {
+            0 => format!("it has no offer for {}", self.needs),
+            count => format!("of {count} offers, {}", parts.map(describe).join(", ")),
+        }
+    }
+}
+
+fn nearest_models(wanted: &str, offers: &[&Offer]) -> String {
+    let letters = |name: &str| name.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "");
+    let models = offers.iter().map(|offer| &offer.gpu_model).filter(|m| !m.is_empty()).unique();
+    models.k_smallest_by_key(3, |m| strsim::levenshtein(&letters(m), &letters(wanted))).join(", ")
 }
 
 /// Each finishes the sentence "3 offers ...".
