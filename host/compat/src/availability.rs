@@ -1,13 +1,14 @@
 //! Recordings of a spot market, in the format of SkyPilot's spot-traces.
 
 use std::{
-    fs::File,
-    io::{self, Read},
+    io,
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use serde::Deserialize;
+
+use crate::file::read_within;
 
 const MAX_BYTES: u64 = 32 << 20;
 const SHAPE: &str = r#"{"metadata": {"gap_seconds": 600}, "data": [1, 0, ...]}"#;
@@ -43,11 +44,9 @@ struct Metadata {
 }
 
 pub fn read(file: &Path) -> Result<Availability, Error> {
-    let mut bytes = Vec::new();
-    let size = File::open(file).and_then(|open| open.take(MAX_BYTES + 1).read_to_end(&mut bytes));
-    if size.map_err(|cause| Error::Io { file: file.into(), cause })? as u64 > MAX_BYTES {
-        return Err(Error::TooLarge(file.into()));
-    }
+    let bytes = read_within(file, MAX_BYTES)
+        .map_err(|cause| Error::Io { file: file.into(), cause })?
+        .ok_or_else(|| Error::TooLarge(file.into()))?;
     let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
     parse(&text).map_err(|problem| Error::Malformed { file: file.into(), problem })
 }

@@ -4,13 +4,12 @@ mod configs;
 mod rsync;
 
 use std::{
-    fmt,
-    fs::File,
-    io::{self, Read},
+    fmt, io,
     path::{Path, PathBuf},
 };
 
-use configs::Configs;
+use self::configs::Configs;
+use crate::file::read_within;
 
 /// Room for a thousand servers. YAML's nesting costs its parser the square of its depth.
 const MAX_BYTES: u64 = 256 << 10;
@@ -100,13 +99,11 @@ fn folder_name(folder: &Path) -> Result<String, Error> {
 /// The text of `file`, if it exists.
 fn read(file: &Path) -> Result<Option<String>, Error> {
     use io::ErrorKind::{NotADirectory, NotFound};
-    let mut bytes = Vec::new();
-    match File::open(file).and_then(|open| open.take(MAX_BYTES + 1).read_to_end(&mut bytes)) {
-        Ok(size) if size as u64 > MAX_BYTES => return Err(Error::TooLarge(file.to_owned())),
-        Ok(_) => {}
+    let bytes = match read_within(file, MAX_BYTES) {
+        Ok(bytes) => bytes.ok_or_else(|| Error::TooLarge(file.to_owned()))?,
         Err(cause) if matches!(cause.kind(), NotFound | NotADirectory) => return Ok(None),
         Err(cause) => return Err(Error::Io { file: file.to_owned(), cause }),
-    }
+    };
     let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
     if malformed {
         let sound = text.lines().take_while(|line| !line.contains(char::REPLACEMENT_CHARACTER));

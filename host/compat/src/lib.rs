@@ -1,6 +1,7 @@
-//! Reads the project files of the tools that schedhost replaces.
+//! Other tools' formats: their projects, traces and results.
 
 pub mod availability;
+mod file;
 #[cfg(test)]
 mod fuzz;
 pub mod labml;

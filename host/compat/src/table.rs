@@ -3,13 +3,14 @@
 
 use std::{
     fmt::Display,
-    fs::File,
-    io::{self, Read},
+    io,
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use csv::{ReaderBuilder, StringRecord, Trim};
+
+use crate::file::read_within;
 
 pub const MAX_BYTES: u64 = 256 << 20;
 const MAX_LINES: usize = 5_000_000;
@@ -190,17 +191,9 @@ impl Row<'_> {
 }
 
 fn read_text(file: &Path) -> Result<String, Error> {
-    let mut bytes = Vec::new();
-    let unreadable = |cause| Error::Io { file: file.into(), cause };
-    let opened = File::open(file).map_err(unreadable)?;
-    let size = opened.metadata().map_err(unreadable)?.len();
-    // A pipe has no size until it has been read.
-    if size > MAX_BYTES
-        || opened.take(MAX_BYTES + 1).read_to_end(&mut bytes).map_err(unreadable)? as u64
-            > MAX_BYTES
-    {
-        return Err(Error::TooLarge(file.into()));
-    }
+    let bytes = read_within(file, MAX_BYTES)
+        .map_err(|cause| Error::Io { file: file.into(), cause })?
+        .ok_or_else(|| Error::TooLarge(file.into()))?;
     let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
     // Parsed, a short row or an empty cell takes many times its bytes.

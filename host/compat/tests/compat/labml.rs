@@ -1,4 +1,4 @@
-#![allow(clippy::unwrap_used)]
+//! labml_remote's projects.
 
 use std::{collections::BTreeSet, fs, path::Path, process::Command};
 

@@ -1,5 +1,4 @@
 //! Traces as they are published, and as people save them.
-#![allow(clippy::unwrap_used)]
 
 use std::{fs, time::Duration};
 

@@ -1,7 +1,5 @@
 //! TGS's traces and results.
 
-#![allow(clippy::unwrap_used)]
-
 use std::{fs, path::Path, time::Duration};
 
 use schedhost_compat::tgs::{self, Class, Recorder, ResultsFile, Task};

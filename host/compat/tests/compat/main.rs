@@ -1,0 +1,6 @@
+//! Each reader, on files as people write them.
+#![allow(clippy::unwrap_used)]
+
+mod labml;
+mod tgs;
+mod trace;
