@@ -41,18 +41,19 @@ impl Outcome {
             let rank = (times.len() * percent).div_ceil(100);
             times.get(rank.saturating_sub(1)).map_or(0.0, Duration::as_secs_f64)
         };
-        let mean = |sum: Duration| sum.as_secs_f64() / times.len().max(1) as f64;
+        // In milliseconds, since the sum of many long times may not fit in a `Duration`.
+        let mean = |sum: u128| sum as f64 / 1e3 / times.len().max(1) as f64;
         let waits = self.records().map(|job| completion_time(job).saturating_sub(job.work));
         let makespan = self.makespan().as_secs_f64();
         let work = self.jobs.iter().map(|(gpus, job)| f64::from(*gpus) * job.work.as_secs_f64());
         let capacity = f64::from(self.gpus) * makespan;
         Figures {
             jobs: times.len(),
-            avg_jct: mean(times.iter().sum()),
+            avg_jct: mean(times.iter().map(Duration::as_millis).sum()),
             median_jct: percentile(50),
             p95_jct: percentile(95),
             p99_jct: percentile(99),
-            avg_wait: mean(waits.clone().sum()),
+            avg_wait: mean(waits.clone().map(|wait| wait.as_millis()).sum()),
             max_wait: waits.max().unwrap_or_default().as_secs_f64(),
             makespan,
             utilisation: if capacity > 0.0 { work.sum::<f64>() / capacity } else { 0.0 },

@@ -184,9 +184,7 @@ impl World {
     }
 
     /// Carries out the scheduler's actions and consults the policy until neither has more to say.
-    /// Gives the actions that have nothing to do with members' processes.
-    pub fn settle(&mut self) -> Result<Vec<Action>, Error> {
-        let mut others = Vec::new();
+    pub fn settle(&mut self) -> Result<(), Error> {
         let most_calls = SPARE_CALLS + 2 * self.tasks.len();
         for _ in 0..most_calls {
             loop {
@@ -195,9 +193,9 @@ impl World {
                 if actions.is_empty() {
                     break;
                 }
-                others.extend(actions.into_iter().filter_map(|action| self.carry_out(action)));
+                actions.into_iter().for_each(|action| self.carry_out(action));
             }
-            let Some(changes) = self.scheduler.take_changes() else { return Ok(others) };
+            let Some(changes) = self.scheduler.take_changes() else { return Ok(()) };
             for decision in self.policy.decide(self.now, &changes).map_err(Error::Plugin)? {
                 self.decisions.iter_mut().for_each(|all| all.push(decision.clone()));
                 self.scheduler.decide(decision).map_err(Error::Refused)?;
@@ -237,7 +235,7 @@ impl World {
         Error::Stalled { left: waiting.len(), job, name, why }
     }
 
-    fn carry_out(&mut self, action: Action) -> Option<Action> {
+    fn carry_out(&mut self, action: Action) {
         match action {
             Action::Prepare(member) => {
                 let has_run = self.records.get(&member.job).is_some_and(|r| !r.stints.is_empty());
@@ -248,10 +246,9 @@ impl World {
             Action::Start(member) => self.start(member.job),
             Action::Stop(member, _) => self.stop(member),
             Action::Gather(job) => self.scheduler.handle(Input::Gathered(job, Ok(()))),
-            Action::Signal(..) | Action::Discard(_) => {}
-            other => return Some(other),
+            // A simulated job has no files, takes no signals and averages nothing.
+            _ => {}
         }
-        None
     }
 
     fn schedule(&mut self, delay: Duration, event: Event) -> Ticket {

@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod fleets;
+mod market;
 mod oracle;
 mod published;
 mod replay;
@@ -20,7 +21,7 @@ use schedhost_sim::Arrival;
 use serde_json::Value;
 
 /// A built-in, or a fixture by its file's name. Compiling is slow, so each is compiled once.
-fn policy(name: &str, settings: Value) -> Policy {
+fn plugin(name: &str) -> Plugin {
     static SANDBOX: LazyLock<Sandbox> = LazyLock::new(|| {
         let cache = Path::new(env!("CARGO_TARGET_TMPDIR")).join("plugins");
         Sandbox::new(Some(&cache), Limits::default()).unwrap()
@@ -32,8 +33,11 @@ fn policy(name: &str, settings: Value) -> Policy {
         let bytes = builtin(name).map_or_else(|| fs::read(fixture).unwrap(), <[u8]>::to_vec);
         SANDBOX.load(name, &bytes).unwrap()
     };
-    let plugin = COMPILED.lock().unwrap().entry(name.into()).or_insert_with(compile).clone();
-    Policy::start(&plugin, settings.as_object().unwrap()).unwrap()
+    COMPILED.lock().unwrap().entry(name.into()).or_insert_with(compile).clone()
+}
+
+fn policy(name: &str, settings: Value) -> Policy {
+    Policy::start(&plugin(name), settings.as_object().unwrap()).unwrap()
 }
 
 /// Times are in milliseconds, and the estimate is true.

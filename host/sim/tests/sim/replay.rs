@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use schedhost_sim::{Arrival, Cluster, Delays, Figures, Outcome, replay};
+use schedhost_core::Timestamp;
+use schedhost_sim::{Arrival, Cluster, Delays, Figures, Outcome, Record, replay};
 use serde_json::json;
 
 use crate::{arrival, policy};
@@ -54,6 +55,13 @@ fn each_resumption_costs_and_the_figures_add_up() {
         |means: Vec<f64>| means.iter().map(|mean| (mean * 10.0).round()).collect::<Vec<_>>();
     assert_eq!(tenths(outcome.gpus_at_work(outcome.makespan(), 5)), [20.0, 5.0, 20.0, 20.0, 20.0]);
     assert_eq!(tenths(outcome.jobs_waiting(outcome.makespan(), 2)), [4.0, 0.0]);
+}
+
+#[test]
+fn times_too_long_to_add_up_still_have_a_mean() {
+    let record = Record { finished: Some(Timestamp(10_u64.pow(19))), ..Record::default() };
+    let figures = Outcome { gpus: 1, jobs: vec![(1, record); 2048] }.figures();
+    assert_eq!((figures.avg_jct, figures.avg_wait), (1e16, 1e16));
 }
 
 #[test]

@@ -231,7 +231,7 @@ impl Play<'_> {
                 return Err(KNOWN_IDS.broken(format!("it explained job {id}, which never was")));
             }
         }
-        outcome.map(drop).map_err(|error| self.breach(error))
+        outcome.map_err(|error| self.breach(error))
     }
 
     /// Says whether there was anything to tell it.

@@ -11,7 +11,7 @@ use schedhost_sim::market::Scenario;
 use schedhost_test_support::suite;
 use serde_json::json;
 
-use crate::run;
+use super::run;
 
 /// Calls `check` with each row of `expected.csv` for one policy: its trace's name, its scenario,
 /// and its figures by column. Says whether the data is there.

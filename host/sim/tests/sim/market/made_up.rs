@@ -5,7 +5,7 @@ use std::time::Duration;
 use schedhost_sim::market::{Misfit, Scenario};
 use serde_json::json;
 
-use crate::run;
+use super::run;
 
 const RULES: [&str; 3] = ["reserve", "uniform-progress", "greedy"];
 

@@ -1,0 +1,16 @@
+//! The acquisition policies on spot markets.
+
+mod made_up;
+mod recorded;
+
+use schedhost_sandbox::Buyer;
+use schedhost_sim::market::{self, Bill, Scenario};
+use serde_json::{Value, json};
+
+use crate::{plugin, policy};
+
+fn run(scenario: &Scenario, name: &str, settings: Value) -> Bill {
+    scenario.check().unwrap();
+    let buyer = Buyer::start(&plugin(name), settings.as_object().unwrap()).unwrap();
+    market::run(scenario, policy("fifo", json!({})), buyer).unwrap()
+}
