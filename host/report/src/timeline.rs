@@ -155,7 +155,8 @@ impl Lane {
             }
             previous = Some(member);
         }
-        Self { name: format!("worker {slot}"), machines, handovers, segments: flatten(all) }
+        let name = words::name(&job.spec.slot_name(slot));
+        Self { name, machines, handovers, segments: flatten(all) }
     }
 
     /// Its segments, cut to `window`.

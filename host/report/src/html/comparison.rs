@@ -6,7 +6,7 @@ use itertools::Itertools;
 use maud::{Markup, html};
 use schedhost_core::{Timestamp, brief};
 
-use super::{at, document};
+use super::{at, document, grid};
 use crate::{
     axis::{Scale, Tick, TimeScale, time_ticks},
     timeline::Window,
@@ -146,12 +146,7 @@ fn plot(
     };
     html! {
         div.plot.contest { svg {
-            @for tick in y_ticks {
-                @let y = at(1.0 - tick.fraction);
-                line x2="100%" y1=(y) y2=(y) {}
-                text.y x="-7" y=(y) dy="4" { (tick.label) }
-            }
-            @for tick in x_ticks { text x=(at(tick.fraction)) y="100%" dy="18" { (tick.label) } }
+            (grid(x_ticks, y_ticks))
             svg viewBox="0 0 1000 1000" preserveAspectRatio="none" {
                 @for (index, one) in contestants.iter().enumerate() {
                     path.(colour(index)) d=(path(one)) { title { (words::name(&one.name)) } }

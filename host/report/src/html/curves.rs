@@ -7,7 +7,7 @@ use itertools::{Itertools, chain};
 use maud::{Markup, html};
 use schedhost_core::{Metrics, Round};
 
-use super::at;
+use super::{at, grid};
 use crate::{axis::Scale, words};
 
 const MOST_WORKERS: usize = 16;
@@ -94,12 +94,7 @@ fn chart(unit: &str, x: &Scale, mean: &[Point], workers: &[(u32, Vec<Point>)]) -
     };
     html! {
         div.plot style={ "padding-left:" (margin) "ch" } { svg {
-            @for tick in &y_ticks {
-                @let y = at(1.0 - tick.fraction);
-                line x2="100%" y1=(y) y2=(y) {}
-                text.y x="-7" y=(y) dy="4" { (tick.label) }
-            }
-            @for tick in x.ticks(1.0) { text x=(at(tick.fraction)) y="100%" dy="18" { (tick.label) } }
+            (grid(&x.ticks(1.0), &y_ticks))
             svg viewBox="0 0 1000 1000" preserveAspectRatio="none" {
                 @for (slot, points) in workers.iter().filter(|(_, points)| !points.is_empty()) {
                     path.faint.lone[points.len() == 1] d=(path(points)) { title { "worker " (slot) } }

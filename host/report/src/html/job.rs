@@ -6,14 +6,13 @@ use itertools::Itertools;
 use maud::{Markup, html};
 use schedhost_core::{Happening, Job, Level, Metrics, Round, Timestamp, brief, dollars};
 
-use super::{badge, curves, date, figure, lanes, rentals, showing};
+use super::{MOST_METRICS, badge, curves, date, figure, lanes, rentals, showing};
 use crate::{
     History, foremost,
     timeline::{Activity, Timeline},
     words,
 };
 
-const MOST_METRICS: usize = 12;
 const MOST_ROUNDS: usize = 100;
 const MOST_NOTES: usize = 100;
 const MOST_ERROR_LINES: usize = 100;

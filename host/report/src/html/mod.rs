@@ -13,8 +13,9 @@ use maud::{DOCTYPE, Markup, PreEscaped, Render, html};
 use schedhost_core::{State, Timestamp};
 
 pub use self::comparison::{Comparison, Contestant, comparison};
-use crate::{History, words};
+use crate::{History, axis::Tick, words};
 
+const MOST_METRICS: usize = 12;
 const POLICY: &str =
     "default-src 'none'; style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'";
 
@@ -63,6 +64,18 @@ fn badge(state: State) -> Markup {
 fn figure(label: &str, value: impl Render, detail: Option<String>) -> Markup {
     html! {
         div { dt { (label) } dd { (value) } @if let Some(detail) = detail { dd.detail { (detail) } } }
+    }
+}
+
+/// A plot's rules, and the labels of its axes.
+fn grid(x_ticks: &[Tick], y_ticks: &[Tick]) -> Markup {
+    html! {
+        @for tick in y_ticks {
+            @let y = at(1.0 - tick.fraction);
+            line x2="100%" y1=(y) y2=(y) {}
+            text.y x="-7" y=(y) dy="4" { (tick.label) }
+        }
+        @for tick in x_ticks { text x=(at(tick.fraction)) y="100%" dy="18" { (tick.label) } }
     }
 }
 

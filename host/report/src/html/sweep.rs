@@ -6,14 +6,13 @@ use itertools::Itertools;
 use maud::{Markup, html};
 use schedhost_core::{Job, Metrics, State, Timestamp, brief, dollars};
 
-use super::{at, badge, figure, job, lanes, showing};
+use super::{MOST_METRICS, at, badge, figure, job, lanes, showing};
 use crate::{
     History, in_detail,
     timeline::{Timeline, Window},
     words,
 };
 
-const MOST_METRICS: usize = 12;
 /// Up to this many jobs have a labelled row each; more share rows.
 const MOST_LABELLED: usize = 24;
 /// The least part of a chart that a bar takes.

@@ -1,6 +1,6 @@
 //! Shares, waits and overlaps.
 
-use schedhost_core::{Phase::*, Stage, Timestamp};
+use schedhost_core::{Phase::*, Role, Stage, Timestamp};
 use schedhost_report::{gantt, summary};
 
 use crate::{NOW, assert_line, fixture::*, outputs};
@@ -112,6 +112,22 @@ fn a_slot_keeps_its_lane_and_its_vacancy_is_not_waiting() {
     assert_line(&text, "worker 0 (a, b) 0ms 0% 30s 100% 0ms 0% 0ms 0%");
     assert_eq!(chart.lines().nth(2).unwrap().matches('+').count(), 2);
     assert!(page.contains("replaced on b") && page.contains("attempt 2 on a"));
+}
+
+#[test]
+fn a_lane_is_named_by_its_role() {
+    let mut run = Run::new(1, "job", None);
+    let role = |name: &str| Role { name: name.into(), slots: 1, ..Role::default() };
+    run.spec().roles = vec![role("ps"), role("worker")];
+    run.attempt(0);
+    for (slot, machine) in [(0, "a"), (1, "b")] {
+        let member = run.member(slot, machine);
+        run.span(member, Train, 0, 10_000);
+    }
+    run.end(10_000, None);
+    let text = summary(&[run.history()], NOW);
+    assert_line(&text, "ps 0 (a) 0ms 0% 10s 100% 0ms 0% 0ms 0%");
+    assert_line(&text, "worker 0 (b) 0ms 0% 10s 100% 0ms 0% 0ms 0%");
 }
 
 #[test]
