@@ -80,12 +80,12 @@ impl FakeCloud {
         self.post("ledger", Value::Null)
     }
 
-    /// Calls a control, such as `revoke` or `/_fake/revoke`, and panics if it is refused.
-    pub fn post(&self, path: &str, body: Value) -> Value {
-        let url = format!("{}/_fake/{}", self.endpoint(), path.trim_start_matches("/_fake/"));
+    /// Calls a control, such as `revoke`, and panics if it is refused.
+    pub fn post(&self, control: &str, body: Value) -> Value {
+        let url = format!("{}/_fake/{control}", self.endpoint());
         let mut reply = self.agent.post(&url).send(body.to_string()).expect("the fake answers");
         let text = reply.body_mut().read_to_string().expect("the reply is whole");
-        assert!(reply.status().is_success(), "{path} {body}: {text}");
+        assert!(reply.status().is_success(), "{control} {body}: {text}");
         serde_json::from_str(&text).expect("the reply is JSON")
     }
 
@@ -139,7 +139,7 @@ mod tests {
         }
         for cloud in [FakeCloud::vast(), FakeCloud::gce()] {
             cloud.fault(json!({"call": "list", "kind": "drop"}));
-            cloud.post("/_fake/plant", json!({"label": "theirs"}));
+            cloud.post("plant", json!({"label": "theirs"}));
             assert_eq!(cloud.ledger()["instances"][0]["label"], "theirs");
             let process = PathBuf::from(format!("/proc/{}", cloud.server.id()));
             drop(cloud);

@@ -6,7 +6,7 @@ use std::{
     process::{Command, Stdio},
 };
 
-use crate::suite;
+use crate::{process::output, suite};
 
 /// Debian with sshd, Python, venv and pip. Remove it to have it made again.
 pub const BASE_IMAGE: &str = "schedhost-test-base";
@@ -42,14 +42,14 @@ fn provide_base_image() -> bool {
     let folder = tempfile::tempdir().expect("a temporary folder");
     let (root, archive) = (folder.path().join("root"), folder.path().join("root.tar"));
     let options = ["--variant=minbase", "--include", PACKAGES, "bookworm"];
-    run(Command::new(debootstrap).args(options).arg(&root));
+    output(Command::new(debootstrap).args(options).arg(&root));
     // Whatever package index this machine trusts, pip in a container trusts too.
     fs::copy(format!("/{CERTIFICATES}"), root.join(CERTIFICATES)).expect("certificates to copy");
     fs::write(root.join("etc/pip.conf"), format!("[global]\ncert = /{CERTIFICATES}\n"))
         .expect("the image's folder is writable");
     let bulk = ["--exclude=./var/cache/apt/archives/*.deb", "--exclude=./usr/share/doc/*"];
-    run(Command::new("tar").args(bulk).arg("-cf").arg(&archive).arg("-C").arg(&root).arg("."));
-    run(Command::new("docker").arg("import").arg(archive).arg(BASE_IMAGE));
+    output(Command::new("tar").args(bulk).arg("-cf").arg(&archive).arg("-C").arg(&root).arg("."));
+    output(Command::new("docker").arg("import").arg(archive).arg(BASE_IMAGE));
     true
 }
 
@@ -59,7 +59,7 @@ fn provide_base_image() -> bool {
 /// If it fails.
 #[track_caller]
 pub fn docker(arguments: &[&str]) -> String {
-    run(Command::new("docker").args(arguments))
+    output(Command::new("docker").args(arguments))
 }
 
 /// A Compose project. Dropping it removes whatever a failed test has left of it.
@@ -106,12 +106,4 @@ fn succeeds(arguments: &[&str]) -> bool {
     let mut docker = Command::new("docker");
     docker.args(arguments).stdout(Stdio::null()).stderr(Stdio::null());
     docker.status().is_ok_and(|status| status.success())
-}
-
-#[track_caller]
-fn run(command: &mut Command) -> String {
-    let output = command.output().expect("the program starts");
-    let [stdout, stderr] = [&output.stdout, &output.stderr].map(|b| String::from_utf8_lossy(b));
-    assert!(output.status.success(), "{command:?} failed:\n{stdout}{stderr}");
-    stdout.trim().to_owned()
 }

@@ -4,6 +4,7 @@ pub mod cloud;
 pub mod docker;
 pub mod fuzz;
 pub mod http;
+mod process;
 pub mod relay;
 pub mod sshd;
 pub mod suite;

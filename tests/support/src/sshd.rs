@@ -2,7 +2,6 @@
 
 use std::{
     fs,
-    hash::{BuildHasher, RandomState},
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
     sync::Mutex,
@@ -11,7 +10,10 @@ use std::{
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
-use crate::{suite, wait};
+use crate::{
+    process::{self, output, status},
+    suite, wait,
+};
 
 /// Set in every session, so that what a session left running can be told from all else.
 const MARK: &str = "SCHEDHOST_TEST_SSHD";
@@ -172,9 +174,9 @@ KbdInteractiveAuthentication no"#
     }
 
     fn listen(mut self) -> Self {
-        for attempt in 0..10 {
+        for _ in 0..10 {
             // Below the ephemeral range, so that no outgoing connection takes it during a stop.
-            self.port = 10_000 + (RandomState::new().hash_one(attempt) % 22_000) as u16;
+            self.port = fastrand::u16(10_000..32_000);
             if self.launch() {
                 return self;
             }
@@ -226,13 +228,9 @@ impl Drop for Sshd {
     fn drop(&mut self) {
         self.stop();
         let mark = format!("{MARK}={}", self.folder.path().display());
-        let marked = |pid: &Pid| {
-            let environment = fs::read(format!("/proc/{}/environ", pid.as_raw_nonzero()));
-            environment.is_ok_and(|all| all.split(|&byte| byte == 0).any(|v| v == mark.as_bytes()))
-        };
         wait::until("what the sessions started has ended", || {
-            processes()
-                .filter(marked)
+            process::all()
+                .filter(|&pid| process::has_variable(pid, &mark))
                 .filter(|&pid| kill_process(pid, Signal::KILL).is_ok())
                 .count()
                 == 0
@@ -252,30 +250,10 @@ pub fn public_key(path: &Path) -> String {
     line.trim().to_owned()
 }
 
-fn output(command: &mut Command) -> String {
-    let output = command.output().expect("the program is installed");
-    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8_lossy(&output.stdout).trim().to_owned()
-}
-
-fn processes() -> impl Iterator<Item = Pid> {
-    let entries = fs::read_dir("/proc").expect("/proc is mounted").flatten();
-    entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))
-}
-
-/// The name and parent of a process, unless it has ended.
-fn status(pid: Pid) -> Option<(String, Pid)> {
-    let stat = fs::read_to_string(format!("/proc/{}/stat", pid.as_raw_nonzero())).ok()?;
-    let (name, rest) = stat.split_once('(')?.1.rsplit_once(") ")?;
-    let mut fields = rest.split(' ');
-    fields.next().filter(|&state| state != "Z")?;
-    Some((name.to_owned(), Pid::from_raw(fields.next()?.parse().ok()?)?))
-}
-
 /// `root` and the sshd processes that descend from it.
 fn servers_under(root: Pid) -> Vec<Pid> {
     let serves = |&pid: &Pid| {
         status(pid).is_some_and(|(name, parent)| parent == root && name.starts_with("sshd"))
     };
-    processes().filter(serves).flat_map(servers_under).chain([root]).collect()
+    process::all().filter(serves).flat_map(servers_under).chain([root]).collect()
 }
