@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import json
 import time
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 Json = dict[str, Any]
+TOKEN_PREFIX = "a+&"  # It does not survive a client that forgets to encode the token.
 
 
 @dataclass
@@ -43,6 +45,18 @@ class Reply(Exception):
         self.data = (body if is_text else json.dumps(body)).encode()
         kind = "text/plain" if is_text else "application/json"
         self.headers = {"Content-Type": kind, **(headers or {})}
+
+
+def page_token(place: object) -> str:
+    return TOKEN_PREFIX + base64.b64encode(json.dumps(place).encode()).decode()
+
+
+def read_page_token(token: str) -> Any:
+    """What `page_token` was given, or None if this is no token."""
+    try:
+        return json.loads(base64.b64decode(token.split(TOKEN_PREFIX)[1]))
+    except (IndexError, ValueError):
+        return None
 
 
 class Server(ThreadingTCPServer):

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import base64
-import json
 import re
 from typing import Any
 
 from ..knobs import Knobs
-from ..web import Json
+from ..web import Json, page_token, read_page_token
 from .errors import Invalid
 
 TERM = re.compile(r"""([\w.-]+)\s*(!=|=|:|\seq\s|\sne\s)\s*("[^"]*"|'[^']*'|[^\s()"']+)""")
-TOKEN_PREFIX = "a+&"  # It does not survive a client that forgets to encode the token.
 
 
 def select(rows: list[Json], expression: str) -> list[Json]:
@@ -54,20 +51,11 @@ def page(rows: list[Json], query: dict[str, str], knobs: Knobs) -> tuple[list[Js
     def place(row: Json) -> str:
         return f"{row['zone']}/{row['name']}"
 
-    after = _read_token(query["pageToken"]) if query.get("pageToken") else ""
+    after = read_page_token(query["pageToken"]) if query.get("pageToken") else ""
+    if not isinstance(after, str):
+        raise Invalid("pageToken is not one that was given out")
     rest = sorted((r for r in select(rows, query.get("filter", "")) if place(r) > after), key=place)
     if knobs["empty_first_page"] and not query.get("pageToken"):
-        return [], _token("")
+        return [], {"nextPageToken": page_token("")}
     shown = rest[: min(size or 500, knobs["page_size"])]
-    return shown, _token(place(shown[-1])) if len(shown) < len(rest) else {}
-
-
-def _token(after: str) -> Json:
-    return {"nextPageToken": TOKEN_PREFIX + base64.b64encode(json.dumps(after).encode()).decode()}
-
-
-def _read_token(token: str) -> str:
-    try:
-        return str(json.loads(base64.b64decode(token.split(TOKEN_PREFIX)[1])))
-    except (IndexError, ValueError):
-        raise Invalid("pageToken is not one that was given out") from None
+    return shown, {"nextPageToken": page_token(place(shown[-1]))} if len(shown) < len(rest) else {}

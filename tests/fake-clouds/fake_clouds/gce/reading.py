@@ -14,6 +14,8 @@ from .vm import timestamp
 if TYPE_CHECKING:
     from .api import Api
 
+LONGEST_WAIT = 2  # Seconds.
+
 
 def get(cloud: Api, request: Request) -> Json:
     return cloud.find(request).row()
@@ -68,7 +70,7 @@ def _listing(cloud: Api, request: Request, collection: str, rows: list[Json]) ->
 
 def operation(cloud: Api, request: Request) -> Json:
     found = cloud.operations.find(request.parts["zone"], request.parts["operation"])
-    patience = cloud.knobs["wait_limit"] if request.method == "POST" else 0
+    patience = LONGEST_WAIT if request.method == "POST" else 0
     while not found.ended and time.time() < request.at + patience:
         cloud.lock.wait(0.02)
     return found.row()
@@ -113,4 +115,4 @@ def prices(cloud: Api, request: Request) -> Json:
         money = {"currencyCode": "USD", "units": units and str(units), "nanos": nanos}
         interval = {"startTime": timestamp(start), "endTime": timestamp(start + 86400)}
         history.append({"interval": interval, "listPrice": {k: v for k, v in money.items() if v}})
-    return {"priceHistory": history[:: 1 if cloud.knobs["price_order"] == "oldest_first" else -1]}
+    return {"priceHistory": history}

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from .api import Api
 
 FIRST_ID = 9_100_000_000_000_000_001  # A float cannot hold it.
+DISK_PRICE = 0.1 / 730  # Dollars an hour for a GB.
+WARNING_SCALE = 0.02  # Multiplies preemptionNoticeDuration.
 PACIFIC = timezone(timedelta(hours=-8))
 
 
@@ -37,7 +39,7 @@ class Vm(Instance):
         self.gpus = gpu_count(body)
         self.metadata = {i["key"]: i["value"] for i in body.get("metadata", {}).get("items", [])}
         disk = int(body["disks"][0].get("initializeParams", {}).get("diskSizeGb", 10))
-        self.disk_price = disk * self.knobs["disk_price"] / 730
+        self.disk_price = disk * DISK_PRICE
         self.schedule(body.get("scheduling", {}))
         self.inside = cloud.new_address()
         self.outside: str | None = None
@@ -53,8 +55,7 @@ class Vm(Instance):
         self.scheduling = scheduling
         self.spot = scheduling.get("provisioningModel") == "SPOT"
         self.deadline = None
-        price = self.knobs["prices"].get(self.machine_type, self.knobs["default_price"])
-        self.price = price if self.spot else price * self.knobs["on_demand_factor"]
+        self.price = self.knobs["prices"].get(self.machine_type, self.knobs["default_price"])
 
     def is_set(self, key: str) -> bool | None:
         return self.metadata[key].upper() == "TRUE" if key in self.metadata else None
@@ -136,23 +137,17 @@ class Vm(Instance):
 
     def revoke(self) -> None:
         self.revoked = True
-        self.cloud.later(
-            self.knobs["preemption_record_lag"],
-            lambda: self.cloud.operations.open("compute.instances.preempted", self).finish(),
-        )
+        self.cloud.operations.open("compute.instances.preempted", self).finish()
         warning = rules.seconds(self.scheduling.get("preemptionNoticeDuration", {}))
-        self.later(warning * self.knobs["warning_scale"], self._terminate)
+        self.later(warning * WARNING_SCALE, self._terminate)
 
     def tick(self) -> None:
         super().tick()
-        if self.is_going_down:
+        if self.is_going_down or self.state != "running":
             return
-        is_timed = self.state == "running" or (
-            self.state == "stopped" and self.knobs["expires_while_stopped"]
-        )
-        if is_timed and self.deadline and time.time() > self.deadline + self.knobs["expiry_lag"]:
+        if self.deadline and time.time() > self.deadline:
             self._terminate()
-        elif self.state == "running" and (wish := self.machine.take("power")):
+        elif wish := self.machine.take("power"):
             self.shut_down(self._reboot if wish == "reboot" else self.stop)
 
     def status(self) -> str:
@@ -163,7 +158,7 @@ class Vm(Instance):
         if self.state == "starting":
             is_early = time.time() - self.since < self.knobs["boot_delay"] / 2
             return "PROVISIONING" if is_early else "STAGING"
-        return "RUNNING" if self.state == "running" else str(self.knobs["stopped_shows"])
+        return "RUNNING" if self.state == "running" else "TERMINATED"
 
     def row(self) -> Json:
         interface = self.body["networkInterfaces"][0] | {"name": "nic0", "networkIP": self.inside}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import json
 import math
 import re
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from ..cloud import Cloud, Handler
-from ..web import Json, Reply, Request
+from ..web import Json, Reply, Request, page_token, read_page_token
 from . import errors, offers, rules
 from .container import Container
 from .errors import NAMED, error, invalid
@@ -28,7 +27,6 @@ ROUTES = {
     f"PUT /api/v0/instances/{ID}/": "label",  # Or start or stop, by the body.
     f"PUT /api/v0/instances/bid_price/{ID}/": "bid",
     f"POST /api/v0/instances/{ID}/ssh/": "attach",
-    "POST /api/v0/ssh/": "account_key",
     "GET /api/v0/users/current/?": "account",
     "GET /api/v0/gpu_names/unique/": "gpu_names",
 }
@@ -36,7 +34,6 @@ DEPRECATED = {"GET /api/v0/instances/", "PUT /api/v0/search/asks/"}
 # Calls, in so many seconds.
 LIMITS = {"search": (10, 60), "create": (1, 4.5), "list": (1, 1.0), "show": (1, 2.0)}
 LIMITS |= {"destroy": (1, 3.0), "bid": (1, 5.5)}
-PENALTY = 12
 OWN_CALLS = {"show", "stop", "destroy"}  # What an instance's key may do, to that instance.
 
 
@@ -52,41 +49,29 @@ class Api(Cloud[Container]):
         "search": ("literal", "cautious", "sloppy"),
         "search_cap": 64,
         "search_quota": None,
-        "search_quota_counts": ("calls", "rows"),
         "cpu_ram": ("share", "machine"),
         "inet_unit": ("megabit", "megabyte"),
         "bad_key_status": (401, 404),
         "rate_body": ("json", "text", "detail"),
-        "rate_penalty": False,
         "retry_after": False,
         "low_bid": ("created_200", "created_400", "refused"),
-        "onstart_limit": 4096,
-        "env_256": ("value", "key", "count"),
         "page_size": 25,
         "show_lag": 0,
         "outbid_shows": ("exited", "stopped", "loading"),
-        "stopped_shows": ("stopped", "exited"),
         "no_ports": ("null", "absent"),
         "show_ports": ("map", "array"),
-        "padded_addresses": True,
         "banner": ("stderr", "auth", "off"),
-        "dead_route": (None, "direct", "proxy"),
         "attach_twice": ("ok", "error"),
-        "account_keys": ("team", "new", "all"),
         "already_gone": ("no_such_instance", "not_found"),
         "destroy_lag": 0,
         "destroy_offline": ("works", "fails", "deferred"),
-        "bill_loading": True,
-        "bill_doubtful": True,
         "download_gb": 0,
     }
 
     def __init__(self, root: Path) -> None:
         super().__init__(root)
         self.key = secrets.token_hex(32)
-        self.account_keys: list[str] = []
-        self._searched = Counter[str]()
-        self._penalty_ends = 0.0
+        self._searches = 0
 
     def facts(self) -> Json:
         return super().facts() | {"key": self.key}
@@ -138,14 +123,7 @@ class Api(Cloud[Container]):
         if request.call not in LIMITS:
             return
         calls, seconds = LIMITS[request.call]
-        is_create = request.call == "create"
-        wait = max(0, self._penalty_ends - request.at) if is_create else 0
-        if not wait:
-            wait = self.wait_needed(request.call, calls, seconds, request.at)
-            if wait and is_create and self.knobs["rate_penalty"]:
-                wait = PENALTY * self.knobs["rate_scale"]
-                self._penalty_ends = request.at + wait
-        if wait:
+        if wait := self.wait_needed(request.call, calls, seconds, request.at):
             reply = errors.too_frequent(self.knobs["rate_body"], seconds)
             if self.knobs["retry_after"]:
                 reply.headers["Retry-After"] = str(math.ceil(wait))
@@ -180,10 +158,10 @@ class Api(Cloud[Container]):
 
     def on_search(self, request: Request) -> Json:
         quota = self.knobs["search_quota"]
-        if quota is not None and self._searched[self.knobs["search_quota_counts"]] >= quota:
+        if quota is not None and self._searches >= quota:
             raise errors.search_quota(request.at)
         found = offers.search(self._market(), _body(request), self.knobs)
-        self._searched.update(calls=1, rows=len(found))
+        self._searches += 1
         return {"offers": found}
 
     def on_create(self, request: Request) -> Json:
@@ -191,7 +169,7 @@ class Api(Cloud[Container]):
         offer = next((o for o in self._market() if o["id"] == wanted and o["rentable"]), None)
         if offer is None:
             raise errors.offer_gone(wanted)
-        rules.check(order, offer, self.knobs)
+        rules.check(order, offer)
         if self.credit() <= 0:
             raise NAMED["no_credit"]
         bid = order.get("price")
@@ -221,7 +199,9 @@ class Api(Cloud[Container]):
         order = [(by["col"], by.get("dir")) for by in _parameter(request, "order_by", [])]
         rest = list(rows)
         if "after_token" in request.query:
-            seen = _read_token(request.query["after_token"])
+            seen = read_page_token(request.query["after_token"])
+            if not isinstance(seen, list):
+                raise NAMED["invalid_token"]
             rest = [row for row in rows if row["id"] not in seen]
         else:
             seen = []
@@ -235,7 +215,7 @@ class Api(Cloud[Container]):
             "instances_found": len(page),
             "total_instances": len(rows),
             "label_counts": Counter(row["label"] or "" for row in rows),
-            "next_token": _token(seen + [r["id"] for r in page]) if page != rest else None,
+            "next_token": page_token(seen + [r["id"] for r in page]) if page != rest else None,
         }
 
     def on_show(self, request: Request) -> Json:
@@ -302,15 +282,6 @@ class Api(Cloud[Container]):
             return {"success": False, "msg": "SSH key already associated with instance."}
         return {"success": True, "msg": "SSH key added to instance."}
 
-    def on_account_key(self, request: Request) -> Json:
-        if self.knobs["account_keys"] == "team":
-            raise error(400, "team_ssh_keys_not_supported", "A team cannot have SSH keys.")
-        self.account_keys.append(_public_key(request))
-        for instance in self.live() if self.knobs["account_keys"] == "all" else []:
-            instance.attached.append(self.account_keys[-1])
-            instance.install_keys()
-        return {"success": True, "key": {"id": len(self.account_keys)}}
-
 
 def _parse(text: str | bytes, what: str, default: Any) -> Any:
     try:
@@ -335,15 +306,3 @@ def _public_key(request: Request) -> str:
     if not re.fullmatch(r"(ssh|ecdsa|sk)-\S+ [A-Za-z0-9+/=]+( .*)?", key):
         raise invalid("Invalid SSH key.")
     return key
-
-
-def _token(seen: list[int]) -> str:
-    """The prefix does not survive a client that forgets to encode the token."""
-    return "a+&" + base64.b64encode(json.dumps(seen).encode()).decode()
-
-
-def _read_token(token: str) -> list[int]:
-    try:
-        return list(json.loads(base64.b64decode(token.split("a+&")[1])))
-    except (IndexError, TypeError, ValueError):
-        raise NAMED["invalid_token"] from None

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 # Two addresses, so that one route's host does not work with the other's port.
 DIRECT, PROXY = "127.0.0.1", "127.0.0.2"
+PADDING = " \n"  # vast.ai's addresses may have trailing whitespace.
 BANNER = "Welcome to vast.ai. If authentication fails, try again after a few seconds.\nHave fun!\n"
 
 
@@ -33,7 +34,7 @@ class Container(Instance):
         self.end_date = self.created + (offer["duration"] or 86400)
         self.runtype: str = order.get("runtype") or "ssh"
         self.key = secrets.token_hex(32)
-        self.attached = list(cloud.account_keys)
+        self.attached: list[str] = []
         self.is_doomed = False  # To be destroyed when its host is back.
         self.direct_port, self.proxy_port = reserve_port(DIRECT), reserve_port(PROXY)
         self.machine.write("auto_tmux", "")
@@ -45,9 +46,8 @@ class Container(Instance):
         return "direc" in self.runtype and bool(self.offer["direct_port_count"])
 
     def addresses(self) -> list[str]:
-        routes = {"direct": f"{DIRECT}:{self.direct_port}"} if self.is_direct else {}
-        routes |= {} if self.runtype == "args" else {"proxy": f"{PROXY}:{self.proxy_port}"}
-        return [address for name, address in routes.items() if name != self.knobs["dead_route"]]
+        direct = [f"{DIRECT}:{self.direct_port}"] if self.is_direct else []
+        return direct if self.runtype == "args" else [*direct, f"{PROXY}:{self.proxy_port}"]
 
     def keys(self) -> list[str]:
         return self.attached
@@ -80,9 +80,9 @@ class Container(Instance):
         if self.state == "gone" or self.offline or status == "offline":
             return 0
         if self.state == "starting":
-            return self.disk_price if self.knobs["bill_loading"] else 0
+            return self.disk_price
         is_doubtful = status in ("exited", "rebooting", "unknown") and self.state == "running"
-        has_gpu = status in ("running", "frozen") or (is_doubtful and self.knobs["bill_doubtful"])
+        has_gpu = status in ("running", "frozen") or is_doubtful
         return self.disk_price + (self.price if has_gpu else 0)
 
     def status(self) -> str | None:
@@ -92,12 +92,11 @@ class Container(Instance):
             return self.shown or "running"
         if self.state == "starting":
             return None if time.time() - self.since < self.knobs["boot_delay"] / 3 else "loading"
-        return str(self.knobs["outbid_shows" if self.revoked else "stopped_shows"])
+        return str(self.knobs["outbid_shows"]) if self.revoked else "stopped"
 
     def row(self) -> Json:
         status = self.status()
         intent = "running" if self.state in ("starting", "running") else "stopped"
-        padding = " \n" if self.knobs["padded_addresses"] else ""
         fatal = "Error response from daemon: OCI runtime create failed: unknown"
         row = self.offer | {
             "id": self.id,
@@ -118,8 +117,8 @@ class Container(Instance):
             "onstart": self.order.get("onstart"),
             "extra_env": list((self.order.get("env") or {}).items()),
             "jupyter_token": f"jupyter-token-of-{self.id}",
-            "public_ipaddr": DIRECT + padding,
-            "ssh_host": PROXY + padding,
+            "public_ipaddr": DIRECT + PADDING,
+            "ssh_host": PROXY + PADDING,
             "ssh_port": self.proxy_port - ("jupyter" in self.runtype),
         }
         if status == "running" and self.is_direct:
