@@ -213,3 +213,26 @@ fn a_closed_pipe_ends_the_command_and_not_the_job() {
         Running::start(world.command(&["ps", "--json"]).current_dir(world.project().join("sub")));
     assert_eq!(from_below.finish().job()["state"], "running");
 }
+
+#[test]
+fn a_resumed_job_is_traced_as_a_new_one_is() {
+    let world = World::new();
+    world.sh(&[], "exit 3").exits(3);
+    world.run(&["resume", "--trace"]).exits(3).says(&["placed on local", "Timeline"]);
+    assert_eq!(world.job("1")["notes"][0]["level"], "info");
+}
+
+#[test]
+fn set_up_and_params_can_be_given_as_flags() {
+    let world = World::new();
+    assert_eq!(world.sh(&["--setup", "echo made >file"], "cat file").exits(0).stdout, "made\n");
+    let flags = ["--dry-run", "--launcher", "docker", "--param", "image=mine:1"];
+    assert_contains(&world.sh(&flags, "true").exits(0).stdout, &["mine:1"]);
+}
+
+#[test]
+fn init_writes_to_the_project_that_is_named() {
+    let world = World::new();
+    world.ok(&["-C", "@OUT@/new", "init"]);
+    assert!(world.out("new/schedhost.toml").exists());
+}

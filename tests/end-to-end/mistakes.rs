@@ -57,6 +57,12 @@ fn a_config_error_names_the_file_the_line_and_the_key() {
             &format!("{job}[machines.m]\ncpus = 2"),
             &["schedhost.toml:3", "machines.m", "local = true"],
         ),
+        (
+            &format!("{job}[machines.m]\nlocal = true\nkey = 'k'"),
+            &["schedhost.toml:5", "machines.m.key", "a machine with `ssh`"],
+        ),
+        (&format!("{job}[machines.'']\nlocal = true"), &["schedhost.toml:3", "cannot name"]),
+        (&format!("{job}save_frozen = true"), &["schedhost.toml:3", "without `rounds`"]),
         ("[jobs.a]\ncommand = \"true", &["schedhost.toml:2", "not valid TOML"]),
         ("[jobs.a]\nscript = 'gone.py'", &["schedhost.toml:2", "gone.py does not exist"]),
     ] {

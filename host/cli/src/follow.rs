@@ -11,7 +11,7 @@ use itertools::Itertools;
 use rustix::process::{self, getpid, kill_process};
 use schedhost_core::{Event, Job, JobId, Rental, Round, Signal, State, Timestamp};
 use schedhost_runtime::{
-    Updates,
+    Updates, now,
     protocol::{JobStatus, Update},
 };
 use tokio::{
@@ -19,7 +19,7 @@ use tokio::{
     time::{Instant, Interval, MissedTickBehavior, interval_at},
 };
 
-use crate::{output::terminal::say, reading::Entry, session::Session};
+use crate::{output::terminal::say, reading::Entry, session::Session, signals::Signals};
 
 const TICK: Duration = Duration::from_millis(100);
 /// How often to ask why nothing runs.
@@ -56,30 +56,6 @@ pub trait Observer {
     }
 }
 
-/// The signals that end a command. From its creation on, none of them kills the process.
-pub struct Signals {
-    interrupt: unix::Signal,
-    terminate: unix::Signal,
-    _hang_up: unix::Signal,
-}
-
-impl Signals {
-    pub fn catch() -> Result<Self> {
-        Ok(Self {
-            interrupt: unix::signal(SignalKind::interrupt())?,
-            terminate: unix::signal(SignalKind::terminate())?,
-            _hang_up: unix::signal(SignalKind::hangup())?,
-        })
-    }
-
-    pub async fn next(&mut self) -> Signal {
-        tokio::select! {
-            _ = self.interrupt.recv() => Signal::Int,
-            _ = self.terminate.recv() => Signal::Term,
-        }
-    }
-}
-
 pub struct Follower {
     pub signals: Signals,
     /// Whether Ctrl-C cancels the jobs, or only ends the following.
@@ -111,6 +87,11 @@ enum Wake {
 }
 
 impl Follower {
+    /// For jobs that are somebody else's business, from now on.
+    pub fn onlooker() -> Result<Self> {
+        Ok(Self { signals: Signals::catch()?, owns_jobs: false, since: now() })
+    }
+
     pub async fn follow(
         &mut self,
         session: &mut Session,

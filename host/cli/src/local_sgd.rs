@@ -31,6 +31,7 @@ pub fn of(job: &Job, nodes: u32) -> Result<Option<LocalSgd>, (&'static str, Stri
         ("quorum", job.quorum.is_some(), "`rounds`", rounds.is_some()),
         ("outer", job.outer.is_some(), "`rounds`", rounds.is_some()),
         ("compress", compress.is_some(), "`rounds`", rounds.is_some()),
+        ("save_frozen", job.save_frozen.is_some(), "`rounds`", rounds.is_some()),
         ("overlap", overlap, "`rounds`", rounds.is_some()),
         ("round_grace", job.round_grace.is_some(), "`quorum`", job.quorum.is_some()),
         ("outer_lr", job.outer_lr.is_some(), "outer = \"nesterov\"", is_nesterov),

@@ -4,7 +4,9 @@ mod args;
 mod clouds;
 mod commands;
 mod config;
+mod configuration;
 mod draft;
+mod file;
 mod follow;
 mod local_sgd;
 mod matrix;
@@ -14,16 +16,17 @@ mod project;
 mod ranking;
 mod reading;
 mod session;
+mod signals;
 
 use std::{io, process::ExitCode};
 
-use args::{Cli, Command};
+use args::Cli;
 use clap::Parser;
 use output::terminal::{self, say};
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    terminal::start_tracing(matches!(&cli.command, Command::Run(run) if run.view.trace));
+    terminal::start_tracing(cli.command.is_traced());
     let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
         let outcome = runtime.block_on(commands::dispatch(cli));
         runtime.shutdown_background();

@@ -160,6 +160,15 @@ impl Session {
         Ok(())
     }
 
+    /// Closes it whatever comes of `work`, so that jobs are not left without a scheduler.
+    pub async fn close_after<T>(
+        mut self,
+        work: impl AsyncFnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        let outcome = work(&mut self).await;
+        self.close().await.and(outcome)
+    }
+
     pub async fn close(mut self) -> Result<()> {
         self.step_aside().await
     }

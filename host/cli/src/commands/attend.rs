@@ -12,7 +12,7 @@ use schedhost_runtime::{StateFolder, Tenure, now, protocol::JobStatus};
 use super::down::see_off_jobs;
 use crate::{
     args::View,
-    follow::{Followed, Follower, Signals},
+    follow::{Followed, Follower},
     output::{
         json,
         logs::{Choice, LogPrinter},
@@ -24,6 +24,7 @@ use crate::{
     project::Project,
     reading::Entry,
     session::{Hosting, Session},
+    signals::Signals,
 };
 
 /// As a shell reports SIGPIPE.

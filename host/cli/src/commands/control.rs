@@ -5,16 +5,16 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use dialoguer::Confirm;
 use itertools::Itertools;
-use schedhost_core::{JobId, Stage};
+use schedhost_core::{JobId, Signal, Stage};
 use schedhost_runtime::{
-    Tenure, now,
+    Tenure,
     protocol::{JobStatus, Memory, Scope, Selection},
 };
 
 use super::attend::{Attendance, with_final_costs};
 use crate::{
     args::{Format, Jobs, Kill, View},
-    follow::{Follower, Signals},
+    follow::Follower,
     output::{
         json,
         progress::Progress,
@@ -58,42 +58,45 @@ pub async fn resume(folder: &Folder, jobs: &Jobs, view: &View) -> Result<ExitCod
 pub async fn kill(folder: &Folder, Kill { jobs, signal, yes, format }: &Kill) -> Result<()> {
     let state = folder.state()?;
     let mut entries = reading::peek(&state, &jobs.within(Scope::Unended)).await?;
-    entries
-        .iter()
-        .filter(|entry| entry.job.ending.is_some())
-        .for_each(|entry| say(text::ending(&entry.job)));
-    let ids = entries
-        .iter()
-        .filter(|entry| entry.job.ending.is_none())
-        .map(|entry| entry.job.id)
-        .collect_vec();
+    let (ended, unended): (Vec<_>, Vec<_>) =
+        entries.iter().map(|entry| &entry.job).partition(|job| job.ending.is_some());
+    ended.into_iter().for_each(|job| say(text::ending(job)));
+    let ids = unended.iter().map(|job| job.id).collect_vec();
     if ids.is_empty() {
         say("There is nothing to kill.");
     } else {
         if jobs.names.is_empty() && jobs.tags.is_empty() && !yes {
             confirm(&entries)?;
         }
-        let (mut session, jobs) = reattach(folder, &Selection::of(ids.iter().copied())).await?;
-        let mut follower = Follower { signals: Signals::catch()?, owns_jobs: false, since: now() };
-        let reason = format!("killed with signal {signal}");
-        session.ask(async |client| client.signal(ids.clone(), *signal, &reason).await).await?;
-        if signal.cancels() {
-            let followed =
-                follower.follow(&mut session, jobs, &mut Progress::new(None, false)).await?;
-            entries = with_final_costs(&mut session, followed).await?.entries;
-        } else {
-            for JobStatus { job, .. } in &jobs {
-                let runs = job.latest_members().any(|member| member.stage == Stage::Running);
-                let outcome = if runs { "was sent" } else { "has no process yet, and missed" };
-                say(format_args!("{} {outcome} {signal}", text::label(job)));
-            }
-        }
-        session.close().await?;
+        let (session, jobs) = reattach(folder, &Selection::of(ids)).await?;
+        let cancelled = session.close_after(async |it| send(it, jobs, *signal).await).await?;
+        entries = cancelled.unwrap_or(entries);
     }
     if format.json {
         json::print(&json::jobs(&entries, &state, false))?;
     }
     Ok(())
+}
+
+/// If the signal cancels the jobs, gives them as they have ended.
+async fn send(
+    session: &mut Session,
+    jobs: Vec<JobStatus>,
+    signal: Signal,
+) -> Result<Option<Vec<Entry>>> {
+    let (mut follower, reason) = (Follower::onlooker()?, format!("killed with signal {signal}"));
+    let ids = jobs.iter().map(|status| status.job.id).collect_vec();
+    session.ask(async |client| client.signal(ids.clone(), signal, &reason).await).await?;
+    if signal.cancels() {
+        let followed = follower.follow(session, jobs, &mut Progress::new(None, false)).await?;
+        return Ok(Some(with_final_costs(session, followed).await?.entries));
+    }
+    for JobStatus { job, .. } in &jobs {
+        let runs = job.latest_members().any(|member| member.stage == Stage::Running);
+        let outcome = if runs { "was sent" } else { "has no process yet, and missed" };
+        say(format_args!("{} {outcome} {signal}", text::label(job)));
+    }
+    Ok(None)
 }
 
 fn confirm(entries: &[Entry]) -> Result<()> {

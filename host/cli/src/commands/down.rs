@@ -11,11 +11,11 @@ use tokio::time::{Instant, sleep};
 use super::down_all;
 use crate::{
     args::renting::Down,
-    follow::Signals,
     output::terminal::{inert, say, warn},
     plugin_lookup::Lookup,
     project::{Folder, Project},
     session::{Hosting, Session},
+    signals::Signals,
 };
 
 const POLL: Duration = Duration::from_millis(50);
@@ -50,25 +50,24 @@ async fn release_own(folder: &Folder) -> Result<Option<bool>> {
     let configuration =
         project.as_ref().ok().and_then(|p| Lookup::new(p).ok()?.configuration(None).ok());
     let memory = project.map_or_else(|_| Memory::default(), |project| project.memory());
-    let mut session = Session::open(&state, Hosting::Here(Tenure::Command), memory).await?;
-    let release = async {
+    let session = Session::open(&state, Hosting::Here(Tenure::Command), memory).await?;
+    let release = async |session: &mut Session| {
         if let Some(configuration) = &configuration {
             session.configure(configuration).await.ok();
         }
         for id in session.ask(async |client| client.down().await).await? {
             say(format_args!("Cancelling job {id}."));
         }
-        let accounts = see_off(&mut session, |_| true).await?;
+        let accounts = see_off(session, |_| true).await?;
         if accounts.rentals.is_empty() {
             say(format_args!("Nothing is rented. {} has been spent.", dollars(accounts.spent)));
         }
         for why in &accounts.unlisted {
             warn(inert(&format!("cannot check for machines that are not on record, on {why}")));
         }
-        anyhow::Ok(Some(accounts.rentals.is_empty() && accounts.unlisted.is_empty()))
+        Ok(Some(accounts.rentals.is_empty() && accounts.unlisted.is_empty()))
     };
-    let is_clear = release.await;
-    session.close().await.and(is_clear)
+    session.close_after(release).await
 }
 
 /// For the end of a command that these jobs' machines should not outlive unnoticed.

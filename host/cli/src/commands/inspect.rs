@@ -6,14 +6,14 @@ use anyhow::{Result, ensure};
 use itertools::Itertools;
 use schedhost_core::Job;
 use schedhost_runtime::{
-    now,
+    StateFolder,
     protocol::{Scope, Selection},
 };
 
 use super::control::reattach;
 use crate::{
     args::{Format, Jobs, Logs, Ps, renting::Rentals},
-    follow::{Follower, Observer, Signals},
+    follow::{Follower, Observer},
     output::{
         json,
         logs::{Choice, LogPrinter},
@@ -52,10 +52,7 @@ pub async fn ps(folder: &Folder, Ps { jobs, all, sort, format }: Ps) -> Result<(
 
 pub async fn show(folder: &Folder, jobs: &Jobs, format: Format) -> Result<()> {
     let state = folder.state()?;
-    let entries = reading::some(
-        &state,
-        reading::read(&state, &jobs.within(Scope::Current), |_| true).await?,
-    )?;
+    let entries = with_histories(&state, jobs).await?;
     if format.json {
         return Ok(json::print(&json::jobs(&entries, &state, true))?);
     }
@@ -78,11 +75,12 @@ pub async fn rentals(folder: &Folder, args: &Rentals) -> Result<()> {
 
 pub async fn report(folder: &Folder, jobs: &Jobs, output: &Path) -> Result<()> {
     let state = folder.state()?;
-    let entries = reading::some(
-        &state,
-        reading::read(&state, &jobs.within(Scope::Current), |_| true).await?,
-    )?;
+    let entries = with_histories(&state, jobs).await?;
     report::write_html(&entries, &state, output)
+}
+
+async fn with_histories(state: &StateFolder, jobs: &Jobs) -> Result<Vec<Entry>> {
+    reading::some(state, reading::read(state, &jobs.within(Scope::Current), |_| true).await?)
 }
 
 pub async fn logs(folder: &Folder, args: &Logs) -> Result<()> {
@@ -122,11 +120,9 @@ pub async fn logs(folder: &Folder, args: &Logs) -> Result<()> {
     };
     let mut printer = LogPrinter::new(&state, choice);
     if follows {
-        let (mut session, jobs) =
-            reattach(folder, &Selection::of(jobs().map(|job| job.id))).await?;
-        let mut follower = Follower { signals: Signals::catch()?, owns_jobs: false, since: now() };
-        let followed = follower.follow(&mut session, jobs, &mut printer).await;
-        session.close().await.and(followed)?;
+        let (session, jobs) = reattach(folder, &Selection::of(jobs().map(|job| job.id))).await?;
+        let mut follower = Follower::onlooker()?;
+        session.close_after(async |it| follower.follow(it, jobs, &mut printer).await).await?;
     } else {
         jobs().for_each(|job| printer.update(job));
     }

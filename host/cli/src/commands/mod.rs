@@ -14,11 +14,13 @@ mod inspect;
 mod machines;
 mod offers;
 pub mod plugin;
+mod prepare;
 mod renting;
 mod replay;
 mod run;
 mod serve;
 mod simulate;
+mod ssh;
 mod submit;
 
 use std::process::ExitCode;
@@ -38,7 +40,7 @@ pub async fn dispatch(Cli { project, command }: Cli) -> Result<ExitCode> {
         Command::Wait { jobs, format } => return control::wait(&folder()?, &jobs, format).await,
         Command::Resume { jobs, view } => return control::resume(&folder()?, &jobs, &view).await,
         Command::Prepare { machines, format } => {
-            return machines::prepare(&folder()?, &machines, format).await;
+            return prepare::prepare(&folder()?, &machines, format).await;
         }
         Command::Plugin(command) => return plugin::dispatch(command, project.as_deref()).await,
         Command::Down(args) => return down::down(&folder()?, &args).await,
@@ -46,7 +48,7 @@ pub async fn dispatch(Cli { project, command }: Cli) -> Result<ExitCode> {
         Command::Completions { shell } => completions::print(shell)?,
         Command::Offers(args) => offers::offers(&folder()?, *args).await?,
         Command::Rentals(args) => inspect::rentals(&folder()?, &args).await?,
-        Command::Init { dir } => init::init(&dir)?,
+        Command::Init { dir } => init::init(&dir.or(project).unwrap_or(".".into()))?,
         Command::Ps(args) => inspect::ps(&folder()?, args).await?,
         Command::Show { jobs, format } => inspect::show(&folder()?, &jobs, format).await?,
         Command::Logs(logs) => inspect::logs(&folder()?, &logs).await?,
@@ -55,7 +57,7 @@ pub async fn dispatch(Cli { project, command }: Cli) -> Result<ExitCode> {
         Command::Serve(serve) => serve::serve(serve, project).await?,
         Command::Stop => serve::stop(&folder()?).await?,
         Command::Machines { format } => machines::list(&folder()?, format).await?,
-        Command::Ssh { machine, command } => machines::ssh(&folder()?, &machine, &command).await?,
+        Command::Ssh { machine, command } => ssh::ssh(&folder()?, &machine, &command).await?,
         Command::Simulate(args) => simulate::simulate(&args, project.as_deref())?,
         Command::Average { files, output, weights } => average::average(&files, &weights, &output)?,
     }

@@ -10,7 +10,6 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use indexmap::IndexMap;
 use itertools::Itertools;
-
 use schedhost_sandbox::Kind;
 
 use super::{
@@ -18,17 +17,21 @@ use super::{
     submit::{in_order, script_of, submit},
 };
 use crate::{
-    args::Run,
+    args::{Run, plugins::PluginFlags},
     clouds::Clouds,
     config::{
         self, Job, Launcher, suggestion,
         values::{Command, Gpus, Memory, ProjectPath},
     },
+    configuration::Policies,
     draft::Drafter,
     output::terminal::say,
-    plugin_lookup::{Flags, Lookup, is_same},
+    plugin_lookup::{Lookup, is_same},
     project::{Folder, Project},
 };
+
+const SCRIPT_NODES: u16 = 2;
+const SCRIPT_VRAM: Memory = Memory(8_000_000_000 >> 20);
 
 pub async fn run(args: Run, project: Option<PathBuf>) -> Result<ExitCode> {
     ensure!(
@@ -55,7 +58,7 @@ pub async fn run(args: Run, project: Option<PathBuf>) -> Result<ExitCode> {
     }
 
     let lookup = Lookup::new(&project)?;
-    let Chosen { policies, launchers, clouds: tables } = Chosen::sort(&args, &lookup)?;
+    let Chosen { policies, launchers, clouds: tables } = Chosen::by_kind(&args.plugins, &lookup)?;
     for job in jobs.values_mut() {
         job.apply(&args.job);
         if !launchers.is_empty() {
@@ -111,23 +114,13 @@ fn ad_hoc_job(args: &Run, script: Option<ProjectPath>, project: &Project) -> Opt
     let (job, subject) = match (script, args.command.as_slice()) {
         (Some(script), _) => {
             let subject = script.0.clone();
-            // As `sched` has it, but in a fleet with no such GPU it runs on CPUs unless told not
-            // to.
+            // `sched`'s default, but in a fleet with no such GPU it runs on CPUs.
             let is_plain = (args.job.vram.is_none() || args.job.rent.compose)
                 && args.job.gpus.is_none()
                 && args.job.gpu.is_none();
-            let (gpus, vram) =
-                is_plain.then_some((Gpus::Auto, Memory(8_000_000_000 >> 20))).unzip();
-            (
-                Job {
-                    script: Some(script),
-                    nodes: NonZero::<u16>::new(2).map(Into::into),
-                    gpus,
-                    vram,
-                    ..Job::default()
-                },
-                subject,
-            )
+            let (gpus, vram) = is_plain.then_some((Gpus::Auto, SCRIPT_VRAM)).unzip();
+            let nodes = NonZero::new(SCRIPT_NODES).map(Into::into);
+            (Job { script: Some(script), nodes, gpus, vram, ..Job::default() }, subject)
         }
         (None, []) => return None,
         // One word with spaces in it is a shell command, as it is to ssh.
@@ -182,35 +175,23 @@ fn configured_jobs(args: &Run, project: &Project) -> Result<IndexMap<String, Job
 /// The plugins of the command line.
 #[derive(Default)]
 struct Chosen<'a> {
-    policies: Flags<'a>,
+    policies: Policies<'a>,
     launchers: Vec<Launcher>,
     clouds: Vec<(String, config::Cloud)>,
 }
 
 impl<'a> Chosen<'a> {
-    /// Sorts `--plugin` by kind, and gives `--set` to the last plugin.
-    fn sort(args: &'a Run, lookup: &Lookup) -> Result<Self> {
-        let kinds = args.plugins.iter().map(|name| anyhow::Ok((name, lookup.kind(name)?)));
-        let launchers = args.job.launchers.iter().map(|name| Ok((name, Kind::Launcher)));
-        let all: Vec<_> = kinds.chain(launchers).try_collect()?;
-        ensure!(
-            args.settings.is_empty() || !all.is_empty(),
-            "--set needs a --launcher or a --plugin to give the setting to"
-        );
+    fn by_kind(flags: &'a PluginFlags, lookup: &Lookup) -> Result<Self> {
         let mut chosen = Self::default();
-        for (index, &(name, kind)) in all.iter().enumerate() {
-            let settings = args.settings.iter().filter(|_| index + 1 == all.len()).cloned();
-            match kind {
-                Kind::Placement | Kind::Acquisition => {
-                    chosen.policies.choose(name, kind)?.extend(settings);
+        for flag in &flags.0 {
+            let (plugin, settings) = (flag.name.clone(), flag.settings.clone());
+            match if flag.is_launcher { Kind::Launcher } else { lookup.kind(&plugin)? } {
+                kind @ (Kind::Placement | Kind::Acquisition) => {
+                    chosen.policies.choose(flag, kind)?
                 }
-                Kind::Launcher => {
-                    chosen
-                        .launchers
-                        .push(Launcher { plugin: name.clone(), settings: settings.collect() });
-                }
+                Kind::Launcher => chosen.launchers.push(Launcher { plugin, settings }),
                 Kind::Cloud => {
-                    let (name, mut table) = cloud_of(name, lookup.project);
+                    let (name, mut table) = cloud_of(&plugin, lookup.project);
                     table.settings.extend(settings);
                     chosen.clouds.push((name, table));
                 }

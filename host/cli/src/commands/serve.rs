@@ -12,11 +12,12 @@ use schedhost_runtime::{Client, Closed, StateFolder, Tenure};
 use crate::{
     args::Serve,
     clouds::Clouds,
-    follow::Signals,
+    configuration::Policies,
     output::terminal::{self, say},
-    plugin_lookup::{Flags, Lookup},
+    plugin_lookup::Lookup,
     project::{Folder, Project},
     session::{Hosting, Session, pause},
+    signals::Signals,
 };
 
 pub async fn serve(args: Serve, project: Option<PathBuf>) -> Result<()> {
@@ -24,11 +25,11 @@ pub async fn serve(args: Serve, project: Option<PathBuf>) -> Result<()> {
         return serve_in_background(state).await;
     }
     let project = Project::load(&Folder::locate(args.folder.as_deref().or(project.as_deref()))?)?;
-    let (lookup, mut flags) = (Lookup::new(&project)?, Flags::default());
-    for name in &args.plugins {
-        flags.choose(name, lookup.kind(name)?)?;
+    let (lookup, mut policies) = (Lookup::new(&project)?, Policies::default());
+    for flag in &args.plugins.0 {
+        policies.choose(flag, lookup.kind(&flag.name)?)?;
     }
-    let mut configuration = lookup.configuration_with(flags, &Clouds::open(&lookup, [])?)?;
+    let mut configuration = lookup.configuration_with(policies, &Clouds::open(&lookup, [])?)?;
     (configuration.placement.insist, configuration.acquisition.insist) = (true, true);
     let mut session =
         Session::open(&project.state, Hosting::Here(Tenure::Serving), project.memory()).await?;

@@ -1,11 +1,12 @@
 //! The config file's text, and errors that point into it.
 
-use std::{fmt::Display, fs::File, io::Read, path::Path};
+use std::{fmt::Display, path::Path};
 
-use anyhow::{Context, Error, Result, anyhow, ensure};
+use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use toml::de::{DeTable, DeValue};
 
 use super::Config;
+use crate::file::read_up_to;
 
 const MAX_BYTES: u64 = 4 << 20;
 const MAX_JOB_TABLES: usize = 10_000;
@@ -18,15 +19,12 @@ pub struct Source {
 
 impl Source {
     pub fn read(path: &Path) -> Result<Self> {
-        let (name, mut bytes) = (path.display().to_string(), Vec::new());
-        let read =
-            File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
-        read.with_context(|| format!("cannot read {name}"))?;
-        ensure!(
-            bytes.len() as u64 <= MAX_BYTES,
-            "{name} is over the limit of {} MiB; move long commands and data to files of their own",
-            MAX_BYTES >> 20
-        );
+        let name = path.display().to_string();
+        let bytes = read_up_to(path, MAX_BYTES).with_context(|| format!("cannot read {name}"))?;
+        let Some(bytes) = bytes else {
+            let remedy = "move long commands and data to files of their own";
+            bail!("{name} is over the limit of {} MiB; {remedy}", MAX_BYTES >> 20);
+        };
         let (text, _, is_damaged) = encoding_rs::UTF_8.decode(&bytes);
         ensure!(!is_damaged, "{name} is not UTF-8 text; save it as UTF-8");
         // A carriage return left in a multi-line command would become part of its words.

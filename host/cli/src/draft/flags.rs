@@ -5,7 +5,10 @@ use itertools::Itertools;
 use crate::{
     args::{JobFlags, renting::RentFlags},
     clouds::COMPOSE,
-    config::{Job, values::Text},
+    config::{
+        Job,
+        values::{Command, Text},
+    },
 };
 
 impl Job {
@@ -17,16 +20,17 @@ impl Job {
             (self.activate, self.environment) = (None, None);
         }
         self.nodes = flags.nodes.map(Into::into).or(self.nodes.take());
-        replace!(gpus gpu vram cpus memory priority retries max_wait max_run grace);
-        replace!(activate environment rounds local_steps lr batch_size checkpoint);
-        replace!(estimate deadline);
-        replace!(round_time min_nodes quorum round_grace outer outer_lr outer_momentum);
-        replace!(compress overlap);
+        replace!(gpus gpu vram cpus memory activate environment checkpoint);
+        replace!(priority retries max_wait max_run estimate deadline grace);
+        replace!(rounds local_steps round_time min_nodes quorum round_grace lr batch_size);
+        replace!(outer outer_lr outer_momentum compress overlap);
+        self.setup = flags.setup.clone().map(Command::Shell).or(self.setup.take());
         self.apply_renting(&flags.rent);
         if !flags.on.is_empty() {
             self.on.0.clone_from(&flags.on);
         }
         self.env.extend(flags.env.iter().map(|(name, value)| (name.clone(), Text(value.clone()))));
+        self.params.extend(flags.params.clone());
         self.secrets.0.extend(flags.secrets.clone());
         self.tags.0.extend(flags.tags.clone());
         self.after.0.extend(flags.after.clone());

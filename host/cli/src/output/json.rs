@@ -2,7 +2,7 @@
 
 use std::{io, time::SystemTime};
 
-use schedhost_core::{Happening, Job, Level, Link, Member, Role, Round, Timestamp, units};
+use schedhost_core::{Happening, Job, Link, Member, Role, Round, Timestamp, units};
 use schedhost_runtime::{StateFolder, protocol::MachineStatus};
 use serde_json::{Value, json};
 
@@ -52,8 +52,7 @@ fn job(
     if with_notes {
         let notes = history.events.iter().filter_map(|event| match &event.what {
             Happening::Note(level, text) => {
-                let warning = *level == Level::Warning;
-                Some(json!({ "time": time(event.at), "warning": warning, "text": text }))
+                Some(json!({ "time": time(event.at), "level": level, "text": text }))
             }
             Happening::Span(_) => None,
         });

@@ -46,19 +46,21 @@ pub fn write_html(entries: &[Entry], state: &StateFolder, path: &Path) -> Result
             (history.error_output, history.logged) = (error.as_deref(), Some(logged));
         }
     }
-    let html = schedhost_report::html(&histories, now());
+    save(&schedhost_report::html(&histories, now()), path)
+}
+
+pub fn save(html: &str, path: &Path) -> Result<()> {
     create_parent(path)?;
     fs::write(path, html).with_context(|| format!("cannot write the report {}", path.display()))?;
     say(format_args!("Report: {}", path.display()));
     Ok(())
 }
 
-/// Finds out before a run, not after it, that its report has no place.
+/// Finds out before a run, not after it, that its report or its results have no place.
 pub fn create_parent(path: &Path) -> Result<()> {
-    anyhow::ensure!(!path.is_dir(), "{} is a folder; name the report's file", path.display());
+    anyhow::ensure!(!path.is_dir(), "{} is a folder; name a file", path.display());
     let parent = path.parent().unwrap_or(path);
-    fs::create_dir_all(parent)
-        .with_context(|| format!("cannot create {} for the report", parent.display()))
+    fs::create_dir_all(parent).with_context(|| format!("cannot create {}", parent.display()))
 }
 
 pub fn say_trace(entries: &[Entry]) {

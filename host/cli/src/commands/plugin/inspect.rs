@@ -98,7 +98,10 @@ fn document(plugin: &Plugin, description: &Description) -> Value {
 }
 
 fn access_document(Access { origins, credential, rate_limits, commands, files }: Access) -> Value {
-    let limit = |RateLimit { method, path, gap }| json!({ "method": method, "path": path, "gap_seconds": gap.as_secs_f64() });
+    let limit = |RateLimit { method, path, gap }| {
+        let gap_s = gap.as_secs_f64();
+        json!({ "method": method, "path": path, "gap_s": gap_s })
+    };
     json!({
         "origins": origins,
         "credential": credential,

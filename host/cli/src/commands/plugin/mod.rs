@@ -13,7 +13,6 @@ use std::{path::Path, process::ExitCode};
 
 use anyhow::Result;
 use args::Command;
-use schedhost_sandbox::Plugin;
 
 use crate::{plugin_lookup, project::Folder};
 
@@ -22,16 +21,13 @@ pub async fn dispatch(command: Command, project: Option<&Path>) -> Result<ExitCo
         Command::New { folder, kind } => new::new(&folder, kind)?,
         Command::Build { dir, yes } => build::build(&dir, yes)?,
         Command::Inspect { choice, format } => {
-            inspect::inspect(&load(&choice.plugin, project)?, choice.settings, format)?;
+            let (sandbox, folder) = (schedhost_runtime::sandbox()?, Folder::locate(project)?);
+            let plugin = plugin_lookup::load(&sandbox, &choice.plugin, &folder)?;
+            inspect::inspect(&plugin, choice.settings, format)?;
         }
         Command::Swap(choice) => swap::swap(&Folder::locate_jobs(project)?, choice).await?,
         Command::Test(test) => return test.run(project).await,
         Command::List { format } => inspect::list(format)?,
     }
     Ok(ExitCode::SUCCESS)
-}
-
-fn load(name: &str, project: Option<&Path>) -> Result<Plugin> {
-    let bytes = plugin_lookup::bytes(name, &Folder::locate(project)?.0.join(name))?;
-    Ok(schedhost_runtime::sandbox()?.load(name, &bytes)?)
 }

@@ -22,7 +22,7 @@ use serde_json::Map;
 use super::{attend::exit_status, dry_run};
 use crate::{
     args::replay::Replay,
-    follow::{Follower, Observer, Signals},
+    follow::{Follower, Observer},
     output::{
         report,
         terminal::{say, warn},
@@ -31,6 +31,7 @@ use crate::{
     project::{Folder, Project},
     reading::Entry,
     session::{Hosting, Session},
+    signals::Signals,
 };
 
 pub async fn replay(args: &Replay, project: Option<&Path>) -> Result<ExitCode> {

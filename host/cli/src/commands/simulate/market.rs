@@ -11,7 +11,7 @@ use schedhost_sim::market::{self, Bill, Scenario};
 use serde_json::{Map, Value, json};
 
 use crate::{
-    args::simulate::{Contender, Simulate},
+    args::{plugins::PluginFlag, simulate::Simulate},
     output::{
         json,
         terminal::{print, warn},
@@ -50,7 +50,7 @@ pub fn compare(args: &Simulate, file: &Path, plugins: &[Plugin], placement: &Plu
         ));
     }
 
-    let run = |(contender, buyer)| -> Result<(&Contender, Bill)> {
+    let run = |(contender, buyer)| -> Result<(&PluginFlag, Bill)> {
         let bill = market::run(&scenario, Policy::start(placement, &Map::new())?, buyer).map_err(
             |(at, error)| anyhow!("{} into the window, plugin {contender} {error}", brief(at)),
         )?;
@@ -72,9 +72,9 @@ pub fn compare(args: &Simulate, file: &Path, plugins: &[Plugin], placement: &Plu
     }))?)
 }
 
-fn result(contender: &Contender, bill: &Bill) -> Value {
+fn result(contender: &PluginFlag, bill: &Bill) -> Value {
     json!({
-        "plugin": contender.plugin,
+        "plugin": contender.name,
         "settings": contender.settings,
         "cost_usd": bill.cost,
         "met_deadline": bill.met_deadline,
@@ -87,7 +87,7 @@ fn result(contender: &Contender, bill: &Bill) -> Value {
     })
 }
 
-fn row(contender: &Contender, bill: &Bill, scenario: &Scenario) -> [String; 8] {
+fn row(contender: &PluginFlag, bill: &Bill, scenario: &Scenario) -> [String; 8] {
     let hours = |ticks: u64| format!("{:.1}h", ticks as f64 * scenario.tick.as_secs_f64() / 3600.0);
     [
         contender.to_string(),

@@ -6,17 +6,15 @@ mod trace;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use schedhost_sandbox::{DEFAULT_PLACEMENT, Plugin, builtin};
+use schedhost_sandbox::{DEFAULT_PLACEMENT, builtin};
 
 use crate::{args::simulate::Simulate, output::report, plugin_lookup, project::Folder};
 
 pub fn simulate(args: &Simulate, project: Option<&Path>) -> Result<()> {
     args.report.as_deref().map(report::create_parent).transpose()?;
     let (folder, sandbox) = (Folder::locate(project)?, schedhost_runtime::sandbox()?);
-    let load = |name: &str| -> Result<Plugin> {
-        Ok(sandbox.load(name, &plugin_lookup::bytes(name, &folder.0.join(name))?)?)
-    };
-    let plugins = args.contenders.0.iter().map(|contender| load(&contender.plugin));
+    let load = |name| plugin_lookup::load(&sandbox, name, &folder);
+    let plugins = args.contenders.0.iter().map(|contender| load(&contender.name));
     let plugins = plugins.collect::<Result<Vec<_>>>()?;
     let Some(file) = &args.market.availability else { return trace::compare(args, &plugins) };
     let placement = builtin(DEFAULT_PLACEMENT).context("the default policy is not built in")?;

@@ -1,6 +1,6 @@
 //! Comparing placement policies on a trace of jobs.
 
-use std::{fs, path::Path, time::Duration};
+use std::{path::Path, time::Duration};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use itertools::Itertools;
@@ -15,10 +15,10 @@ use schedhost_sim::{Arrival, Cluster, Delays, Figures, Outcome};
 use serde_json::{Value, json};
 
 use crate::{
-    args::simulate::{Contender, Simulate},
+    args::{plugins::PluginFlag, simulate::Simulate},
     output::{
-        json,
-        terminal::{print, say, warn},
+        json, report,
+        terminal::{print, warn},
         text,
     },
 };
@@ -62,7 +62,7 @@ pub fn compare(args: &Simulate, plugins: &[Plugin]) -> Result<()> {
             });
         outcome.map(|outcome| (contender, outcome))
     };
-    let results: Vec<(&Contender, Outcome)> =
+    let results: Vec<(&PluginFlag, Outcome)> =
         contenders.0.iter().zip(policies).map(run).try_collect()?;
 
     if args.format.json {
@@ -86,9 +86,7 @@ pub fn compare(args: &Simulate, plugins: &[Plugin]) -> Result<()> {
         if !skipped.is_empty() {
             facts.push(format!("{} left out as too large", skipped.len()));
         }
-        fs::write(path, page(file, facts, &results))
-            .with_context(|| format!("cannot write the report {}", path.display()))?;
-        say(format_args!("Report: {}", path.display()));
+        report::save(&page(file, facts, &results), path)?;
     }
     Ok(())
 }
@@ -121,10 +119,10 @@ fn arrival(Entry { line, name, submitted, duration, estimate, gpus, priority }: 
     Arrival { name, at: Timestamp(0) + submitted, duration, estimate, gpus, priority }
 }
 
-fn result(contender: &Contender, outcome: &Outcome) -> Value {
+fn result(contender: &PluginFlag, outcome: &Outcome) -> Value {
     let figures = outcome.figures();
     json!({
-        "plugin": contender.plugin,
+        "plugin": contender.name,
         "settings": contender.settings,
         "jobs": figures.jobs,
         "avg_jct_s": figures.avg_jct,
@@ -139,7 +137,7 @@ fn result(contender: &Contender, outcome: &Outcome) -> Value {
     })
 }
 
-fn row(contender: &Contender, outcome: &Outcome) -> [String; COLUMNS.len()] {
+fn row(contender: &PluginFlag, outcome: &Outcome) -> [String; COLUMNS.len()] {
     let figures @ Figures { jobs, utilisation, preemptions, .. } = outcome.figures();
     let time = |seconds| brief(Duration::from_secs_f64(seconds));
     [
@@ -156,9 +154,9 @@ fn row(contender: &Contender, outcome: &Outcome) -> [String; COLUMNS.len()] {
     ]
 }
 
-fn page(file: &Path, facts: Vec<String>, results: &[(&Contender, Outcome)]) -> String {
+fn page(file: &Path, facts: Vec<String>, results: &[(&PluginFlag, Outcome)]) -> String {
     let span = results.iter().map(|(_, outcome)| outcome.makespan()).max().unwrap_or_default();
-    let contestant = |(contender, outcome): &(&Contender, Outcome)| {
+    let contestant = |(contender, outcome): &(&PluginFlag, Outcome)| {
         let (figures, time) = (outcome.figures(), Duration::from_secs_f64);
         Contestant {
             name: contender.to_string(),

@@ -1,8 +1,7 @@
 //! Who answers a cloud adapter under test. Without `--live`, nobody beyond this machine does.
 
 use std::{
-    fs::File,
-    io::{Read, Write},
+    io::Write,
     path::{self, Path, PathBuf},
     sync::{Arc, atomic::AtomicBool},
     time::Duration,
@@ -24,7 +23,11 @@ use serde_json::Value;
 use tempfile::{NamedTempFile, TempDir};
 use url::Url;
 
-use crate::output::terminal::{say, warn};
+use crate::{
+    config::values::Period,
+    file::read_up_to,
+    output::terminal::{say, warn},
+};
 
 const MAX_FILE_BYTES: u64 = 64 << 20;
 /// A variable that holds a key which no provider has given out.
@@ -51,7 +54,7 @@ pub struct Provision {
     #[arg(long, value_name = "WHAT", requires = "live")]
     allow: Vec<String>,
     /// How long a machine may take to come or go [default: 30s, or 15m with --live]
-    #[arg(long, value_name = "TIME", requires = "provider", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", requires = "provider", value_parser = time)]
     patience: Option<Duration>,
 }
 
@@ -213,6 +216,10 @@ impl Provision {
     }
 }
 
+fn time(text: &str) -> Result<Duration, String> {
+    text.parse().map(|Period(span)| span)
+}
+
 fn is_loopback(url: &str) -> bool {
     Url::parse(url).is_ok_and(|url| schedhost_provision::is_loopback(&url))
 }
@@ -235,12 +242,10 @@ fn refusal(refusal: Refusal) -> anyhow::Error {
 }
 
 fn read(path: &Path) -> Result<String> {
-    let mut text = String::new();
-    let read =
-        File::open(path).and_then(|it| it.take(MAX_FILE_BYTES + 1).read_to_string(&mut text));
-    let length = read.with_context(|| format!("cannot read {}", path.display()))? as u64;
-    ensure!(length <= MAX_FILE_BYTES, "{} is over {} MiB", path.display(), MAX_FILE_BYTES >> 20);
-    Ok(text)
+    let (name, limit) = (path.display(), MAX_FILE_BYTES >> 20);
+    let bytes = read_up_to(path, MAX_FILE_BYTES).with_context(|| format!("cannot read {name}"))?;
+    let bytes = bytes.with_context(|| format!("{name} is over {limit} MiB"))?;
+    String::from_utf8(bytes).with_context(|| format!("cannot read {name}"))
 }
 
 fn draft_beside(path: &Path) -> Result<NamedTempFile> {

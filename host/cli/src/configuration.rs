@@ -1,0 +1,98 @@
+//! What a scheduler is told of a project: its machines, clouds, budget and policies.
+
+use anyhow::{Result, bail, ensure};
+use schedhost_core::{Budget, PluginRef};
+use schedhost_runtime::{
+    Adapter,
+    protocol::{Configuration, PolicyChoice},
+};
+use schedhost_sandbox::{DEFAULT_ACQUISITION, DEFAULT_PLACEMENT, Kind};
+use serde_json::{Map, Value};
+
+use crate::{
+    args::plugins::PluginFlag,
+    clouds::Clouds,
+    config,
+    plugin_lookup::{Lookup, is_same},
+    project::Project,
+};
+
+impl Lookup<'_> {
+    /// What the project's file says, with a placement policy from the command line if any.
+    pub fn configuration(&self, placement: Option<Named>) -> Result<Configuration> {
+        self.configuration_with(Policies { placement, acquisition: None }, &Clouds::open(self, [])?)
+    }
+
+    pub fn budget(&self) -> Result<Option<Budget>> {
+        let Project { config, source, .. } = self.project;
+        let budget = config.budget.map(|budget| Budget {
+            total: budget.total.map(|amount| amount.0),
+            per_hour: budget.per_hour.map(|amount| amount.0),
+            machines: budget.machines,
+        });
+        if budget == Some(Budget::default()) {
+            bail!(source.error(&["budget"], "give it a `total`, `per_hour` or `machines`"));
+        }
+        Ok(budget)
+    }
+
+    pub fn configuration_with(&self, chosen: Policies, clouds: &Clouds) -> Result<Configuration> {
+        let Project { folder, machines, .. } = self.project;
+        self.project.hide(clouds.adapters().flat_map(Adapter::credential_files));
+        Ok(Configuration {
+            project: folder.clone(),
+            machines: machines.clone().into_iter().collect(),
+            clouds: clouds.0.iter().map(|(name, (spec, _))| (name.clone(), spec.clone())).collect(),
+            budget: self.budget()?,
+            placement: self.policy(Kind::Placement, chosen.placement)?,
+            acquisition: self.policy(Kind::Acquisition, chosen.acquisition)?,
+        })
+    }
+
+    /// A policy from the command line outranks the file's, and keeps the file's settings only if it
+    /// is the same plugin.
+    pub fn policy(&self, kind: Kind, flag: Option<Named>) -> Result<PolicyChoice> {
+        let Project { config, source, .. } = self.project;
+        let (table, config::Policy { plugin, settings }, default) = match kind {
+            Kind::Acquisition => ("acquisition", &config.acquisition, DEFAULT_ACQUISITION),
+            _ => ("placement", &config.placement, DEFAULT_PLACEMENT),
+        };
+        let name = plugin.as_deref().unwrap_or(default);
+        let chosen = match &flag {
+            Some((chosen, extra)) => {
+                let inherited = settings.clone().into_iter().filter(|_| is_same(chosen, name));
+                self.checked(chosen, kind, inherited.chain(extra.clone()).collect())?
+            }
+            None if plugin.is_none() && settings.is_empty() => PluginRef::builtin(name),
+            None => (self.checked(name, kind, settings.clone()))
+                .map_err(|error| source.error(&[table, "plugin"], error))?,
+        };
+        Ok(PolicyChoice { plugin: chosen, insist: flag.is_some() })
+    }
+}
+
+/// A plugin's name and settings, from the command line.
+pub type Named<'a> = (&'a str, Map<String, Value>);
+
+/// Those of the command line.
+#[derive(Default)]
+pub struct Policies<'a> {
+    placement: Option<Named<'a>>,
+    acquisition: Option<Named<'a>>,
+}
+
+impl<'a> Policies<'a> {
+    pub fn choose(&mut self, flag: &'a PluginFlag, kind: Kind) -> Result<()> {
+        let name = flag.name.as_str();
+        let seat = match kind {
+            Kind::Placement => &mut self.placement,
+            Kind::Acquisition => &mut self.acquisition,
+            Kind::Launcher | Kind::Cloud => {
+                bail!("{name} is a {kind}, and a policy is needed here")
+            }
+        };
+        ensure!(seat.is_none(), "give only one {kind}");
+        *seat = Some((name, flag.settings.clone()));
+        Ok(())
+    }
+}

@@ -1,0 +1,69 @@
+//! Finding the project and its state folder.
+
+use std::{
+    env, fs,
+    path::{self, Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use schedhost_runtime::StateFolder;
+
+use super::LABML;
+use crate::config;
+
+const STATE: &str = ".schedhost";
+
+/// A project's folder, whose files have not been read yet.
+pub struct Folder(pub PathBuf);
+
+impl Folder {
+    /// The folder given, or else the nearest project from here upwards, or else this folder.
+    pub fn locate(given: Option<&Path>) -> Result<Self> {
+        let Some(given) = given else {
+            let here = env::current_dir().context("cannot find the current folder")?;
+            return Ok(Self::above(&here).unwrap_or(Self(here)));
+        };
+        let missing = || {
+            format!("there is no project at {0}; `schedhost init {0}` makes one", given.display())
+        };
+        let mut path = fs::canonicalize(given).with_context(missing)?;
+        if given.ends_with(config::FILE) {
+            path = fs::canonicalize(path::absolute(given)?.with_file_name(""))?;
+        }
+        ensure!(
+            path.is_dir(),
+            "{} is a file, not a project's folder; \
+             run a job module with --script, and a command after --",
+            given.display()
+        );
+        Ok(Self(path))
+    }
+
+    /// The same for looking after jobs, which may have been run from a plain folder further up.
+    pub fn locate_jobs(given: Option<&Path>) -> Result<Self> {
+        let folder = Self::locate(given)?;
+        let is_loose = given.is_none() && Self::above(&folder.0).is_none();
+        let used =
+            folder.0.ancestors().find(|above| is_loose && has_state(above)).map(Path::to_owned);
+        Ok(used.map_or(folder, Self))
+    }
+
+    pub fn above(start: &Path) -> Option<Self> {
+        let is_configured =
+            |folder: &&Path| folder.join(config::FILE).exists() || folder.join(LABML).is_dir();
+        // A state folder further up does not make a project of all that lies beneath it.
+        has_state(start)
+            .then_some(start)
+            .or_else(|| start.ancestors().find(is_configured))
+            .map(|folder| Self(folder.to_owned()))
+    }
+
+    pub fn state(&self) -> Result<StateFolder> {
+        let named = env::var_os("SCHEDHOST_STATE_DIR").filter(|path| !path.is_empty());
+        Ok(StateFolder::new(named.map_or(Ok(self.0.join(STATE)), path::absolute)?))
+    }
+}
+
+fn has_state(folder: &Path) -> bool {
+    StateFolder::new(folder.join(STATE)).is_in_use()
+}
