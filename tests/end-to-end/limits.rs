@@ -13,7 +13,7 @@ fn a_file_of_a_terabyte_is_refused_unread() {
         ("schedhost.toml", b"", &["run"], "limit of 4 MiB"),
         (".remote/configs.yaml", b"", &["run", "--", "true"], "limit of 256 KiB"),
         (".gitignore", b"", &["run", "--", "true"], "over 4.0 MiB"),
-        ("big.csv", b"", &["simulate", "big.csv", "--gpus", "8"], "limit of 256 MiB"),
+        ("big.csv", b"", &["simulate", "big.csv", "--gpus=8", "--plugin=fifo"], "limit of 256 MiB"),
         ("big.wasm", b"\0asm", &["plugin", "inspect", "big.wasm"], "limit of 128 MiB"),
         ("big", &header, &["average", "big", "big", "--output", "x"], "limit of 32 MiB"),
     ];
@@ -56,9 +56,15 @@ fn a_small_config_cannot_grow_into_more_than_a_run_can_hold() {
 fn a_small_file_cannot_grow_as_it_is_parsed() {
     let world = World::new();
     world.write("wide.csv", &",".repeat(2 << 20));
-    world.run(&["simulate", "wide.csv", "--gpus", "8"]).exits(2).says(&["line 1", "over 1 MiB"]);
+    world
+        .run(&["simulate", "wide.csv", "--gpus=8", "--plugin=fifo"])
+        .exits(2)
+        .says(&["line 1", "over 1 MiB"]);
     world.write("long.csv", &"\n".repeat(5_000_001));
-    world.run(&["simulate", "long.csv", "--gpus", "8"]).exits(2).says(&["at most 5000000 lines"]);
+    world
+        .run(&["simulate", "long.csv", "--gpus=8", "--plugin=fifo"])
+        .exits(2)
+        .says(&["at most 5000000 lines"]);
 
     let tensor = |name: &str, shape: &str| {
         format!(r#"{{"{name}":{{"dtype":"F32","shape":[{shape}0],"data_offsets":[0,0]}}}}"#)

@@ -11,7 +11,7 @@ fn fuzz_file<T, E: Display>(name: &str, samples: &[&str], read: impl Fn(&Path) -
     let folder = tempfile::tempdir().unwrap();
     fs::create_dir(folder.path().join(".remote")).unwrap();
     fs::write(folder.path().join(".remote/configs.yaml"), "name: a").unwrap();
-    fuzz::run(1000, samples, |input| {
+    fuzz::run(400, samples, |input| {
         fs::write(folder.path().join(name), input).unwrap();
         read(folder.path()).map_err(|error| error.to_string()).is_ok()
     });

@@ -1,5 +1,6 @@
 //! The state folder's database: versioned records in sled. It decides nothing.
 
+mod ballast;
 mod error;
 mod record;
 mod spare;
@@ -10,6 +11,7 @@ use std::{
     sync::{Arc, Mutex, PoisonError},
 };
 
+use ballast::Ballast;
 pub use error::Error;
 use record::{Key, Table};
 pub use record::{decode, encode};
@@ -24,20 +26,31 @@ pub struct Store {
     db: sled::Db,
     path: PathBuf,
     witness: Arc<Mutex<Witness>>,
+    ballast: Ballast,
 }
 
 impl Store {
     /// Opens or creates the database. One that is damaged, or has lost records, is refused, and
     /// its files are kept beside it as they were found.
     pub fn open(path: &Path) -> Result<Self, Error> {
-        let (spare, opened) = (Spare::of(path), Self::recover(path));
-        if let (Some(spare), Err(Error::Damaged { .. })) = (spare, &opened) {
-            spare.keep();
+        let ballast = Ballast::beside(path);
+        ballast.trim();
+        // sled writes as it opens, and its failing to might pass for damage.
+        if ballast.is_disk_full() {
+            return Err(Error::Full(path.to_owned()));
+        }
+        let spare = Spare::of(path).filter(|_| !ballast.is_disk_full());
+        let opened = Self::recover(path, ballast.clone());
+        match (&opened, spare) {
+            (Ok(_), _) => Spare::forget(path),
+            (Err(Error::Damaged { .. }), Some(spare)) => spare.keep(path),
+            (Err(Error::Full(_)), _) => ballast.release(),
+            _ => {}
         }
         opened
     }
 
-    fn recover(path: &Path) -> Result<Self, Error> {
+    fn recover(path: &Path, ballast: Ballast) -> Result<Self, Error> {
         let config = sled::Config::new().path(path).cache_capacity(32 << 20).flush_every_ms(None);
         // sled panics on some kinds of damage.
         let db = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| config.open()))
@@ -49,7 +62,8 @@ impl Store {
         let io = |why| Error::Io { path: path.to_owned(), why };
         let witness = Witness::open(path).map_err(io)?;
         let seen = witness.read().map_err(io)?;
-        let store = Self { db, path: path.to_owned(), witness: Arc::new(Mutex::new(witness)) };
+        let witness = Arc::new(Mutex::new(witness));
+        let store = Self { db, path: path.to_owned(), witness, ballast };
         if store.get(Table::LastFlush.into())?.unwrap_or(0) < seen {
             let why = "records that were stored in it are gone".into();
             return Err(Error::Damaged { path: store.path, why });
@@ -94,9 +108,12 @@ impl Store {
     pub fn flush(&self) -> Result<(), Error> {
         let witness = self.witness.lock().unwrap_or_else(PoisonError::into_inner);
         let number = self.get(Table::LastFlush.into())?.unwrap_or(0u64) + 1;
+        self.ballast.trim();
         self.checked(self.db.insert(Key::from(Table::LastFlush), self.encode(&number)?))?;
         self.checked(self.db.flush())?;
-        witness.write(number).map_err(|why| Error::Io { path: self.path.clone(), why })
+        // The records are on disk, whatever becomes of this.
+        witness.write(number).ok();
+        Ok(())
     }
 
     pub fn job(&self, id: JobId) -> Result<Option<Job>, Error> {
@@ -168,6 +185,11 @@ impl Store {
     }
 
     fn checked<T>(&self, result: sled::Result<T>) -> Result<T, Error> {
-        result.map_err(|error| Error::from_sled(&self.path, error))
+        result.map_err(|error| Error::from_sled(&self.path, error)).inspect_err(|error| {
+            // A quota does not show in what is free.
+            if let Error::Full(_) = error {
+                self.ballast.release();
+            }
+        })
     }
 }

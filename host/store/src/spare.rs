@@ -2,9 +2,12 @@
 //! anybody can know that it was damaged.
 
 use std::{
-    fs, io,
+    fs, io, iter,
     path::{Path, PathBuf},
 };
+
+/// In a database of which a copy has been kept.
+const KEPT: &str = "kept";
 
 /// Removed when dropped, unless it is kept.
 pub(crate) struct Spare(PathBuf);
@@ -17,9 +20,26 @@ impl Spare {
         copy(database, &spare.0).ok().map(|()| spare)
     }
 
-    /// An earlier one stays, since it shows the damage as it first was.
-    pub fn keep(self) {
-        fs::rename(&self.0, self.0.with_extension("damaged")).ok();
+    /// Only the first copy of a database is kept, since it shows the damage as it was. Those of
+    /// earlier databases stay too.
+    pub fn keep(self, database: &Path) {
+        if database.join(KEPT).exists() {
+            return;
+        }
+        let numbered = (2..).map(|number| format!("damaged-{number}"));
+        let mut places =
+            iter::once("damaged".into()).chain(numbered).map(|end| self.0.with_extension(end));
+        if places
+            .find(|place| !place.exists())
+            .is_some_and(|place| fs::rename(&self.0, place).is_ok())
+        {
+            fs::write(database.join(KEPT), "").ok();
+        }
+    }
+
+    /// For a database that is sound, perhaps again.
+    pub fn forget(database: &Path) {
+        fs::remove_file(database.join(KEPT)).ok();
     }
 }
 
