@@ -18,7 +18,7 @@ case $1 in
 esac
 "#;
 
-fn with_gpus() -> World {
+pub fn with_gpus() -> World {
     let world = World::new();
     let bin = world.out("bin");
     world.write(bin.join("nvidia-smi"), NVIDIA_SMI);

@@ -78,8 +78,19 @@ pub struct World {
 
 impl World {
     pub fn new() -> Self {
-        let (root, path) = (TempDir::with_prefix("world-").unwrap(), env::var("PATH").unwrap());
-        let world = Self { root, path, variables: Vec::new() };
+        Self::within(TempDir::with_prefix("world-").unwrap())
+    }
+
+    /// One whose paths are the same on each run. It replaces whatever is there.
+    pub fn at(parent: &Path, name: &str) -> Self {
+        fs::remove_dir_all(parent.join(name)).ok();
+        Self::within(
+            tempfile::Builder::new().prefix(name).rand_bytes(0).tempdir_in(parent).unwrap(),
+        )
+    }
+
+    fn within(root: TempDir) -> Self {
+        let world = Self { root, path: env::var("PATH").unwrap(), variables: Vec::new() };
         for folder in ["project", "home", "out"] {
             fs::create_dir(world.root.path().join(folder)).unwrap();
         }
@@ -266,6 +277,17 @@ impl World {
         pids.filter(is_ours).filter_map(Pid::from_raw).collect()
     }
 
+    /// Kills all that it has started, on all of its machines.
+    pub fn reboot(&self) {
+        while self
+            .processes()
+            .into_iter()
+            .filter(|&pid| kill_process(pid, Signal::KILL).is_ok())
+            .count()
+            > 0
+        {}
+    }
+
     fn mark(&self) -> String {
         self.root.path().display().to_string()
     }
@@ -277,13 +299,7 @@ impl World {
 
 impl Drop for World {
     fn drop(&mut self) {
-        while self
-            .processes()
-            .into_iter()
-            .filter(|&pid| kill_process(pid, Signal::KILL).is_ok())
-            .count()
-            > 0
-        {}
+        self.reboot();
     }
 }
 

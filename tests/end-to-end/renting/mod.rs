@@ -85,13 +85,17 @@ impl Deref for Rig {
 impl Rig {
     /// None, with the suite noted as skipped, without OpenSSH or the tests' Python.
     pub fn new(provider: Provider) -> Option<Self> {
+        Self::within(World::new(), provider)
+    }
+
+    pub fn within(world: World, provider: Provider) -> Option<Self> {
         let python =
             env::var_os("SCHEDHOST_TEST_PYTHON").filter(|_| suite::program("sshd").is_some());
         let Some(python) = python.map(|folder| Path::new(&folder).join("bin")) else {
             suite::skip("renting", "sshd, and `cargo xtask test` for Python packages");
             return None;
         };
-        let world = World::new().with_programs(&python);
+        let world = world.with_programs(&python);
         let (world, cloud) = match provider {
             Provider::Vast => {
                 let cloud = FakeCloud::vast();
@@ -109,6 +113,10 @@ impl Rig {
         };
         cloud.set(json!({ "path_prefix": python }));
         Some(Self { world, cloud, provider })
+    }
+
+    pub fn with_programs(self, folder: &Path) -> Self {
+        Self { world: self.world.with_programs(folder), ..self }
     }
 
     /// Adds the cloud's table, with these keys in place of the usual ones, and a budget if any.
