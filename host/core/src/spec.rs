@@ -67,7 +67,6 @@ pub struct JobSpec {
 
 /// How much is taken from a machine.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Limits {
     /// Of each of a process's logs.
     pub log_bytes: u64,
@@ -174,7 +173,6 @@ pub struct Role {
     /// Whether it is sent the others' checkpoint as that changes, and saves none of its own.
     pub follows_checkpoint: bool,
     /// How long a follower has to end by itself, once it has a finished job's last checkpoint.
-    #[serde(default)]
     pub linger: Duration,
     /// Whether the job ends when this role does. With no such role, it ends when all have, apart
     /// from those that follow the checkpoint.
@@ -312,10 +310,8 @@ pub struct LocalSgd {
     /// Whether the saved model holds the frozen tensors; by default, if they are small.
     pub save_frozen: Option<bool>,
     /// None for whole weights.
-    #[serde(default)]
     pub compress: Option<Compression>,
     /// Whether workers begin a round while the last one's weights travel.
-    #[serde(default)]
     pub overlap: bool,
 }
 
