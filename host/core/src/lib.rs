@@ -3,6 +3,10 @@
 //!
 //! [`Scheduler`] is given [`Input`]s and the time, and answers with [`Effects`]: records to store,
 //! then [`Action`]s to carry out. It does no I/O and reads no clock.
+//!
+//! [`Job`], [`Rental`], [`Event`] and [`Round`] are stored as JSON, with all that they hold. So no
+//! field or variant of theirs may be renamed, a new field must be an `Option` or have
+//! `#[serde(default)]`, and every float must be finite.
 
 pub mod access;
 mod acquisition;
@@ -50,5 +54,5 @@ pub use spec::{
     Checkpoint, Compression, DataSource, Environment, JobSpec, Limits, LocalSgd, Needs, OnLoss,
     OuterStep, PluginRef, Port, Role, Setup, WHOLE, units,
 };
-pub use text::{is_control, one_line};
+pub use text::{counted, is_control, one_line};
 pub use time::{Timestamp, brief};

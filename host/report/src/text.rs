@@ -5,7 +5,7 @@ use std::iter;
 use comfy_table::{CellAlignment, Table, presets};
 use console::{Alignment, measure_text_width, pad_str};
 use itertools::{Itertools, chain};
-use schedhost_core::{Timestamp, brief};
+use schedhost_core::{Timestamp, brief, counted};
 
 use crate::{
     History, axis, foremost,
@@ -144,7 +144,7 @@ pub fn summary(jobs: &[History], now: Timestamp) -> String {
         let windows = jobs.iter().filter_map(|history| Timeline::new(history, now).window);
         let wall = Window::around(windows).map(|all| format!("wall time {}", brief(all.length())));
         let states = words::tally(jobs).map(|(state, count)| format!("{count} {state}"));
-        lines.push(chain!([words::count(jobs.len(), "job")], states, wall).join(", "));
+        lines.push(chain!([counted(jobs.len(), "job")], states, wall).join(", "));
     }
     for history in foremost(jobs, MOST_JOBS, History::has_failed) {
         lines.extend((jobs.len() > 1).then(String::new));
@@ -216,7 +216,7 @@ fn fit(text: &str, width: usize) -> String {
 }
 
 fn left_out(count: usize, limit: usize, noun: &str) -> Option<String> {
-    (count > limit).then(|| format!("… and {}", words::count(count - limit, noun)))
+    (count > limit).then(|| format!("… and {}", counted(count - limit, noun)))
 }
 
 fn finish(lines: &[String]) -> String {

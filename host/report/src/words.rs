@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use itertools::Itertools;
-use schedhost_core::{Job, State, brief};
+use schedhost_core::{Job, State, brief, is_control};
 
 use crate::History;
 
@@ -12,12 +12,9 @@ pub const NONE: &str = "–";
 
 /// One line of at most `limit` characters, with nothing that a terminal would act on.
 pub fn line(text: &str, limit: usize) -> String {
-    // Marks that reorder text are not control characters, but they can disguise it as well.
-    let is_bidi = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     let text = console::strip_ansi_codes(text);
-    let mut chars = (text.chars())
-        .map(|c| if c.is_whitespace() { ' ' } else { c })
-        .filter(|&c| !c.is_control() && !is_bidi(c));
+    let mut chars =
+        (text.chars()).map(|c| if c.is_whitespace() { ' ' } else { c }).filter(|&c| !is_control(c));
     let mut line: String = chars.by_ref().take(limit).collect();
     if chars.next().is_some() {
         line.pop();
@@ -49,11 +46,6 @@ pub fn tally(jobs: &[History]) -> impl Iterator<Item = (State, usize)> {
         .into_iter()
         .map(|state| (state, jobs.iter().filter(|history| history.job.state() == state).count()))
         .filter(|&(_, count)| count > 0)
-}
-
-/// Such as `1 job` or `3 jobs`.
-pub fn count(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 /// Never rounds a part to nothing or to the whole.

@@ -9,7 +9,7 @@ use std::{
 
 use indicatif::{ProgressBar, ProgressStyle};
 use schedhost_core::{
-    Event, Happening, Job, JobId, Level, Rental, Round, Stage, State, brief, dollars,
+    Event, Happening, Job, JobId, Level, Rental, Round, Stage, State, brief, counted, dollars,
 };
 
 use super::{
@@ -158,7 +158,7 @@ impl Observer for Progress {
         let parts = [
             Some(format!("round {}/{total}", round.number)),
             (!metrics.is_empty()).then_some(metrics),
-            Some(format!("{workers} worker{}", if workers == 1 { "" } else { "s" })),
+            Some(counted(workers, "worker")),
             (!left.is_zero()).then(|| format!("{} left", brief(left))),
         ];
         let status = parts.into_iter().flatten().collect::<Vec<_>>().join(", ");

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use itertools::Itertools;
 use maud::{Markup, html};
-use schedhost_core::{Happening, Job, Level, Metrics, Round, Timestamp, brief, dollars};
+use schedhost_core::{Happening, Job, Level, Metrics, Round, Timestamp, brief, counted, dollars};
 
 use super::{MOST_METRICS, badge, curves, date, figure, lanes, rentals, showing};
 use crate::{
@@ -66,8 +66,8 @@ fn facts(job: &Job, timeline: &Timeline) -> Markup {
             li { "job " (job.id) }
             @if let Some(window) = timeline.window {
                 li {
-                    (words::count(timeline.lanes.len(), "worker")) " on "
-                    (words::count(machines, "machine"))
+                    (counted(timeline.lanes.len(), "worker")) " on "
+                    (counted(machines, "machine"))
                 }
                 li { "started " (date(window.start)) }
             } @else {
@@ -118,7 +118,7 @@ fn figures(history: &History, timeline: &Timeline, now: Timestamp) -> Markup {
             }
             (figure(&format!("Time spent {}", timeline.work()), share, after_setup))
             @if let Some(cost) = history.cost(now) {
-                (figure("Cost", dollars(cost), Some(words::count(history.rentals.len(), "rental"))))
+                (figure("Cost", dollars(cost), Some(counted(history.rentals.len(), "rental"))))
             }
             @for (name, &value) in metrics.iter().take(MOST_METRICS) {
                 (figure(&words::name(name), words::metric(history.job, name, value), Some(source(name))))

@@ -10,7 +10,7 @@ mod sweep;
 use std::time::{Duration, UNIX_EPOCH};
 
 use maud::{DOCTYPE, Markup, PreEscaped, Render, html};
-use schedhost_core::{State, Timestamp};
+use schedhost_core::{State, Timestamp, counted};
 
 pub use self::comparison::{Comparison, Contestant, comparison};
 use crate::{History, axis::Tick, words};
@@ -25,7 +25,7 @@ const POLICY: &str =
 pub fn html(jobs: &[History], now: Timestamp) -> String {
     let (title, body) = match jobs {
         [only] => (words::name(&only.job.spec.name), job::page(only, now)),
-        _ => (words::count(jobs.len(), "job"), sweep::page(jobs, now)),
+        _ => (counted(jobs.len(), "job"), sweep::page(jobs, now)),
     };
     document(&title, &body, &format!("As of {}", date(now)))
 }

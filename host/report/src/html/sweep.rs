@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
 use maud::{Markup, html};
-use schedhost_core::{Job, Metrics, State, Timestamp, brief, dollars};
+use schedhost_core::{Job, Metrics, State, Timestamp, brief, counted, dollars};
 
 use super::{MOST_METRICS, at, badge, figure, job, lanes, showing};
 use crate::{
@@ -35,7 +35,7 @@ pub fn page(jobs: &[History], now: Timestamp) -> Markup {
     let detailed = in_detail(jobs);
     let cost = jobs.iter().filter_map(|history| history.cost(now)).reduce(|a, b| a + b);
     html! {
-        header { h1 { (words::count(jobs.len(), "job")) } }
+        header { h1 { (counted(jobs.len(), "job")) } }
         dl.figures {
             @if let Some(window) = window { (figure("Wall time", brief(window.length()), None)) }
             @for (state, count) in words::tally(jobs) { (figure(&state.to_string(), count, None)) }

@@ -32,11 +32,3 @@ pub struct Subject {
 /// A rule for every kind.
 const ANSWERS: Rule =
     Rule::new("answers", "It answers every call without crashing, within the sandbox's limits.");
-
-/// Such as `1 GPU` or `2 GPUs`.
-fn count(number: impl TryInto<u64>, noun: &str) -> String {
-    match number.try_into().unwrap_or(u64::MAX) {
-        1 => format!("1 {noun}"),
-        number => format!("{number} {noun}s"),
-    }
-}

@@ -6,11 +6,11 @@ use fastrand::Rng;
 use itertools::Itertools;
 use schedhost_core::{
     Allocation, JobId, JobSpec, LocalSgd, MemberId, Mount, Needs, Placement, Role, Seat, Site,
-    WHOLE,
+    WHOLE, counted,
 };
 
 use crate::conformance::{
-    Subject, count,
+    Subject,
     shrink::{Case, with},
 };
 
@@ -193,7 +193,7 @@ impl Case for Launch {
     fn describe(&self) -> Vec<String> {
         let member = |index: usize| {
             let Seat { placement: Placement { machine, .. }, site, .. } = self.seat(index);
-            let (gpus, ports) = (count(self.gpus, "GPU"), site.ports);
+            let (gpus, ports) = (counted(self.gpus as usize, "GPU"), site.ports);
             let address = site.address.unwrap_or("no address".into());
             let command = match self.script() {
                 Some(script) => format!("its command is a string that ends in {script}"),

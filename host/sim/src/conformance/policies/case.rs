@@ -3,13 +3,10 @@
 use std::{ops::Range, time::Duration};
 
 use itertools::Itertools;
-use schedhost_core::{Budget, WHOLE, brief, dollars};
+use schedhost_core::{Budget, WHOLE, brief, counted, dollars};
 
 use super::scenario::{CLOUD, Job, Machine, Market, Scenario};
-use crate::conformance::{
-    count,
-    shrink::{Case, with},
-};
+use crate::conformance::shrink::{Case, with};
 
 const JOB_CUTS: &[fn(&mut Job)] = &[
     |job| *job = Job { at: job.at, ..Job::plain() },
@@ -96,7 +93,7 @@ impl Market {
             Some("machines of 1 or 2 GPUs, on demand and as spot".into()),
             total.map(|most| format!("a budget of {} in all", dollars(most))),
             per_hour.map(|most| format!("a budget of {} an hour", dollars(most))),
-            machines.map(|most| format!("a budget of {}", count(most, "machine"))),
+            machines.map(|most| format!("a budget of {}", counted(most as usize, "machine"))),
             during("spot is taken back, and there is none", &self.drought),
             during("it is sold out", &self.sold_out),
         ];
