@@ -38,6 +38,8 @@ pub struct Rental {
     pub bandwidth: Option<f64>,
     /// If its order went unanswered, until when its provider's list is watched for what came of it.
     pub doubted_until: Option<Timestamp>,
+    /// Whether a machine may have come of its unanswered order, and gone, while nobody looked.
+    pub may_have_run: bool,
     /// Until when its tenants keep it though their jobs have ended, for results that are on it.
     pub spared_until: Option<Timestamp>,
     /// Set from the moment that it is to go.
@@ -161,7 +163,8 @@ impl Rental {
     /// Dollars so far, by the host's own clock. It errs on the high side: start-up counts in full.
     pub fn cost(&self, now: Timestamp) -> f64 {
         let never_was = self.stage == RentalStage::Ended && self.instance.is_none();
-        if never_was || self.end.as_ref().is_some_and(|end| end.cause == Cause::Unavailable) {
+        let was_refused = self.end.as_ref().is_some_and(|end| end.cause == Cause::Unavailable);
+        if (never_was || was_refused) && !self.may_have_run {
             return 0.0;
         }
         let (offer, until) = (&self.lot.offer, self.times.gone.unwrap_or(now));

@@ -3,9 +3,9 @@
 
 use itertools::Itertools;
 
-use super::{Notice, Provisioner};
+use super::{Notice, Provisioner, Tracked};
 use crate::{
-    Cause, End, Fault, Instance, InstanceStatus, Level, Listing, Lot, Milestones, Rental,
+    Cause, End, Fault, Instance, InstanceStatus, Level, Listing, Lot, Milestones, Rental, RentalId,
     RentalStage, Stay, Timestamp,
 };
 
@@ -124,20 +124,34 @@ impl Provisioner {
     fn miss(&mut self, cloud: &str, present: &[Instance], whole_at: Option<Timestamp>) {
         let own = self.live.values().filter(|tracked| tracked.rental.lot.cloud == cloud);
         let missing = own.filter(|tracked| present.iter().all(|i| i.label != tracked.rental.label));
-        let overdue = |tracked: &super::Tracked| {
-            tracked.unanswered && whole_at >= Some(tracked.since + tracked.rules.settle)
-        };
-        for (id, stage, is_overdue) in
-            missing.map(|t| (t.rental.id, t.rental.stage, overdue(t))).collect_vec()
+        for (id, stage, is_unanswered) in
+            missing.map(|t| (t.rental.id, t.rental.stage, t.unanswered)).collect_vec()
         {
-            if is_overdue {
-                self.notices.push((id, Notice::FalseStart(false)));
-                self.set_end(id, Cause::Unavailable, "never came to exist".into());
-                self.doubt(id);
-                self.finish(id);
-            } else if stage == RentalStage::Ready {
-                self.look_at(id);
+            match whole_at {
+                Some(asked) if is_unanswered => self.miss_order(id, asked),
+                _ if stage == RentalStage::Ready => self.look_at(id),
+                _ => {}
             }
         }
+    }
+
+    /// A whole listing lacks an unanswered order. If it is long since the last, a machine may have
+    /// been taken back or have expired in between, and then the budget must bear it.
+    fn miss_order(&mut self, id: RentalId, asked: Timestamp) {
+        let Some(Tracked { rental, rules, since, missed, .. }) = self.edit(id) else { return };
+        let looked = missed.replace(asked).unwrap_or(rental.times.ordered);
+        let could_go = rental.lot.offer.spot || rental.lease.is_some_and(|it| it.expiry <= asked);
+        rental.may_have_run |= could_go && asked.since(looked) > rules.settle;
+        if asked < *since + rules.settle {
+            return;
+        }
+        let (cause, reason) = match rental.may_have_run && rental.price > 0.0 {
+            true => (Cause::Failed, "is not there, but may have run unwatched, so its cost counts"),
+            false => (Cause::Unavailable, "never came to exist"),
+        };
+        self.notices.push((id, Notice::FalseStart(false)));
+        self.set_end(id, cause, reason.into());
+        self.doubt(id);
+        self.finish(id);
     }
 }

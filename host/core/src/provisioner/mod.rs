@@ -71,6 +71,8 @@ struct Tracked {
     since: Timestamp,
     /// Whether its order may have been heard, though no answer came.
     unanswered: bool,
+    /// When the last whole listing that lacked that order was asked for.
+    missed: Option<Timestamp>,
     /// Whether its provider has agreed to destroy it.
     destroyed: bool,
     logged_in: bool,

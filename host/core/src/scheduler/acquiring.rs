@@ -149,7 +149,9 @@ impl Scheduler {
         let lots = self.provisioner.stock(market).into_iter().flat_map(|(lots, _)| lots);
         let lot = { lots }.find(|lot| lot.cloud == *cloud && lot.offer.id == *offer);
         let lot = lot.ok_or_else(|| Veto::UnknownId(format!("offer {offer} of {cloud}")))?;
-        let bid = bid.filter(|bid| lot.offer.takes_bids && bid.is_finite());
+        // A free offer gets no lease, so nothing would bound what a bid on it cost.
+        let bid =
+            bid.filter(|bid| lot.offer.takes_bids && lot.offer.price > 0.0 && bid.is_finite());
         let price = bid.map_or(lot.offer.price, |bid| bid.max(lot.offer.price));
         Ok((lot, price))
     }

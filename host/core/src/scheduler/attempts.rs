@@ -147,12 +147,10 @@ impl Scheduler {
             Err(problem) if lost => self.note(id.job, Level::Warning, problem),
             Err(problem) => {
                 if let Some(Entry { job, .. }) = self.edit(id.job)
-                    && job.members[id.index].exited_cleanly()
-                    && job.needs_outputs_of(&job.members[id.index])
+                    && holds_results(job, &job.members[id.index])
                     && let Some(attempt) = job.open_attempt_mut()
                 {
-                    // A process may exit cleanly when it is interrupted, with its work unfinished.
-                    attempt.left_results = !attempt.ending.as_ref().is_some_and(|e| e.interrupted);
+                    attempt.left_results = true;
                 }
                 self.outputs_missed(id, problem);
             }
@@ -299,6 +297,7 @@ impl Scheduler {
         let Some(attempt) = job.open_attempt_mut() else { return };
         let Some(ending) = attempt.ending.clone() else { return };
         attempt.closed = Some(now);
+        attempt.left_results &= !ending.interrupted;
         let may_retry =
             ending.state == State::Failed && attempt.cancelled.is_none() && !attempt.left_results;
         // Nothing has run, so losing a machine during set-up uses up no retry.
@@ -315,6 +314,20 @@ impl Scheduler {
         self.note(id, Level::Warning, note);
         self.begin_wait(id);
     }
+}
+
+/// Whether what a member wrote is worth more than running the job again. A process may also exit
+/// cleanly when it is told to stop, with its work unfinished.
+fn holds_results(job: &Job, member: &Member) -> bool {
+    let is_final = match job.open_attempt().and_then(|attempt| attempt.ending.as_ref()) {
+        Some(ending) if ending.state == State::Failed => job.retries_used >= job.spec.retries,
+        Some(_) => true,
+        None => job.training.leader.is_some(),
+    };
+    is_final
+        && member.exited_cleanly()
+        && job.needs_outputs_of(member)
+        && job.training.leader.is_none_or(|leader| leader == member.id)
 }
 
 fn stop_signal(job: &Job) -> Signal {

@@ -26,6 +26,7 @@ impl Scheduler {
             for id in affected.unique().collect_vec() {
                 self.reconsider_ending(id, &name, &reason, *cause);
             }
+            members.iter().for_each(|&id| self.disbelieve(id));
         }
         if is_lost && matches!(cause, Cause::Failed | Cause::Revoked) {
             for id in members.iter().map(|id| id.job).unique() {
@@ -79,14 +80,21 @@ impl Scheduler {
         }
     }
 
+    /// For each member of a lost machine before any is evicted, or the job would move on with the
+    /// first, and take the others' answers to the shutdown for their own ends.
+    fn disbelieve(&mut self, id: MemberId) {
+        let Some(Entry { job, .. }) = self.edit(id.job) else { return };
+        job.members[id.index].lost = true;
+        if let Some(attempt) = job.open_attempt_mut() {
+            attempt.doubts.retain(|doubt| doubt.member != id.index);
+        }
+    }
+
     /// Releases a member whose machine no longer exists.
     fn write_off(&mut self, id: MemberId) {
         self.stop_member(id);
         self.effects.actions.retain(|action| !matches!(action, Action::Stop(of, _) if *of == id));
-        if let Some(member) = self.edit_member(id, Stage::Stopping) {
-            member.lost = true;
-            self.released(id, Ok(()));
-        }
+        self.released(id, Ok(()));
     }
 
     /// An attempt that ended as one of its machines went did not end of its own accord: a program

@@ -96,7 +96,15 @@ impl Scheduler {
             self.dependents.entry(*other).or_default().insert(id);
         }
         if job.state() == State::Running {
-            self.sweeps.enter(&job);
+            // A queued job that was restored before it may have been given its place.
+            for other in self.sweeps.reenter(&job).into_iter().rev() {
+                if let Some(Entry { job, .. }) = self.jobs.get(&other)
+                    && job.state() == State::Queued
+                {
+                    self.sweeps.leave(job);
+                    self.review(other);
+                }
+            }
         }
         let roles = job.spec.roles.iter().filter(|_| job.spec.may_rent());
         let markets = roles.map(|role| self.provisioner.markets.of(role)).collect();

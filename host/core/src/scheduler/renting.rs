@@ -212,7 +212,9 @@ impl Scheduler {
     fn wants_home(&self, Stay { job, slot, .. }: &Stay) -> bool {
         self.job(*job).is_some_and(|job| {
             let has_member = job.latest_members().any(|m| m.slot() == *slot && m.is_present());
+            // A job may lose its place in a sweep, and its machines then serve the one that has it.
             job.ending.is_none()
+                && !self.sweeps.is_in_line(job)
                 && (!job.is_going() || has_member || job.vacant_slots().contains(slot))
         })
     }

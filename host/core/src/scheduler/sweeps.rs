@@ -29,7 +29,20 @@ impl Sweeps {
         has_place
     }
 
-    pub fn enter(&mut self, job: &Job) {
+    /// Whether the cap alone holds the job back.
+    pub fn is_in_line(&self, job: &Job) -> bool {
+        let gate = job.sweep.as_ref().and_then(|sweep| self.0.get(&sweep.first));
+        gate.is_some_and(|gate| gate.outside.contains(&job.id))
+    }
+
+    /// Takes in a job that runs already. If that breaks the cap, gives those that have a place.
+    pub fn reenter(&mut self, job: &Job) -> Vec<JobId> {
+        self.enter(job);
+        let crowded = self.gate(job).filter(|(gate, cap)| gate.inside.len() > *cap as usize);
+        crowded.map(|(gate, _)| gate.inside.iter().copied().collect()).unwrap_or_default()
+    }
+
+    fn enter(&mut self, job: &Job) {
         if let Some((gate, _)) = self.gate(job) {
             gate.outside.remove(&job.id);
             gate.inside.insert(job.id);
