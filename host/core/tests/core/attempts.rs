@@ -200,3 +200,13 @@ fn a_late_clean_exit_does_not_make_up_for_a_lost_members_outputs() {
     let ending = world.job(1).attempts[0].ending.clone().unwrap();
     assert!(ending.state == Failed && ending.reason.unwrap().contains("worker 0 on a was lost"));
 }
+
+#[test]
+fn outputs_that_a_stopped_member_could_not_send_rule_out_no_retry() {
+    let mut world = running(with_outputs(JobSpec { retries: 1, ..gang(2) }));
+    world.exit(member(1, 0), 1);
+    world.exit(member(1, 1), 0);
+    world.tell(Input::Released(member(1, 1), Err("disk full".into())));
+    world.finish();
+    assert_eq!((world.states(), world.job(1).attempts.len()), (vec![Succeeded], 2));
+}

@@ -41,10 +41,16 @@ impl Auditor {
                 }
                 assert!(old.launched.is_none() || old.launched == new.launched, "launched twice");
             }
+            let is_same_attempt = job.attempts.len() == before.attempts.len();
             if before.open_attempt().is_some_and(|attempt| attempt.cancelled.is_some()) {
-                assert_eq!(job.retries_used, before.retries_used, "a cancelled job is retried");
+                let is_retried = !is_same_attempt || job.state() == State::Queued;
+                assert!(!is_retried, "a cancelled job is retried");
             }
-            if job.attempts.last().and_then(|a| a.ending.as_ref()).is_some_and(|e| e.interrupted) {
+            let ending = job.attempts.last().and_then(|attempt| attempt.ending.as_ref());
+            if is_same_attempt
+                && job.state() == State::Queued
+                && ending.is_some_and(|e| e.interrupted)
+            {
                 assert!(job.retries_used <= before.retries_used, "an interruption uses a retry");
             }
             assert!(
@@ -61,20 +67,25 @@ impl Auditor {
     }
 }
 
+/// Sweeps keep to their caps, and dependents to their turn.
+pub fn check_order_of_jobs(stored: &BTreeMap<JobId, Job>) {
+    let running = || stored.values().filter(|job| job.state() == State::Running);
+    let sweeps = running().filter_map(|job| job.sweep.as_ref());
+    for ((_, cap), count) in sweeps.counts_by(|sweep| (sweep.first, sweep.max_parallel)) {
+        assert!(cap.is_none_or(|cap| count <= cap as usize), "a sweep exceeds its cap");
+    }
+    for job in running() {
+        let succeeded = |id: &JobId| stored[id].state() == State::Succeeded;
+        assert!(job.after.iter().all(succeeded), "job {} runs too early", job.id);
+        assert!(job.active_members().map(|member| member.slot()).all_unique());
+    }
+}
+
 impl World {
     pub fn check_state(&self) {
         self.check_claims();
         self.check_processes();
-        let running = || self.stored.values().filter(|job| job.state() == State::Running);
-        let sweeps = running().filter_map(|job| job.sweep.as_ref());
-        for ((_, cap), count) in sweeps.counts_by(|sweep| (sweep.first, sweep.max_parallel)) {
-            assert!(cap.is_none_or(|cap| count <= cap as usize), "a sweep exceeds its cap");
-        }
-        for job in running() {
-            let succeeded = |id: &JobId| self.stored[id].state() == State::Succeeded;
-            assert!(job.after.iter().all(succeeded), "job {} runs too early", job.id);
-            assert!(job.active_members().map(|member| member.slot()).all_unique());
-        }
+        check_order_of_jobs(&self.stored);
         for id in self.policy.jobs.keys() {
             assert!(!self.stored[id].state().has_ended(), "the policy still knows job {id}");
         }

@@ -5,12 +5,11 @@ mod attempts;
 mod invariants;
 mod policy;
 mod preemption;
-mod provider;
 mod queue;
-mod random;
 mod refusals;
 mod renting;
 mod roles;
+mod simulation;
 mod training;
 mod world;
 

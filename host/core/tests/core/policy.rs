@@ -1,8 +1,12 @@
-//! A policy that knows only what it has been told.
+//! Policies that know only what they have been told.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
-use schedhost_core::{Change, Decision, JobId, JobView, MachineView, Placement};
+use itertools::Itertools;
+use schedhost_core::{
+    Allowance, Change, Decision, Demand, Funds, JobId, JobView, Lot, MachineView, MarketId, Move,
+    Needs, Placement, RentalId, RentalView, Tidings,
+};
 
 #[derive(Default)]
 pub struct FirstFit {
@@ -17,6 +21,7 @@ impl FirstFit {
             match change {
                 Change::Job(job) => drop(self.jobs.insert(job.id, job)),
                 Change::JobGone(id) => assert!(self.jobs.remove(&id).is_some()),
+                Change::Machine(view) if view.reserved => {}
                 Change::Machine(view) => drop(self.machines.insert(view.name.clone(), view)),
                 Change::MachineGone(name) => drop(self.machines.remove(&name)),
             }
@@ -26,19 +31,11 @@ impl FirstFit {
     }
 
     fn fit(&self, job: &JobView) -> Option<Vec<Placement>> {
-        let mut machines = self.machines.clone();
+        let mut machines = self.machines.values().cloned().collect_vec();
         let place = |&slot: &u32| {
             let needs = &job.spec.role_of(slot)?.needs;
-            machines.values_mut().find_map(|machine| {
-                let indices = machine.capacity.devices.iter().map(|device| device.index);
-                let free = indices.filter(|&index| machine.free_share(index) >= needs.gpu_share);
-                let devices: Vec<_> = free.take(needs.gpus as usize).collect();
-                if machine.free_cpus() < needs.cpus
-                    || machine.free_memory_mib() < needs.memory_mib
-                    || devices.len() < needs.gpus as usize
-                {
-                    return None;
-                }
+            machines.iter_mut().find_map(|machine| {
+                let devices = room(machine, needs)?;
                 machine.claimed_cpus += needs.cpus;
                 machine.claimed_memory_mib += needs.memory_mib;
                 for &device in &devices {
@@ -47,10 +44,108 @@ impl FirstFit {
                 Some(Placement { slot, machine: machine.name.clone(), devices })
             })
         };
-        let slots: Vec<_> = match job.started {
-            Some(_) => job.vacant[..1].to_vec(),
-            None => job.spec.required_slots().collect(),
-        };
-        slots.iter().map(place).collect()
+        next_slots(job).iter().map(place).collect()
     }
+}
+
+/// Rents the cheapest machine for each slot, for one job at a time.
+#[derive(Default)]
+pub struct Spender {
+    jobs: BTreeMap<JobId, Demand>,
+    stock: BTreeMap<MarketId, Arc<[Lot]>>,
+    /// Those that are not to go.
+    rentals: BTreeMap<RentalId, Box<RentalView>>,
+}
+
+impl Spender {
+    pub fn decide(&mut self, funds: Funds, tidings: Vec<Tidings>) -> Vec<Move> {
+        for news in tidings {
+            match news {
+                Tidings::Job(demand) => drop(self.jobs.insert(demand.job.id, demand)),
+                Tidings::JobGone(id) => assert!(self.jobs.remove(&id).is_some()),
+                Tidings::Stock { market, lots, .. } => drop(self.stock.insert(market, lots)),
+                Tidings::Rental(view) => drop(self.rentals.insert(view.rental.id, view)),
+                Tidings::RentalGone(id, _) => drop(self.rentals.remove(&id)),
+                Tidings::Machine(_) | Tidings::MachineGone(_) => {}
+            }
+        }
+        self.rentals.retain(|_, view| view.rental.end.is_none());
+        let mut moves = Vec::new();
+        for demand in self.jobs.values().filter(|demand| !demand.job.vacant.is_empty()) {
+            moves.extend(self.house(demand, funds));
+            if moves.iter().any(|step| !matches!(step, Move::Search(_))) {
+                return moves;
+            }
+        }
+        let idle = self.rentals.iter().filter(|(_, view)| view.rental.idle_since().is_some());
+        moves.extend(idle.map(|(&id, _)| Move::Release(id)));
+        moves
+    }
+
+    fn house(&self, Demand { job, markets, .. }: &Demand, funds: Funds) -> Vec<Move> {
+        let (spec, slots) = (&job.spec, next_slots(job));
+        let market = |slot: u32| markets[usize::from(slot >= spec.roles[0].slots)];
+        // Part of a waiting gang is never put beside another job, which could not give it back.
+        if let [slot] = slots[..]
+            && (job.started.is_some() || spec.slot_count() == 1)
+        {
+            let has_room = |view: &RentalView| {
+                view.markets.contains(&market(slot))
+                    && room(&view.room, &spec.role_of(slot).unwrap().needs).is_some()
+            };
+            if let Some((&rental, _)) = self.rentals.iter().find(|(_, view)| has_room(view)) {
+                return vec![Move::Assign { rental, job: job.id, slots }];
+            }
+        }
+        let cheapest = |slot| {
+            let lots = self.stock.get(&market(slot)).into_iter().flat_map(|lots| lots.iter());
+            lots.min_by(|a, b| a.offer.price.total_cmp(&b.offer.price))
+        };
+        let mut all = spec.required_slots().chain(slots.iter().copied());
+        if let Some(slot) = all.find(|&slot| cheapest(slot).is_none()) {
+            return vec![Move::Search(market(slot))];
+        }
+        let allows = |Allowance { per_hour, machines }, slots: &[u32]| {
+            let prices = slots.iter().filter_map(|&slot| Some(cheapest(slot)?.offer.price));
+            prices.sum::<f64>() <= per_hour && slots.len() <= machines as usize
+        };
+        if job.started.is_none() && !allows(funds.at_best, &spec.required_slots().collect_vec()) {
+            return vec![Move::GiveUp(job.id, "the budget does not allow it".into())];
+        }
+        if allows(funds.now, &slots) {
+            let rent = |&slot: &u32| {
+                let Lot { cloud, offer } = cheapest(slot)?.clone();
+                Some(Move::Rent {
+                    cloud,
+                    offer: offer.id,
+                    job: job.id,
+                    slots: vec![slot],
+                    bid: None,
+                })
+            };
+            return slots.iter().filter_map(rent).collect();
+        }
+        // Two jobs that each held a part of what they need would wait for each other.
+        let is_its = |view: &RentalView| view.rental.tenants().all(|stay| stay.job == job.id);
+        let held = self.rentals.iter().filter(|(_, view)| job.started.is_none() && is_its(view));
+        held.map(|(&id, _)| Move::Release(id)).collect()
+    }
+}
+
+/// All that a waiting job cannot start without, or one more for a job that runs.
+fn next_slots(job: &JobView) -> Vec<u32> {
+    match job.started {
+        Some(_) => job.vacant[..1].to_vec(),
+        None => job.spec.required_slots().filter(|slot| job.vacant.contains(slot)).collect(),
+    }
+}
+
+/// The devices for one more member, if there is room for it.
+fn room(machine: &MachineView, needs: &Needs) -> Option<Vec<u32>> {
+    let indices = machine.capacity.devices.iter().map(|device| device.index);
+    let free = indices.filter(|&index| machine.free_share(index) >= needs.gpu_share);
+    let devices = free.take(needs.gpus as usize).collect_vec();
+    let has_room =
+        machine.free_cpus() >= needs.cpus && machine.free_memory_mib() >= needs.memory_mib;
+    (has_room && devices.len() == needs.gpus as usize).then_some(devices)
 }

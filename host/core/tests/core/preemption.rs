@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use schedhost_core::{Action, Input, JobId, JobSpec, Refusal, Signal, Stage, State::*};
+use schedhost_core::{Action, Input, JobId, JobSpec, Order, Refusal, Signal, Stage, State::*};
 
-use crate::{gang, local_sgd, member, with_gpus, world::World};
+use crate::{gang, local_sgd, member, with_gpus, with_outputs, world::World};
 
 fn is_stop(action: &Action) -> bool {
     matches!(action, Action::Stop(..))
@@ -126,4 +126,16 @@ fn local_sgd_goes_on_from_its_last_round() {
     world.run();
     assert_eq!((world.states(), world.rounds.len()), (vec![Succeeded], 3));
     assert_eq!((world.job(1).attempts.len(), world.job(1).retries_used), (2, 0));
+}
+
+#[test]
+fn a_job_is_queued_again_though_a_worker_that_had_ended_could_not_send_its_outputs() {
+    let mut world = World::new(&[("a", 2, 0)]);
+    world.submit(with_outputs(local_sgd(2, 1)), &[]);
+    world.run_except(|action| matches!(action, Action::Order(_, Order::Finish { .. })));
+    world.exit(member(1, 1), 0);
+    world.tell(Input::Released(member(1, 1), Err("disk full".into())));
+    world.preempt(1).unwrap();
+    world.finish();
+    assert_eq!((world.states(), world.job(1).attempts.len()), (vec![Succeeded], 2));
 }
