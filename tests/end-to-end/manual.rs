@@ -33,7 +33,8 @@ fn commands(page: &str) -> Vec<Vec<String>> {
         is_fenced ^= line.starts_with("```");
         is_fenced || line.starts_with("    ")
     });
-    let ours = code.filter_map(|line| line.trim_start_matches([' ', '$']).strip_prefix("schedhost "));
+    let ours =
+        code.filter_map(|line| line.trim_start_matches([' ', '$']).strip_prefix("schedhost "));
     ours.map(|line| shlex::split(line.split(" > ").next().unwrap()).unwrap()).collect()
 }
 

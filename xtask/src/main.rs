@@ -1,6 +1,7 @@
 //! The project's own chores: `cargo xtask --help`.
 
 mod bench;
+mod faults;
 mod installation;
 mod plugins;
 mod test;
@@ -21,6 +22,9 @@ enum Task {
         /// Run only the Rust tests whose names contain this
         filter: Option<String>,
     },
+    /// Run the long fault campaigns
+    #[command(subcommand)]
+    Faults(faults::Faults),
     /// Fuzz our parsers from a new seed
     Fuzz {
         /// How long each target runs
@@ -41,6 +45,7 @@ fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Plugins { names } => plugins::rebuild(&names),
         Task::Test { filter } => test::run(filter.as_deref()),
+        Task::Faults(faults) => faults::run(faults),
         Task::Fuzz { seconds, filter } => test::fuzz(seconds, &filter),
         Task::Installation => installation::check(),
         Task::Lint => test::lint(),

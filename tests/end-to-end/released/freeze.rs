@@ -67,7 +67,8 @@ fn freeze() {
     for (kind, name) in PLUGINS {
         fs::copy(built.join(format!("{name}.wasm")), release.join(format!("{kind}.wasm"))).unwrap();
     }
-    fs::copy(built.join("clouds/vast.recording.json"), release.join("cloud.recording.json")).unwrap();
+    fs::copy(built.join("clouds/vast.recording.json"), release.join("cloud.recording.json"))
+        .unwrap();
 
     let (world, _lock) = world_of(&release);
     fs::write(release.join("flags.txt"), surface(&world, &[]).join("\n") + "\n").unwrap();

@@ -57,7 +57,8 @@ fn surface(world: &World, command: &[&str]) -> Vec<String> {
     let inner = listed.flat_map(str::lines).filter_map(|line| line.strip_prefix("  "));
     let inner = inner.filter_map(|line| line.split(' ').next());
     let inner = inner.filter(|name| !["", "help"].contains(name));
-    let options = help.lines().filter(|line| line.starts_with("  -") || line.starts_with("      --"));
+    let options =
+        help.lines().filter(|line| line.starts_with("  -") || line.starts_with("      --"));
     let flags = options.flat_map(|line| {
         line.split([' ', ',']).filter(|word| !word.is_empty()).take_while(|it| it.starts_with('-'))
     });
@@ -111,7 +112,8 @@ fn a_state_folder_opens_whole_and_its_interrupted_jobs_go_on() {
         tar.args(["--no-same-owner", "-C", "..", "-xzf"]).arg(release.join("world.tar.gz"));
         Running::start(&mut tar).finish().exits(0);
 
-        let then: Value = serde_json::from_slice(&fs::read(release.join("answers.json")).unwrap()).unwrap();
+        let then: Value =
+            serde_json::from_slice(&fs::read(release.join("answers.json")).unwrap()).unwrap();
         QUERIES.iter().for_each(|query| assert_keeps(&then[query], &ask(&world, query), query));
         assert_eq!(world.ok(&["logs", "finished"]), "loss=0.5\nloss=0.25\n");
         assert_eq!(fs::read_to_string(output(&world.job("finished"), "result")).unwrap(), "42\n");
@@ -127,7 +129,10 @@ fn a_state_folder_opens_whole_and_its_interrupted_jobs_go_on() {
         assert_eq!(world.ok(&["logs", "unattended"]), "ended with the host away\n");
         let (resumed, whole) = (world.job("training"), world.job("trained"));
         assert_eq!(resumed["rounds"].as_array().map(Vec::len), Some(4));
-        assert_eq!([&resumed["metrics"]["w"], &whole["state"]], [&whole["metrics"]["w"], &json!("succeeded")]);
+        assert_eq!(
+            [&resumed["metrics"]["w"], &whole["state"]],
+            [&whole["metrics"]["w"], &json!("succeeded")]
+        );
         world.assert_nothing_left();
     }
 }
