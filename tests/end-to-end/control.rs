@@ -236,3 +236,27 @@ fn init_writes_to_the_project_that_is_named() {
     world.ok(&["-C", "@OUT@/new", "init"]);
     assert!(world.out("new/schedhost.toml").exists());
 }
+
+#[test]
+fn the_image_of_a_job_that_rents_nothing_is_that_of_its_containers() {
+    let flags = ["--dry-run", "--launcher", "docker", "--image", "mine:1"];
+    let preview = World::new().sh(&flags, "true").exits(0);
+    assert_contains(&preview.stdout, &["mine:1"]);
+    assert!(!preview.stderr.contains("not used"), "{}", preview.stderr);
+}
+
+#[test]
+fn a_kill_or_a_following_that_is_cut_short_does_not_pass_for_done() {
+    let world = World::new();
+    let _scheduler = world.serve();
+    let line = "trap 'touch @OUT@/told' TERM; echo begun; while :; do sleep 0.05; done";
+    let id = world.detach(&["--grace", "1h"], line);
+    let follow = world.start(&["logs", "-f", &id]);
+    wait::until("it follows", || follow.stdout().contains("begun"));
+    let kill = world.start(&["kill", &id]);
+    world.await_file("told");
+    for command in [follow, kill] {
+        command.signal(Signal::INT);
+        command.finish().exits(130);
+    }
+}

@@ -62,6 +62,11 @@ fn a_config_error_names_the_file_the_line_and_the_key() {
             &["schedhost.toml:5", "machines.m.key", "a machine with `ssh`"],
         ),
         (&format!("{job}[machines.'']\nlocal = true"), &["schedhost.toml:3", "cannot name"]),
+        (&format!("{job}setup_inputs = 'x'"), &["schedhost.toml:3", "without `setup`"]),
+        (
+            &format!("{job}outputs = '{{to}}'\nmatrix = {{ to = ['../x'] }}"),
+            &["schedhost.toml:3", "jobs.a.outputs", "below the project"],
+        ),
         (&format!("{job}save_frozen = true"), &["schedhost.toml:3", "without `rounds`"]),
         ("[jobs.a]\ncommand = \"true", &["schedhost.toml:2", "not valid TOML"]),
         ("[jobs.a]\nscript = 'gone.py'", &["schedhost.toml:2", "gone.py does not exist"]),

@@ -11,17 +11,17 @@ use anyhow::{Error, Result, anyhow, bail};
 use bytesize::ByteSize;
 use itertools::Itertools;
 use part::Part;
-use schedhost_core::{JobSpec, LogMetric, PluginRef, Setup};
-use schedhost_fleet::command_line;
+use schedhost_core::{JobSpec, LogMetric, PluginRef};
 use schedhost_runtime::protocol::MOCK_MACHINE;
 use schedhost_sandbox::{Kind, PLAIN_LAUNCHER};
+use serde_json::{Map, Value};
 
 use crate::{
-    config::{Job, values::Command},
+    config::{Job, Launcher},
     local_sgd,
     matrix::{self, Point},
     output::terminal::warn,
-    plugin_lookup::Lookup,
+    plugin_lookup::{Lookup, is_same},
     project::Project,
 };
 
@@ -48,7 +48,12 @@ pub struct Drafter<'a> {
     pub mock: bool,
 }
 
-impl Drafter<'_> {
+impl<'a> Drafter<'a> {
+    /// For a job that a command makes up.
+    pub fn new(lookup: &'a Lookup<'a>, name: &'a str, job: &'a Job) -> Self {
+        Self { project: lookup.project, lookup, name, job, is_configured: false, mock: false }
+    }
+
     pub fn draft(&self) -> Result<Draft> {
         self.draft_among(&mut 0)
     }
@@ -84,7 +89,8 @@ impl Drafter<'_> {
             let (roles, checkpoint) = (self.roles(&parts, point)?, self.checkpoint(point)?);
             let nodes = roles.iter().map(|role| role.slots).sum();
             let local_sgd = local_sgd::of(job, nodes).map_err(|(key, why)| self.error(key, why))?;
-            anyhow::Ok(JobSpec { roles, checkpoint, local_sgd, ..at_point(&base, point) })
+            let outputs = self.outputs(point)?;
+            anyhow::Ok(JobSpec { roles, checkpoint, local_sgd, outputs, ..at_point(&base, point) })
         };
         Ok(Draft {
             name: name.to_owned(),
@@ -146,7 +152,7 @@ impl Drafter<'_> {
             env,
             secrets,
             params: job.params.clone(),
-            matrix: serde_json::Map::new(),
+            matrix: Map::new(),
             priority: job.priority.unwrap_or(0),
             retries: job.retries.unwrap_or(0),
             max_wait: job.max_wait.map(|period| period.0),
@@ -155,13 +161,7 @@ impl Drafter<'_> {
             grace: job.grace.map_or(DEFAULT_GRACE, |period| period.0),
             on,
             environment: self.environment()?,
-            setup: job.setup.as_ref().map(|command| Setup {
-                command: match command {
-                    Command::Argv(argv) => command_line(argv),
-                    Command::Shell(line) => line.clone(),
-                },
-                inputs: job.setup_inputs.0.iter().map(|path| path.0.clone()).collect(),
-            }),
+            setup: self.setup()?,
             data: self.data()?,
             outputs: job.outputs.0.iter().map(|path| path.0.clone()).unique().collect(),
             limits: self.limits()?,
@@ -185,15 +185,27 @@ impl Drafter<'_> {
     fn launchers(&self) -> Result<Vec<PluginRef>> {
         let chosen = self.job.launcher.0.iter().map(|launcher| {
             let plugin =
-                self.lookup.checked(&launcher.plugin, Kind::Launcher, launcher.settings.clone());
+                self.lookup.checked(&launcher.plugin, Kind::Launcher, self.settings_of(launcher));
             plugin.map_err(|error| self.error("launcher", error))
         });
         [Ok(PluginRef::builtin(PLAIN_LAUNCHER))].into_iter().chain(chosen).collect()
     }
 
+    /// `image` is that of a rented machine, and in a job that rents none, that of its containers.
+    fn settings_of(&self, launcher: &Launcher) -> Map<String, Value> {
+        let mut settings = launcher.settings.clone();
+        if let Some(image) = &self.job.image
+            && self.job.clouds().next().is_none()
+            && is_same(&launcher.plugin, "launchers/docker.wasm")
+        {
+            settings.entry("image").or_insert(image.as_str().into());
+        }
+        settings
+    }
+
     fn warn_of_unused_keys(&self, parts: &[Part]) {
         let job = self.job;
-        let params = serde_json::Value::from(job.params.clone()).to_string();
+        let params = Value::from(job.params.clone()).to_string();
         let texts = parts.iter().flat_map(Part::templates).chain([&params]);
         let texts = texts.chain(job.env.values().map(|text| &text.0)).collect_vec();
         for placeholder in job.matrix.keys().map(|key| format!("{{{key}}}")) {
@@ -209,6 +221,5 @@ fn at_point(base: &JobSpec, point: &Point) -> JobSpec {
     let mut spec = JobSpec { name: point.name(&base.name), matrix: point.values(), ..base.clone() };
     spec.env.values_mut().for_each(|value| *value = point.fill(value));
     spec.params.values_mut().for_each(|value| point.fill_json(value));
-    spec.outputs.iter_mut().for_each(|path| *path = point.fill(&path.to_string_lossy()).into());
     spec
 }

@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fmt,
     time::Duration,
 };
 
@@ -30,16 +29,9 @@ const ESCALATION: [(Signal, &str); 2] =
     [(Signal::Term, "Cancelling; Ctrl-C again kills at once."), (Signal::Kill, "Killing.")];
 
 /// The scheduler stopped before the jobs had ended.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}; the jobs' processes go on, and `schedhost wait` reattaches")]
 pub struct Halted(String);
-
-impl fmt::Display for Halted {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}; the jobs' processes go on, and `schedhost wait` reattaches", self.0)
-    }
-}
-
-impl std::error::Error for Halted {}
 
 /// Shows what happens to the jobs.
 pub trait Observer {

@@ -6,7 +6,6 @@ mod commands;
 mod config;
 mod configuration;
 mod draft;
-mod file;
 mod follow;
 mod local_sgd;
 mod matrix;

@@ -3,6 +3,7 @@
 use std::{borrow::Cow, path::Path};
 
 use anyhow::{Context, Result};
+use schedhost_compat::read_within;
 use schedhost_core::PluginRef;
 use schedhost_runtime::Plugins;
 use schedhost_sandbox::{
@@ -13,7 +14,6 @@ use serde_json::{Map, Value};
 
 use crate::{
     config::suggestion,
-    file::read_up_to,
     project::{Folder, Project},
 };
 
@@ -22,7 +22,7 @@ pub fn bytes(name: &str, in_project: &Path) -> Result<Cow<'static, [u8]>> {
     // So that a script called `torchrun` in the project does not hide the built-in.
     let may_be_file = builtin(name).is_none() || name.ends_with(".wasm");
     if let Some(path) = [Path::new(name), in_project].iter().find(|p| may_be_file && p.is_file()) {
-        let bytes = read_up_to(path, MAX_PLUGIN_BYTES)
+        let bytes = read_within(path, MAX_PLUGIN_BYTES)
             .with_context(|| format!("cannot read the plugin {}", path.display()))?;
         return bytes
             .map(Cow::Owned)

@@ -1,5 +1,7 @@
 //! The signals that end a command.
 
+use std::process::ExitCode;
+
 use anyhow::Result;
 use schedhost_core::Signal;
 use tokio::signal::unix::{self, SignalKind};
@@ -26,4 +28,13 @@ impl Signals {
             _ = self.terminate.recv() => Signal::Term,
         }
     }
+}
+
+/// As a shell reports the signal that cut a command short; success without one.
+pub fn exit_status(signal: Option<Signal>) -> ExitCode {
+    ExitCode::from(match signal {
+        None => 0,
+        Some(Signal::Int) => 130,
+        Some(_) => 143,
+    })
 }

@@ -8,3 +8,5 @@ pub mod labml;
 pub mod table;
 pub mod tgs;
 pub mod trace;
+
+pub use file::read_within;

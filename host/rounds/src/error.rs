@@ -1,12 +1,13 @@
+use std::io;
 use std::path::{Path, PathBuf};
-use std::{fmt, io};
 
 use safetensors::Dtype;
 
 use crate::header::MAX_HEADER_MIB;
 
 /// A failure, and the file that it concerns.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{}: {problem}", path.display())]
 pub struct Error {
     path: PathBuf,
     problem: Problem,
@@ -17,20 +18,7 @@ impl Error {
     pub fn problem(&self) -> String {
         self.problem.to_string()
     }
-
-    /// Whether this machine failed to read or write, as against a file having bad contents.
-    pub fn is_io(&self) -> bool {
-        matches!(self.problem, Problem::Read(_) | Problem::Write(_))
-    }
 }
-
-impl fmt::Display for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.path.display(), self.problem)
-    }
-}
-
-impl std::error::Error for Error {}
 
 /// No message holds a path, and tensor names are escaped because they come from other machines.
 #[derive(Debug, thiserror::Error)]

@@ -2,13 +2,10 @@
 
 use std::{os::unix::net, time::Duration};
 
-use anyhow::{Context, Result, anyhow, bail};
-use futures::StreamExt;
+use anyhow::{Result, anyhow, bail};
 use schedhost_core::{Accounts, JobId, JobSpec, PluginRef, Signal, Submission};
-
-use serde::{Serialize, de::DeserializeOwned};
-use tokio::{io::AsyncWriteExt, net::UnixStream, time::timeout};
-use tokio_util::codec::{FramedRead, LinesCodec};
+use serde::de::DeserializeOwned;
+use tokio::{net::UnixStream, time::timeout};
 
 use crate::{
     StateFolder, environment_here,
@@ -16,21 +13,15 @@ use crate::{
         Configuration, Hello, History, JobStatus, MachineStatus, Memory, Quote, Reply, Request,
         Selection, Update, VERSION,
     },
+    wire::Wire,
 };
 
 const HELLO_PATIENCE: Duration = Duration::from_secs(15);
 
 /// The holder went away, and the request can safely be put to the next one.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("the scheduler went away")]
 pub struct Closed;
-
-impl std::fmt::Display for Closed {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("the scheduler went away")
-    }
-}
-
-impl std::error::Error for Closed {}
 
 pub struct Client {
     state: StateFolder,
@@ -166,32 +157,4 @@ async fn greet(state: &StateFolder) -> Result<(Wire, Hello)> {
         );
     }
     Ok((wire, hello))
-}
-
-/// Lines of JSON, both ways.
-pub(crate) struct Wire(FramedRead<UnixStream, LinesCodec>);
-
-impl Wire {
-    pub fn new(stream: UnixStream) -> Self {
-        Self(FramedRead::new(stream, LinesCodec::new()))
-    }
-
-    pub async fn send(&mut self, value: &(impl Serialize + Sync)) -> Result<()> {
-        self.send_line(serde_json::to_string(value)?).await
-    }
-
-    async fn send_line(&mut self, line: String) -> Result<()> {
-        Ok(self.0.get_mut().write_all((line + "\n").as_bytes()).await?)
-    }
-
-    /// None when the other end has gone, even in mid-line.
-    pub async fn receive<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
-        let Some(Ok(line)) = self.0.next().await else { return Ok(None) };
-        match serde_json::from_str(&line) {
-            Err(error) if error.is_eof() => Ok(None),
-            parsed => parsed
-                .map(Some)
-                .context("the scheduler is of another build; `schedhost stop` ends it"),
-        }
-    }
 }

@@ -18,6 +18,8 @@ mod query;
 mod quote;
 mod server;
 mod state;
+mod user_folders;
+mod wire;
 
 use std::time::SystemTime;
 
@@ -28,10 +30,11 @@ pub use holder::{Departure, Holder, Tenure, is_disk_full};
 pub use launch::plan;
 pub use meter::{Curves, curves};
 pub use owner::Owner;
-pub use plugins::{Plugins, cache_folder, sandbox};
+pub use plugins::{Plugins, sandbox};
 pub use query::Records;
 use schedhost_core::Timestamp;
 pub use state::{JobFolder, Lock, StateFolder};
+pub use user_folders::cache_folder;
 
 pub fn now() -> Timestamp {
     Timestamp(0) + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()

@@ -1,9 +1,11 @@
 //! Whose a rented machine is, as its label says: `schedhost-OWNER-FOLDER-...`.
 
-use std::{env, fmt, fs, io::Write, path::PathBuf, str::FromStr};
+use std::{env, fmt, fs, io::Write, str::FromStr};
 
 use anyhow::{Context, Result, ensure};
 use schedhost_core::LABEL_PREFIX;
+
+use crate::user_folders::config_folder;
 
 const VARIABLE: &str = "SCHEDHOST_OWNER";
 
@@ -18,9 +20,7 @@ impl Owner {
         if let Some(given) = env::var(VARIABLE).ok().filter(|given| !given.is_empty()) {
             return given.parse().context(VARIABLE);
         }
-        let config = env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).filter(|p| p.is_absolute());
-        let config = config.or_else(|| Some(env::home_dir()?.join(".config")));
-        let folder = config.context("there is no home folder")?.join("schedhost");
+        let folder = config_folder().context("there is no home folder")?;
         let file = folder.join("owner");
         let read = || {
             if !file.exists() {

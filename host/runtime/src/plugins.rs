@@ -2,8 +2,6 @@
 
 use std::{
     collections::HashMap,
-    env,
-    path::PathBuf,
     sync::{Arc, Mutex, PoisonError},
 };
 
@@ -12,14 +10,10 @@ use schedhost_core::PluginRef;
 use schedhost_sandbox::{Limits, Plugin, Sandbox};
 use schedhost_snapshot::Vault;
 
+use crate::cache_folder;
+
 /// A reference's name and blob.
 type Key = (String, Option<String>);
-
-/// Our part of the user's cache.
-pub fn cache_folder() -> Option<PathBuf> {
-    let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    cache.or_else(|| Some(env::home_dir()?.join(".cache"))).map(|path| path.join("schedhost"))
-}
 
 /// A sandbox that keeps compiled code in the user's cache.
 pub fn sandbox() -> Result<Sandbox> {

@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Result, anyhow};
 use futures::future::join_all;
-use schedhost_core::{JobId, Submission};
+use schedhost_core::{JobId, Signal, Submission};
 use serde::Serialize;
 use tokio::{
     net::UnixListener,
@@ -22,9 +22,9 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
     Records, Tenure,
-    client::Wire,
     engine::{Engine, Services},
     protocol::{Hello, JobStatus, Reply, Request, Selection, VERSION},
+    wire::Wire,
 };
 
 /// How long a request waits for a fresh look at machines.
@@ -108,22 +108,7 @@ impl Server {
                 self.call(wire, |engine| engine.resume(ids, memory)).await
             }
             Request::Signal(ids, signal, why) => {
-                self.reconnect(ids.clone()).await;
-                let outcome =
-                    match self.services.call(move |engine| engine.signal(&ids, signal, &why)).await
-                    {
-                        // A cancellation is on record and will be seen through. Any other signal is
-                        // not.
-                        Some(()) if !signal.cancels() => {
-                            let delivered =
-                                timeout(SIGNAL_PATIENCE, self.services.signals.wait()).await;
-                            Some(delivered.map_err(|_| {
-                                anyhow!("{signal} has not arrived, as a machine is out of reach")
-                            }))
-                        }
-                        queued => queued.map(Ok),
-                    };
-                reply(wire, outcome).await
+                reply(wire, self.signal(ids, signal, why).await).await
             }
             Request::Machines(wake) => self.tell(wire, move |engine| engine.machines(wake)).await,
             Request::Jobs(selection) => reply(wire, self.jobs(selection).await).await,
@@ -225,6 +210,21 @@ impl Server {
             Ok(statuses)
         };
         self.services.call(explain).await
+    }
+
+    /// A cancellation is on record, and will be seen through. Any other signal is not, so the
+    /// answer waits until it has arrived.
+    async fn signal(&self, ids: Vec<JobId>, signal: Signal, why: String) -> Option<Result<()>> {
+        self.reconnect(ids.clone()).await;
+        self.services.call(move |engine| engine.signal(&ids, signal, &why)).await?;
+        if signal.cancels() {
+            return Some(Ok(()));
+        }
+        let delivered = timeout(SIGNAL_PATIENCE, self.services.signals.wait()).await;
+        Some(
+            delivered
+                .map_err(|_| anyhow!("{signal} has not arrived, as a machine is out of reach")),
+        )
     }
 
     /// Gives these jobs' machines a last chance, since a cancellation waits for none that is down.

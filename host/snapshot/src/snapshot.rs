@@ -72,14 +72,6 @@ impl Snapshot {
         &self.id
     }
 
-    /// Whether a file, folder or link is at `path`, which may lead through internal links.
-    pub fn contains(&self, path: &Path) -> bool {
-        let (Some(folder), Some(name)) = (path.parent(), path.file_name()) else {
-            return self.resolve(path).is_some();
-        };
-        self.resolve(folder).is_some_and(|folder| self.entries.contains_key(&folder.join(name)))
-    }
-
     /// The total size of the files.
     pub fn bytes(&self) -> u64 {
         self.entries.values().filter_map(Entry::blob).map(|blob| blob.size).sum()

@@ -25,7 +25,7 @@ pub struct RentFlags {
     /// The disk to rent with each machine
     #[arg(long, value_name = "GB")]
     pub disk: Option<Memory>,
-    /// The image that rented machines start from
+    /// The image that rented machines start from; without a cloud, that of `--launcher docker`
     #[arg(long, visible_alias = "docker-image")]
     pub image: Option<String>,
     /// The least CUDA version that a machine's driver must run, such as 12.4

@@ -24,7 +24,7 @@ use crate::{
     project::Project,
     reading::Entry,
     session::{Hosting, Session},
-    signals::Signals,
+    signals::{self, Signals},
 };
 
 /// As a shell reports SIGPIPE.
@@ -191,15 +191,12 @@ fn print_results(entries: &[Entry], state: &StateFolder, view: &View) -> std::io
 pub fn exit_status(entries: &[Entry], signal: Option<Signal>) -> ExitCode {
     let endings = || entries.iter().filter_map(|entry| entry.job.ending.as_ref());
     let first = |state| endings().find(|ending| ending.state == state);
-    ExitCode::from(match (signal, first(State::Failed).or(first(State::Cancelled))) {
-        (Some(Signal::Int), _) => 130,
-        (Some(_), _) => 143,
-        (None, None) => 0,
-        (None, Some(ending)) if ending.bad_request => 2,
-        (None, Some(ending)) => ending
-            .exit_code
-            .and_then(|code| code.try_into().ok())
-            .filter(|&code| code != 0)
-            .unwrap_or(1),
-    })
+    match first(State::Failed).or(first(State::Cancelled)).filter(|_| signal.is_none()) {
+        None => signals::exit_status(signal),
+        Some(ending) if ending.bad_request => 2.into(),
+        Some(ending) => {
+            let code = ending.exit_code.and_then(|code| u8::try_from(code).ok());
+            code.filter(|&code| code != 0).unwrap_or(1).into()
+        }
+    }
 }

@@ -14,7 +14,7 @@ use schedhost_runtime::{
 use super::attend::{Attendance, with_final_costs};
 use crate::{
     args::{Format, Jobs, Kill, View},
-    follow::Follower,
+    follow::{Followed, Follower},
     output::{
         json,
         progress::Progress,
@@ -25,6 +25,7 @@ use crate::{
     project::{Folder, Project},
     reading::{self, Entry},
     session::{Hosting, Session},
+    signals,
 };
 
 pub async fn wait(folder: &Folder, jobs: &Jobs, format: Format) -> Result<ExitCode> {
@@ -55,13 +56,14 @@ pub async fn resume(folder: &Folder, jobs: &Jobs, view: &View) -> Result<ExitCod
     }
 }
 
-pub async fn kill(folder: &Folder, Kill { jobs, signal, yes, format }: &Kill) -> Result<()> {
+pub async fn kill(folder: &Folder, Kill { jobs, signal, yes, format }: &Kill) -> Result<ExitCode> {
     let state = folder.state()?;
     let mut entries = reading::peek(&state, &jobs.within(Scope::Unended)).await?;
     let (ended, unended): (Vec<_>, Vec<_>) =
         entries.iter().map(|entry| &entry.job).partition(|job| job.ending.is_some());
     ended.into_iter().for_each(|job| say(text::ending(job)));
     let ids = unended.iter().map(|job| job.id).collect_vec();
+    let mut interruption = None;
     if ids.is_empty() {
         say("There is nothing to kill.");
     } else {
@@ -70,26 +72,28 @@ pub async fn kill(folder: &Folder, Kill { jobs, signal, yes, format }: &Kill) ->
         }
         let (session, jobs) = reattach(folder, &Selection::of(ids)).await?;
         let cancelled = session.close_after(async |it| send(it, jobs, *signal).await).await?;
-        entries = cancelled.unwrap_or(entries);
+        if let Some(followed) = cancelled {
+            (entries, interruption) = (followed.entries, followed.signal);
+        }
     }
     if format.json {
         json::print(&json::jobs(&entries, &state, false))?;
     }
-    Ok(())
+    Ok(signals::exit_status(interruption))
 }
 
-/// If the signal cancels the jobs, gives them as they have ended.
+/// If the signal cancels the jobs, follows them to their end.
 async fn send(
     session: &mut Session,
     jobs: Vec<JobStatus>,
     signal: Signal,
-) -> Result<Option<Vec<Entry>>> {
+) -> Result<Option<Followed>> {
     let (mut follower, reason) = (Follower::onlooker()?, format!("killed with signal {signal}"));
     let ids = jobs.iter().map(|status| status.job.id).collect_vec();
     session.ask(async |client| client.signal(ids.clone(), signal, &reason).await).await?;
     if signal.cancels() {
         let followed = follower.follow(session, jobs, &mut Progress::new(None, false)).await?;
-        return Ok(Some(with_final_costs(session, followed).await?.entries));
+        return with_final_costs(session, followed).await.map(Some);
     }
     for JobStatus { job, .. } in &jobs {
         let runs = job.latest_members().any(|member| member.stage == Stage::Running);

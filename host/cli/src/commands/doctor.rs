@@ -139,7 +139,7 @@ async fn clouds(lookup: &Lookup<'_>, checks: &mut Checks) -> Clouds {
 fn jobs(lookup: &Lookup, clouds: &Clouds, checks: &mut Checks) {
     let (project, mut drafts) = (lookup.project, Vec::new());
     for (name, job) in &project.config.jobs {
-        let drafter = Drafter { project, lookup, name, job, is_configured: true, mock: false };
+        let drafter = Drafter { is_configured: true, ..Drafter::new(lookup, name, job) };
         let is_open = job.clouds().all(|cloud| clouds.0.contains_key(cloud));
         let draft = drafter.draft().and_then(|mut draft| {
             ensure!(is_open, "it rents from a cloud that failed its check");

@@ -1,6 +1,6 @@
 //! Commands that only look: `ps`, `show`, `logs`, `rentals` and `report`.
 
-use std::{io::Write, path::Path};
+use std::{io::Write, path::Path, process::ExitCode};
 
 use anyhow::{Result, ensure};
 use itertools::Itertools;
@@ -23,6 +23,7 @@ use crate::{
     },
     project::Folder,
     reading::{self, Entry},
+    signals,
 };
 
 pub async fn ps(folder: &Folder, Ps { jobs, all, sort, format }: Ps) -> Result<()> {
@@ -83,7 +84,7 @@ async fn with_histories(state: &StateFolder, jobs: &Jobs) -> Result<Vec<Entry>> 
     reading::some(state, reading::read(state, &jobs.within(Scope::Current), |_| true).await?)
 }
 
-pub async fn logs(folder: &Folder, args: &Logs) -> Result<()> {
+pub async fn logs(folder: &Folder, args: &Logs) -> Result<ExitCode> {
     let (state, selection) = (folder.state()?, args.jobs.within(Scope::Current));
     let entries = match args.follow {
         true => reading::peek(&state, &selection).await?,
@@ -119,15 +120,16 @@ pub async fn logs(folder: &Folder, args: &Logs) -> Result<()> {
         stderr_only: false,
     };
     let mut printer = LogPrinter::new(&state, choice);
-    if follows {
+    let interruption = if follows {
         let (session, jobs) = reattach(folder, &Selection::of(jobs().map(|job| job.id))).await?;
         let mut follower = Follower::onlooker()?;
-        session.close_after(async |it| follower.follow(it, jobs, &mut printer).await).await?;
+        session.close_after(async |it| follower.follow(it, jobs, &mut printer).await).await?.signal
     } else {
         jobs().for_each(|job| printer.update(job));
-    }
+        None
+    };
     printer.pump(true);
-    Ok(())
+    Ok(signals::exit_status(interruption))
 }
 
 impl Observer for LogPrinter {

@@ -39,6 +39,8 @@ pub async fn dispatch(Cli { project, command }: Cli) -> Result<ExitCode> {
         Command::Replay(args) => return replay::replay(&args, project.as_deref()).await,
         Command::Wait { jobs, format } => return control::wait(&folder()?, &jobs, format).await,
         Command::Resume { jobs, view } => return control::resume(&folder()?, &jobs, &view).await,
+        Command::Kill(kill) => return control::kill(&folder()?, &kill).await,
+        Command::Logs(logs) => return inspect::logs(&folder()?, &logs).await,
         Command::Prepare { machines, format } => {
             return prepare::prepare(&folder()?, &machines, format).await;
         }
@@ -51,9 +53,7 @@ pub async fn dispatch(Cli { project, command }: Cli) -> Result<ExitCode> {
         Command::Init { dir } => init::init(&dir.or(project).unwrap_or(".".into()))?,
         Command::Ps(args) => inspect::ps(&folder()?, args).await?,
         Command::Show { jobs, format } => inspect::show(&folder()?, &jobs, format).await?,
-        Command::Logs(logs) => inspect::logs(&folder()?, &logs).await?,
         Command::Report { jobs, output } => inspect::report(&folder()?, &jobs, &output).await?,
-        Command::Kill(kill) => control::kill(&folder()?, &kill).await?,
         Command::Serve(serve) => serve::serve(serve, project).await?,
         Command::Stop => serve::stop(&folder()?).await?,
         Command::Machines { format } => machines::list(&folder()?, format).await?,

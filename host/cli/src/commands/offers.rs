@@ -44,15 +44,8 @@ pub async fn offers(folder: &Folder, args: Offers) -> Result<()> {
         builtin_clouds().join(", ")
     );
     let clouds = Clouds::open(&lookup, &names)?;
-    let drafter = Drafter {
-        project: &project,
-        lookup: &lookup,
-        name: name.as_deref().unwrap_or("offers"),
-        job: &job,
-        is_configured: name.is_some(),
-        mock: false,
-    };
-    let draft = drafter.draft()?;
+    let drafter = Drafter::new(&lookup, name.as_deref().unwrap_or("offers"), &job);
+    let draft = Drafter { is_configured: name.is_some(), ..drafter }.draft()?;
     let roles = draft.specs.iter().take(1).flat_map(|spec| &spec.roles);
     let searches = roles.flat_map(|role| role.wish.clouds.iter().map(move |cloud| (role, cloud)));
     let searches = searches.filter_map(|(role, cloud)| {

@@ -35,15 +35,7 @@ pub async fn prepare(folder: &Folder, chosen: &[String], format: Format) -> Resu
         if !job.on.0.is_empty() && !job.on.0.contains(machine) {
             continue;
         }
-        let drafter = Drafter {
-            project: &project,
-            lookup: &lookup,
-            name: "prepare",
-            job: &stand_in(job, machine),
-            is_configured: false,
-            mock: false,
-        };
-        for spec in drafter.draft()?.specs {
+        for spec in Drafter::new(&lookup, "prepare", &stand_in(job, machine)).draft()?.specs {
             let spec = JobSpec { name: format!("prepare[{machine}]"), sees_all_gpus: true, ..spec };
             if !specs.contains(&spec) {
                 specs.push(spec);

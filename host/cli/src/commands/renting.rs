@@ -10,7 +10,11 @@ use crate::{clouds::Clouds, draft::Draft, output::terminal::warn, plugin_lookup:
 pub fn prepare(draft: &mut Draft, lookup: &Lookup, clouds: &Clouds) -> Result<()> {
     let (name, Some(first)) = (&draft.name, draft.specs.first()) else { return Ok(()) };
     if !first.may_rent() {
-        if first.roles.iter().any(|role| role.wish.image.is_some()) && first.on.is_empty() {
+        let is_contained_in = |image: &String| {
+            first.launchers.iter().any(|it| it.settings.get("image").is_some_and(|it| it == image))
+        };
+        let mut images = first.roles.iter().flat_map(|role| &role.wish.image);
+        if first.on.is_empty() && !images.all(is_contained_in) {
             warn(format_args!("job {name} rents nothing, so its image is not used; see --cloud"));
         }
         return Ok(());

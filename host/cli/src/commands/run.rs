@@ -74,7 +74,7 @@ pub async fn run(args: Run, project: Option<PathBuf>) -> Result<ExitCode> {
     let configuration = lookup.configuration_with(policies, &clouds)?;
     let mut bytes = 0;
     let draft = |(name, job): (&String, _)| {
-        Drafter { project: &project, lookup: &lookup, name, job, is_configured, mock: args.mock }
+        Drafter { is_configured, mock: args.mock, ..Drafter::new(&lookup, name, job) }
             .draft_among(&mut bytes)
     };
     let mut drafts = in_order(jobs.iter().map(draft).try_collect()?)?;

@@ -3,10 +3,10 @@
 use std::{fmt::Display, path::Path};
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
+use schedhost_compat::read_within;
 use toml::de::{DeTable, DeValue};
 
 use super::Config;
-use crate::file::read_up_to;
 
 const MAX_BYTES: u64 = 4 << 20;
 const MAX_JOB_TABLES: usize = 10_000;
@@ -20,7 +20,7 @@ pub struct Source {
 impl Source {
     pub fn read(path: &Path) -> Result<Self> {
         let name = path.display().to_string();
-        let bytes = read_up_to(path, MAX_BYTES).with_context(|| format!("cannot read {name}"))?;
+        let bytes = read_within(path, MAX_BYTES).with_context(|| format!("cannot read {name}"))?;
         let Some(bytes) = bytes else {
             let remedy = "move long commands and data to files of their own";
             bail!("{name} is over the limit of {} MiB; {remedy}", MAX_BYTES >> 20);

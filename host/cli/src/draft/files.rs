@@ -1,4 +1,4 @@
-//! The keys that say what a job finds on its machine: packages, data and its checkpoint.
+//! The keys about a job's files: packages, data, set-up, outputs and its checkpoint.
 
 use std::{
     collections::BTreeMap,
@@ -8,13 +8,14 @@ use std::{
 
 use anyhow::{Result, bail};
 use itertools::Itertools;
-use schedhost_core::{Checkpoint, DataSource, Environment, Limits};
+use schedhost_core::{Checkpoint, DataSource, Environment, Limits, Setup};
+use schedhost_fleet::command_line;
 
 use super::Drafter;
 use crate::{
     config::{
         Data,
-        values::{Memory, ProjectPath},
+        values::{Command, Memory, ProjectPath},
     },
     matrix::Point,
 };
@@ -81,6 +82,31 @@ impl Drafter<'_> {
         })
     }
 
+    pub(super) fn setup(&self) -> Result<Option<Setup>> {
+        let inputs = self.job.setup_inputs.0.iter().map(|path| path.0.clone()).collect_vec();
+        let command = match &self.job.setup {
+            Some(Command::Argv(argv)) => command_line(argv),
+            Some(Command::Shell(line)) => line.clone(),
+            None if inputs.is_empty() => return Ok(None),
+            None => {
+                let problem = "`setup_inputs` means nothing without `setup`; give that too";
+                bail!(self.error("setup_inputs", problem))
+            }
+        };
+        Ok(Some(Setup { command, inputs }))
+    }
+
+    pub(super) fn outputs(&self, point: &Point) -> Result<Vec<PathBuf>> {
+        let paths = self.job.outputs.0.iter().map(|path| &path.0).unique();
+        paths.map(|path| self.filled("outputs", path, point)).collect()
+    }
+
+    /// A sweep's value must not lead the path out of the project.
+    fn filled(&self, key: &str, path: &Path, point: &Point) -> Result<PathBuf> {
+        let filled = point.fill(&path.to_string_lossy()).parse();
+        filled.map(|ProjectPath(path)| path).map_err(|why| self.error(key, why))
+    }
+
     pub(super) fn checkpoint(&self, point: &Point) -> Result<Option<Checkpoint>> {
         let job = self.job;
         let Some(ProjectPath(path)) = &job.checkpoint else {
@@ -92,8 +118,7 @@ impl Drafter<'_> {
             let remedy = "name the folder that the job saves to in `checkpoint`";
             bail!(self.error(key, format!("`{key}` means nothing without a checkpoint; {remedy}")))
         };
-        let filled = point.fill(&path.to_string_lossy()).parse();
-        let ProjectPath(path) = filled.map_err(|why| self.error("checkpoint", why))?;
+        let path = self.filled("checkpoint", path, point)?;
         let overlaps = |data: &ProjectPath| data.0.starts_with(&path) || path.starts_with(&data.0);
         if path == Path::new(".") || job.data.keys().any(overlaps) {
             bail!(self.error(

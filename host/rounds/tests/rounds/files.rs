@@ -57,10 +57,9 @@ fn corrupt_files_are_refused_with_their_cause() {
         let error = Checkpoint::open(&path).unwrap_err();
         assert_says(error.problem(), message);
         assert_eq!(error.to_string(), format!("{}: {}", path.display(), error.problem()));
-        assert!(!error.is_io());
     }
     assert_says(Checkpoint::open(folder.path()).unwrap_err(), "not a regular file");
-    assert!(Checkpoint::open(&folder.unused()).unwrap_err().is_io());
+    assert_says(Checkpoint::open(&folder.unused()).unwrap_err(), "cannot read the file");
 }
 
 #[test]
@@ -122,7 +121,6 @@ fn an_unwritable_output_is_named() {
     let folder = Folder::new();
     let parts = [folder.checkpoint(&mixed())];
     let error = combine(&parts, &folder.unused().join("model")).unwrap_err();
-    assert!(error.is_io());
     assert_says(&error, "file1/model: cannot write");
     assert!(!error.problem().contains("file1"), "{error}");
     assert_says(combine(&parts, folder.path()).unwrap_err(), "not a regular file");

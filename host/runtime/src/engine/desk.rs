@@ -22,14 +22,9 @@ pub(super) struct Desk<A: Adviser> {
 }
 
 /// A late answer no longer fits what has happened meanwhile, through no fault of the policy's.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("its answer came too late")]
 pub(super) struct Overtaken;
-
-impl std::fmt::Display for Overtaken {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("its answer came too late")
-    }
-}
 
 impl<A: Adviser> Desk<A> {
     /// The thread ends with the desk, once a call under way has ended or been stopped.

@@ -63,11 +63,10 @@ fn paths_resolve_through_internal_links() {
     for path in ["env", ".", "loop", "out", "absent", "../project/env.py", "/env.py"] {
         assert_eq!(text(&bench, &old, path), None, "{path}");
     }
-    for path in [".", "./env/", "current/base.txt", "out"] {
-        assert!(old.contains(Path::new(path)), "{path}");
+    for path in [".", "./env/", "current/base.txt"] {
+        assert!(old.fingerprint(Path::new(path)).is_some(), "{path}");
     }
     for path in ["..", "en", "/env", "current/absent"] {
-        assert!(!old.contains(Path::new(path)), "{path}");
         assert_eq!(old.fingerprint(Path::new(path)), None);
     }
 

@@ -36,9 +36,8 @@ pub struct Arrival {
 pub fn read(args: &Replay, project: &Project, lookup: &Lookup) -> Result<Vec<Arrival>> {
     let tasks = tgs::read(&args.trace)?;
     let job = template(args, project)?;
-    let drafter =
-        Drafter { project, lookup, name: "replay", job: &job, is_configured: false, mock: false };
-    let base = drafter.draft()?.specs.pop().context("[replay] describes no job")?;
+    let mut draft = Drafter::new(lookup, "replay", &job).draft()?;
+    let base = draft.specs.pop().context("[replay] describes no job")?;
     let arrival = |task: Task| {
         let mut spec = JobSpec { name: format!("job_{}", task.id), ..base.clone() };
         spec.params.extend(params(&task, args));

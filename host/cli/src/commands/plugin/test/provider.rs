@@ -9,6 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::Args;
+use schedhost_compat::read_within;
 use schedhost_core::{
     LABEL_PREFIX,
     access::{Access, Credential, Outside, Scheme, Source},
@@ -25,7 +26,6 @@ use url::Url;
 
 use crate::{
     config::values::Period,
-    file::read_up_to,
     output::terminal::{say, warn},
 };
 
@@ -243,7 +243,7 @@ fn refusal(refusal: Refusal) -> anyhow::Error {
 
 fn read(path: &Path) -> Result<String> {
     let (name, limit) = (path.display(), MAX_FILE_BYTES >> 20);
-    let bytes = read_up_to(path, MAX_FILE_BYTES).with_context(|| format!("cannot read {name}"))?;
+    let bytes = read_within(path, MAX_FILE_BYTES).with_context(|| format!("cannot read {name}"))?;
     let bytes = bytes.with_context(|| format!("{name} is over {limit} MiB"))?;
     String::from_utf8(bytes).with_context(|| format!("cannot read {name}"))
 }
