@@ -61,7 +61,7 @@ class Placement(exports.Placement):
                 reason = "waits for room, and smaller jobs may go first"
                 if is_overdue(job):
                     reason = "has waited long, and is next"
-                decisions.append(api.Decision_Explain(api.Explanation(job.id, reason)))
+                decisions.append(api.Decision_Explain(types.Remark(job.id, reason)))
                 if is_overdue(job):
                     break
         return decisions

@@ -74,7 +74,7 @@ impl<'a> Lookup<'a> {
         let code = self.plugins.load(&plugin)?;
         match kind {
             Kind::Placement => drop(Policy::start(&code, &plugin.settings)?),
-            Kind::Launcher => drop(Launcher::start(&code, &plugin.settings)?),
+            Kind::Launcher => Launcher::check(&code, &plugin.settings)?,
             Kind::Acquisition => drop(Buyer::start(&code, &plugin.settings)?),
             Kind::Cloud => drop(Cloud::start(&code, &plugin.settings)?),
         }

@@ -196,6 +196,9 @@ pub struct Attempt {
     /// The members, by index, that it went on without. How they end counts for nothing.
     pub dropped: BTreeSet<usize>,
     pub doubts: Vec<Doubt>,
+    /// For a delegated job, whose `launched` is when the engine started it.
+    #[serde(default)]
+    pub outside: Option<Box<crate::OutsideJob>>,
 }
 
 /// A member's end, which may yet prove to be the loss of its machine.

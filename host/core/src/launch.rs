@@ -81,6 +81,8 @@ pub struct PlannedProcess {
     pub signal: Option<Vec<String>>,
     /// Run before the member's claim is freed, at least once.
     pub clean_up: Option<Vec<String>>,
+    /// What launchers tell each other of it.
+    pub labels: BTreeMap<String, String>,
 }
 
 impl PlannedProcess {

@@ -11,6 +11,7 @@
 pub mod access;
 mod acquisition;
 mod cloud;
+mod delegation;
 mod event;
 mod id;
 mod job;
@@ -35,6 +36,10 @@ pub use acquisition::{Allowance, Demand, Funds, Move, RentalView, Tidings, Veto}
 pub use cloud::{
     CloudCall, CloudReply, CloudRequest, CloudRules, Contact, Fault, Instance, InstanceStatus,
     LABEL_PREFIX, Listing, Purchase, Route, Subject,
+};
+pub use delegation::{
+    Bulletin, CommandOutput, Commands, Delegation, Handover, OutsideJob, OutsidePhase,
+    OutsideStatus, Receipt,
 };
 pub use event::{Event, Happening, Level, Metrics, Phase, Round, Span, Work};
 pub use id::{JobId, MemberId};

@@ -37,6 +37,7 @@ pub enum Input {
         exit_code: Option<i32>,
     },
     Planned(Vec<MemberId>, Result<Plan, String>),
+    Outside(MemberId, crate::Bulletin),
     Exited {
         member: MemberId,
         process: usize,

@@ -63,6 +63,9 @@ pub struct JobSpec {
     pub needs_peers: bool,
     /// Whether it runs on rented machines alone, and on those that `on` names.
     pub rents_all: bool,
+    /// For a job that an outside engine runs. `roles` then has only the member that speaks to it.
+    #[serde(default)]
+    pub delegation: Option<crate::Delegation>,
 }
 
 /// How much is taken from a machine.

@@ -1,35 +1,27 @@
 //! Acquisition policies.
 
-use std::collections::BTreeMap;
-
 use schedhost_core::{
-    Allowance, Cause, Demand, Funds, JobId, JobSpec, Lot, Move, RentalId, RentalStage, RentalView,
-    Tidings, Timestamp,
+    Allowance, Cause, Demand, Funds, JobId, Lot, Move, RentalId, RentalStage, RentalView, Tidings,
+    Timestamp,
 };
 use serde_json::{Map, Value};
 
 use crate::{
     Error, Plugin,
-    bindings::{acquisition as wit, json},
+    bindings::{acquisition as wit, json, types::Remark},
     guest::{Guest, tame},
-    views::{Models, is_picky, machine},
+    views::{Catalogue, labels, machine},
 };
 
 /// A running acquisition policy. After an error, start another and tell it everything.
 pub struct Buyer {
     guest: Guest<wit::AcquisitionPlugin>,
-    models: Models,
-    /// The jobs that name a model, to be told again when a new model turns up.
-    picky: BTreeMap<JobId, Demand>,
+    catalogue: Catalogue<Demand>,
 }
 
 impl Buyer {
     pub fn start(plugin: &Plugin, settings: &Map<String, Value>) -> Result<Self, Error> {
-        Ok(Self {
-            guest: Guest::start(plugin, settings)?,
-            models: Models::default(),
-            picky: BTreeMap::new(),
-        })
+        Ok(Self { guest: Guest::start(plugin, settings)?, catalogue: Catalogue::new() })
     }
 
     pub fn decide(
@@ -38,32 +30,14 @@ impl Buyer {
         funds: Funds,
         tidings: &[Tidings],
     ) -> Result<Vec<Move>, Error> {
-        let known_models = self.models.count();
-        tidings.iter().for_each(|news| self.remember(news));
-        let retold = self.picky.values().filter(|_| self.models.count() > known_models);
+        let retold = self.catalogue.update(|it| tidings.iter().for_each(|news| note(it, news)));
         let changes: Vec<_> = (tidings.iter().map(|news| self.change(news)))
-            .chain(retold.map(|demand| wit::Change::Job(self.job(demand))))
+            .chain(retold.iter().map(|demand| wit::Change::Job(self.job(demand))))
             .collect();
         let answers = self.guest.call(|world, store| {
             world.schedhost_plugin_acquisition().call_decide(store, now.0, budget(funds), &changes)
         })?;
         Ok(answers.into_iter().map(decision).collect())
-    }
-
-    fn remember(&mut self, news: &Tidings) {
-        match news {
-            Tidings::Job(demand) if is_picky(&demand.job.spec) => {
-                self.picky.insert(demand.job.id, demand.clone());
-            }
-            Tidings::Job(demand) => drop(self.picky.remove(&demand.job.id)),
-            Tidings::JobGone(id) => drop(self.picky.remove(id)),
-            Tidings::Machine(machine) => self.models.learn_from(machine),
-            Tidings::Rental(view) => self.models.learn_from(&view.room),
-            Tidings::Stock { lots, .. } => {
-                lots.iter().for_each(|lot| self.models.learn(&lot.offer.gpu_model));
-            }
-            Tidings::MachineGone(_) | Tidings::RentalGone(..) => {}
-        }
     }
 
     fn change(&self, news: &Tidings) -> wit::Change {
@@ -85,13 +59,14 @@ impl Buyer {
     }
 
     fn job(&self, Demand { job, markets, machines }: &Demand) -> wit::Job {
+        let saves = job.spec.checkpoint.is_some() || job.spec.local_sgd.is_some();
         wit::Job {
             id: job.id.0,
             name: job.spec.name.clone(),
             priority: job.spec.priority,
             submitted: job.submitted.0,
             started: job.started.map(|time| time.0),
-            roles: job.spec.roles.iter().map(|role| self.models.role(role)).collect(),
+            roles: job.spec.roles.iter().map(|role| self.catalogue.models.role(role)).collect(),
             markets: markets.clone(),
             machines: machines.clone(),
             progress: job.progress.into(),
@@ -99,17 +74,22 @@ impl Buyer {
             vacant: job.vacant.clone(),
             upload_bytes: job.spec.upload_bytes,
             params: json(&job.spec.params),
-            labels: labels(&job.spec),
+            labels: labels([("peers", job.spec.needs_peers), ("saves", saves)]),
         }
     }
 }
 
-fn labels(spec: &JobSpec) -> Vec<(String, String)> {
-    let saves = spec.checkpoint.is_some() || spec.local_sgd.is_some();
-    let spot = spec.roles.iter().map(|role| (format!("spot.{}", role.name), role.wish.spot));
-    let facts =
-        [("peers".into(), spec.needs_peers), ("saves".into(), saves)].into_iter().chain(spot);
-    facts.filter(|(_, holds)| *holds).map(|(name, _)| (name, "true".into())).collect()
+fn note(catalogue: &mut Catalogue<Demand>, news: &Tidings) {
+    match news {
+        Tidings::Job(demand) => catalogue.note(demand.job.id, &demand.job.spec, demand),
+        Tidings::JobGone(id) => catalogue.forget(*id),
+        Tidings::Machine(machine) => catalogue.models.learn_from(machine),
+        Tidings::Rental(view) => catalogue.models.learn_from(&view.room),
+        Tidings::Stock { lots, .. } => {
+            lots.iter().for_each(|lot| catalogue.models.learn(&lot.offer.gpu_model));
+        }
+        Tidings::MachineGone(_) | Tidings::RentalGone(..) => {}
+    }
 }
 
 fn budget(Funds { dollars, now, at_best }: Funds) -> wit::Budget {
@@ -155,7 +135,7 @@ fn cause(cause: Cause) -> wit::Cause {
 }
 
 fn decision(answer: wit::Decision) -> Move {
-    use wit::{Assign, Decision, Remark, Rent};
+    use wit::{Assign, Decision, Rent};
     match answer {
         Decision::Search(market) => Move::Search(market),
         Decision::Rent(Rent { cloud, offer, job, slots, bid }) => {

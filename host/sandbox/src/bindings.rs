@@ -14,7 +14,20 @@ pub mod launcher {
             "schedhost:plugin/types": super::types,
         },
     });
-    pub use exports::schedhost::plugin::launcher::*;
+    pub use schedhost::plugin::plans::{self, Launch, Member, Mount, Plan, Process};
+}
+
+pub mod delegation {
+    wasmtime::component::bindgen!({
+        path: "../../wit",
+        world: "delegation-plugin",
+        with: {
+            "schedhost:plugin/log": super::log,
+            "schedhost:plugin/types": super::types,
+            "schedhost:plugin/plans": super::launcher::plans,
+        },
+    });
+    pub use exports::schedhost::plugin::delegation::*;
 }
 
 pub mod acquisition {

@@ -28,6 +28,8 @@ const BUILTINS: &[(&str, &[u8])] = embed![
     "launchers/docker.wasm",
     "launchers/tgs.wasm",
     "launchers/tf-config.wasm",
+    "launchers/slurm.wasm",
+    "launchers/arena.wasm",
     "clouds/vast.wasm",
     "clouds/gce.wasm",
     "clouds/compose.wasm",

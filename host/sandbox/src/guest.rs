@@ -79,6 +79,7 @@ bindings!(Placement: bindings::placement::PlacementPlugin);
 bindings!(Acquisition: bindings::acquisition::AcquisitionPlugin);
 bindings!(Cloud: bindings::cloud::CloudPlugin);
 bindings!(Launcher: bindings::launcher::LauncherPlugin);
+bindings!(Launcher: bindings::delegation::DelegationPlugin);
 
 impl Plugin {
     /// Asks an instance that has no settings yet.
@@ -89,6 +90,9 @@ impl Plugin {
         match self.kind() {
             Kind::Placement => ask::<bindings::placement::PlacementPlugin>(self),
             Kind::Acquisition => ask::<bindings::acquisition::AcquisitionPlugin>(self),
+            Kind::Launcher if self.delegates() => {
+                ask::<bindings::delegation::DelegationPlugin>(self)
+            }
             Kind::Launcher => ask::<bindings::launcher::LauncherPlugin>(self),
             Kind::Cloud => ask::<bindings::cloud::CloudPlugin>(self),
         }

@@ -5,7 +5,7 @@ use std::fmt;
 use wasmtime::component::{Component, HasSelf, InstancePre, Linker, types::ComponentItem};
 
 use crate::{
-    Problem,
+    Plugin, Problem,
     bindings::log,
     cloud::Visit,
     guest::{Context, tame},
@@ -15,6 +15,8 @@ use crate::{
 /// The version of the package in `wit/`.
 pub const WIT_VERSION: &str = "0.1.0";
 const PACKAGE: &str = "schedhost:plugin";
+/// What a launcher for an outside engine exports, in place of `launcher`.
+const DELEGATION: &str = "delegation";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -79,10 +81,21 @@ pub(crate) fn identify(component: &Component) -> Result<(Kind, String), Problem>
         return Err(Problem::OtherVersion(tame(foreign.version)));
     }
     let identity = ours.iter().find_map(|name| {
-        let kind = Kind::ALL.into_iter().find(|kind| kind.interface() == name.interface)?;
+        let kind = Kind::ALL.into_iter().find(|kind| kind.interface() == name.interface);
+        let kind = kind.or((name.interface == DELEGATION).then_some(Kind::Launcher))?;
         Some((kind, name.version.to_owned()))
     });
     identity.ok_or(Problem::NoInterface)
+}
+
+impl Plugin {
+    /// Whether it is a launcher that hands jobs to an outside engine.
+    pub fn delegates(&self) -> bool {
+        let (shape, engine) = (self.linked.component().component_type(), self.linked.engine());
+        let mut exports = shape.exports(engine).map(|(name, _)| Name::parse(name));
+        self.kind() == Kind::Launcher
+            && exports.any(|name| (name.package, name.interface) == (PACKAGE, DELEGATION))
+    }
 }
 
 /// Gives a component the imports that its kind may have, and refuses it if it wants any other.

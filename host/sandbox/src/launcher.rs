@@ -6,7 +6,7 @@ use schedhost_core::{Allocation, Mount, Plan, PlannedProcess, Seat};
 use serde_json::{Map, Value};
 
 use crate::{
-    Error, Plugin, Problem,
+    Delegator, Error, Plugin, Problem,
     bindings::{json, launcher as wit},
     guest::{Guest, tame},
     views::Models,
@@ -17,7 +17,19 @@ pub struct Launcher(Guest<wit::LauncherPlugin>);
 
 impl Launcher {
     pub fn start(plugin: &Plugin, settings: &Map<String, Value>) -> Result<Self, Error> {
+        if plugin.delegates() {
+            let why = "it hands jobs to an outside engine, and cannot be used here";
+            return Err(plugin.error(Problem::Refused(why.into())));
+        }
         Guest::start(plugin, settings).map(Self)
+    }
+
+    /// Sees that a launcher of either sort takes these settings.
+    pub fn check(plugin: &Plugin, settings: &Map<String, Value>) -> Result<(), Error> {
+        match plugin.delegates() {
+            true => Delegator::start(plugin, settings).map(drop),
+            false => Self::start(plugin, settings).map(drop),
+        }
     }
 
     /// Gives the launcher's new plan, checked. One instance serves one launch.
@@ -27,10 +39,7 @@ impl Launcher {
         run_id: &str,
         plan: Plan,
     ) -> Result<Plan, Error> {
-        let launch = launch(allocation, run_id);
-        let processes = plan.processes.into_iter().map(wit::Process::from);
-        let plan = wit::Plan { processes: processes.collect(), needs_peers: plan.needs_peers };
-
+        let (launch, plan) = (launch(allocation, run_id), wit_plan(plan));
         let answer = (self.0).call(|world, store| {
             world.schedhost_plugin_launcher().call_revise(store, &launch, &plan)
         })?;
@@ -43,7 +52,11 @@ impl Launcher {
     }
 }
 
-fn launch(allocation: &Allocation, run_id: &str) -> wit::Launch {
+pub(crate) fn wit_plan(Plan { processes, needs_peers }: Plan) -> wit::Plan {
+    wit::Plan { processes: processes.into_iter().map(Into::into).collect(), needs_peers }
+}
+
+pub(crate) fn launch(allocation: &Allocation, run_id: &str) -> wit::Launch {
     let Allocation { job, spec, attempt, seats, peers } = allocation;
     let member = |seat: &Seat| {
         let role = spec.role_of(seat.placement.slot).cloned().unwrap_or_default();
@@ -91,18 +104,19 @@ fn launch(allocation: &Allocation, run_id: &str) -> wit::Launch {
 
 impl From<PlannedProcess> for wit::Process {
     fn from(process: PlannedProcess) -> Self {
-        let PlannedProcess { slot, rank, argv, env, mounts, signal, clean_up } = process;
+        let PlannedProcess { slot, rank, argv, env, mounts, signal, clean_up, labels } = process;
         let (env, mounts) = (pairs(env), mounts.into_iter().map(Into::into).collect());
-        Self { slot, rank, argv, env, mounts, signal, clean_up }
+        Self { slot, rank, argv, env, mounts, signal, clean_up, labels: pairs(labels) }
     }
 }
 
 impl From<wit::Process> for PlannedProcess {
     fn from(process: wit::Process) -> Self {
-        let wit::Process { slot, rank, argv, env, mounts, signal, clean_up } = process;
+        let wit::Process { slot, rank, argv, env, mounts, signal, clean_up, labels } = process;
         let (env, mounts) =
             (env.into_iter().collect(), mounts.into_iter().map(Into::into).collect());
-        Self { slot, rank, argv, env, mounts, signal, clean_up }
+        let labels = labels.into_iter().collect();
+        Self { slot, rank, argv, env, mounts, signal, clean_up, labels }
     }
 }
 

@@ -1,8 +1,8 @@
 //! Roles and machines, as both kinds of policy see them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use schedhost_core::{Device, JobSpec, MachineView, Role};
+use schedhost_core::{Device, JobId, JobSpec, MachineView, Role};
 
 use crate::bindings::types;
 
@@ -12,10 +12,6 @@ use crate::bindings::types;
 pub(crate) struct Models(BTreeSet<String>);
 
 impl Models {
-    pub fn count(&self) -> usize {
-        self.0.len()
-    }
-
     pub fn learn(&mut self, model: &str) {
         if !self.0.contains(model) {
             self.0.insert(model.to_owned());
@@ -28,7 +24,8 @@ impl Models {
         models.filter(|model| !model.is_empty()).for_each(|model| self.learn(model));
     }
 
-    pub fn role(&self, Role { name, slots, optional_slots, needs, .. }: &Role) -> types::Role {
+    pub fn role(&self, role: &Role) -> types::Role {
+        let Role { name, slots, optional_slots, needs, leads, wish, .. } = role;
         let models = |wanted: &String| {
             self.0.iter().filter(|model| Device::is_model(model, wanted)).cloned().collect()
         };
@@ -40,13 +37,51 @@ impl Models {
             vram_mib: needs.vram_mib,
             gpu_models: needs.gpu_model.as_ref().map(models),
         };
-        types::Role { name: name.clone(), slots: *slots, min_slots: slots - optional_slots, needs }
+        let (min_slots, labels) =
+            (slots - optional_slots, labels([("leads", *leads), ("spot", wish.spot)]));
+        types::Role { name: name.clone(), slots: *slots, min_slots, needs, labels }
     }
 }
 
-/// Whether a job names a model, and so must be told again when a new one turns up.
-pub(crate) fn is_picky(spec: &JobSpec) -> bool {
-    spec.roles.iter().any(|role| role.needs.gpu_model.is_some())
+/// The models that a policy knows, and its jobs that name one. Those are told again when a new
+/// model turns up.
+pub(crate) struct Catalogue<Job> {
+    pub models: Models,
+    picky: BTreeMap<JobId, Job>,
+}
+
+impl<Job: Clone> Catalogue<Job> {
+    pub fn new() -> Self {
+        Self { models: Models::default(), picky: BTreeMap::new() }
+    }
+
+    pub fn note(&mut self, id: JobId, spec: &JobSpec, job: &Job) {
+        if spec.roles.iter().any(|role| role.needs.gpu_model.is_some()) {
+            self.picky.insert(id, job.clone());
+        } else {
+            self.forget(id);
+        }
+    }
+
+    pub fn forget(&mut self, id: JobId) {
+        self.picky.remove(&id);
+    }
+
+    /// Has `take_in` note one call's news, and gives the jobs that must be told again.
+    pub fn update(&mut self, take_in: impl FnOnce(&mut Self)) -> Vec<Job> {
+        let known = self.models.0.len();
+        take_in(self);
+        match self.models.0.len() > known {
+            true => self.picky.values().cloned().collect(),
+            false => Vec::new(),
+        }
+    }
+}
+
+/// Those of the facts that hold.
+pub(crate) fn labels<const N: usize>(facts: [(&str, bool); N]) -> Vec<(String, String)> {
+    let holding = facts.into_iter().filter(|(_, holds)| *holds);
+    holding.map(|(name, _)| (name.into(), "true".into())).collect()
 }
 
 pub(crate) fn machine(view: &MachineView) -> types::Machine {

@@ -22,8 +22,8 @@ pub use self::{
     units::{HOUR, MINUTE, SECOND, Span, brief, dollars, hours},
 };
 pub use crate::glue::acquisition::api::{
-    Allowance, Assign, Budget, Cause, Change, Decision, Job, Lot, MarketId, Outcome, Remark, Rent,
-    Rental, RentalId, Stage, Stock, Tenant,
+    Allowance, Assign, Budget, Cause, Change, Decision, Job, Lot, MarketId, Outcome, Rent, Rental,
+    RentalId, Stage, Stock, Tenant,
 };
 
 /// An acquisition policy. Export it with [`export_acquisition!`](crate::export_acquisition).

@@ -12,6 +12,7 @@ pub mod common {
                 import schedhost:plugin/log@0.1.0;
                 import schedhost:plugin/types@0.1.0;
                 import schedhost:plugin/market@0.1.0;
+                import schedhost:plugin/plans@0.1.0;
                 export schedhost:plugin/plugin@0.1.0;
             }",
         world: "schedhost:sdk-common/common-half",
@@ -26,12 +27,15 @@ pub mod common {
 }
 
 macro_rules! half {
-    ($kind:ident, $wit:tt, $export:tt, $path:tt) => {
+    ($kind:ident, $wit:tt, $export:tt, $path:tt $(, $shared:tt: $module:ident)?) => {
         pub mod $kind {
             wit_bindgen::generate!({
                 path: "wit",
                 inline: $wit,
-                with: { "schedhost:plugin/types@0.1.0": crate::glue::common::schedhost::plugin::types },
+                with: {
+                    "schedhost:plugin/types@0.1.0": crate::glue::common::schedhost::plugin::types,
+                    $($shared: crate::glue::common::schedhost::plugin::$module,)?
+                },
                 generate_all,
                 additional_derives: [PartialEq],
                 pub_export_macro: true,
@@ -53,27 +57,23 @@ half!(
     launcher,
     "package schedhost:sdk-launcher; world launcher-half { export schedhost:plugin/launcher@0.1.0; }",
     "export_launcher_half",
-    "schedhost_sdk::glue::launcher"
+    "schedhost_sdk::glue::launcher",
+    "schedhost:plugin/plans@0.1.0": plans
 );
-
-pub mod acquisition {
-    wit_bindgen::generate!({
-        path: "wit",
-        inline: "package schedhost:sdk-acquisition;
-            world acquisition-half { export schedhost:plugin/acquisition@0.1.0; }",
-        world: "schedhost:sdk-acquisition/acquisition-half",
-        with: {
-            "schedhost:plugin/types@0.1.0": crate::glue::common::schedhost::plugin::types,
-            "schedhost:plugin/market@0.1.0": crate::glue::common::schedhost::plugin::market,
-        },
-        generate_all,
-        additional_derives: [PartialEq],
-        pub_export_macro: true,
-        export_macro_name: "export_acquisition_half",
-        default_bindings_module: "schedhost_sdk::glue::acquisition",
-    });
-    pub use exports::schedhost::plugin::acquisition as api;
-}
+half!(
+    delegation,
+    "package schedhost:sdk-delegation; world delegation-half { export schedhost:plugin/delegation@0.1.0; }",
+    "export_delegation_half",
+    "schedhost_sdk::glue::delegation",
+    "schedhost:plugin/plans@0.1.0": plans
+);
+half!(
+    acquisition,
+    "package schedhost:sdk-acquisition; world acquisition-half { export schedhost:plugin/acquisition@0.1.0; }",
+    "export_acquisition_half",
+    "schedhost_sdk::glue::acquisition",
+    "schedhost:plugin/market@0.1.0": market
+);
 
 // Of its imports, a component keeps only those that it calls, so other kinds get none of these.
 pub mod cloud {
@@ -104,6 +104,9 @@ pub mod cloud {
 #[macro_export]
 macro_rules! export_plugin {
     ($state:ty, $new:expr) => {
+        $crate::export_plugin!($state, $new, env!("CARGO_PKG_NAME"));
+    };
+    ($state:ty, $new:expr, $name:expr) => {
         struct Exported;
 
         ::std::thread_local! {
@@ -114,7 +117,7 @@ macro_rules! export_plugin {
             fn describe() -> $crate::glue::common::api::Description {
                 let new: fn(_) -> $state = $new;
                 $crate::glue::common::api::Description {
-                    name: env!("CARGO_PKG_NAME").into(),
+                    name: $name.into(),
                     version: env!("CARGO_PKG_VERSION").into(),
                     summary: env!("CARGO_PKG_DESCRIPTION").into(),
                     settings: $crate::glue::setting_names(new),

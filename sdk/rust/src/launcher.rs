@@ -4,7 +4,7 @@ mod bench;
 
 use serde::de::DeserializeOwned;
 
-pub use crate::glue::launcher::api::{Launch, Member, Mount, Plan, Process};
+pub use crate::glue::common::schedhost::plugin::plans::{Launch, Member, Mount, Plan, Process};
 
 /// A launcher. Export it with [`export_launcher!`](crate::export_launcher).
 pub trait Launcher: DeserializeOwned {
@@ -92,8 +92,8 @@ impl Process {
     /// A process whose rank is its slot.
     pub fn new(slot: u32, argv: impl IntoIterator<Item = impl Into<String>>) -> Self {
         let argv = argv.into_iter().map(Into::into).collect();
-        let (env, mounts) = (Vec::new(), Vec::new());
-        Self { slot, rank: slot, argv, env, mounts, signal: None, clean_up: None }
+        let (env, mounts, labels) = (Vec::new(), Vec::new(), Vec::new());
+        Self { slot, rank: slot, argv, env, mounts, signal: None, clean_up: None, labels }
     }
 
     /// The value that the user or a launcher has given to a variable.
@@ -109,15 +109,16 @@ impl Process {
     }
 }
 
-/// Exports a [`Launcher`] as the crate's plugin.
+/// Exports a [`Launcher`] as the crate's plugin. It has the package's name, or the one given
+/// after it as `name = "NAME"`.
 #[macro_export]
 macro_rules! export_launcher {
-    ($launcher:ty) => {
+    ($launcher:ty $(, name = $name:literal)?) => {
         #[cfg_attr(not(target_family = "wasm"), allow(dead_code))]
         const _: () = {
             use $crate::launcher::{Launch, Launcher, Plan};
 
-            $crate::export_plugin!($launcher, ::std::convert::identity);
+            $crate::export_plugin!($launcher, ::std::convert::identity $(, $name)?);
 
             impl $crate::glue::launcher::api::Guest for Exported {
                 fn revise(launch: Launch, plan: Plan) -> Result<Plan, String> {

@@ -3,6 +3,7 @@
 
 pub mod acquisition;
 pub mod cloud;
+pub mod delegation;
 #[doc(hidden)]
 pub mod glue;
 pub mod launcher;
@@ -10,11 +11,12 @@ mod logging;
 mod machine;
 pub mod placement;
 mod settings;
+mod types;
 
 pub use glue::common::schedhost::plugin::{
     log::Level,
     market::{Enforcer, Offer},
-    types::{Device, JobId, Machine, Needs, Placement, Progress, Role, Timestamp},
+    types::{Device, JobId, Machine, Needs, Placement, Progress, Remark, Role, Timestamp},
 };
 pub use logging::log;
 pub use machine::WHOLE;

@@ -21,7 +21,7 @@ pub use self::{
     fleet::Fleet,
     ranking::{Ranking, Visit},
 };
-pub use crate::glue::placement::api::{Change, Decision, Explanation, Job, Start};
+pub use crate::glue::placement::api::{Change, Decision, Job, Start};
 use crate::{JobId, Machine, Placement, Timestamp};
 
 /// A placement policy. Export it with [`export_policy!`](crate::export_policy).
@@ -164,7 +164,7 @@ impl Cluster {
 
     /// Tells the user why a job waits, in a phrase such as "waits for 2 free GPUs".
     pub fn explain(&mut self, job: JobId, reason: impl Into<String>) {
-        self.decisions.push(Decision::Explain(Explanation { job, reason: reason.into() }));
+        self.decisions.push(Decision::Explain(crate::Remark { job, text: reason.into() }));
     }
 
     /// Gives the same reason for each waiting job that has come or changed since the last call,

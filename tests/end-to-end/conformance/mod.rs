@@ -88,6 +88,8 @@ fn unusual_but_sound_choices_pass() {
         ("torch-env", "master_port=29500"),
         ("torchrun", "nproc_per_node=3"),
         ("mpi", "program=horovodrun"),
+        ("slurm", "tasks_per_node=2"),
+        ("arena", "kind=pytorchjob"),
         (&fixture("wrong-acquisition"), "linger=1h"),
     ] {
         test(&world, plugin, &["--set", setting, "--seed", "1"]).exits(0);
@@ -151,6 +153,25 @@ fn each_wrong_launcher_fails_for_its_own_reason() {
     ];
     let world = World::new();
     each_vice_breaks_its_rule(&vices, |flags| test(&world, &fixture("wrong-launcher"), flags));
+}
+
+#[test]
+fn each_wrong_launcher_for_an_outside_engine_fails_for_its_own_reason() {
+    let vices = [
+        ("crashes-on-silence", "answers", "speak up"),
+        ("refuses-all", "accepts", "not today"),
+        ("keeps-no-log", "usable-commands", "no logs command"),
+        ("names-itself", "named", "does not have the name train-"),
+        ("joins-words", "arguments", "do not come whole"),
+        ("drops-variables", "variables", "nothing sets"),
+        ("keeps-placeholders", "placeholders", "node-0."),
+        ("spells-out-secrets", "secrets", "$HF_TOKEN"),
+        ("trusts-killed-submits", "lost-reply", "Refused"),
+        ("takes-errors-for-absence", "failed-status", "for Absent"),
+        ("logs-complaints", "failed-logs", "connection refused"),
+    ];
+    let world = World::new();
+    each_vice_breaks_its_rule(&vices, |flags| test(&world, &fixture("wrong-delegator"), flags));
 }
 
 #[test]

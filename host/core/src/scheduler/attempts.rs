@@ -300,6 +300,7 @@ impl Scheduler {
         attempt.left_results &= !ending.interrupted;
         let may_retry =
             ending.state == State::Failed && attempt.cancelled.is_none() && !attempt.left_results;
+        let may_retry = may_retry && attempt.outside.as_ref().is_none_or(|it| !it.is_last);
         // Nothing has run, so losing a machine during set-up uses up no retry.
         let is_free = ending.interrupted
             || (attempt.launched.is_none() && job.latest_members().any(|member| member.lost));
@@ -335,5 +336,6 @@ fn stop_signal(job: &Job) -> Signal {
 }
 
 fn run_deadline(job: &Job) -> Option<Timestamp> {
-    Some(job.open_attempt()?.launched? + job.spec.max_run?)
+    let limit = job.spec.max_run.filter(|_| job.spec.delegation.is_none())?;
+    Some(job.open_attempt()?.launched? + limit)
 }

@@ -80,6 +80,10 @@ impl Scheduler {
         if attempt.cancelled.is_some() {
             return Some(format!("{} is out of reach", job.describe(member)));
         }
+        // Its engine runs it on, so another attempt would be a second job there.
+        if attempt.outside.is_some() {
+            return None;
+        }
         // With nothing to take its place, giving up would only kill work that may be going well:
         // it is as likely the host's network that is away.
         let is_dispensable = job.spec.local_sgd.is_some()

@@ -1,9 +1,11 @@
 //! The job state machine. Its parts follow a job's life: `queue`, `offering`, `placing`,
 //! `launching`, `attempts`, and `roles` or for local SGD `training`; `machines` and `losses` take
-//! in what happens to the fleet; `acquiring`, `renting` and `evictions` join it to the rentals.
+//! in what happens to the fleet; `acquiring`, `renting` and `evictions` join it to the rentals;
+//! `delegating` follows the jobs that an outside engine runs.
 
 mod acquiring;
 mod attempts;
+mod delegating;
 mod evictions;
 mod launching;
 mod losses;
@@ -133,6 +135,7 @@ impl Scheduler {
             Input::Prepared(member, site) => self.prepared(member, site),
             Input::Faulted { member, reason, exit_code } => self.faulted(member, reason, exit_code),
             Input::Planned(members, plan) => self.planned(&members, plan),
+            Input::Outside(member, bulletin) => self.bulletin(member, bulletin),
             Input::Exited { member, process, exit } => self.exited(member, process, exit),
             Input::Reported { member, rank, metrics } => self.reported(member, rank, metrics),
             Input::Released(member, outcome) => self.released(member, outcome),

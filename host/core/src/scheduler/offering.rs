@@ -38,7 +38,8 @@ impl Scheduler {
                 format!("waits for the secret {names}; set it, and run `schedhost resume {id}`")
             }
             _ if vacant.is_empty() => {
-                return Some(format!("waits for a machine: {}", self.silence(job)?));
+                let silence = self.silence(job).map(|why| format!("waits for a machine: {why}"));
+                return silence.or_else(|| self.why_outside(job));
             }
             None if let Some(why) = self.why_unhoused(entry).filter(|_| entry.offered) => why,
             _ if job.state() == State::Running => self.why_unhoused(entry).unwrap_or_else(|| {
@@ -111,6 +112,9 @@ impl Scheduler {
                 || self.job(id).is_some_and(|job| job.spec.may_rent())
             {
                 self.untold.insert(id);
+            }
+            if ready {
+                self.place_if_delegated(id);
             }
         }
     }

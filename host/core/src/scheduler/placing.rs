@@ -127,7 +127,12 @@ impl Scheduler {
     }
 
     /// `placements` are claimed already, and `rented` are known to fit.
-    fn place(&mut self, id: JobId, mut placements: Vec<Placement>, rented: Vec<Placement>) {
+    pub(super) fn place(
+        &mut self,
+        id: JobId,
+        mut placements: Vec<Placement>,
+        rented: Vec<Placement>,
+    ) {
         for at in rented {
             if let Some(role) = self.jobs[&id].job.spec.role_of(at.slot) {
                 self.ledger.claim(&role.needs, &at);
@@ -198,7 +203,8 @@ impl Entry {
         let job = &self.job;
         let attempt = job.open_attempt().filter(|attempt| !attempt.preempted);
         let present = job.latest_members().filter(|m| m.is_present() && job.has_claim(m));
-        (self.offered || job.state() == State::Running).then(|| JobView {
+        let is_seen = self.offered || job.state() == State::Running;
+        (is_seen && job.spec.delegation.is_none()).then(|| JobView {
             id: job.id,
             spec: job.spec.clone(),
             submitted: job.submitted,

@@ -10,7 +10,7 @@ impl Scheduler {
     pub(super) fn preempt(&mut self, id: JobId) -> Result<(), Refusal> {
         let has_claims = |job: &&Job| job.open_attempt().is_some_and(|attempt| !attempt.preempted);
         let job = self.jobs.get(&id).map(|entry| &entry.job).filter(has_claims);
-        let job = job.ok_or(Refusal::NotRunning(id))?;
+        let job = job.filter(|job| job.spec.delegation.is_none()).ok_or(Refusal::NotRunning(id))?;
         for member in job.latest_members().filter(|member| job.has_claim(member)) {
             if let Some(role) = job.spec.role_of(member.slot()) {
                 self.ledger.release(&role.needs, &member.placement);

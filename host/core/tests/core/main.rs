@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod attempts;
+mod delegation;
 mod invariants;
 mod policy;
 mod preemption;

@@ -37,13 +37,8 @@ fn compiling_is_given_up_on() {
 fn every_builtin_describes_itself() {
     for (name, plugin) in BUILTINS.iter() {
         let description = plugin.describe().unwrap();
-        // A workspace cannot have two crates called `tgs`.
-        let package = match *name {
-            "launchers/tgs" => "tgs-launcher",
-            "policies/tgs" => "tgs",
-            name => name,
-        };
-        assert_eq!((&*description.name, plugin.wit_version()), (package, WIT_VERSION));
+        let short = name.rsplit('/').next().unwrap();
+        assert_eq!((&*description.name, plugin.wit_version()), (short, WIT_VERSION));
         assert!(!description.summary.is_empty(), "{name}");
     }
 }
@@ -52,7 +47,7 @@ fn every_builtin_describes_itself() {
 fn every_builtin_starts_as_its_own_kind_and_not_as_the_other() {
     for (name, plugin) in BUILTINS.iter() {
         let as_policy = Policy::start(plugin, &Map::new()).map(drop);
-        let as_launcher = Launcher::start(plugin, &Map::new()).map(drop);
+        let as_launcher = Launcher::check(plugin, &Map::new());
         let (right, wrong) = match plugin.kind() {
             Kind::Placement => (as_policy, as_launcher),
             Kind::Launcher => (as_launcher, as_policy),

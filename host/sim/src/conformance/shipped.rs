@@ -24,7 +24,7 @@ impl Shipped {
             (Kind::Launcher, "docker") => {
                 Self { params: &[("image", "python:3.12-slim")], ..nothing }
             }
-            (Kind::Launcher, "tgs-launcher") => Self {
+            (Kind::Launcher, "tgs") => Self {
                 params: &[("batch_size", "32"), ("iterations", "100")],
                 command: Some("resnet50"),
                 ..nothing

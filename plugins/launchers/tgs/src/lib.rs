@@ -123,4 +123,5 @@ impl Tgs {
     }
 }
 
-schedhost_sdk::export_launcher!(Tgs);
+// The policy has the package name `tgs`.
+schedhost_sdk::export_launcher!(Tgs, name = "tgs");

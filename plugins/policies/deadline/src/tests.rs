@@ -23,7 +23,8 @@ fn bench(has_spot: bool) -> Bench<Deadline> {
 fn timed(work: u64, deadline: u64) -> Job {
     let mut job = job(1, 1, 1);
     (job.progress.estimate, job.progress.deadline) = (Some(work), Some(deadline));
-    job.labels = ["saves", "spot.main"].map(|name| (name.into(), "true".into())).into();
+    job.labels = vec![("saves".into(), "true".into())];
+    job.roles[0].labels = vec![("spot".into(), "true".into())];
     job
 }
 
@@ -117,7 +118,8 @@ fn it_moves_on_before_a_lease_runs_out() {
 fn a_job_that_lacks_its_terms_runs_at_once_and_is_told_why() {
     let (mut no_deadline, mut no_estimate) = (timed(HOUR, 9 * HOUR), timed(HOUR, 9 * HOUR));
     (no_deadline.progress.deadline, no_estimate.progress.estimate) = (None, None);
-    let no_spot = Job { labels: Vec::new(), ..timed(HOUR, 9 * HOUR) };
+    let mut no_spot = timed(HOUR, 9 * HOUR);
+    no_spot.roles[0].labels.clear();
     for (job, machine, remark) in [
         (no_deadline, "spot 1.0", "it has no `deadline`"),
         (no_estimate, "on-demand 1.0", "no `estimate`"),

@@ -35,10 +35,10 @@ fn cluster(id: u64, min: u32, params: &str) -> Job {
         name: name.into(),
         ..job(id, slots, gpus).roles.remove(0)
     };
+    let labels = vec![("spot".into(), "true".into())];
     Job {
-        roles: vec![role("ps", 1, 0), Role { min_slots: min, ..role("worker", 2, 1) }],
+        roles: vec![role("ps", 1, 0), Role { min_slots: min, labels, ..role("worker", 2, 1) }],
         markets: vec![0, 1],
-        labels: vec![("spot.worker".into(), "true".into())],
         params: params.into(),
         ..job(id, 0, 0)
     }

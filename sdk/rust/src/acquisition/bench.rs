@@ -290,26 +290,16 @@ impl<B: Buyer> Bench<B> {
 pub fn job(id: JobId, slots: u32, gpus: u32) -> Job {
     let needs =
         Needs { cpus: 1000, memory_mib: 0, gpus, gpu_share: 1000, vram_mib: 0, gpu_models: None };
-    let progress = Progress {
-        estimate: None,
-        deadline: None,
-        ran: 0,
-        kept: 0,
-        running_since: None,
-        saved_at: None,
-        fraction: None,
-        throughput: None,
-    };
     Job {
         id,
         name: format!("job-{id}"),
         priority: 0,
         submitted: 0,
         started: None,
-        roles: vec![Role { name: "main".into(), slots, min_slots: slots, needs }],
+        roles: vec![Role::new("main", slots, needs)],
         markets: vec![gpus],
         machines: Vec::new(),
-        progress,
+        progress: Progress::default(),
         placed: Vec::new(),
         vacant: Vec::new(),
         upload_bytes: 0,
@@ -321,28 +311,14 @@ pub fn job(id: JobId, slots: u32, gpus: u32) -> Job {
 /// A machine on demand with eight CPUs, which can be rented any number of times.
 pub fn lot(id: &str, gpus: u32, price: f64) -> Lot {
     let offer = Offer {
-        id: id.into(),
-        zone: String::new(),
         cpus: 8000,
         memory_mib: 32 << 10,
         gpus,
         gpu_model: if gpus > 0 { "V100" } else { "" }.into(),
         vram_mib: 16 << 10,
         disk_gb: 100,
-        cuda: None,
-        spot: false,
-        price,
-        takes_bids: false,
-        stopped_price: 0.0,
-        inbound_price: 0.0,
-        outbound_price: 0.0,
-        minimum: 0,
-        lasts: None,
-        reliability: None,
-        bandwidth: None,
-        unit: None,
         enforcer: Enforcer::Provider,
-        labels: Vec::new(),
+        ..Offer::new(id, price)
     };
     Lot { cloud: "cloud".into(), offer }
 }

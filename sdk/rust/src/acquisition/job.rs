@@ -44,7 +44,7 @@ impl Job {
 
     /// Whether the role of `slot` allows spot machines.
     pub fn allows_spot(&self, slot: u32) -> bool {
-        self.part(slot).is_some_and(|(role, ..)| self.is(&format!("spot.{}", role.name)))
+        self.part(slot).is_some_and(|(role, ..)| role.allows_spot())
     }
 
     /// Reads a type from its `params`. An error names the key.
@@ -53,7 +53,7 @@ impl Job {
     }
 
     fn is(&self, label: &str) -> bool {
-        self.labels.iter().any(|(name, value)| name == label && value == "true")
+        crate::types::holds(&self.labels, label)
     }
 
     /// How long it has yet to run, by its estimate, if nothing more is lost.

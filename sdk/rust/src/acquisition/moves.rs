@@ -2,10 +2,8 @@
 
 use std::rc::Rc;
 
-use super::{
-    Allowance, Assign, Decision, Lot, Marketplace, Remark, Rent, Rental, RentalId, Stage, Tenant,
-};
-use crate::{JobId, Timestamp};
+use super::{Allowance, Assign, Decision, Lot, Marketplace, Rent, Rental, RentalId, Stage, Tenant};
+use crate::{JobId, Remark, Timestamp};
 
 /// Stand-in ids count up from here, far above the host's.
 const FIRST_STAND_IN: RentalId = 1 << 63;

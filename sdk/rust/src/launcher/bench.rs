@@ -71,7 +71,7 @@ impl Launch {
                 vram_mib: 0,
                 gpu_models: None,
             };
-            Role { name: first.role.clone(), slots, min_slots: slots, needs }
+            Role::new(&first.role, slots, needs)
         };
         let roles = all.chunk_by(|one, next| one.role == next.role).map(role).collect();
         Self { slots: all.len() as u32, roles, ..self }

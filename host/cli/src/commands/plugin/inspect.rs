@@ -34,8 +34,9 @@ pub fn inspect(plugin: &Plugin, settings: Vec<(String, Value)>, format: Format) 
         |why| format!("what depends on its settings, so give them with --set ({why})"),
         |access| access.to_string(),
     );
+    let sort = if plugin.delegates() { ", which hands jobs to an outside engine" } else { "" };
     let rows = [
-        ("kind", plugin.kind().to_string()),
+        ("kind", format!("{}{sort}", plugin.kind())),
         ("interfaces", plugin.wit_version().to_owned()),
         ("settings", if settings.is_empty() { "none named".into() } else { settings.join(", ") }),
         ("asks for", access),
@@ -71,7 +72,7 @@ fn access(plugin: &Plugin, settings: &Map<String, Value>) -> Result<Access, Erro
     match plugin.kind() {
         Kind::Placement => drop(Policy::start(plugin, settings)?),
         Kind::Acquisition => drop(Buyer::start(plugin, settings)?),
-        Kind::Launcher => drop(Launcher::start(plugin, settings)?),
+        Kind::Launcher => Launcher::check(plugin, settings)?,
         Kind::Cloud => return Ok(Cloud::start(plugin, settings)?.terms()?.access),
     }
     Ok(Access::default())
@@ -90,6 +91,7 @@ fn document(plugin: &Plugin, description: &Description) -> Value {
     json!({
         "name": description.name,
         "kind": plugin.kind().interface(),
+        "delegates": plugin.delegates(),
         "version": description.version,
         "wit_version": plugin.wit_version(),
         "summary": description.summary,

@@ -62,6 +62,8 @@ enum Shape {
     LateJoiner,
     /// The machines have no addresses.
     Isolated,
+    /// For an outside engine: its processes are told the first one's address, and have a secret.
+    Connected,
 }
 
 impl Launch {
@@ -77,6 +79,15 @@ impl Launch {
         let shapes = [Shape::Script, Shape::TwoRoles, Shape::LateJoiner, Shape::Isolated];
         let shaped = shapes.map(|shape| Self { shape, ..gang.clone() });
         [lone, wordy, gang].into_iter().chain(shaped).collect()
+    }
+
+    /// One more, for a launcher that delegates.
+    pub fn connected() -> Self {
+        Self { members: vec![0, 1], shape: Shape::Connected, ..Self::default() }
+    }
+
+    pub fn has_peers_and_secrets(&self) -> bool {
+        self.shape == Shape::Connected
     }
 
     pub fn draw(rng: &mut Rng) -> Self {
@@ -204,6 +215,8 @@ impl Case for Launch {
         let env = self.env.iter().map(|(name, value)| format!("the user sets {name} to {value:?}"));
         let late = (self.shape == Shape::LateJoiner)
             .then(|| "the job averages its weights, and only its last slot is launched".into());
-        (0..self.members.len()).map(member).chain(env).chain(late).collect()
+        let connected = (self.has_peers_and_secrets())
+            .then(|| "it has the secret HF_TOKEN, and LEADER has the address of slot 0".into());
+        (0..self.members.len()).map(member).chain(env).chain(late).chain(connected).collect()
     }
 }

@@ -1,6 +1,7 @@
 //! Launchers, on made-up allocations. Their plans are read, and never run.
 
 mod checks;
+mod delegators;
 mod launch;
 mod words;
 
@@ -48,21 +49,26 @@ const RUN_ID: &str = "5b0a6c1e8f0d4c579f4e2d1a7c3b9e60";
 /// `plain` makes the plan that the subject is given. An error means that the subject does not
 /// take its settings.
 pub fn test(subject: &Subject, plain: &Plugin) -> Result<Report, Error> {
-    match Launcher::start(&subject.plugin, &subject.settings) {
+    match Launcher::check(&subject.plugin, &subject.settings) {
         Err(error) if matches!(error.problem, Problem::Settings(_)) => return Err(error),
         _ => {}
     }
-    let (mut report, mut rng) = (Report::new(&RULES), Rng::with_seed(subject.seed));
+    let (rules, judge, own_case): (&[Rule], fn(&_, &_, &_) -> _, _) =
+        match subject.plugin.delegates() {
+            true => (&delegators::RULES, delegators::judge, Some(Launch::connected())),
+            false => (&RULES, judge, None),
+        };
+    let (mut report, mut rng) = (Report::new(rules), Rng::with_seed(subject.seed));
     let drawn = iter::repeat_with(|| Launch::draw(&mut rng)).take(subject.cases);
     let (mut has_accepted, mut first_refusal) = (false, None);
-    for launch in Launch::fixed().into_iter().chain(drawn) {
+    for launch in Launch::fixed().into_iter().chain(own_case).chain(drawn) {
         let Judgement { kept, breaches, refusal } = judge(subject, plain, &launch);
         has_accepted |= kept.contains(&ACCEPTS);
         let why = match &refusal {
             Some(why) => format!("it refused the job: {why}"),
             None => "it gave no plan that could be used".into(),
         };
-        for rule in RULES.into_iter().filter(|&rule| breaches.iter().all(|it| it.rule != rule)) {
+        for &rule in rules.iter().filter(|&&rule| breaches.iter().all(|it| it.rule != rule)) {
             if kept.contains(&rule) { report.pass(rule) } else { report.skip(rule, &why) }
         }
         let is_stuck = breaches.iter().any(|breach| breach.is_slow);
@@ -93,6 +99,35 @@ struct Judgement {
     refusal: Option<String>,
 }
 
+impl Judgement {
+    /// For an answer that could be used, which has kept some rules by that alone.
+    fn take(
+        &mut self,
+        kept: [Rule; 2],
+        checks: impl IntoIterator<Item = (Rule, Result<(), String>)>,
+    ) {
+        self.kept.extend(kept);
+        for (rule, verdict) in checks {
+            match verdict {
+                Ok(()) => self.kept.push(rule),
+                Err(what) => self.breaches.push(rule.broken(what)),
+            }
+        }
+    }
+
+    /// `usable` is the rule that nonsense breaks.
+    fn take_problem(&mut self, problem: Problem, usable: Rule) {
+        match problem {
+            Problem::Refused(why) if why.trim().is_empty() => {
+                self.breaches.push(ACCEPTS.broken("it refused the job, and did not say why"));
+            }
+            Problem::Refused(why) => self.refusal = Some(why),
+            Problem::Nonsense(why) => self.breaches.push(usable.broken(why)),
+            problem => self.breaches.push((&problem).into()),
+        }
+    }
+}
+
 fn judge(subject: &Subject, plain: &Plugin, launch: &Launch) -> Judgement {
     let allocation = launch.allocation(subject);
     let chain = [(plain, &Map::new()), (&subject.plugin, &subject.settings)];
@@ -100,24 +135,13 @@ fn judge(subject: &Subject, plain: &Plugin, launch: &Launch) -> Judgement {
         Launcher::start(plugin, settings)?.revise(&allocation, RUN_ID, plan)
     });
     let mut judgement = Judgement { kept: vec![ANSWERS], ..Judgement::default() };
-    let Judgement { kept, breaches, refusal } = &mut judgement;
-    match plan.map_err(|error| error.problem) {
+    match plan {
         Ok(plan) => {
-            kept.extend([ACCEPTS, USABLE_PLAN]);
             let reading = checks::Reading::of(subject, launch, &allocation, &plan);
-            for (rule, check) in CHECKS {
-                match check(&reading) {
-                    Ok(()) => kept.push(rule),
-                    Err(what) => breaches.push(rule.broken(what)),
-                }
-            }
+            judgement
+                .take([ACCEPTS, USABLE_PLAN], CHECKS.map(|(rule, check)| (rule, check(&reading))));
         }
-        Err(Problem::Refused(why)) if why.trim().is_empty() => {
-            breaches.push(ACCEPTS.broken("it refused the job, and did not say why"));
-        }
-        Err(Problem::Refused(why)) => *refusal = Some(why),
-        Err(Problem::Nonsense(why)) => breaches.push(USABLE_PLAN.broken(why)),
-        Err(problem) => breaches.push((&problem).into()),
+        Err(error) => judgement.take_problem(error.problem, USABLE_PLAN),
     }
     judgement
 }

@@ -2,6 +2,8 @@
 
 use std::{iter::Peekable, str::Chars};
 
+use base64::{Engine, prelude::BASE64_STANDARD};
+
 /// Stands where a shell or torchrun would put something else.
 const EXPANDED: char = '\u{fffd}';
 /// How many shells may stand between a process and the user's program.
@@ -13,11 +15,19 @@ pub fn readings(argv: &[String]) -> Vec<Vec<String>> {
     let mut unread = 0;
     for _ in 0..MOST_SHELLS {
         let lines = readings[unread..].iter().flatten().filter(|word| word.contains(' '));
-        let inner: Vec<_> = lines.map(|line| past_torchrun(shell_words(line))).collect();
+        let lines = lines.cloned().chain(readings[unread..].iter().flat_map(|argv| decoded(argv)));
+        let inner: Vec<_> = lines.map(|line| past_torchrun(shell_words(&line))).collect();
         unread = readings.len();
         readings.extend(inner);
     }
     readings
+}
+
+/// The text of each word that the `base64` program in this command could be given.
+fn decoded(argv: &[String]) -> Vec<String> {
+    let has_decoder = argv.iter().any(|word| word == "base64");
+    let decode = |word: &String| String::from_utf8(BASE64_STANDARD.decode(word).ok()?).ok();
+    argv.iter().filter(|_| has_decoder).filter_map(decode).collect()
 }
 
 /// torchrun reads its program's arguments as Python templates, with one variable.

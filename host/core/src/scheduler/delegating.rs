@@ -1,0 +1,223 @@
+//! Jobs that an outside engine runs. No policy hears of them.
+//!
+//! Their limits are enforced on the engine's word and not by timers, since a job may have started,
+//! or ended in time, while the host was away.
+
+use super::{Entry, Scheduler};
+use crate::{
+    Bulletin, Ending, Event, Exit, Happening, Job, JobId, Level, Link, MemberId, OutsideJob,
+    OutsidePhase, OutsideStatus, Phase, Placement, Span, Stage, brief,
+};
+
+impl Scheduler {
+    /// Puts a delegated job that is ready on the first of its machines that is in reach.
+    pub(super) fn place_if_delegated(&mut self, id: JobId) {
+        let Some(job) = self.job(id).filter(|job| job.spec.delegation.is_some()) else { return };
+        let reachable = self.ledger.candidates(&job.spec).filter(|it| it.link == Link::Up);
+        let first = reachable.min_by_key(|it| job.spec.on.iter().position(|on| *on == it.name));
+        if let Some(machine) = first.map(|machine| machine.name.clone()) {
+            self.place(id, vec![Placement { slot: 0, machine, devices: Vec::new() }], Vec::new());
+        }
+    }
+
+    pub(super) fn bulletin(&mut self, id: MemberId, bulletin: Bulletin) {
+        let Some(stage) = self.member(id).map(|member| member.stage) else { return };
+        match (stage, bulletin) {
+            (Stage::Planning, Bulletin::Planned(mut plan, outside)) => {
+                plan.processes.iter_mut().for_each(|process| process.slot = 0);
+                self.planned(&[id], Ok(plan));
+                if let Some(attempt) = self.edit(id.job).and_then(|it| it.job.open_attempt_mut()) {
+                    (attempt.launched, attempt.outside) = (None, Some(outside));
+                }
+            }
+            (Stage::Running, Bulletin::Accepted(outside_id)) => self.accepted(id.job, outside_id),
+            (Stage::Running, Bulletin::Refused(why)) => {
+                self.change_outside(id.job, |outside| outside.phase = OutsidePhase::Failed);
+                let reason = format!("{} did not take it: {why}", self.engine(id.job));
+                self.end_attempt(id.job, Ending::failure(self.now, reason));
+            }
+            (Stage::Running, Bulletin::Status(status)) => self.take_status(id, status),
+            (Stage::Running, Bulletin::Silence(why))
+                if self.outside(id.job).is_some_and(|outside| outside.silence.is_none()) =>
+            {
+                let text = format!(
+                    "{} gives no account of it, so it is left alone: {why}",
+                    self.engine(id.job)
+                );
+                self.note(id.job, Level::Warning, text);
+                self.change_outside(id.job, |outside| outside.silence = Some(why));
+            }
+            _ => {}
+        }
+    }
+
+    /// Why a job that has been placed is not running, as far as its engine is concerned.
+    pub(super) fn why_outside(&self, job: &Job) -> Option<String> {
+        let engine = &job.spec.delegation.as_ref().filter(|_| job.is_going())?.engine;
+        match job.open_attempt()?.outside.as_deref() {
+            Some(OutsideJob { silence: Some(why), .. }) => {
+                Some(format!("waits for word from {engine}: {why}"))
+            }
+            Some(outside) if outside.phase == OutsidePhase::Running => None,
+            Some(outside) if outside.is_accepted => {
+                Some(format!("waits in {engine}'s queue{}", aside(&outside.detail)))
+            }
+            _ => Some(format!("is being handed to {engine}")),
+        }
+    }
+
+    fn accepted(&mut self, id: JobId, outside_id: Option<String>) {
+        let is_news = self.outside(id).is_some_and(|outside| !outside.is_accepted);
+        self.change_outside(id, |outside| {
+            outside.is_accepted = true;
+            outside.id = outside.id.take().or(outside_id);
+        });
+        if is_news {
+            self.note(id, Level::Info, format!("submitted as {}", self.title(id)));
+        }
+    }
+
+    fn take_status(&mut self, member: MemberId, status: OutsideStatus) {
+        let (id, now) = (member.job, self.now);
+        if status.phase != OutsidePhase::Absent {
+            self.accepted(id, status.id.clone());
+        }
+        let Some(before) = self.outside(id) else { return };
+        let (was, is_news) = (before.phase, before.detail != status.detail);
+        self.change_outside(id, |outside| {
+            (outside.phase, outside.silence) = (status.phase, None);
+            outside.detail.clone_from(&status.detail);
+        });
+        let (title, detail) = (self.title(id), aside(&status.detail));
+        match (was, status.phase) {
+            (OutsidePhase::Running, OutsidePhase::Waiting) => {
+                self.note(id, Level::Warning, format!("{title} is back in the queue{detail}"));
+                self.end_span(member);
+                if let Some(Entry { job, .. }) = self.edit(id) {
+                    job.queued = now;
+                    job.open_attempt_mut().into_iter().for_each(|attempt| attempt.launched = None);
+                }
+            }
+            (_, OutsidePhase::Waiting) if is_news && !detail.is_empty() => {
+                self.note(id, Level::Info, format!("{title} waits{detail}"));
+            }
+            (_, OutsidePhase::Waiting) => {}
+            (OutsidePhase::Waiting, phase) => {
+                // Of one that has ended unseen, only its length may be known.
+                let ran = status.ran.or((phase == OutsidePhase::Running).then(Default::default));
+                if let Some(attempt) = self.edit(id).and_then(|it| it.job.open_attempt_mut()) {
+                    attempt.launched = ran.map(|ran| now.before(ran).max(attempt.placed));
+                }
+                if phase == OutsidePhase::Running {
+                    self.note(id, Level::Info, format!("{title} has started"));
+                }
+            }
+            _ => {}
+        }
+        let ending = match status.phase.has_ended() {
+            true => Some(self.outside_ending(member, status)),
+            false => self.overdue(id, &status),
+        };
+        if let Some(ending) = ending {
+            self.end_span(member);
+            self.end_attempt(id, ending);
+        }
+    }
+
+    fn overdue(&mut self, id: JobId, status: &OutsideStatus) -> Option<Ending> {
+        let job = self.job(id)?;
+        let reason = match job.open_attempt()?.launched {
+            Some(start) => {
+                let ran = status.ran.unwrap_or(self.now.since(start));
+                let limit = job.spec.max_run.filter(|limit| *limit <= ran)?;
+                format!("timed out: it ran for its max_run of {}", brief(limit))
+            }
+            None => {
+                let limit = job.spec.max_wait.filter(|limit| job.queued + *limit <= self.now)?;
+                let why = self.why_outside(job)?;
+                self.change_outside(id, |outside| outside.is_last = true);
+                format!("not started within its max_wait of {} (it {why})", brief(limit))
+            }
+        };
+        Some(Ending::failure(self.now, reason))
+    }
+
+    fn outside_ending(&mut self, member: MemberId, status: OutsideStatus) -> Ending {
+        let OutsideStatus { phase, detail, exit_code, culprit, last_words, .. } = status;
+        let (id, now) = (member.job, self.now);
+        let (title, detail) = (self.title(id), aside(&detail));
+        let code = if phase == OutsidePhase::Succeeded { Some(0) } else { exit_code };
+        let exit = Exit { code, at: now, last_words };
+        let mut rank = None;
+        if let Some(Entry { job, .. }) = self.edit(id).filter(|_| code.is_some()) {
+            let processes = &mut job.members[member.index].processes;
+            let is_named = |index| exit.is_success() || index == culprit.unwrap_or(0);
+            for (_, process) in processes.iter_mut().enumerate().filter(|(at, _)| is_named(*at)) {
+                process.exit = Some(exit.clone());
+                rank = culprit.map(|_| process.plan.rank);
+            }
+        }
+        match phase {
+            OutsidePhase::Succeeded => Ending::success(now),
+            OutsidePhase::Preempted => Ending::interruption(now, format!("{title} was preempted")),
+            OutsidePhase::Cancelled => {
+                Ending::cancellation(now, format!("{title} was cancelled from outside"))
+            }
+            OutsidePhase::Absent => {
+                self.change_outside(id, |outside| outside.is_last = true);
+                let remedy = format!("if it must run again, `schedhost resume {id}` does that");
+                let engine = self.engine(id);
+                let reason =
+                    format!("outcome unknown: {engine} does not know it{detail}; {remedy}");
+                Ending::failure(now, reason)
+            }
+            _ => {
+                let how = match (rank, code, &exit.last_words) {
+                    (Some(rank), ..) => format!(": rank {rank} {exit}"),
+                    (None, Some(_), _) => format!(": it {exit}"),
+                    (None, None, words) => words.iter().map(|words| format!(": {words}")).collect(),
+                };
+                Ending { exit_code, ..Ending::failure(now, format!("{title} failed{detail}{how}")) }
+            }
+        }
+    }
+
+    /// Puts the time since the engine started it on the job's chart.
+    fn end_span(&mut self, member: MemberId) {
+        let attempt = self.job(member.job).and_then(Job::open_attempt);
+        if let Some(start) = attempt.and_then(|attempt| attempt.launched) {
+            let span = Span { member, phase: Phase::Train, round: None, start, end: self.now };
+            let event = Event { at: self.now, what: Happening::Span(span) };
+            self.effects.events.push((member.job, event));
+        }
+    }
+
+    fn outside(&self, id: JobId) -> Option<&OutsideJob> {
+        self.job(id)?.open_attempt()?.outside.as_deref()
+    }
+
+    /// Most news is none, and then the job is not stored again.
+    fn change_outside(&mut self, id: JobId, change: impl FnOnce(&mut OutsideJob)) {
+        let Some(mut outside) = self.outside(id).cloned() else { return };
+        change(&mut outside);
+        if self.outside(id) != Some(&outside)
+            && let Some(attempt) = self.edit(id).and_then(|entry| entry.job.open_attempt_mut())
+        {
+            attempt.outside = Some(Box::new(outside));
+        }
+    }
+
+    fn engine(&self, id: JobId) -> &str {
+        let delegation = self.job(id).and_then(|job| job.spec.delegation.as_ref());
+        delegation.map_or("", |delegation| &delegation.engine)
+    }
+
+    /// Such as `slurm job 42`.
+    fn title(&self, id: JobId) -> String {
+        self.outside(id).map(|job| format!("{} {job}", self.engine(id))).unwrap_or_default()
+    }
+}
+
+fn aside(detail: &str) -> String {
+    if detail.is_empty() { String::new() } else { format!(" ({detail})") }
+}

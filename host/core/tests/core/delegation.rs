@@ -1,0 +1,97 @@
+//! Jobs that an outside engine runs.
+
+use std::time::Duration;
+
+use schedhost_core::{
+    Action, Bulletin, Input, JobId, JobSpec, OutsidePhase, OutsideStatus, Plan, PlannedProcess,
+    Signal, State,
+};
+
+use crate::{
+    gang, member, with_gpus,
+    world::{LOST_AFTER, World},
+};
+
+/// A job of four nodes with eight GPUs each, which its engine has accepted.
+fn submitted(change: impl FnOnce(&mut JobSpec)) -> World {
+    let (mut world, mut spec) = (World::new(&[("a", 1, 0), ("b", 1, 0)]), with_gpus(8, gang(4)));
+    spec.delegate("slurm".into(), true);
+    spec.retries = 2;
+    change(&mut spec);
+    world.submit(spec, &[]);
+    world.run_except(|action| matches!(action, Action::Plan(_)));
+    world.pending.clear();
+    let plan = Plan { processes: vec![PlannedProcess::default()], needs_peers: false };
+    for bulletin in [Bulletin::Planned(plan, Box::default()), Bulletin::Accepted(Some("7".into()))]
+    {
+        world.tell(Input::Outside(member(1, 0), bulletin));
+    }
+    world
+}
+
+fn hear(world: &mut World, phase: OutsidePhase, ran: Option<u64>) {
+    let status = OutsideStatus { phase, ran: ran.map(Duration::from_secs), ..Default::default() };
+    world.tell(Input::Outside(member(1, 0), Bulletin::Status(status)));
+    world.run_except(|action| matches!(action, Action::Prepare(_)));
+}
+
+#[test]
+fn it_claims_nothing_and_no_policy_hears_of_it_or_can_preempt_it() {
+    let mut world = submitted(|_| {});
+    assert!(world.policy.jobs.is_empty() && world.preempt(1).is_err());
+    world.submit(gang(2), &[]);
+    assert_eq!(world.job(2).state(), State::Running);
+    assert_eq!(world.job(1).shown_state(), State::Queued);
+    assert_eq!(world.scheduler.why_waiting(JobId(1)).unwrap(), "waits in slurm's queue");
+}
+
+#[test]
+fn limits_that_pass_while_the_host_is_away_spare_a_job_that_kept_them() {
+    let minute = Some(Duration::from_secs(60));
+    let mut world = submitted(|spec| (spec.max_wait, spec.max_run) = (minute, minute));
+    world.pass(600);
+    world.restart();
+    hear(&mut world, OutsidePhase::Running, Some(10));
+    world.pass(600);
+    world.restart();
+    assert!(world.job(1).is_going());
+    hear(&mut world, OutsidePhase::Succeeded, Some(50));
+    assert_eq!(world.states(), [State::Succeeded]);
+}
+
+#[test]
+fn a_job_that_is_back_in_the_queue_has_its_whole_wait_again() {
+    let mut world = submitted(|spec| spec.max_wait = Some(Duration::from_secs(60)));
+    hear(&mut world, OutsidePhase::Running, None);
+    for pause in [600, 59] {
+        world.pass(pause);
+        hear(&mut world, OutsidePhase::Waiting, None);
+        assert!(world.job(1).is_going());
+    }
+    world.pass(1);
+    hear(&mut world, OutsidePhase::Waiting, None);
+    world.assert_ended(1, State::Failed, "max_wait");
+}
+
+#[test]
+fn a_silent_login_node_brings_no_second_submission() {
+    let mut world = submitted(|_| {});
+    world.set_link("a", false);
+    world.pass(10 * LOST_AFTER);
+    assert!(world.job(1).is_going() && world.job(1).attempts.len() == 1);
+    world.signal(1, Signal::Term);
+    world.assert_ended(1, State::Cancelled, "killed");
+    assert!(!world.job(1).is_settled());
+}
+
+#[test]
+fn only_a_known_failure_is_retried() {
+    for (phase, retries_used) in [(OutsidePhase::Failed, 1), (OutsidePhase::Preempted, 0)] {
+        let mut world = submitted(|_| {});
+        hear(&mut world, phase, None);
+        assert_eq!((world.job(1).attempts.len(), world.job(1).retries_used), (2, retries_used));
+    }
+    let mut world = submitted(|_| {});
+    hear(&mut world, OutsidePhase::Absent, None);
+    world.assert_ended(1, State::Failed, "outcome unknown");
+}

@@ -1,0 +1,139 @@
+//! Launchers for outside engines.
+
+use std::time::Duration;
+
+use schedhost_core::{
+    Allocation, CommandOutput, Commands, Handover, OutsidePhase, OutsideStatus, Plan, Receipt,
+    one_line,
+};
+use serde_json::{Map, Value};
+
+use crate::{
+    Error, Plugin, Problem,
+    bindings::{delegation as wit, millis},
+    guest::{Guest, tame},
+    launcher::{launch, wit_plan},
+};
+
+const MAX_ID_CHARS: usize = 200;
+const MAX_CURSOR_BYTES: usize = 4 << 10;
+
+/// A configured launcher for an outside engine. After an error, start another.
+pub struct Delegator(Guest<wit::DelegationPlugin>);
+
+/// The next part of a log, and where the one after it begins.
+#[derive(Debug, PartialEq)]
+pub struct Excerpt {
+    pub text: Vec<u8>,
+    pub cursor: String,
+}
+
+impl Delegator {
+    pub fn start(plugin: &Plugin, settings: &Map<String, Value>) -> Result<Self, Error> {
+        Guest::start(plugin, settings).map(Self)
+    }
+
+    pub fn shares_files(&mut self) -> Result<bool, Error> {
+        let traits = self.0.call(|world, store| api(world).call_get_traits(store))?;
+        Ok(traits.shares_files)
+    }
+
+    /// Gives the commands, checked.
+    pub fn delegate(
+        &mut self,
+        nodes: &Allocation,
+        run_id: &str,
+        plan: Plan,
+        Handover { name, folder, log, image, max_run, may_restart }: Handover,
+    ) -> Result<Commands, Error> {
+        let (launch, plan) = (launch(nodes, run_id), wit_plan(plan));
+        let (max_run, labels) = (max_run.map(millis), Vec::new());
+        let handover = wit::Handover { name, folder, log, image, max_run, may_restart, labels };
+        let answer = (self.0)
+            .call(|world, store| api(world).call_delegate(store, &launch, &plan, &handover))?;
+        let answer = answer.map_err(|why| self.0.plugin.error(Problem::Refused(tame(&why))))?;
+        let commands = Commands {
+            files: answer.files.into_iter().collect(),
+            submit: answer.submit,
+            status: answer.status,
+            history: answer.history,
+            logs: answer.logs,
+            cancel: answer.cancel,
+            signal: answer.signal,
+            clean_up: answer.clean_up,
+            pause: Duration::from_millis(answer.pause),
+        };
+        commands.check(self.shares_files()?).map_err(|why| self.nonsense(&why))?;
+        Ok(commands)
+    }
+
+    pub fn read_receipt(&mut self, output: CommandOutput) -> Result<Receipt, Error> {
+        let output = output.into();
+        Ok(match self.0.call(|world, store| api(world).call_read_receipt(store, &output))? {
+            wit::Receipt::Accepted(outside_id) => Receipt::Accepted(id(outside_id)),
+            wit::Receipt::Refused(why) => Receipt::Refused(tame(&why)),
+            wit::Receipt::Unsure(why) => Receipt::Unsure(tame(&why)),
+        })
+    }
+
+    /// The inner error says why it cannot tell.
+    pub fn read_status(
+        &mut self,
+        name: &str,
+        output: CommandOutput,
+    ) -> Result<Result<OutsideStatus, String>, Error> {
+        let output = output.into();
+        let answer =
+            self.0.call(|world, store| api(world).call_read_status(store, name, &output))?;
+        Ok(answer.map_err(|why| tame(&why)).map(|status| OutsideStatus {
+            phase: match status.phase {
+                wit::Phase::Waiting => OutsidePhase::Waiting,
+                wit::Phase::Running => OutsidePhase::Running,
+                wit::Phase::Succeeded => OutsidePhase::Succeeded,
+                wit::Phase::Failed => OutsidePhase::Failed,
+                wit::Phase::Cancelled => OutsidePhase::Cancelled,
+                wit::Phase::Preempted => OutsidePhase::Preempted,
+                wit::Phase::Absent => OutsidePhase::Absent,
+            },
+            detail: tame(&status.detail),
+            id: id(status.id),
+            // Only a failure's code says anything, and 0 is not one.
+            exit_code: status.exit_code.filter(|&it| it != 0 && status.phase == wit::Phase::Failed),
+            ran: status.ran.map(Duration::from_millis),
+            ..OutsideStatus::default()
+        }))
+    }
+
+    pub fn read_logs(
+        &mut self,
+        cursor: &str,
+        output: CommandOutput,
+    ) -> Result<Result<Excerpt, String>, Error> {
+        let output = output.into();
+        match self.0.call(|world, store| api(world).call_read_logs(store, cursor, &output))? {
+            Ok(it) if it.cursor.len() > MAX_CURSOR_BYTES || it.cursor.contains('\0') => {
+                Err(self.nonsense("its cursor is too long, or has a NUL byte"))
+            }
+            Ok(wit::Excerpt { text, cursor }) => Ok(Ok(Excerpt { text, cursor })),
+            Err(why) => Ok(Err(tame(&why))),
+        }
+    }
+
+    fn nonsense(&self, why: &str) -> Error {
+        self.0.plugin.error(Problem::Nonsense(tame(why)))
+    }
+}
+
+fn api(world: &wit::DelegationPlugin) -> &wit::Guest {
+    world.schedhost_plugin_delegation()
+}
+
+fn id(id: Option<String>) -> Option<String> {
+    id.filter(|id| !id.is_empty()).map(|id| one_line(&id, MAX_ID_CHARS))
+}
+
+impl From<CommandOutput> for wit::Output {
+    fn from(CommandOutput { code, stdout, stderr }: CommandOutput) -> Self {
+        Self { code, stdout, stderr }
+    }
+}

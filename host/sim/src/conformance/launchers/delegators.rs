@@ -1,0 +1,209 @@
+//! Launchers for outside engines. Their commands are read, and never run; what a launcher makes of
+//! its engine's own words is beyond a suite that does not know the engine.
+
+use itertools::Itertools;
+use schedhost_core::{Allocation, CommandOutput, Commands, Handover, JobSpec, Plan, Receipt};
+use schedhost_sandbox::{Delegator, Error, Launcher, Plugin};
+use serde_json::Map;
+
+use super::{
+    ACCEPTS, ANSWERS, ARGUMENTS, Judgement, RUN_ID, Rule, Subject, VARIABLES, launch::Launch,
+    words::readings,
+};
+
+const USABLE_COMMANDS: Rule = Rule::new(
+    "usable-commands",
+    "Each command has a program, each file a plain name, and the job's log a way home.",
+);
+const NAMED: Rule =
+    Rule::new("named", "It submits and cancels the job under the name that the host has recorded.");
+const PLACEHOLDERS: Rule =
+    Rule::new("placeholders", "It leaves no placeholder for a node's address in what is run.");
+const SECRETS: Rule = Rule::new("secrets", "It has no shell put a secret on a command line.");
+const LOST_REPLY: Rule =
+    Rule::new("lost-reply", "Of a submit command that was killed, it is unsure.");
+const FAILED_STATUS: Rule = Rule::new(
+    "failed-status",
+    "From a status command that fails, or prints nonsense, it concludes nothing.",
+);
+const FAILED_LOGS: Rule =
+    Rule::new("failed-logs", "From a logs command that fails, it adds nothing to the log.");
+
+pub const RULES: [Rule; 11] = [
+    ANSWERS,
+    ACCEPTS,
+    USABLE_COMMANDS,
+    NAMED,
+    ARGUMENTS,
+    VARIABLES,
+    PLACEHOLDERS,
+    SECRETS,
+    LOST_REPLY,
+    FAILED_STATUS,
+    FAILED_LOGS,
+];
+
+/// What an earlier launcher has told each process, in a job that has peers to find.
+const LEADER: &str = "LEADER";
+
+pub fn judge(subject: &Subject, plain: &Plugin, launch: &Launch) -> Judgement {
+    let mut judgement = Judgement { kept: vec![ANSWERS], ..Judgement::default() };
+    let checks = Handed::over(subject, plain, launch).and_then(|mut handed| {
+        Ok([
+            (NAMED, handed.named()),
+            (ARGUMENTS, handed.arguments()),
+            (VARIABLES, handed.variables()),
+            (PLACEHOLDERS, handed.placeholders()),
+            (SECRETS, handed.secrets()),
+            (LOST_REPLY, handed.lost_reply()?),
+            (FAILED_STATUS, handed.failed_status()?),
+            (FAILED_LOGS, handed.failed_logs()?),
+        ])
+    });
+    match checks {
+        Ok(checks) => judgement.take([ACCEPTS, USABLE_COMMANDS], checks),
+        Err(error) => judgement.take_problem(error.problem, USABLE_COMMANDS),
+    }
+    judgement
+}
+
+type Verdict = Result<(), String>;
+
+/// A job, and the commands that were planned for it.
+struct Handed<'a> {
+    launcher: Delegator,
+    launch: &'a Launch,
+    nodes: Allocation,
+    handover: Handover,
+    plan: Plan,
+    commands: Commands,
+    /// The submit command and its files, and each command inside those.
+    submitted: Vec<Vec<String>>,
+}
+
+impl<'a> Handed<'a> {
+    fn over(subject: &Subject, plain: &Plugin, launch: &'a Launch) -> Result<Self, Error> {
+        let mut launcher = Delegator::start(&subject.plugin, &subject.settings)?;
+        let mut allocation = launch.allocation(subject);
+        let mut spec = JobSpec { local_sgd: None, ..JobSpec::clone(&allocation.spec) };
+        // An engine may have no way to take either, and should still be tried on the rest.
+        let has_peers = launch.has_peers_and_secrets();
+        spec.secrets.retain(|_| has_peers);
+        spec.roles.iter_mut().for_each(|role| role.wish.image = Some("python:3.12-slim".into()));
+        spec.delegate(String::new(), launcher.shares_files()?);
+        allocation.spec = spec.into();
+
+        let (nodes, handover) = (allocation.on_nodes(RUN_ID), allocation.handover(RUN_ID));
+        let mut plan =
+            Launcher::start(plain, &Map::new())?.revise(&nodes, RUN_ID, Plan::default())?;
+        let leader = nodes.seats[0].site.address.iter().filter(|_| has_peers);
+        for (address, process) in leader.cycle().zip(&mut plan.processes) {
+            process.env.insert(LEADER.into(), format!("tcp://{address}:1234"));
+        }
+        let plan = allocation.wrap(plan);
+        let commands = launcher.delegate(&nodes, RUN_ID, plan.clone(), handover.clone())?;
+        let words = commands.submit.iter().chain(commands.files.values()).cloned().collect_vec();
+        Ok(Self { launcher, launch, nodes, handover, plan, commands, submitted: readings(&words) })
+    }
+
+    fn mentions(&self, text: &str) -> bool {
+        self.submitted.iter().flatten().any(|word| word.contains(text))
+    }
+
+    fn named(&self) -> Verdict {
+        let (name, cancel) = (&self.handover.name, &self.commands.cancel);
+        if !self.mentions(name) {
+            return Err(format!("{:?} does not have the name {name}", self.commands.submit));
+        }
+        let is_named = cancel.iter().any(|word| word.contains(name));
+        is_named.then_some(()).ok_or(format!("{cancel:?} does not have the name {name}"))
+    }
+
+    fn arguments(&self) -> Verdict {
+        let is_intact = |slot| match self.launch.script() {
+            Some(script) => self.mentions(script),
+            None => {
+                let words = self.launch.arguments(slot);
+                self.submitted.iter().any(|argv| argv.windows(words.len()).any(|run| run == words))
+            }
+        };
+        let Commands { submit, files, .. } = &self.commands;
+        let broken = (0..self.nodes.spec.slot_count()).find(|&slot| !is_intact(slot));
+        broken.map_or(Ok(()), |slot| {
+            Err(format!(
+                "the arguments of slot {slot} do not come whole out of {submit:?} {files:?}"
+            ))
+        })
+    }
+
+    /// On a shared disk the host's wrapper sets them, and the plan has none.
+    fn variables(&self) -> Verdict {
+        let planned = self.plan.processes.iter().flat_map(|process| &process.env);
+        let is_given = |assignment: &str| {
+            let is_it = |word: &String| {
+                word.strip_suffix(assignment)
+                    .is_some_and(|option| option.is_empty() || option.ends_with('='))
+            };
+            self.submitted.iter().flatten().any(is_it)
+        };
+        let mut users = planned.filter(|(name, _)| *name != LEADER);
+        let lost = users.find(|(name, value)| !is_given(&format!("{name}={value}")));
+        lost.map_or(Ok(()), |(name, value)| Err(format!("nothing sets {name} to {value:?}")))
+    }
+
+    fn placeholders(&self) -> Verdict {
+        let seats = self.nodes.seats.iter().filter(|_| self.nodes.seats.len() > 1);
+        let left = seats.filter_map(|seat| seat.site.address.as_ref()).find(|it| self.mentions(it));
+        left.map_or(Ok(()), |address| Err(format!("{address} is still in what it submits")))
+    }
+
+    fn secrets(&self) -> Verdict {
+        let words = || self.commands.submit.iter().chain(self.commands.files.values());
+        let is_expanded = |name: &&String| {
+            let forms = [format!("${name}"), format!("${{{name}")];
+            words().any(|word| forms.iter().any(|form| word.contains(form)))
+        };
+        let exposed = self.nodes.spec.secrets.iter().find(is_expanded);
+        exposed.map_or(Ok(()), |name| Err(format!("it has a shell fill in ${name}")))
+    }
+
+    fn lost_reply(&mut self) -> Result<Verdict, Error> {
+        Ok(match self.launcher.read_receipt(output(137, "", ""))? {
+            Receipt::Unsure(_) => Ok(()),
+            receipt => Err(format!("of a submit command that ended with 137, it said {receipt:?}")),
+        })
+    }
+
+    fn failed_status(&mut self) -> Result<Verdict, Error> {
+        let nonsense = output(0, "<html>Down for maintenance</html>\n", "");
+        for output in failures().into_iter().chain([nonsense]) {
+            let said = describe(&output);
+            if let Ok(status) = self.launcher.read_status(&self.handover.name, output)? {
+                return Ok(Err(format!("it took {said} for {:?}", status.phase)));
+            }
+        }
+        Ok(Ok(()))
+    }
+
+    fn failed_logs(&mut self) -> Result<Verdict, Error> {
+        for output in failures().into_iter().filter(|_| self.commands.logs.is_some()) {
+            let said = describe(&output);
+            if self.launcher.read_logs("", output)?.is_ok_and(|excerpt| !excerpt.text.is_empty()) {
+                return Ok(Err(format!("it took {said} for part of the log")));
+            }
+        }
+        Ok(Ok(()))
+    }
+}
+
+fn failures() -> [CommandOutput; 3] {
+    [output(1, "", "connection refused\n"), output(127, "", "sh: not found\n"), output(137, "", "")]
+}
+
+fn output(code: i32, stdout: &str, stderr: &str) -> CommandOutput {
+    CommandOutput { code, stdout: stdout.into(), stderr: stderr.into() }
+}
+
+fn describe(CommandOutput { code, stdout, stderr }: &CommandOutput) -> String {
+    format!("code {code} with {:?}", String::from_utf8_lossy(stdout) + stderr.as_str())
+}

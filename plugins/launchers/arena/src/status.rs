@@ -1,0 +1,70 @@
+//! Reading what `arena submit` and `arena get` print.
+
+use schedhost_sdk::delegation::{Output, Phase, Receipt, Status};
+use serde::Deserialize;
+
+/// Arena says these before it has made anything. It may fail in other ways afterwards.
+const REFUSALS: [&str; 6] = [
+    "unknown flag",
+    "unknown shorthand flag",
+    "invalid argument",
+    "flag needs an argument",
+    "failed to validate command args",
+    "failed to create arena client",
+];
+const ABSENCES: [&str; 2] = ["Not found training job", "training job not found"];
+
+#[derive(Deserialize)]
+struct Job {
+    status: String,
+    instances: Option<Vec<Pod>>,
+}
+
+#[derive(Deserialize)]
+struct Pod {
+    status: String,
+}
+
+pub fn receipt(output: &Output) -> Receipt {
+    match output.text() {
+        Ok(_) => Receipt::Accepted(None),
+        Err(_) if let Some(line) = line_with(&REFUSALS, output) => Receipt::Refused(line),
+        Err(complaint) => Receipt::Unsure(complaint),
+    }
+}
+
+pub fn read(output: &Output) -> Result<Status, String> {
+    if output.code != 0 && line_with(&ABSENCES, output).is_some() {
+        return Ok(Status::new(Phase::Absent));
+    }
+    let text = output.text()?;
+    // Warnings may stand before the document, and after it.
+    let document = text.find('{').map_or("", |start| &text[start..]);
+    let job = Job::deserialize(&mut serde_json::Deserializer::from_str(document));
+    let Job { status, instances } = job.map_err(|error| format!("it printed no job: {error}"))?;
+    let phase = match status.as_str() {
+        "QUEUING" | "PENDING" => Phase::Waiting,
+        "RUNNING" | "SCALING" => Phase::Running,
+        "SUCCEEDED" => Phase::Succeeded,
+        "FAILED" => Phase::Failed,
+        _ => return Err(format!("the job's status is {status}")),
+    };
+    let is_telling = |said: &String| {
+        !["Running", "Completed", "Succeeded", "Pending", "Error", "Failed"]
+            .contains(&said.as_str())
+    };
+    // Such as ImagePullBackOff or OOMKilled.
+    let cause = instances.into_iter().flatten().map(|pod| pod.status).find(is_telling);
+    let detail = match phase {
+        Phase::Waiting => cause.unwrap_or(status),
+        Phase::Failed => cause.unwrap_or_default(),
+        _ => String::new(),
+    };
+    Ok(Status { detail, ..Status::new(phase) })
+}
+
+fn line_with(phrases: &[&str], output: &Output) -> Option<String> {
+    let printed = String::from_utf8_lossy(&output.stdout);
+    let mut lines = output.stderr.lines().chain(printed.lines());
+    lines.find(|line| phrases.iter().any(|phrase| line.contains(phrase))).map(Into::into)
+}

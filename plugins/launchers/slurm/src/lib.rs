@@ -1,0 +1,92 @@
+mod batch;
+mod status;
+#[cfg(test)]
+mod tests;
+
+use std::num::NonZeroU16;
+
+use batch::Batch;
+use schedhost_sdk::{
+    delegation::{Commands, Delegator, Handover, Output, Receipt, Span, Status, argv},
+    launcher::{Launch, Plan},
+};
+use serde::Deserialize;
+
+/// A user's own defaults for squeue and scancel could hide the job from them.
+const UNFILTERED: &str = r#"for name in $(env | sed -n -E 's/^((SQUEUE|SCANCEL)_[A-Z_]*)=.*/\1/p')
+do unset "$name"; done; exec "$@""#;
+/// Many clusters keep no accounts, and some have no sacct at all.
+const BY_ID_OR_LATELY: &str = r#"command -v sacct >/dev/null || exit 0
+[ -z "$SCHEDHOST_OUTSIDE_ID" ] || exec "$@" --jobs="$SCHEDHOST_OUTSIDE_ID"
+exec "$@" --starttime=now-7days"#;
+const SIGNAL: &str = r#"exec scancel --me "$0" --signal="$1""#;
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Slurm {
+    partition: Option<String>,
+    account: Option<String>,
+    qos: Option<String>,
+    constraint: Option<String>,
+    /// As sbatch reads it; by default the job's `max_run`.
+    time: Option<String>,
+    /// How many copies of the command srun starts on each node.
+    tasks_per_node: Option<NonZeroU16>,
+    /// Further options for sbatch, and for srun.
+    args: Vec<String>,
+    srun_args: Vec<String>,
+    /// The longest pause between two runs of squeue.
+    poll: Span,
+}
+
+impl Default for Slurm {
+    fn default() -> Self {
+        Self {
+            partition: None,
+            account: None,
+            qos: None,
+            constraint: None,
+            time: None,
+            tasks_per_node: None,
+            args: Vec::new(),
+            srun_args: Vec::new(),
+            poll: Span(30_000),
+        }
+    }
+}
+
+impl Delegator for Slurm {
+    const SHARES_FILES: bool = true;
+
+    fn delegate(
+        &self,
+        launch: &Launch,
+        plan: Plan,
+        handover: &Handover,
+    ) -> Result<Commands, String> {
+        let batch = Batch::new(self, launch, &plan, handover)?;
+        let name = format!("--name={}", handover.name);
+        let unfiltered = |words: &[&str]| argv([&["sh", "-c", UNFILTERED, "sh"], words].concat());
+        // One list serves all of a user's jobs.
+        let squeue = ["squeue", "--me", "--all", "--states=all", "--noheader", status::SQUEUE];
+        let sacct = ["sacct", "--allocations", "--noheader", "--parsable2", status::SACCT, &name];
+        let cancel = unfiltered(&["scancel", "--me", &name]);
+        Ok(Commands {
+            files: vec![(Batch::FILE.into(), batch.script())],
+            history: Some(argv([&["sh", "-c", BY_ID_OR_LATELY, "sh"], &sacct[..]].concat())),
+            signal: Some(unfiltered(&["sh", "-c", SIGNAL, &name])),
+            pause: self.poll.0,
+            ..Commands::new(batch.submit()?, unfiltered(&squeue), cancel)
+        })
+    }
+
+    fn read_receipt(&self, output: &Output) -> Receipt {
+        status::receipt(output)
+    }
+
+    fn read_status(&self, name: &str, output: &Output) -> Result<Status, String> {
+        status::read(name, output)
+    }
+}
+
+schedhost_sdk::export_delegator!(Slurm);
