@@ -1,5 +1,6 @@
 //! The command line.
 
+pub mod arena;
 pub mod plugins;
 pub mod renting;
 pub mod replay;
@@ -105,6 +106,8 @@ pub enum Command {
     Simulate(Box<simulate::Simulate>),
     /// Submit a TGS trace's jobs at their times, in containers, and record their throughput
     Replay(Box<replay::Replay>),
+    /// Run a job through Arena, as Kubeflow Pipelines' launcher for it does
+    Arena(Box<arena::Arena>),
     /// Write, build, examine and swap plugins
     #[command(subcommand)]
     Plugin(crate::commands::plugin::args::Command),

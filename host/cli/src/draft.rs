@@ -1,5 +1,6 @@
 //! From a job's entry, and the flags that outrank it, to the specs that are submitted.
 
+mod delegation;
 mod files;
 mod flags;
 mod part;
@@ -9,6 +10,7 @@ use std::{collections::BTreeMap, fmt::Display, num::NonZero, time::Duration};
 
 use anyhow::{Error, Result, anyhow, bail};
 use bytesize::ByteSize;
+pub use delegation::example_outside_job;
 use itertools::Itertools;
 use part::Part;
 use schedhost_core::{JobSpec, LogMetric, PluginRef};
@@ -92,9 +94,11 @@ impl<'a> Drafter<'a> {
             let outputs = self.outputs(point)?;
             anyhow::Ok(JobSpec { roles, checkpoint, local_sgd, outputs, ..at_point(&base, point) })
         };
+        let mut specs: Vec<_> = points.iter().map(spec).try_collect()?;
+        self.delegate(&mut specs)?;
         Ok(Draft {
             name: name.to_owned(),
-            specs: points.iter().map(spec).try_collect()?,
+            specs,
             max_parallel: job.max_parallel.map(NonZero::get),
             after: job.after.0.clone(),
         })

@@ -1,5 +1,6 @@
 //! Other tools' formats: their projects, traces and results.
 
+pub mod arena;
 pub mod availability;
 mod file;
 #[cfg(test)]

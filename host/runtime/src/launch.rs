@@ -2,11 +2,13 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use itertools::Itertools;
-use schedhost_core::{Allocation, Plan, Seat, Timestamp};
+use schedhost_core::{
+    Allocation, Bulletin, Input, JobSpec, MemberId, OutsideJob, Plan, Seat, Timestamp,
+};
 use schedhost_fleet::{Logs, Machine, Peer, Workspace, check_peers};
-use schedhost_sandbox::Launcher;
+use schedhost_sandbox::{Delegator, Launcher};
 
 use crate::{Plugins, engine::Services};
 
@@ -28,17 +30,60 @@ pub fn plan(plugins: &Plugins, mut allocation: Allocation, run_id: &str) -> Resu
     })
 }
 
+/// Runs the launchers of a delegated job. The plan has the processes whose logs will come home.
+pub fn hand_over(
+    plugins: &Plugins,
+    allocation: &Allocation,
+    run_id: &str,
+) -> Result<(Plan, OutsideJob)> {
+    let (nodes, handover) = (allocation.on_nodes(run_id), allocation.handover(run_id));
+    let (mut plan, name) = (plan(plugins, nodes.clone(), run_id)?, handover.name.clone());
+    let wrapped = allocation.wrap(plan.clone());
+    let commands =
+        delegator(plugins, &allocation.spec)?.delegate(&nodes, run_id, wrapped, handover)?;
+    if !allocation.spec.has_files() {
+        plan.processes.truncate(1);
+    }
+    for process in &mut plan.processes {
+        // They belong on its node, and would be run on the machine.
+        (process.signal, process.clean_up) = (None, None);
+    }
+    Ok((plan, OutsideJob { name, commands, ..OutsideJob::default() }))
+}
+
+/// A fresh instance of a delegated job's last launcher.
+pub(crate) fn delegator(plugins: &Plugins, spec: &JobSpec) -> Result<Delegator> {
+    let launcher = spec.launchers.last().context("the job has no launcher")?;
+    Ok(Delegator::start(&plugins.load(launcher)?, &launcher.settings)?)
+}
+
+pub(crate) async fn plan_outside(
+    services: &Services,
+    member: MemberId,
+    allocation: Allocation,
+    submitted: Timestamp,
+) -> Input {
+    let (plugins, run_id) = (services.plugins.clone(), run_id(services, &allocation, submitted));
+    let planned = tokio::task::spawn_blocking(move || hand_over(&plugins, &allocation, &run_id));
+    match async { planned.await? }.await {
+        Ok((plan, outside)) => Input::Outside(member, Bulletin::Planned(plan, outside.into())),
+        Err(error) => Input::Planned(vec![member], Err(format!("{error:#}"))),
+    }
+}
+
+fn run_id(services: &Services, allocation: &Allocation, submitted: Timestamp) -> String {
+    let Allocation { job, attempt, .. } = allocation;
+    let identity = format!("{}/{job}/{}/{attempt}", services.installation, submitted.0);
+    blake3::hash(identity.as_bytes()).to_hex()[..32].to_owned()
+}
+
 pub(crate) async fn plan_and_check(
     services: &Services,
     allocation: Allocation,
     submitted: Timestamp,
     machines: BTreeMap<String, Arc<Machine>>,
 ) -> Result<Plan> {
-    let identity = format!(
-        "{}/{}/{}/{}",
-        services.installation, allocation.job, submitted.0, allocation.attempt
-    );
-    let run_id = blake3::hash(identity.as_bytes()).to_hex()[..32].to_owned();
+    let run_id = run_id(services, &allocation, submitted);
     let (plugins, seats, token) =
         (services.plugins.clone(), allocation.seats.clone(), run_id.clone());
     let plan = tokio::task::spawn_blocking(move || plan(&plugins, allocation, &run_id)).await??;

@@ -27,7 +27,7 @@ pub use client::{Client, Closed, Updates};
 pub use cloud::{Adapter, CloudSpec, Tenant};
 pub use engine::environment_here;
 pub use holder::{Departure, Holder, Tenure, is_disk_full};
-pub use launch::plan;
+pub use launch::{hand_over, plan};
 pub use meter::{Curves, curves};
 pub use owner::Owner;
 pub use plugins::{Plugins, sandbox};

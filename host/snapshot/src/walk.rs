@@ -20,7 +20,7 @@ const MAX_FILES: u64 = 200_000;
 const MAX_BYTES: u64 = 20 << 30;
 
 /// What a capture would send and leave out.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Survey {
     /// The relative path and size of each file and link, sorted. A link's size is 0.
     pub files: Vec<(PathBuf, u64)>,

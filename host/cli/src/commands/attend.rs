@@ -149,7 +149,7 @@ impl<'a> Attendance<'a> {
         }
         for Entry { job, .. } in &entries {
             say(job.ending.as_ref().map_or_else(
-                || format!("{} is {}", text::label(job), job.state()),
+                || format!("{} is {}", text::label(job), job.shown_state()),
                 |_| text::ending(job),
             ));
             if !self.view.format.json {

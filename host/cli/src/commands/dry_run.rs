@@ -6,7 +6,7 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use itertools::Itertools;
 use schedhost_core::{
-    Allocation, DataSource, Device, JobId, JobSpec, MemberId, Mount, Placement, Plan,
+    Allocation, DataSource, Device, JobId, JobSpec, MemberId, Mount, OutsideJob, Placement, Plan,
     PlannedProcess, Seat, Site, WHOLE,
 };
 use schedhost_fleet::{Packages, command_line};
@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 
 use crate::{
     args::Format,
-    draft::Draft,
+    draft::{Draft, example_outside_job},
     output::{
         json,
         terminal::{inert, print, say, warn},
@@ -34,12 +34,17 @@ struct Preview<'a> {
     packages: String,
     /// With their machines.
     processes: Vec<(String, PlannedProcess)>,
+    /// For a delegated job, which has no processes of ours; with its machine.
+    outside: Option<(String, OutsideJob)>,
 }
 
 pub fn show(project: &Project, lookup: &Lookup, drafts: &[Draft], format: Format) -> Result<()> {
-    let survey = schedhost_snapshot::survey(&project.folder, &project.rules())?;
-    survey.warnings.iter().for_each(warn);
     let specs = drafts.iter().flat_map(|draft| &draft.specs);
+    let survey = match specs.clone().any(JobSpec::has_files) {
+        true => schedhost_snapshot::survey(&project.folder, &project.rules())?,
+        false => Survey::default(),
+    };
+    survey.warnings.iter().for_each(warn);
     let previews: Vec<_> =
         specs.map(|spec| preview(spec, project, lookup, &survey)).try_collect()?;
     if format.json {
@@ -142,15 +147,23 @@ fn preview<'a>(
     lookup: &Lookup,
     survey: &Survey,
 ) -> Result<Preview<'a>> {
-    let (plan, machines) = (example_plan(spec, lookup)?, example_machines(spec, project));
+    let machines = example_machines(spec, project);
+    let (plan, outside) = match spec.delegation {
+        Some(_) => {
+            (Plan::default(), Some((machines[0].clone(), example_outside_job(spec, lookup)?)))
+        }
+        None => (example_plan(spec, lookup)?, None),
+    };
     let machine_of = |slot: usize| &machines[slot % machines.len()];
-    let is_sent = |path: &Path| survey.files.iter().any(|(file, _)| file == path);
+    let is_sent =
+        |path: &Path| spec.has_files() && survey.files.iter().any(|(file, _)| file == path);
     let read =
         |path: &Path| Ok(is_sent(path).then(|| fs::read(project.folder.join(path)).ok()).flatten());
     let activate =
         project.machines.get(&machines[0]).and_then(|machine| machine.activate.as_deref());
     Ok(Preview {
         spec,
+        outside,
         packages: Packages::choose(&spec.environment, activate, &read)?.to_string(),
         processes: plan
             .processes
@@ -160,7 +173,7 @@ fn preview<'a>(
     })
 }
 
-fn describe(Preview { spec, packages, processes }: &Preview) -> String {
+fn describe(Preview { spec, packages, processes, outside }: &Preview) -> String {
     let data = spec.data.iter().map(|(path, source)| match source {
         DataSource::Path(source) => {
             format!("{}, uploaded from {}", path.display(), source.display())
@@ -180,17 +193,35 @@ fn describe(Preview { spec, packages, processes }: &Preview) -> String {
         [("packages", packages.clone())].into_iter().chain(data.map(|data| ("data", data)));
     let fields = fields.chain(spec.setup.iter().map(|setup| ("setup", setup.command.clone())));
     let fields = fields.chain(spec.secrets.iter().map(|name| ("secret", name.clone())));
-    text::fields(fields.chain(commands.map(|command| ("command", command))))
+    let outside = outside.iter().flat_map(|(machine, OutsideJob { commands, .. })| {
+        let lines = commands.all().map(|(name, argv)| (name, command_line(argv)));
+        let files = commands
+            .files
+            .iter()
+            .map(|(name, text)| ("file", format!("{name}:\n{}", text.trim_end())));
+        [("through", machine.clone())].into_iter().chain(lines).chain(files)
+    });
+    text::fields(fields.chain(commands.map(|command| ("command", command))).chain(outside))
 }
 
 fn document(survey: &Survey, previews: &[Preview]) -> Value {
-    let job = |Preview { spec, packages, processes }: &Preview| {
+    let job = |Preview { spec, packages, processes, outside }: &Preview| {
         let processes = processes.iter().map(|(machine, PlannedProcess { slot, rank, argv, env, .. })| {
             json!({ "slot": slot, "rank": rank, "machine": machine, "argv": argv, "env": env })
         });
         let setup = spec.setup.as_ref().map(|setup| &setup.command);
         let processes: Value = processes.collect();
-        json!({ "name": spec.name, "packages": packages, "setup": setup, "processes": processes })
+        let outside = outside.as_ref().map(|(machine, OutsideJob { commands, .. })| {
+            let argvs: Value = commands.all().map(|(name, argv)| (name, json!(argv))).collect();
+            json!({ "machine": machine, "commands": argvs, "files": commands.files })
+        });
+        json!({
+            "name": spec.name,
+            "packages": packages,
+            "setup": setup,
+            "processes": processes,
+            "outside": outside,
+        })
     };
     let files = survey
         .files

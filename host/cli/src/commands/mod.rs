@@ -1,6 +1,7 @@
 //! One function for each subcommand.
 
 mod approval;
+mod arena;
 mod attend;
 mod average;
 mod completions;
@@ -36,6 +37,7 @@ pub async fn dispatch(Cli { project, command }: Cli) -> Result<ExitCode> {
     let folder = || Folder::locate_jobs(project.as_deref());
     match command {
         Command::Run(run) => return run::run(*run, project).await,
+        Command::Arena(args) => return arena::arena(&args, project.as_deref()).await,
         Command::Replay(args) => return replay::replay(&args, project.as_deref()).await,
         Command::Wait { jobs, format } => return control::wait(&folder()?, &jobs, format).await,
         Command::Resume { jobs, view } => return control::resume(&folder()?, &jobs, &view).await,

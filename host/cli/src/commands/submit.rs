@@ -5,7 +5,7 @@ use std::{collections::HashSet, path::Path, process::ExitCode};
 use anyhow::{Context, Result, bail};
 use itertools::Itertools;
 use schedhost_core::{Dependency, Submission};
-use schedhost_runtime::protocol::{Configuration, Scope, Selection};
+use schedhost_runtime::protocol::{Configuration, JobStatus, Scope, Selection};
 
 use super::{approval::approve, attend::Attendance};
 use crate::{
@@ -20,13 +20,23 @@ use crate::{
 pub async fn submit(
     project: &Project,
     configuration: &Configuration,
-    mut drafts: Vec<Draft>,
+    drafts: Vec<Draft>,
     view: &View,
     may_ask: bool,
 ) -> Result<ExitCode> {
+    let (attendance, session, jobs) = queue(project, configuration, drafts, view, may_ask).await?;
+    attendance.own(session, jobs).await
+}
+
+fn add_snapshot(project: &Project, drafts: &mut [Draft]) -> Result<()> {
+    let has_files = |draft: &&mut Draft| draft.specs.iter().any(|spec| spec.has_files());
+    let drafts = drafts.iter_mut().filter(has_files).collect_vec();
+    if drafts.is_empty() {
+        return Ok(());
+    }
     let (snapshot, warnings) = project.state.vault()?.capture(&project.folder, &project.rules())?;
     warnings.into_iter().for_each(warn);
-    for draft in &mut drafts {
+    for draft in drafts {
         let roles = draft.specs.iter().take(1).flat_map(|spec| &spec.roles);
         if let Some(script) = roles.filter_map(|role| script_of(&role.command)).find(|path| {
             project.folder.join(path).is_file() && snapshot.fingerprint(path).is_none()
@@ -43,7 +53,18 @@ pub async fn submit(
             spec.upload_bytes += snapshot.bytes();
         }
     }
+    Ok(())
+}
 
+/// The first half of [`submit`].
+pub async fn queue<'a>(
+    project: &Project,
+    configuration: &Configuration,
+    mut drafts: Vec<Draft>,
+    view: &'a View,
+    may_ask: bool,
+) -> Result<(Attendance<'a>, Session, Vec<JobStatus>)> {
+    add_snapshot(project, &mut drafts)?;
     let mut session = Attendance::session(project, view).await?;
     let queue = async {
         session.configure(configuration).await?;
@@ -59,7 +80,7 @@ pub async fn submit(
         Ok((attendance, jobs))
     };
     match queue.await {
-        Ok((attendance, jobs)) => attendance.own(session, jobs).await,
+        Ok((attendance, jobs)) => Ok((attendance, session, jobs)),
         Err(error) => session.close().await.and(Err(error)),
     }
 }

@@ -26,7 +26,7 @@ fn job(
     let mut document = json!({
         "id": job.id,
         "name": job.spec.name,
-        "state": job.state(),
+        "state": job.shown_state(),
         "exit_code": ending.and_then(|ending| ending.exit_code),
         "reason": ending.map_or(waiting, |ending| &ending.reason),
         "attempts": job.attempts.len(),
@@ -39,15 +39,23 @@ fn job(
         "priority": job.spec.priority,
         "matrix": job.spec.matrix,
         "command": job.spec.roles.first().map(|role| &role.command),
-        "roles": job.spec.roles.iter().map(role).collect::<Value>(),
+        "roles": job.spec.given_roles().iter().map(role).collect::<Value>(),
         "submitted": time(job.submitted),
-        "started": job.attempts.first().map(|attempt| time(attempt.placed)),
+        "started": job.attempts.iter().find_map(|attempt| job.start_of(attempt)).map(time),
         "ended": ending.map(|ending| time(ending.at)),
         "members": job.latest_members().map(|it| member(job, it)).collect::<Value>(),
     });
     if job.spec.local_sgd.is_some() {
         document["model"] = json!(folder.model(job).map(|path| path.display().to_string()));
         document["rounds"] = history.rounds.iter().map(round).collect();
+    }
+    if let Some(delegation) = &job.spec.delegation {
+        let outside = job.attempts.last().and_then(|attempt| attempt.outside.as_deref());
+        document["outside"] = json!({
+            "engine": delegation.engine,
+            "name": outside.map(|outside| &outside.name),
+            "id": outside.map(|outside| &outside.id),
+        });
     }
     if with_notes {
         let notes = history.events.iter().filter_map(|event| match &event.what {

@@ -93,6 +93,8 @@ impl Observer for Progress {
             self.hide(job.id);
         } else if !job.is_going() {
             self.show(job, "stopping".into());
+        } else if is_launched && job.shown_state() == State::Queued {
+            self.show(job, "queued".into());
         } else if job.training.committed == 0 || !self.bars.contains_key(&job.id) {
             self.show(job, if is_launched { "running" } else { "setting up" }.into());
         }

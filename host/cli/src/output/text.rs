@@ -85,7 +85,7 @@ pub fn ranked_jobs_table(entries: &[Entry], metric: Option<&str>) -> String {
         [
             job.id.to_string(),
             job.spec.name.clone(),
-            job.state().to_string(),
+            job.shown_state().to_string(),
             run_time(job).unwrap_or_default(),
             job.latest_members().map(|member| &member.placement.machine).unique().join(","),
             cost(job, rentals).unwrap_or_default(),
@@ -147,11 +147,12 @@ pub fn details(
     let (spec, ending) = (&job.spec, job.ending.as_ref());
     let listed = |items: String| (!items.is_empty()).then_some(items);
     let facts = [
-        ("state", Some(job.state().to_string())),
+        ("state", Some(job.shown_state().to_string())),
         ("reason", ending.map_or(waiting, |ending| &ending.reason).clone()),
         ("exit code", ending.and_then(|ending| ending.exit_code).map(|code| code.to_string())),
         ("command", listed(by_role(job, |role| command_line(&role.command)))),
         ("needs", listed(by_role(job, needs))),
+        ("runs as", outside(job)),
         ("tags", listed(spec.tags.join(", "))),
         ("priority", (spec.priority != 0).then(|| spec.priority.to_string())),
         ("after", listed(job.after.iter().join(", "))),
@@ -184,7 +185,7 @@ pub fn fields(fields: impl IntoIterator<Item = (&'static str, String)>) -> Strin
 
 /// A line for each role, which is named if there are several.
 fn by_role(job: &Job, line: impl Fn(&Role) -> String) -> String {
-    match job.spec.roles.as_slice() {
+    match job.spec.given_roles() {
         [only] => line(only),
         roles => roles.iter().map(|role| format!("{}: {}", role.name, line(role))).join("\n"),
     }
@@ -212,6 +213,7 @@ fn member(job: &Job, member: &Member) -> String {
         (Stage::Released, None) => "released".into(),
         (Stage::Preparing, _) => "setting up".into(),
         (Stage::Prepared | Stage::Planning, _) => "ready to start".into(),
+        (Stage::Running, _) if job.outside_job(member).is_some() => "handed over".into(),
         (Stage::Running, _) => "running".into(),
         (Stage::Stopping, _) => "stopping".into(),
     };
@@ -230,9 +232,16 @@ fn rounds(job: &Job) -> Option<String> {
 
 /// Of the latest attempt.
 fn run_time(job: &Job) -> Option<String> {
-    job.attempts
-        .last()
-        .map(|attempt| brief(attempt.closed.unwrap_or_else(now).since(attempt.placed)))
+    let attempt = job.attempts.last()?;
+    Some(brief(attempt.closed.unwrap_or_else(now).since(job.start_of(attempt)?)))
+}
+
+/// Such as `slurm job 42, named train-0123456789ab`.
+fn outside(job: &Job) -> Option<String> {
+    let (delegation, outside) =
+        (job.spec.delegation.as_ref()?, job.attempts.last()?.outside.as_ref()?);
+    let name = outside.id.as_ref().map(|_| format!(", named {}", outside.name));
+    Some(format!("{} {outside}{}", delegation.engine, name.unwrap_or_default()))
 }
 
 pub fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {

@@ -1,0 +1,110 @@
+//! The command line of Kubeflow Pipelines' Arena launcher.
+
+use std::{convert::Infallible, num::NonZero, path::PathBuf};
+
+use clap::{ArgAction, Args, ValueEnum};
+
+use super::Format;
+use crate::config::values::Metric;
+
+pub const USUAL_TENSORBOARD_IMAGE: &str = "tensorflow/tensorflow:1.12.0";
+
+#[derive(Args)]
+#[command(args_override_self = true)]
+pub struct Arena {
+    #[arg(value_name = "KIND")]
+    pub kind: Kind,
+    /// The job's command; one word alone is run by sh
+    #[arg(last = true, required = true, value_name = "COMMAND")]
+    pub command: Vec<String>,
+    /// The job's name, to which the cluster's name for it adds a suffix
+    #[arg(long)]
+    pub name: String,
+    /// The container image
+    #[arg(long)]
+    pub image: String,
+    /// The workers of an mpijob
+    #[arg(long, default_value = "2", value_name = "N")]
+    pub workers: NonZero<u16>,
+    /// GPUs for each worker
+    #[arg(long, default_value_t = 0, value_name = "N")]
+    pub gpus: u32,
+    /// CPUs for each worker, such as 2 or 500m; 0 sets no limit
+    #[arg(long, default_value = "0", value_name = "AMOUNT")]
+    pub cpu: String,
+    /// Memory for each worker, such as 2Gi; 0 sets no limit
+    #[arg(long, default_value = "0", value_name = "AMOUNT")]
+    pub memory: String,
+    /// Whether an mpijob uses RDMA
+    #[arg(long, default_value = "False", action = ArgAction::Set, value_parser = truth)]
+    pub rdma: bool,
+    /// Whether to start TensorBoard: yes, true, t or 1
+    #[arg(long, default_value = "False", action = ArgAction::Set, value_parser = truth)]
+    pub tensorboard: bool,
+    /// Its image; left at this, Arena chooses
+    #[arg(long, default_value = USUAL_TENSORBOARD_IMAGE, value_name = "IMAGE")]
+    pub tensorboard_image: String,
+    /// The folder in the pod that TensorBoard reads
+    #[arg(long, default_value = "", hide_default_value = true, value_name = "PATH")]
+    pub log_dir: String,
+    /// Mount a persistent volume claim
+    #[arg(long, value_name = "CLAIM:PATH")]
+    pub data: Vec<String>,
+    /// Set a variable
+    #[arg(long, value_name = "K=V")]
+    pub env: Vec<String>,
+    /// Clone this git repository under `code` in the working folder
+    #[arg(long, default_value = "", hide_default_value = true, value_name = "URL")]
+    pub sync_source: String,
+    /// For WORKFLOW_NAME and workflow-name.txt
+    #[arg(long, default_value = "", hide_default_value = true, value_name = "NAME")]
+    pub workflow_name: String,
+    /// For STEP_NAME and step-name.txt
+    #[arg(long, default_value = "", hide_default_value = true, value_name = "NAME")]
+    pub step_name: String,
+    /// Read this value from the log, for mlpipeline-metrics.json
+    #[arg(long = "metric", value_name = "NAME[:FORMAT]")]
+    pub metrics: Vec<Metric>,
+    /// Delete the job once it has run for so long
+    #[arg(long, default_value_t = 200.0, value_name = "HOURS")]
+    pub timeout_hours: f64,
+    /// Delete the job if it has not started by then
+    #[arg(long, default_value_t = 360.0, value_name = "MINUTES")]
+    pub pending_timeout_minutes: f64,
+    /// Accepted, and not used
+    #[arg(long, value_name = "PATH")]
+    pub output_dir: Option<String>,
+    /// Accepted, and not used
+    #[arg(long, value_name = "DATA")]
+    pub output_data: Option<String>,
+
+    /// Where to write the output files
+    #[arg(long, default_value = "/", value_name = "DIR", help_heading = OURS)]
+    pub results_dir: PathBuf,
+    /// The machine that has `arena` [default: the project's only one, or this one]
+    #[arg(long, value_name = "MACHINE", help_heading = OURS)]
+    pub on: Option<String>,
+    /// A further setting of the `arena` launcher, such as namespace=team
+    #[arg(long = "set", value_name = "KEY=VALUE", value_parser = super::setting, help_heading = OURS)]
+    pub settings: Vec<(String, serde_json::Value)>,
+    /// Show the commands, and run none
+    #[arg(long, help_heading = OURS)]
+    pub dry_run: bool,
+    #[command(flatten, next_help_heading = OURS)]
+    pub format: Format,
+}
+
+const OURS: &str = "Beyond the original";
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Kind {
+    /// One pod, as a tfjob
+    Job,
+    /// An MPI launcher and its workers
+    Mpijob,
+}
+
+/// As the original reads it: anything else is false.
+fn truth(text: &str) -> Result<bool, Infallible> {
+    Ok(["yes", "true", "t", "1"].contains(&text.to_lowercase().as_str()))
+}

@@ -1,0 +1,162 @@
+//! `arena`: Kubeflow Pipelines' Arena launcher, as a front end to a job with the `arena` launcher.
+
+use std::{fs, path::Path, process::ExitCode, time::Duration};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use itertools::Itertools;
+use schedhost_compat::arena::{Metric, Results, metric_name};
+use schedhost_core::{LogMetric, MetricFormat, State};
+use schedhost_runtime::protocol::{Scope, Selection};
+use serde_json::{Map, Value, json};
+
+use super::{dry_run, submit::queue};
+use crate::{
+    args::{
+        View,
+        arena::{Arena, Kind, USUAL_TENSORBOARD_IMAGE},
+    },
+    config::{
+        Job, Launcher,
+        values::{Command, Gpus, Many, Period, Text, Variable},
+    },
+    draft::Drafter,
+    output::terminal::warn,
+    plugin_lookup::Lookup,
+    project::{Folder, Project},
+    reading,
+};
+
+/// The original's exit statuses.
+const FAILED: u8 = 255;
+const TIMED_OUT: u8 = 1;
+
+pub async fn arena(args: &Arena, project: Option<&Path>) -> Result<ExitCode> {
+    let project = Project::load(&Folder::locate(project)?)?;
+    let (lookup, job, name) = (Lookup::new(&project)?, job(args)?, args.name.as_str());
+    let drafter = Drafter {
+        project: &project,
+        lookup: &lookup,
+        name,
+        job: &job,
+        is_configured: false,
+        mock: false,
+    };
+    let (drafts, published) = (vec![drafter.draft()?], published_names(args)?);
+    if args.dry_run {
+        return dry_run::show(&project, &lookup, &drafts, args.format).map(|()| ExitCode::SUCCESS);
+    }
+    // Not to be found out hours later.
+    let folder = &args.results_dir;
+    let unwritable =
+        || format!("cannot write in {}; --results-dir names another", folder.display());
+    fs::create_dir_all(folder)
+        .and_then(|()| tempfile::tempfile_in(folder))
+        .with_context(unwritable)?;
+
+    let view = View { format: args.format, ..View::default() };
+    let (attendance, session, jobs) =
+        queue(&project, &lookup.configuration(None)?, drafts, &view, true).await?;
+    let names = jobs.iter().map(|status| status.job.id.to_string()).collect();
+    let status = attendance.own(session, jobs).await?;
+    let selection = Selection { names, tags: Vec::new(), scope: Scope::All };
+    let job = reading::peek(&project.state, &selection).await?.pop().context("it has gone")?.job;
+
+    let outside = job.attempts.last().and_then(|attempt| attempt.outside.as_deref());
+    match job.state() {
+        State::Succeeded => {}
+        State::Failed if outside.is_some_and(|it| it.is_accepted && !it.phase.has_ended()) => {
+            return Ok(TIMED_OUT.into());
+        }
+        State::Failed => return Ok(FAILED.into()),
+        _ => return Ok(status),
+    }
+    let metric = |(LogMetric { name, format }, published): (&LogMetric, String)| {
+        let Some(&number_value) = job.metrics.get(name) else {
+            warn(format_args!("the log has no value for {name}"));
+            return None;
+        };
+        let format = if *format == MetricFormat::Percentage { "PERCENTAGE" } else { "RAW" };
+        Some(Metric { name: published, number_value, format })
+    };
+    let metrics =
+        (!published.is_empty()).then(|| published.into_iter().filter_map(metric).collect());
+    let Arena { workflow_name, step_name, .. } = args;
+    Results { name, workflow_name, step_name, metrics }.write(folder).with_context(unwritable)?;
+    Ok(status)
+}
+
+fn job(args: &Arena) -> Result<Job> {
+    let given = well_formed("--env", &args.env, '=').filter_map(|pair| pair.split_once('='));
+    let own = [("WORKFLOW_NAME", &*args.workflow_name), ("STEP_NAME", &*args.step_name)];
+    let env = given.chain(own.into_iter().filter(|(_, value)| !value.is_empty()));
+    let env =
+        env.map(|(name, value)| name.parse::<Variable>().map(|name| (name, Text(value.into()))));
+    let command = match args.command.as_slice() {
+        [line] if line.trim().is_empty() => bail!("the command is empty"),
+        [line] => Command::Shell(line.clone()),
+        argv => Command::Argv(argv.to_vec()),
+    };
+    Ok(Job {
+        command: Some(command),
+        image: Some(args.image.clone()),
+        nodes: (args.kind == Kind::Mpijob).then(|| args.workers.into()),
+        gpus: Some(Gpus::Whole(args.gpus)),
+        env: env.try_collect().map_err(|why: String| anyhow!("--env: {why}"))?,
+        metrics: Many(args.metrics.clone()),
+        max_wait: Some(period("--pending-timeout-minutes", args.pending_timeout_minutes * 60.0)?),
+        max_run: Some(period("--timeout-hours", args.timeout_hours * 3600.0)?),
+        on: Many(args.on.iter().cloned().collect()),
+        launcher: Many(vec![Launcher { plugin: "arena".into(), settings: settings(args)? }]),
+        ..Job::default()
+    })
+}
+
+fn settings(args: &Arena) -> Result<Map<String, Value>> {
+    let source = &args.sync_source;
+    ensure!(source.is_empty() || source.ends_with(".git"), "--sync-source must end in .git");
+    let unless = |value: &str, usual: &str| json!(Some(value).filter(|value| *value != usual));
+    let is_mpi = args.kind == Kind::Mpijob;
+    let settings = [
+        ("kind", json!(if is_mpi { "mpijob" } else { "tfjob" })),
+        ("cpu", unless(&args.cpu, "0")),
+        ("memory", unless(&args.memory, "0")),
+        ("rdma", json!(is_mpi && args.rdma)),
+        ("tensorboard", json!(args.tensorboard)),
+        ("tensorboard_image", unless(&args.tensorboard_image, USUAL_TENSORBOARD_IMAGE)),
+        ("log_dir", unless(&args.log_dir, "")),
+        ("sync_source", unless(source, "")),
+        ("data", well_formed("--data", &args.data, ':').collect()),
+    ];
+    let settings = settings.into_iter().map(|(name, value)| (name.to_owned(), value));
+    Ok(settings.chain(args.settings.iter().cloned()).collect())
+}
+
+/// Pipelines pass words such as `None` where they have no value, and the original skips those.
+fn well_formed<'a>(flag: &str, values: &'a [String], mark: char) -> impl Iterator<Item = &'a str> {
+    values.iter().map(String::as_str).filter(move |value| {
+        if !value.contains(mark) {
+            warn(format_args!("{flag} {value:?} has no `{mark}`, so it is skipped"));
+        }
+        value.contains(mark)
+    })
+}
+
+fn period(flag: &str, seconds: f64) -> Result<Period> {
+    let period = Duration::try_from_secs_f64(seconds).ok().filter(|period| !period.is_zero());
+    period.map(Period).with_context(|| format!("{flag} must be above 0"))
+}
+
+/// Each metric, with its name for the pipeline.
+fn published_names(args: &Arena) -> Result<Vec<(&LogMetric, String)>> {
+    let metrics = args.metrics.iter().map(|metric| &metric.0).unique_by(|metric| &metric.name);
+    let named = metrics.map(|metric| {
+        let problem =
+            || format!("a pipeline's metrics begin with a letter, unlike {}", metric.name);
+        anyhow::Ok((metric, metric_name(&metric.name).with_context(problem)?))
+    });
+    let named: Vec<_> = named.try_collect()?;
+    if let Some(name) = named.iter().map(|(_, name)| name).duplicates().next() {
+        bail!("two metrics would both be published as {name}; leave one out");
+    }
+    Ok(named)
+}
