@@ -26,7 +26,7 @@ const TRAINER: [&str; 3] = ["accelerate==1.16.0", "peft==0.22.0", "transformers=
 const TENSORFLOW: [&str; 1] = ["tensorflow-cpu==2.22.0"];
 const LINTERS: [&str; 3] = ["mypy==2.5.0", "numpy", "ruff==0.17.8"];
 const COMPONENTIZE: [&str; 1] = ["componentize-py==0.25.1"];
-const FASHION_MNIST: &str = "/usr/share/datasets/fashion-mnist";
+pub const FASHION_MNIST: &str = "/usr/share/datasets/fashion-mnist";
 
 pub fn run(filter: Option<&str>) -> Result<()> {
     let wants_all = env::var_os("SCHEDHOST_TEST_ALL").is_some_and(|all| all == "1");

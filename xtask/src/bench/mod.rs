@@ -7,6 +7,7 @@ mod idle;
 mod jobs;
 mod project;
 mod rerun;
+mod rounds;
 mod row;
 mod simulate;
 
@@ -29,6 +30,22 @@ pub struct Options {
 
 #[derive(clap::Subcommand)]
 enum Bench {
+    /// Rounds of 100 MB with no training, against Flower and bare ssh channels
+    Rounds(rounds::speed::Options),
+    /// Rounds of 1 MB over SSH, against Flower
+    SmallRounds,
+    /// The host's peak memory with 2 workers and with 16
+    Memory,
+    /// The same with a model over 4 GiB, which takes 35 GB of disk
+    LargeModel,
+    /// Averaging with burn, against a plain loop
+    Average,
+    /// The bytes of a round, with and without `compress`
+    Compression,
+    /// How much of their time workers train on a slow link, with `compress` and `overlap`
+    Overlap,
+    /// What those two do to accuracy on Fashion-MNIST
+    Accuracy,
     /// No-op jobs on this machine and over SSH, against HyperQueue
     Jobs(jobs::Options),
     /// The start of an unchanged project over SSH, against rsync and ssh
@@ -50,11 +67,33 @@ enum Bench {
 impl Bench {
     /// Those that have a target, at the sizes for which it is set.
     fn with_targets() -> Vec<Self> {
-        vec![Self::Jobs(defaults()), Self::Rerun, Self::Events, Self::Commands, Self::Idle]
+        vec![
+            Self::Rounds(defaults()),
+            Self::SmallRounds,
+            Self::Memory,
+            Self::LargeModel,
+            Self::Average,
+            Self::Compression,
+            Self::Overlap,
+            Self::Accuracy,
+            Self::Jobs(defaults()),
+            Self::Rerun,
+            Self::Events,
+            Self::Commands,
+            Self::Idle,
+        ]
     }
 
     fn run(&self, harness: &mut Harness) -> Result<()> {
         match self {
+            Self::Rounds(options) => rounds::speed::large(harness, options),
+            Self::SmallRounds => rounds::speed::small(harness),
+            Self::Memory => rounds::memory::many_workers(harness),
+            Self::LargeModel => rounds::memory::large_model(harness),
+            Self::Average => rounds::average(harness),
+            Self::Compression => rounds::link::bytes(harness),
+            Self::Overlap => rounds::link::busy(harness),
+            Self::Accuracy => rounds::link::accuracy(harness),
             Self::Jobs(options) => jobs::run(harness, options),
             Self::Rerun => rerun::run(harness),
             Self::Events => events::run(harness),

@@ -1,0 +1,48 @@
+//! The scheduler's peak resident memory over a whole job.
+
+use std::fs::{self, File};
+
+use anyhow::{Context, Result};
+use schedhost_test_support::wait;
+
+use super::crew::{Crew, Seat, servers};
+use crate::bench::{
+    harness::Harness,
+    row::{Figure, Row},
+};
+
+pub fn many_workers(harness: &mut Harness) -> Result<()> {
+    for workers in [2, 16] {
+        let servers = servers(workers);
+        let seats = Vec::from_iter(servers.iter().map(Seat::at));
+        measure(harness, &seats, 100, "--rounds 2")?;
+    }
+    Ok(())
+}
+
+/// It takes 35 GB of disk.
+pub fn large_model(harness: &mut Harness) -> Result<()> {
+    measure(harness, &[Seat::Here, Seat::at(&servers(1)[0])], 4400, "--rounds 1")
+}
+
+fn measure(harness: &mut Harness, seats: &[Seat], megabytes: u64, flags: &str) -> Result<()> {
+    let crew = Crew::idlers(&harness.binary()?, seats, megabytes, 0.0)?;
+    let log = crew.project.home().join("serve.log");
+    let mut scheduler = crew.project.command("serve")?.stderr(File::create(&log)?).spawn()?;
+    let has_begun = || fs::read_to_string(&log).is_ok_and(|text| text.contains("Serving"));
+    wait::until("the scheduler serves", has_begun);
+    let peak = crew.run(flags).and_then(|_| peak_bytes(scheduler.id()));
+    scheduler.kill()?;
+    scheduler.wait()?;
+
+    let work = format!("Peak host memory, {} x {megabytes} MB", seats.len());
+    let limit = Figure::Bytes((3 * megabytes + 200) * 1_000_000);
+    harness.record(Row::within(work, Figure::Bytes(peak?), limit));
+    Ok(())
+}
+
+fn peak_bytes(pid: u32) -> Result<u64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
+    Ok(line.context("no VmHWM")?.trim_end_matches("kB").trim().parse::<u64>()? * 1024)
+}
