@@ -1,6 +1,9 @@
-//! `compress` and `overlap`.
+//! How weights travel: whole, with `compress`, and with `overlap`.
 
-use std::{fs, path::Path};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 use safetensors::SafeTensors;
 use schedhost_test_support::{relay::Relay, wait};
@@ -8,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::{
     averaging::{tensor, workers},
-    world::{World, require_numpy, require_ssh, require_torch},
+    world::{World, files, require_numpy, require_ssh, require_torch},
 };
 
 const ASTRAY: &str = "is sent them whole";
@@ -40,10 +43,11 @@ fn assert_arrived(world: &World, job: &Value, rounds: u32) {
     }
     let w = bytes_of(saved, "w");
     let w = Vec::from_iter(w.as_chunks().0.iter().map(|&it| f64::from(f32::from_le_bytes(it))));
+    // The host owes up to half a level of int8, and so does each worker, past ones included.
+    let owed = job["members"].as_array().unwrap().len() as f64 * 0.0045;
     for values in [w, tensor(saved, "double")] {
         for (value, step) in values.into_iter().zip([1.0, 0.003, -0.5].into_iter().cycle()) {
-            // Half a level of int8 is still owed by the workers, and half by the host.
-            assert!((value - step * f64::from(rounds)).abs() < 0.009, "{value} by {step}");
+            assert!((value - step * f64::from(rounds)).abs() < owed, "{value} by {step}");
         }
     }
     assert_eq!(bytes_of(saved, "count"), u64::from(rounds).to_le_bytes());
@@ -77,6 +81,17 @@ fn compression_moves_fewer_bytes_and_loses_not_even_the_smallest_steps() {
             assert!(ratio >= least, "{codec} moved only {ratio} times fewer bytes");
         }
     }
+}
+
+#[test]
+fn a_large_model_is_written_over_its_older_copies_and_leaves_none_behind() {
+    require_ssh!();
+    let world = drifting(&require_numpy!(), 4, "env = { SIZE = '2100000' }", "");
+    let sshd = world.add_machine("far", "cpus = 0.1");
+    world.add_local("cpus = 0.1");
+    assert_arrived(&world, &world.run(&["run", "--json"]).exits(0).job(), 4);
+    let is_weights = |file: &PathBuf| file.extension().is_some_and(|it| it == "safetensors");
+    wait::until("the machine is tidy", || !files(&sshd.home()).iter().any(is_weights));
 }
 
 #[test]

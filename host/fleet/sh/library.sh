@@ -36,15 +36,6 @@ else
     sizes() { stat -L -f %z "$@"; }
 fi
 
-# save FILE SIZE: replaces FILE with the payload, whole or not at all.
-save() {
-    if ! { head -c "$2" >"$1.$$" && [ "$(sizes "$1.$$")" = "$2" ]; }; then
-        rm -f "$1.$$"
-        fail "cannot write $1"
-    fi
-    mv -f "$1.$$" "$1"
-}
-
 # jot FILE TEXT: for a file that nobody reads yet.
 jot() {
     printf '%s' "$2" 2>/dev/null >"$1" || { rm -f "$1"; fail "cannot write $1 (is the disk full?)"; }

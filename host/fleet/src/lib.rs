@@ -5,7 +5,9 @@
 //! waits for the next one and runs again; callers see only real failures, and cancel by dropping.
 
 mod checkpoint;
+mod direct;
 mod error;
+mod exchange;
 mod forward;
 mod hooks;
 mod kit;

@@ -2,7 +2,8 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
-    io::SeekFrom,
+    fs::File,
+    io::{Seek, SeekFrom},
     path::Path,
     sync::{
         Arc, Weak,
@@ -14,14 +15,13 @@ use std::{
 use schedhost_core::{Capacity, Contact};
 use schedhost_ssh::Question;
 use tokio::{
-    fs::File,
-    io::AsyncSeekExt,
     sync::{Mutex, Notify, OwnedRwLockReadGuard, OwnedRwLockWriteGuard, RwLock, watch},
     time::{sleep, timeout},
 };
 
 use crate::{
     Access, Error, LeaseTerms, Login, MachineSpec,
+    direct::Direct,
     error::Setback,
     lease::Renewer,
     monitor::Monitor,
@@ -285,9 +285,9 @@ impl Machine {
         length: u64,
     ) -> Result<(), Error> {
         self.persist(|session| async move {
-            let mut file = File::open(path).await.map_err(Error::at(path))?;
-            file.seek(SeekFrom::Start(offset)).await.map_err(Error::at(path))?;
-            session.feed(script, file, length).await
+            let mut file = File::open(path).map_err(Error::at(path))?;
+            file.seek(SeekFrom::Start(offset)).map_err(Error::at(path))?;
+            session.feed(script, Direct(&file), length).await
         })
         .await
     }
@@ -306,10 +306,13 @@ impl Machine {
         limit: u64,
     ) -> Result<(), Error> {
         self.persist(|session| async move {
-            // A new file, in which no write from a broken try can land late.
-            tokio::fs::remove_file(path).await.ok();
-            let mut file = File::create(path).await.map_err(Error::at(path))?;
-            session.copy(Lane::Transfer, script, Sink { writer: &mut file, limit }).await
+            // Writing over the last round's result is quicker than taking new blocks.
+            let file = File::options().write(true).create(true).truncate(false).open(path);
+            let mut file = file.map_err(Error::at(path))?;
+            session
+                .copy(Lane::Transfer, script, Sink { writer: &mut Direct(&file), limit })
+                .await?;
+            Ok(file.stream_position().and_then(|end| file.set_len(end)).map_err(Error::at(path))?)
         })
         .await
     }

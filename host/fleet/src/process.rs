@@ -100,30 +100,9 @@ impl Process {
         self.read("exchange/throughput", offset, end).await
     }
 
-    /// Puts a file in the exchange folder, whole or not at all.
-    pub async fn put(&self, path: &Path, name: &str) -> Result<(), Error> {
-        self.machine.upload(path, &self.exchanged(name)).await
-    }
-
-    pub async fn put_text(&self, text: &str, name: &str) -> Result<(), Error> {
-        self.machine
-            .run(Lane::Quick, &sh!("write {} {}", self.exchanged(name), text))
-            .await
-            .map(drop)
-    }
-
-    /// Fetches a file of at most `limit` bytes from the exchange folder.
-    pub async fn get(&self, name: &str, path: &Path, limit: u64) -> Result<(), Error> {
-        self.machine.download(&sh!("cat {}", self.exchanged(name)), path, limit).await
-    }
-
-    fn exchanged(&self, name: &str) -> String {
-        format!("{}/exchange/{name}", self.folder)
-    }
-
     async fn read(&self, name: &str, offset: u64, end: u64) -> Result<Vec<u8>, Error> {
         let (file, length) = (format!("{}/{name}", self.folder), (end - offset).min(PIECE));
-        let script = &sh!("tail -c +{} {} | head -c {}", offset + 1, file, length);
+        let script = &sh!("excerpt {} {} {}", file, offset, length);
         let lane = if length > 64 << 10 { Lane::Transfer } else { Lane::Quick };
         let piece =
             self.machine.persist(|session| async move { session.run(lane, script).await }).await?;

@@ -15,7 +15,11 @@ use crate::{
     transport::Duplex,
 };
 
-const LIBRARY: &str = concat!(include_str!("../sh/library.sh"), include_str!("../sh/folders.sh"));
+const LIBRARY: &str = concat!(
+    include_str!("../sh/library.sh"),
+    include_str!("../sh/folders.sh"),
+    include_str!("../sh/transfer.sh")
+);
 const CHUNK: usize = 256 << 10;
 /// The most that a login script may print, or a failing command complain.
 const MAX_CHATTER: u64 = 1 << 20;

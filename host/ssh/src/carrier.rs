@@ -17,6 +17,9 @@ use tokio::{
 
 use crate::{Error, hop::Hop, link::Link};
 
+/// Without it, russh makes two system calls for each packet.
+const READ_AHEAD: usize = 128 << 10;
+
 pub trait Bytes: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Bytes for T {}
@@ -56,7 +59,8 @@ impl Carrier {
     async fn socket(hop: &Hop) -> io::Result<(Self, Box<dyn Bytes>)> {
         let socket = TcpStream::connect((hop.host.as_str(), hop.port)).await?.into_std()?;
         socket.set_nodelay(true)?;
-        Ok((Self::Socket(socket.try_clone()?), Box::new(TcpStream::from_std(socket)?)))
+        let carrier = Self::Socket(socket.try_clone()?);
+        Ok((carrier, Box::new(BufReader::with_capacity(READ_AHEAD, TcpStream::from_std(socket)?))))
     }
 
     fn command(command: &str) -> io::Result<(Self, Box<dyn Bytes>)> {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, MutableMapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,7 @@ class _Array(Tensor):
         self._model = model
         self._name = name
         array = self._array
-        super().__init__(name, str(array.dtype), array.shape, frozen=not array.flags.writeable)
+        super().__init__(name, _name_of(array.dtype), array.shape, frozen=not array.flags.writeable)
 
     @property
     def _array(self) -> np.ndarray[Any, Any]:
@@ -56,6 +57,9 @@ class _Array(Tensor):
     def write(self, fill: Fill) -> None:
         array = self._array
         was_writeable = array.flags.writeable
+        if was_writeable and array.flags.c_contiguous:
+            fill(_bytes(array))
+            return
         try:
             array.setflags(write=True)
         except ValueError:
@@ -68,6 +72,12 @@ class _Array(Tensor):
             fill(_bytes(staged))
             array[...] = staged
         array.setflags(write=was_writeable)
+
+
+@lru_cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    """NumPy takes longer to work this out than to copy a small tensor."""
+    return str(dtype)
 
 
 def _bytes(contiguous: np.ndarray[Any, Any]) -> memoryview:

@@ -29,11 +29,13 @@ class Courier:
 
     def send(self, *, goes_on: bool) -> None:
         """Writes a round's result. `goes_on` says that `merge` may follow."""
-        if self._compressor and self._common:
-            with self._exchange.writing("result.safetensors") as file, quietly():
-                self._compressor.write(file, self._weights.current(), self._common)
-        else:
-            self.share(frozen=[])
+        # The host has done with the last result, or it would not have ordered this round.
+        with self._exchange.writing("result.safetensors", reuse=True) as file:
+            if self._compressor and self._common:
+                with quietly():
+                    self._compressor.write(file, self._weights.current(), self._common)
+            else:
+                self._weights.save(file, self._weights.trained)
         if goes_on:
             self._sent = self._sent or Shadow(self._weights.trained_forms)
             self._sent.copy(self._weights.current())

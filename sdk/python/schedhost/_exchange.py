@@ -5,19 +5,22 @@ from __future__ import annotations
 import json
 import math
 import os
+import select
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from io import BufferedIOBase
+from functools import cached_property
+from io import BufferedIOBase, BufferedReader, BufferedWriter, FileIO
 from pathlib import Path
 from typing import Any
 
 from ._safetensors import Reader
 
-_FIRST_PAUSE = 0.001
+_FIRST_PAUSE = 0.005
 _LONGEST_PAUSE = 0.02
 _PEEK_PAUSE = 0.1
+_BUFFER = 1 << 16  # Small tensors share a system call.
 
 Order = dict[str, Any]
 
@@ -61,8 +64,8 @@ class Exchange:
             with suppress(FileNotFoundError):
                 if is_wanted(order := self.current_order()):
                     return order
-            time.sleep(pause)
-            pause = min(pause * 1.1, _LONGEST_PAUSE)
+            self._doze(pause)
+            pause = min(pause * 2, _LONGEST_PAUSE)
 
     def current_order(self) -> Order:
         with self._exit_if_gone():
@@ -85,17 +88,42 @@ class Exchange:
 
     @contextmanager
     def reading(self, name: str) -> Iterator[Reader]:
-        with self._exit_if_gone(), open(self._folder / name, "rb") as file:
+        with self._exit_if_gone(), BufferedReader(FileIO(self._folder / name), _BUFFER) as file:
             yield Reader(file, name)
 
     @contextmanager
-    def writing(self, name: str) -> Iterator[BufferedIOBase]:
-        """A file that takes `name` once it is complete."""
+    def writing(self, name: str, *, reuse: bool = False) -> Iterator[BufferedIOBase]:
+        """A file that takes `name` once it is complete.
+
+        With `reuse`, it takes the blocks of the last one, which is quicker than taking new ones.
+        """
         partial = self._folder / f"{name}.partial"
         with self._exit_if_gone():
-            with open(partial, "wb") as file:
+            if reuse:
+                with suppress(FileNotFoundError):
+                    os.rename(self._folder / name, partial)
+            untruncated = FileIO(os.open(partial, os.O_WRONLY | os.O_CREAT, 0o666), "w")
+            with BufferedWriter(untruncated, _BUFFER) as file:
                 yield file
+                file.truncate()
             partial.replace(self._folder / name)
+
+    def _doze(self, seconds: float) -> None:
+        """Sleeps, unless the host says that there is a new order."""
+        if self._wake is None:
+            time.sleep(seconds)
+            return
+        poll = select.poll()
+        poll.register(self._wake, select.POLLIN)
+        if poll.poll(seconds * 1000):
+            self._wake.read(4096)
+
+    @cached_property
+    def _wake(self) -> FileIO | None:
+        with suppress(OSError):
+            os.mkfifo(self._folder / "wake")
+            return FileIO(os.open(self._folder / "wake", os.O_RDWR | os.O_NONBLOCK))
+        return None
 
     def _ring(self) -> None:
         if self._bell:

@@ -10,6 +10,7 @@ import json
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from functools import lru_cache
 from io import BufferedIOBase
 
 from ._error import Error
@@ -21,16 +22,37 @@ METADATA = "__metadata__"
 def write(file: BufferedIOBase, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
     # With the widest dtypes first and the header padded, every tensor is aligned.
     names = sorted(tensors, key=lambda name: (-tensors[name].item_size, name))
-    header: dict[str, object] = {METADATA: metadata} if metadata else {}
-    end = 0
-    for name in names:
-        start, end = end, end + tensors[name].size
-        header[name] = {**tensors[name].form._asdict(), "data_offsets": [start, end]}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    file.write(len(text).to_bytes(8, "little") + text)
+    layout = tuple((name, tensors[name].form, tensors[name].size) for name in names)
+    file.write(_header(layout, tuple(metadata.items())))
     for name in names:
         file.write(tensors[name].read())
+
+
+# Each round's header is the same as the last's, in either direction.
+@lru_cache(maxsize=1)
+def _header(
+    layout: tuple[tuple[str, Form, int], ...], metadata: tuple[tuple[str, str], ...]
+) -> bytes:
+    header: dict[str, object] = {METADATA: dict(metadata)} if metadata else {}
+    end = 0
+    for name, form, size in layout:
+        start, end = end, end + size
+        header[name] = {**form._asdict(), "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+@lru_cache(maxsize=1)
+def _parse(text: bytes) -> tuple[dict[str, str], dict[str, Form], dict[str, range]]:
+    """The metadata, each tensor's form, and its place in the file."""
+    entries, data = json.loads(text), 8 + len(text)
+    metadata, forms, spans = dict(entries.pop(METADATA, {})), {}, {}
+    for key, entry in entries.items():
+        start, end = entry["data_offsets"]
+        forms[key] = Form(entry["dtype"], tuple(entry["shape"]))
+        spans[key] = range(data + start, data + end)
+    return metadata, forms, spans
 
 
 class Source(ABC):
@@ -49,10 +71,7 @@ class Reader(Source):
 
     def __init__(self, file: BufferedIOBase, name: str) -> None:
         self.name = name
-        self.forms = {}
-        self.metadata: dict[str, str] = {}
         self._file = file
-        self._spans: dict[str, range] = {}
 
         size = os.fstat(file.fileno()).st_size
         length = int.from_bytes(file.read(8), "little")
@@ -60,13 +79,7 @@ class Reader(Source):
         if data > size:
             raise self._damaged("its header is cut short")
         try:
-            for key, entry in json.loads(file.read(length)).items():
-                if key == METADATA:
-                    self.metadata = dict(entry)
-                else:
-                    start, end = entry["data_offsets"]
-                    self.forms[key] = Form(entry["dtype"], tuple(entry["shape"]))
-                    self._spans[key] = range(data + start, data + end)
+            self.metadata, self.forms, self._spans = _parse(file.read(length))
         except (AttributeError, KeyError, TypeError, ValueError):
             raise self._damaged("its header is malformed") from None
         for key, span in self._spans.items():

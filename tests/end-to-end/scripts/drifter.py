@@ -29,7 +29,7 @@ def wait_for(name):
 def spoil_copy():
     """As faulty memory might."""
     [courier] = [it for it in gc.get_objects() if type(it).__name__ == "Courier"]
-    courier._common.tensors["w"].read()[40] ^= 1
+    courier._common.tensors["mask"].read()[4] += 1
 
 
 model = {

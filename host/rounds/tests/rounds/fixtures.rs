@@ -32,7 +32,7 @@ pub struct Array {
 pub fn floats(dtype: Dtype, values: &[f64]) -> Array {
     let encode = |&value: &f64| match dtype {
         Dtype::F16 => f16::from_f64(value).to_le_bytes().to_vec(),
-        Dtype::BF16 => bf16::from_f64(value).to_le_bytes().to_vec(),
+        Dtype::BF16 => bf16::from_f32(value as f32).to_le_bytes().to_vec(),
         Dtype::F32 => (value as f32).to_le_bytes().to_vec(),
         _ => value.to_le_bytes().to_vec(),
     };

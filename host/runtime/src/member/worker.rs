@@ -1,6 +1,6 @@
 //! Carrying orders and weights to a local-SGD worker, and its results home.
 
-use std::{convert::Infallible, fs, path::PathBuf, time::Duration};
+use std::{convert::Infallible, fs, path::Path, time::Duration};
 
 use anyhow::Result;
 use schedhost_core::{Input, Level, LocalSgd, Order, Phase, Work};
@@ -84,7 +84,7 @@ impl Duty {
         fs::create_dir_all(&errand.models.folder)?;
         match &errand.order {
             Order::Share { frozen } => {
-                self.give_order(process, errand, false).await?;
+                process.post(&self.words(errand, false), None).await?;
                 inbox.shared.subscribe().wait_for(|&shared| shared).await?;
                 let began = now();
                 let outcome = self.fetch_base(process, &errand.models, !frozen.is_empty()).await;
@@ -129,17 +129,15 @@ impl Duty {
 
     async fn send_model(&self, process: &Process, errand: &Errand, by_update: bool) -> Result<()> {
         let model = errand.models.after(errand.committed);
-        if by_update {
-            process.put(&model.update, "update.safetensors").await?;
-        } else {
-            process.put(&model.weights, "weights.safetensors").await?;
-        }
-        self.give_order(process, errand, by_update).await
+        let file = match by_update {
+            true => (model.update.as_path(), "update.safetensors"),
+            false => (model.weights.as_path(), "weights.safetensors"),
+        };
+        Ok(process.post(&self.words(errand, by_update), Some(file)).await?)
     }
 
-    async fn give_order(&self, process: &Process, errand: &Errand, by_update: bool) -> Result<()> {
-        let words = errand.words(self.job.spec.local_sgd.unwrap_or_default(), by_update);
-        Ok(process.put_text(&words.to_string(), "order.json").await?)
+    fn words(&self, errand: &Errand, by_update: bool) -> String {
+        errand.words(self.job.spec.local_sgd.unwrap_or_default(), by_update).to_string()
     }
 
     /// Sends the whole weights, once, if the worker says that the update led it elsewhere.
@@ -192,8 +190,9 @@ impl Duty {
             (now(), Checkpoint::open(&errand.models.after(errand.committed).weights)?);
         let limit = base.bytes().saturating_mul(2).saturating_add(SPARE_RESULT_BYTES);
         let (path, codec) = (errand.models.of(self.member.id, "result"), errand.models.codec);
+        let fetch = || process.borrow("result.safetensors", &path, limit);
         let fetched = self
-            .fetch_weights(process, "result.safetensors", path, limit, move |result| match codec {
+            .fetch_weights(fetch, &path, move |result| match codec {
                 Some(codec) => result.applied_to(&base, codec).check_matches(&base),
                 None => result.check_matches(&base),
             })
@@ -212,8 +211,12 @@ impl Duty {
         for (name, purpose) in files.into_iter().take(if with_frozen { 2 } else { 1 }) {
             let path = models.of(self.member.id, purpose);
             let limit = self.job.spec.limits.download_bytes;
-            self.fetch_weights(process, name, path.clone(), limit, Checkpoint::check_numbers)
-                .await?;
+            self.fetch_weights(
+                || process.get(name, &path, limit),
+                &path,
+                Checkpoint::check_numbers,
+            )
+            .await?;
             // The record that names them is flushed next, and must not outlive them.
             let flush = async { tokio::fs::File::open(&path).await?.sync_all().await };
             flush.await.map_err(|error| format!("cannot store {}: {error}", path.display()))?;
@@ -221,15 +224,14 @@ impl Duty {
         Ok(())
     }
 
-    async fn fetch_weights(
+    /// `fetch` brings a file to `path`. The error is why that is of no use.
+    async fn fetch_weights<F: Future<Output = Result<(), schedhost_fleet::Error>>>(
         &self,
-        process: &Process,
-        name: &str,
-        path: PathBuf,
-        limit: u64,
+        fetch: impl Fn() -> F,
+        path: &Path,
         check: impl FnOnce(&Checkpoint) -> Result<(), schedhost_rounds::Error> + Send + 'static,
     ) -> Result<(), String> {
-        let fetched = self.with_room(|| process.get(name, &path, limit)).await;
+        let (fetched, path) = (self.with_room(fetch).await, path.to_owned());
         fetched.map_err(|error| self.masked(&error.to_string()))?;
         let checked = spawn_blocking(move || check(&Checkpoint::open(&path)?)).await;
         checked.map_err(|error| error.to_string())?.map_err(|error| self.masked(&error.problem()))
