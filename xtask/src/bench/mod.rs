@@ -36,7 +36,7 @@ enum Bench {
     SmallRounds,
     /// The host's peak memory with 2 workers and with 16
     Memory,
-    /// The same with a model over 4 GiB, which takes 35 GB of disk
+    /// The same with a model over 4 GiB, which takes 26 GB of disk
     LargeModel,
     /// Averaging with burn, against a plain loop
     Average,

@@ -20,9 +20,9 @@ pub fn many_workers(harness: &mut Harness) -> Result<()> {
     Ok(())
 }
 
-/// It takes 35 GB of disk.
+/// It takes 26 GB of disk.
 pub fn large_model(harness: &mut Harness) -> Result<()> {
-    measure(harness, &[Seat::Here, Seat::at(&servers(1)[0])], 4400, "--rounds 1")
+    measure(harness, &[Seat::at(&servers(1)[0])], 4320, "--rounds 1")
 }
 
 fn measure(harness: &mut Harness, seats: &[Seat], megabytes: u64, flags: &str) -> Result<()> {
