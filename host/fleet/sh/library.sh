@@ -96,6 +96,8 @@ poll() {
             if [ -z "$over" ] && is_alive "$pid" "$start" "$born"; then alive=1; fi
             [ ! -s "$folder/status" ] || read -r code ended <"$folder/status" || :
             [ "$born" = "$boot" ] || ended=''
+        elif [ -e "$folder/outside" ]; then
+            alive=1 # On a node of an outside engine.
         fi
         [ ! -e "$folder/gap" ] || gap=1
         echo "${mark:--} $alive ${code:--} ${ended:--} $gap"

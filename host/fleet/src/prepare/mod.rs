@@ -3,6 +3,7 @@
 //! All of that happens in a *mirror* of the project, which stays on the machine and so is updated
 //! by differences. The member then gets a copy of its own, which no later job can disturb.
 
+mod bare;
 mod data;
 mod mirror;
 mod packages;
@@ -53,6 +54,9 @@ struct Preparer<'a> {
 
 impl Workspace {
     pub async fn prepare(&self, request: &Preparation<'_>) -> Result<Site, Error> {
+        if !request.spec.has_files() {
+            return self.prepare_bare(request).await;
+        }
         let (vault, spec, machine) =
             (request.vault.clone(), request.spec.clone(), self.machine.spec());
         let (snapshot, packages) = blocking(move || {

@@ -1,0 +1,25 @@
+//! Making a member ready that only speaks to an outside engine, and has no use for the project.
+
+use schedhost_core::Site;
+
+use super::{Packages, Prelude, Preparation};
+use crate::{Error, Workspace, quote::sh, session::Lane};
+
+impl Workspace {
+    /// It has an empty folder, and whatever `activate` gives it.
+    pub(super) async fn prepare_bare(&self, request: &Preparation<'_>) -> Result<Site, Error> {
+        let activate = self.machine.spec().activate;
+        let packages =
+            Packages::choose(&request.spec.environment, activate.as_deref(), &|_| Ok(None))?;
+        // The job's variables are for its image, and a PATH among them would hide the engine.
+        let spec = schedhost_core::JobSpec { env: Default::default(), ..request.spec.clone() };
+        let request =
+            &Preparation { spec: &spec, variables: request.variables.clone(), ..*request };
+        let prelude = Prelude { workspace: self, request, packages: &packages, environment: None };
+        let folder = self.project_folder();
+        let script =
+            sh!("mkdir -p {}; write {}/prelude {}", folder, self.folder, prelude.script(&folder));
+        self.machine.run(Lane::Quick, &script).await?;
+        Ok(Site { folder, user: self.facts.user.clone(), ..Site::default() })
+    }
+}
