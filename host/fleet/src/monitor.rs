@@ -192,3 +192,20 @@ pub(crate) fn parse(output: &str, count: usize) -> Option<Vec<Status>> {
     let statuses = states.into_iter().zip(sizes.into_iter().tuples()).map(status);
     statuses.collect::<Option<Vec<_>>>().filter(|statuses| statuses.len() == count)
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn fuzz_polls() {
+        let sample =
+            "812.25\n2251799813685248 1 - - 0\n7 0 137 811.5 1\n5\n0\n0\n0\n90\n12\n300\n0\n";
+        schedhost_test_support::fuzz::run(3000, &[sample], |output| {
+            let Some(statuses) = super::parse(&String::from_utf8_lossy(output), 2) else {
+                return false;
+            };
+            assert_eq!(statuses.len(), 2);
+            assert!(statuses.iter().all(|status| status.ended <= Some(super::Instant::now())));
+            true
+        });
+    }
+}

@@ -41,7 +41,7 @@ impl Workspace {
         // An output that is itself a link is followed; links within a folder stay links.
         let folders = pack(r#"[ ! -d "$path" ] || set -- "$@" "$path/.""#, "-cf");
         let files = pack(r#"[ ! -f "$path" ] || set -- "$@" "$path""#, "-chf");
-        let mut room = Room::at(into);
+        let mut room = Room::at(into).within(self.limits.download_bytes);
         let folders = self.fetch(&folders, into, &mut room).await;
         let files = self.fetch(&files, into, &mut room).await;
         folders.and_then(|warnings| Ok([warnings, files?].concat())).map_err(|error| {

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use schedhost_core::{MemberId, PlannedProcess, Signal, Timestamp, is_variable_name};
+use schedhost_core::{Limits, MemberId, PlannedProcess, Signal, Timestamp, is_variable_name};
 use tokio::time::{Instant, sleep};
 
 use crate::{
@@ -31,6 +31,7 @@ pub struct Workspace {
     /// The number that all its descendants carry: see `descendants` in `sh/library.sh`.
     pub(crate) mark: u64,
     inherited: Option<Arc<Variables>>,
+    pub(crate) limits: Limits,
 }
 
 impl Workspace {
@@ -49,6 +50,7 @@ impl Workspace {
             name,
             mark,
             inherited: None,
+            limits: Limits::default(),
         }
     }
 
@@ -59,6 +61,10 @@ impl Workspace {
             inherited: submitter.filter(|_| self.machine.spec().access == Access::Local),
             ..self
         }
+    }
+
+    pub fn limited(self, limits: Limits) -> Self {
+        Self { limits, ..self }
     }
 
     /// Its copy of the project.

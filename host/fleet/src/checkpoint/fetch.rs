@@ -116,7 +116,7 @@ impl Courier {
                 new = new.saturating_add(entry.size);
             }
         }
-        let limit = 1 << 40;
+        let limit = self.workspace.limits.download_bytes;
         if all > limit {
             return Err(schedhost_snapshot::Error::DownloadTooLarge(limit).into());
         }

@@ -70,6 +70,7 @@ impl Duty {
         Workspace::open(self.machine.clone(), self.member.id, self.job.submitted)
             .await
             .inheriting(self.environment.clone())
+            .limited(self.job.spec.limits)
     }
 
     /// One of its processes, and the host's copy of its logs.

@@ -69,10 +69,13 @@ impl Duty {
     ) -> Result<()> {
         self.create_log_folder()?;
         let (process, logs) = self.process(workspace, index);
-        let status = match seen {
-            Some(&last) if !last.alive => process.copy_logs(&logs, &last).await.map(|()| last)?,
-            _ => process.settle(&logs, LOG_PATIENCE).await?,
+        let copy = || async {
+            match seen {
+                Some(&last) if !last.alive => process.copy_logs(&logs, &last).await.map(|()| last),
+                _ => process.settle(&logs, LOG_PATIENCE).await,
+            }
         };
+        let status = self.with_room(copy).await?;
         if status.has_gap {
             let (member, workdir) = (&self.member, self.machine.spec().workdir);
             self.note(
@@ -95,9 +98,8 @@ impl Duty {
         }
         let began = now();
         self.create_log_folder()?;
-        let warnings = workspace
-            .fetch_outputs(&self.job.spec.outputs, &self.folder().incoming(self.member.id))
-            .await?;
+        let (outputs, incoming) = (&self.job.spec.outputs, self.folder().incoming(self.member.id));
+        let warnings = self.with_room(|| workspace.fetch_outputs(outputs, &incoming)).await?;
         for warning in warnings.into_iter().take(20) {
             self.note(Level::Warning, warning);
         }
