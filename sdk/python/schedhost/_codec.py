@@ -49,7 +49,9 @@ class _Int8(Codec):
         blocks.reshape(-1)[: len(values)] = values
         padded, scales, levels = _padded(len(values))
         scales[:, 0] = library().amax(abs(blocks), 1) / _LEVELS
-        levels[:] = (blocks / (scales + (scales == 0))).round().clip(-_LEVELS, _LEVELS)
+        blocks /= scales + (scales == 0)
+        library().round(blocks, out=blocks)
+        levels[:] = library().clip(blocks, -_LEVELS, _LEVELS, out=blocks)
         packed[:] = padded[: len(packed)]
 
     def unpack(self, packed: memoryview, count: int) -> Array:

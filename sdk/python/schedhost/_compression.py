@@ -7,7 +7,7 @@ from io import BufferedIOBase
 
 from . import _safetensors
 from ._codec import Codec
-from ._floats import WIDTHS, Array, Floats, cast, difference, is_finite, zeros
+from ._floats import WIDTHS, Array, Floats, difference, is_finite, zeros
 from ._shadow import Held, Shadow
 from ._tensor import Form, Tensor
 
@@ -58,9 +58,9 @@ class Compressor:
         packed = Held(name, self._packed_form(held))
         for piece in new.pieces():
             error, part = errors[piece.start : piece.stop], self._codec.part(packed.read(), piece)
-            wanted = cast(difference(new[piece], old[piece]) + error, "F32")
-            self._codec.pack(wanted, part)
-            error[:] = wanted - self._codec.unpack(part, len(piece))
+            error += difference(new[piece], old[piece])
+            self._codec.pack(error, part)
+            error -= self._codec.unpack(part, len(piece))
             if not is_finite(error):
                 return None
         self._errors[name] = errors

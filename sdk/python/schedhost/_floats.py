@@ -23,7 +23,7 @@ _NAMES = {
 }
 WIDTHS = {"BF16": 2, "F16": 2, "F32": 4, "F64": 8}
 # Few enough elements for temporary arrays to stay in the processor's cache.
-_PIECE = 1 << 16
+_PIECE = 1 << 15
 
 
 def library() -> Any:
