@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from concurrent.futures import Future
 
 from ._courier import Courier
 from ._exchange import Exchange, Order, round_of
@@ -11,7 +12,10 @@ from ._exchange import Exchange, Order, round_of
 class HeadStart:
     """Watches for the order of a round that has begun without it."""
 
-    def __init__(self, number: int, exchange: Exchange, courier: Courier) -> None:
+    def __init__(
+        self, number: int, exchange: Exchange, courier: Courier, sending: Future[None]
+    ) -> None:
+        self._sending = sending
         self._number = number
         self._exchange = exchange
         self._courier = courier
@@ -32,6 +36,7 @@ class HeadStart:
 
     def settle(self) -> Order | None:
         """Waits for the average, and gives its order; or None if the round's steps are void."""
+        self._sending.result()
         while not self._order and not self._is_void:
             self._take(self._exchange.wait_for(self._is_news))
         return self._order
@@ -46,6 +51,7 @@ class HeadStart:
 
     def _take(self, order: Order) -> None:
         began, self._tried = time.monotonic(), order
+        self._sending.result()
         # The steps build on the last result, so they are worth no more than that was.
         if round_of(order) > self._number or not order["counted"]:
             self._is_void = True

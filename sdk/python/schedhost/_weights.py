@@ -56,8 +56,11 @@ class Weights:
         for name in names:
             if name not in self._aliases:
                 raise _mismatch(f"the job asks for tensor {name!r}, which this model lacks")
-        ties = {alias: name for name in sorted(names) for alias in self._aliases[name]}
-        _safetensors.write(file, {name: tensors[name] for name in names}, ties)
+        _safetensors.write(file, {name: tensors[name] for name in names}, self.ties(names))
+
+    def ties(self, names: Collection[str]) -> dict[str, str]:
+        """The other names of these tensors, each with the one under which it is stored."""
+        return {alias: name for name in sorted(names) for alias in self._aliases[name]}
 
     def check(self, reader: _safetensors.Source) -> None:
         """Checks that `reader` holds just the tensors that are not frozen."""

@@ -140,12 +140,12 @@ def _train(order: Order, exchange: Exchange, courier: Courier) -> Generator[Roun
     while True:
         is_overtaken = round_of(exchange.current_order()) > rnd.number
         ahead = None if is_overtaken else order.get("ahead")
-        courier.send(goes_on=ahead is not None)
-        exchange.send("trained", seconds=seconds, **rnd._summary())
+        summary = {"seconds": seconds, **rnd._summary()}
         if ahead is None:
+            courier.send(summary)
             return rnd.number
 
-        head_start = HeadStart(rnd.number + 1, exchange, courier)
+        head_start = HeadStart(rnd.number + 1, exchange, courier, courier.send_copy(summary))
         rnd = _round_for({**order, **ahead, "round": rnd.number + 1}, head_start.between_steps)
         start = time.monotonic()
         try:

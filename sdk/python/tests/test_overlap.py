@@ -77,3 +77,10 @@ def test_steps_that_build_on_a_result_that_was_left_out_are_dropped(host, ordere
     assert list(rnd.steps()) == [0]
     assert (next(loop).number, model["w"][0]) == (ordered, 10)
     assert [it["round"] for it in host.messages() if it["type"] == "trained"] == [1]
+
+
+def test_a_result_that_cannot_be_written_ends_the_worker_instead_of_stalling_it(host):
+    (host.folder / "result.safetensors.partial").mkdir()
+    loop, _ = second_round(host, weights(0, 0))
+    with pytest.raises(IsADirectoryError):
+        next(loop)

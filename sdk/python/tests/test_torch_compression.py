@@ -63,6 +63,8 @@ def test_a_buffer_goes_whole_or_not_at_all_and_meets_the_average_halfway(host, l
     next(loop)
     model.running_var.fill_(9)
     second = next(loop)
+    host.receive("ready")
+    host.receive("trained")
     result = host.get()
     assert result["running_var"].tolist() == [9, 9]
     assert [len(result[name]) for name in ("running_mean", "weight")] == [0, 4 + 2]
