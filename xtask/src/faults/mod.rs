@@ -26,15 +26,6 @@ pub enum Faults {
     },
     /// Plant bugs in a copy of the sources, and see that each breaks its own invariant
     Plant,
-    /// Kill and cut off the real binary, its machines and its jobs
-    Real {
-        /// How many times
-        #[arg(long, default_value_t = 200)]
-        blows: u64,
-        /// Chooses the blows and their order
-        #[arg(long, default_value_t = 1)]
-        seed: u64,
-    },
 }
 
 pub fn run(faults: Faults) -> Result<()> {
@@ -46,12 +37,5 @@ pub fn run(faults: Faults) -> Result<()> {
             tools::run(test.args(HISTORIES).env("SCHEDHOST_TEST_SEEDS", seeds))
         }
         Faults::Plant => plants::try_each(),
-        Faults::Real { blows, seed } => tools::run(
-            tools::cargo("test --locked --workspace --test end-to-end -- faults:: --nocapture")
-                .env("SCHEDHOST_TEST_PYTHON", tools::venv("numpy", &["numpy"])?)
-                .env("SCHEDHOST_TEST_ALL", "1")
-                .env("SCHEDHOST_TEST_BLOWS", blows.to_string())
-                .env("SCHEDHOST_TEST_SEED", seed.to_string()),
-        ),
     }
 }
