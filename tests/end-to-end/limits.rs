@@ -1,5 +1,8 @@
 //! Each size in docs/limits.md is refused past its limit, and before the whole is read or expanded.
 
+mod disks;
+mod hostile;
+
 use std::{fs::File, io::Write};
 
 use itertools::Itertools;

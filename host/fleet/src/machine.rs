@@ -1,5 +1,7 @@
 //! One machine: keeping it connected, and running commands on whichever connection is current.
 
+mod landing;
+
 use std::{
     collections::{BTreeMap, HashMap},
     fs::File,
@@ -12,6 +14,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use landing::land;
 use schedhost_core::{Capacity, Contact};
 use schedhost_ssh::Question;
 use tokio::{
@@ -29,7 +32,6 @@ use crate::{
     quote::sh,
     retirement::Retirement,
     session::{Lane, Session},
-    shell::Sink,
     transport::Transport,
 };
 
@@ -305,16 +307,7 @@ impl Machine {
         path: &Path,
         limit: u64,
     ) -> Result<(), Error> {
-        self.persist(|session| async move {
-            // Writing over the last round's result is quicker than taking new blocks.
-            let file = File::options().write(true).create(true).truncate(false).open(path);
-            let mut file = file.map_err(Error::at(path))?;
-            session
-                .copy(Lane::Transfer, script, Sink { writer: &mut Direct(&file), limit })
-                .await?;
-            Ok(file.stream_position().and_then(|end| file.set_len(end)).map_err(Error::at(path))?)
-        })
-        .await
+        self.persist(|session| async move { land(&session, script, path, limit).await }).await
     }
 
     /// Keeps this host's other members away from something on the machine.

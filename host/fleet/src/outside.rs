@@ -84,7 +84,9 @@ impl<'a> Outpost<'a> {
 
     /// How a submit command that was started has ended. `copy` is its logs' place on the host.
     pub async fn reply(&self, secrets: &Secrets, copy: &Logs) -> Result<CommandOutput, Error> {
-        let process = self.submission().masking(secrets);
+        // They are read whole.
+        let max_log = Self::MAX_OUTPUT_BYTES as u64;
+        let process = Process { max_log, ..self.submission().masking(secrets) };
         let code = process.follow(copy).await?.code.unwrap_or(VANISHED);
         process.settle(copy, Process::LAST_WORDS).await?;
         let [stdout, stderr] =

@@ -8,16 +8,23 @@ use std::{
     time::Duration,
 };
 
+use schedhost_snapshot::Room;
+
 use crate::{Error, Machine, Mask, Secrets, Status, Watch, error::tame, quote::sh, session::Lane};
 
 /// The most of a file that one command reads.
 const PIECE: u64 = 4 << 20;
+/// Where a copy leaves out the middle of a log, and how much of the end follows it.
+const CUT: &str =
+    "\n[schedhost: this log passed the job's `max_log`, and is whole only on its machine]\n";
+const ENDING: u64 = 64 << 10;
 
 #[derive(Clone)]
 pub struct Process {
     pub(crate) machine: Arc<Machine>,
     pub(crate) folder: String,
     pub(crate) mask: Mask,
+    pub(crate) max_log: u64,
 }
 
 /// Where on the host a process's logs are copied to.
@@ -74,20 +81,33 @@ impl Process {
             [("stdout", &logs.stdout, status.stdout), ("stderr", &logs.stderr, status.stderr)]
         {
             let mut offset = copy.metadata().map_or(0, |copy| copy.len());
-            while offset < size {
+            while offset < size && offset <= self.max_log {
                 let mut piece = self.read(name, offset, size).await?;
                 let is_all = offset + piece.len() as u64 == size;
                 self.mask.piece(&mut piece, is_all && !status.alive);
                 if piece.is_empty() {
                     break;
                 }
-                // Synchronous, so that a cancelled copy leaves no write in flight.
-                let file = OpenOptions::new().create(true).append(true).open(copy);
-                file.and_then(|mut file| file.write_all(&piece)).map_err(Error::at(copy))?;
-                offset += piece.len() as u64;
+                if offset + piece.len() as u64 > self.max_log {
+                    piece.splice((self.max_log - offset) as usize.., CUT.bytes());
+                }
+                offset += append(copy, &piece)?;
+            }
+            if offset == self.max_log + CUT.len() as u64 && !status.alive && size > self.max_log {
+                append(copy, &self.ending(name, size).await?)?;
             }
         }
         Ok(())
+    }
+
+    /// The last whole lines of a log that was cut.
+    async fn ending(&self, name: &str, size: u64) -> Result<Vec<u8>, Error> {
+        let start = size.saturating_sub(ENDING).max(self.max_log);
+        let mut ending = self.read(name, start, size).await?;
+        self.mask.piece(&mut ending, true);
+        // The first may begin within a secret.
+        let first = memchr::memchr2(b'\n', b'\r', &ending).map_or(ending.len(), |end| end + 1);
+        Ok(ending.split_off(first))
     }
 
     /// Some of the bytes of `messages` from `offset` to `end`, and at least one.
@@ -104,13 +124,23 @@ impl Process {
         let (file, length) = (format!("{}/{name}", self.folder), (end - offset).min(PIECE));
         let script = &sh!("excerpt {} {} {}", file, offset, length);
         let lane = if length > 64 << 10 { Lane::Transfer } else { Lane::Quick };
-        let piece =
+        let mut piece =
             self.machine.persist(|session| async move { session.run(lane, script).await }).await?;
+        piece.truncate(length as usize);
         if piece.is_empty() {
             return Err(Error::new(format!("{file} was removed or cut short")));
         }
         Ok(piece)
     }
+}
+
+/// Synchronous, so that a cancelled copy leaves no write in flight.
+fn append(copy: &Path, piece: &[u8]) -> Result<u64, Error> {
+    let length = piece.len() as u64;
+    Room::at(copy.parent().unwrap_or(copy)).take(length)?;
+    let file = OpenOptions::new().create(true).append(true).open(copy);
+    file.and_then(|mut file| file.write_all(piece)).map_err(Error::at(copy))?;
+    Ok(length)
 }
 
 impl Logs {

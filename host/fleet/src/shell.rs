@@ -150,16 +150,16 @@ impl Replies {
     /// Copies up to the next boundary. What it writes is always a true prefix of the output.
     async fn copy(
         &mut self,
-        Sink { writer, mut limit }: Sink<'_>,
+        Sink { writer, limit }: Sink<'_>,
         patience: Duration,
     ) -> Result<(), Setback> {
         let on_host = |error: io::Error| Error::new(format!("cannot write on the host: {error}"));
+        let (mut left, too_much) =
+            (limit, || Error::new(format!("it sent more than the {limit} bytes that were due")));
         loop {
             let found = memmem::find(&self.pending, self.boundary.as_bytes());
             let certain = found.unwrap_or(self.pending.len().saturating_sub(self.boundary.len()));
-            limit = limit
-                .checked_sub(certain as u64)
-                .ok_or_else(|| Error::new("it sent more than was due"))?;
+            left = left.checked_sub(certain as u64).ok_or_else(too_much)?;
             self.received += certain as u64;
             writer.write_all(&self.pending[..certain]).await.map_err(on_host)?;
             if found.is_some() {

@@ -149,7 +149,12 @@ impl Workspace {
     }
 
     pub(crate) fn process_in(&self, folder: String) -> Process {
-        Process { machine: self.machine.clone(), folder, mask: Mask::default() }
+        Process {
+            machine: self.machine.clone(),
+            folder,
+            mask: Mask::default(),
+            max_log: self.limits.log_bytes,
+        }
     }
 
     /// Runs `script` under a supervisor, as part of this member, unless its folder is claimed.

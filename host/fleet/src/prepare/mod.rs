@@ -22,6 +22,8 @@ use crate::{Error, Logs, Process, Secrets, Workspace, error::blocking, quote::sh
 
 /// Below the range that Linux gives to outgoing connections.
 const PORTS: Range<u32> = 20000..32000;
+/// At a step of set-up, counting those that fail for others. Each leaves logs on the host.
+const MAX_TRIES: usize = 100;
 const PORTS_PER_MEMBER: usize = 2;
 /// Those that [`Workspace::start`] gives to each process.
 const OWN_VARIABLES: [&str; 2] = ["SCHEDHOST_EXCHANGE", "TGS_LOG_FILE_PATH"];
@@ -114,7 +116,8 @@ impl Workspace {
             // The job's set-up may have put something else there.
             let script = sh!("readlink {}/{} || :", self.project_folder(), link.display());
             let target = self.machine.run(Lane::Quick, &script).await?;
-            let target = target.strip_suffix('\n').filter(|target| target.starts_with('/'));
+            let is_path = |target: &&str| target.starts_with('/') && target.len() <= 4096;
+            let target = target.strip_suffix('\n').filter(is_path);
             mounts.extend(target.map(|target| mount(target.to_owned(), true)));
         }
         Ok(mounts)
@@ -201,7 +204,7 @@ impl Preparer<'_> {
             sh!("status=$?; [ $status = 0 ] || exit $status; touch {}/done", cached)
         );
         let first: u32 = latest.trim().parse().unwrap_or(1);
-        for number in first..u32::MAX {
+        for number in (first..u32::MAX).take(MAX_TRIES) {
             let process =
                 workspace.process_in(format!("{cached}/{number}")).masking(self.request.secrets);
             workspace.launch(&process, &script, self.request.secrets).await?;
@@ -213,7 +216,7 @@ impl Preparer<'_> {
                 false => process.watch().until(|status| status.has_ended()).await,
             };
             if status.code == Some(0) {
-                break;
+                return Ok(());
             }
             // With no exit code it was the machine that failed, not the command.
             if is_ours && let Some(code) = status.code {
@@ -223,7 +226,7 @@ impl Preparer<'_> {
                     .with_code(code));
             }
         }
-        Ok(())
+        Err(Error::new(format!("{activity} was cut short {MAX_TRIES} times; check the machine")))
     }
 }
 
