@@ -9,6 +9,7 @@ mod conformance;
 mod containers;
 mod control;
 mod data;
+mod delegation;
 mod doctor;
 mod environments;
 mod gpus;

@@ -8,7 +8,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{Engine, gather::gather};
 use crate::{
-    launch::plan_and_check,
+    launch::{plan_and_check, plan_outside},
     member::{Duty, Errand},
 };
 
@@ -124,6 +124,9 @@ impl Engine {
         let (services, Some(&first)) = (self.services.clone(), members.first()) else { return };
         // As the first member's task, so that stopping the gang ends it.
         self.assign(first, None, async move {
+            if allocation.spec.delegation.is_some() {
+                return services.input(plan_outside(&services, first, allocation, submitted).await);
+            }
             let plan = plan_and_check(&services, allocation, submitted, machines).await;
             services.input(Input::Planned(members, plan.map_err(|error| format!("{error:#}"))));
         });

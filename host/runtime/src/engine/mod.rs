@@ -72,6 +72,7 @@ pub(crate) struct Services {
     pub signals: TaskTracker,
     /// Work on the state folder's files, which must be over before the next holder repeats it.
     pub file_work: TaskTracker,
+    pub inquiries: crate::member::Inquiries,
     quitting: CancellationToken,
     inbox: mpsc::Sender<Message>,
 }
@@ -161,6 +162,7 @@ impl Engine {
             chores: tracker(),
             signals: tracker(),
             file_work: tracker(),
+            inquiries: Default::default(),
             quitting: CancellationToken::new(),
             inbox: sender,
             state,

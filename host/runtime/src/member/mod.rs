@@ -4,6 +4,7 @@
 mod checkpoint;
 mod messages;
 mod metering;
+mod outside;
 mod prepare;
 mod room;
 mod run;
@@ -13,6 +14,7 @@ mod worker;
 use std::{fs, path::PathBuf, sync::Arc};
 
 use anyhow::{Context, Result};
+pub(crate) use outside::Inquiries;
 use schedhost_core::{
     Exit, Input, Job, Level, Member, Phase, PlannedProcess, Span, Timestamp, one_line,
 };
@@ -36,6 +38,10 @@ pub(crate) struct Duty {
 
 impl Duty {
     fn exited(&self, index: usize, status: &Status) {
+        // How a delegated job has ended is for its engine to say.
+        if self.outside_job().is_some() {
+            return;
+        }
         let at = now().before(status.ended.map(|ended| ended.elapsed()).unwrap_or_default());
         if self.job.spec.local_sgd.is_none() && self.member.processes[index].exit.is_none() {
             self.span(Phase::Train, None, self.launched(), at);

@@ -12,6 +12,9 @@ use super::{Duty, Errand, messages::Inbox, metering::Metering};
 impl Duty {
     /// Starts its processes and attends to them until it is cancelled.
     pub async fn run(self, errands: mpsc::UnboundedReceiver<Errand>) {
+        if let Some(job) = self.outside_job() {
+            return Box::pin(self.run_outside(job)).await;
+        }
         let workspace = self.workspace().await;
         let inboxes = self.member.processes.iter().map(|_| Inbox::default()).collect_vec();
         let processes = async {
@@ -42,6 +45,9 @@ impl Duty {
     }
 
     pub async fn notify(self, signal: Signal) {
+        if let Some(job) = self.outside_job() {
+            return self.signal_outside(job, signal).await;
+        }
         if let Err(error) = self.workspace().await.notify(&self.plans(), signal).await {
             self.note(
                 Level::Warning,
@@ -66,7 +72,12 @@ impl Duty {
     }
 
     /// Follows one process to its end.
-    async fn attend(&self, workspace: &Workspace, index: usize, inbox: &Inbox) -> Result<()> {
+    pub(super) async fn attend(
+        &self,
+        workspace: &Workspace,
+        index: usize,
+        inbox: &Inbox,
+    ) -> Result<()> {
         let (process, logs) = self.process(workspace, index);
         let follow = async {
             // Trouble with its log is no reason to kill the job; the log is fetched again later.

@@ -16,6 +16,9 @@ const LOG_PATIENCE: Duration = Duration::from_secs(5);
 impl Duty {
     pub async fn stop(self, signal: Signal) {
         let workspace = self.workspace().await;
+        if let Some(job) = self.outside_job() {
+            Box::pin(self.withdraw(&workspace, job, signal)).await;
+        }
         // Whatever a lost member does is refused, so it has nothing to save.
         let (signal, grace) = if self.member.lost {
             (Signal::Kill, Duration::ZERO)

@@ -1,0 +1,61 @@
+//! Sharing the runs of a status command, so that a sweep asks its engine no more than one job does.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, PoisonError, Weak},
+    time::Duration,
+};
+
+use schedhost_core::{CommandOutput, OutsideJob};
+use tokio::time::{Instant, sleep_until};
+
+use super::Duty;
+
+type Answer = Result<CommandOutput, String>;
+
+#[derive(Default)]
+pub(crate) struct Inquiries(Mutex<HashMap<blake3::Hash, Weak<Inquiry>>>);
+
+/// One question's latest answer, and when it was asked.
+#[derive(Default)]
+pub(super) struct Inquiry(tokio::sync::Mutex<Option<(Instant, Answer)>>);
+
+impl Inquiries {
+    /// Jobs share a command that they run on the same machine and in the same environment. Those
+    /// of a sweep count as having that, whatever values it fills in.
+    pub(super) fn join(&self, duty: &Duty, job: &OutsideJob) -> Arc<Inquiry> {
+        let spec = &duty.job.spec;
+        let variables = duty.job.sweep.as_ref().map(|sweep| sweep.first).ok_or(&spec.env);
+        let inherited =
+            duty.environment.as_ref().filter(|_| duty.machine.spec().destination().is_none());
+        let place = (duty.machine.name(), &spec.project, &spec.environment, variables, inherited);
+        let key = blake3::hash(format!("{place:?} {:?}", job.commands.status).as_bytes());
+
+        let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        all.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
+            all.retain(|_, inquiry| inquiry.strong_count() > 0);
+            let inquiry = Arc::default();
+            all.insert(key, Arc::downgrade(&inquiry));
+            inquiry
+        })
+    }
+}
+
+impl Inquiry {
+    /// An answer that was asked for after `since`. It asks at most once in any `gap`.
+    pub async fn answer(
+        &self,
+        since: Instant,
+        gap: Duration,
+        ask: impl Future<Output = Answer>,
+    ) -> Answer {
+        let mut latest = self.0.lock().await;
+        match &*latest {
+            Some((asked, answer)) if *asked > since => return answer.clone(),
+            Some((asked, _)) => sleep_until(*asked + gap).await,
+            None => {}
+        }
+        let asked = Instant::now();
+        latest.insert((asked, ask.await)).1.clone()
+    }
+}

@@ -1,0 +1,223 @@
+//! The member of a delegated job: it submits the job, follows it and, if need be, cancels it.
+
+mod inquiries;
+mod liaison;
+mod log;
+
+use std::time::Duration;
+
+use anyhow::Result;
+use futures::future::{try_join, try_join_all};
+pub(crate) use inquiries::Inquiries;
+use itertools::Itertools;
+use liaison::Liaison;
+use schedhost_core::{
+    Bulletin, Level, OutsideJob, OutsidePhase, OutsideStatus, Receipt, Signal, brief,
+};
+use schedhost_fleet::{Traces, Workspace};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{Duty, messages::Inbox};
+
+/// How long a cancellation waits for a checkpoint to come home, or for a submit command to end.
+const LAST_ERRANDS: Duration = Duration::from_secs(60);
+/// How long a job has to end before it is cancelled again.
+const CANCEL_AGAIN: Duration = Duration::from_secs(30);
+const SLOWEST_LOOK_AFTER_CANCEL: Duration = Duration::from_secs(5);
+
+impl Duty {
+    pub(super) fn outside_job(&self) -> Option<&OutsideJob> {
+        self.job.outside_job(&self.member)
+    }
+
+    /// Submits the job, unless that has been done, and follows it to its end.
+    pub(super) async fn run_outside(&self, job: &OutsideJob) {
+        let workspace = self.workspace().await;
+        let mut liaison = Liaison::new(self, &workspace, job);
+        let run = async {
+            self.create_log_folder()?;
+            if !liaison.outpost.was_submitted().await {
+                for name in self.missing_secrets() {
+                    self.note(Level::Warning, format!("waits for the secret {name}"));
+                }
+                liaison.outpost.submit(&self.all_secrets().await).await?;
+            }
+            if let Receipt::Refused(why) = liaison.receipt().await? {
+                return Ok(Bulletin::Refused(why));
+            }
+            let ended = self.follow_outside(&workspace, &mut liaison).await?;
+            anyhow::Ok(Bulletin::Status(self.explained(ended, &liaison).await))
+        };
+        match run.await {
+            Ok(bulletin) => liaison.tell(bulletin),
+            Err(error) => self.fault(&error),
+        }
+    }
+
+    /// Sees that the engine runs nothing more of it. The member is then stopped like any other.
+    pub(super) async fn withdraw(&self, workspace: &Workspace, job: &OutsideJob, signal: Signal) {
+        let mut liaison = Liaison::new(self, workspace, job);
+        let has_ended = job.phase.has_ended() && job.phase != OutsidePhase::Absent;
+        if !has_ended {
+            liaison.outpost.close().await.ok();
+            // What it writes while the engine ends it cannot be told from a torn checkpoint.
+            if signal != Signal::Kill {
+                let save = self.save_before_stop(workspace, signal, self.job.spec.grace);
+                timeout(LAST_ERRANDS, save).await.ok();
+            }
+            liaison.outpost.bar().await.ok();
+            if !liaison.outpost.was_submitted().await {
+                return;
+            }
+            match timeout(LAST_ERRANDS, liaison.receipt()).await {
+                Ok(Ok(Receipt::Refused(_))) => return,
+                Ok(_) => {}
+                // It must not get through once the job has been looked for.
+                Err(_) => drop(workspace.stop(&[], Signal::Kill, Duration::ZERO).await),
+            }
+            self.cancel_outside(&mut liaison, signal).await;
+            self.attend_outside(workspace).await.ok();
+        }
+        if let Some(argv) = job.commands.clean_up.as_ref().filter(|_| job.is_accepted)
+            && let Err(why) = liaison.order(argv).await
+            && has_ended
+        {
+            self.note(Level::Warning, format!("removing {} failed: {why}", liaison.title()));
+        }
+    }
+
+    pub(super) async fn signal_outside(&self, job: &OutsideJob, signal: Signal) {
+        let workspace = self.workspace().await;
+        let liaison = Liaison::new(self, &workspace, job);
+        // One that is being cancelled needs no more than that.
+        if let Err(why) = liaison.signal(signal).await
+            && !signal.cancels()
+        {
+            let title = liaison.title();
+            self.note(Level::Warning, format!("sending {signal} to {title} failed: {why}"));
+        }
+    }
+
+    /// Gives its last status, once its logs are home.
+    async fn follow_outside(
+        &self,
+        workspace: &Workspace,
+        liaison: &mut Liaison<'_>,
+    ) -> Result<OutsideStatus> {
+        let mut status = liaison.next_status().await;
+        while status.phase == OutsidePhase::Waiting {
+            status = liaison.next_status().await;
+        }
+        liaison.outpost.open().await?;
+        let watch = async {
+            while !status.phase.has_ended() {
+                if status.phase == OutsidePhase::Running {
+                    liaison.fetch_log().await.ok();
+                }
+                status = liaison.next_status().await;
+            }
+            if status.phase != OutsidePhase::Absent {
+                liaison.fetch_last_log().await;
+            }
+            liaison.outpost.close().await?;
+            anyhow::Ok(status)
+        };
+        let checkpoints = async {
+            self.carry_checkpoints(workspace).await.ok();
+            std::future::pending().await
+        };
+        tokio::select! {
+            ended = try_join(watch, self.attend_outside(workspace)) => Ok(ended?.0),
+            never = checkpoints => never,
+        }
+    }
+
+    /// Logs, messages and metrics come home as any process's do.
+    async fn attend_outside(&self, workspace: &Workspace) -> Result<()> {
+        let inboxes = self.member.processes.iter().map(|_| Inbox::default()).collect_vec();
+        let attend = |(index, inbox)| self.attend(workspace, index, inbox);
+        try_join_all(inboxes.iter().enumerate().map(attend)).await.map(drop)
+    }
+
+    /// Adds to a failure which process failed first, with its own code and its last words.
+    async fn explained(&self, status: OutsideStatus, liaison: &Liaison<'_>) -> OutsideStatus {
+        if status.phase != OutsidePhase::Failed {
+            return status;
+        }
+        let last_words = |index| self.folder().logs(self.member.id, index).last_words();
+        if !self.job.spec.has_files() {
+            return OutsideStatus { last_words: last_words(0), ..status };
+        }
+        let last_words = match (
+            liaison.outpost.traces().await,
+            liaison.outpost.engine_words().await,
+        ) {
+            (Ok(Traces::Failed { process, code }), _) => {
+                let (exit_code, culprit) = (Some(code), Some(process));
+                return OutsideStatus {
+                    exit_code,
+                    culprit,
+                    last_words: last_words(process),
+                    ..status
+                };
+            }
+            (Ok(Traces::None), Ok(None)) if status.ran.is_some() => Some(format!(
+                "it left no log; if it started, the nodes may not see {} on {}, so set `workdir` \
+                 to a folder that they share",
+                self.machine.spec().workdir,
+                self.machine.name()
+            )),
+            (_, words) => words.ok().flatten().filter(|words| !words.is_empty()),
+        };
+        OutsideStatus { last_words: last_words.map(|words| self.masked(&words)), ..status }
+    }
+
+    /// Returns once the engine says that the job has ended, or its user has lost patience.
+    async fn cancel_outside(&self, liaison: &mut Liaison<'_>, signal: Signal) {
+        let job = liaison.job;
+        if job.phase == OutsidePhase::Running {
+            // Its log may go with it.
+            liaison.fetch_log().await.ok();
+            if signal == Signal::Kill {
+                liaison.signal(signal).await.ok();
+            }
+        }
+        let (mut cancelled, mut complaint) = (None::<Instant>, None);
+        let (mut pause, mut setbacks) = (liaison.first_pause(), 0);
+        loop {
+            if cancelled.is_none_or(|at| at.elapsed() > CANCEL_AGAIN) {
+                complaint = liaison.order(&job.commands.cancel).await.err();
+                cancelled = complaint.is_none().then(Instant::now);
+            }
+            let trouble = match liaison.look_afresh().await {
+                Ok(status) if status.phase.has_ended() => return,
+                Ok(_) => complaint.clone(),
+                Err(why) => complaint.clone().or(Some(why)),
+            };
+            if let Some(why) = trouble {
+                setbacks += 1;
+                let title = liaison.title();
+                if setbacks >= Liaison::TRIES && self.is_killed() {
+                    let text = format!("{title} may still run, so cancel it by hand: {why}");
+                    return self.note(Level::Warning, text);
+                } else if setbacks == Liaison::TRIES {
+                    let text = format!(
+                        "cancelling {title} failed: {why}; it is tried again every {}, until \
+                         `schedhost kill --signal KILL {}` gives up",
+                        brief(SLOWEST_LOOK_AFTER_CANCEL),
+                        self.job.id
+                    );
+                    self.note(Level::Warning, text);
+                }
+            }
+            sleep(pause).await;
+            pause = (pause * 2).min(SLOWEST_LOOK_AFTER_CANCEL);
+        }
+    }
+
+    /// By the latest record, since a KILL may come while it is being stopped.
+    fn is_killed(&self) -> bool {
+        let job = self.services.store.job(self.job.id).ok().flatten();
+        job.is_some_and(|job| job.attempts[self.member.attempt - 1].cancelled == Some(Signal::Kill))
+    }
+}
