@@ -79,6 +79,9 @@ async fn fetch(
             entries => return Ok((entries?, true)),
         }
         if let Some(lock) = state.try_lock()? {
+            if Records::rule_out(state, &lock, selection) {
+                return Ok((Vec::new(), false));
+            }
             let records = Records::open(state, &lock)?;
             let jobs = records.statuses(selection)?;
             let entry = |JobStatus { job, rentals, .. }| {
@@ -88,7 +91,9 @@ async fn fetch(
                     (job.state() == State::Queued).then(|| "waits for a scheduler".into());
                 Ok(Entry { job, waiting, rentals, history })
             };
-            return Ok((jobs.into_iter().map(entry).collect::<Result<_>>()?, false));
+            let entries = jobs.into_iter().map(entry).collect::<Result<_>>()?;
+            records.close();
+            return Ok((entries, false));
         }
         pause(state, began).await?;
     }

@@ -123,8 +123,8 @@ async fn hold(
     services.file_work.wait().await;
 
     let (unfinished, relieved) = (*services.busy.borrow(), server.was_relieved());
-    // The database closes with the last of the tasks, which have all been aborted by now.
-    let remaining = std::sync::Arc::downgrade(&services);
+    // The database closes after the last of the tasks, which have all been aborted by now.
+    let (remaining, store) = (std::sync::Arc::downgrade(&services), services.store.clone());
     drop((services, server));
     let closed = async {
         while remaining.strong_count() > 0 {
@@ -132,6 +132,7 @@ async fn hold(
         }
     };
     timeout(FAREWELL, closed).await.ok();
+    store.close();
     drop(lock);
     let memory = outcome??;
     Ok(if unfinished && !relieved { Departure::Unfinished(memory) } else { Departure::Done })

@@ -20,6 +20,17 @@ impl Records {
         state.open_store(lock).map(Self)
     }
 
+    /// Whether it is known, without opening the records, that `selection` matches no job.
+    pub fn rule_out(state: &StateFolder, _: &Lock, selection: &Selection) -> bool {
+        selection.names.is_empty()
+            && selection.scope == Scope::Unended
+            && Store::is_settled(&state.database())
+    }
+
+    pub fn close(self) {
+        self.0.close();
+    }
+
     /// In the order of their ids, with no word on why they wait. An id or name that no job has is
     /// an error.
     pub fn statuses(&self, selection: &Selection) -> Result<Vec<JobStatus>> {

@@ -91,13 +91,17 @@ impl StateFolder {
         // sled's threads may keep its own lock for a moment after the last holder let go of ours.
         let deadline = Instant::now() + Duration::from_secs(10);
         loop {
-            match Store::open(&self.0.join("db")) {
+            match Store::open(&self.database()) {
                 Err(schedhost_store::Error::Locked(_)) if Instant::now() < deadline => {
                     std::thread::sleep(Duration::from_millis(10));
                 }
                 opened => return Ok(opened?),
             }
         }
+    }
+
+    pub(crate) fn database(&self) -> PathBuf {
+        self.0.join("db")
     }
 
     pub fn vault(&self) -> Result<Vault> {

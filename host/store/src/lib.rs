@@ -3,6 +3,7 @@
 mod ballast;
 mod error;
 mod record;
+mod seal;
 mod spare;
 mod witness;
 
@@ -33,6 +34,7 @@ impl Store {
     /// Opens or creates the database. One that is damaged, or has lost records, is refused, and
     /// its files are kept beside it as they were found.
     pub fn open(path: &Path) -> Result<Self, Error> {
+        seal::break_seal(path);
         let ballast = Ballast::beside(path);
         ballast.trim();
         // sled writes as it opens, and its failing to might pass for damage.

@@ -157,3 +157,33 @@ fn a_witness_that_missed_the_last_flushes_is_no_damage() {
     fs::write(folder.path().join("witness"), "").unwrap();
     assert_eq!(all_jobs(&open(folder.path()).unwrap()).unwrap(), jobs);
 }
+
+#[test]
+fn a_closed_database_is_known_to_be_settled_only_while_that_holds_and_it_is_untouched() {
+    let folder = tempdir().unwrap();
+    let (path, mut scheduler) = (folder.path().join("db"), queue(1));
+    let commit_and_close = |scheduler: &mut Scheduler| {
+        let store = open(&path).unwrap();
+        assert!(!Store::is_settled(&path));
+        store.commit(&scheduler.take_effects()).unwrap();
+        store.close();
+        Store::is_settled(&path)
+    };
+    assert!(!commit_and_close(&mut scheduler));
+    scheduler.signal(JobId(1), Signal::Term, "enough");
+    assert!(commit_and_close(&mut scheduler));
+    assert!(commit_and_close(&mut scheduler));
+    fs::write(path.join("db"), "damage").unwrap();
+    assert!(!Store::is_settled(&path));
+}
+
+#[test]
+fn a_batch_of_any_size_takes_one_flush_and_events_take_none() {
+    let folder = tempdir().unwrap();
+    let (path, mut witness) = (folder.path().join("db"), [0; 8]);
+    let store = open(&path).unwrap();
+    store.commit(&queue(1000).take_effects()).unwrap();
+    store.commit(&Effects { events: vec![note(1, "text")], ..Effects::default() }).unwrap();
+    witness.copy_from_slice(&fs::read(path.join("witness")).unwrap());
+    assert_eq!(u64::from_le_bytes(witness), 1);
+}
