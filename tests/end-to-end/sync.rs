@@ -5,7 +5,7 @@ use std::{
     fs,
     os::unix::{
         ffi::OsStrExt,
-        fs::{PermissionsExt, symlink},
+        fs::{MetadataExt, PermissionsExt, symlink},
     },
     process::Command,
 };
@@ -286,4 +286,30 @@ fn a_second_run_of_an_unchanged_project_sends_not_even_its_names() {
     // Nearly all of it is the library that each shell is given.
     let sent = relay.bytes_up() - before;
     assert!(sent < 128 << 10, "{sent} bytes");
+}
+
+#[test]
+fn a_project_of_many_files_is_copied_ahead_and_no_job_gets_a_stale_or_used_copy() {
+    let world = World::new();
+    (0..500).for_each(|number| world.write(number.to_string(), ""));
+    let spare = |version: &str| {
+        wait::for_value("a copy is made ahead", || {
+            let is_spare = |path: &&std::path::PathBuf| path.to_string_lossy().contains("/spare-");
+            let all = files(&world.home().join(".schedhost"));
+            let file = all.iter().filter(is_spare).find(|path| path.ends_with("version"))?;
+            let inode = fs::metadata(file).ok()?.ino();
+            (fs::read_to_string(file).ok()? == version).then_some(inode)
+        })
+    };
+    let run = || world.sh(&[], "cat version; stat -c ' %i' version; echo >version").exits(0).stdout;
+    let _serve = world.serve();
+    for version in ["one", "two"] {
+        world.write("version", version);
+        assert!(run().starts_with(version));
+        for _ in 0..2 {
+            let inode = spare(version);
+            assert_eq!(run(), format!("{version} {inode}\n"));
+        }
+        spare(version);
+    }
 }

@@ -7,13 +7,13 @@ set -- -
 [ ! -r /proc/$$/stat ] || { read -r stat </proc/$$/stat; set -- ${stat##*) }; shift 19; }
 identity="$$ $1 $boot"
 
+is_occupied() { { read -r pid start born <"$1"; } 2>/dev/null && is_alive "$pid" "$start" "$born"; }
+
 # occupy LOCK: holds that file until the request ends. It first waits for a request that outlived
 # its connection, or its host, and is still at work.
 occupy() {
     busy=$1
-    while { read -r pid start born <"$busy"; } 2>/dev/null && is_alive "$pid" "$start" "$born"; do
-        sleep 1
-    done
+    while is_occupied "$busy"; do sleep 0.1 2>/dev/null || sleep 1; done
     trap 'true >"$busy"' EXIT
     jot "$busy" "$identity
 "
@@ -56,19 +56,31 @@ existing() {
     printf %s "$1"
 }
 
-# furnish MEMBER TEMPLATE: makes the member's folder a copy of the template, and enters it. It ends
-# the request if that has been done, which the caller records by writing `ready`.
+# furnish MEMBER MIRROR ID: makes the member's folder a copy of the mirror's template, and enters it.
+# It ends the request if that has been done, which the caller records by writing `ready`.
 furnish() {
     occupy "${1%/*}/.${1##*/}"
     [ ! -e "$1/ready" ] || exit 0
     begun=''
     if [ -d "$1" ]; then remove "$1/project"; elif moment; then begun="$latest $now $boot"; fi
     # Some file systems refuse to set times and modes, and only `make` would miss them.
-    LC_ALL=C cp -RPp "$2/." "$1" 2>/dev/null || { remove "$1/project" && cp -RP "$2/." "$1"; } ||
+    { [ -d "$2/spare-$3" ] && mkdir -p "$1" && mv "$2/spare-$3" "$1/project"; } 2>/dev/null ||
+        LC_ALL=C cp -RPp "$2/template/." "$1" 2>/dev/null ||
+        { remove "$1/project" && cp -RP "$2/template/." "$1"; } ||
         { remove "$1/project"; exit 1; }
     cd "$1" || exit
     [ -z "$begun" ] || jot begun "$begun
 "
+}
+
+# restock MIRROR ID: copies the project ahead of time, for the next member to take by a rename.
+restock() {
+    cd "$1" || exit
+    ! is_occupied busy || return 0
+    occupy "$PWD/busy"
+    holds . "$2" && [ ! -d "spare-$2" ] || return 0
+    remove spare*
+    { nice cp -RPp template/project spare && mv spare "spare-$2"; } || remove spare
 }
 
 # current_try FOLDER: nothing if it is done; else the number of its latest try, or of the next if a

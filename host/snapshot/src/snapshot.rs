@@ -72,6 +72,11 @@ impl Snapshot {
         &self.id
     }
 
+    /// How many files, folders and links it has.
+    pub fn entry_count(&self) -> usize {
+        self.entries.len()
+    }
+
     /// The total size of the files.
     pub fn bytes(&self) -> u64 {
         self.entries.values().filter_map(Entry::blob).map(|blob| blob.size).sum()

@@ -11,7 +11,26 @@ use tempfile::NamedTempFile;
 use super::Preparer;
 use crate::{Error, error::blocking, quote::sh, session::Lane};
 
+/// A spare copy is kept of a project that is slow to copy, and yet takes little room.
+const SPARE_FROM_ENTRIES: usize = 500;
+const SPARE_UP_TO_BYTES: u64 = 1 << 30;
+
 impl Preparer<'_> {
+    /// Begins to make the next member's copy. Nothing waits for it, or minds if it fails.
+    pub(super) async fn restock(&self) {
+        if self.snapshot.entry_count() >= SPARE_FROM_ENTRIES
+            && self.snapshot.bytes() <= SPARE_UP_TO_BYTES
+        {
+            let (machine, mirror) = (self.workspace.machine.clone(), self.mirror.clone());
+            let script = sh!("restock {} {}", mirror, self.snapshot.id());
+            let (session, _) = machine.connection().await;
+            tokio::spawn(async move {
+                let _lock = machine.share(&mirror).await;
+                session.run(Lane::Slow, &script).await.ok();
+            });
+        }
+    }
+
     pub(super) async fn sync(&self) -> Result<(), Error> {
         let (machine, mirror, wanted) = (&self.workspace.machine, &self.mirror, self.snapshot.id());
         let look = sh!("holds {} {} || {{ mkdir -p {}; echo stale; }}", mirror, wanted, mirror);

@@ -79,10 +79,13 @@ impl Workspace {
         let tree = format!("{mirror}/template/project");
         let preparer = Preparer { workspace: self, request, snapshot: &snapshot, mirror, tree };
         let bare = Prelude { workspace: self, request, packages: &packages, environment: None };
-        let needs_only_files =
-            setup.is_none() && data.is_empty() && !matches!(packages, Packages::Install(_));
+        let is_snapshot_alone = setup.is_none() && data.is_empty();
+        let needs_only_files = is_snapshot_alone && !matches!(packages, Packages::Install(_));
         if !(needs_only_files && preparer.copy_if_current(&bare).await?) {
             preparer.update_and_copy(&packages).await?;
+        }
+        if is_snapshot_alone {
+            preparer.restock().await;
         }
 
         Ok(Site {
@@ -174,9 +177,10 @@ impl Preparer<'_> {
         let uses = [facts.kit.as_str()].into_iter().chain(prelude.environment);
         let uses = uses.chain(data.iter().map(String::as_str));
         let copy = sh!(
-            "furnish {} {}/template; jot uses {}; jot prelude {}; jot enter {}",
+            "furnish {} {} {}; jot uses {}; jot prelude {}; jot enter {}",
             folder,
             self.mirror,
+            self.snapshot.id(),
             uses.map(|folder| format!("{folder}\n")).join(""),
             prelude.script(&self.workspace.project_folder()),
             prelude.enter_script(),
