@@ -4,7 +4,6 @@ It keeps no journal and no output, and starting its server is not counted. That 
 every interface, so run this with only loopback.
 """
 
-import contextlib
 import os
 import sys
 import tempfile
@@ -26,8 +25,8 @@ def seconds_for(tasks: int, slots: int) -> float:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
+    # The server describes itself on stdout, which is for the figure alone.
+    with os.fdopen(os.dup(1), "w") as result, tempfile.TemporaryDirectory() as folder:
+        os.dup2(2, 1)
         os.chdir(folder)
-        with contextlib.redirect_stdout(sys.stderr):
-            seconds = seconds_for(*map(int, sys.argv[1:]))
-        print(seconds)
+        print(seconds_for(*map(int, sys.argv[1:])), file=result)
