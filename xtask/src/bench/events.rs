@@ -8,13 +8,15 @@ use super::{
     harness::{self, Harness},
     row::{Figure, Row, Target},
 };
+use crate::tools;
 
 const MACHINES: &str = "1000";
 const LIMIT: Duration = Duration::from_micros(100);
 
 pub fn run(harness: &mut Harness) -> Result<()> {
     let costs = |queued| -> Result<BTreeMap<String, f64>> {
-        harness::json(harness.in_process("events")?.args([queued, MACHINES]))
+        let fifo = tools::root().join("plugins/policies/fifo.wasm");
+        harness::json(harness.in_process("events")?.arg(fifo).args([queued, MACHINES]))
     };
     let (short, long) = (costs("1000")?, costs("100000")?);
     let figure = |seconds| Figure::Time(Duration::from_secs_f64(seconds));

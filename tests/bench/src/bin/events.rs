@@ -1,11 +1,11 @@
-//! `events QUEUED MACHINES`: the mean cost of each kind of event, in seconds, on a full fleet.
+//! `events POLICY.wasm QUEUED MACHINES`: the mean seconds of each kind of event, on a full fleet.
 //!
-//! An event is all that the engine has the core and the `fifo` plugin do about one input, up to
+//! An event is all that the engine has the core and the placement policy do about one input, up to
 //! the records and actions that come of it.
 
 use std::{
     collections::{BTreeMap, VecDeque},
-    env,
+    env, fs,
     time::Duration,
 };
 
@@ -30,11 +30,13 @@ struct Host {
 }
 
 fn main() -> Result<()> {
-    let numbers =
-        env::args().skip(1).map(|number| number.parse()).collect::<Result<Vec<_>, _>>()?;
-    let [queued, machines] = numbers[..] else { bail!("usage: events QUEUED MACHINES") };
+    let arguments: Vec<_> = env::args().skip(1).collect();
+    let [policy, queued, machines] = &arguments[..] else {
+        bail!("usage: events POLICY.wasm QUEUED MACHINES")
+    };
+    let (queued, machines): (usize, usize) = (queued.parse()?, machines.parse()?);
     let names: Vec<_> = (0..machines).map(|number| format!("node-{number:04}")).collect();
-    let mut host = Host::new()?;
+    let mut host = Host::new(policy)?;
     for name in &names {
         let rules = MachineRules { lost_after: Duration::from_secs(600), reserved: false };
         host.scheduler.enrol(name, rules);
@@ -66,12 +68,12 @@ fn capacity() -> Capacity {
 }
 
 impl Host {
-    fn new() -> Result<Self> {
+    fn new(policy: &str) -> Result<Self> {
         let sandbox = Sandbox::new(None, Limits::default()).map_err(|why| anyhow!(why))?;
-        let fifo = sandbox.load("fifo", schedhost_sandbox::builtin("fifo").context("no fifo")?)?;
+        let plugin = sandbox.load(policy, &fs::read(policy)?)?;
         Ok(Self {
             scheduler: Scheduler::default(),
-            policy: Policy::start(&fifo, &serde_json::Map::new())?,
+            policy: Policy::start(&plugin, &serde_json::Map::new())?,
             now: Timestamp::default(),
             actions: VecDeque::new(),
             running: VecDeque::new(),
