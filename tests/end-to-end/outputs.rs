@@ -1,8 +1,8 @@
 //! What comes home.
 
-use std::fs;
+use std::{fs, path::Path};
 
-use schedhost_test_support::suite;
+use schedhost_test_support::{suite, wait};
 
 use crate::world::{World, files, output};
 
@@ -18,6 +18,14 @@ fn members_outputs_are_merged_and_no_version_is_lost() {
         ["0\n", "1\n", "x\n"]
     );
     assert_eq!(files(&output(&job, "")).len(), 5);
+}
+
+#[test]
+fn a_file_that_was_not_asked_for_is_where_show_says() {
+    let world = World::new();
+    let job = world.sh(&["--json"], "touch model.pt").exits(0).job();
+    let folder = Path::new(job["members"][0]["folder"].as_str().unwrap());
+    wait::until("its folder is put away", || folder.join("model.pt").exists());
 }
 
 #[test]
@@ -41,5 +49,5 @@ fn outputs_that_cannot_all_be_fetched_fail_the_job_once_and_stay_on_the_machine(
     let run = world.sh(&["--output", "a", "--retries", "3", "--json"], "touch a");
     let job = run.exits(1).says(&["bringing outputs home from", "Permission denied"]).job();
     assert!(output(&job, "a").exists() && job["attempts"] == 1);
-    assert!(std::path::Path::new(job["members"][0]["folder"].as_str().unwrap()).join("a").exists());
+    assert!(Path::new(job["members"][0]["folder"].as_str().unwrap()).join("a").exists());
 }

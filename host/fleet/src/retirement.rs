@@ -26,6 +26,13 @@ pub(crate) struct Retirement {
 }
 
 impl Machine {
+    /// Where a path within a member's folder leads once that has been put away.
+    pub fn retired_path(path: &str) -> String {
+        let moved =
+            path.rsplit_once("/members/").map(|(root, rest)| format!("{root}/ended/{rest}"));
+        moved.unwrap_or_else(|| path.to_owned())
+    }
+
     /// Moves the folder `name` among the ended ones. A batch's failure is told to one of its callers.
     pub(crate) async fn retire(&self, root: &str, name: &str) -> Result<(), Error> {
         let Retirement { waiting, next } = &self.retirement;

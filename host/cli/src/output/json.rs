@@ -6,7 +6,7 @@ use schedhost_core::{Happening, Job, Link, Member, Role, Round, Timestamp, units
 use schedhost_runtime::{StateFolder, protocol::MachineStatus};
 use serde_json::{Value, json};
 
-use super::{rentals, terminal};
+use super::{rentals, terminal, text};
 use crate::reading::Entry;
 
 pub fn print(document: &Value) -> io::Result<()> {
@@ -93,7 +93,7 @@ fn member(job: &Job, member: &Member) -> Value {
         "index": index,
         "machine": member.placement.machine,
         "devices": member.placement.devices,
-        "folder": member.site.as_ref().map(|site| &site.folder),
+        "folder": text::folder(job, member),
         "joined": member.joined,
         "lost": member.lost,
         "processes": member.processes.iter().map(process).collect::<Value>(),

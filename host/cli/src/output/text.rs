@@ -7,7 +7,7 @@ use itertools::Itertools;
 use schedhost_core::{
     Happening, Job, Level, Link, Member, Rental, Role, Stage, brief, dollars, units,
 };
-use schedhost_fleet::command_line;
+use schedhost_fleet::{Machine, command_line};
 use schedhost_runtime::{StateFolder, now, protocol::MachineStatus};
 
 use super::{rentals, terminal::inert};
@@ -217,9 +217,15 @@ fn member(job: &Job, member: &Member) -> String {
         (Stage::Running, _) => "running".into(),
         (Stage::Stopping, _) => "stopping".into(),
     };
-    let folder =
-        member.site.as_ref().map(|site| format!("\n  in {}", site.folder)).unwrap_or_default();
+    let folder = folder(job, member).map(|folder| format!("\n  in {folder}")).unwrap_or_default();
     format!("{}{devices}: {state}{folder}", job.describe(member))
+}
+
+/// Where a member's copy of the project is now, on its machine.
+pub fn folder(job: &Job, member: &Member) -> Option<String> {
+    let stays = member.stage != Stage::Released || job.attempts[member.attempt - 1].left_results;
+    let folder = &member.site.as_ref()?.folder;
+    Some(if stays { folder.clone() } else { Machine::retired_path(folder) })
 }
 
 fn cost(job: &Job, rented: &[Rental]) -> Option<String> {
