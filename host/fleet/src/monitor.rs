@@ -22,7 +22,7 @@ use crate::{
 
 /// The pause between polls while logs grow, and when all is quiet.
 const BUSY_PAUSE: Duration = Duration::from_millis(200);
-const QUIET_PAUSE: Duration = Duration::from_secs(3);
+const QUIET_PAUSE: Duration = Duration::from_secs(1);
 /// How long a new watch waits for the bell. A short job has rung by then, and needs only one poll.
 const FIRST_LOOK: Duration = Duration::from_millis(5);
 /// The resolution of `/proc/uptime`.
