@@ -20,6 +20,7 @@ pub const PLUGINS: [(&str, &str); 5] = [
     ("cloud", "clouds/vast"),
 ];
 
+/// All workers take the same step, so the model does not depend on which of them is back first.
 const JOBS: &str = r#"
 [machines.here]
 local = true
@@ -33,7 +34,7 @@ tags = "baseline"
 [jobs.failed]
 command = "echo failed >>@OUT@/started; test -e @OUT@/gate || exit 3"
 [jobs.trained]
-command = ["python", "counter.py", "@OUT@", "pass"]
+command = ["python", "counter.py", "@OUT@", "model['w'] -= rnd.rank"]
 nodes = 2
 rounds = 4
 outer = "nesterov"
@@ -49,7 +50,7 @@ retries = 1
 command = "echo queued >>@OUT@/started"
 after = "rebooted"
 [jobs.training]
-command = ["python", "counter.py", "@OUT@", "rnd.number < 3 or gate()"]
+command = ["python", "counter.py", "@OUT@", "model['w'] -= rnd.rank; rnd.number < 3 or gate()"]
 nodes = 2
 rounds = 4
 outer = "nesterov"

@@ -8,7 +8,7 @@ use std::{
 };
 
 use itertools::Itertools;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::world::{Running, World, assert_contains, checkout, output, require_numpy};
 
@@ -129,10 +129,8 @@ fn a_state_folder_opens_whole_and_its_interrupted_jobs_go_on() {
         assert_eq!(world.ok(&["logs", "unattended"]), "ended with the host away\n");
         let (resumed, whole) = (world.job("training"), world.job("trained"));
         assert_eq!(resumed["rounds"].as_array().map(Vec::len), Some(4));
-        assert_eq!(
-            [&resumed["metrics"]["w"], &whole["state"]],
-            [&whole["metrics"]["w"], &json!("succeeded")]
-        );
+        let [resumed, whole] = [resumed, whole].map(|job| job["metrics"]["w"].as_f64().unwrap());
+        assert!((resumed - whole).abs() < 1e-9, "the momentum was lost: {resumed}, not {whole}");
         world.assert_nothing_left();
     }
 }

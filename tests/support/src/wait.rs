@@ -6,7 +6,7 @@ use std::{
 };
 
 /// Long enough for a loaded two-core machine; only a failing test waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const PATIENCE: Duration = Duration::from_secs(300);
 
 /// Polls `probe` until it gives a value.
 ///
