@@ -20,7 +20,6 @@ impl Role {
 }
 
 /// That of a job which has not run, and whose user has said nothing of its time.
-#[expect(clippy::derivable_impls, reason = "the type is generated")]
 impl Default for Progress {
     fn default() -> Self {
         Self {

@@ -235,7 +235,11 @@ impl Scheduler {
     /// first rank to fail, and spares a job that finished in time while the host was away.
     pub(super) fn end_attempt(&mut self, id: JobId, ending: Ending) {
         if let Some(attempt) = self.edit(id).and_then(|entry| entry.job.open_attempt_mut()) {
-            if attempt.ending.as_ref().is_none_or(|known| ending.at < known.at) {
+            // A lost machine explains its peers' crashes, whichever the host hears of first.
+            let is_crash = ending.exit_code.is_some_and(|code| code != 0);
+            let explains = |known: &Ending| is_crash && known.interrupted && !attempt.preempted;
+            if attempt.ending.as_ref().is_none_or(|known| ending.at < known.at && !explains(known))
+            {
                 attempt.ending = Some(ending);
             }
             self.advance(id);

@@ -100,6 +100,20 @@ fn no_member_of_a_revoked_machine_is_believed_while_another_is_evicted() {
 }
 
 #[test]
+fn a_crash_beside_a_revocation_is_no_failure_though_the_host_was_away_for_both() {
+    let mut world = World::calm(Budget::default());
+    world.submit(renter(2));
+    world.run_until(|world| world.processes.len() == 2);
+    let address = world.address_of(member(1, 1));
+    assert_ne!(address, world.address_of(member(1, 0)));
+    world.crash(Duration::from_secs(60));
+    world.revoke(&address, None, false);
+    world.exit(member(1, 0), 1);
+    world.run_until(|world| job(world).attempts[0].closed.is_some());
+    assert_eq!((&job(&world).ending, job(&world).retries_used), (&None, 0));
+}
+
+#[test]
 fn a_machine_that_came_and_went_while_no_host_looked_is_paid_for() {
     for (absence, is_paid_for) in [(10, false), (3600, true)] {
         let mut world = World::calm(Budget { total: Some(PRICE / 10.0), ..Budget::default() });

@@ -45,6 +45,7 @@ struct Arena {
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[expect(clippy::enum_variant_names, reason = "these are Arena's names")]
 enum Kind {
     TfJob,
     MpiJob,
