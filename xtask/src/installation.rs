@@ -13,15 +13,17 @@ pub fn check() -> Result<()> {
     let [by_cargo, wheels, by_pip] = ["cargo", "wheels", "pip"].map(|it| scratch.path().join(it));
     let origin = repository()?;
 
+    let mut maturin = Command::new(tools::venv("maturin", &["maturin"])?.join("bin/maturin"));
+    tools::without_own_package(&mut maturin).args(["build", "--quiet", "--out"]).arg(&wheels);
+    tools::run(maturin.env("CARGO_TARGET_DIR", &target).current_dir(&origin))?;
+
+    // Cargo takes a git source for unchanged, so it installs what the wheel's build has just made
+    // of the same commit. Before that, it would install whatever was last built here.
     let mut install = cargo("install --quiet --debug --locked schedhost --git");
     install.arg(format!("file://{}", origin.path().display())).arg("--root").arg(&by_cargo);
     let installed = tools::run(install.env("CARGO_TARGET_DIR", &target).current_dir(&scratch));
     remove_clones(origin.path())?;
     installed?;
-
-    let mut maturin = Command::new(tools::venv("maturin", &["maturin"])?.join("bin/maturin"));
-    tools::without_own_package(&mut maturin).args(["build", "--quiet", "--out"]).arg(&wheels);
-    tools::run(maturin.env("CARGO_TARGET_DIR", &target).current_dir(&origin))?;
     origin.close()?;
 
     let wheel = fs::read_dir(wheels)?.next().context("maturin made no wheel")??.path();
