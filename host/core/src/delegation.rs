@@ -41,8 +41,6 @@ pub struct OutsideJob {
     pub detail: String,
     /// Why the engine's account cannot be had just now.
     pub silence: Option<String>,
-    /// Whether its ending rules out a retry.
-    pub is_last: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

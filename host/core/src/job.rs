@@ -185,6 +185,8 @@ pub struct Attempt {
     pub cancelled: Option<Signal>,
     /// Whether finished work could not be fetched and is still on its machine, which does too.
     pub left_results: bool,
+    /// Whether anything else does, such as a budget that has run out.
+    pub is_last: bool,
     /// Whether the placement policy took its claims back before its members were gone.
     pub preempted: bool,
     /// When its latest checkpoint or round was safely home.
@@ -197,7 +199,6 @@ pub struct Attempt {
     pub dropped: BTreeSet<usize>,
     pub doubts: Vec<Doubt>,
     /// For a delegated job, whose `launched` is when the engine started it.
-    #[serde(default)]
     pub outside: Option<Box<crate::OutsideJob>>,
 }
 

@@ -2,6 +2,7 @@
 
 use std::{fmt, time::Duration};
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::{Enforcer, Instance, JobId, Lot, Timestamp};
@@ -146,6 +147,11 @@ impl Rental {
 
     pub fn tenants(&self) -> impl Iterator<Item = &Stay> {
         self.stays.iter().filter(|stay| stay.until.is_none())
+    }
+
+    /// Each job that has or had a slot on it.
+    pub(crate) fn jobs(&self) -> impl Iterator<Item = JobId> {
+        self.stays.iter().map(|stay| stay.job).unique()
     }
 
     pub fn idle_since(&self) -> Option<Timestamp> {

@@ -217,7 +217,10 @@ pub struct Needs {
 
 impl fmt::Display for Needs {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} CPU", units(self.cpus))?;
+        match self.cpus {
+            0 => f.write_str("no CPU reserved")?,
+            cpus => write!(f, "{} CPU", units(cpus))?,
+        }
         if self.memory_mib > 0 {
             write!(f, ", {} MiB of memory", self.memory_mib)?;
         }

@@ -1,6 +1,6 @@
 //! What a cloud's answers about one rental mean.
 
-use super::{Notice, Provisioner, Tracked};
+use super::{Notice, Provisioner, TAKEN_BACK, Tracked};
 use crate::{
     Cause, CloudReply, Fault, Instance, InstanceStatus, Level, RentalId, RentalStage, Subject,
     brief, dollars,
@@ -196,7 +196,11 @@ impl Provisioner {
         let has_served = rental.times.ready.is_some();
         let has_expired = rental.lease.is_some_and(|lease| lease.expiry <= now);
         let was_left = rental.times.attended.is_some_and(|time| time + rules.unattended <= now);
-        let revoked = || "was taken back by its provider".to_owned();
+        let revoked = || TAKEN_BACK.to_owned();
+        let is_off = matches!(status, InstanceStatus::Gone | InstanceStatus::Stopped);
+        if rental.stage == RentalStage::Draining && is_off && !has_expired && !was_left {
+            self.notices.push((id, Notice::Forestalled));
+        }
         match (rental.stage, status) {
             (_, InstanceStatus::Gone) => {
                 if has_expired {

@@ -58,10 +58,12 @@ impl Provisioner {
         }
     }
 
-    /// Whether it is still in use, and its provider has not been asked about it since `time`.
+    /// Whether its provider has not been asked about it since `time`, or since it began to drain.
     pub fn is_unobserved(&self, id: RentalId, time: Timestamp) -> bool {
-        self.live.get(&id).is_some_and(|tracked| {
-            tracked.rental.stage == RentalStage::Ready && tracked.observed < Some(time)
+        self.live.get(&id).is_some_and(|tracked| match tracked.rental.stage {
+            RentalStage::Ready => tracked.observed < Some(time),
+            RentalStage::Draining => tracked.observed < Some(tracked.since),
+            _ => false,
         })
     }
 }

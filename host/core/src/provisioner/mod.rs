@@ -88,12 +88,17 @@ struct Tracked {
     faults: u32,
 }
 
+/// It follows a machine's name.
+pub(crate) const TAKEN_BACK: &str = "was taken back by its provider";
+
 /// What the scheduler must know of a rental.
 pub(crate) enum Notice {
     Say(Level, String),
     Ready,
     /// It is to go, and its members may still be stopped in good order.
     Draining,
+    /// Its provider took it back as it drained, which is too late to be the cause of its end.
+    Forestalled,
     /// Nothing more can be had from it.
     Lost,
     /// It came to nothing. With `true`, no other offer would do better.

@@ -1,5 +1,7 @@
 //! An attempt's life: its members are prepared, launched together, and stopped together.
 
+use std::time::Duration;
+
 use itertools::Itertools;
 
 use super::{Entry, Scheduler, Timer, roles::Loss};
@@ -225,8 +227,7 @@ impl Scheduler {
         if let Some(job) = self.job(id)
             && let Some(deadline) = run_deadline(job).filter(|deadline| *deadline <= self.now)
         {
-            let limit = brief(job.spec.max_run.unwrap_or_default());
-            let reason = format!("timed out: it ran for its max_run of {limit}");
+            let reason = timed_out(job.spec.max_run.unwrap_or_default());
             self.end_attempt(id, Ending::failure(deadline, reason));
         }
     }
@@ -243,6 +244,12 @@ impl Scheduler {
                 attempt.ending = Some(ending);
             }
             self.advance(id);
+        }
+    }
+
+    pub(super) fn rule_out_retry(&mut self, id: JobId) {
+        if let Some(attempt) = self.edit(id).and_then(|entry| entry.job.open_attempt_mut()) {
+            attempt.is_last = true;
         }
     }
 
@@ -302,9 +309,8 @@ impl Scheduler {
         let Some(ending) = attempt.ending.clone() else { return };
         attempt.closed = Some(now);
         attempt.left_results &= !ending.interrupted;
-        let may_retry =
-            ending.state == State::Failed && attempt.cancelled.is_none() && !attempt.left_results;
-        let may_retry = may_retry && attempt.outside.as_ref().is_none_or(|it| !it.is_last);
+        let is_last = attempt.is_last || attempt.cancelled.is_some() || attempt.left_results;
+        let may_retry = ending.state == State::Failed && !is_last;
         // Nothing has run, so losing a machine during set-up uses up no retry.
         let is_free = ending.interrupted
             || (attempt.launched.is_none() && job.latest_members().any(|member| member.lost));
@@ -324,8 +330,11 @@ impl Scheduler {
 /// Whether what a member wrote is worth more than running the job again. A process may also exit
 /// cleanly when it is told to stop, with its work unfinished.
 fn holds_results(job: &Job, member: &Member) -> bool {
-    let is_final = match job.open_attempt().and_then(|attempt| attempt.ending.as_ref()) {
-        Some(ending) if ending.state == State::Failed => job.retries_used >= job.spec.retries,
+    let attempt = job.open_attempt();
+    let is_final = match attempt.and_then(|attempt| attempt.ending.as_ref()) {
+        Some(ending) if ending.state == State::Failed => {
+            job.retries_used >= job.spec.retries || attempt.is_some_and(|attempt| attempt.is_last)
+        }
         Some(_) => true,
         None => job.training.leader.is_some(),
     };
@@ -337,6 +346,10 @@ fn holds_results(job: &Job, member: &Member) -> bool {
 
 fn stop_signal(job: &Job) -> Signal {
     job.open_attempt().and_then(|attempt| attempt.cancelled).unwrap_or(Signal::Term)
+}
+
+pub(super) fn timed_out(max_run: Duration) -> String {
+    format!("timed out: it ran for its max_run of {}", brief(max_run))
 }
 
 fn run_deadline(job: &Job) -> Option<Timestamp> {

@@ -3,7 +3,7 @@
 //! Their limits are enforced on the engine's word and not by timers, since a job may have started,
 //! or ended in time, while the host was away.
 
-use super::{Entry, Scheduler};
+use super::{Entry, Scheduler, attempts::timed_out};
 use crate::{
     Bulletin, Ending, Event, Exit, Happening, Job, JobId, Level, Link, MemberId, OutsideJob,
     OutsidePhase, OutsideStatus, Phase, Placement, Span, Stage, brief,
@@ -129,13 +129,12 @@ impl Scheduler {
         let reason = match job.open_attempt()?.launched {
             Some(start) => {
                 let ran = status.ran.unwrap_or(self.now.since(start));
-                let limit = job.spec.max_run.filter(|limit| *limit <= ran)?;
-                format!("timed out: it ran for its max_run of {}", brief(limit))
+                timed_out(job.spec.max_run.filter(|limit| *limit <= ran)?)
             }
             None => {
                 let limit = job.spec.max_wait.filter(|limit| job.queued + *limit <= self.now)?;
                 let why = self.why_outside(job)?;
-                self.change_outside(id, |outside| outside.is_last = true);
+                self.rule_out_retry(id);
                 format!("not started within its max_wait of {} (it {why})", brief(limit))
             }
         };
@@ -164,7 +163,7 @@ impl Scheduler {
                 Ending::cancellation(now, format!("{title} was cancelled from outside"))
             }
             OutsidePhase::Absent => {
-                self.change_outside(id, |outside| outside.is_last = true);
+                self.rule_out_retry(id);
                 let remedy = format!("if it must run again, `schedhost resume {id}` does that");
                 let engine = self.engine(id);
                 let reason =

@@ -4,7 +4,8 @@ use itertools::Itertools;
 
 use super::{Entry, Scheduler, roles::Loss};
 use crate::{
-    Action, Cause, End, Ending, Job, JobId, Level, Member, MemberId, Rental, Stage, State,
+    Action, Cause, End, Ending, Job, JobId, Level, Member, MemberId, Rental, RentalStage, Stage,
+    State, provisioner::TAKEN_BACK,
 };
 
 /// For each slot, how many machines in a row may be lost with nothing saved.
@@ -28,6 +29,9 @@ impl Scheduler {
             }
             members.iter().for_each(|&id| self.disbelieve(id));
         }
+        if is_lost && *cause == Cause::Revoked {
+            self.discredit(rental);
+        }
         if is_lost && matches!(cause, Cause::Failed | Cause::Revoked) {
             for id in members.iter().map(|id| id.job).unique() {
                 self.count_loss(id, &reason);
@@ -47,7 +51,9 @@ impl Scheduler {
                 self.write_off(id);
             }
         }
-        for id in tenants.into_iter().chain(members.iter().map(|id| id.job)).unique() {
+        let open = rental.jobs().filter(|&id| self.job(id).and_then(Job::open_attempt).is_some());
+        let affected = open.chain(tenants).chain(members.iter().map(|id| id.job));
+        for id in affected.unique().collect_vec() {
             // Its death may have counted against a slot before the cause was known.
             if let Some(attempt) = self.edit(id).and_then(|entry| entry.job.open_attempt_mut()) {
                 let own = rental.tenants().filter(|stay| stay.job == id);
@@ -55,6 +61,37 @@ impl Scheduler {
             }
             self.advance(id);
         }
+    }
+
+    /// Takes back the successes on a machine that was revoked, which may be answers to that.
+    pub(super) fn discredit(&mut self, rental: &Rental) {
+        let name = rental.machine();
+        let reason = format!("{name} {TAKEN_BACK}");
+        for id in self.clean_exits_on(rental).collect_vec() {
+            let ending = self.job(id.job).and_then(|job| job.open_attempt()?.ending.as_ref());
+            if ending.is_some_and(|ending| ending.state == State::Succeeded) {
+                self.reconsider_ending(id.job, &name, &reason, Cause::Revoked);
+            }
+            self.disbelieve(id);
+        }
+    }
+
+    /// Whether a draining rental must be looked at once more, since its ruins would prove nothing.
+    pub(super) fn must_vouch_for_an_exit(&self, rental: &Rental) -> bool {
+        rental.lot.offer.spot
+            && self.provisioner.is_unobserved(rental.id, self.now)
+            && self.clean_exits_on(rental).next().is_some()
+    }
+
+    /// The members there that have ended well, and on whose word a job might yet succeed.
+    fn clean_exits_on<'a>(&'a self, rental: &'a Rental) -> impl Iterator<Item = MemberId> {
+        let jobs = rental.jobs().filter_map(|id| self.job(id));
+        let open = jobs.filter(|job| job.open_attempt().is_some() && !job.has_all_rounds());
+        open.flat_map(|job| {
+            let there = job.latest_members().filter(|m| m.placement.machine == rental.machine());
+            let counts = |m: &&Member| m.launched.is_some() && !m.lost && job.needs_outputs_of(m);
+            there.filter(counts).filter(|member| member.exited_cleanly()).map(|member| member.id)
+        })
     }
 
     /// A job may itself be what brings its machines down, and must not be rented for without end.
@@ -101,8 +138,7 @@ impl Scheduler {
     /// may answer a shutdown with any exit code, 0 included, and its peers fail along with it.
     fn reconsider_ending(&mut self, id: JobId, machine: &str, reason: &str, cause: Cause) {
         let Some(job) = self.job(id) else { return };
-        let Some(attempt) = job.open_attempt().filter(|a| a.cancelled.is_none()) else { return };
-        let Some(ending) = &attempt.ending else { return };
+        let Some(ending) = job.disputable_ending() else { return };
         let there = || job.latest_members().filter(|m| m.placement.machine == machine && !m.lost);
         let is_overturned = match ending.state {
             State::Succeeded => there().any(|member| {
@@ -112,10 +148,14 @@ impl Scheduler {
             }),
             _ => there().next().is_some() && !matches!(cause, Cause::Released | Cause::Expired),
         };
-        let mut ending = Ending::interruption(ending.at, reason.to_owned());
-        ending.interrupted = cause != Cause::Expired;
+        let (at, reason) = (ending.at, reason.to_owned());
         if is_overturned && let Some(attempt) = self.edit(id).and_then(|e| e.job.open_attempt_mut())
         {
+            let ending = match (attempt.cancelled, cause) {
+                (Some(_), _) => Ending::cancellation(at, format!("it was cancelled, and {reason}")),
+                (None, Cause::Expired) => Ending::failure(at, reason),
+                (None, _) => Ending::interruption(at, reason),
+            };
             (attempt.ending, attempt.left_results) = (Some(ending), false);
         }
     }
@@ -147,13 +187,19 @@ impl Scheduler {
 
     /// The rentals whose loss would overturn the attempt's ending.
     fn suspects<'a>(&'a self, job: &'a Job) -> impl Iterator<Item = &'a Rental> {
-        let attempt = job.open_attempt().filter(|attempt| attempt.cancelled.is_none());
-        let ending = attempt.and_then(|attempt| attempt.ending.as_ref()).filter(|e| !e.interrupted);
-        self.homes(job).filter_map(move |(slot, rental)| {
+        let ending = job.disputable_ending().filter(|ending| !ending.interrupted);
+        let homes = self.homes(job).filter_map(move |(slot, rental)| {
             let may_be_cut_short =
                 rental.lot.offer.spot && job.spec.decides(slot) && !job.has_all_rounds();
             (ending?.state != State::Succeeded || may_be_cut_short).then_some(rental)
-        })
+        });
+        let has_succeeded = ending.is_some_and(|ending| ending.state == State::Succeeded);
+        let draining = job.rentals.iter().filter_map(|&id| self.provisioner.get(id));
+        homes.chain(draining.filter(move |rental| {
+            has_succeeded
+                && rental.stage == RentalStage::Draining
+                && self.must_vouch_for_an_exit(rental)
+        }))
     }
 
     /// The rental that stopped and came back under a member, if that is why the attempt failed.
@@ -170,5 +216,14 @@ impl Scheduler {
             })
         });
         restarted.map(Rental::machine)
+    }
+}
+
+impl Job {
+    /// The open attempt's ending, unless the job ends badly whatever is found.
+    fn disputable_ending(&self) -> Option<&Ending> {
+        let attempt = self.open_attempt()?;
+        let may_retry = attempt.cancelled.is_none() && !attempt.is_last;
+        attempt.ending.as_ref().filter(|ending| may_retry || ending.state == State::Succeeded)
     }
 }

@@ -195,7 +195,8 @@ impl Scheduler {
             tenants.extend(rental.tenants().map(|stay| stay.job));
             // Checked afresh each time, so that a host which died in between carries on.
             let is_vacated = rental.stage == RentalStage::Draining
-                && self.members_on(&rental.machine()).next().is_none();
+                && self.members_on(&rental.machine()).next().is_none()
+                && !self.must_vouch_for_an_exit(rental);
             let left_results =
                 leavers.iter().filter_map(|stay| self.job(stay.job)?.attempts.last());
             let left_results = { left_results }.any(|attempt| attempt.left_results);
@@ -267,8 +268,8 @@ impl Scheduler {
         let ending = Ending::failure(self.now, reason);
         match self.edit(id).map(|entry| &mut entry.job) {
             Some(job) if job.state() == State::Running => {
-                job.retries_used = job.spec.retries;
                 if let Some(attempt) = job.open_attempt_mut() {
+                    attempt.is_last = true;
                     attempt.ending.take_if(|ending| ending.interrupted);
                 }
                 self.end_attempt(id, ending);
@@ -310,9 +311,10 @@ impl Scheduler {
                     let has_doubts = job.open_attempt().is_some_and(|it| !it.doubts.is_empty());
                     has_doubts || renting.inquest.is_some()
                 };
-                jobs.retain(|job| self.jobs.get(job).is_some_and(is_asking));
-                jobs.into_iter().for_each(|job| self.advance(job));
+                let asking = rental.jobs().filter(|job| self.jobs.get(job).is_some_and(is_asking));
+                asking.collect_vec().into_iter().for_each(|job| self.advance(job));
             }
+            Notice::Forestalled => self.discredit(&rental),
             Notice::Draining | Notice::Lost => {
                 self.ledger.retire(&name);
                 self.evict(&rental, matches!(notice, Notice::Lost));

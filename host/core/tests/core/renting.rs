@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use itertools::Itertools;
 use schedhost_core::{
-    Budget, Job, JobId, JobSpec, Move, OnLoss, RentalId, RentalStage, Role, Scheduler, Signal,
-    State, Submission, Veto, WHOLE,
+    Budget, Job, JobId, JobSpec, LocalSgd, Move, OnLoss, RentalId, RentalStage, Role, Scheduler,
+    Signal, State, Submission, Veto, WHOLE,
 };
 
 use crate::{
@@ -58,6 +58,51 @@ fn an_exit_on_a_rental_counts_only_once_its_provider_has_been_asked() {
         assert_eq!((slots, job.ending.as_ref().unwrap().exit_code.unwrap()), expected);
         assert_eq!(job.attempts.len(), 1);
     }
+}
+
+#[test]
+fn an_answer_to_a_revocation_is_no_success_though_the_job_or_its_machine_is_given_up_at_once() {
+    let cancel: fn(&mut World) = |world| world.signal(JobId(1), Signal::Term);
+    let give_back: fn(&mut World) = |world| {
+        world.host.scheduler.release_rentals("is given back", |_| true);
+        world.step();
+    };
+    for (give_up, otherwise) in [(cancel, State::Cancelled), (give_back, State::Queued)] {
+        for is_revoked in [false, true] {
+            let mut world = World::calm(Budget::default());
+            world.submit(renter(1));
+            world.run_until(|world| world.processes.len() == 1);
+            world.provider.out_until = world.now + Duration::from_secs(2);
+            match is_revoked {
+                true => world.revoke(&world.address_of(member(1, 0)), Some(0), true),
+                false => world.exit(member(1, 0), 0),
+            }
+            world.run_until(|world| job(world).attempts[0].ending.is_some());
+            give_up(&mut world);
+            world.run_until(|world| job(world).attempts[0].closed.is_some());
+            assert_eq!(job(&world).state(), if is_revoked { otherwise } else { State::Succeeded });
+            world.finish();
+        }
+    }
+}
+
+#[test]
+fn local_sgd_whose_last_worker_answers_a_revocation_has_not_stopped_early() {
+    let mut world = World::calm(Budget::default());
+    let local_sgd = Some(LocalSgd { rounds: 1000, ..LocalSgd::default() });
+    world.submit(JobSpec { local_sgd, ..renter(1) });
+    world.run_until(|world| job(world).training.committed == 2);
+    let address = world.address_of(member(1, 0));
+    world.provider.out_until = world.now + Duration::from_mins(10);
+    world.end_processes(&address, Some(0));
+    world.run_until(|world| job(world).attempts[0].ending.is_some());
+    assert_eq!(job(&world).attempts[0].ending.as_ref().unwrap().state, State::Succeeded);
+    world.provider.out_until = world.now;
+    world.revoke(&address, None, true);
+    world.host.scheduler.release_rentals("is given back", |_| true);
+    world.signal(JobId(1), Signal::Term);
+    world.finish();
+    assert_eq!(job(&world).state(), State::Cancelled);
 }
 
 #[test]

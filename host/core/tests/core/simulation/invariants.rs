@@ -77,6 +77,8 @@ pub struct Witness {
     listed: Vec<String>,
     /// Whether the host may have had to do without its provider's word.
     has_gone_unanswered: bool,
+    /// The machines found gone only after their expiry, when nobody can tell what ended them.
+    found_expired: BTreeSet<String>,
     auditor: Auditor,
 }
 
@@ -110,7 +112,19 @@ impl World {
                 return;
             }
             Input::CloudAnswered { answer: Ok(CloudReply::Listing(listing)), .. } => {
-                return witness.listed.extend(listing.instances.iter().map(|it| it.id.clone()));
+                // Only its order's answer can tell a machine from its twin.
+                let awaited = self.host.scheduler.rentals().filter(|it| it.instance.is_none());
+                let awaited = awaited.map(|rental| &rental.label).collect_vec();
+                let known = listing.instances.iter().filter(|it| !awaited.contains(&&it.label));
+                return witness.listed.extend(known.map(|instance| instance.id.clone()));
+            }
+            Input::CloudAnswered { answer: Ok(CloudReply::Instance(instance)), .. } => {
+                let mut own = self.host.scheduler.rentals().filter(|it| it.label == instance.label);
+                let has_expired = own.any(|it| it.lease.is_some_and(|lease| lease.expiry <= now));
+                if has_expired && instance.status == InstanceStatus::Gone {
+                    witness.found_expired.insert(instance.id.clone());
+                }
+                return;
             }
             Input::CloudAnswered { answer: Err(_), .. } => {
                 return witness.has_gone_unanswered = true;
@@ -230,7 +244,9 @@ impl World {
         let is_its = |it: &&Process| it.member.job == id && it.attempt == job.attempts.len();
         let has_finished = |process: &Process| {
             // Only the provider can tell a program's answer to a shutdown from its own end.
-            let is_believable = self.witness.has_gone_unanswered || spec.local_sgd.is_some();
+            let is_believable = self.witness.has_gone_unanswered
+                || self.witness.found_expired.contains(&process.address)
+                || spec.local_sgd.is_some();
             let was_rented = self.machines[&process.address].sale.is_some();
             let end = process.ended(self.now).filter(|end| end.code == Some(0));
             end.is_some_and(|end| end.is_own || (was_rented && is_believable))

@@ -98,8 +98,9 @@ impl Sale {
     }
 
     /// Time past its lease is left out where no budget can hold it: if nothing enforces the expiry,
-    /// and while a watchdog waits for the host after a boot.
-    fn charge(&mut self, now: Timestamp) {
+    /// and while a watchdog waits for the host after a boot. So is the time in which one that was
+    /// started again `is_cut_off`, and cannot tell the host when it had stopped.
+    fn charge(&mut self, now: Timestamp, is_cut_off: bool) {
         let is_unenforced = match self.order.offer.enforcer {
             Enforcer::Provider => false,
             Enforcer::Watchdog => self.billed_until < self.grace,
@@ -107,7 +108,8 @@ impl Sale {
         };
         let lease = self.lease.filter(|_| is_unenforced);
         let span = lease.map_or(now, |expiry| expiry.min(now)).since(self.billed_until);
-        if matches!(self.status, Status::Starting | Status::Running) {
+        let is_mute = is_cut_off && self.stopped_at.is_some();
+        if matches!(self.status, Status::Starting | Status::Running) && !is_mute {
             self.bill += self.order.price * span.as_secs_f64() / 3600.0;
         }
         self.billed_until = now;
@@ -287,7 +289,7 @@ impl World {
             }
             let has_work = self.running_on(&sale.address).any(|process| process.is_work);
             let sale = &mut self.provider.sales[index];
-            sale.charge(now);
+            sale.charge(now, self.machines[&sale.address].is_cut_off);
             if has_work {
                 sale.busy = now;
             }
@@ -320,7 +322,7 @@ impl World {
 
     fn set_status(&mut self, index: usize, status: Status) {
         let (now, sale) = (self.now, &mut self.provider.sales[index]);
-        sale.charge(now);
+        sale.charge(now, self.machines[&sale.address].is_cut_off);
         (sale.busy, sale.grace) = (now, now + RULES.unattended);
         if matches!(status, Status::Failed(_)) {
             sale.bill = 0.0;
@@ -340,7 +342,7 @@ impl World {
         self.trace(format_args!("{address} is revoked"));
         self.saw(Sight::Revocations);
         let sale = &mut self.provider.sales[self.machines[address].sale.unwrap()];
-        sale.charge(self.now);
+        sale.charge(self.now, self.machines[address].is_cut_off);
         (sale.status, sale.is_revoked) =
             (if keeps_disk { Status::Stopped } else { Status::Gone }, true);
         self.end_processes(address, code);
@@ -351,7 +353,7 @@ impl World {
     /// Gives the time at which the watchdog last stopped the machine, if that is news.
     pub fn renew_lease(&mut self, address: &str, expiry: Option<Timestamp>) -> Option<Timestamp> {
         let sale = &mut self.provider.sales[self.machines[address].sale?];
-        sale.charge(self.now);
+        sale.charge(self.now, self.machines[address].is_cut_off);
         (sale.busy, sale.grace) = (self.now, self.now);
         if sale.order.offer.enforcer != Enforcer::Provider {
             (sale.lease, sale.expiry) = (expiry, expiry);

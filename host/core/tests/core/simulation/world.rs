@@ -118,7 +118,8 @@ impl World {
         self.relent();
         self.run_until(is_over);
         // The next command finds whatever turned up after this host had left.
-        self.crash(Duration::ZERO);
+        self.crash(self.provider.out_until.since(self.now));
+        self.run_until(|world| world.host.is_up);
         self.pass(Duration::from_secs(10));
         self.run_until(is_over);
     }
