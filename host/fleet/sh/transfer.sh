@@ -29,26 +29,11 @@ save() {
     mv -f "$1.$$" "$1"
 }
 
-# post EXCHANGE ORDER [NAME SIZE]: gives a worker an order, after the payload as the file NAME.
+# overwrite FILE SIZE: writes the payload over FILE, which is far quicker than taking new blocks.
+overwrite() { pour "$1" "$2" conv=notrunc || fail "cannot write $1"; }
+
+# post EXCHANGE ORDER: gives a worker an order. The first newline ends one that a full disk tore.
 post() {
-    exchange=$1 stage=$1/.$$
-    [ -d "$stage" ] || mkdir "$stage"
-    jot "$stage/order.json" "$2"
-    if [ $# = 2 ]; then
-        set --
-    else
-        # A large file takes the blocks of the one before last, which is quicker than new ones.
-        reuse=''
-        if [ "$4" -ge 8388608 ] && [ -f "$exchange/$3" ]; then
-            if [ -f "$exchange/spare.safetensors" ] && [ "$(sizes "$exchange/spare.safetensors")" = "$4" ]; then
-                mv -f "$exchange/spare.safetensors" "$stage/$3" && reuse=conv=notrunc
-            fi
-            ln -f "$exchange/$3" "$stage/spare.safetensors" 2>/dev/null || :
-        fi
-        pour "$stage/$3" "$4" $reuse || { remove "$stage"; fail "cannot write $exchange/$3"; }
-        set -- "$stage/$3"
-        [ ! -f "$stage/spare.safetensors" ] || set -- "$@" "$stage/spare.safetensors"
-    fi
-    LC_ALL=C mv -f "$@" "$stage/order.json" "$exchange"
-    [ ! -p "$exchange/wake" ] || echo 2>/dev/null 1<>"$exchange/wake" || :
+    printf '\n%s\n' "$2" 2>/dev/null >>"$1/orders" || fail "cannot write $1/orders (is the disk full?)"
+    [ ! -p "$1/wake" ] || echo 2>/dev/null 1<>"$1/wake" || :
 }

@@ -5,35 +5,74 @@
 use std::{
     fs::{self, File},
     io::{self, Write},
-    path::Path,
+    path::{Path, PathBuf},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
-use tokio::net::unix::pipe;
+use tokio::{net::unix::pipe, sync::Mutex};
 
-use crate::{Access, Error, Process, quote::sh, session::Lane};
+use crate::{Access, Error, Machine, Process, direct::Direct, quote::sh, session::Lane};
+
+pub struct Exchange {
+    machine: Arc<Machine>,
+    folder: String,
+    /// The last parcel's name and source, if it is known to have arrived.
+    delivered: Mutex<Option<(&'static str, PathBuf)>>,
+}
+
+/// A file that an order needs.
+pub struct Parcel<'a> {
+    /// It must never be rewritten.
+    pub path: &'a Path,
+    pub name: &'static str,
+    /// Whether the worker has done with every other file that it was sent.
+    pub is_awaited: bool,
+}
 
 impl Process {
+    pub fn exchange(&self) -> Exchange {
+        let folder = format!("{}/exchange", self.folder);
+        Exchange { machine: self.machine.clone(), folder, delivered: Mutex::default() }
+    }
+}
+
+impl Exchange {
     /// Puts a file there, whole or not at all.
     pub async fn put(&self, path: &Path, name: &str) -> Result<(), Error> {
-        self.machine.upload(path, &self.exchanged(name)).await
+        self.machine.upload(path, &self.file(name)).await
     }
 
-    /// Gives the worker an order, after the file that it needs. That file must never be rewritten.
-    pub async fn post(&self, order: &str, file: Option<(&Path, &str)>) -> Result<(), Error> {
-        if self.is_here() && self.post_here(order, file).is_ok() {
+    /// Gives the worker an order of one line, after its parcel.
+    pub async fn post(&self, order: &str, parcel: Option<Parcel<'_>>) -> Result<(), Error> {
+        if self.is_here() && self.post_here(order, parcel.as_ref()).is_ok() {
             return Ok(());
         }
-        let script = sh!("post {}/exchange {}", self.folder, order);
-        let Some((path, name)) = file else {
-            return self.machine.run(Lane::Quick, &script).await.map(drop);
+        let post = &sh!("post {} {}", self.folder, order);
+        let Some(Parcel { path, name, is_awaited }) = parcel else {
+            return self.machine.run(Lane::Quick, post).await.map(drop);
         };
-        let length = path.metadata().map_err(Error::at(path))?.len();
-        self.machine.feed_file(&(script + &sh!(" {} {}", name, length)), path, 0, length).await
+        // A transfer that was cut off may yet write, so the file that it had is not used again.
+        let mut delivered = self.delivered.lock().await;
+        let is_next = delivered.take().is_some_and(|last| last.0 == name && last.1 != path);
+        let is_reusable = &AtomicBool::new(is_next && is_awaited && !self.is_here());
+        let send = self.machine.persist(|session| async move {
+            let how = if is_reusable.swap(false, Ordering::Relaxed) { "overwrite" } else { "save" };
+            let file = File::open(path).map_err(Error::at(path))?;
+            let length = file.metadata().map_err(Error::at(path))?.len();
+            let script = sh!("{} {} {}; ", how, self.file(name), length) + post;
+            session.feed(&script, Direct(&file), length).await
+        });
+        send.await?;
+        *delivered = Some((name, path.to_owned()));
+        Ok(())
     }
 
     /// Fetches a file of at most `limit` bytes.
     pub async fn get(&self, name: &str, path: &Path, limit: u64) -> Result<(), Error> {
-        self.machine.download(&sh!("LC_ALL=C cat {}", self.exchanged(name)), path, limit).await
+        self.machine.download(&sh!("LC_ALL=C exec cat {}", self.file(name)), path, limit).await
     }
 
     /// The same, for a file that is needed only until the worker's next order.
@@ -41,7 +80,7 @@ impl Process {
         if self.is_here() {
             fs::remove_file(path).ok();
             // What was linked is looked at afterwards, since the worker can swap its own name.
-            let linked = fs::hard_link(self.exchanged(name), path).and(path.symlink_metadata());
+            let linked = fs::hard_link(self.file(name), path).and(path.symlink_metadata());
             if linked.is_ok_and(|file| file.is_file() && file.len() <= limit) {
                 return Ok(());
             }
@@ -51,30 +90,26 @@ impl Process {
     }
 
     /// Synchronous, so that an order that is cancelled cannot land after the next.
-    fn post_here(&self, order: &str, file: Option<(&Path, &str)>) -> io::Result<()> {
-        if let Some((path, name)) = file {
-            self.replace_here(name, |draft| fs::hard_link(path, draft))?;
+    fn post_here(&self, order: &str, parcel: Option<&Parcel>) -> io::Result<()> {
+        if let Some(Parcel { path, name, .. }) = parcel {
+            let draft = self.file(".draft");
+            fs::remove_file(&draft).ok();
+            fs::hard_link(path, &draft)?;
+            fs::rename(&draft, self.file(name))?;
         }
-        self.replace_here("order.json", |draft| {
-            File::create_new(draft)?.write_all(order.as_bytes())
-        })?;
-        let wake = pipe::OpenOptions::new().open_sender(self.exchanged("wake"));
+        let mut orders = File::options().create(true).append(true).open(self.file("orders"))?;
+        orders.write_all(format!("\n{order}\n").as_bytes())?;
+        let wake = pipe::OpenOptions::new().open_sender(self.file("wake"));
         // Only a hint.
         _ = wake.and_then(|wake| File::from(wake.into_nonblocking_fd()?).write_all(b"\n"));
         Ok(())
-    }
-
-    fn replace_here(&self, name: &str, make: impl Fn(&str) -> io::Result<()>) -> io::Result<()> {
-        let draft = self.exchanged(".draft");
-        fs::remove_file(&draft).ok();
-        make(&draft).and_then(|()| fs::rename(&draft, self.exchanged(name)))
     }
 
     fn is_here(&self) -> bool {
         self.machine.spec().access == Access::Local
     }
 
-    fn exchanged(&self, name: &str) -> String {
-        format!("{}/exchange/{name}", self.folder)
+    fn file(&self, name: &str) -> String {
+        format!("{}/{name}", self.folder)
     }
 }

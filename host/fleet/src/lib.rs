@@ -33,6 +33,7 @@ mod workspace;
 
 pub use checkpoint::{Courier, Fetched};
 pub use error::Error;
+pub use exchange::{Exchange, Parcel};
 pub use forward::Forward;
 pub use lease::LeaseTerms;
 pub use machine::{Machine, News};

@@ -34,8 +34,11 @@ def round_of(order: Order) -> float:
 class Exchange:
     def __init__(self, folder: Path, bell: str | None) -> None:
         self._folder = folder
+        self._orders = folder / "orders"
         self._bell = bell
         self._last_order: Order | None = None
+        self._newest_order: Order = {}
+        self._orders_read = 0
         self._next_peek = 0.0
 
     @classmethod
@@ -61,16 +64,22 @@ class Exchange:
     def wait_for(self, is_wanted: Callable[[Order], bool]) -> Order:
         pause = _FIRST_PAUSE
         while True:
-            with suppress(FileNotFoundError):
-                if is_wanted(order := self.current_order()):
-                    return order
+            if (order := self.current_order()) and is_wanted(order):
+                return order
             self._doze(pause)
             pause = min(pause * 2, _LONGEST_PAUSE)
 
     def current_order(self) -> Order:
-        with self._exit_if_gone():
-            order: Order = json.loads((self._folder / "order.json").read_bytes())
-        return order
+        """The newest order, which is empty until there has been one."""
+        with suppress(FileNotFoundError), self._exit_if_gone(), FileIO(self._orders) as file:
+            file.seek(self._orders_read)
+            # The last may be only half written.
+            *lines, rest = file.readall().split(b"\n")
+            self._orders_read = file.tell() - len(rest)
+            for line in lines:
+                with suppress(ValueError):  # It is empty, or a full disk has torn it.
+                    self._newest_order = json.loads(line)
+        return self._newest_order
 
     def peek(self) -> Order | None:
         """The current order, every so often. It is cheap enough for every step."""

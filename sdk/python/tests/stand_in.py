@@ -68,7 +68,8 @@ class Host:
         (self.folder / "next").replace(self.folder / name)
 
     def order(self, kind, **fields):
-        self.put("order.json", json.dumps({"type": kind, **fields}).encode())
+        with (self.folder / "orders").open("a") as orders:
+            orders.write(json.dumps({"type": kind, **fields}) + "\n")
 
     def share(self, frozen=()):
         self.order("share", frozen=list(frozen))

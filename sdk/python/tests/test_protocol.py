@@ -255,3 +255,18 @@ def test_bad_driver_arguments_are_usage_errors(arguments, message):
     result = python("-m", "schedhost.job", *arguments)
     assert result.returncode == 2
     assert message in result.stderr
+
+
+def test_an_order_that_a_full_disk_tore_is_passed_over(tmp_path):
+    exchange = Exchange(tmp_path, None)
+    share, finish = {"type": "share"}, {"type": "finish"}
+    parts = [
+        ('\n{"type": "share"}\n', share),
+        ('\n{"type": "fin', share),
+        ('\n{"type": ', share),
+        ('"finish"}\n', finish),
+    ]
+    for part, expected in parts:
+        with (tmp_path / "orders").open("a") as orders:
+            orders.write(part)
+        assert exchange.current_order() == expected

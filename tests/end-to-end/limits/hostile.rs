@@ -141,7 +141,7 @@ fn messages_and_weights_that_make_no_sense_fail_the_job_in_few_words() {
     let long = "head -c 1000000 /dev/zero | tr '\\0' x";
     let weights = |make: &str| {
         format!(
-            r#"echo '{READY}' >>$X/messages; until [ -e $X/order.json ]; do sleep 0.05; done
+            r#"echo '{READY}' >>$X/messages; until [ -s $X/orders ]; do sleep 0.05; done
             {make}; echo '{{"type":"shared"}}' >>$X/messages; sleep 600"#
         )
     };

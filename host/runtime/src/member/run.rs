@@ -34,7 +34,9 @@ impl Duty {
         };
         let rounds = async {
             match inboxes.first() {
-                Some(inbox) => self.run_errands(&workspace.process(0), inbox, errands).await,
+                Some(inbox) => {
+                    self.run_errands(&workspace.process(0).exchange(), inbox, errands).await
+                }
                 None => Ok(()),
             }
         };

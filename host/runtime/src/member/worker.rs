@@ -4,7 +4,7 @@ use std::{convert::Infallible, fs, path::Path, time::Duration};
 
 use anyhow::Result;
 use schedhost_core::{Input, Level, LocalSgd, Order, Phase, Work};
-use schedhost_fleet::Process;
+use schedhost_fleet::{Exchange, Parcel};
 use schedhost_rounds::Checkpoint;
 use serde_json::{Value, json};
 use tokio::{sync::mpsc, task::spawn_blocking};
@@ -60,7 +60,7 @@ impl Errand {
 impl Duty {
     pub(super) async fn run_errands(
         &self,
-        process: &Process,
+        exchange: &Exchange,
         inbox: &Inbox,
         mut errands: mpsc::UnboundedReceiver<Errand>,
     ) -> Result<()> {
@@ -70,7 +70,7 @@ impl Duty {
             next = tokio::select! {
                 biased;
                 newer = errands.recv() => newer,
-                outcome = self.run_errand(process, inbox, &errand) => {
+                outcome = self.run_errand(exchange, inbox, &errand) => {
                     outcome?;
                     errands.recv().await
                 }
@@ -79,26 +79,26 @@ impl Duty {
         Ok(())
     }
 
-    async fn run_errand(&self, process: &Process, inbox: &Inbox, errand: &Errand) -> Result<()> {
+    async fn run_errand(&self, exchange: &Exchange, inbox: &Inbox, errand: &Errand) -> Result<()> {
         let member = self.member.id;
         fs::create_dir_all(&errand.models.folder)?;
         match &errand.order {
             Order::Share { frozen } => {
-                process.post(&self.words(errand, false), None).await?;
+                exchange.post(&self.words(errand, false), None).await?;
                 inbox.shared.subscribe().wait_for(|&shared| shared).await?;
                 let began = now();
-                let outcome = self.fetch_base(process, &errand.models, !frozen.is_empty()).await;
+                let outcome = self.fetch_base(exchange, &errand.models, !frozen.is_empty()).await;
                 self.span(Phase::Receive, None, began, now());
                 self.services.input(Input::Shared(member, outcome));
             }
             &Order::Train { round, ref patch, .. } => {
-                self.hand_over(process, errand, patch, Some(round)).await?;
-                let result = self.await_result(process, inbox, errand, round).await?;
+                self.hand_over(exchange, errand, patch, Some(round)).await?;
+                let result = self.await_result(exchange, inbox, errand, round).await?;
                 self.services.input(Input::Trained { member, round, result });
             }
             Order::Finish { patch, .. } => {
-                self.hand_over(process, errand, patch, None).await?;
-                match self.stand_by(process, inbox, errand).await? {}
+                self.hand_over(exchange, errand, patch, None).await?;
+                match self.stand_by(exchange, inbox, errand).await? {}
             }
         }
         Ok(())
@@ -107,7 +107,7 @@ impl Duty {
     /// Sends the model, and then the order that uses it.
     async fn hand_over(
         &self,
-        process: &Process,
+        exchange: &Exchange,
         errand: &Errand,
         patch: &[String],
         round: Option<u32>,
@@ -119,21 +119,27 @@ impl Duty {
                 schedhost_rounds::select(&Checkpoint::open(&frozen)?, &names, &path).map(|()| path)
             };
             let path = spawn_blocking(select).await??;
-            process.put(&path, "patch.safetensors").await?;
+            exchange.put(&path, "patch.safetensors").await?;
             fs::remove_file(path).ok();
         }
-        self.send_model(process, errand, errand.can_update()).await?;
+        self.send_model(exchange, errand, errand.can_update()).await?;
         self.span(Phase::Send, round, began, now());
         Ok(())
     }
 
-    async fn send_model(&self, process: &Process, errand: &Errand, by_update: bool) -> Result<()> {
+    async fn send_model(
+        &self,
+        exchange: &Exchange,
+        errand: &Errand,
+        by_update: bool,
+    ) -> Result<()> {
         let model = errand.models.after(errand.committed);
-        let file = match by_update {
+        let (path, name) = match by_update {
             true => (model.update.as_path(), "update.safetensors"),
             false => (model.weights.as_path(), "weights.safetensors"),
         };
-        Ok(process.post(&self.words(errand, by_update), Some(file)).await?)
+        let parcel = Parcel { path, name, is_awaited: errand.is_counted };
+        Ok(exchange.post(&self.words(errand, by_update), Some(parcel)).await?)
     }
 
     fn words(&self, errand: &Errand, by_update: bool) -> String {
@@ -143,7 +149,7 @@ impl Duty {
     /// Sends the whole weights, once, if the worker says that the update led it elsewhere.
     async fn stand_by(
         &self,
-        process: &Process,
+        exchange: &Exchange,
         inbox: &Inbox,
         errand: &Errand,
     ) -> Result<Infallible> {
@@ -156,7 +162,7 @@ impl Duty {
                 self.member
             );
             self.note(Level::Warning, note);
-            self.send_model(process, errand, false).await?;
+            self.send_model(exchange, errand, false).await?;
         }
         std::future::pending().await
     }
@@ -164,7 +170,7 @@ impl Duty {
     /// Waits for a round's result and brings it home. The inner error is why it must be left out.
     async fn await_result(
         &self,
-        process: &Process,
+        exchange: &Exchange,
         inbox: &Inbox,
         errand: &Errand,
         round: u32,
@@ -177,7 +183,7 @@ impl Duty {
         let answer = tokio::select! {
             biased;
             answer = answered => answer?,
-            failed = self.stand_by(process, inbox, errand) => match failed? {},
+            failed = self.stand_by(exchange, inbox, errand) => match failed? {},
         };
         let Some(trained) = answer else { return Ok(Err("it did not answer".into())) };
         let seconds = Duration::try_from_secs_f64(trained.work.seconds).unwrap_or_default();
@@ -190,7 +196,7 @@ impl Duty {
             (now(), Checkpoint::open(&errand.models.after(errand.committed).weights)?);
         let limit = base.bytes().saturating_mul(2).saturating_add(SPARE_RESULT_BYTES);
         let (path, codec) = (errand.models.of(self.member.id, "result"), errand.models.codec);
-        let fetch = || process.borrow("result.safetensors", &path, limit);
+        let fetch = || exchange.borrow("result.safetensors", &path, limit);
         let fetched = self
             .fetch_weights(fetch, &path, move |result| match codec {
                 Some(codec) => result.applied_to(&base, codec).check_matches(&base),
@@ -203,7 +209,7 @@ impl Duty {
 
     async fn fetch_base(
         &self,
-        process: &Process,
+        exchange: &Exchange,
         models: &Models,
         with_frozen: bool,
     ) -> Result<(), String> {
@@ -212,7 +218,7 @@ impl Duty {
             let path = models.of(self.member.id, purpose);
             let limit = self.job.spec.limits.download_bytes;
             self.fetch_weights(
-                || process.get(name, &path, limit),
+                || exchange.get(name, &path, limit),
                 &path,
                 Checkpoint::check_numbers,
             )
