@@ -20,9 +20,10 @@ use crate::{
     session::{Lane, Session},
 };
 
-/// The pause between polls while logs grow, and when all is quiet.
+/// The pause between polls is a share of the time since anything changed, within these bounds.
 const BUSY_PAUSE: Duration = Duration::from_millis(200);
-const QUIET_PAUSE: Duration = Duration::from_secs(1);
+const QUIET_PAUSE: Duration = Duration::from_secs(3);
+const POLLS_IN_A_SILENCE: u32 = 3;
 /// How long a new watch waits for the bell. A short job has rung by then, and needs only one poll.
 const FIRST_LOOK: Duration = Duration::from_millis(5);
 /// The resolution of `/proc/uptime`.
@@ -108,15 +109,16 @@ impl Monitor {
             }
         };
         let poll = async {
-            let (mut pause, mut failures) = (BUSY_PAUSE, 0);
+            let (mut changed, mut failures) = (Instant::now(), 0);
             loop {
-                (pause, failures) = match self.poll(session).await {
-                    Ok(true) => (BUSY_PAUSE, 0),
-                    Ok(false) => ((pause * 2).min(QUIET_PAUSE), 0),
+                (changed, failures) = match self.poll(session).await {
+                    Ok(true) => (Instant::now(), 0),
+                    Ok(false) => (changed, 0),
                     // A folder may go in mid-poll, but not every time.
-                    Err(Setback::Failed(_)) if failures < 10 => (BUSY_PAUSE, failures + 1),
+                    Err(Setback::Failed(_)) if failures < 10 => (Instant::now(), failures + 1),
                     Err(setback) => return setback,
                 };
+                let pause = (changed.elapsed() / POLLS_IN_A_SILENCE).clamp(BUSY_PAUSE, QUIET_PAUSE);
                 tokio::select! {
                     () = self.bell.notified() => {}
                     () = self.newcomer.notified().then(|()| sleep(FIRST_LOOK)) => {}
