@@ -45,6 +45,8 @@ fn it_names_every_fault_in_one_run_and_leaves_the_project_as_it_was() {
 fn a_config_that_does_not_parse_is_the_one_finding() {
     let world = World::new();
     assert_contains(&world.ok(&["doctor"]), &["jobs run on this machine", "ok       machine"]);
+    world.ok(&["doctor"]);
+    assert_eq!(world.home().join(".schedhost/work").read_dir().unwrap().count(), 1);
     world.configure("[jobs.train]\ncomand = 'true'");
     assert_contains(&world.run(&["doctor"]).exits(1).stdout, &["failed", "`command`"]);
 }

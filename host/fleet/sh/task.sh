@@ -34,7 +34,7 @@ code=$?
 # How a process ends after the engine has told it to says nothing of its work. Its TERM may come
 # just before ours.
 if [ -n "$is_cut_short" ] || [ "$code" = 143 ]; then
-    :
+    rm -f "done" # An engine may run several copies of one process.
 elif [ "$code" = 0 ]; then
     true >"done"
 else

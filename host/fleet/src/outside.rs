@@ -147,7 +147,7 @@ impl<'a> Outpost<'a> {
         let look = r#"[ -e "$n/done" ] || is_done=''; [ ! -s "$n/stdout" ] && [ ! -s "$n/stderr" ] || spoke=1"#;
         let script = format!(
             r#"is_done=done spoke=''; {}
-            if [ -n "$is_done" ]; then echo done; else cat outside/failed 2>/dev/null || echo $spoke; fi"#,
+            cat outside/failed 2>/dev/null || echo ${{is_done:-$spoke}}"#,
             self.for_each_process(look)
         );
         let traces = self.run(&script).await?;

@@ -17,6 +17,9 @@ use schedhost_store::Store;
 
 use crate::models::Models;
 
+/// The setting that tells a state folder's work from any other's, on machines and in clouds.
+pub(crate) const INSTALLATION: &str = "installation";
+
 #[derive(Clone, Debug)]
 pub struct StateFolder(PathBuf);
 
@@ -28,6 +31,15 @@ pub struct Lock {
 impl StateFolder {
     pub fn new(path: PathBuf) -> Self {
         Self(path)
+    }
+
+    /// An empty one at `path`, for a look at this one's machines. Each such has the same folder there.
+    pub fn double(&self, path: PathBuf) -> Result<Self> {
+        let double = Self(path);
+        let lock = double.try_lock()?.context("its folder is in use")?;
+        let name = format!("a double of {}", self.0.display());
+        double.open_store(&lock)?.put_setting(INSTALLATION, &name)?;
+        Ok(double)
     }
 
     pub fn path(&self) -> &Path {

@@ -155,6 +155,20 @@ fn a_cancellation_is_tried_until_it_works_or_its_user_gives_up() {
 }
 
 #[test]
+fn a_job_whose_folder_has_gone_is_neither_submitted_again_nor_left_running() {
+    let world = world_with_arena!();
+    let host = world.serve();
+    let job = world.detach(&with(&["--retries", "1"]), "echo up; exec sleep 600");
+    wait::until("its log has begun", || !world.ok(&["logs", &job]).is_empty());
+    host.kill();
+    fs::remove_dir_all(world.home().join(".schedhost/work")).unwrap();
+    let (asked, _host) = (calls(&world, "get").len(), world.serve());
+    wait::until("it is followed again", || calls(&world, "get").len() > asked + 1);
+    world.ok(&["kill", &job]);
+    assert_eq!((calls(&world, "submit").len(), jobs_in_cluster(&world)), (1, 0));
+}
+
+#[test]
 fn torchrun_learns_its_rank_and_its_master_in_a_pytorchjob() {
     let world = world_with_arena!();
     world.write(world.out("arena/torchrun"), "#!/bin/sh\necho \"$*\" >@OUT@/rank-$RANK");

@@ -75,9 +75,14 @@ fn a_failure_has_the_code_of_the_node_that_failed_first() {
     assert_eq!(world.ok(&["logs", "2", "--rank", "0"]), "0 of 2 on n1\n");
     assert_eq!(world.ok(&["logs", "2", "--rank", "1"]), "1 of 2 on n2\n");
 
+    let line = r#"[ "$SLURM_LOCALID" = 1 ] || exit 0
+        until [ -e "$SCHEDHOST_EXCHANGE/../done" ]; do sleep 0.05; done; echo late >&2; exit 5"#;
+    let copies = with(&["--cpus", "2", "--set", "tasks_per_node=2"]);
+    world.sh(&copies, line).exits(5).says(&["exited with code 5: late"]);
+
     let refused = world.sh(&with(&["--set", "partition=none"]), "true").exits(1);
     refused.says(&["slurm did not take it", "nvalid partition"]);
-    assert_eq!(cluster.states(), "FAILED FAILED");
+    assert_eq!(cluster.states(), "FAILED FAILED FAILED");
     world.assert_nothing_left();
 }
 
@@ -215,7 +220,8 @@ fn a_job_that_slurm_queues_again_is_followed_through_it() {
     world.await_shown(&job, "is back in the queue");
     assert_eq!(world.job(&job)["state"], "queued");
     world.open_gate();
-    cluster.run("scontrol release 1; scontrol update jobid=1 starttime=now");
+    // A node refuses a job's credential that is no newer, in seconds, than the one that it revoked.
+    cluster.run("scontrol release 1; scontrol update jobid=1 starttime=now+2");
     assert_eq!(world.run(&["wait", &job, "--json"]).exits(0).job()["attempts"], 1);
     assert_eq!((world.ok(&["logs", &job]).as_str(), cluster.submissions()), ("start\nstart\n", 1));
 }

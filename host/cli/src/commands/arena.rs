@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use itertools::Itertools;
 use schedhost_compat::arena::{Metric, Results, metric_name};
 use schedhost_core::{LogMetric, MetricFormat, State};
-use schedhost_runtime::protocol::{Scope, Selection};
+use schedhost_runtime::protocol::Selection;
 use serde_json::{Map, Value, json};
 
 use super::{dry_run, submit::queue};
@@ -33,14 +33,7 @@ const TIMED_OUT: u8 = 1;
 pub async fn arena(args: &Arena, project: Option<&Path>) -> Result<ExitCode> {
     let project = Project::load(&Folder::locate(project)?)?;
     let (lookup, job, name) = (Lookup::new(&project)?, job(args)?, args.name.as_str());
-    let drafter = Drafter {
-        project: &project,
-        lookup: &lookup,
-        name,
-        job: &job,
-        is_configured: false,
-        mock: false,
-    };
+    let drafter = Drafter::new(&lookup, name, &job);
     let (drafts, published) = (vec![drafter.draft()?], published_names(args)?);
     if args.dry_run {
         return dry_run::show(&project, &lookup, &drafts, args.format).map(|()| ExitCode::SUCCESS);
@@ -56,9 +49,8 @@ pub async fn arena(args: &Arena, project: Option<&Path>) -> Result<ExitCode> {
     let view = View { format: args.format, ..View::default() };
     let (attendance, session, jobs) =
         queue(&project, &lookup.configuration(None)?, drafts, &view, true).await?;
-    let names = jobs.iter().map(|status| status.job.id.to_string()).collect();
+    let selection = Selection::of(jobs.iter().map(|status| status.job.id));
     let status = attendance.own(session, jobs).await?;
-    let selection = Selection { names, tags: Vec::new(), scope: Scope::All };
     let job = reading::peek(&project.state, &selection).await?.pop().context("it has gone")?.job;
 
     let outside = job.attempts.last().and_then(|attempt| attempt.outside.as_deref());

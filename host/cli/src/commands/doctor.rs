@@ -85,7 +85,7 @@ async fn examine(mut project: Project, scratch: &Path, checks: &mut Checks) -> R
     checks.add("config", config::FILE, Verdict::Ok, summary);
     checks.judge("state", &project.state.path().to_string_lossy(), records(&project.state).await);
     // A scheduler in the real folder would go on with the jobs there, and might rent for them.
-    project.state = StateFolder::new(scratch.join("state"));
+    project.state = project.state.double(scratch.join("state"))?;
 
     let lookup = Lookup::new(&project)?;
     for (name, kind) in [("placement", Kind::Placement), ("acquisition", Kind::Acquisition)] {

@@ -37,6 +37,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use crate::{
     Plugins, StateFolder, Tenure, now,
     protocol::{Memory, Update},
+    state::INSTALLATION,
 };
 
 /// How many messages share one flush, at most.
@@ -147,11 +148,11 @@ impl Engine {
         tenure: Tenure,
         memory: Memory,
     ) -> Result<Self> {
-        let installation = match store.setting("installation")? {
+        let installation = match store.setting(INSTALLATION)? {
             Some(installation) => installation,
             None => {
                 let installation = format!("{:032x}", fastrand::u128(..));
-                store.put_setting("installation", &installation)?;
+                store.put_setting(INSTALLATION, &installation)?;
                 installation
             }
         };

@@ -16,7 +16,7 @@ use std::{fs, path::PathBuf, sync::Arc};
 use anyhow::{Context, Result};
 pub(crate) use outside::Inquiries;
 use schedhost_core::{
-    Exit, Input, Job, Level, Member, Phase, PlannedProcess, Span, Timestamp, one_line,
+    Attempt, Exit, Input, Job, Level, Member, Phase, PlannedProcess, Span, Timestamp, one_line,
 };
 use schedhost_fleet::{Logs, Machine, Mask, Process, Secrets, Status, Variables, Workspace};
 use tokio::sync::watch;
@@ -50,6 +50,17 @@ impl Duty {
         let last_words = (status.code != Some(0)).then(|| logs.last_words()).flatten();
         let exit = Exit { code: status.code, at, last_words };
         self.services.input(Input::Exited { member: self.member.id, process: index, exit });
+    }
+
+    /// By the latest record, since a signal may come while a task is under way.
+    fn attempt_now(&self) -> Option<Attempt> {
+        self.services
+            .store
+            .job(self.job.id)
+            .ok()??
+            .attempts
+            .into_iter()
+            .nth(self.member.attempt - 1)
     }
 
     fn missing_secrets(&self) -> Vec<String> {

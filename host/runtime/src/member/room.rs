@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use schedhost_core::{Level, brief};
+use schedhost_core::{Attempt, Level, brief};
 use schedhost_fleet::Error;
 use schedhost_snapshot::Room;
 use tokio::time::{Instant, sleep};
@@ -36,16 +36,12 @@ impl Duty {
             while Instant::now() < earliest
                 || Room::at(self.services.state.path()).take(needed).is_err()
             {
-                if since.elapsed() > PATIENCE || self.is_cancelled() {
+                let is_over = |it: Attempt| it.cancelled.is_some() || it.closed.is_some();
+                if since.elapsed() > PATIENCE || self.attempt_now().is_some_and(is_over) {
                     return Err(error);
                 }
                 sleep(GLANCE).await;
             }
         }
-    }
-
-    fn is_cancelled(&self) -> bool {
-        let job = self.services.store.job(self.job.id).ok().flatten();
-        job.is_some_and(|job| job.open_attempt().is_none_or(|it| it.cancelled.is_some()))
     }
 }

@@ -9,6 +9,7 @@ use schedhost_core::{
 };
 use schedhost_fleet::{Logs, Mask, Outpost, Traces, Workspace};
 use schedhost_sandbox::Delegator;
+use schedhost_snapshot::Room;
 use tokio::time::{Instant, sleep};
 
 use super::{Duty, inquiries::Inquiry, log::FetchedLog};
@@ -62,6 +63,11 @@ impl<'a> Liaison<'a> {
         format!("{engine} job {}", self.id.as_ref().unwrap_or(&self.job.name))
     }
 
+    /// Whether its submit command failed or hung, and may have been heard all the same.
+    pub fn is_in_doubt(&self) -> bool {
+        self.doubt.is_some()
+    }
+
     pub fn first_pause(&self) -> Duration {
         self.job.commands.pause.clamp(LEAST_PAUSE, FIRST_PAUSE)
     }
@@ -70,6 +76,8 @@ impl<'a> Liaison<'a> {
     pub async fn receipt(&mut self) -> Result<Receipt> {
         let copy = Logs::at(&self.duty.create_log_folder()?.join("submit"));
         let secrets = self.duty.secrets.borrow().clone();
+        // It stands if the command is given up on.
+        self.doubt = (!self.job.is_accepted).then(|| "it gave no answer".into());
         let output = self.outpost.reply(&secrets, &copy).await?;
         let receipt = if NOT_RUN.contains(&output.code) {
             let (said, machine) = (copy.last_words().unwrap_or_default(), self.duty.machine.name());
@@ -79,6 +87,7 @@ impl<'a> Liaison<'a> {
             let read = self.read(|launcher| launcher.read_receipt(output).map(Ok)).await;
             read.unwrap_or_else(Receipt::Unsure)
         };
+        self.doubt = None;
         match &receipt {
             Receipt::Accepted(id) => {
                 self.id = self.id.take().or(id.clone());
@@ -135,47 +144,56 @@ impl<'a> Liaison<'a> {
 
     /// Brings home what is new in the log, if a command prints that.
     pub async fn fetch_log(&self) -> Result<(), String> {
-        let Some(argv) = &self.job.commands.logs else { return Ok(()) };
-        let logs = self.duty.folder().logs(self.duty.member.id, 0);
-        let mut log = FetchedLog::open(logs.stdout);
-        loop {
-            if log.length() >= self.duty.job.spec.limits.log_bytes {
-                return Err("it is over the job's max_log".into());
-            }
-            let cursor = log.cursor().to_owned();
-            let mut output = self.ask(argv, &cursor).await?;
-            let is_cut = output.stdout.len() == Outpost::MAX_OUTPUT_BYTES;
-            if is_cut {
-                output.code = 0;
-            }
-            let mut excerpt =
-                self.read(move |launcher| launcher.read_logs(&cursor, output)).await?;
-            if !self.duty.job.spec.secrets.is_empty() {
-                let text = String::from_utf8_lossy(&excerpt.text);
-                excerpt.text = Mask::of(&self.duty.secrets.borrow()).text(&text).into();
-            }
-            let is_stuck = excerpt.cursor == log.cursor();
-            log.append(excerpt).map_err(|error| format!("cannot write it on the host: {error}"))?;
-            match (is_cut, is_stuck) {
-                (true, false) => {}
-                (true, true) => return Err("its launcher cannot read past its first part".into()),
-                (false, _) => return Ok(()),
-            }
-        }
+        while self.fetch_part_of_log().await? {}
+        Ok(())
     }
 
     /// The same for a job that has ended, after which there is no other chance.
     pub async fn fetch_last_log(&self) {
-        for tries in 1.. {
-            match self.fetch_log().await {
-                Err(_) if tries < Self::TRIES => sleep(self.first_pause() * tries).await,
+        let room = Room::at(self.duty.services.state.path());
+        let has_room = || async { Ok(room.clone().take(Outpost::MAX_OUTPUT_BYTES as u64)?) };
+        let (mut is_patient, mut tries) = (self.job.commands.logs.is_some(), 1);
+        loop {
+            is_patient = is_patient && self.duty.with_room(has_room).await.is_ok();
+            match self.fetch_part_of_log().await {
+                Ok(true) => {}
+                Ok(false) => return,
+                Err(_) if tries < Self::TRIES => {
+                    sleep(self.first_pause() * tries).await;
+                    tries += 1;
+                }
                 Err(why) => {
                     let text = format!("the log of {} is incomplete: {why}", self.title());
                     return self.duty.note(Level::Warning, text);
                 }
-                Ok(()) => return,
             }
         }
+    }
+
+    /// Says whether there is more.
+    async fn fetch_part_of_log(&self) -> Result<bool, String> {
+        let Some(argv) = &self.job.commands.logs else { return Ok(false) };
+        let mut log = FetchedLog::open(self.duty.folder().logs(self.duty.member.id, 0).stdout);
+        if log.length() >= self.duty.job.spec.limits.log_bytes {
+            return Err("it is over the job's max_log".into());
+        }
+        let cursor = log.cursor().to_owned();
+        let mut output = self.ask(argv, &cursor).await?;
+        let is_cut = output.stdout.len() == Outpost::MAX_OUTPUT_BYTES;
+        if is_cut {
+            output.code = 0;
+        }
+        let mut excerpt = self.read(move |launcher| launcher.read_logs(&cursor, output)).await?;
+        if !self.duty.job.spec.secrets.is_empty() {
+            let text = String::from_utf8_lossy(&excerpt.text);
+            excerpt.text = Mask::of(&self.duty.secrets.borrow()).text(&text).into();
+        }
+        let is_stuck = excerpt.cursor == log.cursor();
+        log.append(excerpt).map_err(|error| format!("cannot write it on the host: {error}"))?;
+        if is_cut && is_stuck {
+            return Err("its launcher cannot read past its first part".into());
+        }
+        Ok(is_cut)
     }
 
     pub async fn signal(&self, signal: Signal) -> Result<(), String> {
@@ -199,7 +217,8 @@ impl<'a> Liaison<'a> {
     /// Asks the engine, then its accounts, and then the disk that the job wrote to.
     async fn look(&mut self) -> Result<OutsideStatus, String> {
         let commands = &self.job.commands;
-        let question = self.ask(&commands.status, "");
+        // Other jobs may get this answer, so it must not depend on this one's id.
+        let question = self.run(&commands.status, "", "");
         let answer = self.inquiry.answer(self.heard, self.first_pause(), question).await;
         self.heard = Instant::now();
         let status = self.read_status(answer?).await?;
@@ -234,7 +253,10 @@ impl<'a> Liaison<'a> {
     }
 
     async fn ask(&self, argv: &[String], cursor: &str) -> Result<CommandOutput, String> {
-        let id = self.id.as_deref().unwrap_or_default();
+        self.run(argv, self.id.as_deref().unwrap_or_default(), cursor).await
+    }
+
+    async fn run(&self, argv: &[String], id: &str, cursor: &str) -> Result<CommandOutput, String> {
         let variables = [("SCHEDHOST_OUTSIDE_ID", id), ("SCHEDHOST_CURSOR", cursor)];
         self.outpost.ask(argv, &variables).await.map_err(|error| error.to_string())
     }

@@ -2,11 +2,13 @@
 
 use std::{
     fs::{self, File},
-    io::{self, Write},
+    io::Write,
     path::PathBuf,
 };
 
+use anyhow::Result;
 use schedhost_sandbox::Excerpt;
+use schedhost_snapshot::Room;
 
 /// A file beside it has its length and the cursor for that. Whatever a killed host wrote beyond
 /// that length is written again, so no part is lost or repeated.
@@ -32,16 +34,17 @@ impl FetchedLog {
     }
 
     /// Synchronous, so that a cancelled task leaves no write in flight.
-    pub fn append(&mut self, Excerpt { text, cursor }: Excerpt) -> io::Result<()> {
+    pub fn append(&mut self, Excerpt { text, cursor }: Excerpt) -> Result<()> {
         if text.is_empty() && cursor == self.cursor {
             return Ok(());
         }
+        Room::at(self.path.parent().unwrap_or(&self.path)).take(text.len() as u64)?;
         let mut file = File::options().create(true).append(true).open(&self.path)?;
         file.set_len(self.length)?;
         file.write_all(&text)?;
         (self.length, self.cursor) = (self.length + text.len() as u64, cursor);
         let draft = self.path.with_extension("next");
         fs::write(&draft, format!("{} {}", self.length, self.cursor))?;
-        fs::rename(draft, self.path.with_extension("cursor"))
+        Ok(fs::rename(draft, self.path.with_extension("cursor"))?)
     }
 }

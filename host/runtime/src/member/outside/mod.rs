@@ -36,13 +36,10 @@ impl Duty {
         let mut liaison = Liaison::new(self, &workspace, job);
         let run = async {
             self.create_log_folder()?;
-            if !liaison.outpost.was_submitted().await {
-                for name in self.missing_secrets() {
-                    self.note(Level::Warning, format!("waits for the secret {name}"));
-                }
-                liaison.outpost.submit(&self.all_secrets().await).await?;
-            }
-            if let Receipt::Refused(why) = liaison.receipt().await? {
+            // The record outranks the machine, whose folder may have gone.
+            if !job.is_accepted
+                && let Receipt::Refused(why) = self.submit_outside(&mut liaison).await?
+            {
                 return Ok(Bulletin::Refused(why));
             }
             let ended = self.follow_outside(&workspace, &mut liaison).await?;
@@ -66,14 +63,8 @@ impl Duty {
                 timeout(LAST_ERRANDS, save).await.ok();
             }
             liaison.outpost.bar().await.ok();
-            if !liaison.outpost.was_submitted().await {
+            if !job.is_accepted && !may_be_submitted(workspace, &mut liaison).await {
                 return;
-            }
-            match timeout(LAST_ERRANDS, liaison.receipt()).await {
-                Ok(Ok(Receipt::Refused(_))) => return,
-                Ok(_) => {}
-                // It must not get through once the job has been looked for.
-                Err(_) => drop(workspace.stop(&[], Signal::Kill, Duration::ZERO).await),
             }
             self.cancel_outside(&mut liaison, signal).await;
             self.attend_outside(workspace).await.ok();
@@ -96,6 +87,16 @@ impl Duty {
             let title = liaison.title();
             self.note(Level::Warning, format!("sending {signal} to {title} failed: {why}"));
         }
+    }
+
+    async fn submit_outside(&self, liaison: &mut Liaison<'_>) -> Result<Receipt> {
+        if !liaison.outpost.was_submitted().await {
+            for name in self.missing_secrets() {
+                self.note(Level::Warning, format!("waits for the secret {name}"));
+            }
+            liaison.outpost.submit(&self.all_secrets().await).await?;
+        }
+        liaison.receipt().await
     }
 
     /// Gives its last status, once its logs are home.
@@ -183,13 +184,20 @@ impl Duty {
             }
         }
         let (mut cancelled, mut complaint) = (None::<Instant>, None);
-        let (mut pause, mut setbacks) = (liaison.first_pause(), 0);
+        let (mut pause, mut setbacks, mut absences) = (liaison.first_pause(), 0, 1);
         loop {
             if cancelled.is_none_or(|at| at.elapsed() > CANCEL_AGAIN) {
                 complaint = liaison.order(&job.commands.cancel).await.err();
                 cancelled = complaint.is_none().then(Instant::now);
             }
             let trouble = match liaison.look_afresh().await {
+                // A submission that timed out may still be on its way to the queue.
+                Ok(OutsideStatus { phase: OutsidePhase::Absent, .. })
+                    if liaison.is_in_doubt() && absences < Liaison::TRIES =>
+                {
+                    (absences, cancelled) = (absences + 1, None);
+                    None
+                }
                 Ok(status) if status.phase.has_ended() => return,
                 Ok(_) => complaint.clone(),
                 Err(why) => complaint.clone().or(Some(why)),
@@ -197,7 +205,9 @@ impl Duty {
             if let Some(why) = trouble {
                 setbacks += 1;
                 let title = liaison.title();
-                if setbacks >= Liaison::TRIES && self.is_killed() {
+                if setbacks >= Liaison::TRIES
+                    && self.attempt_now().is_some_and(|it| it.cancelled == Some(Signal::Kill))
+                {
                     let text = format!("{title} may still run, so cancel it by hand: {why}");
                     return self.note(Level::Warning, text);
                 } else if setbacks == Liaison::TRIES {
@@ -214,10 +224,17 @@ impl Duty {
             pause = (pause * 2).min(SLOWEST_LOOK_AFTER_CANCEL);
         }
     }
+}
 
-    /// By the latest record, since a KILL may come while it is being stopped.
-    fn is_killed(&self) -> bool {
-        let job = self.services.store.job(self.job.id).ok().flatten();
-        job.is_some_and(|job| job.attempts[self.member.attempt - 1].cancelled == Some(Signal::Kill))
+/// For a job that is to be cancelled, and that the engine is not known to have.
+async fn may_be_submitted(workspace: &Workspace, liaison: &mut Liaison<'_>) -> bool {
+    if !liaison.outpost.was_submitted().await {
+        return false;
     }
+    let receipt = timeout(LAST_ERRANDS, liaison.receipt()).await;
+    if receipt.is_err() {
+        // It must not get through once the job has been looked for.
+        workspace.stop(&[], Signal::Kill, Duration::ZERO).await.ok();
+    }
+    !matches!(receipt, Ok(Ok(Receipt::Refused(_))))
 }
