@@ -1,10 +1,10 @@
 //! Each mistake ends promptly, names its cause, and leaves no process behind.
 
-use std::{fs, net::TcpListener};
+use std::{ffi::OsStr, fs, net::TcpListener, os::unix::ffi::OsStrExt};
 
 use crate::{
     averaging::counting,
-    world::{World, require_numpy},
+    world::{Running, World, require_numpy},
 };
 
 #[test]
@@ -152,6 +152,15 @@ fn a_job_that_no_machine_could_hold_fails_at_once() {
     ]);
     world.sh(&["--nodes", "3", "--detach"], "true").exits(2).says(&["3 x (1 CPU)"]);
     world.assert_nothing_left();
+}
+
+#[test]
+fn a_folder_whose_name_is_not_text_is_named() {
+    let world = World::new();
+    let folder = world.project().join(OsStr::from_bytes(b"caf\xe9"));
+    fs::create_dir(&folder).unwrap();
+    let run = Running::start(world.command(&["run", "--", "true"]).current_dir(folder));
+    run.finish().exits(2).says(&["project/caf\u{fffd} is not UTF-8", "rename"]);
 }
 
 #[test]

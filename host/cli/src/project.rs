@@ -10,7 +10,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 pub use folder::Folder;
 use indexmap::IndexMap;
 use schedhost_compat::labml;
@@ -37,6 +37,11 @@ pub struct Project {
 
 impl Project {
     pub fn load(folder: &Folder) -> Result<Self> {
+        ensure!(
+            folder.0.to_str().is_some(),
+            "the path {} is not UTF-8 text; rename that folder, or move the project",
+            folder.0.display()
+        );
         let mut project = Self {
             folder: folder.0.clone(),
             state: folder.state()?,
