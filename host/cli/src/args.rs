@@ -71,7 +71,7 @@ pub enum Command {
         #[command(flatten)]
         jobs: Jobs,
         /// The file to write
-        #[arg(short, long, alias = "report", default_value = "report.html", value_name = "FILE")]
+        #[arg(short, long, default_value = "report.html", value_name = "FILE")]
         output: PathBuf,
     },
     /// Keep a scheduler running

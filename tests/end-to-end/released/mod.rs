@@ -78,6 +78,13 @@ fn every_command_and_flag_is_still_there() {
 }
 
 #[test]
+fn other_tools_names_for_flags_still_work() {
+    for (command, flag) in [("run", "--docker-image"), ("replay", "--log_path")] {
+        assert!(World::new().ok(&[command, flag, "value", "--help"]).contains("Usage"));
+    }
+}
+
+#[test]
 fn configs_are_still_accepted() {
     for release in releases() {
         for project in fs::read_dir(release.join("projects")).unwrap() {

@@ -12,7 +12,7 @@ pub struct Replay {
     #[arg(value_name = "TRACE.csv")]
     pub trace: PathBuf,
     /// Where to write the throughputs [default: results/TRACE_results.csv]
-    #[arg(short = 'o', long, aliases = ["output", "log_path", "log-path"], value_name = "FILE")]
+    #[arg(short = 'o', long, alias = "log_path", value_name = "FILE")]
     pub results: Option<PathBuf>,
     /// Submit the jobs this many times as fast
     #[arg(long, value_name = "FACTOR", default_value = "1", value_parser = speed)]

@@ -102,7 +102,7 @@ pub struct JobFlags {
     #[arg(long, value_name = "TIME")]
     pub max_wait: Option<Period>,
     /// Stop an attempt that has run for so long, such as 12h
-    #[arg(long, value_name = "TIME", alias = "timeout")]
+    #[arg(long, value_name = "TIME")]
     pub max_run: Option<Period>,
     /// How long it needs to run, for policies that plan ahead, such as 2h
     #[arg(long, value_name = "TIME")]

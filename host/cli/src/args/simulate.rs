@@ -47,7 +47,7 @@ pub struct Trace {
     #[arg(long, value_name = "TIME", value_parser = delay, default_value = "0")]
     pub preemption_cost: Duration,
     /// The column that has a field: submit, duration, gpus, name, priority or estimate
-    #[arg(long = "column", alias = "columns", value_name = "FIELD=COLUMN", value_delimiter = ',')]
+    #[arg(long = "column", value_name = "FIELD=COLUMN", value_delimiter = ',')]
     pub columns: Vec<Mapping>,
 }
 
