@@ -12,7 +12,8 @@ pub fn read(cursor: &str, printed: &[u8]) -> Excerpt {
     let seen = seen.parse().unwrap_or(0);
     let mut lines: Vec<(String, &[u8])> = Vec::new();
     for line in printed.split_inclusive(|&byte| byte == b'\n') {
-        let previous = lines.last().map_or(since, |(second, _)| second).to_owned();
+        // What comes before any timestamp is older than any cursor.
+        let previous = lines.last().map_or("", |(second, _)| second).to_owned();
         match stamped(line) {
             Some(stamped) => lines.push(stamped),
             // The stream broke off within a timestamp.

@@ -1,6 +1,7 @@
 use std::process::Command;
 
 use schedhost_sdk::{delegation::Phase, launcher::Member, parse_settings};
+use schedhost_test_support::fuzz;
 
 use super::*;
 
@@ -84,4 +85,16 @@ fn a_log_comes_whole_and_once_wherever_it_is_cut() {
 fn a_rotated_log_loses_none_of_what_is_left() {
     let excerpt = logs::read("99@2025-01-31T12:00:01Z", b"2025-01-31T12:00:09.1Z later\n");
     assert_eq!((&*excerpt.text, &*excerpt.cursor), (&b"later\n"[..], "6@2025-01-31T12:00:09Z"));
+}
+
+#[test]
+fn fuzz_pod_logs() {
+    let sample =
+        "2025-01-31T12:00:01.5Z a\n2025-01-31T12:00:01.7Z b\nc\n2025-01-31T12:00:02+01:00 d";
+    fuzz::run(3000, &[sample], |printed| {
+        let first = logs::read("", printed);
+        assert!(first.text.len() <= printed.len());
+        assert_eq!(logs::read(&first.cursor, printed).text, b"", "it is read twice");
+        !first.text.is_empty()
+    });
 }

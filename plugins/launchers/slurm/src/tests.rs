@@ -3,6 +3,7 @@ use schedhost_sdk::{
     launcher::Member,
     parse_settings,
 };
+use schedhost_test_support::fuzz;
 
 use super::*;
 
@@ -85,4 +86,18 @@ fn a_submission_that_timed_out_may_have_been_heard() {
     let failure = |why| status::receipt(&Output::failure(why));
     assert!(matches!(failure("Socket timed out on send/recv operation"), Receipt::Unsure(_)));
     assert!(matches!(failure("Invalid partition name specified"), Receipt::Refused(_)));
+}
+
+#[test]
+fn fuzz_lists_and_receipts() {
+    let samples = ["job|4|FAILED|1792|1-02:03:04|None\n", "a|3|PENDING|0:9|0:00|Priority\n", ""];
+    fuzz::run(3000, &samples, |printed| {
+        let output = Output { stdout: printed.into(), ..Output::success("") };
+        if let Receipt::Accepted(Some(id)) = status::receipt(&output) {
+            assert!(id.parse::<u32>().is_ok(), "{id:?} is taken for an id");
+        }
+        let Ok(status) = status::read("job", &output) else { return false };
+        assert_eq!(status.exit_code == Some(0), status.phase == Succeeded);
+        true
+    });
 }

@@ -13,6 +13,37 @@ use crate::{Machine, Needs, Placement};
 pub struct Fleet {
     /// By name.
     machines: Vec<Machine>,
+    /// One for each of those.
+    openings: Vec<Opening>,
+}
+
+/// The little of a machine that rules most needs out, so that a full fleet is quick to look through.
+#[derive(Clone, Copy, Debug)]
+struct Opening {
+    is_reserved: bool,
+    cpus: u32,
+    /// How many devices have anything free, and the most that one has.
+    devices: u32,
+    largest_share: u32,
+}
+
+impl Opening {
+    fn of(machine: &Machine) -> Self {
+        let shares = || machine.devices.iter().map(|device| device.free);
+        Self {
+            is_reserved: machine.reserved,
+            cpus: machine.free_cpus,
+            devices: shares().filter(|&free| free > 0).count() as u32,
+            largest_share: shares().max().unwrap_or(0),
+        }
+    }
+
+    fn may_fit(&self, needs: &Needs) -> bool {
+        let claims_devices = needs.gpus > 0 && needs.gpu_share > 0;
+        self.cpus >= needs.cpus
+            && (!claims_devices
+                || (self.devices >= needs.gpus && self.largest_share >= needs.gpu_share))
+    }
 }
 
 impl Fleet {
@@ -24,7 +55,7 @@ impl Fleet {
     /// The machines that a job may use: those that it names, in its order, or else all that are
     /// not reserved.
     pub fn machines_for<'a>(&'a self, job: &'a Job) -> impl Iterator<Item = &'a Machine> {
-        self.positions_for(job).map(|at| &self.machines[at])
+        self.positions_for(job, |_| true).map(|at| &self.machines[at])
     }
 
     /// Where a queued job's required slots would go, if they all fit. Nothing is claimed.
@@ -40,12 +71,12 @@ impl Fleet {
     /// Claims what these members need if they all fit, and otherwise nothing.
     pub fn try_claim(&mut self, job: &Job, placements: &[Placement]) -> bool {
         for (count, at) in placements.iter().enumerate() {
-            let Some((machine, needs)) = self.seat(job, at) else { continue };
-            if !machine.has_room(needs, &at.devices) {
+            let Some((position, needs)) = self.seat(job, at) else { continue };
+            if !self.machines[position].has_room(needs, &at.devices) {
                 self.release(job, &placements[..count]);
                 return false;
             }
-            machine.claim(needs, &at.devices);
+            self.change(position, |machine| machine.claim(needs, &at.devices));
         }
         true
     }
@@ -54,8 +85,8 @@ impl Fleet {
     /// that is out of reach count for nothing.
     pub fn claim(&mut self, job: &Job, placements: &[Placement]) {
         for at in placements {
-            if let Some((machine, needs)) = self.seat(job, at) {
-                machine.claim(needs, &at.devices);
+            if let Some((position, needs)) = self.seat(job, at) {
+                self.change(position, |machine| machine.claim(needs, &at.devices));
             }
         }
     }
@@ -63,8 +94,8 @@ impl Fleet {
     /// Gives it back.
     pub fn release(&mut self, job: &Job, placements: &[Placement]) {
         for at in placements {
-            if let Some((machine, needs)) = self.seat(job, at) {
-                machine.release(needs, &at.devices);
+            if let Some((position, needs)) = self.seat(job, at) {
+                self.change(position, |machine| machine.release(needs, &at.devices));
             }
         }
     }
@@ -78,6 +109,7 @@ impl Fleet {
                 device.free = device.free.min(other.free);
             }
         }
+        self.openings = self.machines.iter().map(Opening::of).collect();
     }
 
     /// Claims room for all of the slots or none. Each goes to the first of the machines that have
@@ -107,7 +139,7 @@ impl Fleet {
                 return None;
             };
             members[at] += 1;
-            self.machines[at].claim(needs, &devices);
+            self.change(at, |machine| machine.claim(needs, &devices));
             placements.push(Placement { slot, machine: self.machines[at].name.clone(), devices });
         }
         placements.sort_by_key(|placement| placement.slot);
@@ -116,18 +148,29 @@ impl Fleet {
 
     pub(super) fn insert(&mut self, machine: Machine) {
         match self.position(&machine.name) {
-            Ok(at) => self.machines[at] = machine,
-            Err(at) => self.machines.insert(at, machine),
+            Ok(at) => self.change(at, |known| *known = machine),
+            Err(at) => {
+                self.openings.insert(at, Opening::of(&machine));
+                self.machines.insert(at, machine);
+            }
         }
     }
 
     pub(super) fn remove(&mut self, name: &str) {
-        self.machines.retain(|machine| machine.name != name);
+        if let Ok(at) = self.position(name) {
+            self.machines.remove(at);
+            self.openings.remove(at);
+        }
+    }
+
+    fn change(&mut self, at: usize, change: impl FnOnce(&mut Machine)) {
+        change(&mut self.machines[at]);
+        self.openings[at] = Opening::of(&self.machines[at]);
     }
 
     fn emptiest(&self, job: &Job, needs: &Needs, members: &[u32]) -> Option<(usize, Vec<u32>)> {
         let mut best: Option<(usize, Vec<u32>)> = None;
-        for at in self.positions_for(job) {
+        for at in self.positions_for(job, |opening| opening.may_fit(needs)) {
             if best.as_ref().is_none_or(|&(best, _)| members[at] < members[best])
                 && let Some(devices) = self.machines[at].fit(needs)
             {
@@ -140,15 +183,20 @@ impl Fleet {
         best
     }
 
-    fn positions_for<'a>(&'a self, job: &'a Job) -> impl Iterator<Item = usize> {
+    /// The machines that the job names, or else the unreserved ones that are `worth_a_look`.
+    fn positions_for<'a>(
+        &'a self,
+        job: &'a Job,
+        worth_a_look: impl Fn(&Opening) -> bool,
+    ) -> impl Iterator<Item = usize> {
         let named = job.machines.iter().filter_map(|name| self.position(name).ok());
-        let any = 0..if job.machines.is_empty() { self.machines.len() } else { 0 };
-        named.chain(any.filter(|&at| !self.machines[at].reserved))
+        let any = if job.machines.is_empty() { &self.openings[..] } else { &[] };
+        let any = any.iter().enumerate().filter(move |(_, it)| !it.is_reserved && worth_a_look(it));
+        named.chain(any.map(|(at, _)| at))
     }
 
-    fn seat<'a>(&mut self, job: &'a Job, at: &Placement) -> Option<(&mut Machine, &'a Needs)> {
-        let position = self.position(&at.machine).ok()?;
-        Some((&mut self.machines[position], job.needs(at.slot)?))
+    fn seat<'a>(&self, job: &'a Job, at: &Placement) -> Option<(usize, &'a Needs)> {
+        Some((self.position(&at.machine).ok()?, job.needs(at.slot)?))
     }
 
     fn position(&self, name: &str) -> Result<usize, usize> {
