@@ -12,6 +12,7 @@ mod data;
 mod delegation;
 mod doctor;
 mod environments;
+mod faults;
 mod gpus;
 mod jobs;
 mod labml;
