@@ -3,6 +3,7 @@
 mod bench;
 mod faults;
 mod installation;
+mod lint;
 mod plugins;
 mod test;
 mod tools;
@@ -46,9 +47,9 @@ fn main() -> anyhow::Result<()> {
         Task::Plugins { names } => plugins::rebuild(&names),
         Task::Test { filter } => test::run(filter.as_deref()),
         Task::Faults(faults) => faults::run(faults),
-        Task::Fuzz { seconds, filter } => test::fuzz(seconds, &filter),
+        Task::Fuzz { seconds, filter } => faults::fuzz(seconds, &filter),
         Task::Installation => installation::check(),
-        Task::Lint => test::lint(),
+        Task::Lint => lint::run(),
         Task::Bench(options) => bench::run(options),
     }
 }

@@ -3,6 +3,7 @@
 use std::{
     fs,
     path::{Path, PathBuf},
+    process::Command,
 };
 
 use anyhow::{Context, Result, bail};
@@ -63,8 +64,19 @@ fn package(folder: &Path) -> Result<String> {
     Ok(name.with_context(|| format!("{} is no package", folder.display()))?.to_owned())
 }
 
+/// This cargo command for the SDK and for each workspace of plugins, built natively.
+pub fn in_each_workspace(arguments: &str) -> Result<Vec<Command>> {
+    let target = tools::target_folder()?.join("plugins");
+    let commands = workspaces()?.into_iter().map(|workspace| {
+        let mut command = tools::cargo(arguments);
+        command.current_dir(tools::root().join(workspace)).env("CARGO_TARGET_DIR", &target);
+        command
+    });
+    Ok(commands.collect())
+}
+
 /// The SDK's workspace and those of the plugins, from the root.
-pub fn workspaces() -> Result<Vec<PathBuf>> {
+fn workspaces() -> Result<Vec<PathBuf>> {
     let examples = crates(&tools::root())?.into_iter().filter(|path| path.starts_with(EXAMPLES));
     Ok(["sdk/rust", "plugins"].map(PathBuf::from).into_iter().chain(examples).collect())
 }

@@ -1,8 +1,8 @@
-//! Running the tests and the linters, with all the set-up that needs no root.
+//! Running the tests, with all the set-up that needs no root.
 
 use std::{
     collections::BTreeSet,
-    env, fs,
+    env, fs, panic,
     path::{Path, PathBuf},
     process::Command,
     thread,
@@ -24,117 +24,119 @@ const CLIENT_PACKAGES: [&str; 4] =
 const TORCH_PACKAGES: [&str; 5] = ["python=3.12", "pytorch-cpu", "numpy", "pytest", "safetensors"];
 const TRAINER: [&str; 3] = ["accelerate==1.16.0", "peft==0.22.0", "transformers==5.27.1"];
 const TENSORFLOW: [&str; 1] = ["tensorflow-cpu==2.22.0"];
-const LINTERS: [&str; 3] = ["mypy==2.5.0", "numpy", "ruff==0.17.8"];
 const COMPONENTIZE: [&str; 1] = ["componentize-py==0.25.1"];
 pub const FASHION_MNIST: &str = "/usr/share/datasets/fashion-mnist";
+const CARGO_TEST: &str = "test --workspace --locked --no-fail-fast";
 
 pub fn run(filter: Option<&str>) -> Result<()> {
     let wants_all = env::var_os("SCHEDHOST_TEST_ALL").is_some_and(|all| all == "1");
-    let python = tools::venv("python", &TEST_PACKAGES)?;
-    let torch = torch(wants_all)?;
-    let skip_log = tools::target_folder()?.join("tools/skipped.txt");
-    fs::write(&skip_log, "")?;
+    let build = || tools::run(cargo(CARGO_TEST).arg("--no-run"));
+    let (built, suites) = side_by_side(build, || Suites::set_up(filter, wants_all));
+    let Suites { mut host, mut others, mut skipped } = built.and(suites)?;
 
-    let mut rust = cargo("test --workspace --locked --no-fail-fast");
-    rust.args(filter).env("SCHEDHOST_TEST_SKIPS", &skip_log).env("SCHEDHOST_TEST_PYTHON", &python);
+    // The host's tests mostly wait on other processes, which leaves time for the other suites.
+    let run_others = || others.iter_mut().map(tools::run_then_print).collect();
+    let (host, mut outcomes): (_, Vec<_>) = side_by_side(|| tools::run(&mut host), run_others);
+    outcomes.push(host);
+    // Last, since it builds over the binary that the other suites run.
+    match filter {
+        None if tools::exists("git") => outcomes.push(installation::check()),
+        None => _ = skipped.insert("installation: needs git".into()),
+        Some(_) => {}
+    }
+
+    skipped.extend(fs::read_to_string(skip_log()?)?.lines().map(String::from));
+    for suite in &skipped {
+        println!("Skipped {suite}");
+    }
+    if torch(false)?.is_none() {
+        println!(
+            "PyTorch and TensorFlow take gigabytes, so only SCHEDHOST_TEST_ALL=1 installs them."
+        );
+    }
+    outcomes.into_iter().collect::<Result<()>>()?;
+    ensure!(!wants_all || skipped.is_empty(), "with SCHEDHOST_TEST_ALL=1, a skip is a failure");
+    Ok(())
+}
+
+struct Suites {
+    host: Command,
+    others: Vec<Command>,
+    skipped: BTreeSet<String>,
+}
+
+impl Suites {
+    fn set_up(filter: Option<&str>, wants_all: bool) -> Result<Self> {
+        let (python, torch) = (tools::venv("python", &TEST_PACKAGES)?, torch(wants_all)?);
+        let mut host = host_suite(&python, torch.as_deref(), wants_all)?;
+        let mut others = plugins::in_each_workspace(CARGO_TEST)?;
+        for suite in others.iter_mut().chain([&mut host]) {
+            suite.args(filter);
+        }
+        let mut suites = Self { host, others, skipped: BTreeSet::new() };
+        if filter.is_none() {
+            suites.add_python(&python, torch.as_deref())?;
+        }
+        Ok(suites)
+    }
+
+    fn add_python(&mut self, python: &Path, torch: Option<&Path>) -> Result<()> {
+        self.others.push(pytest(python, &["sdk/python", "--ignore-glob=*/test_torch_*"]));
+        if Path::new("/usr/sbin/sshd").exists() && tools::exists("curl") {
+            let clients = tools::venv("cloud-clients", &CLIENT_PACKAGES)?;
+            self.others.push(pytest(&clients, &["tests/fake-clouds"]));
+        } else {
+            self.skipped.insert("fake clouds: needs sshd and curl".into());
+        }
+        if let Some(torch) = torch.filter(|_| Path::new(FASHION_MNIST).is_dir()) {
+            self.others.push(pytest(torch, &["sdk/python", "-o", "python_files=test_torch_*.py"]));
+        } else {
+            let suite = "Python module with PyTorch: needs PyTorch and dataset-fashion-mnist";
+            self.skipped.insert(suite.into());
+        }
+        Ok(())
+    }
+}
+
+/// The tests of the main workspace, which find their tools through the environment.
+fn host_suite(python: &Path, torch: Option<&Path>, wants_all: bool) -> Result<Command> {
+    fs::write(skip_log()?, "")?;
+    let mut suite = cargo(CARGO_TEST);
+    suite.env("SCHEDHOST_TEST_SKIPS", skip_log()?).env("SCHEDHOST_TEST_PYTHON", python);
     // Most end-to-end tests wait on other processes, so one thread a core leaves cores idle.
     if env::var_os("RUST_TEST_THREADS").is_none() {
         let threads = thread::available_parallelism()?.get().max(4);
-        rust.env("RUST_TEST_THREADS", threads.to_string());
+        suite.env("RUST_TEST_THREADS", threads.to_string());
     }
     // Debian has only the old `docker-compose`, and most users have `docker compose`.
     if tools::exists("docker")
         && let Some(compose) = tools::conda("compose", &["docker-compose>=5"])?
     {
-        rust.env("SCHEDHOST_TEST_COMPOSE", compose.join("bin/docker-compose"));
+        suite.env("SCHEDHOST_TEST_COMPOSE", compose.join("bin/docker-compose"));
     }
-    rust.env("SCHEDHOST_TEST_COMPONENTIZE", tools::venv("componentize", &COMPONENTIZE)?);
-    rust.envs(
-        tools::wasm_toolchain(wants_all)?.map(|toolchain| ("SCHEDHOST_TEST_WASM", toolchain)),
-    );
+    suite.env("SCHEDHOST_TEST_COMPONENTIZE", tools::venv("componentize", &COMPONENTIZE)?);
+    if let Some(toolchain) = tools::wasm_toolchain(wants_all)? {
+        suite.env("SCHEDHOST_TEST_WASM", toolchain);
+    }
     if wants_all || tools::target_folder()?.join("tools/tensorflow/.recipe").exists() {
-        rust.env("SCHEDHOST_TEST_TENSORFLOW", tools::venv("tensorflow", &TENSORFLOW)?);
+        suite.env("SCHEDHOST_TEST_TENSORFLOW", tools::venv("tensorflow", &TENSORFLOW)?);
     }
-    if let Some(torch) = &torch {
+    if let Some(torch) = torch {
         tools::pip_install(torch, &TRAINER)?;
+        suite.env("SCHEDHOST_TEST_TORCH", torch);
     }
-    let mut suites = vec![rust.envs(torch.iter().map(|torch| ("SCHEDHOST_TEST_TORCH", torch)))];
-    let mut native = in_plugin_workspaces("test --workspace --locked --no-fail-fast")?;
-    suites.extend(native.iter_mut().map(|suite| suite.args(filter)));
-    let mut skipped = BTreeSet::new();
-    let (mut plain, mut with_torch, mut fakes);
-    if filter.is_none() {
-        plain = pytest(&python);
-        suites.push(plain.args(["sdk/python", "--ignore-glob=*/test_torch_*"]));
-        if Path::new("/usr/sbin/sshd").exists() && tools::exists("curl") {
-            fakes = pytest(&tools::venv("cloud-clients", &CLIENT_PACKAGES)?);
-            suites.push(fakes.arg("tests/fake-clouds"));
-        } else {
-            skipped.insert("fake clouds: needs sshd and curl".into());
-        }
-        match torch.as_ref().filter(|_| Path::new(FASHION_MNIST).is_dir()) {
-            Some(torch) => {
-                with_torch = pytest(torch);
-                suites.push(with_torch.args(["sdk/python", "-o", "python_files=test_torch_*.py"]));
-            }
-            None => {
-                _ = skipped.insert(
-                    "Python module with PyTorch: needs PyTorch and dataset-fashion-mnist".into(),
-                )
-            }
-        }
-    }
-    let mut failures: Vec<_> = suites.into_iter().filter_map(|it| tools::run(it).err()).collect();
-    // Last, since it builds over the binary that the other suites run.
-    match filter {
-        None if tools::exists("git") => failures.extend(installation::check().err()),
-        None => _ = skipped.insert("installation: needs git".into()),
-        Some(_) => {}
-    }
-
-    skipped.extend(fs::read_to_string(skip_log)?.lines().map(String::from));
-    for suite in &skipped {
-        println!("Skipped {suite}");
-    }
-    if torch.is_none() {
-        println!(
-            "PyTorch and TensorFlow take gigabytes, so only SCHEDHOST_TEST_ALL=1 installs them."
-        );
-    }
-    failures.into_iter().try_for_each(Err)?;
-    ensure!(!wants_all || skipped.is_empty(), "with SCHEDHOST_TEST_ALL=1, a skip is a failure");
-    Ok(())
+    Ok(suite)
 }
 
-pub fn fuzz(seconds: u64, filter: &str) -> Result<()> {
-    let mut fuzz = cargo("test --workspace --locked --no-fail-fast --tests --quiet");
-    fuzz.args([&format!("fuzz_{filter}"), "--", "--nocapture"]);
-    tools::run(fuzz.env("SCHEDHOST_FUZZ_SECONDS", seconds.to_string()))
+fn skip_log() -> Result<PathBuf> {
+    Ok(tools::target_folder()?.join("tools/skipped.txt"))
 }
 
-pub fn lint() -> Result<()> {
-    for check in ["fmt --all --check", "clippy --workspace --all-targets --locked -- -D warnings"] {
-        tools::run(&mut cargo(check))?;
-        in_plugin_workspaces(check)?.iter_mut().try_for_each(tools::run)?;
-    }
-
-    let linters = tools::venv("linters", &LINTERS)?.join("bin");
-    let checks: [(_, &[_]); 3] =
-        [("ruff", &["check"]), ("ruff", &["format", "--check"]), ("mypy", &[])];
-    checks.into_iter().try_for_each(|(linter, arguments)| {
-        tools::run(Command::new(linters.join(linter)).args(arguments).current_dir(tools::root()))
+fn side_by_side<A, B: Send>(here: impl FnOnce() -> A, beside: impl FnOnce() -> B + Send) -> (A, B) {
+    thread::scope(|scope| {
+        let beside = scope.spawn(beside);
+        (here(), beside.join().unwrap_or_else(|panic| panic::resume_unwind(panic)))
     })
-}
-
-/// This cargo command for the SDK and for each workspace of plugins, built natively.
-fn in_plugin_workspaces(arguments: &str) -> Result<Vec<Command>> {
-    let target = tools::target_folder()?.join("plugins");
-    let commands = plugins::workspaces()?.into_iter().map(|workspace| {
-        let mut command = cargo(arguments);
-        command.current_dir(tools::root().join(workspace)).env("CARGO_TARGET_DIR", &target);
-        command
-    });
-    Ok(commands.collect())
 }
 
 /// An environment with PyTorch, if one is wanted or is there already. conda-forge has a build
@@ -149,9 +151,9 @@ pub fn torch(is_wanted: bool) -> Result<Option<PathBuf>> {
     }
 }
 
-fn pytest(environment: &Path) -> Command {
+fn pytest(environment: &Path, arguments: &[&str]) -> Command {
     let mut pytest = Command::new(environment.join("bin/python"));
-    pytest.args(["-m", "pytest", "-q", "-p", "no:cacheprovider"]).current_dir(tools::root());
-    pytest.env("PYTHONDONTWRITEBYTECODE", "1");
+    pytest.args(["-m", "pytest", "-q", "-p", "no:cacheprovider"]).args(arguments);
+    pytest.current_dir(tools::root()).env("PYTHONDONTWRITEBYTECODE", "1");
     pytest
 }

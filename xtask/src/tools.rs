@@ -2,6 +2,7 @@
 
 use std::{
     env, fs,
+    io::{self, Write},
     path::{Path, PathBuf},
     process::{Command, Stdio},
 };
@@ -26,6 +27,14 @@ pub fn target_folder() -> Result<PathBuf> {
 pub fn run(command: &mut Command) -> Result<()> {
     let status = command.status().with_context(|| format!("cannot run {command:?}"))?;
     ensure!(status.success(), "{command:?} failed ({status})");
+    Ok(())
+}
+
+/// For a command that runs beside another, so that their lines do not mix.
+pub fn run_then_print(command: &mut Command) -> Result<()> {
+    let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
+    io::stdout().write_all(&[output.stderr, output.stdout].concat())?;
+    ensure!(output.status.success(), "{command:?} failed ({})", output.status);
     Ok(())
 }
 

@@ -2,10 +2,12 @@
 
 mod plants;
 
+use std::iter;
+
 use anyhow::Result;
 use clap::Subcommand;
 
-use crate::tools;
+use crate::{plugins, tools};
 
 const SIMULATION: &str = "test --locked -p schedhost-core --test core";
 const HISTORIES: [&str; 2] = ["no_history_breaks_an_invariant", "--nocapture"];
@@ -26,6 +28,15 @@ pub enum Faults {
     },
     /// Plant bugs in a copy of the sources, and see that each breaks its own invariant
     Plant,
+    /// Kill and cut off the real binary, its machines and its jobs
+    Real {
+        /// How many times
+        #[arg(long, default_value_t = 200)]
+        blows: u64,
+        /// Chooses the blows and their order
+        #[arg(long, default_value_t = 1)]
+        seed: u64,
+    },
 }
 
 pub fn run(faults: Faults) -> Result<()> {
@@ -37,5 +48,21 @@ pub fn run(faults: Faults) -> Result<()> {
             tools::run(test.args(HISTORIES).env("SCHEDHOST_TEST_SEEDS", seeds))
         }
         Faults::Plant => plants::try_each(),
+        Faults::Real { blows, seed } => tools::run(
+            tools::cargo("test --locked --workspace --test end-to-end -- faults:: --nocapture")
+                .env("SCHEDHOST_TEST_PYTHON", tools::venv("numpy", &["numpy"])?)
+                .env("SCHEDHOST_TEST_ALL", "1")
+                .env("SCHEDHOST_TEST_BLOWS", blows.to_string())
+                .env("SCHEDHOST_TEST_SEED", seed.to_string()),
+        ),
     }
+}
+
+pub fn fuzz(seconds: u64, filter: &str) -> Result<()> {
+    let tests = "test --workspace --locked --no-fail-fast --tests --quiet";
+    let mut suites = iter::once(tools::cargo(tests)).chain(plugins::in_each_workspace(tests)?);
+    suites.try_for_each(|mut suite| {
+        suite.args([&format!("fuzz_{filter}"), "--", "--nocapture"]);
+        tools::run(suite.env("SCHEDHOST_FUZZ_SECONDS", seconds.to_string()))
+    })
 }
