@@ -32,6 +32,10 @@ impl Campaign {
     /// Each dozen blows has every kind, in an order of its own.
     pub fn strike(&mut self) {
         if self.deck.is_empty() {
+            // Each new host waits all of `settle` for an order in doubt, and few would live so long.
+            wait::until("no order is in doubt", || {
+                self.rentals().iter().all(|rental| rental["state"] != "ordering")
+            });
             self.deck = Vec::from_iter(0..BLOWS.len());
             self.rng.shuffle(&mut self.deck);
         }

@@ -79,6 +79,7 @@ fn kills_and_cuts_during_a_mixed_workload_break_no_invariant() {
     let starts = Ledger::read(&campaign.world).starts.len();
     let attempts: u64 = jobs.iter().map(|job| job["attempts"].as_u64().unwrap()).sum();
     println!("{:?}", campaign.dealt);
+    println!("{:?}", jobs.iter().counts_by(|job| job["name"].as_str().unwrap()));
     println!(
         "{} jobs succeeded in {attempts} attempts, with {starts} processes and {} rentals, in {:.0?}",
         jobs.len(),
