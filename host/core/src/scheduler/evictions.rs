@@ -151,10 +151,10 @@ impl Scheduler {
         let (at, reason) = (ending.at, reason.to_owned());
         if is_overturned && let Some(attempt) = self.edit(id).and_then(|e| e.job.open_attempt_mut())
         {
-            let ending = match (attempt.cancelled, cause) {
-                (Some(_), _) => Ending::cancellation(at, format!("it was cancelled, and {reason}")),
-                (None, Cause::Expired) => Ending::failure(at, reason),
-                (None, _) => Ending::interruption(at, reason),
+            let ending = match attempt.cancelled {
+                Some(_) => Ending::cancellation(at, format!("it was cancelled, and {reason}")),
+                None if attempt.is_last || cause == Cause::Expired => Ending::failure(at, reason),
+                None => Ending::interruption(at, reason),
             };
             (attempt.ending, attempt.left_results) = (Some(ending), false);
         }

@@ -67,7 +67,12 @@ fn an_answer_to_a_revocation_is_no_success_though_the_job_or_its_machine_is_give
         world.host.scheduler.release_rentals("is given back", |_| true);
         world.step();
     };
-    for (give_up, otherwise) in [(cancel, State::Cancelled), (give_back, State::Queued)] {
+    let run_out: fn(&mut World) = |world| {
+        world.host.scheduler.set_budget(Budget { total: Some(0.0), ..Budget::default() });
+        world.step();
+    };
+    let ways = [(cancel, State::Cancelled), (give_back, State::Queued), (run_out, State::Failed)];
+    for (give_up, otherwise) in ways {
         for is_revoked in [false, true] {
             let mut world = World::calm(Budget::default());
             world.submit(renter(1));
