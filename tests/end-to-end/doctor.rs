@@ -27,6 +27,7 @@ fn it_names_every_fault_in_one_run_and_leaves_the_project_as_it_was() {
         "[placement]\nplugin = 'fifo'\nsettings = { colour = 1 }\n\
          [jobs.fine]\ncommand = 'touch @OUT@/ran'\n\
          [jobs.shy]\ncommand = 'true'\nsecrets = 'NO_SUCH_TOKEN'\n\
+         [jobs.astray]\ncommand = 'true'\non = ['good', 'lab']\n\
          [jobs.wrong]\ncommand = 'true'\nlauncher = 'torchrn'",
     );
 
@@ -36,6 +37,7 @@ fn it_names_every_fault_in_one_run_and_leaves_the_project_as_it_was() {
     assert_contains(check(&found, "placement", "failed"), &["colour"]);
     assert_contains(check(&found, "shy", "warning"), &["NO_SUCH_TOKEN"]);
     assert_contains(check(&found, "wrong", "failed"), &["did you mean `torchrun`?"]);
+    assert_contains(check(&found, "astray", "failed"), &["run on lab"]);
     check(&found, "fine", "ok");
     assert!(!world.out("ran").exists() && !world.project().join(".schedhost").exists());
     world.assert_nothing_left();

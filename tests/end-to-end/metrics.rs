@@ -58,6 +58,12 @@ fn a_metric_that_only_a_later_rank_prints_keeps_up() {
 }
 
 #[test]
+fn a_metric_that_the_log_never_gave_is_named() {
+    let run = World::new().sh(&["--metric", "f1", "--metric", "loss"], "echo f1=0.5 Loss=1");
+    run.exits(0).says(&["no value for loss:"]);
+}
+
+#[test]
 fn a_format_that_does_not_exist_is_refused() {
     World::new()
         .sh(&["--metric", "accuracy:PERCENT"], "true")

@@ -59,7 +59,7 @@ pub enum Command {
     },
     /// Cancel jobs, or send them a signal
     Kill(Kill),
-    /// Reattach to jobs, and run again those that failed or were cancelled
+    /// Reattach to jobs, and run again those that failed or were cancelled, from their old files
     Resume {
         #[command(flatten)]
         jobs: Jobs,

@@ -92,7 +92,6 @@ async fn examine(mut project: Project, scratch: &Path, checks: &mut Checks) -> R
         checks.judge("policy", name, lookup.policy(kind, None).map(|choice| choice.plugin.name));
     }
     let clouds = clouds(&lookup, checks).await;
-    jobs(&lookup, &clouds, checks);
     let builtin = |name| PolicyChoice { plugin: PluginRef::builtin(name), insist: false };
     let machines_alone = Configuration {
         project: project.folder.clone(),
@@ -102,7 +101,9 @@ async fn examine(mut project: Project, scratch: &Path, checks: &mut Checks) -> R
         placement: builtin(DEFAULT_PLACEMENT),
         acquisition: builtin(DEFAULT_ACQUISITION),
     };
-    for status in machines::fleet(&project, &machines_alone, true).await? {
+    let fleet = machines::fleet(&project, &machines_alone, true).await?;
+    jobs(&lookup, &clouds, &fleet, checks);
+    for status in fleet {
         let (verdict, detail) = machine(&status);
         checks.add("machine", &status.view.name, verdict, detail);
     }
@@ -136,13 +137,17 @@ async fn clouds(lookup: &Lookup<'_>, checks: &mut Checks) -> Clouds {
     clouds
 }
 
-fn jobs(lookup: &Lookup, clouds: &Clouds, checks: &mut Checks) {
+fn jobs(lookup: &Lookup, clouds: &Clouds, fleet: &[MachineStatus], checks: &mut Checks) {
     let (project, mut drafts) = (lookup.project, Vec::new());
     for (name, job) in &project.config.jobs {
         let drafter = Drafter { is_configured: true, ..Drafter::new(lookup, name, job) };
         let is_open = job.clouds().all(|cloud| clouds.0.contains_key(cloud));
         let draft = drafter.draft().and_then(|mut draft| {
             ensure!(is_open, "it rents from a cloud that failed its check");
+            for machine in draft.specs.iter().take(1).flat_map(|spec| &spec.on) {
+                let is_known = fleet.iter().any(|status| status.view.name == *machine);
+                ensure!(is_known, "it is to run on {machine}, which is not in [machines]");
+            }
             renting::prepare(&mut draft, lookup, clouds).map(|()| draft)
         });
         if let Some(draft) = checks.needs("job", name, draft) {

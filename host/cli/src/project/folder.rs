@@ -24,7 +24,11 @@ impl Folder {
             return Ok(Self::above(&here).unwrap_or(Self(here)));
         };
         let missing = || {
-            format!("there is no project at {0}; `schedhost init {0}` makes one", given.display())
+            let given = given.display();
+            format!(
+                "there is no project at {given}; `schedhost init {given}` makes one, and \
+                 `run --job NAME` runs one job of this project"
+            )
         };
         let mut path = fs::canonicalize(given).with_context(missing)?;
         if given.ends_with(config::FILE) {

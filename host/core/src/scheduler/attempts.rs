@@ -315,6 +315,9 @@ impl Scheduler {
         let is_free = ending.interrupted
             || (attempt.launched.is_none() && job.latest_members().any(|member| member.lost));
         if !may_retry || (!is_free && job.retries_used >= job.spec.retries) {
+            if ending.state == State::Succeeded {
+                self.warn_of_missing_metrics(id);
+            }
             return self.end_job(id, Ending { at: now, ..ending });
         }
         job.retries_used += u32::from(!is_free);
@@ -324,6 +327,16 @@ impl Scheduler {
         let note = format!("{what}, since {}", why.unwrap_or_default());
         self.note(id, Level::Warning, note);
         self.begin_wait(id);
+    }
+
+    fn warn_of_missing_metrics(&mut self, id: JobId) {
+        let Some(job) = self.job(id) else { return };
+        let names = job.spec.log_metrics.iter().map(|metric| &metric.name);
+        let missing = names.filter(|name| !job.metrics.contains_key(*name)).join(", ");
+        if !missing.is_empty() {
+            let why = "it has diverged, or the log spells it otherwise, perhaps in another case";
+            self.note(id, Level::Warning, format!("the log gave no value for {missing}: {why}"));
+        }
     }
 }
 

@@ -181,7 +181,7 @@ impl Scheduler {
             let ending = if some_down {
                 Ending::failure(self.now, format!("no machine in reach can hold {needs}: {fleet}"))
             } else {
-                let remedy = "ask for less, or add a machine to schedhost.toml";
+                let remedy = "ask for less, add a machine to schedhost.toml, or try it with --mock";
                 let reason = format!("no machine could ever hold {needs}: {fleet}; {remedy}");
                 Ending::refusal(self.now, reason)
             };

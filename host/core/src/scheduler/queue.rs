@@ -77,7 +77,7 @@ impl Scheduler {
         let job = self.job(id).cloned().unwrap_or(stored);
         if matches!(job.state(), State::Failed | State::Cancelled) {
             self.unsaved.insert(id);
-            self.note(id, Level::Info, "resumed".into());
+            self.note(id, Level::Info, "resumed, with its files as they were submitted".into());
             let job = Job { ending: None, queued: self.now, vetted: false, retries_used: 0, ..job };
             self.admit(job, settled);
         }
