@@ -145,8 +145,11 @@ impl Provisioner {
         let from = told.map_or(latest, |time| time.clamp(attended, latest));
         rental.pauses.push(Pause { from, until: Some(now) });
         // Until the machine says when it stopped, this much of its cost is in doubt.
-        let doubtful = told.map_or(from.since(attended + rules.unattended), |_| Duration::ZERO);
-        let benefit = hours(doubtful) * (rental.price - rental.lot.offer.stopped_price);
+        // It gets the benefit only if its lease can be shortened again, which a provider's cannot.
+        let may_doubt = told.is_none() && rental.lot.offer.enforcer != Enforcer::Provider;
+        let doubtful = may_doubt.then(|| from.since(attended + rules.unattended));
+        let saving = rental.price - rental.lot.offer.stopped_price;
+        let benefit = hours(doubtful.unwrap_or_default()) * saving;
         let lease = self.renewed(id, stake, benefit);
         if lease.is_some_and(|lease| lease.wind_down <= now) {
             return self.lose(id, Cause::Expired, self.expiry_reason(id, true));

@@ -171,7 +171,16 @@ impl Scheduler {
             self.jobs.entry(id).and_modify(|entry| entry.renting.inquest = Some(began));
             return true;
         }
-        if suspects.iter().any(|&rental| self.provisioner.is_unobserved(rental, began)) {
+        // Only starting it again tells a machine that stopped itself from one that was taken back.
+        let is_waking = |it: &Rental| {
+            !it.pauses.is_empty()
+                && matches!(it.stage, RentalStage::Stopped | RentalStage::Starting)
+        };
+        let has_succeeded = job.disputable_ending().is_some_and(|it| it.state == State::Succeeded);
+        let is_unknown = |it: &Rental| {
+            self.provisioner.is_unobserved(it.id, began) || (has_succeeded && is_waking(it))
+        };
+        if self.suspects(job).any(is_unknown) {
             return true;
         }
         if let Some(name) = self.restarted_machine(job)

@@ -294,7 +294,6 @@ impl Scheduler {
                     self.jobs.entry(job).and_modify(|entry| entry.renting.false_starts = 0);
                 }
             }
-            Notice::Ready => {}
             Notice::FalseStart(is_hopeless) => {
                 let why = rental.end.map(|end| end.reason).unwrap_or_default();
                 for job in jobs {
@@ -306,7 +305,7 @@ impl Scheduler {
                     }
                 }
             }
-            Notice::Observed => {
+            Notice::Observed | Notice::Ready => {
                 let is_asking = |Entry { job, renting, .. }: &Entry| {
                     let has_doubts = job.open_attempt().is_some_and(|it| !it.doubts.is_empty());
                     has_doubts || renting.inquest.is_some()

@@ -134,9 +134,10 @@ impl Spender {
 
 /// All that a waiting job cannot start without, or one more for a job that runs.
 fn next_slots(job: &JobView) -> Vec<u32> {
+    let mut required = job.spec.required_slots().filter(|slot| job.vacant.contains(slot));
     match job.started {
-        Some(_) => job.vacant[..1].to_vec(),
-        None => job.spec.required_slots().filter(|slot| job.vacant.contains(slot)).collect(),
+        Some(_) => vec![required.next().unwrap_or(job.vacant[0])],
+        None => required.collect(),
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use itertools::Itertools;
 use schedhost_core::{
     Budget, Job, JobId, JobSpec, LocalSgd, Move, OnLoss, RentalId, RentalStage, Role, Scheduler,
-    Signal, State, Submission, Veto, WHOLE,
+    Signal, Stage, State, Submission, Veto, WHOLE,
 };
 
 use crate::{
@@ -88,6 +88,25 @@ fn an_answer_to_a_revocation_is_no_success_though_the_job_or_its_machine_is_give
             assert_eq!(job(&world).state(), if is_revoked { otherwise } else { State::Succeeded });
             world.finish();
         }
+    }
+}
+
+#[test]
+fn a_success_on_a_spot_machine_that_is_found_stopped_stands_only_if_it_starts_again() {
+    for is_revoked in [false, true] {
+        let mut world = World::calm(Budget::default());
+        world.submit(renter(1));
+        world.run_until(|world| world.processes.len() == 1);
+        world.provider.out_until = world.now + Duration::from_secs(5);
+        match is_revoked {
+            true => world.revoke(&world.address_of(member(1, 0)), Some(0), true),
+            false => world.exit(member(1, 0), 0),
+        }
+        world.run_until(|world| job(world).members[0].stage == Stage::Released);
+        world.crash(Duration::from_mins(5));
+        world.finish();
+        let job = job(&world);
+        assert_eq!((job.state(), job.attempts.len()), (State::Succeeded, 1 + is_revoked as usize));
     }
 }
 

@@ -1,7 +1,7 @@
 //! Policies that trap, answer late, or ask for what they must not have.
 
 use itertools::Itertools;
-use schedhost_core::{Decision, JobId, Move, Placement, RentalId, Scheduler, Timestamp};
+use schedhost_core::{Decision, JobId, Move, Placement, RentalId, Scheduler, State, Timestamp};
 
 use super::{
     host::{Chore, Host},
@@ -84,9 +84,10 @@ impl World {
         let pause = self.latency(2);
         self.later(pause, Chore::Wake);
         P::seat(&mut self.host).0.pause = self.now + pause;
-        match self.rng.u8(..4) {
+        match self.rng.u8(..5) {
             0 => return P::seat(&mut self.host).0.late = Some(answer),
             1 => {}
+            2 => self.insist::<P>(),
             _ => {
                 for _ in 0..self.rng.u8(1..4) {
                     let (job, slots) = self.target();
@@ -99,6 +100,20 @@ impl World {
             }
         }
         P::seat(&mut self.host).0.running = None;
+    }
+
+    /// Tries its luck with each job that waits, however often it is overruled.
+    fn insist<P: Policy>(&mut self) {
+        let queued = self.host.scheduler.jobs().filter(|job| job.state() == State::Queued);
+        let queued = queued.map(|job| (job.id, job.spec.required_slots().collect_vec()));
+        for (job, slots) in queued.collect_vec() {
+            for count in [slots.len(), 1].repeat(4) {
+                let wish = P::nonsense(self, job, slots.iter().copied().take(count).collect());
+                self.trace(format_args!("? instead {wish:?}"));
+                let is_overruled = P::apply(vec![wish], &mut self.host.scheduler).is_err();
+                self.tally.count(Sight::OverruledAnswers, is_overruled.into());
+            }
+        }
     }
 
     /// A job and some slots: most often real ones, which get past the first checks.
