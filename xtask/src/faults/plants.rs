@@ -7,6 +7,10 @@ use anyhow::{Context, Result, ensure};
 use super::{HISTORIES, SIMULATION};
 use crate::tools;
 
+/// Seeds are tried in batches until one fails. Some bugs show in only one seed of a thousand.
+const BATCH: usize = 250;
+const MOST_SEEDS: usize = 5000;
+
 struct Plant {
     bug: &'static str,
     /// As the simulation names it.
@@ -120,22 +124,25 @@ pub fn try_each() -> Result<()> {
     let folder = tools::target_folder()?.join("planted");
     let sources = folder.join("sources");
     copy_sources(&sources)?;
-    let simulate = || -> Result<(bool, String)> {
+    let simulate = |first: usize| -> Result<(bool, String)> {
         let mut test = tools::cargo(SIMULATION);
         test.arg("--manifest-path")
             .arg(sources.join("Cargo.toml"))
             .arg("--target-dir")
             .arg(&folder);
-        let output = test.arg("--").args(HISTORIES).env_remove("SCHEDHOST_TEST_SEEDS").output()?;
+        let seeds = format!("{first}..{}", first + BATCH);
+        let output = test.arg("--").args(HISTORIES).env("SCHEDHOST_TEST_SEEDS", seeds).output()?;
         Ok((output.status.success(), String::from_utf8_lossy(&output.stderr).into()))
     };
-    let (holds, complaints) = simulate()?;
+    let (holds, complaints) = simulate(0)?;
     ensure!(holds, "the simulation fails with no bug planted:\n{complaints}");
 
     let mut missed = 0;
     for plant @ Plant { bug, invariant, file, .. } in &PLANTS {
         fs::write(sources.join(file), plant.apply()?)?;
-        let (_, complaints) = simulate()?;
+        let mut batches = (0..MOST_SEEDS).step_by(BATCH).map(simulate);
+        let failure = batches.find(|outcome| !matches!(outcome, Ok((true, _))));
+        let (_, complaints) = failure.transpose()?.unwrap_or_default();
         fs::write(sources.join(file), fs::read(tools::root().join(file))?)?;
         let verdict = format!(": broke \"{invariant}\"");
         let mut seeds = complaints.lines().filter_map(|line| line.split_once(&verdict));
