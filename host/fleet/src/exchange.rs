@@ -14,7 +14,7 @@ use std::{
 
 use tokio::{net::unix::pipe, sync::Mutex};
 
-use crate::{Access, Error, Machine, Process, direct::Direct, quote::sh, session::Lane};
+use crate::{Access, Error, Machine, Process, quote::sh, session::Lane};
 
 pub struct Exchange {
     machine: Arc<Machine>,
@@ -57,15 +57,13 @@ impl Exchange {
         // A transfer that was cut off may yet write, so the file that it had is not used again.
         let mut delivered = self.delivered.lock().await;
         let is_next = delivered.take().is_some_and(|last| last.0 == name && last.1 != path);
-        let is_reusable = &AtomicBool::new(is_next && is_awaited && !self.is_here());
-        let send = self.machine.persist(|session| async move {
+        let is_reusable = AtomicBool::new(is_next && is_awaited && !self.is_here());
+        let length = path.metadata().map_err(Error::at(path))?.len();
+        let script = || {
             let how = if is_reusable.swap(false, Ordering::Relaxed) { "overwrite" } else { "save" };
-            let file = File::open(path).map_err(Error::at(path))?;
-            let length = file.metadata().map_err(Error::at(path))?.len();
-            let script = sh!("{} {} {}; ", how, self.file(name), length) + post;
-            session.feed(&script, Direct(&file), length).await
-        });
-        send.await?;
+            sh!("{} {} {}; ", how, self.file(name), length) + post
+        };
+        self.machine.feed_file(&script, path, 0, length).await?;
         *delivered = Some((name, path.to_owned()));
         Ok(())
     }

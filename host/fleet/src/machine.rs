@@ -278,10 +278,10 @@ impl Machine {
             .await
     }
 
-    /// Feeds a script `length` bytes of a file, from `offset`.
+    /// Feeds a script `length` bytes of a file, from `offset`. The script is made for each try.
     pub(crate) async fn feed_file(
         &self,
-        script: &str,
+        script: &(impl Fn() -> String + Sync),
         path: &Path,
         offset: u64,
         length: u64,
@@ -289,7 +289,7 @@ impl Machine {
         self.persist(|session| async move {
             let mut file = File::open(path).map_err(Error::at(path))?;
             file.seek(SeekFrom::Start(offset)).map_err(Error::at(path))?;
-            session.feed(script, Direct(&file), length).await
+            session.feed(&script(), Direct(&file), length).await
         })
         .await
     }
@@ -297,7 +297,7 @@ impl Machine {
     /// Replaces the file `remote`, whole or not at all.
     pub(crate) async fn upload(&self, path: &Path, remote: &str) -> Result<(), Error> {
         let length = tokio::fs::metadata(path).await.map_err(Error::at(path))?.len();
-        self.feed_file(&sh!("save {} {}", remote, length), path, 0, length).await
+        self.feed_file(&|| sh!("save {} {}", remote, length), path, 0, length).await
     }
 
     /// Writes a script's output, up to `limit` bytes, to a file.

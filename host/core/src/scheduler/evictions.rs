@@ -68,8 +68,7 @@ impl Scheduler {
         let name = rental.machine();
         let reason = format!("{name} {TAKEN_BACK}");
         for id in self.clean_exits_on(rental).collect_vec() {
-            let ending = self.job(id.job).and_then(|job| job.open_attempt()?.ending.as_ref());
-            if ending.is_some_and(|ending| ending.state == State::Succeeded) {
+            if self.job(id.job).is_some_and(Job::is_about_to_succeed) {
                 self.reconsider_ending(id.job, &name, &reason, Cause::Revoked);
             }
             self.disbelieve(id);
@@ -176,9 +175,9 @@ impl Scheduler {
             !it.pauses.is_empty()
                 && matches!(it.stage, RentalStage::Stopped | RentalStage::Starting)
         };
-        let has_succeeded = job.disputable_ending().is_some_and(|it| it.state == State::Succeeded);
         let is_unknown = |it: &Rental| {
-            self.provisioner.is_unobserved(it.id, began) || (has_succeeded && is_waking(it))
+            self.provisioner.is_unobserved(it.id, began)
+                || (job.is_about_to_succeed() && is_waking(it))
         };
         if self.suspects(job).any(is_unknown) {
             return true;
@@ -202,10 +201,9 @@ impl Scheduler {
                 rental.lot.offer.spot && job.spec.decides(slot) && !job.has_all_rounds();
             (ending?.state != State::Succeeded || may_be_cut_short).then_some(rental)
         });
-        let has_succeeded = ending.is_some_and(|ending| ending.state == State::Succeeded);
         let draining = job.rentals.iter().filter_map(|&id| self.provisioner.get(id));
         homes.chain(draining.filter(move |rental| {
-            has_succeeded
+            job.is_about_to_succeed()
                 && rental.stage == RentalStage::Draining
                 && self.must_vouch_for_an_exit(rental)
         }))
@@ -229,6 +227,10 @@ impl Scheduler {
 }
 
 impl Job {
+    fn is_about_to_succeed(&self) -> bool {
+        self.disputable_ending().is_some_and(|ending| ending.state == State::Succeeded)
+    }
+
     /// The open attempt's ending, unless the job ends badly whatever is found.
     fn disputable_ending(&self) -> Option<&Ending> {
         let attempt = self.open_attempt()?;

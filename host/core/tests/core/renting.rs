@@ -23,6 +23,19 @@ fn job(world: &World) -> &Job {
     &world.disk.jobs[&JobId(1)]
 }
 
+/// The one program of a job has just exited with 0, and its provider is out for so long.
+fn after_a_clean_exit(is_revoked: bool, outage: Duration) -> World {
+    let mut world = World::calm(Budget::default());
+    world.submit(renter(1));
+    world.run_until(|world| world.processes.len() == 1);
+    world.provider.out_until = world.now + outage;
+    match is_revoked {
+        true => world.revoke(&world.address_of(member(1, 0)), Some(0), true),
+        false => world.exit(member(1, 0), 0),
+    }
+    world
+}
+
 /// For a test that rents by hand.
 fn search(world: &mut World) {
     world.host.scheduler.acquire(vec![Move::Search(0)]).unwrap();
@@ -74,14 +87,7 @@ fn an_answer_to_a_revocation_is_no_success_though_the_job_or_its_machine_is_give
     let ways = [(cancel, State::Cancelled), (give_back, State::Queued), (run_out, State::Failed)];
     for (give_up, otherwise) in ways {
         for is_revoked in [false, true] {
-            let mut world = World::calm(Budget::default());
-            world.submit(renter(1));
-            world.run_until(|world| world.processes.len() == 1);
-            world.provider.out_until = world.now + Duration::from_secs(2);
-            match is_revoked {
-                true => world.revoke(&world.address_of(member(1, 0)), Some(0), true),
-                false => world.exit(member(1, 0), 0),
-            }
+            let mut world = after_a_clean_exit(is_revoked, Duration::from_secs(2));
             world.run_until(|world| job(world).attempts[0].ending.is_some());
             give_up(&mut world);
             world.run_until(|world| job(world).attempts[0].closed.is_some());
@@ -94,14 +100,7 @@ fn an_answer_to_a_revocation_is_no_success_though_the_job_or_its_machine_is_give
 #[test]
 fn a_success_on_a_spot_machine_that_is_found_stopped_stands_only_if_it_starts_again() {
     for is_revoked in [false, true] {
-        let mut world = World::calm(Budget::default());
-        world.submit(renter(1));
-        world.run_until(|world| world.processes.len() == 1);
-        world.provider.out_until = world.now + Duration::from_secs(5);
-        match is_revoked {
-            true => world.revoke(&world.address_of(member(1, 0)), Some(0), true),
-            false => world.exit(member(1, 0), 0),
-        }
+        let mut world = after_a_clean_exit(is_revoked, Duration::from_secs(5));
         world.run_until(|world| job(world).members[0].stage == Stage::Released);
         world.crash(Duration::from_mins(5));
         world.finish();

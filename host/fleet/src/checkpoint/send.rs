@@ -105,7 +105,8 @@ impl Courier {
             self.staged(),
             length
         );
-        let sent = self.workspace.machine.feed_file(&script, archive.path(), 0, length).await;
+        let sent =
+            self.workspace.machine.feed_file(&|| script.clone(), archive.path(), 0, length).await;
         drop((archive, scratch));
         self.tidy().await;
         sent

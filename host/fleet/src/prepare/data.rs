@@ -147,7 +147,7 @@ impl Preparer<'_> {
                         offset / BLOCK,
                         offset + length
                     );
-                    machine.feed_file(&(script + &done), &here, offset, length).await?;
+                    machine.feed_file(&|| script.clone() + &done, &here, offset, length).await?;
                 }
             }
         }
