@@ -8,6 +8,7 @@ mod checkpoint;
 mod direct;
 mod error;
 mod exchange;
+mod failure_line;
 mod forward;
 mod hooks;
 mod kit;

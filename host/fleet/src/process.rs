@@ -10,7 +10,10 @@ use std::{
 
 use schedhost_snapshot::Room;
 
-use crate::{Error, Machine, Mask, Secrets, Status, Watch, error::tame, quote::sh, session::Lane};
+use crate::{
+    Error, Machine, Mask, Secrets, Status, Watch, error::tame, failure_line, quote::sh,
+    session::Lane,
+};
 
 /// The most of a file that one command reads.
 const PIECE: u64 = 4 << 20;
@@ -169,14 +172,6 @@ impl Logs {
 
     /// The line that most likely says what went wrong.
     pub fn last_words(&self) -> Option<String> {
-        let tail = self.tail();
-        let lines =
-            || tail.rsplit(['\n', '\r']).filter(|line| line.contains(char::is_alphanumeric));
-        let is_error = |line: &&str| {
-            // Docker follows its complaint with a line of advice.
-            line.starts_with("docker: ")
-                || ["Error", "ERROR", "error", "Exception"].iter().any(|word| line.contains(word))
-        };
-        lines().take(5).find(is_error).or_else(|| lines().next()).map(|line| tame(line.as_bytes()))
+        failure_line::find(&self.tail()).map(|line| tame(line.as_bytes()))
     }
 }
