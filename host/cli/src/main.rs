@@ -7,6 +7,7 @@ mod config;
 mod configuration;
 mod draft;
 mod follow;
+mod git;
 mod local_sgd;
 mod matrix;
 mod output;

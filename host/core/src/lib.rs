@@ -57,7 +57,7 @@ pub use rounds::{Base, Frozen};
 pub use scheduler::{Accounts, Dependency, Scheduler, Submission};
 pub use spec::{
     Checkpoint, Compression, DataSource, Environment, JobSpec, Limits, LocalSgd, Needs, OnLoss,
-    OuterStep, PluginRef, Port, Role, Setup, WHOLE, units,
+    OuterStep, PluginRef, Port, Revision, Role, Setup, WHOLE, units,
 };
 pub use text::{counted, is_control, one_line};
 pub use time::{Timestamp, brief};

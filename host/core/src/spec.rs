@@ -23,6 +23,8 @@ pub struct JobSpec {
     pub project: PathBuf,
     /// The id of the project's files as they were at submission.
     pub snapshot: String,
+    #[serde(default)]
+    pub revision: Option<Revision>,
     pub roles: Vec<Role>,
     /// Applied in order, innermost first.
     pub launchers: Vec<PluginRef>,
@@ -47,7 +49,14 @@ pub struct JobSpec {
     pub setup: Option<Setup>,
     /// Data sets, by the path at which the job finds them.
     pub data: BTreeMap<PathBuf, DataSource>,
+    /// For each data set that comes from the host, the id of its listing at submission.
+    #[serde(default)]
+    pub data_versions: BTreeMap<PathBuf, String>,
     pub outputs: Vec<PathBuf>,
+    /// Whether everything that the job writes is downloaded when `outputs` is empty or one of them
+    /// matches nothing.
+    #[serde(default)]
+    pub downloads_changes: bool,
     pub limits: Limits,
     pub ports: Vec<Port>,
     pub log_metrics: Vec<LogMetric>,
@@ -66,6 +75,26 @@ pub struct JobSpec {
     /// For a job that an outside engine runs. `roles` then has only the member that speaks to it.
     #[serde(default)]
     pub delegation: Option<crate::Delegation>,
+}
+
+/// The git commit that a project was at when a job was submitted.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Revision {
+    pub commit: String,
+    /// Whether the project had uncommitted changes or untracked files.
+    pub dirty: bool,
+    /// The nearest version tag, for packages that take their version from git.
+    pub tag: Option<String>,
+}
+
+impl fmt::Display for Revision {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.commit)?;
+        if self.dirty {
+            f.write_str(" (dirty)")?;
+        }
+        Ok(())
+    }
 }
 
 /// How much is taken from a machine.
@@ -87,6 +116,11 @@ impl JobSpec {
     /// Its name without the `[values]` that tell the jobs of a sweep apart.
     pub fn entry_name(&self) -> &str {
         self.name.split_once('[').map_or(&self.name, |(name, _)| name)
+    }
+
+    /// Whether any files are downloaded when an attempt ends.
+    pub fn has_outputs(&self) -> bool {
+        self.has_files() && (self.downloads_changes || !self.outputs.is_empty())
     }
 
     /// Each slot's role. Slots are numbered across roles, in order.
@@ -171,6 +205,9 @@ pub struct Role {
     /// How many of its last slots the job can start without.
     pub optional_slots: u32,
     pub needs: Needs,
+    /// The default size of a member's thread pools. It is set only if the user gave `cpus`.
+    #[serde(default)]
+    pub threads: Option<u32>,
     pub wish: Wish,
     pub on_loss: OnLoss,
     /// Whether it is sent the others' checkpoint as that changes, and saves none of its own.
@@ -272,7 +309,8 @@ pub enum Environment {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Setup {
     pub command: String,
-    /// Project paths that it depends on, beyond those that it names.
+    /// The project paths that it depends on, beyond those that it names. If there are none, it
+    /// depends on the whole project.
     pub inputs: Vec<PathBuf>,
 }
 

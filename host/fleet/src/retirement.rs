@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, iter, time::Duration};
 
+use schedhost_core::{MemberId, Timestamp};
 use tokio::{
     sync::Mutex,
     time::{Instant, sleep_until},
@@ -11,6 +12,7 @@ use crate::{
     Error, Machine,
     quote::{command_line, sh},
     session::Lane,
+    workspace::member_name,
 };
 
 /// The least time from one request to the next.
@@ -25,14 +27,15 @@ pub(crate) struct Retirement {
     next: Mutex<Option<Instant>>,
 }
 
-impl Machine {
-    /// Where a path within a member's folder leads once that has been put away.
-    pub fn retired_path(path: &str) -> String {
-        let moved =
-            path.rsplit_once("/members/").map(|(root, rest)| format!("{root}/ended/{rest}"));
-        moved.unwrap_or_else(|| path.to_owned())
+/// Where a member's copy of the project is once its folder has been retired.
+pub fn retired_path(project_folder: &str, member: MemberId, submitted: Timestamp) -> String {
+    match project_folder.rsplit_once("/members/") {
+        Some((root, _)) => format!("{root}/ended/{}/project", member_name(member, submitted)),
+        None => project_folder.to_owned(),
     }
+}
 
+impl Machine {
     /// Moves the folder `name` among the ended ones. A batch's failure is told to one of its callers.
     pub(crate) async fn retire(&self, root: &str, name: &str) -> Result<(), Error> {
         let Retirement { waiting, next } = &self.retirement;

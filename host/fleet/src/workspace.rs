@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use schedhost_core::{Limits, MemberId, PlannedProcess, Signal, Timestamp, is_variable_name};
+use schedhost_core::{Limits, MemberId, PlannedProcess, Signal, Site, Timestamp, is_variable_name};
 use tokio::time::{Instant, sleep};
 
 use crate::{
@@ -38,7 +38,7 @@ impl Workspace {
     /// Waits for the machine, and creates nothing. `submitted` tells the job from the one that has
     /// its id in a copy of the state folder.
     pub async fn open(machine: Arc<Machine>, member: MemberId, submitted: Timestamp) -> Self {
-        let (facts, name) = (machine.facts().await, format!("{member}-{:x}", submitted.0));
+        let (facts, name) = (machine.facts().await, member_name(member, submitted));
         let hash = blake3::hash(format!("{}/{name}", machine.own).as_bytes());
         let random = hash.as_bytes().first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes));
         // As a limit in KiB, it is beyond any memory and still fits a shell's arithmetic in bytes.
@@ -51,6 +51,14 @@ impl Workspace {
             mark,
             inherited: None,
             limits: Limits::default(),
+        }
+    }
+
+    /// Uses the folder that the member was given when it was prepared.
+    pub fn at(self, site: &Site) -> Self {
+        match site.folder.strip_suffix("/project") {
+            Some(folder) => Self { folder: folder.to_owned(), ..self },
+            None => self,
         }
     }
 
@@ -213,6 +221,11 @@ impl Workspace {
         let statuses = monitor::parse(polled, count).unwrap_or_default();
         Ok(Swept { found_any: found != "0", statuses })
     }
+}
+
+/// No other member of any job has this name.
+pub(crate) fn member_name(member: MemberId, submitted: Timestamp) -> String {
+    format!("{member}-{:x}", submitted.0)
 }
 
 struct Swept {

@@ -5,12 +5,25 @@ use std::{collections::BTreeMap, sync::Arc};
 use anyhow::{Context, Result};
 use itertools::Itertools;
 use schedhost_core::{
-    Allocation, Bulletin, Input, JobSpec, MemberId, OutsideJob, Plan, Seat, Timestamp,
+    Allocation, Bulletin, Input, JobSpec, MemberId, OutsideJob, Plan, PlannedProcess, Seat,
+    Timestamp,
 };
-use schedhost_fleet::{Logs, Machine, Peer, Workspace, check_peers};
+use schedhost_fleet::{Logs, Machine, Peer, ScriptFile, Workspace, check_peers};
 use schedhost_sandbox::{Delegator, Launcher};
 
 use crate::{Plugins, engine::Services};
+
+/// The variables that size the thread pools of OpenMP, the BLAS libraries and other common ones.
+const THREAD_VARIABLES: [&str; 8] = [
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "NUMBA_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "RAYON_NUM_THREADS",
+    "TF_NUM_INTRAOP_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+];
 
 /// Runs the job's launchers, innermost first.
 pub fn plan(plugins: &Plugins, mut allocation: Allocation, run_id: &str) -> Result<Plan> {
@@ -24,10 +37,48 @@ pub fn plan(plugins: &Plugins, mut allocation: Allocation, run_id: &str) -> Resu
             }
         }
     }
-    allocation.spec.launchers.iter().try_fold(Plan::default(), |plan, launcher| {
+    if spec.has_files() {
+        use_script_files(Arc::make_mut(spec));
+    }
+    let mut plan = Plan::default();
+    for (position, launcher) in allocation.spec.launchers.iter().enumerate() {
         let launcher = Launcher::start(&plugins.load(launcher)?, &launcher.settings)?;
-        Ok(launcher.revise(&allocation, run_id, plan)?)
-    })
+        plan = launcher.revise(&allocation, run_id, plan)?;
+        // The first launcher makes the processes, and later ones may wrap them in a container.
+        if position == 0 {
+            for process in &mut plan.processes {
+                limit_threads(&allocation.spec, process);
+            }
+        }
+    }
+    Ok(plan)
+}
+
+/// Preparing a member has written these files.
+fn use_script_files(spec: &mut JobSpec) {
+    for role in &mut spec.roles {
+        for command in [&mut role.command].into_iter().chain(&mut role.resume_command) {
+            if let Some(script) = ScriptFile::of(command) {
+                *command = script.command();
+            }
+        }
+    }
+}
+
+fn limit_threads(spec: &JobSpec, process: &mut PlannedProcess) {
+    let Some(role) = spec.role_of(process.slot) else { return };
+    let Some(mut threads) = role.threads else { return };
+    // The BLAS libraries fall back on this variable, so setting their own would override the user.
+    if spec.env.contains_key("OMP_NUM_THREADS") {
+        return;
+    }
+    // Launchers such as torchrun start a process for each GPU, and those share the member's CPUs.
+    if spec.launchers.len() > 1 {
+        threads = (threads / role.needs.gpus.max(1)).max(1);
+    }
+    for name in THREAD_VARIABLES.into_iter().filter(|name| !spec.env.contains_key(*name)) {
+        process.env.insert(name.to_owned(), threads.to_string());
+    }
 }
 
 /// Runs the launchers of a delegated job. The plan has the processes whose logs will come home.
@@ -100,7 +151,7 @@ pub(crate) async fn plan_and_check(
                 &services.state.job(seat.member.job).member_logs(seat.member).join("peers"),
             );
             peers.push(Peer {
-                workspace: Workspace::open(machine, seat.member, submitted).await,
+                workspace: Workspace::open(machine, seat.member, submitted).await.at(&seat.site),
                 address,
                 port,
                 logs,

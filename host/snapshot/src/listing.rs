@@ -1,47 +1,113 @@
 //! Data sets, which are too large to copy or hash.
 
 use std::{
+    collections::{BTreeMap, BTreeSet},
+    ffi::OsString,
     fs, io,
-    os::unix::{ffi::OsStrExt, fs::MetadataExt},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
+use serde::{Deserialize, Serialize};
 use walkdir::WalkDir;
 
-use crate::error::{Context, Error};
+use crate::{
+    Vault,
+    error::{Context, Error},
+};
 
-/// A data set: a file or folder that stays where it is.
-#[derive(Clone, Debug)]
+/// The state of a data set at one moment. The data set itself stays where it is.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Listing {
-    /// A hash in hex that changes with any file's relative name, size or mtime.
-    pub id: String,
     /// Whether the data set is one file rather than a folder.
     pub is_file: bool,
-    /// Relative paths and sizes, sorted. A single file is one entry with an empty path.
-    pub files: Vec<(PathBuf, u64)>,
+    /// The keys are relative paths, which serde would refuse as a `PathBuf` unless they were UTF-8.
+    files: BTreeMap<OsString, Stamp>,
+    folders: BTreeSet<OsString>,
 }
 
-/// Lists the regular files at `path`. No ignore rules apply, and links are followed.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+struct Stamp {
+    size: u64,
+    mtime: (i64, i64),
+    /// Tools such as `cp -p` and `rsync` set a file's mtime, but nothing can set its ctime.
+    ctime: (i64, i64),
+}
+
+impl Listing {
+    /// A hash in hex that changes whenever a file does. It is also the listing's id in the vault.
+    pub fn id(&self) -> String {
+        blake3::hash(&self.encode()).to_string()
+    }
+
+    /// Relative paths and sizes, in a fixed order. A single file is one entry with an empty path.
+    pub fn files(&self) -> impl Iterator<Item = (&Path, u64)> {
+        self.files.iter().map(|(path, stamp)| (Path::new(path), stamp.size))
+    }
+
+    /// Empty folders matter too: PyTorch's `ImageFolder` numbers its classes by their folders.
+    pub fn folders(&self) -> impl Iterator<Item = &Path> {
+        self.folders.iter().map(Path::new)
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.files().map(|(_, size)| size).sum()
+    }
+
+    /// The files that have been changed or removed in `later`.
+    pub fn changed_in<'a>(&'a self, later: &'a Self) -> impl Iterator<Item = &'a Path> {
+        let changed =
+            self.files.iter().filter(|(path, stamp)| later.files.get(*path) != Some(stamp));
+        changed.map(|(path, _)| Path::new(path))
+    }
+
+    /// Every file and folder that is not the same in both listings.
+    pub fn differences<'a>(&'a self, later: &'a Self) -> impl Iterator<Item = &'a Path> {
+        let added = later.files.keys().filter(|path| !self.files.contains_key(*path));
+        let folders = self.folders.symmetric_difference(&later.folders);
+        self.changed_in(later).chain(added.chain(folders).map(Path::new))
+    }
+
+    fn encode(&self) -> Vec<u8> {
+        postcard::to_allocvec(self).expect("plain data encodes into memory")
+    }
+}
+
+impl Vault {
+    /// Stores a listing durably and returns its id.
+    pub fn put_listing(&self, listing: &Listing) -> Result<String, Error> {
+        self.put(&listing.encode())
+    }
+
+    pub fn listing(&self, id: &str) -> Result<Listing, Error> {
+        postcard::from_bytes(&self.get(id)?).map_err(|_| Error::Damaged(self.blobs.join(id)))
+    }
+}
+
+/// Lists the regular files and folders at `path`. No ignore rules apply, and links are followed.
 pub fn list(path: &Path) -> Result<Listing, Error> {
     let root = fs::metadata(path).cannot("read the data set", path)?;
     if !root.is_file() && !root.is_dir() {
         return Err(Error::NotData(path.to_owned()));
     }
-    let mut hasher = blake3::Hasher::new();
-    let mut files = Vec::new();
-    for entry in WalkDir::new(path).follow_links(true).sort_by_file_name() {
+    let mut listing =
+        Listing { is_file: root.is_file(), files: BTreeMap::new(), folders: BTreeSet::new() };
+    for entry in WalkDir::new(path).follow_links(true) {
         let entry = entry.map_err(|error| explain(error, path))?;
-        if !entry.file_type().is_file() {
-            continue;
+        let name: PathBuf = entry.path().strip_prefix(path).unwrap_or(entry.path()).into();
+        if entry.file_type().is_file() {
+            let metadata = entry.metadata().map_err(|error| explain(error, path))?;
+            let stamp = Stamp {
+                size: metadata.len(),
+                mtime: (metadata.mtime(), metadata.mtime_nsec()),
+                ctime: (metadata.ctime(), metadata.ctime_nsec()),
+            };
+            listing.files.insert(name.into(), stamp);
+        } else if entry.file_type().is_dir() && entry.depth() > 0 {
+            listing.folders.insert(name.into());
         }
-        let metadata = entry.metadata().map_err(|error| explain(error, path))?;
-        let name = entry.path().strip_prefix(path).unwrap_or(entry.path());
-        hasher.update(name.as_os_str().as_bytes()).update(b"\0");
-        hasher.update(&metadata.len().to_le_bytes());
-        hasher.update(&metadata.mtime().to_le_bytes()).update(&metadata.mtime_nsec().to_le_bytes());
-        files.push((name.to_owned(), metadata.len()));
     }
-    Ok(Listing { id: hasher.finalize().to_string(), is_file: root.is_file(), files })
+    Ok(listing)
 }
 
 fn explain(error: walkdir::Error, root: &Path) -> Error {

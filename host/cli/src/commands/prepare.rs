@@ -61,6 +61,7 @@ fn stand_in(job: &Job, machine: &str) -> Job {
         on: Many(vec![machine.to_owned()]),
         cpus: Some(Amount(0.0)),
         priority: Some(i32::MAX),
+        outputs: Some(Many::default()),
         env,
         secrets,
         activate,

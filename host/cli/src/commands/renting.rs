@@ -59,6 +59,5 @@ fn data_bytes(spec: &JobSpec) -> u64 {
         DataSource::Path(path) => Some(path),
         _ => None,
     });
-    let files = paths.flat_map(|path| schedhost_snapshot::list(path)).flat_map(|list| list.files);
-    files.map(|(_, size)| size).sum()
+    paths.flat_map(|path| schedhost_snapshot::list(path)).map(|listing| listing.bytes()).sum()
 }

@@ -1,16 +1,21 @@
 //! From drafts to queued jobs: the snapshot, the order and the dependencies.
 
-use std::{collections::HashSet, path::Path, process::ExitCode};
+use std::{
+    collections::{HashMap, HashSet},
+    path::Path,
+    process::ExitCode,
+};
 
 use anyhow::{Context, Result, bail};
 use itertools::Itertools;
-use schedhost_core::{Dependency, Submission};
+use schedhost_core::{DataSource, Dependency, Submission};
 use schedhost_runtime::protocol::{Configuration, JobStatus, Scope, Selection};
 
 use super::{approval::approve, attend::Attendance};
 use crate::{
     args::View,
     draft::Draft,
+    git,
     output::terminal::{self, warn},
     project::Project,
     session::Session,
@@ -36,6 +41,7 @@ fn add_snapshot(project: &Project, drafts: &mut [Draft]) -> Result<()> {
     }
     let (snapshot, warnings) = project.state.vault()?.capture(&project.folder, &project.rules())?;
     warnings.into_iter().for_each(warn);
+    let revision = git::revision(&project.folder);
     for draft in drafts {
         let roles = draft.specs.iter().take(1).flat_map(|spec| &spec.roles);
         if let Some(script) = roles.filter_map(|role| script_of(&role.command)).find(|path| {
@@ -50,7 +56,24 @@ fn add_snapshot(project: &Project, drafts: &mut [Draft]) -> Result<()> {
         }
         for spec in &mut draft.specs {
             spec.snapshot = snapshot.id().to_owned();
+            spec.revision.clone_from(&revision);
             spec.upload_bytes += snapshot.bytes();
+        }
+    }
+    Ok(())
+}
+
+/// Records the state of each data set, so that a job never silently reads a later one.
+fn add_data_versions(project: &Project, drafts: &mut [Draft]) -> Result<()> {
+    let mut versions = HashMap::new();
+    for spec in drafts.iter_mut().flat_map(|draft| &mut draft.specs) {
+        for (path, source) in &spec.data {
+            let DataSource::Path(source) = source else { continue };
+            if !versions.contains_key(source) {
+                let listing = schedhost_snapshot::list(source)?;
+                versions.insert(source.clone(), project.state.vault()?.put_listing(&listing)?);
+            }
+            spec.data_versions.insert(path.clone(), versions[source].clone());
         }
     }
     Ok(())
@@ -65,6 +88,7 @@ pub async fn queue<'a>(
     may_ask: bool,
 ) -> Result<(Attendance<'a>, Session, Vec<JobStatus>)> {
     add_snapshot(project, &mut drafts)?;
+    add_data_versions(project, &mut drafts)?;
     let mut session = Attendance::session(project, view).await?;
     let queue = async {
         session.configure(configuration).await?;

@@ -100,7 +100,8 @@ pub struct Job {
     pub setup: Option<Command>,
     pub setup_inputs: Many<ProjectPath>,
     pub data: BTreeMap<ProjectPath, Data>,
-    pub outputs: Many<ProjectPath>,
+    /// An empty list is not the default: it turns downloading off.
+    pub outputs: Option<Many<ProjectPath>>,
     pub max_log: Option<Memory>,
     pub max_download: Option<Memory>,
     pub checkpoint: Option<ProjectPath>,

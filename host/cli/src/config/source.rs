@@ -193,7 +193,8 @@ on_loss = "replace"
                     source.error(&["jobs", name, "nodes"], "").to_string().starts_with("file:")
                 );
                 local_sgd::of(job, 2).ok();
-                assert!(job.outputs.0.iter().all(|path| path.0.iter().all(|part| part != "..")));
+                let mut outputs = job.outputs.iter().flat_map(|paths| &paths.0);
+                assert!(outputs.all(|path| path.0.iter().all(|part| part != "..")));
                 let Some(crate::config::values::Command::Shell(line)) = &job.command else {
                     continue;
                 };

@@ -96,9 +96,13 @@ impl Drafter<'_> {
         Ok(Some(Setup { command, inputs }))
     }
 
+    /// The outputs before a sweep's values are filled in.
+    pub(super) fn listed_outputs(&self) -> impl Iterator<Item = &Path> {
+        self.job.outputs.iter().flat_map(|paths| &paths.0).map(|path| path.0.as_path()).unique()
+    }
+
     pub(super) fn outputs(&self, point: &Point) -> Result<Vec<PathBuf>> {
-        let paths = self.job.outputs.0.iter().map(|path| &path.0).unique();
-        paths.map(|path| self.filled("outputs", path, point)).collect()
+        self.listed_outputs().map(|path| self.filled("outputs", path, point)).collect()
     }
 
     /// A sweep's value must not lead the path out of the project.

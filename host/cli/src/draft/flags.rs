@@ -34,7 +34,9 @@ impl Job {
         self.secrets.0.extend(flags.secrets.clone());
         self.tags.0.extend(flags.tags.clone());
         self.after.0.extend(flags.after.clone());
-        self.outputs.0.extend(flags.outputs.clone());
+        if !flags.outputs.is_empty() {
+            self.outputs.get_or_insert_default().0.extend(flags.outputs.clone());
+        }
         self.metrics.0.extend(flags.metrics.clone());
         self.ports.0.extend(flags.ports.clone());
     }

@@ -55,6 +55,7 @@ impl<'a> Part<'a> {
         let role = Role {
             name: name.to_owned(),
             needs: if drafter.mock { Needs::default() } else { keys.needs()? },
+            threads: keys.threads(),
             wish: keys.wish(),
             on_loss: keys.job.on_loss.map_or(usual_rule, |rule| rule.0),
             follows_checkpoint,
@@ -198,6 +199,12 @@ impl Keys<'_> {
             vram_mib,
             gpus_optional: job.gpus == Some(Gpus::Auto),
         })
+    }
+
+    /// `cpus = 0` reserves nothing, and so says nothing about how many threads the job should use.
+    fn threads(&self) -> Option<u32> {
+        let cpus = self.job.cpus?.thousandths();
+        (cpus > 0).then(|| (cpus / WHOLE).max(1))
     }
 
     fn wish(&self) -> Wish {

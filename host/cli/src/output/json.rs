@@ -35,6 +35,8 @@ fn job(
         "rentals": rentals::rentals_json(rented),
         "outputs": folder.outputs(job.attempts.len()).to_string_lossy(),
         "checkpoint": folder.first_checkpoint(job).map(|path| path.display().to_string()),
+        "commit": job.spec.revision.as_ref().map(|revision| &revision.commit),
+        "dirty": job.spec.revision.as_ref().map(|revision| revision.dirty),
         "tags": job.spec.tags,
         "priority": job.spec.priority,
         "matrix": job.spec.matrix,

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use schedhost_core::{
     Happening, Job, Level, Link, Member, Rental, Role, Stage, brief, dollars, units,
 };
-use schedhost_fleet::{Machine, command_line};
+use schedhost_fleet::{command_line, retired_path};
 use schedhost_runtime::{StateFolder, now, protocol::MachineStatus};
 
 use super::{rentals, terminal::inert};
@@ -151,6 +151,7 @@ pub fn details(
         ("reason", ending.map_or(waiting, |ending| &ending.reason).clone()),
         ("exit code", ending.and_then(|ending| ending.exit_code).map(|code| code.to_string())),
         ("command", listed(by_role(job, |role| command_line(&role.command)))),
+        ("commit", spec.revision.as_ref().map(ToString::to_string)),
         ("needs", listed(by_role(job, needs))),
         ("runs as", outside(job)),
         ("tags", listed(spec.tags.join(", "))),
@@ -225,7 +226,7 @@ fn member(job: &Job, member: &Member) -> String {
 pub fn folder(job: &Job, member: &Member) -> Option<String> {
     let stays = member.stage != Stage::Released || job.attempts[member.attempt - 1].left_results;
     let folder = &member.site.as_ref()?.folder;
-    Some(if stays { folder.clone() } else { Machine::retired_path(folder) })
+    Some(if stays { folder.clone() } else { retired_path(folder, member.id, job.submitted) })
 }
 
 fn cost(job: &Job, rented: &[Rental]) -> Option<String> {

@@ -294,7 +294,7 @@ impl Scheduler {
             return;
         }
         let Some(Entry { job, gathering, .. }) = self.jobs.get_mut(&id) else { return };
-        if job.spec.outputs.is_empty() && job.training.committed == 0 {
+        if !job.spec.has_outputs() && job.training.committed == 0 {
             self.close_attempt(id);
         } else {
             *gathering = true;

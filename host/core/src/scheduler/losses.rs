@@ -53,7 +53,7 @@ impl Scheduler {
                 member.lost = true;
                 self.act(Action::Stop(id, Signal::Kill));
                 self.note(job, Level::Warning, format!("{reason}; it will be killed on contact"));
-                if !self.jobs[&job].job.spec.outputs.is_empty() {
+                if self.jobs[&job].job.spec.has_outputs() {
                     self.outputs_missed(id, format!("its outputs were not brought home: {reason}"));
                 }
             }

@@ -99,7 +99,7 @@ impl Preparer<'_> {
         let origin =
             digest([self.workspace.machine.own.as_bytes(), source.as_os_str().as_encoded_bytes()]);
         let versions = format!("{}/data-{origin}", self.workspace.facts.cache);
-        let cached = format!("{versions}-{}", digest([&listing.id]));
+        let cached = format!("{versions}-{}", digest([listing.id()]));
         let _lock = machine.lock(&versions).await;
         // Earlier versions go first, since the disk may not hold two.
         let drop_others = sh!("drop_versions {} {}", cached, self.workspace.facts.root);
@@ -157,7 +157,7 @@ impl Preparer<'_> {
 
 fn parts(listing: &Listing) -> Vec<Part> {
     let (mut parts, mut batch, mut batch_bytes) = (Vec::new(), Vec::new(), 0);
-    for (file, size) in &listing.files {
+    for (file, size) in &listing.files().map(|(f, s)| (f.to_owned(), s)).collect::<Vec<_>>() {
         // A name that is not UTF-8 cannot be written in a script, but can in an archive.
         if listing.is_file || (*size >= PART && file.to_str().is_some()) {
             let piece = |offset| Part::Piece {

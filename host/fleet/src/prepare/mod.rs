@@ -186,7 +186,13 @@ impl Preparer<'_> {
             prelude.enter_script(),
         );
         let waits = if self.request.waits_for_host { "jot waits ''; " } else { "" };
-        let script = format!("{first}{copy}; {waits}jot ready ''");
+        let roles = self.request.spec.given_roles().iter();
+        let commands =
+            roles.flat_map(|role| [&role.command].into_iter().chain(&role.resume_command));
+        let scripts = commands.filter_map(|command| crate::ScriptFile::of(command));
+        let scripts =
+            scripts.map(|script| sh!("jot {} {}; ", script.name(), script.text())).join("");
+        let script = format!("{first}{copy}; {scripts}{waits}jot ready ''");
         self.run(Lane::Slow, &script).await.map_err(|error| error.during("copying the project"))
     }
 

@@ -73,6 +73,7 @@ fn facts(job: &Job, timeline: &Timeline) -> Markup {
             } @else {
                 li { "submitted " (date(job.submitted)) }
             }
+            @if let Some(revision) = &job.spec.revision { li { "commit " code { (revision) } } }
             @if job.attempts.len() > 1 { li { (job.attempts.len()) " attempts" } }
             @for (key, value) in words::matrix(job) { li { code { (words::name(key)) "=" (value) } } }
         }

@@ -41,6 +41,7 @@ fn collect(store: &Store, vault: &Vault, mut needed: BTreeSet<String>) -> Result
         let job = job?;
         if age < RECENT || job.state() != State::Succeeded {
             needed.insert(job.spec.snapshot.clone());
+            needed.extend(job.spec.data_versions.values().cloned());
             needed.extend(job.spec.launchers.iter().filter_map(|launcher| launcher.blob.clone()));
         }
     }

@@ -1,4 +1,4 @@
-use std::{collections::BTreeSet, fs, path::PathBuf};
+use std::{collections::BTreeSet, fs, path::Path};
 
 use schedhost_snapshot::{Error, list};
 
@@ -13,12 +13,14 @@ fn a_data_set_is_listed_whole_and_through_links() {
     bench.link("a", "../shards");
     let listing = list(&bench.project).unwrap();
     assert!(!listing.is_file);
-    assert_eq!(listing.files, [(".gitignore".into(), 1), ("a/1".into(), 3), ("a.b".into(), 2)]);
+    let expected = [(".gitignore", 1), ("a.b", 2), ("a/1", 3)];
+    assert!(listing.files().eq(expected.map(|(name, size)| (Path::new(name), size))));
+    assert!(listing.folders().eq([Path::new("a")]));
 
     bench.link("one", "a.b");
     let single = list(&bench.project.join("one")).unwrap();
     assert!(single.is_file);
-    assert_eq!(single.files, [(PathBuf::new(), 2)]);
+    assert!(single.files().eq([(Path::new(""), 2)]));
 }
 
 #[test]
@@ -27,13 +29,14 @@ fn the_id_follows_names_sizes_and_times() {
     let id = |&(name, contents, mtime): &(&str, &str, u64)| {
         bench.write(name, contents);
         set_mtime(&bench.project.join(name), at(mtime));
-        let id = list(&bench.project).unwrap().id;
+        let id = list(&bench.project).unwrap().id();
         fs::remove_file(bench.project.join(name)).unwrap();
         id
     };
     let versions = [("a", "1", 1), ("b", "1", 1), ("a", "12", 1), ("a", "1", 2)];
     assert_eq!(BTreeSet::from_iter(versions.iter().map(id)).len(), versions.len());
-    assert_eq!(id(&versions[0]), id(&versions[0]));
+    bench.write("a", "1");
+    assert_eq!(list(&bench.project).unwrap().id(), list(&bench.project).unwrap().id());
 }
 
 #[test]

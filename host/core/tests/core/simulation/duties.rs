@@ -188,7 +188,7 @@ impl World {
             self.tell_of_end(id, end);
         }
         let (job, member) = self.record_of(id);
-        let fetches = !job.spec.outputs.is_empty() && !member.lost && member.site.is_some();
+        let fetches = job.spec.has_outputs() && !member.lost && member.site.is_some();
         let outcome = if fetches { self.outcome() } else { Ok(()) };
         self.tell(Input::Released(id, outcome));
         None

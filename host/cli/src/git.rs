@@ -1,0 +1,36 @@
+//! Finding the git commit that a project's files come from.
+
+use std::{
+    path::Path,
+    process::{Command, Stdio},
+};
+
+use schedhost_core::Revision;
+
+/// Returns `None` outside a repository, before the first commit, and where git is not installed.
+pub fn revision(project: &Path) -> Option<Revision> {
+    if !project.ancestors().any(|folder| folder.join(".git").exists()) {
+        return None;
+    }
+    // Untracked files are sent with a job, so they make the tree dirty whatever git's config says.
+    let status =
+        git(project, &["status", "--porcelain=v2", "--branch", "--untracked-files=normal", "."])?;
+    let commit = status.lines().find_map(|line| line.strip_prefix("# branch.oid "))?;
+    if commit == "(initial)" {
+        return None;
+    }
+    let tag = git(project, &["describe", "--tags", "--abbrev=0", "--match=*[0-9]*"]);
+    Some(Revision {
+        commit: commit.to_owned(),
+        dirty: status.lines().any(|line| !line.starts_with('#')),
+        tag: tag.map(|tag| tag.trim().to_owned()),
+    })
+}
+
+fn git(project: &Path, arguments: &[&str]) -> Option<String> {
+    let mut command = Command::new("git");
+    // Without this flag, `git status` takes the index lock and can fail the user's own commands.
+    command.arg("--no-optional-locks").args(arguments);
+    let output = command.current_dir(project).stdin(Stdio::null()).output().ok()?;
+    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).into_owned())
+}
