@@ -3,6 +3,7 @@
 
 use std::{
     fs::{self, File},
+    os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
 };
 
@@ -27,7 +28,13 @@ impl Ballast {
             Some(free) if free > 3 * BYTES && !self.0.exists() => {
                 let take = |file| Ok(fallocate(file, FallocateFlags::empty(), 0, BYTES)?);
                 // Where that fails, the empty file stands for having tried.
-                File::create(&self.0).and_then(take).ok();
+                File::options()
+                    .write(true)
+                    .create_new(true)
+                    .mode(0o600)
+                    .open(&self.0)
+                    .and_then(take)
+                    .ok();
             }
             _ => {}
         }

@@ -1,6 +1,8 @@
 //! The state folder's database: versioned records in sled. It decides nothing.
 
+mod backup;
 mod ballast;
+mod durability;
 mod error;
 mod record;
 mod seal;
@@ -12,7 +14,9 @@ use std::{
     sync::{Arc, Mutex, PoisonError},
 };
 
+pub use backup::Backup;
 use ballast::Ballast;
+use durability::Syncer;
 pub use error::Error;
 use record::{Key, Table};
 pub use record::{decode, encode};
@@ -26,7 +30,8 @@ use witness::Witness;
 pub struct Store {
     db: sled::Db,
     path: PathBuf,
-    witness: Arc<Mutex<Witness>>,
+    disk: Arc<Mutex<(Syncer, Witness)>>,
+    backup: Arc<Mutex<Option<backup::Writer>>>,
     ballast: Ballast,
 }
 
@@ -64,8 +69,9 @@ impl Store {
         let io = |why| Error::Io { path: path.to_owned(), why };
         let witness = Witness::open(path).map_err(io)?;
         let seen = witness.read().map_err(io)?;
-        let witness = Arc::new(Mutex::new(witness));
-        let store = Self { db, path: path.to_owned(), witness, ballast };
+        let syncer = Syncer::open(path, witness.written().map_err(io)?).map_err(io)?;
+        let disk = Arc::new(Mutex::new((syncer, witness)));
+        let store = Self { db, path: path.to_owned(), disk, backup: Arc::default(), ballast };
         if store.get(Table::LastFlush.into())?.unwrap_or(0) < seen {
             let why = "records that were stored in it are gone".into();
             return Err(Error::Damaged { path: store.path, why });
@@ -76,6 +82,24 @@ impl Store {
     /// Stores the records of `effects`, all or none, and returns when they are on disk. Gives each
     /// event's number, which rises within a job.
     pub fn commit(&self, effects: &Effects) -> Result<Vec<u64>, Error> {
+        let mut batch = self.batch_of(effects)?;
+        let mut numbers = Vec::new();
+        for (id, event) in &effects.events {
+            let number = self.checked(self.db.generate_id())?;
+            batch.insert(Key::new(Table::Events, *id).and(number), self.encode(event)?);
+            numbers.push(number);
+        }
+        self.checked(self.db.apply_batch(batch))?;
+        // Nothing is decided from events, so they can wait for the next flush.
+        if !effects.jobs.is_empty() || !effects.rentals.is_empty() {
+            self.flush()?;
+            self.back_up_effects(effects);
+        }
+        Ok(numbers)
+    }
+
+    /// Returns a batch that stores the jobs, rounds and rentals of `effects`.
+    fn batch_of(&self, effects: &Effects) -> Result<sled::Batch, Error> {
         let mut batch = sled::Batch::default();
         for job in &effects.jobs {
             batch.insert(Key::new(Table::Jobs, job.id), self.encode(job)?);
@@ -92,27 +116,18 @@ impl Store {
         for rental in &effects.rentals {
             batch.insert(Key::from(Table::Rentals).and(rental.id.0), self.encode(rental)?);
         }
-        let mut numbers = Vec::new();
-        for (id, event) in &effects.events {
-            let number = self.checked(self.db.generate_id())?;
-            batch.insert(Key::new(Table::Events, *id).and(number), self.encode(event)?);
-            numbers.push(number);
-        }
-        self.checked(self.db.apply_batch(batch))?;
-        // Nothing is decided from events, so they can wait for the next flush.
-        if !effects.jobs.is_empty() || !effects.rentals.is_empty() {
-            self.flush()?;
-        }
-        Ok(numbers)
+        Ok(batch)
     }
 
     /// Returns when all that has been stored is on disk.
     pub fn flush(&self) -> Result<(), Error> {
-        let witness = self.witness.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut disk = self.disk.lock().unwrap_or_else(PoisonError::into_inner);
+        let (syncer, witness) = &mut *disk;
         let number = self.get(Table::LastFlush.into())?.unwrap_or(0u64) + 1;
         self.ballast.trim();
         self.checked(self.db.insert(Key::from(Table::LastFlush), self.encode(&number)?))?;
         self.checked(self.db.flush())?;
+        self.checked(syncer.sync().map_err(sled::Error::Io))?;
         // The records are on disk, whatever becomes of this.
         witness.write(number).ok();
         Ok(())
@@ -137,7 +152,8 @@ impl Store {
     /// The highest job id so far, or 0.
     pub fn last_job_id(&self) -> Result<u64, Error> {
         let last = self.db.scan_prefix(Key::from(Table::Jobs)).keys().next_back().transpose();
-        Ok(self.checked(last)?.map_or(0, |key| Key::last_number(&key)))
+        let last = self.checked(last)?.map_or(0, |key| Key::last_number(&key));
+        Ok(last.max(self.get(Table::UsedJobIds.into())?.unwrap_or(0)))
     }
 
     /// A job's events in order, each with its number.
@@ -165,7 +181,9 @@ impl Store {
 
     pub fn put_setting(&self, name: &str, value: &impl Serialize) -> Result<(), Error> {
         self.checked(self.db.insert(Key::named(name), self.encode(value)?))?;
-        self.flush()
+        self.flush()?;
+        self.back_up_setting(name, value);
+        Ok(())
     }
 
     fn get<T: DeserializeOwned>(&self, key: Key) -> Result<Option<T>, Error> {

@@ -22,6 +22,8 @@ pub(crate) enum Table {
     Settings = b's',
     /// One record: the number of the last flush.
     LastFlush = b'f',
+    /// Its one record is the highest job id of the database that this one was restored from.
+    UsedJobIds = b'i',
 }
 
 /// A table, then big-endian numbers, so that keys sort as the numbers do.
@@ -34,6 +36,11 @@ impl Key {
 
     pub fn named(name: &str) -> Self {
         Self([&[Table::Settings as u8], name.as_bytes()].concat())
+    }
+
+    /// Returns the name in a setting's key.
+    pub fn name(key: &[u8]) -> String {
+        String::from_utf8_lossy(key.get(1..).unwrap_or_default()).into_owned()
     }
 
     pub fn and(mut self, number: u64) -> Self {

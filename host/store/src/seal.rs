@@ -13,6 +13,7 @@ const FILE: &str = "settled";
 impl Store {
     /// For the last user of the database. Without it nothing is lost but time.
     pub fn close(self) {
+        self.refresh_backup();
         let is_settled = self.db.scan_prefix(Key::from(Table::Unsettled)).next().is_none();
         let (path, is_stored) = (self.path.clone(), self.db.flush().is_ok());
         drop(self);

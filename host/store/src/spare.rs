@@ -2,7 +2,9 @@
 //! anybody can know that it was damaged.
 
 use std::{
-    fs, io, iter,
+    fs::{self, DirBuilder},
+    io, iter,
+    os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
 };
 
@@ -53,7 +55,7 @@ fn copy(from: &Path, to: &Path) -> io::Result<()> {
     if !from.is_dir() {
         return fs::copy(from, to).map(drop);
     }
-    fs::create_dir(to)?;
+    DirBuilder::new().mode(0o700).create(to)?;
     fs::read_dir(from)?.try_for_each(|entry| {
         let name = entry?.file_name();
         copy(&from.join(&name), &to.join(name))

@@ -3,7 +3,7 @@
 //! sled takes damage in its log for a write that a crash cut short, and opens without the records
 //! from there on. Such a database is behind its witness.
 
-use std::{fs::File, io, os::unix::fs::FileExt, path::Path};
+use std::{fs::File, io, os::unix::fs::FileExt, path::Path, time::SystemTime};
 
 pub(crate) struct Witness(File);
 
@@ -18,6 +18,11 @@ impl Witness {
     pub fn read(&self) -> io::Result<u64> {
         let mut bytes = [0; 8];
         self.0.read_at(&mut bytes, 0).map(|_| u64::from_le_bytes(bytes))
+    }
+
+    /// Returns the time of the last flush, or of the database's creation.
+    pub fn written(&self) -> io::Result<SystemTime> {
+        self.0.metadata()?.modified()
     }
 
     /// Needs no flush of its own: a witness that is behind accuses nobody.
