@@ -70,6 +70,7 @@ impl Clouds {
         };
         let adapter = connect(lookup, &spec).map_err(|error| at("allow", error))?;
         spec.rules.peers = adapter.peers();
+        project.protect_credential(name, adapter.exposure());
         self.0.insert(name.to_owned(), (spec, adapter));
         Ok(())
     }

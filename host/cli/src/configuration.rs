@@ -2,10 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 use schedhost_core::{Budget, PluginRef};
-use schedhost_runtime::{
-    Adapter,
-    protocol::{Configuration, PolicyChoice},
-};
+use schedhost_runtime::protocol::{Configuration, PolicyChoice};
 use schedhost_sandbox::{DEFAULT_ACQUISITION, DEFAULT_PLACEMENT, Kind};
 use serde_json::{Map, Value};
 
@@ -38,7 +35,6 @@ impl Lookup<'_> {
 
     pub fn configuration_with(&self, chosen: Policies, clouds: &Clouds) -> Result<Configuration> {
         let Project { folder, machines, .. } = self.project;
-        self.project.hide(clouds.adapters().flat_map(Adapter::credential_files));
         Ok(Configuration {
             project: folder.clone(),
             machines: machines.clone().into_iter().collect(),

@@ -2,11 +2,12 @@
 
 mod folder;
 mod machines;
+mod secrets;
 
 use std::{
     cell::RefCell,
     collections::BTreeMap,
-    env, fs,
+    env,
     path::{Path, PathBuf},
 };
 
@@ -15,6 +16,7 @@ pub use folder::Folder;
 use indexmap::IndexMap;
 use schedhost_compat::labml;
 use schedhost_fleet::{Access, MachineSpec};
+use schedhost_provision::Exposure;
 use schedhost_runtime::{StateFolder, protocol::Memory};
 use schedhost_snapshot::Rules;
 
@@ -29,8 +31,8 @@ pub struct Project {
     pub source: Source,
     pub machines: IndexMap<String, MachineSpec>,
     passwords: BTreeMap<String, String>,
-    /// Files with cloud credentials, which are known only once the adapters are open.
-    hidden: RefCell<Vec<PathBuf>>,
+    /// The credentials of the clouds whose adapters are open, by cloud.
+    credentials: RefCell<BTreeMap<String, Exposure>>,
     /// Set if the project is labml_remote's: its exclude patterns.
     pub labml: Option<Vec<String>>,
 }
@@ -49,7 +51,7 @@ impl Project {
             source: Source::default(),
             machines: IndexMap::new(),
             passwords: BTreeMap::new(),
-            hidden: RefCell::default(),
+            credentials: RefCell::default(),
             labml: None,
         };
         let file = folder.0.join(config::FILE);
@@ -71,11 +73,6 @@ impl Project {
         Memory { passwords: self.passwords.clone(), ..Memory::default() }
     }
 
-    /// Keeps these files out of snapshots, should they lie in the project.
-    pub fn hide(&self, files: impl IntoIterator<Item = PathBuf>) {
-        self.hidden.borrow_mut().extend(files.into_iter().flat_map(fs::canonicalize));
-    }
-
     /// What stays out of snapshots, beyond the ignore files. All jobs' data sets do, so that they
     /// share one snapshot.
     pub fn rules(&self) -> Rules {
@@ -87,20 +84,21 @@ impl Project {
         });
         let workdirs = self.machines.values().filter(|machine| machine.access == Access::Local);
         let workdirs = workdirs.map(|machine| PathBuf::from(&machine.workdir));
-        let paths = data
-            .chain(workdirs)
-            .chain(self.hidden.borrow().clone())
-            .chain([self.state.path().to_owned(), self.folder.join(LABML)]);
+        let paths =
+            data.chain(workdirs).chain([self.state.path().to_owned(), self.folder.join(LABML)]);
         let inside =
             paths.filter_map(|path| Some(path.strip_prefix(&self.folder).ok()?.to_owned()));
         // Keys, tokens and histories lie among a home folder's dotfiles.
         let is_home = env::home_dir()
             .is_some_and(|home| home.canonicalize().is_ok_and(|home| home == self.folder));
         let dotfiles = is_home.then(|| "/.*".to_owned());
-        Rules {
+        let mut rules = Rules {
             exclude: inside.filter(|path| !path.as_os_str().is_empty()).collect(),
             patterns: self.labml.iter().flatten().cloned().chain(dotfiles).collect(),
-        }
+            ..Rules::default()
+        };
+        self.add_secrets(&mut rules);
+        rules
     }
 
     /// A path on this machine as a config file gives it: from the project, or from `~`.

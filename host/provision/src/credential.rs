@@ -123,7 +123,7 @@ fn is_one_variable(pattern: &str) -> bool {
 }
 
 /// None if there is no such file. A byte-order mark tells the encoding.
-fn read(path: &Path) -> io::Result<Option<String>> {
+pub fn read(path: &Path) -> io::Result<Option<String>> {
     match path.metadata() {
         Err(error)
             if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) =>

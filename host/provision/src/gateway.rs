@@ -20,6 +20,7 @@ use crate::{
     Grant, Places, Variables,
     credential::{Finder, Key},
     exec::Programs,
+    exposure::Exposure,
     google::{QUOTA_HEADER, Tokens},
     lock,
     pace::Pace,
@@ -99,6 +100,13 @@ impl Gateway {
     pub fn credential_files(&self) -> Vec<PathBuf> {
         let environment = &self.surroundings().environment;
         self.finder(environment).map(|finder| finder.files()).unwrap_or_default()
+    }
+
+    /// Says what would give its credential away.
+    pub fn exposure(&self) -> Exposure {
+        let environment = &self.surroundings().environment;
+        let of = |credential| Exposure::of(credential, environment, &self.programs.places.folder);
+        self.grant.credential.as_ref().map(of).unwrap_or_default()
     }
 
     /// Those that would hold the secret itself, set or not.

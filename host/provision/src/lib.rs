@@ -6,6 +6,7 @@
 mod address;
 mod credential;
 mod exec;
+mod exposure;
 mod gateway;
 mod google;
 mod grant;
@@ -21,6 +22,7 @@ use std::{
 
 pub use address::is_loopback;
 pub use exec::Places;
+pub use exposure::{Exposure, builtin_credentials};
 pub use gateway::Gateway;
 pub use grant::{Consent, Grant, Refusal};
 

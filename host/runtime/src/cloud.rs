@@ -5,7 +5,7 @@ use std::{path::PathBuf, sync::Arc, thread};
 use anyhow::{Result, anyhow};
 use schedhost_core::{CloudCall, CloudReply, CloudRules, Fault, PluginRef, access::Credential};
 use schedhost_fleet::Variables;
-use schedhost_provision::{Consent, Gateway, Grant, Places};
+use schedhost_provision::{Consent, Exposure, Gateway, Grant, Places};
 use schedhost_sandbox::{Cloud, Particulars, Plugin, Terms};
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
@@ -84,6 +84,11 @@ impl Adapter {
     /// Those that exist.
     pub fn credential_files(&self) -> Vec<PathBuf> {
         self.0.gateway.credential_files()
+    }
+
+    /// Says what would give its credential away.
+    pub fn exposure(&self) -> Exposure {
+        self.0.gateway.exposure()
     }
 
     pub fn credential_variables(&self) -> Vec<String> {

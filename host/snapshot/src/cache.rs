@@ -43,6 +43,8 @@ pub struct Seen {
     blob: Blob,
     /// The time that the file has on machines.
     pub mtime: u64,
+    /// Whether the scan that the cache names found no secret in it.
+    pub is_clean: bool,
 }
 
 impl Seen {
@@ -58,7 +60,8 @@ impl Seen {
             Some(last) if own <= last.mtime => changed.max(last.mtime.saturating_add(1)),
             _ => own,
         };
-        Self { stamp: (changed < settled.as_secs()).then(|| Stamp::of(metadata)), blob, mtime }
+        let stamp = (changed < settled.as_secs()).then(|| Stamp::of(metadata));
+        Self { stamp, blob, mtime, is_clean: false }
     }
 
     /// The file's contents, if they are sure not to have changed.
@@ -72,9 +75,13 @@ pub fn seconds(time: i64) -> u64 {
     time.try_into().unwrap_or_default()
 }
 
-/// Every file of one project, by relative path.
 #[derive(Default, PartialEq, Serialize, Deserialize)]
-pub struct Cache(pub BTreeMap<OsString, Seen>);
+pub struct Cache {
+    /// The fingerprint of the secrets that the files were searched for.
+    pub scan: [u8; 32],
+    /// Every file of one project, by relative path.
+    pub files: BTreeMap<OsString, Seen>,
+}
 
 impl Cache {
     /// A cache that cannot be read only costs time, so it counts as empty.

@@ -14,10 +14,11 @@ use rustix::fs::{Mode, OFlags};
 use tempfile::{NamedTempFile, TempPath};
 
 use crate::{
-    Rules, Snapshot, Vault,
+    Rules, Snapshot, Survey, Vault,
     cache::{self, Cache, Seen},
     disk::{self, Hashing},
     error::{Context, Error},
+    rules::{Excluded, Secrets},
     snapshot::{Blob, Entry, Node},
     walk::{Found, Walk},
 };
@@ -25,28 +26,49 @@ use crate::{
 impl Vault {
     /// Stores `project` as it is now, durably, and returns it with warnings for the user.
     ///
-    /// Only files that changed since the last capture of this folder are read.
+    /// Only files that changed since the last capture of this folder are read, unless the
+    /// credentials to look for have changed.
     pub fn capture(&self, project: &Path, rules: &Rules) -> Result<(Snapshot, Vec<String>), Error> {
         let started = SystemTime::now();
-        let Walk { project, found, warnings, .. } = Walk::new(project, rules)?;
+        let Walk { project, found, mut warnings, mut excluded, .. } = Walk::new(project, rules)?;
         let _lock = self.lock_for_writing()?;
         let cache_file = self.cache_file(&project);
-        let (last, mut next) = (Cache::load(&cache_file), Cache::default());
+        let secrets = Secrets::new(rules);
+        let last = Cache::load(&cache_file);
+        let mut next = Cache { scan: secrets.fingerprint(), ..Cache::default() };
+        let is_same_scan = last.scan == next.scan;
         let mut intake = Intake::new(self)?;
 
         let mut entries = BTreeMap::new();
-        for Found { path, metadata, link_target } in found {
+        for Found { path, metadata, link_target, is_asked_for } in found {
             let mut mtime = cache::seconds(metadata.mtime());
             let node = if let Some(target) = link_target {
                 Node::Link { target: target.into() }
             } else if metadata.is_dir() {
                 Node::Folder
             } else {
-                let last = last.0.get(path.as_os_str());
+                let last = last.files.get(path.as_os_str());
+                let was_clean = is_same_scan && last.is_some_and(|last| last.is_clean);
                 let known = last.and_then(|last| last.unchanged(&metadata));
-                let Some(blob) = intake.take(&project.join(&path), known)? else { continue };
-                let seen = Seen::new(&metadata, blob, last, started);
-                next.0.insert(path.clone().into(), seen);
+                let (blob, is_clean) = match known {
+                    Some(blob) if intake.holds(&blob) && (was_clean || is_asked_for) => {
+                        (blob, was_clean)
+                    }
+                    _ => {
+                        let Some(copy) = intake.copy(&project.join(&path), &secrets)? else {
+                            continue;
+                        };
+                        if let Some(what) = copy.secret.as_ref().filter(|_| !is_asked_for) {
+                            excluded.push(Excluded::secret(path, what));
+                            continue;
+                        }
+                        intake.keep(&copy.blob, copy.file);
+                        (copy.blob, copy.secret.is_none())
+                    }
+                };
+                let mut seen = Seen::new(&metadata, blob, last, started);
+                seen.is_clean = is_clean;
+                next.files.insert(path.clone().into(), seen);
                 mtime = seen.mtime;
                 Node::File { blob, executable: metadata.mode() & 0o100 != 0 }
             };
@@ -59,8 +81,25 @@ impl Vault {
         if next != last {
             self.write(&cache_file, &next.encode())?;
         }
+        self.store_excluded(snapshot.id(), &excluded)?;
+        warnings.extend(Excluded::warnings(&excluded));
         Ok((snapshot, warnings))
     }
+
+    /// Does the same as [`survey`](crate::survey), but reads only what a capture would.
+    pub fn survey(&self, project: &Path, rules: &Rules) -> Result<Survey, Error> {
+        let walk = Walk::new(project, rules)?;
+        let cache = Cache::load(&self.cache_file(&walk.project));
+        walk.survey(rules, &cache)
+    }
+}
+
+/// A project file that has been copied to the scratch folder. Dropping it removes the copy.
+struct ScratchCopy {
+    file: TempPath,
+    blob: Blob,
+    /// This describes the secret that the file holds, if any.
+    secret: Option<String>,
 }
 
 /// New blobs, which get their names only once they are safely on disk.
@@ -80,23 +119,25 @@ impl<'a> Intake<'a> {
         self.stored.contains(OsStr::new(&blob.id()))
     }
 
-    /// Copies `source` unless its contents are `known` and stored. `None` if it has gone.
-    fn take(&mut self, source: &Path, known: Option<Blob>) -> Result<Option<Blob>, Error> {
-        if let Some(blob) = known.filter(|blob| self.holds(blob)) {
-            return Ok(Some(blob));
-        }
+    /// Returns `None` if `source` has gone.
+    fn copy(&self, source: &Path, secrets: &Secrets) -> Result<Option<ScratchCopy>, Error> {
         let Some(file) = open(source).found().in_project(source)? else { return Ok(None) };
         let scratch = &self.vault.scratch;
         let copy = NamedTempFile::new_in(scratch).cannot("write in", scratch)?;
-        // The hash is of the very bytes that are copied, whatever happens to the source meanwhile.
+        // The very bytes that are copied are hashed and searched, whatever happens to the source.
         let mut hasher = blake3::Hasher::new();
+        let mut scan = secrets.scan(Hashing(file, &mut hasher));
         let unreadable = |cause| Error::Unreadable { path: source.to_owned(), cause };
-        let size = disk::copy(Hashing(file, &mut hasher), unreadable, copy.as_file(), copy.path())?;
+        let size = disk::copy(&mut scan, unreadable, copy.as_file(), copy.path())?;
+        let secret = scan.finish();
         let blob = Blob { hash: hasher.finalize().into(), size };
-        if !self.holds(&blob) {
-            self.staged.insert(self.vault.blobs.join(blob.id()), copy.into_temp_path());
+        Ok(Some(ScratchCopy { file: copy.into_temp_path(), blob, secret }))
+    }
+
+    fn keep(&mut self, blob: &Blob, file: TempPath) {
+        if !self.holds(blob) {
+            self.staged.insert(self.vault.blobs.join(blob.id()), file);
         }
-        Ok(Some(blob))
     }
 
     fn commit(self) -> Result<(), Error> {
@@ -110,7 +151,7 @@ impl<'a> Intake<'a> {
 
 /// Opens a file up to its present length, so that a growing log has an end. Should it have become
 /// a link or a pipe since the walk, that is neither followed nor waited for.
-fn open(path: &Path) -> io::Result<io::Take<File>> {
+pub(crate) fn open(path: &Path) -> io::Result<io::Take<File>> {
     let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
     let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
     let length = file.metadata()?.len();

@@ -1,16 +1,23 @@
 //! Which paths of a project are left out, and by which rule.
 
+mod excluded;
+mod private_keys;
+mod secrets;
+
 use std::{
+    collections::{BTreeMap, BTreeSet},
     fs,
     path::{Path, PathBuf},
     rc::Rc,
 };
 
 use bytesize::ByteSize;
+pub use excluded::Excluded;
 use ignore::{
     Match,
     gitignore::{Gitignore, GitignoreBuilder, gitconfig_excludes_path},
 };
+pub use secrets::Secrets;
 
 use crate::{
     error::{Context, Error},
@@ -25,12 +32,22 @@ const MAX_BYTES: u64 = 4 << 20;
 /// The first of these to mention a path decides: `exclude`; `.schedhostignore` files, deepest
 /// first; the names `.git` and `.schedhost`; `patterns`; git's ignore files; and last the rules
 /// against `__pycache__`, virtual environments and folders that hold a `CACHEDIR.TAG`.
-#[derive(Clone, Debug, Default)]
+///
+/// A file that passes those is still left out if it holds a private key or a credential, unless a
+/// `!` line of a `.schedhostignore` gives its name in full.
+#[derive(Clone, Default)]
 pub struct Rules {
     /// Relative paths left out whole: data sets, the state folder.
     pub exclude: Vec<PathBuf>,
     /// Further patterns, read as a `.gitignore` at the top of the project.
     pub patterns: Vec<String>,
+    /// Files that are secret whatever they hold, by relative path. Each has a description that
+    /// completes "it holds".
+    pub secret_files: BTreeMap<PathBuf, String>,
+    /// Texts that no file may contain, each with such a description.
+    pub credentials: BTreeMap<String, String>,
+    /// Variables to which no file may assign something that looks like a key.
+    pub credential_variables: BTreeSet<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -124,13 +141,28 @@ impl Filter {
     /// The rule that leaves `path` out, if one does.
     pub fn excludes(&self, path: &Path, is_dir: bool) -> Option<String> {
         if self.exclude.iter().any(|excluded| excluded == path) {
-            return Some("a data set or the state folder".to_owned());
+            return Some(excluded::DATA_RULE.to_owned());
         }
         match self.verdict(path, is_dir) {
             Match::Ignore(rule) => Some(rule.display().to_string()),
             Match::None if is_dir => generated(path).map(|what| format!("built in: {what}")),
             Match::None | Match::Whitelist(_) => None,
         }
+    }
+
+    /// Whether a `.schedhostignore` asks for this very file. A wildcard such as `!*.json` is not
+    /// taken as consent to send a key.
+    pub fn is_asked_for(&self, path: &Path) -> bool {
+        let mut layers = self.layers.iter().rev().filter(|layer| layer.rank == Rank::Schedhost);
+        let line = layers.find_map(|layer| {
+            let verdict = layer.patterns.matched(path.strip_prefix(&layer.folder).ok()?, false);
+            verdict.inner().copied()
+        });
+        line.is_some_and(|line| {
+            let name = line.original().rsplit('/').next().unwrap_or_default();
+            let name = name.strip_prefix('!').unwrap_or(name).replace('\\', "");
+            line.is_whitelist() && path.file_name().is_some_and(|actual| *actual == *name)
+        })
     }
 
     fn verdict(&self, path: &Path, is_dir: bool) -> Match<&Path> {

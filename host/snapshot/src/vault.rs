@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeSet,
+    ffi::OsString,
     fs::{self, DirBuilder, File, TryLockError},
     io::{self, Write},
     os::unix::{ffi::OsStrExt, fs::DirBuilderExt},
@@ -13,7 +14,7 @@ use bytesize::ByteSize;
 use tempfile::NamedTempFile;
 
 use crate::{
-    Snapshot,
+    Excluded, Snapshot,
     disk::{self, Lock},
     error::{Context, Error},
     snapshot::Entry,
@@ -33,6 +34,8 @@ pub struct Vault {
     pub(crate) manifests: PathBuf,
     pub(crate) scratch: PathBuf,
     caches: PathBuf,
+    /// It lists what was left out of each snapshot, under the snapshot's id.
+    excluded: PathBuf,
     lock: PathBuf,
 }
 
@@ -40,9 +43,10 @@ impl Vault {
     /// Opens the vault in `folder`, creating it for its owner alone if need be.
     pub fn open(folder: &Path) -> Result<Self, Error> {
         let folder = std::path::absolute(folder).cannot("find", folder)?;
-        let [blobs, manifests, scratch, caches, lock] =
-            ["blobs", "manifests", "scratch", "caches", "lock"].map(|name| folder.join(name));
-        for part in [&blobs, &manifests, &scratch, &caches] {
+        let [blobs, manifests, scratch, caches, excluded, lock] =
+            ["blobs", "manifests", "scratch", "caches", "excluded", "lock"]
+                .map(|name| folder.join(name));
+        for part in [&blobs, &manifests, &scratch, &caches, &excluded] {
             if !part.is_dir() {
                 DirBuilder::new()
                     .recursive(true)
@@ -52,13 +56,29 @@ impl Vault {
                 disk::flush_one(&folder)?;
             }
         }
-        Ok(Self { blobs, manifests, scratch, caches, lock })
+        Ok(Self { blobs, manifests, scratch, caches, excluded, lock })
     }
 
     /// The snapshot with this id, which may be any text: see [`Error::is_missing`].
     pub fn load(&self, id: &str) -> Result<Snapshot, Error> {
         let (file, manifest) = fetch(&self.manifests, id)?;
         Snapshot::from_manifest(&manifest, &file)
+    }
+
+    /// Returns what was left out when this snapshot was last captured, if that is known.
+    pub fn excluded(&self, id: &str) -> Vec<Excluded> {
+        let bytes = fetch(&self.excluded, id).map(|(_, bytes)| bytes).unwrap_or_default();
+        let entries: Vec<(OsString, String)> = postcard::from_bytes(&bytes).unwrap_or_default();
+        entries.into_iter().map(|(path, rule)| Excluded { path: path.into(), rule }).collect()
+    }
+
+    pub(crate) fn store_excluded(&self, id: &str, excluded: &[Excluded]) -> Result<(), Error> {
+        if self.excluded(id) == excluded {
+            return Ok(());
+        }
+        let entries = Vec::from_iter(excluded.iter().map(|it| (it.path.as_os_str(), &it.rule)));
+        let bytes = postcard::to_allocvec(&entries).expect("plain data encodes into memory");
+        self.write(&self.excluded.join(id), &bytes)
     }
 
     /// A file of up to 64 MiB, through internal links. `None` if `path` leads to no file.
@@ -110,13 +130,14 @@ impl Vault {
             }
         }
         sweep(&self.blobs, &needed, cutoff)?;
+        sweep(&self.excluded, ids, cutoff)?;
         sweep(&self.scratch, &BTreeSet::new(), cutoff)?;
         Ok(())
     }
 
     /// The number in the name changes with the cache's format.
     pub(crate) fn cache_file(&self, project: &Path) -> PathBuf {
-        self.caches.join(format!("1-{}", blake3::hash(project.as_os_str().as_bytes())))
+        self.caches.join(format!("2-{}", blake3::hash(project.as_os_str().as_bytes())))
     }
 
     pub(crate) fn lock_for_writing(&self) -> Result<Lock, Error> {

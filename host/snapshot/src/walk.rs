@@ -1,19 +1,22 @@
-//! Finding what a project would send, from names and metadata alone.
+//! Finding what a project would send.
 
 use std::{
     cmp::Reverse,
     collections::BTreeMap,
     fs::{self, Metadata},
+    io,
     path::{Path, PathBuf},
 };
 
 use bytesize::ByteSize;
 
+pub use crate::rules::Excluded;
 use crate::{
-    disk,
+    cache::Cache,
+    capture, disk,
     error::{Context, Error},
     link,
-    rules::{Filter, Rules},
+    rules::{Filter, Rules, Secrets},
 };
 
 const MAX_FILES: u64 = 200_000;
@@ -30,32 +33,26 @@ pub struct Survey {
     pub warnings: Vec<String>,
 }
 
-/// A path that is left out.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Excluded {
-    /// Relative to the project.
-    pub path: PathBuf,
-    /// Such as `.gitignore:3: /data` or `built in: .git`.
-    pub rule: String,
-}
-
 /// Lists what [`Vault::capture`](crate::Vault::capture) would take, or refuses as it would beyond
-/// 200,000 files or 20 GiB. Reads only ignore files, and writes nothing.
+/// 200,000 files or 20 GiB. It reads every file to look for secrets, and writes nothing.
 pub fn survey(project: &Path, rules: &Rules) -> Result<Survey, Error> {
-    let Walk { found, excluded, warnings, .. } = Walk::new(project, rules)?;
-    let files = found.iter().filter(|found| !found.metadata.is_dir());
-    let files = files.map(|file| (file.path.clone(), file.size())).collect();
-    Ok(Survey { files, excluded, warnings })
+    Walk::new(project, rules)?.survey(rules, &Cache::default())
 }
 
-/// A file, folder or link that is sent.
+/// A file, folder or link that is sent, unless it turns out to hold a secret.
 pub struct Found {
     pub path: PathBuf,
     pub metadata: Metadata,
     pub link_target: Option<PathBuf>,
+    /// Whether the user wants it sent even if it does.
+    pub is_asked_for: bool,
 }
 
 impl Found {
+    fn new(path: PathBuf, metadata: Metadata) -> Self {
+        Self { path, metadata, link_target: None, is_asked_for: false }
+    }
+
     fn size(&self) -> u64 {
         if self.metadata.is_file() { self.metadata.len() } else { 0 }
     }
@@ -67,7 +64,7 @@ pub struct Walk {
     pub project: PathBuf,
     pub found: Vec<Found>,
     pub warnings: Vec<String>,
-    excluded: Vec<Excluded>,
+    pub excluded: Vec<Excluded>,
     files: u64,
     bytes: u64,
 }
@@ -77,11 +74,40 @@ impl Walk {
         let project = project.canonicalize().cannot("open the project", project)?;
         let mut walk = Self { project, ..Self::default() };
         let filter = Filter::new(&walk.project, rules, &mut walk.warnings)?;
-        walk.visit(Path::new(""), &filter)?;
+        walk.visit(Path::new(""), &filter, rules)?;
         Ok(walk)
     }
 
-    fn visit(&mut self, folder: &Path, outer: &Filter) -> Result<(), Error> {
+    /// Reads only the files that `cache` does not know to be free of secrets.
+    pub fn survey(self, rules: &Rules, cache: &Cache) -> Result<Survey, Error> {
+        let Self { project, found, warnings, mut excluded, .. } = self;
+        let secrets = Secrets::new(rules);
+        let is_same_scan = cache.scan == secrets.fingerprint();
+        let mut files = Vec::new();
+        for file in found.into_iter().filter(|found| !found.metadata.is_dir()) {
+            let seen = cache.files.get(file.path.as_os_str());
+            let seen = seen.filter(|seen| seen.unchanged(&file.metadata).is_some());
+            let is_clean = is_same_scan && seen.is_some_and(|seen| seen.is_clean);
+            let source = project.join(&file.path);
+            if file.metadata.is_file()
+                && !is_clean
+                && !file.is_asked_for
+                && let Some(reader) = capture::open(&source).found().in_project(&source)?
+            {
+                let mut scan = secrets.scan(reader);
+                io::copy(&mut scan, &mut io::sink()).in_project(&source)?;
+                if let Some(what) = scan.finish() {
+                    excluded.push(Excluded::secret(file.path, &what));
+                    continue;
+                }
+            }
+            files.push((file.path.clone(), file.size()));
+        }
+        excluded.sort_by(|one, other| one.path.cmp(&other.path));
+        Ok(Survey { files, excluded, warnings })
+    }
+
+    fn visit(&mut self, folder: &Path, outer: &Filter, rules: &Rules) -> Result<(), Error> {
         let location = self.project.join(folder);
         let filter = outer.enter(&location, &mut self.warnings)?;
         // Editors and builds delete files at any moment; one that has gone is simply not sent.
@@ -93,10 +119,14 @@ impl Walk {
             if let Some(rule) = filter.excludes(&source, metadata.is_dir()) {
                 self.excluded.push(Excluded { path, rule });
             } else if metadata.is_dir() {
-                self.found.push(Found { path: path.clone(), metadata, link_target: None });
-                self.visit(&path, &filter)?;
+                self.found.push(Found::new(path.clone(), metadata));
+                self.visit(&path, &filter, rules)?;
             } else if metadata.is_file() {
-                self.admit(Found { path, metadata, link_target: None })?;
+                let is_asked_for = filter.is_asked_for(&source);
+                match rules.secret_files.get(&path).filter(|_| !is_asked_for) {
+                    Some(what) => self.excluded.push(Excluded::secret(path, what)),
+                    None => self.admit(Found { is_asked_for, ..Found::new(path, metadata) })?,
+                }
             } else if metadata.is_symlink() {
                 let target = fs::read_link(&source).in_project(&source)?;
                 let target = link::portable(&self.project, folder, &target).unwrap_or_else(|| {
@@ -106,7 +136,7 @@ impl Walk {
                     ));
                     target
                 });
-                self.admit(Found { path, metadata, link_target: Some(target) })?;
+                self.admit(Found { link_target: Some(target), ..Found::new(path, metadata) })?;
             } else {
                 self.warnings.push(format!("{path:?} is a socket, pipe or device and is not sent"));
             }
@@ -151,8 +181,7 @@ mod tests {
     #[test]
     fn one_file_too_many_is_refused_by_folder() {
         let metadata = tempfile::tempfile().unwrap().metadata().unwrap();
-        let file =
-            |path: &str| Found { path: path.into(), metadata: metadata.clone(), link_target: None };
+        let file = |path: &str| Found::new(path.into(), metadata.clone());
         let mut walk = Walk::default();
         walk.admit(file("train.py")).unwrap();
         for _ in 1..MAX_FILES {

@@ -41,7 +41,7 @@ struct Preview<'a> {
 pub fn show(project: &Project, lookup: &Lookup, drafts: &[Draft], format: Format) -> Result<()> {
     let specs = drafts.iter().flat_map(|draft| &draft.specs);
     let survey = match specs.clone().any(JobSpec::has_files) {
-        true => schedhost_snapshot::survey(&project.folder, &project.rules())?,
+        true => project.state.vault()?.survey(&project.folder, &project.rules())?,
         false => Survey::default(),
     };
     survey.warnings.iter().for_each(warn);

@@ -79,7 +79,11 @@ fn each_exclusion_names_its_rule() {
     ] {
         bench.write(file, "12345");
     }
-    let rules = Rules { exclude: vec!["./sets/owt/".into()], patterns: vec!["logs".into()] };
+    let rules = Rules {
+        exclude: vec!["./sets/owt/".into()],
+        patterns: vec!["logs".into()],
+        ..Rules::default()
+    };
     let survey = survey(&bench.project, &rules).unwrap();
     let excluded = survey.excluded.iter().map(|it| (it.path.to_str().unwrap(), it.rule.as_str()));
     let expected = [
@@ -107,7 +111,8 @@ fn schedhostignore_outranks_all_but_excluded_paths() {
     for file in wanted.into_iter().chain(["models/last.pt", "owt/1"]) {
         bench.write(file, "");
     }
-    let rules = Rules { exclude: vec!["owt".into()], patterns: vec!["logs".into()] };
+    let rules =
+        Rules { exclude: vec!["owt".into()], patterns: vec!["logs".into()], ..Rules::default() };
     assert_eq!(sent(&bench.project, &rules), wanted);
 }
 

@@ -1,0 +1,71 @@
+//! The keys, credentials and passwords that a project's snapshot must not carry to a machine.
+
+use std::{fs, path::Path};
+
+use schedhost_fleet::Access;
+use schedhost_provision::{Exposure, builtin_credentials};
+use schedhost_runtime::environment_here;
+use schedhost_snapshot::Rules;
+
+use super::Project;
+
+/// A shorter password may well be a word that ordinary source files contain.
+const MIN_PASSWORD_BYTES: usize = 12;
+
+impl Project {
+    /// Keeps a cloud's credential out of snapshots. It is known only once its adapter is open.
+    pub fn protect_credential(&self, cloud: &str, exposure: Exposure) {
+        self.credentials.borrow_mut().insert(cloud.to_owned(), exposure);
+    }
+
+    /// The built-in clouds' credentials count even if this project never rents, because a job on
+    /// a shared machine would expose them just as well.
+    pub(super) fn add_secrets(&self, rules: &mut Rules) {
+        let environment = environment_here();
+        for (cloud, credential) in builtin_credentials() {
+            self.add_credential(
+                rules,
+                cloud,
+                &Exposure::of(&credential, &environment, &self.folder),
+            );
+        }
+        for (cloud, exposure) in self.credentials.borrow().iter() {
+            self.add_credential(rules, cloud, exposure);
+        }
+        for (name, machine) in &self.machines {
+            // `key` may name a public key, which picks the private one from the agent.
+            if let Access::Ssh(target) = &machine.access
+                && let Some(key) = &target.key
+                && key.extension().is_none_or(|extension| extension != "pub")
+            {
+                self.add_secret_file(rules, key, &format!("the private key of machine {name}"));
+            }
+        }
+        for (name, password) in &self.passwords {
+            if password.len() >= MIN_PASSWORD_BYTES {
+                rules
+                    .credentials
+                    .insert(password.clone(), format!("the password of machine {name}"));
+            }
+        }
+    }
+
+    fn add_credential(&self, rules: &mut Rules, cloud: &str, exposure: &Exposure) {
+        let what = format!("the credential of cloud {cloud}");
+        for file in &exposure.files {
+            self.add_secret_file(rules, file, &what);
+        }
+        for value in &exposure.values {
+            rules.credentials.insert(value.clone(), what.clone());
+        }
+        rules.credential_variables.extend(exposure.variables.iter().cloned());
+    }
+
+    fn add_secret_file(&self, rules: &mut Rules, file: &Path, what: &str) {
+        if let Ok(file) = fs::canonicalize(file)
+            && let Ok(inside) = file.strip_prefix(&self.folder)
+        {
+            rules.secret_files.insert(inside.to_owned(), what.to_owned());
+        }
+    }
+}
