@@ -13,7 +13,8 @@ case $1 in
     echo '0, GPU-aaaa, 24564, NVIDIA GeForce RTX 4090'
     echo '1, GPU-bbbb, 24564, NVIDIA GeForce RTX 4090'
     echo '2, GPU-cccc, 81559, NVIDIA H100 80GB HBM3' ;;
---query-compute-apps=gpu_uuid,pid) [ ! -e @OUT@/broken ] || exit 9; cat @OUT@/apps 2>/dev/null || : ;;
+--query-compute-apps=gpu_uuid,pid,used_memory,process_name)
+    [ ! -e @OUT@/broken ] || exit 9; cat @OUT@/apps 2>/dev/null || : ;;
 *) exit 2 ;;
 esac
 "#;
@@ -63,7 +64,7 @@ fn a_gpu_that_somebody_else_uses_is_skipped_until_they_leave() {
     let world = with_gpus();
     world.add_local("cpus = 8\ndevices = [0, 1]");
     let stranger = std::process::id();
-    fs::write(world.out("apps"), format!("GPU-aaaa, {stranger}\n")).unwrap();
+    fs::write(world.out("apps"), format!("GPU-aaaa, {stranger}, 9000, python\n")).unwrap();
     let in_use = format!("GPU 0 of here is in use by process {stranger}");
 
     let both = world.detach(&["--gpus", "2"], PRINT);

@@ -1,10 +1,9 @@
 # shellcheck shell=sh
-# "UUID PID USER" for each compute process. The user is unknown for a process in another container.
+# Prints "USER, UUID, PID, MIB, COMMAND" for each compute process. The user is empty for a process in
+# another container.
 limit=''
 ! command -v timeout >/dev/null || limit='timeout 30'
-apps=$($limit nvidia-smi --query-compute-apps=gpu_uuid,pid --format=csv,noheader,nounits)
-[ -z "$apps" ] || echo "$apps" | while IFS=', ' read -r uuid pid; do
-    # The MPS server stays when its clients have gone.
-    case $(ps -o comm= -p "$pid" 2>/dev/null || :) in nvidia-cuda-mps*) continue ;; esac
-    echo "$uuid $pid $(ps -o user= -p "$pid" 2>/dev/null || :)"
+apps=$($limit nvidia-smi --query-compute-apps=gpu_uuid,pid,used_memory,process_name --format=csv,noheader,nounits)
+[ -z "$apps" ] || printf '%s\n' "$apps" | while IFS=', ' read -r uuid pid rest; do
+    printf '%s, %s, %s, %s\n' "$(ps -o user= -p "$pid" 2>/dev/null || :)" "$uuid" "$pid" "$rest"
 done

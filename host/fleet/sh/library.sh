@@ -4,6 +4,8 @@
 # LC_ALL=C, which spares a program the loading of a locale.
 exec 3>&1
 unset CDPATH
+# WSL keeps nvidia-smi here, and leaves the folder off the PATH of an SSH session.
+[ ! -d /usr/lib/wsl/lib ] || PATH=$PATH:/usr/lib/wsl/lib
 # The mark of no member: see `is_deserted`.
 # shellcheck disable=SC3045
 ulimit -S -m 2251799813685248 2>/dev/null

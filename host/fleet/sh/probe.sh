@@ -2,15 +2,43 @@
 # Describes the machine, a fact a line. $workdir and $own are set by the host.
 # shellcheck disable=SC2154,SC2088
 case $workdir in '~' | '~/'*) workdir=$HOME${workdir#'~'} ;; esac
-mkdir -p "$workdir/work" "$workdir/cache"
+mkdir -p "$workdir"
 workdir=$(cd "$workdir" && pwd)
+uid=$(id -u)
+
+# These two guard the top folders only, so the umask of jobs and the modes within stay as they are.
+# shellcheck disable=SC3067
+is_ours() { [ -O "$1" ]; }
+make_private() {
+    [ -d "$1" ] || (umask 077 && mkdir -p "$1") || return
+    # Some file systems have no modes.
+    if is_ours "$1"; then chmod go-rwx "$1" 2>/dev/null || :; fi
+}
+
+# The workdir itself may be shared. Whoever comes second gets a folder of their own within it.
+[ "$workdir" != "$HOME/.schedhost" ] || make_private "$workdir"
+(umask 077 && mkdir -p "$workdir/work" "$workdir/cache") 2>/dev/null || :
+if [ -d "$workdir/user-$uid/work/$own" ] ||
+    ! { is_ours "$workdir/work" || [ -d "$workdir/work/$own" ]; }; then
+    if make_private "$workdir/user-$uid" 2>/dev/null; then workdir=$workdir/user-$uid; fi
+fi
 root=$workdir/work/$own
-# shellcheck disable=SC2174
-mkdir -p -m 700 "$root"
+cache=$(uname -n)
+make_private "$root"
+# On a share that shows no file as ours, another owner means nothing.
+if is_ours "$root" && [ -e "$workdir/cache/$cache" ] && ! is_ours "$workdir/cache/$cache"; then
+    cache=$cache-$uid
+fi
+make_private "$workdir/cache/$cache"
+# Release 0.1.0 left these open, also for the other machines that share this workdir.
+make_private "$workdir/trash" 2>/dev/null || :
+for kit in "$workdir"/cache/*/kit-*/used; do
+    [ ! -e "$kit" ] || make_private "${kit%/*/*}"
+done
 mkdir -p "$root/members" "$root/ended" "$root/mirrors" "$root/belfry"
 echo "workdir $workdir"
-echo "user $(id -u):$(id -g)"
-echo "host $(uname -n)"
+echo "user $uid:$(id -g)"
+echo "cache $cache"
 echo "cpus $(unset OMP_NUM_THREADS OMP_THREAD_LIMIT; nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)"
 if [ -r /proc/meminfo ]; then
     sed -n 's/^MemTotal: *\([0-9]*\).*/memory_kib \1/p' /proc/meminfo

@@ -49,6 +49,6 @@ pub use quote::command_line;
 pub use retirement::retired_path;
 pub use schedhost_ssh::Rented;
 pub use script_file::ScriptFile;
-pub use spec::{Access, Login, MachineSpec};
+pub use spec::{Access, IgnoredGpuProcesses, Login, MachineSpec};
 pub use watchdog::watchdog;
 pub use workspace::{Secrets, Variables, Workspace};

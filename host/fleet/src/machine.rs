@@ -228,7 +228,7 @@ impl Machine {
         let stops = self.stops.load(Ordering::SeqCst);
         // A member that was stopped meanwhile would pass for somebody else's process.
         if !facts.uuids.is_empty()
-            && let Ok(users) = probe::gpu_users(session, facts).await
+            && let Ok(users) = probe::gpu_users(session, facts, &self.spec()).await
             && stops == self.stops.load(Ordering::SeqCst)
         {
             (self.tell)(News::DevicesInUse(users));

@@ -1,5 +1,7 @@
 //! Finding out what a machine has.
 
+mod gpu_users;
+
 use std::{collections::BTreeMap, net::IpAddr};
 
 use itertools::Itertools;
@@ -23,7 +25,7 @@ pub(crate) struct Facts {
     pub workdir: String,
     /// This state folder's own files on this machine.
     pub root: String,
-    /// Shared by state folders, but not by machines that share a home folder.
+    /// Shared by state folders, but not by users, nor by machines that share a home folder.
     pub cache: String,
     pub kit: String,
     pub capacity: Capacity,
@@ -68,16 +70,10 @@ pub(crate) async fn probe(
 pub(crate) async fn gpu_users(
     session: &Session,
     facts: &Facts,
+    spec: &MachineSpec,
 ) -> Result<BTreeMap<u32, String>, Setback> {
     let output = session.run(Lane::Quick, include_str!("../sh/gpu-users.sh")).await?;
-    let user = |line: &[u8]| {
-        let line = tame(line);
-        let mut words = line.split_whitespace();
-        let (index, pid) = (*facts.uuids.get(words.next()?)?, words.next()?);
-        let owner = words.next().map(|user| format!(" of {user}")).unwrap_or_default();
-        Some((index, format!("process {pid}{owner}")))
-    };
-    Ok(output.split(|&byte| byte == b'\n').filter_map(user).collect())
+    Ok(gpu_users::parse(&output, &facts.uuids, &spec.ignored_gpu_processes))
 }
 
 fn parse(output: &str, spec: &MachineSpec, own: &str) -> Result<Facts, Error> {
@@ -93,7 +89,9 @@ fn parse(output: &str, spec: &MachineSpec, own: &str) -> Result<Facts, Error> {
         instances if instances.is_empty() => vec![(uuid, gpu)],
         instances => instances,
     };
-    let gpus = all("gpu").filter_map(parse_gpu).take(MAX_DEVICES).flat_map(split);
+    let memory_mib = number("memory_kib") / 1024;
+    let gpus =
+        all("gpu").filter_map(|line| parse_gpu(line, memory_mib)).take(MAX_DEVICES).flat_map(split);
     let gpus = gpus.filter(|(uuid, _)| !uuid.contains(is_control)).unique_by(|(_, gpu)| gpu.index);
     let gpus = gpus.take(MAX_DEVICES).collect_vec();
     let named = |index: u32| {
@@ -130,7 +128,7 @@ fn parse(output: &str, spec: &MachineSpec, own: &str) -> Result<Facts, Error> {
     Ok(Facts {
         workdir: workdir.to_owned(),
         root: format!("{workdir}/work/{own}"),
-        cache: format!("{workdir}/cache/{}", one("host").unwrap_or("host")),
+        cache: format!("{workdir}/cache/{}", one("cache").unwrap_or("host")),
         kit: String::new(),
         uuids: uuids.collect(),
         user: one("user").filter(|user| is_user(user)).unwrap_or_default().to_owned(),
@@ -138,7 +136,7 @@ fn parse(output: &str, spec: &MachineSpec, own: &str) -> Result<Facts, Error> {
         interface: interface.map(str::to_owned),
         capacity: Capacity {
             cpus: spec.cpus.unwrap_or(number("cpus").clamp(1, 1 << 20) as u32 * WHOLE),
-            memory_mib: spec.memory_mib.unwrap_or(number("memory_kib") / 1024),
+            memory_mib: spec.memory_mib.unwrap_or(memory_mib),
             devices,
             gpu_fault: all("gpu_fault")
                 .next()
@@ -147,10 +145,15 @@ fn parse(output: &str, spec: &MachineSpec, own: &str) -> Result<Facts, Error> {
     })
 }
 
-/// `0, GPU-1a2b, 24564, NVIDIA GeForce RTX 4090`; the memory may be `[N/A]`.
-fn parse_gpu(line: &str) -> Option<(&str, Device)> {
+/// Parses `0, GPU-1a2b, 24564, NVIDIA GeForce RTX 4090`.
+fn parse_gpu(line: &str, machine_memory_mib: u64) -> Option<(&str, Device)> {
     let (index, uuid, memory, model) = line.splitn(4, ',').map(str::trim).collect_tuple()?;
-    let (index, memory_mib) = (index.parse().ok()?, memory.parse().unwrap_or(0));
+    let index = index.parse().ok()?;
+    let memory_mib = match memory.trim_matches(['[', ']']) {
+        // A GPU with unified memory, such as a GB10 or a Jetson, has none but the machine's.
+        "N/A" | "Not Supported" => machine_memory_mib,
+        amount => amount.parse().unwrap_or(0),
+    };
     Some((uuid, Device { index, model: tame(model.as_bytes()), memory_mib }))
 }
 
@@ -192,7 +195,7 @@ mod tests {
 
     use super::*;
 
-    const OUTPUT: &str = "workdir /home/me/.schedhost\nhost lab\ncpus 16\nmemory_kib 2097152\n\
+    const OUTPUT: &str = "workdir /home/me/.schedhost\ncache lab\ncpus 16\nmemory_kib 2097152\n\
         connection 192.0.2.9 50000 198.51.100.5 22\n\
         address 1: lo    inet 127.0.0.1/8 scope host lo\n\
         address 2: eth0    inet 192.0.2.5/24 brd 192.0.2.255 scope global eth0\n\

@@ -22,6 +22,22 @@ pub struct MachineSpec {
     pub lost_after: Duration,
     /// For a machine with a [`watchdog`](crate::watchdog), which needs the default `workdir`.
     pub lease: Option<LeaseTerms>,
+    #[serde(default)]
+    pub ignored_gpu_processes: IgnoredGpuProcesses,
+}
+
+/// Which of other people's processes do not make a GPU count as in use.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum IgnoredGpuProcesses {
+    /// Those of a desktop, such as a remote-desktop server or a browser.
+    #[default]
+    Helpers,
+    All,
+    /// Known helpers, and whatever holds fewer MiB than this.
+    Below(u64),
+    /// Helpers, and the programs with these file names.
+    Named(Vec<String>),
 }
 
 impl MachineSpec {
@@ -37,6 +53,7 @@ impl MachineSpec {
             keep: 20,
             lost_after: Duration::from_secs(600),
             lease: None,
+            ignored_gpu_processes: IgnoredGpuProcesses::default(),
         }
     }
 

@@ -53,6 +53,7 @@ pub struct Machine {
     pub memory: Option<Memory>,
     pub gpus: Option<u8>,
     pub devices: Option<Vec<u32>>,
+    pub ignore_gpu_processes: Option<toml::Value>,
     pub activate: Option<String>,
     pub keep: Option<u32>,
     pub lost_after: Option<Period>,

@@ -5,12 +5,13 @@ use std::env;
 use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 use schedhost_compat::labml;
-use schedhost_fleet::{Access, MachineSpec};
+use schedhost_fleet::{Access, IgnoredGpuProcesses, MachineSpec};
 use schedhost_runtime::protocol::MOCK_MACHINE;
 use schedhost_ssh::Target;
+use toml::Value;
 
 use super::{LABML, Project};
-use crate::config;
+use crate::config::{self, values::Memory};
 
 impl Project {
     pub(super) fn add_machine(&mut self, name: String, machine: config::Machine) -> Result<()> {
@@ -57,6 +58,8 @@ impl Project {
             }
             (path, _) => path,
         };
+        let ignored_gpu_processes = parse_ignored(machine.ignore_gpu_processes)
+            .map_err(|why| error("ignore_gpu_processes", &why))?;
         let defaults = MachineSpec::new(access);
         let spec = MachineSpec {
             workdir: workdir.unwrap_or(defaults.workdir),
@@ -67,6 +70,7 @@ impl Project {
             activate: machine.activate,
             keep: machine.keep.unwrap_or(defaults.keep),
             lost_after: machine.lost_after.map_or(defaults.lost_after, |period| period.0),
+            ignored_gpu_processes,
             ..defaults
         };
         let password = machine.password_env.and_then(|variable| env::var(variable.0).ok());
@@ -98,4 +102,16 @@ impl Project {
         self.labml = Some(labml.exclude);
         Ok(())
     }
+}
+
+fn parse_ignored(value: Option<Value>) -> Result<IgnoredGpuProcesses, String> {
+    let ignored = match value {
+        None | Some(Value::Boolean(false)) => Some(IgnoredGpuProcesses::Helpers),
+        Some(Value::Boolean(true)) => Some(IgnoredGpuProcesses::All),
+        Some(names @ Value::Array(_)) => names.try_into().ok().map(IgnoredGpuProcesses::Named),
+        Some(size) => size.try_into().ok().map(|Memory(mib)| IgnoredGpuProcesses::Below(mib)),
+    };
+    ignored.ok_or_else(|| {
+        r#"give true, a size such as "2 GB", or a list of programs such as ["ollama"]"#.to_owned()
+    })
 }

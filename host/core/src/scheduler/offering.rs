@@ -60,7 +60,10 @@ impl Scheduler {
                 format!("waits its turn in a sweep that runs {cap} at a time")
             }
         };
-        Some([why].into_iter().chain(self.foreign_devices(&job.spec)).join("; "))
+        let in_use = self.foreign_devices(&job.spec);
+        let remedy = "a machine's `ignore_gpu_processes` lets jobs share a GPU with such a process";
+        let remedy = (!in_use.is_empty()).then(|| remedy.to_owned());
+        Some([why].into_iter().chain(in_use).chain(remedy).join("; "))
     }
 
     pub(super) fn secrets_missing(&mut self, id: JobId, names: Vec<String>) {

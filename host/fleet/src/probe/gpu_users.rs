@@ -1,0 +1,135 @@
+//! Decides which of the processes on a GPU make it unavailable to our jobs.
+//!
+//! Memory alone cannot tell a desktop's helper from a training job, because a job that has only
+//! just opened CUDA holds as little as a helper does.
+
+use std::collections::BTreeMap;
+
+use crate::{error::tame, spec::IgnoredGpuProcesses};
+
+/// These programs never train. The MPS server stays when its clients have gone, and the clients are
+/// listed by themselves.
+const HELPERS: [&str; 33] = [
+    "anydesk",
+    "brave",
+    "chrome",
+    "chromium",
+    "code",
+    "cursor",
+    "dcvagent",
+    "discord",
+    "electron",
+    "firefox",
+    "gnome-control-center",
+    "gnome-remote-desktop-daemon",
+    "gnome-shell",
+    "kwin_wayland",
+    "kwin_x11",
+    "msedge",
+    "nautilus",
+    "nvidia-cuda-mps-control",
+    "nvidia-cuda-mps-server",
+    "nxcodec.bin",
+    "nxnode.bin",
+    "parsecd",
+    "plasmashell",
+    "rustdesk",
+    "slack",
+    "snapd-desktop-integration",
+    "steamwebhelper",
+    "sunshine",
+    "teamviewer_desktop",
+    "xdg-desktop-portal-gnome",
+    "xorg",
+    "xwayland",
+    "zoom",
+];
+/// Any other installed program is taken for a helper while it holds less than this.
+const SMALL_MIB: u64 = 1024;
+const SYSTEM_FOLDERS: [&str; 4] = ["/usr/", "/opt/", "/snap/", "/app/"];
+/// These run other people's programs. A version may follow the name, as in `python3.12`.
+const INTERPRETERS: [&str; 10] =
+    ["python", "ipython", "pypy", "julia", "java", "r", "rscript", "matlab", "luajit", "dotnet"];
+
+struct Process<'a> {
+    uuid: &'a str,
+    pid: &'a str,
+    /// It is unknown for a process in another container.
+    user: &'a str,
+    /// It is unknown under WSL, and wherever the driver does not manage the memory.
+    memory_mib: Option<u64>,
+    /// This is the program's path, which some programs follow with arguments or replace by a title.
+    command: &'a str,
+}
+
+impl<'a> Process<'a> {
+    /// Parses `kim, GPU-1a2b, 4242, 312, /usr/bin/python3`.
+    fn parse(line: &'a str) -> Option<Self> {
+        let mut fields = line.splitn(5, ',').map(str::trim);
+        Some(Self {
+            user: fields.next()?,
+            uuid: fields.next()?,
+            pid: fields.next()?,
+            memory_mib: fields.next().and_then(|memory| memory.parse().ok()),
+            command: fields.next().unwrap_or_default(),
+        })
+    }
+
+    /// Returns the program's file name in lower case.
+    fn name(&self) -> String {
+        let path = self.command.split_whitespace().next().unwrap_or_default();
+        path.rsplit('/').next().unwrap_or_default().to_lowercase()
+    }
+
+    fn is_helper(&self) -> bool {
+        let name = self.name();
+        let unversioned = name.split(|c: char| !c.is_alphabetic()).next().unwrap_or_default();
+        let is_interpreter = INTERPRETERS.contains(&unversioned) || name.starts_with("python");
+        let is_installed = SYSTEM_FOLDERS.iter().any(|folder| self.command.starts_with(folder));
+        let is_small = self.memory_mib.is_some_and(|mib| mib < SMALL_MIB);
+        HELPERS.contains(&name.as_str()) || (is_installed && is_small && !is_interpreter)
+    }
+
+    fn is_ignored(&self, ignored: &IgnoredGpuProcesses) -> bool {
+        match ignored {
+            IgnoredGpuProcesses::Helpers => self.is_helper(),
+            IgnoredGpuProcesses::All => true,
+            IgnoredGpuProcesses::Below(limit) => match self.memory_mib {
+                Some(mib) if !HELPERS.contains(&self.name().as_str()) => mib < *limit,
+                _ => self.is_helper(),
+            },
+            IgnoredGpuProcesses::Named(names) => {
+                self.is_helper() || names.iter().any(|name| name.to_lowercase() == self.name())
+            }
+        }
+    }
+
+    fn describe(&self) -> String {
+        let mut text = format!("process {}", self.pid);
+        if !self.user.is_empty() {
+            text += &format!(" of {}", self.user);
+        }
+        // nvidia-smi puts what it cannot find out in brackets.
+        let name = Some(self.name()).filter(|name| !name.is_empty() && !name.starts_with('['));
+        let memory = self.memory_mib.map(|mib| format!("{mib} MiB"));
+        let details: Vec<_> = name.into_iter().chain(memory).collect();
+        if !details.is_empty() {
+            text += &format!(" ({})", details.join(", "));
+        }
+        text
+    }
+}
+
+/// Describes a process on each device that is in use, from the output of `gpu-users.sh`.
+pub(super) fn parse(
+    output: &[u8],
+    uuids: &BTreeMap<String, u32>,
+    ignored: &IgnoredGpuProcesses,
+) -> BTreeMap<u32, String> {
+    let user = |line: &[u8]| {
+        let line = tame(line);
+        let process = Process::parse(&line).filter(|process| !process.is_ignored(ignored))?;
+        Some((*uuids.get(process.uuid)?, process.describe()))
+    };
+    output.split(|&byte| byte == b'\n').filter_map(user).collect()
+}
