@@ -13,7 +13,6 @@ use clap::{Args, Parser, Subcommand};
 use plugins::PluginFlags;
 pub use run::{JobFlags, Run};
 use schedhost_core::Signal;
-use schedhost_runtime::protocol::{Scope, Selection};
 
 /// Runs ML training jobs on this machine, over SSH and on rented GPUs.
 #[derive(Parser)]
@@ -156,12 +155,9 @@ pub struct Jobs {
     /// Only jobs with this tag; with several, all must match
     #[arg(long = "tag", value_name = "TAG")]
     pub tags: Vec<String>,
-}
-
-impl Jobs {
-    pub fn within(&self, scope: Scope) -> Selection {
-        Selection { names: self.names.clone(), tags: self.tags.clone(), scope }
-    }
+    /// Also match the jobs of other projects that share the state folder
+    #[arg(long)]
+    pub all_projects: bool,
 }
 
 /// How to attend to jobs once they are queued.

@@ -2,7 +2,6 @@
 
 use std::{
     env,
-    fs::File,
     pin::pin,
     process::{Child, Command, Stdio},
     time::{Duration, Instant},
@@ -231,10 +230,9 @@ async fn attach(
 
 fn spawn_holder(state: &StateFolder, memory: &Memory) -> Result<Child> {
     let spawn = || {
-        state.create()?;
         let mut holder = Command::new(env::current_exe()?);
         holder.args(["serve", "--background"]).arg(state.path()).current_dir("/");
-        let log = File::options().create(true).append(true).open(state.scheduler_log())?;
+        let log = state.open_scheduler_log()?;
         let mut child = holder.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(log).spawn()?;
         serde_json::to_writer(child.stdin.take().context("it has no stdin")?, memory)?;
         anyhow::Ok(child)

@@ -1,6 +1,6 @@
 //! A command's end of the control socket.
 
-use std::{os::unix::net, time::Duration};
+use std::{os::unix::net, path::PathBuf, time::Duration};
 
 use anyhow::{Result, anyhow, bail};
 use schedhost_core::{Accounts, JobId, JobSpec, PluginRef, Signal, Submission};
@@ -11,7 +11,7 @@ use crate::{
     StateFolder, environment_here,
     protocol::{
         Configuration, Hello, History, JobStatus, MachineStatus, Memory, Quote, Reply, Request,
-        Selection, Update, VERSION,
+        Selection, Teardown, Update, VERSION,
     },
     wire::Wire,
 };
@@ -96,9 +96,9 @@ impl Client {
         self.ask(Request::Accounts).await
     }
 
-    /// Begins to give every rental back, and gives the jobs that this cancels.
-    pub async fn down(&self) -> Result<Vec<JobId>> {
-        self.ask(Request::Down).await
+    /// Begins to give back the rentals of one project, or of all.
+    pub async fn down(&self, project: Option<PathBuf>) -> Result<Teardown> {
+        self.ask(Request::Down(project)).await
     }
 
     /// Gives the name of the policy that it replaces.

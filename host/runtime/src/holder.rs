@@ -16,6 +16,8 @@ use crate::{Lock, StateFolder, engine::Engine, protocol::Memory, server::Server}
 const FIRST_CLIENT: Duration = Duration::from_secs(5);
 /// How long clients, and clean-up on machines, may keep a holder that is leaving.
 const FAREWELL: Duration = Duration::from_secs(2);
+/// How often an idle scheduler checks that its state folder is still there.
+const FOLDER_CHECK: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Tenure {
@@ -47,6 +49,7 @@ impl Holder {
         tenure: Tenure,
         memory: Memory,
     ) -> Result<Self> {
+        let state = state.held_with(&lock);
         let folder = state.clone();
         let recover = move || {
             Ok((Engine::recover(folder.clone(), folder.open_store(&lock)?, tenure, memory)?, lock))
@@ -89,6 +92,7 @@ async fn hold(
     leave: CancellationToken,
 ) -> Result<Departure> {
     let services = engine.services();
+    let backup_lock = services.state.lock_backup();
     let server = Server::new(services.clone(), tenure, leave.clone());
     let mut running = spawn_blocking(|| engine.run());
     let idle = async {
@@ -101,7 +105,13 @@ async fn hold(
             }
         }
     };
+    let removed = async {
+        while !services.state.is_gone() {
+            sleep(FOLDER_CHECK).await;
+        }
+    };
     let failed = tokio::select! {
+        () = removed => None,
         () = server.clone().accept(&listener) => None,
         () = leave.cancelled() => None,
         () = idle, if tenure == Tenure::Background => None,
@@ -110,9 +120,12 @@ async fn hold(
 
     leave.cancel();
     drop(listener);
-    services.state.with_socket(|path| fs::remove_file(path)).ok();
-
-    timeout(FAREWELL, services.chores.wait()).await.ok();
+    // Once the folder is gone, whatever is at its path belongs to another scheduler.
+    let state = services.state.clone();
+    if !state.is_gone() {
+        state.with_socket(|path| fs::remove_file(path)).ok();
+        timeout(FAREWELL, services.chores.wait()).await.ok();
+    }
     services.quit();
     let outcome = match failed {
         Some(outcome) => outcome,
@@ -132,7 +145,11 @@ async fn hold(
         }
     };
     timeout(FAREWELL, closed).await.ok();
-    store.close();
+    if !state.is_gone() {
+        store.close();
+        state.tidy_backup();
+    }
+    drop(backup_lock);
     drop(lock);
     let memory = outcome??;
     Ok(if unfinished && !relieved { Departure::Unfinished(memory) } else { Departure::Done })

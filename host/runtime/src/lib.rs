@@ -33,7 +33,7 @@ pub use owner::Owner;
 pub use plugins::{Plugins, sandbox};
 pub use query::Records;
 use schedhost_core::Timestamp;
-pub use state::{JobFolder, Lock, StateFolder};
+pub use state::{JobFolder, Lock, Orphan, StateFolder, orphans};
 pub use user_folders::cache_folder;
 
 pub fn now() -> Timestamp {

@@ -4,7 +4,8 @@
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
 use schedhost_core::{
-    Budget, Event, Job, JobId, JobSpec, MachineView, PluginRef, Rental, Round, Signal, Submission,
+    Budget, Event, Job, JobId, JobSpec, MachineView, PluginRef, Rental, RentalId, Round, Signal,
+    Submission,
 };
 use schedhost_fleet::{MachineSpec, Variables};
 use schedhost_ssh::{Answers, Question};
@@ -42,8 +43,8 @@ pub(crate) enum Request {
     Watch(Vec<JobId>),
     Quote(Vec<JobSpec>),
     Accounts,
-    /// Cancels the jobs that may rent, and gives every rental back.
-    Down,
+    /// Cancels the jobs that may rent, and gives their rentals back: one project's, or everyone's.
+    Down(Option<PathBuf>),
     /// Replaces the policy of this plugin's kind.
     Swap(PluginRef),
     Stop,
@@ -114,6 +115,27 @@ pub struct Selection {
     pub names: Vec<String>,
     pub tags: Vec<String>,
     pub scope: Scope,
+    pub projects: Projects,
+}
+
+/// Whose jobs count, in a state folder that projects share. A job that is named by its id always
+/// does.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub enum Projects {
+    #[default]
+    All,
+    Only(PathBuf),
+    /// This folder has no config file, so it is a project only if a job has been run from it.
+    /// Otherwise every project's jobs count.
+    OnlyIfUsed(PathBuf),
+}
+
+/// What a `down` has begun.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Teardown {
+    pub cancelled: Vec<JobId>,
+    /// These rentals stay, because they are other projects'.
+    pub spared: Vec<RentalId>,
 }
 
 impl Selection {

@@ -1,6 +1,6 @@
 //! Reading the records, which needs no scheduler.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::{Result, bail};
 use itertools::Itertools;
@@ -9,7 +9,8 @@ use schedhost_store::Store;
 
 use crate::{
     Lock, StateFolder,
-    protocol::{History, JobStatus, Scope, Selection},
+    protocol::{History, JobStatus, Projects, Scope, Selection},
+    state::location::paths_of_project,
 };
 
 #[derive(Clone)]
@@ -52,9 +53,12 @@ impl Records {
     }
 
     fn select(&self, selection: &Selection) -> Result<Vec<Job>> {
+        let paths = self.project_paths(&selection.projects)?;
+        let is_ours =
+            |job: &Job| paths.as_ref().is_none_or(|paths| paths.contains(&job.spec.project));
         let mut jobs = Vec::new();
         if selection.names.is_empty() {
-            jobs = self.matching(selection, |_| true)?;
+            jobs = self.matching(selection, is_ours)?;
         }
         for name in &selection.names {
             if let Some(job) = name.parse().ok().and_then(|id| self.0.job(JobId(id)).transpose()) {
@@ -62,14 +66,42 @@ impl Records {
                 continue;
             }
             let is_named = |job: &Job| job.spec.name == *name || job.spec.entry_name() == name;
-            if !self.0.jobs().rev().process_results(|mut jobs| jobs.any(|job| is_named(&job)))? {
-                bail!("no job has the id or name {name:?}; `schedhost ps --all` lists them");
+            let is_meant = |job: &Job| is_named(job) && is_ours(job);
+            if self.newest(is_meant)?.is_none() {
+                match self.newest(is_named)? {
+                    Some(other) => bail!(
+                        "no job has the id or name {name:?} in this project; job {} of the project \
+                         {} has that name, so give its id or use -C",
+                        other.id,
+                        other.spec.project.display()
+                    ),
+                    None => {
+                        bail!("no job has the id or name {name:?}; `schedhost ps --all` lists them")
+                    }
+                }
             }
-            jobs.extend(self.matching(selection, is_named)?);
+            jobs.extend(self.matching(selection, is_meant)?);
         }
         jobs.sort_by_key(|job| job.id);
         jobs.dedup_by_key(|job| job.id);
         Ok(jobs)
+    }
+
+    /// Returns the project paths whose jobs count, or `None` if all do.
+    fn project_paths(&self, projects: &Projects) -> Result<Option<Vec<PathBuf>>> {
+        match projects {
+            Projects::All => Ok(None),
+            Projects::Only(project) => paths_of_project(&self.0, project).map(Some),
+            Projects::OnlyIfUsed(folder) => {
+                let paths = paths_of_project(&self.0, folder)?;
+                let job = self.newest(|job| paths.contains(&job.spec.project))?;
+                Ok(job.map(|_| paths))
+            }
+        }
+    }
+
+    fn newest(&self, is_wanted: impl Fn(&Job) -> bool) -> Result<Option<Job>> {
+        Ok(self.0.jobs().rev().filter_ok(is_wanted).next().transpose()?)
     }
 
     pub fn history(&self, id: JobId) -> Result<History> {

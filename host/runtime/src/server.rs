@@ -139,7 +139,9 @@ impl Server {
                 reply(wire, quote).await
             }
             Request::Accounts => self.tell(wire, |engine| engine.accounts()).await,
-            Request::Down => self.tell(wire, |engine| engine.down()).await,
+            Request::Down(project) => {
+                self.call(wire, move |engine| engine.down(project.as_deref())).await
+            }
             Request::Swap(policy) => {
                 // Loaded here, since compiling it would hold up the engine.
                 let (plugins, wanted) = (self.services.plugins.clone(), policy.clone());

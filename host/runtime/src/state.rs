@@ -1,14 +1,22 @@
 //! The layout of a state folder.
 
+pub(crate) mod location;
+pub(crate) mod privacy;
+mod recovery;
+
 use std::{
-    fs::{self, DirBuilder, File, TryLockError},
+    fs::{self, File, Metadata, TryLockError},
     io,
-    os::{fd::AsRawFd, unix::fs::DirBuilderExt},
+    os::{
+        fd::AsRawFd,
+        unix::fs::{MetadataExt, OpenOptionsExt},
+    },
     path::{Path, PathBuf},
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
+pub use recovery::{Orphan, orphans};
 use schedhost_core::{Job, JobId, MemberId, Rental};
 use schedhost_fleet::Logs;
 use schedhost_snapshot::Vault;
@@ -20,83 +28,146 @@ use crate::models::Models;
 /// The setting that tells a state folder's work from any other's, on machines and in clouds.
 pub(crate) const INSTALLATION: &str = "installation";
 
+/// The name of a project's own state folder.
+const DEFAULT_NAME: &str = ".schedhost";
+
 #[derive(Clone, Debug)]
-pub struct StateFolder(PathBuf);
+pub struct StateFolder {
+    path: PathBuf,
+    /// A scheduler knows its folder by the lock file that it holds, since the path may be reused.
+    held_lock: Option<FileId>,
+}
+
+/// A device and an inode number.
+type FileId = (u64, u64);
 
 /// The right to open the database.
 pub struct Lock {
     _file: File,
+    id: FileId,
 }
 
 impl StateFolder {
     pub fn new(path: PathBuf) -> Self {
-        Self(path)
+        Self { path, held_lock: None }
+    }
+
+    /// Returns the state folder that a project has by default.
+    pub fn of_project(project: &Path) -> Self {
+        Self::new(project.join(DEFAULT_NAME))
     }
 
     /// An empty one at `path`, for a look at this one's machines. Each such has the same folder there.
     pub fn double(&self, path: PathBuf) -> Result<Self> {
-        let double = Self(path);
+        let double = Self::new(path);
         let lock = double.try_lock()?.context("its folder is in use")?;
-        let name = format!("a double of {}", self.0.display());
+        let name = format!("a double of {}", self.path.display());
         double.open_store(&lock)?.put_setting(INSTALLATION, &name)?;
         Ok(double)
     }
 
     pub fn path(&self) -> &Path {
-        &self.0
+        &self.path
     }
 
+    /// Whether there may be records here. A folder that cannot be read counts, and so does one
+    /// that was removed and can be restored.
     pub fn is_in_use(&self) -> bool {
-        self.0.join("lock").exists()
+        !self.path.join("lock").metadata().is_err_and(|error| is_absent(&error))
+            || self.has_backup()
     }
 
-    /// Creates the folder, for its owner alone.
-    pub fn create(&self) -> Result<()> {
-        let create = || -> io::Result<()> {
-            if !self.0.is_dir() {
-                DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
-                fs::write(self.0.join(".gitignore"), "*\n")?;
-            }
-            Ok(())
+    /// Returns this folder as the scheduler that holds `lock` must use it.
+    pub(crate) fn held_with(self, lock: &Lock) -> Self {
+        Self { held_lock: Some(lock.id), ..self }
+    }
+
+    /// Whether the folder that this scheduler holds has been removed, moved or replaced.
+    pub(crate) fn is_gone(&self) -> bool {
+        let Some(held) = self.held_lock else { return false };
+        let has_lost_lock = match self.path.join("lock").metadata() {
+            Ok(metadata) => file_id(&metadata) != held,
+            Err(error) => is_absent(&error),
         };
-        create().with_context(|| {
-            format!("cannot create {}; SCHEDHOST_STATE_DIR names another place", self.0.display())
-        })
+        has_lost_lock || self.database().metadata().is_err_and(|error| is_absent(&error))
+    }
+
+    /// Creates the folder if it is missing, and makes it private to its owner.
+    pub fn create(&self) -> Result<()> {
+        privacy::create(&self.path).map_err(|error| self.explain(error))
     }
 
     /// None while another process has it.
     pub fn try_lock(&self) -> Result<Option<Lock>> {
         self.create()?;
-        let path = self.0.join("lock");
+        let path = self.path.join("lock");
+        let file = open_private_log(&path).map_err(|error| self.explain(error))?;
         let context = || format!("cannot lock {}", path.display());
-        let file = File::options().create(true).append(true).open(&path).with_context(context)?;
+        let id = file_id(&file.metadata().with_context(context)?);
         match file.try_lock() {
-            Ok(()) => Ok(Some(Lock { _file: file })),
+            Ok(()) => Ok(Some(Lock { _file: file, id })),
             Err(TryLockError::WouldBlock) => Ok(None),
             Err(TryLockError::Error(error)) => Err(error).with_context(context),
         }
     }
 
+    /// Says why the folder cannot be used, and what to do about it.
+    fn explain(&self, error: io::Error) -> anyhow::Error {
+        let path = self.path.display();
+        let remedy = "SCHEDHOST_STATE_DIR names another place";
+        let user = rustix::process::geteuid().as_raw();
+        let context = match self.path.metadata() {
+            Ok(folder) if error.kind() == io::ErrorKind::PermissionDenied => {
+                if folder.uid() == user {
+                    format!(
+                        "cannot read or write the state folder {path}; \
+                         check the mode and owner of it and of its files"
+                    )
+                } else {
+                    format!(
+                        "cannot read the state folder {path}, which belongs to another user \
+                         (uid {}); run schedhost as that user, or {remedy}",
+                        folder.uid()
+                    )
+                }
+            }
+            Err(error) if is_absent(&error) => format!("cannot create {path}; {remedy}"),
+            _ => format!("cannot use the state folder {path}; {remedy}"),
+        };
+        anyhow::Error::from(error).context(context)
+    }
+
     pub(crate) fn open_store(&self, lock: &Lock) -> Result<Store> {
         let store = self.await_store(lock)?;
+        if store.setting::<String>(INSTALLATION)?.is_none() {
+            self.restore(&store)?;
+        }
         if let (0, last @ 1..) = (store.last_job_id()?, self.last_job_id(&store)?) {
             tracing::warn!(
                 "the job database in {} is new, and does not know the folders there up to job \
                  {last}; `schedhost down --all` finds what those jobs rented",
-                self.0.display()
+                self.path.display()
             );
+        }
+        self.record_location(&store)?;
+        if let Some(file) = self.backup_file() {
+            store.keep_backup(file);
         }
         Ok(store)
     }
 
     /// A database that replaces a damaged one must not give a new job an old one's folder.
     pub(crate) fn last_job_id(&self, store: &Store) -> Result<u64> {
-        if let last @ 1.. = store.last_job_id()? {
-            return Ok(last);
+        match store.last_job_id()? {
+            0 => Ok(self.last_job_folder()),
+            last => Ok(last),
         }
-        let folders = fs::read_dir(self.0.join("jobs")).into_iter().flatten().flatten();
+    }
+
+    fn last_job_folder(&self) -> u64 {
+        let folders = fs::read_dir(self.path.join("jobs")).into_iter().flatten().flatten();
         let ids = folders.filter_map(|folder| folder.file_name().to_str()?.parse::<u32>().ok());
-        Ok(ids.max().map_or(0, u64::from))
+        ids.max().map_or(0, u64::from)
     }
 
     fn await_store(&self, _: &Lock) -> Result<Store> {
@@ -113,17 +184,21 @@ impl StateFolder {
     }
 
     pub(crate) fn database(&self) -> PathBuf {
-        self.0.join("db")
+        self.path.join("db")
     }
 
     pub fn vault(&self) -> Result<Vault> {
         self.create()?;
-        Ok(Vault::open(&self.0.join("snapshots"))?)
+        self.open_vault()
+    }
+
+    fn open_vault(&self) -> Result<Vault> {
+        Ok(Vault::open(&self.path.join("snapshots"))?)
     }
 
     /// What is needed to reach rented machines.
     pub fn rentals(&self) -> PathBuf {
-        self.0.join("rentals")
+        self.path.join("rentals")
     }
 
     pub(crate) fn rental_key(&self) -> PathBuf {
@@ -143,7 +218,12 @@ impl StateFolder {
 
     /// Where a scheduler with no terminal writes its log.
     pub fn scheduler_log(&self) -> PathBuf {
-        self.0.join("scheduler.log")
+        self.path.join("scheduler.log")
+    }
+
+    pub fn open_scheduler_log(&self) -> Result<File> {
+        self.create()?;
+        open_private_log(&self.scheduler_log()).map_err(|error| self.explain(error))
     }
 
     /// Calls `use_path` with a name for the socket that is short enough to bind or connect to.
@@ -152,16 +232,32 @@ impl StateFolder {
         use_path: impl FnOnce(&Path) -> io::Result<T>,
     ) -> io::Result<T> {
         if cfg!(target_os = "linux") {
-            let folder = File::open(&self.0)?;
+            let folder = File::open(&self.path)?;
             use_path(format!("/proc/self/fd/{}/socket", folder.as_raw_fd()).as_ref())
         } else {
-            use_path(&self.0.join("socket"))
+            use_path(&self.path.join("socket"))
         }
     }
 
     pub fn job(&self, id: JobId) -> JobFolder {
-        JobFolder(self.0.join("jobs").join(id.to_string()))
+        // A task that has not been cancelled yet must not bring a removed folder back, or write
+        // into its replacement. Nothing can be created beneath /dev/null.
+        let root = if self.is_gone() { Path::new("/dev/null") } else { &self.path };
+        JobFolder(root.join("jobs").join(id.to_string()))
     }
+}
+
+fn open_private_log(path: &Path) -> io::Result<File> {
+    File::options().create(true).append(true).mode(0o600).open(path)
+}
+
+fn file_id(metadata: &Metadata) -> FileId {
+    (metadata.dev(), metadata.ino())
+}
+
+fn is_absent(error: &io::Error) -> bool {
+    use io::ErrorKind::{NotADirectory, NotFound, StaleNetworkFileHandle};
+    matches!(error.kind(), NotFound | NotADirectory | StaleNetworkFileHandle)
 }
 
 /// What has come home of one job.

@@ -30,13 +30,13 @@ use crate::{
 
 pub async fn wait(folder: &Folder, jobs: &Jobs, format: Format) -> Result<ExitCode> {
     let view = View { format, ..View::default() };
-    let (session, jobs) = reattach(folder, &jobs.within(Scope::Current)).await?;
+    let (session, jobs) = reattach(folder, &folder.select(jobs, Scope::Current)).await?;
     Attendance::begin(&view)?.observe(session, jobs).await
 }
 
 pub async fn resume(folder: &Folder, jobs: &Jobs, view: &View) -> Result<ExitCode> {
     let project = Project::load(folder)?;
-    let ids = chosen(folder, &jobs.within(Scope::Current)).await?;
+    let ids = chosen(folder, &folder.select_own(jobs, Scope::Current)).await?;
     // A job may have failed for something in the machines' description that has been mended since.
     let configuration = Lookup::new(&project)?.configuration(None)?;
     let mut session = Attendance::session(&project, view).await?;
@@ -58,7 +58,7 @@ pub async fn resume(folder: &Folder, jobs: &Jobs, view: &View) -> Result<ExitCod
 
 pub async fn kill(folder: &Folder, Kill { jobs, signal, yes, format }: &Kill) -> Result<ExitCode> {
     let state = folder.state()?;
-    let mut entries = reading::peek(&state, &jobs.within(Scope::Unended)).await?;
+    let mut entries = reading::peek(&state, &folder.select_own(jobs, Scope::Unended)).await?;
     let (ended, unended): (Vec<_>, Vec<_>) =
         entries.iter().map(|entry| &entry.job).partition(|job| job.ending.is_some());
     ended.into_iter().for_each(|job| say(text::ending(job)));

@@ -6,8 +6,9 @@ use anyhow::{Result, ensure};
 use console::style;
 use itertools::Itertools;
 use schedhost_core::{InstanceStatus, Link, PluginRef, units};
+use schedhost_fleet::command_line;
 use schedhost_runtime::{
-    Owner, StateFolder,
+    Owner, StateFolder, orphans,
     protocol::{Configuration, MachineStatus, PolicyChoice, Scope, Selection},
 };
 use schedhost_sandbox::{DEFAULT_ACQUISITION, DEFAULT_PLACEMENT, Kind};
@@ -84,6 +85,17 @@ async fn examine(mut project: Project, scratch: &Path, checks: &mut Checks) -> R
     };
     checks.add("config", config::FILE, Verdict::Ok, summary);
     checks.judge("state", &project.state.path().to_string_lossy(), records(&project.state).await);
+    for orphan in orphans() {
+        let state = orphan.state.to_string_lossy();
+        let detail = format!(
+            "it was removed while it had work (jobs: {}, rented machines: {}); \
+             `SCHEDHOST_STATE_DIR={} schedhost ps --all-projects` restores it",
+            orphan.jobs,
+            orphan.rentals,
+            command_line([&state])
+        );
+        checks.add("state", &state, Verdict::Warning, detail);
+    }
     // A scheduler in the real folder would go on with the jobs there, and might rent for them.
     project.state = project.state.double(scratch.join("state"))?;
 

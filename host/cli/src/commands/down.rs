@@ -1,19 +1,23 @@
 //! Giving machines back: `down`, and the wait at the end of a run.
 
-use std::{process::ExitCode, time::Duration};
+use std::{path::Path, process::ExitCode, time::Duration};
 
 use anyhow::{Context, Result};
 use itertools::Itertools;
-use schedhost_core::{Accounts, JobId, Rental, dollars};
-use schedhost_runtime::{Tenure, now, protocol::Memory};
+use schedhost_core::{Accounts, JobId, Rental, RentalStage, dollars};
+use schedhost_runtime::{
+    Tenure, now,
+    protocol::{Memory, Selection, Teardown},
+};
 use tokio::time::{Instant, sleep};
 
-use super::down_all;
+use super::down_all::{LabelSearch, confirm};
 use crate::{
     args::renting::Down,
     output::terminal::{inert, say, warn},
     plugin_lookup::Lookup,
     project::{Folder, Project},
+    reading,
     session::{Hosting, Session},
     signals::Signals,
 };
@@ -24,14 +28,12 @@ const TROUBLE_PATIENCE: Duration = Duration::from_secs(15);
 const PATIENCE: Duration = Duration::from_secs(600);
 
 pub async fn down(folder: &Folder, args: &Down) -> Result<ExitCode> {
-    let own = release_own(folder).await;
     let is_clear = if args.all {
-        let own =
-            own.inspect_err(|error| warn(format_args!("going by labels alone, since {error:#}")));
-        down_all::destroy_by_label(folder, args).await? && !matches!(own, Ok(Some(false)))
+        down_all(folder, args).await?
     } else {
         let remedy = "cannot read what was rented; `schedhost down --all` goes by labels alone";
-        own.context(remedy)?.unwrap_or_else(|| {
+        let recorded = release_recorded(folder, Some(&folder.0)).await;
+        recorded.context(remedy)?.unwrap_or_else(|| {
             say("Nothing has been run here; --all finds your machines by their labels.");
             true
         })
@@ -39,8 +41,35 @@ pub async fn down(folder: &Folder, args: &Down) -> Result<ExitCode> {
     Ok(if is_clear { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-/// Says whether nothing is left, if there is a state folder.
-async fn release_own(folder: &Folder) -> Result<Option<bool>> {
+/// Says whether it is certain that nothing is left.
+async fn down_all(folder: &Folder, args: &Down) -> Result<bool> {
+    let mut search = LabelSearch::new(folder, args);
+    // Nothing is cancelled or destroyed until the user has agreed to all of it.
+    if !args.yes {
+        let recorded = recorded_labels(folder).await.unwrap_or_default();
+        match &mut search {
+            Ok(search) => search.ask_first(recorded).await?,
+            Err(_) => confirm(&recorded)?,
+        }
+    }
+    let recorded = release_recorded(folder, None).await;
+    if let Err(error) = &recorded {
+        warn(format_args!("going by labels alone, since {error:#}"));
+    }
+    Ok(search?.destroy().await? && !matches!(recorded, Ok(Some(false))))
+}
+
+/// Returns the labels of the machines that the state folder's projects rent now.
+async fn recorded_labels(folder: &Folder) -> Result<Vec<String>> {
+    let entries = reading::peek(&folder.state()?, &Selection::default()).await?;
+    let rentals = entries.into_iter().flat_map(|entry| entry.rentals);
+    let live = rentals.filter(|rental| rental.stage != RentalStage::Ended);
+    Ok(live.map(|rental| rental.label).unique().collect())
+}
+
+/// Gives back the rentals of one project, or of all that share the state folder. Says whether all
+/// of those are gone, if there is a state folder.
+async fn release_recorded(folder: &Folder, owner: Option<&Path>) -> Result<Option<bool>> {
     let state = folder.state()?;
     if !state.is_in_use() {
         return Ok(None);
@@ -55,17 +84,36 @@ async fn release_own(folder: &Folder) -> Result<Option<bool>> {
         if let Some(configuration) = &configuration {
             session.configure(configuration).await.ok();
         }
-        for id in session.ask(async |client| client.down().await).await? {
+        let before = session.ask(async |client| client.accounts().await).await?;
+        let Teardown { cancelled, spared } =
+            session.ask(async |client| client.down(owner.map(Path::to_owned)).await).await?;
+        for id in cancelled {
             say(format_args!("Cancelling job {id}."));
         }
-        let accounts = see_off(session, |_| true).await?;
+        let accounts = see_off(session, |rental| !spared.contains(&rental.id)).await?;
+        for (rental, _) in &before.rentals {
+            let is_gone = accounts.rentals.iter().all(|(left, _)| left.id != rental.id);
+            if let Some(instance) = rental.instance.as_ref().filter(|_| is_gone) {
+                let (label, cloud) = (&rental.label, &rental.lot.cloud);
+                say(inert(&format!("Destroyed {label} ({}) on {cloud}.", instance.id)));
+            }
+        }
+        let mut is_clear = accounts.unlisted.is_empty();
+        for (rental, _) in &accounts.rentals {
+            if owner.is_none() || (rental.end.is_some() && !spared.contains(&rental.id)) {
+                is_clear = false;
+            } else {
+                let name = rental.machine();
+                say(format_args!("{name} stays rented for another project; --all ends it too."));
+            }
+        }
         if accounts.rentals.is_empty() {
             say(format_args!("Nothing is rented. {} has been spent.", dollars(accounts.spent)));
         }
         for why in &accounts.unlisted {
             warn(inert(&format!("cannot check for machines that are not on record, on {why}")));
         }
-        Ok(Some(accounts.rentals.is_empty() && accounts.unlisted.is_empty()))
+        Ok(Some(is_clear))
     };
     session.close_after(release).await
 }

@@ -1,6 +1,6 @@
 //! `down --all`: finding and destroying a user's machines by their labels, with no records.
 
-use std::{env, time::Duration};
+use std::{collections::HashMap, env, time::Duration};
 
 use anyhow::{Result, bail, ensure};
 use dialoguer::Confirm;
@@ -21,63 +21,117 @@ use crate::{
 const LIST_TRIES: u32 = 4;
 const DESTROY_PATIENCE: Duration = Duration::from_secs(600);
 
-/// Says whether it is certain that nothing is left.
-pub async fn destroy_by_label(folder: &Folder, args: &Down) -> Result<bool> {
-    let project = Project::load(folder)?;
-    let owner = args.owner.clone().map_or_else(Owner::current, Ok)?;
-    let used = project.config.jobs.values().flat_map(|job| &job.cloud.0);
-    let mut names = args.clouds.iter().chain(used).cloned().collect_vec();
-    // With nothing to go by, each built-in is tried; one that has no key is not contacted.
-    let is_guess = names.is_empty() && project.config.clouds.is_empty();
-    names.extend(builtin_clouds().filter(|_| is_guess).map(String::from));
-    let clouds = Clouds::open(&Lookup::new(&project)?, &names)?;
+/// A search of some clouds for one owner's machines.
+pub struct LabelSearch {
+    clouds: Clouds,
+    owner: Owner,
+    /// With nothing to go by, each built-in is tried. One that has no key is not contacted.
+    is_guess: bool,
+    /// The user has agreed to destroy the machines with these labels. With `--yes` there is no list.
+    approved: Option<Vec<String>>,
+}
 
-    let (mut ours, mut is_certain, mut looked) = (Vec::new(), true, Vec::new());
-    for (name, (spec, adapter)) in &clouds.0 {
-        let Listing { instances, gaps } = match list(adapter).await {
-            Ok(listing) => listing,
-            Err(fault) => {
-                is_certain &= is_guess && matches!(fault, Fault::Denied(_)) && !has_key(adapter);
-                warn(inert(&format!("cannot look on {name}: {fault}")));
-                continue;
+impl LabelSearch {
+    pub fn new(folder: &Folder, args: &Down) -> Result<Self> {
+        let project = Project::load(folder)?;
+        let owner = args.owner.clone().map_or_else(Owner::current, Ok)?;
+        let used = project.config.jobs.values().flat_map(|job| &job.cloud.0);
+        let mut names = args.clouds.iter().chain(used).cloned().collect_vec();
+        let is_guess = names.is_empty() && project.config.clouds.is_empty();
+        names.extend(builtin_clouds().filter(|_| is_guess).map(String::from));
+        let clouds = Clouds::open(&Lookup::new(&project)?, &names)?;
+        Ok(Self { clouds, owner, is_guess, approved: (!args.yes).then(Vec::new) })
+    }
+
+    /// Asks about the machines with these labels, and about all that the clouds list now.
+    pub async fn ask_first(&mut self, mut labels: Vec<String>) -> Result<()> {
+        for adapter in self.clouds.adapters() {
+            // A cloud that cannot be listed is reported later, by `destroy`.
+            let Ok(listing) = list(adapter).await else { continue };
+            let own = by_owner(listing.instances).remove(&self.owner).unwrap_or_default();
+            labels.extend(own.into_iter().map(|instance| instance.label));
+        }
+        let labels = labels.into_iter().unique().collect_vec();
+        confirm(&labels)?;
+        self.approved = Some(labels);
+        Ok(())
+    }
+
+    /// Says whether it is certain that nothing is left.
+    pub async fn destroy(self) -> Result<bool> {
+        let mut ours = Vec::new();
+        let mut looked = Vec::new();
+        let mut is_certain = true;
+        for (name, (spec, adapter)) in &self.clouds.0 {
+            let Listing { instances, gaps } = match list(adapter).await {
+                Ok(listing) => listing,
+                Err(fault) => {
+                    let has_no_account = matches!(fault, Fault::Denied(_)) && !has_key(adapter);
+                    is_certain &= self.is_guess && has_no_account;
+                    warn(inert(&format!("cannot look on {name}: {fault}")));
+                    continue;
+                }
+            };
+            if !gaps.is_empty() {
+                is_certain = false;
+                warn(inert(&format!("{name} could not list {}", gaps.join(", "))));
             }
-        };
-        if !gaps.is_empty() {
-            is_certain = false;
-            warn(inert(&format!("{name} could not list {}", gaps.join(", "))));
+            looked.push(name);
+            let mut by_owner = by_owner(instances);
+            let own = by_owner.remove(&self.owner).into_iter().flatten();
+            ours.extend(own.map(|instance| (name, spec.rules.poll, adapter, instance)));
+            for (other, theirs) in by_owner {
+                let count = theirs.len();
+                say(format_args!(
+                    "On {name}, {count} of owner {other} stay; `--owner {other}` ends them."
+                ));
+            }
         }
-        looked.push(name);
-        let present = instances.into_iter().filter(|i| i.status != InstanceStatus::Gone);
-        let mut by_owner = present.into_group_map_by(|instance| Owner::of_label(&instance.label));
-        let own = by_owner.remove(&Some(owner.clone())).into_iter().flatten();
-        ours.extend(own.map(|instance| (name, spec.rules.poll, adapter, instance)));
-        for (other, theirs) in by_owner.into_iter().filter_map(|(o, theirs)| Some((o?, theirs))) {
-            let count = theirs.len();
-            say(format_args!(
-                "On {name}, {count} of owner {other} stay; `--owner {other}` ends them."
-            ));
-        }
-    }
-    ensure!(!looked.is_empty(), "no cloud could be looked at");
+        ensure!(!looked.is_empty(), "no cloud could be looked at");
 
-    if !ours.is_empty() && !args.yes && terminal::is_interactive() {
-        ours.iter()
-            .for_each(|(name, .., i)| say(inert(&format!("{name}: {} ({})", i.label, i.id))));
-        let question = "Destroy these, with all that is on them?";
-        ensure!(Confirm::new().with_prompt(question).interact()?, "nothing was destroyed");
+        if let Some(approved) = &self.approved {
+            // A machine may have been rented since the question was asked.
+            let labels = ours.iter().map(|(.., instance)| instance.label.clone());
+            confirm(&labels.filter(|label| !approved.contains(label)).collect_vec())?;
+        }
+        let destroyed = ours.iter().map(async |(name, poll, adapter, instance)| {
+            let machine = inert(&format!("{} ({}) on {name}", instance.label, instance.id));
+            (destroy(adapter, instance, *poll).await)
+                .inspect(|()| say(format_args!("Destroyed {machine}.")))
+                .inspect_err(|why| warn(format_args!("destroy {machine} by hand: {why}")))
+                .is_ok()
+        });
+        let is_clear = join_all(destroyed).await.into_iter().all(|is_gone| is_gone) && is_certain;
+        if is_clear {
+            let clouds = looked.iter().join(", ");
+            say(format_args!("Owner {} has nothing left on {clouds}.", self.owner));
+        }
+        Ok(is_clear)
     }
-    let destroyed = ours.iter().map(async |(name, poll, adapter, instance)| {
-        let machine = inert(&format!("{} ({}) on {name}", instance.label, instance.id));
-        (destroy(adapter, instance, *poll).await)
-            .inspect(|()| say(format_args!("Destroyed {machine}.")))
-            .inspect_err(|why| warn(format_args!("destroy {machine} by hand: {why}")))
-            .is_ok()
-    });
-    let is_clear = join_all(destroyed).await.into_iter().all(|is_gone| is_gone) && is_certain;
-    if is_clear {
-        say(format_args!("Owner {owner} has nothing left on {}.", looked.iter().join(", ")));
+}
+
+/// Fails unless the user agrees, on a terminal, to destroy the machines with these labels.
+pub fn confirm(labels: &[String]) -> Result<()> {
+    if labels.is_empty() {
+        return Ok(());
     }
-    Ok(is_clear)
+    for label in labels {
+        say(inert(label));
+    }
+    ensure!(
+        terminal::is_interactive(),
+        "this would destroy the machines listed above, whichever project is using them; \
+         add --yes to do that"
+    );
+    let question = "Destroy these, with all that is on them?";
+    ensure!(Confirm::new().with_prompt(question).interact()?, "they were not destroyed");
+    Ok(())
+}
+
+/// Groups the machines that exist and that bear a label of schedhost's.
+fn by_owner(instances: Vec<Instance>) -> HashMap<Owner, Vec<Instance>> {
+    let present = instances.into_iter().filter(|instance| instance.status != InstanceStatus::Gone);
+    present.filter_map(|it| Some((Owner::of_label(&it.label)?, it))).into_group_map()
 }
 
 fn has_key(adapter: &Adapter) -> bool {

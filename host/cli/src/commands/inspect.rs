@@ -35,7 +35,7 @@ pub async fn ps(folder: &Folder, Ps { jobs, all, sort, format }: Ps) -> Result<(
     };
     let wants_rounds: fn(&Job) -> bool =
         if format.json { |job| job.spec.local_sgd.is_some() } else { |_| false };
-    let mut entries = reading::read(&state, &jobs.within(scope), wants_rounds).await?;
+    let mut entries = reading::read(&state, &folder.select(&jobs, scope), wants_rounds).await?;
     sort.iter().try_for_each(|ranking| ranking.sort(&mut entries))?;
     if format.json {
         json::print(&json::jobs(&entries, &state, false))?;
@@ -53,7 +53,7 @@ pub async fn ps(folder: &Folder, Ps { jobs, all, sort, format }: Ps) -> Result<(
 
 pub async fn show(folder: &Folder, jobs: &Jobs, format: Format) -> Result<()> {
     let state = folder.state()?;
-    let entries = with_histories(&state, jobs).await?;
+    let entries = with_histories(&state, &folder.select(jobs, Scope::Current)).await?;
     if format.json {
         return Ok(json::print(&json::jobs(&entries, &state, true))?);
     }
@@ -61,7 +61,7 @@ pub async fn show(folder: &Folder, jobs: &Jobs, format: Format) -> Result<()> {
 }
 
 pub async fn rentals(folder: &Folder, args: &Rentals) -> Result<()> {
-    let rented = reading::rentals(&folder.state()?, &args.jobs.within(Scope::All)).await?;
+    let rented = reading::rentals(&folder.state()?, &folder.select(&args.jobs, Scope::All)).await?;
     if args.format.json {
         json::print(&serde_json::json!({ "rentals": rentals::rentals_json(&rented) }))?;
     } else if args.csv {
@@ -76,16 +76,16 @@ pub async fn rentals(folder: &Folder, args: &Rentals) -> Result<()> {
 
 pub async fn report(folder: &Folder, jobs: &Jobs, output: &Path) -> Result<()> {
     let state = folder.state()?;
-    let entries = with_histories(&state, jobs).await?;
+    let entries = with_histories(&state, &folder.select(jobs, Scope::Current)).await?;
     report::write_html(&entries, &state, output)
 }
 
-async fn with_histories(state: &StateFolder, jobs: &Jobs) -> Result<Vec<Entry>> {
-    reading::some(state, reading::read(state, &jobs.within(Scope::Current), |_| true).await?)
+async fn with_histories(state: &StateFolder, selection: &Selection) -> Result<Vec<Entry>> {
+    reading::some(state, reading::read(state, selection, |_| true).await?)
 }
 
 pub async fn logs(folder: &Folder, args: &Logs) -> Result<ExitCode> {
-    let (state, selection) = (folder.state()?, args.jobs.within(Scope::Current));
+    let (state, selection) = (folder.state()?, folder.select(&args.jobs, Scope::Current));
     let entries = match args.follow {
         true => reading::peek(&state, &selection).await?,
         false => reading::read(&state, &selection, |_| false).await?,

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use itertools::Itertools;
 use schedhost_core::{DataSource, Dependency, Submission};
-use schedhost_runtime::protocol::{Configuration, JobStatus, Scope, Selection};
+use schedhost_runtime::protocol::{Configuration, JobStatus, Projects, Scope, Selection};
 
 use super::{approval::approve, attend::Attendance};
 use crate::{
@@ -93,7 +93,7 @@ pub async fn queue<'a>(
     let queue = async {
         session.configure(configuration).await?;
         approve(&mut session, configuration, &mut drafts, may_ask).await?;
-        let submissions = with_dependencies(drafts, &mut session).await?;
+        let submissions = with_dependencies(project, drafts, &mut session).await?;
         if may_ask && terminal::is_interactive() {
             session.meet_machines(false).await?;
         }
@@ -137,8 +137,12 @@ pub fn in_order(mut drafts: Vec<Draft>) -> Result<Vec<Draft>> {
     Ok(ordered)
 }
 
-/// A name in `after` is a job of this run if there is one, and otherwise one on record.
-async fn with_dependencies(drafts: Vec<Draft>, session: &mut Session) -> Result<Vec<Submission>> {
+/// A name in `after` is a job of this run if there is one, and otherwise one of this project's.
+async fn with_dependencies(
+    project: &Project,
+    drafts: Vec<Draft>,
+    session: &mut Session,
+) -> Result<Vec<Submission>> {
     let (mut submissions, mut earlier) = (Vec::new(), Vec::new());
     for Draft { name, specs, max_parallel, after: names } in drafts {
         let mut after = Vec::new();
@@ -147,8 +151,12 @@ async fn with_dependencies(drafts: Vec<Draft>, session: &mut Session) -> Result<
                 after.push(Dependency::Earlier(index));
                 continue;
             }
-            let selection =
-                Selection { names: vec![other.clone()], tags: Vec::new(), scope: Scope::Current };
+            let selection = Selection {
+                names: vec![other.clone()],
+                tags: Vec::new(),
+                scope: Scope::Current,
+                projects: Projects::Only(project.folder.clone()),
+            };
             let jobs = session.ask(async |client| client.jobs(selection.clone()).await).await;
             let jobs = jobs.with_context(|| {
                 format!("job {name} comes after {other}, which is not part of this run")

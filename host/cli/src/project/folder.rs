@@ -6,12 +6,13 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use schedhost_runtime::StateFolder;
+use schedhost_runtime::{
+    StateFolder,
+    protocol::{Projects, Scope, Selection},
+};
 
 use super::LABML;
-use crate::config;
-
-const STATE: &str = ".schedhost";
+use crate::{args::Jobs, config};
 
 /// A project's folder, whose files have not been read yet.
 pub struct Folder(pub PathBuf);
@@ -53,21 +54,42 @@ impl Folder {
     }
 
     pub fn above(start: &Path) -> Option<Self> {
-        let is_configured =
-            |folder: &&Path| folder.join(config::FILE).exists() || folder.join(LABML).is_dir();
         // A state folder further up does not make a project of all that lies beneath it.
         has_state(start)
             .then_some(start)
-            .or_else(|| start.ancestors().find(is_configured))
+            .or_else(|| start.ancestors().find(|folder| is_configured(folder)))
             .map(|folder| Self(folder.to_owned()))
     }
 
     pub fn state(&self) -> Result<StateFolder> {
         let named = env::var_os("SCHEDHOST_STATE_DIR").filter(|path| !path.is_empty());
-        Ok(StateFolder::new(named.map_or(Ok(self.0.join(STATE)), path::absolute)?))
+        match named {
+            Some(path) => Ok(StateFolder::new(path::absolute(path)?)),
+            None => Ok(StateFolder::of_project(&self.0)),
+        }
+    }
+
+    /// Selects jobs to look at. From a folder that is no project, every project's jobs are seen.
+    pub fn select(&self, jobs: &Jobs, scope: Scope) -> Selection {
+        let mut selection = self.select_own(jobs, scope);
+        if !jobs.all_projects && !is_configured(&self.0) {
+            selection.projects = Projects::OnlyIfUsed(self.0.clone());
+        }
+        selection
+    }
+
+    /// Selects jobs to change. Another project's job must be asked for by id, or by a flag.
+    pub fn select_own(&self, jobs: &Jobs, scope: Scope) -> Selection {
+        let projects =
+            if jobs.all_projects { Projects::All } else { Projects::Only(self.0.clone()) };
+        Selection { names: jobs.names.clone(), tags: jobs.tags.clone(), scope, projects }
     }
 }
 
+fn is_configured(folder: &Path) -> bool {
+    folder.join(config::FILE).exists() || folder.join(LABML).is_dir()
+}
+
 fn has_state(folder: &Path) -> bool {
-    StateFolder::new(folder.join(STATE)).is_in_use()
+    StateFolder::of_project(folder).is_in_use()
 }

@@ -6,6 +6,7 @@ mod clouds;
 mod desk;
 mod garbage;
 mod gather;
+mod hints;
 mod policy;
 mod requests;
 mod roster;
@@ -18,7 +19,7 @@ use std::{
 };
 
 use actions::MemberTask;
-use anyhow::Result;
+use anyhow::{Result, ensure};
 pub(crate) use clouds::Cloud;
 use clouds::Clouds;
 pub(crate) use policy::Adviser;
@@ -195,6 +196,9 @@ impl Engine {
         jobs.into_iter().for_each(|job| engine.scheduler.restore(job));
         engine.remember(memory);
         engine.adopt(&ids);
+        if engine.scheduler.rentals().next().is_some() {
+            engine.back_up_files();
+        }
         engine.collect_garbage()?;
         Ok(engine)
     }
@@ -217,7 +221,7 @@ impl Engine {
         loop {
             self.step()?;
             let first = self.inbox.recv_timeout(self.rest());
-            if first.is_err() {
+            if first.is_err() && !self.services.state.is_gone() {
                 self.collect_garbage()?;
             }
             let messages: Vec<_> =
@@ -255,18 +259,31 @@ impl Engine {
     }
 
     fn step(&mut self) -> Result<()> {
+        let state = &self.services.state;
+        ensure!(!state.is_gone(), "its state folder {} was removed", state.path().display());
         // Owned machines are filled before anything is rented.
         let (scheduler, plugins) = (&mut self.scheduler, &self.services.plugins);
         self.policy.consult(scheduler, plugins);
         while self.buyer.consult(scheduler, plugins) && self.policy.consult(scheduler, plugins) {}
         let mut effects = self.scheduler.take_effects();
         effects.events.splice(..0, self.events.drain(..));
+        effects.events.extend(hints::for_new_failures(&self.services, &effects.jobs));
         let numbers = self.services.store.commit(&effects)?;
+        if !effects.rentals.is_empty() {
+            self.back_up_files();
+        }
         self.publish(&effects, numbers);
         self.act(effects);
         let busy = self.scheduler.has_work();
         self.services.busy.send_if_modified(|known| std::mem::replace(known, busy) != busy);
         Ok(())
+    }
+
+    /// Backs up the files that it takes to log in to rented machines and to destroy them.
+    fn back_up_files(&self) {
+        let clouds = self.clouds.specs().values().map(|spec| &spec.plugin);
+        let plugins = clouds.chain([&self.policy.plugin, &self.buyer.plugin]);
+        self.services.state.back_up_files(plugins.filter_map(|plugin| plugin.blob.as_deref()));
     }
 
     /// A job's record comes last, so a watcher that sees it end has had all its events.

@@ -1,11 +1,11 @@
 //! What clients ask of the engine.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, path::Path, sync::Arc};
 
 use anyhow::{Result, bail};
 use itertools::Itertools;
 use schedhost_core::{
-    Accounts, Dependency, Input, JobId, JobSpec, PluginRef, Signal, Stage, State, Submission,
+    Accounts, Dependency, Input, Job, JobId, JobSpec, PluginRef, Signal, Stage, State, Submission,
 };
 use schedhost_fleet::{Machine, Variables};
 
@@ -16,8 +16,9 @@ use tokio::sync::mpsc;
 use super::{Engine, secrets};
 use crate::{
     Tenure,
-    protocol::{Configuration, MachineStatus, Memory, Submitter, Update},
+    protocol::{Configuration, MachineStatus, Memory, Submitter, Teardown, Update},
     quote::Quoter,
+    state::location::paths_of_project,
 };
 
 impl Engine {
@@ -165,13 +166,31 @@ impl Engine {
         self.scheduler.accounts()
     }
 
-    /// Gives the jobs that it cancels, which would only rent again.
-    pub fn down(&mut self) -> Vec<JobId> {
-        let jobs = self.scheduler.jobs().filter(|job| job.ending.is_none() && job.spec.may_rent());
-        let ids = jobs.map(|job| job.id).collect_vec();
-        self.signal(&ids, Signal::Term, "cancelled by `schedhost down`");
-        self.scheduler.release_rentals("is given back", |_| true);
-        ids
+    /// Gives back the rentals of one project, or of all. It first cancels the jobs that would only
+    /// rent again.
+    pub fn down(&mut self, project: Option<&Path>) -> Result<Teardown> {
+        let store = &self.services.store;
+        let paths = project.map(|project| paths_of_project(store, project)).transpose()?;
+        let is_chosen =
+            |job: &Job| paths.as_ref().is_none_or(|paths| paths.contains(&job.spec.project));
+        let mut spared = Vec::new();
+        for rental in self.scheduler.rentals() {
+            // An idle machine belongs to the project that used it last.
+            let mut stays = rental.tenants().collect_vec();
+            if stays.is_empty() {
+                stays.extend(rental.stays.last());
+            }
+            let jobs: Vec<_> = stays.iter().map(|stay| store.job(stay.job)).try_collect()?;
+            if !jobs.iter().flatten().all(is_chosen) {
+                spared.push(rental.id);
+            }
+        }
+        let renters =
+            self.scheduler.jobs().filter(|job| job.ending.is_none() && job.spec.may_rent());
+        let cancelled = renters.filter(|job| is_chosen(job)).map(|job| job.id).collect_vec();
+        self.signal(&cancelled, Signal::Term, "cancelled by `schedhost down`");
+        self.scheduler.release_rentals("is given back", |rental| !spared.contains(&rental.id));
+        Ok(Teardown { cancelled, spared })
     }
 
     pub fn machines(&mut self, wake: bool) -> Vec<MachineStatus> {

@@ -1,0 +1,61 @@
+//! Follows a state folder that is moved or copied along with its project.
+//!
+//! A job records its project's path. The database therefore lists every path that the state folder
+//! has had, so that a project still knows its own jobs after it has been renamed.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use schedhost_store::Store;
+
+use super::{DEFAULT_NAME, StateFolder};
+
+/// The setting that lists the paths, with the present one last.
+pub(super) const SETTING: &str = "locations";
+
+impl StateFolder {
+    /// Returns a canonical path that stays the same when the folder, or one above it, is removed.
+    pub(super) fn location(&self) -> PathBuf {
+        let resolve = |above: &Path| {
+            Some(above.canonicalize().ok()?.join(self.path.strip_prefix(above).ok()?))
+        };
+        self.path.ancestors().skip(1).find_map(resolve).unwrap_or_else(|| self.path.clone())
+    }
+
+    pub(super) fn record_location(&self, store: &Store) -> Result<()> {
+        let here = self.location();
+        let mut locations = match store.setting::<Vec<PathBuf>>(SETTING)? {
+            Some(locations) => locations,
+            None => Vec::from_iter(guess_former_location(store)?),
+        };
+        // JSON cannot hold a path that is not UTF-8.
+        if locations.last() == Some(&here) || here.to_str().is_none() {
+            return Ok(());
+        }
+        let former = locations.last().cloned().map(Self::new);
+        if let Some(former) = former.filter(|former| !former.database().exists()) {
+            // The folder was moved, so a new one at its old path must not take over its jobs.
+            former.remove_backup();
+        }
+        locations.retain(|location| *location != here);
+        locations.push(here);
+        Ok(store.put_setting(SETTING, &locations)?)
+    }
+}
+
+/// Returns the paths under which `project` may have submitted jobs to this store.
+pub(crate) fn paths_of_project(store: &Store, project: &Path) -> Result<Vec<PathBuf>> {
+    let locations: Vec<PathBuf> = store.setting(SETTING)?.unwrap_or_default();
+    if locations.last() != Some(&project.join(DEFAULT_NAME)) {
+        return Ok(vec![project.to_owned()]);
+    }
+    let inside_project = locations.iter().filter(|location| location.ends_with(DEFAULT_NAME));
+    Ok(inside_project.filter_map(|location| location.parent()).map(Path::to_owned).collect())
+}
+
+/// Release 0.1.0 kept no list. If the project of its first job is gone, that was probably moved.
+fn guess_former_location(store: &Store) -> Result<Option<PathBuf>> {
+    let first = store.jobs().next().transpose()?;
+    let moved = first.filter(|job| !job.spec.project.exists());
+    Ok(moved.map(|job| job.spec.project.join(DEFAULT_NAME)))
+}
