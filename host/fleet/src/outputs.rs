@@ -60,8 +60,11 @@ impl Workspace {
             let (mut writer, reader) = tokio::io::duplex(LEAD);
             let (reader, into, mut room) =
                 (SyncIoBridge::new(reader), into.to_owned(), before.clone());
-            let unpack =
-                blocking(move || Ok((schedhost_snapshot::unpack(reader, &into, &mut room)?, room)));
+            let origins = [PathBuf::from(self.project_folder())];
+            let unpack = blocking(move || {
+                let warnings = schedhost_snapshot::unpack(reader, &into, &origins, &mut room)?;
+                Ok((warnings, room))
+            });
             let download = async move {
                 session
                     .copy(Lane::Transfer, pack, Sink { writer: &mut writer, limit: u64::MAX })

@@ -26,6 +26,6 @@ pub use merge::merge;
 pub use room::Room;
 pub use rules::Rules;
 pub use snapshot::Snapshot;
-pub use unpack::{is_manageable, unpack};
+pub use unpack::{is_manageable, local_target, unpack};
 pub use vault::Vault;
 pub use walk::{Excluded, Survey, survey};

@@ -27,9 +27,13 @@ pub fn portable(project: &Path, folder: &Path, target: &Path) -> Option<PathBuf>
     let is_project = |path: &&Path| path.canonicalize().is_ok_and(|path| path == project);
     let inside = absolute.strip_prefix(absolute.ancestors().find(is_project)?).ok()?;
     confine(inside)?;
+    Some(relative(folder, inside))
+}
 
+/// The path that leads from `folder` to `inside`. Both start from the same folder.
+pub fn relative(folder: &Path, inside: &Path) -> PathBuf {
     let shared = folder.iter().zip(inside).take_while(|(ours, theirs)| ours == theirs).count();
     let up = folder.iter().skip(shared).map(|_| Component::ParentDir);
     let relative: PathBuf = up.chain(inside.components().skip(shared)).collect();
-    Some(if relative.as_os_str().is_empty() { ".".into() } else { relative })
+    if relative.as_os_str().is_empty() { ".".into() } else { relative }
 }

@@ -39,7 +39,16 @@ pub fn is_manageable(path: &Path) -> bool {
 /// inside are made, and of their metadata only a file's mtime and executable bit are kept.
 /// A stream with no bytes is an empty archive. One that is cut short is an error, and leaves only
 /// whole files. So is one that there is no `room` for.
-pub fn unpack(tar: impl Read, into: &Path, room: &mut Room) -> Result<Vec<String>, Error> {
+///
+/// `origins` are the absolute paths that the archive's top folder has on the machine. There may be
+/// several, if a link leads there. A link to a path below one of them is made relative, so that it
+/// works wherever the files are put.
+pub fn unpack(
+    tar: impl Read,
+    into: &Path,
+    origins: &[PathBuf],
+    room: &mut Room,
+) -> Result<Vec<String>, Error> {
     fs::create_dir_all(into).cannot("create", into)?;
     let mut stream = BufReader::new(tar);
     if stream.fill_buf().map_err(Error::Archive)?.is_empty() {
@@ -47,7 +56,8 @@ pub fn unpack(tar: impl Read, into: &Path, room: &mut Room) -> Result<Vec<String
     }
     let allowance = Cell::new(MAX_HEADERS);
     let mut archive = Archive::new(Metered { stream, allowance: &allowance });
-    let mut target = Target { root: into, written: BTreeSet::new(), room, entries: 0, names: 0 };
+    let mut target =
+        Target { root: into, origins, written: BTreeSet::new(), room, entries: 0, names: 0 };
     let (mut warnings, mut skipped) = (Vec::new(), 0);
 
     for entry in archive.entries().map_err(Error::Archive)? {
@@ -62,14 +72,14 @@ pub fn unpack(tar: impl Read, into: &Path, room: &mut Room) -> Result<Vec<String
             skipped += 1;
             if skipped <= MAX_WARNINGS {
                 let name: String = name.to_string_lossy().chars().take(200).collect();
-                warnings.push(format!("{name:?} was not brought home: {reason}"));
+                warnings.push(format!("{name:?} was not downloaded: {reason}"));
             }
         }
         // Contents that were not wanted are passed over as part of the next headers.
         allowance.set(allowance.get().saturating_add(MAX_HEADERS));
     }
     if skipped > MAX_WARNINGS {
-        warnings.push(format!("{} more entries were not brought home", skipped - MAX_WARNINGS));
+        warnings.push(format!("{} more entries were not downloaded", skipped - MAX_WARNINGS));
     }
 
     // `tar` stops alike at the first of the two closing blocks and at a lost connection.
@@ -107,6 +117,7 @@ enum Outcome {
 
 struct Target<'a> {
     root: &'a Path,
+    origins: &'a [PathBuf],
     /// The files and folders to flush.
     written: BTreeSet<PathBuf>,
     room: &'a mut Room,
@@ -153,12 +164,12 @@ impl Target<'_> {
                 write_file(entry, &self.root.join(folder), &destination)?;
                 self.written.insert(destination);
             }
-            EntryType::Symlink if stays_inside(folder, &linked) => {
-                self.clear(&destination)?;
-                symlink(&linked, &destination).cannot("create", &destination)?;
-            }
             EntryType::Symlink => {
-                return Ok(Outcome::Skipped("it is a link that may lead outside"));
+                let Some(target) = local_target(self.origins, folder, &linked) else {
+                    return Ok(Outcome::Skipped("it is a link that may lead outside"));
+                };
+                self.clear(&destination)?;
+                symlink(&target, &destination).cannot("create", &destination)?;
             }
             EntryType::Link => match link::confine(&linked).map(|path| self.root.join(path)) {
                 // How tar stores a file that it was given twice.
@@ -195,6 +206,23 @@ impl Target<'_> {
         self.written.remove(file);
         fs::remove_file(file).found().cannot("replace", file).map(drop)
     }
+}
+
+/// The target to give a link in `folder` that had `target` on the machine, or none if it may lead
+/// outside. See [`unpack`] for `origins`.
+pub fn local_target(origins: &[PathBuf], folder: &Path, target: &Path) -> Option<PathBuf> {
+    if stays_inside(folder, target) {
+        return Some(target.to_owned());
+    }
+    if target.as_os_str().is_empty() {
+        return None;
+    }
+    let from_root = |path: &Path| link::confine(path.strip_prefix("/").ok()?);
+    origins.iter().find_map(|origin| {
+        let absolute = from_root(&origin.join(folder).join(target))?;
+        let inside = absolute.strip_prefix(from_root(origin)?).ok()?;
+        Some(link::relative(folder, inside))
+    })
 }
 
 /// Whether a link in `folder` stays inside whatever other links are made. A `..` after a name

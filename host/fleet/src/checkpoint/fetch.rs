@@ -204,7 +204,7 @@ impl Draft {
         for archive in archives {
             let file = File::open(archive).map_err(Error::at(archive))?;
             fs::remove_file(archive).map_err(Error::at(archive))?;
-            warnings.extend(schedhost_snapshot::unpack(file, into, &mut room)?);
+            warnings.extend(schedhost_snapshot::unpack(file, into, &[], &mut room)?);
         }
         Ok(warnings)
     }

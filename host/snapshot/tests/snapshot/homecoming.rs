@@ -14,7 +14,7 @@ use tar::{
 use crate::{Bench, assert_tree, at, run, set_mtime, tree, write};
 
 pub fn unpack(tar: &[u8], into: &Path) -> Result<Vec<String>, Error> {
-    schedhost_snapshot::unpack(tar, into, &mut Room::at(into))
+    schedhost_snapshot::unpack(tar, into, &[], &mut Room::at(into))
 }
 
 /// An archive with any names at all. The text is a link's target, or else the contents.
@@ -111,6 +111,33 @@ fn nothing_reaches_outside() {
 }
 
 #[test]
+fn a_link_to_a_path_below_the_origin_becomes_relative() {
+    let bench = Bench::new();
+    let origins = ["/home/me/job".into(), "/disk/me/job".into()];
+    let bytes = archive(&[
+        (Symlink, "a/absolute", "/home/me/job/a/step-20"),
+        (Symlink, "a/other-origin", "/disk/me/job/b/../c"),
+        (Symlink, "a/out-and-back", "../../job/c"),
+        (Symlink, "a/top", "/home/me/job/"),
+        (Symlink, "a/sibling", "/home/me/job2/c"),
+        (Symlink, "a/above", "/home/me/job/../c"),
+    ]);
+    let into = &bench.project;
+    let warnings = schedhost_snapshot::unpack(&bytes[..], into, &origins, &mut Room::at(into));
+    assert_eq!(warnings.unwrap().len(), 2);
+    assert_tree(
+        into,
+        &[
+            ("a", "/"),
+            ("a/absolute", "-> step-20"),
+            ("a/other-origin", "-> ../c"),
+            ("a/out-and-back", "-> ../c"),
+            ("a/top", "-> .."),
+        ],
+    );
+}
+
+#[test]
 fn a_stream_cut_anywhere_is_an_error_and_leaves_no_part_of_a_file() {
     let contents = "x".repeat(1000);
     let bytes = archive(&[(Regular, "a", &contents), (Regular, "b", &contents)]);
@@ -129,7 +156,7 @@ fn names_and_warnings_are_bounded() {
     let message = unpack(&endless[..], &bench.project).unwrap_err().to_string();
     assert!(message.contains("too long"), "{message}");
     let warnings = unpack(&archive(&[(Fifo, "pipe", ""); 150])[..], &bench.project).unwrap();
-    assert_eq!(warnings[100..], ["50 more entries were not brought home"]);
+    assert_eq!(warnings[100..], ["50 more entries were not downloaded"]);
 }
 
 #[test]
@@ -148,7 +175,7 @@ fn a_file_is_refused_by_the_size_that_it_declares() {
     let bench = Bench::new();
     let bytes = archive(&[(Regular, "a", "123"), (Regular, "b", "456")]);
     let within = |into: &Path, limit| {
-        schedhost_snapshot::unpack(&bytes[..], into, &mut Room::at(into).within(limit))
+        schedhost_snapshot::unpack(&bytes[..], into, &[], &mut Room::at(into).within(limit))
     };
     within(&bench.beside("enough"), 6).unwrap();
     let message = within(&bench.project, 5).unwrap_err().to_string();
