@@ -18,6 +18,7 @@ mod jobs;
 mod labml;
 mod launchers;
 mod limits;
+mod local_sgd;
 mod main_job;
 mod manual;
 mod metrics;

@@ -138,8 +138,10 @@ impl Job {
         member.stage != Stage::Released && !self.attempts[member.attempt - 1].preempted
     }
 
+    /// Whether no more rounds are to come.
     pub fn has_all_rounds(&self) -> bool {
-        self.spec.local_sgd.is_some_and(|sgd| self.training.committed >= sgd.rounds)
+        self.training.stopped_early
+            || self.spec.local_sgd.is_some_and(|sgd| self.training.committed >= sgd.rounds)
     }
 
     /// Whether a new worker would be of use: for a round, or to end the program as its leader.
@@ -287,4 +289,7 @@ pub struct Training {
     pub counted: BTreeSet<usize>,
     /// The worker whose final report counts.
     pub leader: Option<MemberId>,
+    /// Whether all the workers have left the loop before its last round.
+    #[serde(default)]
+    pub stopped_early: bool,
 }

@@ -62,6 +62,14 @@ pub enum Input {
         round: u32,
         result: Result<Work, String>,
     },
+    /// A worker has stopped training, and waits for the job's final model. It gives no result
+    /// after that of `last_round`, which may still be on its way.
+    WorkerLeft {
+        member: MemberId,
+        last_round: u32,
+        /// Whether it left before it could say how many samples that result holds.
+        lacks_samples: bool,
+    },
     /// A round's model is stored, without the results listed; or it could not be stored.
     Averaged {
         job: JobId,
@@ -91,6 +99,7 @@ pub enum Action {
         job: JobId,
         round: u32,
         results: Vec<(MemberId, u64)>,
+        steps: BTreeMap<MemberId, u64>,
     },
     /// A round is on record, so the model before it is needed no longer.
     DropModel {

@@ -8,7 +8,7 @@ use std::{
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::{Action, Job, LocalSgd, MemberId, Order, Round, Stage, Timestamp, Work};
+use crate::{Action, Job, LocalSgd, Member, MemberId, Order, Round, Stage, Timestamp, Work};
 
 /// Frozen tensors up to this size come home by default, so that the saved model is complete.
 const SMALL_FROZEN_BYTES: u64 = 256 << 20;
@@ -30,6 +30,9 @@ pub struct Base {
     pub founder: MemberId,
     /// The hash of each frozen tensor.
     pub frozen: BTreeMap<String, String>,
+    /// The size of all the frozen tensors.
+    #[serde(default)]
+    pub frozen_bytes: u64,
     /// The frozen tensors that the host has a copy of.
     pub held: Vec<String>,
     /// The tensors that are averaged, but not trained by gradients.
@@ -58,6 +61,10 @@ struct Worker {
     finished: bool,
     /// Whether the last round went on without it.
     is_behind: bool,
+    /// The last round that it takes part in, if it has stopped training early.
+    last_round: Option<u32>,
+    /// Whether it stopped before it could report the samples of that round.
+    lacks_samples: bool,
 }
 
 #[derive(Default)]
@@ -74,6 +81,29 @@ struct OpenRound {
     pending: BTreeSet<MemberId>,
     results: BTreeMap<MemberId, Work>,
     left_out: Vec<(MemberId, String)>,
+    /// The workers that left the loop before they could report their samples.
+    lacking_samples: BTreeSet<MemberId>,
+}
+
+impl OpenRound {
+    /// A result without samples is weighted by its steps, which would count for next to nothing
+    /// beside the samples of the others. So it is given as many samples for each step as they had.
+    fn estimate_samples(&mut self) {
+        let mut samples: u128 = 0;
+        let mut steps: u128 = 0;
+        for (_, work) in self.results.iter().filter(|(id, _)| !self.lacking_samples.contains(id)) {
+            samples += u128::from(work.samples);
+            steps += u128::from(work.steps.max(1));
+        }
+        for (_, work) in self.results.iter_mut().filter(|(id, _)| self.lacking_samples.contains(id))
+        {
+            if let Some(estimate) =
+                samples.saturating_mul(work.steps.max(1).into()).checked_div(steps)
+            {
+                work.samples = u64::try_from(estimate).unwrap_or(u64::MAX).max(1);
+            }
+        }
+    }
 }
 
 /// How a round ended.
@@ -112,7 +142,24 @@ impl Coordinator {
     pub fn join(&mut self, id: MemberId, slot: u32, frozen: Frozen) {
         self.awaited.remove(&id);
         if self.workers.iter().all(|worker| worker.id != id) {
-            self.workers.push(Worker { id, slot, frozen, finished: false, is_behind: false });
+            self.workers.push(Worker {
+                id,
+                slot,
+                frozen,
+                finished: false,
+                is_behind: false,
+                last_round: None,
+                lacks_samples: false,
+            });
+        }
+    }
+
+    /// A worker gives no result after that of `last_round`, but stays to receive the final model.
+    pub fn stop_training(&mut self, id: MemberId, last_round: u32, lacks_samples: bool) {
+        for worker in self.workers.iter_mut().filter(|worker| worker.id == id) {
+            worker.last_round = Some(last_round);
+            worker.lacks_samples = lacks_samples;
+            worker.is_behind = false;
         }
     }
 
@@ -183,14 +230,18 @@ impl Coordinator {
         now: Timestamp,
     ) -> Result<Vec<Action>, String> {
         let round = job.training.committed + 1;
+        self.excuse_those_that_left(round);
         self.leave_stragglers(sgd, now);
         match std::mem::take(&mut self.phase) {
-            Phase::Training(open) if open.pending.is_empty() => {
+            Phase::Training(mut open) if open.pending.is_empty() => {
                 // With no answer at all its workers are gone, and the round is simply run again.
                 if !open.results.is_empty() || !open.left_out.is_empty() {
+                    open.estimate_samples();
+                    let steps = open.results.iter().map(|(&id, work)| (id, work.steps)).collect();
                     let results = open.results.iter().map(|(&id, work)| (id, work.samples));
                     let results = results.sorted_by_key(|(id, _)| job.members[id.index].slot());
-                    let action = Action::Average { job: job.id, round, results: results.collect() };
+                    let action =
+                        Action::Average { job: job.id, round, results: results.collect(), steps };
                     self.phase = Phase::Averaging(open);
                     return Ok(vec![action]);
                 }
@@ -206,12 +257,27 @@ impl Coordinator {
         }
         let Some(base) = &job.training.base else { return Ok(vec![self.ask_for_base(sgd)]) };
 
+        if !job.has_all_rounds() && !self.workers.iter().any(|worker| worker.trains_in(round)) {
+            if self.awaits_replacement(job) {
+                return Ok(Vec::new());
+            }
+            if job.training.committed == 0 {
+                return Err("its workers left the loop over rounds() before they had trained, \
+                            so there is no model"
+                    .into());
+            }
+            job.training.stopped_early = true;
+        }
+
         if job.has_all_rounds() {
             // The others have been told that they do not lead, so a leader's heir is its
             // replacement.
             let slot = job.training.leader.map(|leader| job.members[leader.index].slot());
             let heirs = self.workers.iter().filter(|w| slot.is_none_or(|slot| slot == w.slot));
-            if let Some(leader) = heirs.min_by_key(|worker| (worker.is_behind, worker.slot)) {
+            // A worker that trained to the end has the newest values in its own variables too.
+            let precedence =
+                |w: &&Worker| (w.is_behind, !w.trains_in(job.training.committed), w.slot);
+            if let Some(leader) = heirs.min_by_key(precedence) {
                 job.training.leader = Some(leader.id);
             }
             return (self.workers.iter_mut().filter(|worker| !worker.finished))
@@ -226,17 +292,19 @@ impl Coordinator {
                 .collect();
         }
 
+        let training = self.workers.iter().filter(|worker| worker.trains_in(round));
         self.phase = Phase::Training(OpenRound {
             started: now,
-            pending: self.workers.iter().map(|worker| worker.id).collect(),
+            pending: training.clone().map(|worker| worker.id).collect(),
             results: BTreeMap::new(),
             left_out: Vec::new(),
+            lacking_samples: BTreeSet::new(),
         });
         let slots = job.spec.slot_count();
         let is_ahead = |w: &Worker| sgd.overlap && job.training.counted.contains(&w.id.index);
         // A worker that starts later than the rest would stay as late, and miss every quorum.
-        let must_keep_up = sgd.quorum.is_some() && self.workers.iter().any(is_ahead);
-        (self.workers.iter())
+        let must_keep_up = sgd.quorum.is_some() && training.clone().any(is_ahead);
+        training
             .map(|worker| {
                 let seed = |round| seed(round, worker.slot, slots);
                 let order = Order::Train {
@@ -249,6 +317,27 @@ impl Coordinator {
                 Ok(Action::Order(worker.id, order))
             })
             .collect()
+    }
+
+    /// Tells the open round what is known of the workers that have stopped training.
+    fn excuse_those_that_left(&mut self, round: u32) {
+        let Phase::Training(open) = &mut self.phase else { return };
+        for worker in &self.workers {
+            if !worker.trains_in(round) {
+                open.pending.remove(&worker.id);
+            } else if worker.lacks_samples {
+                open.lacking_samples.insert(worker.id);
+            }
+        }
+    }
+
+    /// Whether a worker has died while it was still training, and another will take its slot.
+    fn awaits_replacement(&self, job: &Job) -> bool {
+        let Some(attempt) = job.open_attempt() else { return false };
+        let slots = job.latest_members().filter(|member| member.joined).map(Member::slot);
+        slots
+            .filter(|&slot| attempt.replaces(slot))
+            .any(|slot| self.workers.iter().all(|worker| worker.slot != slot))
     }
 
     /// Waits no longer for the rest, once a quorum has waited for its grace.
@@ -285,12 +374,18 @@ impl Coordinator {
             .collect_vec();
         let action = Action::Order(founder.id, Order::Share { frozen: held.clone() });
         let buffers = founder.frozen.buffers.clone();
-        self.phase = Phase::Sharing(Base { founder: founder.id, frozen, held, buffers });
+        let frozen_bytes = founder.frozen.bytes;
+        self.phase =
+            Phase::Sharing(Base { founder: founder.id, frozen, frozen_bytes, held, buffers });
         action
     }
 }
 
 impl Worker {
+    fn trains_in(&self, round: u32) -> bool {
+        self.last_round.is_none_or(|last| round <= last)
+    }
+
     fn differs(&self, name: &str, hash: &str) -> bool {
         self.frozen.hashes.get(name).is_some_and(|own| own != hash)
     }

@@ -14,7 +14,7 @@ use crate::output::Output;
 /// |---|---|
 /// | Float | The weighted mean. NaN is an error, as is an infinity that not all inputs have. |
 /// | Integer with one element | The maximum over the inputs with a weight above zero. |
-/// | Other integer, or boolean | Must be equal in all inputs. |
+/// | Other integer, boolean, complex or 8-bit float | Must be equal in all inputs. |
 pub fn average(inputs: &[Contribution], output: &Path) -> Result<(), Error> {
     inputs.iter().try_for_each(Contribution::check_weight)?;
     if inputs.iter().all(|input| input.weight == 0.0) {
@@ -29,8 +29,8 @@ pub fn average(inputs: &[Contribution], output: &Path) -> Result<(), Error> {
     aligned.iter().try_for_each(|input| input.checkpoint.check_matches(first))?;
 
     let output = Output::like(first, output)?;
-    match merge(&Vec::from_iter(&aligned), None, &output, &History::default()) {
-        Ok(()) => output.commit(),
+    match merge(&Vec::from_iter(&aligned), first, None, &output, &History::default()) {
+        Ok(_) => output.commit(),
         Err(Stop::Refused(mut refused)) => Err(refused.swap_remove(0).1),
         Err(Stop::Failed(error)) => Err(error),
     }

@@ -1,4 +1,4 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::path::Path;
 use std::sync::Arc;
@@ -21,7 +21,7 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Opens a file and checks its header, which may take up to 32 MiB, against its size.
     ///
-    /// Tensors may be F16, BF16, F32, F64, integers or booleans.
+    /// Tensors may be of any type whose elements are whole bytes.
     pub fn open(path: &Path) -> Result<Self, Error> {
         let unreadable = |error| Problem::Read(error).at(path);
         // Asked first, because opening a FIFO would block.
@@ -65,13 +65,7 @@ impl Checkpoint {
 
     /// Checks that this file has exactly the tensors of `base`, by name, shape and dtype.
     pub fn check_matches(&self, base: &Checkpoint) -> Result<(), Error> {
-        for (name, expected) in &base.tensors {
-            self.tensor(name)?.check_layout(expected.dtype, &expected.shape)?;
-        }
-        match self.tensors.iter().find(|(name, _)| !base.tensors.contains_key(*name)) {
-            Some((_, extra)) => Err(extra.error(Problem::Extra)),
-            None => Ok(()),
-        }
+        self.check_result(base, &BTreeSet::new())
     }
 
     pub(crate) fn tensor(&self, name: &str) -> Result<&StoredTensor, Error> {

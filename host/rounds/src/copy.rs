@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use crate::checkpoint::Checkpoint;
-use crate::error::{Error, Problem};
+use crate::error::Error;
 use crate::output::Output;
 use crate::tensor::StoredTensor;
 
@@ -25,16 +25,12 @@ pub fn select(source: &Checkpoint, names: &[String], output: &Path) -> Result<()
 
 /// Writes all the tensors and metadata of `parts` as one file.
 ///
-/// A tensor in two parts is an error. For a metadata key in two parts, the earlier one wins.
+/// For a tensor or a metadata key that is in two parts, the earlier one wins.
 pub fn combine(parts: &[Checkpoint], output: &Path) -> Result<(), Error> {
     let mut tensors = BTreeMap::new();
-    for (name, tensor) in parts.iter().flat_map(|part| &part.tensors) {
-        if tensors.insert(name.clone(), tensor.clone()).is_some() {
-            return Err(tensor.error(Problem::Repeated));
-        }
-    }
     let mut metadata = BTreeMap::new();
     for part in parts.iter().rev() {
+        tensors.extend(part.tensors.clone());
         metadata.extend(part.metadata.clone());
     }
     write(&tensors, &metadata, output)

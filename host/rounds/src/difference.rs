@@ -38,7 +38,7 @@ impl Checkpoint {
     }
 
     /// Of all the tensors' bytes, in the order of their names.
-    fn checksum(&self) -> Result<u32, Error> {
+    pub fn checksum(&self) -> Result<u32, Error> {
         let mut hasher = crc32fast::Hasher::new();
         for tensor in self.tensors.values() {
             for chunk in tensor.chunks() {
@@ -75,7 +75,8 @@ impl<'a> Update<'a> {
     ) -> Result<Self, Error> {
         let (mut ways, mut layout) = (BTreeMap::new(), Vec::new());
         for (name, tensor) in &model.tensors {
-            let came = results.iter().map(|it| match it.checkpoint.tensors[name].carriage {
+            let copies = results.iter().filter_map(|it| it.checkpoint.tensors.get(name));
+            let came = copies.map(|copy| match copy.carriage {
                 Carriage::Unchanged => Way::Unchanged,
                 Carriage::Packed(..) => Way::Packed,
                 Carriage::Whole => Way::Whole,

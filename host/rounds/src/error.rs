@@ -64,16 +64,24 @@ pub(crate) enum Problem {
     )]
     Infinite(String),
     #[error(
-        "tensor {0:?} differs from the other copies, and integers and booleans cannot be averaged; \
-         keep it the same everywhere or do not store it with the weights"
+        "it changed tensor {name:?} by {change:.1e}, while other workers changed none by more than \
+         {others:.1e}; check its data and its machine, or lower the learning rate"
+    )]
+    Outlier { name: String, change: f64, others: f64 },
+    #[error(
+        "it changed tensor {name:?} by {change:.1e}, in a model whose values were at most \
+         {largest:.1e}; training has diverged, so lower the learning rate"
+    )]
+    Diverged { name: String, change: f64, largest: f64 },
+    #[error(
+        "tensor {0:?} differs from the other copies, and only real floats of 16 bits or more can \
+         be averaged; keep it the same everywhere or do not store it with the weights"
     )]
     Disagrees(String),
     #[error(
         "tensors {0:?} and {1:?} have the same name without their wrapper prefixes; rename one"
     )]
     Collision(String, String),
-    #[error("tensor {0:?} is also in an earlier part; store each tensor once")]
-    Repeated(String),
     #[error("its weight in the average is {0}; give a finite weight that is not negative")]
     Weight(f64),
     #[error("it trained on no samples, so its weight is zero; give every worker some data")]

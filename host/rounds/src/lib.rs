@@ -9,6 +9,7 @@ mod checkpoint;
 mod codec;
 mod copy;
 mod difference;
+mod divergence;
 mod error;
 mod header;
 mod mean;
@@ -20,14 +21,17 @@ mod residual;
 mod round;
 mod sidecar;
 mod tensor;
+mod thawed;
 
 pub use average::average;
 pub use checkpoint::Checkpoint;
 pub use codec::Codec;
 pub use copy::{combine, select};
+pub use divergence::{DivergenceCheck, Growth};
 pub use error::Error;
 pub use merge::Contribution;
 pub use outer::Nesterov;
 pub use round::{Advance, Model, Rules, advance};
+pub use thawed::FrozenTensors;
 
 const _: () = assert!(cfg!(target_endian = "little"), "tensor bytes are used as they are stored");

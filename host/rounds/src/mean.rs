@@ -4,14 +4,24 @@ use burn::tensor::{Device, Tensor, TensorData};
 
 use crate::error::{Error, Problem};
 use crate::merge::{Copies, Stop};
-use crate::tensor::{Chunk, StoredTensor, Wide};
+use crate::tensor::{Chunk, Wide};
 
 /// Scaling by this is exact, and leaves room for the difference of any two finite values.
 const HEADROOM: f64 = 0.25;
 
 /// The mean of `chunk`, which is infinite only where a copy holds an accepted infinity.
-pub(crate) fn mean<W: Wide>(copies: &Copies, chunk: Chunk) -> Result<Vec<W>, Stop> {
-    let mut mean = weighted::<W>(copies, |tensor| load::<W>(tensor, chunk))?;
+///
+/// `inspect` is shown each copy's values with its index, so that they need not be read again.
+pub(crate) fn mean<W: Wide>(
+    copies: &Copies,
+    chunk: Chunk,
+    mut inspect: impl FnMut(usize, &[W]),
+) -> Result<Vec<W>, Stop> {
+    let mut mean = weighted::<W>(copies, |index| {
+        let values = W::read(copies.tensors[index], chunk)?;
+        inspect(index, &values);
+        Ok(to_tensor(values))
+    })?;
     // Any NaN or infinity in a copy shows in the mean, so this one scan checks them all.
     // It has no early exit, so that it is vectorised.
     if mean.iter().fold(true, |finite, value| finite & value.is_finite()) {
@@ -19,7 +29,9 @@ pub(crate) fn mean<W: Wide>(copies: &Copies, chunk: Chunk) -> Result<Vec<W>, Sto
     }
 
     let infinities = accepted_infinities::<W>(copies, chunk)?;
-    let scaled = weighted::<W>(copies, |tensor| Ok(load::<W>(tensor, chunk)? * HEADROOM))?;
+    let scaled = weighted::<W>(copies, |index| {
+        Ok(to_tensor(W::read(copies.tensors[index], chunk)?) * HEADROOM)
+    })?;
     for ((value, infinity), scaled) in mean.iter_mut().zip(infinities).zip(scaled) {
         if !value.is_finite() {
             let unscaled = scaled / W::from_elem(HEADROOM);
@@ -29,9 +41,9 @@ pub(crate) fn mean<W: Wide>(copies: &Copies, chunk: Chunk) -> Result<Vec<W>, Sto
     Ok(mean)
 }
 
-fn load<W: Wide>(tensor: &StoredTensor, chunk: Chunk) -> Result<Tensor<1>, Error> {
-    let data = TensorData::new(W::read(tensor, chunk)?, [chunk.len]);
-    Ok(Tensor::from_data(data, (&Device::flex(), W::dtype())))
+fn to_tensor<W: Wide>(values: Vec<W>) -> Tensor<1> {
+    let shape = [values.len()];
+    Tensor::from_data(TensorData::new(values, shape), (&Device::flex(), W::dtype()))
 }
 
 /// Computes `a − Σ share·(a − x)`, where `a` is the heaviest copy.
@@ -39,13 +51,13 @@ fn load<W: Wide>(tensor: &StoredTensor, chunk: Chunk) -> Result<Tensor<1>, Error
 /// Unlike `Σ share·x`, this returns the very bits on which all copies agree, even -0.0.
 fn weighted<W: Wide>(
     copies: &Copies,
-    load: impl Fn(&StoredTensor) -> Result<Tensor<1>, Error>,
+    mut load: impl FnMut(usize) -> Result<Tensor<1>, Error>,
 ) -> Result<Vec<W>, Error> {
-    let mut mean = load(copies.tensors[copies.heaviest])?;
+    let mut mean = load(copies.heaviest)?;
     let mut sum = None;
-    for (index, (tensor, &share)) in copies.tensors.iter().zip(copies.shares).enumerate() {
+    for (index, &share) in copies.shares.iter().enumerate() {
         if index != copies.heaviest {
-            let term = (mean.clone() - load(tensor)?) * share;
+            let term = (mean.clone() - load(index)?) * share;
             sum = Some(match sum {
                 Some(sum) => sum + term,
                 None => term,

@@ -6,12 +6,13 @@ use safetensors::Dtype;
 
 use crate::checkpoint::Checkpoint;
 use crate::difference::Update;
+use crate::divergence::{Measurement, Measurements, largest};
 use crate::error::{Error, Problem};
 use crate::mean::mean;
 use crate::outer::Momenta;
 use crate::output::{Output, Sink};
 use crate::residual::Residuals;
-use crate::tensor::{Rule, StoredTensor, Wide};
+use crate::tensor::{Chunk, Rule, StoredTensor, Wide};
 
 /// One input of an average.
 #[derive(Debug)]
@@ -63,34 +64,61 @@ pub(crate) struct History<'a> {
     pub update: Option<Update<'a>>,
 }
 
-/// Fills `output` from inputs that match each other and `base`. Some weight must be above zero.
+/// Fills `output`, which has the tensors of `layout`. Some input's weight must be above zero.
+///
+/// A tensor is merged from the inputs that have it. Those that `base` has too are measured.
 pub(crate) fn merge(
     inputs: &[&Contribution],
+    layout: &Checkpoint,
     base: Option<&Checkpoint>,
     output: &Output,
     history: &History,
-) -> Result<(), Stop> {
-    let (shares, heaviest) = shares(inputs);
-    let mut tensors = Vec::from_iter(&inputs[0].checkpoint.tensors);
+) -> Result<Measurements, Stop> {
+    let mut tensors = Vec::from_iter(&layout.tensors);
     // Floats go first, so that an input that has diverged gets no vote on the integers.
     tensors.sort_by_key(|(_, tensor)| tensor.rule != Rule::Mean);
 
-    for (name, tensor) in tensors {
+    let mut measurements = Measurements::new();
+    for (name, _) in tensors {
+        let (indices, holders): (Vec<usize>, Vec<&Contribution>) = (inputs.iter().copied())
+            .enumerate()
+            .filter(|(_, input)| input.checkpoint.tensors.contains_key(name))
+            .unzip();
+        let (shares, heaviest) = shares(&holders);
         let copies = Copies {
-            tensors: inputs.iter().map(|input| &input.checkpoint.tensors[name]).collect(),
+            tensors: holders.iter().map(|input| &input.checkpoint.tensors[name]).collect(),
             shares: &shares,
             heaviest,
-            base: base.map(|base| &base.tensors[name]),
+            base: base.and_then(|base| base.tensors.get(name)),
         };
-        let sink = output.tensor(name);
-        match tensor.rule {
-            Rule::Mean if tensor.dtype == Dtype::F64 => write_mean::<f64>(&copies, sink, history)?,
-            Rule::Mean => write_mean::<f32>(&copies, sink, history)?,
-            Rule::Maximum => sink.copy(maximum(&copies)?)?,
-            Rule::Agreement => sink.copy(agreed(&copies)?)?,
+        match merge_tensor(&copies, output.tensor(name), history) {
+            Ok(Some(measurement)) => drop(measurements.insert(name.clone(), measurement)),
+            Ok(None) => {}
+            Err(Stop::Refused(refused)) => {
+                let refused = refused.into_iter().map(|(at, error)| (indices[at], error));
+                return Err(Stop::Refused(refused.collect()));
+            }
+            Err(failure) => return Err(failure),
         }
     }
-    Ok(())
+    Ok(measurements)
+}
+
+fn merge_tensor(
+    copies: &Copies,
+    sink: Sink,
+    history: &History,
+) -> Result<Option<Measurement>, Stop> {
+    let tensor = copies.tensors[0];
+    match tensor.rule {
+        Rule::Mean if tensor.dtype == Dtype::F64 => {
+            return write_mean::<f64>(copies, sink, history);
+        }
+        Rule::Mean => return write_mean::<f32>(copies, sink, history),
+        Rule::Maximum => sink.copy(maximum(copies)?)?,
+        Rule::Agreement => sink.copy(agreed(copies)?)?,
+    }
+    Ok(None)
 }
 
 fn shares(inputs: &[&Contribution]) -> (Vec<f64>, usize) {
@@ -102,7 +130,11 @@ fn shares(inputs: &[&Contribution]) -> (Vec<f64>, usize) {
     (relative.map(|weight| weight / total).collect(), heaviest)
 }
 
-fn write_mean<W: Wide>(copies: &Copies, mut sink: Sink, history: &History) -> Result<(), Stop> {
+fn write_mean<W: Wide>(
+    copies: &Copies,
+    mut sink: Sink,
+    history: &History,
+) -> Result<Option<Measurement>, Stop> {
     let (tensor, History { residuals, momenta, update }) = (copies.tensors[0], history);
     let (mut residual, mut momentum, mut packer) = (None, None, None);
     if let Some(base) = copies.base {
@@ -110,8 +142,13 @@ fn write_mean<W: Wide>(copies: &Copies, mut sink: Sink, history: &History) -> Re
         momentum = momenta.as_ref().map_or(Ok(None), |it| it.of(base))?;
         packer = update.as_ref().and_then(|it| it.packer(base));
     }
+    let mut measurement =
+        Measurement { changes: vec![0.0; copies.tensors.len()], ..Measurement::default() };
     for chunk in tensor.chunks() {
-        let mut values = mean::<W>(copies, chunk)?;
+        let mut values = match copies.base {
+            Some(base) => measured_mean(copies, chunk, &W::read(base, chunk)?, &mut measurement)?,
+            None => mean::<W>(copies, chunk, |_, _| {})?,
+        };
         if let Some(momentum) = &mut momentum {
             values = momentum.step(chunk, values)?;
         }
@@ -120,7 +157,23 @@ fn write_mean<W: Wide>(copies: &Copies, mut sink: Sink, history: &History) -> Re
             None => _ = W::write(values, tensor.dtype, &mut sink)?,
         }
     }
-    Ok(())
+    Ok(copies.base.map(|_| measurement))
+}
+
+/// The mean of a chunk whose values were `before`, which is also added to `measurement`.
+fn measured_mean<W: Wide>(
+    copies: &Copies,
+    chunk: Chunk,
+    before: &[W],
+    measurement: &mut Measurement,
+) -> Result<Vec<W>, Stop> {
+    let after = mean::<W>(copies, chunk, |index, values| {
+        let change = &mut measurement.changes[index];
+        *change = change.max(W::largest_difference(values, before));
+    })?;
+    measurement.largest.before = measurement.largest.before.max(largest(before));
+    measurement.largest.after = measurement.largest.after.max(largest(&after));
+    Ok(after)
 }
 
 /// The highest counter among the inputs that have any weight.

@@ -28,9 +28,10 @@ impl<'a> Sidecar<'a> {
         Ok(Self { last, next: Output::create(next, &BTreeMap::new(), &model.tensors, dtype)? })
     }
 
-    /// One tensor's last values, and the place for its next.
+    /// One tensor's last values, and the place for its next. A tensor that was frozen until now
+    /// has no last values.
     pub fn of(&self, tensor: &StoredTensor) -> Result<(Option<&StoredTensor>, Sink<'_>), Error> {
-        let last = self.last.as_ref().map(|last| last.tensor(&tensor.name)).transpose()?;
+        let last = self.last.as_ref().and_then(|last| last.tensors.get(&tensor.name));
         last.map_or(Ok(()), |last| last.check_layout(tensor.wide(), &tensor.shape))?;
         Ok((last, self.next.tensor(&tensor.name)))
     }

@@ -80,6 +80,7 @@ impl StoredTensor {
             F16 | BF16 | F32 | F64 => Rule::Mean,
             I8 | I16 | I32 | I64 | U8 | U16 | U32 | U64 if elements == 1 => Rule::Maximum,
             I8 | I16 | I32 | I64 | U8 | U16 | U32 | U64 | BOOL => Rule::Agreement,
+            F8_E4M3 | F8_E4M3FNUZ | F8_E5M2 | F8_E5M2FNUZ | F8_E8M0 | C64 => Rule::Agreement,
             _ => return Err(Problem::UnsupportedDtype(name, dtype).at(&source.path)),
         };
         let (source, start) = (Arc::clone(source), data_start + offset as u64);
@@ -187,6 +188,10 @@ pub(crate) trait Wide: Element + Float + Pod + From<f32> {
 
     fn narrowed(self) -> f32;
 
+    /// The largest finite difference between two runs of values. One that overflows, or comes from
+    /// an infinity or NaN, is passed over.
+    fn largest_difference(these: &[Self], those: &[Self]) -> f64;
+
     fn read(tensor: &StoredTensor, chunk: Chunk) -> Result<Vec<Self>, Error> {
         let mut values = Self::read_stored(tensor, chunk)?;
         if let Carriage::Packed(codec, bytes) = &tensor.carriage {
@@ -198,6 +203,26 @@ pub(crate) trait Wide: Element + Float + Pod + From<f32> {
         }
         Ok(values)
     }
+}
+
+/// Magnitudes are in the order of their bits, and a maximum of integers is vectorised. The loop
+/// calls nothing, so that it is quick in an unoptimised build too.
+macro_rules! largest_difference {
+    ($float:ty, $bits:ty) => {
+        fn largest_difference(these: &[Self], those: &[Self]) -> f64 {
+            const INFINITY: $bits = <$float>::INFINITY.to_bits() as $bits;
+            let those = &those[..these.len()];
+            let mut largest: $bits = 0;
+            let mut index = 0;
+            while index < these.len() {
+                let bits = (these[index] - those[index]).to_bits() as $bits & <$bits>::MAX;
+                let finite = if bits < INFINITY { bits } else { 0 };
+                largest = if finite > largest { finite } else { largest };
+                index += 1;
+            }
+            <$float>::from_bits(largest.cast_unsigned()).into()
+        }
+    };
 }
 
 impl Wide for f32 {
@@ -226,6 +251,8 @@ impl Wide for f32 {
     fn narrowed(self) -> f32 {
         self
     }
+
+    largest_difference!(f32, i32);
 }
 
 impl Wide for f64 {
@@ -240,4 +267,6 @@ impl Wide for f64 {
     fn narrowed(self) -> f32 {
         self as f32
     }
+
+    largest_difference!(f64, i64);
 }

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, MutableMapping
+import binascii
+from collections.abc import Collection, Hashable, MutableMapping
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from ._error import Error
-from ._tensor import Fill, Model, Tensor
+from ._tensor import Fill, Model, Tensor, fold
 
 
 class Arrays(Model):
@@ -23,7 +24,7 @@ class Arrays(Model):
                 self._model[name] = np.array(value)
         return {name: _Array(self._model, name) for name in self._model}
 
-    def commit(self) -> None:
+    def commit(self, written: Collection[str]) -> None:
         """Writes have already reached the dict."""
 
 
@@ -48,8 +49,11 @@ class _Array(Tensor):
         array = self._array
         return (array.ctypes.data, self.form, array.strides) if self.size else id(array)
 
-    def version(self) -> Hashable | None:
-        return self.place() if self.frozen else None
+    def checksum(self) -> int:
+        value = 0
+        for part in fold(np.frombuffer(self.read(), np.uint8), np.int64):
+            value = binascii.crc32(part.data, value)
+        return value
 
     def read(self) -> memoryview:
         return _bytes(np.ascontiguousarray(self._array))

@@ -25,14 +25,23 @@ class Compressor:
     def forget(self) -> None:
         self._errors.clear()
 
-    def write(self, file: BufferedIOBase, own: Mapping[str, Tensor], common: Shadow) -> None:
-        entries = {
-            name: self._entry(name, own[name], held) for name, held in common.tensors.items()
-        }
-        _safetensors.write(file, entries, {})
+    def write(
+        self,
+        file: BufferedIOBase,
+        own: Mapping[str, Tensor],
+        common: Shadow,
+        ties: dict[str, str],
+    ) -> None:
+        # A frozen tensor that has just changed is not in the host's model yet, so it goes whole.
+        entries = dict(own)
+        for name, held in common.tensors.items():
+            entries[name] = self._entry(name, own[name], held)
+        _safetensors.write(file, entries, ties)
 
     def apply(self, update: _safetensors.Reader, common: Shadow) -> bool:
         """Says whether that led to the host's weights. If not, `common` is of no more use."""
+        # A tensor that is new in the host's model comes whole.
+        common.reshape({**update.forms, **common.forms})
         for name, held in common.tensors.items():
             form = update.forms.get(name)
             if form == held.form:

@@ -10,7 +10,7 @@ from ._codec import CODECS
 from ._compression import Compressor
 from ._exchange import Exchange, Order
 from ._floats import quietly
-from ._shadow import Shadow
+from ._shadow import Held, Shadow
 from ._tensor import Tensor
 from ._weights import Weights
 
@@ -24,6 +24,9 @@ class Courier:
         # if the job needs it.
         self._common: Shadow | None = None
         self._sent: Shadow | None = None
+        self._common_round: int | None = None
+        # The weights from which the round under way began, unless they are only in the file.
+        self._start: Shadow | None = None
 
     def share(self, frozen: list[str]) -> None:
         with self._exchange.writing("result.safetensors") as file:
@@ -34,14 +37,18 @@ class Courier:
 
     def send(self, summary: Mapping[str, object]) -> None:
         """Writes a round's result, and tells the host."""
-        self._write(self._weights.current(), summary)
+        self._send(self._weights.result(), summary)
+
+    def write_result(self) -> None:
+        """Writes a round's result, and does not tell the host."""
+        self._write(self._weights.result())
 
     def send_copy(self, summary: Mapping[str, object]) -> Future[None]:
         """As `send`, while training goes on. Nothing else may be asked until that is done."""
-        self._sent = self._sent or Shadow(self._weights.trained_forms)
-        self._sent.copy(self._weights.current())
+        self._start = self._sent = self._sent or Shadow()
+        self._sent.copy(self._weights.result())
         thread = ThreadPoolExecutor(1)
-        sending = thread.submit(self._write, self._sent.tensors, summary)
+        sending = thread.submit(self._send, self._sent.tensors, summary)
         thread.shutdown(wait=False)
         return sending
 
@@ -53,8 +60,10 @@ class Courier:
         if not order.get("compress"):
             with self._exchange.reading("weights.safetensors") as reader:
                 self._weights.load(reader)
+            self._start = None
             return True
         if common := self._receive(order):
+            self._start = common
             self._weights.load(common)
         return common is not None
 
@@ -67,19 +76,51 @@ class Courier:
             self._weights.load(self._sent)
         return common is not None
 
-    def _write(self, tensors: Mapping[str, Tensor], summary: Mapping[str, object]) -> None:
+    def has_trained(self) -> bool:
+        """Whether the trained weights have changed since the round began."""
+        if self._start is not None:
+            return self._differs_from(self._start)
+        with self._exchange.reading("weights.safetensors") as reader:
+            return self._differs_from(reader)
+
+    def _differs_from(self, start: _safetensors.Source) -> bool:
+        tensors = self._weights.current()
+        # An evaluation can change buffers, so they show training only if there is nothing else.
+        names = self._weights.trained - set(self._weights.buffers) or self._weights.trained
+        for name in names:
+            held = Held(name, start.forms[name])
+            start.load(name, held)
+            if not held.equals(tensors[name].read()):
+                return True
+        return False
+
+    def _send(self, tensors: Mapping[str, Tensor], summary: Mapping[str, object]) -> None:
+        self._write(tensors)
+        self._exchange.send("trained", **summary)
+
+    def _write(self, tensors: Mapping[str, Tensor]) -> None:
+        ties = self._weights.ties(tensors)
         # The host has done with the last result, or it would not have ordered this round.
         with self._exchange.writing("result.safetensors", reuse=True) as file:
             if self._compressor and self._common:
                 with quietly():
-                    self._compressor.write(file, tensors, self._common)
+                    self._compressor.write(file, tensors, self._common, ties)
             else:
-                trained = {name: tensors[name] for name in self._weights.trained}
-                _safetensors.write(file, trained, self._weights.ties(trained))
-        self._exchange.send("trained", **summary)
+                _safetensors.write(file, tensors, ties)
 
     def _receive(self, order: Order) -> Shadow | None:
-        common = self._common = self._common or Shadow(self._weights.trained_forms)
+        common = self._common = self._common or Shadow()
+        # A worker that leaves at the top of a round may already hold the job's final model.
+        if order.get("update") is not None and order["update"] == self._common_round:
+            return common
+        self._common_round = None
+        if not self._fill(common, order):
+            return None
+        if order["type"] == "train":
+            self._common_round = order["round"] - 1
+        return common
+
+    def _fill(self, common: Shadow, order: Order) -> bool:
         if codec := order.get("compress"):
             self._compressor = self._compressor or Compressor(CODECS[codec], self._weights.buffers)
             if not order["counted"]:
@@ -87,11 +128,12 @@ class Courier:
             if order["update"] is not None:
                 with self._exchange.reading("update.safetensors") as update, quietly():
                     if self._compressor.apply(update, common):
-                        return common
+                        return True
                 self._exchange.send("astray", update=order["update"])
-                return None
+                return False
         with self._exchange.reading("weights.safetensors") as reader:
             self._weights.check(reader)
+            common.reshape(reader.forms)
             for name, held in common.tensors.items():
                 reader.load(name, held)
-        return common
+        return True

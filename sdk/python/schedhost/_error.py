@@ -1,7 +1,13 @@
-"""The package's one exception."""
+"""The package's one exception, and its warnings."""
+
+import sys
 
 
 class Error(Exception):
     """A model, file or argument that schedhost cannot use. The message gives the remedy."""
 
     __module__ = "schedhost"  # The name that a traceback shows.
+
+
+def warn(message: str) -> None:
+    print(f"schedhost: warning: {message}", file=sys.stderr, flush=True)

@@ -66,7 +66,7 @@ class Exchange:
         while True:
             if (order := self.current_order()) and is_wanted(order):
                 return order
-            self._doze(pause)
+            self.doze(pause)
             pause = min(pause * 2, _LONGEST_PAUSE)
 
     def current_order(self) -> Order:
@@ -117,7 +117,7 @@ class Exchange:
                 file.truncate()
             partial.replace(self._folder / name)
 
-    def _doze(self, seconds: float) -> None:
+    def doze(self, seconds: float = _LONGEST_PAUSE) -> None:
         """Sleeps, unless the host says that there is a new order."""
         if self._wake is None:
             time.sleep(seconds)

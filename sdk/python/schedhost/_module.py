@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import binascii
 import ctypes
-from collections.abc import Hashable
+from collections import OrderedDict
+from collections.abc import Collection, Hashable
 from typing import Any
 
 import torch
 
 from ._error import Error
-from ._tensor import Fill, Model, Tensor
+from ._tensor import Fill, Model, Tensor, fold
 
 _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 
@@ -18,33 +20,70 @@ class Module(Model):
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
         self._state: dict[str, Any] = {}
+        # These are the state's keys, by tensor name, for what is no parameter or buffer.
+        self._extra_keys: dict[str, str] = {}
+        self._frozen_dtypes: dict[str, torch.dtype] = {}
 
     def tensors(self) -> dict[str, Tensor]:
         self._state = self._module.state_dict(keep_vars=True)
-        named = {self._unwrap(key): value for key, value in self._state.items()}
-        return {name: _Tensor(name, t) for name, t in named.items() if torch.is_tensor(t)}
-
-    def commit(self) -> None:
-        # Extra state and what state-dict hooks return may be copies, which the module must be
-        # given back. Its own parameters and buffers have been written in place.
+        self._extra_keys = {}
         own = {id(t) for t in (*self._module.parameters(), *self._module.buffers())}
-        if any(torch.is_tensor(t) and id(t) not in own for t in self._state.values()):
-            self._module.load_state_dict(self._state)
+        tensors: dict[str, Tensor] = {}
+        for key, value in self._state.items():
+            if not torch.is_tensor(value):
+                continue
+            name, layer = self._locate(key)
+            if id(value) not in own:
+                self._extra_keys[name] = key
+            if isinstance(value, torch.nn.Parameter):
+                frozen = not value.requires_grad
+            else:
+                # A buffer needs no gradient either, but training changes it. The rest of a frozen
+                # layer's state, such as the scales of quantised weights, belongs with its weights.
+                frozen = id(value) not in own and _is_frozen(layer)
+            if frozen and value.is_floating_point():
+                # bitsandbytes casts a frozen bias to the dtype of each input that it gets.
+                self._frozen_dtypes.setdefault(name, value.dtype)
+            dtype = self._frozen_dtypes.get(name, value.dtype)
+            tensors[name] = _Tensor(name, value, dtype, frozen=frozen)
+        return tensors
 
-    def _unwrap(self, key: str) -> str:
-        """`key` without the parts that wrappers add."""
+    def commit(self, written: Collection[str]) -> None:
+        # Extra state and what state-dict hooks return may be copies, which the module must be
+        # given back. It gets nothing else, since a quantised layer cannot load its own state.
+        keys = [self._extra_keys[name] for name in written if name in self._extra_keys]
+        if keys:
+            state: Any = OrderedDict((key, self._state[key]) for key in keys)
+            # Without its version numbers, layers would take the state for an old format.
+            state._metadata = getattr(self._state, "_metadata", None)
+            self._module.load_state_dict(state, strict=False)
+
+    def _locate(self, key: str) -> tuple[str, torch.nn.Module]:
+        """`key` without the parts that wrappers add, and the innermost layer that it names."""
         *path, leaf = key.split(".")
         kept = []
+        layer = self._module
         owner: object = self._module
         for part in path:
             if part != "_orig_mod" and not (part == "module" and isinstance(owner, _PARALLEL)):
                 kept.append(part)
             owner = getattr(owner, part, None)
-        return ".".join([*kept, leaf])
+            if isinstance(owner, torch.nn.Module):
+                layer = owner
+        return ".".join([*kept, leaf]), layer
+
+
+def _is_frozen(layer: torch.nn.Module) -> bool:
+    parameters = list(layer.parameters(recurse=False))
+    return bool(parameters) and not any(parameter.requires_grad for parameter in parameters)
 
 
 class _Tensor(Tensor):
-    def __init__(self, name: str, tensor: torch.Tensor) -> None:
+    """A tensor that is read and written as `dtype`."""
+
+    def __init__(
+        self, name: str, tensor: torch.Tensor, dtype: torch.dtype, *, frozen: bool
+    ) -> None:
         if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise Error(
                 f"tensor {name!r} has no values yet; "
@@ -55,14 +94,16 @@ class _Tensor(Tensor):
         if tensor.layout != torch.strided or type(tensor).__torch_dispatch__ is not plain:
             raise Error(
                 f"tensor {name!r} is sparse, sharded or otherwise not a plain tensor; "
-                "make it dense, or keep it out of the model's state"
+                "make it dense, train without FSDP2 or tensor parallelism, "
+                "or keep it out of the model's state"
             )
         self.is_buffer = not isinstance(tensor, torch.nn.Parameter)
-        # A buffer needs no gradient either, but training changes it.
-        frozen = isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        super().__init__(name, dtype, tuple(tensor.shape), frozen=frozen)
+        dtype_name = str(dtype).removeprefix("torch.")
+        super().__init__(name, dtype_name, tuple(tensor.shape), frozen=frozen)
+        # Complex and 8-bit float buffers are nearly always constants: rotary tables, or scales.
+        self.frozen |= self.is_buffer and not self.can_be_averaged
         self._tensor = tensor
+        self._dtype = dtype
 
     def place(self) -> Hashable:
         tensor = self._tensor
@@ -70,24 +111,51 @@ class _Tensor(Tensor):
             return id(tensor)
         return (tensor.device, tensor.data_ptr(), self.form, tensor.stride())
 
-    def version(self) -> Hashable | None:
-        return None if self._tensor.is_inference() else (self.place(), self._tensor._version)
+    def checksum(self) -> int:
+        if not self.size:
+            return 0
+        data = self._plain().reshape(-1).as_strided((self._tensor.numel(),), (1,)).view(torch.uint8)
+        if data.storage_offset() % 8:
+            data = data.clone()  # Only aligned bytes can be viewed as 64-bit words.
+        value = 0
+        for part in fold(data, torch.int64):
+            value = binascii.crc32(_bytes(part.cpu()), value)
+        return value
 
     def read(self) -> memoryview:
-        return self._bytes(self._tensor.detach().cpu().contiguous())
+        return _bytes(self._plain().cpu())
 
     def write(self, fill: Fill) -> None:
-        tensor = staged = self._tensor
-        if tensor.device.type != "cpu" or not tensor.is_contiguous():
-            staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-        fill(self._bytes(staged))
+        tensor = staged = self._tensor.detach()
+        if tensor.device.type != "cpu" or not self._is_plain():
+            staged = torch.empty(tensor.shape, dtype=self._dtype, device="cpu")
+        fill(_bytes(staged))
+        for dimension, stride in enumerate(tensor.stride()):
+            # The rows of an expanded tensor share their memory, so only one can be written.
+            if stride == 0 and tensor.size(dimension) > 1:
+                tensor = tensor.narrow(dimension, 0, 1)
+                staged = staged.narrow(dimension, 0, 1)
         with torch.inference_mode():
             # A copy onto itself moves nothing, but tells autograd that the values changed.
             tensor.copy_(staged)
 
-    def _bytes(self, contiguous: torch.Tensor) -> memoryview:
-        if not self.size:
-            return memoryview(bytearray())
-        memory: Any = (ctypes.c_ubyte * self.size).from_address(contiguous.data_ptr())
-        memory.owner = contiguous  # Keeps the tensor alive for as long as the view is.
-        return memoryview(memory).cast("B")
+    def _is_plain(self) -> bool:
+        tensor = self._tensor
+        is_lazy_view = tensor.is_conj() or tensor.is_neg()
+        return tensor.dtype == self._dtype and tensor.is_contiguous() and not is_lazy_view
+
+    def _plain(self) -> torch.Tensor:
+        """Its values in row-major order on its own device, copied only if need be."""
+        tensor = self._tensor.detach()
+        if self._is_plain():
+            return tensor
+        return tensor.resolve_conj().resolve_neg().to(self._dtype).contiguous()
+
+
+def _bytes(contiguous: torch.Tensor) -> memoryview:
+    size = contiguous.numel() * contiguous.element_size()
+    if not size:
+        return memoryview(bytearray())
+    memory: Any = (ctypes.c_ubyte * size).from_address(contiguous.data_ptr())
+    memory.owner = contiguous  # Keeps the tensor alive for as long as the view is.
+    return memoryview(memory).cast("B")

@@ -19,7 +19,6 @@ class HeadStart:
         self._number = number
         self._exchange = exchange
         self._courier = courier
-        self._take_in = courier.merge
         self._tried: Order | None = None
         self._order: Order | None = None
         self._is_void = False
@@ -41,10 +40,9 @@ class HeadStart:
             self._take(self._exchange.wait_for(self._is_news))
         return self._order
 
-    def give_up(self) -> None:
-        """Waits for the average, and leaves the model with just that."""
-        self._take_in = self._courier.load
-        self.settle()
+    def await_sending(self) -> None:
+        """Waits until the last round's result has been written."""
+        self._sending.result()
 
     def _is_news(self, order: Order) -> bool:
         return round_of(order) >= self._number and order != self._tried
@@ -55,6 +53,6 @@ class HeadStart:
         # The steps build on the last result, so they are worth no more than that was.
         if round_of(order) > self._number or not order["counted"]:
             self._is_void = True
-        elif self._take_in(order):
+        elif self._courier.merge(order):
             self._order = order
         self.merging += time.monotonic() - began

@@ -19,7 +19,7 @@ class Round:
     world_size: int
     """The number of slots."""
     seed: int
-    """A seed that differs by slot and round."""
+    """A seed that differs by slot and round, and depends on the seed that the script set."""
     progress: float
     """How much of the whole job is done, from 0 to 1. It advances with `steps()`."""
 
@@ -48,6 +48,8 @@ class Round:
         self._taken = 0
         self._samples: int | None = None
         self._metrics: dict[str, float] = {}
+        # A `Stepper` sets this, to hand over what it has counted when training stops early.
+        self._before_leaving: Callable[[], None] = lambda: None
 
     def steps(self) -> Iterator[int]:
         """Counts out the round's steps, from 0. A second call goes on where the first stopped.
@@ -63,12 +65,12 @@ class Round:
             self._taken += 1
             yield self._taken - 1
 
-    def report(self, /, *, samples: SupportsFloat | None = None, **metrics: SupportsFloat) -> None:
+    def report(self, /, *, samples: SupportsFloat | None = None, **metrics: object) -> None:
         """Says how the round went. A later call updates the values that it names.
 
         `samples` is how many examples or tokens this worker trained on in the round, and is its
         weight in the average. Without it the weight is the number of steps taken. A metric that
-        is not finite is dropped.
+        is not one finite number is left out with a warning.
         """
         if samples is not None:
             self._samples = _numbers.count("samples", samples, least=0)

@@ -20,9 +20,6 @@ class Held(Tensor):
     def place(self) -> Hashable:
         return id(self)
 
-    def version(self) -> None:
-        return None
-
     def read(self) -> memoryview:
         return memoryview(self._data)
 
@@ -38,9 +35,18 @@ class Shadow(Source):
 
     name = "the job's model"
 
-    def __init__(self, forms: Mapping[str, Form]) -> None:
-        self.forms = dict(forms)
-        self.tensors = {name: Held(name, form) for name, form in sorted(forms.items())}
+    def __init__(self) -> None:
+        self.forms = {}
+        self.tensors: dict[str, Held] = {}
+
+    def reshape(self, forms: Mapping[str, Form]) -> None:
+        """Makes room for just these tensors, and keeps the values of those that it has."""
+        if forms != self.forms:
+            self.tensors = {
+                name: self.tensors[name] if self.forms.get(name) == form else Held(name, form)
+                for name, form in sorted(forms.items())
+            }
+            self.forms = dict(forms)
 
     def load(self, key: str, tensor: Tensor) -> None:
         def fill(buffer: memoryview) -> None:
@@ -49,6 +55,7 @@ class Shadow(Source):
         tensor.write(fill)
 
     def copy(self, tensors: Mapping[str, Tensor]) -> None:
+        self.reshape({name: tensor.form for name, tensor in tensors.items()})
         for name, held in self.tensors.items():
             held.read()[:] = tensors[name].read()
 
@@ -60,10 +67,14 @@ class Shadow(Source):
 
     def rebase(self, own: Mapping[str, Tensor], onto: Shadow, buffers: Collection[str]) -> None:
         """Becomes `onto`, plus the change from what this held to `own`."""
+        sent = set(self.forms)
+        self.reshape(onto.forms)
         for name, held in self.tensors.items():
             then, now, new = held.read(), own[name].read(), onto.tensors[name].read()
             dtype = held.form.dtype
-            if dtype in WIDTHS:
+            if name not in sent:  # It was frozen here, and another worker has changed it.
+                then[:] = new
+            elif dtype in WIDTHS:
                 rule = _meet_halfway if name in buffers else _add_change
                 rule(Floats(then, dtype), Floats(now, dtype), Floats(new, dtype))
             elif held.size == held.item_size and dtype != "BOOL":

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import SupportsFloat
 
 from . import _numbers, _worker
+from ._loop import Loop
 from ._round import Round
 
 
 class Stepper:
     """`rounds()` as one call a step. It takes the same arguments.
 
-    Make it before training, since it waits for the first weights, and give the trainer no step
-    limit of its own:
+    Make it before training, since it waits for the first weights:
 
         sync = schedhost.Stepper(model)
         ...
         if not sync.step(samples=len(batch), loss=loss):  # after each optimiser step
             stop_training()
+        ...
+        sync.finish()  # in case the trainer stopped by itself
     """
 
     round: Round | None
@@ -33,13 +36,12 @@ class Stepper:
         frozen: Iterable[str] = (),
     ) -> None:
         self._samples: int | None = None
-        self._metrics: dict[str, SupportsFloat] = {}
-        self._steps = self._walk(
-            _worker.rounds(model, rounds=rounds, local_steps=local_steps, frozen=frozen)
-        )
+        self._metrics: dict[str, object] = {}
+        self._rounds = _worker.rounds(model, rounds=rounds, local_steps=local_steps, frozen=frozen)
+        self._steps = self._walk()
         self.round = next(self._steps, None)
 
-    def step(self, /, *, samples: SupportsFloat | None = None, **metrics: SupportsFloat) -> bool:
+    def step(self, /, *, samples: SupportsFloat | None = None, **metrics: object) -> bool:
         """Counts one step, and averages if it ends a round. Returns whether to go on training.
 
         `samples` is this step's count. A round reports their sum and each metric's latest value,
@@ -51,9 +53,26 @@ class Stepper:
         self.round = next(self._steps, None)
         return self.round is not None
 
-    def _walk(self, rounds: Iterator[Round]) -> Iterator[Round]:
-        for rnd in rounds:
+    def finish(self) -> None:
+        """Ends training, as `break` ends the loop over `rounds()`.
+
+        The steps made so far count, and the model then holds the job's final average. If the job
+        is over already, this does nothing.
+        """
+        if isinstance(self._rounds, Loop):
+            self._rounds.close()
+        self._steps = iter(())
+        self.round = None
+
+    def _walk(self) -> Iterator[Round]:
+        while (rnd := next(self._rounds, None)) is not None:
             self._samples, self._metrics = None, {}
+            rnd._before_leaving = partial(self._end_early, rnd)
             for _ in rnd.steps():
                 yield rnd
             rnd.report(samples=self._samples, **self._metrics)
+
+    def _end_early(self, rnd: Round) -> None:
+        # The round counts a step when it begins, and the trainer never made the last one.
+        rnd._taken -= 1
+        rnd.report(samples=self._samples, **self._metrics)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import binascii
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Hashable
+from typing import Any, NamedTuple
 
 from ._error import Error
 
@@ -21,15 +22,30 @@ _DTYPES = {
     "uint16": ("U16", 2),
     "uint32": ("U32", 4),
     "uint64": ("U64", 8),
-    "float8_e4m3fn": ("F8_E4M3", 1),
-    "float8_e5m2": ("F8_E5M2", 1),
     "bfloat16": ("BF16", 2),
     "float16": ("F16", 2),
     "float32": ("F32", 4),
     "float64": ("F64", 8),
 }
 
+# The host can store these, but cannot average them.
+_STORED_DTYPES = {
+    "float8_e4m3fn": ("F8_E4M3", 1),
+    "float8_e4m3fnuz": ("F8_E4M3FNUZ", 1),
+    "float8_e5m2": ("F8_E5M2", 1),
+    "float8_e5m2fnuz": ("F8_E5M2FNUZ", 1),
+    "float8_e8m0fnu": ("F8_E8M0", 1),
+    "float4_e2m1fn_x2": ("U8", 1),
+    "complex64": ("C64", 8),
+}
+
+# safetensors has no code for these, so they are stored as pairs of real numbers.
+_PAIRED_DTYPES = {"complex32": "float16", "complex128": "float64"}
+
 _LIBRARY_DTYPES = {code: name for name, (code, _) in _DTYPES.items()}
+
+# A checksum lays a tensor's bytes out in rows of this many 64-bit words.
+_WORDS_PER_ROW = 1024
 
 Fill = Callable[[memoryview], None]
 
@@ -55,12 +71,17 @@ class Tensor(ABC):
     """Whether training changes it by other means than gradients, as with a running mean."""
 
     def __init__(self, name: str, dtype: str, shape: tuple[int, ...], *, frozen: bool) -> None:
-        if dtype not in _DTYPES:
+        self.dtype = dtype
+        self.can_be_averaged = dtype in _DTYPES
+        if dtype in _PAIRED_DTYPES:
+            dtype, shape = _PAIRED_DTYPES[dtype], (*shape, 2)
+        stored_as = _DTYPES.get(dtype) or _STORED_DTYPES.get(dtype)
+        if stored_as is None:
             raise Error(
                 f"tensor {name!r} has dtype {dtype}, which schedhost cannot exchange; "
                 "convert it to a float, integer or bool dtype, or keep it out of the model"
             )
-        code, self.item_size = _DTYPES[dtype]
+        code, self.item_size = stored_as
         self.form = Form(code, shape)
         self.size = self.item_size * math.prod(shape)
         self.frozen = frozen
@@ -68,10 +89,6 @@ class Tensor(ABC):
     @abstractmethod
     def place(self) -> Hashable:
         """Where its values live. Tied tensors have the same place."""
-
-    @abstractmethod
-    def version(self) -> Hashable | None:
-        """A cheap token that changes when its values do, or None if there is no such thing."""
 
     @abstractmethod
     def read(self) -> memoryview:
@@ -87,6 +104,24 @@ class Tensor(ABC):
         digest.update(self.read())
         return digest.hexdigest()
 
+    def checksum(self) -> int:
+        """A number that changes when its bytes do, for a small part of the cost of `digest`."""
+        return binascii.crc32(self.read())
+
+
+def fold(data: Any, int64: Any) -> list[Any]:
+    """Reduces a flat NumPy or PyTorch array of bytes to a few small arrays, for a checksum.
+
+    They are the sums of its rows, the sums of its columns, and the bytes that fill no row. Sums
+    run at the speed of memory, and a GPU makes them without copying the tensor out. A change to a
+    value shows in both sums, and a value that moves shows in at least one.
+    """
+    end = len(data) - len(data) % (8 * _WORDS_PER_ROW)
+    if end == 0:
+        return [data]
+    words = data[:end].view(int64).reshape(-1, _WORDS_PER_ROW)
+    return [words.sum(0), words.sum(1), data[end:]]
+
 
 class Model(ABC):
     """The user's model."""
@@ -96,5 +131,5 @@ class Model(ABC):
         """Its tensors as they are now, since training may rebind them."""
 
     @abstractmethod
-    def commit(self) -> None:
-        """Hands it what was written to the tensors from the last call of `tensors`."""
+    def commit(self, written: Collection[str]) -> None:
+        """Hands it the named tensors, from the last call of `tensors`, once they are written."""

@@ -2,27 +2,21 @@
 
 from __future__ import annotations
 
+import binascii
 import sys
 from collections.abc import Collection, Hashable, Iterable, MutableMapping
 from io import BufferedIOBase
-from typing import NamedTuple
 
 from . import _safetensors
 from ._error import Error
 from ._tensor import Model, Tensor
 
 
-class _Seal(NamedTuple):
-    """What a frozen tensor held when it was last hashed."""
-
-    digest: str
-    version: Hashable | None
-
-
 class Weights:
-    """A model, held to the names, forms, ties and frozen tensors with which it began.
+    """A model, held to the names, forms and ties with which it began.
 
-    Tied tensors go by the name that sorts first.
+    Tied tensors go by the name that sorts first. A frozen tensor does not travel until some worker
+    changes it, as happens to an EMA teacher or a layer that is unfrozen.
     """
 
     def __init__(self, model: object, frozen: Iterable[str]) -> None:
@@ -38,18 +32,38 @@ class Weights:
         self._aliases = {first: others for first, *others in places.values()}
 
         self._frozen = {name for name in self._aliases if self._is_frozen(name, tensors)}
-        self._seals: dict[str, _Seal] = {}
         self.frozen_bytes = sum(tensors[name].size for name in self._frozen)
         self.trained = self._aliases.keys() - self._frozen
-        self.trained_forms = {name: self._forms[name] for name in self.trained}
         self.buffers = sorted(name for name in self.trained if tensors[name].is_buffer)
         if not self.trained:
             raise Error("the model has no tensors to train; give it one that is not frozen")
+        for name in sorted(self.trained):
+            _check_can_be_averaged(name, tensors[name])
+        # These are the frozen tensors that have not changed so far.
+        self._checksums: dict[str, int] = {}
 
     def seal(self) -> dict[str, str]:
-        """Hashes the frozen tensors, which must not change from now on."""
-        self._seal(self._frozen, self.current())
-        return {name: seal.digest for name, seal in sorted(self._seals.items())}
+        """Hashes the frozen tensors, and watches them for changes from now on."""
+        tensors = self.current()
+        self._checksums = {name: tensors[name].checksum() for name in self._frozen}
+        return {name: tensors[name].digest() for name in sorted(self._frozen)}
+
+    def result(self) -> dict[str, Tensor]:
+        """The tensors to be averaged: the trained ones, and the frozen ones that have changed."""
+        tensors = self.current()
+        # The bytes are checked, since PyTorch's version counter misses a write through `.data`.
+        for name, checksum in sorted(self._checksums.items()):
+            if tensors[name].checksum() != checksum:
+                _check_can_be_averaged(name, tensors[name])
+                del self._checksums[name]
+        return {name: tensors[name] for name in self._aliases if name not in self._checksums}
+
+    def crc32(self) -> int:
+        """Of the bytes of `result`, tensor after tensor in the order of their names."""
+        value = 0
+        for _, tensor in sorted(self.result().items()):
+            value = binascii.crc32(tensor.read(), value)
+        return value
 
     def save(self, file: BufferedIOBase, names: Collection[str]) -> None:
         tensors = self.current()
@@ -63,26 +77,30 @@ class Weights:
         return {alias: name for name in sorted(names) for alias in self._aliases[name]}
 
     def check(self, reader: _safetensors.Source) -> None:
-        """Checks that `reader` holds just the tensors that are not frozen."""
+        """Checks that `reader` holds every trained tensor, and none that the model lacks."""
         if missing := self.trained - reader.forms.keys():
             raise _mismatch(f"{reader.name} lacks tensor {min(missing)!r}")
-        self._check_forms(reader, self.trained, "trained")
+        self._check_forms(reader, self._aliases.keys())
 
     def load(self, reader: _safetensors.Source) -> None:
-        """Overwrites every tensor that is not frozen."""
+        """Overwrites the trained tensors, and the frozen ones that some worker has changed."""
         self.check(reader)
         self._overwrite(reader)
+        for name in reader.forms:
+            self._checksums.pop(name, None)
 
     def patch(self, reader: _safetensors.Source) -> None:
         """Overwrites some of the frozen tensors."""
-        self._check_forms(reader, self._frozen, "frozen")
+        self._check_forms(reader, self._frozen)
         self._overwrite(reader)
-        self._seal(reader.forms, self._model.tensors())
+        tensors = self._model.tensors()
+        for name in reader.forms.keys() & self._checksums.keys():
+            self._checksums[name] = tensors[name].checksum()
 
-    def _check_forms(self, reader: _safetensors.Source, allowed: set[str], kind: str) -> None:
+    def _check_forms(self, reader: _safetensors.Source, allowed: Collection[str]) -> None:
         for name, form in reader.forms.items():
             if name not in allowed:
-                raise _mismatch(f"{reader.name} holds {name!r}, which is no {kind} tensor here")
+                raise _mismatch(f"{reader.name} holds {name!r}, which does not belong there")
             if form != self._forms[name]:
                 raise _mismatch(
                     f"tensor {name!r} is {form} in {reader.name} but {self._forms[name]} here"
@@ -90,12 +108,14 @@ class Weights:
 
     def _overwrite(self, reader: _safetensors.Source) -> None:
         tensors = self.current()
+        written = []
         for name in reader.forms:
+            written += [name, *self._aliases[name]]
             reader.load(name, tensors[name])
             for alias in self._aliases[name]:
                 if tensors[alias].place() != tensors[name].place():
                     reader.load(name, tensors[alias])
-        self._model.commit()
+        self._model.commit(written)
 
     def current(self) -> dict[str, Tensor]:
         """The model's tensors, if training has changed nothing but the values that it may."""
@@ -113,8 +133,6 @@ class Weights:
                 )
         for name in self._aliases:
             self._check_ties(name, tensors)
-        for name in self._seals:
-            self._check_seal(name, tensors)
         return tensors
 
     def _check_ties(self, name: str, tensors: dict[str, Tensor]) -> None:
@@ -126,25 +144,6 @@ class Weights:
                     f"tensors {name!r} and {alias!r} were tied and now differ; "
                     "update them in place, or make them separate before the first round"
                 )
-
-    def _check_seal(self, name: str, tensors: dict[str, Tensor]) -> None:
-        if not self._is_frozen(name, tensors):
-            raise Error(
-                f"tensor {name!r} was unfrozen during training, so it would never be averaged; "
-                "leave it trainable when you call rounds() and freeze it afterwards"
-            )
-        sealed = self._seals[name]
-        if sealed.version is None or sealed.version != tensors[name].version():
-            self._seal([name], tensors)
-            if self._seals[name].digest != sealed.digest:
-                raise Error(
-                    f"frozen tensor {name!r} changed during training, and is never averaged; "
-                    "leave it trainable when you call rounds(), or keep it out of the model"
-                )
-
-    def _seal(self, names: Iterable[str], tensors: dict[str, Tensor]) -> None:
-        for name in names:
-            self._seals[name] = _Seal(tensors[name].digest(), tensors[name].version())
 
     def _is_frozen(self, name: str, tensors: dict[str, Tensor]) -> bool:
         tied = [name, *self._aliases[name]]
@@ -178,6 +177,14 @@ def _check_names(names: Collection[str], frozen: set[str]) -> None:
                 f"frozen names {name!r}, which the model lacks; "
                 f"give whole tensor names, such as {min(names, default='weight')!r}"
             )
+
+
+def _check_can_be_averaged(name: str, tensor: Tensor) -> None:
+    if not tensor.can_be_averaged:
+        raise Error(
+            f"tensor {name!r} has dtype {tensor.dtype}, which cannot be averaged; keep it frozen "
+            "and unchanged, or store it as 16-, 32- or 64-bit real numbers"
+        )
 
 
 def _mismatch(cause: str) -> Error:

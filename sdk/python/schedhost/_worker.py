@@ -1,33 +1,29 @@
-"""A worker's life: the loop over rounds, and what it tells the host."""
+"""The functions that a training script calls."""
 
 from __future__ import annotations
 
+import atexit
 import os
-import random
 import sys
-import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
-from typing import SupportsFloat
 
 from . import _numbers
-from ._courier import Courier
 from ._error import Error
-from ._exchange import Exchange, Order, round_of
-from ._overlap import HeadStart
+from ._exchange import Exchange
+from ._loop import Loop
 from ._round import Round
+from ._seeds import Seeds
+from ._session import Session
 from ._weights import Weights
 
-_PROTOCOL = 1
 DEFAULT_ROUNDS = 10
 DEFAULT_LOCAL_STEPS = 100
 
 
 @dataclass
 class _Membership:
-    joined: bool = False
-    leader: bool | None = None  # Known once the host has finished the job.
+    session: Session | None = None
 
 
 _membership = _Membership()
@@ -42,15 +38,17 @@ def rounds(
 ) -> Iterator[Round]:
     """Yields the job's rounds, and between them replaces the model's weights with the average.
 
-    `model` is a `torch.nn.Module` or a dict of NumPy arrays, and is updated in place. Run the loop
-    to its end: the model then holds the final average. In a job with `overlap`, a round begins at
-    once, and the last one's average is merged in between two of its steps.
+    `model` is a `torch.nn.Module` or a dict of NumPy arrays, and is updated in place. After the
+    loop it holds the final average. That is so after a `break` too, which sends the steps made so
+    far and waits for the other workers to finish. In a job with `overlap`, a round begins at once,
+    and the last one's average is merged in between two of its steps.
 
-    A frozen tensor is not averaged and must not change. It is a parameter with `requires_grad`
-    off, an array that is not writeable, or one named in `frozen`.
+    A frozen tensor does not travel unless it changes. It is a parameter with `requires_grad` off,
+    an array that is not writeable, or one named in `frozen`.
 
     With several workers, the global generators of `random`, NumPy and PyTorch are reseeded before
-    the first round, so that a script with a fixed seed does not draw the same batches everywhere.
+    the first round, from their own state and the worker's slot. So the script's seed decides the
+    run, and the workers still draw different batches.
 
     `rounds` and `local_steps` apply only to training alone: outside schedhost, or in a job that
     sets no `rounds`.
@@ -68,26 +66,38 @@ def rounds(
             file=sys.stderr,
         )
         return _train_alone(rounds, local_steps)
-    if _membership.joined:
+    if _membership.session is not None:
         raise Error(
             "rounds() was called twice in one job; train everything in one loop, "
             "with several models in a torch.nn.ModuleDict, or make a job for each"
         )
-    _membership.joined = True
-    return _follow_orders(exchange, weights)
+    _membership.session = Session(exchange, weights)
+    atexit.register(_membership.session.leave_at_exit)
+    return Loop(_membership.session)
 
 
-def report(**metrics: SupportsFloat) -> None:
-    """Records the job's results, dropping any that is not finite. Outside schedhost, prints them.
+def report(**metrics: object) -> None:
+    """Records the job's results. Outside schedhost, prints them.
 
-    Every worker may call this. The leader's report counts.
+    Every worker may call this. The leader's report counts. A value that is not one finite number
+    is left out with a warning.
     """
     values = _numbers.metrics(metrics)
     exchange = Exchange.from_environment()
     if exchange is None:
         print(*(f"{name}={value:.6g}" for name, value in values.items()))
-    else:
-        exchange.send("report", metrics=_numbers.finite(values))
+        return
+    if _membership.session is not None:
+        _membership.session.note_report(values)
+    names = list(values)
+    for start in range(0, len(names), _numbers.METRICS_PER_MESSAGE):
+        part = names[start : start + _numbers.METRICS_PER_MESSAGE]
+        finite = _numbers.finite({name: values[name] for name in part})
+        # An earlier value must not pass for the result of a metric that has become NaN.
+        withdrawn = [name for name in part if name not in finite]
+        if withdrawn:
+            exchange.send("withdraw", names=withdrawn)
+        exchange.send("report", metrics=finite)
 
 
 def is_leader() -> bool:
@@ -98,89 +108,18 @@ def is_leader() -> bool:
     """
     if Exchange.from_environment() is None:
         return True
-    if _membership.leader is not None:
-        return _membership.leader
+    session = _membership.session
+    if session is not None:
+        # The script has caught the exception that ended its loop, and is about to evaluate.
+        if session.is_abandoned and sys.exc_info()[0] is None:
+            session.leave()
+        if session.is_leader is not None:
+            return session.is_leader
     return (os.environ.get("RANK") or os.environ.get("SCHEDHOST_RANK", "0")) == "0"
 
 
 def _train_alone(rounds: int, steps: int) -> Iterator[Round]:
+    seeds = Seeds()
     for number in range(1, rounds + 1):
-        yield Round(number=number, rounds=rounds, steps=steps, seed=number, rank=0, world_size=1)
-
-
-def _follow_orders(exchange: Exchange, weights: Weights) -> Iterator[Round]:
-    exchange.send(
-        "ready",
-        protocol=_PROTOCOL,
-        frozen=weights.seal(),
-        frozen_bytes=weights.frozen_bytes,
-        buffers=weights.buffers,
-    )
-    courier, last_round = Courier(exchange, weights), 0
-    while True:
-        order = exchange.next_order()
-        if order["type"] == "share":
-            courier.share(order["frozen"])
-            exchange.send("shared")
-        elif round_of(order) > last_round and courier.load(order):
-            if order["type"] == "finish":
-                _membership.leader = order["leader"]
-                return
-            if last_round == 0 and _world_size() > 1:
-                _reseed(order["seed"])
-            last_round = yield from _train(order, exchange, courier)
-
-
-def _train(order: Order, exchange: Exchange, courier: Courier) -> Generator[Round, None, int]:
-    """Runs an order's round, and those that overlap it. Gives the last that it has answered."""
-    rnd = _round_for(order, partial(exchange.has_order_after, order["round"]))
-    start = time.monotonic()
-    yield rnd
-    seconds = time.monotonic() - start
-    while True:
-        is_overtaken = round_of(exchange.current_order()) > rnd.number
-        ahead = None if is_overtaken else order.get("ahead")
-        summary = {"seconds": seconds, **rnd._summary()}
-        if ahead is None:
-            courier.send(summary)
-            return rnd.number
-
-        head_start = HeadStart(rnd.number + 1, exchange, courier, courier.send_copy(summary))
-        rnd = _round_for({**order, **ahead, "round": rnd.number + 1}, head_start.between_steps)
-        start = time.monotonic()
-        try:
-            yield rnd
-        except GeneratorExit:
-            # Leaving at the top of a round means stopping on the average, as without overlap.
-            if rnd._taken == 0:
-                head_start.give_up()
-            raise
-        seconds = time.monotonic() - start - head_start.merging
-        if (settled := head_start.settle()) is None:
-            return rnd.number - 1
-        order = settled
-
-
-def _round_for(order: Order, between_steps: Callable[[], bool]) -> Round:
-    return Round(
-        number=order["round"],
-        rounds=order["rounds"],
-        steps=order["steps"],
-        seconds=order["seconds"],
-        between_steps=between_steps,
-        seed=order["seed"],
-        rank=int(os.environ["SCHEDHOST_RANK"]),
-        world_size=_world_size(),
-    )
-
-
-def _world_size() -> int:
-    return int(os.environ["SCHEDHOST_WORLD_SIZE"])
-
-
-def _reseed(seed: int) -> None:
-    random.seed(seed)
-    if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(seed)
-    if torch := sys.modules.get("torch"):
-        torch.manual_seed(seed)
+        seed = seeds.for_round(number)
+        yield Round(number=number, rounds=rounds, steps=steps, seed=seed, rank=0, world_size=1)

@@ -1,10 +1,11 @@
+import atexit
 import os
 
 import pytest
 
 pytest.register_assert_rewrite("stand_in")
 
-from schedhost import _worker  # noqa: E402
+from schedhost import _numbers, _worker  # noqa: E402
 from stand_in import Host  # noqa: E402
 
 
@@ -15,6 +16,8 @@ def outside_schedhost(monkeypatch):
         if name.startswith(("SCHEDHOST_", "MNIST_")) or name == "RANK":
             monkeypatch.delenv(name)
     monkeypatch.setattr(_worker, "_membership", _worker._Membership())
+    monkeypatch.setattr(_numbers, "_warned_about", set())
+    monkeypatch.setattr(atexit, "register", lambda function, *_: function)
 
 
 @pytest.fixture

@@ -113,9 +113,6 @@ def test_frozen_arrays_travel_only_on_request(host):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m["locked"].setflags(write=True), "'locked' was unfrozen"),
-        (lambda m: m.update(locked=read_only(np.ones(2))), "frozen tensor 'locked' changed"),
-        (lambda m: m["named"].fill(1), "frozen tensor 'named' changed"),
         (lambda m: m.update(w=np.ones(2, "f4")), "'tie' and 'w' were tied"),
         (lambda m: m.update(w=np.zeros(2, "f8")), r"'w' changed from F32 \[2\] to F64 \[2\]"),
         (lambda m: m.update(new=np.zeros(2)), "'new' was added or removed"),
@@ -128,6 +125,30 @@ def test_a_change_that_would_split_the_workers_is_an_error(host, change, message
     with pytest.raises(schedhost.Error, match=message), host.alone():
         for _ in schedhost.rounds(model, frozen="named"):
             change(model)
+
+
+def swap(array, one, other):
+    array[[one, other]] = array[[other, one]]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda array: None,
+        lambda array: np.negative(array, out=array),
+        lambda array: swap(array, 0, 1),
+        lambda array: swap(array, 0, 1024),
+        lambda array: swap(array, -1, -2),
+    ],
+)
+def test_a_frozen_array_travels_once_any_of_its_values_has_changed_or_moved(host, change):
+    initial = np.arange(5000.0)
+    model = {"w": np.zeros(1), "base": initial.copy()}
+    with host.alone():
+        for rnd in schedhost.rounds(model, frozen="base"):
+            if rnd.number == 1:
+                change(model["base"])
+    assert ("base" in host.get()) == (model["base"] != initial).any()
 
 
 @pytest.mark.parametrize(

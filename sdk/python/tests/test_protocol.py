@@ -49,6 +49,7 @@ def test_a_job_from_ready_to_report(join):
             }
             assert host.get()["w"].tolist() == [10 * number + 2] * 2
         host.finish(small(7), leader=True)
+        assert host.receive("withdraw")["names"] == ["broken"]
         assert host.receive("report") == {"type": "report", "metrics": {"total": 14}}
 
     seen = []
@@ -56,13 +57,24 @@ def test_a_job_from_ready_to_report(join):
     with host.running(script):
         for rnd in schedhost.rounds(model, rounds=99, local_steps=99):
             progress = []
+            if rnd.number == 1:
+                first_seed = rnd.seed
             for _ in rnd.steps():
                 model["w"] += 1
                 progress.append(rnd.progress)
-            seen.append((rnd.number, rnd.rank, rnd.world_size, rnd.seed, *progress, rnd.progress))
+            seen.append(
+                (
+                    rnd.number,
+                    rnd.rank,
+                    rnd.world_size,
+                    rnd.seed - first_seed,
+                    *progress,
+                    rnd.progress,
+                )
+            )
             rnd.report(samples=64, loss=0.5)
         schedhost.report(total=model["w"].sum(), broken=float("nan"))
-    assert seen == [(1, 1, 3, 1001, 0, 0.25, 0.5), (2, 1, 3, 1002, 0.5, 0.75, 1)]
+    assert seen == [(1, 1, 3, 0, 0, 0.25, 0.5), (2, 1, 3, 1, 0.5, 0.75, 1)]
     assert schedhost.is_leader()
 
 
@@ -166,19 +178,23 @@ def test_bad_samples_are_refused(samples):
 
 
 @pytest.mark.parametrize("value", ["0.5", None, [1], np.ones(2), 1j])
-def test_a_metric_must_be_one_number(value):
-    with pytest.raises(schedhost.Error, match="metric 'loss'"):
-        schedhost.report(loss=value)
+def test_a_metric_that_is_not_one_number_is_left_out_with_one_warning(value, capsys):
+    for _ in range(2):
+        schedhost.report(loss=value, accuracy=1)
+    printed = capsys.readouterr()
+    assert printed.out == "accuracy=1\n" * 2
+    assert printed.err.count("metric 'loss' is left out") == 1
 
 
-@pytest.mark.parametrize(("world_size", "seed"), [(1, 42), (2, 1)])
-def test_generators_are_reseeded_once_and_only_with_several_slots(join, world_size, seed):
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_generators_are_reseeded_only_with_several_slots(join, world_size):
     random.seed(42)
     np.random.seed(42)
     with join(world_size=world_size).alone():
-        draws = [(random.random(), np.random.rand()) for _ in schedhost.rounds(small())]
-    plain, numpy = random.Random(seed), np.random.RandomState(seed)
-    assert draws == [(plain.random(), numpy.rand()) for _ in range(2)]
+        first, second = [(random.random(), np.random.rand()) for _ in schedhost.rounds(small())]
+    plain = (random.Random(42).random(), np.random.RandomState(42).rand())
+    assert [a == b for a, b in zip(first, plain)] == [world_size == 1] * 2
+    assert first != second
 
 
 def test_outside_schedhost_it_trains_alone(capsys):

@@ -8,7 +8,7 @@ from torch import nn
 import schedhost
 from stand_in import python
 
-DTYPES = ["float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "int64", "uint8", "bool"]
+DTYPES = ["float16", "bfloat16", "float32", "float64", "int64", "uint8", "bool"]
 
 
 @pytest.fixture
@@ -135,19 +135,22 @@ def test_frozen_parameters_stay_home_and_their_buffers_travel(host):
     assert model.bias.tolist() == [1, 1]
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda bias: bias.requires_grad_(True), "'bias' was unfrozen"),
-        (lambda bias: bias.add_(1), "frozen tensor 'bias' changed"),
-    ],
-)
-def test_a_frozen_parameter_must_stay_so(host, change, message):
-    model = nn.Linear(1, 1)
+def test_a_frozen_parameter_does_not_travel_for_being_unfrozen_or_widened(host):
+    model = nn.Linear(1, 1).half()
     model.bias.requires_grad_(False)
+    with host.alone():
+        for _ in schedhost.rounds(model):
+            model.bias.requires_grad_(True).data = model.bias.data.float()
+    assert list(host.get()) == ["weight"]
+
+
+def test_a_complex_buffer_that_changes_is_an_error(host):
+    model = nn.Linear(1, 1)
+    model.register_buffer("phase", torch.ones(2, dtype=torch.complex64))
+    message = "'phase' has dtype complex64, which cannot be averaged"
     with pytest.raises(schedhost.Error, match=message), host.alone():
         for _ in schedhost.rounds(model):
-            change(model.bias)
+            model.phase.mul_(1j)
 
 
 @pytest.mark.parametrize(
@@ -172,14 +175,14 @@ def test_a_sharded_parameter_is_refused(process_group):
         schedhost.rounds(model)
 
 
-@pytest.mark.parametrize(("world_size", "seed"), [(1, 42), (2, 1)])
-def test_torch_is_reseeded_only_with_several_slots(join, world_size, seed):
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_torch_is_reseeded_only_with_several_slots(join, world_size):
     model = nn.Linear(1, 1)
     torch.manual_seed(42)
     with join(world_size=world_size).alone():
         draws = [torch.rand(()).item() for _ in schedhost.rounds(model)]
-    torch.manual_seed(seed)
-    assert draws == [torch.rand(()).item() for _ in range(2)]
+    torch.manual_seed(42)
+    assert (draws == [torch.rand(()).item() for _ in range(2)]) == (world_size == 1)
 
 
 def test_a_module_needs_neither_numpy_nor_safetensors(host):

@@ -144,6 +144,9 @@ impl Scheduler {
             Input::WorkerReady(member, frozen) => self.worker_ready(member, frozen),
             Input::Shared(member, outcome) => self.shared(member, outcome),
             Input::Trained { member, round, result } => self.trained(member, round, result),
+            Input::WorkerLeft { member, last_round, lacks_samples } => {
+                self.worker_left(member, last_round, lacks_samples)
+            }
             Input::Averaged { job, round, left_out } => self.averaged(job, round, left_out),
         }
     }

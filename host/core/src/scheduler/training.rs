@@ -49,6 +49,13 @@ impl Scheduler {
         }
     }
 
+    pub(super) fn worker_left(&mut self, id: MemberId, last_round: u32, lacks_samples: bool) {
+        if let Some(Entry { coordinator, .. }) = self.jobs.get_mut(&id.job) {
+            coordinator.stop_training(id, last_round, lacks_samples);
+            self.advance(id.job);
+        }
+    }
+
     pub(super) fn averaged(
         &mut self,
         id: JobId,
@@ -85,11 +92,7 @@ impl Scheduler {
             attempt.saved = Some(now);
             attempt.strikes.retain(|slot, _| !contributors.contains(slot));
         }
-        // A replacement that is still starting has nothing left to join.
-        let too_late = job.active_members().filter(|member| !member.joined && !job.wants_workers());
-        for member in too_late.map(|member| member.id).collect_vec() {
-            self.stop_member(member);
-        }
+        self.stop_late_members(id);
         for result in excluded {
             self.note(id, Level::Warning, format!("round {number} left out {result}"));
         }
@@ -97,6 +100,15 @@ impl Scheduler {
         self.advance(id);
         // After the new orders, which end a straggler's errand with the old model.
         self.act(Action::DropModel { job: id, round: number - 1 });
+    }
+
+    /// Once training is over, a member that is still starting has nothing left to join.
+    fn stop_late_members(&mut self, id: JobId) {
+        let Some(job) = self.job(id).filter(|job| !job.wants_workers()) else { return };
+        let late = job.active_members().filter(|member| !member.joined);
+        for member in late.map(|member| member.id).collect_vec() {
+            self.stop_member(member);
+        }
     }
 
     /// A worker that ends of its own accord is not replaced.
@@ -138,15 +150,21 @@ impl Scheduler {
         let Some(Entry { job, coordinator, .. }) = self.jobs.get_mut(&id) else { return };
         let Some(sgd) = job.spec.local_sgd else { return };
         let leader = job.training.leader;
+        let had_stopped = job.training.stopped_early;
         match coordinator.advance(job, sgd, now) {
             Ok(actions) => self.effects.actions.extend(actions),
             Err(reason) => return self.end_attempt(id, Ending::failure(now, reason)),
         }
-        if job.training.leader != leader {
+        let has_just_stopped = job.training.stopped_early && !had_stopped;
+        if job.training.leader != leader || has_just_stopped {
             self.unsaved.insert(id);
             self.untold.insert(id);
         }
         self.timers.extend(coordinator.cut_off().map(|due| (due, Timer::Quorum(id))));
+        if has_just_stopped {
+            self.stop_late_members(id);
+            return self.advance_rounds(id);
+        }
         // Those that the last round left behind may never come to the end of their programs.
         let is_done = job.has_all_rounds()
             && job.training.leader.is_some_and(|id| job.members[id.index].exited_cleanly())

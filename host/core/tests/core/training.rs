@@ -200,6 +200,39 @@ fn a_frozen_tensor_is_sent_once_to_the_worker_that_differs() {
     assert_eq!(patches.collect::<Vec<_>>(), [(member(1, 1), "b".to_owned())]);
 }
 
+/// Runs a job of two workers until both have left after round 1.
+fn run_with_workers_that_leave(world: &mut World) {
+    world.run_except(is_round(2));
+    for index in 0..2 {
+        let member = member(1, index);
+        world.tell(Input::WorkerLeft { member, last_round: 1, lacks_samples: false });
+    }
+}
+
+#[test]
+fn when_all_workers_leave_they_get_the_final_model_even_after_a_restart() {
+    for restarts in [false, true] {
+        let mut world = placed(local_sgd(2, 3));
+        run_with_workers_that_leave(&mut world);
+        if restarts {
+            world.restart();
+        }
+        world.run();
+        world.assert_ended(1, Succeeded, "round 1 of 3");
+        assert_eq!(world.job(1).training.leader, Some(member(1, 0)));
+    }
+}
+
+#[test]
+fn a_worker_that_has_left_does_not_end_the_job_while_the_other_is_replaced() {
+    let mut world = placed(local_sgd(2, 3));
+    world.run_except(is_round(2));
+    world.tell(Input::WorkerLeft { member: member(1, 0), last_round: 1, lacks_samples: false });
+    world.exit(member(1, 1), KILLED);
+    world.run();
+    assert_eq!((world.states(), workers_by_round(&world)), (vec![Succeeded], vec![2, 1, 1]));
+}
+
 fn with_quorum(mut spec: JobSpec) -> JobSpec {
     let sgd = spec.local_sgd.as_mut().unwrap();
     (sgd.quorum, sgd.round_grace) = (Some(2), Some(std::time::Duration::from_secs(10)));

@@ -51,7 +51,7 @@ fn corrupt_files_are_refused_with_their_cause() {
         (with_tensor("F32", "[1]", "[4,8]", 8), "header is invalid"),
         (with_tensor("F32", "[4294967296,4294967296]", "[0,0]", 0), "header is invalid"),
         (with_tensor("F128", "[1]", "[0,16]", 16), "F128"),
-        (with_tensor("F8_E4M3", "[1]", "[0,1]", 1), r#""w" has the unsupported dtype F8_E4M3"#),
+        (with_tensor("F4", "[2]", "[0,1]", 1), r#""w" has the unsupported dtype F4"#),
     ] {
         let path = folder.write(&bytes);
         let error = Checkpoint::open(&path).unwrap_err();
@@ -146,7 +146,10 @@ fn selected_parts_combine_into_the_whole() {
     assert_eq!(Contents::load(&output), whole);
 
     assert_says(select(&source, &["x".into()], &output).unwrap_err(), r#""x" is missing"#);
-    assert_says(combine(&[first, source], &output).unwrap_err(), r#""c" is also in an earlier"#);
+
+    let newer = folder.checkpoint(&model([("c", f32s(&[3.0]))]));
+    combine(&[newer, first], &output).unwrap();
+    assert_eq!(Contents::load(&output).tensors["c"], f32s(&[3.0]));
 }
 
 #[test]

@@ -74,7 +74,8 @@ fn fuzz_results() {
         let results = [Contribution { checkpoint: result, weight: u64::MAX as f64 }];
         for codec in [None, Some(Codec::Bf16), Some(Codec::Int8)] {
             fs::remove_file(&next.weights).ok();
-            let advanced = advance(&base, &results, &Rules { outer: None, codec }, &next);
+            let rules = Rules { codec, divergence: Some(Default::default()), ..Rules::default() };
+            let advanced = advance(&base, &results, &rules, &next);
             if is_accepted(advanced) && next.weights.exists() {
                 let values = crate::fixtures::Contents::load(&next.weights).tensors["w"].values();
                 assert!(values.iter().all(|value| value.is_finite()), "{values:?}");

@@ -3,6 +3,7 @@
 
 mod average;
 mod compression;
+mod divergence;
 mod files;
 mod fixtures;
 mod fuzz;

@@ -74,7 +74,9 @@ impl Engine {
                 self.members.get(&id)?.errands.as_ref()?.send(errand).ok()?;
             }
             Action::Plan(allocation) => self.plan(allocation, job.submitted),
-            Action::Average { round, results, .. } => self.average(&job, round, results),
+            Action::Average { round, results, steps, .. } => {
+                self.average(&job, round, results, steps)
+            }
             Action::DropModel { round, .. } => folder.models(&job).remove(round),
             Action::Gather(id) => drop(self.services.file_work.spawn_blocking(move || {
                 let warn = |text| services.note(id, Level::Warning, text);
@@ -132,15 +134,20 @@ impl Engine {
         });
     }
 
-    fn average(&self, job: &Job, round: u32, results: Vec<(MemberId, u64)>) {
+    fn average(
+        &self,
+        job: &Job,
+        round: u32,
+        results: Vec<(MemberId, u64)>,
+        steps: BTreeMap<MemberId, u64>,
+    ) {
         let (services, id) = (self.services.clone(), job.id);
         let models = services.state.job(id).models(job);
         self.services.file_work.spawn_blocking(move || {
-            let averaged = models.average(round, &results).map_err(|error| format!("{error:#}"));
-            if round == 1 && averaged.as_ref().is_ok_and(|averaged| averaged.identical) {
-                let text = "all workers returned the same weights; \
-                            give them different data, by rnd.rank or rnd.seed";
-                services.note(id, Level::Warning, text.into());
+            let averaged =
+                models.average(round, &results, &steps).map_err(|error| format!("{error:#}"));
+            for warning in averaged.iter().flat_map(|averaged| &averaged.warnings) {
+                services.note(id, Level::Warning, warning.clone());
             }
             services.input(Input::Averaged {
                 job: id,

@@ -1,10 +1,12 @@
 //! What a process says to the host: see docs/worker-protocol.md.
 
+mod leaving;
 mod reader;
 
 use anyhow::{Result, ensure};
-use reader::{Message, Reader};
-use schedhost_core::{Frozen, Input, Metrics, Phase, Timestamp, Work};
+pub(super) use leaving::FinalModel;
+use reader::{Exiting, Message, Reader, Summary};
+use schedhost_core::{Frozen, Input, Metrics, Phase, Stage, Timestamp, Work};
 use schedhost_fleet::Process;
 use tokio::sync::watch;
 
@@ -19,6 +21,16 @@ pub(super) struct Inbox {
     pub astray: watch::Sender<Option<u32>>,
     pub trained: watch::Sender<Option<Trained>>,
     pub reported: watch::Sender<Metrics>,
+    /// This comes from the worker's last errand, and not from the worker.
+    pub final_model: watch::Sender<Option<FinalModel>>,
+}
+
+impl Inbox {
+    fn take_result(&self, summary: Summary) {
+        let Summary { round, samples, steps, seconds, metrics, .. } = summary;
+        let work = Work { samples, steps, seconds, metrics };
+        self.trained.send_replace(Some(Trained { round, work, heard: now() }));
+    }
 }
 
 #[derive(Clone)]
@@ -37,18 +49,36 @@ impl Duty {
         inbox: &Inbox,
     ) -> Result<()> {
         let (mut watch, mut offset, mut reader) = (process.watch(), 0, Reader::default());
+        let mut exiting = None;
         loop {
             let status = watch.until(|status| status.messages > offset || status.has_ended()).await;
             if status.messages <= offset {
+                if let Some(exiting) = exiting
+                    && status.code == Some(0)
+                    && self.is_taking_orders()
+                {
+                    self.leave_after_exit(exiting, inbox).await;
+                }
                 return Ok(());
             }
             let piece = process.read_messages(offset, status.messages).await?;
             offset += piece.len() as u64;
-            reader.feed(&piece, |message| self.take_message(message, index, inbox))?;
+            reader
+                .feed(&piece, |message| self.take_message(message, index, inbox, &mut exiting))?;
         }
     }
 
-    fn take_message(&self, message: Message, index: usize, inbox: &Inbox) -> Result<()> {
+    fn is_taking_orders(&self) -> bool {
+        self.job.spec.local_sgd.is_some() && self.member.stage == Stage::Running
+    }
+
+    fn take_message(
+        &self,
+        message: Message,
+        index: usize,
+        inbox: &Inbox,
+        exiting: &mut Option<Exiting>,
+    ) -> Result<()> {
         match message {
             Message::Ready { frozen, frozen_bytes, buffers, .. } => {
                 ensure!(index == 0, "only a member's first process can take part in rounds");
@@ -60,9 +90,14 @@ impl Duty {
             }
             Message::Shared => drop(inbox.shared.send_replace(true)),
             Message::Astray { update } => drop(inbox.astray.send_replace(Some(update))),
-            Message::Trained { round, samples, steps, seconds, metrics } => {
-                let work = Work { samples, steps, seconds, metrics };
-                inbox.trained.send_replace(Some(Trained { round, work, heard: now() }));
+            Message::Trained(summary) => inbox.take_result(summary),
+            Message::Left { work } => self.leave(work, inbox),
+            // Whether it counts depends on the exit code, which is yet to come.
+            Message::Exiting(message) => *exiting = Some(message),
+            Message::Withdraw { names } => {
+                // The core removes a metric whose value is not a number.
+                let withdrawn = names.into_iter().map(|name| (name, f64::NAN));
+                inbox.reported.send_modify(|known| known.extend(withdrawn));
             }
             Message::Report { metrics } => {
                 inbox.reported.send_modify(|known| known.extend(metrics))

@@ -9,7 +9,10 @@ use schedhost_rounds::Checkpoint;
 use serde_json::{Value, json};
 use tokio::{sync::mpsc, task::spawn_blocking};
 
-use super::{Duty, messages::Inbox};
+use super::{
+    Duty,
+    messages::{FinalModel, Inbox},
+};
 use crate::{models::Models, now};
 
 /// Lets a misshapen result come home, so that its tensor can be named.
@@ -97,6 +100,11 @@ impl Duty {
                 self.services.input(Input::Trained { member, round, result });
             }
             Order::Finish { patch, .. } => {
+                inbox.final_model.send_replace(Some(FinalModel {
+                    round: errand.committed,
+                    weights: errand.models.after(errand.committed).weights,
+                    is_own_result: errand.is_counted && errand.models.is_one_result(),
+                }));
                 self.hand_over(exchange, errand, patch, None).await?;
                 match self.stand_by(exchange, inbox, errand).await? {}
             }
@@ -194,13 +202,17 @@ impl Duty {
 
         let (began, base) =
             (now(), Checkpoint::open(&errand.models.after(errand.committed).weights)?);
-        let limit = base.bytes().saturating_mul(2).saturating_add(SPARE_RESULT_BYTES);
+        // A frozen tensor comes with the result once it has changed.
+        let frozen = errand.models.frozen_names();
+        let frozen_bytes = errand.models.frozen_bytes().min(self.job.spec.limits.download_bytes);
+        let spare = SPARE_RESULT_BYTES.saturating_add(frozen_bytes);
+        let limit = base.bytes().saturating_mul(2).saturating_add(spare);
         let (path, codec) = (errand.models.of(self.member.id, "result"), errand.models.codec);
         let fetch = || exchange.borrow("result.safetensors", &path, limit);
         let fetched = self
             .fetch_weights(fetch, &path, move |result| match codec {
-                Some(codec) => result.applied_to(&base, codec).check_matches(&base),
-                None => result.check_matches(&base),
+                Some(codec) => result.applied_to(&base, codec).check_result(&base, &frozen),
+                None => result.check_result(&base, &frozen),
             })
             .await;
         self.span(Phase::Receive, Some(round), began, now());

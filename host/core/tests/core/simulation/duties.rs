@@ -47,7 +47,7 @@ impl World {
                 let own = self.processes.iter_mut().filter(|process| process.member == id);
                 own.for_each(|process| process.has_folder = false);
             }
-            Action::Average { job, round, results } => {
+            Action::Average { job, round, results, .. } => {
                 let left_out = self.outcome().map(|()| Vec::new());
                 let left_out = match self.happens(self.odds.program) {
                     true => Ok(Vec::from_iter(results.first().map(|r| (r.0, "NaN".into())))),

@@ -29,16 +29,39 @@ pub(super) enum Message {
     Astray {
         update: u32,
     },
-    Trained {
-        round: u32,
-        samples: u64,
-        steps: u64,
-        seconds: f64,
-        metrics: Metrics,
+    Trained(Summary),
+    Left {
+        work: Option<Summary>,
     },
+    Exiting(Exiting),
     Report {
         metrics: Metrics,
     },
+    Withdraw {
+        names: Vec<String>,
+    },
+}
+
+/// A worker's account of one round.
+#[derive(Debug, PartialEq, Deserialize)]
+pub(super) struct Summary {
+    pub round: u32,
+    pub samples: u64,
+    pub steps: u64,
+    pub seconds: f64,
+    pub metrics: Metrics,
+    #[serde(default)]
+    pub lacks_samples: bool,
+}
+
+/// What a program says when it ends in the middle of a round.
+#[derive(Debug, PartialEq, Deserialize)]
+pub(super) struct Exiting {
+    pub work: Option<Summary>,
+    /// The checksum of the weights that it ended with.
+    pub crc32: Option<u32>,
+    /// The names of the metrics that it measured on those weights.
+    pub metrics: Vec<String>,
 }
 
 #[derive(Default)]
@@ -85,14 +108,27 @@ impl Reader {
                 );
                 self.was_ready = true;
             }
-            Message::Trained { metrics, .. } | Message::Report { metrics } => {
-                let admitted =
-                    std::mem::take(metrics).into_iter().filter(|(name, _)| self.admits(name));
-                *metrics = admitted.take(MAX_METRICS).collect();
+            Message::Left { .. } | Message::Exiting(_) if !self.was_ready => return Ok(None),
+            Message::Trained(Summary { metrics, .. })
+            | Message::Left { work: Some(Summary { metrics, .. }) }
+            | Message::Report { metrics } => self.vet_metrics(metrics),
+            Message::Exiting(Exiting { work, metrics: names, .. }) => {
+                names.retain(|name| self.metric_names.contains(name));
+                names.sort();
+                names.dedup();
+                if let Some(work) = work {
+                    self.vet_metrics(&mut work.metrics);
+                }
             }
+            Message::Withdraw { names } => names.retain(|name| self.metric_names.contains(name)),
             _ => {}
         }
         Ok(Some(message))
+    }
+
+    fn vet_metrics(&mut self, metrics: &mut Metrics) {
+        let admitted = std::mem::take(metrics).into_iter().filter(|(name, _)| self.admits(name));
+        *metrics = admitted.take(MAX_METRICS).collect();
     }
 
     fn admits(&mut self, metric: &str) -> bool {
@@ -132,6 +168,9 @@ mod tests {
 {"type": "trained", "round": 1, "samples": 64, "steps": 2, "seconds": 0.5, "metrics": {"loss": 0.25}}
 {"type": "trained", "round": 2, "samples": 32, "steps": 1, "seconds": 1.5, "metrics": {"loss": -3}}
 {"type": "report", "metrics": {"accuracy": 1, "progress": 0.5}}
+{"type": "withdraw", "names": ["accuracy"]}
+{"type": "left", "work": null}
+{"type": "exiting", "work": null, "crc32": 7, "metrics": ["accuracy"]}
 "#;
 
     fn read(bytes: &[u8], piece: usize) -> Result<Vec<Message>, String> {
@@ -156,7 +195,7 @@ mod tests {
             };
             assert!(messages.iter().filter(|it| matches!(it, Message::Ready { .. })).count() <= 1);
             let work = messages.into_iter().filter_map(|message| match message {
-                Message::Trained { samples, steps, seconds, metrics, .. } => {
+                Message::Trained(Summary { samples, steps, seconds, metrics, .. }) => {
                     Some(Work { samples, steps, seconds, metrics })
                 }
                 Message::Report { metrics } => {

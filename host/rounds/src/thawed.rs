@@ -1,0 +1,66 @@
+//! Frozen tensors that a worker has changed, and which are part of the model from then on.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use crate::checkpoint::Checkpoint;
+use crate::error::{Error, Problem};
+use crate::merge::Contribution;
+
+/// The tensors that the job's workers began with as frozen.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct FrozenTensors {
+    pub names: BTreeSet<String>,
+    /// The file with the initial values of some of them, if the host has downloaded any.
+    pub initial: Option<PathBuf>,
+}
+
+impl FrozenTensors {
+    /// The initial values, if some result holds a tensor that `model` lacks.
+    pub(crate) fn open_if_needed(
+        &self,
+        model: &Checkpoint,
+        results: &[Contribution],
+    ) -> Result<Option<Checkpoint>, Error> {
+        let mut names = results.iter().flat_map(|result| result.checkpoint.tensors.keys());
+        let is_needed = names.any(|name| !model.tensors.contains_key(name));
+        self.initial.as_deref().filter(|_| is_needed).map(Checkpoint::open).transpose()
+    }
+}
+
+impl Checkpoint {
+    /// Checks that a worker's result has the tensors of `base`, and otherwise only `frozen` ones.
+    pub fn check_result(&self, base: &Checkpoint, frozen: &BTreeSet<String>) -> Result<(), Error> {
+        for (name, expected) in &base.tensors {
+            self.tensor(name)?.check_layout(expected.dtype, &expected.shape)?;
+        }
+        let is_known = |name| base.tensors.contains_key(name) || frozen.contains(name);
+        match self.tensors.iter().find(|(name, _)| !is_known(*name)) {
+            Some((_, extra)) => Err(extra.error(Problem::Extra)),
+            None => Ok(()),
+        }
+    }
+
+    /// Checks that the tensors which this has in common with `other` have the same layout.
+    pub(crate) fn check_common_tensors(&self, other: &Checkpoint) -> Result<(), Error> {
+        for (name, tensor) in &self.tensors {
+            if let Some(expected) = other.tensors.get(name) {
+                tensor.check_layout(expected.dtype, &expected.shape)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds the `wanted` tensors of `source` that this lacks, with their aliases.
+    pub(crate) fn add_missing(&mut self, source: &Checkpoint, wanted: impl Fn(&String) -> bool) {
+        let is_missing = |name: &String| wanted(name) && !self.tensors.contains_key(name);
+        let aliases = Vec::from_iter(source.aliases().filter(|(_, kept)| is_missing(kept)));
+        let tensors = Vec::from_iter(source.tensors.iter().filter(|(name, _)| is_missing(name)));
+        for (alias, kept) in aliases {
+            self.metadata.insert(alias.clone(), kept.clone());
+        }
+        for (name, tensor) in tensors {
+            self.tensors.insert(name.clone(), tensor.clone());
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! Workers that stop training before the job's last round.
+
+use schedhost_core::{Input, Level};
+use schedhost_rounds::Checkpoint;
+use tokio::task::spawn_blocking;
+
+use super::{
+    Duty, Inbox,
+    reader::{Exiting, Summary},
+};
+
+/// This is added to the name of a metric that describes a worker's own weights.
+const UNAVERAGED: &str = "_before_averaging";
+
+/// The model that the job ends with, as one worker is told of it.
+#[derive(Clone)]
+pub(in crate::member) struct FinalModel {
+    pub round: u32,
+    pub weights: std::path::PathBuf,
+    /// Whether it is the plain mean of this worker's result alone.
+    pub is_own_result: bool,
+}
+
+impl Duty {
+    /// Tells the core that the worker gives no result after `work`, or after its last one.
+    pub(super) fn leave(&self, work: Option<Summary>, inbox: &Inbox) {
+        let answered = inbox.trained.borrow().as_ref().map_or(0, |trained| trained.round);
+        // The core must know that samples are lacking before it hears of the result.
+        self.services.input(Input::WorkerLeft {
+            member: self.member.id,
+            last_round: work.as_ref().map_or(answered, |work| work.round),
+            lacks_samples: work.as_ref().is_some_and(|work| work.lacks_samples),
+        });
+        if let Some(work) = work {
+            inbox.take_result(work);
+        }
+    }
+
+    /// Takes the last steps of a program that has succeeded in the middle of a round.
+    ///
+    /// It returns once the job has its final model. Until then the core does not hear of the exit,
+    /// so the worker's files stay in place, and a restarted host finds them again.
+    pub(super) async fn leave_after_exit(&self, exiting: Exiting, inbox: &Inbox) {
+        let Exiting { work, crc32, metrics } = exiting;
+        let last_round = work.as_ref().map(|work| work.round);
+        self.leave(work, inbox);
+
+        let mut finals = inbox.final_model.subscribe();
+        let model = finals.wait_for(Option::is_some).await.ok().and_then(|model| model.clone());
+        let Some(FinalModel { round, weights, is_own_result }) = model else { return };
+        if metrics.is_empty() || (is_own_result && last_round == Some(round)) {
+            return;
+        }
+        let checksum = spawn_blocking(move || Checkpoint::open(&weights)?.checksum()).await;
+        if !checksum.is_ok_and(|checksum| checksum.is_ok_and(|it| Some(it) == crc32)) {
+            self.set_metrics_aside(&metrics, inbox);
+        }
+    }
+
+    fn set_metrics_aside(&self, names: &[String], inbox: &Inbox) {
+        inbox.reported.send_modify(|known| {
+            for name in names {
+                // The core removes a metric whose value is not a number.
+                if let Some(value) = known.insert(name.clone(), f64::NAN) {
+                    known.insert(format!("{name}{UNAVERAGED}"), value);
+                }
+            }
+        });
+        let note = format!(
+            "{} reported metrics of its own weights and not of the saved model, so their names \
+             now end in {UNAVERAGED}; before evaluating, call finish() on the Stepper, or leave \
+             the loop over rounds() with `break`",
+            self.member
+        );
+        self.note(Level::Warning, note);
+    }
+}

@@ -1,0 +1,66 @@
+"""Tells a script that stops training on purpose from one that crashes or is told to end."""
+
+from __future__ import annotations
+
+import dis
+import inspect
+import os
+import signal
+from contextlib import suppress
+from types import FrameType
+
+_STOP_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM}
+
+
+def is_break(frame: FrameType | None) -> bool:
+    """Whether `frame`, which has just dropped a `for` loop's iterator, did so by choice.
+
+    Python closes the iterator in the same way for `break`, `return` and an exception. The first
+    two pop it with an instruction of their own, while an exception leaves the frame at the
+    instruction that raised.
+    """
+    while frame is not None:
+        instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]
+        if instruction in ("POP_TOP", "POP_ITER"):
+            return True
+        # A generator that wraps the loop, as tqdm's does, is itself being closed by its caller.
+        if not frame.f_code.co_flags & inspect.CO_GENERATOR:
+            return False
+        frame = frame.f_back
+    return False
+
+
+class StopSignals:
+    """Notices a signal to end that the script handles itself, and leaves its handlers alone.
+
+    A script that answers SIGTERM with `break` has only moments to save its state, and no final
+    model is coming, so it must not be made to wait for one.
+    """
+
+    def __init__(self) -> None:
+        self._has_arrived = False
+        self._reader, self._writer = os.pipe()
+        os.set_blocking(self._reader, False)
+        os.set_blocking(self._writer, False)
+        self._listen()
+        # A signal to a forked child, such as a data loader, says nothing about this process.
+        os.register_at_fork(after_in_child=self._stop_listening)
+
+    def has_arrived(self) -> bool:
+        with suppress(BlockingIOError):
+            while numbers := os.read(self._reader, 4096):
+                self._has_arrived |= not _STOP_SIGNALS.isdisjoint(numbers)
+        return self._has_arrived
+
+    def _listen(self) -> None:
+        # Only the main thread may do this, and an event loop that listens already keeps its place.
+        with suppress(ValueError):
+            previous = signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
+            if previous != -1:
+                signal.set_wakeup_fd(previous)
+
+    def _stop_listening(self) -> None:
+        with suppress(ValueError, OSError):
+            previous = signal.set_wakeup_fd(-1)
+            if previous != self._writer:
+                signal.set_wakeup_fd(previous)

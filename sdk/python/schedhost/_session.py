@@ -1,0 +1,200 @@
+"""A worker's part in a job: it follows the host's orders, one round at a time."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from ._courier import Courier
+from ._error import Error, warn
+from ._exchange import Exchange, Order, round_of
+from ._leaving import StopSignals
+from ._overlap import HeadStart
+from ._round import Round
+from ._seeds import Seeds
+from ._weights import Weights
+
+_PROTOCOL = 1
+
+
+class Session:
+    def __init__(self, exchange: Exchange, weights: Weights) -> None:
+        self.is_leader: bool | None = None
+        """It is None until the host has finished the job."""
+        self.is_abandoned = False
+        """Whether the loop was dropped in mid-round without a `break`, as by an exception."""
+
+        self._exchange = exchange
+        self._weights = weights
+        self._courier = Courier(exchange, weights)
+        self._stop_signals = StopSignals()
+        self._process = os.getpid()
+        self._world_size = int(os.environ["SCHEDHOST_WORLD_SIZE"])
+        self._seeds: Seeds | None = None
+        self._has_begun = False
+        self._has_left = False
+        self._last_answered = 0
+
+        # These describe the round under way.
+        self._round: Round | None = None
+        self._order: Order = {}
+        self._head_start: HeadStart | None = None
+        self._began = 0.0
+        self._reported_at_step: dict[str, int] = {}
+
+    def next_round(self) -> Round | None:
+        """Ends the round under way and begins the next. Returns None when the job is over."""
+        if self._has_left:
+            raise Error(
+                "the loop over rounds() cannot go on after a `break`, which ends this worker's "
+                "training; do all the training in one loop"
+            )
+        if self.is_leader is not None:
+            return None
+        self.is_abandoned = False
+        if not self._has_begun:
+            self._announce()
+        if self._round is not None:
+            self._end_round(self._round)
+        if self._round is None:
+            self._follow_orders()
+        return self._round
+
+    def leave(self) -> None:
+        """Sends the steps made so far, and waits until the model holds the job's final average."""
+        if self._round is None or not self._may_leave():
+            return
+        self._has_left = True
+        summary = self._end_last_round()
+        if summary:
+            self._courier.write_result()
+        self._exchange.send("left", work=summary)
+
+        tried: Order = {}
+        while self.is_leader is None and not self._stop_signals.has_arrived():
+            order = self._exchange.current_order()
+            if order["type"] == "finish" and order != tried:
+                tried = order
+                if self._courier.load(order):
+                    self.is_leader = order["leader"]
+            else:
+                self._exchange.doze()
+
+    def leave_at_exit(self) -> None:
+        """Offers the steps of an unfinished round, which the host takes if the exit code is 0."""
+        has_crashed = hasattr(sys, "last_value")
+        if self._round is None or has_crashed or not self._may_leave():
+            return
+        step = self._round._taken
+        metrics = sorted(name for name, at in self._reported_at_step.items() if at == step)
+        work, checksum = None, None
+        try:
+            summary = self._end_last_round()
+            checksum = self._weights.crc32()
+            if summary:
+                self._courier.write_result()
+                work = summary
+        except Error as error:
+            warn(f"the steps of this worker's last round cannot be used: {error}")
+        self._exchange.send("exiting", work=work, crc32=checksum, metrics=metrics)
+
+    def note_report(self, names: Iterable[str]) -> None:
+        """Remembers metrics that were measured on this worker's own weights."""
+        if self._round is not None:
+            self._reported_at_step.update(dict.fromkeys(names, self._round._taken))
+
+    def _may_leave(self) -> bool:
+        return os.getpid() == self._process and not self._stop_signals.has_arrived()
+
+    def _announce(self) -> None:
+        self._has_begun = True
+        self._exchange.send(
+            "ready",
+            protocol=_PROTOCOL,
+            frozen=self._weights.seal(),
+            frozen_bytes=self._weights.frozen_bytes,
+            buffers=self._weights.buffers,
+        )
+
+    def _follow_orders(self) -> None:
+        """Carries out orders until one begins a round or finishes the job."""
+        while True:
+            order = self._exchange.next_order()
+            if order["type"] == "share":
+                self._courier.share(order["frozen"])
+                self._exchange.send("shared")
+            elif round_of(order) > self._last_answered and self._courier.load(order):
+                break
+        if order["type"] == "finish":
+            self.is_leader = order["leader"]
+        else:
+            self._head_start = None
+            self._begin_round(order, partial(self._exchange.has_order_after, order["round"]))
+
+    def _begin_round(self, order: Order, between_steps: Callable[[], bool]) -> None:
+        if self._seeds is None:
+            self._seeds = Seeds()
+            # A lone worker keeps its generators, unless it would repeat an earlier one's batches.
+            if self._world_size > 1 or order["round"] > 1:
+                self._seeds.reseed(order["seed"])
+        self._order = order
+        self._reported_at_step = {}
+        self._began = time.monotonic()
+        self._round = Round(
+            number=order["round"],
+            rounds=order["rounds"],
+            steps=order["steps"],
+            seconds=order["seconds"],
+            between_steps=between_steps,
+            seed=self._seeds.for_round(order["seed"]),
+            rank=int(os.environ["SCHEDHOST_RANK"]),
+            world_size=self._world_size,
+        )
+
+    def _end_round(self, rnd: Round) -> None:
+        """Sends the round's result. With `overlap`, it also begins the next round."""
+        summary = self._summarise(rnd)
+        if summary is None:
+            return
+        ahead = None if self._is_overtaken(rnd) else self._order.get("ahead")
+        if ahead is None:
+            self._courier.send(summary)
+            return
+        sending = self._courier.send_copy(summary)
+        self._head_start = HeadStart(rnd.number + 1, self._exchange, self._courier, sending)
+        order = {**self._order, **ahead, "round": rnd.number + 1}
+        self._begin_round(order, self._head_start.between_steps)
+
+    def _end_last_round(self) -> dict[str, object] | None:
+        """Ends the round early. Gives its summary if there are steps that can still count."""
+        rnd, self._round = self._round, None
+        assert rnd is not None
+        rnd._before_leaving()
+        if self._head_start:
+            self._head_start.await_sending()
+        if self._is_overtaken(rnd) or not (rnd._taken or self._courier.has_trained()):
+            return None
+        summary = self._summarise(rnd)
+        if summary is not None:
+            # A `break` often comes before the script's call of `rnd.report`.
+            summary["lacks_samples"] = rnd._samples is None
+        return summary
+
+    def _summarise(self, rnd: Round) -> dict[str, object] | None:
+        """Closes a round. Gives None if it built on a result that the host left out."""
+        self._round = None
+        seconds = time.monotonic() - self._began
+        if self._head_start:
+            seconds -= self._head_start.merging
+            order = self._head_start.settle()
+            if order is None:
+                return None
+            self._order = order
+        self._last_answered = rnd.number
+        return {"seconds": seconds, **rnd._summary()}
+
+    def _is_overtaken(self, rnd: Round) -> bool:
+        return round_of(self._exchange.current_order()) > rnd.number
