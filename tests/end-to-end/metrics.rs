@@ -70,3 +70,28 @@ fn a_format_that_does_not_exist_is_refused() {
         .exits(2)
         .says(&["RAW or PERCENTAGE"]);
 }
+
+#[test]
+fn a_value_is_right_or_absent_with_the_ambiguity_named() {
+    let world = World::new();
+    world.write(
+        "log.txt",
+        "accuracy: 9350 / 10000\ntokens=1.2M seen=1_200_000\nerror: 0,532\n\
+         train loss 1.90, val loss 2.40\ntrain f1 0.9, val f1 0.8\n",
+    );
+    let metrics = ["accuracy:PERCENTAGE", "tokens", "seen", "error", "loss", "val f1"];
+    let mut flags = metrics.map(|metric| ["--metric", metric]).concat();
+    flags.push("--json");
+    let run = world.sh(&flags, "cat log.txt").exits(0);
+    let run = run.says(&["loss is ambiguous: the log has `train loss` and `val loss`"]);
+    let expected =
+        json!({ "accuracy": 0.935, "tokens": 1.2e6, "seen": 1.2e6, "error": 0.532, "val f1": 0.8 });
+    assert_eq!(run.job()["metrics"], expected);
+}
+
+#[test]
+fn a_value_at_the_end_of_a_very_long_line_is_read() {
+    let line = r#"echo f1=0.1; echo "{'labels': [$(seq -s ', ' 20000)], 'f1': 0.75}""#;
+    let job = World::new().sh(&["--metric", "f1", "--json"], line).exits(0).job();
+    assert_eq!(job["metrics"], json!({ "f1": 0.75 }));
+}

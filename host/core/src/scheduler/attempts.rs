@@ -334,7 +334,8 @@ impl Scheduler {
         let names = job.spec.log_metrics.iter().map(|metric| &metric.name);
         let missing = names.filter(|name| !job.metrics.contains_key(*name)).join(", ");
         if !missing.is_empty() {
-            let why = "it has diverged, or the log spells it otherwise, perhaps in another case";
+            let why =
+                "it has diverged, is ambiguous, or is spelled otherwise, perhaps in another case";
             self.note(id, Level::Warning, format!("the log gave no value for {missing}: {why}"));
         }
     }

@@ -2,7 +2,7 @@
 
 use std::{convert::Infallible, time::Duration};
 
-use schedhost_core::{Input, Metrics};
+use schedhost_core::{Input, Level, Metrics};
 use schedhost_fleet::{Logs, Process, Status};
 
 use super::{Duty, messages::Inbox};
@@ -17,6 +17,8 @@ pub(super) struct Metering<'a> {
     process: &'a Process,
     inbox: &'a Inbox,
     rank: u32,
+    /// Only a member's first process warns, since the others usually print the same.
+    warns: bool,
     logs: LogMeter<'a>,
     steps: ThroughputLog,
     sent: Metrics,
@@ -34,7 +36,8 @@ impl<'a> Metering<'a> {
         let total = plan.env.get(STEPS).and_then(|total| total.parse().ok());
         let logs = LogMeter::new(logs.clone(), &duty.job.spec.log_metrics);
         let steps = ThroughputLog::new(total);
-        Self { duty, process, inbox, rank: plan.rank, logs, steps, sent: Metrics::new() }
+        let warns = index == 0;
+        Self { duty, process, inbox, rank: plan.rank, warns, logs, steps, sent: Metrics::new() }
     }
 
     /// While the process runs. Cancelling it loses nothing.
@@ -52,6 +55,11 @@ impl<'a> Metering<'a> {
     pub async fn finish(mut self, status: &Status) {
         self.read_steps(status).await;
         let logged = self.logs.finish().await;
+        for (name, doubt) in self.logs.doubts().filter(|_| self.warns) {
+            if !self.inbox.reported.borrow().contains_key(name) {
+                self.duty.note(Level::Warning, format!("the metric {name} is ambiguous: {doubt}"));
+            }
+        }
         self.send(logged);
     }
 

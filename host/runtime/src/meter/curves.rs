@@ -3,10 +3,13 @@
 
 use std::{collections::BTreeMap, fs::File, io::Read, path::Path};
 
-use itertools::Itertools;
+use itertools::{Itertools, izip};
 use schedhost_core::{Job, LogMetric};
 
-use super::{Lines, PIECE, named_metrics};
+use super::{
+    Lines, PIECE,
+    named::{Candidates, Reader, Series},
+};
 use crate::JobFolder;
 
 /// Of one curve. Beyond this, its values are thinned evenly, and still end with the last.
@@ -25,34 +28,45 @@ pub fn curves(job: &Job, folder: &JobFolder) -> Curves {
         let processes = member.processes.iter().enumerate();
         processes.map(|(index, process)| (process.plan.rank, folder.logs(member.id, index)))
     });
-    let streams =
-        logs.flat_map(|(rank, logs)| [((rank, 1), logs.stdout), ((rank, 2), logs.stderr)]);
-    for (_, files) in streams.into_group_map().into_iter().sorted() {
-        if curves.len() == spec.log_metrics.len() {
+    for (_, logs) in logs.into_group_map().into_iter().sorted_by_key(|(rank, _)| *rank) {
+        let metrics = &spec.log_metrics;
+        if curves.len() == metrics.len() {
             break;
         }
-        let mut own = BTreeMap::new();
-        files.iter().for_each(|file| read(file, &spec.log_metrics, &mut own));
-        let mut own: Curves = own.into_iter().map(|(name, it)| (name, it.values)).collect();
-        own.append(&mut curves);
-        curves = own;
+        let stderr = read(logs.iter().map(|logs| logs.stderr.as_path()), metrics);
+        let stdout = read(logs.iter().map(|logs| logs.stdout.as_path()), metrics);
+        for (metric, mut candidates, from_stdout) in izip!(metrics, stderr, stdout) {
+            candidates.overlay(from_stdout);
+            let curve = candidates.into_series(&metric.name);
+            if let Some(curve) = curve.filter(|curve| !curve.values.is_empty()) {
+                curves.entry(metric.name.clone()).or_insert(curve.values);
+            }
+        }
     }
     curves
 }
 
-/// A log that has not come home has no values.
-fn read(file: &Path, metrics: &[LogMetric], curves: &mut BTreeMap<String, Curve>) {
-    let Ok(mut file) = File::open(file) else { return };
-    let (mut lines, mut piece) = (Lines::default(), vec![0; PIECE]);
-    let mut take = |line: &str| {
-        for (name, value) in named_metrics(line, metrics) {
-            curves.entry(name).or_default().push(value);
+/// Gives each metric's series, in the order of `metrics`. A log that is not on the host has none.
+fn read<'a>(
+    files: impl Iterator<Item = &'a Path>,
+    metrics: &[LogMetric],
+) -> Vec<Candidates<Curve>> {
+    let mut candidates: Vec<_> = metrics.iter().map(|_| Candidates::default()).collect();
+    let mut piece = vec![0; PIECE];
+    for mut file in files.filter_map(|file| File::open(file).ok()) {
+        let mut lines = Lines::default();
+        let mut reader = Reader::new(metrics);
+        let mut take = |line: &str| {
+            for reading in reader.read(line) {
+                candidates[reading.metric].record(reading);
+            }
+        };
+        while let Ok(length @ 1..) = file.read(&mut piece) {
+            lines.feed(&piece[..length], &mut take);
         }
-    };
-    while let Ok(length @ 1..) = file.read(&mut piece) {
-        lines.feed(&piece[..length], &mut take);
+        lines.finish(take);
     }
-    lines.finish(take);
+    candidates
 }
 
 #[derive(Default)]
@@ -63,7 +77,7 @@ struct Curve {
     halvings: u32,
 }
 
-impl Curve {
+impl Series for Curve {
     /// Each value is the last of its stretch.
     fn push(&mut self, value: f64) {
         if !self.printed.is_multiple_of(1 << self.halvings) {

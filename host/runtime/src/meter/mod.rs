@@ -19,6 +19,7 @@ use std::{
 
 pub use curves::{Curves, curves};
 use lines::Lines;
+use named::{Candidates, Doubt, Reader};
 use schedhost_core::{LogMetric, Metrics};
 use schedhost_fleet::Logs;
 pub(crate) use throughput_log::ThroughputLog;
@@ -27,25 +28,35 @@ pub(crate) use throughput_log::ThroughputLog;
 const PIECE: usize = 256 << 10;
 
 /// What a process's two logs say. Where they disagree, stdout counts.
-pub(crate) struct LogMeter<'a>([Stream<'a>; 2]);
+pub(crate) struct LogMeter<'a> {
+    named: &'a [LogMetric],
+    streams: [Stream<'a>; 2],
+}
 
 struct Stream<'a> {
-    named: &'a [LogMetric],
     /// The host's copy, in which secrets are masked.
     file: PathBuf,
     lines: Lines,
-    latest: Metrics,
+    scanner: Scanner<'a>,
+}
+
+/// What the lines of one log have said so far. It keeps a bounded number of names.
+struct Scanner<'a> {
+    reader: Reader<'a>,
+    /// One for each of the job's named metrics.
+    candidates: Vec<Candidates<()>>,
+    progress: Metrics,
 }
 
 impl<'a> LogMeter<'a> {
     pub fn new(Logs { stdout, stderr }: Logs, named: &'a [LogMetric]) -> Self {
-        let stream = |file| Stream { named, file, lines: Lines::default(), latest: Metrics::new() };
-        Self([stderr, stdout].map(stream))
+        let stream = |file| Stream { file, lines: Lines::default(), scanner: Scanner::new(named) };
+        Self { named, streams: [stderr, stdout].map(stream) }
     }
 
     /// Reads what has been added. Cancelling it loses nothing.
     pub async fn catch_up(&mut self) -> Metrics {
-        for stream in &mut self.0 {
+        for stream in &mut self.streams {
             stream.catch_up().await;
         }
         self.latest()
@@ -54,44 +65,65 @@ impl<'a> LogMeter<'a> {
     /// For a process that has ended, whose last lines may have no line break.
     pub async fn finish(&mut self) -> Metrics {
         self.catch_up().await;
-        for Stream { named, lines, latest, .. } in &mut self.0 {
-            lines.finish(|line| scan(line, named, latest));
+        for Stream { lines, scanner, .. } in &mut self.streams {
+            lines.finish(|line| scanner.scan(line));
         }
         self.latest()
     }
 
+    /// The named metrics that have no value because the logs are ambiguous, each with the reason.
+    pub fn doubts(&self) -> impl Iterator<Item = (&str, Doubt)> {
+        self.named_values().filter_map(|(name, value)| Some((name, value.err()?)))
+    }
+
+    /// A metric that is in doubt is NaN, which takes away any value that it had before.
     fn latest(&self) -> Metrics {
-        self.0.iter().flat_map(|stream| stream.latest.clone()).collect()
+        let named = self.named_values();
+        let named = named.map(|(name, value)| (name.to_owned(), value.unwrap_or(f64::NAN)));
+        let progress = self.streams.iter().flat_map(|stream| stream.scanner.progress.clone());
+        named.chain(progress).collect()
+    }
+
+    fn named_values(&self) -> impl Iterator<Item = (&str, Result<f64, Doubt>)> {
+        self.named.iter().enumerate().filter_map(|(index, metric)| {
+            let mut candidates = Candidates::default();
+            for stream in &self.streams {
+                candidates.overlay(stream.scanner.candidates[index].clone());
+            }
+            Some((metric.name.as_str(), candidates.latest(&metric.name)?))
+        })
     }
 }
 
 impl Stream<'_> {
     async fn catch_up(&mut self) -> Option<()> {
-        let Self { named, file, lines, latest } = self;
+        let Self { file, lines, scanner } = self;
         let end = file.metadata().ok()?.len();
         while lines.offset < end {
             let (mut file, mut piece) = (File::open(&*file).ok()?, vec![0; PIECE]);
             file.seek(SeekFrom::Start(lines.offset)).ok()?;
             let length = file.read(&mut piece).ok().filter(|&length| length > 0)?;
-            lines.feed(&piece[..length], |line| scan(line, named, latest));
+            lines.feed(&piece[..length], |line| scanner.scan(line));
             tokio::task::yield_now().await;
         }
         Some(())
     }
 }
 
-/// Every way in which a line of a log can give a metric. Each sets a bounded number of names.
-fn scan(line: &str, named: &[LogMetric], latest: &mut Metrics) {
-    latest.extend(named_metrics(line, named));
-    latest.extend(progress_line::metrics(line).map(|(name, value)| (name.to_owned(), value)));
-}
-
-fn named_metrics(line: &str, named: &[LogMetric]) -> Vec<(String, f64)> {
-    if !named.iter().any(|metric| line.contains(&metric.name)) {
-        return Vec::new();
+impl<'a> Scanner<'a> {
+    fn new(named: &'a [LogMetric]) -> Self {
+        Self {
+            reader: Reader::new(named),
+            candidates: vec![Candidates::default(); named.len()],
+            progress: Metrics::new(),
+        }
     }
-    let line = console::strip_ansi_codes(line);
-    let read =
-        |metric: &LogMetric| Some((metric.name.clone(), named::value(&line, metric, named)?));
-    named.iter().filter_map(read).collect()
+
+    fn scan(&mut self, line: &str) {
+        for reading in self.reader.read(line) {
+            self.candidates[reading.metric].record(reading);
+        }
+        let progress = progress_line::metrics(line);
+        self.progress.extend(progress.map(|(name, value)| (name.to_owned(), value)));
+    }
 }

@@ -1,0 +1,113 @@
+//! The words before a metric's name that tell one of its series from another, as in `val loss`.
+
+use super::is_counter;
+
+/// How far before a name its label is looked for, which bounds the work on a long line.
+const MAX_WORDS: usize = 60;
+const MAX_QUALIFIER_BYTES: usize = 40;
+
+/// Words that often stand before a name and do not make it another metric.
+const FILLER_WORDS: &str = "a an and at current debug done final finished has info is its last \
+    latest ms now of s sec seconds the warn warning with";
+
+/// The part of the data on which a value was measured.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Split {
+    Train,
+    Validation,
+    Dev,
+    Eval,
+    Test,
+}
+
+impl Split {
+    pub fn parse(word: &str) -> Option<Self> {
+        match word.to_ascii_lowercase().as_str() {
+            "train" | "training" => Some(Self::Train),
+            "val" | "valid" | "validation" | "validating" => Some(Self::Validation),
+            "dev" => Some(Self::Dev),
+            "eval" | "evaluation" | "evaluating" => Some(Self::Eval),
+            "test" | "testing" => Some(Self::Test),
+            _ => None,
+        }
+    }
+
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Train => "train",
+            Self::Validation => "val",
+            Self::Dev => "dev",
+            Self::Eval => "eval",
+            Self::Test => "test",
+        }
+    }
+}
+
+/// The default label is that of a name that stands alone.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Label {
+    pub split: Option<Split>,
+    /// The word just before the name, such as `policy` or `best`.
+    pub qualifier: Option<String>,
+}
+
+impl Label {
+    /// Reads the label from the text that comes before `name` on its line.
+    pub fn before(text: &str, name: &str) -> Self {
+        let (adjacent, earlier) = last_word(text).unzip();
+        if let Some(split) = adjacent.and_then(Split::parse) {
+            let word = earlier.and_then(last_word).map(|(word, _)| word);
+            return Self { split: Some(split), qualifier: word.and_then(qualifier) };
+        }
+        // A counter is the same for every split, and `val_loss` says its split itself.
+        let names_split =
+            name.split(|c: char| !c.is_alphabetic()).any(|w| Split::parse(w).is_some());
+        let split = if names_split || is_counter(name) { None } else { nearest_split(text) };
+        Self { split, qualifier: adjacent.and_then(qualifier) }
+    }
+
+    /// The label of a table's row whose first cell is this text.
+    pub fn of_row(text: &str) -> Self {
+        match Split::parse(text) {
+            Some(split) => Self { split: Some(split), qualifier: None },
+            None => Self { split: None, qualifier: Some(schedhost_core::one_line(text, 40)) },
+        }
+    }
+
+    /// The name that a job would list to get the values with this label.
+    pub fn apply_to(&self, name: &str) -> String {
+        let words = [self.split.map(Split::word), self.qualifier.as_deref(), Some(name)];
+        words.into_iter().flatten().collect::<Vec<_>>().join(" ")
+    }
+}
+
+pub(super) fn ends_with_split(text: &str) -> bool {
+    last_word(text).is_some_and(|(word, _)| Split::parse(word).is_some())
+}
+
+/// The word that is one space from the end of `text`, and all that comes before that word.
+fn last_word(text: &str) -> Option<(&str, &str)> {
+    let text = text.strip_suffix(' ')?;
+    let earlier = text.trim_end_matches(|c: char| c.is_alphanumeric() || c == '-');
+    let word = &text[earlier.len()..];
+    let is_own_word = !earlier.ends_with(['/', '.', '_']);
+    let is_value = earlier.ends_with('=') && Split::parse(word).is_none();
+    (!word.is_empty() && is_own_word && !is_value).then_some((word, earlier))
+}
+
+fn qualifier(word: &str) -> Option<String> {
+    let lower = word.to_lowercase();
+    let is_word = word.starts_with(char::is_alphabetic)
+        && (lower.starts_with("top") || !word.contains(|c: char| c.is_ascii_digit()));
+    let is_filler = FILLER_WORDS.split(' ').any(|filler| filler == lower);
+    let is_number = ["nan", "inf"].contains(&lower.as_str());
+    let counts = is_word && !is_filler && !is_number && word.len() <= MAX_QUALIFIER_BYTES;
+    counts.then(|| word.to_owned())
+}
+
+/// The last word that names a split and is no part of a path or of a name such as `val_acc`.
+fn nearest_split(text: &str) -> Option<Split> {
+    let words = text.rsplit(|c: char| !c.is_alphanumeric() && !"_/.-".contains(c));
+    let words = words.filter(|word| !word.is_empty()).take(MAX_WORDS);
+    words.map(|word| word.trim_matches(['.', '-'])).find_map(Split::parse)
+}
