@@ -154,10 +154,13 @@ impl Logs {
 
     /// The end of the error output, or of the ordinary output if there is none.
     pub fn tail(&self) -> String {
-        const BYTES: u64 = 8 << 10;
+        self.last_bytes(8 << 10)
+    }
+
+    fn last_bytes(&self, count: u64) -> String {
         let tail = |path: &PathBuf| -> io::Result<Vec<u8>> {
             let (mut file, mut tail) = (File::open(path)?, Vec::new());
-            let start = file.metadata()?.len().saturating_sub(BYTES);
+            let start = file.metadata()?.len().saturating_sub(count);
             file.seek(SeekFrom::Start(start))?;
             file.read_to_end(&mut tail)?;
             let first_line = tail.iter().position(|&byte| byte == b'\n').filter(|_| start > 0);
@@ -172,6 +175,7 @@ impl Logs {
 
     /// The line that most likely says what went wrong.
     pub fn last_words(&self) -> Option<String> {
-        failure_line::find(&self.tail()).map(|line| tame(line.as_bytes()))
+        // Under torchrun, the tracebacks of many workers may follow the one that matters.
+        failure_line::find(&self.last_bytes(256 << 10)).map(|line| tame(line.as_bytes()))
     }
 }
