@@ -86,7 +86,7 @@ impl<'a> Drafter<'a> {
             ));
         }
         let points = matrix::points(&job.matrix).map_err(|why| self.error("matrix", why))?;
-        self.warn_of_unused_keys(&parts);
+        self.warn_of_matrix_mistakes(&parts);
         let spec = |point| {
             let (roles, checkpoint) = (self.roles(&parts, point)?, self.checkpoint(point)?);
             let nodes = roles.iter().map(|role| role.slots).sum();
@@ -208,16 +208,15 @@ impl<'a> Drafter<'a> {
         settings
     }
 
-    fn warn_of_unused_keys(&self, parts: &[Part]) {
+    fn warn_of_matrix_mistakes(&self, parts: &[Part]) {
         let job = self.job;
-        let params = Value::from(job.params.clone()).to_string();
-        let texts = parts.iter().flat_map(Part::templates).chain([&params]);
-        let texts = texts.chain(job.env.values().map(|text| &text.0)).collect_vec();
-        for placeholder in job.matrix.keys().map(|key| format!("{{{key}}}")) {
-            if !texts.iter().any(|text| text.contains(&placeholder)) {
-                let problem = "is in neither the command nor `env`, `nodes` or `params`";
-                warn(self.error("matrix", format!("{placeholder} {problem}")));
-            }
+        let mut templates = parts.iter().flat_map(Part::templates).cloned().collect_vec();
+        templates.push(Value::from(job.params.clone()).to_string());
+        templates.extend(job.env.values().chain(&job.resume_args.0).map(|text| text.0.clone()));
+        let paths = job.outputs.iter().flat_map(|paths| &paths.0).chain(&job.checkpoint);
+        let paths = paths.map(|path| path.0.to_string_lossy().into_owned()).collect_vec();
+        for mistake in matrix::mistakes(&job.matrix, &templates, &paths) {
+            warn(self.error("matrix", mistake));
         }
     }
 }

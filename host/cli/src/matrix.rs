@@ -70,9 +70,9 @@ impl Point<'_> {
         self.0.iter().map(|(key, value, text)| ((*key).to_owned(), json(value, text))).collect()
     }
 
-    /// Replaces each `{key}`. Other braces, and braces within a value, stay as they are.
+    /// Replaces each `{key}`. `${key}`, other braces, and braces within a value stay as they are.
     pub fn fill(&self, template: &str) -> String {
-        self.replace(template, |_, value| Some(value.to_owned()))
+        self.replace(template, |_, value| value.to_owned())
     }
 
     /// The same in each string of a table. A `{key}` that stands alone keeps its value's type.
@@ -97,36 +97,88 @@ impl Point<'_> {
             (open, seen) = (open_quote(open, &before[seen..]), before.len());
             let word = command_line([value]);
             match open {
-                Some('\'') if word != value => Some(format!("'{word}'")),
-                // `${key}` is the shell's own.
-                None | Some('"') if before.ends_with('$') => None,
-                Some('"') if word != value => Some(format!("\"{word}\"")),
-                _ => Some(word),
+                Some('\'') if word != value => format!("'{word}'"),
+                Some('"') if word != value => format!("\"{word}\""),
+                _ => word,
             }
         })
     }
 
-    fn replace(
-        &self,
-        template: &str,
-        mut render: impl FnMut(&str, &str) -> Option<String>,
-    ) -> String {
+    fn replace(&self, template: &str, mut render: impl FnMut(&str, &str) -> String) -> String {
         let (mut filled, mut done) = (String::new(), 0);
-        for (start, _) in template.match_indices('{') {
+        for start in opening_braces(template) {
             let is_here = |key: &str| {
                 template[start + 1..].strip_prefix(key).is_some_and(|rest| rest.starts_with('}'))
             };
             if let Some((key, _, value)) = self.0.iter().find(|(key, ..)| is_here(key))
                 && start >= done
-                && let Some(text) = render(&template[..start], value)
             {
                 filled += &template[done..start];
-                filled += &text;
+                filled += &render(&template[..start], value);
                 done = start + key.len() + 2;
             }
         }
         filled + &template[done..]
     }
+}
+
+/// Where a placeholder may begin. `${...}` belongs to the shell, to Hydra or to some other program.
+fn opening_braces(template: &str) -> impl Iterator<Item = usize> {
+    let braces = template.match_indices('{').map(|(start, _)| start);
+    braces.filter(|&start| !template[..start].ends_with('$'))
+}
+
+/// What is between each pair of braces that could be a placeholder.
+fn names(template: &str) -> impl Iterator<Item = &str> {
+    opening_braces(template).filter_map(|start| {
+        let rest = &template[start + 1..];
+        let (name, after) = rest.split_at(rest.find(['{', '}'])?);
+        after.starts_with('}').then_some(name)
+    })
+}
+
+/// Warnings about names that are nearly keys, and about keys that none of the templates uses.
+/// A key that is only in `paths` changes nothing about what the jobs do, so it counts as unused.
+pub fn mistakes(matrix: &Matrix, templates: &[String], paths: &[String]) -> Vec<String> {
+    let mut mistakes = Vec::new();
+    let used = templates.iter().flat_map(|template| names(template)).collect_vec();
+    let all = used.iter().copied().chain(paths.iter().flat_map(|path| names(path)));
+    for name in all.unique().filter(|name| !matrix.contains_key(*name)) {
+        if let Some(key) = matrix.keys().find(|key| is_nearly(name, key)) {
+            let name = schedhost_core::one_line(name, 100);
+            mistakes.push(format!(
+                "{{{name}}} is no key of `matrix`, so it stays as it is; did you mean {{{key}}}?"
+            ));
+        }
+    }
+    for key in matrix.keys().filter(|key| !used.contains(&key.as_str())) {
+        let mut mistake =
+            format!("{{{key}}} is in neither the command nor `env`, `nodes` or `params`");
+        if templates.iter().any(|template| template.contains(&format!("${{{key}}}"))) {
+            mistake += &format!("; ${{{key}}} is left for the shell or the program to fill");
+        }
+        mistakes.push(mistake);
+    }
+    mistakes
+}
+
+/// Whether `name` differs from `key` only by case, punctuation, a format such as `:.3f` or a typo.
+fn is_nearly(name: &str, key: &str) -> bool {
+    let letters = |text: &str| text.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "");
+    // Quotes and commas make it JSON, a Python set or a shell's list.
+    if name.contains(['"', '\'', ',', '$']) || name.len() > 2 * key.len() + 20 {
+        return false;
+    }
+    let name = name.split([':', '!']).next().unwrap_or(name);
+    let name = letters(name.trim().trim_start_matches("matrix."));
+    let key = letters(key);
+    let typos = match name.len().min(key.len()) {
+        0 => return false,
+        1 => 0,
+        2..6 => 1,
+        _ => 2,
+    };
+    strsim::damerau_levenshtein(&name, &key) <= typos
 }
 
 fn json(value: &toml::Value, text: &str) -> Value {
