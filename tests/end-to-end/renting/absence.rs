@@ -41,7 +41,9 @@ fn a_finished_machine_stops_itself_and_is_started_for_its_results(rig: Rig) {
     let job = rig.run(&["wait", "--json"]).exits(0).job();
     assert_eq!(fs::read_to_string(output(&job, "result")).unwrap(), "done\n");
     assert_eq!((rig.instances().len(), rig.read("up").as_str()), (1, "x\n"));
-    assert!(job["cost_usd"].as_f64() >= rig.cloud.ledger()["bill"].as_f64());
+    let cost = job["cost_usd"].as_f64().unwrap();
+    let bill = rig.cloud.ledger()["bill"].as_f64().unwrap();
+    assert!(cost > bill - 1e-9, "{cost} for a bill of {bill}");
     rig.assert_settled(TOTAL);
 }
 

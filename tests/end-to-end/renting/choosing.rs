@@ -45,7 +45,7 @@ fn a_job_runs_on_a_rental_and_the_key_goes_nowhere(rig: Rig) {
 
     let (job, bill) = (run.job(), rig.cloud.ledger()["bill"].as_f64().unwrap());
     let cost = job["cost_usd"].as_f64().unwrap();
-    assert!(bill > 0.0 && cost >= bill, "{cost} for a bill of {bill}");
+    assert!(bill > 0.0 && cost > bill - 1e-9, "{cost} for a bill of {bill}");
     assert_contains(&fs::read_to_string(output(&job, "seen")).unwrap(), &["MACHINE=sky-1"]);
     assert_contains(&rig.read("report.html"), &["Rentals", "sky-1", "Cost"]);
     assert_contains(&rig.ok(&["rentals", "--csv"]), &["latency_ms", "\nsky-1,sky,schedhost-"]);

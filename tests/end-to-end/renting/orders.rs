@@ -97,7 +97,10 @@ fn a_zone_that_is_out_of_stock_gives_way_to_the_next() {
     rig.cloud.set(json!({ "stock": { "*": 0, "us-central1-c": 1 } }));
     let job = rig.run(&["run", "--json"]).exits(0).job();
     let last = job["rentals"].as_array().unwrap().last().unwrap().clone();
-    assert_eq!((&last["zone"], &job["cost_usd"]), (&json!("us-central1-c"), &last["cost_usd"]));
+    assert_eq!(last["zone"], "us-central1-c");
+    // A job's share of a machine's cost is a quotient, so its last digit may differ.
+    let [total, rental] = [&job, &last].map(|it| it["cost_usd"].as_f64().unwrap());
+    assert!((total - rental).abs() < 1e-9, "the job cost {total}, and its one machine {rental}");
     rig.assert_settled(TOTAL);
 }
 
