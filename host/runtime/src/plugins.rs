@@ -2,7 +2,8 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, PoisonError},
+    path::PathBuf,
+    sync::{Arc, Mutex, OnceLock, PoisonError},
 };
 
 use anyhow::{Context, Result, anyhow};
@@ -15,11 +16,17 @@ use crate::cache_folder;
 /// A reference's name and blob.
 type Key = (String, Option<String>);
 
+static COMPILER: OnceLock<PathBuf> = OnceLock::new();
+
 /// A sandbox that keeps compiled code in the user's cache.
 pub fn sandbox() -> Result<Sandbox> {
     // wasmtime prunes whatever else it finds in its folder.
     let cache = cache_folder().map(|cache| cache.join("compiled"));
-    Sandbox::new(cache.as_deref(), Limits::default()).map_err(|why| anyhow!(why))
+    let sandbox = Sandbox::new(cache.as_deref(), Limits::default()).map_err(|why| anyhow!(why))?;
+    Ok(match COMPILER.get() {
+        Some(program) => sandbox.with_compiler(program.clone()),
+        None => sandbox,
+    })
 }
 
 #[derive(Clone)]
@@ -30,6 +37,11 @@ pub struct Plugins {
 }
 
 impl Plugins {
+    /// Names the program in whose processes every later sandbox compiles plugin files.
+    pub fn set_compiler(program: PathBuf) {
+        COMPILER.set(program).ok();
+    }
+
     pub fn new(vault: Vault) -> Result<Self> {
         Ok(Self { sandbox: sandbox()?, vault, loaded: Arc::default() })
     }

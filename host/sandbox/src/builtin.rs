@@ -42,6 +42,10 @@ pub fn builtin(name: &str) -> Option<&'static [u8]> {
     BUILTINS.iter().find(|(path, _)| is_named(path)).map(|(_, bytes)| *bytes)
 }
 
+pub(crate) fn is_builtin(bytes: &[u8]) -> bool {
+    BUILTINS.iter().any(|(_, own)| *own == bytes)
+}
+
 /// The shortest name of each. Of two that share one, as the two called `tgs` do, the first has it.
 pub fn builtin_names() -> impl Iterator<Item = &'static str> {
     BUILTINS.iter().enumerate().map(|(index, (path, _))| {

@@ -19,6 +19,17 @@ pub enum Problem {
     TooLarge,
     #[error("did not compile within {0:?}; build it for release, or make it smaller")]
     SlowToCompile(Duration),
+    #[error(
+        "needs more than {0:?} of CPU time to compile; build it for release, or make it smaller"
+    )]
+    CompileCpuTime(Duration),
+    #[error(
+        "needs more than {} MiB of memory to compile; build it for release, or make it smaller",
+        .0 >> 20
+    )]
+    CompileMemory(usize),
+    #[error("could not be compiled, because the compiler's process failed ({0}); try again")]
+    NoCompiler(String),
     #[error("is not WebAssembly; give the .wasm file of a schedhost plugin, or a built-in's name")]
     NotWasm,
     #[error("is a core module, not a component; `schedhost plugin build` makes one")]

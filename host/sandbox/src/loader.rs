@@ -1,6 +1,11 @@
 //! From bytes to compiled code.
 
-use std::{path::Path, sync::mpsc, thread, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    sync::mpsc,
+    thread,
+    time::Duration,
+};
 
 use wasmtime::{
     Cache, CacheConfig, Config, Engine,
@@ -9,6 +14,8 @@ use wasmtime::{
 
 use crate::{
     Error, Kind, Problem,
+    builtin::is_builtin,
+    compiler::Compiler,
     guest::{Context, tame},
     interfaces,
     journal::Ration,
@@ -40,6 +47,8 @@ impl Default for Limits {
 pub struct Sandbox {
     engine: Engine,
     limits: Limits,
+    cache: Option<PathBuf>,
+    compiler: Option<Compiler>,
 }
 
 /// Compiled code, from which any number of instances can be made.
@@ -58,22 +67,21 @@ impl Sandbox {
     /// Compiled code is kept under `cache`, if that can be written. It is trusted as native code
     /// is, so the folder must be the user's own.
     pub fn new(cache: Option<&Path>, limits: Limits) -> Result<Self, String> {
-        let cache = cache.and_then(|folder| {
-            let mut config = CacheConfig::new();
-            config.with_directory(folder);
-            Cache::new(config).inspect_err(|error| tracing::debug!("no plugin cache: {error}")).ok()
-        });
-        let mut config = Config::new();
-        config.epoch_interruption(true).cranelift_nan_canonicalization(true).cache(cache);
-        let engine =
-            Engine::new(&config).map_err(|error| format!("cannot run plugins: {error}"))?;
+        let engine = engine(cache)?;
         let weak = engine.weak();
         thread::spawn(move || {
             while weak.upgrade().map(|engine| engine.increment_epoch()).is_some() {
                 thread::sleep(TICK);
             }
         });
-        Ok(Self { engine, limits })
+        Ok(Self { engine, limits, cache: cache.map(Path::to_owned), compiler: None })
+    }
+
+    /// Limits what compiling may take. `program` must answer [`crate::COMPILER_ARGUMENT`] by
+    /// calling [`crate::compiler_main`].
+    #[must_use]
+    pub fn with_compiler(self, program: PathBuf) -> Self {
+        Self { compiler: Some(Compiler { program }), ..self }
     }
 
     /// `name` is what errors and log lines call it.
@@ -94,6 +102,10 @@ impl Sandbox {
 
     /// The compiler cannot be interrupted, so one that is overdue is left behind on its thread.
     fn compile(&self, bytes: &[u8]) -> Result<Component, Problem> {
+        // The built-ins are known to be small, and every command would pay for their processes.
+        if let Some(compiler) = self.compiler.as_ref().filter(|_| !is_builtin(bytes)) {
+            compiler.compile(bytes, self.cache.as_deref(), self.limits.compile_time)?;
+        }
         let (engine, bytes, (sender, compiled)) =
             (self.engine.clone(), bytes.to_vec(), mpsc::channel());
         thread::spawn(move || sender.send(Component::new(&engine, bytes)).ok());
@@ -105,6 +117,18 @@ impl Sandbox {
             Err(_) => Err(Problem::Invalid("the compiler crashed on it".into())),
         }
     }
+}
+
+/// The compiler's process makes the same engine, since its settings are part of the cache's key.
+pub(crate) fn engine(cache: Option<&Path>) -> Result<Engine, String> {
+    let cache = cache.and_then(|folder| {
+        let mut config = CacheConfig::new();
+        config.with_directory(folder);
+        Cache::new(config).inspect_err(|error| tracing::debug!("no plugin cache: {error}")).ok()
+    });
+    let mut config = Config::new();
+    config.epoch_interruption(true).cranelift_nan_canonicalization(true).cache(cache);
+    Engine::new(&config).map_err(|error| format!("cannot run plugins: {error}"))
 }
 
 impl Plugin {
