@@ -72,6 +72,9 @@ pub enum Command {
         /// The file to write
         #[arg(short, long, default_value = "report.html", value_name = "FILE")]
         output: PathBuf,
+        /// Replace the file even if it is not an earlier report
+        #[arg(long)]
+        force: bool,
     },
     /// Keep a scheduler running
     Serve(Serve),
@@ -127,6 +130,9 @@ pub enum Command {
         /// One for each file [default: equal]
         #[arg(long, value_delimiter = ',', value_name = "W,W", allow_hyphen_values = true)]
         weights: Vec<f64>,
+        /// Replace the file even if it is not an earlier average, or is an input
+        #[arg(long)]
+        force: bool,
     },
 }
 
@@ -175,6 +181,9 @@ pub struct View {
     /// Write an HTML report, also if the run fails
     #[arg(long, value_name = "FILE")]
     pub report: Option<PathBuf>,
+    /// Replace the report's file even if it is not an earlier report
+    #[arg(long, requires = "report")]
+    pub force: bool,
     #[command(flatten)]
     pub format: Format,
 }

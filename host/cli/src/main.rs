@@ -11,6 +11,7 @@ mod git;
 mod local_sgd;
 mod matrix;
 mod output;
+mod output_file;
 mod plugin_lookup;
 mod project;
 mod ranking;
@@ -18,13 +19,21 @@ mod reading;
 mod session;
 mod signals;
 
-use std::{io, process::ExitCode};
+use std::{env, io, path::PathBuf, process::ExitCode};
 
 use args::Cli;
 use clap::Parser;
 use output::terminal::{self, say};
+use schedhost_runtime::Plugins;
+use schedhost_sandbox::{COMPILER_ARGUMENT, compiler_main};
 
 fn main() -> ExitCode {
+    let mut arguments = env::args_os().skip(1);
+    if arguments.next().is_some_and(|first| first == COMPILER_ARGUMENT) {
+        return compiler_main(arguments.next());
+    }
+    Plugins::set_compiler(this_program());
+
     let cli = Cli::parse();
     terminal::start_tracing(cli.command.is_traced());
     let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
@@ -42,4 +51,12 @@ fn main() -> ExitCode {
         say(format_args!("{} {error:#}", console::style("error:").for_stderr().red().bold()));
         ExitCode::from(if error.is::<follow::Halted>() { 1 } else { 2 })
     })
+}
+
+/// Linux's link still leads to this program after an upgrade has replaced or removed its file.
+fn this_program() -> PathBuf {
+    match cfg!(target_os = "linux") {
+        true => "/proc/self/exe".into(),
+        false => env::current_exe().unwrap_or_else(|_| "schedhost".into()),
+    }
 }

@@ -1,9 +1,11 @@
 //! The files that Kubeflow Pipelines' Arena launcher leaves for the pipeline.
 
-use std::{fs, io, path::Path};
+use std::path::Path;
 
 use serde::Serialize;
 
+pub const TEXT_FILES: [&str; 4] = ["output.txt", "workflow-name.txt", "step-name.txt", "name.txt"];
+pub const METRICS_FILE: &str = "mlpipeline-metrics.json";
 const MAX_METRIC_NAME: usize = 64;
 
 /// What a step that has succeeded hands on.
@@ -26,19 +28,22 @@ pub struct Metric {
 }
 
 impl Results<'_> {
-    pub fn write(&self, folder: &Path) -> io::Result<()> {
-        if let Some(metrics) = &self.metrics {
-            let document = serde_json::json!({ "metrics": metrics });
-            fs::write(folder.join("mlpipeline-metrics.json"), document.to_string())?;
-        }
-        let files = [
-            ("output.txt", ""),
-            ("workflow-name.txt", self.workflow_name),
-            ("step-name.txt", self.step_name),
-            ("name.txt", self.name),
-        ];
-        files.into_iter().try_for_each(|(file, text)| fs::write(folder.join(file), text))
+    /// What each of [`TEXT_FILES`] holds.
+    pub fn texts(&self) -> [&str; 4] {
+        ["", self.workflow_name, self.step_name, self.name]
     }
+
+    /// What [`METRICS_FILE`] holds, if there is to be one.
+    pub fn metrics_json(&self) -> Option<String> {
+        self.metrics.as_ref().map(|metrics| serde_json::json!({ "metrics": metrics }).to_string())
+    }
+}
+
+/// Whether an earlier step left its results here. A file that holds only a name says nothing of
+/// who wrote it, but the whole set does.
+pub fn has_results(folder: &Path) -> bool {
+    TEXT_FILES.iter().all(|name| folder.join(name).is_file())
+        && folder.join(TEXT_FILES[0]).metadata().is_ok_and(|output| output.len() == 0)
 }
 
 /// A name that every version of Kubeflow Pipelines takes, such as `train-acc` for `Train_acc`.

@@ -1,6 +1,7 @@
 //! Projects set up for labml_remote 0.1.1: `.remote/configs.yaml` and an rsync exclude file.
 
 mod configs;
+mod nesting;
 mod rsync;
 
 use std::{
@@ -11,7 +12,7 @@ use std::{
 use self::configs::Configs;
 use crate::file::read_within;
 
-/// Room for a thousand servers. YAML's nesting costs its parser the square of its depth.
+/// Room for a thousand servers.
 const MAX_BYTES: u64 = 256 << 10;
 
 /// What a labml_remote project says about itself.
@@ -64,6 +65,8 @@ pub enum Error {
     Encoding { file: PathBuf, line: usize },
     #[error("{}: {cause}; correct the file, or write a schedhost.toml", file.display())]
     Configs { file: PathBuf, cause: serde_norway::Error },
+    #[error("{}:{line}: {problem}; simplify the file, or write a schedhost.toml", file.display())]
+    TooComplex { file: PathBuf, line: usize, problem: String },
     #[error(
         "{}:{line}: the pattern has more than {} `**`; split it into simpler ones",
         file.display(),
@@ -76,6 +79,9 @@ pub enum Error {
 pub fn load(folder: &Path) -> Result<Option<Project>, Error> {
     let file = folder.join(".remote/configs.yaml");
     let Some(text) = read(&file)? else { return Ok(None) };
+    if let Err((line, problem)) = nesting::check(&text) {
+        return Err(Error::TooComplex { file, line, problem });
+    }
     let configs = Configs::parse(&text).map_err(|cause| Error::Configs { file, cause })?;
 
     let file = folder.join(configs.exclude_file.as_deref().unwrap_or(".remote/exclude.txt"));

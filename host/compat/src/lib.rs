@@ -2,10 +2,12 @@
 
 pub mod arena;
 pub mod availability;
+mod dates;
 mod file;
 #[cfg(test)]
 mod fuzz;
 pub mod labml;
+mod number;
 pub mod table;
 pub mod tgs;
 pub mod trace;

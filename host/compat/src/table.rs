@@ -2,6 +2,7 @@
 //! tabs, titles above the header, blank rows, and column names in any case.
 
 use std::{
+    cell::OnceCell,
     fmt::Display,
     io,
     path::{Path, PathBuf},
@@ -10,7 +11,10 @@ use std::{
 
 use csv::{ReaderBuilder, StringRecord, Trim};
 
-use crate::file::read_within;
+use crate::{
+    file::read_within,
+    number::{DecimalMark, Meanings},
+};
 
 pub const MAX_BYTES: u64 = 256 << 20;
 const MAX_LINES: usize = 5_000_000;
@@ -47,6 +51,8 @@ pub struct Table {
     delimiter: u8,
     header: StringRecord,
     header_line: usize,
+    numeric_columns: Vec<Column>,
+    decimal_marks: OnceCell<Vec<DecimalMark>>,
 }
 
 impl Table {
@@ -63,7 +69,15 @@ impl Table {
         });
         let best = candidates.min_by_key(|(_, line, row)| (N - named(row), *line));
         let (delimiter, header_line, header) = best.ok_or_else(|| Error::Empty(file.into()))?;
-        let table = Self { file: file.into(), text, delimiter, header, header_line };
+        let table = Self {
+            file: file.into(),
+            text,
+            delimiter,
+            header,
+            header_line,
+            numeric_columns: Vec::new(),
+            decimal_marks: OnceCell::new(),
+        };
 
         let mut columns = [Column(0); N];
         for (column, names) in columns.iter_mut().zip(required) {
@@ -93,6 +107,25 @@ impl Table {
             return Err(self.error(self.header_line, problem));
         }
         Ok(Some(Column(index)))
+    }
+
+    /// Names the columns whose other cells may show what a number such as `1,234` means.
+    pub fn with_numbers_in(self, columns: impl IntoIterator<Item = Column>) -> Self {
+        Self { numeric_columns: columns.into_iter().collect(), ..self }
+    }
+
+    /// The decimal marks that the table's unambiguous numbers are written with.
+    fn decimal_marks(&self) -> &[DecimalMark] {
+        self.decimal_marks.get_or_init(|| {
+            let mut marks = Vec::new();
+            for row in self.rows().flatten() {
+                for &column in &self.numeric_columns {
+                    let mark = Meanings::of(row.text(column)).evidence();
+                    marks.extend(mark.filter(|mark| !marks.contains(mark)));
+                }
+            }
+            marks
+        })
     }
 
     /// The rows below the header, without those that are blank or repeat it.
@@ -142,27 +175,19 @@ impl Row<'_> {
         column.filter(|&column| !self.text(column).is_empty())
     }
 
-    /// A finite number, with a decimal point or comma.
+    /// A finite number, with a decimal point or comma, and perhaps with its thousands grouped.
     pub fn number(&self, column: Column) -> Result<f64, Error> {
-        let text = self.text(column);
-        if let Some((whole, rest)) = text.split_once(',')
-            && (rest.len() == 3 && whole.len() <= 3 && !whole.starts_with('0'))
-        {
-            let problem = "could have a decimal comma or a thousands separator; \
-                           write it with a decimal point or with neither";
-            return Err(self.error(column, problem));
-        }
-        let number = text.replacen(',', ".", 1).parse().ok().filter(|n: &f64| n.is_finite());
-        number.ok_or_else(|| self.error(column, "is not a plain number, such as 1234.5"))
+        self.number_in(self.text(column), column, false)
     }
 
-    /// A whole number, also if it is written like `4.0`.
+    /// The same, where a per cent sign may follow.
+    pub fn percentage(&self, column: Column) -> Result<f64, Error> {
+        self.number_in(self.text(column).trim_end_matches('%').trim_end(), column, false)
+    }
+
+    /// A whole number, also if it is written like `4.0` or `15,000`.
     pub fn whole<T: TryFrom<i64>>(&self, column: Column) -> Result<T, Error> {
-        if self.text(column).split_once('.').is_some_and(|(_, rest)| rest.len() == 3) {
-            let problem = "could have a thousands separator; write only its digits";
-            return Err(self.error(column, problem));
-        }
-        let number = self.number(column)?;
+        let number = self.number_in(self.text(column), column, true)?;
         if number.fract() != 0.0 {
             return Err(self.error(column, "is not a whole number"));
         }
@@ -170,12 +195,44 @@ impl Row<'_> {
         T::try_from(number as i64).map_err(|_| self.error(column, problem))
     }
 
-    /// A number of seconds, to the nearest millisecond.
+    /// A length of time, to the nearest millisecond: seconds, `1:02:03` or `1h 30m`.
     pub fn seconds(&self, column: Column) -> Result<Duration, Error> {
-        match self.number(column)? {
+        let text = self.text(column);
+        let seconds = self.number(column).or_else(|error| time_with_units(text).ok_or(error))?;
+        match seconds {
             ..0.0 => Err(self.error(column, "is negative")),
             MAX_SECONDS.. => Err(self.error(column, "is too large for a number of seconds")),
             seconds => Ok(Duration::from_millis((seconds * 1e3).round() as u64)),
+        }
+    }
+
+    fn number_in(&self, text: &str, column: Column, is_whole: bool) -> Result<f64, Error> {
+        let (with_point, with_comma) = match Meanings::of(text) {
+            Meanings { with_point: Some(one), with_comma: Some(other) } if one != other => {
+                (one, other)
+            }
+            Meanings { with_point, with_comma } => {
+                let number = with_point.or(with_comma);
+                return number
+                    .ok_or_else(|| self.error(column, "is not a plain number, such as 1234.5"));
+            }
+        };
+        // What is left is like `1,234` or `1.234`.
+        let has_comma = text.contains(',');
+        // Spreadsheets separate cells with semicolons where the comma is the decimal mark.
+        let is_semicolon_file = self.table.delimiter == b';';
+        match self.table.decimal_marks() {
+            [DecimalMark::Point] => Ok(with_point),
+            [DecimalMark::Comma] => Ok(with_comma),
+            [] if is_whole && has_comma && !is_semicolon_file => Ok(with_point),
+            [] if is_whole && !has_comma && is_semicolon_file => Ok(with_comma),
+            [] if !is_whole && !has_comma => Ok(with_point),
+            _ if has_comma => Err(self.error(
+                column,
+                "could have a decimal comma or a thousands separator; \
+                 write it with a decimal point or with neither",
+            )),
+            _ => Err(self.error(column, "could have a thousands separator; write only its digits")),
         }
     }
 
@@ -188,6 +245,20 @@ impl Row<'_> {
         };
         self.table.error(self.line, problem)
     }
+}
+
+/// Reads `1:02:03`, Slurm's `2-01:02:03`, or a time with units such as `90s`.
+pub(crate) fn time_with_units(text: &str) -> Option<f64> {
+    if !text.contains(':') {
+        return humantime::parse_duration(text).ok().map(|time| time.as_secs_f64());
+    }
+    let (days, clock) = text.split_once('-').unwrap_or(("0", text));
+    let [hours, minutes, seconds] = clock.split(':').collect::<Vec<_>>()[..] else { return None };
+    let whole = |text: &str| text.parse::<u32>().ok().map(f64::from);
+    let sixtieths = |value: &f64| (0.0..60.0).contains(value);
+    let minutes = whole(minutes).filter(sixtieths)?;
+    let seconds = seconds.replace(',', ".").parse().ok().filter(sixtieths)?;
+    Some(((whole(days)? * 24.0 + whole(hours)?) * 60.0 + minutes) * 60.0 + seconds)
 }
 
 fn read_text(file: &Path) -> Result<String, Error> {

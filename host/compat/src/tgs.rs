@@ -6,7 +6,10 @@ use std::{fmt, path::Path, time::Duration};
 
 pub use results::{Measurement, Recorder, ResultsFile};
 
-use crate::table::{Column, Error, Row, Table};
+use crate::{
+    dates::first_of_disguised_dates,
+    table::{Column, Error, Row, Table},
+};
 
 /// Each row becomes a container, so a longer trace is one for the simulator.
 pub const MAX_JOBS: usize = 20_000;
@@ -92,6 +95,13 @@ pub fn read(file: &Path) -> Result<Vec<Task>, Error> {
     let image = table.column(&["image_name"])?;
     let antman_config = table.column(&["antman_config"])?;
     let antman_status = table.column(&["antman_status"])?;
+    let table = table
+        .with_numbers_in([submitted, batch_size, iterations, gpus].into_iter().chain(percentage));
+    if let Some(row) = first_of_disguised_dates(&table, submitted) {
+        let problem = "looks like a spreadsheet's number for a date; write the seconds from the \
+                       start of the replay, beginning near 0";
+        return Err(row.error(submitted, problem));
+    }
 
     let task = |(id, row): (u32, Result<Row, Error>)| {
         let row = row?;
@@ -137,6 +147,13 @@ fn count(row: &Row, column: Column) -> Result<u64, Error> {
 }
 
 fn percent(row: &Row, column: Column) -> Result<f64, Error> {
-    let percent = Some(row.number(column)?).filter(|&percent| percent > 0.0 && percent <= 100.0);
-    percent.ok_or_else(|| row.error(column, "is not above 0 and at most 100"))
+    let percent = row.percentage(column)?;
+    if percent <= 0.0 || percent > 100.0 {
+        return Err(row.error(column, "is not above 0 and at most 100"));
+    }
+    // A spreadsheet keeps 50% as 0.5.
+    if percent < 1.0 && !row.text(column).ends_with('%') {
+        return Err(row.error(column, "could be a share of one; write it with a sign, as in 50%"));
+    }
+    Ok(percent)
 }

@@ -1,13 +1,12 @@
 //! Traces of a cluster's jobs: Philly's and ITP's layouts, and others by the names of their columns.
 
-use std::{
-    ops::Range,
-    path::Path,
-    str::FromStr,
-    time::{Duration, UNIX_EPOCH},
-};
+use std::{path::Path, str::FromStr, time::Duration};
 
-use crate::table::{Column, Error, Row, Table};
+use crate::{
+    dates::{DateColumn, first_of_disguised_dates},
+    number::Meanings,
+    table::{Column, Error, Row, Table, time_with_units},
+};
 
 /// One row of a trace.
 #[derive(Clone, Debug, PartialEq)]
@@ -54,8 +53,36 @@ impl FromStr for Mapping {
     }
 }
 
+/// What a number in the column of submission times counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unit {
+    Seconds,
+    Days,
+}
+
+impl FromStr for Unit {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text {
+            "seconds" => Ok(Self::Seconds),
+            "days" => Ok(Self::Days),
+            _ => Err("write seconds or days"),
+        }
+    }
+}
+
 /// The trace's jobs, in the order of its rows.
 pub fn read(file: &Path, mappings: &[Mapping]) -> Result<Vec<Entry>, Error> {
+    read_in_unit(file, mappings, None)
+}
+
+/// Without a `unit`, submission times that are numbers are seconds, unless they look like dates.
+pub fn read_in_unit(
+    file: &Path,
+    mappings: &[Mapping],
+    unit: Option<Unit>,
+) -> Result<Vec<Entry>, Error> {
     let mapped = |field: &str| mappings.iter().rfind(|mapping| mapping.field == field);
     let [submit, duration, gpus, name, priority, estimate] = FIELDS.map(|(field, usual)| {
         mapped(field).map_or_else(|| usual.to_vec(), |mapping| vec![mapping.column.as_str()])
@@ -69,21 +96,37 @@ pub fn read(file: &Path, mappings: &[Mapping]) -> Result<Vec<Entry>, Error> {
     let priority = optional("priority", &priority)?;
     let estimate = optional("estimate", &estimate)?.or(Some(duration));
 
-    if mapped("submit").is_none() {
-        refuse_day_numbers(&table)?;
-    }
+    let table =
+        table.with_numbers_in([submit, duration, gpus].into_iter().chain(priority).chain(estimate));
 
-    let mut has_dates = None;
+    if unit.is_none()
+        && let Some(row) = first_of_disguised_dates(&table, submit)
+    {
+        let problem = "could be seconds, or a spreadsheet's number for a date; say which with \
+                       --submit-unit seconds or days, or write dates like 2017-10-09 04:20:51";
+        return Err(row.error(submit, problem));
+    }
+    let has_dates = table.rows().flatten().next().is_some_and(|first| {
+        let text = first.text(submit);
+        // `04:20:51` may be a time of day, which starts again at midnight.
+        let is_length = !text.contains(':') && time_with_units(text).is_some();
+        !Meanings::of(text).is_number() && !is_length
+    });
+    let mut dates = has_dates.then(|| DateColumn::new(&table, submit));
+
     let entry = |row: Result<Row, Error>| {
         let row = row?;
-        let has_dates = *has_dates.get_or_insert_with(|| row.text(submit).contains(':'));
         if let Some(name) = name.filter(|&name| row.text(name).eq_ignore_ascii_case("total")) {
             return Err(row.error(name, "looks like a row of sums; remove it, or rename the job"));
         }
         Ok(Entry {
             line: row.line,
             name: row.filled(name).map(|name| row.text(name).to_owned()),
-            submitted: if has_dates { date(&row, submit)? } else { row.seconds(submit)? },
+            submitted: match &mut dates {
+                Some(dates) => dates.read(&row)?,
+                None if unit == Some(Unit::Days) => days(&row, submit)?,
+                None => row.seconds(submit)?,
+            },
             duration: row.seconds(duration)?,
             estimate: row.filled(estimate).map(|column| row.seconds(column)).transpose()?,
             gpus: row.whole(gpus)?,
@@ -93,24 +136,11 @@ pub fn read(file: &Path, mappings: &[Mapping]) -> Result<Vec<Entry>, Error> {
     table.rows().map(entry).collect()
 }
 
-/// A spreadsheet may save Philly's dates as days since 1900, which would pass for seconds.
-fn refuse_day_numbers(table: &Table) -> Result<(), Error> {
-    const THIS_CENTURY: Range<f64> = 36_526.0..73_051.0;
-    let Some(column) = table.column(&["timestamp"])? else { return Ok(()) };
-    let rows = || table.rows().flatten();
-    let is_day = |row: Row| row.number(column).is_ok_and(|day| THIS_CENTURY.contains(&day));
-    match rows().next().filter(|_| rows().all(is_day)) {
-        Some(first) => Err(first.error(
-            column,
-            "looks like a spreadsheet's number for a date; save dates like 2017-10-09 04:20:51, \
-             or say that these are seconds with --column submit=timestamp",
-        )),
-        None => Ok(()),
+fn days(row: &Row, column: Column) -> Result<Duration, Error> {
+    const MAX_DAYS: f64 = 1e6;
+    let days = row.number(column)?;
+    if !(0.0..MAX_DAYS).contains(&days) {
+        return Err(row.error(column, "is not a number of days from 0 to a million"));
     }
-}
-
-fn date(row: &Row, column: Column) -> Result<Duration, Error> {
-    let time = humantime::parse_rfc3339_weak(row.text(column)).ok();
-    time.and_then(|time| time.duration_since(UNIX_EPOCH).ok())
-        .ok_or_else(|| row.error(column, "is not a time in UTC written like 2017-10-09 04:20:51"))
+    Ok(Duration::from_millis((days * 86_400_000.0).round() as u64))
 }

@@ -9,11 +9,15 @@ use crate::error::{Error, Problem};
 use crate::header;
 use crate::tensor::{Rule, Source, StoredTensor};
 
+/// The entry of the metadata by which the `average` command knows its own earlier output.
+const AVERAGE_MARK: (&str, &str) = ("schedhost.written_by", "schedhost average");
+
 /// An open safetensors file with a validated header. Clones share the open file.
 #[derive(Debug, Clone)]
 pub struct Checkpoint {
     source: Arc<Source>,
     bytes: u64,
+    has_average_mark: bool,
     pub(crate) tensors: BTreeMap<String, StoredTensor>,
     pub(crate) metadata: BTreeMap<String, String>,
 }
@@ -40,8 +44,21 @@ impl Checkpoint {
                 Ok((name.clone(), StoredTensor::new(&source, data_start, name, info)?))
             })
             .collect::<Result<_, Error>>()?;
-        let metadata = header.metadata().clone().into_iter().flatten().collect();
-        Ok(Self { source, bytes, tensors, metadata })
+        let mut metadata = BTreeMap::from_iter(header.metadata().clone().into_iter().flatten());
+        // The mark is taken out, so that a model that is trained from an average does not have it.
+        let has_average_mark = metadata.remove(AVERAGE_MARK.0).is_some();
+        Ok(Self { source, bytes, has_average_mark, tensors, metadata })
+    }
+
+    pub fn has_average_mark(&self) -> bool {
+        self.has_average_mark
+    }
+
+    /// Marks the files that take their metadata from this checkpoint.
+    #[must_use]
+    pub fn with_average_mark(mut self) -> Self {
+        self.metadata.insert(AVERAGE_MARK.0.into(), AVERAGE_MARK.1.into());
+        self
     }
 
     /// The size of the file.

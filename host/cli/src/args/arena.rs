@@ -81,6 +81,9 @@ pub struct Arena {
     /// Where to write the output files
     #[arg(long, default_value = "/", value_name = "DIR", help_heading = OURS)]
     pub results_dir: PathBuf,
+    /// Replace files there even if an earlier step did not write them
+    #[arg(long, help_heading = OURS)]
+    pub force: bool,
     /// The machine that has `arena` [default: the project's only one, or this one]
     #[arg(long, value_name = "MACHINE", help_heading = OURS)]
     pub on: Option<String>,

@@ -35,6 +35,9 @@ pub struct Replay {
     /// Write an HTML report
     #[arg(long, value_name = "FILE")]
     pub report: Option<PathBuf>,
+    /// Replace the results' and the report's files even if schedhost did not write them
+    #[arg(long)]
+    pub force: bool,
     #[command(flatten)]
     pub format: Format,
 }

@@ -3,7 +3,7 @@
 use std::{path::PathBuf, time::Duration};
 
 use clap::Args;
-use schedhost_compat::trace::Mapping;
+use schedhost_compat::trace::{Mapping, Unit};
 use schedhost_sim::{Cluster, market::MAX_INSTANCES};
 
 use super::{
@@ -23,6 +23,9 @@ pub struct Simulate {
     /// Write an HTML report with plots
     #[arg(long, value_name = "FILE")]
     pub report: Option<PathBuf>,
+    /// Replace the report's file even if it is not an earlier report
+    #[arg(long, requires = "report")]
+    pub force: bool,
     #[command(flatten)]
     pub format: Format,
     #[command(flatten)]
@@ -49,6 +52,9 @@ pub struct Trace {
     /// The column that has a field: submit, duration, gpus, name, priority or estimate
     #[arg(long = "column", value_name = "FIELD=COLUMN", value_delimiter = ',')]
     pub columns: Vec<Mapping>,
+    /// What submission times that are numbers count: seconds, or a spreadsheet's days
+    #[arg(long, value_name = "UNIT")]
+    pub submit_unit: Option<Unit>,
 }
 
 #[derive(Args)]

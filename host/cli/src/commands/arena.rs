@@ -4,7 +4,9 @@ use std::{fs, path::Path, process::ExitCode, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use itertools::Itertools;
-use schedhost_compat::arena::{Metric, Results, metric_name};
+use schedhost_compat::arena::{
+    METRICS_FILE, Metric, Results, TEXT_FILES, has_results, metric_name,
+};
 use schedhost_core::{LogMetric, MetricFormat, State};
 use schedhost_runtime::protocol::Selection;
 use serde_json::{Map, Value, json};
@@ -21,6 +23,7 @@ use crate::{
     },
     draft::Drafter,
     output::terminal::warn,
+    output_file::{self, OutputFile},
     plugin_lookup::Lookup,
     project::{Folder, Project},
     reading,
@@ -38,13 +41,14 @@ pub async fn arena(args: &Arena, project: Option<&Path>) -> Result<ExitCode> {
     if args.dry_run {
         return dry_run::show(&project, &lookup, &drafts, args.format).map(|()| ExitCode::SUCCESS);
     }
-    // Not to be found out hours later.
-    let folder = &args.results_dir;
-    let unwritable =
-        || format!("cannot write in {}; --results-dir names another", folder.display());
-    fs::create_dir_all(folder)
-        .and_then(|()| tempfile::tempfile_in(folder))
-        .with_context(unwritable)?;
+    // The files are checked now, so that a bad folder does not come to light hours later.
+    let result_file = |name: &str| {
+        let path = args.results_dir.join(name);
+        OutputFile::new(&path, output_file::Kind::ArenaResult, &[], args.force)
+            .context("cannot use the results folder, which --results-dir names")
+    };
+    let text_files: Vec<_> = TEXT_FILES.into_iter().map(result_file).try_collect()?;
+    let metrics_file = (!published.is_empty()).then(|| result_file(METRICS_FILE)).transpose()?;
 
     let view = View { format: args.format, ..View::default() };
     let (attendance, session, jobs) =
@@ -73,7 +77,16 @@ pub async fn arena(args: &Arena, project: Option<&Path>) -> Result<ExitCode> {
     let metrics =
         (!published.is_empty()).then(|| published.into_iter().filter_map(metric).collect());
     let Arena { workflow_name, step_name, .. } = args;
-    Results { name, workflow_name, step_name, metrics }.write(folder).with_context(unwritable)?;
+    let results = Results { name, workflow_name, step_name, metrics };
+    if let Some((file, json)) = metrics_file.zip(results.metrics_json()) {
+        file.write(json.as_bytes())?;
+    } else if has_results(&args.results_dir) {
+        // An earlier step's metrics would pass for this one's.
+        fs::remove_file(args.results_dir.join(METRICS_FILE)).ok();
+    }
+    for (file, text) in text_files.iter().zip(results.texts()) {
+        file.write(text.as_bytes())?;
+    }
     Ok(status)
 }
 

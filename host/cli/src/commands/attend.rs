@@ -40,7 +40,8 @@ pub struct Attendance<'a> {
 
 impl<'a> Attendance<'a> {
     pub async fn session(project: &Project, view: &View) -> Result<Session> {
-        view.report.as_deref().map(report::create_parent).transpose()?;
+        // A path that cannot take the report is refused before the run, not after it.
+        view.report.as_deref().map(|path| report::file(path, view.force)).transpose()?;
         let hosting = if view.detach { Hosting::Spawned } else { Hosting::Here(Tenure::Command) };
         Session::open(&project.state, hosting, project.memory()).await
     }
@@ -122,8 +123,10 @@ impl<'a> Attendance<'a> {
         if view.trace {
             report::say_trace(&entries);
         }
-        let reported =
-            view.report.as_deref().map(|path| report::write_html(&entries, &state, path));
+        let reported = view
+            .report
+            .as_deref()
+            .map(|path| report::write_html(&entries, &state, &report::file(path, view.force)?));
         print_results(&entries, &state, view).ok();
         closed.and(reported.transpose())?;
         Ok(if unended.is_some() && signal.is_none() {

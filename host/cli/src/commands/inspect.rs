@@ -1,6 +1,6 @@
 //! Commands that only look: `ps`, `show`, `logs`, `rentals` and `report`.
 
-use std::{io::Write, path::Path, process::ExitCode};
+use std::{io::Write, process::ExitCode};
 
 use anyhow::{Result, ensure};
 use itertools::Itertools;
@@ -21,6 +21,7 @@ use crate::{
         terminal::{Stdout, print, say},
         text,
     },
+    output_file::OutputFile,
     project::Folder,
     reading::{self, Entry},
     signals,
@@ -74,7 +75,7 @@ pub async fn rentals(folder: &Folder, args: &Rentals) -> Result<()> {
     Ok(())
 }
 
-pub async fn report(folder: &Folder, jobs: &Jobs, output: &Path) -> Result<()> {
+pub async fn report(folder: &Folder, jobs: &Jobs, output: &OutputFile) -> Result<()> {
     let state = folder.state()?;
     let entries = with_histories(&state, &folder.select(jobs, Scope::Current)).await?;
     report::write_html(&entries, &state, output)

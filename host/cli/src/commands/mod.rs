@@ -30,6 +30,7 @@ use anyhow::Result;
 
 use crate::{
     args::{Cli, Command},
+    output::report,
     project::Folder,
 };
 
@@ -55,13 +56,17 @@ pub async fn dispatch(Cli { project, command }: Cli) -> Result<ExitCode> {
         Command::Init { dir } => init::init(&dir.or(project).unwrap_or(".".into()))?,
         Command::Ps(args) => inspect::ps(&folder()?, args).await?,
         Command::Show { jobs, format } => inspect::show(&folder()?, &jobs, format).await?,
-        Command::Report { jobs, output } => inspect::report(&folder()?, &jobs, &output).await?,
+        Command::Report { jobs, output, force } => {
+            inspect::report(&folder()?, &jobs, &report::file(&output, force)?).await?
+        }
         Command::Serve(serve) => serve::serve(serve, project).await?,
         Command::Stop => serve::stop(&folder()?).await?,
         Command::Machines { format } => machines::list(&folder()?, format).await?,
         Command::Ssh { machine, command } => ssh::ssh(&folder()?, &machine, &command).await?,
         Command::Simulate(args) => simulate::simulate(&args, project.as_deref())?,
-        Command::Average { files, output, weights } => average::average(&files, &weights, &output)?,
+        Command::Average { files, output, weights, force } => {
+            average::average(&files, &weights, &output, force)?
+        }
     }
     Ok(ExitCode::SUCCESS)
 }

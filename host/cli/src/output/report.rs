@@ -1,15 +1,18 @@
 //! The report and the trace of a set of jobs.
 
-use std::{collections::BTreeMap, env, fs, path::Path};
+use std::{collections::BTreeMap, env, path::Path};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use schedhost_core::{Job, State};
 use schedhost_fleet::{Mask, Secrets};
 use schedhost_report::History;
 use schedhost_runtime::{StateFolder, curves, now};
 
 use super::terminal::{self, say};
-use crate::reading::Entry;
+use crate::{
+    output_file::{Kind, OutputFile},
+    reading::Entry,
+};
 
 /// The end of the output that most likely explains a failure: that of the first process to fail,
 /// or of the last set-up command. None without the job's secrets, since a scheduler that lacked
@@ -34,7 +37,7 @@ pub fn error_output(job: &Job, state: &StateFolder) -> Option<String> {
     Some(Mask::of(&secrets).text(&logs.tail())).filter(|tail| !tail.is_empty())
 }
 
-pub fn write_html(entries: &[Entry], state: &StateFolder, path: &Path) -> Result<()> {
+pub fn write_html(entries: &[Entry], state: &StateFolder, file: &OutputFile) -> Result<()> {
     let mut histories: Vec<_> = entries.iter().map(history).collect();
     let from_logs: BTreeMap<_, _> = (schedhost_report::in_detail(&histories).into_iter())
         .map(|&History { job, .. }| {
@@ -46,21 +49,18 @@ pub fn write_html(entries: &[Entry], state: &StateFolder, path: &Path) -> Result
             (history.error_output, history.logged) = (error.as_deref(), Some(logged));
         }
     }
-    save(&schedhost_report::html(&histories, now()), path)
+    save(&schedhost_report::html(&histories, now()), file)
 }
 
-pub fn save(html: &str, path: &Path) -> Result<()> {
-    create_parent(path)?;
-    fs::write(path, html).with_context(|| format!("cannot write the report {}", path.display()))?;
-    say(format_args!("Report: {}", path.display()));
+pub fn save(html: &str, file: &OutputFile) -> Result<()> {
+    file.write(html.as_bytes())?;
+    say(format_args!("Report: {}", file.path().display()));
     Ok(())
 }
 
-/// Finds out before a run, not after it, that its report or its results have no place.
-pub fn create_parent(path: &Path) -> Result<()> {
-    anyhow::ensure!(!path.is_dir(), "{} is a folder; name a file", path.display());
-    let parent = path.parent().unwrap_or(path);
-    fs::create_dir_all(parent).with_context(|| format!("cannot create {}", parent.display()))
+/// Checks that a report may be written at `path`.
+pub fn file(path: &Path, force: bool) -> Result<OutputFile> {
+    OutputFile::new(path, Kind::Report, &[], force)
 }
 
 pub fn say_trace(entries: &[Entry]) {

@@ -73,6 +73,11 @@ impl ResultsFile {
         writer.flush().map(|()| Self(writer))
     }
 
+    /// Whether a file that begins so is one of ours. TGS itself ends its lines with `\r\n`.
+    pub fn is_start_of_one(start: &[u8]) -> bool {
+        start.starts_with(format!("{}\n", COLUMNS.join(",")).as_bytes())
+    }
+
     pub fn append(&mut self, row: &Measurement) -> io::Result<()> {
         // A spreadsheet would take such a cell for a formula.
         let guard = if row.model_name.starts_with(['=', '+', '-', '@']) { "'" } else { "" };

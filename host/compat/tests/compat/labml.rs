@@ -116,6 +116,23 @@ fn errors_name_the_file_the_line_and_the_key() {
 }
 
 #[test]
+fn a_file_that_would_take_long_to_load_is_refused_first() {
+    let keys: String = (0..2000).map(|key| format!("  k{key}: 1\n")).collect();
+    let servers: String = (0..2000).map(|name| format!("  s{name}: *a\n")).collect();
+    for (text, cause) in [
+        (format!("a: {}", "[".repeat(260_000)), "nested more than 64 deep"),
+        (format!("a: {}", "{\"}\": ".repeat(40_000)), "nested more than 64 deep"),
+        (format!("a:\n{}", "- ".repeat(100_000)), "nested more than 64 deep"),
+        (format!("a: &a\n  hostname: h\n{keys}servers:\n{servers}"), "aliases expand to more"),
+    ] {
+        let error = configs(text).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+    // PyYAML takes this indentation, although YAML's specification does not.
+    assert!(configs("servers: {\nlab: {hostname: h}\n}").is_ok());
+}
+
+#[test]
 fn the_exclude_file_can_move_but_not_send_the_passwords() {
     let load = |rules: &[u8]| {
         let configs = (".remote/configs.yaml", &b"exclude_file: skip.txt"[..]);

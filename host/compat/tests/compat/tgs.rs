@@ -50,6 +50,13 @@ fn a_file_from_a_spreadsheet_gives_the_same_jobs() {
 }
 
 #[test]
+fn grouped_digits_and_per_cent_signs_are_read() {
+    let text = format!("{HEADER},thread_percentage\n0,gcn,4,\"15,000\",1,mps,50%");
+    let task = read(&text).unwrap().remove(0);
+    assert_eq!((task.iterations, task.thread_percentage), (15_000, Some(50.0)));
+}
+
+#[test]
 fn a_mistake_is_named_with_its_line() {
     for (row, expected) in [
         ("0,gcn,4,100,1,urgent,", "priority is `urgent`, which is not one of high, low, Ex"),
@@ -58,6 +65,8 @@ fn a_mistake_is_named_with_its_line() {
         ("0,gcn,4,10.000,1,low,", "iterations is `10.000`, which could have a thousands"),
         ("-1,gcn,4,100,1,low,", "submit_time is `-1`, which is negative"),
         ("0,gcn,4,100,1,mps,130", "thread_percentage is `130`"),
+        ("0,gcn,4,100,1,mps,0.5", "thread_percentage is `0.5`, which could be a share"),
+        ("43007.33,gcn,4,100,1,low,", "submit_time is `43007.33`, which looks like a spreadsheet"),
     ] {
         let error = read(&format!("{HEADER},thread_percentage\n{row}")).unwrap_err();
         assert!(error.contains(&format!("line 2: {expected}")), "{error}");

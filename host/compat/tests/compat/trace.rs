@@ -29,6 +29,56 @@ fn phillys_dates_are_in_utc() {
 }
 
 #[test]
+fn a_time_is_read_in_any_spelling_that_has_one_meaning() {
+    for time in [
+        "2017-10-09T04:20:00Z",
+        "2017-10-09 12:20:00+08:00",
+        "2017-10-08T23:20:00.000-0500",
+        "2017-10-09 04:20:00,000",
+        "2017-10-09 04:20 UTC",
+        "2017/10/09 4:20",
+        "20171009T042000Z",
+        "09.10.2017 04:20",
+        "9 Oct 2017 04:20",
+        "9-Oct-17 4:20 AM",
+        "October 9, 2017 4:20:00 am",
+        "Mon, 09 Oct 2017 04:20:00 GMT",
+        "Mon Oct  9 04:20:00 2017",
+    ] {
+        let text = format!("{HEADER}a,\"{time}\",1,1");
+        assert_eq!(jobs(text), [(1_507_522_800_000, 1000, 1)], "{time}");
+    }
+    for dates in
+        [["2017/10/09", "29 Oct 2017"], ["9/10/2017", "29/10/2017"], ["10/9/17", "10/29/17"]]
+    {
+        let read = jobs(format!("{HEADER}a,{},1,1\nb,{},1,1", dates[0], dates[1]));
+        assert_eq!([read[0].0, read[1].0], [1_507_507_200_000, 1_509_235_200_000], "{dates:?}");
+    }
+}
+
+#[test]
+fn a_duration_is_read_in_any_spelling_that_has_one_meaning() {
+    for duration in
+        ["3,600.5", "3.600,5", "3 600,5", "3'600.5", "1:00:00.5", "0-01:00:00.5", "1h 500ms"]
+    {
+        assert_eq!(
+            jobs(format!("{HEADER}a,0,\"{duration}\",1")),
+            [(0, 3_600_500, 1)],
+            "{duration}"
+        );
+    }
+}
+
+#[test]
+fn the_other_rows_show_what_a_comma_or_a_point_means() {
+    let first = |rows: &str| jobs(format!("submit;duration;gpus\n{rows}"))[0].1;
+    assert_eq!(first("0;3,600;1\n0;0.5;1"), 3_600_000);
+    assert_eq!(first("0;3,600;1\n0;0,5;1"), 3600);
+    assert_eq!(first("0;3.600;1\n0;0,5;1"), 3_600_000);
+    assert_eq!(first("0;3.600;1"), 3600);
+}
+
+#[test]
 fn a_file_reads_the_same_however_it_was_saved() {
     let clean = format!("{HEADER}a,5,1.5,2\nb,0,30,1\n");
     let utf16 = format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes).collect();
@@ -78,7 +128,14 @@ fn a_bad_file_is_refused() {
         ("name,submit,duration,gpus\na,1,1,1\nTotal,1,1,1", "line 3: name is `Total`"),
         ("title\nsubmit,gpus\n0,1", "line 2: no column is called duration; found submit, gpus"),
         ("submit,gpus,duration,Duration\n0,1,1,2", "two columns are called duration"),
-        ("submit,gpus,duration\n9/10/2017 4:20,1,1", "written like 2017-10-09 04:20:51"),
+        ("submit,gpus,duration\n9/10/2017 4:20,1,1", "could begin with the day, the month"),
+        ("submit,gpus,duration\n13/1/2017,1,1\n1/13/2017,1,1", "line 3: submit is `1/13/2017`"),
+        ("submit,gpus,duration\n2017-10-09 04:20 CST,1,1", "written like 2017-10-09 04:20:51"),
+        ("submit,gpus,duration\n2017-02-30,1,1", "written like 2017-10-09 04:20:51"),
+        ("submit,gpus,duration\n2017-10-09 04:20+08,1,1\n2017-10-09 05:20,1,1", "some without"),
+        ("submit_time,duration,gpus\n43007.3323,1,1\n43008,1,1", "--submit-unit"),
+        ("submit_time,duration,gpus\n20171009,1,1", "--submit-unit"),
+        ("submit;duration;gpus\n0;1.5;1\n0;1,5;1\n0;1.500;1", "could have a thousands"),
     ] {
         let error = read(text, &[]).unwrap_err();
         assert!(error.contains(cause), "{error}");

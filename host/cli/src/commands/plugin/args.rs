@@ -29,6 +29,9 @@ pub enum Command {
         /// If Rust has no wasm target here, fetch conda-forge's into the cache without asking
         #[arg(short, long)]
         yes: bool,
+        /// Replace the file even if it is not a plugin
+        #[arg(long)]
+        force: bool,
     },
     /// Show a plugin's kind, version and settings, and the access that it asks for
     Inspect {

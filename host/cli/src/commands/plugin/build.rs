@@ -12,7 +12,10 @@ use serde::Deserialize;
 use wit_component::ComponentEncoder;
 
 use super::toolchain::{TARGET, Toolchain};
-use crate::output::terminal::{print, say};
+use crate::{
+    output::terminal::{print, say},
+    output_file::{Kind, OutputFile},
+};
 
 #[derive(Deserialize)]
 struct Manifest {
@@ -31,7 +34,7 @@ struct Artifact {
     filenames: Vec<PathBuf>,
 }
 
-pub fn build(folder: &Path, may_fetch: bool) -> Result<()> {
+pub fn build(folder: &Path, may_fetch: bool, force: bool) -> Result<()> {
     let manifest = folder.join("Cargo.toml");
     let name = package_name(&manifest).with_context(|| {
         format!(
@@ -39,6 +42,9 @@ pub fn build(folder: &Path, may_fetch: bool) -> Result<()> {
             folder.display()
         )
     })?;
+    let file = folder.join(format!("{name}.wasm"));
+    let file = file.strip_prefix(".").unwrap_or(&file);
+    let output = OutputFile::new(file, Kind::Plugin, &[], force)?;
     let module = compile(&Toolchain::find(folder, may_fetch)?, folder, &manifest)?;
     let component = ComponentEncoder::default()
         .validate(true)
@@ -47,9 +53,7 @@ pub fn build(folder: &Path, may_fetch: bool) -> Result<()> {
         .context("cannot make a component of it")?;
     let plugin = schedhost_runtime::sandbox()?.load(&name, &component)?;
 
-    let file = folder.join(format!("{name}.wasm"));
-    let file = file.strip_prefix(".").unwrap_or(&file);
-    fs::write(file, &component).with_context(|| format!("cannot write {}", file.display()))?;
+    output.write(&component)?;
     let size = ByteSize(component.len() as u64).display().si();
     say(format_args!("Built the {} {name} ({size}).", plugin.kind()));
     Ok(print(file.display())?)

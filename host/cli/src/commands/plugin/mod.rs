@@ -19,7 +19,7 @@ use crate::{plugin_lookup, project::Folder};
 pub async fn dispatch(command: Command, project: Option<&Path>) -> Result<ExitCode> {
     match command {
         Command::New { folder, kind } => new::new(&folder, kind)?,
-        Command::Build { dir, yes } => build::build(&dir, yes)?,
+        Command::Build { dir, yes, force } => build::build(&dir, yes, force)?,
         Command::Inspect { choice, format } => {
             let (sandbox, folder) = (schedhost_runtime::sandbox()?, Folder::locate(project)?);
             let plugin = plugin_lookup::load(&sandbox, &choice.plugin, &folder)?;

@@ -3,19 +3,17 @@
 mod arrivals;
 mod audience;
 mod output;
+mod results;
 
-use std::{
-    collections::BTreeMap,
-    path::{Path, PathBuf},
-    process::ExitCode,
-};
+use std::{collections::BTreeMap, path::Path, process::ExitCode};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use arrivals::Arrival;
 use audience::Audience;
 use itertools::Itertools;
-use schedhost_compat::tgs::{Class, ResultsFile};
-use schedhost_core::{JobId, JobSpec, PlannedProcess, Signal, Submission, Timestamp};
+use results::Results;
+use schedhost_compat::tgs::Class;
+use schedhost_core::{JobId, JobSpec, PlannedProcess, Signal, State, Submission, Timestamp};
 use schedhost_runtime::{Tenure, now, protocol::JobStatus};
 use serde_json::Map;
 
@@ -27,6 +25,7 @@ use crate::{
         report,
         terminal::{say, warn},
     },
+    output_file::{Kind, OutputFile},
     plugin_lookup::Lookup,
     project::{Folder, Project},
     reading::Entry,
@@ -63,10 +62,11 @@ pub async fn replay(args: &Replay, project: Option<&Path>) -> Result<ExitCode> {
 
     let (snapshot, warnings) = project.state.vault()?.capture(&project.folder, &project.rules())?;
     warnings.into_iter().for_each(warn);
-    args.report.as_deref().map(report::create_parent).transpose()?;
-    let path = results_path(args)?;
-    let unwritable = || format!("cannot write {}", path.display());
-    let file = ResultsFile::create(&path).with_context(unwritable)?;
+    let results = Results::new(args)?;
+    let taken = [("the trace", args.trace.as_path()), ("the results", results.path())];
+    let claim = |path| OutputFile::new(path, Kind::Report, &taken, args.force);
+    let report_file = args.report.as_deref().map(claim).transpose()?;
+    let unwritable = || format!("cannot write the rows for {}", results.path().display());
 
     let hosting = Hosting::Here(Tenure::Command);
     let mut session = Session::open(&project.state, hosting, project.memory()).await?;
@@ -78,7 +78,7 @@ pub async fn replay(args: &Replay, project: Option<&Path>) -> Result<ExitCode> {
         let mut stage = Stage {
             session: &mut session,
             follower: Follower { signals: Signals::catch()?, owns_jobs: true, since: began },
-            audience: Audience::new(began, file),
+            audience: Audience::new(began, results.begin()?),
             entries: BTreeMap::new(),
         };
         let signal = stage.play(&arrivals, snapshot.id(), began).await?;
@@ -88,25 +88,17 @@ pub async fn replay(args: &Replay, project: Option<&Path>) -> Result<ExitCode> {
     let played = played.await;
     let closed = session.close().await;
     let (entries, rows, signal) = played?;
+    let has_succeeded =
+        signal.is_none() && entries.iter().all(|entry| entry.job.state() == State::Succeeded);
+    let path = results.finish(has_succeeded)?;
 
     if entries.iter().any(|entry| entry.job.ending.is_none()) {
         say("The submitted jobs go on; `schedhost wait` follows them, and `kill` cancels them.");
     }
-    let reported =
-        args.report.as_deref().map(|to| report::write_html(&entries, &project.state, to));
-    output::results(&entries, &rows, &path, &project.state, args.format).ok();
+    let reported = report_file.map(|file| report::write_html(&entries, &project.state, &file));
+    output::results(&entries, &rows, path, &project.state, args.format).ok();
     closed.and(reported.transpose())?;
     Ok(exit_status(&entries, signal))
-}
-
-fn results_path(args: &Replay) -> Result<PathBuf> {
-    let name = args.trace.file_stem().unwrap_or_default().to_string_lossy();
-    let path = args.results.clone().unwrap_or_else(|| format!("results/{name}_results.csv").into());
-    let is_trace =
-        path.canonicalize().is_ok_and(|p| args.trace.canonicalize().is_ok_and(|t| t == p));
-    ensure!(!is_trace, "the results would replace the trace; give --results another file");
-    report::create_parent(&path)?;
-    Ok(path)
 }
 
 /// A replay under way.

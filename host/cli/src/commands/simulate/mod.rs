@@ -8,10 +8,9 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use schedhost_sandbox::{DEFAULT_PLACEMENT, builtin};
 
-use crate::{args::simulate::Simulate, output::report, plugin_lookup, project::Folder};
+use crate::{args::simulate::Simulate, plugin_lookup, project::Folder};
 
 pub fn simulate(args: &Simulate, project: Option<&Path>) -> Result<()> {
-    args.report.as_deref().map(report::create_parent).transpose()?;
     let (folder, sandbox) = (Folder::locate(project)?, schedhost_runtime::sandbox()?);
     let load = |name| plugin_lookup::load(&sandbox, name, &folder);
     let plugins = args.contenders.0.iter().map(|contender| load(&contender.name));

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use itertools::Itertools;
 use schedhost_compat::{
     table,
-    trace::{self, Entry, Mapping},
+    trace::{self, Entry},
 };
 use schedhost_core::{Timestamp, brief, one_line};
 use schedhost_report::{Comparison, Contestant};
@@ -15,12 +15,16 @@ use schedhost_sim::{Arrival, Cluster, Delays, Figures, Outcome};
 use serde_json::{Value, json};
 
 use crate::{
-    args::{plugins::PluginFlag, simulate::Simulate},
+    args::{
+        plugins::PluginFlag,
+        simulate::{Simulate, Trace},
+    },
     output::{
         json, report,
         terminal::{print, warn},
         text,
     },
+    output_file::{Kind, OutputFile},
 };
 
 const SKIPPED_SHOWN: usize = 5;
@@ -43,11 +47,13 @@ pub fn compare(args: &Simulate, plugins: &[Plugin]) -> Result<()> {
     let file = trace.file.as_deref().context("name the trace's CSV file")?;
     let cluster = trace.gpus.as_ref().or(trace.machines.as_ref());
     let cluster = cluster.context("say what to run it on, such as --gpus 64 or --machines 8x8")?;
+    let claim = |path| OutputFile::new(path, Kind::Report, &[("the trace", file)], args.force);
+    let report_file = args.report.as_deref().map(claim).transpose()?;
     let policies = contenders.0.iter().zip(plugins);
     let policies: Vec<_> =
         policies.map(|(contender, code)| Policy::start(code, &contender.settings)).try_collect()?;
 
-    let entries = read(file, &trace.columns)?;
+    let entries = read(file, trace)?;
     let (jobs, skipped): (Vec<_>, Vec<_>) =
         entries.into_iter().partition(|entry| entry.gpus <= cluster.gpus());
     warn_of(&skipped, file, cluster);
@@ -77,7 +83,7 @@ pub fn compare(args: &Simulate, plugins: &[Plugin]) -> Result<()> {
     } else {
         print(text::table(COLUMNS, results.iter().map(|(who, outcome)| row(who, outcome))))?;
     }
-    if let Some(path) = &args.report {
+    if let Some(report_file) = &report_file {
         let mut facts = vec![format!("{} jobs on {cluster}", jobs.len())];
         facts.push(match trace.preemption_cost {
             Duration::ZERO => "preemption is free".into(),
@@ -86,13 +92,13 @@ pub fn compare(args: &Simulate, plugins: &[Plugin]) -> Result<()> {
         if !skipped.is_empty() {
             facts.push(format!("{} left out as too large", skipped.len()));
         }
-        report::save(&page(file, facts, &results), path)?;
+        report::save(&page(file, facts, &results), report_file)?;
     }
     Ok(())
 }
 
-fn read(file: &Path, columns: &[Mapping]) -> Result<Vec<Entry>> {
-    trace::read(file, columns).map_err(|error| match error {
+fn read(file: &Path, args: &Trace) -> Result<Vec<Entry>> {
+    trace::read_in_unit(file, &args.columns, args.submit_unit).map_err(|error| match error {
         table::Error::NoColumn { .. } => anyhow!(
             "{error}. Say which is which, as in --column submit=NAME,duration=NAME,gpus=NAME"
         ),

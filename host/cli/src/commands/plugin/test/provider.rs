@@ -1,7 +1,6 @@
 //! Who answers a cloud adapter under test. Without `--live`, nobody beyond this machine does.
 
 use std::{
-    io::Write,
     path::{self, Path, PathBuf},
     sync::{Arc, atomic::AtomicBool},
     time::Duration,
@@ -21,12 +20,13 @@ use schedhost_sim::conformance::{
     clouds::{self, Live, Provider, Recording},
 };
 use serde_json::Value;
-use tempfile::{NamedTempFile, TempDir};
+use tempfile::TempDir;
 use url::Url;
 
 use crate::{
     config::values::Period,
     output::terminal::{say, warn},
+    output_file::{Kind, OutputFile},
 };
 
 const MAX_FILE_BYTES: u64 = 64 << 20;
@@ -44,6 +44,9 @@ pub struct Provision {
     /// Write a recording of what the provider says, without its secrets
     #[arg(long, value_name = "FILE", requires = "provider")]
     record: Option<PathBuf>,
+    /// Replace that file even if it is not a recording
+    #[arg(long, requires = "record")]
+    force: bool,
     /// The variable that holds the provider's key
     #[arg(long, value_name = "NAME", requires = "provider", conflicts_with = "key_file")]
     key_env: Option<String>,
@@ -102,16 +105,16 @@ impl Provision {
 
         let endpoint = self.provider.endpoint.as_ref().map(|url| url.trim().trim_end_matches('/'));
         subject.settings.extend(endpoint.map(|url| ("endpoint".into(), url.into())));
-        // Opened first, so that a bad path costs no machines.
-        let draft = self.record.as_deref().map(draft_beside).transpose()?;
+        // The path is checked first, so that a bad one costs no machines.
+        let claim = |path| OutputFile::new(path, Kind::Recording, &[], self.force);
+        let output = self.record.as_deref().map(claim).transpose()?;
         let folder = TempDir::with_prefix("schedhost-")?;
         let live = self.connect(&subject, origin, folder.path(), interrupted)?;
         let (report, recording) = clouds::test(&subject, Provider::Live(live))?;
-        match (draft.zip(self.record.as_ref()), recording) {
-            (Some((mut draft, path)), Some(recording)) => {
-                draft.write_all(recording.write()?.as_bytes())?;
-                draft.persist(path).with_context(|| format!("cannot write {}", path.display()))?;
-                say(format_args!("wrote {}; read it before you share it", path.display()));
+        match (output, recording) {
+            (Some(output), Some(recording)) => {
+                output.write(recording.write()?.as_bytes())?;
+                say(format_args!("wrote {}; read it before you share it", output.path().display()));
             }
             (Some(_), None) => warn("the test did not come to its end, so nothing is recorded"),
             (None, _) => {}
@@ -246,10 +249,4 @@ fn read(path: &Path) -> Result<String> {
     let bytes = read_within(path, MAX_FILE_BYTES).with_context(|| format!("cannot read {name}"))?;
     let bytes = bytes.with_context(|| format!("{name} is over {limit} MiB"))?;
     String::from_utf8(bytes).with_context(|| format!("cannot read {name}"))
-}
-
-fn draft_beside(path: &Path) -> Result<NamedTempFile> {
-    ensure!(!path.is_dir(), "{} is a folder; give --record a file's name", path.display());
-    let draft = path::absolute(path).and_then(|it| NamedTempFile::new_in(it.with_file_name("")));
-    draft.with_context(|| format!("cannot write {}", path.display()))
 }
