@@ -128,6 +128,12 @@ impl Job {
         }
     }
 
+    /// The saves that attempts have failed on, and that no member is to start from now.
+    pub fn rejected_saves(&self) -> BTreeSet<String> {
+        let last_closed = self.attempts.iter().rfind(|attempt| attempt.closed.is_some());
+        last_closed.map(|attempt| attempt.rejected_saves.clone()).unwrap_or_default()
+    }
+
     /// Such as `ps 0 on lab1`.
     pub fn describe(&self, member: &Member) -> String {
         format!("{} on {}", self.spec.slot_name(member.slot()), member.placement.machine)
@@ -200,6 +206,13 @@ pub struct Attempt {
     /// The members, by index, that it went on without. How they end counts for nothing.
     pub dropped: BTreeSet<usize>,
     pub doubts: Vec<Doubt>,
+    /// For each member, by index, that started from a checkpoint in doubt, the name of that save.
+    /// An entry goes when a newer save shows that the program could load it.
+    #[serde(default)]
+    pub saves_on_trial: BTreeMap<usize, String>,
+    /// The saves that the next attempt must not start from. It is set when the attempt is closed.
+    #[serde(default)]
+    pub rejected_saves: BTreeSet<String>,
     /// For a delegated job, whose `launched` is when the engine started it.
     pub outside: Option<Box<crate::OutsideJob>>,
 }

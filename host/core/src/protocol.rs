@@ -52,6 +52,8 @@ pub enum Input {
     Released(MemberId, Result<(), String>),
     /// A member's checkpoint, as it was at that time, is safely home.
     Checkpointed(MemberId, Timestamp),
+    /// A member that is being prepared was given this save, which may be incomplete.
+    RestoredInDoubt(MemberId, String),
     Gathered(JobId, Result<(), String>),
     WorkerReady(MemberId, Frozen),
     /// The initial weights are home and sound, or are not.

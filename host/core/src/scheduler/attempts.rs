@@ -165,6 +165,7 @@ impl Scheduler {
             && let Some(attempt) = self.edit(id.job).and_then(|entry| entry.job.open_attempt_mut())
         {
             attempt.saved = attempt.saved.max(Some(at));
+            attempt.accept_save_of(id);
         }
     }
 
@@ -305,6 +306,7 @@ impl Scheduler {
     fn close_attempt(&mut self, id: JobId) {
         let now = self.now;
         let Some(Entry { job, .. }) = self.edit(id) else { return };
+        let falls_back = job.settle_trials();
         let Some(attempt) = job.open_attempt_mut() else { return };
         let Some(ending) = attempt.ending.clone() else { return };
         attempt.closed = Some(now);
@@ -313,6 +315,7 @@ impl Scheduler {
         let may_retry = ending.state == State::Failed && !is_last;
         // Nothing has run, so losing a machine during set-up uses up no retry.
         let is_free = ending.interrupted
+            || falls_back
             || (attempt.launched.is_none() && job.latest_members().any(|member| member.lost));
         if !may_retry || (!is_free && job.retries_used >= job.spec.retries) {
             if ending.state == State::Succeeded {
@@ -322,9 +325,14 @@ impl Scheduler {
         }
         job.retries_used += u32::from(!is_free);
         job.queued = now;
-        let retry = format!("retry {} of {}", job.retries_used, job.spec.retries);
-        let (what, why) = (if is_free { "queued again" } else { &retry }, ending.reason);
-        let note = format!("{what}, since {}", why.unwrap_or_default());
+        let what = if falls_back {
+            "queued again without the checkpoint that is in doubt, with no retry used".to_owned()
+        } else if is_free {
+            "queued again".to_owned()
+        } else {
+            format!("retry {} of {}", job.retries_used, job.spec.retries)
+        };
+        let note = format!("{what}, since {}", ending.reason.unwrap_or_default());
         self.note(id, Level::Warning, note);
         self.begin_wait(id);
     }

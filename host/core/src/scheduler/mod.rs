@@ -7,6 +7,7 @@ mod acquiring;
 mod attempts;
 mod delegating;
 mod evictions;
+mod fallback;
 mod launching;
 mod losses;
 mod machines;
@@ -140,6 +141,7 @@ impl Scheduler {
             Input::Reported { member, rank, metrics } => self.reported(member, rank, metrics),
             Input::Released(member, outcome) => self.released(member, outcome),
             Input::Checkpointed(member, at) => self.checkpointed(member, at),
+            Input::RestoredInDoubt(member, save) => self.restored_in_doubt(member, save),
             Input::Gathered(id, outcome) => self.gathered(id, outcome),
             Input::WorkerReady(member, frozen) => self.worker_ready(member, frozen),
             Input::Shared(member, outcome) => self.shared(member, outcome),

@@ -3,6 +3,7 @@
 
 mod attempts;
 mod delegation;
+mod fallback;
 mod invariants;
 mod policy;
 mod preemption;
