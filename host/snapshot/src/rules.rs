@@ -1,5 +1,6 @@
 //! Which paths of a project are left out, and by which rule.
 
+mod data_sets;
 mod excluded;
 mod private_keys;
 mod secrets;

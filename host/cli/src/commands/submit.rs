@@ -71,6 +71,7 @@ fn add_data_versions(project: &Project, drafts: &mut [Draft]) -> Result<()> {
             let DataSource::Path(source) = source else { continue };
             if !versions.contains_key(source) {
                 let listing = schedhost_snapshot::list(source)?;
+                project.refuse_secrets_in_data(path, source, &listing)?;
                 versions.insert(source.clone(), project.state.vault()?.put_listing(&listing)?);
             }
             spec.data_versions.insert(path.clone(), versions[source].clone());

@@ -2,10 +2,11 @@
 
 use std::{fs, path::Path};
 
+use anyhow::{Result, bail};
 use schedhost_fleet::Access;
 use schedhost_provision::{Exposure, builtin_credentials};
 use schedhost_runtime::environment_here;
-use schedhost_snapshot::Rules;
+use schedhost_snapshot::{Listing, Rules};
 
 use super::Project;
 
@@ -16,6 +17,25 @@ impl Project {
     /// Keeps a cloud's credential out of snapshots. It is known only once its adapter is open.
     pub fn protect_credential(&self, cloud: &str, exposure: Exposure) {
         self.credentials.borrow_mut().insert(cloud.to_owned(), exposure);
+    }
+
+    /// No file can be left out of a data set, so one that holds a secret is refused.
+    pub fn refuse_secrets_in_data(
+        &self,
+        link: &Path,
+        source: &Path,
+        listing: &Listing,
+    ) -> Result<()> {
+        if let Some(file) = self.rules().find_secret_in_data(&self.folder, link, source, listing)? {
+            bail!(
+                "the data set {} would send {:?} ({}); move that file out of it, or to send it, {}",
+                source.display(),
+                file.path,
+                file.rule,
+                file.remedy()
+            );
+        }
+        Ok(())
     }
 
     /// The built-in clouds' credentials count even if this project never rents, because a job on
