@@ -20,7 +20,7 @@ pub enum Error {
     #[error(
         "the job database {} is damaged ({why}); \
          logs and outputs lie beside it, `schedhost down --all` finds what it rented, \
-         and moving it aside starts an empty one",
+         and moving it aside starts a new one",
         path.display()
     )]
     Damaged { path: PathBuf, why: String },

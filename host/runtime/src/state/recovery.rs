@@ -119,11 +119,7 @@ impl StateFolder {
             Ok(())
         };
         restore_files().with_context(|| format!("cannot restore from {}", folder.display()))?;
-        for job in backup.jobs.values_mut() {
-            if job.spec.has_files() && vault.load(&job.spec.snapshot).is_err() {
-                prevent_new_attempts(job);
-            }
-        }
+        backup.jobs.values_mut().for_each(prevent_new_attempts);
         let jobs = backup.jobs.values().filter(|job| !job.is_settled()).count();
         let rentals = backup.rented();
         backup.last_job_id = backup.last_job_id.max(self.last_job_folder());
@@ -138,7 +134,8 @@ impl StateFolder {
     }
 }
 
-/// A job whose snapshot is gone cannot start again, and must not rent a machine to find that out.
+/// Snapshots and checkpoints went with the folder, so a job could not start again as it should. It
+/// must not rent a machine to find that out.
 fn prevent_new_attempts(job: &mut Job) {
     if let Some(attempt) = job.attempts.last_mut().filter(|attempt| attempt.closed.is_none()) {
         attempt.is_last = true;
@@ -146,7 +143,7 @@ fn prevent_new_attempts(job: &mut Job) {
         job.ending = Some(Ending {
             state: State::Cancelled,
             exit_code: None,
-            reason: Some("its files were removed with the state folder; submit it again".into()),
+            reason: Some("it was queued when its records were removed; submit it again".into()),
             at: now(),
             bad_request: false,
             interrupted: false,
