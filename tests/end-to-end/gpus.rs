@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::json;
 
-use crate::world::{GATE, World, assert_contains, each, require_ssh};
+use crate::world::{GATE, Running, World, assert_contains, each, has_root, require_ssh};
 
 const NVIDIA_SMI: &str = r#"#!/bin/sh
 [ "$2" = --format=csv,noheader,nounits ] || exit 2
@@ -126,4 +126,89 @@ fn a_broken_driver_is_named() {
         .exits(2)
         .says(&["nvidia-smi failed: Driver/library version mismatch"]);
     world.sh(&[], PRINT).exits(0);
+}
+
+/// Says whether the first GPU counts as in use while it has this process.
+fn is_in_use(world: &World, memory_and_name: &str) -> bool {
+    fs::write(world.out("apps"), format!("GPU-aaaa, 1, {memory_and_name}\n")).unwrap();
+    let machines = world.run(&["machines", "--json"]).exits(0).json();
+    !machines["machines"][0]["gpus"][0]["used_by"].is_null()
+}
+
+#[test]
+fn a_desktops_helpers_leave_a_gpu_free_and_a_job_that_is_starting_does_not() {
+    let world = with_gpus();
+    world.add_local("devices = [0]");
+    for (process, expected) in [
+        ("467, /usr/libexec/gnome-remote-desktop-daemon", false),
+        ("1500, /usr/NX/bin/nxnode.bin", false),
+        ("90, /opt/google/chrome/chrome --type=gpu-process --enable-features=A,B", false),
+        ("[N/A], /Xwayland", false),
+        ("200, /usr/bin/some-applet", false),
+        ("20000, /usr/local/bin/ollama", true),
+        ("260, /usr/bin/python3.12", true),
+        ("260, ./train", true),
+        ("260, ray::Worker", true),
+        ("[N/A], [Not Found]", true),
+    ] {
+        assert_eq!(is_in_use(&world, process), expected, "{process}");
+    }
+    let job = world.detach(&["--gpus", "1"], PRINT);
+    world.await_shown(&job, "ignore_gpu_processes");
+    fs::write(world.out("apps"), "GPU-aaaa, 1, 251, /usr/NX/bin/nxnode.bin\n").unwrap();
+    assert_eq!(world.sh(&["--gpus", "1"], PRINT).exits(0).stdout, "0\n");
+    world.ok(&["wait", &job]);
+}
+
+#[test]
+fn a_machine_says_which_other_processes_to_ignore() {
+    let world = with_gpus();
+    let choose = |value: &str| {
+        let machine = format!("[machines.here]\nlocal = true\nignore_gpu_processes = {value}");
+        world.write("schedhost.toml", &machine);
+    };
+    for (value, expected) in [
+        ("true", [false, false]),
+        ("'2 GB'", [false, true]),
+        ("['ollama']", [true, false]),
+        ("false", [true, true]),
+    ] {
+        choose(value);
+        let processes = ["260, python", "20000, /usr/local/bin/ollama"];
+        assert_eq!(processes.map(|process| is_in_use(&world, process)), expected, "{value}");
+    }
+    choose("'some'");
+    world.run(&["machines"]).exits(2).says(&["ignore_gpu_processes", "a list of programs"]);
+}
+
+#[test]
+fn a_gpu_with_unified_memory_has_the_machines() {
+    let world = with_gpus();
+    let listing = NVIDIA_SMI.replace("81559, NVIDIA H100 80GB HBM3", "[N/A], NVIDIA GB10");
+    world.write(world.out("bin/nvidia-smi"), &listing);
+    world.add_local("devices = [2]");
+    let machines = world.run(&["machines", "--json"]).exits(0).json();
+    let machine = &machines["machines"][0];
+    assert_eq!(machine["gpus"][0]["memory_mib"], machine["memory_mib"]);
+    assert_eq!(world.sh(&["--vram", "1"], PRINT).exits(0).stdout, "2\n");
+}
+
+#[test]
+fn wsls_nvidia_smi_is_found_off_the_path() {
+    let world = World::new();
+    if !has_root("WSL's folders") {
+        return;
+    }
+    world.write(world.out("lib/wsl/lib/nvidia-smi"), NVIDIA_SMI);
+    world.write(world.out("apps"), "GPU-aaaa, 1, 9000, python\n");
+    // The overlay exists only in this command's own mount namespace.
+    let script = r#"mount -t overlay overlay -o "lowerdir=$1:/usr/lib" /usr/lib || exit 77
+        exec "$0" run --gpu 4090 -- printenv CUDA_VISIBLE_DEVICES"#;
+    let mut run = world.program("unshare");
+    run.args(["-m", "sh", "-c", script, env!("CARGO_BIN_EXE_schedhost")]).arg(world.out("lib"));
+    let run = Running::start(&mut run).finish();
+    if run.code == Some(77) || run.stderr.starts_with("unshare:") {
+        return schedhost_test_support::suite::skip("WSL's folders", "the right to mount");
+    }
+    assert_eq!(run.exits(0).stdout, "1\n");
 }

@@ -16,7 +16,7 @@ use tempfile::{NamedTempFile, TempDir};
 /// In the environment of all that a world starts.
 const MARK: &str = "SCHEDHOST_TEST_WORLD";
 /// The tester's own, which no test may act on: least of all, keys to a real cloud.
-const OUTSIDE_SETTINGS: [&str; 9] = [
+const OUTSIDE_SETTINGS: [&str; 10] = [
     "CLOUDSDK_CONFIG",
     "CUDA_VISIBLE_DEVICES",
     "GOOGLE_APPLICATION_CREDENTIALS",
@@ -26,6 +26,7 @@ const OUTSIDE_SETTINGS: [&str; 9] = [
     "SSH_AUTH_SOCK",
     "VAST_API_KEY",
     "XDG_CONFIG_HOME",
+    "XDG_STATE_HOME",
 ];
 /// Shell text that waits for [`World::open_gate`].
 pub const GATE: &str = "until [ -e @OUT@/gate ]; do sleep 0.05; done";

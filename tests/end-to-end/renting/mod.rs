@@ -35,6 +35,7 @@ mod compose;
 mod crashes;
 mod money;
 mod orders;
+mod projects;
 mod revocations;
 mod tensorflow;
 

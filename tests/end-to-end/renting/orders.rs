@@ -165,13 +165,15 @@ fn down_all_needs_no_state_and_spares_other_peoples_machines(rig: Rig) {
         rig.await_file("up");
         run.kill();
         fs::remove_file(rig.out("up")).unwrap();
+        // On another computer there would be no backup either.
+        fs::remove_dir_all(rig.home().join(".local/state")).unwrap();
         if is_deleted {
             fs::remove_dir_all(&state).unwrap();
         } else {
             fs::write(state.join("db/db"), "damaged").unwrap();
             rig.run(&["down"]).exits(2).says(&["down --all"]);
         }
-        let down = rig.run(&["down", "--all"]).exits(0);
+        let down = rig.run(&["down", "--all", "--yes"]).exits(0);
         assert_contains(&down.stderr, &["Destroyed schedhost-", "--owner 0badcafe"]);
         rig.assert_settled(TOTAL);
         fs::remove_dir_all(&state).unwrap();
