@@ -160,7 +160,7 @@ fn acknowledged_jobs_survive_a_power_cut() {
         return suite::skip("a power cut", "loop devices, and the right to mount");
     }
     // Records this large go to sled's blob files as well as to its log.
-    let padding = "x".repeat(50_000);
+    let padding = "x".repeat(200_000);
     world.configure(&format!(
         "[machines.away]\nssh = 'nobody@127.0.0.1:1'\n\
          [jobs.train]\ncommand = 'true'\nmax_wait = '1h'\nenv = {{ PADDING = '{padding}' }}\n\
