@@ -7,7 +7,7 @@ use schedhost_test_support::wait;
 use crate::{
     recovery::add_relayed,
     sync::noise,
-    world::{World, assert_contains, require_ssh},
+    world::{GATE, World, assert_contains, output, require_ssh},
 };
 
 #[test]
@@ -71,4 +71,91 @@ fn a_data_link_never_removes_what_lies_outside_the_project() {
 
     world.configure("data.data = { on_machine = '@OUT@/sets' }");
     world.run(&["run"]).exits(2).says(&["data/owt lies within data"]);
+}
+
+/// Adds a sparse file that makes a data set too large to be copied for each job.
+fn make_large(folder: &std::path::Path) {
+    fs::File::create(folder.join("large")).unwrap().set_len(257 << 20).unwrap();
+}
+
+#[test]
+fn what_a_job_writes_to_a_data_set_reaches_no_other_job() {
+    require_ssh!();
+    let world = World::new();
+    world.add_local("");
+    let _server = world.add_machine("lab", "");
+    world.write(world.out("set/lines"), "one\n");
+    world.configure(
+        "[jobs.a]\ncommand = 'ls sent; cat sent/lines got/lines; echo more | tee -a sent/lines sent/new >>got/lines'\n\
+         data = { sent = { path = '@OUT@/set' }, got = { fetch = 'echo two >got/lines' } }",
+    );
+    for machine in ["here", "here", "lab", "lab"] {
+        assert_eq!(world.ok(&["run", "--on", machine]), "lines\none\ntwo\n");
+    }
+    assert_eq!(world.read("set/lines"), "one\n");
+    assert_eq!(fs::read_to_string(output(&world.job("4"), "sent/new")).unwrap(), "more\n");
+}
+
+#[test]
+fn a_write_to_a_large_data_set_fails_the_job_and_reaches_no_later_one() {
+    require_ssh!();
+    let world = World::new();
+    let _server = world.add_machine("lab", "");
+    world.write(world.out("set/lines"), "one\n");
+    make_large(&world.out("set"));
+    world.write("job.sh", "cat data/lines; ls data; touch data/new; eval \"$ALSO\"");
+    world.configure("[jobs.a]\ncommand = 'sh job.sh'\ndata.data = { path = '@OUT@/set' }");
+    let as_submitted = "one\nlarge\nlines\n";
+    assert_eq!(world.ok(&["run"]), as_submitted);
+    let append = "ALSO=chmod u+w data/lines; echo more >>data/lines";
+    let run = world.run(&["run", "--env", append]).exits(1).says(&["data/lines was changed"]);
+    assert_eq!(run.stdout, as_submitted);
+    assert_eq!(world.ok(&["run"]), as_submitted);
+}
+
+#[test]
+fn editing_the_source_gives_no_job_other_data_than_was_submitted() {
+    for is_large in [false, true] {
+        let world = World::new();
+        world.add_local("cpus = 1");
+        world.write(world.out("set/text"), "old");
+        if is_large {
+            make_large(&world.out("set"));
+        }
+        world.write("job.sh", &format!("touch @OUT@/begun; {GATE}; cat data/text"));
+        world.configure(
+            "[jobs.a]\ncommand = 'sh job.sh {n}'\nmatrix = { n = [1, 2] }\n\
+             data.data = { path = '@OUT@/set' }",
+        );
+        world.ok(&["run", "--detach"]);
+        world.await_file("begun");
+        let modified = fs::metadata(world.out("set/text")).unwrap().modified().unwrap();
+        world.write(world.out("set/text"), "new");
+        fs::File::open(world.out("set/text")).unwrap().set_modified(modified).unwrap();
+        world.open_gate();
+        if is_large {
+            let changes =
+                ["data/text was changed while", "text changed after the job was submitted"];
+            world.run(&["wait"]).exits(1).says(&changes);
+        } else {
+            world.ok(&["wait"]);
+            assert_eq!([world.ok(&["logs", "1"]), world.ok(&["logs", "2"])], ["old", "old"]);
+            assert_contains(&world.ok(&["run"]), &["new"]);
+        }
+    }
+}
+
+#[test]
+fn data_is_fetched_again_when_a_module_of_its_script_changes() {
+    let world = World::new();
+    world.write("get.py", "import urls\nopen('data/text', 'w').write(urls.TEXT)");
+    world.configure(
+        "[jobs.a]\ncommand = 'cat data/text'\ndata.data = { fetch = 'echo >>@OUT@/fetches; python3 get.py' }",
+    );
+    for (text, train, fetches) in [("old", "", 1), ("old", "edited", 1), ("new", "edited", 2)] {
+        world.write("urls.py", &format!("TEXT = '{text}'"));
+        world.write("train.py", train);
+        assert_eq!(world.ok(&["run"]), text);
+        assert_eq!(world.read("fetches").lines().count(), fetches);
+    }
 }

@@ -1,11 +1,10 @@
-//! Python environments, built for real from the package index, and `setup`.
+//! Python environments, built for real from the package index.
 
 use schedhost_test_support::require;
 
 use crate::world::{Running, World, assert_contains, require_numpy, require_ssh};
 
-const PROBE: [&str; 5] =
-    ["run", "--", "python", "-c", "import six, sys; print(six.__version__, sys.prefix)"];
+const PROBE: [&str; 5] = ["run", "--", "python", "-c", "import six; print(six.__version__)"];
 const PYPROJECT: &str = "[project]\nname = 'mine'\nversion = '1'\nrequires-python = '>=3.9'\ndependencies = ['six==1.16.0']\n";
 
 #[test]
@@ -16,17 +15,14 @@ fn requirements_are_installed_once_for_their_content() {
     world.write("requirements.txt", "-r more/base.txt  # the real list\n");
     world.write("more/base.txt", "six==1.16.0\n");
     let first = world.run(&PROBE).exits(0).says(&["installing requirements.txt"]).stdout;
-    assert!(first.starts_with("1.16.0 "));
+    assert_eq!(first, "1.16.0\n");
 
     world.write("train.py", "# an edit to something else");
     let again = world.run(&PROBE).exits(0);
     assert_eq!((again.stdout, again.stderr.contains("installing")), (first, false));
 
     world.write("more/base.txt", "six==0.0.0.1\n");
-    world
-        .run(&PROBE)
-        .exits(1)
-        .says(&["installing requirements.txt failed", "No matching distribution"]);
+    world.run(&PROBE).exits(1).says(&["installing requirements.txt failed", "No solution found"]);
     assert_contains(&world.run(&["logs"]).exits(0).stderr, &["six==0.0.0.1"]);
     world.assert_nothing_left();
 }
@@ -56,7 +52,7 @@ fn a_uv_lock_outranks_its_pyproject() {
         .exits(0);
     world.write("pyproject.toml", &PYPROJECT.replace("==1.16.0", ""));
     let run = Running::start(world.command(&PROBE).env("UV_PYTHON_DOWNLOADS", "never")).finish();
-    assert!(run.exits(0).says(&["installing uv.lock"]).stdout.starts_with("1.16.0 "));
+    assert_eq!(run.exits(0).says(&["installing uv.lock"]).stdout, "1.16.0\n");
 }
 
 #[test]
@@ -71,10 +67,12 @@ fn an_environment_yml_is_built_by_conda_and_can_be_activated_by_name() {
     let found = world.sh(&[], find).exits(0).stdout;
     let (program, prefix) = found.trim().split_once('\n').unwrap();
     assert_eq!(program, format!("{prefix}/bin/zstd"));
-    assert_eq!(
-        world.sh(&["--activate", &format!("micromamba activate {prefix}")], find).exits(0).stdout,
-        found
-    );
+
+    let own = world.out("own").display().to_string();
+    let create = ["create", "-q", "-y", "-f", "environment.yml", "-p", &own];
+    Running::start(world.program("micromamba").args(create)).finish().exits(0);
+    let activated = world.sh(&["--activate", &format!("micromamba activate {own}")], find);
+    assert_eq!(activated.exits(0).stdout, format!("{own}/bin/zstd\n{own}\n"));
 }
 
 #[test]
@@ -97,45 +95,6 @@ fn activate_uses_what_exists_and_installs_nothing() {
         .exits(1)
         .says(&["`activate` command failed"]);
     assert!(!world.out("ran").exists());
-}
-
-#[test]
-fn setup_runs_once_a_machine_and_again_when_it_or_its_inputs_change() {
-    let world = World::new();
-    world.configure("[jobs.a]\nsetup = 'sh make.sh'\nsetup_inputs = 'input'\ncommand = 'cat made'\nnodes = 2\ncpus = 0.1");
-    world.write("make.sh", "echo ran >>@OUT@/setups; cp input made");
-    for (file, text, made, setups) in [
-        ("input", "one", "one", 1),
-        ("train.py", "", "one", 1),
-        ("input", "two", "two", 2),
-        ("input", "one", "one", 3),
-        ("make.sh", "echo ran >>@OUT@/setups; echo three >made", "three", 4),
-    ] {
-        world.write(file, text);
-        assert_contains(&world.ok(&["run"]), &[&format!("[0] {made}\n"), &format!("[1] {made}\n")]);
-        assert_eq!(world.read("setups").lines().count(), setups);
-    }
-    let config = std::fs::read_to_string(world.project().join("schedhost.toml")).unwrap();
-    world.write("schedhost.toml", &config.replace("'input'", "'.'"));
-    for setups in [5, 6] {
-        world.write("train.py", &setups.to_string());
-        world.ok(&["run"]);
-        assert_eq!(world.read("setups").lines().count(), setups);
-    }
-    world.write("make.sh", "echo 'no rule to make it' >&2; exit 4");
-    world.run(&["run"]).exits(4).says(&["running setup failed with code 4: no rule to make it"]);
-}
-
-#[test]
-fn setup_depends_on_the_variables_that_it_mentions() {
-    let world = World::new();
-    world.write("make.sh", "echo ran >>@OUT@/setups; echo $SIZE >made");
-    world.configure(
-        "[jobs.a]\nsetup = 'sh make.sh'\ncommand = 'test $(cat made) = {size}'\nmax_parallel = 1\n\
-         env = { SIZE = '{size}', LR = '{lr}' }\nmatrix = { size = [1, 2], lr = [1, 2] }",
-    );
-    world.ok(&["run"]);
-    assert_eq!(world.read("setups").lines().count(), 2);
 }
 
 #[test]

@@ -1,10 +1,21 @@
-//! What comes home.
+//! What is downloaded when a job ends.
 
 use std::{fs, path::Path};
 
 use schedhost_test_support::{suite, wait};
 
-use crate::world::{World, files, output};
+use serde_json::Value;
+
+use crate::world::{World, files, output, require_ssh};
+
+/// The files that were downloaded, in order.
+fn names(job: &Value) -> Vec<String> {
+    let folder = output(job, "");
+    let name = |file: &Path| file.strip_prefix(&folder).unwrap().display().to_string();
+    let mut names: Vec<_> = files(&folder).iter().map(|file| name(file)).collect();
+    names.sort();
+    names
+}
 
 #[test]
 fn members_outputs_are_merged_and_no_version_is_lost() {
@@ -23,8 +34,9 @@ fn members_outputs_are_merged_and_no_version_is_lost() {
 #[test]
 fn a_file_that_was_not_asked_for_is_where_show_says() {
     let world = World::new();
-    let job = world.sh(&["--json"], "touch model.pt").exits(0).job();
+    let job = world.sh(&["--json", "--output", "log"], "touch model.pt log").exits(0).job();
     let folder = Path::new(job["members"][0]["folder"].as_str().unwrap());
+    assert_eq!(names(&job), ["log"]);
     wait::until("its folder is put away", || folder.join("model.pt").exists());
 }
 
@@ -47,7 +59,63 @@ fn outputs_that_cannot_all_be_fetched_fail_the_job_once_and_stay_on_the_machine(
     world.write(bin.join("tar"), &format!("#!/bin/sh\n{tar:?} \"$@\" || exit\n{complain}"));
     let world = world.with_programs(&bin);
     let run = world.sh(&["--output", "a", "--retries", "3", "--json"], "touch a");
-    let job = run.exits(1).says(&["bringing outputs home from", "Permission denied"]).job();
+    let job = run.exits(1).says(&["downloading outputs from", "Permission denied"]).job();
     assert!(output(&job, "a").exists() && job["attempts"] == 1);
     assert!(Path::new(job["members"][0]["folder"].as_str().unwrap()).join("a").exists());
+}
+
+#[test]
+fn with_no_outputs_or_a_mistyped_one_everything_that_the_job_wrote_is_downloaded() {
+    require_ssh!();
+    let world = World::new();
+    let _server = world.add_machine("lab", "");
+    for file in ["untouched", "edited", "old", "moved", "two\nlines"] {
+        world.write(file, "1");
+    }
+    let line = "mkdir -p outputs output __pycache__ tool/lib .cache; echo w >outputs/model.pt
+        touch __pycache__/a.pyc tool/pyvenv.cfg tool/lib/a .cache/a
+        printf 2 >edited; printf 2 >two?lines; cp -p old copied; mv moved renamed";
+    let line = line.replace("two?lines", "'two\nlines'");
+    for flags in
+        [&["--json"][..], &["--json", "--output", "output/"], &["--json", "--output", "*.ckpt"]]
+    {
+        let job = world.sh(flags, &line).exits(0).job();
+        assert_eq!(names(&job), ["copied", "edited", "outputs/model.pt", "renamed", "two\nlines"]);
+    }
+
+    world.configure("[jobs.a]\ncommand = 'touch model.pt'\noutputs = []");
+    assert!(names(&world.run(&["run", "--json"]).exits(0).job()).is_empty());
+}
+
+#[test]
+fn a_sweep_loses_no_model_to_the_clean_up() {
+    let world = World::new();
+    world.add_local("keep = 1");
+    world.configure("[jobs.a]\ncommand = 'echo {n} >model.pt'\nmatrix = { n = [1, 2, 3, 4] }");
+    for job in world.run(&["run", "--json"]).exits(0).jobs() {
+        let model = fs::read_to_string(output(&job, "model.pt")).unwrap();
+        assert_eq!(model.trim(), job["matrix"]["n"].to_string());
+    }
+}
+
+#[test]
+fn a_file_that_came_with_the_project_is_no_output() {
+    let world = World::new();
+    world.write("out/result.json", "old");
+    let flags = ["--output", "out/", "--json"];
+    let run = world.sh(&flags, "true").exits(0).says(&["did not write its output out"]);
+    assert!(names(&run.job()).is_empty());
+    assert_eq!(names(&world.sh(&flags, "touch out/new").exits(0).job()), ["out/new"]);
+}
+
+#[test]
+fn outputs_that_could_not_be_downloaded_outlast_the_clean_up() {
+    let world = World::new();
+    world.add_local("keep = 0");
+    let line = "[ $SCHEDHOST_ATTEMPT = 2 ] || { truncate -s 2M big; exit 1; }";
+    world.configure(&format!("[jobs.a]\ncommand = '{line}'\nmax_download = '1 MiB'\nretries = 1"));
+    world.run(&["run"]).exits(0).says(&["max_download"]);
+    world.sh(&[], "true").exits(0);
+    let left = files(&world.home().join(".schedhost"));
+    assert!(left.iter().any(|file| file.ends_with("project/big")));
 }

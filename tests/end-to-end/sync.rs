@@ -46,20 +46,20 @@ fn a_tree_goes_there_and_back_intact() {
     symlink("run.sh", tree.join("link")).unwrap();
 
     let job = world
-        .sh(&["--output", "tree", "--json"], "tree/link && test ! -u tree/run.sh")
+        .sh(&["--output", "copy", "--json"], "tree/link && test ! -u tree/run.sh && mv tree copy")
         .exits(0)
         .job();
     let mut diff = Command::new("diff");
     assert!(
         diff.args(["-r", "--no-dereference"])
             .arg(&tree)
-            .arg(output(&job, "tree"))
+            .arg(output(&job, "copy"))
             .status()
             .unwrap()
             .success()
     );
     assert_eq!(
-        fs::metadata(output(&job, "tree/run.sh")).unwrap().permissions().mode() & 0o7100,
+        fs::metadata(output(&job, "copy/run.sh")).unwrap().permissions().mode() & 0o7100,
         0o100
     );
 }
@@ -157,7 +157,7 @@ fn what_stays_on_a_machine_is_bounded_and_only_ours_is_cleaned() {
         fs::File::open(workdir.join(stale)).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
     }
     world.configure(
-        "[jobs.a]\ncommand = 'mkdir locked; touch locked/litter{n}; chmod 500 locked'\nmax_parallel = 1\n\
+        "[jobs.a]\ncommand = 'mkdir locked; touch locked/litter{n}; chmod 500 locked'\noutputs = []\nmax_parallel = 1\n\
          matrix = { n = [1, 2, 3, 4, 5] }\ndata = { d = { on_machine = '~/shared' } }",
     );
     let _serve = world.serve();

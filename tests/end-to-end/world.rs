@@ -177,6 +177,7 @@ impl World {
             ("PATH".into(), self.path.clone()),
             (MARK.into(), self.mark()),
             ("PIP_CACHE_DIR".into(), cache()),
+            ("UV_PYTHON_DOWNLOADS".into(), "never".into()),
         ];
         let exports: String = own
             .into_iter()
@@ -196,6 +197,8 @@ impl World {
         command.current_dir(self.project()).stdin(Stdio::null()).process_group(0);
         command.env("HOME", self.home()).env("PATH", &self.path).env(MARK, self.mark());
         command.env("XDG_CACHE_HOME", cache()).env("PIP_CACHE_DIR", cache());
+        // uv would otherwise ask GitHub for a Python that this machine lacks.
+        command.env("UV_PYTHON_DOWNLOADS", "never");
         for variable in OUTSIDE_SETTINGS {
             command.env_remove(variable);
         }

@@ -1,7 +1,5 @@
 # shellcheck shell=sh
 # Lets an `activate` command work as it does when typed, although no profile has been read.
-# A supervisor sources its script, so there $0 is not that.
-[ -n "${BASH_VERSION-}" ] || ! command -v bash >/dev/null || exec bash "${schedhost_script:-$0}" "$@"
 # shellcheck disable=SC1090,SC1091
 {
     [ -n "${BASH_VERSION-}" ] || alias source=.

@@ -56,22 +56,24 @@ existing() {
     printf %s "$1"
 }
 
-# furnish MEMBER MIRROR ID: makes the member's folder a copy of the mirror's template, and enters it.
-# It ends the request if that has been done, which the caller records by writing `ready`.
-furnish() {
-    occupy "${1%/*}/.${1##*/}"
-    [ ! -e "$1/ready" ] || exit 0
-    begun=''
-    if [ -d "$1" ]; then remove "$1/project"; elif moment; then begun="$latest $now $boot"; fi
-    # Some file systems refuse to set times and modes, and only `make` would miss them.
-    { [ -d "$2/spare-$3" ] && mkdir -p "$1" && mv "$2/spare-$3" "$1/project"; } 2>/dev/null ||
-        LC_ALL=C cp -RPp "$2/template/." "$1" 2>/dev/null ||
-        { remove "$1/project" && cp -RP "$2/template/." "$1"; } ||
-        { remove "$1/project"; exit 1; }
-    cd "$1" || exit
-    [ -z "$begun" ] || jot begun "$begun
-"
+# copy_tree FROM TO: some file systems refuse to set times and modes, and only `make` would miss them.
+copy_tree() {
+    LC_ALL=C cp -RPp "$1" "$2" 2>/dev/null ||
+        { if [ "${1%/.}" = "$1" ]; then remove "$2"; fi && cp -RPf "$1" "$2"; }
 }
+
+# claim_member MEMBER: empties the member's folder of an unfinished copy. If the caller has finished
+# one, which it records by writing `ready`, this prints "ready" and ends the request.
+claim_member() {
+    occupy "${1%/*}/.${1##*/}"
+    [ ! -e "$1/ready" ] || { echo ready; exit 0; }
+    begun=''
+    # shellcheck disable=SC2034
+    if [ -d "$1" ]; then remove "$1/project" "$1/env" "$1/data"; elif moment; then begun="$latest $now $boot"; fi
+}
+
+# list_files PATH...: a record for each file beneath them, which changes when the file does.
+list_files() { LC_ALL=C TZ=UTC0 find "$@" -exec stat "$stat_option" "$stat_record" {} +; }
 
 # restock MIRROR ID: copies the project ahead of time, for the next member to take by a rename.
 restock() {
@@ -83,50 +85,57 @@ restock() {
     { nice cp -RPp template/project spare && mv spare "spare-$2"; } || remove spare
 }
 
-# current_try FOLDER: nothing if it is done; else the number of its latest try, or of the next if a
-# crash left that one's claim empty.
+# current_try FOLDER: the number of its latest try, or of the next if a crash left that one's claim empty.
 current_try() {
-    mkdir -p "$1"
-    touch "$1/used"
-    [ ! -e "$1/done" ] || return 0
     try=1
     while [ -d "$1/$((try + 1))" ]; do try=$((try + 1)); done
     [ -s "$1/$try/pid" ] || [ ! -e "$1/$try/pid" ] || try=$((try + 1))
     echo "$try"
 }
 
-# unfinished_setups MIRROR: the tries, from there, of each set-up that has not succeeded.
-unfinished_setups() {
-    cd "$1" || exit
-    for pid in setup/*/*/pid; do
-        [ ! -e "$pid" ] || [ -e "${pid%/*/*}/done" ] || echo "${pid%/*}"
-    done
-}
-
-# drop_versions KEPT ROOT: removes the other versions of an upload that no member of ROOT uses.
+# drop_versions KEPT WORKDIR: removes the other versions of an upload or a build that no member uses.
 drop_versions() {
     for old in "${1%-*}"-*; do
-        if [ -e "$old" ] && [ "$old" != "$1" ] && ! grep -qsxF "$old" "$2"/members/*/uses; then
-            rm -f "$old/parts"
+        if [ -e "$old" ] && [ "$old" != "$1" ] && ! grep -qsxF "$old" "$2"/work/*/members/*/uses; then
+            rm -f "$old/parts" "$old/done"
             remove "$old"
         fi
     done
 }
 
-# retire ROOT KEEP MEMBER...: moves their folders among the ended ones, and keeps only the newest.
+# retire ROOT KEEP FOLDER:MEMBER...: moves their folders among the ended ones, and keeps only the
+# newest. A folder that has passed to a later member has that one's name in `owner`, and stays.
 retire() {
-    cd "$1/members" || exit
-    keep=$2 folders='' litter=''
+    cd "$1/members" 2>/dev/null || exit 0
+    [ -d ../ended ] || mkdir -p ../ended
+    keep=$2 folders='' litter='' copies=''
     shift 2
-    for member do
-        [ ! -d "$member" ] || folders="$folders $member"
-        litter="$litter .$member $member/*/exchange/*.safetensors"
-    done
     export LC_ALL=C
+    for pair do
+        folder=${pair%:*} member=${pair#*:}
+        owner=$folder
+        [ ! -e "$folder/owner" ] || read -r owner <"$folder/owner" || :
+        { [ -d "$folder" ] && [ "$owner" = "$member" ]; } || continue
+        if [ "$folder" = "$member" ]; then folders="$folders $folder"; else mv "$folder" "../ended/$member"; fi
+        litter="$litter ../members/.$folder $member/*/exchange/*.safetensors"
+        copies="$copies $member"
+    done
     # shellcheck disable=SC2086
-    { rm -f $litter; [ -z "$folders" ] || mv $folders ../ended; }
+    [ -z "$folders" ] || mv $folders ../ended
     cd ../ended || exit
+    for member in $copies; do
+        [ ! -e "$member/env" ] || remove "$member/env"
+        [ ! -e "$member/data" ] || [ -e "$member/keep" ] || remove "$member/data"
+    done
+    # shellcheck disable=SC2086
+    [ -z "$litter" ] || rm -f $litter
     # shellcheck disable=SC2012,SC2046
     set -- $(ls -t)
-    [ $# -le "$keep" ] || { shift "$keep"; remove "$@"; }
+    [ $# -gt "$keep" ] || return 0
+    shift "$keep"
+    for member do
+        shift
+        [ -e "$member/keep" ] || set -- "$@" "$member"
+    done
+    [ $# = 0 ] || remove "$@"
 }

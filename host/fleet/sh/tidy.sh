@@ -14,6 +14,8 @@ older() {
         mv "${file%/*}" "trash/$$-$days-$count" || :
     done
 }
+# These folders have results that could not be downloaded, so only their user removes them.
+for file in work/*/*/*/keep; do touch -c "${file%/*}/stopped"; done
 older 7 work/*/ended/*/stopped
 older 31 work/*/members/*/stopped
 find work/*/members/.[0-9]* -prune -mtime +31 -exec rm -f {} + 2>/dev/null || :

@@ -30,6 +30,12 @@ impl Error {
         Self { exit_code: Some(code), ..self }
     }
 
+    /// Replaces what a failed command's message says before its own last words.
+    pub(crate) fn renamed(self, what: &str) -> Self {
+        let words = self.message.split_once(": ").map(|(_, words)| format!(": {words}"));
+        Self::new(format!("{what}{}", words.unwrap_or_default()))
+    }
+
     /// Says which step it was.
     pub(crate) fn during(self, step: &str) -> Self {
         Self { message: format!("{step} failed: {}", self.message), ..self }

@@ -15,7 +15,8 @@ static PYTHON_MODULE: Dir = include_dir!("$CARGO_MANIFEST_DIR/../../sdk/python/s
 static ARCHIVE: LazyLock<io::Result<Vec<u8>>> = LazyLock::new(archive);
 
 fn archive() -> io::Result<Vec<u8>> {
-    let scripts: [(_, &[u8]); 2] = [
+    let scripts: [(_, &[u8]); 3] = [
+        ("share_bytecode.py", include_bytes!("../share_bytecode.py")),
         ("supervise.sh", include_bytes!("../sh/supervise.sh")),
         ("peers.py", include_bytes!("../peers.py")),
     ];

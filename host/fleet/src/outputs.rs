@@ -1,56 +1,96 @@
-//! Bringing a member's outputs home.
+//! Downloading a member's outputs.
 
 use std::{
     fs,
     path::{Path, PathBuf},
 };
 
-use itertools::Itertools;
+use schedhost_core::JobSpec;
 use schedhost_snapshot::Room;
 use tokio_util::io::SyncIoBridge;
 
 use crate::{
     Error, Workspace,
     error::{Setback, blocking},
-    quote::{glob, sh},
+    quote::{quote_path, sh},
     session::Lane,
     shell::Sink,
+    written::{self, Choice, Kind},
 };
 
 /// How far the download may be ahead of the unpacking.
 const LEAD: usize = 4 << 20;
+const MAX_ENTRIES: usize = 1_000_000;
+/// That many entries fit twice, as a listed output is also part of the whole folder.
+const MAX_LIST_BYTES: u64 = 384 << 20;
+/// So many bytes of names fit on any system's command line.
+const BATCH_BYTES: usize = 96 << 10;
 
 impl Workspace {
-    /// Replaces the folder `into` with whichever of `outputs` exist, and gives warnings. After an
-    /// error, it has as much as could be fetched, unless the host's disk is full.
-    pub async fn fetch_outputs(
-        &self,
-        outputs: &[PathBuf],
-        into: &Path,
-    ) -> Result<Vec<String>, Error> {
-        let patterns =
-            outputs.iter().map(|path| format!("./{}", glob(&path.to_string_lossy()))).join(" ");
-        let pack = |choice: &str, options: &str| {
-            sh!("cd {} 2>/dev/null || exit 0\n", self.project_folder())
-                + &format!(
-                    r#"set --; for path in {patterns}; do {choice}; done
-                    [ $# = 0 ] || COPYFILE_DISABLE=1 tar {options} - "$@""#
-                )
-        };
+    /// Replaces the folder `into` with what the member wrote, and returns warnings. After an error,
+    /// it has as much as could be downloaded, unless the host's disk is full.
+    pub async fn fetch_outputs(&self, spec: &JobSpec, into: &Path) -> Result<Vec<String>, Error> {
         fs::remove_dir_all(into).ok();
-        // An output that is itself a link is followed; links within a folder stay links.
-        let folders = pack(r#"[ ! -d "$path" ] || set -- "$@" "$path/.""#, "-cf");
-        let files = pack(r#"[ ! -f "$path" ] || set -- "$@" "$path""#, "-chf");
-        let mut room = Room::at(into).within(self.limits.download_bytes);
-        let folders = self.fetch(&folders, into, &mut room).await;
-        let files = self.fetch(&files, into, &mut room).await;
-        folders.and_then(|warnings| Ok([warnings, files?].concat())).map_err(|error| {
+        let download = async { self.download(self.choose_outputs(spec).await?, into).await };
+        download.await.map_err(|error| {
             if error.room_needed.is_some() {
                 fs::remove_dir_all(into).ok();
             }
             let (folder, machine) = (self.project_folder(), self.machine.name());
-            error.during(&format!("bringing outputs home from {folder} on {machine}"))
+            error.during(&format!("downloading outputs from {folder} on {machine}"))
         })
+    }
+
+    async fn choose_outputs(&self, spec: &JobSpec) -> Result<Choice, Error> {
+        let enter = sh!("cd {} 2>/dev/null || exit 0\n", self.project_folder());
+        let script = &(enter + &written::changes_script(spec));
+        let list = self.machine.persist(|session| async move {
+            let mut list = Vec::new();
+            session
+                .copy(Lane::Transfer, script, Sink { writer: &mut list, limit: MAX_LIST_BYTES })
+                .await?;
+            Ok(list)
+        });
+        let choice = written::choose(spec, &list.await?)?;
+        if choice.entries.len() > MAX_ENTRIES {
+            return Err(schedhost_snapshot::Error::TooManyFiles.into());
+        }
+        Ok(choice)
+    }
+
+    async fn download(&self, choice: Choice, into: &Path) -> Result<Vec<String>, Error> {
+        let mut room = Room::at(into).within(self.limits.download_bytes);
+        let of_kind = |wanted: Kind| {
+            choice.entries.iter().filter(move |(_, kind)| **kind == wanted).map(|(path, _)| path)
+        };
+        // The folders are made before any link exists that could lead one of them outside.
+        for folder in of_kind(Kind::Folder).filter(|path| schedhost_snapshot::is_manageable(path)) {
+            room.take_entries(1)?;
+            fs::create_dir_all(into.join(folder)).map_err(Error::at(into))?;
+        }
+        let mut warnings = Vec::new();
+        let mut failure = None;
+        // With `-h`, a listed output that is a link to a file arrives as that file.
+        for (kind, options) in [(Kind::File, "-chf"), (Kind::Link, "-cf")] {
+            for names in batches(of_kind(kind)) {
+                // GNU tar would take a backslash in a name for an escape.
+                let pack = sh!(
+                    "cd {}; COPYFILE_DISABLE=1 TAR_OPTIONS=--no-unquote tar {} -",
+                    self.project_folder(),
+                    options
+                );
+                match self.fetch(&(pack + &names), into, &mut room).await {
+                    Ok(more) => warnings.extend(more),
+                    Err(error) if error.room_needed.is_some() => return Err(error),
+                    Err(error) => failure = failure.or(Some(error)),
+                }
+            }
+        }
+        match failure {
+            Some(error) => Err(error),
+            None if choice.is_incomplete => Err(Error::new("some of its folders cannot be read")),
+            None => Ok(warnings),
+        }
     }
 
     /// Unpacks the archive as it comes, so that the disk never has to hold both.
@@ -81,4 +121,17 @@ impl Workspace {
         (warnings, *room) = fetch.await?;
         Ok(warnings)
     }
+}
+
+/// The paths as shell words, each with a space in front.
+fn batches<'a>(paths: impl Iterator<Item = &'a PathBuf>) -> Vec<String> {
+    let mut batches = Vec::<String>::new();
+    for path in paths {
+        let word = format!(" ./{}", quote_path(path));
+        match batches.last_mut() {
+            Some(batch) if batch.len() < BATCH_BYTES => *batch += &word,
+            _ => batches.push(word),
+        }
+    }
+    batches
 }

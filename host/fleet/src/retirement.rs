@@ -1,6 +1,6 @@
 //! Putting ended members' folders away, many in one request when they end in quick succession.
 
-use std::{collections::BTreeSet, iter, time::Duration};
+use std::{collections::BTreeSet, time::Duration};
 
 use schedhost_core::{MemberId, Timestamp};
 use tokio::{
@@ -22,7 +22,8 @@ const BATCH: usize = 500;
 
 #[derive(Default)]
 pub(crate) struct Retirement {
-    waiting: Mutex<BTreeSet<String>>,
+    /// Each entry is a root, and a folder there with the member that it belongs to.
+    waiting: Mutex<BTreeSet<(String, String)>>,
     /// When the next request may be made. Whoever makes it holds this.
     next: Mutex<Option<Instant>>,
 }
@@ -36,21 +37,27 @@ pub fn retired_path(project_folder: &str, member: MemberId, submitted: Timestamp
 }
 
 impl Machine {
-    /// Moves the folder `name` among the ended ones. A batch's failure is told to one of its callers.
-    pub(crate) async fn retire(&self, root: &str, name: &str) -> Result<(), Error> {
+    /// Moves a member's folder among the ended ones, unless that has been done or the folder has
+    /// passed to a later member. A batch's failure is told to one of its callers.
+    pub(crate) async fn retire(&self, folder: &str, member: &str) -> Result<(), Error> {
+        let Some((root, name)) = folder.rsplit_once("/members/") else { return Ok(()) };
+        let entry = (root.to_owned(), format!("{name}:{member}"));
         let Retirement { waiting, next } = &self.retirement;
-        waiting.lock().await.insert(name.to_owned());
+        waiting.lock().await.insert(entry.clone());
         let mut next = next.lock().await;
-        while waiting.lock().await.contains(name) {
+        while waiting.lock().await.contains(&entry) {
             if let Some(next) = *next {
                 sleep_until(next).await;
             }
-            let names = {
-                let mut waiting = waiting.lock().await;
-                command_line(iter::from_fn(|| waiting.pop_first()).take(BATCH))
-            };
-            let script = sh!("retire {} {} ", root, self.spec().keep) + &names;
-            self.run(Lane::Slow, &script).await?;
+            let in_root = |(other, _): &&(String, String)| other == root;
+            let batch: Vec<_> =
+                waiting.lock().await.iter().filter(in_root).take(BATCH).cloned().collect();
+            let pairs = command_line(batch.iter().map(|(_, pair)| pair));
+            let script = sh!("retire {} {} ", root, self.spec().keep) + &pairs;
+            let outcome = self.run(Lane::Slow, &script).await;
+            // Only now, so that a caller which is cancelled leaves the batch to the others.
+            waiting.lock().await.retain(|entry| batch.binary_search(entry).is_err());
+            outcome?;
             *next = Some(Instant::now() + SPACING);
         }
         Ok(())

@@ -25,12 +25,12 @@ pub type Variables = BTreeMap<String, String>;
 pub struct Workspace {
     pub(crate) machine: Arc<Machine>,
     pub(crate) facts: Arc<Facts>,
-    /// The last part of its folder.
+    /// The member's own name, which its folder gets once it has ended.
     name: String,
     pub(crate) folder: String,
     /// The number that all its descendants carry: see `descendants` in `sh/library.sh`.
     pub(crate) mark: u64,
-    inherited: Option<Arc<Variables>>,
+    pub(crate) inherited: Option<Arc<Variables>>,
     pub(crate) limits: Limits,
 }
 
@@ -52,6 +52,48 @@ impl Workspace {
             inherited: None,
             limits: Limits::default(),
         }
+    }
+
+    /// Uses the folder that is named after `first`, the first member in its slot. All members of a
+    /// slot so have the same path, and absolute paths in a checkpoint stay valid.
+    pub fn in_slot_of(self, first: MemberId, submitted: Timestamp) -> Self {
+        let folder = format!("{}/members/{}", self.root(), member_name(first, submitted));
+        Self { folder, ..self }
+    }
+
+    /// Makes the folder its own, once `predecessors` have ended. They are the earlier members of
+    /// its slot on this machine.
+    pub async fn take_over(&self, predecessors: &[Self]) -> Result<(), Error> {
+        for predecessor in predecessors {
+            predecessor.discard().await?;
+        }
+        if self.folder.ends_with(&self.name) {
+            return Ok(());
+        }
+        // The folder appears together with its owner's name, so nobody takes it for `first`'s.
+        let script = sh!(
+            r#"folder={}; new=${{folder%/*}}/.{}-new; [ ! -d "$folder" ] || exit 0
+            mkdir -p "$new"; jot "$new/owner" {}; mv "$new" "$folder""#,
+            self.folder,
+            self.name,
+            format!("{}\n", self.name)
+        );
+        self.machine.run(Lane::Quick, &script).await.map(drop)
+    }
+
+    /// A rented machine has one user and one state folder. Its members get a root that is the same
+    /// on every rental, so that their paths also survive the move to a replacement.
+    fn root(&self) -> String {
+        match self.machine.spec().access {
+            Access::Rented(_) => format!("{}/work/rented", self.facts.workdir),
+            _ => self.facts.root.clone(),
+        }
+    }
+
+    /// Shell text that creates the folder above its own.
+    pub(crate) fn create_root(&self) -> String {
+        let members = self.folder.rsplit_once('/').map_or("", |(members, _)| members);
+        sh!("[ -d {0} ] || mkdir -p {0}\n", members)
     }
 
     /// Uses the folder that the member was given when it was prepared.
@@ -102,6 +144,8 @@ impl Workspace {
                 self.folder
             ),
             exports(&plan.env),
+            // A container gets the job's `PATH` as it is, since it does not use our environment.
+            if plan.clean_up.is_some() { "schedhost_first=\n" } else { "" }.to_owned(),
             format!("extend_python_path\nexec {}\n", command_line(&plan.argv)),
         ];
         self.launch(&process, &script.concat(), secrets)
@@ -153,7 +197,12 @@ impl Workspace {
 
     /// Moves its folder among the ended ones, of which only the newest are kept.
     pub async fn discard(&self) -> Result<(), Error> {
-        self.machine.retire(&self.facts.root, &self.name).await
+        self.machine.retire(&self.folder, &self.name).await
+    }
+
+    /// Exempts its folder from all clean-up, because it has something that was not downloaded.
+    pub async fn keep(&self) -> Result<(), Error> {
+        self.machine.run(Lane::Quick, &sh!("true >{}/keep || true", self.folder)).await.map(drop)
     }
 
     pub(crate) fn process_in(&self, folder: String) -> Process {

@@ -82,6 +82,19 @@ impl Snapshot {
         self.entries.values().filter_map(Entry::blob).map(|blob| blob.size).sum()
     }
 
+    /// The paths of its regular files.
+    pub fn files(&self) -> impl Iterator<Item = &Path> {
+        let files = self.entries.iter().filter(|(_, entry)| entry.blob().is_some());
+        files.map(|(path, _)| path.as_path())
+    }
+
+    /// The plain path and the size of the file that `path` leads to, through internal links.
+    pub fn file(&self, path: &Path) -> Option<(PathBuf, u64)> {
+        let path = self.resolve(path)?;
+        let size = self.entries.get(&path)?.blob()?.size;
+        Some((path, size))
+    }
+
     /// A hash of the file at `path`, or of everything beneath the folder there.
     /// `None` if `path`, followed through links, leads to nothing in the snapshot.
     pub fn fingerprint(&self, path: &Path) -> Option<String> {

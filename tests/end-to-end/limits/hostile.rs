@@ -73,7 +73,7 @@ fn outputs_and_checkpoints_past_the_limit_are_refused_before_they_come() {
         let script = format!("mkdir out ckpt; truncate -s {size} out/big ckpt/big");
         add_job(&world, &format!("outputs = 'out'\ncheckpoint = 'ckpt'\n{keys}"), &script);
         let refusal = format!("more than the job's `max_download` of {limit}");
-        let run = world.run(&["run"]).exits(1).says(&["checkpoint", "bringing outputs home"]);
+        let run = world.run(&["run"]).exits(1).says(&["checkpoint", "downloading outputs"]);
         assert_eq!(run.stderr.matches(&refusal).count(), 2, "{}", run.stderr);
         assert!(bytes_in(&world.project().join(".schedhost/jobs")) < 1 << 20);
     }
@@ -85,7 +85,7 @@ fn an_archive_that_lies_reaches_nothing_outside() {
     let tar = suite::program("tar").unwrap();
     // It packs what it was asked for under other names, and more besides.
     let lie = format!(
-        r#"[ "$1" = -cf ] || exec {tar:?} "$@"
+        r#"[ "$1" = -cf ] || [ "$1" = -chf ] || exec {tar:?} "$@"
         mkdir -p lie; cd lie; echo evil | tee up absolute through fine "$(printf '{}')" >/dev/null
         ln -sfn @OUT@ door; mkfifo pipe
         exec {tar:?} -cPf - --transform 's|^up$|../../../../../out/victim|;s|^absolute$|@OUT@/victim|' \
@@ -94,7 +94,11 @@ fn an_archive_that_lies_reaches_nothing_outside() {
     );
     let (world, _server) = stranger(&[("tar", &lie)]);
     world.write(world.out("victim"), "intact");
-    add_job(&world, "outputs = 'out'\ncheckpoint = 'ckpt'", "mkdir out ckpt; echo 1 >ckpt/a");
+    add_job(
+        &world,
+        "outputs = 'out'\ncheckpoint = 'ckpt'",
+        "mkdir out ckpt; echo 1 | tee out/a >ckpt/a",
+    );
     let run = world.run(&["run", "--json"]).exits(0);
     let job = run.says(&["its name leads outside", "may lead outside", "cannot be copied"]).job();
 

@@ -182,7 +182,13 @@ fn print_results(entries: &[Entry], state: &StateFolder, view: &View) -> std::io
         return json::print(&json::jobs(entries, state, false));
     }
     for entry @ Entry { job, .. } in entries {
-        let results = text::results(entry, state);
+        let mut results = text::results(entry, state);
+        // A job that names no results has stdout to itself, so that its output can be piped.
+        if job.spec.outputs.is_empty()
+            && let Some((_, folder)) = results.pop_if(|(name, _)| *name == "outputs")
+        {
+            say(format_args!("The files that {} wrote are in {folder}.", text::label(job)));
+        }
         if !results.is_empty() {
             print(format_args!("{}\n{}", text::label(job), text::fields(results)))?;
         }

@@ -54,7 +54,7 @@ impl Scheduler {
                 self.act(Action::Stop(id, Signal::Kill));
                 self.note(job, Level::Warning, format!("{reason}; it will be killed on contact"));
                 if self.jobs[&job].job.spec.has_outputs() {
-                    self.outputs_missed(id, format!("its outputs were not brought home: {reason}"));
+                    self.outputs_missed(id, format!("its outputs were not downloaded: {reason}"));
                 }
             }
         }

@@ -2,8 +2,8 @@
 
 use schedhost_core::Site;
 
-use super::{Packages, Prelude, Preparation};
-use crate::{Error, Workspace, quote::sh, session::Lane};
+use super::{Prelude, Preparation};
+use crate::{Error, Packages, Workspace, quote::sh, session::Lane};
 
 impl Workspace {
     /// It has an empty folder, and whatever `activate` gives it.
@@ -15,10 +15,14 @@ impl Workspace {
         let spec = schedhost_core::JobSpec { env: Default::default(), ..request.spec.clone() };
         let request =
             &Preparation { spec: &spec, variables: request.variables.clone(), ..*request };
-        let prelude = Prelude { workspace: self, request, packages: &packages, environment: None };
+        let prelude = Prelude::new(self, request, &packages);
         let folder = self.project_folder();
-        let script =
-            sh!("mkdir -p {}; write {}/prelude {}", folder, self.folder, prelude.script(&folder));
+        let script = sh!(
+            "mkdir -p {}; write {}/prelude {}",
+            folder,
+            self.folder,
+            prelude.script(&self.folder)
+        );
         self.machine.run(Lane::Quick, &script).await?;
         Ok(Site { folder, user: self.facts.user.clone(), ..Site::default() })
     }

@@ -1,193 +1,328 @@
-//! Data sets: cached once a machine, and linked into the project.
+//! Data sets: cached once a machine, and given to each job as they were submitted.
 
-use std::{
-    fs::File,
-    path::{Path, PathBuf},
+use std::path::{Path, PathBuf};
+
+use itertools::Itertools;
+use schedhost_core::{DataSource, JobSpec};
+use schedhost_snapshot::{Listing, Vault};
+
+use super::{
+    Preparer,
+    build::install_own_packages,
+    digest,
+    environment::Environment,
+    prelude::Prelude,
+    references::References,
+    step::{Commands, Step},
+    template::{COPY_FUNCTIONS, Template},
+    upload::{self, Contents, Entry},
+};
+use crate::{
+    Access, Error, Packages, Workspace,
+    error::{blocking, tame},
+    packages::Recipe,
+    quote::sh,
+    session::Lane,
 };
 
-use schedhost_core::DataSource;
-use schedhost_snapshot::Listing;
+/// Each member gets a full copy of a data set up to this size, and hard links to a larger one.
+const MAX_COPIED_BYTES: u64 = 256 << 20;
+const MAX_NAMED_CHANGES: usize = 3;
 
-use super::{Preparer, digest, prelude::Prelude};
-use crate::{Access, Error, error::blocking, quote::sh, session::Lane};
-
-/// The most that an interrupted upload has to send again.
-const PART: u64 = 16 << 20;
-const BLOCK: u64 = 1 << 20;
-/// About what a file adds to an archive, beyond its contents.
-const ENTRY_OVERHEAD: u64 = 1024;
-
-/// One step of an upload. The same listing always gives the same parts, so a count resumes it.
-enum Part {
-    SmallFiles(Vec<PathBuf>),
-    Piece { file: PathBuf, offset: u64, length: u64 },
+#[derive(Clone)]
+pub(super) struct DataSet {
+    /// Its position among the job's data sets.
+    index: usize,
+    /// Where the job finds it in its project.
+    pub path: PathBuf,
+    pub location: Location,
+    /// Stands for its contents, as far as they are known.
+    pub version: String,
 }
 
-impl Preparer<'_> {
-    /// Gives the cache folders that the job uses.
-    pub(super) async fn link_data(&self, prelude: &Prelude<'_>) -> Result<Vec<String>, Error> {
-        let mut used = Vec::new();
-        for (path, source) in &self.request.spec.data {
-            let provide = async {
-                let cached = match source {
-                    DataSource::OnMachine(there) => return self.link(path, there).await,
-                    DataSource::Path(here)
-                        if self.workspace.machine.spec().access == Access::Local =>
-                    {
-                        return self.link(path, &here.to_string_lossy()).await;
-                    }
-                    DataSource::Path(here) => self.upload(here, path).await?,
-                    DataSource::Fetch(command) => self.fetch(command, path, prelude).await?,
-                };
-                self.link(path, &format!("{cached}/data")).await?;
-                used.push(cached);
-                Ok(())
-            };
-            provide
-                .await
-                .map_err(|error| error.during(&format!("providing the data {}", path.display())))?;
+#[derive(Clone)]
+pub(super) enum Location {
+    /// The job gets a link to this path, which is the user's own.
+    External(String),
+    /// It is `data` in this cache folder. Members share the files of a large one.
+    Cached { folder: String, is_shared: bool },
+}
+
+impl DataSet {
+    /// Where a member's copy is in its folder.
+    pub fn copy_path(&self) -> String {
+        format!("data/{}", self.index)
+    }
+
+    pub fn cache(&self) -> Option<&str> {
+        match &self.location {
+            Location::Cached { folder, .. } => Some(folder),
+            Location::External(_) => None,
         }
-        Ok(used)
     }
 
-    async fn link(&self, path: &Path, target: &str) -> Result<(), Error> {
-        let script = sh!(
-            r#"target=$(existing {}); link {} {} "$target""#,
-            target,
-            self.tree,
-            path.display()
-        );
-        self.run(Lane::Quick, &script).await.map(drop)
+    pub fn external_path(&self) -> Option<&str> {
+        match &self.location {
+            Location::External(path) => Some(path),
+            Location::Cached { .. } => None,
+        }
     }
 
-    async fn fetch(
-        &self,
-        command: &str,
-        path: &Path,
-        prelude: &Prelude<'_>,
-    ) -> Result<String, Error> {
-        // A command that runs one of the project's scripts changes when that script does.
-        let scripts = self.named_paths(command).filter(|input| input.extension().is_some());
-        let key = digest([self.identify(command, scripts), path.display().to_string()]);
-        let cached = format!("{}/data-{key}", self.workspace.facts.cache);
-        let link = sh!("link {} {} {}/data", self.tree, path.display(), cached);
-        self.run(Lane::Quick, &link).await?;
-        let script = [
+    pub fn is_shared(&self) -> bool {
+        matches!(self.location, Location::Cached { is_shared: true, .. })
+    }
+}
+
+/// Puts the job's data sets on the machine, and adds them to `template`.
+pub(super) async fn provide(
+    preparer: Preparer<'_>,
+    packages: &Packages,
+    environment: Option<&Environment<'_>>,
+    template: &mut Template,
+) -> Result<(), Error> {
+    for (index, (path, source)) in preparer.request.spec.data.iter().enumerate() {
+        let provided = match source {
+            DataSource::OnMachine(there) => find_on_machine(preparer, there).await,
+            DataSource::Path(here) => from_host(preparer, here, path).await,
+            DataSource::Fetch(command) => {
+                fetch(preparer, packages, environment, template, command, path).await
+            }
+        };
+        let activity = format!("providing the data {}", path.display());
+        let (location, version) = provided.map_err(|error| error.during(&activity))?;
+        template.data.push(DataSet { index, path: path.clone(), location, version });
+    }
+    Ok(())
+}
+
+async fn find_on_machine(preparer: Preparer<'_>, path: &str) -> Result<(Location, String), Error> {
+    let absolute = preparer.run(Lane::Quick, &sh!("existing {}", path)).await?;
+    if !absolute.starts_with('/') || absolute.len() > 4096 {
+        return Err(Error::new("the machine gave no path for it"));
+    }
+    Ok((Location::External(absolute.clone()), absolute))
+}
+
+async fn fetch(
+    preparer: Preparer<'_>,
+    packages: &Packages,
+    environment: Option<&Environment<'_>>,
+    template: &Template,
+    command: &str,
+    path: &Path,
+) -> Result<(Location, String), Error> {
+    let references = References::of_command(preparer, command, &[]);
+    let files = references.files.iter().map(|file| preparer.fingerprint(file));
+    let named_data =
+        template.data.iter().filter(|it| command.contains(&*it.path.to_string_lossy()));
+    let own = [command.to_owned(), path.display().to_string(), references.variables(preparer)];
+    let key = digest(files.chain(named_data.map(|data| data.version.clone())).chain(own));
+    let folder = format!("{}/fetched-{key}", preparer.workspace.facts.cache);
+    let activity = format!("fetching {}", path.display());
+    let step = Step { preparer, folder: folder.clone(), activity };
+
+    if step.result().await?.is_none() || step.discard_if_modified(&folder, &["data".into()]).await?
+    {
+        // A failure to install a package that no list names must not stop the download.
+        let recipe = environment.map(|it| {
+            let mut recipe = Recipe::clone(it.recipe);
+            recipe.unlisted_package = None;
+            recipe
+        });
+        let (install, variables) = match environment.zip(recipe.filter(Recipe::has_own_packages)) {
+            Some((environment, recipe)) => {
+                Some(install_own_packages(preparer, environment, &recipe).await?)
+            }
+            None => None,
+        }
+        .unzip();
+        let prelude = Prelude::new(preparer.workspace, preparer.request, packages).within(template);
+        let script = |try_folder: &str| {
+            let install =
+                install.as_ref().map(|install| install(&format!("{try_folder}/template")));
+            let run = prelude.running(try_folder, command);
+            install.unwrap_or_default() + &fetch_script(&folder, path, &run)
+        };
+        // The project's copy stays, since the data may have links or paths that lead through it.
+        let finish = |try_folder: &str| {
             sh!(
-                r#"export SCHEDHOST_DATA={}/data
-                rm -rf "$SCHEDHOST_DATA"; mkdir "$SCHEDHOST_DATA" || exit
-                "#,
-                cached
-            ),
-            prelude.running(&self.tree, command),
-            sh!(
-                r#" || exit
-                [ -n "$(ls -A "$SCHEDHOST_DATA")" ] || {{ echo {} >&2; exit 1; }}"#,
-                format!(
-                    "error: the command left {} empty; it must put its files there",
-                    path.display()
-                )
-            ),
-        ];
-        self.once(&cached, &format!("fetching {}", path.display()), &script.concat()).await?;
-        Ok(cached)
+                r#"remove {0}/template/env {0}/template/data; cd {1}
+                if [ "$(du -sk data | cut -f 1)" -gt {2} ]; then protect data; true >shared; fi
+                seal data"#,
+                try_folder,
+                folder,
+                MAX_COPIED_BYTES >> 10
+            )
+        };
+        let mut template = template.clone();
+        let location = Location::External(format!("{folder}/data"));
+        let index = template.data.len();
+        template.data.push(DataSet { index, path: path.into(), location, version: String::new() });
+        let variables = variables.unwrap_or_default();
+        let template = Some(&template);
+        step.complete(Commands { template, variables, script: &script, finish: &finish }).await?;
+    }
+    let shared = preparer.run(Lane::Quick, &sh!("[ ! -e {}/shared ] || echo yes", folder)).await?;
+    Ok((Location::Cached { folder, is_shared: !shared.is_empty() }, key))
+}
+
+fn fetch_script(cache: &str, path: &Path, run: &str) -> String {
+    let begin = sh!(
+        r#"export SCHEDHOST_DATA={}/data
+        rm -rf "$SCHEDHOST_DATA"; mkdir "$SCHEDHOST_DATA" || exit"#,
+        cache
+    );
+    let check = sh!(
+        r#"[ -n "$(ls -A "$SCHEDHOST_DATA")" ] || {{ echo {} >&2; exit 1; }}"#,
+        format!("error: the command left {} empty; it must put its files there", path.display())
+    );
+    format!("{begin}\n{run} || exit\n{check}")
+}
+
+async fn from_host(
+    preparer: Preparer<'_>,
+    source: &Path,
+    path: &Path,
+) -> Result<(Location, String), Error> {
+    let Preparer { workspace, request, .. } = preparer;
+    let submitted = submitted_listing(request.spec, request.vault, path, source).await?;
+    let version = submitted.id();
+    let is_shared = submitted.bytes() > MAX_COPIED_BYTES;
+    if is_used_in_place(workspace, &submitted) {
+        check_source(source, &submitted).await?;
+        return Ok((Location::External(source.display().to_string()), version));
     }
 
-    async fn upload(&self, source: &Path, path: &Path) -> Result<String, Error> {
-        let (machine, root) = (&self.workspace.machine, source.to_owned());
-        let listing = blocking(move || Ok(schedhost_snapshot::list(&root)?)).await?;
-        let origin =
-            digest([self.workspace.machine.own.as_bytes(), source.as_os_str().as_encoded_bytes()]);
-        let versions = format!("{}/data-{origin}", self.workspace.facts.cache);
-        let cached = format!("{versions}-{}", digest([listing.id()]));
-        let _lock = machine.lock(&versions).await;
+    let origin = digest([workspace.machine.own.as_bytes(), source.as_os_str().as_encoded_bytes()]);
+    let versions = format!("{}/data-{origin}", workspace.facts.cache);
+    let folder = format!("{versions}-{}", digest([&version]));
+    let _lock = workspace.machine.lock(&versions).await;
+    let activity = format!("uploading {}", path.display());
+    let step = Step { preparer, folder: folder.clone(), activity };
+    if step.result().await?.is_none()
+        || (is_shared && step.discard_if_modified(&folder, &["data".into()]).await?)
+    {
+        check_source(source, &submitted).await?;
         // Earlier versions go first, since the disk may not hold two.
-        let drop_others = sh!("drop_versions {} {}", cached, self.workspace.facts.root);
-        self.run(Lane::Slow, &drop_others).await?;
-        let folder = if listing.is_file { cached.clone() } else { format!("{cached}/data") };
-        let look =
-            sh!("mkdir -p {}; cd {}; touch used; [ ! -e parts ] || cat parts", folder, cached);
-        let sent: usize = self.run(Lane::Quick, &look).await?.parse().unwrap_or(0);
-
-        let parts = parts(&listing);
-        let total = parts.len();
-        for (index, part) in parts.into_iter().enumerate().skip(sent) {
-            if index == sent || index * 10 / total != (index - 1) * 10 / total {
-                (self.request.doing)(format!(
-                    "uploading {} ({}%)",
-                    path.display(),
-                    index * 100 / total
-                ));
-            }
-            let done = sh!("write {}/parts {}", cached, index + 1);
-            match part {
-                Part::SmallFiles(files) => {
-                    let root = source.to_owned();
-                    let archive = blocking(move || archive(&root, &files)).await?;
-                    let script = sh!(
-                        "cd {}; save part.$$ {}; tar -xof part.$$ -C data; rm part.$$; ",
-                        cached,
-                        archive.len()
-                    );
-                    machine.feed_bytes(&(script + &done), &archive).await?;
-                }
-                Part::Piece { file, offset, length } => {
-                    let (here, there) = match listing.is_file {
-                        true => (source.to_owned(), format!("{cached}/data")),
-                        false => (source.join(&file), format!("{cached}/data/{}", file.display())),
-                    };
-                    // Written in place, so a piece that arrives twice does no harm.
-                    let script = sh!(
-                        r#"file={}; mkdir -p "${{file%/*}}"
-                        head -c {} | dd of="$file" bs={} seek={} conv=notrunc
-                        [ "$(sizes "$file")" -ge {} ]; "#,
-                        there,
-                        length,
-                        BLOCK,
-                        offset / BLOCK,
-                        offset + length
-                    );
-                    machine.feed_file(&|| script.clone() + &done, &here, offset, length).await?;
-                }
-            }
+        let drop_others = sh!("drop_versions {} {}", folder, workspace.facts.workdir);
+        preparer.run(Lane::Slow, &drop_others).await?;
+        let uploaded = upload(&step, source, &submitted).await;
+        // A file may have changed while it was being read.
+        if let Err(changed) = check_source(source, &submitted).await {
+            step.discard().await?;
+            return Err(changed);
         }
-        Ok(cached)
+        uploaded?;
+        let protect = if is_shared { "protect data; seal data" } else { "" };
+        let enter = sh!("cd {}", folder);
+        preparer
+            .run(Lane::Slow, &format!("{COPY_FUNCTIONS}{enter}\n{protect}\nwrite done 1"))
+            .await?;
     }
+    Ok((Location::Cached { folder, is_shared }, version))
 }
 
-fn parts(listing: &Listing) -> Vec<Part> {
-    let (mut parts, mut batch, mut batch_bytes) = (Vec::new(), Vec::new(), 0);
-    for (file, size) in &listing.files().map(|(f, s)| (f.to_owned(), s)).collect::<Vec<_>>() {
-        // A name that is not UTF-8 cannot be written in a script, but can in an archive.
-        if listing.is_file || (*size >= PART && file.to_str().is_some()) {
-            let piece = |offset| Part::Piece {
-                file: file.clone(),
-                offset,
-                length: PART.min(size - offset),
+async fn upload(step: &Step<'_>, source: &Path, listing: &Listing) -> Result<(), Error> {
+    let Step { preparer, folder, activity } = step;
+    let look = sh!("mkdir -p {0}; cd {0}; touch used; [ ! -e parts ] || cat parts", folder);
+    let sent: usize = preparer.run(Lane::Quick, &look).await?.parse().unwrap_or(0);
+
+    // Collecting the components drops the slash that joining a single file's empty path adds.
+    let within = |root: &Path, path: &Path| root.join(path).components().collect::<PathBuf>();
+    let top = (!listing.is_file).then_some(Path::new(""));
+    let folders = top.into_iter().chain(listing.folders());
+    let folders = folders.map(|path| (path, Contents::Folder));
+    let files = listing.files();
+    let files =
+        files.map(|(path, size)| (path, Contents::File { source: within(source, path), size }));
+    let entry = |(path, contents)| Entry { path: within("data".as_ref(), path), contents };
+    let parts = upload::parts(folders.chain(files).map(entry));
+
+    let total = parts.len();
+    for (index, part) in parts.into_iter().enumerate().skip(sent) {
+        if index == sent || index * 10 / total != (index - 1) * 10 / total {
+            preparer.announce(format!("{activity} ({}%)", index * 100 / total));
+        }
+        part.send(&preparer.workspace.machine, folder, &sh!("write parts {}", index + 1)).await?;
+    }
+    Ok(())
+}
+
+impl Workspace {
+    /// Fails if data that the member shared was changed while it ran, since it may then have read
+    /// something other than what was submitted.
+    pub async fn check_data(&self, spec: &JobSpec, vault: &Vault) -> Result<(), Error> {
+        for (index, (path, source)) in spec.data.iter().enumerate() {
+            let changed = match source {
+                DataSource::OnMachine(_) => continue,
+                DataSource::Path(source) if self.machine.spec().access == Access::Local => {
+                    let submitted = submitted_listing(spec, vault, path, source).await?;
+                    if !is_used_in_place(self, &submitted) {
+                        continue;
+                    }
+                    submitted.changed_in(&list(source).await?).next().map(Path::to_owned)
+                }
+                _ => self.changed_shared_file(index).await?,
             };
-            parts.extend((0..*size.max(&1)).step_by(PART as usize).map(piece));
-            continue;
+            if let Some(file) = changed {
+                let file = path.join(file);
+                return Err(Error::new(format!(
+                    "the data file {} was changed while the job ran, so the job may have read \
+                     other data than was submitted; write to a new file instead",
+                    file.components().as_path().display()
+                )));
+            }
         }
-        batch.push(file.clone());
-        batch_bytes += size + ENTRY_OVERHEAD;
-        if batch_bytes >= PART {
-            parts.push(Part::SmallFiles(std::mem::take(&mut batch)));
-            batch_bytes = 0;
-        }
+        Ok(())
     }
-    parts.extend((!batch.is_empty()).then_some(Part::SmallFiles(batch)));
-    parts
+
+    /// Shared files are read-only, and keep several links unless their cache has been removed.
+    async fn changed_shared_file(&self, index: usize) -> Result<Option<PathBuf>, Error> {
+        let copy = format!("data/{index}");
+        let script = sh!(
+            r#"cd {} 2>/dev/null && [ -e {1} ] || exit 0
+            find {1} -type f -newer ready \( -links +1 -o ! -perm -200 \) | head -n 1"#,
+            self.folder,
+            copy
+        );
+        let found = tame(self.machine.run(Lane::Slow, &script).await?.as_bytes());
+        Ok(Path::new(&found).strip_prefix(copy).ok().map(Path::to_owned))
+    }
 }
 
-fn archive(root: &Path, files: &[PathBuf]) -> Result<Vec<u8>, Error> {
-    let mut archive = tar::Builder::new(Vec::new());
-    archive.mode(tar::HeaderMode::Deterministic);
-    archive.sparse(false);
-    for file in files {
-        let path = root.join(file);
-        File::open(&path)
-            .and_then(|mut open| archive.append_file(file, &mut open))
-            .map_err(Error::at(&path))?;
+/// A second copy of a large data set on the host's own disk could fill it.
+fn is_used_in_place(workspace: &Workspace, listing: &Listing) -> bool {
+    workspace.machine.spec().access == Access::Local && listing.bytes() > MAX_COPIED_BYTES
+}
+
+async fn submitted_listing(
+    spec: &JobSpec,
+    vault: &Vault,
+    path: &Path,
+    source: &Path,
+) -> Result<Listing, Error> {
+    let Some(id) = spec.data_versions.get(path).cloned() else { return list(source).await };
+    let vault = vault.clone();
+    blocking(move || Ok(vault.listing(&id)?)).await
+}
+
+async fn list(source: &Path) -> Result<Listing, Error> {
+    let source = source.to_owned();
+    blocking(move || Ok(schedhost_snapshot::list(&source)?)).await
+}
+
+async fn check_source(source: &Path, submitted: &Listing) -> Result<(), Error> {
+    let current = list(source).await?;
+    if current == *submitted {
+        return Ok(());
     }
-    archive.into_inner().map_err(Error::new)
+    let changes = submitted.differences(&current).map(|path| source.join(path)).collect_vec();
+    let named = changes.iter().take(MAX_NAMED_CHANGES);
+    let mut names = named.map(|path| path.components().as_path().display()).join(", ");
+    if changes.len() > MAX_NAMED_CHANGES {
+        names += &format!(" and {} more", changes.len() - MAX_NAMED_CHANGES);
+    }
+    Err(Error::new(format!(
+        "{names} changed after the job was submitted; run the job again to use the new data"
+    )))
 }

@@ -1,29 +1,39 @@
-//! Making a member ready: its files, packages, data and set-up.
+//! Making a member ready: its files, packages, data and setup.
 //!
-//! All of that happens in a *mirror* of the project, which stays on the machine and so is updated
-//! by differences. The member then gets a copy of its own, which no later job can disturb.
+//! A machine caches a mirror of the project, environments, data sets and the results of `setup`.
+//! No job runs in any of those. Each member gets its own copy of them all, so nothing that it can
+//! reach changes under it, and nothing that it writes reaches another job. docs/caches.md lists
+//! what the key of each cache covers.
 
 mod bare;
+mod build;
 mod data;
+mod environment;
+mod inputs;
 mod mirror;
-mod packages;
 mod prelude;
-mod setup;
+mod references;
+mod step;
+mod strict;
+mod template;
+mod upload;
 
 use std::{collections::BTreeMap, ops::Range, path::Path, sync::atomic::Ordering};
 
+pub use inputs::{InputFile, Inputs};
 use itertools::Itertools;
-pub use packages::Packages;
 use prelude::Prelude;
-use schedhost_core::{JobSpec, Mount, Site};
+use schedhost_core::{JobSpec, Level, Mount, Site};
 use schedhost_snapshot::{Snapshot, Vault};
+use template::Template;
 
-use crate::{Error, Logs, Process, Secrets, Workspace, error::blocking, quote::sh, session::Lane};
+use crate::{
+    Error, Packages, ScriptFile, Secrets, Workspace, error::blocking, quote::sh, session::Lane,
+    written,
+};
 
 /// Below the range that Linux gives to outgoing connections.
 const PORTS: Range<u32> = 20000..32000;
-/// At a step of set-up, counting those that fail for others. Each leaves logs on the host.
-const MAX_TRIES: usize = 100;
 const PORTS_PER_MEMBER: usize = 2;
 /// Those that [`Workspace::start`] gives to each process.
 const OWN_VARIABLES: [&str; 2] = ["SCHEDHOST_EXCHANGE", "TGS_LOG_FILE_PATH"];
@@ -36,22 +46,23 @@ pub struct Preparation<'a> {
     /// The indexes of the member's devices.
     pub devices: &'a [u32],
     pub secrets: &'a Secrets,
+    /// The outputs of the jobs that this one depends on.
+    pub inputs: &'a Inputs,
     /// Whether the member gets nowhere without the host, so that a watchdog may stop its machine.
     pub waits_for_host: bool,
-    /// The folder on the host for the logs of set-up commands.
+    /// The folder on the host for the logs of setup commands.
     pub logs: &'a Path,
-    /// Told of each step that may take a while.
-    pub doing: &'a (dyn Fn(String) + Sync),
+    /// Receives warnings, and the name of each step that may take a while.
+    pub note: &'a (dyn Fn(Level, String) + Sync),
 }
 
-/// One member's preparation, under way.
+/// What every step of one member's preparation needs.
+#[derive(Clone, Copy)]
 struct Preparer<'a> {
     workspace: &'a Workspace,
     request: &'a Preparation<'a>,
     snapshot: &'a Snapshot,
-    mirror: String,
-    /// The project's tree, in the mirror's template of a member's folder.
-    tree: String,
+    mirror: &'a str,
 }
 
 impl Workspace {
@@ -59,35 +70,29 @@ impl Workspace {
         if !request.spec.has_files() {
             return self.prepare_bare(request).await;
         }
-        let (vault, spec, machine) =
-            (request.vault.clone(), request.spec.clone(), self.machine.spec());
+        let vault = request.vault.clone();
+        let spec = request.spec.clone();
+        let activate = self.machine.spec().activate;
         let (snapshot, packages) = blocking(move || {
             let snapshot = vault.load(&spec.snapshot)?;
             let read = |path: &Path| Ok(vault.read(&snapshot, path)?);
-            let packages = Packages::choose(&spec.environment, machine.activate.as_deref(), &read)?;
+            let packages = Packages::choose(&spec.environment, activate.as_deref(), &read)?;
             Ok((snapshot, packages))
         })
         .await?;
         // Jobs that share a mirror wait for the same things, so one's lock costs the others
         // nothing.
         let JobSpec { project, environment, setup, data, .. } = request.spec;
-        let identity = format!(
-            "{project:?} {environment:?} {:?} {data:?}",
-            setup.as_ref().map(|s| &s.command)
-        );
+        let command = setup.as_ref().map(|setup| &setup.command);
+        let identity = format!("mirror of {project:?} {environment:?} {command:?} {data:?}");
         let mirror = format!("{}/mirrors/{}", self.facts.root, digest([identity]));
-        let tree = format!("{mirror}/template/project");
-        let preparer = Preparer { workspace: self, request, snapshot: &snapshot, mirror, tree };
-        let bare = Prelude { workspace: self, request, packages: &packages, environment: None };
-        let is_snapshot_alone = setup.is_none() && data.is_empty();
-        let needs_only_files = is_snapshot_alone && !matches!(packages, Packages::Install(_));
-        if !(needs_only_files && preparer.copy_if_current(&bare).await?) {
-            preparer.update_and_copy(&packages).await?;
-        }
-        if is_snapshot_alone {
-            preparer.restock().await;
+        let preparer = Preparer { workspace: self, request, snapshot: &snapshot, mirror: &mirror };
+        let template = preparer.fill_folder(&packages).await?;
+        if !template.is_build {
+            mirror::restock(preparer).await;
         }
 
+        let prelude = Prelude::new(self, request, &packages);
         Ok(Site {
             restored: false,
             folder: self.project_folder(),
@@ -100,30 +105,28 @@ impl Workspace {
             } else {
                 Vec::new()
             },
-            device_ids: bare.device_ids(),
-            mounts: self.mounts(&bare).await?,
-            variables: bare.variables().into_keys().chain(OWN_VARIABLES.map(Into::into)).collect(),
+            device_ids: prelude.device_ids(),
+            mounts: self.mounts(&prelude, &template),
+            variables: prelude
+                .variables()
+                .into_keys()
+                .chain(OWN_VARIABLES.map(Into::into))
+                .collect(),
             user: self.facts.user.clone(),
         })
     }
 
     /// Each is at its own path, so that no link or variable needs translating.
-    async fn mounts(&self, prelude: &Prelude<'_>) -> Result<Vec<Mount>, Error> {
+    fn mounts(&self, prelude: &Prelude, template: &Template) -> Vec<Mount> {
         let mount = |path: String, writable| Mount { source: path.clone(), target: path, writable };
         let mut mounts = vec![
             mount(self.folder.clone(), true),
             mount(prelude.module_folder(), false),
             mount(self.facts.belfry(), false),
         ];
-        for link in prelude.request.spec.data.keys() {
-            // The job's set-up may have put something else there.
-            let script = sh!("readlink {}/{} || :", self.project_folder(), link.display());
-            let target = self.machine.run(Lane::Quick, &script).await?;
-            let is_path = |target: &&str| target.starts_with('/') && target.len() <= 4096;
-            let target = target.strip_suffix('\n').filter(is_path);
-            mounts.extend(target.map(|target| mount(target.to_owned(), true)));
-        }
-        Ok(mounts)
+        let external = template.data.iter().filter_map(|data| data.external_path());
+        mounts.extend(external.map(|path| mount(path.to_owned(), true)));
+        mounts
     }
 
     async fn free_ports(&self) -> Result<Vec<u16>, Error> {
@@ -147,96 +150,90 @@ impl Preparer<'_> {
         self.workspace.machine.run(lane, script).await
     }
 
-    /// All that a job without set-up takes, once an earlier one has brought the mirror up to date.
-    async fn copy_if_current(&self, prelude: &Prelude<'_>) -> Result<bool, Error> {
-        let _lock = self.workspace.machine.share(&self.mirror).await;
-        let check =
-            sh!("holds {} {} || {{ echo stale; exit; }}; ", self.mirror, self.snapshot.id());
-        Ok(self.copy(&check, prelude, &[]).await?.is_empty())
+    fn announce(&self, activity: impl Into<String>) {
+        (self.request.note)(Level::Info, activity.into());
     }
 
-    async fn update_and_copy(&self, packages: &Packages) -> Result<(), Error> {
+    /// Updates the machine's caches and copies them to the member's folder.
+    async fn fill_folder(self, packages: &Packages) -> Result<Template, Error> {
+        let Self { workspace, request, mirror, .. } = self;
+        let mut template = Template::of_mirror(mirror);
+        let needs_only_files = request.spec.setup.is_none()
+            && request.spec.data.is_empty()
+            && packages.recipe().is_none();
+        if needs_only_files {
+            // Any number of members may copy a mirror that is up to date.
+            let _lock = workspace.machine.share(mirror).await;
+            let check = sh!("holds {} {} || {{ echo stale; exit; }}\n", mirror, self.snapshot.id());
+            if self.copy_to_member(&check, &template, packages).await? {
+                return Ok(template);
+            }
+        }
+
+        let _lock = workspace.machine.lock(mirror).await;
+        mirror::sync(self, mirror).await.map_err(|error| error.during("copying the project"))?;
+        let mut environment = None;
+        if let Some(recipe) = packages.recipe() {
+            environment = environment::install(self, recipe, &template).await?;
+            template.environment = environment.as_ref().map(|it| it.folder.clone());
+        }
+        data::provide(self, packages, environment.as_ref(), &mut template).await?;
+        let template = build::build(self, packages, environment.as_ref(), template).await?;
+        self.copy_to_member("", &template, packages).await?;
+        Ok(template)
+    }
+
+    /// Returns false if the shell text `check` found the template stale.
+    async fn copy_to_member(
+        self,
+        check: &str,
+        template: &Template,
+        packages: &Packages,
+    ) -> Result<bool, Error> {
+        let Self { workspace, request, .. } = self;
+        let mut script = check.to_owned();
+        script += &workspace.create_root();
+        script += &sh!("claim_member {}\n", workspace.folder);
+        script += &template.copy_script(workspace, &workspace.folder, Some(self.snapshot.id()));
+        script += &self.member_files(template, packages);
+        // The baseline comes last, so that the inputs do not count as the job's own outputs.
+        let baseline = written::baseline_script(request.spec);
+        let finish = sh!("cd {}\n", workspace.folder) + &baseline + "jot ready ''";
+        if request.inputs.is_empty() {
+            script += &finish;
+        }
+        let reply = self.run(Lane::Slow, &script).await;
+        let reply = reply.map_err(|error| error.during("copying the project"))?;
+        if reply.is_empty() && !request.inputs.is_empty() {
+            let sent = inputs::send(self, template).await;
+            sent.map_err(|error| error.during("copying the outputs of earlier jobs"))?;
+            self.run(Lane::Slow, &finish).await?;
+        }
+        Ok(reply.trim() != "stale")
+    }
+
+    /// Shell text that writes the member's scripts and markers.
+    fn member_files(&self, template: &Template, packages: &Packages) -> String {
         let Self { workspace, request, .. } = *self;
-        let _lock = workspace.machine.lock(&self.mirror).await;
-        self.sync().await.map_err(|error| error.during("copying the project"))?;
-        let environment = self.install(packages).await?;
-        let prelude = Prelude { workspace, request, packages, environment: environment.as_deref() };
-        let data = self.link_data(&prelude).await?;
-        self.set_up(&prelude, &data).await?;
-        self.copy("", &prelude, &data).await.map(drop)
-    }
-
-    /// Gives the member its own copy of the mirror, and its scripts, after the shell text `first`.
-    async fn copy(
-        &self,
-        first: &str,
-        prelude: &Prelude<'_>,
-        data: &[String],
-    ) -> Result<String, Error> {
-        let Workspace { folder, facts, .. } = self.workspace;
-        let uses = [facts.kit.as_str()].into_iter().chain(prelude.environment);
-        let uses = uses.chain(data.iter().map(String::as_str));
-        let copy = sh!(
-            "furnish {} {} {}; jot uses {}; jot prelude {}; jot enter {}",
-            folder,
-            self.mirror,
-            self.snapshot.id(),
-            uses.map(|folder| format!("{folder}\n")).join(""),
-            prelude.script(&self.workspace.project_folder()),
+        let prelude = Prelude::new(workspace, request, packages).within(template);
+        let caches = [workspace.facts.kit.as_str()].into_iter().chain(template.caches());
+        let mut script = sh!(
+            "cd {}; [ -z \"$begun\" ] || jot begun \"$begun\n\"; jot uses {}; jot prelude {}; jot enter {}\n",
+            workspace.folder,
+            caches.map(|folder| format!("{folder}\n")).join(""),
+            prelude.script(&workspace.folder),
             prelude.enter_script(),
         );
-        let waits = if self.request.waits_for_host { "jot waits ''; " } else { "" };
-        let roles = self.request.spec.given_roles().iter();
-        let commands =
-            roles.flat_map(|role| [&role.command].into_iter().chain(&role.resume_command));
-        let scripts = commands.filter_map(|command| crate::ScriptFile::of(command));
-        let scripts =
-            scripts.map(|script| sh!("jot {} {}; ", script.name(), script.text())).join("");
-        let script = format!("{first}{copy}; {scripts}{waits}jot ready ''");
-        self.run(Lane::Slow, &script).await.map_err(|error| error.during("copying the project"))
-    }
-
-    /// Sees that `script` has succeeded once on this machine, whoever ran it; `cached` keeps count.
-    ///
-    /// Each try is a detached process in a numbered folder. Claiming it is the lock, so hosts
-    /// that share the machine, and a host that was restarted, wait for the same try. Another's
-    /// failed try is followed by one of our own.
-    async fn once(&self, cached: &str, activity: &str, script: &str) -> Result<(), Error> {
-        let workspace = self.workspace;
-        let check = sh!("mkdir -p {}; current_try {}", workspace.folder, cached);
-        let latest = self.run(Lane::Quick, &check).await.map_err(|error| error.during(activity))?;
-        if latest.is_empty() {
-            return Ok(());
-        }
-        (self.request.doing)(activity.to_owned());
-        let script = format!(
-            "{script}\n{}",
-            sh!("status=$?; [ $status = 0 ] || exit $status; touch {}/done", cached)
-        );
-        let first: u32 = latest.trim().parse().unwrap_or(1);
-        for number in (first..u32::MAX).take(MAX_TRIES) {
-            let process =
-                workspace.process_in(format!("{cached}/{number}")).masking(self.request.secrets);
-            workspace.launch(&process, &script, self.request.secrets).await?;
-            let is_ours = process.watch().until(|_| true).await.mark == Some(workspace.mark);
-            let logs =
-                Logs::at(&self.request.logs.join(format!("setup-{}", digest([&process.folder]))));
-            let status = match is_ours {
-                true => process.follow(&logs).await?,
-                false => process.watch().until(|status| status.has_ended()).await,
-            };
-            if status.code == Some(0) {
-                return Ok(());
-            }
-            // With no exit code it was the machine that failed, not the command.
-            if is_ours && let Some(code) = status.code {
-                process.settle(&logs, Process::LAST_WORDS).await?;
-                let words = logs.last_words().map(|words| format!(": {words}")).unwrap_or_default();
-                return Err(Error::new(format!("{activity} failed with code {code}{words}"))
-                    .with_code(code));
+        for role in request.spec.given_roles() {
+            let commands = [&role.command].into_iter().chain(&role.resume_command);
+            for file in commands.filter_map(|command| ScriptFile::of(command)) {
+                script += &sh!("jot {} {}\n", file.name(), file.text());
             }
         }
-        Err(Error::new(format!("{activity} was cut short {MAX_TRIES} times; check the machine")))
+        if request.waits_for_host {
+            script += "jot waits ''\n";
+        }
+        script
     }
 }
 

@@ -1,66 +1,118 @@
 //! The shell text that puts a command in a job's folder and environment.
 
+use std::path::Path;
+
 use itertools::Itertools;
 
-use super::{Packages, Preparation, packages::FIND_CONDA};
+use super::{Preparation, strict::run_strictly, template::Template};
 use crate::{
-    Variables, Workspace,
+    Packages, Variables, Workspace,
+    packages::{Format, is_buildable},
     quote::{exports, sh},
 };
 
+/// Activation scripts are often written for bash. A supervisor sources its script, so there `$0` is
+/// not that script.
+const PREFER_BASH: &str = r#"[ -n "${BASH_VERSION-}" ] || ! command -v bash >/dev/null || exec bash "${schedhost_script:-$0}" "$@"
+"#;
+
 pub(super) struct Prelude<'a> {
-    pub workspace: &'a Workspace,
-    pub request: &'a Preparation<'a>,
-    pub packages: &'a Packages,
-    /// The cache folder of the installed environment.
-    pub environment: Option<&'a str>,
+    workspace: &'a Workspace,
+    request: &'a Preparation<'a>,
+    packages: &'a Packages,
+    /// Whether there is an `env` beside the project.
+    has_environment: bool,
 }
 
-impl Prelude<'_> {
-    /// It defines `extend_python_path`, to be called once no more variables will be set.
-    pub fn script(&self, folder: &str) -> String {
-        let mut python_path = self.module_folder();
-        let activation = match (self.packages, self.environment) {
-            (Packages::Activate(command), _) => {
-                // In a function, so that a sourced script does not take our arguments for its own.
-                let activate = sh!(
-                    r#"activate() {{ eval {}; }}
-                    activate >/dev/null ||
-                        {{ echo 'error: the `activate` command failed' >&2; exit 1; }}
-                    "#,
-                    command
-                );
-                [FIND_CONDA, include_str!("../../sh/activate.sh"), &activate].concat()
-            }
-            (Packages::Install(recipe), Some(cached)) => {
-                for package in recipe.own_packages.iter().map(|package| package.display()) {
-                    python_path =
-                        format!("{folder}/{package}/src:{folder}/{package}:{python_path}");
-                }
-                let variable = if recipe.is_conda { "CONDA_PREFIX" } else { "VIRTUAL_ENV" };
-                sh!(
-                    r#"export {}={}/env PATH={}/env/bin:"$PATH"; unset PYTHONHOME
-                    for hook in {}/env/etc/conda/activate.d/*.sh; do
-                        [ ! -f "$hook" ] || . "$hook" >/dev/null
-                    done
-                    "#,
-                    variable,
-                    cached,
-                    cached,
-                    cached
-                )
-            }
-            _ => String::new(),
-        };
+impl<'a> Prelude<'a> {
+    pub fn new(workspace: &'a Workspace, request: &'a Preparation, packages: &'a Packages) -> Self {
+        Self { workspace, request, packages, has_environment: false }
+    }
+
+    pub fn within(self, template: &Template) -> Self {
+        Self { has_environment: template.environment.is_some(), ..self }
+    }
+
+    /// For the folder `copy`, which holds `project`. The script defines `extend_python_path`, to be
+    /// called once no more variables will be set. That also keeps the environment first on `PATH`.
+    pub fn script(&self, copy: &str) -> String {
+        let folder = format!("{copy}/project");
+        let roots = self.import_roots().into_iter().map(|root| Path::new(&folder).join(root));
+        let roots = roots.flat_map(|root| [root.join("src"), root]);
+        let python_path = roots.map(|root| root.components().as_path().display().to_string());
+        let python_path = python_path.chain([self.module_folder()]).join(":");
         [
             sh!("cd {} || exit\n", folder),
-            activation,
+            self.activation(copy),
             sh!("cd {}\n", folder),
             exports(&self.variables()),
             exports(&self.request.spec.env),
-            sh!("extend_python_path() {{ export PYTHONPATH=\"${{PYTHONPATH:+$PYTHONPATH:}}\"{}; }}\n", python_path),
+            sh!(
+                r#"extend_python_path() {{
+                    export PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{}
+                    case $PATH: in "${{schedhost_first-}}"*) ;; *) PATH=$schedhost_first$PATH ;; esac
+                }}
+                "#,
+                python_path
+            ),
         ]
         .concat()
+    }
+
+    /// It sets `schedhost_first` to what it puts in front of `PATH`, with the closing colon.
+    fn activation(&self, copy: &str) -> String {
+        match self.packages {
+            Packages::Activate(command) => {
+                // In a function, so that a sourced script does not take our arguments for its own.
+                let activate = sh!(
+                    r#"schedhost_path=$PATH
+                    activate() {{ eval {}; }}
+                    activate >/dev/null ||
+                        {{ echo 'error: the `activate` command failed' >&2; exit 1; }}
+                    schedhost_first=$PATH: schedhost_first=${{schedhost_first%"$schedhost_path:"}}
+                    "#,
+                    command
+                );
+                let find_conda = include_str!("../../sh/find-conda.sh");
+                [PREFER_BASH, find_conda, include_str!("../../sh/activate.sh"), &activate].concat()
+            }
+            Packages::Install(recipe) if self.has_environment => {
+                let path = sh!(
+                    "schedhost_first={}/env/bin:; export PATH=\"$schedhost_first$PATH\"; unset PYTHONHOME\n",
+                    copy
+                );
+                if recipe.format != Format::Conda {
+                    return path + &sh!("export VIRTUAL_ENV={}/env\n", copy);
+                }
+                let hooks = sh!(
+                    r#"export CONDA_PREFIX={}/env
+                    for hook in "$CONDA_PREFIX"/etc/conda/activate.d/*.sh; do
+                        [ ! -f "$hook" ] || . "$hook" >/dev/null
+                    done
+                    "#,
+                    copy
+                );
+                [PREFER_BASH, &path, &hooks].concat()
+            }
+            _ => String::new(),
+        }
+    }
+
+    fn import_roots(&self) -> Vec<&Path> {
+        if let Some(recipe) = self.packages.recipe() {
+            return recipe.import_roots();
+        }
+        // `setup` may install the project into an environment of the user's, where a later job's
+        // `setup` would replace it. The job's own copy must come first.
+        let Preparation { spec, vault, .. } = self.request;
+        let is_package = || {
+            let snapshot = vault.load(&spec.snapshot)?;
+            is_buildable(Path::new(""), &|path| Ok(vault.read(&snapshot, path)?))
+        };
+        if spec.setup.is_some() && is_package().unwrap_or(false) {
+            return vec![Path::new("")];
+        }
+        Vec::new()
     }
 
     /// Those that the host sets for all of a member's commands.
@@ -107,8 +159,13 @@ impl Prelude<'_> {
         )
     }
 
-    /// Shell text that runs the user's `command` in `folder`.
-    pub fn running(&self, folder: &str, command: &str) -> String {
-        self.script(folder) + &sh!("extend_python_path\nsh -c {}", command)
+    /// Shell text that runs the user's `command` in a step's copy of the project.
+    pub fn running(&self, try_folder: &str, command: &str) -> String {
+        let script = self.script(&format!("{try_folder}/template"))
+            + "extend_python_path\n"
+            + &run_strictly(command, &format!("{try_folder}/command"));
+        // The prelude may start its script again under bash, so that must not be the step's own.
+        let file = format!("{try_folder}/prelude");
+        sh!("printf %s {} >{} && sh {}", script, file, file)
     }
 }

@@ -64,7 +64,8 @@ fn a_sizeable_transfer_gives_the_bandwidth() {
     let (there, home) = (workspace.project_folder(), folder.path().join("outputs"));
     fs::create_dir_all(&there).unwrap();
     fs::write(format!("{there}/big"), vec![0; 4 << 20]).unwrap();
-    host.runtime.block_on(workspace.fetch_outputs(&["big".into()], &home)).unwrap();
+    let spec = schedhost_core::JobSpec { outputs: vec!["big".into()], ..Default::default() };
+    host.runtime.block_on(workspace.fetch_outputs(&spec, &home)).unwrap();
     wait::until(
         "it is told",
         || matches!(host.next(), News::Contact(contact) if contact.bandwidth.is_some()),

@@ -1,6 +1,6 @@
 //! Putting an attempt's results where the user will look for them.
 
-use std::fs;
+use std::{fs, path::PathBuf};
 
 use anyhow::{Context, Result};
 use itertools::Itertools;
@@ -27,8 +27,16 @@ pub(super) fn gather(job: &Job, folder: &JobFolder, warn: impl Fn(String)) -> Re
     if ending.is_some_and(|ending| ending.state == State::Succeeded) {
         let literal =
             job.spec.outputs.iter().filter(|path| !path.to_string_lossy().contains(['*', '?']));
-        for missing in literal.filter(|path| outputs.join(path).symlink_metadata().is_err()) {
-            warn(format!("the job did not write its output {}", missing.display()));
+        let is_missing = |path: &&PathBuf| match fs::read_dir(outputs.join(path)) {
+            Ok(mut entries) => entries.next().is_none(),
+            Err(_) => outputs.join(path).symlink_metadata().is_err(),
+        };
+        for missing in literal.filter(is_missing) {
+            let mut text = format!("the job did not write its output {}", missing.display());
+            if job.spec.downloads_changes {
+                text += ", so everything that it did write was downloaded";
+            }
+            warn(text);
         }
     }
     Ok(())

@@ -2,6 +2,7 @@
 //! may be cancelled at any point, and repeated by a later host.
 
 mod checkpoint;
+mod inputs;
 mod messages;
 mod metering;
 mod outside;
@@ -78,16 +79,31 @@ impl Duty {
         secrets.borrow().clone()
     }
 
+    /// A log may hold any of the job's secrets, so it is downloaded only if they are all known.
+    fn can_mask_logs(&self) -> bool {
+        self.missing_secrets().is_empty()
+    }
+
     /// Text from the machine that is about to be stored: one line, without the job's secrets.
     fn masked(&self, text: &str) -> String {
         one_line(&Mask::of(&self.secrets.borrow()).text(text), MAX_TEXT_CHARS)
     }
 
     async fn workspace(&self) -> Workspace {
-        Workspace::open(self.machine.clone(), self.member.id, self.job.submitted)
+        self.workspace_of(&self.member)
             .await
             .inheriting(self.environment.clone())
             .limited(self.job.spec.limits)
+    }
+
+    /// For a member of this job on this machine.
+    async fn workspace_of(&self, member: &Member) -> Workspace {
+        let workspace = Workspace::open(self.machine.clone(), member.id, self.job.submitted).await;
+        if let Some(site) = &member.site {
+            return workspace.at(site);
+        }
+        let first = self.job.members.iter().find(|other| other.slot() == member.slot());
+        workspace.in_slot_of(first.unwrap_or(member).id, self.job.submitted)
     }
 
     /// One of its processes, and the host's copy of its logs.

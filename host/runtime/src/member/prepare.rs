@@ -1,12 +1,16 @@
 //! Making a member ready on its machine.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
-use schedhost_core::{Input, Level, OnLoss, Phase, Site};
-use schedhost_fleet::Preparation;
+use anyhow::Result;
+use schedhost_core::{Input, Member, OnLoss, Phase, Site, Stage};
+use schedhost_fleet::{Inputs, Preparation, Workspace};
+use tokio::{task::spawn_blocking, time::sleep};
 
-use super::Duty;
+use super::{Duty, inputs};
 use crate::now;
+
+const PREDECESSOR_POLL: Duration = Duration::from_millis(100);
 
 impl Duty {
     pub async fn prepare(self) {
@@ -19,13 +23,13 @@ impl Duty {
                 variables: self.variables(),
                 devices: &self.member.placement.devices,
                 secrets: &self.all_secrets().await,
+                inputs: &self.inputs().await?,
                 waits_for_host: self.waits_for_host(),
                 logs: &logs,
-                doing: &|activity| {
-                    self.note(Level::Info, format!("{}: {activity}", self.machine.name()))
-                },
+                note: &|level, text| self.note(level, format!("{}: {text}", self.machine.name())),
             };
             let workspace = self.workspace().await;
+            workspace.take_over(&self.await_predecessors().await?).await?;
             let site = workspace.prepare(&preparation).await?;
             anyhow::Ok(Site { restored: self.restore_checkpoint(&workspace).await?, ..site })
         };
@@ -35,6 +39,35 @@ impl Duty {
             Ok(site) => self.services.input(Input::Prepared(self.member.id, site)),
             Err(error) => self.fault(&error),
         }
+    }
+
+    async fn inputs(&self) -> Result<Inputs> {
+        if self.job.after.is_empty() || !self.job.spec.has_files() {
+            return Ok(Inputs::default());
+        }
+        let services = self.services.clone();
+        let job = self.job.clone();
+        spawn_blocking(move || inputs::of(&job, &services.store, &services.state)).await?
+    }
+
+    /// The earlier members of its slot on this machine had the folder that it is about to use. One
+    /// that was lost may still be running there, and is killed now that the machine answers.
+    async fn await_predecessors(&self) -> Result<Vec<Workspace>> {
+        let is_predecessor = |other: &&Member| {
+            other.slot() == self.member.slot()
+                && other.placement.machine == self.member.placement.machine
+        };
+        let mut workspaces = Vec::new();
+        for member in self.job.members[..self.member.id.index].iter().filter(is_predecessor) {
+            let mut stage = member.stage;
+            while stage != Stage::Released {
+                sleep(PREDECESSOR_POLL).await;
+                let job = self.services.store.job(self.job.id)?;
+                stage = job.map_or(stage, |job| job.members[member.id.index].stage);
+            }
+            workspaces.push(self.workspace_of(member).await);
+        }
+        Ok(workspaces)
     }
 
     /// Weights and checkpoints come through the host. A follower counts only if stopping its
@@ -59,6 +92,10 @@ impl Duty {
             variables.push(("SCHEDHOST_ROLE", role.name.clone()));
             variables.push(("SCHEDHOST_ROLE_INDEX", index.to_string()));
             variables.push(("SCHEDHOST_ROLE_SIZE", role.slots.to_string()));
+        }
+        if let Some(revision) = &spec.revision {
+            variables.push(("SCHEDHOST_GIT_COMMIT", revision.commit.clone()));
+            variables.push(("SCHEDHOST_GIT_DIRTY", u8::from(revision.dirty).to_string()));
         }
         variables.extend(spec.local_sgd.map(|sgd| ("SCHEDHOST_ROUNDS", sgd.rounds.to_string())));
         variables.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()

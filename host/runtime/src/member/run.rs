@@ -82,6 +82,10 @@ impl Duty {
     ) -> Result<()> {
         let (process, logs) = self.process(workspace, index);
         let follow = async {
+            if let Some(status) = self.await_secrets_or_end(&process).await {
+                return Ok(status);
+            }
+            let (process, logs) = self.process(workspace, index);
             // Trouble with its log is no reason to kill the job; the log is fetched again later.
             match self.with_room(|| process.follow(&logs)).await {
                 Ok(status) => Ok(status),
@@ -99,12 +103,32 @@ impl Duty {
             ended = try_join(follow, self.read_messages(&process, index, inbox)) => ended?,
             never = metering.keep_up() => match never {},
         };
-        if status.code != Some(0) || status.alive {
+        if (status.code != Some(0) || status.alive) && self.can_mask_logs() {
+            let (process, logs) = self.process(workspace, index);
             process.settle(&logs, Process::LAST_WORDS).await.ok();
         }
         metering.finish(&status).await;
         self.exited(index, &status);
         Ok(())
+    }
+
+    /// Returns the process's last status if it ends before its log can be masked.
+    async fn await_secrets_or_end(&self, process: &Process) -> Option<Status> {
+        if self.can_mask_logs() {
+            return None;
+        }
+        let missing = self.missing_secrets().join(", ");
+        let text = format!(
+            "the log of {} is not downloaded while the secret {missing} is unknown; \
+             run `schedhost resume {}` in a terminal that has it",
+            self.member, self.job.id
+        );
+        self.note(Level::Warning, text);
+        let mut watch = process.watch();
+        tokio::select! {
+            _ = self.all_secrets() => None,
+            status = watch.until(Status::has_ended) => Some(status),
+        }
     }
 
     async fn forward_ports(&self) -> Result<()> {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use schedhost_core::{Input, Level, Phase, Signal};
-use schedhost_fleet::{Status, Workspace};
+use schedhost_fleet::{Status, Workspace, retired_path};
 
 use super::{Duty, messages::Inbox, metering::Metering};
 use crate::now;
@@ -50,10 +50,17 @@ impl Duty {
                 );
             }
         }
-        let outcome = self
-            .fetch_outputs(&workspace)
-            .await
-            .map_err(|error| self.masked(&format!("{error:#}")));
+        if !self.member.processes.is_empty() && !self.can_mask_logs() {
+            self.leave_logs(&workspace).await;
+        }
+        let mut outcome = self.fetch_outputs(&workspace).await;
+        if outcome.is_err() {
+            workspace.keep().await.ok();
+        } else if !self.member.lost && !self.member.processes.is_empty() {
+            let checked = workspace.check_data(&self.job.spec, &self.services.vault).await;
+            outcome = checked.map_err(Into::into);
+        }
+        let outcome = outcome.map_err(|error| self.masked(&format!("{error:#}")));
         self.services.input(Input::Released(self.member.id, outcome));
     }
 
@@ -61,6 +68,19 @@ impl Duty {
         if let Err(error) = self.workspace().await.discard().await {
             tracing::warn!(machine = self.machine.name(), "cleaning up failed: {error}");
         }
+    }
+
+    async fn leave_logs(&self, workspace: &Workspace) {
+        workspace.keep().await.ok();
+        let project = retired_path(&workspace.project_folder(), self.member.id, self.job.submitted);
+        let text = format!(
+            "the rest of the log of {} was not downloaded, as it cannot be masked without the \
+             secret {}; it stays in {} there",
+            self.member,
+            self.missing_secrets().join(", "),
+            project.trim_end_matches("/project")
+        );
+        self.note(Level::Warning, text);
     }
 
     /// Brings home what is left of a stopped process.
@@ -74,6 +94,7 @@ impl Duty {
         let (process, logs) = self.process(workspace, index);
         let copy = || async {
             match seen {
+                _ if !self.can_mask_logs() => Ok(process.watch().until(|_| true).await),
                 Some(&last) if !last.alive => process.copy_logs(&logs, &last).await.map(|()| last),
                 _ => process.settle(&logs, LOG_PATIENCE).await,
             }
@@ -96,13 +117,14 @@ impl Duty {
     }
 
     async fn fetch_outputs(&self, workspace: &Workspace) -> Result<()> {
-        if self.job.spec.outputs.is_empty() || self.member.lost || self.member.site.is_none() {
+        if !self.job.spec.has_outputs() || self.member.lost || self.member.processes.is_empty() {
             return Ok(());
         }
         let began = now();
         self.create_log_folder()?;
-        let (outputs, incoming) = (&self.job.spec.outputs, self.folder().incoming(self.member.id));
-        let warnings = self.with_room(|| workspace.fetch_outputs(outputs, &incoming)).await?;
+        let incoming = self.folder().incoming(self.member.id);
+        let warnings =
+            self.with_room(|| workspace.fetch_outputs(&self.job.spec, &incoming)).await?;
         for warning in warnings.into_iter().take(20) {
             self.note(Level::Warning, warning);
         }

@@ -1,0 +1,148 @@
+//! A machine's Python and its installers' settings. uv does not read pip's, so they are translated.
+
+use std::collections::BTreeMap;
+
+use configparser::ini::Ini;
+use itertools::Itertools;
+
+use super::Recipe;
+use crate::{Error, Variables};
+
+/// pip's settings, and the variables that tell uv the same.
+const TRANSLATIONS: [(&str, &str); 8] = [
+    ("extra-index-url", "UV_EXTRA_INDEX_URL"),
+    ("trusted-host", "UV_INSECURE_HOST"),
+    ("cert", "SSL_CERT_FILE"),
+    ("client-cert", "SSL_CLIENT_CERT"),
+    ("proxy", "ALL_PROXY"),
+    ("constraint", "UV_CONSTRAINT"),
+    ("keyring-provider", "UV_KEYRING_PROVIDER"),
+    ("default-timeout", "UV_HTTP_TIMEOUT"),
+];
+/// pip's settings, and the options that tell uv the same.
+const SWITCHES: [(&str, &str); 3] = [
+    ("no-index", "--no-index"),
+    ("pre", "--prerelease=allow"),
+    ("require-hashes", "--require-hashes"),
+];
+const UV_INDEX_VARIABLES: [&str; 3] = ["UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_INDEX"];
+
+pub(crate) struct InstallerSettings {
+    /// Everything that the machine reported. An environment is rebuilt when this changes.
+    pub fingerprint: String,
+    python_version: String,
+    /// The machine's and the job's variables that configure an installer.
+    variables: Variables,
+    pip: BTreeMap<String, String>,
+    has_uv_index: bool,
+}
+
+impl InstallerSettings {
+    /// Prints what [`parse`](Self::parse) reads. It runs in the project, as pyenv requires.
+    pub const SCRIPT: &str = include_str!("../../sh/installer-settings.sh");
+
+    pub fn parse(report: &str) -> Result<Self, Error> {
+        let mut sections = report.split('\0');
+        let mut next = || sections.next().unwrap_or_default();
+        let python_version = next().rsplit("Python ").next().unwrap_or_default().trim().to_owned();
+        let assignments = next().lines().filter_map(|line| line.split_once('='));
+        let variables: Variables =
+            assignments.map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
+        let has_uv_index = next().contains("index")
+            || UV_INDEX_VARIABLES.iter().any(|name| variables.contains_key(*name));
+        let _conda_config = next();
+
+        // A later file outranks an earlier one, `[install]` outranks `[global]`, and variables
+        // outrank both. pip ignores an empty value.
+        let files: Vec<_> = sections.map(parse_pip_config).try_collect()?;
+        let mut pip = BTreeMap::new();
+        let mut set = |key: &str, value: &str| {
+            if !value.trim().is_empty() {
+                pip.insert(setting_name(key), value.to_owned());
+            }
+        };
+        for (section, file) in ["global", "install"].into_iter().cartesian_product(&files) {
+            for (key, value) in file.get_map_ref().get(section).into_iter().flatten() {
+                set(key, value.as_deref().unwrap_or_default());
+            }
+        }
+        for (name, value) in &variables {
+            if let Some(key) = name.strip_prefix("PIP_") {
+                set(key, value);
+            }
+        }
+        Ok(Self { fingerprint: report.to_owned(), python_version, variables, pip, has_uv_index })
+    }
+
+    /// Whether the machine's `python3` has this version, such as `3.11` or `3.11.7`.
+    pub fn has_python(&self, version: &str) -> bool {
+        format!("{}.", self.python_version).starts_with(&format!("{version}."))
+    }
+
+    /// The places that pip searches for wheels.
+    pub fn find_links(&self) -> impl Iterator<Item = &str> {
+        self.pip.get("find-links").into_iter().flat_map(|links| links.split_whitespace())
+    }
+
+    /// The variables that make uv use pip's settings. The user's own settings for uv outrank them.
+    /// `find_links` are those that exist: pip passes over a missing one, and uv fails.
+    pub fn uv_variables(&self, recipe: &Recipe, find_links: &[&str]) -> Variables {
+        let mut variables = Variables::new();
+        let mut set = |name: &str, value: &str| {
+            if !value.is_empty() && !self.variables.contains_key(name) {
+                variables.insert(name.to_owned(), value.to_owned());
+            }
+        };
+        for (setting, name) in TRANSLATIONS {
+            set(
+                name,
+                &self.pip.get(setting).map_or(String::new(), |value| value.replace('\n', " ")),
+            );
+        }
+        set("UV_FIND_LINKS", &find_links.join(","));
+        if !self.has_uv_index && !recipe.has_uv_index {
+            if let Some(index) = self.pip.get("index-url")
+                && !recipe.requirements.has_index
+            {
+                set("UV_DEFAULT_INDEX", index.trim());
+            }
+            // pip takes the best version on any index, which PyTorch's `--extra-index-url` needs.
+            set("UV_INDEX_STRATEGY", "unsafe-best-match");
+        }
+        // pip trusts the system's certificates and uses the machine's Python.
+        set("UV_SYSTEM_CERTS", "1");
+        if !self.variables.keys().any(|name| name.ends_with("MANAGED_PYTHON")) {
+            set("UV_PYTHON_PREFERENCE", "system");
+        }
+        variables
+    }
+
+    pub fn uv_options(&self) -> impl Iterator<Item = &str> {
+        let is_on = |setting: &str| {
+            let value = self.pip.get(setting).map(|value| value.trim().to_lowercase());
+            value
+                .is_some_and(|value| ["1", "true", "t", "yes", "y", "on"].contains(&value.as_str()))
+        };
+        SWITCHES.into_iter().filter(move |(setting, _)| is_on(setting)).map(|(_, option)| option)
+    }
+}
+
+fn parse_pip_config(text: &str) -> Result<Ini, Error> {
+    let mut config = Ini::new();
+    config.set_multiline(true);
+    // A URL or a password may contain `#` or `;`.
+    config.set_inline_comment_symbols(Some(&[]));
+    match config.read(text.to_owned()) {
+        Ok(_) => Ok(config),
+        Err(problem) => {
+            Err(Error::new(format!("a pip.conf cannot be read: {problem}; correct it")))
+        }
+    }
+}
+
+fn setting_name(key: &str) -> String {
+    match key.to_lowercase().replace('_', "-").as_str() {
+        "timeout" => "default-timeout".into(),
+        name => name.into(),
+    }
+}

@@ -1,0 +1,235 @@
+//! Installing the project's own packages and running `setup`, in a clean copy of the project.
+//! The result is a *build*, which each member then gets a copy of.
+
+use std::path::{Path, PathBuf};
+
+use schedhost_core::{Level, Setup};
+
+use super::{
+    Preparer, digest,
+    environment::{Environment, metadata_files, share_bytecode, version_variables},
+    mirror,
+    prelude::Prelude,
+    references::References,
+    step::{Commands, Step},
+    template::{Template, below_workdir},
+};
+use crate::{
+    Error, Packages, Variables,
+    packages::Recipe,
+    quote::{command_line, exports, sh},
+    session::Lane,
+};
+
+/// The exit code that tells a failure to install the project's packages from one of `setup`.
+const INSTALL_FAILED: i32 = 86;
+/// An editable package has to be built again when a file with one of these endings changes.
+const COMPILED_SOURCES: [&str; 13] =
+    ["c", "cc", "cpp", "cu", "cuh", "cxx", "f", "f90", "h", "hpp", "pxd", "pyx", "rs"];
+
+/// Returns `template` itself if the job has nothing to build.
+pub(super) async fn build(
+    preparer: Preparer<'_>,
+    packages: &Packages,
+    environment: Option<&Environment<'_>>,
+    template: Template,
+) -> Result<Template, Error> {
+    let setup = preparer.request.spec.setup.as_ref();
+    let mut recipe = environment.map(|environment| environment.recipe.clone());
+    if let Some(recipe) = &mut recipe
+        && setup.is_some_and(|setup| installs_project(&setup.command))
+    {
+        recipe.unlisted_package = None;
+    }
+    loop {
+        let own_packages = environment.zip(recipe.as_ref().filter(|it| it.has_own_packages()));
+        if setup.is_none() && own_packages.is_none() {
+            return Ok(template);
+        }
+        let build = Build { preparer, packages, template: &template, own_packages, setup };
+        let error = match build.complete().await {
+            Err(error) if own_packages.is_some() && error.exit_code == Some(INSTALL_FAILED) => {
+                error
+            }
+            outcome => return outcome,
+        };
+        let error = error.renamed("installing the project failed");
+        // Many projects have a build system that nobody uses, and their scripts run without it.
+        if recipe.as_mut().and_then(|recipe| recipe.unlisted_package.take()).is_none() {
+            return Err(error);
+        }
+        let warning = format!("{error}; the job imports the project's modules from its folder");
+        (preparer.request.note)(Level::Warning, warning);
+    }
+}
+
+/// Shell text that installs the project's own packages in `copy`, and the variables that it needs.
+pub(super) async fn install_own_packages(
+    preparer: Preparer<'_>,
+    environment: &Environment<'_>,
+    recipe: &Recipe,
+) -> Result<(impl Fn(&str) -> String + Sync + use<>, Variables), Error> {
+    let (installer, settings) = environment.installer(preparer).await?;
+    // The settings get other names outside this subshell, so the user's commands do not see them.
+    let hidden = |name: &String| format!("SCHEDHOST_INSTALLER_{name}");
+    let mut setup = exports(&preparer.request.spec.env) + &version_variables(preparer);
+    for name in settings.keys() {
+        setup += &format!("export {name}=\"${}\"\n", hidden(name));
+    }
+    let install = installer.install_own_packages(recipe);
+    let script = move |copy: &str| {
+        let begin = sh!("set -e; env={}/env; cd {}/project", copy, copy);
+        format!("({setup}{begin}\n{install}\n)\n[ $? = 0 ] || exit {INSTALL_FAILED}\n")
+    };
+    Ok((script, settings.iter().map(|(name, value)| (hidden(name), value.clone())).collect()))
+}
+
+struct Build<'a> {
+    preparer: Preparer<'a>,
+    packages: &'a Packages,
+    template: &'a Template,
+    own_packages: Option<(&'a Environment<'a>, &'a Recipe)>,
+    setup: Option<&'a Setup>,
+}
+
+impl Build<'_> {
+    async fn complete(&self) -> Result<Template, Error> {
+        let Preparer { workspace, mirror, .. } = self.preparer;
+        let folder = format!("{mirror}/setup/build-{}", self.key());
+        // Other builds go first, since the disk may not hold two.
+        let drop_others = sh!("drop_versions {} {}", folder, workspace.facts.workdir);
+        self.preparer.run(Lane::Slow, &drop_others).await?;
+        let activity =
+            if self.setup.is_some() { "running setup" } else { "installing the project" };
+        let step = Step { preparer: self.preparer, folder, activity: activity.into() };
+        let try_folder = match self.usable_result(&step).await? {
+            Some(try_folder) => try_folder,
+            None => self.run(&step).await?,
+        };
+        // With `setup_inputs`, the build may come from an earlier snapshot.
+        mirror::sync(self.preparer, &try_folder).await?;
+        Ok(self.template.clone().built_in(step.folder, format!("{try_folder}/template")))
+    }
+
+    async fn usable_result(&self, step: &Step<'_>) -> Result<Option<String>, Error> {
+        let Some(try_folder) = step.result().await? else { return Ok(None) };
+        let copy = format!("{try_folder}/template");
+        if step.discard_if_modified(&copy, &self.linked_folders()).await? {
+            return Ok(None);
+        }
+        if !mirror::can_update(self.preparer, &try_folder).await? {
+            step.discard().await?;
+            return Ok(None);
+        }
+        Ok(Some(try_folder))
+    }
+
+    async fn run(&self, step: &Step<'_>) -> Result<String, Error> {
+        let Self { preparer, template, .. } = *self;
+        let (install, variables) = match self.own_packages {
+            Some((environment, recipe)) => {
+                Some(install_own_packages(preparer, environment, recipe).await?)
+            }
+            None => None,
+        }
+        .unzip();
+        let prelude = Prelude::new(preparer.workspace, preparer.request, self.packages);
+        let prelude = prelude.within(template);
+        let script = |try_folder: &str| {
+            let copy = format!("{try_folder}/template");
+            let install = install.iter().map(|install| install(&copy));
+            let setup = self.setup.map(|setup| prelude.running(try_folder, &setup.command));
+            install.chain(setup).collect()
+        };
+        let finish = |try_folder: &str| self.finish_script(try_folder);
+        let variables = variables.unwrap_or_default();
+        let template = Some(template);
+        step.complete(Commands { template, variables, script: &script, finish: &finish }).await
+    }
+
+    fn finish_script(&self, try_folder: &str) -> String {
+        let workspace = self.preparer.workspace;
+        let copy = format!("{try_folder}/template");
+        let mut script = sh!("cd {}\n", copy);
+        script += &sh!("find_paths {} project", below_workdir(workspace, &copy));
+        if self.template.environment.is_some() {
+            script += " env\n";
+            script += &share_bytecode(workspace, try_folder);
+        }
+        for data in self.template.data.iter().filter(|data| data.is_shared()) {
+            script += &sh!("\nprotect {}", data.copy_path());
+        }
+        match self.linked_folders().as_slice() {
+            [] => script,
+            folders => format!("{script}\nseal {}", command_line(folders)),
+        }
+    }
+
+    /// The folders of the build whose files members get hard links to.
+    fn linked_folders(&self) -> Vec<String> {
+        let environment = self.template.environment.iter().map(|_| "env".to_owned());
+        let shared = self.template.data.iter().filter(|data| data.is_shared());
+        environment.chain(shared.map(|data| data.copy_path())).collect()
+    }
+
+    fn key(&self) -> String {
+        let Self { preparer, template, .. } = *self;
+        let mut parts = vec![self.packages.to_string()];
+        parts.extend(template.caches().map(String::from));
+        parts.extend(template.data.iter().map(|data| data.version.clone()));
+        parts.extend(preparer.workspace.machine.spec().activate);
+        if let Some((_, recipe)) = self.own_packages {
+            parts.push(format!("{:?} {}", recipe.unlisted_package, version_variables(preparer)));
+        }
+        let Some(setup) = self.setup else {
+            parts.push(preparer.snapshot.id().to_owned());
+            return digest(parts);
+        };
+        let references = References::of_command(preparer, &setup.command, &setup.inputs);
+        parts.extend([setup.command.clone(), references.variables(preparer)]);
+        if setup.inputs.is_empty() {
+            parts.extend([preparer.snapshot.id().to_owned(), fixed_variables(preparer)]);
+        } else {
+            let mut inputs = [&setup.inputs[..], &references.named_folders].concat();
+            inputs.extend(references.files);
+            inputs.extend(self.package_sources());
+            parts.extend(inputs.iter().map(|input| preparer.fingerprint(input)));
+        }
+        digest(parts)
+    }
+
+    /// The files that installing the project's own packages depends on.
+    fn package_sources(&self) -> Vec<PathBuf> {
+        let Some((_, recipe)) = self.own_packages else { return Vec::new() };
+        let is_compiled = |path: &&Path| {
+            path.extension().is_some_and(|ending| COMPILED_SOURCES.iter().any(|it| ending == *it))
+        };
+        let mut sources = metadata_files(self.preparer);
+        sources.extend(self.preparer.snapshot.files().filter(is_compiled).map(Into::into));
+        let copied = recipe.local_packages.iter().filter(|package| !package.is_editable);
+        sources.extend(copied.map(|package| package.path.clone()));
+        sources
+    }
+}
+
+/// The job's variables, apart from those that carry a sweep's values. Such a variable counts only
+/// if `setup` mentions it, or every job of a sweep would run `setup` again.
+fn fixed_variables(preparer: Preparer) -> String {
+    let spec = preparer.request.spec;
+    let is_swept = |text: &str| {
+        spec.matrix.values().any(|value| match value.as_str() {
+            Some(value) => text.contains(value),
+            None => text.contains(&value.to_string()) || text.parse().ok() == value.as_f64(),
+        })
+    };
+    exports(spec.env.iter().filter(|(_, value)| !is_swept(value)))
+}
+
+/// Whether a command such as `pip install -e .` installs the project in the user's own way.
+fn installs_project(command: &str) -> bool {
+    command.lines().any(|line| {
+        let words = || line.split(|c: char| c.is_whitespace() || "'\";&[".contains(c));
+        let installs_here = words().skip_while(|word| *word != "install").any(|word| word == ".");
+        installs_here || words().any(|word| word == "setup.py")
+    })
+}

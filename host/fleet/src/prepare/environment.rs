@@ -1,0 +1,198 @@
+//! Building a job's Python environment, once a machine for each set of inputs.
+
+use std::path::{Path, PathBuf};
+
+use super::{
+    Preparer, digest,
+    references::References,
+    step::{Commands, Step},
+    template::{Template, below_workdir},
+};
+use crate::{
+    Error, Variables, Workspace,
+    packages::{Format, Installer, InstallerSettings, Recipe},
+    quote::{command_line, exports, sh},
+    session::Lane,
+};
+
+/// The files from which build systems take a package's name, dependencies and entry points.
+const METADATA_FILES: [&str; 3] = ["pyproject.toml", "setup.py", "setup.cfg"];
+
+pub(super) struct Environment<'a> {
+    /// The cache folder that holds `env`.
+    pub folder: String,
+    pub recipe: &'a Recipe,
+    settings: InstallerSettings,
+}
+
+/// Returns `None` if the machine's own Python is all that the recipe asks for.
+pub(super) async fn install<'a>(
+    preparer: Preparer<'_>,
+    recipe: &'a Recipe,
+    template: &Template,
+) -> Result<Option<Environment<'a>>, Error> {
+    let Preparer { workspace, request, .. } = preparer;
+    let probe = job_variables(preparer) + &sh!("cd {}/project\n", template.folder);
+    let report = preparer.run(Lane::Quick, &(probe + InstallerSettings::SCRIPT)).await?;
+    let settings = InstallerSettings::parse(&report)?;
+    let has_python = recipe.pinned_python.as_ref().is_none_or(|pin| settings.has_python(pin));
+    if recipe.format == Format::Overlay && !recipe.has_own_packages() && has_python {
+        return Ok(None);
+    }
+
+    let folder = format!("{}/env-{}", workspace.facts.cache, key(preparer, recipe, &settings));
+    let activity = format!("installing {}", recipe.list.display());
+    let step = Step { preparer, folder: folder.clone(), activity };
+    let environment = Environment { folder: folder.clone(), recipe, settings };
+    if step.result().await?.is_some() {
+        if !step.discard_if_modified(&folder, &["env".into()]).await? {
+            return Ok(Some(environment));
+        }
+        // The changed file is also a hard link to the one in uv's cache.
+        preparer.run(Lane::Slow, &sh!("remove {}/*", uv_cache(workspace))).await?;
+    }
+
+    let (installer, variables) = match recipe.format {
+        Format::Conda => (Installer::Pip, Variables::new()),
+        _ => environment.installer(preparer).await?,
+    };
+    let install = installer.install(recipe, has_python)?;
+    let script = |try_folder: &str| {
+        let begin = sh!(
+            r#"set -e; env={}/env; tool={}/template/tool; rm -rf "$env"; cd {}/template/project"#,
+            folder,
+            try_folder,
+            try_folder
+        );
+        let version = version_variables(preparer);
+        format!("{}{version}{begin}\n{install}", exports(&request.spec.env))
+    };
+    let finish = |try_folder: &str| {
+        sh!("remove {}/template; cd {}\n", try_folder, folder)
+            + &share_bytecode(workspace, &folder)
+            + &sh!("find_paths {}/env env; seal env", below_workdir(workspace, &folder))
+    };
+    let template = Some(template);
+    step.complete(Commands { template, variables, script: &script, finish: &finish }).await?;
+    Ok(Some(environment))
+}
+
+impl Environment<'_> {
+    /// Chooses uv wherever it can be had. The variables give it the machine's settings for pip.
+    pub async fn installer(&self, preparer: Preparer<'_>) -> Result<(Installer, Variables), Error> {
+        let program = if self.recipe.needs_pip { None } else { find_uv(preparer).await? };
+        let Some(program) = program else { return Ok((Installer::Pip, Variables::new())) };
+
+        let links = command_line(self.settings.find_links());
+        let existing = sh!("mkdir -p {0}; touch {0}/used; ", uv_cache(preparer.workspace))
+            + &sh!("cd {}/template/project\n", preparer.mirror)
+            + &format!(
+                r#"for link in {links}; do
+                    case $link in *://*) ;; *) [ -e "$link" ] || continue ;; esac; printf '%s\n' "$link"
+                done"#
+            );
+        let existing = preparer.run(Lane::Quick, &existing).await?;
+        let variables = self.settings.uv_variables(self.recipe, &Vec::from_iter(existing.lines()));
+        let options = self.settings.uv_options().map(String::from).collect();
+        Ok((Installer::Uv { program, cache: uv_cache(preparer.workspace), options }, variables))
+    }
+}
+
+/// Shell text for a folder that holds a new `env`.
+pub(super) fn share_bytecode(workspace: &Workspace, folder: &str) -> String {
+    sh!(
+        "[ ! -x env/bin/python ] || env/bin/python -IS {}/share_bytecode.py env {}/bytecode\n",
+        workspace.facts.kit,
+        folder
+    )
+}
+
+/// The files that say what the project's own packages are and need.
+pub(super) fn metadata_files(preparer: Preparer) -> Vec<PathBuf> {
+    let is_metadata = |path: &&Path| METADATA_FILES.iter().any(|name| path.ends_with(name));
+    let mut files: Vec<_> = preparer.snapshot.files().filter(is_metadata).map(Into::into).collect();
+    // A build system may read the dependencies from a list that these files name.
+    let named = References::of_files(preparer, &files).files;
+    let is_list = |path: &PathBuf| path.extension().is_some_and(|end| end == "txt" || end == "in");
+    files.extend(named.into_iter().filter(is_list));
+    files
+}
+
+/// A snapshot has no `.git`, so a package that takes its version from there has to be told it.
+pub(super) fn version_variables(preparer: Preparer) -> String {
+    let Preparer { request, snapshot, .. } = preparer;
+    let uses_git = METADATA_FILES.iter().any(|name| {
+        let text = request.vault.read(snapshot, name.as_ref()).ok().flatten().unwrap_or_default();
+        let text = String::from_utf8_lossy(&text);
+        ["setuptools_scm", "setuptools-scm", "hatch-vcs", "\"scm\""]
+            .iter()
+            .any(|it| text.contains(it))
+    });
+    if !uses_git {
+        return String::new();
+    }
+    let tag = request.spec.revision.as_ref().and_then(|revision| revision.tag.as_deref());
+    let mut numbers = tag.unwrap_or_default().split(|c: char| !c.is_ascii_digit() && c != '.');
+    let version = numbers.find(|part| part.starts_with(|c: char| c.is_ascii_digit()));
+    sh!(
+        r#"export SETUPTOOLS_SCM_PRETEND_VERSION="${{SETUPTOOLS_SCM_PRETEND_VERSION:-{0}}}"
+        export PDM_BUILD_SCM_VERSION="${{PDM_BUILD_SCM_VERSION:-{0}}}"
+        "#,
+        version.map_or("0.0", |version| version.trim_end_matches('.'))
+    )
+}
+
+fn key(preparer: Preparer, recipe: &Recipe, settings: &InstallerSettings) -> String {
+    let mut inputs = recipe.inputs.clone();
+    if recipe.format != Format::Overlay && recipe.has_own_packages() {
+        inputs.extend(metadata_files(preparer));
+    }
+    let references = References::of_files(preparer, &inputs);
+    let pin = recipe.pinned_python.clone().unwrap_or_default();
+    let context = [settings.fingerprint.clone(), pin, references.variables(preparer)];
+    digest(inputs.iter().map(|input| preparer.fingerprint(input)).chain(context))
+}
+
+/// Shell text that sets the variables which an installer would see.
+fn job_variables(preparer: Preparer) -> String {
+    let Preparer { workspace, request, .. } = preparer;
+    workspace.inheritance() + &exports(request.secrets) + &exports(&request.spec.env)
+}
+
+/// It is ours and not the user's, since its files are hard links to those that jobs can write to.
+fn uv_cache(workspace: &Workspace) -> String {
+    format!("{}/downloads", workspace.facts.cache)
+}
+
+/// Returns the machine's own uv if that is recent enough, and otherwise installs one with pip.
+async fn find_uv(preparer: Preparer<'_>) -> Result<Option<String>, Error> {
+    let find = job_variables(preparer)
+        + r#"PATH=$PATH:$HOME/.local/bin:$HOME/.cargo/bin; command -v uv && uv --version || :"#;
+    if let Some((program, version)) = preparer.run(Lane::Quick, &find).await?.split_once('\n')
+        && Installer::is_recent_uv(version)
+    {
+        return Ok(Some(program.to_owned()));
+    }
+
+    let folder = format!("{}/uv", preparer.workspace.facts.cache);
+    let step = Step { preparer, folder, activity: "downloading uv".into() };
+    let script = |try_folder: &str| {
+        let variables = exports(&preparer.request.spec.env);
+        format!("{variables}{}{}", sh!("folder={}/uv\n", try_folder), Installer::GET_UV)
+    };
+    let finish = |_: &str| String::new();
+    let commands =
+        Commands { template: None, variables: Variables::new(), script: &script, finish: &finish };
+    let result = match step.result().await? {
+        Some(folder) => Ok(folder),
+        None => step.complete(commands).await,
+    };
+    match result {
+        Ok(folder) => Ok(Some(format!("{folder}/uv/bin/uv"))),
+        Err(error) if error.exit_code.is_some() => {
+            preparer.announce("uv cannot be downloaded, so pip installs the packages");
+            Ok(None)
+        }
+        Err(error) => Err(error),
+    }
+}

@@ -1,0 +1,191 @@
+//! Finding the project files and variables that a command uses, for the key of its cached result.
+
+use std::{
+    collections::{BTreeSet, HashSet},
+    path::{Path, PathBuf},
+};
+
+use itertools::Itertools;
+
+use super::Preparer;
+use crate::quote::exports;
+
+/// A larger file is data, which counts as an input but is not searched.
+const MAX_SEARCHED_BYTES: u64 = 1 << 20;
+const MAKEFILES: [&str; 3] = ["Makefile", "makefile", "GNUmakefile"];
+/// Installers and compilers read variables with these parts in their names, unasked.
+const TOOL_WORDS: [&str; 21] = [
+    "ARCH",
+    "BUILD",
+    "CC",
+    "CFLAGS",
+    "CMAKE",
+    "COMPILE",
+    "CONDA",
+    "CPPFLAGS",
+    "CUDA",
+    "CXX",
+    "CXXFLAGS",
+    "ENDPOINT",
+    "INDEX",
+    "LDFLAGS",
+    "MAMBA",
+    "PDM",
+    "PIP",
+    "PIPENV",
+    "POETRY",
+    "PYTHONPATH",
+    "UV",
+];
+/// A shell sets these by itself, so their values differ between terminals and mean nothing.
+const SHELL_VARIABLES: [&str; 4] = ["_", "OLDPWD", "PWD", "SHLVL"];
+
+#[derive(Default)]
+pub(super) struct References {
+    /// The files that are named or imported, directly or through each other.
+    pub files: BTreeSet<PathBuf>,
+    /// The folders that the command itself names.
+    pub named_folders: Vec<PathBuf>,
+    /// Every identifier in the command and in those files.
+    words: HashSet<String>,
+}
+
+impl References {
+    /// Follows a shell command and `inputs` through the scripts and modules that they use.
+    pub fn of_command(preparer: Preparer, command: &str, inputs: &[PathBuf]) -> Self {
+        let mut found = Self::default();
+        let is_folder = |word: &&str| {
+            let path = Path::new(word);
+            preparer.snapshot.file(path).is_none() && preparer.snapshot.fingerprint(path).is_some()
+        };
+        found.named_folders = path_words(command).filter(is_folder).map(Into::into).collect();
+        found.add_words(command);
+        let mut pending = candidates(command, false, &found.named_folders, Path::new(""));
+        pending.extend_from_slice(inputs);
+        while let Some(candidate) = pending.pop() {
+            let Some((path, text)) = found.add_file(preparer, &candidate) else { continue };
+            let ending = path.extension().and_then(|ending| ending.to_str());
+            if matches!(ending, None | Some("py" | "sh" | "bash" | "mk")) {
+                let folder = path.parent().unwrap_or(Path::new(""));
+                let is_python = ending == Some("py");
+                pending.extend(candidates(&text, is_python, &found.named_folders, folder));
+            }
+        }
+        found
+    }
+
+    /// Reads these files and adds those that they name, without following any further.
+    pub fn of_files(preparer: Preparer, files: &[PathBuf]) -> Self {
+        let mut found = Self::default();
+        let texts = files.iter().filter_map(|file| found.add_file(preparer, file)).collect_vec();
+        for (path, text) in texts {
+            let named = path_words(&text).unique().map(|word| path.with_file_name(word));
+            found.files.extend(named.filter_map(|named| Some(preparer.snapshot.file(&named)?.0)));
+        }
+        found
+    }
+
+    /// The job's variables that are mentioned or that configure a tool, as one text. On this
+    /// machine, the mentioned variables of the user's terminal count too.
+    pub fn variables(&self, preparer: Preparer) -> String {
+        let is_for_tool = |name: &str| name.split('_').any(|part| TOOL_WORDS.contains(&part));
+        let own = preparer.request.spec.env.iter();
+        let own = own.filter(|(name, _)| self.words.contains(*name) || is_for_tool(name));
+        let inherited = preparer.workspace.inherited.iter().flat_map(|variables| variables.iter());
+        let inherited = inherited.filter(|(name, _)| {
+            self.words.contains(*name) && !SHELL_VARIABLES.contains(&name.as_str())
+        });
+        exports(inherited.chain(own))
+    }
+
+    /// Returns the plain path and the text of a file that was not known yet and can be searched.
+    fn add_file(&mut self, preparer: Preparer, path: &Path) -> Option<(PathBuf, String)> {
+        let (path, size) = preparer.snapshot.file(path)?;
+        if !self.files.insert(path.clone()) || size > MAX_SEARCHED_BYTES {
+            return None;
+        }
+        let bytes = preparer.request.vault.read(preparer.snapshot, &path).ok()??;
+        let text = String::from_utf8_lossy(&bytes);
+        let code = text.lines().filter(|line| !line.trim_start().starts_with('#')).join("\n");
+        self.add_words(&code);
+        Some((path, code))
+    }
+
+    fn add_words(&mut self, text: &str) {
+        let words = text.split(|c: char| !c.is_alphanumeric() && c != '_');
+        self.words.extend(words.map(String::from));
+    }
+}
+
+impl Preparer<'_> {
+    /// Stands for a project path and what it holds, if anything.
+    pub(super) fn fingerprint(&self, path: &Path) -> String {
+        format!("{} {}", path.display(), self.snapshot.fingerprint(path).unwrap_or_default())
+    }
+}
+
+/// The paths that a script in `folder` may mean. Most of them do not exist.
+fn candidates(text: &str, is_python: bool, named: &[PathBuf], folder: &Path) -> Vec<PathBuf> {
+    let mut paths: Vec<PathBuf> = path_words(text).unique().map(Into::into).collect();
+    let mut modules = imported_modules(text);
+    if is_python {
+        // Only a shell runs another Python file by naming it; in Python that is a remark.
+        paths.retain(|path| path.extension().is_none_or(|ending| ending != "py"));
+    } else {
+        let words = path_words(text).tuple_windows();
+        modules.extend(words.filter(|(flag, _)| *flag == "-m").map(|(_, module)| module.into()));
+        if path_words(text).contains(&"make") {
+            paths.extend(MAKEFILES.map(PathBuf::from));
+        }
+    }
+    paths.extend(modules.iter().flat_map(|module| module_files(module)));
+    let roots = [folder, Path::new(""), Path::new("src")];
+    let roots = roots.into_iter().chain(named.iter().map(PathBuf::as_path)).unique();
+    roots.flat_map(|root| paths.iter().map(|path| root.join(path))).collect()
+}
+
+fn path_words(text: &str) -> impl Iterator<Item = &str> {
+    let words = text.split(|c: char| c.is_whitespace() || ";&|<>()[]{},:`'\"=".contains(c));
+    words.filter(|word| !word.is_empty())
+}
+
+/// The dotted names in Python's import statements. `from a import b` gives `a.b`.
+fn imported_modules(text: &str) -> Vec<String> {
+    let mut modules = Vec::new();
+    for (position, keyword) in text.match_indices("import ") {
+        let statement =
+            text[..position].rsplit(['\n', ';', '"', '\'', ':']).next().unwrap_or_default();
+        let package = match statement.split_whitespace().collect_vec()[..] {
+            [] => String::new(),
+            ["from", package] if package.ends_with('.') => package.to_owned(),
+            ["from", package] => format!("{package}."),
+            _ => continue,
+        };
+        let rest = text[position + keyword.len()..].trim_start();
+        let names = match rest.strip_prefix('(') {
+            Some(rest) => rest.split(')').next(),
+            None => rest.split(['\n', ';', '"', '\'']).next(),
+        };
+        let names = names.unwrap_or_default().split(',');
+        let names = names.filter_map(|name| name.split_whitespace().next());
+        modules.extend(names.map(|name| format!("{package}{name}")));
+    }
+    modules
+}
+
+/// The files that importing a module may run, those of the packages above it included.
+fn module_files(module: &str) -> Vec<PathBuf> {
+    let name = module.trim_start_matches('.');
+    let parents = (module.len() - name.len()).saturating_sub(1);
+    let mut path: PathBuf = std::iter::repeat_n("..", parents).collect();
+    let mut files = Vec::new();
+    for part in name.split('.') {
+        path.push(part);
+        files.extend([
+            path.with_extension("py"),
+            path.join("__init__.py"),
+            path.join("__main__.py"),
+        ]);
+    }
+    files
+}

@@ -1,0 +1,143 @@
+//! Commands whose result a machine caches: installing packages, fetching data and `setup`.
+//!
+//! Each try is a detached process in a numbered folder, and works in a fresh copy of a template.
+//! Claiming the folder is the lock, so hosts that share the machine, and a host that was restarted,
+//! wait for the same try. Another member's failed try is followed by one of our own.
+
+use schedhost_core::Level;
+
+use super::{
+    Preparer, digest,
+    template::{COPY_FUNCTIONS, Template},
+};
+use crate::{Error, Logs, Process, Variables, quote::sh, session::Lane};
+
+/// This counts the tries that fail for other members too. Each leaves logs on the host.
+const MAX_TRIES: usize = 100;
+
+pub(super) struct Step<'a> {
+    pub preparer: Preparer<'a>,
+    /// The cache folder, whose name is the step's key.
+    pub folder: String,
+    /// What messages call it, such as "running setup".
+    pub activity: String,
+}
+
+/// What a step runs. Both scripts are given the folder of the try.
+pub(super) struct Commands<'a> {
+    /// It is copied to `template` in that folder first.
+    pub template: Option<&'a Template>,
+    /// Variables that may hold credentials, and so are kept out of the script.
+    pub variables: Variables,
+    pub script: &'a (dyn Fn(&str) -> String + Sync),
+    /// Runs once after a success, with our shell functions.
+    pub finish: &'a (dyn Fn(&str) -> String + Sync),
+}
+
+impl Step<'_> {
+    /// The folder of the try that succeeded, if one has.
+    pub async fn result(&self) -> Result<Option<String>, Error> {
+        let workspace = self.preparer.workspace;
+        let script = workspace.create_root()
+            + &sh!(
+                r#"step={}; member={}; mkdir -p "$step" "$member"; true >"$step/used"
+                printf '%s\n' "$step" >>"$member/uses"
+                [ ! -e "$step/done" ] || cat "$step/done""#,
+                self.folder,
+                workspace.folder
+            );
+        let number = self.run(Lane::Quick, &script).await?.parse::<u32>().ok();
+        Ok(number.map(|number| format!("{}/{number}", self.folder)))
+    }
+
+    /// Jobs have hard links to the files in these folders, so one that writes to such a file in
+    /// place changes the cache. This then removes the step's result, and returns true.
+    pub async fn discard_if_modified(&self, root: &str, folders: &[String]) -> Result<bool, Error> {
+        for folder in folders {
+            let find = sh!("cd {}; find {} -type f -newer sealed | head -n 1", root, folder);
+            let modified = self.run(Lane::Slow, &find).await?;
+            if !modified.is_empty() {
+                let (file, activity) = (modified.trim(), &self.activity);
+                let text =
+                    format!("an earlier job changed the shared file {file}; {activity} again");
+                (self.preparer.request.note)(Level::Warning, text);
+                self.discard().await?;
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    pub async fn discard(&self) -> Result<(), Error> {
+        let script = sh!(r#"step={}; rm -f "$step/done"; remove "$step""#, self.folder);
+        self.run(Lane::Slow, &script).await.map(drop)
+    }
+
+    /// Sees that the commands have succeeded once, and returns the folder of that try.
+    pub async fn complete(&self, commands: Commands<'_>) -> Result<String, Error> {
+        let Preparer { workspace, request, .. } = self.preparer;
+        self.preparer.announce(&self.activity);
+        let latest = sh!(
+            r#"step={}; mkdir -p "$step"; true >"$step/used"; current_try "$step""#,
+            self.folder
+        );
+        let first: u32 = self.run(Lane::Quick, &latest).await?.trim().parse().unwrap_or(1);
+        let mut variables = request.secrets.clone();
+        variables.extend(commands.variables.clone());
+
+        for number in (first..u32::MAX).take(MAX_TRIES) {
+            let folder = format!("{}/{number}", self.folder);
+            if let Some(template) = commands.template {
+                self.copy(template, &folder).await?;
+            }
+            let process = workspace.process_in(folder.clone()).masking(request.secrets);
+            workspace.launch(&process, &(commands.script)(&folder), &variables).await?;
+            let is_ours = process.watch().until(|_| true).await.mark == Some(workspace.mark);
+            let logs = Logs::at(&request.logs.join(format!("setup-{}", digest([&folder]))));
+            let status = match is_ours {
+                true => process.follow(&logs).await?,
+                false => process.watch().until(|status| status.has_ended()).await,
+            };
+            if status.code == Some(0) {
+                self.finish(number, &(commands.finish)(&folder)).await?;
+                return Ok(folder);
+            }
+            self.run(Lane::Slow, &sh!("remove {}/template || :", folder)).await?;
+            // With no exit code it was the machine that failed, not the command.
+            if is_ours && let Some(code) = status.code {
+                process.settle(&logs, Process::LAST_WORDS).await?;
+                let words = logs.last_words().map(|words| format!(": {words}")).unwrap_or_default();
+                let message = format!("{} failed with code {code}{words}", self.activity);
+                return Err(Error::new(message).with_code(code));
+            }
+        }
+        let activity = &self.activity;
+        Err(Error::new(format!("{activity} was cut short {MAX_TRIES} times; check the machine")))
+    }
+
+    /// `id` names the snapshot in the copy, as it does in a mirror.
+    async fn copy(&self, template: &Template, folder: &str) -> Result<(), Error> {
+        let Preparer { workspace, snapshot, .. } = self.preparer;
+        let mut script = sh!(
+            r#"mkdir -p {}; cd {}; occupy "$PWD/busy"
+            [ ! -e pid ] && [ ! -e id ] || exit 0
+            remove template
+            "#,
+            folder,
+            folder
+        );
+        script += &template.copy_script(workspace, &format!("{folder}/template"), None);
+        script += &sh!("write {}/id {}", folder, snapshot.id());
+        self.run(Lane::Slow, &script).await.map(drop)
+    }
+
+    async fn finish(&self, number: u32, finish: &str) -> Result<(), Error> {
+        let begin = sh!(r#"cd {}; occupy "$PWD/busy"; [ ! -e done ] || exit 0"#, self.folder);
+        let end = sh!("write {}/done {}", self.folder, number);
+        self.run(Lane::Slow, &format!("{COPY_FUNCTIONS}{begin}\n{finish}\n{end}")).await.map(drop)
+    }
+
+    async fn run(&self, lane: Lane, script: &str) -> Result<String, Error> {
+        self.preparer.run(lane, script).await.map_err(|error| error.during(&self.activity))
+    }
+}

@@ -1,0 +1,114 @@
+//! The cached folders that a member's folder is copied from.
+//!
+//! A copy has `project`, `env` if packages are installed, and `data/N` for each cached data set.
+
+use super::data::{DataSet, Location};
+use crate::{Workspace, quote::sh};
+
+pub(super) const COPY_FUNCTIONS: &str = include_str!("../../sh/copies.sh");
+
+#[derive(Clone)]
+pub(super) struct Template {
+    /// The folder that holds `project`.
+    pub folder: String,
+    /// Whether commands have run in that folder, which then also holds `env` and `data`.
+    pub is_build: bool,
+    /// The cache folder that holds the installed `env`.
+    pub environment: Option<String>,
+    pub data: Vec<DataSet>,
+    /// The cache folders of the mirror and of the build.
+    sources: Vec<String>,
+}
+
+impl Template {
+    pub fn of_mirror(mirror: &str) -> Self {
+        Self {
+            folder: format!("{mirror}/template"),
+            is_build: false,
+            environment: None,
+            data: Vec::new(),
+            sources: vec![mirror.to_owned()],
+        }
+    }
+
+    /// The template that results from running commands in `copy`, a copy of this one in `cache`.
+    pub fn built_in(mut self, cache: String, copy: String) -> Self {
+        self.sources.push(cache);
+        Self { folder: copy, is_build: true, ..self }
+    }
+
+    /// The cache folders that must stay for as long as a copy is in use.
+    pub fn caches(&self) -> impl Iterator<Item = &str> {
+        let data = self.data.iter().filter_map(DataSet::cache);
+        self.sources.iter().chain(&self.environment).map(String::as_str).chain(data)
+    }
+
+    /// Shell text that copies it into the folder `to`. With a snapshot's id, it takes the mirror's
+    /// spare copy of that snapshot if there is one.
+    pub fn copy_script(&self, workspace: &Workspace, to: &str, spare: Option<&str>) -> String {
+        let mut script = String::new();
+        if self.is_build || self.environment.is_some() || !self.data.is_empty() {
+            script += COPY_FUNCTIONS;
+        }
+        if self.is_build {
+            script += &sh!("mkdir -p {}; copy_tree {}/project {}/project\n", to, self.folder, to);
+        } else {
+            if let Some(id) = spare {
+                script += &sh!(
+                    r#"spare={}/spare-{}; to={}
+                    {{ [ -d "$spare" ] && mkdir -p "$to" && mv "$spare" "$to/project"; }} 2>/dev/null || "#,
+                    self.sources[0],
+                    id,
+                    to
+                );
+            }
+            script += &sh!("copy_tree {}/. {}\n", self.folder, to);
+        }
+        script += &sh!("cd {}\n", to);
+
+        // This is the folder whose own path may appear in what gets copied.
+        let original = if self.is_build { Some(&self.folder) } else { self.environment.as_ref() };
+        if let Some(original) = original.filter(|_| self.environment.is_some()) {
+            script += &sh!("link_tree {}/env env\n", original);
+        }
+        for data in &self.data {
+            script += &self.copy_data_script(data, to);
+        }
+        if let Some(original) = original {
+            let (old, new) = if self.is_build {
+                (original.clone(), to.to_owned())
+            } else {
+                (format!("{original}/env"), format!("{to}/env"))
+            };
+            let [old, new] = [&old, &new].map(|path| below_workdir(workspace, path));
+            script += &sh!("relocate {} {} {}\n", original, old, new);
+        }
+        script
+    }
+
+    fn copy_data_script(&self, data: &DataSet, to: &str) -> String {
+        let (mut script, target) = match &data.location {
+            Location::External(path) => (String::new(), path.clone()),
+            Location::Cached { folder, is_shared } => {
+                let own = data.copy_path();
+                let original = match self.is_build {
+                    true => format!("{}/{own}", self.folder),
+                    false => format!("{folder}/data"),
+                };
+                let copy = if *is_shared { "link_tree" } else { "copy_tree" };
+                (sh!("mkdir -p data; {} {} {}\n", copy, original, own), format!("{to}/{own}"))
+            }
+        };
+        // A build has its links already, or whatever `setup` put in their place.
+        if !self.is_build {
+            script += &sh!("(link {}/project {} {})\n", to, data.path.display(), target);
+        }
+        script
+    }
+}
+
+/// Relocation replaces only this part of a path. It has no special characters, and is the same
+/// whether or not a program has resolved the links that lead to the workdir.
+pub(super) fn below_workdir<'a>(workspace: &Workspace, path: &'a str) -> &'a str {
+    path.strip_prefix(&workspace.facts.workdir).unwrap_or(path)
+}

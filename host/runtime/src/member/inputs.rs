@@ -1,0 +1,131 @@
+//! Working out which outputs of earlier jobs a job starts with, and where they go.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
+use schedhost_core::{Job, JobId};
+use schedhost_fleet::{InputFile, Inputs};
+use schedhost_store::Store;
+use walkdir::WalkDir;
+
+use crate::StateFolder;
+
+/// The folder of the project in which a job's outputs get a folder of their own.
+const OWN_FOLDERS: &str = "inputs";
+const MAX_NAME_CHARS: usize = 60;
+
+/// A job that this one depends on, directly or through others.
+struct Dependency {
+    job: Job,
+    /// The files that it left on the host, by their paths in its project.
+    files: BTreeMap<PathBuf, PathBuf>,
+}
+
+/// Each file goes to the path at which it was written. If several jobs wrote a path, one that came
+/// after the others wins. Otherwise those jobs get a folder each, as the jobs of a sweep always do.
+pub(super) fn of(job: &Job, store: &Store, state: &StateFolder) -> Result<Inputs> {
+    let dependencies = dependencies(job, store, state)?;
+    let mut writers = BTreeMap::<&Path, Vec<JobId>>::new();
+    for (id, dependency) in &dependencies {
+        for path in dependency.files.keys() {
+            writers.entry(path).or_default().push(*id);
+        }
+    }
+    for jobs in writers.values_mut().filter(|jobs| jobs.len() > 1) {
+        let overruled = ancestors(jobs, &dependencies);
+        jobs.retain(|id| !overruled.contains(id));
+    }
+
+    let contested = writers.iter().filter(|(_, jobs)| jobs.len() > 1).collect_vec();
+    let rivals: BTreeSet<_> = contested.iter().flat_map(|(_, jobs)| jobs.iter()).collect();
+    let name_counts = dependencies.values().map(|it| folder_name(&it.job)).counts();
+    let mut inputs = Inputs::default();
+    for (id, dependency) in &dependencies {
+        let mut name = folder_name(&dependency.job);
+        if name_counts[&name] > 1 {
+            name += &format!("-{id}");
+        }
+        let has_own_folder = rivals.contains(id) || !dependency.job.spec.matrix.is_empty();
+        let own_folder = has_own_folder.then(|| Path::new(OWN_FOLDERS).join(name));
+        for (path, source) in &dependency.files {
+            let mut paths = Vec::from_iter(own_folder.as_ref().map(|folder| folder.join(path)));
+            if writers[path.as_path()] == [*id] {
+                paths.push(path.clone());
+            }
+            inputs.files.push(InputFile { source: source.clone(), paths });
+        }
+    }
+    inputs.contested = contested.into_iter().map(|(path, _)| path.to_path_buf()).collect();
+    Ok(inputs)
+}
+
+fn dependencies(
+    job: &Job,
+    store: &Store,
+    state: &StateFolder,
+) -> Result<BTreeMap<JobId, Dependency>> {
+    let mut found = BTreeMap::new();
+    let mut pending = job.after.clone();
+    while let Some(id) = pending.pop() {
+        if found.contains_key(&id) {
+            continue;
+        }
+        let job = store.job(id)?.with_context(|| format!("job {id} is not on record"))?;
+        pending.extend(&job.after);
+        found.insert(id, Dependency { files: results(&job, state)?, job });
+    }
+    Ok(found)
+}
+
+/// The jobs that any of `jobs` comes after.
+fn ancestors(jobs: &[JobId], dependencies: &BTreeMap<JobId, Dependency>) -> BTreeSet<JobId> {
+    let mut found = BTreeSet::new();
+    let mut pending = jobs.to_vec();
+    while let Some(id) = pending.pop() {
+        let earlier = dependencies[&id].job.after.iter();
+        pending.extend(earlier.filter(|earlier| found.insert(**earlier)));
+    }
+    found
+}
+
+/// A job's checkpoint, its averaged model and its outputs.
+fn results(job: &Job, state: &StateFolder) -> Result<BTreeMap<PathBuf, PathBuf>> {
+    let folder = state.job(job.id);
+    let mut roots = Vec::new();
+    if let Some((checkpoint, copy)) = job.spec.checkpoint.as_ref().zip(folder.first_checkpoint(job))
+    {
+        roots.push((checkpoint.path.clone(), copy));
+    }
+    roots.extend(folder.model(job).map(|model| ("model.safetensors".into(), model)));
+    if job.spec.has_outputs() {
+        roots.push((PathBuf::new(), folder.outputs(job.attempts.len())));
+    }
+
+    let mut files = BTreeMap::new();
+    for (path, root) in roots {
+        ensure!(
+            root.exists(),
+            "it starts from the results of job {}, but {} is gone; run that job again",
+            job.id,
+            root.display()
+        );
+        for entry in WalkDir::new(&root) {
+            let entry = entry?;
+            if !entry.file_type().is_dir() {
+                let within = path.join(entry.path().strip_prefix(&root)?);
+                files.insert(within.components().collect(), entry.into_path());
+            }
+        }
+    }
+    Ok(files)
+}
+
+/// The job's name as `ps` gives it, as far as that can name a folder.
+fn folder_name(job: &Job) -> String {
+    let name: String = job.spec.name.replace('/', "_").chars().take(MAX_NAME_CHARS).collect();
+    if name.starts_with('.') { format!("_{name}") } else { name }
+}
