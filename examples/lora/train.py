@@ -16,6 +16,7 @@ from transformers import (
     Trainer,
     TrainerCallback,
     TrainingArguments,
+    set_seed,
 )
 
 import schedhost
@@ -47,7 +48,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
     parser.add_argument("--text", type=Path, help="default: Python's language reference")
+    parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    set_seed(options.seed)
 
     text = options.text.read_text("utf-8") if options.text else "".join(topics.values())
     samples = samples_of(text, options.model)
@@ -55,8 +58,6 @@ def main() -> None:
     model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", lora_alpha=32))
 
     sync = schedhost.Stepper(model)
-    if sync.round is None:
-        return  # A late joiner may find the job over.
     arguments = TrainingArguments(
         output_dir="trainer",
         per_device_train_batch_size=4,
@@ -65,7 +66,7 @@ def main() -> None:
         max_steps=10**9,
         lr_scheduler_type="constant",
         # The trainer seeds its own sampler, and would give every worker the same batches.
-        seed=sync.round.seed,
+        seed=sync.round.seed if sync.round else options.seed,
         logging_steps=2,
         disable_tqdm=True,
         save_strategy="no",
@@ -78,7 +79,10 @@ def main() -> None:
         eval_dataset=samples[-HELD_OUT:],
         callbacks=[LocalSgd(sync)],
     )
-    trainer.train()
+    # A replacement may find the training over, and still be the one that must save and evaluate.
+    if sync.round:
+        trainer.train()
+    sync.finish()
 
     if schedhost.is_leader():
         model.save_pretrained("adapter")

@@ -139,6 +139,11 @@ impl Coordinator {
         self.workers.iter().any(|worker| worker.id == id && !worker.is_behind)
     }
 
+    /// Whether a worker has stopped training, and only waits for the final model.
+    pub fn has_left(&self, id: MemberId) -> bool {
+        self.workers.iter().any(|worker| worker.id == id && worker.last_round.is_some())
+    }
+
     pub fn join(&mut self, id: MemberId, slot: u32, frozen: Frozen) {
         self.awaited.remove(&id);
         if self.workers.iter().all(|worker| worker.id != id) {

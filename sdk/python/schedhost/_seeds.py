@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import random
 import sys
 from contextlib import suppress
@@ -26,7 +27,9 @@ class Seeds:
         self._torch = sys.modules.get("torch")
         self._from_random = _peek_random()
         self._from_numpy = _peek_numpy(self._numpy) if self._numpy else 0
-        self._from_torch = _peek_torch(self._torch) if self._torch else 0
+        self._from_torch = 0
+        if self._torch:
+            self._from_torch = _peek_torch(self._torch, self._torch.default_generator)
 
         # A generator that nobody seeded differs on every run, so it must not affect `rnd.seed`.
         seeded = []
@@ -43,12 +46,15 @@ class Seeds:
         return (self._from_script + host_seed) % _SEED_LIMIT
 
     def reseed(self, host_seed: int) -> None:
-        """Moves each global generator to a stream of this worker's own."""
+        """Moves each global generator, and each of a shuffling sampler, to a stream of this worker's own."""
         random.seed((self._from_random + host_seed) % _SEED_LIMIT)
         if self._numpy:
             self._numpy.random.seed((self._from_numpy + host_seed) % _SEED_LIMIT)
         if self._torch:
             self._torch.manual_seed((self._from_torch + host_seed) % _SEED_LIMIT)
+            for generator in _sampler_generators(self._torch):
+                own = _peek_torch(self._torch, generator)
+                generator.manual_seed((own + host_seed) % _SEED_LIMIT)
 
 
 def _peek_random() -> int:
@@ -64,10 +70,22 @@ def _peek_numpy(numpy: Any) -> int:
     return value
 
 
-def _peek_torch(torch: Any) -> int:
-    copy = torch.Generator()
-    copy.set_state(torch.get_rng_state())
-    return int(torch.randint(_SEED_LIMIT, (), generator=copy, device="cpu"))
+def _peek_torch(torch: Any, generator: Any) -> int:
+    copy = torch.Generator(generator.device)
+    copy.set_state(generator.get_state())
+    return int(torch.randint(_SEED_LIMIT, (), generator=copy, device=generator.device))
+
+
+def _sampler_generators(torch: Any) -> list[Any]:
+    """The generators that `DataLoader(shuffle=True, generator=...)` and its like were given.
+
+    Other generators are left alone, since workers may share one on purpose, to split the data.
+    """
+    data = torch.utils.data
+    kinds = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+    generators = [it.generator for it in gc.get_objects() if type(it) in kinds]
+    shared = (None, torch.default_generator)
+    return list({id(it): it for it in generators if it not in shared}.values())
 
 
 def _is_random_seeded() -> bool:

@@ -46,8 +46,11 @@ import torch
 model = torch.nn.Linear(1, 1)
 torch.manual_seed(int(sys.argv[1]))
 loader = torch.utils.data.DataLoader(range(100), batch_size=10, shuffle=True)
+generator = torch.Generator().manual_seed(int(sys.argv[1]))
+own = torch.utils.data.DataLoader(range(100), batch_size=10, shuffle=True, generator=generator)
 for rnd in schedhost.rounds(model):
-    open(f'@OUT@/{rank}', 'w').write(f'{next(iter(loader)).tolist()}\\n{rnd.seed}')
+    batches = [next(iter(it)).tolist() for it in (loader, own)]
+    print(*batches, rnd.seed, sep='\\n', file=open(f'@OUT@/{rank}', 'w'))
 ";
     let world = project(&require_torch!(), script);
     assert_seed_decides(["1", "1", "2"].map(|seed| draws(&world, &[seed])));

@@ -122,9 +122,10 @@ impl Scheduler {
     pub(super) fn worker_failed(&mut self, id: MemberId, ending: Ending, own_fault: bool) {
         let replaced = self.strike(id, 1);
         self.stop_member(id);
-        let job = &self.jobs[&id.job].job;
+        let Entry { job, coordinator, .. } = &self.jobs[&id.job];
         let never_worked = !job.members[id.index].joined && job.training.committed == 0;
-        let was_last = !job.active_members().any(|member| member.joined);
+        let is_training = |member: &Member| member.joined && !coordinator.has_left(member.id);
+        let was_last = !job.active_members().any(is_training);
         let is_fatal = own_fault && (never_worked || was_last || job.has_all_rounds());
         if is_fatal || (!has_future(job) && !has_finisher(job)) {
             return self.end_attempt(id.job, ending);

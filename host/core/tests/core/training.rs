@@ -233,6 +233,16 @@ fn a_worker_that_has_left_does_not_end_the_job_while_the_other_is_replaced() {
     assert_eq!((world.states(), workers_by_round(&world)), (vec![Succeeded], vec![2, 1, 1]));
 }
 
+#[test]
+fn an_error_in_the_last_worker_that_trains_fails_the_job() {
+    let mut world = placed(local_sgd(2, 3));
+    world.run_except(is_round(2));
+    world.tell(Input::WorkerLeft { member: member(1, 0), last_round: 1, lacks_samples: false });
+    world.exit(member(1, 1), 1);
+    world.run();
+    world.assert_ended(1, Failed, "worker 1 on b exited with code 1");
+}
+
 fn with_quorum(mut spec: JobSpec) -> JobSpec {
     let sgd = spec.local_sgd.as_mut().unwrap();
     (sgd.quorum, sgd.round_grace) = (Some(2), Some(std::time::Duration::from_secs(10)));
