@@ -46,7 +46,7 @@ class Seeds:
         return (self._from_script + host_seed) % _SEED_LIMIT
 
     def reseed(self, host_seed: int) -> None:
-        """Moves each global generator, and each of a shuffling sampler, to a stream of this worker's own."""
+        """Gives the global generators, and those of random samplers, this worker's own streams."""
         random.seed((self._from_random + host_seed) % _SEED_LIMIT)
         if self._numpy:
             self._numpy.random.seed((self._from_numpy + host_seed) % _SEED_LIMIT)

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::{assert_near, project, saved, train};
 use crate::{
     averaging::workers,
-    world::{Outcome, World, require_numpy},
+    world::{Outcome, World, require_numpy, require_ssh},
 };
 
 /// Each step adds rank + 1, on ten samples. The argument says after which step to break.
@@ -147,6 +147,30 @@ for rnd in schedhost.rounds(model):
         let job = train(&world, "--rounds 3", &[ending]).exits(code).job();
         assert_eq!(saved(&job, "w"), expected, "{ending}");
     }
+}
+
+#[test]
+fn remote_workers_may_exit_and_break_in_different_rounds() {
+    require_ssh!();
+    let script = "
+model = {'w': np.zeros(1)}
+for rnd in schedhost.rounds(model):
+    model['w'] += rank + 1
+    if rank == 0:
+        schedhost.report(w=model['w'][0], early=1)
+        sys.exit()
+    if rnd.number == 3:
+        break
+schedhost.report(w=model['w'][0])
+";
+    let world = project(&require_numpy!(), script);
+    let _server = world.add_machine("far", "");
+    let command = "run --json --nodes 2 --cpus 0.1 --rounds 9 -- python train.py";
+    let job = world.run(&Vec::from_iter(command.split(' '))).exits(0).job();
+    assert_eq!(workers(&job), json!([2, 1, 1]));
+    assert_eq!(saved(&job, "w"), 5.5);
+    let metrics = json!({"w": 5.5, "w_before_averaging": 1.0, "early_before_averaging": 1.0});
+    assert_eq!(job["metrics"], metrics);
 }
 
 #[test]

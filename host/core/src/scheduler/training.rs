@@ -156,6 +156,14 @@ impl Scheduler {
             Ok(actions) => self.effects.actions.extend(actions),
             Err(reason) => return self.end_attempt(id, Ending::failure(now, reason)),
         }
+        if leader.is_none()
+            && job.training.leader.is_some_and(|id| job.members[id.index].slot() > 0)
+        {
+            // Rank 0 has led until now, and must still be able to correct what it has reported.
+            for name in job.metrics.keys() {
+                job.reporters.entry(name.clone()).or_insert(0);
+            }
+        }
         let has_just_stopped = job.training.stopped_early && !had_stopped;
         if job.training.leader != leader || has_just_stopped {
             self.unsaved.insert(id);

@@ -243,6 +243,23 @@ fn an_error_in_the_last_worker_that_trains_fails_the_job() {
     world.assert_ended(1, Failed, "worker 1 on b exited with code 1");
 }
 
+#[test]
+fn a_first_worker_that_left_early_can_still_correct_its_metrics() {
+    let mut world = placed(local_sgd(2, 2));
+    let report = |loss| Input::Reported {
+        member: member(1, 0),
+        rank: 0,
+        metrics: [("loss".into(), loss)].into(),
+    };
+    world.run_except(is_round(2));
+    world.tell(report(2.0));
+    world.tell(Input::WorkerLeft { member: member(1, 0), last_round: 1, lacks_samples: false });
+    world.run_except(is_finish);
+    assert_eq!(world.job(1).training.leader, Some(member(1, 1)));
+    world.tell(report(1.0));
+    assert_eq!(world.job(1).metrics["loss"], 1.0);
+}
+
 fn with_quorum(mut spec: JobSpec) -> JobSpec {
     let sgd = spec.local_sgd.as_mut().unwrap();
     (sgd.quorum, sgd.round_grace) = (Some(2), Some(std::time::Duration::from_secs(10)));
