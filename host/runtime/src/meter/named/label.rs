@@ -59,10 +59,11 @@ impl Label {
             let word = earlier.and_then(last_word).map(|(word, _)| word);
             return Self { split: Some(split), qualifier: word.and_then(qualifier) };
         }
-        // A counter is the same for every split, and `val_loss` says its split itself.
+        // A counter or a learning rate is the same for every split, and `val_loss` says its split itself.
         let names_split =
             name.split(|c: char| !c.is_alphabetic()).any(|w| Split::parse(w).is_some());
-        let split = if names_split || is_counter(name) { None } else { nearest_split(text) };
+        let is_shared = is_counter(name) || ["lr", "learning_rate"].contains(&name);
+        let split = if names_split || is_shared { None } else { nearest_split(text) };
         Self { split, qualifier: adjacent.and_then(qualifier) }
     }
 

@@ -38,7 +38,8 @@ static SUFFIX: LazyLock<Regex> = LazyLock::new(|| {
         | \x20 (?<spaced_scale> [kKMB] ) (?: \s* (?: $ | [,;|│)\]] ) | \x20 (?: tok | param | sam ) )
         | \x20 (?<scale_word> thousand | million | billion ) \b
         | (?<more> (?: [-–] | [A-Za-z]{1,3} | \x20? [x×*] \x20? ) [0-9] | \x20 [0-9]{3} (?: $ | [\s,;] ) )
-        | \x20? (?<unit> [nuµμm]?s | secs? | min | h | [kKMGT]i?B ) (?: $ | [^\w=:] )
+        | \x20? (?<unit> [nuµμm]?s | secs? | min | h | [kKMGT] (?: i?B | F | FLOP[sS]? | Hz ) ) (?: $ | [^\w=:] )
+        | (?<unknown_scale> [kKMGTBbm] [A-Za-z]{0,5} ) (?: $ | [^\w=:] )
         )"#,
     )
 });
@@ -93,7 +94,8 @@ fn read(digits: &str, rest: &str, line: &str, metric: &LogMetric) -> Result<Numb
     let suffix = SUFFIX.captures(rest);
     let part = |name| suffix.as_ref().and_then(|it| it.name(name)).map(|it| it.as_str());
     let counts_things = is_counter(&metric.name) || names_a_count(&metric.name);
-    let commas_group = counts_things || part("whole").is_some() || has_decimal_point(line);
+    let commas_group = digits.contains(',')
+        && (counts_things || part("whole").is_some() || has_decimal_point(line));
     let value = parse(digits, commas_group)?;
     let is_percentage = metric.format == MetricFormat::Percentage;
 
@@ -101,14 +103,16 @@ fn read(digits: &str, rest: &str, line: &str, metric: &LogMetric) -> Result<Numb
         shift(value, -2)
     } else if let Some(whole) = part("whole") {
         fraction(value, whole, metric)?
-    } else if let Some(scale) = part("scale").or(part("spaced_scale")).or(part("scale_word")) {
+    } else if let Some(scale) =
+        ["scale", "spaced_scale", "scale_word", "unknown_scale"].into_iter().find_map(part)
+    {
         let exponent = match scale {
             "k" | "K" | "thousand" => 3,
             "M" | "million" => 6,
             "G" | "billion" => 9,
             "B" if counts_things || value.fract() != 0.0 => 9,
             "T" => 12,
-            _ => return Err("ends in a letter that has several meanings; print a plain number"),
+            _ => return Err("has a suffix with several meanings; print a plain number"),
         };
         shift(value, exponent)
     } else if let Some(more) = part("more") {
