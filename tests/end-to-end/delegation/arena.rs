@@ -40,7 +40,8 @@ fn calls(world: &World, verb: &str) -> Vec<Vec<String>> {
 fn submitted(world: &World) -> String {
     let mut words = calls(world, "submit").pop().unwrap();
     words.pop();
-    words.retain(|word| !word.starts_with("--name="));
+    // A job that gives `cpus` also gets a variable for each library's number of threads.
+    words.retain(|word| !word.starts_with("--name=") && !word.contains("_THREADS="));
     words.join(" ")
 }
 

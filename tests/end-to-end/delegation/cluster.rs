@@ -82,6 +82,12 @@ impl Cluster {
             );
             world.write(programs.join(name), &script);
         }
+        // Before Slurm 22.05, scancel had no `--me`.
+        let scancel = schedhost_test_support::suite::program("scancel").unwrap();
+        let old_scancel = format!(
+            "#!/bin/sh\ncase \" $* \" in *' --me '*) exit 1 ;; esac\nexec {scancel:?} \"$@\""
+        );
+        world.write(programs.join("scancel"), &old_scancel);
         let world = world.with_programs(&programs);
 
         let log = fs::File::create(folder.join("log")).unwrap();

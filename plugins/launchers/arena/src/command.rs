@@ -38,6 +38,9 @@ impl PodCommand {
                 && processes.iter().all(|process| process.env.contains(variable))
         };
         let env: Vec<_> = processes[0].env.iter().filter(is_common).cloned().collect();
+        if kind == Kind::MpiJob {
+            check_reaches_workers(&processes[0], &env)?;
+        }
         let leader = launch.members[0].address.as_deref().filter(|_| processes.len() > 1);
         let fills =
             leader.filter(|_| kind == Kind::PyTorchJob).map(|it| (it, "MASTER_ADDR".into()));
@@ -61,6 +64,24 @@ impl PodCommand {
                 .into());
         }
         Ok(Self { line: if line.contains(is_unprintable) { encoded(&line) } else { line }, env })
+    }
+}
+
+/// A variable that only the line sets is in the launcher's pod, and mpirun does not pass it on.
+fn check_reaches_workers(process: &Process, carried: &[(String, String)]) -> Result<(), String> {
+    let line = process.argv.join(" ");
+    if !line.contains("mpirun") && !line.contains("mpiexec") {
+        return Ok(());
+    }
+    let words: Vec<_> = line.split_whitespace().collect();
+    let is_passed = |name: &str| words.windows(2).any(|pair| pair == ["-x", name]);
+    let mut in_line = process.env.iter().filter(|variable| !carried.contains(variable));
+    match in_line.find(|(name, _)| !is_passed(name)) {
+        Some((name, _)) => Err(format!(
+            "Arena cannot give the workers {name}, since its value has a quote, a backslash, `$(`, \
+             `$$` or a control character; pass it on with `mpirun -x {name}`"
+        )),
+        None => Ok(()),
     }
 }
 

@@ -33,6 +33,16 @@ fn each_kind_has_its_own_options_for_cpus() {
 }
 
 #[test]
+fn a_variable_that_would_not_reach_the_workers_of_mpirun_is_refused() {
+    let with = |command: &[&str]| {
+        let member = Member::example(0).running(command.iter().copied());
+        submit(r#"{"kind": "mpijob"}"#, &Launch::example([member]).with_env("CONFIG", r#"{"a":1}"#))
+    };
+    assert!(with(&["mpirun", "train"]).unwrap_err().contains("mpirun -x CONFIG"));
+    assert!(with(&["mpirun", "-x", "CONFIG", "train"]).is_ok());
+}
+
+#[test]
 fn awkward_text_is_kept_from_yaml_and_kubernetes_and_reaches_the_program() {
     for text in ["a: b #c", "$$$ $(HOME) $HOME", "it's \"x\" \\", "one\ntwo\t*  ", "end:", "x:"] {
         let command = ["sh", "-c", r#"printf '<%s>' "$NOTE" "$@""#, "sh", text, text];

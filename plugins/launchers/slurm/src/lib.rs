@@ -19,7 +19,9 @@ do unset "$name"; done; exec "$@""#;
 const BY_ID_OR_LATELY: &str = r#"command -v sacct >/dev/null || exit 0
 [ -z "$SCHEDHOST_OUTSIDE_ID" ] || exec "$@" --jobs="$SCHEDHOST_OUTSIDE_ID"
 exec "$@" --starttime=now-7days"#;
-const SIGNAL: &str = r#"exec scancel --me "$0" --signal="$1""#;
+/// `--me` says the same, but scancel has had it only since Slurm 22.05.
+const OWN_JOBS: &str = r#"exec "$@" --user="$(id -un)""#;
+const SIGNAL: &str = r#"exec scancel --user="$(id -un)" "$0" --signal="$1""#;
 
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -67,16 +69,18 @@ impl Delegator for Slurm {
         let batch = Batch::new(self, launch, &plan, handover)?;
         let name = format!("--name={}", handover.name);
         let unfiltered = |words: &[&str]| argv([&["sh", "-c", UNFILTERED, "sh"], words].concat());
+        let own_jobs =
+            |words: &[&str]| unfiltered(&[&["sh", "-c", OWN_JOBS, "sh"], words].concat());
         // One list serves all of a user's jobs.
-        let squeue = ["squeue", "--me", "--all", "--states=all", "--noheader", status::SQUEUE];
+        let squeue = ["squeue", "--all", "--states=all", "--noheader", status::SQUEUE];
         let sacct = ["sacct", "--allocations", "--noheader", "--parsable2", status::SACCT, &name];
-        let cancel = unfiltered(&["scancel", "--me", &name]);
+        let cancel = own_jobs(&["scancel", &name]);
         Ok(Commands {
             files: vec![(Batch::FILE.into(), batch.script())],
             history: Some(argv([&["sh", "-c", BY_ID_OR_LATELY, "sh"], &sacct[..]].concat())),
             signal: Some(unfiltered(&["sh", "-c", SIGNAL, &name])),
             pause: self.poll.0,
-            ..Commands::new(batch.submit()?, unfiltered(&squeue), cancel)
+            ..Commands::new(batch.submit()?, own_jobs(&squeue), cancel)
         })
     }
 

@@ -36,7 +36,10 @@ pub fn read(name: &str, output: &Output) -> Result<Status, String> {
     let text = output.text()?;
     let row = |line| <[&str; 6]>::try_from(str::splitn(line, 6, '|').collect::<Vec<_>>()).ok();
     let is_ours = |line: &&str| line.strip_prefix(name).is_some_and(|rest| rest.starts_with('|'));
-    let Some(line) = text.lines().rfind(is_ours) else {
+    // In a federation, the copy that runs is listed beside those that were revoked.
+    let is_live = |line: &&str| !line.contains("|REVOKED|");
+    let ours = || text.lines().filter(is_ours);
+    let Some(line) = ours().rfind(is_live).or_else(|| ours().next_back()) else {
         let is_list = text.trim().is_empty() || text.lines().any(|line| row(line).is_some());
         return is_list.then(|| Status::new(Phase::Absent)).ok_or("it printed no list".into());
     };
@@ -63,7 +66,9 @@ fn phase(state: &str) -> Result<Phase, String> {
         "PENDING" | "CONFIGURING" | "POWER_UP_NODE" | "RESV_DEL_HOLD" | "SPECIAL_EXIT" => {
             Phase::Waiting
         }
-        "REQUEUED" | "REQUEUE_FED" | "REQUEUE_HOLD" => Phase::Waiting,
+        "REQUEUED" | "REQUEUE_FED" | "REQUEUE_HOLD" | "EXPEDITING" => Phase::Waiting,
+        // Another cluster of a federation has taken the job.
+        "REVOKED" => Phase::Waiting,
         "RUNNING" | "COMPLETING" | "RESIZING" | "SIGNALING" | "STAGE_OUT" => Phase::Running,
         "STOPPED" | "SUSPENDED" => Phase::Running,
         "COMPLETED" => Phase::Succeeded,

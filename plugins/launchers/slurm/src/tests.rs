@@ -65,6 +65,9 @@ fn squeue_and_sacct_are_read_alike() {
     assert_eq!(status("TIMEOUT|0|1:00|TimeLimit"), (Failed, "TIMEOUT".into(), None, Some(60_000)));
     assert_eq!(status("OUT_OF_MEMORY|0:125|00:00:02|None").2, None);
     assert_eq!(status("NODE_FAIL|0|0:02|NodeDown").0, Failed);
+    assert_eq!(status("EXPEDITING|0|0:00|None").0, Waiting);
+    assert_eq!(status("REVOKED|0|0:00|None").0, Waiting);
+    assert_eq!(status("RUNNING|0|0:01|None\njob|4|REVOKED|0|0:00|None").0, Running);
     assert_eq!(status("PREEMPTED|0|0:02|None").0, Preempted);
     assert_eq!(status("CANCELLED by 1000|0:15|00:00:02|None").0, Cancelled);
 }
@@ -75,7 +78,7 @@ fn only_an_answer_makes_a_job_absent() {
     assert_eq!(phase(Output::success("")), Ok(Absent));
     assert_eq!(phase(Output::failure("Slurm accounting storage is disabled")), Ok(Absent));
     assert!(phase(Output::failure("slurm_load_jobs error: Socket timed out")).is_err());
-    assert!(phase(Output::success("job|4|EXPEDITING|0|0:00|None")).is_err());
+    assert!(phase(Output::success("job|4|UNHEARD_OF|0|0:00|None")).is_err());
     assert!(phase(Output::success("Welcome to the cluster")).is_err());
 }
 

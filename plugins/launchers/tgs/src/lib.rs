@@ -81,7 +81,7 @@ fn command(
         ("{gpus}", gpus.to_string()),
     ];
     let fill = |word: &String| {
-        values.iter().fold(word.clone(), |word, (name, value)| word.replace(name, value))
+        values.iter().fold(word.clone(), |word, (name, value)| replace(&word, name, value))
     };
     let template = workload.several_gpus.as_ref().filter(|_| gpus > 1).unwrap_or(&workload.command);
     let mut argv: Vec<_> = template.iter().map(fill).collect();
@@ -124,4 +124,11 @@ impl Tgs {
 }
 
 // The policy has the package name `tgs`.
+/// `${name}` is left for a shell or for the program.
+fn replace(word: &str, name: &str, value: &str) -> String {
+    let foreign = format!("${name}");
+    let parts: Vec<_> = word.split(&foreign).map(|part| part.replace(name, value)).collect();
+    parts.join(&foreign)
+}
+
 schedhost_sdk::export_launcher!(Tgs, name = "tgs");

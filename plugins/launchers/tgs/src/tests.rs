@@ -68,3 +68,9 @@ fn another_name_is_refused_with_the_known_ones() {
         assert!(error.contains("no workload") && error.contains("resnet50"), "{error}");
     }
 }
+
+#[test]
+fn a_variable_of_the_shell_is_not_filled_in() {
+    let settings = json!({ "workloads": { "mine": { "command": ["run", "${gpus}/{gpus}"] } } });
+    assert_eq!(plan(settings, &["mine"], 2).unwrap().argv, ["run", "${gpus}/2"]);
+}
