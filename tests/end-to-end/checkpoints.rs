@@ -1,8 +1,14 @@
-//! Checkpoints: brought home whole or not at all, and restored wherever the job goes on.
+//! Checkpoints: downloaded as they change, and restored wherever the job goes on.
 
-use std::{fs, path::PathBuf};
+mod busy;
+mod endings;
+mod fallback;
+mod links;
+mod trainer;
 
-use schedhost_test_support::{sshd::Sshd, wait};
+use std::{fs, path::PathBuf, time::Instant};
+
+use schedhost_test_support::{sshd::Sshd, suite, wait};
 
 use crate::{
     recovery::add_relayed,
@@ -10,9 +16,12 @@ use crate::{
 };
 
 /// What a job's script can call. `pause NAME` says that it is there, and waits for [`pass`].
+/// `save` writes two files in place, `publish` renames one into place, and `step` writes a folder.
 const FUNCTIONS: &str = r#"
     pause() { touch @OUT@/at-$1; until [ -e @OUT@/$1 ]; do sleep 0.05; done; }
-    save() { mkdir -p ckpt; echo "$1" >ckpt/a; echo "$1" >ckpt/b; }"#;
+    save() { mkdir -p ckpt; echo "$1" >ckpt/a; echo "$1" >ckpt/b; }
+    publish() { mkdir -p ckpt; echo "$1" >ckpt/state.tmp; mv ckpt/state.tmp ckpt/state; }
+    step() { d=ckpt/checkpoint-$1; mkdir -p $d; echo "$1" >$d/model; echo "$1" >$d/state; }"#;
 
 /// Adds the job `a`, whose script a shell wraps, as it does any command that is a string.
 fn add_job(world: &World, keys: &str, script: &str) {

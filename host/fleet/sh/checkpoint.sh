@@ -1,27 +1,37 @@
 # shellcheck shell=sh disable=SC2154
 # Looking at a checkpoint, and putting one in place. Sent with each request that needs it.
 
-# Each entry is its mode in hex, size and stamp, then its name between `/` and `//`.
+# Each entry is its mode in hex, its size, its inode and time of birth, a `|`, and its time of
+# modification. Its name follows, between `/` and `//`.
 if stat -c %s / >/dev/null 2>&1; then
-    option=-c entry='%f %s %i %y %z' name=%n
+    option=-c identity='%f %s %i %w' modified='%Y %y' name=%n
 else
-    option=-f entry='%Xp %z %i %Fm %Fc' name=%N
+    option=-f identity='%Xp %z %i %FB' modified=%Fm name=%N
 fi
 
-# survey PATH: a file in it that is open for writing, if any; a NUL; its entries.
-survey() {
-    [ -e "$1" ] || { printf '\0'; return; }
-    real=$(readlink -f "$1")
+# facts: prints five fields about the checkpoint at $path, each ended by a NUL. They are its real
+# path, its files that are open for writing, the time, when the processes of $member ended, and the
+# free space.
+facts() {
+    real=$(readlink -f "$path") || real=$path
+    printf '%s\0' "$real"
     # shellcheck disable=SC2012
     LC_ALL=C QUOTING_STYLE=literal ls -l /proc/[0-9]*/fd 2>/dev/null |
         LC_ALL=C sed -n '/ (deleted)$/d; s|^l.w[^>]* -> \(.*\)|>\1/|p' |
-        LC_ALL=C grep -F ">$real/" | head -n 1
+        LC_ALL=C grep -F ">$real/" | head -n 1000
+    printf '\0%s\0' "$(date +%s.%N)"
+    stat "$option" "$modified" "$member"/[0-9]*/status 2>/dev/null || :
     printf '\0'
+    df -Pk "$real" "$member" 2>/dev/null || :
+    printf '\0'
+}
+
+# list PATH: prints the entries of a folder or a file.
+list() {
     if [ -d "$1" ]; then
-        cd "$1" || exit
-        find . -exec stat "$option" "$entry/$name//" {} +
-    else
-        stat -L "$option" "$entry/.//" "$1"
+        (cd "$1" && find . -exec stat "$option" "$identity|$modified/$name//" {} +)
+    elif [ -e "$1" ]; then
+        stat -L "$option" "$identity|$modified/.//" "$1"
     fi
 }
 

@@ -1,4 +1,4 @@
-//! Telling a program that saved on a stop signal from one that the signal cut off.
+//! Signalling a program so that its exit code is known, and telling how it ended.
 
 use std::time::Duration;
 
@@ -7,6 +7,21 @@ use tokio::time::{Instant, sleep};
 
 use super::Courier;
 use crate::{Error, Status, quote::sh, session::Lane};
+
+/// The code that a shell gives a program that KILL has ended.
+const KILLED: i32 = 137;
+
+/// How a member's processes ended, which says how far to trust what they wrote last.
+#[derive(PartialEq)]
+pub(super) enum End {
+    Succeeded,
+    /// They handled a stop signal, and exited on purpose.
+    Stopped,
+    /// One of them crashed, or died of a stop signal.
+    Failed,
+    /// One of them was ended with no warning.
+    Killed,
+}
 
 impl Courier {
     /// Whether this host or an earlier one has begun to stop it.
@@ -29,18 +44,45 @@ impl Courier {
         Ok(grace.saturating_sub(signalled.elapsed()))
     }
 
-    /// Whether it was sound when it was interrupted, and then ended by itself and on purpose.
-    pub(super) async fn ended_in_order(&self) -> Result<bool, Error> {
+    /// Records that a background process was still saving when it had to be stopped.
+    pub(super) async fn mark_unfinished(&self) -> Result<(), Error> {
+        self.ask("true >unfinished").await.map(drop)
+    }
+
+    pub(super) async fn end(&self) -> Result<End, Error> {
+        let mut codes = Vec::new();
         for index in 0..self.processes {
-            // Its supervisor may have yet to write down how.
-            self.workspace.process(index).watch().until(Status::has_ended).await;
+            // Its supervisor may not have recorded the code yet.
+            let status = self.workspace.process(index).watch().until(Status::has_ended).await;
+            codes.push(status.code.unwrap_or(KILLED));
         }
-        let script = "[ -e interrupted ] && [ ! -e killed ] || exit 0
-            if [ -e codes ]; then cat codes; else cut -d ' ' -f 1 [0-9]*/status; fi";
-        let codes = self.ask(script).await?;
+        let script = "ls -d interrupted killed unfinished [0-9]*/done 2>/dev/null || :
+            cat codes 2>/dev/null || :";
+        let output = self.ask(script).await?;
+        let has = |marker| output.split_whitespace().any(|word| word == marker);
+        if self.is_delegated {
+            // An engine's nodes leave `done` after a success, and no exit code.
+            let all_done = output.matches("/done").count() == self.processes;
+            return Ok(if all_done { End::Succeeded } else { End::Failed });
+        }
+        // A wrapping shell dies of the signal, so its program's code is recorded separately.
+        let wrapped: Vec<i32> =
+            output.split_whitespace().filter_map(|it| it.parse().ok()).collect();
+        if !wrapped.is_empty() {
+            codes = wrapped;
+        }
         // An uncaught exception gives 1, as does torchrun when its workers died of the signal.
-        let is_deliberate = |code: &str| matches!(code.parse(), Ok(0 | 2..=125));
-        Ok(!codes.trim().is_empty() && codes.split_whitespace().all(is_deliberate))
+        let is_deliberate = |code: &i32| matches!(code, 0 | 2..=125);
+        let was_interrupted = has("interrupted");
+        Ok(if codes.contains(&KILLED) || has("unfinished") || (was_interrupted && has("killed")) {
+            End::Killed
+        } else if was_interrupted && codes.iter().all(is_deliberate) {
+            End::Stopped
+        } else if codes.iter().all(|&code| code == 0) {
+            End::Succeeded
+        } else {
+            End::Failed
+        })
     }
 
     async fn ask(&self, script: &str) -> Result<String, Error> {

@@ -1,4 +1,4 @@
-//! What a checkpoint holds, told well enough to see any change without reading it.
+//! What a checkpoint holds, in enough detail to see any change without reading it.
 
 use std::{
     collections::BTreeMap,
@@ -6,11 +6,14 @@ use std::{
     fs, io,
     os::unix::{ffi::OsStrExt, fs::MetadataExt},
     path::{Component, Path, PathBuf},
+    time::Duration,
 };
 
 use itertools::Itertools;
 use memchr::memmem;
 use schedhost_snapshot::is_manageable;
+
+use super::names::is_temporary;
 
 pub(super) const MAX_ENTRIES: usize = 200_000;
 
@@ -31,8 +34,31 @@ impl Kind {
 pub(super) struct Entry {
     pub kind: Kind,
     pub size: u64,
-    /// Its inode and times.
+    /// Its inode and time of birth, then `|` and its time of modification. The time of the last
+    /// status change is left out, since a snapshot's hard links change that.
     stamp: String,
+}
+
+impl Entry {
+    /// When it was last written to, on the machine's clock.
+    pub fn modified(&self) -> Option<Duration> {
+        parse_time(self.stamp.split_once('|')?.1)
+    }
+
+    /// Whether both describe one file, and not a file and its replacement.
+    pub fn is_same_file(&self, other: &Self) -> bool {
+        self.stamp.split('|').next() == other.stamp.split('|').next()
+    }
+}
+
+/// Reads the seconds since the epoch that begin `text`, and the first fraction in it. GNU `stat`
+/// gives the fraction only as part of a date.
+pub(super) fn parse_time(text: &str) -> Option<Duration> {
+    let seconds = text.split([' ', '.']).next()?.parse().ok()?;
+    let fraction = text.split_once('.').map_or("", |(_, rest)| rest);
+    let digits = fraction.chars().take_while(char::is_ascii_digit).chain(std::iter::repeat('0'));
+    let nanoseconds = digits.take(9).collect::<String>().parse().ok()?;
+    Some(Duration::new(seconds, nanoseconds))
 }
 
 /// By path within the checkpoint, whose own is empty. Every entry's parent is a listed folder.
@@ -40,7 +66,7 @@ pub(super) struct Entry {
 pub(super) struct Listing(pub BTreeMap<PathBuf, Entry>);
 
 impl Listing {
-    /// Reads the entries that `survey` in `sh/checkpoint.sh` prints, less sockets and the like.
+    /// Reads the entries that `list` in `sh/checkpoint.sh` prints, less sockets and the like.
     pub fn parse(mut text: &[u8]) -> Option<Self> {
         let mut listing = Self::default();
         while !text.is_empty() {
@@ -101,9 +127,35 @@ impl Listing {
         self.0.get(path) == Some(entry)
     }
 
-    /// Whether it has not one byte to resume from.
-    pub fn is_hollow(&self) -> bool {
-        self.0.values().all(|entry| entry.kind != Kind::File || entry.size == 0)
+    /// Whether some file has at least one byte, leaving out those that `is_ignored` chooses.
+    pub fn has_data_except(&self, is_ignored: impl Fn(&Path) -> bool) -> bool {
+        self.files().any(|(path, entry)| entry.size > 0 && !is_ignored(path))
+    }
+
+    /// Whether a file that is not ignored has been added or changed since `earlier`.
+    pub fn has_new_file(&self, earlier: &Self, is_ignored: impl Fn(&Path) -> bool) -> bool {
+        self.files().any(|(path, entry)| !earlier.has(path, entry) && !is_ignored(path))
+    }
+
+    /// Whether both have the same files and links, apart from those that are ignored.
+    pub fn equals_except(&self, other: &Self, is_ignored: impl Fn(&Path) -> bool) -> bool {
+        let counts = |(path, _): &(&PathBuf, &Entry)| !is_ignored(path);
+        self.contents().filter(counts).eq(other.contents().filter(counts))
+    }
+
+    /// Leaves out what was written since `earlier` and has yet to be renamed into place.
+    pub fn without_new_temporaries(&self, earlier: &Self) -> Self {
+        let mut listing = self.clone();
+        listing.0.retain(|path, _| !is_temporary(path) || earlier.0.contains_key(path));
+        listing
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.contents().map(|(_, entry)| entry.size).fold(0, u64::saturating_add)
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = (&PathBuf, &Entry)> {
+        self.0.iter().filter(|(_, entry)| entry.kind == Kind::File)
     }
 
     /// Its files and links.

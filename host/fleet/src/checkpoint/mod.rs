@@ -1,35 +1,45 @@
-//! Carrying a member's checkpoint between its machine and the host: see docs/checkpoints.md.
+//! Copying a member's checkpoint between its machine and the host: see docs/checkpoints.md.
+//!
+//! `periodic` and `last` decide when to copy and how far to trust the result, from a `survey` and
+//! the `evidence` in it. `download` and `commit` add the copy to a slot's `history`, which `shelf`
+//! stores. `choice` picks the copy that a member starts from, and `send` puts it in place.
 
-mod fetch;
+mod choice;
+mod commit;
+mod download;
+mod evidence;
+mod history;
 mod interrupt;
+mod last;
 mod listing;
+mod names;
+mod periodic;
 mod send;
 mod shelf;
+mod survey;
 #[cfg(test)]
 mod tests;
 
 use std::{
+    collections::BTreeSet,
     ffi::OsStr,
     path::{Component, Path, PathBuf},
     time::Duration,
 };
 
-pub use fetch::Fetched;
-use itertools::Itertools;
-use listing::{Listing, MAX_ENTRIES};
-use schedhost_core::{Checkpoint, Member};
+use history::StoredCopy;
+use listing::Listing;
+use periodic::Observations;
+use schedhost_core::{Checkpoint, Job, Member, OnLoss};
 use shelf::{Memo, Shelf, Version};
 
-use crate::{
-    Error, Status, Workspace,
-    error::{blocking, tame},
-    quote::sh,
-    session::Lane,
-};
+use crate::{Error, Status, Workspace, error::blocking};
 
 const FUNCTIONS: &str = include_str!("../../sh/checkpoint.sh");
+/// A program is taken to pause between the files of one save for at most this many settling times.
+const SETTLING_TIMES_PER_PAUSE: u32 = 15;
 
-/// It keeps what it knows on disk, so each of its steps may be cancelled, and repeated by another.
+/// It keeps what matters on disk, so each of its steps may be cancelled, and repeated by another.
 pub struct Courier {
     workspace: Workspace,
     checkpoint: Checkpoint,
@@ -39,34 +49,64 @@ pub struct Courier {
     processes: usize,
     /// Whether a launcher's own command carries signals to it.
     is_contained: bool,
-    /// The files of a copy that was overtaken by a change, which the next need not fetch again.
+    /// Whether an outside engine runs its processes.
+    is_delegated: bool,
+    is_in_gang: bool,
+    /// The other slots that start together with this one, and should do so from the same step.
+    peers: Vec<u32>,
+    /// The saves that attempts have failed on.
+    rejected: BTreeSet<String>,
+    seen: Observations,
+    /// The files of a copy that was overtaken by a change, which the next need not download again.
     spare: Option<(Version, Listing)>,
 }
 
-/// One look at the member's checkpoint.
-#[derive(PartialEq)]
-struct Survey {
-    listing: Listing,
-    /// A file of it that is open for writing.
-    open: Option<String>,
+pub enum Fetched {
+    /// A new copy is committed.
+    Saved {
+        /// Whether it holds a new save that the job can resume from.
+        is_progress: bool,
+        /// What is wrong with it, or may be, as the end of a sentence about the checkpoint.
+        doubt: Option<String>,
+        /// Names the entries that were left out.
+        warnings: Vec<String>,
+    },
+    /// There is nothing new to copy.
+    Unchanged,
+    /// A save is being written. The text says how that showed.
+    Unsettled(String),
 }
 
 impl Courier {
     /// `home` is the folder on the host for all of the job's checkpoints.
     pub fn new(
         workspace: Workspace,
+        job: &Job,
         member: &Member,
         checkpoint: &Checkpoint,
         home: PathBuf,
     ) -> Self {
+        let (spec, slot) = (&job.spec, member.slot());
+        let restarts_with_gang =
+            |slot| spec.local_sgd.is_none() && spec.on_loss(slot) == OnLoss::Restart;
+        let is_starting = job.open_attempt().is_some_and(|attempt| attempt.launched.is_none());
+        let is_in_gang = spec.slot_count() > 1 && restarts_with_gang(slot);
+        let peers = (0..spec.slot_count()).filter(|&other| {
+            is_starting && is_in_gang && other != slot && restarts_with_gang(other)
+        });
         Self {
             workspace,
             checkpoint: checkpoint.clone(),
             shelf: Shelf(home),
             member: member.id.index,
-            slot: member.slot(),
+            slot,
             processes: member.processes.len(),
             is_contained: member.processes.iter().any(|process| process.plan.signal.is_some()),
+            is_delegated: spec.delegation.is_some(),
+            is_in_gang,
+            peers: peers.collect(),
+            rejected: job.rejected_saves(),
+            seen: Observations::default(),
             spare: None,
         }
     }
@@ -76,9 +116,13 @@ impl Courier {
         self.checkpoint.every
     }
 
-    /// How long a checkpoint must be still to count as whole.
-    pub fn moment(&self) -> Duration {
+    /// How long a checkpoint must stay unchanged to be trusted.
+    pub fn settling_time(&self) -> Duration {
         (self.every() / 5).max(self.every().min(Duration::from_secs(1)))
+    }
+
+    fn longest_pause(&self) -> Duration {
+        self.settling_time().saturating_mul(SETTLING_TIMES_PER_PAUSE)
     }
 
     pub async fn is_running(&self) -> bool {
@@ -101,24 +145,6 @@ impl Courier {
         futures::future::join_all(watches.map(async |mut watch| watch.until(|_| true).await)).await
     }
 
-    async fn survey(&self) -> Result<Survey, Error> {
-        let script = &(FUNCTIONS.to_owned() + &sh!("survey {}", self.remote().display()));
-        let machine = &self.workspace.machine;
-        let output = machine
-            .persist(|session| async move { session.run(Lane::Transfer, script).await })
-            .await?;
-        let parse = |(open, entries): (&[u8], _)| {
-            let open = tame(open).trim_end_matches('/').rsplit('/').next().map(str::to_owned);
-            Some(Survey { listing: Listing::parse(entries)?, open: open.filter(|n| !n.is_empty()) })
-        };
-        let parts = output.splitn(2, |&byte| byte == 0).collect_tuple();
-        parts.and_then(parse).ok_or_else(|| {
-            Error::new(format!(
-                "its list of files made no sense, or has over {MAX_ENTRIES} or too long a name"
-            ))
-        })
-    }
-
     fn memo(&self) -> Memo {
         self.shelf.memo(self.member).unwrap_or_default()
     }
@@ -126,6 +152,12 @@ impl Courier {
     fn remember(&self, version: Option<&Version>, listing: Listing) -> Result<(), Error> {
         let memo = Memo::new(version, listing);
         self.shelf.put_memo(self.member, &memo).map_err(Error::at(&self.shelf.0))
+    }
+
+    /// The copy that the memo describes, which may be another slot's, if the host still has it.
+    fn copy_in_memo(&self, memo: &Memo) -> Option<StoredCopy> {
+        let slots = std::iter::once(self.slot).chain(self.shelf.slots());
+        slots.flat_map(|slot| self.shelf.history(slot).0).find(|copy| memo.is_of(&copy.version))
     }
 
     /// Its path on the machine.

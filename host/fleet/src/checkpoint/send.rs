@@ -12,8 +12,9 @@ use tempfile::NamedTempFile;
 
 use super::{
     Courier, FUNCTIONS,
+    choice::Restored,
+    history::StoredCopy,
     listing::{Kind, Listing, within},
-    shelf::Version,
 };
 use crate::{
     Error,
@@ -23,36 +24,42 @@ use crate::{
 };
 
 impl Courier {
-    /// Gives the member its slot's checkpoint, or else the lowest slot's, and says whether there
-    /// was one. It is the member's own only once the member has changed it.
-    pub async fn restore(&self) -> Result<bool, Error> {
-        let version = self.shelf.current(self.slot).or_else(|| self.shelf.first());
-        if let Some(version) = &version {
-            self.replace_with(version).await?;
+    /// Gives the member its slot's checkpoint, or else the lowest slot's. That is the member's own
+    /// only once the member has changed it.
+    pub async fn restore(&self) -> Result<Restored, Error> {
+        let (copy, restored) = self.choose()?;
+        if let Some(copy) = &copy {
+            self.replace_with(copy).await?;
         }
-        self.remember(version.as_ref(), self.survey().await?.listing)?;
-        Ok(version.is_some())
+        let listing = self.list(&self.remote()).await?;
+        self.remember(copy.as_ref().map(|copy| &copy.version), listing)?;
+        Ok(restored)
     }
 
     /// The same for a member that is to [`mirror`](Self::mirror).
-    pub async fn start_mirror(&self) -> Result<bool, Error> {
-        let Some(version) = self.shelf.first() else { return Ok(false) };
-        self.remember(Some(&version), self.replace_with(&version).await?)?;
-        Ok(true)
+    pub async fn start_mirror(&self) -> Result<Restored, Error> {
+        let copy = self.lowest_save();
+        if let Some(copy) = &copy {
+            self.remember(Some(&copy.version), self.replace_with(copy).await?)?;
+        }
+        Ok(Restored::of(copy.as_ref()))
     }
 
     /// Brings the member's folder up to the lowest slot's checkpoint. Each file and each new folder
     /// appears whole, old ones go last, and the member's own files stay.
     pub async fn mirror(&self) -> Result<(), Error> {
         let memo = self.memo();
-        let Some(version) = self.shelf.first().filter(|it| !memo.is_of(it)) else { return Ok(()) };
-        let (old, new) = (memo.listing, self.list_version(&version).await?);
+        let Some(copy) = self.lowest_save().filter(|copy| !memo.is_of(&copy.version)) else {
+            return Ok(());
+        };
+        let version = &copy.version;
+        let (old, new) = (memo.listing, self.list_version(version).await?);
         let is_there = |path: &Path| {
             new.is_folder(path) && (old.is_folder(path) || path.as_os_str().is_empty())
         };
         let changed = new.0.iter().filter(|(path, entry)| !is_there(path) && !old.has(path, entry));
         let changed = changed.map(|(path, _)| path.clone()).collect_vec();
-        self.stage(&version, changed.clone()).await?;
+        self.stage(&copy, changed.clone()).await?;
 
         let (root, top) = (version.join(self.name()?), Path::new(".").join(self.name()?));
         let moves = changed.iter().filter(|path| path.parent().is_none_or(is_there));
@@ -74,12 +81,12 @@ impl Courier {
                 .join(""),
         ];
         self.workspace.machine.run(Lane::Slow, &script.concat()).await?;
-        self.remember(Some(&version), new)
+        self.remember(Some(version), new)
     }
 
-    async fn replace_with(&self, version: &Version) -> Result<Listing, Error> {
-        let listing = self.list_version(version).await?;
-        self.stage(version, listing.0.keys().cloned().collect()).await?;
+    async fn replace_with(&self, copy: &StoredCopy) -> Result<Listing, Error> {
+        let listing = self.list_version(&copy.version).await?;
+        self.stage(copy, listing.0.keys().cloned().collect()).await?;
         let script = sh!(
             r#"new={}/{}; [ -e "$new" ] || exit 0; make_room {} {}; mv "$new" "./$rest""#,
             self.staged(),
@@ -92,11 +99,11 @@ impl Courier {
     }
 
     /// Sends these entries to a folder from which they can be renamed into the project's.
-    async fn stage(&self, version: &Version, paths: Vec<PathBuf>) -> Result<(), Error> {
-        let (version, name) = (version.clone(), PathBuf::from(self.name()?));
+    async fn stage(&self, copy: &StoredCopy, paths: Vec<PathBuf>) -> Result<(), Error> {
+        let (copy, name) = (copy.clone(), PathBuf::from(self.name()?));
         let scratch = self.shelf.draft().map_err(Error::at(&self.shelf.0))?;
         let folder = scratch.clone();
-        let pack = move || pack(&version, &name, &paths, &folder).map_err(Error::at(&version));
+        let pack = move || pack(&copy, &name, &paths, &folder).map_err(Error::at(&copy.version));
         let (archive, length) = blocking(pack).await?;
         // tar may stop reading before the archive's last blocks.
         let script = sh!(
@@ -131,7 +138,7 @@ fn turn(root: &Path, path: &Path, old: &Listing, new: &Listing) -> impl Ord + us
 
 /// With their times, since programs look for the newest file.
 fn pack(
-    version: &Path,
+    copy: &StoredCopy,
     name: &Path,
     paths: &[PathBuf],
     scratch: &Path,
@@ -141,7 +148,15 @@ fn pack(
     archive.follow_symlinks(false);
     archive.sparse(false);
     for path in paths.iter().map(|path| within(name, path)) {
-        archive.append_path_with_name(version.join(&path), &path)?;
+        archive.append_path_with_name(copy.version.join(&path), &path)?;
+    }
+    // These come last, so that nothing is unpacked through one.
+    for (path, target) in &copy.record.outside_links {
+        let mut header = tar::Header::new_gnu();
+        header.set_entry_type(tar::EntryType::Symlink);
+        header.set_mode(0o777);
+        header.set_size(0);
+        archive.append_link(&mut header, name.join(path), target)?;
     }
     archive.into_inner()?.flush()?;
     let length = file.as_file().metadata()?.len();

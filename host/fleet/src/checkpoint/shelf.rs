@@ -1,10 +1,11 @@
 //! A job's checkpoints on the host.
 //!
-//! A copy is a *version*, `.versions/ID/NAME`, and never changes once it is whole. `SLOT` is a link
-//! to one, so a rename commits the next. `.members/INDEX` is a member's [`Memo`].
+//! A copy is a *version*, `.versions/ID/NAME`, and never changes once it is whole.
+//! `.history/SLOT` lists a slot's versions, and a rename of that file commits the next. `SLOT` is a
+//! link to the version that the slot would start from. `.members/INDEX` is a member's [`Memo`].
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     ffi::{OsStr, OsString},
     fs::{self, File},
     io::{self, Write},
@@ -14,11 +15,16 @@ use std::{
 };
 
 use itertools::Itertools;
+use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
-use super::listing::Listing;
+use super::{
+    history::{History, Record, StoredCopy},
+    listing::Listing,
+};
 
 const VERSIONS: &str = ".versions";
+const HISTORY: &str = ".history";
 const MEMBERS: &str = ".members";
 
 /// A version's folder, which is not removed while this is held.
@@ -46,16 +52,44 @@ impl Memo {
     }
 }
 
+#[derive(Serialize, Deserialize)]
+struct HistoryFile {
+    copies: Vec<Record>,
+}
+
+pub(super) fn version_name(version: &Path) -> String {
+    version.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
 impl Shelf {
-    pub fn current(&self, slot: u32) -> Option<Version> {
+    /// Its versions are not removed while it is held.
+    pub fn history(&self, slot: u32) -> History {
         let mut held = held();
-        let folder = self.0.join(fs::read_link(self.0.join(slot.to_string())).ok()?);
-        Some(hold(&mut held, folder))
+        let records = self.records(slot).unwrap_or_else(|_| self.linked_record(slot));
+        let open = |record: Record| {
+            let version = hold(&mut held, self.folder_of(&record));
+            StoredCopy { record, version }
+        };
+        History(records.into_iter().map(open).collect())
     }
 
-    /// That of the lowest slot that has one.
-    pub fn first(&self) -> Option<Version> {
-        self.current(self.slots().min()?)
+    fn records(&self, slot: u32) -> io::Result<Vec<Record>> {
+        match fs::read_to_string(self.0.join(HISTORY).join(slot.to_string())) {
+            Ok(text) => Ok(toml::from_str::<HistoryFile>(&text).map_err(io::Error::other)?.copies),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(self.linked_record(slot)),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Release 0.1.0 kept one trusted copy, with only the link to find it by.
+    fn linked_record(&self, slot: u32) -> Vec<Record> {
+        let Ok(target) = fs::read_link(self.0.join(slot.to_string())) else { return Vec::new() };
+        let version = version_name(&target);
+        vec![Record { save: version.clone(), version, ..Record::default() }]
+    }
+
+    fn folder_of(&self, record: &Record) -> PathBuf {
+        self.0.join(VERSIONS).join(&record.version)
     }
 
     pub fn draft(&self) -> io::Result<Version> {
@@ -65,14 +99,29 @@ impl Shelf {
         Ok(version)
     }
 
-    /// Makes a version whose contents are flushed the slot's own.
-    pub fn commit(&self, slot: u32, version: &Version) -> io::Result<()> {
-        // The old one stays until the new link is on the disk.
-        let _old = self.current(slot);
-        let (link, target) = (version.with_extension("link"), version.strip_prefix(&self.0));
+    /// Replaces a slot's history, whose versions' contents are flushed, and links to `shown`.
+    pub fn commit(&self, slot: u32, history: &History, shown: Option<&Version>) -> io::Result<()> {
+        // The old versions stay until the new history is on the disk.
+        let _old = self.history(slot);
+        let folder = self.0.join(HISTORY);
+        fs::create_dir_all(&folder)?;
+        history.0.iter().try_for_each(|copy| flush(&copy.version))?;
+        self.0.join(VERSIONS).ancestors().take(4).try_for_each(flush)?;
+
+        let copies = history.0.iter().map(|copy| copy.record.clone()).collect();
+        let text = toml::to_string(&HistoryFile { copies }).map_err(io::Error::other)?;
+        let mut file = NamedTempFile::new_in(&folder)?;
+        file.write_all(text.as_bytes())?;
+        file.as_file().sync_all()?;
+        file.persist(folder.join(slot.to_string()))?;
+        flush(&folder)?;
+        shown.map_or(Ok(()), |version| self.link(slot, version))
+    }
+
+    fn link(&self, slot: u32, version: &Version) -> io::Result<()> {
+        let link = self.0.join(VERSIONS).join(format!("{:016x}.link", fastrand::u64(..)));
         let _link = hold(&mut held(), link.clone());
-        symlink(target.map_err(io::Error::other)?, &link)?;
-        version.ancestors().take(5).try_for_each(flush)?;
+        symlink(version.strip_prefix(&self.0).map_err(io::Error::other)?, &link)?;
         fs::rename(link, self.0.join(slot.to_string()))?;
         flush(&self.0)
     }
@@ -81,10 +130,13 @@ impl Shelf {
     pub fn tidy(&self) {
         let mut held = held();
         held.retain(|_, version| version.strong_count() > 0);
-        let links = self.slots().map(|slot| fs::read_link(self.0.join(slot.to_string())));
-        let Ok(current) = links.map_ok(|to| self.0.join(to)).try_collect::<_, Vec<_>, _>() else {
-            return;
-        };
+        let mut current = Vec::new();
+        for slot in self.slots() {
+            // Any version may be listed in a history that cannot be read.
+            let Ok(records) = self.records(slot) else { return };
+            let records = records.into_iter().chain(self.linked_record(slot));
+            current.extend(records.map(|record| self.folder_of(&record)));
+        }
         let all = fs::read_dir(self.0.join(VERSIONS)).into_iter().flatten().flatten();
         let is_garbage = |path: &PathBuf| !held.contains_key(path) && !current.contains(path);
         let garbage = all.map(|entry| entry.path()).filter(is_garbage).collect_vec();
@@ -109,9 +161,11 @@ impl Shelf {
         file.persist(folder.join(member.to_string()))?.sync_all()
     }
 
-    fn slots(&self) -> impl Iterator<Item = u32> {
-        let entries = fs::read_dir(&self.0).into_iter().flatten().flatten();
-        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+    /// The slots that have a copy.
+    pub fn slots(&self) -> BTreeSet<u32> {
+        let folders = [fs::read_dir(&self.0), fs::read_dir(self.0.join(HISTORY))];
+        let entries = folders.into_iter().flatten().flatten().flatten();
+        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
     }
 }
 
@@ -148,11 +202,14 @@ mod tests {
             shelf.tidy();
             paths.each_ref().map(|path| path.exists())
         };
-        shelf.commit(2, &old).unwrap();
-        drop(old);
-        let read = shelf.first().unwrap();
-        shelf.commit(2, &new).unwrap();
-        drop(new);
+        let commit = |version: Version| {
+            let record = Record { version: version_name(&version), ..Record::default() };
+            let history = History(vec![StoredCopy { record, version: version.clone() }]);
+            shelf.commit(2, &history, Some(&version)).unwrap();
+        };
+        commit(old);
+        let read = shelf.history(2);
+        commit(new);
         assert_eq!(left(), [true; 3]);
         drop((read, unfinished));
         assert_eq!(left(), [false, true, false]);

@@ -7,6 +7,7 @@ use std::{
     sync::Arc,
 };
 
+use itertools::Itertools;
 use schedhost_core::{JobId, MemberId, Timestamp};
 use tempfile::TempDir;
 
@@ -33,6 +34,11 @@ async fn couriers<const N: usize>(folder: &TempDir, path: &str) -> [Courier; N] 
             slot: member as u32,
             processes: 0,
             is_contained: false,
+            is_delegated: false,
+            is_in_gang: false,
+            peers: Vec::new(),
+            rejected: BTreeSet::new(),
+            seen: Observations::default(),
             spare: None,
         }
     })
@@ -50,23 +56,23 @@ impl Courier {
     }
 
     async fn saves(&mut self) -> bool {
-        matches!(self.fetch().await.unwrap(), Fetched::Saved(_))
+        matches!(self.fetch().await.unwrap(), Fetched::Saved { .. })
     }
 }
 
 #[tokio::test]
-async fn odd_names_and_inner_links_make_the_round_trip_and_outer_links_do_not() {
+async fn odd_names_and_links_make_the_round_trip_and_no_link_on_the_host_leads_outside() {
     let folder = TempDir::new().unwrap();
     let [mut first, second] = couriers(&folder, "runs/-it's").await;
     let names = [&b"-rf"[..], b"a\\n b", b"new\nline/$(x)", b"\xff\xfe'"].map(OsStr::from_bytes);
     names.iter().for_each(|name| first.write(name, "x"));
     symlink("-rf", first.remote().join("latest")).unwrap();
     symlink("../../..", first.remote().join("out")).unwrap();
-    assert!(matches!(first.fetch().await.unwrap(), Fetched::Saved(skipped) if skipped.len() == 1));
+    assert!(first.saves().await);
+    assert!(!first.shelf.0.join("0/-it's/out").is_symlink());
 
     second.write("stale", "x");
-    assert!(second.restore().await.unwrap());
-    fs::remove_file(first.remote().join("out")).unwrap();
+    assert!(second.restore().await.unwrap().has_save);
     assert_eq!(second.names(), first.names());
     assert_eq!(fs::read_link(second.remote().join("latest")).unwrap(), Path::new("-rf"));
 }
@@ -76,17 +82,17 @@ async fn a_borrowed_copy_becomes_a_slots_own_only_by_being_changed() {
     let folder = TempDir::new().unwrap();
     let [mut first, mut second] = couriers(&folder, "model.pt").await;
     first.write("", "from the snapshot");
-    assert!(!first.restore().await.unwrap() && !first.saves().await);
+    assert!(!first.restore().await.unwrap().has_save && !first.saves().await);
     first.write("", "one");
     assert!(first.saves().await && !first.saves().await);
 
-    assert!(second.restore().await.unwrap() && !second.saves().await);
+    assert!(second.restore().await.unwrap().has_save && !second.saves().await);
     first.write("", "three");
-    assert!(first.saves().await && second.restore().await.unwrap());
+    assert!(first.saves().await && second.restore().await.unwrap().has_save);
     assert_eq!(fs::read_to_string(second.remote()).unwrap(), "three");
 
     second.write("", "its own");
-    assert!(second.saves().await && second.restore().await.unwrap());
+    assert!(second.saves().await && second.restore().await.unwrap().has_save);
     assert_eq!(fs::read_to_string(second.remote()).unwrap(), "its own");
 }
 
@@ -94,7 +100,7 @@ async fn a_borrowed_copy_becomes_a_slots_own_only_by_being_changed() {
 async fn a_follower_never_sees_an_index_before_what_it_names_and_keeps_its_own_files() {
     let folder = TempDir::new().unwrap();
     let [mut chief, follower] = couriers(&folder, "ckpt").await;
-    assert!(!follower.start_mirror().await.unwrap());
+    assert!(!follower.start_mirror().await.unwrap().has_save);
     follower.write("eval/events", "x");
 
     let (there, data) = (follower.remote(), "x".repeat(100_000));

@@ -1,9 +1,9 @@
-//! When a member's checkpoint is restored, brought home and mirrored.
+//! When a member's checkpoint is restored, downloaded and mirrored.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use schedhost_core::{Input, Level, Member, Signal, Stage, State, brief};
+use schedhost_core::{Attempt, Input, Level, Member, Signal, Stage, State, brief};
 use schedhost_fleet::{Courier, Error, Fetched, Workspace};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -14,24 +14,37 @@ use crate::now;
 const PERIODS_BEFORE_WARNING: u32 = 30;
 /// How long a copy may hold up a stop signal, unless the job's grace is longer.
 const COPY_BEFORE_SIGNAL: Duration = Duration::from_secs(30);
+/// How long the last copy may take once the user has asked for KILL.
+const COPY_AFTER_KILL: Duration = Duration::from_secs(30);
 /// How long a follower's stop waits for the last checkpoint, beyond the grace.
 const LAST_MIRROR: Duration = Duration::from_secs(300);
 /// The longest pause between two looks at the host's own disk.
 const GLANCE: Duration = Duration::from_millis(500);
+/// The most entries that are named as left out of one copy.
+const MAX_WARNINGS: usize = 5;
 
 impl Duty {
     /// Says whether there was a checkpoint to restore.
     pub(super) async fn restore_checkpoint(&self, workspace: &Workspace) -> Result<bool> {
         let Some(courier) = self.courier(workspace) else { return Ok(false) };
-        let restored = match self.follows(&self.member) {
-            true => courier.start_mirror().await,
-            false => courier.restore().await,
+        let restored = if self.follows(&self.member) {
+            courier.start_mirror().await
+        } else {
+            courier.restore().await
         };
         let restored = restored.context("restoring the checkpoint failed")?;
-        if restored {
-            self.note(Level::Info, format!("{} starts from a checkpoint", self.title()));
+        let title = self.title();
+        if let Some(why) = restored.passed_over {
+            self.note(Level::Warning, format!("{title} {why}"));
         }
-        Ok(restored)
+        if let Some((save, why)) = restored.doubt {
+            self.services.input(Input::RestoredInDoubt(self.member.id, save));
+            let text = format!("{title} starts from a checkpoint that is in doubt, because {why}");
+            self.note(Level::Info, text);
+        } else if restored.has_save {
+            self.note(Level::Info, format!("{title} starts from a checkpoint"));
+        }
+        Ok(restored.has_save)
     }
 
     /// Carries checkpoints for as long as the member runs. No trouble with that ends the job.
@@ -64,10 +77,13 @@ impl Duty {
                     self.linger(&courier).await;
                 }
             } else if !is_running {
-                self.with_room(|| self.fetch_final(workspace, grace)).await?;
+                if let Some(why) = courier.await_background_writers(grace).await? {
+                    let text = format!("{} ended before its last save did: {why}", self.title());
+                    self.note(Level::Warning, text);
+                }
             } else if may_save {
-                let patience = grace.max(COPY_BEFORE_SIGNAL);
-                timeout(patience, self.fetch(courier.fetch())).await.ok();
+                let limit = grace.max(COPY_BEFORE_SIGNAL);
+                timeout(limit, self.fetch(courier.fetch())).await.ok();
             }
             match may_save && !self.follows(&self.member) {
                 true => courier.interrupt(signal, grace).await,
@@ -77,35 +93,72 @@ impl Duty {
         save.await.inspect_err(|error| self.warn_of(error)).unwrap_or(grace)
     }
 
-    /// Brings home what the program saved on the stop signal.
+    /// Downloads what the program left, however it ended.
     pub(super) async fn save_after_stop(&self, workspace: &Workspace) {
+        if self.follows(&self.member) {
+            return;
+        }
         let save = || async {
-            let Some(mut courier) = self.courier_for_stop(workspace) else { return Ok(()) };
+            let Some(mut courier) = self.courier_for_stop(workspace) else {
+                return Ok(Fetched::Unchanged);
+            };
             let fetched = self.fetch(courier.fetch_last()).await;
             courier.finish().await;
-            fetched.map(drop)
+            fetched
         };
-        if let Err(error) = self.with_room(save).await {
-            self.warn_of(&error);
+        let fetched = tokio::select! {
+            fetched = self.with_room(save) => fetched,
+            () = self.await_kill_timeout() => {
+                Ok(Fetched::Unsettled(format!("KILL allows it only {}", brief(COPY_AFTER_KILL))))
+            }
+        };
+        match fetched {
+            Ok(Fetched::Saved { doubt, warnings, .. }) => self.report_copy(doubt, warnings),
+            Ok(Fetched::Unchanged) => {}
+            Ok(Fetched::Unsettled(why)) => self.warn_of(&why),
+            Err(error) => self.warn_of(&error),
+        }
+    }
+
+    /// Ends some time after the user has asked for KILL, which may be during a slow download.
+    async fn await_kill_timeout(&self) {
+        let is_killed = |attempt: Attempt| attempt.cancelled == Some(Signal::Kill);
+        loop {
+            sleep(GLANCE).await;
+            if self.attempt_now().is_some_and(is_killed) {
+                return sleep(COPY_AFTER_KILL).await;
+            }
         }
     }
 
     async fn keep_fetching(&self, courier: &mut Courier) {
-        let (mut pause, mut settled) = (courier.every(), Instant::now());
-        let (mut has_warned, mut has_saved) = (false, false);
+        let mut pause = courier.every();
+        let mut settled = Instant::now();
+        let mut has_warned = false;
+        let mut has_saved = false;
+        let mut has_doubted = false;
         loop {
             sleep(pause).await;
-            let (obstacle, next) = match self.fetch(courier.fetch()).await {
-                Ok(Fetched::Unsettled(why)) => (Some(why), courier.moment() / 2),
-                Err(error) => (Some(error.to_string()), courier.every()),
-                Ok(Fetched::Saved(warnings)) if !has_saved => {
-                    has_saved = true;
-                    warnings.into_iter().take(5).for_each(|text| self.note(Level::Warning, text));
-                    (None, courier.every())
+            pause = courier.every();
+            let obstacle = match self.fetch(courier.fetch()).await {
+                Ok(Fetched::Unsettled(why)) => {
+                    pause = courier.settling_time() / 2;
+                    Some(why)
                 }
-                Ok(_) => (None, courier.every()),
+                Err(error) => Some(error.to_string()),
+                Ok(Fetched::Saved { doubt, mut warnings, .. }) => {
+                    // Later copies would mostly repeat what was said of the first.
+                    if has_saved {
+                        warnings.clear();
+                    }
+                    let doubt = doubt.filter(|_| !has_doubted);
+                    has_saved = true;
+                    has_doubted |= doubt.is_some();
+                    self.report_copy(doubt, warnings);
+                    None
+                }
+                Ok(Fetched::Unchanged) => None,
             };
-            pause = next;
             let is_overdue = settled.elapsed() / PERIODS_BEFORE_WARNING > courier.every();
             match obstacle {
                 None => settled = Instant::now(),
@@ -118,28 +171,23 @@ impl Duty {
         }
     }
 
-    /// After the program has ended by itself. Something that it started may still be writing.
-    async fn fetch_final(&self, workspace: &Workspace, grace: Duration) -> Result<(), Error> {
-        let Some(mut courier) = self.courier(workspace) else { return Ok(()) };
-        let began = Instant::now();
-        while let Fetched::Unsettled(why) = self.fetch(courier.fetch()).await? {
-            if began.elapsed() > grace {
-                self.warn_of(&why);
-                break;
-            }
-            sleep(courier.moment() / 2).await;
+    fn report_copy(&self, doubt: Option<String>, warnings: Vec<String>) {
+        if let Some(doubt) = doubt {
+            self.note(Level::Warning, format!("the newest checkpoint of {} {doubt}", self.title()));
         }
-        Ok(())
+        for warning in warnings.into_iter().take(MAX_WARNINGS) {
+            self.note(Level::Warning, warning);
+        }
     }
 
-    /// Tells the core if `fetch` brings a checkpoint home.
+    /// Tells the core if `fetch` downloads a new save.
     async fn fetch(
         &self,
         fetch: impl Future<Output = Result<Fetched, Error>>,
     ) -> Result<Fetched, Error> {
         let at = now();
         let fetched = fetch.await?;
-        if let Fetched::Saved(_) = fetched {
+        if let Fetched::Saved { is_progress: true, .. } = fetched {
             self.services.input(Input::Checkpointed(self.member.id, at));
         }
         Ok(fetched)
@@ -158,7 +206,7 @@ impl Duty {
         }
     }
 
-    /// Waits until the members that are being stopped have brought their last checkpoints home.
+    /// Waits until the members that are being stopped have had their last checkpoints downloaded.
     async fn await_savers(&self) {
         let is_saving = |it: &Member| it.stage == Stage::Stopping && !it.lost && !self.follows(it);
         while let Ok(Some(job)) = self.services.store.job(self.job.id)
@@ -195,7 +243,7 @@ impl Duty {
 
     fn courier(&self, workspace: &Workspace) -> Option<Courier> {
         let (checkpoint, home) = (self.job.spec.checkpoint.as_ref()?, self.folder().checkpoints());
-        Some(Courier::new(workspace.clone(), &self.member, checkpoint, home))
+        Some(Courier::new(workspace.clone(), &self.job, &self.member, checkpoint, home))
     }
 
     /// A member that never ran has saved nothing, and a lost one's successor may be ahead of it.

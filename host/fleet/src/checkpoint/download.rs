@@ -1,0 +1,328 @@
+//! Downloading the files of a checkpoint into a new version on the host.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ffi::OsString,
+    fs::{self, File},
+    io::{self, Seek},
+    os::unix::fs::symlink,
+    path::{Path, PathBuf},
+    time::UNIX_EPOCH,
+};
+
+use itertools::Itertools;
+use schedhost_snapshot::{Room, local_target};
+
+use super::{
+    Courier,
+    listing::{Entry, Kind, Listing, within},
+    shelf::{Version, flush},
+    survey::{Snapshot, Survey},
+};
+use crate::{Error, error::blocking, quote::quote_path};
+
+/// This many of the longest paths still fit on a command line.
+const BATCH: usize = 200;
+/// The most that an archive spends on one entry besides its contents, and on its own end.
+const OVERHEAD: u64 = 32 << 10;
+/// How much the logs in one archive may have grown since they were listed.
+const LOG_GROWTH: u64 = 64 << 20;
+
+/// A version that is being made.
+#[derive(Clone)]
+pub(super) struct Draft {
+    pub version: Version,
+    /// What it is to hold, as the machine listed it.
+    pub listing: Listing,
+    pub outside_links: BTreeMap<String, String>,
+    /// Names the entries that could not be kept.
+    pub warnings: Vec<String>,
+    name: OsString,
+    /// The files that are appended to, of which any first part will do.
+    growing: BTreeSet<PathBuf>,
+}
+
+/// The absolute paths by which a program on the machine knows its folders.
+struct Origins {
+    checkpoint: Vec<PathBuf>,
+    project: Vec<PathBuf>,
+    /// The checkpoint's path within the project.
+    relative: PathBuf,
+}
+
+impl Courier {
+    /// Downloads the entries of `listing` that the host lacks, from the snapshot if one is given.
+    /// It gives no draft if a file changed meanwhile.
+    pub(super) async fn download(
+        &mut self,
+        survey: &Survey,
+        listing: Listing,
+        growing: BTreeSet<PathBuf>,
+        snapshot: Option<Snapshot>,
+    ) -> Result<Option<Draft>, Error> {
+        let memo = self.memo();
+        let known = self.copy_in_memo(&memo).map(|copy| (copy.version, memo.listing));
+        let sources = known.into_iter().chain(self.spare.take()).collect_vec();
+        self.check_room(&listing, &sources)?;
+        let mut draft = self.new_draft(listing, growing)?;
+        let missing = draft.work(move |draft| draft.reuse(&sources)).await?;
+        self.tidy().await;
+
+        let source = if snapshot.is_some() { self.snapshot_path()? } else { self.remote() };
+        let mut archives = Vec::new();
+        let downloaded = self.download_archives(&draft, &source, &missing, &mut archives).await;
+        let mut changed = BTreeSet::new();
+        if snapshot != Some(Snapshot::Copies) {
+            let after = self.list(&source).await?;
+            let has_changed = |(path, entry): &(PathBuf, Entry)| {
+                !after.has(path, entry) && !draft.growing.contains(path)
+            };
+            changed.extend(missing.into_iter().filter(has_changed).map(|(path, _)| path));
+        }
+        let origins = self.origins(survey);
+        draft = blocking(move || draft.unpack(&archives, &origins)).await?;
+        if !changed.is_empty() {
+            draft.listing.0.retain(|path, _| !changed.contains(path));
+            self.spare = Some((draft.version, draft.listing));
+            return Ok(None);
+        }
+        downloaded?;
+        draft.work(Draft::seal).await?;
+        Ok(Some(draft))
+    }
+
+    /// Makes a version with only a part of a finished draft, and downloads nothing.
+    pub(super) async fn part_of(&self, whole: &Draft, part: Listing) -> Result<Draft, Error> {
+        let mut draft = self.new_draft(part, whole.growing.clone())?;
+        draft.outside_links = whole.outside_links.clone();
+        draft.outside_links.retain(|path, _| draft.listing.0.contains_key(Path::new(path)));
+        let source = whole.version.clone();
+        draft.work(move |draft| draft.link_all(&source)).await?;
+        draft.work(Draft::seal).await?;
+        Ok(draft)
+    }
+
+    fn new_draft(&self, listing: Listing, growing: BTreeSet<PathBuf>) -> Result<Draft, Error> {
+        Ok(Draft {
+            version: self.shelf.draft().map_err(Error::at(&self.shelf.0))?,
+            listing,
+            outside_links: BTreeMap::new(),
+            warnings: Vec::new(),
+            name: self.name()?.to_owned(),
+            growing,
+        })
+    }
+
+    /// A program may build its paths from `$PWD`, or from a path in which links are resolved.
+    fn origins(&self, survey: &Survey) -> Origins {
+        let relative = self.checkpoint.path.clone();
+        let mut project = vec![PathBuf::from(self.workspace.project_folder())];
+        if survey.real_path.ends_with(&relative) {
+            let real_project = survey.real_path.ancestors().nth(relative.iter().count());
+            project.extend(real_project.map(Path::to_owned));
+        }
+        Origins { checkpoint: vec![self.remote(), survey.real_path.clone()], project, relative }
+    }
+
+    /// Refuses a checkpoint by its listing, before any of it is downloaded.
+    fn check_room(&self, listing: &Listing, sources: &[(Version, Listing)]) -> Result<(), Error> {
+        let limit = self.workspace.limits.download_bytes;
+        if listing.bytes() > limit {
+            return Err(schedhost_snapshot::Error::DownloadTooLarge(limit).into());
+        }
+        let new_bytes = listing
+            .contents()
+            .filter(|(path, entry)| !sources.iter().any(|(_, known)| known.has(path, entry)))
+            .map(|(_, entry)| entry.size)
+            .fold(0, u64::saturating_add);
+        let mut room = Room::at(&self.shelf.0);
+        room.take_entries(listing.0.len())?;
+        Ok(room.take(new_bytes)?)
+    }
+
+    /// Adds each archive that arrives whole to `archives`.
+    async fn download_archives(
+        &self,
+        draft: &Draft,
+        source: &Path,
+        missing: &[(PathBuf, Entry)],
+        archives: &mut Vec<PathBuf>,
+    ) -> Result<(), Error> {
+        // A checkpoint that is itself a link is followed, while links within a folder stay links.
+        let (folder, top, options) = if draft.is_folder() {
+            (source, PathBuf::from("."), "-cf")
+        } else {
+            (source.parent().unwrap_or(source), Path::new(".").join(&draft.name), "-chf")
+        };
+        let (growing, fixed): (Vec<_>, Vec<_>) =
+            missing.iter().partition(|(path, _)| draft.growing.contains(path));
+        let fixed = fixed.chunks(BATCH).map(|batch| (batch, false));
+        let growing = growing.chunks(BATCH).map(|batch| (batch, true));
+        for (batch, is_growing) in fixed.chain(growing).collect_vec() {
+            let names = batch.iter().map(|(path, _)| quote_path(&within(&top, path))).join(" ");
+            // GNU tar would take a backslash in a name for an escape.
+            let mut script = format!(
+                "cd {}; COPYFILE_DISABLE=1 TAR_OPTIONS=--no-unquote tar {options} - {names}",
+                quote_path(folder)
+            );
+            let sizes = batch.iter().map(|(_, entry)| entry.size.saturating_add(OVERHEAD));
+            let mut limit = sizes.fold(OVERHEAD, u64::saturating_add);
+            if is_growing {
+                // tar fails if a file grows while it is read, although its archive is sound.
+                script += " || :";
+                limit = limit.saturating_add(LOG_GROWTH);
+            }
+            let archive = draft.archives().join(archives.len().to_string());
+            self.workspace.machine.download(&script, &archive, limit).await?;
+            archives.push(archive);
+        }
+        Ok(())
+    }
+}
+
+impl Draft {
+    async fn work<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Self) -> io::Result<T> + Send + 'static,
+    ) -> Result<T, Error> {
+        let draft = self.clone();
+        blocking(move || work(&draft).map_err(Error::at(&draft.version))).await
+    }
+
+    /// Makes the folders, links to the files that `sources` have, and gives the other entries.
+    fn reuse(&self, sources: &[(Version, Listing)]) -> io::Result<Vec<(PathBuf, Entry)>> {
+        fs::create_dir(self.archives())?;
+        let mut missing = Vec::new();
+        for (path, entry) in &self.listing.0 {
+            let here = self.place(&self.version, path);
+            let gives = |(version, listing): &(Version, Listing)| {
+                let there = self.place(version, path);
+                listing.has(path, entry)
+                    && is_file_of(entry.size, &there)
+                    && fs::hard_link(there, &here).is_ok()
+            };
+            if entry.kind == Kind::Folder {
+                fs::create_dir(&here)?;
+            } else if !sources.iter().any(gives) {
+                missing.push((path.clone(), entry.clone()));
+            }
+        }
+        Ok(missing)
+    }
+
+    /// Takes every entry from a version that has them all.
+    fn link_all(&self, source: &Version) -> io::Result<()> {
+        fs::create_dir(self.archives())?;
+        for path in self.listing.0.keys() {
+            let (there, here) = (self.place(source, path), self.place(&self.version, path));
+            // The source lacks outside links, and logs that were deleted during its download.
+            let Ok(found) = fs::symlink_metadata(&there) else { continue };
+            if found.is_dir() {
+                fs::create_dir(here)?;
+            } else if found.is_symlink() {
+                symlink(fs::read_link(there)?, here)?;
+            } else if fs::hard_link(&there, &here).is_err() {
+                fs::copy(there, &here)?;
+                File::open(here)?.sync_all()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn unpack(mut self, archives: &[PathBuf], origins: &Origins) -> Result<Self, Error> {
+        let into = if self.is_folder() {
+            self.version.join(&self.name)
+        } else {
+            self.version.to_path_buf()
+        };
+        let mut room = Room::at(&into);
+        for archive in archives {
+            let mut file = File::open(archive).map_err(Error::at(archive))?;
+            fs::remove_file(archive).map_err(Error::at(archive))?;
+            let mut warnings =
+                schedhost_snapshot::unpack(&file, &into, &origins.checkpoint, &mut room)?;
+            if !warnings.is_empty() {
+                file.rewind().map_err(Error::at(archive))?;
+                let kept = self.record_outside_links(&file, origins).map_err(Error::at(archive))?;
+                warnings
+                    .retain(|text| !kept.iter().any(|name| text.starts_with(&format!("{name:?}"))));
+            }
+            self.warnings.extend(warnings);
+        }
+        Ok(self)
+    }
+
+    /// Notes the links that unpacking skipped, and gives their names in the archive.
+    fn record_outside_links(&mut self, file: &File, origins: &Origins) -> io::Result<Vec<String>> {
+        let mut names = Vec::new();
+        for entry in tar::Archive::new(file).entries_with_seek()? {
+            let entry = entry?;
+            let name = entry.path()?;
+            let path = name.strip_prefix(".").unwrap_or(&name);
+            let is_link = self.listing.0.get(path).is_some_and(|it| it.kind == Kind::Link);
+            let (Some(target), Some(folder)) = (entry.link_name()?, path.parent()) else {
+                continue;
+            };
+            let is_skipped = is_link && !self.place(&self.version, path).is_symlink();
+            if !is_skipped || !schedhost_snapshot::is_manageable(&target) {
+                continue;
+            }
+            // The project's folder has another path on another machine.
+            let in_project =
+                local_target(&origins.project, &origins.relative.join(folder), &target);
+            let target = in_project.as_deref().unwrap_or(&target);
+            if let (Some(path), Some(target)) = (path.to_str(), target.to_str()) {
+                self.outside_links.insert(path.to_owned(), target.to_owned());
+                names.push(name.to_string_lossy().into_owned());
+            }
+        }
+        Ok(names)
+    }
+
+    /// Checks that it is what was listed, and flushes the folders. Unpacking flushed the files.
+    fn seal(&self) -> io::Result<()> {
+        fs::remove_dir_all(self.archives())?;
+        let is_whole = |(path, entry): (&PathBuf, &Entry)| {
+            self.growing.contains(path) || is_file_of(entry.size, &self.place(&self.version, path))
+        };
+        let is_listed = |(path, found): (&PathBuf, &Entry)| {
+            self.listing.0.get(path).is_some_and(|listed| listed.kind == found.kind)
+        };
+        if !self.listing.files().all(is_whole)
+            || fs::read_dir(&*self.version)?.count() != 1
+            || !Listing::of(&self.version.join(&self.name))?.0.iter().all(is_listed)
+        {
+            return Err(io::Error::other("the machine did not send the files that it listed"));
+        }
+        for (path, entry) in self.listing.0.iter().filter(|(_, it)| it.kind == Kind::Folder) {
+            let folder = self.place(&self.version, path);
+            // Programs find their newest save by the time of its folder.
+            if let Some(time) = entry.modified().and_then(|time| UNIX_EPOCH.checked_add(time)) {
+                File::open(&folder)?.set_modified(time).ok();
+            }
+            flush(&folder)?;
+        }
+        Ok(())
+    }
+
+    pub fn is_growing(&self, path: &Path) -> bool {
+        self.growing.contains(path)
+    }
+
+    fn is_folder(&self) -> bool {
+        self.listing.is_folder(Path::new(""))
+    }
+
+    fn place(&self, version: &Version, path: &Path) -> PathBuf {
+        within(&version.join(&self.name), path)
+    }
+
+    /// Where downloads wait to be unpacked.
+    fn archives(&self) -> PathBuf {
+        self.version.join(&self.name).with_added_extension("tar")
+    }
+}
+
+fn is_file_of(size: u64, path: &Path) -> bool {
+    fs::symlink_metadata(path).is_ok_and(|found| found.is_file() && found.len() == size)
+}

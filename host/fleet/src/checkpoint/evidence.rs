@@ -1,0 +1,237 @@
+//! Signs that a save is unfinished, found by comparing it with the save before it.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use super::{
+    listing::{Entry, Kind, Listing},
+    names::{describe, is_in_numbered_save, is_log, is_occasional, pattern, save_number},
+};
+
+/// The newest of a series of numbered saves, such as `checkpoint-1000/` after `checkpoint-500/`.
+pub(super) struct NumberedSave {
+    /// Its files and folders at the level where the series is.
+    tops: BTreeSet<PathBuf>,
+    /// When it was last written to, on the machine's clock.
+    pub modified: Duration,
+    /// What it lacks that the save before it has.
+    pub flaw: Option<String>,
+}
+
+impl NumberedSave {
+    /// Finds the numbered save that was written last since `earlier`, if it has a predecessor.
+    pub fn newest(listing: &Listing, earlier: &Listing) -> Option<Self> {
+        let (last_written, _) = listing
+            .0
+            .iter()
+            .filter(|(path, entry)| !earlier.has(path, entry))
+            .filter(|(path, _)| !is_log(path) && is_in_numbered_save(path))
+            .max_by_key(|(path, entry)| {
+                (entry.modified(), path.ancestors().filter_map(save_number).last())
+            })?;
+        let mut outermost_first = last_written.ancestors().collect::<Vec<_>>().into_iter().rev();
+        outermost_first.find_map(|top| Self::at(top, listing, earlier))
+    }
+
+    fn at(top: &Path, listing: &Listing, earlier: &Listing) -> Option<Self> {
+        let (folder, number) = (top.parent()?, save_number(top)?);
+        let in_series = |path: &&PathBuf| pattern(path) == pattern(top);
+        let numbers = |listing: &Listing| -> BTreeSet<u64> {
+            listing.0.keys().filter(in_series).filter_map(|path| save_number(path)).collect()
+        };
+        let (numbers_now, numbers_earlier) = (numbers(listing), numbers(earlier));
+        if numbers_now.last() != Some(&number) {
+            return None;
+        }
+        // A program may delete the previous save before it writes the next.
+        let previous = *numbers_now.union(&numbers_earlier).filter(|&&it| it < number).max()?;
+        let holder = if numbers_now.contains(&previous) { listing } else { earlier };
+
+        let tops = tops_of(listing, folder, number);
+        let entries = listing.0.iter().filter(|(path, _)| is_below(&tops, path) && !is_log(path));
+        let modified = entries.filter_map(|(_, entry)| entry.modified()).max()?;
+        // A rename into place, a new `latest` link and the deletion of an old save all come after
+        // a save, and all change the folder that holds the series.
+        let is_finished = listing.0.get(folder)?.modified() > Some(modified);
+        let expected = totals(holder, &tops_of(holder, folder, previous));
+        let flaw = if is_finished { None } else { shortfall(&totals(listing, &tops), &expected) };
+        let flaw = flaw.map(|flaw| format!("{} {flaw}", describe(top)));
+        Some(Self { tops, modified, flaw })
+    }
+
+    /// Whether some numbered save has been written since `earlier`.
+    pub fn is_any_new(listing: &Listing, earlier: &Listing) -> bool {
+        listing.has_new_file(earlier, |path| is_log(path) || !is_in_numbered_save(path))
+    }
+
+    pub fn contains(&self, path: &Path) -> bool {
+        is_below(&self.tops, path)
+    }
+
+    pub fn name(&self) -> String {
+        self.tops.first().map(|top| describe(top)).unwrap_or_default()
+    }
+}
+
+fn tops_of(listing: &Listing, folder: &Path, number: u64) -> BTreeSet<PathBuf> {
+    let belongs =
+        |path: &&PathBuf| path.parent() == Some(folder) && save_number(path) == Some(number);
+    listing.0.keys().filter(belongs).cloned().collect()
+}
+
+fn is_below(tops: &BTreeSet<PathBuf>, path: &Path) -> bool {
+    path.ancestors().any(|ancestor| tops.contains(ancestor))
+}
+
+/// The files of one save that share a pattern.
+struct Total<'a> {
+    example: &'a Path,
+    count: usize,
+    bytes: u64,
+}
+
+fn totals<'a>(listing: &'a Listing, tops: &BTreeSet<PathBuf>) -> BTreeMap<String, Total<'a>> {
+    let mut totals = BTreeMap::new();
+    for (path, entry) in listing.files() {
+        if is_below(tops, path) && !is_log(path) {
+            let empty = Total { example: path, count: 0, bytes: 0 };
+            let total = totals.entry(pattern(path)).or_insert(empty);
+            total.count += 1;
+            total.bytes = total.bytes.saturating_add(entry.size);
+        }
+    }
+    totals
+}
+
+fn shortfall(
+    found: &BTreeMap<String, Total>,
+    expected: &BTreeMap<String, Total>,
+) -> Option<String> {
+    expected.iter().find_map(|(pattern, expected)| {
+        let example = describe(expected.example);
+        match found.get(pattern).filter(|found| found.count >= expected.count) {
+            None => Some(format!("has nothing to match {example}")),
+            Some(found) if is_much_shorter(found.bytes, expected.bytes) => {
+                Some(format!("is much shorter than {example}"))
+            }
+            Some(_) => None,
+        }
+    })
+}
+
+/// The sizes of whole saves vary a little, with their metadata or their compression.
+fn is_much_shorter(size: u64, earlier: u64) -> bool {
+    (size == 0 && earlier > 0) || earlier.saturating_sub(size) > (earlier / 10).max(1024)
+}
+
+/// The files of an earlier save that a program has since written over.
+pub(super) struct Rewrite<'a> {
+    listing: &'a Listing,
+    earlier: &'a Listing,
+    /// Each has its path, its earlier entry and its entry now.
+    files: Vec<(&'a Path, &'a Entry, &'a Entry)>,
+}
+
+impl<'a> Rewrite<'a> {
+    /// `counts` chooses among the changed files, by path, earlier entry and entry now.
+    pub fn find(
+        listing: &'a Listing,
+        earlier: &'a Listing,
+        counts: impl Fn(&Path, &Entry, &Entry) -> bool,
+    ) -> Self {
+        let files = listing.files().filter_map(|(path, new)| {
+            let old = earlier.0.get(path).filter(|old| old.kind == Kind::File && *old != new)?;
+            (!is_log(path) && counts(path, old, new)).then_some((path.as_path(), old, new))
+        });
+        Self { listing, earlier, files: files.collect() }
+    }
+
+    /// When the last of them was written to, on the machine's clock.
+    pub fn modified(&self) -> Option<Duration> {
+        self.files.iter().filter_map(|(_, _, new)| new.modified()).max()
+    }
+
+    /// A sign that the rewrite is unfinished. The files of one save are at most `gap` apart.
+    pub fn flaw(&self, gap: Duration) -> Option<String> {
+        self.truncated_file().or_else(|| self.file_not_reached(gap))
+    }
+
+    fn truncated_file(&self) -> Option<String> {
+        let (path, ..) =
+            self.files.iter().find(|(_, old, new)| is_much_shorter(new.size, old.size))?;
+        Some(format!("{} is much shorter than it was", describe(path)))
+    }
+
+    /// Looks for a file that the earlier save wrote next, and that this one has not.
+    fn file_not_reached(&self, gap: Duration) -> Option<String> {
+        let (last, old, _) = self.files.iter().max_by_key(|(_, _, new)| new.modified())?;
+        let then = old.modified()?;
+        // A restored file's time is in whole seconds, so a tie then says nothing about the order.
+        let comes_next = |time: Duration| {
+            (time > then || (time == then && then.subsec_nanos() != 0)) && time - then <= gap
+        };
+        let last_pattern = pattern(last);
+        let is_written_each_time = |path: &Path| {
+            let own = pattern(path);
+            !is_log(path) && !is_occasional(path) && (!own.contains('#') || own == last_pattern)
+        };
+        let (next, _) = self.earlier.files().find(|(path, entry)| {
+            self.listing.has(path, entry)
+                && entry.modified().is_some_and(comes_next)
+                && is_written_each_time(path)
+        })?;
+        Some(format!("{} was rewritten, but {} was not", describe(last), describe(next)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each entry is a path, which ends in `/` for a folder, a size and a time.
+    fn listing(entries: &[(&str, u64, u32)]) -> Listing {
+        let line = |(path, size, time): &(&str, u64, u32)| {
+            let mode = if path.ends_with('/') { "41ed" } else { "81a4" };
+            format!("{mode} {size} 1|{time}.5/./{}//\n", path.trim_matches('/'))
+        };
+        Listing::parse(entries.iter().map(line).collect::<String>().as_bytes()).unwrap()
+    }
+
+    #[test]
+    fn a_numbered_save_is_compared_with_the_one_before() {
+        let flaw = |folder_time, second: &[(&str, u64, u32)]| {
+            let first = [
+                ("/", 0, folder_time),
+                ("step-9/", 0, 2),
+                ("step-9/a", 9000, 1),
+                ("step-9/b", 10, 2),
+                ("step-10/", 0, 5),
+            ];
+            let listing = listing(&[&first, second].concat());
+            NumberedSave::newest(&listing, &Listing::default()).unwrap().flaw
+        };
+        let (a, b) = (("step-10/a", 8990, 5), ("step-10/b", 9, 6));
+        assert_eq!(flaw(5, &[a, b]), None);
+        assert_eq!(flaw(5, &[]).unwrap(), "step-10 has nothing to match step-9/a");
+        assert_eq!(flaw(5, &[a]).unwrap(), "step-10 has nothing to match step-9/b");
+        assert_eq!(flaw(7, &[a]), None, "it was renamed into place");
+        let short = ("step-10/a", 4000, 5);
+        assert_eq!(flaw(5, &[short, b]).unwrap(), "step-10 is much shorter than step-9/a");
+    }
+
+    #[test]
+    fn a_rewrite_need_not_reach_files_that_are_saved_only_sometimes() {
+        let flaw = |other: &str, other_time| {
+            let earlier = listing(&[("/", 0, 1), ("last.pt", 9, 2), (other, 9, other_time)]);
+            let now = listing(&[("/", 0, 1), ("last.pt", 9, 50), (other, 9, other_time)]);
+            Rewrite::find(&now, &earlier, |_, _, _| true).flaw(Duration::from_secs(2))
+        };
+        assert_eq!(flaw("optim.pt", 3).unwrap(), "last.pt was rewritten, but optim.pt was not");
+        for (other, time) in [("best.pt", 3), ("epoch-3.pt", 3), ("vocab", 1), ("eval.json", 9)] {
+            assert_eq!(flaw(other, time), None, "{other}");
+        }
+    }
+}

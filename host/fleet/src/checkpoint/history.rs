@@ -1,0 +1,124 @@
+//! The copies that the host keeps of one slot's checkpoint, and which of them a member starts from.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use schedhost_core::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::shelf::{Memo, Version};
+
+/// The most copies in doubt that are kept ahead of a trusted one.
+const MAX_IN_DOUBT: usize = 3;
+/// Two slots' saves count as one step if they are this many times closer than the next save is.
+const CLOSENESS: u32 = 4;
+
+/// What is known about one copy. The default describes a trusted copy.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Record {
+    /// The name of the copy's folder.
+    pub version: String,
+    /// Names the save that it holds. A copy in which only logs are newer keeps the name.
+    pub save: String,
+    /// Why the save may be incomplete.
+    pub doubt: Option<String>,
+    /// Whether it is kept only for the user to look at.
+    pub is_set_aside: bool,
+    /// Whether the program had written only logs and the like.
+    pub has_no_save: bool,
+    /// When the save was written, on the host's clock.
+    pub saved_at: Option<Timestamp>,
+    /// The patterns of the save's main files, by which a later save is recognised.
+    pub main_files: BTreeSet<String>,
+    /// The targets of links that lead out of the checkpoint, which are never made on the host.
+    pub outside_links: BTreeMap<String, String>,
+}
+
+#[derive(Clone)]
+pub(super) struct StoredCopy {
+    pub record: Record,
+    pub version: Version,
+}
+
+/// The newest copy comes first.
+#[derive(Clone, Default)]
+pub(super) struct History(pub Vec<StoredCopy>);
+
+impl History {
+    /// The saves that a member may start from. `rejected` names those that attempts failed on.
+    pub fn saves<'a>(
+        &'a self,
+        rejected: &'a BTreeSet<String>,
+    ) -> impl Iterator<Item = &'a StoredCopy> {
+        self.0.iter().filter(|StoredCopy { record, .. }| {
+            !record.is_set_aside && !record.has_no_save && !rejected.contains(&record.save)
+        })
+    }
+
+    /// The newest save, or else the logs that the program wrote before any save.
+    pub fn best<'a>(&'a self, rejected: &'a BTreeSet<String>) -> Option<&'a StoredCopy> {
+        self.saves(rejected).next().or_else(|| self.0.iter().find(|copy| copy.record.has_no_save))
+    }
+
+    /// The save that was made together with `other`, another slot's newest, if it is not this
+    /// slot's newest too.
+    pub fn older_match<'a>(
+        &'a self,
+        other: &Record,
+        rejected: &'a BTreeSet<String>,
+    ) -> Option<&'a StoredCopy> {
+        let then = other.saved_at?;
+        let distance = |copy: &StoredCopy| -> Option<Duration> {
+            let at = copy.record.saved_at?;
+            Some(at.since(then).max(then.since(at)))
+        };
+        let mut saves = self.saves(rejected);
+        let lead = saves.next()?.record.saved_at?.since(then);
+        saves
+            .filter(|copy| !copy.record.main_files.is_disjoint(&other.main_files))
+            .filter(|copy| distance(copy).is_some_and(|distance| distance < lead / CLOSENESS))
+            .min_by_key(|copy| distance(copy))
+    }
+
+    /// Sets aside the saves that a member did not start from, once it has made a new one. They are
+    /// the `rejected` ones, and any that are newer than the copy in its memo.
+    pub fn set_aside_passed_over(&mut self, memo: &Memo, rejected: &BTreeSet<String>) {
+        let newer = self.0.iter().position(|copy| memo.is_of(&copy.version)).unwrap_or_default();
+        for (index, StoredCopy { record, .. }) in self.0.iter_mut().enumerate() {
+            record.is_set_aside |= index < newer || rejected.contains(&record.save);
+        }
+    }
+
+    /// Puts a copy in the place of the one that holds the same save.
+    pub fn update(&mut self, copy: StoredCopy) {
+        match self.0.iter_mut().find(|known| known.record.save == copy.record.save) {
+            Some(known) => *known = copy,
+            None => self.0.insert(0, copy),
+        }
+    }
+
+    /// Forgets the copies that no fallback can reach. It keeps `trusted` trusted ones.
+    pub fn prune(&mut self, trusted: usize) {
+        let (mut in_doubt, mut trusted_kept) = (0, 0);
+        let (mut has_set_aside, mut has_logs) = (false, false);
+        self.0.retain(|StoredCopy { record, .. }| {
+            let has_newer_save = in_doubt + trusted_kept > 0;
+            if record.is_set_aside {
+                !std::mem::replace(&mut has_set_aside, true)
+            } else if record.has_no_save {
+                !has_newer_save && !std::mem::replace(&mut has_logs, true)
+            } else if trusted_kept >= trusted {
+                false
+            } else if record.doubt.is_some() {
+                in_doubt += 1;
+                in_doubt <= MAX_IN_DOUBT
+            } else {
+                trusted_kept += 1;
+                true
+            }
+        });
+    }
+}

@@ -1,0 +1,168 @@
+//! What the names in a checkpoint say about their files, by the conventions of common trainers.
+
+use std::path::Path;
+
+use itertools::Itertools;
+
+const LOG_EXTENSIONS: [&str; 4] = ["log", "out", "err", "wandb"];
+const TEXT_EXTENSIONS: [&str; 4] = ["txt", "csv", "tsv", "jsonl"];
+const LOG_WORDS: [&str; 5] = ["log", "logs", "metrics", "stdout", "stderr"];
+const WEIGHTS_EXTENSIONS: [&str; 12] = [
+    "pt",
+    "pth",
+    "ckpt",
+    "safetensors",
+    "bin",
+    "npz",
+    "npy",
+    "pkl",
+    "distcp",
+    "h5",
+    "keras",
+    "msgpack",
+];
+const TEMPORARY_WORDS: [&str; 4] = ["tmp", "temp", "partial", "incomplete"];
+/// A number in a name with one of these counts saves, as in `checkpoint-500`.
+const SAVE_WORDS: [&str; 13] = [
+    "checkpoint",
+    "ckpt",
+    "step",
+    "epoch",
+    "iter",
+    "update",
+    "round",
+    "save",
+    "snap",
+    "model",
+    "optim",
+    "state",
+    "weights",
+];
+/// A number in a name with one of these counts the parts of one save, as in `model-1-of-4`.
+const PART_WORDS: [&str; 9] =
+    ["rank", "shard", "part", "of", "worker", "node", "fold", "seed", "layer"];
+/// Files with these in their names are not rewritten by every save.
+const OCCASIONAL_WORDS: [&str; 9] =
+    ["best", "config", "cfg", "settings", "options", "args", "hparams", "info", "pid"];
+
+/// Whether a file records how training went. No program needs all of such a file to resume.
+pub(super) fn is_log(path: &Path) -> bool {
+    let name = file_name(path);
+    let is_text_log = has_extension(path, &TEXT_EXTENSIONS) && has_word(&name, &LOG_WORDS);
+    // Lightning writes `hparams.yaml` beside its logs whenever it starts.
+    is_text_log
+        || has_extension(path, &LOG_EXTENSIONS)
+        || name.contains("tfevents")
+        || name == "hparams.yaml"
+}
+
+pub(super) fn is_weights(path: &Path) -> bool {
+    has_extension(path, &WEIGHTS_EXTENSIONS)
+}
+
+/// Whether a file, or a folder above it, is waiting to be renamed into place.
+pub(super) fn is_temporary(path: &Path) -> bool {
+    path.iter().any(|name| {
+        let name = name.to_string_lossy().to_lowercase();
+        // Python's `tempfile` gives names such as `tmpa1b2c3d4`.
+        let is_from_tempfile = name.starts_with("tmp") && name.len() == 11 && !name.contains('.');
+        // A leading word is not enough, since `temp_scaling.pt` is an ordinary name.
+        let after_first_word = name.trim_start_matches(|c: char| c.is_ascii_alphabetic());
+        is_from_tempfile
+            || name.starts_with("tmp-")
+            || name.starts_with(".tmp")
+            || name.ends_with(".part")
+            || has_word(after_first_word, &["tmp"])
+            || has_extension(Path::new(&name), &TEMPORARY_WORDS)
+    })
+}
+
+pub(super) fn is_occasional(path: &Path) -> bool {
+    has_word(&path.to_string_lossy().to_lowercase(), &OCCASIONAL_WORDS)
+}
+
+/// The number of the save that a file or folder belongs to, if its own name gives one.
+pub(super) fn save_number(path: &Path) -> Option<u64> {
+    let name = file_name(path);
+    let stem = name.split('.').next()?;
+    let is_save = stem.bytes().all(|byte| byte.is_ascii_digit())
+        || SAVE_WORDS.iter().any(|word| name.contains(word));
+    // TensorFlow numbers the parts after the save's own number, as in `ckpt-5.data-0-of-1`.
+    if !is_save || has_word(stem, &PART_WORDS) || has_word(&name, &["best"]) {
+        return None;
+    }
+    // In Lightning's `epoch=0-step=200.ckpt`, only the step differs between saves of one epoch.
+    let from_step = name.find("step").and_then(|start| first_number(&name[start..]));
+    from_step.or_else(|| first_number(name.trim_end_matches(".h5")))
+}
+
+pub(super) fn is_in_numbered_save(path: &Path) -> bool {
+    path.ancestors().any(|ancestor| save_number(ancestor).is_some())
+}
+
+/// A path with `#` for each number, which is the same for a file in every save.
+pub(super) fn pattern(path: &Path) -> String {
+    let text = path.to_string_lossy();
+    let marked = text.chars().map(|c| if c.is_ascii_digit() { '#' } else { c });
+    marked.dedup_by(|a, b| *a == '#' && *b == '#').collect()
+}
+
+/// A path within a checkpoint, for a message.
+pub(super) fn describe(path: &Path) -> String {
+    if path.as_os_str().is_empty() {
+        return "the file".into();
+    }
+    schedhost_core::one_line(&path.to_string_lossy(), 200)
+}
+
+fn first_number(text: &str) -> Option<u64> {
+    text.split(|c: char| !c.is_ascii_digit()).find(|digits| !digits.is_empty())?.parse().ok()
+}
+
+fn file_name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().to_lowercase()
+}
+
+fn has_extension(path: &Path, extensions: &[&str]) -> bool {
+    path.extension().is_some_and(|found| extensions.iter().any(|known| found == *known))
+}
+
+fn has_word(text: &str, words: &[&str]) -> bool {
+    text.split(|c: char| !c.is_ascii_alphabetic()).any(|word| words.contains(&word))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn saves_are_numbered_and_their_parts_are_not() {
+        for (name, number) in [
+            ("checkpoint-500", Some(500)),
+            ("epoch=0-step=200.ckpt", Some(200)),
+            ("ckpt-5.data-00000-of-00001", Some(5)),
+            ("1200", Some(1200)),
+            ("model-00002-of-00004.safetensors", None),
+            ("rng_state_rank1.pth", None),
+            ("best-epoch=3.ckpt", None),
+            ("model.h5", None),
+            ("version_1", None),
+            ("last.ckpt", None),
+        ] {
+            assert_eq!(save_number(Path::new(name)), number, "{name}");
+        }
+    }
+
+    #[test]
+    fn logs_and_temporary_files_are_told_from_state() {
+        for name in ["runs/a/events.out.tfevents.17.lab.1.0", "train.log", "v0/metrics.csv"] {
+            assert!(is_log(Path::new(name)), "{name}");
+        }
+        for name in ["last.pt.tmp", "tmp-checkpoint-5/a", "5.orbax-checkpoint-tmp-1", "a.tmp.pt"] {
+            assert!(is_temporary(Path::new(name)), "{name}");
+        }
+        for name in ["", "results.jsonl", "logits.pt", "temp_scaling.pt", "catalog.txt"] {
+            assert!(!is_log(Path::new(name)) && !is_temporary(Path::new(name)), "{name}");
+        }
+    }
+}

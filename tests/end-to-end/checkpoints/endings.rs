@@ -1,0 +1,117 @@
+//! The next attempt starts from the newest complete save, however the program ended.
+
+use super::*;
+
+/// Ends an attempt that was given a save, and prints that save.
+const SHOW_RESUMED: &str =
+    r#"[ $# = 0 ] || { echo resumed $(cat $(find ckpt -type f | sort)); exit; }"#;
+const RESUMES: &str = "resume_args = '--resume'\ncheckpoint_every = '10s'";
+
+#[test]
+fn a_save_on_term_is_kept_whatever_the_exit() {
+    require_ssh!();
+    for exit in ["exit 143", "exit 1", "trap - TERM; kill -TERM $$", "kill -KILL $$"] {
+        let script = format!("{SHOW_RESUMED}\ntrap 'publish 2; {exit}' TERM; pause never");
+        let (world, _server) = started(RESUMES, &script);
+        world.await_file("at-never");
+        world.ok(&["kill", "a"]);
+        world.await_shown("a", "cancelled");
+        world.ok(&["resume", "a"]);
+        assert_eq!(world.ok(&["logs"]), "resumed 2\n", "{exit}");
+        assert_contains(&world.ok(&["show", "a"]), &["is in doubt, because the program"]);
+        world.assert_nothing_left();
+    }
+}
+
+#[test]
+fn a_save_just_before_an_exception_is_kept() {
+    require_ssh!();
+    let script = format!("{SHOW_RESUMED}\nsave 1; pause next; save 2; exit 1");
+    let (world, _server) = started("retries = 1\nresume_args = '--resume'", &script);
+    await_saved(&world, "1 1");
+    pass(&world, "next");
+    world.ok(&["wait"]);
+    assert_eq!(world.ok(&["logs"]), "resumed 2 2\n");
+}
+
+/// Runs `script` to its end while no scheduler does, and gives what the retry prints.
+fn after_unattended(script: &str) -> (World, String) {
+    let script = format!("{SHOW_RESUMED}\necho $$ >@OUT@/pid; pause away\n{script}");
+    let (world, _server) = started(&format!("retries = 1\n{RESUMES}"), &script);
+    world.await_file("at-away");
+    world.ok(&["stop"]);
+    pass(&world, "away");
+    wait::until("it has ended", || !is_alive(&world.read("pid")));
+    world.ok(&["wait"]);
+    let log = world.ok(&["logs"]);
+    (world, log)
+}
+
+#[test]
+fn a_save_and_an_exception_while_no_scheduler_runs() {
+    require_ssh!();
+    assert_eq!(after_unattended("save 1; save 2; exit 1").1, "resumed 2 2\n");
+}
+
+#[test]
+fn a_half_written_folder_is_left_out_and_the_whole_one_beside_it_is_kept() {
+    require_ssh!();
+    let (world, log) = after_unattended(
+        "step 500; mkdir ckpt/checkpoint-1000; echo 1000 >ckpt/checkpoint-1000/model; kill -9 $$",
+    );
+    assert_eq!(log, "resumed 500 500\n");
+    assert_eq!(world.job("a")["attempts"], 2);
+    let shown = world.ok(&["show", "a"]);
+    assert_contains(
+        &shown,
+        &["cut short: checkpoint-1000 has nothing to match checkpoint-500/state"],
+    );
+}
+
+#[test]
+fn a_file_that_a_kill_truncated_is_not_restored() {
+    require_ssh!();
+    let script = r#"[ $# = 0 ] || { wc -c <ckpt/a; exit; }
+        mkdir ckpt; yes | head -c 9000 >a; mv a ckpt/a; pause die
+        yes | head -c 5000 >ckpt/a; kill -9 $$"#;
+    let (world, _server) = started("retries = 1\nresume_args = '--resume'", script);
+    wait::until("a copy is downloaded", || home(&world).join("a").exists());
+    pass(&world, "die");
+    world.ok(&["wait"]);
+    assert_eq!(world.ok(&["logs"]).trim(), "9000");
+}
+
+#[test]
+fn logs_and_temporary_files_are_no_save_to_resume_from() {
+    require_ssh!();
+    let script = r#"[ $SCHEDHOST_ATTEMPT = 1 ] || { echo "arguments: $*"; exit; }
+        mkdir ckpt; echo event >ckpt/events.out.tfevents.1; echo half >ckpt/last.pt.tmp; exit 1"#;
+    let (world, _server) = started(&format!("retries = 1\n{RESUMES}"), script);
+    world.ok(&["wait"]);
+    assert_eq!(world.ok(&["logs"]), "arguments: \n");
+}
+
+#[test]
+fn a_gang_restarts_from_the_last_step_that_all_of_its_members_saved() {
+    require_ssh!();
+    let script = r#"[ $# = 0 ] || { cat ckpt/state >@OUT@/resumed-$SCHEDHOST_RANK; exit; }
+        touch @OUT@/up-$SCHEDHOST_RANK; pause first; publish 1
+        if [ $SCHEDHOST_RANK = 1 ]; then pause crash; exit 1; fi
+        pause second; publish 2; pause never"#;
+    let keys = "nodes = 2\ncpus = 0\nretries = 1\nresume_args = '--resume'";
+    let (world, _server) = started(keys, script);
+    world.await_file("up-0");
+    world.await_file("up-1");
+    pass(&world, "first");
+    let began = Instant::now();
+    await_saved(&world, "1");
+    wait::until("rank 1's is downloaded", || home(&world).join("../../../1/ckpt/state").exists());
+    // Steps are told apart by their times, so the next must be much later than the first took.
+    let next_step = Instant::now() + began.elapsed() * 4;
+    wait::until("the next step is due", || Instant::now() > next_step);
+    pass(&world, "second");
+    await_saved(&world, "2");
+    pass(&world, "crash");
+    world.ok(&["wait"]);
+    assert_eq!([world.read("resumed-0"), world.read("resumed-1")], ["1\n", "1\n"]);
+}
