@@ -38,6 +38,8 @@ impl Courier {
     /// Copies what the member left, once all that it started has gone.
     pub async fn fetch_last(&mut self) -> Result<Fetched, Error> {
         let end = self.end().await?;
+        // The stop may have cut short a download from a snapshot.
+        self.remove_snapshot().await;
         let fetched = self.fetch_after(&end).await?;
         // A program that has succeeded needs no fallback, unless a peer makes its gang restart.
         if end == End::Succeeded && !self.is_in_gang {
