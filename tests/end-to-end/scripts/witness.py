@@ -36,13 +36,17 @@ with (out / "turn").open("a") as turn:
     beside = [int(path.suffix[1:]) for path in out.glob("alive.*") if is_alive(path)]
     life = (out / f"alive.{token}").open("w")
     fcntl.flock(life, fcntl.LOCK_EX)
+    # The members of a slot use one path in turn, so a folder is known by who first started in it.
+    first_start = Path("first-start")
+    if not first_start.exists():
+        first_start.write_text(str(token))
     testify(
         event="start",
         job=int(os.environ["SCHEDHOST_JOB_ID"]),
         attempt=int(os.environ["SCHEDHOST_ATTEMPT"]),
         rank=int(os.environ["SCHEDHOST_RANK"]),
         kind=kind,
-        folder=os.getcwd(),
+        folder=f"{os.getcwd()} of {first_start.read_text()}",
         machine=os.environ["SCHEDHOST_MACHINE"],
         device=os.environ.get("CUDA_VISIBLE_DEVICES") or None,
         time=time.time(),

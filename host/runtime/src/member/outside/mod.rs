@@ -57,7 +57,7 @@ impl Duty {
         let has_ended = job.phase.has_ended() && job.phase != OutsidePhase::Absent;
         if !has_ended {
             liaison.outpost.close().await.ok();
-            // What it writes while the engine ends it cannot be told from a torn checkpoint.
+            // What it writes while the engine ends it will be in doubt, so this is the fallback.
             if signal != Signal::Kill {
                 let save = self.save_before_stop(workspace, signal, self.job.spec.grace);
                 timeout(LAST_ERRANDS, save).await.ok();
