@@ -117,6 +117,20 @@ fn signals_and_cancellations_pass_both_ways() {
 }
 
 #[test]
+fn a_save_that_is_made_on_slurms_term_is_kept() {
+    let cluster = require_slurm!(World::new());
+    let world = &cluster.world;
+    let line = "echo 1 >step; trap 'echo 2 >new; mv new step; exit' TERM; touch @OUT@/up; \
+                while :; do sleep 0.1; done";
+    let job = world.detach(&with(&["--checkpoint", "step"]), line);
+    world.await_file("up");
+    world.await_shown(&job, "has started");
+    world.ok(&["kill", &job]);
+    let saved = fs::read_to_string(world.job(&job)["checkpoint"].as_str().unwrap());
+    assert_eq!(saved.unwrap(), "2\n");
+}
+
+#[test]
 fn a_limit_on_waiting_or_running_cancels_the_outside_job() {
     let cluster = require_slurm!(World::new());
     let world = &cluster.world;
