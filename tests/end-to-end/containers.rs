@@ -117,6 +117,15 @@ fn cancelling_stops_that_container_and_no_other_even_for_a_later_host() {
 }
 
 #[test]
+fn an_entry_point_that_ignores_the_command_is_no_success() {
+    let world = require_docker!();
+    let launcher = world.launcher(", args = ['--entrypoint=true']");
+    world.configure(&format!("[jobs.a]\ncommand = 'true'\nlauncher = {launcher}"));
+    world.run(&["run"]).exits(126).says(&["entry point did not run the job's command"]);
+    world.assert_empty();
+}
+
+#[test]
 fn a_container_that_outlives_its_client_is_gone_before_its_device_is_handed_on() {
     let world = require_docker!();
     world.add_local("gpus = 1");

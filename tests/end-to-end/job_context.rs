@@ -12,17 +12,17 @@ fn a_jobs_folder_has_the_same_path_in_every_attempt() {
     world.write(
         "train.sh",
         r#"test ! -e litter || exit 9; touch litter
+        [ ! -e ckpt/last ] || cat "$(cat ckpt/last)" || exit 8
+        mkdir -p ckpt; step=$(pwd -P)/ckpt/step-$SCHEDHOST_ATTEMPT
+        echo "saved $SCHEDHOST_ATTEMPT" >"$step"; echo "$step" >ckpt/last
         pwd -P >>@OUT@/folders-$SCHEDHOST_RANK
-        if [ -e ckpt/last ]; then cat "$(cat ckpt/last)"; else
-            mkdir ckpt; echo saved >ckpt/step-20; echo "$(pwd -P)/ckpt/step-20" >ckpt/last
-        fi
         until [ "$(cat @OUT@/folders-* | wc -l)" -ge $((2 * SCHEDHOST_ATTEMPT)) ]; do sleep 0.05; done
         [ "$SCHEDHOST_ATTEMPT" = 3 ]"#,
     );
     let flags = ["--nodes", "2", "--checkpoint", "ckpt", "--retries", "1"];
     world.sh(&flags, "sh train.sh").exits(1);
     world.ok(&["resume", "1"]);
-    assert_contains(&world.ok(&["logs", "1"]), &["[0] saved", "[1] saved"]);
+    assert_contains(&world.ok(&["logs", "1"]), &["[0] saved 2", "[1] saved 2"]);
     for rank in ["0", "1"] {
         let folders = world.read(&format!("folders-{rank}"));
         let first = folders.lines().next().unwrap();

@@ -52,6 +52,19 @@ fn an_output_that_is_a_link_is_followed() {
 }
 
 #[test]
+fn an_absolute_link_within_the_outputs_leads_to_its_file_on_the_host() {
+    let world = World::new();
+    fs::create_dir(world.out("disk")).unwrap();
+    std::os::unix::fs::symlink("disk", world.out("alias")).unwrap();
+    world.add_local("workdir = '@OUT@/alias'");
+    let line = "echo 1 >step9; ln -s $PWD/step9 best; ln -s $(pwd -P)/step9 last";
+    let job = world.sh(&["--json"], line).exits(0).job();
+    for link in ["best", "last"] {
+        assert_eq!(fs::read_link(output(&job, link)).unwrap(), Path::new("step9"));
+    }
+}
+
+#[test]
 fn outputs_that_cannot_all_be_fetched_fail_the_job_once_and_stay_on_the_machine() {
     let world = World::new();
     let (bin, tar) = (world.out("bin"), suite::program("tar").unwrap());

@@ -216,8 +216,8 @@ fn one_more_job_starts_few_programs() {
     world.ok(&["run"]);
 
     let count = |name| world.read("ran").lines().filter(|line| *line == name).count();
-    // Each new shell also tries `stat`.
+    // Each job lists its files twice, to find those that it wrote. Each new shell also tries `stat`.
     assert_eq!(["cp", "head", "mkdir", "tail", "touch"].map(count), [JOBS, 0, 0, 0, 0]);
-    assert!(count("stat") < 10 && count("grep") <= JOBS && count("cat") <= 2 * JOBS + 1);
+    assert!(count("stat") < 2 * JOBS + 10 && count("grep") <= JOBS && count("cat") <= 2 * JOBS + 1);
     assert!(count("mv") <= JOBS + 1, "only ended folders are moved");
 }

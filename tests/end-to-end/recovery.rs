@@ -28,7 +28,7 @@ fn the_host_is_killed_at_every_stage_and_each_side_effect_happens_once() {
     };
     world.configure(&format!(
         "[jobs.a]\ndata = {{ d = {{ fetch = '{}; touch d/x' }} }}\nsetup = '{}'\noutputs = 'big'\n\
-         command = 'echo $$ >@OUT@/pid; echo before; {}; echo after; exit 3'",
+         command = 'echo $$ >@OUT@/pid; echo before; {}; echo after; touch big; exit 3'",
         pause("fetch"),
         pause("setup"),
         pause("run"),

@@ -128,6 +128,22 @@ fn ignore_rules_match_git_and_a_dry_run_names_them() {
 }
 
 #[test]
+fn a_file_that_git_tracks_is_sent_although_an_ignore_file_matches_it() {
+    schedhost_test_support::require!("git's index", "git");
+    let world = World::new();
+    world.write(".gitignore", "data/\n*.yaml\n");
+    world.write(".schedhostignore", "unwanted.yaml\n");
+    let tracked = ["src/data/deep/loader.py", "override.yaml", "unwanted.yaml"];
+    for file in tracked.into_iter().chain(["src/data/dump", "src/data/deep/dump", "local.yaml"]) {
+        world.write(file, "");
+    }
+    assert!(world.program("git").args(["init", "-q"]).status().unwrap().success());
+    assert!(world.program("git").args(["add", "-f"]).args(tracked).status().unwrap().success());
+    let sent = world.sh(&[], "find * -type f | LC_ALL=C sort").exits(0).stdout;
+    assert_eq!(sent, "override.yaml\nsrc/data/deep/loader.py\n");
+}
+
+#[test]
 fn editing_the_project_changes_no_job_that_is_submitted() {
     let world = World::new();
     world.add_local("cpus = 2");

@@ -223,7 +223,13 @@ impl<'a> Drafter<'a> {
 
 fn at_point(base: &JobSpec, point: &Point) -> JobSpec {
     let mut spec = JobSpec { name: point.name(&base.name), matrix: point.values(), ..base.clone() };
-    spec.env.values_mut().for_each(|value| *value = point.fill(value));
+    for (name, value) in &mut spec.env {
+        let filled = point.fill(value);
+        if filled != *value {
+            spec.swept_variables.push(name.clone());
+            *value = filled;
+        }
+    }
     spec.params.values_mut().for_each(|value| point.fill_json(value));
     spec
 }

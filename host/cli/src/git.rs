@@ -1,7 +1,8 @@
-//! Finding the git commit that a project's files come from.
+//! Asking git about a project.
 
 use std::{
-    path::Path,
+    collections::BTreeSet,
+    path::{Path, PathBuf},
     process::{Command, Stdio},
 };
 
@@ -9,9 +10,6 @@ use schedhost_core::Revision;
 
 /// Returns `None` outside a repository, before the first commit, and where git is not installed.
 pub fn revision(project: &Path) -> Option<Revision> {
-    if !project.ancestors().any(|folder| folder.join(".git").exists()) {
-        return None;
-    }
     // Untracked files are sent with a job, so they make the tree dirty whatever git's config says.
     let status =
         git(project, &["status", "--porcelain=v2", "--branch", "--untracked-files=normal", "."])?;
@@ -27,7 +25,16 @@ pub fn revision(project: &Path) -> Option<Revision> {
     })
 }
 
+/// The files that git tracks although its ignore files match them, from the project's folder.
+pub fn tracked_but_ignored(project: &Path) -> BTreeSet<PathBuf> {
+    let listed = git(project, &["ls-files", "-z", "--cached", "--ignored", "--exclude-standard"]);
+    listed.unwrap_or_default().split_terminator('\0').map(PathBuf::from).collect()
+}
+
 fn git(project: &Path, arguments: &[&str]) -> Option<String> {
+    if !project.ancestors().any(|folder| folder.join(".git").exists()) {
+        return None;
+    }
     let mut command = Command::new("git");
     // Without this flag, `git status` takes the index lock and can fail the user's own commands.
     command.arg("--no-optional-locks").args(arguments);

@@ -95,6 +95,7 @@ impl Project {
         let mut rules = Rules {
             exclude: inside.filter(|path| !path.as_os_str().is_empty()).collect(),
             patterns: self.labml.iter().flatten().cloned().chain(dotfiles).collect(),
+            tracked: crate::git::tracked_but_ignored(&self.folder),
             ..Rules::default()
         };
         self.add_secrets(&mut rules);

@@ -29,6 +29,9 @@ pub struct JobSpec {
     /// Applied in order, innermost first.
     pub launchers: Vec<PluginRef>,
     pub env: BTreeMap<String, String>,
+    /// The names in `env` whose values differ between the jobs of its sweep.
+    #[serde(default)]
+    pub swept_variables: Vec<String>,
     /// Names only: values live in the scheduler's memory.
     pub secrets: Vec<String>,
     /// Opaque to the host, and given to every plugin.

@@ -68,6 +68,12 @@ impl Workspace {
             room.take_entries(1)?;
             fs::create_dir_all(into.join(folder)).map_err(Error::at(into))?;
         }
+        // A program may have built an absolute link from the path with its own links resolved.
+        let mut origins = vec![PathBuf::from(self.project_folder())];
+        if of_kind(Kind::Link).next().is_some() {
+            let resolve = sh!("cd {}; pwd -P", self.project_folder());
+            origins.push(self.machine.run(Lane::Quick, &resolve).await?.trim_end().into());
+        }
         let mut warnings = Vec::new();
         let mut failure = None;
         // With `-h`, a listed output that is a link to a file arrives as that file.
@@ -79,7 +85,7 @@ impl Workspace {
                     self.project_folder(),
                     options
                 );
-                match self.fetch(&(pack + &names), into, &mut room).await {
+                match self.fetch(&(pack + &names), into, &origins, &mut room).await {
                     Ok(more) => warnings.extend(more),
                     Err(error) if error.room_needed.is_some() => return Err(error),
                     Err(error) => failure = failure.or(Some(error)),
@@ -94,13 +100,19 @@ impl Workspace {
     }
 
     /// Unpacks the archive as it comes, so that the disk never has to hold both.
-    async fn fetch(&self, pack: &str, into: &Path, room: &mut Room) -> Result<Vec<String>, Error> {
+    async fn fetch(
+        &self,
+        pack: &str,
+        into: &Path,
+        origins: &[PathBuf],
+        room: &mut Room,
+    ) -> Result<Vec<String>, Error> {
         let before = &*room;
         let fetch = self.machine.persist(|session| async move {
             let (mut writer, reader) = tokio::io::duplex(LEAD);
             let (reader, into, mut room) =
                 (SyncIoBridge::new(reader), into.to_owned(), before.clone());
-            let origins = [PathBuf::from(self.project_folder())];
+            let origins = origins.to_vec();
             let unpack = blocking(move || {
                 let warnings = schedhost_snapshot::unpack(reader, &into, &origins, &mut room)?;
                 Ok((warnings, room))

@@ -42,6 +42,8 @@ pub struct Rules {
     pub exclude: Vec<PathBuf>,
     /// Further patterns, read as a `.gitignore` at the top of the project.
     pub patterns: Vec<String>,
+    /// Relative paths that git tracks although its ignore files match them, as after `git add -f`.
+    pub tracked: BTreeSet<PathBuf>,
     /// Files that are secret whatever they hold, by relative path. Each has a description that
     /// completes "it holds".
     pub secret_files: BTreeMap<PathBuf, String>,
@@ -80,6 +82,9 @@ impl Layer {
 pub struct Filter {
     project: Rc<Path>,
     exclude: Rc<[PathBuf]>,
+    tracked: Rc<BTreeSet<PathBuf>>,
+    /// git's rule against this folder, which is entered only for the tracked files in it.
+    ignored_by: Option<String>,
     /// From the weakest to the strongest.
     layers: Vec<Rc<Layer>>,
 }
@@ -89,7 +94,14 @@ impl Filter {
     pub fn new(project: &Path, rules: &Rules, warnings: &mut Vec<String>) -> Result<Self, Error> {
         let exclude = rules.exclude.iter().filter_map(|path| link::confine(path));
         let exclude = exclude.map(|path| project.join(path)).collect();
-        let mut filter = Self { project: project.into(), exclude, layers: Vec::new() };
+        let tracked = Rc::new(rules.tracked.iter().map(|path| project.join(path)).collect());
+        let mut filter = Self {
+            project: project.into(),
+            exclude,
+            tracked,
+            ignored_by: None,
+            layers: Vec::new(),
+        };
         filter.inherit(warnings)?;
 
         let private = [".git", ".schedhost"].map(|name| ("built in".to_owned(), name));
@@ -122,6 +134,11 @@ impl Filter {
     /// These rules with those of `folder` added.
     pub fn enter(&self, folder: &Path, warnings: &mut Vec<String>) -> Result<Self, Error> {
         let mut inner = self.clone();
+        let is_below_project =
+            folder.parent().is_some_and(|above| above.starts_with(&self.project));
+        if is_below_project && self.holds_tracked(folder) {
+            inner.ignored_by = self.git_rule(folder, true);
+        }
         if is_repository(folder) {
             // Git's rules stop at a submodule or a nested clone.
             inner.layers.retain(|layer| layer.rank != Rank::Git);
@@ -145,10 +162,38 @@ impl Filter {
             return Some(excluded::DATA_RULE.to_owned());
         }
         match self.verdict(path, is_dir) {
-            Match::Ignore(rule) => Some(rule.display().to_string()),
+            Match::Ignore(rule) if !self.is_gits_to_decide(path, is_dir) => {
+                Some(rule.display().to_string())
+            }
+            _ if let Some(rule) = self.git_rule(path, is_dir) => {
+                (!self.holds_tracked(path)).then_some(rule)
+            }
             Match::None if is_dir => generated(path).map(|what| format!("built in: {what}")),
+            _ => None,
+        }
+    }
+
+    /// The rule of git's that ignores `path`, unless a stronger file mentions that path.
+    fn git_rule(&self, path: &Path, is_dir: bool) -> Option<String> {
+        if !self.is_gits_to_decide(path, is_dir) {
+            return None;
+        }
+        match self.verdict(path, is_dir) {
+            _ if self.ignored_by.is_some() => self.ignored_by.clone(),
+            Match::Ignore(rule) => Some(rule.display().to_string()),
             Match::None | Match::Whitelist(_) => None,
         }
+    }
+
+    fn is_gits_to_decide(&self, path: &Path, is_dir: bool) -> bool {
+        let mut stronger = self.layers.iter().filter(|layer| layer.rank > Rank::Git);
+        stronger.all(|layer| layer.verdict(path, is_dir).is_none())
+    }
+
+    /// Whether `path` is one of [`Rules::tracked`], or a folder above one.
+    fn holds_tracked(&self, path: &Path) -> bool {
+        let mut from_here = self.tracked.range(path.to_owned()..);
+        from_here.next().is_some_and(|tracked| tracked.starts_with(path))
     }
 
     /// Whether a `.schedhostignore` asks for this very file. A wildcard such as `!*.json` is not

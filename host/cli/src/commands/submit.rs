@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use itertools::Itertools;
-use schedhost_core::{DataSource, Dependency, Submission};
+use schedhost_core::{DataSource, Dependency, JobSpec, Submission};
 use schedhost_runtime::protocol::{Configuration, JobStatus, Projects, Scope, Selection};
 
 use super::{approval::approve, attend::Attendance};
@@ -33,48 +33,44 @@ pub async fn submit(
     attendance.own(session, jobs).await
 }
 
-fn add_snapshot(project: &Project, drafts: &mut [Draft]) -> Result<()> {
-    let has_files = |draft: &&mut Draft| draft.specs.iter().any(|spec| spec.has_files());
-    let drafts = drafts.iter_mut().filter(has_files).collect_vec();
-    if drafts.is_empty() {
+/// Records the project and the data sets as they are now, so that no job reads a later state.
+pub fn record_files<'a>(
+    project: &Project,
+    specs: impl Iterator<Item = &'a mut JobSpec>,
+) -> Result<()> {
+    let specs = specs.filter(|spec| spec.has_files()).collect_vec();
+    if specs.is_empty() {
         return Ok(());
     }
-    let (snapshot, warnings) = project.state.vault()?.capture(&project.folder, &project.rules())?;
+    let vault = project.state.vault()?;
+    let (snapshot, warnings) = vault.capture(&project.folder, &project.rules())?;
     warnings.into_iter().for_each(warn);
     let revision = git::revision(&project.folder);
-    for draft in drafts {
-        let roles = draft.specs.iter().take(1).flat_map(|spec| &spec.roles);
-        if let Some(script) = roles.filter_map(|role| script_of(&role.command)).find(|path| {
-            project.folder.join(path).is_file() && snapshot.fingerprint(path).is_none()
-        }) {
-            let script = script.display();
+    let snapshot_bytes = snapshot.bytes();
+    let mut data_versions = HashMap::new();
+    for spec in specs {
+        let mut scripts = spec.roles.iter().filter_map(|role| script_of(&role.command));
+        if let Some(script) = scripts
+            .find(|path| snapshot.file(path).is_none() && project.folder.join(path).is_file())
+        {
             bail!(
-                "job {} runs {script}, which is not among the files that are sent; \
+                "job {} runs {}, which is not among the files that are sent; \
                  `--dry-run` names the rule",
-                draft.name
+                spec.entry_name(),
+                script.display()
             );
         }
-        for spec in &mut draft.specs {
-            spec.snapshot = snapshot.id().to_owned();
-            spec.revision.clone_from(&revision);
-            spec.upload_bytes += snapshot.bytes();
-        }
-    }
-    Ok(())
-}
-
-/// Records the state of each data set, so that a job never silently reads a later one.
-fn add_data_versions(project: &Project, drafts: &mut [Draft]) -> Result<()> {
-    let mut versions = HashMap::new();
-    for spec in drafts.iter_mut().flat_map(|draft| &mut draft.specs) {
+        spec.snapshot = snapshot.id().to_owned();
+        spec.revision.clone_from(&revision);
+        spec.upload_bytes += snapshot_bytes;
         for (path, source) in &spec.data {
             let DataSource::Path(source) = source else { continue };
-            if !versions.contains_key(source) {
+            if !data_versions.contains_key(source) {
                 let listing = schedhost_snapshot::list(source)?;
                 project.refuse_secrets_in_data(path, source, &listing)?;
-                versions.insert(source.clone(), project.state.vault()?.put_listing(&listing)?);
+                data_versions.insert(source.clone(), vault.put_listing(&listing)?);
             }
-            spec.data_versions.insert(path.clone(), versions[source].clone());
+            spec.data_versions.insert(path.clone(), data_versions[source].clone());
         }
     }
     Ok(())
@@ -88,8 +84,7 @@ pub async fn queue<'a>(
     view: &'a View,
     may_ask: bool,
 ) -> Result<(Attendance<'a>, Session, Vec<JobStatus>)> {
-    add_snapshot(project, &mut drafts)?;
-    add_data_versions(project, &mut drafts)?;
+    record_files(project, drafts.iter_mut().flat_map(|draft| &mut draft.specs))?;
     let mut session = Attendance::session(project, view).await?;
     let queue = async {
         session.configure(configuration).await?;

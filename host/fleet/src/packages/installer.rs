@@ -4,7 +4,7 @@ use std::path::Path;
 
 use itertools::Itertools;
 
-use super::{Format, Recipe};
+use super::{Format, Recipe, is_python_version};
 use crate::{
     Error,
     quote::{command_line, sh},
@@ -173,11 +173,6 @@ impl Installer {
         };
         format!("{create} || {}", sh!("{{ printf '%s\\n' {} >&2; exit 1; }}", problem))
     }
-}
-
-fn is_python_version(pin: &str) -> bool {
-    let version = ["cpython", "pypy", "graalpy"].iter().find_map(|name| pin.strip_prefix(name));
-    version.is_some() || pin.starts_with(|first: char| first.is_ascii_digit())
 }
 
 /// `--inexact` keeps pip, so that `pip install` in a job does not reach the machine's own Python.

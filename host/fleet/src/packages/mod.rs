@@ -72,6 +72,11 @@ pub(crate) fn is_buildable(folder: &Path, read: Read) -> Result<bool, Error> {
     Ok(false)
 }
 
+fn is_python_version(pin: &str) -> bool {
+    let version = ["cpython", "pypy", "graalpy"].iter().find_map(|name| pin.strip_prefix(name));
+    version.is_some() || pin.starts_with(|first: char| first.is_ascii_digit())
+}
+
 fn read_text(path: &Path, read: Read) -> Result<Option<String>, Error> {
     Ok(read(path)?.map(|bytes| encoding_rs::UTF_8.decode(&bytes).0.into_owned()))
 }

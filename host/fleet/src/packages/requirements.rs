@@ -69,9 +69,11 @@ impl Requirements {
                 None => self.needs_pip = true,
             }
         } else if let Some(links) = option(&["--find-links", "-f"]) {
-            // pip looks beside the file first, and then in the folder that it runs in.
+            // pip looks beside the file and then in the folder that it runs in. uv does not.
             if let Some(path) = local_path(links) {
-                self.inputs.extend([file.with_file_name(path), folder.join(path)]);
+                let places = [file.with_file_name(path), folder.join(path)];
+                self.needs_pip |= places[0] != places[1] && !path.starts_with("..");
+                self.inputs.extend(places);
             }
         } else if option(&["--index-url", "-i"]).is_some() {
             self.has_index = true;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use configparser::ini::Ini;
 use itertools::Itertools;
 
-use super::Recipe;
+use super::{Recipe, is_python_version};
 use crate::{Error, Variables};
 
 /// pip's settings, and the variables that tell uv the same.
@@ -31,6 +31,7 @@ pub(crate) struct InstallerSettings {
     /// Everything that the machine reported. An environment is rebuilt when this changes.
     pub fingerprint: String,
     python_version: String,
+    is_pyenv: bool,
     /// The machine's and the job's variables that configure an installer.
     variables: Variables,
     pip: BTreeMap<String, String>,
@@ -44,7 +45,9 @@ impl InstallerSettings {
     pub fn parse(report: &str) -> Result<Self, Error> {
         let mut sections = report.split('\0');
         let mut next = || sections.next().unwrap_or_default();
-        let python_version = next().rsplit("Python ").next().unwrap_or_default().trim().to_owned();
+        let (python, version) = next().rsplit_once("Python ").unwrap_or_default();
+        let is_pyenv = python.contains("/shims/");
+        let python_version = version.trim().to_owned();
         let assignments = next().lines().filter_map(|line| line.split_once('='));
         let variables: Variables =
             assignments.map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
@@ -71,12 +74,23 @@ impl InstallerSettings {
                 set(key, value);
             }
         }
-        Ok(Self { fingerprint: report.to_owned(), python_version, variables, pip, has_uv_index })
+        Ok(Self {
+            fingerprint: report.to_owned(),
+            python_version,
+            is_pyenv,
+            variables,
+            pip,
+            has_uv_index,
+        })
     }
 
-    /// Whether the machine's `python3` has this version, such as `3.11` or `3.11.7`.
-    pub fn has_python(&self, version: &str) -> bool {
-        format!("{}.", self.python_version).starts_with(&format!("{version}."))
+    /// Whether the machine's `python3` is the one that a `.python-version` asks for. That is a
+    /// version such as `3.11` or `3.11.7`, or the name of one of pyenv's environments.
+    pub fn has_python(&self, pin: &str) -> bool {
+        if is_python_version(pin) {
+            return format!("{}.", self.python_version).starts_with(&format!("{pin}."));
+        }
+        self.is_pyenv && is_python_version(&self.python_version)
     }
 
     /// The places that pip searches for wheels.

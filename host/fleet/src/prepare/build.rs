@@ -216,13 +216,7 @@ impl Build<'_> {
 /// if `setup` mentions it, or every job of a sweep would run `setup` again.
 fn fixed_variables(preparer: Preparer) -> String {
     let spec = preparer.request.spec;
-    let is_swept = |text: &str| {
-        spec.matrix.values().any(|value| match value.as_str() {
-            Some(value) => text.contains(value),
-            None => text.contains(&value.to_string()) || text.parse().ok() == value.as_f64(),
-        })
-    };
-    exports(spec.env.iter().filter(|(_, value)| !is_swept(value)))
+    exports(spec.env.iter().filter(|(name, _)| !spec.swept_variables.contains(name)))
 }
 
 /// Whether a command such as `pip install -e .` installs the project in the user's own way.

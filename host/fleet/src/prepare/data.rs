@@ -256,10 +256,11 @@ impl Workspace {
             let changed = match source {
                 DataSource::OnMachine(_) => continue,
                 DataSource::Path(source) if self.machine.spec().access == Access::Local => {
-                    let submitted = submitted_listing(spec, vault, path, source).await?;
-                    if !is_used_in_place(self, &submitted) {
+                    // A state folder that was restored from its backup has no listings.
+                    let submitted = submitted_listing(spec, vault, path, source).await.ok();
+                    let Some(submitted) = submitted.filter(|it| is_used_in_place(self, it)) else {
                         continue;
-                    }
+                    };
                     submitted.changed_in(&list(source).await?).next().map(Path::to_owned)
                 }
                 _ => self.changed_shared_file(index).await?,

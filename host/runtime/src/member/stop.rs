@@ -56,7 +56,7 @@ impl Duty {
         let mut outcome = self.fetch_outputs(&workspace).await;
         if outcome.is_err() {
             workspace.keep().await.ok();
-        } else if !self.member.lost && !self.member.processes.is_empty() {
+        } else if !self.member.lost && self.member.site.is_some() {
             let checked = workspace.check_data(&self.job.spec, &self.services.vault).await;
             outcome = checked.map_err(Into::into);
         }
@@ -117,7 +117,7 @@ impl Duty {
     }
 
     async fn fetch_outputs(&self, workspace: &Workspace) -> Result<()> {
-        if !self.job.spec.has_outputs() || self.member.lost || self.member.processes.is_empty() {
+        if !self.job.spec.has_outputs() || self.member.lost || self.member.site.is_none() {
             return Ok(());
         }
         let began = now();

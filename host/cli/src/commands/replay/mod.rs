@@ -13,7 +13,7 @@ use audience::Audience;
 use itertools::Itertools;
 use results::Results;
 use schedhost_compat::tgs::Class;
-use schedhost_core::{JobId, JobSpec, PlannedProcess, Signal, State, Submission, Timestamp};
+use schedhost_core::{JobId, PlannedProcess, Signal, State, Submission, Timestamp};
 use schedhost_runtime::{Tenure, now, protocol::JobStatus};
 use serde_json::Map;
 
@@ -37,7 +37,7 @@ pub async fn replay(args: &Replay, project: Option<&Path>) -> Result<ExitCode> {
     let project = Project::load(&Folder::locate(project)?)?;
     let lookup = Lookup::new(&project)?;
     let configuration = lookup.configuration(Some((&args.plugin, Map::new())))?;
-    let arrivals = arrivals::read(args, &project, &lookup)?;
+    let mut arrivals = arrivals::read(args, &project, &lookup)?;
     let plan = |Arrival { task, spec, .. }: &Arrival| -> Result<Vec<PlannedProcess>> {
         let planned = dry_run::example_plan(spec, &lookup)
             .with_context(|| format!("{}, line {}", args.trace.display(), task.line))?;
@@ -60,8 +60,7 @@ pub async fn replay(args: &Replay, project: Option<&Path>) -> Result<ExitCode> {
         plan(arrival)?;
     }
 
-    let (snapshot, warnings) = project.state.vault()?.capture(&project.folder, &project.rules())?;
-    warnings.into_iter().for_each(warn);
+    super::submit::record_files(&project, arrivals.iter_mut().map(|arrival| &mut arrival.spec))?;
     let results = Results::new(args)?;
     let taken = [("the trace", args.trace.as_path()), ("the results", results.path())];
     let claim = |path| OutputFile::new(path, Kind::Report, &taken, args.force);
@@ -81,7 +80,7 @@ pub async fn replay(args: &Replay, project: Option<&Path>) -> Result<ExitCode> {
             audience: Audience::new(began, results.begin()?),
             entries: BTreeMap::new(),
         };
-        let signal = stage.play(&arrivals, snapshot.id(), began).await?;
+        let signal = stage.play(&arrivals, began).await?;
         let rows = stage.audience.leave().with_context(unwritable)?;
         anyhow::Ok((stage.entries.into_values().collect_vec(), rows, signal))
     };
@@ -111,15 +110,10 @@ struct Stage<'a> {
 
 impl<'a> Stage<'a> {
     /// Gives the signal that cut it short, after which no more jobs are submitted.
-    async fn play(
-        &mut self,
-        arrivals: &'a [Arrival],
-        snapshot: &str,
-        began: Timestamp,
-    ) -> Result<Option<Signal>> {
+    async fn play(&mut self, arrivals: &'a [Arrival], began: Timestamp) -> Result<Option<Signal>> {
         for together in arrivals.chunk_by(|one, next| one.due == next.due) {
             match self.follow(Some(began + together[0].due)).await? {
-                None => self.submit(together, snapshot).await?,
+                None => self.submit(together).await?,
                 // The jobs are being cancelled.
                 Some(Signal::Int) => return self.follow(None).await.map(|_| Some(Signal::Int)),
                 signal => return Ok(signal),
@@ -128,9 +122,9 @@ impl<'a> Stage<'a> {
         self.follow(None).await
     }
 
-    async fn submit(&mut self, arrivals: &'a [Arrival], snapshot: &str) -> Result<()> {
+    async fn submit(&mut self, arrivals: &'a [Arrival]) -> Result<()> {
         let submission = |Arrival { spec, .. }: &Arrival| Submission {
-            specs: vec![JobSpec { snapshot: snapshot.to_owned(), ..spec.clone() }],
+            specs: vec![spec.clone()],
             max_parallel: None,
             after: Vec::new(),
         };
