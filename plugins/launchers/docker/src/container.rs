@@ -4,13 +4,17 @@ use schedhost_sdk::launcher::{Launch, Member, Mount, Process};
 
 use crate::{Docker, class::Treatment, mounts};
 
-/// Notes in the file `$0` that the command was reached, and adds the `schedhost` module to the
-/// image's own Python path.
+/// Notes beside the container's id file, `$0`, that the command was reached. It also adds the
+/// `schedhost` module to the image's own Python path.
 const START: &str =
-    r#"echo >>"$0"; PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}$SCHEDHOST_PYTHONPATH exec "$@""#;
-/// Takes that file and a `docker run`. An entry point that ignores its arguments would otherwise
-/// pass for the job's success. The container's user may be any, so all may write to the file.
-const CHECK_START: &str = r#"(umask 0; : >"$0"); "$@" || exit; [ -s "$0" ] || { echo "error: the image's entry point did not run the job's command; drop it with the setting args = [\"--entrypoint=\"]" >&2; exit 126; }"#;
+    r#"echo >>"$0.ran"; PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}$SCHEDHOST_PYTHONPATH exec "$@""#;
+/// Takes the id file and a `docker run`. An entry point that ignores its arguments would otherwise
+/// pass for the job's success. The container may have any user, so all may write the note.
+const CHECK_START: &str = concat!(
+    r#"(umask 0; : >"$0.ran"); "$@" || exit; [ -s "$0.ran" ] || [ ! -s "$0" ] || "#,
+    r#"{ echo "error: the image's entry point did not run the job's command; "#,
+    r#"drop it with the setting args = [\"--entrypoint=\"]" >&2; exit 126; }"#
+);
 const SIGNAL: &str = include_str!("signal.sh");
 
 /// Takes the container's name and the file of its id. A Docker that is absent or refuses us has
@@ -93,14 +97,16 @@ impl Container<'_> {
         options.extend(self.variables().into_iter().map(|variable| ("--env", variable)));
 
         let nice = treatment.nice.map(|level| ["nice".into(), "-n".into(), level.to_string()]);
-        let started = format!("{}/started-{}", self.member_folder(), self.process.rank);
-        (["sh", "-c", CHECK_START, &started, "docker", "run", "--init"].map(String::from).into_iter())
-            .chain(options.into_iter().flat_map(|(option, value)| [option.into(), value]))
-            .chain(treatment.args.iter().chain(&settings.args).cloned())
-            .chain([self.image, "sh", "-c", START, &started].map(String::from))
-            .chain(nice.into_iter().flatten())
-            .chain(self.process.argv.iter().cloned())
-            .collect()
+        let id_file = self.id_file();
+        (["sh", "-c", CHECK_START, &id_file, "docker", "run", "--init"]
+            .map(String::from)
+            .into_iter())
+        .chain(options.into_iter().flat_map(|(option, value)| [option.into(), value]))
+        .chain(treatment.args.iter().chain(&settings.args).cloned())
+        .chain([self.image, "sh", "-c", START, &id_file].map(String::from))
+        .chain(nice.into_iter().flatten())
+        .chain(self.process.argv.iter().cloned())
+        .collect()
     }
 
     fn has_gpus(&self) -> bool {
