@@ -159,3 +159,19 @@ fn data_is_fetched_again_when_a_module_of_its_script_changes() {
         assert_eq!(world.read("fetches").lines().count(), fetches);
     }
 }
+
+#[test]
+fn data_is_fetched_again_when_the_files_that_it_is_made_from_change() {
+    for fetch in ["cp raw/* data", "cp -R raw/. data", "python3 get.py"] {
+        let world = World::new();
+        world.write("get.py", "import shutil\nshutil.copytree('raw', 'data', dirs_exist_ok=True)");
+        world.configure(&format!(
+            "[jobs.a]\ncommand = 'cat data/text; ln data/text data/own; touch data/new; chmod 444 data/new'\n\
+             data.data = {{ fetch = '{fetch}' }}"
+        ));
+        for text in ["old", "new"] {
+            world.write("raw/text", text);
+            assert_eq!(world.ok(&["run"]), text, "{fetch}");
+        }
+    }
+}

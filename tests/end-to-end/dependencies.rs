@@ -67,3 +67,33 @@ fn an_input_is_never_written_through_a_link_that_leaves_the_project() {
     world.ok(&["run"]);
     assert_eq!(world.read("elsewhere/model"), "precious");
 }
+
+#[test]
+fn neither_a_job_nor_its_setup_finds_a_step_of_an_older_run() {
+    let world = World::new();
+    for file in ["store/step-900/model", "store/step-900/extra", "store/vocabulary"] {
+        world.write(file, "old");
+    }
+    std::os::unix::fs::symlink("store", world.project().join("link")).unwrap();
+    world.configure(
+        "[jobs.train]\noutputs = ['store/', 'link/more']\n\
+         command = 'mkdir store/step-100; echo $SCHEDHOST_JOB_ID | tee link/more >store/step-100/model'\n\
+         [jobs.eval]\nafter = 'train'\nsetup = 'cat store/step-*/model >converted'\n\
+         command = 'cat converted store/step-*/* link/more link/vocabulary'",
+    );
+    for id in [1, 3] {
+        world.ok(&["run"]);
+        assert_eq!(world.ok(&["logs", "eval"]), format!("{id}\n{id}\n{id}\nold"));
+    }
+}
+
+#[test]
+fn an_input_that_is_overwritten_with_its_size_and_time_kept_is_an_output() {
+    let world = World::new();
+    world.configure(
+        "[jobs.a]\ncommand = 'echo 1 >best; echo 2 >model'\n\
+         [jobs.b]\nafter = 'a'\ncommand = 'cp -p best model'",
+    );
+    world.ok(&["run"]);
+    assert_eq!(fs::read_to_string(output(&world.job("b"), "model")).unwrap(), "1\n");
+}

@@ -225,6 +225,9 @@ fn the_python_of_a_python_version_file_is_used() {
     let version = Running::start(world.program(&other).args(["-c", show])).finish().stdout;
     let version = version.trim();
     std::os::unix::fs::symlink(&other, world.out(&format!("bin/python{version}"))).unwrap();
+    // Under pyenv, `python3` would follow the file by itself.
+    let usual = require_numpy!().join("python3").canonicalize().unwrap();
+    std::os::unix::fs::symlink(usual, world.out("bin/python3")).unwrap();
     world.write(".python-version", &format!("{version}\r\n"));
     assert_eq!(python(&world, show), version);
     world.write("requirements.txt", "six");
@@ -269,4 +272,57 @@ fn the_environment_stays_first_on_a_path_that_the_job_sets() {
     assert_eq!(world.sh(&path, line).exits(0).stdout, "tool\n1.16.0\n");
     let activated = [&path[..], &["--activate", "PATH=@OUT@/active:$PATH"]].concat();
     assert_eq!(world.sh(&activated, line).exits(0).stdout, "tool\nactivated\n");
+}
+
+#[test]
+fn a_constraints_file_in_the_settings_counts_as_an_input() {
+    let world = world_with_uv!();
+    world.write("requirements.txt", "six");
+    for version in ["1.15.0", "1.16.0"] {
+        world.write("pins", &format!("six=={version}"));
+        let run = [&["run", "--env", "PIP_CONSTRAINT=pins"], &SIX[1..]].concat();
+        assert_eq!(world.ok(&run).trim(), version);
+    }
+}
+
+#[test]
+fn a_package_that_is_named_src_hides_no_other_module() {
+    let world = world_with_uv!();
+    world.write("setup.py", "import setuptools\nsetuptools.setup(name='mine', packages=['src'])");
+    world.write("src/__init__.py", "");
+    world.write("src/logging.py", "raise SystemExit(9)");
+    for list in ["setup.py", "requirements.txt"] {
+        assert_eq!(python(&world, "import logging, src; print(logging.INFO)"), "20", "{list}");
+        world.write("requirements.txt", "six");
+    }
+}
+
+#[test]
+fn a_package_gets_its_version_from_git_and_its_dependencies_keep_theirs() {
+    require!("versions from git", "git");
+    let world = world_with_uv!();
+    world.write(
+        "pyproject.toml",
+        "[project]\nname = 'mine'\ndynamic = ['version']\n[tool.setuptools_scm]\n\
+         [build-system]\nrequires = ['setuptools', 'setuptools-scm']",
+    );
+    world.write("mine.py", "");
+    world.write("requirements.txt", "--no-binary pluggy\npluggy==1.5.0");
+    let tag = "git init -q && git add . && git -c user.name=t -c user.email=t@example.org commit -qm a && git tag v2.5";
+    Running::start(world.program("sh").args(["-c", tag])).finish().exits(0);
+    let versions =
+        "from importlib.metadata import version; print(version('mine'), version('pluggy'))";
+    assert_eq!(python(&world, versions), "2.5 1.5.0");
+}
+
+#[test]
+fn a_library_that_setup_installs_in_the_users_environment_comes_from_the_jobs_snapshot() {
+    let world = world_with_uv!();
+    uv(&world, &["venv", world.out("venv").to_str().unwrap()]);
+    world.write("libs/nets/pyproject.toml", &project("nets", SETUPTOOLS));
+    world.write("libs/nets/src/nets.py", "");
+    let flags =
+        ["--activate", ". @OUT@/venv/bin/activate", "--setup", "uv pip install -e libs/nets"];
+    let check = "python -c 'import nets, os; assert nets.__file__.startswith(os.getcwd())'";
+    world.sh(&flags, check).exits(0);
 }

@@ -81,8 +81,8 @@ fn setup_runs_again_for_a_variable_that_an_imported_module_reads() {
 fn a_job_gets_its_own_copy_of_what_setup_points_to_by_absolute_paths() {
     let world = World::new();
     world.configure(
-        "[jobs.a]\nsetup = 'echo made >file; ln -s $PWD/file link; echo $PWD/file >manifest'\n\
-         command = 'cat file; echo once >>link; echo twice >>$(cat manifest); cat file'",
+        "[jobs.a]\nsetup = 'echo made >file; ln -s $PWD/file link; yes $PWD/file | head -n 20000 >manifest'\n\
+         command = 'cat file; echo once >>link; echo twice >>$(tail -n 1 manifest); cat file'",
     );
     for _ in 0..2 {
         assert_eq!(world.ok(&["run"]), "made\nmade\nonce\ntwice\n");
@@ -92,7 +92,12 @@ fn a_job_gets_its_own_copy_of_what_setup_points_to_by_absolute_paths() {
 #[test]
 fn setup_fails_at_its_first_failing_line_and_is_not_cached() {
     let world = World::new();
-    for line in ["cp missing here", "cp missing here && echo copied # why", "cat missing | sort"] {
+    for line in [
+        "cp missing here",
+        "cp missing here && echo copied # why",
+        "cat missing | sort",
+        "cat missing&&ls",
+    ] {
         let setup = format!("{line}\nmkdir made");
         for _ in 0..2 {
             world
@@ -101,7 +106,8 @@ fn setup_fails_at_its_first_failing_line_and_is_not_cached() {
                 .says(&["running setup failed", "missing"]);
         }
     }
-    let harmless = "yes | head -n 1\n[ -d absent ] && rm -r absent\ncat >made <<EOF\na && b\nEOF\n\
+    let harmless = "yes | head -n 1 && yes | head -n 1\ncat missing | sort || true\ncase a in\na|b)\n;;\nesac\n\
+                    [ -d absent ] && rm -r absent\ncat >made <<EOF\na && b\nEOF\n\
                     echo 'c &&\nd && e' >>made\nif false && true\nthen exit 1\nfi";
     let run = world.sh(&["--setup", harmless], "cat made").exits(0);
     assert_eq!(run.stdout, "a && b\nc &&\nd && e\n");

@@ -14,14 +14,15 @@ pub fn revision(project: &Path) -> Option<Revision> {
     let status =
         git(project, &["status", "--porcelain=v2", "--branch", "--untracked-files=normal", "."])?;
     let commit = status.lines().find_map(|line| line.strip_prefix("# branch.oid "))?;
-    if commit == "(initial)" {
+    // A project in an ignored folder, such as one beneath a repository of dotfiles, is in no commit.
+    if commit == "(initial)" || git(project, &["check-ignore", "--quiet", "."]).is_some() {
         return None;
     }
-    let tag = git(project, &["describe", "--tags", "--abbrev=0", "--match=*[0-9]*"]);
+    let description = git(project, &["describe", "--tags", "--long", "--match=*[0-9]*"]);
     Some(Revision {
         commit: commit.to_owned(),
         dirty: status.lines().any(|line| !line.starts_with('#')),
-        tag: tag.map(|tag| tag.trim().to_owned()),
+        description: description.map(|text| text.trim().to_owned()),
     })
 }
 

@@ -86,8 +86,8 @@ pub struct Revision {
     pub commit: String,
     /// Whether the project had uncommitted changes or untracked files.
     pub dirty: bool,
-    /// The nearest version tag, for packages that take their version from git.
-    pub tag: Option<String>,
+    /// What `git describe` says, for packages that take their version from git.
+    pub description: Option<String>,
 }
 
 impl fmt::Display for Revision {

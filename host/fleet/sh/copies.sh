@@ -8,7 +8,7 @@ link_tree() { cp -RPlp "$1" "$2" 2>/dev/null || { remove "$2"; copy_tree "$1" "$
 find_paths() {
     old=$1
     shift
-    { LC_ALL=C find "$@" -type f -size -2048 ! -name '*.pyc' -exec grep -lIF -- "$old" {} + || :; } |
+    { LC_ALL=C find "$@" -type f ! -name '*.pyc' -exec grep -lIF -- "$old" {} + || :; } |
         while IFS= read -r file; do
             # BusyBox's grep does not skip binary files.
             # shellcheck disable=SC2094

@@ -1,7 +1,7 @@
 # shellcheck shell=sh disable=SC2154
 # The steps of preparing and cleaning up a member's folder. Loaded after library.sh.
 
-# This shell, as `is_alive` knows it.
+# This reads the shell's start time from /proc, which `is_alive` needs beside its pid.
 set -- -
 # shellcheck disable=SC2086
 [ ! -r /proc/$$/stat ] || { read -r stat </proc/$$/stat; set -- ${stat##*) }; shift 19; }
@@ -19,7 +19,7 @@ occupy() {
 "
 }
 
-# holds MIRROR ID: whether it has that snapshot. It counts as a use.
+# holds MIRROR ID: whether it has that snapshot. It also refreshes the `used` timestamp.
 holds() {
     held=''
     { read -r held <"$1/id"; } 2>/dev/null || :
@@ -63,7 +63,8 @@ copy_tree() {
 }
 
 # claim_member MEMBER: empties the member's folder of an unfinished copy. If the caller has finished
-# one, which it records by writing `ready`, this prints "ready" and ends the request.
+# one, which it records by writing `ready`, this prints "ready" and ends the request. For a new folder
+# it sets $begun to the latest pid and the time, from which `is_deserted` starts its search.
 claim_member() {
     occupy "${1%/*}/.${1##*/}"
     [ ! -e "$1/ready" ] || { echo ready; exit 0; }
@@ -72,8 +73,8 @@ claim_member() {
     if [ -d "$1" ]; then remove "$1/project" "$1/env" "$1/data"; elif moment; then begun="$latest $now $boot"; fi
 }
 
-# list_files PATH...: a record for each file beneath them, which changes when the file does.
-list_files() { LC_ALL=C TZ=UTC0 find "$@" -exec stat "$stat_option" "$stat_record" {} +; }
+# list_files FOLDER FORMAT: a record for each file beneath it, which changes when the file does.
+list_files() { LC_ALL=C TZ=UTC0 find "$1" -exec stat "$stat_option" "$2" {} +; }
 
 # restock MIRROR ID: copies the project ahead of time, for the next member to take by a rename.
 restock() {

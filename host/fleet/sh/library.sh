@@ -33,13 +33,14 @@ fail() {
 }
 
 # A record of `list_files` begins with `//`, which no path contains, so a name may have newlines.
+# The record of a shared file has no ctime, since each new hard link changes that.
 # shellcheck disable=SC2034
 if stat -c %s / >/dev/null 2>&1; then
     sizes() { LC_ALL=C stat -L -c %s "$@"; }
-    stat_option=-c stat_record='//%f %s %i %y/%n'
+    stat_option=-c stat_record='//%f %s %i %y %z/%n' shared_record='//%f %s %i %y/%n'
 else
     sizes() { stat -L -f %z "$@"; }
-    stat_option=-f stat_record='//%Xp %z %i %Fm/%N'
+    stat_option=-f stat_record='//%Xp %z %i %Fm %Fc/%N' shared_record='//%Xp %z %i %Fm/%N'
 fi
 
 # jot FILE TEXT: for a file that nobody reads yet.

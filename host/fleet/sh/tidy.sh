@@ -19,7 +19,7 @@ for file in work/*/*/*/keep; do touch -c "${file%/*}/stopped"; done
 older 7 work/*/ended/*/stopped
 older 31 work/*/members/*/stopped
 find work/*/members/.[0-9]* -prune -mtime +31 -exec rm -f {} + 2>/dev/null || :
-# A job, or a scheduler, may run for longer than any of these limits.
+# A job or a scheduler may outlast any of these limits, so the caches that they use are refreshed.
 { echo "$kit"; cat work/*/members/*/uses 2>/dev/null; } | while IFS= read -r cached; do
     touch -c "$cached/used"
 done

@@ -72,8 +72,9 @@ impl Workspace {
         }
         // The folder appears together with its owner's name, so nobody takes it for `first`'s.
         let script = sh!(
-            r#"folder={}; new=${{folder%/*}}/.{}-new; [ ! -d "$folder" ] || exit 0
-            mkdir -p "$new"; jot "$new/owner" {}; mv "$new" "$folder""#,
+            r#"folder={0}; new=${{folder%/*}}/.{1}-new; owner={2}
+            [ -d "$folder" ] || {{ mkdir -p "$new"; jot "$new/owner" "$owner"; mv "$new" "$folder"; }}
+            grep -qsxF {1} "$folder/owner" || fail "an earlier attempt still has the folder $folder""#,
             self.folder,
             self.name,
             format!("{}\n", self.name)

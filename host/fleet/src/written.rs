@@ -81,21 +81,22 @@ pub(crate) fn changes_script(spec: &JobSpec) -> String {
 fn list(spec: &JobSpec) -> String {
     let mut sections = Vec::new();
     for output in &spec.outputs {
+        let is_data = spec.data.keys().any(|data| output.starts_with(data));
+        let record = if is_data { "$shared_record" } else { "$stat_record" };
         // An output that is itself a link is followed; links within a folder stay links.
         sections.push(format!(
             r#"for path in ./{}; do
-                if [ -d "$path" ]; then list_files "$path/."
-                elif [ -f "$path" ]; then LC_ALL=C TZ=UTC0 stat -L "$stat_option" "$stat_record" "$path"
+                if [ -d "$path" ]; then list_files "$path/." "{record}"
+                elif [ -f "$path" ]; then LC_ALL=C TZ=UTC0 stat -L "$stat_option" "{record}" "$path"
                 fi || echo '//!'
             done"#,
             glob(&output.to_string_lossy())
         ));
     }
     if spec.downloads_changes {
-        sections.push(
-            "set -- .; [ ! -d ../data ] || set -- . ../data; list_files \"$@\" || echo '//!'"
-                .into(),
-        );
+        let whole_folder = r#"list_files . "$stat_record" &&
+            { [ ! -d ../data ] || list_files ../data "$shared_record"; } || echo '//!'"#;
+        sections.push(whole_folder.into());
     }
     sections.iter().map(|section| format!("echo '//#'; {section}")).join("\n")
 }

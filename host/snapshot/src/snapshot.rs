@@ -108,7 +108,7 @@ impl Snapshot {
     }
 
     /// The file or folder that `path` leads to. The project itself is the empty path.
-    fn resolve(&self, path: &Path) -> Option<PathBuf> {
+    pub fn resolve(&self, path: &Path) -> Option<PathBuf> {
         let mut resolved = PathBuf::new();
         let mut pending: Vec<_> = path.components().rev().collect();
         let mut links = 0;

@@ -63,7 +63,7 @@ impl fmt::Display for Packages {
 }
 
 /// Whether `pip install` can build this folder.
-pub(crate) fn is_buildable(folder: &Path, read: Read) -> Result<bool, Error> {
+fn is_buildable(folder: &Path, read: Read) -> Result<bool, Error> {
     for name in ["pyproject.toml", "setup.py"] {
         if read(&folder.join(name))?.is_some() {
             return Ok(true);

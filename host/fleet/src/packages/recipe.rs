@@ -127,7 +127,7 @@ impl Recipe {
         let has_uv_index = uv_config.contains("index")
             || project.get("tool.uv.index").or(project.get("tool.uv.index-url")).is_some();
         // uv does not see the machine's packages, and would install its own PyTorch over them.
-        let extends_machine = format == Format::Overlay && project.has_install_requires();
+        let needs_machines_packages = format == Format::Overlay && project.has_install_requires();
         let mut recipe = Self {
             list: list.to_owned(),
             inputs,
@@ -137,7 +137,7 @@ impl Recipe {
             required_python: project.required_python().map(String::from),
             uses_workspace,
             has_uv_index,
-            needs_pip: requirements.needs_pip || extends_machine,
+            needs_pip: requirements.needs_pip || needs_machines_packages,
             requirements,
             format,
         };
@@ -150,7 +150,8 @@ impl Recipe {
         self.uses_workspace || self.unlisted_package.is_some() || !self.local_packages.is_empty()
     }
 
-    /// The folders whose modules a job can import, whether or not they are installed.
+    /// The folders whose modules, and those in their `src`, a job can import even if they are not
+    /// installed.
     pub(crate) fn import_roots(&self) -> Vec<&Path> {
         let describes_project = !matches!(
             self.format,
@@ -158,7 +159,6 @@ impl Recipe {
         );
         let editable = self.local_packages.iter().filter(|package| package.is_editable);
         let roots = describes_project.then(|| self.folder()).into_iter();
-        let roots = roots.chain(self.unlisted_package.as_deref());
         roots.chain(editable.map(|package| package.path.as_path())).unique().collect()
     }
 

@@ -93,6 +93,14 @@ impl InstallerSettings {
         self.is_pyenv && is_python_version(&self.python_version)
     }
 
+    /// The constraints files and wheel folders in the settings, which may be the project's.
+    pub fn named_paths(&self) -> impl Iterator<Item = &str> {
+        let of_pip = ["constraint", "find-links"].map(|setting| self.pip.get(setting));
+        let of_uv = ["UV_BUILD_CONSTRAINT", "UV_CONSTRAINT", "UV_FIND_LINKS", "UV_OVERRIDE"];
+        let values = of_pip.into_iter().chain(of_uv.map(|name| self.variables.get(name)));
+        values.flatten().flat_map(|value| value.split([' ', '\n', ','])).filter(|it| !it.is_empty())
+    }
+
     /// The places that pip searches for wheels.
     pub fn find_links(&self) -> impl Iterator<Item = &str> {
         self.pip.get("find-links").into_iter().flat_map(|links| links.split_whitespace())

@@ -3,11 +3,12 @@
 
 use std::path::{Path, PathBuf};
 
+use itertools::Itertools;
 use schedhost_core::{Level, Setup};
 
 use super::{
     Preparer, digest,
-    environment::{Environment, metadata_files, share_bytecode, version_variables},
+    environment::{Environment, git_version_script, metadata_files, share_bytecode},
     mirror,
     prelude::Prelude,
     references::References,
@@ -72,11 +73,11 @@ pub(super) async fn install_own_packages(
     let (installer, settings) = environment.installer(preparer).await?;
     // The settings get other names outside this subshell, so the user's commands do not see them.
     let hidden = |name: &String| format!("SCHEDHOST_INSTALLER_{name}");
-    let mut setup = exports(&preparer.request.spec.env) + &version_variables(preparer);
+    let mut setup = exports(&preparer.request.spec.env);
     for name in settings.keys() {
         setup += &format!("export {name}=\"${}\"\n", hidden(name));
     }
-    let install = installer.install_own_packages(recipe);
+    let install = git_version_script(preparer) + &installer.install_own_packages(recipe);
     let script = move |copy: &str| {
         let begin = sh!("set -e; env={}/env; cd {}/project", copy, copy);
         format!("({setup}{begin}\n{install}\n)\n[ $? = 0 ] || exit {INSTALL_FAILED}\n")
@@ -133,8 +134,8 @@ impl Build<'_> {
             None => None,
         }
         .unzip();
-        let prelude = Prelude::new(preparer.workspace, preparer.request, self.packages);
-        let prelude = prelude.within(template);
+        let prelude = Prelude::within(preparer, self.packages, template);
+        let reads_inputs = self.reads_inputs();
         let script = |try_folder: &str| {
             let copy = format!("{try_folder}/template");
             let install = install.iter().map(|install| install(&copy));
@@ -144,7 +145,14 @@ impl Build<'_> {
         let finish = |try_folder: &str| self.finish_script(try_folder);
         let variables = variables.unwrap_or_default();
         let template = Some(template);
-        step.complete(Commands { template, variables, script: &script, finish: &finish }).await
+        step.complete(Commands {
+            template,
+            reads_inputs,
+            variables,
+            script: &script,
+            finish: &finish,
+        })
+        .await
     }
 
     fn finish_script(&self, try_folder: &str) -> String {
@@ -179,7 +187,7 @@ impl Build<'_> {
         parts.extend(template.data.iter().map(|data| data.version.clone()));
         parts.extend(preparer.workspace.machine.spec().activate);
         if let Some((_, recipe)) = self.own_packages {
-            parts.push(format!("{:?} {}", recipe.unlisted_package, version_variables(preparer)));
+            parts.push(format!("{:?} {}", recipe.unlisted_package, git_version_script(preparer)));
         }
         let Some(setup) = self.setup else {
             parts.push(preparer.snapshot.id().to_owned());
@@ -187,6 +195,9 @@ impl Build<'_> {
         };
         let references = References::of_command(preparer, &setup.command, &setup.inputs);
         parts.extend([setup.command.clone(), references.variables(preparer)]);
+        if self.reads_inputs() {
+            parts.push(preparer.request.inputs.fingerprint());
+        }
         if setup.inputs.is_empty() {
             parts.extend([preparer.snapshot.id().to_owned(), fixed_variables(preparer)]);
         } else {
@@ -196,6 +207,16 @@ impl Build<'_> {
             parts.extend(inputs.iter().map(|input| preparer.fingerprint(input)));
         }
         digest(parts)
+    }
+
+    /// Whether `setup` mentions an output of an earlier job, and so has to be given those.
+    fn reads_inputs(&self) -> bool {
+        let inputs = self.preparer.request.inputs;
+        self.setup.filter(|_| !inputs.is_empty()).is_some_and(|setup| {
+            let references = References::of_command(self.preparer, &setup.command, &setup.inputs);
+            let mut tops = inputs.paths().filter_map(|path| path.iter().next());
+            tops.any(|top| references.mentions(&top.to_string_lossy()))
+        })
     }
 
     /// The files that installing the project's own packages depends on.
@@ -221,9 +242,11 @@ fn fixed_variables(preparer: Preparer) -> String {
 
 /// Whether a command such as `pip install -e .` installs the project in the user's own way.
 fn installs_project(command: &str) -> bool {
-    command.lines().any(|line| {
-        let words = || line.split(|c: char| c.is_whitespace() || "'\";&[".contains(c));
-        let installs_here = words().skip_while(|word| *word != "install").any(|word| word == ".");
-        installs_here || words().any(|word| word == "setup.py")
+    let commands = command.split(['\n', ';', '&', '|']);
+    let commands = commands.map(|command| command.split([' ', '\'', '"', '[']).collect_vec());
+    // After a `cd`, the dot means some other folder.
+    commands.take_while(|words| !words.contains(&"cd")).any(|words| {
+        let mut arguments = words.iter().skip_while(|word| **word != "install");
+        arguments.contains(&&".") || words.contains(&"setup.py")
     })
 }

@@ -32,7 +32,7 @@ const MAX_NAMED_CHANGES: usize = 3;
 #[derive(Clone)]
 pub(super) struct DataSet {
     /// Its position among the job's data sets.
-    index: usize,
+    pub index: usize,
     /// Where the job finds it in its project.
     pub path: PathBuf,
     pub location: Location,
@@ -112,11 +112,19 @@ async fn fetch(
     path: &Path,
 ) -> Result<(Location, String), Error> {
     let references = References::of_command(preparer, command, &[]);
-    let files = references.files.iter().map(|file| preparer.fingerprint(file));
+    // A dot is seldom an input here, and would have every edit download the data again.
+    let folders = references.named_folders.iter().filter(|folder| folder.file_name().is_some());
+    let mut inputs =
+        references.files.iter().chain(folders).map(|it| preparer.fingerprint(it)).collect_vec();
+    if !inputs.is_empty() {
+        // A project's script may read more of it than can be seen, so other projects do not share.
+        inputs.push(preparer.request.spec.project.display().to_string());
+    }
     let named_data =
         template.data.iter().filter(|it| command.contains(&*it.path.to_string_lossy()));
     let own = [command.to_owned(), path.display().to_string(), references.variables(preparer)];
-    let key = digest(files.chain(named_data.map(|data| data.version.clone())).chain(own));
+    let key =
+        digest(inputs.into_iter().chain(named_data.map(|data| data.version.clone())).chain(own));
     let folder = format!("{}/fetched-{key}", preparer.workspace.facts.cache);
     let activity = format!("fetching {}", path.display());
     let step = Step { preparer, folder: folder.clone(), activity };
@@ -136,7 +144,7 @@ async fn fetch(
             None => None,
         }
         .unzip();
-        let prelude = Prelude::new(preparer.workspace, preparer.request, packages).within(template);
+        let prelude = Prelude::within(preparer, packages, template);
         let script = |try_folder: &str| {
             let install =
                 install.as_ref().map(|install| install(&format!("{try_folder}/template")));
@@ -160,7 +168,14 @@ async fn fetch(
         template.data.push(DataSet { index, path: path.into(), location, version: String::new() });
         let variables = variables.unwrap_or_default();
         let template = Some(&template);
-        step.complete(Commands { template, variables, script: &script, finish: &finish }).await?;
+        step.complete(Commands {
+            template,
+            reads_inputs: false,
+            variables,
+            script: &script,
+            finish: &finish,
+        })
+        .await?;
     }
     let shared = preparer.run(Lane::Quick, &sh!("[ ! -e {}/shared ] || echo yes", folder)).await?;
     Ok((Location::Cached { folder, is_shared: !shared.is_empty() }, key))
@@ -277,14 +292,21 @@ impl Workspace {
         Ok(())
     }
 
-    /// Shared files are read-only, and keep several links unless their cache has been removed.
+    /// `shared-N` names the cache folder and the path there that the member's copy is linked to.
     async fn changed_shared_file(&self, index: usize) -> Result<Option<PathBuf>, Error> {
         let copy = format!("data/{index}");
+        // The cache tells whether anything was changed, unless it has been replaced since. The
+        // member's own copy tells what: a shared file has several links, or is read-only.
         let script = sh!(
-            r#"cd {} 2>/dev/null && [ -e {1} ] || exit 0
+            r#"cd {0} 2>/dev/null && [ -e shared-{2} ] || exit 0
+            {{ IFS= read -r cache; read -r data; }} <shared-{2}
+            if [ -e "$cache/sealed" ] && [ ! "$cache/sealed" -nt ready ]; then
+                [ -n "$(find "$cache/$data" -type f -newer "$cache/sealed" | head -n 1)" ] || exit 0
+            fi
             find {1} -type f -newer ready \( -links +1 -o ! -perm -200 \) | head -n 1"#,
             self.folder,
-            copy
+            copy,
+            index
         );
         let found = tame(self.machine.run(Lane::Slow, &script).await?.as_bytes());
         Ok(Path::new(&found).strip_prefix(copy).ok().map(Path::to_owned))

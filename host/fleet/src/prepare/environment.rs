@@ -64,8 +64,8 @@ pub(super) async fn install<'a>(
             try_folder,
             try_folder
         );
-        let version = version_variables(preparer);
-        format!("{}{version}{begin}\n{install}", exports(&request.spec.env))
+        let version = git_version_script(preparer);
+        format!("{}{begin}\n{version}{install}", exports(&request.spec.env))
     };
     let finish = |try_folder: &str| {
         sh!("remove {}/template; cd {}\n", try_folder, folder)
@@ -73,7 +73,14 @@ pub(super) async fn install<'a>(
             + &sh!("find_paths {}/env env; seal env", below_workdir(workspace, &folder))
     };
     let template = Some(template);
-    step.complete(Commands { template, variables, script: &script, finish: &finish }).await?;
+    step.complete(Commands {
+        template,
+        reads_inputs: false,
+        variables,
+        script: &script,
+        finish: &finish,
+    })
+    .await?;
     Ok(Some(environment))
 }
 
@@ -118,8 +125,9 @@ pub(super) fn metadata_files(preparer: Preparer) -> Vec<PathBuf> {
     files
 }
 
-/// A snapshot has no `.git`, so a package that takes its version from there has to be told it.
-pub(super) fn version_variables(preparer: Preparer) -> String {
+/// A snapshot has no `.git`, so a package that takes its version from there has to be told it. This
+/// shell text does that in a copy of the project, through the file that `git archive` would fill.
+pub(super) fn git_version_script(preparer: Preparer) -> String {
     let Preparer { request, snapshot, .. } = preparer;
     let uses_git = METADATA_FILES.iter().any(|name| {
         let text = request.vault.read(snapshot, name.as_ref()).ok().flatten().unwrap_or_default();
@@ -131,19 +139,23 @@ pub(super) fn version_variables(preparer: Preparer) -> String {
     if !uses_git {
         return String::new();
     }
-    let tag = request.spec.revision.as_ref().and_then(|revision| revision.tag.as_deref());
-    let mut numbers = tag.unwrap_or_default().split(|c: char| !c.is_ascii_digit() && c != '.');
+    let revision = request.spec.revision.as_ref();
+    let description =
+        revision.and_then(|revision| revision.description.as_deref()).unwrap_or("0.0");
+    let mut numbers = description.split(|c: char| !c.is_ascii_digit() && c != '.');
     let version = numbers.find(|part| part.starts_with(|c: char| c.is_ascii_digit()));
     sh!(
-        r#"export SETUPTOOLS_SCM_PRETEND_VERSION="${{SETUPTOOLS_SCM_PRETEND_VERSION:-{0}}}"
-        export PDM_BUILD_SCM_VERSION="${{PDM_BUILD_SCM_VERSION:-{0}}}"
+        r#"printf 'describe-name: %s\n' {} >.git_archival.txt
+        export PDM_BUILD_SCM_VERSION="${{PDM_BUILD_SCM_VERSION:-{}}}"
         "#,
+        description,
         version.map_or("0.0", |version| version.trim_end_matches('.'))
     )
 }
 
 fn key(preparer: Preparer, recipe: &Recipe, settings: &InstallerSettings) -> String {
     let mut inputs = recipe.inputs.clone();
+    inputs.extend(settings.named_paths().map(PathBuf::from));
     if recipe.format != Format::Overlay && recipe.has_own_packages() {
         inputs.extend(metadata_files(preparer));
     }
@@ -181,8 +193,13 @@ async fn find_uv(preparer: Preparer<'_>) -> Result<Option<String>, Error> {
         format!("{variables}{}{}", sh!("folder={}/uv\n", try_folder), Installer::GET_UV)
     };
     let finish = |_: &str| String::new();
-    let commands =
-        Commands { template: None, variables: Variables::new(), script: &script, finish: &finish };
+    let commands = Commands {
+        template: None,
+        reads_inputs: false,
+        variables: Variables::new(),
+        script: &script,
+        finish: &finish,
+    };
     let result = match step.result().await? {
         Some(folder) => Ok(folder),
         None => step.complete(commands).await,

@@ -1,10 +1,13 @@
-//! Putting the outputs of earlier jobs in a member's folder.
+//! Putting the outputs of earlier jobs in a copy of the project.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeSet, HashSet},
     fs,
     path::{Path, PathBuf},
 };
+
+use itertools::Itertools;
+use schedhost_snapshot::Snapshot;
 
 use super::{
     Preparer,
@@ -19,6 +22,8 @@ pub struct Inputs {
     pub files: Vec<InputFile>,
     /// Paths that several jobs wrote. The project's own file there must not pass for their result.
     pub contested: Vec<PathBuf>,
+    /// The earlier jobs' listed outputs and checkpoints.
+    pub declared: Vec<PathBuf>,
 }
 
 pub struct InputFile {
@@ -32,16 +37,66 @@ impl Inputs {
     pub(super) fn is_empty(&self) -> bool {
         self.files.is_empty()
     }
+
+    pub(super) fn paths(&self) -> impl Iterator<Item = &PathBuf> {
+        self.files.iter().flat_map(|file| &file.paths).chain(&self.contested)
+    }
+
+    /// A text that changes when any of the files does.
+    pub(super) fn fingerprint(&self) -> String {
+        let stamp = |InputFile { source, paths }: &InputFile| {
+            let modified = fs::symlink_metadata(source).and_then(|file| file.modified()).ok();
+            format!("{source:?} {modified:?} {paths:?}")
+        };
+        self.files.iter().map(stamp).join("\n")
+    }
+
+    /// The project's leftovers from an older run: within a declared output, each file or folder
+    /// whose path differs from an input's only in its numbers. A job that looks for the highest
+    /// step would otherwise take an old `step-900` over the new `step-100`.
+    fn leftovers<'a>(&self, snapshot: &'a Snapshot) -> BTreeSet<&'a Path> {
+        let without_numbers = |path: &Path| {
+            let path = path.to_string_lossy();
+            path.chars()
+                .map(|c| if c.is_ascii_digit() { '0' } else { c })
+                .dedup()
+                .collect::<String>()
+        };
+        let is_within_output = |path: &&Path| {
+            self.declared.iter().any(|output| path.starts_with(output) && path != output)
+        };
+        let written: HashSet<_> =
+            self.paths().flat_map(|path| path.ancestors()).filter(is_within_output).collect();
+        let patterns: HashSet<_> = written.iter().map(|path| without_numbers(path)).collect();
+        let own = snapshot.files().flat_map(Path::ancestors).filter(is_within_output);
+        own.filter(|path| !written.contains(path) && patterns.contains(&without_numbers(path)))
+            .collect()
+    }
 }
 
-pub(super) async fn send(preparer: Preparer<'_>, template: &Template) -> Result<(), Error> {
-    let Preparer { workspace, request, .. } = preparer;
-    preparer.announce("copying the outputs of earlier jobs");
+/// `copy` is a copy of `template`.
+pub(super) async fn send(
+    preparer: Preparer<'_>,
+    template: &Template,
+    copy: &str,
+) -> Result<(), Error> {
+    let activity = "copying the outputs of earlier jobs";
+    preparer.announce(activity);
+    replace_files(preparer, template, copy).await.map_err(|error| error.during(activity))
+}
+
+async fn replace_files(
+    preparer: Preparer<'_>,
+    template: &Template,
+    copy: &str,
+) -> Result<(), Error> {
+    let Preparer { workspace, request, snapshot, .. } = preparer;
+    let destination = |path: &Path| destination(template, snapshot, path);
     let mut entries = Vec::new();
     for InputFile { source, paths } in &request.inputs.files {
         let metadata = fs::symlink_metadata(source).map_err(Error::at(source))?;
         let mut first = None;
-        for path in paths.iter().filter_map(|path| destination(template, path)) {
+        for path in paths.iter().filter_map(|path| destination(path)) {
             let contents = match &first {
                 _ if metadata.is_symlink() => {
                     Contents::Link(fs::read_link(source).map_err(Error::at(source))?)
@@ -54,39 +109,44 @@ pub(super) async fn send(preparer: Preparer<'_>, template: &Template) -> Result<
         }
     }
 
-    let contested = request.inputs.contested.iter().filter_map(|path| destination(template, path));
-    let replaced: Vec<_> =
-        entries.iter().map(|entry| entry.path.clone()).chain(contested).collect();
+    let stale = request.inputs.contested.iter().map(PathBuf::as_path);
+    let stale = stale.chain(request.inputs.leftovers(snapshot)).filter_map(destination);
+    let replaced: Vec<_> = entries.iter().map(|entry| entry.path.clone()).chain(stale).collect();
     // They sort from the top down, so a link is removed before anything is looked up through it.
     let parents: BTreeSet<_> = replaced.iter().flat_map(|path| path.ancestors().skip(1)).collect();
     let parents = parents.into_iter().filter(|path| !path.as_os_str().is_empty());
     for (name, list) in
         [("parents", nul_separated(parents)), ("replaced", nul_separated(&replaced))]
     {
-        let save = sh!("save {}/{} {}", workspace.folder, name, list.len());
+        let save = sh!("save {}/{} {}", copy, name, list.len());
         workspace.machine.feed_bytes(&save, &list).await?;
     }
     let clear = sh!(
         r#"cd {}
         xargs -0 sh -c 'for path do [ -d "$path" ] && [ ! -h "$path" ] || rm -f "$path"; done' sh <parents
         xargs -0 sh -c '[ $# = 0 ] || rm -rf "$@"' sh <replaced; rm parents replaced"#,
-        workspace.folder
+        copy
     );
     preparer.run(Lane::Slow, &clear).await?;
     for part in upload::parts(entries) {
-        part.send(&workspace.machine, &workspace.folder, "").await?;
+        part.send(&workspace.machine, copy, "").await?;
     }
     Ok(())
 }
 
-/// A project path as one from the member's folder. A data set that is the user's own gets nothing,
+/// A project path as one from the copy's folder. A data set that is the user's own gets nothing,
 /// since an earlier job that wrote there has changed it already.
-fn destination(template: &Template, path: &Path) -> Option<PathBuf> {
+fn destination(template: &Template, snapshot: &Snapshot, path: &Path) -> Option<PathBuf> {
     for data in &template.data {
         if let Ok(rest) = path.strip_prefix(&data.path) {
             let within = Path::new(&data.copy_path()).join(rest);
             return data.cache().map(|_| within.components().collect());
         }
     }
-    Some(Path::new("project").join(path))
+    // A link that stays within the project is followed. One that leaves it is replaced by a folder.
+    let folders = path.ancestors().skip(1).filter(|folder| snapshot.file(folder).is_none());
+    let resolved = folders
+        .into_iter()
+        .find_map(|folder| Some(snapshot.resolve(folder)?.join(path.strip_prefix(folder).ok()?)));
+    Some(Path::new("project").join(resolved?))
 }

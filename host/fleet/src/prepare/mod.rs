@@ -80,8 +80,7 @@ impl Workspace {
             Ok((snapshot, packages))
         })
         .await?;
-        // Jobs that share a mirror wait for the same things, so one's lock costs the others
-        // nothing.
+        // A mirror is locked while its job is set up, so only jobs with the same setup share one.
         let JobSpec { project, environment, setup, data, .. } = request.spec;
         let command = setup.as_ref().map(|setup| &setup.command);
         let identity = format!("mirror of {project:?} {environment:?} {command:?} {data:?}");
@@ -99,7 +98,7 @@ impl Workspace {
             enter: vec!["sh".into(), format!("{}/enter", self.folder)],
             address: self.facts.address.clone(),
             interface: self.facts.interface.clone(),
-            // `plain` alone opens no port.
+            // Every job has the default launcher, `plain`, and only further ones open ports.
             ports: if request.spec.launchers.len() > 1 {
                 self.free_ports().await?
             } else {
@@ -205,8 +204,7 @@ impl Preparer<'_> {
         let reply = self.run(Lane::Slow, &script).await;
         let reply = reply.map_err(|error| error.during("copying the project"))?;
         if reply.is_empty() && !request.inputs.is_empty() {
-            let sent = inputs::send(self, template).await;
-            sent.map_err(|error| error.during("copying the outputs of earlier jobs"))?;
+            inputs::send(self, template, &workspace.folder).await?;
             self.run(Lane::Slow, &finish).await?;
         }
         Ok(reply.trim() != "stale")
@@ -215,7 +213,7 @@ impl Preparer<'_> {
     /// Shell text that writes the member's scripts and markers.
     fn member_files(&self, template: &Template, packages: &Packages) -> String {
         let Self { workspace, request, .. } = *self;
-        let prelude = Prelude::new(workspace, request, packages).within(template);
+        let prelude = Prelude::within(*self, packages, template);
         let caches = [workspace.facts.kit.as_str()].into_iter().chain(template.caches());
         let mut script = sh!(
             "cd {}; [ -z \"$begun\" ] || jot begun \"$begun\n\"; jot uses {}; jot prelude {}; jot enter {}\n",

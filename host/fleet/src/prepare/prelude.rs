@@ -1,13 +1,15 @@
 //! The shell text that puts a command in a job's folder and environment.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use itertools::Itertools;
 
-use super::{Preparation, strict::run_strictly, template::Template};
+use super::{
+    Preparation, Preparer, references::path_words, strict::run_strictly, template::Template,
+};
 use crate::{
     Packages, Variables, Workspace,
-    packages::{Format, is_buildable},
+    packages::Format,
     quote::{exports, sh},
 };
 
@@ -22,23 +24,30 @@ pub(super) struct Prelude<'a> {
     packages: &'a Packages,
     /// Whether there is an `env` beside the project.
     has_environment: bool,
+    /// The project's folders that go on `PYTHONPATH`.
+    import_paths: Vec<PathBuf>,
 }
 
 impl<'a> Prelude<'a> {
+    /// For commands that need nothing of the project's.
     pub fn new(workspace: &'a Workspace, request: &'a Preparation, packages: &'a Packages) -> Self {
-        Self { workspace, request, packages, has_environment: false }
+        Self { workspace, request, packages, has_environment: false, import_paths: Vec::new() }
     }
 
-    pub fn within(self, template: &Template) -> Self {
-        Self { has_environment: template.environment.is_some(), ..self }
+    /// For commands that run in a copy of `template`.
+    pub fn within(preparer: Preparer<'a>, packages: &'a Packages, template: &Template) -> Self {
+        Self {
+            has_environment: template.environment.is_some(),
+            import_paths: import_paths(preparer, packages),
+            ..Self::new(preparer.workspace, preparer.request, packages)
+        }
     }
 
     /// For the folder `copy`, which holds `project`. The script defines `extend_python_path`, to be
     /// called once no more variables will be set. That also keeps the environment first on `PATH`.
     pub fn script(&self, copy: &str) -> String {
         let folder = format!("{copy}/project");
-        let roots = self.import_roots().into_iter().map(|root| Path::new(&folder).join(root));
-        let roots = roots.flat_map(|root| [root.join("src"), root]);
+        let roots = self.import_paths.iter().map(|path| Path::new(&folder).join(path));
         let python_path = roots.map(|root| root.components().as_path().display().to_string());
         let python_path = python_path.chain([self.module_folder()]).join(":");
         [
@@ -98,23 +107,6 @@ impl<'a> Prelude<'a> {
         }
     }
 
-    fn import_roots(&self) -> Vec<&Path> {
-        if let Some(recipe) = self.packages.recipe() {
-            return recipe.import_roots();
-        }
-        // `setup` may install the project into an environment of the user's, where a later job's
-        // `setup` would replace it. The job's own copy must come first.
-        let Preparation { spec, vault, .. } = self.request;
-        let is_package = || {
-            let snapshot = vault.load(&spec.snapshot)?;
-            is_buildable(Path::new(""), &|path| Ok(vault.read(&snapshot, path)?))
-        };
-        if spec.setup.is_some() && is_package().unwrap_or(false) {
-            return vec![Path::new("")];
-        }
-        Vec::new()
-    }
-
     /// Those that the host sets for all of a member's commands.
     pub fn variables(&self) -> Variables {
         let mut variables = self.request.variables.clone();
@@ -168,4 +160,30 @@ impl<'a> Prelude<'a> {
         let file = format!("{try_folder}/prelude");
         sh!("printf %s {} >{} && sh {}", script, file, file)
     }
+}
+
+fn import_paths(preparer: Preparer, packages: &Packages) -> Vec<PathBuf> {
+    if let Some(recipe) = packages.recipe().filter(|recipe| recipe.format != Format::Overlay) {
+        let roots = recipe.import_roots().into_iter();
+        return roots.flat_map(|root| [root.join("src"), root.to_owned()]).collect();
+    }
+    // The user's own environment is in sight. It may have another version of the project's packages,
+    // as when a later job's `setup` installs them there, so the job's own copy must come first.
+    let Preparer { request, snapshot, .. } = preparer;
+    let setup = request.spec.setup.as_ref().map(|setup| setup.command.as_str());
+    let root = (setup.is_some() || packages.recipe().is_some()).then_some(".");
+    let is_package = |folder: &&Path| {
+        ["pyproject.toml", "setup.py"]
+            .iter()
+            .any(|name| snapshot.file(&folder.join(name)).is_some())
+    };
+    let folders = root.into_iter().chain(setup.into_iter().flat_map(path_words)).map(Path::new);
+    let sources = folders.unique().filter(is_package).map(|folder| {
+        // If `src` is itself a package, its modules would hide others, as `src/logging.py` does.
+        let src = folder.join("src");
+        let is_src_layout =
+            snapshot.resolve(&src).is_some() && snapshot.file(&src.join("__init__.py")).is_none();
+        if is_src_layout { src } else { folder.to_owned() }
+    });
+    sources.collect()
 }

@@ -61,6 +61,7 @@ impl References {
         found.named_folders = path_words(command).filter(is_folder).map(Into::into).collect();
         found.add_words(command);
         let mut pending = candidates(command, false, &found.named_folders, Path::new(""));
+        pending.extend(matching_files(preparer, path_words(command)));
         pending.extend_from_slice(inputs);
         while let Some(candidate) = pending.pop() {
             let Some((path, text)) = found.add_file(preparer, &candidate) else { continue };
@@ -69,6 +70,7 @@ impl References {
                 let folder = path.parent().unwrap_or(Path::new(""));
                 let is_python = ending == Some("py");
                 pending.extend(candidates(&text, is_python, &found.named_folders, folder));
+                pending.extend(files_read_in_bulk(preparer, &text, is_python));
             }
         }
         found
@@ -83,6 +85,14 @@ impl References {
             found.files.extend(named.filter_map(|named| Some(preparer.snapshot.file(&named)?.0)));
         }
         found
+    }
+
+    /// Whether each word of a file's name appears somewhere, numbers apart.
+    pub fn mentions(&self, name: &str) -> bool {
+        let words = name.split(|c: char| !c.is_alphanumeric() && c != '_');
+        words
+            .filter(|word| word.contains(char::is_alphabetic))
+            .all(|word| self.words.contains(word))
     }
 
     /// The job's variables that are mentioned or that configure a tool, as one text. On this
@@ -129,7 +139,7 @@ fn candidates(text: &str, is_python: bool, named: &[PathBuf], folder: &Path) -> 
     let mut paths: Vec<PathBuf> = path_words(text).unique().map(Into::into).collect();
     let mut modules = imported_modules(text);
     if is_python {
-        // Only a shell runs another Python file by naming it; in Python that is a remark.
+        // Python source that names another Python file usually only mentions it, as in a usage text.
         paths.retain(|path| path.extension().is_none_or(|ending| ending != "py"));
     } else {
         let words = path_words(text).tuple_windows();
@@ -144,7 +154,40 @@ fn candidates(text: &str, is_python: bool, named: &[PathBuf], folder: &Path) -> 
     roots.flat_map(|root| paths.iter().map(|path| root.join(path))).collect()
 }
 
-fn path_words(text: &str) -> impl Iterator<Item = &str> {
+/// The project's files that match any word with a wildcard. Only the text before the first wildcard
+/// and after the last is compared, which errs on the side of more files.
+fn matching_files<'a>(preparer: Preparer, words: impl Iterator<Item = &'a str>) -> Vec<PathBuf> {
+    let patterns = words.filter(|word| word.contains(['/', '.'])).unique().filter_map(|word| {
+        let word = word.trim_start_matches("./");
+        Some((word.split_once(['*', '?'])?.0, word.rsplit_once(['*', '?'])?.1))
+    });
+    let patterns = patterns.collect_vec();
+    let matches = |path: &&Path| {
+        let path = path.to_string_lossy();
+        patterns.iter().any(|(start, end)| path.starts_with(start) && path.contains(end))
+    };
+    preparer.snapshot.files().filter(matches).map(Into::into).collect()
+}
+
+/// The files, other than Python's, that a script reaches through a wildcard or a folder's name.
+fn files_read_in_bulk(preparer: Preparer, text: &str, is_python: bool) -> Vec<PathBuf> {
+    // In Python, a path is a whole string, and most other words are no paths.
+    let words = match is_python {
+        true => {
+            text.split(['"', '\'']).filter(|part| !part.contains(char::is_whitespace)).collect_vec()
+        }
+        false => path_words(text).collect(),
+    };
+    let folders = words.iter().filter_map(|word| preparer.snapshot.resolve(word.as_ref()));
+    let folders: HashSet<_> = folders.filter(|path| *path != Path::new("")).collect();
+    let is_in_folder = |path: &&Path| path.ancestors().skip(1).any(|above| folders.contains(above));
+    let mut files = matching_files(preparer, words.into_iter());
+    files.extend(preparer.snapshot.files().filter(is_in_folder).map(Into::into));
+    files.retain(|path| path.extension().is_none_or(|ending| ending != "py"));
+    files
+}
+
+pub(super) fn path_words(text: &str) -> impl Iterator<Item = &str> {
     let words = text.split(|c: char| c.is_whitespace() || ";&|<>()[]{},:`'\"=".contains(c));
     words.filter(|word| !word.is_empty())
 }

@@ -1,13 +1,13 @@
 //! Commands whose result a machine caches: installing packages, fetching data and `setup`.
 //!
-//! Each try is a detached process in a numbered folder, and works in a fresh copy of a template.
+//! One run of such a command is a *try*, as against a job's attempt. It is a detached process in a numbered folder, and works in a fresh copy of a template.
 //! Claiming the folder is the lock, so hosts that share the machine, and a host that was restarted,
 //! wait for the same try. Another member's failed try is followed by one of our own.
 
 use schedhost_core::Level;
 
 use super::{
-    Preparer, digest,
+    Preparer, digest, inputs,
     template::{COPY_FUNCTIONS, Template},
 };
 use crate::{Error, Logs, Process, Variables, quote::sh, session::Lane};
@@ -27,6 +27,8 @@ pub(super) struct Step<'a> {
 pub(super) struct Commands<'a> {
     /// It is copied to `template` in that folder first.
     pub template: Option<&'a Template>,
+    /// Whether that copy also gets the outputs of earlier jobs.
+    pub reads_inputs: bool,
     /// Variables that may hold credentials, and so are kept out of the script.
     pub variables: Variables,
     pub script: &'a (dyn Fn(&str) -> String + Sync),
@@ -88,7 +90,7 @@ impl Step<'_> {
         for number in (first..u32::MAX).take(MAX_TRIES) {
             let folder = format!("{}/{number}", self.folder);
             if let Some(template) = commands.template {
-                self.copy(template, &folder).await?;
+                self.copy(template, &folder, commands.reads_inputs).await?;
             }
             let process = workspace.process_in(folder.clone()).masking(request.secrets);
             workspace.launch(&process, &(commands.script)(&folder), &variables).await?;
@@ -116,19 +118,33 @@ impl Step<'_> {
     }
 
     /// `id` names the snapshot in the copy, as it does in a mirror.
-    async fn copy(&self, template: &Template, folder: &str) -> Result<(), Error> {
+    async fn copy(
+        &self,
+        template: &Template,
+        folder: &str,
+        reads_inputs: bool,
+    ) -> Result<(), Error> {
         let Preparer { workspace, snapshot, .. } = self.preparer;
         let mut script = sh!(
             r#"mkdir -p {}; cd {}; occupy "$PWD/busy"
-            [ ! -e pid ] && [ ! -e id ] || exit 0
+            [ ! -e pid ] && [ ! -e id ] || {{ echo copied; exit 0; }}
             remove template
             "#,
             folder,
             folder
         );
-        script += &template.copy_script(workspace, &format!("{folder}/template"), None);
-        script += &sh!("write {}/id {}", folder, snapshot.id());
-        self.run(Lane::Slow, &script).await.map(drop)
+        let copy = format!("{folder}/template");
+        script += &template.copy_script(workspace, &copy, None);
+        let finish = sh!("write {}/id {}", folder, snapshot.id());
+        if !reads_inputs {
+            // In one request, since another host may share this step and must not copy it again.
+            return self.run(Lane::Slow, &(script + &finish)).await.map(drop);
+        }
+        if self.run(Lane::Slow, &script).await?.is_empty() {
+            inputs::send(self.preparer, template, &copy).await?;
+            self.run(Lane::Quick, &finish).await?;
+        }
+        Ok(())
     }
 
     async fn finish(&self, number: u32, finish: &str) -> Result<(), Error> {

@@ -1,12 +1,15 @@
 //! Running a `setup` or `fetch` script so that it fails at its first failing line. Otherwise half a
 //! result would be cached as done.
+//!
+//! `set -e` misses a failure of `a` in `a && b` and in `a | b`, so such lines get a check of their
+//! own. `pipefail` is no substitute: it changes what `yes | a && b` and `if a | grep -q b` do.
 
 use crate::quote::sh;
 
-/// `set -e` alone misses a failure within a pipeline. Status 141 is SIGPIPE, which is how `yes | …`
-/// and `… | head` normally end.
-const BASH: &str = r#"trap 'code=$?; [ $code = 141 ] || exit $code' ERR; . "$0"; :"#;
-const CHECK: &str = "\nschedhost_code=$?; [ $schedhost_code = 0 ] || exit $schedhost_code";
+/// Status 141 is SIGPIPE, which is how `yes | …` and `… | head` normally end. A script that has run
+/// `set +e` handles failures in its own way.
+const DEFINE_CHECK: &str = "schedhost_check() { case $- in *e*) ;; *) return 0 ;; esac; \
+    for schedhost_code do case $schedhost_code in 0 | 141) ;; *) exit $schedhost_code ;; esac; done; }; ";
 /// A line that begins with one of these is a condition, or part of a larger command.
 const CONDITIONS: [&str; 11] =
     ["[", "[[", "test", "!", "if", "elif", "while", "until", "for", "case", "command"];
@@ -15,57 +18,55 @@ const CONTINUATIONS: [&str; 4] = ["&&", "||", "|", "\\"];
 
 /// Shell text that writes `script` to `file` and runs it. A file has no limit on its length.
 pub(super) fn run_strictly(script: &str, file: &str) -> String {
-    let write = sh!("printf '%s\\n' {} >{} || exit\n", check_and_lists(script), file);
-    if script.contains("set +e") {
-        // The script handles failures in its own way, which a trap would override.
-        return write + &sh!("sh -e {}", file);
-    }
-    // The options make bash agree with `sh` wherever it can.
-    write
-        + &sh!(
-            r#"if command -v bash >/dev/null; then
-                bash --norc --posix -O xpg_echo -E -o pipefail -c {} {}
-            else
-                sh -e {}
-            fi"#,
-            BASH,
-            file,
-            file
-        )
+    // Only bash tells the status of each part of a pipeline. The options make it agree with `sh`.
+    sh!(
+        r#"if command -v bash >/dev/null; then
+            printf %s {1} >{0} && bash --norc --posix -O xpg_echo -e {0}
+        else
+            printf %s {2} >{0} && sh -e {0}
+        fi"#,
+        file,
+        with_checks(script, "${PIPESTATUS[@]}"),
+        with_checks(script, "$?")
+    )
 }
 
-/// Shells go on after `a && b` when `a` fails, even with `set -e`, so each such line gets a check.
-fn check_and_lists(script: &str) -> String {
-    let mut checked = String::new();
+/// `statuses` is the shell's expression for the last command's exit codes.
+fn with_checks(script: &str, statuses: &str) -> String {
+    let mut checked = DEFINE_CHECK.to_owned();
     let mut command = String::new();
     let mut heredoc_end: Option<String> = None;
     for line in script.lines() {
         checked += line;
+        checked.push('\n');
         if let Some(end) = &heredoc_end {
             if line.trim() == end {
                 heredoc_end = None;
             }
-        } else {
-            command += line;
-            command.push('\n');
-            let goes_on = CONTINUATIONS.iter().any(|end| line.trim_end().ends_with(end));
-            // The split fails while a quotation is open.
-            if let Some(words) = shlex::split(&command).filter(|_| !goes_on) {
-                heredoc_end = heredoc_delimiter(&command);
-                if heredoc_end.is_none() && is_plain_and_list(&words) {
-                    checked += CHECK;
-                }
-                command.clear();
-            }
+            continue;
         }
-        checked.push('\n');
+        command += line;
+        command.push('\n');
+        let goes_on = CONTINUATIONS.iter().any(|end| line.trim_end().ends_with(end));
+        // The split fails while a quotation is open.
+        if let Some(words) = shlex::split(&command).filter(|_| !goes_on) {
+            heredoc_end = heredoc_delimiter(&command);
+            if heredoc_end.is_none() && needs_check(&words) {
+                checked += &format!("schedhost_check {statuses}\n");
+            }
+            command.clear();
+        }
     }
     checked
 }
 
-fn is_plain_and_list(words: &[String]) -> bool {
+fn needs_check(words: &[String]) -> bool {
     let (Some(first), Some(last)) = (words.first(), words.last()) else { return false };
-    words.iter().any(|word| word == "&&")
+    let has = |text: &str| words.iter().any(|word| word.contains(text));
+    let is_case_pattern = last.ends_with(')') && !has("(");
+    (has("&&") || has("|"))
+        && !has("||")
+        && !is_case_pattern
         && !CONDITIONS.contains(&first.as_str())
         && !["then", "do", "else", "in"].contains(&last.as_str())
         && !last.ends_with([';', '&', '{', '('])

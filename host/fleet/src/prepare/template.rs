@@ -91,12 +91,14 @@ impl Template {
             Location::External(path) => (String::new(), path.clone()),
             Location::Cached { folder, is_shared } => {
                 let own = data.copy_path();
-                let original = match self.is_build {
-                    true => format!("{}/{own}", self.folder),
-                    false => format!("{folder}/data"),
-                };
+                let (cache, path) =
+                    if self.is_build { (&self.folder, own.as_str()) } else { (folder, "data") };
                 let copy = if *is_shared { "link_tree" } else { "copy_tree" };
-                (sh!("mkdir -p data; {} {} {}\n", copy, original, own), format!("{to}/{own}"))
+                let mut script = sh!("mkdir -p data; {} {}/{} {}\n", copy, cache, path, own);
+                if *is_shared {
+                    script += &sh!("jot shared-{} {}\n", data.index, format!("{cache}\n{path}\n"));
+                }
+                (script, format!("{to}/{own}"))
             }
         };
         // A build has its links already, or whatever `setup` put in their place.

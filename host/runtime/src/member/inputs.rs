@@ -7,12 +7,11 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
-use schedhost_core::{Job, JobId};
+use schedhost_core::{Job, JobId, Level};
 use schedhost_fleet::{InputFile, Inputs};
-use schedhost_store::Store;
 use walkdir::WalkDir;
 
-use crate::StateFolder;
+use crate::{StateFolder, engine::Services};
 
 /// The folder of the project in which a job's outputs get a folder of their own.
 const OWN_FOLDERS: &str = "inputs";
@@ -27,8 +26,8 @@ struct Dependency {
 
 /// Each file goes to the path at which it was written. If several jobs wrote a path, one that came
 /// after the others wins. Otherwise those jobs get a folder each, as the jobs of a sweep always do.
-pub(super) fn of(job: &Job, store: &Store, state: &StateFolder) -> Result<Inputs> {
-    let dependencies = dependencies(job, store, state)?;
+pub(super) fn of(job: &Job, services: &Services) -> Result<Inputs> {
+    let dependencies = dependencies(job, services)?;
     let mut writers = BTreeMap::<&Path, Vec<JobId>>::new();
     for (id, dependency) in &dependencies {
         for path in dependency.files.keys() {
@@ -50,6 +49,9 @@ pub(super) fn of(job: &Job, store: &Store, state: &StateFolder) -> Result<Inputs
             name += &format!("-{id}");
         }
         let has_own_folder = rivals.contains(id) || !dependency.job.spec.matrix.is_empty();
+        let spec = &dependency.job.spec;
+        inputs.declared.extend(spec.outputs.iter().cloned());
+        inputs.declared.extend(spec.checkpoint.as_ref().map(|checkpoint| checkpoint.path.clone()));
         let own_folder = has_own_folder.then(|| Path::new(OWN_FOLDERS).join(name));
         for (path, source) in &dependency.files {
             let mut paths = Vec::from_iter(own_folder.as_ref().map(|folder| folder.join(path)));
@@ -59,24 +61,30 @@ pub(super) fn of(job: &Job, store: &Store, state: &StateFolder) -> Result<Inputs
             inputs.files.push(InputFile { source: source.clone(), paths });
         }
     }
+    inputs.declared = inputs.declared.into_iter().unique().collect();
     inputs.contested = contested.into_iter().map(|(path, _)| path.to_path_buf()).collect();
     Ok(inputs)
 }
 
-fn dependencies(
-    job: &Job,
-    store: &Store,
-    state: &StateFolder,
-) -> Result<BTreeMap<JobId, Dependency>> {
+fn dependencies(job: &Job, services: &Services) -> Result<BTreeMap<JobId, Dependency>> {
     let mut found = BTreeMap::new();
     let mut pending = job.after.clone();
     while let Some(id) = pending.pop() {
         if found.contains_key(&id) {
             continue;
         }
-        let job = store.job(id)?.with_context(|| format!("job {id} is not on record"))?;
-        pending.extend(&job.after);
-        found.insert(id, Dependency { files: results(&job, state)?, job });
+        let earlier =
+            services.store.job(id)?.with_context(|| format!("job {id} is not on record"))?;
+        pending.extend(&earlier.after);
+        let files = match results(&earlier, &services.state) {
+            // The user named only its own dependencies, and may have cleared away older results.
+            Err(error) if !job.after.contains(&id) => {
+                services.note(job.id, Level::Warning, format!("{error:#}"));
+                BTreeMap::new()
+            }
+            files => files?,
+        };
+        found.insert(id, Dependency { job: earlier, files });
     }
     Ok(found)
 }
@@ -109,7 +117,7 @@ fn results(job: &Job, state: &StateFolder) -> Result<BTreeMap<PathBuf, PathBuf>>
     for (path, root) in roots {
         ensure!(
             root.exists(),
-            "it starts from the results of job {}, but {} is gone; run that job again",
+            "the results of job {} cannot be passed on, as {} is gone; run that job again if they are needed",
             job.id,
             root.display()
         );

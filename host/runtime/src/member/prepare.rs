@@ -47,7 +47,7 @@ impl Duty {
         }
         let services = self.services.clone();
         let job = self.job.clone();
-        spawn_blocking(move || inputs::of(&job, &services.store, &services.state)).await?
+        spawn_blocking(move || inputs::of(&job, &services)).await?
     }
 
     /// The earlier members of its slot on this machine had the folder that it is about to use. One

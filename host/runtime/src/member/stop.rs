@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use schedhost_core::{Input, Level, Phase, Signal};
+use schedhost_core::{Exit, Input, Level, Phase, Signal};
 use schedhost_fleet::{Status, Workspace, retired_path};
 
 use super::{Duty, messages::Inbox, metering::Metering};
@@ -54,7 +54,7 @@ impl Duty {
             self.leave_logs(&workspace).await;
         }
         let mut outcome = self.fetch_outputs(&workspace).await;
-        if outcome.is_err() {
+        if outcome.is_err() || self.was_lost_with_results() {
             workspace.keep().await.ok();
         } else if !self.member.lost && self.member.site.is_some() {
             let checked = workspace.check_data(&self.job.spec, &self.services.vault).await;
@@ -68,6 +68,12 @@ impl Duty {
         if let Err(error) = self.workspace().await.discard().await {
             tracing::warn!(machine = self.machine.name(), "cleaning up failed: {error}");
         }
+    }
+
+    /// Nothing is downloaded from a member that was given up, even if it had finished its work.
+    fn was_lost_with_results(&self) -> bool {
+        let mut exits = self.member.processes.iter().filter_map(|process| process.exit.as_ref());
+        self.member.lost && self.job.spec.has_outputs() && exits.any(Exit::is_success)
     }
 
     async fn leave_logs(&self, workspace: &Workspace) {

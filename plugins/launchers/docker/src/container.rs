@@ -151,7 +151,9 @@ impl Container<'_> {
         let (script, mount) =
             ([REMOVE, GIVE_BACK].concat(), mounts::option(&Mount::writable(folder, folder)));
         // The owner as a container sees it, which under rootless Docker is another number.
-        let chown = r#"chown -hR "$(stat -c %u:%g "$0")" "$0""#;
+        // Files that are the member's already are left alone, or they would count as its outputs.
+        let chown =
+            r#"find "$0" ! -user "$(stat -c %u "$0")" -exec chown -h "$(stat -c %u:%g "$0")" {} +"#;
         let options =
             ["--pull=never", "--network=none", "--user=0", "--entrypoint=sh", "--mount", &mount];
         (["sh", "-c", &script, "sh", &name, &id_file].into_iter())
