@@ -147,6 +147,8 @@ fn a_desktops_helpers_leave_a_gpu_free_and_a_job_that_is_starting_does_not() {
         ("200, /usr/bin/some-applet", false),
         ("20000, /usr/local/bin/ollama", true),
         ("260, /usr/bin/python3.12", true),
+        ("260, /home/kim/code experiments/venv/bin/python", true),
+        ("20000, /home/kim/code", true),
         ("260, ./train", true),
         ("260, ray::Worker", true),
         ("[N/A], [Not Found]", true),

@@ -29,6 +29,9 @@ openssl x509 -in ../public/certificate -outform DER -out ../public/certificate-d
 openssl pkey -in pkcs8 -pubout -outform DER -out ../public/key-der
 openssl pkcs12 -export -inkey pkcs8 -in ../public/certificate -passout pass:word -out pkcs12
 sed 's/$/\r/' pkcs8 >crlf
+sed 's|^|// |' pkcs8 >commented
+sed "s/.*/b'&'/" pkcs8 >python-bytes
+echo "{\"refresh_token\": \"1//$(openssl rand -hex 30)\", \"type\": \"authorized_user\"}" >gcloud
 { echo 'key: |'; sed 's/^/  /' pkcs8; } >yaml
 printf '{"private_key": "%s"}' "$(sed 's/$/\\n/' pkcs8 | tr -d '\n')" >json
 echo "client-key-data: $(base64 <pkcs8 | tr -d '\n')" >kubeconfig

@@ -44,6 +44,8 @@ const HELPERS: [&str; 33] = [
     "xwayland",
     "zoom",
 ];
+/// A process that holds this much is no helper, whatever it is called.
+const LARGEST_HELPER_MIB: u64 = 4096;
 /// Any other installed program is taken for a helper while it holds less than this.
 const SMALL_MIB: u64 = 1024;
 const SYSTEM_FOLDERS: [&str; 4] = ["/usr/", "/opt/", "/snap/", "/app/"];
@@ -77,17 +79,23 @@ impl<'a> Process<'a> {
 
     /// Returns the program's file name in lower case.
     fn name(&self) -> String {
-        let path = self.command.split_whitespace().next().unwrap_or_default();
-        path.rsplit('/').next().unwrap_or_default().to_lowercase()
+        self.command.split_whitespace().next().map(file_name).unwrap_or_default()
+    }
+
+    /// Each word counts, since the name of a folder on the way to the program may have spaces.
+    fn is_interpreter(&self) -> bool {
+        self.command.split_whitespace().map(file_name).any(|name| {
+            let unversioned = name.split(|c: char| !c.is_alphabetic()).next().unwrap_or_default();
+            INTERPRETERS.contains(&unversioned) || name.starts_with("python")
+        })
     }
 
     fn is_helper(&self) -> bool {
-        let name = self.name();
-        let unversioned = name.split(|c: char| !c.is_alphabetic()).next().unwrap_or_default();
-        let is_interpreter = INTERPRETERS.contains(&unversioned) || name.starts_with("python");
+        let is_known = HELPERS.contains(&self.name().as_str());
+        let is_large = self.memory_mib.is_some_and(|mib| mib >= LARGEST_HELPER_MIB);
         let is_installed = SYSTEM_FOLDERS.iter().any(|folder| self.command.starts_with(folder));
         let is_small = self.memory_mib.is_some_and(|mib| mib < SMALL_MIB);
-        HELPERS.contains(&name.as_str()) || (is_installed && is_small && !is_interpreter)
+        !self.is_interpreter() && ((is_known && !is_large) || (is_installed && is_small))
     }
 
     fn is_ignored(&self, ignored: &IgnoredGpuProcesses) -> bool {
@@ -118,6 +126,10 @@ impl<'a> Process<'a> {
         }
         text
     }
+}
+
+fn file_name(path: &str) -> String {
+    path.rsplit('/').next().unwrap_or_default().to_lowercase()
 }
 
 /// Describes a process on each device that is in use, from the output of `gpu-users.sh`.

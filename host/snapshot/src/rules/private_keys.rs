@@ -29,15 +29,17 @@ impl Format {
 }
 
 /// This covers PEM of every kind, OpenSSH, armoured OpenPGP and ssh.com. The key may be inside a
-/// string of JSON, YAML or a program, so escaped line breaks and quotes may precede its body.
+/// string of JSON, YAML or a program, so escaped line breaks, quotes and comment signs may precede its body.
 static ARMOURED: Format = Format::new(
     "PRIVATE KEY",
     r#"(?x) BEGIN [A-Z0-9\x20]* PRIVATE\x20KEY (\x20BLOCK)? \x20? -{4,}
-        ( [\s"'+,\#] | \\+[rn] | \\\r?\n | [A-Za-z-]+ :\x20 [^\n\\]* )*
+        ( [\s"'+,\#*] | b["'] | // | \\+[rn] | \\\r?\n | [A-Za-z-]+ :\x20 [^\n\\]* )*
         [A-Za-z0-9+/] ( [A-Za-z0-9+/] | \\/ ){39}"#,
 );
 
-static OTHER_TEXT_FORMATS: [Format; 7] = [
+static OTHER_TEXT_FORMATS: [Format; 8] = [
+    // `gcloud auth application-default login` writes this, and it is as good as a private key.
+    Format::new("authorized_user", r#""refresh_token"\s*:\s*"[\w/-]{40}"#),
     Format::new("Private-Lines:", r"PuTTY-User-Key-File-.*Private-Lines: \d+\s+[A-Za-z0-9+/]{20}"),
     Format::new("AGE-SECRET-KEY-1", r"AGE-SECRET-KEY-1[0-9A-Z]{58}"),
     // This is a JSON Web Key with its private member, in either order.

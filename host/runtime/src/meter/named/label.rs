@@ -1,10 +1,15 @@
-//! The words before a metric's name that tell one of its series from another, as in `val loss`.
+//! The words around a metric's name that tell one of its series from another, as in `val loss`.
 
-use super::is_counter;
+use std::sync::LazyLock;
+
+use regex::Regex;
+
+use super::{is_counter, pattern};
 
 /// How far before a name its label is looked for, which bounds the work on a long line.
 const MAX_WORDS: usize = 60;
 const MAX_QUALIFIER_BYTES: usize = 40;
+const MAX_BYTES_AFTER: usize = 1024;
 
 /// Words that often stand before a name and do not make it another metric.
 const FILLER_WORDS: &str = "a an and at current debug done final finished has info is its last \
@@ -24,9 +29,9 @@ impl Split {
     pub fn parse(word: &str) -> Option<Self> {
         match word.to_ascii_lowercase().as_str() {
             "train" | "training" => Some(Self::Train),
-            "val" | "valid" | "validation" | "validating" => Some(Self::Validation),
+            "val" | "valid" | "validate" | "validation" | "validating" => Some(Self::Validation),
             "dev" => Some(Self::Dev),
-            "eval" | "evaluation" | "evaluating" => Some(Self::Eval),
+            "eval" | "evaluate" | "evaluation" | "evaluating" => Some(Self::Eval),
             "test" | "testing" => Some(Self::Test),
             _ => None,
         }
@@ -52,8 +57,8 @@ pub(super) struct Label {
 }
 
 impl Label {
-    /// Reads the label from the text that comes before `name` on its line.
-    pub fn before(text: &str, name: &str) -> Self {
+    /// Reads the label from the text before `name` on its line, and the text `after` it.
+    pub fn around(text: &str, name: &str, after: &str) -> Self {
         let (adjacent, earlier) = last_word(text).unzip();
         if let Some(split) = adjacent.and_then(Split::parse) {
             let word = earlier.and_then(last_word).map(|(word, _)| word);
@@ -63,7 +68,11 @@ impl Label {
         let names_split =
             name.split(|c: char| !c.is_alphabetic()).any(|w| Split::parse(w).is_some());
         let is_shared = is_counter(name) || ["lr", "learning_rate"].contains(&name);
-        let split = if names_split || is_shared { None } else { nearest_split(text) };
+        let split = if names_split || is_shared {
+            None
+        } else {
+            nearest_split(text).or_else(|| split_after(after))
+        };
         Self { split, qualifier: adjacent.and_then(qualifier) }
     }
 
@@ -110,5 +119,18 @@ fn qualifier(word: &str) -> Option<String> {
 fn nearest_split(text: &str) -> Option<Split> {
     let words = text.rsplit(|c: char| !c.is_alphanumeric() && !"_/.-".contains(c));
     let words = words.filter(|word| !word.is_empty()).take(MAX_WORDS);
-    words.map(|word| word.trim_matches(['.', '-'])).find_map(Split::parse)
+    let words = words.map(|word| word.trim_matches(['.', '-']));
+    // `val_epoch 3: loss=0.5` is about validation as a whole, while `val_acc` is one metric.
+    words.map(|word| word.strip_suffix("_epoch").unwrap_or(word)).find_map(Split::parse)
+}
+
+/// The split in `: 0.5 (val)`, or in a later field such as `"split": "val"` or `phase=val`.
+fn split_after(text: &str) -> Option<Split> {
+    static SPLIT: LazyLock<Regex> = LazyLock::new(|| {
+        let in_brackets = r"^\W*[0-9][^\s,]* *[(\[](\w+)[)\]]";
+        let in_field = r#"\b(?:split|phase|mode|stage|set|subset|dataset)["']? *[:=] *["']?(\w+)"#;
+        pattern(&format!("{in_brackets}|{in_field}"))
+    });
+    let mut found = SPLIT.captures_iter(&text[..text.floor_char_boundary(MAX_BYTES_AFTER)]);
+    found.find_map(|captures| Split::parse(captures.get(1).or(captures.get(2))?.as_str()))
 }

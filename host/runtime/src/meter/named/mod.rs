@@ -126,7 +126,7 @@ impl<'a> Reader<'a> {
                 continue;
             }
             let Some(number) = number::after_name(&line[end..], line, metric) else { continue };
-            let mut label = Label::before(&line[..start], name);
+            let mut label = Label::around(&line[..start], name, &line[end..]);
             if self.belongs_to_another(metric, &line[..end], &label) {
                 continue;
             }

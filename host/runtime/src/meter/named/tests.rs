@@ -198,3 +198,18 @@ fn tqdm_and_tables_are_read() {
         (tables, "bleu,f1", 0.31),
     ]);
 }
+
+#[test]
+fn a_split_may_follow_the_value_or_be_named_as_a_verb() {
+    let logs = [
+        "{\"loss\": 0.1, \"split\": \"train\"}\n{\"loss\": 0.9, \"split\": \"val\"}",
+        "loss=0.1 phase=train\nloss=0.9 phase=val",
+        "loss: 0.1 (train)\nloss: 0.9 (val)",
+        "Training: loss=0.1\nValidate: loss=0.9",
+        "train_epoch 1: loss=0.1\nval_epoch 1: loss=0.9",
+    ];
+    for log in logs {
+        assert!(matches!(read(log, &["loss"]), Some(Err(_))), "{log}");
+        assert_values(&[(log, "train loss", 0.1), (log, "val loss", 0.9)]);
+    }
+}
