@@ -210,6 +210,9 @@ pub struct Attempt {
     /// An entry goes when a newer save shows that the program could load it.
     #[serde(default)]
     pub saves_on_trial: BTreeMap<usize, String>,
+    /// The saves on trial that are rejected only when two attempts in a row have failed on them.
+    #[serde(default)]
+    pub second_chances: BTreeSet<String>,
     /// The saves that the next attempt must not start from. It is set when the attempt is closed.
     #[serde(default)]
     pub rejected_saves: BTreeSet<String>,

@@ -50,7 +50,7 @@ pub use machine::{Capacity, Device, Link, MachineRules, MachineView};
 pub use market::{Enforcer, Lot, MarketId, Objection, Offer, Query, Wish, dollars};
 pub use member::{Exit, Member, Process, Stage};
 pub use placement::{Change, Decision, JobView, Placement, Refusal};
-pub use protocol::{Action, Effects, Input, Order, Signal};
+pub use protocol::{Action, Effects, Input, Order, Signal, Trial};
 pub use provisioner::Budget;
 pub use rental::{Cause, End, Lease, Milestones, Pause, Rental, RentalId, RentalStage, Stay};
 pub use rounds::{Base, Frozen};

@@ -9,6 +9,14 @@ use crate::{
     JobId, MemberId, Metrics, Plan, Rental, Round, Site, Subject, Timestamp, Work,
 };
 
+/// A save that the job goes on without if attempts fail on it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Trial {
+    pub save: String,
+    /// Whether it is tried once more after an attempt has failed on it at once.
+    pub has_second_chance: bool,
+}
+
 /// Something that happened in the world. A late or repeated input is ignored.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Input {
@@ -53,7 +61,7 @@ pub enum Input {
     /// A member's checkpoint, as it was at that time, is safely home.
     Checkpointed(MemberId, Timestamp),
     /// A member that is being prepared was given this save, which may be incomplete.
-    RestoredInDoubt(MemberId, String),
+    RestoredOnTrial(MemberId, Trial),
     Gathered(JobId, Result<(), String>),
     WorkerReady(MemberId, Frozen),
     /// The initial weights are home and sound, or are not.

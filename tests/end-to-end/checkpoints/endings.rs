@@ -18,7 +18,6 @@ fn a_save_on_term_is_kept_whatever_the_exit() {
         world.await_shown("a", "cancelled");
         world.ok(&["resume", "a"]);
         assert_eq!(world.ok(&["logs"]), "resumed 2\n", "{exit}");
-        assert_contains(&world.ok(&["show", "a"]), &["is in doubt, because the program"]);
         world.assert_nothing_left();
     }
 }
@@ -114,4 +113,68 @@ fn a_gang_restarts_from_the_last_step_that_all_of_its_members_saved() {
     pass(&world, "crash");
     world.ok(&["wait"]);
     assert_eq!([world.read("resumed-0"), world.read("resumed-1")], ["1\n", "1\n"]);
+}
+
+/// Runs `second` once the host has the save that `first` makes, and gives what the retry prints.
+fn after_second_save(first: &str, second: &str) -> String {
+    let script = format!(
+        "{SHOW_RESUMED}\nput() {{ echo $1 >next; mv next ckpt/$2; }}
+        mkdir ckpt; {first}; pause next; {second}"
+    );
+    let keys = "retries = 1\nresume_args = '--resume'\ncheckpoint_every = 1";
+    let (world, _server) = started(keys, &script);
+    await_saved(&world, "1 1");
+    pass(&world, "next");
+    world.ok(&["wait"]);
+    world.ok(&["logs"])
+}
+
+#[test]
+fn an_exception_between_two_renames_does_not_mix_two_saves() {
+    require_ssh!();
+    let log = after_second_save("put 1 model.pt; put 1 optim.pt", "put 2 model.pt; exit 1");
+    assert_eq!(log, "resumed 1 1\n");
+}
+
+#[test]
+fn a_save_is_kept_if_the_evaluation_after_it_crashes() {
+    require_ssh!();
+    for second in ["echo 2 >ckpt/last.pt; exit 1", "put 2 last.pt; kill -9 $$"] {
+        let log = after_second_save("put 1 last.pt; put 1 eval.json", second);
+        assert_eq!(log, "resumed 1 2\n", "{second}");
+    }
+}
+
+#[test]
+fn a_numbered_save_needs_its_weights_and_trainer_state_but_not_its_evaluation() {
+    require_ssh!();
+    for (missing, resumed) in [
+        ("eval_results.json", "resumed 2 1 1\n"),
+        ("trainer_state.json", "resumed 1 1\n"),
+        ("optimizer.pt", "resumed 1 1\n"),
+    ] {
+        let first = format!("mkdir ckpt/step-9; put 1 step-9/model.pt; put 1 step-9/{missing}");
+        let second = "mkdir ckpt/step-10; echo 2 >ckpt/step-10/model.pt; exit 1";
+        assert_eq!(after_second_save(&first, second), resumed, "{missing}");
+    }
+}
+
+#[test]
+fn a_lone_file_brings_resume_args_unless_it_is_certainly_a_log() {
+    require_ssh!();
+    for (name, is_save) in [("model.out", true), ("train_log.jsonl", true), ("train.log", false)] {
+        let wait = if is_save { "pause copied" } else { "true" };
+        let script = format!(
+            "[ $SCHEDHOST_ATTEMPT = 1 ] || {{ echo $(cat ckpt/*) $*; exit; }}
+            mkdir ckpt; echo 7 >ckpt/{name}; {wait}; echo 8 >ckpt/{name}; exit 1"
+        );
+        let (world, _server) = started("retries = 1\nresume_args = '--resume'", &script);
+        if is_save {
+            await_saved(&world, "7");
+            pass(&world, "copied");
+        }
+        world.ok(&["wait"]);
+        assert_eq!(world.ok(&["logs"]), if is_save { "8 --resume\n" } else { "8\n" }, "{name}");
+        assert_eq!(world.ok(&["show", "a"]).contains("without resume_args"), !is_save, "{name}");
+    }
 }

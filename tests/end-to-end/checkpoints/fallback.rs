@@ -22,7 +22,7 @@ fn a_torn_save_costs_neither_the_good_one_nor_a_retry_even_if_the_host_is_killed
     let world = World::new();
     let _server = world.add_machine("lab", "");
     let script = format!("{LOAD}\npublish 1; pause tear; echo torn >ckpt/state; kill -9 $$");
-    add_job(&world, &format!("retries = 1\n{KEYS}"), &script);
+    add_job(&world, &format!("checkpoint_every = 1\nretries = 1\n{KEYS}"), &script);
     pass(&world, "hold");
     let host = world.start(&["run"]);
     await_state(&world, "1");
@@ -51,7 +51,11 @@ fn resume_starts_afresh_after_failing_on_a_torn_first_save() {
     world.run(&["wait"]).exits(1);
     world.ok(&["resume", "a"]);
     assert_eq!(world.ok(&["logs"]), "fresh: settings.json train.log\n");
-    assert_eq!(world.read("loaded"), "0:torn\n");
+    assert_eq!(world.read("loaded"), "0:torn\n0:torn\n");
+    let shown = world.ok(&["show", "a"]);
+    let (_, rest) = shown.split_once("which is kept in ").unwrap();
+    let kept = PathBuf::from(rest.lines().next().unwrap());
+    assert_eq!(fs::read_to_string(kept.join("state")).unwrap(), "torn\n");
 }
 
 #[test]
@@ -65,11 +69,11 @@ fn a_save_is_tried_again_if_the_job_fails_without_it_too() {
     pass(&world, "next");
     wait::until("it has ended", || !has_script_running(&world));
     world.run(&["wait"]).exits(1);
-    assert_eq!(world.read("loaded"), "0:2\n0:1\n");
+    assert_eq!(world.read("loaded"), "0:2\n0:2\n0:1\n");
 
     fs::remove_file(world.out("broken")).unwrap();
     world.ok(&["resume", "a"]);
-    assert_eq!(world.read("loaded"), "0:2\n0:1\n0:2\n");
+    assert_eq!(world.read("loaded"), "0:2\n0:2\n0:1\n0:2\n");
 }
 
 fn has_script_running(world: &World) -> bool {
@@ -110,10 +114,59 @@ fn a_gang_goes_back_together_to_the_save_of_rank_0() {
         {LOAD}
         publish 1; pause tear; echo torn >ckpt/state; kill -9 $$"#
     );
-    let (world, _server) = started(&format!("nodes = 2\ncpus = 0\nretries = 1\n{KEYS}"), &script);
+    let (world, _server) = started(
+        &format!("checkpoint_every = 1\nnodes = 2\ncpus = 0\nretries = 1\n{KEYS}"),
+        &script,
+    );
     await_state(&world, "1");
     world.await_file("at-never");
     pass(&world, "tear");
     world.ok(&["wait"]);
     assert_eq!([world.read("loaded"), world.read("rank-1")], ["0:torn\n0:1\n", "1\n"]);
+}
+
+#[test]
+fn the_only_save_is_tried_once_more_before_the_job_starts_from_nothing() {
+    require_ssh!();
+    let script = r#"[ $SCHEDHOST_ATTEMPT != 2 ] || exit 1
+        [ $# = 0 ] || { cat ckpt/a; exit; }
+        trap 'save 1000; exit 143' TERM; pause never"#;
+    let (world, _server) = started(&format!("checkpoint_every = '10s'\n{KEYS}"), script);
+    world.await_file("at-never");
+    world.ok(&["kill", "a"]);
+    world.await_shown("a", "cancelled");
+    world.ok(&["resume", "a"]);
+    assert_eq!(world.ok(&["logs"]), "1000\n");
+    assert_contains(&world.ok(&["show", "a"]), &["the same checkpoint once more, with no retry"]);
+}
+
+#[test]
+fn a_save_that_was_renamed_or_had_settled_outlasts_unrelated_failures() {
+    require_ssh!();
+    // The old times stand for a write that took a while, and for a long pause before the exit.
+    for save in [
+        "echo 1000 >next; touch -d '2 seconds ago' next; mv next ckpt/last.pt",
+        "echo 1000 >ckpt/last.pt; touch -d '1 hour ago' ckpt/last.pt; touch -d '2 hours ago' ckpt",
+    ] {
+        let script = format!(
+            "case $SCHEDHOST_ATTEMPT in 1) mkdir ckpt; {save}; exit 1;; 2|3) exit 1;; esac
+            echo $* $(cat ckpt/last.pt)"
+        );
+        let keys = format!("checkpoint_every = '1h'\nretries = 3\n{KEYS}");
+        let (world, _server) = started(&keys, &script);
+        world.ok(&["wait"]);
+        assert_eq!(world.ok(&["logs"]), "--resume 1000\n", "{save}");
+        assert!(!world.ok(&["show", "a"]).contains("in doubt"), "{save}");
+    }
+}
+
+#[test]
+fn a_torn_save_that_looks_whole_costs_neither_the_good_one_nor_a_retry() {
+    require_ssh!();
+    let script = format!("{LOAD}\npublish 1; pause tear; publish torn; exit 1");
+    let (world, _server) = started(&format!("checkpoint_every = 1\nretries = 1\n{KEYS}"), &script);
+    await_state(&world, "1");
+    pass(&world, "tear");
+    world.ok(&["wait"]);
+    assert_eq!(world.read("loaded"), "0:torn\n0:torn\n0:1\n");
 }

@@ -306,7 +306,7 @@ impl Scheduler {
     fn close_attempt(&mut self, id: JobId) {
         let now = self.now;
         let Some(Entry { job, .. }) = self.edit(id) else { return };
-        let falls_back = job.settle_trials();
+        let next_try = job.settle_trials();
         let Some(attempt) = job.open_attempt_mut() else { return };
         let Some(ending) = attempt.ending.clone() else { return };
         attempt.closed = Some(now);
@@ -315,7 +315,7 @@ impl Scheduler {
         let may_retry = ending.state == State::Failed && !is_last;
         // Nothing has run, so losing a machine during set-up uses up no retry.
         let is_free = ending.interrupted
-            || falls_back
+            || next_try.is_some()
             || (attempt.launched.is_none() && job.latest_members().any(|member| member.lost));
         if !may_retry || (!is_free && job.retries_used >= job.spec.retries) {
             if ending.state == State::Succeeded {
@@ -325,8 +325,8 @@ impl Scheduler {
         }
         job.retries_used += u32::from(!is_free);
         job.queued = now;
-        let what = if falls_back {
-            "queued again without the checkpoint that is in doubt, with no retry used".to_owned()
+        let what = if let Some(next_try) = next_try {
+            format!("queued again {next_try}, with no retry used")
         } else if is_free {
             "queued again".to_owned()
         } else {

@@ -3,20 +3,38 @@
 //! The host keeps the copies, and the job's record names the saves to pass over. That record
 //! changes in the same step that closes an attempt, so a crash cannot separate the two.
 
-use std::time::Duration;
+use std::{fmt, time::Duration};
 
 use super::Scheduler;
-use crate::{Attempt, Exit, Job, Member, MemberId, Stage, State};
+use crate::{Attempt, Exit, Job, Member, MemberId, Stage, State, Trial};
 
 /// A program that fails this soon after its start may have failed to load its checkpoint.
 const AT_ONCE: Duration = Duration::from_secs(120);
 
+/// What a job starts from after an attempt has failed on a save that was on trial.
+pub(super) enum NextTry {
+    SameSave,
+    WithoutSave,
+}
+
+impl fmt::Display for NextTry {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::SameSave => "to try the same checkpoint once more",
+            Self::WithoutSave => "without the checkpoint that is in doubt",
+        })
+    }
+}
+
 impl Scheduler {
-    pub(super) fn restored_in_doubt(&mut self, id: MemberId, save: String) {
+    pub(super) fn restored_on_trial(&mut self, id: MemberId, trial: Trial) {
         if self.member(id).is_some_and(|member| member.stage == Stage::Preparing)
             && let Some(attempt) = self.edit(id.job).and_then(|entry| entry.job.open_attempt_mut())
         {
-            attempt.saves_on_trial.insert(id.index, save);
+            if trial.has_second_chance {
+                attempt.second_chances.insert(trial.save.clone());
+            }
+            attempt.saves_on_trial.insert(id.index, trial.save);
         }
     }
 }
@@ -41,33 +59,39 @@ impl Attempt {
 
 impl Job {
     /// Decides, as the open attempt is closed, which saves the next one must pass over. It says
-    /// whether it has rejected a save, which earns the job an attempt that uses no retry.
-    pub(super) fn settle_trials(&mut self) -> bool {
+    /// what comes next if a save may be to blame, which earns the job an attempt that uses no retry.
+    pub(super) fn settle_trials(&mut self) -> Option<NextTry> {
         let mut rejected = self.rejected_saves();
-        let Some(attempt) = self.open_attempt() else { return false };
+        let attempt = self.open_attempt()?;
+        let mut next_try = None;
         let count_before = rejected.len();
         if attempt.has_crashed() {
             for (&index, save) in &attempt.saves_on_trial {
                 let is_at_once =
                     self.members.get(index).is_some_and(|it| ends_at_once(attempt, it));
                 // A large model may take longer to reach its checkpoint, but then fails again.
-                if is_at_once || self.has_crashed_on_before(save) {
+                let is_decisive = is_at_once && !attempt.second_chances.contains(save);
+                if is_decisive || self.has_crashed_on_before(save) {
                     rejected.insert(save.clone());
+                } else if is_at_once {
+                    next_try = Some(NextTry::SameSave);
                 }
             }
         }
-        let has_rejected = rejected.len() > count_before;
+        if rejected.len() > count_before {
+            next_try = Some(NextTry::WithoutSave);
+        }
         // If the job fails just as fast without those saves, they were not the cause.
         let fails_anyway = attempt.has_crashed()
             && attempt.saved.is_none()
             && self.latest_members().all(|member| ends_at_once(attempt, member));
-        if fails_anyway && !has_rejected {
+        if fails_anyway && next_try.is_none() {
             rejected.clear();
         }
         if let Some(attempt) = self.open_attempt_mut() {
             attempt.rejected_saves = rejected;
         }
-        has_rejected
+        next_try
     }
 
     fn has_crashed_on_before(&self, save: &str) -> bool {

@@ -141,7 +141,7 @@ impl Scheduler {
             Input::Reported { member, rank, metrics } => self.reported(member, rank, metrics),
             Input::Released(member, outcome) => self.released(member, outcome),
             Input::Checkpointed(member, at) => self.checkpointed(member, at),
-            Input::RestoredInDoubt(member, save) => self.restored_in_doubt(member, save),
+            Input::RestoredOnTrial(member, trial) => self.restored_on_trial(member, trial),
             Input::Gathered(id, outcome) => self.gathered(id, outcome),
             Input::WorkerReady(member, frozen) => self.worker_ready(member, frozen),
             Input::Shared(member, outcome) => self.shared(member, outcome),

@@ -1,6 +1,6 @@
 //! Which failures make a job pass over a checkpoint that is in doubt.
 
-use schedhost_core::{Action, Input, JobSpec, State};
+use schedhost_core::{Action, Input, JobSpec, State, Trial};
 
 use crate::{gang, member, world::World};
 
@@ -12,7 +12,8 @@ fn submitted(retries: u32) -> World {
 
 /// Starts a member from the save `x`, and has it exit after so many seconds.
 fn fail_on_save(world: &mut World, index: usize, seconds: u64, code: i32) {
-    world.tell(Input::RestoredInDoubt(member(1, index), "x".into()));
+    let trial = Trial { save: "x".into(), has_second_chance: false };
+    world.tell(Input::RestoredOnTrial(member(1, index), trial));
     world.run();
     world.restart();
     world.run();

@@ -1,5 +1,7 @@
 //! Choosing the copy that a member starts from.
 
+use schedhost_core::Trial;
+
 use super::{Courier, history::StoredCopy};
 use crate::Error;
 
@@ -8,25 +10,39 @@ use crate::Error;
 pub struct Restored {
     /// Whether it has a save to resume from, and not only logs or nothing.
     pub has_save: bool,
-    /// The name of that save and the reason, if it is in doubt.
-    pub doubt: Option<(String, String)>,
+    /// Whether it was given files that are no save, such as logs.
+    pub has_only_logs: bool,
+    /// Why the save is in doubt, if it is.
+    pub doubt: Option<String>,
+    /// This is set if the job should go on without the save when attempts fail on it.
+    pub trial: Option<Trial>,
     /// Why a newer copy was passed over, as the end of a sentence about the member.
     pub passed_over: Option<String>,
 }
 
-impl Restored {
-    pub(super) fn of(copy: Option<&StoredCopy>) -> Self {
-        let Some(StoredCopy { record, .. }) = copy else { return Self::default() };
-        Self {
-            has_save: !record.has_no_save,
-            doubt: record.doubt.clone().map(|why| (record.save.clone(), why)),
+impl Courier {
+    /// Describes what a member gets with this copy.
+    pub(super) fn restored(&self, copy: Option<&StoredCopy>) -> Restored {
+        let Some(StoredCopy { record, .. }) = copy else { return Restored::default() };
+        let is_this = |copy: &StoredCopy| copy.record.version == record.version;
+        let mut histories = self.shelf.slots().into_iter().map(|slot| self.shelf.history(slot));
+        let history = histories.find(|history| history.0.iter().any(is_this)).unwrap_or_default();
+        let has_save = !record.has_no_save || history.ambiguous_logs().is_some();
+        let mut from_this = history.saves(&self.rejected).skip_while(|copy| !is_this(copy));
+        let has_earlier = from_this.nth(1).is_some();
+        // A job never starts from nothing in place of a save that looks whole.
+        let is_on_trial = record.doubt.is_some() || (record.is_presumed_whole && has_earlier);
+        let has_second_chance = record.is_presumed_whole || !has_earlier;
+        Restored {
+            has_save,
+            has_only_logs: !has_save,
+            doubt: record.doubt.clone(),
+            trial: is_on_trial.then(|| Trial { save: record.save.clone(), has_second_chance }),
             passed_over: None,
         }
     }
-}
 
-impl Courier {
-    /// Takes the slot's own save, or else the lowest slot's, or else the slot's own logs.
+    /// Takes the slot's own save, or else the lowest slot's, or else logs.
     pub(super) fn choose(&self) -> Result<(Option<StoredCopy>, Restored), Error> {
         let own = self.shelf.history(self.slot);
         let newest = own.saves(&self.rejected).next();
@@ -37,9 +53,11 @@ impl Courier {
         let matching = matching.min_by_key(|copy| copy.record.saved_at);
         let copy = (matching.or(newest).cloned())
             .or_else(|| self.lowest_save())
+            .or_else(|| own.ambiguous_logs().cloned())
+            .or_else(|| self.lowest_ambiguous_logs())
             .or_else(|| own.best(&self.rejected).cloned());
 
-        let mut restored = Restored::of(copy.as_ref());
+        let mut restored = self.restored(copy.as_ref());
         let rejected = own
             .0
             .iter()
@@ -59,6 +77,10 @@ impl Courier {
             self.store(&own)?;
         }
         Ok((copy, restored))
+    }
+
+    fn lowest_ambiguous_logs(&self) -> Option<StoredCopy> {
+        self.shelf.history(*self.shelf.slots().first()?).ambiguous_logs().cloned()
     }
 
     /// The newest save of the lowest slot that has one.

@@ -26,6 +26,8 @@ const LARGE_FILE: u64 = 1 << 20;
 /// How far a downloaded version can be trusted.
 pub(super) enum Verdict {
     Trusted,
+    /// It looks whole, although the program did not end cleanly. The save before it is kept.
+    PresumedWhole,
     /// It may be incomplete, for this reason. A member starts from it, with a fallback.
     InDoubt(String),
     /// It shows this sign of being incomplete. It is kept, but no member starts from it.
@@ -61,6 +63,7 @@ impl Courier {
                     }
                     None => record.has_no_save = true,
                 }
+                record.has_ambiguous_logs = record.has_no_save && draft.listing.is_ambiguous();
                 history.update(StoredCopy { record, version });
                 continue;
             }
@@ -70,6 +73,7 @@ impl Courier {
             record.main_files = main_files(&written);
             match verdict {
                 Verdict::Trusted => {}
+                Verdict::PresumedWhole => record.is_presumed_whole = true,
                 Verdict::InDoubt(why) => {
                     record.doubt = Some(why.clone());
                     doubt = Some(format!("is in doubt, because {why}"));
@@ -144,7 +148,7 @@ fn is_new_save(draft: &Draft, memo: &Memo, history: &History) -> bool {
     }
     let mut records = history.0.iter().map(|copy| &copy.record);
     let newest = records.find(|record| !record.is_set_aside && !record.has_no_save);
-    if newest.is_none_or(|record| record.doubt.is_none() || record.main_files.is_empty()) {
+    if newest.is_none_or(|record| !record.needs_fallback() || record.main_files.is_empty()) {
         return true;
     }
     let largest = memo.listing.files().map(|(_, entry)| entry.size).max().unwrap_or_default();

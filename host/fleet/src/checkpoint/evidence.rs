@@ -1,6 +1,7 @@
 //! Signs that a save is unfinished, found by comparing it with the save before it.
 
 use std::{
+    cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
     path::{Path, PathBuf},
     time::Duration,
@@ -8,8 +9,27 @@ use std::{
 
 use super::{
     listing::{Entry, Kind, Listing},
-    names::{describe, is_in_numbered_save, is_log, is_occasional, pattern, save_number},
+    names::{
+        describe, is_essential, is_in_numbered_save, is_log, is_occasional, is_trainer_state,
+        is_weights, pattern, save_number,
+    },
 };
+
+/// A sign that a save is unfinished.
+#[derive(Clone)]
+pub(super) struct Flaw {
+    pub why: String,
+    /// The file that is missing or short.
+    pub file: PathBuf,
+}
+
+impl Flaw {
+    /// Picks the flaw that matters most, so that a missing report never hides missing weights.
+    fn worst(flaws: impl Iterator<Item = Self>) -> Option<Self> {
+        let rank = |file: &Path| (is_trainer_state(file), is_weights(file), is_essential(file));
+        flaws.min_by_key(|flaw| Reverse(rank(&flaw.file)))
+    }
+}
 
 /// The newest of a series of numbered saves, such as `checkpoint-1000/` after `checkpoint-500/`.
 pub(super) struct NumberedSave {
@@ -18,7 +38,7 @@ pub(super) struct NumberedSave {
     /// When it was last written to, on the machine's clock.
     pub modified: Duration,
     /// What it lacks that the save before it has.
-    pub flaw: Option<String>,
+    pub flaw: Option<Flaw>,
 }
 
 impl NumberedSave {
@@ -58,7 +78,7 @@ impl NumberedSave {
         let is_finished = listing.0.get(folder)?.modified() > Some(modified);
         let expected = totals(holder, &tops_of(holder, folder, previous));
         let flaw = if is_finished { None } else { shortfall(&totals(listing, &tops), &expected) };
-        let flaw = flaw.map(|flaw| format!("{} {flaw}", describe(top)));
+        let flaw = flaw.map(|flaw| Flaw { why: format!("{} {}", describe(top), flaw.why), ..flaw });
         Some(Self { tops, modified, flaw })
     }
 
@@ -106,24 +126,40 @@ fn totals<'a>(listing: &'a Listing, tops: &BTreeSet<PathBuf>) -> BTreeMap<String
     totals
 }
 
-fn shortfall(
-    found: &BTreeMap<String, Total>,
-    expected: &BTreeMap<String, Total>,
-) -> Option<String> {
-    expected.iter().find_map(|(pattern, expected)| {
+fn shortfall(found: &BTreeMap<String, Total>, expected: &BTreeMap<String, Total>) -> Option<Flaw> {
+    Flaw::worst(expected.iter().filter_map(|(pattern, expected)| {
         let example = describe(expected.example);
-        match found.get(pattern).filter(|found| found.count >= expected.count) {
-            None => Some(format!("has nothing to match {example}")),
+        let why = match found.get(pattern).filter(|found| found.count >= expected.count) {
+            None => format!("has nothing to match {example}"),
             Some(found) if is_much_shorter(found.bytes, expected.bytes) => {
-                Some(format!("is much shorter than {example}"))
+                format!("is much shorter than {example}")
             }
-            Some(_) => None,
+            Some(_) => return None,
+        };
+        Some(Flaw { why, file: expected.example.to_owned() })
+    }))
+}
+
+/// Whether the file at `path` was written elsewhere and then renamed, alone or with a new folder.
+///
+/// A rename changes the folder that it leads into after the file's last write, whereas a file that
+/// is written in place changes its folder before that.
+pub(super) fn was_renamed(path: &Path, listing: &Listing, earlier: &Listing) -> bool {
+    let modified = |path: &Path| listing.0.get(path).and_then(Entry::modified);
+    let arrived = |place: &Path| {
+        let folder_time = place.parent().and_then(modified);
+        match earlier.0.get(place).zip(listing.0.get(place)) {
+            Some((old, new)) if old.is_same_file(new) => false,
+            // File times are coarse, so a tie counts only if another file has been replaced.
+            Some(_) => folder_time.is_none() || folder_time >= modified(path),
+            None => folder_time > modified(path),
         }
-    })
+    };
+    path.ancestors().any(arrived)
 }
 
 /// The sizes of whole saves vary a little, with their metadata or their compression.
-fn is_much_shorter(size: u64, earlier: u64) -> bool {
+pub(super) fn is_much_shorter(size: u64, earlier: u64) -> bool {
     (size == 0 && earlier > 0) || earlier.saturating_sub(size) > (earlier / 10).max(1024)
 }
 
@@ -155,18 +191,21 @@ impl<'a> Rewrite<'a> {
     }
 
     /// A sign that the rewrite is unfinished. The files of one save are at most `gap` apart.
-    pub fn flaw(&self, gap: Duration) -> Option<String> {
-        self.truncated_file().or_else(|| self.file_not_reached(gap))
+    pub fn flaw(&self, gap: Duration) -> Option<Flaw> {
+        Flaw::worst(self.truncated_file().into_iter().chain(self.file_not_reached(gap)))
     }
 
-    fn truncated_file(&self) -> Option<String> {
-        let (path, ..) =
-            self.files.iter().find(|(_, old, new)| is_much_shorter(new.size, old.size))?;
-        Some(format!("{} is much shorter than it was", describe(path)))
+    fn truncated_file(&self) -> Option<Flaw> {
+        let truncated =
+            self.files.iter().filter(|(_, old, new)| is_much_shorter(new.size, old.size));
+        Flaw::worst(truncated.map(|(path, ..)| Flaw {
+            why: format!("{} is much shorter than it was", describe(path)),
+            file: path.to_path_buf(),
+        }))
     }
 
     /// Looks for a file that the earlier save wrote next, and that this one has not.
-    fn file_not_reached(&self, gap: Duration) -> Option<String> {
+    pub fn file_not_reached(&self, gap: Duration) -> Option<Flaw> {
         let (last, old, _) = self.files.iter().max_by_key(|(_, _, new)| new.modified())?;
         let then = old.modified()?;
         // A restored file's time is in whole seconds, so a tie then says nothing about the order.
@@ -178,12 +217,15 @@ impl<'a> Rewrite<'a> {
             let own = pattern(path);
             !is_log(path) && !is_occasional(path) && (!own.contains('#') || own == last_pattern)
         };
-        let (next, _) = self.earlier.files().find(|(path, entry)| {
+        let not_reached = self.earlier.files().filter(|(path, entry)| {
             self.listing.has(path, entry)
                 && entry.modified().is_some_and(comes_next)
                 && is_written_each_time(path)
-        })?;
-        Some(format!("{} was rewritten, but {} was not", describe(last), describe(next)))
+        });
+        Flaw::worst(not_reached.map(|(next, _)| Flaw {
+            why: format!("{} was rewritten, but {} was not", describe(last), describe(next)),
+            file: next.clone(),
+        }))
     }
 }
 
@@ -211,7 +253,7 @@ mod tests {
                 ("step-10/", 0, 5),
             ];
             let listing = listing(&[&first, second].concat());
-            NumberedSave::newest(&listing, &Listing::default()).unwrap().flaw
+            NumberedSave::newest(&listing, &Listing::default()).unwrap().flaw.map(|flaw| flaw.why)
         };
         let (a, b) = (("step-10/a", 8990, 5), ("step-10/b", 9, 6));
         assert_eq!(flaw(5, &[a, b]), None);
@@ -227,7 +269,9 @@ mod tests {
         let flaw = |other: &str, other_time| {
             let earlier = listing(&[("/", 0, 1), ("last.pt", 9, 2), (other, 9, other_time)]);
             let now = listing(&[("/", 0, 1), ("last.pt", 9, 50), (other, 9, other_time)]);
-            Rewrite::find(&now, &earlier, |_, _, _| true).flaw(Duration::from_secs(2))
+            Rewrite::find(&now, &earlier, |_, _, _| true)
+                .flaw(Duration::from_secs(2))
+                .map(|flaw| flaw.why)
         };
         assert_eq!(flaw("optim.pt", 3).unwrap(), "last.pt was rewritten, but optim.pt was not");
         for (other, time) in [("best.pt", 3), ("epoch-3.pt", 3), ("vocab", 1), ("eval.json", 9)] {

@@ -12,6 +12,8 @@ use super::shelf::{Memo, Version};
 
 /// The most copies in doubt that are kept ahead of a trusted one.
 const MAX_IN_DOUBT: usize = 3;
+/// The most copies that stay set aside when an attempt ends without success.
+const MAX_SET_ASIDE: usize = 3;
 /// Two slots' saves count as one step if they are this many times closer than the next save is.
 const CLOSENESS: u32 = 4;
 
@@ -25,16 +27,27 @@ pub(super) struct Record {
     pub save: String,
     /// Why the save may be incomplete.
     pub doubt: Option<String>,
+    /// Whether it is trusted by its looks alone, since the program did not end cleanly.
+    pub is_presumed_whole: bool,
     /// Whether it is kept only for the user to look at.
     pub is_set_aside: bool,
     /// Whether the program had written only logs and the like.
     pub has_no_save: bool,
+    /// Whether the program may resume from one of those logs, such as `model.out`.
+    pub has_ambiguous_logs: bool,
     /// When the save was written, on the host's clock.
     pub saved_at: Option<Timestamp>,
     /// The patterns of the save's main files, by which a later save is recognised.
     pub main_files: BTreeSet<String>,
     /// The targets of links that lead out of the checkpoint, which are never made on the host.
     pub outside_links: BTreeMap<String, String>,
+}
+
+impl Record {
+    /// Whether the save before this one must be kept.
+    pub fn needs_fallback(&self) -> bool {
+        self.doubt.is_some() || self.is_presumed_whole
+    }
 }
 
 #[derive(Clone)]
@@ -61,6 +74,12 @@ impl History {
     /// The newest save, or else the logs that the program wrote before any save.
     pub fn best<'a>(&'a self, rejected: &'a BTreeSet<String>) -> Option<&'a StoredCopy> {
         self.saves(rejected).next().or_else(|| self.0.iter().find(|copy| copy.record.has_no_save))
+    }
+
+    /// The logs that count as a save, because the program has never written anything more like one.
+    pub fn ambiguous_logs(&self) -> Option<&StoredCopy> {
+        let has_only_logs = self.0.iter().all(|copy| copy.record.has_no_save);
+        self.0.first().filter(|copy| has_only_logs && copy.record.has_ambiguous_logs)
     }
 
     /// The save that was made together with `other`, another slot's newest, if it is not this
@@ -100,19 +119,39 @@ impl History {
         }
     }
 
-    /// Forgets the copies that no fallback can reach. It keeps `trusted` trusted ones.
+    /// Forgets all but the best copy and those that a warning has promised to keep.
+    pub fn drop_fallbacks(&mut self, rejected: &BTreeSet<String>) {
+        let best = self.best(rejected).map(|copy| copy.record.version.clone());
+        self.0.retain(|StoredCopy { record, .. }| {
+            record.is_set_aside
+                || rejected.contains(&record.save)
+                || best.as_ref() == Some(&record.version)
+        });
+    }
+
+    /// Forgets the oldest copies that were set aside, so that repeated failures do not fill the disk.
+    pub fn limit_set_aside(&mut self) {
+        let mut count = 0;
+        self.0.retain(|StoredCopy { record, .. }| {
+            count += usize::from(record.is_set_aside);
+            !record.is_set_aside || count <= MAX_SET_ASIDE
+        });
+    }
+
+    /// Forgets the copies that no fallback can reach. It keeps `trusted` trusted ones, and all
+    /// that were set aside.
     pub fn prune(&mut self, trusted: usize) {
         let (mut in_doubt, mut trusted_kept) = (0, 0);
-        let (mut has_set_aside, mut has_logs) = (false, false);
+        let mut has_logs = false;
         self.0.retain(|StoredCopy { record, .. }| {
             let has_newer_save = in_doubt + trusted_kept > 0;
             if record.is_set_aside {
-                !std::mem::replace(&mut has_set_aside, true)
+                true
             } else if record.has_no_save {
                 !has_newer_save && !std::mem::replace(&mut has_logs, true)
             } else if trusted_kept >= trusted {
                 false
-            } else if record.doubt.is_some() {
+            } else if record.needs_fallback() {
                 in_doubt += 1;
                 in_doubt <= MAX_IN_DOUBT
             } else {

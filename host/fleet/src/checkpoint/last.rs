@@ -7,10 +7,10 @@ use tokio::time::Instant;
 use super::{
     Courier, Fetched,
     commit::Verdict,
-    evidence::{NumberedSave, Rewrite},
+    evidence::{Flaw, NumberedSave, Rewrite, is_much_shorter, was_renamed},
     interrupt::End,
     listing::Listing,
-    names::is_log,
+    names::{is_ambiguous_log, is_essential, is_log, is_trainer_state, is_weights},
     shelf::Memo,
     survey::Survey,
 };
@@ -41,13 +41,16 @@ impl Courier {
         // The stop may have cut short a download from a snapshot.
         self.remove_snapshot().await;
         let fetched = self.fetch_after(&end).await?;
-        // A program that has succeeded needs no fallback, unless a peer makes its gang restart.
-        if end == End::Succeeded && !self.is_in_gang {
-            let mut history = self.shelf.history(self.slot);
-            if history.0.len() > 1 {
-                history.0 = history.best(&self.rejected).cloned().into_iter().collect();
-                self.store(&history)?;
-            }
+        let mut history = self.shelf.history(self.slot);
+        let count = history.0.len();
+        if end != End::Succeeded {
+            history.limit_set_aside();
+        } else if !self.is_in_gang {
+            // A program that has succeeded needs no fallback, unless a peer makes its gang restart.
+            history.drop_fallbacks(&self.rejected);
+        }
+        if history.0.len() < count {
+            self.store(&history)?;
         }
         Ok(fetched)
     }
@@ -69,6 +72,7 @@ impl Courier {
             && !listing.equals_except(&memo.listing, is_log);
         if !has_data
             || has_only_deleted
+            || (matches!(end, End::Failed | End::Killed) && has_cut_ambiguous_log(&listing, &memo))
             || listing.equals_except(&memo.listing, |_| false)
             || self.is_only_borrowed(&listing, &memo)
         {
@@ -76,14 +80,24 @@ impl Courier {
         }
 
         let numbered = NumberedSave::newest(&listing, &memo.listing);
-        let rewrite_flaw = self.rewrite_flaw(end, &survey, &listing, &memo);
-        let numbered_flaw = numbered
-            .as_ref()
-            .filter(|save| self.was_under_way(end, &survey, save.modified))
-            .and_then(|save| save.flaw.clone());
+        let rewrite = self.judge_rewrite(end, &survey, &listing, &memo);
+        let is_rewrite_torn = matches!(rewrite, Some(Verdict::Torn(_)));
+        let of_numbered = numbered.as_ref().and_then(|save| {
+            let flaw = save.flaw.clone()?;
+            let was_under_way = self.was_under_way(end, &survey, save.modified);
+            judge_flaw(end, flaw, was_under_way)
+        });
         // Leaving out the last numbered save does not mend a file outside it.
-        let numbered = numbered.filter(|_| rewrite_flaw.is_none());
-        let verdict = judge(end, rewrite_flaw.or(numbered_flaw));
+        let numbered = numbered.filter(|_| !is_rewrite_torn);
+        let flawed = if is_rewrite_torn { rewrite } else { of_numbered.or(rewrite) };
+        let verdict = match (end, flawed) {
+            (End::Succeeded, _) | (End::Stopped, None) => Verdict::Trusted,
+            (End::Stopped, Some(Verdict::Torn(why))) => Verdict::InDoubt(why),
+            (_, Some(verdict)) => verdict,
+            _ if self.looks_whole(end, &survey, &listing, &memo) => Verdict::PresumedWhole,
+            (End::Failed, None) => Verdict::InDoubt("the program did not exit cleanly".into()),
+            (End::Killed, None) => Verdict::InDoubt("the program was killed".into()),
+        };
         let logs = listing.files().map(|(path, _)| path).filter(|path| is_log(path));
         let logs = logs.cloned().collect();
         let Some(whole) = self.download(&survey, listing, logs, None).await? else {
@@ -105,13 +119,13 @@ impl Courier {
     }
 
     /// Finds a sign that the program ended while it was writing over its previous save.
-    fn rewrite_flaw(
+    fn judge_rewrite(
         &self,
         end: &End,
         survey: &Survey,
         listing: &Listing,
         memo: &Memo,
-    ) -> Option<String> {
+    ) -> Option<Verdict> {
         // The project's own files were not written by a save, so they are no guide to one.
         if memo.version.is_empty() {
             return None;
@@ -122,17 +136,47 @@ impl Courier {
         let rewrite = Rewrite::find(listing, &memo.listing, |_, old, new| {
             renames_count || old.is_same_file(new)
         });
-        if !self.was_under_way(end, survey, rewrite.modified()?) {
-            return None;
+        let was_under_way =
+            rewrite.modified().is_some_and(|modified| self.was_under_way(end, survey, modified));
+        if was_under_way && survey.free_bytes.is_some_and(|free| free < FULL_DISK) {
+            return Some(Verdict::Torn("the machine's disk was full".into()));
         }
-        let is_disk_full = survey.free_bytes.is_some_and(|free| free < FULL_DISK);
-        let full_disk = is_disk_full.then(|| "the machine's disk was full".to_owned());
-        rewrite.flaw(self.gap_within_save(end)).or(full_disk)
+        let flaw = rewrite.flaw(self.gap_within_save(end));
+        let verdict = flaw.and_then(|flaw| judge_flaw(end, flaw, was_under_way));
+        if *end != End::Failed || matches!(verdict, Some(Verdict::Torn(_))) {
+            return verdict;
+        }
+        self.judge_renames(survey, listing, memo).or(verdict)
+    }
+
+    /// Finds a sign that an exception came between the renames of one save.
+    fn judge_renames(&self, survey: &Survey, listing: &Listing, memo: &Memo) -> Option<Verdict> {
+        let renames = Rewrite::find(listing, &memo.listing, |_, old, new| !old.is_same_file(new));
+        // New weights beside old ones load without an error, so even a long pause must count.
+        let flaw = renames.file_not_reached(self.longest_pause())?;
+        let is_recent = ended_within(survey, renames.modified()?, self.longest_pause());
+        let is_torn = is_trainer_state(&flaw.file) || (is_recent && is_weights(&flaw.file));
+        Some(if is_torn { Verdict::Torn(flaw.why) } else { Verdict::InDoubt(flaw.why) })
+    }
+
+    /// Whether a save with no flaw was renamed into place, or had settled before the program ended.
+    fn looks_whole(&self, end: &End, survey: &Survey, listing: &Listing, memo: &Memo) -> bool {
+        let has_temporary = listing.0.len() < survey.listing.0.len();
+        let mut written =
+            listing.files().filter(|(path, entry)| !is_log(path) && !memo.listing.has(path, entry));
+        // A kill may end a stalled write, which in a first save nothing else would show.
+        let may_settle = *end != End::Killed || !memo.version.is_empty();
+        let has_settled = |time| may_settle && !ended_within(survey, time, self.settling_time());
+        !has_temporary
+            && written.all(|(path, entry)| {
+                was_renamed(path, listing, &memo.listing)
+                    || (entry.size > 0 && entry.modified().is_some_and(has_settled))
+            })
     }
 
     /// Whether a save that was last written to at `modified` may have been going on at the end.
     fn was_under_way(&self, end: &End, survey: &Survey, modified: Duration) -> bool {
-        survey.ended.is_none_or(|ended| ended.saturating_sub(modified) < self.gap_within_save(end))
+        ended_within(survey, modified, self.gap_within_save(end))
     }
 
     /// A kill comes at any moment, even in a long pause between the files of one save.
@@ -141,12 +185,26 @@ impl Courier {
     }
 }
 
-fn judge(end: &End, flaw: Option<String>) -> Verdict {
-    match (end, flaw) {
-        (End::Succeeded, _) | (End::Stopped, None) => Verdict::Trusted,
-        (End::Stopped, Some(flaw)) => Verdict::InDoubt(flaw),
-        (End::Failed | End::Killed, Some(flaw)) => Verdict::Torn(flaw),
-        (End::Failed, None) => Verdict::InDoubt("the program did not exit cleanly".into()),
-        (End::Killed, None) => Verdict::InDoubt("the program was killed".into()),
+/// Whether the program may have ended less than `gap` after `time`.
+fn ended_within(survey: &Survey, time: Duration, gap: Duration) -> bool {
+    survey.ended.is_none_or(|ended| ended.saturating_sub(time) < gap)
+}
+
+/// A save that lacks only a report may be whole, since an evaluation may have crashed after it.
+fn judge_flaw(end: &End, flaw: Flaw, was_under_way: bool) -> Option<Verdict> {
+    if is_trainer_state(&flaw.file) || (was_under_way && is_essential(&flaw.file)) {
+        return Some(Verdict::Torn(flaw.why));
     }
+    (was_under_way || *end != End::Stopped).then_some(Verdict::InDoubt(flaw.why))
+}
+
+/// Whether a file that may be the only save has been cut short. No fallback is kept for such a file.
+fn has_cut_ambiguous_log(listing: &Listing, memo: &Memo) -> bool {
+    let mut files = listing.files().filter(|(path, _)| is_ambiguous_log(path));
+    !memo.version.is_empty()
+        && !listing.has_data_except(is_log)
+        && files.any(|(path, new)| {
+            let old = memo.listing.0.get(path);
+            old.is_some_and(|old| old.is_same_file(new) && is_much_shorter(new.size, old.size))
+        })
 }

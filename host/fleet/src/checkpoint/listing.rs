@@ -13,7 +13,7 @@ use itertools::Itertools;
 use memchr::memmem;
 use schedhost_snapshot::is_manageable;
 
-use super::names::is_temporary;
+use super::names::{is_ambiguous_log, is_log, is_temporary};
 
 pub(super) const MAX_ENTRIES: usize = 200_000;
 
@@ -130,6 +130,11 @@ impl Listing {
     /// Whether some file has at least one byte, leaving out those that `is_ignored` chooses.
     pub fn has_data_except(&self, is_ignored: impl Fn(&Path) -> bool) -> bool {
         self.files().any(|(path, entry)| entry.size > 0 && !is_ignored(path))
+    }
+
+    /// Whether it has only files that are named like logs, of which one may still be a save.
+    pub fn is_ambiguous(&self) -> bool {
+        !self.has_data_except(is_log) && self.has_data_except(|path| !is_ambiguous_log(path))
     }
 
     /// Whether a file that is not ignored has been added or changed since `earlier`.

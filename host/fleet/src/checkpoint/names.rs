@@ -4,7 +4,6 @@ use std::path::Path;
 
 use itertools::Itertools;
 
-const LOG_EXTENSIONS: [&str; 4] = ["log", "out", "err", "wandb"];
 const TEXT_EXTENSIONS: [&str; 4] = ["txt", "csv", "tsv", "jsonl"];
 const LOG_WORDS: [&str; 5] = ["log", "logs", "metrics", "stdout", "stderr"];
 const WEIGHTS_EXTENSIONS: [&str; 12] = [
@@ -20,6 +19,11 @@ const WEIGHTS_EXTENSIONS: [&str; 12] = [
     "h5",
     "keras",
     "msgpack",
+];
+/// These are the extensions of text, tables and media, which an evaluation may write after a save.
+const REPORT_EXTENSIONS: [&str; 19] = [
+    "json", "jsonl", "yaml", "yml", "toml", "xml", "txt", "md", "html", "csv", "tsv", "png", "jpg",
+    "jpeg", "gif", "svg", "pdf", "wav", "mp4",
 ];
 const TEMPORARY_WORDS: [&str; 4] = ["tmp", "temp", "partial", "incomplete"];
 /// A number in a name with one of these counts saves, as in `checkpoint-500`.
@@ -45,15 +49,33 @@ const PART_WORDS: [&str; 9] =
 const OCCASIONAL_WORDS: [&str; 9] =
     ["best", "config", "cfg", "settings", "options", "args", "hparams", "info", "pid"];
 
-/// Whether a file records how training went. No program needs all of such a file to resume.
+/// Whether a file's name suggests that it records how training went.
 pub(super) fn is_log(path: &Path) -> bool {
+    is_certainly_log(path) || is_ambiguous_log(path)
+}
+
+pub(super) fn is_certainly_log(path: &Path) -> bool {
     let name = file_name(path);
-    let is_text_log = has_extension(path, &TEXT_EXTENSIONS) && has_word(&name, &LOG_WORDS);
     // Lightning writes `hparams.yaml` beside its logs whenever it starts.
-    is_text_log
-        || has_extension(path, &LOG_EXTENSIONS)
-        || name.contains("tfevents")
-        || name == "hparams.yaml"
+    has_extension(path, &["log", "wandb"]) || name.contains("tfevents") || name == "hparams.yaml"
+}
+
+/// Whether a file is named like a log, but may be what a program resumes from, like `model.out`.
+pub(super) fn is_ambiguous_log(path: &Path) -> bool {
+    let is_text_log =
+        has_extension(path, &TEXT_EXTENSIONS) && has_word(&file_name(path), &LOG_WORDS);
+    (is_text_log || has_extension(path, &["out", "err"])) && !is_certainly_log(path)
+}
+
+/// Whether a save is of no use without this file. Weights have too many formats to list, so any
+/// file counts unless it is known to be something else.
+pub(super) fn is_essential(path: &Path) -> bool {
+    is_trainer_state(path) || !has_extension(path, &REPORT_EXTENSIONS)
+}
+
+/// Hugging Face's `Trainer` may count from step 0 without this file, so no failure would show.
+pub(super) fn is_trainer_state(path: &Path) -> bool {
+    file_name(path) == "trainer_state.json"
 }
 
 pub(super) fn is_weights(path: &Path) -> bool {

@@ -14,7 +14,7 @@ use super::{
     commit::Verdict,
     evidence::{NumberedSave, Rewrite},
     listing::{Entry, Listing},
-    names::{describe, is_log, is_temporary, is_weights},
+    names::{describe, is_ambiguous_log, is_log, is_temporary, is_weights},
     shelf::Memo,
     survey::{Snapshot, Survey},
 };
@@ -109,7 +109,7 @@ impl Observations {
         let mut left_out = None;
         if let Some(save) = NumberedSave::newest(&listing, &memo.listing) {
             let open = survey.open.iter().filter(|path| save.contains(path));
-            left_out = self.open_file(open).or(save.flaw.clone());
+            left_out = self.open_file(open).or(save.flaw.clone().map(|flaw| flaw.why));
             if left_out.is_some() {
                 listing.0.retain(|path, _| !save.contains(path));
             }
@@ -138,6 +138,13 @@ impl Courier {
         }
         sleep(self.settling_time()).await;
         let second = self.observe(&memo).await?;
+        // A file that may be either a save or a log is copied only when it is closed and still.
+        if second.listing.is_ambiguous()
+            && (second.open.iter().any(|path| is_ambiguous_log(path))
+                || !first.listing.equals_except(&second.listing, |path| !is_ambiguous_log(path)))
+        {
+            return Ok(Fetched::Unchanged);
+        }
         let Some(why) = self.activity(&first, &second) else {
             self.seen.changing_since = None;
             return self.fetch_still(second, &memo).await;
@@ -174,9 +181,14 @@ impl Courier {
         // Logs alone wait for the first save, so that a job that shows a checkpoint has one.
         let has_new_logs =
             !memo.version.is_empty() && !listing.equals_except(&memo.listing, |_| false);
-        listing.has_data_except(is_log)
-            && (!listing.equals_except(&memo.listing, is_log) || (has_new_logs && are_logs_due))
-            && !self.is_only_borrowed(listing, memo)
+        let has_news = if listing.is_ambiguous() {
+            !memo.listing.has_data_except(is_log)
+                && listing.has_new_file(&memo.listing, |path| !is_ambiguous_log(path))
+        } else {
+            listing.has_data_except(is_log)
+                && (!listing.equals_except(&memo.listing, is_log) || (has_new_logs && are_logs_due))
+        };
+        has_news && !self.is_only_borrowed(listing, memo)
     }
 
     /// Says how the program showed, between two surveys, that it is saving.
@@ -189,7 +201,7 @@ impl Courier {
 
     async fn fetch_still(&mut self, survey: Survey, memo: &Memo) -> Result<Fetched, Error> {
         let numbered = NumberedSave::newest(&survey.listing, &memo.listing);
-        let flaw = numbered.and_then(|save| save.flaw);
+        let flaw = numbered.and_then(|save| save.flaw).map(|flaw| flaw.why);
         let flaw = flaw.or_else(|| self.unfinished_rewrite(&survey.listing, memo));
         if let Some(flaw) = &flaw
             && self.may_be_a_pause()
@@ -264,7 +276,7 @@ impl Courier {
         }
         let rewrite =
             Rewrite::find(listing, &memo.listing, |path, _, _| !self.seen.is_growing(path));
-        rewrite.flaw(self.longest_pause())
+        rewrite.flaw(self.longest_pause()).map(|flaw| flaw.why)
     }
 
     /// Whether a save that looks unfinished may yet be finished. After that it is copied, in doubt.

@@ -42,7 +42,7 @@ impl Courier {
         if let Some(copy) = &copy {
             self.remember(Some(&copy.version), self.replace_with(copy).await?)?;
         }
-        Ok(Restored::of(copy.as_ref()))
+        Ok(self.restored(copy.as_ref()))
     }
 
     /// Brings the member's folder up to the lowest slot's checkpoint. Each file and each new folder

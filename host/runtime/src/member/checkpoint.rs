@@ -37,12 +37,18 @@ impl Duty {
         if let Some(why) = restored.passed_over {
             self.note(Level::Warning, format!("{title} {why}"));
         }
-        if let Some((save, why)) = restored.doubt {
-            self.services.input(Input::RestoredInDoubt(self.member.id, save));
+        if let Some(trial) = restored.trial {
+            self.services.input(Input::RestoredOnTrial(self.member.id, trial));
+        }
+        if let Some(why) = restored.doubt {
             let text = format!("{title} starts from a checkpoint that is in doubt, because {why}");
             self.note(Level::Info, text);
         } else if restored.has_save {
             self.note(Level::Info, format!("{title} starts from a checkpoint"));
+        } else if restored.has_only_logs {
+            let why =
+                "the files that were restored to its checkpoint are logs or settings, not a save";
+            self.note(Level::Info, format!("{title} starts without resume_args, because {why}"));
         }
         Ok(restored.has_save)
     }
