@@ -2,7 +2,7 @@
 # Prints the machine's Python and its installers' settings, in sections that each end with a NUL.
 config=${XDG_CONFIG_HOME:-$HOME/.config}
 section() { cat "$@" 2>/dev/null || :; printf '\0'; }
-{ command -v python3 && python3 -V 2>&1 || :; } | section
+{ command -v python3 || :; python3 -V 2>&1 || :; } | section
 # Paths to caches and active environments do not change what gets installed.
 env | grep -E '^(PIP_|UV_|POETRY_|PDM_|CONDA_CHANNEL|CONDARC=|SSL_CERT_FILE=)' |
     grep -vE '^[A-Z_]*(CACHE_DIR|ACTIVE|RECURSION_DEPTH)=' | LC_ALL=C sort | section

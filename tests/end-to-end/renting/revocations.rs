@@ -28,7 +28,7 @@ fn a_machine_is_revoked_in_each_phase_and_the_job_resumes(rig: Rig) {
     rig.write(
         "train.sh",
         &format!(
-            "trap 'exit 0' TERM\nmkdir -p ckpt\n[ -e ckpt/step ] || echo 1 > ckpt/step\n{}\n\
+            "trap 'exit 0' TERM\necho ${{PWD#$HOME}} >>@OUT@/folders\nmkdir -p ckpt\n[ -e ckpt/step ] || echo 1 > ckpt/step\n{}\n\
              echo $1 $(cat ckpt/step) > result",
             once("training")
         ),
@@ -48,6 +48,9 @@ fn a_machine_is_revoked_in_each_phase_and_the_job_resumes(rig: Rig) {
 
     let job = run.finish().exits(0).job();
     assert_eq!(fs::read_to_string(output(&job, "result")).unwrap(), "--resume 1\n");
+    let folders = rig.read("folders");
+    let folders = Vec::from_iter(folders.lines());
+    assert_eq!(folders, [folders[0]; 2], "a replacement has the same path in its home folder");
     assert_eq!(job["attempts"], 3);
     assert_eq!(each(&rig.instances(), "spot"), json!([true, true, true, true]));
     rig.assert_settled(TOTAL);
