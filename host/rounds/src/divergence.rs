@@ -11,24 +11,29 @@ use crate::error::Problem;
 use crate::tensor::Wide;
 
 /// How far out a change must be when most of the workers made far smaller ones.
-const AGAINST_MOST: Margin = Margin { times_others: 30.0, times_weights: 0.5, least_weight: 0.0 };
+const AGAINST_MOST: Margin = Margin { times_others: 30.0, times_weights: 0.5 };
 /// The same when half of them did, as with two workers.
-const AGAINST_HALF: Margin = Margin { times_others: 100.0, times_weights: 10.0, least_weight: 1.0 };
+const AGAINST_HALF: Margin = Margin { times_others: 100.0, times_weights: 10.0 };
 /// The same when only some did, or when the others made no change at all.
-const AGAINST_ANY: Margin = Margin { times_others: 100.0, times_weights: 1e3, least_weight: 1.0 };
+const AGAINST_ANY: Margin = Margin { times_others: 100.0, times_weights: 1e3 };
 /// The same for buffers, since a running variance goes with the square of the data's scale.
-const FOR_BUFFERS: Margin = Margin { times_others: 3e4, times_weights: 3e4, least_weight: 1.0 };
+const FOR_BUFFERS: Margin = Margin { times_others: 3e4, times_weights: 3e4 };
 
 /// A change of so many times the model's largest weight is divergence, even if all workers agree.
 const LIMIT: f64 = 1e4;
-/// The same for the first round, in which the weights find their scale, and for buffers.
+/// The same for the first round, in which the weights find their scale.
+const FIRST_LIMIT: f64 = 1e9;
+/// The same for buffers, and for the first round of a model that starts near zero.
 const LOOSE_LIMIT: f64 = 1e12;
+
+/// Smaller weights count as this, since small weights do not show how far training may move them.
+const LEAST_WEIGHT: f64 = 1.0;
+/// A model whose largest weight is below this has no scale yet.
+const NEAR_ZERO: f64 = 0.1;
 
 struct Margin {
     times_others: f64,
     times_weights: f64,
-    /// Smaller weights count as this, since a model that starts from zeros has no scale yet.
-    least_weight: f64,
 }
 
 /// What is needed to tell a result that has diverged from one that has not.
@@ -88,7 +93,11 @@ impl DivergenceCheck {
     ) -> Vec<(usize, Problem)> {
         let weights = self.changed(measurements, false);
         let buffers = self.changed(measurements, true);
-        let limit = if self.is_first_round { LOOSE_LIMIT } else { LIMIT };
+        let limit = match self.is_first_round {
+            true if weights.are_near_zero() => LOOSE_LIMIT,
+            true => FIRST_LIMIT,
+            false => LIMIT,
+        };
         let largest_weight = self.largest_before_growth.unwrap_or(weights.growth().before);
 
         let problem_of = |index| {
@@ -126,7 +135,10 @@ struct Smaller {
 
 impl Tensors<'_> {
     fn outlier(&self, index: usize, efforts: &[Effort]) -> Option<Problem> {
-        self.stands_out(index, efforts, &AGAINST_MOST, |smaller| smaller.most)
+        // Near zero, workers whose optimum is near zero too hardly move, and so they are no
+        // evidence against one that has further to go.
+        let against_most = if self.are_near_zero() { &AGAINST_HALF } else { &AGAINST_MOST };
+        self.stands_out(index, efforts, against_most, |smaller| smaller.most)
             .or_else(|| self.stands_out(index, efforts, &AGAINST_HALF, |smaller| smaller.half))
             .or_else(|| self.stands_out(index, efforts, &AGAINST_ANY, |smaller| smaller.any))
     }
@@ -139,7 +151,7 @@ impl Tensors<'_> {
         is_enough: fn(Smaller) -> bool,
     ) -> Option<Problem> {
         // A bias that starts from zero is judged by the scale of the other tensors.
-        let least_weight = self.median_weight().max(margin.least_weight);
+        let least_weight = self.median_weight().max(LEAST_WEIGHT);
         let (name, change) = self.largest_change(index, |tensor| {
             margin.times_weights * tensor.largest.before.max(least_weight)
         })?;
@@ -159,7 +171,7 @@ impl Tensors<'_> {
     }
 
     fn over_limit(&self, index: usize, limit: f64, largest: f64) -> Option<Problem> {
-        let (name, change) = self.largest_change(index, |_| limit * largest.max(1.0))?;
+        let (name, change) = self.largest_change(index, |_| limit * largest.max(LEAST_WEIGHT))?;
         Some(Problem::Diverged { name: name.clone(), change, largest })
     }
 
@@ -173,6 +185,10 @@ impl Tensors<'_> {
         above
             .map(|(name, tensor)| (*name, tensor.changes[index]))
             .max_by(|a, b| a.1.total_cmp(&b.1))
+    }
+
+    fn are_near_zero(&self) -> bool {
+        self.growth().before < NEAR_ZERO
     }
 
     fn median_weight(&self) -> f64 {

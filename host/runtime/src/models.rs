@@ -121,6 +121,13 @@ impl Models {
                         give them different data, by rnd.rank or rnd.seed";
             warnings.push(text.to_owned());
         }
+        if round == 1 && growth::is_leap(advance.growth) {
+            warnings.push(format!(
+                "the largest weight has grown from {:.1e} to {:.1e} in the first round, as when \
+                 training diverges; unless the data is on that scale, lower the learning rate",
+                advance.growth.before, advance.growth.after
+            ));
+        }
         if let Some(streak) = streak.filter(|streak| streak.is_diverging())
             && !last_streak.is_some_and(Streak::is_diverging)
         {

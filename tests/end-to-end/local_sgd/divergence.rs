@@ -87,3 +87,28 @@ for rnd in schedhost.rounds(model):
     assert!(!run.stderr.contains("diverge"), "{}", run.stderr);
     assert_eq!(workers(&run.job()), json!(vec![3; 15]));
 }
+
+#[test]
+fn a_worker_whose_optimum_is_further_from_zero_is_not_left_out() {
+    let script = "
+model = {'w': np.zeros(1)}
+for rnd in schedhost.rounds(model):
+    for _ in rnd.steps():
+        model['w'] += 0.5 * ([0.01, -0.02, 3.0][rank] - model['w'])
+";
+    let world = project(&require_numpy!(), script);
+    let job = train(&world, "--nodes 3 --rounds 3", &[]).exits(0).job();
+    assert_eq!(workers(&job), json!([3, 3, 3]));
+    assert_near(saved(&job, "w"), 2.99 / 3.0);
+}
+
+#[test]
+fn divergence_in_the_first_round_is_not_silent() {
+    let world = project(&require_numpy!(), SCRIPT);
+    for (size, code, words) in
+        [("1e11", 1, "training has diverged"), ("1e6", 0, "in the first round, as when")]
+    {
+        let mishap = format!("if rnd.number == 1: model['w'][:] = {size} * (1 + rank)");
+        train(&world, "--nodes 2 --rounds 2", &[&mishap]).exits(code).says(&[words]);
+    }
+}

@@ -20,6 +20,12 @@ const FAST: f64 = 1.5;
 const DIVERGING: f64 = 10.0;
 /// Divergence may pause, so it counts as over only after more than so many calm rounds.
 const LONGEST_PAUSE: u32 = 3;
+/// Growth by this factor deserves a warning even in the first round.
+const LEAP: f64 = 1e4;
+
+pub(super) fn is_leap(growth: Growth) -> bool {
+    growth.after > LEAP * growth.before.max(1.0)
+}
 
 /// A run of rounds in which the weights grew fast.
 #[derive(Clone, Copy, Serialize, Deserialize)]
