@@ -9,7 +9,7 @@ from . import _safetensors
 from ._codec import CODECS
 from ._compression import Compressor
 from ._exchange import Exchange, Order
-from ._floats import quietly
+from ._floats import WIDTHS, Floats, difference, is_finite, quietly
 from ._shadow import Held, Shadow
 from ._tensor import Tensor
 from ._weights import Weights
@@ -82,6 +82,31 @@ class Courier:
             return self._differs_from(self._start)
         with self._exchange.reading("weights.safetensors") as reader:
             return self._differs_from(reader)
+
+    def find_not_finite(self) -> str | None:
+        """Names a trained tensor that has gained a NaN or an infinity since the round began."""
+        tensors = self._weights.current()
+        for name in sorted(self._weights.trained):
+            tensor = tensors[name]
+            if tensor.form.dtype not in WIDTHS or tensor.size == 0:
+                continue
+            now = Floats(tensor.read(), tensor.form.dtype)
+            if pieces := [piece for piece in now.pieces() if not is_finite(now[piece])]:
+                # An infinity that was there before, as in a mask, is allowed.
+                start = Floats(self._at_start(name, tensor).read(), tensor.form.dtype)
+                with quietly():
+                    if not all(is_finite(difference(now[it], start[it])) for it in pieces):
+                        return name
+        return None
+
+    def _at_start(self, name: str, tensor: Tensor) -> Held:
+        held = Held(name, tensor.form)
+        if self._start is not None:
+            self._start.load(name, held)
+        else:
+            with self._exchange.reading("weights.safetensors") as reader:
+                reader.load(name, held)
+        return held
 
     def _differs_from(self, start: _safetensors.Source) -> bool:
         tensors = self._weights.current()

@@ -4,62 +4,112 @@ from __future__ import annotations
 
 import gc
 import random
+import re
 import sys
-from contextlib import suppress
 from typing import Any
+
+from . import _loaders, _twister
+from ._loaders import instances
 
 _SEED_LIMIT = 2**31
 # PyTorch starts from 64 random bits, which are almost never below this. A chosen seed is.
 _LARGEST_CHOSEN_TORCH_SEED = 2**40
-# The Mersenne Twister renews its state after this many bits.
-_BITS_PER_STATE = 624 * 32
-# This allows for about 30,000 draws by libraries between the import and the first round.
+# The same holds for NumPy, which starts from 128.
+_LARGEST_CHOSEN_NUMPY_SEED = 2**96
+# This allows for about 30,000 draws by libraries from a generator that nobody seeded.
 _STATES_TO_SEARCH = 100
+# Searching backwards is slower, so it allows for about 6,000 draws after the seed was set.
+_STATES_TO_UNDO = 20
 
 _random_state_at_import = random.getstate()
 
 
 class Seeds:
-    """A record of where the script has left the global generators. Making it changes none."""
+    """A record of the script's seed: `given`, or else what its generators show. It changes none."""
 
-    def __init__(self) -> None:
+    def __init__(self, given: int | None) -> None:
         self._numpy = sys.modules.get("numpy")
         self._torch = sys.modules.get("torch")
-        self._from_random = _peek_random()
+        if given is not None:
+            self._from_script = _mix("script", given)
+            self._from_random = _mix("random", given)
+            self._from_numpy = _mix("numpy", given)
+            self._from_torch = self._for_samplers = _mix("torch", given)
+            return
+        self._for_samplers = 0
+        self._from_random = _peek_random(random.getstate())
         self._from_numpy = _peek_numpy(self._numpy) if self._numpy else 0
         self._from_torch = 0
         if self._torch:
             self._from_torch = _peek_torch(self._torch, self._torch.default_generator)
-
         # A generator that nobody seeded differs on every run, so it must not affect `rnd.seed`.
-        seeded = []
-        if _is_random_seeded():
-            seeded.append(self._from_random)
-        if self._numpy and _is_numpy_seeded(self._numpy):
-            seeded.append(self._from_numpy)
-        if self._torch and self._torch.initial_seed() < _LARGEST_CHOSEN_TORCH_SEED:
-            seeded.append(self._from_torch)
-        self._from_script = sum(seeded)
+        seeds = self._global_seeds() + self._own_seeds() or _whole_number_arguments()
+        self._from_script = _mix(*seeds) if seeds else 0
 
     def for_round(self, host_seed: int) -> int:
         """Gives `rnd.seed`, from the host's seed for this slot and round."""
         return (self._from_script + host_seed) % _SEED_LIMIT
 
     def reseed(self, host_seed: int) -> None:
-        """Gives the global generators, and those of random samplers, this worker's own streams."""
+        """Gives the global generators, and those of random samplers, this worker's own streams.
+
+        Other generators are left alone, since workers may share one on purpose, to split the data.
+        """
         random.seed((self._from_random + host_seed) % _SEED_LIMIT)
         if self._numpy:
             self._numpy.random.seed((self._from_numpy + host_seed) % _SEED_LIMIT)
         if self._torch:
             self._torch.manual_seed((self._from_torch + host_seed) % _SEED_LIMIT)
-            for generator in _sampler_generators(self._torch):
-                own = _peek_torch(self._torch, generator)
+            objects = gc.get_objects()
+            for generator in _loaders.sampler_generators(self._torch, objects):
+                own = _peek_torch(self._torch, generator) + self._for_samplers
                 generator.manual_seed((own + host_seed) % _SEED_LIMIT)
+            _loaders.reshuffle_iterators(self._torch, objects)
+
+    def _global_seeds(self) -> list[int]:
+        seeds = []
+        if _is_random_seeded():
+            seeds.append(self._from_random)
+        if self._numpy and _is_numpy_seeded(self._numpy):
+            seeds.append(self._from_numpy)
+        if self._torch and self._torch.initial_seed() < _LARGEST_CHOSEN_TORCH_SEED:
+            seeds.append(self._from_torch)
+        return seeds
+
+    def _own_seeds(self) -> list[int]:
+        """Gives a number for each seeded generator that the script has made and still holds."""
+        # Garbage must not count, since the moment at which it goes differs between runs.
+        gc.collect()
+        objects = gc.get_objects()
+        seeds = {
+            _peek_random(random.Random.getstate(generator))
+            for generator in instances(objects, random.Random)
+            if generator is not random._inst
+            and _twister.was_seeded(_twister.words_of(generator), _STATES_TO_UNDO)
+        }
+        if self._numpy:
+            seeds.update(_own_numpy_seeds(self._numpy, objects))
+        if self._torch:
+            # The garbage collector lists no generator of PyTorch, but only what refers to one.
+            generators = instances(gc.get_referents(*objects), self._torch.Generator)
+            initial = (generator.initial_seed() for generator in generators)
+            seeds.update(seed for seed in initial if seed < _LARGEST_CHOSEN_TORCH_SEED)
+        return sorted(seeds)
 
 
-def _peek_random() -> int:
+def _mix(*parts: object) -> int:
+    return random.Random(repr(parts)).randrange(_SEED_LIMIT)
+
+
+def _whole_number_arguments() -> list[int]:
+    """A seed may be among these. Learning rates and paths are left out, since they are none."""
+    values = (argument.rpartition("=")[2] for argument in sys.argv[1:])
+    return [int(value) for value in values if re.fullmatch("[0-9]{1,40}", value)]
+
+
+def _peek_random(state: tuple[Any, ...]) -> int:
     copy = random.Random()
-    copy.setstate(random.getstate())
+    copy.setstate(state)
     return copy.randrange(_SEED_LIMIT)
 
 
@@ -76,34 +126,45 @@ def _peek_torch(torch: Any, generator: Any) -> int:
     return int(torch.randint(_SEED_LIMIT, (), generator=copy, device=generator.device))
 
 
-def _sampler_generators(torch: Any) -> list[Any]:
-    """The generators that `DataLoader(shuffle=True, generator=...)` and its like were given.
-
-    Other generators are left alone, since workers may share one on purpose, to split the data.
-    """
-    data = torch.utils.data
-    kinds = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
-    generators = [it.generator for it in gc.get_objects() if type(it) in kinds]
-    shared = (None, torch.default_generator)
-    return list({id(it): it for it in generators if it not in shared}.values())
-
-
 def _is_random_seeded() -> bool:
-    """Python keeps no seed, so this asks whether draws alone explain the generator's state."""
-    replay = random.Random()
-    replay.setstate(_random_state_at_import)
-    # The last number of a state is only the position in it.
-    current = random.getstate()[1][:-1]
-    for _ in range(_STATES_TO_SEARCH):
-        if replay.getstate()[1][:-1] == current:
-            return False
-        replay.getrandbits(_BITS_PER_STATE)
-    return True
+    if _twister.was_seeded(_random_state_at_import[1], _STATES_TO_UNDO):
+        return True
+    return not _draws_lead_to(random.getstate()[1], _random_state_at_import[1])
 
 
 def _is_numpy_seeded(numpy: Any) -> bool:
+    generator = numpy.random.mtrand._rand._bit_generator
     # `numpy.random.seed` discards the seed sequence that the generator got from the system.
-    with suppress(AttributeError):
-        return numpy.random.get_bit_generator().seed_seq is None
-    # Before NumPy 1.25 the same thing has no public name.
-    return numpy.random.mtrand._rand._bit_generator._seed_seq is None
+    if generator._seed_seq is None:
+        return True
+    if not isinstance(generator, numpy.random.MT19937):
+        return False
+    # `numpy.random.set_state` keeps it, so the state is compared with the one that it gave.
+    first = numpy.random.MT19937(generator._seed_seq)
+    now, start = (tuple(it.state["state"]["key"].tolist()) for it in (generator, first))
+    return not _draws_lead_to(now, start)
+
+
+def _draws_lead_to(state: tuple[int, ...], start: tuple[int, ...]) -> bool:
+    """Whether draws alone explain how a Mersenne Twister came from `start` to `state`."""
+    replay = random.Random()
+    replay.setstate((random.Random.VERSION, (*start[: _twister.WORDS], _twister.WORDS), None))
+    for _ in range(_STATES_TO_SEARCH):
+        if _twister.words_of(replay) == state[: _twister.WORDS]:
+            return True
+        replay.getrandbits(32 * _twister.WORDS)
+    return False
+
+
+def _own_numpy_seeds(numpy: Any, objects: list[Any]) -> list[int]:
+    seeds = []
+    for generator in instances(objects, numpy.random.BitGenerator):
+        sequence = generator._seed_seq
+        if sequence is None and isinstance(generator, numpy.random.MT19937):
+            # `RandomState(seed)` keeps only its state.
+            seeds.append(_mix(generator.state["state"]["key"].tolist()))
+        elif isinstance(sequence, numpy.random.SeedSequence):
+            entropy = numpy.ravel(sequence.entropy).tolist()
+            if all(int(part) < _LARGEST_CHOSEN_NUMPY_SEED for part in entropy):
+                seeds.append(_mix(entropy, sequence.spawn_key))
+    return seeds

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from ._courier import Courier
@@ -13,6 +13,7 @@ from ._error import Error, warn
 from ._exchange import Exchange, Order, round_of
 from ._leaving import StopSignals
 from ._overlap import HeadStart
+from ._provenance import Provenance
 from ._round import Round
 from ._seeds import Seeds
 from ._weights import Weights
@@ -21,7 +22,7 @@ _PROTOCOL = 1
 
 
 class Session:
-    def __init__(self, exchange: Exchange, weights: Weights) -> None:
+    def __init__(self, exchange: Exchange, weights: Weights, seed: int | None) -> None:
         self.is_leader: bool | None = None
         """It is None until the host has finished the job."""
         self.is_abandoned = False
@@ -33,7 +34,10 @@ class Session:
         self._stop_signals = StopSignals()
         self._process = os.getpid()
         self._world_size = int(os.environ["SCHEDHOST_WORLD_SIZE"])
+        self._given_seed = seed
         self._seeds: Seeds | None = None
+        self._provenance = Provenance()
+        self._saved_fingerprint: list[int] | None = None
         self._has_begun = False
         self._has_left = False
         self._last_answered = 0
@@ -43,7 +47,6 @@ class Session:
         self._order: Order = {}
         self._head_start: HeadStart | None = None
         self._began = 0.0
-        self._reported_at_step: dict[str, int] = {}
 
     def next_round(self) -> Round | None:
         """Ends the round under way and begins the next. Returns None when the job is over."""
@@ -68,6 +71,8 @@ class Session:
         if self._round is None or not self._may_leave():
             return
         self._has_left = True
+        last_step = (self._round.number, self._round._taken)
+        own_fingerprint = self._weights.fingerprint()
         summary = self._end_last_round()
         if summary:
             self._courier.write_result()
@@ -79,17 +84,41 @@ class Session:
             if order["type"] == "finish" and order != tried:
                 tried = order
                 if self._courier.load(order):
-                    self.is_leader = order["leader"]
+                    self._finish(order)
             else:
                 self._exchange.doze()
+        # What was measured last describes the saved model if averaging has changed nothing.
+        if own_fingerprint == self._saved_fingerprint:
+            self._provenance.take(last_step)
 
-    def leave_at_exit(self) -> None:
-        """Offers the steps of an unfinished round, which the host takes if the exit code is 0."""
+    def end_at_exit(self) -> None:
+        """Settles what the script has left open: a round, and metrics of unsaved weights."""
         has_crashed = hasattr(sys, "last_value")
-        if self._round is None or has_crashed or not self._may_leave():
+        if has_crashed or not self._may_leave():
             return
-        step = self._round._taken
-        metrics = sorted(name for name, at in self._reported_at_step.items() if at == step)
+        has_stopped_early = self._has_left or self._round is not None
+        if self._round is not None:
+            self._offer_last_round(self._round)
+        # The other workers' metrics give way to these, so marking them would be a false alarm.
+        if self.is_leader or os.environ["SCHEDHOST_RANK"] == "0":
+            self._provenance.mark(self._exchange, has_stopped_early=has_stopped_early)
+
+    def note_report(self, metrics: Mapping[str, float]) -> None:
+        """Remembers which weights these metrics were measured on."""
+        if self._round is not None:
+            self._provenance.note_in_loop(metrics, (self._round.number, self._round._taken))
+        elif self.is_leader is not None and os.getpid() == self._process:
+            is_saved_model = self._weights.fingerprint() == self._saved_fingerprint
+            self._provenance.note_after_loop(metrics, is_saved_model=is_saved_model)
+
+    def _finish(self, order: Order) -> None:
+        self.is_leader = order["leader"]
+        self._saved_fingerprint = self._weights.fingerprint()
+
+    def _offer_last_round(self, rnd: Round) -> None:
+        """Offers the steps of an unfinished round, which the host takes if the exit code is 0."""
+        # Only the host can tell whether these turn out to describe the saved model.
+        metrics = self._provenance.take((rnd.number, rnd._taken))
         work, checksum = None, None
         try:
             summary = self._end_last_round()
@@ -100,11 +129,6 @@ class Session:
         except Error as error:
             warn(f"the steps of this worker's last round cannot be used: {error}")
         self._exchange.send("exiting", work=work, crc32=checksum, metrics=metrics)
-
-    def note_report(self, names: Iterable[str]) -> None:
-        """Remembers metrics that were measured on this worker's own weights."""
-        if self._round is not None:
-            self._reported_at_step.update(dict.fromkeys(names, self._round._taken))
 
     def _may_leave(self) -> bool:
         return os.getpid() == self._process and not self._stop_signals.has_arrived()
@@ -129,19 +153,18 @@ class Session:
             elif round_of(order) > self._last_answered and self._courier.load(order):
                 break
         if order["type"] == "finish":
-            self.is_leader = order["leader"]
+            self._finish(order)
         else:
             self._head_start = None
             self._begin_round(order, partial(self._exchange.has_order_after, order["round"]))
 
     def _begin_round(self, order: Order, between_steps: Callable[[], bool]) -> None:
         if self._seeds is None:
-            self._seeds = Seeds()
+            self._seeds = Seeds(self._given_seed)
             # A lone worker keeps its generators, unless it would repeat an earlier one's batches.
-            if self._world_size > 1 or order["round"] > 1:
+            if self._world_size > 1 or order["round"] > 1 or self._given_seed is not None:
                 self._seeds.reseed(order["seed"])
         self._order = order
-        self._reported_at_step = {}
         self._began = time.monotonic()
         self._round = Round(
             number=order["round"],
@@ -176,6 +199,13 @@ class Session:
         if self._head_start:
             self._head_start.await_sending()
         if self._is_overtaken(rnd) or not (rnd._taken or self._courier.has_trained()):
+            return None
+        # The host would fail a round with no usable result, though the script has dealt with it.
+        if name := self._courier.find_not_finite():
+            warn(
+                f"tensor {name!r} is no longer finite, so this worker's steps in round "
+                f"{rnd.number} are left out of the saved model"
+            )
             return None
         summary = self._summarise(rnd)
         if summary is not None:

@@ -34,10 +34,13 @@ class Stepper:
         rounds: int = _worker.DEFAULT_ROUNDS,
         local_steps: int = _worker.DEFAULT_LOCAL_STEPS,
         frozen: Iterable[str] = (),
+        seed: int | None = None,
     ) -> None:
         self._samples: int | None = None
         self._metrics: dict[str, object] = {}
-        self._rounds = _worker.rounds(model, rounds=rounds, local_steps=local_steps, frozen=frozen)
+        self._rounds = _worker.rounds(
+            model, rounds=rounds, local_steps=local_steps, frozen=frozen, seed=seed
+        )
         self._steps = self._walk()
         self.round = next(self._steps, None)
 

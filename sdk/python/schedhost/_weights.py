@@ -65,6 +65,16 @@ class Weights:
             value = binascii.crc32(tensor.read(), value)
         return value
 
+    def fingerprint(self) -> list[int] | None:
+        """Quick checksums of the weights, or None if the model can no longer be read."""
+        # An evaluation can change buffers, so they count only if there is nothing else.
+        names = self._aliases.keys() - set(self.buffers) or self._aliases.keys()
+        try:
+            tensors = self.current()
+            return [tensors[name].checksum() for name in sorted(names)]
+        except (Error, RuntimeError):
+            return None
+
     def save(self, file: BufferedIOBase, names: Collection[str]) -> None:
         tensors = self.current()
         for name in names:

@@ -35,6 +35,7 @@ def rounds(
     rounds: int = DEFAULT_ROUNDS,
     local_steps: int = DEFAULT_LOCAL_STEPS,
     frozen: Iterable[str] = (),
+    seed: int | None = None,
 ) -> Iterator[Round]:
     """Yields the job's rounds, and between them replaces the model's weights with the average.
 
@@ -48,31 +49,33 @@ def rounds(
 
     With several workers, the global generators of `random`, NumPy and PyTorch are reseeded before
     the first round, from their own state and the worker's slot. So the script's seed decides the
-    run, and the workers still draw different batches.
+    run, and the workers still draw different batches. If `seed` is given, it takes the place of
+    that state, with any number of workers, and `rnd.seed` depends on no other seed.
 
     `rounds` and `local_steps` apply only to training alone: outside schedhost, or in a job that
     sets no `rounds`.
     """
     rounds = _numbers.count("rounds", rounds, least=1)
     local_steps = _numbers.count("local_steps", local_steps, least=1)
+    seed = None if seed is None else _numbers.count("seed", seed, least=0)
     weights = Weights(model, frozen)
     exchange = Exchange.from_environment()
     if exchange is None:
-        return _train_alone(rounds, local_steps)
+        return _train_alone(rounds, local_steps, seed)
     if "SCHEDHOST_ROUNDS" not in os.environ:
         print(
             "schedhost: `rounds` is missing from the job, so this process trains alone; "
             "set it, or pass --rounds, to average the workers",
             file=sys.stderr,
         )
-        return _train_alone(rounds, local_steps)
+        return _train_alone(rounds, local_steps, seed)
     if _membership.session is not None:
         raise Error(
             "rounds() was called twice in one job; train everything in one loop, "
             "with several models in a torch.nn.ModuleDict, or make a job for each"
         )
-    _membership.session = Session(exchange, weights)
-    atexit.register(_membership.session.leave_at_exit)
+    _membership.session = Session(exchange, weights, seed)
+    atexit.register(_membership.session.end_at_exit)
     return Loop(_membership.session)
 
 
@@ -80,7 +83,8 @@ def report(**metrics: object) -> None:
     """Records the job's results. Outside schedhost, prints them.
 
     Every worker may call this. The leader's report counts. A value that is not one finite number
-    is left out with a warning.
+    is left out with a warning. One that does not describe the saved model, after an early stop or
+    a change to the weights, is repeated as `NAME_unsaved_weights`.
     """
     values = _numbers.metrics(metrics)
     exchange = Exchange.from_environment()
@@ -118,8 +122,10 @@ def is_leader() -> bool:
     return (os.environ.get("RANK") or os.environ.get("SCHEDHOST_RANK", "0")) == "0"
 
 
-def _train_alone(rounds: int, steps: int) -> Iterator[Round]:
-    seeds = Seeds()
+def _train_alone(rounds: int, steps: int, given_seed: int | None) -> Iterator[Round]:
+    seeds = Seeds(given_seed)
+    if given_seed is not None:
+        seeds.reseed(0)
     for number in range(1, rounds + 1):
         seed = seeds.for_round(number)
         yield Round(number=number, rounds=rounds, steps=steps, seed=seed, rank=0, world_size=1)

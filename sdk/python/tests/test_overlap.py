@@ -5,7 +5,9 @@ import pytest
 
 import schedhost
 from schedhost import _exchange
+from schedhost._seeds import Seeds
 
+SEED = 1
 AHEAD = {"steps": 4, "seconds": None, "seed": 77}
 
 
@@ -21,7 +23,7 @@ def weights(w, count, ids=(1, 2)):
 def second_round(host, model):
     """Trains round 1 from 0 to 2, and gives the loop and round 2, which has had no order."""
     host.train(1, weights(0, 0), ahead=AHEAD)
-    loop = schedhost.rounds(model)
+    loop = schedhost.rounds(model, seed=SEED)
     for _ in next(loop).steps():
         step(model)
     return loop, next(loop)
@@ -35,7 +37,7 @@ def step(model):
 def test_the_average_is_merged_between_steps_and_keeps_those_made_meanwhile(host):
     model = weights(9, 9)
     loop, rnd = second_round(host, model)
-    assert (rnd.number, rnd.seed) == (2, 77)
+    assert (rnd.number, rnd.seed) == (2, Seeds(SEED).for_round(77))
     seen = []
     for number in rnd.steps():
         seen.append((model["w"][0], model["count"].item()))

@@ -88,3 +88,63 @@ for rnd in schedhost.rounds(model):
     assert_eq!(saved(&job, "first"), 0.417022004702574);
     assert_ne!(saved(&job, "second"), saved(&job, "first"));
 }
+
+#[test]
+fn a_seed_decides_the_rounds_seed_wherever_it_was_set() {
+    let script = "
+import random, sys
+import numpy as np
+# The seed is not an argument of its own, so only a generator can show it.
+seed = int(sys.argv[2].removeprefix('s'))
+exec(sys.argv[1])
+import schedhost
+for rnd in schedhost.rounds({'w': np.zeros(1)}):
+    open(f'@OUT@/{rnd.rank}', 'w').write(str(rnd.seed))
+";
+    let world = project(&require_numpy!(), "");
+    world.write("train.py", script);
+    for seeding in [
+        "random.seed(seed); random.shuffle(list(range(1000)))",
+        "np.random.set_state(np.random.RandomState(seed).get_state())",
+        "np.random.seed(0); own = np.random.default_rng(seed); other = np.random.default_rng()",
+        "own = np.random.RandomState(seed); other = np.random.RandomState()",
+        "own = random.Random(seed); other = random.Random()",
+    ] {
+        assert_seed_decides(["s1", "s1", "s2"].map(|seed| draws(&world, &[seeding, seed])));
+    }
+    let dropped = "np.random.default_rng(seed)";
+    assert_seed_decides(["1", "1", "2"].map(|seed| draws(&world, &[dropped, seed])));
+}
+
+#[test]
+fn a_seed_that_is_given_to_rounds_decides_everything() {
+    let script = "
+np.random.seed(os.getpid())
+for rnd in schedhost.rounds({'w': np.zeros(1)}, seed=int(sys.argv[1])):
+    open(f'@OUT@/{rank}', 'w').write(f'{random.random()}\\n{np.random.rand()}\\n{rnd.seed}')
+";
+    let world = project(&require_numpy!(), script);
+    assert_seed_decides(["1", "1", "2"].map(|seed| draws(&world, &[seed])));
+}
+
+#[test]
+fn workers_shuffle_differently_with_a_derived_sampler_or_an_early_iterator() {
+    let script = "
+import torch
+from torch.utils.data import DataLoader, RandomSampler
+class Derived(RandomSampler):
+    pass
+torch.manual_seed(int(sys.argv[1]))
+sampler = Derived(range(100), generator=torch.Generator().manual_seed(int(sys.argv[1])))
+derived = DataLoader(range(100), batch_size=10, sampler=sampler)
+begun = iter(DataLoader(range(100), batch_size=10, shuffle=True))
+next(begun)
+prefetching = iter(DataLoader(range(100), batch_size=10, shuffle=True, num_workers=1))
+for rnd in schedhost.rounds(torch.nn.Linear(1, 1)):
+    epochs = [[batch.tolist() for batch in it] for it in (derived, begun, prefetching)]
+    assert [len(epoch) for epoch in epochs] == [10, 9, 10]
+    print(*(epoch[0] for epoch in epochs), sep='\\n', file=open(f'@OUT@/{rank}', 'w'))
+";
+    let world = project(&require_torch!(), script);
+    assert_seed_decides(["1", "1", "2"].map(|seed| draws(&world, &[seed])));
+}

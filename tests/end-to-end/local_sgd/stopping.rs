@@ -169,7 +169,8 @@ schedhost.report(w=model['w'][0])
     let job = world.run(&Vec::from_iter(command.split(' '))).exits(0).job();
     assert_eq!(workers(&job), json!([2, 1, 1]));
     assert_eq!(saved(&job, "w"), 5.5);
-    let metrics = json!({"w": 5.5, "w_before_averaging": 1.0, "early_before_averaging": 1.0});
+    let metrics =
+        json!({"w": 5.5, "w_unsaved_weights": 1.0, "early": 1.0, "early_unsaved_weights": 1.0});
     assert_eq!(job["metrics"], metrics);
 }
 
@@ -198,5 +199,71 @@ schedhost.report(w=model['w'][0])
 
     // The leader has measured its own weights, which are not the saved model.
     let job = run(2, "").says(&["call finish() on the Stepper"]).job();
-    assert_eq!((saved(&job, "w"), &job["metrics"]), (9.0, &json!({"w_before_averaging": 8.0})));
+    assert_eq!(saved(&job, "w"), 9.0);
+    assert_eq!(job["metrics"], json!({"w": 8.0, "w_unsaved_weights": 8.0}));
+}
+
+/// Each round adds rank + 1 and reports. The arguments run in round 2, and after the loop.
+const REPORTING: &str = "
+model = {'w': np.zeros(1)}
+def report():
+    schedhost.report(w=model['w'][0])
+for rnd in schedhost.rounds(model):
+    model['w'] += rank + 1
+    report()
+    if rnd.number == 2 and eval(sys.argv[1]):
+        break
+exec(sys.argv[2])
+";
+
+#[test]
+fn a_metric_of_weights_that_were_not_saved_keeps_its_name_and_is_marked() {
+    let world = project(&require_numpy!(), REPORTING);
+    for (stop, ending, words, reported) in [
+        ("True", "pass", "before the final average", 2.5),
+        ("sys.exit()", "pass", "not of the saved model", 2.5),
+        ("True", "model['w'][:] = 1.5; report()", "changed after the loop", 1.5),
+        ("False", "model['w'][:] = 1.5; report()", "changed after the loop", 1.5),
+    ] {
+        let run = train(&world, "--nodes 2 --rounds 2", &[stop, ending]).exits(0);
+        let job = run.says(&[words]).job();
+        assert_eq!(saved(&job, "w"), 3.0);
+        assert_eq!(job["metrics"], json!({"w": reported, "w_unsaved_weights": reported}));
+    }
+}
+
+#[test]
+fn metrics_of_the_saved_model_and_of_a_full_run_are_not_marked() {
+    let world = project(&require_numpy!(), REPORTING);
+    for (nodes, stop, ending, reported) in [
+        (2, "True", "if schedhost.is_leader(): report()", 3.0),
+        (1, "True", "pass", 2.0),
+        (2, "False", "pass", 2.5),
+    ] {
+        let run = train(&world, &format!("--nodes {nodes} --rounds 2"), &[stop, ending]).exits(0);
+        assert!(!run.stderr.contains("warning"), "{}", run.stderr);
+        assert_eq!(run.job()["metrics"], json!({"w": reported}));
+    }
+}
+
+#[test]
+fn a_break_on_weights_that_are_not_finite_keeps_the_last_model() {
+    let script = "
+model = {'w': np.array([0, -np.inf])}
+for rnd in schedhost.rounds(model):
+    model['w'][0] += rank + 1
+    if rnd.number == 2:
+        model['w'][0] += float(sys.argv[1])
+        break
+schedhost.report(w=model['w'][0])
+";
+    let world = project(&require_numpy!(), script);
+    for (flags, added, expected) in
+        [("", "nan", 1.5), ("--compress bf16", "inf", 1.5), ("", "0", 3.0)]
+    {
+        let run = train(&world, &format!("--nodes 2 --rounds 3 {flags}"), &[added]).exits(0);
+        assert_eq!(run.stderr.contains("is no longer finite"), added != "0", "{}", run.stderr);
+        let job = run.job();
+        assert_eq!((saved(&job, "w"), &job["metrics"]), (expected, &json!({"w": expected})));
+    }
 }

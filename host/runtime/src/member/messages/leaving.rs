@@ -9,8 +9,8 @@ use super::{
     reader::{Exiting, Summary},
 };
 
-/// This is added to the name of a metric that describes a worker's own weights.
-const UNAVERAGED: &str = "_before_averaging";
+/// A metric that does not describe the saved model is repeated with this added to its name.
+const UNSAVED: &str = "_unsaved_weights";
 
 /// The model that the job ends with, as one worker is told of it.
 #[derive(Clone)]
@@ -53,22 +53,21 @@ impl Duty {
         }
         let checksum = spawn_blocking(move || Checkpoint::open(&weights)?.checksum()).await;
         if !checksum.is_ok_and(|checksum| checksum.is_ok_and(|it| Some(it) == crc32)) {
-            self.set_metrics_aside(&metrics, inbox);
+            self.mark_as_unsaved(&metrics, inbox);
         }
     }
 
-    fn set_metrics_aside(&self, names: &[String], inbox: &Inbox) {
+    fn mark_as_unsaved(&self, names: &[String], inbox: &Inbox) {
         inbox.reported.send_modify(|known| {
             for name in names {
-                // The core removes a metric whose value is not a number.
-                if let Some(value) = known.insert(name.clone(), f64::NAN) {
-                    known.insert(format!("{name}{UNAVERAGED}"), value);
+                if let Some(&value) = known.get(name) {
+                    known.insert(format!("{name}{UNSAVED}"), value);
                 }
             }
         });
         let note = format!(
-            "{} reported metrics of its own weights and not of the saved model, so their names \
-             now end in {UNAVERAGED}; before evaluating, call finish() on the Stepper, or leave \
+            "{} reported metrics of its own weights and not of the saved model, so they are \
+             repeated as NAME{UNSAVED}; before evaluating, call finish() on the Stepper, or leave \
              the loop over rounds() with `break`",
             self.member
         );

@@ -1,0 +1,51 @@
+"""Finds what shuffles for PyTorch's data loaders, so that each worker can shuffle differently."""
+
+from __future__ import annotations
+
+from itertools import islice
+from typing import Any
+
+from ._error import warn
+
+
+def instances(objects: list[Any], kinds: type | tuple[type, ...]) -> list[Any]:
+    # `isinstance` would ask each object for its class, which runs the code of lazy proxies.
+    return [it for it in objects if issubclass(type(it), kinds)]
+
+
+def sampler_generators(torch: Any, objects: list[Any]) -> list[Any]:
+    """The generators that `DataLoader(shuffle=True, generator=...)` and its like were given."""
+    samplers = instances(objects, _random_samplers(torch))
+    generators = instances([getattr(it, "generator", None) for it in samplers], torch.Generator)
+    return list({id(it): it for it in generators if it is not torch.default_generator}.values())
+
+
+def reshuffle_iterators(torch: Any, objects: list[Any]) -> None:
+    """Gives a new order to the iterators that chose theirs before the generators were reseeded."""
+    # PyTorch has no public way to do this, so another version may lack these names.
+    try:
+        for iterator in instances(objects, torch.utils.data.dataloader._BaseDataLoaderIter):
+            sampler = getattr(iterator._index_sampler, "sampler", iterator._index_sampler)
+            has_ended = getattr(iterator, "_shutdown", False)
+            if isinstance(sampler, _random_samplers(torch)) and not has_ended:
+                _reshuffle(iterator)
+    except (AttributeError, StopIteration):
+        warn(
+            "an iterator of a DataLoader was made before the loop over rounds(), so all workers "
+            "may draw the same batches from it; make it in the first round"
+        )
+
+
+def _reshuffle(iterator: Any) -> None:
+    # The epoch keeps its length, since the script may count on it.
+    yielded = iterator._num_yielded
+    iterator._sampler_iter = islice(iterator._index_sampler, yielded, None)
+    # The loader's processes have already fetched some batches in the old order.
+    for _ in range(len(getattr(iterator, "_task_info", ()))):
+        next(iterator)
+    iterator._num_yielded = yielded
+
+
+def _random_samplers(torch: Any) -> tuple[type, ...]:
+    data = torch.utils.data
+    return (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
