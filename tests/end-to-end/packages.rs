@@ -326,3 +326,14 @@ fn a_library_that_setup_installs_in_the_users_environment_comes_from_the_jobs_sn
     let check = "python -c 'import nets, os; assert nets.__file__.startswith(os.getcwd())'";
     world.sh(&flags, check).exits(0);
 }
+
+#[test]
+fn a_job_finds_the_modules_that_an_earlier_one_compiled() {
+    let world = world_with_uv!().with_variable("PYTHONDONTWRITEBYTECODE", "1");
+    world.write("requirements.txt", "six");
+    let is_compiled =
+        "import importlib.util, os; print(os.path.exists(importlib.util.find_spec('six').cached))";
+    assert_eq!(python(&world, is_compiled), "False");
+    python(&world, "import six");
+    assert_eq!(python(&world, is_compiled), "True");
+}

@@ -86,8 +86,9 @@ impl<'a> Prelude<'a> {
                 [PREFER_BASH, find_conda, include_str!("../../sh/activate.sh"), &activate].concat()
             }
             Packages::Install(recipe) if self.has_environment => {
+                // uv compiles no modules, so without a bytecode cache every job would compile them.
                 let path = sh!(
-                    "schedhost_first={}/env/bin:; export PATH=\"$schedhost_first$PATH\"; unset PYTHONHOME\n",
+                    "schedhost_first={}/env/bin:; export PATH=\"$schedhost_first$PATH\"; unset PYTHONHOME PYTHONDONTWRITEBYTECODE\n",
                     copy
                 );
                 if recipe.format != Format::Conda {
