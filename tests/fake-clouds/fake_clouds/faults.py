@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from . import hardware
 from .web import Json, Reply
 
-FLAWS = {"never_boots", "never_admits", "host_key_changes"}
+FLAWS = {"never_boots", "never_admits", "host_key_changes", *hardware.FLAWS}
 KINDS = {"error", "error_after", "drop", "drop_before", "twice", "late"}
 KINDS |= {"hold_before", "hold_after", *FLAWS}
 FIELDS = {"call", "kind", "skip", "times", "error", "delay", "status"}

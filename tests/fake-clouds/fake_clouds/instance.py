@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from .hardware import Hardware
 from .machine import ESCAPES, Machine
 from .web import Json
 
@@ -51,6 +52,10 @@ class Instance(ABC):
         """The script, and the variables that only it gets."""
 
     @abstractmethod
+    def hardware(self) -> Hardware:
+        """The GPUs and the disk that were rented."""
+
+    @abstractmethod
     def rate(self) -> float:
         """Dollars an hour, just now."""
 
@@ -92,6 +97,10 @@ class Instance(ABC):
         self._admits = False
         if self.planted:
             return
+        hardware = self.hardware()
+        for flaw in self.flaws.values():
+            hardware = hardware.with_flaw(flaw, time.time())
+        self.machine.install_hardware(hardware)
         self.machine.power_on(self.variables(), self.knobs["path_prefix"])
         script, variables = self.boot_script()
         if escape := ESCAPES.search(script):

@@ -14,7 +14,10 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
+
+from .hardware import Hardware
 
 USER = pwd.getpwuid(os.getuid()).pw_name
 GUEST = Path(__file__).resolve().parent / "guest"
@@ -73,6 +76,15 @@ class Machine:
             (self.folder / name).unlink()
             return text.strip()
         return None
+
+    def install_hardware(self, hardware: Hardware) -> None:
+        """Makes `df` and `nvidia-smi` report this hardware."""
+        facts = asdict(hardware) | {"id": self.folder.name, "driver": hardware.driver}
+        self.write("hardware.json", json.dumps(facts))
+        for name in ["df", "nvidia-smi"] if hardware.has_driver else ["df"]:
+            argv = [sys.executable, "-IS", str(GUEST / "hardware.py"), str(self.folder), name]
+            self.write(f"bin/{name}", f'#!/bin/sh\nexec {shlex.join(argv)} "$@"\n')
+            (self.folder / "bin" / name).chmod(0o755)
 
     def power_on(self, variables: dict[str, str], path_prefix: str) -> None:
         path = [str(self.folder / "bin"), path_prefix, os.environ["PATH"]]

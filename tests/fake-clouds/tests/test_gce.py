@@ -345,3 +345,11 @@ def test_a_run_limit_may_go_on_through_a_stop(gce):
         gce.do("start")
         deadlines.append(gce.instance()["expires"])
     assert deadlines[0] == deadlines[1] < deadlines[2]
+
+
+def test_a_vm_shows_its_gpu_and_disk(gce):
+    gce.insert()
+    command = "nvidia-smi --query-gpu=name,memory.total --format=csv,noheader; df -Pk ."
+    gpu, _, disk = gce.login(*gce.address(), command).stdout.splitlines()
+    assert gpu == "Tesla T4, 15360 MiB"
+    assert 69 << 20 < int(disk.split()[1]) < 73 << 20

@@ -329,3 +329,24 @@ def test_a_busy_offer_fails_or_leaves_a_stopped_instance(vast):
     id = vast.rent(price=0.15)
     start = vast.call("PUT", f"v0/instances/{id}/", json={"state": "running"})
     assert (start.json()["success"], vast.instance()["state"]) == (False, "stopped")
+
+
+@pytest.mark.parametrize(
+    ("flaw", "shown"),
+    [
+        (None, "NVIDIA GeForce RTX 4080 SUPER, 580.95.05, 8.9\n" * 2),
+        (None, "CUDA Version: 13.0"),
+        (None, f" {40 << 20} "),
+        ("broken_driver", "couldn't communicate"),
+        ("old_driver", "CUDA Version: 11.4"),
+        ("missing_gpu", "count 1\n"),
+        ("wrong_gpu", "GTX 1060"),
+        ("small_disk", f" {10 << 20} "),
+    ],
+)
+def test_an_instance_shows_the_hardware_of_its_offer_unless_that_is_flawed(vast, flaw, shown):
+    vast.set(offers=[{"id": 1, "gpu_name": "RTX 4080S", "num_gpus": 2, "flaw": flaw}])
+    assert "flaw" not in vast.call("POST", "v0/bundles/", json={}).text
+    query = "nvidia-smi --query-gpu=name,driver_version,compute_cap --format=csv,noheader"
+    command = f"{query}; nvidia-smi; echo count $(nvidia-smi -L | wc -l); df -Pk ."
+    assert shown in vast.login(*vast.direct(vast.rent(offer=1, disk=40)), command).stdout

@@ -7,11 +7,12 @@ from collections.abc import Callable
 from datetime import datetime, timedelta, timezone
 from typing import TYPE_CHECKING
 
+from ..hardware import ACCELERATORS, GIB, Hardware
 from ..instance import Instance
 from ..machine import USER
 from ..web import Json
 from . import rules
-from .catalog import PROJECT, gpu_count, last, zone_link
+from .catalog import PROJECT, SHAPES, gpu_count, last, zone_link
 
 if TYPE_CHECKING:
     from .api import Api
@@ -39,6 +40,7 @@ class Vm(Instance):
         self.gpus = gpu_count(body)
         self.metadata = {i["key"]: i["value"] for i in body.get("metadata", {}).get("items", [])}
         disk = int(body["disks"][0].get("initializeParams", {}).get("diskSizeGb", 10))
+        self.disk = disk
         self.disk_price = disk * DISK_PRICE
         self.schedule(body.get("scheduling", {}))
         self.inside = cloud.new_address()
@@ -77,6 +79,15 @@ class Vm(Instance):
 
     def boot_script(self) -> tuple[str, dict[str, str]]:
         return self.metadata.get("startup-script", ""), {}
+
+    def hardware(self) -> Hardware:
+        # The boot partitions and the file system's own tables take part of the disk.
+        size, used = int((self.disk - 1) * GIB * 0.968), 4 * GIB
+        if not self.gpus:
+            return Hardware(size, used, has_driver=False)
+        kind = SHAPES[self.machine_type].gpu
+        kind = kind or last(self.body["guestAccelerators"][0]["acceleratorType"])
+        return Hardware(size, used, self.gpus, *ACCELERATORS[kind])
 
     def rate(self) -> float:
         return {"running": self.price + self.disk_price, "gone": 0}.get(self.state, self.disk_price)

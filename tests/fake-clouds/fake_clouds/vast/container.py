@@ -6,10 +6,11 @@ import secrets
 import time
 from typing import TYPE_CHECKING
 
+from ..hardware import GIB, Hardware
 from ..instance import Instance
 from ..machine import reserve_port
 from ..web import Json
-from .offers import disk_price
+from .offers import disk_price, driver_name, is_amd, public
 
 if TYPE_CHECKING:
     from .api import Api
@@ -37,6 +38,8 @@ class Container(Instance):
         self.attached: list[str] = []
         self.is_doomed = False  # To be destroyed when its host is back.
         self.direct_port, self.proxy_port = reserve_port(DIRECT), reserve_port(PROXY)
+        if offer.get("flaw"):
+            self.flaws[offer["flaw"]] = {"kind": offer["flaw"]}
         self.machine.write("auto_tmux", "")
         if self.knobs["banner"] != "off":
             self.machine.write("banner" if self.knobs["banner"] == "auth" else "greeting", BANNER)
@@ -56,6 +59,19 @@ class Container(Instance):
         given = {k: str(v) for k, v in (self.order.get("env") or {}).items() if k.isidentifier()}
         own = {"CONTAINER_ID": str(self.id), "CONTAINER_API_KEY": self.key}
         return self.order.get("onstart") or "", given | own
+
+    def hardware(self) -> Hardware:
+        offer = self.offer
+        return Hardware(
+            disk_kib=int(self.disk * GIB),
+            used_kib=GIB // 16,
+            gpus=int(offer["num_gpus"] or 0),
+            name=driver_name(offer),
+            memory_mib=int(offer["gpu_ram"] or 0),
+            capability=(offer["compute_cap"] or 0) / 100,
+            cuda=offer["cuda_max_good"] or 13.0,
+            has_driver=not is_amd(offer),
+        )
 
     def boot(self) -> None:
         if self.boots and self.knobs["new_address"]:
@@ -98,7 +114,7 @@ class Container(Instance):
         status = self.status()
         intent = "running" if self.state in ("starting", "running") else "stopped"
         fatal = "Error response from daemon: OCI runtime create failed: unknown"
-        row = self.offer | {
+        row = public(self.offer) | {
             "id": self.id,
             "label": self.label,
             "actual_status": status,

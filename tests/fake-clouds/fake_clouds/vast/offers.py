@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from typing import Any
 
 from ..knobs import Knobs
@@ -12,10 +13,11 @@ from .errors import invalid
 HOURS_A_MONTH = 720
 USUAL: Json = {
     "gpu_name": "RTX 4090",
+    "gpu_arch": "nvidia",
     "num_gpus": 1,
     "gpu_ram": 24564,
     "compute_cap": 890,
-    "cuda_max_good": 12.8,
+    "cuda_max_good": 13.0,
     "cpu_cores": 64,
     "cpu_cores_effective": 16.0,
     "cpu_ram": 64000,
@@ -87,6 +89,36 @@ def complete(given: Json) -> Json:
     return derived | offer
 
 
+def public(offer: Json) -> Json:
+    """The offer without its flaw, which a renter finds out only by renting it."""
+    return {field: value for field, value in offer.items() if field != "flaw"}
+
+
+def is_amd(offer: Json) -> bool:
+    return bool(offer["gpu_arch"] == "amd")
+
+
+def driver_name(offer: Json) -> str:
+    """What nvidia-smi calls the offer's GPU, which is seldom what vast.ai calls it."""
+    name = offer["gpu_name"] or "Graphics Device"
+    size = f"{round((offer['gpu_ram'] or 0) / 1024)}GB"
+    rewrites = [
+        (r"^Q RTX", "Quadro RTX"),
+        (r"^(RTX \d+)S Ti$", r"\1 Ti SUPER"),
+        (r"^([RG]TX \d+) ?S$", r"\1 SUPER"),
+        (r"^(RTX \d+)D$", r"\1 D"),
+        (r"^[RG]TX \d+\b", r"GeForce \g<0>"),
+        (r"Ada$", " Ada Generation"),
+        (r"^A100 (\w+)$", rf"A100-\1-{size}"),
+        (r"^H100 SXM$", f"H100 {size} HBM3"),
+        (r"^Tesla V100$", f"Tesla V100-SXM2-{size}"),
+        (r"^(?!Tesla|Quadro)", "NVIDIA "),
+    ]
+    for pattern, replacement in rewrites:
+        name = re.sub(pattern, replacement, name)
+    return str(name)
+
+
 def disk_price(offer: Json, gigabytes: float) -> float:
     return float((offer["storage_cost"] or 0) * gigabytes / HOURS_A_MONTH)
 
@@ -144,7 +176,7 @@ def search(offers: list[Json], query: Json, knobs: Knobs) -> list[Json]:
 def _priced(offer: Json, is_bid: bool, disk: float, knobs: Knobs) -> Json:
     base = (is_bid and offer["min_bid"]) or offer["dph_base"]
     total = None if base is None else base + disk_price(offer, disk)
-    row: Json = offer | {"dph_base": base, "dph_total": total, "is_bid": is_bid}
+    row = public(offer) | {"dph_base": base, "dph_total": total, "is_bid": is_bid}
     if knobs["cpu_ram"] == "machine" and row["cpu_cores"] and row["cpu_ram"]:
         row["cpu_ram"] = round(row["cpu_ram"] * row["cpu_cores"] / row["cpu_cores_effective"])
     if knobs["inet_unit"] == "megabyte":
