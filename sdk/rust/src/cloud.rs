@@ -15,7 +15,7 @@ use serde::{Serialize, de::DeserializeOwned};
 #[cfg(not(target_family = "wasm"))]
 pub use self::script::Script;
 pub use self::{
-    model::is_model,
+    model::{is_gpu, is_model, vram_range},
     settings::{Endpoint, Pace},
 };
 pub use crate::glue::cloud::{
