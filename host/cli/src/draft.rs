@@ -170,6 +170,7 @@ impl<'a> Drafter<'a> {
             outputs: self.listed_outputs().map(Into::into).collect(),
             downloads_changes: job.outputs.as_ref().is_none_or(|paths| !paths.0.is_empty()),
             limits: self.limits()?,
+            model_bytes: self.job.model_size.map(|size| size.0.saturating_mul(1 << 20)),
             ports: job.ports.0.iter().map(|port| port.0).collect(),
             log_metrics: self.log_metrics()?,
             deadline: job.deadline.map(|period| period.0),

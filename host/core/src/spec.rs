@@ -71,6 +71,12 @@ pub struct JobSpec {
     pub deadline: Option<Duration>,
     /// The size of its snapshot and of the data that the host uploads.
     pub upload_bytes: u64,
+    /// Whether a machine downloads packages for it.
+    #[serde(default)]
+    pub installs_packages: bool,
+    /// The size of its model, by its user's account.
+    #[serde(default)]
+    pub model_bytes: Option<u64>,
     /// Whether its launchers connect its members to each other.
     pub needs_peers: bool,
     /// Whether it runs on rented machines alone, and on those that `on` names.

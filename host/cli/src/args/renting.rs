@@ -31,6 +31,9 @@ pub struct RentFlags {
     /// The least CUDA version that a machine's driver must run, such as 12.4
     #[arg(long, value_name = "VERSION")]
     pub cuda: Option<Amount>,
+    /// The size of the model, from which the traffic of rounds, checkpoints and outputs is estimated
+    #[arg(long, value_name = "SIZE")]
+    pub model_size: Option<Memory>,
 }
 
 #[derive(Args)]

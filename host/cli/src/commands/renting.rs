@@ -1,8 +1,11 @@
 //! What must be known of a job, and be so, before anything is rented for it.
 
+use std::{fs, path::Path};
+
 use anyhow::{Result, bail};
 use itertools::Itertools;
 use schedhost_core::{DataSource, JobSpec};
+use schedhost_fleet::Packages;
 
 use super::dry_run;
 use crate::{clouds::Clouds, draft::Draft, output::terminal::warn, plugin_lookup::Lookup};
@@ -43,9 +46,12 @@ pub fn prepare(draft: &mut Draft, lookup: &Lookup, clouds: &Clouds) -> Result<()
         && first.on.is_empty()
         && (needs_peers || lookup.project.machines.is_empty());
     let upload_bytes = data_bytes(first);
+    let installs_packages = installs_packages(first);
     for spec in &mut draft.specs {
-        (spec.needs_peers, spec.rents_all, spec.upload_bytes) =
-            (needs_peers, rents_all, upload_bytes);
+        spec.needs_peers = needs_peers;
+        spec.rents_all = rents_all;
+        spec.upload_bytes = upload_bytes;
+        spec.installs_packages = installs_packages;
         for role in spec.roles.iter_mut().filter(|_| needs_peers) {
             role.wish.clouds.retain(has_peers);
         }
@@ -60,4 +66,10 @@ fn data_bytes(spec: &JobSpec) -> u64 {
         _ => None,
     });
     paths.flat_map(|path| schedhost_snapshot::list(path)).map(|listing| listing.bytes()).sum()
+}
+
+/// This is for an estimate, so a package list that cannot be read is left for the job to report.
+fn installs_packages(spec: &JobSpec) -> bool {
+    let read = |path: &Path| Ok(fs::read(spec.project.join(path)).ok());
+    matches!(Packages::choose(&spec.environment, None, &read), Ok(Packages::Install(_)))
 }

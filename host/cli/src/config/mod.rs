@@ -79,6 +79,7 @@ pub struct Job {
     pub disk: Option<Memory>,
     pub image: Option<String>,
     pub cuda: Option<Amount>,
+    pub model_size: Option<Memory>,
     pub deadline: Option<Period>,
     pub launcher: Many<Launcher>,
     pub params: Map<String, Value>,

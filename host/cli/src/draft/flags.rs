@@ -51,5 +51,6 @@ impl Job {
         self.disk = flags.disk.or(self.disk);
         self.image = flags.image.clone().or(self.image.take());
         self.cuda = flags.cuda.or(self.cuda);
+        self.model_size = flags.model_size.or(self.model_size);
     }
 }
