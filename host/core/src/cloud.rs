@@ -24,6 +24,12 @@ pub struct CloudRules {
     pub unattended: Duration,
     /// The longest that a machine is kept.
     pub expiry: Duration,
+    /// Whether a job's `max_run` or `estimate` may ask for longer, because the user set no `expiry`.
+    #[serde(default)]
+    pub jobs_may_outlast_expiry: bool,
+    /// How long the budget pays for the disk of a machine that has stopped with results on it.
+    #[serde(default = "default_keep_disk")]
+    pub keep_disk: Duration,
     pub min_reliability: f64,
     /// In megabits a second.
     pub min_bandwidth: f64,
@@ -40,11 +46,17 @@ impl Default for CloudRules {
             lost_after: Duration::from_secs(5 * 60),
             unattended: Duration::from_secs(15 * 60),
             expiry: Duration::from_secs(24 * 3600),
+            jobs_may_outlast_expiry: false,
+            keep_disk: default_keep_disk(),
             min_reliability: 0.9,
             min_bandwidth: 50.0,
             peers: true,
         }
     }
+}
+
+fn default_keep_disk() -> Duration {
+    Duration::from_hours(3 * 24)
 }
 
 /// A call to make, once the records that came with it are durable.
@@ -91,6 +103,7 @@ pub struct Purchase {
     pub label: String,
     pub price: f64,
     pub image: Option<String>,
+    /// When it must be gone. The watchdog learns the lease's own expiry at the first login.
     pub expiry: Option<Timestamp>,
     pub unattended: Duration,
 }

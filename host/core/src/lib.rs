@@ -16,6 +16,7 @@ mod event;
 mod id;
 mod job;
 mod launch;
+mod lease;
 mod ledger;
 mod log_metric;
 mod machine;
@@ -30,6 +31,7 @@ mod scheduler;
 mod spec;
 mod text;
 mod time;
+mod traffic;
 mod untold;
 
 pub use acquisition::{Allowance, Demand, Funds, Move, RentalView, Tidings, Veto};
@@ -45,6 +47,7 @@ pub use event::{Event, Happening, Level, Metrics, Phase, Round, Span, Work};
 pub use id::{JobId, MemberId};
 pub use job::{Attempt, Doubt, Ending, Job, Progress, State, Sweep, Training};
 pub use launch::{Allocation, Mount, Plan, PlannedProcess, Seat, Site, is_variable_name};
+pub use lease::{Lease, Purpose};
 pub use log_metric::{LogMetric, MetricFormat};
 pub use machine::{Capacity, Device, Link, MachineRules, MachineView};
 pub use market::{Enforcer, Lot, MarketId, Objection, Offer, Query, Wish, dollars};
@@ -52,7 +55,7 @@ pub use member::{Exit, Member, Process, Stage};
 pub use placement::{Change, Decision, JobView, Placement, Refusal};
 pub use protocol::{Action, Effects, Input, Order, Signal, Trial};
 pub use provisioner::Budget;
-pub use rental::{Cause, End, Lease, Milestones, Pause, Rental, RentalId, RentalStage, Stay};
+pub use rental::{Cause, End, Milestones, Pause, Rental, RentalId, RentalStage, Stay};
 pub use rounds::{Base, Frozen};
 pub use scheduler::{Accounts, Dependency, Scheduler, Submission};
 pub use spec::{
@@ -61,3 +64,4 @@ pub use spec::{
 };
 pub use text::{counted, is_control, one_line};
 pub use time::{Timestamp, brief};
+pub use traffic::{ASSUMED_MODEL_BYTES, Traffic};

@@ -5,7 +5,7 @@ use std::{fmt, time::Duration};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::{Enforcer, Instance, JobId, Lot, Timestamp};
+use crate::{Enforcer, Instance, JobId, Lease, Lot, Purpose, Timestamp};
 
 /// A rental's number within its state folder, counted from 1 and never reused.
 #[derive(
@@ -25,14 +25,23 @@ pub struct Rental {
     pub stage: RentalStage,
     /// As its provider last described it.
     pub instance: Option<Instance>,
+    /// How long its jobs want it to run in all. None stands for the cloud's `expiry`.
+    #[serde(default)]
+    pub term: Option<Duration>,
     pub lease: Option<Lease>,
     /// Each slot that has had it.
     pub stays: Vec<Stay>,
     pub times: Milestones,
     /// When it was stopped, oldest first.
     pub pauses: Vec<Pause>,
-    /// Dollars.
+    /// The estimated dollars for downloading its image.
+    #[serde(default)]
+    pub image_cost: f64,
+    /// The dollars for its traffic since the first login, by its own counters.
     pub traffic_cost: f64,
+    /// What that is expected to come to.
+    #[serde(default)]
+    pub expected_traffic: f64,
     /// The lowest that the host has measured.
     pub latency: Option<Duration>,
     /// The highest that the host has measured, in megabits a second.
@@ -56,7 +65,7 @@ pub enum RentalStage {
     /// It exists, and has yet to let us in.
     Starting,
     Ready,
-    /// It stopped itself while the host was away, and is to be started for its results.
+    /// It stopped itself, and is to be started for its results.
     Stopped,
     /// Its members are being stopped.
     Draining,
@@ -69,19 +78,6 @@ impl fmt::Display for RentalStage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&format!("{self:?}").to_lowercase())
     }
-}
-
-/// How long a machine that costs money may be kept.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Lease {
-    /// When its jobs are stopped, to leave them time to save.
-    pub wind_down: Timestamp,
-    /// When the provider or the machine ends it.
-    pub expiry: Timestamp,
-    /// Its cost is reserved up to here, since an expiry is never quite punctual.
-    pub reserved_until: Timestamp,
-    /// Whether the budget made it shorter than the cloud's `expiry`.
-    pub cut_by_budget: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -173,11 +169,56 @@ impl Rental {
         if (never_was || was_refused) && !self.may_have_run {
             return 0.0;
         }
-        let (offer, until) = (&self.lot.offer, self.times.gone.unwrap_or(now));
-        let ran = self.running_time(now).max(offer.minimum);
-        hours(ran) * self.price
-            + hours(self.paused(until)) * offer.stopped_price
+        let offer = &self.lot.offer;
+        let ran = self.running_time(now);
+        let stopped = self.billed_until(now).since(self.times.ordered).saturating_sub(ran);
+        hours(ran.max(offer.minimum)) * self.price
+            + hours(stopped) * offer.stopped_price
+            + self.image_cost
             + self.traffic_cost
+    }
+
+    /// The most that it can come to within its lease.
+    pub fn reservation(&self, now: Timestamp) -> f64 {
+        let Some(lease) = self.lease else { return self.cost(now) };
+        self.cost(lease.end().max(now)) + (lease.traffic - self.traffic_cost).max(0.0)
+    }
+
+    /// A machine that nobody has seen since its expiry is taken to have kept its disk for as long as
+    /// that was reserved.
+    fn billed_until(&self, now: Timestamp) -> Timestamp {
+        let until = self.times.gone.unwrap_or(now);
+        let enforced = self.lease.filter(|_| self.lot.offer.enforcer != Enforcer::Nobody);
+        let last_seen = self.pauses.last().map(|pause| pause.until.unwrap_or(until));
+        enforced.map_or(until, |lease| until.min(lease.end().max(last_seen.unwrap_or_default())))
+    }
+
+    /// Whether it stopped itself, and has not let the host in since.
+    pub(crate) fn is_restarting(&self) -> bool {
+        self.times.ready.is_some()
+            && matches!(self.stage, RentalStage::Stopped | RentalStage::Starting)
+    }
+
+    /// Whether it is to be destroyed as soon as its members are gone.
+    pub(crate) fn is_leaving(&self) -> bool {
+        self.stage == RentalStage::Draining || (self.end.is_some() && self.is_restarting())
+    }
+
+    /// Whether it stays stopped, with its results, because there is no money to start it.
+    pub fn is_parked(&self) -> bool {
+        self.stage == RentalStage::Stopped && self.pauses.last().is_some_and(|p| p.until.is_none())
+    }
+
+    /// Whether it runs only so that its results can be downloaded.
+    pub(crate) fn is_for_download(&self) -> bool {
+        self.lease.is_some_and(|lease| lease.purpose != Purpose::Work)
+    }
+
+    /// A provider's limit cannot be moved under a running machine.
+    pub(crate) fn can_be_extended(&self) -> bool {
+        self.lease.is_some()
+            && self.lot.offer.enforcer != Enforcer::Provider
+            && !self.is_for_download()
     }
 
     /// It cannot have run beyond an expiry that something enforces.

@@ -40,6 +40,12 @@ impl JobSpec {
         self.setup_traffic() + self.running_traffic()
     }
 
+    /// The dollars for that on `offer`, if so many of the job's members share the machine.
+    pub(crate) fn traffic_cost_of(&self, members: usize, offer: &Offer) -> f64 {
+        let running = offer.transfer_cost(self.running_traffic()) * members as f64;
+        offer.transfer_cost(self.setup_traffic()) + running
+    }
+
     /// What a machine must receive before the job can start: the project, data and packages.
     pub fn setup_traffic(&self) -> Traffic {
         let packages = match (self.installs_packages, self.wants_gpus()) {

@@ -1,9 +1,11 @@
 //! What a cloud's answers about one rental mean.
 
+use std::time::Duration;
+
 use super::{Notice, Provisioner, TAKEN_BACK, Tracked};
 use crate::{
     Cause, CloudReply, Fault, Instance, InstanceStatus, Level, RentalId, RentalStage, Subject,
-    brief, dollars,
+    Timestamp, brief, dollars,
 };
 
 /// How much dearer than its order a machine may turn out: providers round, and price disks apart.
@@ -54,7 +56,9 @@ impl Provisioner {
 
         match (tracked.rental.stage, answer) {
             (_, Ok(CloudReply::Instance(instance))) => {
-                tracked.complaint = None;
+                if !tracked.rental.is_parked() {
+                    tracked.complaint = None;
+                }
                 self.observe(id, *instance);
             }
             (RentalStage::Ordering, Err(fault)) => self.order_failed(id, fault),
@@ -63,10 +67,24 @@ impl Provisioner {
             }
             _ if is_overtaken => {}
             (RentalStage::Stopped, Ok(_)) => {
-                // Its deadline runs on, however often it has to be told.
-                let since = tracked.since;
+                // Its deadline runs on, apart from time in which its provider would not start it.
+                let since = if tracked.complaint.take().is_some() { now } else { tracked.since };
                 self.enter(id, RentalStage::Starting);
                 self.live.entry(id).and_modify(|tracked| tracked.since = since);
+            }
+            (RentalStage::Stopped, Err(Fault::Unavailable(why)))
+                if tracked.may_wait_to_start(now) =>
+            {
+                tracked.start_refused = true;
+                tracked.due = Some(now + tracked.parked_pause());
+                if tracked.complaint.replace(why.clone()).is_none() {
+                    let text = format!(
+                        "cannot be started for now, and has results on its disk: {why}; it is \
+                         tried for up to {}, unless `schedhost down` gives the results up",
+                        brief(tracked.start_timeout())
+                    );
+                    self.say(id, Level::Warning, text);
+                }
             }
             (RentalStage::Stopped, Err(Fault::Unavailable(why) | Fault::Invalid(why))) => {
                 self.lose(id, Cause::Revoked, format!("cannot be started again: {why}"));
@@ -74,10 +92,8 @@ impl Provisioner {
             (RentalStage::Releasing, Ok(_)) => (tracked.destroyed, tracked.due) = (true, Some(now)),
             (_, Ok(_)) => {}
             (stage, Err(fault)) => {
-                // Results are not thrown away for want of a key, which the user can bring.
-                if stage == RentalStage::Stopped && matches!(fault, Fault::Denied(_)) {
-                    tracked.since = now;
-                }
+                let did_nothing = matches!(fault, Fault::Denied(_) | Fault::Busy(_));
+                tracked.start_refused = did_nothing && tracked.is_start_asked(asked);
                 let is_passing = matches!(fault, Fault::Busy(_)) && tracked.tries < 5;
                 if !is_passing && tracked.complaint.replace(fault.to_string()).is_none() {
                     let what =
@@ -127,22 +143,34 @@ impl Provisioner {
         let Some(rental) = self.get(id).filter(|rental| rental.end.is_none()) else {
             return self.destroy(id);
         };
-        let (cloud, never_ran) = (rental.lot.cloud.clone(), rental.times.booted.is_none());
+        let cloud = rental.lot.cloud.clone();
+        // An order for any machine of a kind may be accepted, and still be out of stock. One for a
+        // particular machine, or one whose image is billed, has failed if it was seen to begin.
+        let may_be_out_of_stock = rental.lot.offer.unit.is_none() && rental.image_cost == 0.0;
+        let has_begun = rental.times.accepted.is_some_and(|accepted| accepted < self.now);
+        let never_began = rental.times.booted.is_none() && (may_be_out_of_stock || !has_begun);
         match &fault {
             Fault::Denied(why) => self.halt(&cloud, why),
             Fault::Invalid(_) => self.notices.push((id, Notice::FalseStart(true))),
             _ => {}
         }
-        let is_free = never_ran && !matches!(fault, Fault::Unknown(_));
+        let is_free = never_began && !matches!(fault, Fault::Unknown(_));
         let cause = if is_free { Cause::Unavailable } else { Cause::Failed };
-        self.fail_to_start(id, cause, format!("could not be had: {fault}"));
+        self.fail_to_start(id, cause, format!("could not be started: {fault}"));
     }
 
     /// Takes in the provider's own word on a rental.
     pub(super) fn observe(&mut self, id: RentalId, mut instance: Instance) {
         let now = self.now;
-        let Some(Tracked { rental, unanswered, .. }) = self.live.get_mut(&id) else { return };
+        let Some(Tracked { rental, rules, unanswered, extra_boot, .. }) = self.live.get_mut(&id)
+        else {
+            return;
+        };
         *unanswered = false;
+        if instance.labels.contains_key("loading") && rental.times.booted.is_none() {
+            // A large image takes this long on a slow link: 40 minutes in all, by default.
+            *extra_boot = rules.boot * 5 / 3;
+        }
         if let Some(known) = rental.instance.as_ref().filter(|_| instance.routes.is_empty()) {
             instance.routes.clone_from(&known.routes);
         }
@@ -192,19 +220,21 @@ impl Provisioner {
     fn judge(&mut self, id: RentalId, status: InstanceStatus) {
         let now = self.now;
         let Some(tracked) = self.live.get_mut(&id) else { return };
+        let stopped_itself = tracked.may_have_stopped_itself(now);
         let Tracked { rental, rules, silence, .. } = &*tracked;
         let has_served = rental.times.ready.is_some();
         let has_expired = rental.lease.is_some_and(|lease| lease.expiry <= now);
-        let was_left = rental.times.attended.is_some_and(|time| time + rules.unattended <= now);
+        let is_overdue = rental.lease.is_some_and(|lease| lease.reserved_until <= now);
         let revoked = || TAKEN_BACK.to_owned();
         let is_off = matches!(status, InstanceStatus::Gone | InstanceStatus::Stopped);
-        if rental.stage == RentalStage::Draining && is_off && !has_expired && !was_left {
+        if rental.stage == RentalStage::Draining && is_off && !has_expired && !stopped_itself {
             self.notices.push((id, Notice::Forestalled));
         }
         match (rental.stage, status) {
             (_, InstanceStatus::Gone) => {
                 if has_expired {
-                    self.set_end(id, Cause::Expired, self.expiry_reason(id, false));
+                    let (cause, reason) = self.expiry_end(id, false);
+                    self.set_end(id, cause, reason);
                 }
                 self.set_end(id, Cause::Revoked, revoked());
                 self.finish(id);
@@ -216,18 +246,26 @@ impl Provisioner {
             }
             // It has been told to start, and has until its deadline. It may have been left again.
             (RentalStage::Starting, InstanceStatus::Stopped) if has_served && tracked.tries > 8 => {
-                let since = tracked.since;
                 self.wake(id);
-                self.live.entry(id).and_modify(|tracked| tracked.since = since);
+            }
+            (RentalStage::Stopped, InstanceStatus::Stopped) => self.wake(id),
+            (RentalStage::Stopped, _) if !rental.is_parked() => {
+                self.enter(id, RentalStage::Starting)
             }
             (RentalStage::Starting | RentalStage::Stopped, _) if has_served => {}
             (RentalStage::Ready, InstanceStatus::Stopped)
-                if was_left && rental.tenants().next().is_some() =>
+                if stopped_itself && rental.tenants().next().is_some() =>
             {
                 self.wake(id);
             }
-            (_, InstanceStatus::Stopped) if !has_served => {
+            // It would have been destroyed by now if its members had nothing more to give.
+            (RentalStage::Draining, InstanceStatus::Stopped) if stopped_itself => self.wake(id),
+            (RentalStage::Draining, InstanceStatus::Running) if is_overdue => self.destroy(id),
+            (_, InstanceStatus::Stopped) if !has_served && rental.lot.offer.spot => {
                 self.fail_to_start(id, Cause::Revoked, revoked());
+            }
+            (_, InstanceStatus::Stopped) if !has_served => {
+                self.fail_to_start(id, Cause::Failed, "stopped before it ever ran".into());
             }
             (_, InstanceStatus::Stopped) => self.lose(id, Cause::Revoked, revoked()),
             (RentalStage::Starting, InstanceStatus::Unreachable) => {
@@ -243,5 +281,31 @@ impl Provisioner {
                 None => self.enforce_lease(id, self.is_nearly_broke()),
             },
         }
+    }
+}
+
+impl Tracked {
+    /// Whether the call that was made at `asked` was one to start the machine.
+    fn is_start_asked(&self, asked: Timestamp) -> bool {
+        let rental = &self.rental;
+        rental.stage == RentalStage::Stopped
+            && !rental.is_parked()
+            && rental.lease.is_none_or(|lease| lease.wind_down > asked)
+    }
+
+    /// How long a stopped machine whose GPUs are taken is waited for. Waiting for longer than its
+    /// unsaved work took would cost more time than running that work again.
+    fn start_timeout(&self) -> Duration {
+        let Self { rental, rules, .. } = self;
+        let stopped = rental.pauses.last().map(|pause| pause.from).unwrap_or_default();
+        let unsaved = stopped.since(rental.times.attended.unwrap_or(stopped));
+        unsaved.min(rules.boot * 4)
+    }
+
+    fn may_wait_to_start(&self, now: Timestamp) -> bool {
+        let rental = &self.rental;
+        let is_unwanted = rental.end.as_ref().is_some_and(|end| end.cause == Cause::Released);
+        let is_paid_for = rental.lease.is_none_or(|lease| lease.reserved_until <= lease.disk_until);
+        !is_unwanted && is_paid_for && now < self.since + self.start_timeout()
     }
 }

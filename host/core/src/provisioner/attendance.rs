@@ -10,15 +10,22 @@ impl Provisioner {
         let now = self.now;
         let Some(tracked) = self.edit(id) else { return };
         (tracked.logged_in, tracked.silence, tracked.complaint) = (true, None, None);
-        let Rental { times, stage, .. } = &mut tracked.rental;
+        tracked.start_refused = false;
+        tracked.extra_boot = Duration::ZERO;
+        let Rental { times, stage, pauses, end, .. } = &mut tracked.rental;
         times.attended = Some(now);
+        // Somebody else may have started a machine that was parked.
+        if let Some(pause) = pauses.last_mut() {
+            pause.until.get_or_insert(tracked.parked_seen.unwrap_or(pause.from));
+        }
         if matches!(stage, RentalStage::Starting | RentalStage::Stopped) {
             let text = match times.ready {
                 Some(_) => "runs again".into(),
                 None => format!("is ready after {}", brief(now.since(times.ordered))),
             };
             times.ready.get_or_insert(now);
-            self.enter(id, RentalStage::Ready);
+            let next = if end.is_some() { RentalStage::Draining } else { RentalStage::Ready };
+            self.enter(id, next);
             self.say(id, Level::Info, text);
             self.notices.push((id, Notice::Ready));
         }

@@ -6,7 +6,8 @@ use itertools::Itertools;
 
 use super::{Notice, Provisioner, Tracked};
 use crate::{
-    Cause, CloudCall, CloudRequest, Purchase, RentalId, RentalStage, Subject, Timestamp, brief,
+    Cause, CloudCall, CloudRequest, Enforcer, Purchase, RentalId, RentalStage, Subject, Timestamp,
+    brief,
 };
 
 impl Provisioner {
@@ -22,6 +23,7 @@ impl Provisioner {
 
     /// Acts on every limit that has passed, and makes the calls that are due.
     pub fn tend(&mut self) {
+        self.recover_overrun();
         let is_broke = self.is_nearly_broke();
         for id in self.live.keys().copied().collect_vec() {
             self.enforce_limits(id, is_broke);
@@ -63,14 +65,23 @@ impl Provisioner {
         // lease unspent. The provider's answer decides about that one.
         let is_known_to_run = tracked.is_attended(self.now) || rental.times.ready.is_none();
         if rental.stage == RentalStage::Draining {
-            if has_passed(rental.lease.map(|lease| lease.expiry)) {
+            let can_stop =
+                rental.times.ready.is_some() && rental.lot.offer.enforcer != Enforcer::Nobody;
+            if !can_stop && has_passed(rental.lease.map(|lease| lease.expiry)) {
                 self.destroy(id);
+            } else if tracked.is_attended(self.now) {
+                self.extend_for_download(id);
             }
-        } else if rental.end.is_some() {
+        } else if rental.end.is_some() && !rental.is_restarting() {
         } else if has_passed(tracked.boot_deadline()) {
-            let why = self.trouble(id).unwrap_or("it is still starting");
-            let reason = format!("did not let us in within {}: {why}", brief(rules.boot));
-            self.fail_to_start(id, Cause::Failed, reason);
+            let why = self.trouble(id).or(tracked.loading()).unwrap_or("it is still starting");
+            let limit = brief(rules.boot + tracked.extra_boot);
+            self.fail_to_start(
+                id,
+                Cause::Failed,
+                format!("did not let us in within {limit}: {why}"),
+            );
+        } else if rental.end.is_some() {
         } else if has_passed(tracked.idle_deadline()) {
             let reason = format!("is given back after {} idle", brief(rules.unattended));
             self.release(id, Cause::Released, reason);
@@ -100,8 +111,18 @@ impl Provisioner {
         if tracked.due.take_if(|due| *due <= now).is_none() || tracked.unanswered {
             return;
         }
+        if std::mem::take(&mut tracked.start_refused) {
+            self.postpone_start(id);
+        }
+        let Some(tracked) = self.live.get_mut(&id) else { return };
         let rental = &tracked.rental;
-        let expiry = rental.lease.map(|lease| lease.expiry);
+        let expiry = rental.lease.map(|lease| match rental.lot.offer.enforcer {
+            Enforcer::Provider => lease.cutoff(),
+            Enforcer::Watchdog | Enforcer::Nobody => lease.expiry,
+        });
+        // A lease that ran out while the provider gave no answer is renewed after the next look.
+        let may_start =
+            !rental.is_parked() && rental.lease.is_none_or(|lease| lease.wind_down > now);
         let call = match (rental.stage, rental.instance.as_ref().map(|i| i.handle.clone())) {
             // No order has been heard, so there is nothing to destroy.
             (_, None) if rental.end.is_some() => return self.finish(id),
@@ -113,7 +134,9 @@ impl Provisioner {
                 expiry,
                 unattended: tracked.rules.unattended,
             })),
-            (RentalStage::Stopped, Some(handle)) => CloudCall::Start { handle, expiry },
+            (RentalStage::Stopped, Some(handle)) if may_start => {
+                CloudCall::Start { handle, expiry }
+            }
             (RentalStage::Releasing, Some(handle)) if !tracked.destroyed => {
                 CloudCall::Destroy { handle }
             }
@@ -133,7 +156,7 @@ impl Tracked {
     }
 
     /// Whether the host is logged in, and has lately been heard there.
-    fn is_attended(&self, now: Timestamp) -> bool {
+    pub(super) fn is_attended(&self, now: Timestamp) -> bool {
         let is_recent = |time| now.since(time) < self.rules.unattended / 2;
         self.logged_in && self.rental.times.attended.is_some_and(is_recent)
     }
@@ -142,9 +165,16 @@ impl Tracked {
     fn boot_deadline(&self) -> Option<Timestamp> {
         let is_awaited = match self.rental.stage {
             RentalStage::Ordering => !self.unanswered && self.calling.is_none(),
-            stage => matches!(stage, RentalStage::Starting | RentalStage::Stopped),
+            RentalStage::Starting => true,
+            // It cannot be blamed for a start that its provider has not accepted.
+            _ => false,
         };
-        is_awaited.then(|| self.since + self.rules.boot)
+        is_awaited.then(|| self.since + self.rules.boot + self.extra_boot)
+    }
+
+    /// What its provider last said of the download of its image, if that is under way.
+    pub(super) fn loading(&self) -> Option<&str> {
+        self.rental.instance.as_ref()?.labels.get("loading").map(String::as_str)
     }
 
     /// Whatever the policy does, a machine that nobody wants is not kept for long.

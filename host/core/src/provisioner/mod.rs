@@ -1,24 +1,28 @@
 //! The rental state machine. It knows nothing of jobs but their numbers.
 //!
 //! `calls` works out what each cloud is to be asked, `answers` and `listings` take in what they
-//! say and `attendance` what SSH shows, `budget` decides how long a machine may be kept, and
-//! `markets` holds the offers.
+//! say and `attendance` what SSH shows, `budget` keeps the accounts, `leases` decides how long a
+//! machine may be kept, and `markets` holds the offers.
 
 mod answers;
 mod attendance;
 mod budget;
 mod calls;
+mod leases;
 mod listings;
 mod markets;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 pub use budget::Budget;
 use markets::Markets;
 
 use crate::{
-    Cause, CloudRequest, CloudRules, End, JobId, Lease, Level, Lot, Milestones, Rental, RentalId,
-    RentalStage, Stay, Timestamp, brief, dollars,
+    Cause, CloudRequest, CloudRules, End, JobId, Level, Milestones, Rental, RentalId, RentalStage,
+    Stay, Timestamp, brief, dollars,
 };
 
 #[derive(Default)]
@@ -86,6 +90,12 @@ struct Tracked {
     look_again: bool,
     /// Calls in a row that have failed.
     faults: u32,
+    /// The time that it gets to start beyond the cloud's `boot`, because its image is still loading.
+    extra_boot: Duration,
+    /// Whether the last call to start it is known to have done nothing.
+    start_refused: bool,
+    /// When it was last found parked. A host that was away does not destroy it for being late.
+    parked_seen: Option<Timestamp>,
 }
 
 /// It follows a machine's name.
@@ -209,21 +219,16 @@ impl Provisioner {
     }
 
     /// Records the intent to rent. The order goes out once that is stored.
-    pub fn order(
-        &mut self,
-        lot: Lot,
-        price: f64,
-        image: Option<String>,
-        lease: Option<Lease>,
-    ) -> RentalId {
+    pub fn order(&mut self, rental: Rental) -> RentalId {
         let id = self.next_id();
         // The time keeps a label unique even if the state folder is put back from a backup.
         let label = format!("{}{}-{:x}", self.label_prefix, id.0, self.now.0 / 1000 % (1 << 24));
         let times = Milestones { ordered: self.now, ..Milestones::default() };
-        let life = lease.map(|lease| brief(lease.wind_down.since(self.now)));
-        let terms = life.map(|life| format!(" at {} an hour, for at most {life}", dollars(price)));
-        let text = format!("is being rented: {}{}", lot.offer, terms.unwrap_or_default());
-        self.track(Rental { id, lot, label, image, price, lease, times, ..Rental::default() });
+        let life = rental.lease.map(|lease| brief(lease.wind_down.since(self.now)));
+        let price = dollars(rental.price);
+        let terms = life.map(|life| format!(" at {price} an hour, for at most {life}"));
+        let text = format!("is being rented: {}{}", rental.lot.offer, terms.unwrap_or_default());
+        self.track(Rental { id, label, times, ..rental });
         self.edit(id);
         self.say(id, Level::Info, text);
         id
@@ -264,7 +269,9 @@ impl Provisioner {
     /// Gives a rental up in good order. The first reason stands.
     pub fn release(&mut self, id: RentalId, cause: Cause, reason: String) {
         if self.set_end(id, cause, reason) {
-            if self.get(id).is_some_and(|rental| rental.stage != RentalStage::Ordering) {
+            // One that is being started for its results drains once it lets the host in.
+            let is_due = |it: &Rental| it.stage != RentalStage::Ordering && !it.is_restarting();
+            if self.get(id).is_some_and(is_due) {
                 self.enter(id, RentalStage::Draining);
             }
             self.notices.push((id, Notice::Draining));
@@ -273,7 +280,15 @@ impl Provisioner {
 
     /// Its members are gone.
     pub fn vacated(&mut self, id: RentalId) {
-        if self.get(id).is_some_and(|rental| rental.stage == RentalStage::Draining) {
+        if self.get(id).is_some_and(Rental::is_leaving) {
+            self.destroy(id);
+        }
+    }
+
+    /// Destroys a stopped machine that is not about to start, since the user gives its results up.
+    pub fn discard_if_stopped(&mut self, id: RentalId) {
+        let is_waiting = |it: &Tracked| it.rental.is_parked() || it.start_refused;
+        if self.live.get(&id).is_some_and(is_waiting) {
             self.destroy(id);
         }
     }

@@ -4,20 +4,24 @@ use std::{collections::BTreeSet, time::Duration};
 
 use itertools::Itertools;
 
-use super::{Entry, Scheduler};
+use super::{
+    Entry, Scheduler,
+    orders::{EPSILON, Order, Orders},
+};
 use crate::{
     Cause, Demand, Ending, Funds, JobId, JobView, Level, Link, Lot, MachineView, MarketId, Move,
     Rental, RentalId, RentalStage, RentalView, State, Tidings, Timestamp, Veto, dollars,
+    lease::Costs, ledger::Devices,
 };
-
-/// Allows for rounding in a policy's own sums.
-const EPSILON: f64 = 1e-9;
 
 /// What the acquisition policy has not been told, apart from jobs and machines.
 #[derive(Default)]
 pub(super) struct Unheard {
     pub rentals: BTreeSet<RentalId>,
     pub funds: bool,
+    /// The jobs for which it ordered machines that the budget could not pay to set up. It is told
+    /// of them again when money may have been freed.
+    deferred: BTreeSet<JobId>,
     /// The jobs that it knows of.
     known: BTreeSet<JobId>,
     /// How many markets there were when it was last told of rentals.
@@ -29,6 +33,9 @@ impl Scheduler {
     /// What the acquisition policy has not been told, or `None` if there is no reason to call it.
     pub fn take_tidings(&mut self) -> Option<(Funds, Vec<Tidings>)> {
         self.tend_rentals();
+        if self.unheard.funds || !self.unheard.rentals.is_empty() {
+            self.untold.extend(std::mem::take(&mut self.unheard.deferred));
+        }
         let mut tidings = Vec::new();
         for name in self.ledger.changed.take_for_acquisition() {
             let machine = self.ledger.usable(&name).filter(|machine| !machine.reserved).cloned();
@@ -46,7 +53,7 @@ impl Scheduler {
             let stock = self.provisioner.stock(market);
             tidings.extend(stock.map(|(lots, at)| Tidings::Stock {
                 market,
-                lots: lots.into(),
+                lots: self.with_affordable_images(lots).into(),
                 at,
             }));
         }
@@ -81,31 +88,33 @@ impl Scheduler {
 
     /// Acts on one of the policy's answers, up to the first move that is not sound.
     pub fn acquire(&mut self, moves: Vec<Move>) -> Result<(), Veto> {
-        // The answer's rentals share the money that is free, so that they expire together.
         let funds = self.provisioner.funds();
-        let rate: f64 = moves.iter().filter_map(|rent| Some(self.priced(rent).ok()?.1)).sum();
+        let orders = moves.iter().enumerate();
+        let orders = orders.filter_map(|(index, step)| Some((index, self.order_for(step).ok()?)));
+        let orders = Orders::fund(orders.collect(), funds.dollars, self.shortest_run());
         let mut allowance = funds.now;
-        for step in moves {
+        for (index, step) in moves.into_iter().enumerate() {
             match &step {
                 Move::Rent { job, slots, .. } => {
-                    let (lot, price) = self.priced(&step)?;
+                    let draft = self.order_for(&step)?.rental;
+                    let price = draft.price;
                     if allowance.machines == 0 || price > allowance.per_hour + EPSILON {
-                        let what = format!("{} at {} an hour", lot.offer, dollars(price));
+                        let what = format!("{} at {} an hour", draft.lot.offer, dollars(price));
                         return Err(Veto::OverBudget(what));
                     }
                     allowance.machines -= 1;
                     allowance.per_hour -= price;
-                    let lease = self.provisioner.lease(&lot, funds.dollars, rate);
-                    let image = self.image_of(*job, slots);
-                    let draft = Rental { lot, price, image, ..Rental::default() };
                     self.check_housing(&draft, *job, slots)?;
-                    let id = self.provisioner.order(draft.lot, price, draft.image, lease);
-                    self.house(id, *job, slots);
+                    if let Some(lease) = orders.lease(index, self.now) {
+                        let id = self.provisioner.order(Rental { lease, ..draft });
+                        self.house(id, *job, slots);
+                    }
                 }
                 Move::Assign { rental, job, slots } => {
                     let known = self.provisioner.get(*rental).filter(|rental| rental.end.is_none());
                     self.check_housing(known.ok_or_else(|| unknown_rental(*rental))?, *job, slots)?;
                     self.house(*rental, *job, slots);
+                    self.expect_traffic(*rental, *job, slots.len());
                 }
                 Move::Release(id) => {
                     self.provisioner.any(*id).ok_or_else(|| unknown_rental(*id))?;
@@ -135,11 +144,65 @@ impl Scheduler {
                 }
             }
         }
+        orders.unaffordable.iter().for_each(|orders| self.defer(orders));
         Ok(())
     }
 
-    /// The lot that a `Rent` names, and what an hour of it would cost.
-    fn priced(&self, step: &Move) -> Result<(Lot, f64), Veto> {
+    /// The least time that is left for running, once a machine's setup has been paid for.
+    fn shortest_run(&self) -> Duration {
+        self.provisioner.shortest_rental() / 2
+    }
+
+    /// Has a job wait for money to set its machines up, or fails it if none can be freed.
+    fn defer(&mut self, orders: &[Order]) {
+        let Some(first) = orders.first() else { return };
+        let Some(job) = self.job(first.job) else { return };
+        let costs: Costs = orders.iter().map(|order| order.costs).sum();
+        let (least, unspent) = (costs.least(self.shortest_run()), self.provisioner.unspent());
+        let offer = &first.rental.lot.offer;
+        let need = format!(
+            "{} to start, with {} for the traffic of the image, packages and data, at {} a GB on \
+             {offer}",
+            dollars(least),
+            dollars(costs.setup),
+            dollars(offer.inbound_price)
+        );
+        let missing = self.unhoused(job, job.spec.required_slots().collect());
+        let is_hopeless = first.is_required
+            && least > unspent
+            && job.active_members().next().is_none()
+            && !self.ledger.could_hold_slots(&job.spec, &missing, Devices::All);
+        if is_hopeless {
+            let left = dollars(unspent.max(0.0));
+            let reason = format!("needs {need}, and the budget has {left} left; raise `total`");
+            return self.fail_for_good(first.job, reason);
+        }
+        self.unheard.deferred.insert(first.job);
+        if let Some(entry) = self.jobs.get_mut(&first.job) {
+            entry.renting.explanation = Some(format!("waits for the budget to free {need}"));
+        }
+    }
+
+    /// Leaves out the lots whose image alone would break the budget, for the sake of a policy that
+    /// ignores traffic. If all would, they stay, so that the job is told why it cannot rent.
+    fn with_affordable_images(&self, lots: Vec<Lot>) -> Vec<Lot> {
+        let unspent = self.provisioner.unspent();
+        let is_affordable = |lot: &Lot| lot.offer.image_cost() < unspent;
+        if !lots.iter().any(is_affordable) {
+            return lots;
+        }
+        lots.into_iter().filter(is_affordable).collect()
+    }
+
+    fn expect_traffic(&mut self, id: RentalId, job: JobId, members: usize) {
+        if let (Some(rental), Some(job)) = (self.provisioner.get(id), self.job(job)) {
+            let cost = job.spec.traffic_cost_of(members, &rental.lot.offer);
+            self.provisioner.expect_traffic(id, cost);
+        }
+    }
+
+    /// The order that a `Rent` stands for.
+    fn order_for(&self, step: &Move) -> Result<Order, Veto> {
         let Move::Rent { cloud, offer, job, slots, bid } = step else {
             return Err(Veto::UnknownId("no offer".into()));
         };
@@ -153,11 +216,8 @@ impl Scheduler {
         let bid =
             bid.filter(|bid| lot.offer.takes_bids && lot.offer.price > 0.0 && bid.is_finite());
         let price = bid.map_or(lot.offer.price, |bid| bid.max(lot.offer.price));
-        Ok((lot, price))
-    }
-
-    fn image_of(&self, id: JobId, slots: &[u32]) -> Option<String> {
-        self.job(id)?.spec.role_of(*slots.first()?)?.wish.image.clone()
+        let rules = self.provisioner.rules(cloud).unwrap_or_default();
+        Ok(Order::new(&entry.job, slots, lot, price, rules))
     }
 
     fn check_housing(&self, rental: &Rental, id: JobId, slots: &[u32]) -> Result<(), Veto> {
@@ -209,7 +269,11 @@ impl Scheduler {
         let markets = self.provisioner.markets.ids();
         let markets = markets.filter(|&market| self.provisioner.suits(rental, market)).collect();
         let mut rental = rental.clone();
-        if rental.end.is_some() && rental.stage == RentalStage::Ordering {
+        if let Some(lease) = &mut rental.lease {
+            lease.wind_down =
+                self.provisioner.latest_wind_down(rental.id).unwrap_or(lease.wind_down);
+        }
+        if rental.end.is_some() && rental.stage != RentalStage::Draining {
             rental.stage = RentalStage::Releasing;
         }
         Tidings::Rental(Box::new(RentalView { room: self.room(&rental), rental, markets }))

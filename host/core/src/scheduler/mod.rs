@@ -12,6 +12,7 @@ mod launching;
 mod losses;
 mod machines;
 mod offering;
+mod orders;
 mod placing;
 mod preemption;
 mod queue;

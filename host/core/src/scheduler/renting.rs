@@ -1,6 +1,8 @@
 //! Where jobs meet rentals. A slot that has a rental runs there and nowhere else, so the placement
 //! policy is asked only about the others.
 
+use std::time::Duration;
+
 use itertools::Itertools;
 
 use super::{Entry, Scheduler};
@@ -88,6 +90,7 @@ impl Scheduler {
     pub fn release_rentals(&mut self, reason: &str, which: impl Fn(&Rental) -> bool) {
         for id in self.rentals().filter(|rental| which(rental)).map(|r| r.id).collect_vec() {
             self.provisioner.release(id, Cause::Released, reason.to_owned());
+            self.provisioner.discard_if_stopped(id);
         }
     }
 
@@ -141,9 +144,12 @@ impl Scheduler {
 
     /// Places for those of `slots` whose rentals are ready and have room now.
     pub(super) fn rented_placements(&self, job: &Job, slots: &[u32]) -> Vec<Placement> {
-        let ready = self
-            .homes(job)
-            .filter(|(slot, rental)| slots.contains(slot) && rental.stage == RentalStage::Ready);
+        let ready = self.homes(job).filter(|(slot, rental)| {
+            slots.contains(slot)
+                && rental.stage == RentalStage::Ready
+                && !rental.is_for_download()
+                && !self.is_lease_too_short(rental, job)
+        });
         let mut placements = Vec::new();
         for (name, homes) in &ready.chunk_by(|(_, rental)| rental.machine()) {
             let Some(mut machine) = self.ledger.usable(&name).cloned() else { continue };
@@ -181,7 +187,7 @@ impl Scheduler {
             && self.ledger.get(&rental.machine()).is_none()
         {
             // The provisioner decides when a rental is lost.
-            let rules = MachineRules { lost_after: std::time::Duration::MAX, reserved: true };
+            let rules = MachineRules { lost_after: Duration::MAX, reserved: true };
             self.ledger.enrol(&rental.machine(), rules);
         }
     }
@@ -194,7 +200,7 @@ impl Scheduler {
             let leavers = leavers.collect_vec();
             tenants.extend(rental.tenants().map(|stay| stay.job));
             // Checked afresh each time, so that a host which died in between carries on.
-            let is_vacated = rental.stage == RentalStage::Draining
+            let is_vacated = rental.is_leaving()
                 && self.members_on(&rental.machine()).next().is_none()
                 && !self.must_vouch_for_an_exit(rental);
             let left_results =
@@ -206,8 +212,55 @@ impl Scheduler {
             if is_vacated {
                 self.provisioner.vacated(id);
             }
+            self.fit_lease(id);
         }
         tenants.into_iter().unique().for_each(|id| self.start_on_rentals(id));
+    }
+
+    /// Gives a rental the time that its jobs need. If it cannot have that and is idle, it goes.
+    fn fit_lease(&mut self, id: RentalId) {
+        let rental = self.provisioner.get(id).filter(|rental| rental.stage == RentalStage::Ready);
+        let Some(rental @ Rental { lease: Some(_), .. }) = rental else { return };
+        let Some(rules) = self.provisioner.rules(&rental.lot.cloud) else { return };
+        let tenants = || rental.tenants().filter_map(|stay| Some((stay, self.job(stay.job)?)));
+        if rental.can_be_extended() {
+            let terms = tenants().map(|(stay, job)| rental.term_for(job, stay, &rules, self.now));
+            if let Some(term) =
+                terms.max().filter(|term| *term > rental.term.unwrap_or(rules.expiry))
+            {
+                self.provisioner.lengthen_term(id, term);
+            }
+            return;
+        }
+        let waiting = tenants().filter(|(stay, job)| job.vacant_slots().contains(&stay.slot));
+        let waiting = waiting.map(|(_, job)| job).collect_vec();
+        if waiting.is_empty() || self.members_on(&rental.machine()).next().is_some() {
+            return;
+        }
+        if rental.is_for_download() {
+            self.provisioner.expire(id, false);
+        } else if waiting.iter().all(|job| self.is_lease_too_short(rental, job)) {
+            let reason = "is given back, as too little of its lease is left for the next job";
+            self.provisioner.release(id, Cause::Released, reason.into());
+        }
+    }
+
+    /// Whether a machine was rented for another job's short `max_run`, and cannot be kept for as
+    /// long as this job may need.
+    fn is_lease_too_short(&self, rental: &Rental, job: &Job) -> bool {
+        let (Some(lease), Some(rules)) = (rental.lease, self.provisioner.rules(&rental.lot.cloud))
+        else {
+            return false;
+        };
+        let is_first_attempt = rental.stays.first().is_some_and(|stay| stay.job == job.id)
+            && job.attempts.iter().all(|it| it.closed.is_none_or(|at| at <= rental.times.ordered));
+        let needed = job.spec.max_run.unwrap_or(Duration::MAX);
+        rental.is_fitted(&rules)
+            && !lease.cut_by_budget
+            && !rental.can_be_extended()
+            && !is_first_attempt
+            && !job.is_going()
+            && lease.wind_down.since(self.now) < needed
     }
 
     fn wants_home(&self, Stay { job, slot, .. }: &Stay) -> bool {

@@ -4,8 +4,8 @@
 use std::time::Duration;
 
 use schedhost_core::{
-    Action, Allocation, Exit, Frozen, Input, Job, Member, MemberId, Metrics, Order, Plan,
-    PlannedProcess, Signal, Site, Timestamp, Work,
+    ASSUMED_MODEL_BYTES, Action, Allocation, Exit, Frozen, Input, Job, Member, MemberId, Metrics,
+    Order, Plan, PlannedProcess, Signal, Site, Timestamp, Traffic, Work,
 };
 
 use super::{
@@ -81,7 +81,7 @@ impl World {
         let duty = self.host.duties.remove(&id).unwrap();
         let process = self.process_of(id, &address);
         let next = match duty.task {
-            Task::Prepare => self.prepare(id),
+            Task::Prepare => self.prepare(id, &address),
             Task::Plan(allocation) => self.plan(&allocation),
             Task::Start => self.start(id, &address, process),
             Task::Watch(order) => self.watch(id, process.unwrap(), order),
@@ -91,7 +91,12 @@ impl World {
         self.host.duties.extend(next.map(|task| (id, Duty { task, ..duty })));
     }
 
-    fn prepare(&mut self, member: MemberId) -> Option<Task> {
+    fn prepare(&mut self, member: MemberId, address: &str) -> Option<Task> {
+        // A machine keeps a job's files and packages for its later members.
+        if self.machines.get_mut(address).unwrap().prepared_for.insert(member.job) {
+            let traffic = self.record_of(member).0.spec.setup_traffic();
+            self.transfer(address, traffic);
+        }
         let input = match self.outcome() {
             Ok(()) => Input::Prepared(member, Site::default()),
             Err(reason) => Input::Faulted { member, reason, exit_code: Some(1) },
@@ -139,6 +144,7 @@ impl World {
             self.tell(Input::WorkerReady(id, Frozen::default()));
         }
         if spec.checkpoint.is_some() {
+            self.download_model(address);
             self.tell(Input::Checkpointed(id, self.now));
         }
         self.await_end(id, process);
@@ -155,7 +161,11 @@ impl World {
                 let outcome = self.outcome();
                 self.tell(Input::Shared(member, outcome));
             }
-            Some(Order::Train { round, .. }) => self.tell_of_round(member, round),
+            Some(Order::Train { round, .. }) => {
+                let (address, bytes) = (self.processes[process].address.clone(), self.model_size());
+                self.transfer(&address, Traffic { inbound: bytes, outbound: bytes });
+                self.tell_of_round(member, round);
+            }
             Some(Order::Finish { .. }) => {
                 let at = self.now + Duration::from_secs(1) + self.within(5);
                 self.processes[process].end_by(End { at, code: Some(0), is_own: true });
@@ -189,9 +199,27 @@ impl World {
         }
         let (job, member) = self.record_of(id);
         let fetches = job.spec.has_outputs() && !member.lost && member.site.is_some();
+        let machine = member.placement.machine.clone();
         let outcome = if fetches { self.outcome() } else { Ok(()) };
+        if let Some(process) = process {
+            self.processes[process].is_collected = true;
+            if fetches {
+                self.download_model(&self.processes[process].address.clone());
+            }
+        }
+        self.renew(&machine);
         self.tell(Input::Released(id, outcome));
         None
+    }
+
+    fn download_model(&mut self, address: &str) {
+        let outbound = self.model_size();
+        self.transfer(address, Traffic { inbound: 0, outbound });
+    }
+
+    /// It is often larger than the host assumes.
+    fn model_size(&mut self) -> u64 {
+        self.rng.u64(..ASSUMED_MODEL_BYTES * 3 / 2)
     }
 
     fn await_end(&mut self, id: MemberId, process: usize) {

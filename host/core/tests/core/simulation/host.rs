@@ -78,7 +78,8 @@ impl World {
     pub fn dies(&mut self, odds: f64, when: Sight) -> bool {
         let dies = self.happens(odds);
         if dies {
-            let absence = self.pick(&[1, 1, 10, 10, 100, 600]);
+            let is_long = self.rng.u8(..10) == 0;
+            let absence = if is_long { 3 * 3600 } else { self.pick(&[1, 1, 10, 10, 100, 600]) };
             let absence = self.within(absence);
             self.saw(when);
             self.crash(absence);

@@ -32,6 +32,7 @@ pub enum Invariant {
     NoOvercommitment,
     NoRentalUnaccounted,
     BudgetHolds,
+    NoResultDestroyed,
     AllEnds,
 }
 
@@ -44,6 +45,7 @@ impl fmt::Display for Invariant {
             Self::NoOvercommitment => "no device is overcommitted",
             Self::NoRentalUnaccounted => "no rental is unaccounted for",
             Self::BudgetHolds => "the budget holds",
+            Self::NoResultDestroyed => "no result is destroyed that could be downloaded",
             Self::AllEnds => "everything ends",
         })
     }
@@ -79,6 +81,8 @@ pub struct Witness {
     has_gone_unanswered: bool,
     /// The machines found gone only after their expiry, when nobody can tell what ended them.
     found_expired: BTreeSet<String>,
+    /// Whether a stopped disk has outlasted its reserve, after which the total is no promise.
+    is_late: bool,
     auditor: Auditor,
 }
 
@@ -163,6 +167,7 @@ impl World {
                 self.saw(Sight::Successes);
             }
         }
+        effects.rentals.iter().for_each(|rental| self.check_destruction(rental));
         self.tally.count(Sight::Rounds, effects.rounds.len() as u64);
         self.witness.auditor.check_effects(&self.disk.jobs, effects);
     }
@@ -327,9 +332,19 @@ impl World {
         hold!(Invariant::NoRentalUnaccounted, is_recorded, "{address} exists, and is on no record");
     }
 
-    fn check_budget(&self) {
+    fn check_budget(&mut self) {
+        let has_outlasted_reserve = |sale: &Sale| {
+            let own = self.disk.rentals.values().filter(|it| it.label == sale.order.label);
+            let mut leases = own.filter_map(|rental| rental.lease);
+            sale.status != InstanceStatus::Running && leases.any(|lease| lease.end() < self.now)
+        };
+        if !self.witness.is_late && self.provider.live().any(has_outlasted_reserve) {
+            self.witness.is_late = true;
+            self.saw(Sight::LateReturns);
+        }
         let (budget, bill) = (self.user.budget, self.bill());
-        let is_within = budget.total.is_none_or(|total| bill <= total + EPSILON);
+        let is_within =
+            self.witness.is_late || budget.total.is_none_or(|total| bill <= total + EPSILON);
         hold!(Invariant::BudgetHolds, is_within, "the bill is {bill} under {budget:?}");
         let live = || self.provider.live().filter(|sale| !sale.is_stray);
         let (count, rate) = (live().count(), live().map(|sale| sale.order.price).sum::<f64>());

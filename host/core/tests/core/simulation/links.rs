@@ -39,7 +39,7 @@ impl World {
             }
         } else {
             self.connect(name.clone(), Link { address: instance.id.clone(), is_up: None, lease });
-            self.later(RULES.unattended / 3, Chore::Renew(name));
+            self.later(RULES.unattended / 5, Chore::Renew(name));
         }
     }
 
@@ -97,17 +97,22 @@ impl World {
     pub fn keep_renewing(&mut self, name: String) {
         if self.host.links.contains_key(&name) {
             self.renew(&name);
-            self.later(RULES.unattended / 3, Chore::Renew(name));
+            self.later(RULES.unattended / 5, Chore::Renew(name));
         }
     }
 
-    fn renew(&mut self, name: &str) {
+    pub fn renew(&mut self, name: &str) {
         if let Some(address) = self.connection(name)
             && let Some(expiry) = self.host.links[name].lease
         {
-            let stopped_at = self.renew_lease(&address, expiry);
-            let (received, latency) = (self.rng.u64(..1 << 24), Duration::from_millis(30));
-            let contact = Contact { received, stopped_at, latency, ..Contact::default() };
+            let (traffic, stopped_at) = self.renew_lease(&address, expiry);
+            let contact = Contact {
+                received: traffic.inbound,
+                sent: traffic.outbound,
+                stopped_at,
+                latency: Duration::from_millis(30),
+                bandwidth: None,
+            };
             self.tell(Input::Contact(name.into(), contact));
         }
     }

@@ -1,8 +1,11 @@
 //! Machines, and what really runs on them.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
-use schedhost_core::{Capacity, Device, JobSpec, Member, MemberId, Needs, Timestamp, WHOLE};
+use schedhost_core::{Capacity, Device, JobId, JobSpec, Member, MemberId, Needs, Timestamp, WHOLE};
 
 use super::world::World;
 
@@ -20,6 +23,10 @@ pub struct Machine {
     pub strangers: BTreeMap<u32, String>,
     /// Its place in the provider's books, if it is rented.
     pub sale: Option<usize>,
+    /// The jobs whose files and packages it has.
+    pub prepared_for: BTreeSet<JobId>,
+    /// When the network between it and the host last came back.
+    pub healed: Option<Timestamp>,
 }
 
 /// All that one member started.
@@ -37,6 +44,8 @@ pub struct Process {
     pub is_work: bool,
     /// Whether its folder, which can be claimed only once, is still there.
     pub has_folder: bool,
+    /// Whether the host has come for its logs, checkpoint and outputs since it ended.
+    pub is_collected: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -111,6 +120,7 @@ impl World {
             end: code.map(|code| End { at, code: Some(code), is_own: true }),
             is_work,
             has_folder: true,
+            is_collected: false,
         };
         self.check_start(spec, &process);
         self.processes.push(process);
@@ -149,6 +159,7 @@ impl World {
         self.trace(format_args!("{address} is in reach"));
         let machine = self.machines.get_mut(address).unwrap();
         (machine.is_cut_off, machine.strangers) = (false, BTreeMap::new());
+        machine.healed = Some(self.now);
         self.notice(address, 15);
     }
 }

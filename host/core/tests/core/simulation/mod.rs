@@ -2,7 +2,8 @@
 //! keeps its own account of what really happened. One seed gives one history: see docs/faults.md.
 //!
 //! `host`, `duties`, `links` and `plugins` play the runtime, and die with it. `disk`, `machines`,
-//! `provider` and `user` are the world outside, `mishaps` disturbs it, and `invariants` judges.
+//! `provider` and `user` are the world outside, `mishaps` disturbs it, and `invariants` and
+//! `results` judge.
 
 mod disk;
 mod duties;
@@ -13,6 +14,7 @@ mod machines;
 mod mishaps;
 mod plugins;
 mod provider;
+mod results;
 mod user;
 mod world;
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use schedhost_core::{
     CloudCall, CloudReply, CloudRequest, CloudRules, Enforcer, Fault, Input, Instance,
-    InstanceStatus as Status, Listing, Offer, Purchase, Route, Timestamp, WHOLE,
+    InstanceStatus as Status, Listing, Offer, Purchase, Route, Timestamp, Traffic, WHOLE,
 };
 
 use super::{
@@ -25,12 +25,16 @@ pub const RULES: CloudRules = CloudRules {
     lost_after: Duration::from_mins(2),
     unattended: Duration::from_mins(2),
     expiry: Duration::from_hours(24),
+    jobs_may_outlast_expiry: true,
+    keep_disk: Duration::from_hours(2),
     min_reliability: 0.0,
     min_bandwidth: 0.0,
     peers: true,
 };
 /// As often as a real watchdog looks.
 const TICK: Duration = Duration::from_secs(5);
+/// The size of every image, which the offers state.
+const IMAGE_GB: f64 = 2.0;
 
 #[derive(Default)]
 pub struct Provider {
@@ -49,21 +53,25 @@ pub struct Sale {
     pub status: Status,
     /// A duplicate, or one that came after `settle`. No budget can hold those.
     pub is_stray: bool,
-    /// Dollars, at the price that was ordered, for the time that it has been on.
+    /// Dollars, for running at the price that was ordered, the image, traffic and the stopped disk.
     pub bill: f64,
+    /// The traffic that the host has not yet read from the machine's counters.
+    unread: Traffic,
     billed_until: Timestamp,
     /// What it is about to become.
     next: Option<(Timestamp, Status)>,
     flaw: Option<Flaw>,
-    /// The expiry that the host last asked for, and the one that is in force.
+    /// The expiry that the host last asked for, and the one that its watchdog knows.
     lease: Option<Timestamp>,
     expiry: Option<Timestamp>,
+    /// When the provider deletes it, if it still runs then.
+    limit: Option<Timestamp>,
     /// After a boot, its watchdog gives the host until then to renew the lease.
     grace: Timestamp,
     /// When it last had work or heard from the host.
     busy: Timestamp,
     stopped_at: Option<Timestamp>,
-    is_revoked: bool,
+    pub is_revoked: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -109,8 +117,14 @@ impl Sale {
         let lease = self.lease.filter(|_| is_unenforced);
         let span = lease.map_or(now, |expiry| expiry.min(now)).since(self.billed_until);
         let is_mute = is_cut_off && self.stopped_at.is_some();
-        if matches!(self.status, Status::Starting | Status::Running) && !is_mute {
-            self.bill += self.order.price * span.as_secs_f64() / 3600.0;
+        let hours = |span: Duration| span.as_secs_f64() / 3600.0;
+        match self.status {
+            Status::Starting | Status::Running if is_mute => {}
+            Status::Starting | Status::Running => self.bill += self.order.price * hours(span),
+            Status::Stopped | Status::Failed(_) => {
+                self.bill += self.order.offer.stopped_price * hours(now.since(self.billed_until));
+            }
+            Status::Unreachable | Status::Gone => {}
         }
         self.billed_until = now;
     }
@@ -128,8 +142,11 @@ impl World {
                 offer.cpus *= self.rng.u32(1..3);
                 offer.price *= self.pick(&[0.0, 0.5, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0, 1.5, 2.0]);
                 (offer.spot, offer.takes_bids) = (id < 2, id == 0);
-                (offer.stopped_price, offer.inbound_price) =
-                    (offer.price / 100.0, offer.price / 36.0);
+                offer.stopped_price = offer.price / self.pick(&[50.0, 100.0, 400.0]);
+                let traffic_price = self.pick(&[0.0, 0.004, 0.05, 0.2, 0.9]) * offer.price / PRICE;
+                offer.inbound_price = traffic_price;
+                offer.outbound_price = traffic_price;
+                offer.labels.insert("image-gb".into(), IMAGE_GB.to_string());
             }
             self.provider.offers.push(offer);
         }
@@ -225,9 +242,7 @@ impl World {
                 if sale.status == Status::Stopped {
                     sale.next.get_or_insert((boots, Status::Running));
                     sale.lease = expiry;
-                    if sale.order.offer.enforcer != Enforcer::Watchdog {
-                        sale.expiry = expiry;
-                    }
+                    sale.limit = expiry.filter(|_| sale.order.offer.enforcer == Enforcer::Provider);
                     self.set_status(index, Status::Starting);
                 }
                 CloudReply::Done
@@ -264,12 +279,14 @@ impl World {
             status: Status::Starting,
             // The order may have spent up to half a minute on its way.
             is_stray: self.now.since(heard) + Duration::from_secs(30) > RULES.settle,
-            bill: 0.0,
+            bill: IMAGE_GB * order.offer.inbound_price,
+            unread: Traffic::default(),
             billed_until: self.now,
             next: Some((boots, fate)),
             flaw,
             lease: order.expiry,
             expiry: order.expiry,
+            limit: order.expiry.filter(|_| order.offer.enforcer == Enforcer::Provider),
             grace: self.now + RULES.unattended,
             busy: self.now,
             stopped_at: None,
@@ -288,6 +305,8 @@ impl World {
                 continue;
             }
             let has_work = self.running_on(&sale.address).any(|process| process.is_work);
+            let has_results =
+                self.processes.iter().any(|it| it.address == sale.address && it.has_folder);
             let sale = &mut self.provider.sales[index];
             sale.charge(now, self.machines[&sale.address].is_cut_off);
             if has_work {
@@ -295,19 +314,24 @@ impl World {
             }
             let (is_running, enforcer) =
                 (sale.status == Status::Running, sale.order.offer.enforcer);
-            let has_expired = sale.expiry.is_some_and(|expiry| expiry <= now)
-                && match enforcer {
-                    Enforcer::Provider => sale.status != Status::Stopped,
-                    Enforcer::Watchdog => is_running && sale.grace <= now,
-                    Enforcer::Nobody => false,
-                };
-            let is_left = now.since(sale.busy) >= sale.order.unattended;
+            let has_watchdog = is_running && enforcer != Enforcer::Nobody;
+            let has_expired =
+                has_watchdog && sale.grace <= now && sale.expiry.is_some_and(|at| at <= now);
+            let is_over_limit =
+                sale.status != Status::Stopped && sale.limit.is_some_and(|limit| limit <= now);
+            let is_left = has_watchdog && now.since(sale.busy) >= sale.order.unattended;
+            // A watchdog that waits for the host after a boot does not know its provider's limit.
             if let Some((_, status)) = sale.next.take_if(|(due, _)| *due <= now) {
                 self.set_status(index, status);
-            } else if has_expired {
+            } else if has_expired && has_results {
+                sale.stopped_at = Some(now);
+                self.saw(Sight::StopsAtExpiry);
+                self.set_status(index, Status::Stopped);
+            } else if has_expired || is_over_limit {
                 self.saw(Sight::Expiries);
+                self.check_expiry(index);
                 self.set_status(index, Status::Gone);
-            } else if is_running && is_left && enforcer != Enforcer::Nobody {
+            } else if is_left {
                 sale.stopped_at = Some(now);
                 self.saw(Sight::SelfStops);
                 self.set_status(index, Status::Stopped);
@@ -325,7 +349,7 @@ impl World {
         sale.charge(now, self.machines[&sale.address].is_cut_off);
         (sale.busy, sale.grace) = (now, now + RULES.unattended);
         if matches!(status, Status::Failed(_)) {
-            sale.bill = 0.0;
+            sale.bill = IMAGE_GB * sale.order.offer.inbound_price;
         }
         let is_on = status == Status::Running && sale.flaw != Some(Flaw::NeverLetsIn);
         let address = sale.address.clone();
@@ -350,14 +374,28 @@ impl World {
         self.after(warning, Event::PowerOff(address.into()));
     }
 
-    /// Gives the time at which the watchdog last stopped the machine, if that is news.
-    pub fn renew_lease(&mut self, address: &str, expiry: Option<Timestamp>) -> Option<Timestamp> {
-        let sale = &mut self.provider.sales[self.machines[address].sale?];
+    /// Bills traffic to or from a machine, if it is rented.
+    pub fn transfer(&mut self, address: &str, traffic: Traffic) {
+        if let Some(index) = self.machines[address].sale {
+            let sale = &mut self.provider.sales[index];
+            let Offer { inbound_price, outbound_price, .. } = sale.order.offer;
+            sale.bill += traffic.inbound as f64 / 1e9 * inbound_price;
+            sale.bill += traffic.outbound as f64 / 1e9 * outbound_price;
+            sale.unread = sale.unread + traffic;
+        }
+    }
+
+    /// Gives the traffic since the last renewal, and the time at which the watchdog last stopped the
+    /// machine, if that is news.
+    pub fn renew_lease(
+        &mut self,
+        address: &str,
+        expiry: Option<Timestamp>,
+    ) -> (Traffic, Option<Timestamp>) {
+        let sale = &mut self.provider.sales[self.machines[address].sale.unwrap()];
         sale.charge(self.now, self.machines[address].is_cut_off);
         (sale.busy, sale.grace) = (self.now, self.now);
-        if sale.order.offer.enforcer != Enforcer::Provider {
-            (sale.lease, sale.expiry) = (expiry, expiry);
-        }
-        sale.stopped_at.take()
+        (sale.lease, sale.expiry) = (expiry, expiry);
+        (std::mem::take(&mut sale.unread), sale.stopped_at.take())
     }
 }

@@ -21,6 +21,8 @@ pub struct User {
     pub budget: Budget,
     /// The jobs that the host has acknowledged.
     pub receipts: BTreeMap<JobId, Receipt>,
+    /// Whether it has ever asked for every rental to be given back.
+    pub has_given_up_rentals: bool,
     names: u32,
 }
 
@@ -110,10 +112,11 @@ impl World {
 
     fn down(&mut self) {
         self.trace(format_args!("! give every rental back"));
+        self.user.has_given_up_rentals = true;
         self.ask(|scheduler, _| scheduler.release_rentals("is given back", |_| true));
     }
 
-    fn top_up(&mut self) {
+    pub fn top_up(&mut self) {
         self.user.budget.total.iter_mut().for_each(|total| *total += 3.0);
         let budget = self.user.budget;
         self.trace(format_args!("! {budget:?}"));
@@ -164,6 +167,8 @@ impl World {
                 (role.wish.clouds, role.wish.spot) = (vec![CLOUD.into()], spot);
             }
         }
+        spec.upload_bytes = self.pick(&[0, 1 << 20, 1 << 30]);
+        spec.installs_packages = self.rng.u8(..4) == 0;
         let every = Duration::from_secs(10);
         spec.checkpoint = self.rng.bool().then(|| Checkpoint { path: "ckpt".into(), every });
         let mut limit = || (self.rng.u8(..6) == 0).then(|| self.within(300));

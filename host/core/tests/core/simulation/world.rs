@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fmt, time::Duration};
 
 use fastrand::Rng;
-use schedhost_core::{Budget, CloudRequest, Purchase, Timestamp};
+use schedhost_core::{Budget, CloudRequest, Purchase, Rental, Timestamp};
 
 use super::{
     disk::Disk,
@@ -113,15 +113,30 @@ impl World {
             let is_due = |event: &Event| matches!(event, Event::LateOrder(..) | Event::Call(..));
             world.host.is_up && !world.host.is_busy && !world.agenda.values().any(is_due)
         };
-        let patience = self.now + Duration::from_hours(1);
-        self.run_until(|world| is_over(world) || world.now > patience);
+        self.run_until(|world| world.host.is_up);
+        let deadline = self.now + Duration::from_hours(1);
+        self.run_and_pay_until(|world| is_over(world) || world.now > deadline);
         self.relent();
-        self.run_until(is_over);
+        self.run_and_pay_until(is_over);
         // The next command finds whatever turned up after this host had left.
         self.crash(self.provider.out_until.since(self.now));
         self.run_until(|world| world.host.is_up);
         self.pass(Duration::from_secs(10));
         self.run_until(is_over);
+    }
+
+    /// Raises the total whenever the host says that it cannot pay to download some results.
+    fn run_and_pay_until(&mut self, is_done: impl Fn(&Self) -> bool) {
+        let is_parked = |world: &Self| world.host.scheduler.rentals().any(Rental::is_parked);
+        loop {
+            self.run_until(|world| is_done(world) || is_parked(world));
+            if is_done(self) {
+                return;
+            }
+            self.saw(Sight::ParkedMachines);
+            self.top_up();
+            self.pass(Duration::from_mins(1));
+        }
     }
 
     #[track_caller]
@@ -230,6 +245,7 @@ sights! {
     Steps, SledSeeds, Jobs, Successes, Cancellations, Retries, Replacements, Rounds, Rentals,
     CrashesBeforeRecording, CrashesWhileActing, CrashesAtRest, Naps, Partitions, Reboots,
     LateMessages, LostReplies, StaleResults, Revocations, Strays, Expiries, SelfStops,
+    StopsAtExpiry, DownloadsAfterExpiry, ParkedMachines, LateReturns,
     PluginFaults, OverruledAnswers,
 }
 

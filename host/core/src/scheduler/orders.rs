@@ -1,0 +1,85 @@
+//! Deciding which of the machines in a policy's answer the budget can pay to set up, and with what
+//! lease each is ordered.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use itertools::Itertools;
+
+use crate::{
+    CloudRules, Job, JobId, Lease, Lot, Rental, Timestamp,
+    lease::{Costs, Funding},
+};
+
+/// Allows for rounding in a policy's own sums.
+pub(super) const EPSILON: f64 = 1e-9;
+
+/// A machine that a policy wants to rent.
+pub(super) struct Order {
+    pub rental: Rental,
+    pub job: JobId,
+    pub costs: Costs,
+    /// Whether the job cannot start without it.
+    pub is_required: bool,
+    rules: CloudRules,
+}
+
+impl Order {
+    pub fn new(job: &Job, slots: &[u32], lot: Lot, price: f64, rules: CloudRules) -> Self {
+        let (spec, offer) = (&job.spec, &lot.offer);
+        let role = slots.first().and_then(|&slot| spec.role_of(slot));
+        let rental = Rental {
+            image: role.and_then(|role| role.wish.image.clone()),
+            term: Some(spec.term(offer, &rules, job.attempts.len())),
+            image_cost: offer.image_cost(),
+            expected_traffic: spec.traffic_cost_of(slots.len(), offer),
+            price,
+            lot: lot.clone(),
+            ..Rental::default()
+        };
+        let costs = Costs::of_order(&rental, &rules, offer.transfer_cost(spec.setup_traffic()));
+        let is_required = spec.required_slots().any(|slot| slots.contains(&slot));
+        Self { rental, job: job.id, costs, is_required, rules }
+    }
+}
+
+/// The orders of one answer, by their place in it.
+pub(super) struct Orders {
+    affordable: BTreeMap<usize, Order>,
+    /// Each entry is one optional machine, or all that one job cannot start without.
+    pub unaffordable: Vec<Vec<Order>>,
+    funding: Funding,
+}
+
+impl Orders {
+    /// Takes orders in turn while `dollars` can set them up and then run them for `shortest`. Those
+    /// that are taken share the money, so that they expire together.
+    pub fn fund(orders: Vec<(usize, Order)>, dollars: f64, shortest: Duration) -> Self {
+        let group_of = |(index, order): &(usize, Order)| match order.is_required {
+            true => (order.job, None),
+            false => (order.job, Some(*index)),
+        };
+        let groups = orders.into_iter().into_group_map_by(group_of).into_values();
+        let groups = groups.sorted_by_key(|group| (!group[0].1.is_required, group[0].0));
+
+        let mut affordable: BTreeMap<usize, Order> = BTreeMap::new();
+        let mut unaffordable = Vec::new();
+        for group in groups {
+            let with_group = affordable.values().chain(group.iter().map(|(_, order)| order));
+            let costs: Costs = with_group.map(|order| order.costs).sum();
+            if costs.least(shortest) <= dollars + EPSILON {
+                affordable.extend(group);
+            } else {
+                unaffordable.push(group.into_iter().map(|(_, order)| order).collect());
+            }
+        }
+        let funding = Funding::divide(dollars, affordable.values().map(|order| order.costs).sum());
+        Self { affordable, unaffordable, funding }
+    }
+
+    /// The lease of the order at `index`, if it is affordable. A free machine needs no lease.
+    pub fn lease(&self, index: usize, now: Timestamp) -> Option<Option<Lease>> {
+        let Order { rental, costs, rules, .. } = self.affordable.get(&index)?;
+        let is_free = rental.lot.offer.price == 0.0;
+        Some((!is_free).then(|| self.funding.lease(rental, rules, *costs, now)))
+    }
+}
