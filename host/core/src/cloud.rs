@@ -55,6 +55,18 @@ impl Default for CloudRules {
     }
 }
 
+impl CloudRules {
+    /// How long a watchdog waits for the host after a boot, before it acts on an old expiry.
+    pub fn boot_grace(&self) -> Duration {
+        boot_grace(self.unattended)
+    }
+}
+
+/// The same, given the cloud's `unattended`.
+pub fn boot_grace(unattended: Duration) -> Duration {
+    unattended.clamp(Duration::from_secs(20), Duration::from_mins(5))
+}
+
 fn default_keep_disk() -> Duration {
     Duration::from_hours(3 * 24)
 }

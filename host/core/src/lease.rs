@@ -115,6 +115,8 @@ pub(crate) struct Costs {
     pub rate: f64,
     /// For the image, project, data and packages, without which no job starts.
     pub setup: f64,
+    /// For the last download of the results.
+    results: f64,
     /// For the least time that is billed.
     minimum: f64,
     /// For running through the whole term.
@@ -131,16 +133,17 @@ impl Costs {
         Self {
             rate: rental.price,
             setup: 0.0,
+            results: rental.expected_traffic.results,
             minimum: 0.0,
             running: hours(term.saturating_add(RESTART_TIME)) * rental.price,
-            traffic: (rental.expected_traffic - rental.traffic_cost).max(0.0),
+            traffic: (rental.expected_traffic.whole - rental.traffic_cost).max(0.0),
             disk: hours(keep_time(rental, rules)) * rental.lot.offer.stopped_price,
         }
     }
 
-    /// The costs of a rental that is about to be ordered. `setup_traffic` is the part of its
-    /// expected traffic that comes before its job starts.
-    pub fn of_order(rental: &Rental, rules: &CloudRules, setup_traffic: f64) -> Self {
+    /// The costs of a rental that is about to be ordered.
+    pub fn of_order(rental: &Rental, rules: &CloudRules) -> Self {
+        let setup_traffic = rental.expected_traffic.setup;
         let costs = Self::remaining(rental, rules, rental.term_under(rules));
         Self {
             setup: rental.image_cost + setup_traffic,
@@ -152,7 +155,7 @@ impl Costs {
 
     /// The least money for which the machines can be set up and then run for `shortest`.
     pub fn least(&self, shortest: Duration) -> f64 {
-        self.setup + self.minimum.max(hours(shortest) * self.rate)
+        self.setup + self.results + self.minimum.max(hours(shortest) * self.rate)
     }
 }
 
@@ -161,6 +164,7 @@ impl Sum for Costs {
         all.fold(Self::default(), |sum, costs| Self {
             rate: sum.rate + costs.rate,
             setup: sum.setup + costs.setup,
+            results: sum.results + costs.results,
             minimum: sum.minimum + costs.minimum,
             running: sum.running + costs.running,
             traffic: sum.traffic + costs.traffic,
@@ -181,7 +185,7 @@ pub(crate) struct Funding {
 
 impl Funding {
     pub fn divide(dollars: f64, costs: Costs) -> Self {
-        let rest = (dollars - costs.setup).max(0.0);
+        let rest = (dollars - costs.setup - costs.results).max(0.0);
         let part = rest / f64::from(RESERVE_PARTS);
         let spare = rest - costs.running;
         let free = (rest - costs.minimum).max(0.0);
@@ -260,6 +264,7 @@ impl Rental {
     /// A lease in which to download its results, on the `dollars` that are left to it. Half of the
     /// disk's reserve is kept back, in case the download does not finish.
     pub(crate) fn download_lease(&self, rules: &CloudRules, dollars: f64, now: Timestamp) -> Lease {
+        let dollars = (dollars - self.expected_traffic.results).max(0.0);
         let stopped_price = self.lot.offer.stopped_price;
         let disk_left = self.lease.map_or(Duration::ZERO, |lease| lease.end().since(now));
         let kept_back = (hours(disk_left) * stopped_price).min(dollars) / 2.0;

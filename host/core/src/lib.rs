@@ -37,7 +37,7 @@ mod untold;
 pub use acquisition::{Allowance, Demand, Funds, Move, RentalView, Tidings, Veto};
 pub use cloud::{
     CloudCall, CloudReply, CloudRequest, CloudRules, Contact, Fault, Instance, InstanceStatus,
-    LABEL_PREFIX, Listing, Purchase, Route, Subject,
+    LABEL_PREFIX, Listing, Purchase, Route, Subject, boot_grace,
 };
 pub use delegation::{
     Bulletin, CommandOutput, Commands, Delegation, Handover, OutsideJob, OutsidePhase,
@@ -64,4 +64,4 @@ pub use spec::{
 };
 pub use text::{counted, is_control, one_line};
 pub use time::{Timestamp, brief};
-pub use traffic::{ASSUMED_MODEL_BYTES, Traffic};
+pub use traffic::{ASSUMED_MODEL_BYTES, ExpectedTraffic, Traffic};

@@ -5,7 +5,7 @@ use std::{fmt, time::Duration};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::{Enforcer, Instance, JobId, Lease, Lot, Purpose, Timestamp};
+use crate::{Enforcer, ExpectedTraffic, Instance, JobId, Lease, Lot, Purpose, Timestamp};
 
 /// A rental's number within its state folder, counted from 1 and never reused.
 #[derive(
@@ -39,9 +39,8 @@ pub struct Rental {
     pub image_cost: f64,
     /// The dollars for its traffic since the first login, by its own counters.
     pub traffic_cost: f64,
-    /// What that is expected to come to.
     #[serde(default)]
-    pub expected_traffic: f64,
+    pub expected_traffic: ExpectedTraffic,
     /// The lowest that the host has measured.
     pub latency: Option<Duration>,
     /// The highest that the host has measured, in megabits a second.
@@ -181,7 +180,8 @@ impl Rental {
     /// The most that it can come to within its lease.
     pub fn reservation(&self, now: Timestamp) -> f64 {
         let Some(lease) = self.lease else { return self.cost(now) };
-        self.cost(lease.end().max(now)) + (lease.traffic - self.traffic_cost).max(0.0)
+        let traffic_left = (lease.traffic - self.traffic_cost).max(0.0);
+        self.cost(lease.end().max(now)) + traffic_left + self.expected_traffic.results
     }
 
     /// A machine that nobody has seen since its expiry is taken to have kept its disk for as long as

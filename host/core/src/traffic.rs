@@ -2,6 +2,8 @@
 
 use std::{ops::Add, time::Duration};
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Compression, JobSpec, Offer};
 
 const GIGABYTE: u64 = 1_000_000_000;
@@ -34,16 +36,38 @@ impl Add for Traffic {
     }
 }
 
+/// The dollars that a rental's traffic is expected to come to, apart from its image.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ExpectedTraffic {
+    /// By the time that its latest job has started.
+    pub setup: f64,
+    /// By the time that its jobs end, apart from `results`.
+    pub whole: f64,
+    /// For the last download of their results, which is always kept in reserve.
+    pub results: f64,
+    /// The project snapshot of its latest job. Another job with the same one needs no setup.
+    pub snapshot: String,
+}
+
+impl ExpectedTraffic {
+    /// For so many members of a job on `offer`. `has_files` says that the machine is set up already.
+    pub(crate) fn new(spec: &JobSpec, members: usize, offer: &Offer, has_files: bool) -> Self {
+        let setup = if has_files { 0.0 } else { offer.transfer_cost(spec.setup_traffic()) };
+        let running = offer.transfer_cost(spec.running_traffic()) * members as f64;
+        let model = Traffic { inbound: 0, outbound: spec.assumed_model_bytes() };
+        let results = running.min(offer.transfer_cost(model) * members as f64);
+        Self { setup, whole: setup + running - results, results, snapshot: spec.snapshot.clone() }
+    }
+}
+
 impl JobSpec {
+    fn assumed_model_bytes(&self) -> u64 {
+        self.model_bytes.unwrap_or(ASSUMED_MODEL_BYTES)
+    }
+
     /// All that one of the job's machines is expected to receive and send, apart from its image.
     pub fn traffic(&self) -> Traffic {
         self.setup_traffic() + self.running_traffic()
-    }
-
-    /// The dollars for that on `offer`, if so many of the job's members share the machine.
-    pub(crate) fn traffic_cost_of(&self, members: usize, offer: &Offer) -> f64 {
-        let running = offer.transfer_cost(self.running_traffic()) * members as f64;
-        offer.transfer_cost(self.setup_traffic()) + running
     }
 
     /// What a machine must receive before the job can start: the project, data and packages.
@@ -58,7 +82,7 @@ impl JobSpec {
 
     /// What travels once the job has started: its rounds, checkpoints and outputs.
     pub fn running_traffic(&self) -> Traffic {
-        let model = self.model_bytes.unwrap_or(ASSUMED_MODEL_BYTES);
+        let model = self.assumed_model_bytes();
         let rounds = self.local_sgd.map_or(0, |sgd| {
             let shrinkage = match sgd.compress {
                 None => 1,

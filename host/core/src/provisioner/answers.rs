@@ -162,7 +162,7 @@ impl Provisioner {
     /// Takes in the provider's own word on a rental.
     pub(super) fn observe(&mut self, id: RentalId, mut instance: Instance) {
         let now = self.now;
-        let Some(Tracked { rental, rules, unanswered, extra_boot, .. }) = self.live.get_mut(&id)
+        let Some(Tracked { rental, rules, unanswered, extra_boot, observed, .. }) = self.live.get_mut(&id)
         else {
             return;
         };
@@ -182,7 +182,7 @@ impl Provisioner {
             rental.times.booted.get_or_insert(now);
             // Evidently nothing has enforced its expiry.
             if let Some(lease) = &mut rental.lease {
-                lease.reserved_until = lease.reserved_until.max(now);
+                lease.reserved_until = lease.reserved_until.max(observed.unwrap_or(now));
             }
         }
         match (rental.stage, &rental.end) {
@@ -224,7 +224,9 @@ impl Provisioner {
         let Tracked { rental, rules, silence, .. } = &*tracked;
         let has_served = rental.times.ready.is_some();
         let has_expired = rental.lease.is_some_and(|lease| lease.expiry <= now);
-        let is_overdue = rental.lease.is_some_and(|lease| lease.reserved_until <= now);
+        // The answer may have waited while the host slept, so it tells only of when it was asked.
+        let asked = tracked.observed.unwrap_or(now);
+        let is_overdue = rental.lease.is_some_and(|lease| lease.reserved_until <= asked);
         let revoked = || TAKEN_BACK.to_owned();
         let is_off = matches!(status, InstanceStatus::Gone | InstanceStatus::Stopped);
         if rental.stage == RentalStage::Draining && is_off && !has_expired && !stopped_itself {
@@ -236,7 +238,7 @@ impl Provisioner {
                     let (cause, reason) = self.expiry_end(id, false);
                     self.set_end(id, cause, reason);
                 }
-                self.set_end(id, Cause::Revoked, revoked());
+                self.lose(id, Cause::Revoked, revoked());
                 self.finish(id);
             }
             (RentalStage::Releasing, _) => tracked.destroyed = false,
@@ -273,7 +275,7 @@ impl Provisioner {
             }
             (RentalStage::Starting, _) => {}
             // The provider answers, so it is not the host's own network that is away.
-            _ => match silence.as_ref().filter(|(since, _)| *since + rules.lost_after <= now) {
+            _ => match silence.as_ref().filter(|(since, _)| *since + rules.lost_after <= asked) {
                 Some((_, why)) => {
                     let reason = format!("was silent for {}: {why}", brief(rules.lost_after));
                     self.lose(id, Cause::Failed, reason);
@@ -304,8 +306,7 @@ impl Tracked {
 
     fn may_wait_to_start(&self, now: Timestamp) -> bool {
         let rental = &self.rental;
-        let is_unwanted = rental.end.as_ref().is_some_and(|end| end.cause == Cause::Released);
         let is_paid_for = rental.lease.is_none_or(|lease| lease.reserved_until <= lease.disk_until);
-        !is_unwanted && is_paid_for && now < self.since + self.start_timeout()
+        !self.is_given_up && is_paid_for && now < self.since + self.start_timeout()
     }
 }

@@ -16,6 +16,7 @@ impl Provisioner {
         let late = self.next_wake().map_or(Duration::ZERO, |due| now.since(due.max(self.now)));
         for tracked in self.live.values_mut().filter(|tracked| late > tracked.rules.poll) {
             tracked.since = tracked.since + late;
+            tracked.host_woke = Some(now);
             tracked.silence.iter_mut().for_each(|(since, _)| *since = *since + late);
         }
         self.now = now;
@@ -135,7 +136,10 @@ impl Provisioner {
                 unattended: tracked.rules.unattended,
             })),
             (RentalStage::Stopped, Some(handle)) if may_start => {
-                CloudCall::Start { handle, expiry }
+                // A provider must not delete it while its watchdog still waits for the host.
+                let wait = tracked.rules.boot / 3 + tracked.rules.boot_grace();
+                let soonest = (rental.lot.offer.enforcer == Enforcer::Provider).then(|| now + wait);
+                CloudCall::Start { handle, expiry: expiry.map(|at| at.max(soonest.unwrap_or(at))) }
             }
             (RentalStage::Releasing, Some(handle)) if !tracked.destroyed => {
                 CloudCall::Destroy { handle }

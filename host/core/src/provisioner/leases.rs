@@ -7,7 +7,7 @@ use itertools::Itertools;
 
 use super::{Provisioner, Tracked};
 use crate::{
-    Cause, Enforcer, Lease, Level, Pause, Purpose, Rental, RentalId, RentalStage, Timestamp, brief,
+    Cause, Enforcer, ExpectedTraffic, Lease, Level, Pause, Purpose, Rental, RentalId, RentalStage, Timestamp, brief,
     dollars, lease::time_for, rental::hours,
 };
 
@@ -85,14 +85,31 @@ impl Provisioner {
         Some(longest.work_lease(rules, left, self.now).wind_down.max(lease.wind_down))
     }
 
-    /// Reserves money for more traffic, out of a part of what nobody has reserved.
-    pub fn expect_traffic(&mut self, id: RentalId, cost: f64) {
-        let available = self.unreserved().max(0.0) / 4.0;
+    /// The dollars that a rental could spend on setting up another job, and still run for `shortest`.
+    pub fn setup_money(&self, id: RentalId, shortest: Duration) -> f64 {
+        let unreserved = self.unreserved().max(0.0);
+        let Some(tracked) = self.live.get(&id).filter(|it| it.is_attended(self.now)) else {
+            return unreserved;
+        };
+        let left = tracked.rental.lease.map(|lease| lease.wind_down.since(self.now));
+        unreserved + hours(left.unwrap_or_default().saturating_sub(shortest)) * tracked.rental.price
+    }
+
+    /// Reserves money for the traffic of another job: all that it must have, and the rest out of a
+    /// part of what nobody has reserved.
+    pub fn expect_traffic(&mut self, id: RentalId, more: ExpectedTraffic) {
+        let available = (self.unreserved() - more.setup).max(0.0) / 4.0;
         let Some(Tracked { rental, .. }) = self.edit(id) else { return };
-        rental.expected_traffic = rental.expected_traffic.max(rental.traffic_cost + cost);
+        let (expected, counted) = (&mut rental.expected_traffic, rental.traffic_cost);
+        if more.setup > 0.0 {
+            expected.setup = expected.setup.max(counted) + more.setup;
+        }
+        expected.whole = expected.whole.max(counted + more.whole).max(expected.setup);
+        expected.results = expected.results.max(more.results);
+        expected.snapshot = more.snapshot;
         if let Some(lease) = &mut rental.lease {
-            let reserved = lease.traffic.max(rental.traffic_cost);
-            lease.traffic = rental.expected_traffic.min(reserved + available).max(reserved);
+            let reserved = lease.traffic.max(counted) + more.setup;
+            lease.traffic = expected.whole.min(reserved + available).max(reserved);
         }
     }
 
@@ -126,13 +143,7 @@ impl Provisioner {
     /// Otherwise the total would not hold if the host went away now.
     pub(super) fn recover_overrun(&mut self) {
         let overrun = -self.unreserved();
-        // Until a restarted machine has said when it stopped, the overrun may be none.
-        let is_in_doubt = |tracked: &Tracked| {
-            let rental = &tracked.rental;
-            let is_waiting = rental.is_parked() || tracked.start_refused;
-            !is_waiting && rental.is_restarting()
-        };
-        if overrun < ROUNDING || self.live.values().any(is_in_doubt) {
+        if overrun < ROUNDING {
             return;
         }
         let now = self.now;
@@ -195,7 +206,7 @@ impl Provisioner {
         if let Some(lease) = self.useful_work_lease(id, left) {
             return Some(lease);
         }
-        let one_download = hours(rules.boot) * rental.price;
+        let one_download = hours(rules.boot) * rental.price + rental.expected_traffic.results;
         let is_watched = rental.is_parked()
             && tracked
                 .parked_seen
@@ -205,13 +216,14 @@ impl Provisioner {
             let disk_until = lease.reserved_until + rules.keep_disk;
             return Some(Lease { purpose: Purpose::LateDownload, disk_until, ..lease });
         }
-        // The machine probably stopped long before it had to, and will say so once it runs.
-        let probable = left + tracked.doubtful_cost();
-        let lease = rental.download_lease(rules, left.max(probable.min(one_download)), self.now);
-        // The first restart was reserved for. Later ones must be long enough to be of use.
-        let is_first = old.purpose == Purpose::Work;
-        let shortest = if is_first { rules.poll.min(rules.boot / 6) } else { rules.boot / 6 };
-        (lease.wind_down.since(self.now) >= shortest).then_some(lease)
+        // The first restart was reserved for. A later one must also pay for the time that the
+        // watchdog waits after a boot, in case the host goes away again.
+        let lease = rental.download_lease(rules, left, self.now);
+        let shortest = match old.purpose {
+            Purpose::Work => rules.poll.min(rules.boot / 6),
+            Purpose::Download | Purpose::LateDownload => rules.boot / 6 + rules.boot_grace(),
+        };
+        (lease.reserved_until.since(self.now) >= shortest).then_some(lease)
     }
 
     /// A lease for more work on the dollars that are `left`, if it would be long enough to be of use.
@@ -228,8 +240,10 @@ impl Provisioner {
         let Some(tracked) = self.live.get_mut(&id) else { return };
         let (pause, rental) = (tracked.parked_pause(), &tracked.rental);
         let Some(lease) = rental.lease else { return };
-        let is_unwanted = rental.end.as_ref().is_some_and(|end| end.cause == Cause::Released);
-        if is_unwanted || lease.end() <= now + pause {
+        if tracked.is_given_up {
+            return self.destroy(id);
+        }
+        if lease.end() <= now + pause {
             let reason = format!(
                 "is destroyed with results that were not downloaded, as the budget of {total} \
                  pays neither to start it nor to keep its disk"
@@ -283,7 +297,7 @@ impl Provisioner {
         else {
             return;
         };
-        // A restart on money that was in doubt may have overdrawn, which is now put right.
+        // It may also have stopped later than the host took it to.
         let overdraft = self.unreserved().min(0.0);
         let left = self.stake(id) + overdraft - rental.cost(self.now);
         let lease = match self.useful_work_lease(id, left) {
@@ -324,23 +338,6 @@ impl Tracked {
         rental.pauses.push(Pause { from, until: None });
     }
 
-    /// The dollars that were counted for a stopped machine and that it may not have cost, since it
-    /// may have stopped as soon as it was left alone. A provider's limit could not be put right.
-    fn doubtful_cost(&self) -> f64 {
-        let Self { rental, rules, .. } = self;
-        let is_told = rental.instance.as_ref().is_some_and(|it| it.stopped_at.is_some());
-        let (Some(pause), Some(attended)) = (rental.pauses.last(), rental.times.attended) else {
-            return 0.0;
-        };
-        let restarted = rental.pauses.iter().rev().nth(1).and_then(|earlier| earlier.until);
-        let left_alone = restarted.map_or(attended, |restarted| restarted.max(attended));
-        if is_told || rental.lot.offer.enforcer == Enforcer::Provider {
-            return 0.0;
-        }
-        let doubtful = pause.from.since(left_alone + rules.unattended);
-        hours(doubtful) * (rental.price - rental.lot.offer.stopped_price)
-    }
-
     /// The pause between looks at a machine that waits, stopped, for money or for its GPUs.
     pub(super) fn parked_pause(&self) -> Duration {
         self.rules.poll * 3
@@ -354,6 +351,8 @@ impl Tracked {
             let unheard = lease.former_expiry.filter(|former| attended <= *former);
             unheard.map_or(lease.expiry, |former| former.min(lease.expiry)) <= now
         });
-        has_expired || attended + rules.unattended <= now
+        // What the host heard as it woke up may have been said before it fell asleep.
+        let is_stale = self.host_woke.is_some_and(|woke| attended <= woke + rules.poll);
+        has_expired || is_stale || attended + rules.unattended <= now
     }
 }

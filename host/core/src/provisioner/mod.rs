@@ -96,6 +96,10 @@ struct Tracked {
     start_refused: bool,
     /// When it was last found parked. A host that was away does not destroy it for being late.
     parked_seen: Option<Timestamp>,
+    /// When the host last woke from a sleep.
+    host_woke: Option<Timestamp>,
+    /// Whether the user wants it gone, even if its results cannot be downloaded first.
+    is_given_up: bool,
 }
 
 /// It follows a machine's name.
@@ -285,10 +289,11 @@ impl Provisioner {
         }
     }
 
-    /// Destroys a stopped machine that is not about to start, since the user gives its results up.
+    /// Has a machine destroyed if it is stopped and cannot be started, now or later.
     pub fn discard_if_stopped(&mut self, id: RentalId) {
-        let is_waiting = |it: &Tracked| it.rental.is_parked() || it.start_refused;
-        if self.live.get(&id).is_some_and(is_waiting) {
+        let Some(tracked) = self.live.get_mut(&id) else { return };
+        tracked.is_given_up = true;
+        if tracked.rental.is_parked() || tracked.start_refused {
             self.destroy(id);
         }
     }
@@ -348,7 +353,19 @@ impl Provisioner {
     /// Gives a rental up with whatever is on it, and destroys the remains.
     fn lose(&mut self, id: RentalId, cause: Cause, reason: String) {
         self.set_end(id, cause, reason);
+        self.count_unread_traffic(id);
         self.destroy(id);
+    }
+
+    /// The counters of a machine that is lost cannot be read again, and its setup may have come since
+    /// they last were.
+    fn count_unread_traffic(&mut self, id: RentalId) {
+        if let Some(Tracked { rental, .. }) = self.edit(id)
+            && rental.times.ready.is_some()
+            && rental.stage != RentalStage::Releasing
+        {
+            rental.traffic_cost = rental.traffic_cost.max(rental.expected_traffic.setup);
+        }
     }
 
     fn destroy(&mut self, id: RentalId) {

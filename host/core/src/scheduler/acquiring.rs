@@ -9,7 +9,7 @@ use super::{
     orders::{EPSILON, Order, Orders},
 };
 use crate::{
-    Cause, Demand, Ending, Funds, JobId, JobView, Level, Link, Lot, MachineView, MarketId, Move,
+    Cause, Demand, Ending, ExpectedTraffic, Funds, Job, JobId, Offer, JobView, Level, Link, Lot, MachineView, MarketId, Move,
     Rental, RentalId, RentalStage, RentalView, State, Tidings, Timestamp, Veto, dollars,
     lease::Costs, ledger::Devices,
 };
@@ -27,6 +27,17 @@ pub(super) struct Unheard {
     /// How many markets there were when it was last told of rentals.
     markets: usize,
     pub wake: Option<Timestamp>,
+}
+
+/// Machines that the budget cannot pay to set up for a job just now.
+struct Shortfall {
+    job: JobId,
+    /// Whether the job cannot start without them.
+    is_required: bool,
+    offer: Offer,
+    /// The dollars for the traffic of their setup, and the least that they would cost in all.
+    setup: f64,
+    least: f64,
 }
 
 impl Scheduler {
@@ -113,8 +124,7 @@ impl Scheduler {
                 Move::Assign { rental, job, slots } => {
                     let known = self.provisioner.get(*rental).filter(|rental| rental.end.is_none());
                     self.check_housing(known.ok_or_else(|| unknown_rental(*rental))?, *job, slots)?;
-                    self.house(*rental, *job, slots);
-                    self.expect_traffic(*rental, *job, slots.len());
+                    self.assign(*rental, *job, slots);
                 }
                 Move::Release(id) => {
                     self.provisioner.any(*id).ok_or_else(|| unknown_rental(*id))?;
@@ -144,7 +154,17 @@ impl Scheduler {
                 }
             }
         }
-        orders.unaffordable.iter().for_each(|orders| self.defer(orders));
+        for group in &orders.unaffordable {
+            let costs: Costs = group.iter().map(|order| order.costs).sum();
+            let Some(first) = group.first() else { continue };
+            self.defer(Shortfall {
+                job: first.job,
+                is_required: first.is_required,
+                offer: first.rental.lot.offer.clone(),
+                setup: costs.setup,
+                least: costs.least(self.shortest_run()),
+            });
+        }
         Ok(())
     }
 
@@ -154,31 +174,29 @@ impl Scheduler {
     }
 
     /// Has a job wait for money to set its machines up, or fails it if none can be freed.
-    fn defer(&mut self, orders: &[Order]) {
-        let Some(first) = orders.first() else { return };
-        let Some(job) = self.job(first.job) else { return };
-        let costs: Costs = orders.iter().map(|order| order.costs).sum();
-        let (least, unspent) = (costs.least(self.shortest_run()), self.provisioner.unspent());
-        let offer = &first.rental.lot.offer;
+    fn defer(&mut self, shortfall: Shortfall) {
+        let Shortfall { job: id, is_required, offer, setup, least } = shortfall;
+        let Some(job) = self.job(id) else { return };
+        let unspent = self.provisioner.unspent();
         let need = format!(
             "{} to start, with {} for the traffic of the image, packages and data, at {} a GB on \
              {offer}",
             dollars(least),
-            dollars(costs.setup),
+            dollars(setup),
             dollars(offer.inbound_price)
         );
         let missing = self.unhoused(job, job.spec.required_slots().collect());
-        let is_hopeless = first.is_required
+        let is_hopeless = is_required
             && least > unspent
             && job.active_members().next().is_none()
             && !self.ledger.could_hold_slots(&job.spec, &missing, Devices::All);
         if is_hopeless {
             let left = dollars(unspent.max(0.0));
             let reason = format!("needs {need}, and the budget has {left} left; raise `total`");
-            return self.fail_for_good(first.job, reason);
+            return self.fail_for_good(id, reason);
         }
-        self.unheard.deferred.insert(first.job);
-        if let Some(entry) = self.jobs.get_mut(&first.job) {
+        self.unheard.deferred.insert(id);
+        if let Some(entry) = self.jobs.get_mut(&id) {
             entry.renting.explanation = Some(format!("waits for the budget to free {need}"));
         }
     }
@@ -194,11 +212,21 @@ impl Scheduler {
         lots.into_iter().filter(is_affordable).collect()
     }
 
-    fn expect_traffic(&mut self, id: RentalId, job: JobId, members: usize) {
-        if let (Some(rental), Some(job)) = (self.provisioner.get(id), self.job(job)) {
-            let cost = job.spec.traffic_cost_of(members, &rental.lot.offer);
-            self.provisioner.expect_traffic(id, cost);
+    /// Puts slots on a machine that is rented already, if the budget can pay to set it up for them.
+    fn assign(&mut self, id: RentalId, job: JobId, slots: &[u32]) {
+        let (Some(rental), Some(Job { spec, .. })) = (self.provisioner.get(id), self.job(job)) else {
+            return;
+        };
+        let offer = rental.lot.offer.clone();
+        let has_files = rental.expected_traffic.snapshot == spec.snapshot;
+        let traffic = ExpectedTraffic::new(spec, slots.len(), &offer, has_files);
+        let least = traffic.setup + (traffic.results - rental.expected_traffic.results).max(0.0);
+        if least > self.provisioner.setup_money(id, self.shortest_run()) + EPSILON {
+            let is_required = spec.requires_any(slots);
+            return self.defer(Shortfall { job, is_required, offer, setup: traffic.setup, least });
         }
+        self.house(id, job, slots);
+        self.provisioner.expect_traffic(id, traffic);
     }
 
     /// The order that a `Rent` stands for.

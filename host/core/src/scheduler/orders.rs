@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, time::Duration};
 use itertools::Itertools;
 
 use crate::{
-    CloudRules, Job, JobId, Lease, Lot, Rental, Timestamp,
+    CloudRules, ExpectedTraffic, Job, JobId, JobSpec, Lease, Lot, Rental, Timestamp,
     lease::{Costs, Funding},
 };
 
@@ -31,13 +31,13 @@ impl Order {
             image: role.and_then(|role| role.wish.image.clone()),
             term: Some(spec.term(offer, &rules, job.attempts.len())),
             image_cost: offer.image_cost(),
-            expected_traffic: spec.traffic_cost_of(slots.len(), offer),
+            expected_traffic: ExpectedTraffic::new(spec, slots.len(), offer, false),
             price,
             lot: lot.clone(),
             ..Rental::default()
         };
-        let costs = Costs::of_order(&rental, &rules, offer.transfer_cost(spec.setup_traffic()));
-        let is_required = spec.required_slots().any(|slot| slots.contains(&slot));
+        let costs = Costs::of_order(&rental, &rules);
+        let is_required = spec.requires_any(slots);
         Self { rental, job: job.id, costs, is_required, rules }
     }
 }
@@ -81,5 +81,11 @@ impl Orders {
         let Order { rental, costs, rules, .. } = self.affordable.get(&index)?;
         let is_free = rental.lot.offer.price == 0.0;
         Some((!is_free).then(|| self.funding.lease(rental, rules, *costs, now)))
+    }
+}
+
+impl JobSpec {
+    pub(super) fn requires_any(&self, slots: &[u32]) -> bool {
+        self.required_slots().any(|slot| slots.contains(&slot))
     }
 }

@@ -92,10 +92,9 @@ impl World {
     }
 
     fn prepare(&mut self, member: MemberId, address: &str) -> Option<Task> {
-        // A machine keeps a job's files and packages for its later members.
-        if self.machines.get_mut(address).unwrap().prepared_for.insert(member.job) {
-            let traffic = self.record_of(member).0.spec.setup_traffic();
-            self.transfer(address, traffic);
+        let spec = self.record_of(member).0.spec.clone();
+        if self.machines.get_mut(address).unwrap().snapshots.insert(spec.snapshot.clone()) {
+            self.transfer(address, spec.setup_traffic());
         }
         let input = match self.outcome() {
             Ok(()) => Input::Prepared(member, Site::default()),
@@ -162,7 +161,7 @@ impl World {
                 self.tell(Input::Shared(member, outcome));
             }
             Some(Order::Train { round, .. }) => {
-                let (address, bytes) = (self.processes[process].address.clone(), self.model_size());
+                let (address, bytes) = (self.processes[process].address.clone(), self.round_size());
                 self.transfer(&address, Traffic { inbound: bytes, outbound: bytes });
                 self.tell_of_round(member, round);
             }
@@ -213,12 +212,12 @@ impl World {
     }
 
     fn download_model(&mut self, address: &str) {
-        let outbound = self.model_size();
+        let outbound = self.rng.u64(..=ASSUMED_MODEL_BYTES);
         self.transfer(address, Traffic { inbound: 0, outbound });
     }
 
     /// It is often larger than the host assumes.
-    fn model_size(&mut self) -> u64 {
+    fn round_size(&mut self) -> u64 {
         self.rng.u64(..ASSUMED_MODEL_BYTES * 3 / 2)
     }
 

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use schedhost_core::{Capacity, Device, JobId, JobSpec, Member, MemberId, Needs, Timestamp, WHOLE};
+use schedhost_core::{Capacity, Device, JobSpec, Member, MemberId, Needs, Timestamp, WHOLE};
 
 use super::world::World;
 
@@ -23,8 +23,8 @@ pub struct Machine {
     pub strangers: BTreeMap<u32, String>,
     /// Its place in the provider's books, if it is rented.
     pub sale: Option<usize>,
-    /// The jobs whose files and packages it has.
-    pub prepared_for: BTreeSet<JobId>,
+    /// The projects whose files and packages it has.
+    pub snapshots: BTreeSet<String>,
     /// When the network between it and the host last came back.
     pub healed: Option<Timestamp>,
 }

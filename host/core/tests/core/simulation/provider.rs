@@ -106,20 +106,16 @@ impl Sale {
     }
 
     /// Time past its lease is left out where no budget can hold it: if nothing enforces the expiry,
-    /// and while a watchdog waits for the host after a boot. So is the time in which one that was
-    /// started again `is_cut_off`, and cannot tell the host when it had stopped.
-    fn charge(&mut self, now: Timestamp, is_cut_off: bool) {
+    /// and while a watchdog waits for the host after a boot.
+    fn charge(&mut self, now: Timestamp) {
         let is_unenforced = match self.order.offer.enforcer {
-            Enforcer::Provider => false,
-            Enforcer::Watchdog => self.billed_until < self.grace,
+            Enforcer::Provider | Enforcer::Watchdog => self.billed_until < self.grace,
             Enforcer::Nobody => true,
         };
         let lease = self.lease.filter(|_| is_unenforced);
         let span = lease.map_or(now, |expiry| expiry.min(now)).since(self.billed_until);
-        let is_mute = is_cut_off && self.stopped_at.is_some();
         let hours = |span: Duration| span.as_secs_f64() / 3600.0;
         match self.status {
-            Status::Starting | Status::Running if is_mute => {}
             Status::Starting | Status::Running => self.bill += self.order.price * hours(span),
             Status::Stopped | Status::Failed(_) => {
                 self.bill += self.order.offer.stopped_price * hours(now.since(self.billed_until));
@@ -236,12 +232,14 @@ impl World {
             CloudCall::Start { handle, expiry } => {
                 let (index, boots) = (sale_of(self, &handle), self.now + self.within(30));
                 let sale = &mut self.provider.sales[index];
+                let mut records = self.disk.rentals.values();
+                let recorded = records.find(|it| it.label == sale.order.label).and_then(|it| it.lease);
                 if sale.is_revoked || sale.status == Status::Gone {
                     return Err(Fault::Unavailable("it is somebody else's now".into()));
                 }
                 if sale.status == Status::Stopped {
                     sale.next.get_or_insert((boots, Status::Running));
-                    sale.lease = expiry;
+                    sale.lease = recorded.map(|lease| lease.expiry);
                     sale.limit = expiry.filter(|_| sale.order.offer.enforcer == Enforcer::Provider);
                     self.set_status(index, Status::Starting);
                 }
@@ -308,7 +306,7 @@ impl World {
             let has_results =
                 self.processes.iter().any(|it| it.address == sale.address && it.has_folder);
             let sale = &mut self.provider.sales[index];
-            sale.charge(now, self.machines[&sale.address].is_cut_off);
+            sale.charge(now);
             if has_work {
                 sale.busy = now;
             }
@@ -320,7 +318,6 @@ impl World {
             let is_over_limit =
                 sale.status != Status::Stopped && sale.limit.is_some_and(|limit| limit <= now);
             let is_left = has_watchdog && now.since(sale.busy) >= sale.order.unattended;
-            // A watchdog that waits for the host after a boot does not know its provider's limit.
             if let Some((_, status)) = sale.next.take_if(|(due, _)| *due <= now) {
                 self.set_status(index, status);
             } else if has_expired && has_results {
@@ -346,7 +343,7 @@ impl World {
 
     fn set_status(&mut self, index: usize, status: Status) {
         let (now, sale) = (self.now, &mut self.provider.sales[index]);
-        sale.charge(now, self.machines[&sale.address].is_cut_off);
+        sale.charge(now);
         (sale.busy, sale.grace) = (now, now + RULES.unattended);
         if matches!(status, Status::Failed(_)) {
             sale.bill = IMAGE_GB * sale.order.offer.inbound_price;
@@ -366,7 +363,7 @@ impl World {
         self.trace(format_args!("{address} is revoked"));
         self.saw(Sight::Revocations);
         let sale = &mut self.provider.sales[self.machines[address].sale.unwrap()];
-        sale.charge(self.now, self.machines[address].is_cut_off);
+        sale.charge(self.now);
         (sale.status, sale.is_revoked) =
             (if keeps_disk { Status::Stopped } else { Status::Gone }, true);
         self.end_processes(address, code);
@@ -393,7 +390,7 @@ impl World {
         expiry: Option<Timestamp>,
     ) -> (Traffic, Option<Timestamp>) {
         let sale = &mut self.provider.sales[self.machines[address].sale.unwrap()];
-        sale.charge(self.now, self.machines[address].is_cut_off);
+        sale.charge(self.now);
         (sale.busy, sale.grace) = (self.now, self.now);
         (sale.lease, sale.expiry) = (expiry, expiry);
         (std::mem::take(&mut sale.unread), sale.stopped_at.take())

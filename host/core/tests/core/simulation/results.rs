@@ -17,6 +17,7 @@ const RECONNECTION: Duration = Duration::from_mins(1);
 impl World {
     /// Judges a rental's record just before it is stored, if it says that the machine is to go.
     pub fn check_destruction(&mut self, rental: &Rental) {
+        self.tally.count(Sight::ParkedMachines, rental.is_parked().into());
         let before = self.disk.rentals.get(&rental.id);
         let is_kept =
             |it: &Rental| !matches!(it.stage, RentalStage::Releasing | RentalStage::Ended);

@@ -167,6 +167,7 @@ impl World {
                 (role.wish.clouds, role.wish.spot) = (vec![CLOUD.into()], spot);
             }
         }
+        spec.snapshot = self.rng.u64(..).to_string();
         spec.upload_bytes = self.pick(&[0, 1 << 20, 1 << 30]);
         spec.installs_packages = self.rng.u8(..4) == 0;
         let every = Duration::from_secs(10);

@@ -133,7 +133,6 @@ impl World {
             if is_done(self) {
                 return;
             }
-            self.saw(Sight::ParkedMachines);
             self.top_up();
             self.pass(Duration::from_mins(1));
         }
