@@ -124,6 +124,8 @@ fn rules(table: &config::Cloud) -> Result<CloudRules, (&'static str, &'static st
         lost_after: period("lost_after", table.lost_after, default.lost_after)?,
         unattended: period("unattended", table.unattended, default.unattended)?,
         expiry: period("expiry", table.expiry, default.expiry)?,
+        jobs_may_outlast_expiry: table.expiry.is_none(),
+        keep_disk: period("keep_disk", table.keep_disk, default.keep_disk)?,
         min_bandwidth: table.min_bandwidth.map_or(default.min_bandwidth, |rate| rate.0),
         min_reliability,
         ..default

@@ -178,6 +178,8 @@ pub struct Listing {
 /// What the host learns each time that it renews a rented machine's lease.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Contact {
+    /// When the renewal was sent. The scheduler may hear of it much later, if the host sleeps.
+    pub at: Timestamp,
     /// Bytes since the last contact, by the machine's own counters.
     pub received: u64,
     pub sent: u64,

@@ -1,5 +1,6 @@
 # shellcheck shell=sh disable=SC2154
-# Stops a rented machine that has no work and no host, and destroys it at its expiry.
+# Stops a rented machine that has no work and no host. At its expiry the machine is destroyed,
+# unless it has results that the host has not downloaded: then it stops, and keeps its disk.
 # The cloud's adapter defines stop_machine, destroy_machine and login_home, and may keep variables
 # for them, so ours begin with wd_. The host sets wd_expiry and wd_tick, in seconds, and
 # wd_unattended and wd_grace, in ticks. It creates nothing: as root it would lock the user out.
@@ -25,7 +26,7 @@ wd_works() {
 # host took for it, since the disk may be full.
 wd_note() { { printf '%-20s\n' "$1"; head -c 4000 /proc/net/dev; } 1<>"$wd_dir/stopped-at"; }
 
-wd_idle=0 wd_away=0 wd_seen=boot
+wd_idle=0 wd_stops=0 wd_seen=boot
 while :; do
     wd_dir=$(login_home)/.schedhost
     read -r wd_new wd_count <"$wd_dir/lease"
@@ -33,29 +34,28 @@ while :; do
     # Its time of change counts too, for a disk too full to take its text.
     wd_lease=$wd_count/$(date -r "$wd_dir/lease" +%s)
     if [ "$wd_seen" != boot ] && [ "$wd_seen" != "$wd_lease" ]; then
-        wd_idle=0 wd_away=0 wd_grace=0
+        wd_idle=0 wd_grace=0
     elif wd_works; then
         wd_idle=0
     fi
     wd_seen=$wd_lease
-    wd_left=$((wd_expiry - $(date +%s)))
-    if [ "$wd_left" -gt 0 ]; then
-        # Results that the host has not come for must not go with the machine, so it stops early.
-        set -- "$wd_dir"/work/*/members/*
-        [ "$wd_left" -le 15 ] && [ "$wd_idle" -gt 0 ] && [ "$wd_grace" -le 0 ] && [ -d "$1" ] &&
-            [ $((wd_away * 4)) -ge "$wd_unattended" ] && wd_idle=$wd_unattended
-    else
-        # A stopped machine cannot destroy itself, so it stops now only if that fails.
-        if [ "$wd_grace" -gt 0 ]; then
-            wd_idle=0
-        elif (destroy_machine); then
-            wd_idle=0 wd_grace=$wd_unattended
-        fi
+    set -- "$wd_dir"/work/*/members/*
+    if [ "$wd_expiry" -gt "$(date +%s)" ]; then
+        wd_stops=0
+    elif [ "$wd_grace" -gt 0 ]; then
+        wd_idle=0
+    elif [ -d "$1" ] && [ "$wd_stops" -lt "$wd_unattended" ]; then
+        # A job may answer the shutdown with the exit code 0, which must not pass for a success.
+        while wd_works && kill -9 "-$wd_pid"; do :; done
+        wd_idle=$wd_unattended wd_stops=$((wd_stops + 1))
+    elif (destroy_machine); then
+        # A machine that cannot stop is destroyed too. One that cannot be destroyed stops, below.
+        wd_idle=0 wd_grace=$wd_unattended
     fi
     if [ "$wd_idle" -ge "$wd_unattended" ]; then
         wd_note "$(date +%s)"
-        if (stop_machine); then wd_idle=0; else wd_note -; fi
+        if (stop_machine); then wd_idle=0 wd_stops=0; else wd_note -; fi
     fi
     sleep "$wd_tick" || sleep 1
-    wd_idle=$((wd_idle + 1)) wd_away=$((wd_away + 1)) wd_grace=$((wd_grace - 1))
+    wd_idle=$((wd_idle + 1)) wd_grace=$((wd_grace - 1))
 done 2>/dev/null

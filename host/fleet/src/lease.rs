@@ -78,6 +78,7 @@ impl<'a> Renewer<'a> {
         let remaining = terms.expiry.map_or(NEVER.into(), |expiry| {
             (i128::from(expiry.0) - i128::from(now().0)).div_euclid(1000) + 2
         });
+        let at = now();
         let settings = sh!("remaining={} nonce={}\n", remaining, fastrand::u32(..));
         let output = self.ask(&(settings + include_str!("../sh/lease.sh"))).await?;
         let (reading, contact) = parse(&output, now())
@@ -86,7 +87,7 @@ impl<'a> Renewer<'a> {
         let asked = Instant::now();
         self.ask(":").await?;
         let (latency, bandwidth) = (asked.elapsed(), self.session.take_best_rate());
-        (self.tell)(News::Contact(Contact { latency, bandwidth, ..contact }));
+        (self.tell)(News::Contact(Contact { at, latency, bandwidth, ..contact }));
 
         // Only now, so that what a lost reply held is told by the next one.
         let Reading { boot, bytes: [received, sent] } = reading;

@@ -36,6 +36,7 @@ use crate::{
 };
 
 const FIRST_RETRY: Duration = Duration::from_millis(250);
+const COUNT_TIMEOUT: Duration = Duration::from_secs(5);
 const SLOWEST_RETRY: Duration = Duration::from_secs(15);
 /// After a refusal, since servers ban clients that keep failing to log in.
 const REFUSED_RETRY: Duration = Duration::from_secs(300);
@@ -63,6 +64,7 @@ pub struct Machine {
     lease: watch::Sender<Option<LeaseTerms>>,
     current: watch::Sender<Option<(Arc<Session>, Arc<Facts>)>>,
     retry_now: Notify,
+    lease_renewed: Notify,
     tell: Box<dyn Fn(News) + Send + Sync>,
     pub(crate) monitor: Monitor,
     locks: Mutex<HashMap<String, Weak<RwLock<()>>>>,
@@ -88,6 +90,7 @@ impl Machine {
             settings: watch::Sender::new((spec, Login::default())),
             current: watch::Sender::new(None),
             retry_now: Notify::new(),
+            lease_renewed: Notify::new(),
             tell: Box::new(tell),
             monitor: Monitor::default(),
             locks: Mutex::default(),
@@ -113,6 +116,15 @@ impl Machine {
             let (old, _) = std::mem::replace(settings, (spec, login));
             MachineSpec { lease, ..old } != settings.0
         });
+    }
+
+    /// Has a rented machine's traffic counted now, since it may be destroyed before the next renewal.
+    pub async fn count_traffic(&self) {
+        if self.lease.borrow().is_some() {
+            let renewed = self.lease_renewed.notified();
+            self.lease.send_modify(|_| ());
+            timeout(COUNT_TIMEOUT, renewed).await.ok();
+        }
     }
 
     /// Cuts short the wait before the next try to connect.
@@ -202,7 +214,11 @@ impl Machine {
                 never = check_devices, if !facts.uuids.is_empty() => never,
             }
         };
-        let mut renewer = Renewer::new(&session, self.lease.subscribe(), &*self.tell);
+        let tell_of_renewal = |news| {
+            (self.tell)(news);
+            self.lease_renewed.notify_waiters();
+        };
+        let mut renewer = Renewer::new(&session, self.lease.subscribe(), &tell_of_renewal);
         let attend = async {
             renewer.renew().await?;
             tokio::select! {

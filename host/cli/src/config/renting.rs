@@ -26,6 +26,7 @@ pub struct Cloud {
     pub allow: Many<String>,
     pub credential: Option<Credential>,
     pub expiry: Option<Period>,
+    pub keep_disk: Option<Period>,
     pub unattended: Option<Period>,
     pub boot: Option<Period>,
     pub lost_after: Option<Period>,

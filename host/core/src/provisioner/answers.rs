@@ -307,6 +307,6 @@ impl Tracked {
     fn may_wait_to_start(&self, now: Timestamp) -> bool {
         let rental = &self.rental;
         let is_paid_for = rental.lease.is_none_or(|lease| lease.reserved_until <= lease.disk_until);
-        !self.is_given_up && is_paid_for && now < self.since + self.start_timeout()
+        is_paid_for && now < self.since + self.start_timeout()
     }
 }

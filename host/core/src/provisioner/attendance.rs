@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Notice, Provisioner, Tracked};
-use crate::{Contact, Level, Rental, RentalId, RentalStage, Timestamp, brief};
+use crate::{Contact, Level, Rental, RentalId, RentalStage, Timestamp, Traffic, brief};
 
 impl Provisioner {
     pub fn logged_in(&mut self, id: RentalId) {
@@ -13,7 +13,7 @@ impl Provisioner {
         tracked.start_refused = false;
         tracked.extra_boot = Duration::ZERO;
         let Rental { times, stage, pauses, end, .. } = &mut tracked.rental;
-        times.attended = Some(now);
+        times.attended.get_or_insert(now);
         // Somebody else may have started a machine that was parked.
         if let Some(pause) = pauses.last_mut() {
             pause.until.get_or_insert(tracked.parked_seen.unwrap_or(pause.from));
@@ -44,10 +44,10 @@ impl Provisioner {
     pub fn contact(&mut self, id: RentalId, contact: Contact) {
         let now = self.now;
         let Some(Tracked { rental, .. }) = self.edit(id) else { return };
-        let (offer, attended) = (&rental.lot.offer, rental.times.attended.replace(now));
-        let traffic = contact.received as f64 * offer.inbound_price
-            + contact.sent as f64 * offer.outbound_price;
-        rental.traffic_cost += traffic / 1e9;
+        let attended = rental.times.attended;
+        rental.times.attended = attended.max(Some(contact.at.min(now)));
+        let traffic = Traffic { inbound: contact.received, outbound: contact.sent };
+        rental.traffic_cost += rental.lot.offer.transfer_cost(traffic);
         rental.latency = Some(rental.latency.unwrap_or(Duration::MAX).min(contact.latency));
         let rates = [rental.bandwidth, contact.bandwidth].into_iter().flatten();
         rental.bandwidth = rates.filter(|rate| rate.is_finite()).reduce(f64::max);

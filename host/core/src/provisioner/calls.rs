@@ -16,7 +16,6 @@ impl Provisioner {
         let late = self.next_wake().map_or(Duration::ZERO, |due| now.since(due.max(self.now)));
         for tracked in self.live.values_mut().filter(|tracked| late > tracked.rules.poll) {
             tracked.since = tracked.since + late;
-            tracked.host_woke = Some(now);
             tracked.silence.iter_mut().for_each(|(since, _)| *since = *since + late);
         }
         self.now = now;
@@ -50,7 +49,9 @@ impl Provisioner {
                 [tracked.boot_deadline(), tracked.idle_deadline(), tracked.rental.spared_until]
                     .into_iter()
                     .flatten();
-            own.chain(lease.into_iter().flatten()).filter(|limit| *limit > self.now)
+            // Only a wake-up that comes late shows that the host slept, and spares a restart.
+            let heartbeat = tracked.rental.is_restarting().then(|| self.now + tracked.rules.poll);
+            own.chain(heartbeat).chain(lease.into_iter().flatten()).filter(|limit| *limit > self.now)
         });
         (accounts.filter_map(|account| account.list_due))
             .chain(calls.filter_map(|tracked| tracked.due))

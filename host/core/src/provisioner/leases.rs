@@ -240,9 +240,6 @@ impl Provisioner {
         let Some(tracked) = self.live.get_mut(&id) else { return };
         let (pause, rental) = (tracked.parked_pause(), &tracked.rental);
         let Some(lease) = rental.lease else { return };
-        if tracked.is_given_up {
-            return self.destroy(id);
-        }
         if lease.end() <= now + pause {
             let reason = format!(
                 "is destroyed with results that were not downloaded, as the budget of {total} \
@@ -305,11 +302,11 @@ impl Provisioner {
             None if old.purpose == Purpose::LateDownload => return,
             None => rental.download_lease(rules, left, self.now),
         };
-        self.set_lease(id, lease);
+        self.replace_running_lease(id, lease);
     }
 
     fn replace_running_lease(&mut self, id: RentalId, lease: Lease) {
-        let former_expiry = self.get(id).and_then(|rental| Some(rental.lease?.expiry));
+        let former_expiry = self.get(id).and_then(|rental| Some(rental.lease?.expiry.max(self.now)));
         self.set_lease(id, Lease { former_expiry, ..lease });
     }
 
@@ -351,8 +348,6 @@ impl Tracked {
             let unheard = lease.former_expiry.filter(|former| attended <= *former);
             unheard.map_or(lease.expiry, |former| former.min(lease.expiry)) <= now
         });
-        // What the host heard as it woke up may have been said before it fell asleep.
-        let is_stale = self.host_woke.is_some_and(|woke| attended <= woke + rules.poll);
-        has_expired || is_stale || attended + rules.unattended <= now
+        has_expired || attended + rules.unattended <= now
     }
 }

@@ -96,10 +96,6 @@ struct Tracked {
     start_refused: bool,
     /// When it was last found parked. A host that was away does not destroy it for being late.
     parked_seen: Option<Timestamp>,
-    /// When the host last woke from a sleep.
-    host_woke: Option<Timestamp>,
-    /// Whether the user wants it gone, even if its results cannot be downloaded first.
-    is_given_up: bool,
 }
 
 /// It follows a machine's name.
@@ -285,15 +281,6 @@ impl Provisioner {
     /// Its members are gone.
     pub fn vacated(&mut self, id: RentalId) {
         if self.get(id).is_some_and(Rental::is_leaving) {
-            self.destroy(id);
-        }
-    }
-
-    /// Has a machine destroyed if it is stopped and cannot be started, now or later.
-    pub fn discard_if_stopped(&mut self, id: RentalId) {
-        let Some(tracked) = self.live.get_mut(&id) else { return };
-        tracked.is_given_up = true;
-        if tracked.rental.is_parked() || tracked.start_refused {
             self.destroy(id);
         }
     }

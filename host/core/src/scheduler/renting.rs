@@ -90,7 +90,6 @@ impl Scheduler {
     pub fn release_rentals(&mut self, reason: &str, which: impl Fn(&Rental) -> bool) {
         for id in self.rentals().filter(|rental| which(rental)).map(|r| r.id).collect_vec() {
             self.provisioner.release(id, Cause::Released, reason.to_owned());
-            self.provisioner.discard_if_stopped(id);
         }
     }
 

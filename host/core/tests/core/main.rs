@@ -5,6 +5,7 @@ mod attempts;
 mod delegation;
 mod fallback;
 mod invariants;
+mod leases;
 mod policy;
 mod preemption;
 mod queue;

@@ -13,7 +13,7 @@ use crate::{
     simulation::{CLOUD, PRICE, World},
 };
 
-fn renter(slots: u32) -> JobSpec {
+pub fn renter(slots: u32) -> JobSpec {
     let mut spec = JobSpec { rents_all: true, ..gang(slots) };
     (spec.roles[0].wish.clouds, spec.roles[0].wish.spot) = (vec![CLOUD.into()], true);
     spec

@@ -156,14 +156,20 @@ fn a_full_disk_keeps_it_neither_from_hearing_the_host_nor_from_stopping() {
     });
 }
 
+/// Makes the watchdog tick at once, and note when it first calls its adapter.
+const HASTY: &str = "sleep() { :; }
+    destroy_machine() { echo destroy >>calls; cp -n ticks first; false; }";
+
+fn expire(home: &Path) {
+    fs::create_dir_all(home.join(".schedhost")).unwrap();
+    fs::write(home.join(".schedhost/lease"), format!("{} 1\n", now().0 / 1000)).unwrap();
+}
+
 #[test]
-fn an_expired_machine_waits_for_the_host_and_is_then_destroyed_work_or_not() {
+fn an_expired_machine_with_no_results_waits_for_the_host_and_is_then_destroyed() {
     in_each_shell(|shell, home| {
-        let _work = supervise(home, "work/o/members/1/0", "sleep 600");
-        fs::write(home.join(".schedhost/lease"), format!("{} 1\n", now().0 / 1000)).unwrap();
-        let hasty =
-            "sleep() { :; }; destroy_machine() { echo destroy >>calls; cp -n ticks first; false; }";
-        let watchdog = Watchdog::start(shell, home, None, hasty);
+        expire(home);
+        let watchdog = Watchdog::start(shell, home, None, HASTY);
         watchdog.await_calls("destroy destroy");
         // Twenty seconds of quarter-second ticks.
         assert_eq!(watchdog.read("first").len(), 81);
@@ -171,16 +177,29 @@ fn an_expired_machine_waits_for_the_host_and_is_then_destroyed_work_or_not() {
 }
 
 #[test]
-fn a_machine_whose_work_ends_just_before_its_expiry_stops_and_keeps_its_results() {
+fn an_expired_machine_with_results_stops_and_leaves_its_job_no_exit_code() {
     in_each_shell(|shell, home| {
-        let work = supervise(home, "work/o/members/1/0", "sleep 600");
-        // A clock that stands still before the expiry, and no `unattended` that could pass.
-        let before =
-            "date() { echo 990; }; sleep() { wd_unattended=$((wd_away * 2 + 9)) wd_grace=0; }";
-        let watchdog = Watchdog::start(shell, home, Some(Timestamp(1_000_000)), before);
-        watchdog.await_ticks(LONG);
-        assert_eq!(watchdog.calls(), "");
-        drop(work);
-        watchdog.await_calls("stop");
+        let _work = supervise(home, "work/o/members/1/0", "trap 'exit 0' TERM; sleep 600 & wait");
+        expire(home);
+        let watchdog = Watchdog::start(shell, home, None, HASTY);
+        watchdog.await_ticks(200);
+        assert!(watchdog.calls().split(' ').all(|call| call == "stop"), "{}", watchdog.calls());
+
+        let folder = home.join(".schedhost/work/o/members/1/0");
+        let pid = fs::read_to_string(folder.join("pid")).unwrap();
+        let stat = fs::read_to_string(format!("/proc/{}/stat", pid.split(' ').next().unwrap()));
+        assert!(stat.unwrap().contains(") Z "), "the supervisor could still note an exit");
+        assert_eq!(fs::read_to_string(folder.join("status")).unwrap().trim(), "-");
+    });
+}
+
+#[test]
+fn an_expired_machine_that_cannot_stop_is_destroyed_in_the_end() {
+    in_each_shell(|shell, home| {
+        fs::create_dir_all(home.join(".schedhost/work/o/members/1")).unwrap();
+        expire(home);
+        let failing = format!("{HASTY}; stop_machine() {{ echo stop >>calls; false; }}");
+        let watchdog = Watchdog::start(shell, home, None, &failing);
+        watchdog.await_calls(&format!("{}destroy", "stop ".repeat(8)));
     });
 }

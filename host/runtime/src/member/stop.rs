@@ -61,6 +61,7 @@ impl Duty {
             outcome = checked.map_err(Into::into);
         }
         let outcome = outcome.map_err(|error| self.masked(&format!("{error:#}")));
+        self.machine.count_traffic().await;
         self.services.input(Input::Released(self.member.id, outcome));
     }
 

@@ -107,6 +107,7 @@ impl World {
         {
             let (traffic, stopped_at) = self.renew_lease(&address, expiry);
             let contact = Contact {
+                at: self.now,
                 received: traffic.inbound,
                 sent: traffic.outbound,
                 stopped_at,

@@ -100,7 +100,7 @@ impl World {
 
     pub fn spawn(&mut self, spec: &JobSpec, member: &Member, address: &str) -> usize {
         let (slot, is_work) = (member.slot(), spec.local_sgd.is_none());
-        let code = if member.processes.is_empty() {
+        let code = if member.processes.is_empty() || self.programs_run_on {
             None
         } else if self.happens(self.odds.program) {
             Some(self.pick(&[0, 1, 137, 137, 139]))

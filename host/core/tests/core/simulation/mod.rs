@@ -31,7 +31,7 @@ use std::{
 };
 
 use itertools::Itertools;
-pub use provider::{CLOUD, PRICE};
+pub use provider::{CLOUD, PRICE, RULES};
 pub use world::World;
 use world::{Sight, Tally};
 

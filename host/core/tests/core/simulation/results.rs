@@ -55,10 +55,9 @@ impl World {
 
     fn check_nothing_is_lost(&self, sale: &Sale, how: &str) {
         let machine = &self.machines[&sale.address];
-        let is_out_of_reach = sale.status == InstanceStatus::Running
-            && (machine.is_cut_off
-                || machine.healed.is_some_and(|at| self.now < at + RECONNECTION));
-        if sale.is_revoked || is_out_of_reach || self.user.has_given_up_rentals {
+        let is_out_of_reach = machine.is_cut_off
+                || machine.healed.is_some_and(|at| self.now < at + RECONNECTION);
+        if sale.is_revoked || is_out_of_reach {
             return;
         }
         let is_wanted = |process: &&Process| {

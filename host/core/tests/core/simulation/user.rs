@@ -21,8 +21,6 @@ pub struct User {
     pub budget: Budget,
     /// The jobs that the host has acknowledged.
     pub receipts: BTreeMap<JobId, Receipt>,
-    /// Whether it has ever asked for every rental to be given back.
-    pub has_given_up_rentals: bool,
     names: u32,
 }
 
@@ -112,7 +110,6 @@ impl World {
 
     fn down(&mut self) {
         self.trace(format_args!("! give every rental back"));
-        self.user.has_given_up_rentals = true;
         self.ask(|scheduler, _| scheduler.release_rentals("is given back", |_| true));
     }
 

@@ -27,6 +27,8 @@ pub struct World {
     pub now: Timestamp,
     pub rng: Rng,
     pub odds: Odds,
+    /// Whether programs run until a test ends them.
+    pub programs_run_on: bool,
     pub host: Host,
     pub disk: Disk,
     /// By address.
