@@ -51,11 +51,13 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     set_seed(options.seed)
+    # The trainer would fall back on the CPU if the job's GPU could not be used. This fails instead.
+    device = schedhost.device()
 
     text = options.text.read_text("utf-8") if options.text else "".join(topics.values())
     samples = samples_of(text, options.model)
     base = AutoModelForCausalLM.from_pretrained(options.model)
-    model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", lora_alpha=32))
+    model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", lora_alpha=32)).to(device)
 
     sync = schedhost.Stepper(model)
     arguments = TrainingArguments(

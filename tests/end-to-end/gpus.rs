@@ -4,7 +4,9 @@ use std::fs;
 
 use serde_json::json;
 
-use crate::world::{GATE, Running, World, assert_contains, each, has_root, require_ssh};
+use crate::world::{
+    GATE, Running, World, assert_contains, each, has_root, require_ssh, require_torch,
+};
 
 const NVIDIA_SMI: &str = r#"#!/bin/sh
 [ "$2" = --format=csv,noheader,nounits ] || exit 2
@@ -213,4 +215,23 @@ fn wsls_nvidia_smi_is_found_off_the_path() {
         return schedhost_test_support::suite::skip("WSL's folders", "the right to mount");
     }
     assert_eq!(run.exits(0).stdout, "1\n");
+}
+
+#[test]
+fn the_trainer_fails_on_a_gpu_that_it_cannot_use_and_trains_on_the_cpu_if_given_none() {
+    let world = with_gpus().with_programs(&require_torch!());
+    world.write(
+        "job.py",
+        "import torch\n\
+         torch.cuda.is_available = lambda: False\n\
+         def make_model(): return torch.nn.Linear(2, 2)\n\
+         def make_batches(*_): return [(torch.ones(1, 2), torch.tensor([0]))]\n",
+    );
+    let run = |flags: &[&str]| {
+        let short = ["run", "--script", "job.py", "--nodes=1", "--rounds=1", "--local-steps=1"];
+        world.run(&[&short, flags].concat())
+    };
+    run(&[]).exits(1).says(&["was given a GPU, but PyTorch", "gpus = 0"]);
+    run(&["--gpus", "0"]).exits(0);
+    run(&["--mock"]).exits(0);
 }

@@ -9,10 +9,11 @@
 Outside schedhost the same script trains alone.
 """
 
+from ._device import device
 from ._error import Error
 from ._progress import progress
 from ._round import Round
 from ._stepper import Stepper
 from ._worker import is_leader, report, rounds
 
-__all__ = ["Error", "Round", "Stepper", "is_leader", "progress", "report", "rounds"]
+__all__ = ["Error", "Round", "Stepper", "device", "is_leader", "progress", "report", "rounds"]

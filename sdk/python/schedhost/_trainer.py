@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import _worker
+from . import _device, _worker
 from ._error import Error
 
 _Function = Callable[..., Any]
@@ -21,10 +21,10 @@ def train(script: ModuleType, *, lr: float, batch_size: int, rounds: int, local_
     make_optimizer = _function(script, "make_optimizer(model, lr)", _sgd)
     evaluate = _function(script, "evaluate(model)", lambda _: None)
 
+    device = _device.device()
     model = make_model()
     if not isinstance(model, torch.nn.Module):
         raise Error(f"make_model() returned a {type(model).__name__}; return a torch.nn.Module")
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     model.to(device).train()
     optimizer = make_optimizer(model, lr)
 

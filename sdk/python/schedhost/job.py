@@ -8,8 +8,9 @@ The script defines two functions, and may define three more:
     make_optimizer(model, lr)                   by default SGD
     evaluate(model)                             a dict of metrics, or the accuracy
 
-The model and the batches are moved to CUDA where there is one. The leader calls `evaluate` at the
-end, in eval mode and without gradients.
+The model and the batches are moved to CUDA where there is one, and a GPU that was assigned but
+cannot be used is an error. The leader calls `evaluate` at the end, in eval mode and without
+gradients.
 """
 
 from __future__ import annotations

@@ -112,3 +112,27 @@ def test_the_users_exception_keeps_its_traceback(tmp_path):
     assert result.returncode == 1
     assert f'File "{script}", line 12, in loss' in result.stderr
     assert "ZeroDivisionError" in result.stderr
+
+
+OLD_CARD = """
+def ones(*_, **__):
+    raise RuntimeError("CUDA error: no kernel image is available\\nSearch for more")
+torch.cuda.is_available, torch.ones = lambda: True, ones
+"""
+
+
+@pytest.mark.parametrize(
+    ("addition", "message"),
+    [
+        ("torch.version.cuda = '13.2'", "it needs an NVIDIA driver for CUDA 13.2"),
+        ("torch.version.cuda = None", "it was built without CUDA"),
+        (OLD_CARD, "cannot run on this GPU: CUDA error: no kernel image is available."),
+    ],
+)
+def test_a_gpu_that_cannot_be_used_is_an_error(tmp_path, addition, message):
+    script = write(tmp_path, MODULE + "torch.backends.mps.is_available = lambda: False\n" + addition)
+    result = python("-m", "schedhost.job", script, SCHEDHOST_GPUS="1", CUDA_VISIBLE_DEVICES="")
+    assert result.returncode == 1
+    [line] = result.stderr.splitlines()
+    assert message in line
+    assert "gpus = 0" in line

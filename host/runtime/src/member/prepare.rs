@@ -87,6 +87,7 @@ impl Duty {
             ("SCHEDHOST_MACHINE", placement.machine.clone()),
             ("SCHEDHOST_RANK", placement.slot.to_string()),
             ("SCHEDHOST_WORLD_SIZE", spec.slot_count().to_string()),
+            ("SCHEDHOST_GPUS", placement.devices.len().to_string()),
         ];
         if let Some((role, index)) = spec.seat_of(placement.slot) {
             variables.push(("SCHEDHOST_ROLE", role.name.clone()));
