@@ -23,6 +23,7 @@ mod launchers;
 mod left_out;
 mod limits;
 mod local_sgd;
+mod machine_environment;
 mod main_job;
 mod manual;
 mod metrics;

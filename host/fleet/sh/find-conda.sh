@@ -4,7 +4,8 @@ find_conda() {
     for name do
         for program in "$(command -v "$name")" "$HOME"/miniconda*/bin/"$name" \
             "$HOME"/anaconda*/bin/"$name" "$HOME"/m*forge*/bin/"$name" \
-            "$HOME/.local/bin/$name" "/opt/conda/bin/$name"; do
+            "$HOME/.local/bin/$name" "/opt/conda/bin/$name" "/opt/miniforge3/bin/$name" \
+            /opt/*conda*/bin/"$name"; do
             case $program in /*) [ ! -x "$program" ] || { echo "$program"; return; } ;; esac
         done
     done

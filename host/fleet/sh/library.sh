@@ -4,16 +4,24 @@
 # LC_ALL=C, which spares a program the loading of a locale.
 exec 3>&1
 unset CDPATH
-# WSL keeps nvidia-smi here, and leaves the folder off the PATH of an SSH session.
-[ ! -d /usr/lib/wsl/lib ] || PATH=$PATH:/usr/lib/wsl/lib
 # The mark of no member: see `is_deserted`.
 # shellcheck disable=SC3045
 ulimit -S -m 2251799813685248 2>/dev/null
 cd || cd / || exit
 
+# A cloud adapter's boot script saves the image's variables in this file. Each request loads it
+# anew, because the first login may come before it is written. `command` survives a syntax error.
+environment_file=$HOME/.schedhost-environment
+load_environment() {
+    # shellcheck disable=SC1090
+    [ ! -f "$environment_file" ] || command . "$environment_file" </dev/null >/dev/null 2>&1 || :
+    # WSL keeps nvidia-smi here, and leaves the folder off the PATH of an SSH session.
+    [ ! -d /usr/lib/wsl/lib ] || PATH=$PATH:/usr/lib/wsl/lib
+}
+
 # request BOUNDARY SCRIPT: the script's output, then its status and complaints between boundaries.
 request() {
-    complaint=$({ set -e; eval "$2"; } 2>&1 >&3 3>&- </dev/null)
+    complaint=$({ load_environment; set -e; eval "$2"; } 2>&1 >&3 3>&- </dev/null)
     printf '%s%s %s%s' "$1" "$?" "$complaint" "$1"
 }
 

@@ -1,4 +1,5 @@
-//! Our own files on a machine: the supervisor, the peer check and the `schedhost` Python module.
+//! Our own files on a machine: the supervisor, the peer check, the `schedhost` Python module, and
+//! the aliases for `python3` and `pip3`.
 
 use std::{io, path::Path, sync::LazyLock};
 
@@ -10,6 +11,9 @@ use crate::{
     quote::sh,
     session::{Lane, Session},
 };
+
+/// Each of these has a folder in the kit, with a script that runs the program whose name ends in 3.
+pub(crate) const ALIASES: [&str; 2] = ["python", "pip"];
 
 static PYTHON_MODULE: Dir = include_dir!("$CARGO_MANIFEST_DIR/../../sdk/python/schedhost");
 static ARCHIVE: LazyLock<io::Result<Vec<u8>>> = LazyLock::new(archive);
@@ -24,12 +28,19 @@ fn archive() -> io::Result<Vec<u8>> {
     let module =
         PYTHON_MODULE.files().map(|f| (Path::new("python/schedhost").join(f.path()), f.contents()));
     let mut archive = tar::Builder::new(Vec::new());
-    for (path, bytes) in module.chain(scripts) {
+    let mut add = |path: &Path, bytes: &[u8], mode| {
         let mut header = tar::Header::new_gnu();
         header.set_size(bytes.len() as u64);
-        header.set_mode(0o644);
+        header.set_mode(mode);
         header.set_mtime(1_000_000_000);
-        archive.append_data(&mut header, path, bytes)?;
+        archive.append_data(&mut header, path, bytes)
+    };
+    for (path, bytes) in module.chain(scripts) {
+        add(&path, bytes, 0o644)?;
+    }
+    for name in ALIASES {
+        let script = format!("#!/bin/sh\nexec {name}3 \"$@\"\n");
+        add(format!("aliases/{name}/{name}").as_ref(), script.as_bytes(), 0o755)?;
     }
     archive.into_inner()
 }

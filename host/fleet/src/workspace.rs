@@ -146,7 +146,8 @@ impl Workspace {
             ),
             exports(&plan.env),
             // A container gets the job's `PATH` as it is, since it does not use our environment.
-            if plan.clean_up.is_some() { "schedhost_first=\n" } else { "" }.to_owned(),
+            if plan.clean_up.is_some() { "schedhost_first= schedhost_aliases=\n" } else { "" }
+                .to_owned(),
             format!("extend_python_path\nexec {}\n", command_line(&plan.argv)),
         ];
         self.launch(&process, &script.concat(), secrets)
@@ -234,6 +235,7 @@ impl Workspace {
         let prepare = sh!(
             r#"folder={}; [ ! -s "$folder/pid" ] || exit 0
             [ -d {} ] || fail 'its folder has been removed'
+            [ ! -f "$environment_file" ] || sh -n "$environment_file" || fail 'correct that file, or remove it'
             [ -d "$folder/exchange" ] || mkdir -p "$folder/exchange"; jot "$folder/run.$$" {}"#,
             process.folder,
             self.folder,
@@ -248,13 +250,15 @@ impl Workspace {
         self.machine.run(Lane::Quick, &script).await.map(drop)
     }
 
-    /// Shell text that turns a shell's environment into the inherited one.
+    /// Shell text that turns a shell's environment into the inherited one. The machine's
+    /// environment file outranks that, as it outranks a login's variables.
     pub(crate) fn inheritance(&self) -> String {
         let Some(inherited) = &self.inherited else { return String::new() };
         let own = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
         let unwanted = own.filter(|name| is_variable_name(name) && !inherited.contains_key(name));
         unwanted.map(|name| format!("unset {name}\n")).collect::<String>()
             + &exports(inherited.iter().filter(|(name, _)| is_variable_name(name)))
+            + "load_environment\n"
     }
 
     /// Says whether there was anything to signal.

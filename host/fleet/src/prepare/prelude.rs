@@ -8,7 +8,7 @@ use super::{
     Preparation, Preparer, references::path_words, strict::run_strictly, template::Template,
 };
 use crate::{
-    Packages, Variables, Workspace,
+    Packages, Variables, Workspace, kit,
     packages::Format,
     quote::{exports, sh},
 };
@@ -44,7 +44,8 @@ impl<'a> Prelude<'a> {
     }
 
     /// For the folder `copy`, which holds `project`. The script defines `extend_python_path`, to be
-    /// called once no more variables will be set. That also keeps the environment first on `PATH`.
+    /// called once no more variables will be set. That also keeps the environment first on `PATH`,
+    /// and adds the kit's aliases for `python3` and `pip3` where the short names are missing.
     pub fn script(&self, copy: &str) -> String {
         let folder = format!("{copy}/project");
         let roots = self.import_paths.iter().map(|path| Path::new(&folder).join(path));
@@ -57,12 +58,19 @@ impl<'a> Prelude<'a> {
             exports(&self.variables()),
             exports(&self.request.spec.env),
             sh!(
-                r#"extend_python_path() {{
+                r#"schedhost_aliases={}
+                extend_python_path() {{
                     export PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{}
                     case $PATH: in "${{schedhost_first-}}"*) ;; *) PATH=$schedhost_first$PATH ;; esac
+                    for schedhost_name in $schedhost_aliases; do
+                        command -v "$schedhost_name" || ! command -v "$schedhost_name"3 ||
+                            PATH=$PATH:{}/aliases/$schedhost_name
+                    done >/dev/null
                 }}
                 "#,
-                python_path
+                kit::ALIASES.join(" "),
+                python_path,
+                self.workspace.facts.kit
             ),
         ]
         .concat()
