@@ -248,6 +248,7 @@ impl Allocation {
                 placement: Placement { slot, machine: format!("node {slot}"), devices },
                 machine_cpus: role.needs.cpus,
                 sharers: 1,
+                rented_cpus: None,
             }
         };
         let seats = (0..).zip(spec.slots()).map(seat).collect();
@@ -278,6 +279,7 @@ impl Allocation {
             let own = [
                 ("SCHEDHOST_RANK", process.slot.to_string()),
                 ("SCHEDHOST_WORLD_SIZE", seats.len().to_string()),
+                ("SCHEDHOST_GPUS", role.needs.gpus.to_string()),
                 ("SCHEDHOST_ROLE", role.name.clone()),
                 ("SCHEDHOST_ROLE_INDEX", at.to_string()),
                 ("SCHEDHOST_ROLE_SIZE", role.slots.to_string()),

@@ -59,6 +59,8 @@ pub struct Seat {
     pub machine_cpus: u32,
     /// The job's members on that machine, this one included.
     pub sharers: u32,
+    /// On a rented machine, the member's share of the CPUs that were paid for, in thousandths.
+    pub rented_cpus: Option<u32>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, sync::Arc};
 use anyhow::{Context, Result};
 use itertools::Itertools;
 use schedhost_core::{
-    Allocation, Bulletin, Input, JobSpec, MemberId, OutsideJob, Plan, PlannedProcess, Seat,
-    Timestamp,
+    Allocation, Bulletin, Input, JobSpec, MemberId, OutsideJob, Plan, PlannedProcess, Role, Seat,
+    Timestamp, WHOLE,
 };
 use schedhost_fleet::{Logs, Machine, Peer, ScriptFile, Workspace, check_peers};
 use schedhost_sandbox::{Delegator, Launcher};
@@ -47,7 +47,7 @@ pub fn plan(plugins: &Plugins, mut allocation: Allocation, run_id: &str) -> Resu
         // The first launcher makes the processes, and later ones may wrap them in a container.
         if position == 0 {
             for process in &mut plan.processes {
-                limit_threads(&allocation.spec, process);
+                limit_threads(&allocation, process);
             }
         }
     }
@@ -65,20 +65,27 @@ fn use_script_files(spec: &mut JobSpec) {
     }
 }
 
-fn limit_threads(spec: &JobSpec, process: &mut PlannedProcess) {
+fn limit_threads(Allocation { spec, seats, .. }: &Allocation, process: &mut PlannedProcess) {
     let Some(role) = spec.role_of(process.slot) else { return };
-    let Some(mut threads) = role.threads else { return };
+    // A rented container sees every core of its host, and not only those that were paid for.
+    let seat = seats.iter().find(|seat| seat.placement.slot == process.slot);
+    let rented = seat.and_then(|seat| seat.rented_cpus).map(|cpus| cpus / WHOLE);
+    let Some(threads) = role.threads.or(rented) else { return };
     // The BLAS libraries fall back on this variable, so setting their own would override the user.
     if spec.env.contains_key("OMP_NUM_THREADS") {
         return;
     }
-    // Launchers such as torchrun start a process for each GPU, and those share the member's CPUs.
-    if spec.launchers.len() > 1 {
-        threads = (threads / role.needs.gpus.max(1)).max(1);
-    }
+    let threads = (u64::from(threads) / processes_per_member(spec, role)).max(1);
     for name in THREAD_VARIABLES.into_iter().filter(|name| !spec.env.contains_key(*name)) {
         process.env.insert(name.to_owned(), threads.to_string());
     }
+}
+
+/// Launchers such as torchrun start a process for each GPU, unless they are given a number.
+fn processes_per_member(spec: &JobSpec, role: &Role) -> u64 {
+    let mut given = spec.launchers.iter().filter_map(|it| it.settings.get("nproc_per_node"));
+    let usual = if spec.launchers.len() > 1 { role.needs.gpus } else { 1 };
+    given.find_map(|count| count.as_u64()).unwrap_or(usual.into()).max(1)
 }
 
 /// Runs the launchers of a delegated job. The plan has the processes whose logs will come home.

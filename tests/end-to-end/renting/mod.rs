@@ -38,6 +38,7 @@ mod orders;
 mod projects;
 mod revocations;
 mod tensorflow;
+mod threads;
 
 use std::{env, ops::Deref, path::Path};
 

@@ -129,6 +129,7 @@ pub fn example_plan(spec: &JobSpec, lookup: &Lookup) -> Result<Plan> {
             machine_cpus: machine.and_then(|machine| machine.cpus).unwrap_or(sharers * WHOLE),
             site,
             sharers,
+            rented_cpus: None,
         }
     });
     let allocation = Allocation {

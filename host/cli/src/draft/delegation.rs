@@ -104,6 +104,7 @@ pub fn example_outside_job(spec: &JobSpec, lookup: &Lookup) -> Result<OutsideJob
         site: Site { folder: "FOLDER/project".into(), user: "UID:GID".into(), ..Site::default() },
         machine_cpus: 0,
         sharers: 1,
+        rented_cpus: None,
     };
     let (spec, seats) = (Arc::new(spec.clone()), vec![seat]);
     let allocation = Allocation { job: JobId(0), spec, attempt: 1, seats, peers: Vec::new() };

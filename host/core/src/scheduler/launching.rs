@@ -3,7 +3,9 @@
 use itertools::Itertools;
 
 use super::Scheduler;
-use crate::{Action, Allocation, Ending, Job, JobId, Member, MemberId, Plan, Process, Seat, Stage};
+use crate::{
+    Action, Allocation, Ending, Job, JobId, Member, MemberId, Plan, Process, Seat, Stage, WHOLE,
+};
 
 impl Scheduler {
     /// A gang starts together. Local-SGD workers, and members that join late, start as each is
@@ -27,6 +29,7 @@ impl Scheduler {
             site: member.site.clone().unwrap_or_default(),
             machine_cpus: self.ledger.get(&member.placement.machine).map_or(0, |m| m.capacity.cpus),
             sharers: sharers[&member.placement.machine] as u32,
+            rented_cpus: self.rented_cpus(job, member, sharers[&member.placement.machine] as u32),
         };
         let seats_at = |stage| at(stage).sorted_by_key(|m| m.slot()).map(seat).collect_vec();
         let seats = seats_at(Stage::Prepared);
@@ -43,6 +46,19 @@ impl Scheduler {
             let (spec, seats, peers) = (spec.clone(), seats.to_vec(), peers.clone());
             self.act(Action::Plan(Allocation { job: id, spec, attempt, seats, peers }));
         }
+    }
+
+    /// A member with GPUs has the same share of a rental's CPUs as it has of its GPUs. Any other
+    /// shares them equally with the `sharers`, its job's members on that machine.
+    fn rented_cpus(&self, job: &Job, member: &Member, sharers: u32) -> Option<u32> {
+        let offered = self.provisioner.named(&member.placement.machine)?.lot.offer.capacity();
+        let gpu_share = job.spec.role_of(member.slot())?.needs.gpu_share;
+        let own = member.placement.devices.len() as u64 * u64::from(gpu_share);
+        if own == 0 {
+            return Some(offered.cpus / sharers);
+        }
+        let all = offered.devices.len() as u64 * u64::from(WHOLE);
+        Some((u64::from(offered.cpus) * own / all.max(own)) as u32)
     }
 
     pub(super) fn planned(&mut self, members: &[MemberId], plan: Result<Plan, String>) {

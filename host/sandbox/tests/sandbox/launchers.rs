@@ -23,6 +23,7 @@ fn allocation(spec: JobSpec, gpus: &[u32]) -> Allocation {
         },
         machine_cpus: 8000,
         sharers: 1,
+        rented_cpus: None,
     };
     let seats = (0..).zip(gpus).map(seat).collect();
     Allocation { job: JobId(1), spec: Arc::new(spec), attempt: 1, seats, peers: Vec::new() }

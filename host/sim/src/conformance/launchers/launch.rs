@@ -177,6 +177,7 @@ impl Launch {
             site,
             machine_cpus: 16 * WHOLE,
             sharers: sharers(&self.members),
+            rented_cpus: None,
         }
     }
 }
