@@ -33,7 +33,7 @@ fn assert_the_file_applies_and_the_job_outranks_it(world: &World) {
          setup = 'echo \"$FROM_IMAGE\" >made'\n\
          command = 'echo $FROM_IMAGE, $(cat made), $OWN $CUDA_VISIBLE_DEVICES ${#SECRET}'",
     );
-    let run = Running::start(world.command(&["run", "show"]).env("SECRET", "ten-digits"));
+    let run = Running::start(world.command(&["run"]).env("SECRET", "ten-digits"));
     assert_eq!(run.finish().exits(0).stdout, "two lines, two lines, job 1 10\n");
     assert_eq!(world.read("installer"), "two\nlines\n");
 }
@@ -95,7 +95,7 @@ fn python_and_pip_mean_python3_and_pip3_only_where_they_are_missing() {
     world.write("train.py", "#!/usr/bin/env python\n");
     world
         .configure("[jobs.all]\nsetup = 'python a >made'\ncommand = 'cat made; ./train.py; pip b'");
-    assert_eq!(world.ok(&["run", "all"]), "python3 a\npython3 ./train.py\npip3 b\n");
+    assert_eq!(world.ok(&["run"]), "python3 a\npython3 ./train.py\npip3 b\n");
 
     add("python");
     assert_eq!(world.sh(&[], "python a; pip b").exits(0).stdout, "python a\npip3 b\n");

@@ -40,6 +40,5 @@ def device() -> torch.device:
         cause = f"it needs an NVIDIA driver for CUDA {torch.version.cuda}, and finds no usable GPU"
     else:
         cause = "it was built without CUDA"
-    raise Error(
-        f"this job was given a GPU, but PyTorch {torch.__version__} cannot use it: {cause}. {_REMEDY}"
-    )
+    problem = f"this job was given a GPU, but PyTorch {torch.__version__} cannot use it"
+    raise Error(f"{problem}: {cause}. {_REMEDY}")

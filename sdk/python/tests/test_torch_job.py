@@ -130,7 +130,9 @@ torch.cuda.is_available, torch.ones = lambda: True, ones
     ],
 )
 def test_a_gpu_that_cannot_be_used_is_an_error(tmp_path, addition, message):
-    script = write(tmp_path, MODULE + "torch.backends.mps.is_available = lambda: False\n" + addition)
+    script = write(
+        tmp_path, MODULE + "torch.backends.mps.is_available = lambda: False\n" + addition
+    )
     result = python("-m", "schedhost.job", script, SCHEDHOST_GPUS="1", CUDA_VISIBLE_DEVICES="")
     assert result.returncode == 1
     [line] = result.stderr.splitlines()
