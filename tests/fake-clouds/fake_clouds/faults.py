@@ -8,6 +8,7 @@ from . import hardware
 from .web import Json, Reply
 
 FLAWS = {"never_boots", "never_admits", "host_key_changes", *hardware.FLAWS}
+FLAWS |= {"failing_pull", "stops_while_loading"}
 KINDS = {"error", "error_after", "drop", "drop_before", "twice", "late"}
 KINDS |= {"hold_before", "hold_after", *FLAWS}
 FIELDS = {"call", "kind", "skip", "times", "error", "delay", "status"}

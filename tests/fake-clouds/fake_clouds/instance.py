@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .hardware import Hardware
@@ -26,7 +27,7 @@ class Instance(ABC):
         self.cloud = cloud
         self.knobs = cloud.knobs
         self.id = id
-        self.machine = Machine(cloud.root / "instances" / str(id))
+        self.machine = self.make_machine(cloud.root / "instances" / str(id))
         self.state = "starting"
         self.shown: str | None = None  # A status that the API gives in place of the usual one.
         self.created = self.since = self.billed_until = time.time()
@@ -41,7 +42,7 @@ class Instance(ABC):
 
     @abstractmethod
     def addresses(self) -> list[str]:
-        """Where sshd listens, as `HOST:PORT`."""
+        """Where SSH reaches it, as `HOST:PORT`."""
 
     @abstractmethod
     def keys(self) -> list[str]:
@@ -62,6 +63,16 @@ class Instance(ABC):
     @abstractmethod
     def revoke(self) -> None:
         """The provider takes the machine back."""
+
+    def make_machine(self, folder: Path) -> Machine:
+        return Machine(folder)
+
+    def sshd_addresses(self) -> list[str]:
+        """Where sshd itself listens, if something forwards `addresses` to it."""
+        return self.addresses()
+
+    def run_boot_script(self, script: str, variables: dict[str, str]) -> None:
+        self.machine.run_script(script, variables, image_path="")
 
     def variables(self) -> dict[str, str]:
         return dict(self.knobs["env"])
@@ -106,13 +117,13 @@ class Instance(ABC):
         if escape := ESCAPES.search(script):
             self.cloud.violate(f"a boot script was not run, as `{escape[0]}` may leave the fake")
         elif script:
-            self.machine.run_script(script, variables)
+            self.run_boot_script(script, variables)
         self.later(self.knobs["sshd_delay"], self.listen)
         self.later(self.knobs["sshd_delay"] + self.knobs["login_delay"], self._admit)
 
     def listen(self) -> None:
         if self.state == "running" and not (self.offline or self.planted):
-            self.machine.listen(self.addresses())
+            self.machine.listen(self.sshd_addresses())
 
     def _admit(self) -> None:
         self._admits = "never_admits" not in self.flaws

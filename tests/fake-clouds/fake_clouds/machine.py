@@ -15,6 +15,7 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 
 from .hardware import Hardware
@@ -23,9 +24,13 @@ USER = pwd.getpwuid(os.getuid()).pw_name
 GUEST = Path(__file__).resolve().parent / "guest"
 STAND_INS = ["poweroff", "shutdown", "halt", "reboot", "systemctl", "sudo", "getent"]
 INHERITED = re.compile(r"(PIP|UV|SSL_CERT)_.*|.*_CA_BUNDLE")
+SYSTEM_FOLDERS = ["/usr/sbin", "/usr/bin", "/sbin", "/bin"]
+# This computer may have these, but a rented machine does not.
+ABSENT = {"python", "conda", "mamba", "micromamba", "uv", "docker", "podman", "nvidia-smi"}
 # What would take a boot script past the stand-ins, or off this computer.
 ESCAPES = re.compile(
-    r"bin/(poweroff|shutdown|halt|reboot|systemctl|sudo)\b|\bPATH=(?!\"?\$\{?PATH\b)|sysrq-trigger"
+    r"bin/(poweroff|shutdown|halt|reboot|systemctl|sudo)\b|sysrq-trigger"
+    r"|\bPATH=(?!\"?(/venv/main/bin:)?\$\{?PATH\b)"
     r"|console\.vast\.ai|googleapis\.com|metadata\.google\.internal|169\.254\.169\.254"
 )
 
@@ -41,7 +46,21 @@ def reserve_port(address: str) -> int:
     return int(holder.getsockname()[1])
 
 
+@cache
+def system_programs(parent: Path) -> Path:
+    """A folder of links to the programs on sshd's usual PATH, less those that are `ABSENT`."""
+    folder = parent / "system-bin"
+    folder.mkdir(exist_ok=True)
+    sources = [source for source in reversed(SYSTEM_FOLDERS) if os.path.isdir(source)]
+    programs = {name: source for source in sources for name in os.listdir(source)}
+    for name in programs.keys() - ABSENT - set(os.listdir(folder)):
+        os.symlink(f"{programs[name]}/{name}", folder / name)
+    return folder
+
+
 class Machine:
+    python = sys.executable  # It runs the programs in `guest`.
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.home = folder / "home"
@@ -82,12 +101,31 @@ class Machine:
         facts = asdict(hardware) | {"id": self.folder.name, "driver": hardware.driver}
         self.write("hardware.json", json.dumps(facts))
         for name in ["df", "nvidia-smi"] if hardware.has_driver else ["df"]:
-            argv = [sys.executable, "-IS", str(GUEST / "hardware.py"), str(self.folder), name]
-            self.write(f"bin/{name}", f'#!/bin/sh\nexec {shlex.join(argv)} "$@"\n')
-            (self.folder / "bin" / name).chmod(0o755)
+            argv = [self.python, "-IS", str(GUEST / "hardware.py"), str(self.folder), name]
+            self.write_program(f"bin/{name}", argv)
+
+    def write_program(self, name: str, argv: list[str]) -> None:
+        """Writes a script that runs `argv`, followed by its own arguments."""
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        self.write(name, f'#!/bin/sh\nexec {shlex.join(argv)} "$@"\n')
+        (self.folder / name).chmod(0o755)
 
     def power_on(self, variables: dict[str, str], path_prefix: str) -> None:
-        path = [str(self.folder / "bin"), path_prefix, os.environ["PATH"]]
+        self.set_up_sessions(variables, path_prefix)
+        self.write("authorized_keys", "")
+        self.take("power")
+        self._init = subprocess.Popen(
+            self.init_command(),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            cwd=self.home,
+            env=self.init_environment(),
+            start_new_session=True,
+            text=True,
+        )
+
+    def set_up_sessions(self, variables: dict[str, str], path_prefix: str) -> None:
+        path = [str(self.folder / "bin"), path_prefix, str(system_programs(self.folder.parents[1]))]
         self._environment = {
             **{name: value for name, value in os.environ.items() if INHERITED.fullmatch(name)},
             **variables,
@@ -96,23 +134,30 @@ class Machine:
         }
         exports = (f"export {k}={shlex.quote(v)}\n" for k, v in self._environment.items())
         self.write("environment", "".join(exports))
-        self.write("authorized_keys", "")
-        self.take("power")
-        self._init = subprocess.Popen(
-            [sys.executable, "-I", "-S", GUEST / "init.py"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            cwd=self.home,
-            env={"PATH": os.environ["PATH"]},
-            start_new_session=True,
-            text=True,
-        )
 
-    def run_script(self, script: str, variables: dict[str, str]) -> None:
+    def init_command(self) -> list[str]:
+        return [self.python, "-I", "-S", str(GUEST / "init.py")]
+
+    def init_environment(self) -> dict[str, str]:
+        return {"PATH": os.environ["PATH"]}
+
+    def run_script(self, script: str, variables: dict[str, str], image_path: str) -> None:
+        """Runs a boot script. Sessions get neither `variables` nor the folder `image_path`."""
         self.write("boot.sh", script)
         argv = ["bash", str(self.folder / "boot.sh")]
         env = {**variables, **self._environment}
+        if image_path:
+            first, _, system = env["PATH"].rpartition(":")
+            env["PATH"] = f"{first}:{image_path}:{system}"
         self._order(argv=argv, env=env, log=str(self.folder / "boot.log"))
+
+    def session_config(self) -> list[str]:
+        login = shlex.join([str(GUEST / "login.sh"), str(self.folder)])
+        return [f'SetEnv "HOME={self.home}"', f"ForceCommand exec {login}"]
+
+    def sshd(self) -> str:
+        path = f"{os.environ['PATH']}:/usr/sbin:/usr/local/sbin"
+        return shutil.which("sshd", path=path) or "sshd"
 
     def listen(self, addresses: list[str]) -> None:
         """Starts sshd on each `HOST:PORT`, and waits until it is there."""
@@ -125,8 +170,7 @@ class Machine:
             f'AuthorizedKeysFile "{folder}/authorized_keys"',
             f'PidFile "{folder}/sshd.pid"',
             f'Banner "{folder}/banner"',
-            f'SetEnv "HOME={self.home}"',
-            f"ForceCommand exec {shlex.join([str(GUEST / 'login.sh'), str(folder)])}",
+            *self.session_config(),
             "StrictModes no\nUsePAM no\nPermitRootLogin yes\nPermitUserRC no",
             "PasswordAuthentication no\nKbdInteractiveAuthentication no\n",
         ]
@@ -134,9 +178,9 @@ class Machine:
         self.take("sshd.pid")
         with suppress(OSError):  # Root's sshd insists on it. Nobody else needs it, or may make it.
             os.makedirs("/run/sshd", exist_ok=True)
-        sshd = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin:/usr/local/sbin")
         log = folder / "sshd.log"
-        self._order(argv=[sshd, "-D", "-e", "-f", f"{folder}/sshd_config"], env={}, log=str(log))
+        argv = [self.sshd(), "-D", "-e", "-f", f"{folder}/sshd_config"]
+        self._order(argv=argv, env={}, log=str(log))
         deadline = time.monotonic() + 30
         while not (folder / "sshd.pid").exists():
             if time.monotonic() > deadline:

@@ -181,6 +181,43 @@ def test_the_bill_counts_the_gpu_while_running_and_the_disk_throughout(vast):
     assert vast.ledger()["bill"] == pytest.approx(expected + 10 * 0.004)
 
 
+def test_traffic_is_billed_in_both_directions(vast):
+    vast.set(offers=[{"id": 1, "inet_down_cost": 3, "inet_up_cost": 100}], download_gb=2)
+    vast.login(*vast.direct(vast.rent(offer=1)), "head -c 5000000 /dev/zero")
+    instance = vast.instance()
+    assert 2 < instance["inbound_gb"] < 2.001
+    assert instance["outbound_gb"] == pytest.approx(0.005, rel=0.05)
+    assert vast.ledger()["bill"] == pytest.approx(6.5, rel=0.01)
+
+
+def test_a_failing_pull_is_billed_and_never_ends(vast):
+    vast.set(download_gb=10)
+    id = vast.rent(offer=119)
+    until(lambda: "unexpected EOF" in (vast.show(id)["status_msg"] or ""))
+    assert vast.show(id)["actual_status"] == "loading"
+    assert vast.ledger()["bill"] >= 10 * 0.004
+
+
+def test_only_onstart_sees_the_python_and_the_variables_of_the_image(vast):
+    vast.set(image_env={"FROM_IMAGE": "yes"})
+    look = 'echo "[$(python -c "print(1)" 2>/dev/null),$FROM_IMAGE]"'
+    id = vast.rent(onstart=f"{NO_TMUX}; {look} >seen")
+    assert vast.read("seen") == "[1,yes]"
+    assert vast.login(*vast.direct(id), f"python3 -V >&2 && {look}").stdout == "[,]\n"
+
+
+def test_searches_are_counted_in_rows_and_sort_only_a_sample(vast):
+    def search():
+        return vast.call("POST", "v0/bundles/", json={"order": [["id", "asc"]], "limit": 16})
+
+    vast.set(offers=[{"id": id} for id in range(2000)], search_quota=20)
+    found = [offer["id"] for offer in search().json()["offers"]]
+    assert found == sorted(found) != list(range(16))
+    assert search().ok
+    assert search().json()["error"] == "search_quota_exceeded"
+    assert vast.ledger()["search_rows"] == 32
+
+
 def test_spent_credit_stops_everything(vast):
     vast.rent()
     vast.set(credit=1e-6)

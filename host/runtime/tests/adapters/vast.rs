@@ -3,7 +3,7 @@
 use std::{fs, time::Duration};
 
 use schedhost_core::{
-    CloudCall,
+    CloudCall, Fault,
     InstanceStatus::{Gone, Running, Starting, Stopped, Unreachable},
     Purchase, Query,
 };
@@ -73,7 +73,7 @@ fn the_right_offers_are_found_however_the_server_reads_the_filters() {
     for search in ["literal", "cautious", "sloppy"] {
         site.fake.set(json!({ "search": search }));
         assert_eq!(suitable(&model("RTX_3090")), ["101"]);
-        assert_eq!(suitable(&big), ["106", "105", "107", "108"]);
+        assert_eq!(suitable(&big), ["105", "107", "108"]);
     }
 
     site.fake.set(json!({ "search": "literal", "search_cap": 2, "cpu_ram": "machine" }));
@@ -84,7 +84,78 @@ fn the_right_offers_are_found_however_the_server_reads_the_filters() {
     assert!(site.offers(&model("H10 SXM")).unwrap().iter().any(|it| it.gpu_model == "H100 SXM"));
 
     site.fake.set(json!({ "search_quota": 0 }));
-    assert_eq!(kind(site.offers(&big)), "denied");
+    let refusal = site.call_once(&CloudCall::Offers(big));
+    assert!(matches!(&refusal, Err(Fault::Busy(why)) if why.contains("midnight")), "{refusal:?}");
+}
+
+fn any_gpu() -> Query {
+    let mut query = Query::default();
+    query.needs.gpus = 1;
+    query
+}
+
+#[test]
+fn old_cards_old_drivers_and_costly_traffic_are_left_out_and_the_setting_is_named() {
+    for search in ["literal", "sloppy"] {
+        let offers = site(json!({ "search": search })).offers(&any_gpu()).unwrap();
+        let unusable = ["106", "109", "116", "117", "118"];
+        assert!(offers.iter().all(|offer| !unusable.contains(&offer.id.as_str())), "{offers:?}");
+    }
+    let site = site(json!({ "offers": [
+        { "id": 1, "cuda_max_good": 12.4 },
+        { "id": 2, "inet_up_cost": 0.9 },
+    ]}));
+    let message = site.offers(&any_gpu()).unwrap_err().to_string();
+    assert!(message.contains("max_traffic_price = 0.05, min_cuda = 13.0"), "{message}");
+}
+
+#[test]
+fn a_large_market_costs_one_short_search_which_finds_the_few_offers_under_the_cap() {
+    let offer = |id: u32| json!({ "id": id, "dph_base": 0.1 + f64::from(id) / 100.0 });
+    let offers: Value = (1..=2000).map(offer).collect();
+    let site = site(json!({ "offers": offers, "search_sample": 32 }));
+    let mut query = any_gpu();
+    query.wish.spot = true;
+    assert_eq!(site.offers(&query).unwrap().len(), 32);
+    assert_eq!((site.requests("search"), &site.fake.ledger()["search_rows"]), (1, &json!(16)));
+
+    (query.wish.spot, query.wish.max_price) = (false, Some(0.13));
+    assert_eq!(Vec::from_iter(site.offers(&query).unwrap().iter().map(|it| &*it.id)), ["1", "2"]);
+}
+
+#[test]
+fn memory_is_right_whether_the_server_states_a_share_or_the_whole_machine() {
+    let quarter = |id: u32, megabytes: u32| {
+        json!({ "id": id, "machine_id": id, "dph_base": id, "cpu_ram": megabytes })
+    };
+    let half = |id: u32, megabytes: u32| {
+        json!({
+            "id": id + 100, "machine_id": id, "dph_base": id + 100, "num_gpus": 2,
+            "cpu_cores_effective": 32, "cpu_ram": 2 * megabytes,
+        })
+    };
+    let machines = (1..=20).map(|id| (id, if id < 20 { 12_000 } else { 64_000 }));
+    let offers: Value = machines.flat_map(|(id, size)| [quarter(id, size), half(id, size)]).collect();
+    let site = site(json!({ "offers": offers }));
+    let mut query = any_gpu();
+    query.needs.memory_mib = 32_000;
+    for reading in ["share", "machine"] {
+        site.fake.set(json!({ "cpu_ram": reading }));
+        let offers = site.offers(&query).unwrap().into_iter();
+        let suitable = offers.filter(|offer| query.objection(offer).is_none());
+        let found = Vec::from_iter(suitable.map(|offer| (offer.id, offer.memory_mib)));
+        assert_eq!(found, [("20".into(), 64_000), ("120".into(), 128_000)], "{reading}");
+    }
+}
+
+#[test]
+fn either_way_of_giving_the_key_is_enough() {
+    require!(SUITE, "sshd", "ssh");
+    for keys in ["attached", "onstart"] {
+        let site = site(json!({ "keys": keys }));
+        let instance = site.boot(&site.purchase("101", "a"));
+        site.assert_admits(&instance, &instance.routes[0]);
+    }
 }
 
 #[test]
@@ -190,6 +261,14 @@ fn a_machine_that_cannot_boot_fails() {
         site.fake.fault(json!({ "call": "create", "kind": "never_boots", "status": status }));
         let mut instance = site.create(&site.purchase("101", status)).unwrap();
         assert_eq!(failure(site.after(&Starting, &mut instance)), "unavailable", "{status}");
+        site.release(&mut instance);
+    }
+    for (flaw, reason) in [("failing_pull", "unexpected EOF"), ("stops_while_loading", "Secrets")] {
+        site.fake.fault(json!({ "call": "create", "kind": flaw }));
+        let mut instance = site.create(&site.purchase("101", &flaw.replace('_', "-"))).unwrap();
+        let status = site.after(&Starting, &mut instance);
+        assert!(format!("{status:?}").contains(reason), "{status:?}");
+        assert_eq!(failure(status), "unavailable");
         site.release(&mut instance);
     }
 }

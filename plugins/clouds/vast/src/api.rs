@@ -9,6 +9,8 @@ use serde_json::Value;
 
 use crate::Vast;
 
+const SESSION_FILE: &str = "~/.config/vastai/vast_tfa_key";
+
 impl Vast {
     pub fn request(&self, method: &str, path: &str) -> Request {
         Request::new(method, format!("{}/api/{path}", self.endpoint))
@@ -40,7 +42,8 @@ impl Reply {
 
     /// A bare 404 does not count.
     pub fn is_no_such_instance(&self) -> bool {
-        matches!((self.response.status, self.code()), (_, "no_such_instance") | (404, "not_found"))
+        let answer = (self.response.status, self.code());
+        matches!(answer, (_, "no_such_instance") | (404, "not_found")) && !self.is_session_expired()
     }
 
     /// Its explanation, wherever that was put.
@@ -58,22 +61,43 @@ impl Reply {
         };
         let message = format!("vast.ai says: {said} (HTTP {status})");
         match (status, self.code()) {
+            _ if self.is_session_expired() => Fault::Denied(format!(
+                "{message}; the two-factor session in {SESSION_FILE} has expired, so run \
+                 `vastai tfa login`"
+            )),
+            // An expired session may be answered in the same words as a bad key.
             (_, "auth_error") | (401, _) => Fault::Denied(format!(
-                "{message}; check VAST_API_KEY, or the key that `vastai set api-key` saved"
+                "{message}; check VAST_API_KEY, or the key that `vastai set api-key` saved; with \
+                 two-factor login, renew {SESSION_FILE} with `vastai tfa login`"
             )),
             (_, "insufficient_credit") => Fault::Denied(message),
-            (_, "search_quota_exceeded") => {
-                Fault::Denied(format!("{message}; searches work again after midnight UTC"))
-            }
+            (_, "search_quota_exceeded") => Fault::Busy(format!(
+                "{message}; the daily search quota resets at {}",
+                self.quota_reset()
+            )),
             (429, _) | (_, "rate_limit_exceeded") => Fault::Busy(message),
             (500.., _) => Fault::Unknown(message),
             (_, "no_such_ask" | "resources_unavailable") => Fault::Unavailable(message),
             _ if said.contains("no_such_ask") || self.is_no_such_instance() => {
                 Fault::Unavailable(message)
             }
-            // This may be a proxy's page, or the end of an expired login.
+            // This may be a proxy's page.
             _ if status == 404 || !self.body.is_object() => Fault::Unknown(message),
             _ => self.response.fault(message),
+        }
+    }
+
+    /// The vendor's client knows this answer by its text alone.
+    fn is_session_expired(&self) -> bool {
+        self.text().is_some_and(|text| text.trim_start().starts_with("Session expired"))
+    }
+
+    fn quota_reset(&self) -> String {
+        let header = self.response.header("x-ratelimit-reset");
+        let seconds = header.and_then(|text| text.trim().parse::<f64>().ok()).unwrap_or_default();
+        match seconds as u64 % 86_400 / 60 {
+            0 => "midnight UTC".into(),
+            minutes => format!("{:02}:{:02} UTC", minutes / 60, minutes % 60),
         }
     }
 

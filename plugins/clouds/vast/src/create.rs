@@ -10,6 +10,7 @@ use crate::{
 };
 
 const HIGHEST_BID: f64 = 128.0;
+/// The lowest of the limits that vast.ai documents is 4,048.
 const LONGEST_ONSTART: usize = 4000;
 
 impl Vast {
@@ -47,11 +48,12 @@ impl Vast {
     }
 
     fn onstart(&self, order: &Order) -> Result<String, Fault> {
-        let lines = include_str!("watchdog.sh").lines().map(str::trim_start);
-        let code: Vec<_> = lines.filter(|line| !line.starts_with('#')).collect();
-        let functions = format!("vast_api='{}'\n{}", self.endpoint, code.join("\n"));
-        // Without that file a login lands in tmux, and fails for want of a terminal.
-        let script = format!("touch ~/.no_auto_tmux\n{}", order.watchdog_script(&functions));
+        let public_key = shlex::try_quote(order.public_key.trim())
+            .map_err(|error| Fault::Invalid(format!("the public key cannot be sent: {error}")))?;
+        let logins = compact(include_str!("onstart.sh"));
+        let functions = compact(include_str!("watchdog.sh"));
+        let watchdog = order.watchdog_script(&format!("vast_api='{}'\n{functions}", self.endpoint));
+        let script = format!("public_key={public_key}\n{logins}\n{watchdog}");
         match script.len() {
             ..LONGEST_ONSTART => Ok(script),
             length => Err(Fault::Invalid(format!(
@@ -59,6 +61,13 @@ impl Vast {
             ))),
         }
     }
+}
+
+/// Removes comments, blank lines and indentation from a script.
+fn compact(script: &str) -> String {
+    let lines = script.lines().map(str::trim_start);
+    let code: Vec<_> = lines.filter(|line| !line.is_empty() && !line.starts_with('#')).collect();
+    code.join("\n")
 }
 
 /// A bid leaves out the disk. It is rounded down, so that the whole is within the order's price.

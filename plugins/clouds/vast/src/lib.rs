@@ -2,9 +2,12 @@
 
 mod api;
 mod create;
+mod gpu_names;
 mod instance;
+mod limits;
 mod offers;
 mod poll;
+mod search;
 #[cfg(test)]
 mod tests;
 
@@ -18,7 +21,7 @@ use schedhost_sdk::{
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::instance::Handle;
+use crate::{instance::Handle, search::Search};
 
 /// In the order in which the vendor's own CLI looks.
 const KEY_FILES: [&str; 5] = [
@@ -55,6 +58,20 @@ struct Vast {
     unverified: bool,
     /// Two-letter codes; none means anywhere.
     countries: Vec<String>,
+    /// For a job that names no `gpu`, as is the next.
+    gpu_arch: GpuArch,
+    min_compute_capability: f64,
+    /// For a job that gives no `cuda`.
+    min_cuda: f64,
+    /// In dollars a gigabyte, for each direction.
+    max_traffic_price: f64,
+}
+
+#[derive(Deserialize, PartialEq)]
+#[serde(rename_all = "lowercase")]
+enum GpuArch {
+    Nvidia,
+    Amd,
 }
 
 impl Default for Vast {
@@ -68,6 +85,11 @@ impl Default for Vast {
             bid_margin: 0.1,
             unverified: false,
             countries: Vec::new(),
+            // The PyTorch that pip installs by default needs these three.
+            gpu_arch: GpuArch::Nvidia,
+            min_compute_capability: 7.5,
+            min_cuda: 13.0,
+            max_traffic_price: 0.05,
         }
     }
 }
@@ -87,7 +109,7 @@ impl Cloud for Vast {
     }
 
     fn offers(&self, query: &Query) -> Result<Vec<Offer>, Fault> {
-        self.search(query)
+        Search::new(self, query)?.run()
     }
 
     fn create(&self, order: &Order) -> Result<Instance, Fault> {

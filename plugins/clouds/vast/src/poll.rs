@@ -17,6 +17,9 @@ const MOST_PAGES: usize = 400;
 /// given a key either, and after `MOST_LOOKS` in any case.
 const FEWEST_LOOKS: u32 = 5;
 const MOST_LOOKS: u32 = 150;
+/// The host keeps polling a running instance only while it cannot log in, so the key is attached
+/// again after this many polls.
+const POLLS_PER_ATTACH: u32 = 6;
 
 #[derive(Deserialize)]
 struct Page {
@@ -34,21 +37,31 @@ struct Shown {
 impl Vast {
     pub fn look(&self, mut handle: Handle, public_key: &str) -> Result<Instance, Fault> {
         let Some(row) = self.find(&handle)? else { return self.missing(handle, public_key) };
-        if row.status(handle.phase) == Status::Running {
-            handle.phase = Phase::Booted;
-            if !handle.has_key {
-                let reply = self.attach(handle.id, public_key)?;
+        let has_booted = handle.phase == Phase::Booted;
+        if row.status(handle.phase) != Status::Running {
+            handle.phase = if has_booted { Phase::Booted } else { Phase::Booting };
+            return Ok(row.instance(handle, &self.user));
+        }
+        handle.phase = Phase::Booted;
+        if !has_booted {
+            // sshd starts before `onstart`, which gets until the next poll to save the variables.
+            let running = row.instance(handle, &self.user);
+            return Ok(Instance { status: Status::Starting, routes: Vec::new(), ..running });
+        }
+        handle.polls_since_attach += 1;
+        if !handle.has_key || handle.polls_since_attach >= POLLS_PER_ATTACH {
+            handle.polls_since_attach = 0;
+            match self.attach(handle.id, public_key) {
                 // A destroyed instance may stay in view for a while.
-                if reply.is_no_such_instance() {
+                Ok(reply) if reply.is_no_such_instance() => {
                     return Ok(handle.instance(Status::Unreachable));
                 }
-                if !reply.text().is_some_and(|text| text.contains("already")) {
-                    reply.confirm()?;
-                }
-                handle.has_key = true;
+                // The key is there already, as far as we know, so a failure changes nothing.
+                _ if handle.has_key => {}
+                Ok(reply) if reply.text().is_some_and(|text| text.contains("already")) => {}
+                reply => reply?.confirm()?,
             }
-        } else if handle.phase != Phase::Booted {
-            handle.phase = Phase::Booting;
+            handle.has_key = true;
         }
         Ok(row.instance(handle, &self.user))
     }
@@ -98,7 +111,7 @@ impl Vast {
         Ok(handle.instance(if is_gone { Status::Gone } else { Status::Starting }))
     }
 
-    /// vast.ai rewrites `authorized_keys`, so a key that was put there in any other way is lost.
+    /// vast.ai rewrites `authorized_keys`, so the key that `onstart` put there may not last.
     fn attach(&self, id: u64, public_key: &str) -> Result<Reply, Fault> {
         let request = self.request("POST", &format!("v0/instances/{id}/ssh/"));
         api::send(request.json(&json!({ "ssh_key": public_key.trim() })))

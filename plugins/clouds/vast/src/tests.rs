@@ -1,3 +1,6 @@
+mod onstart;
+mod search;
+
 use schedhost_sdk::cloud::{Script, Status, configure};
 use serde_json::Value;
 
@@ -53,7 +56,7 @@ fn kind(fault: &Fault) -> String {
 /// On demand, and then spot.
 fn offers() -> Vec<Offer> {
     let found = json!({ "offers": [ask(json!({}))] });
-    let _script = Script::new().reply(SEARCH, 200, &found).reply(SEARCH, 200, &found);
+    let _script = Script::new().reply(SEARCH, 200, &found);
     Vast::default().offers(&Query { spot: true, ..Query::default() }).unwrap()
 }
 
@@ -77,40 +80,6 @@ fn prices_have_the_disk_in_them_and_a_bid_does_not() {
 }
 
 #[test]
-fn offers_that_the_server_should_have_left_out_or_that_have_no_price_are_dropped() {
-    let asks = [
-        json!({ "id": 1, "verification": "deverified" }),
-        json!({ "id": 2, "rented": true }),
-        json!({ "id": 3, "disk_space": 31.5 }),
-        json!({ "id": 4, "dph_base": null }),
-        json!({ "id": 5, "storage_cost": null }),
-        json!({ "id": 6, "geolocation": "Quebec, CA" }),
-        json!({ "id": 7, "cpu_cores": null, "num_gpus": 2.0, "novelty": [] }),
-    ];
-    let _script = Script::new().reply(SEARCH, 200, json!({ "offers": asks.map(ask) }));
-    let vast: Vast = configure(json!({ "countries": ["us"] })).unwrap();
-    let offers = vast.offers(&Query::default()).unwrap();
-    assert_eq!(offers.iter().map(|offer| (&*offer.id, offer.gpus)).collect::<Vec<_>>(), [("7", 2)]);
-}
-
-#[test]
-fn a_model_is_searched_for_by_its_own_names_or_else_the_nearest() {
-    let names = ["A100 PCIE", "A100 SXM4", "RTX 3090", "RTX 3090 Ti", "RTX 4090", "RTX 4080"];
-    for (wanted, sent) in [
-        ("rtx_3090", json!(["RTX 3090"])),
-        ("a100", json!(["A100 PCIE", "A100 SXM4"])),
-        ("RTX 4091", json!(["RTX 4090", "RTX 3090", "RTX 4080"])),
-    ] {
-        let script = Script::new()
-            .reply("GET /gpu_names/unique/", 200, json!({ "gpu_names": names }))
-            .reply(SEARCH, 200, r#"{"offers":[]}"#);
-        let query = Query { gpu_model: Some(wanted.into()), ..Query::default() };
-        Vast::default().offers(&query).unwrap();
-        assert_eq!(script.request(1).body_json()["gpu_name"]["in"], sent);
-    }
-}
-
-#[test]
 fn each_refusal_to_create_means_its_own_thing() {
     let order = Order::sample(offers().remove(1));
     for (status, body, expected) in [
@@ -120,7 +89,7 @@ fn each_refusal_to_create_means_its_own_thing() {
         (400, r#"{"error":"insufficient_credit","msg":"Pay."}"#.into(), "Denied"),
         (400, r#"{"message":"No."}"#.into(), "Invalid"),
         (429, "API requests too frequent".into(), "Busy"),
-        (429, refusal("search_quota_exceeded", "Tomorrow."), "Denied"),
+        (404, r#"{"msg":"Session expired. Please log in again."}"#.into(), "Denied"),
         (404, "Not Found".into(), "Unknown"),
         (502, "<h1>Bad gateway</h1>".into(), "Unknown"),
         (200, "<h1>Maintenance</h1>".into(), "Unknown"),
@@ -139,10 +108,10 @@ fn each_refusal_to_create_means_its_own_thing() {
 #[test]
 fn the_longest_watchdog_fits_and_a_longer_one_rents_nothing() {
     let mut order = Order { watchdog: ":".repeat(2000), ..Order::sample(offers().remove(0)) };
+    order.public_key = format!("ssh-ed25519 {} {}", "A".repeat(68), "c".repeat(60));
     let script = Script::new().reply(CREATE, 200, r#"{"success":true,"new_contract":7}"#);
     Vast::default().create(&order).unwrap();
-    let body = script.request(0).body_json();
-    assert!(body["onstart"].as_str().unwrap().starts_with("touch ~/.no_auto_tmux\n"));
+    assert!(script.request(0).body_json()["onstart"].as_str().unwrap().contains(&order.watchdog));
     order.watchdog = ":".repeat(3500);
     assert_eq!(kind(&Vast::default().create(&order).unwrap_err()), "Invalid");
 }
@@ -151,7 +120,22 @@ fn the_longest_watchdog_fits_and_a_longer_one_rents_nothing() {
 fn a_status_depends_on_the_intent_and_on_whether_it_has_run() {
     let outbid = json!({ "intended_status": "stopped" });
     let oci = json!({ "status_msg": "Error: OCI runtime create failed: x" });
+    let says = |message: &str| json!({ "status_msg": message });
+    let stopped = |is_bid: bool, message: &str| json!({ "intended_status": "stopped", "is_bid": is_bid, "status_msg": message });
     for (actual, changes, phase, expected) in [
+        (json!("loading"), says("Error response from daemon: x"), "booting", "Unavailable"),
+        (json!("loading"), says("Failed to pull image x"), "booting", "Unavailable"),
+        (json!("loading"), says("write: no space left on device"), "booting", "Unavailable"),
+        (json!("loading"), says("read: unexpected EOF"), "booting", "unexpected EOF"),
+        (json!("loading"), says("unauthorized: no"), "booting", "Unavailable"),
+        (json!("loading"), says("Setting up libgpg-error0"), "booting", "Starting"),
+        (json!("error"), json!({}), "booting", "Unavailable"),
+        (json!("loading"), stopped(false, "Out of ports"), "booting", "Out of ports"),
+        (json!("stopped"), stopped(true, "manifest unknown"), "booting", "Invalid"),
+        (json!("loading"), stopped(true, "1a2b: Pull complete"), "booting", "Stopped"),
+        (json!("exited"), stopped(false, "success, running x"), "booting", "Stopped"),
+        // One that has run may hold results, whatever its last message says.
+        (json!("exited"), stopped(false, "no space left on device"), "booted", "Stopped"),
         (json!(null), json!({}), "booting", "Starting"),
         (json!("created"), oci, "booting", "Failed(Fault::Unavailable"),
         (json!("loading"), json!({ "status_msg": "manifest unknown" }), "booting", "Invalid"),
@@ -173,21 +157,67 @@ fn a_status_depends_on_the_intent_and_on_whether_it_has_run() {
 }
 
 #[test]
-fn it_runs_only_once_it_has_the_key_which_it_is_given_once() {
+fn a_loading_instance_shows_its_progress() {
+    for (actual, message, expected) in [
+        ("loading", json!("1a: Waiting\n2b: Pull complete\n"), Some("2b: Pull complete")),
+        ("loading", json!(null), Some("pulling the image")),
+        ("loading", json!("unexpected EOF"), None),
+        ("created", json!(null), None),
+    ] {
+        let listed = page(&[row(json!(actual), json!({ "status_msg": message }))]);
+        let _script = Script::new().reply(LIST, 200, listed);
+        let instance = Vast::default().poll(&handle(json!("booting"), false), KEY).unwrap();
+        let expected = expected.map(|text| ("loading".to_owned(), text.to_owned()));
+        assert_eq!(instance.labels, Vec::from_iter(expected));
+    }
+}
+
+#[test]
+fn it_runs_only_once_onstart_has_had_time_and_it_has_the_key() {
     let ports = json!({ "ports": { "22/tcp": [{ "HostPort": "20000" }] } });
     let listed = page(&[row(json!("running"), ports)]);
     let _script = Script::new()
+        .reply(LIST, 200, &listed)
         .reply(LIST, 200, &listed)
         .reply(ATTACH, 200, r#"{"success":false}"#)
         .reply(LIST, 200, &listed)
         .reply(ATTACH, 200, r#"{"success":false,"msg":"SSH key already associated."}"#)
         .reply(LIST, 200, &listed);
-    let (vast, booting) = (Vast::default(), handle(json!("booting"), false));
-    vast.poll(&booting, KEY).unwrap_err();
-    let instance = vast.poll(&vast.poll(&booting, KEY).unwrap().handle, KEY).unwrap();
+    let vast = Vast::default();
+    let first = vast.poll(&handle(json!("booting"), false), KEY).unwrap();
+    assert_eq!(first.status, Status::Starting);
+    vast.poll(&first.handle, KEY).unwrap_err();
+    let instance = vast.poll(&vast.poll(&first.handle, KEY).unwrap().handle, KEY).unwrap();
     let routes: Vec<_> = instance.routes.iter().map(|route| (&*route.host, route.port)).collect();
     assert_eq!(routes, [("192.0.2.1", 20000), ("proxy.test", 2200)]);
     assert_eq!((instance.price, instance.spot), (Some(0.23), Some(true)));
+}
+
+#[test]
+fn the_key_is_attached_again_while_the_host_keeps_polling() {
+    let listed = page(&[row(json!("running"), json!({}))]);
+    let script = (0..6).fold(Script::new(), |script, _| script.reply(LIST, 200, &listed));
+    let script = script.reply(ATTACH, 500, "");
+    let mut handle = handle(json!("booted"), true);
+    for _ in 0..6 {
+        let instance = Vast::default().poll(&handle, KEY).unwrap();
+        assert_eq!(instance.status, Status::Running);
+        handle = instance.handle;
+    }
+    assert_eq!(script.request(6).body_json()["ssh_key"], KEY);
+}
+
+#[test]
+fn an_expired_session_is_named_with_its_remedy() {
+    for (status, body) in [
+        (404, refusal("not_found", "Session expired. Please log in again.")),
+        (401, refusal("auth_error", "Invalid user key")),
+    ] {
+        let _script = Script::new().reply(DESTROY, status, body);
+        let outcome = Vast::default().destroy(&handle(json!("booted"), true));
+        let Err(Fault::Denied(message)) = outcome else { panic!("{outcome:?}") };
+        assert!(message.contains("vast_tfa_key") && message.contains("vastai tfa login"));
+    }
 }
 
 #[test]

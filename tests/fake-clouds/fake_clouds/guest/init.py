@@ -41,7 +41,8 @@ def reap(*_: object) -> None:
             pass
 
 
-def spawn(argv: list[str], env: dict[str, str], log: str) -> None:
+def spawn(argv: list[str], env: dict[str, str], log: str, inherit: bool = False) -> None:
+    env = {**os.environ, **env} if inherit else env
     files = [
         (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
         (os.POSIX_SPAWN_OPEN, 1, log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600),

@@ -48,7 +48,8 @@ class Api(Cloud[Container]):
         "credit": 1000,
         "search": ("literal", "cautious", "sloppy"),
         "search_cap": 64,
-        "search_quota": None,
+        "search_quota": 20_000,
+        "search_sample": 512,
         "cpu_ram": ("share", "machine"),
         "inet_unit": ("megabit", "megabyte"),
         "bad_key_status": (401, 404),
@@ -66,15 +67,22 @@ class Api(Cloud[Container]):
         "destroy_lag": 0,
         "destroy_offline": ("works", "fails", "deferred"),
         "download_gb": 0,
+        "keys": ("both", "attached", "onstart"),
+        "onstart_delay": 0,
+        "image_env": {},
+        "docker_image": None,
     }
 
     def __init__(self, root: Path) -> None:
         super().__init__(root)
         self.key = secrets.token_hex(32)
-        self._searches = 0
+        self._rows: Counter[int] = Counter()  # The rows that searches returned, by UTC day.
 
     def facts(self) -> Json:
         return super().facts() | {"key": self.key}
+
+    def ledger(self) -> Json:
+        return super().ledger() | {"search_rows": sum(self._rows.values())}
 
     def credit(self) -> float:
         return float(self.knobs["credit"] - self.bill())
@@ -157,11 +165,11 @@ class Api(Cloud[Container]):
         return {"id": 1, "username": "tester", "credit": max(0, credit), "balance": min(0, credit)}
 
     def on_search(self, request: Request) -> Json:
-        quota = self.knobs["search_quota"]
-        if quota is not None and self._searches >= quota:
+        quota, day = self.knobs["search_quota"], int(request.at // 86400)
+        if quota is not None and self._rows[day] >= quota:
             raise errors.search_quota(request.at)
         found = offers.search(self._market(), _body(request), self.knobs)
-        self._searches += 1
+        self._rows[day] += len(found)
         return {"offers": found}
 
     def on_create(self, request: Request) -> Json:
@@ -223,7 +231,7 @@ class Api(Cloud[Container]):
             if instance.id == int(request.parts["id"]):
                 row = self.afflict(instance, request).row()
                 if row.get("ports") and self.knobs["show_ports"] == "array":
-                    row["ports"] = [instance.direct_port]
+                    row["ports"] = [instance.direct.port]
                 return {"instances": row}
         return {"instances": None}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import random
 import re
 from typing import Any
 
@@ -61,6 +62,14 @@ DEFAULT = [
     _offer(113, "H100 SXM", 81559, 900, 4.2, num_gpus=2),
     _offer(114, "RTX 4090", 24564, 890, 0.12, verification="deverified"),
     _offer(115, "RTX 4090", 24564, 890, 0.13, rentable=False, rented=True),
+    # The cheapest offers are those that a job cannot use.
+    _offer(116, "GTX 1080 Ti", 11264, 610, 0.04),
+    _offer(117, "Radeon Pro VII", 16368, 0, 0.045, gpu_arch="amd", cuda_max_good=None),
+    _offer(118, "RTX 3060", 12288, 860, 0.05, cuda_max_good=12.4),
+    _offer(119, "RTX 3060", 12288, 860, 0.055, flaw="failing_pull"),
+    _offer(120, "RTX 3060", 12288, 860, 0.06, flaw="broken_driver"),
+    _offer(121, "RTX 3060", 12288, 860, 0.065, num_gpus=2, flaw="missing_gpu"),
+    _offer(122, "RTX 3060", 12288, 860, 0.07, flaw="small_disk"),
 ]
 CONTROLS = {"type", "order", "limit", "allocated_storage"}
 CAUTIOUS = {"verified": True, "external": False, "rentable": True, "rented": False}
@@ -169,6 +178,8 @@ def search(offers: list[Json], query: Json, knobs: Knobs) -> list[Json]:
         }
         if matches(as_filtered, filters) or knobs["search"] == "sloppy":
             found.append(row)
+    if len(found) > knobs["search_sample"]:
+        found = random.sample(found, knobs["search_sample"])
     sort(found, query.get("order", []))
     return found[: min(int(query.get("limit") or knobs["search_cap"]), knobs["search_cap"])]
 
@@ -176,7 +187,7 @@ def search(offers: list[Json], query: Json, knobs: Knobs) -> list[Json]:
 def _priced(offer: Json, is_bid: bool, disk: float, knobs: Knobs) -> Json:
     base = (is_bid and offer["min_bid"]) or offer["dph_base"]
     total = None if base is None else base + disk_price(offer, disk)
-    row = public(offer) | {"dph_base": base, "dph_total": total, "is_bid": is_bid}
+    row: Json = public(offer) | {"dph_base": base, "dph_total": total, "is_bid": is_bid}
     if knobs["cpu_ram"] == "machine" and row["cpu_cores"] and row["cpu_ram"]:
         row["cpu_ram"] = round(row["cpu_ram"] * row["cpu_cores"] / row["cpu_cores_effective"])
     if knobs["inet_unit"] == "megabyte":
