@@ -16,10 +16,14 @@ use tempfile::{NamedTempFile, TempDir};
 /// In the environment of all that a world starts.
 const MARK: &str = "SCHEDHOST_TEST_WORLD";
 /// The tester's own, which no test may act on: least of all, keys to a real cloud.
-const OUTSIDE_SETTINGS: [&str; 10] = [
+const OUTSIDE_SETTINGS: [&str; 14] = [
+    "CLOUDSDK_ACTIVE_CONFIG_NAME",
     "CLOUDSDK_CONFIG",
+    "CLOUDSDK_CORE_PROJECT",
     "CUDA_VISIBLE_DEVICES",
+    "GCLOUD_PROJECT",
     "GOOGLE_APPLICATION_CREDENTIALS",
+    "GOOGLE_CLOUD_PROJECT",
     "SCHEDHOST_LOG",
     "SCHEDHOST_OWNER",
     "SCHEDHOST_STATE_DIR",

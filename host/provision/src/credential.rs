@@ -20,8 +20,20 @@ const MAX_FILE_BYTES: u64 = 64 << 10;
 
 pub enum Key {
     /// Headers that are the same for every request.
-    Fixed(HeaderMap),
-    Google(Identity),
+    Fixed {
+        first: HeaderMap,
+        /// The keys to try if the first is refused.
+        fallbacks: Vec<HeaderMap>,
+    },
+    Google(Box<Identity>),
+}
+
+struct Found {
+    /// It is trimmed.
+    text: String,
+    /// Where it was, in words.
+    place: String,
+    file: Option<PathBuf>,
 }
 
 /// Looks in the sources of one credential.
@@ -35,29 +47,49 @@ pub struct Finder<'a> {
 impl Finder<'_> {
     /// Read afresh each time, so that a mended or rotated key counts at once.
     pub fn key(&self, secrets: &Secrets) -> Result<Key, Fault> {
-        let (text, place) = self.find()?;
+        let Found { text, place, file } = self.find()?;
         let unusable = |why| Fault::Denied(format!("the credential in {place} {why}"));
-        secrets.add(&text);
+        if let Scheme::GoogleOauth(scope) = &self.credential.scheme {
+            secrets.add(&text);
+            let identity = Identity::parse(&text, scope, secrets).map_err(unusable)?;
+            return Ok(Key::Google(Box::new(identity)));
+        }
+        let first = self.headers(&text, secrets).map_err(unusable)?;
+        let fallbacks = file.map(|file| self.fallbacks(&file, secrets)).unwrap_or_default();
+        Ok(Key::Fixed { first, fallbacks })
+    }
+
+    /// The keys of the other sources in the same folder as `file`, where a vendor's tool keeps a
+    /// session's key beside the account's own. A key from anywhere else may be another account's,
+    /// which would be billed unasked, and to which every running machine would seem gone.
+    fn fallbacks(&self, file: &Path, secrets: &Secrets) -> Vec<HeaderMap> {
+        let is_beside = |other: &PathBuf| other != file && other.parent() == file.parent();
+        let texts = self.files().into_iter().filter(is_beside).filter_map(|it| read(&it).ok()?);
+        let texts = texts.filter(|text| !text.trim().is_empty());
+        texts.filter_map(|text| self.headers(text.trim(), secrets).ok()).collect()
+    }
+
+    /// An error finishes the sentence "the credential ...".
+    fn headers(&self, text: &str, secrets: &Secrets) -> Result<HeaderMap, String> {
+        secrets.add(text);
+        if !text.chars().all(|c| c.is_ascii_graphic() || c == ' ') {
+            return Err("is not one line of ASCII; put the key there alone".into());
+        }
         let (name, value) = match &self.credential.scheme {
-            Scheme::GoogleOauth(scope) => {
-                return Identity::parse(&text, scope, secrets).map(Key::Google).map_err(unusable);
+            Scheme::Bearer | Scheme::GoogleOauth(_) => {
+                (AUTHORIZATION.as_str(), format!("Bearer {text}"))
             }
-            _ if !text.chars().all(|c| c.is_ascii_graphic() || c == ' ') => {
-                return Err(unusable("is not one line of ASCII; put the key there alone".into()));
-            }
-            Scheme::Bearer => (AUTHORIZATION.as_str(), format!("Bearer {text}")),
-            Scheme::Header(name) => (name.as_str(), text),
+            Scheme::Header(name) => (name.as_str(), text.to_owned()),
             Scheme::Basic => {
-                let (user, password) = text.split_once(':').unwrap_or((&text, ""));
+                let (user, password) = text.split_once(':').unwrap_or((text, ""));
                 let encoded = BASE64_STANDARD.encode(format!("{user}:{password}"));
                 secrets.add(password);
                 secrets.add(&encoded);
                 (AUTHORIZATION.as_str(), format!("Basic {encoded}"))
             }
         };
-        let header =
-            secret_header(name, &value).ok_or_else(|| unusable("fits no header".into()))?;
-        Ok(Key::Fixed(HeaderMap::from_iter([header])))
+        let header = secret_header(name, &value).ok_or("fits no header")?;
+        Ok(HeaderMap::from_iter([header]))
     }
 
     /// Every file that is there, and not only the one that counts.
@@ -69,12 +101,13 @@ impl Finder<'_> {
         self.credential.sources.iter().filter_map(path).unique().collect()
     }
 
-    /// The trimmed text, and where it was.
-    fn find(&self) -> Result<(String, String), Fault> {
+    fn find(&self) -> Result<Found, Fault> {
         let mut tried = Vec::new();
         for source in &self.credential.sources {
-            let (text, place) = match source {
-                Source::Env(name) => (self.environment.get(name).cloned(), source.to_string()),
+            let (text, place, file) = match source {
+                Source::Env(name) => {
+                    (self.environment.get(name).cloned(), source.to_string(), None)
+                }
                 Source::File(pattern) => match self.expand(pattern) {
                     Some(path) => {
                         let place = format!("the file {}", path.display());
@@ -86,20 +119,20 @@ impl Finder<'_> {
                             let why = format!("{pattern} names {place}, which does not exist");
                             return Err(Fault::Denied(format!("{why}; mend or unset it")));
                         }
-                        (text, place)
+                        (text, place, Some(path))
                     }
-                    None => (None, source.to_string()),
+                    None => (None, source.to_string(), None),
                 },
             };
             match text.as_deref().map(str::trim) {
                 None | Some("") => tried.push(place),
-                Some(text) => return Ok((text.to_owned(), place)),
+                Some(text) => return Ok(Found { text: text.to_owned(), place, file }),
             }
         }
         let remedy = match self.credential.scheme {
             Scheme::GoogleOauth(_) => {
                 "run `gcloud auth application-default login`, or put a service account's key file \
-                 in one of those places"
+                 in one of those places (a VM's own identity is not used)"
             }
             _ => "put the provider's API key in one of those places",
         };
@@ -108,7 +141,7 @@ impl Finder<'_> {
     }
 
     /// None if it begins with a variable that is not set.
-    fn expand(&self, pattern: &str) -> Option<PathBuf> {
+    pub fn expand(&self, pattern: &str) -> Option<PathBuf> {
         let (first, rest) = pattern.split_once('/').unwrap_or((pattern, ""));
         let Some(name) = first.strip_prefix('$').or((first == "~").then_some("HOME")) else {
             return Some(self.folder.join(pattern));

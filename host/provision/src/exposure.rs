@@ -43,6 +43,8 @@ fn secret_parts(text: &str, scheme: &Scheme) -> Vec<String> {
     match scheme {
         Scheme::GoogleOauth(_) => {
             let file: Value = serde_json::from_str(text).unwrap_or_default();
+            // A file that impersonates a service account has its secrets one level down.
+            let file = file.get("source_credentials").unwrap_or(&file);
             let fields = GOOGLE_SECRETS.iter().filter_map(|name| file[name].as_str());
             // Line breaks are spelt in many ways, so one line of a key stands for it. A key's
             // first line is much the same in every key, and its second is not.

@@ -2,7 +2,7 @@
 
 use std::{
     path::PathBuf,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, OnceLock},
     time::{Duration, Instant},
 };
 
@@ -21,7 +21,9 @@ use crate::{
     credential::{Finder, Key},
     exec::Programs,
     exposure::Exposure,
-    google::{QUOTA_HEADER, Tokens},
+    fallback::ExpiredKeys,
+    gcloud,
+    google::{Identity, QUOTA_HEADER, Tokens},
     lock,
     pace::Pace,
     secrets::Secrets,
@@ -57,6 +59,9 @@ pub struct Gateway {
     programs: Programs,
     pace: Pace,
     tokens: Tokens,
+    expired_keys: ExpiredKeys,
+    /// gcloud's project is read once, so that `gcloud config set project` moves no running job.
+    gcloud_project: OnceLock<String>,
     secrets: Secrets,
 }
 
@@ -80,6 +85,8 @@ impl Gateway {
             programs: Programs::new(&grant, places),
             pace: Pace::new(&grant.rate_limits),
             tokens: Tokens::default(),
+            expired_keys: ExpiredKeys::default(),
+            gcloud_project: OnceLock::new(),
             secrets: Secrets::default(),
             grant,
         }
@@ -130,6 +137,22 @@ impl Gateway {
 
     fn key(&self, environment: &Variables) -> Result<Option<Key>, Fault> {
         self.finder(environment).map(|finder| finder.key(&self.secrets)).transpose()
+    }
+
+    /// The project is looked for where Google's libraries look. A quota project is the last resort.
+    fn google_account(&self, identity: &Identity, environment: &Variables) -> Pairs {
+        let Some(finder) = self.finder(environment) else { return Vec::new() };
+        let configured = || {
+            let known = self.gcloud_project.get().cloned();
+            let project = known.or_else(|| gcloud::configured_project(&finder))?;
+            Some(self.gcloud_project.get_or_init(|| project).clone())
+        };
+        let project = gcloud::explicit_project(&finder)
+            .or_else(|| identity.project.clone())
+            .or_else(configured)
+            .or_else(|| identity.quota_project.clone());
+        let facts = [("project", project), ("quota_project", identity.quota_project.clone())];
+        facts.into_iter().filter_map(|(name, fact)| Some((name.to_owned(), fact?))).collect()
     }
 
     fn admit(&self, Request { method, url, headers, body }: Request) -> Result<Letter, Fault> {
@@ -193,7 +216,7 @@ impl Gateway {
         };
         match self.key(environment)? {
             None => send(HeaderMap::new()),
-            Some(Key::Fixed(headers)) => send(headers),
+            Some(Key::Fixed { first, fallbacks }) => self.expired_keys.send(first, fallbacks, send),
             Some(Key::Google(identity)) => {
                 let token = || self.tokens.headers(&identity, wire, &self.secrets, deadline);
                 let first = token()?;
@@ -229,8 +252,9 @@ impl Outside for Gateway {
     }
 
     fn account(&self) -> Result<Pairs, Fault> {
-        match self.key(&self.surroundings().environment) {
-            Ok(Some(Key::Google(identity))) => Ok(identity.account()),
+        let environment = &self.surroundings().environment;
+        match self.key(environment) {
+            Ok(Some(Key::Google(identity))) => Ok(self.google_account(&identity, environment)),
             Ok(_) => Ok(Vec::new()),
             Err(fault) => Err(self.secrets.blank_fault(fault)),
         }

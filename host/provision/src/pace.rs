@@ -34,7 +34,8 @@ impl Pace {
 
     pub fn lane(&self, method: &Method, path: &str) -> &Lane {
         let applies = |limit: &RateLimit| {
-            limit.method.eq_ignore_ascii_case(method.as_str()) && path.starts_with(&limit.path)
+            (limit.method == "*" || limit.method.eq_ignore_ascii_case(method.as_str()))
+                && path.starts_with(&limit.path)
         };
         self.limited.iter().find(|(limit, _)| applies(limit)).map_or(&self.others, |(_, lane)| lane)
     }

@@ -91,6 +91,14 @@ impl Wire {
         let response = request.send().map_err(|error| {
             if let Some(why) = causes(&error).find(|cause| cause.is::<address::Forbidden>()) {
                 Fault::Denied(why.to_string())
+            } else if error.is_connect() && cause(&error).contains("invalid peer certificate") {
+                // This is not final, because a hotel's or a train's network does it for a while.
+                Fault::Busy(format!(
+                    "the certificate of {origin} is not trusted ({}), so nothing was sent; check \
+                     this machine's clock and network, and if a proxy inspects TLS, add its CA to \
+                     the system's certificates",
+                    cause(&error)
+                ))
             } else if error.is_connect() {
                 Fault::Busy(format!("cannot connect to {origin}: {}", cause(&error)))
             } else {

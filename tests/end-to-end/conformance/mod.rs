@@ -3,6 +3,7 @@
 mod clouds;
 mod lambda;
 mod recordings;
+mod tls;
 
 use std::{collections::BTreeSet, fs};
 

@@ -33,12 +33,14 @@ mod absence;
 mod choosing;
 mod compose;
 mod crashes;
+mod google;
 mod money;
 mod orders;
 mod projects;
 mod revocations;
 mod tensorflow;
 mod threads;
+mod tls;
 
 use std::{env, ops::Deref, path::Path};
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import httplib2
 import pytest
+from google.auth import impersonated_credentials
 from google.auth.exceptions import RefreshError
 from google.oauth2 import credentials, service_account
 from google_auth_httplib2 import AuthorizedHttp, Request
@@ -200,6 +201,33 @@ def test_tokens(gce, start):
             bad.refresh(Request(http()))
 
 
+def test_impersonation(gce):
+    file = json.loads(Path(gce.facts["impersonated_service_account_file"]).read_text())
+
+    def impersonated(scopes):
+        url = file["service_account_impersonation_url"].replace("http:", "https:")
+        return impersonated_credentials.Credentials(
+            gce.credentials(), "runner", scopes, file["delegates"], iam_endpoint_override=url
+        )
+
+    def without_tls(url, **request):
+        """Google's client insists on an https URL."""
+        url = url.replace("https:", "http:")
+        assert url.startswith(gce.endpoint)
+        return Request(http())(url, **request)
+
+    def token(credentials):
+        credentials.refresh(without_tls)
+        return {"Authorization": f"Bearer {credentials.token}"}
+
+    url = f"{gce.endpoint}/compute/v1/projects/{gce.project}/aggregated/instances"
+    assert gce.http.get(url, headers=token(impersonated(SCOPES))).status_code == 200
+    assert gce.http.get(url, headers=token(impersonated(["openid"]))).status_code == 403
+    gce.set(may_impersonate=False)
+    with pytest.raises(RefreshError, match="getAccessToken"):
+        token(impersonated(SCOPES))
+
+
 def test_stock_and_quota_fail_in_the_operation(gce):
     gce.set(stock={ZONE: 1})
     assert gce.insert("first") is None
@@ -257,11 +285,24 @@ def test_a_guest_switches_off_only_itself(gce):
 def test_run_limits(gce):
     gce.set(shortest_run=0)
     gce.insert("vm", maxRunDuration={"seconds": "1"}, instanceTerminationAction="DELETE")
-    assert gce.reaches("gone")["running_seconds"] >= 1
+    assert gce.reaches("gone")["running_seconds"] >= 1 + 1.5
     soon = datetime.fromtimestamp(time.time() + 3, timezone.utc).isoformat()
     gce.insert("vm", terminationTime=soon, instanceTerminationAction="STOP")
     gce.reaches("stopped", 1)
     assert "in the past" in refusal(lambda: gce.do("start")).reason
+
+
+def test_only_a_vm_that_has_halted_escapes_its_run_limit(gce):
+    gce.set(shortest_run=0, termination_delay=0, notice=0)
+    script = """grep -q 'reaches the fake' "$(command -v poweroff)" && poweroff"""
+    limit = {"maxRunDuration": {"seconds": "3"}, "instanceTerminationAction": "DELETE"}
+    gce.insert("vm", script, **limit)
+    gce.reaches("stopped")
+    gce.set(notice=4)
+    gce.insert("slow", script, **limit)
+    gce.reaches("gone", 1)
+    assert gce.get()["status"] == "TERMINATED"
+    assert "resourceStatus" not in gce.get()
 
 
 def test_the_bill_has_a_minimum_of_a_minute(gce):

@@ -12,6 +12,8 @@ use std::{
     time::Instant,
 };
 
+use rustls::{ServerConfig, ServerConnection, StreamOwned};
+
 #[derive(Clone, Debug)]
 pub struct Heard {
     pub method: String,
@@ -23,6 +25,7 @@ pub struct Heard {
 }
 
 pub struct Server {
+    scheme: &'static str,
     address: SocketAddr,
     heard: Arc<Mutex<Vec<Heard>>>,
     is_over: Arc<AtomicBool>,
@@ -31,25 +34,34 @@ pub struct Server {
 
 impl Server {
     /// `answer` gives the bytes to send before hanging up; see [`reply`].
-    pub fn start(mut answer: impl FnMut(&Heard) -> Vec<u8> + Send + 'static) -> Self {
+    pub fn start(answer: impl FnMut(&Heard) -> Vec<u8> + Send + 'static) -> Self {
+        Self::listen(None, answer)
+    }
+
+    pub(crate) fn listen(
+        tls: Option<Arc<ServerConfig>>,
+        mut answer: impl FnMut(&Heard) -> Vec<u8> + Send + 'static,
+    ) -> Self {
+        let scheme = if tls.is_some() { "https" } else { "http" };
         let listener = TcpListener::bind("127.0.0.1:0").expect("a free port");
         let address = listener.local_addr().expect("an address");
         let (heard, is_over) = (Arc::new(Mutex::new(Vec::new())), Arc::new(AtomicBool::new(false)));
         let (log, over) = (heard.clone(), is_over.clone());
         let thread = thread::spawn(move || {
             let streams = listener.incoming().take_while(|_| !over.load(Ordering::SeqCst));
-            for mut stream in streams.flatten() {
-                if let Ok(request) = read(&stream) {
+            for stream in streams.flatten() {
+                let mut stream = secure(stream, tls.clone());
+                if let Ok(request) = read(&mut stream) {
                     log.lock().expect("no panic").push(request.clone());
-                    _ = stream.write_all(&answer(&request));
+                    _ = stream.write_all(&answer(&request)).and_then(|()| stream.flush());
                 }
             }
         });
-        Self { address, heard, is_over, thread: Some(thread) }
+        Self { scheme, address, heard, is_over, thread: Some(thread) }
     }
 
     pub fn origin(&self) -> String {
-        format!("http://{}", self.address)
+        format!("{}://{}", self.scheme, self.address)
     }
 
     pub fn heard(&self) -> Vec<Heard> {
@@ -71,7 +83,15 @@ pub fn reply(status: u16, headers: &[&str], body: &str) -> Vec<u8> {
     format!("HTTP/1.1 {status} \r\n{headers}Content-Length: {}\r\n\r\n{body}", body.len()).into()
 }
 
-fn read(stream: &TcpStream) -> io::Result<Heard> {
+trait Stream: Read + Write {}
+impl<T: Read + Write> Stream for T {}
+
+fn secure(stream: TcpStream, tls: Option<Arc<ServerConfig>>) -> Box<dyn Stream> {
+    let Some(tls) = tls else { return Box::new(stream) };
+    Box::new(StreamOwned::new(ServerConnection::new(tls).expect("a valid configuration"), stream))
+}
+
+fn read(stream: impl Read) -> io::Result<Heard> {
     let mut reader = BufReader::new(stream);
     let head = reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty());
     let head: Vec<_> = head.collect();

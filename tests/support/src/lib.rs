@@ -8,4 +8,5 @@ mod process;
 pub mod relay;
 pub mod sshd;
 pub mod suite;
+pub mod tls;
 pub mod wait;

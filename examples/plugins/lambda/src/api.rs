@@ -37,6 +37,7 @@ pub struct InstanceType {
     pub gpu_description: String,
     pub price_cents_per_hour: u32,
     pub specs: Specs,
+    architecture: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -77,6 +78,14 @@ impl InstanceType {
         f64::from(self.price_cents_per_hour) / 100.0
     }
 
+    /// Older versions of the API give no `architecture`.
+    pub fn is_arm(&self) -> bool {
+        match &self.architecture {
+            Some(name) => name.starts_with("arm") || name == "aarch64",
+            None => self.name.contains("gh200"),
+        }
+    }
+
     /// Only its description says.
     pub fn vram_gb(&self) -> Option<u32> {
         self.gpu_description.split_once('(')?.1.split_once("GB")?.0.trim().parse().ok()
@@ -100,6 +109,11 @@ fn read<T: DeserializeOwned>(response: &Response) -> Result<Success<T>, Fault> {
     if response.is_success() {
         return response.json();
     }
+    // The host does not follow these for a POST, and nothing was done.
+    if let (301 | 302, Some(place)) = (response.status, response.header("location")) {
+        let remedy = "set `endpoint` in the cloud's table to that host";
+        return Err(Fault::Denied(format!("Lambda's API has moved to {place}; {remedy}")));
+    }
     let Ok(Failure { error }) = response.json() else {
         let message = format!("Lambda says: {} (HTTP {})", response.excerpt(), response.status);
         return Err(response.fault(message));
@@ -109,6 +123,10 @@ fn read<T: DeserializeOwned>(response: &Response) -> Result<Success<T>, Fault> {
     Err(match error.code.as_str() {
         "instance-operations/launch/insufficient-capacity" => Fault::Unavailable(message),
         "global/quota-exceeded" | "global/invalid-address" => Fault::Denied(message),
+        // Whatever the status, these do not say that nothing was launched.
+        code if code == "global/internal-error" || code.starts_with("provider/") => {
+            Fault::Unknown(message)
+        }
         _ => response.fault(message),
     })
 }

@@ -21,6 +21,9 @@ use crate::api::{Key, Launched, Stock, Vm};
 /// How many polls a new instance gets to come into view.
 const FIRST_LOOKS: u32 = 10;
 const MOST_PAGES: usize = 100;
+/// Lambda has moved its API before, and any of these may redirect to another.
+const ORIGINS: [&str; 3] =
+    ["https://cloud.lambda.ai", "https://cloud.lambda.com", "https://cloud.lambdalabs.com"];
 
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -33,7 +36,7 @@ struct Lambda {
 
 impl Default for Lambda {
     fn default() -> Self {
-        let endpoint = Endpoint::new("https://cloud.lambda.ai");
+        let endpoint = Endpoint::new(ORIGINS[0]);
         Self { endpoint, pace: Pace::default(), regions: Vec::new() }
     }
 }
@@ -49,13 +52,14 @@ struct Handle {
 impl Cloud for Lambda {
     fn terms(&self) -> Terms {
         let sources = vec![Source::Env("LAMBDA_API_KEY".into())];
+        let endpoint = self.endpoint.to_string();
+        let is_lambdas = ORIGINS.contains(&endpoint.as_str());
         let access = Access {
-            origins: vec![self.endpoint.to_string()],
+            origins: if is_lambdas { ORIGINS.map(String::from).into() } else { vec![endpoint] },
             credential: Some(Credential { sources, scheme: Scheme::Bearer }),
             rate_limits: vec![
                 self.pace.limit("POST", "/api/v1/instance-operations/launch", 12.0),
-                self.pace.limit("POST", "/", 1.0),
-                self.pace.limit("GET", "/", 1.0),
+                self.pace.limit("*", "/", 1.0),
             ],
             ..Access::default()
         };
@@ -63,11 +67,15 @@ impl Cloud for Lambda {
     }
 
     /// They are few, so all are given, and the host picks those that suit the query.
-    fn offers(&self, _: &Query) -> Result<Vec<Offer>, Fault> {
+    fn offers(&self, query: &Query) -> Result<Vec<Offer>, Fault> {
         let stock: BTreeMap<String, Stock> =
             api::fetch(&self.request("GET", "instance-types"))?.data;
         let mut offers = Vec::new();
         for Stock { instance_type: kind, regions_with_capacity_available } in stock.into_values() {
+            // Many packages have no build for Arm, so a job must ask for such a GPU by name.
+            if kind.is_arm() && query.gpu_model.is_none() {
+                continue;
+            }
             let regions = regions_with_capacity_available.into_iter().map(|region| region.name);
             let wanted =
                 regions.filter(|name| self.regions.is_empty() || self.regions.contains(name));
@@ -131,7 +139,7 @@ impl Cloud for Lambda {
                 let label = vm.name.clone().filter(|name| name.starts_with(LABEL_PREFIX))?;
                 Some(describe(vm, label)).filter(|instance| instance.status != Status::Gone)
             }));
-            match page.page_token {
+            match page.page_token.filter(|token| !token.is_empty()) {
                 Some(token) => {
                     request = self.request("GET", "instances").query("page_token", token)
                 }
@@ -179,6 +187,7 @@ impl Handle {
 fn describe(vm: Vm, label: String) -> Instance {
     let status = match vm.status.as_str() {
         "booting" => Status::Starting,
+        "active" if vm.ip.is_none() => Status::Starting,
         "active" => Status::Running,
         "terminating" | "preempted" => Status::Stopped,
         "terminated" => Status::Gone,

@@ -83,6 +83,7 @@ fn only_a_launch_can_have_an_unknown_outcome() {
     assert_eq!(sold_out, Fault::Unavailable("Lambda says: No. Try later.".into()));
     assert!(matches!(launch(400, error("global/quota-exceeded")), Fault::Denied(_)));
     assert!(matches!(launch(429, json!("slow down")), Fault::Busy(_)));
+    assert!(matches!(launch(400, error("provider/internal-unavailable")), Fault::Unknown(_)));
     assert!(matches!(launch(502, json!("bad gateway")), Fault::Unknown(_)));
 
     let _script = Script::new().reply("GET /ssh-keys", 502, "");
@@ -99,4 +100,35 @@ fn the_list_has_our_live_machines_from_every_page() {
     let [instance] = &Lambda::default().list().unwrap().instances[..] else { panic!() };
     assert_eq!(instance.label, "schedhost-a");
     Lambda::default().list().unwrap_err();
+}
+
+#[test]
+fn arm_machines_are_offered_only_to_a_job_that_names_a_gpu() {
+    let stock = |field: &str, value: &str| {
+        let mut kind = a10();
+        kind[field] = json!(value);
+        json!({ "instance_type": kind, "regions_with_capacity_available": [{ "name": "us-east-3" }] })
+    };
+    let stock = json!({ "a": stock("name", "gpu_1x_gh200"), "b": stock("architecture", "arm64") });
+    for (gpu_model, count) in [(None, 0), (Some("GH200".into()), 2)] {
+        let _script = Script::new().reply("GET /instance-types", 200, data(stock.clone()));
+        let offers = Lambda::default().offers(&Query { gpu_model, ..Query::default() }).unwrap();
+        assert_eq!(offers.len(), count);
+    }
+}
+
+#[test]
+fn a_machine_without_an_address_is_still_starting() {
+    let mut row = vm(json!("schedhost-a"), "active");
+    row["ip"] = Value::Null;
+    let page = json!({ "data": [row], "page_token": "" });
+    let _script = Script::new().reply("GET /instances", 200, page);
+    assert_eq!(Lambda::default().list().unwrap().instances[0].status, Status::Starting);
+}
+
+#[test]
+fn all_of_lambdas_origins_are_asked_for_unless_the_endpoint_is_elsewhere() {
+    assert_eq!(Lambda::default().terms().access.origins, ORIGINS);
+    let local: Lambda = configure(json!({ "endpoint": "http://127.0.0.1:1" })).unwrap();
+    assert_eq!(local.terms().access.origins, ["http://127.0.0.1:1"]);
 }

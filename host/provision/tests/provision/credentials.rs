@@ -88,3 +88,61 @@ fn a_file_that_the_user_named_is_not_passed_over_for_another_accounts() {
     rig.write(".config/vendor/key", "another-account");
     fails(rig.send("GET", &server, "/"), Fault::Denied, "mistyped, which does not exist");
 }
+
+const EXPIRED: &str = r#"{"msg": "Session expired. Please log in again."}"#;
+
+/// A provider that gives this answer to the key `old-session`, and a folder with that key beside
+/// the account's own.
+fn with_old_session(answer: Vec<u8>, variables: &[(&str, &str)]) -> (Server, Rig) {
+    let server = Server::start(move |heard| match heard.headers["authorization"].as_str() {
+        "Bearer old-session" => answer.clone(),
+        _ => reply(200, &[], ""),
+    });
+    let files = ["~/vendor/session", "~/vendor/key", "~/elsewhere/key"];
+    let mut sources = vec![Source::Env("KEY".into())];
+    sources.extend(files.map(|path| Source::File(path.into())));
+    let rig = Rig::new(access(&[&server], &sources, Scheme::Bearer), variables);
+    rig.write("vendor/session", "old-session");
+    rig.write("vendor/key", "own-key");
+    rig.write("elsewhere/key", "another-account");
+    (server, rig)
+}
+
+fn keys_heard(server: &Server) -> Vec<String> {
+    let heard = server.heard().into_iter();
+    heard.map(|heard| heard.headers["authorization"].replace("Bearer ", "")).collect()
+}
+
+#[test]
+fn an_expired_session_gives_way_to_the_key_beside_it_until_there_is_a_new_one() {
+    for refusal in [reply(401, &[], ""), reply(404, &[], EXPIRED)] {
+        let (server, rig) = with_old_session(refusal, &[]);
+        let post = || assert_eq!(rig.send("POST", &server, "/").unwrap().status, 200);
+        post();
+        post();
+        rig.write("vendor/session", "new-session");
+        post();
+        assert_eq!(keys_heard(&server), ["old-session", "own-key", "own-key", "new-session"]);
+    }
+}
+
+#[test]
+fn a_request_that_may_have_taken_effect_is_not_repeated_with_another_key() {
+    for answer in [Vec::new(), reply(500, &[], EXPIRED), reply(404, &[], "no such instance")] {
+        let (server, rig) = with_old_session(answer, &[]);
+        _ = rig.send("POST", &server, "/");
+        assert_eq!(keys_heard(&server), ["old-session"]);
+    }
+}
+
+#[test]
+fn a_refused_key_never_gives_way_to_one_that_may_be_another_accounts() {
+    for variables in [&[("KEY", "old-session")][..], &[]] {
+        let (server, rig) = with_old_session(reply(401, &[], ""), variables);
+        if variables.is_empty() {
+            rig.write("vendor/key", "\n");
+        }
+        assert_eq!(rig.send("POST", &server, "/").unwrap().status, 401);
+        assert_eq!(keys_heard(&server), ["old-session"]);
+    }
+}

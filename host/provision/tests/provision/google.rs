@@ -31,8 +31,12 @@ fn echoing() -> Server {
 }
 
 fn rig(api: &Server, file: &Value) -> Rig {
+    rig_with(api, file, &[])
+}
+
+fn rig_with(api: &Server, file: &Value, variables: &[(&str, &str)]) -> Rig {
     let sources = [Source::File("~/google.json".into())];
-    let rig = Rig::new(access(&[api], &sources, Scheme::GoogleOauth(SCOPE.into())), &[]);
+    let rig = Rig::new(access(&[api], &sources, Scheme::GoogleOauth(SCOPE.into())), variables);
     rig.write("google.json", file.to_string());
     rig
 }
@@ -129,6 +133,8 @@ fn without_a_token_the_request_does_not_leave() {
     let revoked = r#"{"error":"invalid_grant","error_description":"1//refresh-token is over"}"#;
     let why = fails(attempt(reply(400, &[], revoked)), Fault::Denied, "application-default login");
     assert!(why.contains("invalid_grant: [hidden] is over"), "{why}");
+    let session = r#"{"error":"invalid_grant","error_subtype":"invalid_rapt"}"#;
+    fails(attempt(reply(400, &[], session)), Fault::Denied, "ended your login session");
     fails(attempt(reply(503, &[], "")), Fault::Busy, "503");
     fails(attempt(reply(200, &[], "<html>")), Fault::Busy, "no token");
     fails(attempt(Vec::new()), Fault::Busy, "no whole reply");
@@ -140,6 +146,7 @@ fn an_unusable_file_is_refused_for_its_own_reason() {
     let (issuer, api) = (issuer(3599), echoing());
     for (changes, words) in [
         (json!({ "type": "external_account" }), "\"external_account\""),
+        (json!({ "type": "impersonated_service_account" }), "needs source_credentials"),
         (json!({ "refresh_token": null }), "has no refresh_token"),
         (json!({ "token_uri": issuer.origin().replace("http", "ftp") }), "not https"),
         (json!({ "type": "service_account", "client_email": "a", "private_key": "b" }), "damaged"),
@@ -152,4 +159,77 @@ fn an_unusable_file_is_refused_for_its_own_reason() {
     rig.write("google.json", "{\n\"refresh_token\": ");
     fails(rig.gateway.account(), Fault::Denied, "google.json is not JSON, at line 2");
     assert!(issuer.heard().is_empty() && api.heard().is_empty());
+}
+
+#[test]
+fn the_project_is_found_where_googles_libraries_look_and_else_is_the_quota_project() {
+    let (issuer, api) = (issuer(3599), echoing());
+    let project = |rig: &Rig| rig.gateway.account().unwrap().remove(0).1;
+    let with_gcloud = |file: &Value, variables: &[(&str, &str)]| {
+        let rig = rig_with(&api, file, variables);
+        let work = "[billing]\r\nproject = wrong\r\n[core]\r\naccount = a\r\nproject = work\r\n";
+        rig.write(".config/gcloud/active_config", "work\n");
+        rig.write(".config/gcloud/configurations/config_work", work);
+        rig.write(".config/gcloud/configurations/config_bare", "[core]\n[run]\nproject = wrong");
+        rig.write("other/configurations/config_default", "[core]\nproject=example.org:lab");
+        rig
+    };
+    for (variables, expected) in [
+        (&[][..], "work"),
+        (&[("CLOUDSDK_ACTIVE_CONFIG_NAME", "bare")], "payer"),
+        (&[("CLOUDSDK_CONFIG", "other")], "example.org:lab"),
+        (&[("CLOUDSDK_CORE_PROJECT", "core")], "core"),
+        (&[("CLOUDSDK_CORE_PROJECT", "core"), ("GOOGLE_CLOUD_PROJECT", "named")], "named"),
+    ] {
+        assert_eq!(project(&with_gcloud(&user(&issuer), variables)), expected);
+    }
+
+    let mut file = user(&issuer);
+    file["project_id"] = json!("own");
+    assert_eq!(project(&with_gcloud(&file, &[])), "own");
+    assert_eq!(project(&with_gcloud(&file, &[("GCLOUD_PROJECT", "named")])), "named");
+
+    let running = with_gcloud(&user(&issuer), &[]);
+    assert_eq!(project(&running), "work");
+    running.write(".config/gcloud/configurations/config_work", "[core]\nproject = changed");
+    assert_eq!(project(&running), "work");
+}
+
+fn impersonating(issuer: &Server, iam: &Server) -> Value {
+    json!({
+        "type": "impersonated_service_account",
+        "service_account_impersonation_url": iam.origin() + "/robot:generateAccessToken",
+        "delegates": ["projects/-/serviceAccounts/middle"],
+        "source_credentials": user(issuer),
+    })
+}
+
+#[test]
+fn a_user_acts_as_a_service_account_and_only_that_token_reaches_the_api() {
+    let token = r#"{"accessToken": "robots-token", "expireTime": "2100-01-01T00:00:00Z"}"#;
+    let (issuer, api) = (issuer(3599), echoing());
+    let iam = Server::start(|_| reply(200, &[], token));
+    let rig = rig(&api, &impersonating(&issuer, &iam));
+    for _ in 0..2 {
+        assert_eq!(rig.send("GET", &api, "/").unwrap().body, b"Bearer [hidden]");
+    }
+    assert_eq!(api.heard()[1].headers["authorization"], "Bearer robots-token");
+    let [request] = &iam.heard()[..] else { panic!("one token serves both requests") };
+    assert_eq!(request.headers["authorization"], "Bearer token-1");
+    assert_eq!(request.headers["x-goog-user-project"], "payer");
+    let delegates = ["projects/-/serviceAccounts/middle"];
+    assert_eq!(
+        serde_json::from_slice::<Value>(&request.body).unwrap(),
+        json!({ "delegates": delegates, "scope": [SCOPE], "lifetime": "3600s" })
+    );
+    assert_eq!(rig.gateway.exposure().values, ["1//refresh-token"]);
+}
+
+#[test]
+fn a_refused_impersonation_names_the_role() {
+    let (issuer, api) = (issuer(3599), echoing());
+    let iam = Server::start(|_| reply(403, &[], r#"{"error": {"message": "Permission denied"}}"#));
+    let sent = rig(&api, &impersonating(&issuer, &iam)).send("GET", &api, "/");
+    let why = fails(sent, Fault::Denied, "roles/iam.serviceAccountTokenCreator");
+    assert!(why.contains("Permission denied") && api.heard().is_empty(), "{why}");
 }

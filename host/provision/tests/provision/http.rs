@@ -147,6 +147,17 @@ fn a_turn_that_is_too_far_off_is_busy_and_holds_up_no_other_sort() {
 }
 
 #[test]
+fn one_limit_can_cover_every_method() {
+    let server = agreeable();
+    let limit = RateLimit { method: "*".into(), path: "/".into(), gap: Duration::from_secs(3600) };
+    let access =
+        Access { origins: vec![server.origin()], rate_limits: vec![limit], ..Access::default() };
+    let rig = Rig::new(access, &[]);
+    rig.send("GET", &server, "/a").unwrap();
+    fails(rig.send("POST", &server, "/b"), Fault::Busy, "rate limit");
+}
+
+#[test]
 fn retry_after_is_obeyed_for_a_minute_at_most() {
     let pushing_back = |wait: String| {
         let server = Server::start(move |_| reply(429, &[&format!("Retry-After: {wait}")], ""));

@@ -8,7 +8,7 @@ use crate::{
     catalog::Shape,
     instance::{Handle, LABEL_KEY},
     operation::Operation,
-    power::Scheduling,
+    power::{DELETION_WAIT_SECONDS, Scheduling},
     settings::{Gce, region},
 };
 
@@ -16,13 +16,15 @@ const CPU_IMAGE: &str = "projects/ubuntu-os-cloud/global/images/family/ubuntu-24
 const GPU_IMAGE: &str = "projects/ubuntu-os-accelerator-images/global/images/family/\
                          ubuntu-accelerator-2404-amd64-with-nvidia-580";
 
-/// Those images have Python without its `venv`. cloud-init runs `bootcmd` before it lets anybody
-/// log in, so no job can get ahead of it.
-const ADD_VENV: &str = "#cloud-config
+/// Those images have Python without its `venv`, and may lack the compiler and `Python.h` that
+/// `torch.compile` needs. cloud-init runs `bootcmd` before it lets anybody log in, so no job can
+/// get ahead of it.
+const ADD_PACKAGES: &str = "#cloud-config
 bootcmd:
   - >-
-    python3 -c 'import ensurepip' || timeout 180 sh -c 'apt-get update -q &&
-    DEBIAN_FRONTEND=noninteractive NEEDRESTART_SUSPEND=1 apt-get install -qy python3-venv'
+    dpkg -s python3-venv python3-dev g++ >/dev/null 2>&1 || timeout 300 sh -c 'apt-get update -q &&
+    DEBIAN_FRONTEND=noninteractive NEEDRESTART_SUSPEND=1
+    apt-get install -qy --no-install-recommends python3-venv python3-dev g++'
 ";
 
 impl Gce {
@@ -122,10 +124,11 @@ impl Gce {
 
     fn metadata(&self, order: &Order, image: &str) -> Vec<Value> {
         let user = &self.user.0;
-        // The VM has no token with which to delete itself. Its run limit does that.
+        // The VM has no token with which to delete itself, so its run limit does that. Google
+        // clears the limit of a VM that is off, so it powers off only if the deletion never comes.
         let functions = format!(
             "stop_machine() {{ poweroff; }}\n\
-             destroy_machine() {{ poweroff; }}\n\
+             destroy_machine() {{ sleep {DELETION_WAIT_SECONDS}; poweroff; }}\n\
              login_home() {{ getent passwd {user} | cut -d: -f6; }}"
         );
         let items = [
@@ -136,8 +139,8 @@ impl Gce {
             ("enable-guest-attributes", "TRUE"),
             ("startup-script", &format!("#!/bin/sh\n{}", order.watchdog_script(&functions))),
         ];
-        let venv = [CPU_IMAGE, GPU_IMAGE].contains(&image).then_some(("user-data", ADD_VENV));
-        let items = items.into_iter().chain(venv);
+        let is_default = [CPU_IMAGE, GPU_IMAGE].contains(&image);
+        let items = items.into_iter().chain(is_default.then_some(("user-data", ADD_PACKAGES)));
         items.map(|(key, value)| json!({ "key": key, "value": value })).collect()
     }
 }

@@ -11,6 +11,9 @@ use crate::{api, instance::Handle, operation::Operation, settings::Gce};
 
 /// A day short of Google's limit, in milliseconds.
 pub const LONGEST_RUN: u64 = 119 * 24 * 3_600_000;
+/// How long an expired VM waits to be deleted. Its run limit may come two minutes after the
+/// watchdog's expiry, and Google may act up to 30 seconds after that.
+pub const DELETION_WAIT_SECONDS: u64 = 240;
 
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -32,7 +35,8 @@ impl Scheduling {
             provisioning_model: if spot { "SPOT" } else { "STANDARD" }.into(),
             on_host_maintenance: if spot || has_gpus { "TERMINATE" } else { "MIGRATE" }.into(),
             automatic_restart: false,
-            // The default is to stop, which leaves the disk to be billed.
+            // The default is to stop, which leaves the disk to be billed. It holds for preemption
+            // too, where a kept disk could show a program's answer to the shutdown as a success.
             instance_termination_action: can_end.then(|| "DELETE".into()),
             termination_time,
         }

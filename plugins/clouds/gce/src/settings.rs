@@ -10,7 +10,7 @@ use crate::catalog::Catalog;
 pub struct Gce {
     pub endpoint: Endpoint,
     pub pace: Pace,
-    /// By default the credential's.
+    /// By default the one that the host finds with the credential.
     project: Option<Name>,
     /// Of equal offers, those of the first are tried first.
     pub zones: Vec<Name>,
@@ -65,8 +65,8 @@ impl Gce {
             Some(project) => Some(project.0.clone()),
             None => http::account("project")?,
         };
-        let remedy =
-            "these Google credentials name no project; set `project` in the cloud's settings";
+        let remedy = "no Google project is named; set `project` in the cloud's settings or the variable \
+             GOOGLE_CLOUD_PROJECT, or run `gcloud config set project`";
         let project = project.ok_or_else(|| Fault::Denied(remedy.into()))?;
         Ok(Name::try_from(project).map_err(Fault::Denied)?.0)
     }

@@ -108,6 +108,7 @@ fn offers_are_what_a_zone_has_at_prices_that_the_user_can_change() {
         assert!((offer(&gce, end).unwrap().price - price - extras).abs() < 1e-9, "{end}");
     }
     assert!(offer(&gce, "c2-a/spot").is_none());
+    assert_eq!(offer(&gce, "+t4/spot").unwrap().labels, [("keeps-disk".into(), "true".into())]);
 }
 
 #[test]
@@ -164,6 +165,17 @@ fn each_kind_of_machine_is_described_as_google_wants_it() {
 
     let container = Order { image: Some("pytorch/pytorch".into()), ..order("+t4/spot") };
     assert_eq!(kind(&gce().create(&container).unwrap_err()), "Invalid");
+}
+
+#[test]
+fn only_the_default_images_get_what_venv_and_torch_compile_need() {
+    let user_data = |image: Option<&str>| {
+        let body = inserted(&gce(), &Order { image: image.map(Into::into), ..order("+t4/spot") });
+        let mut items = body["metadata"]["items"].as_array().unwrap().iter();
+        items.find(|item| item["key"] == "user-data").map(|item| item["value"].to_string())
+    };
+    assert!(user_data(None).unwrap().contains("recommends python3-venv python3-dev g++"));
+    assert_eq!(user_data(Some("projects/lab/global/images/mine")), None);
 }
 
 #[test]

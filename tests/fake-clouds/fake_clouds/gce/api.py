@@ -15,7 +15,7 @@ from ..cloud import Cloud, Handler
 from ..machine import reserve_port
 from ..web import Json, Reply, Request
 from . import catalog, discovery, errors, reading, rules
-from .auth import Auth
+from .auth import IMPERSONATION_PATH, Auth
 from .catalog import PROJECT
 from .errors import NAMED, Invalid
 from .operations import Operation, Operations
@@ -48,7 +48,12 @@ WRITING = {
 
 
 class Api(Cloud[Vm]):
-    CALLS: ClassVar = {"token", *WRITING.values(), *(call for call, _ in READING.values())}
+    CALLS: ClassVar = {
+        "token",
+        "impersonate",
+        *WRITING.values(),
+        *(call for call, _ in READING.values()),
+    }
     ERRORS = NAMED
     OWN_FAULTS: ClassVar = {"operation_error": set(errors.IN_OPERATIONS)}
     KNOBS: ClassVar = {
@@ -69,6 +74,7 @@ class Api(Cloud[Vm]):
         "request_ids": ("zone", "project", "forgotten"),
         "notice": 0.2,
         "shortest_run": 30,
+        "termination_delay": 1.5,
         "run_clock": ("resets", "continues"),
         "page_size": 500,
         "empty_first_page": False,
@@ -78,6 +84,7 @@ class Api(Cloud[Vm]):
         "rate_body": ("rate_limit", "user_rate_limit", "rate_limit_429"),
         "token_lifetime": 3599,
         "clock_skew": 0,
+        "may_impersonate": True,
         "prices": {},
         "default_price": 0.1,
         "minute_minimum": (False, True, "unless_preempted"),
@@ -86,7 +93,7 @@ class Api(Cloud[Vm]):
     def __init__(self, root: Path) -> None:
         super().__init__(root)
         discovery.location()  # Better to miss it now than in the middle of a test.
-        self.auth = Auth(root, f"{self.endpoint}/token", self.knobs)
+        self.auth = Auth(root, self.endpoint, self.knobs)
         self.operations = Operations(self)
         self.ssh_port = reserve_port("127.0.0.1")
         self._addresses = itertools.count()
@@ -121,6 +128,9 @@ class Api(Cloud[Vm]):
         if is_token:
             request.call = "token"
             return self.auth.grant
+        if (request.method, request.path) == ("POST", IMPERSONATION_PATH):
+            request.call = "impersonate"
+            return self.auth.impersonate
         if flag := PREEMPTED_FLAG.fullmatch(request.path):
             request.call = "guest"
             if request.headers.get("Metadata-Flavor") != "Google":
@@ -150,6 +160,10 @@ class Api(Cloud[Vm]):
         request.call = WRITING.get(name) or READING[name][0]
         if not self.auth.accepts(request.bearer):
             raise NAMED["unauthenticated"]
+        if not self.auth.allows(request.bearer, "compute"):
+            raise errors.error(
+                403, "insufficientPermissions", "Insufficient authentication scopes."
+            )
         discovery.check(method, request.parts, request.query, request.raw)
         if "request" in method:
             is_json = request.headers.get_content_type() == "application/json"

@@ -121,7 +121,8 @@ class Vm(Instance):
         if self.state != "running":
             then()
             return
-        self._after_shutdown.append(then)
+        if then not in self._after_shutdown:
+            self._after_shutdown.append(then)
         if not self.is_going_down:
             self.is_going_down = True
             self.machine.ask_to_end()
@@ -154,11 +155,12 @@ class Vm(Instance):
 
     def tick(self) -> None:
         super().tick()
-        if self.is_going_down or self.state != "running":
+        # Only a VM that has halted loses its run limit. One that is still shutting down has it.
+        if self.state != "running":
             return
-        if self.deadline and time.time() > self.deadline:
+        if self.deadline and time.time() > self.deadline + self.knobs["termination_delay"]:
             self._terminate()
-        elif wish := self.machine.take("power"):
+        elif not self.is_going_down and (wish := self.machine.take("power")):
             self.shut_down(self._reboot if wish == "reboot" else self.stop)
 
     def status(self) -> str:

@@ -209,8 +209,18 @@ impl Provision {
                 "the adapter needs a Google credentials file; give the stand-in's with --key-file",
             )?;
             let facts: Value = serde_json::from_str(&read(file)?).unwrap_or_default();
+            let is_local = |url: &Value| url.as_str().is_some_and(is_loopback);
+            let stays_local = match facts["type"].as_str() {
+                Some("impersonated_service_account") => {
+                    let source = &facts["source_credentials"];
+                    is_local(&facts["service_account_impersonation_url"])
+                        && source["type"] != facts["type"]
+                        && is_local(&source["token_uri"])
+                }
+                _ => is_local(&facts["token_uri"]),
+            };
             ensure!(
-                facts["token_uri"].as_str().is_some_and(is_loopback),
+                stays_local,
                 "{} has no token_uri on loopback, so Google would be asked for a token; {REMEDY}",
                 file.display()
             );

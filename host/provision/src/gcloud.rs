@@ -1,0 +1,35 @@
+//! Google's variables and gcloud's configuration, which say which project to use.
+
+use crate::{
+    credential::{Finder, read},
+    variable,
+};
+
+/// The project that outranks a credentials file's own, as it does in Google's libraries.
+pub fn explicit_project(finder: &Finder) -> Option<String> {
+    let names = ["GOOGLE_CLOUD_PROJECT", "GCLOUD_PROJECT"];
+    let project = names.iter().find_map(|name| variable(finder.environment, name))?;
+    Some(project.trim().to_owned())
+}
+
+/// What `gcloud config get project` prints. gcloud itself is not run, and need not be installed.
+pub fn configured_project(finder: &Finder) -> Option<String> {
+    let variable = |name| variable(finder.environment, name).map(|text| text.trim().to_owned());
+    if let Some(project) = variable("CLOUDSDK_CORE_PROJECT") {
+        return Some(project);
+    }
+    let folder = finder.expand("$CLOUDSDK_CONFIG").or_else(|| finder.expand("~/.config/gcloud"))?;
+    let text = |name: &str| read(&folder.join(name)).ok().flatten();
+    let active = variable("CLOUDSDK_ACTIVE_CONFIG_NAME").or_else(|| text("active_config"));
+    let active = active.as_deref().map(str::trim).filter(|name| !name.is_empty());
+    core_project(&text(&format!("configurations/config_{}", active.unwrap_or("default")))?)
+}
+
+/// The value of `project` in the section `[core]` of an INI file.
+fn core_project(ini: &str) -> Option<String> {
+    let lines = ini.lines().map(str::trim).skip_while(|line| *line != "[core]").skip(1);
+    let section = lines.take_while(|line| !line.starts_with('['));
+    let mut settings = section.filter_map(|line| line.split_once(['=', ':']));
+    let (_, project) = settings.find(|(name, _)| name.trim() == "project")?;
+    Some(project.trim().to_owned()).filter(|project| !project.is_empty())
+}
