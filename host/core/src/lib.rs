@@ -13,6 +13,9 @@ mod acquisition;
 mod cloud;
 mod delegation;
 mod event;
+// The SDK has the rule for GPU names, so that the host and its plugins cannot disagree.
+#[path = "../../../sdk/rust/src/cloud/model.rs"]
+mod gpu_name;
 mod id;
 mod job;
 mod launch;

@@ -1,11 +1,11 @@
 //! Machines, as the scheduler sees them.
 
-use std::{collections::BTreeMap, fmt, time::Duration};
+use std::{collections::BTreeMap, fmt, ops::RangeInclusive, time::Duration};
 
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::{Needs, Timestamp, WHOLE, units};
+use crate::{Needs, Timestamp, WHOLE, gpu_name, units};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Capacity {
@@ -43,22 +43,21 @@ impl Device {
     /// Whether it is of the model and size that `needs` asks for.
     pub fn suits(&self, needs: &Needs) -> bool {
         self.memory_mib >= needs.vram_mib
-            && needs.gpu_model.as_ref().is_none_or(|wanted| Self::is_model(&self.model, wanted))
+            && needs.gpu_model.as_ref().is_none_or(|wanted| self.is_named_by(wanted))
     }
 
-    /// Whether `wanted` names `model`, whatever the case and spacing: `RTX_3090` names
-    /// "NVIDIA GeForce RTX 3090" but not "RTX 3090 Ti", and `A10` does not name an A100.
+    /// Whether a job's `gpu` names it. Unlike an offer, it may have more memory than the size in
+    /// `wanted` if its own name states none: placement policies know only names and a least memory.
+    pub fn is_named_by(&self, wanted: &str) -> bool {
+        let is_larger = |range: RangeInclusive<u64>| self.memory_mib > *range.end();
+        gpu_name::is_gpu(&self.model, self.memory_mib, wanted)
+            || (gpu_name::vram_range(wanted).is_some_and(is_larger)
+                && gpu_name::is_model(&self.model, wanted))
+    }
+
+    /// Whether `wanted` names `model`, judging by the names alone.
     pub fn is_model(model: &str, wanted: &str) -> bool {
-        const VARIANTS: [&str; 4] = ["ti", "super", "ada", "laptop"];
-        fn words(name: &str) -> Vec<String> {
-            let runs = name.chars().chunk_by(|c| (c.is_alphabetic(), c.is_numeric()));
-            let runs = runs.into_iter().filter(|((letters, digits), _)| *letters || *digits);
-            runs.map(|(_, run)| run.flat_map(char::to_lowercase).collect()).collect()
-        }
-        let (model, wanted) = (words(model), words(wanted));
-        let mut rest = model.iter();
-        wanted.iter().all(|word| rest.contains(word))
-            && model.iter().all(|word| !VARIANTS.contains(&word.as_str()) || wanted.contains(word))
+        gpu_name::is_model(model, wanted)
     }
 }
 
@@ -135,23 +134,5 @@ impl MachineView {
             return 0;
         }
         WHOLE.saturating_sub(self.claimed_devices.get(&device).copied().unwrap_or(0))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::Device;
-
-    #[test]
-    fn a_model_matches_however_it_is_spelt_but_variants_stay_apart() {
-        let is_model = Device::is_model;
-        for wanted in ["RTX3090", "RTX_3090", "rtx 3090", "3090"] {
-            assert!(is_model("NVIDIA GeForce RTX 3090", wanted), "{wanted}");
-            assert!(!is_model("NVIDIA GeForce RTX 3090 Ti", wanted), "{wanted}");
-        }
-        assert!(is_model("NVIDIA GeForce RTX 3090 Ti", "3090ti"));
-        assert!(is_model("NVIDIA A100-SXM4-80GB", "A100 80GB"));
-        assert!(!is_model("NVIDIA A100-SXM4-40GB", "A100 80GB"));
-        assert!(!is_model("NVIDIA A100-SXM4-80GB", "A10"));
     }
 }

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt, time::Duration};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::{Capacity, CloudRules, Device, Needs, units};
+use crate::{Capacity, CloudRules, Device, Needs, Traffic, gpu_name, units};
 
 /// Stands for one pair of [`Needs`] and [`Wish`], for as long as a scheduler runs.
 pub type MarketId = u32;
@@ -29,19 +29,33 @@ pub struct Query {
     pub wish: Wish,
     pub min_reliability: f64,
     pub min_bandwidth: f64,
+    /// What one machine is expected to receive, apart from its image, and to send.
+    pub inbound_gb: u64,
+    pub outbound_gb: u64,
 }
 
 impl Query {
     pub fn new(needs: &Needs, wish: &Wish, rules: &CloudRules) -> Self {
         let CloudRules { min_reliability, min_bandwidth, .. } = *rules;
-        Self { needs: needs.clone(), wish: wish.clone(), min_reliability, min_bandwidth }
+        let (needs, wish) = (needs.clone(), wish.clone());
+        Self { needs, wish, min_reliability, min_bandwidth, ..Self::default() }
+    }
+
+    /// The figures are rounded, so that a search made for a quote can stand in for the job's own.
+    pub fn with_traffic(self, traffic: Traffic) -> Self {
+        let gigabytes = |bytes: u64| (bytes as f64 / 1e9).round() as u64;
+        Self {
+            inbound_gb: gigabytes(traffic.inbound),
+            outbound_gb: gigabytes(traffic.outbound),
+            ..self
+        }
     }
 
     /// The first thing that rules an offer out. What an offer does not say is no objection.
     pub fn objection(&self, offer: &Offer) -> Option<Objection> {
         let Self { needs, wish, .. } = self;
         let is_below = |value: Option<f64>, floor| value.is_some_and(|value| value < floor);
-        let is_model = |wanted: &String| Device::is_model(&offer.gpu_model, wanted);
+        let is_model = |wanted: &String| gpu_name::is_gpu(&offer.gpu_model, offer.vram_mib, wanted);
         let checks = [
             (!offer.is_sound(), Objection::Nonsense),
             (needs.gpus > 0 && !needs.gpu_model.as_ref().is_none_or(is_model), Objection::Model),
@@ -86,7 +100,12 @@ impl Query {
 
 fn nearest_models(wanted: &str, offers: &[&Offer]) -> String {
     let letters = |name: &str| name.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "");
-    let models = offers.iter().map(|offer| &offer.gpu_model).filter(|m| !m.is_empty()).unique();
+    // Where only the size is wrong, the name alone would look like a match.
+    let name = |offer: &&Offer| match gpu_name::is_model(&offer.gpu_model, wanted) {
+        true => format!("{} {}GB", offer.gpu_model, offer.vram_mib.div_ceil(1024)),
+        false => offer.gpu_model.clone(),
+    };
+    let models = offers.iter().filter(|offer| !offer.gpu_model.is_empty()).map(name).unique();
     models.k_smallest_by_key(3, |m| strsim::levenshtein(&letters(m), &letters(wanted))).join(", ")
 }
 

@@ -85,6 +85,9 @@ pub struct Quote {
     pub rentals: Vec<Rental>,
     /// For each job, why it could rent nothing.
     pub obstacles: Vec<Option<String>>,
+    /// Each cloud that refuses searches for now, with its reason. Jobs wait for such a cloud.
+    #[serde(default)]
+    pub busy_clouds: BTreeMap<String, String>,
     pub budget: Budget,
     pub spent: f64,
 }

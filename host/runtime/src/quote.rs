@@ -43,6 +43,7 @@ impl Quoter {
             |scheduler| Adviser::start(&plugins.load(&self.policy)?, &self.policy, scheduler);
         let mut buyer: Buyer = block_in_place(|| start(&mut scheduler))?;
         let (mut rentals, mut obstacles) = (BTreeMap::new(), BTreeMap::new());
+        let mut busy_clouds = BTreeMap::<String, String>::new();
         loop {
             block_in_place(|| buyer.converse(&self.policy.name, &mut scheduler))?;
             let effects = scheduler.take_effects();
@@ -52,7 +53,14 @@ impl Quoter {
             let mut has_searched = false;
             for CloudRequest { cloud, subject, call } in effects.requests {
                 if let (CloudCall::Offers(_), Some(known)) = (&call, self.clouds.get(&cloud)) {
-                    let answer = search(known, call).await;
+                    // A cloud that has stayed busy for one search is spared the others.
+                    let answer = match busy_clouds.get(&cloud) {
+                        Some(why) => Err(Fault::Busy(why.clone())),
+                        None => search(known, call).await,
+                    };
+                    if let Err(Fault::Busy(why)) = &answer {
+                        busy_clouds.insert(cloud.clone(), why.clone());
+                    }
                     scheduler.handle(Input::CloudAnswered { cloud, subject, answer });
                     has_searched = true;
                 }
@@ -66,7 +74,13 @@ impl Quoter {
             obstacles.remove(&id).or(bare.map(|why| format!("no offer will do; {why}")))
         };
         let obstacles = ids.into_iter().map(obstacle).collect();
-        Ok(Quote { rentals: rentals.into_values().collect(), obstacles, budget, spent })
+        Ok(Quote {
+            rentals: rentals.into_values().collect(),
+            obstacles,
+            busy_clouds,
+            budget,
+            spent,
+        })
     }
 }
 

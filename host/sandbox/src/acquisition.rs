@@ -60,6 +60,10 @@ impl Buyer {
 
     fn job(&self, Demand { job, markets, machines }: &Demand) -> wit::Job {
         let saves = job.spec.checkpoint.is_some() || job.spec.local_sgd.is_some();
+        let traffic = job.spec.traffic();
+        let mut labels = labels([("peers", job.spec.needs_peers), ("saves", saves)]);
+        labels.push(("inbound-bytes".into(), traffic.inbound.to_string()));
+        labels.push(("outbound-bytes".into(), traffic.outbound.to_string()));
         wit::Job {
             id: job.id.0,
             name: job.spec.name.clone(),
@@ -74,7 +78,7 @@ impl Buyer {
             vacant: job.vacant.clone(),
             upload_bytes: job.spec.upload_bytes,
             params: json(&job.spec.params),
-            labels: labels([("peers", job.spec.needs_peers), ("saves", saves)]),
+            labels,
         }
     }
 }
@@ -86,7 +90,9 @@ fn note(catalogue: &mut Catalogue<Demand>, news: &Tidings) {
         Tidings::Machine(machine) => catalogue.models.learn_from(machine),
         Tidings::Rental(view) => catalogue.models.learn_from(&view.room),
         Tidings::Stock { lots, .. } => {
-            lots.iter().for_each(|lot| catalogue.models.learn(&lot.offer.gpu_model));
+            for Lot { offer, .. } in lots.iter() {
+                catalogue.models.learn(&offer.gpu_model, offer.vram_mib);
+            }
         }
         Tidings::MachineGone(_) | Tidings::RentalGone(..) => {}
     }

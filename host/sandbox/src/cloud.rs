@@ -134,7 +134,10 @@ fn ask(
     })
 }
 
-fn query(Query { needs, wish, min_reliability, min_bandwidth }: &Query) -> wit::Query {
+fn query(query: &Query) -> wit::Query {
+    let Query { needs, wish, min_reliability, min_bandwidth, inbound_gb, outbound_gb } = query;
+    let traffic = [("inbound-gb", *inbound_gb), ("outbound-gb", *outbound_gb)];
+    let traffic = traffic.into_iter().filter(|(_, gigabytes)| *gigabytes > 0);
     wit::Query {
         cpus: needs.cpus,
         memory_mib: needs.memory_mib,
@@ -147,7 +150,7 @@ fn query(Query { needs, wish, min_reliability, min_bandwidth }: &Query) -> wit::
         max_price: wish.max_price,
         min_reliability: *min_reliability,
         min_bandwidth: *min_bandwidth,
-        labels: Vec::new(),
+        labels: traffic.map(|(name, gigabytes)| (name.into(), gigabytes.to_string())).collect(),
     }
 }
 

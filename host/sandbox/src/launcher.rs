@@ -83,7 +83,7 @@ pub(crate) fn launch(allocation: &Allocation, run_id: &str) -> wit::Launch {
     // A launcher is shown no fleet, so a model is spelt as the job spells it.
     let mut models = Models::default();
     let wanted = spec.roles.iter().filter_map(|role| role.needs.gpu_model.as_deref());
-    wanted.for_each(|model| models.learn(model));
+    wanted.for_each(|model| models.learn(model, 0));
     wit::Launch {
         job: job.0,
         name: spec.name.clone(),

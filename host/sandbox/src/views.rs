@@ -6,36 +6,57 @@ use schedhost_core::{Device, JobId, JobSpec, MachineView, Role};
 
 use crate::bindings::types;
 
-/// The device models that a policy has been told of. The core matches the name in a job against
-/// these, so that no policy has to know how GPU names are spelt.
+/// The device models that a policy has been told of, with their sizes in MiB. The core matches the
+/// name in a job against these, so that no policy has to know how GPU names are spelt.
 #[derive(Default)]
-pub(crate) struct Models(BTreeSet<String>);
+pub(crate) struct Models(BTreeMap<String, BTreeSet<u64>>);
 
 impl Models {
-    pub fn learn(&mut self, model: &str) {
-        if !self.0.contains(model) {
-            self.0.insert(model.to_owned());
+    pub fn learn(&mut self, model: &str, memory_mib: u64) {
+        if !self.0.get(model).is_some_and(|sizes| sizes.contains(&memory_mib)) {
+            self.0.entry(model.to_owned()).or_default().insert(memory_mib);
         }
     }
 
     pub fn learn_from(&mut self, machine: &MachineView) {
         // Simulated devices have no model, and looking each one up would slow a simulation down.
-        let models = machine.capacity.devices.iter().map(|device| &device.model);
-        models.filter(|model| !model.is_empty()).for_each(|model| self.learn(model));
+        for device in machine.capacity.devices.iter().filter(|device| !device.model.is_empty()) {
+            self.learn(&device.model, device.memory_mib);
+        }
+    }
+
+    fn count(&self) -> usize {
+        self.0.values().map(BTreeSet::len).sum()
+    }
+
+    /// The models that `wanted` names, and the least memory that rules out their smaller sizes.
+    fn named_by(&self, wanted: &str) -> (Vec<String>, u64) {
+        let mut models = Vec::new();
+        let mut least_mib = 0;
+        for (model, sizes) in &self.0 {
+            let is_named = |&memory_mib: &u64| {
+                Device { index: 0, model: model.clone(), memory_mib }.is_named_by(wanted)
+            };
+            if sizes.iter().any(is_named) {
+                models.push(model.clone());
+                let too_small = sizes.iter().take_while(|size| !is_named(size)).last();
+                least_mib = least_mib.max(too_small.map_or(0, |size| size + 1));
+            }
+        }
+        (models, least_mib)
     }
 
     pub fn role(&self, role: &Role) -> types::Role {
         let Role { name, slots, optional_slots, needs, leads, wish, .. } = role;
-        let models = |wanted: &String| {
-            self.0.iter().filter(|model| Device::is_model(model, wanted)).cloned().collect()
-        };
+        let named = needs.gpu_model.as_ref().map(|wanted| self.named_by(wanted));
+        let (gpu_models, least_mib) = named.unzip();
         let needs = types::Needs {
             cpus: needs.cpus,
             memory_mib: needs.memory_mib,
             gpus: needs.gpus,
             gpu_share: needs.gpu_share,
-            vram_mib: needs.vram_mib,
-            gpu_models: needs.gpu_model.as_ref().map(models),
+            vram_mib: needs.vram_mib.max(least_mib.unwrap_or(0)),
+            gpu_models,
         };
         let (min_slots, labels) =
             (slots - optional_slots, labels([("leads", *leads), ("spot", wish.spot)]));
@@ -69,9 +90,9 @@ impl<Job: Clone> Catalogue<Job> {
 
     /// Has `take_in` note one call's news, and gives the jobs that must be told again.
     pub fn update(&mut self, take_in: impl FnOnce(&mut Self)) -> Vec<Job> {
-        let known = self.models.0.len();
+        let known = self.models.count();
         take_in(self);
-        match self.models.0.len() > known {
+        match self.models.count() > known {
             true => self.picky.values().cloned().collect(),
             false => Vec::new(),
         }

@@ -16,5 +16,6 @@ mod world;
 pub use cluster::{Cluster, MAX_GPUS};
 pub use error::Error;
 pub use outcome::{Figures, Outcome};
+pub use provider::{Provider, Sale};
 pub use replay::{Arrival, replay};
 pub use world::{Delays, Record, Stint, World};

@@ -10,7 +10,7 @@ use schedhost_core::{
 use crate::World;
 
 #[derive(Default)]
-pub(crate) struct Provider {
+pub struct Provider {
     /// From an order to the host's login.
     boot: Duration,
     /// By label, which is also the handle.
@@ -18,7 +18,7 @@ pub(crate) struct Provider {
     ended: Vec<(Sale, Timestamp)>,
 }
 
-pub(crate) struct Sale {
+pub struct Sale {
     /// In the scheduler's fleet.
     pub machine: String,
     pub offer: Offer,

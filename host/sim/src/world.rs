@@ -122,12 +122,19 @@ impl World {
 
     /// Queues a job that succeeds once it has run for `work`.
     pub fn submit(&mut self, spec: JobSpec, work: Duration) -> JobId {
-        let submission = Submission { specs: vec![spec], max_parallel: None, after: Vec::new() };
-        let id = self.scheduler.submit(vec![submission], |_| None)[0];
-        self.tasks.insert(id, Task { left: work, running: None });
-        self.records.insert(id, Record { submitted: self.now, work, ..Record::default() });
+        self.submit_batch(vec![spec], &[work])[0]
+    }
+
+    /// The same for several jobs that are submitted together, each with its own work.
+    pub fn submit_batch(&mut self, specs: Vec<JobSpec>, work: &[Duration]) -> Vec<JobId> {
+        let submission = Submission { specs, max_parallel: None, after: Vec::new() };
+        let ids = self.scheduler.submit(vec![submission], |_| None);
+        for (&id, &work) in ids.iter().zip(work) {
+            self.tasks.insert(id, Task { left: work, running: None });
+            self.records.insert(id, Record { submitted: self.now, work, ..Record::default() });
+        }
         self.watchdog = Watchdog::default();
-        id
+        ids
     }
 
     /// Gives the scheduler an input once `delay` has passed.
@@ -155,7 +162,7 @@ impl World {
     }
 
     /// The same, for a driver that bounds the simulation itself.
-    pub(crate) fn pass_time(&mut self, now: Timestamp) {
+    pub fn pass_time(&mut self, now: Timestamp) {
         self.now = now;
         self.scheduler.tick(now);
         while let Some(due) = self.agenda.first_entry().filter(|entry| entry.key().0 <= now) {
@@ -167,7 +174,7 @@ impl World {
     }
 
     /// Machines are taken back, and the work of the jobs on them stops there.
-    pub(crate) fn lose(&mut self, machines: Vec<String>) {
+    pub fn lose(&mut self, machines: Vec<String>) {
         let is_hit =
             |job: &&Job| job.active_members().any(|it| machines.contains(&it.placement.machine));
         for id in self.scheduler.jobs().filter(is_hit).map(|job| job.id).collect_vec() {
@@ -179,7 +186,7 @@ impl World {
     }
 
     /// What the scheduler has asked of clouds since the last call.
-    pub(crate) fn take_requests(&mut self) -> Vec<CloudRequest> {
+    pub fn take_requests(&mut self) -> Vec<CloudRequest> {
         std::mem::take(&mut self.requests)
     }
 

@@ -2,6 +2,7 @@
 
 use std::{fs, path::Path};
 
+use schedhost_test_support::wait;
 use serde_json::json;
 
 use super::{PRICE, Provider, Rig, TOTAL};
@@ -108,6 +109,56 @@ fn the_cheapest_offer_that_meets_every_term_is_taken() {
     rig.run(&["run", "--max-price", "0.05"]).exits(2).says(&["max_price"]);
     rig.run(&["run"]).exits(0);
     assert_eq!(each(&rig.instances(), "offer"), json!([8]));
+    rig.assert_settled(TOTAL);
+}
+
+#[test]
+fn costly_traffic_outweighs_a_lower_hourly_price() {
+    for policy in ["cheapest", "spot-train", "deadline"] {
+        let rig = rig!(Vast);
+        let offer = |id: u32, hourly: f64, traffic: f64| json!({ "id": id, "dph_base": hourly, "inet_down_cost": traffic, "inet_up_cost": traffic });
+        rig.cloud.set(json!({ "offers": [offer(1, 0.30, 0.90), offer(2, 0.35, 0.004)] }));
+        // The adapter's settings and the budget allow either offer, so the ranking decides.
+        rig.open("", None);
+        rig.configure("max_traffic_price = 1.0");
+        rig.configure(&format!("[budget]\ntotal = 5000\n[acquisition]\nplugin = '{policy}'"));
+        rig.add_job("command = 'sleep 600'\ngpus = 1");
+
+        let offers = rig.run(&["offers", "--job", "work", "--json"]).exits(0).json();
+        let offers = offers["offers"].as_array().unwrap();
+        assert_eq!(each(offers, "inbound_usd_per_gb"), json!([0.004, 0.9]));
+        assert!(offers[1]["whole_cost_usd"].as_f64().unwrap() > 7.5, "{offers:#?}");
+        assert_contains(&rig.ok(&["offers"]), &["A GB OUT", "$0.004", "$0.90", "WHOLE COST"]);
+
+        let more = [
+            offer(1, 0.30, 0.9),
+            offer(2, 0.35, 0.004),
+            offer(3, 0.30, 0.9),
+            offer(4, 0.35, 0.004),
+        ];
+        rig.cloud.set(json!({ "offers": more }));
+        let run = rig.start(&["run", "--rounds", "500", "--nodes", "2"]);
+        wait::until("two machines are rented", || rig.instances().len() == 2);
+        let mut rented = each(&rig.instances(), "offer").as_array().unwrap().clone();
+        rented.sort_by_key(serde_json::Value::as_u64);
+        assert_eq!(rented, [2, 4], "{policy}");
+        rig.run(&["kill", "1"]).exits(0);
+        run.finish();
+        rig.assert_settled(TOTAL);
+    }
+}
+
+#[test]
+fn a_spent_search_quota_makes_a_job_wait_and_says_why() {
+    let rig = rig!(Vast).with_job("command = 'true'");
+    rig.cloud.set(json!({ "search_quota": 0 }));
+    let run = rig.start(&["run"]);
+    run.await_stderr("cannot be searched for now");
+    wait::until("the reason is shown", || {
+        rig.run(&["show", "1"]).stdout.contains("Daily search quota exceeded")
+    });
+    rig.cloud.set(json!({ "search_quota": 20_000 }));
+    run.finish().exits(0);
     rig.assert_settled(TOTAL);
 }
 

@@ -32,7 +32,11 @@ pub async fn approve(
         return Ok(());
     }
     let (mut specs, mut quote) = get_quote(session, drafts).await?;
+    for (cloud, why) in &quote.busy_clouds {
+        warn(format_args!("{cloud} cannot be searched for now, so jobs may wait: {}", inert(why)));
+    }
     if quote.rentals.is_empty()
+        && quote.busy_clouds.is_empty()
         && let Some(free) = without_gpus(session, drafts).await?
     {
         say("No GPU is on offer, so it runs on CPUs.");

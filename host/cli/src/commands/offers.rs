@@ -1,10 +1,13 @@
 //! `offers`: what the clouds have, in one table. It rents nothing, and needs no scheduler.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, bail, ensure};
 use futures::future::join_all;
 use itertools::Itertools;
-use schedhost_core::{CloudCall, CloudReply, Lot, Query, Wish};
+use schedhost_core::{CloudCall, CloudReply, JobSpec, Lot, Offer, Query, Wish, brief};
 
+use super::renting::{data_bytes, installs_packages};
 use crate::{
     args::{JobFlags, renting::Offers},
     clouds::{Clouds, builtin_clouds},
@@ -19,6 +22,8 @@ use crate::{
 };
 
 const LISTED: usize = 20;
+/// How long a job with no `estimate` is taken to run.
+const ASSUMED_RUN: Duration = Duration::from_hours(1);
 
 pub async fn offers(folder: &Folder, args: Offers) -> Result<()> {
     let project = Project::load(folder)?;
@@ -46,12 +51,16 @@ pub async fn offers(folder: &Folder, args: Offers) -> Result<()> {
     let clouds = Clouds::open(&lookup, &names)?;
     let drafter = Drafter::new(&lookup, name.as_deref().unwrap_or("offers"), &job);
     let draft = Drafter { is_configured: name.is_some(), ..drafter }.draft()?;
-    let roles = draft.specs.iter().take(1).flat_map(|spec| &spec.roles);
+    let mut spec = draft.specs.into_iter().next().context("the sweep has no jobs")?;
+    spec.upload_bytes = data_bytes(&spec);
+    spec.installs_packages = installs_packages(&spec);
+    let traffic = spec.traffic();
+    let roles = spec.roles.iter();
     let searches = roles.flat_map(|role| role.wish.clouds.iter().map(move |cloud| (role, cloud)));
     let searches = searches.filter_map(|(role, cloud)| {
         let (spec, adapter) = clouds.0.get(cloud)?;
         let wish = Wish { clouds: vec![cloud.clone()], ..role.wish.clone() };
-        let query = Query::new(&role.needs, &wish, &spec.rules);
+        let query = Query::new(&role.needs, &wish, &spec.rules).with_traffic(traffic);
         Some(async move { (cloud, adapter.call(CloudCall::Offers(query.clone())).await, query) })
     });
 
@@ -74,17 +83,31 @@ pub async fn offers(folder: &Folder, args: Offers) -> Result<()> {
         bail!("{}", faults.join("; "));
     }
     faults.into_iter().for_each(warn);
-    lots.sort_by(|a, b| a.offer.price.total_cmp(&b.offer.price).then(a.offer.id.cmp(&b.offer.id)));
+    let work = spec.estimate.unwrap_or(ASSUMED_RUN);
+    let cost = |offer: &Offer| whole_cost(offer, &spec, work);
+    lots.sort_by(|a, b| {
+        cost(&a.offer).total_cmp(&cost(&b.offer)).then(a.offer.id.cmp(&b.offer.id))
+    });
     lots.dedup();
     let all = lots.len();
     lots.truncate(limit.unwrap_or(if format.json { all } else { LISTED }));
     if format.json {
-        json::print(&rentals::offers_json(&lots))?;
+        json::print(&rentals::offers_json(&lots, cost))?;
     } else if !lots.is_empty() {
-        print(rentals::offers_table(&lots))?;
+        print(rentals::offers_table(&lots, cost))?;
+        let work = brief(work);
+        say(format_args!("WHOLE COST is for {work} on one machine, with its image and traffic."));
     }
     if lots.len() < all {
         say(format_args!("These are the cheapest {} of {all}; --limit shows more.", lots.len()));
     }
     Ok(())
+}
+
+/// The dollars for running the job on one such machine, as the built-in policies count them.
+fn whole_cost(offer: &Offer, spec: &JobSpec, work: Duration) -> f64 {
+    let megabits = spec.upload_bytes as f64 * 8.0 / 1e6;
+    let upload = offer.bandwidth.filter(|&rate| rate > 0.0).map_or(0.0, |rate| megabits / rate);
+    let seconds = (upload + work.as_secs_f64()).max(offer.minimum.as_secs_f64());
+    offer.price * seconds / 3600.0 + offer.traffic_cost(spec.traffic())
 }

@@ -60,7 +60,7 @@ pub fn prepare(draft: &mut Draft, lookup: &Lookup, clouds: &Clouds) -> Result<()
 }
 
 /// An estimate: whatever cannot be read is left for the upload to complain of.
-fn data_bytes(spec: &JobSpec) -> u64 {
+pub(super) fn data_bytes(spec: &JobSpec) -> u64 {
     let paths = spec.data.values().filter_map(|source| match source {
         DataSource::Path(path) => Some(path),
         _ => None,
@@ -69,7 +69,7 @@ fn data_bytes(spec: &JobSpec) -> u64 {
 }
 
 /// This is for an estimate, so a package list that cannot be read is left for the job to report.
-fn installs_packages(spec: &JobSpec) -> bool {
+pub(super) fn installs_packages(spec: &JobSpec) -> bool {
     let read = |path: &Path| Ok(fs::read(spec.project.join(path)).ok());
     matches!(Packages::choose(&spec.environment, None, &read), Ok(Packages::Install(_)))
 }

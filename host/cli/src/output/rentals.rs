@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use itertools::Itertools;
-use schedhost_core::{JobId, Lot, Rental, Timestamp, brief, dollars, units};
+use schedhost_core::{JobId, Lot, Offer, Rental, Timestamp, brief, dollars, units};
 use schedhost_runtime::now;
 use serde_json::{Value, json};
 
@@ -14,7 +14,7 @@ pub fn cost(job: JobId, rentals: &[Rental]) -> f64 {
     rentals.iter().fold(0.0, |sum, rental| sum + rental.cost_to(job, now()))
 }
 
-pub fn offers_table(lots: &[Lot]) -> String {
+pub fn offers_table(lots: &[Lot], whole_cost: impl Fn(&Offer) -> f64) -> String {
     let figure = |value: Option<f64>, show: fn(f64) -> String| value.map(show).unwrap_or_default();
     let row = |Lot { cloud, offer }: &Lot| {
         let gpus = format!("{} x {} ({} GB)", offer.gpus, offer.gpu_model, gb(offer.vram_mib));
@@ -30,16 +30,31 @@ pub fn offers_table(lots: &[Lot]) -> String {
             offer.zone.clone(),
             kind(offer.spot).into(),
             dollars(offer.price),
+            dollars(offer.inbound_price),
+            dollars(offer.outbound_price),
+            dollars(whole_cost(offer)),
         ]
     };
     let header = [
-        "CLOUD", "GPUS", "CPUS", "MEMORY", "DISK", "CUDA", "MBIT/S", "RELIABLE", "ZONE", "KIND",
+        "CLOUD",
+        "GPUS",
+        "CPUS",
+        "MEMORY",
+        "DISK",
+        "CUDA",
+        "MBIT/S",
+        "RELIABLE",
+        "ZONE",
+        "KIND",
         "AN HOUR",
+        "A GB IN",
+        "A GB OUT",
+        "WHOLE COST",
     ];
     table(header, lots.iter().map(row))
 }
 
-pub fn offers_json(lots: &[Lot]) -> Value {
+pub fn offers_json(lots: &[Lot], whole_cost: impl Fn(&Offer) -> f64) -> Value {
     let offer = |Lot { cloud, offer }: &Lot| {
         json!({
             "cloud": cloud,
@@ -57,6 +72,7 @@ pub fn offers_json(lots: &[Lot]) -> Value {
             "stopped_usd_per_hour": offer.stopped_price,
             "inbound_usd_per_gb": offer.inbound_price,
             "outbound_usd_per_gb": offer.outbound_price,
+            "whole_cost_usd": whole_cost(offer),
             "reliability": offer.reliability,
             "bandwidth_mbps": offer.bandwidth,
         })

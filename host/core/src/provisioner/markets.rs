@@ -1,21 +1,33 @@
 //! What is on offer. A cloud is searched only when a policy asks, and not too often.
 
+mod pacer;
+mod search;
+
 use std::{
+    cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
     time::Duration,
 };
 
 use itertools::Itertools;
 
+use self::{
+    pacer::{Pacer, Priority},
+    search::Search,
+};
 use super::Provisioner;
 use crate::{
     CloudCall, CloudRequest, Fault, Lot, MarketId, Needs, Offer, Query, Rental, Role, Subject,
-    Timestamp, Wish,
+    Timestamp, Traffic, Wish,
 };
 
 #[derive(Default)]
 pub(crate) struct Markets {
     all: Vec<Market>,
+    /// By cloud, from the first time that it is searched.
+    pacers: BTreeMap<String, Pacer>,
+    /// Whether searches cost nothing, as in a simulation.
+    pub are_searches_unlimited: bool,
     /// Offers that lately failed, by cloud and id, and until when they are hidden.
     shunned: BTreeMap<(String, String), Timestamp>,
     /// The markets whose stock the policy has not been told.
@@ -24,31 +36,30 @@ pub(crate) struct Markets {
     pub longest_minimum: Duration,
 }
 
+#[derive(Default)]
 struct Market {
     needs: Needs,
     wish: Wish,
     /// By cloud, from the first time that it is searched.
     searches: BTreeMap<String, Search>,
-}
-
-#[derive(Default)]
-struct Search {
-    query: Query,
-    due: Option<Timestamp>,
-    is_under_way: bool,
-    answered: Option<Timestamp>,
-    offers: Vec<Offer>,
-    fault: Option<Fault>,
+    /// The most that any of its jobs has been expected to receive, and to send.
+    traffic: Traffic,
+    /// The priority of the policy's next request.
+    priority: Priority,
 }
 
 impl Markets {
-    pub fn of(&mut self, Role { needs, wish, .. }: &Role) -> MarketId {
+    /// The market of a role, whose job is expected to have this traffic.
+    pub fn of(&mut self, Role { needs, wish, .. }: &Role, traffic: Traffic) -> MarketId {
         let known = self.all.iter().position(|m| m.needs == *needs && m.wish == *wish);
-        known.unwrap_or_else(|| {
-            let (needs, wish) = (needs.clone(), wish.clone());
-            self.all.push(Market { needs, wish, searches: BTreeMap::new() });
+        let index = known.unwrap_or_else(|| {
+            self.all.push(Market { needs: needs.clone(), wish: wish.clone(), ..Market::default() });
             self.all.len() - 1
-        }) as MarketId
+        });
+        let most = &mut self.all[index].traffic;
+        most.inbound = most.inbound.max(traffic.inbound);
+        most.outbound = most.outbound.max(traffic.outbound);
+        index as MarketId
     }
 
     pub fn ids(&self) -> impl Iterator<Item = MarketId> + use<> {
@@ -64,11 +75,40 @@ impl Markets {
 
     /// Lets a cloud's next search go out at once, since its rules or key may have changed.
     pub(super) fn forget(&mut self, cloud: &str) {
-        for search in self.all.iter_mut().filter_map(|market| market.searches.get_mut(cloud)) {
-            if search.fault.take().is_some() {
-                search.due = Some(Timestamp(0));
-            }
+        let searches = self.all.iter_mut().filter_map(|market| market.searches.get_mut(cloud));
+        searches.for_each(Search::retry);
+        self.pacers.get_mut(cloud).into_iter().for_each(Pacer::retry_now);
+    }
+
+    /// Exempts the next search of these markets from every limit but the shortest gap.
+    pub fn expedite(&mut self, ids: &[MarketId]) {
+        self.each_of(ids, |market| market.priority = Priority::Immediate);
+    }
+
+    /// An order has failed, so the known offers of these markets may be out of date.
+    pub fn record_failed_order(&mut self, ids: &[MarketId]) {
+        self.each_of(ids, |market| market.priority = market.priority.max(Priority::Urgent));
+    }
+
+    /// Ends the backoff of these markets, since a job of theirs has been given a machine.
+    pub fn record_order(&mut self, ids: &[MarketId]) {
+        self.each_of(ids, |market| market.searches.values_mut().for_each(Search::record_order));
+    }
+
+    fn each_of(&mut self, ids: &[MarketId], change: impl Fn(&mut Market)) {
+        for &id in ids {
+            self.all.get_mut(id as usize).into_iter().for_each(&change);
         }
+    }
+
+    /// What a user should know if one of a market's clouds refuses to be searched for now.
+    pub fn why_paused(&self, id: MarketId) -> Option<String> {
+        let mut clouds = self.all.get(id as usize)?.searches.keys();
+        clouds.find_map(|cloud| Some(format!("{cloud}: {}", self.pause_of(cloud)?)))
+    }
+
+    fn pause_of(&self, cloud: &str) -> Option<String> {
+        Some(format!("searches are paused: {}", self.pacers.get(cloud)?.pause_reason()?))
     }
 
     /// Hides an offer for `span`, and with it those of its cloud that are hidden already.
@@ -86,18 +126,25 @@ impl Markets {
     }
 
     pub(super) fn next_search(&self) -> Option<Timestamp> {
-        self.all.iter().flat_map(|market| market.searches.values()).filter_map(|s| s.due).min()
+        let searches = self.all.iter().flat_map(|market| &market.searches);
+        searches.filter_map(|(cloud, search)| search.next_wake(self.pacers.get(cloud)?)).min()
     }
 
+    /// The searches to send now. Other requests that are due are answered with the known offers.
     pub(super) fn due_searches(&mut self, now: Timestamp) -> Vec<CloudRequest> {
-        let mut requests = Vec::new();
+        let mut searches = Vec::new();
         for (id, market) in self.ids().zip(&mut self.all) {
-            for (cloud, search) in &mut market.searches {
-                if search.due.take_if(|due| *due <= now).is_some() && !search.is_under_way {
-                    search.is_under_way = true;
-                    let (cloud, call) = (cloud.clone(), CloudCall::Offers(search.query.clone()));
-                    requests.push(CloudRequest { cloud, subject: Subject::Market(id), call });
-                }
+            searches.extend(market.searches.iter_mut().map(|(cloud, search)| (id, cloud, search)));
+        }
+        // Among equals the market that has waited longest goes first, so that none is starved.
+        searches.sort_by_key(|(_, _, search)| (Reverse(search.priority()), search.replied));
+        let mut requests = Vec::new();
+        for (id, cloud, search) in searches {
+            if self.pacers.get_mut(cloud).is_some_and(|pacer| search.send_if_due(pacer, now)) {
+                let (cloud, call) = (cloud.clone(), CloudCall::Offers(search.query.clone()));
+                requests.push(CloudRequest { cloud, subject: Subject::Market(id), call });
+            } else if search.answer_if_due(now) {
+                self.untold.insert(id);
             }
         }
         requests
@@ -112,9 +159,9 @@ impl Markets {
     ) {
         let market = self.all.get_mut(id as usize);
         let Some(search) = market.and_then(|market| market.searches.get_mut(cloud)) else { return };
-        (search.is_under_way, search.answered) = (false, Some(now));
-        // After a fault the old offers stand: at worst one turns out to be gone.
-        search.fault = offers.map(|offers| search.offers = offers).err();
+        let Some(pacer) = self.pacers.get_mut(cloud) else { return };
+        pacer.record_reply(offers.as_ref().err(), now);
+        search.record_reply(offers, pacer, now);
         let suitable = search.offers.iter().filter(|offer| search.query.objection(offer).is_none());
         let minimums = suitable.map(|offer| offer.minimum);
         self.longest_minimum = minimums.fold(self.longest_minimum, Duration::max);
@@ -126,15 +173,17 @@ impl Markets {
 impl Provisioner {
     /// Says whether there is such a market.
     pub fn search(&mut self, id: MarketId) -> bool {
-        let Some(Market { needs, wish, searches }) = self.markets.all.get_mut(id as usize) else {
-            return false;
-        };
+        let Some(market) = self.markets.all.get_mut(id as usize) else { return false };
+        let priority = std::mem::take(&mut market.priority);
+        let Market { needs, wish, searches, traffic, .. } = market;
         let accounts = wish.clouds.iter().filter_map(|name| self.accounts.get_key_value(name));
         for (cloud, account) in accounts.filter(|(_, account)| account.halted.is_none()) {
             let search = searches.entry(cloud.clone()).or_default();
-            search.query = Query::new(needs, wish, &account.rules);
-            let earliest = search.answered.map_or(self.now, |last| last + account.rules.poll * 3);
-            search.due = (!search.is_under_way).then_some(earliest);
+            search.query = Query::new(needs, wish, &account.rules).with_traffic(*traffic);
+            let pacer = self.markets.pacers.entry(cloud.clone()).or_default();
+            pacer.poll = account.rules.poll;
+            pacer.is_unlimited = self.markets.are_searches_unlimited;
+            search.request(priority, pacer, self.now);
         }
         true
     }
@@ -170,18 +219,25 @@ impl Provisioner {
     pub fn why_bare(&self, id: MarketId) -> Option<String> {
         self.stock(id).filter(|(lots, _)| lots.is_empty())?;
         let describe = |(cloud, search): (&String, &Search)| {
-            let fault = search.fault.as_ref().map(Fault::to_string);
-            let fault = self.halted(cloud).map(str::to_owned).or(fault);
-            format!("{cloud}: {}", fault.unwrap_or_else(|| search.query.explain(&search.offers)))
+            let why = (self.halted(cloud).map(str::to_owned))
+                .or_else(|| self.markets.pause_of(cloud))
+                .or_else(|| search.fault.as_ref().map(Fault::to_string))
+                .unwrap_or_else(|| match search.is_undecided() {
+                    true => "its search waits its turn, to spare the provider's quota".into(),
+                    false => search.query.explain(&search.offers),
+                });
+            format!("{cloud}: {why}")
         };
         Some(self.markets.all.get(id as usize)?.searches.iter().map(describe).join("; "))
     }
 
-    /// Whether some offer meets a market's terms, even if it cannot be had just now.
+    /// Whether some offer meets a market's terms, even if it cannot be had just now, or one of its
+    /// clouds has yet to say.
     pub fn has_match(&self, id: MarketId) -> bool {
         let mut searches = self.markets.all.get(id as usize).into_iter().flat_map(|m| &m.searches);
-        searches.any(|(_, Search { query, offers, .. })| {
-            offers.iter().any(|offer| query.objection(offer).is_none())
+        searches.any(|(_, search)| {
+            search.is_undecided()
+                || search.offers.iter().any(|offer| search.query.objection(offer).is_none())
         })
     }
 

@@ -68,7 +68,18 @@ impl Scheduler {
             };
             ids.push(specs.into_iter().map(submit_one).collect());
         }
-        ids.concat()
+        let ids = ids.concat();
+        self.expedite_searches(&ids);
+        ids
+    }
+
+    /// Somebody is waiting to see these jobs start. Only the first that may rent is favoured, so
+    /// that a sweep over many markets stays within the limits on searches.
+    fn expedite_searches(&mut self, ids: &[JobId]) {
+        let mut markets = ids.iter().filter_map(|id| Some(&self.jobs.get(id)?.renting.markets));
+        if let Some(markets) = markets.find(|markets| !markets.is_empty()) {
+            self.provisioner.markets.expedite(markets);
+        }
     }
 
     /// Queues a failed or cancelled job again, under its own id. Any other is left alone.
@@ -80,6 +91,7 @@ impl Scheduler {
             self.note(id, Level::Info, "resumed, with its files as they were submitted".into());
             let job = Job { ending: None, queued: self.now, vetted: false, retries_used: 0, ..job };
             self.admit(job, settled);
+            self.expedite_searches(&[id]);
         }
     }
 
@@ -107,7 +119,8 @@ impl Scheduler {
             }
         }
         let roles = job.spec.roles.iter().filter(|_| job.spec.may_rent());
-        let markets = roles.map(|role| self.provisioner.markets.of(role)).collect();
+        let markets =
+            roles.map(|role| self.provisioner.markets.of(role, job.spec.traffic())).collect();
         let entry = Entry {
             renting: Renting { markets, ..Renting::default() },
             coordinator: Coordinator::new(&job),

@@ -55,6 +55,11 @@ impl Scheduler {
         self.provisioner.open(name, rules);
     }
 
+    /// Lets every search go out that a policy asks for, in a simulation whose clouds have no quota.
+    pub fn allow_unlimited_searches(&mut self) {
+        self.provisioner.markets.are_searches_unlimited = true;
+    }
+
     pub fn set_budget(&mut self, budget: Budget) {
         self.unheard.funds |= std::mem::replace(&mut self.provisioner.budget, budget) != budget;
     }
@@ -114,7 +119,12 @@ impl Scheduler {
             ));
         }
         let bare = renting.markets.iter().find_map(|&market| self.provisioner.why_bare(market));
-        bare.map(|why| format!("waits for an offer; {why}")).or(renting.explanation.clone())
+        if let Some(why) = bare {
+            return Some(format!("waits for an offer; {why}"));
+        }
+        let pause = renting.markets.iter().find_map(|&id| self.provisioner.markets.why_paused(id));
+        let explanation = renting.explanation.clone()?;
+        Some([explanation].into_iter().chain(pause).join("; "))
     }
 
     /// Each slot of the job that has a rental, with it.
@@ -133,6 +143,9 @@ impl Scheduler {
     pub(super) fn house(&mut self, rental: RentalId, id: JobId, slots: &[u32]) {
         self.enrol_rental(rental);
         self.provisioner.house(rental, id, slots);
+        if let Some(entry) = self.jobs.get(&id) {
+            self.provisioner.markets.record_order(&entry.renting.markets);
+        }
         if let Some(Entry { job, renting, .. }) = self.edit(id) {
             renting.explanation = None;
             if !job.rentals.contains(&rental) {
@@ -335,6 +348,14 @@ impl Scheduler {
         let name = rental.machine();
         let mut jobs = rental.tenants().map(|stay| stay.job).unique().collect_vec();
 
+        if matches!(notice, Notice::Lost) {
+            for Entry { renting, .. } in jobs.iter().filter_map(|job| self.jobs.get(job)) {
+                match rental.times.ready {
+                    Some(_) => self.provisioner.markets.expedite(&renting.markets),
+                    None => self.provisioner.markets.record_failed_order(&renting.markets),
+                }
+            }
+        }
         self.untold.extend(jobs.iter().copied().filter(|_| !matches!(notice, Notice::Observed)));
         match notice {
             Notice::Say(level, text) => {

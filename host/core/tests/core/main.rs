@@ -4,6 +4,7 @@
 mod attempts;
 mod delegation;
 mod fallback;
+mod gpu_names;
 mod invariants;
 mod leases;
 mod policy;

@@ -3,5 +3,6 @@
 
 mod gce;
 mod lambda;
+mod search_quota;
 mod site;
 mod vast;

@@ -121,6 +121,17 @@ fn a_job_gets_the_model_that_it_names_even_one_that_turns_up_later() {
 }
 
 #[test]
+fn a_size_in_a_gpu_name_tells_apart_cards_of_one_name() {
+    let device = |index, memory_mib| Device { index, model: "RTX 3060".into(), memory_mib };
+    let devices = vec![device(0, 8192), device(1, 12288)];
+    let capacity = Capacity { cpus: 8 * WHOLE, memory_mib: 1000, devices, gpu_fault: None };
+    let mut fleet = Fleet::default().with("a", 8, &[]);
+    fleet.scheduler.handle(Input::MachineUp("a".into(), capacity));
+    fleet.submit([gpu(WHOLE, Some("3060 12GB")), gpu(WHOLE, Some("3060 12GB"))]);
+    assert_eq!(fleet.place(), ["1 a[1]"]);
+}
+
+#[test]
 fn a_gpu_that_somebody_else_uses_is_skipped() {
     let mut fleet = Fleet::default().with("a", 8, &["T4", "T4"]);
     fleet.scheduler.handle(Input::DevicesInUse("a".into(), [(0, "alice".into())].into()));

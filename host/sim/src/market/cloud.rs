@@ -22,6 +22,7 @@ impl<'a> Cloud<'a> {
         // The host searches at most once in three polls, which is then a tick. No rental expires.
         let (poll, expiry) = (scenario.tick / 3, scenario.tick * scenario.horizon() * 2);
         let expiry = expiry + Duration::from_hours(1);
+        scheduler.allow_unlimited_searches();
         scheduler.label_rentals(LABEL_PREFIX.into());
         scheduler.open_cloud(CLOUD, CloudRules { poll, expiry, ..CloudRules::default() });
         Self { scenario, provider: Provider::default() }

@@ -112,7 +112,6 @@ impl Gce {
             minimum: MINUTE,
             lasts: Some(LONGEST_RUN),
             enforcer: Enforcer::Provider,
-            labels: vec![("keeps-disk".into(), "true".into())],
             ..Offer::new(id, price)
         })
     }

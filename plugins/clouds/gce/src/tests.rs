@@ -108,7 +108,6 @@ fn offers_are_what_a_zone_has_at_prices_that_the_user_can_change() {
         assert!((offer(&gce, end).unwrap().price - price - extras).abs() < 1e-9, "{end}");
     }
     assert!(offer(&gce, "c2-a/spot").is_none());
-    assert_eq!(offer(&gce, "+t4/spot").unwrap().labels, [("keeps-disk".into(), "true".into())]);
 }
 
 #[test]

@@ -81,7 +81,6 @@ impl Ask {
             bandwidth: self.inet_down,
             unit: Some(self.id.to_string()),
             enforcer: Enforcer::Watchdog,
-            labels: vec![("keeps-disk".into(), "true".into())],
             ..Offer::new(id, machine_price + disk_price)
         })
     }

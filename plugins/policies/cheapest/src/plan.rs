@@ -5,9 +5,14 @@ use std::{collections::BTreeMap, rc::Rc};
 use schedhost_sdk::{
     Needs,
     acquisition::{
-        Allowance, Job, Lot, MINUTE, MarketId, Marketplace, Order, Rental, RentalId, Stage,
+        Allowance, Job, Lot, MINUTE, MarketId, Marketplace, Order, Rental, RentalId, Stage, hours,
     },
 };
+
+/// Traffic that costs less than this, plus a quarter of the time's cost, is no reason to move.
+const MINOR_TRAFFIC_DOLLARS: f64 = 0.25;
+/// The paid time that a new machine is taken to need before it works.
+const START_UP: u64 = 10 * MINUTE;
 
 /// What a plan makes least. The later aims are for when a limit rules the first one's plan out.
 #[derive(Clone, Copy)]
@@ -97,7 +102,8 @@ impl Planner<'_> {
         // Filling the busy ones first lets the idle ones go.
         rentals.sort_by(|a, b| {
             let key = |r: &Rental| (r.stage != Stage::Ready, r.is_idle());
-            key(a).cmp(&key(b)).then(a.price.total_cmp(&b.price))
+            let cost = |r: &Rental| r.whole_cost(self.job, self.work);
+            key(a).cmp(&key(b)).then(cost(a).total_cmp(&cost(b)))
         });
 
         let mut plan = Plan::default();
@@ -129,9 +135,29 @@ impl Planner<'_> {
             rental.houses(self.job.id) || plan.reused.iter().any(|&(id, _)| id == rental.id)
         };
         let rental = rentals.iter_mut().find(|rental| {
-            rental.takes(market, needs) && (seats(&rental.lot, needs) > 1 || !has_mate(rental))
+            rental.takes(market, needs)
+                && (seats(&rental.lot, needs) > 1 || !has_mate(rental))
+                && !self.loses_on_traffic(rental, market)
         })?;
         rental.room.admit(needs).then_some(rental.id)
+    }
+
+    /// Whether the job's traffic costs so much on a rental that a new machine would be cheaper.
+    /// The rental may have been chosen for a job that had little.
+    fn loses_on_traffic(&self, rental: &Rental, market: MarketId) -> bool {
+        let traffic = rental.lot.traffic_cost(self.job);
+        if traffic <= MINOR_TRAFFIC_DOLLARS + rental.price * hours(self.work) / 4.0 {
+            return false;
+        }
+        // Until there are offers to compare it with, it is passed over, which leads to a search.
+        let Some(lots) = self.market.last_lots(market) else { return true };
+        let cost = if rental.is_idle() { rental.whole_cost(self.job, self.work) } else { traffic };
+        let most_per_hour = self.market.budget().now.per_hour + rental.price;
+        lots.iter().any(|lot| {
+            lot.offer.price <= most_per_hour
+                && lot.traffic_cost(self.job) < traffic
+                && self.cost(lot) + lot.offer.price * hours(START_UP) < cost
+        })
     }
 
     /// Whether enough of a rental's life is left, or a new one would be little better.
@@ -202,7 +228,7 @@ impl Planner<'_> {
     /// A lot that will be gone before the work is done is a last resort.
     fn cost(&self, lot: &Lot) -> f64 {
         let is_brief = lot.offer.lasts.is_some_and(|lasts| lasts < self.work);
-        lot.cost(self.job.upload_bytes, self.work) * if is_brief { 100.0 } else { 1.0 }
+        lot.whole_cost(self.job, self.work) * if is_brief { 100.0 } else { 1.0 }
     }
 }
 

@@ -71,7 +71,12 @@ impl<'a> Round<'a> {
             None => {}
         }
         let allowance = self.allowance(market, job);
-        let plan = match self.plan(market, job, &slots, allowance) {
+        let may_search = |round: &Self, market: &mut Marketplace| {
+            // A job is given up only on fresh offers.
+            !round.is_blocked(market, job, &slots, allowance)
+                || round.hopeless(market, job, &market.least_shortfall(job)).is_some()
+        };
+        let plan = match self.plan(market, job, &slots, allowance, may_search) {
             Ok(plan) => plan,
             Err(since) => return self.await_offers(market, job, since),
         };
@@ -100,7 +105,13 @@ impl<'a> Round<'a> {
         let mut slots = market.shortfall(job.id);
         while !slots.is_empty() {
             let allowance = self.allowance(market, job);
-            let Ok(plan) = self.plan(market, job, &slots, allowance) else { break };
+            // One more member is worth a search, so the first slot of each role is tried alone.
+            let may_search = |round: &Self, market: &mut Marketplace| {
+                let mut firsts =
+                    job.parts().filter_map(|(.., own)| slots.iter().find(|s| own.contains(s)));
+                firsts.any(|&slot| !round.is_blocked(market, job, &[slot], allowance))
+            };
+            let Ok(plan) = self.plan(market, job, &slots, allowance, may_search) else { break };
             let Plan { reused, mut orders, .. } = plan;
             let wanted = orders.len();
             while !allowance.covers(&orders) {
@@ -126,12 +137,16 @@ impl<'a> Round<'a> {
         job: &Job,
         slots: &[u32],
         allowance: Allowance,
+        may_search: impl Fn(&Self, &mut Marketplace) -> bool,
     ) -> Result<Plan, Timestamp> {
         let free = self.planner(market, job, Vec::new()).best(slots, allowance);
         if free.unhoused.is_empty() {
             return Ok(free);
         }
         let markets = job.markets_of(&free.unhoused);
+        if !may_search(self, market) {
+            return Ok(self.planner(market, job, markets).best(slots, allowance));
+        }
         let refresh = self.policy.refresh.0.max(SECOND);
         // One answer may reserve all the money, so optional slots should be in it too. They are
         // not waited for long.
@@ -150,6 +165,19 @@ impl<'a> Round<'a> {
             market.wake_at(since + SEARCH_TIME);
         }
         Err(since)
+    }
+
+    /// Whether only a limit keeps these slots from being rented for.
+    fn is_blocked(
+        &self,
+        market: &mut Marketplace,
+        job: &Job,
+        slots: &[u32],
+        allowance: Allowance,
+    ) -> bool {
+        let plan = self.planner(market, job, job.markets_of(slots)).best(slots, allowance);
+        let orders = plan.unhoused.is_empty().then_some(plan.orders.as_slice());
+        market.is_blocked_by_limits(job, slots, orders, allowance)
     }
 
     fn planner<'b>(

@@ -39,6 +39,65 @@ fn traffic_and_upload_time_count_against_a_short_job() {
     }
 }
 
+/// It receives and sends 100 GB.
+fn talkative(id: u64) -> Job {
+    let label = |name: &str| (name.to_owned(), "100000000000".to_owned());
+    Job { labels: vec![label("inbound-bytes"), label("outbound-bytes")], ..job(id, 1, 1) }
+}
+
+#[test]
+fn the_image_and_the_traffic_each_way_are_priced() {
+    let choice = |job: Job, inbound_price, outbound_price, image_gb: Option<&str>| {
+        let mut metered = lot("metered", 1, 0.30);
+        metered.offer.inbound_price = inbound_price;
+        metered.offer.outbound_price = outbound_price;
+        metered.offer.labels.extend(image_gb.map(|size| ("image-gb".into(), size.into())));
+        bench("{}", [metered, lot("free", 1, 0.35)]).submit(job).run().housing()
+    };
+    assert_eq!(choice(job(1, 1, 1), 0.01, 0.0, None), ["free 1.0"]);
+    assert_eq!(choice(job(1, 1, 1), 0.01, 0.9, Some("1")), ["metered 1.0"]);
+    assert_eq!(choice(talkative(1), 0.01, 0.0, Some("1")), ["free 1.0"]);
+    assert_eq!(choice(talkative(1), 0.0, 0.01, None), ["free 1.0"]);
+}
+
+#[test]
+fn a_rental_is_reused_unless_the_next_job_has_too_much_traffic_for_it() {
+    let mut metered = lot("metered", 1, 0.30);
+    metered.offer.outbound_price = 0.9;
+    let mut bench = bench("{}", [metered, lot("free", 1, 0.35)]);
+    bench.limits.machines = 1;
+    bench.submit(job(1, 1, 1)).submit(job(2, 1, 1)).submit(talkative(3)).run();
+    assert_eq!(bench.finish(1).run().housing(), ["metered 2.0"]);
+    assert_eq!(count(&bench, |d| matches!(d, Decision::Rent(_))), 1);
+    assert_eq!(bench.finish(2).run().housing(), ["free 3.0"]);
+}
+
+#[test]
+fn a_job_that_waits_for_a_limit_does_not_search() {
+    let mut elastic = job(1, 6, 1);
+    elastic.roles[0].min_slots = 1;
+    for jobs in [vec![job(1, 1, 1), job(2, 1, 1)], vec![elastic]] {
+        // A cheaper machine would get round a limit on the price, so that has an hourly search.
+        for (machines, per_hour, searches) in [(1, 9.0, 1), (9, 1.5, 11)] {
+            let mut bench = bench("{}", [lot("one", 1, 1.0)]);
+            bench.limits.machines = machines;
+            bench.limits.per_hour = per_hour;
+            jobs.iter().for_each(|job| _ = bench.submit(job.clone()));
+            assert_eq!(bench.run().wait(10 * HOUR).housing(), ["one 1.0"]);
+            assert_eq!(count(&bench, |d| matches!(d, Decision::Search(_))), searches);
+        }
+    }
+}
+
+#[test]
+fn a_job_is_not_given_up_on_old_prices() {
+    let mut bench = bench("{}", [lot("old", 1, 1.0)]);
+    bench.limits.per_hour = 1.5;
+    bench.submit(job(1, 1, 1)).run().wait(10 * MINUTE);
+    bench.lots.push(lot("new", 1, 0.2));
+    assert_eq!(bench.submit(job(2, 2, 1)).run().housing(), ["old 1.0", "new 2.0", "new 2.1"]);
+}
+
 #[test]
 fn a_gang_shares_a_machine_only_where_its_gpus_are_cheaper() {
     let housing = |gpus, quad| {

@@ -41,6 +41,10 @@ impl History {
         self.misses = if was_had { 0 } else { self.misses + u32::from(left_on_demand) };
     }
 
+    pub fn has_begun(&self) -> bool {
+        self.looks.is_some()
+    }
+
     pub fn is_up(&self) -> bool {
         self.is_up
     }

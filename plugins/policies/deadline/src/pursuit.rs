@@ -48,13 +48,22 @@ impl Pursuit {
             gang.mode = Mode::OnDemand;
         }
         self.take_stock(market.now(), &gang);
-        if gang.all.is_empty() || !self.is_time_to_decide(market, job, &gang) {
+        if gang.all.is_empty() {
             return;
         }
         let left = work_left(job, market.now());
-        let quotes = Quotes::new(market, job, &gang.all, left.unwrap_or(60 * MINUTE));
+        let work = left.unwrap_or(60 * MINUTE);
+        let needs_offers = needs_offers(market, job, &gang, work);
+        if !needs_offers {
+            market.wake_at(market.now() + self.tick());
+        } else if !self.is_time_to_decide(market, job, &gang) {
+            return;
+        }
+        let quotes = Quotes::new(market, job, &gang.all, work);
         self.spot_price = quotes.price(Mode::Spot).or(self.spot_price);
-        self.history.observe(market.now(), gang.mode == Mode::Spot || quotes.spot.is_some());
+        if needs_offers || !self.history.has_begun() {
+            self.history.observe(market.now(), gang.mode == Mode::Spot || quotes.spot.is_some());
+        }
 
         let goal = match (job.progress.deadline, left) {
             (Some(deadline), Some(left)) => self.race(market, job, &gang, &quotes, deadline, left),
@@ -164,4 +173,14 @@ impl Pursuit {
             self.has_let_go = true;
         }
     }
+}
+
+/// Whether new offers could change what the job does next. Providers ration searches.
+fn needs_offers(market: &mut Marketplace, job: &Job, gang: &Gang, work: u64) -> bool {
+    if gang.missing.is_empty() {
+        let has_terms = job.progress.deadline.is_some() && job.progress.estimate.is_some();
+        return has_terms && gang.all.iter().any(|&slot| job.allows_spot(slot));
+    }
+    let quotes = Quotes::new(market, job, &gang.missing, work);
+    !market.is_blocked_by_limits(job, &gang.missing, quotes.lowest_priced(), market.budget().now)
 }

@@ -8,6 +8,8 @@ pub struct Quotes {
     /// Roles that allow no spot machine are on demand in this one too.
     pub spot: Option<Vec<Order>>,
     pub on_demand: Option<Vec<Order>>,
+    /// Whether spot costs more in all. Traffic can outweigh a lower hourly price.
+    pub is_spot_dearer: bool,
 }
 
 impl Quotes {
@@ -15,11 +17,17 @@ impl Quotes {
         let quote = |spot: bool| {
             let rank = |slot, lot: &Lot| {
                 (lot.offer.spot == (spot && job.allows_spot(slot)))
-                    .then(|| lot.cost(job.upload_bytes, work))
+                    .then(|| lot.whole_cost(job, work))
             };
             market.choose(job, slots, rank).ok()
         };
-        Self { spot: quote(true), on_demand: quote(false) }
+        let (spot, on_demand) = (quote(true), quote(false));
+        let cost = |orders: &[Order]| -> f64 {
+            orders.iter().map(|order| order.lot.whole_cost(job, work)).sum()
+        };
+        let both = spot.as_deref().zip(on_demand.as_deref());
+        let is_spot_dearer = both.is_some_and(|(spot, on_demand)| cost(spot) > cost(on_demand));
+        Self { spot, on_demand, is_spot_dearer }
     }
 
     pub fn of(&self, mode: Mode) -> Option<&[Order]> {
@@ -28,6 +36,13 @@ impl Quotes {
             Mode::Spot => self.spot.as_deref(),
             Mode::OnDemand => self.on_demand.as_deref(),
         }
+    }
+
+    /// The orders with the lower hourly price, which a budget is likelier to allow.
+    pub fn lowest_priced(&self) -> Option<&[Order]> {
+        let price = |orders: &[Order]| orders.iter().map(Order::price).sum::<f64>();
+        let quotes = self.spot.as_deref().into_iter().chain(self.on_demand.as_deref());
+        quotes.min_by(|a, b| price(a).total_cmp(&price(b)))
     }
 
     /// Dollars an hour.

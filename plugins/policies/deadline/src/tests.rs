@@ -1,7 +1,7 @@
 //! What only real runs meet. The rules themselves are tested in the simulator.
 
 use schedhost_sdk::acquisition::{
-    Cause, HOUR, Job, Lot, MINUTE,
+    Cause, Decision, HOUR, Job, Lot, MINUTE,
     bench::{Bench, job, lot},
 };
 
@@ -129,6 +129,29 @@ fn a_job_that_lacks_its_terms_runs_at_once_and_is_told_why() {
         assert_eq!(bench.submit(job).run().wait(HOUR).housing(), [machine]);
         assert!(bench.remarks(1).contains(remark) && bench.remarks(1).lines().count() < 2);
     }
+}
+
+#[test]
+fn spot_is_passed_over_if_its_traffic_makes_it_dearer() {
+    for deadline in [None, Some(9 * HOUR)] {
+        let mut job = timed(HOUR, 0);
+        job.progress.deadline = deadline;
+        job.labels.push(("outbound-bytes".into(), "100000000000".into()));
+        let mut bench = bench(true);
+        bench.lots[1].offer.outbound_price = 0.9;
+        assert_eq!(bench.submit(job).run().housing(), ["on-demand 1.0"]);
+    }
+}
+
+#[test]
+fn it_does_not_search_for_a_job_that_cannot_move_or_that_a_limit_holds_back() {
+    let mut bench = bench(true);
+    bench.limits.machines = 1;
+    bench.submit(job(1, 1, 1)).submit(Job { id: 2, ..timed(HOUR, 30 * HOUR) });
+    bench.jobs.get_mut(&1).unwrap().priority = 1;
+    assert_eq!(bench.run().wait(10 * HOUR).housing(), ["on-demand 1.0"]);
+    assert_eq!(bench.decisions.iter().filter(|d| matches!(d, Decision::Search(_))).count(), 1);
+    assert_eq!(bench.finish(1).run().housing(), ["spot 2.0"]);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use schedhost_sdk::{
     acquisition::{Job, Lot},
-    cloud::is_model,
+    cloud::is_gpu,
 };
 use serde::Deserialize;
 
@@ -107,7 +107,7 @@ impl Choice {
         let place = |names: &[String], is_named: &dyn Fn(&str) -> bool| {
             if names.is_empty() { Some(0) } else { names.iter().position(|name| is_named(name)) }
         };
-        let model = place(&self.models, &|name| is_model(&offer.gpu_model, name))?;
+        let model = place(&self.models, &|name| is_gpu(&offer.gpu_model, offer.vram_mib, name))?;
         let zone = place(&self.zones, &|name| is_within(&offer.zone, name))?;
         (offer.spot || !self.only_spot).then_some((self.prefers_spot && !offer.spot, model, zone))
     }

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use schedhost_sdk::{
     JobId,
     acquisition::{
-        Allowance, Buyer, Job, Lot, MINUTE, Marketplace, Order, Rental, Span, Turn, dollars,
+        Allowance, Buyer, HOUR, Job, MINUTE, Marketplace, Order, Rental, Span, Turn, dollars,
     },
 };
 
@@ -102,22 +102,30 @@ impl SpotTrain {
             market.release_where(|rental| rental.houses(job.id));
             return Turn::Wait(format!("waits behind job {first}, which needs machines first"));
         }
+        let (now, at_best) = (market.budget().now, market.budget().at_best);
+        let choose = |market: &Marketplace| {
+            let best = choose_best(market, job, &slots, choices, f64::INFINITY)?;
+            if at_best.covers(&best) && (job.started.is_none() || now.covers(&best)) {
+                return Ok(best);
+            }
+            Ok(choose_lowest_price(market, job, &slots, choices).unwrap_or(best))
+        };
+        let is_hopeless = |orders: &[Order]| {
+            !at_best.covers(orders) && job.started.is_none() && job.machines.is_empty()
+        };
+        // A job is given up only on fresh offers.
+        let known = choose(market).ok();
+        let is_blocked = !known.as_deref().is_some_and(is_hopeless)
+            && market.is_blocked_by_limits(job, &slots, known.as_deref(), now);
         // Optional slots too, since one answer may reserve all the money.
-        if !market.refresh(job, &short, REFRESH) {
+        if !is_blocked && !market.refresh(job, &short, REFRESH) {
             let is_first = job.markets.iter().all(|&id| market.last_lots(id).is_none());
             return if is_first { Turn::Wait("waits for offers".into()) } else { Turn::Pass };
         }
-        let rank =
-            |slot: u32, lot: &Lot| Some((choices.get(slot as usize)?.rank(lot)?, lot.offer.price));
-        let mut orders = match market.choose(job, &slots, rank) {
+        let orders = match choose(market) {
             Ok(orders) => orders,
             Err(slot) => return Turn::Wait(out_of_stock(job, slot, choices)),
         };
-        let (now, at_best) = (market.budget().now, market.budget().at_best);
-        if !at_best.covers(&orders) || (job.started.is_some() && !now.covers(&orders)) {
-            let cheapest = market.choose(job, &slots, |slot, lot| Some(rank(slot, lot)?.1));
-            orders = cheapest.unwrap_or(orders);
-        }
         if now.covers(&orders) {
             market.rent(job.id, orders);
             round.housed.insert(job.id);
@@ -125,7 +133,7 @@ impl SpotTrain {
         }
         if at_best.covers(&orders) {
             round.first.get_or_insert(job.id);
-        } else if job.started.is_none() && job.machines.is_empty() {
+        } else if is_hopeless(&orders) {
             let reason = format!("needs {}; raise it in [budget]", excess(&orders, at_best));
             market.give_up(job.id, reason);
             return Turn::Served;
@@ -137,19 +145,46 @@ impl SpotTrain {
 /// Each takes the best that is on offer and that the budget allows.
 fn house_optional(market: &mut Marketplace, job: &Job, choices: &[Choice]) {
     let slots = market.shortfall(job.id);
-    if !market.refresh(job, &slots, REFRESH) {
+    let is_blocked = slots.iter().all(|&slot| {
+        let cheapest = choose_lowest_price(market, job, &[slot], choices).ok();
+        market.is_blocked_by_limits(job, &[slot], cheapest.as_deref(), market.budget().now)
+    });
+    if is_blocked || !market.refresh(job, &slots, REFRESH) {
         return;
     }
     for slot in slots {
         let per_hour = market.budget().now.per_hour;
-        let rank = |slot: u32, lot: &Lot| {
-            let rank = choices.get(slot as usize)?.rank(lot)?;
-            (lot.offer.price <= per_hour + 1e-12).then_some((rank, lot.offer.price))
-        };
-        if let Ok(orders) = market.choose(job, &[slot], rank) {
+        if let Ok(orders) = choose_best(market, job, &[slot], choices, per_hour) {
             market.rent(job.id, orders);
         }
     }
+}
+
+/// Chooses by the slots' lists and then by the whole cost, among lots of up to `per_hour`.
+fn choose_best(
+    market: &Marketplace,
+    job: &Job,
+    slots: &[u32],
+    choices: &[Choice],
+    per_hour: f64,
+) -> Result<Vec<Order>, u32> {
+    let work = job.work_left(market.now()).unwrap_or(HOUR).max(MINUTE);
+    market.choose(job, slots, |slot, lot| {
+        let rank = choices.get(slot as usize)?.rank(lot)?;
+        (lot.offer.price <= per_hour + 1e-12).then(|| (rank, lot.whole_cost(job, work)))
+    })
+}
+
+/// Chooses the lowest hourly price that the slots' lists allow, to stay within the budget.
+fn choose_lowest_price(
+    market: &Marketplace,
+    job: &Job,
+    slots: &[u32],
+    choices: &[Choice],
+) -> Result<Vec<Order>, u32> {
+    market.choose(job, slots, |slot, lot| {
+        choices.get(slot as usize)?.rank(lot).map(|_| lot.offer.price)
+    })
 }
 
 fn out_of_stock(job: &Job, slot: u32, choices: &[Choice]) -> String {

@@ -1,7 +1,7 @@
 use schedhost_sdk::{
     Role,
     acquisition::{
-        Cause, Job, MINUTE,
+        Cause, Decision, HOUR, Job, MINUTE,
         bench::{Bench, job, lot},
     },
 };
@@ -114,5 +114,30 @@ fn what_cannot_work_fails_its_job_with_the_reason() {
     ] {
         let remarks = bench.submit(cluster(id, 2, params)).run().remarks(id);
         assert!(remarks.contains(reason) && bench.jobs.is_empty(), "{remarks}");
+    }
+}
+
+#[test]
+fn the_whole_cost_breaks_a_tie_and_a_size_is_compared_with_the_memory() {
+    let mut bench = Bench::<SpotTrain>::new(r#"{"gpu_models": ["V100 32GB"]}"#).unwrap();
+    bench.lots = vec![lot("small", 1, 0.1), lot("metered", 1, 0.30), lot("free", 1, 0.35)];
+    bench.lots[1..].iter_mut().for_each(|lot| lot.offer.vram_mib = 32 << 10);
+    bench.lots[1].offer.outbound_price = 0.9;
+    let labels = vec![("outbound-bytes".into(), "1000000000".into())];
+    assert_eq!(bench.submit(Job { labels, ..job(1, 1, 1) }).run().housing(), ["free 1.0"]);
+}
+
+#[test]
+fn a_job_that_waits_for_a_machine_limit_does_not_search() {
+    for jobs in [vec![job(1, 2, 1), job(2, 1, 1)], vec![cluster(1, 1, "{}")]] {
+        let mut bench = bench("{}");
+        bench.limits.machines = 2;
+        jobs.into_iter().for_each(|job| _ = bench.submit(job));
+        let searches = |bench: &Bench<SpotTrain>| {
+            bench.decisions.iter().filter(|d| matches!(d, Decision::Search(_))).count()
+        };
+        let at_first = searches(bench.run());
+        assert_eq!(searches(bench.wait(10 * HOUR)), at_first);
+        assert_eq!(bench.housing().len(), 2);
     }
 }

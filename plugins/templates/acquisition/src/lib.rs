@@ -1,6 +1,6 @@
 //! Rents the cheapest machine for each member, and gives it back once it is idle.
 
-use schedhost_sdk::acquisition::{Buyer, Job, Lot, MINUTE, Marketplace, Order, Rental, Turn};
+use schedhost_sdk::acquisition::{Buyer, HOUR, Job, Lot, MINUTE, Marketplace, Order, Rental, Turn};
 
 /// The fields are the plugin's settings. Mark any state of your own `#[serde(skip)]`.
 #[derive(Default, serde::Deserialize)]
@@ -27,24 +27,28 @@ impl Buyer for Thrifty {
 impl Thrifty {
     /// Rents all that a job cannot start without, or nothing, and then says why it waits.
     fn house(&self, market: &mut Marketplace, job: &Job) -> Result<(), &'static str> {
-        let mut orders: Vec<Order> = Vec::new();
-        let mut cloud = market.rentals_of(job.id).next().map(|rental| rental.lot.cloud.clone());
-        for slot in market.shortfall(job.id).into_iter().filter(|&slot| job.requires(slot)) {
-            let Some((_, stock, _)) = job.part(slot) else { continue };
-            // Each lot meets the slot's needs. If they are stale, this asks the clouds again.
-            let lots = market.fresh_lots(stock, MINUTE).ok_or("waits for offers")?;
-            let suits = |lot: &&Lot| {
-                !self.avoid_zones.contains(&lot.offer.zone)
-                    && !orders.iter().any(|order| order.lot.excludes(lot))
-                    && (!job.needs_peers() || cloud.as_ref().is_none_or(|it| *it == lot.cloud))
-            };
-            let cheapest =
-                lots.iter().filter(suits).min_by(|a, b| a.offer.price.total_cmp(&b.offer.price));
-            let lot = cheapest.ok_or("waits for an offer that suits it")?;
-            cloud.get_or_insert_with(|| lot.cloud.clone());
-            orders.push(Order::new(lot, [slot]));
+        let mut slots = market.shortfall(job.id);
+        slots.retain(|&slot| job.requires(slot));
+        // Providers ration searches, so none is made while only the budget is in the way.
+        let known = self.choose(market, job, &slots);
+        if market.is_blocked_by_limits(job, &slots, known.as_deref(), market.budget().now) {
+            return Err("waits for the budget");
         }
+        // If the offers are stale, this asks the clouds again.
+        if !market.refresh(job, &slots, MINUTE) {
+            return Err("waits for offers");
+        }
+        let orders = self.choose(market, job, &slots).ok_or("waits for an offer that suits it")?;
         market.rent(job.id, orders).then_some(()).ok_or("waits for the budget")
+    }
+
+    /// For each slot, the known lot that costs least with its traffic. Every lot meets its needs.
+    fn choose(&self, market: &Marketplace, job: &Job, slots: &[u32]) -> Option<Vec<Order>> {
+        let work = job.work_left(market.now()).unwrap_or(HOUR).max(MINUTE);
+        let cost = |_slot, lot: &Lot| {
+            (!self.avoid_zones.contains(&lot.offer.zone)).then(|| lot.whole_cost(job, work))
+        };
+        market.choose(job, slots, cost).ok()
     }
 }
 

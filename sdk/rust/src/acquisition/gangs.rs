@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 
-use super::{Job, Lot, MarketId, Marketplace, Order, brief};
+use super::{Allowance, HOUR, Job, Lot, MarketId, Marketplace, Order, brief};
 use crate::Timestamp;
 
 /// Where a queued gang stands that has been found with some of its rentals, but not all.
@@ -18,6 +18,36 @@ impl Marketplace {
     pub fn refresh(&mut self, job: &Job, slots: &[u32], max_age: u64) -> bool {
         let markets = job.markets_of(slots).into_iter();
         markets.filter(|&market| self.fresh_lots(market, max_age).is_none()).count() == 0
+    }
+
+    /// Whether a search for these slots would be wasted, because only `allowance` stands in the
+    /// way until a rental ends. Providers ration searches, so ask this before you
+    /// [`refresh`](Self::refresh).
+    ///
+    /// `orders` are the least that would do, chosen from the [last lots](Self::last_lots); pass
+    /// `None` if those are not enough. Where a cheaper or larger machine would help, this still
+    /// lets a search through after each rental's end and once an hour.
+    pub fn is_blocked_by_limits(
+        &mut self,
+        job: &Job,
+        slots: &[u32],
+        orders: Option<&[Order]>,
+        allowance: Allowance,
+    ) -> bool {
+        let stocked = job.markets_of(slots).into_iter().map(|market| self.stocked_at(market));
+        let Some(oldest) = stocked.min().flatten() else { return false };
+        if self.rentals.is_empty() {
+            return false;
+        }
+        if allowance.machines == 0 {
+            return true;
+        }
+        let is_recent = Some(oldest) >= self.last_end && self.now < oldest + HOUR;
+        let is_blocked = is_recent && orders.is_some_and(|orders| !allowance.covers(orders));
+        if is_blocked {
+            self.wake_at(oldest + HOUR);
+        }
+        is_blocked
     }
 
     /// A machine for each slot: of the [last lots](Self::last_lots) that `rank` accepts, the one

@@ -1,11 +1,19 @@
 //! Questions about one job, lot or rental.
 
-use std::ops::Range;
+use std::{ops::Range, str::FromStr};
 
 use serde::de::DeserializeOwned;
 
 use super::{Job, Lot, MarketId, Rental, RentalId, Stage, hours};
 use crate::{Device, JobId, Machine, Needs, Role, Timestamp};
+
+const GIGABYTE: f64 = 1e9;
+/// The host assumes the same of an offer that does not state the size of its image.
+const IMAGE_GB: f64 = 8.0;
+
+fn number<T: FromStr>(labels: &[(String, String)], name: &str) -> Option<T> {
+    labels.iter().find(|(key, _)| key == name)?.1.parse().ok()
+}
 
 impl Job {
     /// Each role, with its market and the numbers of its slots.
@@ -50,6 +58,16 @@ impl Job {
     /// Reads a type from its `params`. An error names the key.
     pub fn read_params<T: DeserializeOwned>(&self) -> Result<T, String> {
         crate::glue::parse_settings(&self.params).map_err(|error| format!("params.{error}"))
+    }
+
+    /// The bytes that one of its machines is expected to receive in all, apart from the image.
+    pub fn inbound_bytes(&self) -> u64 {
+        number(&self.labels, "inbound-bytes").unwrap_or(self.upload_bytes)
+    }
+
+    /// The bytes that one of its machines is expected to send in all.
+    pub fn outbound_bytes(&self) -> u64 {
+        number(&self.labels, "outbound-bytes").unwrap_or(0)
     }
 
     fn is(&self, label: &str) -> bool {
@@ -98,10 +116,31 @@ impl Lot {
         megabits.map_or(0, |rate| (bytes as f64 * 8.0 / (rate * 1e3)) as u64)
     }
 
-    /// The dollars for receiving `upload_bytes` and then running for `work`.
+    /// The dollars for receiving `upload_bytes` and then running for `work`. It leaves out all
+    /// other traffic, so rank lots by [`whole_cost`](Self::whole_cost).
     pub fn cost(&self, upload_bytes: u64, work: u64) -> f64 {
+        self.time_cost(upload_bytes, work)
+            + upload_bytes as f64 / GIGABYTE * self.offer.inbound_price
+    }
+
+    /// The dollars for renting it and running `job` on it for `work`: the paid time, the download
+    /// of its image, and all of the job's traffic.
+    pub fn whole_cost(&self, job: &Job, work: u64) -> f64 {
+        let stated = number(&self.offer.labels, "image-gb").filter(|gb| (0.0..1e6).contains(gb));
+        let image_cost = stated.unwrap_or(IMAGE_GB) * self.offer.inbound_price;
+        self.time_cost(job.upload_bytes, work) + image_cost + self.traffic_cost(job)
+    }
+
+    /// The dollars for all that one of the job's machines receives and sends, apart from the image.
+    pub fn traffic_cost(&self, job: &Job) -> f64 {
+        let inbound = job.inbound_bytes() as f64 * self.offer.inbound_price;
+        let outbound = job.outbound_bytes() as f64 * self.offer.outbound_price;
+        (inbound + outbound) / GIGABYTE
+    }
+
+    fn time_cost(&self, upload_bytes: u64, work: u64) -> f64 {
         let held = self.upload_time(upload_bytes).saturating_add(work).max(self.offer.minimum);
-        hours(held) * self.offer.price + upload_bytes as f64 / 1e9 * self.offer.inbound_price
+        hours(held) * self.offer.price
     }
 }
 
@@ -127,6 +166,12 @@ impl Rental {
             markets,
             labels: Vec::new(),
         }
+    }
+
+    /// The dollars for running `job` on it for `work`. It has its image already.
+    pub fn whole_cost(&self, job: &Job, work: u64) -> f64 {
+        let held = self.lot.upload_time(job.upload_bytes).saturating_add(work);
+        hours(held) * self.price + self.lot.traffic_cost(job)
     }
 
     /// Whether it has no tenant, and is not on its way out.

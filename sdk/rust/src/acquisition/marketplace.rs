@@ -23,6 +23,8 @@ pub struct Marketplace {
     pub(super) shelves: BTreeMap<MarketId, Shelf>,
     pub(super) rentals: BTreeMap<RentalId, Rental>,
     pub(super) told: BTreeMap<JobId, Told>,
+    /// When a rental last ended.
+    pub(super) last_end: Option<Timestamp>,
     pub(super) call: Call,
 }
 
@@ -51,7 +53,7 @@ pub(super) struct Told {
 #[derive(Debug, Default)]
 pub(super) struct Shelf {
     pub lots: Rc<[Lot]>,
-    /// When its clouds were last asked, by the host's account.
+    /// When a search was last answered, by the host's account.
     at: Option<Timestamp>,
     /// When the lots were last new.
     filled: Option<Timestamp>,
@@ -187,6 +189,7 @@ impl Marketplace {
             }
             Change::Rental(rental) => drop(self.rentals.insert(rental.id, rental)),
             Change::RentalGone(end) => {
+                self.last_end = Some(self.now);
                 let rental = self.rentals.remove(&end.rental);
                 self.call.ended.extend(rental.map(|rental| (rental, end.cause)));
             }

@@ -155,7 +155,6 @@ fn heavy_traffic_brings_a_search_for_cheaper_traffic() {
     assert_eq!(Vast::default().offers(&query("10")).unwrap().len(), 16);
     let offers = Vast::default().offers(&query("500.0")).unwrap();
     assert_eq!(offers[16].id, "17");
-    assert_eq!(offers[16].labels, [("keeps-disk".to_owned(), "true".to_owned())]);
     let sent = script.request(2).body_json();
     let ceilings = json!([sent["inet_down_cost"]["lte"], sent["inet_up_cost"]["lte"]]);
     assert_eq!(ceilings, json!([0.01, 0.05]));

@@ -34,6 +34,7 @@ impl Pursuit {
             _ => quotes.price(Mode::OnDemand),
         };
         let discount = match (self.spot_price, on_demand_price) {
+            _ if quotes.is_spot_dearer => 1.0,
             (_, Some(0.0)) => 1.0,
             (Some(spot), Some(on_demand)) => spot / on_demand,
             _ => 0.0,
@@ -147,6 +148,7 @@ pub(super) fn without_terms(
     market.warn(job.id, "terms", text);
     match (quotes.price(Mode::Spot), quotes.price(Mode::OnDemand)) {
         _ if gang.mode != Mode::Idle => gang.mode,
+        (Some(_), Some(_)) if quotes.is_spot_dearer => Mode::OnDemand,
         (Some(spot), Some(on_demand)) if !is_urgent && spot < on_demand => Mode::Spot,
         (Some(_), None) => Mode::Spot,
         _ => Mode::OnDemand,

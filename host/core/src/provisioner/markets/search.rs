@@ -1,0 +1,137 @@
+//! One market's offers on one cloud, and when that cloud is next asked for them.
+//!
+//! A policy's request is always answered within the shortest gap. If the cloud may not be searched
+//! by then, the answer is the offers that are already known, so a limit on searches holds up no job
+//! for which there is an offer.
+
+use std::time::Duration;
+
+use super::pacer::{Pacer, Priority};
+use crate::{Fault, Offer, Query, Timestamp};
+
+/// After this many of the pacer's intervals, known offers are too old to rely on.
+const STALE_AFTER: u32 = 5;
+
+#[derive(Default)]
+pub(super) struct Search {
+    pub query: Query,
+    pub offers: Vec<Offer>,
+    pub fault: Option<Fault>,
+    /// When the policy was last answered, from the cloud or from the known offers.
+    pub answered: Option<Timestamp>,
+    /// When the policy must next be answered.
+    answer_due: Option<Timestamp>,
+    /// Until when the cloud should still be searched for the policy's last request.
+    wanted_until: Option<Timestamp>,
+    is_under_way: bool,
+    /// When the cloud last replied, even if with a fault.
+    pub replied: Option<Timestamp>,
+    /// When the cloud last sent offers.
+    fetched: Option<Timestamp>,
+    is_stale: bool,
+    /// What has happened since the last search to make the next one more pressing.
+    priority: Priority,
+    /// The gap between searches. It doubles with each one that leads to no order.
+    backoff: Duration,
+}
+
+impl Search {
+    /// Takes in a policy's request.
+    pub fn request(&mut self, priority: Priority, pacer: &Pacer, now: Timestamp) {
+        if self.is_under_way {
+            return;
+        }
+        let due = self.answered.map_or(now, |last| now.max(last + pacer.shortest_gap()));
+        self.answer_due = Some(due);
+        self.wanted_until = Some(due + pacer.interval());
+        let age = self.fetched.map(|fetched| now.since(fetched));
+        self.is_stale = age.is_none_or(|age| age > pacer.interval() * STALE_AFTER);
+        self.priority = self.priority.max(priority);
+    }
+
+    /// Has a search that failed repeated as soon as the pacer allows.
+    pub fn retry(&mut self) {
+        if self.fault.take().is_some() && !self.is_under_way {
+            self.replied = None;
+            self.wanted_until = Some(Timestamp(u64::MAX));
+            self.priority = self.priority.max(Priority::Urgent);
+        }
+    }
+
+    /// A job has been given a machine, so the last request needs no better answer.
+    pub fn record_order(&mut self) {
+        self.backoff = Duration::ZERO;
+        if self.answer_due.is_none() {
+            self.wanted_until = None;
+        }
+    }
+
+    pub fn priority(&self) -> Priority {
+        self.priority.max(if self.is_stale { Priority::Urgent } else { Priority::Routine })
+    }
+
+    /// Whether the cloud has yet to say what it has: it was not asked, or it was busy.
+    pub fn is_undecided(&self) -> bool {
+        self.fetched.is_none() && matches!(self.fault, None | Some(Fault::Busy(_)))
+    }
+
+    pub fn next_wake(&self, pacer: &Pacer) -> Option<Timestamp> {
+        self.answer_due.into_iter().chain(self.send_time(pacer)).min()
+    }
+
+    /// When the cloud is to be searched, if that comes before the request lapses.
+    pub fn send_time(&self, pacer: &Pacer) -> Option<Timestamp> {
+        let wanted_until = self.wanted_until?;
+        let backoff =
+            if self.priority == Priority::Routine { self.backoff } else { Duration::ZERO };
+        let after_backoff = self.replied.map(|last| last + backoff.max(pacer.shortest_gap()));
+        let own_time = after_backoff.max(self.answer_due).unwrap_or_default();
+        Some(own_time.max(pacer.allowed_at(self.priority()))).filter(|time| *time <= wanted_until)
+    }
+
+    /// Marks the search as sent if its time has come, and says whether it has.
+    pub fn send_if_due(&mut self, pacer: &mut Pacer, now: Timestamp) -> bool {
+        if self.send_time(pacer).is_none_or(|time| time > now) {
+            self.wanted_until.take_if(|until| *until < now);
+            return false;
+        }
+        pacer.record_search(now);
+        self.is_under_way = true;
+        self.answer_due = None;
+        self.wanted_until = None;
+        self.priority = Priority::Routine;
+        true
+    }
+
+    /// Lets the known offers answer the request if its time has come, and says whether it has.
+    pub fn answer_if_due(&mut self, now: Timestamp) -> bool {
+        let is_due = self.answer_due.take_if(|due| *due <= now).is_some();
+        if is_due {
+            self.answered = Some(now);
+        }
+        is_due
+    }
+
+    pub fn record_reply(
+        &mut self,
+        reply: Result<Vec<Offer>, Fault>,
+        pacer: &Pacer,
+        now: Timestamp,
+    ) {
+        self.is_under_way = false;
+        self.answered = Some(now);
+        self.replied = Some(now);
+        if !matches!(reply, Err(Fault::Busy(_))) {
+            self.backoff = (self.backoff * 2).max(pacer.shortest_gap()).min(pacer.interval());
+        }
+        match reply {
+            Ok(offers) => {
+                self.offers = offers;
+                self.fetched = Some(now);
+                self.fault = None;
+            }
+            // The old offers stand: at worst one turns out to be gone.
+            Err(fault) => self.fault = Some(fault),
+        }
+    }
+}
