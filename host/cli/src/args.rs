@@ -113,11 +113,8 @@ pub enum Command {
     /// Write, build, examine and swap plugins
     #[command(subcommand)]
     Plugin(crate::commands::plugin::args::Command),
-    /// Check the config, plugins, credentials and machines, and rent nothing
-    Doctor {
-        #[command(flatten)]
-        format: Format,
-    },
+    /// Check the config, plugins, credentials and machines; with --rent, try a real rental
+    Doctor(renting::Doctor),
     /// Print a script that completes commands and flags in a shell
     Completions { shell: clap_complete::Shell },
     /// Average safetensors checkpoints

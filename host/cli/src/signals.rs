@@ -1,10 +1,18 @@
 //! The signals that end a command.
 
-use std::process::ExitCode;
+use std::{
+    process::ExitCode,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering},
+    },
+};
 
 use anyhow::Result;
 use schedhost_core::Signal;
 use tokio::signal::unix::{self, SignalKind};
+
+use crate::output::terminal::say;
 
 /// From its creation on, none of them kills the process.
 pub struct Signals {
@@ -27,6 +35,49 @@ impl Signals {
             _ = self.interrupt.recv() => Signal::Int,
             _ = self.terminate.recv() => Signal::Term,
         }
+    }
+}
+
+/// Lets a command that has made machines destroy them before a signal ends it.
+#[derive(Default)]
+pub struct Interruption {
+    flag: Arc<AtomicBool>,
+    signal: Arc<OnceLock<Signal>>,
+}
+
+impl Interruption {
+    /// From now on, a signal only sets the flag and prints `message`.
+    pub fn watch(&self, message: &'static str) -> Result<()> {
+        let kinds = [
+            (SignalKind::interrupt(), Signal::Int),
+            (SignalKind::terminate(), Signal::Term),
+            (SignalKind::hangup(), Signal::Term),
+        ];
+        for (kind, signal) in kinds {
+            let mut arrivals = unix::signal(kind)?;
+            let (flag, first) = (self.flag(), self.signal.clone());
+            tokio::spawn(async move {
+                while arrivals.recv().await.is_some() {
+                    first.get_or_init(|| signal);
+                    flag.store(true, Ordering::Relaxed);
+                    say(message);
+                }
+            });
+        }
+        Ok(())
+    }
+
+    pub fn flag(&self) -> Arc<AtomicBool> {
+        self.flag.clone()
+    }
+
+    pub fn is_set(&self) -> bool {
+        self.flag.load(Ordering::Relaxed)
+    }
+
+    /// The first signal that arrived.
+    pub fn signal(&self) -> Option<Signal> {
+        self.signal.get().copied()
     }
 }
 

@@ -16,6 +16,7 @@ mod event;
 // The SDK has the rule for GPU names, so that the host and its plugins cannot disagree.
 #[path = "../../../sdk/rust/src/cloud/model.rs"]
 mod gpu_name;
+mod hardware;
 mod id;
 mod job;
 mod launch;
@@ -47,6 +48,7 @@ pub use delegation::{
     OutsideStatus, Receipt,
 };
 pub use event::{Event, Happening, Level, Metrics, Phase, Round, Span, Work};
+pub use hardware::{Defect, Hardware};
 pub use id::{JobId, MemberId};
 pub use job::{Attempt, Doubt, Ending, Job, Progress, State, Sweep, Training};
 pub use launch::{Allocation, Mount, Plan, PlannedProcess, Seat, Site, is_variable_name};

@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, fmt, str::FromStr};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Allocation, Capacity, CloudReply, CloudRequest, Contact, Event, Exit, Fault, Frozen, Job,
-    JobId, MemberId, Metrics, Plan, Rental, Round, Site, Subject, Timestamp, Work,
+    Allocation, Capacity, CloudReply, CloudRequest, Contact, Event, Exit, Fault, Frozen, Hardware,
+    Job, JobId, MemberId, Metrics, Plan, Rental, Round, Site, Subject, Timestamp, Work,
 };
 
 /// A save that the job goes on without if attempts fail on it.
@@ -21,6 +21,8 @@ pub struct Trial {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Input {
     MachineUp(String, Capacity),
+    /// Takes the place of `MachineUp` for a rental that has never been ready.
+    MachineInspected(String, Hardware),
     MachineDown(String, String),
     /// A machine that was down is being tried again, for the sake of a new job.
     MachineRetried(String),

@@ -177,6 +177,11 @@ impl Rental {
             + self.traffic_cost
     }
 
+    /// The dollars that its image and all of its jobs' traffic are expected to cost.
+    pub fn traffic_estimate(&self) -> f64 {
+        self.image_cost + self.expected_traffic.whole + self.expected_traffic.results
+    }
+
     /// The most that it can come to within its lease.
     pub fn reservation(&self, now: Timestamp) -> f64 {
         let Some(lease) = self.lease else { return self.cost(now) };

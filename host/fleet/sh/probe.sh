@@ -48,13 +48,3 @@ fi
 [ -z "${SSH_CONNECTION-}" ] || echo "connection $SSH_CONNECTION"
 [ -z "${CUDA_VISIBLE_DEVICES+set}" ] || echo "visible $CUDA_VISIBLE_DEVICES"
 PATH=$PATH:/sbin:/usr/sbin ip -o address 2>/dev/null | sed 's/^/address /'
-limit=''
-! command -v timeout >/dev/null || limit='timeout 30'
-if gpus=$($limit nvidia-smi --query-gpu=index,uuid,memory.total,name --format=csv,noheader,nounits 2>&1); then
-    echo "$gpus" | sed 's/^/gpu /'
-    $limit nvidia-smi -L 2>/dev/null | sed 's/^/listed /'
-elif [ $? = 124 ]; then
-    fail 'nvidia-smi hangs'
-elif command -v nvidia-smi >/dev/null; then
-    echo "gpu_fault $gpus" | head -n 1
-fi

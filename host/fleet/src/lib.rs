@@ -5,6 +5,7 @@
 //! waits for the next one and runs again; callers see only real failures, and cancel by dropping.
 
 mod checkpoint;
+mod checkup;
 mod direct;
 mod error;
 mod exchange;
@@ -36,6 +37,7 @@ mod workspace;
 mod written;
 
 pub use checkpoint::{Courier, Fetched};
+pub use checkup::{Checkup, Python, StopProgress, checkup_watchdog};
 pub use error::Error;
 pub use exchange::{Exchange, Parcel};
 pub use forward::Forward;

@@ -1,6 +1,7 @@
 //! Finding out what a machine has.
 
 mod gpu_users;
+mod hardware;
 
 use std::{collections::BTreeMap, net::IpAddr};
 
@@ -19,6 +20,8 @@ use crate::{
 const MAX_FACTS: usize = 10_000;
 const MAX_FACT_BYTES: usize = 4096;
 const MAX_DEVICES: usize = 256;
+
+const LIST_GPUS: &str = include_str!("../sh/gpus.sh");
 
 #[derive(Debug, Default)]
 pub(crate) struct Facts {
@@ -60,7 +63,8 @@ pub(crate) async fn probe(
     spec: &MachineSpec,
     own: &str,
 ) -> Result<Facts, Setback> {
-    let script = sh!("workdir={} own={}\n", spec.workdir, own) + include_str!("../sh/probe.sh");
+    let script =
+        sh!("workdir={} own={}\n", spec.workdir, own) + include_str!("../sh/probe.sh") + LIST_GPUS;
     let facts =
         parse(&String::from_utf8_lossy(&session.run(Lane::Quick, &script).await?), spec, own)?;
     Ok(Facts { kit: kit::install(session, &facts.cache).await?, ..facts })

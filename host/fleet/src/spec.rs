@@ -1,5 +1,6 @@
 use std::time::Duration;
 
+use schedhost_core::Timestamp;
 use schedhost_ssh::{Answers, Rented, Target};
 use serde::{Deserialize, Serialize};
 
@@ -54,6 +55,16 @@ impl MachineSpec {
             lost_after: Duration::from_secs(600),
             lease: None,
             ignored_gpu_processes: IgnoredGpuProcesses::default(),
+        }
+    }
+
+    /// A machine whose lease, which ends at `expiry`, is renewed after each pause of `every`.
+    pub fn rented(access: Rented, expiry: Option<Timestamp>, every: Duration) -> Self {
+        Self {
+            // The offer says what it has, and whatever runs on its GPUs is ours.
+            devices: Some(Vec::new()),
+            lease: Some(LeaseTerms { expiry, every }),
+            ..Self::new(Access::Rented(access))
         }
     }
 

@@ -3,7 +3,10 @@
 use std::{path::PathBuf, sync::Arc, thread};
 
 use anyhow::{Result, anyhow};
-use schedhost_core::{CloudCall, CloudReply, CloudRules, Fault, PluginRef, access::Credential};
+use schedhost_core::{
+    CloudCall, CloudReply, CloudRules, Fault, PluginRef,
+    access::{Credential, Outside},
+};
 use schedhost_fleet::Variables;
 use schedhost_provision::{Consent, Exposure, Gateway, Grant, Places};
 use schedhost_sandbox::{Cloud, Particulars, Plugin, Terms};
@@ -69,6 +72,11 @@ impl Adapter {
         let places = Places { project, files, folder: spec.folder.clone() };
         let gateway = Arc::new(Gateway::new(grant, places, environment));
         Ok(Self(Arc::new(Parts { plugin, reference, gateway, public_key, peers })))
+    }
+
+    /// Its access to the provider, for a caller that runs the plugin itself.
+    pub fn outside(&self) -> Arc<dyn Outside> {
+        self.0.gateway.clone()
     }
 
     /// Whether its machines can reach each other.

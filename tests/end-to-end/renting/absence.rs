@@ -5,13 +5,14 @@ use std::fs;
 use schedhost_test_support::wait;
 use serde_json::json;
 
-use super::{PRICE, Rig, TOTAL};
-use crate::world::{GATE, assert_contains, output};
+use super::{Rig, TOTAL};
+use crate::world::{GATE, assert_contains, each, output};
 
 on_both_clouds!(
     a_finished_machine_stops_itself_and_is_started_for_its_results,
     workers_that_only_wait_stop_their_machines_and_carry_on_later,
-    a_machine_expires_by_itself_and_fails_its_job,
+    an_expired_machine_keeps_the_only_checkpoint_for_the_host,
+    results_are_downloaded_although_the_total_has_been_passed,
 );
 
 const AWAY: &str = "unattended = '4s'";
@@ -90,17 +91,32 @@ fn workers_that_only_wait_stop_their_machines_and_carry_on_later(rig: Rig) {
     rig.assert_settled(TOTAL);
 }
 
-fn a_machine_expires_by_itself_and_fails_its_job(rig: Rig) {
-    let total = PRICE / 3600.0 * 64.0;
-    rig.open(&format!("{AWAY}\nexpiry = '25s'"), Some(total));
-    rig.add_job("command = 'touch @OUT@/up; sleep 600'\nretries = 5");
+fn an_expired_machine_keeps_the_only_checkpoint_for_the_host(rig: Rig) {
+    rig.open(&format!("{AWAY}\nexpiry = '25s'"), Some(TOTAL));
+    rig.add_job(&format!(
+        "command = 'touch @OUT@/up; {GATE}; mkdir ckpt; echo 7 > ckpt/step; sleep 600'\n\
+         checkpoint = 'ckpt'\nretries = 5"
+    ));
     let run = rig.start(&["run"]);
     rig.await_file("up");
     run.kill();
-    // It was busy, so it never stopped.
-    assert_eq!(rig.await_instance("gone")["boots"], 1);
+    rig.open_gate();
+    rig.await_instance("stopped");
+
     let job = rig.run(&["wait", "--json"]).exits(1).job();
     assert_contains(job["reason"].as_str().unwrap(), &["sky-1 expired after 25s", "`expiry`"]);
+    let saved = fs::read_to_string(format!("{}/step", job["checkpoint"].as_str().unwrap()));
+    assert_eq!(saved.unwrap(), "7\n");
+    assert_eq!(each(&rig.instances(), "boots"), json!([2]));
+    rig.assert_settled(TOTAL);
+}
+
+fn results_are_downloaded_although_the_total_has_been_passed(rig: Rig) {
+    leave_a_finished_job(&rig);
+    let config = fs::read_to_string(rig.project().join("schedhost.toml")).unwrap();
+    rig.write("schedhost.toml", &config.replace(&format!("total = {TOTAL}"), "total = 0.01"));
+    let job = rig.run(&["wait", "--json"]).exits(0).job();
+    assert_eq!(fs::read_to_string(output(&job, "result")).unwrap(), "done\n");
     assert_eq!(rig.instances().len(), 1);
-    rig.assert_settled(total);
+    rig.assert_settled(TOTAL);
 }

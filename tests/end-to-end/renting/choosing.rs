@@ -116,7 +116,11 @@ fn the_cheapest_offer_that_meets_every_term_is_taken() {
 fn costly_traffic_outweighs_a_lower_hourly_price() {
     for policy in ["cheapest", "spot-train", "deadline"] {
         let rig = rig!(Vast);
-        let offer = |id: u32, hourly: f64, traffic: f64| json!({ "id": id, "dph_base": hourly, "inet_down_cost": traffic, "inet_up_cost": traffic });
+        let offer = |id: u32, hourly: f64, traffic: f64| {
+            json!({
+                "id": id, "dph_base": hourly, "inet_down_cost": traffic, "inet_up_cost": traffic,
+            })
+        };
         rig.cloud.set(json!({ "offers": [offer(1, 0.30, 0.90), offer(2, 0.35, 0.004)] }));
         // The adapter's settings and the budget allow either offer, so the ranking decides.
         rig.open("", None);
@@ -184,7 +188,9 @@ fn a_sweep_shares_its_machines_and_their_cost() {
     rig.open("", None);
     rig.configure(&format!("[budget]\nmachines = 2\nper_hour = {}", PRICE * 3.0));
     rig.add_job("command = 'echo {n}'\ngpus = 1\nmatrix.n = [1, 2, 3, 4, 5]");
-    let jobs = rig.run(&["run", "--json"]).exits(0).jobs();
+    // Neither limit says how much may be spent, so neither stands for consent.
+    rig.run(&["run"]).exits(2).says(&["nothing was rented", "--yes", "`total`"]);
+    let jobs = rig.run(&["run", "--json", "--yes"]).exits(0).jobs();
     assert_eq!(rig.instances().len(), 2);
 
     let rentals = rig.run(&["rentals", "--json"]).exits(0).json();

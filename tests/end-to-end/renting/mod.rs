@@ -33,7 +33,9 @@ mod absence;
 mod choosing;
 mod compose;
 mod crashes;
+mod doctor;
 mod google;
+mod hardware;
 mod money;
 mod orders;
 mod projects;
@@ -41,6 +43,7 @@ mod revocations;
 mod tensorflow;
 mod threads;
 mod tls;
+mod vast;
 
 use std::{env, ops::Deref, path::Path};
 
@@ -115,7 +118,10 @@ impl Rig {
                 (world.with_variable("GOOGLE_APPLICATION_CREDENTIALS", &file), cloud)
             }
         };
-        cloud.set(json!({ "path_prefix": python }));
+        // A VM has no `onstart` that brings an image's Python, with the packages that tests use.
+        if provider == Provider::Gce {
+            cloud.set(json!({ "path_prefix": python }));
+        }
         Some(Self { world, cloud, provider })
     }
 

@@ -56,3 +56,43 @@ fn a_machine_that_is_dearer_than_its_order_is_destroyed_unused() {
     assert_eq!(rig.read("ran"), "sky-2\n");
     rig.assert_settled(TOTAL);
 }
+
+#[test]
+fn an_image_is_paid_for_and_one_beyond_the_total_is_never_ordered() {
+    let rig = rig!(Vast);
+    let offers = |price: f64| json!([{ "id": 1, "dph_base": 0.3, "inet_down_cost": price }]);
+    rig.cloud.set(json!({ "offers": offers(0.9), "download_gb": 8 }));
+    rig.open("", None);
+    rig.configure("max_traffic_price = 1.0");
+    rig.configure("[budget]\ntotal = 1");
+    rig.add_job("command = 'true'");
+    rig.run(&["run"]).exits(2).says(&["nothing was rented", "$7.20 for the traffic", "`total`"]);
+    assert_eq!(rig.requests("create"), 0);
+
+    rig.cloud.set(json!({ "offers": offers(0.05) }));
+    let job = rig.run(&["run", "--json"]).exits(0).says(&["A GB IN", "$0.05", "$0.40"]).job();
+    let bill = rig.cloud.ledger()["bill"].as_f64().unwrap();
+    assert!(bill >= 0.4 && job["cost_usd"].as_f64().unwrap() > bill * 0.99, "{job} for {bill}");
+    rig.assert_settled(1.0);
+}
+
+#[test]
+fn the_plan_fits_the_lease_to_the_job_and_says_when_it_cannot() {
+    let rig = rig!(Vast);
+    rig.open("", None);
+    let plan = |flags: &[&str]| rig.sh(&[&["--cloud", "sky"], flags].concat(), "true").exits(2);
+    plan(&["--max-run", "1m"]).says(&["  11m", "reserved for 3d"]);
+    plan(&["--estimate", "40h"]).says(&["  2d 2h"]);
+
+    let config = fs::read_to_string(rig.project().join("schedhost.toml")).unwrap();
+    let limited = config.replace("[clouds.sky]", "[clouds.sky]\nexpiry = '24h'");
+    rig.write("schedhost.toml", &limited);
+    let too_long = ["has `estimate` 1d 16h", "only 23h 55m", "raise `expiry` in [clouds.sky]"];
+    plan(&["--estimate", "40h", "--yes"]).says(&too_long).says(&["nothing was rented"]);
+    // A job that saves loses little at the expiry, so it is only warned.
+    plan(&["--estimate", "40h", "--checkpoint", "ckpt"]).says(&too_long).says(&["add --yes"]);
+
+    rig.write("schedhost.toml", &format!("{config}[budget]\ntotal = {TOTAL}"));
+    plan(&["--estimate", "40h"]).says(&["nothing was rented", "raise `total` in [budget]"]);
+    assert_eq!(rig.requests("create"), 0);
+}

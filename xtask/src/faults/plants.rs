@@ -20,7 +20,7 @@ struct Plant {
     broken: &'static str,
 }
 
-const PLANTS: [Plant; 12] = [
+const PLANTS: [Plant; 15] = [
     Plant {
         bug: "a new job is not recorded until it changes",
         invariant: "no acknowledged job is lost",
@@ -104,6 +104,27 @@ const PLANTS: [Plant; 12] = [
         file: "host/core/src/provisioner/mod.rs",
         sound: "self.spent += rental.cost(self.now);\n            return",
         broken: "return",
+    },
+    Plant {
+        bug: "a stopped disk is not reserved",
+        invariant: "the budget holds",
+        file: "host/core/src/lease.rs",
+        sound: "paid: time_for(rest - disk - traffic, costs.rate),",
+        broken: "paid: time_for(rest - traffic, costs.rate),",
+    },
+    Plant {
+        bug: "a machine that stops at its expiry is taken for revoked",
+        invariant: "no result is destroyed that could be downloaded",
+        file: "host/core/src/provisioner/leases.rs",
+        sound: "has_expired || attended",
+        broken: "!has_expired && attended",
+    },
+    Plant {
+        bug: "a machine is destroyed at its expiry while it downloads",
+        invariant: "no result is destroyed that could be downloaded",
+        file: "host/core/src/provisioner/calls.rs",
+        sound: "if !can_stop && has_passed(",
+        broken: "if has_passed(",
     },
 ];
 

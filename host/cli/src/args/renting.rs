@@ -1,5 +1,7 @@
 //! The flags and commands that concern rented machines.
 
+use std::path::PathBuf;
+
 use clap::Args;
 use schedhost_runtime::Owner;
 
@@ -63,6 +65,24 @@ pub struct Offers {
     pub format: Format,
     #[command(flatten)]
     pub rent: RentFlags,
+}
+
+#[derive(Args)]
+pub struct Doctor {
+    /// Rent this cloud's cheapest GPU machine for a few minutes, and check every step of its life
+    #[arg(long, value_name = "CLOUD")]
+    pub rent: Option<String>,
+    /// Rent it without asking
+    #[arg(short, long, requires = "rent")]
+    pub yes: bool,
+    /// Where to write the recording [default: doctor-CLOUD.recording.json]
+    #[arg(long, value_name = "FILE", requires = "rent")]
+    pub record: Option<PathBuf>,
+    /// Replace that file even if it is not a recording
+    #[arg(long, requires = "rent")]
+    pub force: bool,
+    #[command(flatten)]
+    pub format: Format,
 }
 
 #[derive(Args)]

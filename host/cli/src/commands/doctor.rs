@@ -1,4 +1,6 @@
-//! `doctor`: everything that a run depends on, checked without running or renting anything.
+//! `doctor`: everything that a run depends on, checked without running a job. Only `--rent` rents.
+
+mod rent;
 
 use std::{env, fmt::Display, path::Path, process::ExitCode};
 
@@ -16,7 +18,7 @@ use serde::Serialize;
 
 use super::{down_all, machines, renting, submit::in_order};
 use crate::{
-    args::Format,
+    args::renting::Doctor,
     clouds::Clouds,
     config::{self, Job},
     draft::{Draft, Drafter},
@@ -43,6 +45,7 @@ enum Verdict {
     Ok,
     Warning,
     Failed,
+    Skipped,
 }
 
 #[derive(Default)]
@@ -51,6 +54,10 @@ struct Checks(Vec<Check>);
 impl Checks {
     fn add(&mut self, kind: &'static str, name: &str, state: Verdict, detail: impl Display) {
         self.0.push(Check { kind, name: name.to_owned(), state, detail: format!("{detail:#}") });
+    }
+
+    fn has_failure(&self) -> bool {
+        self.0.iter().any(|check| check.state == Verdict::Failed)
     }
 
     /// Records a failure, or else gives the value for more checks.
@@ -65,16 +72,19 @@ impl Checks {
     }
 }
 
-pub async fn doctor(folder: &Folder, format: Format) -> Result<ExitCode> {
+pub async fn doctor(folder: &Folder, args: &Doctor) -> Result<ExitCode> {
+    if let Some(cloud) = &args.rent {
+        return rent::rent(folder, cloud, args).await;
+    }
     let (mut checks, scratch) = (Checks::default(), tempfile::tempdir()?);
     if let Some(project) = checks.needs("config", config::FILE, Project::load(folder)) {
         examine(project, scratch.path(), &mut checks).await?;
     }
-    match format.json {
+    match args.format.json {
         true => json::print(&serde_json::json!({ "checks": checks.0 }))?,
         false => print(checks.0.iter().map(line).join("\n"))?,
     }
-    Ok(u8::from(checks.0.iter().any(|check| check.state == Verdict::Failed)).into())
+    Ok(u8::from(checks.has_failure()).into())
 }
 
 async fn examine(mut project: Project, scratch: &Path, checks: &mut Checks) -> Result<()> {
@@ -201,6 +211,7 @@ fn line(Check { kind, name, state, detail }: &Check) -> String {
         Verdict::Ok => style("ok     ").green(),
         Verdict::Warning => style("warning").yellow(),
         Verdict::Failed => style("failed ").red(),
+        Verdict::Skipped => style("skipped").dim(),
     };
     let text = inert(&format!("{kind} {name}: {detail}"));
     format!("{verdict}  {}", text.replace('\n', "\n         "))

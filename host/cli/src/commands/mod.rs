@@ -14,6 +14,7 @@ mod init;
 mod inspect;
 mod machines;
 mod offers;
+mod plan;
 pub mod plugin;
 mod prepare;
 mod renting;
@@ -49,7 +50,7 @@ pub async fn dispatch(Cli { project, command }: Cli) -> Result<ExitCode> {
         }
         Command::Plugin(command) => return plugin::dispatch(command, project.as_deref()).await,
         Command::Down(args) => return down::down(&folder()?, &args).await,
-        Command::Doctor { format } => return doctor::doctor(&folder()?, format).await,
+        Command::Doctor(args) => return doctor::doctor(&folder()?, &args).await,
         Command::Completions { shell } => completions::print(shell)?,
         Command::Offers(args) => offers::offers(&folder()?, *args).await?,
         Command::Rentals(args) => inspect::rentals(&folder()?, &args).await?,

@@ -81,12 +81,22 @@ pub fn offers_json(lots: &[Lot], whole_cost: impl Fn(&Offer) -> f64) -> Value {
 }
 
 pub fn plan_table(rentals: &[Rental]) -> String {
-    let row = |Rental { lot, price, lease, times, .. }: &Rental| {
+    let row = |rental @ Rental { lot: Lot { cloud, offer }, lease, times, .. }: &Rental| {
         let life = lease.map(|lease| brief(lease.expiry.since(times.ordered)));
-        let disk = format!("{} GB", lot.offer.disk_gb);
-        [lot.cloud.clone(), lot.offer.to_string(), disk, dollars(*price), life.unwrap_or_default()]
+        [
+            cloud.clone(),
+            offer.to_string(),
+            format!("{} GB", offer.disk_gb),
+            dollars(rental.price),
+            dollars(offer.inbound_price),
+            dollars(offer.outbound_price),
+            dollars(rental.traffic_estimate()),
+            life.unwrap_or_default(),
+        ]
     };
-    table(["CLOUD", "MACHINE", "DISK", "AN HOUR", "EXPIRES IN"], rentals.iter().map(row))
+    let header =
+        ["CLOUD", "MACHINE", "DISK", "AN HOUR", "A GB IN", "A GB OUT", "TRAFFIC", "EXPIRES IN"];
+    table(header, rentals.iter().map(row))
 }
 
 pub fn rentals_table(rentals: &[Rental]) -> String {

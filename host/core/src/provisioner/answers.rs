@@ -162,7 +162,8 @@ impl Provisioner {
     /// Takes in the provider's own word on a rental.
     pub(super) fn observe(&mut self, id: RentalId, mut instance: Instance) {
         let now = self.now;
-        let Some(Tracked { rental, rules, unanswered, extra_boot, observed, .. }) = self.live.get_mut(&id)
+        let Some(Tracked { rental, rules, unanswered, extra_boot, observed, .. }) =
+            self.live.get_mut(&id)
         else {
             return;
         };

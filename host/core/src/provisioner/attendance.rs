@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use super::{Notice, Provisioner, Tracked};
-use crate::{Contact, Level, Rental, RentalId, RentalStage, Timestamp, Traffic, brief};
+use crate::{
+    Cause, Contact, Defect, Level, Rental, RentalId, RentalStage, Timestamp, Traffic, brief,
+};
 
 impl Provisioner {
     pub fn logged_in(&mut self, id: RentalId) {
@@ -38,6 +40,23 @@ impl Provisioner {
         if std::mem::take(&mut tracked.logged_in) {
             tracked.tries = 0;
             self.look_at(id);
+        }
+    }
+
+    /// Destroys the machine, hides its offer and counts a false start.
+    pub fn reject(&mut self, id: RentalId, defect: &Defect) {
+        self.fail_to_start(id, Cause::Failed, format!("failed its check: {defect}"));
+    }
+
+    /// Records what was found on a machine that is kept. Later jobs are matched against its offer,
+    /// so none of them gets GPUs that do not work, or an older driver than it asks for.
+    pub fn correct_offer(&mut self, id: RentalId, cuda: Option<f64>, gpu_defect: Option<Defect>) {
+        let Some(tracked) = self.edit(id) else { return };
+        let offer = &mut tracked.rental.lot.offer;
+        offer.cuda = cuda.or(offer.cuda);
+        if let Some(defect) = gpu_defect {
+            offer.gpus = 0;
+            self.say(id, Level::Info, format!("is used only for jobs without GPUs: {defect}"));
         }
     }
 

@@ -51,7 +51,9 @@ impl Provisioner {
                     .flatten();
             // Only a wake-up that comes late shows that the host slept, and spares a restart.
             let heartbeat = tracked.rental.is_restarting().then(|| self.now + tracked.rules.poll);
-            own.chain(heartbeat).chain(lease.into_iter().flatten()).filter(|limit| *limit > self.now)
+            own.chain(heartbeat)
+                .chain(lease.into_iter().flatten())
+                .filter(|limit| *limit > self.now)
         });
         (accounts.filter_map(|account| account.list_due))
             .chain(calls.filter_map(|tracked| tracked.due))

@@ -7,8 +7,8 @@ use itertools::Itertools;
 
 use super::{Provisioner, Tracked};
 use crate::{
-    Cause, Enforcer, ExpectedTraffic, Lease, Level, Pause, Purpose, Rental, RentalId, RentalStage, Timestamp, brief,
-    dollars, lease::time_for, rental::hours,
+    Cause, Enforcer, ExpectedTraffic, Lease, Level, Pause, Purpose, Rental, RentalId, RentalStage,
+    Timestamp, brief, dollars, lease::time_for, rental::hours,
 };
 
 /// An overrun of less than this many dollars is rounding.
@@ -306,7 +306,8 @@ impl Provisioner {
     }
 
     fn replace_running_lease(&mut self, id: RentalId, lease: Lease) {
-        let former_expiry = self.get(id).and_then(|rental| Some(rental.lease?.expiry.max(self.now)));
+        let former_expiry =
+            self.get(id).and_then(|rental| Some(rental.lease?.expiry.max(self.now)));
         self.set_lease(id, Lease { former_expiry, ..lease });
     }
 

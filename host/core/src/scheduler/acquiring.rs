@@ -9,9 +9,9 @@ use super::{
     orders::{EPSILON, Order, Orders},
 };
 use crate::{
-    Cause, Demand, Ending, ExpectedTraffic, Funds, Job, JobId, Offer, JobView, Level, Link, Lot, MachineView, MarketId, Move,
-    Rental, RentalId, RentalStage, RentalView, State, Tidings, Timestamp, Veto, dollars,
-    lease::Costs, ledger::Devices,
+    Cause, Demand, Ending, ExpectedTraffic, Funds, Job, JobId, JobView, Level, Link, Lot,
+    MachineView, MarketId, Move, Offer, Rental, RentalId, RentalStage, RentalView, State, Tidings,
+    Timestamp, Veto, dollars, lease::Costs, ledger::Devices,
 };
 
 /// What the acquisition policy has not been told, apart from jobs and machines.
@@ -214,7 +214,8 @@ impl Scheduler {
 
     /// Puts slots on a machine that is rented already, if the budget can pay to set it up for them.
     fn assign(&mut self, id: RentalId, job: JobId, slots: &[u32]) {
-        let (Some(rental), Some(Job { spec, .. })) = (self.provisioner.get(id), self.job(job)) else {
+        let (Some(rental), Some(Job { spec, .. })) = (self.provisioner.get(id), self.job(job))
+        else {
             return;
         };
         let offer = rental.lot.offer.clone();

@@ -1,13 +1,14 @@
 //! The job state machine. Its parts follow a job's life: `queue`, `offering`, `placing`,
 //! `launching`, `attempts`, and `roles` or for local SGD `training`; `machines` and `losses` take
-//! in what happens to the fleet; `acquiring`, `renting` and `evictions` join it to the rentals;
-//! `delegating` follows the jobs that an outside engine runs.
+//! in what happens to the fleet; `acquiring`, `renting`, `inspections` and `evictions` join it to
+//! the rentals; `delegating` follows the jobs that an outside engine runs.
 
 mod acquiring;
 mod attempts;
 mod delegating;
 mod evictions;
 mod fallback;
+mod inspections;
 mod launching;
 mod losses;
 mod machines;
@@ -56,6 +57,7 @@ pub struct Scheduler {
     yielding: BTreeSet<MemberId>,
     blocked: BTreeSet<JobId>,
     provisioner: Provisioner,
+    inspections: inspections::Inspections,
     unheard: acquiring::Unheard,
     effects: Effects,
 }
@@ -120,6 +122,7 @@ impl Scheduler {
     pub fn handle(&mut self, input: Input) {
         match input {
             Input::MachineUp(name, capacity) => self.machine_up(&name, capacity),
+            Input::MachineInspected(name, hardware) => self.machine_inspected(&name, &hardware),
             Input::MachineDown(name, why) => self.machine_down(&name, why),
             Input::MachineRetried(name) => self.machine_retried(&name),
             Input::MachineChanged(name) => self.machine_changed(&name),

@@ -11,8 +11,9 @@ use crate::{
     Rental, RentalId, RentalStage, State, Stay, Timestamp, provisioner::Notice,
 };
 
-/// For each slot, how many machines in a row may come to nothing before its job fails.
-const FALSE_STARTS: u32 = 3;
+/// For each slot, how many machines in a row may come to nothing before its job fails. Broken
+/// machines gather at the cheap end of a market, since nobody keeps them.
+const FALSE_STARTS: u32 = 5;
 
 /// What is known of a job that may rent, and need not be stored.
 #[derive(Default)]

@@ -5,6 +5,7 @@ mod attempts;
 mod delegation;
 mod fallback;
 mod gpu_names;
+mod hardware;
 mod invariants;
 mod leases;
 mod policy;

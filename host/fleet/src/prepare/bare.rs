@@ -7,7 +7,7 @@ use crate::{Error, Packages, Workspace, quote::sh, session::Lane};
 
 impl Workspace {
     /// It has an empty folder, and whatever `activate` gives it.
-    pub(super) async fn prepare_bare(&self, request: &Preparation<'_>) -> Result<Site, Error> {
+    pub(crate) async fn prepare_bare(&self, request: &Preparation<'_>) -> Result<Site, Error> {
         let activate = self.machine.spec().activate;
         let packages =
             Packages::choose(&request.spec.environment, activate.as_deref(), &|_| Ok(None))?;

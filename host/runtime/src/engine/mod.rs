@@ -232,7 +232,7 @@ impl Engine {
                     Message::Input(input) => self.scheduler.handle(input),
                     Message::Event(job, event) => self.events.push((job, event)),
                     Message::News(machine, news) => {
-                        self.scheduler.handle(self.roster.hear(machine, news));
+                        self.roster.hear(machine, news, &mut self.scheduler);
                     }
                     Message::Call(call) => {
                         self.step()?;

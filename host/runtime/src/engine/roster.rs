@@ -4,9 +4,10 @@ use std::{collections::BTreeMap, fs, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Result, bail};
 use schedhost_core::{Input, MachineRules, Rental, RentalStage, Scheduler, Stage};
-use schedhost_fleet::{Access, LeaseTerms, Login, Machine, MachineSpec, News};
+use schedhost_fleet::{Access, Login, Machine, MachineSpec, News};
 use schedhost_ssh::{Answers, Question};
 use serde::{Deserialize, Serialize};
+use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Message, Services};
@@ -38,6 +39,8 @@ struct Connected {
     machine: Arc<Machine>,
     question: Option<Question>,
     _upkeep: AbortOnDropHandle<()>,
+    /// Reports the hardware of a new rental, again and again until the core has accepted it.
+    inspection: Option<AbortOnDropHandle<()>>,
 }
 
 pub(super) struct Roster {
@@ -143,17 +146,16 @@ impl Roster {
         let rules = clouds.get(&rental.lot.cloud).map(|spec| spec.rules).unwrap_or_default();
         let (expiry, every) = (rental.lease.map(|lease| lease.expiry), rules.unattended / 5);
         let spec = MachineSpec {
-            // The offer says what it has, and whatever runs on its GPUs is ours.
-            devices: Some(Vec::new()),
             address: rental.instance.as_ref().and_then(|instance| instance.address.clone()),
-            lease: Some(LeaseTerms { expiry, every: every.min(SLOWEST_RENEWAL) }),
-            ..MachineSpec::new(Access::Rented(access))
+            ..MachineSpec::rented(access, expiry, every.min(SLOWEST_RENEWAL))
         };
         self.rented.insert(name.clone(), spec.clone());
         let Some(machine) = self.machine(&name) else { return };
         machine.configure(spec, Login::default());
         if rental.stage == RentalStage::Starting {
             machine.retry_now();
+        } else if let Some(connected) = self.connected.get_mut(&name) {
+            connected.inspection = None;
         }
     }
 
@@ -178,8 +180,9 @@ impl Roster {
             machine.configure(spec, self.login(name));
             let kept = machine.clone();
             let upkeep = AbortOnDropHandle::new(tokio::spawn(async move { kept.maintain().await }));
-            self.connected
-                .insert(name.to_owned(), Connected { machine, question: None, _upkeep: upkeep });
+            let connected =
+                Connected { machine, question: None, _upkeep: upkeep, inspection: None };
+            self.connected.insert(name.to_owned(), connected);
         }
         self.connected.get(name).map(|connected| connected.machine.clone())
     }
@@ -214,21 +217,40 @@ impl Roster {
         self.connected.values().map(|connected| connected.machine.clone()).collect()
     }
 
-    pub fn hear(&mut self, name: String, news: News) -> Input {
-        let mut asked =
-            |question| self.connected.get_mut(&name).map(|machine| machine.question = question);
-        match news {
-            News::Up(capacity) => {
-                asked(None);
-                Input::MachineUp(name, capacity)
+    pub fn hear(&mut self, name: String, news: News, scheduler: &mut Scheduler) {
+        if let Some(connected) = self.connected.get_mut(&name) {
+            match &news {
+                News::Up(_) => connected.question = None,
+                News::Down { question, .. } => {
+                    connected.question.clone_from(question);
+                    connected.inspection = None;
+                }
+                _ => {}
             }
-            News::Down { why, question } => {
-                asked(question);
-                Input::MachineDown(name, why)
+        }
+        let input = match news {
+            News::Up(_) if let Some(period) = scheduler.inspection_period(&name) => {
+                return self.inspect(name, period);
             }
+            News::Up(capacity) => Input::MachineUp(name, capacity),
+            News::Down { why, .. } => Input::MachineDown(name, why),
             News::DevicesInUse(users) => Input::DevicesInUse(name, users),
             News::Contact(contact) => Input::Contact(name, contact),
-        }
+        };
+        scheduler.handle(input);
+    }
+
+    fn inspect(&mut self, name: String, period: Duration) {
+        let Some(connected) = self.connected.get_mut(&name) else { return };
+        let (machine, inbox) = (connected.machine.clone(), self.services.inbox.clone());
+        let report = async move {
+            loop {
+                let input = Input::MachineInspected(name.clone(), machine.hardware().await);
+                inbox.send(Message::Input(input)).ok();
+                sleep(period).await;
+            }
+        };
+        connected.inspection = Some(AbortOnDropHandle::new(tokio::spawn(report)));
     }
 
     pub fn statuses(&self, scheduler: &Scheduler) -> Vec<MachineStatus> {

@@ -125,9 +125,7 @@ fn a_large_market_costs_one_short_search_which_finds_the_few_offers_under_the_ca
 
 #[test]
 fn memory_is_right_whether_the_server_states_a_share_or_the_whole_machine() {
-    let quarter = |id: u32, megabytes: u32| {
-        json!({ "id": id, "machine_id": id, "dph_base": id, "cpu_ram": megabytes })
-    };
+    let quarter = |id: u32, megabytes: u32| json!({ "id": id, "machine_id": id, "dph_base": id, "cpu_ram": megabytes });
     let half = |id: u32, megabytes: u32| {
         json!({
             "id": id + 100, "machine_id": id, "dph_base": id + 100, "num_gpus": 2,
@@ -135,7 +133,8 @@ fn memory_is_right_whether_the_server_states_a_share_or_the_whole_machine() {
         })
     };
     let machines = (1..=20).map(|id| (id, if id < 20 { 12_000 } else { 64_000 }));
-    let offers: Value = machines.flat_map(|(id, size)| [quarter(id, size), half(id, size)]).collect();
+    let offers: Value =
+        machines.flat_map(|(id, size)| [quarter(id, size), half(id, size)]).collect();
     let site = site(json!({ "offers": offers }));
     let mut query = any_gpu();
     query.needs.memory_mib = 32_000;

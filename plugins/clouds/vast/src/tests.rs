@@ -121,7 +121,11 @@ fn a_status_depends_on_the_intent_and_on_whether_it_has_run() {
     let outbid = json!({ "intended_status": "stopped" });
     let oci = json!({ "status_msg": "Error: OCI runtime create failed: x" });
     let says = |message: &str| json!({ "status_msg": message });
-    let stopped = |is_bid: bool, message: &str| json!({ "intended_status": "stopped", "is_bid": is_bid, "status_msg": message });
+    let stopped = |is_bid: bool, message: &str| {
+        json!({
+            "intended_status": "stopped", "is_bid": is_bid, "status_msg": message,
+        })
+    };
     for (actual, changes, phase, expected) in [
         (json!("loading"), says("Error response from daemon: x"), "booting", "Unavailable"),
         (json!("loading"), says("Failed to pull image x"), "booting", "Unavailable"),

@@ -6,10 +6,7 @@ mod provider;
 use std::{
     path::{Path, PathBuf},
     process::ExitCode,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::{Arc, atomic::AtomicBool},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -17,15 +14,14 @@ use clap::Args;
 use schedhost_sandbox::{DEFAULT_PLACEMENT, Kind, PLAIN_LAUNCHER, Plugin, Sandbox, builtin};
 use schedhost_sim::conformance::{Report, Shipped, Subject, Verdict, launchers, policies};
 use serde_json::Value;
-use tokio::signal::unix::{SignalKind, signal};
 
 use self::provider::{Origin, Provision};
 use super::args::Choice;
 use crate::{
     args::{Format, setting},
-    output::terminal::say,
     plugin_lookup,
     project::Folder,
+    signals::Interruption,
 };
 
 const COMMAND: &str = "python train.py";
@@ -66,10 +62,11 @@ impl Test {
             is_builtin: builtin(&description.name).is_some_and(|own| *own == *bytes),
             shipped: Shipped::with(kind, &description.name),
         };
-        let interrupted = Arc::default();
+        let interruption = Interruption::default();
         if self.provision.makes_machines() {
-            watch_signals(Arc::clone(&interrupted))?;
+            interruption.watch("stopping, and destroying what the test has made")?;
         }
+        let interrupted = interruption.flag();
         let examine = move || self.examine(&sandbox, plugin, &origin, interrupted);
         let report = tokio::task::spawn_blocking(examine).await??;
         output::print(&description, kind, seed, &report, format)?;
@@ -111,18 +108,4 @@ impl Test {
             Kind::Cloud => self.provision.test(subject, origin, interrupted)?,
         })
     }
-}
-
-/// Has a signal end the test in good order, so that its machines are destroyed.
-fn watch_signals(interrupted: Arc<AtomicBool>) -> Result<()> {
-    for kind in [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()] {
-        let (mut signals, interrupted) = (signal(kind)?, interrupted.clone());
-        tokio::spawn(async move {
-            while signals.recv().await.is_some() {
-                interrupted.store(true, Ordering::Relaxed);
-                say("stopping, and destroying what the test has made");
-            }
-        });
-    }
-    Ok(())
 }

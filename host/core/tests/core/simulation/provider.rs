@@ -233,7 +233,8 @@ impl World {
                 let (index, boots) = (sale_of(self, &handle), self.now + self.within(30));
                 let sale = &mut self.provider.sales[index];
                 let mut records = self.disk.rentals.values();
-                let recorded = records.find(|it| it.label == sale.order.label).and_then(|it| it.lease);
+                let recorded =
+                    records.find(|it| it.label == sale.order.label).and_then(|it| it.lease);
                 if sale.is_revoked || sale.status == Status::Gone {
                     return Err(Fault::Unavailable("it is somebody else's now".into()));
                 }

@@ -55,8 +55,8 @@ impl World {
 
     fn check_nothing_is_lost(&self, sale: &Sale, how: &str) {
         let machine = &self.machines[&sale.address];
-        let is_out_of_reach = machine.is_cut_off
-                || machine.healed.is_some_and(|at| self.now < at + RECONNECTION);
+        let is_out_of_reach =
+            machine.is_cut_off || machine.healed.is_some_and(|at| self.now < at + RECONNECTION);
         if sale.is_revoked || is_out_of_reach {
             return;
         }

@@ -1,11 +1,13 @@
 //! Cloud adapters. A [`tour`] takes two machines from offer to destruction, at a provider or on a
 //! recording of one. [`faults`] then plays its calls again with replies spoilt, which costs nothing.
 
+mod anonymize;
 mod faults;
 mod line;
 mod recording;
 mod scrub;
 mod session;
+mod test_rental;
 mod tour;
 
 use std::{
@@ -16,8 +18,11 @@ use std::{
 use schedhost_core::{Timestamp, access::Outside};
 use schedhost_sandbox::{Cloud, Error, Problem};
 
-pub use self::recording::Recording;
-use self::session::Session;
+pub use self::{
+    recording::Recording,
+    test_rental::{StepError, TestRental},
+};
+use self::{session::Session, tour::Tour};
 use super::{ANSWERS, Failure, Report, Rule, Subject, report::Breach};
 
 const OFFERS: Rule = Rule::new(
@@ -103,12 +108,16 @@ pub fn test(subject: &Subject, provider: Provider) -> Result<(Report, Option<Rec
     };
 
     let is_alone = matches!(provider, Provider::Nobody);
-    let mut session = Session::new(subject, provider, report);
+    let mut tour = Tour::new(Session::new(subject, provider, report));
     let cut_short = if is_alone {
         Some("it needs a provider: give --endpoint or --recording".into())
+    } else if tour.session.recording.rental.is_some() {
+        tour = TestRental::replay(tour);
+        Some("the recorded `doctor --rent` did not try this".into())
     } else {
-        tour::take(&mut session)
+        tour.take()
     };
+    let mut session = tour.session;
     faults::try_all(&mut session, has_key);
     let (mut report, recording) = session.end();
     report.skip_untried(cut_short.as_deref().unwrap_or("it made no request that could fail"));

@@ -1,14 +1,16 @@
 //! What a provider said during one tour, as a file.
 
-use std::{collections::BTreeMap, fmt};
+use std::{collections::BTreeMap, fmt, time::Duration};
 
 use itertools::Itertools;
 use schedhost_core::{
-    Fault, Timestamp,
+    Fault, Query, Timestamp,
     access::{Output, Pairs, Request, Response},
 };
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
+
+use super::{anonymize::anonymize, scrub::scrub};
 
 const VERSION: u32 = 1;
 
@@ -22,7 +24,25 @@ pub struct Recording {
     pub(super) tag: String,
     pub(super) now: Timestamp,
     pub(super) account: Pairs,
+    /// Set if it is the recording of a test rental, and not of the tour.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) rental: Option<RentalPlan>,
     pub(super) calls: Vec<Call>,
+}
+
+/// What a replay needs to make the same calls as a test rental did.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RentalPlan {
+    /// How the labels of its orders begin.
+    pub prefix: String,
+    pub query: Query,
+    /// The ids of the offers to order, in turn.
+    pub offers: Vec<String>,
+    /// The time from the order to the machine's expiry.
+    pub life: Duration,
+    /// The outcome of each step, for whoever reads the bug report.
+    pub findings: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -85,7 +105,10 @@ impl Recording {
 
     /// JSON with no secret in it, and an exchange a line.
     pub fn write(&self) -> Result<String, serde_json::Error> {
-        let mut head = super::scrub::scrub(serde_json::to_value(self)?);
+        let mut head = scrub(serde_json::to_value(self)?);
+        if let Some(rental) = &self.rental {
+            anonymize(&mut head, &rental.prefix);
+        }
         let calls = head.as_object_mut().and_then(|head| head.remove("calls")).unwrap_or_default();
         let fields = head.as_object().into_iter().flatten();
         let fields = fields.map(|(name, value)| format!(" \"{name}\": {value},\n")).join("");

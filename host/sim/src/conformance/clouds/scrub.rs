@@ -6,7 +6,7 @@ use std::{cmp::Reverse, collections::BTreeSet};
 use itertools::Itertools;
 use serde_json::Value;
 
-const HIDDEN: &str = "[hidden]";
+pub const HIDDEN: &str = "[hidden]";
 /// In place of the endpoint, whose port is no business of a recording's.
 const NOWHERE: &str = "https://provider.invalid";
 /// Hiding anything shorter wherever it appears would garble ordinary words.

@@ -21,12 +21,19 @@ const PUBLIC_KEY: &str = "ssh-ed25519 \
     AAAAC3NzaC1lZDI1NTE5AAAAIHNjaGVkaG9zdCBjb25mb3JtYW5jZTogbm8gb3duZXIu conformance";
 const PAUSES: (Duration, Duration) = (Duration::from_millis(300), Duration::from_secs(10));
 
+/// Should the test itself be killed, whatever enforces an order's expiry ends its machine.
+const LIFE: Duration = Duration::from_mins(45);
+/// The step that marks, in a recording, where the user interrupted it.
+const INTERRUPTED: &str = "interrupted";
+
 pub struct Session<'a> {
     subject: &'a Subject,
     pub report: Report,
     live: Option<Live>,
     /// It grows if the provider is live, and is used up if not.
-    recording: Recording,
+    pub recording: Recording,
+    pub public_key: String,
+    ignores_interruptions: bool,
     /// Every call of the tour so far.
     pub history: Vec<Heard>,
 }
@@ -45,6 +52,7 @@ pub enum Halt {
     /// It is in the report.
     Broken(Rule),
     Trouble(String),
+    Interrupted,
 }
 
 impl<'a> Session<'a> {
@@ -59,7 +67,15 @@ impl<'a> Session<'a> {
             Provider::Recorded(recording) => (None, recording),
             Provider::Nobody => (None, Recording::default()),
         };
-        Self { subject, report, live, recording, history: Vec::new() }
+        Self {
+            subject,
+            report,
+            live,
+            recording,
+            public_key: PUBLIC_KEY.into(),
+            ignores_interruptions: false,
+            history: Vec::new(),
+        }
     }
 
     pub fn end(self) -> (Report, Option<Recording>) {
@@ -76,21 +92,46 @@ impl<'a> Session<'a> {
 
     /// How the labels of this tour begin.
     pub fn prefix(&self) -> String {
-        format!("{LABEL_PREFIX}test-{}-", self.recording.tag)
+        match &self.recording.rental {
+            Some(rental) => rental.prefix.clone(),
+            None => format!("{LABEL_PREFIX}test-{}-", self.recording.tag),
+        }
+    }
+
+    /// The time from an order to its machine's expiry.
+    pub fn life(&self) -> Duration {
+        self.recording.rental.as_ref().map_or(LIFE, |rental| rental.life)
+    }
+
+    /// In a replay, the step of the next call that was recorded.
+    pub fn next_step(&self) -> Option<&str> {
+        self.recording.calls.first().map(|call| call.step.as_str())
     }
 
     pub fn is_interrupted(&self) -> bool {
-        self.live.as_ref().is_some_and(|live| live.interrupted.load(Ordering::Relaxed))
+        match &self.live {
+            _ if self.ignores_interruptions => false,
+            Some(live) => live.interrupted.load(Ordering::Relaxed),
+            None => self.next_step() == Some(INTERRUPTED),
+        }
     }
 
-    /// For the clean-up, which an interruption should not cut short.
-    pub fn forget_interruption(&self) {
-        self.live.iter().for_each(|live| live.interrupted.store(false, Ordering::Relaxed));
+    /// This is for the clean-up, which an interruption must not cut short.
+    pub fn ignore_interruptions(&mut self) {
+        self.ignores_interruptions = true;
+    }
+
+    /// Sets how long a step is repeated, and returns the former limit.
+    pub fn replace_timeout(&mut self, timeout: Duration) -> Duration {
+        self.live.as_mut().map_or(timeout, |live| std::mem::replace(&mut live.patience, timeout))
     }
 
     pub fn call(&mut self, step: &str, call: CloudCall) -> Result<Heard, Halt> {
         if self.is_interrupted() {
-            return Err(Halt::Trouble("the test was interrupted".into()));
+            if self.is_live() {
+                self.recording.calls.push(Call { step: INTERRUPTED.into(), exchanges: Vec::new() });
+            }
+            return Err(Halt::Interrupted);
         }
         let line = match &self.live {
             Some(live) => Line::live(live.outside.clone()),
@@ -141,7 +182,8 @@ impl<'a> Session<'a> {
     /// Says whether a step that began then may be taken once more, and pauses if so.
     pub fn wait_to_repeat(&self, step: &str, began: Instant) -> bool {
         let Some(live) = &self.live else {
-            return self.recording.calls.iter().any(|call| call.step == step);
+            return self.is_interrupted()
+                || self.recording.calls.iter().any(|call| call.step == step);
         };
         let may_repeat = began.elapsed() < live.patience;
         if may_repeat {
@@ -203,8 +245,11 @@ impl<'a> Session<'a> {
     }
 
     fn ask(&self, line: Line, call: &CloudCall) -> (Answer, Log) {
-        let mut particulars =
-            Particulars { now: self.now(), public_key: PUBLIC_KEY.into(), ..Default::default() };
+        let mut particulars = Particulars {
+            now: self.now(),
+            public_key: self.public_key.clone(),
+            ..Default::default()
+        };
         if let CloudCall::Create(order) = call {
             let watchdog =
                 self.live.as_ref().map(|it| (it.watchdog)(order.expiry, order.unattended));

@@ -1,6 +1,6 @@
 //! The lives of two machines. Two, so that a provider with pages of one has a second page.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use itertools::Itertools;
 use schedhost_core::{
@@ -15,25 +15,7 @@ use super::{
 
 const MACHINES: usize = 2;
 /// Offers may be gone by the time that they are ordered.
-const MOST_ORDERS: usize = 6;
-/// Should the test itself be killed, whatever enforces an order's expiry ends its machine.
-const LIFE: Duration = Duration::from_mins(45);
-
-/// Gives the reason if it could not come to its end.
-pub fn take(session: &mut Session) -> Option<String> {
-    let mut tour = Tour { session, machines: Vec::new(), unanswered: Vec::new() };
-    let why = match tour.go().err()? {
-        Halt::Broken(rule) => format!("the tour ended when it broke `{}`", rule.name),
-        Halt::Trouble(why) => {
-            tour.session.report.troubles.push(why);
-            "the tour could not go on".into()
-        }
-    };
-    if tour.session.is_live() {
-        tour.clean_up();
-    }
-    Some(why)
-}
+pub const MOST_ORDERS: usize = 6;
 
 /// Any machine, or with `gpus`, spot ones too.
 pub fn query(gpus: u32) -> Query {
@@ -41,15 +23,37 @@ pub fn query(gpus: u32) -> Query {
     Query { needs, wish: Wish { spot: gpus > 0, ..Wish::default() }, ..Query::default() }
 }
 
-struct Tour<'a, 'b> {
-    session: &'a mut Session<'b>,
+pub struct Tour<'a> {
+    pub session: Session<'a>,
     /// Those that are not known to be gone, as last described.
-    machines: Vec<Instance>,
+    pub machines: Vec<Instance>,
     /// The labels of orders that may have made a machine.
-    unanswered: Vec<String>,
+    pub unanswered: Vec<String>,
 }
 
-impl Tour<'_, '_> {
+impl<'a> Tour<'a> {
+    pub fn new(session: Session<'a>) -> Self {
+        Self { session, machines: Vec::new(), unanswered: Vec::new() }
+    }
+
+    /// Gives the reason if it could not come to its end.
+    pub fn take(&mut self) -> Option<String> {
+        let halt = self.go().err()?;
+        let why = match &halt {
+            Halt::Broken(rule) => format!("the tour ended when it broke `{}`", rule.name),
+            Halt::Trouble(_) | Halt::Interrupted => "the tour could not go on".into(),
+        };
+        self.session.report.troubles.extend(match halt {
+            Halt::Broken(_) => None,
+            Halt::Trouble(trouble) => Some(trouble),
+            Halt::Interrupted => Some("the test was interrupted".into()),
+        });
+        if self.session.is_live() {
+            self.clean_up();
+        }
+        Some(why)
+    }
+
     fn go(&mut self) -> Result<(), Halt> {
         let offers = self.offers()?;
         self.wrong_key()?;
@@ -69,12 +73,7 @@ impl Tour<'_, '_> {
     fn offers(&mut self) -> Result<Vec<Offer>, Halt> {
         let (mut suitable, mut last) = (Vec::new(), None);
         for (step, query) in [("offers", query(0)), ("offers with a GPU", query(1))] {
-            let heard = self.session.repeat(step, CloudCall::Offers(query.clone()), |_| true)?;
-            let CloudReply::Offers(offers) = self.session.expect(OFFERS, &heard)? else { continue };
-            match flaw(&offers) {
-                Some(what) => _ = self.session.fail(OFFERS, &heard, what),
-                None => self.session.report.pass(OFFERS),
-            }
+            let (offers, heard) = self.search(step, &query)?;
             let will_do = |offer: &Offer| !offer.spot && query.objection(offer).is_none();
             suitable.extend(offers.into_iter().filter(will_do));
             last = Some(heard);
@@ -84,6 +83,18 @@ impl Tour<'_, '_> {
         }
         suitable.sort_by(|one, other| one.price.total_cmp(&other.price));
         Ok(suitable.into_iter().unique_by(|it| it.unit.clone().unwrap_or(it.id.clone())).collect())
+    }
+
+    pub fn search(&mut self, step: &str, query: &Query) -> Result<(Vec<Offer>, Heard), Halt> {
+        let heard = self.session.repeat(step, CloudCall::Offers(query.clone()), |_| true)?;
+        let CloudReply::Offers(offers) = self.session.expect(OFFERS, &heard)? else {
+            return Ok((Vec::new(), heard));
+        };
+        match flaw(&offers) {
+            Some(what) => _ = self.session.fail(OFFERS, &heard, what),
+            None => self.session.report.pass(OFFERS),
+        }
+        Ok((offers, heard))
     }
 
     /// Only the provider knows how it refuses a key, and it may not be with a 401.
@@ -115,20 +126,20 @@ impl Tour<'_, '_> {
             }
         }
         if self.machines.is_empty() {
-            return Err(Halt::Trouble(format!("no offer could be had: {refusal}")));
+            return Err(Halt::Trouble(format!("no offer could be rented: {refusal}")));
         }
         Ok(())
     }
 
-    fn order(&mut self, number: usize, offer: &Offer) -> Result<Heard, Halt> {
+    pub fn order(&mut self, number: usize, offer: &Offer) -> Result<Heard, Halt> {
         let label = format!("{}{number}", self.session.prefix());
         let purchase = Purchase {
             offer: offer.clone(),
             label: label.clone(),
             price: offer.price,
             image: None,
-            expiry: (offer.price > 0.0).then(|| self.session.now() + LIFE),
-            unattended: LIFE,
+            expiry: (offer.price > 0.0).then(|| self.session.now() + self.session.life()),
+            unattended: self.session.life(),
         };
         self.unanswered.extend((!self.session.is_interrupted()).then(|| label.clone()));
         let call = CloudCall::Create(purchase.into());
@@ -150,7 +161,7 @@ impl Tour<'_, '_> {
         Err(self.session.fail(CREATE, &heard, what))
     }
 
-    fn await_running(&mut self, step: &str, at: usize, handle: String) -> Result<(), Halt> {
+    pub fn await_running(&mut self, step: &str, at: usize, handle: String) -> Result<(), Halt> {
         let has_come = |reply: &CloudReply| {
             !is_in(reply, &InstanceStatus::Starting) && !is_in(reply, &InstanceStatus::Unreachable)
         };
@@ -234,7 +245,7 @@ impl Tour<'_, '_> {
     }
 
     /// Destroys it until it is gone, as the host does, and gives its last handle.
-    fn release(&mut self, name: &str, machine: &Instance) -> Result<String, Halt> {
+    pub fn release(&mut self, name: &str, machine: &Instance) -> Result<String, Halt> {
         let (step, began) = (format!("destroy {name}"), Instant::now());
         let mut handle = machine.handle.clone();
         loop {
@@ -256,22 +267,27 @@ impl Tour<'_, '_> {
         }
     }
 
-    /// Leaves nothing to be billed, or says what may be. This part is not judged.
-    fn clean_up(&mut self) {
-        let report = self.session.report.clone();
-        self.session.forget_interruption();
+    /// Looks in the provider's list for the machines of orders that had no answer.
+    pub fn find_unanswered(&mut self) {
         let sought = self.unanswered.clone();
+        if sought.is_empty() {
+            return;
+        }
         let find = |reply: &CloudReply| {
             listed(reply).filter(|it| sought.contains(&it.label)).cloned().collect_vec()
         };
-        if !sought.is_empty() {
-            let has_all = |reply: &CloudReply| find(reply).len() >= sought.len();
-            let heard = self.session.repeat("list to clean up", CloudCall::List, has_all).ok();
-            let found =
-                heard.and_then(|heard| heard.answer.ok()).iter().flat_map(find).collect_vec();
-            self.unanswered.retain(|label| found.iter().all(|it| it.label != *label));
-            self.machines.extend(found);
-        }
+        let has_all = |reply: &CloudReply| find(reply).len() >= sought.len();
+        let heard = self.session.repeat("list to clean up", CloudCall::List, has_all).ok();
+        let found = heard.and_then(|heard| heard.answer.ok()).iter().flat_map(find).collect_vec();
+        self.unanswered.retain(|label| found.iter().all(|it| it.label != *label));
+        self.machines.extend(found);
+    }
+
+    /// Leaves nothing to be billed, or says what may be. This part is not judged.
+    fn clean_up(&mut self) {
+        let report = self.session.report.clone();
+        self.session.ignore_interruptions();
+        self.find_unanswered();
         for machine in self.machines.clone() {
             _ = self.release("to clean up", &machine);
         }

@@ -1,0 +1,182 @@
+//! `doctor --rent`: rents one machine for a few minutes, and checks every step of its life.
+
+mod connection;
+mod findings;
+mod plan;
+mod steps;
+
+use std::{
+    path::{Path, PathBuf},
+    process::ExitCode,
+    sync::Arc,
+    time::Instant,
+};
+
+use anyhow::Result;
+use schedhost_core::{CloudRules, LABEL_PREFIX, Needs, Query, WHOLE, Wish, brief};
+use schedhost_runtime::{Adapter, Owner, Tenant, environment_here, now};
+use schedhost_sim::conformance::{
+    Subject,
+    clouds::{Live, TestRental},
+};
+use schedhost_snapshot::Vault;
+
+use self::{
+    findings::{Findings, Step},
+    plan::{Funds, Plan},
+    steps::Steps,
+};
+use crate::{
+    args::renting::Doctor,
+    clouds::Clouds,
+    output::terminal::say,
+    output_file::{Kind, OutputFile},
+    plugin_lookup::Lookup,
+    project::{Folder, Project},
+    signals::{Interruption, exit_status},
+};
+
+/// What stays the same throughout one check.
+struct Context<'a> {
+    cloud: &'a str,
+    rules: CloudRules,
+    /// How the labels of its orders begin.
+    prefix: String,
+    /// A temporary folder, for the login key and the files that are transferred.
+    scratch: &'a Path,
+    vault: Vault,
+    interruption: Interruption,
+}
+
+pub async fn rent(folder: &Folder, cloud: &str, args: &Doctor) -> Result<ExitCode> {
+    let scratch = tempfile::tempdir()?;
+    let mut project = Project::load(folder)?;
+    let records = project.state.clone();
+    project.state = records.double(scratch.path().join("state"))?;
+    let lookup = Lookup::new(&project)?;
+    let funds = Funds::read(lookup.budget()?.unwrap_or_default(), &records).await?;
+    let mut clouds = Clouds::default();
+    clouds.add_named(&lookup, cloud)?;
+    let (spec, _) = &clouds.0[cloud];
+
+    // The path is checked first, so that a bad one costs no machine.
+    let default_path = || PathBuf::from(format!("doctor-{cloud}.recording.json"));
+    let path = args.record.clone().unwrap_or_else(default_path);
+    let output = OutputFile::new(&path, Kind::Recording, &[], args.force)?;
+
+    // `down --all` knows the label by its owner, and no scheduler takes it for one of its own.
+    let tag = format!("{:08x}", fastrand::u32(..));
+    let name = format!("{LABEL_PREFIX}{}-doctor-{tag}", Owner::current()?);
+    let context = Context {
+        cloud,
+        rules: spec.rules,
+        prefix: format!("{name}-"),
+        scratch: scratch.path(),
+        vault: project.state.vault()?,
+        interruption: Interruption::default(),
+    };
+    let public_key = schedhost_ssh::ensure_key(&context.key_file())?;
+    let tenant =
+        Tenant { project: name, scratch: scratch.path().into(), public_key: public_key.clone() };
+    let adapter = Adapter::open(&lookup.plugins, spec, tenant, Arc::new(environment_here()))?;
+    let live = Live {
+        outside: adapter.outside(),
+        stranger: None,
+        tag,
+        now: now(),
+        watchdog: schedhost_fleet::checkup_watchdog,
+        patience: spec.rules.boot,
+        interrupted: context.interruption.flag(),
+    };
+    let subject = Subject {
+        plugin: lookup.plugins.load(&spec.plugin)?,
+        settings: spec.plugin.settings.clone(),
+        params: Default::default(),
+        command: Vec::new(),
+        seed: 0,
+        cases: 0,
+    };
+    let needs = Needs { cpus: WHOLE, gpus: 1, gpu_share: WHOLE, ..Needs::default() };
+    let query = Query::new(&needs, &Wish::default(), &spec.rules);
+    let mut rental = TestRental::new(&subject, live, context.prefix.clone(), query, public_key);
+
+    let mut findings = Findings::new(args.format, context.interruption.flag());
+    tokio::task::block_in_place(|| context.check(&mut rental, &funds, args.yes, &mut findings))?;
+    let recording = rental.into_recording(findings.lines());
+    let written = output.write(recording.write()?.as_bytes());
+    let has_failed = findings.finish();
+    written?;
+    say(format_args!(
+        "Wrote {}, without keys or account details. Read it before you attach it to a bug report.",
+        path.display()
+    ));
+    Ok(match context.interruption.signal() {
+        None if has_failed => ExitCode::FAILURE,
+        signal => exit_status(signal),
+    })
+}
+
+impl Context<'_> {
+    fn key_file(&self) -> PathBuf {
+        self.scratch.join("id_ed25519")
+    }
+
+    /// An error means that nothing was ordered, because the user or the budget said no.
+    fn check(
+        &self,
+        rental: &mut TestRental,
+        funds: &Funds,
+        is_agreed: bool,
+        findings: &mut Findings,
+    ) -> Result<()> {
+        let offers = match rental.search() {
+            Ok(offers) => offers,
+            Err(why) => {
+                let remedy = format!("`schedhost offers --cloud {}` tries the search", self.cloud);
+                findings.fail(Step::Offers, why, &remedy);
+                findings.skip_until(None, "nothing was rented");
+                return Ok(());
+            }
+        };
+        let plan = Plan::new(offers, &self.rules, funds)?;
+        plan.confirm(self.cloud, is_agreed)?;
+        self.interruption.watch("stopping, and destroying the machine")?;
+        findings.pass(Step::Offers, plan.summary());
+
+        let began = Instant::now();
+        Steps::run(self, &plan, rental, findings);
+        let reason = match self.interruption.is_set() {
+            true => "the check was interrupted",
+            false => "an earlier step failed",
+        };
+        findings.skip_until(Some(Step::Destruction), reason);
+        self.release(rental, began, findings);
+        Ok(())
+    }
+
+    fn release(&self, rental: &mut TestRental, began: Instant, findings: &mut Findings) {
+        if !rental.has_ordered() {
+            return findings.skip(Step::Destruction, "nothing was ordered");
+        }
+        let Self { cloud, prefix, .. } = self;
+        match rental.release(self.rules.settle) {
+            Ok(gaps) if gaps.is_empty() => {
+                let after = brief(began.elapsed());
+                let text = format!("the provider has nothing left, {after} after the order");
+                findings.pass(Step::Destruction, text);
+            }
+            Ok(gaps) => {
+                let text =
+                    format!("the provider confirms it, but could not list {}", gaps.join(", "));
+                findings.warn(Step::Destruction, text);
+            }
+            Err(why) => {
+                let remedy = format!(
+                    "a machine labelled {prefix}* may still cost money, so run \
+                     `schedhost down --all --cloud {cloud}` or remove it on the provider's pages"
+                );
+                findings.fail(Step::Destruction, why, &remedy);
+            }
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! The connection to a test rental, made in the same way as the scheduler's.
+
+use std::{
+    sync::{Arc, mpsc},
+    time::Duration,
+};
+
+use schedhost_core::{Instance, Timestamp};
+use schedhost_fleet::{Checkup, Login, Machine, MachineSpec, News, Rented};
+use tokio::task::JoinHandle;
+
+use super::Context;
+
+/// Keeps trying to log in, and stays connected, until it is dropped.
+pub struct Connection {
+    pub checkup: Checkup,
+    news: mpsc::Receiver<News>,
+    task: JoinHandle<()>,
+    /// Why the latest login failed.
+    pub last_error: Option<String>,
+}
+
+impl Connection {
+    pub fn open(context: &Context, instance: &Instance, expiry: Option<Timestamp>) -> Self {
+        let (sender, news) = mpsc::channel();
+        let spec = spec(context, instance, expiry);
+        let machine = Arc::new(Machine::new("doctor", "", spec, move |it| drop(sender.send(it))));
+        let kept = machine.clone();
+        let task = tokio::spawn(async move { kept.maintain().await });
+        Self { checkup: Checkup(machine), news, task, last_error: None }
+    }
+
+    /// Takes up new addresses and host keys, and tries them at once.
+    pub fn update(&self, context: &Context, instance: &Instance, expiry: Option<Timestamp>) {
+        self.checkup.0.configure(spec(context, instance, expiry), Login::default());
+        self.checkup.0.retry_now();
+    }
+
+    /// Says whether a login has succeeded since the last call.
+    pub fn has_logged_in(&mut self) -> bool {
+        let mut has_logged_in = false;
+        for news in self.news.try_iter() {
+            match news {
+                News::Up(_) => has_logged_in = true,
+                News::Down { why, .. } => self.last_error = Some(why),
+                _ => {}
+            }
+        }
+        has_logged_in
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+fn spec(context: &Context, instance: &Instance, expiry: Option<Timestamp>) -> MachineSpec {
+    let access = Rented {
+        routes: instance.routes.clone(),
+        key: context.key_file(),
+        known_hosts: context.scratch.join("known_hosts"),
+        host_keys: instance.host_keys.clone(),
+    };
+    MachineSpec::rented(access, expiry, Duration::from_secs(30))
+}

@@ -1,0 +1,150 @@
+//! What a run would rent, in words: its prices, its traffic, its leases and its stopped disks.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use itertools::Itertools;
+use schedhost_core::{
+    ASSUMED_MODEL_BYTES, Enforcer, JobSpec, Lease, Rental, Role, Stay, Traffic, brief, dollars,
+};
+use schedhost_runtime::protocol::{Configuration, Quote};
+
+use crate::output::rentals;
+
+/// A quote, with the jobs that it was made for.
+pub struct Plan {
+    pub specs: Vec<JobSpec>,
+    pub quote: Quote,
+}
+
+impl Plan {
+    /// In a quote, jobs are numbered from 1 in the order given.
+    fn spec_of(&self, stay: &Stay) -> Option<&JobSpec> {
+        self.specs.get(stay.job.0 as usize - 1)
+    }
+
+    /// The role that a machine is rented for.
+    pub fn role_of(&self, rental: &Rental) -> Option<&Role> {
+        let stay = rental.stays.first()?;
+        self.spec_of(stay)?.role_of(stay.slot)
+    }
+
+    pub fn is_free(&self) -> bool {
+        let Quote { obstacles, rentals, .. } = &self.quote;
+        obstacles.iter().all(Option::is_none)
+            && !rentals.is_empty()
+            && rentals.iter().all(|rental| rental.price == 0.0)
+    }
+
+    /// Returns a warning for each job that may outlast its lease. It fails if one is expected to,
+    /// and would then lose all of its work.
+    pub fn check_leases(&self) -> Result<Vec<String>> {
+        let mut warnings = Vec::new();
+        for rental in &self.quote.rentals {
+            let Some(lease) = rental.lease else { continue };
+            let available = lease.wind_down.since(rental.times.ordered);
+            let remedy = match lease.cut_by_budget {
+                true => "raise `total` in [budget], or rent fewer machines at a time".to_owned(),
+                false => format!("raise `expiry` in [clouds.{}]", rental.lot.cloud),
+            };
+            let lasts = rental.lot.offer.lasts.filter(|lasts| *lasts <= life(rental, lease));
+            let remedy = lasts.map_or(remedy, |_| "the provider offers it for no longer".into());
+            for spec in rental.stays.iter().filter_map(|stay| self.spec_of(stay)) {
+                let Some((key, needed)) = run_time(spec).filter(|(_, run)| *run > available) else {
+                    continue;
+                };
+                let problem = format!(
+                    "job {} has `{key}` {}, and its machine can run it for only {}",
+                    spec.name,
+                    brief(needed),
+                    brief(available)
+                );
+                let saves = spec.checkpoint.is_some() || spec.local_sgd.is_some();
+                if key == "estimate" && spec.rents_all && !saves {
+                    bail!(
+                        "nothing was rented: {problem}; {remedy}, or give the job a `checkpoint`"
+                    );
+                }
+                warnings.push(format!("{problem}; {remedy}"));
+            }
+        }
+        Ok(warnings.into_iter().unique().collect())
+    }
+
+    pub fn describe(&self, configuration: &Configuration) -> String {
+        let Quote { rentals, budget, spent, .. } = &self.quote;
+        let mut lines = Vec::new();
+        if rentals.is_empty() {
+            lines.push("Nothing would be rented just now, but machines may be later.".into());
+        } else {
+            lines.push(format!("The plan is to rent:\n{}", rentals::plan_table(rentals)));
+            lines.push(self.describe_cost());
+            lines.extend(self.describe_model_size());
+        }
+        if self.specs.iter().any(|spec| !spec.rents_all) {
+            lines.push("Your own machines are used first, so it may be less.".into());
+        }
+        lines.extend(budget.total.map(|total| {
+            format!("Of the budget of {}, {} has been spent.", dollars(total), dollars(*spent))
+        }));
+        lines.push("Keep this computer awake: rounds and replacements need it.".into());
+        for (cloud, spec) in &configuration.clouds {
+            let own = rentals.iter().filter(|rental| rental.lot.cloud == *cloud).collect_vec();
+            lines.extend(describe_absence(cloud, spec.rules.unattended, &own));
+        }
+        lines.join("\n")
+    }
+
+    fn describe_cost(&self) -> String {
+        let sum = |figure: fn(&Rental) -> f64| dollars(self.quote.rentals.iter().map(figure).sum());
+        format!(
+            "That is {} an hour, and about {} for traffic. With stopped disks, {} is reserved up \
+             to the expiry.",
+            sum(|rental| rental.price),
+            sum(Rental::traffic_estimate),
+            sum(|rental| rental.reservation(rental.times.ordered)),
+        )
+    }
+
+    /// Says what the estimate of traffic rests on, if that is a guess that costs money.
+    fn describe_model_size(&self) -> Option<String> {
+        let is_guessed = |rental: &Rental| {
+            let specs = rental.stays.iter().filter_map(|stay| self.spec_of(stay));
+            let mut guesses = specs.filter(|spec| spec.model_bytes.is_none());
+            guesses.any(|spec| spec.running_traffic() != Traffic::default())
+                && rental.lot.offer.outbound_price > 0.0
+        };
+        self.quote.rentals.iter().any(is_guessed).then(|| {
+            let megabytes = ASSUMED_MODEL_BYTES / 1_000_000;
+            format!("The traffic assumes a model of {megabytes} MB; set `model_size` if it is not.")
+        })
+    }
+}
+
+fn life(rental: &Rental, lease: Lease) -> Duration {
+    lease.expiry.since(rental.times.ordered)
+}
+
+/// How long the job says that it runs, and the key that says so.
+fn run_time(spec: &JobSpec) -> Option<(&'static str, Duration)> {
+    let times = [("estimate", spec.estimate), ("max_run", spec.max_run)];
+    times.into_iter().filter_map(|(key, time)| Some((key, time?))).min_by_key(|(_, time)| *time)
+}
+
+/// What becomes of one cloud's machines while the host is away.
+fn describe_absence(cloud: &str, unattended: Duration, rentals: &[&Rental]) -> Option<String> {
+    if rentals.iter().any(|rental| rental.lot.offer.enforcer == Enforcer::Nobody) {
+        return Some(format!("Nothing ends a machine of {cloud} while this computer is away."));
+    }
+    let leases = rentals.iter().filter_map(|rental| rental.lease);
+    let reserved = leases.map(|lease| lease.end().since(lease.expiry)).min()?;
+    let daily: f64 = rentals.iter().map(|rental| rental.lot.offer.stopped_price * 24.0).sum();
+    Some(format!(
+        "On {cloud}, a machine stops itself and keeps its results at its expiry, or after {} with \
+         no work and no host. Stopped disks go on billing ({} a day, reserved for {} past the \
+         expiry) until `schedhost wait` or `schedhost down`.",
+        brief(unattended),
+        dollars(daily),
+        brief(reserved)
+    ))
+}

@@ -1,0 +1,172 @@
+//! Compares what a rented machine has with what its offer promised.
+//!
+//! A false alarm destroys a machine that has been paid for. So each comparison allows for the ways
+//! in which honest machines differ from their offers, and a fact that is unknown is no defect.
+
+use std::time::Duration;
+
+use itertools::Itertools;
+
+use crate::{CloudRules, Device, Offer, counted};
+
+/// ECC and the driver reserve up to an eighth of a GPU's nominal memory.
+const MIN_SHARE_OF_GPU_MEMORY: f64 = 0.85;
+/// A file system is smaller than its disk, which also holds boot partitions and perhaps swap.
+const MIN_SHARE_OF_DISK: f64 = 0.75;
+/// These words mark accelerators that `nvidia-smi` does not list.
+const OTHER_MAKERS: [&str; 10] =
+    ["amd", "radeon", "instinct", "instinctmi", "mi", "rx", "intel", "arc", "gaudi", "tpu"];
+
+/// What a machine says that it has.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Hardware {
+    /// A GPU whose memory could not be read has 0 MiB.
+    pub gpus: Vec<Device>,
+    /// Why the driver cannot be used.
+    pub driver_fault: Option<String>,
+    /// The highest CUDA version that the driver runs.
+    pub cuda: Option<f64>,
+    /// The size of the file system in which jobs run.
+    pub disk_bytes: Option<u64>,
+}
+
+/// A way in which a machine falls short of its offer.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Defect {
+    #[error("{0}")]
+    Driver(String),
+    #[error("its driver runs CUDA {found:.1}, not {expected:.1} or later")]
+    OldDriver { found: f64, expected: f64 },
+    #[error("it has {}, not {offered}", counted(*.found, "GPU"))]
+    GpuCount { found: usize, offered: usize },
+    #[error("its GPU is {found}, not {offered}")]
+    GpuModel { found: String, offered: String },
+    #[error("its GPU has {found} MiB of memory, not {offered} MiB")]
+    GpuMemory { found: u64, offered: u64 },
+    #[error("its disk holds {found_gb:.0} GB, not {offered_gb} GB")]
+    Disk { found_gb: f64, offered_gb: u64 },
+}
+
+impl Defect {
+    /// Whether a machine that has just booted may yet recover: drivers take time to load, and file
+    /// systems to grow.
+    pub fn may_clear(&self) -> bool {
+        matches!(self, Self::Driver(_) | Self::GpuCount { .. } | Self::Disk { .. })
+    }
+}
+
+impl CloudRules {
+    /// How long a defect that [may clear](Defect::may_clear) is put up with: two minutes by default.
+    pub fn startup_grace(&self) -> Duration {
+        self.poll * 12
+    }
+}
+
+impl Offer {
+    pub fn has_nvidia_gpus(&self) -> bool {
+        let words = words(&self.gpu_model);
+        self.gpus > 0 && !words.iter().any(|word| OTHER_MAKERS.contains(&word.as_str()))
+    }
+}
+
+impl Hardware {
+    /// Checks that the driver works, and that it runs CUDA `min_cuda` if that is given.
+    pub fn check_driver(&self, offer: &Offer, min_cuda: Option<f64>) -> Result<(), Defect> {
+        if !offer.has_nvidia_gpus() {
+            return Ok(());
+        }
+        if let Some(fault) = &self.driver_fault {
+            return Err(Defect::Driver(fault.clone()));
+        }
+        match self.cuda.zip(min_cuda) {
+            // Providers send versions as floats, so 12.8 may arrive as 12.8000002.
+            Some((found, expected)) if found < expected - 0.001 => {
+                Err(Defect::OldDriver { found, expected })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Checks the number, model and memory of the GPUs. A container may see more than it rented.
+    pub fn check_gpus(&self, offer: &Offer) -> Result<(), Defect> {
+        if !offer.has_nvidia_gpus() {
+            return Ok(());
+        }
+        let offered = offer.gpus as usize;
+        if self.gpus.len() < offered {
+            return Err(Defect::GpuCount { found: self.gpus.len(), offered });
+        }
+        let extra = self.gpus.len() - offered;
+        let mut defects = self.gpus.iter().filter_map(|gpu| check_gpu(gpu, offer).err());
+        defects.nth(extra).map_or(Ok(()), Err)
+    }
+
+    /// A free machine is not checked. It is a container that shares the user's own disk, and no
+    /// other offer would have more.
+    pub fn check_disk(&self, offer: &Offer) -> Result<(), Defect> {
+        let Some(bytes) = self.disk_bytes.filter(|_| offer.price > 0.0) else { return Ok(()) };
+        let found_gb = bytes as f64 / 1e9;
+        if found_gb < offer.disk_gb as f64 * MIN_SHARE_OF_DISK {
+            return Err(Defect::Disk { found_gb, offered_gb: offer.disk_gb });
+        }
+        Ok(())
+    }
+}
+
+fn check_gpu(gpu: &Device, offer: &Offer) -> Result<(), Defect> {
+    if is_other_model(&gpu.model, &offer.gpu_model) {
+        let offered = offer.gpu_model.clone();
+        return Err(Defect::GpuModel { found: gpu.model.clone(), offered });
+    }
+    let min_memory = offer.vram_mib as f64 * MIN_SHARE_OF_GPU_MEMORY;
+    if gpu.memory_mib > 0 && (gpu.memory_mib as f64) < min_memory {
+        return Err(Defect::GpuMemory { found: gpu.memory_mib, offered: offer.vram_mib });
+    }
+    Ok(())
+}
+
+/// Whether two names are certainly of different models. Providers and drivers agree on little but
+/// the model's number, so this compares that, and whether a promised Ti or Super is missing.
+fn is_other_model(found: &str, offered: &str) -> bool {
+    let (found, offered) = (words(found), words(offered));
+    let (found_numbers, offered_numbers) = (model_numbers(&found), model_numbers(&offered));
+    if found_numbers.is_empty() || offered_numbers.is_empty() {
+        return false;
+    }
+    let mut pairs = found_numbers.iter().cartesian_product(&offered_numbers);
+    let shares_a_number = pairs.any(|((series, number), (other_series, other_number))| {
+        number == other_number && (series.ends_with(other_series) || other_series.ends_with(series))
+    });
+    let is_missing = |spellings: &[&str]| {
+        let is_in = |name: &[String]| name.iter().any(|word| spellings.contains(&word.as_str()));
+        is_in(&offered) && !is_in(&found)
+    };
+    // vast.ai shortens both Super and Server Edition to S.
+    !shares_a_number || is_missing(&["ti"]) || is_missing(&["s", "super", "server"])
+}
+
+/// Gives each number that may be the model's, with the letters of its series: `("a", "100")`.
+fn model_numbers(words: &[String]) -> Vec<(&str, &str)> {
+    // These number a socket, a kind of memory, or a board that some drivers name instead.
+    const NOT_A_SERIES: [&str; 3] = ["sxm", "hbm", "pg"];
+    let mut numbers = Vec::new();
+    for (at, word) in words.iter().enumerate() {
+        let before = at.checked_sub(1).map_or("", |before| words[before].as_str());
+        let is_size = words.get(at + 1).is_some_and(|unit| unit == "gb" || unit == "gib");
+        if before == "pg" {
+            return Vec::new();
+        }
+        if word.starts_with(char::is_numeric) && !is_size && !NOT_A_SERIES.contains(&before) {
+            let series = if before.len() <= 2 { before } else { "" };
+            numbers.push((series, word.as_str()));
+        }
+    }
+    numbers
+}
+
+/// Splits a name into runs of letters and runs of digits, in lower case.
+fn words(name: &str) -> Vec<String> {
+    let runs = name.chars().chunk_by(|c| (c.is_alphabetic(), c.is_numeric()));
+    let runs = runs.into_iter().filter(|((letters, digits), _)| *letters || *digits);
+    runs.map(|(_, run)| run.flat_map(char::to_lowercase).collect()).collect()
+}
