@@ -92,7 +92,7 @@ fn the_cheapest_offer_that_meets_every_term_is_taken() {
         offer(4, 0.13, json!({ "cuda_max_good": 11.4 })),
         offer(5, 0.14, json!({ "disk_space": 20 })),
         offer(6, 0.15, json!({ "storage_cost": 9 })),
-        offer(7, 0.16, json!({ "inet_down_cost": 5.0 })),
+        offer(7, 0.16, json!({ "inet_down_cost": 0.04 })),
         offer(8, 0.25, json!({})),
         offer(9, 0.26, json!({})),
     ]}));

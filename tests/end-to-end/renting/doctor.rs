@@ -61,7 +61,7 @@ fn every_step_passes_and_the_recording_replays_without_secrets(rig: Rig) {
     let all = "offers order login python driver gpu disk upload download watchdog stop start \
                destruction";
     assert_eq!(passed, all, "{}", outcome.stdout);
-    assert_contains(&found, &[rig.call("RTX 4090", "Tesla T4"), "Mbit/s", "files have survived"]);
+    assert_contains(&found, &["MiB)", "Mbit/s", "files have survived"]);
     let [instance] = rig.instances().try_into().unwrap();
     assert_eq!(instance["boots"], 2);
     rig.assert_settled(TOTAL);

@@ -46,7 +46,8 @@ fn an_impersonated_service_account_rents_in_gclouds_project() {
 fn an_expired_vm_without_results_stays_on_until_google_deletes_it() {
     let rig = rig!(Gce);
     rig.cloud.set(json!({ "termination_delay": 8 }));
-    rig.open("unattended = '40s'\nexpiry = '25s'", Some(TOTAL));
+    // With little money, Google's limit follows the expiry closely.
+    rig.open("unattended = '40s'\nexpiry = '25s'", Some(0.7));
     rig.add_job("command = 'true'");
     // The host never logs in, so the machine has nothing to keep.
     rig.cloud.fault(json!({ "call": "insert", "kind": "never_admits" }));

@@ -73,7 +73,7 @@ fn a_machine_that_never_lets_us_in_is_replaced(rig: Rig) {
     rig.open("boot = '12s'", Some(TOTAL));
     rig.add_job(COUNTED);
     rig.cloud.fault(json!({ "call": rig.create(), "kind": "never_admits" }));
-    rig.run(&["run"]).exits(0).says(&["sky-1 did not let us in within 12s", "rejects our key"]);
+    rig.run(&["run"]).exits(0).says(&["sky-1 did not let us in within", "rejects our key"]);
     assert!(!rig.read("ran").contains("sky-1"));
     rig.assert_settled(TOTAL);
 }

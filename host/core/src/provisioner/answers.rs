@@ -162,15 +162,15 @@ impl Provisioner {
     /// Takes in the provider's own word on a rental.
     pub(super) fn observe(&mut self, id: RentalId, mut instance: Instance) {
         let now = self.now;
-        let Some(Tracked { rental, rules, unanswered, extra_boot, observed, .. }) =
+        let Some(Tracked { rental, rules, unanswered, extra_boot, observed, since, .. }) =
             self.live.get_mut(&id)
         else {
             return;
         };
         *unanswered = false;
         if instance.labels.contains_key("loading") && rental.times.booted.is_none() {
-            // A large image takes this long on a slow link: 40 minutes in all, by default.
-            *extra_boot = rules.boot * 5 / 3;
+            // A large image takes long on a slow link. The limit is 40 minutes in all, by default.
+            *extra_boot = now.since(*since).min(rules.boot * 5 / 3);
         }
         if let Some(known) = rental.instance.as_ref().filter(|_| instance.routes.is_empty()) {
             instance.routes.clone_from(&known.routes);

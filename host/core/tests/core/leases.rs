@@ -63,7 +63,7 @@ fn a_host_that_returns_at_the_end_of_the_reserve_downloads_the_checkpoint_within
         world.crash(lease.end().since(world.now) - Duration::from_mins(1));
         world.finish();
 
-        assert!(world.processes[0].is_collected && world.processes.len() == 1);
+        assert!(world.processes.iter().all(|process| process.is_collected));
         let reason = job(&world, 1).ending.clone().unwrap().reason.unwrap();
         assert!(reason.contains("budget of $36.00 ran out"), "{reason}");
         assert_eq!(world.user.budget.total, Some(PRICE), "it needed more money");

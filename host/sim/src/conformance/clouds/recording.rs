@@ -37,6 +37,8 @@ pub struct RentalPlan {
     /// How the labels of its orders begin.
     pub prefix: String,
     pub query: Query,
+    /// Its private half was thrown away with the machine.
+    pub public_key: String,
     /// The ids of the offers to order, in turn.
     pub offers: Vec<String>,
     /// The time from the order to the machine's expiry.

@@ -32,7 +32,6 @@ pub struct Session<'a> {
     live: Option<Live>,
     /// It grows if the provider is live, and is used up if not.
     pub recording: Recording,
-    pub public_key: String,
     ignores_interruptions: bool,
     /// Every call of the tour so far.
     pub history: Vec<Heard>,
@@ -67,15 +66,7 @@ impl<'a> Session<'a> {
             Provider::Recorded(recording) => (None, recording),
             Provider::Nobody => (None, Recording::default()),
         };
-        Self {
-            subject,
-            report,
-            live,
-            recording,
-            public_key: PUBLIC_KEY.into(),
-            ignores_interruptions: false,
-            history: Vec::new(),
-        }
+        Self { subject, report, live, recording, ignores_interruptions: false, history: Vec::new() }
     }
 
     pub fn end(self) -> (Report, Option<Recording>) {
@@ -245,11 +236,9 @@ impl<'a> Session<'a> {
     }
 
     fn ask(&self, line: Line, call: &CloudCall) -> (Answer, Log) {
-        let mut particulars = Particulars {
-            now: self.now(),
-            public_key: self.public_key.clone(),
-            ..Default::default()
-        };
+        let public_key = self.recording.rental.as_ref().map_or(PUBLIC_KEY, |it| &it.public_key);
+        let mut particulars =
+            Particulars { now: self.now(), public_key: public_key.into(), ..Default::default() };
         if let CloudCall::Create(order) = call {
             let watchdog =
                 self.live.as_ref().map(|it| (it.watchdog)(order.expiry, order.unattended));

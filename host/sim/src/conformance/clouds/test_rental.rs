@@ -50,8 +50,8 @@ impl<'a> TestRental<'a> {
         public_key: String,
     ) -> Self {
         let mut session = Session::new(subject, Provider::Live(live), Report::new(&RULES));
-        session.public_key = public_key;
-        session.recording.rental = Some(RentalPlan { prefix, query, ..RentalPlan::default() });
+        session.recording.rental =
+            Some(RentalPlan { prefix, query, public_key, ..RentalPlan::default() });
         Self::on(Tour::new(session))
     }
 
