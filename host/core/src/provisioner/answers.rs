@@ -14,17 +14,22 @@ const PRICE_TOLERANCE: f64 = 1.02;
 /// After so many faults in a row, nothing waits any longer for a provider's word.
 const PATIENCE: u32 = 8;
 
+fn wrong_answer() -> Fault {
+    Fault::Unknown("its adapter answered another question".into())
+}
+
 impl Provisioner {
     pub fn answered(&mut self, cloud: &str, subject: Subject, answer: Result<CloudReply, Fault>) {
-        let amiss = || Fault::Unknown("its adapter answered another question".into());
         match (subject, answer) {
             (Subject::Rental(id), answer) => self.answered_about(id, answer),
             (Subject::Account, Ok(CloudReply::Listing(listing))) => self.listed(cloud, Ok(listing)),
-            (Subject::Account, other) => self.listed(cloud, Err(other.err().unwrap_or_else(amiss))),
+            (Subject::Account, other) => {
+                self.listed(cloud, Err(other.err().unwrap_or_else(wrong_answer)))
+            }
             (Subject::Market(market), answer) => {
                 let offers = match answer {
                     Ok(CloudReply::Offers(offers)) => Ok(offers),
-                    other => Err(other.err().unwrap_or_else(amiss)),
+                    other => Err(other.err().unwrap_or_else(wrong_answer)),
                 };
                 if let Err(Fault::Denied(why) | Fault::Invalid(why)) = &offers {
                     self.halt(cloud, why);
@@ -47,9 +52,22 @@ impl Provisioner {
         let Some(asked) = tracked.calling.take() else { return };
         // Set if the stage moved on meanwhile, so that the answer is to an earlier stage's call.
         let is_overtaken = tracked.tries == 0;
+        let was_poll = matches!(tracked.rental.stage, RentalStage::Ready | RentalStage::Draining);
+        let answer = match answer {
+            Ok(CloudReply::Instance(_)) => answer,
+            Ok(_) if was_poll => Err(wrong_answer()),
+            _ => answer,
+        };
         let is_urgent = std::mem::take(&mut tracked.look_again) || is_overtaken;
         tracked.due = Some(if is_urgent { now } else { now + tracked.pause() });
         tracked.faults = if answer.is_ok() { 0 } else { tracked.faults + 1 };
+        if tracked.faults > 0
+            && tracked.rental.is_restarting()
+            && tracked.rental.stage == RentalStage::Starting
+        {
+            // Its start cannot be repeated while the provider fails, so that time does not count.
+            tracked.since = tracked.since + now.since(asked) + tracked.pause();
+        }
         if tracked.faults == 0 || tracked.faults >= PATIENCE {
             tracked.observed = Some(asked);
         }

@@ -211,15 +211,24 @@ impl Provisioner {
             && tracked
                 .parked_seen
                 .is_some_and(|seen| self.now.since(seen) <= tracked.parked_pause() * 2);
-        if old.end() < self.now && old.purpose != Purpose::LateDownload && !is_watched {
+        // With so little of the reserve left, parking it would give the user no time to act.
+        let is_late = old.end() <= self.now + tracked.parked_pause();
+        let is_paid_for = self.paid_download_lease(id, left).is_some() && old.end() >= self.now;
+        if is_late && !is_paid_for && old.purpose != Purpose::LateDownload && !is_watched {
             let lease = rental.download_lease(rules, left.max(one_download), self.now);
             let disk_until = lease.reserved_until + rules.keep_disk;
             return Some(Lease { purpose: Purpose::LateDownload, disk_until, ..lease });
         }
+        self.paid_download_lease(id, left)
+    }
+
+    /// A lease for a download on the dollars that are `left`, if it would be long enough.
+    fn paid_download_lease(&self, id: RentalId, left: f64) -> Option<Lease> {
+        let Tracked { rental, rules, .. } = self.live.get(&id)?;
         // The first restart was reserved for. A later one must also pay for the time that the
         // watchdog waits after a boot, in case the host goes away again.
         let lease = rental.download_lease(rules, left, self.now);
-        let shortest = match old.purpose {
+        let shortest = match rental.lease?.purpose {
             Purpose::Work => rules.poll.min(rules.boot / 6),
             Purpose::Download | Purpose::LateDownload => rules.boot / 6 + rules.boot_grace(),
         };

@@ -127,11 +127,16 @@ impl Markets {
 
     pub(super) fn next_search(&self) -> Option<Timestamp> {
         let searches = self.all.iter().flat_map(|market| &market.searches);
-        searches.filter_map(|(cloud, search)| search.next_wake(self.pacers.get(cloud)?)).min()
+        let due = searches.filter_map(|(cloud, search)| search.next_wake(self.pacers.get(cloud)?));
+        due.chain(self.shunned.values().copied()).min()
     }
 
     /// The searches to send now. Other requests that are due are answered with the known offers.
     pub(super) fn due_searches(&mut self, now: Timestamp) -> Vec<CloudRequest> {
+        // A policy that waits for a cheaper offer may not search again for an hour.
+        for ((cloud, _), _) in self.shunned.extract_if(.., |_, until| *until <= now).collect_vec() {
+            self.restock(&cloud);
+        }
         let mut searches = Vec::new();
         for (id, market) in self.ids().zip(&mut self.all) {
             searches.extend(market.searches.iter_mut().map(|(cloud, search)| (id, cloud, search)));

@@ -203,7 +203,7 @@ impl Scheduler {
 
     /// Leaves out the lots whose image alone would break the budget, for the sake of a policy that
     /// ignores traffic. If all would, they stay, so that the job is told why it cannot rent.
-    fn with_affordable_images(&self, lots: Vec<Lot>) -> Vec<Lot> {
+    pub(super) fn with_affordable_images(&self, lots: Vec<Lot>) -> Vec<Lot> {
         let unspent = self.provisioner.unspent();
         let is_affordable = |lot: &Lot| lot.offer.image_cost() < unspent;
         if !lots.iter().any(is_affordable) {

@@ -317,6 +317,7 @@ impl Scheduler {
         let most = self.provisioner.funds().at_best.per_hour;
         let is_too_dear = |&market: &MarketId| {
             let lots = self.provisioner.stock(market).map(|(lots, _)| lots).unwrap_or_default();
+            let lots = self.with_affordable_images(lots);
             !lots.is_empty() && lots.iter().all(|lot| lot.offer.price > most)
         };
         let stranded = self.jobs.values().filter(|Entry { job, renting, .. }| {

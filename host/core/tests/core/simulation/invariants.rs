@@ -9,11 +9,12 @@ use std::{
 
 use itertools::Itertools;
 use schedhost_core::{
-    Action, CloudReply, Effects, Input, InstanceStatus, Job, JobId, JobSpec, MemberId, OnLoss,
-    Purchase, Rental, RentalStage, State, Timestamp, WHOLE,
+    Action, CloudReply, Effects, Input, InstanceStatus, Job, JobId, JobSpec, Lease, MemberId,
+    OnLoss, Purchase, Rental, RentalStage, State, Timestamp, WHOLE,
 };
 
 use super::{
+    RULES,
     disk::reread,
     machines::{LOST_AFTER, Process},
     provider::Sale,
@@ -336,7 +337,9 @@ impl World {
         let has_outlasted_reserve = |sale: &Sale| {
             let own = self.disk.rentals.values().filter(|it| it.label == sale.order.label);
             let mut leases = own.filter_map(|rental| rental.lease);
-            sale.status != InstanceStatus::Running && leases.any(|lease| lease.end() < self.now)
+            // The host counts the last three polls of the reserve as too late to ask for money.
+            let is_over = |lease: Lease| lease.end() <= self.now + RULES.poll * 3;
+            sale.status != InstanceStatus::Running && leases.any(is_over)
         };
         if !self.witness.is_late && self.provider.live().any(has_outlasted_reserve) {
             self.witness.is_late = true;
