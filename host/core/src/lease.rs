@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::{CloudRules, Enforcer, Job, JobSpec, Offer, Rental, Stay, Timestamp, rental::hours};
 
 /// The time that jobs get to save and to have their results downloaded before an expiry.
-const WIND_DOWN: Duration = Duration::from_mins(5);
+pub(crate) const WIND_DOWN: Duration = Duration::from_mins(5);
 /// The running time that is reserved beyond an expiry, to start a stopped machine and download its
 /// results.
 const RESTART_TIME: Duration = Duration::from_mins(10);
@@ -290,6 +290,11 @@ impl Rental {
 }
 
 impl JobSpec {
+    /// How long the job says that it runs.
+    pub fn run_time(&self) -> Option<Duration> {
+        self.estimate.into_iter().chain(self.max_run).min()
+    }
+
     /// How long a machine that is rented for this job should be allowed to run.
     ///
     /// Only `max_run` shortens that, since an `estimate` may be wrong. Each of the job's earlier

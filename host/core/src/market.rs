@@ -32,6 +32,8 @@ pub struct Query {
     /// What one machine is expected to receive, apart from its image, and to send.
     pub inbound_gb: u64,
     pub outbound_gb: u64,
+    /// The most machines that one job may need at once.
+    pub machines: u32,
 }
 
 impl Query {

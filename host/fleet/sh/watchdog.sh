@@ -44,17 +44,20 @@ while :; do
         wd_stops=0
     elif [ "$wd_grace" -gt 0 ]; then
         wd_idle=0
-    elif [ -d "$1" ] && [ "$wd_stops" -lt "$wd_unattended" ]; then
+    elif [ -d "$1" ]; then
         # A job may answer the shutdown with the exit code 0, which must not pass for a success.
         while wd_works && kill -9 "-$wd_pid"; do :; done
         wd_idle=$wd_unattended wd_stops=$((wd_stops + 1))
     elif (destroy_machine); then
-        # A machine that cannot stop is destroyed too. One that cannot be destroyed stops, below.
+        # A machine that cannot be destroyed stops, below.
         wd_idle=0 wd_grace=$wd_unattended
     fi
     if [ "$wd_idle" -ge "$wd_unattended" ]; then
         wd_note "$(date +%s)"
         if (stop_machine); then wd_idle=0 wd_stops=0; else wd_note -; fi
+        # A machine that cannot stop would bill without end. Its destruction is tried only seldom,
+        # so that a stop comes first when an outage of the provider ends.
+        [ "$wd_stops" -lt "$wd_unattended" ] || { (destroy_machine); wd_stops=0; }
     fi
     sleep "$wd_tick" || sleep 1
     wd_idle=$((wd_idle + 1)) wd_grace=$((wd_grace - 1))

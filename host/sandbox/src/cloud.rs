@@ -135,9 +135,14 @@ fn ask(
 }
 
 fn query(query: &Query) -> wit::Query {
-    let Query { needs, wish, min_reliability, min_bandwidth, inbound_gb, outbound_gb } = query;
-    let traffic = [("inbound-gb", *inbound_gb), ("outbound-gb", *outbound_gb)];
-    let traffic = traffic.into_iter().filter(|(_, gigabytes)| *gigabytes > 0);
+    let Query { needs, wish, min_reliability, min_bandwidth, inbound_gb, outbound_gb, machines } =
+        query;
+    let figures = [
+        ("inbound-gb", *inbound_gb),
+        ("outbound-gb", *outbound_gb),
+        ("machines", (*machines).into()),
+    ];
+    let figures = figures.into_iter().filter(|(_, figure)| *figure > 0);
     wit::Query {
         cpus: needs.cpus,
         memory_mib: needs.memory_mib,
@@ -150,7 +155,7 @@ fn query(query: &Query) -> wit::Query {
         max_price: wish.max_price,
         min_reliability: *min_reliability,
         min_bandwidth: *min_bandwidth,
-        labels: traffic.map(|(name, gigabytes)| (name.into(), gigabytes.to_string())).collect(),
+        labels: figures.map(|(name, figure)| (name.into(), figure.to_string())).collect(),
     }
 }
 

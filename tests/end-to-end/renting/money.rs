@@ -93,6 +93,12 @@ fn the_plan_fits_the_lease_to_the_job_and_says_when_it_cannot() {
     plan(&["--estimate", "40h", "--yes"]).says(&too_long).says(&["nothing was rented"]);
     // A job that saves loses little at the expiry, so it is only warned.
     plan(&["--estimate", "40h", "--checkpoint", "ckpt"]).says(&too_long).says(&["add --yes"]);
+    // A job that must wait for another's machine is checked too.
+    let jobs = "[budget]\nmachines = 1\n\
+                [jobs.first]\ncommand = 'true'\ncloud = 'sky'\ngpus = 1\n\
+                [jobs.long]\ncommand = 'true'\ncloud = 'sky'\ngpus = 1\nestimate = '40h'";
+    rig.write("schedhost.toml", &format!("{limited}{jobs}"));
+    rig.run(&["run", "--yes"]).exits(2).says(&["job long has `estimate`", "raise `expiry`"]);
 
     rig.write("schedhost.toml", &format!("{config}[budget]\ntotal = {TOTAL}"));
     plan(&["--estimate", "40h"]).says(&["nothing was rented", "raise `total` in [budget]"]);

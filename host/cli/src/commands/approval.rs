@@ -54,7 +54,7 @@ pub async fn approve(
         return Ok(());
     }
     say(plan.describe(configuration));
-    plan.check_leases()?.into_iter().for_each(warn);
+    plan.check_leases(configuration)?.into_iter().for_each(warn);
     let has_unused_gpus = |rental: &Rental| {
         rental.lot.offer.gpus > 0 && plan.role_of(rental).is_some_and(|role| role.needs.gpus == 0)
     };

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use itertools::Itertools;
 use schedhost_core::{
-    ASSUMED_MODEL_BYTES, Enforcer, JobSpec, Lease, Rental, Role, Stay, Traffic, brief, dollars,
+    ASSUMED_MODEL_BYTES, Enforcer, JobSpec, Rental, Role, Stay, Traffic, brief, dollars,
 };
 use schedhost_runtime::protocol::{Configuration, Quote};
 
@@ -18,9 +18,8 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// In a quote, jobs are numbered from 1 in the order given.
     fn spec_of(&self, stay: &Stay) -> Option<&JobSpec> {
-        self.specs.get(stay.job.0 as usize - 1)
+        self.specs.get(position(stay))
     }
 
     /// The role that a machine is rented for.
@@ -38,37 +37,48 @@ impl Plan {
 
     /// Returns a warning for each job that may outlast its lease. It fails if one is expected to,
     /// and would then lose all of its work.
-    pub fn check_leases(&self) -> Result<Vec<String>> {
+    pub fn check_leases(&self, configuration: &Configuration) -> Result<Vec<String>> {
         let mut warnings = Vec::new();
-        for rental in &self.quote.rentals {
-            let Some(lease) = rental.lease else { continue };
-            let available = lease.wind_down.since(rental.times.ordered);
-            let remedy = match lease.cut_by_budget {
-                true => "raise `total` in [budget], or rent fewer machines at a time".to_owned(),
-                false => format!("raise `expiry` in [clouds.{}]", rental.lot.cloud),
+        for (index, spec) in self.specs.iter().enumerate() {
+            let limit = self.planned_limit(index).or_else(|| configured_limit(spec, configuration));
+            let (Some(needed), Some((available, remedy))) = (spec.run_time(), limit) else {
+                continue;
             };
-            let lasts = rental.lot.offer.lasts.filter(|lasts| *lasts <= life(rental, lease));
-            let remedy = lasts.map_or(remedy, |_| "the provider offers it for no longer".into());
-            for spec in rental.stays.iter().filter_map(|stay| self.spec_of(stay)) {
-                let Some((key, needed)) = run_time(spec).filter(|(_, run)| *run > available) else {
-                    continue;
-                };
-                let problem = format!(
-                    "job {} has `{key}` {}, and its machine can run it for only {}",
-                    spec.name,
-                    brief(needed),
-                    brief(available)
-                );
-                let saves = spec.checkpoint.is_some() || spec.local_sgd.is_some();
-                if key == "estimate" && spec.rents_all && !saves {
-                    bail!(
-                        "nothing was rented: {problem}; {remedy}, or give the job a `checkpoint`"
-                    );
-                }
-                warnings.push(format!("{problem}; {remedy}"));
+            if needed <= available {
+                continue;
             }
+            let is_expected = spec.estimate == Some(needed);
+            let problem = format!(
+                "job {} has `{}` {}, and its machine can run it for only {}",
+                spec.name,
+                if is_expected { "estimate" } else { "max_run" },
+                brief(needed),
+                brief(available)
+            );
+            let saves = spec.checkpoint.is_some() || spec.local_sgd.is_some();
+            if is_expected && spec.rents_all && !saves {
+                bail!("nothing was rented: {problem}; {remedy}, or give the job a `checkpoint`");
+            }
+            warnings.push(format!("{problem}; {remedy}"));
         }
         Ok(warnings.into_iter().unique().collect())
+    }
+
+    /// How long a job's planned machines can run it, and how the user can get more time.
+    fn planned_limit(&self, index: usize) -> Option<(Duration, String)> {
+        let is_its = |rental: &&Rental| rental.stays.iter().any(|stay| position(stay) == index);
+        let rentals = self.quote.rentals.iter().filter(is_its);
+        let leases = rentals.filter_map(|rental| Some((rental, rental.lease?)));
+        let (rental, lease) = leases.min_by_key(|(_, lease)| lease.wind_down)?;
+        let life = lease.expiry.since(rental.times.ordered);
+        let remedy = if lease.cut_by_budget {
+            "raise `total` in [budget], or rent fewer machines at a time".into()
+        } else if rental.lot.offer.lasts.is_some_and(|lasts| lasts <= life) {
+            "its provider offers it for no longer, so ask for another GPU".into()
+        } else {
+            format!("raise `expiry` in [clouds.{}]", rental.lot.cloud)
+        };
+        Some((lease.wind_down.since(rental.times.ordered), remedy))
     }
 
     pub fn describe(&self, configuration: &Configuration) -> String {
@@ -121,14 +131,20 @@ impl Plan {
     }
 }
 
-fn life(rental: &Rental, lease: Lease) -> Duration {
-    lease.expiry.since(rental.times.ordered)
+/// In a quote, jobs are numbered from 1 in the order given.
+fn position(stay: &Stay) -> usize {
+    stay.job.0 as usize - 1
 }
 
-/// How long the job says that it runs, and the key that says so.
-fn run_time(spec: &JobSpec) -> Option<(&'static str, Duration)> {
-    let times = [("estimate", spec.estimate), ("max_run", spec.max_run)];
-    times.into_iter().filter_map(|(key, time)| Some((key, time?))).min_by_key(|(_, time)| *time)
+/// For a job that must wait for its machines: the longest `expiry` of its clouds, if each has one.
+fn configured_limit(spec: &JobSpec, configuration: &Configuration) -> Option<(Duration, String)> {
+    let limit = |cloud: &String| {
+        let rules = configuration.clouds.get(cloud)?.rules;
+        let remedy = format!("raise `expiry` in [clouds.{cloud}]");
+        (!rules.jobs_may_outlast_expiry).then_some((rules.expiry, remedy))
+    };
+    let limits = spec.roles.iter().flat_map(|role| &role.wish.clouds).map(limit);
+    limits.collect::<Option<Vec<_>>>()?.into_iter().max()
 }
 
 /// What becomes of one cloud's machines while the host is away.

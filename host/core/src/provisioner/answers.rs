@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::{Notice, Provisioner, TAKEN_BACK, Tracked};
 use crate::{
-    Cause, CloudReply, Fault, Instance, InstanceStatus, Level, RentalId, RentalStage, Subject,
-    Timestamp, brief, dollars,
+    Cause, CloudReply, Fault, Instance, InstanceStatus, Lease, Level, RentalId, RentalStage,
+    Subject, Timestamp, brief, dollars,
 };
 
 /// How much dearer than its order a machine may turn out: providers round, and price disks apart.
@@ -180,15 +180,16 @@ impl Provisioner {
     /// Takes in the provider's own word on a rental.
     pub(super) fn observe(&mut self, id: RentalId, mut instance: Instance) {
         let now = self.now;
-        let Some(Tracked { rental, rules, unanswered, extra_boot, observed, since, .. }) =
-            self.live.get_mut(&id)
-        else {
-            return;
-        };
+        let Some(tracked) = self.live.get_mut(&id) else { return };
+        let start_timeout = tracked.start_timeout();
+        let Tracked { rental, rules, unanswered, extra_boot, observed, since, .. } = tracked;
         *unanswered = false;
         if instance.labels.contains_key("loading") && rental.times.booted.is_none() {
             // A large image takes long on a slow link. The limit is 40 minutes in all, by default.
             *extra_boot = now.since(*since).min(rules.boot * 5 / 3);
+        } else if rental.is_restarting() && instance.status == InstanceStatus::Starting {
+            // A provider may accept a start, and then wait for the machine's GPUs to be free.
+            *extra_boot = now.since(*since).min(start_timeout);
         }
         if let Some(known) = rental.instance.as_ref().filter(|_| instance.routes.is_empty()) {
             instance.routes.clone_from(&known.routes);
@@ -245,7 +246,9 @@ impl Provisioner {
         let has_expired = rental.lease.is_some_and(|lease| lease.expiry <= now);
         // The answer may have waited while the host slept, so it tells only of when it was asked.
         let asked = tracked.observed.unwrap_or(now);
-        let is_overdue = rental.lease.is_some_and(|lease| lease.reserved_until <= asked);
+        // One that was slow to start again gets as long for its download as its watchdog waits.
+        let is_overdue = rental.lease.is_some_and(|lease| lease.reserved_until <= asked)
+            && tracked.since + rules.boot_grace() <= asked;
         let revoked = || TAKEN_BACK.to_owned();
         let is_off = matches!(status, InstanceStatus::Gone | InstanceStatus::Stopped);
         if rental.stage == RentalStage::Draining && is_off && !has_expired && !stopped_itself {
@@ -315,12 +318,16 @@ impl Tracked {
     }
 
     /// How long a stopped machine whose GPUs are taken is waited for. Waiting for longer than its
-    /// unsaved work took would cost more time than running that work again.
+    /// unsaved work took would cost more time than running that work again, if that is possible.
     fn start_timeout(&self) -> Duration {
-        let Self { rental, rules, .. } = self;
-        let stopped = rental.pauses.last().map(|pause| pause.from).unwrap_or_default();
-        let unsaved = stopped.since(rental.times.attended.unwrap_or(stopped));
-        unsaved.min(rules.boot * 4)
+        let rental = &self.rental;
+        let Some(pause) = rental.pauses.last() else { return Duration::ZERO };
+        let unsaved = pause.from.since(self.unsaved_since.unwrap_or(pause.from));
+        let cannot_be_redone = |lease: &Lease| {
+            let paid_for = lease.wind_down.since(pause.until.unwrap_or(pause.from));
+            rental.is_for_download() || (lease.cut_by_budget && paid_for < unsaved)
+        };
+        rental.lease.filter(cannot_be_redone).map_or(unsaved, |it| it.end().since(self.since))
     }
 
     fn may_wait_to_start(&self, now: Timestamp) -> bool {

@@ -44,19 +44,23 @@ struct Market {
     searches: BTreeMap<String, Search>,
     /// The most that any of its jobs has been expected to receive, and to send.
     traffic: Traffic,
+    /// The most slots that any of its roles has had.
+    slots: u32,
     /// The priority of the policy's next request.
     priority: Priority,
 }
 
 impl Markets {
     /// The market of a role, whose job is expected to have this traffic.
-    pub fn of(&mut self, Role { needs, wish, .. }: &Role, traffic: Traffic) -> MarketId {
+    pub fn of(&mut self, Role { needs, wish, slots, .. }: &Role, traffic: Traffic) -> MarketId {
         let known = self.all.iter().position(|m| m.needs == *needs && m.wish == *wish);
         let index = known.unwrap_or_else(|| {
             self.all.push(Market { needs: needs.clone(), wish: wish.clone(), ..Market::default() });
             self.all.len() - 1
         });
-        let most = &mut self.all[index].traffic;
+        let market = &mut self.all[index];
+        market.slots = market.slots.max(*slots);
+        let most = &mut market.traffic;
         most.inbound = most.inbound.max(traffic.inbound);
         most.outbound = most.outbound.max(traffic.outbound);
         index as MarketId
@@ -180,11 +184,12 @@ impl Provisioner {
     pub fn search(&mut self, id: MarketId) -> bool {
         let Some(market) = self.markets.all.get_mut(id as usize) else { return false };
         let priority = std::mem::take(&mut market.priority);
-        let Market { needs, wish, searches, traffic, .. } = market;
+        let Market { needs, wish, searches, traffic, slots, .. } = market;
         let accounts = wish.clouds.iter().filter_map(|name| self.accounts.get_key_value(name));
         for (cloud, account) in accounts.filter(|(_, account)| account.halted.is_none()) {
             let search = searches.entry(cloud.clone()).or_default();
             search.query = Query::new(needs, wish, &account.rules).with_traffic(*traffic);
+            search.query.machines = *slots;
             let pacer = self.markets.pacers.entry(cloud.clone()).or_default();
             pacer.poll = account.rules.poll;
             pacer.is_unlimited = self.markets.are_searches_unlimited;

@@ -90,7 +90,10 @@ struct Tracked {
     look_again: bool,
     /// Calls in a row that have failed.
     faults: u32,
-    /// The time that it gets to start beyond the cloud's `boot`, because its image is still loading.
+    /// Since when its members have worked without a download of their results.
+    unsaved_since: Option<Timestamp>,
+    /// The time that it gets to start beyond the cloud's `boot`, while it loads its image or waits
+    /// for its GPUs.
     extra_boot: Duration,
     /// Whether the last call to start it is known to have done nothing.
     start_refused: bool,
@@ -276,6 +279,10 @@ impl Provisioner {
             }
             self.notices.push((id, Notice::Draining));
         }
+    }
+
+    pub fn set_unsaved_since(&mut self, id: RentalId, since: Option<Timestamp>) {
+        self.live.entry(id).and_modify(|tracked| tracked.unsaved_since = since);
     }
 
     /// Its members are gone.

@@ -7,8 +7,9 @@ use itertools::Itertools;
 
 use super::{Entry, Scheduler};
 use crate::{
-    Budget, Cause, CloudRules, Ending, Job, JobId, Level, MachineRules, MarketId, Placement,
-    Rental, RentalId, RentalStage, State, Stay, Timestamp, provisioner::Notice,
+    Budget, Cause, CloudRules, Ending, Job, JobId, Level, MachineRules, MachineView, MarketId,
+    Member, Placement, Rental, RentalId, RentalStage, State, Stay, Timestamp, lease::WIND_DOWN,
+    provisioner::Notice,
 };
 
 /// For each slot, how many machines in a row may come to nothing before its job fails. Broken
@@ -209,7 +210,7 @@ impl Scheduler {
         let mut tenants = Vec::new();
         for id in self.rentals().map(|rental| rental.id).collect_vec() {
             let Some(rental) = self.provisioner.get(id) else { continue };
-            let leavers = rental.tenants().filter(|stay| !self.wants_home(stay)).copied();
+            let leavers = rental.tenants().filter(|stay| !self.wants_home(stay, rental)).copied();
             let leavers = leavers.collect_vec();
             tenants.extend(rental.tenants().map(|stay| stay.job));
             // Checked afresh each time, so that a host which died in between carries on.
@@ -219,6 +220,9 @@ impl Scheduler {
             let left_results =
                 leavers.iter().filter_map(|stay| self.job(stay.job)?.attempts.last());
             let left_results = { left_results }.any(|attempt| attempt.left_results);
+            if rental.is_restarting() {
+                self.provisioner.set_unsaved_since(id, self.unsaved_since(&rental.machine()));
+            }
             if !leavers.is_empty() && !self.provisioner.spare(id, left_results) {
                 self.provisioner.unhouse(id, |stay| leavers.contains(stay));
             }
@@ -228,6 +232,15 @@ impl Scheduler {
             self.fit_lease(id);
         }
         tenants.into_iter().unique().for_each(|id| self.start_on_rentals(id));
+    }
+
+    /// When the oldest work began that exists only on this machine.
+    fn unsaved_since(&self, machine: &str) -> Option<Timestamp> {
+        let since = |member: &Member| {
+            let saved = self.job(member.id.job)?.attempts.last()?.saved;
+            member.launched.map(|launched| launched.max(saved.unwrap_or(launched)))
+        };
+        self.members_on(machine).filter_map(since).min()
     }
 
     /// Gives a rental the time that its jobs need. If it cannot have that and is idle, it goes.
@@ -258,8 +271,7 @@ impl Scheduler {
         }
     }
 
-    /// Whether a machine was rented for another job's short `max_run`, and cannot be kept for as
-    /// long as this job may need.
+    /// Whether a machine cannot be kept for as long as this job may need, though a new one could.
     fn is_lease_too_short(&self, rental: &Rental, job: &Job) -> bool {
         let (Some(lease), Some(rules)) = (rental.lease, self.provisioner.rules(&rental.lot.cloud))
         else {
@@ -267,22 +279,34 @@ impl Scheduler {
         };
         let is_first_attempt = rental.stays.first().is_some_and(|stay| stay.job == job.id)
             && job.attempts.iter().all(|it| it.closed.is_none_or(|at| at <= rental.times.ordered));
-        let needed = job.spec.max_run.unwrap_or(Duration::MAX);
-        rental.is_fitted(&rules)
+        let left = lease.wind_down.since(self.now);
+        let was_for_a_short_job =
+            rental.is_fitted(&rules) && left < job.spec.max_run.unwrap_or(Duration::MAX);
+        let fits_only_a_new_lease = job.spec.run_time().is_some_and(|run| {
+            left < run
+                && run < job.spec.term(&rental.lot.offer, &rules, 0).saturating_sub(WIND_DOWN)
+        });
+        (was_for_a_short_job || fits_only_a_new_lease)
             && !lease.cut_by_budget
             && !rental.can_be_extended()
             && !is_first_attempt
             && !job.is_going()
-            && lease.wind_down.since(self.now) < needed
     }
 
-    fn wants_home(&self, Stay { job, slot, .. }: &Stay) -> bool {
+    fn wants_home(&self, Stay { job, slot, .. }: &Stay, rental: &Rental) -> bool {
         self.job(*job).is_some_and(|job| {
             let has_member = job.latest_members().any(|m| m.slot() == *slot && m.is_present());
+            // A stored rental may have been chosen under another rule for GPU names.
+            let could_start = || {
+                let capacity = rental.lot.offer.capacity();
+                let empty = MachineView { capacity, ..MachineView::default() };
+                job.spec.role_of(*slot).is_some_and(|role| empty.fit(&role.needs).is_some())
+            };
             // A job may lose its place in a sweep, and its machines then serve the one that has it.
             job.ending.is_none()
                 && !self.sweeps.is_in_line(job)
-                && (!job.is_going() || has_member || job.vacant_slots().contains(slot))
+                && (has_member
+                    || ((!job.is_going() || job.vacant_slots().contains(slot)) && could_start()))
         })
     }
 

@@ -102,7 +102,7 @@ fn a_total_that_is_raised_after_an_expiry_lets_the_job_go_on_from_the_same_disk(
 
 #[test]
 fn a_stopped_machine_whose_gpus_are_taken_is_waited_for_but_not_without_end() {
-    for (taken_for, keeps_results) in [(10, true), (40, false)] {
+    for (taken_for, keeps_results) in [(10, true), (80, false)] {
         let mut world = world(None, Enforcer::Watchdog);
         start(&mut world, trainer());
         world.crash(HOUR);
@@ -187,4 +187,31 @@ fn traffic_beyond_its_reserve_shortens_the_lease_before_the_host_goes_away() {
         world.finish();
         assert!(world.processes[0].is_collected && world.bill() <= PRICE);
     }
+}
+
+#[test]
+fn an_expired_machine_whose_gpus_are_taken_is_waited_for_as_long_as_its_disk_is_reserved() {
+    let mut world = world(Some(PRICE), Enforcer::Watchdog);
+    start(&mut world, trainer());
+    let expiry = rental(&world).lease.unwrap().expiry;
+    world.pass(expiry.since(world.now) - Duration::from_mins(6));
+    world.crash(Duration::from_mins(10));
+    world.run_until(|world| world.provider.sales[1].status == InstanceStatus::Stopped);
+    world.provider.sales[1].is_revoked = true;
+    world.pass(HOUR);
+    world.provider.sales[1].is_revoked = false;
+    world.finish();
+    assert!(world.processes[0].is_collected && world.bill() <= PRICE);
+}
+
+#[test]
+fn a_job_that_would_outlast_a_used_machines_fixed_lease_gets_a_new_machine() {
+    let mut world = world(None, Enforcer::Provider);
+    world.user.budget.machines = Some(1);
+    world.host.scheduler.set_budget(world.user.budget);
+    start(&mut world, renter(1));
+    world.submit(JobSpec { estimate: Some(HOUR * 40), ..renter(1) });
+    world.exit(member(1, 0), 0);
+    world.run_until(|world| world.processes.len() == 2);
+    assert!(life(&world.disk.rentals[&RentalId(2)]) > HOUR * 40);
 }

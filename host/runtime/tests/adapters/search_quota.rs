@@ -6,9 +6,11 @@ use std::{fs, path::Path, time::Duration};
 
 use schedhost_core::{Fault, JobSpec, PluginRef};
 use schedhost_sandbox::{Limits, Plugin, Sandbox};
+use schedhost_test_support::require;
+use serde_json::{Value, json};
 
 use self::sweep::{BOOT, Sweep, job, offers};
-use crate::site::PLUGINS;
+use crate::{site::PLUGINS, vast};
 
 /// A quarter of the rows that vast.ai allows a key in a day.
 const MOST_ROWS: usize = 5000;
@@ -55,6 +57,32 @@ fn a_day_behind_a_machine_limit_uses_under_a_quarter_of_the_quota() {
             assert!(rows < MOST_ROWS, "{case}");
             assert!(hours > 0.9 * full_day(work), "{case}");
         }
+    }
+}
+
+#[test]
+fn vast_counts_under_a_quarter_of_its_quota_even_for_jobs_that_need_further_requests() {
+    require!("vast.ai's search quota", "sshd");
+    for work in [LONG, SHORT] {
+        // Their memory is in doubt and their traffic is costly, so each search is at its longest.
+        let offer = |id: u32| {
+            json!({
+                "id": id, "machine_id": id, "dph_base": 0.3 + f64::from(id) / 100.0,
+                "cpu_ram": 40_000 * (1 + id / 8), "inet_down_cost": 0.04 / f64::from(1 + id / 30 * 9),
+            })
+        };
+        let site = vast::site(json!({ "offers": (1..=100).map(offer).collect::<Value>() }));
+        let mut spec = job(work, true);
+        spec.roles[0].needs.memory_mib = 32 << 10;
+        spec.upload_bytes = 20_000_000_000;
+        let mut sweep = Sweep::new(&policy("cheapest"));
+        sweep.search = Box::new(|query| site.offers(query));
+        run_a_day(&mut sweep, &spec);
+        let rows = site.fake.ledger()["search_rows"].as_u64().unwrap() as usize;
+        let case = format!("{work:?}: {rows} rows in {} searches", sweep.searches.len());
+        println!("{case}");
+        assert!(rows < MOST_ROWS && rows > sweep.rows(), "{case}");
+        assert!(sweep.finished_hours() > 0.8 * full_day(work), "{case}");
     }
 }
 

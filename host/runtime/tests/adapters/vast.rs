@@ -13,7 +13,7 @@ use tempfile::TempDir;
 
 use crate::site::{HOUR, SUITE, Site, failure, from_now, kind};
 
-fn site(knobs: Value) -> Site {
+pub fn site(knobs: Value) -> Site {
     let fake = FakeCloud::vast();
     fake.set(knobs);
     let key = fake.key().to_owned();
@@ -118,6 +118,8 @@ fn a_large_market_costs_one_short_search_which_finds_the_few_offers_under_the_ca
     query.wish.spot = true;
     assert_eq!(site.offers(&query).unwrap().len(), 32);
     assert_eq!((site.requests("search"), &site.fake.ledger()["search_rows"]), (1, &json!(16)));
+
+    assert_eq!(site.offers(&Query { machines: 20, ..any_gpu() }).unwrap().len(), 24);
 
     (query.wish.spot, query.wish.max_price) = (false, Some(0.13));
     assert_eq!(Vec::from_iter(site.offers(&query).unwrap().iter().map(|it| &*it.id)), ["1", "2"]);

@@ -19,6 +19,8 @@ use crate::{
 };
 
 const ROWS: usize = 16;
+/// For a large gang. The server sorts no more matches than this.
+const MOST_ROWS: usize = 512;
 /// For each further request.
 const EXTRA_ROWS: usize = 4;
 const SMALLEST_DISK: u64 = 8;
@@ -54,11 +56,13 @@ impl<'a> Search<'a> {
         if let Some(price) = self.query.max_price {
             capped[self.price_field()] = json!({ "lte": price });
         }
-        let mut asks = self.fetch(&capped, ROWS)?;
+        let gang = self.figure("machines") as usize;
+        let rows = gang.saturating_add(EXTRA_ROWS).clamp(ROWS, MOST_ROWS);
+        let mut asks = self.fetch(&capped, rows)?;
         if asks.is_empty() {
             asks = self.near_misses(&filters)?;
         } else {
-            let is_full = asks.len() >= ROWS;
+            let is_full = asks.len() >= rows;
             if is_full {
                 asks.extend(self.with_cheaper_traffic(&asks, &capped)?);
             }
@@ -153,7 +157,7 @@ impl<'a> Search<'a> {
 
     /// With much traffic, the lowest hourly prices need not include the lowest total.
     fn with_cheaper_traffic(&self, asks: &[Ask], filters: &Value) -> Result<Vec<Ask>, Fault> {
-        let (inbound, outbound) = (self.gigabytes("inbound-gb"), self.gigabytes("outbound-gb"));
+        let (inbound, outbound) = (self.figure("inbound-gb"), self.figure("outbound-gb"));
         let cost = |ask: &Ask| inbound * ask.inbound_price() + outbound * ask.outbound_price();
         let lowest = asks.iter().map(cost).fold(f64::INFINITY, f64::min);
         if lowest <= COSTLY_TRAFFIC {
@@ -168,10 +172,10 @@ impl<'a> Search<'a> {
         self.fetch(&filters, EXTRA_ROWS)
     }
 
-    fn gigabytes(&self, label: &str) -> f64 {
+    fn figure(&self, label: &str) -> f64 {
         let value = self.query.labels.iter().find(|(name, _)| name == label);
-        let gigabytes = value.and_then(|(_, value)| value.parse::<f64>().ok());
-        gigabytes.filter(|gigabytes| gigabytes.is_finite() && *gigabytes > 0.0).unwrap_or(0.0)
+        let figure = value.and_then(|(_, value)| value.parse::<f64>().ok());
+        figure.filter(|figure| figure.is_finite() && *figure > 0.0).unwrap_or(0.0)
     }
 
     /// Sources disagree on whether `cpu_ram` is an offer's share or its whole machine's. Where that

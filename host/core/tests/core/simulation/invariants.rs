@@ -82,8 +82,9 @@ pub struct Witness {
     has_gone_unanswered: bool,
     /// The machines found gone only after their expiry, when nobody can tell what ended them.
     found_expired: BTreeSet<String>,
-    /// Whether a stopped disk has outlasted its reserve, after which the total is no promise.
-    is_late: bool,
+    /// The bill of each machine when its stopped disk outlasted its reserve. What it costs after
+    /// that is outside the total.
+    late_bills: BTreeMap<String, f64>,
     auditor: Auditor,
 }
 
@@ -341,13 +342,19 @@ impl World {
             let is_over = |lease: Lease| lease.end() <= self.now + RULES.poll * 3;
             sale.status != InstanceStatus::Running && leases.any(is_over)
         };
-        if !self.witness.is_late && self.provider.live().any(has_outlasted_reserve) {
-            self.witness.is_late = true;
-            self.saw(Sight::LateReturns);
+        let late =
+            self.provider.live().filter(|sale| !sale.is_stray && has_outlasted_reserve(sale));
+        for (address, bill) in late.map(|sale| (sale.address.clone(), sale.bill)).collect_vec() {
+            if !self.witness.late_bills.contains_key(&address) {
+                self.witness.late_bills.insert(address, bill);
+                self.saw(Sight::LateReturns);
+            }
         }
-        let (budget, bill) = (self.user.budget, self.bill());
-        let is_within =
-            self.witness.is_late || budget.total.is_none_or(|total| bill <= total + EPSILON);
+        let since_late =
+            |sale: &Sale| Some(sale.bill - self.witness.late_bills.get(&sale.address)?);
+        let excused: f64 = self.provider.sales.iter().filter_map(since_late).sum();
+        let (budget, bill) = (self.user.budget, self.bill() - excused);
+        let is_within = budget.total.is_none_or(|total| bill <= total + EPSILON);
         hold!(Invariant::BudgetHolds, is_within, "the bill is {bill} under {budget:?}");
         let live = || self.provider.live().filter(|sale| !sale.is_stray);
         let (count, rate) = (live().count(), live().map(|sale| sale.order.price).sum::<f64>());

@@ -21,6 +21,7 @@ use schedhost_sandbox::{Cloud, Error, Problem};
 pub use self::{
     recording::Recording,
     test_rental::{StepError, TestRental},
+    tour::MOST_ORDERS,
 };
 use self::{session::Session, tour::Tour};
 use super::{ANSWERS, Failure, Report, Rule, Subject, report::Breach};
@@ -70,7 +71,7 @@ const RULES: [Rule; 12] = [
 /// Who answers the adapter.
 pub enum Provider {
     Live(Live),
-    Recorded(Recording),
+    Recorded(Box<Recording>),
     /// Only what needs no good reply can be tried.
     Nobody,
 }

@@ -63,7 +63,7 @@ impl<'a> Session<'a> {
                 fresh.account = live.outside.account().unwrap_or_default();
                 (Some(live), fresh)
             }
-            Provider::Recorded(recording) => (None, recording),
+            Provider::Recorded(recording) => (None, *recording),
             Provider::Nobody => (None, Recording::default()),
         };
         Self { subject, report, live, recording, ignores_interruptions: false, history: Vec::new() }

@@ -10,6 +10,7 @@ use schedhost_runtime::{
     StateFolder, now,
     protocol::{Scope, Selection},
 };
+use schedhost_sim::conformance::clouds::MOST_ORDERS;
 
 use crate::{
     output::terminal::{self, inert, say},
@@ -90,7 +91,18 @@ impl Plan {
         let is_close = |offer: &Offer| {
             offer.price <= cheapest.price * LEEWAY && cost(offer) <= cost(&cheapest) * LEEWAY
         };
-        Ok(Self { offers: allowed.into_iter().filter(is_close).collect(), life })
+        let offers = allowed.into_iter().filter(is_close).take(MOST_ORDERS).collect();
+        let mut plan = Self { offers, life };
+        while plan.offers.len() > 1 && plan.worst_cost() > funds.total {
+            plan.offers.pop();
+        }
+        Ok(plan)
+    }
+
+    /// One machine runs until its expiry, after each of the others has failed to load its image.
+    fn worst_cost(&self) -> f64 {
+        let running = self.offers.iter().map(|it| worst_cost(it, self.life) - it.image_cost());
+        running.fold(0.0, f64::max) + self.offers.iter().map(Offer::image_cost).sum::<f64>()
     }
 
     pub fn summary(&self) -> String {
@@ -100,7 +112,6 @@ impl Plan {
     /// Shows the price, and fails unless the user agrees or has agreed.
     pub fn confirm(&self, cloud: &str, is_agreed: bool) -> Result<()> {
         let offer = &self.offers[0];
-        let most = self.offers.iter().map(|it| worst_cost(it, self.life)).fold(0.0, f64::max);
         say(inert(&format!(
             "This rents {offer} from {cloud} for a few minutes, at {} an hour. If that is gone, it \
              takes another at up to {LEEWAY} times the price.",
@@ -114,9 +125,10 @@ impl Plan {
                 "If this command is killed, it is billed until `schedhost down --all --cloud {cloud}`."
             ),
             _ => format!(
-                "If this command is killed, it expires after {}, and costs about {} at most.",
+                "If this command is killed, it expires after {}, and costs about {} at most. If it is stopped just then, \
+                 its disk is billed until `schedhost down --all --cloud {cloud}`.",
                 brief(self.life),
-                dollars(most)
+                dollars(self.worst_cost())
             ),
         });
         if is_agreed {

@@ -99,7 +99,7 @@ impl Provision {
             let recording = self.recording(origin)?;
             let recorded = recording.iter().flat_map(|it| it.settings.clone());
             subject.settings = recorded.chain(subject.settings).collect();
-            let provider = recording.map_or(Provider::Nobody, Provider::Recorded);
+            let provider = recording.map(Box::new).map_or(Provider::Nobody, Provider::Recorded);
             return Ok(clouds::test(&subject, provider)?.0);
         }
 
