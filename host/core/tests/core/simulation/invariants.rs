@@ -342,13 +342,14 @@ impl World {
             let is_over = |lease: Lease| lease.end() <= self.now + RULES.poll * 3;
             sale.status != InstanceStatus::Running && leases.any(is_over)
         };
-        let late =
-            self.provider.live().filter(|sale| !sale.is_stray && has_outlasted_reserve(sale));
+        let late = self.provider.live().filter(|sale| {
+            !sale.is_stray
+                && !self.witness.late_bills.contains_key(&sale.address)
+                && has_outlasted_reserve(sale)
+        });
         for (address, bill) in late.map(|sale| (sale.address.clone(), sale.bill)).collect_vec() {
-            if !self.witness.late_bills.contains_key(&address) {
-                self.witness.late_bills.insert(address, bill);
-                self.saw(Sight::LateReturns);
-            }
+            self.witness.late_bills.insert(address, bill);
+            self.saw(Sight::LateReturns);
         }
         let since_late =
             |sale: &Sale| Some(sale.bill - self.witness.late_bills.get(&sale.address)?);
