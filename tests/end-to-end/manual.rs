@@ -54,7 +54,10 @@ fn the_readmes_commands_run_on_two_machines_and_a_rented_one() {
     // The Compose suite has an image for this; its default would come from a registry.
     let lines = commands(&readme).into_iter().filter(|line| !line.contains(&"compose".into()));
     for line in lines {
-        rig.ok(&line.iter().map(|word| if word == "vast" { "sky" } else { word }).collect_vec());
+        let words = line.iter().map(|word| if word == "vast" { "sky" } else { word });
+        // A test rental always asks, and there is no terminal here.
+        let consent = line.contains(&"--rent".into()).then_some("--yes");
+        rig.ok(&words.chain(consent).collect_vec());
     }
     rig.ok(&["wait", "long"]);
     assert!(rig.jobs().len() >= 5 && rig.jobs().iter().all(|job| job["state"] == "succeeded"));
@@ -86,7 +89,9 @@ fn every_config_is_accepted() {
             for name in ["my_cloud.wasm", "lambda.wasm"] {
                 fs::copy(checkout().join(LAMBDA), world.project().join(name)).unwrap();
             }
-            world.configure(&completed(&block.replace("api.example.org", "cloud.lambda.ai")));
+            let origins =
+                r#"cloud.lambda.ai", "https://cloud.lambda.com", "https://cloud.lambdalabs.com"#;
+            world.configure(&completed(&block.replace("api.example.org", origins)));
             let outcome = world.run(&["run", "--dry-run"]);
             assert_eq!(outcome.code, Some(0), "{}: {}", path.display(), outcome.stderr);
             count += 1;

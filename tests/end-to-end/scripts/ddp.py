@@ -28,3 +28,5 @@ with open(f"rank-{rank}.json", "w") as file:
     json.dump(result, file)
 dist.barrier()
 dist.destroy_process_group()
+# On a busy machine, gloo's threads can abort the process while the interpreter shuts down.
+os._exit(0)

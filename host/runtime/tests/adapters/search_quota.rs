@@ -63,7 +63,8 @@ fn a_day_behind_a_machine_limit_uses_under_a_quarter_of_the_quota() {
 #[test]
 fn vast_counts_under_a_quarter_of_its_quota_even_for_jobs_that_need_further_requests() {
     require!("vast.ai's search quota", "sshd");
-    for work in [LONG, SHORT] {
+    // `spot-train` rents anew for each job, so it searches as often as the host allows.
+    for (name, work) in [("cheapest", LONG), ("spot-train", SHORT)] {
         // Their memory is in doubt and their traffic is costly, so each search is at its longest.
         let offer = |id: u32| {
             json!({
@@ -75,11 +76,11 @@ fn vast_counts_under_a_quarter_of_its_quota_even_for_jobs_that_need_further_requ
         let mut spec = job(work, true);
         spec.roles[0].needs.memory_mib = 32 << 10;
         spec.upload_bytes = 20_000_000_000;
-        let mut sweep = Sweep::new(&policy("cheapest"));
+        let mut sweep = Sweep::new(&policy(name));
         sweep.search = Box::new(|query| site.offers(query));
         run_a_day(&mut sweep, &spec);
         let rows = site.fake.ledger()["search_rows"].as_u64().unwrap() as usize;
-        let case = format!("{work:?}: {rows} rows in {} searches", sweep.searches.len());
+        let case = format!("{name}: {rows} rows in {} searches", sweep.searches.len());
         println!("{case}");
         assert!(rows < MOST_ROWS && rows > sweep.rows(), "{case}");
         assert!(sweep.finished_hours() > 0.8 * full_day(work), "{case}");
@@ -137,9 +138,9 @@ fn a_market_with_no_offer_is_searched_every_few_minutes() {
         sweep.search = Box::new(|_| Ok(Vec::new()));
         sweep.submit([job(LONG, false)]);
         sweep.run_for(Duration::from_hours(24));
-        assert!((200..250).contains(&sweep.searches.len()), "{name}: {}", sweep.searches.len());
+        assert!((155..200).contains(&sweep.searches.len()), "{name}: {}", sweep.searches.len());
         sweep.search = Box::new(offers);
-        sweep.run_for(8 * MINUTE);
+        sweep.run_for(10 * MINUTE);
         assert_eq!(sweep.provider.running().count(), 1, "{name}");
     }
 }
@@ -161,7 +162,7 @@ fn many_markets_share_the_searches_and_hold_up_neither_a_new_job_nor_a_replaceme
         for index in 0..70 {
             let searches = sweep.searches.iter();
             let own = searches.filter(|(_, query)| query.needs.memory_mib == (1 << 20) + index);
-            assert!(own.count() >= 3, "{name}: market {index} was starved");
+            assert!(own.count() >= 2, "{name}: market {index} was starved");
         }
 
         sweep.submit([with_memory(1)]);
@@ -175,8 +176,9 @@ fn many_markets_share_the_searches_and_hold_up_neither_a_new_job_nor_a_replaceme
             offers.iter_mut().for_each(|offer| offer.id.push_str("-new"));
             Ok(offers)
         });
+        sweep.found.clear();
         sweep.revoke();
-        sweep.run_for(MINUTE);
+        sweep.run_for(2 * MINUTE);
         let running: Vec<_> = sweep.provider.running().map(|sale| &sale.offer.id).collect();
         assert_eq!(running, ["0-true-new"], "{name}");
     }

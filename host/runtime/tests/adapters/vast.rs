@@ -64,6 +64,9 @@ fn a_machine_without_open_ports_is_entered_through_the_proxy() {
 #[test]
 fn the_right_offers_are_found_however_the_server_reads_the_filters() {
     let site = site(json!({}));
+    // A server that ignores the filters still sends only one short reply.
+    let market = site.fake.post("set", json!({}));
+    site.fake.set(json!({ "offers": market["offers"].as_array().unwrap()[..15] }));
     let suitable = |query: &Query| {
         let offers = site.offers(query).unwrap().into_iter();
         Vec::from_iter(offers.filter(|offer| query.objection(offer).is_none()).map(|it| it.id))

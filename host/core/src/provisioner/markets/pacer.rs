@@ -1,7 +1,8 @@
 //! How often one cloud may be searched, over all markets.
 //!
 //! Providers ration searches: vast.ai allows a key 20,000 rows a day. With the default `poll`, the
-//! limits here come to 256 searches a day, which at 16 rows each is a fifth of that.
+//! limits here come to 210 searches a day, and to 175 routine ones. At the 28 rows of its
+//! adapter's longest search, the routine ones use under a quarter of that.
 
 use std::time::Duration;
 
@@ -9,8 +10,8 @@ use crate::{Fault, Timestamp};
 
 /// The least time between two searches of a market, in the cloud's `poll` intervals.
 const SHORTEST_GAP: u32 = 3;
-/// The time in which a cloud earns one more search, likewise. It is seven minutes by default.
-const INTERVAL: u32 = 42;
+/// The time in which a cloud earns one more search, likewise. It is nine minutes by default.
+const INTERVAL: u32 = 54;
 /// The longest pause after a refusal, likewise.
 const LONGEST_PAUSE: u32 = 90;
 /// How many searches a cloud can save up.

@@ -29,7 +29,7 @@ pub struct Sweep<'a> {
     pub refusals: usize,
     buyer: Buyer,
     /// Every offer that has been found. An order for any of them succeeds.
-    found: Vec<Offer>,
+    pub found: Vec<Offer>,
 }
 
 /// Sixteen machines, each on demand and, if the query allows, as spot.
