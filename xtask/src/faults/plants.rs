@@ -106,11 +106,11 @@ const PLANTS: [Plant; 15] = [
         broken: "return",
     },
     Plant {
-        bug: "a stopped disk is not reserved",
+        bug: "a stopped disk is promised for longer than is paid for",
         invariant: "the budget holds",
         file: "host/core/src/lease.rs",
-        sound: "paid: time_for(rest - disk - traffic, costs.rate),",
-        broken: "paid: time_for(rest - traffic, costs.rate),",
+        sound: "keep_time(rental, rules).mul_f64(self.disk_share),",
+        broken: "keep_time(rental, rules),",
     },
     Plant {
         bug: "a machine that stops at its expiry is taken for revoked",

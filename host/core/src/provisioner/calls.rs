@@ -102,7 +102,7 @@ impl Provisioner {
     pub(super) fn fail_to_start(&mut self, id: RentalId, cause: Cause, reason: String) {
         let Some(Tracked { rental, rules, .. }) = self.live.get(&id) else { return };
         if rental.end.is_none() {
-            self.markets.shun(&rental.lot, self.now, rules.poll * 30);
+            self.markets.shun(&rental.lot, cause, self.now, rules.poll * 30);
             self.notices
                 .extend((cause == Cause::Failed).then_some((id, Notice::FalseStart(false))));
         }

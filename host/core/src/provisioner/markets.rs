@@ -17,8 +17,8 @@ use self::{
 };
 use super::Provisioner;
 use crate::{
-    CloudCall, CloudRequest, Fault, Lot, MarketId, Needs, Offer, Query, Rental, Role, Subject,
-    Timestamp, Traffic, Wish,
+    Cause, CloudCall, CloudRequest, Fault, Lot, MarketId, Needs, Offer, Query, Rental, Role,
+    Subject, Timestamp, Traffic, Wish,
 };
 
 #[derive(Default)]
@@ -28,12 +28,20 @@ pub(crate) struct Markets {
     pacers: BTreeMap<String, Pacer>,
     /// Whether searches cost nothing, as in a simulation.
     pub are_searches_unlimited: bool,
-    /// Offers that lately failed, by cloud and id, and until when they are hidden.
-    shunned: BTreeMap<(String, String), Timestamp>,
+    /// What has failed lately, by cloud, and until when its offers are hidden.
+    shunned: BTreeMap<(String, Failed), Timestamp>,
     /// The markets whose stock the policy has not been told.
     pub untold: BTreeSet<MarketId>,
     /// The most that any offer has billed at least.
     pub longest_minimum: Duration,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Failed {
+    /// The offer with this id.
+    Offer(String),
+    /// The physical machine with this name, which may be offered both as spot and on demand.
+    Unit(String),
 }
 
 #[derive(Default)]
@@ -117,16 +125,27 @@ impl Markets {
 
     /// Hides an offer for `span`, and with it those of its cloud that are hidden already.
     /// Otherwise a long run of failures would come back to its start, and never try the rest.
-    pub(super) fn shun(&mut self, lot: &Lot, now: Timestamp, span: Duration) {
+    ///
+    /// A machine that failed is hidden under all of its offers. One that was only unavailable is
+    /// not, because it may still be rented on demand when a bid for it loses.
+    pub(super) fn shun(&mut self, lot: &Lot, cause: Cause, now: Timestamp, span: Duration) {
+        let failed = match &lot.offer.unit {
+            Some(unit) if cause == Cause::Failed => Failed::Unit(unit.clone()),
+            _ => Failed::Offer(lot.offer.id.clone()),
+        };
         self.shunned.retain(|_, until| *until > now);
-        self.shunned.insert((lot.cloud.clone(), lot.offer.id.clone()), now);
+        self.shunned.insert((lot.cloud.clone(), failed), now);
         let of_cloud = self.shunned.iter_mut().filter(|((cloud, _), _)| *cloud == lot.cloud);
         of_cloud.for_each(|(_, until)| *until = now + span);
         self.restock(&lot.cloud);
     }
 
     fn is_shunned(&self, cloud: &str, offer: &Offer, now: Timestamp) -> bool {
-        self.shunned.get(&(cloud.to_owned(), offer.id.clone())).is_some_and(|until| *until > now)
+        let is_hidden = |failed| {
+            self.shunned.get(&(cloud.to_owned(), failed)).is_some_and(|until| *until > now)
+        };
+        is_hidden(Failed::Offer(offer.id.clone()))
+            || offer.unit.clone().map(Failed::Unit).is_some_and(is_hidden)
     }
 
     pub(super) fn next_search(&self) -> Option<Timestamp> {
@@ -277,12 +296,30 @@ mod tests {
 
         let (mut markets, span) = (Markets::default(), Duration::from_secs(10));
         for (lot, seconds) in lots.iter().zip([0, 0, 8, 16]) {
-            markets.shun(lot, at(seconds), span);
+            markets.shun(lot, Cause::Failed, at(seconds), span);
         }
         assert_eq!(hidden(&markets, 25), [false, true, true, true]);
         assert_eq!(hidden(&markets, 26), [false; 4]);
 
-        markets.shun(&lots[3], at(30), span);
+        markets.shun(&lots[3], Cause::Failed, at(30), span);
         assert_eq!(hidden(&markets, 30), [false, false, false, true]);
+    }
+
+    #[test]
+    fn a_machine_that_failed_as_spot_is_not_rented_again_on_demand() {
+        let offer = |id: &str, unit: &str| Offer {
+            id: id.into(),
+            unit: Some(unit.into()),
+            ..Offer::default()
+        };
+        let offers = [offer("7-spot", "7"), offer("7", "7"), offer("8", "8")];
+        let hidden_after = |cause| {
+            let mut markets = Markets::default();
+            let lot = Lot { cloud: "sky".into(), offer: offers[0].clone() };
+            markets.shun(&lot, cause, Timestamp(0), Duration::from_secs(10));
+            offers.each_ref().map(|offer| markets.is_shunned("sky", offer, Timestamp(1)))
+        };
+        assert_eq!(hidden_after(Cause::Failed), [true, true, false]);
+        assert_eq!(hidden_after(Cause::Unavailable), [true, false, false]);
     }
 }

@@ -73,6 +73,26 @@ fn a_host_that_returns_at_the_end_of_the_reserve_downloads_the_checkpoint_within
 }
 
 #[test]
+fn an_expensive_disk_is_paid_for_by_running_less() {
+    for enforcer in ENFORCERS {
+        let mut world = world(Some(PRICE), enforcer);
+        for offer in &mut world.provider.offers {
+            offer.stopped_price = PRICE / 5.0;
+        }
+        start(&mut world, trainer());
+        assert!(rental(&world).reservation(world.now) <= PRICE + 1e-6);
+        let reserve_end = rental(&world).lease.unwrap().end();
+        world.crash(reserve_end.since(world.now) - Duration::from_mins(2));
+        world.finish();
+
+        assert!(world.processes.iter().all(|process| process.is_collected));
+        assert_eq!(world.user.budget.total, Some(PRICE), "it needed more money");
+        assert!(world.bill() <= PRICE, "{}", world.bill());
+        assert!(rental(&world).cost(world.now) >= world.bill());
+    }
+}
+
+#[test]
 fn a_host_that_returns_after_the_disk_has_passed_the_total_still_downloads_first() {
     for enforcer in ENFORCERS {
         let mut world = world(Some(PRICE / 6.0), enforcer);

@@ -138,7 +138,7 @@ impl World {
                 offer.cpus *= self.rng.u32(1..3);
                 offer.price *= self.pick(&[0.0, 0.5, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0, 1.5, 2.0]);
                 (offer.spot, offer.takes_bids) = (id < 2, id == 0);
-                offer.stopped_price = offer.price / self.pick(&[50.0, 100.0, 400.0]);
+                offer.stopped_price = offer.price / self.pick(&[5.0, 50.0, 400.0]);
                 let traffic_price = self.pick(&[0.0, 0.004, 0.05, 0.2, 0.9]) * offer.price / PRICE;
                 offer.inbound_price = traffic_price;
                 offer.outbound_price = traffic_price;
