@@ -175,3 +175,30 @@ fn acknowledged_jobs_survive_a_power_cut() {
         serde_json::from_str(&stdout[stdout.find('{').unwrap()..]).unwrap();
     assert_eq!(each(listing["jobs"].as_array().unwrap(), "id"), json!([1, 2, 3]));
 }
+
+#[test]
+fn archived_jobs_are_shown_resumed_and_depended_on_like_recent_ones() {
+    let world = World::new();
+    world.add_local("cpus = 2");
+    let seeds = Vec::from_iter(1..=500);
+    world.configure(&format!(
+        "[jobs.old]\ncommand = ['sh', '-c', 'echo loss=0.5; test -e @OUT@/fixed']\n\
+         tags = ['early']\nmetrics = ['loss']\n\
+         [jobs.filler]\ncommand = ['true', '{{seed}}']\ncpus = 100\nmatrix = {{ seed = {seeds:?} }}\n\
+         [jobs.next]\ncommand = 'true'\nafter = ['old']"
+    ));
+    world.run(&["run", "--job", "old"]).exits(1);
+    let before = world.job("old");
+    // No machine can hold these, so they end at once.
+    world.run(&["run", "--job", "filler"]).says(&["no machine could ever hold"]);
+    assert!(world.project().join(".schedhost/db.archive/0").exists());
+
+    assert_eq!(world.job("old"), before);
+    assert_eq!(world.ok(&["logs", "--tag", "early"]), "loss=0.5\n");
+    assert_eq!(world.jobs().len(), 501);
+    world.write(world.out("fixed"), "");
+    world.ok(&["resume", "old"]);
+    world.ok(&["run", "--job", "next"]);
+    assert_eq!(world.job("old")["state"], "succeeded");
+    assert_eq!(world.jobs().len(), 502);
+}

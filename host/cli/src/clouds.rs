@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::{Error, Result, bail, ensure};
 use itertools::Itertools;
-use schedhost_core::CloudRules;
-use schedhost_runtime::{Adapter, CloudSpec, Owner, Tenant, environment_here};
+use schedhost_core::{CloudRules, CloudSpec};
+use schedhost_runtime::{Adapter, Owner, Tenant, environment_here};
 use schedhost_sandbox::{Kind, builtin, builtin_names};
 
 use crate::{

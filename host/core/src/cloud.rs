@@ -1,13 +1,25 @@
 //! What cloud adapters are asked, and what they answer. `wit/cloud.wit` explains each field.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{MarketId, Offer, Query, RentalId, Timestamp};
+use crate::{MarketId, Offer, PluginRef, Query, RentalId, Timestamp, access::Credential};
 
 /// How every label of ours begins.
 pub const LABEL_PREFIX: &str = "schedhost-";
+
+/// One table of `[clouds]`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CloudSpec {
+    /// Its settings include `endpoint`.
+    pub plugin: PluginRef,
+    pub allow: Vec<String>,
+    pub credential: Option<Credential>,
+    /// The user's project.
+    pub folder: PathBuf,
+    pub rules: CloudRules,
+}
 
 /// How the host deals with one cloud.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -25,10 +37,8 @@ pub struct CloudRules {
     /// The longest that a machine is kept.
     pub expiry: Duration,
     /// Whether a job's `max_run` or `estimate` may ask for longer, because the user set no `expiry`.
-    #[serde(default)]
     pub jobs_may_outlast_expiry: bool,
     /// How long the budget pays for the disk of a machine that has stopped with results on it.
-    #[serde(default = "default_keep_disk")]
     pub keep_disk: Duration,
     pub min_reliability: f64,
     /// In megabits a second.
@@ -47,7 +57,7 @@ impl Default for CloudRules {
             unattended: Duration::from_secs(15 * 60),
             expiry: Duration::from_secs(24 * 3600),
             jobs_may_outlast_expiry: false,
-            keep_disk: default_keep_disk(),
+            keep_disk: Duration::from_hours(3 * 24),
             min_reliability: 0.9,
             min_bandwidth: 50.0,
             peers: true,
@@ -65,10 +75,6 @@ impl CloudRules {
 /// The same, given the cloud's `unattended`.
 pub fn boot_grace(unattended: Duration) -> Duration {
     unattended.clamp(Duration::from_secs(20), Duration::from_mins(5))
-}
-
-fn default_keep_disk() -> Duration {
-    Duration::from_hours(3 * 24)
 }
 
 /// A call to make, once the records that came with it are durable.

@@ -44,7 +44,6 @@ pub struct OutsideJob {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct Commands {
     pub files: BTreeMap<String, String>,
     pub submit: Vec<String>,

@@ -208,13 +208,10 @@ pub struct Attempt {
     pub doubts: Vec<Doubt>,
     /// For each member, by index, that started from a checkpoint in doubt, the name of that save.
     /// An entry goes when a newer save shows that the program could load it.
-    #[serde(default)]
     pub saves_on_trial: BTreeMap<usize, String>,
     /// The saves on trial that are rejected only when two attempts in a row have failed on them.
-    #[serde(default)]
     pub second_chances: BTreeSet<String>,
     /// The saves that the next attempt must not start from. It is set when the attempt is closed.
-    #[serde(default)]
     pub rejected_saves: BTreeSet<String>,
     /// For a delegated job, whose `launched` is when the engine started it.
     pub outside: Option<Box<crate::OutsideJob>>,
@@ -306,6 +303,5 @@ pub struct Training {
     /// The worker whose final report counts.
     pub leader: Option<MemberId>,
     /// Whether all the workers have left the loop before its last round.
-    #[serde(default)]
     pub stopped_early: bool,
 }

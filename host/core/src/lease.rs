@@ -31,17 +31,13 @@ pub struct Lease {
     /// Its running cost is reserved up to here, which pays for one more start.
     pub reserved_until: Timestamp,
     /// The cost of its stopped disk is reserved up to here.
-    #[serde(default)]
     pub disk_until: Timestamp,
     /// The dollars that are reserved for its traffic, including what has been counted already.
-    #[serde(default)]
     pub traffic: f64,
     /// Whether the budget made it shorter than the rental's term.
     pub cut_by_budget: bool,
-    #[serde(default)]
     pub purpose: Purpose,
     /// The expiry before the last extension, which the machine keeps until it hears of the new one.
-    #[serde(default)]
     pub former_expiry: Option<Timestamp>,
 }
 

@@ -4,9 +4,8 @@
 //! [`Scheduler`] is given [`Input`]s and the time, and answers with [`Effects`]: records to store,
 //! then [`Action`]s to carry out. It does no I/O and reads no clock.
 //!
-//! [`Job`], [`Rental`], [`Event`] and [`Round`] are stored as JSON, with all that they hold. So no
-//! field or variant of theirs may be renamed, a new field must be an `Option` or have
-//! `#[serde(default)]`, and every float must be finite.
+//! [`Job`], [`Rental`], [`Event`] and [`Round`] are stored, through record types that the store
+//! owns. Those are JSON, so every float in them must be finite.
 
 pub mod access;
 mod acquisition;
@@ -40,8 +39,8 @@ mod untold;
 
 pub use acquisition::{Allowance, Demand, Funds, Move, RentalView, Tidings, Veto};
 pub use cloud::{
-    CloudCall, CloudReply, CloudRequest, CloudRules, Contact, Fault, Instance, InstanceStatus,
-    LABEL_PREFIX, Listing, Purchase, Route, Subject, boot_grace,
+    CloudCall, CloudReply, CloudRequest, CloudRules, CloudSpec, Contact, Fault, Instance,
+    InstanceStatus, LABEL_PREFIX, Listing, Purchase, Route, Subject, boot_grace,
 };
 pub use delegation::{
     Bulletin, CommandOutput, Commands, Delegation, Handover, OutsideJob, OutsidePhase,

@@ -26,7 +26,6 @@ pub struct Rental {
     /// As its provider last described it.
     pub instance: Option<Instance>,
     /// How long its jobs want it to run in all. None stands for the cloud's `expiry`.
-    #[serde(default)]
     pub term: Option<Duration>,
     pub lease: Option<Lease>,
     /// Each slot that has had it.
@@ -35,11 +34,9 @@ pub struct Rental {
     /// When it was stopped, oldest first.
     pub pauses: Vec<Pause>,
     /// The estimated dollars for downloading its image.
-    #[serde(default)]
     pub image_cost: f64,
     /// The dollars for its traffic since the first login, by its own counters.
     pub traffic_cost: f64,
-    #[serde(default)]
     pub expected_traffic: ExpectedTraffic,
     /// The lowest that the host has measured.
     pub latency: Option<Duration>,

@@ -31,7 +31,6 @@ pub struct Base {
     /// The hash of each frozen tensor.
     pub frozen: BTreeMap<String, String>,
     /// The size of all the frozen tensors.
-    #[serde(default)]
     pub frozen_bytes: u64,
     /// The frozen tensors that the host has a copy of.
     pub held: Vec<String>,

@@ -23,14 +23,12 @@ pub struct JobSpec {
     pub project: PathBuf,
     /// The id of the project's files as they were at submission.
     pub snapshot: String,
-    #[serde(default)]
     pub revision: Option<Revision>,
     pub roles: Vec<Role>,
     /// Applied in order, innermost first.
     pub launchers: Vec<PluginRef>,
     pub env: BTreeMap<String, String>,
     /// The names in `env` whose values differ between the jobs of its sweep.
-    #[serde(default)]
     pub swept_variables: Vec<String>,
     /// Names only: values live in the scheduler's memory.
     pub secrets: Vec<String>,
@@ -53,12 +51,10 @@ pub struct JobSpec {
     /// Data sets, by the path at which the job finds them.
     pub data: BTreeMap<PathBuf, DataSource>,
     /// For each data set that comes from the host, the id of its listing at submission.
-    #[serde(default)]
     pub data_versions: BTreeMap<PathBuf, String>,
     pub outputs: Vec<PathBuf>,
     /// Whether everything that the job writes is downloaded when `outputs` is empty or one of them
     /// matches nothing.
-    #[serde(default)]
     pub downloads_changes: bool,
     pub limits: Limits,
     pub ports: Vec<Port>,
@@ -72,17 +68,14 @@ pub struct JobSpec {
     /// The size of its snapshot and of the data that the host uploads.
     pub upload_bytes: u64,
     /// Whether a machine downloads packages for it.
-    #[serde(default)]
     pub installs_packages: bool,
     /// The size of its model, by its user's account.
-    #[serde(default)]
     pub model_bytes: Option<u64>,
     /// Whether its launchers connect its members to each other.
     pub needs_peers: bool,
     /// Whether it runs on rented machines alone, and on those that `on` names.
     pub rents_all: bool,
     /// For a job that an outside engine runs. `roles` then has only the member that speaks to it.
-    #[serde(default)]
     pub delegation: Option<crate::Delegation>,
 }
 
@@ -215,7 +208,6 @@ pub struct Role {
     pub optional_slots: u32,
     pub needs: Needs,
     /// The default size of a member's thread pools. It is set only if the user gave `cpus`.
-    #[serde(default)]
     pub threads: Option<u32>,
     pub wish: Wish,
     pub on_loss: OnLoss,

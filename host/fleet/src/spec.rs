@@ -23,7 +23,6 @@ pub struct MachineSpec {
     pub lost_after: Duration,
     /// For a machine with a [`watchdog`](crate::watchdog), which needs the default `workdir`.
     pub lease: Option<LeaseTerms>,
-    #[serde(default)]
     pub ignored_gpu_processes: IgnoredGpuProcesses,
 }
 

@@ -3,29 +3,13 @@
 use std::{path::PathBuf, sync::Arc, thread};
 
 use anyhow::{Result, anyhow};
-use schedhost_core::{
-    CloudCall, CloudReply, CloudRules, Fault, PluginRef,
-    access::{Credential, Outside},
-};
+use schedhost_core::{CloudCall, CloudReply, CloudSpec, Fault, PluginRef, access::Outside};
 use schedhost_fleet::Variables;
 use schedhost_provision::{Consent, Exposure, Gateway, Grant, Places};
 use schedhost_sandbox::{Cloud, Particulars, Plugin, Terms};
-use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
 use crate::Plugins;
-
-/// One table of `[clouds]`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct CloudSpec {
-    /// Its settings include `endpoint`.
-    pub plugin: PluginRef,
-    pub allow: Vec<String>,
-    pub credential: Option<Credential>,
-    /// The user's project.
-    pub folder: PathBuf,
-    pub rules: CloudRules,
-}
 
 /// Who rents: one state folder.
 #[derive(Clone, Debug)]

@@ -24,7 +24,7 @@ mod wire;
 use std::time::SystemTime;
 
 pub use client::{Client, Closed, Updates};
-pub use cloud::{Adapter, CloudSpec, Tenant};
+pub use cloud::{Adapter, Tenant};
 pub use engine::environment_here;
 pub use holder::{Departure, Holder, Tenure, is_disk_full};
 pub use launch::{hand_over, plan};

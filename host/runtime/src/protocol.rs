@@ -4,14 +4,12 @@
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
 use schedhost_core::{
-    Budget, Event, Job, JobId, JobSpec, MachineView, PluginRef, Rental, RentalId, Round, Signal,
-    Submission,
+    Budget, CloudSpec, Event, Job, JobId, JobSpec, MachineView, PluginRef, Rental, RentalId, Round,
+    Signal, Submission,
 };
 use schedhost_fleet::{MachineSpec, Variables};
 use schedhost_ssh::{Answers, Question};
 use serde::{Deserialize, Serialize};
-
-use crate::CloudSpec;
 
 pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// This machine, in a fleet that has no other.

@@ -1,11 +1,14 @@
 //! Reading the records, which needs no scheduler.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{
+    collections::{BTreeMap, btree_map::Entry},
+    path::PathBuf,
+};
 
 use anyhow::{Result, bail};
 use itertools::Itertools;
-use schedhost_core::{Job, JobId, Rental};
-use schedhost_store::Store;
+use schedhost_core::{Job, JobId, State};
+use schedhost_store::{Filter, Store};
 
 use crate::{
     Lock, StateFolder,
@@ -32,59 +35,94 @@ impl Records {
         self.0.close();
     }
 
-    /// In the order of their ids, with no word on why they wait. An id or name that no job has is
-    /// an error.
+    /// Returns the selected jobs in the order of their ids, without saying why they wait. An id or
+    /// name that no job has is an error.
     pub fn statuses(&self, selection: &Selection) -> Result<Vec<JobStatus>> {
-        let jobs = self.select(selection)?;
-        let mut rentals = BTreeMap::<JobId, Vec<Rental>>::new();
-        if jobs.iter().any(|job| !job.rentals.is_empty()) {
-            for rental in self.0.rentals()? {
-                for job in rental.stays.iter().map(|stay| stay.job).unique() {
-                    rentals.entry(job).or_default().push(rental.clone());
-                }
+        let mut statuses = Vec::new();
+        // The jobs of a sweep share their rentals, so each is read once.
+        let mut known_rentals = BTreeMap::new();
+        for job in self.select(selection)? {
+            let mut rentals = Vec::new();
+            for id in self.0.rental_ids_of(job.id)? {
+                let rental = match known_rentals.entry(id) {
+                    Entry::Occupied(known) => known.into_mut(),
+                    Entry::Vacant(unknown) => unknown.insert(self.0.rental(id)?),
+                };
+                rentals.extend(rental.clone());
             }
+            statuses.push(JobStatus { job, waiting: None, rentals });
         }
-        let status = |job: Job| JobStatus {
-            rentals: rentals.remove(&job.id).unwrap_or_default(),
-            waiting: None,
-            job,
-        };
-        Ok(jobs.into_iter().map(status).collect())
+        Ok(statuses)
+    }
+
+    pub fn history(&self, id: JobId) -> Result<History> {
+        let events = self.0.events(id)?.into_iter().map(|(_, event)| event).collect();
+        Ok(History { events, rounds: self.0.rounds(id)? })
     }
 
     fn select(&self, selection: &Selection) -> Result<Vec<Job>> {
-        let paths = self.project_paths(&selection.projects)?;
-        let is_ours =
-            |job: &Job| paths.as_ref().is_none_or(|paths| paths.contains(&job.spec.project));
+        let filter = Filter {
+            tags: selection.tags.clone(),
+            projects: self.project_paths(&selection.projects)?,
+            ..Filter::default()
+        };
         let mut jobs = Vec::new();
         if selection.names.is_empty() {
-            jobs = self.matching(selection, is_ours)?;
+            jobs = self.in_scope(&filter, selection.scope)?;
         }
         for name in &selection.names {
-            if let Some(job) = name.parse().ok().and_then(|id| self.0.job(JobId(id)).transpose()) {
-                jobs.extend(Some(job?).filter(|job| has_tags(job, selection)));
+            if let Ok(id) = name.parse()
+                && let Some(job) = self.0.job(JobId(id))?
+            {
+                if selection.tags.iter().all(|tag| job.spec.tags.contains(tag)) {
+                    jobs.push(job);
+                }
                 continue;
             }
-            let is_named = |job: &Job| job.spec.name == *name || job.spec.entry_name() == name;
-            let is_meant = |job: &Job| is_named(job) && is_ours(job);
-            if self.newest(is_meant)?.is_none() {
-                match self.newest(is_named)? {
-                    Some(other) => bail!(
-                        "no job has the id or name {name:?} in this project; job {} of the project \
-                         {} has that name, so give its id or use -C",
-                        other.id,
-                        other.spec.project.display()
-                    ),
-                    None => {
-                        bail!("no job has the id or name {name:?}; `schedhost ps --all` lists them")
-                    }
-                }
+            let named = Filter { name: Some(name.clone()), ..filter.clone() };
+            let found = self.in_scope(&named, selection.scope)?;
+            if found.is_empty() {
+                self.check_name_is_known(name, filter.projects.clone())?;
             }
-            jobs.extend(self.matching(selection, is_meant)?);
+            jobs.extend(found);
         }
         jobs.sort_by_key(|job| job.id);
         jobs.dedup_by_key(|job| job.id);
         Ok(jobs)
+    }
+
+    fn in_scope(&self, filter: &Filter, scope: Scope) -> Result<Vec<Job>> {
+        if scope == Scope::All {
+            return Ok(self.0.find(filter)?.try_collect()?);
+        }
+        let unended =
+            Filter { states: Some(vec![State::Queued, State::Running]), ..filter.clone() };
+        let mut jobs: Vec<Job> = self.0.find(&unended)?.try_collect()?;
+        if scope == Scope::Current
+            && let Some(newest) = self.newest(filter)?
+        {
+            let since_batch = Filter { min_id: Some(newest.batch), ..filter.clone() };
+            for job in self.0.find(&since_batch)?.filter_ok(|job| job.batch == newest.batch) {
+                jobs.push(job?);
+            }
+        }
+        Ok(jobs)
+    }
+
+    fn check_name_is_known(&self, name: &str, projects: Option<Vec<PathBuf>>) -> Result<()> {
+        let anywhere = Filter { name: Some(name.to_owned()), ..Filter::default() };
+        if self.newest(&Filter { projects, ..anywhere.clone() })?.is_some() {
+            return Ok(());
+        }
+        match self.newest(&anywhere)? {
+            Some(other) => bail!(
+                "no job has the id or name {name:?} in this project; job {} of the project {} has \
+                 that name, so give its id or use -C",
+                other.id,
+                other.spec.project.display()
+            ),
+            None => bail!("no job has the id or name {name:?}; `schedhost ps --all` lists them"),
+        }
     }
 
     /// Returns the project paths whose jobs count, or `None` if all do.
@@ -93,40 +131,14 @@ impl Records {
             Projects::All => Ok(None),
             Projects::Only(project) => paths_of_project(&self.0, project).map(Some),
             Projects::OnlyIfUsed(folder) => {
-                let paths = paths_of_project(&self.0, folder)?;
-                let job = self.newest(|job| paths.contains(&job.spec.project))?;
-                Ok(job.map(|_| paths))
+                let projects = Some(paths_of_project(&self.0, folder)?);
+                let filter = Filter { projects, ..Filter::default() };
+                Ok(self.newest(&filter)?.and(filter.projects))
             }
         }
     }
 
-    fn newest(&self, is_wanted: impl Fn(&Job) -> bool) -> Result<Option<Job>> {
-        Ok(self.0.jobs().rev().filter_ok(is_wanted).next().transpose()?)
+    fn newest(&self, filter: &Filter) -> Result<Option<Job>> {
+        Ok(self.0.find(filter)?.next().transpose()?)
     }
-
-    pub fn history(&self, id: JobId) -> Result<History> {
-        let events = self.0.events(id)?.into_iter().map(|(_, event)| event).collect();
-        Ok(History { events, rounds: self.0.rounds(id)? })
-    }
-
-    fn matching(&self, selection: &Selection, is_named: impl Fn(&Job) -> bool) -> Result<Vec<Job>> {
-        let matches = |job: &Job| is_named(job) && has_tags(job, selection);
-        let newest_first = || self.0.jobs().rev().filter_ok(matches);
-        if selection.scope == Scope::All {
-            return Ok(newest_first().try_collect()?);
-        }
-        let mut jobs = self.0.unsettled_jobs()?;
-        jobs.retain(|job| job.ending.is_none() && matches(job));
-        if selection.scope == Scope::Current {
-            let mut batch = None;
-            newest_first().process_results(|all| {
-                jobs.extend(all.take_while(|job| *batch.get_or_insert(job.batch) == job.batch));
-            })?;
-        }
-        Ok(jobs)
-    }
-}
-
-fn has_tags(job: &Job, selection: &Selection) -> bool {
-    selection.tags.iter().all(|tag| job.spec.tags.contains(tag))
 }

@@ -21,12 +21,9 @@ use schedhost_core::{Job, JobId, MemberId, Rental};
 use schedhost_fleet::Logs;
 use schedhost_snapshot::Vault;
 use schedhost_ssh::Rented;
-use schedhost_store::Store;
+use schedhost_store::{Store, settings::INSTALLATION};
 
 use crate::models::Models;
-
-/// The setting that tells a state folder's work from any other's, on machines and in clouds.
-pub(crate) const INSTALLATION: &str = "installation";
 
 /// The name of a project's own state folder.
 const DEFAULT_NAME: &str = ".schedhost";
@@ -139,7 +136,7 @@ impl StateFolder {
 
     pub(crate) fn open_store(&self, lock: &Lock) -> Result<Store> {
         let store = self.await_store(lock)?;
-        if store.setting::<String>(INSTALLATION)?.is_none() {
+        if store.setting(INSTALLATION)?.is_none() {
             self.restore(&store)?;
         }
         if let (0, last @ 1..) = (store.last_job_id()?, self.last_job_id(&store)?) {
@@ -159,7 +156,7 @@ impl StateFolder {
     /// A database that replaces a damaged one must not give a new job an old one's folder.
     pub(crate) fn last_job_id(&self, store: &Store) -> Result<u64> {
         match store.last_job_id()? {
-            0 => Ok(self.last_job_folder()),
+            0 => Ok(self.last_job_folder().max(store.archived_id_limit()?)),
             last => Ok(last),
         }
     }

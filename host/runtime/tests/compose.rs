@@ -12,11 +12,11 @@ use std::{
 
 use futures::{executor::block_on, future::join_all};
 use schedhost_core::{
-    CloudCall, CloudReply, CloudRules, Fault, Instance, InstanceStatus, Needs, Offer, PluginRef,
-    Purchase, Query,
+    CloudCall, CloudReply, CloudRules, CloudSpec, Fault, Instance, InstanceStatus, Needs, Offer,
+    PluginRef, Purchase, Query,
 };
 use schedhost_fleet::Variables;
-use schedhost_runtime::{Adapter, CloudSpec, Plugins, Tenant};
+use schedhost_runtime::{Adapter, Plugins, Tenant};
 use schedhost_snapshot::Vault;
 use schedhost_test_support::{
     docker::{self, BASE_IMAGE, Project, docker},

@@ -5,10 +5,10 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 use schedhost_core::{
-    CloudCall, CloudReply, CloudRules, Fault, Offer, Purchase, Timestamp,
+    CloudCall, CloudReply, CloudRules, CloudSpec, Fault, Offer, Purchase, Timestamp,
     access::{Credential, Scheme, Source},
 };
-use schedhost_runtime::{Adapter, CloudSpec, Plugins, Tenant};
+use schedhost_runtime::{Adapter, Plugins, Tenant};
 use schedhost_snapshot::Vault;
 use schedhost_test_support::http::{Server, reply};
 

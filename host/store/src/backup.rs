@@ -10,16 +10,18 @@ use std::{
     io::{self, Write},
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
-    sync::{MutexGuard, PoisonError},
 };
 
-use schedhost_core::{Effects, Job, JobId, Rental, RentalId, RentalStage};
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use schedhost_core::{Job, JobId, Rental, RentalId, RentalStage};
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::{
-    Error, Store, decode, encode,
-    record::{Key, Table},
+    Error,
+    database::Database,
+    keys::{Key, Table},
+    records::{self, Record, VERSION, encode, settings::Setting},
+    tables,
 };
 
 /// The file is compacted when it has grown by this much, and has also doubled.
@@ -28,10 +30,24 @@ const MIN_GROWTH: usize = 4 << 20;
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Line {
-    Job(Box<Job>),
-    Rental(Box<Rental>),
+    Job(Box<records::Job>),
+    Rental(Box<records::Rental>),
     Setting(String, Value),
     LastJobId(u64),
+}
+
+impl Line {
+    fn job(job: &Job) -> Self {
+        Self::Job(Box::new(Record::from_value(job)))
+    }
+
+    fn rental(rental: &Rental) -> Self {
+        Self::Rental(Box::new(Record::from_value(rental)))
+    }
+
+    fn parse(bytes: &[u8]) -> Option<Self> {
+        serde_json::from_slice(bytes.strip_prefix(&[VERSION])?).ok()
+    }
 }
 
 /// The contents of a backup file.
@@ -50,15 +66,17 @@ impl Backup {
     pub fn read(file: &Path) -> Option<Self> {
         let bytes = fs::read(file).ok()?;
         let mut backup = Self::default();
-        // A crash can cut the last line short. Nothing was done on the strength of that line.
-        for line in bytes.split(|&byte| byte == b'\n').flat_map(|line| decode(file, line)) {
+        // A crash can cut the last line short. No action was taken for such a line, so it is skipped.
+        for line in bytes.split(|&byte| byte == b'\n').filter_map(Line::parse) {
             match line {
-                Line::Job(job) => {
+                Line::Job(record) => {
+                    let job: Job = (*record).into_value();
                     backup.last_job_id = backup.last_job_id.max(job.id.0);
-                    backup.jobs.insert(job.id, *job);
+                    backup.jobs.insert(job.id, job);
                 }
-                Line::Rental(rental) => {
-                    backup.rentals.insert(rental.id, *rental);
+                Line::Rental(record) => {
+                    let rental: Rental = (*record).into_value();
+                    backup.rentals.insert(rental.id, rental);
                 }
                 Line::Setting(name, value) => {
                     backup.settings.insert(name, value);
@@ -70,140 +88,137 @@ impl Backup {
         has_work(backup.jobs.values(), backup.rentals.values()).then_some(backup)
     }
 
-    pub fn setting<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
-        T::deserialize(self.settings.get(name)?).ok()
+    pub fn setting<T>(&self, setting: Setting<T>) -> Option<T> {
+        (setting.from_json)(self.settings.get(setting.name)?).ok()
     }
 
-    /// How many machines are still rented.
+    /// Returns how many machines are still rented.
     pub fn rented(&self) -> usize {
         self.rentals.values().filter(|rental| rental.stage != RentalStage::Ended).count()
+    }
+
+    /// Fills a new database with all of the records, or with none.
+    pub(crate) fn restore_into(&self, database: &Database) -> Result<(), Error> {
+        let mut batch = database.batch();
+        for job in self.jobs.values() {
+            tables::write_job(&mut batch, job)?;
+        }
+        for rental in self.rentals.values() {
+            tables::write_rental(&mut batch, rental)?;
+        }
+        for (name, value) in &self.settings {
+            batch.put(&Key::of_setting(name), value)?;
+        }
+        batch.put(&Table::UsedJobIds.into(), &self.last_job_id)?;
+        batch.apply()?;
+        database.flush()
     }
 }
 
 /// Keeps the backup file up to date.
-pub(crate) struct Writer {
+///
+/// A failure only gives a warning, because the scheduler's own records are safe. The next change to
+/// a running job tries again.
+pub(crate) struct BackupWriter {
     path: PathBuf,
     /// There is no file while there is nothing to lose.
     file: Option<File>,
     /// This many more bytes may be appended before the file is compacted.
-    allowance: usize,
+    bytes_left: usize,
     has_warned: bool,
 }
 
-impl Store {
-    /// From now on, keeps a backup in `file` whenever a job is unsettled or a machine is rented.
-    pub fn keep_backup(&self, file: PathBuf) {
-        let writer = Writer { path: file, file: None, allowance: 0, has_warned: false };
-        *self.backup_writer() = Some(writer);
-        self.refresh_backup();
+impl BackupWriter {
+    pub fn new(path: PathBuf) -> Self {
+        Self { path, file: None, bytes_left: 0, has_warned: false }
     }
 
-    /// Fills a new database from a backup, with all of its records or none.
-    pub fn restore(&self, backup: Backup) -> Result<(), Error> {
-        let effects = Effects {
-            jobs: backup.jobs.into_values().collect(),
-            rentals: backup.rentals.into_values().collect(),
-            ..Effects::default()
-        };
-        let mut batch = self.batch_of(&effects)?;
-        for (name, value) in &backup.settings {
-            batch.insert(Key::named(name), self.encode(value)?);
+    /// Adds jobs and rentals that have just been stored in `database`.
+    pub fn add_records(&mut self, database: &Database, jobs: &[&Job], rentals: &[Rental]) {
+        if self.file.is_some() {
+            let jobs = jobs.iter().copied().map(Line::job);
+            let result = self.append(database, jobs.chain(rentals.iter().map(Line::rental)));
+            self.report(result);
+        } else if has_work(jobs.iter().copied(), rentals) {
+            self.refresh(database);
         }
-        batch.insert(Key::from(Table::UsedJobIds), self.encode(&backup.last_job_id)?);
-        self.checked(self.db.apply_batch(batch))?;
-        self.flush()
     }
 
-    pub(crate) fn back_up_effects(&self, effects: &Effects) {
-        let jobs = effects.jobs.iter().map(|job| Line::Job(Box::new(job.clone())));
-        let rentals = effects.rentals.iter().map(|rental| Line::Rental(Box::new(rental.clone())));
-        let needs_file = has_work(&effects.jobs, &effects.rentals);
-        self.update_backup(|writer| match writer.file {
-            Some(_) => self.append(writer, jobs.chain(rentals)),
-            None if needs_file => self.rewrite(writer),
-            None => Ok(()),
-        });
+    /// Adds a setting that has just been stored in `database`.
+    pub fn add_setting(&mut self, database: &Database, name: &str, value: Value) {
+        let result = self.append(database, [Line::Setting(name.to_owned(), value)]);
+        self.report(result);
     }
 
-    pub(crate) fn back_up_setting(&self, name: &str, value: &impl Serialize) {
-        self.update_backup(|writer| {
-            let line = Line::Setting(name.to_owned(), serde_json::to_value(value)?);
-            self.append(writer, [line])
-        });
+    /// Rewrites the file from the database, or removes it if there is nothing to lose.
+    pub fn refresh(&mut self, database: &Database) {
+        let result = self.rewrite(database);
+        self.report(result);
     }
 
-    /// Rewrites the backup from the database, or removes it if there is nothing to lose.
-    pub(crate) fn refresh_backup(&self) {
-        self.update_backup(|writer| self.rewrite(writer));
-    }
-
-    /// A failure must not stop the scheduler, whose own records are safe. The next change to a
-    /// running job tries again.
-    fn update_backup(&self, update: impl FnOnce(&mut Writer) -> io::Result<()>) {
-        let mut writer = self.backup_writer();
-        let Some(writer) = writer.as_mut() else { return };
-        let Err(error) = update(writer) else { return };
-        writer.file = None;
-        if !writer.has_warned {
-            writer.has_warned = true;
+    fn report(&mut self, result: io::Result<()>) {
+        let Err(error) = result else { return };
+        self.file = None;
+        if !self.has_warned {
+            self.has_warned = true;
             tracing::warn!(
                 "cannot write {}: {error}; without it, removing the state folder loses track of \
                  running jobs. XDG_STATE_HOME names another place",
-                writer.path.display()
+                self.path.display()
             );
         }
     }
 
-    fn append(&self, writer: &mut Writer, lines: impl IntoIterator<Item = Line>) -> io::Result<()> {
-        let Some(file) = &mut writer.file else { return Ok(()) };
+    fn append(
+        &mut self,
+        database: &Database,
+        lines: impl IntoIterator<Item = Line>,
+    ) -> io::Result<()> {
+        let Some(file) = &mut self.file else { return Ok(()) };
         let bytes = encode_lines(lines)?;
-        if bytes.len() > writer.allowance {
-            return self.rewrite(writer);
+        if bytes.len() > self.bytes_left {
+            return self.rewrite(database);
         }
-        writer.allowance -= bytes.len();
+        self.bytes_left -= bytes.len();
         file.write_all(&bytes)
     }
 
-    fn rewrite(&self, writer: &mut Writer) -> io::Result<()> {
-        writer.file = None;
-        let lines = self.backup_lines().map_err(io::Error::other)?;
+    fn rewrite(&mut self, database: &Database) -> io::Result<()> {
+        self.file = None;
+        let lines = all_lines(database).map_err(io::Error::other)?;
         if lines.is_empty() {
-            fs::remove_file(&writer.path).ok();
+            fs::remove_file(&self.path).ok();
             return Ok(());
         }
         let bytes = encode_lines(lines)?;
-        if let Some(folder) = writer.path.parent() {
+        if let Some(folder) = self.path.parent() {
             DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
         }
-        let draft = writer.path.with_extension("new");
-        let mut file = File::create(&draft)?;
+        let temporary = self.path.with_extension("new");
+        let mut file = File::create(&temporary)?;
         file.write_all(&bytes)?;
-        fs::rename(draft, &writer.path)?;
-        writer.file = Some(file);
-        writer.allowance = bytes.len().max(MIN_GROWTH);
+        fs::rename(temporary, &self.path)?;
+        self.file = Some(file);
+        self.bytes_left = bytes.len().max(MIN_GROWTH);
         Ok(())
     }
+}
 
-    /// Returns no lines if there is nothing to lose.
-    fn backup_lines(&self) -> Result<Vec<Line>, Error> {
-        let jobs = self.unsettled_jobs()?;
-        let rentals = self.rentals()?;
-        if !has_work(&jobs, &rentals) {
-            return Ok(Vec::new());
-        }
-        let mut lines = vec![Line::LastJobId(self.last_job_id()?)];
-        for entry in self.db.scan_prefix(Key::from(Table::Settings)) {
-            let (key, value) = self.checked(entry)?;
-            lines.push(Line::Setting(Key::name(&key), decode(&self.path, &value)?));
-        }
-        lines.extend(jobs.into_iter().map(|job| Line::Job(Box::new(job))));
-        lines.extend(rentals.into_iter().map(|rental| Line::Rental(Box::new(rental))));
-        Ok(lines)
+/// Returns no lines if there is nothing to lose.
+fn all_lines(database: &Database) -> Result<Vec<Line>, Error> {
+    let jobs = tables::read_unsettled_jobs(database)?;
+    let rentals = tables::read_rentals(database)?;
+    if !has_work(&jobs, &rentals) {
+        return Ok(Vec::new());
     }
-
-    fn backup_writer(&self) -> MutexGuard<'_, Option<Writer>> {
-        self.backup.lock().unwrap_or_else(PoisonError::into_inner)
+    let mut lines = vec![Line::LastJobId(tables::last_job_id(database)?)];
+    for row in database.rows(Key::from(Table::Settings)) {
+        let (key, value) = row?;
+        lines.push(Line::Setting(key.setting_name(), database.decode(&value)?));
     }
+    lines.extend(jobs.iter().map(Line::job));
+    lines.extend(rentals.iter().map(Line::rental));
+    Ok(lines)
 }
 
 fn has_work<'a>(
@@ -217,7 +232,7 @@ fn has_work<'a>(
 fn encode_lines(lines: impl IntoIterator<Item = Line>) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     for line in lines {
-        bytes.extend(encode(&line)?);
+        bytes.extend(encode(&line).map_err(io::Error::other)?);
         bytes.push(b'\n');
     }
     Ok(bytes)

@@ -49,7 +49,7 @@ impl Syncer {
         Ok(())
     }
 
-    fn sync_blobs(&mut self) -> io::Result<()> {
+    pub fn sync_blobs(&mut self) -> io::Result<()> {
         let blobs = self.folder.join("blobs");
         let mut synced = HashSet::with_capacity(self.synced.len());
         let mut recent = HashMap::new();
@@ -94,7 +94,7 @@ impl Syncer {
     }
 }
 
-fn sync_folder(folder: &Path) -> io::Result<()> {
+pub(crate) fn sync_folder(folder: &Path) -> io::Result<()> {
     match File::open(folder)?.sync_all() {
         // Some network file systems cannot sync a folder.
         Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(()),

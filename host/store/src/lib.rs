@@ -1,215 +1,300 @@
-//! The state folder's database: versioned records in sled. It decides nothing.
+//! The records of a state folder, in sled. The store owns their format, and decides nothing about
+//! jobs.
+//!
+//! Unsettled and recent jobs, rentals and settings are in the live database. Older jobs move to an
+//! archive beside it, so that opening the store takes no longer as the history grows.
 
+mod archive;
+mod archiver;
 mod backup;
-mod ballast;
+mod database;
+mod disk_reserve;
 mod durability;
 mod error;
-mod record;
-mod seal;
-mod spare;
-mod witness;
+mod flush_counter;
+mod index;
+mod keys;
+mod migration;
+mod pre_open_backup;
+mod rebuild;
+mod records;
+mod settled_marker;
+mod tables;
 
 use std::{
     path::{Path, PathBuf},
-    sync::{Arc, Mutex, PoisonError},
+    sync::Arc,
 };
 
+use archive::Archive;
+use archiver::Archiver;
 pub use backup::Backup;
-use ballast::Ballast;
-use durability::Syncer;
+use backup::BackupWriter;
+use database::Database;
+use disk_reserve::DiskReserve;
 pub use error::Error;
-use record::{Key, Table};
-pub use record::{decode, encode};
+pub use index::Filter;
+use index::Query;
+use itertools::Itertools;
+use keys::{Key, Table};
+use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
+pub use records::{round_trip_job, round_trip_rental, settings};
 use schedhost_core::{Effects, Event, Job, JobId, Rental, RentalId, Round};
-use serde::{Serialize, de::DeserializeOwned};
-use spare::Spare;
-use witness::Witness;
+use settings::Setting;
+use tables::Change;
 
-/// sled admits one process, so the caller must see to it that no other has the folder open.
+/// A handle to the records. sled admits one process, so the caller must keep others out.
 #[derive(Clone)]
-pub struct Store {
-    db: sled::Db,
-    path: PathBuf,
-    disk: Arc<Mutex<(Syncer, Witness)>>,
-    backup: Arc<Mutex<Option<backup::Writer>>>,
-    ballast: Ballast,
+pub struct Store(Arc<Parts>);
+
+struct Parts {
+    /// A job has several rows, so a reader must not see a commit between two of them.
+    live: RwLock<Database>,
+    archive: Archive,
+    archiver: Archiver,
+    backup: Mutex<Option<BackupWriter>>,
+    event_offset: u64,
 }
 
 impl Store {
-    /// Opens or creates the database. One that is damaged, or has lost records, is refused, and
-    /// its files are kept beside it as they were found.
+    /// Opens or creates the database at `path`, and converts one that an earlier release wrote.
     pub fn open(path: &Path) -> Result<Self, Error> {
-        seal::break_seal(path);
-        let ballast = Ballast::beside(path);
-        ballast.trim();
-        // sled writes as it opens, and its failing to might pass for damage.
-        if ballast.is_disk_full() {
-            return Err(Error::Full(path.to_owned()));
+        rebuild::finish_or_discard(path)?;
+        settled_marker::remove(path);
+        let reserve = DiskReserve::beside(path);
+        let mut live = Database::open(path, &reserve)?;
+        if live.version() < records::VERSION {
+            migration::migrate(live)?;
+            live = Database::open(path, &reserve)?;
         }
-        let spare = Spare::of(path).filter(|_| !ballast.is_disk_full());
-        let opened = Self::recover(path, ballast.clone());
-        match (&opened, spare) {
-            (Ok(_), _) => Spare::forget(path),
-            (Err(Error::Damaged { .. }), Some(spare)) => spare.keep(path),
-            (Err(Error::Full(_)), _) => ballast.release(),
-            _ => {}
-        }
-        opened
+        let archive = Archive::beside(path, reserve);
+        Ok(Self(Arc::new(Parts {
+            archiver: Archiver::new(&live, &archive)?,
+            archive,
+            backup: Mutex::default(),
+            event_offset: live.number(Table::EventOffset)?.unwrap_or(0),
+            live: RwLock::new(live),
+        })))
     }
 
-    fn recover(path: &Path, ballast: Ballast) -> Result<Self, Error> {
-        let config = sled::Config::new().path(path).cache_capacity(32 << 20).flush_every_ms(None);
-        // sled panics on some kinds of damage.
-        let db = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| config.open()))
-            .map_err(|_| Error::Damaged {
-                path: path.to_owned(),
-                why: "sled gave up on it".into(),
-            })?
-            .map_err(|error| Error::from_sled(path, error))?;
-        let io = |why| Error::Io { path: path.to_owned(), why };
-        let witness = Witness::open(path).map_err(io)?;
-        let seen = witness.read().map_err(io)?;
-        let syncer = Syncer::open(path, witness.written().map_err(io)?).map_err(io)?;
-        let disk = Arc::new(Mutex::new((syncer, witness)));
-        let store = Self { db, path: path.to_owned(), disk, backup: Arc::default(), ballast };
-        if store.get(Table::LastFlush.into())?.unwrap_or(0) < seen {
-            let why = "records that were stored in it are gone".into();
-            return Err(Error::Damaged { path: store.path, why });
+    /// Tidies up so that the next opening is fast. A store that is only dropped loses nothing.
+    pub fn close(self) {
+        if let Err(error) = self.try_close() {
+            tracing::debug!("cannot tidy up the job database: {error}");
         }
-        Ok(store)
     }
 
-    /// Stores the records of `effects`, all or none, and returns when they are on disk. Gives each
-    /// event's number, which rises within a job.
+    fn try_close(self) -> Result<(), Error> {
+        self.with_backup(BackupWriter::refresh);
+        if self.is_archiving_due() {
+            self.archive_old_jobs()?;
+        }
+        self.0.live.read().write_out()?;
+        // The files must not be replaced or described while another handle can write to them.
+        let Some(parts) = Arc::into_inner(self.0) else { return Ok(()) };
+        let live = parts.live.into_inner();
+        let path = live.path().to_owned();
+        let is_settled = live.ids(Table::Unsettled.into()).next().is_none();
+        if live.contains(&Table::NeedsCompaction.into())? && live.reserve().has_room() {
+            rebuild::compact(live)?;
+        } else {
+            drop(live);
+        }
+        if is_settled {
+            settled_marker::write(&path);
+        }
+        Ok(())
+    }
+
+    /// Returns whether a closed database is known, without opening it, to have no unsettled job.
+    pub fn is_settled(path: &Path) -> bool {
+        settled_marker::is_valid(path)
+    }
+
+    /// Stores all the records of `effects` or none, and returns each event's number. The numbers rise.
+    ///
+    /// A change to a job's state, a round or a rental is on disk when this returns. Metrics and events
+    /// are not synced for their own sake, because no action depends on them.
     pub fn commit(&self, effects: &Effects) -> Result<Vec<u64>, Error> {
-        let mut batch = self.batch_of(effects)?;
-        let mut numbers = Vec::new();
-        for (id, event) in &effects.events {
-            let number = self.checked(self.db.generate_id())?;
-            batch.insert(Key::new(Table::Events, *id).and(number), self.encode(event)?);
-            numbers.push(number);
+        let Effects { jobs, events, rounds, rentals, .. } = effects;
+        if jobs.is_empty() && events.is_empty() && rounds.is_empty() && rentals.is_empty() {
+            return Ok(Vec::new());
         }
-        self.checked(self.db.apply_batch(batch))?;
-        // Nothing is decided from events, so they can wait for the next flush.
-        if !effects.jobs.is_empty() || !effects.rentals.is_empty() {
-            self.flush()?;
-            self.back_up_effects(effects);
+        let live = self.0.live.write();
+        let next_event_number = || Ok(self.0.event_offset + live.generate_id()?);
+        let ids = jobs.iter().map(|job| job.id).chain(events.iter().map(|(id, _)| *id));
+        for id in ids.dedup() {
+            archiver::unarchive(&live, &self.0.archive, id, next_event_number)?;
         }
-        Ok(numbers)
-    }
 
-    /// Returns a batch that stores the jobs, rounds and rentals of `effects`.
-    fn batch_of(&self, effects: &Effects) -> Result<sled::Batch, Error> {
-        let mut batch = sled::Batch::default();
-        for job in &effects.jobs {
-            batch.insert(Key::new(Table::Jobs, job.id), self.encode(job)?);
-            if job.is_settled() {
-                batch.remove(Key::new(Table::Unsettled, job.id));
-            } else {
-                batch.insert(Key::new(Table::Unsettled, job.id), &[]);
+        let mut batch = live.batch();
+        let mut changed_jobs = Vec::new();
+        let mut have_metrics_changed = false;
+        for job in jobs {
+            match tables::write_job(&mut batch, job)? {
+                Change::State => changed_jobs.push(job),
+                Change::MetricsOnly => have_metrics_changed = true,
+                Change::Nothing => {}
             }
         }
-        for (id, round) in &effects.rounds {
-            batch
-                .insert(Key::new(Table::Rounds, *id).and(round.number.into()), self.encode(round)?);
+        let mut numbers = Vec::new();
+        for (id, event) in events {
+            let number = next_event_number()?;
+            tables::write_event(&mut batch, *id, number, event)?;
+            numbers.push(number);
         }
-        for rental in &effects.rentals {
-            batch.insert(Key::from(Table::Rentals).and(rental.id.0), self.encode(rental)?);
+        for (id, round) in rounds {
+            tables::write_round(&mut batch, *id, round)?;
         }
-        Ok(batch)
+        for rental in rentals {
+            tables::write_rental(&mut batch, rental)?;
+        }
+        batch.apply()?;
+
+        let live = RwLockWriteGuard::downgrade(live);
+        if !changed_jobs.is_empty() || !rounds.is_empty() || !rentals.is_empty() {
+            live.flush()?;
+            drop(live);
+            self.with_backup(|backup, live| backup.add_records(live, &changed_jobs, rentals));
+        } else if have_metrics_changed {
+            live.write_out()?;
+        }
+        self.0.archiver.count_settled(changed_jobs.iter().filter(|job| job.is_settled()).count());
+        Ok(numbers)
     }
 
     /// Returns when all that has been stored is on disk.
     pub fn flush(&self) -> Result<(), Error> {
-        let mut disk = self.disk.lock().unwrap_or_else(PoisonError::into_inner);
-        let (syncer, witness) = &mut *disk;
-        let number = self.get(Table::LastFlush.into())?.unwrap_or(0u64) + 1;
-        self.ballast.trim();
-        self.checked(self.db.insert(Key::from(Table::LastFlush), self.encode(&number)?))?;
-        self.checked(self.db.flush())?;
-        self.checked(syncer.sync().map_err(sled::Error::Io))?;
-        // The records are on disk, whatever becomes of this.
-        witness.write(number).ok();
-        Ok(())
+        self.0.live.read().flush()
+    }
+
+    /// Returns whether enough jobs have ended to call [`archive_old_jobs`](Self::archive_old_jobs).
+    pub fn is_archiving_due(&self) -> bool {
+        self.0.archiver.is_due()
+    }
+
+    /// Moves all but the newest settled jobs to the archive. This is slow, but blocks nobody for long.
+    pub fn archive_old_jobs(&self) -> Result<(), Error> {
+        self.0.archiver.archive(&self.0.live, &self.0.archive)
     }
 
     pub fn job(&self, id: JobId) -> Result<Option<Job>, Error> {
-        self.get(Key::new(Table::Jobs, id))
+        self.read_where_stored(id, tables::read_job)
     }
 
-    /// Every job, oldest first.
-    pub fn jobs(&self) -> impl DoubleEndedIterator<Item = Result<Job, Error>> {
-        self.scan(Table::Jobs.into()).map(|entry| Ok(entry?.1))
-    }
-
-    /// The jobs that have not ended or still hold something on a machine, oldest first.
-    pub fn unsettled_jobs(&self) -> Result<Vec<Job>, Error> {
-        let keys = self.db.scan_prefix(Key::from(Table::Unsettled)).keys();
-        let ids = keys.map(|key| Ok(JobId(Key::last_number(&self.checked(key)?))));
-        ids.filter_map(|id| id.and_then(|id| self.job(id)).transpose()).collect()
-    }
-
-    /// The highest job id so far, or 0.
-    pub fn last_job_id(&self) -> Result<u64, Error> {
-        let last = self.db.scan_prefix(Key::from(Table::Jobs)).keys().next_back().transpose();
-        let last = self.checked(last)?.map_or(0, |key| Key::last_number(&key));
-        Ok(last.max(self.get(Table::UsedJobIds.into())?.unwrap_or(0)))
-    }
-
-    /// A job's events in order, each with its number.
+    /// Returns a job's events in order, each with its number.
     pub fn events(&self, id: JobId) -> Result<Vec<(u64, Event)>, Error> {
-        self.scan(Key::new(Table::Events, id)).collect()
+        self.read_where_stored(id, tables::read_events)
     }
 
     pub fn rounds(&self, id: JobId) -> Result<Vec<Round>, Error> {
-        self.scan(Key::new(Table::Rounds, id)).map(|entry| Ok(entry?.1)).collect()
+        self.read_where_stored(id, tables::read_rounds)
+    }
+
+    /// Iterates over the jobs that match, newest first. The archive is read only as far as needed.
+    pub fn find(
+        &self,
+        filter: &Filter,
+    ) -> Result<impl Iterator<Item = Result<Job, Error>> + use<'_>, Error> {
+        let query = Query::new(filter);
+        let live = self.0.live.read();
+        let live_ids = query.search(&live)?;
+        let last_archived = archiver::last_archived(&live)?;
+        drop(live);
+
+        let (newer, older): (Vec<_>, Vec<_>) =
+            live_ids.into_iter().partition(|&id| id > last_archived);
+        let needs_archive = query.wants_ended_jobs && query.min_id <= last_archived;
+        let archived = needs_archive.then(|| self.0.archive.search(query.clone()));
+        let older = older.into_iter().map(Ok).merge_by(
+            archived.into_iter().flatten(),
+            |live, archived| matches!((live, archived), (Ok(live), Ok(archived)) if live > archived),
+        );
+        // A resumed job is in both places, and the archive still indexes it by its earlier state.
+        let mut previous = None;
+        let ids = newer.into_iter().map(Ok).chain(older);
+        let ids = ids.filter_ok(move |&id| previous.replace(id) != Some(id));
+        let jobs = ids.map(|id| self.job(id?)).flatten_ok();
+        Ok(jobs.filter_ok(move |job| query.matches(job)))
+    }
+
+    /// Returns the jobs that have not ended or still hold something on a machine, oldest first.
+    pub fn unsettled_jobs(&self) -> Result<Vec<Job>, Error> {
+        tables::read_unsettled_jobs(&self.0.live.read())
+    }
+
+    /// Returns the highest job id that the live database has used, or 0.
+    pub fn last_job_id(&self) -> Result<u64, Error> {
+        tables::last_job_id(&self.0.live.read())
+    }
+
+    /// Returns an id that no archived job exceeds, or 0. The archive outlives a damaged database.
+    pub fn archived_id_limit(&self) -> Result<u64, Error> {
+        Ok(archiver::last_archived(&self.0.live.read())?.0)
     }
 
     pub fn rental(&self, id: RentalId) -> Result<Option<Rental>, Error> {
-        self.get(Key::from(Table::Rentals).and(id.0))
+        tables::read_rental(&self.0.live.read(), id)
     }
 
-    /// Every rental, oldest first.
+    /// Returns every rental, oldest first.
     pub fn rentals(&self) -> Result<Vec<Rental>, Error> {
-        self.scan(Table::Rentals.into()).map(|entry| Ok(entry?.1)).collect()
+        tables::read_rentals(&self.0.live.read())
     }
 
-    /// A record that there is one of, such as the fleet.
-    pub fn setting<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, Error> {
-        self.get(Key::named(name))
+    /// Returns the rentals that a job is or was assigned to, oldest first.
+    pub fn rental_ids_of(&self, job: JobId) -> Result<Vec<RentalId>, Error> {
+        self.0.live.read().ids(Key::of_job(Table::RentalsByJob, job)).map_ok(RentalId).collect()
     }
 
-    pub fn put_setting(&self, name: &str, value: &impl Serialize) -> Result<(), Error> {
-        self.checked(self.db.insert(Key::named(name), self.encode(value)?))?;
-        self.flush()?;
-        self.back_up_setting(name, value);
+    pub fn setting<T>(&self, setting: Setting<T>) -> Result<Option<T>, Error> {
+        let live = self.0.live.read();
+        let Some(json) = live.get(&Key::of_setting(setting.name))? else { return Ok(None) };
+        (setting.from_json)(&json).map(Some).map_err(|error| Error::damaged(live.path(), error))
+    }
+
+    /// Returns when the value is on disk.
+    pub fn put_setting<T>(&self, setting: Setting<T>, value: &T) -> Result<(), Error> {
+        let json = (setting.to_json)(value).map_err(Error::Unstorable)?;
+        let live = self.0.live.read();
+        let mut batch = live.batch();
+        batch.put(&Key::of_setting(setting.name), &json)?;
+        batch.apply()?;
+        live.flush()?;
+        drop(live);
+        self.with_backup(|backup, live| backup.add_setting(live, setting.name, json));
         Ok(())
     }
 
-    fn get<T: DeserializeOwned>(&self, key: Key) -> Result<Option<T>, Error> {
-        self.checked(self.db.get(key))?.map(|bytes| decode(&self.path, &bytes)).transpose()
+    /// From now on, keeps a backup in `file` whenever a job is unsettled or a machine is rented.
+    pub fn keep_backup(&self, file: PathBuf) {
+        *self.0.backup.lock() = Some(BackupWriter::new(file));
+        self.with_backup(BackupWriter::refresh);
     }
 
-    fn scan<T: DeserializeOwned>(
+    /// Fills a new database from a backup, with all of its records or none.
+    pub fn restore(&self, backup: &Backup) -> Result<(), Error> {
+        backup.restore_into(&self.0.live.write())
+    }
+
+    /// Calls `read` with the database that has the job.
+    fn read_where_stored<T: Default>(
         &self,
-        prefix: Key,
-    ) -> impl DoubleEndedIterator<Item = Result<(u64, T), Error>> {
-        self.db.scan_prefix(prefix).map(|entry| {
-            let (key, bytes) = self.checked(entry)?;
-            Ok((Key::last_number(&key), decode(&self.path, &bytes)?))
-        })
+        id: JobId,
+        read: fn(&Database, JobId) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let live = self.0.live.read();
+        if tables::has_job(&live, id)? || id > archiver::last_archived(&live)? {
+            return read(&live, id);
+        }
+        drop(live);
+        self.0.archive.read(id, |shard| read(shard, id))
     }
 
-    fn encode(&self, value: &impl Serialize) -> Result<Vec<u8>, Error> {
-        encode(value).map_err(Error::Unstorable)
-    }
-
-    fn checked<T>(&self, result: sled::Result<T>) -> Result<T, Error> {
-        result.map_err(|error| Error::from_sled(&self.path, error)).inspect_err(|error| {
-            // A quota does not show in what is free.
-            if let Error::Full(_) = error {
-                self.ballast.release();
-            }
-        })
+    /// The caller must not hold the live database's lock.
+    fn with_backup(&self, update: impl FnOnce(&mut BackupWriter, &Database)) {
+        if let Some(backup) = self.0.backup.lock().as_mut() {
+            update(backup, &self.0.live.read());
+        }
     }
 }

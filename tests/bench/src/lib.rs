@@ -1,5 +1,5 @@
 //! Benchmarks that run inside one process. Each is a program in `src/bin` that prints its figures
-//! as JSON, for `cargo xtask bench` to judge.
+//! as JSON for `cargo xtask bench` to judge, or that prepares its input.
 
 use std::time::{Duration, Instant};
 

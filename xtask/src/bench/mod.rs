@@ -3,6 +3,7 @@
 mod commands;
 mod events;
 mod harness;
+mod history;
 mod idle;
 mod jobs;
 mod project;
@@ -54,6 +55,8 @@ enum Bench {
     Events,
     /// `ps` with 10,000 finished jobs, and `--help`, against SkyPilot
     Commands,
+    /// `ps`, `show`, `logs` and `run` with 1,000,000 finished jobs, against 1,000
+    History(history::Options),
     /// The host's CPU and memory with 200 SSH machines that each run a job
     Idle,
     /// Time each placement policy on a trace, and on ten times its jobs at the same load
@@ -80,6 +83,7 @@ impl Bench {
             Self::Rerun,
             Self::Events,
             Self::Commands,
+            Self::History(defaults()),
             Self::Idle,
         ]
     }
@@ -98,6 +102,7 @@ impl Bench {
             Self::Rerun => rerun::run(harness),
             Self::Events => events::run(harness),
             Self::Commands => commands::run(harness),
+            Self::History(options) => history::run(harness, options),
             Self::Idle => idle::run(harness),
             Self::Simulate(options) => simulate::run(harness, options),
             Self::Stragglers => local_sgd(harness, "stragglers"),

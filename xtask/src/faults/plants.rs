@@ -32,7 +32,7 @@ const PLANTS: [Plant; 15] = [
         bug: "the store does not flush a job",
         invariant: "no acknowledged job is lost",
         file: "host/store/src/lib.rs",
-        sound: "!effects.jobs.is_empty() || ",
+        sound: "!changed_jobs.is_empty() || ",
         broken: "",
     },
     Plant {

@@ -3,37 +3,30 @@
 
 use std::{
     collections::BTreeMap,
-    path::{Path, PathBuf},
+    path::Path,
     sync::{Arc, Mutex, PoisonError},
     time::{Duration, Instant},
 };
 
 use anyhow::{Result, bail};
 use schedhost_core::{
-    Budget, CloudCall, CloudReply, CloudRequest, CloudRules, Fault, Input, Offer, Query, Scheduler,
+    Budget, CloudCall, CloudReply, CloudRequest, CloudRules, CloudSpec, Fault, Input, Offer, Query,
+    Scheduler,
 };
 use schedhost_fleet::Variables;
-use serde::{Deserialize, Serialize};
+use schedhost_store::settings::{self, CloudSettings};
 
 use super::Services;
-use crate::{Adapter, CloudSpec, Owner, Tenant};
+use crate::{Adapter, Owner, Tenant};
 
-const SETTING: &str = "clouds";
 /// How many commands' environments are kept for the sake of their credentials.
 const ENVIRONMENTS: usize = 4;
 /// How long the offers that a user was quoted may stand in for a search.
 const QUOTE_LIFE: Duration = Duration::from_secs(120);
 
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-struct Record {
-    clouds: BTreeMap<String, CloudSpec>,
-    /// With the project that set it, which alone lifts it by saying nothing.
-    budget: Option<(PathBuf, Budget)>,
-}
-
 pub(super) struct Clouds {
     services: Arc<Services>,
-    record: Record,
+    record: CloudSettings,
     /// Opened when first needed.
     open: BTreeMap<String, Cloud>,
     pub environments: Vec<Arc<Variables>>,
@@ -77,7 +70,7 @@ impl Cloud {
 impl Clouds {
     /// Takes back the clouds, the budget and every rental.
     pub fn load(services: Arc<Services>, scheduler: &mut Scheduler) -> Result<Self> {
-        let record = services.store.setting(SETTING)?.unwrap_or_default();
+        let record = services.store.setting(settings::CLOUDS)?.unwrap_or_default();
         let clouds = Self { services, record, open: BTreeMap::new(), environments: Vec::new() };
         clouds.tell(scheduler)?;
         clouds.services.store.rentals()?.into_iter().for_each(|r| scheduler.restore_rental(r));
@@ -111,7 +104,7 @@ impl Clouds {
             }
         }
         if record != self.record {
-            self.services.store.put_setting(SETTING, &record)?;
+            self.services.store.put_setting(settings::CLOUDS, &record)?;
             self.record = record;
         }
         self.tell(scheduler)

@@ -76,6 +76,7 @@ mod tests {
         type Answer = Vec<Decision>;
 
         const KIND: &str = Policy::KIND;
+        const SETTING: schedhost_store::settings::Setting<PluginRef> = Policy::SETTING;
         const DEFAULT: &str = Policy::DEFAULT;
 
         fn start(_: &Plugin, _: &PluginRef, _: &mut Scheduler) -> Result<Self> {

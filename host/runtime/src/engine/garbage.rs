@@ -3,14 +3,13 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::Result;
-use schedhost_core::{State, Timestamp};
+use schedhost_core::State;
 use schedhost_snapshot::Vault;
-use schedhost_store::Store;
+use schedhost_store::{Filter, Store, settings::LAST_GARBAGE_COLLECTION};
 
 use super::Engine;
 use crate::now;
 
-const SETTING: &str = "collected";
 const PERIOD: Duration = Duration::from_secs(86400);
 /// The snapshots of so many of the latest jobs stay too, as machines' mirrors are updated from
 /// them.
@@ -20,10 +19,10 @@ impl Engine {
     /// Does nothing if it has run within a day.
     pub(super) fn collect_garbage(&self) -> Result<()> {
         let (store, vault) = (self.services.store.clone(), self.services.vault.clone());
-        if store.setting::<Timestamp>(SETTING)?.is_some_and(|last| now().since(last) < PERIOD) {
+        if store.setting(LAST_GARBAGE_COLLECTION)?.is_some_and(|last| now().since(last) < PERIOD) {
             return Ok(());
         }
-        store.put_setting(SETTING, &now())?;
+        store.put_setting(LAST_GARBAGE_COLLECTION, &now())?;
         let clouds = self.clouds.specs().values().map(|spec| &spec.plugin);
         let plugins = clouds.chain([&self.policy.plugin, &self.buyer.plugin]);
         let plugins = plugins.filter_map(|plugin| plugin.blob.clone()).collect();
@@ -37,13 +36,14 @@ impl Engine {
 }
 
 fn collect(store: &Store, vault: &Vault, mut needed: BTreeSet<String>) -> Result<()> {
-    for (age, job) in store.jobs().rev().enumerate() {
-        let job = job?;
-        if age < RECENT || job.state() != State::Succeeded {
-            needed.insert(job.spec.snapshot.clone());
-            needed.extend(job.spec.data_versions.values().cloned());
-            needed.extend(job.spec.launchers.iter().filter_map(|launcher| launcher.blob.clone()));
-        }
+    // The jobs are listed by one search, so that a job which changes its state is not missed.
+    let resumable = vec![State::Queued, State::Running, State::Failed, State::Cancelled];
+    let resumable = store.find(&Filter { states: Some(resumable), ..Filter::default() })?;
+    for job in store.find(&Filter::default())?.take(RECENT).chain(resumable) {
+        let spec = job?.spec;
+        needed.insert(spec.snapshot.clone());
+        needed.extend(spec.data_versions.values().cloned());
+        needed.extend(spec.launchers.iter().filter_map(|launcher| launcher.blob.clone()));
     }
     Ok(vault.retain(&needed)?)
 }

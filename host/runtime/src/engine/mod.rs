@@ -2,7 +2,9 @@
 //! consult the policy, flush the records, and only then start the actions.
 
 mod actions;
+mod archiving;
 mod clouds;
+mod configured_machines;
 mod desk;
 mod garbage;
 mod gather;
@@ -20,6 +22,7 @@ use std::{
 
 use actions::MemberTask;
 use anyhow::{Result, ensure};
+use archiving::Archiving;
 pub(crate) use clouds::Cloud;
 use clouds::Clouds;
 pub(crate) use policy::Adviser;
@@ -29,7 +32,7 @@ use schedhost_core::{Effects, Event, Happening, Input, JobId, Level, MemberId, S
 use schedhost_fleet::News;
 use schedhost_sandbox::{Buyer, Policy};
 use schedhost_snapshot::Vault;
-use schedhost_store::Store;
+use schedhost_store::{Store, settings::INSTALLATION};
 use secrets::SecretKeeper;
 pub use secrets::environment_here;
 use tokio::sync::{mpsc::UnboundedSender, oneshot, watch};
@@ -38,7 +41,6 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use crate::{
     Plugins, StateFolder, Tenure, now,
     protocol::{Memory, Update},
-    state::INSTALLATION,
 };
 
 /// How many messages share one flush, at most.
@@ -135,6 +137,7 @@ pub(crate) struct Engine {
     clouds: Clouds,
     roster: Roster,
     secrets: SecretKeeper,
+    archiving: Archiving,
     members: HashMap<MemberId, MemberTask>,
     /// Events from tasks, to be stored with the next step.
     events: Vec<(JobId, Event)>,
@@ -181,6 +184,7 @@ impl Engine {
             buyer: Seat::load(&services)?,
             roster: Roster::load(services.clone())?,
             secrets: SecretKeeper::default(),
+            archiving: Archiving::default(),
             members: HashMap::new(),
             events: Vec::new(),
             watchers: Vec::new(),
@@ -274,6 +278,7 @@ impl Engine {
         }
         self.publish(&effects, numbers);
         self.act(effects);
+        self.archiving.start_if_due(&self.services);
         let busy = self.scheduler.has_work();
         self.services.busy.send_if_modified(|known| std::mem::replace(known, busy) != busy);
         Ok(())

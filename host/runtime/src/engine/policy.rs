@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use schedhost_core::{Change, Decision, Funds, Move, PluginRef, Scheduler, Tidings, Timestamp};
 use schedhost_sandbox::{Buyer, DEFAULT_ACQUISITION, DEFAULT_PLACEMENT, Plugin, Policy};
+use schedhost_store::settings::{self, Setting};
 
 use super::{
     Services,
@@ -22,8 +23,9 @@ pub(crate) trait Adviser: Sized + Send + 'static {
     type News: Send;
     type Answer: Send;
 
-    /// Names the kind, and the record of which plugin it is.
     const KIND: &str;
+    /// The stored setting that says which plugin is in use.
+    const SETTING: Setting<PluginRef>;
     const DEFAULT: &str;
 
     /// A fresh instance, which is to be told everything.
@@ -57,6 +59,7 @@ impl Adviser for Policy {
     type Answer = Vec<Decision>;
 
     const KIND: &str = "placement";
+    const SETTING: Setting<PluginRef> = settings::PLACEMENT_POLICY;
     const DEFAULT: &str = DEFAULT_PLACEMENT;
 
     fn start(code: &Plugin, plugin: &PluginRef, scheduler: &mut Scheduler) -> Result<Self> {
@@ -90,6 +93,7 @@ impl Adviser for Buyer {
     type Answer = Vec<Move>;
 
     const KIND: &str = "acquisition";
+    const SETTING: Setting<PluginRef> = settings::ACQUISITION_POLICY;
     const DEFAULT: &str = DEFAULT_ACQUISITION;
 
     fn start(code: &Plugin, plugin: &PluginRef, scheduler: &mut Scheduler) -> Result<Self> {
@@ -144,7 +148,7 @@ struct Fault {
 
 impl<A: Adviser> Seat<A> {
     pub fn load(services: &Services) -> Result<Self> {
-        let plugin = services.store.setting(A::KIND)?;
+        let plugin = services.store.setting(A::SETTING)?;
         let plugin = plugin.unwrap_or_else(|| PluginRef::builtin(A::DEFAULT));
         Ok(Self { plugin, running: None, fault: None })
     }
@@ -153,7 +157,7 @@ impl<A: Adviser> Seat<A> {
     pub fn replace(&mut self, plugin: PluginRef, services: &Services) -> Result<String> {
         let former = self.plugin.name.clone();
         if plugin != self.plugin {
-            services.store.put_setting(A::KIND, &plugin)?;
+            services.store.put_setting(A::SETTING, &plugin)?;
             *self = Self { plugin, running: None, fault: None };
         }
         Ok(former)

@@ -3,37 +3,20 @@
 use std::{collections::BTreeMap, fs, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Result, bail};
-use schedhost_core::{Input, MachineRules, Rental, RentalStage, Scheduler, Stage};
+use schedhost_core::{CloudSpec, Input, MachineRules, Rental, RentalStage, Scheduler, Stage};
 use schedhost_fleet::{Access, Login, Machine, MachineSpec, News};
 use schedhost_ssh::{Answers, Question};
-use serde::{Deserialize, Serialize};
+use schedhost_store::settings::MachineOrigin;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Message, Services};
-use crate::{
-    CloudSpec,
-    protocol::{DEFAULT_MACHINE, MOCK_MACHINE, MachineStatus},
+use super::{
+    Message, Services,
+    configured_machines::{self, ConfiguredMachine},
 };
+use crate::protocol::{DEFAULT_MACHINE, MOCK_MACHINE, MachineStatus};
 
-const SETTING: &str = "machines";
 const SLOWEST_RENEWAL: Duration = Duration::from_secs(30);
-
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-struct Entry {
-    spec: MachineSpec,
-    origin: Origin,
-}
-
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Origin {
-    Project(PathBuf),
-    Default,
-    Mock,
-    /// No longer configured, but some member is still on it.
-    Retired,
-}
 
 struct Connected {
     machine: Arc<Machine>,
@@ -45,7 +28,7 @@ struct Connected {
 
 pub(super) struct Roster {
     services: Arc<Services>,
-    entries: BTreeMap<String, Entry>,
+    entries: BTreeMap<String, ConfiguredMachine>,
     /// Not stored: their records say it all.
     rented: BTreeMap<String, MachineSpec>,
     connected: BTreeMap<String, Connected>,
@@ -55,7 +38,7 @@ pub(super) struct Roster {
 
 impl Roster {
     pub fn load(services: Arc<Services>) -> Result<Self> {
-        let entries = services.store.setting(SETTING)?.unwrap_or_default();
+        let entries = configured_machines::load(&services.store)?;
         Ok(Self {
             services,
             entries,
@@ -67,12 +50,15 @@ impl Roster {
     }
 
     pub fn enrol_all(&self, scheduler: &mut Scheduler) {
-        for (name, Entry { spec, origin }) in &self.entries {
+        for (name, ConfiguredMachine { spec, origin }) in &self.entries {
             scheduler.enrol(
                 name,
-                MachineRules { lost_after: spec.lost_after, reserved: *origin == Origin::Mock },
+                MachineRules {
+                    lost_after: spec.lost_after,
+                    reserved: *origin == MachineOrigin::Mock,
+                },
             );
-            if *origin == Origin::Retired {
+            if *origin == MachineOrigin::Retired {
                 scheduler.retire(name);
             }
         }
@@ -85,18 +71,21 @@ impl Roster {
         machines: BTreeMap<String, MachineSpec>,
         scheduler: &mut Scheduler,
     ) -> Result<()> {
-        let own = Origin::Project(project);
+        let own = MachineOrigin::Project(project);
         let mut entries = self.entries.clone();
-        entries
-            .retain(|_, entry| matches!(entry.origin, Origin::Project(_)) && entry.origin != own);
+        entries.retain(|_, entry| {
+            matches!(entry.origin, MachineOrigin::Project(_)) && entry.origin != own
+        });
         entries.extend(
-            machines.into_iter().map(|(name, spec)| (name, Entry { spec, origin: own.clone() })),
+            machines
+                .into_iter()
+                .map(|(name, spec)| (name, ConfiguredMachine { spec, origin: own.clone() })),
         );
-        let here = |origin| Entry { spec: MachineSpec::new(Access::Local), origin };
+        let here = |origin| ConfiguredMachine { spec: MachineSpec::new(Access::Local), origin };
         if entries.is_empty() {
-            entries.insert(DEFAULT_MACHINE.into(), here(Origin::Default));
+            entries.insert(DEFAULT_MACHINE.into(), here(MachineOrigin::Default));
         }
-        entries.entry(MOCK_MACHINE.into()).or_insert_with(|| here(Origin::Mock));
+        entries.entry(MOCK_MACHINE.into()).or_insert_with(|| here(MachineOrigin::Mock));
 
         let members = scheduler.jobs().flat_map(|job| &job.members);
         for member in members.filter(|member| member.stage != Stage::Released) {
@@ -104,7 +93,7 @@ impl Roster {
             let Some(old) = self.entries.get(name) else { continue };
             let new = entries
                 .entry(name.clone())
-                .or_insert(Entry { origin: Origin::Retired, ..old.clone() });
+                .or_insert(ConfiguredMachine { origin: MachineOrigin::Retired, ..old.clone() });
             if !member.lost && !new.spec.is_same_place(&old.spec) {
                 bail!(
                     "the address or workdir of {name} changed while job {} is on it; \
@@ -116,7 +105,7 @@ impl Roster {
         if entries == self.entries {
             return Ok(());
         }
-        self.services.store.put_setting(SETTING, &entries)?;
+        configured_machines::save(&self.services.store, &entries)?;
         for (name, old) in std::mem::replace(&mut self.entries, entries) {
             let new = self.entries.get(&name);
             if new.is_none() {
@@ -201,7 +190,7 @@ impl Roster {
 
     /// Whether it is one of the user's own.
     pub fn owns(&self, name: &str) -> bool {
-        self.entries.get(name).is_some_and(|entry| entry.origin != Origin::Retired)
+        self.entries.get(name).is_some_and(|entry| entry.origin != MachineOrigin::Retired)
     }
 
     /// The machines that wait for a password or an answer.

@@ -6,12 +6,9 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use schedhost_store::Store;
+use schedhost_store::{Filter, Store, settings::LOCATIONS};
 
 use super::{DEFAULT_NAME, StateFolder};
-
-/// The setting that lists the paths, with the present one last.
-pub(super) const SETTING: &str = "locations";
 
 impl StateFolder {
     /// Returns a canonical path that stays the same when the folder, or one above it, is removed.
@@ -24,7 +21,7 @@ impl StateFolder {
 
     pub(super) fn record_location(&self, store: &Store) -> Result<()> {
         let here = self.location();
-        let mut locations = match store.setting::<Vec<PathBuf>>(SETTING)? {
+        let mut locations = match store.setting(LOCATIONS)? {
             Some(locations) => locations,
             None => Vec::from_iter(guess_former_location(store)?),
         };
@@ -39,13 +36,13 @@ impl StateFolder {
         }
         locations.retain(|location| *location != here);
         locations.push(here);
-        Ok(store.put_setting(SETTING, &locations)?)
+        Ok(store.put_setting(LOCATIONS, &locations)?)
     }
 }
 
 /// Returns the paths under which `project` may have submitted jobs to this store.
 pub(crate) fn paths_of_project(store: &Store, project: &Path) -> Result<Vec<PathBuf>> {
-    let locations: Vec<PathBuf> = store.setting(SETTING)?.unwrap_or_default();
+    let locations: Vec<PathBuf> = store.setting(LOCATIONS)?.unwrap_or_default();
     if locations.last() != Some(&project.join(DEFAULT_NAME)) {
         return Ok(vec![project.to_owned()]);
     }
@@ -55,7 +52,7 @@ pub(crate) fn paths_of_project(store: &Store, project: &Path) -> Result<Vec<Path
 
 /// Release 0.1.0 kept no list. If the project of its first job is gone, that was probably moved.
 fn guess_former_location(store: &Store) -> Result<Option<PathBuf>> {
-    let first = store.jobs().next().transpose()?;
+    let first = store.find(&Filter::default())?.last().transpose()?;
     let moved = first.filter(|job| !job.spec.project.exists());
     Ok(moved.map(|job| job.spec.project.join(DEFAULT_NAME)))
 }

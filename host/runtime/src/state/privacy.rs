@@ -69,7 +69,8 @@ fn is_owned(metadata: &Metadata) -> bool {
 }
 
 fn is_our_name(name: &str) -> bool {
-    let is_beside_database = ["db.reserve", "db.opening", "db.damaged"];
+    let is_beside_database =
+        ["db.archive", "db.damaged", "db.opening", "db.rebuilding", "db.replaced", "db.reserve"];
     FOLDERS.contains(&name)
         || FILES.contains(&name)
         || is_beside_database.iter().any(|start| name.starts_with(start))

@@ -13,9 +13,9 @@ use std::{
 
 use anyhow::{Context, Result};
 use schedhost_core::{Ending, Job, State};
-use schedhost_store::{Backup, Store};
+use schedhost_store::{Backup, Store, settings::LOCATIONS};
 
-use super::{StateFolder, location, privacy::create_private};
+use super::{StateFolder, privacy::create_private};
 use crate::{now, user_folders::backups_folder};
 
 const RECORDS: &str = "records";
@@ -35,7 +35,7 @@ pub fn orphans() -> Vec<Orphan> {
     let entries = backups_folder().and_then(|folder| fs::read_dir(folder).ok());
     let orphan = |entry: fs::DirEntry| {
         let backup = Backup::read(&entry.path().join(RECORDS))?;
-        let state = StateFolder::new(backup.setting::<Vec<PathBuf>>(location::SETTING)?.pop()?);
+        let state = StateFolder::new(backup.setting(LOCATIONS)?.pop()?);
         let is_orphan = !state.database().exists() && state.backup_folder()? == entry.path();
         is_orphan.then(|| Orphan {
             state: state.path,
@@ -122,8 +122,8 @@ impl StateFolder {
         backup.jobs.values_mut().for_each(prevent_new_attempts);
         let jobs = backup.jobs.values().filter(|job| !job.is_settled()).count();
         let rentals = backup.rented();
-        backup.last_job_id = backup.last_job_id.max(self.last_job_folder());
-        store.restore(backup)?;
+        backup.last_job_id = backup.last_job_id.max(self.last_job_id(store)?);
+        store.restore(&backup)?;
         tracing::warn!(
             "the records in {} were removed, and those of unfinished work have been restored \
              (jobs: {jobs}, rented machines: {rentals}); `schedhost ps` lists the jobs, and \

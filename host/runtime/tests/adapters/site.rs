@@ -11,11 +11,11 @@ use std::{
 
 use futures::executor::block_on;
 use schedhost_core::{
-    CloudCall, CloudReply, CloudRules, Fault, Instance, InstanceStatus, Listing, Offer, PluginRef,
-    Purchase, Query, Route, Timestamp,
+    CloudCall, CloudReply, CloudRules, CloudSpec, Fault, Instance, InstanceStatus, Listing, Offer,
+    PluginRef, Purchase, Query, Route, Timestamp,
 };
 use schedhost_fleet::Variables;
-use schedhost_runtime::{Adapter, CloudSpec, Plugins, Tenant};
+use schedhost_runtime::{Adapter, Plugins, Tenant};
 use schedhost_snapshot::Vault;
 use schedhost_test_support::{cloud::FakeCloud, sshd, wait};
 use serde_json::{Value, json};

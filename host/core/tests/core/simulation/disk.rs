@@ -3,8 +3,7 @@
 use std::{collections::BTreeMap, fs, path::Path};
 
 use schedhost_core::{Effects, Job, JobId, Rental, RentalId};
-use schedhost_store::{Store, decode, encode};
-use serde::{Serialize, de::DeserializeOwned};
+use schedhost_store::{Store, round_trip_job, round_trip_rental};
 use tempfile::TempDir;
 
 use super::invariants::{Invariant, hold};
@@ -51,8 +50,8 @@ impl Disk {
             }
             None => Recovered {
                 last_job: self.jobs.keys().last().map_or(0, |id| id.0),
-                unsettled: unsettled().map(reread).collect(),
-                rentals: self.rentals.values().map(reread).collect(),
+                unsettled: unsettled().map(|job| round_trip_job(job).unwrap()).collect(),
+                rentals: self.rentals.values().map(|it| round_trip_rental(it).unwrap()).collect(),
             },
         };
         let has_jobs = recovered.unsettled.iter().eq(unsettled());
@@ -61,10 +60,6 @@ impl Disk {
         hold!(Invariant::NoRentalUnaccounted, has_rentals, "the store gave back other rentals");
         recovered
     }
-}
-
-pub fn reread<T: Serialize + DeserializeOwned>(record: &T) -> T {
-    decode(Path::new("memory"), &encode(record).unwrap()).unwrap()
 }
 
 /// A new store, or a copy of what has reached the files of another.

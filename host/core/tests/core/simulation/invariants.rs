@@ -15,7 +15,6 @@ use schedhost_core::{
 
 use super::{
     RULES,
-    disk::reread,
     machines::{LOST_AFTER, Process},
     provider::Sale,
     world::{Sight, World},
@@ -379,7 +378,8 @@ impl World {
         let is_free = self.host.scheduler.machines().all(|machine| machine.claimed_cpus == 0);
         hold!(Invariant::AllEnds, is_free, "a claim is left");
         for job in self.disk.jobs.values() {
-            hold!(Invariant::NoJobLost, reread(job) == *job, "job {} is read back changed", job.id);
+            let is_same = schedhost_store::round_trip_job(job).is_ok_and(|read| read == *job);
+            hold!(Invariant::NoJobLost, is_same, "job {} is read back changed", job.id);
         }
         let strays = self.provider.sales.iter().filter(|sale| sale.is_stray).count();
         self.tally.count(Sight::Strays, strays as u64);

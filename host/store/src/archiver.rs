@@ -1,0 +1,112 @@
+//! Moves jobs between the live database and the archive.
+//!
+//! A job is on disk in the archive before it leaves the live database, so a crash can only leave it
+//! in both. The live copy is then the one that counts.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use itertools::Itertools;
+use parking_lot::{Mutex, RwLock};
+use schedhost_core::JobId;
+
+use crate::{
+    Error,
+    archive::{Archive, Shard},
+    database::Database,
+    keys::{Key, Table},
+    tables::{self, JobRows},
+};
+
+/// This many of the newest settled jobs stay in the live database, because users ask for them most.
+const KEPT_LIVE: usize = 100;
+/// Archiving is due when the live database has more settled jobs than this.
+const MAX_LIVE: usize = 400;
+
+pub(crate) struct Archiver {
+    /// An estimate of the number of settled jobs in the live database.
+    settled_jobs: AtomicUsize,
+    /// Two moves at once could replace an archived job with an older copy.
+    moving: Mutex<()>,
+}
+
+impl Archiver {
+    pub fn new(live: &Database, archive: &Archive) -> Result<Self, Error> {
+        // A new database may replace a damaged one, and then it inherits that one's archive.
+        if live.number(Table::LastArchived)?.is_none() {
+            let mut batch = live.batch();
+            batch.put(&Table::LastArchived.into(), &archive.id_limit()?)?;
+            batch.apply()?;
+        }
+        let settled_jobs = tables::settled_job_ids(live)?.len().into();
+        Ok(Self { settled_jobs, moving: Mutex::default() })
+    }
+
+    pub fn count_settled(&self, jobs: usize) {
+        self.settled_jobs.fetch_add(jobs, Ordering::Relaxed);
+    }
+
+    pub fn is_due(&self) -> bool {
+        self.settled_jobs.load(Ordering::Relaxed) > MAX_LIVE
+    }
+
+    /// Moves all but the newest settled jobs to the archive. Commits may go on meanwhile.
+    pub fn archive(&self, live: &RwLock<Database>, archive: &Archive) -> Result<(), Error> {
+        let _moving = self.moving.lock();
+        // The count is reset first, so that a failure is not retried until more jobs have ended.
+        self.settled_jobs.store(KEPT_LIVE, Ordering::Relaxed);
+        let mut ids = tables::settled_job_ids(&live.read())?;
+        ids.truncate(ids.len().saturating_sub(KEPT_LIVE));
+        for (shard, ids) in &ids.into_iter().chunk_by(|&id| Shard::of(id)) {
+            if !live.read().reserve().has_room() {
+                break;
+            }
+            let jobs: Vec<_> =
+                ids.filter_map(|id| JobRows::read(&live.read(), id).transpose()).try_collect()?;
+            archive.store(shard, &jobs)?;
+            for job in &jobs {
+                remove_if_unchanged(&live.write(), job)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A job that was resumed while it was being copied stays live.
+fn remove_if_unchanged(live: &Database, job: &JobRows) -> Result<(), Error> {
+    if JobRows::read(live, job.id)?.as_ref() != Some(job) {
+        return Ok(());
+    }
+    let last_archived = last_archived(live)?.max(job.id);
+    let mut batch = live.batch();
+    job.remove(&mut batch);
+    batch.put(&Table::LastArchived.into(), &last_archived.0)?;
+    batch.set_flag(&Table::NeedsCompaction.into(), true)?;
+    batch.apply()
+}
+
+/// Returns an id that no archived job exceeds.
+pub(crate) fn last_archived(live: &Database) -> Result<JobId, Error> {
+    Ok(JobId(live.number(Table::LastArchived)?.unwrap_or(0)))
+}
+
+/// Copies a job back from the archive, if it is only there, so that it can be changed.
+///
+/// Its events get new numbers, because a database that has replaced a damaged one may give the
+/// next event a lower number than theirs.
+pub(crate) fn unarchive(
+    live: &Database,
+    archive: &Archive,
+    id: JobId,
+    mut next_event_number: impl FnMut() -> Result<u64, Error>,
+) -> Result<(), Error> {
+    if tables::has_job(live, id)? || id > last_archived(live)? {
+        return Ok(());
+    }
+    let Some(mut job) = archive.read(id, |shard| JobRows::read(shard, id))? else { return Ok(()) };
+    for (key, _) in job.rows.iter_mut().filter(|(key, _)| key.is_in(Table::Events)) {
+        *key = Key::of_job(Table::Events, id).and(next_event_number()?);
+    }
+    let mut batch = live.batch();
+    job.insert(&mut batch);
+    batch.apply()
+}

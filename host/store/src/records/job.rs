@@ -1,0 +1,230 @@
+//! The records of a job's state. A job is stored in parts that change at different times.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use schedhost_core as domain;
+use serde::{Deserialize, Serialize};
+
+use super::{Member, Record, Spec, Timestamp, member::MemberId};
+
+/// All the parts of a job. The database has each part under a key of its own.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Job {
+    pub summary: Summary,
+    pub spec: Spec,
+    pub members: Vec<Member>,
+    pub metrics: Metrics,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Summary {
+    id: u64,
+    batch: u64,
+    after: Vec<u64>,
+    sweep: Option<Sweep>,
+    submitted: Timestamp,
+    queued: Timestamp,
+    vetted: bool,
+    retries_used: u32,
+    attempts: Vec<Attempt>,
+    rentals: Vec<u64>,
+    training: Training,
+    ending: Option<Ending>,
+}
+
+/// The latest value of each metric, and the ranks that reported them.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Metrics {
+    metrics: BTreeMap<String, f64>,
+    reporters: BTreeMap<String, u32>,
+}
+
+impl Record<domain::Job> for Job {
+    fn from_value(job: &domain::Job) -> Self {
+        Self {
+            summary: Summary {
+                id: job.id.0,
+                batch: job.batch.0,
+                after: Record::from_value(&job.after),
+                sweep: Record::from_value(&job.sweep),
+                submitted: job.submitted.0,
+                queued: job.queued.0,
+                vetted: job.vetted,
+                retries_used: job.retries_used,
+                attempts: Record::from_value(&job.attempts),
+                rentals: Record::from_value(&job.rentals),
+                training: Record::from_value(&job.training),
+                ending: Record::from_value(&job.ending),
+            },
+            spec: Record::from_value(&*job.spec),
+            members: Record::from_value(&job.members),
+            metrics: Metrics { metrics: job.metrics.clone(), reporters: job.reporters.clone() },
+        }
+    }
+
+    fn into_value(self) -> domain::Job {
+        let Self { summary, spec, members, metrics } = self;
+        domain::Job {
+            id: summary.id.into_value(),
+            batch: summary.batch.into_value(),
+            after: summary.after.into_value(),
+            sweep: summary.sweep.into_value(),
+            submitted: summary.submitted.into_value(),
+            queued: summary.queued.into_value(),
+            vetted: summary.vetted,
+            retries_used: summary.retries_used,
+            attempts: summary.attempts.into_value(),
+            rentals: summary.rentals.into_value(),
+            training: summary.training.into_value(),
+            ending: summary.ending.into_value(),
+            spec: Arc::new(spec.into_value()),
+            members: members.into_value(),
+            metrics: metrics.metrics,
+            reporters: metrics.reporters,
+        }
+    }
+}
+
+record! {
+    struct Sweep for domain::Sweep {
+        first: u64,
+        max_parallel: Option<u32>,
+    }
+}
+
+record! {
+    struct Attempt for domain::Attempt {
+        placed: Timestamp,
+        launched: Option<Timestamp>,
+        ending: Option<Ending>,
+        cancelled: Option<Signal>,
+        left_results: bool,
+        is_last: bool,
+        preempted: bool,
+        saved: Option<Timestamp>,
+        closed: Option<Timestamp>,
+        strikes: BTreeMap<u32, u32>,
+        dropped: BTreeSet<usize>,
+        doubts: Vec<Doubt>,
+        #[serde(default)]
+        saves_on_trial: BTreeMap<usize, String>,
+        #[serde(default)]
+        second_chances: BTreeSet<String>,
+        #[serde(default)]
+        rejected_saves: BTreeSet<String>,
+        outside: Option<Box<OutsideJob>>,
+    }
+}
+
+record! {
+    struct Doubt for domain::Doubt {
+        member: usize,
+        ending: Ending,
+        is_kill: bool,
+        raised: Timestamp,
+    }
+}
+
+record! {
+    struct Ending for domain::Ending {
+        state: State,
+        exit_code: Option<i32>,
+        reason: Option<String>,
+        at: Timestamp,
+        bad_request: bool,
+        interrupted: bool,
+    }
+}
+
+record! {
+    #[serde(rename_all = "snake_case")]
+    enum State for domain::State {
+        Queued,
+        Running,
+        Succeeded,
+        Failed,
+        Cancelled,
+    }
+}
+
+record! {
+    #[serde(rename_all = "UPPERCASE")]
+    enum Signal for domain::Signal {
+        Hup,
+        Int,
+        Quit,
+        Kill,
+        Usr1,
+        Usr2,
+        Term,
+        Cont,
+        Stop,
+    }
+}
+
+record! {
+    struct Training for domain::Training {
+        base: Option<Base>,
+        committed: u32,
+        counted: BTreeSet<usize>,
+        leader: Option<MemberId>,
+        #[serde(default)]
+        stopped_early: bool,
+    }
+}
+
+record! {
+    struct Base for domain::Base {
+        founder: MemberId,
+        frozen: BTreeMap<String, String>,
+        #[serde(default)]
+        frozen_bytes: u64,
+        held: Vec<String>,
+        buffers: BTreeSet<String>,
+    }
+}
+
+record! {
+    struct OutsideJob for domain::OutsideJob {
+        name: String,
+        commands: Commands,
+        is_accepted: bool,
+        id: Option<String>,
+        phase: OutsidePhase,
+        detail: String,
+        silence: Option<String>,
+    }
+}
+
+record! {
+    #[derive(Default)]
+    #[serde(default)]
+    struct Commands for domain::Commands {
+        files: BTreeMap<String, String>,
+        submit: Vec<String>,
+        status: Vec<String>,
+        history: Option<Vec<String>>,
+        logs: Option<Vec<String>>,
+        cancel: Vec<String>,
+        signal: Option<Vec<String>>,
+        clean_up: Option<Vec<String>>,
+        pause: Duration,
+    }
+}
+
+record! {
+    #[serde(rename_all = "snake_case")]
+    enum OutsidePhase for domain::OutsidePhase {
+        Waiting,
+        Running,
+        Succeeded,
+        Failed,
+        Cancelled,
+        Preempted,
+        Absent,
+    }
+}

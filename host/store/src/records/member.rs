@@ -1,0 +1,99 @@
+//! The records of a job's members and their processes.
+
+use std::collections::BTreeMap;
+
+use schedhost_core as domain;
+
+use super::{Record, Timestamp};
+
+record! {
+    struct Member for domain::Member {
+        id: MemberId,
+        attempt: usize,
+        placement: Placement,
+        stage: Stage,
+        site: Option<Site>,
+        processes: Vec<Process>,
+        launched: Option<Timestamp>,
+        joined: bool,
+        lost: bool,
+    }
+}
+
+record! {
+    struct MemberId for domain::MemberId {
+        job: u64,
+        index: usize,
+    }
+}
+
+record! {
+    struct Placement for domain::Placement {
+        slot: u32,
+        machine: String,
+        devices: Vec<u32>,
+    }
+}
+
+record! {
+    #[serde(rename_all = "snake_case")]
+    enum Stage for domain::Stage {
+        Preparing,
+        Prepared,
+        Planning,
+        Running,
+        Stopping,
+        Released,
+    }
+}
+
+record! {
+    struct Site for domain::Site {
+        folder: String,
+        enter: Vec<String>,
+        address: Option<String>,
+        interface: Option<String>,
+        ports: Vec<u16>,
+        restored: bool,
+        device_ids: Vec<String>,
+        mounts: Vec<Mount>,
+        variables: Vec<String>,
+        user: String,
+    }
+}
+
+record! {
+    struct Mount for domain::Mount {
+        source: String,
+        target: String,
+        writable: bool,
+    }
+}
+
+record! {
+    struct Process for domain::Process {
+        plan: PlannedProcess,
+        exit: Option<Exit>,
+    }
+}
+
+record! {
+    struct PlannedProcess for domain::PlannedProcess {
+        slot: u32,
+        rank: u32,
+        argv: Vec<String>,
+        env: BTreeMap<String, String>,
+        mounts: Vec<Mount>,
+        signal: Option<Vec<String>>,
+        clean_up: Option<Vec<String>>,
+        labels: BTreeMap<String, String>,
+    }
+}
+
+record! {
+    struct Exit for domain::Exit {
+        code: Option<i32>,
+        at: Timestamp,
+        last_words: Option<String>,
+    }
+}
