@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use anyhow::{Error, Result, bail, ensure};
 use itertools::Itertools;
 use schedhost_core::{CloudRules, CloudSpec};
-use schedhost_runtime::{Adapter, Owner, Tenant, environment_here};
+use schedhost_runtime::{Adapter, LabelPrefix, RenterIdentity, environment_here};
 use schedhost_sandbox::{Kind, builtin, builtin_names};
 
 use crate::{
@@ -82,8 +82,8 @@ impl Clouds {
 
 /// An adapter for a command's own use, which rents nothing.
 pub fn connect(lookup: &Lookup, spec: &CloudSpec) -> Result<Adapter> {
-    let (project, scratch) = (Owner::current()?.project(""), lookup.project.state.rentals());
-    let tenant = Tenant { project, scratch, public_key: String::new() };
+    let (project, scratch) = (LabelPrefix::current()?.project(""), lookup.project.state.rentals());
+    let tenant = RenterIdentity { project, scratch, public_key: String::new() };
     Adapter::open(&lookup.plugins, spec, tenant, Arc::new(environment_here()))
 }
 

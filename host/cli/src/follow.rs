@@ -179,7 +179,7 @@ impl Seen {
                 }
             }
             Update::Rental(rental) => {
-                for id in rental.stays.iter().map(|stay| stay.job).unique() {
+                for id in rental.assignments.iter().map(|assignment| assignment.job).unique() {
                     let Some(Entry { rentals, .. }) = self.entries.get_mut(&id) else { continue };
                     rentals.retain(|known| known.id != rental.id);
                     rentals.push((*rental).clone());
@@ -214,7 +214,8 @@ async fn explain<'a>(
     observer: &mut impl Observer,
 ) -> Result<()> {
     let is_busy = |job: &Job| {
-        job.state() == State::Running && job.active_members().any(|member| member.site.is_some())
+        job.state() == State::Running
+            && job.active_members().any(|member| member.workspace_info.is_some())
     };
     let (false, Some(first)) = (jobs.clone().any(is_busy), jobs.next()) else { return Ok(()) };
     for JobStatus { job, waiting, .. } in session.statuses([first.id]).await? {

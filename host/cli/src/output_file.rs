@@ -12,7 +12,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use schedhost_compat::{arena, read_within, tgs::ResultsFile};
-use schedhost_rounds::Checkpoint;
+use schedhost_rounds::WeightsFile;
 use schedhost_sandbox::MAX_PLUGIN_BYTES;
 use schedhost_sim::conformance::clouds::Recording;
 use tempfile::NamedTempFile;
@@ -155,7 +155,7 @@ impl Kind {
                 start.starts_with("<!DOCTYPE html>") && start.contains(" · schedhost</title>")
             }
             Self::ReplayResults => ResultsFile::is_start_of_one(&start_of(path)),
-            Self::Average => Checkpoint::open(path).is_ok_and(|model| model.has_average_mark()),
+            Self::Average => WeightsFile::open(path).is_ok_and(|model| model.has_average_mark()),
             Self::Plugin => {
                 start_of(path).starts_with(b"\0asm") && text().contains("schedhost:plugin/")
             }

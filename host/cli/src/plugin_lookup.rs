@@ -7,8 +7,8 @@ use schedhost_compat::read_within;
 use schedhost_core::PluginRef;
 use schedhost_runtime::Plugins;
 use schedhost_sandbox::{
-    Buyer, Cloud, Kind, Launcher, MAX_PLUGIN_BYTES, Plugin, Policy, Problem, Sandbox, builtin,
-    builtin_names,
+    AcquisitionPlugin, Cloud, Kind, Launcher, MAX_PLUGIN_BYTES, PlacementPlugin, Plugin, Problem,
+    Sandbox, builtin, builtin_names,
 };
 use serde_json::{Map, Value};
 
@@ -47,7 +47,7 @@ pub struct Lookup<'a> {
 
 impl<'a> Lookup<'a> {
     pub fn new(project: &'a Project) -> Result<Self> {
-        Ok(Self { project, plugins: Plugins::new(project.state.vault()?)? })
+        Ok(Self { project, plugins: Plugins::new(project.state.blob_store()?)? })
     }
 
     fn find(&self, name: &str) -> Result<PluginRef> {
@@ -73,9 +73,9 @@ impl<'a> Lookup<'a> {
         let plugin = PluginRef { settings, ..self.find(if is_shared { &launcher } else { name })? };
         let code = self.plugins.load(&plugin)?;
         match kind {
-            Kind::Placement => drop(Policy::start(&code, &plugin.settings)?),
+            Kind::Placement => drop(PlacementPlugin::start(&code, &plugin.settings)?),
             Kind::Launcher => Launcher::check(&code, &plugin.settings)?,
-            Kind::Acquisition => drop(Buyer::start(&code, &plugin.settings)?),
+            Kind::Acquisition => drop(AcquisitionPlugin::start(&code, &plugin.settings)?),
             Kind::Cloud => drop(Cloud::start(&code, &plugin.settings)?),
         }
         Ok(plugin)

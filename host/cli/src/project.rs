@@ -17,7 +17,7 @@ use indexmap::IndexMap;
 use schedhost_compat::labml;
 use schedhost_fleet::{Access, MachineSpec};
 use schedhost_provision::Exposure;
-use schedhost_runtime::{StateFolder, protocol::Memory};
+use schedhost_runtime::{StateFolder, protocol::SessionCredentials};
 use schedhost_snapshot::Rules;
 
 use crate::config::{self, Config, Data, Source};
@@ -69,8 +69,8 @@ impl Project {
     }
 
     /// What the scheduler must be told, since it is never stored.
-    pub fn memory(&self) -> Memory {
-        Memory { passwords: self.passwords.clone(), ..Memory::default() }
+    pub fn memory(&self) -> SessionCredentials {
+        SessionCredentials { passwords: self.passwords.clone(), ..SessionCredentials::default() }
     }
 
     /// What stays out of snapshots, beyond the ignore files. All jobs' data sets do, so that they

@@ -11,8 +11,9 @@ use anyhow::{Context, Result, bail, ensure};
 use dialoguer::{Confirm, Password};
 use schedhost_core::{JobId, Link};
 use schedhost_runtime::{
-    Client, Closed, Departure, Holder, StateFolder, Tenure, environment_here, is_disk_full,
-    protocol::{Configuration, JobStatus, MachineStatus, Memory, Selection, Submitter},
+    Client, Closed, Daemon, DaemonMode, ShutdownOutcome, StateFolder, environment_here,
+    is_disk_full,
+    protocol::{Configuration, JobStatus, MachineStatus, Selection, SessionCredentials, Submitter},
 };
 use schedhost_ssh::Question;
 use tokio::time::{sleep, timeout};
@@ -29,7 +30,7 @@ const QUESTION_PATIENCE: Duration = Duration::from_secs(3);
 /// Who is to be the holder, if there is none.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Hosting {
-    Here(Tenure),
+    Here(DaemonMode),
     /// A background process.
     Spawned,
 }
@@ -37,17 +38,21 @@ pub enum Hosting {
 pub struct Session {
     pub state: StateFolder,
     client: Client,
-    holder: Option<Holder>,
+    daemon: Option<Daemon>,
     hosting: Hosting,
     /// For any holder that it meets.
-    memory: Memory,
+    memory: SessionCredentials,
 }
 
 impl Session {
-    pub async fn open(state: &StateFolder, hosting: Hosting, mut memory: Memory) -> Result<Self> {
+    pub async fn open(
+        state: &StateFolder,
+        hosting: Hosting,
+        mut memory: SessionCredentials,
+    ) -> Result<Self> {
         memory.environments.push(environment_here().into());
-        let (client, holder) = attach(state, hosting, &memory).await?;
-        Ok(Self { state: state.clone(), client, holder, hosting, memory })
+        let (client, daemon) = attach(state, hosting, &memory).await?;
+        Ok(Self { state: state.clone(), client, daemon, hosting, memory })
     }
 
     /// Puts a request to the holder, or to its successor if it goes first.
@@ -61,13 +66,13 @@ impl Session {
     }
 
     pub async fn reattach(&mut self) -> Result<()> {
-        if let Some(mut holder) = self.holder.take() {
-            holder.dismiss();
-            holder.departure().await?;
+        if let Some(mut daemon) = self.daemon.take() {
+            daemon.dismiss();
+            daemon.shutdown_outcome().await?;
         }
         // A head start for whoever made the last holder leave.
         sleep(POLL * 5).await;
-        (self.client, self.holder) = attach(&self.state, self.hosting, &self.memory).await?;
+        (self.client, self.daemon) = attach(&self.state, self.hosting, &self.memory).await?;
         Ok(())
     }
 
@@ -87,7 +92,7 @@ impl Session {
     }
 
     /// Offers this terminal's environment to those of the jobs that a scheduler has none for.
-    pub fn offer_environment(&mut self, jobs: &[JobStatus]) -> Memory {
+    pub fn offer_environment(&mut self, jobs: &[JobStatus]) -> SessionCredentials {
         let jobs = jobs.iter().map(|status| status.job.id).collect();
         self.memory.submitters.push(Submitter { jobs, environment: environment_here().into() });
         self.memory.clone()
@@ -132,15 +137,15 @@ impl Session {
     /// Waits until this process's own holder leaves, of its own accord or when `dismissed`.
     /// One that a full disk has halted comes back when there is room.
     pub async fn serve(self, dismissed: impl Future<Output = ()>) -> Result<()> {
-        let Self { state, client, mut holder, hosting, memory } = self;
+        let Self { state, client, mut daemon, hosting, memory } = self;
         drop(client);
         let mut dismissed = pin!(dismissed);
-        while let Some(mut current) = holder.take() {
+        while let Some(mut current) = daemon.take() {
             let mut outcome = tokio::select! {
-                departure = current.departure() => departure.map(drop),
+                shutdown_outcome = current.shutdown_outcome() => shutdown_outcome.map(drop),
                 () = &mut dismissed => {
                     current.dismiss();
-                    return current.departure().await.map(drop);
+                    return current.shutdown_outcome().await.map(drop);
                 }
             };
             if let Err(error) = &outcome
@@ -152,7 +157,7 @@ impl Session {
                 if timeout(ROOM_POLL, &mut dismissed).await.is_ok() {
                     return Ok(());
                 }
-                outcome = attach(&state, hosting, &memory).await.map(|(_, next)| holder = next);
+                outcome = attach(&state, hosting, &memory).await.map(|(_, next)| daemon = next);
             }
             outcome?;
         }
@@ -174,9 +179,9 @@ impl Session {
 
     /// If this process is the holder and jobs are left, a background holder takes them on.
     pub async fn step_aside(&mut self) -> Result<()> {
-        let Some(mut holder) = self.holder.take() else { return Ok(()) };
-        holder.dismiss();
-        if let Departure::Unfinished(memory) = holder.departure().await? {
+        let Some(mut daemon) = self.daemon.take() else { return Ok(()) };
+        daemon.dismiss();
+        if let ShutdownOutcome::Unfinished(memory) = daemon.shutdown_outcome().await? {
             attach(&self.state, Hosting::Spawned, &memory).await?;
         }
         Ok(())
@@ -186,14 +191,14 @@ impl Session {
 async fn attach(
     state: &StateFolder,
     hosting: Hosting,
-    memory: &Memory,
-) -> Result<(Client, Option<Holder>)> {
+    memory: &SessionCredentials,
+) -> Result<(Client, Option<Daemon>)> {
     let (began, mut memory, mut spawned) = (Instant::now(), memory.clone(), None::<Child>);
     loop {
         let join = async {
             let client = Client::connect(state).await?;
             client.remember(memory.clone()).await?;
-            if hosting != Hosting::Here(Tenure::Serving) {
+            if hosting != Hosting::Here(DaemonMode::Serving) {
                 return Ok(client);
             }
             memory = client.take_over().await?;
@@ -204,10 +209,10 @@ async fn attach(
             joined => return Ok((joined?, None)),
         }
         match (hosting, &mut spawned) {
-            (Hosting::Here(tenure), _) => {
+            (Hosting::Here(daemon_mode), _) => {
                 if let Some(lock) = state.try_lock()? {
-                    let holder = Holder::start(state.clone(), lock, tenure, memory).await?;
-                    return Ok((Client::connect(state).await?, Some(holder)));
+                    let daemon = Daemon::start(state.clone(), lock, daemon_mode, memory).await?;
+                    return Ok((Client::connect(state).await?, Some(daemon)));
                 }
             }
             (Hosting::Spawned, None) => spawned = Some(spawn_holder(state, &memory)?),
@@ -228,12 +233,12 @@ async fn attach(
     }
 }
 
-fn spawn_holder(state: &StateFolder, memory: &Memory) -> Result<Child> {
+fn spawn_holder(state: &StateFolder, memory: &SessionCredentials) -> Result<Child> {
     let spawn = || {
-        let mut holder = Command::new(env::current_exe()?);
-        holder.args(["serve", "--background"]).arg(state.path()).current_dir("/");
+        let mut daemon = Command::new(env::current_exe()?);
+        daemon.args(["serve", "--background"]).arg(state.path()).current_dir("/");
         let log = state.open_scheduler_log()?;
-        let mut child = holder.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(log).spawn()?;
+        let mut child = daemon.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(log).spawn()?;
         serde_json::to_writer(child.stdin.take().context("it has no stdin")?, memory)?;
         anyhow::Ok(child)
     };

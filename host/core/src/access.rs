@@ -92,7 +92,7 @@ pub struct Output {
 ///
 /// Each call blocks for `patience` at most. Of its faults, only [`Fault::Unknown`] may follow
 /// something that took effect.
-pub trait Outside: Send + Sync {
+pub trait CloudIo: Send + Sync {
     fn send(&self, request: Request, patience: Duration) -> Result<Response, Fault>;
 
     /// What the credential says of its account that is no secret.

@@ -2,15 +2,17 @@
 
 use std::sync::Arc;
 
-use crate::{Cause, JobId, JobView, Lot, MachineView, MarketId, Rental, RentalId, Timestamp};
+use crate::{
+    Cause, CloudOffer, JobId, JobView, MachineView, MarketId, Rental, RentalId, Timestamp,
+};
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Tidings {
+pub enum AcquisitionChange {
     Job(Demand),
     JobGone(JobId),
     Machine(MachineView),
     MachineGone(String),
-    Stock { market: MarketId, lots: Arc<[Lot]>, at: Timestamp },
+    Stock { market: MarketId, cloud_offers: Arc<[CloudOffer]>, at: Timestamp },
     Rental(Box<RentalView>),
     RentalGone(RentalId, Cause),
 }
@@ -36,7 +38,7 @@ pub struct RentalView {
 
 /// What the budget allows; infinity or the largest count where it sets no limit.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Funds {
+pub struct RemainingBudget {
     pub dollars: f64,
     pub now: Allowance,
     pub at_best: Allowance,
@@ -49,7 +51,7 @@ pub struct Allowance {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Move {
+pub enum AcquisitionDecision {
     Search(MarketId),
     Rent { cloud: String, offer: String, job: JobId, slots: Vec<u32>, bid: Option<f64> },
     Assign { rental: RentalId, job: JobId, slots: Vec<u32> },
@@ -62,7 +64,7 @@ pub enum Move {
 
 /// Why the host would not act on an acquisition policy's move.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub enum Veto {
+pub enum AcquisitionError {
     #[error("it named {0}, which it was never told of or which has gone")]
     UnknownId(String),
     #[error("it tried to house slots {given:?} of job {job}, whose vacant slots are {vacant:?}")]

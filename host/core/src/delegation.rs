@@ -8,8 +8,8 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Allocation, Attempt, Job, JobSpec, Member, MemberId, Placement, Plan, Role, Seat, Site, State,
-    Timestamp,
+    Allocation, Attempt, Job, JobSpec, Member, MemberAllocation, MemberId, Placement, Plan, Role,
+    State, Timestamp, WorkspaceInfo,
 };
 
 /// Arena's limit, which is the lowest that we know.
@@ -31,13 +31,13 @@ pub struct Delegation {
 
 /// One attempt, as its engine has it. It is on record before it is submitted.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct OutsideJob {
+pub struct ExternalJob {
     pub name: String,
     pub commands: Commands,
     /// Whether the engine is known to have had it.
     pub is_accepted: bool,
     pub id: Option<String>,
-    pub phase: OutsidePhase,
+    pub phase: ExternalPhase,
     pub detail: String,
     /// Why the engine's account cannot be had just now.
     pub silence: Option<String>,
@@ -83,7 +83,7 @@ pub enum Receipt {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum OutsidePhase {
+pub enum ExternalPhase {
     #[default]
     Waiting,
     Running,
@@ -95,35 +95,35 @@ pub enum OutsidePhase {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct OutsideStatus {
-    pub phase: OutsidePhase,
+pub struct ExternalStatus {
+    pub phase: ExternalPhase,
     pub detail: String,
     pub id: Option<String>,
     pub exit_code: Option<i32>,
     pub ran: Option<Duration>,
     /// After a failure: the index of the process that failed first, and what it last said.
     pub culprit: Option<usize>,
-    pub last_words: Option<String>,
+    pub error_line: Option<String>,
 }
 
 /// News of an outside job.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Bulletin {
+pub enum ExternalJobEvent {
     /// With the processes whose logs will come home.
-    Planned(Plan, Box<OutsideJob>),
+    Planned(Plan, Box<ExternalJob>),
     Accepted(Option<String>),
     Refused(String),
-    Status(OutsideStatus),
+    Status(ExternalStatus),
     Silence(String),
 }
 
-impl OutsidePhase {
+impl ExternalPhase {
     pub fn has_ended(self) -> bool {
         !matches!(self, Self::Waiting | Self::Running)
     }
 }
 
-impl OutsideJob {
+impl ExternalJob {
     /// Where its files are, in its member's folder. `task` is the wrapper of its processes.
     pub const FILES: &str = "outside/files";
     pub const LOG: &str = "outside/log";
@@ -131,7 +131,7 @@ impl OutsideJob {
 }
 
 /// Such as `job 42`.
-impl fmt::Display for OutsideJob {
+impl fmt::Display for ExternalJob {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "job {}", self.id.as_ref().unwrap_or(&self.name))
     }
@@ -199,8 +199,8 @@ impl JobSpec {
 }
 
 impl Job {
-    pub fn outside_job(&self, member: &Member) -> Option<&OutsideJob> {
-        self.attempts[member.attempt - 1].outside.as_deref()
+    pub fn external_job(&self, member: &Member) -> Option<&ExternalJob> {
+        self.attempts[member.attempt - 1].external.as_deref()
     }
 
     /// Its state for people, to whom a job that waits in another's queue is queued.
@@ -222,7 +222,7 @@ impl Allocation {
         let mut spec = JobSpec::clone(&self.spec);
         (spec.roles, spec.sees_all_gpus) = (self.spec.given_roles().to_vec(), false);
         spec.launchers.pop();
-        let Site { folder, restored, variables, user, .. } = self.envoy();
+        let WorkspaceInfo { folder, restored, variables, user, .. } = self.envoy();
         let run = &run_id[..NAME_SUFFIX];
         let first_port = u32::from_str_radix(&run[..6], 16).unwrap_or(0);
         let seat = |(slot, role): (u32, &Role)| {
@@ -232,9 +232,9 @@ impl Allocation {
                 _ => format!("node-{slot}.{run}.invalid"),
             };
             let devices = (0..role.needs.gpus).collect_vec();
-            Seat {
+            MemberAllocation {
                 member: MemberId { job: self.job, index: slot as usize },
-                site: Site {
+                workspace_info: WorkspaceInfo {
                     folder: if self.spec.has_files() { folder.clone() } else { ".".into() },
                     address: Some(address),
                     ports: vec![port(0), port(1)],
@@ -242,7 +242,7 @@ impl Allocation {
                     restored,
                     variables: variables.clone(),
                     user: user.clone(),
-                    ..Site::default()
+                    ..WorkspaceInfo::default()
                 },
                 placement: Placement { slot, machine: format!("node {slot}"), devices },
                 machine_cpus: role.needs.cpus,
@@ -258,9 +258,9 @@ impl Allocation {
         let roles = self.spec.given_roles();
         Handover {
             name: outside_name(&self.spec.name, run_id),
-            folder: self.beside_project(OutsideJob::FILES),
-            log: self.beside_project(OutsideJob::LOG),
-            image: roles.iter().find_map(|role| role.wish.image.clone()),
+            folder: self.beside_project(ExternalJob::FILES),
+            log: self.beside_project(ExternalJob::LOG),
+            image: roles.iter().find_map(|role| role.requirements.image.clone()),
             max_run: self.spec.max_run,
             // The same plan again would not be told to resume, and would overwrite the checkpoint.
             may_restart: roles.iter().all(|role| role.resume_command.is_none()),
@@ -270,7 +270,7 @@ impl Allocation {
     /// Has each process of a plan for the nodes find its place on the disk that they share, if
     /// they do. That sets the user's own variables too.
     pub fn wrap(&self, mut plan: Plan) -> Plan {
-        let (spec, task) = (&self.spec, self.beside_project(OutsideJob::TASK));
+        let (spec, task) = (&self.spec, self.beside_project(ExternalJob::TASK));
         let roles = spec.given_roles().iter();
         let seats = roles.flat_map(|role| (0..role.slots).map(move |at| (role, at))).collect_vec();
         for (index, process) in plan.processes.iter_mut().enumerate().filter(|_| spec.has_files()) {
@@ -296,8 +296,8 @@ impl Allocation {
         plan
     }
 
-    fn envoy(&self) -> Site {
-        self.seats.first().map(|seat| seat.site.clone()).unwrap_or_default()
+    fn envoy(&self) -> WorkspaceInfo {
+        self.seats.first().map(|seat| seat.workspace_info.clone()).unwrap_or_default()
     }
 
     fn beside_project(&self, path: &str) -> String {

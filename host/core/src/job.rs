@@ -52,7 +52,7 @@ pub struct Job {
     pub queued: Timestamp,
     /// Whether the fleet has been seen to be able to hold it. From then on it waits for a machine
     /// that is away, instead of failing.
-    pub vetted: bool,
+    pub is_admitted: bool,
     pub retries_used: u32,
     pub attempts: Vec<Attempt>,
     /// Of all attempts, in the order in which they were placed.
@@ -76,7 +76,7 @@ impl Job {
     }
 
     /// Whether it has ended and holds nothing on any machine.
-    pub fn is_settled(&self) -> bool {
+    pub fn is_finalized(&self) -> bool {
         self.ending.is_some() && self.members.iter().all(|member| member.stage == Stage::Released)
     }
 
@@ -89,7 +89,7 @@ impl Job {
     }
 
     /// Whether an attempt is under way that nothing has ended yet.
-    pub fn is_going(&self) -> bool {
+    pub fn is_in_progress(&self) -> bool {
         self.open_attempt().is_some_and(|attempt| attempt.ending.is_none())
     }
 
@@ -202,10 +202,10 @@ pub struct Attempt {
     /// When the last member was gone and the outputs were home.
     pub closed: Option<Timestamp>,
     /// For each slot, how many members in a row died early, or without adding to a round.
-    pub strikes: BTreeMap<u32, u32>,
+    pub consecutive_failures: BTreeMap<u32, u32>,
     /// The members, by index, that it went on without. How they end counts for nothing.
     pub dropped: BTreeSet<usize>,
-    pub doubts: Vec<Doubt>,
+    pub unconfirmed_exits: Vec<UnconfirmedExit>,
     /// For each member, by index, that started from a checkpoint in doubt, the name of that save.
     /// An entry goes when a newer save shows that the program could load it.
     pub saves_on_trial: BTreeMap<usize, String>,
@@ -214,12 +214,12 @@ pub struct Attempt {
     /// The saves that the next attempt must not start from. It is set when the attempt is closed.
     pub rejected_saves: BTreeSet<String>,
     /// For a delegated job, whose `launched` is when the engine started it.
-    pub outside: Option<Box<crate::OutsideJob>>,
+    pub external: Option<Box<crate::ExternalJob>>,
 }
 
 /// A member's end, which may yet prove to be the loss of its machine.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Doubt {
+pub struct UnconfirmedExit {
     /// Its index.
     pub member: usize,
     pub ending: Ending,
@@ -243,10 +243,12 @@ pub struct Progress {
 
 impl Attempt {
     /// After this many strikes a slot stays empty.
-    pub(crate) const STRIKES: u32 = 3;
+    pub(crate) const MAX_CONSECUTIVE_FAILURES: u32 = 3;
 
     pub(crate) fn replaces(&self, slot: u32) -> bool {
-        self.strikes.get(&slot).is_none_or(|&strikes| strikes < Self::STRIKES)
+        self.consecutive_failures.get(&slot).is_none_or(|&consecutive_failures| {
+            consecutive_failures < Self::MAX_CONSECUTIVE_FAILURES
+        })
     }
 }
 

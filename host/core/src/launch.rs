@@ -9,7 +9,7 @@ use crate::{JobId, JobSpec, MemberId, Placement};
 
 /// What a member was given on its machine.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Site {
+pub struct WorkspaceInfo {
     /// Its own copy of the project.
     pub folder: String,
     /// The argv prefix that runs a command as part of this member, in its folder and environment.
@@ -45,16 +45,16 @@ pub struct Allocation {
     pub spec: Arc<JobSpec>,
     pub attempt: usize,
     /// In the order of their slots.
-    pub seats: Vec<Seat>,
+    pub seats: Vec<MemberAllocation>,
     /// The job's members that run already.
-    pub peers: Vec<Seat>,
+    pub peers: Vec<MemberAllocation>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Seat {
+pub struct MemberAllocation {
     pub member: MemberId,
     pub placement: Placement,
-    pub site: Site,
+    pub workspace_info: WorkspaceInfo,
     /// The machine's CPUs, in thousandths.
     pub machine_cpus: u32,
     /// The job's members on that machine, this one included.

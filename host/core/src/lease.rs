@@ -5,7 +5,9 @@ use std::{iter::Sum, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{CloudRules, Enforcer, Job, JobSpec, Offer, Rental, Stay, Timestamp, rental::hours};
+use crate::{
+    CloudRules, Enforcer, Job, JobSpec, Offer, Rental, SlotAssignment, Timestamp, rental::hours,
+};
 
 /// The time that jobs get to save and to have their results downloaded before an expiry.
 pub(crate) const WIND_DOWN: Duration = Duration::from_mins(5);
@@ -133,7 +135,7 @@ impl Costs {
             minimum: 0.0,
             running: hours(term.saturating_add(RESTART_TIME)) * rental.price,
             traffic: (rental.expected_traffic.whole - rental.traffic_cost).max(0.0),
-            disk: hours(keep_time(rental, rules)) * rental.lot.offer.stopped_price,
+            disk: hours(keep_time(rental, rules)) * rental.cloud_offer.offer.stopped_price,
         }
     }
 
@@ -143,7 +145,7 @@ impl Costs {
         let costs = Self::remaining(rental, rules, rental.term_under(rules));
         Self {
             setup: rental.image_cost + setup_traffic,
-            minimum: hours(rental.lot.offer.minimum) * rental.price,
+            minimum: hours(rental.cloud_offer.offer.minimum) * rental.price,
             traffic: (costs.traffic - setup_traffic).max(0.0),
             ..costs
         }
@@ -218,7 +220,7 @@ impl Rental {
     /// How long it may run in all, if there is money for that.
     pub(crate) fn term_under(&self, rules: &CloudRules) -> Duration {
         let term = self.term.unwrap_or(rules.expiry);
-        term.min(self.lot.offer.lasts.unwrap_or(Duration::MAX))
+        term.min(self.cloud_offer.offer.lasts.unwrap_or(Duration::MAX))
     }
 
     /// Whether its term is short only because its jobs said that they need no more.
@@ -226,15 +228,15 @@ impl Rental {
         self.term.is_some_and(|term| term < rules.expiry)
     }
 
-    /// The term that it needs for a job that has a `stay` on it.
+    /// The term that it needs for a job that has a `assignment` on it.
     pub(crate) fn term_for(
         &self,
         job: &Job,
-        stay: &Stay,
+        assignment: &SlotAssignment,
         rules: &CloudRules,
         now: Timestamp,
     ) -> Duration {
-        let own_term = job.spec.term(&self.lot.offer, rules, 0);
+        let own_term = job.spec.term(&self.cloud_offer.offer, rules, 0);
         let Some(max_run) = job.spec.max_run else { return own_term };
         let launched = job.open_attempt().and_then(|attempt| attempt.launched);
         let run_left = launched.map_or(max_run, |launched| (launched + max_run).since(now));
@@ -244,7 +246,7 @@ impl Rental {
         }
         // A job that is stuck in its setup must not keep a machine for ever.
         let most = match rules.jobs_may_outlast_expiry {
-            true => stay.from.since(self.times.ordered) + own_term.max(rules.expiry),
+            true => assignment.from.since(self.times.ordered) + own_term.max(rules.expiry),
             false => rules.expiry,
         };
         (ran + own_term).min(most)
@@ -261,7 +263,7 @@ impl Rental {
     /// disk's reserve is kept back, in case the download does not finish.
     pub(crate) fn download_lease(&self, rules: &CloudRules, dollars: f64, now: Timestamp) -> Lease {
         let dollars = (dollars - self.expected_traffic.results).max(0.0);
-        let stopped_price = self.lot.offer.stopped_price;
+        let stopped_price = self.cloud_offer.offer.stopped_price;
         let disk_left = self.lease.map_or(Duration::ZERO, |lease| lease.end().since(now));
         let kept_back = (hours(disk_left) * stopped_price).min(dollars) / 2.0;
         // A download that is stuck must not keep a machine running without end.
@@ -317,7 +319,7 @@ impl JobSpec {
 
 /// How long the machine's disk should be kept for a host that is away.
 fn keep_time(rental: &Rental, rules: &CloudRules) -> Duration {
-    match rental.lot.offer.enforcer {
+    match rental.cloud_offer.offer.enforcer {
         Enforcer::Nobody => Duration::ZERO,
         Enforcer::Provider | Enforcer::Watchdog => rules.keep_disk,
     }

@@ -8,14 +8,14 @@ use std::{
 use itertools::Itertools;
 
 use crate::{
-    JobSpec, Link, MachineRules, MachineView, Needs, Placement, Timestamp, WHOLE, untold::Untold,
+    JobSpec, Link, MachineRules, MachineView, Needs, Placement, Timestamp, WHOLE, untold::DirtySet,
 };
 
 #[derive(Default)]
 pub(crate) struct Ledger {
     accounts: BTreeMap<String, Account>,
     /// Machines whose state the policy has not been told.
-    pub changed: Untold<String>,
+    pub changed: DirtySet<String>,
     /// When a machine last came up for the first time.
     pub last_arrival: Option<Timestamp>,
     /// The machines that have yet to be found up or down, and those with foreign devices. They are
@@ -34,7 +34,7 @@ struct Account {
 }
 
 impl Ledger {
-    pub fn enrol(&mut self, name: &str, rules: MachineRules) {
+    pub fn register_machine(&mut self, name: &str, rules: MachineRules) {
         self.unanswered.extend((!self.accounts.contains_key(name)).then(|| name.to_owned()));
         let account = self.accounts.entry(name.to_owned()).or_insert_with(|| Account {
             view: MachineView { name: name.to_owned(), ..MachineView::default() },

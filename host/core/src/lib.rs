@@ -37,29 +37,36 @@ mod time;
 mod traffic;
 mod untold;
 
-pub use acquisition::{Allowance, Demand, Funds, Move, RentalView, Tidings, Veto};
+pub use acquisition::{
+    AcquisitionChange, AcquisitionDecision, AcquisitionError, Allowance, Demand, RemainingBudget,
+    RentalView,
+};
 pub use cloud::{
     CloudCall, CloudReply, CloudRequest, CloudRules, CloudSpec, Contact, Fault, Instance,
     InstanceStatus, LABEL_PREFIX, Listing, Purchase, Route, Subject, boot_grace,
 };
 pub use delegation::{
-    Bulletin, CommandOutput, Commands, Delegation, Handover, OutsideJob, OutsidePhase,
-    OutsideStatus, Receipt,
+    CommandOutput, Commands, Delegation, ExternalJob, ExternalJobEvent, ExternalPhase,
+    ExternalStatus, Handover, Receipt,
 };
-pub use event::{Event, Happening, Level, Metrics, Phase, Round, Span, Work};
+pub use event::{Event, EventKind, Level, Metrics, Phase, Round, Span, Work};
 pub use hardware::{Defect, Hardware};
 pub use id::{JobId, MemberId};
-pub use job::{Attempt, Doubt, Ending, Job, Progress, State, Sweep, Training};
-pub use launch::{Allocation, Mount, Plan, PlannedProcess, Seat, Site, is_variable_name};
+pub use job::{Attempt, Ending, Job, Progress, State, Sweep, Training, UnconfirmedExit};
+pub use launch::{
+    Allocation, MemberAllocation, Mount, Plan, PlannedProcess, WorkspaceInfo, is_variable_name,
+};
 pub use lease::{Lease, Purpose};
 pub use log_metric::{LogMetric, MetricFormat};
 pub use machine::{Capacity, Device, Link, MachineRules, MachineView};
-pub use market::{Enforcer, Lot, MarketId, Objection, Offer, Query, Wish, dollars};
+pub use market::{
+    CloudOffer, Enforcer, MarketId, Objection, Offer, Query, RentalRequirements, dollars,
+};
 pub use member::{Exit, Member, Process, Stage};
-pub use placement::{Change, Decision, JobView, Placement, Refusal};
-pub use protocol::{Action, Effects, Input, Order, Signal, Trial};
+pub use placement::{Change, Decision, JobView, Placement, PlacementError};
+pub use protocol::{Action, Effects, Input, Signal, Trial, WorkerCommand};
 pub use provisioner::Budget;
-pub use rental::{Cause, End, Milestones, Pause, Rental, RentalId, RentalStage, Stay};
+pub use rental::{Cause, End, Pause, Rental, RentalId, RentalStage, RentalTimes, SlotAssignment};
 pub use rounds::{Base, Frozen};
 pub use scheduler::{Accounts, Dependency, Scheduler, Submission};
 pub use spec::{

@@ -7,12 +7,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Capacity, CloudRules, Device, Needs, Traffic, gpu_name, units};
 
-/// Stands for one pair of [`Needs`] and [`Wish`], for as long as a scheduler runs.
+/// Stands for one pair of [`Needs`] and [`RentalRequirements`], for as long as a scheduler runs.
 pub type MarketId = u32;
 
 /// What a role asks of a rented machine, beyond its [`Needs`].
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Wish {
+pub struct RentalRequirements {
     /// Where it may rent; nowhere if empty.
     pub clouds: Vec<String>,
     pub spot: bool,
@@ -26,7 +26,9 @@ pub struct Wish {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Query {
     pub needs: Needs,
-    pub wish: Wish,
+    /// Recordings of `doctor --rent` have this field under the name that WIT gives it.
+    #[serde(rename = "wish")]
+    pub requirements: RentalRequirements,
     pub min_reliability: f64,
     pub min_bandwidth: f64,
     /// What one machine is expected to receive, apart from its image, and to send.
@@ -37,10 +39,10 @@ pub struct Query {
 }
 
 impl Query {
-    pub fn new(needs: &Needs, wish: &Wish, rules: &CloudRules) -> Self {
+    pub fn new(needs: &Needs, requirements: &RentalRequirements, rules: &CloudRules) -> Self {
         let CloudRules { min_reliability, min_bandwidth, .. } = *rules;
-        let (needs, wish) = (needs.clone(), wish.clone());
-        Self { needs, wish, min_reliability, min_bandwidth, ..Self::default() }
+        let (needs, requirements) = (needs.clone(), requirements.clone());
+        Self { needs, requirements, min_reliability, min_bandwidth, ..Self::default() }
     }
 
     /// The figures are rounded, so that a search made for a quote can stand in for the job's own.
@@ -55,7 +57,7 @@ impl Query {
 
     /// The first thing that rules an offer out. What an offer does not say is no objection.
     pub fn objection(&self, offer: &Offer) -> Option<Objection> {
-        let Self { needs, wish, .. } = self;
+        let Self { needs, requirements, .. } = self;
         let is_below = |value: Option<f64>, floor| value.is_some_and(|value| value < floor);
         let is_model = |wanted: &String| gpu_name::is_gpu(&offer.gpu_model, offer.vram_mib, wanted);
         let checks = [
@@ -65,12 +67,12 @@ impl Query {
             (needs.gpus > 0 && offer.vram_mib < needs.vram_mib, Objection::Vram),
             (offer.cpus < needs.cpus, Objection::Cpus),
             (offer.memory_mib < needs.memory_mib, Objection::Memory),
-            (offer.disk_gb < wish.disk_gb.unwrap_or(0), Objection::Disk),
-            (is_below(offer.cuda, wish.cuda.unwrap_or(0.0)), Objection::Cuda),
-            (offer.spot && !wish.spot, Objection::Spot),
+            (offer.disk_gb < requirements.disk_gb.unwrap_or(0), Objection::Disk),
+            (is_below(offer.cuda, requirements.cuda.unwrap_or(0.0)), Objection::Cuda),
+            (offer.spot && !requirements.spot, Objection::Spot),
             (is_below(offer.reliability, self.min_reliability), Objection::Reliability),
             (is_below(offer.bandwidth, self.min_bandwidth), Objection::Bandwidth),
-            (is_below(wish.max_price, offer.price), Objection::Price),
+            (is_below(requirements.max_price, offer.price), Objection::Price),
         ];
         checks.into_iter().find_map(|(fails, objection)| fails.then_some(objection))
     }
@@ -213,7 +215,7 @@ impl fmt::Display for Offer {
 
 /// An offer, and whose it is.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Lot {
+pub struct CloudOffer {
     pub cloud: String,
     pub offer: Offer,
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{MemberId, Placement, PlannedProcess, Site, Timestamp};
+use crate::{MemberId, Placement, PlannedProcess, Timestamp, WorkspaceInfo};
 
 /// A member's stages, in the only order in which it passes through them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -29,7 +29,7 @@ pub struct Member {
     pub attempt: usize,
     pub placement: Placement,
     pub stage: Stage,
-    pub site: Option<Site>,
+    pub workspace_info: Option<WorkspaceInfo>,
     pub processes: Vec<Process>,
     /// When its processes were recorded, just before they started.
     pub launched: Option<Timestamp>,
@@ -73,7 +73,7 @@ pub struct Exit {
     /// On the host's clock, and never earlier than the truth.
     pub at: Timestamp,
     /// After a failure, the last line of its error output.
-    pub last_words: Option<String>,
+    pub error_line: Option<String>,
 }
 
 impl Exit {
@@ -98,6 +98,6 @@ impl fmt::Display for Exit {
             }
             Some(code) => write!(f, "exited with code {code}")?,
         }
-        self.last_words.iter().try_for_each(|words| write!(f, ": {words}"))
+        self.error_line.iter().try_for_each(|words| write!(f, ": {words}"))
     }
 }

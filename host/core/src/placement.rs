@@ -46,7 +46,7 @@ pub enum Decision {
 
 /// Why the host would not act on a policy's decision.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub enum Refusal {
+pub enum PlacementError {
     #[error("it tried to start job {0}, which is not waiting")]
     NotWaiting(JobId),
     #[error("it tried to preempt job {0}, which is not running")]

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Allocation, Capacity, CloudReply, CloudRequest, Contact, Event, Exit, Fault, Frozen, Hardware,
-    Job, JobId, MemberId, Metrics, Plan, Rental, Round, Site, Subject, Timestamp, Work,
+    Job, JobId, MemberId, Metrics, Plan, Rental, Round, Subject, Timestamp, Work, WorkspaceInfo,
 };
 
 /// A save that the job goes on without if attempts fail on it.
@@ -39,7 +39,7 @@ pub enum Input {
     },
     /// The secrets of a job that the host has no value for.
     SecretsMissing(JobId, Vec<String>),
-    Prepared(MemberId, Site),
+    Prepared(MemberId, WorkspaceInfo),
     /// A member could not be prepared or started, for a reason other than the connection.
     Faulted {
         member: MemberId,
@@ -47,7 +47,7 @@ pub enum Input {
         exit_code: Option<i32>,
     },
     Planned(Vec<MemberId>, Result<Plan, String>),
-    Outside(MemberId, crate::Bulletin),
+    External(MemberId, crate::ExternalJobEvent),
     Exited {
         member: MemberId,
         process: usize,
@@ -105,7 +105,7 @@ pub enum Action {
     Discard(MemberId),
     /// Put the attempt's outputs, and the model, where the user will look for them.
     Gather(JobId),
-    Order(MemberId, Order),
+    WorkerCommand(MemberId, WorkerCommand),
     /// Average these results, each with its number of samples.
     Average {
         job: JobId,
@@ -128,7 +128,7 @@ impl Action {
             | Self::Signal(member, _)
             | Self::Stop(member, _)
             | Self::Discard(member)
-            | Self::Order(member, _) => member.job,
+            | Self::WorkerCommand(member, _) => member.job,
             Self::Plan(Allocation { job, .. })
             | Self::Gather(job)
             | Self::Average { job, .. }
@@ -139,7 +139,7 @@ impl Action {
 
 /// What a worker is told to do next. `patch` names the frozen tensors that it must be sent first.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Order {
+pub enum WorkerCommand {
     Share {
         frozen: Vec<String>,
     },

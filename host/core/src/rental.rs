@@ -5,7 +5,7 @@ use std::{fmt, time::Duration};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::{Enforcer, ExpectedTraffic, Instance, JobId, Lease, Lot, Purpose, Timestamp};
+use crate::{CloudOffer, Enforcer, ExpectedTraffic, Instance, JobId, Lease, Purpose, Timestamp};
 
 /// A rental's number within its state folder, counted from 1 and never reused.
 #[derive(
@@ -16,7 +16,7 @@ pub struct RentalId(pub u64);
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Rental {
     pub id: RentalId,
-    pub lot: Lot,
+    pub cloud_offer: CloudOffer,
     /// What the provider knows it by. Only a duplicate of its order shares it.
     pub label: String,
     pub image: Option<String>,
@@ -29,8 +29,8 @@ pub struct Rental {
     pub term: Option<Duration>,
     pub lease: Option<Lease>,
     /// Each slot that has had it.
-    pub stays: Vec<Stay>,
-    pub times: Milestones,
+    pub assignments: Vec<SlotAssignment>,
+    pub times: RentalTimes,
     /// When it was stopped, oldest first.
     pub pauses: Vec<Pause>,
     /// The estimated dollars for downloading its image.
@@ -43,11 +43,11 @@ pub struct Rental {
     /// The highest that the host has measured, in megabits a second.
     pub bandwidth: Option<f64>,
     /// If its order went unanswered, until when its provider's list is watched for what came of it.
-    pub doubted_until: Option<Timestamp>,
+    pub unanswered_until: Option<Timestamp>,
     /// Whether a machine may have come of its unanswered order, and gone, while nobody looked.
     pub may_have_run: bool,
     /// Until when its tenants keep it though their jobs have ended, for results that are on it.
-    pub spared_until: Option<Timestamp>,
+    pub kept_for_results_until: Option<Timestamp>,
     /// Set from the moment that it is to go.
     pub end: Option<End>,
 }
@@ -77,7 +77,7 @@ impl fmt::Display for RentalStage {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Stay {
+pub struct SlotAssignment {
     pub job: JobId,
     pub slot: u32,
     pub from: Timestamp,
@@ -85,7 +85,7 @@ pub struct Stay {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Milestones {
+pub struct RentalTimes {
     pub ordered: Timestamp,
     /// When the provider took the order.
     pub accepted: Option<Timestamp>,
@@ -134,20 +134,22 @@ impl fmt::Display for Cause {
 impl Rental {
     /// Its name in the fleet.
     pub fn machine(&self) -> String {
-        format!("{}-{}", self.lot.cloud, self.id.0)
+        format!("{}-{}", self.cloud_offer.cloud, self.id.0)
     }
 
-    pub fn tenants(&self) -> impl Iterator<Item = &Stay> {
-        self.stays.iter().filter(|stay| stay.until.is_none())
+    pub fn current_assignments(&self) -> impl Iterator<Item = &SlotAssignment> {
+        self.assignments.iter().filter(|assignment| assignment.until.is_none())
     }
 
     /// Each job that has or had a slot on it.
     pub(crate) fn jobs(&self) -> impl Iterator<Item = JobId> {
-        self.stays.iter().map(|stay| stay.job).unique()
+        self.assignments.iter().map(|assignment| assignment.job).unique()
     }
 
     pub fn idle_since(&self) -> Option<Timestamp> {
-        self.stays.iter().try_fold(self.times.ordered, |latest, stay| Some(latest.max(stay.until?)))
+        self.assignments
+            .iter()
+            .try_fold(self.times.ordered, |latest, assignment| Some(latest.max(assignment.until?)))
     }
 
     pub fn lifetime(&self, now: Timestamp) -> Duration {
@@ -165,7 +167,7 @@ impl Rental {
         if (never_was || was_refused) && !self.may_have_run {
             return 0.0;
         }
-        let offer = &self.lot.offer;
+        let offer = &self.cloud_offer.offer;
         let ran = self.running_time(now);
         let stopped = self.billed_until(now).since(self.times.ordered).saturating_sub(ran);
         hours(ran.max(offer.minimum)) * self.price
@@ -190,7 +192,7 @@ impl Rental {
     /// that was reserved.
     fn billed_until(&self, now: Timestamp) -> Timestamp {
         let until = self.times.gone.unwrap_or(now);
-        let enforced = self.lease.filter(|_| self.lot.offer.enforcer != Enforcer::Nobody);
+        let enforced = self.lease.filter(|_| self.cloud_offer.offer.enforcer != Enforcer::Nobody);
         let last_seen = self.pauses.last().map(|pause| pause.until.unwrap_or(until));
         enforced.map_or(until, |lease| until.min(lease.end().max(last_seen.unwrap_or_default())))
     }
@@ -219,14 +221,14 @@ impl Rental {
     /// A provider's limit cannot be moved under a running machine.
     pub(crate) fn can_be_extended(&self) -> bool {
         self.lease.is_some()
-            && self.lot.offer.enforcer != Enforcer::Provider
+            && self.cloud_offer.offer.enforcer != Enforcer::Provider
             && !self.is_for_download()
     }
 
     /// It cannot have run beyond an expiry that something enforces.
     pub(crate) fn running_time(&self, now: Timestamp) -> Duration {
         let until = self.times.gone.unwrap_or(now);
-        let enforced = self.lease.filter(|_| self.lot.offer.enforcer != Enforcer::Nobody);
+        let enforced = self.lease.filter(|_| self.cloud_offer.offer.enforcer != Enforcer::Nobody);
         let until = enforced.map_or(until, |lease| until.min(lease.reserved_until));
         until.since(self.times.ordered).saturating_sub(self.paused(until))
     }
@@ -237,9 +239,12 @@ impl Rental {
 
     /// A job's part of the cost. Idle time is shared out too, so the parts add up to the whole.
     pub fn cost_to(&self, job: JobId, now: Timestamp) -> f64 {
-        let length = |stay: &Stay| stay.until.unwrap_or(now).since(stay.from).as_secs_f64() + 1e-3;
-        let own: f64 = self.stays.iter().filter(|stay| stay.job == job).map(length).sum();
-        let all: f64 = self.stays.iter().map(length).sum();
+        let length = |assignment: &SlotAssignment| {
+            assignment.until.unwrap_or(now).since(assignment.from).as_secs_f64() + 1e-3
+        };
+        let own: f64 =
+            self.assignments.iter().filter(|assignment| assignment.job == job).map(length).sum();
+        let all: f64 = self.assignments.iter().map(length).sum();
         if own > 0.0 { self.cost(now) * own / all } else { 0.0 }
     }
 }

@@ -8,7 +8,9 @@ use std::{
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::{Action, Job, LocalSgd, Member, MemberId, Order, Round, Stage, Timestamp, Work};
+use crate::{
+    Action, Job, LocalSgd, Member, MemberId, Round, Stage, Timestamp, Work, WorkerCommand,
+};
 
 /// Frozen tensors up to this size come home by default, so that the saved model is complete.
 const SMALL_FROZEN_BYTES: u64 = 256 << 20;
@@ -288,9 +290,9 @@ impl Coordinator {
                 .map(|worker| {
                     worker.finished = true;
                     let leader = job.training.leader == Some(worker.id);
-                    Ok(Action::Order(
+                    Ok(Action::WorkerCommand(
                         worker.id,
-                        Order::Finish { leader, patch: worker.patch(base)? },
+                        WorkerCommand::Finish { leader, patch: worker.patch(base)? },
                     ))
                 })
                 .collect();
@@ -311,14 +313,14 @@ impl Coordinator {
         training
             .map(|worker| {
                 let seed = |round| seed(round, worker.slot, slots);
-                let order = Order::Train {
+                let order = WorkerCommand::Train {
                     round,
                     seed: seed(round),
                     patch: worker.patch(base)?,
                     seed_ahead: (sgd.overlap && round < sgd.rounds).then(|| seed(round + 1)),
                     catches_up: must_keep_up && !is_ahead(worker),
                 };
-                Ok(Action::Order(worker.id, order))
+                Ok(Action::WorkerCommand(worker.id, order))
             })
             .collect()
     }
@@ -376,7 +378,8 @@ impl Coordinator {
             .filter(|(name, hash)| all || self.workers.iter().any(|w| w.differs(name, hash)))
             .map(|(name, _)| name.clone())
             .collect_vec();
-        let action = Action::Order(founder.id, Order::Share { frozen: held.clone() });
+        let action =
+            Action::WorkerCommand(founder.id, WorkerCommand::Share { frozen: held.clone() });
         let buffers = founder.frozen.buffers.clone();
         let frozen_bytes = founder.frozen.bytes;
         self.phase =

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt, path::PathBuf, time::Duration};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::{LogMetric, MetricFormat, Wish};
+use crate::{LogMetric, MetricFormat, RentalRequirements};
 
 /// One CPU or one device, in the thousandths that claims are counted in.
 pub const WHOLE: u32 = 1000;
@@ -135,11 +135,11 @@ impl JobSpec {
     }
 
     pub fn role_of(&self, slot: u32) -> Option<&Role> {
-        self.seat_of(slot).map(|(role, _)| role)
+        self.role_and_index_of(slot).map(|(role, _)| role)
     }
 
     /// A slot's role, and its place among that role's slots.
-    pub fn seat_of(&self, mut slot: u32) -> Option<(&Role, u32)> {
+    pub fn role_and_index_of(&self, mut slot: u32) -> Option<(&Role, u32)> {
         for role in &self.roles {
             match slot.checked_sub(role.slots) {
                 Some(rest) => slot = rest,
@@ -151,7 +151,7 @@ impl JobSpec {
 
     /// Such as `ps 0`.
     pub fn slot_name(&self, slot: u32) -> String {
-        match self.seat_of(slot).filter(|(role, _)| !role.name.is_empty()) {
+        match self.role_and_index_of(slot).filter(|(role, _)| !role.name.is_empty()) {
             Some((role, index)) => format!("{} {index}", role.name),
             None => format!("worker {slot}"),
         }
@@ -174,7 +174,7 @@ impl JobSpec {
     }
 
     pub fn may_rent(&self) -> bool {
-        self.roles.iter().any(|role| !role.wish.clouds.is_empty())
+        self.roles.iter().any(|role| !role.requirements.clouds.is_empty())
     }
 
     /// The slots that it cannot start without.
@@ -209,7 +209,7 @@ pub struct Role {
     pub needs: Needs,
     /// The default size of a member's thread pools. It is set only if the user gave `cpus`.
     pub threads: Option<u32>,
-    pub wish: Wish,
+    pub requirements: RentalRequirements,
     pub on_loss: OnLoss,
     /// Whether it is sent the others' checkpoint as that changes, and saves none of its own.
     pub follows_checkpoint: bool,

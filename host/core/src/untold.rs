@@ -1,19 +1,19 @@
 use std::collections::BTreeSet;
 
 /// What has changed since each policy was last told.
-pub(crate) struct Untold<T> {
+pub(crate) struct DirtySet<T> {
     pub placement: BTreeSet<T>,
     /// None until there is an acquisition policy to tell.
     pub acquisition: Option<BTreeSet<T>>,
 }
 
-impl<T> Default for Untold<T> {
+impl<T> Default for DirtySet<T> {
     fn default() -> Self {
         Self { placement: BTreeSet::new(), acquisition: None }
     }
 }
 
-impl<T: Clone + Ord> Untold<T> {
+impl<T: Clone + Ord> DirtySet<T> {
     pub fn insert(&mut self, item: T) {
         if let Some(acquisition) = &mut self.acquisition {
             acquisition.insert(item.clone());
@@ -26,7 +26,7 @@ impl<T: Clone + Ord> Untold<T> {
     }
 }
 
-impl<T: Clone + Ord> Extend<T> for Untold<T> {
+impl<T: Clone + Ord> Extend<T> for DirtySet<T> {
     fn extend<I: IntoIterator<Item = T>>(&mut self, items: I) {
         items.into_iter().for_each(|item| self.insert(item));
     }

@@ -2,8 +2,8 @@
 
 use std::{path::Path, sync::Arc, time::Duration};
 
-use schedhost_core::{JobId, JobSpec, MemberId, Site, Timestamp};
-use schedhost_snapshot::Vault;
+use schedhost_core::{JobId, JobSpec, MemberId, Timestamp, WorkspaceInfo};
+use schedhost_snapshot::BlobStore;
 
 use crate::{
     Error, Inputs, Machine, Preparation, Workspace, error::tame, quote::sh, session::Lane, watchdog,
@@ -44,14 +44,18 @@ pub enum StopProgress {
 
 impl Checkup {
     /// Runs `python` in the environment of a job that has no package list.
-    pub async fn python(&self, vault: &Vault) -> Result<Python, Error> {
+    pub async fn python(&self, blob_store: &BlobStore) -> Result<Python, Error> {
         // The folder is not among the members', which a watchdog would keep for their results.
-        let site = Site { folder: format!("{}/project", self.folder().await), ..Site::default() };
+        let workspace_info = WorkspaceInfo {
+            folder: format!("{}/project", self.folder().await),
+            ..WorkspaceInfo::default()
+        };
         let member = MemberId { job: JobId(0), index: 0 };
-        let workspace = Workspace::open(self.0.clone(), member, Timestamp(0)).await.at(&site);
+        let workspace =
+            Workspace::open(self.0.clone(), member, Timestamp(0)).await.at(&workspace_info);
         let request = Preparation {
             spec: &JobSpec::default(),
-            vault,
+            blob_store,
             variables: Default::default(),
             devices: &[],
             secrets: &Default::default(),

@@ -55,19 +55,19 @@ impl From<schedhost_snapshot::Error> for Error {
 
 /// Why one try at a step came to nothing.
 #[derive(Debug)]
-pub(crate) enum Setback {
+pub(crate) enum TryError {
     /// Worth repeating on the next connection.
     Link(String),
     Failed(Error),
 }
 
-impl Setback {
+impl TryError {
     pub fn link(why: impl ToString) -> Self {
         Self::Link(why.to_string())
     }
 }
 
-impl From<Error> for Setback {
+impl From<Error> for TryError {
     fn from(error: Error) -> Self {
         Self::Failed(error)
     }

@@ -24,7 +24,7 @@ pub struct Exchange {
 }
 
 /// A file that an order needs.
-pub struct Parcel<'a> {
+pub struct Attachment<'a> {
     /// It must never be rewritten.
     pub path: &'a Path,
     pub name: &'static str,
@@ -46,12 +46,12 @@ impl Exchange {
     }
 
     /// Gives the worker an order of one line, after its parcel.
-    pub async fn post(&self, order: &str, parcel: Option<Parcel<'_>>) -> Result<(), Error> {
+    pub async fn post(&self, order: &str, parcel: Option<Attachment<'_>>) -> Result<(), Error> {
         if self.is_here() && self.post_here(order, parcel.as_ref()).is_ok() {
             return Ok(());
         }
         let post = &sh!("post {} {}", self.folder, order);
-        let Some(Parcel { path, name, is_awaited }) = parcel else {
+        let Some(Attachment { path, name, is_awaited }) = parcel else {
             return self.machine.run(Lane::Quick, post).await.map(drop);
         };
         // A transfer that was cut off may yet write, so the file that it had is not used again.
@@ -88,8 +88,8 @@ impl Exchange {
     }
 
     /// Synchronous, so that an order that is cancelled cannot land after the next.
-    fn post_here(&self, order: &str, parcel: Option<&Parcel>) -> io::Result<()> {
-        if let Some(Parcel { path, name, .. }) = parcel {
+    fn post_here(&self, order: &str, parcel: Option<&Attachment>) -> io::Result<()> {
+        if let Some(Attachment { path, name, .. }) = parcel {
             let draft = self.file(".draft");
             fs::remove_file(&draft).ok();
             fs::hard_link(path, &draft)?;

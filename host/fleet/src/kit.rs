@@ -7,7 +7,7 @@ use include_dir::{Dir, include_dir};
 
 use crate::{
     Error,
-    error::Setback,
+    error::TryError,
     quote::sh,
     session::{Lane, Session},
 };
@@ -46,7 +46,7 @@ fn archive() -> io::Result<Vec<u8>> {
 }
 
 /// Puts this build's kit in the cache, beside any that running jobs use, and gives its folder.
-pub(crate) async fn install(session: &Session, cache: &str) -> Result<String, Setback> {
+pub(crate) async fn install(session: &Session, cache: &str) -> Result<String, TryError> {
     let archive = ARCHIVE.as_ref().map_err(Error::new)?;
     let kit = format!("{cache}/kit-{}", &blake3::hash(archive).to_hex()[..16]);
     let check = sh!("kit={}; if [ -e \"$kit/used\" ]; then touch \"$kit/used\"; echo ok; fi", kit);

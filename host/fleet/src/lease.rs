@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use tokio::{sync::watch, time::sleep};
 
 use crate::{
-    Error, News,
-    error::Setback,
+    Error, MachineEvent,
+    error::TryError,
     quote::sh,
     session::{Lane, Session},
     shell::{Shell, Sink},
@@ -33,7 +33,7 @@ pub struct LeaseTerms {
 pub(crate) struct Renewer<'a> {
     session: &'a Session,
     terms: watch::Receiver<Option<LeaseTerms>>,
-    tell: &'a (dyn Fn(News) + Send + Sync),
+    tell: &'a (dyn Fn(MachineEvent) + Send + Sync),
     shell: Option<Shell>,
 }
 
@@ -41,13 +41,13 @@ impl<'a> Renewer<'a> {
     pub fn new(
         session: &'a Session,
         terms: watch::Receiver<Option<LeaseTerms>>,
-        tell: &'a (dyn Fn(News) + Send + Sync),
+        tell: &'a (dyn Fn(MachineEvent) + Send + Sync),
     ) -> Self {
         Self { session, terms, tell, shell: None }
     }
 
     /// Renews it at each period and each change of terms, for as long as the connection lasts.
-    pub async fn run(mut self) -> Setback {
+    pub async fn run(mut self) -> TryError {
         loop {
             let every = self.terms.borrow().map(|terms| terms.every);
             let has_slept = tokio::select! {
@@ -63,7 +63,7 @@ impl<'a> Renewer<'a> {
             };
             let renewed = tokio::select! {
                 renewed = self.renew() => renewed,
-                () = overdue => Err(Setback::link("the connection died while the host slept")),
+                () = overdue => Err(TryError::link("the connection died while the host slept")),
             };
             if let Err(setback) = renewed {
                 return setback;
@@ -72,7 +72,7 @@ impl<'a> Renewer<'a> {
     }
 
     /// Does nothing for a machine that has no lease.
-    pub async fn renew(&mut self) -> Result<(), Setback> {
+    pub async fn renew(&mut self) -> Result<(), TryError> {
         let Some(terms) = *self.terms.borrow_and_update() else { return Ok(()) };
         // Rounded so that neither clock's fraction of a second makes it early.
         let remaining = terms.expiry.map_or(NEVER.into(), |expiry| {
@@ -87,7 +87,7 @@ impl<'a> Renewer<'a> {
         let asked = Instant::now();
         self.ask(":").await?;
         let (latency, bandwidth) = (asked.elapsed(), self.session.take_best_rate());
-        (self.tell)(News::Contact(Contact { at, latency, bandwidth, ..contact }));
+        (self.tell)(MachineEvent::Contact(Contact { at, latency, bandwidth, ..contact }));
 
         // Only now, so that what a lost reply held is told by the next one.
         let Reading { boot, bytes: [received, sent] } = reading;
@@ -99,7 +99,7 @@ impl<'a> Renewer<'a> {
         self.ask(&remember).await.map(drop)
     }
 
-    async fn ask(&mut self, script: &str) -> Result<String, Setback> {
+    async fn ask(&mut self, script: &str) -> Result<String, TryError> {
         let shell = match &mut self.shell {
             Some(shell) => shell,
             none => none.insert(self.session.new_shell().await?),

@@ -25,7 +25,7 @@ use tokio::{
 use crate::{
     Access, Error, LeaseTerms, Login, MachineSpec,
     direct::Direct,
-    error::Setback,
+    error::TryError,
     lease::Renewer,
     monitor::Monitor,
     probe::{self, Facts},
@@ -45,7 +45,7 @@ const GPU_CHECK: Duration = Duration::from_secs(5);
 
 /// What a machine has to tell.
 #[derive(Debug)]
-pub enum News {
+pub enum MachineEvent {
     Up(Capacity),
     Down {
         why: String,
@@ -65,7 +65,7 @@ pub struct Machine {
     current: watch::Sender<Option<(Arc<Session>, Arc<Facts>)>>,
     retry_now: Notify,
     lease_renewed: Notify,
-    tell: Box<dyn Fn(News) + Send + Sync>,
+    tell: Box<dyn Fn(MachineEvent) + Send + Sync>,
     pub(crate) monitor: Monitor,
     locks: Mutex<HashMap<String, Weak<RwLock<()>>>>,
     pub(crate) retirement: Retirement,
@@ -80,7 +80,7 @@ impl Machine {
         name: &str,
         installation: &str,
         spec: MachineSpec,
-        tell: impl Fn(News) + Send + Sync + 'static,
+        tell: impl Fn(MachineEvent) + Send + Sync + 'static,
     ) -> Self {
         Self {
             name: name.to_owned(),
@@ -158,7 +158,7 @@ impl Machine {
                     }
                 };
                 self.disconnect();
-                (self.tell)(News::Down { why, question });
+                (self.tell)(MachineEvent::Down { why, question });
                 // Its watchdog must not take a short break in the link for the host's absence.
                 let slowest = self.lease.borrow().map_or(SLOWEST_RETRY, |lease| lease.every);
                 pause = if began.elapsed() > SLOWEST_RETRY {
@@ -191,7 +191,7 @@ impl Machine {
                 + include_str!("../sh/tidy.sh");
             session.run(Lane::Quick, &tidy).await.ok();
             self.check_devices_with(&session, &facts).await;
-            (self.tell)(News::Up(facts.capacity.clone()));
+            (self.tell)(MachineEvent::Up(facts.capacity.clone()));
             self.current.send_replace(Some((session.clone(), facts.clone())));
             let clean = async {
                 loop {
@@ -227,8 +227,8 @@ impl Machine {
             }
         };
         match attend.await {
-            Ok(why) | Err(Setback::Link(why)) => why,
-            Err(Setback::Failed(error)) => format!("cannot work in {}: {error}", spec.workdir),
+            Ok(why) | Err(TryError::Link(why)) => why,
+            Err(TryError::Failed(error)) => format!("cannot work in {}: {error}", spec.workdir),
         }
     }
 
@@ -247,7 +247,7 @@ impl Machine {
             && let Ok(users) = probe::gpu_users(session, facts, &self.spec()).await
             && stops == self.stops.load(Ordering::SeqCst)
         {
-            (self.tell)(News::DevicesInUse(users));
+            (self.tell)(MachineEvent::DevicesInUse(users));
         }
     }
 
@@ -271,13 +271,13 @@ impl Machine {
     /// Repeats `step` on each new connection until one sees it through.
     pub(crate) async fn persist<T, F>(&self, step: impl Fn(Arc<Session>) -> F) -> Result<T, Error>
     where
-        F: Future<Output = Result<T, Setback>>,
+        F: Future<Output = Result<T, TryError>>,
     {
         loop {
             match step(self.connection().await.0).await {
                 Ok(value) => return Ok(value),
-                Err(Setback::Failed(error)) => return Err(error),
-                Err(Setback::Link(why)) => {
+                Err(TryError::Failed(error)) => return Err(error),
+                Err(TryError::Link(why)) => {
                     tracing::debug!(machine = self.name, "will try again: {why}")
                 }
             }

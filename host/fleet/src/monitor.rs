@@ -15,7 +15,7 @@ use tokio::{
 
 use crate::{
     Error,
-    error::Setback,
+    error::TryError,
     quote::{command_line, sh},
     session::{Lane, Session},
 };
@@ -92,7 +92,7 @@ impl Monitor {
     }
 
     /// Listens to the bell and polls, for as long as the session lasts.
-    pub async fn run(&self, session: &Session, bell: &str) -> Setback {
+    pub async fn run(&self, session: &Session, bell: &str) -> TryError {
         // A new FIFO, or the reader of a half-dead connection would take our rings. The reader
         // must end with the connection, which only a read of stdin notices.
         let script = sh!(
@@ -115,7 +115,7 @@ impl Monitor {
                     Ok(true) => (Instant::now(), 0),
                     Ok(false) => (changed, 0),
                     // A folder may go in mid-poll, but not every time.
-                    Err(Setback::Failed(_)) if failures < 10 => (Instant::now(), failures + 1),
+                    Err(TryError::Failed(_)) if failures < 10 => (Instant::now(), failures + 1),
                     Err(setback) => return setback,
                 };
                 let pause = (changed.elapsed() / POLLS_IN_A_SILENCE).clamp(BUSY_PAUSE, QUIET_PAUSE);
@@ -133,7 +133,7 @@ impl Monitor {
     }
 
     /// Says whether anything changed.
-    async fn poll(&self, session: &Session) -> Result<bool, Setback> {
+    async fn poll(&self, session: &Session) -> Result<bool, TryError> {
         // This poll serves every watch so far.
         self.newcomer.notified().now_or_never();
         let watched = {
@@ -146,7 +146,7 @@ impl Monitor {
         }
         let output = session.run(Lane::Quick, &script(watched.iter().map(|(at, _)| at))).await?;
         let statuses = parse(&String::from_utf8_lossy(&output), watched.len())
-            .ok_or_else(|| Setback::from(Error::new("a poll made no sense")))?;
+            .ok_or_else(|| TryError::from(Error::new("a poll made no sense")))?;
         let mut changed = false;
         for ((_, senders), status) in watched.iter().zip(statuses) {
             for sender in senders {

@@ -6,12 +6,12 @@ use std::{
 };
 
 use schedhost_core::JobSpec;
-use schedhost_snapshot::Room;
+use schedhost_snapshot::DiskGuard;
 use tokio_util::io::SyncIoBridge;
 
 use crate::{
     Error, Workspace,
-    error::{Setback, blocking},
+    error::{TryError, blocking},
     quote::{quote_path, sh},
     session::Lane,
     shell::Sink,
@@ -59,7 +59,7 @@ impl Workspace {
     }
 
     async fn download(&self, choice: Choice, into: &Path) -> Result<Vec<String>, Error> {
-        let mut room = Room::at(into).within(self.limits.download_bytes);
+        let mut room = DiskGuard::at(into).within(self.limits.download_bytes);
         let of_kind = |wanted: Kind| {
             choice.entries.iter().filter(move |(_, kind)| **kind == wanted).map(|(path, _)| path)
         };
@@ -105,7 +105,7 @@ impl Workspace {
         pack: &str,
         into: &Path,
         origins: &[PathBuf],
-        room: &mut Room,
+        room: &mut DiskGuard,
     ) -> Result<Vec<String>, Error> {
         let before = &*room;
         let fetch = self.machine.persist(|session| async move {
@@ -123,7 +123,7 @@ impl Workspace {
                     .await
             };
             match tokio::join!(download, unpack) {
-                (Err(lost @ Setback::Link(_)), _) => Err(lost),
+                (Err(lost @ TryError::Link(_)), _) => Err(lost),
                 // A refusal here is also what ended the download.
                 (_, Err(refusal)) => Err(refusal.into()),
                 (downloaded, Ok(unpacked)) => downloaded.map(|()| unpacked),

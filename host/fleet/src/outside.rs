@@ -5,7 +5,7 @@
 use std::fs;
 
 use itertools::Itertools;
-use schedhost_core::{CommandOutput, OutsideJob};
+use schedhost_core::{CommandOutput, ExternalJob};
 
 use crate::{
     Error, Logs, Process, Secrets, Workspace,
@@ -20,15 +20,15 @@ const MAX_COMPLAINT_BYTES: usize = 16 << 10;
 /// As a shell reports a KILL.
 const VANISHED: i32 = 137;
 
-pub struct Outpost<'a> {
+pub struct SubmitHost<'a> {
     workspace: &'a Workspace,
-    job: &'a OutsideJob,
+    job: &'a ExternalJob,
     processes: usize,
 }
 
 /// What a job's processes left on a shared disk of how they ended: see `sh/task.sh`.
 #[derive(Debug, PartialEq)]
-pub enum Traces {
+pub enum ExitMarkers {
     AllSucceeded,
     Failed {
         process: usize,
@@ -39,11 +39,11 @@ pub enum Traces {
     None,
 }
 
-impl<'a> Outpost<'a> {
+impl<'a> SubmitHost<'a> {
     /// What a command prints beyond this is dropped.
     pub const MAX_OUTPUT_BYTES: usize = 8 << 20;
 
-    pub fn new(workspace: &'a Workspace, job: &'a OutsideJob, processes: usize) -> Self {
+    pub fn new(workspace: &'a Workspace, job: &'a ExternalJob, processes: usize) -> Self {
         Self { workspace, job, processes }
     }
 
@@ -60,13 +60,13 @@ impl<'a> Outpost<'a> {
         let mut script = sh!(
             "cd {}; mkdir -p {}; write outside/ask {}; write {} {}\n",
             workspace.folder,
-            OutsideJob::FILES,
+            ExternalJob::FILES,
             ask,
-            OutsideJob::TASK,
+            ExternalJob::TASK,
             include_str!("../sh/task.sh"),
         );
         for (name, text) in &commands.files {
-            script += &sh!("write {}/{} {}\n", OutsideJob::FILES, name, text);
+            script += &sh!("write {}/{} {}\n", ExternalJob::FILES, name, text);
         }
         // Made here, so that no cache of a network disk remembers them as missing.
         script +=
@@ -143,7 +143,7 @@ impl<'a> Outpost<'a> {
         self.run(&self.for_each_process(close)).await.map(drop)
     }
 
-    pub async fn traces(&self) -> Result<Traces, Error> {
+    pub async fn traces(&self) -> Result<ExitMarkers, Error> {
         let look = r#"[ -e "$n/done" ] || is_done=''; [ ! -s "$n/stdout" ] && [ ! -s "$n/stderr" ] || spoke=1"#;
         let script = format!(
             r#"is_done=done spoke=''; {}
@@ -153,19 +153,22 @@ impl<'a> Outpost<'a> {
         let traces = self.run(&script).await?;
         let failure = traces.split_whitespace().collect_tuple().and_then(|(process, code)| {
             let process = process.parse().ok().filter(|&index| index < self.processes)?;
-            Some(Traces::Failed { process, code: code.parse().ok().filter(|&code| code != 0)? })
+            Some(ExitMarkers::Failed {
+                process,
+                code: code.parse().ok().filter(|&code| code != 0)?,
+            })
         });
         Ok(failure.unwrap_or(match traces.trim() {
-            "done" => Traces::AllSucceeded,
-            "" => Traces::None,
-            _ => Traces::Unfinished,
+            "done" => ExitMarkers::AllSucceeded,
+            "" => ExitMarkers::None,
+            _ => ExitMarkers::Unfinished,
         }))
     }
 
     /// The last line of the engine's own messages, or none if it never made their file.
     pub async fn engine_words(&self) -> Result<Option<String>, Error> {
         let script =
-            sh!("[ ! -e {} ] || {{ echo; tail -n 1 {}; }}", OutsideJob::LOG, OutsideJob::LOG);
+            sh!("[ ! -e {} ] || {{ echo; tail -n 1 {}; }}", ExternalJob::LOG, ExternalJob::LOG);
         let words = self.run(&script).await?;
         Ok((!words.is_empty()).then(|| tame(words.as_bytes())))
     }
@@ -186,7 +189,7 @@ impl<'a> Outpost<'a> {
 }
 
 fn output(code: i32, mut stdout: Vec<u8>, stderr: &[u8]) -> CommandOutput {
-    stdout.truncate(Outpost::MAX_OUTPUT_BYTES);
+    stdout.truncate(SubmitHost::MAX_OUTPUT_BYTES);
     let stderr = &stderr[stderr.len().saturating_sub(MAX_COMPLAINT_BYTES)..];
     CommandOutput { code, stdout, stderr: String::from_utf8_lossy(stderr).into() }
 }

@@ -10,7 +10,7 @@ use schedhost_core::{Capacity, Device, WHOLE, is_control};
 
 use crate::{
     Access, Error, MachineSpec,
-    error::{Setback, tame},
+    error::{TryError, tame},
     kit, mig,
     quote::sh,
     session::{Lane, Session},
@@ -62,7 +62,7 @@ pub(crate) async fn probe(
     session: &Session,
     spec: &MachineSpec,
     own: &str,
-) -> Result<Facts, Setback> {
+) -> Result<Facts, TryError> {
     let script =
         sh!("workdir={} own={}\n", spec.workdir, own) + include_str!("../sh/probe.sh") + LIST_GPUS;
     let facts =
@@ -75,7 +75,7 @@ pub(crate) async fn gpu_users(
     session: &Session,
     facts: &Facts,
     spec: &MachineSpec,
-) -> Result<BTreeMap<u32, String>, Setback> {
+) -> Result<BTreeMap<u32, String>, TryError> {
     let output = session.run(Lane::Quick, include_str!("../sh/gpu-users.sh")).await?;
     Ok(gpu_users::parse(&output, &facts.uuids, &spec.ignored_gpu_processes))
 }

@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use schedhost_snapshot::Room;
+use schedhost_snapshot::DiskGuard;
 
 use crate::{
     Error, Machine, Mask, Secrets, Status, Watch, error::tame, failure_line, quote::sh,
@@ -140,7 +140,7 @@ impl Process {
 /// Synchronous, so that a cancelled copy leaves no write in flight.
 fn append(copy: &Path, piece: &[u8]) -> Result<u64, Error> {
     let length = piece.len() as u64;
-    Room::at(copy.parent().unwrap_or(copy)).take(length)?;
+    DiskGuard::at(copy.parent().unwrap_or(copy)).take(length)?;
     let file = OpenOptions::new().create(true).append(true).open(copy);
     file.and_then(|mut file| file.write_all(piece)).map_err(Error::at(copy))?;
     Ok(length)
@@ -174,7 +174,7 @@ impl Logs {
     }
 
     /// The line that most likely says what went wrong.
-    pub fn last_words(&self) -> Option<String> {
+    pub fn error_line(&self) -> Option<String> {
         // Under torchrun, the tracebacks of many workers may follow the one that matters.
         failure_line::find(&self.last_bytes(256 << 10)).map(|line| tame(line.as_bytes()))
     }

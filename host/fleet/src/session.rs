@@ -11,7 +11,7 @@ use tokio::{
 };
 
 use crate::{
-    error::Setback,
+    error::TryError,
     shell::{Shell, Sink},
     transport::Transport,
 };
@@ -64,17 +64,17 @@ impl Session {
         }
     }
 
-    pub async fn new_shell(&self) -> Result<Shell, Setback> {
+    pub async fn new_shell(&self) -> Result<Shell, TryError> {
         Shell::start(self.transport.sh().await?, Lane::Quick.patience()).await
     }
 
-    pub async fn run(&self, lane: Lane, script: &str) -> Result<Vec<u8>, Setback> {
+    pub async fn run(&self, lane: Lane, script: &str) -> Result<Vec<u8>, TryError> {
         let mut output = Vec::new();
         self.copy(lane, script, Sink { writer: &mut output, limit: MAX_OUTPUT }).await?;
         Ok(output)
     }
 
-    pub async fn copy(&self, lane: Lane, script: &str, sink: Sink<'_>) -> Result<(), Setback> {
+    pub async fn copy(&self, lane: Lane, script: &str, sink: Sink<'_>) -> Result<(), TryError> {
         self.guard(lane, async {
             let mut shell = self.take_shell().await?;
             let (began, before) = (Instant::now(), shell.received());
@@ -91,7 +91,7 @@ impl Session {
         script: &str,
         payload: impl AsyncRead + Unpin,
         length: u64,
-    ) -> Result<(), Setback> {
+    ) -> Result<(), TryError> {
         self.guard(Lane::Transfer, async {
             let mut shell = self.take_shell().await?;
             let began = Instant::now();
@@ -130,7 +130,7 @@ impl Session {
         self.broken.send_modify(|known| *known = known.take().or_else(|| Some(why.to_owned())));
     }
 
-    async fn take_shell(&self) -> Result<Shell, Setback> {
+    async fn take_shell(&self) -> Result<Shell, TryError> {
         let idle = self.idle.lock().await.pop();
         match idle {
             Some(shell) => Ok(shell),
@@ -142,18 +142,18 @@ impl Session {
     async fn guard(
         &self,
         lane: Lane,
-        work: impl Future<Output = Result<(), Setback>>,
-    ) -> Result<(), Setback> {
+        work: impl Future<Output = Result<(), TryError>>,
+    ) -> Result<(), TryError> {
         let in_lane = async {
             let _place = self.lanes[lane as usize].acquire().await;
             work.await
         };
         let outcome = tokio::select! {
             biased;
-            why = self.broken() => Err(Setback::Link(why)),
+            why = self.broken() => Err(TryError::Link(why)),
             outcome = in_lane => outcome,
         };
-        if let Err(Setback::Link(why)) = &outcome {
+        if let Err(TryError::Link(why)) = &outcome {
             self.give_up(why);
         }
         outcome

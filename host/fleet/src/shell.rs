@@ -10,7 +10,7 @@ use tokio::{
 
 use crate::{
     Error,
-    error::{Setback, tame},
+    error::{TryError, tame},
     quote::sh,
     transport::Duplex,
 };
@@ -42,7 +42,7 @@ pub(crate) struct Sink<'a> {
 }
 
 impl Shell {
-    pub async fn start(stream: Box<dyn Duplex>, patience: Duration) -> Result<Self, Setback> {
+    pub async fn start(stream: Box<dyn Duplex>, patience: Duration) -> Result<Self, TryError> {
         let (output, mut input) = tokio::io::split(stream);
         let boundary = format!("%{:032x}%", fastrand::u128(..));
         let greeting = format!("{LIBRARY}\n{}", sh!("printf %s {}\n", boundary));
@@ -51,8 +51,8 @@ impl Shell {
             send(&mut input, greeting.as_bytes(), patience).await?;
             replies.skip(patience).await
         };
-        started.await.map_err(|(Setback::Link(_) | Setback::Failed(_))| {
-            Setback::link("logged in, but got no working `sh`; check that `ssh HOST sh` gives one")
+        started.await.map_err(|(TryError::Link(_) | TryError::Failed(_))| {
+            TryError::link("logged in, but got no working `sh`; check that `ssh HOST sh` gives one")
         })?;
         Ok(Self { input, replies })
     }
@@ -63,7 +63,7 @@ impl Shell {
         script: &str,
         sink: Sink<'_>,
         patience: Duration,
-    ) -> Result<Verdict, Setback> {
+    ) -> Result<Verdict, TryError> {
         self.command("request", script, patience).await?;
         self.replies.copy(sink, patience).await?;
         self.replies.verdict(patience).await
@@ -81,7 +81,7 @@ impl Shell {
         mut payload: impl AsyncRead + Unpin,
         length: u64,
         patience: Duration,
-    ) -> Result<(), Setback> {
+    ) -> Result<(), TryError> {
         self.command("receive", script, patience).await?;
         // Until it has read the command, `sh` might buffer part of the payload along with it.
         self.replies.skip(patience).await?;
@@ -112,7 +112,7 @@ impl Shell {
     }
 
     /// Runs a script that takes the shell over, and calls `heard` whenever it prints.
-    pub async fn listen(mut self, script: &str, patience: Duration, heard: impl Fn()) -> Setback {
+    pub async fn listen(mut self, script: &str, patience: Duration, heard: impl Fn()) -> TryError {
         if let Err(setback) =
             send(&mut self.input, format!("{{ {script}\n}}\n").as_bytes(), patience).await
         {
@@ -122,7 +122,7 @@ impl Shell {
             match self.replies.output.read(&mut [0; 512]).await {
                 Ok(0) => return closed(),
                 Ok(_) => heard(),
-                Err(error) => return Setback::link(error),
+                Err(error) => return TryError::link(error),
             }
         }
     }
@@ -132,7 +132,7 @@ impl Shell {
         function: &str,
         script: &str,
         patience: Duration,
-    ) -> Result<(), Setback> {
+    ) -> Result<(), TryError> {
         // In braces, so that a command cut short by a lost connection is a syntax error.
         let line = sh!("{{ {} {} {}; }}\n", function, self.replies.boundary, script);
         send(&mut self.input, line.as_bytes(), patience).await
@@ -152,7 +152,7 @@ impl Replies {
         &mut self,
         Sink { writer, limit }: Sink<'_>,
         patience: Duration,
-    ) -> Result<(), Setback> {
+    ) -> Result<(), TryError> {
         let on_host = |error: io::Error| Error::new(format!("cannot write on the host: {error}"));
         let (mut left, too_much) =
             (limit, || Error::new(format!("it sent more than the {limit} bytes that were due")));
@@ -170,17 +170,17 @@ impl Replies {
             // Grows only for a shell that moves files.
             self.pending.reserve((certain * 2).clamp(4096, CHUNK));
             let read = timeout(patience, self.output.read_buf(&mut self.pending)).await;
-            if read.map_err(|_| stalled(patience))?.map_err(Setback::link)? == 0 {
+            if read.map_err(|_| stalled(patience))?.map_err(TryError::link)? == 0 {
                 return Err(closed());
             }
         }
     }
 
-    async fn skip(&mut self, patience: Duration) -> Result<(), Setback> {
+    async fn skip(&mut self, patience: Duration) -> Result<(), TryError> {
         self.copy(Sink { writer: &mut tokio::io::sink(), limit: MAX_CHATTER }, patience).await
     }
 
-    async fn verdict(&mut self, patience: Duration) -> Result<Verdict, Setback> {
+    async fn verdict(&mut self, patience: Duration) -> Result<Verdict, TryError> {
         let mut reply = Vec::new();
         self.copy(Sink { writer: &mut reply, limit: MAX_CHATTER }, patience).await?;
         let reply = tame(&reply);
@@ -202,18 +202,18 @@ async fn send(
     input: &mut WriteHalf<Box<dyn Duplex>>,
     bytes: &[u8],
     patience: Duration,
-) -> Result<(), Setback> {
+) -> Result<(), TryError> {
     let write = async {
         input.write_all(bytes).await?;
         input.flush().await
     };
-    timeout(patience, write).await.map_err(|_| stalled(patience))?.map_err(Setback::link)
+    timeout(patience, write).await.map_err(|_| stalled(patience))?.map_err(TryError::link)
 }
 
-fn stalled(patience: Duration) -> Setback {
-    Setback::link(format!("it made no progress for {}", schedhost_core::brief(patience)))
+fn stalled(patience: Duration) -> TryError {
+    TryError::link(format!("it made no progress for {}", schedhost_core::brief(patience)))
 }
 
-fn closed() -> Setback {
-    Setback::link("the connection was closed")
+fn closed() -> TryError {
+    TryError::link("the connection was closed")
 }

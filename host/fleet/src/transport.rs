@@ -9,7 +9,7 @@ use tokio::{
     process::Command,
 };
 
-use crate::{Access, Login, error::Setback};
+use crate::{Access, Login, error::TryError};
 
 pub(crate) trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
@@ -32,10 +32,10 @@ impl Transport {
     }
 
     /// The stdin and stdout of a new `sh`, which ends when the stream is dropped.
-    pub async fn sh(&self) -> Result<Box<dyn Duplex>, Setback> {
+    pub async fn sh(&self) -> Result<Box<dyn Duplex>, TryError> {
         match self {
             // Every login shell, csh and fish included, understands this much.
-            Self::Ssh(ssh) => Ok(Box::new(ssh.exec("exec sh").await.map_err(Setback::link)?)),
+            Self::Ssh(ssh) => Ok(Box::new(ssh.exec("exec sh").await.map_err(TryError::link)?)),
             Self::Local => {
                 let mut sh = Command::new("sh");
                 // A group of its own, so that Ctrl-C reaches the host and not its tools.
@@ -43,9 +43,10 @@ impl Transport {
                     .stdin(Stdio::piped())
                     .stdout(Stdio::piped())
                     .stderr(Stdio::null());
-                let child = sh.spawn().map_err(|e| Setback::link(format!("cannot run sh: {e}")))?;
+                let child =
+                    sh.spawn().map_err(|e| TryError::link(format!("cannot run sh: {e}")))?;
                 let pipes =
-                    child.stdout.zip(child.stdin).ok_or_else(|| Setback::link("no pipes"))?;
+                    child.stdout.zip(child.stdin).ok_or_else(|| TryError::link("no pipes"))?;
                 Ok(Box::new(tokio::io::join(pipes.0, pipes.1)))
             }
         }

@@ -7,7 +7,9 @@ use std::{
     time::Duration,
 };
 
-use schedhost_core::{Limits, MemberId, PlannedProcess, Signal, Site, Timestamp, is_variable_name};
+use schedhost_core::{
+    Limits, MemberId, PlannedProcess, Signal, Timestamp, WorkspaceInfo, is_variable_name,
+};
 use tokio::time::{Instant, sleep};
 
 use crate::{
@@ -98,8 +100,8 @@ impl Workspace {
     }
 
     /// Uses the folder that the member was given when it was prepared.
-    pub fn at(self, site: &Site) -> Self {
-        match site.folder.strip_suffix("/project") {
+    pub fn at(self, workspace_info: &WorkspaceInfo) -> Self {
+        match workspace_info.folder.strip_suffix("/project") {
             Some(folder) => Self { folder: folder.to_owned(), ..self },
             None => self,
         }

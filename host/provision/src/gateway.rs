@@ -12,7 +12,7 @@ use reqwest::{
 };
 use schedhost_core::{
     Fault,
-    access::{Credential, Output, Outside, Pairs, Request, Response, Scheme, Source},
+    access::{CloudIo, Credential, Output, Pairs, Request, Response, Scheme, Source},
 };
 use url::Url;
 
@@ -25,9 +25,9 @@ use crate::{
     gcloud,
     google::{Identity, QUOTA_HEADER, Tokens},
     lock,
-    pace::Pace,
+    pace::RateLimiter,
     secrets::Secrets,
-    wire::{Letter, MAX_BODY_BYTES, Reply, Wire},
+    wire::{HttpRequest, MAX_BODY_BYTES, Reply, Wire},
 };
 
 const MAX_REDIRECTS: usize = 5;
@@ -55,9 +55,9 @@ const RESERVED_HEADERS: [&str; 16] = [
 /// Shared by all calls to one cloud. Its calls block, so they are not for async tasks.
 pub struct Gateway {
     grant: Grant,
-    surroundings: Mutex<Arc<Surroundings>>,
+    surroundings: Mutex<Arc<ClientEnv>>,
     programs: Programs,
-    pace: Pace,
+    pace: RateLimiter,
     tokens: Tokens,
     expired_keys: ExpiredKeys,
     /// gcloud's project is read once, so that `gcloud config set project` moves no running job.
@@ -66,12 +66,12 @@ pub struct Gateway {
 }
 
 /// An environment, and the client that follows its proxy settings.
-struct Surroundings {
+struct ClientEnv {
     environment: Arc<Variables>,
     wire: Wire,
 }
 
-impl Surroundings {
+impl ClientEnv {
     fn new(environment: Arc<Variables>) -> Arc<Self> {
         Arc::new(Self { wire: Wire::new(&environment), environment })
     }
@@ -81,9 +81,9 @@ impl Gateway {
     /// Reads, writes and sends nothing yet.
     pub fn new(grant: Grant, places: Places, environment: Arc<Variables>) -> Self {
         Self {
-            surroundings: Mutex::new(Surroundings::new(environment)),
+            surroundings: Mutex::new(ClientEnv::new(environment)),
             programs: Programs::new(&grant, places),
-            pace: Pace::new(&grant.rate_limits),
+            pace: RateLimiter::new(&grant.rate_limits),
             tokens: Tokens::default(),
             expired_keys: ExpiredKeys::default(),
             gcloud_project: OnceLock::new(),
@@ -98,7 +98,7 @@ impl Gateway {
         if matches!(self.key(&environment), Ok(Some(_))) {
             let mut surroundings = lock(&self.surroundings);
             if surroundings.environment != environment {
-                *surroundings = Surroundings::new(environment);
+                *surroundings = ClientEnv::new(environment);
             }
         }
     }
@@ -126,7 +126,7 @@ impl Gateway {
         sources.filter_map(name).collect()
     }
 
-    fn surroundings(&self) -> Arc<Surroundings> {
+    fn surroundings(&self) -> Arc<ClientEnv> {
         lock(&self.surroundings).clone()
     }
 
@@ -155,7 +155,7 @@ impl Gateway {
         facts.into_iter().filter_map(|(name, fact)| Some((name.to_owned(), fact?))).collect()
     }
 
-    fn admit(&self, Request { method, url, headers, body }: Request) -> Result<Letter, Fault> {
+    fn admit(&self, Request { method, url, headers, body }: Request) -> Result<HttpRequest, Fault> {
         let invalid = |why| Fault::Invalid(format!("the adapter's request was not sent: {why}"));
         let url = Url::parse(&url).map_err(|error| invalid(format!("{url:?}: {error}")))?;
         if !self.grant.covers(&url) {
@@ -174,7 +174,7 @@ impl Gateway {
             let (name, value) = name.zip(HeaderValue::try_from(value).ok()).ok_or_else(unfit)?;
             admitted.try_append(name, value).map_err(|_| unfit())?;
         }
-        Ok(Letter { method, url, headers: admitted, body })
+        Ok(HttpRequest { method, url, headers: admitted, body })
     }
 
     fn is_reserved(&self, name: &HeaderName) -> bool {
@@ -184,7 +184,7 @@ impl Gateway {
     }
 
     /// Follows redirects, but none after which the request may have been acted on.
-    fn deliver(&self, mut letter: Letter, deadline: Instant) -> Result<Reply, Fault> {
+    fn deliver(&self, mut letter: HttpRequest, deadline: Instant) -> Result<Reply, Fault> {
         for _ in 0..=MAX_REDIRECTS {
             let reply = self.authenticated(&letter, deadline)?;
             let is_redirect = match reply.status.as_u16() {
@@ -205,8 +205,8 @@ impl Gateway {
         Err(Fault::Unknown(format!("the provider redirects more than {MAX_REDIRECTS} times")))
     }
 
-    fn authenticated(&self, letter: &Letter, deadline: Instant) -> Result<Reply, Fault> {
-        let Surroundings { environment, wire } = &*self.surroundings();
+    fn authenticated(&self, letter: &HttpRequest, deadline: Instant) -> Result<Reply, Fault> {
+        let ClientEnv { environment, wire } = &*self.surroundings();
         let send = |credential: HeaderMap| {
             let lane = self.pace.lane(&letter.method, letter.url.path());
             lane.wait_turn(deadline)?;
@@ -231,7 +231,7 @@ impl Gateway {
     }
 }
 
-impl Outside for Gateway {
+impl CloudIo for Gateway {
     fn send(&self, request: Request, patience: Duration) -> Result<Response, Fault> {
         let secrets = &self.secrets;
         let reply = self.admit(request).and_then(|letter| {

@@ -23,7 +23,7 @@ use crate::{
     credential::secret_header,
     lock,
     secrets::Secrets,
-    wire::{Letter, Reply, Wire},
+    wire::{HttpRequest, Reply, Wire},
 };
 
 /// Also the audience of every assertion, wherever it is sent.
@@ -154,7 +154,7 @@ impl Identity {
         wire: &Wire,
         secrets: &Secrets,
         deadline: Instant,
-    ) -> Result<Letter, Fault> {
+    ) -> Result<HttpRequest, Fault> {
         let form = |fields: &[(&str, &str)]| {
             let body =
                 form_urlencoded::Serializer::new(String::new()).extend_pairs(fields).finish();
@@ -192,7 +192,12 @@ impl Identity {
             }
         };
         headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
-        Ok(Letter { method: Method::POST, url: self.token_uri.clone(), headers, body: body.into() })
+        Ok(HttpRequest {
+            method: Method::POST,
+            url: self.token_uri.clone(),
+            headers,
+            body: body.into(),
+        })
     }
 
     fn refusal(&self, reply: &Reply) -> Fault {

@@ -14,7 +14,7 @@ use crate::{lock, wire::Reply};
 /// A provider that asks for more would keep us from releasing machines that cost money.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
 
-pub struct Pace {
+pub struct RateLimiter {
     limited: Vec<(RateLimit, Lane)>,
     others: Lane,
 }
@@ -25,7 +25,7 @@ pub struct Lane {
     opens: Mutex<Instant>,
 }
 
-impl Pace {
+impl RateLimiter {
     pub fn new(limits: &[RateLimit]) -> Self {
         let lane = |gap| Lane { gap, opens: Mutex::new(Instant::now()) };
         let limited = limits.iter().map(|limit| (limit.clone(), lane(limit.gap))).collect();

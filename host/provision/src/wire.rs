@@ -22,7 +22,7 @@ const CONNECT_TIME: Duration = Duration::from_secs(15);
 const REPLY_TIME: Duration = Duration::from_secs(150);
 
 #[derive(Clone)]
-pub struct Letter {
+pub struct HttpRequest {
     pub method: Method,
     pub url: Url,
     pub headers: HeaderMap,
@@ -73,8 +73,8 @@ impl Wire {
         builder.build().map_err(|error| Fault::Denied(format!("cannot use TLS: {}", cause(&error))))
     }
 
-    pub fn exchange(&self, letter: Letter, deadline: Instant) -> Result<Reply, Fault> {
-        let Letter { method, url, headers, body } = letter;
+    pub fn exchange(&self, letter: HttpRequest, deadline: Instant) -> Result<Reply, Fault> {
+        let HttpRequest { method, url, headers, body } = letter;
         address::check(&url).map_err(|why| Fault::Denied(why.to_string()))?;
         let client = self.client.get_or_init(|| self.build()).as_ref().map_err(Fault::clone)?;
         let origin = url.origin().ascii_serialization();

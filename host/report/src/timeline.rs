@@ -8,7 +8,7 @@ use std::{
 };
 
 use itertools::Itertools;
-use schedhost_core::{Happening, Job, Member, Phase, Stage, Timestamp};
+use schedhost_core::{EventKind, Job, Member, Phase, Stage, Timestamp};
 
 use crate::{History, words};
 
@@ -246,7 +246,7 @@ impl Timeline {
     pub fn new(&History { job, events, .. }: &History, now: Timestamp) -> Self {
         let mut members = job.members.iter().map(|member| (member, Vec::new())).collect_vec();
         for event in events {
-            if let Happening::Span(span) = event.what
+            if let EventKind::Span(span) = event.what
                 && let Some((_, spans)) = members.get_mut(span.member.index)
             {
                 let window = Window { start: span.start, end: span.end.max(span.start) };

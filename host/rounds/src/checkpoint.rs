@@ -14,7 +14,7 @@ const AVERAGE_MARK: (&str, &str) = ("schedhost.written_by", "schedhost average")
 
 /// An open safetensors file with a validated header. Clones share the open file.
 #[derive(Debug, Clone)]
-pub struct Checkpoint {
+pub struct WeightsFile {
     source: Arc<Source>,
     bytes: u64,
     has_average_mark: bool,
@@ -22,7 +22,7 @@ pub struct Checkpoint {
     pub(crate) metadata: BTreeMap<String, String>,
 }
 
-impl Checkpoint {
+impl WeightsFile {
     /// Opens a file and checks its header, which may take up to 32 MiB, against its size.
     ///
     /// Tensors may be of any type whose elements are whole bytes.
@@ -81,7 +81,7 @@ impl Checkpoint {
     }
 
     /// Checks that this file has exactly the tensors of `base`, by name, shape and dtype.
-    pub fn check_matches(&self, base: &Checkpoint) -> Result<(), Error> {
+    pub fn check_matches(&self, base: &WeightsFile) -> Result<(), Error> {
         self.check_result(base, &BTreeSet::new())
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::WeightsFile;
 use crate::error::Error;
 use crate::output::Output;
 use crate::tensor::StoredTensor;
@@ -11,7 +11,7 @@ use crate::tensor::StoredTensor;
 /// Writes the named tensors of `source` to `output`; a missing name is an error.
 ///
 /// The metadata is kept, less the aliases of the tensors that stay behind.
-pub fn select(source: &Checkpoint, names: &[String], output: &Path) -> Result<(), Error> {
+pub fn select(source: &WeightsFile, names: &[String], output: &Path) -> Result<(), Error> {
     let tensors = names
         .iter()
         .map(|name| Ok((name.clone(), source.tensor(name)?.clone())))
@@ -26,7 +26,7 @@ pub fn select(source: &Checkpoint, names: &[String], output: &Path) -> Result<()
 /// Writes all the tensors and metadata of `parts` as one file.
 ///
 /// For a tensor or a metadata key that is in two parts, the earlier one wins.
-pub fn combine(parts: &[Checkpoint], output: &Path) -> Result<(), Error> {
+pub fn combine(parts: &[WeightsFile], output: &Path) -> Result<(), Error> {
     let mut tensors = BTreeMap::new();
     let mut metadata = BTreeMap::new();
     for part in parts.iter().rev() {

@@ -9,29 +9,29 @@ use std::path::Path;
 use half::bf16;
 use safetensors::Dtype;
 
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::WeightsFile;
 use crate::codec::Codec;
 use crate::error::Error;
 use crate::merge::Contribution;
 use crate::output::{Layout, Output, Sink};
-use crate::tensor::{Carriage, Chunk, Rule, StoredTensor, Wide};
+use crate::tensor::{Chunk, Encoding, Rule, StoredTensor, Wide};
 
 const CHECKSUM: &str = "crc32";
 
-impl Checkpoint {
+impl WeightsFile {
     /// The model that this file of differences makes of `base`. It is worked out as it is read.
     ///
     /// An entry that is no difference of the right length is left for
     /// [`check_matches`](Self::check_matches) to judge.
-    pub fn applied_to(&self, base: &Checkpoint, codec: Codec) -> Self {
+    pub fn applied_to(&self, base: &WeightsFile, codec: Codec) -> Self {
         let mut model = self.clone();
         for (name, entry) in model.tensors.iter_mut().filter(|(_, it)| it.dtype == Dtype::U8) {
             let Some(held) = base.tensors.get(name) else { continue };
             if entry.elements == 0 {
-                *entry = held.carried(Carriage::Unchanged);
+                *entry = held.carried(Encoding::Unchanged);
             } else if held.rule == Rule::Mean && entry.elements == codec.packed_bytes(held.elements)
             {
-                *entry = held.carried(Carriage::Packed(codec, Box::new(entry.clone())));
+                *entry = held.carried(Encoding::Packed(codec, Box::new(entry.clone())));
             }
         }
         model
@@ -69,7 +69,7 @@ impl<'a> Update<'a> {
     /// must not be rounded: a variance, or a change from an infinity.
     pub fn open(
         codec: Codec,
-        model: &'a Checkpoint,
+        model: &'a WeightsFile,
         results: &[&Contribution],
         path: &'a Path,
     ) -> Result<Self, Error> {
@@ -77,9 +77,9 @@ impl<'a> Update<'a> {
         for (name, tensor) in &model.tensors {
             let copies = results.iter().filter_map(|it| it.checkpoint.tensors.get(name));
             let came = copies.map(|copy| match copy.carriage {
-                Carriage::Unchanged => Way::Unchanged,
-                Carriage::Packed(..) => Way::Packed,
-                Carriage::Whole => Way::Whole,
+                Encoding::Unchanged => Way::Unchanged,
+                Encoding::Packed(..) => Way::Packed,
+                Encoding::Whole => Way::Whole,
             });
             let way = came.fold(Way::Unchanged, Ord::max);
             let (dtype, shape) = match way {
@@ -100,7 +100,7 @@ impl<'a> Update<'a> {
     }
 
     /// `weights` are the new ones, at which a worker is to arrive.
-    pub fn commit(mut self, weights: &Checkpoint) -> Result<(), Error> {
+    pub fn commit(mut self, weights: &WeightsFile) -> Result<(), Error> {
         for (name, _) in self.ways.iter().filter(|(_, way)| **way == Way::Whole) {
             self.file.tensor(name).copy(weights.tensor(name)?)?;
         }

@@ -24,7 +24,7 @@ mod tensor;
 mod thawed;
 
 pub use average::average;
-pub use checkpoint::Checkpoint;
+pub use checkpoint::WeightsFile;
 pub use codec::Codec;
 pub use copy::{combine, select};
 pub use divergence::{DivergenceCheck, Growth};

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use safetensors::Dtype;
 
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::WeightsFile;
 use crate::difference::Update;
 use crate::divergence::{Measurement, Measurements, largest};
 use crate::error::{Error, Problem};
@@ -17,7 +17,7 @@ use crate::tensor::{Chunk, Rule, StoredTensor, Wide};
 /// One input of an average.
 #[derive(Debug)]
 pub struct Contribution {
-    pub checkpoint: Checkpoint,
+    pub checkpoint: WeightsFile,
     /// Relative to the other inputs' weights; in a round, the number of samples.
     pub weight: f64,
 }
@@ -69,8 +69,8 @@ pub(crate) struct History<'a> {
 /// A tensor is merged from the inputs that have it. Those that `base` has too are measured.
 pub(crate) fn merge(
     inputs: &[&Contribution],
-    layout: &Checkpoint,
-    base: Option<&Checkpoint>,
+    layout: &WeightsFile,
+    base: Option<&WeightsFile>,
     output: &Output,
     history: &History,
 ) -> Result<Measurements, Stop> {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::WeightsFile;
 use crate::error::{Error, Problem};
 
 /// What `torch.compile` puts before the names inside the module that it wraps.
@@ -12,8 +12,8 @@ const PARALLEL: &str = "module.";
 
 /// The checkpoints without wrapper prefixes, and with tied tensors named as in the first.
 pub(crate) fn align<'a>(
-    checkpoints: impl Iterator<Item = &'a Checkpoint>,
-) -> Result<Vec<Checkpoint>, Error> {
+    checkpoints: impl Iterator<Item = &'a WeightsFile>,
+) -> Result<Vec<WeightsFile>, Error> {
     let uncompiled = checkpoints.map(|it| rename(it, uncompile)).collect::<Result<Vec<_>, _>>()?;
     // A model may have a child called `module`, so the prefixes that every file has are kept.
     let shared = uncompiled.iter().map(parallel_depth).min().unwrap_or(0);
@@ -33,14 +33,14 @@ fn uncompile(name: &str) -> String {
 }
 
 /// How many times every name in the file, stored or alias, starts with `module.`.
-fn parallel_depth(checkpoint: &Checkpoint) -> usize {
+fn parallel_depth(checkpoint: &WeightsFile) -> usize {
     let names = checkpoint.tensors.keys().chain(checkpoint.aliases().map(|(alias, _)| alias));
     let depth = |name: &String| name.split_inclusive('.').take_while(|&it| it == PARALLEL).count();
     names.map(depth).min().unwrap_or(0)
 }
 
 /// Renames the tensors and the aliases.
-fn rename(original: &Checkpoint, new_name: impl Fn(&str) -> String) -> Result<Checkpoint, Error> {
+fn rename(original: &WeightsFile, new_name: impl Fn(&str) -> String) -> Result<WeightsFile, Error> {
     let mut tensors = BTreeMap::new();
     for (name, tensor) in &original.tensors {
         if let Some(other) = tensors.insert(new_name(name), tensor.clone()) {
@@ -62,7 +62,7 @@ fn rename(original: &Checkpoint, new_name: impl Fn(&str) -> String) -> Result<Ch
 }
 
 /// Moves each tied tensor to the name under which `first` stores it.
-fn follow_ties(checkpoint: &mut Checkpoint, first: &Checkpoint) {
+fn follow_ties(checkpoint: &mut WeightsFile, first: &WeightsFile) {
     let own = checkpoint.aliases().map(|(alias, kept)| (kept.clone(), alias.clone()));
     let theirs = first.aliases().map(|(alias, kept)| (alias.clone(), kept.clone()));
     for (from, to) in Vec::from_iter(own.chain(theirs)) {

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use burn::tensor::{Device, Tensor, TensorData};
 
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::WeightsFile;
 use crate::error::Error;
 use crate::output::Sink;
 use crate::sidecar::Sidecar;
@@ -29,7 +29,7 @@ pub(crate) struct Momenta<'a> {
 impl<'a> Momenta<'a> {
     pub fn open(
         rule: &'a Nesterov,
-        model: &'a Checkpoint,
+        model: &'a WeightsFile,
         last: &Path,
         next: &'a Path,
     ) -> Result<Self, Error> {

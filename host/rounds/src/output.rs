@@ -12,7 +12,7 @@ use safetensors::Dtype;
 use serde::Serialize;
 use tempfile::NamedTempFile;
 
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::WeightsFile;
 use crate::error::{Error, Problem};
 use crate::header::LENGTH_BYTES;
 use crate::tensor::StoredTensor;
@@ -73,7 +73,7 @@ pub(crate) struct Output<'a> {
 
 impl<'a> Output<'a> {
     /// Starts a file with the metadata and the tensor layouts of `model`.
-    pub fn like(model: &'a Checkpoint, path: &'a Path) -> Result<Self, Error> {
+    pub fn like(model: &'a WeightsFile, path: &'a Path) -> Result<Self, Error> {
         Self::create(path, &model.metadata, &model.tensors, |tensor| Some(tensor.dtype))
     }
 

@@ -4,7 +4,7 @@
 
 use std::path::Path;
 
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::WeightsFile;
 use crate::difference::Packer;
 use crate::error::{Error, Problem};
 use crate::output::Sink;
@@ -19,7 +19,7 @@ pub(crate) struct Residuals<'a> {
 impl<'a> Residuals<'a> {
     /// `None` for a model that loses nothing.
     pub fn open(
-        model: &'a Checkpoint,
+        model: &'a WeightsFile,
         is_compressed: bool,
         last: &Path,
         next: &'a Path,

@@ -1,7 +1,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::WeightsFile;
 use crate::codec::Codec;
 use crate::difference::Update;
 use crate::divergence::{DivergenceCheck, Effort, Growth};
@@ -65,7 +65,7 @@ pub fn advance(
     rules: &Rules,
     next: &Model,
 ) -> Result<Advance, Error> {
-    let model = Checkpoint::open(&base.weights)?;
+    let model = WeightsFile::open(&base.weights)?;
     let results = Vec::from_iter(results.iter().map(|Contribution { checkpoint, weight }| {
         let applied = rules.codec.map(|codec| checkpoint.applied_to(&model, codec));
         Contribution { checkpoint: applied.unwrap_or_else(|| checkpoint.clone()), weight: *weight }
@@ -112,15 +112,15 @@ struct Pass<'a> {
     /// The place of each among all the round's results.
     indices: &'a [usize],
     /// The model before the round, with the initial values of frozen tensors that have changed.
-    before: Checkpoint,
+    before: WeightsFile,
     /// The tensors of the model after the round.
-    layout: Checkpoint,
+    layout: WeightsFile,
 }
 
 impl<'a> Pass<'a> {
     fn new(
-        model: &Checkpoint,
-        initial: Option<&Checkpoint>,
+        model: &WeightsFile,
+        initial: Option<&WeightsFile>,
         results: &[&Contribution],
         indices: &'a [usize],
     ) -> Self {
@@ -129,7 +129,7 @@ impl<'a> Pass<'a> {
             layout.add_missing(&result.checkpoint, |_| true);
         }
         // A worker that has not changed a frozen tensor still holds its initial value.
-        let completed = |checkpoint: &Checkpoint| {
+        let completed = |checkpoint: &WeightsFile| {
             let mut completed = checkpoint.clone();
             if let Some(initial) = initial {
                 completed.add_missing(initial, |name| layout.tensors.contains_key(name));
@@ -174,7 +174,7 @@ impl<'a> Pass<'a> {
         history.momenta.map_or(Ok(()), |it| it.files.commit())?;
         weights.commit()?;
         if let Some(update) = history.update {
-            update.commit(&Checkpoint::open(&next.weights)?)?;
+            update.commit(&WeightsFile::open(&next.weights)?)?;
         }
         Ok(growth)
     }
@@ -190,8 +190,8 @@ impl<'a> Pass<'a> {
 
 fn admit(
     result: &Contribution,
-    model: &Checkpoint,
-    known: &Checkpoint,
+    model: &WeightsFile,
+    known: &WeightsFile,
     frozen: &BTreeSet<String>,
 ) -> Result<(), Error> {
     result.check_weight()?;

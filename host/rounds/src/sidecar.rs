@@ -3,27 +3,27 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::WeightsFile;
 use crate::error::{Error, Problem};
 use crate::output::{Output, Sink};
 use crate::tensor::StoredTensor;
 
 /// The last round's file, if there was one, and this round's.
 pub(crate) struct Sidecar<'a> {
-    last: Option<Checkpoint>,
+    last: Option<WeightsFile>,
     next: Output<'a>,
 }
 
 impl<'a> Sidecar<'a> {
     /// For the tensors of `model` that are `wanted`.
     pub fn open(
-        model: &'a Checkpoint,
+        model: &'a WeightsFile,
         last: &Path,
         next: &'a Path,
         wanted: impl Fn(&StoredTensor) -> bool,
     ) -> Result<Self, Error> {
         let exists = last.try_exists().map_err(|error| Problem::Read(error).at(last))?;
-        let last = exists.then(|| Checkpoint::open(last)).transpose()?;
+        let last = exists.then(|| WeightsFile::open(last)).transpose()?;
         let dtype = |tensor: &StoredTensor| wanted(tensor).then(|| tensor.wide());
         Ok(Self { last, next: Output::create(next, &BTreeMap::new(), &model.tensors, dtype)? })
     }

@@ -38,7 +38,7 @@ pub(crate) enum Rule {
 
 /// How a tensor came from its worker.
 #[derive(Debug, Clone)]
-pub(crate) enum Carriage {
+pub(crate) enum Encoding {
     Whole,
     /// As word that the stored tensor still holds.
     Unchanged,
@@ -63,7 +63,7 @@ pub(crate) struct StoredTensor {
     pub shape: Vec<usize>,
     pub elements: u64,
     pub rule: Rule,
-    pub carriage: Carriage,
+    pub carriage: Encoding,
 }
 
 impl StoredTensor {
@@ -84,10 +84,10 @@ impl StoredTensor {
             _ => return Err(Problem::UnsupportedDtype(name, dtype).at(&source.path)),
         };
         let (source, start) = (Arc::clone(source), data_start + offset as u64);
-        Ok(Self { source, start, name, dtype, shape, elements, rule, carriage: Carriage::Whole })
+        Ok(Self { source, start, name, dtype, shape, elements, rule, carriage: Encoding::Whole })
     }
 
-    pub fn carried(&self, carriage: Carriage) -> Self {
+    pub fn carried(&self, carriage: Encoding) -> Self {
         Self { carriage, ..self.clone() }
     }
 
@@ -166,8 +166,8 @@ impl StoredTensor {
     /// Compares bytes with a tensor of the same layout.
     pub fn same_as(&self, other: &Self) -> Result<bool, Error> {
         match (&self.carriage, &other.carriage) {
-            (Carriage::Packed(_, own), Carriage::Packed(_, other)) => return own.same_as(other),
-            (Carriage::Packed(..), _) | (_, Carriage::Packed(..)) => return Ok(false),
+            (Encoding::Packed(_, own), Encoding::Packed(_, other)) => return own.same_as(other),
+            (Encoding::Packed(..), _) | (_, Encoding::Packed(..)) => return Ok(false),
             _ => {}
         }
         for chunk in self.chunks() {
@@ -194,7 +194,7 @@ pub(crate) trait Wide: Element + Float + Pod + From<f32> {
 
     fn read(tensor: &StoredTensor, chunk: Chunk) -> Result<Vec<Self>, Error> {
         let mut values = Self::read_stored(tensor, chunk)?;
-        if let Carriage::Packed(codec, bytes) = &tensor.carriage {
+        if let Encoding::Packed(codec, bytes) = &tensor.carriage {
             let len = codec.packed_bytes(chunk.len as u64) as usize;
             let packed = bytes.read(Chunk { first: codec.packed_bytes(chunk.first), len })?;
             for (value, difference) in values.iter_mut().zip(codec.unpack(&packed)) {

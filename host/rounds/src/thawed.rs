@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::WeightsFile;
 use crate::error::{Error, Problem};
 use crate::merge::Contribution;
 
@@ -19,18 +19,18 @@ impl FrozenTensors {
     /// The initial values, if some result holds a tensor that `model` lacks.
     pub(crate) fn open_if_needed(
         &self,
-        model: &Checkpoint,
+        model: &WeightsFile,
         results: &[Contribution],
-    ) -> Result<Option<Checkpoint>, Error> {
+    ) -> Result<Option<WeightsFile>, Error> {
         let mut names = results.iter().flat_map(|result| result.checkpoint.tensors.keys());
         let is_needed = names.any(|name| !model.tensors.contains_key(name));
-        self.initial.as_deref().filter(|_| is_needed).map(Checkpoint::open).transpose()
+        self.initial.as_deref().filter(|_| is_needed).map(WeightsFile::open).transpose()
     }
 }
 
-impl Checkpoint {
+impl WeightsFile {
     /// Checks that a worker's result has the tensors of `base`, and otherwise only `frozen` ones.
-    pub fn check_result(&self, base: &Checkpoint, frozen: &BTreeSet<String>) -> Result<(), Error> {
+    pub fn check_result(&self, base: &WeightsFile, frozen: &BTreeSet<String>) -> Result<(), Error> {
         for (name, expected) in &base.tensors {
             self.tensor(name)?.check_layout(expected.dtype, &expected.shape)?;
         }
@@ -42,7 +42,7 @@ impl Checkpoint {
     }
 
     /// Checks that the tensors which this has in common with `other` have the same layout.
-    pub(crate) fn check_common_tensors(&self, other: &Checkpoint) -> Result<(), Error> {
+    pub(crate) fn check_common_tensors(&self, other: &WeightsFile) -> Result<(), Error> {
         for (name, tensor) in &self.tensors {
             if let Some(expected) = other.tensors.get(name) {
                 tensor.check_layout(expected.dtype, &expected.shape)?;
@@ -52,7 +52,7 @@ impl Checkpoint {
     }
 
     /// Adds the `wanted` tensors of `source` that this lacks, with their aliases.
-    pub(crate) fn add_missing(&mut self, source: &Checkpoint, wanted: impl Fn(&String) -> bool) {
+    pub(crate) fn add_missing(&mut self, source: &WeightsFile, wanted: impl Fn(&String) -> bool) {
         let is_missing = |name: &String| wanted(name) && !self.tensors.contains_key(name);
         let aliases = Vec::from_iter(source.aliases().filter(|(_, kept)| is_missing(kept)));
         let tensors = Vec::from_iter(source.tensors.iter().filter(|(name, _)| is_missing(name)));

@@ -10,8 +10,8 @@ use tokio::{net::UnixStream, time::timeout};
 use crate::{
     StateFolder, environment_here,
     protocol::{
-        Configuration, Hello, History, JobStatus, MachineStatus, Memory, Quote, Reply, Request,
-        Selection, Teardown, Update, VERSION,
+        Configuration, Hello, History, JobStatus, MachineStatus, Quote, Reply, Request, Selection,
+        SessionCredentials, Teardown, Update, VERSION,
     },
     wire::Wire,
 };
@@ -52,7 +52,7 @@ impl Client {
         self.ask(Request::Configure(Box::new(configuration))).await
     }
 
-    pub async fn remember(&self, memory: Memory) -> Result<()> {
+    pub async fn remember(&self, memory: SessionCredentials) -> Result<()> {
         self.ask(Request::Remember(memory)).await
     }
 
@@ -61,7 +61,7 @@ impl Client {
         self.ask(Request::Submit(submissions, environment_here().into())).await
     }
 
-    pub async fn resume(&self, ids: Vec<JobId>, memory: Memory) -> Result<()> {
+    pub async fn resume(&self, ids: Vec<JobId>, memory: SessionCredentials) -> Result<()> {
         self.ask(Request::Resume(ids, memory)).await
     }
 
@@ -111,7 +111,7 @@ impl Client {
     }
 
     /// Makes the holder leave, and takes what it knew.
-    pub async fn take_over(&self) -> Result<Memory> {
+    pub async fn take_over(&self) -> Result<SessionCredentials> {
         self.ask(Request::Yield).await
     }
 

@@ -3,17 +3,17 @@
 use std::{path::PathBuf, sync::Arc, thread};
 
 use anyhow::{Result, anyhow};
-use schedhost_core::{CloudCall, CloudReply, CloudSpec, Fault, PluginRef, access::Outside};
+use schedhost_core::{CloudCall, CloudReply, CloudSpec, Fault, PluginRef, access::CloudIo};
 use schedhost_fleet::Variables;
 use schedhost_provision::{Consent, Exposure, Gateway, Grant, Places};
-use schedhost_sandbox::{Cloud, Particulars, Plugin, Terms};
+use schedhost_sandbox::{CallParams, Cloud, Plugin, Terms};
 use tokio::sync::oneshot;
 
 use crate::Plugins;
 
 /// Who rents: one state folder.
 #[derive(Clone, Debug)]
-pub struct Tenant {
+pub struct RenterIdentity {
     /// For `{project}`: `schedhost-`, then lower-case letters, digits and hyphens.
     pub project: String,
     /// Where the folder for `{files}` is made, if the adapter has any.
@@ -37,7 +37,7 @@ impl Adapter {
     pub fn open(
         plugins: &Plugins,
         spec: &CloudSpec,
-        Tenant { project, scratch, public_key }: Tenant,
+        RenterIdentity { project, scratch, public_key }: RenterIdentity,
         environment: Arc<Variables>,
     ) -> Result<Self> {
         let reference = spec.plugin.clone();
@@ -59,7 +59,7 @@ impl Adapter {
     }
 
     /// Its access to the provider, for a caller that runs the plugin itself.
-    pub fn outside(&self) -> Arc<dyn Outside> {
+    pub fn cloud_io(&self) -> Arc<dyn CloudIo> {
         self.0.gateway.clone()
     }
 
@@ -103,10 +103,10 @@ impl Adapter {
 
 impl Parts {
     fn call(&self, call: &CloudCall) -> Result<CloudReply, Fault> {
-        let mut particulars = Particulars {
+        let mut particulars = CallParams {
             now: crate::now(),
             public_key: self.public_key.clone(),
-            ..Particulars::default()
+            ..CallParams::default()
         };
         if let CloudCall::Create(purchase) = call {
             particulars.request_id = request_id(&purchase.label);

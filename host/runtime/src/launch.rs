@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, sync::Arc};
 use anyhow::{Context, Result};
 use itertools::Itertools;
 use schedhost_core::{
-    Allocation, Bulletin, Input, JobSpec, MemberId, OutsideJob, Plan, PlannedProcess, Role, Seat,
-    Timestamp, WHOLE,
+    Allocation, ExternalJob, ExternalJobEvent, Input, JobSpec, MemberAllocation, MemberId, Plan,
+    PlannedProcess, Role, Timestamp, WHOLE,
 };
 use schedhost_fleet::{Logs, Machine, Peer, ScriptFile, Workspace, check_peers};
 use schedhost_sandbox::{Delegator, Launcher};
@@ -31,9 +31,10 @@ pub fn plan(plugins: &Plugins, mut allocation: Allocation, run_id: &str) -> Resu
     if seats.iter().chain(&*peers).map(|seat| &seat.placement.machine).all_equal() {
         // A member that comes later may be elsewhere, and must be told the same addresses.
         let may_spread = spec.takes_late_members() && spec.local_sgd.is_none();
-        for Seat { site, .. } in seats.iter_mut().chain(peers) {
-            if !may_spread || site.address.is_none() {
-                (site.address, site.interface) = (Some("127.0.0.1".into()), None);
+        for MemberAllocation { workspace_info, .. } in seats.iter_mut().chain(peers) {
+            if !may_spread || workspace_info.address.is_none() {
+                (workspace_info.address, workspace_info.interface) =
+                    (Some("127.0.0.1".into()), None);
             }
         }
     }
@@ -93,7 +94,7 @@ pub fn hand_over(
     plugins: &Plugins,
     allocation: &Allocation,
     run_id: &str,
-) -> Result<(Plan, OutsideJob)> {
+) -> Result<(Plan, ExternalJob)> {
     let (nodes, handover) = (allocation.on_nodes(run_id), allocation.handover(run_id));
     let (mut plan, name) = (plan(plugins, nodes.clone(), run_id)?, handover.name.clone());
     let wrapped = allocation.wrap(plan.clone());
@@ -106,7 +107,7 @@ pub fn hand_over(
         // They belong on its node, and would be run on the machine.
         (process.signal, process.clean_up) = (None, None);
     }
-    Ok((plan, OutsideJob { name, commands, ..OutsideJob::default() }))
+    Ok((plan, ExternalJob { name, commands, ..ExternalJob::default() }))
 }
 
 /// A fresh instance of a delegated job's last launcher.
@@ -124,7 +125,9 @@ pub(crate) async fn plan_outside(
     let (plugins, run_id) = (services.plugins.clone(), run_id(services, &allocation, submitted));
     let planned = tokio::task::spawn_blocking(move || hand_over(&plugins, &allocation, &run_id));
     match async { planned.await? }.await {
-        Ok((plan, outside)) => Input::Outside(member, Bulletin::Planned(plan, outside.into())),
+        Ok((plan, outside)) => {
+            Input::External(member, ExternalJobEvent::Planned(plan, outside.into()))
+        }
         Err(error) => Input::Planned(vec![member], Err(format!("{error:#}"))),
     }
 }
@@ -152,13 +155,15 @@ pub(crate) async fn plan_and_check(
     for (name, machine) in machines {
         if let Some(seat) = seats.iter().find(|seat| seat.placement.machine == name)
             && let (Some(address), Some(&port)) =
-                (seat.site.address.clone(), seat.site.ports.last())
+                (seat.workspace_info.address.clone(), seat.workspace_info.ports.last())
         {
             let logs = Logs::at(
                 &services.state.job(seat.member.job).member_logs(seat.member).join("peers"),
             );
             peers.push(Peer {
-                workspace: Workspace::open(machine, seat.member, submitted).await.at(&seat.site),
+                workspace: Workspace::open(machine, seat.member, submitted)
+                    .await
+                    .at(&seat.workspace_info),
                 address,
                 port,
                 logs,

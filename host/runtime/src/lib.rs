@@ -1,12 +1,12 @@
 //! Carries out the core's actions, and serves the control socket. It decides nothing.
 //!
-//! Whoever has a state folder's lock is its [`Holder`] and runs the scheduler. Every command,
+//! Whoever has a state folder's lock is its [`Daemon`] and runs the scheduler. Every command,
 //! the holder's own included, talks to that through a [`Client`].
 
 mod client;
 mod cloud;
+mod daemon;
 mod engine;
-mod holder;
 mod launch;
 mod member;
 mod meter;
@@ -24,12 +24,12 @@ mod wire;
 use std::time::SystemTime;
 
 pub use client::{Client, Closed, Updates};
-pub use cloud::{Adapter, Tenant};
+pub use cloud::{Adapter, RenterIdentity};
+pub use daemon::{Daemon, DaemonMode, ShutdownOutcome, is_disk_full};
 pub use engine::environment_here;
-pub use holder::{Departure, Holder, Tenure, is_disk_full};
 pub use launch::{hand_over, plan};
 pub use meter::{Curves, curves};
-pub use owner::Owner;
+pub use owner::LabelPrefix;
 pub use plugins::{Plugins, sandbox};
 pub use query::Records;
 use schedhost_core::Timestamp;

@@ -15,7 +15,7 @@ use anyhow::{Context, Result};
 use growth::{Streak, StreakFiles};
 use schedhost_core::{Base, Compression, Job, MemberId, OuterStep, State};
 use schedhost_rounds::{
-    Checkpoint, Codec, Contribution, DivergenceCheck, FrozenTensors, Model, Nesterov, Rules,
+    Codec, Contribution, DivergenceCheck, FrozenTensors, Model, Nesterov, Rules, WeightsFile,
 };
 
 #[derive(Clone)]
@@ -98,7 +98,7 @@ impl Models {
     ) -> Result<Averaged> {
         let open = |&(member, samples): &(MemberId, u64)| {
             Ok(Contribution {
-                checkpoint: Checkpoint::open(&self.of(member, "result"))?,
+                checkpoint: WeightsFile::open(&self.of(member, "result"))?,
                 weight: samples as f64,
             })
         };
@@ -191,7 +191,7 @@ impl Models {
 
     fn save_weights(&self, weights: PathBuf, path: &Path) -> Result<()> {
         let parts = [weights].into_iter().chain(self.frozen());
-        let parts = parts.map(|part| Checkpoint::open(&part)).collect::<Result<Vec<_>, _>>()?;
+        let parts = parts.map(|part| WeightsFile::open(&part)).collect::<Result<Vec<_>, _>>()?;
         schedhost_rounds::combine(&parts, path).context("saving the model failed")
     }
 }

@@ -12,9 +12,9 @@ const VARIABLE: &str = "SCHEDHOST_OWNER";
 /// Tells one person's machines from a colleague's on the same account. It is kept outside any
 /// state folder, so that they can be found when that is gone.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Owner(String);
+pub struct LabelPrefix(String);
 
-impl Owner {
+impl LabelPrefix {
     /// This user, who is given an id the first time.
     pub fn current() -> Result<Self> {
         if let Some(given) = env::var(VARIABLE).ok().filter(|given| !given.is_empty()) {
@@ -47,7 +47,7 @@ impl Owner {
     }
 }
 
-impl FromStr for Owner {
+impl FromStr for LabelPrefix {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
@@ -60,7 +60,7 @@ impl FromStr for Owner {
     }
 }
 
-impl fmt::Display for Owner {
+impl fmt::Display for LabelPrefix {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
     }

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, anyhow};
 use schedhost_core::PluginRef;
 use schedhost_sandbox::{Limits, Plugin, Sandbox};
-use schedhost_snapshot::Vault;
+use schedhost_snapshot::BlobStore;
 
 use crate::cache_folder;
 
@@ -32,7 +32,7 @@ pub fn sandbox() -> Result<Sandbox> {
 #[derive(Clone)]
 pub struct Plugins {
     sandbox: Sandbox,
-    vault: Vault,
+    blob_store: BlobStore,
     loaded: Arc<Mutex<HashMap<Key, Plugin>>>,
 }
 
@@ -42,14 +42,14 @@ impl Plugins {
         COMPILER.set(program).ok();
     }
 
-    pub fn new(vault: Vault) -> Result<Self> {
-        Ok(Self { sandbox: sandbox()?, vault, loaded: Arc::default() })
+    pub fn new(blob_store: BlobStore) -> Result<Self> {
+        Ok(Self { sandbox: sandbox()?, blob_store, loaded: Arc::default() })
     }
 
     /// Compiles a plugin file, and keeps a copy so that jobs do not depend on the file's staying.
     pub fn import(&self, name: &str, bytes: &[u8]) -> Result<PluginRef> {
         let plugin = self.sandbox.load(name, bytes)?;
-        let blob = Some(self.vault.put(bytes)?);
+        let blob = Some(self.blob_store.put(bytes)?);
         self.loaded
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
@@ -65,7 +65,7 @@ impl Plugins {
             return Ok(plugin.clone());
         }
         let plugin = match blob {
-            Some(blob) => self.sandbox.load(name, &self.vault.get(blob)?)?,
+            Some(blob) => self.sandbox.load(name, &self.blob_store.get(blob)?)?,
             None => {
                 let bytes = schedhost_sandbox::builtin(name)
                     .with_context(|| format!("{name} is no built-in plugin"))?;

@@ -29,9 +29,9 @@ pub(crate) enum Request {
     /// Never answered. While it is open, a background holder stays.
     Attend,
     Configure(Box<Configuration>),
-    Remember(Memory),
+    Remember(SessionCredentials),
     Submit(Vec<Submission>, Arc<Variables>),
-    Resume(Vec<JobId>, Memory),
+    Resume(Vec<JobId>, SessionCredentials),
     Signal(Vec<JobId>, Signal, String),
     Jobs(Selection),
     History(JobId),
@@ -46,7 +46,7 @@ pub(crate) enum Request {
     /// Replaces the policy of this plugin's kind.
     Swap(PluginRef),
     Stop,
-    /// Asks the holder to leave, and to pass on its [`Memory`].
+    /// Asks the holder to leave, and to pass on its [`SessionCredentials`].
     Yield,
 }
 
@@ -92,7 +92,7 @@ pub struct Quote {
 
 /// What a scheduler knows that is never written down.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Memory {
+pub struct SessionCredentials {
     pub submitters: Vec<Submitter>,
     /// By machine.
     pub passwords: BTreeMap<String, String>,

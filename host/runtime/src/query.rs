@@ -28,7 +28,7 @@ impl Records {
     pub fn rule_out(state: &StateFolder, _: &Lock, selection: &Selection) -> bool {
         selection.names.is_empty()
             && selection.scope == Scope::Unended
-            && Store::is_settled(&state.database())
+            && Store::is_finalized(&state.database())
     }
 
     pub fn close(self) {

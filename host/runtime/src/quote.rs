@@ -8,12 +8,12 @@ use schedhost_core::{
     Accounts, Budget, CloudCall, CloudReply, CloudRequest, Fault, Input, JobSpec, PluginRef,
     Scheduler, Submission,
 };
-use schedhost_sandbox::Buyer;
+use schedhost_sandbox::AcquisitionPlugin;
 use tokio::{task::block_in_place, time::sleep};
 
 use crate::{
     Plugins,
-    engine::{Adviser, Cloud},
+    engine::{Cloud, Policy},
     now,
     protocol::Quote,
 };
@@ -40,8 +40,8 @@ impl Quoter {
         let ids = scheduler.submit(vec![submission], |_| None);
 
         let start =
-            |scheduler| Adviser::start(&plugins.load(&self.policy)?, &self.policy, scheduler);
-        let mut buyer: Buyer = block_in_place(|| start(&mut scheduler))?;
+            |scheduler| Policy::start(&plugins.load(&self.policy)?, &self.policy, scheduler);
+        let mut buyer: AcquisitionPlugin = block_in_place(|| start(&mut scheduler))?;
         let (mut rentals, mut obstacles) = (BTreeMap::new(), BTreeMap::new());
         let mut busy_clouds = BTreeMap::<String, String>::new();
         loop {

@@ -21,7 +21,7 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
-    Records, Tenure,
+    DaemonMode, Records,
     engine::{Engine, Services},
     protocol::{Hello, JobStatus, Reply, Request, Selection, VERSION},
     wire::Wire,
@@ -34,7 +34,7 @@ const SIGNAL_PATIENCE: Duration = Duration::from_secs(30);
 
 pub(crate) struct Server {
     services: Arc<Services>,
-    tenure: Tenure,
+    daemon_mode: DaemonMode,
     pub clients: watch::Sender<usize>,
     connections: TaskTracker,
     leave: CancellationToken,
@@ -44,10 +44,14 @@ pub(crate) struct Server {
 }
 
 impl Server {
-    pub fn new(services: Arc<Services>, tenure: Tenure, leave: CancellationToken) -> Arc<Self> {
+    pub fn new(
+        services: Arc<Services>,
+        daemon_mode: DaemonMode,
+        leave: CancellationToken,
+    ) -> Arc<Self> {
         Arc::new(Self {
             services,
-            tenure,
+            daemon_mode,
             leave,
             clients: watch::Sender::new(0),
             connections: TaskTracker::new(),
@@ -155,7 +159,7 @@ impl Server {
             Request::Stop => {
                 self.relieve(wire, |engine| engine.halt("the scheduler was stopped".into())).await
             }
-            Request::Yield if self.tenure == Tenure::Serving => {
+            Request::Yield if self.daemon_mode == DaemonMode::Serving => {
                 let refusal = anyhow!(
                     "process {} is serving already; `schedhost stop` ends it",
                     std::process::id()

@@ -19,7 +19,7 @@ use anyhow::{Context, Result};
 pub use recovery::{Orphan, orphans};
 use schedhost_core::{Job, JobId, MemberId, Rental};
 use schedhost_fleet::Logs;
-use schedhost_snapshot::Vault;
+use schedhost_snapshot::BlobStore;
 use schedhost_ssh::Rented;
 use schedhost_store::{Store, settings::INSTALLATION};
 
@@ -184,13 +184,13 @@ impl StateFolder {
         self.path.join("db")
     }
 
-    pub fn vault(&self) -> Result<Vault> {
+    pub fn blob_store(&self) -> Result<BlobStore> {
         self.create()?;
-        self.open_vault()
+        self.open_blob_store()
     }
 
-    fn open_vault(&self) -> Result<Vault> {
-        Ok(Vault::open(&self.path.join("snapshots"))?)
+    fn open_blob_store(&self) -> Result<BlobStore> {
+        Ok(BlobStore::open(&self.path.join("snapshots"))?)
     }
 
     /// What is needed to reach rented machines.

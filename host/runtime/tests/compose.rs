@@ -16,8 +16,8 @@ use schedhost_core::{
     PluginRef, Purchase, Query,
 };
 use schedhost_fleet::Variables;
-use schedhost_runtime::{Adapter, Plugins, Tenant};
-use schedhost_snapshot::Vault;
+use schedhost_runtime::{Adapter, Plugins, RenterIdentity};
+use schedhost_snapshot::BlobStore;
 use schedhost_test_support::{
     docker::{self, BASE_IMAGE, Project, docker},
     http::{Server, reply},
@@ -30,7 +30,7 @@ const SUITE: &str = "the Compose adapter";
 /// Shared, so that the adapter is compiled once. Nothing is put in its vault.
 static PLUGINS: LazyLock<Plugins> = LazyLock::new(|| {
     let folder = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("empty-vault");
-    Plugins::new(Vault::open(&folder).unwrap()).unwrap()
+    Plugins::new(BlobStore::open(&folder).unwrap()).unwrap()
 });
 
 #[derive(Clone, Copy)]
@@ -91,8 +91,11 @@ impl Site {
         let (folder, rules) = (self.path("code"), CloudRules::default());
         let spec = CloudSpec { plugin, allow: Vec::new(), credential: None, folder, rules };
         let public_key = sshd::public_key(&self.path("key"));
-        let tenant =
-            Tenant { project: self.project.0.clone(), scratch: self.path("scratch"), public_key };
+        let tenant = RenterIdentity {
+            project: self.project.0.clone(),
+            scratch: self.path("scratch"),
+            public_key,
+        };
         Adapter::open(&PLUGINS, &spec, tenant, Arc::new(self.environment.clone())).unwrap()
     }
 

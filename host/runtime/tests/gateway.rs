@@ -8,8 +8,8 @@ use schedhost_core::{
     CloudCall, CloudReply, CloudRules, CloudSpec, Fault, Offer, Purchase, Timestamp,
     access::{Credential, Scheme, Source},
 };
-use schedhost_runtime::{Adapter, Plugins, Tenant};
-use schedhost_snapshot::Vault;
+use schedhost_runtime::{Adapter, Plugins, RenterIdentity};
+use schedhost_snapshot::BlobStore;
 use schedhost_test_support::http::{Server, reply};
 
 const NOSY: &[u8] = include_bytes!("../../../plugins/fixtures/nosy.wasm");
@@ -17,7 +17,7 @@ const KEY: &str = "0c9f2e71-the-account-key";
 
 fn open(server: &Server, edit: impl FnOnce(&mut CloudSpec)) -> Result<Adapter> {
     let folder = tempfile::tempdir()?;
-    let plugins = Plugins::new(Vault::open(folder.path())?)?;
+    let plugins = Plugins::new(BlobStore::open(folder.path())?)?;
     let mut plugin = plugins.import("nosy.wasm", NOSY)?;
     plugin.settings.insert("endpoint".into(), server.origin().into());
     let mut spec = CloudSpec {
@@ -37,7 +37,7 @@ fn open(server: &Server, edit: impl FnOnce(&mut CloudSpec)) -> Result<Adapter> {
     Adapter::open(
         &plugins,
         &spec,
-        Tenant { project, scratch, public_key: String::new() },
+        RenterIdentity { project, scratch, public_key: String::new() },
         environment,
     )
 }

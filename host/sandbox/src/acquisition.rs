@@ -1,8 +1,8 @@
 //! Acquisition policies.
 
 use schedhost_core::{
-    Allowance, Cause, Demand, Funds, JobId, Lot, Move, RentalId, RentalStage, RentalView, Tidings,
-    Timestamp,
+    AcquisitionChange, AcquisitionDecision, Allowance, Cause, CloudOffer, Demand, JobId,
+    RemainingBudget, RentalId, RentalStage, RentalView, Timestamp,
 };
 use serde_json::{Map, Value};
 
@@ -14,12 +14,12 @@ use crate::{
 };
 
 /// A running acquisition policy. After an error, start another and tell it everything.
-pub struct Buyer {
+pub struct AcquisitionPlugin {
     guest: Guest<wit::AcquisitionPlugin>,
     catalogue: Catalogue<Demand>,
 }
 
-impl Buyer {
+impl AcquisitionPlugin {
     pub fn start(plugin: &Plugin, settings: &Map<String, Value>) -> Result<Self, Error> {
         Ok(Self { guest: Guest::start(plugin, settings)?, catalogue: Catalogue::new() })
     }
@@ -27,9 +27,9 @@ impl Buyer {
     pub fn decide(
         &mut self,
         now: Timestamp,
-        funds: Funds,
-        tidings: &[Tidings],
-    ) -> Result<Vec<Move>, Error> {
+        funds: RemainingBudget,
+        tidings: &[AcquisitionChange],
+    ) -> Result<Vec<AcquisitionDecision>, Error> {
         let retold = self.catalogue.update(|it| tidings.iter().for_each(|news| note(it, news)));
         let changes: Vec<_> = (tidings.iter().map(|news| self.change(news)))
             .chain(retold.iter().map(|demand| wit::Change::Job(self.job(demand))))
@@ -40,19 +40,21 @@ impl Buyer {
         Ok(answers.into_iter().map(decision).collect())
     }
 
-    fn change(&self, news: &Tidings) -> wit::Change {
+    fn change(&self, news: &AcquisitionChange) -> wit::Change {
         match news {
-            Tidings::Job(demand) => wit::Change::Job(self.job(demand)),
-            Tidings::JobGone(id) => wit::Change::JobGone(id.0),
-            Tidings::Machine(view) => wit::Change::Machine(machine(view)),
-            Tidings::MachineGone(name) => wit::Change::MachineGone(name.clone()),
-            Tidings::Stock { market, lots, at } => wit::Change::Stock(wit::Stock {
-                market: *market,
-                lots: lots.iter().map(lot).collect(),
-                at: at.0,
-            }),
-            Tidings::Rental(view) => wit::Change::Rental(rental(view)),
-            Tidings::RentalGone(id, why) => {
+            AcquisitionChange::Job(demand) => wit::Change::Job(self.job(demand)),
+            AcquisitionChange::JobGone(id) => wit::Change::JobGone(id.0),
+            AcquisitionChange::Machine(view) => wit::Change::Machine(machine(view)),
+            AcquisitionChange::MachineGone(name) => wit::Change::MachineGone(name.clone()),
+            AcquisitionChange::Stock { market, cloud_offers, at } => {
+                wit::Change::Stock(wit::Stock {
+                    market: *market,
+                    lots: cloud_offers.iter().map(cloud_offer).collect(),
+                    at: at.0,
+                })
+            }
+            AcquisitionChange::Rental(view) => wit::Change::Rental(rental(view)),
+            AcquisitionChange::RentalGone(id, why) => {
                 wit::Change::RentalGone(wit::Outcome { rental: id.0, cause: cause(*why) })
             }
         }
@@ -83,36 +85,38 @@ impl Buyer {
     }
 }
 
-fn note(catalogue: &mut Catalogue<Demand>, news: &Tidings) {
+fn note(catalogue: &mut Catalogue<Demand>, news: &AcquisitionChange) {
     match news {
-        Tidings::Job(demand) => catalogue.note(demand.job.id, &demand.job.spec, demand),
-        Tidings::JobGone(id) => catalogue.forget(*id),
-        Tidings::Machine(machine) => catalogue.models.learn_from(machine),
-        Tidings::Rental(view) => catalogue.models.learn_from(&view.room),
-        Tidings::Stock { lots, .. } => {
-            for Lot { offer, .. } in lots.iter() {
+        AcquisitionChange::Job(demand) => catalogue.note(demand.job.id, &demand.job.spec, demand),
+        AcquisitionChange::JobGone(id) => catalogue.forget(*id),
+        AcquisitionChange::Machine(machine) => catalogue.models.learn_from(machine),
+        AcquisitionChange::Rental(view) => catalogue.models.learn_from(&view.room),
+        AcquisitionChange::Stock { cloud_offers, .. } => {
+            for CloudOffer { offer, .. } in cloud_offers.iter() {
                 catalogue.models.learn(&offer.gpu_model, offer.vram_mib);
             }
         }
-        Tidings::MachineGone(_) | Tidings::RentalGone(..) => {}
+        AcquisitionChange::MachineGone(_) | AcquisitionChange::RentalGone(..) => {}
     }
 }
 
-fn budget(Funds { dollars, now, at_best }: Funds) -> wit::Budget {
+fn budget(RemainingBudget { dollars, now, at_best }: RemainingBudget) -> wit::Budget {
     let allowance = |Allowance { per_hour, machines }| wit::Allowance { per_hour, machines };
     wit::Budget { dollars, now: allowance(now), at_best: allowance(at_best) }
 }
 
-fn lot(Lot { cloud, offer }: &Lot) -> wit::Lot {
+fn cloud_offer(CloudOffer { cloud, offer }: &CloudOffer) -> wit::Lot {
     wit::Lot { cloud: cloud.clone(), offer: offer.into() }
 }
 
 fn rental(RentalView { rental, markets, room }: &RentalView) -> wit::Rental {
     use RentalStage::{Draining, Ended, Ordering, Ready, Releasing, Starting, Stopped};
-    let tenants = rental.tenants().map(|stay| wit::Tenant { job: stay.job.0, slot: stay.slot });
+    let current_assignments = rental
+        .current_assignments()
+        .map(|assignment| wit::Tenant { job: assignment.job.0, slot: assignment.slot });
     wit::Rental {
         id: rental.id.0,
-        lot: lot(&rental.lot),
+        lot: cloud_offer(&rental.cloud_offer),
         price: rental.price,
         stage: match rental.stage {
             Ordering | Starting | Stopped => wit::Stage::Pending,
@@ -122,7 +126,7 @@ fn rental(RentalView { rental, markets, room }: &RentalView) -> wit::Rental {
         ordered: rental.times.ordered.0,
         ready_at: rental.times.ready.map(|time| time.0),
         expiry: rental.lease.map(|lease| lease.wind_down.0),
-        tenants: tenants.collect(),
+        tenants: current_assignments.collect(),
         idle_since: rental.idle_since().map(|time| time.0),
         markets: markets.clone(),
         room: machine(room),
@@ -140,20 +144,28 @@ fn cause(cause: Cause) -> wit::Cause {
     }
 }
 
-fn decision(answer: wit::Decision) -> Move {
+fn decision(answer: wit::Decision) -> AcquisitionDecision {
     use wit::{Assign, Decision, Rent};
     match answer {
-        Decision::Search(market) => Move::Search(market),
-        Decision::Rent(Rent { cloud, offer, job, slots, bid }) => {
-            Move::Rent { cloud: tame(&cloud), offer: tame(&offer), job: JobId(job), slots, bid }
-        }
+        Decision::Search(market) => AcquisitionDecision::Search(market),
+        Decision::Rent(Rent { cloud, offer, job, slots, bid }) => AcquisitionDecision::Rent {
+            cloud: tame(&cloud),
+            offer: tame(&offer),
+            job: JobId(job),
+            slots,
+            bid,
+        },
         Decision::Assign(Assign { rental, job, slots }) => {
-            Move::Assign { rental: RentalId(rental), job: JobId(job), slots }
+            AcquisitionDecision::Assign { rental: RentalId(rental), job: JobId(job), slots }
         }
-        Decision::Release(rental) => Move::Release(RentalId(rental)),
-        Decision::Explain(Remark { job, text }) => Move::Explain(JobId(job), tame(&text)),
-        Decision::Warn(Remark { job, text }) => Move::Warn(JobId(job), tame(&text)),
-        Decision::GiveUp(Remark { job, text }) => Move::GiveUp(JobId(job), tame(&text)),
-        Decision::WakeAt(time) => Move::WakeAt(Timestamp(time)),
+        Decision::Release(rental) => AcquisitionDecision::Release(RentalId(rental)),
+        Decision::Explain(Remark { job, text }) => {
+            AcquisitionDecision::Explain(JobId(job), tame(&text))
+        }
+        Decision::Warn(Remark { job, text }) => AcquisitionDecision::Warn(JobId(job), tame(&text)),
+        Decision::GiveUp(Remark { job, text }) => {
+            AcquisitionDecision::GiveUp(JobId(job), tame(&text))
+        }
+        Decision::WakeAt(time) => AcquisitionDecision::WakeAt(Timestamp(time)),
     }
 }

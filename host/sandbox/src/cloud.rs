@@ -7,10 +7,10 @@ use std::{sync::Arc, time::Duration};
 
 use schedhost_core::{
     CloudCall, CloudReply, Fault, Purchase, Query, Timestamp,
-    access::{Access, Outside},
+    access::{Access, CloudIo},
 };
 use serde_json::{Map, Value};
-pub(crate) use visit::{Overdue, Visit};
+pub(crate) use visit::{CallState, TimedOut};
 
 use crate::{Error, Plugin, Problem, bindings::cloud as wit, guest::Guest};
 
@@ -34,7 +34,7 @@ pub struct Terms {
 
 /// What the host adds to a [`CloudCall`].
 #[derive(Clone, Debug, Default)]
-pub struct Particulars {
+pub struct CallParams {
     pub now: Timestamp,
     pub public_key: String,
     /// For `Create` alone, as is the watchdog.
@@ -81,13 +81,13 @@ impl Cloud {
     /// Gives the adapter's answer, checked. One instance serves one call.
     pub fn call(
         mut self,
-        outside: Arc<dyn Outside>,
+        cloud_io: Arc<dyn CloudIo>,
         call: &CloudCall,
-        particulars: &Particulars,
+        particulars: &CallParams,
     ) -> Result<Result<CloudReply, Fault>, Breakdown> {
         let usual = if matches!(call, CloudCall::Create(_)) { CREATE_TIME } else { CALL_TIME };
         let own_time = self.guest.plugin.limits.call_time;
-        let visit = Visit::new(outside, own_time, self.wall_time.unwrap_or(usual));
+        let visit = CallState::new(cloud_io, own_time, self.wall_time.unwrap_or(usual));
         let mut has_sent = false;
         let answer = self.guest.call(|world, store| {
             visit.begin(store);
@@ -111,7 +111,7 @@ fn ask(
     cloud: &wit::Guest,
     store: &mut wasmtime::Store<crate::guest::Context>,
     call: &CloudCall,
-    particulars: &Particulars,
+    particulars: &CallParams,
 ) -> wasmtime::Result<Answer> {
     let instance = |given| answers::instance(given).map(Box::new).map(CloudReply::Instance);
     let done = |()| Ok(CloudReply::Done);
@@ -135,8 +135,15 @@ fn ask(
 }
 
 fn query(query: &Query) -> wit::Query {
-    let Query { needs, wish, min_reliability, min_bandwidth, inbound_gb, outbound_gb, machines } =
-        query;
+    let Query {
+        needs,
+        requirements,
+        min_reliability,
+        min_bandwidth,
+        inbound_gb,
+        outbound_gb,
+        machines,
+    } = query;
     let figures = [
         ("inbound-gb", *inbound_gb),
         ("outbound-gb", *outbound_gb),
@@ -149,17 +156,17 @@ fn query(query: &Query) -> wit::Query {
         gpus: needs.gpus,
         gpu_model: needs.gpu_model.clone(),
         vram_mib: needs.vram_mib,
-        disk_gb: wish.disk_gb,
-        cuda: wish.cuda,
-        spot: wish.spot,
-        max_price: wish.max_price,
+        disk_gb: requirements.disk_gb,
+        cuda: requirements.cuda,
+        spot: requirements.spot,
+        max_price: requirements.max_price,
         min_reliability: *min_reliability,
         min_bandwidth: *min_bandwidth,
         labels: figures.map(|(name, figure)| (name.into(), figure.to_string())).collect(),
     }
 }
 
-fn order(purchase: &Purchase, particulars: &Particulars) -> wit::Order {
+fn order(purchase: &Purchase, particulars: &CallParams) -> wit::Order {
     wit::Order {
         offer: (&purchase.offer).into(),
         label: purchase.label.clone(),

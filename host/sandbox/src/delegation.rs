@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use schedhost_core::{
-    Allocation, CommandOutput, Commands, Handover, OutsidePhase, OutsideStatus, Plan, Receipt,
+    Allocation, CommandOutput, Commands, ExternalPhase, ExternalStatus, Handover, Plan, Receipt,
     one_line,
 };
 use serde_json::{Map, Value};
@@ -81,26 +81,26 @@ impl Delegator {
         &mut self,
         name: &str,
         output: CommandOutput,
-    ) -> Result<Result<OutsideStatus, String>, Error> {
+    ) -> Result<Result<ExternalStatus, String>, Error> {
         let output = output.into();
         let answer =
             self.0.call(|world, store| api(world).call_read_status(store, name, &output))?;
-        Ok(answer.map_err(|why| tame(&why)).map(|status| OutsideStatus {
+        Ok(answer.map_err(|why| tame(&why)).map(|status| ExternalStatus {
             phase: match status.phase {
-                wit::Phase::Waiting => OutsidePhase::Waiting,
-                wit::Phase::Running => OutsidePhase::Running,
-                wit::Phase::Succeeded => OutsidePhase::Succeeded,
-                wit::Phase::Failed => OutsidePhase::Failed,
-                wit::Phase::Cancelled => OutsidePhase::Cancelled,
-                wit::Phase::Preempted => OutsidePhase::Preempted,
-                wit::Phase::Absent => OutsidePhase::Absent,
+                wit::Phase::Waiting => ExternalPhase::Waiting,
+                wit::Phase::Running => ExternalPhase::Running,
+                wit::Phase::Succeeded => ExternalPhase::Succeeded,
+                wit::Phase::Failed => ExternalPhase::Failed,
+                wit::Phase::Cancelled => ExternalPhase::Cancelled,
+                wit::Phase::Preempted => ExternalPhase::Preempted,
+                wit::Phase::Absent => ExternalPhase::Absent,
             },
             detail: tame(&status.detail),
             id: id(status.id),
             // Only a failure's code says anything, and 0 is not one.
             exit_code: status.exit_code.filter(|&it| it != 0 && status.phase == wit::Phase::Failed),
             ran: status.ran.map(Duration::from_millis),
-            ..OutsideStatus::default()
+            ..ExternalStatus::default()
         }))
     }
 

@@ -6,7 +6,7 @@ use wasmtime::{ResourceLimiter, Store, Trap, component::Instance};
 use crate::{
     Error, Kind, Plugin, Problem,
     bindings::{self, log},
-    cloud::{Overdue, Visit},
+    cloud::{CallState, TimedOut},
     journal::Journal,
     loader::TICK,
     wasi::Wasi,
@@ -145,12 +145,12 @@ fn limited<T>(
 ) -> Result<T, Error> {
     store.set_epoch_deadline(plugin.limits.call_time.div_duration_f64(TICK) as u64 + 1);
     let outcome = call(store);
-    let last_words = store.data_mut().journal.end_call();
+    let error_line = store.data_mut().journal.end_call();
     outcome.map_err(|error| {
         let cause = error.root_cause().to_string();
         plugin.error(if error.downcast_ref::<Trap>() == Some(&Trap::Interrupt) {
             Problem::Timeout(plugin.limits.call_time)
-        } else if let Some(Overdue(limit)) = error.downcast_ref() {
+        } else if let Some(TimedOut(limit)) = error.downcast_ref() {
             Problem::Timeout(*limit)
         } else if error.is::<MemoryExhausted>() {
             Problem::OutOfMemory(plugin.limits.memory_bytes)
@@ -158,7 +158,7 @@ fn limited<T>(
             // wasmtime keeps this error's type to itself.
             Problem::AnswerTooLarge
         } else {
-            Problem::Trap(last_words.filter(|_| error.is::<Trap>()).unwrap_or_else(|| tame(&cause)))
+            Problem::Trap(error_line.filter(|_| error.is::<Trap>()).unwrap_or_else(|| tame(&cause)))
         })
     })
 }
@@ -174,7 +174,7 @@ pub(crate) struct Context {
     pub journal: Journal,
     pub wasi: Wasi,
     /// A cloud adapter's way to the outside, during the calls that have one.
-    pub visit: Option<Visit>,
+    pub visit: Option<CallState>,
 }
 
 impl log::Host for Context {

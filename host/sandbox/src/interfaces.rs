@@ -7,7 +7,7 @@ use wasmtime::component::{Component, HasSelf, InstancePre, Linker, types::Compon
 use crate::{
     Plugin, Problem,
     bindings::log,
-    cloud::Visit,
+    cloud::CallState,
     guest::{Context, tame},
     wasi,
 };
@@ -109,7 +109,7 @@ pub(crate) fn link(
     let mut linker = Linker::new(engine);
     log::add_to_linker::<_, HasSelf<_>>(&mut linker, |context| context).map_err(incompatible)?;
     if kind == Kind::Cloud {
-        Visit::link(&mut linker).map_err(incompatible)?;
+        CallState::link(&mut linker).map_err(incompatible)?;
     }
     for (import, item) in component.component_type().imports(engine) {
         let (name, forbidden) =

@@ -27,9 +27,9 @@ pub(crate) enum Stream {
 /// The lines of the present minute. All of a plugin's instances share one, so a restart gains it
 /// none.
 #[derive(Clone, Default)]
-pub(crate) struct Ration(Arc<Mutex<Option<(Instant, usize)>>>);
+pub(crate) struct LogRateLimit(Arc<Mutex<Option<(Instant, usize)>>>);
 
-impl Ration {
+impl LogRateLimit {
     /// Counts a line, and gives its number within its minute.
     fn count(&self, now: Instant) -> usize {
         let mut minute = self.0.lock().unwrap_or_else(PoisonError::into_inner);
@@ -43,23 +43,23 @@ impl Ration {
 /// One instance's log.
 pub(crate) struct Journal {
     plugin: String,
-    ration: Ration,
+    ration: LogRateLimit,
     lines_in_call: usize,
     /// The unfinished line of each stream.
     pending: [Vec<u8>; 2],
     /// A trap has no message, but a panic or an exception is logged or printed just before it.
-    last_words: VecDeque<String>,
+    error_line: VecDeque<String>,
 }
 
 impl Journal {
-    pub fn new(plugin: String, ration: Ration) -> Self {
-        let (pending, last_words) = Default::default();
-        Self { plugin, ration, lines_in_call: 0, pending, last_words }
+    pub fn new(plugin: String, ration: LogRateLimit) -> Self {
+        let (pending, error_line) = Default::default();
+        Self { plugin, ration, lines_in_call: 0, pending, error_line }
     }
 
     pub fn log(&mut self, level: Level, message: &str) {
         if level == Level::Error {
-            self.last_words = [tame(message)].into();
+            self.error_line = [tame(message)].into();
         }
         self.emit(level, message);
     }
@@ -80,7 +80,7 @@ impl Journal {
         self.end_line(Stream::Out);
         self.end_line(Stream::Err);
         self.lines_in_call = 0;
-        let words = Vec::from(mem::take(&mut self.last_words));
+        let words = Vec::from(mem::take(&mut self.error_line));
         (!words.is_empty()).then(|| tame(&words.join(" ")))
     }
 
@@ -92,10 +92,10 @@ impl Journal {
             Stream::Out => self.emit(Level::Info, &line),
             Stream::Err => {
                 self.emit(Level::Warn, &line);
-                if self.last_words.len() == LAST_WORDS {
-                    self.last_words.pop_front();
+                if self.error_line.len() == LAST_WORDS {
+                    self.error_line.pop_front();
                 }
-                self.last_words.push_back(line.into_owned());
+                self.error_line.push_back(line.into_owned());
             }
         }
     }
@@ -142,7 +142,7 @@ mod tests {
 
     #[test]
     fn the_ration_is_renewed_after_a_minute() {
-        let (ration, start) = (Ration::default(), Instant::now());
+        let (ration, start) = (LogRateLimit::default(), Instant::now());
         let at = |seconds| ration.count(start + Duration::from_secs(seconds));
         assert_eq!([at(0), at(30), at(59), at(60), at(61)], [1, 2, 3, 1, 2]);
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use schedhost_core::{Allocation, Mount, Plan, PlannedProcess, Seat};
+use schedhost_core::{Allocation, MemberAllocation, Mount, Plan, PlannedProcess};
 use serde_json::{Map, Value};
 
 use crate::{
@@ -58,25 +58,28 @@ pub(crate) fn wit_plan(Plan { processes, needs_peers }: Plan) -> wit::Plan {
 
 pub(crate) fn launch(allocation: &Allocation, run_id: &str) -> wit::Launch {
     let Allocation { job, spec, attempt, seats, peers } = allocation;
-    let member = |seat: &Seat| {
+    let member = |seat: &MemberAllocation| {
         let role = spec.role_of(seat.placement.slot).cloned().unwrap_or_default();
         wit::Member {
             number: seat.member.index as u32,
             placement: (&seat.placement).into(),
             role: role.name,
-            command: role.resume_command.filter(|_| seat.site.restored).unwrap_or(role.command),
-            folder: seat.site.folder.clone(),
-            enter: seat.site.enter.clone(),
-            address: seat.site.address.clone(),
-            interface: seat.site.interface.clone(),
-            ports: seat.site.ports.clone(),
+            command: role
+                .resume_command
+                .filter(|_| seat.workspace_info.restored)
+                .unwrap_or(role.command),
+            folder: seat.workspace_info.folder.clone(),
+            enter: seat.workspace_info.enter.clone(),
+            address: seat.workspace_info.address.clone(),
+            interface: seat.workspace_info.interface.clone(),
+            ports: seat.workspace_info.ports.clone(),
             cpus: role.needs.cpus,
             machine_cpus: seat.machine_cpus,
             sharers: seat.sharers,
-            device_ids: seat.site.device_ids.clone(),
-            mounts: seat.site.mounts.iter().cloned().map(Into::into).collect(),
-            variables: seat.site.variables.clone(),
-            user: seat.site.user.clone(),
+            device_ids: seat.workspace_info.device_ids.clone(),
+            mounts: seat.workspace_info.mounts.iter().cloned().map(Into::into).collect(),
+            variables: seat.workspace_info.variables.clone(),
+            user: seat.workspace_info.user.clone(),
             labels: Vec::new(),
         }
     };

@@ -18,9 +18,9 @@ mod placement;
 mod views;
 mod wasi;
 
-pub use acquisition::Buyer;
+pub use acquisition::AcquisitionPlugin;
 pub use builtin::{DEFAULT_ACQUISITION, DEFAULT_PLACEMENT, PLAIN_LAUNCHER, builtin, builtin_names};
-pub use cloud::{Breakdown, Cloud, Particulars, Terms};
+pub use cloud::{Breakdown, CallParams, Cloud, Terms};
 pub use compiler::{COMPILER_ARGUMENT, compiler_main};
 pub use delegation::{Delegator, Excerpt};
 pub use error::{Error, Problem};
@@ -28,4 +28,4 @@ pub use guest::Description;
 pub use interfaces::{Kind, WIT_VERSION};
 pub use launcher::Launcher;
 pub use loader::{Limits, MAX_PLUGIN_BYTES, Plugin, Sandbox};
-pub use placement::Policy;
+pub use placement::PlacementPlugin;

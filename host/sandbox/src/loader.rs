@@ -18,7 +18,7 @@ use crate::{
     compiler::Compiler,
     guest::{Context, tame},
     interfaces,
-    journal::Ration,
+    journal::LogRateLimit,
 };
 
 pub const MAX_PLUGIN_BYTES: u64 = 128 << 20;
@@ -57,7 +57,7 @@ pub struct Plugin {
     pub(crate) name: String,
     pub(crate) linked: InstancePre<Context>,
     pub(crate) limits: Limits,
-    pub(crate) ration: Ration,
+    pub(crate) ration: LogRateLimit,
     pub(crate) seed: u32,
     kind: Kind,
     wit_version: String,
@@ -97,7 +97,15 @@ impl Sandbox {
         let (kind, wit_version) = interfaces::identify(&component).map_err(error)?;
         let linked = interfaces::link(&component, kind, &wit_version).map_err(error)?;
         let (name, limits) = (name.to_owned(), self.limits);
-        Ok(Plugin { name, linked, limits, ration: Ration::default(), seed: 0, kind, wit_version })
+        Ok(Plugin {
+            name,
+            linked,
+            limits,
+            ration: LogRateLimit::default(),
+            seed: 0,
+            kind,
+            wit_version,
+        })
     }
 
     /// The compiler cannot be interrupted, so one that is overdue is left behind on its thread.

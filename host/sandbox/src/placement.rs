@@ -11,12 +11,12 @@ use crate::{
 };
 
 /// A running placement policy. After an error, start another and tell it everything.
-pub struct Policy {
+pub struct PlacementPlugin {
     guest: Guest<wit::PlacementPlugin>,
     catalogue: Catalogue<JobView>,
 }
 
-impl Policy {
+impl PlacementPlugin {
     pub fn start(plugin: &Plugin, settings: &Map<String, Value>) -> Result<Self, Error> {
         Ok(Self { guest: Guest::start(plugin, settings)?, catalogue: Catalogue::new() })
     }

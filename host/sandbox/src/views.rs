@@ -47,7 +47,7 @@ impl Models {
     }
 
     pub fn role(&self, role: &Role) -> types::Role {
-        let Role { name, slots, optional_slots, needs, leads, wish, .. } = role;
+        let Role { name, slots, optional_slots, needs, leads, requirements, .. } = role;
         let named = needs.gpu_model.as_ref().map(|wanted| self.named_by(wanted));
         let (gpu_models, least_mib) = named.unzip();
         let needs = types::Needs {
@@ -59,7 +59,7 @@ impl Models {
             gpu_models,
         };
         let (min_slots, labels) =
-            (slots - optional_slots, labels([("leads", *leads), ("spot", wish.spot)]));
+            (slots - optional_slots, labels([("leads", *leads), ("spot", requirements.spot)]));
         types::Role { name: name.clone(), slots: *slots, min_slots, needs, labels }
     }
 }

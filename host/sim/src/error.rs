@@ -1,4 +1,4 @@
-use schedhost_core::{JobId, Refusal};
+use schedhost_core::{JobId, PlacementError};
 
 /// Why a simulation could not go on. Each reads on from the policy's name.
 #[derive(Debug, thiserror::Error)]
@@ -6,7 +6,7 @@ pub enum Error {
     #[error("{}", .0.problem)]
     Plugin(schedhost_sandbox::Error),
     #[error("was overruled: {0}")]
-    Refused(Refusal),
+    Refused(PlacementError),
     #[error(
         "has stalled: nothing runs and nothing is to come, yet it leaves {left} of the jobs \
          waiting, such as job {job} ({name}), which {why}"

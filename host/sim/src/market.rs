@@ -10,8 +10,8 @@ mod scenario;
 use std::time::Duration;
 
 use itertools::Itertools;
-use schedhost_core::{Input, Job, JobId, Move, Timestamp, Veto, brief};
-use schedhost_sandbox::{Buyer, Policy};
+use schedhost_core::{AcquisitionDecision, AcquisitionError, Input, Job, JobId, Timestamp, brief};
+use schedhost_sandbox::{AcquisitionPlugin, PlacementPlugin};
 
 use self::cloud::Cloud;
 pub use self::scenario::{MAX_INSTANCES, Misfit, Scenario};
@@ -44,7 +44,7 @@ pub enum Error {
     #[error(transparent)]
     World(#[from] crate::Error),
     #[error("was overruled: {0}")]
-    Vetoed(#[from] Veto),
+    Vetoed(#[from] AcquisitionError),
     #[error("never comes to rest: it was called {0} times within {span}", span = brief(*.1))]
     Restless(u64, Duration),
 }
@@ -53,8 +53,8 @@ pub enum Error {
 /// so any placement policy will do. An error comes with its time.
 pub fn run(
     scenario: &Scenario,
-    placement: Policy,
-    buyer: Buyer,
+    placement: PlacementPlugin,
+    buyer: AcquisitionPlugin,
 ) -> Result<Bill, (Duration, Error)> {
     let (start, resume) = (scenario.changeover, scenario.changeover);
     let mut world =
@@ -72,7 +72,7 @@ struct Run<'a> {
     scenario: &'a Scenario<'a>,
     world: World,
     cloud: Cloud<'a>,
-    buyer: Buyer,
+    buyer: AcquisitionPlugin,
     job: JobId,
     /// In this tick.
     calls: u64,
@@ -115,7 +115,9 @@ impl Run<'_> {
     fn settle(&mut self) -> Result<(), Error> {
         loop {
             self.answer_requests()?;
-            let Some((funds, tidings)) = self.world.scheduler.take_tidings() else { return Ok(()) };
+            let Some((funds, tidings)) = self.world.scheduler.take_acquisition_changes() else {
+                return Ok(());
+            };
             self.calls += 1;
             if self.calls > SPARE_CALLS + self.scenario.tick.as_secs() {
                 return Err(Error::Restless(self.calls, self.scenario.tick));
@@ -123,8 +125,8 @@ impl Run<'_> {
             let moves = self.buyer.decide(self.world.now(), funds, &tidings);
             let moves = moves.map_err(crate::Error::Plugin)?;
             self.bill.remarks.extend(moves.iter().filter_map(|step| match step {
-                Move::Warn(_, text) => Some(text.clone()),
-                Move::GiveUp(_, why) => Some(format!("it was given up: {why}")),
+                AcquisitionDecision::Warn(_, text) => Some(text.clone()),
+                AcquisitionDecision::GiveUp(_, why) => Some(format!("it was given up: {why}")),
                 _ => None,
             }));
             self.world.scheduler.acquire(moves)?;

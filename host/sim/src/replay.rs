@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use itertools::Itertools;
 use schedhost_core::{JobSpec, Timestamp};
-use schedhost_sandbox::Policy;
+use schedhost_sandbox::PlacementPlugin;
 
 use crate::{Cluster, Delays, Error, Outcome, World};
 
@@ -26,7 +26,7 @@ pub struct Arrival {
 pub fn replay(
     jobs: &[Arrival],
     cluster: &Cluster,
-    policy: Policy,
+    policy: PlacementPlugin,
     delays: Delays,
 ) -> Result<Outcome, (Duration, Error)> {
     let jobs = jobs.iter().sorted_by_key(|job| job.at).collect_vec();

@@ -5,9 +5,10 @@ use std::{collections::BTreeMap, time::Duration};
 use itertools::Itertools;
 use schedhost_core::{
     Action, Allocation, Capacity, CloudRequest, Decision, Effects, Exit, Input, Job, JobId,
-    JobSpec, MachineRules, MemberId, Plan, PlannedProcess, Scheduler, Site, Submission, Timestamp,
+    JobSpec, MachineRules, MemberId, Plan, PlannedProcess, Scheduler, Submission, Timestamp,
+    WorkspaceInfo,
 };
-use schedhost_sandbox::Policy;
+use schedhost_sandbox::PlacementPlugin;
 
 use crate::{Error, watchdog::Watchdog};
 
@@ -65,7 +66,7 @@ pub struct World {
     pub scheduler: Scheduler,
     /// If it is set, the policy's answers are added to it.
     pub(crate) decisions: Option<Vec<Decision>>,
-    policy: Policy,
+    policy: PlacementPlugin,
     delays: Delays,
     now: Timestamp,
     agenda: BTreeMap<Ticket, Event>,
@@ -78,7 +79,7 @@ pub struct World {
 }
 
 impl World {
-    pub fn new(now: Timestamp, policy: Policy, delays: Delays) -> Self {
+    pub fn new(now: Timestamp, policy: PlacementPlugin, delays: Delays) -> Self {
         Self {
             scheduler: Scheduler::new(now, 0),
             decisions: None,
@@ -110,14 +111,14 @@ impl World {
     /// Adds a machine that is up, and that any job may use.
     pub fn add_machine(&mut self, name: &str, capacity: Capacity) {
         let rules = MachineRules { lost_after: Duration::ZERO, reserved: false };
-        self.scheduler.enrol(name, rules);
+        self.scheduler.register_machine(name, rules);
         self.scheduler.handle(Input::MachineUp(name.to_owned(), capacity));
     }
 
     /// Puts in a fresh policy, as after a crash, and tells it everything.
-    pub fn replace_policy(&mut self, policy: Policy) {
+    pub fn replace_policy(&mut self, policy: PlacementPlugin) {
         self.policy = policy;
-        self.scheduler.retell_everything();
+        self.scheduler.resync_placement();
     }
 
     /// Queues a job that succeeds once it has run for `work`.
@@ -247,7 +248,7 @@ impl World {
             Action::Prepare(member) => {
                 let has_run = self.records.get(&member.job).is_some_and(|r| !r.stints.is_empty());
                 let delay = if has_run { self.delays.resume } else { self.delays.start };
-                self.after(delay, Input::Prepared(member, Site::default()));
+                self.after(delay, Input::Prepared(member, WorkspaceInfo::default()));
             }
             Action::Plan(allocation) => self.scheduler.handle(plan(&allocation)),
             Action::Start(member) => self.start(member.job),
@@ -274,7 +275,9 @@ impl World {
     }
 
     fn stop(&mut self, member: MemberId) {
-        if !self.scheduler.job(member.job).is_some_and(Job::is_going) && self.pause(member.job) {
+        if !self.scheduler.job(member.job).is_some_and(Job::is_in_progress)
+            && self.pause(member.job)
+        {
             self.scheduler.handle(Input::Checkpointed(member, self.now));
         }
         let has_finished = !self.tasks.contains_key(&member.job);
@@ -300,7 +303,7 @@ impl World {
         self.watchdog = Watchdog::default();
         let members = self.scheduler.job(id).into_iter().flat_map(Job::active_members);
         for member in members.map(|member| member.id).collect_vec() {
-            let exit = Exit { code: Some(0), at: self.now, last_words: None };
+            let exit = Exit { code: Some(0), at: self.now, error_line: None };
             self.scheduler.handle(Input::Exited { member, process: 0, exit });
         }
     }

@@ -14,7 +14,7 @@ use rustix::fs::{Mode, OFlags};
 use tempfile::{NamedTempFile, TempPath};
 
 use crate::{
-    Rules, Snapshot, Survey, Vault,
+    BlobStore, Rules, Snapshot, Survey,
     cache::{self, Cache, Seen},
     disk::{self, Hashing},
     error::{Context, Error},
@@ -23,7 +23,7 @@ use crate::{
     walk::{Found, Walk},
 };
 
-impl Vault {
+impl BlobStore {
     /// Stores `project` as it is now, durably, and returns it with warnings for the user.
     ///
     /// Only files that changed since the last capture of this folder are read, unless the
@@ -104,15 +104,15 @@ struct ScratchCopy {
 
 /// New blobs, which get their names only once they are safely on disk.
 struct Intake<'a> {
-    vault: &'a Vault,
+    blob_store: &'a BlobStore,
     stored: HashSet<OsString>,
     staged: HashMap<PathBuf, TempPath>,
 }
 
 impl<'a> Intake<'a> {
-    fn new(vault: &'a Vault) -> Result<Self, Error> {
-        let stored = disk::names(&vault.blobs).cannot("list", &vault.blobs)?;
-        Ok(Self { vault, stored: HashSet::from_iter(stored), staged: HashMap::new() })
+    fn new(blob_store: &'a BlobStore) -> Result<Self, Error> {
+        let stored = disk::names(&blob_store.blobs).cannot("list", &blob_store.blobs)?;
+        Ok(Self { blob_store, stored: HashSet::from_iter(stored), staged: HashMap::new() })
     }
 
     fn holds(&self, blob: &Blob) -> bool {
@@ -122,7 +122,7 @@ impl<'a> Intake<'a> {
     /// Returns `None` if `source` has gone.
     fn copy(&self, source: &Path, secrets: &Secrets) -> Result<Option<ScratchCopy>, Error> {
         let Some(file) = open(source).found().in_project(source)? else { return Ok(None) };
-        let scratch = &self.vault.scratch;
+        let scratch = &self.blob_store.scratch;
         let copy = NamedTempFile::new_in(scratch).cannot("write in", scratch)?;
         // The very bytes that are copied are hashed and searched, whatever happens to the source.
         let mut hasher = blake3::Hasher::new();
@@ -136,16 +136,16 @@ impl<'a> Intake<'a> {
 
     fn keep(&mut self, blob: &Blob, file: TempPath) {
         if !self.holds(blob) {
-            self.staged.insert(self.vault.blobs.join(blob.id()), file);
+            self.staged.insert(self.blob_store.blobs.join(blob.id()), file);
         }
     }
 
     fn commit(self) -> Result<(), Error> {
-        disk::flush(&self.vault.scratch, self.staged.values())?;
+        disk::flush(&self.blob_store.scratch, self.staged.values())?;
         for (name, copy) in self.staged {
             copy.persist(&name).map_err(io::Error::from).cannot("write", &name)?;
         }
-        disk::flush_one(&self.vault.blobs)
+        disk::flush_one(&self.blob_store.blobs)
     }
 }
 

@@ -11,7 +11,7 @@ use std::{
 use tar::{Builder, EntryType, Header};
 
 use crate::{
-    Snapshot, Vault,
+    BlobStore, Snapshot,
     disk::Hashing,
     error::{Context, Error},
     snapshot::{Blob, Entry, Node},
@@ -72,7 +72,7 @@ impl Snapshot {
     }
 }
 
-impl Vault {
+impl BlobStore {
     /// Streams what `delta` sends as a GNU tar archive, with modes 644 and 755 and owner 0.
     ///
     /// After an error, what was written must not be used, even if it unpacks.

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use walkdir::WalkDir;
 
 use crate::{
-    Vault,
+    BlobStore,
     error::{Context, Error},
 };
 
@@ -73,7 +73,7 @@ impl Listing {
     }
 }
 
-impl Vault {
+impl BlobStore {
     /// Stores a listing durably and returns its id.
     pub fn put_listing(&self, listing: &Listing) -> Result<String, Error> {
         self.put(&listing.encode())

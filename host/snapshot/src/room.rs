@@ -13,7 +13,7 @@ pub(crate) const ENTRY: u64 = 4096;
 
 /// What one transfer may take of the host's disk. It is asked before anything is written.
 #[derive(Clone)]
-pub struct Room {
+pub struct DiskGuard {
     folder: PathBuf,
     limit: u64,
     /// The bytes that count towards the limit, and those that the disk has to hold.
@@ -23,7 +23,7 @@ pub struct Room {
     credit: u64,
 }
 
-impl Room {
+impl DiskGuard {
     /// On the disk of `folder`, which need not exist yet.
     pub fn at(folder: &Path) -> Self {
         Self { folder: folder.to_owned(), limit: u64::MAX, contents: 0, taken: 0, credit: 0 }

@@ -13,7 +13,7 @@ use std::{
 use tar::{Archive, Entry, EntryType};
 
 use crate::{
-    Room, disk,
+    DiskGuard, disk,
     error::{Context, Error},
     link,
 };
@@ -47,7 +47,7 @@ pub fn unpack(
     tar: impl Read,
     into: &Path,
     origins: &[PathBuf],
-    room: &mut Room,
+    room: &mut DiskGuard,
 ) -> Result<Vec<String>, Error> {
     fs::create_dir_all(into).cannot("create", into)?;
     let mut stream = BufReader::new(tar);
@@ -120,7 +120,7 @@ struct Target<'a> {
     origins: &'a [PathBuf],
     /// The files and folders to flush.
     written: BTreeSet<PathBuf>,
-    room: &'a mut Room,
+    room: &'a mut DiskGuard,
     entries: usize,
     /// The bytes of the entries' names.
     names: usize,

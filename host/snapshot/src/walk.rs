@@ -33,7 +33,7 @@ pub struct Survey {
     pub warnings: Vec<String>,
 }
 
-/// Lists what [`Vault::capture`](crate::Vault::capture) would take, or refuses as it would beyond
+/// Lists what [`BlobStore::capture`](crate::Vault::capture) would take, or refuses as it would beyond
 /// 200,000 files or 20 GiB. It reads every file to look for secrets, and writes nothing.
 pub fn survey(project: &Path, rules: &Rules) -> Result<Survey, Error> {
     Walk::new(project, rules)?.survey(rules, &Cache::default())

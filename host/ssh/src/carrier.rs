@@ -27,7 +27,7 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Bytes for T {}
 /// Dropping it cuts the bytes off, which ends russh's task whatever that is waiting for.
 pub enum Carrier {
     Socket(std::net::TcpStream),
-    Command { child: Child, last_words: watch::Receiver<String> },
+    Command { child: Child, error_line: watch::Receiver<String> },
     Jump { _link: Box<Link> },
 }
 
@@ -45,12 +45,12 @@ impl Carrier {
 
     /// Adds what a `ProxyCommand` last said, which is likely the real cause.
     pub async fn explain(&mut self, error: Error) -> Error {
-        let Self::Command { last_words, .. } = self else { return error };
+        let Self::Command { error_line, .. } = self else { return error };
         if !error.is_transient() {
             return error;
         }
-        let _ = timeout(Duration::from_secs(1), last_words.wait_for(|_| false)).await;
-        match last_words.borrow().trim() {
+        let _ = timeout(Duration::from_secs(1), error_line.wait_for(|_| false)).await;
+        match error_line.borrow().trim() {
             "" => error,
             words => error.at(format!("the ProxyCommand said {words:?}")),
         }
@@ -75,8 +75,8 @@ impl Carrier {
             .spawn()?;
         let pipes = child.stdout.take().zip(child.stdin.take()).zip(child.stderr.take());
         let ((stdout, stdin), stderr) = pipes.ok_or(io::ErrorKind::BrokenPipe)?;
-        let last_words = last_line(stderr);
-        Ok((Self::Command { child, last_words }, Box::new(tokio::io::join(stdout, stdin))))
+        let error_line = last_line(stderr);
+        Ok((Self::Command { child, error_line }, Box::new(tokio::io::join(stdout, stdin))))
     }
 
     async fn jump(hop: &Hop, link: Link) -> Result<(Self, Box<dyn Bytes>), Error> {

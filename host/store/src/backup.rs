@@ -84,7 +84,7 @@ impl Backup {
                 Line::LastJobId(id) => backup.last_job_id = backup.last_job_id.max(id),
             }
         }
-        backup.jobs.retain(|_, job| !job.is_settled());
+        backup.jobs.retain(|_, job| !job.is_finalized());
         has_work(backup.jobs.values(), backup.rentals.values()).then_some(backup)
     }
 
@@ -225,7 +225,7 @@ fn has_work<'a>(
     jobs: impl IntoIterator<Item = &'a Job>,
     rentals: impl IntoIterator<Item = &'a Rental>,
 ) -> bool {
-    jobs.into_iter().any(|job| !job.is_settled())
+    jobs.into_iter().any(|job| !job.is_finalized())
         || rentals.into_iter().any(|rental| rental.stage != RentalStage::Ended)
 }
 

@@ -94,20 +94,20 @@ impl Store {
         let Some(parts) = Arc::into_inner(self.0) else { return Ok(()) };
         let live = parts.live.into_inner();
         let path = live.path().to_owned();
-        let is_settled = live.ids(Table::Unsettled.into()).next().is_none();
+        let is_finalized = live.ids(Table::Unsettled.into()).next().is_none();
         if live.contains(&Table::NeedsCompaction.into())? && live.reserve().has_room() {
             rebuild::compact(live)?;
         } else {
             drop(live);
         }
-        if is_settled {
+        if is_finalized {
             settled_marker::write(&path);
         }
         Ok(())
     }
 
     /// Returns whether a closed database is known, without opening it, to have no unsettled job.
-    pub fn is_settled(path: &Path) -> bool {
+    pub fn is_finalized(path: &Path) -> bool {
         settled_marker::is_valid(path)
     }
 
@@ -159,7 +159,7 @@ impl Store {
         } else if have_metrics_changed {
             live.write_out()?;
         }
-        self.0.archiver.count_settled(changed_jobs.iter().filter(|job| job.is_settled()).count());
+        self.0.archiver.count_settled(changed_jobs.iter().filter(|job| job.is_finalized()).count());
         Ok(numbers)
     }
 
@@ -219,7 +219,7 @@ impl Store {
     }
 
     /// Returns the jobs that have not ended or still hold something on a machine, oldest first.
-    pub fn unsettled_jobs(&self) -> Result<Vec<Job>, Error> {
+    pub fn unfinalized_jobs(&self) -> Result<Vec<Job>, Error> {
         tables::read_unsettled_jobs(&self.0.live.read())
     }
 

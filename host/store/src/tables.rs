@@ -50,7 +50,7 @@ fn index_job(batch: &mut Batch, job: &Job) -> Result<(), Error> {
     for term in Term::all_of(job) {
         batch.set_flag(&term.key(job.id), true)?;
     }
-    batch.set_flag(&Key::of_job(Table::Unsettled, job.id), !job.is_settled())
+    batch.set_flag(&Key::of_job(Table::Unsettled, job.id), !job.is_finalized())
 }
 
 pub(crate) fn has_job(database: &Database, id: JobId) -> Result<bool, Error> {
@@ -86,7 +86,7 @@ pub(crate) struct JobRows {
 impl JobRows {
     /// Returns `None` if the database does not have the job, or the job is not settled.
     pub fn read(database: &Database, id: JobId) -> Result<Option<Self>, Error> {
-        let Some(job) = read_job(database, id)?.filter(Job::is_settled) else { return Ok(None) };
+        let Some(job) = read_job(database, id)?.filter(Job::is_finalized) else { return Ok(None) };
         let rows = JOB_TABLES.into_iter().flat_map(|table| database.rows(Key::of_job(table, id)));
         Ok(Some(Self { id, terms: Term::all_of(&job), rows: rows.try_collect()? }))
     }
@@ -135,7 +135,7 @@ pub(crate) fn read_rounds(database: &Database, job: JobId) -> Result<Vec<Round>,
 }
 
 pub(crate) fn write_rental(batch: &mut Batch, rental: &Rental) -> Result<(), Error> {
-    for job in rental.stays.iter().map(|stay| stay.job).dedup() {
+    for job in rental.assignments.iter().map(|assignment| assignment.job).dedup() {
         batch.set_flag(&Key::of_job(Table::RentalsByJob, job).and(rental.id.0), true)?;
     }
     batch.put(&Key::from(Table::Rentals).and(rental.id.0), &records::Rental::from_value(rental))

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use schedhost_runtime::Owner;
+use schedhost_runtime::LabelPrefix;
 
 use super::{Format, Jobs};
 use crate::config::values::{Amount, Dollars, Gpus, Memory};
@@ -106,7 +106,7 @@ pub struct Down {
     pub clouds: Vec<String>,
     /// Whose machines: the word after `schedhost-` in their labels [default: yours]
     #[arg(long, value_name = "ID", requires = "all")]
-    pub owner: Option<Owner>,
+    pub owner: Option<LabelPrefix>,
     /// Ask no questions
     #[arg(short, long)]
     pub yes: bool,

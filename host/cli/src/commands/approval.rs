@@ -50,13 +50,16 @@ pub async fn approve(
     if plan.is_free() {
         // Nothing that costs money may take the place of what was free.
         let specs = drafts.iter_mut().flat_map(|draft| &mut draft.specs).filter(|_| must_ask);
-        specs.flat_map(|spec| &mut spec.roles).for_each(|role| role.wish.max_price = Some(0.0));
+        specs
+            .flat_map(|spec| &mut spec.roles)
+            .for_each(|role| role.requirements.max_price = Some(0.0));
         return Ok(());
     }
     say(plan.describe(configuration));
     plan.check_leases(configuration)?.into_iter().for_each(warn);
     let has_unused_gpus = |rental: &Rental| {
-        rental.lot.offer.gpus > 0 && plan.role_of(rental).is_some_and(|role| role.needs.gpus == 0)
+        rental.cloud_offer.offer.gpus > 0
+            && plan.role_of(rental).is_some_and(|role| role.needs.gpus == 0)
     };
     if plan.quote.rentals.iter().any(has_unused_gpus) {
         warn("a job that asks for no GPU sees none, even of those that it pays for; see --gpus");
@@ -83,9 +86,11 @@ fn cap_prices(drafts: &mut [Draft], plan: &Plan) {
     let planned = rentals.filter_map(|rental| Some((plan.role_of(rental)?, rental.price)));
     let planned = planned.collect_vec();
     for role in drafts.iter_mut().flat_map(|draft| &mut draft.specs).flat_map(|s| &mut s.roles) {
-        let alike = planned.iter().filter(|(r, _)| r.needs == role.needs && r.wish == role.wish);
+        let alike = planned
+            .iter()
+            .filter(|(r, _)| r.needs == role.needs && r.requirements == role.requirements);
         let cap = alike.map(|(_, price)| price * LEEWAY).reduce(f64::max);
-        role.wish.max_price = role.wish.max_price.or(cap);
+        role.requirements.max_price = role.requirements.max_price.or(cap);
     }
 }
 

@@ -57,10 +57,10 @@ pub async fn arena(args: &Arena, project: Option<&Path>) -> Result<ExitCode> {
     let status = attendance.own(session, jobs).await?;
     let job = reading::peek(&project.state, &selection).await?.pop().context("it has gone")?.job;
 
-    let outside = job.attempts.last().and_then(|attempt| attempt.outside.as_deref());
+    let external = job.attempts.last().and_then(|attempt| attempt.external.as_deref());
     match job.state() {
         State::Succeeded => {}
-        State::Failed if outside.is_some_and(|it| it.is_accepted && !it.phase.has_ended()) => {
+        State::Failed if external.is_some_and(|it| it.is_accepted && !it.phase.has_ended()) => {
             return Ok(TIMED_OUT.into());
         }
         State::Failed => return Ok(FAILED.into()),

@@ -7,7 +7,7 @@ use anyhow::Result;
 use itertools::Itertools;
 use schedhost_core::{Signal, State, Timestamp};
 use schedhost_fleet::command_line;
-use schedhost_runtime::{StateFolder, Tenure, now, protocol::JobStatus};
+use schedhost_runtime::{DaemonMode, StateFolder, now, protocol::JobStatus};
 
 use super::down::see_off_jobs;
 use crate::{
@@ -42,7 +42,8 @@ impl<'a> Attendance<'a> {
     pub async fn session(project: &Project, view: &View) -> Result<Session> {
         // A path that cannot take the report is refused before the run, not after it.
         view.report.as_deref().map(|path| report::file(path, view.force)).transpose()?;
-        let hosting = if view.detach { Hosting::Spawned } else { Hosting::Here(Tenure::Command) };
+        let hosting =
+            if view.detach { Hosting::Spawned } else { Hosting::Here(DaemonMode::Command) };
         Session::open(&project.state, hosting, project.memory()).await
     }
 
@@ -138,7 +139,7 @@ impl<'a> Attendance<'a> {
 
     async fn detach(self, mut session: Session, mut jobs: Vec<JobStatus>) -> Result<ExitCode> {
         let is_doubtful = |JobStatus { job, .. }: &JobStatus| {
-            !job.vetted && job.ending.is_none() && job.spec.max_wait.is_none()
+            !job.is_admitted && job.ending.is_none() && job.spec.max_wait.is_none()
         };
         while jobs.iter().any(is_doubtful) && now() < self.since + VETTING {
             tokio::time::sleep(Duration::from_millis(20)).await;

@@ -1,7 +1,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use schedhost_rounds::{Checkpoint, Contribution};
+use schedhost_rounds::{Contribution, WeightsFile};
 
 use crate::{
     output::terminal::say,
@@ -21,7 +21,7 @@ pub fn average(files: &[PathBuf], weights: &[f64], output: &Path, force: bool) -
     let mut inputs = Vec::new();
     for (path, weight) in files.iter().zip(weights) {
         // The average takes its metadata from the inputs, so this marks it as ours.
-        let checkpoint = Checkpoint::open(path)?.with_average_mark();
+        let checkpoint = WeightsFile::open(path)?.with_average_mark();
         inputs.push(Contribution { checkpoint, weight });
     }
     file.write_with(|path| Ok(schedhost_rounds::average(&inputs, path)?))?;

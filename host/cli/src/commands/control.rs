@@ -7,8 +7,8 @@ use dialoguer::Confirm;
 use itertools::Itertools;
 use schedhost_core::{JobId, Signal, Stage};
 use schedhost_runtime::{
-    Tenure,
-    protocol::{JobStatus, Memory, Scope, Selection},
+    DaemonMode,
+    protocol::{JobStatus, Scope, Selection, SessionCredentials},
 };
 
 use super::attend::{Attendance, with_final_costs};
@@ -121,10 +121,10 @@ fn confirm(entries: &[Entry]) -> Result<()> {
 pub async fn reattach(folder: &Folder, selection: &Selection) -> Result<(Session, Vec<JobStatus>)> {
     let ids = chosen(folder, selection).await?;
     // A mistake in the config file must not keep anybody from their running jobs.
-    let memory =
-        Project::load(folder).map_or_else(|_| Memory::default(), |project| project.memory());
+    let memory = Project::load(folder)
+        .map_or_else(|_| SessionCredentials::default(), |project| project.memory());
     let mut session =
-        Session::open(&folder.state()?, Hosting::Here(Tenure::Command), memory).await?;
+        Session::open(&folder.state()?, Hosting::Here(DaemonMode::Command), memory).await?;
     let jobs = session.statuses(ids.iter().copied()).await?;
     let memory = session.offer_environment(&jobs);
     session.ask(async |client| client.remember(memory.clone()).await).await?;

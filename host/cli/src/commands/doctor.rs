@@ -10,7 +10,7 @@ use itertools::Itertools;
 use schedhost_core::{InstanceStatus, Link, PluginRef, units};
 use schedhost_fleet::command_line;
 use schedhost_runtime::{
-    Owner, StateFolder, orphans,
+    LabelPrefix, StateFolder, orphans,
     protocol::{Configuration, MachineStatus, PolicyChoice, Scope, Selection},
 };
 use schedhost_sandbox::{DEFAULT_ACQUISITION, DEFAULT_PLACEMENT, Kind};
@@ -149,9 +149,9 @@ async fn clouds(lookup: &Lookup<'_>, checks: &mut Checks) -> Clouds {
         let listing = async {
             let listing = down_all::list(&opened?).await?;
             ensure!(listing.gaps.is_empty(), "it could not list {}", listing.gaps.join(", "));
-            let owner = Some(Owner::current()?);
+            let owner = Some(LabelPrefix::current()?);
             let present = listing.instances.iter().filter(|it| it.status != InstanceStatus::Gone);
-            let count = present.filter(|it| Owner::of_label(&it.label) == owner).count();
+            let count = present.filter(|it| LabelPrefix::of_label(&it.label) == owner).count();
             Ok(format!("it lets us in; machines that you rent there: {count}"))
         };
         checks.judge("cloud", name, listing.await);

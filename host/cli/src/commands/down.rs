@@ -6,8 +6,8 @@ use anyhow::{Context, Result};
 use itertools::Itertools;
 use schedhost_core::{Accounts, JobId, Rental, RentalStage, dollars};
 use schedhost_runtime::{
-    Tenure, now,
-    protocol::{Memory, Selection, Teardown},
+    DaemonMode, now,
+    protocol::{Selection, SessionCredentials, Teardown},
 };
 use tokio::time::{Instant, sleep};
 
@@ -78,8 +78,8 @@ async fn release_recorded(folder: &Folder, owner: Option<&Path>) -> Result<Optio
     let project = Project::load(folder);
     let configuration =
         project.as_ref().ok().and_then(|p| Lookup::new(p).ok()?.configuration(None).ok());
-    let memory = project.map_or_else(|_| Memory::default(), |project| project.memory());
-    let session = Session::open(&state, Hosting::Here(Tenure::Command), memory).await?;
+    let memory = project.map_or_else(|_| SessionCredentials::default(), |project| project.memory());
+    let session = Session::open(&state, Hosting::Here(DaemonMode::Command), memory).await?;
     let release = async |session: &mut Session| {
         if let Some(configuration) = &configuration {
             session.configure(configuration).await.ok();
@@ -94,7 +94,7 @@ async fn release_recorded(folder: &Folder, owner: Option<&Path>) -> Result<Optio
         for (rental, _) in &before.rentals {
             let is_gone = accounts.rentals.iter().all(|(left, _)| left.id != rental.id);
             if let Some(instance) = rental.instance.as_ref().filter(|_| is_gone) {
-                let (label, cloud) = (&rental.label, &rental.lot.cloud);
+                let (label, cloud) = (&rental.label, &rental.cloud_offer.cloud);
                 say(inert(&format!("Destroyed {label} ({}) on {cloud}.", instance.id)));
             }
         }
@@ -120,11 +120,15 @@ async fn release_recorded(folder: &Folder, owner: Option<&Path>) -> Result<Optio
 
 /// For the end of a command that these jobs' machines should not outlive unnoticed.
 pub async fn see_off_jobs(session: &mut Session, jobs: &[JobId]) -> Result<()> {
-    let was_theirs = |rental: &Rental| rental.stays.iter().any(|stay| jobs.contains(&stay.job));
+    let was_theirs = |rental: &Rental| {
+        rental.assignments.iter().any(|assignment| jobs.contains(&assignment.job))
+    };
     let accounts = see_off(session, was_theirs).await?;
     let kept = accounts.rentals.iter().map(|(rental, _)| rental);
     let kept = kept.filter(|r| was_theirs(r) && r.end.is_none());
-    for rental in kept.filter(|r| r.tenants().all(|stay| jobs.contains(&stay.job))) {
+    for rental in
+        kept.filter(|r| r.current_assignments().all(|assignment| jobs.contains(&assignment.job)))
+    {
         let (name, price) = (rental.machine(), dollars(rental.price));
         say(format_args!("{name} stays rented at {price} an hour; `schedhost down` ends that."));
     }
@@ -162,7 +166,7 @@ async fn see_off(session: &mut Session, is_chosen: impl Fn(&Rental) -> bool) -> 
 }
 
 fn unconfirmed(rental: &Rental, trouble: &Option<String>) -> String {
-    let (name, cloud, label) = (rental.machine(), &rental.lot.cloud, &rental.label);
+    let (name, cloud, label) = (rental.machine(), &rental.cloud_offer.cloud, &rental.label);
     let id = rental.instance.as_ref().map(|instance| format!(" and id {}", instance.id));
     inert(&format!(
         "{name} may still cost {} an hour ({} so far){}. A scheduler in the background keeps \

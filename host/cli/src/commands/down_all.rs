@@ -7,7 +7,7 @@ use dialoguer::Confirm;
 use futures::future::join_all;
 use itertools::Itertools;
 use schedhost_core::{CloudCall, CloudReply, Fault, Instance, InstanceStatus, Listing};
-use schedhost_runtime::{Adapter, Owner};
+use schedhost_runtime::{Adapter, LabelPrefix};
 use tokio::time::{Instant, sleep};
 
 use crate::{
@@ -24,7 +24,7 @@ const DESTROY_PATIENCE: Duration = Duration::from_secs(600);
 /// A search of some clouds for one owner's machines.
 pub struct LabelSearch {
     clouds: Clouds,
-    owner: Owner,
+    owner: LabelPrefix,
     /// With nothing to go by, each built-in is tried. One that has no key is not contacted.
     is_guess: bool,
     /// The user has agreed to destroy the machines with these labels. With `--yes` there is no list.
@@ -34,7 +34,7 @@ pub struct LabelSearch {
 impl LabelSearch {
     pub fn new(folder: &Folder, args: &Down) -> Result<Self> {
         let project = Project::load(folder)?;
-        let owner = args.owner.clone().map_or_else(Owner::current, Ok)?;
+        let owner = args.owner.clone().map_or_else(LabelPrefix::current, Ok)?;
         let used = project.config.jobs.values().flat_map(|job| &job.cloud.0);
         let mut names = args.clouds.iter().chain(used).cloned().collect_vec();
         let is_guess = names.is_empty() && project.config.clouds.is_empty();
@@ -129,9 +129,9 @@ pub fn confirm(labels: &[String]) -> Result<()> {
 }
 
 /// Groups the machines that exist and that bear a label of schedhost's.
-fn by_owner(instances: Vec<Instance>) -> HashMap<Owner, Vec<Instance>> {
+fn by_owner(instances: Vec<Instance>) -> HashMap<LabelPrefix, Vec<Instance>> {
     let present = instances.into_iter().filter(|instance| instance.status != InstanceStatus::Gone);
-    present.filter_map(|it| Some((Owner::of_label(&it.label)?, it))).into_group_map()
+    present.filter_map(|it| Some((LabelPrefix::of_label(&it.label)?, it))).into_group_map()
 }
 
 fn has_key(adapter: &Adapter) -> bool {

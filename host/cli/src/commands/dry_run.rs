@@ -6,8 +6,8 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use itertools::Itertools;
 use schedhost_core::{
-    Allocation, DataSource, Device, JobId, JobSpec, MemberId, Mount, OutsideJob, Placement, Plan,
-    PlannedProcess, Seat, Site, WHOLE,
+    Allocation, DataSource, Device, ExternalJob, JobId, JobSpec, MemberAllocation, MemberId, Mount,
+    Placement, Plan, PlannedProcess, WHOLE, WorkspaceInfo,
 };
 use schedhost_fleet::{Packages, command_line};
 use schedhost_runtime::protocol::DEFAULT_MACHINE;
@@ -35,13 +35,13 @@ struct Preview<'a> {
     /// With their machines.
     processes: Vec<(String, PlannedProcess)>,
     /// For a delegated job, which has no processes of ours; with its machine.
-    outside: Option<(String, OutsideJob)>,
+    external: Option<(String, ExternalJob)>,
 }
 
 pub fn show(project: &Project, lookup: &Lookup, drafts: &[Draft], format: Format) -> Result<()> {
     let specs = drafts.iter().flat_map(|draft| &draft.specs);
     let survey = match specs.clone().any(JobSpec::has_files) {
-        true => project.state.vault()?.survey(&project.folder, &project.rules())?,
+        true => project.state.blob_store()?.survey(&project.folder, &project.rules())?,
         false => Survey::default(),
     };
     survey.warnings.iter().for_each(warn);
@@ -79,7 +79,7 @@ pub fn show(project: &Project, lookup: &Lookup, drafts: &[Draft], format: Format
 /// The machine that stands for each slot's, in turn.
 fn example_machines(spec: &JobSpec, project: &Project) -> Vec<String> {
     if spec.rents_all || (spec.may_rent() && project.machines.is_empty()) {
-        let cloud = spec.roles.iter().flat_map(|role| &role.wish.clouds).take(1).join("");
+        let cloud = spec.roles.iter().flat_map(|role| &role.requirements.clouds).take(1).join("");
         return (1..=spec.slot_count()).map(|number| format!("{cloud}-{number}")).collect();
     }
     let mut machines = if spec.on.is_empty() {
@@ -106,7 +106,7 @@ pub fn example_plan(spec: &JobSpec, lookup: &Lookup) -> Result<Plan> {
         let is_mig = role.needs.gpu_model.as_ref().is_some_and(|m| Device::is_model(m, "MIG"));
         let device_id =
             |index: &u32| if is_mig { format!("MIG-UUID{index}") } else { index.to_string() };
-        let site = Site {
+        let workspace_info = WorkspaceInfo {
             folder: "FOLDER/project".into(),
             enter: vec!["sh".into(), "FOLDER/enter".into()],
             address: Some(
@@ -121,13 +121,13 @@ pub fn example_plan(spec: &JobSpec, lookup: &Lookup) -> Result<Plan> {
                 writable: true,
             }],
             user: "UID:GID".into(),
-            ..Site::default()
+            ..WorkspaceInfo::default()
         };
-        Seat {
+        MemberAllocation {
             member: MemberId { job: JobId(0), index: slot },
             placement: Placement { slot: slot as u32, machine: name.clone(), devices },
             machine_cpus: machine.and_then(|machine| machine.cpus).unwrap_or(sharers * WHOLE),
-            site,
+            workspace_info,
             sharers,
             rented_cpus: None,
         }
@@ -149,7 +149,7 @@ fn preview<'a>(
     survey: &Survey,
 ) -> Result<Preview<'a>> {
     let machines = example_machines(spec, project);
-    let (plan, outside) = match spec.delegation {
+    let (plan, external) = match spec.delegation {
         Some(_) => {
             (Plan::default(), Some((machines[0].clone(), example_outside_job(spec, lookup)?)))
         }
@@ -164,7 +164,7 @@ fn preview<'a>(
         project.machines.get(&machines[0]).and_then(|machine| machine.activate.as_deref());
     Ok(Preview {
         spec,
-        outside,
+        external,
         packages: Packages::choose(&spec.environment, activate, &read)?.to_string(),
         processes: plan
             .processes
@@ -174,7 +174,7 @@ fn preview<'a>(
     })
 }
 
-fn describe(Preview { spec, packages, processes, outside }: &Preview) -> String {
+fn describe(Preview { spec, packages, processes, external }: &Preview) -> String {
     let data = spec.data.iter().map(|(path, source)| match source {
         DataSource::Path(source) => {
             format!("{}, uploaded from {}", path.display(), source.display())
@@ -194,7 +194,7 @@ fn describe(Preview { spec, packages, processes, outside }: &Preview) -> String 
         [("packages", packages.clone())].into_iter().chain(data.map(|data| ("data", data)));
     let fields = fields.chain(spec.setup.iter().map(|setup| ("setup", setup.command.clone())));
     let fields = fields.chain(spec.secrets.iter().map(|name| ("secret", name.clone())));
-    let outside = outside.iter().flat_map(|(machine, OutsideJob { commands, .. })| {
+    let external = external.iter().flat_map(|(machine, ExternalJob { commands, .. })| {
         let lines = commands.all().map(|(name, argv)| (name, command_line(argv)));
         let files = commands
             .files
@@ -202,17 +202,17 @@ fn describe(Preview { spec, packages, processes, outside }: &Preview) -> String 
             .map(|(name, text)| ("file", format!("{name}:\n{}", text.trim_end())));
         [("through", machine.clone())].into_iter().chain(lines).chain(files)
     });
-    text::fields(fields.chain(commands.map(|command| ("command", command))).chain(outside))
+    text::fields(fields.chain(commands.map(|command| ("command", command))).chain(external))
 }
 
 fn document(survey: &Survey, previews: &[Preview]) -> Value {
-    let job = |Preview { spec, packages, processes, outside }: &Preview| {
+    let job = |Preview { spec, packages, processes, external }: &Preview| {
         let processes = processes.iter().map(|(machine, PlannedProcess { slot, rank, argv, env, .. })| {
             json!({ "slot": slot, "rank": rank, "machine": machine, "argv": argv, "env": env })
         });
         let setup = spec.setup.as_ref().map(|setup| &setup.command);
         let processes: Value = processes.collect();
-        let outside = outside.as_ref().map(|(machine, OutsideJob { commands, .. })| {
+        let external = external.as_ref().map(|(machine, ExternalJob { commands, .. })| {
             let argvs: Value = commands.all().map(|(name, argv)| (name, json!(argv))).collect();
             json!({ "machine": machine, "commands": argvs, "files": commands.files })
         });
@@ -221,7 +221,7 @@ fn document(survey: &Survey, previews: &[Preview]) -> Value {
             "packages": packages,
             "setup": setup,
             "processes": processes,
-            "outside": outside,
+            "outside": external,
         })
     };
     let files = survey

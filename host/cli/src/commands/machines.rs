@@ -4,7 +4,7 @@ use anyhow::Result;
 use itertools::Itertools;
 use schedhost_core::{Rental, RentalStage};
 use schedhost_runtime::{
-    Tenure,
+    DaemonMode,
     protocol::{Configuration, MachineStatus, Selection},
 };
 
@@ -42,7 +42,7 @@ pub(super) async fn fleet(
     connect: bool,
 ) -> Result<Vec<MachineStatus>> {
     let session =
-        Session::open(&project.state, Hosting::Here(Tenure::Command), project.memory()).await?;
+        Session::open(&project.state, Hosting::Here(DaemonMode::Command), project.memory()).await?;
     let list = async |session: &mut Session| {
         session.configure(configuration).await?;
         match connect {

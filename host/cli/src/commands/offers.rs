@@ -5,7 +5,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use futures::future::join_all;
 use itertools::Itertools;
-use schedhost_core::{CloudCall, CloudReply, JobSpec, Lot, Offer, Query, Wish, brief};
+use schedhost_core::{
+    CloudCall, CloudOffer, CloudReply, JobSpec, Offer, Query, RentalRequirements, brief,
+};
 
 use super::renting::{data_bytes, installs_packages};
 use crate::{
@@ -56,22 +58,28 @@ pub async fn offers(folder: &Folder, args: Offers) -> Result<()> {
     spec.installs_packages = installs_packages(&spec);
     let traffic = spec.traffic();
     let roles = spec.roles.iter();
-    let searches = roles.flat_map(|role| role.wish.clouds.iter().map(move |cloud| (role, cloud)));
+    let searches =
+        roles.flat_map(|role| role.requirements.clouds.iter().map(move |cloud| (role, cloud)));
     let searches = searches.filter_map(|(role, cloud)| {
         let (spec, adapter) = clouds.0.get(cloud)?;
-        let wish = Wish { clouds: vec![cloud.clone()], ..role.wish.clone() };
-        let query = Query::new(&role.needs, &wish, &spec.rules).with_traffic(traffic);
+        let requirements =
+            RentalRequirements { clouds: vec![cloud.clone()], ..role.requirements.clone() };
+        let query = Query::new(&role.needs, &requirements, &spec.rules).with_traffic(traffic);
         Some(async move { (cloud, adapter.call(CloudCall::Offers(query.clone())).await, query) })
     });
 
-    let (mut lots, mut faults, mut has_answer) = (Vec::new(), Vec::new(), false);
+    let (mut cloud_offers, mut faults, mut has_answer) = (Vec::new(), Vec::new(), false);
     for (cloud, answer, query) in join_all(searches).await {
         match answer {
             Ok(CloudReply::Offers(offers)) => {
-                let (count, suitable) =
-                    (lots.len(), offers.iter().filter(|offer| query.objection(offer).is_none()));
-                lots.extend(suitable.map(|o| Lot { cloud: cloud.clone(), offer: o.clone() }));
-                if lots.len() == count {
+                let (count, suitable) = (
+                    cloud_offers.len(),
+                    offers.iter().filter(|offer| query.objection(offer).is_none()),
+                );
+                cloud_offers.extend(
+                    suitable.map(|o| CloudOffer { cloud: cloud.clone(), offer: o.clone() }),
+                );
+                if cloud_offers.len() == count {
                     say(inert(&format!("{cloud}: {}", query.explain(&offers))));
                 }
                 has_answer = true;
@@ -85,21 +93,24 @@ pub async fn offers(folder: &Folder, args: Offers) -> Result<()> {
     faults.into_iter().for_each(warn);
     let work = spec.estimate.unwrap_or(ASSUMED_RUN);
     let cost = |offer: &Offer| whole_cost(offer, &spec, work);
-    lots.sort_by(|a, b| {
+    cloud_offers.sort_by(|a, b| {
         cost(&a.offer).total_cmp(&cost(&b.offer)).then(a.offer.id.cmp(&b.offer.id))
     });
-    lots.dedup();
-    let all = lots.len();
-    lots.truncate(limit.unwrap_or(if format.json { all } else { LISTED }));
+    cloud_offers.dedup();
+    let all = cloud_offers.len();
+    cloud_offers.truncate(limit.unwrap_or(if format.json { all } else { LISTED }));
     if format.json {
-        json::print(&rentals::offers_json(&lots, cost))?;
-    } else if !lots.is_empty() {
-        print(rentals::offers_table(&lots, cost))?;
+        json::print(&rentals::offers_json(&cloud_offers, cost))?;
+    } else if !cloud_offers.is_empty() {
+        print(rentals::offers_table(&cloud_offers, cost))?;
         let work = brief(work);
         say(format_args!("WHOLE COST is for {work} on one machine, with its image and traffic."));
     }
-    if lots.len() < all {
-        say(format_args!("These are the cheapest {} of {all}; --limit shows more.", lots.len()));
+    if cloud_offers.len() < all {
+        say(format_args!(
+            "These are the cheapest {} of {all}; --limit shows more.",
+            cloud_offers.len()
+        ));
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use itertools::Itertools;
 use schedhost_core::{
-    ASSUMED_MODEL_BYTES, Enforcer, JobSpec, Rental, Role, Stay, Traffic, brief, dollars,
+    ASSUMED_MODEL_BYTES, Enforcer, JobSpec, Rental, Role, SlotAssignment, Traffic, brief, dollars,
 };
 use schedhost_runtime::protocol::{Configuration, Quote};
 
@@ -18,14 +18,14 @@ pub struct Plan {
 }
 
 impl Plan {
-    fn spec_of(&self, stay: &Stay) -> Option<&JobSpec> {
-        self.specs.get(position(stay))
+    fn spec_of(&self, assignment: &SlotAssignment) -> Option<&JobSpec> {
+        self.specs.get(position(assignment))
     }
 
     /// The role that a machine is rented for.
     pub fn role_of(&self, rental: &Rental) -> Option<&Role> {
-        let stay = rental.stays.first()?;
-        self.spec_of(stay)?.role_of(stay.slot)
+        let assignment = rental.assignments.first()?;
+        self.spec_of(assignment)?.role_of(assignment.slot)
     }
 
     pub fn is_free(&self) -> bool {
@@ -66,17 +66,19 @@ impl Plan {
 
     /// How long a job's planned machines can run it, and how the user can get more time.
     fn planned_limit(&self, index: usize) -> Option<(Duration, String)> {
-        let is_its = |rental: &&Rental| rental.stays.iter().any(|stay| position(stay) == index);
+        let is_its = |rental: &&Rental| {
+            rental.assignments.iter().any(|assignment| position(assignment) == index)
+        };
         let rentals = self.quote.rentals.iter().filter(is_its);
         let leases = rentals.filter_map(|rental| Some((rental, rental.lease?)));
         let (rental, lease) = leases.min_by_key(|(_, lease)| lease.wind_down)?;
         let life = lease.expiry.since(rental.times.ordered);
         let remedy = if lease.cut_by_budget {
             "raise `total` in [budget], or rent fewer machines at a time".into()
-        } else if rental.lot.offer.lasts.is_some_and(|lasts| lasts <= life) {
+        } else if rental.cloud_offer.offer.lasts.is_some_and(|lasts| lasts <= life) {
             "its provider offers it for no longer, so ask for another GPU".into()
         } else {
-            format!("raise `expiry` in [clouds.{}]", rental.lot.cloud)
+            format!("raise `expiry` in [clouds.{}]", rental.cloud_offer.cloud)
         };
         Some((lease.wind_down.since(rental.times.ordered), remedy))
     }
@@ -99,7 +101,8 @@ impl Plan {
         }));
         lines.push("Keep this computer awake: rounds and replacements need it.".into());
         for (cloud, spec) in &configuration.clouds {
-            let own = rentals.iter().filter(|rental| rental.lot.cloud == *cloud).collect_vec();
+            let own =
+                rentals.iter().filter(|rental| rental.cloud_offer.cloud == *cloud).collect_vec();
             lines.extend(describe_absence(cloud, spec.rules.unattended, &own));
         }
         lines.join("\n")
@@ -119,10 +122,10 @@ impl Plan {
     /// Says what the estimate of traffic rests on, if that is a guess that costs money.
     fn describe_model_size(&self) -> Option<String> {
         let is_guessed = |rental: &Rental| {
-            let specs = rental.stays.iter().filter_map(|stay| self.spec_of(stay));
+            let specs = rental.assignments.iter().filter_map(|assignment| self.spec_of(assignment));
             let mut guesses = specs.filter(|spec| spec.model_bytes.is_none());
             guesses.any(|spec| spec.running_traffic() != Traffic::default())
-                && rental.lot.offer.outbound_price > 0.0
+                && rental.cloud_offer.offer.outbound_price > 0.0
         };
         self.quote.rentals.iter().any(is_guessed).then(|| {
             let megabytes = ASSUMED_MODEL_BYTES / 1_000_000;
@@ -132,8 +135,8 @@ impl Plan {
 }
 
 /// In a quote, jobs are numbered from 1 in the order given.
-fn position(stay: &Stay) -> usize {
-    stay.job.0 as usize - 1
+fn position(assignment: &SlotAssignment) -> usize {
+    assignment.job.0 as usize - 1
 }
 
 /// For a job that must wait for its machines: the longest `expiry` of its clouds, if each has one.
@@ -143,18 +146,19 @@ fn configured_limit(spec: &JobSpec, configuration: &Configuration) -> Option<(Du
         let remedy = format!("raise `expiry` in [clouds.{cloud}]");
         (!rules.jobs_may_outlast_expiry).then_some((rules.expiry, remedy))
     };
-    let limits = spec.roles.iter().flat_map(|role| &role.wish.clouds).map(limit);
+    let limits = spec.roles.iter().flat_map(|role| &role.requirements.clouds).map(limit);
     limits.collect::<Option<Vec<_>>>()?.into_iter().max()
 }
 
 /// What becomes of one cloud's machines while the host is away.
 fn describe_absence(cloud: &str, unattended: Duration, rentals: &[&Rental]) -> Option<String> {
-    if rentals.iter().any(|rental| rental.lot.offer.enforcer == Enforcer::Nobody) {
+    if rentals.iter().any(|rental| rental.cloud_offer.offer.enforcer == Enforcer::Nobody) {
         return Some(format!("Nothing ends a machine of {cloud} while this computer is away."));
     }
     let leases = rentals.iter().filter_map(|rental| rental.lease);
     let reserved = leases.map(|lease| lease.end().since(lease.expiry)).min()?;
-    let daily: f64 = rentals.iter().map(|rental| rental.lot.offer.stopped_price * 24.0).sum();
+    let daily: f64 =
+        rentals.iter().map(|rental| rental.cloud_offer.offer.stopped_price * 24.0).sum();
     Some(format!(
         "On {cloud}, a machine stops itself and keeps its results at its expiry, or after {} with \
          no work and no host. Stopped disks go on billing ({} a day, reserved for {} past the \

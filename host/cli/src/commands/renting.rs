@@ -16,7 +16,7 @@ pub fn prepare(draft: &mut Draft, lookup: &Lookup, clouds: &Clouds) -> Result<()
         let is_contained_in = |image: &String| {
             first.launchers.iter().any(|it| it.settings.get("image").is_some_and(|it| it == image))
         };
-        let mut images = first.roles.iter().flat_map(|role| &role.wish.image);
+        let mut images = first.roles.iter().flat_map(|role| &role.requirements.image);
         if first.on.is_empty() && !images.all(is_contained_in) {
             warn(format_args!("job {name} rents nothing, so its image is not used; see --cloud"));
         }
@@ -32,7 +32,8 @@ pub fn prepare(draft: &mut Draft, lookup: &Lookup, clouds: &Clouds) -> Result<()
     let needs_peers = first.needs_peers
         || (largest.slot_count() > 1 && dry_run::example_plan(largest, lookup)?.needs_peers);
     let has_peers = |cloud: &String| clouds.0.get(cloud).is_some_and(|(spec, _)| spec.rules.peers);
-    let wishes = || first.roles.iter().map(|role| &role.wish.clouds).filter(|c| !c.is_empty());
+    let wishes =
+        || first.roles.iter().map(|role| &role.requirements.clouds).filter(|c| !c.is_empty());
     if needs_peers && let Some(apart) = wishes().find(|clouds| !clouds.iter().any(has_peers)) {
         bail!(
             "the members of job {name} must reach each other, and machines on {} cannot: there is no \
@@ -53,7 +54,7 @@ pub fn prepare(draft: &mut Draft, lookup: &Lookup, clouds: &Clouds) -> Result<()
         spec.upload_bytes = upload_bytes;
         spec.installs_packages = installs_packages;
         for role in spec.roles.iter_mut().filter(|_| needs_peers) {
-            role.wish.clouds.retain(has_peers);
+            role.requirements.clouds.retain(has_peers);
         }
     }
     Ok(())

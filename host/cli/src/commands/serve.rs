@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::Result;
-use schedhost_runtime::{Client, Closed, StateFolder, Tenure};
+use schedhost_runtime::{Client, Closed, DaemonMode, StateFolder};
 
 use crate::{
     args::Serve,
@@ -32,7 +32,7 @@ pub async fn serve(args: Serve, project: Option<PathBuf>) -> Result<()> {
     let mut configuration = lookup.configuration_with(policies, &Clouds::open(&lookup, [])?)?;
     (configuration.placement.insist, configuration.acquisition.insist) = (true, true);
     let mut session =
-        Session::open(&project.state, Hosting::Here(Tenure::Serving), project.memory()).await?;
+        Session::open(&project.state, Hosting::Here(DaemonMode::Serving), project.memory()).await?;
     if let Err(error) = session.configure(&configuration).await {
         return session.close().await.and(Err(error));
     }
@@ -58,7 +58,7 @@ async fn serve_in_background(state: &Path) -> Result<()> {
     let mut signals = Signals::catch()?;
     let session = Session::open(
         &StateFolder::new(state.to_owned()),
-        Hosting::Here(Tenure::Background),
+        Hosting::Here(DaemonMode::Background),
         memory,
     )
     .await?;

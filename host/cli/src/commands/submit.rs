@@ -42,8 +42,8 @@ pub fn record_files<'a>(
     if specs.is_empty() {
         return Ok(());
     }
-    let vault = project.state.vault()?;
-    let (snapshot, warnings) = vault.capture(&project.folder, &project.rules())?;
+    let blob_store = project.state.blob_store()?;
+    let (snapshot, warnings) = blob_store.capture(&project.folder, &project.rules())?;
     warnings.into_iter().for_each(warn);
     let revision = git::revision(&project.folder);
     let snapshot_bytes = snapshot.bytes();
@@ -68,7 +68,7 @@ pub fn record_files<'a>(
             if !data_versions.contains_key(source) {
                 let listing = schedhost_snapshot::list(source)?;
                 project.refuse_secrets_in_data(path, source, &listing)?;
-                data_versions.insert(source.clone(), vault.put_listing(&listing)?);
+                data_versions.insert(source.clone(), blob_store.put_listing(&listing)?);
             }
             spec.data_versions.insert(path.clone(), data_versions[source].clone());
         }

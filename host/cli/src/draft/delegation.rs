@@ -5,7 +5,8 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use itertools::Itertools;
 use schedhost_core::{
-    Allocation, Environment, JobId, JobSpec, MemberId, OnLoss, OutsideJob, Placement, Seat, Site,
+    Allocation, Environment, ExternalJob, JobId, JobSpec, MemberAllocation, MemberId, OnLoss,
+    Placement, WorkspaceInfo,
 };
 use schedhost_sandbox::Delegator;
 
@@ -97,11 +98,15 @@ impl Drafter<'_> {
 }
 
 /// What a delegated job's launchers plan, with `FOLDER` for its folder on the machine.
-pub fn example_outside_job(spec: &JobSpec, lookup: &Lookup) -> Result<OutsideJob> {
-    let seat = Seat {
+pub fn example_outside_job(spec: &JobSpec, lookup: &Lookup) -> Result<ExternalJob> {
+    let seat = MemberAllocation {
         member: MemberId { job: JobId(0), index: 0 },
         placement: Placement { slot: 0, machine: String::new(), devices: Vec::new() },
-        site: Site { folder: "FOLDER/project".into(), user: "UID:GID".into(), ..Site::default() },
+        workspace_info: WorkspaceInfo {
+            folder: "FOLDER/project".into(),
+            user: "UID:GID".into(),
+            ..WorkspaceInfo::default()
+        },
         machine_cpus: 0,
         sharers: 1,
         rented_cpus: None,

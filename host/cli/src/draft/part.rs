@@ -4,7 +4,7 @@ use std::{fmt::Display, num::NonZero, path::Path, time::Duration};
 
 use anyhow::{Error, Result, bail};
 use itertools::Itertools;
-use schedhost_core::{Needs, OnLoss, Role, WHOLE, Wish};
+use schedhost_core::{Needs, OnLoss, RentalRequirements, Role, WHOLE};
 use schedhost_fleet::command_line;
 use serde::Serialize;
 
@@ -56,7 +56,7 @@ impl<'a> Part<'a> {
             name: name.to_owned(),
             needs: if drafter.mock { Needs::default() } else { keys.needs()? },
             threads: keys.threads(),
-            wish: keys.wish(),
+            requirements: keys.requirements(),
             on_loss: keys.job.on_loss.map_or(usual_rule, |rule| rule.0),
             follows_checkpoint,
             linger: own.linger.map_or(DEFAULT_LINGER, |period| period.0),
@@ -207,9 +207,9 @@ impl Keys<'_> {
         (cpus > 0).then(|| (cpus / WHOLE).max(1))
     }
 
-    fn wish(&self) -> Wish {
+    fn requirements(&self) -> RentalRequirements {
         let job = &self.job;
-        Wish {
+        RentalRequirements {
             clouds: job.cloud.0.iter().filter(|_| !self.drafter.mock).unique().cloned().collect(),
             spot: job.spot.unwrap_or(false),
             max_price: job.max_price.map(|price| price.0),

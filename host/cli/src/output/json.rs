@@ -2,7 +2,7 @@
 
 use std::{io, time::SystemTime};
 
-use schedhost_core::{Happening, Job, Link, Member, Role, Round, Timestamp, units};
+use schedhost_core::{EventKind, Job, Link, Member, Role, Round, Timestamp, units};
 use schedhost_runtime::{StateFolder, protocol::MachineStatus};
 use serde_json::{Value, json};
 
@@ -52,19 +52,19 @@ fn job(
         document["rounds"] = history.rounds.iter().map(round).collect();
     }
     if let Some(delegation) = &job.spec.delegation {
-        let outside = job.attempts.last().and_then(|attempt| attempt.outside.as_deref());
+        let external = job.attempts.last().and_then(|attempt| attempt.external.as_deref());
         document["outside"] = json!({
             "engine": delegation.engine,
-            "name": outside.map(|outside| &outside.name),
-            "id": outside.map(|outside| &outside.id),
+            "name": external.map(|external| &external.name),
+            "id": external.map(|external| &external.id),
         });
     }
     if with_notes {
         let notes = history.events.iter().filter_map(|event| match &event.what {
-            Happening::Note(level, text) => {
+            EventKind::Note(level, text) => {
                 Some(json!({ "time": time(event.at), "level": level, "text": text }))
             }
-            Happening::Span(_) => None,
+            EventKind::Span(_) => None,
         });
         document["notes"] = notes.collect();
     }
@@ -84,7 +84,7 @@ fn role(role: &Role) -> Value {
 }
 
 fn member(job: &Job, member: &Member) -> Value {
-    let (role, index) = job.spec.seat_of(member.slot()).unzip();
+    let (role, index) = job.spec.role_and_index_of(member.slot()).unzip();
     let process = |process: &schedhost_core::Process| {
         let exit_code = process.exit.as_ref().and_then(|exit| exit.code);
         json!({ "rank": process.plan.rank, "argv": process.plan.argv, "exit_code": exit_code })

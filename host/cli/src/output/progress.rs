@@ -9,7 +9,7 @@ use std::{
 
 use indicatif::{ProgressBar, ProgressStyle};
 use schedhost_core::{
-    Event, Happening, Job, JobId, Level, Rental, Round, Stage, State, brief, counted, dollars,
+    Event, EventKind, Job, JobId, Level, Rental, Round, Stage, State, brief, counted, dollars,
 };
 
 use super::{
@@ -91,7 +91,7 @@ impl Observer for Progress {
             || (is_raw && job.open_attempt().is_some_and(|a| a.launched.is_some()))
         {
             self.hide(job.id);
-        } else if !job.is_going() {
+        } else if !job.is_in_progress() {
             self.show(job, "stopping".into());
         } else if is_launched && job.shown_state() == State::Queued {
             self.show(job, "queued".into());
@@ -111,19 +111,19 @@ impl Observer for Progress {
 
     fn event(&mut self, job: &Job, event: &Event) {
         match (&event.what, self.trace) {
-            (Happening::Note(Level::Info, note), true) => {
+            (EventKind::Note(Level::Info, note), true) => {
                 tracing::info!(job = job.id.0, "{}", inert(note))
             }
-            (Happening::Note(Level::Warning, note), true) => {
+            (EventKind::Note(Level::Warning, note), true) => {
                 tracing::warn!(job = job.id.0, "{}", inert(note))
             }
-            (Happening::Note(Level::Info, note), false) => {
+            (EventKind::Note(Level::Info, note), false) => {
                 say(format_args!("{}: {}", text::label(job), inert(note)))
             }
-            (Happening::Note(Level::Warning, note), false) => {
+            (EventKind::Note(Level::Warning, note), false) => {
                 warn(format_args!("{}: {}", text::label(job), inert(note)))
             }
-            (Happening::Span(span), _) => {
+            (EventKind::Span(span), _) => {
                 let worker = job.members.get(span.member.index).map(|member| member.slot());
                 let seconds = span.end.since(span.start).as_secs_f64();
                 tracing::info!(

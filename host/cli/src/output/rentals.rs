@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use itertools::Itertools;
-use schedhost_core::{JobId, Lot, Offer, Rental, Timestamp, brief, dollars, units};
+use schedhost_core::{CloudOffer, JobId, Offer, Rental, Timestamp, brief, dollars, units};
 use schedhost_runtime::now;
 use serde_json::{Value, json};
 
@@ -14,9 +14,9 @@ pub fn cost(job: JobId, rentals: &[Rental]) -> f64 {
     rentals.iter().fold(0.0, |sum, rental| sum + rental.cost_to(job, now()))
 }
 
-pub fn offers_table(lots: &[Lot], whole_cost: impl Fn(&Offer) -> f64) -> String {
+pub fn offers_table(cloud_offers: &[CloudOffer], whole_cost: impl Fn(&Offer) -> f64) -> String {
     let figure = |value: Option<f64>, show: fn(f64) -> String| value.map(show).unwrap_or_default();
-    let row = |Lot { cloud, offer }: &Lot| {
+    let row = |CloudOffer { cloud, offer }: &CloudOffer| {
         let gpus = format!("{} x {} ({} GB)", offer.gpus, offer.gpu_model, gb(offer.vram_mib));
         [
             cloud.clone(),
@@ -51,11 +51,11 @@ pub fn offers_table(lots: &[Lot], whole_cost: impl Fn(&Offer) -> f64) -> String 
         "A GB OUT",
         "WHOLE COST",
     ];
-    table(header, lots.iter().map(row))
+    table(header, cloud_offers.iter().map(row))
 }
 
-pub fn offers_json(lots: &[Lot], whole_cost: impl Fn(&Offer) -> f64) -> Value {
-    let offer = |Lot { cloud, offer }: &Lot| {
+pub fn offers_json(cloud_offers: &[CloudOffer], whole_cost: impl Fn(&Offer) -> f64) -> Value {
+    let offer = |CloudOffer { cloud, offer }: &CloudOffer| {
         json!({
             "cloud": cloud,
             "id": offer.id,
@@ -77,11 +77,13 @@ pub fn offers_json(lots: &[Lot], whole_cost: impl Fn(&Offer) -> f64) -> Value {
             "bandwidth_mbps": offer.bandwidth,
         })
     };
-    json!({ "offers": lots.iter().map(offer).collect::<Value>() })
+    json!({ "offers": cloud_offers.iter().map(offer).collect::<Value>() })
 }
 
 pub fn plan_table(rentals: &[Rental]) -> String {
-    let row = |rental @ Rental { lot: Lot { cloud, offer }, lease, times, .. }: &Rental| {
+    let row = |rental @ Rental {
+                   cloud_offer: CloudOffer { cloud, offer }, lease, times, ..
+               }: &Rental| {
         let life = lease.map(|lease| brief(lease.expiry.since(times.ordered)));
         [
             cloud.clone(),
@@ -105,7 +107,7 @@ pub fn rentals_table(rentals: &[Rental]) -> String {
             rental.lease.map(|lease| format!("expires in {}", brief(lease.expiry.since(now()))));
         [
             rental.machine(),
-            rental.lot.offer.to_string(),
+            rental.cloud_offer.offer.to_string(),
             rental.stage.to_string(),
             jobs(rental).iter().join(","),
             brief(rental.lifetime(now())),
@@ -148,7 +150,7 @@ const COLUMNS: [&str; 25] = [
 ];
 
 fn values(rental: &Rental) -> [Value; COLUMNS.len()] {
-    let Rental { lot: Lot { cloud, offer }, times, end, .. } = rental;
+    let Rental { cloud_offer: CloudOffer { cloud, offer }, times, end, .. } = rental;
     let after = |at: Option<Timestamp>| json!(at.map(|at| at.since(times.ordered).as_secs_f64()));
     [
         json!(rental.machine()),
@@ -200,7 +202,7 @@ pub fn rentals_csv(rentals: &[Rental]) -> anyhow::Result<Vec<u8>> {
 }
 
 fn jobs(rental: &Rental) -> Vec<JobId> {
-    rental.stays.iter().map(|stay| stay.job).unique().collect()
+    rental.assignments.iter().map(|assignment| assignment.job).unique().collect()
 }
 
 fn kind(spot: bool) -> &'static str {

@@ -5,7 +5,7 @@ use std::{env, path::Path};
 use comfy_table::{Table, presets::NOTHING};
 use itertools::Itertools;
 use schedhost_core::{
-    Happening, Job, Level, Link, Member, Rental, Role, Stage, brief, dollars, units,
+    EventKind, Job, Level, Link, Member, Rental, Role, Stage, brief, dollars, units,
 };
 use schedhost_fleet::{command_line, retired_path};
 use schedhost_runtime::{StateFolder, now, protocol::MachineStatus};
@@ -153,7 +153,7 @@ pub fn details(
         ("command", listed(by_role(job, |role| command_line(&role.command)))),
         ("commit", spec.revision.as_ref().map(ToString::to_string)),
         ("needs", listed(by_role(job, needs))),
-        ("runs as", outside(job)),
+        ("runs as", external(job)),
         ("tags", listed(spec.tags.join(", "))),
         ("priority", (spec.priority != 0).then(|| spec.priority.to_string())),
         ("after", listed(job.after.iter().join(", "))),
@@ -165,11 +165,11 @@ pub fn details(
         ("members", listed(job.latest_members().map(|it| member(job, it)).join("\n"))),
     ];
     let notes = history.events.iter().filter_map(|event| match &event.what {
-        Happening::Note(level, text) => {
+        EventKind::Note(level, text) => {
             let warning = if *level == Level::Warning { "warning: " } else { "" };
             Some(format!("+{} {warning}{text}", brief(event.at.since(job.submitted))))
         }
-        Happening::Span(_) => None,
+        EventKind::Span(_) => None,
     });
     let facts = facts.into_iter().filter_map(|(name, value)| Some((name, value?)));
     let notes = listed(notes.tail(NOTES_SHOWN).join("\n")).map(|notes| ("history", notes));
@@ -214,7 +214,7 @@ fn member(job: &Job, member: &Member) -> String {
         (Stage::Released, None) => "released".into(),
         (Stage::Preparing, _) => "setting up".into(),
         (Stage::Prepared | Stage::Planning, _) => "ready to start".into(),
-        (Stage::Running, _) if job.outside_job(member).is_some() => "handed over".into(),
+        (Stage::Running, _) if job.external_job(member).is_some() => "handed over".into(),
         (Stage::Running, _) => "running".into(),
         (Stage::Stopping, _) => "stopping".into(),
     };
@@ -224,9 +224,10 @@ fn member(job: &Job, member: &Member) -> String {
 
 /// Where a member's copy of the project is now, on its machine.
 pub fn folder(job: &Job, member: &Member) -> Option<String> {
-    let stays = member.stage != Stage::Released || job.attempts[member.attempt - 1].left_results;
-    let folder = &member.site.as_ref()?.folder;
-    Some(if stays { folder.clone() } else { retired_path(folder, member.id, job.submitted) })
+    let assignments =
+        member.stage != Stage::Released || job.attempts[member.attempt - 1].left_results;
+    let folder = &member.workspace_info.as_ref()?.folder;
+    Some(if assignments { folder.clone() } else { retired_path(folder, member.id, job.submitted) })
 }
 
 fn cost(job: &Job, rented: &[Rental]) -> Option<String> {
@@ -244,11 +245,11 @@ fn run_time(job: &Job) -> Option<String> {
 }
 
 /// Such as `slurm job 42, named train-0123456789ab`.
-fn outside(job: &Job) -> Option<String> {
-    let (delegation, outside) =
-        (job.spec.delegation.as_ref()?, job.attempts.last()?.outside.as_ref()?);
-    let name = outside.id.as_ref().map(|_| format!(", named {}", outside.name));
-    Some(format!("{} {outside}{}", delegation.engine, name.unwrap_or_default()))
+fn external(job: &Job) -> Option<String> {
+    let (delegation, external) =
+        (job.spec.delegation.as_ref()?, job.attempts.last()?.external.as_ref()?);
+    let name = external.id.as_ref().map(|_| format!(", named {}", external.name));
+    Some(format!("{} {external}{}", delegation.engine, name.unwrap_or_default()))
 }
 
 pub fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {

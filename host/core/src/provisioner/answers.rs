@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Notice, Provisioner, TAKEN_BACK, Tracked};
+use super::{Provisioner, RentalEvent, TAKEN_BACK, Tracked};
 use crate::{
     Cause, CloudReply, Fault, Instance, InstanceStatus, Lease, Level, RentalId, RentalStage,
     Subject, Timestamp, brief, dollars,
@@ -131,7 +131,7 @@ impl Provisioner {
             tracked.due = None;
         }
         // Last, so that whoever waits for it has heard what came of it.
-        self.notices.push((id, Notice::Observed));
+        self.notices.push((id, RentalEvent::Observed));
     }
 
     fn order_failed(&mut self, id: RentalId, fault: Fault) {
@@ -141,7 +141,7 @@ impl Provisioner {
             Fault::Busy(why) => tracked.complaint = Some(why),
             Fault::Unknown(why) => {
                 (tracked.unanswered, tracked.since) = (true, now);
-                if let Some(account) = self.accounts.get_mut(&tracked.rental.lot.cloud) {
+                if let Some(account) = self.accounts.get_mut(&tracked.rental.cloud_offer.cloud) {
                     account.list_due = Some(now);
                 }
                 let text = format!("may or may not exist, and is being looked for: {why}");
@@ -161,15 +161,16 @@ impl Provisioner {
         let Some(rental) = self.get(id).filter(|rental| rental.end.is_none()) else {
             return self.destroy(id);
         };
-        let cloud = rental.lot.cloud.clone();
+        let cloud = rental.cloud_offer.cloud.clone();
         // An order for any machine of a kind may be accepted, and still be out of stock. One for a
         // particular machine, or one whose image is billed, has failed if it was seen to begin.
-        let may_be_out_of_stock = rental.lot.offer.unit.is_none() && rental.image_cost == 0.0;
+        let may_be_out_of_stock =
+            rental.cloud_offer.offer.unit.is_none() && rental.image_cost == 0.0;
         let has_begun = rental.times.accepted.is_some_and(|accepted| accepted < self.now);
         let never_began = rental.times.booted.is_none() && (may_be_out_of_stock || !has_begun);
         match &fault {
             Fault::Denied(why) => self.halt(&cloud, why),
-            Fault::Invalid(_) => self.notices.push((id, Notice::FalseStart(true))),
+            Fault::Invalid(_) => self.notices.push((id, RentalEvent::FalseStart(true))),
             _ => {}
         }
         let is_free = never_began && !matches!(fault, Fault::Unknown(_));
@@ -225,7 +226,7 @@ impl Provisioner {
                 rental.price = price;
                 format!("costs {} an hour, not the {} agreed", dollars(price), dollars(ordered))
             }
-            None if spot == Some(true) && !rental.lot.offer.spot => {
+            None if spot == Some(true) && !rental.cloud_offer.offer.spot => {
                 "is a spot machine, though it was ordered on demand".into()
             }
             None => return,
@@ -252,7 +253,7 @@ impl Provisioner {
         let revoked = || TAKEN_BACK.to_owned();
         let is_off = matches!(status, InstanceStatus::Gone | InstanceStatus::Stopped);
         if rental.stage == RentalStage::Draining && is_off && !has_expired && !stopped_itself {
-            self.notices.push((id, Notice::Forestalled));
+            self.notices.push((id, RentalEvent::Forestalled));
         }
         match (rental.stage, status) {
             (_, InstanceStatus::Gone) => {
@@ -278,14 +279,14 @@ impl Provisioner {
             }
             (RentalStage::Starting | RentalStage::Stopped, _) if has_served => {}
             (RentalStage::Ready, InstanceStatus::Stopped)
-                if stopped_itself && rental.tenants().next().is_some() =>
+                if stopped_itself && rental.current_assignments().next().is_some() =>
             {
                 self.wake(id);
             }
             // It would have been destroyed by now if its members had nothing more to give.
             (RentalStage::Draining, InstanceStatus::Stopped) if stopped_itself => self.wake(id),
             (RentalStage::Draining, InstanceStatus::Running) if is_overdue => self.destroy(id),
-            (_, InstanceStatus::Stopped) if !has_served && rental.lot.offer.spot => {
+            (_, InstanceStatus::Stopped) if !has_served && rental.cloud_offer.offer.spot => {
                 self.fail_to_start(id, Cause::Revoked, revoked());
             }
             (_, InstanceStatus::Stopped) if !has_served => {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Notice, Provisioner, Tracked};
+use super::{Provisioner, RentalEvent, Tracked};
 use crate::{
     Cause, Contact, Defect, Level, Rental, RentalId, RentalStage, Timestamp, Traffic, brief,
 };
@@ -29,7 +29,7 @@ impl Provisioner {
             let next = if end.is_some() { RentalStage::Draining } else { RentalStage::Ready };
             self.enter(id, next);
             self.say(id, Level::Info, text);
-            self.notices.push((id, Notice::Ready));
+            self.notices.push((id, RentalEvent::Ready));
         }
     }
 
@@ -52,7 +52,7 @@ impl Provisioner {
     /// so none of them gets GPUs that do not work, or an older driver than it asks for.
     pub fn correct_offer(&mut self, id: RentalId, cuda: Option<f64>, gpu_defect: Option<Defect>) {
         let Some(tracked) = self.edit(id) else { return };
-        let offer = &mut tracked.rental.lot.offer;
+        let offer = &mut tracked.rental.cloud_offer.offer;
         offer.cuda = cuda.or(offer.cuda);
         if let Some(defect) = gpu_defect {
             offer.gpus = 0;
@@ -66,7 +66,7 @@ impl Provisioner {
         let attended = rental.times.attended;
         rental.times.attended = attended.max(Some(contact.at.min(now)));
         let traffic = Traffic { inbound: contact.received, outbound: contact.sent };
-        rental.traffic_cost += rental.lot.offer.transfer_cost(traffic);
+        rental.traffic_cost += rental.cloud_offer.offer.transfer_cost(traffic);
         rental.latency = Some(rental.latency.unwrap_or(Duration::MAX).min(contact.latency));
         let rates = [rental.bandwidth, contact.bandwidth].into_iter().flatten();
         rental.bandwidth = rates.filter(|rate| rate.is_finite()).reduce(f64::max);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Provisioner;
-use crate::{Allowance, Funds, Rental, RentalId, rental::hours};
+use crate::{Allowance, RemainingBudget, Rental, RentalId, rental::hours};
 
 /// Limits on all that one state folder rents.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -41,7 +41,7 @@ impl Provisioner {
         shortest.max(Some(self.markets.longest_minimum)).unwrap_or_default()
     }
 
-    pub fn funds(&self) -> Funds {
+    pub fn funds(&self) -> RemainingBudget {
         let shortest = hours(self.shortest_rental()).max(1e-9);
         let allowance = |dollars: f64, rate: f64, count: usize| Allowance {
             per_hour: (self.budget.per_hour.unwrap_or(f64::INFINITY) - rate)
@@ -58,7 +58,7 @@ impl Provisioner {
         let unspent = |rental: &Rental| rental.reservation(self.now) - rental.cost(self.now);
         let coming: f64 = leaving.map(|tracked| unspent(&tracked.rental)).sum();
         let usable = if coming > dollars { 0.0 } else { dollars };
-        Funds {
+        RemainingBudget {
             dollars,
             now: allowance(usable, self.rate(), self.live.len()),
             at_best: allowance(self.unspent(), 0.0, 0),

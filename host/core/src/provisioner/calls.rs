@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use itertools::Itertools;
 
-use super::{Notice, Provisioner, Tracked};
+use super::{Provisioner, RentalEvent, Tracked};
 use crate::{
     Cause, CloudCall, CloudRequest, Enforcer, Purchase, RentalId, RentalStage, Subject, Timestamp,
     brief,
@@ -45,10 +45,13 @@ impl Provisioner {
         let calls = self.live.values().filter(|tracked| tracked.calling.is_none());
         let limits = self.live.values().flat_map(|tracked| {
             let lease = tracked.rental.lease.map(|lease| [lease.wind_down, lease.expiry]);
-            let own =
-                [tracked.boot_deadline(), tracked.idle_deadline(), tracked.rental.spared_until]
-                    .into_iter()
-                    .flatten();
+            let own = [
+                tracked.boot_deadline(),
+                tracked.idle_deadline(),
+                tracked.rental.kept_for_results_until,
+            ]
+            .into_iter()
+            .flatten();
             // Only a wake-up that comes late shows that the host slept, and spares a restart.
             let heartbeat = tracked.rental.is_restarting().then(|| self.now + tracked.rules.poll);
             own.chain(heartbeat)
@@ -69,8 +72,8 @@ impl Provisioner {
         // lease unspent. The provider's answer decides about that one.
         let is_known_to_run = tracked.is_attended(self.now) || rental.times.ready.is_none();
         if rental.stage == RentalStage::Draining {
-            let can_stop =
-                rental.times.ready.is_some() && rental.lot.offer.enforcer != Enforcer::Nobody;
+            let can_stop = rental.times.ready.is_some()
+                && rental.cloud_offer.offer.enforcer != Enforcer::Nobody;
             if !can_stop && has_passed(rental.lease.map(|lease| lease.expiry)) {
                 self.destroy(id);
             } else if tracked.is_attended(self.now) {
@@ -102,9 +105,9 @@ impl Provisioner {
     pub(super) fn fail_to_start(&mut self, id: RentalId, cause: Cause, reason: String) {
         let Some(Tracked { rental, rules, .. }) = self.live.get(&id) else { return };
         if rental.end.is_none() {
-            self.markets.shun(&rental.lot, cause, self.now, rules.poll * 30);
+            self.markets.shun(&rental.cloud_offer, cause, self.now, rules.poll * 30);
             self.notices
-                .extend((cause == Cause::Failed).then_some((id, Notice::FalseStart(false))));
+                .extend((cause == Cause::Failed).then_some((id, RentalEvent::FalseStart(false))));
         }
         self.lose(id, cause, reason);
     }
@@ -120,7 +123,7 @@ impl Provisioner {
         }
         let Some(tracked) = self.live.get_mut(&id) else { return };
         let rental = &tracked.rental;
-        let expiry = rental.lease.map(|lease| match rental.lot.offer.enforcer {
+        let expiry = rental.lease.map(|lease| match rental.cloud_offer.offer.enforcer {
             Enforcer::Provider => lease.cutoff(),
             Enforcer::Watchdog | Enforcer::Nobody => lease.expiry,
         });
@@ -131,7 +134,7 @@ impl Provisioner {
             // No order has been heard, so there is nothing to destroy.
             (_, None) if rental.end.is_some() => return self.finish(id),
             (_, None) => CloudCall::Create(Box::new(Purchase {
-                offer: rental.lot.offer.clone(),
+                offer: rental.cloud_offer.offer.clone(),
                 label: rental.label.clone(),
                 price: rental.price,
                 image: rental.image.clone(),
@@ -141,7 +144,8 @@ impl Provisioner {
             (RentalStage::Stopped, Some(handle)) if may_start => {
                 // A provider must not delete it while its watchdog still waits for the host.
                 let wait = tracked.rules.boot / 3 + tracked.rules.boot_grace();
-                let soonest = (rental.lot.offer.enforcer == Enforcer::Provider).then(|| now + wait);
+                let soonest =
+                    (rental.cloud_offer.offer.enforcer == Enforcer::Provider).then(|| now + wait);
                 CloudCall::Start { handle, expiry: expiry.map(|at| at.max(soonest.unwrap_or(at))) }
             }
             (RentalStage::Releasing, Some(handle)) if !tracked.destroyed => {
@@ -151,7 +155,7 @@ impl Provisioner {
         };
         tracked.calling = Some(now);
         tracked.tries += 1;
-        let cloud = rental.lot.cloud.clone();
+        let cloud = rental.cloud_offer.cloud.clone();
         self.requests.push(CloudRequest { cloud, subject: Subject::Rental(id), call });
     }
 }

@@ -53,7 +53,7 @@ impl Provisioner {
         if rental.is_fitted(rules) {
             return (Cause::Released, format!("{reason}, which was to be enough for `max_run`"));
         }
-        let cloud = &rental.lot.cloud;
+        let cloud = &rental.cloud_offer.cloud;
         (Cause::Expired, format!("{reason}; `expiry` in [clouds.{cloud}] allows longer"))
     }
 
@@ -299,7 +299,8 @@ impl Provisioner {
 
         // A provider's limit cannot be moved under a running machine.
         let Some(Tracked { rental, rules, .. }) = self.live.get(&id) else { return };
-        let Some(old) = rental.lease.filter(|_| rental.lot.offer.enforcer != Enforcer::Provider)
+        let Some(old) =
+            rental.lease.filter(|_| rental.cloud_offer.offer.enforcer != Enforcer::Provider)
         else {
             return;
         };

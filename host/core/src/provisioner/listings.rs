@@ -3,10 +3,10 @@
 
 use itertools::Itertools;
 
-use super::{Notice, Provisioner, Tracked};
+use super::{Provisioner, RentalEvent, Tracked};
 use crate::{
-    Cause, End, Fault, Instance, InstanceStatus, Level, Listing, Lot, Milestones, Rental, RentalId,
-    RentalStage, Stay, Timestamp,
+    Cause, CloudOffer, End, Fault, Instance, InstanceStatus, Level, Listing, Rental, RentalId,
+    RentalStage, RentalTimes, SlotAssignment, Timestamp,
 };
 
 /// After so many in a row have failed, the host stays no longer for a listing that it owes.
@@ -33,7 +33,7 @@ impl Provisioner {
             self.miss(cloud, &present, gaps.is_empty().then_some(asked));
         }
 
-        let own = || self.live.values().filter(|tracked| tracked.rental.lot.cloud == cloud);
+        let own = || self.live.values().filter(|tracked| tracked.rental.cloud_offer.cloud == cloud);
         let (is_seeking, is_renting) = (own().any(|t| t.unanswered), own().next().is_some());
         let Some(account) = self.accounts.get_mut(cloud) else { return };
         let is_retrying = account.owed.is_some() && account.unlisted.is_some();
@@ -48,9 +48,9 @@ impl Provisioner {
     }
 
     fn identify(&mut self, cloud: &str, instance: &Instance, asked: Timestamp) {
-        let is_namesake = |r: &Rental| r.lot.cloud == cloud && r.label == instance.label;
+        let is_namesake = |r: &Rental| r.cloud_offer.cloud == cloud && r.label == instance.label;
         let is_it = |r: &Rental| {
-            r.lot.cloud == cloud && r.instance.as_ref().is_some_and(|i| i.id == instance.id)
+            r.cloud_offer.cloud == cloud && r.instance.as_ref().is_some_and(|i| i.id == instance.id)
         };
         let known = self.live().find(|rental| is_it(rental)).map(|r| (r.id, r.stage));
         if let Some((id, stage)) = known {
@@ -98,21 +98,24 @@ impl Provisioner {
         let (id, now) = (self.next_id(), self.now);
         let ordered = since.or(original.as_ref().map(|rental| rental.times.ordered));
         let original = original.unwrap_or_else(|| Rental {
-            lot: Lot { cloud: cloud.to_owned(), ..Lot::default() },
+            cloud_offer: CloudOffer { cloud: cloud.to_owned(), ..CloudOffer::default() },
             ..Rental::default()
         });
         let reason = format!("is a stray with our label {}, and is destroyed", instance.label);
         // The job that ordered it bears its cost, and is told.
-        let stay = original.stays.first().map(|&stay| Stay { until: Some(stay.from), ..stay });
+        let assignment = original
+            .assignments
+            .first()
+            .map(|&assignment| SlotAssignment { until: Some(assignment.from), ..assignment });
         self.track(Rental {
             id,
             label: instance.label.clone(),
             price: instance.price.unwrap_or(original.price),
-            lot: original.lot,
+            cloud_offer: original.cloud_offer,
             stage: RentalStage::Releasing,
             instance: Some(instance.clone()),
-            stays: stay.into_iter().collect(),
-            times: Milestones { ordered: ordered.unwrap_or(now), ..Milestones::default() },
+            assignments: assignment.into_iter().collect(),
+            times: RentalTimes { ordered: ordered.unwrap_or(now), ..RentalTimes::default() },
             end: Some(End { cause: Cause::Failed, reason: reason.clone(), at: now }),
             ..Rental::default()
         });
@@ -122,7 +125,7 @@ impl Provisioner {
 
     /// Deals with the rentals that a listing lacks. `whole_at` is its time, if it had no gaps.
     fn miss(&mut self, cloud: &str, present: &[Instance], whole_at: Option<Timestamp>) {
-        let own = self.live.values().filter(|tracked| tracked.rental.lot.cloud == cloud);
+        let own = self.live.values().filter(|tracked| tracked.rental.cloud_offer.cloud == cloud);
         let missing = own.filter(|tracked| present.iter().all(|i| i.label != tracked.rental.label));
         for (id, stage, is_unanswered) in
             missing.map(|t| (t.rental.id, t.rental.stage, t.unanswered)).collect_vec()
@@ -140,7 +143,8 @@ impl Provisioner {
     fn miss_order(&mut self, id: RentalId, asked: Timestamp) {
         let Some(Tracked { rental, rules, since, missed, .. }) = self.edit(id) else { return };
         let looked = missed.replace(asked).unwrap_or(rental.times.ordered);
-        let could_go = rental.lot.offer.spot || rental.lease.is_some_and(|it| it.expiry <= asked);
+        let could_go =
+            rental.cloud_offer.offer.spot || rental.lease.is_some_and(|it| it.expiry <= asked);
         rental.may_have_run |= could_go && asked.since(looked) > rules.settle;
         if asked < *since + rules.settle {
             return;
@@ -149,7 +153,7 @@ impl Provisioner {
             true => (Cause::Failed, "is not there, but may have run unwatched, so its cost counts"),
             false => (Cause::Unavailable, "never came to exist"),
         };
-        self.notices.push((id, Notice::FalseStart(false)));
+        self.notices.push((id, RentalEvent::FalseStart(false)));
         self.set_end(id, cause, reason.into());
         self.doubt(id);
         self.finish(id);

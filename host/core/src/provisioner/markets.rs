@@ -17,8 +17,8 @@ use self::{
 };
 use super::Provisioner;
 use crate::{
-    Cause, CloudCall, CloudRequest, Fault, Lot, MarketId, Needs, Offer, Query, Rental, Role,
-    Subject, Timestamp, Traffic, Wish,
+    Cause, CloudCall, CloudOffer, CloudRequest, Fault, MarketId, Needs, Offer, Query, Rental,
+    RentalRequirements, Role, Subject, Timestamp, Traffic,
 };
 
 #[derive(Default)]
@@ -47,7 +47,7 @@ enum Failed {
 #[derive(Default)]
 struct Market {
     needs: Needs,
-    wish: Wish,
+    requirements: RentalRequirements,
     /// By cloud, from the first time that it is searched.
     searches: BTreeMap<String, Search>,
     /// The most that any of its jobs has been expected to receive, and to send.
@@ -60,10 +60,19 @@ struct Market {
 
 impl Markets {
     /// The market of a role, whose job is expected to have this traffic.
-    pub fn of(&mut self, Role { needs, wish, slots, .. }: &Role, traffic: Traffic) -> MarketId {
-        let known = self.all.iter().position(|m| m.needs == *needs && m.wish == *wish);
+    pub fn of(
+        &mut self,
+        Role { needs, requirements, slots, .. }: &Role,
+        traffic: Traffic,
+    ) -> MarketId {
+        let known =
+            self.all.iter().position(|m| m.needs == *needs && m.requirements == *requirements);
         let index = known.unwrap_or_else(|| {
-            self.all.push(Market { needs: needs.clone(), wish: wish.clone(), ..Market::default() });
+            self.all.push(Market {
+                needs: needs.clone(),
+                requirements: requirements.clone(),
+                ..Market::default()
+            });
             self.all.len() - 1
         });
         let market = &mut self.all[index];
@@ -128,16 +137,23 @@ impl Markets {
     ///
     /// A machine that failed is hidden under all of its offers. One that was only unavailable is
     /// not, because it may still be rented on demand when a bid for it loses.
-    pub(super) fn shun(&mut self, lot: &Lot, cause: Cause, now: Timestamp, span: Duration) {
-        let failed = match &lot.offer.unit {
+    pub(super) fn shun(
+        &mut self,
+        cloud_offer: &CloudOffer,
+        cause: Cause,
+        now: Timestamp,
+        span: Duration,
+    ) {
+        let failed = match &cloud_offer.offer.unit {
             Some(unit) if cause == Cause::Failed => Failed::Unit(unit.clone()),
-            _ => Failed::Offer(lot.offer.id.clone()),
+            _ => Failed::Offer(cloud_offer.offer.id.clone()),
         };
         self.shunned.retain(|_, until| *until > now);
-        self.shunned.insert((lot.cloud.clone(), failed), now);
-        let of_cloud = self.shunned.iter_mut().filter(|((cloud, _), _)| *cloud == lot.cloud);
+        self.shunned.insert((cloud_offer.cloud.clone(), failed), now);
+        let of_cloud =
+            self.shunned.iter_mut().filter(|((cloud, _), _)| *cloud == cloud_offer.cloud);
         of_cloud.for_each(|(_, until)| *until = now + span);
-        self.restock(&lot.cloud);
+        self.restock(&cloud_offer.cloud);
     }
 
     fn is_shunned(&self, cloud: &str, offer: &Offer, now: Timestamp) -> bool {
@@ -203,11 +219,12 @@ impl Provisioner {
     pub fn search(&mut self, id: MarketId) -> bool {
         let Some(market) = self.markets.all.get_mut(id as usize) else { return false };
         let priority = std::mem::take(&mut market.priority);
-        let Market { needs, wish, searches, traffic, slots, .. } = market;
-        let accounts = wish.clouds.iter().filter_map(|name| self.accounts.get_key_value(name));
+        let Market { needs, requirements, searches, traffic, slots, .. } = market;
+        let accounts =
+            requirements.clouds.iter().filter_map(|name| self.accounts.get_key_value(name));
         for (cloud, account) in accounts.filter(|(_, account)| account.halted.is_none()) {
             let search = searches.entry(cloud.clone()).or_default();
-            search.query = Query::new(needs, wish, &account.rules).with_traffic(*traffic);
+            search.query = Query::new(needs, requirements, &account.rules).with_traffic(*traffic);
             search.query.machines = *slots;
             let pacer = self.markets.pacers.entry(cloud.clone()).or_default();
             pacer.poll = account.rules.poll;
@@ -218,35 +235,37 @@ impl Provisioner {
     }
 
     /// A market's lots and their time, once each cloud that is being searched has answered.
-    pub fn stock(&self, id: MarketId) -> Option<(Vec<Lot>, Timestamp)> {
+    pub fn stock(&self, id: MarketId) -> Option<(Vec<CloudOffer>, Timestamp)> {
         let searches = &self.markets.all.get(id as usize)?.searches;
         let at = searches.values().map(|search| search.answered).min()??;
         let open = searches.iter().filter(|(cloud, _)| self.halted(cloud).is_none());
-        let lots = open.flat_map(|(cloud, search)| {
+        let cloud_offers = open.flat_map(|(cloud, search)| {
             let offers = search.offers.iter().filter(|offer| {
                 search.query.objection(offer).is_none() && self.is_to_be_had(cloud, offer)
             });
-            offers.map(|offer| Lot { cloud: cloud.clone(), offer: offer.clone() })
+            offers.map(|offer| CloudOffer { cloud: cloud.clone(), offer: offer.clone() })
         });
-        Some((lots.collect(), at))
+        Some((cloud_offers.collect(), at))
     }
 
     /// Whether a rental meets a market's terms.
     pub fn suits(&self, rental: &Rental, id: MarketId) -> bool {
-        let (Some(Market { needs, wish, .. }), Some(rules)) =
-            (self.markets.all.get(id as usize), self.rules(&rental.lot.cloud))
+        let (Some(Market { needs, requirements, .. }), Some(rules)) =
+            (self.markets.all.get(id as usize), self.rules(&rental.cloud_offer.cloud))
         else {
             return false;
         };
-        wish.clouds.contains(&rental.lot.cloud)
-            && wish.image == rental.image
-            && wish.max_price.is_none_or(|cap| rental.price <= cap)
-            && Query::new(needs, wish, &rules).objection(&rental.lot.offer).is_none()
+        requirements.clouds.contains(&rental.cloud_offer.cloud)
+            && requirements.image == rental.image
+            && requirements.max_price.is_none_or(|cap| rental.price <= cap)
+            && Query::new(needs, requirements, &rules)
+                .objection(&rental.cloud_offer.offer)
+                .is_none()
     }
 
     /// Why a market that has been searched has no lots, if it has none.
-    pub fn why_bare(&self, id: MarketId) -> Option<String> {
-        self.stock(id).filter(|(lots, _)| lots.is_empty())?;
+    pub fn why_no_offers(&self, id: MarketId) -> Option<String> {
+        self.stock(id).filter(|(cloud_offers, _)| cloud_offers.is_empty())?;
         let describe = |(cloud, search): (&String, &Search)| {
             let why = (self.halted(cloud).map(str::to_owned))
                 .or_else(|| self.markets.pause_of(cloud))
@@ -271,8 +290,10 @@ impl Provisioner {
     }
 
     fn is_to_be_had(&self, cloud: &str, offer: &Offer) -> bool {
-        let uses_it_up = |Rental { lot, .. }: &Rental| {
-            lot.cloud == cloud && offer.unit.is_some() && lot.offer.unit == offer.unit
+        let uses_it_up = |Rental { cloud_offer, .. }: &Rental| {
+            cloud_offer.cloud == cloud
+                && offer.unit.is_some()
+                && cloud_offer.offer.unit == offer.unit
         };
         !self.markets.is_shunned(cloud, offer, self.now) && !self.live().any(uses_it_up)
     }
@@ -285,23 +306,30 @@ mod tests {
     #[test]
     fn failed_offers_stay_hidden_while_their_cloud_goes_on_failing() {
         let at = |seconds| Timestamp(0) + Duration::from_secs(seconds);
-        let lot = |cloud: &str, id: &str| Lot {
+        let cloud_offer = |cloud: &str, id: &str| CloudOffer {
             cloud: cloud.into(),
             offer: Offer { id: id.into(), ..Offer::default() },
         };
-        let lots = [lot("other", "a"), lot("sky", "a"), lot("sky", "b"), lot("sky", "c")];
+        let cloud_offers = [
+            cloud_offer("other", "a"),
+            cloud_offer("sky", "a"),
+            cloud_offer("sky", "b"),
+            cloud_offer("sky", "c"),
+        ];
         let hidden = |markets: &Markets, seconds| {
-            lots.each_ref().map(|lot| markets.is_shunned(&lot.cloud, &lot.offer, at(seconds)))
+            cloud_offers.each_ref().map(|cloud_offer| {
+                markets.is_shunned(&cloud_offer.cloud, &cloud_offer.offer, at(seconds))
+            })
         };
 
         let (mut markets, span) = (Markets::default(), Duration::from_secs(10));
-        for (lot, seconds) in lots.iter().zip([0, 0, 8, 16]) {
-            markets.shun(lot, Cause::Failed, at(seconds), span);
+        for (cloud_offer, seconds) in cloud_offers.iter().zip([0, 0, 8, 16]) {
+            markets.shun(cloud_offer, Cause::Failed, at(seconds), span);
         }
         assert_eq!(hidden(&markets, 25), [false, true, true, true]);
         assert_eq!(hidden(&markets, 26), [false; 4]);
 
-        markets.shun(&lots[3], Cause::Failed, at(30), span);
+        markets.shun(&cloud_offers[3], Cause::Failed, at(30), span);
         assert_eq!(hidden(&markets, 30), [false, false, false, true]);
     }
 
@@ -315,8 +343,8 @@ mod tests {
         let offers = [offer("7-spot", "7"), offer("7", "7"), offer("8", "8")];
         let hidden_after = |cause| {
             let mut markets = Markets::default();
-            let lot = Lot { cloud: "sky".into(), offer: offers[0].clone() };
-            markets.shun(&lot, cause, Timestamp(0), Duration::from_secs(10));
+            let cloud_offer = CloudOffer { cloud: "sky".into(), offer: offers[0].clone() };
+            markets.shun(&cloud_offer, cause, Timestamp(0), Duration::from_secs(10));
             offers.each_ref().map(|offer| markets.is_shunned("sky", offer, Timestamp(1)))
         };
         assert_eq!(hidden_after(Cause::Failed), [true, true, false]);

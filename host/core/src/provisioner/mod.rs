@@ -21,8 +21,8 @@ pub use budget::Budget;
 use markets::Markets;
 
 use crate::{
-    Cause, CloudRequest, CloudRules, End, JobId, Level, Milestones, Rental, RentalId, RentalStage,
-    Stay, Timestamp, brief, dollars,
+    Cause, CloudRequest, CloudRules, End, JobId, Level, Rental, RentalId, RentalStage, RentalTimes,
+    SlotAssignment, Timestamp, brief, dollars,
 };
 
 #[derive(Default)]
@@ -40,7 +40,7 @@ pub(crate) struct Provisioner {
     last_id: u64,
     pub markets: Markets,
     unsaved: BTreeSet<RentalId>,
-    pub notices: Vec<(RentalId, Notice)>,
+    pub notices: Vec<(RentalId, RentalEvent)>,
     /// Records to store, and then calls to make.
     pub records: BTreeMap<RentalId, Rental>,
     pub requests: Vec<CloudRequest>,
@@ -105,7 +105,7 @@ struct Tracked {
 pub(crate) const TAKEN_BACK: &str = "was taken back by its provider";
 
 /// What the scheduler must know of a rental.
-pub(crate) enum Notice {
+pub(crate) enum RentalEvent {
     Say(Level, String),
     Ready,
     /// It is to go, and its members may still be stopped in good order.
@@ -126,7 +126,8 @@ impl Provisioner {
     pub fn open(&mut self, cloud: &str, rules: CloudRules) {
         let account = self.accounts.entry(cloud.to_owned()).or_default();
         (account.rules, account.halted) = (rules, None);
-        let own = self.live.values_mut().filter(|tracked| tracked.rental.lot.cloud == cloud);
+        let own =
+            self.live.values_mut().filter(|tracked| tracked.rental.cloud_offer.cloud == cloud);
         for tracked in own {
             tracked.rules = rules;
             // A credential may have come with it.
@@ -138,9 +139,9 @@ impl Provisioner {
     /// Takes back a stored rental. Its cloud must be open.
     pub fn restore(&mut self, rental: Rental) {
         self.last_id = self.last_id.max(rental.id.0);
-        let account = self.accounts.entry(rental.lot.cloud.clone()).or_default();
+        let account = self.accounts.entry(rental.cloud_offer.cloud.clone()).or_default();
         account.list_due = Some(self.now);
-        account.owed = account.owed.max(rental.doubted_until.filter(|until| *until > self.now));
+        account.owed = account.owed.max(rental.unanswered_until.filter(|until| *until > self.now));
         if rental.stage == RentalStage::Ended {
             self.spent += rental.cost(self.now);
             return self.ended.push(rental);
@@ -157,8 +158,8 @@ impl Provisioner {
     fn doubt(&mut self, id: RentalId) {
         let now = self.now;
         let Some(Tracked { rental, rules, .. }) = self.edit(id) else { return };
-        rental.doubted_until = Some(now + rules.settle);
-        let (cloud, until) = (rental.lot.cloud.clone(), rental.doubted_until);
+        rental.unanswered_until = Some(now + rules.settle);
+        let (cloud, until) = (rental.cloud_offer.cloud.clone(), rental.unanswered_until);
         self.accounts.entry(cloud).and_modify(|account| account.owed = account.owed.max(until));
     }
 
@@ -226,11 +227,12 @@ impl Provisioner {
         let id = self.next_id();
         // The time keeps a label unique even if the state folder is put back from a backup.
         let label = format!("{}{}-{:x}", self.label_prefix, id.0, self.now.0 / 1000 % (1 << 24));
-        let times = Milestones { ordered: self.now, ..Milestones::default() };
+        let times = RentalTimes { ordered: self.now, ..RentalTimes::default() };
         let life = rental.lease.map(|lease| brief(lease.wind_down.since(self.now)));
         let price = dollars(rental.price);
         let terms = life.map(|life| format!(" at {price} an hour, for at most {life}"));
-        let text = format!("is being rented: {}{}", rental.lot.offer, terms.unwrap_or_default());
+        let text =
+            format!("is being rented: {}{}", rental.cloud_offer.offer, terms.unwrap_or_default());
         self.track(Rental { id, label, times, ..rental });
         self.edit(id);
         self.say(id, Level::Info, text);
@@ -238,19 +240,23 @@ impl Provisioner {
     }
 
     pub fn house(&mut self, id: RentalId, job: JobId, slots: &[u32]) {
-        let stay = |&slot| Stay { job, slot, from: self.now, until: None };
-        let stays: Vec<_> = slots.iter().map(stay).collect();
-        self.edit(id).into_iter().for_each(|tracked| tracked.rental.stays.extend(&stays));
+        let assignment = |&slot| SlotAssignment { job, slot, from: self.now, until: None };
+        let assignments: Vec<_> = slots.iter().map(assignment).collect();
+        self.edit(id)
+            .into_iter()
+            .for_each(|tracked| tracked.rental.assignments.extend(&assignments));
     }
 
-    pub fn unhouse(&mut self, id: RentalId, leaves: impl Fn(&Stay) -> bool) {
+    pub fn unhouse(&mut self, id: RentalId, leaves: impl Fn(&SlotAssignment) -> bool) {
         let now = self.now;
         let live = self.live.get_mut(&id).map(|tracked| &mut tracked.rental);
         let rental = live.or_else(|| self.ended.iter_mut().rev().find(|rental| rental.id == id));
         self.unsaved.insert(id);
-        let stays = rental.into_iter().flat_map(|rental| &mut rental.stays);
-        for stay in stays.filter(|stay| stay.until.is_none() && leaves(stay)) {
-            stay.until = Some(now);
+        let assignments = rental.into_iter().flat_map(|rental| &mut rental.assignments);
+        for assignment in
+            assignments.filter(|assignment| assignment.until.is_none() && leaves(assignment))
+        {
+            assignment.until = Some(now);
         }
     }
 
@@ -258,15 +264,15 @@ impl Provisioner {
     /// while lasts. With `begins` false it only says so.
     pub fn spare(&mut self, id: RentalId, begins: bool) -> bool {
         let Some(tracked) = self.live.get_mut(&id) else { return false };
-        if begins && tracked.rental.spared_until.is_none() {
+        if begins && tracked.rental.kept_for_results_until.is_none() {
             let (span, name) = (tracked.rules.unattended, tracked.rental.machine());
-            tracked.rental.spared_until = Some(self.now + span);
+            tracked.rental.kept_for_results_until = Some(self.now + span);
             self.edit(id);
             let text = format!("is kept for {}; `schedhost ssh {name}` reaches it", brief(span));
             self.say(id, Level::Warning, text);
             return true;
         }
-        tracked.rental.spared_until.is_some_and(|until| until > self.now)
+        tracked.rental.kept_for_results_until.is_some_and(|until| until > self.now)
     }
 
     /// Gives a rental up in good order. The first reason stands.
@@ -277,7 +283,7 @@ impl Provisioner {
             if self.get(id).is_some_and(is_due) {
                 self.enter(id, RentalStage::Draining);
             }
-            self.notices.push((id, Notice::Draining));
+            self.notices.push((id, RentalEvent::Draining));
         }
     }
 
@@ -298,10 +304,10 @@ impl Provisioner {
     }
 
     fn track(&mut self, rental: Rental) -> &mut Tracked {
-        let account = self.accounts.entry(rental.lot.cloud.clone()).or_default();
+        let account = self.accounts.entry(rental.cloud_offer.cloud.clone()).or_default();
         let next_listing = self.now + account.rules.poll * 3;
         account.list_due = Some(account.list_due.map_or(next_listing, |due| due.min(next_listing)));
-        self.markets.restock(&rental.lot.cloud);
+        self.markets.restock(&rental.cloud_offer.cloud);
         let (rules, since, due) = (account.rules, self.now, Some(self.now));
         let id = rental.id;
         self.live.entry(id).or_insert(Tracked { rental, rules, since, due, ..Tracked::default() })
@@ -365,7 +371,7 @@ impl Provisioner {
     fn destroy(&mut self, id: RentalId) {
         if self.get(id).is_some_and(|rental| rental.stage != RentalStage::Releasing) {
             self.enter(id, RentalStage::Releasing);
-            self.notices.push((id, Notice::Lost));
+            self.notices.push((id, RentalEvent::Lost));
         }
     }
 
@@ -375,20 +381,21 @@ impl Provisioner {
         let Some(Tracked { mut rental, .. }) = self.live.remove(&id) else { return };
         (rental.stage, rental.times.gone) = (RentalStage::Ended, Some(self.now));
         self.spent += rental.cost(self.now);
-        self.markets.restock(&rental.lot.cloud);
-        let was_last = self.live().all(|other| other.lot.cloud != rental.lot.cloud);
-        if let Some(account) = self.accounts.get_mut(&rental.lot.cloud).filter(|_| was_last) {
+        self.markets.restock(&rental.cloud_offer.cloud);
+        let was_last = self.live().all(|other| other.cloud_offer.cloud != rental.cloud_offer.cloud);
+        if let Some(account) = self.accounts.get_mut(&rental.cloud_offer.cloud).filter(|_| was_last)
+        {
             // One more look, so that the host leaves nothing behind.
             account.owed = account.owed.max(Some(self.now));
             account.list_due = Some(self.now);
         }
         self.ended.push(rental);
         self.unsaved.insert(id);
-        self.notices.push((id, Notice::Ended));
+        self.notices.push((id, RentalEvent::Ended));
     }
 
     /// `text` follows the machine's name.
     fn say(&mut self, id: RentalId, level: Level, text: String) {
-        self.notices.push((id, Notice::Say(level, text)));
+        self.notices.push((id, RentalEvent::Say(level, text)));
     }
 }

@@ -9,14 +9,15 @@ use super::{
     orders::{EPSILON, Order, Orders},
 };
 use crate::{
-    Cause, Demand, Ending, ExpectedTraffic, Funds, Job, JobId, JobView, Level, Link, Lot,
-    MachineView, MarketId, Move, Offer, Rental, RentalId, RentalStage, RentalView, State, Tidings,
-    Timestamp, Veto, dollars, lease::Costs, ledger::Devices,
+    AcquisitionChange, AcquisitionDecision, AcquisitionError, Cause, CloudOffer, Demand, Ending,
+    ExpectedTraffic, Job, JobId, JobView, Level, Link, MachineView, MarketId, Offer,
+    RemainingBudget, Rental, RentalId, RentalStage, RentalView, State, Timestamp, dollars,
+    lease::Costs, ledger::Devices,
 };
 
 /// What the acquisition policy has not been told, apart from jobs and machines.
 #[derive(Default)]
-pub(super) struct Unheard {
+pub(super) struct PendingChanges {
     pub rentals: BTreeSet<RentalId>,
     pub funds: bool,
     /// The jobs for which it ordered machines that the budget could not pay to set up. It is told
@@ -42,7 +43,9 @@ struct Shortfall {
 
 impl Scheduler {
     /// What the acquisition policy has not been told, or `None` if there is no reason to call it.
-    pub fn take_tidings(&mut self) -> Option<(Funds, Vec<Tidings>)> {
+    pub fn take_acquisition_changes(
+        &mut self,
+    ) -> Option<(RemainingBudget, Vec<AcquisitionChange>)> {
         self.tend_rentals();
         if self.unheard.funds || !self.unheard.rentals.is_empty() {
             self.untold.extend(std::mem::take(&mut self.unheard.deferred));
@@ -50,21 +53,23 @@ impl Scheduler {
         let mut tidings = Vec::new();
         for name in self.ledger.changed.take_for_acquisition() {
             let machine = self.ledger.usable(&name).filter(|machine| !machine.reserved).cloned();
-            tidings.push(machine.map_or(Tidings::MachineGone(name), Tidings::Machine));
+            tidings.push(
+                machine.map_or(AcquisitionChange::MachineGone(name), AcquisitionChange::Machine),
+            );
         }
         for id in self.untold.take_for_acquisition() {
             if let Some(demand) = self.jobs.get(&id).and_then(|entry| self.demand(entry)) {
                 self.unheard.known.insert(id);
-                tidings.push(Tidings::Job(demand));
+                tidings.push(AcquisitionChange::Job(demand));
             } else if self.unheard.known.remove(&id) {
-                tidings.push(Tidings::JobGone(id));
+                tidings.push(AcquisitionChange::JobGone(id));
             }
         }
         for market in std::mem::take(&mut self.provisioner.markets.untold) {
             let stock = self.provisioner.stock(market);
-            tidings.extend(stock.map(|(lots, at)| Tidings::Stock {
+            tidings.extend(stock.map(|(cloud_offers, at)| AcquisitionChange::Stock {
                 market,
-                lots: self.with_affordable_images(lots).into(),
+                cloud_offers: self.with_affordable_images(cloud_offers).into(),
                 at,
             }));
         }
@@ -81,24 +86,24 @@ impl Scheduler {
     }
 
     /// Makes the next tidings describe everything, for a policy that knows nothing.
-    pub fn retell_buyer(&mut self) {
+    pub fn resync_acquisition(&mut self) {
         self.untold.acquisition = Some(self.jobs.keys().copied().collect());
         self.ledger.changed.acquisition = Some(self.machines().map(|m| m.name.clone()).collect());
         let rentals = self.rentals().map(|rental| rental.id).collect();
-        self.unheard = Unheard { rentals, ..Unheard::default() };
+        self.unheard = PendingChanges { rentals, ..PendingChanges::default() };
         let markets = &mut self.provisioner.markets;
         markets.untold = markets.ids().collect();
     }
 
     /// Whether an acquisition policy has anything to decide about.
-    pub fn needs_buyer(&self) -> bool {
+    pub fn needs_acquisition_policy(&self) -> bool {
         !self.provisioner.is_idle()
             && (self.provisioner.live().next().is_some()
                 || self.jobs().any(|job| job.ending.is_none() && job.spec.may_rent()))
     }
 
     /// Acts on one of the policy's answers, up to the first move that is not sound.
-    pub fn acquire(&mut self, moves: Vec<Move>) -> Result<(), Veto> {
+    pub fn acquire(&mut self, moves: Vec<AcquisitionDecision>) -> Result<(), AcquisitionError> {
         let funds = self.provisioner.funds();
         let orders = moves.iter().enumerate();
         let orders = orders.filter_map(|(index, step)| Some((index, self.order_for(step).ok()?)));
@@ -106,12 +111,13 @@ impl Scheduler {
         let mut allowance = funds.now;
         for (index, step) in moves.into_iter().enumerate() {
             match &step {
-                Move::Rent { job, slots, .. } => {
+                AcquisitionDecision::Rent { job, slots, .. } => {
                     let draft = self.order_for(&step)?.rental;
                     let price = draft.price;
                     if allowance.machines == 0 || price > allowance.per_hour + EPSILON {
-                        let what = format!("{} at {} an hour", draft.lot.offer, dollars(price));
-                        return Err(Veto::OverBudget(what));
+                        let what =
+                            format!("{} at {} an hour", draft.cloud_offer.offer, dollars(price));
+                        return Err(AcquisitionError::OverBudget(what));
                     }
                     allowance.machines -= 1;
                     allowance.per_hour -= price;
@@ -121,35 +127,35 @@ impl Scheduler {
                         self.house(id, *job, slots);
                     }
                 }
-                Move::Assign { rental, job, slots } => {
+                AcquisitionDecision::Assign { rental, job, slots } => {
                     let known = self.provisioner.get(*rental).filter(|rental| rental.end.is_none());
                     self.check_housing(known.ok_or_else(|| unknown_rental(*rental))?, *job, slots)?;
                     self.assign(*rental, *job, slots);
                 }
-                Move::Release(id) => {
+                AcquisitionDecision::Release(id) => {
                     self.provisioner.any(*id).ok_or_else(|| unknown_rental(*id))?;
                     self.provisioner.release(*id, Cause::Released, "is given back".into());
                 }
-                Move::Search(market) => {
+                AcquisitionDecision::Search(market) => {
                     if !self.provisioner.search(*market) {
-                        return Err(Veto::UnknownId(format!("market {market}")));
+                        return Err(AcquisitionError::UnknownId(format!("market {market}")));
                     }
                 }
-                Move::Explain(id, why) => {
+                AcquisitionDecision::Explain(id, why) => {
                     self.jobs.get_mut(id).ok_or_else(|| unknown_job(*id))?.renting.explanation =
                         Some(why.clone());
                 }
-                Move::Warn(id, text) => {
+                AcquisitionDecision::Warn(id, text) => {
                     self.job(*id).ok_or_else(|| unknown_job(*id))?;
                     self.note(*id, Level::Warning, text.clone());
                 }
-                Move::GiveUp(id, why) => {
+                AcquisitionDecision::GiveUp(id, why) => {
                     if self.job(*id).ok_or_else(|| unknown_job(*id))?.state() == State::Queued {
                         self.end_job(*id, Ending::failure(self.now, why.clone()));
                     }
                 }
                 // Never the present instant, or a policy could keep the scheduler to itself.
-                Move::WakeAt(due) => {
+                AcquisitionDecision::WakeAt(due) => {
                     self.unheard.wake = Some((*due).max(self.now + Duration::from_millis(1)));
                 }
             }
@@ -160,7 +166,7 @@ impl Scheduler {
             self.defer(Shortfall {
                 job: first.job,
                 is_required: first.is_required,
-                offer: first.rental.lot.offer.clone(),
+                offer: first.rental.cloud_offer.offer.clone(),
                 setup: costs.setup,
                 least: costs.least(self.shortest_run()),
             });
@@ -203,13 +209,13 @@ impl Scheduler {
 
     /// Leaves out the lots whose image alone would break the budget, for the sake of a policy that
     /// ignores traffic. If all would, they stay, so that the job is told why it cannot rent.
-    pub(super) fn with_affordable_images(&self, lots: Vec<Lot>) -> Vec<Lot> {
+    pub(super) fn with_affordable_images(&self, cloud_offers: Vec<CloudOffer>) -> Vec<CloudOffer> {
         let unspent = self.provisioner.unspent();
-        let is_affordable = |lot: &Lot| lot.offer.image_cost() < unspent;
-        if !lots.iter().any(is_affordable) {
-            return lots;
+        let is_affordable = |cloud_offer: &CloudOffer| cloud_offer.offer.image_cost() < unspent;
+        if !cloud_offers.iter().any(is_affordable) {
+            return cloud_offers;
         }
-        lots.into_iter().filter(is_affordable).collect()
+        cloud_offers.into_iter().filter(is_affordable).collect()
     }
 
     /// Puts slots on a machine that is rented already, if the budget can pay to set it up for them.
@@ -218,7 +224,7 @@ impl Scheduler {
         else {
             return;
         };
-        let offer = rental.lot.offer.clone();
+        let offer = rental.cloud_offer.offer.clone();
         let has_files = rental.expected_traffic.snapshot == spec.snapshot;
         let traffic = ExpectedTraffic::new(spec, slots.len(), &offer, has_files);
         let least = traffic.setup + (traffic.results - rental.expected_traffic.results).max(0.0);
@@ -231,25 +237,34 @@ impl Scheduler {
     }
 
     /// The order that a `Rent` stands for.
-    fn order_for(&self, step: &Move) -> Result<Order, Veto> {
-        let Move::Rent { cloud, offer, job, slots, bid } = step else {
-            return Err(Veto::UnknownId("no offer".into()));
+    fn order_for(&self, step: &AcquisitionDecision) -> Result<Order, AcquisitionError> {
+        let AcquisitionDecision::Rent { cloud, offer, job, slots, bid } = step else {
+            return Err(AcquisitionError::UnknownId("no offer".into()));
         };
         let entry = self.jobs.get(job).ok_or_else(|| unknown_job(*job))?;
         let market = slots.first().and_then(|&slot| entry.market_of(slot));
         let market = market.ok_or_else(|| self.wrong_slots(entry, slots))?;
-        let lots = self.provisioner.stock(market).into_iter().flat_map(|(lots, _)| lots);
-        let lot = { lots }.find(|lot| lot.cloud == *cloud && lot.offer.id == *offer);
-        let lot = lot.ok_or_else(|| Veto::UnknownId(format!("offer {offer} of {cloud}")))?;
+        let cloud_offers =
+            self.provisioner.stock(market).into_iter().flat_map(|(cloud_offers, _)| cloud_offers);
+        let cloud_offer = { cloud_offers }
+            .find(|cloud_offer| cloud_offer.cloud == *cloud && cloud_offer.offer.id == *offer);
+        let cloud_offer = cloud_offer
+            .ok_or_else(|| AcquisitionError::UnknownId(format!("offer {offer} of {cloud}")))?;
         // A free offer gets no lease, so nothing would bound what a bid on it cost.
-        let bid =
-            bid.filter(|bid| lot.offer.takes_bids && lot.offer.price > 0.0 && bid.is_finite());
-        let price = bid.map_or(lot.offer.price, |bid| bid.max(lot.offer.price));
+        let bid = bid.filter(|bid| {
+            cloud_offer.offer.takes_bids && cloud_offer.offer.price > 0.0 && bid.is_finite()
+        });
+        let price = bid.map_or(cloud_offer.offer.price, |bid| bid.max(cloud_offer.offer.price));
         let rules = self.provisioner.rules(cloud).unwrap_or_default();
-        Ok(Order::new(&entry.job, slots, lot, price, rules))
+        Ok(Order::new(&entry.job, slots, cloud_offer, price, rules))
     }
 
-    fn check_housing(&self, rental: &Rental, id: JobId, slots: &[u32]) -> Result<(), Veto> {
+    fn check_housing(
+        &self,
+        rental: &Rental,
+        id: JobId,
+        slots: &[u32],
+    ) -> Result<(), AcquisitionError> {
         let entry = self.jobs.get(&id).ok_or_else(|| unknown_job(id))?;
         let vacant = self.demand(entry).map(|demand| demand.job.vacant).unwrap_or_default();
         let are_vacant =
@@ -261,24 +276,31 @@ impl Scheduler {
         let suits = |slot: &u32| {
             entry.market_of(*slot).is_some_and(|market| self.provisioner.suits(rental, market))
         };
-        let has_peers = self.provisioner.rules(&rental.lot.cloud).is_some_and(|rules| rules.peers);
-        let mut fellows = self.homes(&entry.job).map(|(_, other)| &other.lot.cloud);
+        let has_peers =
+            self.provisioner.rules(&rental.cloud_offer.cloud).is_some_and(|rules| rules.peers);
+        let mut fellows = self.homes(&entry.job).map(|(_, other)| &other.cloud_offer.cloud);
         let problem = if !slots.iter().all(suits) {
             "does not meet its terms"
         } else if !slots.iter().filter_map(|&s| spec.role_of(s)).all(|role| room.take(&role.needs))
         {
             "has too little room"
-        } else if spec.needs_peers && !(has_peers && fellows.all(|c| *c == rental.lot.cloud)) {
+        } else if spec.needs_peers
+            && !(has_peers && fellows.all(|c| *c == rental.cloud_offer.cloud))
+        {
             "its other members could not reach"
         } else {
             return Ok(());
         };
-        Err(Veto::Unsuitable { job: id, machine: rental.lot.offer.to_string(), problem })
+        Err(AcquisitionError::Unsuitable {
+            job: id,
+            machine: rental.cloud_offer.offer.to_string(),
+            problem,
+        })
     }
 
-    fn wrong_slots(&self, entry: &Entry, given: &[u32]) -> Veto {
+    fn wrong_slots(&self, entry: &Entry, given: &[u32]) -> AcquisitionError {
         let vacant = self.demand(entry).map(|demand| demand.job.vacant).unwrap_or_default();
-        Veto::WrongSlots { job: entry.job.id, given: given.to_vec(), vacant }
+        AcquisitionError::WrongSlots { job: entry.job.id, given: given.to_vec(), vacant }
     }
 
     fn demand(&self, entry: &Entry) -> Option<Demand> {
@@ -291,9 +313,9 @@ impl Scheduler {
         })
     }
 
-    fn tidings_of(&self, rental: &Rental) -> Tidings {
+    fn tidings_of(&self, rental: &Rental) -> AcquisitionChange {
         if let Some(end) = rental.end.as_ref().filter(|_| rental.stage == RentalStage::Ended) {
-            return Tidings::RentalGone(rental.id, end.cause);
+            return AcquisitionChange::RentalGone(rental.id, end.cause);
         }
         let markets = self.provisioner.markets.ids();
         let markets = markets.filter(|&market| self.provisioner.suits(rental, market)).collect();
@@ -305,13 +327,19 @@ impl Scheduler {
         if rental.end.is_some() && rental.stage != RentalStage::Draining {
             rental.stage = RentalStage::Releasing;
         }
-        Tidings::Rental(Box::new(RentalView { room: self.room(&rental), rental, markets }))
+        AcquisitionChange::Rental(Box::new(RentalView {
+            room: self.room(&rental),
+            rental,
+            markets,
+        }))
     }
 
     fn room(&self, rental: &Rental) -> MachineView {
-        let (name, capacity) = (rental.machine(), rental.lot.offer.capacity());
+        let (name, capacity) = (rental.machine(), rental.cloud_offer.offer.capacity());
         let mut room = MachineView { name, capacity, reserved: true, ..MachineView::default() };
-        for role in rental.tenants().filter_map(|stay| self.job(stay.job)?.spec.role_of(stay.slot))
+        for role in rental
+            .current_assignments()
+            .filter_map(|assignment| self.job(assignment.job)?.spec.role_of(assignment.slot))
         {
             room.take(&role.needs);
         }
@@ -328,10 +356,10 @@ impl Entry {
     }
 }
 
-fn unknown_job(id: JobId) -> Veto {
-    Veto::UnknownId(format!("job {id}"))
+fn unknown_job(id: JobId) -> AcquisitionError {
+    AcquisitionError::UnknownId(format!("job {id}"))
 }
 
-fn unknown_rental(id: RentalId) -> Veto {
-    Veto::UnknownId(format!("rental {}", id.0))
+fn unknown_rental(id: RentalId) -> AcquisitionError {
+    AcquisitionError::UnknownId(format!("rental {}", id.0))
 }

@@ -6,8 +6,8 @@ use itertools::Itertools;
 
 use super::{Entry, Scheduler, Timer, roles::Loss};
 use crate::{
-    Action, Ending, Exit, Job, JobId, Level, Member, MemberId, Metrics, Signal, Site, Stage, State,
-    Timestamp, brief,
+    Action, Ending, Exit, Job, JobId, Level, Member, MemberId, Metrics, Signal, Stage, State,
+    Timestamp, WorkspaceInfo, brief,
 };
 
 impl Scheduler {
@@ -57,9 +57,9 @@ impl Scheduler {
         self.advance(id);
     }
 
-    pub(super) fn prepared(&mut self, id: MemberId, site: Site) {
+    pub(super) fn prepared(&mut self, id: MemberId, workspace_info: WorkspaceInfo) {
         if let Some(member) = self.edit_member(id, Stage::Preparing) {
-            member.site = Some(site);
+            member.workspace_info = Some(workspace_info);
             member.stage = Stage::Prepared;
             self.advance(id.job);
         }
@@ -110,7 +110,7 @@ impl Scheduler {
         if self.member(id).is_some_and(Member::is_present)
             && let Some(Entry { job, .. }) = self.edit(id.job)
         {
-            let seat = job.spec.seat_of(job.members[id.index].slot());
+            let seat = job.spec.role_and_index_of(job.members[id.index].slot());
             let scores = seat.is_some_and(|(role, index)| role.follows_checkpoint && index == 0);
             let leads = scores || job.training.leader.map_or(rank == 0, |leader| leader == id);
             for (name, value) in metrics {
@@ -186,7 +186,7 @@ impl Scheduler {
                 self.note(id.job, Level::Warning, problem);
             }
             Some(leader) if leader != id => self.note(id.job, Level::Warning, problem),
-            Some(_) if job.is_going() && job.members[id.index].exited_cleanly() => {
+            Some(_) if job.is_in_progress() && job.members[id.index].exited_cleanly() => {
                 self.end_attempt(id.job, Ending::failure(self.now, problem));
             }
             _ => self.spoil(id.job, problem),
@@ -268,7 +268,7 @@ impl Scheduler {
     /// Takes an attempt as far as it can go.
     pub(super) fn advance(&mut self, id: JobId) {
         match self.job(id) {
-            Some(job) if job.is_going() => {
+            Some(job) if job.is_in_progress() => {
                 self.launch_prepared(id);
                 self.advance_roles(id);
                 self.advance_rounds(id);
@@ -279,7 +279,11 @@ impl Scheduler {
     }
 
     fn wind_down(&mut self, id: JobId) {
-        if self.job(id).and_then(Job::open_attempt).is_some_and(|it| !it.doubts.is_empty()) {
+        if self
+            .job(id)
+            .and_then(Job::open_attempt)
+            .is_some_and(|it| !it.unconfirmed_exits.is_empty())
+        {
             self.settle_doubts(id);
             return self.advance(id);
         }

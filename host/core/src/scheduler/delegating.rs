@@ -5,8 +5,8 @@
 
 use super::{Entry, Scheduler, attempts::timed_out};
 use crate::{
-    Bulletin, Ending, Event, Exit, Happening, Job, JobId, Level, Link, MemberId, OutsideJob,
-    OutsidePhase, OutsideStatus, Phase, Placement, Span, Stage, brief,
+    Ending, Event, EventKind, Exit, ExternalJob, ExternalJobEvent, ExternalPhase, ExternalStatus,
+    Job, JobId, Level, Link, MemberId, Phase, Placement, Span, Stage, brief,
 };
 
 impl Scheduler {
@@ -20,32 +20,34 @@ impl Scheduler {
         }
     }
 
-    pub(super) fn bulletin(&mut self, id: MemberId, bulletin: Bulletin) {
+    pub(super) fn bulletin(&mut self, id: MemberId, bulletin: ExternalJobEvent) {
         let Some(stage) = self.member(id).map(|member| member.stage) else { return };
         match (stage, bulletin) {
-            (Stage::Planning, Bulletin::Planned(mut plan, outside)) => {
+            (Stage::Planning, ExternalJobEvent::Planned(mut plan, external)) => {
                 plan.processes.iter_mut().for_each(|process| process.slot = 0);
                 self.planned(&[id], Ok(plan));
                 if let Some(attempt) = self.edit(id.job).and_then(|it| it.job.open_attempt_mut()) {
-                    (attempt.launched, attempt.outside) = (None, Some(outside));
+                    (attempt.launched, attempt.external) = (None, Some(external));
                 }
             }
-            (Stage::Running, Bulletin::Accepted(outside_id)) => self.accepted(id.job, outside_id),
-            (Stage::Running, Bulletin::Refused(why)) => {
-                self.change_outside(id.job, |outside| outside.phase = OutsidePhase::Failed);
+            (Stage::Running, ExternalJobEvent::Accepted(outside_id)) => {
+                self.accepted(id.job, outside_id)
+            }
+            (Stage::Running, ExternalJobEvent::Refused(why)) => {
+                self.change_outside(id.job, |external| external.phase = ExternalPhase::Failed);
                 let reason = format!("{} did not take it: {why}", self.engine(id.job));
                 self.end_attempt(id.job, Ending::failure(self.now, reason));
             }
-            (Stage::Running, Bulletin::Status(status)) => self.take_status(id, status),
-            (Stage::Running, Bulletin::Silence(why))
-                if self.outside(id.job).is_some_and(|outside| outside.silence.is_none()) =>
+            (Stage::Running, ExternalJobEvent::Status(status)) => self.take_status(id, status),
+            (Stage::Running, ExternalJobEvent::Silence(why))
+                if self.external(id.job).is_some_and(|external| external.silence.is_none()) =>
             {
                 let text = format!(
                     "{} gives no account of it, so it is left alone: {why}",
                     self.engine(id.job)
                 );
                 self.note(id.job, Level::Warning, text);
-                self.change_outside(id.job, |outside| outside.silence = Some(why));
+                self.change_outside(id.job, |external| external.silence = Some(why));
             }
             _ => {}
         }
@@ -53,44 +55,44 @@ impl Scheduler {
 
     /// Why a job that has been placed is not running, as far as its engine is concerned.
     pub(super) fn why_outside(&self, job: &Job) -> Option<String> {
-        let engine = &job.spec.delegation.as_ref().filter(|_| job.is_going())?.engine;
-        match job.open_attempt()?.outside.as_deref() {
-            Some(OutsideJob { silence: Some(why), .. }) => {
+        let engine = &job.spec.delegation.as_ref().filter(|_| job.is_in_progress())?.engine;
+        match job.open_attempt()?.external.as_deref() {
+            Some(ExternalJob { silence: Some(why), .. }) => {
                 Some(format!("waits for word from {engine}: {why}"))
             }
-            Some(outside) if outside.phase == OutsidePhase::Running => None,
-            Some(outside) if outside.is_accepted => {
-                Some(format!("waits in {engine}'s queue{}", aside(&outside.detail)))
+            Some(external) if external.phase == ExternalPhase::Running => None,
+            Some(external) if external.is_accepted => {
+                Some(format!("waits in {engine}'s queue{}", aside(&external.detail)))
             }
             _ => Some(format!("is being handed to {engine}")),
         }
     }
 
     fn accepted(&mut self, id: JobId, outside_id: Option<String>) {
-        let is_news = self.outside(id).is_some_and(|outside| !outside.is_accepted);
-        self.change_outside(id, |outside| {
-            outside.is_accepted = true;
-            outside.id = outside.id.take().or(outside_id);
+        let is_news = self.external(id).is_some_and(|external| !external.is_accepted);
+        self.change_outside(id, |external| {
+            external.is_accepted = true;
+            external.id = external.id.take().or(outside_id);
         });
         if is_news {
             self.note(id, Level::Info, format!("submitted as {}", self.title(id)));
         }
     }
 
-    fn take_status(&mut self, member: MemberId, status: OutsideStatus) {
+    fn take_status(&mut self, member: MemberId, status: ExternalStatus) {
         let (id, now) = (member.job, self.now);
-        if status.phase != OutsidePhase::Absent {
+        if status.phase != ExternalPhase::Absent {
             self.accepted(id, status.id.clone());
         }
-        let Some(before) = self.outside(id) else { return };
+        let Some(before) = self.external(id) else { return };
         let (was, is_news) = (before.phase, before.detail != status.detail);
-        self.change_outside(id, |outside| {
-            (outside.phase, outside.silence) = (status.phase, None);
-            outside.detail.clone_from(&status.detail);
+        self.change_outside(id, |external| {
+            (external.phase, external.silence) = (status.phase, None);
+            external.detail.clone_from(&status.detail);
         });
         let (title, detail) = (self.title(id), aside(&status.detail));
         match (was, status.phase) {
-            (OutsidePhase::Running, OutsidePhase::Waiting) => {
+            (ExternalPhase::Running, ExternalPhase::Waiting) => {
                 self.note(id, Level::Warning, format!("{title} is back in the queue{detail}"));
                 self.end_span(member);
                 if let Some(Entry { job, .. }) = self.edit(id) {
@@ -98,17 +100,17 @@ impl Scheduler {
                     job.open_attempt_mut().into_iter().for_each(|attempt| attempt.launched = None);
                 }
             }
-            (_, OutsidePhase::Waiting) if is_news && !detail.is_empty() => {
+            (_, ExternalPhase::Waiting) if is_news && !detail.is_empty() => {
                 self.note(id, Level::Info, format!("{title} waits{detail}"));
             }
-            (_, OutsidePhase::Waiting) => {}
-            (OutsidePhase::Waiting, phase) => {
+            (_, ExternalPhase::Waiting) => {}
+            (ExternalPhase::Waiting, phase) => {
                 // Of one that has ended unseen, only its length may be known.
-                let ran = status.ran.or((phase == OutsidePhase::Running).then(Default::default));
+                let ran = status.ran.or((phase == ExternalPhase::Running).then(Default::default));
                 if let Some(attempt) = self.edit(id).and_then(|it| it.job.open_attempt_mut()) {
                     attempt.launched = ran.map(|ran| now.before(ran).max(attempt.placed));
                 }
-                if phase == OutsidePhase::Running {
+                if phase == ExternalPhase::Running {
                     self.note(id, Level::Info, format!("{title} has started"));
                 }
             }
@@ -124,7 +126,7 @@ impl Scheduler {
         }
     }
 
-    fn overdue(&mut self, id: JobId, status: &OutsideStatus) -> Option<Ending> {
+    fn overdue(&mut self, id: JobId, status: &ExternalStatus) -> Option<Ending> {
         let job = self.job(id)?;
         let reason = match job.open_attempt()?.launched {
             Some(start) => {
@@ -141,12 +143,12 @@ impl Scheduler {
         Some(Ending::failure(self.now, reason))
     }
 
-    fn outside_ending(&mut self, member: MemberId, status: OutsideStatus) -> Ending {
-        let OutsideStatus { phase, detail, exit_code, culprit, last_words, .. } = status;
+    fn outside_ending(&mut self, member: MemberId, status: ExternalStatus) -> Ending {
+        let ExternalStatus { phase, detail, exit_code, culprit, error_line, .. } = status;
         let (id, now) = (member.job, self.now);
         let (title, detail) = (self.title(id), aside(&detail));
-        let code = if phase == OutsidePhase::Succeeded { Some(0) } else { exit_code };
-        let exit = Exit { code, at: now, last_words };
+        let code = if phase == ExternalPhase::Succeeded { Some(0) } else { exit_code };
+        let exit = Exit { code, at: now, error_line };
         let mut rank = None;
         if let Some(Entry { job, .. }) = self.edit(id).filter(|_| code.is_some()) {
             let processes = &mut job.members[member.index].processes;
@@ -157,12 +159,12 @@ impl Scheduler {
             }
         }
         match phase {
-            OutsidePhase::Succeeded => Ending::success(now),
-            OutsidePhase::Preempted => Ending::interruption(now, format!("{title} was preempted")),
-            OutsidePhase::Cancelled => {
+            ExternalPhase::Succeeded => Ending::success(now),
+            ExternalPhase::Preempted => Ending::interruption(now, format!("{title} was preempted")),
+            ExternalPhase::Cancelled => {
                 Ending::cancellation(now, format!("{title} was cancelled from outside"))
             }
-            OutsidePhase::Absent => {
+            ExternalPhase::Absent => {
                 self.rule_out_retry(id);
                 let remedy = format!("if it must run again, `schedhost resume {id}` does that");
                 let engine = self.engine(id);
@@ -171,7 +173,7 @@ impl Scheduler {
                 Ending::failure(now, reason)
             }
             _ => {
-                let how = match (rank, code, &exit.last_words) {
+                let how = match (rank, code, &exit.error_line) {
                     (Some(rank), ..) => format!(": rank {rank} {exit}"),
                     (None, Some(_), _) => format!(": it {exit}"),
                     (None, None, words) => words.iter().map(|words| format!(": {words}")).collect(),
@@ -186,23 +188,23 @@ impl Scheduler {
         let attempt = self.job(member.job).and_then(Job::open_attempt);
         if let Some(start) = attempt.and_then(|attempt| attempt.launched) {
             let span = Span { member, phase: Phase::Train, round: None, start, end: self.now };
-            let event = Event { at: self.now, what: Happening::Span(span) };
+            let event = Event { at: self.now, what: EventKind::Span(span) };
             self.effects.events.push((member.job, event));
         }
     }
 
-    fn outside(&self, id: JobId) -> Option<&OutsideJob> {
-        self.job(id)?.open_attempt()?.outside.as_deref()
+    fn external(&self, id: JobId) -> Option<&ExternalJob> {
+        self.job(id)?.open_attempt()?.external.as_deref()
     }
 
     /// Most news is none, and then the job is not stored again.
-    fn change_outside(&mut self, id: JobId, change: impl FnOnce(&mut OutsideJob)) {
-        let Some(mut outside) = self.outside(id).cloned() else { return };
-        change(&mut outside);
-        if self.outside(id) != Some(&outside)
+    fn change_outside(&mut self, id: JobId, change: impl FnOnce(&mut ExternalJob)) {
+        let Some(mut external) = self.external(id).cloned() else { return };
+        change(&mut external);
+        if self.external(id) != Some(&external)
             && let Some(attempt) = self.edit(id).and_then(|entry| entry.job.open_attempt_mut())
         {
-            attempt.outside = Some(Box::new(outside));
+            attempt.external = Some(Box::new(external));
         }
     }
 
@@ -213,7 +215,7 @@ impl Scheduler {
 
     /// Such as `slurm job 42`.
     fn title(&self, id: JobId) -> String {
-        self.outside(id).map(|job| format!("{} {job}", self.engine(id))).unwrap_or_default()
+        self.external(id).map(|job| format!("{} {job}", self.engine(id))).unwrap_or_default()
     }
 }
 

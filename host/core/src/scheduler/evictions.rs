@@ -17,13 +17,15 @@ impl Scheduler {
         let Some(End { cause, reason, .. }) = &rental.end else { return };
         let name = rental.machine();
         let reason = format!("{name} {reason}");
-        let tenants = rental.tenants().map(|stay| stay.job).unique().collect_vec();
+        let current_assignments =
+            rental.current_assignments().map(|assignment| assignment.job).unique().collect_vec();
         let members = self.jobs().flat_map(|job| &job.members);
         let members = members.filter(|m| m.placement.machine == name && m.stage != Stage::Released);
         let members = members.map(|member| member.id).collect_vec();
 
         if is_lost {
-            let affected = tenants.iter().copied().chain(members.iter().map(|id| id.job));
+            let affected =
+                current_assignments.iter().copied().chain(members.iter().map(|id| id.job));
             for id in affected.unique().collect_vec() {
                 self.reconsider_ending(id, &name, &reason, *cause);
             }
@@ -38,11 +40,11 @@ impl Scheduler {
             }
         }
         if *cause == Cause::Expired {
-            tenants.iter().for_each(|&id| self.fail_for_good(id, reason.clone()));
+            current_assignments.iter().for_each(|&id| self.fail_for_good(id, reason.clone()));
         }
         for &id in &members {
             let is_active = self.job(id.job).is_some_and(|job| {
-                job.is_going() && job.active_members().any(|member| member.id == id)
+                job.is_in_progress() && job.active_members().any(|member| member.id == id)
             });
             if is_active {
                 self.member_evicted(id, reason.clone());
@@ -52,12 +54,14 @@ impl Scheduler {
             }
         }
         let open = rental.jobs().filter(|&id| self.job(id).and_then(Job::open_attempt).is_some());
-        let affected = open.chain(tenants).chain(members.iter().map(|id| id.job));
+        let affected = open.chain(current_assignments).chain(members.iter().map(|id| id.job));
         for id in affected.unique().collect_vec() {
             // Its death may have counted against a slot before the cause was known.
             if let Some(attempt) = self.edit(id).and_then(|entry| entry.job.open_attempt_mut()) {
-                let own = rental.tenants().filter(|stay| stay.job == id);
-                own.for_each(|stay| _ = attempt.strikes.remove(&stay.slot));
+                let own = rental.current_assignments().filter(|assignment| assignment.job == id);
+                own.for_each(|assignment| {
+                    _ = attempt.consecutive_failures.remove(&assignment.slot)
+                });
             }
             self.advance(id);
         }
@@ -77,7 +81,7 @@ impl Scheduler {
 
     /// Whether a draining rental must be looked at once more, since its ruins would prove nothing.
     pub(super) fn must_vouch_for_an_exit(&self, rental: &Rental) -> bool {
-        rental.lot.offer.spot
+        rental.cloud_offer.offer.spot
             && self.provisioner.is_unobserved(rental.id, self.now)
             && self.clean_exits_on(rental).next().is_some()
     }
@@ -122,7 +126,7 @@ impl Scheduler {
         let Some(Entry { job, .. }) = self.edit(id.job) else { return };
         job.members[id.index].lost = true;
         if let Some(attempt) = job.open_attempt_mut() {
-            attempt.doubts.retain(|doubt| doubt.member != id.index);
+            attempt.unconfirmed_exits.retain(|doubt| doubt.member != id.index);
         }
     }
 
@@ -198,7 +202,7 @@ impl Scheduler {
         let ending = job.disputable_ending().filter(|ending| !ending.interrupted);
         let homes = self.homes(job).filter_map(move |(slot, rental)| {
             let may_be_cut_short =
-                rental.lot.offer.spot && job.spec.decides(slot) && !job.has_all_rounds();
+                rental.cloud_offer.offer.spot && job.spec.decides(slot) && !job.has_all_rounds();
             (ending?.state != State::Succeeded || may_be_cut_short).then_some(rental)
         });
         let draining = job.rentals.iter().filter_map(|&id| self.provisioner.get(id));
@@ -219,7 +223,7 @@ impl Scheduler {
             there.filter(|member| !job.has_dropped(member)).any(|member| {
                 let mut codes = member.processes.iter().filter_map(|p| Some(p.exit.as_ref()?.code));
                 let was_killed = |code: Option<i32>| code.is_none_or(|c| has_paused && c > 128);
-                codes.any(was_killed) || (has_paused && member.site.is_none())
+                codes.any(was_killed) || (has_paused && member.workspace_info.is_none())
             })
         });
         restarted.map(Rental::machine)

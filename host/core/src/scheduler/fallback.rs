@@ -52,7 +52,7 @@ impl Attempt {
         let Some(ending) = self.ending.as_ref().filter(|_| self.launched.is_some()) else {
             return false;
         };
-        let exit = Exit { code: ending.exit_code, at: ending.at, last_words: None };
+        let exit = Exit { code: ending.exit_code, at: ending.at, error_line: None };
         ending.state == State::Failed && !ending.interrupted && !exit.is_kill()
     }
 }

@@ -21,7 +21,7 @@ impl Scheduler {
     /// been ready may hold jobs or results, so it is never inspected again.
     pub fn inspection_period(&self, name: &str) -> Option<Duration> {
         let rental = self.provisioner.named(name).filter(|rental| is_new(rental))?;
-        Some(self.provisioner.rules(&rental.lot.cloud)?.poll)
+        Some(self.provisioner.rules(&rental.cloud_offer.cloud)?.poll)
     }
 
     pub(super) fn machine_inspected(&mut self, name: &str, hardware: &Hardware) {
@@ -30,8 +30,9 @@ impl Scheduler {
         let Some(rental) = self.provisioner.named(name).filter(|rental| is_new(rental)) else {
             return;
         };
-        let (id, offer) = (rental.id, &rental.lot.offer);
-        let roles = rental.tenants().filter_map(|it| self.job(it.job)?.spec.role_of(it.slot));
+        let (id, offer) = (rental.id, &rental.cloud_offer.offer);
+        let roles =
+            rental.current_assignments().filter_map(|it| self.job(it.job)?.spec.role_of(it.slot));
         let roles = roles.collect_vec();
         let driver = hardware.check_driver(offer, min_cuda(rental, &roles));
         let gpus = driver.and_then(|()| hardware.check_gpus(offer));
@@ -50,7 +51,8 @@ impl Scheduler {
     }
 
     fn inspection_failed(&mut self, id: RentalId, defect: &Defect) {
-        let rules = self.provisioner.get(id).and_then(|it| self.provisioner.rules(&it.lot.cloud));
+        let rules =
+            self.provisioner.get(id).and_then(|it| self.provisioner.rules(&it.cloud_offer.cloud));
         let grace = rules.unwrap_or_default().startup_grace();
         let since = *self.inspections.first_failures.entry(id).or_insert(self.now);
         if defect.may_clear() && self.now < since + grace {
@@ -70,7 +72,7 @@ fn is_new(rental: &Rental) -> bool {
 fn min_cuda(rental: &Rental, roles: &[&Role]) -> Option<f64> {
     // An offer of one physical machine describes that machine's driver. A VM gets its driver from
     // its image, so there the offer speaks only for the default image.
-    let offer = &rental.lot.offer;
+    let offer = &rental.cloud_offer.offer;
     let promised = offer.cuda.filter(|_| offer.unit.is_some() || rental.image.is_none());
-    roles.iter().filter_map(|role| role.wish.cuda).chain(promised).reduce(f64::max)
+    roles.iter().filter_map(|role| role.requirements.cuda).chain(promised).reduce(f64::max)
 }

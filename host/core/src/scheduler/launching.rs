@@ -4,14 +4,15 @@ use itertools::Itertools;
 
 use super::Scheduler;
 use crate::{
-    Action, Allocation, Ending, Job, JobId, Member, MemberId, Plan, Process, Seat, Stage, WHOLE,
+    Action, Allocation, Ending, Job, JobId, Member, MemberAllocation, MemberId, Plan, Process,
+    Stage, WHOLE,
 };
 
 impl Scheduler {
     /// A gang starts together. Local-SGD workers, and members that join late, start as each is
     /// ready.
     pub(super) fn launch_prepared(&mut self, id: JobId) {
-        let Some(job) = self.job(id).filter(|job| job.is_going()) else { return };
+        let Some(job) = self.job(id).filter(|job| job.is_in_progress()) else { return };
         let at = |stage| job.active_members().filter(move |member| member.stage == stage);
         if at(Stage::Prepared).any(|member| self.is_blocked(member)) {
             self.blocked.insert(id);
@@ -23,10 +24,10 @@ impl Scheduler {
             return;
         }
         let sharers = job.active_members().counts_by(|member| &member.placement.machine);
-        let seat = |member: &Member| Seat {
+        let seat = |member: &Member| MemberAllocation {
             member: member.id,
             placement: member.placement.clone(),
-            site: member.site.clone().unwrap_or_default(),
+            workspace_info: member.workspace_info.clone().unwrap_or_default(),
             machine_cpus: self.ledger.get(&member.placement.machine).map_or(0, |m| m.capacity.cpus),
             sharers: sharers[&member.placement.machine] as u32,
             rented_cpus: self.rented_cpus(job, member, sharers[&member.placement.machine] as u32),
@@ -51,7 +52,8 @@ impl Scheduler {
     /// A member with GPUs has the same share of a rental's CPUs as it has of its GPUs. Any other
     /// shares them equally with the `sharers`, its job's members on that machine.
     fn rented_cpus(&self, job: &Job, member: &Member, sharers: u32) -> Option<u32> {
-        let offered = self.provisioner.named(&member.placement.machine)?.lot.offer.capacity();
+        let offered =
+            self.provisioner.named(&member.placement.machine)?.cloud_offer.offer.capacity();
         let gpu_share = job.spec.role_of(member.slot())?.needs.gpu_share;
         let own = member.placement.devices.len() as u64 * u64::from(gpu_share);
         if own == 0 {

@@ -23,7 +23,7 @@ impl Scheduler {
         self.provisioner.has_work()
             || self.jobs().any(|job| {
                 job.ending.as_ref().is_none_or(|ending| {
-                    !job.is_settled()
+                    !job.is_finalized()
                         && (self.now < ending.at + PURSUIT || job.members.iter().any(is_in_reach))
                 })
             })
@@ -81,7 +81,7 @@ impl Scheduler {
             return Some(format!("{} is out of reach", job.describe(member)));
         }
         // Its engine runs it on, so another attempt would be a second job there.
-        if attempt.outside.is_some() {
+        if attempt.external.is_some() {
             return None;
         }
         // With nothing to take its place, giving up would only kill work that may be going well:

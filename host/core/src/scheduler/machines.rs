@@ -9,8 +9,8 @@ use crate::{Capacity, JobSpec, Level, Link, MachineRules, MachineView, Member};
 
 impl Scheduler {
     /// Adds a machine, or changes its rules.
-    pub fn enrol(&mut self, name: &str, rules: MachineRules) {
-        self.ledger.enrol(name, rules);
+    pub fn register_machine(&mut self, name: &str, rules: MachineRules) {
+        self.ledger.register_machine(name, rules);
         if let Some(Link::Down { since, .. }) = self.ledger.get(name).map(|machine| &machine.link) {
             self.timers.insert((*since + rules.lost_after, Timer::Silence(name.to_owned())));
         }
@@ -36,7 +36,7 @@ impl Scheduler {
         let Some(machine) = self.ledger.get_mut(name) else { return };
         let rental = self.provisioner.named(name);
         // What was paid for counts, not what a container sees of its host.
-        machine.capacity = rental.map_or(capacity, |rental| rental.lot.offer.capacity());
+        machine.capacity = rental.map_or(capacity, |rental| rental.cloud_offer.offer.capacity());
         if let Some(rental) = rental {
             self.provisioner.logged_in(rental.id);
         }

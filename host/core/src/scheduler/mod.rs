@@ -29,8 +29,8 @@ pub use queue::{Dependency, Submission};
 pub use renting::Accounts;
 
 use crate::{
-    Action, Effects, Event, Happening, Input, Job, JobId, Level, Member, MemberId, Stage,
-    Timestamp, ledger::Ledger, provisioner::Provisioner, rounds::Coordinator, untold::Untold,
+    Action, Effects, Event, EventKind, Input, Job, JobId, Level, Member, MemberId, Stage,
+    Timestamp, ledger::Ledger, provisioner::Provisioner, rounds::Coordinator, untold::DirtySet,
 };
 
 /// Holds the jobs that are not settled, and the machines.
@@ -49,7 +49,7 @@ pub struct Scheduler {
     timers: BTreeSet<(Timestamp, Timer)>,
     /// Jobs whose record is not yet stored, and jobs whose state the policy has not been told.
     unsaved: BTreeSet<JobId>,
-    untold: Untold<JobId>,
+    untold: DirtySet<JobId>,
     /// The jobs that the policy knows of.
     told: BTreeSet<JobId>,
     policy_wake: Option<Timestamp>,
@@ -58,7 +58,7 @@ pub struct Scheduler {
     blocked: BTreeSet<JobId>,
     provisioner: Provisioner,
     inspections: inspections::Inspections,
-    unheard: acquiring::Unheard,
+    unheard: acquiring::PendingChanges,
     effects: Effects,
 }
 
@@ -137,10 +137,10 @@ impl Scheduler {
                 self.tend_rentals();
             }
             Input::SecretsMissing(id, names) => self.secrets_missing(id, names),
-            Input::Prepared(member, site) => self.prepared(member, site),
+            Input::Prepared(member, workspace_info) => self.prepared(member, workspace_info),
             Input::Faulted { member, reason, exit_code } => self.faulted(member, reason, exit_code),
             Input::Planned(members, plan) => self.planned(&members, plan),
-            Input::Outside(member, bulletin) => self.bulletin(member, bulletin),
+            Input::External(member, bulletin) => self.bulletin(member, bulletin),
             Input::Exited { member, process, exit } => self.exited(member, process, exit),
             Input::Reported { member, rank, metrics } => self.reported(member, rank, metrics),
             Input::Released(member, outcome) => self.released(member, outcome),
@@ -170,7 +170,7 @@ impl Scheduler {
         self.effects.rentals.extend(std::mem::take(&mut self.provisioner.records).into_values());
         self.effects.requests.append(&mut self.provisioner.requests);
         for id in std::mem::take(&mut self.unsaved) {
-            if self.job(id).is_some_and(Job::is_settled) {
+            if self.job(id).is_some_and(Job::is_finalized) {
                 self.jobs.remove(&id);
                 self.shapes.forget(id);
             }
@@ -225,7 +225,7 @@ impl Scheduler {
     }
 
     fn note(&mut self, id: JobId, level: Level, text: String) {
-        let event = Event { at: self.now, what: Happening::Note(level, text) };
+        let event = Event { at: self.now, what: EventKind::Note(level, text) };
         self.effects.events.push((id, event));
     }
 }

@@ -86,7 +86,7 @@ impl Scheduler {
     pub(super) fn review(&mut self, id: JobId) {
         let mut next = Some(id);
         while let Some(id) = next.take() {
-            if self.job(id).is_some_and(|job| job.state() == State::Queued && !job.vetted) {
+            if self.job(id).is_some_and(|job| job.state() == State::Queued && !job.is_admitted) {
                 self.vet(id);
             }
             let Some(entry) = self.jobs.get(&id).filter(|entry| entry.job.state() == State::Queued)
@@ -99,7 +99,7 @@ impl Scheduler {
             {
                 self.timers.insert((until, Timer::Muster(id)));
             }
-            let standing = match entry.job.vetted && !spec.may_rent() {
+            let standing = match entry.job.is_admitted && !spec.may_rent() {
                 true => Standing::Shared(Shape(spec.clone()), self.fleet_hold(spec)),
                 false => Standing::Own,
             };
@@ -137,7 +137,7 @@ impl Scheduler {
             // Nothing is rented in place of a machine that is about to answer.
             let mut owned = self.ledger.candidates(&job.spec);
             owned.any(|machine| machine.link == Link::Untried).then_some(Hold::Machines)
-        } else if !job.vetted {
+        } else if !job.is_admitted {
             Some(Hold::Machines)
         } else {
             self.fleet_hold(&job.spec)
@@ -192,7 +192,7 @@ impl Scheduler {
         };
         if let Some(Entry { job, .. }) = self.edit(id) {
             job.spec = accepted;
-            job.vetted = true;
+            job.is_admitted = true;
         }
     }
 }

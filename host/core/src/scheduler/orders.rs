@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, time::Duration};
 use itertools::Itertools;
 
 use crate::{
-    CloudRules, ExpectedTraffic, Job, JobId, JobSpec, Lease, Lot, Rental, Timestamp,
+    CloudOffer, CloudRules, ExpectedTraffic, Job, JobId, JobSpec, Lease, Rental, Timestamp,
     lease::{Costs, Funding},
 };
 
@@ -24,16 +24,22 @@ pub(super) struct Order {
 }
 
 impl Order {
-    pub fn new(job: &Job, slots: &[u32], lot: Lot, price: f64, rules: CloudRules) -> Self {
-        let (spec, offer) = (&job.spec, &lot.offer);
+    pub fn new(
+        job: &Job,
+        slots: &[u32],
+        cloud_offer: CloudOffer,
+        price: f64,
+        rules: CloudRules,
+    ) -> Self {
+        let (spec, offer) = (&job.spec, &cloud_offer.offer);
         let role = slots.first().and_then(|&slot| spec.role_of(slot));
         let rental = Rental {
-            image: role.and_then(|role| role.wish.image.clone()),
+            image: role.and_then(|role| role.requirements.image.clone()),
             term: Some(spec.term(offer, &rules, job.attempts.len())),
             image_cost: offer.image_cost(),
             expected_traffic: ExpectedTraffic::new(spec, slots.len(), offer, false),
             price,
-            lot: lot.clone(),
+            cloud_offer: cloud_offer.clone(),
             ..Rental::default()
         };
         let costs = Costs::of_order(&rental, &rules);
@@ -79,7 +85,7 @@ impl Orders {
     /// The lease of the order at `index`, if it is affordable. A free machine needs no lease.
     pub fn lease(&self, index: usize, now: Timestamp) -> Option<Option<Lease>> {
         let Order { rental, costs, rules, .. } = self.affordable.get(&index)?;
-        let is_free = rental.lot.offer.price == 0.0;
+        let is_free = rental.cloud_offer.offer.price == 0.0;
         Some((!is_free).then(|| self.funding.lease(rental, rules, *costs, now)))
     }
 }

@@ -5,7 +5,7 @@ use itertools::Itertools;
 use super::{Entry, Scheduler};
 use crate::{
     Action, Attempt, Change, Decision, JobId, JobSpec, JobView, Level, Member, MemberId, Placement,
-    Refusal, Stage, State, ledger::Devices, rounds::Coordinator,
+    PlacementError, Stage, State, ledger::Devices, rounds::Coordinator,
 };
 
 impl Scheduler {
@@ -30,7 +30,7 @@ impl Scheduler {
     }
 
     /// Makes the next changes describe everything, for a policy that knows nothing.
-    pub fn retell_everything(&mut self) {
+    pub fn resync_placement(&mut self) {
         self.policy_wake = None;
         self.untold.placement = self.jobs.keys().copied().collect();
         self.told.clear();
@@ -39,7 +39,7 @@ impl Scheduler {
     }
 
     /// Acts on one of the policy's answers, if it is sound.
-    pub fn decide(&mut self, decision: Decision) -> Result<(), Refusal> {
+    pub fn decide(&mut self, decision: Decision) -> Result<(), PlacementError> {
         match decision {
             Decision::Start(id, placements) => self.start(id, placements)?,
             Decision::Preempt(id) => self.preempt(id)?,
@@ -87,9 +87,9 @@ impl Scheduler {
         Some(view)
     }
 
-    fn start(&mut self, id: JobId, placements: Vec<Placement>) -> Result<(), Refusal> {
+    fn start(&mut self, id: JobId, placements: Vec<Placement>) -> Result<(), PlacementError> {
         let view = self.view(id).filter(|view| !view.vacant.is_empty());
-        let JobView { spec, vacant, started, .. } = view.ok_or(Refusal::NotWaiting(id))?;
+        let JobView { spec, vacant, started, .. } = view.ok_or(PlacementError::NotWaiting(id))?;
         let given = placements.iter().map(|placement| placement.slot).sorted().collect_vec();
         let mut required = spec.required_slots().filter(|slot| vacant.binary_search(slot).is_ok());
         let is_sound = !given.is_empty()
@@ -97,7 +97,7 @@ impl Scheduler {
             && given.iter().all(|slot| vacant.binary_search(slot).is_ok())
             && (started.is_some() || required.all(|slot| given.binary_search(&slot).is_ok()));
         if !is_sound {
-            return Err(Refusal::WrongSlots { job: id, given, vacant });
+            return Err(PlacementError::WrongSlots { job: id, given, vacant });
         }
         self.claim(id, &spec, &placements)?;
         let job = &self.jobs[&id].job;
@@ -112,14 +112,14 @@ impl Scheduler {
         id: JobId,
         spec: &JobSpec,
         placements: &[Placement],
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), PlacementError> {
         let roles = spec.slots().collect_vec();
         let needs = |placement: &Placement| &roles[placement.slot as usize].needs;
         for (count, placement) in placements.iter().enumerate() {
             if let Some(problem) = self.ledger.objection(spec, needs(placement), placement) {
                 placements[..count].iter().for_each(|made| self.ledger.release(needs(made), made));
                 let machine = placement.machine.clone();
-                return Err(Refusal::DoesNotFit { job: id, machine, problem });
+                return Err(PlacementError::DoesNotFit { job: id, machine, problem });
             }
             self.ledger.claim(needs(placement), placement);
         }
@@ -169,7 +169,7 @@ impl Scheduler {
             attempt,
             placement,
             stage: Stage::Preparing,
-            site: None,
+            workspace_info: None,
             processes: Vec::new(),
             launched: None,
             joined: false,

@@ -4,13 +4,15 @@
 use itertools::Itertools;
 
 use super::Scheduler;
-use crate::{Ending, Job, JobId, Link, Member, MemberId, Needs, Refusal};
+use crate::{Ending, Job, JobId, Link, Member, MemberId, Needs, PlacementError};
 
 impl Scheduler {
-    pub(super) fn preempt(&mut self, id: JobId) -> Result<(), Refusal> {
+    pub(super) fn preempt(&mut self, id: JobId) -> Result<(), PlacementError> {
         let has_claims = |job: &&Job| job.open_attempt().is_some_and(|attempt| !attempt.preempted);
         let job = self.jobs.get(&id).map(|entry| &entry.job).filter(has_claims);
-        let job = job.filter(|job| job.spec.delegation.is_none()).ok_or(Refusal::NotRunning(id))?;
+        let job = job
+            .filter(|job| job.spec.delegation.is_none())
+            .ok_or(PlacementError::NotRunning(id))?;
         for member in job.latest_members().filter(|member| job.has_claim(member)) {
             if let Some(role) = job.spec.role_of(member.slot()) {
                 self.ledger.release(&role.needs, &member.placement);

@@ -52,7 +52,7 @@ impl Scheduler {
                     after: after.clone(),
                     submitted: self.now,
                     queued: self.now,
-                    vetted: false,
+                    is_admitted: false,
                     retries_used: 0,
                     attempts: Vec::new(),
                     members: Vec::new(),
@@ -89,7 +89,8 @@ impl Scheduler {
         if matches!(job.state(), State::Failed | State::Cancelled) {
             self.unsaved.insert(id);
             self.note(id, Level::Info, "resumed, with its files as they were submitted".into());
-            let job = Job { ending: None, queued: self.now, vetted: false, retries_used: 0, ..job };
+            let job =
+                Job { ending: None, queued: self.now, is_admitted: false, retries_used: 0, ..job };
             self.admit(job, settled);
             self.expedite_searches(&[id]);
         }

@@ -8,8 +8,8 @@ use itertools::Itertools;
 use super::{Entry, Scheduler};
 use crate::{
     Budget, Cause, CloudRules, Ending, Job, JobId, Level, MachineRules, MachineView, MarketId,
-    Member, Placement, Rental, RentalId, RentalStage, State, Stay, Timestamp, lease::WIND_DOWN,
-    provisioner::Notice,
+    Member, Placement, Rental, RentalId, RentalStage, SlotAssignment, State, Timestamp,
+    lease::WIND_DOWN, provisioner::RentalEvent,
 };
 
 /// For each slot, how many machines in a row may come to nothing before its job fails. Broken
@@ -52,7 +52,7 @@ impl Scheduler {
     /// Adds a cloud, or changes its rules.
     pub fn open_cloud(&mut self, name: &str, rules: CloudRules) {
         if self.provisioner.is_idle() {
-            self.retell_buyer();
+            self.resync_acquisition();
         }
         self.provisioner.open(name, rules);
     }
@@ -104,7 +104,7 @@ impl Scheduler {
     pub fn why_no_offer(&self, id: JobId) -> Option<String> {
         let markets = self.jobs.get(&id)?.renting.markets.iter();
         let mut unmet = markets.filter(|&&market| !self.provisioner.has_match(market));
-        unmet.find_map(|&market| self.provisioner.why_bare(market))
+        unmet.find_map(|&market| self.provisioner.why_no_offers(market))
     }
 
     /// Why a job that may rent has not got all its machines.
@@ -120,7 +120,8 @@ impl Scheduler {
                 Some(pending.join(", ")).filter(|p| !p.is_empty())?
             ));
         }
-        let bare = renting.markets.iter().find_map(|&market| self.provisioner.why_bare(market));
+        let bare =
+            renting.markets.iter().find_map(|&market| self.provisioner.why_no_offers(market));
         if let Some(why) = bare {
             return Some(format!("waits for an offer; {why}"));
         }
@@ -132,8 +133,10 @@ impl Scheduler {
     /// Each slot of the job that has a rental, with it.
     pub(super) fn homes<'a>(&'a self, job: &'a Job) -> impl Iterator<Item = (u32, &'a Rental)> {
         job.rentals.iter().filter_map(|&id| self.provisioner.get(id)).flat_map(|rental| {
-            let own = rental.tenants().filter(|stay| stay.job == job.id && rental.end.is_none());
-            own.map(move |stay| (stay.slot, rental))
+            let own = rental
+                .current_assignments()
+                .filter(|assignment| assignment.job == job.id && rental.end.is_none());
+            own.map(move |assignment| (assignment.slot, rental))
         })
     }
 
@@ -202,36 +205,40 @@ impl Scheduler {
         {
             // The provisioner decides when a rental is lost.
             let rules = MachineRules { lost_after: Duration::MAX, reserved: true };
-            self.ledger.enrol(&rental.machine(), rules);
+            self.ledger.register_machine(&rental.machine(), rules);
         }
     }
 
     fn tend_tenancies(&mut self) {
-        let mut tenants = Vec::new();
+        let mut current_assignments = Vec::new();
         for id in self.rentals().map(|rental| rental.id).collect_vec() {
             let Some(rental) = self.provisioner.get(id) else { continue };
-            let leavers = rental.tenants().filter(|stay| !self.wants_home(stay, rental)).copied();
+            let leavers = rental
+                .current_assignments()
+                .filter(|assignment| !self.wants_home(assignment, rental))
+                .copied();
             let leavers = leavers.collect_vec();
-            tenants.extend(rental.tenants().map(|stay| stay.job));
+            current_assignments
+                .extend(rental.current_assignments().map(|assignment| assignment.job));
             // Checked afresh each time, so that a host which died in between carries on.
             let is_vacated = rental.is_leaving()
                 && self.members_on(&rental.machine()).next().is_none()
                 && !self.must_vouch_for_an_exit(rental);
             let left_results =
-                leavers.iter().filter_map(|stay| self.job(stay.job)?.attempts.last());
+                leavers.iter().filter_map(|assignment| self.job(assignment.job)?.attempts.last());
             let left_results = { left_results }.any(|attempt| attempt.left_results);
             if rental.is_restarting() {
                 self.provisioner.set_unsaved_since(id, self.unsaved_since(&rental.machine()));
             }
             if !leavers.is_empty() && !self.provisioner.spare(id, left_results) {
-                self.provisioner.unhouse(id, |stay| leavers.contains(stay));
+                self.provisioner.unhouse(id, |assignment| leavers.contains(assignment));
             }
             if is_vacated {
                 self.provisioner.vacated(id);
             }
             self.fit_lease(id);
         }
-        tenants.into_iter().unique().for_each(|id| self.start_on_rentals(id));
+        current_assignments.into_iter().unique().for_each(|id| self.start_on_rentals(id));
     }
 
     /// When the oldest work began that exists only on this machine.
@@ -247,10 +254,15 @@ impl Scheduler {
     fn fit_lease(&mut self, id: RentalId) {
         let rental = self.provisioner.get(id).filter(|rental| rental.stage == RentalStage::Ready);
         let Some(rental @ Rental { lease: Some(_), .. }) = rental else { return };
-        let Some(rules) = self.provisioner.rules(&rental.lot.cloud) else { return };
-        let tenants = || rental.tenants().filter_map(|stay| Some((stay, self.job(stay.job)?)));
+        let Some(rules) = self.provisioner.rules(&rental.cloud_offer.cloud) else { return };
+        let current_assignments = || {
+            rental
+                .current_assignments()
+                .filter_map(|assignment| Some((assignment, self.job(assignment.job)?)))
+        };
         if rental.can_be_extended() {
-            let terms = tenants().map(|(stay, job)| rental.term_for(job, stay, &rules, self.now));
+            let terms = current_assignments()
+                .map(|(assignment, job)| rental.term_for(job, assignment, &rules, self.now));
             if let Some(term) =
                 terms.max().filter(|term| *term > rental.term.unwrap_or(rules.expiry))
             {
@@ -258,7 +270,8 @@ impl Scheduler {
             }
             return;
         }
-        let waiting = tenants().filter(|(stay, job)| job.vacant_slots().contains(&stay.slot));
+        let waiting = current_assignments()
+            .filter(|(assignment, job)| job.vacant_slots().contains(&assignment.slot));
         let waiting = waiting.map(|(_, job)| job).collect_vec();
         if waiting.is_empty() || self.members_on(&rental.machine()).next().is_some() {
             return;
@@ -273,32 +286,41 @@ impl Scheduler {
 
     /// Whether a machine cannot be kept for as long as this job may need, though a new one could.
     fn is_lease_too_short(&self, rental: &Rental, job: &Job) -> bool {
-        let (Some(lease), Some(rules)) = (rental.lease, self.provisioner.rules(&rental.lot.cloud))
+        let (Some(lease), Some(rules)) =
+            (rental.lease, self.provisioner.rules(&rental.cloud_offer.cloud))
         else {
             return false;
         };
-        let is_first_attempt = rental.stays.first().is_some_and(|stay| stay.job == job.id)
+        let is_first_attempt = rental
+            .assignments
+            .first()
+            .is_some_and(|assignment| assignment.job == job.id)
             && job.attempts.iter().all(|it| it.closed.is_none_or(|at| at <= rental.times.ordered));
         let left = lease.wind_down.since(self.now);
         let was_for_a_short_job =
             rental.is_fitted(&rules) && left < job.spec.max_run.unwrap_or(Duration::MAX);
         let fits_only_a_new_lease = job.spec.run_time().is_some_and(|run| {
             left < run
-                && run < job.spec.term(&rental.lot.offer, &rules, 0).saturating_sub(WIND_DOWN)
+                && run
+                    < job.spec.term(&rental.cloud_offer.offer, &rules, 0).saturating_sub(WIND_DOWN)
         });
         (was_for_a_short_job || fits_only_a_new_lease)
             && !lease.cut_by_budget
             && !rental.can_be_extended()
             && !is_first_attempt
-            && !job.is_going()
+            && !job.is_in_progress()
     }
 
-    fn wants_home(&self, Stay { job, slot, .. }: &Stay, rental: &Rental) -> bool {
+    fn wants_home(
+        &self,
+        SlotAssignment { job, slot, .. }: &SlotAssignment,
+        rental: &Rental,
+    ) -> bool {
         self.job(*job).is_some_and(|job| {
             let has_member = job.latest_members().any(|m| m.slot() == *slot && m.is_present());
             // A stored rental may have been chosen under another rule for GPU names.
             let could_start = || {
-                let capacity = rental.lot.offer.capacity();
+                let capacity = rental.cloud_offer.offer.capacity();
                 let empty = MachineView { capacity, ..MachineView::default() };
                 job.spec.role_of(*slot).is_some_and(|role| empty.fit(&role.needs).is_some())
             };
@@ -306,7 +328,8 @@ impl Scheduler {
             job.ending.is_none()
                 && !self.sweeps.is_in_line(job)
                 && (has_member
-                    || ((!job.is_going() || job.vacant_slots().contains(slot)) && could_start()))
+                    || ((!job.is_in_progress() || job.vacant_slots().contains(slot))
+                        && could_start()))
         })
     }
 
@@ -318,12 +341,12 @@ impl Scheduler {
         let refusal = |entry: &Entry| {
             let Job { spec, .. } = &entry.job;
             let missing = self.unhoused(&entry.job, spec.required_slots().collect());
-            let clouds = &spec.role_of(*missing.first()?)?.wish.clouds;
+            let clouds = &spec.role_of(*missing.first()?)?.requirements.clouds;
             let halts = clouds.iter().map(|cloud| {
                 Some(format!("renting on {cloud} has stopped: {}", self.provisioner.halted(cloud)?))
             });
             let is_stranded = entry.job.active_members().next().is_none()
-                && (entry.offered || entry.job.is_going())
+                && (entry.offered || entry.job.is_in_progress())
                 && !self.ledger.could_hold_slots(spec, &missing, crate::ledger::Devices::All);
             halts.collect::<Option<Vec<_>>>().filter(|h| is_stranded && !h.is_empty())
         };
@@ -340,12 +363,17 @@ impl Scheduler {
         }
         let most = self.provisioner.funds().at_best.per_hour;
         let is_too_dear = |&market: &MarketId| {
-            let lots = self.provisioner.stock(market).map(|(lots, _)| lots).unwrap_or_default();
-            let lots = self.with_affordable_images(lots);
-            !lots.is_empty() && lots.iter().all(|lot| lot.offer.price > most)
+            let cloud_offers = self
+                .provisioner
+                .stock(market)
+                .map(|(cloud_offers, _)| cloud_offers)
+                .unwrap_or_default();
+            let cloud_offers = self.with_affordable_images(cloud_offers);
+            !cloud_offers.is_empty()
+                && cloud_offers.iter().all(|cloud_offer| cloud_offer.offer.price > most)
         };
         let stranded = self.jobs.values().filter(|Entry { job, renting, .. }| {
-            (job.spec.rents_all && job.is_going() && job.active_members().next().is_none())
+            (job.spec.rents_all && job.is_in_progress() && job.active_members().next().is_none())
                 && renting.markets.iter().all(is_too_dear)
         });
         for id in stranded.map(|entry| entry.job.id).collect_vec() {
@@ -369,12 +397,13 @@ impl Scheduler {
         }
     }
 
-    fn take_notice(&mut self, id: RentalId, notice: Notice) {
+    fn take_notice(&mut self, id: RentalId, notice: RentalEvent) {
         let Some(rental) = self.provisioner.any(id).cloned() else { return };
         let name = rental.machine();
-        let mut jobs = rental.tenants().map(|stay| stay.job).unique().collect_vec();
+        let mut jobs =
+            rental.current_assignments().map(|assignment| assignment.job).unique().collect_vec();
 
-        if matches!(notice, Notice::Lost) {
+        if matches!(notice, RentalEvent::Lost) {
             for Entry { renting, .. } in jobs.iter().filter_map(|job| self.jobs.get(job)) {
                 match rental.times.ready {
                     Some(_) => self.provisioner.markets.expedite(&renting.markets),
@@ -382,18 +411,25 @@ impl Scheduler {
                 }
             }
         }
-        self.untold.extend(jobs.iter().copied().filter(|_| !matches!(notice, Notice::Observed)));
+        self.untold
+            .extend(jobs.iter().copied().filter(|_| !matches!(notice, RentalEvent::Observed)));
         match notice {
-            Notice::Say(level, text) => {
-                jobs.extend(rental.stays.last().map(|stay| stay.job).filter(|_| jobs.is_empty()));
+            RentalEvent::Say(level, text) => {
+                jobs.extend(
+                    rental
+                        .assignments
+                        .last()
+                        .map(|assignment| assignment.job)
+                        .filter(|_| jobs.is_empty()),
+                );
                 jobs.into_iter().for_each(|job| self.note(job, level, format!("{name} {text}")));
             }
-            Notice::Ready if rental.pauses.is_empty() => {
+            RentalEvent::Ready if rental.pauses.is_empty() => {
                 for job in jobs {
                     self.jobs.entry(job).and_modify(|entry| entry.renting.false_starts = 0);
                 }
             }
-            Notice::FalseStart(is_hopeless) => {
+            RentalEvent::FalseStart(is_hopeless) => {
                 let why = rental.end.map(|end| end.reason).unwrap_or_default();
                 for job in jobs {
                     if is_hopeless {
@@ -404,25 +440,32 @@ impl Scheduler {
                     }
                 }
             }
-            Notice::Observed | Notice::Ready => {
+            RentalEvent::Observed | RentalEvent::Ready => {
                 let is_asking = |Entry { job, renting, .. }: &Entry| {
-                    let has_doubts = job.open_attempt().is_some_and(|it| !it.doubts.is_empty());
+                    let has_doubts =
+                        job.open_attempt().is_some_and(|it| !it.unconfirmed_exits.is_empty());
                     has_doubts || renting.inquest.is_some()
                 };
                 let asking = rental.jobs().filter(|job| self.jobs.get(job).is_some_and(is_asking));
                 asking.collect_vec().into_iter().for_each(|job| self.advance(job));
             }
-            Notice::Forestalled => self.discredit(&rental),
-            Notice::Draining | Notice::Lost => {
+            RentalEvent::Forestalled => self.discredit(&rental),
+            RentalEvent::Draining | RentalEvent::Lost => {
                 self.ledger.retire(&name);
-                self.evict(&rental, matches!(notice, Notice::Lost));
+                self.evict(&rental, matches!(notice, RentalEvent::Lost));
                 self.provisioner.unhouse(id, |_| true);
             }
-            Notice::Ended => {
+            RentalEvent::Ended => {
                 self.ledger.remove(&name);
-                if let Some(stay) = rental.stays.last().filter(|_| rental.cost(self.now) > 0.0) {
+                if let Some(assignment) =
+                    rental.assignments.last().filter(|_| rental.cost(self.now) > 0.0)
+                {
                     let cost = crate::dollars(rental.cost(self.now));
-                    self.note(stay.job, Level::Info, format!("{name} is gone, and cost {cost}"));
+                    self.note(
+                        assignment.job,
+                        Level::Info,
+                        format!("{name} is gone, and cost {cost}"),
+                    );
                 }
             }
         }

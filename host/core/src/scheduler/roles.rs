@@ -1,14 +1,14 @@
 //! Each role's rule for a lost member, and the end of a job whose leading roles are done.
 //!
 //! A rented machine that is being taken back may show that first as an exit, with any code. So the
-//! end of a member that the job could spare is held as a [`Doubt`] until the provider is asked.
+//! end of a member that the job could spare is held as a [`UnconfirmedExit`] until the provider is asked.
 
 use std::time::Duration;
 
 use super::{Entry, Scheduler};
 use crate::{
-    Doubt, Ending, Exit, Job, JobId, Level, Member, MemberId, OnLoss, Rental, Stage, State,
-    Timestamp,
+    Ending, Exit, Job, JobId, Level, Member, MemberId, OnLoss, Rental, Stage, State, Timestamp,
+    UnconfirmedExit,
 };
 
 /// A member that has run for this long clears its slot's strikes.
@@ -32,12 +32,14 @@ impl Scheduler {
         match failure {
             Some(ending) if !is_spared => self.end_attempt(id.job, ending),
             Some(ending) => self.doubt(id, ending, exit.is_kill()),
-            None if is_spared && job.is_going() => {
+            None if is_spared && job.is_in_progress() => {
                 if member.exited_cleanly() {
                     self.doubt(id, Ending::success(exit.at), false);
                 }
             }
-            None if job.open_attempt().is_some_and(|attempt| !attempt.doubts.is_empty()) => {}
+            None if job
+                .open_attempt()
+                .is_some_and(|attempt| !attempt.unconfirmed_exits.is_empty()) => {}
             None => self.end_if_finished(id.job),
         }
     }
@@ -50,18 +52,18 @@ impl Scheduler {
         if !job.is_spared(&member) {
             return self.end_attempt(id.job, ending);
         }
-        let is_going = job.is_going();
+        let is_in_progress = job.is_in_progress();
         let Some(attempt) = job.open_attempt_mut() else { return };
-        if !is_going || member.stage >= Stage::Stopping {
+        if !is_in_progress || member.stage >= Stage::Stopping {
             return;
         }
         attempt.dropped.insert(id.index);
-        attempt.doubts.retain(|doubt| doubt.member != id.index);
+        attempt.unconfirmed_exits.retain(|doubt| doubt.member != id.index);
         if member.launched.is_some_and(|launched| now.since(launched) >= STEADY) {
-            attempt.strikes.remove(&member.slot());
+            attempt.consecutive_failures.remove(&member.slot());
         }
         if loss == Loss::Killed {
-            *attempt.strikes.entry(member.slot()).or_default() += 1;
+            *attempt.consecutive_failures.entry(member.slot()).or_default() += 1;
         }
         let is_struck_out = !attempt.replaces(member.slot());
         let is_needed = job.spec.required_slots().any(|slot| slot == member.slot());
@@ -81,16 +83,16 @@ impl Scheduler {
 
     /// Holds a spared member's end until it is known not to be its provider's doing.
     pub(super) fn doubt(&mut self, id: MemberId, ending: Ending, is_kill: bool) {
-        let Some(job) = self.job(id.job).filter(|job| job.is_going()) else { return };
+        let Some(job) = self.job(id.job).filter(|job| job.is_in_progress()) else { return };
         if job.members[id.index].stage >= Stage::Stopping {
             return;
         }
-        let doubt = Doubt { member: id.index, ending, is_kill, raised: self.now };
+        let doubt = UnconfirmedExit { member: id.index, ending, is_kill, raised: self.now };
         if let Some(rental) = self.suspect(job, &doubt).map(|rental| rental.id) {
             self.provisioner.look_at(rental);
         }
         if let Some(attempt) = self.edit(id.job).and_then(|entry| entry.job.open_attempt_mut()) {
-            attempt.doubts.push(doubt);
+            attempt.unconfirmed_exits.push(doubt);
         }
         self.advance(id.job);
     }
@@ -99,16 +101,16 @@ impl Scheduler {
     pub(super) fn advance_roles(&mut self, id: JobId) {
         let Some(job) = self.job(id).filter(|job| job.spec.local_sgd.is_none()) else { return };
         let Some(attempt) = job.open_attempt() else { return };
-        let is_open = |doubt: &Doubt| {
+        let is_open = |doubt: &UnconfirmedExit| {
             let suspect = self.suspect(job, doubt);
             suspect.is_some_and(|rental| self.provisioner.is_unobserved(rental.id, doubt.raised))
         };
-        if attempt.doubts.iter().any(is_open) {
+        if attempt.unconfirmed_exits.iter().any(is_open) {
             return;
         }
         // The last member that mattered may have been lost, and not have ended.
         let has_losses = !attempt.dropped.is_empty();
-        if !attempt.doubts.is_empty() {
+        if !attempt.unconfirmed_exits.is_empty() {
             self.settle_doubts(id);
         } else if has_losses {
             self.end_if_finished(id);
@@ -120,13 +122,14 @@ impl Scheduler {
         let Some(Entry { job, .. }) = self.edit(id) else { return };
         let success = job.finished_at().map(Ending::success);
         let Some(attempt) = job.open_attempt_mut() else { return };
-        let doubts = std::mem::take(&mut attempt.doubts);
-        let faults = doubts.iter().filter(|it| it.ending.state == State::Failed && !it.is_kill);
+        let unconfirmed_exits = std::mem::take(&mut attempt.unconfirmed_exits);
+        let faults =
+            unconfirmed_exits.iter().filter(|it| it.ending.state == State::Failed && !it.is_kill);
         let failure = faults.map(|doubt| &doubt.ending).min_by_key(|ending| ending.at);
         if let Some(ending) = success.or(failure.cloned()) {
             return self.end_attempt(id, ending);
         }
-        for Doubt { member: index, ending, is_kill, .. } in doubts {
+        for UnconfirmedExit { member: index, ending, is_kill, .. } in unconfirmed_exits {
             let member = MemberId { job: id, index };
             if is_kill {
                 self.member_lost(member, ending, Loss::Killed);
@@ -144,10 +147,10 @@ impl Scheduler {
     }
 
     /// The rental whose loss would explain a doubted end.
-    fn suspect<'a>(&'a self, job: &'a Job, doubt: &Doubt) -> Option<&'a Rental> {
+    fn suspect<'a>(&'a self, job: &'a Job, doubt: &UnconfirmedExit) -> Option<&'a Rental> {
         let slot = job.members[doubt.member].slot();
         let (_, rental) = self.homes(job).find(|(housed, _)| *housed == slot)?;
-        (rental.lot.offer.spot || doubt.ending.state != State::Succeeded).then_some(rental)
+        (rental.cloud_offer.offer.spot || doubt.ending.state != State::Succeeded).then_some(rental)
     }
 }
 

@@ -90,7 +90,7 @@ impl Scheduler {
         let contributors = contributors.filter(|slot| round.work.contains_key(slot)).collect_vec();
         if let Some(attempt) = job.open_attempt_mut() {
             attempt.saved = Some(now);
-            attempt.strikes.retain(|slot, _| !contributors.contains(slot));
+            attempt.consecutive_failures.retain(|slot, _| !contributors.contains(slot));
         }
         self.stop_late_members(id);
         for result in excluded {
@@ -113,7 +113,7 @@ impl Scheduler {
 
     /// A worker that ends of its own accord is not replaced.
     pub(super) fn worker_done(&mut self, id: MemberId) {
-        self.strike(id, Attempt::STRIKES);
+        self.strike(id, Attempt::MAX_CONSECUTIVE_FAILURES);
         self.stop_member(id);
         self.advance(id.job);
     }
@@ -141,7 +141,7 @@ impl Scheduler {
         let Some(Entry { job, .. }) = self.edit(id.job) else { return false };
         let slot = job.members[id.index].slot();
         job.open_attempt_mut().is_some_and(|attempt| {
-            *attempt.strikes.entry(slot).or_default() += count;
+            *attempt.consecutive_failures.entry(slot).or_default() += count;
             attempt.replaces(slot)
         })
     }

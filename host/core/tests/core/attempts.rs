@@ -52,7 +52,7 @@ fn retries_run_out() {
 fn a_cancel_is_neither_retried_nor_softened() {
     let mut world = running(JobSpec { retries: 2, ..gang(1) });
     world.signal(1, Signal::Usr1);
-    assert!(world.job(1).is_going());
+    assert!(world.job(1).is_in_progress());
     world.signal(1, Signal::Kill);
     world.signal(1, Signal::Term);
     world.restart();
@@ -104,18 +104,20 @@ fn a_lost_member_is_retried_elsewhere_and_keeps_its_claim_until_contact() {
     world.pass(LOST_AFTER);
     world.exit(member(1, 0), 1);
     world.finish();
-    assert!(world.states() == [Succeeded] && !world.job(1).is_settled());
+    assert!(world.states() == [Succeeded] && !world.job(1).is_finalized());
     world.restart();
     world.set_link("a", true);
     world.run();
-    assert!(world.job(1).is_settled());
+    assert!(world.job(1).is_finalized());
 }
 
 #[test]
 fn a_new_limit_on_silence_applies_to_an_outage_under_way() {
     let mut world = running(JobSpec { retries: 1, ..gang(1) });
     world.set_link("a", false);
-    world.scheduler.enrol("a", MachineRules { lost_after: RULES.lost_after * 2, ..RULES });
+    world
+        .scheduler
+        .register_machine("a", MachineRules { lost_after: RULES.lost_after * 2, ..RULES });
     world.pass(LOST_AFTER);
     assert!(!world.job(1).members[0].lost);
     world.pass(LOST_AFTER);

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use schedhost_core::{
-    Action, Bulletin, Input, JobId, JobSpec, OutsidePhase, OutsideStatus, Plan, PlannedProcess,
-    Signal, State,
+    Action, ExternalJobEvent, ExternalPhase, ExternalStatus, Input, JobId, JobSpec, Plan,
+    PlannedProcess, Signal, State,
 };
 
 use crate::{
@@ -22,16 +22,18 @@ fn submitted(change: impl FnOnce(&mut JobSpec)) -> World {
     world.run_except(|action| matches!(action, Action::Plan(_)));
     world.pending.clear();
     let plan = Plan { processes: vec![PlannedProcess::default()], needs_peers: false };
-    for bulletin in [Bulletin::Planned(plan, Box::default()), Bulletin::Accepted(Some("7".into()))]
-    {
-        world.tell(Input::Outside(member(1, 0), bulletin));
+    for bulletin in [
+        ExternalJobEvent::Planned(plan, Box::default()),
+        ExternalJobEvent::Accepted(Some("7".into())),
+    ] {
+        world.tell(Input::External(member(1, 0), bulletin));
     }
     world
 }
 
-fn hear(world: &mut World, phase: OutsidePhase, ran: Option<u64>) {
-    let status = OutsideStatus { phase, ran: ran.map(Duration::from_secs), ..Default::default() };
-    world.tell(Input::Outside(member(1, 0), Bulletin::Status(status)));
+fn hear(world: &mut World, phase: ExternalPhase, ran: Option<u64>) {
+    let status = ExternalStatus { phase, ran: ran.map(Duration::from_secs), ..Default::default() };
+    world.tell(Input::External(member(1, 0), ExternalJobEvent::Status(status)));
     world.run_except(|action| matches!(action, Action::Prepare(_)));
 }
 
@@ -51,25 +53,25 @@ fn limits_that_pass_while_the_host_is_away_spare_a_job_that_kept_them() {
     let mut world = submitted(|spec| (spec.max_wait, spec.max_run) = (minute, minute));
     world.pass(600);
     world.restart();
-    hear(&mut world, OutsidePhase::Running, Some(10));
+    hear(&mut world, ExternalPhase::Running, Some(10));
     world.pass(600);
     world.restart();
-    assert!(world.job(1).is_going());
-    hear(&mut world, OutsidePhase::Succeeded, Some(50));
+    assert!(world.job(1).is_in_progress());
+    hear(&mut world, ExternalPhase::Succeeded, Some(50));
     assert_eq!(world.states(), [State::Succeeded]);
 }
 
 #[test]
 fn a_job_that_is_back_in_the_queue_has_its_whole_wait_again() {
     let mut world = submitted(|spec| spec.max_wait = Some(Duration::from_secs(60)));
-    hear(&mut world, OutsidePhase::Running, None);
+    hear(&mut world, ExternalPhase::Running, None);
     for pause in [600, 59] {
         world.pass(pause);
-        hear(&mut world, OutsidePhase::Waiting, None);
-        assert!(world.job(1).is_going());
+        hear(&mut world, ExternalPhase::Waiting, None);
+        assert!(world.job(1).is_in_progress());
     }
     world.pass(1);
-    hear(&mut world, OutsidePhase::Waiting, None);
+    hear(&mut world, ExternalPhase::Waiting, None);
     world.assert_ended(1, State::Failed, "max_wait");
 }
 
@@ -78,20 +80,20 @@ fn a_silent_login_node_brings_no_second_submission() {
     let mut world = submitted(|_| {});
     world.set_link("a", false);
     world.pass(10 * LOST_AFTER);
-    assert!(world.job(1).is_going() && world.job(1).attempts.len() == 1);
+    assert!(world.job(1).is_in_progress() && world.job(1).attempts.len() == 1);
     world.signal(1, Signal::Term);
     world.assert_ended(1, State::Cancelled, "killed");
-    assert!(!world.job(1).is_settled());
+    assert!(!world.job(1).is_finalized());
 }
 
 #[test]
 fn only_a_known_failure_is_retried() {
-    for (phase, retries_used) in [(OutsidePhase::Failed, 1), (OutsidePhase::Preempted, 0)] {
+    for (phase, retries_used) in [(ExternalPhase::Failed, 1), (ExternalPhase::Preempted, 0)] {
         let mut world = submitted(|_| {});
         hear(&mut world, phase, None);
         assert_eq!((world.job(1).attempts.len(), world.job(1).retries_used), (2, retries_used));
     }
     let mut world = submitted(|_| {});
-    hear(&mut world, OutsidePhase::Absent, None);
+    hear(&mut world, ExternalPhase::Absent, None);
     world.assert_ended(1, State::Failed, "outcome unknown");
 }

@@ -190,7 +190,7 @@ fn a_policy_that_ignores_traffic_is_not_shown_an_image_that_would_break_the_budg
     world.provider.offers[0].price /= 2.0;
     world.provider.offers[0].inbound_price = 0.9;
     start(&mut world, renter(1));
-    assert_eq!(rental(&world).lot.offer.id, "1");
+    assert_eq!(rental(&world).cloud_offer.offer.id, "1");
 }
 
 #[test]

@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use itertools::Itertools;
 use schedhost_core::{
-    Allowance, Change, Decision, Demand, Funds, JobId, JobView, Lot, MachineView, MarketId, Move,
-    Needs, Placement, RentalId, RentalView, Tidings,
+    AcquisitionChange, AcquisitionDecision, Allowance, Change, CloudOffer, Decision, Demand, JobId,
+    JobView, MachineView, MarketId, Needs, Placement, RemainingBudget, RentalId, RentalView,
 };
 
 #[derive(Default)]
@@ -52,37 +52,47 @@ impl FirstFit {
 #[derive(Default)]
 pub struct Spender {
     jobs: BTreeMap<JobId, Demand>,
-    stock: BTreeMap<MarketId, Arc<[Lot]>>,
+    stock: BTreeMap<MarketId, Arc<[CloudOffer]>>,
     /// Those that are not to go.
     rentals: BTreeMap<RentalId, Box<RentalView>>,
 }
 
 impl Spender {
-    pub fn decide(&mut self, funds: Funds, tidings: Vec<Tidings>) -> Vec<Move> {
+    pub fn decide(
+        &mut self,
+        funds: RemainingBudget,
+        tidings: Vec<AcquisitionChange>,
+    ) -> Vec<AcquisitionDecision> {
         for news in tidings {
             match news {
-                Tidings::Job(demand) => drop(self.jobs.insert(demand.job.id, demand)),
-                Tidings::JobGone(id) => assert!(self.jobs.remove(&id).is_some()),
-                Tidings::Stock { market, lots, .. } => drop(self.stock.insert(market, lots)),
-                Tidings::Rental(view) => drop(self.rentals.insert(view.rental.id, view)),
-                Tidings::RentalGone(id, _) => drop(self.rentals.remove(&id)),
-                Tidings::Machine(_) | Tidings::MachineGone(_) => {}
+                AcquisitionChange::Job(demand) => drop(self.jobs.insert(demand.job.id, demand)),
+                AcquisitionChange::JobGone(id) => assert!(self.jobs.remove(&id).is_some()),
+                AcquisitionChange::Stock { market, cloud_offers, .. } => {
+                    drop(self.stock.insert(market, cloud_offers))
+                }
+                AcquisitionChange::Rental(view) => drop(self.rentals.insert(view.rental.id, view)),
+                AcquisitionChange::RentalGone(id, _) => drop(self.rentals.remove(&id)),
+                AcquisitionChange::Machine(_) | AcquisitionChange::MachineGone(_) => {}
             }
         }
         self.rentals.retain(|_, view| view.rental.end.is_none());
         let mut moves = Vec::new();
         for demand in self.jobs.values().filter(|demand| !demand.job.vacant.is_empty()) {
             moves.extend(self.house(demand, funds));
-            if moves.iter().any(|step| !matches!(step, Move::Search(_))) {
+            if moves.iter().any(|step| !matches!(step, AcquisitionDecision::Search(_))) {
                 return moves;
             }
         }
         let idle = self.rentals.iter().filter(|(_, view)| view.rental.idle_since().is_some());
-        moves.extend(idle.map(|(&id, _)| Move::Release(id)));
+        moves.extend(idle.map(|(&id, _)| AcquisitionDecision::Release(id)));
         moves
     }
 
-    fn house(&self, Demand { job, markets, .. }: &Demand, funds: Funds) -> Vec<Move> {
+    fn house(
+        &self,
+        Demand { job, markets, .. }: &Demand,
+        funds: RemainingBudget,
+    ) -> Vec<AcquisitionDecision> {
         let (spec, slots) = (&job.spec, next_slots(job));
         let market = |slot: u32| markets[usize::from(slot >= spec.roles[0].slots)];
         // Part of a waiting gang is never put beside another job, which could not give it back.
@@ -94,28 +104,35 @@ impl Spender {
                     && room(&view.room, &spec.role_of(slot).unwrap().needs).is_some()
             };
             if let Some((&rental, _)) = self.rentals.iter().find(|(_, view)| has_room(view)) {
-                return vec![Move::Assign { rental, job: job.id, slots }];
+                return vec![AcquisitionDecision::Assign { rental, job: job.id, slots }];
             }
         }
         let cheapest = |slot| {
-            let lots = self.stock.get(&market(slot)).into_iter().flat_map(|lots| lots.iter());
-            lots.min_by(|a, b| a.offer.price.total_cmp(&b.offer.price))
+            let cloud_offers = self
+                .stock
+                .get(&market(slot))
+                .into_iter()
+                .flat_map(|cloud_offers| cloud_offers.iter());
+            cloud_offers.min_by(|a, b| a.offer.price.total_cmp(&b.offer.price))
         };
         let mut all = spec.required_slots().chain(slots.iter().copied());
         if let Some(slot) = all.find(|&slot| cheapest(slot).is_none()) {
-            return vec![Move::Search(market(slot))];
+            return vec![AcquisitionDecision::Search(market(slot))];
         }
         let allows = |Allowance { per_hour, machines }, slots: &[u32]| {
             let prices = slots.iter().filter_map(|&slot| Some(cheapest(slot)?.offer.price));
             prices.sum::<f64>() <= per_hour && slots.len() <= machines as usize
         };
         if job.started.is_none() && !allows(funds.at_best, &spec.required_slots().collect_vec()) {
-            return vec![Move::GiveUp(job.id, "the budget does not allow it".into())];
+            return vec![AcquisitionDecision::GiveUp(
+                job.id,
+                "the budget does not allow it".into(),
+            )];
         }
         if allows(funds.now, &slots) {
             let rent = |&slot: &u32| {
-                let Lot { cloud, offer } = cheapest(slot)?.clone();
-                Some(Move::Rent {
+                let CloudOffer { cloud, offer } = cheapest(slot)?.clone();
+                Some(AcquisitionDecision::Rent {
                     cloud,
                     offer: offer.id,
                     job: job.id,
@@ -126,9 +143,11 @@ impl Spender {
             return slots.iter().filter_map(rent).collect();
         }
         // Two jobs that each held a part of what they need would wait for each other.
-        let is_its = |view: &RentalView| view.rental.tenants().all(|stay| stay.job == job.id);
+        let is_its = |view: &RentalView| {
+            view.rental.current_assignments().all(|assignment| assignment.job == job.id)
+        };
         let held = self.rentals.iter().filter(|(_, view)| job.started.is_none() && is_its(view));
-        held.map(|(&id, _)| Move::Release(id)).collect()
+        held.map(|(&id, _)| AcquisitionDecision::Release(id)).collect()
     }
 }
 

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use schedhost_core::{Action, Input, JobId, JobSpec, Order, Refusal, Signal, Stage, State::*};
+use schedhost_core::{
+    Action, Input, JobId, JobSpec, PlacementError, Signal, Stage, State::*, WorkerCommand,
+};
 
 use crate::{gang, local_sgd, member, with_gpus, with_outputs, world::World};
 
@@ -70,10 +72,10 @@ fn the_policy_sees_it_queued_at_once_and_vacant_once_it_is_gone() {
         (job.started, job.placed.len(), job.vacant.clone())
     };
     assert_eq!(view(&world), (None, 0, vec![]));
-    assert_eq!(world.preempt(1), Err(Refusal::NotRunning(JobId(1))));
+    assert_eq!(world.preempt(1), Err(PlacementError::NotRunning(JobId(1))));
     world.run();
     assert_eq!(view(&world), (None, 0, vec![0, 1]));
-    assert_eq!(world.preempt(1), Err(Refusal::NotRunning(JobId(1))));
+    assert_eq!(world.preempt(1), Err(PlacementError::NotRunning(JobId(1))));
 }
 
 #[test]
@@ -132,7 +134,9 @@ fn local_sgd_goes_on_from_its_last_round() {
 fn a_job_is_queued_again_though_a_worker_that_had_ended_could_not_send_its_outputs() {
     let mut world = World::new(&[("a", 2, 0)]);
     world.submit(with_outputs(local_sgd(2, 1)), &[]);
-    world.run_except(|action| matches!(action, Action::Order(_, Order::Finish { .. })));
+    world.run_except(|action| {
+        matches!(action, Action::WorkerCommand(_, WorkerCommand::Finish { .. }))
+    });
     world.exit(member(1, 1), 0);
     world.tell(Input::Released(member(1, 1), Err("disk full".into())));
     world.preempt(1).unwrap();

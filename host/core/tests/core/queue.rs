@@ -123,7 +123,7 @@ fn a_gang_waits_a_little_for_machines_that_have_not_answered_yet() {
     for answers in [true, false] {
         let mut world = World::new(&[("a", 2, 0)]);
         world.machines.insert("b".into(), world.machines["a"].clone());
-        world.scheduler.enrol("b", crate::world::RULES);
+        world.scheduler.register_machine("b", crate::world::RULES);
         world.submit(gang(2), &[]);
         world.pass(4);
         assert_eq!(world.states(), [Queued]);

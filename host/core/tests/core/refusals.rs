@@ -1,7 +1,7 @@
 //! A policy proposes, and the scheduler checks.
 
 use schedhost_core::{
-    Decision, Input, JobId, JobSpec, MachineRules, Placement, Refusal, Submission,
+    Decision, Input, JobId, JobSpec, MachineRules, Placement, PlacementError, Submission,
 };
 
 use crate::{
@@ -10,12 +10,12 @@ use crate::{
 };
 
 /// The refusal of a decision to put each `(slot, machine, devices)` of job 1.
-fn refusal(spec: JobSpec, placements: &[(u32, &str, &[u32])]) -> Refusal {
+fn refusal(spec: JobSpec, placements: &[(u32, &str, &[u32])]) -> PlacementError {
     let mut world = World::new(&[("big", 8, 4), ("small", 1, 1), ("away", 8, 2), ("kept", 8, 2)]);
     world.set_link("away", false);
     world.tell(Input::DevicesInUse("big".into(), [(3, "alice".into())].into()));
     let scheduler = &mut world.scheduler;
-    scheduler.enrol("kept", MachineRules { reserved: true, ..RULES });
+    scheduler.register_machine("kept", MachineRules { reserved: true, ..RULES });
     let submission = Submission { specs: vec![spec], max_parallel: None, after: vec![] };
     scheduler.submit(vec![submission], |_| None);
     let placements = placements.iter().map(|&(slot, machine, devices)| Placement {
@@ -37,7 +37,7 @@ fn a_job_that_is_unknown_running_or_held_back_is_not_waiting() {
     for id in [1, 2, 3].map(JobId) {
         let at = Placement { machine: "a".into(), ..Placement::default() };
         let answer = world.scheduler.decide(Decision::Start(id, vec![at]));
-        assert_eq!(answer, Err(Refusal::NotWaiting(id)));
+        assert_eq!(answer, Err(PlacementError::NotWaiting(id)));
     }
 }
 
@@ -45,7 +45,10 @@ fn a_job_that_is_unknown_running_or_held_back_is_not_waiting() {
 fn a_gang_is_placed_whole_with_each_slot_once() {
     for slots in [&[][..], &[0], &[0, 0], &[0, 2], &[0, 1, 1]] {
         let placements: Vec<_> = slots.iter().map(|&slot| (slot, "big", &[][..])).collect();
-        assert!(matches!(refusal(gang(2), &placements), Refusal::WrongSlots { .. }), "{slots:?}");
+        assert!(
+            matches!(refusal(gang(2), &placements), PlacementError::WrongSlots { .. }),
+            "{slots:?}"
+        );
     }
 }
 

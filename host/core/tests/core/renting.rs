@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use itertools::Itertools;
 use schedhost_core::{
-    Budget, Job, JobId, JobSpec, LocalSgd, Move, OnLoss, RentalId, RentalStage, Role, Scheduler,
-    Signal, Stage, State, Submission, Veto, WHOLE,
+    AcquisitionDecision, AcquisitionError, Budget, Job, JobId, JobSpec, LocalSgd, OnLoss, RentalId,
+    RentalStage, Role, Scheduler, Signal, Stage, State, Submission, WHOLE,
 };
 
 use crate::{
@@ -15,7 +15,8 @@ use crate::{
 
 pub fn renter(slots: u32) -> JobSpec {
     let mut spec = JobSpec { rents_all: true, ..gang(slots) };
-    (spec.roles[0].wish.clouds, spec.roles[0].wish.spot) = (vec![CLOUD.into()], true);
+    (spec.roles[0].requirements.clouds, spec.roles[0].requirements.spot) =
+        (vec![CLOUD.into()], true);
     spec
 }
 
@@ -38,14 +39,14 @@ fn after_a_clean_exit(is_revoked: bool, outage: Duration) -> World {
 
 /// For a test that rents by hand.
 fn search(world: &mut World) {
-    world.host.scheduler.acquire(vec![Move::Search(0)]).unwrap();
+    world.host.scheduler.acquire(vec![AcquisitionDecision::Search(0)]).unwrap();
     world.step();
     world.pass(Duration::from_secs(5));
 }
 
-fn rent(offer: &str, job: u64, slots: &[u32]) -> Move {
+fn rent(offer: &str, job: u64, slots: &[u32]) -> AcquisitionDecision {
     let (cloud, offer, slots) = (CLOUD.into(), offer.into(), slots.to_vec());
-    Move::Rent { cloud, offer, job: JobId(job), slots, bid: None }
+    AcquisitionDecision::Rent { cloud, offer, job: JobId(job), slots, bid: None }
 }
 
 #[test]
@@ -138,15 +139,15 @@ fn a_move_that_is_unsound_or_beyond_the_budget_is_vetoed_and_rents_nothing() {
     let ask = |scheduler: &mut Scheduler, offer, job, slots: &[u32]| {
         scheduler.acquire(vec![rent(offer, job, slots)])
     };
-    assert!(matches!(ask(scheduler, "0", 1, &[0]), Err(Veto::OverBudget(_))));
+    assert!(matches!(ask(scheduler, "0", 1, &[0]), Err(AcquisitionError::OverBudget(_))));
     scheduler.set_budget(Budget::default());
-    assert!(matches!(ask(scheduler, "9", 1, &[0]), Err(Veto::UnknownId(_))));
-    assert!(matches!(ask(scheduler, "0", 2, &[0]), Err(Veto::UnknownId(_))));
-    assert!(matches!(ask(scheduler, "0", 1, &[0, 0]), Err(Veto::WrongSlots { .. })));
-    assert!(matches!(ask(scheduler, "0", 1, &[0, 1]), Err(Veto::Unsuitable { .. })));
+    assert!(matches!(ask(scheduler, "9", 1, &[0]), Err(AcquisitionError::UnknownId(_))));
+    assert!(matches!(ask(scheduler, "0", 2, &[0]), Err(AcquisitionError::UnknownId(_))));
+    assert!(matches!(ask(scheduler, "0", 1, &[0, 0]), Err(AcquisitionError::WrongSlots { .. })));
+    assert!(matches!(ask(scheduler, "0", 1, &[0, 1]), Err(AcquisitionError::Unsuitable { .. })));
     assert!(scheduler.take_effects().requests.is_empty());
     ask(scheduler, "0", 1, &[0]).unwrap();
-    assert!(matches!(ask(scheduler, "1", 1, &[0]), Err(Veto::WrongSlots { .. })));
+    assert!(matches!(ask(scheduler, "1", 1, &[0]), Err(AcquisitionError::WrongSlots { .. })));
     assert_eq!(scheduler.take_effects().requests.len(), 1);
 }
 
@@ -205,7 +206,7 @@ fn a_bid_on_a_free_offer_costs_nothing() {
     world.submit(renter(1));
     search(&mut world);
     let (cloud, offer, bid) = (CLOUD.into(), "0".into(), Some(PRICE));
-    let rent = Move::Rent { cloud, offer, job: JobId(1), slots: vec![0], bid };
+    let rent = AcquisitionDecision::Rent { cloud, offer, job: JobId(1), slots: vec![0], bid };
     world.host.scheduler.acquire(vec![rent]).unwrap();
     assert_eq!(world.host.scheduler.rentals().map(|rental| rental.price).collect_vec(), [0.0]);
 }

@@ -1,7 +1,9 @@
 //! Roles: who ends a job, who joins late, and what becomes of a lost member.
 
 use itertools::Itertools;
-use schedhost_core::{Action, Input, JobSpec, Member, Metrics, OnLoss, Role, Seat, Stage, State};
+use schedhost_core::{
+    Action, Input, JobSpec, Member, MemberAllocation, Metrics, OnLoss, Role, Stage, State,
+};
 
 use crate::{
     gang, member, with_outputs,
@@ -37,7 +39,8 @@ fn running_slots(world: &World) -> Vec<u32> {
 
 /// The slots of the last plan's seats, and of its peers.
 fn last_plan(world: &World) -> [Vec<u32>; 2] {
-    let slots = |seats: &Vec<Seat>| seats.iter().map(|seat| seat.placement.slot).collect();
+    let slots =
+        |seats: &Vec<MemberAllocation>| seats.iter().map(|seat| seat.placement.slot).collect();
     let mut plans = world.asked.iter().filter_map(|action| match action {
         Action::Plan(allocation) => Some([&allocation.seats, &allocation.peers].map(slots)),
         _ => None,
@@ -54,7 +57,7 @@ fn a_job_ends_with_its_leading_role_and_the_others_are_stopped() {
     world.exit(member(1, 0), 0);
     world.run();
     assert_eq!(world.states(), [State::Succeeded]);
-    assert!(world.job(1).is_settled());
+    assert!(world.job(1).is_finalized());
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Local SGD: who takes part in which round.
 
-use schedhost_core::{Action, Frozen, Input, JobId, JobSpec, Order, State::*, Work};
+use schedhost_core::{Action, Frozen, Input, JobId, JobSpec, State::*, Work, WorkerCommand};
 
 use crate::{
     local_sgd, member, with_outputs,
@@ -26,11 +26,11 @@ fn at_every_moment() -> impl Iterator<Item = World> {
 }
 
 fn is_round(number: u32) -> impl Fn(&Action) -> bool {
-    move |action| matches!(action, Action::Order(_, Order::Train { round, .. }) if *round == number)
+    move |action| matches!(action, Action::WorkerCommand(_, WorkerCommand::Train { round, .. }) if *round == number)
 }
 
 fn is_finish(action: &Action) -> bool {
-    matches!(action, Action::Order(_, Order::Finish { .. }))
+    matches!(action, Action::WorkerCommand(_, WorkerCommand::Finish { .. }))
 }
 
 fn workers_by_round(world: &World) -> Vec<usize> {
@@ -192,7 +192,7 @@ fn a_frozen_tensor_is_sent_once_to_the_worker_that_differs() {
     }
     world.run();
     let patches = world.asked.iter().filter_map(|action| match action {
-        Action::Order(_, Order::Train { patch, .. }) if !patch.is_empty() => {
+        Action::WorkerCommand(_, WorkerCommand::Train { patch, .. }) if !patch.is_empty() => {
             Some((doer(action)?, patch.concat()))
         }
         _ => None,
@@ -290,7 +290,10 @@ fn a_quorum_goes_on_after_its_grace_and_the_straggler_rejoins() {
 fn a_worker_that_hangs_in_set_up_or_in_the_last_round_holds_up_no_quorum() {
     let in_set_up: fn(&Action) -> bool = |action| matches!(action, Action::Prepare(_));
     for hangs in [in_set_up, |action| {
-        matches!(action, Action::Order(_, Order::Train { .. } | Order::Finish { .. }))
+        matches!(
+            action,
+            Action::WorkerCommand(_, WorkerCommand::Train { .. } | WorkerCommand::Finish { .. })
+        )
     }] {
         let mut world = placed(with_quorum(local_sgd(3, 1)));
         let is_slow = |action: &Action| hangs(action) && doer(action) == Some(member(1, 0));
@@ -312,7 +315,9 @@ fn with_overlap_each_order_but_the_last_holds_the_next_rounds_seed() {
     let mut world = placed(with_overlap(local_sgd(2, 3)));
     world.run();
     let seeds = world.asked.iter().filter_map(|action| match action {
-        &Action::Order(id, Order::Train { seed, seed_ahead, .. }) if id == member(1, 1) => {
+        &Action::WorkerCommand(id, WorkerCommand::Train { seed, seed_ahead, .. })
+            if id == member(1, 1) =>
+        {
             Some((seed, seed_ahead))
         }
         _ => None,
@@ -328,13 +333,15 @@ fn a_worker_that_was_left_out_is_not_counted_and_catches_up_even_after_a_restart
         let mut world = placed(if overlaps { with_overlap(spec) } else { spec });
         world.run_except(|action| is_round(1)(action) && doer(action) == Some(member(1, 2)));
         world.pass(10);
-        world.run_except(|action| matches!(action, Action::Order(..)));
+        world.run_except(|action| matches!(action, Action::WorkerCommand(..)));
         world.restart();
         assert_eq!(world.job(1).training.counted, [0, 1].into());
         world.asked.clear();
         world.run();
         let short = world.asked.iter().filter_map(|action| match action {
-            &Action::Order(id, Order::Train { round, catches_up: true, .. }) => Some((id, round)),
+            &Action::WorkerCommand(id, WorkerCommand::Train { round, catches_up: true, .. }) => {
+                Some((id, round))
+            }
             _ => None,
         });
         assert_eq!(Vec::from_iter(short), Vec::from_iter(overlaps.then_some((member(1, 2), 2))));

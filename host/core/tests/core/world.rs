@@ -7,8 +7,8 @@ use std::{
 
 use schedhost_core::{
     Action, Allocation, Capacity, Decision, Dependency, Device, Exit, Frozen, Input, Job, JobId,
-    JobSpec, MachineRules, MemberId, Order, Plan, PlannedProcess, Refusal, Round, Scheduler,
-    Signal, Site, Stage, State, Submission, Timestamp, WHOLE, Work,
+    JobSpec, MachineRules, MemberId, PlacementError, Plan, PlannedProcess, Round, Scheduler,
+    Signal, Stage, State, Submission, Timestamp, WHOLE, Work, WorkerCommand, WorkspaceInfo,
 };
 
 use crate::{invariants::Auditor, policy::FirstFit};
@@ -53,8 +53,8 @@ impl World {
         self.scheduler = Scheduler::new(self.now, self.stored.len() as u64);
         self.policy = FirstFit::default();
         self.pending.clear();
-        self.machines.keys().for_each(|name| self.scheduler.enrol(name, RULES));
-        for job in self.stored.values().filter(|job| !job.is_settled()) {
+        self.machines.keys().for_each(|name| self.scheduler.register_machine(name, RULES));
+        for job in self.stored.values().filter(|job| !job.is_finalized()) {
             let json = serde_json::to_string(job).unwrap();
             self.scheduler.restore(serde_json::from_str(&json).unwrap());
         }
@@ -113,7 +113,7 @@ impl World {
         self.step();
     }
 
-    pub fn preempt(&mut self, id: u64) -> Result<(), Refusal> {
+    pub fn preempt(&mut self, id: u64) -> Result<(), PlacementError> {
         self.scheduler.decide(Decision::Preempt(JobId(id))).inspect(|()| self.step())
     }
 
@@ -140,7 +140,7 @@ impl World {
 
     /// Ends a member's process without the host's hearing of it.
     pub fn exit_unseen(&mut self, member: MemberId, code: i32) -> Input {
-        let exit = Exit { code: Some(code), at: self.now, last_words: None };
+        let exit = Exit { code: Some(code), at: self.now, error_line: None };
         Input::Exited { member, process: 0, exit: self.exits.entry(member).or_insert(exit).clone() }
     }
 
@@ -178,7 +178,7 @@ impl World {
         let job = self.job(action.job().0);
         let (id, has_rounds) = (job.id, job.spec.local_sgd.is_some());
         match action {
-            Action::Prepare(member) => vec![Input::Prepared(member, Site::default())],
+            Action::Prepare(member) => vec![Input::Prepared(member, WorkspaceInfo::default())],
             Action::Plan(Allocation { seats, .. }) => {
                 let slots = seats.iter().map(|seat| seat.placement.slot);
                 let process = |slot| PlannedProcess { slot, rank: slot, ..Default::default() };
@@ -193,13 +193,17 @@ impl World {
             Action::Stop(member, _) => {
                 vec![self.exit_unseen(member, 143), Input::Released(member, Ok(()))]
             }
-            Action::Order(member, _) if self.exits.contains_key(&member) => vec![],
-            Action::Order(member, Order::Share { .. }) => vec![Input::Shared(member, Ok(()))],
-            Action::Order(member, Order::Train { round, .. }) => {
+            Action::WorkerCommand(member, _) if self.exits.contains_key(&member) => vec![],
+            Action::WorkerCommand(member, WorkerCommand::Share { .. }) => {
+                vec![Input::Shared(member, Ok(()))]
+            }
+            Action::WorkerCommand(member, WorkerCommand::Train { round, .. }) => {
                 let result = Ok(Work { samples: 1, ..Work::default() });
                 vec![Input::Trained { member, round, result }]
             }
-            Action::Order(member, Order::Finish { .. }) => vec![self.exit_unseen(member, 0)],
+            Action::WorkerCommand(member, WorkerCommand::Finish { .. }) => {
+                vec![self.exit_unseen(member, 0)]
+            }
             Action::Average { round, .. } => {
                 vec![Input::Averaged { job: id, round, left_out: Ok(vec![]) }]
             }
@@ -240,9 +244,10 @@ impl World {
 /// The member whose task an action is. As in the runtime, a member's next task ends its last.
 pub fn doer(action: &Action) -> Option<MemberId> {
     match action {
-        Action::Prepare(id) | Action::Start(id) | Action::Stop(id, _) | Action::Order(id, _) => {
-            Some(*id)
-        }
+        Action::Prepare(id)
+        | Action::Start(id)
+        | Action::Stop(id, _)
+        | Action::WorkerCommand(id, _) => Some(*id),
         Action::Plan(allocation) => Some(allocation.seats[0].member),
         _ => None,
     }

@@ -2,7 +2,7 @@
 
 use schedhost_core::Trial;
 
-use super::{Courier, history::StoredCopy};
+use super::{CheckpointSync, history::StoredCopy};
 use crate::Error;
 
 /// What a member was given to start from.
@@ -20,7 +20,7 @@ pub struct Restored {
     pub passed_over: Option<String>,
 }
 
-impl Courier {
+impl CheckpointSync {
     /// Describes what a member gets with this copy.
     pub(super) fn restored(&self, copy: Option<&StoredCopy>) -> Restored {
         let Some(StoredCopy { record, .. }) = copy else { return Restored::default() };

@@ -8,12 +8,12 @@ use std::{
 use itertools::Itertools;
 
 use super::{
-    Courier, Fetched,
+    CheckpointSync, Fetched,
     download::Draft,
     history::{History, Record, StoredCopy},
     listing::{Entry, Listing},
     names::{is_in_numbered_save, is_log, is_occasional, is_weights, pattern},
-    shelf::{Memo, version_name},
+    shelf::{LastSynced, version_name},
     survey::Survey,
 };
 use crate::Error;
@@ -34,7 +34,7 @@ pub(super) enum Verdict {
     Torn(String),
 }
 
-impl Courier {
+impl CheckpointSync {
     /// Commits the drafts, oldest first, in one step. The last is what the machine has now.
     ///
     /// Nothing is awaited before the commit, so a task that was cancelled commits nothing.
@@ -111,7 +111,7 @@ impl Courier {
 
     /// Whether the member has changed nothing but logs in a copy that is another slot's. That
     /// does not make it the member's own, or the member would never again get the other's saves.
-    pub(super) fn is_only_borrowed(&self, listing: &Listing, memo: &Memo) -> bool {
+    pub(super) fn is_only_borrowed(&self, listing: &Listing, memo: &LastSynced) -> bool {
         let is_own = self.shelf.history(self.slot).0.iter().any(|copy| memo.is_of(&copy.version));
         !memo.version.is_empty() && !is_own && listing.equals_except(&memo.listing, is_log)
     }
@@ -142,7 +142,7 @@ fn main_files(written: &[(&PathBuf, &Entry)]) -> BTreeSet<String> {
 
 /// Whether the program has saved. One that writes its settings and then fails to load a save that
 /// is in doubt has not, and must not hide that save behind a newer copy.
-fn is_new_save(draft: &Draft, memo: &Memo, history: &History) -> bool {
+fn is_new_save(draft: &Draft, memo: &LastSynced, history: &History) -> bool {
     if draft.listing.equals_except(&memo.listing, is_log) {
         return false;
     }

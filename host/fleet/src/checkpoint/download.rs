@@ -11,10 +11,10 @@ use std::{
 };
 
 use itertools::Itertools;
-use schedhost_snapshot::{Room, local_target};
+use schedhost_snapshot::{DiskGuard, local_target};
 
 use super::{
-    Courier,
+    CheckpointSync,
     listing::{Entry, Kind, Listing, within},
     shelf::{Version, flush},
     survey::{Snapshot, Survey},
@@ -50,7 +50,7 @@ struct Origins {
     relative: PathBuf,
 }
 
-impl Courier {
+impl CheckpointSync {
     /// Downloads the entries of `listing` that the host lacks, from the snapshot if one is given.
     /// It gives no draft if a file changed meanwhile.
     pub(super) async fn download(
@@ -135,7 +135,7 @@ impl Courier {
             .filter(|(path, entry)| !sources.iter().any(|(_, known)| known.has(path, entry)))
             .map(|(_, entry)| entry.size)
             .fold(0, u64::saturating_add);
-        let mut room = Room::at(&self.shelf.0);
+        let mut room = DiskGuard::at(&self.shelf.0);
         room.take_entries(listing.0.len())?;
         Ok(room.take(new_bytes)?)
     }
@@ -235,7 +235,7 @@ impl Draft {
         } else {
             self.version.to_path_buf()
         };
-        let mut room = Room::at(&into);
+        let mut room = DiskGuard::at(&into);
         for archive in archives {
             let mut file = File::open(archive).map_err(Error::at(archive))?;
             fs::remove_file(archive).map_err(Error::at(archive))?;

@@ -8,7 +8,7 @@ use std::{
 use schedhost_core::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::shelf::{Memo, Version};
+use super::shelf::{LastSynced, Version};
 
 /// The most copies in doubt that are kept ahead of a trusted one.
 const MAX_IN_DOUBT: usize = 3;
@@ -104,7 +104,7 @@ impl History {
 
     /// Sets aside the saves that a member did not start from, once it has made a new one. They are
     /// the `rejected` ones, and any that are newer than the copy in its memo.
-    pub fn set_aside_passed_over(&mut self, memo: &Memo, rejected: &BTreeSet<String>) {
+    pub fn set_aside_passed_over(&mut self, memo: &LastSynced, rejected: &BTreeSet<String>) {
         let newer = self.0.iter().position(|copy| memo.is_of(&copy.version)).unwrap_or_default();
         for (index, StoredCopy { record, .. }) in self.0.iter_mut().enumerate() {
             record.is_set_aside |= index < newer || rejected.contains(&record.save);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use schedhost_core::Signal;
 use tokio::time::{Instant, sleep};
 
-use super::Courier;
+use super::CheckpointSync;
 use crate::{Error, Status, quote::sh, session::Lane};
 
 /// The code that a shell gives a program that KILL has ended.
@@ -23,7 +23,7 @@ pub(super) enum End {
     Killed,
 }
 
-impl Courier {
+impl CheckpointSync {
     /// Whether this host or an earlier one has begun to stop it.
     pub async fn was_signalled(&self) -> Result<bool, Error> {
         Ok(!self.ask("[ ! -e interrupted ] && [ ! -e stopped ] || echo yes").await?.is_empty())

@@ -5,13 +5,13 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::{
-    Courier, Fetched,
+    CheckpointSync, Fetched,
     commit::Verdict,
     evidence::{Flaw, NumberedSave, Rewrite, is_much_shorter, was_renamed},
     interrupt::End,
     listing::Listing,
     names::{is_ambiguous_log, is_essential, is_log, is_trainer_state, is_weights},
-    shelf::Memo,
+    shelf::LastSynced,
     survey::Survey,
 };
 use crate::Error;
@@ -19,7 +19,7 @@ use crate::Error;
 /// A write fails for lack of space when a disk has less than this left.
 const FULL_DISK: u64 = 256 << 10;
 
-impl Courier {
+impl CheckpointSync {
     /// Waits, after the program has succeeded, for what it started to finish saving. If that takes
     /// longer than `grace`, it says what was still being written.
     pub async fn await_background_writers(&self, grace: Duration) -> Result<Option<String>, Error> {
@@ -124,7 +124,7 @@ impl Courier {
         end: &End,
         survey: &Survey,
         listing: &Listing,
-        memo: &Memo,
+        memo: &LastSynced,
     ) -> Option<Verdict> {
         // The project's own files were not written by a save, so they are no guide to one.
         if memo.version.is_empty() {
@@ -150,7 +150,12 @@ impl Courier {
     }
 
     /// Finds a sign that an exception came between the renames of one save.
-    fn judge_renames(&self, survey: &Survey, listing: &Listing, memo: &Memo) -> Option<Verdict> {
+    fn judge_renames(
+        &self,
+        survey: &Survey,
+        listing: &Listing,
+        memo: &LastSynced,
+    ) -> Option<Verdict> {
         let renames = Rewrite::find(listing, &memo.listing, |_, old, new| !old.is_same_file(new));
         // New weights beside old ones load without an error, so even a long pause must count.
         let flaw = renames.file_not_reached(self.longest_pause())?;
@@ -160,7 +165,13 @@ impl Courier {
     }
 
     /// Whether a save with no flaw was renamed into place, or had settled before the program ended.
-    fn looks_whole(&self, end: &End, survey: &Survey, listing: &Listing, memo: &Memo) -> bool {
+    fn looks_whole(
+        &self,
+        end: &End,
+        survey: &Survey,
+        listing: &Listing,
+        memo: &LastSynced,
+    ) -> bool {
         let has_temporary = listing.0.len() < survey.listing.0.len();
         let mut written =
             listing.files().filter(|(path, entry)| !is_log(path) && !memo.listing.has(path, entry));
@@ -199,7 +210,7 @@ fn judge_flaw(end: &End, flaw: Flaw, was_under_way: bool) -> Option<Verdict> {
 }
 
 /// Whether a file that may be the only save has been cut short. No fallback is kept for such a file.
-fn has_cut_ambiguous_log(listing: &Listing, memo: &Memo) -> bool {
+fn has_cut_ambiguous_log(listing: &Listing, memo: &LastSynced) -> bool {
     let mut files = listing.files().filter(|(path, _)| is_ambiguous_log(path));
     !memo.version.is_empty()
         && !listing.has_data_except(is_log)

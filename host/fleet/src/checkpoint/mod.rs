@@ -31,7 +31,7 @@ use history::StoredCopy;
 use listing::Listing;
 use periodic::Observations;
 use schedhost_core::{Checkpoint, Job, Member, OnLoss};
-use shelf::{Memo, Shelf, Version};
+use shelf::{CheckpointStore, LastSynced, Version};
 
 use crate::{Error, Status, Workspace, error::blocking};
 
@@ -40,10 +40,10 @@ const FUNCTIONS: &str = include_str!("../../sh/checkpoint.sh");
 const SETTLING_TIMES_PER_PAUSE: u32 = 15;
 
 /// It keeps what matters on disk, so each of its steps may be cancelled, and repeated by another.
-pub struct Courier {
+pub struct CheckpointSync {
     workspace: Workspace,
     checkpoint: Checkpoint,
-    shelf: Shelf,
+    shelf: CheckpointStore,
     member: usize,
     slot: u32,
     processes: usize,
@@ -77,7 +77,7 @@ pub enum Fetched {
     Unsettled(String),
 }
 
-impl Courier {
+impl CheckpointSync {
     /// `home` is the folder on the host for all of the job's checkpoints.
     pub fn new(
         workspace: Workspace,
@@ -97,7 +97,7 @@ impl Courier {
         Self {
             workspace,
             checkpoint: checkpoint.clone(),
-            shelf: Shelf(home),
+            shelf: CheckpointStore(home),
             member: member.id.index,
             slot,
             processes: member.processes.len(),
@@ -145,17 +145,17 @@ impl Courier {
         futures::future::join_all(watches.map(async |mut watch| watch.until(|_| true).await)).await
     }
 
-    fn memo(&self) -> Memo {
+    fn memo(&self) -> LastSynced {
         self.shelf.memo(self.member).unwrap_or_default()
     }
 
     fn remember(&self, version: Option<&Version>, listing: Listing) -> Result<(), Error> {
-        let memo = Memo::new(version, listing);
+        let memo = LastSynced::new(version, listing);
         self.shelf.put_memo(self.member, &memo).map_err(Error::at(&self.shelf.0))
     }
 
     /// The copy that the memo describes, which may be another slot's, if the host still has it.
-    fn copy_in_memo(&self, memo: &Memo) -> Option<StoredCopy> {
+    fn copy_in_memo(&self, memo: &LastSynced) -> Option<StoredCopy> {
         let slots = std::iter::once(self.slot).chain(self.shelf.slots());
         slots.flat_map(|slot| self.shelf.history(slot).0).find(|copy| memo.is_of(&copy.version))
     }

@@ -10,12 +10,12 @@ use schedhost_core::brief;
 use tokio::time::{Instant, sleep};
 
 use super::{
-    Courier, Fetched,
+    CheckpointSync, Fetched,
     commit::Verdict,
     evidence::{NumberedSave, Rewrite},
     listing::{Entry, Listing},
     names::{describe, is_ambiguous_log, is_log, is_temporary, is_weights},
-    shelf::Memo,
+    shelf::LastSynced,
     survey::{Snapshot, Survey},
 };
 use crate::Error;
@@ -48,7 +48,7 @@ pub(super) struct Observations {
 }
 
 impl Observations {
-    fn add(&mut self, survey: &Survey, memo: &Memo, wait: Duration) {
+    fn add(&mut self, survey: &Survey, memo: &LastSynced, wait: Duration) {
         let mut active = BTreeMap::new();
         let mut appended = BTreeSet::new();
         for (path, entry) in survey.listing.files() {
@@ -90,7 +90,7 @@ impl Observations {
 
     /// Whether a file that was new in `first` has been replaced or deleted by `second`. That tells
     /// a program that saves again and again from one that is in a single long save.
-    fn shows_repeated_saves(&self, first: &Survey, second: &Survey, memo: &Memo) -> bool {
+    fn shows_repeated_saves(&self, first: &Survey, second: &Survey, memo: &LastSynced) -> bool {
         let is_finished = |(path, entry): &(&PathBuf, &Entry)| {
             !memo.listing.has(path, entry)
                 && !first.open.contains(*path)
@@ -104,7 +104,7 @@ impl Observations {
     }
 
     /// The part of a changing checkpoint that is not being written, or else why there is none.
-    fn finished_part(&self, survey: &Survey, memo: &Memo) -> Result<Listing, String> {
+    fn finished_part(&self, survey: &Survey, memo: &LastSynced) -> Result<Listing, String> {
         let mut listing = survey.listing.without_new_temporaries(&memo.listing);
         let mut left_out = None;
         if let Some(save) = NumberedSave::newest(&listing, &memo.listing) {
@@ -126,7 +126,7 @@ impl Observations {
     }
 }
 
-impl Courier {
+impl CheckpointSync {
     /// Copies the checkpoint if it has changed and no save is half written.
     pub async fn fetch(&mut self) -> Result<Fetched, Error> {
         let memo = self.memo();
@@ -168,14 +168,14 @@ impl Courier {
         self.every().max(MIN_WAIT)
     }
 
-    async fn observe(&mut self, memo: &Memo) -> Result<Survey, Error> {
+    async fn observe(&mut self, memo: &LastSynced) -> Result<Survey, Error> {
         let survey = self.survey().await?;
         let wait = self.wait();
         self.seen.add(&survey, memo, wait);
         Ok(survey)
     }
 
-    fn is_worth_copying(&mut self, listing: &Listing, memo: &Memo) -> bool {
+    fn is_worth_copying(&mut self, listing: &Listing, memo: &LastSynced) -> bool {
         let copied_at = *self.seen.copied_at.get_or_insert_with(Instant::now);
         let are_logs_due = copied_at.elapsed() / PERIODS_PER_LOG_COPY >= self.every();
         // Logs alone wait for the first save, so that a job that shows a checkpoint has one.
@@ -199,7 +199,7 @@ impl Courier {
         open.or_else(|| has_changed.then(changing))
     }
 
-    async fn fetch_still(&mut self, survey: Survey, memo: &Memo) -> Result<Fetched, Error> {
+    async fn fetch_still(&mut self, survey: Survey, memo: &LastSynced) -> Result<Fetched, Error> {
         let numbered = NumberedSave::newest(&survey.listing, &memo.listing);
         let flaw = numbered.and_then(|save| save.flaw).map(|flaw| flaw.why);
         let flaw = flaw.or_else(|| self.unfinished_rewrite(&survey.listing, memo));
@@ -228,7 +228,7 @@ impl Courier {
     async fn fetch_between_saves(
         &mut self,
         mut survey: Survey,
-        memo: &Memo,
+        memo: &LastSynced,
         why: String,
     ) -> Result<Fetched, Error> {
         let kind = self.seen.snapshot.unwrap_or(Snapshot::Links);
@@ -269,7 +269,7 @@ impl Courier {
         Ok(Fetched::Unsettled(obstacle))
     }
 
-    fn unfinished_rewrite(&self, listing: &Listing, memo: &Memo) -> Option<String> {
+    fn unfinished_rewrite(&self, listing: &Listing, memo: &LastSynced) -> Option<String> {
         // The project's own files were not written by a save, so they are no guide to one.
         if memo.version.is_empty() {
             return None;

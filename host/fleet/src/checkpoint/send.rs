@@ -11,7 +11,7 @@ use itertools::Itertools;
 use tempfile::NamedTempFile;
 
 use super::{
-    Courier, FUNCTIONS,
+    CheckpointSync, FUNCTIONS,
     choice::Restored,
     history::StoredCopy,
     listing::{Kind, Listing, within},
@@ -23,7 +23,7 @@ use crate::{
     session::Lane,
 };
 
-impl Courier {
+impl CheckpointSync {
     /// Gives the member its slot's checkpoint, or else the lowest slot's. That is the member's own
     /// only once the member has changed it.
     pub async fn restore(&self) -> Result<Restored, Error> {

@@ -2,7 +2,7 @@
 //!
 //! A copy is a *version*, `.versions/ID/NAME`, and never changes once it is whole.
 //! `.history/SLOT` lists a slot's versions, and a rename of that file commits the next. `SLOT` is a
-//! link to the version that the slot would start from. `.members/INDEX` is a member's [`Memo`].
+//! link to the version that the slot would start from. `.members/INDEX` is a member's [`LastSynced`].
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -31,17 +31,17 @@ const MEMBERS: &str = ".members";
 pub(super) type Version = Arc<PathBuf>;
 
 #[derive(Clone)]
-pub(super) struct Shelf(pub PathBuf);
+pub(super) struct CheckpointStore(pub PathBuf);
 
 /// What a member's checkpoint was when it last agreed with a version, or with the snapshot.
 #[derive(Clone, Default)]
-pub(super) struct Memo {
+pub(super) struct LastSynced {
     /// Empty for the snapshot.
     pub version: OsString,
     pub listing: Listing,
 }
 
-impl Memo {
+impl LastSynced {
     pub fn new(version: Option<&Version>, listing: Listing) -> Self {
         let id = version.and_then(|version| version.file_name());
         Self { version: id.unwrap_or_default().to_owned(), listing }
@@ -61,7 +61,7 @@ pub(super) fn version_name(version: &Path) -> String {
     version.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
-impl Shelf {
+impl CheckpointStore {
     /// Its versions are not removed while it is held.
     pub fn history(&self, slot: u32) -> History {
         let mut held = held();
@@ -147,13 +147,16 @@ impl Shelf {
     }
 
     /// Without one, all that the member has counts as new.
-    pub fn memo(&self, member: usize) -> Option<Memo> {
+    pub fn memo(&self, member: usize) -> Option<LastSynced> {
         let bytes = fs::read(self.0.join(MEMBERS).join(member.to_string())).ok()?;
         let (version, listing) = bytes.splitn(2, |&byte| byte == b'\n').collect_tuple()?;
-        Some(Memo { version: OsStr::from_bytes(version).into(), listing: Listing::parse(listing)? })
+        Some(LastSynced {
+            version: OsStr::from_bytes(version).into(),
+            listing: Listing::parse(listing)?,
+        })
     }
 
-    pub fn put_memo(&self, member: usize, memo: &Memo) -> io::Result<()> {
+    pub fn put_memo(&self, member: usize, memo: &LastSynced) -> io::Result<()> {
         let folder = self.0.join(MEMBERS);
         fs::create_dir_all(&folder)?;
         let mut file = NamedTempFile::new_in(&folder)?;
@@ -195,7 +198,7 @@ mod tests {
     #[test]
     fn a_version_stays_while_it_is_current_or_in_use() {
         let folder = tempfile::tempdir().unwrap();
-        let shelf = Shelf(folder.path().join("jobs/1/checkpoints"));
+        let shelf = CheckpointStore(folder.path().join("jobs/1/checkpoints"));
         let [old, new, unfinished] = [(); 3].map(|()| shelf.draft().unwrap());
         let paths = [&old, &new, &unfinished].map(|version| version.to_path_buf());
         let left = || {

@@ -12,7 +12,7 @@ use itertools::Itertools;
 use schedhost_core::Timestamp;
 
 use super::{
-    Courier, FUNCTIONS,
+    CheckpointSync, FUNCTIONS,
     listing::{Listing, MAX_ENTRIES, parse_time},
 };
 use crate::{
@@ -84,7 +84,7 @@ fn free_bytes(line: &str) -> Option<u64> {
     Some(free.parse::<u64>().ok()?.saturating_mul(1024))
 }
 
-impl Courier {
+impl CheckpointSync {
     pub(super) async fn survey(&self) -> Result<Survey, Error> {
         let output = self.inspect("facts; list \"$path\"").await?;
         let fields = output.split(|&byte| byte == 0).collect_vec();

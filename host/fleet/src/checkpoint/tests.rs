@@ -15,7 +15,7 @@ use super::*;
 use crate::{Access, Machine, MachineSpec};
 
 /// Members in as many slots, whose checkpoint is at `path`.
-async fn couriers<const N: usize>(folder: &TempDir, path: &str) -> [Courier; N] {
+async fn couriers<const N: usize>(folder: &TempDir, path: &str) -> [CheckpointSync; N] {
     let workdir = folder.path().join("work dir").display().to_string();
     let spec = MachineSpec { workdir, ..MachineSpec::new(Access::Local) };
     let machine = Arc::new(Machine::new("here", "test", spec, drop));
@@ -26,10 +26,10 @@ async fn couriers<const N: usize>(folder: &TempDir, path: &str) -> [Courier; N] 
     let workspaces = futures::future::join_all((0..N).map(open)).await;
     std::array::from_fn(|member| {
         fs::create_dir_all(workspaces[member].project_folder()).unwrap();
-        Courier {
+        CheckpointSync {
             workspace: workspaces[member].clone(),
             checkpoint: Checkpoint { path: path.into(), every: Duration::ZERO },
-            shelf: Shelf(folder.path().join("checkpoints")),
+            shelf: CheckpointStore(folder.path().join("checkpoints")),
             member,
             slot: member as u32,
             processes: 0,
@@ -44,7 +44,7 @@ async fn couriers<const N: usize>(folder: &TempDir, path: &str) -> [Courier; N] 
     })
 }
 
-impl Courier {
+impl CheckpointSync {
     fn write(&self, name: impl AsRef<Path>, text: &str) {
         let path = listing::within(&self.remote(), name.as_ref());
         fs::create_dir_all(path.parent().unwrap()).unwrap();

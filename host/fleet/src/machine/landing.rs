@@ -8,12 +8,12 @@ use std::{
     task::{Context, Poll},
 };
 
-use schedhost_snapshot::Room;
+use schedhost_snapshot::DiskGuard;
 use tokio::io::AsyncWrite;
 
 use crate::{
     Error,
-    error::Setback,
+    error::TryError,
     session::{Lane, Session},
     shell::Sink,
 };
@@ -24,37 +24,38 @@ pub(crate) async fn land(
     script: &str,
     path: &Path,
     limit: u64,
-) -> Result<(), Setback> {
+) -> Result<(), TryError> {
     // Writing over the last round's result is quicker than taking new blocks.
     let file = File::options().write(true).create(true).truncate(false).open(path);
-    let (file, room) = (file.map_err(Error::at(path))?, Room::at(path.parent().unwrap_or(path)));
-    let mut landing = Landing { file, path, room, refusal: None };
+    let (file, room) =
+        (file.map_err(Error::at(path))?, DiskGuard::at(path.parent().unwrap_or(path)));
+    let mut landing = DownloadWriter { file, path, room, refusal: None };
     let copied = session.copy(Lane::Transfer, script, Sink { writer: &mut landing, limit }).await;
-    let Landing { mut file, refusal, .. } = landing;
+    let DownloadWriter { mut file, refusal, .. } = landing;
     if let Err(setback) = copied {
         fs::remove_file(path).ok();
-        return Err(refusal.map_or(setback, Setback::Failed));
+        return Err(refusal.map_or(setback, TryError::Failed));
     }
     Ok(file.stream_position().and_then(|end| file.set_len(end)).map_err(Error::at(path))?)
 }
 
 /// It writes on the transfer's own thread, so that no write can land after that was dropped.
-struct Landing<'a> {
+struct DownloadWriter<'a> {
     file: File,
     path: &'a Path,
-    room: Room,
+    room: DiskGuard,
     /// Why a write failed, which an `io::Error` would not carry.
     refusal: Option<Error>,
 }
 
-impl Landing<'_> {
+impl DownloadWriter<'_> {
     fn store(&mut self, bytes: &[u8]) -> Result<usize, Error> {
         self.room.take(bytes.len() as u64)?;
         self.file.write_all(bytes).map(|()| bytes.len()).map_err(Error::at(self.path))
     }
 }
 
-impl AsyncWrite for Landing<'_> {
+impl AsyncWrite for DownloadWriter<'_> {
     fn poll_write(
         mut self: Pin<&mut Self>,
         _: &mut Context<'_>,

@@ -1,13 +1,16 @@
 //! Making a member ready that only speaks to an outside engine, and has no use for the project.
 
-use schedhost_core::Site;
+use schedhost_core::WorkspaceInfo;
 
 use super::{Prelude, Preparation};
 use crate::{Error, Packages, Workspace, quote::sh, session::Lane};
 
 impl Workspace {
     /// It has an empty folder, and whatever `activate` gives it.
-    pub(crate) async fn prepare_bare(&self, request: &Preparation<'_>) -> Result<Site, Error> {
+    pub(crate) async fn prepare_bare(
+        &self,
+        request: &Preparation<'_>,
+    ) -> Result<WorkspaceInfo, Error> {
         let activate = self.machine.spec().activate;
         let packages =
             Packages::choose(&request.spec.environment, activate.as_deref(), &|_| Ok(None))?;
@@ -24,6 +27,6 @@ impl Workspace {
             prelude.script(&self.folder)
         );
         self.machine.run(Lane::Quick, &script).await?;
-        Ok(Site { folder, user: self.facts.user.clone(), ..Site::default() })
+        Ok(WorkspaceInfo { folder, user: self.facts.user.clone(), ..WorkspaceInfo::default() })
     }
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use itertools::Itertools;
 use schedhost_core::{DataSource, JobSpec};
-use schedhost_snapshot::{Listing, Vault};
+use schedhost_snapshot::{BlobStore, Listing};
 
 use super::{
     Preparer,
@@ -200,7 +200,7 @@ async fn from_host(
     path: &Path,
 ) -> Result<(Location, String), Error> {
     let Preparer { workspace, request, .. } = preparer;
-    let submitted = submitted_listing(request.spec, request.vault, path, source).await?;
+    let submitted = submitted_listing(request.spec, request.blob_store, path, source).await?;
     let version = submitted.id();
     let is_shared = submitted.bytes() > MAX_COPIED_BYTES;
     if is_used_in_place(workspace, &submitted) {
@@ -266,13 +266,13 @@ async fn upload(step: &Step<'_>, source: &Path, listing: &Listing) -> Result<(),
 impl Workspace {
     /// Fails if data that the member shared was changed while it ran, since it may then have read
     /// something other than what was submitted.
-    pub async fn check_data(&self, spec: &JobSpec, vault: &Vault) -> Result<(), Error> {
+    pub async fn check_data(&self, spec: &JobSpec, blob_store: &BlobStore) -> Result<(), Error> {
         for (index, (path, source)) in spec.data.iter().enumerate() {
             let changed = match source {
                 DataSource::OnMachine(_) => continue,
                 DataSource::Path(source) if self.machine.spec().access == Access::Local => {
                     // A state folder that was restored from its backup has no listings.
-                    let submitted = submitted_listing(spec, vault, path, source).await.ok();
+                    let submitted = submitted_listing(spec, blob_store, path, source).await.ok();
                     let Some(submitted) = submitted.filter(|it| is_used_in_place(self, it)) else {
                         continue;
                     };
@@ -320,13 +320,13 @@ fn is_used_in_place(workspace: &Workspace, listing: &Listing) -> bool {
 
 async fn submitted_listing(
     spec: &JobSpec,
-    vault: &Vault,
+    blob_store: &BlobStore,
     path: &Path,
     source: &Path,
 ) -> Result<Listing, Error> {
     let Some(id) = spec.data_versions.get(path).cloned() else { return list(source).await };
-    let vault = vault.clone();
-    blocking(move || Ok(vault.listing(&id)?)).await
+    let blob_store = blob_store.clone();
+    blocking(move || Ok(blob_store.listing(&id)?)).await
 }
 
 async fn list(source: &Path) -> Result<Listing, Error> {

@@ -130,7 +130,8 @@ pub(super) fn metadata_files(preparer: Preparer) -> Vec<PathBuf> {
 pub(super) fn git_version_script(preparer: Preparer) -> String {
     let Preparer { request, snapshot, .. } = preparer;
     let uses_git = METADATA_FILES.iter().any(|name| {
-        let text = request.vault.read(snapshot, name.as_ref()).ok().flatten().unwrap_or_default();
+        let text =
+            request.blob_store.read(snapshot, name.as_ref()).ok().flatten().unwrap_or_default();
         let text = String::from_utf8_lossy(&text);
         ["setuptools_scm", "setuptools-scm", "hatch-vcs", "\"scm\""]
             .iter()

@@ -33,8 +33,9 @@ pub(super) async fn restock(preparer: Preparer<'_>) {
 /// Whether [`sync`] would keep the other files in `folder`, rather than start afresh.
 pub(super) async fn can_update(preparer: Preparer<'_>, folder: &str) -> Result<bool, Error> {
     let held = held_snapshot(preparer, folder).await?;
-    let vault = preparer.request.vault.clone();
-    Ok(held == preparer.snapshot.id() || blocking(move || Ok(vault.load(&held).is_ok())).await?)
+    let blob_store = preparer.request.blob_store.clone();
+    Ok(held == preparer.snapshot.id()
+        || blocking(move || Ok(blob_store.load(&held).is_ok())).await?)
 }
 
 /// Updates `template/project` in `folder`, which is a mirror or a build.
@@ -50,15 +51,15 @@ pub(super) async fn sync(preparer: Preparer<'_>, folder: &str) -> Result<(), Err
         preparer.announce("copying the project");
     }
 
-    let vault = preparer.request.vault.clone();
+    let blob_store = preparer.request.blob_store.clone();
     let snapshot = preparer.snapshot.clone();
     let scratch = preparer.request.logs.to_owned();
     let (afresh, delta, archive) = blocking(move || {
-        let held = vault.load(&held).ok();
+        let held = blob_store.load(&held).ok();
         let delta = snapshot.delta(held.as_ref());
         let archive = NamedTempFile::new_in(&scratch).map_err(Error::at(&scratch))?;
         let mut writer = BufWriter::new(archive.as_file());
-        vault.write_tar(&delta, &mut writer)?;
+        blob_store.write_tar(&delta, &mut writer)?;
         writer.flush().map_err(Error::at(&scratch))?;
         drop(writer);
         Ok((held.is_none(), delta, archive))

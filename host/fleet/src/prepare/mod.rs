@@ -23,8 +23,8 @@ use std::{collections::BTreeMap, ops::Range, path::Path, sync::atomic::Ordering}
 pub use inputs::{InputFile, Inputs};
 use itertools::Itertools;
 use prelude::Prelude;
-use schedhost_core::{JobSpec, Level, Mount, Site};
-use schedhost_snapshot::{Snapshot, Vault};
+use schedhost_core::{JobSpec, Level, Mount, WorkspaceInfo};
+use schedhost_snapshot::{BlobStore, Snapshot};
 use template::Template;
 
 use crate::{
@@ -40,7 +40,7 @@ const OWN_VARIABLES: [&str; 2] = ["SCHEDHOST_EXCHANGE", "TGS_LOG_FILE_PATH"];
 
 pub struct Preparation<'a> {
     pub spec: &'a JobSpec,
-    pub vault: &'a Vault,
+    pub blob_store: &'a BlobStore,
     /// The host's own variables for this member, which the job's outrank.
     pub variables: BTreeMap<String, String>,
     /// The indexes of the member's devices.
@@ -66,16 +66,16 @@ struct Preparer<'a> {
 }
 
 impl Workspace {
-    pub async fn prepare(&self, request: &Preparation<'_>) -> Result<Site, Error> {
+    pub async fn prepare(&self, request: &Preparation<'_>) -> Result<WorkspaceInfo, Error> {
         if !request.spec.has_files() {
             return self.prepare_bare(request).await;
         }
-        let vault = request.vault.clone();
+        let blob_store = request.blob_store.clone();
         let spec = request.spec.clone();
         let activate = self.machine.spec().activate;
         let (snapshot, packages) = blocking(move || {
-            let snapshot = vault.load(&spec.snapshot)?;
-            let read = |path: &Path| Ok(vault.read(&snapshot, path)?);
+            let snapshot = blob_store.load(&spec.snapshot)?;
+            let read = |path: &Path| Ok(blob_store.read(&snapshot, path)?);
             let packages = Packages::choose(&spec.environment, activate.as_deref(), &read)?;
             Ok((snapshot, packages))
         })
@@ -92,7 +92,7 @@ impl Workspace {
         }
 
         let prelude = Prelude::new(self, request, &packages);
-        Ok(Site {
+        Ok(WorkspaceInfo {
             restored: false,
             folder: self.project_folder(),
             enter: vec!["sh".into(), format!("{}/enter", self.folder)],

@@ -114,7 +114,7 @@ impl References {
         if !self.files.insert(path.clone()) || size > MAX_SEARCHED_BYTES {
             return None;
         }
-        let bytes = preparer.request.vault.read(preparer.snapshot, &path).ok()??;
+        let bytes = preparer.request.blob_store.read(preparer.snapshot, &path).ok()??;
         let text = String::from_utf8_lossy(&bytes);
         let code = text.lines().filter(|line| !line.trim_start().starts_with('#')).join("\n");
         self.add_words(&code);

@@ -108,7 +108,7 @@ impl Step<'_> {
             // With no exit code it was the machine that failed, not the command.
             if is_ours && let Some(code) = status.code {
                 process.settle(&logs, Process::LAST_WORDS).await?;
-                let words = logs.last_words().map(|words| format!(": {words}")).unwrap_or_default();
+                let words = logs.error_line().map(|words| format!(": {words}")).unwrap_or_default();
                 let message = format!("{} failed with code {code}{words}", self.activity);
                 return Err(Error::new(message).with_code(code));
             }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use schedhost_core::{Contact, Route, Timestamp};
-use schedhost_fleet::{Access, LeaseTerms, Login, Machine, MachineSpec, News, Rented};
+use schedhost_fleet::{Access, LeaseTerms, Login, Machine, MachineEvent, MachineSpec, Rented};
 use schedhost_ssh::ensure_key;
 use schedhost_test_support::{sshd::Sshd, wait};
 use tempfile::TempDir;
@@ -15,7 +15,7 @@ use tokio::runtime::Runtime;
 pub struct Host {
     pub runtime: Runtime,
     pub machine: Arc<Machine>,
-    news: mpsc::Receiver<News>,
+    news: mpsc::Receiver<MachineEvent>,
 }
 
 impl Host {
@@ -32,7 +32,7 @@ impl Host {
         self.machine.configure(spec(rented, expiry), Login::default());
     }
 
-    pub fn next(&self) -> News {
+    pub fn next(&self) -> MachineEvent {
         self.news.recv_timeout(wait::PATIENCE).unwrap()
     }
 
@@ -40,22 +40,22 @@ impl Host {
     #[track_caller]
     pub fn contact(&self) -> Contact {
         match self.next() {
-            News::Contact(contact) => contact,
+            MachineEvent::Contact(contact) => contact,
             other => panic!("{other:?}"),
         }
     }
 
     pub fn await_up(&self) {
-        self.await_news(|news| matches!(news, News::Up(_)));
+        self.await_news(|news| matches!(news, MachineEvent::Up(_)));
     }
 
     pub fn await_down(&self, text: &str) {
         self.await_news(
-            |news| matches!(news, News::Down { why, question: None } if why.contains(text)),
+            |news| matches!(news, MachineEvent::Down { why, question: None } if why.contains(text)),
         );
     }
 
-    pub fn await_news(&self, is_it: impl Fn(&News) -> bool) {
+    pub fn await_news(&self, is_it: impl Fn(&MachineEvent) -> bool) {
         let began = Instant::now();
         while let news = self.next()
             && !is_it(&news)

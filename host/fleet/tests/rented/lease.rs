@@ -1,7 +1,7 @@
 use std::{fs, time::Duration};
 
 use schedhost_core::{MemberId, Timestamp};
-use schedhost_fleet::{News, Workspace};
+use schedhost_fleet::{MachineEvent, Workspace};
 use schedhost_test_support::wait;
 
 use crate::{
@@ -68,6 +68,6 @@ fn a_sizeable_transfer_gives_the_bandwidth() {
     host.runtime.block_on(workspace.fetch_outputs(&spec, &home)).unwrap();
     wait::until(
         "it is told",
-        || matches!(host.next(), News::Contact(contact) if contact.bandwidth.is_some()),
+        || matches!(host.next(), MachineEvent::Contact(contact) if contact.bandwidth.is_some()),
     );
 }

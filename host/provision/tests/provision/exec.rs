@@ -2,7 +2,7 @@ use std::{fs, process, thread, time::Duration};
 
 use schedhost_core::{
     Fault,
-    access::{Access, Command, Output, Outside, Scheme, Source},
+    access::{Access, CloudIo, Command, Output, Scheme, Source},
 };
 use schedhost_test_support::wait::{self, PATIENCE};
 

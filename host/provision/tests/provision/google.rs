@@ -3,7 +3,7 @@ use std::{collections::BTreeMap, fs, process::Command, thread};
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use schedhost_core::{
     Fault,
-    access::{Outside, Scheme, Source},
+    access::{CloudIo, Scheme, Source},
 };
 use schedhost_test_support::{
     http::{Heard, Server, reply},

@@ -7,7 +7,7 @@ use std::{
 use itertools::Itertools;
 use schedhost_core::{
     Fault,
-    access::{Access, Outside, RateLimit, Request, Scheme},
+    access::{Access, CloudIo, RateLimit, Request, Scheme},
 };
 use schedhost_test_support::{
     http::{Server, reply},

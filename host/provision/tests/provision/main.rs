@@ -11,7 +11,7 @@ use std::{fmt::Debug, fs, path::PathBuf, sync::Arc};
 
 use schedhost_core::{
     Fault,
-    access::{Access, Credential, Outside, Request, Response, Scheme, Source},
+    access::{Access, CloudIo, Credential, Request, Response, Scheme, Source},
 };
 use schedhost_provision::{Consent, Gateway, Grant, Places, Variables};
 use schedhost_test_support::{http::Server, wait::PATIENCE};

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use itertools::Itertools;
 use maud::{Markup, html};
-use schedhost_core::{Happening, Job, Level, Metrics, Round, Timestamp, brief, counted, dollars};
+use schedhost_core::{EventKind, Job, Level, Metrics, Round, Timestamp, brief, counted, dollars};
 
 use super::{MOST_METRICS, badge, curves, date, figure, lanes, rentals, showing};
 use crate::{
@@ -161,8 +161,8 @@ pub fn metric_cell(job: &Job, metrics: &Metrics, name: &str) -> Markup {
 
 fn notes(history: &History, start: Timestamp) -> Markup {
     let notes = history.events.iter().filter_map(|event| match &event.what {
-        Happening::Note(level, text) => Some((event.at, *level == Level::Warning, text)),
-        Happening::Span(_) => None,
+        EventKind::Note(level, text) => Some((event.at, *level == Level::Warning, text)),
+        EventKind::Span(_) => None,
     });
     let notes = notes.enumerate().collect_vec();
     let mut shown = foremost(&notes, MOST_NOTES, |&(_, (_, is_warning, _))| is_warning);

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use maud::{Markup, html};
-use schedhost_core::{Milestones, Rental, Timestamp, brief, dollars};
+use schedhost_core::{Rental, RentalTimes, Timestamp, brief, dollars};
 
 use super::showing;
 use crate::{foremost, words};
@@ -35,7 +35,7 @@ pub fn section(rentals: &[Rental], now: Timestamp) -> Markup {
 }
 
 fn row(rental: &Rental, now: Timestamp) -> Markup {
-    let Milestones { ordered, accepted, booted, ready, .. } = rental.times;
+    let RentalTimes { ordered, accepted, booted, ready, .. } = rental.times;
     let cell = |text: Option<String>| html! { td { (text.as_deref().unwrap_or(words::NONE)) } };
     let phase = |from: Option<Timestamp>, to: Option<Timestamp>| Some(brief(to?.since(from?)));
     let millis = |span: Duration| format!("{:.1}ms", span.as_secs_f64() * 1e3);
@@ -43,7 +43,7 @@ fn row(rental: &Rental, now: Timestamp) -> Markup {
     html! {
         tr {
             td { (words::name(&rental.machine())) }
-            td { (words::sentence(&rental.lot.offer.to_string())) }
+            td { (words::sentence(&rental.cloud_offer.offer.to_string())) }
             (cell(phase(Some(ordered), accepted)))
             (cell(phase(accepted, booted)))
             (cell(phase(booted, ready)))

@@ -30,7 +30,7 @@ impl Run {
             sweep: None,
             submitted: Timestamp(0),
             queued: Timestamp(0),
-            vetted: true,
+            is_admitted: true,
             retries_used: 0,
             attempts: Vec::new(),
             members: Vec::new(),
@@ -59,7 +59,7 @@ impl Run {
             attempt: self.job.attempts.len(),
             placement: Placement { slot, machine: machine.into(), devices: Vec::new() },
             stage: Stage::Released,
-            site: None,
+            workspace_info: None,
             processes: Vec::new(),
             joined: false,
             lost: false,
@@ -70,11 +70,11 @@ impl Run {
     pub fn span(&mut self, member: MemberId, phase: Phase, start: u64, end: u64) {
         let round = (phase != Phase::Setup).then_some(self.job.training.committed + 1);
         let span = Span { member, phase, round, start: Timestamp(start), end: Timestamp(end) };
-        self.events.push(Event { at: span.end, what: Happening::Span(span) });
+        self.events.push(Event { at: span.end, what: EventKind::Span(span) });
     }
 
     pub fn note(&mut self, at: u64, level: Level, text: &str) {
-        self.events.push(Event { at: Timestamp(at), what: Happening::Note(level, text.into()) });
+        self.events.push(Event { at: Timestamp(at), what: EventKind::Note(level, text.into()) });
     }
 
     /// Commits a round with these workers' metrics.

@@ -3,13 +3,13 @@ use std::os::unix::fs::FileExt;
 
 use fastrand::Rng;
 use safetensors::Dtype;
-use schedhost_rounds::{Checkpoint, average, combine, select};
+use schedhost_rounds::{WeightsFile, average, combine, select};
 
 use crate::fixtures::*;
 
 const _: () = {
     const fn shareable<T: Send + Sync>() {}
-    shareable::<Checkpoint>();
+    shareable::<WeightsFile>();
     shareable::<schedhost_rounds::Error>();
 };
 
@@ -54,31 +54,31 @@ fn corrupt_files_are_refused_with_their_cause() {
         (with_tensor("F4", "[2]", "[0,1]", 1), r#""w" has the unsupported dtype F4"#),
     ] {
         let path = folder.write(&bytes);
-        let error = Checkpoint::open(&path).unwrap_err();
+        let error = WeightsFile::open(&path).unwrap_err();
         assert_says(error.problem(), message);
         assert_eq!(error.to_string(), format!("{}: {}", path.display(), error.problem()));
     }
-    assert_says(Checkpoint::open(folder.path()).unwrap_err(), "not a regular file");
-    assert_says(Checkpoint::open(&folder.unused()).unwrap_err(), "cannot read the file");
+    assert_says(WeightsFile::open(folder.path()).unwrap_err(), "not a regular file");
+    assert_says(WeightsFile::open(&folder.unused()).unwrap_err(), "cannot read the file");
 }
 
 #[test]
 fn a_header_length_that_looks_like_a_pickle_is_read() {
     let bytes = framed(&format!("{:640}", "{}"), 0);
     assert_eq!(bytes[..2], [0x80, 2]);
-    assert_eq!(Checkpoint::open(&Folder::new().write(&bytes)).unwrap().bytes(), 648);
+    assert_eq!(WeightsFile::open(&Folder::new().write(&bytes)).unwrap().bytes(), 648);
 }
 
 #[test]
 fn a_damaged_file_opens_only_if_the_library_reads_it() {
     let (folder, mut rng, intact) = (Folder::new(), Rng::with_seed(3), mixed().serialize());
     for len in 0..intact.len() {
-        assert!(Checkpoint::open(&folder.write(&intact[..len])).is_err());
+        assert!(WeightsFile::open(&folder.write(&intact[..len])).is_err());
     }
     for _ in 0..1000 {
         let mut bytes = intact.clone();
         bytes[rng.usize(..intact.len())] = *rng.choice(b"\0\xff 0189,-\"[}").unwrap();
-        let opened = Checkpoint::open(&folder.write(&bytes));
+        let opened = WeightsFile::open(&folder.write(&bytes));
         assert_eq!(opened.is_ok(), safetensors::SafeTensors::deserialize(&bytes).is_ok());
     }
 }
@@ -139,7 +139,7 @@ fn selected_parts_combine_into_the_whole() {
     let expected = model([("c", f32s(&[2.0]))]).noting("format", "pt").noting("tied_c", "c");
     assert_eq!(Contents::load(&paths[0]), expected);
 
-    let [first, second] = paths.map(|path| Checkpoint::open(&path).unwrap());
+    let [first, second] = paths.map(|path| WeightsFile::open(&path).unwrap());
     let third = folder.checkpoint(&model([]).noting("format", "np"));
     let output = folder.unused();
     combine(&[first.clone(), second, third], &output).unwrap();
@@ -164,7 +164,7 @@ fn a_tensor_beyond_four_gib_is_read() {
     let start = header.len() as u64 + gap;
     File::options().write(true).open(&path).unwrap().write_all_at(&last.bytes, start).unwrap();
 
-    let source = Checkpoint::open(&path).unwrap();
+    let source = WeightsFile::open(&path).unwrap();
     assert_eq!(source.bytes(), start + 8);
     select(&source, &["w".into()], &output).unwrap();
     assert_eq!(Contents::load(&output), just(last));

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use half::{bf16, f16};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
-use schedhost_rounds::{Checkpoint, Contribution, Error};
+use schedhost_rounds::{Contribution, Error, WeightsFile};
 use tempfile::TempDir;
 
 pub const FLOATS: [Dtype; 4] = [Dtype::F16, Dtype::BF16, Dtype::F32, Dtype::F64];
@@ -139,8 +139,8 @@ impl Folder {
         path
     }
 
-    pub fn checkpoint(&self, contents: &Contents) -> Checkpoint {
-        Checkpoint::open(&self.write(&contents.serialize())).unwrap()
+    pub fn checkpoint(&self, contents: &Contents) -> WeightsFile {
+        WeightsFile::open(&self.write(&contents.serialize())).unwrap()
     }
 
     pub fn contributions(&self, inputs: &[(Contents, f64)]) -> Vec<Contribution> {

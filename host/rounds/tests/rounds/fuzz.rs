@@ -1,6 +1,6 @@
 use std::fs;
 
-use schedhost_rounds::{Checkpoint, Codec, Contribution, Error, Model, Rules, advance, average};
+use schedhost_rounds::{Codec, Contribution, Error, Model, Rules, WeightsFile, advance, average};
 use schedhost_test_support::fuzz::{self, assert_tame};
 use serde_json::Value;
 
@@ -27,17 +27,17 @@ fn fuzz_tensor_headers() {
 "module.empty": {"dtype": "BOOL", "shape": [0, 3], "data_offsets": [18, 18]}}"#;
     let folder = Folder::new();
     let (path, output) = (folder.unused(), folder.unused());
-    let usual = Checkpoint::open(&folder.write(&file(sample.as_bytes()))).unwrap();
+    let usual = WeightsFile::open(&folder.write(&file(sample.as_bytes()))).unwrap();
     fuzz::run(2000, &[sample], |header| {
         fs::write(&path, file(header)).unwrap();
-        is_accepted(Checkpoint::open(&path).map(|odd| {
+        is_accepted(WeightsFile::open(&path).map(|odd| {
             is_accepted(odd.check_numbers());
             is_accepted(odd.check_matches(&usual));
             for other in [&odd, &usual] {
                 let inputs =
                     [&odd, other].map(|it| Contribution { checkpoint: it.clone(), weight: 1.0 });
                 if is_accepted(average(&inputs, &output)) {
-                    Checkpoint::open(&output).unwrap();
+                    WeightsFile::open(&output).unwrap();
                 }
             }
         }))
@@ -70,7 +70,7 @@ fn fuzz_results() {
             values.split(' ').flat_map(|value| value.parse().unwrap_or(0_f32).to_le_bytes());
         let bytes = (header.len() as u64).to_le_bytes().into_iter().chain(header.bytes());
         fs::write(&path, bytes.chain(values).collect::<Vec<_>>()).unwrap();
-        let Ok(result) = Checkpoint::open(&path) else { return false };
+        let Ok(result) = WeightsFile::open(&path) else { return false };
         let results = [Contribution { checkpoint: result, weight: u64::MAX as f64 }];
         for codec in [None, Some(Codec::Bf16), Some(Codec::Int8)] {
             fs::remove_file(&next.weights).ok();

@@ -9,13 +9,13 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{Engine, gather::gather};
 use crate::{
     launch::{plan_and_check, plan_outside},
-    member::{Duty, Errand},
+    member::{MemberRunner, RoundRequest},
 };
 
 /// A member has one task at a time.
 pub(super) struct MemberTask {
     task: AbortOnDropHandle<()>,
-    errands: Option<mpsc::UnboundedSender<Errand>>,
+    errands: Option<mpsc::UnboundedSender<RoundRequest>>,
 }
 
 impl Engine {
@@ -46,26 +46,26 @@ impl Engine {
         let (services, folder) = (self.services.clone(), self.services.state.job(job.id));
         match action {
             Action::Prepare(id) => {
-                let duty = self.duty(id, job)?;
-                self.assign(id, None, duty.prepare());
+                let runner = self.runner(id, job)?;
+                self.assign(id, None, runner.prepare());
             }
             Action::Start(id) => {
-                let (duty, (errands, inbox)) = (self.duty(id, job)?, mpsc::unbounded_channel());
-                self.assign(id, Some(errands), duty.run(inbox));
+                let (runner, (errands, inbox)) = (self.runner(id, job)?, mpsc::unbounded_channel());
+                self.assign(id, Some(errands), runner.run(inbox));
             }
             Action::Stop(id, signal) => {
-                let duty = self.duty(id, job)?;
-                self.assign(id, None, duty.stop(signal));
+                let runner = self.runner(id, job)?;
+                self.assign(id, None, runner.stop(signal));
             }
             Action::Signal(id, signal) => {
-                services.chore(services.signals.track_future(self.duty(id, job)?.notify(signal)))
+                services.chore(services.signals.track_future(self.runner(id, job)?.notify(signal)))
             }
             Action::Discard(id) => {
                 self.members.remove(&id);
-                services.chore(self.duty(id, job)?.discard());
+                services.chore(self.runner(id, job)?.discard());
             }
-            Action::Order(id, order) => {
-                let errand = Errand {
+            Action::WorkerCommand(id, order) => {
+                let errand = RoundRequest {
                     order,
                     models: folder.models(&job),
                     committed: job.training.committed,
@@ -87,10 +87,10 @@ impl Engine {
         Some(())
     }
 
-    fn duty(&mut self, id: MemberId, job: Arc<Job>) -> Option<Duty> {
+    fn runner(&mut self, id: MemberId, job: Arc<Job>) -> Option<MemberRunner> {
         let member = job.members.get(id.index)?.clone();
         let machine = self.roster.machine(&member.placement.machine)?;
-        Some(Duty {
+        Some(MemberRunner {
             services: self.services.clone(),
             secrets: self.secrets.secrets(id.job),
             environment: self.secrets.environment(id.job),
@@ -104,7 +104,7 @@ impl Engine {
     fn assign(
         &mut self,
         id: MemberId,
-        errands: Option<mpsc::UnboundedSender<Errand>>,
+        errands: Option<mpsc::UnboundedSender<RoundRequest>>,
         work: impl Future<Output = ()> + Send + 'static,
     ) {
         let previous = self.members.remove(&id).map(|previous| previous.task);

@@ -17,7 +17,7 @@ use schedhost_fleet::Variables;
 use schedhost_store::settings::{self, CloudSettings};
 
 use super::Services;
-use crate::{Adapter, Owner, Tenant};
+use crate::{Adapter, LabelPrefix, RenterIdentity};
 
 /// How many commands' environments are kept for the sake of their credentials.
 const ENVIRONMENTS: usize = 4;
@@ -91,7 +91,8 @@ impl Clouds {
             let endpoint = |spec: &CloudSpec| spec.plugin.settings.get("endpoint").cloned();
             let old = record.clouds.insert(name.clone(), spec.clone());
             if old.as_ref().is_some_and(|old| endpoint(old) != endpoint(&spec))
-                && let Some(rental) = scheduler.rentals().find(|rental| rental.lot.cloud == name)
+                && let Some(rental) =
+                    scheduler.rentals().find(|rental| rental.cloud_offer.cloud == name)
             {
                 bail!(
                     "the endpoint of cloud {name} changed while {} is rented there; \
@@ -134,7 +135,8 @@ impl Clouds {
         let Some(spec) = self.record.clouds.get(name) else { bail!("there is no cloud {name}") };
         let Services { state, plugins, .. } = &*self.services;
         let public_key = schedhost_ssh::ensure_key(&state.rental_key())?;
-        let tenant = Tenant { project: self.project()?, scratch: state.rentals(), public_key };
+        let tenant =
+            RenterIdentity { project: self.project()?, scratch: state.rentals(), public_key };
         let adapter = Adapter::open(plugins, spec, tenant, Arc::new(super::environment_here()))?;
         self.environments.iter().for_each(|offered| adapter.offer_environment(offered.clone()));
         let cloud = Cloud { adapter, rules: spec.rules, quoted: Arc::default() };
@@ -170,6 +172,6 @@ impl Clouds {
     fn project(&self) -> Result<String> {
         let Services { state, installation, .. } = &*self.services;
         let path = state.path().canonicalize()?;
-        Ok(Owner::current()?.project(&format!("{installation}{}", path.display())))
+        Ok(LabelPrefix::current()?.project(&format!("{installation}{}", path.display())))
     }
 }

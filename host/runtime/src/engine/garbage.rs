@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::Result;
 use schedhost_core::State;
-use schedhost_snapshot::Vault;
+use schedhost_snapshot::BlobStore;
 use schedhost_store::{Filter, Store, settings::LAST_GARBAGE_COLLECTION};
 
 use super::Engine;
@@ -18,7 +18,7 @@ const RECENT: usize = 100;
 impl Engine {
     /// Does nothing if it has run within a day.
     pub(super) fn collect_garbage(&self) -> Result<()> {
-        let (store, vault) = (self.services.store.clone(), self.services.vault.clone());
+        let (store, blob_store) = (self.services.store.clone(), self.services.blob_store.clone());
         if store.setting(LAST_GARBAGE_COLLECTION)?.is_some_and(|last| now().since(last) < PERIOD) {
             return Ok(());
         }
@@ -27,7 +27,7 @@ impl Engine {
         let plugins = clouds.chain([&self.policy.plugin, &self.buyer.plugin]);
         let plugins = plugins.filter_map(|plugin| plugin.blob.clone()).collect();
         self.services.file_work.spawn_blocking(move || {
-            if let Err(error) = collect(&store, &vault, plugins) {
+            if let Err(error) = collect(&store, &blob_store, plugins) {
                 tracing::warn!("dropping old snapshots failed: {error:#}");
             }
         });
@@ -35,7 +35,7 @@ impl Engine {
     }
 }
 
-fn collect(store: &Store, vault: &Vault, mut needed: BTreeSet<String>) -> Result<()> {
+fn collect(store: &Store, blob_store: &BlobStore, mut needed: BTreeSet<String>) -> Result<()> {
     // The jobs are listed by one search, so that a job which changes its state is not missed.
     let resumable = vec![State::Queued, State::Running, State::Failed, State::Cancelled];
     let resumable = store.find(&Filter { states: Some(resumable), ..Filter::default() })?;
@@ -45,5 +45,5 @@ fn collect(store: &Store, vault: &Vault, mut needed: BTreeSet<String>) -> Result
         needed.extend(spec.data_versions.values().cloned());
         needed.extend(spec.launchers.iter().filter_map(|launcher| launcher.blob.clone()));
     }
-    Ok(vault.retain(&needed)?)
+    Ok(blob_store.retain(&needed)?)
 }

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use itertools::Itertools;
-use schedhost_core::{Event, Happening, Job, JobId, Level, State};
+use schedhost_core::{Event, EventKind, Job, JobId, Level, State};
 use schedhost_snapshot::Excluded;
 
 use super::Services;
@@ -39,14 +39,14 @@ pub(super) fn for_new_failures(services: &Services, jobs: &[Job]) -> Vec<(JobId,
     let mut notes = Vec::new();
     for job in jobs.iter().filter(|job| job.state() == State::Failed && was_unended(job)) {
         for hint in hints(services, job) {
-            notes.push((job.id, Event { at: now(), what: Happening::Note(Level::Warning, hint) }));
+            notes.push((job.id, Event { at: now(), what: EventKind::Note(Level::Warning, hint) }));
         }
     }
     notes
 }
 
 fn hints(services: &Services, job: &Job) -> Vec<String> {
-    let mut excluded = services.vault.excluded(&job.spec.snapshot);
+    let mut excluded = services.blob_store.excluded(&job.spec.snapshot);
     // The job does have its own data sets.
     excluded.retain(|left| !job.spec.data.keys().any(|link| left.path.starts_with(link)));
     if excluded.is_empty() {
@@ -86,7 +86,7 @@ fn failure_texts(services: &Services, job: &Job) -> Vec<String> {
     }
     let logs = match failures.into_iter().min() {
         Some((_, member, index)) => Some(folder.logs(member, index)),
-        None => (job.latest_members().filter(|member| member.site.is_none()))
+        None => (job.latest_members().filter(|member| member.workspace_info.is_none()))
             .find_map(|member| folder.setup_logs(member.id).pop()),
     };
     let reason = job.ending.as_ref().and_then(|ending| ending.reason.clone());

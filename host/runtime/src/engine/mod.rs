@@ -5,11 +5,11 @@ mod actions;
 mod archiving;
 mod clouds;
 mod configured_machines;
-mod desk;
 mod garbage;
 mod gather;
 mod hints;
 mod policy;
+mod policy_thread;
 mod requests;
 mod roster;
 mod secrets;
@@ -25,13 +25,13 @@ use anyhow::{Result, ensure};
 use archiving::Archiving;
 pub(crate) use clouds::Cloud;
 use clouds::Clouds;
-pub(crate) use policy::Adviser;
-use policy::Seat;
+pub(crate) use policy::Policy;
+use policy::PolicySupervisor;
 use roster::Roster;
-use schedhost_core::{Effects, Event, Happening, Input, JobId, Level, MemberId, Scheduler, Span};
-use schedhost_fleet::News;
-use schedhost_sandbox::{Buyer, Policy};
-use schedhost_snapshot::Vault;
+use schedhost_core::{Effects, Event, EventKind, Input, JobId, Level, MemberId, Scheduler, Span};
+use schedhost_fleet::MachineEvent;
+use schedhost_sandbox::{AcquisitionPlugin, PlacementPlugin};
+use schedhost_snapshot::BlobStore;
 use schedhost_store::{Store, settings::INSTALLATION};
 use secrets::SecretKeeper;
 pub use secrets::environment_here;
@@ -39,8 +39,8 @@ use tokio::sync::{mpsc::UnboundedSender, oneshot, watch};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
-    Plugins, StateFolder, Tenure, now,
-    protocol::{Memory, Update},
+    DaemonMode, Plugins, StateFolder, now,
+    protocol::{SessionCredentials, Update},
 };
 
 /// How many messages share one flush, at most.
@@ -55,7 +55,7 @@ type Call = Box<dyn FnOnce(&mut Engine) -> Box<dyn FnOnce()> + Send>;
 enum Message {
     Input(Input),
     Event(JobId, Event),
-    News(String, News),
+    MachineEvent(String, MachineEvent),
     Call(Call),
     Quit,
 }
@@ -64,7 +64,7 @@ enum Message {
 pub(crate) struct Services {
     pub state: StateFolder,
     pub store: Store,
-    pub vault: Vault,
+    pub blob_store: BlobStore,
     pub plugins: Plugins,
     /// Tells this state folder from every other.
     pub installation: String,
@@ -76,7 +76,7 @@ pub(crate) struct Services {
     pub signals: TaskTracker,
     /// Work on the state folder's files, which must be over before the next holder repeats it.
     pub file_work: TaskTracker,
-    pub inquiries: crate::member::Inquiries,
+    pub inquiries: crate::member::SharedStatusQueries,
     quitting: CancellationToken,
     inbox: mpsc::Sender<Message>,
 }
@@ -87,13 +87,13 @@ impl Services {
     }
 
     pub fn note(&self, job: JobId, level: Level, text: String) {
-        self.send(Message::Event(job, Event { at: now(), what: Happening::Note(level, text) }));
+        self.send(Message::Event(job, Event { at: now(), what: EventKind::Note(level, text) }));
     }
 
     pub fn span(&self, span: Span) {
         self.send(Message::Event(
             span.member.job,
-            Event { at: now(), what: Happening::Span(span) },
+            Event { at: now(), what: EventKind::Span(span) },
         ));
     }
 
@@ -130,10 +130,10 @@ impl Services {
 pub(crate) struct Engine {
     services: Arc<Services>,
     inbox: mpsc::Receiver<Message>,
-    tenure: Tenure,
+    daemon_mode: DaemonMode,
     scheduler: Scheduler,
-    policy: Seat<Policy>,
-    buyer: Seat<Buyer>,
+    policy: PolicySupervisor<PlacementPlugin>,
+    buyer: PolicySupervisor<AcquisitionPlugin>,
     clouds: Clouds,
     roster: Roster,
     secrets: SecretKeeper,
@@ -149,8 +149,8 @@ impl Engine {
     pub fn recover(
         state: StateFolder,
         store: Store,
-        tenure: Tenure,
-        memory: Memory,
+        daemon_mode: DaemonMode,
+        memory: SessionCredentials,
     ) -> Result<Self> {
         let installation = match store.setting(INSTALLATION)? {
             Some(installation) => installation,
@@ -160,9 +160,9 @@ impl Engine {
                 installation
             }
         };
-        let (vault, (sender, inbox)) = (state.vault()?, mpsc::channel());
+        let (blob_store, (sender, inbox)) = (state.blob_store()?, mpsc::channel());
         let services = Arc::new(Services {
-            plugins: Plugins::new(vault.clone())?,
+            plugins: Plugins::new(blob_store.clone())?,
             busy: watch::Sender::new(true),
             chores: tracker(),
             signals: tracker(),
@@ -172,16 +172,16 @@ impl Engine {
             inbox: sender,
             state,
             store,
-            vault,
+            blob_store,
             installation,
         });
-        let jobs = services.store.unsettled_jobs()?;
+        let jobs = services.store.unfinalized_jobs()?;
         let mut scheduler = Scheduler::new(now(), services.state.last_job_id(&services.store)?);
         let mut engine = Self {
             clouds: Clouds::load(services.clone(), &mut scheduler)?,
             scheduler,
-            policy: Seat::load(&services)?,
-            buyer: Seat::load(&services)?,
+            policy: PolicySupervisor::load(&services)?,
+            buyer: PolicySupervisor::load(&services)?,
             roster: Roster::load(services.clone())?,
             secrets: SecretKeeper::default(),
             archiving: Archiving::default(),
@@ -190,9 +190,9 @@ impl Engine {
             watchers: Vec::new(),
             services,
             inbox,
-            tenure,
+            daemon_mode,
         };
-        engine.roster.enrol_all(&mut engine.scheduler);
+        engine.roster.register_machines(&mut engine.scheduler);
         for rental in engine.scheduler.rentals() {
             engine.roster.rent(rental, engine.clouds.specs());
         }
@@ -213,7 +213,7 @@ impl Engine {
 
     /// Runs until told to quit, and gives what the next holder should know. An error means that
     /// records could not be stored; nothing has been done on their strength.
-    pub fn run(mut self) -> Result<Memory> {
+    pub fn run(mut self) -> Result<SessionCredentials> {
         let outcome = self.serve();
         if let Err(error) = &outcome {
             self.halt(format!("the scheduler failed: {error:#}"));
@@ -235,7 +235,7 @@ impl Engine {
                 match message {
                     Message::Input(input) => self.scheduler.handle(input),
                     Message::Event(job, event) => self.events.push((job, event)),
-                    Message::News(machine, news) => {
+                    Message::MachineEvent(machine, news) => {
                         self.roster.hear(machine, news, &mut self.scheduler);
                     }
                     Message::Call(call) => {
@@ -304,7 +304,7 @@ impl Engine {
             let jobs = jobs.map(|job| Update::Job(Box::new(job.clone())));
             let rentals = effects.rentals.iter();
             let rentals =
-                rentals.filter(|rental| rental.stays.iter().any(|s| ids.contains(&s.job)));
+                rentals.filter(|rental| rental.assignments.iter().any(|s| ids.contains(&s.job)));
             let rentals = rentals.map(|rental| Update::Rental(Box::new(rental.clone())));
             events
                 .chain(rounds)

@@ -3,13 +3,18 @@
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use schedhost_core::{Change, Decision, Funds, Move, PluginRef, Scheduler, Tidings, Timestamp};
-use schedhost_sandbox::{Buyer, DEFAULT_ACQUISITION, DEFAULT_PLACEMENT, Plugin, Policy};
+use schedhost_core::{
+    AcquisitionChange, AcquisitionDecision, Change, Decision, PluginRef, RemainingBudget,
+    Scheduler, Timestamp,
+};
+use schedhost_sandbox::{
+    AcquisitionPlugin, DEFAULT_ACQUISITION, DEFAULT_PLACEMENT, PlacementPlugin, Plugin,
+};
 use schedhost_store::settings::{self, Setting};
 
 use super::{
     Services,
-    desk::{Desk, Overtaken},
+    policy_thread::{Overtaken, PolicyThread},
 };
 use crate::{Plugins, now};
 
@@ -19,7 +24,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 pub(super) const MAX_EXCHANGES: usize = 1000;
 
 /// One kind of policy.
-pub(crate) trait Adviser: Sized + Send + 'static {
+pub(crate) trait Policy: Sized + Send + 'static {
     type News: Send;
     type Answer: Send;
 
@@ -54,7 +59,7 @@ pub(crate) trait Adviser: Sized + Send + 'static {
     }
 }
 
-impl Adviser for Policy {
+impl Policy for PlacementPlugin {
     type News = Vec<Change>;
     type Answer = Vec<Decision>;
 
@@ -63,7 +68,7 @@ impl Adviser for Policy {
     const DEFAULT: &str = DEFAULT_PLACEMENT;
 
     fn start(code: &Plugin, plugin: &PluginRef, scheduler: &mut Scheduler) -> Result<Self> {
-        scheduler.retell_everything();
+        scheduler.resync_placement();
         Ok(Self::start(code, &plugin.settings)?)
     }
 
@@ -88,32 +93,32 @@ impl Adviser for Policy {
     }
 }
 
-impl Adviser for Buyer {
-    type News = (Funds, Vec<Tidings>);
-    type Answer = Vec<Move>;
+impl Policy for AcquisitionPlugin {
+    type News = (RemainingBudget, Vec<AcquisitionChange>);
+    type Answer = Vec<AcquisitionDecision>;
 
     const KIND: &str = "acquisition";
     const SETTING: Setting<PluginRef> = settings::ACQUISITION_POLICY;
     const DEFAULT: &str = DEFAULT_ACQUISITION;
 
     fn start(code: &Plugin, plugin: &PluginRef, scheduler: &mut Scheduler) -> Result<Self> {
-        scheduler.retell_buyer();
+        scheduler.resync_acquisition();
         Ok(Self::start(code, &plugin.settings)?)
     }
 
     fn is_needed(scheduler: &Scheduler) -> bool {
-        scheduler.needs_buyer()
+        scheduler.needs_acquisition_policy()
     }
 
     fn ignore(scheduler: &mut Scheduler) {
         scheduler.release_rentals("is given back, as no policy wants it", |rental| {
-            rental.tenants().next().is_none()
+            rental.current_assignments().next().is_none()
         });
-        scheduler.take_tidings();
+        scheduler.take_acquisition_changes();
     }
 
     fn news(scheduler: &mut Scheduler) -> Option<Self::News> {
-        scheduler.take_tidings()
+        scheduler.take_acquisition_changes()
     }
 
     fn answer(&mut self, (funds, tidings): Self::News) -> Result<Self::Answer> {
@@ -133,10 +138,10 @@ pub(super) fn overruled(name: &str, why: impl std::fmt::Display) -> anyhow::Erro
     anyhow!("plugin {name} was overruled: {why}")
 }
 
-pub(super) struct Seat<A: Adviser> {
+pub(super) struct PolicySupervisor<A: Policy> {
     pub plugin: PluginRef,
     /// Started when it is first needed.
-    running: Option<Desk<A>>,
+    running: Option<PolicyThread<A>>,
     fault: Option<Fault>,
 }
 
@@ -146,7 +151,7 @@ struct Fault {
     retry_at: Timestamp,
 }
 
-impl<A: Adviser> Seat<A> {
+impl<A: Policy> PolicySupervisor<A> {
     pub fn load(services: &Services) -> Result<Self> {
         let plugin = services.store.setting(A::SETTING)?;
         let plugin = plugin.unwrap_or_else(|| PluginRef::builtin(A::DEFAULT));
@@ -185,7 +190,7 @@ impl<A: Adviser> Seat<A> {
 
     /// Whether it owes an answer.
     pub fn is_late(&self) -> bool {
-        self.running.as_ref().is_some_and(|desk| desk.is_late)
+        self.running.as_ref().is_some_and(|policy_thread| policy_thread.is_late)
     }
 
     /// Why it is deciding nothing, if that is so.
@@ -225,7 +230,11 @@ impl<A: Adviser> Seat<A> {
     fn converse(&mut self, scheduler: &mut Scheduler, plugins: &Plugins) -> Result<bool> {
         let mut policy = match self.running.take() {
             Some(policy) => policy,
-            None => Desk::open(A::start(&plugins.load(&self.plugin)?, &self.plugin, scheduler)?)?,
+            None => PolicyThread::open(A::start(
+                &plugins.load(&self.plugin)?,
+                &self.plugin,
+                scheduler,
+            )?)?,
         };
         let has_spoken = policy.converse(&self.plugin.name, scheduler)?;
         self.running = Some(policy);

@@ -15,8 +15,8 @@ use tokio::sync::mpsc;
 
 use super::{Engine, secrets};
 use crate::{
-    Tenure,
-    protocol::{Configuration, MachineStatus, Memory, Submitter, Teardown, Update},
+    DaemonMode,
+    protocol::{Configuration, MachineStatus, SessionCredentials, Submitter, Teardown, Update},
     quote::Quoter,
     state::location::paths_of_project,
 };
@@ -35,7 +35,7 @@ impl Engine {
             .map(|job| job.id)
             .collect_vec();
         self.connect_for(&unended);
-        let is_free = self.tenure != Tenure::Serving && unended.is_empty();
+        let is_free = self.daemon_mode != DaemonMode::Serving && unended.is_empty();
         let warnings = [
             self.policy.offer(placement.plugin, is_free || placement.insist, &self.services)?,
             self.buyer.offer(acquisition.plugin, is_free || acquisition.insist, &self.services)?,
@@ -52,8 +52,8 @@ impl Engine {
         }
     }
 
-    pub fn remember(&mut self, memory: Memory) {
-        let Memory { submitters, passwords, answers, environments } = memory;
+    pub fn remember(&mut self, memory: SessionCredentials) {
+        let SessionCredentials { submitters, passwords, answers, environments } = memory;
         self.clouds.offer(environments, &mut self.scheduler);
         for Submitter { jobs, environment } in submitters {
             jobs.into_iter().for_each(|id| self.supply_secrets(id, Some(&environment)));
@@ -66,8 +66,8 @@ impl Engine {
         }
     }
 
-    pub fn memory(&self) -> Memory {
-        Memory {
+    pub fn memory(&self) -> SessionCredentials {
+        SessionCredentials {
             submitters: self.secrets.submitters(),
             passwords: self.roster.passwords.clone(),
             answers: self.roster.answers.clone(),
@@ -115,7 +115,7 @@ impl Engine {
     }
 
     /// Queues again those of `ids` that failed or were cancelled.
-    pub fn resume(&mut self, ids: Vec<JobId>, memory: Memory) -> Result<()> {
+    pub fn resume(&mut self, ids: Vec<JobId>, memory: SessionCredentials) -> Result<()> {
         let store = self.services.store.clone();
         for &id in &ids {
             let Some(job) = store.job(id)?.filter(|job| job.state() != State::Succeeded) else {
@@ -156,7 +156,7 @@ impl Engine {
 
     pub fn quoter(&mut self, specs: &[JobSpec]) -> Result<Quoter> {
         let roles = specs.iter().flat_map(|spec| &spec.roles);
-        let names = roles.flat_map(|role| &role.wish.clouds).unique();
+        let names = roles.flat_map(|role| &role.requirements.clouds).unique();
         let clouds = names.map(|name| anyhow::Ok((name.clone(), self.clouds.get(name)?)));
         let clouds = clouds.try_collect()?;
         Ok(Quoter { clouds, policy: self.buyer.plugin.clone(), accounts: self.accounts() })
@@ -176,11 +176,12 @@ impl Engine {
         let mut spared = Vec::new();
         for rental in self.scheduler.rentals() {
             // An idle machine belongs to the project that used it last.
-            let mut stays = rental.tenants().collect_vec();
-            if stays.is_empty() {
-                stays.extend(rental.stays.last());
+            let mut assignments = rental.current_assignments().collect_vec();
+            if assignments.is_empty() {
+                assignments.extend(rental.assignments.last());
             }
-            let jobs: Vec<_> = stays.iter().map(|stay| store.job(stay.job)).try_collect()?;
+            let jobs: Vec<_> =
+                assignments.iter().map(|assignment| store.job(assignment.job)).try_collect()?;
             if !jobs.iter().flatten().all(is_chosen) {
                 spared.push(rental.id);
             }

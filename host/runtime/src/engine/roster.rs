@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fs, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Result, bail};
 use schedhost_core::{CloudSpec, Input, MachineRules, Rental, RentalStage, Scheduler, Stage};
-use schedhost_fleet::{Access, Login, Machine, MachineSpec, News};
+use schedhost_fleet::{Access, Login, Machine, MachineEvent, MachineSpec};
 use schedhost_ssh::{Answers, Question};
 use schedhost_store::settings::MachineOrigin;
 use tokio::time::sleep;
@@ -49,9 +49,9 @@ impl Roster {
         })
     }
 
-    pub fn enrol_all(&self, scheduler: &mut Scheduler) {
+    pub fn register_machines(&self, scheduler: &mut Scheduler) {
         for (name, ConfiguredMachine { spec, origin }) in &self.entries {
-            scheduler.enrol(
+            scheduler.register_machine(
                 name,
                 MachineRules {
                     lost_after: spec.lost_after,
@@ -116,7 +116,7 @@ impl Roster {
                 scheduler.handle(Input::MachineChanged(name));
             }
         }
-        self.enrol_all(scheduler);
+        self.register_machines(scheduler);
         self.update_logins();
         Ok(())
     }
@@ -132,7 +132,8 @@ impl Roster {
             fs::remove_file(access.known_hosts).ok();
             return;
         }
-        let rules = clouds.get(&rental.lot.cloud).map(|spec| spec.rules).unwrap_or_default();
+        let rules =
+            clouds.get(&rental.cloud_offer.cloud).map(|spec| spec.rules).unwrap_or_default();
         let (expiry, every) = (rental.lease.map(|lease| lease.expiry), rules.unattended / 5);
         let spec = MachineSpec {
             address: rental.instance.as_ref().and_then(|instance| instance.address.clone()),
@@ -163,7 +164,7 @@ impl Roster {
             let owned = self.entries.get(name).map(|entry| &entry.spec);
             let spec = owned.or(self.rented.get(name))?.clone();
             let (inbox, sender) = (self.services.inbox.clone(), name.to_owned());
-            let tell = move |news| drop(inbox.send(Message::News(sender.clone(), news)));
+            let tell = move |news| drop(inbox.send(Message::MachineEvent(sender.clone(), news)));
             let machine =
                 Arc::new(Machine::new(name, &self.services.installation, spec.clone(), tell));
             machine.configure(spec, self.login(name));
@@ -206,11 +207,11 @@ impl Roster {
         self.connected.values().map(|connected| connected.machine.clone()).collect()
     }
 
-    pub fn hear(&mut self, name: String, news: News, scheduler: &mut Scheduler) {
+    pub fn hear(&mut self, name: String, news: MachineEvent, scheduler: &mut Scheduler) {
         if let Some(connected) = self.connected.get_mut(&name) {
             match &news {
-                News::Up(_) => connected.question = None,
-                News::Down { question, .. } => {
+                MachineEvent::Up(_) => connected.question = None,
+                MachineEvent::Down { question, .. } => {
                     connected.question.clone_from(question);
                     connected.inspection = None;
                 }
@@ -218,13 +219,13 @@ impl Roster {
             }
         }
         let input = match news {
-            News::Up(_) if let Some(period) = scheduler.inspection_period(&name) => {
+            MachineEvent::Up(_) if let Some(period) = scheduler.inspection_period(&name) => {
                 return self.inspect(name, period);
             }
-            News::Up(capacity) => Input::MachineUp(name, capacity),
-            News::Down { why, .. } => Input::MachineDown(name, why),
-            News::DevicesInUse(users) => Input::DevicesInUse(name, users),
-            News::Contact(contact) => Input::Contact(name, contact),
+            MachineEvent::Up(capacity) => Input::MachineUp(name, capacity),
+            MachineEvent::Down { why, .. } => Input::MachineDown(name, why),
+            MachineEvent::DevicesInUse(users) => Input::DevicesInUse(name, users),
+            MachineEvent::Contact(contact) => Input::Contact(name, contact),
         };
         scheduler.handle(input);
     }

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use schedhost_core::{Attempt, Input, Level, Member, Signal, Stage, State, brief};
-use schedhost_fleet::{Courier, Error, Fetched, Workspace};
+use schedhost_fleet::{CheckpointSync, Error, Fetched, Workspace};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::Duty;
+use super::MemberRunner;
 use crate::now;
 
 /// After so many periods without a copy of what has changed, the user is told.
@@ -23,7 +23,7 @@ const GLANCE: Duration = Duration::from_millis(500);
 /// The most entries that are named as left out of one copy.
 const MAX_WARNINGS: usize = 5;
 
-impl Duty {
+impl MemberRunner {
     /// Says whether there was a checkpoint to restore.
     pub(super) async fn restore_checkpoint(&self, workspace: &Workspace) -> Result<bool> {
         let Some(courier) = self.courier(workspace) else { return Ok(false) };
@@ -137,7 +137,7 @@ impl Duty {
         }
     }
 
-    async fn keep_fetching(&self, courier: &mut Courier) {
+    async fn keep_fetching(&self, courier: &mut CheckpointSync) {
         let mut pause = courier.every();
         let mut settled = Instant::now();
         let mut has_warned = false;
@@ -199,7 +199,7 @@ impl Duty {
         Ok(fetched)
     }
 
-    async fn keep_mirroring(&self, courier: &Courier) {
+    async fn keep_mirroring(&self, courier: &CheckpointSync) {
         let mut has_warned = false;
         loop {
             if let Err(error) = courier.mirror().await {
@@ -223,7 +223,7 @@ impl Duty {
     }
 
     /// Gives a follower the time to score a finished job's last checkpoint.
-    async fn linger(&self, courier: &Courier) {
+    async fn linger(&self, courier: &CheckpointSync) {
         let ending = self.job.open_attempt().and_then(|attempt| attempt.ending.as_ref());
         let linger = self.job.spec.role_of(self.member.slot()).map(|role| role.linger);
         let (Some(State::Succeeded), Some(linger)) = (ending.map(|it| it.state), linger) else {
@@ -247,13 +247,13 @@ impl Duty {
         self.job.spec.role_of(member.slot()).is_some_and(|role| role.follows_checkpoint)
     }
 
-    fn courier(&self, workspace: &Workspace) -> Option<Courier> {
+    fn courier(&self, workspace: &Workspace) -> Option<CheckpointSync> {
         let (checkpoint, home) = (self.job.spec.checkpoint.as_ref()?, self.folder().checkpoints());
-        Some(Courier::new(workspace.clone(), &self.job, &self.member, checkpoint, home))
+        Some(CheckpointSync::new(workspace.clone(), &self.job, &self.member, checkpoint, home))
     }
 
     /// A member that never ran has saved nothing, and a lost one's successor may be ahead of it.
-    fn courier_for_stop(&self, workspace: &Workspace) -> Option<Courier> {
+    fn courier_for_stop(&self, workspace: &Workspace) -> Option<CheckpointSync> {
         self.courier(workspace).filter(|_| !self.member.lost && !self.member.processes.is_empty())
     }
 

@@ -10,7 +10,7 @@ use schedhost_core::{Frozen, Input, Metrics, Phase, Stage, Timestamp, Work};
 use schedhost_fleet::Process;
 use tokio::sync::watch;
 
-use super::Duty;
+use super::MemberRunner;
 use crate::now;
 
 /// The latest that a worker has said.
@@ -40,7 +40,7 @@ pub(super) struct Trained {
     pub heard: Timestamp,
 }
 
-impl Duty {
+impl MemberRunner {
     /// Reads a process's messages from the first, until it has ended.
     pub(super) async fn read_messages(
         &self,

@@ -5,15 +5,15 @@ use std::{convert::Infallible, time::Duration};
 use schedhost_core::{Input, Level, Metrics};
 use schedhost_fleet::{Logs, Process, Status};
 
-use super::{Duty, messages::Inbox};
+use super::{MemberRunner, messages::Inbox};
 use crate::meter::{LogMeter, ThroughputLog};
 
 const PERIOD: Duration = Duration::from_secs(1);
 /// The variable that says how many steps a throughput log will come to.
 const STEPS: &str = "SCHEDHOST_STEPS";
 
-pub(super) struct Metering<'a> {
-    duty: &'a Duty,
+pub(super) struct MetricsCollector<'a> {
+    runner: &'a MemberRunner,
     process: &'a Process,
     inbox: &'a Inbox,
     rank: u32,
@@ -24,20 +24,20 @@ pub(super) struct Metering<'a> {
     sent: Metrics,
 }
 
-impl<'a> Metering<'a> {
+impl<'a> MetricsCollector<'a> {
     pub fn new(
-        duty: &'a Duty,
+        runner: &'a MemberRunner,
         index: usize,
         process: &'a Process,
         logs: &Logs,
         inbox: &'a Inbox,
     ) -> Self {
-        let plan = &duty.member.processes[index].plan;
+        let plan = &runner.member.processes[index].plan;
         let total = plan.env.get(STEPS).and_then(|total| total.parse().ok());
-        let logs = LogMeter::new(logs.clone(), &duty.job.spec.log_metrics);
+        let logs = LogMeter::new(logs.clone(), &runner.job.spec.log_metrics);
         let steps = ThroughputLog::new(total);
         let warns = index == 0;
-        Self { duty, process, inbox, rank: plan.rank, warns, logs, steps, sent: Metrics::new() }
+        Self { runner, process, inbox, rank: plan.rank, warns, logs, steps, sent: Metrics::new() }
     }
 
     /// While the process runs. Cancelling it loses nothing.
@@ -57,7 +57,8 @@ impl<'a> Metering<'a> {
         let logged = self.logs.finish().await;
         for (name, doubt) in self.logs.doubts().filter(|_| self.warns) {
             if !self.inbox.reported.borrow().contains_key(name) {
-                self.duty.note(Level::Warning, format!("the metric {name} is ambiguous: {doubt}"));
+                self.runner
+                    .note(Level::Warning, format!("the metric {name} is ambiguous: {doubt}"));
             }
         }
         self.send(logged);
@@ -66,7 +67,7 @@ impl<'a> Metering<'a> {
     /// The job may do anything with that file, so failing to read it is no fault.
     async fn read_steps(&mut self, status: &Status) {
         let size = status.throughput_log;
-        while size <= self.duty.job.spec.limits.log_bytes
+        while size <= self.runner.job.spec.limits.log_bytes
             && let offset = self.steps.offset(size)
             && offset < size
             && let Ok(piece) = self.process.read_throughput_log(offset, size).await
@@ -85,8 +86,8 @@ impl<'a> Metering<'a> {
         };
         let metrics: Metrics = latest.clone().into_iter().filter(is_new).collect();
         if !metrics.is_empty() {
-            let (member, rank) = (self.duty.member.id, self.rank);
-            self.duty.services.input(Input::Reported { member, rank, metrics });
+            let (member, rank) = (self.runner.member.id, self.rank);
+            self.runner.services.input(Input::Reported { member, rank, metrics });
         }
         self.sent = latest;
     }

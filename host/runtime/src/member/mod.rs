@@ -2,10 +2,10 @@
 //! may be cancelled at any point, and repeated by a later host.
 
 mod checkpoint;
+mod external;
 mod inputs;
 mod messages;
 mod metering;
-mod outside;
 mod prepare;
 mod room;
 mod run;
@@ -15,20 +15,20 @@ mod worker;
 use std::{fs, path::PathBuf, sync::Arc};
 
 use anyhow::{Context, Result};
-pub(crate) use outside::Inquiries;
+pub(crate) use external::SharedStatusQueries;
 use schedhost_core::{
     Attempt, Exit, Input, Job, Level, Member, Phase, PlannedProcess, Span, Timestamp, one_line,
 };
 use schedhost_fleet::{Logs, Machine, Mask, Process, Secrets, Status, Variables, Workspace};
 use tokio::sync::watch;
-pub(crate) use worker::Errand;
+pub(crate) use worker::RoundRequest;
 
 use crate::{JobFolder, engine::Services, now};
 
 const MAX_TEXT_CHARS: usize = 2000;
 
 /// A member, and its job's record at the time of the action.
-pub(crate) struct Duty {
+pub(crate) struct MemberRunner {
     pub services: Arc<Services>,
     pub machine: Arc<Machine>,
     pub job: Arc<Job>,
@@ -37,10 +37,10 @@ pub(crate) struct Duty {
     pub environment: Option<Arc<Variables>>,
 }
 
-impl Duty {
+impl MemberRunner {
     fn exited(&self, index: usize, status: &Status) {
         // How a delegated job has ended is for its engine to say.
-        if self.outside_job().is_some() {
+        if self.external_job().is_some() {
             return;
         }
         let at = now().before(status.ended.map(|ended| ended.elapsed()).unwrap_or_default());
@@ -48,8 +48,8 @@ impl Duty {
             self.span(Phase::Train, None, self.launched(), at);
         }
         let logs = self.folder().logs(self.member.id, index);
-        let last_words = (status.code != Some(0)).then(|| logs.last_words()).flatten();
-        let exit = Exit { code: status.code, at, last_words };
+        let error_line = (status.code != Some(0)).then(|| logs.error_line()).flatten();
+        let exit = Exit { code: status.code, at, error_line };
         self.services.input(Input::Exited { member: self.member.id, process: index, exit });
     }
 
@@ -99,8 +99,8 @@ impl Duty {
     /// For a member of this job on this machine.
     async fn workspace_of(&self, member: &Member) -> Workspace {
         let workspace = Workspace::open(self.machine.clone(), member.id, self.job.submitted).await;
-        if let Some(site) = &member.site {
-            return workspace.at(site);
+        if let Some(workspace_info) = &member.workspace_info {
+            return workspace.at(workspace_info);
         }
         let first = self.job.members.iter().find(|other| other.slot() == member.slot());
         workspace.in_slot_of(first.unwrap_or(member).id, self.job.submitted)

@@ -3,23 +3,23 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::Result;
-use schedhost_core::{Input, Member, OnLoss, Phase, Site, Stage};
+use schedhost_core::{Input, Member, OnLoss, Phase, Stage, WorkspaceInfo};
 use schedhost_fleet::{Inputs, Preparation, Workspace};
 use tokio::{task::spawn_blocking, time::sleep};
 
-use super::{Duty, inputs};
+use super::{MemberRunner, inputs};
 use crate::now;
 
 const PREDECESSOR_POLL: Duration = Duration::from_millis(100);
 
-impl Duty {
+impl MemberRunner {
     pub async fn prepare(self) {
         let began = now();
         let prepare = async {
             let logs = self.create_log_folder()?;
             let preparation = Preparation {
                 spec: &self.job.spec,
-                vault: &self.services.vault,
+                blob_store: &self.services.blob_store,
                 variables: self.variables(),
                 devices: &self.member.placement.devices,
                 secrets: &self.all_secrets().await,
@@ -30,13 +30,18 @@ impl Duty {
             };
             let workspace = self.workspace().await;
             workspace.take_over(&self.await_predecessors().await?).await?;
-            let site = workspace.prepare(&preparation).await?;
-            anyhow::Ok(Site { restored: self.restore_checkpoint(&workspace).await?, ..site })
+            let workspace_info = workspace.prepare(&preparation).await?;
+            anyhow::Ok(WorkspaceInfo {
+                restored: self.restore_checkpoint(&workspace).await?,
+                ..workspace_info
+            })
         };
         let outcome = prepare.await;
         self.span(Phase::Setup, None, began, now());
         match outcome {
-            Ok(site) => self.services.input(Input::Prepared(self.member.id, site)),
+            Ok(workspace_info) => {
+                self.services.input(Input::Prepared(self.member.id, workspace_info))
+            }
             Err(error) => self.fault(&error),
         }
     }
@@ -89,7 +94,7 @@ impl Duty {
             ("SCHEDHOST_WORLD_SIZE", spec.slot_count().to_string()),
             ("SCHEDHOST_GPUS", placement.devices.len().to_string()),
         ];
-        if let Some((role, index)) = spec.seat_of(placement.slot) {
+        if let Some((role, index)) = spec.role_and_index_of(placement.slot) {
             variables.push(("SCHEDHOST_ROLE", role.name.clone()));
             variables.push(("SCHEDHOST_ROLE_INDEX", index.to_string()));
             variables.push(("SCHEDHOST_ROLE_SIZE", role.slots.to_string()));

@@ -4,16 +4,16 @@ use std::time::Duration;
 
 use schedhost_core::{Attempt, Level, brief};
 use schedhost_fleet::Error;
-use schedhost_snapshot::Room;
+use schedhost_snapshot::DiskGuard;
 use tokio::time::{Instant, sleep};
 
-use super::Duty;
+use super::MemberRunner;
 
 /// The member holds its machine meanwhile, which may cost money.
 const PATIENCE: Duration = Duration::from_secs(3600);
 const GLANCE: Duration = Duration::from_secs(1);
 
-impl Duty {
+impl MemberRunner {
     /// Repeats `step` when there is the room that it lacked, unless the job is cancelled first.
     pub(super) async fn with_room<T, F>(&self, step: impl Fn() -> F) -> Result<T, Error>
     where
@@ -34,7 +34,7 @@ impl Duty {
             let earliest = Instant::now() + pause;
             pause *= 2;
             while Instant::now() < earliest
-                || Room::at(self.services.state.path()).take(needed).is_err()
+                || DiskGuard::at(self.services.state.path()).take(needed).is_err()
             {
                 let is_over = |it: Attempt| it.cancelled.is_some() || it.closed.is_some();
                 if since.elapsed() > PATIENCE || self.attempt_now().is_some_and(is_over) {

@@ -7,12 +7,12 @@ use schedhost_core::{Level, Signal};
 use schedhost_fleet::{Forward, Process, Status, Workspace};
 use tokio::sync::mpsc;
 
-use super::{Duty, Errand, messages::Inbox, metering::Metering};
+use super::{MemberRunner, RoundRequest, messages::Inbox, metering::MetricsCollector};
 
-impl Duty {
+impl MemberRunner {
     /// Starts its processes and attends to them until it is cancelled.
-    pub async fn run(self, errands: mpsc::UnboundedReceiver<Errand>) {
-        if let Some(job) = self.outside_job() {
+    pub async fn run(self, errands: mpsc::UnboundedReceiver<RoundRequest>) {
+        if let Some(job) = self.external_job() {
             return Box::pin(self.run_outside(job)).await;
         }
         let workspace = self.workspace().await;
@@ -47,7 +47,7 @@ impl Duty {
     }
 
     pub async fn notify(self, signal: Signal) {
-        if let Some(job) = self.outside_job() {
+        if let Some(job) = self.external_job() {
             return self.signal_outside(job, signal).await;
         }
         if let Err(error) = self.workspace().await.notify(&self.plans(), signal).await {
@@ -98,7 +98,7 @@ impl Duty {
                 }
             }
         };
-        let mut metering = Metering::new(self, index, &process, &logs, inbox);
+        let mut metering = MetricsCollector::new(self, index, &process, &logs, inbox);
         let (status, ()) = tokio::select! {
             ended = try_join(follow, self.read_messages(&process, index, inbox)) => ended?,
             never = metering.keep_up() => match never {},

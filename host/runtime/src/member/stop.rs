@@ -6,17 +6,17 @@ use anyhow::Result;
 use schedhost_core::{Exit, Input, Level, Phase, Signal};
 use schedhost_fleet::{Status, Workspace, retired_path};
 
-use super::{Duty, messages::Inbox, metering::Metering};
+use super::{MemberRunner, messages::Inbox, metering::MetricsCollector};
 use crate::now;
 
 /// How long the logs of a stopped process may take to end. Only a pipe that was handed to some
 /// other program stays open for longer.
 const LOG_PATIENCE: Duration = Duration::from_secs(5);
 
-impl Duty {
+impl MemberRunner {
     pub async fn stop(self, signal: Signal) {
         let workspace = self.workspace().await;
-        if let Some(job) = self.outside_job() {
+        if let Some(job) = self.external_job() {
             Box::pin(self.withdraw(&workspace, job, signal)).await;
         }
         // Whatever a lost member does is refused, so it has nothing to save.
@@ -56,8 +56,8 @@ impl Duty {
         let mut outcome = self.fetch_outputs(&workspace).await;
         if outcome.is_err() || self.was_lost_with_results() {
             workspace.keep().await.ok();
-        } else if !self.member.lost && self.member.site.is_some() {
-            let checked = workspace.check_data(&self.job.spec, &self.services.vault).await;
+        } else if !self.member.lost && self.member.workspace_info.is_some() {
+            let checked = workspace.check_data(&self.job.spec, &self.services.blob_store).await;
             outcome = checked.map_err(Into::into);
         }
         let outcome = outcome.map_err(|error| self.masked(&format!("{error:#}")));
@@ -117,14 +117,15 @@ impl Duty {
         if status.was_started() && self.member.processes[index].exit.is_none() {
             let inbox = Inbox::default();
             self.read_messages(&process, index, &inbox).await.ok();
-            Metering::new(self, index, &process, &logs, &inbox).finish(&status).await;
+            MetricsCollector::new(self, index, &process, &logs, &inbox).finish(&status).await;
             self.exited(index, &status);
         }
         Ok(())
     }
 
     async fn fetch_outputs(&self, workspace: &Workspace) -> Result<()> {
-        if !self.job.spec.has_outputs() || self.member.lost || self.member.site.is_none() {
+        if !self.job.spec.has_outputs() || self.member.lost || self.member.workspace_info.is_none()
+        {
             return Ok(());
         }
         let began = now();

@@ -3,14 +3,14 @@
 use std::{convert::Infallible, fs, path::Path, time::Duration};
 
 use anyhow::Result;
-use schedhost_core::{Input, Level, LocalSgd, Order, Phase, Work};
-use schedhost_fleet::{Exchange, Parcel};
-use schedhost_rounds::Checkpoint;
+use schedhost_core::{Input, Level, LocalSgd, Phase, Work, WorkerCommand};
+use schedhost_fleet::{Attachment, Exchange};
+use schedhost_rounds::WeightsFile;
 use serde_json::{Value, json};
 use tokio::{sync::mpsc, task::spawn_blocking};
 
 use super::{
-    Duty,
+    MemberRunner,
     messages::{FinalModel, Inbox},
 };
 use crate::{models::Models, now};
@@ -18,8 +18,8 @@ use crate::{models::Models, now};
 /// Lets a misshapen result come home, so that its tensor can be named.
 const SPARE_RESULT_BYTES: u64 = 64 << 20;
 
-pub(crate) struct Errand {
-    pub order: Order,
+pub(crate) struct RoundRequest {
+    pub order: WorkerCommand,
     pub models: Models,
     /// The round whose model the worker is to load.
     pub committed: u32,
@@ -27,7 +27,7 @@ pub(crate) struct Errand {
     pub is_counted: bool,
 }
 
-impl Errand {
+impl RoundRequest {
     fn can_update(&self) -> bool {
         self.is_counted && self.models.codec.is_some()
     }
@@ -40,15 +40,15 @@ impl Errand {
             json!({ "steps": steps, "seconds": seconds, "seed": seed })
         };
         let (mut words, patch) = match &self.order {
-            Order::Share { frozen } => return json!({ "type": "share", "frozen": frozen }),
-            Order::Train { round, seed, patch, seed_ahead, catches_up } => {
+            WorkerCommand::Share { frozen } => return json!({ "type": "share", "frozen": frozen }),
+            WorkerCommand::Train { round, seed, patch, seed_ahead, catches_up } => {
                 let mut words = budget(if *catches_up { 2 } else { 1 }, *seed);
                 words["type"] = json!("train");
                 (words["round"], words["rounds"]) = (json!(round), json!(sgd.rounds));
                 words["ahead"] = json!(seed_ahead.map(|seed| budget(1, seed)));
                 (words, patch)
             }
-            Order::Finish { leader, patch } => {
+            WorkerCommand::Finish { leader, patch } => {
                 (json!({ "type": "finish", "leader": leader }), patch)
             }
         };
@@ -60,12 +60,12 @@ impl Errand {
     }
 }
 
-impl Duty {
+impl MemberRunner {
     pub(super) async fn run_errands(
         &self,
         exchange: &Exchange,
         inbox: &Inbox,
-        mut errands: mpsc::UnboundedReceiver<Errand>,
+        mut errands: mpsc::UnboundedReceiver<RoundRequest>,
     ) -> Result<()> {
         let mut next = errands.recv().await;
         while let Some(errand) = next {
@@ -82,11 +82,16 @@ impl Duty {
         Ok(())
     }
 
-    async fn run_errand(&self, exchange: &Exchange, inbox: &Inbox, errand: &Errand) -> Result<()> {
+    async fn run_errand(
+        &self,
+        exchange: &Exchange,
+        inbox: &Inbox,
+        errand: &RoundRequest,
+    ) -> Result<()> {
         let member = self.member.id;
         fs::create_dir_all(&errand.models.folder)?;
         match &errand.order {
-            Order::Share { frozen } => {
+            WorkerCommand::Share { frozen } => {
                 exchange.post(&self.words(errand, false), None).await?;
                 inbox.shared.subscribe().wait_for(|&shared| shared).await?;
                 let began = now();
@@ -94,12 +99,12 @@ impl Duty {
                 self.span(Phase::Receive, None, began, now());
                 self.services.input(Input::Shared(member, outcome));
             }
-            &Order::Train { round, ref patch, .. } => {
+            &WorkerCommand::Train { round, ref patch, .. } => {
                 self.hand_over(exchange, errand, patch, Some(round)).await?;
                 let result = self.await_result(exchange, inbox, errand, round).await?;
                 self.services.input(Input::Trained { member, round, result });
             }
-            Order::Finish { patch, .. } => {
+            WorkerCommand::Finish { patch, .. } => {
                 inbox.final_model.send_replace(Some(FinalModel {
                     round: errand.committed,
                     weights: errand.models.after(errand.committed).weights,
@@ -116,7 +121,7 @@ impl Duty {
     async fn hand_over(
         &self,
         exchange: &Exchange,
-        errand: &Errand,
+        errand: &RoundRequest,
         patch: &[String],
         round: Option<u32>,
     ) -> Result<()> {
@@ -124,7 +129,7 @@ impl Duty {
         if let Some(frozen) = errand.models.frozen().filter(|_| !patch.is_empty()) {
             let (names, path) = (patch.to_vec(), errand.models.of(self.member.id, "patch"));
             let select = move || {
-                schedhost_rounds::select(&Checkpoint::open(&frozen)?, &names, &path).map(|()| path)
+                schedhost_rounds::select(&WeightsFile::open(&frozen)?, &names, &path).map(|()| path)
             };
             let path = spawn_blocking(select).await??;
             exchange.put(&path, "patch.safetensors").await?;
@@ -138,7 +143,7 @@ impl Duty {
     async fn send_model(
         &self,
         exchange: &Exchange,
-        errand: &Errand,
+        errand: &RoundRequest,
         by_update: bool,
     ) -> Result<()> {
         let model = errand.models.after(errand.committed);
@@ -146,11 +151,11 @@ impl Duty {
             true => (model.update.as_path(), "update.safetensors"),
             false => (model.weights.as_path(), "weights.safetensors"),
         };
-        let parcel = Parcel { path, name, is_awaited: errand.is_counted };
+        let parcel = Attachment { path, name, is_awaited: errand.is_counted };
         Ok(exchange.post(&self.words(errand, by_update), Some(parcel)).await?)
     }
 
-    fn words(&self, errand: &Errand, by_update: bool) -> String {
+    fn words(&self, errand: &RoundRequest, by_update: bool) -> String {
         errand.words(self.job.spec.local_sgd.unwrap_or_default(), by_update).to_string()
     }
 
@@ -159,7 +164,7 @@ impl Duty {
         &self,
         exchange: &Exchange,
         inbox: &Inbox,
-        errand: &Errand,
+        errand: &RoundRequest,
     ) -> Result<Infallible> {
         if errand.can_update() {
             let round = errand.committed;
@@ -180,7 +185,7 @@ impl Duty {
         &self,
         exchange: &Exchange,
         inbox: &Inbox,
-        errand: &Errand,
+        errand: &RoundRequest,
         round: u32,
     ) -> Result<Result<Work, String>> {
         let (ordered, mut answers) = (now(), inbox.trained.subscribe());
@@ -201,7 +206,7 @@ impl Duty {
         self.span(Phase::Train, Some(round), start, trained.heard);
 
         let (began, base) =
-            (now(), Checkpoint::open(&errand.models.after(errand.committed).weights)?);
+            (now(), WeightsFile::open(&errand.models.after(errand.committed).weights)?);
         // A frozen tensor comes with the result once it has changed.
         let frozen = errand.models.frozen_names();
         let frozen_bytes = errand.models.frozen_bytes().min(self.job.spec.limits.download_bytes);
@@ -232,7 +237,7 @@ impl Duty {
             self.fetch_weights(
                 || exchange.get(name, &path, limit),
                 &path,
-                Checkpoint::check_numbers,
+                WeightsFile::check_numbers,
             )
             .await?;
             // The record that names them is flushed next, and must not outlive them.
@@ -247,11 +252,11 @@ impl Duty {
         &self,
         fetch: impl Fn() -> F,
         path: &Path,
-        check: impl FnOnce(&Checkpoint) -> Result<(), schedhost_rounds::Error> + Send + 'static,
+        check: impl FnOnce(&WeightsFile) -> Result<(), schedhost_rounds::Error> + Send + 'static,
     ) -> Result<(), String> {
         let (fetched, path) = (self.with_room(fetch).await, path.to_owned());
         fetched.map_err(|error| self.masked(&error.to_string()))?;
-        let checked = spawn_blocking(move || check(&Checkpoint::open(&path)?)).await;
+        let checked = spawn_blocking(move || check(&WeightsFile::open(&path)?)).await;
         checked.map_err(|error| error.to_string())?.map_err(|error| self.masked(&error.problem()))
     }
 }

@@ -81,7 +81,7 @@ impl StateFolder {
             let plugins = backup.join("plugins");
             for blob in plugin_blobs.filter(|blob| !plugins.join(blob).exists()) {
                 create_private(&plugins)?;
-                fs::write(plugins.join(blob), self.open_vault()?.get(blob)?)?;
+                fs::write(plugins.join(blob), self.open_blob_store()?.get(blob)?)?;
             }
             Ok(())
         };
@@ -110,17 +110,17 @@ impl StateFolder {
         };
         await_unlocked(&folder.join("lock"));
         let Some(mut backup) = Backup::read(&folder.join(RECORDS)) else { return Ok(()) };
-        let vault = self.open_vault()?;
+        let blob_store = self.open_blob_store()?;
         let restore_files = || -> Result<()> {
             copy_files(&folder.join("rentals"), &self.rentals())?;
             for plugin in fs::read_dir(folder.join("plugins")).into_iter().flatten() {
-                vault.put(&fs::read(plugin?.path())?)?;
+                blob_store.put(&fs::read(plugin?.path())?)?;
             }
             Ok(())
         };
         restore_files().with_context(|| format!("cannot restore from {}", folder.display()))?;
         backup.jobs.values_mut().for_each(prevent_new_attempts);
-        let jobs = backup.jobs.values().filter(|job| !job.is_settled()).count();
+        let jobs = backup.jobs.values().filter(|job| !job.is_finalized()).count();
         let rentals = backup.rented();
         backup.last_job_id = backup.last_job_id.max(self.last_job_id(store)?);
         store.restore(&backup)?;

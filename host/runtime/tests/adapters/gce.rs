@@ -59,7 +59,7 @@ fn google_takes_an_order_for_every_shape() {
     let site = site_with(json!({ "boot_delay": 3600 }), settings);
     let first = site.purchase("us-west1-b/n1-standard-8+v100/spot", "a");
     let mut query = Query::default();
-    query.wish.spot = true;
+    query.requirements.spot = true;
     let offers = site.offers(&query).unwrap();
     assert_eq!(BTreeSet::from_iter(offers.iter().map(|it| it.id.split('/').nth(1))).len(), 34);
     for (index, offer) in offers.into_iter().enumerate() {

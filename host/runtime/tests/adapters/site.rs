@@ -15,8 +15,8 @@ use schedhost_core::{
     PluginRef, Purchase, Query, Route, Timestamp,
 };
 use schedhost_fleet::Variables;
-use schedhost_runtime::{Adapter, Plugins, Tenant};
-use schedhost_snapshot::Vault;
+use schedhost_runtime::{Adapter, Plugins, RenterIdentity};
+use schedhost_snapshot::BlobStore;
 use schedhost_test_support::{cloud::FakeCloud, sshd, wait};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -27,7 +27,7 @@ pub const HOUR: Duration = Duration::from_secs(3600);
 /// Shared, so that each adapter is compiled once.
 pub static PLUGINS: LazyLock<Plugins> = LazyLock::new(|| {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("adapters-vault");
-    Plugins::new(Vault::open(&folder).unwrap()).unwrap()
+    Plugins::new(BlobStore::open(&folder).unwrap()).unwrap()
 });
 
 /// When it is dropped, the fake must have seen no violation.
@@ -74,7 +74,7 @@ impl Site {
     /// An order for the offer of this id, for an hour.
     pub fn purchase(&self, id: &str, label: &str) -> Purchase {
         let mut query = Query::default();
-        query.wish.spot = true;
+        query.requirements.spot = true;
         let offer = self.offers(&query).unwrap().into_iter().find(|offer| offer.id == id).unwrap();
         let (label, expiry) = (format!("schedhost-{label}"), Some(from_now(HOUR)));
         Purchase { price: offer.price, offer, label, image: None, expiry, unattended: HOUR }
@@ -196,8 +196,11 @@ pub fn open(
     public_key: String,
     environment: Variables,
 ) -> anyhow::Result<Adapter> {
-    let tenant =
-        Tenant { project: "schedhost-test".into(), scratch: spec.folder.clone(), public_key };
+    let tenant = RenterIdentity {
+        project: "schedhost-test".into(),
+        scratch: spec.folder.clone(),
+        public_key,
+    };
     Adapter::open(&PLUGINS, spec, tenant, Arc::new(environment))
 }
 

@@ -118,13 +118,13 @@ fn a_large_market_costs_one_short_search_which_finds_the_few_offers_under_the_ca
     let offers: Value = (1..=2000).map(offer).collect();
     let site = site(json!({ "offers": offers, "search_sample": 32 }));
     let mut query = any_gpu();
-    query.wish.spot = true;
+    query.requirements.spot = true;
     assert_eq!(site.offers(&query).unwrap().len(), 32);
     assert_eq!((site.requests("search"), &site.fake.ledger()["search_rows"]), (1, &json!(16)));
 
     assert_eq!(site.offers(&Query { machines: 20, ..any_gpu() }).unwrap().len(), 24);
 
-    (query.wish.spot, query.wish.max_price) = (false, Some(0.13));
+    (query.requirements.spot, query.requirements.max_price) = (false, Some(0.13));
     assert_eq!(Vec::from_iter(site.offers(&query).unwrap().iter().map(|it| &*it.id)), ["1", "2"]);
 }
 

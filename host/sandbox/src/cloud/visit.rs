@@ -7,7 +7,7 @@ use std::{
 
 use schedhost_core::{
     Fault,
-    access::{Output, Outside, Pairs, Request, Response},
+    access::{CloudIo, Output, Pairs, Request, Response},
 };
 use wasmtime::{
     Store, UpdateDeadline,
@@ -22,8 +22,8 @@ use crate::{
 const MAX_REQUESTS: usize = 500;
 
 /// One call's dealings with the outside.
-pub struct Visit {
-    outside: Arc<dyn Outside>,
+pub struct CallState {
+    cloud_io: Arc<dyn CloudIo>,
     began: Instant,
     /// The limit on the adapter's own computing.
     own_time: Duration,
@@ -36,12 +36,12 @@ pub struct Visit {
 
 #[derive(Debug, thiserror::Error)]
 #[error("the limit of {0:?} has passed")]
-pub struct Overdue(pub Duration);
+pub struct TimedOut(pub Duration);
 
-impl Visit {
-    pub fn new(outside: Arc<dyn Outside>, own_time: Duration, wall_time: Duration) -> Self {
+impl CallState {
+    pub fn new(cloud_io: Arc<dyn CloudIo>, own_time: Duration, wall_time: Duration) -> Self {
         let (began, waited) = (Instant::now(), Duration::ZERO);
-        Self { outside, began, own_time, wall_time, waited, requests: 0, has_sent: false }
+        Self { cloud_io, began, own_time, wall_time, waited, requests: 0, has_sent: false }
     }
 
     pub fn link(linker: &mut Linker<Context>) -> wasmtime::Result<()> {
@@ -59,17 +59,17 @@ impl Visit {
         });
     }
 
-    fn time_left(&self) -> Result<Duration, Overdue> {
+    fn time_left(&self) -> Result<Duration, TimedOut> {
         let elapsed = self.began.elapsed();
         if elapsed.saturating_sub(self.waited) > self.own_time {
-            return Err(Overdue(self.own_time));
+            return Err(TimedOut(self.own_time));
         }
-        self.wall_time.checked_sub(elapsed).ok_or(Overdue(self.wall_time))
+        self.wall_time.checked_sub(elapsed).ok_or(TimedOut(self.wall_time))
     }
 
     fn wait_for<T>(
         &mut self,
-        errand: impl FnOnce(&dyn Outside, Duration) -> Result<T, Fault>,
+        errand: impl FnOnce(&dyn CloudIo, Duration) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
         self.requests += 1;
         let refusal = if self.has_sent { Fault::Unknown } else { Fault::Busy };
@@ -80,14 +80,14 @@ impl Visit {
         }
         let patience = self.time_left().map_err(|overdue| refusal(overdue.to_string()))?;
         let began = Instant::now();
-        let result = errand(&*self.outside, patience);
+        let result = errand(&*self.cloud_io, patience);
         self.waited += began.elapsed();
         result
     }
 
     fn act<T>(
         &mut self,
-        errand: impl FnOnce(&dyn Outside, Duration) -> Result<T, Fault>,
+        errand: impl FnOnce(&dyn CloudIo, Duration) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
         let result = self.wait_for(errand);
         self.has_sent |= matches!(result, Ok(_) | Err(Fault::Unknown(_)));
@@ -96,7 +96,7 @@ impl Visit {
 }
 
 impl Context {
-    fn visit(&mut self) -> Result<&mut Visit, Fault> {
+    fn visit(&mut self) -> Result<&mut CallState, Fault> {
         let why = "an adapter may not use http or exec in configure or get-terms";
         self.visit.as_mut().ok_or_else(|| Fault::Invalid(why.to_owned()))
     }
@@ -107,19 +107,19 @@ impl http::Host for Context {
         let http::Request { method, url, headers, body } = request;
         let request = Request { method, url, headers, body };
         let Response { status, headers, body } =
-            self.visit()?.act(|outside, patience| outside.send(request, patience))?;
+            self.visit()?.act(|cloud_io, patience| cloud_io.send(request, patience))?;
         Ok(http::Response { status, headers, body })
     }
 
     fn account(&mut self) -> Result<Pairs, faults::Fault> {
-        Ok(self.visit()?.wait_for(|outside, _| outside.account())?)
+        Ok(self.visit()?.wait_for(|cloud_io, _| cloud_io.account())?)
     }
 }
 
 impl exec::Host for Context {
     fn run(&mut self, command: String, values: Pairs) -> Result<exec::Output, faults::Fault> {
         let Output { code, stdout, stderr } =
-            self.visit()?.act(|outside, patience| outside.run(&command, values, patience))?;
+            self.visit()?.act(|cloud_io, patience| cloud_io.run(&command, values, patience))?;
         Ok(exec::Output { code, stdout, stderr })
     }
 }

@@ -3,18 +3,20 @@
 use std::sync::Arc;
 
 use schedhost_core::{
-    Allowance, Demand, Funds, JobId, JobView, Lot, MachineView, Move, Offer, Progress, Rental,
-    RentalId, RentalStage, RentalView, Tidings, Timestamp, WHOLE,
+    AcquisitionChange, AcquisitionDecision, Allowance, CloudOffer, Demand, JobId, JobView,
+    MachineView, Offer, Progress, RemainingBudget, Rental, RentalId, RentalStage, RentalView,
+    Timestamp, WHOLE,
 };
-use schedhost_sandbox::Buyer;
+use schedhost_sandbox::AcquisitionPlugin;
 use serde_json::json;
 
 use crate::{BUILTINS, spec, table};
 
 const PLENTY: Allowance = Allowance { per_hour: f64::INFINITY, machines: u32::MAX };
-const FUNDS: Funds = Funds { dollars: f64::INFINITY, now: PLENTY, at_best: PLENTY };
+const FUNDS: RemainingBudget =
+    RemainingBudget { dollars: f64::INFINITY, now: PLENTY, at_best: PLENTY };
 
-fn job(id: u64) -> Tidings {
+fn job(id: u64) -> AcquisitionChange {
     let mut spec = spec(1);
     (spec.roles[0].needs.gpus, spec.roles[0].needs.gpu_model) = (1, Some("rtx_4090".into()));
     let job = JobView {
@@ -26,25 +28,31 @@ fn job(id: u64) -> Tidings {
         placed: Vec::new(),
         vacant: vec![0],
     };
-    Tidings::Job(Demand { job, markets: vec![0], machines: Vec::new() })
+    AcquisitionChange::Job(Demand { job, markets: vec![0], machines: Vec::new() })
 }
 
-fn idle_rental(stage: RentalStage) -> Tidings {
+fn idle_rental(stage: RentalStage) -> AcquisitionChange {
     let gpu_model = "NVIDIA GeForce RTX 4090".into();
     let offer = Offer { cpus: WHOLE, gpus: 1, gpu_model, ..Offer::default() };
     let room = MachineView { capacity: offer.capacity(), ..MachineView::default() };
-    let lot = Lot { cloud: "cloud".into(), offer };
-    let rental = Rental { id: RentalId(7), lot, stage, ..Rental::default() };
-    Tidings::Rental(Box::new(RentalView { rental, markets: vec![0], room }))
+    let cloud_offer = CloudOffer { cloud: "cloud".into(), offer };
+    let rental = Rental { id: RentalId(7), cloud_offer, stage, ..Rental::default() };
+    AcquisitionChange::Rental(Box::new(RentalView { rental, markets: vec![0], room }))
 }
 
 #[test]
 fn a_waiting_job_is_matched_with_the_model_of_a_rental_unless_that_is_leaving() {
-    let assignment = Move::Assign { rental: RentalId(7), job: JobId(1), slots: vec![0] };
+    let assignment =
+        AcquisitionDecision::Assign { rental: RentalId(7), job: JobId(1), slots: vec![0] };
     for (stage, is_used) in [(RentalStage::Starting, true), (RentalStage::Draining, false)] {
-        let mut buyer = Buyer::start(&BUILTINS["cheapest"], &table(json!({}))).unwrap();
+        let mut buyer = AcquisitionPlugin::start(&BUILTINS["cheapest"], &table(json!({}))).unwrap();
         let queue: Vec<_> = (1..=5000).map(job).collect();
-        assert!(buyer.decide(Timestamp(0), FUNDS, &queue).unwrap().contains(&Move::Search(0)));
+        assert!(
+            buyer
+                .decide(Timestamp(0), FUNDS, &queue)
+                .unwrap()
+                .contains(&AcquisitionDecision::Search(0))
+        );
         let moves = buyer.decide(Timestamp(1), FUNDS, &[idle_rental(stage)]).unwrap();
         assert_eq!(moves.contains(&assignment), is_used);
         // The long queue has been explained, and costs nothing more.

@@ -8,9 +8,9 @@ use std::{
 
 use schedhost_core::{
     CloudCall, CloudReply, Fault, Query,
-    access::{Output, Outside, Pairs, Request, Response},
+    access::{CloudIo, Output, Pairs, Request, Response},
 };
-use schedhost_sandbox::{Breakdown, Cloud, Limits, Particulars, Plugin, Problem, Sandbox};
+use schedhost_sandbox::{Breakdown, CallParams, Cloud, Limits, Plugin, Problem, Sandbox};
 use serde_json::json;
 
 use crate::table;
@@ -25,7 +25,7 @@ static NOSY: LazyLock<Plugin> = LazyLock::new(|| {
 /// A provider that takes this long over each request.
 struct Slow(Duration);
 
-impl Outside for Slow {
+impl CloudIo for Slow {
     fn send(&self, _: Request, patience: Duration) -> Result<Response, Fault> {
         thread::sleep(self.0.min(patience));
         Ok(Response::default())
@@ -47,7 +47,7 @@ fn nosy() -> Cloud {
 }
 
 fn ask(cloud: Cloud, delay: Duration, call: &CloudCall) -> Answer {
-    cloud.call(Arc::new(Slow(delay)), call, &Particulars::default())
+    cloud.call(Arc::new(Slow(delay)), call, &CallParams::default())
 }
 
 fn poll(steps: &str) -> CloudCall {

@@ -6,7 +6,7 @@ use schedhost_core::{
     Action, Capacity, Device, Input, JobId, JobSpec, LocalSgd, MachineRules, MemberId, Scheduler,
     Signal, Submission, Timestamp, WHOLE,
 };
-use schedhost_sandbox::Policy;
+use schedhost_sandbox::PlacementPlugin;
 use serde_json::Map;
 
 use crate::{BUILTINS, spec};
@@ -16,7 +16,7 @@ const LOST_AFTER: Duration = Duration::from_secs(60);
 #[derive(Default)]
 pub struct Fleet {
     pub scheduler: Scheduler,
-    policy: Option<Policy>,
+    policy: Option<PlacementPlugin>,
 }
 
 impl Fleet {
@@ -28,7 +28,7 @@ impl Fleet {
         };
         let devices = (0..).zip(gpus).map(device).collect();
         let rules = MachineRules { lost_after: LOST_AFTER, reserved: name == "reserved" };
-        self.scheduler.enrol(name, rules);
+        self.scheduler.register_machine(name, rules);
         let capacity = Capacity { cpus: cpus * WHOLE, memory_mib: 1000, devices, gpu_fault: None };
         self.scheduler.handle(Input::MachineUp(name.into(), capacity));
         self
@@ -41,7 +41,7 @@ impl Fleet {
 
     /// The members that the policy places now, each as `JOB MACHINE[DEVICES]`.
     fn place(&mut self) -> Vec<String> {
-        let start = || Policy::start(&BUILTINS["fifo"], &Map::new()).unwrap();
+        let start = || PlacementPlugin::start(&BUILTINS["fifo"], &Map::new()).unwrap();
         let policy = self.policy.get_or_insert_with(start);
         while let Some(changes) = self.scheduler.take_changes() {
             for decision in policy.decide(Timestamp(0), &changes).unwrap() {

@@ -2,7 +2,10 @@
 
 use std::{process::Command, sync::Arc};
 
-use schedhost_core::{Allocation, JobId, JobSpec, LocalSgd, MemberId, Placement, Plan, Seat, Site};
+use schedhost_core::{
+    Allocation, JobId, JobSpec, LocalSgd, MemberAllocation, MemberId, Placement, Plan,
+    WorkspaceInfo,
+};
 use schedhost_sandbox::{Error, Launcher};
 use serde_json::{Value, json};
 
@@ -10,16 +13,16 @@ use crate::{BUILTINS, spec, table};
 
 /// Slot N is on a machine of its own, at 10.0.0.N, with `gpus[N]` devices.
 fn allocation(spec: JobSpec, gpus: &[u32]) -> Allocation {
-    let seat = |(slot, &gpus): (u32, &u32)| Seat {
+    let seat = |(slot, &gpus): (u32, &u32)| MemberAllocation {
         member: MemberId { job: JobId(1), index: slot as usize },
         placement: Placement { slot, machine: format!("m{slot}"), devices: (0..gpus).collect() },
-        site: Site {
+        workspace_info: WorkspaceInfo {
             folder: "/job".into(),
             enter: vec!["echo".into(), format!("member {slot}:")],
             address: Some(format!("10.0.0.{slot}")),
             interface: Some(format!("eth{slot}")),
             ports: vec![4000 + slot as u16],
-            ..Site::default()
+            ..WorkspaceInfo::default()
         },
         machine_cpus: 8000,
         sharers: 1,
@@ -150,7 +153,7 @@ fn torchrun_is_called_to_suit_the_command() {
 fn mpi_sends_each_rank_into_the_member_that_owns_it() {
     let spec = JobSpec { secrets: vec!["TOKEN".into()], ..running(&["./t", "it's $x"], 3) };
     let mut allocation = allocation(spec, &[2, 1, 1]);
-    allocation.seats[2].site.address = Some("10.0.0.0".into());
+    allocation.seats[2].workspace_info.address = Some("10.0.0.0".into());
     for (program, variable, options) in [
         ("mpirun", "OMPI_COMM_WORLD_RANK", " --map-by slot --bind-to none -x TOKEN"),
         ("horovodrun", "HOROVOD_RANK", ""),
@@ -173,7 +176,7 @@ fn mpi_sends_each_rank_into_the_member_that_owns_it() {
 fn a_gang_launcher_says_why_it_cannot_launch() {
     let gang = allocation(spec(2), &[2, 2]);
     let mut unreachable = gang.clone();
-    unreachable.seats[0].site.address = None;
+    unreachable.seats[0].workspace_info.address = None;
     for name in ["torch-env", "torchrun", "mpi"] {
         let ranks = launch("torch-env", json!({}), &gang).unwrap();
         for (answer, remedy) in [

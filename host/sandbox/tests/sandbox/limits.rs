@@ -2,8 +2,8 @@
 
 use std::sync::LazyLock;
 
-use schedhost_core::{Decision, JobSpec, Refusal, Timestamp};
-use schedhost_sandbox::{Error, Limits, Plugin, Policy, Problem, builtin};
+use schedhost_core::{Decision, JobSpec, PlacementError, Timestamp};
+use schedhost_sandbox::{Error, Limits, PlacementPlugin, Plugin, Problem, builtin};
 use serde_json::{Map, json};
 
 use crate::{LIMITS, fifo::Fleet, fixture, sandbox, spec, table};
@@ -14,7 +14,7 @@ static UNRULY: LazyLock<Plugin> = LazyLock::new(|| fixture("unruly").unwrap());
 fn indulge(vice: &str) -> (Fleet, Result<Vec<Decision>, Error>) {
     let mut fleet = Fleet::default().with("lab", 1, &[]);
     fleet.submit([spec(1)]);
-    let mut policy = Policy::start(&UNRULY, &table(json!({ "vice": vice }))).unwrap();
+    let mut policy = PlacementPlugin::start(&UNRULY, &table(json!({ "vice": vice }))).unwrap();
     let answer = policy.decide(Timestamp(0), &fleet.scheduler.take_changes().unwrap());
     (fleet, answer)
 }
@@ -42,7 +42,7 @@ fn a_panic_keeps_its_message() {
 fn an_invented_machine_is_refused() {
     let (mut fleet, answer) = indulge("invent_machine");
     let refusal = fleet.scheduler.decide(answer.unwrap().remove(0)).unwrap_err();
-    assert!(matches!(refusal, Refusal::DoesNotFit { machine, .. } if machine == "atlantis"));
+    assert!(matches!(refusal, PlacementError::DoesNotFit { machine, .. } if machine == "atlantis"));
 }
 
 #[test]
@@ -64,6 +64,6 @@ fn a_builtin_has_the_same_limits() {
     let mut fleet = Fleet::default().with("lab", 1, &[]);
     fleet.submit([JobSpec { name: "a".repeat(2 << 20), ..spec(1) }]);
     let changes = fleet.scheduler.take_changes().unwrap();
-    let answer = Policy::start(&fifo, &Map::new()).unwrap().decide(Timestamp(0), &changes);
+    let answer = PlacementPlugin::start(&fifo, &Map::new()).unwrap().decide(Timestamp(0), &changes);
     assert!(matches!(answer.unwrap_err().problem, Problem::OutOfMemory(_)));
 }

@@ -3,7 +3,7 @@
 use std::{fs, path::Path};
 
 use schedhost_sandbox::{
-    Kind, Launcher, MAX_PLUGIN_BYTES, Policy, Problem, Sandbox, WIT_VERSION, builtin,
+    Kind, Launcher, MAX_PLUGIN_BYTES, PlacementPlugin, Problem, Sandbox, WIT_VERSION, builtin,
 };
 use serde_json::{Map, json};
 
@@ -46,7 +46,7 @@ fn every_builtin_describes_itself() {
 #[test]
 fn every_builtin_starts_as_its_own_kind_and_not_as_the_other() {
     for (name, plugin) in BUILTINS.iter() {
-        let as_policy = Policy::start(plugin, &Map::new()).map(drop);
+        let as_policy = PlacementPlugin::start(plugin, &Map::new()).map(drop);
         let as_launcher = Launcher::check(plugin, &Map::new());
         let (right, wrong) = match plugin.kind() {
             Kind::Placement => (as_policy, as_launcher),

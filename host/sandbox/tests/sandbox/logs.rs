@@ -3,7 +3,7 @@
 use std::{fs, sync::Arc};
 
 use schedhost_core::Timestamp;
-use schedhost_sandbox::{Plugin, Policy};
+use schedhost_sandbox::{PlacementPlugin, Plugin};
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
@@ -18,7 +18,10 @@ fn overhear(plugin: &Plugin, settings: Value) -> Vec<String> {
     let format = tracing_subscriber::fmt().without_time().with_ansi(false).with_target(false);
     let subscriber = format.with_writer(Arc::new(file.reopen().unwrap())).finish();
     tracing::subscriber::with_default(subscriber, || {
-        Policy::start(plugin, &table(settings)).unwrap().decide(Timestamp(0), &changes).unwrap();
+        PlacementPlugin::start(plugin, &table(settings))
+            .unwrap()
+            .decide(Timestamp(0), &changes)
+            .unwrap();
     });
     fs::read_to_string(file).unwrap().lines().map(|line| line.trim().to_owned()).collect()
 }

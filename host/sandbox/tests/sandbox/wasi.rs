@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use schedhost_core::{Decision, Timestamp};
-use schedhost_sandbox::{Plugin, Policy};
+use schedhost_sandbox::{PlacementPlugin, Plugin};
 use serde_json::json;
 
 use crate::{fixture, table};
@@ -12,7 +12,7 @@ static SNOOP: LazyLock<Plugin> = LazyLock::new(|| fixture("snoop").unwrap());
 
 /// What the plugin found, or how it ended.
 fn send_on(errand: &str) -> String {
-    let mut policy = Policy::start(&SNOOP, &table(json!({ "errand": errand }))).unwrap();
+    let mut policy = PlacementPlugin::start(&SNOOP, &table(json!({ "errand": errand }))).unwrap();
     match policy.decide(Timestamp(0), &[]).as_deref() {
         Ok([Decision::Explain(_, findings)]) => findings.clone(),
         Ok(other) => panic!("{other:?}"),

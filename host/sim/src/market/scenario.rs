@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use schedhost_core::{Checkpoint, JobSpec, Needs, Role, Timestamp, WHOLE, Wish, brief};
+use schedhost_core::{
+    Checkpoint, JobSpec, Needs, RentalRequirements, Role, Timestamp, WHOLE, brief,
+};
 use serde_json::{Map, json};
 
 use super::cloud::CLOUD;
@@ -92,7 +94,11 @@ impl Scenario<'_> {
             name: "main".into(),
             slots: self.instances,
             needs: Needs { cpus: WHOLE, gpus: 1, gpu_share: WHOLE, ..Needs::default() },
-            wish: Wish { clouds: vec![CLOUD.into()], spot: true, ..Wish::default() },
+            requirements: RentalRequirements {
+                clouds: vec![CLOUD.into()],
+                spot: true,
+                ..RentalRequirements::default()
+            },
             ..Role::default()
         };
         let terms = json!({

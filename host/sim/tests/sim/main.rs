@@ -16,7 +16,7 @@ use std::{
 };
 
 use schedhost_core::Timestamp;
-use schedhost_sandbox::{Limits, Plugin, Policy, Sandbox, builtin};
+use schedhost_sandbox::{Limits, PlacementPlugin, Plugin, Sandbox, builtin};
 use schedhost_sim::Arrival;
 use serde_json::Value;
 
@@ -36,8 +36,8 @@ fn plugin(name: &str) -> Plugin {
     COMPILED.lock().unwrap().entry(name.into()).or_insert_with(compile).clone()
 }
 
-fn policy(name: &str, settings: Value) -> Policy {
-    Policy::start(&plugin(name), settings.as_object().unwrap()).unwrap()
+fn policy(name: &str, settings: Value) -> PlacementPlugin {
+    PlacementPlugin::start(&plugin(name), settings.as_object().unwrap()).unwrap()
 }
 
 /// Times are in milliseconds, and the estimate is true.

@@ -4,7 +4,7 @@ use std::{
     path::Path,
 };
 
-use schedhost_snapshot::{Error, Room, merge};
+use schedhost_snapshot::{DiskGuard, Error, merge};
 use schedhost_test_support::require;
 use tar::{
     EntryType::{self, Char, Directory, Fifo, GNULongName, Link, Regular, Symlink},
@@ -14,7 +14,7 @@ use tar::{
 use crate::{Bench, assert_tree, at, run, set_mtime, tree, write};
 
 pub fn unpack(tar: &[u8], into: &Path) -> Result<Vec<String>, Error> {
-    schedhost_snapshot::unpack(tar, into, &[], &mut Room::at(into))
+    schedhost_snapshot::unpack(tar, into, &[], &mut DiskGuard::at(into))
 }
 
 /// An archive with any names at all. The text is a link's target, or else the contents.
@@ -123,7 +123,7 @@ fn a_link_to_a_path_below_the_origin_becomes_relative() {
         (Symlink, "a/above", "/home/me/job/../c"),
     ]);
     let into = &bench.project;
-    let warnings = schedhost_snapshot::unpack(&bytes[..], into, &origins, &mut Room::at(into));
+    let warnings = schedhost_snapshot::unpack(&bytes[..], into, &origins, &mut DiskGuard::at(into));
     assert_eq!(warnings.unwrap().len(), 2);
     assert_tree(
         into,
@@ -175,7 +175,7 @@ fn a_file_is_refused_by_the_size_that_it_declares() {
     let bench = Bench::new();
     let bytes = archive(&[(Regular, "a", "123"), (Regular, "b", "456")]);
     let within = |into: &Path, limit| {
-        schedhost_snapshot::unpack(&bytes[..], into, &[], &mut Room::at(into).within(limit))
+        schedhost_snapshot::unpack(&bytes[..], into, &[], &mut DiskGuard::at(into).within(limit))
     };
     within(&bench.beside("enough"), 6).unwrap();
     let message = within(&bench.project, 5).unwrap_err().to_string();

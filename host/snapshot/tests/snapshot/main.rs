@@ -1,11 +1,11 @@
 #![allow(clippy::unwrap_used)]
 
+mod blob_store;
 mod fuzz;
 mod homecoming;
 mod listing;
 mod rules;
 mod sending;
-mod vault;
 
 use std::{
     collections::BTreeMap,
@@ -16,7 +16,7 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use schedhost_snapshot::{Rules, Snapshot, Vault};
+use schedhost_snapshot::{BlobStore, Rules, Snapshot};
 use tempfile::TempDir;
 use walkdir::WalkDir;
 
@@ -24,7 +24,7 @@ use walkdir::WalkDir;
 struct Bench {
     scratch: TempDir,
     project: PathBuf,
-    vault: Vault,
+    blob_store: BlobStore,
 }
 
 impl Bench {
@@ -32,7 +32,11 @@ impl Bench {
         let scratch = tempfile::tempdir().unwrap();
         let project = scratch.path().join("project");
         fs::create_dir(&project).unwrap();
-        Self { vault: Vault::open(&scratch.path().join("vault")).unwrap(), scratch, project }
+        Self {
+            blob_store: BlobStore::open(&scratch.path().join("vault")).unwrap(),
+            scratch,
+            project,
+        }
     }
 
     fn beside(&self, name: &str) -> PathBuf {
@@ -52,7 +56,7 @@ impl Bench {
     }
 
     fn capture(&self) -> Snapshot {
-        self.vault.capture(&self.project, &Rules::default()).unwrap().0
+        self.blob_store.capture(&self.project, &Rules::default()).unwrap().0
     }
 }
 

@@ -141,7 +141,8 @@ fn a_huge_project_is_refused_before_anything_is_copied() {
         bench.write(file, "");
         File::create(bench.project.join(file)).unwrap().set_len(gibibytes << 30).unwrap();
     }
-    let message = bench.vault.capture(&bench.project, &Rules::default()).unwrap_err().to_string();
+    let message =
+        bench.blob_store.capture(&bench.project, &Rules::default()).unwrap_err().to_string();
     let largest = r#""data" (at least 15.0 GiB), "ckpt" (at least 6.0 GiB);"#;
     for part in ["20.0 GiB", largest, ".schedhostignore", "`data`"] {
         assert!(message.contains(part), "{message}");

@@ -22,7 +22,10 @@ fn apply(bench: &Bench, delta: &Delta, tar: &[&str], machine: &Path) {
     for folder in &delta.prune {
         let _ = fs::remove_dir(machine.join(folder));
     }
-    bench.vault.write_tar(delta, fs::File::create(bench.beside("delta.tar")).unwrap()).unwrap();
+    bench
+        .blob_store
+        .write_tar(delta, fs::File::create(bench.beside("delta.tar")).unwrap())
+        .unwrap();
     run(machine, &[tar, &["-xf", "../delta.tar"]].concat());
 }
 
@@ -44,7 +47,7 @@ fn odd_names_survive(tar: &[&str]) {
     bench.link("--help/up", "../a b");
     fs::create_dir_all(bench.project.join("empty/inside")).unwrap();
 
-    let snapshot = bench.vault.load(bench.capture().id()).unwrap();
+    let snapshot = bench.blob_store.load(bench.capture().id()).unwrap();
     apply(&bench, &snapshot.delta(None), tar, &bench.beside("machine"));
     assert!(tree(&bench.beside("machine")) == tree(&bench.project));
 }
@@ -126,7 +129,7 @@ fn headers_are_plain_and_every_edit_advances_the_mtime() {
         bench.chmod("a.py", mode);
         set_mtime(&bench.project.join("a.py"), at(1_000_000));
         let mut bytes = Vec::new();
-        bench.vault.write_tar(&bench.capture().delta(None), &mut bytes).unwrap();
+        bench.blob_store.write_tar(&bench.capture().delta(None), &mut bytes).unwrap();
         let header = tar::Header::from_byte_slice(&bytes[..512]);
         assert_eq!((header.uid().unwrap(), header.gid().unwrap()), (0, 0));
         (header.mode().unwrap(), header.mtime().unwrap())
@@ -150,7 +153,7 @@ fn links_stay_links_and_only_outside_ones_warn() {
     let _socket = UnixListener::bind(bench.project.join("socket")).unwrap();
     run(&bench.project, &["mkfifo", "tube"]);
 
-    let (snapshot, warnings) = bench.vault.capture(&bench.project, &Rules::default()).unwrap();
+    let (snapshot, warnings) = bench.blob_store.capture(&bench.project, &Rules::default()).unwrap();
     assert_eq!(warnings.len(), 3, "{warnings:?}");
     for (warning, name) in warnings.iter().zip(["\"outside\"", "\"socket\"", "\"tube\""]) {
         assert!(warning.contains(name), "{warning}");

@@ -9,13 +9,13 @@ use super::{Record, Timestamp, member::MemberId};
 record! {
     struct Event for domain::Event {
         at: Timestamp,
-        what: Happening,
+        what: EventKind,
     }
 }
 
 record! {
     #[serde(rename_all = "snake_case")]
-    enum Happening for domain::Happening {
+    enum EventKind for domain::EventKind {
         Note(level: Level, text: String),
         Span(span: Span),
     }

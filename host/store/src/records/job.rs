@@ -53,7 +53,7 @@ impl Record<domain::Job> for Job {
                 sweep: Record::from_value(&job.sweep),
                 submitted: job.submitted.0,
                 queued: job.queued.0,
-                vetted: job.vetted,
+                vetted: job.is_admitted,
                 retries_used: job.retries_used,
                 attempts: Record::from_value(&job.attempts),
                 rentals: Record::from_value(&job.rentals),
@@ -75,7 +75,7 @@ impl Record<domain::Job> for Job {
             sweep: summary.sweep.into_value(),
             submitted: summary.submitted.into_value(),
             queued: summary.queued.into_value(),
-            vetted: summary.vetted,
+            is_admitted: summary.vetted,
             retries_used: summary.retries_used,
             attempts: summary.attempts.into_value(),
             rentals: summary.rentals.into_value(),
@@ -107,21 +107,21 @@ record! {
         preempted: bool,
         saved: Option<Timestamp>,
         closed: Option<Timestamp>,
-        strikes: BTreeMap<u32, u32>,
+        strikes as consecutive_failures: BTreeMap<u32, u32>,
         dropped: BTreeSet<usize>,
-        doubts: Vec<Doubt>,
+        doubts as unconfirmed_exits: Vec<UnconfirmedExit>,
         #[serde(default)]
         saves_on_trial: BTreeMap<usize, String>,
         #[serde(default)]
         second_chances: BTreeSet<String>,
         #[serde(default)]
         rejected_saves: BTreeSet<String>,
-        outside: Option<Box<OutsideJob>>,
+        outside as external: Option<Box<ExternalJob>>,
     }
 }
 
 record! {
-    struct Doubt for domain::Doubt {
+    struct UnconfirmedExit for domain::UnconfirmedExit {
         member: usize,
         ending: Ending,
         is_kill: bool,
@@ -189,12 +189,12 @@ record! {
 }
 
 record! {
-    struct OutsideJob for domain::OutsideJob {
+    struct ExternalJob for domain::ExternalJob {
         name: String,
         commands: Commands,
         is_accepted: bool,
         id: Option<String>,
-        phase: OutsidePhase,
+        phase: ExternalPhase,
         detail: String,
         silence: Option<String>,
     }
@@ -218,7 +218,7 @@ record! {
 
 record! {
     #[serde(rename_all = "snake_case")]
-    enum OutsidePhase for domain::OutsidePhase {
+    enum ExternalPhase for domain::ExternalPhase {
         Waiting,
         Running,
         Succeeded,

@@ -12,7 +12,7 @@ record! {
         attempt: usize,
         placement: Placement,
         stage: Stage,
-        site: Option<Site>,
+        site as workspace_info: Option<WorkspaceInfo>,
         processes: Vec<Process>,
         launched: Option<Timestamp>,
         joined: bool,
@@ -48,7 +48,7 @@ record! {
 }
 
 record! {
-    struct Site for domain::Site {
+    struct WorkspaceInfo for domain::WorkspaceInfo {
         folder: String,
         enter: Vec<String>,
         address: Option<String>,
@@ -94,6 +94,6 @@ record! {
     struct Exit for domain::Exit {
         code: Option<i32>,
         at: Timestamp,
-        last_words: Option<String>,
+        last_words as error_line: Option<String>,
     }
 }

@@ -9,7 +9,7 @@ use super::{Record, Timestamp};
 record! {
     struct Rental for domain::Rental {
         id: u64,
-        lot: Lot,
+        lot as cloud_offer: CloudOffer,
         label: String,
         image: Option<String>,
         price: f64,
@@ -18,8 +18,8 @@ record! {
         #[serde(default)]
         term: Option<Duration>,
         lease: Option<Lease>,
-        stays: Vec<Stay>,
-        times: Milestones,
+        stays as assignments: Vec<SlotAssignment>,
+        times: RentalTimes,
         pauses: Vec<Pause>,
         #[serde(default)]
         image_cost: f64,
@@ -28,9 +28,9 @@ record! {
         expected_traffic: ExpectedTraffic,
         latency: Option<Duration>,
         bandwidth: Option<f64>,
-        doubted_until: Option<Timestamp>,
+        doubted_until as unanswered_until: Option<Timestamp>,
         may_have_run: bool,
-        spared_until: Option<Timestamp>,
+        spared_until as kept_for_results_until: Option<Timestamp>,
         end: Option<End>,
     }
 }
@@ -49,7 +49,7 @@ record! {
 }
 
 record! {
-    struct Lot for domain::Lot {
+    struct CloudOffer for domain::CloudOffer {
         cloud: String,
         offer: Offer,
     }
@@ -167,7 +167,7 @@ record! {
 }
 
 record! {
-    struct Stay for domain::Stay {
+    struct SlotAssignment for domain::SlotAssignment {
         job: u64,
         slot: u32,
         from: Timestamp,
@@ -176,7 +176,7 @@ record! {
 }
 
 record! {
-    struct Milestones for domain::Milestones {
+    struct RentalTimes for domain::RentalTimes {
         ordered: Timestamp,
         accepted: Option<Timestamp>,
         booted: Option<Timestamp>,

@@ -82,7 +82,7 @@ record! {
         needs: Needs,
         #[serde(default)]
         threads: Option<u32>,
-        wish: Wish,
+        wish as requirements: RentalRequirements,
         on_loss: OnLoss,
         follows_checkpoint: bool,
         linger: Duration,
@@ -119,7 +119,7 @@ record! {
 }
 
 record! {
-    struct Wish for domain::Wish {
+    struct RentalRequirements for domain::RentalRequirements {
         clouds: Vec<String>,
         spot: bool,
         max_price: Option<f64>,

@@ -110,8 +110,8 @@ impl Model {
 
     fn check_everything(&self, store: &Store) {
         assert!(all_jobs(store).unwrap().iter().eq(self.jobs.values()));
-        let unsettled = self.jobs.values().filter(|job| !job.is_settled());
-        assert!(store.unsettled_jobs().unwrap().iter().eq(unsettled));
+        let unsettled = self.jobs.values().filter(|job| !job.is_finalized());
+        assert!(store.unfinalized_jobs().unwrap().iter().eq(unsettled));
         assert_eq!(store.last_job_id().unwrap(), self.jobs.keys().last().unwrap().0);
         for (&id, expected) in &self.events {
             let events = store.events(id).unwrap().into_iter().map(|(_, event)| event);
@@ -198,7 +198,7 @@ fn closing_archives_a_long_history_and_shrinks_the_live_database() {
     store.close();
 
     assert!(size() < size_before / 4, "{} of {size_before} bytes are left", size());
-    assert!(Store::is_settled(&path));
+    assert!(Store::is_finalized(&path));
     assert!(all_jobs(&open(&path).unwrap()).unwrap() == jobs);
 }
 

@@ -82,17 +82,17 @@ fn a_closed_database_is_known_to_be_settled_only_while_that_holds_and_it_is_unto
     let mut scheduler = queue(1);
     let commit_and_close = |scheduler: &mut Scheduler| {
         let store = open(&path).unwrap();
-        assert!(!Store::is_settled(&path));
+        assert!(!Store::is_finalized(&path));
         store.commit(&scheduler.take_effects()).unwrap();
         store.close();
-        Store::is_settled(&path)
+        Store::is_finalized(&path)
     };
     assert!(!commit_and_close(&mut scheduler));
     scheduler.signal(JobId(1), Signal::Term, "enough");
     assert!(commit_and_close(&mut scheduler));
     assert!(commit_and_close(&mut scheduler));
     fs::write(path.join("db"), "damage").unwrap();
-    assert!(!Store::is_settled(&path));
+    assert!(!Store::is_finalized(&path));
 }
 
 #[test]

@@ -9,7 +9,7 @@ mod records;
 use std::path::Path;
 
 use schedhost_core::{
-    Effects, Event, Happening, Job, JobId, JobSpec, Level, MachineRules, Role, Scheduler,
+    Effects, Event, EventKind, Job, JobId, JobSpec, Level, MachineRules, Role, Scheduler,
     Submission, Timestamp,
 };
 use schedhost_store::{Error, Filter, Store};
@@ -27,7 +27,8 @@ fn open(path: &Path) -> Result<Store, Error> {
 /// Returns a scheduler with `count` queued jobs.
 fn queue(count: usize) -> Scheduler {
     let mut scheduler = Scheduler::default();
-    scheduler.enrol("lab", MachineRules { lost_after: Default::default(), reserved: false });
+    scheduler
+        .register_machine("lab", MachineRules { lost_after: Default::default(), reserved: false });
     let roles = vec![Role { slots: 1, ..Role::default() }];
     let specs = vec![JobSpec { name: "näme".into(), roles, ..JobSpec::default() }; count];
     scheduler.submit(vec![Submission { specs, max_parallel: None, after: vec![] }], |_| None);
@@ -35,7 +36,7 @@ fn queue(count: usize) -> Scheduler {
 }
 
 fn note(job: u64, text: impl ToString) -> (JobId, Event) {
-    (JobId(job), Event { at: Timestamp(0), what: Happening::Note(Level::Info, text.to_string()) })
+    (JobId(job), Event { at: Timestamp(0), what: EventKind::Note(Level::Info, text.to_string()) })
 }
 
 fn commit_jobs(store: &Store, jobs: Vec<Job>) {

@@ -111,8 +111,8 @@ fn every_value_of_the_released_database_is_kept() {
     assert_keeps_values(&machines, &[store.setting(settings::MACHINES).unwrap()]);
     assert_keeps_values(&installation, &[store.setting(settings::INSTALLATION).unwrap()]);
 
-    let unsettled = all_jobs(&store).unwrap().into_iter().filter(|job| !job.is_settled());
-    assert_eq!(store.unsettled_jobs().unwrap(), unsettled.collect_vec());
+    let unsettled = all_jobs(&store).unwrap().into_iter().filter(|job| !job.is_finalized());
+    assert_eq!(store.unfinalized_jobs().unwrap(), unsettled.collect_vec());
     assert!(ids().any(|id| !store.rental_ids_of(id).unwrap().is_empty()));
     let next = store.commit(&Effects { events: vec![note(1, "new")], ..Effects::default() });
     assert!(next.unwrap().first() > numbers.iter().max());

@@ -2,7 +2,9 @@
 
 use std::{collections::BTreeMap, fs, sync::Arc};
 
-use schedhost_core::{Effects, JobId, Rental, RentalId, Round, Signal, Stay, Timestamp};
+use schedhost_core::{
+    Effects, JobId, Rental, RentalId, Round, Scheduler, Signal, SlotAssignment, Timestamp,
+};
 use schedhost_store::settings::{INSTALLATION, LOCATIONS};
 use tempfile::tempdir;
 
@@ -44,7 +46,7 @@ fn a_job_is_unsettled_until_it_ends_and_again_once_resumed() {
     let mut scheduler = queue(3);
     let unsettled = |scheduler: &mut Scheduler| {
         store.commit(&scheduler.take_effects()).unwrap();
-        store.unsettled_jobs().unwrap().iter().map(|job| job.id.0).collect::<Vec<_>>()
+        store.unfinalized_jobs().unwrap().iter().map(|job| job.id.0).collect::<Vec<_>>()
     };
     assert_eq!(unsettled(&mut scheduler), [1, 2, 3]);
     scheduler.signal(JobId(3), Signal::Term, "enough");
@@ -102,8 +104,13 @@ fn a_job_finds_every_rental_that_it_was_assigned_to() {
     let folder = tempdir().unwrap();
     let store = open(&folder.path().join("db")).unwrap();
     let rental = |id, jobs: &[u64]| {
-        let stay = |&job| Stay { job: JobId(job), slot: 0, from: Timestamp(0), until: None };
-        Rental { id: RentalId(id), stays: jobs.iter().map(stay).collect(), ..Rental::default() }
+        let assignment =
+            |&job| SlotAssignment { job: JobId(job), slot: 0, from: Timestamp(0), until: None };
+        Rental {
+            id: RentalId(id),
+            assignments: jobs.iter().map(assignment).collect(),
+            ..Rental::default()
+        }
     };
     for rentals in [vec![rental(1, &[1]), rental(2, &[2])], vec![rental(1, &[1, 2, 1])]] {
         store.commit(&Effects { rentals, ..Effects::default() }).unwrap();

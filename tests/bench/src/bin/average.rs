@@ -6,7 +6,7 @@ use std::{fs::File, os::unix::fs::FileExt, path::Path, time::Duration};
 use anyhow::{Result, ensure};
 use safetensors::{Dtype, SafeTensors, tensor::TensorView};
 use schedhost_bench::time;
-use schedhost_rounds::{Checkpoint, Contribution};
+use schedhost_rounds::{Contribution, WeightsFile};
 
 const WEIGHTS: [f32; 8] = [1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0];
 const ELEMENTS: usize = 25_000_000;
@@ -21,7 +21,7 @@ fn main() -> Result<()> {
         let values = Vec::from_iter((0..ELEMENTS).map(|index| (index % 1000) as f32 + weight));
         let tensor = TensorView::new(Dtype::F32, vec![ELEMENTS], bytemuck::cast_slice(&values))?;
         safetensors::serialize_to_file([("w", tensor)], None, &path)?;
-        inputs.push(Contribution { checkpoint: Checkpoint::open(&path)?, weight: weight.into() });
+        inputs.push(Contribution { checkpoint: WeightsFile::open(&path)?, weight: weight.into() });
         files.push(File::open(path)?);
     }
 

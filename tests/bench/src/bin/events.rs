@@ -12,9 +12,9 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use schedhost_core::{
     Action, Capacity, Device, Exit, Input, JobId, JobSpec, MachineRules, MemberId, Needs, Plan,
-    PlannedProcess, Role, Scheduler, Signal, Site, State, Submission, Timestamp, WHOLE,
+    PlannedProcess, Role, Scheduler, Signal, State, Submission, Timestamp, WHOLE, WorkspaceInfo,
 };
-use schedhost_sandbox::{Limits, Policy, Sandbox};
+use schedhost_sandbox::{Limits, PlacementPlugin, Sandbox};
 
 const GPUS: u32 = 8;
 /// Enough for every machine to have had a turn.
@@ -22,7 +22,7 @@ const TURNS: usize = 10_000;
 
 struct Host {
     scheduler: Scheduler,
-    policy: Policy,
+    policy: PlacementPlugin,
     now: Timestamp,
     actions: VecDeque<Action>,
     running: VecDeque<MemberId>,
@@ -39,7 +39,7 @@ fn main() -> Result<()> {
     let mut host = Host::new(policy)?;
     for name in &names {
         let rules = MachineRules { lost_after: Duration::from_secs(600), reserved: false };
-        host.scheduler.enrol(name, rules);
+        host.scheduler.register_machine(name, rules);
         host.tell("set-up", Input::MachineUp(name.clone(), capacity()))?;
     }
     for _ in 0..queued + machines * GPUS as usize {
@@ -73,7 +73,7 @@ impl Host {
         let plugin = sandbox.load(policy, &fs::read(policy)?)?;
         Ok(Self {
             scheduler: Scheduler::default(),
-            policy: Policy::start(&plugin, &serde_json::Map::new())?,
+            policy: PlacementPlugin::start(&plugin, &serde_json::Map::new())?,
             now: Timestamp::default(),
             actions: VecDeque::new(),
             running: VecDeque::new(),
@@ -96,7 +96,7 @@ impl Host {
 
     fn end_oldest(&mut self) -> Result<()> {
         let member = self.running.pop_front().context("nothing runs")?;
-        let exit = Exit { code: Some(0), at: self.now, last_words: None };
+        let exit = Exit { code: Some(0), at: self.now, error_line: None };
         self.tell("a process exits", Input::Exited { member, process: 0, exit })?;
         self.carry_out()
     }
@@ -110,7 +110,10 @@ impl Host {
         while let Some(action) = self.actions.pop_front() {
             match action {
                 Action::Prepare(member) => {
-                    self.tell("a member is prepared", Input::Prepared(member, Site::default()))?;
+                    self.tell(
+                        "a member is prepared",
+                        Input::Prepared(member, WorkspaceInfo::default()),
+                    )?;
                 }
                 Action::Plan(allocation) => {
                     let members = allocation.seats.iter().map(|seat| seat.member).collect();

@@ -13,13 +13,13 @@ use std::{
 };
 
 use anyhow::Result;
-use schedhost_core::{CloudRules, LABEL_PREFIX, Needs, Query, WHOLE, Wish, brief};
-use schedhost_runtime::{Adapter, Owner, Tenant, environment_here, now};
+use schedhost_core::{CloudRules, LABEL_PREFIX, Needs, Query, RentalRequirements, WHOLE, brief};
+use schedhost_runtime::{Adapter, LabelPrefix, RenterIdentity, environment_here, now};
 use schedhost_sim::conformance::{
     Subject,
     clouds::{Live, TestRental},
 };
-use schedhost_snapshot::Vault;
+use schedhost_snapshot::BlobStore;
 
 use self::{
     findings::{Findings, Step},
@@ -44,7 +44,7 @@ struct Context<'a> {
     prefix: String,
     /// A temporary folder, for the login key and the files that are transferred.
     scratch: &'a Path,
-    vault: Vault,
+    blob_store: BlobStore,
     interruption: Interruption,
 }
 
@@ -66,21 +66,24 @@ pub async fn rent(folder: &Folder, cloud: &str, args: &Doctor) -> Result<ExitCod
 
     // `down --all` knows the label by its owner, and no scheduler takes it for one of its own.
     let tag = format!("{:08x}", fastrand::u32(..));
-    let name = format!("{LABEL_PREFIX}{}-doctor-{tag}", Owner::current()?);
+    let name = format!("{LABEL_PREFIX}{}-doctor-{tag}", LabelPrefix::current()?);
     let context = Context {
         cloud,
         rules: spec.rules,
         prefix: format!("{name}-"),
         scratch: scratch.path(),
-        vault: project.state.vault()?,
+        blob_store: project.state.blob_store()?,
         interruption: Interruption::default(),
     };
     let public_key = schedhost_ssh::ensure_key(&context.key_file())?;
-    let tenant =
-        Tenant { project: name, scratch: scratch.path().into(), public_key: public_key.clone() };
+    let tenant = RenterIdentity {
+        project: name,
+        scratch: scratch.path().into(),
+        public_key: public_key.clone(),
+    };
     let adapter = Adapter::open(&lookup.plugins, spec, tenant, Arc::new(environment_here()))?;
     let live = Live {
-        outside: adapter.outside(),
+        cloud_io: adapter.cloud_io(),
         stranger: None,
         tag,
         now: now(),
@@ -97,7 +100,7 @@ pub async fn rent(folder: &Folder, cloud: &str, args: &Doctor) -> Result<ExitCod
         cases: 0,
     };
     let needs = Needs { cpus: WHOLE, gpus: 1, gpu_share: WHOLE, ..Needs::default() };
-    let query = Query::new(&needs, &Wish::default(), &spec.rules);
+    let query = Query::new(&needs, &RentalRequirements::default(), &spec.rules);
     let mut rental = TestRental::new(&subject, live, context.prefix.clone(), query, public_key);
 
     let mut findings = Findings::new(args.format, context.interruption.flag());

@@ -4,8 +4,8 @@ use anyhow::Result;
 use itertools::Itertools;
 use schedhost_core::access::{Access, RateLimit};
 use schedhost_sandbox::{
-    Buyer, Cloud, Description, Error, Kind, Launcher, Plugin, Policy, Problem, builtin,
-    builtin_names,
+    AcquisitionPlugin, Cloud, Description, Error, Kind, Launcher, PlacementPlugin, Plugin, Problem,
+    builtin, builtin_names,
 };
 use serde_json::{Map, Value, json};
 
@@ -70,8 +70,8 @@ pub fn list(format: Format) -> Result<()> {
 /// Also checks the settings. An adapter has no way out while it is asked.
 fn access(plugin: &Plugin, settings: &Map<String, Value>) -> Result<Access, Error> {
     match plugin.kind() {
-        Kind::Placement => drop(Policy::start(plugin, settings)?),
-        Kind::Acquisition => drop(Buyer::start(plugin, settings)?),
+        Kind::Placement => drop(PlacementPlugin::start(plugin, settings)?),
+        Kind::Acquisition => drop(AcquisitionPlugin::start(plugin, settings)?),
         Kind::Launcher => Launcher::check(plugin, settings)?,
         Kind::Cloud => return Ok(Cloud::start(plugin, settings)?.terms()?.access),
     }

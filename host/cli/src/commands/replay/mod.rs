@@ -14,7 +14,7 @@ use itertools::Itertools;
 use results::Results;
 use schedhost_compat::tgs::Class;
 use schedhost_core::{JobId, PlannedProcess, Signal, State, Submission, Timestamp};
-use schedhost_runtime::{Tenure, now, protocol::JobStatus};
+use schedhost_runtime::{DaemonMode, now, protocol::JobStatus};
 use serde_json::Map;
 
 use super::{attend::exit_status, dry_run};
@@ -67,7 +67,7 @@ pub async fn replay(args: &Replay, project: Option<&Path>) -> Result<ExitCode> {
     let report_file = args.report.as_deref().map(claim).transpose()?;
     let unwritable = || format!("cannot write the rows for {}", results.path().display());
 
-    let hosting = Hosting::Here(Tenure::Command);
+    let hosting = Hosting::Here(DaemonMode::Command);
     let mut session = Session::open(&project.state, hosting, project.memory()).await?;
     let played = async {
         session.configure(&configuration).await?;

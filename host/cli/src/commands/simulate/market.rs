@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow};
 use itertools::Itertools;
 use schedhost_compat::availability;
 use schedhost_core::{brief, dollars};
-use schedhost_sandbox::{Buyer, Plugin, Policy};
+use schedhost_sandbox::{AcquisitionPlugin, PlacementPlugin, Plugin};
 use schedhost_sim::market::{self, Bill, Scenario};
 use serde_json::{Map, Value, json};
 
@@ -25,8 +25,9 @@ const COLUMNS: [&str; 8] =
 pub fn compare(args: &Simulate, file: &Path, plugins: &[Plugin], placement: &Plugin) -> Result<()> {
     let Simulate { contenders, market, .. } = args;
     let buyers = contenders.0.iter().zip(plugins);
-    let buyers: Vec<_> =
-        buyers.map(|(contender, code)| Buyer::start(code, &contender.settings)).try_collect()?;
+    let buyers: Vec<_> = buyers
+        .map(|(contender, code)| AcquisitionPlugin::start(code, &contender.settings))
+        .try_collect()?;
 
     let trace = availability::read(file)?;
     let scenario = Scenario {
@@ -51,9 +52,10 @@ pub fn compare(args: &Simulate, file: &Path, plugins: &[Plugin], placement: &Plu
     }
 
     let run = |(contender, buyer)| -> Result<(&PluginFlag, Bill)> {
-        let bill = market::run(&scenario, Policy::start(placement, &Map::new())?, buyer).map_err(
-            |(at, error)| anyhow!("{} into the window, plugin {contender} {error}", brief(at)),
-        )?;
+        let bill = market::run(&scenario, PlacementPlugin::start(placement, &Map::new())?, buyer)
+            .map_err(|(at, error)| {
+            anyhow!("{} into the window, plugin {contender} {error}", brief(at))
+        })?;
         Ok((contender, bill))
     };
     let results: Vec<_> = contenders.0.iter().zip(buyers).map(run).try_collect()?;

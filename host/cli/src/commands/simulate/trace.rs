@@ -10,7 +10,7 @@ use schedhost_compat::{
 };
 use schedhost_core::{Timestamp, brief, one_line};
 use schedhost_report::{Comparison, Contestant};
-use schedhost_sandbox::{Plugin, Policy};
+use schedhost_sandbox::{PlacementPlugin, Plugin};
 use schedhost_sim::{Arrival, Cluster, Delays, Figures, Outcome};
 use serde_json::{Value, json};
 
@@ -50,8 +50,9 @@ pub fn compare(args: &Simulate, plugins: &[Plugin]) -> Result<()> {
     let claim = |path| OutputFile::new(path, Kind::Report, &[("the trace", file)], args.force);
     let report_file = args.report.as_deref().map(claim).transpose()?;
     let policies = contenders.0.iter().zip(plugins);
-    let policies: Vec<_> =
-        policies.map(|(contender, code)| Policy::start(code, &contender.settings)).try_collect()?;
+    let policies: Vec<_> = policies
+        .map(|(contender, code)| PlacementPlugin::start(code, &contender.settings))
+        .try_collect()?;
 
     let entries = read(file, trace)?;
     let (jobs, skipped): (Vec<_>, Vec<_>) =

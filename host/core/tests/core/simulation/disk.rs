@@ -36,7 +36,7 @@ impl Disk {
     }
 
     pub fn recover(&mut self) -> Recovered {
-        let unsettled = || self.jobs.values().filter(|job| !job.is_settled());
+        let unsettled = || self.jobs.values().filter(|job| !job.is_finalized());
         let recovered = match &mut self.sled {
             Some(sled) => {
                 // Closing the store would flush it, which a killed host does not.
@@ -44,7 +44,7 @@ impl Disk {
                 let (store, _) = sled;
                 Recovered {
                     last_job: store.last_job_id().unwrap(),
-                    unsettled: store.unsettled_jobs().unwrap(),
+                    unsettled: store.unfinalized_jobs().unwrap(),
                     rentals: store.rentals().unwrap(),
                 }
             }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use schedhost_core::{
     ASSUMED_MODEL_BYTES, Action, Allocation, Exit, Frozen, Input, Job, Member, MemberId, Metrics,
-    Order, Plan, PlannedProcess, Signal, Site, Timestamp, Traffic, Work,
+    Plan, PlannedProcess, Signal, Timestamp, Traffic, Work, WorkerCommand, WorkspaceInfo,
 };
 
 use super::{
@@ -24,7 +24,7 @@ enum Task {
     Prepare,
     Plan(Allocation),
     Start,
-    Watch(Option<Order>),
+    Watch(Option<WorkerCommand>),
     Stop(Signal),
     Collect,
 }
@@ -37,7 +37,7 @@ impl World {
             Action::Plan(plan) => self.assign(plan.seats[0].member, Task::Plan(plan), 1),
             Action::Start(id) => self.assign(id, Task::Start, 1),
             Action::Stop(id, signal) => self.assign(id, Task::Stop(signal), 1),
-            Action::Order(id, order) => {
+            Action::WorkerCommand(id, order) => {
                 if let Some(Duty { task: Task::Watch(_), .. }) = self.host.duties.get(&id) {
                     self.assign(id, Task::Watch(Some(order)), 30);
                 }
@@ -97,7 +97,7 @@ impl World {
             self.transfer(address, spec.setup_traffic());
         }
         let input = match self.outcome() {
-            Ok(()) => Input::Prepared(member, Site::default()),
+            Ok(()) => Input::Prepared(member, WorkspaceInfo::default()),
             Err(reason) => Input::Faulted { member, reason, exit_code: Some(1) },
         };
         self.tell(input);
@@ -150,22 +150,27 @@ impl World {
         self.watch(id, process, None)
     }
 
-    fn watch(&mut self, member: MemberId, process: usize, order: Option<Order>) -> Option<Task> {
+    fn watch(
+        &mut self,
+        member: MemberId,
+        process: usize,
+        order: Option<WorkerCommand>,
+    ) -> Option<Task> {
         if let Some(end) = self.processes[process].ended(self.now) {
             self.tell_of_end(member, end);
             return None;
         }
         match order {
-            Some(Order::Share { .. }) => {
+            Some(WorkerCommand::Share { .. }) => {
                 let outcome = self.outcome();
                 self.tell(Input::Shared(member, outcome));
             }
-            Some(Order::Train { round, .. }) => {
+            Some(WorkerCommand::Train { round, .. }) => {
                 let (address, bytes) = (self.processes[process].address.clone(), self.round_size());
                 self.transfer(&address, Traffic { inbound: bytes, outbound: bytes });
                 self.tell_of_round(member, round);
             }
-            Some(Order::Finish { .. }) => {
+            Some(WorkerCommand::Finish { .. }) => {
                 let at = self.now + Duration::from_secs(1) + self.within(5);
                 self.processes[process].end_by(End { at, code: Some(0), is_own: true });
                 self.await_end(member, process);
@@ -197,7 +202,7 @@ impl World {
             self.tell_of_end(id, end);
         }
         let (job, member) = self.record_of(id);
-        let fetches = job.spec.has_outputs() && !member.lost && member.site.is_some();
+        let fetches = job.spec.has_outputs() && !member.lost && member.workspace_info.is_some();
         let machine = member.placement.machine.clone();
         let outcome = if fetches { self.outcome() } else { Ok(()) };
         if let Some(process) = process {
@@ -234,7 +239,7 @@ impl World {
         let metrics = Metrics::from([("token".into(), token as f64)]);
         self.tell(Input::Reported { member, rank, metrics });
         let at = if code.is_some() { at } else { self.now };
-        let exit = Exit { code, at, last_words: Some(format!("#{token}#")) };
+        let exit = Exit { code, at, error_line: Some(format!("#{token}#")) };
         self.tell(Input::Exited { member, process: 0, exit });
     }
 

@@ -179,7 +179,7 @@ impl World {
             let job = self.disk.jobs.get(id).filter(|job| job.spec.name == receipt.name);
             hold!(Invariant::NoJobLost, job.is_some(), "job {id} is not on record");
             let job = job.unwrap();
-            let is_held = job.is_settled() || self.host.scheduler.job(*id).is_some();
+            let is_held = job.is_finalized() || self.host.scheduler.job(*id).is_some();
             hold!(Invariant::NoJobLost, is_held, "the scheduler has forgotten job {id}");
             let stays_cancelled = receipt.cancelled.is_none_or(|count| count == job.attempts.len());
             hold!(
@@ -370,7 +370,7 @@ impl World {
 
     /// Once the faults have stopped, and the host has nothing left to do.
     pub fn check_outcome(&mut self) {
-        let is_over = self.disk.jobs.values().all(Job::is_settled)
+        let is_over = self.disk.jobs.values().all(Job::is_finalized)
             && self.disk.rentals.values().all(|rental| rental.stage == RentalStage::Ended)
             && self.processes.iter().all(|process| process.ended(self.now).is_some())
             && self.provider.live().next().is_none();
@@ -386,7 +386,7 @@ impl World {
     }
 
     pub fn unfinished(&self) -> String {
-        let jobs = self.disk.jobs.values().filter(|job| !job.is_settled()).map(|job| {
+        let jobs = self.disk.jobs.values().filter(|job| !job.is_finalized()).map(|job| {
             let why = self.host.scheduler.why_waiting(job.id).unwrap_or_default();
             format!("job {} ({} {why})", job.id, job.state())
         });

@@ -20,7 +20,7 @@ impl World {
         let owned = self.machines.iter().filter(|(_, machine)| machine.sale.is_none());
         for name in owned.map(|(name, _)| name.clone()).collect_vec() {
             let rules = MachineRules { lost_after: LOST_AFTER, reserved: false };
-            self.host.scheduler.enrol(&name, rules);
+            self.host.scheduler.register_machine(&name, rules);
             self.connect(name.clone(), Link { address: name, is_up: None, lease: None });
         }
     }

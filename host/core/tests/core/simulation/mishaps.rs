@@ -1,7 +1,7 @@
 //! What befalls the host, the network and the machines from outside.
 
 use itertools::Itertools;
-use schedhost_core::{Frozen, Input, InstanceStatus, Site};
+use schedhost_core::{Frozen, Input, InstanceStatus, WorkspaceInfo};
 
 use super::{
     machines::End,
@@ -87,7 +87,7 @@ impl World {
         let Some(&member) = self.rng.choice(&self.witness.replaced) else { return };
         let round = self.disk.jobs[&member.job].training.committed + 1;
         let end = End { at: self.now, code: Some(self.rng.i32(0..2)), is_own: true };
-        self.tell(Input::Prepared(member, Site::default()));
+        self.tell(Input::Prepared(member, WorkspaceInfo::default()));
         self.tell(Input::WorkerReady(member, Frozen::default()));
         self.tell(Input::Shared(member, Ok(())));
         self.tell_of_round(member, round);

@@ -1,7 +1,9 @@
 //! Policies that trap, answer late, or ask for what they must not have.
 
 use itertools::Itertools;
-use schedhost_core::{Decision, JobId, Move, Placement, RentalId, Scheduler, State, Timestamp};
+use schedhost_core::{
+    AcquisitionDecision, Decision, JobId, Placement, RentalId, Scheduler, State, Timestamp,
+};
 
 use super::{
     host::{Chore, Host},
@@ -108,9 +110,10 @@ impl World {
         let queued = queued.map(|job| (job.id, job.spec.required_slots().collect_vec()));
         for (job, slots) in queued.collect_vec() {
             for count in [slots.len(), 1].repeat(4) {
-                let wish = P::nonsense(self, job, slots.iter().copied().take(count).collect());
-                self.trace(format_args!("? instead {wish:?}"));
-                let is_overruled = P::apply(vec![wish], &mut self.host.scheduler).is_err();
+                let requirements =
+                    P::nonsense(self, job, slots.iter().copied().take(count).collect());
+                self.trace(format_args!("? instead {requirements:?}"));
+                let is_overruled = P::apply(vec![requirements], &mut self.host.scheduler).is_err();
                 self.tally.count(Sight::OverruledAnswers, is_overruled.into());
             }
         }
@@ -135,7 +138,7 @@ impl Policy for FirstFit {
     }
 
     fn start(scheduler: &mut Scheduler) -> Self {
-        scheduler.retell_everything();
+        scheduler.resync_placement();
         Self::default()
     }
 
@@ -171,42 +174,44 @@ impl Policy for FirstFit {
 }
 
 impl Policy for Spender {
-    type Answer = Move;
+    type Answer = AcquisitionDecision;
 
     fn seat(host: &mut Host) -> (&mut Seat<Self>, &mut Scheduler) {
         (&mut host.buyer, &mut host.scheduler)
     }
 
     fn start(scheduler: &mut Scheduler) -> Self {
-        scheduler.retell_buyer();
+        scheduler.resync_acquisition();
         Self::default()
     }
 
     fn ignore(scheduler: &mut Scheduler) {
-        scheduler.release_rentals("is not wanted", |rental| rental.tenants().next().is_none());
-        scheduler.take_tidings();
+        scheduler.release_rentals("is not wanted", |rental| {
+            rental.current_assignments().next().is_none()
+        });
+        scheduler.take_acquisition_changes();
     }
 
-    fn answer(&mut self, scheduler: &mut Scheduler) -> Option<Vec<Move>> {
-        scheduler.take_tidings().map(|(funds, tidings)| self.decide(funds, tidings))
+    fn answer(&mut self, scheduler: &mut Scheduler) -> Option<Vec<AcquisitionDecision>> {
+        scheduler.take_acquisition_changes().map(|(funds, tidings)| self.decide(funds, tidings))
     }
 
-    fn apply(answer: Vec<Move>, scheduler: &mut Scheduler) -> Result<(), String> {
+    fn apply(answer: Vec<AcquisitionDecision>, scheduler: &mut Scheduler) -> Result<(), String> {
         scheduler.acquire(answer).map_err(|veto| veto.to_string())
     }
 
-    fn nonsense(world: &mut World, job: JobId, slots: Vec<u32>) -> Move {
+    fn nonsense(world: &mut World, job: JobId, slots: Vec<u32>) -> AcquisitionDecision {
         let rental = RentalId(world.rng.u64(..=world.disk.rentals.len() as u64 + 1));
         match world.rng.u8(..12) {
-            0 => Move::Release(rental),
-            1..3 => Move::Assign { rental, job, slots },
-            3 if world.rng.u8(..4) == 0 => Move::GiveUp(job, "it has a whim".into()),
-            3 => Move::Search(world.rng.u32(..9)),
-            4 => Move::WakeAt(Timestamp(0)),
+            0 => AcquisitionDecision::Release(rental),
+            1..3 => AcquisitionDecision::Assign { rental, job, slots },
+            3 if world.rng.u8(..4) == 0 => AcquisitionDecision::GiveUp(job, "it has a whim".into()),
+            3 => AcquisitionDecision::Search(world.rng.u32(..9)),
+            4 => AcquisitionDecision::WakeAt(Timestamp(0)),
             _ => {
                 let bid = world.pick(&[-1.0, PRICE, PRICE * 3.0, f64::NAN, f64::INFINITY]);
                 let offer = world.pick(&["0", "0", "1", "2", "3", "9"]).into();
-                Move::Rent { cloud: CLOUD.into(), offer, job, slots, bid: Some(bid) }
+                AcquisitionDecision::Rent { cloud: CLOUD.into(), offer, job, slots, bid: Some(bid) }
             }
         }
     }

@@ -31,7 +31,7 @@ impl World {
         let sale = &self.provider.sales[index];
         let is_stray = sale.is_stray;
         // A machine that cannot stop must be destroyed, or it would bill without end.
-        let cannot_stop = rental.lot.offer.enforcer == Enforcer::Nobody
+        let cannot_stop = rental.cloud_offer.offer.enforcer == Enforcer::Nobody
             && rental.lease.is_some_and(|lease| lease.expiry <= self.now);
         // The user was told what it takes to download them, for as long as the disk was paid for.
         let was_not_paid_for =

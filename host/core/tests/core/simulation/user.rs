@@ -126,7 +126,7 @@ impl World {
     /// Lifts the caps on machines, if a job that runs waits for one more than they allow.
     pub fn relent(&mut self) {
         let scheduler = &self.host.scheduler;
-        let is_short = |job: &Job| job.is_going() && scheduler.why_waiting(job.id).is_some();
+        let is_short = |job: &Job| job.is_in_progress() && scheduler.why_waiting(job.id).is_some();
         if scheduler.jobs().any(is_short) {
             self.user.budget = Budget { total: self.user.budget.total, ..Budget::default() };
             let budget = self.user.budget;
@@ -161,7 +161,7 @@ impl World {
             let spot = self.rng.u8(..4) > 0;
             spec.rents_all = spec.needs_peers || self.rng.u8(..3) > 0;
             for role in &mut spec.roles {
-                (role.wish.clouds, role.wish.spot) = (vec![CLOUD.into()], spot);
+                (role.requirements.clouds, role.requirements.spot) = (vec![CLOUD.into()], spot);
             }
         }
         spec.snapshot = self.rng.u64(..).to_string();

@@ -1,11 +1,11 @@
 //! Workers that stop training before the job's last round.
 
 use schedhost_core::{Input, Level};
-use schedhost_rounds::Checkpoint;
+use schedhost_rounds::WeightsFile;
 use tokio::task::spawn_blocking;
 
 use super::{
-    Duty, Inbox,
+    Inbox, MemberRunner,
     reader::{Exiting, Summary},
 };
 
@@ -21,7 +21,7 @@ pub(in crate::member) struct FinalModel {
     pub is_own_result: bool,
 }
 
-impl Duty {
+impl MemberRunner {
     /// Tells the core that the worker gives no result after `work`, or after its last one.
     pub(super) fn leave(&self, work: Option<Summary>, inbox: &Inbox) {
         let answered = inbox.trained.borrow().as_ref().map_or(0, |trained| trained.round);
@@ -51,7 +51,7 @@ impl Duty {
         if metrics.is_empty() || (is_own_result && last_round == Some(round)) {
             return;
         }
-        let checksum = spawn_blocking(move || Checkpoint::open(&weights)?.checksum()).await;
+        let checksum = spawn_blocking(move || WeightsFile::open(&weights)?.checksum()).await;
         if !checksum.is_ok_and(|checksum| checksum.is_ok_and(|it| Some(it) == crc32)) {
             self.mark_as_unsaved(&metrics, inbox);
         }

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use schedhost_core::{
     Budget, Checkpoint, CloudCall, CloudReply, CloudRequest, CloudRules, Enforcer, Fault, Input,
-    Job, JobId, JobSpec, LABEL_PREFIX, Needs, Offer, PluginRef, Query, Role, State, Timestamp,
-    WHOLE, Wish,
+    Job, JobId, JobSpec, LABEL_PREFIX, Needs, Offer, PluginRef, Query, RentalRequirements, Role,
+    State, Timestamp, WHOLE,
 };
-use schedhost_sandbox::{Buyer, Plugin, Policy};
+use schedhost_sandbox::{AcquisitionPlugin, PlacementPlugin, Plugin};
 use schedhost_sim::{Delays, Provider, World};
 use serde_json::Map;
 
@@ -27,7 +27,7 @@ pub struct Sweep<'a> {
     /// The time and query of each search that the cloud answered with offers.
     pub searches: Vec<(Timestamp, Query)>,
     pub refusals: usize,
-    buyer: Buyer,
+    buyer: AcquisitionPlugin,
     /// Every offer that has been found. An order for any of them succeeds.
     pub found: Vec<Offer>,
 }
@@ -47,7 +47,7 @@ pub fn offers(query: &Query) -> Result<Vec<Offer>, Fault> {
         ..Offer::default()
     };
     let forms = (0..ROWS_PER_SEARCH).flat_map(|unit| [(unit, false), (unit, true)]);
-    Ok(forms.filter(|(_, spot)| query.wish.spot || !spot).map(offer).collect())
+    Ok(forms.filter(|(_, spot)| query.requirements.spot || !spot).map(offer).collect())
 }
 
 pub fn job(work: Duration, spot: bool) -> JobSpec {
@@ -55,7 +55,11 @@ pub fn job(work: Duration, spot: bool) -> JobSpec {
         name: "main".into(),
         slots: 1,
         needs: Needs { cpus: WHOLE, gpus: 1, gpu_share: WHOLE, ..Needs::default() },
-        wish: Wish { clouds: vec![CLOUD.into()], spot, ..Wish::default() },
+        requirements: RentalRequirements {
+            clouds: vec![CLOUD.into()],
+            spot,
+            ..RentalRequirements::default()
+        },
         ..Role::default()
     };
     JobSpec {
@@ -72,7 +76,7 @@ pub fn job(work: Duration, spot: bool) -> JobSpec {
 impl Sweep<'_> {
     pub fn new(policy: &Plugin) -> Self {
         let fifo = PLUGINS.load(&PluginRef::builtin("fifo")).unwrap();
-        let fifo = Policy::start(&fifo, &Map::new()).unwrap();
+        let fifo = PlacementPlugin::start(&fifo, &Map::new()).unwrap();
         let mut world = World::new(Timestamp(0), fifo, Delays::default());
         world.scheduler.label_rentals(LABEL_PREFIX.into());
         // No lease ends, so that a job can fail only for want of offers.
@@ -85,7 +89,7 @@ impl Sweep<'_> {
             search: Box::new(offers),
             searches: Vec::new(),
             refusals: 0,
-            buyer: Buyer::start(policy, &Map::new()).unwrap(),
+            buyer: AcquisitionPlugin::start(policy, &Map::new()).unwrap(),
             found: Vec::new(),
         }
     }
@@ -156,7 +160,9 @@ impl Sweep<'_> {
                 requests.into_iter().for_each(|request| self.answer(request));
                 continue;
             }
-            let Some((funds, tidings)) = self.world.scheduler.take_tidings() else { return };
+            let Some((funds, tidings)) = self.world.scheduler.take_acquisition_changes() else {
+                return;
+            };
             let moves = self.buyer.decide(self.world.now(), funds, &tidings).unwrap();
             self.world.scheduler.acquire(moves).unwrap();
         }

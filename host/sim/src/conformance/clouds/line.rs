@@ -7,7 +7,7 @@ use std::{
 
 use schedhost_core::{
     Fault,
-    access::{Output, Outside, Pairs, Request, Response},
+    access::{CloudIo, Output, Pairs, Request, Response},
 };
 use serde_json::json;
 
@@ -33,7 +33,7 @@ pub type Spoiling = (Mishap, std::ops::Range<usize>);
 
 pub struct Line {
     /// Without it, replies come from `Log::unspent`.
-    live: Option<Arc<dyn Outside>>,
+    live: Option<Arc<dyn CloudIo>>,
     account: Pairs,
     spoiling: Option<Spoiling>,
     log: Mutex<Log>,
@@ -49,8 +49,8 @@ pub struct Log {
 }
 
 impl Line {
-    pub fn live(outside: Arc<dyn Outside>) -> Self {
-        Self { live: Some(outside), account: Vec::new(), spoiling: None, log: Mutex::default() }
+    pub fn live(cloud_io: Arc<dyn CloudIo>) -> Self {
+        Self { live: Some(cloud_io), account: Vec::new(), spoiling: None, log: Mutex::default() }
     }
 
     pub fn recorded(unspent: Vec<Exchange>, account: Pairs, spoiling: Option<Spoiling>) -> Self {
@@ -85,7 +85,7 @@ impl Line {
     }
 }
 
-impl Outside for Line {
+impl CloudIo for Line {
     fn send(&self, request: Request, patience: Duration) -> Result<Response, Fault> {
         let ask = Ask::of(&request);
         let Some(live) = &self.live else { return self.replay(ask).into_response() };

@@ -15,7 +15,7 @@ use std::{
     time::Duration,
 };
 
-use schedhost_core::{Timestamp, access::Outside};
+use schedhost_core::{Timestamp, access::CloudIo};
 use schedhost_sandbox::{Cloud, Error, Problem};
 
 pub use self::{
@@ -78,9 +78,9 @@ pub enum Provider {
 
 /// A provider, or a stand-in for one, at which machines are really made.
 pub struct Live {
-    pub outside: Arc<dyn Outside>,
+    pub cloud_io: Arc<dyn CloudIo>,
     /// The same with a key that is no good.
-    pub stranger: Option<Arc<dyn Outside>>,
+    pub stranger: Option<Arc<dyn CloudIo>>,
     /// Lower-case letters and digits that no other run has, for its labels.
     pub tag: String,
     pub now: Timestamp,

@@ -7,7 +7,7 @@ use std::{
 };
 
 use schedhost_core::{CloudCall, CloudReply, Fault, Instance, LABEL_PREFIX, Timestamp};
-use schedhost_sandbox::{Cloud, Particulars, Problem};
+use schedhost_sandbox::{CallParams, Cloud, Problem};
 
 use super::{
     Live, Provider, Recording,
@@ -60,7 +60,7 @@ impl<'a> Session<'a> {
             Provider::Live(live) => {
                 let mut fresh =
                     Recording::new(subject.settings.clone(), live.tag.clone(), live.now);
-                fresh.account = live.outside.account().unwrap_or_default();
+                fresh.account = live.cloud_io.account().unwrap_or_default();
                 (Some(live), fresh)
             }
             Provider::Recorded(recording) => (None, *recording),
@@ -125,7 +125,7 @@ impl<'a> Session<'a> {
             return Err(Halt::Interrupted);
         }
         let line = match &self.live {
-            Some(live) => Line::live(live.outside.clone()),
+            Some(live) => Line::live(live.cloud_io.clone()),
             None => self.next_recorded(step).ok_or_else(|| misfit(step, "is not in it"))?,
         };
         self.call_on(line, step, call)
@@ -238,7 +238,7 @@ impl<'a> Session<'a> {
     fn ask(&self, line: Line, call: &CloudCall) -> (Answer, Log) {
         let public_key = self.recording.rental.as_ref().map_or(PUBLIC_KEY, |it| &it.public_key);
         let mut particulars =
-            Particulars { now: self.now(), public_key: public_key.into(), ..Default::default() };
+            CallParams { now: self.now(), public_key: public_key.into(), ..Default::default() };
         if let CloudCall::Create(order) = call {
             let watchdog =
                 self.live.as_ref().map(|it| (it.watchdog)(order.expiry, order.unattended));

@@ -4,8 +4,8 @@ use std::time::Instant;
 
 use itertools::Itertools;
 use schedhost_core::{
-    CloudCall, CloudReply, Fault, Instance, InstanceStatus, Needs, Offer, Purchase, Query, WHOLE,
-    Wish,
+    CloudCall, CloudReply, Fault, Instance, InstanceStatus, Needs, Offer, Purchase, Query,
+    RentalRequirements, WHOLE,
 };
 
 use super::{
@@ -20,7 +20,11 @@ pub const MOST_ORDERS: usize = 6;
 /// Any machine, or with `gpus`, spot ones too.
 pub fn query(gpus: u32) -> Query {
     let needs = Needs { cpus: WHOLE, gpus, gpu_share: WHOLE, ..Needs::default() };
-    Query { needs, wish: Wish { spot: gpus > 0, ..Wish::default() }, ..Query::default() }
+    Query {
+        needs,
+        requirements: RentalRequirements { spot: gpus > 0, ..RentalRequirements::default() },
+        ..Query::default()
+    }
 }
 
 pub struct Tour<'a> {

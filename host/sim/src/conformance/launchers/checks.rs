@@ -1,7 +1,7 @@
 //! What a plan is held to.
 
 use itertools::Itertools;
-use schedhost_core::{Allocation, Plan, PlannedProcess, Seat};
+use schedhost_core::{Allocation, MemberAllocation, Plan, PlannedProcess};
 use serde_json::json;
 
 use super::{ARGUMENTS, COVERS, PORTS, RANKS, VARIABLES, launch::Launch, words::readings};
@@ -46,9 +46,9 @@ impl<'a> Reading<'a> {
     }
 
     /// The member's own processes, and those that enter it.
-    fn serving(&self, seat: &'a Seat) -> impl Iterator<Item = &Process<'a>> {
+    fn serving(&self, seat: &'a MemberAllocation) -> impl Iterator<Item = &Process<'a>> {
         let serves = move |process: &&Process| {
-            process.planned.slot == seat.placement.slot || process.has(&seat.site.enter)
+            process.planned.slot == seat.placement.slot || process.has(&seat.workspace_info.enter)
         };
         self.processes.iter().filter(serves)
     }
@@ -134,16 +134,16 @@ fn ports(reading: &Reading) -> Result<(), String> {
     let port = reading.agreed("MASTER_PORT")?.filter(is_free_choice);
 
     let is_one_machine = everyone().map(|seat| &seat.placement.machine).all_equal();
-    let is_there = |seat: &&Seat| match address {
+    let is_there = |seat: &&MemberAllocation| match address {
         None => true,
         Some("127.0.0.1" | "localhost" | "::1") => is_one_machine,
-        address => seat.site.address.as_deref() == address,
+        address => seat.workspace_info.address.as_deref() == address,
     };
     let mut hosts = everyone().filter(is_there).peekable();
     if let Some(address) = address.filter(|_| hosts.peek().is_none()) {
         return Err(format!("MASTER_ADDR is {address:?}, at which not all can reach a member"));
     }
-    let mut free = hosts.flat_map(|seat| &seat.site.ports).map(u16::to_string);
+    let mut free = hosts.flat_map(|seat| &seat.workspace_info.ports).map(u16::to_string);
     match port.filter(|port| !free.any(|free| free == *port)) {
         Some(port) => Err(format!("MASTER_PORT is {port}, which is none of the leader's ports")),
         None => Ok(()),

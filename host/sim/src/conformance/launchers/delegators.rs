@@ -89,14 +89,16 @@ impl<'a> Handed<'a> {
         // An engine may have no way to take either, and should still be tried on the rest.
         let has_peers = launch.has_peers_and_secrets();
         spec.secrets.retain(|_| has_peers);
-        spec.roles.iter_mut().for_each(|role| role.wish.image = Some("python:3.12-slim".into()));
+        spec.roles
+            .iter_mut()
+            .for_each(|role| role.requirements.image = Some("python:3.12-slim".into()));
         spec.delegate(String::new(), launcher.shares_files()?);
         allocation.spec = spec.into();
 
         let (nodes, handover) = (allocation.on_nodes(RUN_ID), allocation.handover(RUN_ID));
         let mut plan =
             Launcher::start(plain, &Map::new())?.revise(&nodes, RUN_ID, Plan::default())?;
-        let leader = nodes.seats[0].site.address.iter().filter(|_| has_peers);
+        let leader = nodes.seats[0].workspace_info.address.iter().filter(|_| has_peers);
         for (address, process) in leader.cycle().zip(&mut plan.processes) {
             process.env.insert(LEADER.into(), format!("tcp://{address}:1234"));
         }
@@ -153,7 +155,9 @@ impl<'a> Handed<'a> {
 
     fn placeholders(&self) -> Verdict {
         let seats = self.nodes.seats.iter().filter(|_| self.nodes.seats.len() > 1);
-        let left = seats.filter_map(|seat| seat.site.address.as_ref()).find(|it| self.mentions(it));
+        let left = seats
+            .filter_map(|seat| seat.workspace_info.address.as_ref())
+            .find(|it| self.mentions(it));
         left.map_or(Ok(()), |address| Err(format!("{address} is still in what it submits")))
     }
 

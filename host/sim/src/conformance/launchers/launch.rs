@@ -5,8 +5,8 @@ use std::iter;
 use fastrand::Rng;
 use itertools::Itertools;
 use schedhost_core::{
-    Allocation, JobId, JobSpec, LocalSgd, MemberId, Mount, Needs, Placement, Role, Seat, Site,
-    WHOLE, counted,
+    Allocation, JobId, JobSpec, LocalSgd, MemberAllocation, MemberId, Mount, Needs, Placement,
+    Role, WHOLE, WorkspaceInfo, counted,
 };
 
 use crate::conformance::{
@@ -150,7 +150,7 @@ impl Launch {
         Allocation { job: JobId(7), spec: spec.into(), attempt: 1, seats, peers }
     }
 
-    fn seat(&self, index: usize) -> Seat {
+    fn seat(&self, index: usize) -> MemberAllocation {
         let machine = self.members[index];
         let sharers =
             |members: &[usize]| members.iter().filter(|&&it| it == machine).count() as u32;
@@ -159,7 +159,7 @@ impl Launch {
         let home = format!("/home/a user/.schedhost/7-{index}");
         let first_port = 41000 + 10 * index as u16;
         let is_reachable = self.shape != Shape::Isolated;
-        let site = Site {
+        let workspace_info = WorkspaceInfo {
             folder: format!("{home}/project"),
             enter: vec!["sh".into(), format!("{home}/enter")],
             address: is_reachable.then(|| address(machine)),
@@ -169,12 +169,12 @@ impl Launch {
             mounts: vec![Mount { source: home.clone(), target: home, writable: true }],
             variables: vec!["CUDA_VISIBLE_DEVICES".into(), "SCHEDHOST_JOB".into()],
             user: "1000:1000".into(),
-            ..Site::default()
+            ..WorkspaceInfo::default()
         };
-        Seat {
+        MemberAllocation {
             member: MemberId { job: JobId(7), index },
             placement: Placement { slot: index as u32, machine: MACHINES[machine].into(), devices },
-            site,
+            workspace_info,
             machine_cpus: 16 * WHOLE,
             sharers: sharers(&self.members),
             rented_cpus: None,
@@ -204,9 +204,10 @@ impl Case for Launch {
 
     fn describe(&self) -> Vec<String> {
         let member = |index: usize| {
-            let Seat { placement: Placement { machine, .. }, site, .. } = self.seat(index);
-            let (gpus, ports) = (counted(self.gpus as usize, "GPU"), site.ports);
-            let address = site.address.unwrap_or("no address".into());
+            let MemberAllocation { placement: Placement { machine, .. }, workspace_info, .. } =
+                self.seat(index);
+            let (gpus, ports) = (counted(self.gpus as usize, "GPU"), workspace_info.ports);
+            let address = workspace_info.address.unwrap_or("no address".into());
             let command = match self.script() {
                 Some(script) => format!("its command is a string that ends in {script}"),
                 None => format!("its command ends in {:?}", self.arguments(index as u32)),

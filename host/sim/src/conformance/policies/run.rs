@@ -4,10 +4,10 @@ use std::{collections::BTreeMap, ops::Range, time::Duration};
 
 use itertools::Itertools;
 use schedhost_core::{
-    CloudRules, Decision, Ending, Input, JobId, LABEL_PREFIX, Link, MachineRules, Move, Refusal,
-    Signal, State, Timestamp, Veto,
+    AcquisitionDecision, AcquisitionError, CloudRules, Decision, Ending, Input, JobId,
+    LABEL_PREFIX, Link, MachineRules, PlacementError, Signal, State, Timestamp,
 };
-use schedhost_sandbox::{Buyer, Kind, Plugin, Policy};
+use schedhost_sandbox::{AcquisitionPlugin, Kind, PlacementPlugin, Plugin};
 use serde_json::Map;
 
 use super::{
@@ -64,12 +64,13 @@ pub fn run(subject: &Subject, placement: &Plugin, scenario: &Scenario) -> Run {
 pub fn start(
     Subject { plugin, settings, .. }: &Subject,
     placement: &Plugin,
-) -> Result<(Policy, Option<Buyer>), schedhost_sandbox::Error> {
+) -> Result<(PlacementPlugin, Option<AcquisitionPlugin>), schedhost_sandbox::Error> {
     Ok(match plugin.kind() {
-        Kind::Acquisition => {
-            (Policy::start(placement, &Map::new())?, Some(Buyer::start(plugin, settings)?))
-        }
-        _ => (Policy::start(plugin, settings)?, None),
+        Kind::Acquisition => (
+            PlacementPlugin::start(placement, &Map::new())?,
+            Some(AcquisitionPlugin::start(plugin, settings)?),
+        ),
+        _ => (PlacementPlugin::start(plugin, settings)?, None),
     })
 }
 
@@ -113,7 +114,7 @@ struct Play<'a> {
     placement: &'a Plugin,
     scenario: &'a Scenario,
     world: World,
-    buyer: Option<Buyer>,
+    buyer: Option<AcquisitionPlugin>,
     provider: Provider,
     run: Run,
 }
@@ -145,7 +146,10 @@ impl Play<'_> {
     fn furnish(&mut self) {
         let scheduler = &mut self.world.scheduler;
         for machine @ Machine { name, reserved, .. } in &self.scenario.machines {
-            scheduler.enrol(name, MachineRules { lost_after: LOST_AFTER, reserved: *reserved });
+            scheduler.register_machine(
+                name,
+                MachineRules { lost_after: LOST_AFTER, reserved: *reserved },
+            );
             scheduler.handle(Input::MachineUp(name.clone(), machine.capacity()));
         }
         if let Some(market) = &self.scenario.market {
@@ -189,7 +193,7 @@ impl Play<'_> {
         self.world.replace_policy(policy);
         self.buyer = buyer;
         if self.buyer.is_some() {
-            self.world.scheduler.retell_buyer();
+            self.world.scheduler.resync_acquisition();
         }
         let scenario = self.scenario;
         let reachable = scenario.machines.iter().filter(|it| self.is_up(&it.name)).collect_vec();
@@ -237,20 +241,22 @@ impl Play<'_> {
     /// Says whether there was anything to tell it.
     fn consult_buyer(&mut self) -> Result<bool, Breach> {
         let Some(buyer) = &mut self.buyer else { return Ok(false) };
-        let Some((funds, tidings)) = self.world.scheduler.take_tidings() else { return Ok(false) };
+        let Some((funds, tidings)) = self.world.scheduler.take_acquisition_changes() else {
+            return Ok(false);
+        };
         let moves = buyer.decide(self.world.now(), funds, &tidings);
         let moves = moves.map_err(|error| Breach::from(&error.problem))?;
         moves.iter().for_each(|step| self.note(step));
         let abandoned = moves.iter().find_map(|step| match step {
-            Move::GiveUp(id, _) if self.scenario.can_pay() => Some(*id),
+            AcquisitionDecision::GiveUp(id, _) if self.scenario.can_pay() => Some(*id),
             _ => None,
         });
         self.world.scheduler.acquire(moves).map_err(|veto| {
             let rule = match veto {
-                Veto::UnknownId(_) => KNOWN_IDS,
-                Veto::WrongSlots { .. } => VACANT_SLOTS,
-                Veto::Unsuitable { .. } => CAPACITY,
-                Veto::OverBudget(_) => BUDGET,
+                AcquisitionError::UnknownId(_) => KNOWN_IDS,
+                AcquisitionError::WrongSlots { .. } => VACANT_SLOTS,
+                AcquisitionError::Unsuitable { .. } => CAPACITY,
+                AcquisitionError::OverBudget(_) => BUDGET,
             };
             rule.broken(veto.to_string())
         })?;
@@ -276,18 +282,20 @@ impl Play<'_> {
         rule.broken(format!("it {error}"))
     }
 
-    fn rule_behind(&self, refusal: &Refusal) -> super::Rule {
+    fn rule_behind(&self, refusal: &PlacementError) -> super::Rule {
         let scheduler = &self.world.scheduler;
         let may_use = |job, name: &str| {
             let spec = scheduler.job(job).map(|job| &job.spec);
             spec.is_some_and(|spec| scheduler.candidates(spec).any(|it| it.name == name))
         };
         match refusal {
-            Refusal::NotWaiting(_) | Refusal::NotRunning(_) => KNOWN_IDS,
-            Refusal::WrongSlots { .. } => WHOLE_GANGS,
-            Refusal::DoesNotFit { machine, .. } if !self.is_up(machine) => KNOWN_IDS,
-            Refusal::DoesNotFit { job, machine, .. } if !may_use(*job, machine) => ALLOWED_MACHINES,
-            Refusal::DoesNotFit { .. } => CAPACITY,
+            PlacementError::NotWaiting(_) | PlacementError::NotRunning(_) => KNOWN_IDS,
+            PlacementError::WrongSlots { .. } => WHOLE_GANGS,
+            PlacementError::DoesNotFit { machine, .. } if !self.is_up(machine) => KNOWN_IDS,
+            PlacementError::DoesNotFit { job, machine, .. } if !may_use(*job, machine) => {
+                ALLOWED_MACHINES
+            }
+            PlacementError::DoesNotFit { .. } => CAPACITY,
         }
     }
 

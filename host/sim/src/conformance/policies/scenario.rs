@@ -5,7 +5,7 @@ use std::{ops::Range, time::Duration};
 use itertools::Itertools;
 use schedhost_core::{
     Budget, Capacity, Checkpoint, CloudRules, Device, Enforcer, JobSpec, Needs, Offer, OnLoss,
-    Query, Role, WHOLE, Wish,
+    Query, RentalRequirements, Role, WHOLE,
 };
 
 use crate::conformance::Subject;
@@ -125,7 +125,11 @@ impl Job {
             slots: self.members,
             optional_slots: self.optional,
             needs: self.needs.clone(),
-            wish: Wish { clouds, spot: self.allows_spot, ..Wish::default() },
+            requirements: RentalRequirements {
+                clouds,
+                spot: self.allows_spot,
+                ..RentalRequirements::default()
+            },
             on_loss: OnLoss::Restart,
             ..Role::default()
         };
@@ -153,7 +157,7 @@ impl Job {
     }
 
     fn dearest_offer(&self) -> Option<f64> {
-        let query = Query::new(&self.needs, &Wish::default(), &CloudRules::default());
+        let query = Query::new(&self.needs, &RentalRequirements::default(), &CloudRules::default());
         let suitable = catalogue().into_iter().filter(|offer| query.objection(offer).is_none());
         suitable.map(|offer| offer.price).reduce(f64::max)
     }

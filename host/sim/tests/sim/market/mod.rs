@@ -3,7 +3,7 @@
 mod made_up;
 mod recorded;
 
-use schedhost_sandbox::Buyer;
+use schedhost_sandbox::AcquisitionPlugin;
 use schedhost_sim::market::{self, Bill, Scenario};
 use serde_json::{Value, json};
 
@@ -11,6 +11,6 @@ use crate::{plugin, policy};
 
 fn run(scenario: &Scenario, name: &str, settings: Value) -> Bill {
     scenario.check().unwrap();
-    let buyer = Buyer::start(&plugin(name), settings.as_object().unwrap()).unwrap();
+    let buyer = AcquisitionPlugin::start(&plugin(name), settings.as_object().unwrap()).unwrap();
     market::run(scenario, policy("fifo", json!({})), buyer).unwrap()
 }

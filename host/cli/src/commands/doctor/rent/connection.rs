@@ -6,7 +6,7 @@ use std::{
 };
 
 use schedhost_core::{Instance, Timestamp};
-use schedhost_fleet::{Checkup, Login, Machine, MachineSpec, News, Rented};
+use schedhost_fleet::{Checkup, Login, Machine, MachineEvent, MachineSpec, Rented};
 use tokio::task::JoinHandle;
 
 use super::Context;
@@ -14,7 +14,7 @@ use super::Context;
 /// Keeps trying to log in, and stays connected, until it is dropped.
 pub struct Connection {
     pub checkup: Checkup,
-    news: mpsc::Receiver<News>,
+    news: mpsc::Receiver<MachineEvent>,
     task: JoinHandle<()>,
     /// Why the latest login failed.
     pub last_error: Option<String>,
@@ -41,8 +41,8 @@ impl Connection {
         let mut has_logged_in = false;
         for news in self.news.try_iter() {
             match news {
-                News::Up(_) => has_logged_in = true,
-                News::Down { why, .. } => self.last_error = Some(why),
+                MachineEvent::Up(_) => has_logged_in = true,
+                MachineEvent::Down { why, .. } => self.last_error = Some(why),
                 _ => {}
             }
         }

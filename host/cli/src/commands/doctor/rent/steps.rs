@@ -124,7 +124,7 @@ impl<'a, 'b> Steps<'a, 'b> {
     }
 
     fn python(&mut self, checkup: &Checkup) {
-        match self.on_machine(checkup.python(&self.context.vault)) {
+        match self.on_machine(checkup.python(&self.context.blob_store)) {
             Ok(python) if python.has_venv => self.findings.pass(Step::Python, python.description),
             Ok(python) => {
                 let found = format!(

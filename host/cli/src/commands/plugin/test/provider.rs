@@ -11,7 +11,7 @@ use clap::Args;
 use schedhost_compat::read_within;
 use schedhost_core::{
     LABEL_PREFIX,
-    access::{Access, Credential, Outside, Scheme, Source},
+    access::{Access, CloudIo, Credential, Scheme, Source},
 };
 use schedhost_provision::{Consent, Gateway, Grant, Places, Refusal, Variables};
 use schedhost_sandbox::Cloud;
@@ -170,7 +170,7 @@ impl Provision {
             let places = Places { project, files: folder.join("files"), folder: folder.into() };
             let environment = Arc::new(Variables::clone(&environment));
             let gateway = Gateway::new(grant.map_err(refusal)?, places, environment);
-            anyhow::Ok(Arc::new(gateway) as Arc<dyn Outside>)
+            anyhow::Ok(Arc::new(gateway) as Arc<dyn CloudIo>)
         };
 
         let file = self.key_file.as_deref().map(path::absolute).transpose()?;
@@ -178,7 +178,7 @@ impl Provision {
             .or(file.map(|path| Source::File(path.display().to_string())));
         // The user's real key goes to a stand-in only if it is named.
         let made_up = || Source::Env(MADE_UP_KEY.0.into());
-        let outside = open(given.or((!live).then(made_up)))?;
+        let cloud_io = open(given.or((!live).then(made_up)))?;
         // The host itself would refuse a made-up file of Google's.
         let takes_any_text = access.credential.is_some() && !is_google(&access);
         let stranger = takes_any_text.then(|| open(Some(made_up()))).transpose()?;
@@ -188,7 +188,7 @@ impl Provision {
             ));
         }
         Ok(Live {
-            outside,
+            cloud_io,
             stranger,
             tag,
             now: schedhost_runtime::now(),

@@ -29,7 +29,7 @@ const MAX_READ: u64 = 64 << 20;
 /// A file gets its name only when it is whole and on disk. Writers share a lock that
 /// [`retain`](Self::retain) takes alone, and readers need none.
 #[derive(Clone, Debug)]
-pub struct Vault {
+pub struct BlobStore {
     pub(crate) blobs: PathBuf,
     pub(crate) manifests: PathBuf,
     pub(crate) scratch: PathBuf,
@@ -39,7 +39,7 @@ pub struct Vault {
     lock: PathBuf,
 }
 
-impl Vault {
+impl BlobStore {
     /// Opens the vault in `folder`, creating it for its owner alone if need be.
     pub fn open(folder: &Path) -> Result<Self, Error> {
         let folder = std::path::absolute(folder).cannot("find", folder)?;

@@ -9,12 +9,12 @@ use std::{
 use anyhow::{Result, anyhow, ensure};
 use schedhost_core::Scheduler;
 
-use super::policy::{Adviser, MAX_EXCHANGES, overruled, restless};
+use super::policy::{MAX_EXCHANGES, Policy, overruled, restless};
 
 /// How long the engine stands still for an answer. A later one is picked up between other work.
 const PATIENCE: Duration = Duration::from_millis(500);
 
-pub(super) struct Desk<A: Adviser> {
+pub(super) struct PolicyThread<A: Policy> {
     questions: mpsc::Sender<A::News>,
     answers: mpsc::Receiver<Result<A::Answer>>,
     /// Whether it owes an answer.
@@ -26,7 +26,7 @@ pub(super) struct Desk<A: Adviser> {
 #[error("its answer came too late")]
 pub(super) struct Overtaken;
 
-impl<A: Adviser> Desk<A> {
+impl<A: Policy> PolicyThread<A> {
     /// The thread ends with the desk, once a call under way has ended or been stopped.
     pub fn open(mut adviser: A) -> Result<Self> {
         let ((questions, inbox), (outbox, answers)) = (mpsc::channel(), mpsc::channel());
@@ -35,7 +35,7 @@ impl<A: Adviser> Desk<A> {
         Ok(Self { questions, answers, is_late: false })
     }
 
-    /// As [`Adviser::converse`], but it breaks off when an answer is late.
+    /// As [`Policy::converse`], but it breaks off when an answer is late.
     pub fn converse(&mut self, name: &str, scheduler: &mut Scheduler) -> Result<bool> {
         let mut exchanges = 0;
         loop {
@@ -64,20 +64,20 @@ impl<A: Adviser> Desk<A> {
 #[cfg(test)]
 mod tests {
     use schedhost_core::{Decision, JobId, PluginRef, Timestamp};
-    use schedhost_sandbox::{Plugin, Policy};
+    use schedhost_sandbox::{PlacementPlugin, Plugin};
 
     use super::*;
 
     /// A placement policy that answers when, and what, it is told to.
     struct Prompted(mpsc::Receiver<Vec<Decision>>);
 
-    impl Adviser for Prompted {
-        type News = <Policy as Adviser>::News;
+    impl Policy for Prompted {
+        type News = <PlacementPlugin as Policy>::News;
         type Answer = Vec<Decision>;
 
-        const KIND: &str = Policy::KIND;
-        const SETTING: schedhost_store::settings::Setting<PluginRef> = Policy::SETTING;
-        const DEFAULT: &str = Policy::DEFAULT;
+        const KIND: &str = PlacementPlugin::KIND;
+        const SETTING: schedhost_store::settings::Setting<PluginRef> = PlacementPlugin::SETTING;
+        const DEFAULT: &str = PlacementPlugin::DEFAULT;
 
         fn start(_: &Plugin, _: &PluginRef, _: &mut Scheduler) -> Result<Self> {
             unreachable!("a desk is given a started policy")
@@ -90,7 +90,7 @@ mod tests {
         fn ignore(_: &mut Scheduler) {}
 
         fn news(scheduler: &mut Scheduler) -> Option<Self::News> {
-            Policy::news(scheduler)
+            PlacementPlugin::news(scheduler)
         }
 
         fn answer(&mut self, _: Self::News) -> Result<Self::Answer> {
@@ -98,7 +98,7 @@ mod tests {
         }
 
         fn apply(answer: Self::Answer, scheduler: &mut Scheduler) -> Result<()> {
-            Policy::apply(answer, scheduler)
+            PlacementPlugin::apply(answer, scheduler)
         }
     }
 
@@ -108,15 +108,15 @@ mod tests {
         let stir = |scheduler: &mut Scheduler, time| {
             scheduler.decide(Decision::WakeAt(time)).map(|()| scheduler.tick(time))
         };
-        let mut desk = Desk::open(Prompted(prompts))?;
+        let mut policy_thread = PolicyThread::open(Prompted(prompts))?;
         stir(&mut scheduler, Timestamp(10))?;
-        assert!(!desk.converse("slow", &mut scheduler)? && desk.is_late);
+        assert!(!policy_thread.converse("slow", &mut scheduler)? && policy_thread.is_late);
         if has_moved_on {
             stir(&mut scheduler, Timestamp(20))?;
         }
         prompt.send(vec![Decision::Preempt(JobId(9))])?;
-        while desk.is_late {
-            desk.converse("slow", &mut scheduler)?;
+        while policy_thread.is_late {
+            policy_thread.converse("slow", &mut scheduler)?;
         }
         Ok(())
     }

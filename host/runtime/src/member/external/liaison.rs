@@ -4,15 +4,15 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 use schedhost_core::{
-    Bulletin, CommandOutput, Input, Level, OutsideJob, OutsidePhase, OutsideStatus, Receipt,
-    Signal, one_line,
+    CommandOutput, ExternalJob, ExternalJobEvent, ExternalPhase, ExternalStatus, Input, Level,
+    Receipt, Signal, one_line,
 };
-use schedhost_fleet::{Logs, Mask, Outpost, Traces, Workspace};
+use schedhost_fleet::{ExitMarkers, Logs, Mask, SubmitHost, Workspace};
 use schedhost_sandbox::Delegator;
-use schedhost_snapshot::Room;
+use schedhost_snapshot::DiskGuard;
 use tokio::time::{Instant, sleep};
 
-use super::{Duty, inquiries::Inquiry, log::FetchedLog};
+use super::{MemberRunner, inquiries::SharedStatusQuery, log::FetchedLog};
 
 /// Pauses begin with this after a change, and grow to the launcher's own.
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
@@ -21,45 +21,45 @@ const MOST_PAUSE: Duration = Duration::from_secs(3600);
 /// The codes with which a shell says that it could not run a program.
 const NOT_RUN: [i32; 2] = [126, 127];
 
-pub(super) struct Liaison<'a> {
-    duty: &'a Duty,
-    pub job: &'a OutsideJob,
-    pub outpost: Outpost<'a>,
-    inquiry: Arc<Inquiry>,
+pub(super) struct ExternalJobMonitor<'a> {
+    runner: &'a MemberRunner,
+    pub job: &'a ExternalJob,
+    pub outpost: SubmitHost<'a>,
+    inquiry: Arc<SharedStatusQuery>,
     id: Option<String>,
     /// What its submit command complained of, until the engine is seen to have it.
     doubt: Option<String>,
     /// An answer to a question that was asked before this is no news.
     heard: Instant,
     pause: Duration,
-    phase: Option<OutsidePhase>,
+    phase: Option<ExternalPhase>,
 }
 
-impl<'a> Liaison<'a> {
+impl<'a> ExternalJobMonitor<'a> {
     /// How often in a row a failure, or an absence, must be met before it is believed.
     pub const TRIES: u32 = 3;
 
-    pub fn new(duty: &'a Duty, workspace: &'a Workspace, job: &'a OutsideJob) -> Self {
+    pub fn new(runner: &'a MemberRunner, workspace: &'a Workspace, job: &'a ExternalJob) -> Self {
         Self {
-            outpost: Outpost::new(workspace, job, duty.member.processes.len()),
-            inquiry: duty.services.inquiries.join(duty, job),
+            outpost: SubmitHost::new(workspace, job, runner.member.processes.len()),
+            inquiry: runner.services.inquiries.join(runner, job),
             id: job.id.clone(),
             doubt: None,
             heard: Instant::now(),
             pause: Duration::ZERO,
             phase: None,
-            duty,
+            runner,
             job,
         }
     }
 
-    pub fn tell(&self, bulletin: Bulletin) {
-        self.duty.services.input(Input::Outside(self.duty.member.id, bulletin));
+    pub fn tell(&self, bulletin: ExternalJobEvent) {
+        self.runner.services.input(Input::External(self.runner.member.id, bulletin));
     }
 
     /// Such as `slurm job 42`.
     pub fn title(&self) -> String {
-        let engine = self.duty.job.spec.delegation.as_ref().map_or("", |it| &it.engine);
+        let engine = self.runner.job.spec.delegation.as_ref().map_or("", |it| &it.engine);
         format!("{engine} job {}", self.id.as_ref().unwrap_or(&self.job.name))
     }
 
@@ -74,13 +74,14 @@ impl<'a> Liaison<'a> {
 
     /// What came of a submit command that has been started.
     pub async fn receipt(&mut self) -> Result<Receipt> {
-        let copy = Logs::at(&self.duty.create_log_folder()?.join("submit"));
-        let secrets = self.duty.secrets.borrow().clone();
+        let copy = Logs::at(&self.runner.create_log_folder()?.join("submit"));
+        let secrets = self.runner.secrets.borrow().clone();
         // It stands if the command is given up on.
         self.doubt = (!self.job.is_accepted).then(|| "it gave no answer".into());
         let output = self.outpost.reply(&secrets, &copy).await?;
         let receipt = if NOT_RUN.contains(&output.code) {
-            let (said, machine) = (copy.last_words().unwrap_or_default(), self.duty.machine.name());
+            let (said, machine) =
+                (copy.error_line().unwrap_or_default(), self.runner.machine.name());
             let remedy = format!("install it on {machine}, or have `activate` put it on the PATH");
             Receipt::Refused(format!("{said}; {remedy}"))
         } else {
@@ -91,7 +92,7 @@ impl<'a> Liaison<'a> {
         match &receipt {
             Receipt::Accepted(id) => {
                 self.id = self.id.take().or(id.clone());
-                self.tell(Bulletin::Accepted(id.clone()));
+                self.tell(ExternalJobEvent::Accepted(id.clone()));
             }
             Receipt::Unsure(why) if !self.job.is_accepted => self.doubt = Some(why.clone()),
             _ => {}
@@ -101,7 +102,7 @@ impl<'a> Liaison<'a> {
     }
 
     /// Waits for the engine's next account. The core is told of it, unless the job has ended.
-    pub async fn next_status(&mut self) -> OutsideStatus {
+    pub async fn next_status(&mut self) -> ExternalStatus {
         let (mut failures, mut absences) = (0, 0);
         loop {
             let longest = self.job.commands.pause.clamp(LEAST_PAUSE, MOST_PAUSE);
@@ -112,7 +113,7 @@ impl<'a> Liaison<'a> {
                 Err(why) => {
                     (failures, absences) = (failures + 1, 0);
                     if failures == Self::TRIES {
-                        self.tell(Bulletin::Silence(why));
+                        self.tell(ExternalJobEvent::Silence(why));
                     }
                     continue;
                 }
@@ -120,7 +121,7 @@ impl<'a> Liaison<'a> {
             if self.phase.replace(status.phase) != Some(status.phase) {
                 self.pause = Duration::ZERO;
             }
-            if status.phase == OutsidePhase::Absent {
+            if status.phase == ExternalPhase::Absent {
                 absences += 1;
                 if absences < Self::TRIES {
                     continue;
@@ -130,14 +131,14 @@ impl<'a> Liaison<'a> {
             }
             (self.id, self.doubt) = (self.id.take().or(status.id.clone()), None);
             if !status.phase.has_ended() {
-                self.tell(Bulletin::Status(status.clone()));
+                self.tell(ExternalJobEvent::Status(status.clone()));
             }
             return status;
         }
     }
 
     /// Takes no answer to a question that was asked before now.
-    pub async fn look_afresh(&mut self) -> Result<OutsideStatus, String> {
+    pub async fn look_afresh(&mut self) -> Result<ExternalStatus, String> {
         self.heard = Instant::now();
         self.look().await
     }
@@ -150,11 +151,11 @@ impl<'a> Liaison<'a> {
 
     /// The same for a job that has ended, after which there is no other chance.
     pub async fn fetch_last_log(&self) {
-        let room = Room::at(self.duty.services.state.path());
-        let has_room = || async { Ok(room.clone().take(Outpost::MAX_OUTPUT_BYTES as u64)?) };
+        let room = DiskGuard::at(self.runner.services.state.path());
+        let has_room = || async { Ok(room.clone().take(SubmitHost::MAX_OUTPUT_BYTES as u64)?) };
         let (mut is_patient, mut tries) = (self.job.commands.logs.is_some(), 1);
         loop {
-            is_patient = is_patient && self.duty.with_room(has_room).await.is_ok();
+            is_patient = is_patient && self.runner.with_room(has_room).await.is_ok();
             match self.fetch_part_of_log().await {
                 Ok(true) => {}
                 Ok(false) => return,
@@ -164,7 +165,7 @@ impl<'a> Liaison<'a> {
                 }
                 Err(why) => {
                     let text = format!("the log of {} is incomplete: {why}", self.title());
-                    return self.duty.note(Level::Warning, text);
+                    return self.runner.note(Level::Warning, text);
                 }
             }
         }
@@ -173,20 +174,20 @@ impl<'a> Liaison<'a> {
     /// Says whether there is more.
     async fn fetch_part_of_log(&self) -> Result<bool, String> {
         let Some(argv) = &self.job.commands.logs else { return Ok(false) };
-        let mut log = FetchedLog::open(self.duty.folder().logs(self.duty.member.id, 0).stdout);
-        if log.length() >= self.duty.job.spec.limits.log_bytes {
+        let mut log = FetchedLog::open(self.runner.folder().logs(self.runner.member.id, 0).stdout);
+        if log.length() >= self.runner.job.spec.limits.log_bytes {
             return Err("it is over the job's max_log".into());
         }
         let cursor = log.cursor().to_owned();
         let mut output = self.ask(argv, &cursor).await?;
-        let is_cut = output.stdout.len() == Outpost::MAX_OUTPUT_BYTES;
+        let is_cut = output.stdout.len() == SubmitHost::MAX_OUTPUT_BYTES;
         if is_cut {
             output.code = 0;
         }
         let mut excerpt = self.read(move |launcher| launcher.read_logs(&cursor, output)).await?;
-        if !self.duty.job.spec.secrets.is_empty() {
+        if !self.runner.job.spec.secrets.is_empty() {
             let text = String::from_utf8_lossy(&excerpt.text);
-            excerpt.text = Mask::of(&self.duty.secrets.borrow()).text(&text).into();
+            excerpt.text = Mask::of(&self.runner.secrets.borrow()).text(&text).into();
         }
         let is_stuck = excerpt.cursor == log.cursor();
         log.append(excerpt).map_err(|error| format!("cannot write it on the host: {error}"))?;
@@ -198,7 +199,7 @@ impl<'a> Liaison<'a> {
 
     pub async fn signal(&self, signal: Signal) -> Result<(), String> {
         let argv = self.job.commands.signal.as_ref().ok_or("its engine passes on no signals")?;
-        if self.job.phase != OutsidePhase::Running {
+        if self.job.phase != ExternalPhase::Running {
             return Err("it is not running".into());
         }
         self.order(&[argv.as_slice(), &[signal.to_string()]].concat()).await
@@ -215,37 +216,37 @@ impl<'a> Liaison<'a> {
     }
 
     /// Asks the engine, then its accounts, and then the disk that the job wrote to.
-    async fn look(&mut self) -> Result<OutsideStatus, String> {
+    async fn look(&mut self) -> Result<ExternalStatus, String> {
         let commands = &self.job.commands;
         // Other jobs may get this answer, so it must not depend on this one's id.
         let question = self.run(&commands.status, "", "");
         let answer = self.inquiry.answer(self.heard, self.first_pause(), question).await;
         self.heard = Instant::now();
         let status = self.read_status(answer?).await?;
-        if status.phase != OutsidePhase::Absent {
+        if status.phase != ExternalPhase::Absent {
             return Ok(status);
         }
         let remembered = match &commands.history {
             Some(argv) => async { self.read_status(self.ask(argv, "").await?).await }.await,
             None => Ok(status.clone()),
         };
-        let is_outcome = |it: &OutsideStatus| it.phase.has_ended() && it.phase != status.phase;
+        let is_outcome = |it: &ExternalStatus| it.phase.has_ended() && it.phase != status.phase;
         if remembered.as_ref().is_ok_and(is_outcome) {
             return remembered;
         }
-        let phase = match self.duty.job.spec.has_files() {
+        let phase = match self.runner.job.spec.has_files() {
             true => match self.outpost.traces().await.map_err(|error| error.to_string())? {
-                Traces::AllSucceeded => OutsidePhase::Succeeded,
-                Traces::Failed { .. } => OutsidePhase::Failed,
-                Traces::Unfinished | Traces::None => remembered.map(|_| status.phase)?,
+                ExitMarkers::AllSucceeded => ExternalPhase::Succeeded,
+                ExitMarkers::Failed { .. } => ExternalPhase::Failed,
+                ExitMarkers::Unfinished | ExitMarkers::None => remembered.map(|_| status.phase)?,
             },
             false => remembered.map(|_| status.phase)?,
         };
-        Ok(OutsideStatus { phase, ..status })
+        Ok(ExternalStatus { phase, ..status })
     }
 
-    async fn read_status(&self, output: CommandOutput) -> Result<OutsideStatus, String> {
-        if output.stdout.len() == Outpost::MAX_OUTPUT_BYTES {
+    async fn read_status(&self, output: CommandOutput) -> Result<ExternalStatus, String> {
+        if output.stdout.len() == SubmitHost::MAX_OUTPUT_BYTES {
             return Err("its status command printed too much".into());
         }
         let name = self.job.name.clone();
@@ -268,9 +269,9 @@ impl<'a> Liaison<'a> {
         + Send
         + 'static,
     ) -> Result<T, String> {
-        let (plugins, spec) = (self.duty.services.plugins.clone(), self.duty.job.spec.clone());
+        let (plugins, spec) = (self.runner.services.plugins.clone(), self.runner.job.spec.clone());
         let read = move || anyhow::Ok(call(&mut crate::launch::delegator(&plugins, &spec)?)?);
         let answer = tokio::task::spawn_blocking(read).await.map_err(|error| error.to_string())?;
-        answer.map_err(|error| format!("{error:#}"))?.map_err(|why| self.duty.masked(&why))
+        answer.map_err(|error| format!("{error:#}"))?.map_err(|why| self.runner.masked(&why))
     }
 }

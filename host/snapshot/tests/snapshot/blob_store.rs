@@ -7,14 +7,14 @@ use std::{
     thread,
 };
 
-use schedhost_snapshot::{Error, Rules, Snapshot, Vault};
+use schedhost_snapshot::{BlobStore, Error, Rules, Snapshot};
 use schedhost_test_support::wait;
 use walkdir::WalkDir;
 
 use crate::{Bench, at, set_mtime};
 
 fn text(bench: &Bench, snapshot: &Snapshot, path: &str) -> Option<String> {
-    let bytes = bench.vault.read(snapshot, Path::new(path)).unwrap();
+    let bytes = bench.blob_store.read(snapshot, Path::new(path)).unwrap();
     bytes.map(|bytes| String::from_utf8(bytes).unwrap())
 }
 
@@ -45,7 +45,7 @@ fn the_id_follows_contents_and_not_times_or_places() {
         edit();
         assert!(ids.insert(bench.capture().id().to_owned()));
     }
-    assert_eq!(text(&bench, &bench.vault.load(first.id()).unwrap(), "a").unwrap(), "1");
+    assert_eq!(text(&bench, &bench.blob_store.load(first.id()).unwrap(), "a").unwrap(), "1");
 }
 
 #[test]
@@ -83,10 +83,10 @@ fn paths_resolve_through_internal_links() {
 #[test]
 fn ids_from_strangers_are_merely_missing() {
     let bench = Bench::new();
-    let blob = bench.vault.put(b"plugin").unwrap();
+    let blob = bench.blob_store.put(b"plugin").unwrap();
     for id in ["", "..", "../lock", "\0", &format!("../blobs/{blob}"), &"0".repeat(64)] {
-        assert!(bench.vault.load(id).unwrap_err().is_missing(), "{id}");
-        assert!(bench.vault.get(id).unwrap_err().is_missing(), "{id}");
+        assert!(bench.blob_store.load(id).unwrap_err().is_missing(), "{id}");
+        assert!(bench.blob_store.get(id).unwrap_err().is_missing(), "{id}");
     }
 }
 
@@ -97,9 +97,9 @@ fn damage_is_noticed_and_its_remedy_works() {
     let snapshot = bench.capture();
     let blob = bench.beside("vault/blobs").join(snapshot.fingerprint(Path::new("a")).unwrap());
     fs::write(&blob, "evil").unwrap();
-    let sending = bench.vault.write_tar(&snapshot.delta(None), io::sink());
+    let sending = bench.blob_store.write_tar(&snapshot.delta(None), io::sink());
     assert!(matches!(sending, Err(Error::Damaged(file)) if file == blob));
-    assert!(matches!(bench.vault.read(&snapshot, Path::new("a")), Err(Error::Damaged(_))));
+    assert!(matches!(bench.blob_store.read(&snapshot, Path::new("a")), Err(Error::Damaged(_))));
     fs::remove_file(blob).unwrap();
     assert_eq!(text(&bench, &bench.capture(), "a").unwrap(), "good");
 
@@ -107,10 +107,10 @@ fn damage_is_noticed_and_its_remedy_works() {
     let bytes = fs::read(&manifest).unwrap();
     for length in 0..bytes.len() {
         fs::write(&manifest, &bytes[..length]).unwrap();
-        assert!(!bench.vault.load(snapshot.id()).unwrap_err().is_missing());
+        assert!(!bench.blob_store.load(snapshot.id()).unwrap_err().is_missing());
     }
     fs::write(&manifest, "schedhost snapshot 2\n").unwrap();
-    assert!(matches!(bench.vault.load(snapshot.id()), Err(Error::Format(_))));
+    assert!(matches!(bench.blob_store.load(snapshot.id()), Err(Error::Format(_))));
 }
 
 #[test]
@@ -118,18 +118,21 @@ fn retain_keeps_what_is_named_or_recent() {
     let bench = Bench::new();
     let [named, dropped, reused] = ["named", "dropped", "reused"].map(|contents| {
         bench.write("a", contents);
-        (bench.capture(), bench.vault.put(format!("{contents} plugin").as_bytes()).unwrap())
+        (bench.capture(), bench.blob_store.put(format!("{contents} plugin").as_bytes()).unwrap())
     });
     age(&bench);
     bench.capture();
-    bench.vault.put(b"reused plugin").unwrap();
-    bench.vault.retain(&BTreeSet::from([named.0.id().to_owned(), named.1.clone()])).unwrap();
+    bench.blob_store.put(b"reused plugin").unwrap();
+    bench.blob_store.retain(&BTreeSet::from([named.0.id().to_owned(), named.1.clone()])).unwrap();
 
     for ((snapshot, plugin), contents) in [(named, "named"), (reused, "reused")] {
-        assert_eq!(text(&bench, &bench.vault.load(snapshot.id()).unwrap(), "a").unwrap(), contents);
-        assert_eq!(bench.vault.get(&plugin).unwrap(), format!("{contents} plugin").as_bytes());
+        assert_eq!(
+            text(&bench, &bench.blob_store.load(snapshot.id()).unwrap(), "a").unwrap(),
+            contents
+        );
+        assert_eq!(bench.blob_store.get(&plugin).unwrap(), format!("{contents} plugin").as_bytes());
     }
-    assert!(bench.vault.load(dropped.0.id()).unwrap_err().is_missing());
+    assert!(bench.blob_store.load(dropped.0.id()).unwrap_err().is_missing());
     assert_eq!(fs::read_dir(bench.beside("vault/blobs")).unwrap().count(), 4);
 }
 
@@ -143,13 +146,13 @@ fn settled_files_are_not_read_again_until_they_change_or_their_blob_goes() {
     wait::until("a capture that reads nothing", || {
         bench.capture();
         fs::remove_dir(&scratch).unwrap();
-        let failure = bench.vault.capture(&bench.project, &Rules::default()).unwrap_err();
+        let failure = bench.blob_store.capture(&bench.project, &Rules::default()).unwrap_err();
         fs::create_dir(&scratch).unwrap();
         matches!(failure, Error::Io { path, .. } if path != scratch)
     });
 
     age(&bench);
-    bench.vault.retain(&BTreeSet::new()).unwrap();
+    bench.blob_store.retain(&BTreeSet::new()).unwrap();
     assert_eq!(text(&bench, &bench.capture(), "a").unwrap(), "old");
     bench.write("a", "new");
     set_mtime(&bench.project.join("a"), at(5));
@@ -162,13 +165,13 @@ fn captures_stay_whole_beside_edits_and_each_other() {
     (0..40).for_each(|number| bench.write(format!("{number}.py"), number.to_string()));
     let log = File::create(bench.project.join("log")).unwrap();
     let capture = || {
-        let vault = Vault::open(&bench.beside("vault")).unwrap();
+        let blob_store = BlobStore::open(&bench.beside("vault")).unwrap();
         for _ in 0..5 {
-            let (snapshot, _) = vault.capture(&bench.project, &Rules::default()).unwrap();
-            vault.retain(&BTreeSet::new()).unwrap();
-            let delta = vault.load(snapshot.id()).unwrap().delta(None);
+            let (snapshot, _) = blob_store.capture(&bench.project, &Rules::default()).unwrap();
+            blob_store.retain(&BTreeSet::new()).unwrap();
+            let delta = blob_store.load(snapshot.id()).unwrap().delta(None);
             assert_eq!(delta.files(), 41);
-            vault.write_tar(&delta, io::sink()).unwrap();
+            blob_store.write_tar(&delta, io::sink()).unwrap();
         }
     };
     thread::scope(|scope| {
@@ -190,7 +193,8 @@ fn an_unreadable_file_is_named() {
     bench.write(format!("inner/{half}/a"), "");
     let inner = bench.project.join(format!("outer/{half}/inner"));
     fs::rename(bench.project.join("inner"), inner).unwrap();
-    let message = bench.vault.capture(&bench.project, &Rules::default()).unwrap_err().to_string();
+    let message =
+        bench.blob_store.capture(&bench.project, &Rules::default()).unwrap_err().to_string();
     assert!(
         message.contains("project/outer/n") && message.contains(".schedhostignore"),
         "{message}"

@@ -10,7 +10,7 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use crate::{Lock, StateFolder, engine::Engine, protocol::Memory, server::Server};
+use crate::{Lock, StateFolder, engine::Engine, protocol::SessionCredentials, server::Server};
 
 /// How long a holder with nothing to do waits for the command that started it.
 const FIRST_CLIENT: Duration = Duration::from_secs(5);
@@ -20,7 +20,7 @@ const FAREWELL: Duration = Duration::from_secs(2);
 const FOLDER_CHECK: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Tenure {
+pub enum DaemonMode {
     /// For as long as one command needs it.
     Command,
     /// Until no job and no client is left.
@@ -29,30 +29,33 @@ pub enum Tenure {
     Serving,
 }
 
-pub enum Departure {
+pub enum ShutdownOutcome {
     /// No job is left, or a user stopped it, or another holder took over.
     Done,
     /// Jobs are left, and nobody has been asked to look after them.
-    Unfinished(Memory),
+    Unfinished(SessionCredentials),
 }
 
-pub struct Holder {
+pub struct Daemon {
     leave: CancellationToken,
-    task: JoinHandle<Result<Departure>>,
+    task: JoinHandle<Result<ShutdownOutcome>>,
 }
 
-impl Holder {
+impl Daemon {
     /// Returns once the socket accepts connections.
     pub async fn start(
         state: StateFolder,
         lock: Lock,
-        tenure: Tenure,
-        memory: Memory,
+        daemon_mode: DaemonMode,
+        memory: SessionCredentials,
     ) -> Result<Self> {
         let state = state.held_with(&lock);
         let folder = state.clone();
         let recover = move || {
-            Ok((Engine::recover(folder.clone(), folder.open_store(&lock)?, tenure, memory)?, lock))
+            Ok((
+                Engine::recover(folder.clone(), folder.open_store(&lock)?, daemon_mode, memory)?,
+                lock,
+            ))
         };
         let (engine, lock) = spawn_blocking::<_, Result<_>>(recover).await??;
         let listener = state.with_socket(|path| {
@@ -64,7 +67,7 @@ impl Holder {
         let listener = listener
             .with_context(|| format!("cannot make a socket in {}", state.path().display()))?;
         let leave = CancellationToken::new();
-        let task = tokio::spawn(hold(engine, listener, lock, tenure, leave.clone()));
+        let task = tokio::spawn(hold(engine, listener, lock, daemon_mode, leave.clone()));
         Ok(Self { leave, task })
     }
 
@@ -74,7 +77,7 @@ impl Holder {
     }
 
     /// Waits until it has left and let go of the lock. It must not be called again after that.
-    pub async fn departure(&mut self) -> Result<Departure> {
+    pub async fn shutdown_outcome(&mut self) -> Result<ShutdownOutcome> {
         (&mut self.task).await?
     }
 }
@@ -88,12 +91,12 @@ async fn hold(
     engine: Engine,
     listener: UnixListener,
     lock: Lock,
-    tenure: Tenure,
+    daemon_mode: DaemonMode,
     leave: CancellationToken,
-) -> Result<Departure> {
+) -> Result<ShutdownOutcome> {
     let services = engine.services();
     let backup_lock = services.state.lock_backup();
-    let server = Server::new(services.clone(), tenure, leave.clone());
+    let server = Server::new(services.clone(), daemon_mode, leave.clone());
     let mut running = spawn_blocking(|| engine.run());
     let idle = async {
         let (mut busy, mut clients) = (services.busy.subscribe(), server.clients.subscribe());
@@ -114,7 +117,7 @@ async fn hold(
         () = removed => None,
         () = server.clone().accept(&listener) => None,
         () = leave.cancelled() => None,
-        () = idle, if tenure == Tenure::Background => None,
+        () = idle, if daemon_mode == DaemonMode::Background => None,
         outcome = &mut running => Some(outcome),
     };
 
@@ -152,5 +155,9 @@ async fn hold(
     drop(backup_lock);
     drop(lock);
     let memory = outcome??;
-    Ok(if unfinished && !relieved { Departure::Unfinished(memory) } else { Departure::Done })
+    Ok(if unfinished && !relieved {
+        ShutdownOutcome::Unfinished(memory)
+    } else {
+        ShutdownOutcome::Done
+    })
 }

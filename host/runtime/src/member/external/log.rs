@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::Result;
 use schedhost_sandbox::Excerpt;
-use schedhost_snapshot::Room;
+use schedhost_snapshot::DiskGuard;
 
 /// A file beside it has its length and the cursor for that. Whatever a killed host wrote beyond
 /// that length is written again, so no part is lost or repeated.
@@ -38,7 +38,7 @@ impl FetchedLog {
         if text.is_empty() && cursor == self.cursor {
             return Ok(());
         }
-        Room::at(self.path.parent().unwrap_or(&self.path)).take(text.len() as u64)?;
+        DiskGuard::at(self.path.parent().unwrap_or(&self.path)).take(text.len() as u64)?;
         let mut file = File::options().create(true).append(true).open(&self.path)?;
         file.set_len(self.length)?;
         file.write_all(&text)?;

@@ -6,29 +6,29 @@ use std::{
     time::Duration,
 };
 
-use schedhost_core::{CommandOutput, OutsideJob};
+use schedhost_core::{CommandOutput, ExternalJob};
 use tokio::time::{Instant, sleep_until};
 
-use super::Duty;
+use super::MemberRunner;
 
 type Answer = Result<CommandOutput, String>;
 
 #[derive(Default)]
-pub(crate) struct Inquiries(Mutex<HashMap<blake3::Hash, Weak<Inquiry>>>);
+pub(crate) struct SharedStatusQueries(Mutex<HashMap<blake3::Hash, Weak<SharedStatusQuery>>>);
 
 /// One question's latest answer, and when it was asked.
 #[derive(Default)]
-pub(super) struct Inquiry(tokio::sync::Mutex<Option<(Instant, Answer)>>);
+pub(super) struct SharedStatusQuery(tokio::sync::Mutex<Option<(Instant, Answer)>>);
 
-impl Inquiries {
+impl SharedStatusQueries {
     /// Jobs share a command that they run on the same machine and in the same environment. Those
     /// of a sweep count as having that, whatever values it fills in.
-    pub(super) fn join(&self, duty: &Duty, job: &OutsideJob) -> Arc<Inquiry> {
-        let spec = &duty.job.spec;
-        let variables = duty.job.sweep.as_ref().map(|sweep| sweep.first).ok_or(&spec.env);
+    pub(super) fn join(&self, runner: &MemberRunner, job: &ExternalJob) -> Arc<SharedStatusQuery> {
+        let spec = &runner.job.spec;
+        let variables = runner.job.sweep.as_ref().map(|sweep| sweep.first).ok_or(&spec.env);
         let inherited =
-            duty.environment.as_ref().filter(|_| duty.machine.spec().destination().is_none());
-        let place = (duty.machine.name(), &spec.project, &spec.environment, variables, inherited);
+            runner.environment.as_ref().filter(|_| runner.machine.spec().destination().is_none());
+        let place = (runner.machine.name(), &spec.project, &spec.environment, variables, inherited);
         let key = blake3::hash(format!("{place:?} {:?}", job.commands.status).as_bytes());
 
         let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
@@ -41,7 +41,7 @@ impl Inquiries {
     }
 }
 
-impl Inquiry {
+impl SharedStatusQuery {
     /// An answer that was asked for after `since`. It asks at most once in any `gap`.
     pub async fn answer(
         &self,

@@ -8,16 +8,16 @@ use std::time::Duration;
 
 use anyhow::Result;
 use futures::future::{try_join, try_join_all};
-pub(crate) use inquiries::Inquiries;
+pub(crate) use inquiries::SharedStatusQueries;
 use itertools::Itertools;
-use liaison::Liaison;
+use liaison::ExternalJobMonitor;
 use schedhost_core::{
-    Bulletin, Level, OutsideJob, OutsidePhase, OutsideStatus, Receipt, Signal, brief,
+    ExternalJob, ExternalJobEvent, ExternalPhase, ExternalStatus, Level, Receipt, Signal, brief,
 };
-use schedhost_fleet::{Traces, Workspace};
+use schedhost_fleet::{ExitMarkers, Workspace};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Duty, messages::Inbox};
+use super::{MemberRunner, messages::Inbox};
 
 /// How long a cancellation waits for a checkpoint to come home, or for a submit command to end.
 const LAST_ERRANDS: Duration = Duration::from_secs(60);
@@ -25,25 +25,25 @@ const LAST_ERRANDS: Duration = Duration::from_secs(60);
 const CANCEL_AGAIN: Duration = Duration::from_secs(30);
 const SLOWEST_LOOK_AFTER_CANCEL: Duration = Duration::from_secs(5);
 
-impl Duty {
-    pub(super) fn outside_job(&self) -> Option<&OutsideJob> {
-        self.job.outside_job(&self.member)
+impl MemberRunner {
+    pub(super) fn external_job(&self) -> Option<&ExternalJob> {
+        self.job.external_job(&self.member)
     }
 
     /// Submits the job, unless that has been done, and follows it to its end.
-    pub(super) async fn run_outside(&self, job: &OutsideJob) {
+    pub(super) async fn run_outside(&self, job: &ExternalJob) {
         let workspace = self.workspace().await;
-        let mut liaison = Liaison::new(self, &workspace, job);
+        let mut liaison = ExternalJobMonitor::new(self, &workspace, job);
         let run = async {
             self.create_log_folder()?;
             // The record outranks the machine, whose folder may have gone.
             if !job.is_accepted
                 && let Receipt::Refused(why) = self.submit_outside(&mut liaison).await?
             {
-                return Ok(Bulletin::Refused(why));
+                return Ok(ExternalJobEvent::Refused(why));
             }
             let ended = self.follow_outside(&workspace, &mut liaison).await?;
-            anyhow::Ok(Bulletin::Status(self.explained(ended, &liaison).await))
+            anyhow::Ok(ExternalJobEvent::Status(self.explained(ended, &liaison).await))
         };
         match run.await {
             Ok(bulletin) => liaison.tell(bulletin),
@@ -52,9 +52,9 @@ impl Duty {
     }
 
     /// Sees that the engine runs nothing more of it. The member is then stopped like any other.
-    pub(super) async fn withdraw(&self, workspace: &Workspace, job: &OutsideJob, signal: Signal) {
-        let mut liaison = Liaison::new(self, workspace, job);
-        let has_ended = job.phase.has_ended() && job.phase != OutsidePhase::Absent;
+    pub(super) async fn withdraw(&self, workspace: &Workspace, job: &ExternalJob, signal: Signal) {
+        let mut liaison = ExternalJobMonitor::new(self, workspace, job);
+        let has_ended = job.phase.has_ended() && job.phase != ExternalPhase::Absent;
         if !has_ended {
             liaison.outpost.close().await.ok();
             // What it writes while the engine ends it will be in doubt, so this is the fallback.
@@ -77,9 +77,9 @@ impl Duty {
         }
     }
 
-    pub(super) async fn signal_outside(&self, job: &OutsideJob, signal: Signal) {
+    pub(super) async fn signal_outside(&self, job: &ExternalJob, signal: Signal) {
         let workspace = self.workspace().await;
-        let liaison = Liaison::new(self, &workspace, job);
+        let liaison = ExternalJobMonitor::new(self, &workspace, job);
         // One that is being cancelled needs no more than that.
         if let Err(why) = liaison.signal(signal).await
             && !signal.cancels()
@@ -89,7 +89,7 @@ impl Duty {
         }
     }
 
-    async fn submit_outside(&self, liaison: &mut Liaison<'_>) -> Result<Receipt> {
+    async fn submit_outside(&self, liaison: &mut ExternalJobMonitor<'_>) -> Result<Receipt> {
         if !liaison.outpost.was_submitted().await {
             for name in self.missing_secrets() {
                 self.note(Level::Warning, format!("waits for the secret {name}"));
@@ -103,21 +103,21 @@ impl Duty {
     async fn follow_outside(
         &self,
         workspace: &Workspace,
-        liaison: &mut Liaison<'_>,
-    ) -> Result<OutsideStatus> {
+        liaison: &mut ExternalJobMonitor<'_>,
+    ) -> Result<ExternalStatus> {
         let mut status = liaison.next_status().await;
-        while status.phase == OutsidePhase::Waiting {
+        while status.phase == ExternalPhase::Waiting {
             status = liaison.next_status().await;
         }
         liaison.outpost.open().await?;
         let watch = async {
             while !status.phase.has_ended() {
-                if status.phase == OutsidePhase::Running {
+                if status.phase == ExternalPhase::Running {
                     liaison.fetch_log().await.ok();
                 }
                 status = liaison.next_status().await;
             }
-            if status.phase != OutsidePhase::Absent {
+            if status.phase != ExternalPhase::Absent {
                 liaison.fetch_last_log().await;
             }
             liaison.outpost.close().await?;
@@ -141,28 +141,32 @@ impl Duty {
     }
 
     /// Adds to a failure which process failed first, with its own code and its last words.
-    async fn explained(&self, status: OutsideStatus, liaison: &Liaison<'_>) -> OutsideStatus {
-        if status.phase != OutsidePhase::Failed {
+    async fn explained(
+        &self,
+        status: ExternalStatus,
+        liaison: &ExternalJobMonitor<'_>,
+    ) -> ExternalStatus {
+        if status.phase != ExternalPhase::Failed {
             return status;
         }
-        let last_words = |index| self.folder().logs(self.member.id, index).last_words();
+        let error_line = |index| self.folder().logs(self.member.id, index).error_line();
         if !self.job.spec.has_files() {
-            return OutsideStatus { last_words: last_words(0), ..status };
+            return ExternalStatus { error_line: error_line(0), ..status };
         }
-        let last_words = match (
+        let error_line = match (
             liaison.outpost.traces().await,
             liaison.outpost.engine_words().await,
         ) {
-            (Ok(Traces::Failed { process, code }), _) => {
+            (Ok(ExitMarkers::Failed { process, code }), _) => {
                 let (exit_code, culprit) = (Some(code), Some(process));
-                return OutsideStatus {
+                return ExternalStatus {
                     exit_code,
                     culprit,
-                    last_words: last_words(process),
+                    error_line: error_line(process),
                     ..status
                 };
             }
-            (Ok(Traces::None), Ok(None)) if status.ran.is_some() => Some(format!(
+            (Ok(ExitMarkers::None), Ok(None)) if status.ran.is_some() => Some(format!(
                 "it left no log; if it started, the nodes may not see {} on {}, so set `workdir` \
                  to a folder that they share",
                 self.machine.spec().workdir,
@@ -170,13 +174,13 @@ impl Duty {
             )),
             (_, words) => words.ok().flatten().filter(|words| !words.is_empty()),
         };
-        OutsideStatus { last_words: last_words.map(|words| self.masked(&words)), ..status }
+        ExternalStatus { error_line: error_line.map(|words| self.masked(&words)), ..status }
     }
 
     /// Returns once the engine says that the job has ended, or its user has lost patience.
-    async fn cancel_outside(&self, liaison: &mut Liaison<'_>, signal: Signal) {
+    async fn cancel_outside(&self, liaison: &mut ExternalJobMonitor<'_>, signal: Signal) {
         let job = liaison.job;
-        if job.phase == OutsidePhase::Running {
+        if job.phase == ExternalPhase::Running {
             // Its log may go with it.
             liaison.fetch_log().await.ok();
             if signal == Signal::Kill {
@@ -192,8 +196,8 @@ impl Duty {
             }
             let trouble = match liaison.look_afresh().await {
                 // A submission that timed out may still be on its way to the queue.
-                Ok(OutsideStatus { phase: OutsidePhase::Absent, .. })
-                    if liaison.is_in_doubt() && absences < Liaison::TRIES =>
+                Ok(ExternalStatus { phase: ExternalPhase::Absent, .. })
+                    if liaison.is_in_doubt() && absences < ExternalJobMonitor::TRIES =>
                 {
                     (absences, cancelled) = (absences + 1, None);
                     None
@@ -205,12 +209,12 @@ impl Duty {
             if let Some(why) = trouble {
                 setbacks += 1;
                 let title = liaison.title();
-                if setbacks >= Liaison::TRIES
+                if setbacks >= ExternalJobMonitor::TRIES
                     && self.attempt_now().is_some_and(|it| it.cancelled == Some(Signal::Kill))
                 {
                     let text = format!("{title} may still run, so cancel it by hand: {why}");
                     return self.note(Level::Warning, text);
-                } else if setbacks == Liaison::TRIES {
+                } else if setbacks == ExternalJobMonitor::TRIES {
                     let text = format!(
                         "cancelling {title} failed: {why}; it is tried again every {}, until \
                          `schedhost kill --signal KILL {}` gives up",
@@ -227,7 +231,7 @@ impl Duty {
 }
 
 /// For a job that is to be cancelled, and that the engine is not known to have.
-async fn may_be_submitted(workspace: &Workspace, liaison: &mut Liaison<'_>) -> bool {
+async fn may_be_submitted(workspace: &Workspace, liaison: &mut ExternalJobMonitor<'_>) -> bool {
     if !liaison.outpost.was_submitted().await {
         return false;
     }
