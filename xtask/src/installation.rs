@@ -1,4 +1,4 @@
-//! Installing as users do, from a git URL and from a wheel, and then running with no sources left.
+//! Checks that schedhost installs from a git URL and from a wheel, and runs without its sources.
 
 use std::{fs, path::Path, process::Command};
 
@@ -7,18 +7,21 @@ use tempfile::TempDir;
 
 use crate::tools::{self, cargo};
 
-/// Both are dev builds, which find their dependencies already built in the target folder.
+/// Installs schedhost both ways and runs the example with each. Both are dev builds, which find
+/// their dependencies already built in the target folder.
 pub fn check() -> Result<()> {
-    let (scratch, target) = (TempDir::with_prefix("schedhost-install-")?, tools::target_folder()?);
-    let [by_cargo, wheels, by_pip] = ["cargo", "wheels", "pip"].map(|it| scratch.path().join(it));
+    let scratch = TempDir::with_prefix("schedhost-install-")?;
+    let target = tools::target_folder()?;
+    let [by_cargo, wheels, by_pip] =
+        ["cargo", "wheels", "pip"].map(|name| scratch.path().join(name));
     let origin = repository()?;
 
     let mut maturin = Command::new(tools::venv("maturin", &["maturin"])?.join("bin/maturin"));
     tools::without_own_package(&mut maturin).args(["build", "--quiet", "--out"]).arg(&wheels);
     tools::run(maturin.env("CARGO_TARGET_DIR", &target).current_dir(&origin))?;
 
-    // Cargo takes a git source for unchanged, so it installs what the wheel's build has just made
-    // of the same commit. Before that, it would install whatever was last built here.
+    // Cargo assumes that a git source is unchanged, so it installs what the wheel's build has just
+    // made from the same commit. If cargo ran first, it would install whatever was last built here.
     let mut install = cargo("install --quiet --debug --locked schedhost --git");
     install.arg(format!("file://{}", origin.path().display())).arg("--root").arg(&by_cargo);
     let installed = tools::run(install.env("CARGO_TARGET_DIR", &target).current_dir(&scratch));
@@ -34,7 +37,7 @@ pub fn check() -> Result<()> {
     [by_cargo, by_pip].iter().try_for_each(|prefix| first_run(prefix, scratch.path()))
 }
 
-/// The working tree as it is now, committed to a repository of its own.
+/// Commits the current working tree to a temporary repository, and returns that repository.
 fn repository() -> Result<TempDir> {
     let origin = TempDir::with_prefix("schedhost-origin-")?;
     let git = |arguments: &str, tree: &Path| {
@@ -50,9 +53,10 @@ fn repository() -> Result<TempDir> {
     Ok(origin)
 }
 
-/// Cargo keeps a clone and a checkout, each named after the repository.
+/// Removes the clone and the checkout that cargo keeps, each named after the repository.
 fn remove_clones(origin: &Path) -> Result<()> {
-    let (name, git) = (origin.file_name().unwrap_or_default(), tools::cargo_home()?.join("git"));
+    let name = origin.file_name().unwrap_or_default();
+    let git = tools::cargo_home()?.join("git");
     let kept = ["db", "checkouts"].into_iter().flat_map(|kind| fs::read_dir(git.join(kind)));
     for entry in kept.flatten() {
         let entry = entry?;
@@ -63,7 +67,8 @@ fn remove_clones(origin: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Both runs have one home, so that the example's packages are installed once.
+/// Trains the example with the schedhost under `prefix`. Both installations share one `home`, so
+/// that the example's packages are installed only once.
 fn first_run(prefix: &Path, home: &Path) -> Result<()> {
     let folder = prefix.join("project");
     fs::create_dir(&folder)?;

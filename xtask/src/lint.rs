@@ -1,4 +1,4 @@
-//! The formatters and linters, for all Rust and Python.
+//! Runs the formatters and linters on all Rust and Python code.
 
 use std::process::Command;
 

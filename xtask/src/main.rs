@@ -1,4 +1,4 @@
-//! The project's own chores: `cargo xtask --help`.
+//! The project's development tasks: see `cargo xtask --help`.
 
 mod bench;
 mod faults;

@@ -1,4 +1,4 @@
-//! The committed plugins: building them, and telling when they are older than their sources.
+//! Builds the committed plugins, and detects when they are older than their sources.
 
 use std::{
     fs,
@@ -11,7 +11,7 @@ use wit_component::ComponentEncoder;
 
 use crate::tools::{self, WASM_TARGET};
 
-/// What each plugin was built from, a line each.
+/// This file has one line for each plugin, with a hash of what the plugin was built from.
 const HASHES: &str = "plugins/built-from.txt";
 const KINDS: [&str; 4] =
     ["plugins/clouds", "plugins/launchers", "plugins/policies", "plugins/fixtures"];
@@ -21,14 +21,18 @@ const SHARED_SOURCES: [&str; 5] =
     ["wit", "sdk/rust/Cargo.toml", "sdk/rust/src", "plugins/Cargo.toml", "plugins/Cargo.lock"];
 
 pub fn rebuild(names: &[String]) -> Result<()> {
-    let (root, target) = (tools::root(), tools::target_folder()?.join("wasm"));
+    let root = tools::root();
+    let target = tools::target_folder()?.join("wasm");
     let mut plugins = crates(&root)?;
-    if let Some(name) = names.iter().find(|name| !plugins.iter().any(|p| p.ends_with(name))) {
+    if let Some(name) =
+        names.iter().find(|name| !plugins.iter().any(|plugin| plugin.ends_with(name)))
+    {
         bail!("there is no plugin {name}");
     }
     plugins.retain(|plugin| names.is_empty() || names.iter().any(|name| plugin.ends_with(name)));
     for workspace in workspaces()? {
-        let members: Vec<_> = plugins.iter().filter(|it| it.starts_with(&workspace)).collect();
+        let members: Vec<_> =
+            plugins.iter().filter(|plugin| plugin.starts_with(&workspace)).collect();
         if members.is_empty() {
             continue;
         }
@@ -50,21 +54,22 @@ pub fn rebuild(names: &[String]) -> Result<()> {
         println!("{} ({} KB)", file.display(), component.len() / 1000);
         fs::write(root.join(file), component)?;
     }
-    // After a partial build the others may be stale, which the hashes should go on showing.
+    // After a partial build the other plugins may be stale, and the hashes must still show that.
     if names.is_empty() {
         fs::write(root.join(HASHES), hashes(&root)?)?;
     }
     Ok(())
 }
 
-/// Not always its folder's name, which plugins of two kinds may share.
+/// Returns a plugin's package name. It may differ from the folder's name, which plugins of two
+/// kinds may share.
 fn package(folder: &Path) -> Result<String> {
     let manifest: toml::Table = fs::read_to_string(folder.join("Cargo.toml"))?.parse()?;
     let name = manifest.get("package").and_then(|package| package.get("name")?.as_str());
     Ok(name.with_context(|| format!("{} is no package", folder.display()))?.to_owned())
 }
 
-/// This cargo command for the SDK and for each workspace of plugins, built natively.
+/// Returns a native cargo command with these arguments for the SDK and each workspace of plugins.
 pub fn in_each_workspace(arguments: &str) -> Result<Vec<Command>> {
     let target = tools::target_folder()?.join("plugins");
     let commands = workspaces()?.into_iter().map(|workspace| {
@@ -75,13 +80,13 @@ pub fn in_each_workspace(arguments: &str) -> Result<Vec<Command>> {
     Ok(commands.collect())
 }
 
-/// The SDK's workspace and those of the plugins, from the root.
+/// Returns the SDK's workspace and those of the plugins, relative to the repository's root.
 fn workspaces() -> Result<Vec<PathBuf>> {
     let examples = crates(&tools::root())?.into_iter().filter(|path| path.starts_with(EXAMPLES));
     Ok(["sdk/rust", "plugins"].map(PathBuf::from).into_iter().chain(examples).collect())
 }
 
-/// Keeps the builder's own folders out of the panic messages in committed files.
+/// Returns rustc flags that keep the builder's own folders out of the plugins' panic messages.
 fn path_remapping(root: &Path) -> Result<String> {
     let registries = sorted_entries(&tools::cargo_home()?.join("registry/src"))?;
     let folders = registries.iter().map(PathBuf::as_path).chain([root]);
@@ -89,7 +94,7 @@ fn path_remapping(root: &Path) -> Result<String> {
     Ok(flags.collect::<Vec<_>>().join("\x1f"))
 }
 
-/// Each plugin's folder, from the root. Its component lies beside it.
+/// Returns each plugin's folder, relative to `root`. A plugin's component is next to its folder.
 fn crates(root: &Path) -> Result<Vec<PathBuf>> {
     let mut crates = Vec::new();
     for kind in KINDS.into_iter().chain([EXAMPLES]) {
@@ -101,10 +106,11 @@ fn crates(root: &Path) -> Result<Vec<PathBuf>> {
     Ok(crates)
 }
 
-/// For each plugin, one hash of its sources and its component together.
+/// Returns one line for each plugin, with a hash of its sources and its component together.
 fn hashes(root: &Path) -> Result<String> {
     let line = |plugin: &PathBuf| {
-        let (mut hasher, component) = (blake3::Hasher::new(), plugin.with_extension("wasm"));
+        let mut hasher = blake3::Hasher::new();
+        let component = plugin.with_extension("wasm");
         for path in SHARED_SOURCES.map(Path::new).into_iter().chain([&**plugin, &component]) {
             hash_tree(&mut hasher, root, &root.join(path))?;
         }
@@ -114,7 +120,7 @@ fn hashes(root: &Path) -> Result<String> {
 }
 
 fn hash_tree(hasher: &mut blake3::Hasher, root: &Path, path: &Path) -> Result<()> {
-    // An example may have been built where it lies.
+    // An example may have been built in its own folder, and that output is not a source.
     if path.ends_with("target") {
         return Ok(());
     }

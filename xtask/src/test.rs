@@ -1,4 +1,4 @@
-//! Running the tests, with all the set-up that needs no root.
+//! Runs the tests, after doing all the set-up that does not need root.
 
 use std::{
     collections::BTreeSet,
@@ -32,17 +32,19 @@ const CARGO_TEST: &str = "test --workspace --locked --no-fail-fast";
 pub fn run(filter: Option<&str>) -> Result<()> {
     let wants_all = env::var_os("SCHEDHOST_TEST_ALL").is_some_and(|all| all == "1");
     let build = || tools::run(cargo(CARGO_TEST).arg("--no-run"));
-    let (built, suites) = side_by_side(build, || Suites::set_up(filter, wants_all));
+    let (built, suites) = in_parallel(build, || Suites::set_up(filter, wants_all));
     let Suites { mut host, mut others, mut skipped } = built.and(suites)?;
 
     // The host's tests mostly wait on other processes, which leaves time for the other suites.
     let run_others = || others.iter_mut().map(tools::run_then_print).collect();
-    let (host, mut outcomes): (_, Vec<_>) = side_by_side(|| tools::run(&mut host), run_others);
+    let (host, mut outcomes): (_, Vec<_>) = in_parallel(|| tools::run(&mut host), run_others);
     outcomes.push(host);
-    // Last, since it builds over the binary that the other suites run.
+    // The installation check runs last, because it overwrites the binary that the other suites run.
     match filter {
         None if tools::exists("git") => outcomes.push(installation::check()),
-        None => _ = skipped.insert("installation: needs git".into()),
+        None => {
+            skipped.insert("installation: needs git".into());
+        }
         Some(_) => {}
     }
 
@@ -68,7 +70,8 @@ struct Suites {
 
 impl Suites {
     fn set_up(filter: Option<&str>, wants_all: bool) -> Result<Self> {
-        let (python, torch) = (tools::venv("python", &TEST_PACKAGES)?, torch(wants_all)?);
+        let python = tools::venv("python", &TEST_PACKAGES)?;
+        let torch = torch(wants_all)?;
         let mut host = host_suite(&python, torch.as_deref(), wants_all)?;
         let mut others = plugins::in_each_workspace(CARGO_TEST)?;
         for suite in others.iter_mut().chain([&mut host]) {
@@ -99,7 +102,7 @@ impl Suites {
     }
 }
 
-/// The tests of the main workspace, which find their tools through the environment.
+/// Returns the command for the main workspace's tests, which find their tools in the environment.
 fn host_suite(python: &Path, torch: Option<&Path>, wants_all: bool) -> Result<Command> {
     fs::write(skip_log()?, "")?;
     let mut suite = cargo(CARGO_TEST);
@@ -133,15 +136,18 @@ fn skip_log() -> Result<PathBuf> {
     Ok(tools::target_folder()?.join("tools/skipped.txt"))
 }
 
-fn side_by_side<A, B: Send>(here: impl FnOnce() -> A, beside: impl FnOnce() -> B + Send) -> (A, B) {
+fn in_parallel<A, B: Send>(
+    foreground: impl FnOnce() -> A,
+    background: impl FnOnce() -> B + Send,
+) -> (A, B) {
     thread::scope(|scope| {
-        let beside = scope.spawn(beside);
-        (here(), beside.join().unwrap_or_else(|panic| panic::resume_unwind(panic)))
+        let background = scope.spawn(background);
+        (foreground(), background.join().unwrap_or_else(|panic| panic::resume_unwind(panic)))
     })
 }
 
-/// An environment with PyTorch, if one is wanted or is there already. conda-forge has a build
-/// without CUDA, which is a tenth of the size.
+/// Returns an environment with PyTorch, if one is wanted or already installed. conda-forge is
+/// preferred because it has a build without CUDA, which is a tenth of the size.
 pub fn torch(is_wanted: bool) -> Result<Option<PathBuf>> {
     if !is_wanted && !tools::target_folder()?.join("tools/torch/.recipe").exists() {
         return Ok(None);

@@ -1,4 +1,4 @@
-//! Programs that the chores need, installed under the target folder.
+//! Runs commands, and installs the programs that the tasks need under the target folder.
 
 use std::{
     env, fs,
@@ -18,7 +18,7 @@ pub fn root() -> PathBuf {
     Path::new(&xtask).with_file_name("")
 }
 
-/// Wherever cargo was told to put it: this program is in its `debug` folder.
+/// Returns cargo's target folder, wherever that is. This program is in its `debug` folder.
 pub fn target_folder() -> Result<PathBuf> {
     let program = env::current_exe()?;
     Ok(program.ancestors().nth(2).context("xtask is outside a target folder")?.to_owned())
@@ -30,7 +30,7 @@ pub fn run(command: &mut Command) -> Result<()> {
     Ok(())
 }
 
-/// For a command that runs beside another, so that their lines do not mix.
+/// Runs a command and prints its output afterwards, so that parallel commands' lines do not mix.
 pub fn run_then_print(command: &mut Command) -> Result<()> {
     let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
     io::stdout().write_all(&[output.stderr, output.stdout].concat())?;
@@ -44,9 +44,12 @@ pub fn cargo(arguments: &str) -> Command {
     cargo
 }
 
-/// Cargo's variables describe xtask itself, and a build script that watches them would be run again.
+/// Removes the variables in which cargo describes xtask itself, because a build script that
+/// watches them would be run again.
 pub fn without_own_package(command: &mut Command) -> &mut Command {
-    let is_own = |name: &str| ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|p| name.starts_with(p));
+    let is_own = |name: &str| {
+        ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|prefix| name.starts_with(prefix))
+    };
     for (name, _) in env::vars_os().filter(|(name, _)| is_own(&name.to_string_lossy())) {
         command.env_remove(name);
     }
@@ -62,14 +65,16 @@ pub fn exists(program: &str) -> bool {
     Command::new(program).arg("--version").stdout(Stdio::null()).status().is_ok()
 }
 
-/// A folder that `install` fills, again whenever `recipe` changes or an earlier try broke off.
-fn provide(
+/// Returns the folder of a tool. Calls `install` to fill the folder if it is new, if `recipe` has
+/// changed, or if an earlier installation was interrupted.
+fn ensure_installed(
     name: &str,
     recipe: &[&str],
     install: impl FnOnce(&Path) -> Result<()>,
 ) -> Result<PathBuf> {
     let folder = target_folder()?.join("tools").join(name);
-    let (stamp, recipe) = (folder.join(".recipe"), recipe.join("\n"));
+    let stamp = folder.join(".recipe");
+    let recipe = recipe.join("\n");
     if fs::read_to_string(&stamp).ok().as_ref() != Some(&recipe) {
         eprintln!("Setting up {}", folder.display());
         if folder.exists() {
@@ -82,7 +87,7 @@ fn provide(
 }
 
 pub fn venv(name: &str, packages: &[&str]) -> Result<PathBuf> {
-    provide(name, packages, |folder| {
+    ensure_installed(name, packages, |folder| {
         run(Command::new("python3").args(["-m", "venv"]).arg(folder))?;
         pip_install(folder, packages)
     })
@@ -92,11 +97,11 @@ pub fn pip_install(environment: &Path, packages: &[&str]) -> Result<()> {
     run(Command::new(environment.join("bin/pip")).args(["install", "--quiet"]).args(packages))
 }
 
-/// An environment from conda-forge, if this machine has a program that installs those.
+/// Returns an environment from conda-forge, or `None` if this machine has no conda installer.
 pub fn conda(name: &str, packages: &[&str]) -> Result<Option<PathBuf>> {
     let installer = ["micromamba", "mamba", "conda"].into_iter().find(|program| exists(program));
     let create = |installer| {
-        provide(name, packages, |folder| {
+        ensure_installed(name, packages, |folder| {
             let options = ["create", "-q", "-y", "--override-channels", "-c", "conda-forge", "-p"];
             run(Command::new(installer).args(options).arg(folder).args(packages))
         })
@@ -104,17 +109,18 @@ pub fn conda(name: &str, packages: &[&str]) -> Result<Option<PathBuf>> {
     installer.map(create).transpose()
 }
 
-/// The folder of a Rust that builds for wasm, if there is one already or one `is_wanted`.
+/// Returns the folder of a Rust toolchain that builds for wasm. If there is none, installs one only
+/// if it `is_wanted`.
 pub fn wasm_toolchain(is_wanted: bool) -> Result<Option<PathBuf>> {
-    let ask = |question: &str| -> Result<PathBuf> {
-        let answer = Command::new("rustc").args(question.split(' ')).output()?.stdout;
-        Ok(String::from_utf8(answer)?.trim_end().into())
+    let query_rustc = |arguments: &str| -> Result<PathBuf> {
+        let stdout = Command::new("rustc").args(arguments.split(' ')).output()?.stdout;
+        Ok(String::from_utf8(stdout)?.trim_end().into())
     };
-    if !ask(&format!("--print target-libdir --target {WASM_TARGET}"))?.is_dir() {
+    if !query_rustc(&format!("--print target-libdir --target {WASM_TARGET}"))?.is_dir() {
         if !is_wanted && !target_folder()?.join("tools/wasm/.recipe").exists() {
             return Ok(None);
         }
-        // conda-forge first: it changes nothing outside the target folder.
+        // conda-forge is tried first, because it changes nothing outside the target folder.
         let packages = ["rust=1.96.0", "rust-std-wasm32-unknown-unknown=1.96.0"];
         if let Some(toolchain) = conda("wasm", &packages)? {
             return Ok(Some(toolchain));
@@ -125,12 +131,13 @@ pub fn wasm_toolchain(is_wanted: bool) -> Result<Option<PathBuf>> {
         );
         run(Command::new("rustup").args(["target", "add", WASM_TARGET]))?;
     }
-    ask("--print sysroot").map(Some)
+    query_rustc("--print sysroot").map(Some)
 }
 
-/// A cargo command whose toolchain builds for wasm.
+/// Returns a cargo command whose toolchain builds for wasm.
 pub fn wasm_cargo(arguments: &str) -> Result<Command> {
-    let (mut command, path) = (cargo(arguments), env::var_os("PATH").unwrap_or_default());
+    let mut command = cargo(arguments);
+    let path = env::var_os("PATH").unwrap_or_default();
     let toolchain = wasm_toolchain(true)?.map(|toolchain| toolchain.join("bin"));
     command.env("PATH", env::join_paths(toolchain.into_iter().chain(env::split_paths(&path)))?);
     Ok(command)

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-/// How long `work` takes.
+/// Returns how long `work` takes.
 pub fn time<T>(work: impl FnOnce() -> Result<T>) -> Result<Duration> {
     let start = Instant::now();
     std::hint::black_box(work()?);

@@ -1,4 +1,5 @@
-//! The fake clouds of `tests/fake-clouds`, whose README lists the knobs, faults and controls.
+//! Starts the fake clouds of `tests/fake-clouds`, whose README lists their knobs, faults and
+//! controls.
 
 use std::{
     env,
@@ -14,7 +15,7 @@ use ureq::Agent;
 /// A fake provider on loopback. Dropping it ends the server and all that its instances run.
 pub struct FakeCloud {
     server: Child,
-    facts: Value,
+    info: Value,
     agent: Agent,
     _root: TempDir,
 }
@@ -30,42 +31,42 @@ impl FakeCloud {
         Self::start("gce")
     }
 
-    /// `http://127.0.0.1:PORT`.
+    /// Returns the API's address, as `http://127.0.0.1:PORT`.
     pub fn endpoint(&self) -> &str {
-        self.fact("endpoint")
+        self.info_field("endpoint")
     }
 
-    /// The user who may log in to instances.
+    /// Returns the user who may log in to instances.
     pub fn user(&self) -> &str {
-        self.fact("user")
+        self.info_field("user")
     }
 
-    /// vast.ai's API key.
+    /// Returns vast.ai's API key.
     pub fn key(&self) -> &str {
-        self.fact("key")
+        self.info_field("key")
     }
 
-    /// Compute Engine's project.
+    /// Returns Compute Engine's project.
     pub fn project(&self) -> &str {
-        self.fact("project")
+        self.info_field("project")
     }
 
-    /// Compute Engine's credentials for a service account.
+    /// Returns the file with Compute Engine's credentials for a service account.
     pub fn service_account_file(&self) -> &Path {
-        self.fact("service_account_file").as_ref()
+        self.info_field("service_account_file").as_ref()
     }
 
-    /// Compute Engine's credentials for a user.
+    /// Returns the file with Compute Engine's credentials for a user.
     pub fn authorized_user_file(&self) -> &Path {
-        self.fact("authorized_user_file").as_ref()
+        self.info_field("authorized_user_file").as_ref()
     }
 
-    /// The port of every Compute Engine instance's sshd.
+    /// Returns the port of every Compute Engine instance's sshd.
     pub fn ssh_port(&self) -> u16 {
-        serde_json::from_value(self.facts["ssh_port"].clone()).expect("this fake has an ssh_port")
+        serde_json::from_value(self.info["ssh_port"].clone()).expect("this fake has an ssh_port")
     }
 
-    /// Changes the knobs in this object.
+    /// Changes the fake's settings to those in the JSON object `knobs`.
     pub fn set(&self, knobs: Value) {
         self.post("set", knobs);
     }
@@ -75,7 +76,7 @@ impl FakeCloud {
         self.post("faults", fault);
     }
 
-    /// The fake's own record of the bill, instances, requests and violations.
+    /// Returns the fake's own record of the bill, instances, requests and violations.
     pub fn ledger(&self) -> Value {
         self.post("ledger", Value::Null)
     }
@@ -102,20 +103,20 @@ impl FakeCloud {
         let mut line = String::new();
         let output = server.stdout.take().expect("piped");
         BufReader::new(output).read_line(&mut line).expect("the fake's output is text");
-        let facts = serde_json::from_str(&line)
+        let info = serde_json::from_str(&line)
             .expect("the fake starts: SCHEDHOST_TEST_PYTHON names an environment for it");
         let agent = Agent::config_builder().proxy(None).http_status_as_error(false).build().into();
-        Self { server, facts, agent, _root: root }
+        Self { server, info, agent, _root: root }
     }
 
-    fn fact(&self, name: &str) -> &str {
-        self.facts[name].as_str().unwrap_or_else(|| panic!("this fake has no {name}"))
+    fn info_field(&self, name: &str) -> &str {
+        self.info[name].as_str().unwrap_or_else(|| panic!("this fake has no {name}"))
     }
 }
 
 impl Drop for FakeCloud {
     fn drop(&mut self) {
-        // This closes its input first, which tells it to end.
+        // `wait` first closes the server's standard input, which tells the server to exit.
         let _ = self.server.wait();
     }
 }
@@ -133,7 +134,7 @@ mod tests {
     use crate::suite;
 
     #[test]
-    fn both_fakes_take_orders_and_end_when_dropped() {
+    fn both_fakes_accept_controls_and_end_when_dropped() {
         if env::var_os("SCHEDHOST_TEST_PYTHON").is_none() {
             return suite::skip("fake clouds", "`cargo xtask test`, for Python packages");
         }

@@ -1,4 +1,4 @@
-//! Real containers, from an image that is made here and so needs no registry.
+//! Real containers for tests, from an image that is built locally and so needs no registry.
 
 use std::{
     env,
@@ -8,18 +8,19 @@ use std::{
 
 use crate::{process::output, suite};
 
-/// Debian with sshd, Python, venv and pip. Remove it to have it made again.
+/// A Debian image with sshd, Python, venv and pip. Remove the image to have it rebuilt.
 pub const BASE_IMAGE: &str = "schedhost-test-base";
 const PACKAGES: &str = "ca-certificates,openssh-server,procps,python3,python3-pip,python3-venv";
 const CERTIFICATES: &str = "etc/ssl/certs/ca-certificates.crt";
 
-/// [`BASE_IMAGE`], which is made if need be; or none, with `suite` noted as skipped.
+/// Returns [`BASE_IMAGE`], and builds it if necessary. If a prerequisite is missing, records
+/// `suite` as skipped and returns `None`.
 pub fn base_image(suite: &str) -> Option<&'static str> {
     let missing = if !succeeds(&["version"]) {
         "a running Docker"
     } else if !succeeds(&["compose", "version"]) && suite::program("docker-compose").is_none() {
         "Docker Compose"
-    } else if provide_base_image() {
+    } else if ensure_base_image() {
         return Some(BASE_IMAGE);
     } else {
         "debootstrap, and root"
@@ -28,11 +29,11 @@ pub fn base_image(suite: &str) -> Option<&'static str> {
     None
 }
 
-fn provide_base_image() -> bool {
-    // Held against the other tests, of this binary or another.
-    let turn = File::create(env::temp_dir().join("schedhost-test-base.lock"));
-    let turn = turn.expect("the temporary folder is writable");
-    turn.lock().expect("the lock is given");
+fn ensure_base_image() -> bool {
+    // This lock keeps other tests, of this binary or another, from building the image too.
+    let lock_file = File::create(env::temp_dir().join("schedhost-test-base.lock"));
+    let lock_file = lock_file.expect("the temporary folder is writable");
+    lock_file.lock().expect("the lock is given");
     if succeeds(&["image", "inspect", BASE_IMAGE]) {
         return true;
     }
@@ -40,23 +41,26 @@ fn provide_base_image() -> bool {
     let Some(debootstrap) = suite::program("debootstrap").filter(|_| is_root) else { return false };
 
     let folder = tempfile::tempdir().expect("a temporary folder");
-    let (root, archive) = (folder.path().join("root"), folder.path().join("root.tar"));
+    let root = folder.path().join("root");
+    let archive = folder.path().join("root.tar");
     let options = ["--variant=minbase", "--include", PACKAGES, "bookworm"];
     output(Command::new(debootstrap).args(options).arg(&root));
     // Whatever package index this machine trusts, pip in a container trusts too.
     fs::copy(format!("/{CERTIFICATES}"), root.join(CERTIFICATES)).expect("certificates to copy");
     fs::write(root.join("etc/pip.conf"), format!("[global]\ncert = /{CERTIFICATES}\n"))
         .expect("the image's folder is writable");
-    let bulk = ["--exclude=./var/cache/apt/archives/*.deb", "--exclude=./usr/share/doc/*"];
-    output(Command::new("tar").args(bulk).arg("-cf").arg(&archive).arg("-C").arg(&root).arg("."));
+    let excludes = ["--exclude=./var/cache/apt/archives/*.deb", "--exclude=./usr/share/doc/*"];
+    output(
+        Command::new("tar").args(excludes).arg("-cf").arg(&archive).arg("-C").arg(&root).arg("."),
+    );
     output(Command::new("docker").arg("import").arg(archive).arg(BASE_IMAGE));
     true
 }
 
-/// What `docker` prints, trimmed.
+/// Runs `docker` and returns its trimmed output.
 ///
 /// # Panics
-/// If it fails.
+/// Panics if the command fails.
 #[track_caller]
 pub fn docker(arguments: &[&str]) -> String {
     output(Command::new("docker").args(arguments))
@@ -66,13 +70,13 @@ pub fn docker(arguments: &[&str]) -> String {
 pub struct Project(pub String);
 
 impl Project {
-    /// The names of its containers, running or not.
+    /// Returns the names of the project's containers, whether or not they are running.
     pub fn containers(&self) -> Vec<String> {
         self.list(&["container", "ls", "--all", "--format={{.Names}}"])
     }
 
     /// # Panics
-    /// If it has any container, network or volume.
+    /// Panics if the project has any container, network or volume.
     #[track_caller]
     pub fn assert_nothing_left(&self) {
         let left = [self.containers(), self.names_of("network"), self.names_of("volume")].concat();

@@ -1,9 +1,9 @@
 //! Mutation fuzzing, with no nightly compiler and no build of its own.
 //!
 //! In the suite each target gets a fixed number of cases from a fixed seed. With
-//! `SCHEDHOST_FUZZ_SECONDS` it runs for that long from a new seed, which `SCHEDHOST_FUZZ_SEED` can
-//! name instead. A case fails if it panics, which is also how a target reports a broken promise,
-//! or if it does not end.
+//! `SCHEDHOST_FUZZ_SECONDS` a target runs for that long from a new seed, or from the seed in
+//! `SCHEDHOST_FUZZ_SEED`. A case fails if it hangs or panics. A target also panics to report that
+//! its parser broke a guarantee.
 
 mod mutate;
 
@@ -22,54 +22,58 @@ use fastrand::Rng;
 use crate::wait::PATIENCE;
 
 /// How many accepted inputs are kept to be mutated further.
-const KEPT: usize = 200;
+const MAX_KEPT: usize = 200;
 
-/// Gives `parse` the `samples`, which it must accept, and then `cases` mutations of them. It says
-/// whether it accepted its input, and those that it does are mutated in turn.
+/// Calls `parse` with the `samples`, which it must accept, and then with `cases` mutations of them.
+/// `parse` returns whether it accepted its input, and accepted inputs are mutated in turn.
 ///
 /// # Panics
-/// If a case fails. Its input is left in a file.
+/// Panics if a case fails, and leaves that case's input in a file.
 pub fn run(cases: u64, samples: &[impl AsRef<[u8]>], mut parse: impl FnMut(&[u8]) -> bool) {
     let name = thread::current().name().unwrap_or("fuzz").replace("::", "-");
     let number = |variable| env::var(variable).ok().map(|text| text.parse().expect("a number"));
     let period = number("SCHEDHOST_FUZZ_SECONDS").map(Duration::from_secs);
     let seed = number("SCHEDHOST_FUZZ_SEED").unwrap_or(period.map_or(0, |_| fastrand::u64(..)));
-    let verdict = move |what: &str, input: &[u8]| {
+    let report_failure = move |what: &str, input: &[u8]| {
         let file = env::temp_dir().join(format!("{name}-{seed}.input"));
         fs::write(&file, input).expect("the temporary folder is writable");
         format!("{name} {what} with seed {seed}, on the input in {}", file.display())
     };
 
-    let (begin, begun) = mpsc::channel::<Vec<u8>>();
-    let hung = verdict.clone();
+    let (input_sender, input_receiver) = mpsc::channel::<Vec<u8>>();
+    let report_hang = report_failure.clone();
     thread::spawn(move || {
         let mut latest = Vec::new();
         loop {
-            match begun.recv_timeout(PATIENCE) {
+            match input_receiver.recv_timeout(PATIENCE) {
                 Ok(input) => latest = input,
                 Err(RecvTimeoutError::Disconnected) => return,
                 Err(RecvTimeoutError::Timeout) => break,
             }
         }
-        // Nothing else ends a thread. `eprintln` would be captured, and lost.
-        writeln!(io::stderr(), "{}", hung("hangs", &latest)).ok();
+        // Only an abort can end the hung thread. The test harness would capture and lose the output
+        // of `eprintln`.
+        writeln!(io::stderr(), "{}", report_hang("hangs", &latest)).ok();
         process::abort();
     });
     let mut slowest = Duration::ZERO;
-    let mut attempt = |input: &[u8]| {
-        begin.send(input.to_vec()).ok();
+    let mut run_case = |input: &[u8]| {
+        input_sender.send(input.to_vec()).ok();
         let began = Instant::now();
         let accepted = panic::catch_unwind(AssertUnwindSafe(|| parse(input)));
         slowest = slowest.max(began.elapsed());
-        accepted.unwrap_or_else(|_| panic!("{}", verdict("fails", input)))
+        accepted.unwrap_or_else(|_| panic!("{}", report_failure("fails", input)))
     };
 
     let samples: Vec<_> = samples.iter().map(|sample| sample.as_ref().to_vec()).collect();
     for sample in &samples {
-        assert!(attempt(sample), "a sample is refused: {}", String::from_utf8_lossy(sample));
+        assert!(run_case(sample), "a sample is refused: {}", String::from_utf8_lossy(sample));
     }
-    let (mut rng, began, mut kept) = (Rng::with_seed(seed), Instant::now(), samples.clone());
-    let (mut done, mut accepted) = (0, 0);
+    let mut rng = Rng::with_seed(seed);
+    let began = Instant::now();
+    let mut kept = samples.clone();
+    let mut done = 0;
+    let mut accepted = 0;
     while period.map_or(done < cases, |period| began.elapsed() < period) {
         let pool = if rng.bool() { &samples } else { &kept };
         let [mut input, donor] = [(); 2].map(|()| pool[rng.usize(..pool.len())].clone());
@@ -77,12 +81,12 @@ pub fn run(cases: u64, samples: &[impl AsRef<[u8]>], mut parse: impl FnMut(&[u8]
             mutate::mutate(&mut input, &donor, &mut rng);
         }
         done += 1;
-        if attempt(&input) {
+        if run_case(&input) {
             accepted += 1;
             if input.len() < 4096 {
                 kept.push(input);
             }
-            if kept.len() > KEPT {
+            if kept.len() > MAX_KEPT {
                 kept.swap_remove(rng.usize(..kept.len()));
             }
         }

@@ -1,4 +1,4 @@
-//! A loopback HTTP server that answers as its test says, and remembers what it heard.
+//! A loopback HTTP server that replies as its test says, and records the requests that it receives.
 
 use std::{
     collections::BTreeMap,
@@ -18,7 +18,7 @@ use rustls::{ServerConfig, ServerConnection, StreamOwned};
 pub struct Heard {
     pub method: String,
     pub path: String,
-    /// With names in lower case.
+    /// The request's headers, with their names in lower case.
     pub headers: BTreeMap<String, String>,
     pub body: Vec<u8>,
     pub at: Instant,
@@ -27,13 +27,13 @@ pub struct Heard {
 pub struct Server {
     scheme: &'static str,
     address: SocketAddr,
-    heard: Arc<Mutex<Vec<Heard>>>,
+    requests: Arc<Mutex<Vec<Heard>>>,
     is_over: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Server {
-    /// `answer` gives the bytes to send before hanging up; see [`reply`].
+    /// Starts a server. `answer` returns the bytes to send before closing; see [`reply`].
     pub fn start(answer: impl FnMut(&Heard) -> Vec<u8> + Send + 'static) -> Self {
         Self::listen(None, answer)
     }
@@ -45,8 +45,10 @@ impl Server {
         let scheme = if tls.is_some() { "https" } else { "http" };
         let listener = TcpListener::bind("127.0.0.1:0").expect("a free port");
         let address = listener.local_addr().expect("an address");
-        let (heard, is_over) = (Arc::new(Mutex::new(Vec::new())), Arc::new(AtomicBool::new(false)));
-        let (log, over) = (heard.clone(), is_over.clone());
+        let requests = Arc::new(Mutex::new(Vec::new()));
+        let is_over = Arc::new(AtomicBool::new(false));
+        let log = requests.clone();
+        let over = is_over.clone();
         let thread = thread::spawn(move || {
             let streams = listener.incoming().take_while(|_| !over.load(Ordering::SeqCst));
             for stream in streams.flatten() {
@@ -57,7 +59,7 @@ impl Server {
                 }
             }
         });
-        Self { scheme, address, heard, is_over, thread: Some(thread) }
+        Self { scheme, address, requests, is_over, thread: Some(thread) }
     }
 
     pub fn origin(&self) -> String {
@@ -65,7 +67,7 @@ impl Server {
     }
 
     pub fn heard(&self) -> Vec<Heard> {
-        self.heard.lock().expect("no panic").clone()
+        self.requests.lock().expect("no panic").clone()
     }
 }
 
@@ -73,11 +75,13 @@ impl Drop for Server {
     fn drop(&mut self) {
         self.is_over.store(true, Ordering::SeqCst);
         _ = TcpStream::connect(self.address);
-        _ = self.thread.take().map(JoinHandle::join);
+        if let Some(thread) = self.thread.take() {
+            _ = thread.join();
+        }
     }
 }
 
-/// A whole response. Each header is a line such as `Location: /there`.
+/// Builds a whole response. Each header is a line such as `Location: /there`.
 pub fn reply(status: u16, headers: &[&str], body: &str) -> Vec<u8> {
     let headers: String = headers.iter().flat_map(|line| [line, "\r\n"]).collect();
     format!("HTTP/1.1 {status} \r\n{headers}Content-Length: {}\r\n\r\n{body}", body.len()).into()

@@ -1,4 +1,4 @@
-//! What the test suites share: real servers, waiting on conditions, and honest skips.
+//! Code that the test suites share: real servers, waiting on conditions, and reporting skips.
 
 pub mod cloud;
 pub mod docker;

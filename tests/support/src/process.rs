@@ -1,17 +1,18 @@
-//! Running programs, and finding processes through `/proc`.
+//! Runs programs, and finds processes through `/proc`.
 
 use std::{fs, process::Command};
 
 use rustix::process::Pid;
 
-/// What a program prints, trimmed.
+/// Runs a program and returns its trimmed output.
 ///
 /// # Panics
-/// If it fails.
+/// Panics if the program fails.
 #[track_caller]
 pub fn output(command: &mut Command) -> String {
     let output = command.output().expect("the program starts");
-    let [stdout, stderr] = [&output.stdout, &output.stderr].map(|b| String::from_utf8_lossy(b));
+    let [stdout, stderr] =
+        [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
     assert!(output.status.success(), "{command:?} failed:\n{stdout}{stderr}");
     stdout.trim().to_owned()
 }
@@ -21,7 +22,7 @@ pub fn all() -> impl Iterator<Item = Pid> {
     entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))
 }
 
-/// The name and parent of a process, unless it has ended.
+/// Returns the name and parent of a process, or `None` if the process has ended.
 pub fn status(pid: Pid) -> Option<(String, Pid)> {
     let stat = fs::read_to_string(format!("/proc/{}/stat", pid.as_raw_nonzero())).ok()?;
     let (name, rest) = stat.split_once('(')?.1.rsplit_once(") ")?;
@@ -30,8 +31,9 @@ pub fn status(pid: Pid) -> Option<(String, Pid)> {
     Some((name.to_owned(), Pid::from_raw(fields.next()?.parse().ok()?)?))
 }
 
-/// Whether a process was started with this `NAME=VALUE`.
+/// Returns whether a process was started with this `NAME=VALUE` in its environment.
 pub fn has_variable(pid: Pid, variable: &str) -> bool {
     let environment = fs::read(format!("/proc/{}/environ", pid.as_raw_nonzero()));
-    environment.is_ok_and(|all| all.split(|&byte| byte == 0).any(|v| v == variable.as_bytes()))
+    environment
+        .is_ok_and(|all| all.split(|&byte| byte == 0).any(|entry| entry == variable.as_bytes()))
 }

@@ -1,4 +1,4 @@
-//! A network that a test can break.
+//! A TCP relay with which a test can cut, stall or refuse connections.
 
 use std::{
     collections::HashMap,
@@ -53,7 +53,7 @@ impl Relay {
         relay
     }
 
-    /// The port to connect to.
+    /// Returns the port to connect to.
     pub fn port(&self) -> u16 {
         self.port
     }
@@ -74,27 +74,30 @@ impl Relay {
         self.change(|state| state.stalled = true);
     }
 
-    /// Hangs up on new connections until [`restore`](Self::restore). Current ones go on.
+    /// Closes new connections until [`restore`](Self::restore). Current connections continue.
     pub fn refuse(&self) {
         self.change(|state| state.refusing = true);
     }
 
     /// Ends a stall or a refusal.
     pub fn restore(&self) {
-        self.change(|state| (state.stalled, state.refusing) = (false, false));
+        self.change(|state| {
+            state.stalled = false;
+            state.refusing = false;
+        });
     }
 
-    /// How many connections are open.
+    /// Returns the number of open connections.
     pub fn connections(&self) -> usize {
         self.shared.state().open.len()
     }
 
-    /// Bytes passed towards the target so far.
+    /// Returns the bytes passed towards the target so far.
     pub fn bytes_up(&self) -> u64 {
         self.shared.up.load(Relaxed)
     }
 
-    /// Bytes passed back from the target so far.
+    /// Returns the bytes passed back from the target so far.
     pub fn bytes_down(&self) -> u64 {
         self.shared.down.load(Relaxed)
     }
@@ -107,9 +110,12 @@ impl Relay {
 
 impl Drop for Relay {
     fn drop(&mut self) {
-        self.change(|state| (state.refusing, state.dropped) = (true, true));
+        self.change(|state| {
+            state.refusing = true;
+            state.dropped = true;
+        });
         self.cut();
-        // Wakes the listening thread, which then leaves.
+        // This connection wakes the listening thread, which then exits.
         let _ = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port));
     }
 }
@@ -130,21 +136,21 @@ impl Shared {
 
         let [client, server] = &*ends;
         thread::scope(|scope| {
-            scope.spawn(|| self.pass(id, client, server, &self.up));
-            self.pass(id, server, client, &self.down);
+            scope.spawn(|| self.forward(id, client, server, &self.up));
+            self.forward(id, server, client, &self.down);
         });
         self.state().open.remove(&id);
         Ok(())
     }
 
-    fn pass(&self, id: usize, mut from: &TcpStream, mut to: &TcpStream, passed: &AtomicU64) {
+    fn forward(&self, id: usize, mut from: &TcpStream, mut to: &TcpStream, forwarded: &AtomicU64) {
         let _ = to.set_nodelay(true);
         let mut buffer = vec![0; 64 << 10];
         loop {
             let count = from.read(&mut buffer).unwrap_or(0);
-            let held = |state: &mut State| state.stalled && state.open.contains_key(&id);
-            drop(self.changed.wait_while(self.state(), held));
-            passed.fetch_add(count as u64, Relaxed);
+            let is_stalled = |state: &mut State| state.stalled && state.open.contains_key(&id);
+            drop(self.changed.wait_while(self.state(), is_stalled));
+            forwarded.fetch_add(count as u64, Relaxed);
             if count == 0 || to.write_all(&buffer[..count]).is_err() {
                 let _ = to.shutdown(Shutdown::Write);
                 return;

@@ -1,4 +1,4 @@
-//! A real OpenSSH server of the test's own.
+//! A real OpenSSH server that belongs to one test.
 
 use std::{
     fs,
@@ -15,10 +15,10 @@ use crate::{
     suite, wait,
 };
 
-/// Set in every session, so that what a session left running can be told from all else.
-const MARK: &str = "SCHEDHOST_TEST_SSHD";
+/// This variable is set in every session, so that the processes that a session left can be found.
+const SESSION_MARKER: &str = "SCHEDHOST_TEST_SSHD";
 
-/// An sshd on a loopback port that lets the current user in with [`key`](Self::key).
+/// An sshd on a loopback port that accepts the current user's login with [`key`](Self::key).
 ///
 /// Dropping it ends the server and every process started through it.
 pub struct Sshd {
@@ -39,16 +39,17 @@ impl Sshd {
         Self::prepare(lines).listen()
     }
 
-    /// Starts a server that also takes `password`, which it finds in a mount namespace of its own.
+    /// Starts a server that also accepts `password`, through a shadow file in its own mount
+    /// namespace.
     ///
-    /// Gives `None` where that cannot be had: it takes root, `unshare` and `openssl`.
+    /// Returns `None` unless root, `unshare` and `openssl` are all available.
     pub fn with_password(password: &str, lines: &[&str]) -> Option<Self> {
         let openssl = suite::program("openssl")?;
         Command::new("unshare")
             .args(["-m", "true"])
             .output()
             .ok()
-            .filter(|o| o.status.success())?;
+            .filter(|output| output.status.success())?;
         let sshd = Self::prepare(&[lines, &["PasswordAuthentication yes"]].concat());
         let hash = output(Command::new(openssl).args(["passwd", "-6", password]));
         sshd.write("shadow", &format!("{}:{hash}:19000:0:99999:7:::\n", sshd.user));
@@ -59,42 +60,42 @@ impl Sshd {
         Some(sshd.listen())
     }
 
-    /// The port on 127.0.0.1.
+    /// Returns the server's port on 127.0.0.1.
     pub fn port(&self) -> u16 {
         self.port
     }
 
-    /// The user who may log in.
+    /// Returns the user who may log in.
     pub fn user(&self) -> &str {
         &self.user
     }
 
-    /// `user@127.0.0.1:port`.
+    /// Returns the server's address as `user@127.0.0.1:port`.
     pub fn destination(&self) -> String {
         self.destination_at(self.port)
     }
 
-    /// The destination by way of another port, such as a relay's.
+    /// Returns the destination through another port, such as a relay's.
     pub fn destination_at(&self, port: u16) -> String {
         format!("{}@127.0.0.1:{port}", self.user)
     }
 
-    /// A private key that the server accepts.
+    /// Returns the path of a private key that the server accepts.
     pub fn key(&self) -> PathBuf {
         self.path("client_key")
     }
 
-    /// A known_hosts file that vouches for the server on any port of 127.0.0.1.
+    /// Returns the path of a known_hosts file that lists the server for any port of 127.0.0.1.
     pub fn known_hosts(&self) -> PathBuf {
         self.path("known_hosts")
     }
 
-    /// The sessions' `HOME`.
+    /// Returns the sessions' `HOME`.
     pub fn home(&self) -> PathBuf {
         self.path("home")
     }
 
-    /// The server's Ed25519 host key, as `ssh-ed25519 BASE64`.
+    /// Returns the server's Ed25519 host key, as `ssh-ed25519 BASE64`.
     pub fn host_key(&self) -> String {
         public_key(&self.path("host_key"))
     }
@@ -105,7 +106,7 @@ impl Sshd {
         self.write("authorized_keys", &format!("{earlier}{line}\n"));
     }
 
-    /// What the server has logged so far.
+    /// Returns what the server has logged so far.
     pub fn log(&self) -> String {
         fs::read_to_string(self.path("log")).unwrap_or_default()
     }
@@ -113,7 +114,7 @@ impl Sshd {
     /// Ends the server and its sessions. The processes that they started are not signalled.
     pub fn stop(&self) {
         let Some(mut listener) = self.listener.lock().expect("not poisoned").take() else { return };
-        // Frozen first, so that it forks no session while they are being listed.
+        // The listener is frozen first, so that it forks no session while the sessions are listed.
         let root = Pid::from_child(&listener);
         let _ = kill_process(root, Signal::STOP);
         let servers = servers_under(root);
@@ -142,7 +143,8 @@ impl Sshd {
         sshd.write("home/.bashrc", "cd\n");
         sshd.write("home/.zshenv", "cd\n");
         sshd.write("config", &sshd.config(lines));
-        // Root's sshd insists on this empty folder. Nobody else needs it, or may make it.
+        // An sshd that runs as root requires this empty folder. Other users neither need it nor may
+        // create it.
         let _ = fs::create_dir_all("/run/sshd");
         sshd
     }
@@ -151,9 +153,11 @@ impl Sshd {
         let folder = self.folder.path().display();
         let keyword = |line: &str| line.split([' ', '=']).next().map(str::to_lowercase);
         // Only the first SetEnv line counts, so they are merged.
-        let variables: Vec<_> = lines.iter().filter_map(|l| l.strip_prefix("SetEnv ")).collect();
+        let variables: Vec<_> =
+            lines.iter().filter_map(|line| line.strip_prefix("SetEnv ")).collect();
         let variables = variables.join(" ");
-        let environment = format!(r#"SetEnv {variables} "HOME={folder}/home" "{MARK}={folder}""#);
+        let environment =
+            format!(r#"SetEnv {variables} "HOME={folder}/home" "{SESSION_MARKER}={folder}""#);
         let defaults = format!(
             r#"ListenAddress 127.0.0.1
 HostKey "{folder}/host_key"
@@ -175,7 +179,8 @@ KbdInteractiveAuthentication no"#
 
     fn listen(mut self) -> Self {
         for _ in 0..10 {
-            // Below the ephemeral range, so that no outgoing connection takes it during a stop.
+            // The port is below the ephemeral range, so that no outgoing connection takes it while
+            // the server is stopped.
             self.port = fastrand::u16(10_000..32_000);
             if self.launch() {
                 return self;
@@ -184,7 +189,7 @@ KbdInteractiveAuthentication no"#
         panic!("sshd did not start: {}", self.log());
     }
 
-    /// Whether the server came up.
+    /// Starts the server process, and returns whether it is listening.
     fn launch(&self) -> bool {
         let program = suite::program("sshd").expect("sshd is installed");
         let mut command = Command::new(&program);
@@ -227,13 +232,15 @@ KbdInteractiveAuthentication no"#
 impl Drop for Sshd {
     fn drop(&mut self) {
         self.stop();
-        let mark = format!("{MARK}={}", self.folder.path().display());
+        let marker = format!("{SESSION_MARKER}={}", self.folder.path().display());
         wait::until("what the sessions started has ended", || {
-            process::all()
-                .filter(|&pid| process::has_variable(pid, &mark))
-                .filter(|&pid| kill_process(pid, Signal::KILL).is_ok())
-                .count()
-                == 0
+            let mut killed = 0;
+            for pid in process::all().filter(|&pid| process::has_variable(pid, &marker)) {
+                if kill_process(pid, Signal::KILL).is_ok() {
+                    killed += 1;
+                }
+            }
+            killed == 0
         });
     }
 }
@@ -244,13 +251,13 @@ pub fn keygen(path: &Path, options: &[&str]) {
     output(Command::new("ssh-keygen").args(defaults).args(options).arg("-f").arg(path));
 }
 
-/// The public half of the key that [`keygen`] made at `path`, as `TYPE BASE64`.
+/// Returns the public half of the key that [`keygen`] made at `path`, as `TYPE BASE64`.
 pub fn public_key(path: &Path) -> String {
     let line = fs::read_to_string(path.with_added_extension("pub")).expect("the key has a .pub");
     line.trim().to_owned()
 }
 
-/// `root` and the sshd processes that descend from it.
+/// Returns `root` and the sshd processes that descend from it.
 fn servers_under(root: Pid) -> Vec<Pid> {
     let serves = |&pid: &Pid| {
         status(pid).is_some_and(|(name, parent)| parent == root && name.starts_with("sshd"))

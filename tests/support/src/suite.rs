@@ -1,4 +1,4 @@
-//! Suites that need something which a fresh machine may lack.
+//! Skips the test suites that need something which a fresh machine may lack.
 
 use std::{env, fs::OpenOptions, io::Write, path::PathBuf};
 
@@ -14,7 +14,7 @@ pub fn program(name: &str) -> Option<PathBuf> {
 /// Notes that `suite` cannot run without `missing`, for `cargo xtask test` to list.
 ///
 /// # Panics
-/// With `SCHEDHOST_TEST_ALL=1`, where a skip is a failure.
+/// Panics if `SCHEDHOST_TEST_ALL=1`, which makes a skip a failure.
 pub fn skip(suite: &str, missing: &str) {
     let line = format!("{suite}: needs {missing}\n");
     assert!(env::var_os("SCHEDHOST_TEST_ALL").is_none_or(|all| all != "1"), "{line}");
@@ -25,7 +25,7 @@ pub fn skip(suite: &str, missing: &str) {
     }
 }
 
-/// Leaves the calling test, as skipped, unless every named system program is installed.
+/// Returns from the calling test and records a skip, unless every named program is installed.
 #[macro_export]
 macro_rules! require {
     ($suite:expr, $($program:expr),+) => {

@@ -1,4 +1,4 @@
-//! A certificate authority of the test's own, and HTTPS in front of any loopback server.
+//! A certificate authority for one test, and an HTTPS proxy in front of any loopback server.
 
 use std::{
     io::{self, Read, Write},
@@ -19,7 +19,7 @@ use crate::{
     process::output,
 };
 
-/// A new CA, and a certificate from it for 127.0.0.1. Making them takes `openssl`.
+/// A new CA, and a certificate from it for 127.0.0.1. Generating them requires `openssl`.
 pub struct Authority {
     folder: TempDir,
 }
@@ -43,12 +43,12 @@ impl Authority {
         Self { folder }
     }
 
-    /// The value of `SSL_CERT_FILE` that makes a client on Linux trust it.
+    /// Returns the value of `SSL_CERT_FILE` that makes a client on Linux trust this CA.
     pub fn certificate(&self) -> PathBuf {
         self.folder.path().join("ca.pem")
     }
 
-    /// Starts an HTTPS server that passes each request on to `origin`, such as `http://127.0.0.1:8`.
+    /// Starts an HTTPS server that forwards each request to `origin`, such as `http://127.0.0.1:8`.
     pub fn proxy(&self, origin: &str) -> Server {
         let file = |name| self.folder.path().join(name);
         let certificate = CertificateDer::from_pem_file(file("server.pem")).expect("a certificate");
@@ -57,7 +57,9 @@ impl Authority {
         let provider = Arc::new(rustls::crypto::ring::default_provider());
         let config = ServerConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()
-            .and_then(|it| it.with_no_client_auth().with_single_cert(vec![certificate], key))
+            .and_then(|builder| {
+                builder.with_no_client_auth().with_single_cert(vec![certificate], key)
+            })
             .expect("the key fits the certificate");
         let address = origin.trim_start_matches("http://").to_owned();
         Server::listen(Some(Arc::new(config)), move |request| {

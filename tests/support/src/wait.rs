@@ -1,17 +1,17 @@
-//! Waiting on a condition instead of on the clock.
+//! Lets a test wait for a condition instead of sleeping for a fixed time.
 
 use std::{
     thread,
     time::{Duration, Instant},
 };
 
-/// Long enough for a loaded two-core machine; only a failing test waits this long.
+/// This timeout is long enough for a loaded two-core machine. Only a failing test reaches it.
 pub const PATIENCE: Duration = Duration::from_secs(300);
 
-/// Polls `probe` until it gives a value.
+/// Polls `probe` until it returns a value.
 ///
 /// # Panics
-/// After [`PATIENCE`], naming `what`.
+/// Panics after [`PATIENCE`], with a message that names `what`.
 #[track_caller]
 pub fn for_value<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
     let deadline = Instant::now() + PATIENCE;

@@ -1,4 +1,4 @@
-//! Commands that only print, against SkyPilot's.
+//! Times the commands that only print, and compares them with SkyPilot's.
 
 use anyhow::Result;
 
@@ -16,7 +16,7 @@ pub fn run(harness: &mut Harness) -> Result<()> {
     let config = machine("here", None, 8) + &sweep(&["true"], JOBS);
     let project = Project::new(&harness.binary()?, &config)?;
     let mut sky = harness::offline(tools::venv("skypilot", &["skypilot==0.14.1"])?.join("bin/sky"));
-    // It is its API server that looks for updates.
+    // SkyPilot's API server checks for updates, so it is disabled too.
     sky.envs([
         ("SKYPILOT_DISABLE_USAGE_COLLECTION", "1"),
         ("SKYPILOT_DISABLE_LOCAL_API_SERVER", "1"),

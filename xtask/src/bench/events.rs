@@ -1,4 +1,5 @@
-//! What one event costs with a long queue and a large fleet: see `tests/bench/src/bin/events.rs`.
+//! Measures one event's cost with a long queue and a large fleet, by running
+//! `tests/bench/src/bin/events.rs`.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -18,20 +19,22 @@ pub fn run(harness: &mut Harness) -> Result<()> {
         let fifo = tools::root().join("plugins/policies/fifo.wasm");
         harness::json(harness.in_process("events")?.arg(fifo).args([queued, MACHINES]))
     };
-    let (short, long) = (costs("1000")?, costs("100000")?);
+    let short = costs("1000")?;
+    let long = costs("100000")?;
     let figure = |seconds| Figure::Time(Duration::from_secs_f64(seconds));
     for (kind, &cost) in &long {
         eprintln!("{kind}: {}, and {} with 1,000 queued", figure(cost), figure(short[kind]));
     }
-    // Each target is held against the kind of event that does worst by it.
+    // Each target is compared with the kind of event that does worst on that target.
     let worst = |badness: &dyn Fn(&String) -> f64| {
         long.keys().max_by(|a, b| badness(a).total_cmp(&badness(b))).context("nothing was measured")
     };
-    let (dearest, steepest) =
-        (worst(&|kind| long[kind])?, worst(&|kind| long[kind] / short[kind])?);
+    let slowest = worst(&|kind| long[kind])?;
+    let steepest = worst(&|kind| long[kind] / short[kind])?;
     let work = |kind| format!("With 100,000 queued, {kind}");
-    harness.record(Row::within(work(dearest), figure(long[dearest]), Figure::Time(LIMIT)));
-    let (ours, peer) = (figure(long[steepest]), ("1,000 queued", figure(short[steepest])));
+    harness.record(Row::within(work(slowest), figure(long[slowest]), Figure::Time(LIMIT)));
+    let ours = figure(long[steepest]);
+    let peer = ("1,000 queued", figure(short[steepest]));
     harness.record(Row::new(work(steepest), ours, peer, Target::AtMost(2.0)));
     Ok(())
 }

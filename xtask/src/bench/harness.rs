@@ -1,4 +1,4 @@
-//! What the benchmarks share: release builds, a peer's confinement, timing and the table.
+//! Code that the benchmarks share: release builds, network isolation, timing and the result table.
 
 use std::{
     ffi::OsStr,
@@ -24,7 +24,7 @@ impl Harness {
         Self { binary, rows: Vec::new() }
     }
 
-    /// The schedhost to measure, which is built if none was given.
+    /// Returns the schedhost binary to measure, and builds one if none was given.
     pub fn binary(&mut self) -> Result<PathBuf> {
         let binary = match self.binary.take() {
             Some(binary) => binary.canonicalize().with_context(|| format!("no {binary:?}"))?,
@@ -33,8 +33,8 @@ impl Harness {
         Ok(self.binary.insert(binary).clone())
     }
 
-    /// A program of `tests/bench/src/bin`, for what is measured inside one process. One that lies
-    /// beside a given binary is used as it is.
+    /// Returns a command for a program of `tests/bench/src/bin`, which measures inside one process.
+    /// If the program exists next to a binary that the user gave, it is used without a build.
     pub fn in_process(&self, name: &str) -> Result<Command> {
         let beside = self.binary.as_ref().map(|binary| binary.with_file_name(name));
         let releases = tools::target_folder()?.join("release");
@@ -57,13 +57,14 @@ impl Harness {
 }
 
 fn release_build(program: &str) -> Result<PathBuf> {
-    // Both packages each time, so that their dependencies have one set of features.
+    // Both packages are always selected, so that their dependencies have one set of features.
     let build = "build --release --package schedhost --package schedhost-bench --bin";
     tools::run(tools::cargo(build).arg(program))?;
     Ok(tools::target_folder()?.join("release").join(program))
 }
 
-/// `program` in a network of its own that has only loopback, so that a peer cannot call home.
+/// Returns a command that runs `program` in a network namespace with only loopback, so that a
+/// program that we compare with cannot contact its vendor.
 pub fn offline(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new("unshare");
     if !rustix::process::geteuid().is_root() {
@@ -74,34 +75,35 @@ pub fn offline(program: impl AsRef<OsStr>) -> Command {
     command
 }
 
-/// What `command` prints, if it succeeds.
+/// Runs `command` and returns its standard output, or an error if the command fails.
 pub fn output(command: &mut Command) -> Result<String> {
     let output = command.stdin(Stdio::null()).output();
     let output = output.with_context(|| format!("cannot run {command:?}"))?;
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    ensure!(output.status.success(), "{command:?} failed ({}):\n{complaint}", output.status);
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "{command:?} failed ({}):\n{stderr}", output.status);
     Ok(String::from_utf8(output.stdout)?)
 }
 
-/// The JSON that `command` prints.
+/// Runs `command` and parses the JSON that it prints.
 pub fn json<T: DeserializeOwned>(command: &mut Command) -> Result<T> {
     let text = output(command)?;
     serde_json::from_str(&text).with_context(|| format!("{command:?} printed {text:?}"))
 }
 
-/// How long `command` takes, from start to exit.
+/// Runs `command` and returns the time from its start to its exit.
 pub fn time(command: &mut Command) -> Result<Duration> {
     let start = Instant::now();
     output(command).map(|_| start.elapsed())
 }
 
-/// The median of `runs` measurements.
+/// Returns the median of `runs` measurements.
 pub fn median(runs: usize, mut measure: impl FnMut() -> Result<Duration>) -> Result<Duration> {
     let [median] = medians(runs, [&mut measure])?;
     Ok(median)
 }
 
-/// The median of each contender. They take turns, so that a busy spell falls on all of them.
+/// Returns the median time of each contender. The contenders take turns, so that a period of high
+/// load affects all of them.
 pub fn medians<const N: usize>(
     runs: usize,
     mut contenders: [&mut dyn FnMut() -> Result<Duration>; N],

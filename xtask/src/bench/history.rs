@@ -1,4 +1,4 @@
-//! What commands cost with a long history of finished jobs, against a short one.
+//! Times commands with a long history of finished jobs, and compares them with a short history.
 
 use std::{fs, time::Duration};
 
@@ -45,7 +45,7 @@ fn project_with(harness: &mut Harness, jobs: usize) -> Result<Project> {
     Ok(project)
 }
 
-/// Without its marker of a settled database, even `ps` has to open the database.
+/// Times a command. The `settled` marker is removed first, so that even `ps` opens the database.
 fn time(project: &Project, command: &str) -> Result<Duration> {
     fs::remove_file(project.folder().join(".schedhost/db/settled")).ok();
     harness::time(&mut project.command(command)?)

@@ -1,4 +1,4 @@
-//! What the host uses while each of many SSH machines runs a job that prints nothing.
+//! Measures the host's CPU and memory use while each of many SSH machines runs a silent job.
 
 use std::{
     fs,
@@ -17,12 +17,12 @@ use super::{
 };
 
 const MACHINES: usize = 200;
-const SETTLING: Duration = Duration::from_secs(5);
-const SPELL: Duration = Duration::from_secs(30);
+const WARM_UP: Duration = Duration::from_secs(5);
+const MEASURING_PERIOD: Duration = Duration::from_secs(30);
 /// Linux's `USER_HZ`.
-const TICKS_A_SECOND: f64 = 100.0;
+const TICKS_PER_SECOND: f64 = 100.0;
 
-/// Killed when dropped. Its jobs go with the server.
+/// A running host, which is killed when dropped. Its jobs end when the SSH server is dropped.
 struct Host(Child);
 
 pub fn run(harness: &mut Harness) -> Result<()> {
@@ -38,10 +38,11 @@ pub fn run(harness: &mut Harness) -> Result<()> {
     wait::until("it serves", || project.folder().join(".schedhost/socket").exists());
     harness::output(&mut project.command("run --detach")?)?;
     wait::until("every job runs", || fs::read_dir(&begun).is_ok_and(|all| all.count() == MACHINES));
-    thread::sleep(SETTLING);
+    thread::sleep(WARM_UP);
 
-    let (began, before) = (Instant::now(), host.cpu_seconds()?);
-    thread::sleep(SPELL);
+    let began = Instant::now();
+    let before = host.cpu_seconds()?;
+    thread::sleep(MEASURING_PERIOD);
     let share = (host.cpu_seconds()? - before) / began.elapsed().as_secs_f64();
     let memory = Figure::Bytes(host.peak_bytes()?);
     let listed = harness::output(&mut project.command("ps")?)?;
@@ -58,9 +59,9 @@ impl Host {
     fn cpu_seconds(&self) -> Result<f64> {
         let stat = fs::read_to_string(format!("/proc/{}/stat", self.0.id()))?;
         let fields = stat.rsplit_once(") ").context("its stat has no name")?.1.split(' ');
-        // utime and stime.
+        // These two fields are utime and stime.
         let ticks = fields.skip(11).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>()?;
-        Ok(ticks / TICKS_A_SECOND)
+        Ok(ticks / TICKS_PER_SECOND)
     }
 
     fn peak_bytes(&self) -> Result<u64> {

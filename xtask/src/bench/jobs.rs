@@ -1,4 +1,4 @@
-//! Jobs that do nothing, on two slots, against HyperQueue.
+//! Times jobs that do nothing on two slots, and compares the rate with HyperQueue's.
 
 use std::{path::Path, time::Duration};
 
@@ -23,13 +23,14 @@ pub struct Options {
 }
 
 pub fn run(harness: &mut Harness, &Options { jobs, runs }: &Options) -> Result<()> {
-    let (binary, server) = (harness.binary()?, Sshd::start());
+    let binary = harness.binary()?;
+    let server = Sshd::start();
     let python = tools::venv("hyperqueue", &["hyperqueue==0.27.0"])?.join("bin/python");
     let mut hyperqueue = harness::offline(python);
     hyperqueue.arg(tools::root().join("tests/bench/hyperqueue_tasks.py"));
     hyperqueue.args([jobs, SLOTS].map(|number| number.to_string()));
 
-    // Compiles the plugins.
+    // This first run compiles the plugins, so that the measured runs do not.
     time(&binary, None, 1)?;
     let times = harness::medians(
         runs,

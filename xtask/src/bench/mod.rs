@@ -1,4 +1,4 @@
-//! Timings of a release build, beside its peers.
+//! Benchmarks of a release build, compared with other programs (its peers) or with fixed limits.
 
 mod commands;
 mod events;
@@ -68,7 +68,7 @@ enum Bench {
 }
 
 impl Bench {
-    /// Those that have a target, at the sizes for which it is set.
+    /// Returns the benchmarks that have a target, at the sizes for which the target is set.
     fn with_targets() -> Vec<Self> {
         vec![
             Self::Rounds(defaults()),
@@ -96,7 +96,7 @@ impl Bench {
             Self::LargeModel => rounds::memory::large_model(harness),
             Self::Average => rounds::average(harness),
             Self::Compression => rounds::link::bytes(harness),
-            Self::Overlap => rounds::link::busy(harness),
+            Self::Overlap => rounds::link::training_share(harness),
             Self::Accuracy => rounds::link::accuracy(harness),
             Self::Jobs(options) => jobs::run(harness, options),
             Self::Rerun => rerun::run(harness),
@@ -114,13 +114,13 @@ impl Bench {
 pub fn run(Options { bench, binary }: Options) -> Result<()> {
     let mut harness = Harness::new(binary);
     let benches = bench.map_or_else(Bench::with_targets, |bench| vec![bench]);
-    // One that cannot run here must not cost the others their figures.
+    // A benchmark that cannot run here must not stop the others from reporting their figures.
     let outcomes: Vec<_> = benches.iter().map(|bench| bench.run(&mut harness)).collect();
     harness.print_table();
     outcomes.into_iter().collect()
 }
 
-/// A benchmark's options when no flag is given.
+/// Returns a benchmark's options for when no flag is given.
 fn defaults<T: clap::Parser>() -> T {
     T::parse_from(["bench"])
 }

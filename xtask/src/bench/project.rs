@@ -1,4 +1,4 @@
-//! A project and a home folder for one benchmark, which go with it.
+//! A temporary project and home folder for one benchmark.
 
 use std::{
     fs,
@@ -21,7 +21,7 @@ pub struct Project {
 }
 
 impl Project {
-    /// `config` is its schedhost.toml.
+    /// Creates a project whose schedhost.toml contains `config`.
     pub fn new(binary: &Path, config: &str) -> Result<Self> {
         let project = Self { binary: binary.to_owned(), root: TempDir::with_prefix("bench-")? };
         fs::create_dir(project.folder())?;
@@ -37,7 +37,7 @@ impl Project {
         self.root.path()
     }
 
-    /// `schedhost` with these arguments. Compiled plugins are kept from one project to the next.
+    /// Returns a `schedhost` command with these arguments. All projects share the compiled plugins.
     pub fn command(&self, arguments: &str) -> Result<Command> {
         let mut command = Command::new(&self.binary);
         command.args(arguments.split(' ')).current_dir(self.folder()).env("HOME", self.home());
@@ -57,16 +57,19 @@ impl Project {
     }
 }
 
-/// The table of a machine with so many CPUs: this one, or the one behind `server`.
+/// Returns the TOML table of a machine with `cpus` CPUs. The machine is reached through `server`,
+/// or is the local machine if there is no server.
 pub fn machine(name: &str, server: Option<&Sshd>, cpus: usize) -> String {
     let access = server.map_or("local = true".into(), |server| {
-        let (destination, key, known) = (server.destination(), server.key(), server.known_hosts());
+        let destination = server.destination();
+        let key = server.key();
+        let known = server.known_hosts();
         format!("ssh = {destination:?}\nkey = {key:?}\nknown_hosts = {known:?}")
     });
     format!("[machines.{name}]\n{access}\ncpus = {cpus}\n")
 }
 
-/// The table of `count` jobs that run `argv`, in which `{n}` is each one's number.
+/// Returns the TOML table of `count` jobs that run `argv`, in which `{n}` is each job's number.
 pub fn sweep(argv: &[&str], count: usize) -> String {
     format!("[jobs.sweep]\ncommand = {argv:?}\nmatrix = {{ n = {:?} }}\n", Vec::from_iter(0..count))
 }

@@ -1,4 +1,4 @@
-//! How soon a job starts over SSH when its project has not changed, against `rsync` and `ssh`.
+//! Measures how soon an unchanged project's job starts over SSH, compared with `rsync` and `ssh`.
 
 use std::{
     fs,
@@ -18,11 +18,11 @@ use super::{
 };
 
 const FILES: usize = 5000;
-const FILES_A_FOLDER: usize = 50;
+const FILES_PER_FOLDER: usize = 50;
 const RUNS: usize = 7;
 /// The job, which prints when it started.
 const JOB: &str = "date +%s.%N";
-/// Between runs, as a person would leave. A file as young as this is always read again.
+/// The pause between runs, as a person would leave. A file younger than this is always read again.
 const PAUSE: Duration = Duration::from_secs(3);
 
 pub fn run(harness: &mut Harness) -> Result<()> {
@@ -48,10 +48,10 @@ pub fn run(harness: &mut Harness) -> Result<()> {
     Ok(())
 }
 
-/// With distinct files of about 4 kB.
+/// Fills the project with distinct files of about 4 kB.
 fn fill(project: &Path) -> Result<()> {
     for number in 0..FILES {
-        let folder = project.join(format!("package{}", number / FILES_A_FOLDER));
+        let folder = project.join(format!("package{}", number / FILES_PER_FOLDER));
         fs::create_dir_all(&folder)?;
         fs::write(
             folder.join(format!("module{number}.py")),
@@ -61,7 +61,7 @@ fn fill(project: &Path) -> Result<()> {
     Ok(())
 }
 
-/// From starting `command` to the start of its job.
+/// Returns the time from starting `command` to the start of its job.
 fn delay(command: &mut Command) -> Result<Duration> {
     thread::sleep(PAUSE);
     let began = SystemTime::now();

@@ -1,11 +1,11 @@
-//! One line of results: ours, the peer's, their ratio, and whether that meets the target.
+//! One row of results: our figure, the peer's, their ratio, and whether the ratio meets the target.
 
 use std::{fmt, time::Duration};
 
 pub struct Row {
     pub work: String,
     pub ours: Figure,
-    /// What ours is held against: another program, or a fixed limit.
+    /// The name and figure that ours is compared with: another program, or a fixed limit.
     pub peer: (String, Figure),
     pub target: Target,
 }
@@ -14,17 +14,17 @@ pub struct Row {
 pub enum Figure {
     Time(Duration),
     Bytes(u64),
-    /// So many of the unit, such as `jobs/s` or `%`.
+    /// An amount and its unit, such as `jobs/s` or `%`.
     Of(f64, &'static str),
 }
 
 #[derive(Clone, Copy)]
 pub enum Target {
-    /// Ours is at least this many times the peer's.
+    /// Our figure is at least this many times the peer's.
     AtLeast(f64),
-    /// Ours is at most this many times the peer's.
+    /// Our figure is at most this many times the peer's.
     AtMost(f64),
-    /// The peer's is at least this many times ours: we are so much faster, or smaller.
+    /// The peer's figure is at least this many times ours, so we are that much faster or smaller.
     TimesLess(f64),
 }
 
@@ -40,7 +40,7 @@ impl Row {
         Self { work: work.into(), ours, peer: (peer.0.into(), peer.1), target }
     }
 
-    /// A row with no peer, whose figure may not exceed `limit`.
+    /// Creates a row with no peer, whose figure may not exceed `limit`.
     pub fn within(work: impl Into<String>, ours: Figure, limit: Figure) -> Self {
         Self::new(work, ours, ("limit", limit), Target::AtMost(1.0))
     }
@@ -81,7 +81,7 @@ impl fmt::Display for Figure {
             (Self::Bytes(_), bytes) => (bytes / 1e6, "MB"),
             (Self::Of(_, unit), amount) => (amount, unit),
         };
-        // Three significant digits.
+        // The number of decimals is chosen to show three significant digits.
         let decimals = usize::from(amount < 100.0) + usize::from(amount < 10.0);
         write!(f, "{amount:.decimals$} {unit}")
     }

@@ -1,4 +1,4 @@
-//! The whole `simulate` command, from start to exit, with its plugin already compiled.
+//! Times the whole `simulate` command, from start to exit, with its plugin already compiled.
 
 use std::{
     fs,
@@ -27,7 +27,8 @@ pub struct Options {
 }
 
 pub fn run(harness: &mut Harness, Options { trace, gpus }: &Options) -> Result<()> {
-    let (trace, longer) = (tools::root().join(trace), tools::target_folder()?.join("longer.csv"));
+    let trace = tools::root().join(trace);
+    let longer = tools::target_folder()?.join("longer.csv");
     let jobs = trace::read(&trace, &[])?;
     fs::write(&longer, repeated(&jobs))?;
     let binary = harness.binary()?;
@@ -36,13 +37,15 @@ pub fn run(harness: &mut Harness, Options { trace, gpus }: &Options) -> Result<(
     println!("{:10}{:>10}{:>14}{:>8}", "POLICY", "TRACE", format!("{COPIES} x TRACE"), "RATIO");
     for policy in POLICIES {
         let time = |trace| median_time(&binary, trace, *gpus, policy);
-        let (once, many) = (time(&trace)?.as_secs_f64(), time(&longer)?.as_secs_f64());
+        let once = time(&trace)?.as_secs_f64();
+        let many = time(&longer)?.as_secs_f64();
         println!("{policy:10}{once:>8.2} s{many:>12.2} s{:>8.1}", many / once);
     }
     Ok(())
 }
 
-/// Each copy's first job comes with the last job of the copy before, so the load stays the same.
+/// Returns a CSV trace of `COPIES` copies of `jobs`. Each copy's first job arrives with the last
+/// job of the copy before, so the load stays the same.
 fn repeated(jobs: &[Entry]) -> String {
     let times = || jobs.iter().map(|job| job.submitted);
     let period = times().max().unwrap_or_default() - times().min().unwrap_or_default();

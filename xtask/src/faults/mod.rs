@@ -1,4 +1,4 @@
-//! The long runs of the fault campaign, whose short ones are ordinary tests.
+//! Starts the long fault campaigns and fuzzing runs. Their short versions are ordinary tests.
 
 mod plants;
 

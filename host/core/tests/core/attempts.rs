@@ -1,4 +1,4 @@
-//! Gangs: how they start, why they end, and machines that fall silent.
+//! Tests of attempts: how a gang starts, why it ends, and what an unreachable machine does to it.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use crate::{
     world::{LOST_AFTER, RULES, World},
 };
 
-/// Job 1, running on machines a and then b, which have one CPU each.
+/// Returns a world in which job 1 runs on machines a and then b, which have one CPU each.
 fn running(spec: JobSpec) -> World {
     let mut world = World::new(&[("a", 1, 0), ("b", 1, 0)]);
     world.submit(spec, &[]);
@@ -22,7 +22,7 @@ fn a_gang_starts_when_its_last_member_is_prepared() {
     let mut world = World::new(&[("a", 2, 0)]);
     world.submit(gang(2), &[]);
     world.run_except(|action| *action == Action::Prepare(member(1, 1)));
-    assert_eq!(world.asked.len(), 2);
+    assert_eq!(world.actions.len(), 2);
     world.finish();
     assert_eq!(world.states(), [Succeeded]);
 }
@@ -31,7 +31,7 @@ fn a_gang_starts_when_its_last_member_is_prepared() {
 fn the_first_rank_to_fail_is_named_even_if_it_is_heard_of_last() {
     let mut world = running(gang(2));
     world.exit_unseen(member(1, 1), 7);
-    world.pass(1);
+    world.advance_time(1);
     world.exit(member(1, 0), 1);
     world.run();
     world.assert_ended(1, Failed, "rank 1 on b exited with code 7");
@@ -49,7 +49,7 @@ fn retries_run_out() {
 }
 
 #[test]
-fn a_cancel_is_neither_retried_nor_softened() {
+fn a_cancelled_job_is_not_retried_and_keeps_the_strongest_signal() {
     let mut world = running(JobSpec { retries: 2, ..gang(1) });
     world.signal(1, Signal::Usr1);
     assert!(world.job(1).is_in_progress());
@@ -71,10 +71,10 @@ fn a_cancel_after_a_failure_stops_the_retries() {
 }
 
 #[test]
-fn max_run_spares_only_a_job_that_finished_in_time_while_the_host_was_away() {
+fn max_run_fails_a_job_unless_it_finished_in_time_while_the_host_was_away() {
     for (finished, state, why) in [(true, Succeeded, ""), (false, Failed, "max_run of 10s")] {
         let mut world = running(JobSpec { max_run: Some(Duration::from_secs(10)), ..gang(1) });
-        world.pass(9);
+        world.advance_time(9);
         if finished {
             world.exit_unseen(member(1, 0), 0);
         }
@@ -90,7 +90,7 @@ fn a_short_outage_costs_nothing() {
     let mut world = running(gang(2));
     for _ in 0..2 {
         world.set_link("b", false);
-        world.pass(LOST_AFTER - 1);
+        world.advance_time(LOST_AFTER - 1);
         world.set_link("b", true);
     }
     world.finish();
@@ -101,7 +101,7 @@ fn a_short_outage_costs_nothing() {
 fn a_lost_member_is_retried_elsewhere_and_keeps_its_claim_until_contact() {
     let mut world = running(JobSpec { retries: 1, ..gang(1) });
     world.set_link("a", false);
-    world.pass(LOST_AFTER);
+    world.advance_time(LOST_AFTER);
     world.exit(member(1, 0), 1);
     world.finish();
     assert!(world.states() == [Succeeded] && !world.job(1).is_finalized());
@@ -112,15 +112,15 @@ fn a_lost_member_is_retried_elsewhere_and_keeps_its_claim_until_contact() {
 }
 
 #[test]
-fn a_new_limit_on_silence_applies_to_an_outage_under_way() {
+fn a_new_lost_after_applies_to_an_outage_under_way() {
     let mut world = running(JobSpec { retries: 1, ..gang(1) });
     world.set_link("a", false);
     world
         .scheduler
         .register_machine("a", MachineRules { lost_after: RULES.lost_after * 2, ..RULES });
-    world.pass(LOST_AFTER);
+    world.advance_time(LOST_AFTER);
     assert!(!world.job(1).members[0].lost);
-    world.pass(LOST_AFTER);
+    world.advance_time(LOST_AFTER);
     assert!(world.job(1).members[0].lost);
 }
 
@@ -132,7 +132,7 @@ fn a_member_that_nothing_could_replace_is_awaited_however_long() {
             world.exit(member(1, 0), 0);
         }
         world.set_link("a", false);
-        world.pass(LOST_AFTER * 100);
+        world.advance_time(LOST_AFTER * 100);
         assert!(world.scheduler.why_waiting(JobId(1)).unwrap().contains("a is out of reach"));
         world.set_link("a", true);
         world.finish();
@@ -144,7 +144,7 @@ fn a_member_that_nothing_could_replace_is_awaited_however_long() {
 fn a_gang_that_has_failed_does_not_wait_for_a_member_long_silent() {
     let mut world = running(gang(2));
     world.set_link("a", false);
-    world.pass(LOST_AFTER * 2);
+    world.advance_time(LOST_AFTER * 2);
     world.exit(member(1, 1), 3);
     world.run();
     world.assert_ended(1, Failed, "code 3");
@@ -155,7 +155,7 @@ fn a_machine_lost_during_set_up_uses_up_no_retry() {
     let mut world = World::new(&[("a", 1, 0), ("b", 1, 0)]);
     world.submit(gang(1), &[]);
     world.set_link("a", false);
-    world.pass(LOST_AFTER);
+    world.advance_time(LOST_AFTER);
     world.finish();
     assert_eq!((world.states(), world.job(1).attempts.len()), (vec![Succeeded], 2));
 }
@@ -170,22 +170,22 @@ fn a_cancel_does_not_wait_for_a_silent_machine() {
 }
 
 #[test]
-fn success_needs_the_outputs_home() {
-    let mishaps: [fn(&mut World); 3] = [
-        |world| world.tell(Input::Released(member(1, 0), Err("no outputs".into()))),
+fn success_needs_the_outputs_to_be_downloaded() {
+    let faults: [fn(&mut World); 3] = [
+        |world| world.send_input(Input::Released(member(1, 0), Err("no outputs".into()))),
         |world| {
             world.run_except(|action| matches!(action, Action::Gather(_)));
-            world.tell(Input::Gathered(JobId(1), Err("no outputs".into())));
+            world.send_input(Input::Gathered(JobId(1), Err("no outputs".into())));
         },
         |world| {
             world.set_link("a", false);
             world.signal(1, Signal::Term);
         },
     ];
-    for mishap in mishaps {
+    for fault in faults {
         let mut world = running(with_outputs(gang(1)));
         world.exit(member(1, 0), 0);
-        mishap(&mut world);
+        fault(&mut world);
         world.run();
         world.assert_ended(1, Failed, "outputs");
     }
@@ -197,7 +197,7 @@ fn a_late_clean_exit_does_not_make_up_for_a_lost_members_outputs() {
     world.exit(member(1, 0), 0);
     world.exit_unseen(member(1, 1), 0);
     world.set_link("a", false);
-    world.pass(LOST_AFTER);
+    world.advance_time(LOST_AFTER);
     world.run();
     let ending = world.job(1).attempts[0].ending.clone().unwrap();
     assert!(ending.state == Failed && ending.reason.unwrap().contains("worker 0 on a was lost"));
@@ -208,7 +208,7 @@ fn outputs_that_a_stopped_member_could_not_send_rule_out_no_retry() {
     let mut world = running(with_outputs(JobSpec { retries: 1, ..gang(2) }));
     world.exit(member(1, 0), 1);
     world.exit(member(1, 1), 0);
-    world.tell(Input::Released(member(1, 1), Err("disk full".into())));
+    world.send_input(Input::Released(member(1, 1), Err("disk full".into())));
     world.finish();
     assert_eq!((world.states(), world.job(1).attempts.len()), (vec![Succeeded], 2));
 }

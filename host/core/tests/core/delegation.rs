@@ -1,4 +1,4 @@
-//! Jobs that an outside engine runs.
+//! Tests of jobs that an external scheduler runs.
 
 use std::time::Duration;
 
@@ -12,9 +12,10 @@ use crate::{
     world::{LOST_AFTER, World},
 };
 
-/// A job of four nodes with eight GPUs each, which its engine has accepted.
+/// Returns a world with a job of four nodes with eight GPUs each, which Slurm has accepted.
 fn submitted(change: impl FnOnce(&mut JobSpec)) -> World {
-    let (mut world, mut spec) = (World::new(&[("a", 1, 0), ("b", 1, 0)]), with_gpus(8, gang(4)));
+    let mut world = World::new(&[("a", 1, 0), ("b", 1, 0)]);
+    let mut spec = with_gpus(8, gang(4));
     spec.delegate("slurm".into(), true);
     spec.retries = 2;
     change(&mut spec);
@@ -22,23 +23,23 @@ fn submitted(change: impl FnOnce(&mut JobSpec)) -> World {
     world.run_except(|action| matches!(action, Action::Plan(_)));
     world.pending.clear();
     let plan = Plan { processes: vec![PlannedProcess::default()], needs_peers: false };
-    for bulletin in [
+    for event in [
         ExternalJobEvent::Planned(plan, Box::default()),
         ExternalJobEvent::Accepted(Some("7".into())),
     ] {
-        world.tell(Input::External(member(1, 0), bulletin));
+        world.send_input(Input::External(member(1, 0), event));
     }
     world
 }
 
-fn hear(world: &mut World, phase: ExternalPhase, ran: Option<u64>) {
+fn report_status(world: &mut World, phase: ExternalPhase, ran: Option<u64>) {
     let status = ExternalStatus { phase, ran: ran.map(Duration::from_secs), ..Default::default() };
-    world.tell(Input::External(member(1, 0), ExternalJobEvent::Status(status)));
+    world.send_input(Input::External(member(1, 0), ExternalJobEvent::Status(status)));
     world.run_except(|action| matches!(action, Action::Prepare(_)));
 }
 
 #[test]
-fn it_claims_nothing_and_no_policy_hears_of_it_or_can_preempt_it() {
+fn an_external_job_claims_nothing_and_no_policy_sees_or_preempts_it() {
     let mut world = submitted(|_| {});
     assert!(world.policy.jobs.is_empty() && world.preempt(1).is_err());
     world.submit(gang(2), &[]);
@@ -48,38 +49,41 @@ fn it_claims_nothing_and_no_policy_hears_of_it_or_can_preempt_it() {
 }
 
 #[test]
-fn limits_that_pass_while_the_host_is_away_spare_a_job_that_kept_them() {
+fn limits_that_pass_while_the_host_is_away_do_not_fail_a_job_that_met_them() {
     let minute = Some(Duration::from_secs(60));
-    let mut world = submitted(|spec| (spec.max_wait, spec.max_run) = (minute, minute));
-    world.pass(600);
+    let mut world = submitted(|spec| {
+        spec.max_wait = minute;
+        spec.max_run = minute;
+    });
+    world.advance_time(600);
     world.restart();
-    hear(&mut world, ExternalPhase::Running, Some(10));
-    world.pass(600);
+    report_status(&mut world, ExternalPhase::Running, Some(10));
+    world.advance_time(600);
     world.restart();
     assert!(world.job(1).is_in_progress());
-    hear(&mut world, ExternalPhase::Succeeded, Some(50));
+    report_status(&mut world, ExternalPhase::Succeeded, Some(50));
     assert_eq!(world.states(), [State::Succeeded]);
 }
 
 #[test]
 fn a_job_that_is_back_in_the_queue_has_its_whole_wait_again() {
     let mut world = submitted(|spec| spec.max_wait = Some(Duration::from_secs(60)));
-    hear(&mut world, ExternalPhase::Running, None);
+    report_status(&mut world, ExternalPhase::Running, None);
     for pause in [600, 59] {
-        world.pass(pause);
-        hear(&mut world, ExternalPhase::Waiting, None);
+        world.advance_time(pause);
+        report_status(&mut world, ExternalPhase::Waiting, None);
         assert!(world.job(1).is_in_progress());
     }
-    world.pass(1);
-    hear(&mut world, ExternalPhase::Waiting, None);
+    world.advance_time(1);
+    report_status(&mut world, ExternalPhase::Waiting, None);
     world.assert_ended(1, State::Failed, "max_wait");
 }
 
 #[test]
-fn a_silent_login_node_brings_no_second_submission() {
+fn an_unreachable_submit_host_causes_no_second_submission() {
     let mut world = submitted(|_| {});
     world.set_link("a", false);
-    world.pass(10 * LOST_AFTER);
+    world.advance_time(10 * LOST_AFTER);
     assert!(world.job(1).is_in_progress() && world.job(1).attempts.len() == 1);
     world.signal(1, Signal::Term);
     world.assert_ended(1, State::Cancelled, "killed");
@@ -90,10 +94,10 @@ fn a_silent_login_node_brings_no_second_submission() {
 fn only_a_known_failure_is_retried() {
     for (phase, retries_used) in [(ExternalPhase::Failed, 1), (ExternalPhase::Preempted, 0)] {
         let mut world = submitted(|_| {});
-        hear(&mut world, phase, None);
+        report_status(&mut world, phase, None);
         assert_eq!((world.job(1).attempts.len(), world.job(1).retries_used), (2, retries_used));
     }
     let mut world = submitted(|_| {});
-    hear(&mut world, ExternalPhase::Absent, None);
+    report_status(&mut world, ExternalPhase::Absent, None);
     world.assert_ended(1, State::Failed, "outcome unknown");
 }

@@ -1,4 +1,4 @@
-//! Which failures make a job pass over a checkpoint that is in doubt.
+//! Tests of which failures make a job skip a checkpoint that may be damaged.
 
 use schedhost_core::{Action, Input, JobSpec, State, Trial};
 
@@ -10,14 +10,14 @@ fn submitted(retries: u32) -> World {
     world
 }
 
-/// Starts a member from the save `x`, and has it exit after so many seconds.
+/// Starts a member from the save `x`, and makes it exit with `code` after `seconds`.
 fn fail_on_save(world: &mut World, index: usize, seconds: u64, code: i32) {
     let trial = Trial { save: "x".into(), has_second_chance: false };
-    world.tell(Input::RestoredOnTrial(member(1, index), trial));
+    world.send_input(Input::RestoredOnTrial(member(1, index), trial));
     world.run();
     world.restart();
     world.run();
-    world.pass(seconds);
+    world.advance_time(seconds);
     world.exit(member(1, index), code);
     world.run_except(|action| matches!(action, Action::Prepare(_)));
 }

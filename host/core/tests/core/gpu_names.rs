@@ -1,8 +1,8 @@
-//! Which GPUs a job's `gpu` names. The SDK has the same rule, from the same file.
+//! Tests of which GPUs match a job's `gpu` setting. The SDK has the same rule, from the same file.
 
 use schedhost_core::{Device, Needs, Offer, Query};
 
-/// Each card that vast.ai lists: its name there, as `nvidia-smi` prints it, and as a user types it.
+/// The cards that vast.ai lists, each as vast.ai, `nvidia-smi` and a user would name it.
 const CARDS: [[&str; 3]; 75] = [
     ["970", "NVIDIA GeForce GTX 970", "gtx970"],
     ["A10", "NVIDIA A10", "a10"],
@@ -85,13 +85,13 @@ fn needs(wanted: &str) -> Needs {
     Needs { gpus: 1, gpu_model: Some(wanted.into()), ..Needs::default() }
 }
 
-fn rents(wanted: &str, model: &str, vram_mib: u64) -> bool {
-    let (cpus, gpu_model) = (64_000, model.into());
-    let offer = Offer { cpus, gpus: 1, gpu_model, vram_mib, ..Offer::default() };
+fn matches_offer(wanted: &str, model: &str, vram_mib: u64) -> bool {
+    let offer =
+        Offer { cpus: 64_000, gpus: 1, gpu_model: model.into(), vram_mib, ..Offer::default() };
     Query { needs: needs(wanted), ..Query::default() }.objection(&offer).is_none()
 }
 
-fn uses(wanted: &str, model: &str, memory_mib: u64) -> bool {
+fn matches_device(wanted: &str, model: &str, memory_mib: u64) -> bool {
     Device { index: 0, model: model.into(), memory_mib }.suits(&needs(wanted))
 }
 
@@ -101,16 +101,28 @@ fn each_name_of_a_card_matches_that_card_and_no_other() {
         for [other_listed, other_printed, _] in CARDS {
             let is_same = other_listed == listed;
             for wanted in [listed, typed] {
-                assert_eq!(rents(wanted, other_listed, 1), is_same, "{wanted}: {other_listed}");
-                assert_eq!(uses(wanted, other_printed, 1), is_same, "{wanted}: {other_printed}");
+                assert_eq!(
+                    matches_offer(wanted, other_listed, 1),
+                    is_same,
+                    "{wanted}: {other_listed}"
+                );
+                assert_eq!(
+                    matches_device(wanted, other_printed, 1),
+                    is_same,
+                    "{wanted}: {other_printed}"
+                );
             }
-            assert_eq!(uses(printed, other_printed, 1), is_same, "{printed}: {other_printed}");
+            assert_eq!(
+                matches_device(printed, other_printed, 1),
+                is_same,
+                "{printed}: {other_printed}"
+            );
             // vast.ai does not say which form of these two a machine has.
             let is_listed = is_same && !["Tesla P100", "Tesla V100"].contains(&listed);
             let matches = Device::is_model(other_listed, printed);
             assert_eq!(matches, is_listed, "{printed}: {other_listed}");
         }
-        assert!(!rents(typed, "N/A", 1), "{typed}");
+        assert!(!matches_offer(typed, "N/A", 1), "{typed}");
     }
 }
 
@@ -133,12 +145,12 @@ fn a_size_is_compared_with_the_name_or_else_the_memory() {
         ("A100 99999999999999999999999GB", "A100 SXM4", 81920, false),
     ];
     for (wanted, model, mib, matches) in cases {
-        assert_eq!(rents(wanted, model, mib), matches, "{wanted}: {model} of {mib} MiB");
-        assert_eq!(uses(wanted, model, mib), matches, "{wanted}: {model} of {mib} MiB");
+        assert_eq!(matches_offer(wanted, model, mib), matches, "{wanted}: {model} of {mib} MiB");
+        assert_eq!(matches_device(wanted, model, mib), matches, "{wanted}: {model} of {mib} MiB");
     }
-    assert!(!rents("A100 40GB", "A100 SXM4", 81920));
-    assert!(!rents("H100 80GB", "H100 NVL", 95830));
-    assert!(uses("RTX 3080 10GB", "NVIDIA GeForce RTX 3080", 12288));
+    assert!(!matches_offer("A100 40GB", "A100 SXM4", 81920));
+    assert!(!matches_offer("H100 80GB", "H100 NVL", 95830));
+    assert!(matches_device("RTX 3080 10GB", "NVIDIA GeForce RTX 3080", 12288));
 }
 
 #[test]
@@ -164,6 +176,6 @@ fn a_family_has_all_its_forms_and_slices() {
         ("2g.20gb", "NVIDIA RTX A4500", false),
     ];
     for (wanted, model, matches) in cases {
-        assert_eq!(uses(wanted, model, 20000), matches, "{wanted}: {model}");
+        assert_eq!(matches_device(wanted, model, 20000), matches, "{wanted}: {model}");
     }
 }

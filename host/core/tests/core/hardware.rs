@@ -1,4 +1,4 @@
-//! The comparison of a rented machine's hardware with its offer.
+//! Tests of the comparison of a rented machine's hardware with its offer.
 
 use schedhost_core::{Defect, Device, Hardware, Offer};
 
@@ -47,8 +47,8 @@ fn an_honest_gpu_passes_however_its_provider_spells_it() {
         ("GB10", 120, "NVIDIA GB10", 0),
     ];
     for (offered, gib, found, mib) in honest {
-        let verdict = machine(&[(found, mib)]).check_gpus(&offer(1, offered, gib));
-        assert_eq!(verdict, Ok(()), "{offered}");
+        let result = machine(&[(found, mib)]).check_gpus(&offer(1, offered, gib));
+        assert_eq!(result, Ok(()), "{offered}");
     }
 }
 
@@ -65,14 +65,15 @@ fn another_model_fails_though_it_has_the_memory() {
         ("L4", "Tesla T4"),
     ];
     for (offered, found) in swapped {
-        let verdict = machine(&[(found, 81920)]).check_gpus(&offer(1, offered, 16));
-        assert!(matches!(verdict, Err(Defect::GpuModel { .. })), "{offered}: {verdict:?}");
+        let result = machine(&[(found, 81920)]).check_gpus(&offer(1, offered, 16));
+        assert!(matches!(result, Err(Defect::GpuModel { .. })), "{offered}: {result:?}");
     }
 }
 
 #[test]
 fn each_gpu_that_was_rented_must_be_there_but_more_may_be() {
-    let (good, small) = (("NVIDIA A100-SXM4-80GB", 81920), ("NVIDIA A100-SXM4-40GB", 40960));
+    let good = ("NVIDIA A100-SXM4-80GB", 81920);
+    let small = ("NVIDIA A100-SXM4-40GB", 40960);
     let check = |gpus: &[_]| machine(gpus).check_gpus(&offer(2, "A100 SXM4", 80));
     assert_eq!(check(&[good]), Err(Defect::GpuCount { found: 1, offered: 2 }));
     assert_eq!(check(&[good, small]), Err(Defect::GpuMemory { found: 40960, offered: 81920 }));

@@ -1,4 +1,4 @@
-//! What must hold after every step of every test.
+//! The invariants that must hold after every step of every test.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,7 +16,7 @@ pub struct Auditor {
 }
 
 impl Auditor {
-    pub fn hear(&mut self, stored: &BTreeMap<JobId, Job>, input: &Input) {
+    pub fn observe_input(&mut self, stored: &BTreeMap<JobId, Job>, input: &Input) {
         if let &Input::Trained { member, round, .. } = input
             && stored[&member.job].members[member.index].stage == Stage::Running
         {
@@ -49,12 +49,12 @@ impl Auditor {
             let ending = job.attempts.last().and_then(|attempt| attempt.ending.as_ref());
             if is_same_attempt
                 && job.state() == State::Queued
-                && ending.is_some_and(|e| e.interrupted)
+                && ending.is_some_and(|ending| ending.interrupted)
             {
                 assert!(job.retries_used <= before.retries_used, "an interruption uses a retry");
             }
             assert!(
-                !job.ending.as_ref().is_some_and(|e| e.interrupted),
+                !job.ending.as_ref().is_some_and(|ending| ending.interrupted),
                 "an interruption ends a job"
             );
         }
@@ -67,7 +67,7 @@ impl Auditor {
     }
 }
 
-/// Sweeps keep to their caps, and dependents to their turn.
+/// Checks that sweeps stay within their caps, and that no job runs before its dependencies succeed.
 pub fn check_order_of_jobs(stored: &BTreeMap<JobId, Job>) {
     let running = || stored.values().filter(|job| job.state() == State::Running);
     let sweeps = running().filter_map(|job| job.sweep.as_ref());
@@ -91,10 +91,12 @@ impl World {
         }
     }
 
-    /// What runs is within capacity too, although preempted members have no claims.
+    /// Checks that the running processes fit their machines. Checking claims is not enough, because
+    /// a preempted member still runs but has no claim.
     fn check_processes(&self) {
         let members = self.stored.values().flat_map(|job| &job.members);
-        let live = members.filter(|m| m.launched.is_some() && m.stage != Stage::Released);
+        let live =
+            members.filter(|member| member.launched.is_some() && member.stage != Stage::Released);
         for (name, members) in live.into_group_map_by(|member| &member.placement.machine) {
             let needs = |member: &Member| {
                 &self.stored[&member.id.job].spec.role_of(member.slot()).unwrap().needs
@@ -109,10 +111,11 @@ impl World {
         }
     }
 
-    /// The scheduler's ledger agrees with the stored records, and is within capacity.
+    /// Checks that the scheduler's claims agree with the stored records and are within capacity.
     fn check_claims(&self) {
         for machine in self.scheduler.machines() {
-            let (mut cpus, mut devices) = (0, BTreeMap::new());
+            let mut cpus = 0;
+            let mut devices = BTreeMap::new();
             for member in self.stored.values().flat_map(|job| &job.members) {
                 let job = &self.stored[&member.id.job];
                 if job.has_claim(member) && member.placement.machine == machine.name {

@@ -1,4 +1,5 @@
-//! Leases and what they reserve, in the simulated world with no faults but the test's own.
+//! Tests of leases and the money that they reserve, in the simulated world with no faults except
+//! those that a test injects.
 
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use schedhost_core::{
 
 use crate::{
     member,
-    renting::renter,
+    renting::rented_gang,
     simulation::{PRICE, RULES, World},
     with_outputs,
 };
@@ -17,10 +18,10 @@ use crate::{
 const ENFORCERS: [Enforcer; 2] = [Enforcer::Provider, Enforcer::Watchdog];
 const HOUR: Duration = Duration::from_hours(1);
 
-/// A world whose offers bill disks and traffic, and whose programs run until they are ended.
+/// Returns a world whose offers bill disks and traffic, and whose programs run until ended.
 fn world(total: Option<f64>, enforcer: Enforcer) -> World {
-    let mut world = World::calm(Budget { total, ..Budget::default() });
-    world.programs_run_on = true;
+    let mut world = World::without_faults(Budget { total, ..Budget::default() });
+    world.programs_keep_running = true;
     for offer in &mut world.provider.offers {
         offer.enforcer = enforcer;
         offer.stopped_price = PRICE / 50.0;
@@ -32,7 +33,7 @@ fn world(total: Option<f64>, enforcer: Enforcer) -> World {
 
 fn trainer() -> JobSpec {
     let checkpoint = Checkpoint { path: "ckpt".into(), every: Duration::from_secs(10) };
-    JobSpec { checkpoint: Some(checkpoint), ..with_outputs(renter(1)) }
+    JobSpec { checkpoint: Some(checkpoint), ..with_outputs(rented_gang(1)) }
 }
 
 fn job(world: &World, id: u64) -> &Job {
@@ -43,7 +44,7 @@ fn rental(world: &World) -> &Rental {
     &world.disk.rentals[&RentalId(1)]
 }
 
-fn life(rental: &Rental) -> Duration {
+fn lease_length(rental: &Rental) -> Duration {
     rental.lease.unwrap().wind_down.since(rental.times.ordered)
 }
 
@@ -99,7 +100,7 @@ fn a_host_that_returns_after_the_disk_has_passed_the_total_still_downloads_first
         start(&mut world, trainer());
         world.crash(HOUR * 10);
         world.exit(member(1, 0), 0);
-        world.pass(HOUR * 10);
+        world.advance_time(HOUR * 10);
         world.finish();
 
         assert!(world.bill() > PRICE / 6.0 && world.user.budget.total == Some(PRICE / 6.0));
@@ -126,16 +127,16 @@ fn a_stopped_machine_whose_gpus_are_taken_is_waited_for_but_not_without_end() {
         let mut world = world(None, Enforcer::Watchdog);
         start(&mut world, trainer());
         world.crash(HOUR);
-        world.pass(HOUR / 2);
+        world.advance_time(HOUR / 2);
         world.exit(member(1, 0), 0);
-        world.run_until(|world| world.provider.sales[1].status == InstanceStatus::Stopped);
-        world.provider.sales[1].is_revoked = true;
+        world.run_until(|world| world.provider.vms[1].status == InstanceStatus::Stopped);
+        world.provider.vms[1].is_revoked = true;
         world.run_until(|world| world.host.is_up);
-        world.pass(Duration::from_mins(taken_for));
+        world.advance_time(Duration::from_mins(taken_for));
         assert_eq!(rental(&world).stage == RentalStage::Stopped, keeps_results);
 
-        world.provider.sales[1].is_revoked = false;
-        world.pass(Duration::from_mins(5));
+        world.provider.vms[1].is_revoked = false;
+        world.advance_time(Duration::from_mins(5));
         assert_eq!(job(&world, 1).state() == State::Succeeded, keeps_results);
         assert_eq!(world.processes.len(), if keeps_results { 1 } else { 2 });
     }
@@ -151,8 +152,12 @@ fn a_lease_fits_max_run_and_a_long_estimate_but_not_a_short_one() {
     ];
     for (max_run, estimate, expected) in cases {
         let mut world = world(None, Enforcer::Provider);
-        start(&mut world, JobSpec { max_run, estimate, ..renter(1) });
-        assert!(expected.contains(&life(rental(&world))), "{:?}", life(rental(&world)));
+        start(&mut world, JobSpec { max_run, estimate, ..rented_gang(1) });
+        assert!(
+            expected.contains(&lease_length(rental(&world))),
+            "{:?}",
+            lease_length(rental(&world))
+        );
     }
 }
 
@@ -162,12 +167,12 @@ fn a_job_that_follows_a_short_one_gets_a_longer_lease_or_another_machine() {
         let mut world = world(None, enforcer);
         world.user.budget.machines = Some(1);
         world.host.scheduler.set_budget(world.user.budget);
-        start(&mut world, JobSpec { max_run: Some(Duration::from_mins(1)), ..renter(1) });
-        world.submit(renter(1));
+        start(&mut world, JobSpec { max_run: Some(Duration::from_mins(1)), ..rented_gang(1) });
+        world.submit(rented_gang(1));
         world.exit(member(1, 0), 0);
         world.run_until(|world| world.processes.len() == 2);
         world.crash(HOUR * 3);
-        world.pass(HOUR * 2);
+        world.advance_time(HOUR * 2);
         assert!(world.processes[1].end.is_none(), "it was stopped with the first job's lease");
         assert_eq!(world.disk.rentals.len(), machines);
     }
@@ -176,8 +181,10 @@ fn a_job_that_follows_a_short_one_gets_a_longer_lease_or_another_machine() {
 #[test]
 fn nothing_is_ordered_whose_image_the_budget_cannot_pay_for() {
     let mut world = world(Some(PRICE / 5.0), Enforcer::Watchdog);
-    world.provider.offers.iter_mut().for_each(|offer| offer.inbound_price = 0.9);
-    world.submit(renter(1));
+    for offer in &mut world.provider.offers {
+        offer.inbound_price = 0.9;
+    }
+    world.submit(rented_gang(1));
     world.finish();
     let reason = job(&world, 1).ending.clone().unwrap().reason.unwrap();
     assert!(reason.contains("$7.20 for the traffic") && reason.contains("`total`"), "{reason}");
@@ -189,7 +196,7 @@ fn a_policy_that_ignores_traffic_is_not_shown_an_image_that_would_break_the_budg
     let mut world = world(Some(PRICE / 5.0), Enforcer::Watchdog);
     world.provider.offers[0].price /= 2.0;
     world.provider.offers[0].inbound_price = 0.9;
-    start(&mut world, renter(1));
+    start(&mut world, rented_gang(1));
     assert_eq!(rental(&world).cloud_offer.offer.id, "1");
 }
 
@@ -198,11 +205,11 @@ fn traffic_beyond_its_reserve_shortens_the_lease_before_the_host_goes_away() {
     for enforcer in ENFORCERS {
         let mut world = world(Some(PRICE), enforcer);
         start(&mut world, trainer());
-        let planned = life(rental(&world));
+        let planned = lease_length(rental(&world));
         let half_the_total = schedhost_core::Traffic { inbound: 360_000_000_000, outbound: 0 };
         world.transfer(&world.address_of(member(1, 0)), half_the_total);
-        world.pass(Duration::from_mins(1));
-        assert!(planned - life(rental(&world)) >= Duration::from_mins(29));
+        world.advance_time(Duration::from_mins(1));
+        assert!(planned - lease_length(rental(&world)) >= Duration::from_mins(29));
         world.crash(HOUR);
         world.finish();
         assert!(world.processes[0].is_collected && world.bill() <= PRICE);
@@ -214,12 +221,12 @@ fn an_expired_machine_whose_gpus_are_taken_is_waited_for_as_long_as_its_disk_is_
     let mut world = world(Some(PRICE), Enforcer::Watchdog);
     start(&mut world, trainer());
     let expiry = rental(&world).lease.unwrap().expiry;
-    world.pass(expiry.since(world.now) - Duration::from_mins(6));
+    world.advance_time(expiry.since(world.now) - Duration::from_mins(6));
     world.crash(Duration::from_mins(10));
-    world.run_until(|world| world.provider.sales[1].status == InstanceStatus::Stopped);
-    world.provider.sales[1].is_revoked = true;
-    world.pass(HOUR);
-    world.provider.sales[1].is_revoked = false;
+    world.run_until(|world| world.provider.vms[1].status == InstanceStatus::Stopped);
+    world.provider.vms[1].is_revoked = true;
+    world.advance_time(HOUR);
+    world.provider.vms[1].is_revoked = false;
     world.finish();
     assert!(world.processes[0].is_collected && world.bill() <= PRICE);
 }
@@ -229,9 +236,9 @@ fn a_job_that_would_outlast_a_used_machines_fixed_lease_gets_a_new_machine() {
     let mut world = world(None, Enforcer::Provider);
     world.user.budget.machines = Some(1);
     world.host.scheduler.set_budget(world.user.budget);
-    start(&mut world, renter(1));
-    world.submit(JobSpec { estimate: Some(HOUR * 40), ..renter(1) });
+    start(&mut world, rented_gang(1));
+    world.submit(JobSpec { estimate: Some(HOUR * 40), ..rented_gang(1) });
     world.exit(member(1, 0), 0);
     world.run_until(|world| world.processes.len() == 2);
-    assert!(life(&world.disk.rentals[&RentalId(2)]) > HOUR * 40);
+    assert!(lease_length(&world.disk.rentals[&RentalId(2)]) > HOUR * 40);
 }

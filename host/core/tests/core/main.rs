@@ -1,4 +1,4 @@
-//! The scheduler, driven by a first-fit policy in a world that answers its actions.
+//! Tests of the scheduler, driven by a first-fit policy in a model world that answers its actions.
 #![allow(clippy::unwrap_used)]
 
 mod attempts;
@@ -20,7 +20,7 @@ mod world;
 
 use schedhost_core::{JobId, JobSpec, LocalSgd, MemberId, Needs, Role, WHOLE};
 
-/// A job whose members need one CPU each.
+/// Returns a job whose members need one CPU each.
 fn gang(slots: u32) -> JobSpec {
     let needs = Needs { cpus: WHOLE, gpu_share: WHOLE, ..Needs::default() };
     JobSpec { roles: vec![Role { slots, needs, ..Role::default() }], ..JobSpec::default() }

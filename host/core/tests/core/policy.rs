@@ -1,4 +1,4 @@
-//! Policies that know only what they have been told.
+//! Simple placement and acquisition policies, which know only the changes that they were sent.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -15,15 +15,21 @@ pub struct FirstFit {
 }
 
 impl FirstFit {
-    /// Starts one job at most, and hears of the claims with the next changes.
+    /// Starts at most one job, because the policy learns of its claims only with the next changes.
     pub fn decide(&mut self, changes: Vec<Change>) -> Option<Decision> {
         for change in changes {
             match change {
-                Change::Job(job) => drop(self.jobs.insert(job.id, job)),
+                Change::Job(job) => {
+                    self.jobs.insert(job.id, job);
+                }
                 Change::JobGone(id) => assert!(self.jobs.remove(&id).is_some()),
                 Change::Machine(view) if view.reserved => {}
-                Change::Machine(view) => drop(self.machines.insert(view.name.clone(), view)),
-                Change::MachineGone(name) => drop(self.machines.remove(&name)),
+                Change::Machine(view) => {
+                    self.machines.insert(view.name.clone(), view);
+                }
+                Change::MachineGone(name) => {
+                    self.machines.remove(&name);
+                }
             }
         }
         let mut waiting = self.jobs.values().filter(|job| !job.vacant.is_empty());
@@ -35,7 +41,7 @@ impl FirstFit {
         let place = |&slot: &u32| {
             let needs = &job.spec.role_of(slot)?.needs;
             machines.iter_mut().find_map(|machine| {
-                let devices = room(machine, needs)?;
+                let devices = find_devices(machine, needs)?;
                 machine.claimed_cpus += needs.cpus;
                 machine.claimed_memory_mib += needs.memory_mib;
                 for &device in &devices {
@@ -50,58 +56,67 @@ impl FirstFit {
 
 /// Rents the cheapest machine for each slot, for one job at a time.
 #[derive(Default)]
-pub struct Spender {
+pub struct CheapestOffer {
     jobs: BTreeMap<JobId, Demand>,
-    stock: BTreeMap<MarketId, Arc<[CloudOffer]>>,
-    /// Those that are not to go.
+    offers: BTreeMap<MarketId, Arc<[CloudOffer]>>,
+    /// The rentals that are not being released.
     rentals: BTreeMap<RentalId, Box<RentalView>>,
 }
 
-impl Spender {
+impl CheapestOffer {
     pub fn decide(
         &mut self,
-        funds: RemainingBudget,
-        tidings: Vec<AcquisitionChange>,
+        budget: RemainingBudget,
+        changes: Vec<AcquisitionChange>,
     ) -> Vec<AcquisitionDecision> {
-        for news in tidings {
-            match news {
-                AcquisitionChange::Job(demand) => drop(self.jobs.insert(demand.job.id, demand)),
+        for change in changes {
+            match change {
+                AcquisitionChange::Job(demand) => {
+                    self.jobs.insert(demand.job.id, demand);
+                }
                 AcquisitionChange::JobGone(id) => assert!(self.jobs.remove(&id).is_some()),
                 AcquisitionChange::Stock { market, cloud_offers, .. } => {
-                    drop(self.stock.insert(market, cloud_offers))
+                    self.offers.insert(market, cloud_offers);
                 }
-                AcquisitionChange::Rental(view) => drop(self.rentals.insert(view.rental.id, view)),
-                AcquisitionChange::RentalGone(id, _) => drop(self.rentals.remove(&id)),
+                AcquisitionChange::Rental(view) => {
+                    self.rentals.insert(view.rental.id, view);
+                }
+                AcquisitionChange::RentalGone(id, _) => {
+                    self.rentals.remove(&id);
+                }
                 AcquisitionChange::Machine(_) | AcquisitionChange::MachineGone(_) => {}
             }
         }
         self.rentals.retain(|_, view| view.rental.end.is_none());
-        let mut moves = Vec::new();
+        let mut decisions = Vec::new();
         for demand in self.jobs.values().filter(|demand| !demand.job.vacant.is_empty()) {
-            moves.extend(self.house(demand, funds));
-            if moves.iter().any(|step| !matches!(step, AcquisitionDecision::Search(_))) {
-                return moves;
+            decisions.extend(self.assign(demand, budget));
+            if decisions.iter().any(|decision| !matches!(decision, AcquisitionDecision::Search(_)))
+            {
+                return decisions;
             }
         }
         let idle = self.rentals.iter().filter(|(_, view)| view.rental.idle_since().is_some());
-        moves.extend(idle.map(|(&id, _)| AcquisitionDecision::Release(id)));
-        moves
+        decisions.extend(idle.map(|(&id, _)| AcquisitionDecision::Release(id)));
+        decisions
     }
 
-    fn house(
+    fn assign(
         &self,
         Demand { job, markets, .. }: &Demand,
-        funds: RemainingBudget,
+        budget: RemainingBudget,
     ) -> Vec<AcquisitionDecision> {
-        let (spec, slots) = (&job.spec, next_slots(job));
+        let spec = &job.spec;
+        let slots = next_slots(job);
         let market = |slot: u32| markets[usize::from(slot >= spec.roles[0].slots)];
-        // Part of a waiting gang is never put beside another job, which could not give it back.
+        // Part of a waiting gang never shares a rental with another job, because that rental could
+        // then not be released.
         if let [slot] = slots[..]
             && (job.started.is_some() || spec.slot_count() == 1)
         {
             let has_room = |view: &RentalView| {
                 view.markets.contains(&market(slot))
-                    && room(&view.room, &spec.role_of(slot).unwrap().needs).is_some()
+                    && find_devices(&view.room, &spec.role_of(slot).unwrap().needs).is_some()
             };
             if let Some((&rental, _)) = self.rentals.iter().find(|(_, view)| has_room(view)) {
                 return vec![AcquisitionDecision::Assign { rental, job: job.id, slots }];
@@ -109,7 +124,7 @@ impl Spender {
         }
         let cheapest = |slot| {
             let cloud_offers = self
-                .stock
+                .offers
                 .get(&market(slot))
                 .into_iter()
                 .flat_map(|cloud_offers| cloud_offers.iter());
@@ -123,13 +138,13 @@ impl Spender {
             let prices = slots.iter().filter_map(|&slot| Some(cheapest(slot)?.offer.price));
             prices.sum::<f64>() <= per_hour && slots.len() <= machines as usize
         };
-        if job.started.is_none() && !allows(funds.at_best, &spec.required_slots().collect_vec()) {
+        if job.started.is_none() && !allows(budget.at_best, &spec.required_slots().collect_vec()) {
             return vec![AcquisitionDecision::GiveUp(
                 job.id,
                 "the budget does not allow it".into(),
             )];
         }
-        if allows(funds.now, &slots) {
+        if allows(budget.now, &slots) {
             let rent = |&slot: &u32| {
                 let CloudOffer { cloud, offer } = cheapest(slot)?.clone();
                 Some(AcquisitionDecision::Rent {
@@ -143,15 +158,16 @@ impl Spender {
             return slots.iter().filter_map(rent).collect();
         }
         // Two jobs that each held a part of what they need would wait for each other.
-        let is_its = |view: &RentalView| {
+        let is_only_for_job = |view: &RentalView| {
             view.rental.current_assignments().all(|assignment| assignment.job == job.id)
         };
-        let held = self.rentals.iter().filter(|(_, view)| job.started.is_none() && is_its(view));
+        let held =
+            self.rentals.iter().filter(|(_, view)| job.started.is_none() && is_only_for_job(view));
         held.map(|(&id, _)| AcquisitionDecision::Release(id)).collect()
     }
 }
 
-/// All that a waiting job cannot start without, or one more for a job that runs.
+/// Returns all the slots that a waiting job needs to start, or one more slot for a running job.
 fn next_slots(job: &JobView) -> Vec<u32> {
     let mut required = job.spec.required_slots().filter(|slot| job.vacant.contains(slot));
     match job.started {
@@ -160,8 +176,8 @@ fn next_slots(job: &JobView) -> Vec<u32> {
     }
 }
 
-/// The devices for one more member, if there is room for it.
-fn room(machine: &MachineView, needs: &Needs) -> Option<Vec<u32>> {
+/// Returns the devices for one more member, if the machine has capacity for that member.
+fn find_devices(machine: &MachineView, needs: &Needs) -> Option<Vec<u32>> {
     let indices = machine.capacity.devices.iter().map(|device| device.index);
     let free = indices.filter(|&index| machine.free_share(index) >= needs.gpu_share);
     let devices = free.take(needs.gpus as usize).collect_vec();

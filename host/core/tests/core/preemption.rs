@@ -1,4 +1,4 @@
-//! Preemption: claims are free at once, processes never overlap, and the job is not at fault.
+//! Tests of preemption: claims are free at once, processes never overlap, and no retry is used.
 
 use std::time::Duration;
 
@@ -16,26 +16,27 @@ fn stage(world: &World, job: u64, index: usize) -> Stage {
     world.job(job).members[index].stage
 }
 
-/// Job 1 has been preempted after ten seconds and is still stopping. Job 2 has its claims.
+/// Returns a world in which job 1 was preempted after ten seconds and is still stopping, while
+/// job 2 already holds the freed claims.
 fn handing_over(machine: (u32, u32), first: JobSpec, second: JobSpec) -> World {
     let mut world = World::new(&[("a", machine.0, machine.1)]);
     world.submit(first, &[]);
     world.submit(second, &[]);
     world.run();
-    world.pass(10);
+    world.advance_time(10);
     world.preempt(1).unwrap();
     world.run_except(is_stop);
     world
 }
 
 #[test]
-fn a_successor_is_prepared_meanwhile_and_launched_once_the_room_is_empty() {
+fn a_successor_is_prepared_meanwhile_and_launched_once_the_preempted_job_has_stopped() {
     let gpu = || with_gpus(1, gang(1));
     let mut memory = gang(1);
     memory.roles[0].needs.memory_mib = 600;
     for (machine, spec) in [((1, 0), gang(1)), ((1, 2), gpu()), ((4, 1), gpu()), ((4, 0), memory)] {
         let mut world = handing_over(machine, spec.clone(), spec);
-        assert!(world.asked.contains(&Action::Stop(member(1, 0), Signal::Term)));
+        assert!(world.actions.contains(&Action::Stop(member(1, 0), Signal::Term)));
         assert_eq!(stage(&world, 2, 0), Stage::Prepared);
         world.run();
         assert_eq!((world.states(), stage(&world, 2, 0)), (vec![Queued, Running], Stage::Running));
@@ -43,7 +44,7 @@ fn a_successor_is_prepared_meanwhile_and_launched_once_the_room_is_empty() {
 }
 
 #[test]
-fn a_job_that_takes_nothing_of_the_leavers_does_not_wait_for_them() {
+fn a_job_that_needs_nothing_of_a_preempted_job_does_not_wait_for_it() {
     let mut world = handing_over((4, 1), with_gpus(1, gang(1)), with_gpus(1, gang(1)));
     world.submit(gang(1), &[]);
     world.run_except(is_stop);
@@ -51,10 +52,10 @@ fn a_job_that_takes_nothing_of_the_leavers_does_not_wait_for_them() {
 }
 
 #[test]
-fn it_uses_no_retry_and_keeps_the_work_that_it_saved() {
+fn a_preempted_job_uses_no_retry_and_keeps_the_work_that_it_saved() {
     let mut world = handing_over((1, 0), gang(1), gang(1));
-    world.pass(3);
-    world.tell(Input::Checkpointed(member(1, 0), world.now));
+    world.advance_time(3);
+    world.send_input(Input::Checkpointed(member(1, 0), world.now));
     world.exit(member(1, 0), 0);
     world.run();
     let progress = world.policy.jobs[&JobId(1)].progress;
@@ -65,7 +66,7 @@ fn it_uses_no_retry_and_keeps_the_work_that_it_saved() {
 }
 
 #[test]
-fn the_policy_sees_it_queued_at_once_and_vacant_once_it_is_gone() {
+fn the_policy_sees_a_preempted_job_queued_at_once_and_vacant_once_it_has_stopped() {
     let mut world = handing_over((2, 0), gang(2), gang(2));
     let view = |world: &World| {
         let job = &world.policy.jobs[&JobId(1)];
@@ -81,12 +82,12 @@ fn the_policy_sees_it_queued_at_once_and_vacant_once_it_is_gone() {
 #[test]
 fn a_restart_in_the_middle_keeps_the_successor_waiting_whichever_is_older() {
     let mut world = handing_over((1, 0), gang(1), gang(1));
-    for (leaver, successor, index) in [(1, 2, 0), (2, 1, 1)] {
+    for (preempted, successor, index) in [(1, 2, 0), (2, 1, 1)] {
         world.restart();
         world.run_except(is_stop);
         assert_eq!(stage(&world, successor, index), Stage::Prepared);
         world.run();
-        assert_eq!(world.job(leaver).state(), Queued);
+        assert_eq!(world.job(preempted).state(), Queued);
         world.preempt(successor).unwrap();
         world.run_except(is_stop);
     }
@@ -97,11 +98,11 @@ fn a_restart_in_the_middle_keeps_the_successor_waiting_whichever_is_older() {
 #[test]
 fn a_job_that_is_cancelled_while_it_stops_is_cancelled() {
     let mut world = handing_over((1, 0), gang(1), gang(1));
-    world.pass(1);
+    world.advance_time(1);
     world.exit_unseen(member(1, 0), 143);
-    world.pass(1);
+    world.advance_time(1);
     world.signal(1, Signal::Kill);
-    assert!(world.asked.contains(&Action::Signal(member(1, 0), Signal::Kill)));
+    assert!(world.actions.contains(&Action::Signal(member(1, 0), Signal::Kill)));
     world.finish();
     world.assert_ended(1, Cancelled, "killed");
     assert_eq!((world.job(1).attempts.len(), world.job(2).state()), (1, Succeeded));
@@ -113,7 +114,7 @@ fn a_job_that_had_just_finished_is_not_run_again() {
     world.submit(gang(1), &[]);
     world.run();
     world.exit_unseen(member(1, 0), 0);
-    world.pass(1);
+    world.advance_time(1);
     world.preempt(1).unwrap();
     world.run();
     assert_eq!((world.states(), world.job(1).attempts.len()), (vec![Succeeded], 1));
@@ -138,7 +139,7 @@ fn a_job_is_queued_again_though_a_worker_that_had_ended_could_not_send_its_outpu
         matches!(action, Action::WorkerCommand(_, WorkerCommand::Finish { .. }))
     });
     world.exit(member(1, 1), 0);
-    world.tell(Input::Released(member(1, 1), Err("disk full".into())));
+    world.send_input(Input::Released(member(1, 1), Err("disk full".into())));
     world.preempt(1).unwrap();
     world.finish();
     assert_eq!((world.states(), world.job(1).attempts.len()), (vec![Succeeded], 2));

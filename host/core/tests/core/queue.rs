@@ -1,4 +1,4 @@
-//! Waiting: dependencies, sweeps and limits.
+//! Tests of why jobs wait: dependencies, sweeps and limits.
 
 use std::time::Duration;
 
@@ -20,7 +20,9 @@ fn a_failure_cancels_its_dependents_and_resuming_brings_them_back() {
     world.assert_ended(3, Cancelled, "job 2, which it comes after, was cancelled");
     world.resume(2);
     assert_eq!(world.states(), [Failed, Cancelled, Cancelled]);
-    (1..=3).for_each(|id| world.resume(id));
+    for id in 1..=3 {
+        world.resume(id);
+    }
     world.restart();
     assert_eq!(world.states(), [Running, Queued, Queued]);
     world.finish();
@@ -64,13 +66,13 @@ fn max_wait_runs_from_the_last_dependency_and_across_a_restart() {
     world.submit(gang(1), &[]);
     world.submit(JobSpec { max_wait: Some(Duration::from_secs(10)), ..gang(1) }, &[1]);
     world.run();
-    world.pass(100);
+    world.advance_time(100);
     world.exit(member(1, 0), 0);
     world.run();
-    world.pass(9);
+    world.advance_time(9);
     world.restart();
     assert_eq!(world.states(), [Succeeded, Running, Queued]);
-    world.pass(1);
+    world.advance_time(1);
     world.assert_ended(3, Failed, "max_wait of 10s");
 }
 
@@ -82,16 +84,16 @@ fn a_job_that_no_machine_could_hold_fails_at_once_unless_its_gpus_are_optional()
     world.assert_ended(1, Failed, "no machine could ever hold 2 x (1 CPU, 1 GPU)");
     spec.roles[0].needs.gpus_optional = true;
     world.submit(spec, &[]);
-    assert!(world.job(2).members.iter().map(|m| &m.placement.devices).eq([&[0], &[0]]));
+    assert!(world.job(2).members.iter().map(|member| &member.placement.devices).eq([&[0], &[0]]));
 }
 
 #[test]
 fn a_job_waits_for_a_gpu_that_somebody_else_uses() {
     let mut world = World::new(&[("a", 4, 1)]);
-    world.tell(Input::DevicesInUse("a".into(), [(0, "alice".into())].into()));
+    world.send_input(Input::DevicesInUse("a".into(), [(0, "alice".into())].into()));
     world.submit(with_gpus(1, gang(1)), &[]);
     assert!(world.scheduler.why_waiting(JobId(1)).unwrap().contains("in use by alice"));
-    world.tell(Input::DevicesInUse("a".into(), [].into()));
+    world.send_input(Input::DevicesInUse("a".into(), [].into()));
     assert_eq!(world.states(), [Running]);
 }
 
@@ -99,10 +101,10 @@ fn a_job_waits_for_a_gpu_that_somebody_else_uses() {
 fn a_job_waits_for_its_secrets() {
     let mut world = World::new(&[("a", 1, 0)]);
     world.sweep(gang(1), 2, 1);
-    world.tell(Input::SecretsMissing(JobId(2), vec!["TOKEN".into()]));
+    world.send_input(Input::SecretsMissing(JobId(2), vec!["TOKEN".into()]));
     world.finish();
     assert!(world.scheduler.why_waiting(JobId(2)).unwrap().contains("the secret TOKEN"));
-    world.tell(Input::SecretsMissing(JobId(2), vec![]));
+    world.send_input(Input::SecretsMissing(JobId(2), vec![]));
     assert_eq!(world.states(), [Succeeded, Running]);
 }
 
@@ -125,24 +127,27 @@ fn a_gang_waits_a_little_for_machines_that_have_not_answered_yet() {
         world.machines.insert("b".into(), world.machines["a"].clone());
         world.scheduler.register_machine("b", crate::world::RULES);
         world.submit(gang(2), &[]);
-        world.pass(4);
+        world.advance_time(4);
         assert_eq!(world.states(), [Queued]);
         if answers {
             world.set_link("b", true)
         } else {
-            world.pass(1)
+            world.advance_time(1)
         }
         assert_eq!(world.states(), [Running]);
     }
 }
 
 #[test]
-fn a_gpu_that_a_stranger_took_during_our_job_is_not_handed_on() {
+fn a_gpu_that_another_user_took_during_our_job_is_not_given_to_the_next_job() {
     let mut world = World::new(&[("a", 2, 1)]);
     world.submit(crate::with_gpus(1, gang(1)), &[]);
     world.submit(crate::with_gpus(1, gang(1)), &[]);
     world.run();
-    world.tell(schedhost_core::Input::DevicesInUse("a".into(), [(0, "process 7".into())].into()));
+    world.send_input(schedhost_core::Input::DevicesInUse(
+        "a".into(),
+        [(0, "process 7".into())].into(),
+    ));
     world.exit(member(1, 0), 0);
     world.run();
     assert_eq!(world.states(), [Succeeded, Queued]);

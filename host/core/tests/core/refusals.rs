@@ -1,4 +1,4 @@
-//! A policy proposes, and the scheduler checks.
+//! Tests that the scheduler refuses a policy's invalid placements.
 
 use schedhost_core::{
     Decision, Input, JobId, JobSpec, MachineRules, Placement, PlacementError, Submission,
@@ -9,11 +9,11 @@ use crate::{
     world::{RULES, World},
 };
 
-/// The refusal of a decision to put each `(slot, machine, devices)` of job 1.
+/// Places each `(slot, machine, devices)` of job 1, and returns the scheduler's error.
 fn refusal(spec: JobSpec, placements: &[(u32, &str, &[u32])]) -> PlacementError {
     let mut world = World::new(&[("big", 8, 4), ("small", 1, 1), ("away", 8, 2), ("kept", 8, 2)]);
     world.set_link("away", false);
-    world.tell(Input::DevicesInUse("big".into(), [(3, "alice".into())].into()));
+    world.send_input(Input::DevicesInUse("big".into(), [(3, "alice".into())].into()));
     let scheduler = &mut world.scheduler;
     scheduler.register_machine("kept", MachineRules { reserved: true, ..RULES });
     let submission = Submission { specs: vec![spec], max_parallel: None, after: vec![] };
@@ -24,7 +24,11 @@ fn refusal(spec: JobSpec, placements: &[(u32, &str, &[u32])]) -> PlacementError 
         devices: devices.into(),
     });
     let refusal = scheduler.decide(Decision::Start(JobId(1), placements.collect())).unwrap_err();
-    assert!(scheduler.machines().all(|m| m.claimed_cpus == 0 && m.claimed_devices.is_empty()));
+    assert!(
+        scheduler
+            .machines()
+            .all(|machine| machine.claimed_cpus == 0 && machine.claimed_devices.is_empty())
+    );
     assert_eq!(scheduler.take_effects().actions, []);
     refusal
 }

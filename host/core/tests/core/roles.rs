@@ -1,4 +1,4 @@
-//! Roles: who ends a job, who joins late, and what becomes of a lost member.
+//! Tests of roles: which members end a job, which join late, and what happens to a lost member.
 
 use itertools::Itertools;
 use schedhost_core::{
@@ -14,7 +14,7 @@ fn role(name: &str, slots: u32, on_loss: OnLoss) -> Role {
     Role { name: name.into(), on_loss, ..gang(slots).roles.remove(0) }
 }
 
-/// A chief in slot 0, a server in slot 1, and one or two workers.
+/// Returns a job with a chief in slot 0, a server in slot 1, and one or two workers.
 fn cluster(chief: OnLoss, workers: OnLoss) -> JobSpec {
     let roles = vec![
         Role { leads: true, ..role("chief", 1, chief) },
@@ -24,7 +24,7 @@ fn cluster(chief: OnLoss, workers: OnLoss) -> JobSpec {
     JobSpec { roles, ..JobSpec::default() }
 }
 
-/// Each slot is on a machine of its own, and `e` is spare.
+/// Returns a world in which each slot runs on a machine of its own, and machine `e` is free.
 fn running(spec: JobSpec) -> World {
     let mut world = World::new(&["a", "b", "c", "d", "e"].map(|name| (name, 1, 0)));
     world.submit(spec, &[]);
@@ -37,11 +37,12 @@ fn running_slots(world: &World) -> Vec<u32> {
     running.map(Member::slot).sorted().collect()
 }
 
-/// The slots of the last plan's seats, and of its peers.
+/// Returns the slots of the last plan's members, and the slots of their peers.
 fn last_plan(world: &World) -> [Vec<u32>; 2] {
-    let slots =
-        |seats: &Vec<MemberAllocation>| seats.iter().map(|seat| seat.placement.slot).collect();
-    let mut plans = world.asked.iter().filter_map(|action| match action {
+    let slots = |members: &Vec<MemberAllocation>| {
+        members.iter().map(|member| member.placement.slot).collect()
+    };
+    let mut plans = world.actions.iter().filter_map(|action| match action {
         Action::Plan(allocation) => Some([&allocation.seats, &allocation.peers].map(slots)),
         _ => None,
     });
@@ -61,13 +62,13 @@ fn a_job_ends_with_its_leading_role_and_the_others_are_stopped() {
 }
 
 #[test]
-fn with_no_leader_it_waits_for_all_but_followers() {
+fn a_job_with_no_leader_waits_for_all_but_followers() {
     let follower = Role { follows_checkpoint: true, ..role("evaluator", 1, OnLoss::Replace) };
     let roles = vec![role("a", 1, OnLoss::Restart), role("b", 1, OnLoss::Replace), follower];
     let mut world = running(JobSpec { roles, ..JobSpec::default() });
     for (rank, accuracy) in [(2, 0.5), (2, 0.9), (1, 0.1)] {
         let metrics = Metrics::from([("accuracy".into(), accuracy)]);
-        world.tell(Input::Reported { member: member(1, rank as usize), rank, metrics });
+        world.send_input(Input::Reported { member: member(1, rank as usize), rank, metrics });
     }
     world.exit(member(1, 0), 0);
     world.run();
@@ -102,7 +103,7 @@ fn a_member_that_is_killed_or_silent_follows_its_roles_rule() {
         let mut world = running(JobSpec { retries, ..cluster(OnLoss::Restart, *rule) });
         if is_silent {
             world.set_link("c", false);
-            world.pass(LOST_AFTER);
+            world.advance_time(LOST_AFTER);
         } else {
             world.exit(member(1, 2), 137);
         }
@@ -129,7 +130,7 @@ fn a_lost_chief_is_replaced_until_it_has_died_early_three_times_in_a_row() {
     let mut world = running(cluster(OnLoss::Replace, OnLoss::Replace));
     for lifetime in [1, 1, 3600, 1, 1] {
         assert_eq!(running_slots(&world), [0, 1, 2, 3]);
-        world.pass(lifetime);
+        world.advance_time(lifetime);
         let chief = world.job(1).active_members().find(|member| member.slot() == 0).unwrap().id;
         world.exit(chief, 137);
         world.run();
@@ -153,7 +154,7 @@ fn a_gang_waits_for_the_replacement_of_a_member_that_is_lost_during_set_up() {
     world.set_link("c", false);
     world.run();
     assert!(running_slots(&world).is_empty());
-    world.pass(LOST_AFTER);
+    world.advance_time(LOST_AFTER);
     world.run();
     assert_eq!(last_plan(&world), [vec![0, 1, 2, 3], vec![]]);
     assert_eq!(world.job(1).attempts.len(), 1);
@@ -164,7 +165,7 @@ fn a_finished_job_does_without_the_outputs_of_a_silent_server() {
     let mut world = running(with_outputs(cluster(OnLoss::Restart, OnLoss::Restart)));
     world.set_link("b", false);
     world.exit(member(1, 0), 0);
-    world.pass(LOST_AFTER);
+    world.advance_time(LOST_AFTER);
     world.run();
     assert_eq!(world.states(), [State::Succeeded]);
 }

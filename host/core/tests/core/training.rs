@@ -1,26 +1,29 @@
-//! Local SGD: who takes part in which round.
+//! Tests of local SGD: which workers take part in which round.
 
 use schedhost_core::{Action, Frozen, Input, JobId, JobSpec, State::*, Work, WorkerCommand};
 
 use crate::{
     local_sgd, member, with_outputs,
-    world::{LOST_AFTER, World, doer},
+    world::{LOST_AFTER, World, member_of},
 };
 
 const KILLED: i32 = 137;
 
-/// Job 1, placed on machines a, b and c in that order, which have one CPU each.
+/// Returns a world with job 1 placed on machines a, b and c in that order, which have one CPU each.
 fn placed(spec: JobSpec) -> World {
     let mut world = World::new(&[("a", 1, 0), ("b", 1, 0), ("c", 1, 0)]);
     world.submit(spec, &[]);
     world
 }
 
-/// A job of two workers and three rounds, after each number of answers in turn.
+/// Returns one world for each point in a job of two workers and three rounds: after no answered
+/// action, after one, and so on.
 fn at_every_moment() -> impl Iterator<Item = World> {
     (0..).map_while(|answers| {
         let mut world = placed(local_sgd(2, 3));
-        (0..answers).for_each(|_| world.answer(0));
+        for _ in 0..answers {
+            world.answer(0);
+        }
         (world.states() == [Running]).then_some(world)
     })
 }
@@ -68,7 +71,7 @@ fn a_machine_may_be_lost_at_any_moment() {
     for name in ["a", "b"] {
         for mut world in at_every_moment() {
             world.set_link(name, false);
-            world.pass(LOST_AFTER);
+            world.advance_time(LOST_AFTER);
             world.run();
             assert_eq!((world.states(), world.rounds.len()), (vec![Succeeded], 3));
         }
@@ -80,8 +83,12 @@ fn a_lost_workers_late_result_is_refused() {
     let mut world = placed(local_sgd(2, 1));
     world.run_except(is_round(1));
     world.set_link("a", false);
-    world.pass(LOST_AFTER);
-    world.tell(Input::Trained { member: member(1, 0), round: 1, result: Ok(Work::default()) });
+    world.advance_time(LOST_AFTER);
+    world.send_input(Input::Trained {
+        member: member(1, 0),
+        round: 1,
+        result: Ok(Work::default()),
+    });
     world.run();
     assert_eq!(workers_by_round(&world), [1]);
 }
@@ -113,7 +120,7 @@ fn a_worker_is_planned_even_if_the_one_beside_it_is_lost() {
     world.run_except(|action| matches!(action, Action::Plan(_)));
     world.set_link("a", false);
     world.restart();
-    world.pass(LOST_AFTER);
+    world.advance_time(LOST_AFTER);
     world.run();
     assert_eq!(world.states(), [Succeeded]);
 }
@@ -154,10 +161,14 @@ fn a_program_that_never_asks_for_rounds_is_told_so() {
 fn a_round_with_no_usable_result_names_each_fault() {
     let mut world = placed(local_sgd(2, 1));
     world.run_except(is_round(1));
-    world.tell(Input::Trained { member: member(1, 0), round: 1, result: Err("misshapen".into()) });
+    world.send_input(Input::Trained {
+        member: member(1, 0),
+        round: 1,
+        result: Err("misshapen".into()),
+    });
     world.run_except(|action| matches!(action, Action::Average { .. }));
     let left_out = Ok(vec![(member(1, 1), "not finite".into())]);
-    world.tell(Input::Averaged { job: JobId(1), round: 1, left_out });
+    world.send_input(Input::Averaged { job: JobId(1), round: 1, left_out });
     world.run();
     world.assert_ended(1, Failed, "worker 0 on a: misshapen; worker 1 on b: not finite");
 }
@@ -171,7 +182,7 @@ fn only_the_leaders_outputs_are_needed_whoever_finishes_first() {
             for index in [first, 1 - first] {
                 world.exit(member(1, index), 0);
                 let outcome = if index == unlucky { Err("disk full".into()) } else { Ok(()) };
-                world.tell(Input::Released(member(1, index), outcome));
+                world.send_input(Input::Released(member(1, index), outcome));
             }
             world.run();
             assert_eq!(world.states(), [state]);
@@ -185,15 +196,15 @@ fn a_frozen_tensor_is_sent_once_to_the_worker_that_differs() {
     world.run_except(|action| matches!(action, Action::Start(_)));
     for (index, hash) in ["same", "other"].into_iter().enumerate() {
         let hashes = [("a".into(), "same".into()), ("b".into(), hash.into())].into();
-        world.tell(Input::WorkerReady(
+        world.send_input(Input::WorkerReady(
             member(1, index),
             Frozen { hashes, bytes: u64::MAX, ..Frozen::default() },
         ));
     }
     world.run();
-    let patches = world.asked.iter().filter_map(|action| match action {
+    let patches = world.actions.iter().filter_map(|action| match action {
         Action::WorkerCommand(_, WorkerCommand::Train { patch, .. }) if !patch.is_empty() => {
-            Some((doer(action)?, patch.concat()))
+            Some((member_of(action)?, patch.concat()))
         }
         _ => None,
     });
@@ -205,7 +216,7 @@ fn run_with_workers_that_leave(world: &mut World) {
     world.run_except(is_round(2));
     for index in 0..2 {
         let member = member(1, index);
-        world.tell(Input::WorkerLeft { member, last_round: 1, lacks_samples: false });
+        world.send_input(Input::WorkerLeft { member, last_round: 1, lacks_samples: false });
     }
 }
 
@@ -227,7 +238,11 @@ fn when_all_workers_leave_they_get_the_final_model_even_after_a_restart() {
 fn a_worker_that_has_left_does_not_end_the_job_while_the_other_is_replaced() {
     let mut world = placed(local_sgd(2, 3));
     world.run_except(is_round(2));
-    world.tell(Input::WorkerLeft { member: member(1, 0), last_round: 1, lacks_samples: false });
+    world.send_input(Input::WorkerLeft {
+        member: member(1, 0),
+        last_round: 1,
+        lacks_samples: false,
+    });
     world.exit(member(1, 1), KILLED);
     world.run();
     assert_eq!((world.states(), workers_by_round(&world)), (vec![Succeeded], vec![2, 1, 1]));
@@ -237,7 +252,11 @@ fn a_worker_that_has_left_does_not_end_the_job_while_the_other_is_replaced() {
 fn an_error_in_the_last_worker_that_trains_fails_the_job() {
     let mut world = placed(local_sgd(2, 3));
     world.run_except(is_round(2));
-    world.tell(Input::WorkerLeft { member: member(1, 0), last_round: 1, lacks_samples: false });
+    world.send_input(Input::WorkerLeft {
+        member: member(1, 0),
+        last_round: 1,
+        lacks_samples: false,
+    });
     world.exit(member(1, 1), 1);
     world.run();
     world.assert_ended(1, Failed, "worker 1 on b exited with code 1");
@@ -252,17 +271,22 @@ fn a_first_worker_that_left_early_can_still_correct_its_metrics() {
         metrics: [("loss".into(), loss)].into(),
     };
     world.run_except(is_round(2));
-    world.tell(report(2.0));
-    world.tell(Input::WorkerLeft { member: member(1, 0), last_round: 1, lacks_samples: false });
+    world.send_input(report(2.0));
+    world.send_input(Input::WorkerLeft {
+        member: member(1, 0),
+        last_round: 1,
+        lacks_samples: false,
+    });
     world.run_except(is_finish);
     assert_eq!(world.job(1).training.leader, Some(member(1, 1)));
-    world.tell(report(1.0));
+    world.send_input(report(1.0));
     assert_eq!(world.job(1).metrics["loss"], 1.0);
 }
 
 fn with_quorum(mut spec: JobSpec) -> JobSpec {
     let sgd = spec.local_sgd.as_mut().unwrap();
-    (sgd.quorum, sgd.round_grace) = (Some(2), Some(std::time::Duration::from_secs(10)));
+    sgd.quorum = Some(2);
+    sgd.round_grace = Some(std::time::Duration::from_secs(10));
     spec
 }
 
@@ -270,17 +294,18 @@ fn with_quorum(mut spec: JobSpec) -> JobSpec {
 fn a_quorum_goes_on_after_its_grace_and_the_straggler_rejoins() {
     for restarts in [false, true] {
         let mut world = placed(with_quorum(local_sgd(3, 3)));
-        let is_slow = |action: &Action| is_round(2)(action) && doer(action) == Some(member(1, 2));
+        let is_slow =
+            |action: &Action| is_round(2)(action) && member_of(action) == Some(member(1, 2));
         world.run_except(is_slow);
         if restarts {
             world.restart();
             world.run_except(is_slow);
         }
-        world.pass(9);
+        world.advance_time(9);
         world.run_except(is_slow);
         assert_eq!(workers_by_round(&world), [3]);
-        world.pass(1);
-        // Its late answer to round 2 is among these.
+        world.advance_time(1);
+        // These answers include the straggler's late result for round 2.
         world.run();
         assert_eq!((world.states(), workers_by_round(&world)), (vec![Succeeded], vec![3, 2, 3]));
     }
@@ -296,9 +321,9 @@ fn a_worker_that_hangs_in_set_up_or_in_the_last_round_holds_up_no_quorum() {
         )
     }] {
         let mut world = placed(with_quorum(local_sgd(3, 1)));
-        let is_slow = |action: &Action| hangs(action) && doer(action) == Some(member(1, 0));
+        let is_slow = |action: &Action| hangs(action) && member_of(action) == Some(member(1, 0));
         world.run_except(is_slow);
-        world.pass(10);
+        world.advance_time(10);
         world.run_except(is_slow);
         assert_eq!((world.states(), workers_by_round(&world)), (vec![Succeeded], vec![2]));
         assert_eq!(world.job(1).training.leader, Some(member(1, 1)));
@@ -311,10 +336,10 @@ fn with_overlap(mut spec: JobSpec) -> JobSpec {
 }
 
 #[test]
-fn with_overlap_each_order_but_the_last_holds_the_next_rounds_seed() {
+fn with_overlap_each_command_but_the_last_holds_the_next_rounds_seed() {
     let mut world = placed(with_overlap(local_sgd(2, 3)));
     world.run();
-    let seeds = world.asked.iter().filter_map(|action| match action {
+    let seeds = world.actions.iter().filter_map(|action| match action {
         &Action::WorkerCommand(id, WorkerCommand::Train { seed, seed_ahead, .. })
             if id == member(1, 1) =>
         {
@@ -331,14 +356,14 @@ fn a_worker_that_was_left_out_is_not_counted_and_catches_up_even_after_a_restart
     for overlaps in [false, true] {
         let spec = with_quorum(local_sgd(3, 3));
         let mut world = placed(if overlaps { with_overlap(spec) } else { spec });
-        world.run_except(|action| is_round(1)(action) && doer(action) == Some(member(1, 2)));
-        world.pass(10);
+        world.run_except(|action| is_round(1)(action) && member_of(action) == Some(member(1, 2)));
+        world.advance_time(10);
         world.run_except(|action| matches!(action, Action::WorkerCommand(..)));
         world.restart();
         assert_eq!(world.job(1).training.counted, [0, 1].into());
-        world.asked.clear();
+        world.actions.clear();
         world.run();
-        let short = world.asked.iter().filter_map(|action| match action {
+        let short = world.actions.iter().filter_map(|action| match action {
             &Action::WorkerCommand(id, WorkerCommand::Train { round, catches_up: true, .. }) => {
                 Some((id, round))
             }

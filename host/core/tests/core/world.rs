@@ -1,4 +1,5 @@
-//! What the runtime and the machines do, with no I/O. A plain job runs until it is told to exit.
+//! A model of the runtime and the machines, with no I/O and no random faults. A plain job runs
+//! until a test makes it exit.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -26,8 +27,9 @@ pub struct World {
     pub down: BTreeSet<String>,
     pub stored: BTreeMap<JobId, Job>,
     pub rounds: Vec<(JobId, Round)>,
-    /// Every action so far, and those not yet answered.
-    pub asked: Vec<Action>,
+    /// Every action that the scheduler has asked for so far.
+    pub actions: Vec<Action>,
+    /// The actions that have not been answered yet.
     pub pending: Vec<Action>,
     /// The processes that have ended, whether or not the host knows.
     pub exits: BTreeMap<MemberId, Exit>,
@@ -35,7 +37,7 @@ pub struct World {
 }
 
 impl World {
-    /// Machines by name, CPUs and GPUs.
+    /// Creates a world from the name, CPU count and GPU count of each machine.
     pub fn new(machines: &[(&str, u32, u32)]) -> Self {
         let mut world = Self::default();
         for &(name, cpus, gpus) in machines {
@@ -53,7 +55,9 @@ impl World {
         self.scheduler = Scheduler::new(self.now, self.stored.len() as u64);
         self.policy = FirstFit::default();
         self.pending.clear();
-        self.machines.keys().for_each(|name| self.scheduler.register_machine(name, RULES));
+        for name in self.machines.keys() {
+            self.scheduler.register_machine(name, RULES);
+        }
         for job in self.stored.values().filter(|job| !job.is_finalized()) {
             let json = serde_json::to_string(job).unwrap();
             self.scheduler.restore(serde_json::from_str(&json).unwrap());
@@ -65,7 +69,7 @@ impl World {
         }
     }
 
-    /// Consults the policy, stores the records and takes on the actions.
+    /// Consults the policy, stores the records and queues the actions.
     pub fn step(&mut self) {
         while let Some(changes) = self.scheduler.take_changes() {
             if let Some(decision) = self.policy.decide(changes) {
@@ -78,16 +82,16 @@ impl World {
         self.rounds.extend(effects.rounds);
         for action in effects.actions {
             if let Action::Start(id) | Action::Stop(id, _) = action {
-                self.pending.retain(|earlier| doer(earlier) != Some(id));
+                self.pending.retain(|earlier| member_of(earlier) != Some(id));
             }
-            self.asked.push(action.clone());
+            self.actions.push(action.clone());
             self.pending.push(action);
         }
         self.check_state();
     }
 
-    pub fn tell(&mut self, input: Input) {
-        self.auditor.hear(&self.stored, &input);
+    pub fn send_input(&mut self, input: Input) {
+        self.auditor.observe_input(&self.stored, &input);
         self.scheduler.handle(input);
         self.step();
     }
@@ -103,8 +107,8 @@ impl World {
 
     fn submit_all(&mut self, specs: Vec<JobSpec>, max_parallel: Option<u32>, after: &[u64]) {
         let after = after.iter().map(|&id| Dependency::Job(JobId(id))).collect();
-        let settled = |id| self.stored.get(&id).map(Job::state);
-        self.scheduler.submit(vec![Submission { specs, max_parallel, after }], settled);
+        let stored_state = |id| self.stored.get(&id).map(Job::state);
+        self.scheduler.submit(vec![Submission { specs, max_parallel, after }], stored_state);
         self.step();
     }
 
@@ -114,7 +118,9 @@ impl World {
     }
 
     pub fn preempt(&mut self, id: u64) -> Result<(), PlacementError> {
-        self.scheduler.decide(Decision::Preempt(JobId(id))).inspect(|()| self.step())
+        self.scheduler.decide(Decision::Preempt(JobId(id)))?;
+        self.step();
+        Ok(())
     }
 
     pub fn resume(&mut self, id: u64) {
@@ -122,7 +128,7 @@ impl World {
         self.step();
     }
 
-    pub fn pass(&mut self, seconds: u64) {
+    pub fn advance_time(&mut self, seconds: u64) {
         self.now = self.now + Duration::from_secs(seconds);
         self.scheduler.tick(self.now);
         self.step();
@@ -131,14 +137,14 @@ impl World {
     pub fn set_link(&mut self, name: &str, up: bool) {
         if up {
             self.down.remove(name);
-            self.tell(Input::MachineUp(name.into(), self.machines[name].clone()));
+            self.send_input(Input::MachineUp(name.into(), self.machines[name].clone()));
         } else {
             self.down.insert(name.into());
-            self.tell(Input::MachineDown(name.into(), "no route".into()));
+            self.send_input(Input::MachineDown(name.into(), "no route".into()));
         }
     }
 
-    /// Ends a member's process without the host's hearing of it.
+    /// Ends a member's process without telling the host. Returns the input that would report it.
     pub fn exit_unseen(&mut self, member: MemberId, code: i32) -> Input {
         let exit = Exit { code: Some(code), at: self.now, error_line: None };
         Input::Exited { member, process: 0, exit: self.exits.entry(member).or_insert(exit).clone() }
@@ -146,7 +152,7 @@ impl World {
 
     pub fn exit(&mut self, member: MemberId, code: i32) {
         let input = self.exit_unseen(member, code);
-        self.tell(input);
+        self.send_input(input);
     }
 
     /// Answers actions until none is left that can be answered.
@@ -155,35 +161,43 @@ impl World {
     }
 
     pub fn run_except(&mut self, is_slow: impl Fn(&Action) -> bool) {
-        while let Some(index) = self.pending.iter().position(|a| self.can_do(a) && !is_slow(a)) {
+        while let Some(index) =
+            self.pending.iter().position(|action| self.can_do(action) && !is_slow(action))
+        {
             self.answer(index);
         }
     }
 
     pub fn answer(&mut self, index: usize) {
         let action = self.pending.remove(index);
-        self.outcome(action).into_iter().for_each(|input| self.tell(input));
+        for input in self.outcome(action) {
+            self.send_input(input);
+        }
     }
 
     pub fn can_do(&self, action: &Action) -> bool {
-        doer(action).is_none_or(|id| self.is_in_reach(id))
+        member_of(action).is_none_or(|id| self.is_reachable(id))
     }
 
-    pub fn is_in_reach(&self, id: MemberId) -> bool {
+    pub fn is_reachable(&self, id: MemberId) -> bool {
         !self.down.contains(&self.job(id.job.0).members[id.index].placement.machine)
     }
 
-    /// What comes of an action when nothing goes wrong.
+    /// Returns the inputs that an action produces when nothing goes wrong.
     pub fn outcome(&mut self, action: Action) -> Vec<Input> {
         let job = self.job(action.job().0);
-        let (id, has_rounds) = (job.id, job.spec.local_sgd.is_some());
+        let id = job.id;
+        let has_rounds = job.spec.local_sgd.is_some();
         match action {
             Action::Prepare(member) => vec![Input::Prepared(member, WorkspaceInfo::default())],
             Action::Plan(Allocation { seats, .. }) => {
-                let slots = seats.iter().map(|seat| seat.placement.slot);
+                let slots = seats.iter().map(|allocated| allocated.placement.slot);
                 let process = |slot| PlannedProcess { slot, rank: slot, ..Default::default() };
                 let plan = Plan { processes: slots.map(process).collect(), needs_peers: false };
-                vec![Input::Planned(seats.iter().map(|seat| seat.member).collect(), Ok(plan))]
+                vec![Input::Planned(
+                    seats.iter().map(|allocated| allocated.member).collect(),
+                    Ok(plan),
+                )]
             }
             Action::Start(member) => {
                 let ready = has_rounds.then(|| Input::WorkerReady(member, Frozen::default()));
@@ -212,7 +226,7 @@ impl World {
         }
     }
 
-    /// Lets the processes of plain jobs succeed, and answers everything, until nothing moves.
+    /// Lets the processes of plain jobs succeed, and answers every action, until nothing changes.
     pub fn finish(&mut self) {
         loop {
             self.run();
@@ -241,8 +255,9 @@ impl World {
     }
 }
 
-/// The member whose task an action is. As in the runtime, a member's next task ends its last.
-pub fn doer(action: &Action) -> Option<MemberId> {
+/// Returns the member that carries out an action. As in the runtime, a member's next task cancels
+/// its previous one.
+pub fn member_of(action: &Action) -> Option<MemberId> {
     match action {
         Action::Prepare(id)
         | Action::Start(id)

@@ -1,5 +1,5 @@
 //! Prints the median times that `schedhost_rounds` and a plain fused loop take to average the same
-//! files into a new one. They lie in memory, so that no disk hides the difference.
+//! files into a new one. The files are in memory, so that disk speed does not hide the difference.
 
 use std::{fs::File, os::unix::fs::FileExt, path::Path, time::Duration};
 
@@ -15,7 +15,8 @@ const RUNS: usize = 9;
 
 fn main() -> Result<()> {
     let folder = tempfile::tempdir_in("/dev/shm")?;
-    let (mut inputs, mut files) = (Vec::new(), Vec::new());
+    let mut inputs = Vec::new();
+    let mut files = Vec::new();
     for weight in WEIGHTS {
         let path = folder.path().join(weight.to_string());
         let values = Vec::from_iter((0..ELEMENTS).map(|index| (index % 1000) as f32 + weight));
@@ -25,7 +26,8 @@ fn main() -> Result<()> {
         files.push(File::open(path)?);
     }
 
-    let (ours, plain) = (folder.path().join("ours"), folder.path().join("plain"));
+    let ours = folder.path().join("ours");
+    let plain = folder.path().join("plain");
     let mut times = [Vec::new(), Vec::new()];
     for _ in 0..RUNS {
         times[0].push(time(|| Ok(schedhost_rounds::average(&inputs, &ours)?))?);
@@ -37,14 +39,18 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-/// One multiplication and one addition for each value, with no allocation and no check.
+/// Averages with one multiplication and one addition for each value, and no allocation or check.
 fn plain_loop(files: &[File], output: &Path) -> Result<()> {
-    let (output, total) = (File::create(output)?, WEIGHTS.iter().sum::<f32>());
+    let output = File::create(output)?;
+    let total = WEIGHTS.iter().sum::<f32>();
     let header = files[0].metadata()?.len() - 4 * ELEMENTS as u64;
-    let (mut sums, mut values) = (vec![0.0; CHUNK], vec![0.0_f32; CHUNK]);
+    let mut sums = vec![0.0; CHUNK];
+    let mut values = vec![0.0_f32; CHUNK];
     for first in (0..ELEMENTS).step_by(CHUNK) {
-        let (length, offset) = (CHUNK.min(ELEMENTS - first), 4 * first as u64);
-        let (sums, values) = (&mut sums[..length], &mut values[..length]);
+        let length = CHUNK.min(ELEMENTS - first);
+        let offset = 4 * first as u64;
+        let sums = &mut sums[..length];
+        let values = &mut values[..length];
         sums.fill(0.0);
         for (file, weight) in files.iter().zip(WEIGHTS) {
             file.read_exact_at(bytemuck::cast_slice_mut(values), header + offset)?;
@@ -57,10 +63,11 @@ fn plain_loop(files: &[File], output: &Path) -> Result<()> {
 }
 
 fn check(ours: &Path, plain: &Path) -> Result<()> {
-    let (ours, plain) = (std::fs::read(ours)?, std::fs::read(plain)?);
+    let ours = std::fs::read(ours)?;
+    let plain = std::fs::read(plain)?;
     let ours = SafeTensors::deserialize(&ours)?.tensor("w")?.data();
-    let pairs = ours.as_chunks().0.iter().zip(plain.as_chunks().0);
+    let mut pairs = ours.as_chunks().0.iter().zip(plain.as_chunks().0);
     let agree = |(&a, &b)| (f32::from_le_bytes(a) - f32::from_le_bytes(b)).abs() < 1e-3;
-    ensure!(ours.len() == plain.len() && { pairs }.all(agree), "the two averages differ");
+    ensure!(ours.len() == plain.len() && pairs.all(agree), "the two averages differ");
     Ok(())
 }

@@ -1,7 +1,8 @@
-//! `events POLICY.wasm QUEUED MACHINES`: the mean seconds of each kind of event, on a full fleet.
+//! `events POLICY.wasm QUEUED MACHINES` prints the mean seconds that each kind of event takes on a
+//! full fleet.
 //!
-//! An event is all that the engine has the core and the placement policy do about one input, up to
-//! the records and actions that come of it.
+//! An event is all the work that the core and the placement policy do for one input, up to the
+//! records and actions that result from it.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -17,7 +18,7 @@ use schedhost_core::{
 use schedhost_sandbox::{Limits, PlacementPlugin, Sandbox};
 
 const GPUS: u32 = 8;
-/// Enough for every machine to have had a turn.
+/// This many turns are enough for every machine to be lost and come back at least once.
 const TURNS: usize = 10_000;
 
 struct Host {
@@ -34,13 +35,14 @@ fn main() -> Result<()> {
     let [policy, queued, machines] = &arguments[..] else {
         bail!("usage: events POLICY.wasm QUEUED MACHINES")
     };
-    let (queued, machines): (usize, usize) = (queued.parse()?, machines.parse()?);
+    let queued: usize = queued.parse()?;
+    let machines: usize = machines.parse()?;
     let names: Vec<_> = (0..machines).map(|number| format!("node-{number:04}")).collect();
     let mut host = Host::new(policy)?;
     for name in &names {
         let rules = MachineRules { lost_after: Duration::from_secs(600), reserved: false };
         host.scheduler.register_machine(name, rules);
-        host.tell("set-up", Input::MachineUp(name.clone(), capacity()))?;
+        host.send_input("set-up", Input::MachineUp(name.clone(), capacity()))?;
     }
     for _ in 0..queued + machines * GPUS as usize {
         host.submit()?;
@@ -50,8 +52,8 @@ fn main() -> Result<()> {
     for name in names.iter().cycle().take(TURNS) {
         host.submit()?;
         host.end_oldest()?;
-        host.tell("a machine is lost", Input::MachineDown(name.clone(), "unplugged".into()))?;
-        host.tell("a machine is back", Input::MachineUp(name.clone(), capacity()))?;
+        host.send_input("a machine is lost", Input::MachineDown(name.clone(), "unplugged".into()))?;
+        host.send_input("a machine is back", Input::MachineUp(name.clone(), capacity()))?;
         host.submit()?.into_iter().try_for_each(|id| host.cancel(id))?;
     }
     let waiting = host.scheduler.jobs().filter(|job| job.state() == State::Queued).count();
@@ -97,7 +99,7 @@ impl Host {
     fn end_oldest(&mut self) -> Result<()> {
         let member = self.running.pop_front().context("nothing runs")?;
         let exit = Exit { code: Some(0), at: self.now, error_line: None };
-        self.tell("a process exits", Input::Exited { member, process: 0, exit })?;
+        self.send_input("a process exits", Input::Exited { member, process: 0, exit })?;
         self.carry_out()
     }
 
@@ -105,25 +107,29 @@ impl Host {
         self.event("a queued job is cancelled", |scheduler| scheduler.signal(id, Signal::Term, ""))
     }
 
-    /// Answers each action as a machine would on which nothing fails.
+    /// Answers each action as a machine would if nothing failed.
     fn carry_out(&mut self) -> Result<()> {
         while let Some(action) = self.actions.pop_front() {
             match action {
                 Action::Prepare(member) => {
-                    self.tell(
+                    self.send_input(
                         "a member is prepared",
                         Input::Prepared(member, WorkspaceInfo::default()),
                     )?;
                 }
                 Action::Plan(allocation) => {
-                    let members = allocation.seats.iter().map(|seat| seat.member).collect();
+                    let members =
+                        allocation.seats.iter().map(|allocated| allocated.member).collect();
                     let processes = vec![PlannedProcess::default()];
                     let plan = Plan { processes, ..Plan::default() };
-                    self.tell("a job is planned", Input::Planned(members, Ok(plan)))?;
+                    self.send_input("a job is planned", Input::Planned(members, Ok(plan)))?;
                 }
                 Action::Start(member) => self.running.push_back(member),
                 Action::Stop(member, _) => {
-                    self.tell("a job ends, and the next starts", Input::Released(member, Ok(())))?;
+                    self.send_input(
+                        "a job ends, and the next starts",
+                        Input::Released(member, Ok(())),
+                    )?;
                 }
                 _ => {}
             }
@@ -131,16 +137,16 @@ impl Host {
         Ok(())
     }
 
-    fn tell(&mut self, kind: &'static str, input: Input) -> Result<()> {
+    fn send_input(&mut self, kind: &'static str, input: Input) -> Result<()> {
         self.event(kind, |scheduler| scheduler.handle(input))
     }
 
-    fn event(&mut self, kind: &'static str, happen: impl FnOnce(&mut Scheduler)) -> Result<()> {
+    fn event(&mut self, kind: &'static str, apply: impl FnOnce(&mut Scheduler)) -> Result<()> {
         let Self { scheduler, policy, now, actions, costs, .. } = self;
         *now = *now + Duration::from_millis(1);
         let cost = schedhost_bench::time(|| {
             scheduler.tick(*now);
-            happen(scheduler);
+            apply(scheduler);
             while let Some(changes) = scheduler.take_changes() {
                 let decisions = policy.decide(*now, &changes)?;
                 decisions.into_iter().try_for_each(|decision| scheduler.decide(decision))?;
@@ -149,7 +155,8 @@ impl Host {
             Ok(scheduler.has_work())
         })?;
         let (sum, count) = costs.entry(kind).or_default();
-        (*sum, *count) = (*sum + cost, *count + 1);
+        *sum += cost;
+        *count += 1;
         Ok(())
     }
 }

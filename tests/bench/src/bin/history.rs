@@ -1,7 +1,7 @@
-//! Fills a job database with copies of its first job, as if so many jobs had been run.
+//! Fills a job database with copies of its first job, as if that many jobs had been run.
 //!
-//! Usage: `history DATABASE JOBS`. Each copy has a name of its own, `job-ID`, which is the worst case
-//! for a search by name. Every tenth has failed.
+//! Usage: `history DATABASE JOBS`. Each copy has a name of its own, `job-ID`, which is the worst
+//! case for a search by name. Every tenth copy is marked as failed.
 
 use std::{env, path::Path, sync::Arc};
 

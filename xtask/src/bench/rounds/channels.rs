@@ -1,5 +1,5 @@
-//! The least that a round over SSH can cost: OpenSSH's own client, with its channels already open,
-//! moving a model's bytes to each server and then back. Neither end stores what it gets.
+//! Measures the least that a round over SSH can cost. OpenSSH's own client, with its channels
+//! already open, moves a model's bytes to each server and back. Neither end stores what it gets.
 
 use std::{
     fs::{self, File},
@@ -13,7 +13,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use schedhost_test_support::sshd::Sshd;
 
-/// The one that schedhost prefers.
+/// The cipher that schedhost prefers.
 const CIPHER: &str = "aes128-gcm@openssh.com";
 
 pub struct Channel {
@@ -39,7 +39,7 @@ impl Channel {
         Ok(Self { ssh, model, bytes })
     }
 
-    fn there_and_back(&mut self) -> Result<()> {
+    fn round_trip(&mut self) -> Result<()> {
         let input = self.ssh.stdin.as_mut().context("ssh has no stdin")?;
         input.write_all(b"\n")?;
         io::copy(&mut File::open(&self.model)?, input)?;
@@ -56,15 +56,15 @@ impl Drop for Channel {
     }
 }
 
-/// All of them at once.
+/// Times one round trip on all channels at once.
 pub fn round(channels: &mut [Channel]) -> Result<Duration> {
     let start = Instant::now();
     thread::scope(|scope| {
         let threads =
-            Vec::from_iter(channels.iter_mut().map(|it| scope.spawn(|| it.there_and_back())));
+            Vec::from_iter(channels.iter_mut().map(|channel| scope.spawn(|| channel.round_trip())));
         threads
             .into_iter()
-            .try_for_each(|it| it.join().map_err(|_| anyhow!("a thread panicked"))?)
+            .try_for_each(|thread| thread.join().map_err(|_| anyhow!("a thread panicked"))?)
     })?;
     Ok(start.elapsed())
 }

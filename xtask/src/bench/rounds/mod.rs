@@ -1,9 +1,9 @@
-//! Local SGD: how fast rounds are, what they cost the host, and what slow links do to them.
+//! Benchmarks of local SGD: the speed of rounds, their cost to the host, and slow links.
 
 mod channels;
-mod crew;
 pub mod link;
 pub mod memory;
+mod sgd_job;
 mod shaper;
 pub mod speed;
 
@@ -16,7 +16,7 @@ use super::{
     row::{Figure, Row, Target},
 };
 
-/// burn's average against a plain loop.
+/// Compares the speed of averaging with burn to that of a plain loop.
 pub fn average(harness: &mut Harness) -> Result<()> {
     let [ours, plain]: [Duration; 2] = harness::json(&mut harness.in_process("average")?)?;
     let rate = |time: Duration| Figure::Of(0.8 / time.as_secs_f64(), "GB/s");

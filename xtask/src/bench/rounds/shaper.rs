@@ -1,4 +1,4 @@
-//! A slow link: a TCP relay with a rate and a delay. It needs neither root nor netem.
+//! Simulates a slow link with a TCP relay that has a rate and a delay, without root or netem.
 
 use std::{
     io::{self, Read, Write},
@@ -8,24 +8,25 @@ use std::{
     time::{Duration, Instant},
 };
 
-const BYTES_A_SECOND: f64 = 200e6 / 8.0;
-/// In each direction.
+const BYTES_PER_SECOND: f64 = 200e6 / 8.0;
+/// The delay in each direction.
 const DELAY: Duration = Duration::from_millis(50);
 const PACKET: usize = 32 << 10;
 
-/// All of its connections share its rate, as they would the host's link.
+/// A slow link. All of its connections share its rate, as they would share the host's real link.
 #[derive(Clone, Default)]
 pub struct Shaper(Arc<[Wire; 2]>);
 
-/// One direction, and when it has carried all that it was given.
+/// One direction of the link, with the time at which it will have sent all queued bytes.
 #[derive(Default)]
 struct Wire(Mutex<Option<Instant>>);
 
 impl Shaper {
-    /// A port that leads to `target`, for as long as this process runs.
+    /// Returns a port that is relayed to `target` for as long as this process runs.
     pub fn to(&self, target: u16) -> io::Result<u16> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-        let (port, shaper) = (listener.local_addr()?.port(), self.clone());
+        let port = listener.local_addr()?.port();
+        let shaper = self.clone();
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
                 let shaper = shaper.clone();
@@ -36,17 +37,18 @@ impl Shaper {
     }
 
     fn serve(&self, client: &TcpStream, target: u16) -> io::Result<()> {
-        let (server, [out, back]) = (TcpStream::connect((Ipv4Addr::LOCALHOST, target))?, &*self.0);
+        let server = TcpStream::connect((Ipv4Addr::LOCALHOST, target))?;
+        let [out, back] = &*self.0;
         thread::scope(|scope| {
-            scope.spawn(|| out.carry(client, &server));
-            back.carry(&server, client);
+            scope.spawn(|| out.forward(client, &server));
+            back.forward(&server, client);
         });
         Ok(())
     }
 }
 
 impl Wire {
-    fn carry(&self, mut from: &TcpStream, mut to: &TcpStream) {
+    fn forward(&self, mut from: &TcpStream, mut to: &TcpStream) {
         let (departures, arrivals) = mpsc::channel::<(Instant, Vec<u8>)>();
         thread::scope(|scope| {
             scope.spawn(move || {
@@ -69,12 +71,14 @@ impl Wire {
         });
     }
 
-    /// When the first of so many bytes is on the wire, and when the last.
+    /// Reserves the wire for `bytes`, and returns when the first and the last of them are sent.
     fn reserve(&self, bytes: usize) -> (Instant, Instant) {
-        let (mut free, now) =
-            (self.0.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
-        let first = free.map_or(now, |free| free.max(now));
-        (first, *free.insert(first + Duration::from_secs_f64(bytes as f64 / BYTES_A_SECOND)))
+        let mut free_at = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let now = Instant::now();
+        let first = free_at.map_or(now, |free_at| free_at.max(now));
+        let last = first + Duration::from_secs_f64(bytes as f64 / BYTES_PER_SECOND);
+        *free_at = Some(last);
+        (first, last)
     }
 }
 

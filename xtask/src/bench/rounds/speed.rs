@@ -1,4 +1,4 @@
-//! Rounds with no training, against Flower and against bare `ssh` channels.
+//! Times rounds with no training, and compares them with Flower and with bare `ssh` channels.
 
 use std::{path::Path, time::Duration};
 
@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use super::{
     channels::{self, Channel},
-    crew::{Crew, Seat, servers},
+    sgd_job::{Location, SgdJob, servers},
 };
 use crate::{
     bench::{
@@ -34,34 +34,36 @@ pub fn large(harness: &mut Harness, Options { workers }: &Options) -> Result<()>
     for &workers in workers {
         let work = |place| format!("A round of {workers} x 100 MB, {place}");
         let flower = ("Flower", Figure::Time(flower(workers, 100, ROUNDS)?));
-        let here = Figure::Time(ours(&binary, &vec![Seat::Here; workers], 100, ROUNDS)?);
-        harness.record(Row::new(work("on this machine"), here, flower, Target::TimesLess(3.0)));
+        let local = Figure::Time(ours(&binary, &vec![Location::Local; workers], 100, ROUNDS)?);
+        harness.record(Row::new(work("on this machine"), local, flower, Target::TimesLess(3.0)));
 
         let servers = servers(workers);
         let bare = ("ssh channels", Figure::Time(bare(&servers, 100)?));
-        let seats = Vec::from_iter(servers.iter().map(Seat::at));
-        let far = Figure::Time(ours(&binary, &seats, 100, ROUNDS)?);
-        harness.record(Row::new(work("over SSH"), far, bare, Target::AtMost(1.5)));
-        harness.record(Row::new(work("over SSH"), far, flower, Target::TimesLess(1.0)));
+        let locations = Vec::from_iter(servers.iter().map(Location::at));
+        let remote = Figure::Time(ours(&binary, &locations, 100, ROUNDS)?);
+        harness.record(Row::new(work("over SSH"), remote, bare, Target::AtMost(1.5)));
+        harness.record(Row::new(work("over SSH"), remote, flower, Target::TimesLess(1.0)));
     }
     Ok(())
 }
 
 pub fn small(harness: &mut Harness) -> Result<()> {
-    let (binary, servers) = (harness.binary()?, servers(4));
-    let seats = Vec::from_iter(servers.iter().map(Seat::at));
+    let binary = harness.binary()?;
+    let servers = servers(4);
+    let locations = Vec::from_iter(servers.iter().map(Location::at));
     let [ours, flower] = harness::medians(
         3,
-        [&mut || ours(&binary, &seats, 1, SMALL_ROUNDS), &mut || flower(4, 1, SMALL_ROUNDS)],
+        [&mut || ours(&binary, &locations, 1, SMALL_ROUNDS), &mut || flower(4, 1, SMALL_ROUNDS)],
     )?;
-    let (work, flower) = ("A round of 4 x 1 MB, over SSH", ("Flower", Figure::Time(flower)));
+    let work = "A round of 4 x 1 MB, over SSH";
+    let flower = ("Flower", Figure::Time(flower));
     harness.record(Row::new(work, Figure::Time(ours), flower, Target::TimesLess(3.0)));
     Ok(())
 }
 
-fn ours(binary: &Path, seats: &[Seat], megabytes: u64, rounds: usize) -> Result<Duration> {
-    let metrics =
-        Crew::idlers(binary, seats, megabytes, 0.0)?.run(&format!("--rounds {rounds}"))?;
+fn ours(binary: &Path, locations: &[Location], megabytes: u64, rounds: usize) -> Result<Duration> {
+    let metrics = SgdJob::with_idle_workers(binary, locations, megabytes, 0.0)?
+        .run(&format!("--rounds {rounds}"))?;
     Ok(Duration::from_secs_f64(metrics.get("round_seconds")?))
 }
 
@@ -83,7 +85,7 @@ fn flower(workers: usize, megabytes: u64, rounds: usize) -> Result<Duration> {
     // The script turns off Flower's usage reports and its check for updates.
     let mut flower = harness::offline(python);
     flower.arg(script).arg(format!("--clients={workers}")).arg(format!("--mb={megabytes}"));
-    // Huge pages about halve its time.
+    // Huge pages roughly halve Flower's time.
     flower.arg(format!("--rounds={rounds}")).env("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1");
     Ok(Duration::from_secs_f64(harness::json::<Report>(&mut flower)?.round_s_median))
 }

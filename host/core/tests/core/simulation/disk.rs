@@ -1,4 +1,4 @@
-//! What outlives the host: its records, as the store encodes them.
+//! The records that outlive the host, encoded as the store encodes them.
 
 use std::{collections::BTreeMap, fs, path::Path};
 
@@ -6,7 +6,7 @@ use schedhost_core::{Effects, Job, JobId, Rental, RentalId};
 use schedhost_store::{Store, round_trip_job, round_trip_rental};
 use tempfile::TempDir;
 
-use super::invariants::{Invariant, hold};
+use super::invariants::{Invariant, assert_invariant};
 
 #[derive(Default)]
 pub struct Disk {
@@ -15,10 +15,10 @@ pub struct Disk {
     sled: Option<(Store, TempDir)>,
 }
 
-/// What a new host reads.
+/// The records that a new host reads when it starts.
 pub struct Recovered {
     pub last_job: u64,
-    pub unsettled: Vec<Job>,
+    pub unfinalized: Vec<Job>,
     pub rentals: Vec<Rental>,
 }
 
@@ -36,7 +36,7 @@ impl Disk {
     }
 
     pub fn recover(&mut self) -> Recovered {
-        let unsettled = || self.jobs.values().filter(|job| !job.is_finalized());
+        let unfinalized = || self.jobs.values().filter(|job| !job.is_finalized());
         let recovered = match &mut self.sled {
             Some(sled) => {
                 // Closing the store would flush it, which a killed host does not.
@@ -44,29 +44,43 @@ impl Disk {
                 let (store, _) = sled;
                 Recovered {
                     last_job: store.last_job_id().unwrap(),
-                    unsettled: store.unfinalized_jobs().unwrap(),
+                    unfinalized: store.unfinalized_jobs().unwrap(),
                     rentals: store.rentals().unwrap(),
                 }
             }
             None => Recovered {
                 last_job: self.jobs.keys().last().map_or(0, |id| id.0),
-                unsettled: unsettled().map(|job| round_trip_job(job).unwrap()).collect(),
-                rentals: self.rentals.values().map(|it| round_trip_rental(it).unwrap()).collect(),
+                unfinalized: unfinalized().map(|job| round_trip_job(job).unwrap()).collect(),
+                rentals: self
+                    .rentals
+                    .values()
+                    .map(|rental| round_trip_rental(rental).unwrap())
+                    .collect(),
             },
         };
-        let has_jobs = recovered.unsettled.iter().eq(unsettled());
-        hold!(Invariant::NoJobLost, has_jobs, "the store gave back other jobs than it took");
+        let has_jobs = recovered.unfinalized.iter().eq(unfinalized());
+        assert_invariant!(
+            Invariant::NoJobLost,
+            has_jobs,
+            "the store gave back other jobs than it took"
+        );
         let has_rentals = recovered.rentals.iter().eq(self.rentals.values());
-        hold!(Invariant::NoRentalUnaccounted, has_rentals, "the store gave back other rentals");
+        assert_invariant!(
+            Invariant::NoRentalUnaccounted,
+            has_rentals,
+            "the store gave back other rentals"
+        );
         recovered
     }
 }
 
-/// A new store, or a copy of what has reached the files of another.
+/// Opens a new store, or a copy of whatever has reached the files of the `original` store.
 fn open(original: Option<&Path>) -> (Store, TempDir) {
-    // In memory if possible: a copy sees what has been written, whether or not it was synced.
+    // A folder in memory is good enough, because a copy sees all writes, whether synced or not.
     let folder = TempDir::new_in("/dev/shm").or_else(|_| TempDir::new()).unwrap();
-    original.into_iter().for_each(|original| copy(original, folder.path()));
+    if let Some(original) = original {
+        copy(original, folder.path());
+    }
     (Store::open(&folder.path().join("db")).unwrap(), folder)
 }
 

@@ -1,5 +1,5 @@
-//! What must hold. Each check sets what the host has recorded or done against what the user was
-//! told, what runs on the machines, or the provider's books.
+//! The simulation's invariants. Each check compares what the host has recorded or done with what
+//! the user was told, what runs on the machines, or the provider's records.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -16,12 +16,12 @@ use schedhost_core::{
 use super::{
     RULES,
     machines::{LOST_AFTER, Process},
-    provider::Sale,
-    world::{Sight, World},
+    provider::Vm,
+    world::{Counter, World},
 };
 use crate::invariants::{Auditor, check_order_of_jobs};
 
-/// Dollars, for rounding.
+/// The tolerance for rounding errors, in dollars.
 const EPSILON: f64 = 1e-6;
 
 #[derive(Clone, Copy)]
@@ -51,350 +51,443 @@ impl fmt::Display for Invariant {
     }
 }
 
-macro_rules! hold {
+macro_rules! assert_invariant {
     ($invariant:expr, $condition:expr, $($why:tt)+) => {
         assert!($condition, "broke \"{}\": {}", $invariant, format_args!($($why)+))
     };
 }
 
-pub(super) use hold;
+pub(super) use assert_invariant;
 
-/// What an onlooker has seen pass between the host and the world.
+/// A record of the inputs and actions that have passed between the host and the world.
 #[derive(Default)]
-pub struct Witness {
+pub struct Observer {
     /// The members whose slots have been given to others.
     pub replaced: Vec<MemberId>,
-    /// The members that have been asked for, with their attempts and slots.
-    seated: Vec<(MemberId, usize, u32)>,
+    /// The members that the scheduler has asked to prepare, with their attempts and slots.
+    prepared: Vec<(MemberId, usize, u32)>,
     tokens: u64,
-    /// Those of the results that came from replaced members.
+    /// The tokens of the results that came from replaced members.
     stale: BTreeSet<u64>,
-    /// The times of the checkpoints that came from any other.
+    /// The times of the checkpoints that came from members that had not been replaced.
     checkpoints: BTreeSet<Timestamp>,
-    /// For each address, from when to when the host knew it to be out of reach.
-    silences: BTreeMap<String, Vec<(Timestamp, Option<Timestamp>)>>,
+    /// For each address, the periods during which the host knew the machine to be unreachable.
+    outages: BTreeMap<String, Vec<(Timestamp, Option<Timestamp>)>>,
     /// The labels of the orders that the provider has taken.
     orders: BTreeSet<String>,
     /// The machines in the listings that the host has been given since its last step.
     listed: Vec<String>,
-    /// Whether the host may have had to do without its provider's word.
+    /// Whether a cloud call has failed, so that the host may have decided without an answer.
     has_gone_unanswered: bool,
     /// The machines found gone only after their expiry, when nobody can tell what ended them.
     found_expired: BTreeSet<String>,
-    /// The bill of each machine when its stopped disk outlasted its reserve. What it costs after
-    /// that is outside the total.
+    /// The bill of each machine when its stopped disk outlasted its reserve. Later costs of that
+    /// machine do not count towards the total.
     late_bills: BTreeMap<String, f64>,
     auditor: Auditor,
 }
 
-impl Witness {
-    pub fn token(&mut self) -> u64 {
+impl Observer {
+    pub fn next_token(&mut self) -> u64 {
         self.tokens += 1;
         self.tokens
     }
 }
 
 impl World {
-    /// Notes an input just as the scheduler is given it.
-    pub fn overhear(&mut self, input: &Input) {
-        let (now, witness) = (self.now, &mut self.witness);
-        witness.auditor.hear(&self.disk.jobs, input);
+    /// Records an input just before the scheduler handles it.
+    pub fn observe_input(&mut self, input: &Input) {
+        let now = self.now;
+        let observer = &mut self.observer;
+        observer.auditor.observe_input(&self.disk.jobs, input);
         let (member, token) = match input {
             Input::Reported { member, metrics, .. } => (member, metrics["token"] as u64),
             Input::Trained { member, result: Ok(work), .. } => (member, work.samples),
-            Input::Checkpointed(member, at) if !witness.replaced.contains(member) => {
-                witness.checkpoints.insert(*at);
+            Input::Checkpointed(member, at) if !observer.replaced.contains(member) => {
+                observer.checkpoints.insert(*at);
                 return;
             }
             Input::MachineUp(name, _) | Input::MachineDown(name, _) => {
                 let Some(link) = self.host.links.get(name) else { return };
-                let silences = witness.silences.entry(link.address.clone()).or_default();
-                match (silences.last_mut().filter(|(_, until)| until.is_none()), input) {
+                let outages = observer.outages.entry(link.address.clone()).or_default();
+                match (outages.last_mut().filter(|(_, until)| until.is_none()), input) {
                     (Some((_, until)), Input::MachineUp(..)) => *until = Some(now),
-                    (None, Input::MachineDown(..)) => silences.push((now, None)),
+                    (None, Input::MachineDown(..)) => outages.push((now, None)),
                     _ => {}
                 }
                 return;
             }
             Input::CloudAnswered { answer: Ok(CloudReply::Listing(listing)), .. } => {
-                // Only its order's answer can tell a machine from its twin.
-                let awaited = self.host.scheduler.rentals().filter(|it| it.instance.is_none());
+                // Only the reply to an order can tell the ordered machine from a duplicate.
+                let awaited =
+                    self.host.scheduler.rentals().filter(|rental| rental.instance.is_none());
                 let awaited = awaited.map(|rental| &rental.label).collect_vec();
-                let known = listing.instances.iter().filter(|it| !awaited.contains(&&it.label));
-                return witness.listed.extend(known.map(|instance| instance.id.clone()));
+                let known =
+                    listing.instances.iter().filter(|instance| !awaited.contains(&&instance.label));
+                observer.listed.extend(known.map(|instance| instance.id.clone()));
+                return;
             }
             Input::CloudAnswered { answer: Ok(CloudReply::Instance(instance)), .. } => {
-                let mut own = self.host.scheduler.rentals().filter(|it| it.label == instance.label);
-                let has_expired = own.any(|it| it.lease.is_some_and(|lease| lease.expiry <= now));
+                let mut own =
+                    self.host.scheduler.rentals().filter(|rental| rental.label == instance.label);
+                let has_expired =
+                    own.any(|rental| rental.lease.is_some_and(|lease| lease.expiry <= now));
                 if has_expired && instance.status == InstanceStatus::Gone {
-                    witness.found_expired.insert(instance.id.clone());
+                    observer.found_expired.insert(instance.id.clone());
                 }
                 return;
             }
             Input::CloudAnswered { answer: Err(_), .. } => {
-                return witness.has_gone_unanswered = true;
+                observer.has_gone_unanswered = true;
+                return;
             }
             _ => return,
         };
-        if witness.replaced.contains(member) {
-            witness.stale.insert(token);
-            self.saw(Sight::StaleResults);
+        if observer.replaced.contains(member) {
+            observer.stale.insert(token);
+            self.increment(Counter::StaleResults);
         }
     }
 
-    /// After each event.
-    pub fn check(&mut self) {
-        self.witness.listed.clear();
-        if let Some(theirs) = self.provider.sales.first() {
+    /// Checks the invariants that must hold after each event.
+    pub fn check_after_event(&mut self) {
+        self.observer.listed.clear();
+        if let Some(theirs) = self.provider.vms.first() {
             let is_untouched = theirs.status != InstanceStatus::Gone;
-            hold!(Invariant::NoRentalUnaccounted, is_untouched, "another's machine was destroyed");
+            assert_invariant!(
+                Invariant::NoRentalUnaccounted,
+                is_untouched,
+                "another's machine was destroyed"
+            );
             self.check_budget();
         }
-        for sale in self.provider.live().filter(|sale| !sale.is_stray) {
-            self.check_on_record(sale);
+        for vm in self.provider.live().filter(|vm| !vm.is_stray) {
+            self.check_on_record(vm);
         }
     }
 
-    /// Just before they are stored.
+    /// Checks a step's effects just before they are stored.
     pub fn check_effects(&mut self, effects: &Effects) {
         for job in &effects.jobs {
             self.check_results(job);
             let state_before = self.disk.jobs.get(&job.id).map(Job::state);
             if state_before == Some(State::Succeeded) {
-                let (id, state) = (job.id, job.state());
-                hold!(Invariant::NoJobLost, state == State::Succeeded, "job {id} lost its success");
+                let id = job.id;
+                let state = job.state();
+                assert_invariant!(
+                    Invariant::NoJobLost,
+                    state == State::Succeeded,
+                    "job {id} lost its success"
+                );
             } else if job.state() == State::Succeeded {
                 self.check_success(job);
-                self.saw(Sight::Successes);
+                self.increment(Counter::Successes);
             }
         }
-        effects.rentals.iter().for_each(|rental| self.check_destruction(rental));
-        self.tally.count(Sight::Rounds, effects.rounds.len() as u64);
-        self.witness.auditor.check_effects(&self.disk.jobs, effects);
+        for rental in &effects.rentals {
+            self.check_destruction(rental);
+        }
+        self.counters.add(Counter::Rounds, effects.rounds.len() as u64);
+        self.observer.auditor.check_effects(&self.disk.jobs, effects);
     }
 
-    /// Just after.
+    /// Checks the records just after a step's effects have been stored.
     pub fn check_records(&mut self) {
         for (id, receipt) in &self.user.receipts {
             let job = self.disk.jobs.get(id).filter(|job| job.spec.name == receipt.name);
-            hold!(Invariant::NoJobLost, job.is_some(), "job {id} is not on record");
+            assert_invariant!(Invariant::NoJobLost, job.is_some(), "job {id} is not on record");
             let job = job.unwrap();
             let is_held = job.is_finalized() || self.host.scheduler.job(*id).is_some();
-            hold!(Invariant::NoJobLost, is_held, "the scheduler has forgotten job {id}");
+            assert_invariant!(
+                Invariant::NoJobLost,
+                is_held,
+                "the scheduler has forgotten job {id}"
+            );
             let stays_cancelled = receipt.cancelled.is_none_or(|count| count == job.attempts.len());
-            hold!(
+            assert_invariant!(
                 Invariant::NoAttemptTwice,
                 stays_cancelled,
                 "job {id} was cancelled, and goes on"
             );
         }
-        for sale in self.provider.live().filter(|sale| self.witness.listed.contains(&sale.address))
-        {
-            self.check_on_record(sale);
+        for vm in self.provider.live().filter(|vm| self.observer.listed.contains(&vm.address)) {
+            self.check_on_record(vm);
         }
         check_order_of_jobs(&self.disk.jobs);
     }
 
     pub fn check_receipt(&self, id: JobId) {
         let is_new = !self.user.receipts.contains_key(&id);
-        hold!(Invariant::NoJobLost, is_new, "the id {id} was given to a second job");
-        hold!(Invariant::NoJobLost, self.disk.jobs.contains_key(&id), "job {id} is not on record");
+        assert_invariant!(Invariant::NoJobLost, is_new, "the id {id} was given to a second job");
+        assert_invariant!(
+            Invariant::NoJobLost,
+            self.disk.jobs.contains_key(&id),
+            "job {id} is not on record"
+        );
     }
 
     pub fn check_action(&mut self, action: &Action) {
         match *action {
-            Action::Prepare(id) if self.witness.seated.iter().all(|(other, ..)| *other != id) => {
+            Action::Prepare(id)
+                if self.observer.prepared.iter().all(|(other, ..)| *other != id) =>
+            {
                 let (_, member) = self.record_of(id);
-                let (attempt, slot) = (member.attempt, member.slot());
-                let Witness { seated, replaced, .. } = &mut self.witness;
-                for &(other, its_attempt, its_slot) in seated.iter() {
+                let attempt = member.attempt;
+                let slot = member.slot();
+                let Observer { prepared, replaced, .. } = &mut self.observer;
+                for &(other, other_attempt, other_slot) in prepared.iter() {
                     let is_over =
-                        other.job == id.job && (its_attempt < attempt || its_slot == slot);
+                        other.job == id.job && (other_attempt < attempt || other_slot == slot);
                     if is_over && !replaced.contains(&other) {
                         replaced.push(other);
-                        let is_retry = its_attempt < attempt;
-                        self.tally
-                            .count(if is_retry { Sight::Retries } else { Sight::Replacements }, 1);
+                        let is_retry = other_attempt < attempt;
+                        let counter =
+                            if is_retry { Counter::Retries } else { Counter::Replacements };
+                        self.counters.add(counter, 1);
                     }
                 }
-                seated.push((id, attempt, slot));
+                prepared.push((id, attempt, slot));
             }
             Action::Average { ref results, .. } => {
-                let stale = results.iter().find(|(_, token)| self.witness.stale.contains(token));
-                hold!(Invariant::NoStaleResult, stale.is_none(), "{stale:?} is averaged");
+                let stale = results.iter().find(|(_, token)| self.observer.stale.contains(token));
+                assert_invariant!(
+                    Invariant::NoStaleResult,
+                    stale.is_none(),
+                    "{stale:?} is averaged"
+                );
             }
             _ => {}
         }
     }
 
     fn check_results(&self, job: &Job) {
-        let Witness { stale, checkpoints, .. } = &self.witness;
+        let Observer { stale, checkpoints, .. } = &self.observer;
         let reported = job.metrics.get("token").map(|&token| token as u64);
         let endings = job.attempts.iter().filter_map(|attempt| attempt.ending.as_ref());
-        let causes =
-            endings.filter_map(|it| it.reason.as_ref()?.split('#').nth(1)?.parse::<u64>().ok());
-        let (id, is_fresh) = (job.id, causes.chain(reported).all(|token| !stale.contains(&token)));
-        hold!(
+        let causes = endings
+            .filter_map(|ending| ending.reason.as_ref()?.split('#').nth(1)?.parse::<u64>().ok());
+        let id = job.id;
+        let is_fresh = causes.chain(reported).all(|token| !stale.contains(&token));
+        assert_invariant!(
             Invariant::NoStaleResult,
             is_fresh,
             "job {id} has a replaced member's metric or exit"
         );
         let mut saved = job.attempts.iter().filter_map(|attempt| attempt.saved);
         let is_fresh = job.spec.local_sgd.is_some() || saved.all(|at| checkpoints.contains(&at));
-        hold!(Invariant::NoStaleResult, is_fresh, "job {id} has a replaced member's checkpoint");
+        assert_invariant!(
+            Invariant::NoStaleResult,
+            is_fresh,
+            "job {id} has a replaced member's checkpoint"
+        );
     }
 
-    /// A success that is not true loses the job's work as surely as forgetting it does.
+    /// Checks that a succeeded job's programs really finished, because a false success loses the
+    /// job's work as surely as forgetting the job does.
     fn check_success(&self, job: &Job) {
-        let (id, spec) = (job.id, &job.spec);
-        let is_its = |it: &&Process| it.member.job == id && it.attempt == job.attempts.len();
+        let id = job.id;
+        let spec = &job.spec;
+        let is_in_last_attempt =
+            |process: &&Process| process.member.job == id && process.attempt == job.attempts.len();
         let has_finished = |process: &Process| {
-            // Only the provider can tell a program's answer to a shutdown from its own end.
-            let is_believable = self.witness.has_gone_unanswered
-                || self.witness.found_expired.contains(&process.address)
+            // Only the provider can tell an exit that a shutdown caused from a normal exit.
+            let is_excusable = self.observer.has_gone_unanswered
+                || self.observer.found_expired.contains(&process.address)
                 || spec.local_sgd.is_some();
-            let was_rented = self.machines[&process.address].sale.is_some();
+            let was_rented = self.machines[&process.address].vm_index.is_some();
             let end = process.ended(self.now).filter(|end| end.code == Some(0));
-            end.is_some_and(|end| end.is_own || (was_rented && is_believable))
+            end.is_some_and(|end| end.is_voluntary || (was_rented && is_excusable))
         };
-        let finished = self.processes.iter().filter(is_its).filter(|it| has_finished(it));
+        let finished = self
+            .processes
+            .iter()
+            .filter(is_in_last_attempt)
+            .filter(|process| has_finished(process));
         let finished = finished.map(|process| process.slot).collect_vec();
         let is_needed = |&slot: &u32| spec.decides(slot) && spec.on_loss(slot) != OnLoss::Continue;
-        let is_true = !finished.is_empty()
+        let has_really_succeeded = !finished.is_empty()
             && (spec.local_sgd.is_some()
                 || spec.needs_peers
                 || spec.required_slots().filter(is_needed).all(|slot| finished.contains(&slot)));
-        hold!(Invariant::NoJobLost, is_true, "job {id} succeeded, and its programs did not");
+        assert_invariant!(
+            Invariant::NoJobLost,
+            has_really_succeeded,
+            "job {id} succeeded, and its programs did not"
+        );
     }
 
     pub fn check_start(&self, spec: &JobSpec, new: &Process) {
-        let (id, slot) = (new.member, new.slot);
+        let id = new.member;
+        let slot = new.slot;
         let is_open = !self.disk.jobs[&id.job].state().has_ended();
-        hold!(Invariant::NoAttemptTwice, is_open, "{id} starts after its job has ended");
-        let takes_turns = spec.local_sgd.is_some() || spec.on_loss(slot) == OnLoss::Replace;
+        assert_invariant!(
+            Invariant::NoAttemptTwice,
+            is_open,
+            "{id} starts after its job has ended"
+        );
+        let may_be_refilled = spec.local_sgd.is_some() || spec.on_loss(slot) == OnLoss::Replace;
         for old in self.processes.iter().filter(|old| old.member.job == id.job) {
-            let is_namesake = old.attempt == new.attempt && old.slot == slot;
-            let is_repeat = old.member == id || (is_namesake && !takes_turns);
-            hold!(Invariant::NoAttemptTwice, !is_repeat, "{id} repeats {}", old.member);
+            let is_same_slot = old.attempt == new.attempt && old.slot == slot;
+            let is_repeat = old.member == id || (is_same_slot && !may_be_refilled);
+            assert_invariant!(Invariant::NoAttemptTwice, !is_repeat, "{id} repeats {}", old.member);
             let overlaps =
-                (is_namesake || old.attempt != new.attempt) && old.ended(self.now).is_none();
-            let is_sound = !overlaps || self.may_be_given_up(old);
-            hold!(Invariant::NoAttemptTwice, is_sound, "{id} starts while {} runs", old.member);
+                (is_same_slot || old.attempt != new.attempt) && old.ended(self.now).is_none();
+            let is_allowed = !overlaps || self.may_be_treated_as_lost(old);
+            assert_invariant!(
+                Invariant::NoAttemptTwice,
+                is_allowed,
+                "{id} starts while {} runs",
+                old.member
+            );
         }
     }
 
-    /// Whether its machine was silent for long enough, or at all if its job was cancelled; or is a
-    /// rental that is being destroyed.
-    fn may_be_given_up(&self, process: &Process) -> bool {
+    /// Returns whether the host may treat a running process as lost. It may if the machine was
+    /// unreachable for long enough (or at all, for a cancelled job), or is a rental that is being
+    /// destroyed.
+    fn may_be_treated_as_lost(&self, process: &Process) -> bool {
         let receipt = self.user.receipts.get(&process.member.job);
         let was_cancelled = receipt.is_some_and(|receipt| receipt.was_cancelled);
         let limit = if was_cancelled { Duration::ZERO } else { LOST_AFTER };
-        let mut silences = self.witness.silences.get(&process.address).into_iter().flatten();
-        let is_doomed = |rental: &Rental| {
+        let mut outages = self.observer.outages.get(&process.address).into_iter().flatten();
+        let is_being_destroyed = |rental: &Rental| {
             matches!(rental.stage, RentalStage::Releasing | RentalStage::Ended)
-                && rental.instance.as_ref().is_some_and(|it| it.id == process.address)
+                && rental.instance.as_ref().is_some_and(|instance| instance.id == process.address)
         };
-        self.disk.rentals.values().any(is_doomed)
-            || silences.any(|&(from, until)| {
+        self.disk.rentals.values().any(is_being_destroyed)
+            || outages.any(|&(from, until)| {
                 let until = until.unwrap_or(self.now);
                 until >= process.started && until.since(from) >= limit
             })
     }
 
-    /// Use only ever rises when something starts.
-    pub fn check_room(&self, address: &str) {
-        let (capacity, running) = (&self.machines[address].capacity, || self.running_on(address));
-        let has_room = running().map(|it| it.needs.cpus).sum::<u32>() <= capacity.cpus
-            && running().map(|it| it.needs.memory_mib).sum::<u64>() <= capacity.memory_mib;
-        hold!(Invariant::NoOvercommitment, has_room, "{address} has too little CPU or memory");
+    /// Checks that a machine's processes fit its capacity. Usage rises only when a process starts,
+    /// so no other event needs this check.
+    pub fn check_capacity(&self, address: &str) {
+        let capacity = &self.machines[address].capacity;
+        let running = || self.running_on(address);
+        let has_room = running().map(|process| process.needs.cpus).sum::<u32>() <= capacity.cpus
+            && running().map(|process| process.needs.memory_mib).sum::<u64>()
+                <= capacity.memory_mib;
+        assert_invariant!(
+            Invariant::NoOvercommitment,
+            has_room,
+            "{address} has too little CPU or memory"
+        );
         for device in running().flat_map(|process| &process.devices) {
-            let uses = running().flat_map(|it| it.devices.iter().map(|d| (d, it.needs.gpu_share)));
-            let share: u32 = uses.filter(|(other, _)| *other == device).map(|(_, it)| it).sum();
-            let has_room = share <= WHOLE && capacity.devices.iter().any(|it| it.index == *device);
-            hold!(Invariant::NoOvercommitment, has_room, "GPU {device} of {address} has {share}");
+            let uses = running()
+                .flat_map(|process| process.devices.iter().map(|d| (d, process.needs.gpu_share)));
+            let share: u32 =
+                uses.filter(|(other, _)| *other == device).map(|(_, share)| share).sum();
+            let has_room =
+                share <= WHOLE && capacity.devices.iter().any(|known| known.index == *device);
+            assert_invariant!(
+                Invariant::NoOvercommitment,
+                has_room,
+                "GPU {device} of {address} has {share}"
+            );
         }
     }
 
     pub fn check_order(&mut self, Purchase { label, .. }: &Purchase) {
-        self.saw(Sight::Rentals);
+        self.increment(Counter::Rentals);
         let is_recorded = self.disk.rentals.values().any(|rental| rental.label == *label);
-        hold!(Invariant::NoRentalUnaccounted, is_recorded, "{label} is ordered with no record");
-        let is_first = self.witness.orders.insert(label.clone());
-        hold!(Invariant::NoRentalUnaccounted, is_first, "{label} is ordered twice");
+        assert_invariant!(
+            Invariant::NoRentalUnaccounted,
+            is_recorded,
+            "{label} is ordered with no record"
+        );
+        let is_first = self.observer.orders.insert(label.clone());
+        assert_invariant!(Invariant::NoRentalUnaccounted, is_first, "{label} is ordered twice");
     }
 
-    fn check_on_record(&self, Sale { address, order, .. }: &Sale) {
-        let accounts_for_it = |rental: &Rental| {
+    fn check_on_record(&self, Vm { address, order, .. }: &Vm) {
+        let accounts_for_vm = |rental: &Rental| {
             rental.stage != RentalStage::Ended
                 && rental.label == order.label
                 && rental.instance.as_ref().is_none_or(|instance| instance.id == *address)
         };
-        let is_recorded = self.disk.rentals.values().rev().any(accounts_for_it);
-        hold!(Invariant::NoRentalUnaccounted, is_recorded, "{address} exists, and is on no record");
+        let is_recorded = self.disk.rentals.values().rev().any(accounts_for_vm);
+        assert_invariant!(
+            Invariant::NoRentalUnaccounted,
+            is_recorded,
+            "{address} exists, and is on no record"
+        );
     }
 
     fn check_budget(&mut self) {
-        let has_outlasted_reserve = |sale: &Sale| {
-            let own = self.disk.rentals.values().filter(|it| it.label == sale.order.label);
+        let has_outlasted_reserve = |vm: &Vm| {
+            let own = self.disk.rentals.values().filter(|rental| rental.label == vm.order.label);
             let mut leases = own.filter_map(|rental| rental.lease);
             // The host counts the last three polls of the reserve as too late to ask for money.
             let is_over = |lease: Lease| lease.end() <= self.now + RULES.poll * 3;
-            sale.status != InstanceStatus::Running && leases.any(is_over)
+            vm.status != InstanceStatus::Running && leases.any(is_over)
         };
-        let late = self.provider.live().filter(|sale| {
-            !sale.is_stray
-                && !self.witness.late_bills.contains_key(&sale.address)
-                && has_outlasted_reserve(sale)
+        let late = self.provider.live().filter(|vm| {
+            !vm.is_stray
+                && !self.observer.late_bills.contains_key(&vm.address)
+                && has_outlasted_reserve(vm)
         });
-        for (address, bill) in late.map(|sale| (sale.address.clone(), sale.bill)).collect_vec() {
-            self.witness.late_bills.insert(address, bill);
-            self.saw(Sight::LateReturns);
+        for (address, bill) in late.map(|vm| (vm.address.clone(), vm.bill)).collect_vec() {
+            self.observer.late_bills.insert(address, bill);
+            self.increment(Counter::LateReturns);
         }
-        let since_late =
-            |sale: &Sale| Some(sale.bill - self.witness.late_bills.get(&sale.address)?);
-        let excused: f64 = self.provider.sales.iter().filter_map(since_late).sum();
-        let (budget, bill) = (self.user.budget, self.bill() - excused);
+        let since_late = |vm: &Vm| Some(vm.bill - self.observer.late_bills.get(&vm.address)?);
+        let excused: f64 = self.provider.vms.iter().filter_map(since_late).sum();
+        let budget = self.user.budget;
+        let bill = self.bill() - excused;
         let is_within = budget.total.is_none_or(|total| bill <= total + EPSILON);
-        hold!(Invariant::BudgetHolds, is_within, "the bill is {bill} under {budget:?}");
-        let live = || self.provider.live().filter(|sale| !sale.is_stray);
-        let (count, rate) = (live().count(), live().map(|sale| sale.order.price).sum::<f64>());
-        let is_within = budget.machines.is_none_or(|most| count <= most as usize)
-            && budget.per_hour.is_none_or(|most| rate <= most + EPSILON);
-        hold!(Invariant::BudgetHolds, is_within, "{count} machines cost {rate} under {budget:?}");
+        assert_invariant!(Invariant::BudgetHolds, is_within, "the bill is {bill} under {budget:?}");
+        let live = || self.provider.live().filter(|vm| !vm.is_stray);
+        let count = live().count();
+        let rate = live().map(|vm| vm.order.price).sum::<f64>();
+        let is_within = budget.machines.is_none_or(|limit| count <= limit as usize)
+            && budget.per_hour.is_none_or(|limit| rate <= limit + EPSILON);
+        assert_invariant!(
+            Invariant::BudgetHolds,
+            is_within,
+            "{count} machines cost {rate} under {budget:?}"
+        );
     }
 
-    /// Dollars, for all that a budget is meant to hold.
+    /// Returns the dollars billed for all machines that a budget is meant to cover.
     pub fn bill(&self) -> f64 {
-        self.provider.sales.iter().filter(|sale| !sale.is_stray).map(|sale| sale.bill).sum()
+        self.provider.vms.iter().filter(|vm| !vm.is_stray).map(|vm| vm.bill).sum()
     }
 
-    /// Once the faults have stopped, and the host has nothing left to do.
+    /// Checks the final state, once the faults have stopped and the host has nothing left to do.
     pub fn check_outcome(&mut self) {
         let is_over = self.disk.jobs.values().all(Job::is_finalized)
             && self.disk.rentals.values().all(|rental| rental.stage == RentalStage::Ended)
             && self.processes.iter().all(|process| process.ended(self.now).is_some())
             && self.provider.live().next().is_none();
-        hold!(Invariant::AllEnds, is_over, "the host has left {}", self.unfinished());
+        assert_invariant!(
+            Invariant::AllEnds,
+            is_over,
+            "the host has left {}",
+            self.describe_unfinished()
+        );
         let is_free = self.host.scheduler.machines().all(|machine| machine.claimed_cpus == 0);
-        hold!(Invariant::AllEnds, is_free, "a claim is left");
+        assert_invariant!(Invariant::AllEnds, is_free, "a claim is left");
         for job in self.disk.jobs.values() {
             let is_same = schedhost_store::round_trip_job(job).is_ok_and(|read| read == *job);
-            hold!(Invariant::NoJobLost, is_same, "job {} is read back changed", job.id);
+            assert_invariant!(Invariant::NoJobLost, is_same, "job {} is read back changed", job.id);
         }
-        let strays = self.provider.sales.iter().filter(|sale| sale.is_stray).count();
-        self.tally.count(Sight::Strays, strays as u64);
+        let strays = self.provider.vms.iter().filter(|vm| vm.is_stray).count();
+        self.counters.add(Counter::Strays, strays as u64);
     }
 
-    pub fn unfinished(&self) -> String {
+    pub fn describe_unfinished(&self) -> String {
         let jobs = self.disk.jobs.values().filter(|job| !job.is_finalized()).map(|job| {
             let why = self.host.scheduler.why_waiting(job.id).unwrap_or_default();
             format!("job {} ({} {why})", job.id, job.state())
         });
-        let rentals = self.disk.rentals.values().filter(|it| it.stage != RentalStage::Ended);
+        let rentals =
+            self.disk.rentals.values().filter(|rental| rental.stage != RentalStage::Ended);
         let rentals = rentals.map(|rental| format!("{} ({})", rental.machine(), rental.stage));
         let running = self.processes.iter().filter(|process| process.ended(self.now).is_none());
         let running = running.map(|process| format!("process {}", process.member));
-        let machines = self.provider.live().map(|sale| sale.address.clone());
+        let machines = self.provider.live().map(|vm| vm.address.clone());
         jobs.chain(rentals).chain(running).chain(machines).join(", ")
     }
 }

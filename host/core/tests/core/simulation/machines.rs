@@ -1,4 +1,4 @@
-//! Machines, and what really runs on them.
+//! The simulated machines, and the processes that really run on them.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -10,26 +10,26 @@ use schedhost_core::{Capacity, Device, JobSpec, Member, MemberId, Needs, Timesta
 use super::world::World;
 
 pub const LOST_AFTER: Duration = Duration::from_mins(1);
-/// Names, CPUs and GPUs.
+/// The name, CPU count and GPU count of each owned machine.
 const FLEET: [(&str, u32, u32); 3] = [("a", 2, 2), ("b", 3, 1), ("c", 1, 0)];
 
 #[derive(Default)]
 pub struct Machine {
     pub capacity: Capacity,
     pub is_on: bool,
-    /// Whether the network between it and the host is broken.
+    /// Whether the network between the machine and the host is broken.
     pub is_cut_off: bool,
-    /// The devices on which a stranger's process runs.
-    pub strangers: BTreeMap<u32, String>,
-    /// Its place in the provider's books, if it is rented.
-    pub sale: Option<usize>,
-    /// The projects whose files and packages it has.
+    /// The devices on which another user's process runs, with that user's name.
+    pub foreign_users: BTreeMap<u32, String>,
+    /// The machine's index in `Provider::vms`, if it is rented.
+    pub vm_index: Option<usize>,
+    /// The projects whose files and packages the machine has.
     pub snapshots: BTreeSet<String>,
-    /// When the network between it and the host last came back.
-    pub healed: Option<Timestamp>,
+    /// The time at which the network between the machine and the host last recovered.
+    pub healed_at: Option<Timestamp>,
 }
 
-/// All that one member started.
+/// Everything that one member started, modelled as a single process.
 pub struct Process {
     pub member: MemberId,
     pub attempt: usize,
@@ -38,22 +38,22 @@ pub struct Process {
     pub needs: Needs,
     pub devices: Vec<u32>,
     pub started: Timestamp,
-    /// When it ends or ended. A server waits to be stopped.
-    pub end: Option<End>,
-    /// Whether its watchdog takes it for work, which a local-SGD worker is not.
+    /// The process's past or planned exit. A server has none until it is stopped.
+    pub end: Option<ProcessEnd>,
+    /// Whether the watchdog counts the process as work. A local-SGD worker does not count.
     pub is_work: bool,
-    /// Whether its folder, which can be claimed only once, is still there.
+    /// Whether the member's folder, which can be claimed only once, still exists.
     pub has_folder: bool,
-    /// Whether the host has come for its logs, checkpoint and outputs since it ended.
+    /// Whether the host has downloaded the logs, checkpoint and outputs since the process ended.
     pub is_collected: bool,
 }
 
 #[derive(Clone, Copy)]
-pub struct End {
+pub struct ProcessEnd {
     pub at: Timestamp,
     pub code: Option<i32>,
-    /// Whether the program came to its own end.
-    pub is_own: bool,
+    /// Whether the program exited by itself, and not because of a signal or a shutdown.
+    pub is_voluntary: bool,
 }
 
 impl Machine {
@@ -63,12 +63,12 @@ impl Machine {
 }
 
 impl Process {
-    pub fn ended(&self, now: Timestamp) -> Option<End> {
+    pub fn ended(&self, now: Timestamp) -> Option<ProcessEnd> {
         self.end.filter(|end| end.at <= now)
     }
 
-    /// Nothing changes if it would end sooner by itself.
-    pub fn end_by(&mut self, end: End) {
+    /// Makes the process exit as `end` says, unless it would exit sooner anyway.
+    pub fn end_by(&mut self, end: ProcessEnd) {
         if self.end.is_none_or(|planned| end.at < planned.at) {
             self.end = Some(end);
         }
@@ -86,29 +86,32 @@ impl World {
         }
     }
 
-    /// The place of a member's process among all, if it has claimed its folder on that machine.
+    /// Returns the index of a member's process, if the member has claimed its folder at `address`.
     pub fn process_of(&self, member: MemberId, address: &str) -> Option<usize> {
-        let is_it = |it: &Process| it.member == member && it.address == address && it.has_folder;
-        self.processes.iter().rposition(is_it)
+        let is_match = |process: &Process| {
+            process.member == member && process.address == address && process.has_folder
+        };
+        self.processes.iter().rposition(is_match)
     }
 
     pub fn running_on<'a>(&'a self, address: &'a str) -> impl Iterator<Item = &'a Process> {
         self.processes
             .iter()
-            .filter(move |it| it.ended(self.now).is_none() && it.address == address)
+            .filter(move |process| process.ended(self.now).is_none() && process.address == address)
     }
 
     pub fn spawn(&mut self, spec: &JobSpec, member: &Member, address: &str) -> usize {
-        let (slot, is_work) = (member.slot(), spec.local_sgd.is_none());
-        let code = if member.processes.is_empty() || self.programs_run_on {
+        let slot = member.slot();
+        let is_work = spec.local_sgd.is_none();
+        let code = if member.processes.is_empty() || self.programs_keep_running {
             None
-        } else if self.happens(self.odds.program) {
+        } else if self.draw_chance(self.fault_rates.program) {
             Some(self.pick(&[0, 1, 137, 137, 139]))
         } else {
             (is_work && spec.decides(slot)).then_some(0)
         };
         let longest = self.pick(&[60, 60, 120, 600]);
-        let at = self.now + Duration::from_secs(5) + self.within(longest);
+        let at = self.now + Duration::from_secs(5) + self.draw_duration(longest);
         let process = Process {
             member: member.id,
             attempt: member.attempt,
@@ -117,49 +120,54 @@ impl World {
             needs: spec.role_of(slot).unwrap().needs.clone(),
             devices: member.placement.devices.clone(),
             started: self.now,
-            end: code.map(|code| End { at, code: Some(code), is_own: true }),
+            end: code.map(|code| ProcessEnd { at, code: Some(code), is_voluntary: true }),
             is_work,
             has_folder: true,
             is_collected: false,
         };
         self.check_start(spec, &process);
         self.processes.push(process);
-        self.check_room(address);
+        self.check_capacity(address);
         self.processes.len() - 1
     }
 
     pub fn address_of(&self, member: MemberId) -> String {
-        self.processes.iter().find(|it| it.member == member).unwrap().address.clone()
+        self.processes.iter().find(|process| process.member == member).unwrap().address.clone()
     }
 
-    /// Has a member's program come to its end now.
+    /// Makes a member's program exit by itself now.
     pub fn exit(&mut self, member: MemberId, code: i32) {
-        let end = End { at: self.now, code: Some(code), is_own: true };
-        self.processes.iter_mut().filter(|it| it.member == member).for_each(|it| it.end_by(end));
-        self.notice(&self.address_of(member), 1);
+        let end = ProcessEnd { at: self.now, code: Some(code), is_voluntary: true };
+        for process in self.processes.iter_mut().filter(|process| process.member == member) {
+            process.end_by(end);
+        }
+        self.schedule_probe(&self.address_of(member), 1);
     }
 
-    /// Ends all that runs on a machine, from outside.
+    /// Kills every process on a machine.
     pub fn end_processes(&mut self, address: &str, code: Option<i32>) {
-        let end = End { at: self.now, code, is_own: false };
-        self.processes.iter_mut().filter(|it| it.address == address).for_each(|it| it.end_by(end));
-        self.notice(address, 1);
+        let end = ProcessEnd { at: self.now, code, is_voluntary: false };
+        for process in self.processes.iter_mut().filter(|process| process.address == address) {
+            process.end_by(end);
+        }
+        self.schedule_probe(address, 1);
     }
 
-    pub fn switch(&mut self, address: &str, is_on: bool) {
+    pub fn set_power(&mut self, address: &str, is_on: bool) {
         self.trace(format_args!("{address} is {}", if is_on { "on" } else { "off" }));
         self.machines.get_mut(address).unwrap().is_on = is_on;
         if !is_on {
             self.end_processes(address, None);
         }
-        self.notice(address, 15);
+        self.schedule_probe(address, 15);
     }
 
     pub fn heal(&mut self, address: &str) {
         self.trace(format_args!("{address} is in reach"));
         let machine = self.machines.get_mut(address).unwrap();
-        (machine.is_cut_off, machine.strangers) = (false, BTreeMap::new());
-        machine.healed = Some(self.now);
-        self.notice(address, 15);
+        machine.is_cut_off = false;
+        machine.foreign_users = BTreeMap::new();
+        machine.healed_at = Some(self.now);
+        self.schedule_probe(address, 15);
     }
 }

@@ -1,4 +1,4 @@
-//! Policies that trap, answer late, or ask for what they must not have.
+//! Runs the policies, and injects their faults: they trap, answer late or make invalid decisions.
 
 use itertools::Itertools;
 use schedhost_core::{
@@ -6,75 +6,81 @@ use schedhost_core::{
 };
 
 use super::{
-    host::{Chore, Host},
+    host::{Host, HostEvent},
     provider::{CLOUD, PRICE},
-    world::{Sight, World},
+    world::{Counter, World},
 };
-use crate::policy::{FirstFit, Spender};
+use crate::policy::{CheapestOffer, FirstFit};
 
-/// A policy, and what the runtime knows of it.
-pub struct Seat<P: Policy> {
+/// A policy, and the state that the runtime keeps about it.
+pub struct PolicySupervisor<P: Policy> {
     running: Option<P>,
-    /// Until when it is not started again, or its answer is held back.
-    pause: Timestamp,
-    late: Option<Vec<P::Answer>>,
+    /// Until this time, the policy is not restarted and its late answer is held back.
+    paused_until: Timestamp,
+    late_answer: Option<Vec<P::Answer>>,
 }
 
-impl<P: Policy> Default for Seat<P> {
+impl<P: Policy> Default for PolicySupervisor<P> {
     fn default() -> Self {
-        Self { running: None, pause: Timestamp(0), late: None }
+        Self { running: None, paused_until: Timestamp(0), late_answer: None }
     }
 }
 
 pub trait Policy: Default {
     type Answer: std::fmt::Debug;
 
-    fn seat(host: &mut Host) -> (&mut Seat<Self>, &mut Scheduler);
+    fn supervisor(host: &mut Host) -> (&mut PolicySupervisor<Self>, &mut Scheduler);
     fn start(scheduler: &mut Scheduler) -> Self;
-    fn ignore(scheduler: &mut Scheduler);
-    /// None if there is nothing to tell it.
+    fn discard_changes(scheduler: &mut Scheduler);
+    /// Returns the policy's answer to the pending changes, or `None` if there are no changes.
     fn answer(&mut self, scheduler: &mut Scheduler) -> Option<Vec<Self::Answer>>;
     fn apply(answer: Vec<Self::Answer>, scheduler: &mut Scheduler) -> Result<(), String>;
-    fn nonsense(world: &mut World, job: JobId, slots: Vec<u32>) -> Self::Answer;
+    fn random_answer(world: &mut World, job: JobId, slots: Vec<u32>) -> Self::Answer;
 }
 
 impl World {
-    /// Owned machines are filled before anything is rented.
+    /// Consults the placement policy first, so that owned machines are filled before any is rented.
     pub fn consult_policies(&mut self) {
         self.consult::<FirstFit>();
-        while self.provider.is_open() && self.consult::<Spender>() && self.consult::<FirstFit>() {}
+        while self.provider.is_open()
+            && self.consult::<CheapestOffer>()
+            && self.consult::<FirstFit>()
+        {}
     }
 
-    /// Leaves the renting to the test, until the next host.
-    pub fn suspend_buyer(&mut self) {
-        self.host.buyer.pause = Timestamp(u64::MAX);
+    /// Suspends the acquisition policy until the next host starts, so that a test can rent by hand.
+    pub fn suspend_acquisition_policy(&mut self) {
+        self.host.acquisition_policy.paused_until = Timestamp(u64::MAX);
     }
 
-    /// Says whether it was told anything.
+    /// Consults a policy until no changes are left. Returns whether the policy answered at all.
     fn consult<P: Policy>(&mut self) -> bool {
-        let (now, mut has_spoken) = (self.now, false);
+        let now = self.now;
+        let mut has_answered = false;
         for _ in 0..1000 {
-            let (seat, scheduler) = P::seat(&mut self.host);
-            if seat.pause > now {
-                if seat.running.is_none() {
-                    P::ignore(scheduler);
+            let (supervisor, scheduler) = P::supervisor(&mut self.host);
+            if supervisor.paused_until > now {
+                if supervisor.running.is_none() {
+                    P::discard_changes(scheduler);
                 }
-                return has_spoken;
+                return has_answered;
             }
-            if let Some(answer) = seat.late.take() {
-                seat.running.take_if(|_| P::apply(answer, scheduler).is_err());
-                has_spoken = true;
+            if let Some(answer) = supervisor.late_answer.take() {
+                if supervisor.running.is_some() && P::apply(answer, scheduler).is_err() {
+                    supervisor.running = None;
+                }
+                has_answered = true;
             }
-            let policy = seat.running.get_or_insert_with(|| P::start(scheduler));
-            let Some(answer) = policy.answer(scheduler) else { return has_spoken };
-            has_spoken = true;
+            let policy = supervisor.running.get_or_insert_with(|| P::start(scheduler));
+            let Some(answer) = policy.answer(scheduler) else { return has_answered };
+            has_answered = true;
             if !answer.is_empty() {
                 self.trace(format_args!("? {answer:?}"));
             }
-            if self.happens(self.odds.plugin) {
+            if self.draw_chance(self.fault_rates.plugin) {
                 self.misbehave::<P>(answer);
             } else {
-                // A sound answer is refused only if the policy was told something untrue.
+                // A valid answer is refused only if the policy was told something untrue.
                 P::apply(answer, &mut self.host.scheduler).unwrap();
             }
         }
@@ -82,45 +88,48 @@ impl World {
     }
 
     fn misbehave<P: Policy>(&mut self, mut answer: Vec<P::Answer>) {
-        self.saw(Sight::PluginFaults);
-        let pause = self.latency(2);
-        self.later(pause, Chore::Wake);
-        P::seat(&mut self.host).0.pause = self.now + pause;
+        self.increment(Counter::PluginFaults);
+        let pause = self.draw_latency(2);
+        self.schedule_on_host(pause, HostEvent::Wake);
+        P::supervisor(&mut self.host).0.paused_until = self.now + pause;
         match self.rng.u8(..5) {
-            0 => return P::seat(&mut self.host).0.late = Some(answer),
+            0 => {
+                P::supervisor(&mut self.host).0.late_answer = Some(answer);
+                return;
+            }
             1 => {}
-            2 => self.insist::<P>(),
+            2 => self.apply_random_answers::<P>(),
             _ => {
                 for _ in 0..self.rng.u8(1..4) {
-                    let (job, slots) = self.target();
-                    answer.push(P::nonsense(self, job, slots));
+                    let (job, slots) = self.draw_target();
+                    answer.push(P::random_answer(self, job, slots));
                 }
                 self.rng.shuffle(&mut answer);
                 self.trace(format_args!("? instead {answer:?}"));
-                let is_overruled = P::apply(answer, &mut self.host.scheduler).is_err();
-                self.tally.count(Sight::OverruledAnswers, is_overruled.into());
+                let is_refused = P::apply(answer, &mut self.host.scheduler).is_err();
+                self.counters.add(Counter::RefusedAnswers, is_refused.into());
             }
         }
-        P::seat(&mut self.host).0.running = None;
+        P::supervisor(&mut self.host).0.running = None;
     }
 
-    /// Tries its luck with each job that waits, however often it is overruled.
-    fn insist<P: Policy>(&mut self) {
+    /// Applies several random decisions for each queued job, however often they are refused.
+    fn apply_random_answers<P: Policy>(&mut self) {
         let queued = self.host.scheduler.jobs().filter(|job| job.state() == State::Queued);
         let queued = queued.map(|job| (job.id, job.spec.required_slots().collect_vec()));
         for (job, slots) in queued.collect_vec() {
             for count in [slots.len(), 1].repeat(4) {
-                let requirements =
-                    P::nonsense(self, job, slots.iter().copied().take(count).collect());
-                self.trace(format_args!("? instead {requirements:?}"));
-                let is_overruled = P::apply(vec![requirements], &mut self.host.scheduler).is_err();
-                self.tally.count(Sight::OverruledAnswers, is_overruled.into());
+                let answer =
+                    P::random_answer(self, job, slots.iter().copied().take(count).collect());
+                self.trace(format_args!("? instead {answer:?}"));
+                let is_refused = P::apply(vec![answer], &mut self.host.scheduler).is_err();
+                self.counters.add(Counter::RefusedAnswers, is_refused.into());
             }
         }
     }
 
-    /// A job and some slots: most often real ones, which get past the first checks.
-    fn target(&mut self) -> (JobId, Vec<u32>) {
+    /// Draws a job and some slots. They are usually real ones, which get past the first checks.
+    fn draw_target(&mut self) -> (JobId, Vec<u32>) {
         let jobs = self.host.scheduler.jobs().collect_vec();
         match self.rng.choice(jobs).filter(|_| self.rng.u8(..10) > 0) {
             Some(job) if self.rng.bool() => (job.id, job.spec.required_slots().collect()),
@@ -133,8 +142,8 @@ impl World {
 impl Policy for FirstFit {
     type Answer = Decision;
 
-    fn seat(host: &mut Host) -> (&mut Seat<Self>, &mut Scheduler) {
-        (&mut host.policy, &mut host.scheduler)
+    fn supervisor(host: &mut Host) -> (&mut PolicySupervisor<Self>, &mut Scheduler) {
+        (&mut host.placement_policy, &mut host.scheduler)
     }
 
     fn start(scheduler: &mut Scheduler) -> Self {
@@ -142,7 +151,7 @@ impl Policy for FirstFit {
         Self::default()
     }
 
-    fn ignore(scheduler: &mut Scheduler) {
+    fn discard_changes(scheduler: &mut Scheduler) {
         scheduler.take_changes();
     }
 
@@ -152,10 +161,10 @@ impl Policy for FirstFit {
 
     fn apply(answer: Vec<Decision>, scheduler: &mut Scheduler) -> Result<(), String> {
         let outcome = answer.into_iter().try_for_each(|decision| scheduler.decide(decision));
-        outcome.map_err(|refusal| refusal.to_string())
+        outcome.map_err(|error| error.to_string())
     }
 
-    fn nonsense(world: &mut World, job: JobId, slots: Vec<u32>) -> Decision {
+    fn random_answer(world: &mut World, job: JobId, slots: Vec<u32>) -> Decision {
         let names = world.host.links.keys().cloned().chain(["nowhere".into()]).collect_vec();
         let spec = world.host.scheduler.job(job).map(|job| job.spec.clone()).unwrap_or_default();
         match world.rng.u8(..6) {
@@ -173,11 +182,11 @@ impl Policy for FirstFit {
     }
 }
 
-impl Policy for Spender {
+impl Policy for CheapestOffer {
     type Answer = AcquisitionDecision;
 
-    fn seat(host: &mut Host) -> (&mut Seat<Self>, &mut Scheduler) {
-        (&mut host.buyer, &mut host.scheduler)
+    fn supervisor(host: &mut Host) -> (&mut PolicySupervisor<Self>, &mut Scheduler) {
+        (&mut host.acquisition_policy, &mut host.scheduler)
     }
 
     fn start(scheduler: &mut Scheduler) -> Self {
@@ -185,7 +194,7 @@ impl Policy for Spender {
         Self::default()
     }
 
-    fn ignore(scheduler: &mut Scheduler) {
+    fn discard_changes(scheduler: &mut Scheduler) {
         scheduler.release_rentals("is not wanted", |rental| {
             rental.current_assignments().next().is_none()
         });
@@ -193,14 +202,14 @@ impl Policy for Spender {
     }
 
     fn answer(&mut self, scheduler: &mut Scheduler) -> Option<Vec<AcquisitionDecision>> {
-        scheduler.take_acquisition_changes().map(|(funds, tidings)| self.decide(funds, tidings))
+        scheduler.take_acquisition_changes().map(|(budget, changes)| self.decide(budget, changes))
     }
 
     fn apply(answer: Vec<AcquisitionDecision>, scheduler: &mut Scheduler) -> Result<(), String> {
-        scheduler.acquire(answer).map_err(|veto| veto.to_string())
+        scheduler.acquire(answer).map_err(|error| error.to_string())
     }
 
-    fn nonsense(world: &mut World, job: JobId, slots: Vec<u32>) -> AcquisitionDecision {
+    fn random_answer(world: &mut World, job: JobId, slots: Vec<u32>) -> AcquisitionDecision {
         let rental = RentalId(world.rng.u64(..=world.disk.rentals.len() as u64 + 1));
         match world.rng.u8(..12) {
             0 => AcquisitionDecision::Release(rental),

@@ -1,4 +1,4 @@
-//! A cloud that keeps its own books, and the watchdog on each of its machines.
+//! A model of a cloud that keeps its own billing records, and of the watchdog on each machine.
 
 use std::time::Duration;
 
@@ -8,16 +8,16 @@ use schedhost_core::{
 };
 
 use super::{
-    host::Chore,
+    host::HostEvent,
     machines::Machine,
-    world::{Event, Sight, World},
+    world::{Counter, Event, World},
 };
 
 pub const CLOUD: &str = "sky";
 pub const LABEL: &str = "schedhost-ours-";
-/// A cent a second.
+/// The hourly price in dollars, which comes to a cent a second.
 pub const PRICE: f64 = 36.0;
-/// Shorter than the defaults, so that a history meets each limit.
+/// These limits are shorter than the defaults, so that a history reaches each of them.
 pub const RULES: CloudRules = CloudRules {
     poll: Duration::from_secs(20),
     boot: Duration::from_mins(6),
@@ -31,7 +31,7 @@ pub const RULES: CloudRules = CloudRules {
     min_bandwidth: 0.0,
     peers: true,
 };
-/// As often as a real watchdog looks.
+/// The provider checks its machines as often as a real watchdog does.
 const TICK: Duration = Duration::from_secs(5);
 /// The size of every image, which the offers state.
 const IMAGE_GB: f64 = 2.0;
@@ -39,44 +39,46 @@ const IMAGE_GB: f64 = 2.0;
 #[derive(Default)]
 pub struct Provider {
     pub offers: Vec<Offer>,
-    /// The first is somebody else's.
-    pub sales: Vec<Sale>,
-    /// Until when it answers nothing.
-    pub out_until: Timestamp,
+    /// Every machine ever created. The first one belongs to another user.
+    pub vms: Vec<Vm>,
+    /// The end of the current outage, during which the provider answers no call.
+    pub outage_until: Timestamp,
     is_ticking: bool,
 }
 
-pub struct Sale {
-    /// Its id, too.
+/// The provider's own record of a machine that it has created.
+pub struct Vm {
+    /// The machine's address, which is also its instance id.
     pub address: String,
     pub order: Purchase,
     pub status: Status,
-    /// A duplicate, or one that came after `settle`. No budget can hold those.
+    /// Whether the machine is a duplicate or came after `settle`, which no budget can cover.
     pub is_stray: bool,
-    /// Dollars, for running at the price that was ordered, the image, traffic and the stopped disk.
+    /// The dollars billed for running at the ordered price, the image, traffic and a stopped disk.
     pub bill: f64,
     /// The traffic that the host has not yet read from the machine's counters.
     unread: Traffic,
     billed_until: Timestamp,
-    /// What it is about to become.
+    /// The machine's next status, and the time at which it changes.
     next: Option<(Timestamp, Status)>,
     flaw: Option<Flaw>,
-    /// The expiry that the host last asked for, and the one that its watchdog knows.
+    /// The expiry that the host last asked for.
     lease: Option<Timestamp>,
+    /// The expiry that the watchdog knows.
     expiry: Option<Timestamp>,
-    /// When the provider deletes it, if it still runs then.
+    /// The time at which the provider deletes the machine, if it is still running.
     limit: Option<Timestamp>,
-    /// After a boot, its watchdog gives the host until then to renew the lease.
-    grace: Timestamp,
-    /// When it last had work or heard from the host.
-    busy: Timestamp,
+    /// After a boot, the watchdog gives the host until this time to renew the lease.
+    grace_until: Timestamp,
+    /// The time at which the machine last had work or heard from the host.
+    last_active: Timestamp,
     stopped_at: Option<Timestamp>,
     pub is_revoked: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Flaw {
-    NeverLetsIn,
+    RefusesLogin,
     Overcharges,
 }
 
@@ -85,13 +87,13 @@ impl Provider {
         !self.offers.is_empty()
     }
 
-    /// The machines of ours that exist.
-    pub fn live(&self) -> impl Iterator<Item = &Sale> {
-        self.sales.iter().skip(1).filter(|sale| sale.status != Status::Gone)
+    /// Returns our machines that still exist.
+    pub fn live(&self) -> impl Iterator<Item = &Vm> {
+        self.vms.iter().skip(1).filter(|vm| vm.status != Status::Gone)
     }
 }
 
-impl Sale {
+impl Vm {
     fn instance(&self) -> Instance {
         let route = Route { user: "root".into(), host: self.address.clone(), port: 22 };
         Instance {
@@ -105,11 +107,12 @@ impl Sale {
         }
     }
 
-    /// Time past its lease is left out where no budget can hold it: if nothing enforces the expiry,
-    /// and while a watchdog waits for the host after a boot.
+    /// Bills the machine up to `now`. Running time past the lease is left out where no budget can
+    /// cover it: if nothing enforces the expiry, and while a watchdog waits for the host after a
+    /// boot.
     fn charge(&mut self, now: Timestamp) {
         let is_unenforced = match self.order.offer.enforcer {
-            Enforcer::Provider | Enforcer::Watchdog => self.billed_until < self.grace,
+            Enforcer::Provider | Enforcer::Watchdog => self.billed_until < self.grace_until,
             Enforcer::Nobody => true,
         };
         let lease = self.lease.filter(|_| is_unenforced);
@@ -133,11 +136,15 @@ impl World {
         let enforcer = if is_varied { self.pick(&enforcers) } else { Enforcer::Provider };
         for id in 0..4 {
             let mut offer = Offer { id: id.to_string(), enforcer, spot: true, ..Offer::default() };
-            (offer.cpus, offer.memory_mib, offer.gpus, offer.price) = (WHOLE, 1000, 1, PRICE);
+            offer.cpus = WHOLE;
+            offer.memory_mib = 1000;
+            offer.gpus = 1;
+            offer.price = PRICE;
             if is_varied {
                 offer.cpus *= self.rng.u32(1..3);
                 offer.price *= self.pick(&[0.0, 0.5, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0, 1.5, 2.0]);
-                (offer.spot, offer.takes_bids) = (id < 2, id == 0);
+                offer.spot = id < 2;
+                offer.takes_bids = id == 0;
                 offer.stopped_price = offer.price / self.pick(&[5.0, 50.0, 400.0]);
                 let traffic_price = self.pick(&[0.0, 0.004, 0.05, 0.2, 0.9]) * offer.price / PRICE;
                 offer.inbound_price = traffic_price;
@@ -154,7 +161,7 @@ impl World {
             expiry: None,
             unattended: Duration::MAX,
         };
-        self.sell(&theirs, self.now);
+        self.create_vm(&theirs, self.now);
     }
 
     pub fn answer_call(
@@ -163,22 +170,22 @@ impl World {
         caller: u64,
     ) {
         let answer = self.serve(call);
-        if caller == self.host.number {
-            let latency = self.latency(1);
-            self.later(
+        if caller == self.host.generation {
+            let latency = self.draw_latency(1);
+            self.schedule_on_host(
                 latency,
-                Chore::Tell(Input::CloudAnswered { cloud, subject, answer }.into()),
+                HostEvent::SendInput(Input::CloudAnswered { cloud, subject, answer }.into()),
             );
         }
     }
 
     fn serve(&mut self, call: CloudCall) -> Result<CloudReply, Fault> {
-        let silence = || Fault::Unknown("no reply".into());
-        if self.now < self.provider.out_until {
-            return Err(silence());
+        let no_reply = || Fault::Unknown("no reply".into());
+        if self.now < self.provider.outage_until {
+            return Err(no_reply());
         }
-        if !self.happens(self.odds.cloud) {
-            return self.oblige(call);
+        if !self.draw_chance(self.fault_rates.cloud) {
+            return self.execute(call);
         }
         match (self.rng.u8(..12), call) {
             (0..3, _) => Err(Fault::Busy("slow down".into())),
@@ -186,214 +193,235 @@ impl World {
             (3..5, CloudCall::Create(_)) => Err(Fault::Unavailable("sold out".into())),
             (5..7, CloudCall::Create(order)) => {
                 self.check_order(&order);
-                let delay = self.within(150);
-                self.after(delay, Event::LateOrder(order, self.now));
-                Err(silence())
+                let delay = self.draw_duration(150);
+                self.schedule(delay, Event::LateOrder(order, self.now));
+                Err(no_reply())
             }
             (7, CloudCall::Create(order)) => {
-                let reply = self.oblige(CloudCall::Create(order.clone()));
-                let twin = self.sell(&order, self.now);
-                self.provider.sales[twin].is_stray = true;
+                let reply = self.execute(CloudCall::Create(order.clone()));
+                let duplicate = self.create_vm(&order, self.now);
+                self.provider.vms[duplicate].is_stray = true;
                 reply
             }
             (3..6, CloudCall::List) => {
                 let gaps = vec!["a zone".into()];
                 Ok(CloudReply::Listing(Listing { instances: Vec::new(), gaps }))
             }
-            // An adapter that claims a success, or answers another question.
+            // This models an adapter that falsely claims success, or sends the wrong kind of reply.
             (8, _) => {
-                self.saw(Sight::PluginFaults);
+                self.increment(Counter::PluginFaults);
                 Ok(CloudReply::Done)
             }
             (9.., call) => {
-                self.saw(Sight::LostReplies);
-                self.oblige(call).and(Err(silence()))
+                self.increment(Counter::LostReplies);
+                self.execute(call).and(Err(no_reply()))
             }
-            _ => Err(silence()),
+            _ => Err(no_reply()),
         }
     }
 
-    fn oblige(&mut self, call: CloudCall) -> Result<CloudReply, Fault> {
-        let sale_of = |world: &Self, handle: &str| world.machines[handle].sale.unwrap();
-        let about = |world: &Self, sale: usize| world.provider.sales[sale].instance().into();
+    /// Carries out a call without injecting a fault into the reply.
+    fn execute(&mut self, call: CloudCall) -> Result<CloudReply, Fault> {
+        let index_of = |world: &Self, handle: &str| world.machines[handle].vm_index.unwrap();
+        let describe = |world: &Self, index: usize| world.provider.vms[index].instance().into();
         Ok(match call {
             CloudCall::Offers(_) => CloudReply::Offers(self.provider.offers.clone()),
             CloudCall::Create(order) => {
                 self.check_order(&order);
-                let sale = self.sell(&order, self.now);
-                CloudReply::Instance(about(self, sale))
+                let index = self.create_vm(&order, self.now);
+                CloudReply::Instance(describe(self, index))
             }
-            CloudCall::Poll { handle } => CloudReply::Instance(about(self, sale_of(self, &handle))),
+            CloudCall::Poll { handle } => {
+                CloudReply::Instance(describe(self, index_of(self, &handle)))
+            }
             CloudCall::List => {
-                let present = self.provider.sales.iter().filter(|sale| sale.status != Status::Gone);
-                let instances = present.map(Sale::instance).collect();
+                let present = self.provider.vms.iter().filter(|vm| vm.status != Status::Gone);
+                let instances = present.map(Vm::instance).collect();
                 CloudReply::Listing(Listing { instances, gaps: Vec::new() })
             }
             CloudCall::Start { handle, expiry } => {
-                let (index, boots) = (sale_of(self, &handle), self.now + self.within(30));
-                let sale = &mut self.provider.sales[index];
+                let index = index_of(self, &handle);
+                let boots_at = self.now + self.draw_duration(30);
+                let vm = &mut self.provider.vms[index];
                 let mut records = self.disk.rentals.values();
-                let recorded =
-                    records.find(|it| it.label == sale.order.label).and_then(|it| it.lease);
-                if sale.is_revoked || sale.status == Status::Gone {
+                let recorded = records
+                    .find(|rental| rental.label == vm.order.label)
+                    .and_then(|rental| rental.lease);
+                if vm.is_revoked || vm.status == Status::Gone {
                     return Err(Fault::Unavailable("it is somebody else's now".into()));
                 }
-                if sale.status == Status::Stopped {
-                    sale.next.get_or_insert((boots, Status::Running));
-                    sale.lease = recorded.map(|lease| lease.expiry);
-                    sale.limit = expiry.filter(|_| sale.order.offer.enforcer == Enforcer::Provider);
+                if vm.status == Status::Stopped {
+                    vm.next.get_or_insert((boots_at, Status::Running));
+                    vm.lease = recorded.map(|lease| lease.expiry);
+                    vm.limit = expiry.filter(|_| vm.order.offer.enforcer == Enforcer::Provider);
                     self.set_status(index, Status::Starting);
                 }
                 CloudReply::Done
             }
             CloudCall::Destroy { handle } => {
-                let (index, gone) = (sale_of(self, &handle), self.now + self.within(10));
-                let next = &mut self.provider.sales[index].next;
+                let index = index_of(self, &handle);
+                let gone_at = self.now + self.draw_duration(10);
+                let next = &mut self.provider.vms[index].next;
                 if next.as_ref().is_none_or(|(_, status)| *status != Status::Gone) {
-                    *next = Some((gone, Status::Gone));
+                    *next = Some((gone_at, Status::Gone));
                 }
                 CloudReply::Done
             }
         })
     }
 
-    /// Makes a machine for an order that was `heard` then.
-    pub fn sell(&mut self, order: &Purchase, heard: Timestamp) -> usize {
-        let (index, boots) = (self.provider.sales.len(), self.now + self.within(40));
-        let (address, mut flaw, mut fate) = (format!("i-{index}"), None, Status::Running);
-        if index > 0 && self.happens(self.odds.cloud / 2.0) {
+    /// Creates a machine for an order that arrived at `received_at`, and returns its index.
+    pub fn create_vm(&mut self, order: &Purchase, received_at: Timestamp) -> usize {
+        let index = self.provider.vms.len();
+        let boots_at = self.now + self.draw_duration(40);
+        let address = format!("i-{index}");
+        let mut flaw = None;
+        let mut status_after_boot = Status::Running;
+        if index > 0 && self.draw_chance(self.fault_rates.cloud / 2.0) {
             match self.rng.u8(..3) {
-                0 => flaw = Some(Flaw::NeverLetsIn),
+                0 => flaw = Some(Flaw::RefusesLogin),
                 1 => flaw = Some(Flaw::Overcharges),
-                _ => fate = Status::Failed(Fault::Unavailable("no room".into())),
+                _ => status_after_boot = Status::Failed(Fault::Unavailable("no room".into())),
             }
         }
         self.trace(format_args!("{address} is made for {}", order.label));
-        let machine =
-            Machine { capacity: order.offer.capacity(), sale: Some(index), ..Machine::default() };
+        let machine = Machine {
+            capacity: order.offer.capacity(),
+            vm_index: Some(index),
+            ..Machine::default()
+        };
         self.machines.insert(address.clone(), machine);
-        self.provider.sales.push(Sale {
+        self.provider.vms.push(Vm {
             address,
             order: order.clone(),
             status: Status::Starting,
             // The order may have spent up to half a minute on its way.
-            is_stray: self.now.since(heard) + Duration::from_secs(30) > RULES.settle,
+            is_stray: self.now.since(received_at) + Duration::from_secs(30) > RULES.settle,
             bill: IMAGE_GB * order.offer.inbound_price,
             unread: Traffic::default(),
             billed_until: self.now,
-            next: Some((boots, fate)),
+            next: Some((boots_at, status_after_boot)),
             flaw,
             lease: order.expiry,
             expiry: order.expiry,
             limit: order.expiry.filter(|_| order.offer.enforcer == Enforcer::Provider),
-            grace: self.now + RULES.unattended,
-            busy: self.now,
+            grace_until: self.now + RULES.unattended,
+            last_active: self.now,
             stopped_at: None,
             is_revoked: false,
         });
-        if !std::mem::replace(&mut self.provider.is_ticking, true) {
-            self.after(TICK, Event::ProviderTick);
+        if !self.provider.is_ticking {
+            self.provider.is_ticking = true;
+            self.schedule(TICK, Event::ProviderTick);
         }
         index
     }
 
-    pub fn tend_sales(&mut self) {
-        for index in 0..self.provider.sales.len() {
-            let (now, sale) = (self.now, &self.provider.sales[index]);
-            if sale.status == Status::Gone {
+    /// Bills each machine, and applies any status change, expiry or idle stop that is due.
+    pub fn tick_provider(&mut self) {
+        for index in 0..self.provider.vms.len() {
+            let now = self.now;
+            let vm = &self.provider.vms[index];
+            if vm.status == Status::Gone {
                 continue;
             }
-            let has_work = self.running_on(&sale.address).any(|process| process.is_work);
-            let has_results =
-                self.processes.iter().any(|it| it.address == sale.address && it.has_folder);
-            let sale = &mut self.provider.sales[index];
-            sale.charge(now);
+            let has_work = self.running_on(&vm.address).any(|process| process.is_work);
+            let has_results = self
+                .processes
+                .iter()
+                .any(|process| process.address == vm.address && process.has_folder);
+            let vm = &mut self.provider.vms[index];
+            vm.charge(now);
             if has_work {
-                sale.busy = now;
+                vm.last_active = now;
             }
-            let (is_running, enforcer) =
-                (sale.status == Status::Running, sale.order.offer.enforcer);
+            let is_running = vm.status == Status::Running;
+            let enforcer = vm.order.offer.enforcer;
             let has_watchdog = is_running && enforcer != Enforcer::Nobody;
             let has_expired =
-                has_watchdog && sale.grace <= now && sale.expiry.is_some_and(|at| at <= now);
+                has_watchdog && vm.grace_until <= now && vm.expiry.is_some_and(|at| at <= now);
             let is_over_limit =
-                sale.status != Status::Stopped && sale.limit.is_some_and(|limit| limit <= now);
-            let is_left = has_watchdog && now.since(sale.busy) >= sale.order.unattended;
-            if let Some((_, status)) = sale.next.take_if(|(due, _)| *due <= now) {
+                vm.status != Status::Stopped && vm.limit.is_some_and(|limit| limit <= now);
+            let is_unattended = has_watchdog && now.since(vm.last_active) >= vm.order.unattended;
+            if let Some((_, status)) = vm.next.take_if(|(due, _)| *due <= now) {
                 self.set_status(index, status);
             } else if has_expired && has_results {
-                sale.stopped_at = Some(now);
-                self.saw(Sight::StopsAtExpiry);
+                vm.stopped_at = Some(now);
+                self.increment(Counter::StopsAtExpiry);
                 self.set_status(index, Status::Stopped);
             } else if has_expired || is_over_limit {
-                self.saw(Sight::Expiries);
+                self.increment(Counter::Expiries);
                 self.check_expiry(index);
                 self.set_status(index, Status::Gone);
-            } else if is_left {
-                sale.stopped_at = Some(now);
-                self.saw(Sight::SelfStops);
+            } else if is_unattended {
+                vm.stopped_at = Some(now);
+                self.increment(Counter::SelfStops);
                 self.set_status(index, Status::Stopped);
             }
         }
         let has_machines = self.provider.live().next().is_some();
         self.provider.is_ticking = has_machines;
         if has_machines {
-            self.after(TICK, Event::ProviderTick);
+            self.schedule(TICK, Event::ProviderTick);
         }
     }
 
     fn set_status(&mut self, index: usize, status: Status) {
-        let (now, sale) = (self.now, &mut self.provider.sales[index]);
-        sale.charge(now);
-        (sale.busy, sale.grace) = (now, now + RULES.unattended);
+        let now = self.now;
+        let vm = &mut self.provider.vms[index];
+        vm.charge(now);
+        vm.last_active = now;
+        vm.grace_until = now + RULES.unattended;
         if matches!(status, Status::Failed(_)) {
-            sale.bill = IMAGE_GB * sale.order.offer.inbound_price;
+            vm.bill = IMAGE_GB * vm.order.offer.inbound_price;
         }
-        let is_on = status == Status::Running && sale.flaw != Some(Flaw::NeverLetsIn);
-        let address = sale.address.clone();
+        let is_on = status == Status::Running && vm.flaw != Some(Flaw::RefusesLogin);
+        let address = vm.address.clone();
         self.trace(format_args!("{address} is {status:?}"));
-        self.provider.sales[index].status = status;
+        self.provider.vms[index].status = status;
         if self.machines[&address].is_on != is_on {
-            self.switch(&address, is_on);
+            self.set_power(&address, is_on);
         }
     }
 
-    /// The provider says so at once. Its programs are told to end, with `code`, a little before the
-    /// machine goes.
+    /// Revokes a machine. The provider reports the new status at once, and the machine's programs
+    /// exit with `code` shortly before it powers off.
     pub fn revoke(&mut self, address: &str, code: Option<i32>, keeps_disk: bool) {
         self.trace(format_args!("{address} is revoked"));
-        self.saw(Sight::Revocations);
-        let sale = &mut self.provider.sales[self.machines[address].sale.unwrap()];
-        sale.charge(self.now);
-        (sale.status, sale.is_revoked) =
-            (if keeps_disk { Status::Stopped } else { Status::Gone }, true);
+        self.increment(Counter::Revocations);
+        let vm = &mut self.provider.vms[self.machines[address].vm_index.unwrap()];
+        vm.charge(self.now);
+        vm.status = if keeps_disk { Status::Stopped } else { Status::Gone };
+        vm.is_revoked = true;
         self.end_processes(address, code);
-        let warning = self.within(20);
-        self.after(warning, Event::PowerOff(address.into()));
+        let warning = self.draw_duration(20);
+        self.schedule(warning, Event::PowerOff(address.into()));
     }
 
     /// Bills traffic to or from a machine, if it is rented.
     pub fn transfer(&mut self, address: &str, traffic: Traffic) {
-        if let Some(index) = self.machines[address].sale {
-            let sale = &mut self.provider.sales[index];
-            let Offer { inbound_price, outbound_price, .. } = sale.order.offer;
-            sale.bill += traffic.inbound as f64 / 1e9 * inbound_price;
-            sale.bill += traffic.outbound as f64 / 1e9 * outbound_price;
-            sale.unread = sale.unread + traffic;
+        if let Some(index) = self.machines[address].vm_index {
+            let vm = &mut self.provider.vms[index];
+            let Offer { inbound_price, outbound_price, .. } = vm.order.offer;
+            vm.bill += traffic.inbound as f64 / 1e9 * inbound_price;
+            vm.bill += traffic.outbound as f64 / 1e9 * outbound_price;
+            vm.unread = vm.unread + traffic;
         }
     }
 
-    /// Gives the traffic since the last renewal, and the time at which the watchdog last stopped the
-    /// machine, if that is news.
+    /// Gives the watchdog a new expiry. Returns the traffic since the last renewal, and the time at
+    /// which the watchdog last stopped the machine, if the host has not been told yet.
     pub fn renew_lease(
         &mut self,
         address: &str,
         expiry: Option<Timestamp>,
     ) -> (Traffic, Option<Timestamp>) {
-        let sale = &mut self.provider.sales[self.machines[address].sale.unwrap()];
-        sale.charge(self.now);
-        (sale.busy, sale.grace) = (self.now, self.now);
-        (sale.lease, sale.expiry) = (expiry, expiry);
-        (std::mem::take(&mut sale.unread), sale.stopped_at.take())
+        let vm = &mut self.provider.vms[self.machines[address].vm_index.unwrap()];
+        vm.charge(self.now);
+        vm.last_active = self.now;
+        vm.grace_until = self.now;
+        vm.lease = expiry;
+        vm.expiry = expiry;
+        (std::mem::take(&mut vm.unread), vm.stopped_at.take())
     }
 }

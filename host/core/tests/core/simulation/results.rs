@@ -1,63 +1,66 @@
-//! The check that no rented machine goes while it has results that the host could have downloaded.
+//! Checks that no rented machine is destroyed with results that the host could have downloaded.
 
 use std::time::Duration;
 
 use schedhost_core::{Enforcer, InstanceStatus, Purpose, Rental, RentalStage};
 
 use super::{
-    invariants::{Invariant, hold},
+    invariants::{Invariant, assert_invariant},
     machines::Process,
-    provider::Sale,
-    world::{Sight, World},
+    provider::Vm,
+    world::{Counter, World},
 };
 
 /// How long the host may take to notice that the network to a machine has come back.
 const RECONNECTION: Duration = Duration::from_mins(1);
 
 impl World {
-    /// Judges a rental's record just before it is stored, if it says that the machine is to go.
+    /// Checks a rental's record just before it is stored, if the record releases the machine.
     pub fn check_destruction(&mut self, rental: &Rental) {
-        self.tally.count(Sight::ParkedMachines, rental.is_parked().into());
+        self.counters.add(Counter::ParkedMachines, rental.is_parked().into());
         let before = self.disk.rentals.get(&rental.id);
         let is_kept =
-            |it: &Rental| !matches!(it.stage, RentalStage::Releasing | RentalStage::Ended);
+            |rental: &Rental| !matches!(rental.stage, RentalStage::Releasing | RentalStage::Ended);
         let Some(before) = before.filter(|before| is_kept(before) && !is_kept(rental)) else {
             return;
         };
         let was_parked = before.is_parked();
-        let Some(index) = rental.instance.as_ref().and_then(|it| self.machines[&it.id].sale) else {
+        let Some(index) =
+            rental.instance.as_ref().and_then(|instance| self.machines[&instance.id].vm_index)
+        else {
             return;
         };
-        let sale = &self.provider.sales[index];
-        let is_stray = sale.is_stray;
+        let vm = &self.provider.vms[index];
+        let is_stray = vm.is_stray;
         // A machine that cannot stop must be destroyed, or it would bill without end.
         let cannot_stop = rental.cloud_offer.offer.enforcer == Enforcer::Nobody
             && rental.lease.is_some_and(|lease| lease.expiry <= self.now);
-        // The user was told what it takes to download them, for as long as the disk was paid for.
+        // The user was told what downloading the results would cost, for as long as the disk was
+        // paid for.
         let was_not_paid_for =
             was_parked && rental.lease.is_some_and(|lease| lease.end() <= self.now + RECONNECTION);
-        if sale.status != InstanceStatus::Gone && !cannot_stop && !was_not_paid_for && !is_stray {
+        if vm.status != InstanceStatus::Gone && !cannot_stop && !was_not_paid_for && !is_stray {
             let reason = rental.end.as_ref().map_or("", |end| &end.reason);
-            self.check_nothing_is_lost(sale, &format!("the host destroys it: it {reason}"));
+            self.check_nothing_is_lost(vm, &format!("the host destroys it: it {reason}"));
         }
         let was_for_download = rental.lease.is_some_and(|lease| lease.purpose != Purpose::Work);
-        self.tally.count(Sight::DownloadsAfterExpiry, was_for_download.into());
+        self.counters.add(Counter::DownloadsAfterExpiry, was_for_download.into());
     }
 
-    /// Judges a machine that its watchdog or its provider is about to destroy.
+    /// Checks a machine that its watchdog or its provider is about to destroy.
     pub fn check_expiry(&self, index: usize) {
-        let sale = &self.provider.sales[index];
-        let own = self.disk.rentals.values().filter(|rental| rental.label == sale.order.label);
-        if own.into_iter().all(|rental| rental.stage != RentalStage::Releasing) {
-            self.check_nothing_is_lost(sale, "it expires");
+        let vm = &self.provider.vms[index];
+        let mut own = self.disk.rentals.values().filter(|rental| rental.label == vm.order.label);
+        if own.all(|rental| rental.stage != RentalStage::Releasing) {
+            self.check_nothing_is_lost(vm, "it expires");
         }
     }
 
-    fn check_nothing_is_lost(&self, sale: &Sale, how: &str) {
-        let machine = &self.machines[&sale.address];
+    fn check_nothing_is_lost(&self, vm: &Vm, how: &str) {
+        let machine = &self.machines[&vm.address];
         let is_out_of_reach =
-            machine.is_cut_off || machine.healed.is_some_and(|at| self.now < at + RECONNECTION);
-        if sale.is_revoked || is_out_of_reach {
+            machine.is_cut_off || machine.healed_at.is_some_and(|at| self.now < at + RECONNECTION);
+        if vm.is_revoked || is_out_of_reach {
             return;
         }
         let is_wanted = |process: &&Process| {
@@ -66,10 +69,11 @@ impl World {
                 && !receipt.is_some_and(|receipt| receipt.was_cancelled)
                 && !self.record_of(process.member).1.lost
         };
-        let mut there = self.processes.iter().filter(|process| process.address == sale.address);
-        if let Some(process) = there.find(is_wanted) {
-            let (address, member) = (&sale.address, process.member);
-            hold!(
+        let mut on_machine = self.processes.iter().filter(|process| process.address == vm.address);
+        if let Some(process) = on_machine.find(is_wanted) {
+            let address = &vm.address;
+            let member = process.member;
+            assert_invariant!(
                 Invariant::NoResultDestroyed,
                 false,
                 "{address} has those of {member}, and {how}"

@@ -1,4 +1,4 @@
-//! Somebody who submits, cancels and resumes jobs, and remembers what the host has confirmed.
+//! A simulated user who submits, cancels and resumes jobs, and remembers what the host confirmed.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -10,24 +10,24 @@ use schedhost_core::{
 use super::{
     disk::Disk,
     provider::{CLOUD, PRICE, RULES},
-    world::{Event, Sight, World},
+    world::{Counter, Event, World},
 };
 use crate::{gang, local_sgd, with_gpus, with_outputs};
 
-const MOST_JOBS: usize = 5;
+const MAX_JOBS: usize = 5;
 
 #[derive(Default)]
 pub struct User {
     pub budget: Budget,
     /// The jobs that the host has acknowledged.
     pub receipts: BTreeMap<JobId, Receipt>,
-    names: u32,
+    names_used: u32,
 }
 
 #[derive(Default)]
 pub struct Receipt {
     pub name: String,
-    /// How many attempts it had when it was cancelled, if it has not been resumed since.
+    /// The job's number of attempts when it was cancelled, if it has not been resumed since.
     pub cancelled: Option<usize>,
     /// Whether a cancellation may ever have reached the host.
     pub was_cancelled: bool,
@@ -42,10 +42,10 @@ impl World {
         };
     }
 
-    pub fn command(&mut self) {
+    pub fn run_user_command(&mut self) {
         let pause = self.pick(&[2, 60, 240]);
-        let pause = self.within(pause);
-        self.after(pause, Event::Command);
+        let pause = self.draw_duration(pause);
+        self.schedule(pause, Event::Command);
         if !self.host.is_up || self.host.asleep_until > self.now {
             return;
         }
@@ -56,9 +56,11 @@ impl World {
                 self.signal(id, signal);
             }
             (2..4, Some(id)) => self.resume(id),
-            (4, Some(_)) if self.provider.is_open() && self.rng.u8(..4) == 0 => self.down(),
-            (4, Some(_)) if self.provider.is_open() => self.top_up(),
-            _ if self.user.receipts.len() >= MOST_JOBS => {}
+            (4, Some(_)) if self.provider.is_open() && self.rng.u8(..4) == 0 => {
+                self.release_all_rentals()
+            }
+            (4, Some(_)) if self.provider.is_open() => self.raise_total(),
+            _ if self.user.receipts.len() >= MAX_JOBS => {}
             (kind, known) => {
                 let mut spec = self.draw_spec();
                 let count = if kind == 9 { 3 } else { 1 };
@@ -77,14 +79,15 @@ impl World {
     pub fn submit_all(&mut self, mut submission: Submission) {
         let mut names = Vec::new();
         for spec in &mut submission.specs {
-            self.user.names += 1;
-            spec.name = format!("job-{}", self.user.names);
+            self.user.names_used += 1;
+            spec.name = format!("job-{}", self.user.names_used);
             names.push(spec.name.clone());
         }
         self.trace(format_args!("! {submission:?}"));
-        let ids = self.ask(|scheduler, disk| scheduler.submit(vec![submission], disk.states()));
+        let ids =
+            self.send_request(|scheduler, disk| scheduler.submit(vec![submission], disk.states()));
         for (id, name) in ids.into_iter().flatten().zip(names) {
-            self.saw(Sight::Jobs);
+            self.increment(Counter::Jobs);
             self.check_receipt(id);
             self.user.receipts.insert(id, Receipt { name, ..Receipt::default() });
         }
@@ -93,10 +96,9 @@ impl World {
     pub fn signal(&mut self, id: JobId, signal: Signal) {
         self.trace(format_args!("! {signal} to job {id}"));
         self.user.receipts.get_mut(&id).unwrap().was_cancelled |= signal.cancels();
-        if self.ask(|scheduler, _| scheduler.signal(id, signal, "killed")).is_some()
-            && signal.cancels()
-        {
-            self.saw(Sight::Cancellations);
+        let reply = self.send_request(|scheduler, _| scheduler.signal(id, signal, "killed"));
+        if reply.is_some() && signal.cancels() {
+            self.increment(Counter::Cancellations);
             let attempts = self.disk.jobs[&id].attempts.len();
             self.user.receipts.get_mut(&id).unwrap().cancelled = Some(attempts);
         }
@@ -105,38 +107,42 @@ impl World {
     pub fn resume(&mut self, id: JobId) {
         self.trace(format_args!("! resume job {id}"));
         self.user.receipts.get_mut(&id).unwrap().cancelled = None;
-        self.ask(|scheduler, disk| scheduler.resume(disk.jobs[&id].clone(), disk.states()));
+        self.send_request(|scheduler, disk| {
+            scheduler.resume(disk.jobs[&id].clone(), disk.states())
+        });
     }
 
-    fn down(&mut self) {
+    fn release_all_rentals(&mut self) {
         self.trace(format_args!("! give every rental back"));
-        self.ask(|scheduler, _| scheduler.release_rentals("is given back", |_| true));
+        self.send_request(|scheduler, _| scheduler.release_rentals("is given back", |_| true));
     }
 
-    pub fn top_up(&mut self) {
-        self.user.budget.total.iter_mut().for_each(|total| *total += 3.0);
+    pub fn raise_total(&mut self) {
+        if let Some(total) = &mut self.user.budget.total {
+            *total += 3.0;
+        }
         let budget = self.user.budget;
         self.trace(format_args!("! {budget:?}"));
-        self.ask(|scheduler, _| {
+        self.send_request(|scheduler, _| {
             scheduler.set_budget(budget);
             scheduler.open_cloud(CLOUD, RULES);
         });
     }
 
-    /// Lifts the caps on machines, if a job that runs waits for one more than they allow.
-    pub fn relent(&mut self) {
+    /// Lifts the caps on machines, if a running job waits for one more than they allow.
+    pub fn lift_machine_caps(&mut self) {
         let scheduler = &self.host.scheduler;
         let is_short = |job: &Job| job.is_in_progress() && scheduler.why_waiting(job.id).is_some();
         if scheduler.jobs().any(is_short) {
             self.user.budget = Budget { total: self.user.budget.total, ..Budget::default() };
             let budget = self.user.budget;
             self.trace(format_args!("! {budget:?}"));
-            self.ask(|scheduler, _| scheduler.set_budget(budget));
+            self.send_request(|scheduler, _| scheduler.set_budget(budget));
         }
     }
 
-    /// Gives the host's answer, if it lives to send one.
-    fn ask<T>(&mut self, request: impl FnOnce(&mut Scheduler, &Disk) -> T) -> Option<T> {
+    /// Sends a request to the host. Returns the answer, unless the host crashes before replying.
+    fn send_request<T>(&mut self, request: impl FnOnce(&mut Scheduler, &Disk) -> T) -> Option<T> {
         self.host.scheduler.tick(self.now);
         if !self.step() {
             return None;
@@ -147,7 +153,8 @@ impl World {
     }
 
     fn draw_spec(&mut self) -> JobSpec {
-        let (slots, gpus) = (self.rng.u32(1..4), self.rng.u32(..2));
+        let slots = self.rng.u32(1..4);
+        let gpus = self.rng.u32(..2);
         let mut spec = match self.rng.u8(..7) {
             0 => gang(1),
             1..3 => JobSpec { needs_peers: self.rng.u8(..3) == 0, ..gang(slots) },
@@ -156,12 +163,14 @@ impl World {
         };
         spec = with_gpus(gpus, if self.rng.bool() { with_outputs(spec) } else { spec });
         let needs = &mut spec.roles[0].needs;
-        (needs.gpu_share, needs.memory_mib) = (self.pick(&[500, 1000]), self.pick(&[0, 0, 400]));
+        needs.gpu_share = self.pick(&[500, 1000]);
+        needs.memory_mib = self.pick(&[0, 0, 400]);
         if self.provider.is_open() && self.rng.u8(..4) > 0 {
             let spot = self.rng.u8(..4) > 0;
             spec.rents_all = spec.needs_peers || self.rng.u8(..3) > 0;
             for role in &mut spec.roles {
-                (role.requirements.clouds, role.requirements.spot) = (vec![CLOUD.into()], spot);
+                role.requirements.clouds = vec![CLOUD.into()];
+                role.requirements.spot = spot;
             }
         }
         spec.snapshot = self.rng.u64(..).to_string();
@@ -169,12 +178,13 @@ impl World {
         spec.installs_packages = self.rng.u8(..4) == 0;
         let every = Duration::from_secs(10);
         spec.checkpoint = self.rng.bool().then(|| Checkpoint { path: "ckpt".into(), every });
-        let mut limit = || (self.rng.u8(..6) == 0).then(|| self.within(300));
+        let mut limit = || (self.rng.u8(..6) == 0).then(|| self.draw_duration(300));
         JobSpec { max_wait: limit(), max_run: limit(), retries: self.rng.u32(..3), ..spec }
     }
 
     fn draw_local_sgd(&mut self, slots: u32) -> JobSpec {
-        let (spec, quorum) = (local_sgd(slots, self.rng.u32(1..5)), self.pick(&[None, Some(1)]));
+        let spec = local_sgd(slots, self.rng.u32(1..5));
+        let quorum = self.pick(&[None, Some(1)]);
         let overlap = self.rng.bool();
         JobSpec { local_sgd: spec.local_sgd.map(|sgd| LocalSgd { quorum, overlap, ..sgd }), ..spec }
     }
@@ -182,7 +192,8 @@ impl World {
     fn draw_roles(&mut self, slots: u32) -> JobSpec {
         let mut role = |slots, leads| {
             let on_loss = self.pick(&[OnLoss::Restart, OnLoss::Replace, OnLoss::Continue]);
-            let (optional_slots, leads) = (self.rng.u32(..slots), leads && self.rng.bool());
+            let optional_slots = self.rng.u32(..slots);
+            let leads = leads && self.rng.bool();
             Role { slots, optional_slots, on_loss, leads, ..gang(1).roles.remove(0) }
         };
         let mut roles = vec![role(slots, true), role(1, false)];

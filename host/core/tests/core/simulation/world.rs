@@ -1,4 +1,4 @@
-//! The clock, the dice, and the agenda of what is to happen.
+//! The simulation's virtual clock, random number generator and event queue.
 
 use std::{collections::BTreeMap, fmt, time::Duration};
 
@@ -7,46 +7,48 @@ use schedhost_core::{Budget, CloudRequest, Purchase, Rental, Timestamp};
 
 use super::{
     disk::Disk,
-    host::{Chore, Host},
-    invariants::{Invariant, Witness, hold},
+    host::{Host, HostEvent},
+    invariants::{Invariant, Observer, assert_invariant},
     machines::{Machine, Process},
     provider::Provider,
     user::User,
 };
 
-/// How long things go wrong, and how long the host then gets to finish.
-const STORM: Duration = Duration::from_mins(15);
-const CALM: Duration = Duration::from_hours(6);
-/// Far more than any history takes. A host that needs more is going round in circles.
-const MOST_STEPS: u64 = 50_000;
-/// One seed in so many keeps its records in sled.
-const SLED_SEEDS: u64 = 50;
+/// Faults are injected for this long.
+const FAULT_PERIOD: Duration = Duration::from_mins(15);
+/// `run_until` fails if its condition has not come true after this long.
+const RUN_TIMEOUT: Duration = Duration::from_hours(6);
+/// No history takes nearly this many steps, so a host that needs more is in an endless loop.
+const MAX_STEPS: u64 = 50_000;
+/// One seed in this many keeps its records in sled.
+const SLED_SEED_INTERVAL: u64 = 50;
 
 #[derive(Default)]
 pub struct World {
     pub now: Timestamp,
     pub rng: Rng,
-    pub odds: Odds,
+    pub fault_rates: FaultRates,
     /// Whether programs run until a test ends them.
-    pub programs_run_on: bool,
+    pub programs_keep_running: bool,
     pub host: Host,
     pub disk: Disk,
-    /// By address.
+    /// The owned and rented machines, by address.
     pub machines: BTreeMap<String, Machine>,
-    /// All that have ever started.
+    /// Every process that has ever started.
     pub processes: Vec<Process>,
     pub provider: Provider,
     pub user: User,
-    pub witness: Witness,
-    pub tally: Tally,
-    agenda: BTreeMap<(Timestamp, u64), Event>,
-    tickets: u64,
+    pub observer: Observer,
+    pub counters: Counters,
+    event_queue: BTreeMap<(Timestamp, u64), Event>,
+    /// The number of the last event, which keeps events of the same time in order.
+    last_event_number: u64,
     is_traced: bool,
 }
 
-/// The chance that each sort of thing goes wrong, each time that it could.
+/// The probability of each kind of fault, at each point where the fault can occur.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Odds {
+pub struct FaultRates {
     pub crash: f64,
     pub delay: f64,
     pub cloud: f64,
@@ -55,23 +57,23 @@ pub struct Odds {
 }
 
 pub enum Event {
-    /// These die with the host.
-    Host(Chore),
+    /// An event inside the host, which is dropped if the host crashes.
+    Host(HostEvent),
     Boot,
-    Mishap,
+    InjectFault,
     Command,
     Heal(String),
     PowerOff(String),
-    /// A call reaches the provider, from the host of that number.
+    /// A call reaches the provider. The number is the generation of the host that made the call.
     Call(Box<CloudRequest>, u64),
-    /// The provider gets round to an order whose reply was lost.
+    /// The provider belatedly fills an order whose reply was lost.
     LateOrder(Box<Purchase>, Timestamp),
     ProviderTick,
 }
 
 impl World {
-    /// One in which nothing goes wrong unless a test sees to it.
-    pub fn calm(budget: Budget) -> Self {
+    /// Creates a world in which nothing goes wrong unless a test causes it.
+    pub fn without_faults(budget: Budget) -> Self {
         let mut world = Self { rng: Rng::with_seed(0), ..Self::default() };
         world.user.budget = budget;
         world.open_market(false);
@@ -79,51 +81,57 @@ impl World {
         world
     }
 
-    /// Lives through the storm that `seed` gives, and the calm after it.
-    pub fn history(seed: u64, is_traced: bool) -> Self {
+    /// Runs the faults that `seed` produces, lets the host finish, and checks the outcome.
+    pub fn simulate(seed: u64, is_traced: bool) -> Self {
         let mut world = Self { rng: Rng::with_seed(seed), is_traced, ..Self::default() };
-        if seed.is_multiple_of(SLED_SEEDS) {
+        if seed.is_multiple_of(SLED_SEED_INTERVAL) {
             world.disk = Disk::with_sled();
-            world.saw(Sight::SledSeeds);
+            world.increment(Counter::SledSeeds);
         }
-        // With some sorts of fault left out, the others get further.
-        let mut odds =
-            |most: f64| if world.rng.u8(..3) == 0 { 0.0 } else { world.rng.f64() * most };
-        let (crash, delay, cloud) = (odds(0.03), odds(0.2), odds(0.4));
-        world.odds = Odds { crash, delay, cloud, plugin: odds(0.1), program: odds(0.2) };
+        // Some kinds of fault are left out, because the other kinds then reach deeper states.
+        let mut draw_rate =
+            |max: f64| if world.rng.u8(..3) == 0 { 0.0 } else { world.rng.f64() * max };
+        world.fault_rates = FaultRates {
+            crash: draw_rate(0.03),
+            delay: draw_rate(0.2),
+            cloud: draw_rate(0.4),
+            plugin: draw_rate(0.1),
+            program: draw_rate(0.2),
+        };
         world.build_fleet();
         if world.rng.u8(..4) < 3 {
             world.open_market(true);
             world.draw_budget();
         }
-        world.trace(format_args!("{:?} {:?}", world.odds, world.user.budget));
+        world.trace(format_args!("{:?} {:?}", world.fault_rates, world.user.budget));
         world.boot();
-        world.after(Duration::ZERO, Event::Command);
-        world.after(Duration::ZERO, Event::Mishap);
-        world.pass(STORM);
+        world.schedule(Duration::ZERO, Event::Command);
+        world.schedule(Duration::ZERO, Event::InjectFault);
+        world.advance_time(FAULT_PERIOD);
         world.finish();
         world.check_outcome();
         world
     }
 
-    /// Ends all faults, and goes on until the host has nothing left to do.
+    /// Stops all faults, and runs until the host has nothing left to do.
     pub fn finish(&mut self) {
         self.trace(format_args!("the faults stop"));
-        self.odds = Odds::default();
-        self.agenda.retain(|_, event| !matches!(event, Event::Mishap | Event::Command));
+        self.fault_rates = FaultRates::default();
+        self.event_queue.retain(|_, event| !matches!(event, Event::InjectFault | Event::Command));
         let is_over = |world: &Self| {
             let is_due = |event: &Event| matches!(event, Event::LateOrder(..) | Event::Call(..));
-            world.host.is_up && !world.host.is_busy && !world.agenda.values().any(is_due)
+            world.host.is_up && !world.host.is_busy && !world.event_queue.values().any(is_due)
         };
         self.run_until(|world| world.host.is_up);
         let deadline = self.now + Duration::from_hours(1);
         self.run_and_pay_until(|world| is_over(world) || world.now > deadline);
-        self.relent();
+        self.lift_machine_caps();
         self.run_and_pay_until(is_over);
-        // The next command finds whatever turned up after this host had left.
-        self.crash(self.provider.out_until.since(self.now));
+        // The user's next command starts a new host, which finds whatever appeared after this host
+        // had exited.
+        self.crash(self.provider.outage_until.since(self.now));
         self.run_until(|world| world.host.is_up);
-        self.pass(Duration::from_secs(10));
+        self.advance_time(Duration::from_secs(10));
         self.run_until(is_over);
     }
 
@@ -135,92 +143,104 @@ impl World {
             if is_done(self) {
                 return;
             }
-            self.top_up();
-            self.pass(Duration::from_mins(1));
+            self.raise_total();
+            self.advance_time(Duration::from_mins(1));
         }
     }
 
     #[track_caller]
     pub fn run_until(&mut self, is_done: impl Fn(&Self) -> bool) {
-        let deadline = self.now + CALM;
+        let deadline = self.now + RUN_TIMEOUT;
         while !is_done(self) {
-            hold!(Invariant::AllEnds, self.advance(deadline), "{}", self.unfinished());
+            assert_invariant!(
+                Invariant::AllEnds,
+                self.advance(deadline),
+                "{}",
+                self.describe_unfinished()
+            );
         }
     }
 
-    pub fn pass(&mut self, span: Duration) {
+    pub fn advance_time(&mut self, span: Duration) {
         let end = self.now + span;
         while self.advance(end) {}
         self.now = end;
     }
 
-    /// Lets the next thing happen, unless that is after `limit`.
+    /// Handles the next event, unless it comes after `limit`. Returns whether it handled one.
     fn advance(&mut self, limit: Timestamp) -> bool {
-        let planned = self.agenda.first_key_value().map(|((at, _), _)| *at);
+        let planned = self.event_queue.first_key_value().map(|((at, _), _)| *at);
         let next = planned.into_iter().chain(self.host.next_wake()).min();
         let Some(next) = next.filter(|next| *next <= limit) else { return false };
         self.now = self.now.max(next);
-        match self.agenda.first_entry().filter(|due| due.key().0 == next) {
+        match self.event_queue.first_entry().filter(|due| due.key().0 == next) {
             Some(due) => {
                 let event = due.remove();
-                self.happen(event);
+                self.handle_event(event);
             }
-            None => self.do_chore(Chore::Wake),
+            None => self.handle_host_event(HostEvent::Wake),
         }
-        self.check();
-        let steps = self.tally.of(Sight::Steps);
-        hold!(Invariant::AllEnds, steps < MOST_STEPS, "it never rests: {}", self.unfinished());
+        self.check_after_event();
+        let steps = self.counters.get(Counter::Steps);
+        assert_invariant!(
+            Invariant::AllEnds,
+            steps < MAX_STEPS,
+            "it never rests: {}",
+            self.describe_unfinished()
+        );
         true
     }
 
-    fn happen(&mut self, event: Event) {
+    fn handle_event(&mut self, event: Event) {
         match event {
             Event::Host(_) if self.now < self.host.asleep_until => {
-                self.after(self.host.asleep_until.since(self.now), event);
+                self.schedule(self.host.asleep_until.since(self.now), event);
             }
-            Event::Host(chore) => self.do_chore(chore),
+            Event::Host(event) => self.handle_host_event(event),
             Event::Boot => self.boot(),
-            Event::Mishap => self.mishap(),
-            Event::Command => self.command(),
+            Event::InjectFault => self.inject_fault(),
+            Event::Command => self.run_user_command(),
             Event::Heal(address) => self.heal(&address),
-            Event::PowerOff(address) => self.switch(&address, false),
+            Event::PowerOff(address) => self.set_power(&address, false),
             Event::Call(request, caller) => self.answer_call(*request, caller),
-            Event::LateOrder(purchase, sent) => drop(self.sell(&purchase, sent)),
-            Event::ProviderTick => self.tend_sales(),
+            Event::LateOrder(purchase, sent) => {
+                self.create_vm(&purchase, sent);
+            }
+            Event::ProviderTick => self.tick_provider(),
         }
     }
 
-    pub fn after(&mut self, delay: Duration, event: Event) {
-        self.tickets += 1;
-        self.agenda.insert((self.now + delay, self.tickets), event);
+    pub fn schedule(&mut self, delay: Duration, event: Event) {
+        self.last_event_number += 1;
+        self.event_queue.insert((self.now + delay, self.last_event_number), event);
     }
 
-    pub fn forget_chores(&mut self) {
-        self.agenda.retain(|_, event| !matches!(event, Event::Host(_) | Event::Boot));
+    pub fn drop_host_events(&mut self) {
+        self.event_queue.retain(|_, event| !matches!(event, Event::Host(_) | Event::Boot));
     }
 
-    pub fn happens(&mut self, odds: f64) -> bool {
-        odds > 0.0 && self.rng.f64() < odds
+    pub fn draw_chance(&mut self, probability: f64) -> bool {
+        probability > 0.0 && self.rng.f64() < probability
     }
 
-    /// A span of up to so many seconds.
-    pub fn within(&mut self, seconds: u64) -> Duration {
+    /// Draws a duration of up to `seconds`.
+    pub fn draw_duration(&mut self, seconds: u64) -> Duration {
         Duration::from_millis(self.rng.u64(..=seconds * 1000))
     }
 
-    /// How long a message takes: up to `usual` seconds, and now and then far longer.
-    pub fn latency(&mut self, usual: u64) -> Duration {
-        let is_late = self.happens(self.odds.delay);
-        self.tally.count(Sight::LateMessages, is_late.into());
-        self.within(if is_late { 30 } else { usual })
+    /// Draws a message's delay, which is up to `usual` seconds but occasionally far longer.
+    pub fn draw_latency(&mut self, usual: u64) -> Duration {
+        let is_late = self.draw_chance(self.fault_rates.delay);
+        self.counters.add(Counter::LateMessages, is_late.into());
+        self.draw_duration(if is_late { 30 } else { usual })
     }
 
     pub fn pick<T: Clone>(&mut self, choices: &[T]) -> T {
         choices[self.rng.usize(..choices.len())].clone()
     }
 
-    pub fn saw(&mut self, sight: Sight) {
-        self.tally.count(sight, 1);
+    pub fn increment(&mut self, counter: Counter) {
+        self.counters.add(counter, 1);
     }
 
     pub fn trace(&self, what: fmt::Arguments) {
@@ -230,45 +250,49 @@ impl World {
     }
 }
 
-macro_rules! sights {
+macro_rules! counters {
     ($($name:ident),+ $(,)?) => {
-        /// What the histories must come across, if they are to prove anything.
+        /// The events that the histories must contain if they are to prove anything.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-        pub enum Sight { $($name),+ }
+        pub enum Counter { $($name),+ }
 
-        impl Sight {
+        impl Counter {
             pub const ALL: &[Self] = &[$(Self::$name),+];
         }
     };
 }
 
-sights! {
+counters! {
     Steps, SledSeeds, Jobs, Successes, Cancellations, Retries, Replacements, Rounds, Rentals,
-    CrashesBeforeRecording, CrashesWhileActing, CrashesAtRest, Naps, Partitions, Reboots,
+    CrashesBeforeRecording, CrashesWhileActing, CrashesWhileIdle, HostSleeps, Partitions, Reboots,
     LateMessages, LostReplies, StaleResults, Revocations, Strays, Expiries, SelfStops,
     StopsAtExpiry, DownloadsAfterExpiry, ParkedMachines, LateReturns,
-    PluginFaults, OverruledAnswers,
+    PluginFaults, RefusedAnswers,
 }
 
 #[derive(Debug, Default, PartialEq)]
-pub struct Tally([u64; Sight::ALL.len()]);
+pub struct Counters([u64; Counter::ALL.len()]);
 
-impl Tally {
-    pub fn of(&self, sight: Sight) -> u64 {
-        self.0[sight as usize]
+impl Counters {
+    pub fn get(&self, counter: Counter) -> u64 {
+        self.0[counter as usize]
     }
 
-    pub fn count(&mut self, sight: Sight, times: u64) {
-        self.0[sight as usize] += times;
+    pub fn add(&mut self, counter: Counter, times: u64) {
+        self.0[counter as usize] += times;
     }
 
-    pub fn add(&mut self, other: &Self) {
-        Sight::ALL.iter().for_each(|&sight| self.count(sight, other.of(sight)));
+    pub fn merge(&mut self, other: &Self) {
+        for &counter in Counter::ALL {
+            self.add(counter, other.get(counter));
+        }
     }
 }
 
-impl fmt::Display for Tally {
+impl fmt::Display for Counters {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        Sight::ALL.iter().try_for_each(|&sight| writeln!(f, "{:>12} {sight:?}", self.of(sight)))
+        Counter::ALL
+            .iter()
+            .try_for_each(|&counter| writeln!(f, "{:>12} {counter:?}", self.get(counter)))
     }
 }

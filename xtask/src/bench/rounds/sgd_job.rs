@@ -15,53 +15,66 @@ use crate::{
     tools,
 };
 
-/// Where a worker runs.
+/// The machine on which a worker runs.
 #[derive(Clone, Copy)]
-pub enum Seat<'a> {
-    Here,
-    /// Behind a server, which is reached through this port.
-    Far(&'a Sshd, u16),
+pub enum Location<'a> {
+    Local,
+    /// The worker runs behind an SSH server, which is reached through this port.
+    Remote(&'a Sshd, u16),
 }
 
-impl<'a> Seat<'a> {
+impl<'a> Location<'a> {
     pub fn at(server: &'a Sshd) -> Self {
-        Self::Far(server, server.port())
+        Self::Remote(server, server.port())
     }
 }
 
-pub struct Crew {
+pub struct SgdJob {
     pub project: Project,
     workers: usize,
 }
 
-impl Crew {
-    /// Workers of `tests/bench/idler.py`, whose steps sleep for `step` seconds.
-    pub fn idlers(binary: &Path, seats: &[Seat], megabytes: u64, step: f64) -> Result<Self> {
+impl SgdJob {
+    /// Creates a job whose workers run `tests/bench/idler.py`, where a step sleeps `step` seconds.
+    pub fn with_idle_workers(
+        binary: &Path,
+        locations: &[Location],
+        megabytes: u64,
+        step: f64,
+    ) -> Result<Self> {
         // The largest model is one tensor, so that even offsets within a tensor pass 4 GiB.
         let tensors = if megabytes > 4000 { 1 } else { 100 };
         let job = format!("command = 'exec python idler.py {megabytes} {tensors} {step}'");
-        Self::new(binary, seats, &tools::venv("numpy", &["numpy"])?, "tests/bench/idler.py", &job)
+        Self::new(
+            binary,
+            locations,
+            &tools::venv("numpy", &["numpy"])?,
+            "tests/bench/idler.py",
+            &job,
+        )
     }
 
-    /// `job` is the job's own keys, and `script` a file of the repository that it needs.
+    /// Creates a job from the TOML keys in `job`. `script` is a file of the repository, which is
+    /// copied into the project.
     pub fn new(
         binary: &Path,
-        seats: &[Seat],
+        locations: &[Location],
         python: &Path,
         script: &str,
         job: &str,
     ) -> Result<Self> {
         let activate = format!("export PATH=\"{}/bin:$PATH\"", python.display());
-        let workers = seats.len();
+        let workers = locations.len();
         let mut config =
             format!("[jobs.rounds]\nnodes = {workers}\nactivate = {activate:?}\n{job}\n");
-        let mut here = 0;
-        for (number, seat) in seats.iter().enumerate() {
-            match *seat {
-                Seat::Here => here += 1,
-                Seat::Far(server, port) => {
-                    let (ssh, key, known) =
-                        (server.destination_at(port), server.key(), server.known_hosts());
+        let mut local = 0;
+        for (number, location) in locations.iter().enumerate() {
+            match *location {
+                Location::Local => local += 1,
+                Location::Remote(server, port) => {
+                    let ssh = server.destination_at(port);
+                    let key = server.key();
+                    let known = server.known_hosts();
                     config += &format!(
                         "[machines.far{number}]\nssh = {ssh:?}\nkey = {key:?}\n\
                          known_hosts = {known:?}\ncpus = 1\n"
@@ -69,22 +82,26 @@ impl Crew {
                 }
             }
         }
-        if here > 0 {
-            config += &format!("[machines.here]\nlocal = true\ncpus = {here}\n");
+        if local > 0 {
+            config += &format!("[machines.here]\nlocal = true\ncpus = {local}\n");
         }
-        let (project, script) = (Project::new(binary, &config)?, PathBuf::from(script));
+        let project = Project::new(binary, &config)?;
+        let script = PathBuf::from(script);
         let copy = project.folder().join(script.file_name().context("the script has no name")?);
         fs::copy(tools::root().join(script), copy)?;
         Ok(Self { project, workers })
     }
 
-    /// Runs the job with these flags and gives its metrics, if every round had every worker.
+    /// Runs the job with these flags and returns its metrics. Fails if any round lacked a worker.
     pub fn run(&self, flags: &str) -> Result<Metrics> {
         let mut run: Command = self.project.command(format!("run --json {flags}").trim_end())?;
         let mut listed: Value = harness::json(&mut run)?;
         let job = listed["jobs"][0].take();
         let rounds = job["rounds"].as_array().context("the job had no rounds")?;
-        ensure!(rounds.iter().all(|it| it["workers"] == self.workers), "a round lacked a worker");
+        ensure!(
+            rounds.iter().all(|round| round["workers"] == self.workers),
+            "a round lacked a worker"
+        );
         Ok(Metrics(job["metrics"].clone()))
     }
 }
