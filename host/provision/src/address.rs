@@ -1,4 +1,4 @@
-//! Addresses that no request goes to, whatever is granted.
+//! Blocks requests to link-local and metadata addresses, whatever has been granted.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -25,7 +25,8 @@ fn is_forbidden(address: IpAddr) -> bool {
     }
 }
 
-/// What can be told without looking a name up. [`Resolver`] sees to the rest.
+/// Rejects a URL whose host is forbidden, without a DNS lookup. [`Resolver`] checks the addresses
+/// that names resolve to.
 pub fn check(url: &Url) -> Result<(), Forbidden> {
     let is_refused = match url.host() {
         Some(Host::Ipv4(address)) => is_forbidden(address.into()),
@@ -46,7 +47,8 @@ pub fn is_loopback(url: &Url) -> bool {
     }
 }
 
-/// The system's resolver. It checks the very addresses that are then connected to.
+/// A wrapper around the system's resolver. It checks the same addresses that the client then
+/// connects to, so a second lookup cannot return different ones.
 pub struct Resolver;
 
 impl Resolve for Resolver {
@@ -65,7 +67,7 @@ impl Resolve for Resolver {
 mod tests {
     use super::*;
 
-    /// Only text is judged here: nothing is looked up or sent.
+    /// This test only checks text, and does not look up or send anything.
     #[test]
     fn link_local_and_metadata_hosts_are_known_in_every_spelling() {
         let passes = |host| check(&format!("http://{host}/").parse().expect("a URL")).is_ok();

@@ -18,7 +18,7 @@ use crate::{Variables, google::Identity, secrets::Secrets, variable};
 
 const MAX_FILE_BYTES: u64 = 64 << 10;
 
-pub enum Key {
+pub enum AuthKey {
     /// Headers that are the same for every request.
     Fixed {
         first: HeaderMap,
@@ -28,48 +28,49 @@ pub enum Key {
     Google(Box<Identity>),
 }
 
-struct Found {
-    /// It is trimmed.
+struct FoundCredential {
+    /// The credential, with surrounding whitespace removed.
     text: String,
-    /// Where it was, in words.
+    /// A description of where the credential was found, for error messages.
     place: String,
     file: Option<PathBuf>,
 }
 
 /// Looks in the sources of one credential.
-pub struct Finder<'a> {
+pub struct CredentialFinder<'a> {
     pub credential: &'a Credential,
     pub environment: &'a Variables,
-    /// What relative paths start from.
+    /// The folder at which relative paths start.
     pub folder: &'a Path,
 }
 
-impl Finder<'_> {
-    /// Read afresh each time, so that a mended or rotated key counts at once.
-    pub fn key(&self, secrets: &Secrets) -> Result<Key, Fault> {
-        let Found { text, place, file } = self.find()?;
+impl CredentialFinder<'_> {
+    /// Reads the key. Nothing is cached, so a corrected or rotated key takes effect immediately.
+    pub fn key(&self, secrets: &Secrets) -> Result<AuthKey, Fault> {
+        let FoundCredential { text, place, file } = self.find()?;
         let unusable = |why| Fault::Denied(format!("the credential in {place} {why}"));
         if let Scheme::GoogleOauth(scope) = &self.credential.scheme {
             secrets.add(&text);
             let identity = Identity::parse(&text, scope, secrets).map_err(unusable)?;
-            return Ok(Key::Google(Box::new(identity)));
+            return Ok(AuthKey::Google(Box::new(identity)));
         }
         let first = self.headers(&text, secrets).map_err(unusable)?;
         let fallbacks = file.map(|file| self.fallbacks(&file, secrets)).unwrap_or_default();
-        Ok(Key::Fixed { first, fallbacks })
+        Ok(AuthKey::Fixed { first, fallbacks })
     }
 
-    /// The keys of the other sources in the same folder as `file`, where a vendor's tool keeps a
-    /// session's key beside the account's own. A key from anywhere else may be another account's,
-    /// which would be billed unasked, and to which every running machine would seem gone.
+    /// Returns the keys of the other sources in the same folder as `file`, because a vendor's tool
+    /// stores a session key next to the account's key. A key from anywhere else may belong to another
+    /// account, which would be billed without consent and would not list the running machines.
     fn fallbacks(&self, file: &Path, secrets: &Secrets) -> Vec<HeaderMap> {
-        let is_beside = |other: &PathBuf| other != file && other.parent() == file.parent();
-        let texts = self.files().into_iter().filter(is_beside).filter_map(|it| read(&it).ok()?);
+        let is_sibling = |other: &PathBuf| other != file && other.parent() == file.parent();
+        let texts =
+            self.files().into_iter().filter(is_sibling).filter_map(|path| read(&path).ok()?);
         let texts = texts.filter(|text| !text.trim().is_empty());
         texts.filter_map(|text| self.headers(text.trim(), secrets).ok()).collect()
     }
 
-    /// An error finishes the sentence "the credential ...".
+    /// Returns the header that carries a key. An error completes the sentence "the credential ...".
     fn headers(&self, text: &str, secrets: &Secrets) -> Result<HeaderMap, String> {
         secrets.add(text);
         if !text.chars().all(|c| c.is_ascii_graphic() || c == ' ') {
@@ -92,7 +93,7 @@ impl Finder<'_> {
         Ok(HeaderMap::from_iter([header]))
     }
 
-    /// Every file that is there, and not only the one that counts.
+    /// Returns every source file that exists, not only the one that is used.
     pub fn files(&self) -> Vec<PathBuf> {
         let path = |source: &Source| match source {
             Source::File(path) => self.expand(path).filter(|path| path.is_file()),
@@ -101,7 +102,7 @@ impl Finder<'_> {
         self.credential.sources.iter().filter_map(path).unique().collect()
     }
 
-    fn find(&self) -> Result<Found, Fault> {
+    fn find(&self) -> Result<FoundCredential, Fault> {
         let mut tried = Vec::new();
         for source in &self.credential.sources {
             let (text, place, file) = match source {
@@ -114,7 +115,7 @@ impl Finder<'_> {
                         let text = read(&path).map_err(|error| {
                             Fault::Denied(format!("cannot read the credential in {place}: {error}"))
                         })?;
-                        // Going on to the next could bill an account that the user did not mean.
+                        // Trying the next source could bill an account that the user did not intend.
                         if text.is_none() && is_one_variable(pattern) {
                             let why = format!("{pattern} names {place}, which does not exist");
                             return Err(Fault::Denied(format!("{why}; mend or unset it")));
@@ -126,7 +127,7 @@ impl Finder<'_> {
             };
             match text.as_deref().map(str::trim) {
                 None | Some("") => tried.push(place),
-                Some(text) => return Ok(Found { text: text.to_owned(), place, file }),
+                Some(text) => return Ok(FoundCredential { text: text.to_owned(), place, file }),
             }
         }
         let remedy = match self.credential.scheme {
@@ -140,7 +141,8 @@ impl Finder<'_> {
         Err(Fault::Denied(format!("found no credential in {tried}; {remedy}")))
     }
 
-    /// None if it begins with a variable that is not set.
+    /// Resolves a path that may begin with `~` or `$VARIABLE`. Returns `None` if that variable is
+    /// not set.
     pub fn expand(&self, pattern: &str) -> Option<PathBuf> {
         let (first, rest) = pattern.split_once('/').unwrap_or((pattern, ""));
         let Some(name) = first.strip_prefix('$').or((first == "~").then_some("HOME")) else {
@@ -155,7 +157,8 @@ fn is_one_variable(pattern: &str) -> bool {
     pattern.starts_with('$') && !pattern.contains('/')
 }
 
-/// None if there is no such file. A byte-order mark tells the encoding.
+/// Reads a text file, or returns `None` if it does not exist. A byte-order mark selects the
+/// encoding.
 pub fn read(path: &Path) -> io::Result<Option<String>> {
     match path.metadata() {
         Err(error)
@@ -167,7 +170,8 @@ pub fn read(path: &Path) -> io::Result<Option<String>> {
         _ => {}
     }
     let mut bytes = Vec::new();
-    if File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_FILE_BYTES {
+    let length = File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    if length as u64 > MAX_FILE_BYTES {
         return Err(io::Error::other(format!("it is larger than {} KiB", MAX_FILE_BYTES >> 10)));
     }
     Ok(Some(encoding_rs::UTF_8.decode(&bytes).0.into_owned()))

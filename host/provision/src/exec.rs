@@ -29,65 +29,69 @@ use crate::{Grant, Variables, template, variable};
 const MAX_OUTPUT_BYTES: u64 = 8 << 20;
 const MAX_VALUE_BYTES: usize = 16 << 10;
 
-/// What the host puts in the placeholders that are its own.
+/// The values of the placeholders that the host fills in, rather than the adapter.
 #[derive(Clone, Debug)]
 pub struct Places {
-    /// For `{project}`. It has the form of a label.
+    /// The value of `{project}`, which must be a valid label.
     pub project: String,
-    /// For `{files}`. It is made when a command needs it.
+    /// The value of `{files}`. The folder is created when a command needs it.
     pub files: PathBuf,
-    /// For `{folder}`: the user's project.
+    /// The value of `{folder}`, which is the user's project folder.
     pub folder: PathBuf,
 }
 
-pub struct Programs {
+pub struct CommandRunner {
     pub places: Places,
-    /// Each with the lock that makes its runs take turns.
+    /// The declared commands. Each has a lock, so that only one run of it is active at a time.
     commands: Vec<(Command, Mutex<()>)>,
     files: Pairs,
 }
 
-impl Programs {
+impl CommandRunner {
     pub fn new(grant: &Grant, places: Places) -> Self {
         let commands = grant.commands.iter().map(|command| (command.clone(), Mutex::new(())));
         Self { places, commands: commands.collect(), files: grant.files.clone() }
     }
 
-    /// Gives the exit code, stdout and stderr. The program's only variables are `environment`.
+    /// Runs a declared command, and returns its exit code, stdout and stderr. The program gets the
+    /// variables in `environment`, and inherits none from this process.
     pub fn run(
         &self,
         name: &str,
         values: &Pairs,
         environment: &Variables,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<(i32, Vec<u8>, Vec<u8>), Fault> {
-        let (command, turn) = (self.commands.iter().find(|(command, _)| command.name == name))
+        let (command, run_lock) = (self.commands.iter().find(|(command, _)| command.name == name))
             .ok_or_else(|| Fault::Invalid(format!("the adapter declared no command {name:?}")))?;
         let process = self.prepare(command, values, environment)?;
         let program = &command.argv[0];
         let cannot_start = |error| Fault::Busy(format!("cannot start {program}: {error}"));
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         runtime.map_err(cannot_start)?.block_on(async {
-            let deadline = Instant::now() + patience;
-            let _turn = (timeout_at(deadline, turn.lock()).await)
+            let deadline = Instant::now() + timeout;
+            let _guard = (timeout_at(deadline, run_lock.lock()).await)
                 .map_err(|_| Fault::Busy(format!("an earlier {program} is still running")))?;
             let mut child = tokio::process::Command::from(process)
                 .process_group(0)
                 .spawn()
                 .map_err(cannot_start)?;
             let group = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
-            let (stdout, stderr) = (drain(child.stdout.take()), drain(child.stderr.take()));
+            let stdout = read_pipe(child.stdout.take());
+            let stderr = read_pipe(child.stderr.take());
             let finish = async {
                 let (stdout, stderr) = tokio::try_join!(stdout, stderr)?;
-                io::Result::Ok((code(child.wait().await?), stdout, stderr))
+                io::Result::Ok((exit_code(child.wait().await?), stdout, stderr))
             };
             let why = match timeout_at(deadline, finish).await {
                 Ok(Ok(output)) => return Ok(output),
                 Ok(Err(error)) => error.to_string(),
-                Err(_) => format!("it had not ended after {}", brief(patience)),
+                Err(_) => format!("it had not ended after {}", brief(timeout)),
             };
-            // Not yet waited for, so its number is still its own.
-            _ = group.map(|group| kill_process_group(group, Signal::KILL));
+            // The child has not been reaped yet, so no other process can have its id.
+            if let Some(group) = group {
+                _ = kill_process_group(group, Signal::KILL);
+            }
             _ = child.wait().await;
             Err(Fault::Unknown(format!("{program} was stopped: {why}")))
         })
@@ -99,27 +103,27 @@ impl Programs {
         values: &Pairs,
         environment: &Variables,
     ) -> Result<process::Command, Fault> {
-        let misuse =
+        let misuse_error =
             |why| Fault::Invalid(format!("the adapter misused its command {name:?}: {why}"));
         let words = || argv.iter().chain(env.iter().map(|(_, value)| value));
-        let has =
+        let has_placeholder =
             |name: &str| words().flat_map(|word| template::placeholders(word)).any(|n| n == name);
         for (name, value) in values {
-            if self.own_value(name).is_some() || !has(name) {
-                return Err(misuse(format!("{name:?} is not a placeholder for it to fill")));
+            if self.host_value(name).is_some() || !has_placeholder(name) {
+                return Err(misuse_error(format!("{name:?} is not a placeholder for it to fill")));
             }
-            check_value(name, value).map_err(misuse)?;
+            check_value(name, value).map_err(misuse_error)?;
         }
-        if has("project") {
-            check_value("label", &self.places.project).map_err(misuse)?;
+        if has_placeholder("project") {
+            check_value("label", &self.places.project).map_err(misuse_error)?;
         }
         let value_of = |name: &str| {
             let given = || values.iter().find(|(given, _)| given == name).map(|(_, v)| v.into());
-            self.own_value(name).or_else(given).ok_or_else(|| format!("{{{name}}} has no value"))
+            self.host_value(name).or_else(given).ok_or_else(|| format!("{{{name}}} has no value"))
         };
-        let fill = |word: &String| template::fill(word, value_of).map_err(misuse);
+        let fill = |word: &String| template::fill(word, value_of).map_err(misuse_error);
 
-        let mut process = process::Command::new(self.find(&argv[0], environment)?);
+        let mut process = process::Command::new(self.find_program(&argv[0], environment)?);
         process.env_clear().envs(environment);
         for word in &argv[1..] {
             process.arg(fill(word)?);
@@ -127,29 +131,30 @@ impl Programs {
         for (name, value) in env {
             process.env(name, fill(value)?);
         }
-        if has("files") {
+        if has_placeholder("files") {
             self.write_files().map_err(|error| {
                 Fault::Denied(format!("cannot write in {}: {error}", self.places.files.display()))
             })?;
         }
-        // Machines can still be released once their project's folder has been deleted.
+        // Falling back to `/` lets machines be released after their project's folder is deleted.
         let folder = Some(self.places.folder.as_path()).filter(|folder| folder.is_dir());
         process.current_dir(folder.unwrap_or(Path::new("/")));
         process.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         Ok(process)
     }
 
-    fn own_value(&self, name: &str) -> Option<OsString> {
-        let whole = |path: &PathBuf| path::absolute(path).unwrap_or_else(|_| path.clone()).into();
+    fn host_value(&self, name: &str) -> Option<OsString> {
+        let absolute =
+            |path: &PathBuf| path::absolute(path).unwrap_or_else(|_| path.clone()).into();
         match name {
             "project" => Some(self.places.project.clone().into()),
-            "files" => Some(whole(&self.places.files)),
-            "folder" => Some(whole(&self.places.folder)),
+            "files" => Some(absolute(&self.places.files)),
+            "folder" => Some(absolute(&self.places.folder)),
             _ => None,
         }
     }
 
-    fn find(&self, program: &str, environment: &Variables) -> Result<PathBuf, Fault> {
+    fn find_program(&self, program: &str, environment: &Variables) -> Result<PathBuf, Fault> {
         let candidates: Vec<_> = if program.contains('/') {
             path::absolute(self.places.folder.join(program)).into_iter().collect()
         } else {
@@ -170,7 +175,8 @@ impl Programs {
         })
     }
 
-    /// Each appears whole, since another command may be reading it.
+    /// Writes the adapter's files. Each is replaced atomically, because another command may be
+    /// reading it.
     fn write_files(&self) -> io::Result<()> {
         let folder = &self.places.files;
         fs::create_dir_all(folder)?;
@@ -202,17 +208,21 @@ fn check_value(name: &str, value: &str) -> Result<(), String> {
     }
 }
 
-async fn drain(pipe: Option<impl AsyncRead + Unpin>) -> io::Result<Vec<u8>> {
+async fn read_pipe(pipe: Option<impl AsyncRead + Unpin>) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    if let Some(pipe) = pipe
-        && pipe.take(MAX_OUTPUT_BYTES + 1).read_to_end(&mut bytes).await? as u64 > MAX_OUTPUT_BYTES
-    {
-        return Err(io::Error::other(format!("it printed over {} MiB", MAX_OUTPUT_BYTES >> 20)));
+    if let Some(pipe) = pipe {
+        let length = pipe.take(MAX_OUTPUT_BYTES + 1).read_to_end(&mut bytes).await?;
+        if length as u64 > MAX_OUTPUT_BYTES {
+            return Err(io::Error::other(format!(
+                "it printed over {} MiB",
+                MAX_OUTPUT_BYTES >> 20
+            )));
+        }
     }
     Ok(bytes)
 }
 
-/// As a shell gives it.
-fn code(status: process::ExitStatus) -> i32 {
+/// Returns the exit code as a shell reports it, which is 128 plus the signal for a killed process.
+fn exit_code(status: process::ExitStatus) -> i32 {
     status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or_default())
 }

@@ -1,17 +1,19 @@
-//! Says what would give a credential away, so that no file which does is sent to a machine.
+//! Lists the files, variables and text that would leak a credential, so that no file which leaks
+//! one is sent to a machine.
 
 use std::path::{Path, PathBuf};
 
 use schedhost_core::access::{Credential, Scheme, Source};
 use serde_json::Value;
 
-use crate::{Variables, credential::Finder};
+use crate::{Variables, credential::CredentialFinder};
 
 /// The secret fields of Google's credential files. `client_secret` is not among them, because
 /// gcloud's is public.
 const GOOGLE_SECRETS: [&str; 2] = ["private_key", "refresh_token"];
 
-/// Where a credential is kept, and its secret text. All of its sources count, not only the first.
+/// The places where a credential is stored, and its secret text. This covers all of the
+/// credential's sources, not only the first.
 #[derive(Default)]
 pub struct Exposure {
     pub files: Vec<PathBuf>,
@@ -20,9 +22,9 @@ pub struct Exposure {
 }
 
 impl Exposure {
-    /// `folder` is what relative paths start from.
+    /// Collects the files, variables and secrets of `credential`. Relative paths start at `folder`.
     pub fn of(credential: &Credential, environment: &Variables, folder: &Path) -> Self {
-        let finder = Finder { credential, environment, folder };
+        let finder = CredentialFinder { credential, environment, folder };
         let mut exposure = Self { files: finder.files(), ..Self::default() };
         let mut texts = Vec::new();
         for source in &credential.sources {
@@ -46,8 +48,8 @@ fn secret_parts(text: &str, scheme: &Scheme) -> Vec<String> {
             // A file that impersonates a service account has its secrets one level down.
             let file = file.get("source_credentials").unwrap_or(&file);
             let fields = GOOGLE_SECRETS.iter().filter_map(|name| file[name].as_str());
-            // Line breaks are spelt in many ways, so one line of a key stands for it. A key's
-            // first line is much the same in every key, and its second is not.
+            // Line breaks can be encoded in many ways, so one line represents the whole key. The second
+            // line of the key's data is used, because the first is nearly the same in every key.
             fields.map(|field| field.lines().nth(2).unwrap_or(field).to_owned()).collect()
         }
         Scheme::Basic => match text.split_once(':') {

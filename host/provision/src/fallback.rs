@@ -1,14 +1,14 @@
-//! Trying another key when a session's key has expired.
+//! Tries another key when a session key has expired.
 
 use std::sync::Mutex;
 
 use reqwest::{StatusCode, header::HeaderMap};
 use schedhost_core::Fault;
 
-use crate::{lock, wire::Reply};
+use crate::{http_client::Reply, lock};
 
-/// The keys that were refused when another was accepted. It holds their values and not their
-/// sources, so that a new session's key is tried first again.
+/// The keys that were refused when another was accepted. Keys are remembered by value rather than by
+/// source, so that a new session key is tried first again.
 #[derive(Default)]
 pub struct ExpiredKeys(Mutex<Vec<HeaderMap>>);
 
@@ -43,7 +43,8 @@ impl ExpiredKeys {
     }
 }
 
-/// Some providers answer an expired session with a 404, and tell it from others only in the body.
+/// Returns whether a reply rejects the key. Some providers answer an expired session with a 404,
+/// which differs from other 404s only in its body.
 fn refuses_the_key(reply: &Reply) -> bool {
     match reply.status {
         StatusCode::UNAUTHORIZED => true,

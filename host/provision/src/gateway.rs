@@ -1,4 +1,4 @@
-//! The real outside, as far as one grant reaches.
+//! Performs a cloud adapter's real I/O, within the limits of one grant.
 
 use std::{
     path::PathBuf,
@@ -18,21 +18,22 @@ use url::Url;
 
 use crate::{
     Grant, Places, Variables,
-    credential::{Finder, Key},
-    exec::Programs,
+    credential::{AuthKey, CredentialFinder},
+    exec::CommandRunner,
     exposure::Exposure,
     fallback::ExpiredKeys,
     gcloud,
-    google::{Identity, QUOTA_HEADER, Tokens},
+    google::{Identity, QUOTA_HEADER, TokenCache},
+    http_client::{HttpClient, HttpRequest, MAX_BODY_BYTES, Reply},
     lock,
-    pace::RateLimiter,
+    rate_limit::RateLimiter,
     secrets::Secrets,
-    wire::{HttpRequest, MAX_BODY_BYTES, Reply, Wire},
 };
 
 const MAX_REDIRECTS: usize = 5;
-/// Headers that say who asks, where a request goes or where it ends, and those that could bring
-/// an echoed secret back compressed or in pieces, past the blanking.
+/// The headers that an adapter may not set. Some control who is asking, where a request goes or
+/// where it ends. The others could make the provider echo a secret compressed or in pieces, which
+/// redaction would miss.
 const RESERVED_HEADERS: [&str; 16] = [
     "accept-charset",
     "accept-encoding",
@@ -52,13 +53,14 @@ const RESERVED_HEADERS: [&str; 16] = [
     QUOTA_HEADER,
 ];
 
-/// Shared by all calls to one cloud. Its calls block, so they are not for async tasks.
+/// The I/O of one cloud, shared by all calls to its adapter. The methods block, so async tasks must
+/// not call them.
 pub struct Gateway {
     grant: Grant,
-    surroundings: Mutex<Arc<ClientEnv>>,
-    programs: Programs,
-    pace: RateLimiter,
-    tokens: Tokens,
+    client_env: Mutex<Arc<ClientEnv>>,
+    command_runner: CommandRunner,
+    rate_limiter: RateLimiter,
+    tokens: TokenCache,
     expired_keys: ExpiredKeys,
     /// gcloud's project is read once, so that `gcloud config set project` moves no running job.
     gcloud_project: OnceLock<String>,
@@ -68,23 +70,23 @@ pub struct Gateway {
 /// An environment, and the client that follows its proxy settings.
 struct ClientEnv {
     environment: Arc<Variables>,
-    wire: Wire,
+    client: HttpClient,
 }
 
 impl ClientEnv {
     fn new(environment: Arc<Variables>) -> Arc<Self> {
-        Arc::new(Self { wire: Wire::new(&environment), environment })
+        Arc::new(Self { client: HttpClient::new(&environment), environment })
     }
 }
 
 impl Gateway {
-    /// Reads, writes and sends nothing yet.
+    /// Creates a gateway without reading, writing or sending anything.
     pub fn new(grant: Grant, places: Places, environment: Arc<Variables>) -> Self {
         Self {
-            surroundings: Mutex::new(ClientEnv::new(environment)),
-            programs: Programs::new(&grant, places),
-            pace: RateLimiter::new(&grant.rate_limits),
-            tokens: Tokens::default(),
+            client_env: Mutex::new(ClientEnv::new(environment)),
+            command_runner: CommandRunner::new(&grant, places),
+            rate_limiter: RateLimiter::new(&grant.rate_limits),
+            tokens: TokenCache::default(),
             expired_keys: ExpiredKeys::default(),
             gcloud_project: OnceLock::new(),
             secrets: Secrets::default(),
@@ -92,31 +94,33 @@ impl Gateway {
         }
     }
 
-    /// Takes up a later command's variables if they yield a credential. Where none is needed, the
-    /// first stay: another `DOCKER_HOST` would make every running machine seem gone.
+    /// Switches to a later command's environment if a credential can be found with it. If the cloud
+    /// needs no credential, the first environment is kept, because a different `DOCKER_HOST` would
+    /// make every running machine appear to be gone.
     pub fn offer_environment(&self, environment: Arc<Variables>) {
         if matches!(self.key(&environment), Ok(Some(_))) {
-            let mut surroundings = lock(&self.surroundings);
-            if surroundings.environment != environment {
-                *surroundings = ClientEnv::new(environment);
+            let mut client_env = lock(&self.client_env);
+            if client_env.environment != environment {
+                *client_env = ClientEnv::new(environment);
             }
         }
     }
 
-    /// Those that exist.
+    /// Returns the credential's files that exist.
     pub fn credential_files(&self) -> Vec<PathBuf> {
-        let environment = &self.surroundings().environment;
+        let environment = &self.client_env().environment;
         self.finder(environment).map(|finder| finder.files()).unwrap_or_default()
     }
 
-    /// Says what would give its credential away.
+    /// Returns the files, variables and text that would leak this cloud's credential.
     pub fn exposure(&self) -> Exposure {
-        let environment = &self.surroundings().environment;
-        let of = |credential| Exposure::of(credential, environment, &self.programs.places.folder);
-        self.grant.credential.as_ref().map(of).unwrap_or_default()
+        let environment = &self.client_env().environment;
+        let exposure_of =
+            |credential| Exposure::of(credential, environment, &self.command_runner.places.folder);
+        self.grant.credential.as_ref().map(exposure_of).unwrap_or_default()
     }
 
-    /// Those that would hold the secret itself, set or not.
+    /// Returns the names of the variables that can hold the secret itself, whether set or not.
     pub fn credential_variables(&self) -> Vec<String> {
         let sources = self.grant.credential.iter().flat_map(|credential| &credential.sources);
         let name = |source: &Source| match source {
@@ -126,20 +130,25 @@ impl Gateway {
         sources.filter_map(name).collect()
     }
 
-    fn surroundings(&self) -> Arc<ClientEnv> {
-        lock(&self.surroundings).clone()
+    fn client_env(&self) -> Arc<ClientEnv> {
+        lock(&self.client_env).clone()
     }
 
-    fn finder<'a>(&'a self, environment: &'a Variables) -> Option<Finder<'a>> {
+    fn finder<'a>(&'a self, environment: &'a Variables) -> Option<CredentialFinder<'a>> {
         let credential = self.grant.credential.as_ref()?;
-        Some(Finder { credential, environment, folder: &self.programs.places.folder })
+        Some(CredentialFinder {
+            credential,
+            environment,
+            folder: &self.command_runner.places.folder,
+        })
     }
 
-    fn key(&self, environment: &Variables) -> Result<Option<Key>, Fault> {
+    fn key(&self, environment: &Variables) -> Result<Option<AuthKey>, Fault> {
         self.finder(environment).map(|finder| finder.key(&self.secrets)).transpose()
     }
 
-    /// The project is looked for where Google's libraries look. A quota project is the last resort.
+    /// Returns the project and the quota project. The project is looked up in the same places as in
+    /// Google's libraries, with the quota project as the last resort.
     fn google_account(&self, identity: &Identity, environment: &Variables) -> Pairs {
         let Some(finder) = self.finder(environment) else { return Vec::new() };
         let configured = || {
@@ -151,11 +160,14 @@ impl Gateway {
             .or_else(|| identity.project.clone())
             .or_else(configured)
             .or_else(|| identity.quota_project.clone());
-        let facts = [("project", project), ("quota_project", identity.quota_project.clone())];
-        facts.into_iter().filter_map(|(name, fact)| Some((name.to_owned(), fact?))).collect()
+        let fields = [("project", project), ("quota_project", identity.quota_project.clone())];
+        fields.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).collect()
     }
 
-    fn admit(&self, Request { method, url, headers, body }: Request) -> Result<HttpRequest, Fault> {
+    fn validate_request(
+        &self,
+        Request { method, url, headers, body }: Request,
+    ) -> Result<HttpRequest, Fault> {
         let invalid = |why| Fault::Invalid(format!("the adapter's request was not sent: {why}"));
         let url = Url::parse(&url).map_err(|error| invalid(format!("{url:?}: {error}")))?;
         if !self.grant.covers(&url) {
@@ -167,32 +179,39 @@ impl Gateway {
         if body.len() > MAX_BODY_BYTES {
             return Err(invalid(format!("it is over the limit of {} MiB", MAX_BODY_BYTES >> 20)));
         }
-        let mut admitted = HeaderMap::new();
+        let mut valid_headers = HeaderMap::new();
         for (name, value) in headers {
-            let unfit = || invalid(format!("it may not have this {name:?} header"));
+            let invalid_header = || invalid(format!("it may not have this {name:?} header"));
             let name = HeaderName::try_from(&name).ok().filter(|name| !self.is_reserved(name));
-            let (name, value) = name.zip(HeaderValue::try_from(value).ok()).ok_or_else(unfit)?;
-            admitted.try_append(name, value).map_err(|_| unfit())?;
+            let (name, value) =
+                name.zip(HeaderValue::try_from(value).ok()).ok_or_else(invalid_header)?;
+            valid_headers.try_append(name, value).map_err(|_| invalid_header())?;
         }
-        Ok(HttpRequest { method, url, headers: admitted, body })
+        Ok(HttpRequest { method, url, headers: valid_headers, body })
     }
 
     fn is_reserved(&self, name: &HeaderName) -> bool {
         RESERVED_HEADERS.contains(&name.as_str())
-            || matches!(&self.grant.credential, Some(Credential { scheme: Scheme::Header(own), .. })
-                if own.eq_ignore_ascii_case(name.as_str()))
+            || matches!(&self.grant.credential, Some(Credential { scheme: Scheme::Header(key_header), .. })
+                if key_header.eq_ignore_ascii_case(name.as_str()))
     }
 
-    /// Follows redirects, but none after which the request may have been acted on.
-    fn deliver(&self, mut letter: HttpRequest, deadline: Instant) -> Result<Reply, Fault> {
+    /// Sends a request and follows redirects, except those after which the provider may already
+    /// have acted on the request.
+    fn send_with_redirects(
+        &self,
+        mut request: HttpRequest,
+        deadline: Instant,
+    ) -> Result<Reply, Fault> {
         for _ in 0..=MAX_REDIRECTS {
-            let reply = self.authenticated(&letter, deadline)?;
+            let reply = self.send_authenticated(&request, deadline)?;
             let is_redirect = match reply.status.as_u16() {
-                301..=303 => letter.method == Method::GET || letter.method == Method::HEAD,
+                301..=303 => request.method == Method::GET || request.method == Method::HEAD,
                 status => matches!(status, 307 | 308),
             };
             let location = reply.headers.get(LOCATION).filter(|_| is_redirect);
-            let Some(next) = location.and_then(|to| letter.url.join(to.to_str().ok()?).ok()) else {
+            let Some(next) = location.and_then(|to| request.url.join(to.to_str().ok()?).ok())
+            else {
                 return Ok(reply);
             };
             if !self.grant.covers(&next) {
@@ -200,25 +219,29 @@ impl Gateway {
                 let why = format!("the provider redirects to {origin}, which is not granted");
                 return Err(Fault::Unknown(why));
             }
-            letter.url = next;
+            request.url = next;
         }
         Err(Fault::Unknown(format!("the provider redirects more than {MAX_REDIRECTS} times")))
     }
 
-    fn authenticated(&self, letter: &HttpRequest, deadline: Instant) -> Result<Reply, Fault> {
-        let ClientEnv { environment, wire } = &*self.surroundings();
+    fn send_authenticated(&self, request: &HttpRequest, deadline: Instant) -> Result<Reply, Fault> {
+        let ClientEnv { environment, client } = &*self.client_env();
         let send = |credential: HeaderMap| {
-            let lane = self.pace.lane(&letter.method, letter.url.path());
-            lane.wait_turn(deadline)?;
-            let mut letter = letter.clone();
-            letter.headers.extend(credential);
-            wire.exchange(letter, deadline).inspect(|reply| lane.note(reply))
+            let bucket = self.rate_limiter.bucket(&request.method, request.url.path());
+            bucket.wait_until_allowed(deadline)?;
+            let mut request = request.clone();
+            request.headers.extend(credential);
+            let reply = client.exchange(request, deadline)?;
+            bucket.record_reply(&reply);
+            Ok(reply)
         };
         match self.key(environment)? {
             None => send(HeaderMap::new()),
-            Some(Key::Fixed { first, fallbacks }) => self.expired_keys.send(first, fallbacks, send),
-            Some(Key::Google(identity)) => {
-                let token = || self.tokens.headers(&identity, wire, &self.secrets, deadline);
+            Some(AuthKey::Fixed { first, fallbacks }) => {
+                self.expired_keys.send(first, fallbacks, send)
+            }
+            Some(AuthKey::Google(identity)) => {
+                let token = || self.tokens.headers(&identity, client, &self.secrets, deadline);
                 let first = token()?;
                 let reply = send(first.clone())?;
                 if reply.status != StatusCode::UNAUTHORIZED {
@@ -232,44 +255,47 @@ impl Gateway {
 }
 
 impl CloudIo for Gateway {
-    fn send(&self, request: Request, patience: Duration) -> Result<Response, Fault> {
+    fn send(&self, request: Request, timeout: Duration) -> Result<Response, Fault> {
         let secrets = &self.secrets;
-        let reply = self.admit(request).and_then(|letter| {
-            let (method, path) = (letter.method.clone(), secrets.blank_text(letter.url.path()));
-            let reply = self.deliver(letter, Instant::now() + patience)?;
+        let reply = self.validate_request(request).and_then(|request| {
+            let method = request.method.clone();
+            let path = secrets.redact_text(request.url.path());
+            let reply = self.send_with_redirects(request, Instant::now() + timeout)?;
             tracing::debug!("{method} {path}: {}", reply.status);
             Ok(reply)
         });
-        let Reply { status, headers, body } = reply.map_err(|fault| secrets.blank_fault(fault))?;
+        let Reply { status, headers, body } = reply.map_err(|fault| secrets.redact_fault(fault))?;
         let headers = headers.iter().map(|(name, value)| {
-            (secrets.blank_text(name.as_str()), secrets.blank_text(value.as_bytes()))
+            (secrets.redact_text(name.as_str()), secrets.redact_text(value.as_bytes()))
         });
         Ok(Response {
             status: status.as_u16(),
             headers: headers.collect(),
-            body: secrets.blank(body),
+            body: secrets.redact(body),
         })
     }
 
     fn account(&self) -> Result<Pairs, Fault> {
-        let environment = &self.surroundings().environment;
+        let environment = &self.client_env().environment;
         match self.key(environment) {
-            Ok(Some(Key::Google(identity))) => Ok(self.google_account(&identity, environment)),
+            Ok(Some(AuthKey::Google(identity))) => Ok(self.google_account(&identity, environment)),
             Ok(_) => Ok(Vec::new()),
-            Err(fault) => Err(self.secrets.blank_fault(fault)),
+            Err(fault) => Err(self.secrets.redact_fault(fault)),
         }
     }
 
-    fn run(&self, command: &str, values: Pairs, patience: Duration) -> Result<Output, Fault> {
-        let mut environment = Variables::clone(&self.surroundings().environment);
-        // A program needs no key, but may print one from its file, so it must be known.
+    fn run(&self, command: &str, values: Pairs, timeout: Duration) -> Result<Output, Fault> {
+        let mut environment = Variables::clone(&self.client_env().environment);
+        // A program needs no key, but it may print one from a file. Loading the key registers it for
+        // redaction.
         _ = self.key(&environment);
         for name in self.credential_variables() {
             environment.remove(&name);
         }
-        let ended = self.programs.run(command, &values, &environment, patience);
-        let (code, stdout, stderr) = ended.map_err(|fault| self.secrets.blank_fault(fault))?;
-        let [stdout, stderr] = [stdout, stderr].map(|bytes| self.secrets.blank_text(bytes));
+        let result = self.command_runner.run(command, &values, &environment, timeout);
+        let (code, stdout, stderr) = result.map_err(|fault| self.secrets.redact_fault(fault))?;
+        let stdout = self.secrets.redact_text(stdout);
+        let stderr = self.secrets.redact_text(stderr);
         Ok(Output { code, stdout, stderr })
     }
 }

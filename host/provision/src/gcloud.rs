@@ -1,19 +1,21 @@
-//! Google's variables and gcloud's configuration, which say which project to use.
+//! Finds the Google Cloud project in environment variables and in gcloud's configuration.
 
 use crate::{
-    credential::{Finder, read},
+    credential::{CredentialFinder, read},
     variable,
 };
 
-/// The project that outranks a credentials file's own, as it does in Google's libraries.
-pub fn explicit_project(finder: &Finder) -> Option<String> {
+/// Returns the project that is set in the environment. It overrides the project in a credential
+/// file, as it does in Google's libraries.
+pub fn explicit_project(finder: &CredentialFinder) -> Option<String> {
     let names = ["GOOGLE_CLOUD_PROJECT", "GCLOUD_PROJECT"];
     let project = names.iter().find_map(|name| variable(finder.environment, name))?;
     Some(project.trim().to_owned())
 }
 
-/// What `gcloud config get project` prints. gcloud itself is not run, and need not be installed.
-pub fn configured_project(finder: &Finder) -> Option<String> {
+/// Returns what `gcloud config get project` would print. gcloud is not run, so it need not be
+/// installed.
+pub fn configured_project(finder: &CredentialFinder) -> Option<String> {
     let variable = |name| variable(finder.environment, name).map(|text| text.trim().to_owned());
     if let Some(project) = variable("CLOUDSDK_CORE_PROJECT") {
         return Some(project);
@@ -25,7 +27,7 @@ pub fn configured_project(finder: &Finder) -> Option<String> {
     core_project(&text(&format!("configurations/config_{}", active.unwrap_or("default")))?)
 }
 
-/// The value of `project` in the section `[core]` of an INI file.
+/// Returns the value of `project` in the `[core]` section of an INI file.
 fn core_project(ini: &str) -> Option<String> {
     let lines = ini.lines().map(str::trim).skip_while(|line| *line != "[core]").skip(1);
     let section = lines.take_while(|line| !line.starts_with('['));

@@ -1,6 +1,7 @@
-//! Google's credential files, and the tokens that they are exchanged for.
+//! Parses Google's credential files, and exchanges them for access tokens.
 //!
-//! A library signs. The requests are sent as any other is, under the same checks and limits.
+//! A library signs the assertions. Token requests use the same HTTP client as other requests, so the
+//! same checks and limits apply.
 
 use std::{
     sync::Mutex,
@@ -21,27 +22,27 @@ use url::{Url, form_urlencoded};
 use crate::{
     address,
     credential::secret_header,
+    http_client::{HttpClient, HttpRequest, Reply},
     lock,
     secrets::Secrets,
-    wire::{HttpRequest, Reply, Wire},
 };
 
-/// Also the audience of every assertion, wherever it is sent.
+/// The default token endpoint. It is also the audience of every assertion, wherever that is sent.
 const TOKEN_URI: &str = "https://oauth2.googleapis.com/token";
 const IMPERSONATION_URL: &str = "service_account_impersonation_url";
 /// The scope of the token with which a service account is impersonated.
 const IAM_SCOPE: &str = "https://www.googleapis.com/auth/iam";
-/// What is asked for, and assumed of a token whose reply gives no duration.
+/// The token lifetime that is requested, and that is assumed when a reply does not state one.
 const LIFETIME_SECONDS: u32 = 3600;
 pub const QUOTA_HEADER: &str = "x-goog-user-project";
-/// How long before its end Google's own library gives a token up.
-const MARGIN: Duration = Duration::from_secs(225);
+/// How long before its expiry a token is renewed. Google's own library uses the same margin.
+const RENEWAL_MARGIN: Duration = Duration::from_secs(225);
 const REMEDY: &str =
     "run `gcloud auth application-default login`, or use a new key file of a service account";
 
 #[derive(Clone, PartialEq)]
 pub struct Identity {
-    proof: Proof,
+    auth_method: AuthMethod,
     scope: String,
     token_uri: Url,
     pub project: Option<String>,
@@ -49,7 +50,7 @@ pub struct Identity {
 }
 
 #[derive(Clone, PartialEq)]
-enum Proof {
+enum AuthMethod {
     ServiceAccount {
         email: String,
         key_id: Option<String>,
@@ -68,7 +69,8 @@ enum Proof {
 }
 
 impl Identity {
-    /// An error finishes the sentence "the credential ...", and quotes no secret.
+    /// Parses a credential file. An error completes the sentence "the credential ...", and never
+    /// quotes a secret.
     pub fn parse(text: &str, scope: &str, secrets: &Secrets) -> Result<Self, String> {
         let file: Value = serde_json::from_str(text)
             .map_err(|error| format!("is not JSON, at line {}; {REMEDY}", error.line()))?;
@@ -80,13 +82,13 @@ impl Identity {
             |name: &str| file[name].as_str().filter(|s| !s.is_empty()).map(str::to_owned);
         let field = |name: &str| optional(name).ok_or_else(|| format!("has no {name}; {REMEDY}"));
         let secret = |name: &str| field(name).inspect(|secret| secrets.add(secret));
-        let proof = match field("type")?.as_str() {
-            "service_account" => Proof::ServiceAccount {
+        let auth_method = match field("type")?.as_str() {
+            "service_account" => AuthMethod::ServiceAccount {
                 email: field("client_email")?,
                 key_id: optional("private_key_id"),
                 private_key: secret("private_key")?,
             },
-            "authorized_user" => Proof::User {
+            "authorized_user" => AuthMethod::User {
                 client_id: field("client_id")?,
                 client_secret: secret("client_secret")?,
                 refresh_token: secret("refresh_token")?,
@@ -94,7 +96,7 @@ impl Identity {
             "impersonated_service_account" => {
                 let source = Self::from_json(&file["source_credentials"], IAM_SCOPE, secrets)
                     .map_err(|why| format!("needs source_credentials, and that entry {why}"))?;
-                Proof::Impersonation {
+                AuthMethod::Impersonation {
                     source: Box::new(source),
                     delegates: file["delegates"].clone(),
                 }
@@ -106,8 +108,8 @@ impl Identity {
                 ));
             }
         };
-        let (url_field, url) = match proof {
-            Proof::Impersonation { .. } => (IMPERSONATION_URL, field(IMPERSONATION_URL)?),
+        let (url_field, url) = match auth_method {
+            AuthMethod::Impersonation { .. } => (IMPERSONATION_URL, field(IMPERSONATION_URL)?),
             _ => ("token_uri", optional("token_uri").unwrap_or_else(|| TOKEN_URI.to_owned())),
         };
         let is_safe = |url: &Url| {
@@ -115,7 +117,7 @@ impl Identity {
         };
         let token_uri = Url::parse(&url).ok().filter(is_safe);
         Ok(Self {
-            proof,
+            auth_method,
             scope: scope.to_owned(),
             token_uri: token_uri.ok_or_else(|| format!("has a {url_field} that is not https"))?,
             project: optional("project_id"),
@@ -124,34 +126,40 @@ impl Identity {
     }
 
     /// Gets a new token from Google.
-    fn token(&self, wire: &Wire, secrets: &Secrets, deadline: Instant) -> Result<Token, Fault> {
-        let letter = self.token_request(wire, secrets, deadline)?;
-        // Whatever became of this request, the adapter's own has not left.
-        let reply = wire.exchange(letter, deadline).map_err(|fault| match fault {
+    fn token(
+        &self,
+        client: &HttpClient,
+        secrets: &Secrets,
+        deadline: Instant,
+    ) -> Result<Token, Fault> {
+        let request = self.token_request(client, secrets, deadline)?;
+        // The fault is `Busy` even if the token request arrived, because the adapter's request has
+        // not been sent.
+        let reply = client.exchange(request, deadline).map_err(|fault| match fault {
             Fault::Unknown(why) => Fault::Busy(why),
             fault => fault,
         })?;
         if !reply.status.is_success() {
-            return Err(self.refusal(&reply));
+            return Err(self.fault_from_reply(&reply));
         }
 
-        let nonsense = || Fault::Busy("Google's reply holds no token".to_owned());
-        let issued: Issued = serde_json::from_slice(&reply.body).map_err(|_| nonsense())?;
+        let no_token = || Fault::Busy("Google's reply holds no token".to_owned());
+        let issued: TokenResponse = serde_json::from_slice(&reply.body).map_err(|_| no_token())?;
         secrets.add(&issued.access_token);
         let bearer = format!("Bearer {}", issued.access_token);
-        let bearer = secret_header(AUTHORIZATION.as_str(), &bearer).ok_or_else(nonsense)?;
+        let bearer = secret_header(AUTHORIZATION.as_str(), &bearer).ok_or_else(no_token)?;
         let quota = self.quota_project.iter().filter_map(|id| secret_header(QUOTA_HEADER, id));
-        let life = Duration::from_secs(issued.expires_in.unwrap_or(LIFETIME_SECONDS).into());
+        let lifetime = Duration::from_secs(issued.expires_in.unwrap_or(LIFETIME_SECONDS).into());
         Ok(Token {
             owner: self.clone(),
             headers: quota.chain([bearer]).collect(),
-            renew_at: SystemTime::now() + life.saturating_sub(MARGIN),
+            renew_at: SystemTime::now() + lifetime.saturating_sub(RENEWAL_MARGIN),
         })
     }
 
     fn token_request(
         &self,
-        wire: &Wire,
+        client: &HttpClient,
         secrets: &Secrets,
         deadline: Instant,
     ) -> Result<HttpRequest, Fault> {
@@ -160,8 +168,8 @@ impl Identity {
                 form_urlencoded::Serializer::new(String::new()).extend_pairs(fields).finish();
             (HeaderMap::new(), "application/x-www-form-urlencoded", body)
         };
-        let (mut headers, content_type, body) = match &self.proof {
-            Proof::ServiceAccount { email, key_id, private_key } => {
+        let (mut headers, content_type, body) = match &self.auth_method {
+            AuthMethod::ServiceAccount { email, key_id, private_key } => {
                 let now = jsonwebtoken::get_current_timestamp();
                 let claims = json!({
                     "iss": email, "scope": self.scope, "aud": TOKEN_URI, "iat": now, "exp": now + 3600,
@@ -177,17 +185,17 @@ impl Identity {
                     ("assertion", &assertion),
                 ])
             }
-            Proof::User { client_id, client_secret, refresh_token } => form(&[
+            AuthMethod::User { client_id, client_secret, refresh_token } => form(&[
                 ("grant_type", "refresh_token"),
                 ("client_id", client_id),
                 ("client_secret", client_secret),
                 ("refresh_token", refresh_token),
             ]),
-            Proof::Impersonation { source, delegates } => {
+            AuthMethod::Impersonation { source, delegates } => {
                 let lifetime = format!("{LIFETIME_SECONDS}s");
                 let body =
                     json!({ "delegates": delegates, "scope": [self.scope], "lifetime": lifetime });
-                let headers = source.token(wire, secrets, deadline)?.headers;
+                let headers = source.token(client, secrets, deadline)?.headers;
                 (headers, "application/json", body.to_string())
             }
         };
@@ -200,22 +208,22 @@ impl Identity {
         })
     }
 
-    fn refusal(&self, reply: &Reply) -> Fault {
+    fn fault_from_reply(&self, reply: &Reply) -> Fault {
         let body: Value = serde_json::from_slice(&reply.body).unwrap_or_default();
         // The token endpoint's errors are flat, and those of the IAM API are nested.
         let code = body["error"].as_str();
         let description = body["error_description"].as_str().or(body["error"]["message"].as_str());
         let status = reply.status.to_string();
-        let words = [Some(status.as_str()), code, description].into_iter().flatten().join(": ");
+        let details = [Some(status.as_str()), code, description].into_iter().flatten().join(": ");
         let is_temporary = matches!(reply.status.as_u16(), 408 | 429 | 500..)
             || matches!(
                 code,
                 Some("internal_failure" | "server_error" | "temporarily_unavailable")
             );
         if is_temporary {
-            return Fault::Busy(format!("Google gives no token for now ({words})"));
+            return Fault::Busy(format!("Google gives no token for now ({details})"));
         }
-        let remedy = if matches!(self.proof, Proof::Impersonation { .. }) {
+        let remedy = if matches!(self.auth_method, AuthMethod::Impersonation { .. }) {
             "to act as a service account you need the role roles/iam.serviceAccountTokenCreator \
              on it, and the IAM Service Account Credentials API must be enabled"
         } else if description.is_some_and(|text| text.contains("short-lived token")) {
@@ -226,46 +234,48 @@ impl Identity {
         } else {
             REMEDY
         };
-        Fault::Denied(format!("Google refused the credential ({words}); {remedy}"))
+        Fault::Denied(format!("Google refused the credential ({details}); {remedy}"))
     }
 }
 
-/// The latest token. Whoever renews it keeps the others waiting, so that one renewal serves all.
+/// The most recent token. A thread holds the lock while it renews the token, so that one renewal
+/// serves all threads.
 #[derive(Default)]
-pub struct Tokens(Mutex<Option<Token>>);
+pub struct TokenCache(Mutex<Option<Token>>);
 
 struct Token {
     owner: Identity,
     headers: HeaderMap,
-    /// By the wall clock, which goes on while a laptop sleeps.
+    /// This is wall-clock time, because the wall clock keeps running while a laptop sleeps.
     renew_at: SystemTime,
 }
 
 #[derive(Deserialize)]
-struct Issued {
+struct TokenResponse {
     #[serde(alias = "accessToken")]
     access_token: String,
     expires_in: Option<u32>,
 }
 
-impl Tokens {
+impl TokenCache {
     pub fn headers(
         &self,
         identity: &Identity,
-        wire: &Wire,
+        client: &HttpClient,
         secrets: &Secrets,
         deadline: Instant,
     ) -> Result<HeaderMap, Fault> {
         let mut latest = lock(&self.0);
-        let is_good =
+        let is_usable =
             |token: &&Token| token.owner == *identity && SystemTime::now() < token.renew_at;
-        if let Some(token) = latest.as_ref().filter(is_good) {
+        if let Some(token) = latest.as_ref().filter(is_usable) {
             return Ok(token.headers.clone());
         }
-        Ok(latest.insert(identity.token(wire, secrets, deadline)?).headers.clone())
+        let token = identity.token(client, secrets, deadline)?;
+        Ok(latest.insert(token).headers.clone())
     }
 
-    /// Drops a token that was turned away, unless another has taken its place already.
+    /// Discards a token that the provider rejected, unless it has already been replaced.
     pub fn reject(&self, headers: &HeaderMap) {
         lock(&self.0).take_if(|token| token.headers == *headers);
     }

@@ -1,4 +1,4 @@
-//! What an adapter asks for, held against what its user allows.
+//! Checks the access that an adapter asks for against what the user allows.
 
 use std::time::Duration;
 
@@ -12,17 +12,17 @@ use url::{Origin, Url};
 
 use crate::{address, template};
 
-const EXEC: &str = "exec:";
+const EXEC_PREFIX: &str = "exec:";
 const MAX_GAP: Duration = Duration::from_secs(3600);
 
-/// What the user's config says of one cloud.
+/// What the user's config allows for one cloud.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Consent<'a> {
-    /// A built-in comes with its grant.
+    /// A built-in adapter needs no `allow` entries, except for plain HTTP to another machine.
     pub is_builtin: bool,
-    /// Origins, and `exec:PROGRAM`.
+    /// The allowed origins, and the allowed programs in the form `exec:PROGRAM`.
     pub allow: &'a [String],
-    /// It takes the place of the adapter's own.
+    /// The user's credential setting, which replaces the one that the adapter asks for.
     pub credential: Option<&'a Credential>,
 }
 
@@ -36,7 +36,7 @@ pub struct Grant {
     pub(crate) files: Vec<(String, String)>,
 }
 
-/// Each finishes the sentence "plugin NAME ...".
+/// The reason why access was not granted. Each message completes the sentence "plugin NAME ...".
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Refusal {
     #[error(
@@ -58,8 +58,8 @@ pub enum Refusal {
 }
 
 impl Grant {
-    pub fn new(asked: Access, consent: Consent<'_>) -> Result<Self, Refusal> {
-        let Access { origins, credential, rate_limits, commands, files } = asked;
+    pub fn new(requested: Access, consent: Consent<'_>) -> Result<Self, Refusal> {
+        let Access { origins, credential, rate_limits, commands, files } = requested;
         let origins: Vec<_> =
             origins.iter().map(|text| origin(text)).try_collect().map_err(Refusal::Unsound)?;
         commands.iter().try_for_each(check_command).map_err(Refusal::Unsound)?;
@@ -75,16 +75,16 @@ impl Grant {
             commands.iter().filter(|_| !consent.is_builtin).map(|command| &command.argv[0]);
         let needed = (origins.iter().filter(needs_consent))
             .map(|url| url.origin().ascii_serialization())
-            .chain(programs.map(|program| format!("{EXEC}{program}")));
+            .chain(programs.map(|program| format!("{EXEC_PREFIX}{program}")));
         check_allowed(needed, consent.allow)?;
 
         let credential = match (consent.credential, credential) {
             (Some(given), _) => Some(given.clone()),
-            (None, Some(asked)) if !consent.is_builtin => {
-                let setting = setting(&asked);
-                return Err(Refusal::NoCredential(asked, setting));
+            (None, Some(requested)) if !consent.is_builtin => {
+                let setting = setting(&requested);
+                return Err(Refusal::NoCredential(requested, setting));
             }
-            (None, asked) => asked,
+            (None, requested) => requested,
         };
         if let Some(Credential { scheme: Scheme::Header(name), .. }) = &credential {
             HeaderName::try_from(name)
@@ -103,13 +103,13 @@ impl Grant {
 }
 
 fn check_allowed(needed: impl Iterator<Item = String>, allow: &[String]) -> Result<(), Refusal> {
-    let normal = |entry: &String| match entry.strip_prefix(EXEC) {
+    let normalize = |entry: &String| match entry.strip_prefix(EXEC_PREFIX) {
         Some(program) if !program.is_empty() => Ok(entry.clone()),
         _ => (origin(entry).ok().filter(|url| url.path() == "/"))
             .map(|url| url.origin().ascii_serialization())
             .ok_or_else(|| Refusal::BadAllow(entry.clone())),
     };
-    let allowed: Vec<_> = allow.iter().map(normal).try_collect()?;
+    let allowed: Vec<_> = allow.iter().map(normalize).try_collect()?;
     let missing = needed.unique().filter(|entry| !allowed.contains(entry)).collect_vec();
     if missing.is_empty() {
         return Ok(());
@@ -134,14 +134,14 @@ fn check_command(Command { name, argv, env }: &Command) -> Result<(), String> {
     if !argv.first().is_some_and(is_fixed) {
         return Err(format!("the command {name:?} does not begin with a fixed program"));
     }
-    // These would put other code in the place of the program that the user allowed.
-    let is_unfit = |name: &&String| {
+    // These variables could run other code in place of the program that the user allowed.
+    let is_forbidden = |name: &&String| {
         !is_variable_name(name)
             || *name == "PATH"
             || name.starts_with("LD_")
             || name.starts_with("DYLD_")
     };
-    match env.iter().map(|(name, _)| name).find(is_unfit) {
+    match env.iter().map(|(name, _)| name).find(is_forbidden) {
         Some(variable) => Err(format!("the command {name:?} sets {variable:?}")),
         None => Ok(()),
     }
@@ -155,7 +155,7 @@ fn check_file_name(name: &str) -> Result<(), String> {
     Err(format!("the file {name:?} has more than a plain name"))
 }
 
-/// The `credential` setting that gives an adapter what it asks for.
+/// Returns the `credential` setting that would give an adapter the credential that it asks for.
 fn setting(Credential { sources, scheme }: &Credential) -> String {
     let source = match sources.first() {
         Some(Source::File(path)) => format!("file = {}", quoted(path)),
@@ -171,7 +171,7 @@ fn setting(Credential { sources, scheme }: &Credential) -> String {
     format!("{{ {source}, as = {scheme} }}")
 }
 
-/// JSON's strings are TOML's too.
+/// Quotes `text` for TOML. JSON's quoting is used because a JSON string is also a TOML string.
 fn quoted(text: &str) -> String {
     serde_json::Value::from(text).to_string()
 }

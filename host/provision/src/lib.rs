@@ -1,7 +1,7 @@
-//! What cloud adapters call: HTTP with credentials attached, and programs on this machine.
+//! The I/O that cloud adapters use: HTTP with credentials attached, and programs on this machine.
 //!
-//! A [`Grant`] is what an adapter asked for, once the user's [`Consent`] has been found to cover
-//! it. A [`Gateway`] is the outside world as far as one grant reaches. It knows no provider.
+//! A [`Grant`] is the access that an adapter asked for, after a check that the user's [`Consent`]
+//! covers it. A [`Gateway`] performs the I/O that one grant allows, and has no provider-specific code.
 
 mod address;
 mod credential;
@@ -12,10 +12,10 @@ mod gateway;
 mod gcloud;
 mod google;
 mod grant;
-mod pace;
+mod http_client;
+mod rate_limit;
 mod secrets;
 mod template;
-mod wire;
 
 use std::{
     collections::BTreeMap,
@@ -28,15 +28,16 @@ pub use exposure::{Exposure, builtin_credentials};
 pub use gateway::Gateway;
 pub use grant::{Consent, Grant, Refusal};
 
-/// The environment of the user's command, which need not be this process's.
+/// The environment of the user's command, which may differ from this process's environment.
 pub type Variables = BTreeMap<String, String>;
 
-/// No lock here guards anything that a panic could leave half changed.
+/// Locks a mutex and ignores poisoning, because no lock in this crate guards anything that a panic
+/// could leave half changed.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// A variable's value, unless it is unset or blank.
+/// Returns an environment variable's value, unless it is unset or blank.
 fn variable<'a>(environment: &'a Variables, name: &str) -> Option<&'a str> {
     environment.get(name).map(String::as_str).filter(|value| !value.trim().is_empty())
 }

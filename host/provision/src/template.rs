@@ -1,4 +1,4 @@
-//! Words with `{placeholders}`.
+//! Fills in the `{placeholders}` in a command's arguments and environment variables.
 
 use std::{ffi::OsString, iter};
 
@@ -7,7 +7,8 @@ enum Piece<'a> {
     Placeholder(&'a str),
 }
 
-/// Any other brace is text, and so is `{{`, which leaves Go's templates alone.
+/// Splits a word into text and placeholders. A brace that starts no placeholder is text, and so is
+/// `{{`, which leaves Go templates unchanged.
 fn pieces(mut rest: &str) -> impl Iterator<Item = Piece<'_>> {
     iter::from_fn(move || {
         let first = rest.chars().next()?;
@@ -36,7 +37,8 @@ pub fn placeholders(word: &str) -> impl Iterator<Item = &str> {
     })
 }
 
-/// Values are never searched for placeholders of their own, and never make an option of a word.
+/// Replaces the placeholders in `word`. Values are not searched for further placeholders, and a value
+/// that would turn the word into an option is an error.
 pub fn fill(
     word: &str,
     value_of: impl Fn(&str) -> Result<OsString, String>,

@@ -1,4 +1,4 @@
-//! Acquisition policies.
+//! Runs acquisition policies, and converts their changes and decisions to and from WIT types.
 
 use schedhost_core::{
     AcquisitionChange, AcquisitionDecision, Allowance, Cause, CloudOffer, Demand, JobId,
@@ -9,39 +9,48 @@ use serde_json::{Map, Value};
 use crate::{
     Error, Plugin,
     bindings::{acquisition as wit, json, types::Remark},
-    guest::{Guest, tame},
-    views::{Catalogue, labels, machine},
+    guest::{Guest, sanitize},
+    views::{ModelCatalogue, labels, machine},
 };
 
-/// A running acquisition policy. After an error, start another and tell it everything.
+/// A running acquisition policy. After an error, start a new instance and send it the full state.
 pub struct AcquisitionPlugin {
     guest: Guest<wit::AcquisitionPlugin>,
-    catalogue: Catalogue<Demand>,
+    catalogue: ModelCatalogue<Demand>,
 }
 
 impl AcquisitionPlugin {
     pub fn start(plugin: &Plugin, settings: &Map<String, Value>) -> Result<Self, Error> {
-        Ok(Self { guest: Guest::start(plugin, settings)?, catalogue: Catalogue::new() })
+        Ok(Self { guest: Guest::start(plugin, settings)?, catalogue: ModelCatalogue::new() })
     }
 
     pub fn decide(
         &mut self,
         now: Timestamp,
-        funds: RemainingBudget,
-        tidings: &[AcquisitionChange],
+        remaining_budget: RemainingBudget,
+        changes: &[AcquisitionChange],
     ) -> Result<Vec<AcquisitionDecision>, Error> {
-        let retold = self.catalogue.update(|it| tidings.iter().for_each(|news| note(it, news)));
-        let changes: Vec<_> = (tidings.iter().map(|news| self.change(news)))
-            .chain(retold.iter().map(|demand| wit::Change::Job(self.job(demand))))
+        let resent = self.catalogue.update(|catalogue| {
+            for change in changes {
+                record_change(catalogue, change);
+            }
+        });
+        let changes: Vec<_> = (changes.iter().map(|change| self.wit_change(change)))
+            .chain(resent.iter().map(|demand| wit::Change::Job(self.job(demand))))
             .collect();
         let answers = self.guest.call(|world, store| {
-            world.schedhost_plugin_acquisition().call_decide(store, now.0, budget(funds), &changes)
+            world.schedhost_plugin_acquisition().call_decide(
+                store,
+                now.0,
+                budget(remaining_budget),
+                &changes,
+            )
         })?;
         Ok(answers.into_iter().map(decision).collect())
     }
 
-    fn change(&self, news: &AcquisitionChange) -> wit::Change {
-        match news {
+    fn wit_change(&self, change: &AcquisitionChange) -> wit::Change {
+        match change {
             AcquisitionChange::Job(demand) => wit::Change::Job(self.job(demand)),
             AcquisitionChange::JobGone(id) => wit::Change::JobGone(id.0),
             AcquisitionChange::Machine(view) => wit::Change::Machine(machine(view)),
@@ -85,15 +94,17 @@ impl AcquisitionPlugin {
     }
 }
 
-fn note(catalogue: &mut Catalogue<Demand>, news: &AcquisitionChange) {
-    match news {
-        AcquisitionChange::Job(demand) => catalogue.note(demand.job.id, &demand.job.spec, demand),
+fn record_change(catalogue: &mut ModelCatalogue<Demand>, change: &AcquisitionChange) {
+    match change {
+        AcquisitionChange::Job(demand) => {
+            catalogue.record_job(demand.job.id, &demand.job.spec, demand)
+        }
         AcquisitionChange::JobGone(id) => catalogue.forget(*id),
-        AcquisitionChange::Machine(machine) => catalogue.models.learn_from(machine),
-        AcquisitionChange::Rental(view) => catalogue.models.learn_from(&view.room),
+        AcquisitionChange::Machine(machine) => catalogue.models.add_from(machine),
+        AcquisitionChange::Rental(view) => catalogue.models.add_from(&view.room),
         AcquisitionChange::Stock { cloud_offers, .. } => {
             for CloudOffer { offer, .. } in cloud_offers.iter() {
-                catalogue.models.learn(&offer.gpu_model, offer.vram_mib);
+                catalogue.models.add(&offer.gpu_model, offer.vram_mib);
             }
         }
         AcquisitionChange::MachineGone(_) | AcquisitionChange::RentalGone(..) => {}
@@ -149,8 +160,8 @@ fn decision(answer: wit::Decision) -> AcquisitionDecision {
     match answer {
         Decision::Search(market) => AcquisitionDecision::Search(market),
         Decision::Rent(Rent { cloud, offer, job, slots, bid }) => AcquisitionDecision::Rent {
-            cloud: tame(&cloud),
-            offer: tame(&offer),
+            cloud: sanitize(&cloud),
+            offer: sanitize(&offer),
             job: JobId(job),
             slots,
             bid,
@@ -160,11 +171,13 @@ fn decision(answer: wit::Decision) -> AcquisitionDecision {
         }
         Decision::Release(rental) => AcquisitionDecision::Release(RentalId(rental)),
         Decision::Explain(Remark { job, text }) => {
-            AcquisitionDecision::Explain(JobId(job), tame(&text))
+            AcquisitionDecision::Explain(JobId(job), sanitize(&text))
         }
-        Decision::Warn(Remark { job, text }) => AcquisitionDecision::Warn(JobId(job), tame(&text)),
+        Decision::Warn(Remark { job, text }) => {
+            AcquisitionDecision::Warn(JobId(job), sanitize(&text))
+        }
         Decision::GiveUp(Remark { job, text }) => {
-            AcquisitionDecision::GiveUp(JobId(job), tame(&text))
+            AcquisitionDecision::GiveUp(JobId(job), sanitize(&text))
         }
         Decision::WakeAt(time) => AcquisitionDecision::WakeAt(Timestamp(time)),
     }

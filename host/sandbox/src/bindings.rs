@@ -1,4 +1,4 @@
-//! Generated from `wit/`.
+//! The bindings that are generated from `wit/`, and conversions that several kinds of plugin share.
 
 pub mod placement {
     wasmtime::component::bindgen!({ path: "../../wit", world: "placement-plugin" });
@@ -59,8 +59,12 @@ pub use acquisition::schedhost::plugin::market;
 pub use placement::schedhost::plugin::{log, types};
 
 impl From<&schedhost_core::Placement> for types::Placement {
-    fn from(at: &schedhost_core::Placement) -> Self {
-        Self { slot: at.slot, machine: at.machine.clone(), devices: at.devices.clone() }
+    fn from(placement: &schedhost_core::Placement) -> Self {
+        Self {
+            slot: placement.slot,
+            machine: placement.machine.clone(),
+            devices: placement.devices.clone(),
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 pub const DEFAULT_PLACEMENT: &str = "policies/fifo.wasm";
 pub const DEFAULT_ACQUISITION: &str = "policies/cheapest.wasm";
-/// Makes the first plan of every job.
+/// The launcher that makes the first plan of every job.
 pub const PLAIN_LAUNCHER: &str = "launchers/plain.wasm";
 
 macro_rules! embed {
@@ -35,25 +35,29 @@ const BUILTINS: &[(&str, &[u8])] = embed![
     "clouds/compose.wasm",
 ];
 
-/// A built-in, by its path (`policies/fifo.wasm`) or without the folder, the extension or both.
+/// Returns the bytes of a built-in plugin. `name` is its path (`policies/fifo.wasm`), from which
+/// the folder, the extension or both may be omitted.
 pub fn builtin(name: &str) -> Option<&'static [u8]> {
     let name = name.strip_suffix(".wasm").unwrap_or(name);
-    let is_named = |path: &str| path.strip_suffix(".wasm") == Some(name) || short(path) == name;
+    let is_named =
+        |path: &str| path.strip_suffix(".wasm") == Some(name) || short_name(path) == name;
     BUILTINS.iter().find(|(path, _)| is_named(path)).map(|(_, bytes)| *bytes)
 }
 
 pub(crate) fn is_builtin(bytes: &[u8]) -> bool {
-    BUILTINS.iter().any(|(_, own)| *own == bytes)
+    BUILTINS.iter().any(|(_, embedded)| *embedded == bytes)
 }
 
-/// The shortest name of each. Of two that share one, as the two called `tgs` do, the first has it.
+/// Returns the shortest name of each built-in plugin. If two have the same file name, as the two
+/// called `tgs` do, the first gets the short name and the second keeps its folder.
 pub fn builtin_names() -> impl Iterator<Item = &'static str> {
     BUILTINS.iter().enumerate().map(|(index, (path, _))| {
-        let is_taken = BUILTINS[..index].iter().any(|(other, _)| short(other) == short(path));
-        if is_taken { path.trim_end_matches(".wasm") } else { short(path) }
+        let is_taken =
+            BUILTINS[..index].iter().any(|(other, _)| short_name(other) == short_name(path));
+        if is_taken { path.trim_end_matches(".wasm") } else { short_name(path) }
     })
 }
 
-fn short(path: &str) -> &str {
+fn short_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path).trim_end_matches(".wasm")
 }

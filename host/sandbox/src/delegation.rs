@@ -1,4 +1,4 @@
-//! Launchers for outside engines.
+//! Runs the launchers that hand jobs to an external scheduler, and checks what they return.
 
 use std::time::Duration;
 
@@ -11,17 +11,17 @@ use serde_json::{Map, Value};
 use crate::{
     Error, Plugin, Problem,
     bindings::{delegation as wit, millis},
-    guest::{Guest, tame},
+    guest::{Guest, sanitize},
     launcher::{launch, wit_plan},
 };
 
 const MAX_ID_CHARS: usize = 200;
 const MAX_CURSOR_BYTES: usize = 4 << 10;
 
-/// A configured launcher for an outside engine. After an error, start another.
+/// A configured launcher for an external scheduler. After an error, start a new instance.
 pub struct Delegator(Guest<wit::DelegationPlugin>);
 
-/// The next part of a log, and where the one after it begins.
+/// The next part of a log, and the cursor at which the following part begins.
 #[derive(Debug, PartialEq)]
 pub struct Excerpt {
     pub text: Vec<u8>,
@@ -38,7 +38,7 @@ impl Delegator {
         Ok(traits.shares_files)
     }
 
-    /// Gives the commands, checked.
+    /// Asks the launcher for the commands that submit and manage the job, and validates them.
     pub fn delegate(
         &mut self,
         nodes: &Allocation,
@@ -46,12 +46,14 @@ impl Delegator {
         plan: Plan,
         Handover { name, folder, log, image, max_run, may_restart }: Handover,
     ) -> Result<Commands, Error> {
-        let (launch, plan) = (launch(nodes, run_id), wit_plan(plan));
-        let (max_run, labels) = (max_run.map(millis), Vec::new());
+        let launch = launch(nodes, run_id);
+        let plan = wit_plan(plan);
+        let max_run = max_run.map(millis);
+        let labels = Vec::new();
         let handover = wit::Handover { name, folder, log, image, max_run, may_restart, labels };
         let answer = (self.0)
             .call(|world, store| api(world).call_delegate(store, &launch, &plan, &handover))?;
-        let answer = answer.map_err(|why| self.0.plugin.error(Problem::Refused(tame(&why))))?;
+        let answer = answer.map_err(|why| self.0.plugin.error(Problem::Refused(sanitize(&why))))?;
         let commands = Commands {
             files: answer.files.into_iter().collect(),
             submit: answer.submit,
@@ -63,20 +65,21 @@ impl Delegator {
             clean_up: answer.clean_up,
             pause: Duration::from_millis(answer.pause),
         };
-        commands.check(self.shares_files()?).map_err(|why| self.nonsense(&why))?;
+        commands.check(self.shares_files()?).map_err(|why| self.invalid_reply(&why))?;
         Ok(commands)
     }
 
     pub fn read_receipt(&mut self, output: CommandOutput) -> Result<Receipt, Error> {
         let output = output.into();
         Ok(match self.0.call(|world, store| api(world).call_read_receipt(store, &output))? {
-            wit::Receipt::Accepted(outside_id) => Receipt::Accepted(id(outside_id)),
-            wit::Receipt::Refused(why) => Receipt::Refused(tame(&why)),
-            wit::Receipt::Unsure(why) => Receipt::Unsure(tame(&why)),
+            wit::Receipt::Accepted(external_id) => Receipt::Accepted(sanitize_id(external_id)),
+            wit::Receipt::Refused(why) => Receipt::Refused(sanitize(&why)),
+            wit::Receipt::Unsure(why) => Receipt::Unsure(sanitize(&why)),
         })
     }
 
-    /// The inner error says why it cannot tell.
+    /// Parses the output of a status command. The inner error says why the launcher could not
+    /// determine the status.
     pub fn read_status(
         &mut self,
         name: &str,
@@ -85,7 +88,7 @@ impl Delegator {
         let output = output.into();
         let answer =
             self.0.call(|world, store| api(world).call_read_status(store, name, &output))?;
-        Ok(answer.map_err(|why| tame(&why)).map(|status| ExternalStatus {
+        Ok(answer.map_err(|why| sanitize(&why)).map(|status| ExternalStatus {
             phase: match status.phase {
                 wit::Phase::Waiting => ExternalPhase::Waiting,
                 wit::Phase::Running => ExternalPhase::Running,
@@ -95,10 +98,12 @@ impl Delegator {
                 wit::Phase::Preempted => ExternalPhase::Preempted,
                 wit::Phase::Absent => ExternalPhase::Absent,
             },
-            detail: tame(&status.detail),
-            id: id(status.id),
-            // Only a failure's code says anything, and 0 is not one.
-            exit_code: status.exit_code.filter(|&it| it != 0 && status.phase == wit::Phase::Failed),
+            detail: sanitize(&status.detail),
+            id: sanitize_id(status.id),
+            // An exit code is meaningful only for a failure, and 0 is not a failure's code.
+            exit_code: status
+                .exit_code
+                .filter(|&code| code != 0 && status.phase == wit::Phase::Failed),
             ran: status.ran.map(Duration::from_millis),
             ..ExternalStatus::default()
         }))
@@ -111,16 +116,18 @@ impl Delegator {
     ) -> Result<Result<Excerpt, String>, Error> {
         let output = output.into();
         match self.0.call(|world, store| api(world).call_read_logs(store, cursor, &output))? {
-            Ok(it) if it.cursor.len() > MAX_CURSOR_BYTES || it.cursor.contains('\0') => {
-                Err(self.nonsense("its cursor is too long, or has a NUL byte"))
+            Ok(excerpt)
+                if excerpt.cursor.len() > MAX_CURSOR_BYTES || excerpt.cursor.contains('\0') =>
+            {
+                Err(self.invalid_reply("its cursor is too long, or has a NUL byte"))
             }
             Ok(wit::Excerpt { text, cursor }) => Ok(Ok(Excerpt { text, cursor })),
-            Err(why) => Ok(Err(tame(&why))),
+            Err(why) => Ok(Err(sanitize(&why))),
         }
     }
 
-    fn nonsense(&self, why: &str) -> Error {
-        self.0.plugin.error(Problem::Nonsense(tame(why)))
+    fn invalid_reply(&self, why: &str) -> Error {
+        self.0.plugin.error(Problem::Nonsense(sanitize(why)))
     }
 }
 
@@ -128,7 +135,7 @@ fn api(world: &wit::DelegationPlugin) -> &wit::Guest {
     world.schedhost_plugin_delegation()
 }
 
-fn id(id: Option<String>) -> Option<String> {
+fn sanitize_id(id: Option<String>) -> Option<String> {
     id.filter(|id| !id.is_empty()).map(|id| one_line(&id, MAX_ID_CHARS))
 }
 

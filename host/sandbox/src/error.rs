@@ -1,11 +1,13 @@
+//! The errors from loading a plugin or calling it.
+
 use std::time::Duration;
 
 use crate::{
     Kind, MAX_PLUGIN_BYTES, WIT_VERSION,
-    guest::{MAX_ANSWER_BYTES, tame},
+    guest::{MAX_ANSWER_BYTES, sanitize},
 };
 
-/// What went wrong, and with which plugin.
+/// A problem, together with the name of the plugin that has it.
 #[derive(Debug, thiserror::Error)]
 #[error("plugin {plugin} {problem}")]
 pub struct Error {
@@ -70,7 +72,7 @@ pub enum Problem {
 
 impl Problem {
     pub(crate) fn incompatible(version: &str, error: &wasmtime::Error) -> Self {
-        Self::Incompatible { version: tame(version), why: tame(&format!("{error:#}")) }
+        Self::Incompatible { version: sanitize(version), why: sanitize(&format!("{error:#}")) }
     }
 }
 

@@ -7,8 +7,8 @@ use crate::{
     Error, Kind, Plugin, Problem,
     bindings::{self, log},
     cloud::{CallState, TimedOut},
-    journal::Journal,
     loader::TICK,
+    plugin_log::PluginLog,
     wasi::Wasi,
 };
 
@@ -16,7 +16,7 @@ pub(crate) const MAX_ANSWER_BYTES: usize = 64 << 20;
 const MAX_TABLE_ELEMENTS: usize = 1 << 20;
 pub(crate) const MAX_TEXT_CHARS: usize = 2000;
 
-/// How a plugin introduces itself.
+/// The metadata that a plugin reports about itself.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Description {
     pub name: String,
@@ -56,12 +56,12 @@ macro_rules! bindings {
             }
 
             fn describe(&self, store: &mut Store<Context>) -> wasmtime::Result<Description> {
-                let said = self.schedhost_plugin_plugin().call_describe(store)?;
+                let reported = self.schedhost_plugin_plugin().call_describe(store)?;
                 Ok(Description {
-                    name: tame(&said.name),
-                    version: tame(&said.version),
-                    summary: tame(&said.summary),
-                    settings: said.settings.iter().map(|name| tame(name)).collect(),
+                    name: sanitize(&reported.name),
+                    version: sanitize(&reported.version),
+                    summary: sanitize(&reported.summary),
+                    settings: reported.settings.iter().map(|name| sanitize(name)).collect(),
                 })
             }
 
@@ -82,19 +82,19 @@ bindings!(Launcher: bindings::launcher::LauncherPlugin);
 bindings!(Launcher: bindings::delegation::DelegationPlugin);
 
 impl Plugin {
-    /// Asks an instance that has no settings yet.
+    /// Returns the plugin's description, from a new instance that has not been configured.
     pub fn describe(&self) -> Result<Description, Error> {
-        fn ask<World: Bindings>(plugin: &Plugin) -> Result<Description, Error> {
+        fn describe_as<World: Bindings>(plugin: &Plugin) -> Result<Description, Error> {
             Guest::<World>::instantiate(plugin)?.call(World::describe)
         }
         match self.kind() {
-            Kind::Placement => ask::<bindings::placement::PlacementPlugin>(self),
-            Kind::Acquisition => ask::<bindings::acquisition::AcquisitionPlugin>(self),
+            Kind::Placement => describe_as::<bindings::placement::PlacementPlugin>(self),
+            Kind::Acquisition => describe_as::<bindings::acquisition::AcquisitionPlugin>(self),
             Kind::Launcher if self.delegates() => {
-                ask::<bindings::delegation::DelegationPlugin>(self)
+                describe_as::<bindings::delegation::DelegationPlugin>(self)
             }
-            Kind::Launcher => ask::<bindings::launcher::LauncherPlugin>(self),
-            Kind::Cloud => ask::<bindings::cloud::CloudPlugin>(self),
+            Kind::Launcher => describe_as::<bindings::launcher::LauncherPlugin>(self),
+            Kind::Cloud => describe_as::<bindings::cloud::CloudPlugin>(self),
         }
     }
 }
@@ -104,7 +104,7 @@ impl<World: Bindings> Guest<World> {
         let mut guest = Self::instantiate(plugin)?;
         let accepted =
             guest.call(|world, store| world.configure(store, &bindings::json(settings)))?;
-        accepted.map_err(|why| plugin.error(Problem::Settings(tame(&why))))?;
+        accepted.map_err(|why| plugin.error(Problem::Settings(sanitize(&why))))?;
         Ok(guest)
     }
 
@@ -116,36 +116,37 @@ impl<World: Bindings> Guest<World> {
         }
         let context = Context {
             memory_left: plugin.limits.memory_bytes,
-            journal: Journal::new(plugin.name.clone(), plugin.ration.clone()),
+            plugin_log: PluginLog::new(plugin.name.clone(), plugin.log_rate_limit.clone()),
             wasi: Wasi::new(plugin.seed),
-            visit: None,
+            call_state: None,
         };
         let mut store = Store::new(plugin.linked.engine(), context);
         store.limiter(|context| context);
         store.set_hostcall_fuel(MAX_ANSWER_BYTES);
-        let instance = limited(plugin, &mut store, |store| plugin.linked.instantiate(store))?;
+        let instance =
+            call_with_limits(plugin, &mut store, |store| plugin.linked.instantiate(store))?;
         let world = World::bind(&mut store, &instance)
             .map_err(|error| plugin.error(Problem::incompatible(plugin.wit_version(), &error)))?;
         Ok(Self { plugin: plugin.clone(), store, world })
     }
 
-    /// After an error the instance is of no more use.
+    /// Calls the plugin within its limits. After an error, the instance must not be used again.
     pub fn call<T>(
         &mut self,
         call: impl FnOnce(&World, &mut Store<Context>) -> wasmtime::Result<T>,
     ) -> Result<T, Error> {
-        limited(&self.plugin, &mut self.store, |store| call(&self.world, store))
+        call_with_limits(&self.plugin, &mut self.store, |store| call(&self.world, store))
     }
 }
 
-fn limited<T>(
+fn call_with_limits<T>(
     plugin: &Plugin,
     store: &mut Store<Context>,
     call: impl FnOnce(&mut Store<Context>) -> wasmtime::Result<T>,
 ) -> Result<T, Error> {
     store.set_epoch_deadline(plugin.limits.call_time.div_duration_f64(TICK) as u64 + 1);
     let outcome = call(store);
-    let error_line = store.data_mut().journal.end_call();
+    let error_line = store.data_mut().plugin_log.end_call();
     outcome.map_err(|error| {
         let cause = error.root_cause().to_string();
         plugin.error(if error.downcast_ref::<Trap>() == Some(&Trap::Interrupt) {
@@ -155,31 +156,33 @@ fn limited<T>(
         } else if error.is::<MemoryExhausted>() {
             Problem::OutOfMemory(plugin.limits.memory_bytes)
         } else if cause.contains("fuel allocated for hostcalls") {
-            // wasmtime keeps this error's type to itself.
+            // The error is matched by its text, because wasmtime does not export its type.
             Problem::AnswerTooLarge
         } else {
-            Problem::Trap(error_line.filter(|_| error.is::<Trap>()).unwrap_or_else(|| tame(&cause)))
+            Problem::Trap(
+                error_line.filter(|_| error.is::<Trap>()).unwrap_or_else(|| sanitize(&cause)),
+            )
         })
     })
 }
 
-/// A plugin's text, made fit for one line of a terminal.
-pub(crate) fn tame(text: &str) -> String {
+/// Returns a plugin's text as one line of limited length that is safe to print to a terminal.
+pub(crate) fn sanitize(text: &str) -> String {
     schedhost_core::one_line(text, MAX_TEXT_CHARS)
 }
 
 pub(crate) struct Context {
-    /// Shared by all of the instance's memories.
+    /// The number of bytes that the instance may still allocate, across all of its memories.
     memory_left: usize,
-    pub journal: Journal,
+    pub plugin_log: PluginLog,
     pub wasi: Wasi,
-    /// A cloud adapter's way to the outside, during the calls that have one.
-    pub visit: Option<CallState>,
+    /// A cloud adapter's access to cloud I/O. It is set only during the calls that may use I/O.
+    pub call_state: Option<CallState>,
 }
 
 impl log::Host for Context {
     fn log(&mut self, level: log::Level, message: String) {
-        self.journal.log(level, &message);
+        self.plugin_log.log(level, &message);
     }
 }
 

@@ -1,4 +1,4 @@
-//! What a component exports, which tells its kind, and what that kind may import.
+//! Identifies a plugin's kind from its exports, and links the imports that this kind may use.
 
 use std::fmt;
 
@@ -8,14 +8,14 @@ use crate::{
     Plugin, Problem,
     bindings::log,
     cloud::CallState,
-    guest::{Context, tame},
+    guest::{Context, sanitize},
     wasi,
 };
 
 /// The version of the package in `wit/`.
 pub const WIT_VERSION: &str = "0.1.0";
 const PACKAGE: &str = "schedhost:plugin";
-/// What a launcher for an outside engine exports, in place of `launcher`.
+/// The interface that a launcher for an external scheduler exports instead of `launcher`.
 const DELEGATION: &str = "delegation";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,7 +29,7 @@ pub enum Kind {
 impl Kind {
     pub const ALL: [Self; 4] = [Self::Placement, Self::Acquisition, Self::Launcher, Self::Cloud];
 
-    /// The name of the interface that it exports.
+    /// Returns the name of the interface that this kind of plugin exports.
     pub fn interface(self) -> &'static str {
         match self {
             Self::Placement => "placement",
@@ -51,36 +51,40 @@ impl fmt::Display for Kind {
     }
 }
 
-/// An interface's full name, such as `wasi:io/poll@0.2.3`, taken apart.
-struct Name<'a> {
+/// The parts of an interface's full name, such as `wasi:io/poll@0.2.3`.
+struct InterfaceName<'a> {
     package: &'a str,
     interface: &'a str,
     version: &'a str,
 }
 
-impl<'a> Name<'a> {
+impl<'a> InterfaceName<'a> {
     fn parse(name: &'a str) -> Self {
         let (path, version) = name.split_once('@').unwrap_or((name, "unversioned"));
         let (package, interface) = path.split_once('/').unwrap_or(("", path));
         Self { package, interface, version }
     }
 
-    /// Before 1.0, versions fit each other if they differ in their last number alone.
-    fn fits(&self, version: &str) -> bool {
+    /// Returns whether this interface is compatible with `version`. Before 1.0, two versions are
+    /// compatible if they differ only in their last number.
+    fn is_compatible_with(&self, version: &str) -> bool {
         let series = |version: &str| Some(version.rsplit_once('.')?.0.to_owned());
         series(self.version) == series(version) && !self.version.contains('-')
     }
 }
 
-/// A component's kind, and the version of `wit/` that it was built for.
+/// Returns a component's kind, and the version of `wit/` that it was built for.
 pub(crate) fn identify(component: &Component) -> Result<(Kind, String), Problem> {
-    let shape = component.component_type();
-    let exports = shape.exports(component.engine()).map(|(name, _)| Name::parse(name));
-    let ours: Vec<_> = exports.filter(|name| name.package == PACKAGE).collect();
-    if let Some(foreign) = ours.iter().find(|name| !name.fits(WIT_VERSION)) {
-        return Err(Problem::OtherVersion(tame(foreign.version)));
+    let component_type = component.component_type();
+    let exports =
+        component_type.exports(component.engine()).map(|(name, _)| InterfaceName::parse(name));
+    let plugin_exports: Vec<_> = exports.filter(|name| name.package == PACKAGE).collect();
+    if let Some(incompatible) =
+        plugin_exports.iter().find(|name| !name.is_compatible_with(WIT_VERSION))
+    {
+        return Err(Problem::OtherVersion(sanitize(incompatible.version)));
     }
-    let identity = ours.iter().find_map(|name| {
+    let identity = plugin_exports.iter().find_map(|name| {
         let kind = Kind::ALL.into_iter().find(|kind| kind.interface() == name.interface);
         let kind = kind.or((name.interface == DELEGATION).then_some(Kind::Launcher))?;
         Some((kind, name.version.to_owned()))
@@ -89,16 +93,18 @@ pub(crate) fn identify(component: &Component) -> Result<(Kind, String), Problem>
 }
 
 impl Plugin {
-    /// Whether it is a launcher that hands jobs to an outside engine.
+    /// Returns whether the plugin is a launcher that hands jobs to an external scheduler.
     pub fn delegates(&self) -> bool {
-        let (shape, engine) = (self.linked.component().component_type(), self.linked.engine());
-        let mut exports = shape.exports(engine).map(|(name, _)| Name::parse(name));
+        let component_type = self.linked.component().component_type();
+        let engine = self.linked.engine();
+        let mut exports =
+            component_type.exports(engine).map(|(name, _)| InterfaceName::parse(name));
         self.kind() == Kind::Launcher
             && exports.any(|name| (name.package, name.interface) == (PACKAGE, DELEGATION))
     }
 }
 
-/// Gives a component the imports that its kind may have, and refuses it if it wants any other.
+/// Links the imports that a component's kind may use, and rejects a component with any others.
 pub(crate) fn link(
     component: &Component,
     kind: Kind,
@@ -112,17 +118,19 @@ pub(crate) fn link(
         CallState::link(&mut linker).map_err(incompatible)?;
     }
     for (import, item) in component.component_type().imports(engine) {
-        let (name, forbidden) =
-            (Name::parse(import), || Problem::Forbidden { import: tame(import), kind });
+        let name = InterfaceName::parse(import);
+        let forbidden = || Problem::Forbidden { import: sanitize(import), kind };
         let ComponentItem::ComponentInstance(instance) = item.ty else { return Err(forbidden()) };
         let items: Vec<_> = instance.exports(engine).collect();
-        let is_types_alone =
+        let has_only_types =
             items.iter().all(|(_, item)| matches!(item.ty, ComponentItem::Type(_)));
         match (name.package, name.interface) {
-            _ if is_types_alone => {}
+            _ if has_only_types => {}
             (PACKAGE, "log") => {}
             (PACKAGE, "http" | "exec") if kind == Kind::Cloud => {}
-            (package, interface) if wasi::PACKAGES.contains(&package) && name.fits("0.2.0") => {
+            (package, interface)
+                if wasi::PACKAGES.contains(&package) && name.is_compatible_with("0.2.0") =>
+            {
                 let mut linker = linker.instance(import).map_err(incompatible)?;
                 let interface = format!("{package}/{interface}");
                 for (name, item) in items {

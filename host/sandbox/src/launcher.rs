@@ -1,4 +1,4 @@
-//! Launchers.
+//! Runs launchers, and converts allocations and plans to and from WIT types.
 
 use std::collections::BTreeMap;
 
@@ -8,8 +8,8 @@ use serde_json::{Map, Value};
 use crate::{
     Delegator, Error, Plugin, Problem,
     bindings::{json, launcher as wit},
-    guest::{Guest, tame},
-    views::Models,
+    guest::{Guest, sanitize},
+    views::GpuModels,
 };
 
 /// A configured launcher.
@@ -24,30 +24,33 @@ impl Launcher {
         Guest::start(plugin, settings).map(Self)
     }
 
-    /// Sees that a launcher of either sort takes these settings.
+    /// Checks that a launcher accepts these settings, whether or not it delegates.
     pub fn check(plugin: &Plugin, settings: &Map<String, Value>) -> Result<(), Error> {
-        match plugin.delegates() {
-            true => Delegator::start(plugin, settings).map(drop),
-            false => Self::start(plugin, settings).map(drop),
+        if plugin.delegates() {
+            Delegator::start(plugin, settings).map(drop)
+        } else {
+            Self::start(plugin, settings).map(drop)
         }
     }
 
-    /// Gives the launcher's new plan, checked. One instance serves one launch.
+    /// Asks the launcher to revise `plan`, and validates the result. One instance serves one launch.
     pub fn revise(
         mut self,
         allocation: &Allocation,
         run_id: &str,
         plan: Plan,
     ) -> Result<Plan, Error> {
-        let (launch, plan) = (launch(allocation, run_id), wit_plan(plan));
+        let launch = launch(allocation, run_id);
+        let plan = wit_plan(plan);
         let answer = (self.0).call(|world, store| {
             world.schedhost_plugin_launcher().call_revise(store, &launch, &plan)
         })?;
-        let plan = answer.map_err(|why| self.0.plugin.error(Problem::Refused(tame(&why))))?;
+        let plan = answer.map_err(|why| self.0.plugin.error(Problem::Refused(sanitize(&why))))?;
 
         let processes = plan.processes.into_iter().map(PlannedProcess::from);
         let plan = Plan { processes: processes.collect(), needs_peers: plan.needs_peers };
-        plan.check(allocation).map_err(|why| self.0.plugin.error(Problem::Nonsense(tame(&why))))?;
+        plan.check(allocation)
+            .map_err(|why| self.0.plugin.error(Problem::Nonsense(sanitize(&why))))?;
         Ok(plan)
     }
 }
@@ -58,35 +61,37 @@ pub(crate) fn wit_plan(Plan { processes, needs_peers }: Plan) -> wit::Plan {
 
 pub(crate) fn launch(allocation: &Allocation, run_id: &str) -> wit::Launch {
     let Allocation { job, spec, attempt, seats, peers } = allocation;
-    let member = |seat: &MemberAllocation| {
-        let role = spec.role_of(seat.placement.slot).cloned().unwrap_or_default();
+    let wit_member = |member: &MemberAllocation| {
+        let role = spec.role_of(member.placement.slot).cloned().unwrap_or_default();
         wit::Member {
-            number: seat.member.index as u32,
-            placement: (&seat.placement).into(),
+            number: member.member.index as u32,
+            placement: (&member.placement).into(),
             role: role.name,
             command: role
                 .resume_command
-                .filter(|_| seat.workspace_info.restored)
+                .filter(|_| member.workspace_info.restored)
                 .unwrap_or(role.command),
-            folder: seat.workspace_info.folder.clone(),
-            enter: seat.workspace_info.enter.clone(),
-            address: seat.workspace_info.address.clone(),
-            interface: seat.workspace_info.interface.clone(),
-            ports: seat.workspace_info.ports.clone(),
+            folder: member.workspace_info.folder.clone(),
+            enter: member.workspace_info.enter.clone(),
+            address: member.workspace_info.address.clone(),
+            interface: member.workspace_info.interface.clone(),
+            ports: member.workspace_info.ports.clone(),
             cpus: role.needs.cpus,
-            machine_cpus: seat.machine_cpus,
-            sharers: seat.sharers,
-            device_ids: seat.workspace_info.device_ids.clone(),
-            mounts: seat.workspace_info.mounts.iter().cloned().map(Into::into).collect(),
-            variables: seat.workspace_info.variables.clone(),
-            user: seat.workspace_info.user.clone(),
+            machine_cpus: member.machine_cpus,
+            sharers: member.sharers,
+            device_ids: member.workspace_info.device_ids.clone(),
+            mounts: member.workspace_info.mounts.iter().cloned().map(Into::into).collect(),
+            variables: member.workspace_info.variables.clone(),
+            user: member.workspace_info.user.clone(),
             labels: Vec::new(),
         }
     };
-    // A launcher is shown no fleet, so a model is spelt as the job spells it.
-    let mut models = Models::default();
+    // A launcher is not shown the fleet, so each GPU model keeps the spelling that the job uses.
+    let mut models = GpuModels::default();
     let wanted = spec.roles.iter().filter_map(|role| role.needs.gpu_model.as_deref());
-    wanted.for_each(|model| models.learn(model, 0));
+    for model in wanted {
+        models.add(model, 0);
+    }
     wit::Launch {
         job: job.0,
         name: spec.name.clone(),
@@ -99,8 +104,8 @@ pub(crate) fn launch(allocation: &Allocation, run_id: &str) -> wit::Launch {
         env: pairs(spec.env.clone()),
         secrets: spec.secrets.clone(),
         params: json(&spec.params),
-        members: seats.iter().map(member).collect(),
-        peers: peers.iter().map(member).collect(),
+        members: seats.iter().map(wit_member).collect(),
+        peers: peers.iter().map(wit_member).collect(),
         labels: Vec::new(),
     }
 }
@@ -108,7 +113,8 @@ pub(crate) fn launch(allocation: &Allocation, run_id: &str) -> wit::Launch {
 impl From<PlannedProcess> for wit::Process {
     fn from(process: PlannedProcess) -> Self {
         let PlannedProcess { slot, rank, argv, env, mounts, signal, clean_up, labels } = process;
-        let (env, mounts) = (pairs(env), mounts.into_iter().map(Into::into).collect());
+        let env = pairs(env);
+        let mounts = mounts.into_iter().map(Into::into).collect();
         Self { slot, rank, argv, env, mounts, signal, clean_up, labels: pairs(labels) }
     }
 }
@@ -116,8 +122,8 @@ impl From<PlannedProcess> for wit::Process {
 impl From<wit::Process> for PlannedProcess {
     fn from(process: wit::Process) -> Self {
         let wit::Process { slot, rank, argv, env, mounts, signal, clean_up, labels } = process;
-        let (env, mounts) =
-            (env.into_iter().collect(), mounts.into_iter().map(Into::into).collect());
+        let env = env.into_iter().collect();
+        let mounts = mounts.into_iter().map(Into::into).collect();
         let labels = labels.into_iter().collect();
         Self { slot, rank, argv, env, mounts, signal, clean_up, labels }
     }

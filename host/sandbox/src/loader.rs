@@ -1,4 +1,4 @@
-//! From bytes to compiled code.
+//! Loads a plugin: checks its bytes, compiles them and links the imports.
 
 use std::{
     path::{Path, PathBuf},
@@ -16,16 +16,16 @@ use crate::{
     Error, Kind, Problem,
     builtin::is_builtin,
     compiler::Compiler,
-    guest::{Context, tame},
+    guest::{Context, sanitize},
     interfaces,
-    journal::LogRateLimit,
+    plugin_log::LogRateLimit,
 };
 
 pub const MAX_PLUGIN_BYTES: u64 = 128 << 20;
-/// How often a running plugin's deadline is looked at.
+/// The interval at which a running plugin's deadline is checked.
 pub(crate) const TICK: Duration = Duration::from_millis(100);
 
-/// What one plugin instance may use.
+/// The time and memory that one plugin instance may use.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     pub compile_time: Duration,
@@ -57,34 +57,37 @@ pub struct Plugin {
     pub(crate) name: String,
     pub(crate) linked: InstancePre<Context>,
     pub(crate) limits: Limits,
-    pub(crate) ration: LogRateLimit,
+    pub(crate) log_rate_limit: LogRateLimit,
     pub(crate) seed: u32,
     kind: Kind,
     wit_version: String,
 }
 
 impl Sandbox {
-    /// Compiled code is kept under `cache`, if that can be written. It is trusted as native code
-    /// is, so the folder must be the user's own.
+    /// Creates a sandbox that caches compiled code under `cache`, if that folder is writable. The
+    /// cached code is trusted like any native code, so the folder must be the user's own.
     pub fn new(cache: Option<&Path>, limits: Limits) -> Result<Self, String> {
         let engine = engine(cache)?;
         let weak = engine.weak();
         thread::spawn(move || {
-            while weak.upgrade().map(|engine| engine.increment_epoch()).is_some() {
+            while let Some(engine) = weak.upgrade() {
+                engine.increment_epoch();
+                // The thread must not keep the engine alive while it sleeps.
+                drop(engine);
                 thread::sleep(TICK);
             }
         });
         Ok(Self { engine, limits, cache: cache.map(Path::to_owned), compiler: None })
     }
 
-    /// Limits what compiling may take. `program` must answer [`crate::COMPILER_ARGUMENT`] by
-    /// calling [`crate::compiler_main`].
+    /// Makes the sandbox compile in a child process, whose CPU time and memory can be limited.
+    /// `program` must call [`crate::compiler_main`] when it is given [`crate::COMPILER_ARGUMENT`].
     #[must_use]
     pub fn with_compiler(self, program: PathBuf) -> Self {
         Self { compiler: Some(Compiler { program }), ..self }
     }
 
-    /// `name` is what errors and log lines call it.
+    /// Compiles and links a plugin. Errors and log lines refer to the plugin by `name`.
     pub fn load(&self, name: &str, bytes: &[u8]) -> Result<Plugin, Error> {
         let error = |problem| Error { plugin: name.to_owned(), problem };
         let component = match bytes {
@@ -96,29 +99,33 @@ impl Sandbox {
         let component = component.map_err(error)?;
         let (kind, wit_version) = interfaces::identify(&component).map_err(error)?;
         let linked = interfaces::link(&component, kind, &wit_version).map_err(error)?;
-        let (name, limits) = (name.to_owned(), self.limits);
         Ok(Plugin {
-            name,
+            name: name.to_owned(),
             linked,
-            limits,
-            ration: LogRateLimit::default(),
+            limits: self.limits,
+            log_rate_limit: LogRateLimit::default(),
             seed: 0,
             kind,
             wit_version,
         })
     }
 
-    /// The compiler cannot be interrupted, so one that is overdue is left behind on its thread.
+    /// Compiles a component. Compilation cannot be interrupted, so after a timeout its thread is
+    /// left running.
     fn compile(&self, bytes: &[u8]) -> Result<Component, Problem> {
-        // The built-ins are known to be small, and every command would pay for their processes.
+        // The built-ins are known to be small, and a child process for each would slow down every
+        // command.
         if let Some(compiler) = self.compiler.as_ref().filter(|_| !is_builtin(bytes)) {
             compiler.compile(bytes, self.cache.as_deref(), self.limits.compile_time)?;
         }
-        let (engine, bytes, (sender, compiled)) =
-            (self.engine.clone(), bytes.to_vec(), mpsc::channel());
+        let engine = self.engine.clone();
+        let bytes = bytes.to_vec();
+        let (sender, compiled) = mpsc::channel();
         thread::spawn(move || sender.send(Component::new(&engine, bytes)).ok());
         match compiled.recv_timeout(self.limits.compile_time) {
-            Ok(outcome) => outcome.map_err(|e| Problem::Invalid(tame(&e.root_cause().to_string()))),
+            Ok(outcome) => {
+                outcome.map_err(|e| Problem::Invalid(sanitize(&e.root_cause().to_string())))
+            }
             Err(mpsc::RecvTimeoutError::Timeout) => {
                 Err(Problem::SlowToCompile(self.limits.compile_time))
             }
@@ -127,7 +134,8 @@ impl Sandbox {
     }
 }
 
-/// The compiler's process makes the same engine, since its settings are part of the cache's key.
+/// Creates the wasmtime engine. The compiler process uses this function too, because the engine's
+/// settings are part of the cache key.
 pub(crate) fn engine(cache: Option<&Path>) -> Result<Engine, String> {
     let cache = cache.and_then(|folder| {
         let mut config = CacheConfig::new();
@@ -144,12 +152,13 @@ impl Plugin {
         self.kind
     }
 
-    /// The version of `wit/` that it was built for.
+    /// Returns the version of `wit/` that the plugin was built for.
     pub fn wit_version(&self) -> &str {
         &self.wit_version
     }
 
-    /// The same code with other clocks and random numbers, to see whether it leans on them.
+    /// Returns a copy of the plugin with different clocks and random numbers, so that a test can
+    /// check whether the plugin depends on them.
     #[must_use]
     pub fn reseeded(&self, seed: u32) -> Self {
         Self { seed, ..self.clone() }

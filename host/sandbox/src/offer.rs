@@ -1,4 +1,5 @@
-//! Offers, which pass both ways: out of cloud adapters, and into them and acquisition policies.
+//! Converts offers to and from their WIT type. Cloud adapters return offers, and both cloud
+//! adapters and acquisition policies receive them.
 
 use std::time::Duration;
 
@@ -6,7 +7,7 @@ use schedhost_core::{Enforcer, Offer};
 
 use crate::{
     bindings::{market as wit, millis},
-    guest::tame,
+    guest::sanitize,
 };
 
 impl From<&Offer> for wit::Offer {
@@ -45,12 +46,12 @@ impl From<&Offer> for wit::Offer {
 impl From<wit::Offer> for Offer {
     fn from(offer: wit::Offer) -> Self {
         Self {
-            id: tame(&offer.id),
-            zone: tame(&offer.zone),
+            id: sanitize(&offer.id),
+            zone: sanitize(&offer.zone),
             cpus: offer.cpus,
             memory_mib: offer.memory_mib,
             gpus: offer.gpus,
-            gpu_model: tame(&offer.gpu_model),
+            gpu_model: sanitize(&offer.gpu_model),
             vram_mib: offer.vram_mib,
             disk_gb: offer.disk_gb,
             cuda: offer.cuda,

@@ -1,4 +1,4 @@
-//! Placement policies.
+//! Runs placement policies, and converts their changes and decisions to and from WIT types.
 
 use schedhost_core::{Change, Decision, JobId, JobView, Timestamp};
 use serde_json::{Map, Value};
@@ -6,23 +6,27 @@ use serde_json::{Map, Value};
 use crate::{
     Error, Plugin,
     bindings::{json, placement as wit, types::Remark},
-    guest::{Guest, tame},
-    views::{Catalogue, machine},
+    guest::{Guest, sanitize},
+    views::{ModelCatalogue, machine},
 };
 
-/// A running placement policy. After an error, start another and tell it everything.
+/// A running placement policy. After an error, start a new instance and send it the full state.
 pub struct PlacementPlugin {
     guest: Guest<wit::PlacementPlugin>,
-    catalogue: Catalogue<JobView>,
+    catalogue: ModelCatalogue<JobView>,
 }
 
 impl PlacementPlugin {
     pub fn start(plugin: &Plugin, settings: &Map<String, Value>) -> Result<Self, Error> {
-        Ok(Self { guest: Guest::start(plugin, settings)?, catalogue: Catalogue::new() })
+        Ok(Self { guest: Guest::start(plugin, settings)?, catalogue: ModelCatalogue::new() })
     }
 
     pub fn decide(&mut self, now: Timestamp, changes: &[Change]) -> Result<Vec<Decision>, Error> {
-        let retold = self.catalogue.update(|it| changes.iter().for_each(|news| note(it, news)));
+        let resent = self.catalogue.update(|catalogue| {
+            for change in changes {
+                record_change(catalogue, change);
+            }
+        });
         let changes: Vec<_> = (changes.iter())
             .map(|change| match change {
                 Change::Job(job) => wit::Change::Job(self.job(job)),
@@ -30,7 +34,7 @@ impl PlacementPlugin {
                 Change::Machine(view) => wit::Change::Machine(machine(view)),
                 Change::MachineGone(name) => wit::Change::MachineGone(name.clone()),
             })
-            .chain(retold.iter().map(|job| wit::Change::Job(self.job(job))))
+            .chain(resent.iter().map(|job| wit::Change::Job(self.job(job))))
             .collect();
         let answers = (self.guest).call(|world, store| {
             world.schedhost_plugin_placement().call_decide(store, now.0, &changes)
@@ -56,11 +60,11 @@ impl PlacementPlugin {
     }
 }
 
-fn note(catalogue: &mut Catalogue<JobView>, change: &Change) {
+fn record_change(catalogue: &mut ModelCatalogue<JobView>, change: &Change) {
     match change {
-        Change::Job(job) => catalogue.note(job.id, &job.spec, job),
+        Change::Job(job) => catalogue.record_job(job.id, &job.spec, job),
         Change::JobGone(id) => catalogue.forget(*id),
-        Change::Machine(machine) => catalogue.models.learn_from(machine),
+        Change::Machine(machine) => catalogue.models.add_from(machine),
         Change::MachineGone(_) => {}
     }
 }
@@ -71,7 +75,9 @@ fn decision(answer: wit::Decision) -> Decision {
             Decision::Start(JobId(job), placements.into_iter().map(Into::into).collect())
         }
         wit::Decision::Preempt(job) => Decision::Preempt(JobId(job)),
-        wit::Decision::Explain(Remark { job, text }) => Decision::Explain(JobId(job), tame(&text)),
+        wit::Decision::Explain(Remark { job, text }) => {
+            Decision::Explain(JobId(job), sanitize(&text))
+        }
         wit::Decision::WakeAt(time) => Decision::WakeAt(Timestamp(time)),
     }
 }

@@ -1,4 +1,4 @@
-//! Roles and machines, as both kinds of policy see them.
+//! Converts roles and machines to the WIT types that both kinds of policy receive.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,22 +6,22 @@ use schedhost_core::{Device, JobId, JobSpec, MachineView, Role};
 
 use crate::bindings::types;
 
-/// The device models that a policy has been told of, with their sizes in MiB. The core matches the
-/// name in a job against these, so that no policy has to know how GPU names are spelt.
+/// The GPU models that a policy has been sent, with their memory sizes in MiB. The host matches the
+/// model name in a job against these, so that no policy has to know how GPU names are spelt.
 #[derive(Default)]
-pub(crate) struct Models(BTreeMap<String, BTreeSet<u64>>);
+pub(crate) struct GpuModels(BTreeMap<String, BTreeSet<u64>>);
 
-impl Models {
-    pub fn learn(&mut self, model: &str, memory_mib: u64) {
+impl GpuModels {
+    pub fn add(&mut self, model: &str, memory_mib: u64) {
         if !self.0.get(model).is_some_and(|sizes| sizes.contains(&memory_mib)) {
             self.0.entry(model.to_owned()).or_default().insert(memory_mib);
         }
     }
 
-    pub fn learn_from(&mut self, machine: &MachineView) {
+    pub fn add_from(&mut self, machine: &MachineView) {
         // Simulated devices have no model, and looking each one up would slow a simulation down.
         for device in machine.capacity.devices.iter().filter(|device| !device.model.is_empty()) {
-            self.learn(&device.model, device.memory_mib);
+            self.add(&device.model, device.memory_mib);
         }
     }
 
@@ -29,80 +29,83 @@ impl Models {
         self.0.values().map(BTreeSet::len).sum()
     }
 
-    /// The models that `wanted` names, and the least memory that rules out their smaller sizes.
-    fn named_by(&self, wanted: &str) -> (Vec<String>, u64) {
+    /// Returns the models that match `wanted`, and the minimum memory in MiB that excludes the
+    /// smaller sizes of those models that do not match.
+    fn matching(&self, wanted: &str) -> (Vec<String>, u64) {
         let mut models = Vec::new();
-        let mut least_mib = 0;
+        let mut min_mib = 0;
         for (model, sizes) in &self.0 {
-            let is_named = |&memory_mib: &u64| {
+            let is_match = |&memory_mib: &u64| {
                 Device { index: 0, model: model.clone(), memory_mib }.is_named_by(wanted)
             };
-            if sizes.iter().any(is_named) {
+            if sizes.iter().any(is_match) {
                 models.push(model.clone());
-                let too_small = sizes.iter().take_while(|size| !is_named(size)).last();
-                least_mib = least_mib.max(too_small.map_or(0, |size| size + 1));
+                let too_small = sizes.iter().take_while(|size| !is_match(size)).last();
+                min_mib = min_mib.max(too_small.map_or(0, |size| size + 1));
             }
         }
-        (models, least_mib)
+        (models, min_mib)
     }
 
     pub fn role(&self, role: &Role) -> types::Role {
         let Role { name, slots, optional_slots, needs, leads, requirements, .. } = role;
-        let named = needs.gpu_model.as_ref().map(|wanted| self.named_by(wanted));
-        let (gpu_models, least_mib) = named.unzip();
+        let matched = needs.gpu_model.as_ref().map(|wanted| self.matching(wanted));
+        let (gpu_models, min_mib) = matched.unzip();
         let needs = types::Needs {
             cpus: needs.cpus,
             memory_mib: needs.memory_mib,
             gpus: needs.gpus,
             gpu_share: needs.gpu_share,
-            vram_mib: needs.vram_mib.max(least_mib.unwrap_or(0)),
+            vram_mib: needs.vram_mib.max(min_mib.unwrap_or(0)),
             gpu_models,
         };
-        let (min_slots, labels) =
-            (slots - optional_slots, labels([("leads", *leads), ("spot", requirements.spot)]));
+        let min_slots = slots - optional_slots;
+        let labels = labels([("leads", *leads), ("spot", requirements.spot)]);
         types::Role { name: name.clone(), slots: *slots, min_slots, needs, labels }
     }
 }
 
-/// The models that a policy knows, and its jobs that name one. Those are told again when a new
-/// model turns up.
-pub(crate) struct Catalogue<Job> {
-    pub models: Models,
-    picky: BTreeMap<JobId, Job>,
+/// The GPU models that a policy knows, and the jobs that ask for a GPU model. Those jobs are sent
+/// to the policy again when a new model appears, because the new model may match them.
+pub(crate) struct ModelCatalogue<Job> {
+    pub models: GpuModels,
+    jobs_with_gpu_model: BTreeMap<JobId, Job>,
 }
 
-impl<Job: Clone> Catalogue<Job> {
+impl<Job: Clone> ModelCatalogue<Job> {
     pub fn new() -> Self {
-        Self { models: Models::default(), picky: BTreeMap::new() }
+        Self { models: GpuModels::default(), jobs_with_gpu_model: BTreeMap::new() }
     }
 
-    pub fn note(&mut self, id: JobId, spec: &JobSpec, job: &Job) {
+    pub fn record_job(&mut self, id: JobId, spec: &JobSpec, job: &Job) {
         if spec.roles.iter().any(|role| role.needs.gpu_model.is_some()) {
-            self.picky.insert(id, job.clone());
+            self.jobs_with_gpu_model.insert(id, job.clone());
         } else {
             self.forget(id);
         }
     }
 
     pub fn forget(&mut self, id: JobId) {
-        self.picky.remove(&id);
+        self.jobs_with_gpu_model.remove(&id);
     }
 
-    /// Has `take_in` note one call's news, and gives the jobs that must be told again.
-    pub fn update(&mut self, take_in: impl FnOnce(&mut Self)) -> Vec<Job> {
+    /// Runs `record_changes`, which records the changes of one call. Returns the jobs that must be
+    /// sent to the policy again.
+    pub fn update(&mut self, record_changes: impl FnOnce(&mut Self)) -> Vec<Job> {
         let known = self.models.count();
-        take_in(self);
-        match self.models.count() > known {
-            true => self.picky.values().cloned().collect(),
-            false => Vec::new(),
+        record_changes(self);
+        if self.models.count() > known {
+            self.jobs_with_gpu_model.values().cloned().collect()
+        } else {
+            Vec::new()
         }
     }
 }
 
-/// Those of the facts that hold.
-pub(crate) fn labels<const N: usize>(facts: [(&str, bool); N]) -> Vec<(String, String)> {
-    let holding = facts.into_iter().filter(|(_, holds)| *holds);
-    holding.map(|(name, _)| (name.into(), "true".into())).collect()
+/// Returns a label with the value `true` for each flag that is set.
+pub(crate) fn labels<const N: usize>(flags: [(&str, bool); N]) -> Vec<(String, String)> {
+    let set_flags = flags.into_iter().filter(|(_, is_set)| *is_set);
+    set_flags.map(|(name, _)| (name.into(), "true".into())).collect()
 }
 
 pub(crate) fn machine(view: &MachineView) -> types::Machine {

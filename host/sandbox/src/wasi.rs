@@ -1,9 +1,9 @@
-//! WASI 0.2 with nothing behind it, for the runtimes of languages that expect one.
+//! A stub implementation of WASI 0.2, for the runtimes of languages that expect WASI.
 //!
-//! There are no files, sockets, variables or arguments. The clocks start at zero and move only when
-//! they are read or slept on, and random numbers have a fixed seed: so no call blocks, and the same
-//! input gives the same answers. `wasmtime-wasi` would bring real sleeps, an async runtime, and
-//! code for files and sockets that must then be kept out of reach.
+//! There are no files, sockets, environment variables or arguments. The clocks start at zero and
+//! advance only when the plugin reads them or sleeps, and random numbers have a fixed seed. So no
+//! call blocks, and the same input produces the same output. `wasmtime-wasi` would add real sleeps,
+//! an async runtime, and code for files and sockets that would have to be kept from plugins.
 
 use wasmtime::{
     Result, StoreContextMut, bail,
@@ -14,37 +14,38 @@ use wasmtime::{
     ensure,
 };
 
-use crate::{guest::Context, journal::Stream};
+use crate::{guest::Context, plugin_log::Stream};
 
-/// Those of the `wasi:cli/imports` world.
+/// The packages of the `wasi:cli/imports` world.
 pub(crate) const PACKAGES: [&str; 6] =
     ["wasi:cli", "wasi:clocks", "wasi:filesystem", "wasi:io", "wasi:random", "wasi:sockets"];
-/// Handles and buffers are the host's memory, which the plugin's own limit does not cover.
+/// Handles and buffers use the host's memory, which the plugin's memory limit does not cover.
 const MAX_HANDLES: usize = 1000;
 const MAX_BYTES: usize = 1 << 20;
-/// How far reading a clock moves it, in nanoseconds, so that a busy wait ends.
-const STEP: u64 = 1000;
-/// How far apart the clocks of two seeds start: an odd number of each unit of time.
-const SKEW: u64 = 1_001_001_001;
+/// The number of nanoseconds by which each read advances the clock, so that a busy wait ends.
+const CLOCK_STEP: u64 = 1000;
+/// The difference between the starting clocks of consecutive seeds, in nanoseconds. It is an odd
+/// number of seconds, of milliseconds, of microseconds and of nanoseconds.
+const CLOCK_OFFSET_PER_SEED: u64 = 1_001_001_001;
 
 pub(crate) struct Wasi {
-    things: ResourceTable,
-    /// Nanoseconds.
+    resources: ResourceTable,
+    /// The virtual time, in nanoseconds.
     clock: u64,
     random: fastrand::Rng,
 }
 
-/// What any handle stands for.
+/// The resource that a handle refers to. One type serves for all of WASI's resources.
 #[derive(Clone, Copy)]
-enum Thing {
+enum StubResource {
     Output(Stream),
-    /// Ready at this time.
-    Alarm(u64),
-    /// Stdin, or the network.
-    Void,
+    /// A pollable that becomes ready at this time.
+    Timer(u64),
+    /// A placeholder for stdin or the network.
+    Empty,
 }
 
-type Handle = Resource<Thing>;
+type Handle = Resource<StubResource>;
 
 #[derive(ComponentType, Lower)]
 #[component(variant)]
@@ -65,32 +66,44 @@ struct Datetime {
 
 impl Wasi {
     pub fn new(seed: u32) -> Self {
-        let mut things = ResourceTable::new();
-        things.set_max_capacity(MAX_HANDLES);
+        let mut resources = ResourceTable::new();
+        resources.set_max_capacity(MAX_HANDLES);
         let seed = u64::from(seed);
-        Self { things, clock: seed * SKEW, random: fastrand::Rng::with_seed(seed) }
+        Self {
+            resources,
+            clock: seed * CLOCK_OFFSET_PER_SEED,
+            random: fastrand::Rng::with_seed(seed),
+        }
     }
 
-    fn open(&mut self, thing: Thing) -> Result<Handle> {
-        let handle = self.things.push(thing);
+    fn open(&mut self, resource: StubResource) -> Result<Handle> {
+        let handle = self.resources.push(resource);
         handle.or_else(|_| bail!("it holds over {MAX_HANDLES} WASI handles"))
     }
 
     fn now(&mut self) -> u64 {
-        self.clock = self.clock.saturating_add(STEP);
+        self.clock = self.clock.saturating_add(CLOCK_STEP);
         self.clock
     }
 
-    fn due(&self, pollable: &Handle) -> Result<u64> {
-        Ok(if let Thing::Alarm(time) = self.things.get(pollable)? { *time } else { 0 })
+    fn ready_time(&self, pollable: &Handle) -> Result<u64> {
+        Ok(if let StubResource::Timer(time) = self.resources.get(pollable)? { *time } else { 0 })
     }
 
-    /// Skips to the time when the first is ready, and gives the indexes of all that then are.
+    /// Advances the clock until the first pollable is ready, and returns the indexes of all the
+    /// pollables that are ready by then.
     fn poll(&mut self, pollables: &[Handle]) -> Result<Vec<u32>> {
-        let times = pollables.iter().map(|each| self.due(each)).collect::<Result<Vec<_>>>()?;
+        let times = pollables
+            .iter()
+            .map(|pollable| self.ready_time(pollable))
+            .collect::<Result<Vec<_>>>()?;
         let Some(&first) = times.iter().min() else { bail!("it waits for nothing, for ever") };
         self.clock = self.clock.max(first);
-        Ok((0..).zip(times).filter(|&(_, time)| time <= self.clock).map(|(nth, _)| nth).collect())
+        Ok((0..)
+            .zip(times)
+            .filter(|&(_, time)| time <= self.clock)
+            .map(|(index, _)| index)
+            .collect())
     }
 
     fn random_bytes(&mut self, count: u64) -> Result<Vec<u8>> {
@@ -102,9 +115,9 @@ impl Wasi {
 }
 
 impl Datetime {
-    fn after(nanoseconds: u64) -> Self {
-        let span = std::time::Duration::from_nanos(nanoseconds);
-        Self { seconds: span.as_secs(), nanoseconds: span.subsec_nanos() }
+    fn from_nanos(nanoseconds: u64) -> Self {
+        let duration = std::time::Duration::from_nanos(nanoseconds);
+        Self { seconds: duration.as_secs(), nanoseconds: duration.subsec_nanos() }
     }
 }
 
@@ -117,72 +130,82 @@ pub(crate) fn link(
 ) -> Result<()> {
     match item {
         ComponentItem::Resource(_) => {
-            linker.resource(name, ResourceType::host::<Thing>(), |mut store, handle| {
-                store.data_mut().wasi.things.delete(Handle::new_own(handle))?;
+            linker.resource(name, ResourceType::host::<StubResource>(), |mut store, handle| {
+                store.data_mut().wasi.resources.delete(Handle::new_own(handle))?;
                 Ok(())
             })
         }
-        ComponentItem::ComponentFunc(_) => Function { linker, name }.define(interface),
+        ComponentItem::ComponentFunc(_) => FunctionLinker { linker, name }.define(interface),
         _ => Ok(()),
     }
 }
 
-struct Function<'a, 'b> {
+struct FunctionLinker<'a, 'b> {
     linker: &'a mut LinkerInstance<'b, Context>,
     name: &'a str,
 }
 
-impl Function<'_, '_> {
+impl FunctionLinker<'_, '_> {
     fn define(self, interface: &str) -> Result<()> {
-        let short = interface.rsplit('/').next().unwrap_or(interface);
-        match (short, self.name.trim_start_matches("[method]")) {
-            ("environment", "get-environment") => self.gives(Vec::<(String, String)>::new),
-            ("environment", "get-arguments") => self.gives(Vec::<String>::new),
-            ("environment", "initial-cwd") => self.gives(|| None::<String>),
-            ("preopens", "get-directories") => self.gives(Vec::<(Handle, String)>::new),
-            ("terminal-stdin" | "terminal-stdout" | "terminal-stderr", _) => {
-                self.gives(|| None::<Handle>)
+        let short_name = interface.rsplit('/').next().unwrap_or(interface);
+        match (short_name, self.name.trim_start_matches("[method]")) {
+            ("environment", "get-environment") => {
+                self.define_constant(Vec::<(String, String)>::new)
             }
-            ("exit", _) => self.traps("it exited".into()),
+            ("environment", "get-arguments") => self.define_constant(Vec::<String>::new),
+            ("environment", "initial-cwd") => self.define_constant(|| None::<String>),
+            ("preopens", "get-directories") => self.define_constant(Vec::<(Handle, String)>::new),
+            ("terminal-stdin" | "terminal-stdout" | "terminal-stderr", _) => {
+                self.define_constant(|| None::<Handle>)
+            }
+            ("exit", _) => self.define_trap("it exited".into()),
 
-            ("stdin" | "instance-network", _) => self.opens(Thing::Void),
-            ("stdout", _) => self.opens(Thing::Output(Stream::Out)),
-            ("stderr", _) => self.opens(Thing::Output(Stream::Err)),
+            ("stdin" | "instance-network", _) => self.define_opener(StubResource::Empty),
+            ("stdout", _) => self.define_opener(StubResource::Output(Stream::Out)),
+            ("stderr", _) => self.define_opener(StubResource::Output(Stream::Err)),
             ("streams", method) => self.define_stream(method),
             ("tcp-create-socket" | "udp-create-socket", _)
-            | ("ip-name-lookup", "resolve-addresses") => self.denies(),
+            | ("ip-name-lookup", "resolve-addresses") => self.define_access_denied(),
 
-            ("monotonic-clock", "now") => self.does(|wasi, ()| Ok(wasi.now())),
-            ("monotonic-clock", "resolution") => self.gives(|| STEP),
+            ("monotonic-clock", "now") => self.define_with(|wasi, ()| Ok(wasi.now())),
+            ("monotonic-clock", "resolution") => self.define_constant(|| CLOCK_STEP),
             ("monotonic-clock", "subscribe-instant") => {
-                self.does(|wasi, (time,)| wasi.open(Thing::Alarm(time)))
+                self.define_with(|wasi, (time,)| wasi.open(StubResource::Timer(time)))
             }
-            ("monotonic-clock", "subscribe-duration") => {
-                self.does(|wasi, (span,)| wasi.open(Thing::Alarm(wasi.clock.saturating_add(span))))
-            }
-            ("wall-clock", "now") => self.does(|wasi, ()| Ok(Datetime::after(wasi.now()))),
-            ("wall-clock", "resolution") => self.gives(|| Datetime::after(STEP)),
-            ("poll", "poll") => self.does(|wasi, (all,): (Vec<Handle>,)| wasi.poll(&all)),
-            ("poll", "pollable.ready") => {
-                self.does(|wasi, (pollable,)| Ok(wasi.due(&pollable)? <= wasi.now()))
-            }
-            ("poll", "pollable.block") => self.linker.func_wrap(self.name, |mut store, (one,)| {
-                store.data_mut().wasi.poll(&[one]).map(drop)
+            ("monotonic-clock", "subscribe-duration") => self.define_with(|wasi, (duration,)| {
+                wasi.open(StubResource::Timer(wasi.clock.saturating_add(duration)))
             }),
+            ("wall-clock", "now") => {
+                self.define_with(|wasi, ()| Ok(Datetime::from_nanos(wasi.now())))
+            }
+            ("wall-clock", "resolution") => {
+                self.define_constant(|| Datetime::from_nanos(CLOCK_STEP))
+            }
+            ("poll", "poll") => {
+                self.define_with(|wasi, (pollables,): (Vec<Handle>,)| wasi.poll(&pollables))
+            }
+            ("poll", "pollable.ready") => {
+                self.define_with(|wasi, (pollable,)| Ok(wasi.ready_time(&pollable)? <= wasi.now()))
+            }
+            ("poll", "pollable.block") => {
+                self.linker.func_wrap(self.name, |mut store, (pollable,)| {
+                    store.data_mut().wasi.poll(&[pollable]).map(drop)
+                })
+            }
 
             (_, "get-random-bytes" | "get-insecure-random-bytes") => {
-                self.does(|wasi, (count,)| wasi.random_bytes(count))
+                self.define_with(|wasi, (count,)| wasi.random_bytes(count))
             }
             (_, "get-random-u64" | "get-insecure-random-u64") => {
-                self.does(|wasi, ()| Ok(wasi.random.u64(..)))
+                self.define_with(|wasi, ()| Ok(wasi.random.u64(..)))
             }
             (_, "insecure-seed") => {
-                self.does(|wasi, ()| Ok((wasi.random.u64(..), wasi.random.u64(..))))
+                self.define_with(|wasi, ()| Ok((wasi.random.u64(..), wasi.random.u64(..))))
             }
-            // What is left needs a file or a socket, and there is no way to come by one.
+            // The remaining functions need a file or a socket, which a plugin cannot obtain.
             (_, name) => {
                 let why = format!("it called {name} of {interface}, which plugins do not have");
-                self.traps(why)
+                self.define_trap(why)
             }
         }
     }
@@ -196,61 +219,61 @@ impl Function<'_, '_> {
                 self.name,
                 |mut store: StoreContextMut<Context>, (stream, bytes): (Handle, Vec<u8>)| {
                     ensure!(bytes.len() <= MAX_BYTES, "it wrote more than check-write permits");
-                    let Context { wasi, journal, .. } = store.data_mut();
-                    if let Thing::Output(stream) = wasi.things.get(&stream)? {
-                        journal.write(*stream, &bytes);
+                    let Context { wasi, plugin_log, .. } = store.data_mut();
+                    if let StubResource::Output(stream) = wasi.resources.get(&stream)? {
+                        plugin_log.write(*stream, &bytes);
                     }
                     Ok((DONE,))
                 },
             ),
-            "check-write" => self.does(|_, _: (Handle,)| Ok(Outcome::Ok(MAX_BYTES as u64))),
-            "flush" => self.does(|_, _: (Handle,)| Ok(DONE)),
-            "write-zeroes" => self.does(|_, _: (Handle, u64)| Ok(DONE)),
-            "subscribe" => self.does(|wasi, _: (Handle,)| wasi.open(Thing::Alarm(0))),
-            "read" => self.finds_closed::<(Handle, u64), Vec<u8>>(),
-            "skip" => self.finds_closed::<(Handle, u64), u64>(),
-            "splice" => self.finds_closed::<(Handle, Handle, u64), u64>(),
-            _ => self.traps(format!("it called {method} on a stream, which plugins cannot")),
+            "check-write" => self.define_with(|_, _: (Handle,)| Ok(Outcome::Ok(MAX_BYTES as u64))),
+            "flush" => self.define_with(|_, _: (Handle,)| Ok(DONE)),
+            "write-zeroes" => self.define_with(|_, _: (Handle, u64)| Ok(DONE)),
+            "subscribe" => self.define_with(|wasi, _: (Handle,)| wasi.open(StubResource::Timer(0))),
+            "read" => self.define_closed_stream::<(Handle, u64), Vec<u8>>(),
+            "skip" => self.define_closed_stream::<(Handle, u64), u64>(),
+            "splice" => self.define_closed_stream::<(Handle, Handle, u64), u64>(),
+            _ => self.define_trap(format!("it called {method} on a stream, which plugins cannot")),
         }
     }
 
-    fn does<Params, Answer>(
+    fn define_with<Params, Return>(
         self,
-        body: impl Fn(&mut Wasi, Params) -> Result<Answer> + Send + Sync + 'static,
+        body: impl Fn(&mut Wasi, Params) -> Result<Return> + Send + Sync + 'static,
     ) -> Result<()>
     where
         Params: ComponentNamedList + Lift + 'static,
-        Answer: Lower + 'static,
+        Return: Lower + 'static,
     {
         self.linker.func_wrap(self.name, move |mut store, params| {
             Ok((body(&mut store.data_mut().wasi, params)?,))
         })
     }
 
-    fn gives<Answer: Lower + 'static>(self, answer: fn() -> Answer) -> Result<()> {
-        self.does(move |_, ()| Ok(answer()))
+    fn define_constant<Return: Lower + 'static>(self, value: fn() -> Return) -> Result<()> {
+        self.define_with(move |_, ()| Ok(value()))
     }
 
-    fn opens(self, thing: Thing) -> Result<()> {
-        self.does(move |wasi, ()| wasi.open(thing))
+    fn define_opener(self, resource: StubResource) -> Result<()> {
+        self.define_with(move |wasi, ()| wasi.open(resource))
     }
 
-    fn finds_closed<Params, Answer>(self) -> Result<()>
+    fn define_closed_stream<Params, Return>(self) -> Result<()>
     where
         Params: ComponentNamedList + Lift + 'static,
-        Answer: Lower + 'static,
+        Return: Lower + 'static,
     {
-        self.does(|_, _: Params| Ok(Err::<Answer, _>(StreamError::Closed)))
+        self.define_with(|_, _: Params| Ok(Err::<Return, _>(StreamError::Closed)))
     }
 
-    fn denies(self) -> Result<()> {
-        self.linker.func_new(self.name, |_, _, _, answers| {
-            answers.fill(Val::Result(Err(Some(Box::new(Val::Enum("access-denied".into()))))));
+    fn define_access_denied(self) -> Result<()> {
+        self.linker.func_new(self.name, |_, _, _, results| {
+            results.fill(Val::Result(Err(Some(Box::new(Val::Enum("access-denied".into()))))));
             Ok(())
         })
     }
 
-    fn traps(self, why: String) -> Result<()> {
+    fn define_trap(self, why: String) -> Result<()> {
         self.linker.func_new(self.name, move |_, _, _, _| bail!("{why}"))
     }
 }

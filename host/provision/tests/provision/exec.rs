@@ -1,3 +1,5 @@
+//! Tests of running an adapter's declared commands.
+
 use std::{fs, process, thread, time::Duration};
 
 use schedhost_core::{
@@ -6,10 +8,10 @@ use schedhost_core::{
 };
 use schedhost_test_support::wait::{self, PATIENCE};
 
-use crate::{KEY, Rig, access, fails};
+use crate::{Fixture, KEY, access, assert_fault};
 
-/// Declares one command, `it`.
-fn declaring(argv: &[&str]) -> Rig {
+/// Creates a gateway with one declared command, which is named `it`.
+fn fixture_with_command(argv: &[&str]) -> Fixture {
     let argv = argv.iter().map(|&word| word.into()).collect();
     let env = vec![("PLACE".into(), "in {project}".into())];
     let access = Access {
@@ -17,19 +19,26 @@ fn declaring(argv: &[&str]) -> Rig {
         files: vec![("note.txt".into(), "{as written}".into())],
         ..access(&[], &[Source::Env("KEY".into())], Scheme::Bearer)
     };
-    Rig::new(access, &[("PATH", "/usr/bin:/bin"), ("KEY", KEY)])
+    Fixture::new(access, &[("PATH", "/usr/bin:/bin"), ("KEY", KEY)])
 }
 
-fn run(rig: &Rig, values: &[(&str, &str)]) -> Result<Output, Fault> {
+fn run(fixture: &Fixture, values: &[(&str, &str)]) -> Result<Output, Fault> {
     let values = values.iter().map(|&(name, value)| (name.into(), value.into())).collect();
-    rig.gateway.run("it", values, PATIENCE)
+    fixture.gateway.run("it", values, PATIENCE)
 }
 
 #[test]
 fn a_value_stays_text_inside_its_word() {
-    let rig = declaring(&["printf", "[%s]", "{a}", "--b={b}", "{{end}} {A} ${} {a", "{label}"]);
+    let fixture = fixture_with_command(&[
+        "printf",
+        "[%s]",
+        "{a}",
+        "--b={b}",
+        "{{end}} {A} ${} {a",
+        "{label}",
+    ]);
     let text = "é $(id) '; {project} *";
-    let output = run(&rig, &[("a", text), ("b", "-x"), ("label", "schedhost-1")]).unwrap();
+    let output = run(&fixture, &[("a", text), ("b", "-x"), ("label", "schedhost-1")]).unwrap();
     assert_eq!(
         output.stdout,
         format!("[{text}][--b=-x][{{{{end}}}} {{A}} ${{}} {{a][schedhost-1]")
@@ -38,7 +47,7 @@ fn a_value_stays_text_inside_its_word() {
 
 #[test]
 fn values_that_could_change_a_commands_meaning_are_refused() {
-    let rig = declaring(&["touch", "{a}{b}", "{label}"]);
+    let fixture = fixture_with_command(&["touch", "{a}{b}", "{label}"]);
     for (name, value, words) in [
         ("a", "-r", "hyphen"),
         ("b", "-r", "hyphen"),
@@ -50,45 +59,54 @@ fn values_that_could_change_a_commands_meaning_are_refused() {
         ("c", "x", "not a placeholder"),
     ] {
         let values = [(name, value), ("a", ""), ("b", "x"), ("label", "schedhost-1")];
-        fails(run(&rig, &values), Fault::Invalid, words);
+        assert_fault(run(&fixture, &values), Fault::Invalid, words);
     }
-    fails(run(&rig, &[("a", "x")]), Fault::Invalid, "{b} has no value");
-    fails(rig.gateway.run("other", Vec::new(), PATIENCE), Fault::Invalid, "no command");
-    assert_eq!(fs::read_dir(&rig.home).unwrap().count(), 0, "nothing was run or written");
+    assert_fault(run(&fixture, &[("a", "x")]), Fault::Invalid, "{b} has no value");
+    assert_fault(fixture.gateway.run("other", Vec::new(), PATIENCE), Fault::Invalid, "no command");
+    assert_eq!(fs::read_dir(&fixture.home).unwrap().count(), 0, "nothing was run or written");
 }
 
 #[test]
 fn the_host_fills_its_own_placeholders() {
     let script = r#"cat "$0/note.txt"; echo " $PLACE"; test . -ef "$1" && echo oops >&2; exit 3"#;
-    let output = run(&declaring(&["sh", "-c", script, "{files}", "{folder}"]), &[]).unwrap();
+    let output =
+        run(&fixture_with_command(&["sh", "-c", script, "{files}", "{folder}"]), &[]).unwrap();
     let stdout = "{as written} in schedhost-mine\n".into();
     assert_eq!(output, Output { code: 3, stdout, stderr: "oops\n".into() });
 }
 
 #[test]
-fn a_program_gets_the_users_variables_without_the_key_and_cannot_print_that() {
-    let output = run(&declaring(&["env"]), &[]).unwrap();
+fn a_program_gets_the_users_variables_without_the_key_and_its_output_is_redacted() {
+    let output = run(&fixture_with_command(&["env"]), &[]).unwrap();
     let names: Vec<_> = output.stdout.lines().filter_map(|line| line.split('=').next()).collect();
     assert_eq!(names, ["HOME", "PATH", "PLACE"]);
 
-    let rig = declaring(&["sh", "-c", "cat copy; cat copy >&2"]);
-    rig.write("copy", KEY);
-    let Output { stdout, stderr, .. } = run(&rig, &[]).unwrap();
+    let fixture = fixture_with_command(&["sh", "-c", "cat copy; cat copy >&2"]);
+    fixture.write("copy", KEY);
+    let Output { stdout, stderr, .. } = run(&fixture, &[]).unwrap();
     assert_eq!([stdout, stderr], ["[hidden]"; 2]);
 }
 
 #[test]
 fn a_missing_program_is_denied() {
-    fails(run(&declaring(&["no-such-program"]), &[]), Fault::Denied, "no-such-program; install it");
+    assert_fault(
+        run(&fixture_with_command(&["no-such-program"]), &[]),
+        Fault::Denied,
+        "no-such-program; install it",
+    );
 }
 
 #[test]
-fn a_program_that_goes_on_too_long_is_stopped_with_its_children() {
-    fails(run(&declaring(&["yes"]), &[]), Fault::Unknown, "8 MiB");
+fn a_program_that_exceeds_a_limit_is_stopped_with_its_children() {
+    assert_fault(run(&fixture_with_command(&["yes"]), &[]), Fault::Unknown, "8 MiB");
 
-    let rig = declaring(&["sh", "-c", "sleep 600 & echo $! >pid; wait"]);
-    fails(rig.gateway.run("it", Vec::new(), Duration::from_secs(3)), Fault::Unknown, "after 3s");
-    let pid = fs::read_to_string(rig.home.path().join("pid")).unwrap();
+    let fixture = fixture_with_command(&["sh", "-c", "sleep 600 & echo $! >pid; wait"]);
+    assert_fault(
+        fixture.gateway.run("it", Vec::new(), Duration::from_secs(3)),
+        Fault::Unknown,
+        "after 3s",
+    );
+    let pid = fs::read_to_string(fixture.home.path().join("pid")).unwrap();
     wait::until("the child is dead", || {
         let state = process::Command::new("ps").args(["-ostat=", "-p", pid.trim()]).output();
         matches!(state.unwrap().stdout.first(), None | Some(b'Z'))
@@ -96,11 +114,11 @@ fn a_program_that_goes_on_too_long_is_stopped_with_its_children() {
 }
 
 #[test]
-fn runs_of_one_command_take_turns() {
-    let rig = declaring(&["sh", "-c", "mkdir alone && sleep 0.1 && rmdir alone"]);
+fn runs_of_one_command_do_not_overlap() {
+    let fixture = fixture_with_command(&["sh", "-c", "mkdir alone && sleep 0.1 && rmdir alone"]);
     thread::scope(|scope| {
         for _ in 0..4 {
-            scope.spawn(|| assert_eq!(run(&rig, &[]).unwrap().code, 0));
+            scope.spawn(|| assert_eq!(run(&fixture, &[]).unwrap().code, 0));
         }
     });
 }

@@ -1,3 +1,5 @@
+//! Tests of Google's credential files and tokens, against mock servers.
+
 use std::{collections::BTreeMap, fs, process::Command, thread};
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
@@ -12,11 +14,11 @@ use schedhost_test_support::{
 use serde_json::{Value, json};
 use url::form_urlencoded;
 
-use crate::{Rig, access, fails};
+use crate::{Fixture, access, assert_fault};
 
 const SCOPE: &str = "https://www.googleapis.com/auth/compute";
 
-/// Gives `token-1`, `token-2` and so on.
+/// Starts a server that issues `token-1`, `token-2` and so on.
 fn issuer(expires_in: u32) -> Server {
     let mut count = 0;
     Server::start(move |_| {
@@ -26,19 +28,20 @@ fn issuer(expires_in: u32) -> Server {
     })
 }
 
-fn echoing() -> Server {
+fn echo_server() -> Server {
     Server::start(|heard| reply(200, &[], &heard.headers["authorization"]))
 }
 
-fn rig(api: &Server, file: &Value) -> Rig {
-    rig_with(api, file, &[])
+fn fixture(api: &Server, file: &Value) -> Fixture {
+    fixture_with(api, file, &[])
 }
 
-fn rig_with(api: &Server, file: &Value, variables: &[(&str, &str)]) -> Rig {
+fn fixture_with(api: &Server, file: &Value, variables: &[(&str, &str)]) -> Fixture {
     let sources = [Source::File("~/google.json".into())];
-    let rig = Rig::new(access(&[api], &sources, Scheme::GoogleOauth(SCOPE.into())), variables);
-    rig.write("google.json", file.to_string());
-    rig
+    let fixture =
+        Fixture::new(access(&[api], &sources, Scheme::GoogleOauth(SCOPE.into())), variables);
+    fixture.write("google.json", file.to_string());
+    fixture
 }
 
 fn user(issuer: &Server) -> Value {
@@ -66,7 +69,8 @@ fn a_service_account_signs_an_assertion_that_openssl_accepts() {
         assert!(output.unwrap().status.success(), "{line}");
     };
     openssl("genpkey -algorithm RSA -out key.pem");
-    let (issuer, api) = (issuer(3599), echoing());
+    let issuer = issuer(3599);
+    let api = echo_server();
     let file = json!({
         "type": "service_account",
         "project_id": "lab",
@@ -74,9 +78,9 @@ fn a_service_account_signs_an_assertion_that_openssl_accepts() {
         "private_key": fs::read_to_string(folder.path().join("key.pem")).unwrap(),
         "token_uri": issuer.origin(),
     });
-    let rig = rig(&api, &file);
-    assert_eq!(rig.gateway.account(), Ok(vec![("project".into(), "lab".into())]));
-    assert_eq!(rig.send("GET", &api, "/").unwrap().body, b"Bearer [hidden]");
+    let fixture = fixture(&api, &file);
+    assert_eq!(fixture.gateway.account(), Ok(vec![("project".into(), "lab".into())]));
+    assert_eq!(fixture.send("GET", &api, "/").unwrap().body, b"Bearer [hidden]");
     assert_eq!(api.heard()[0].headers["authorization"], "Bearer token-1");
     assert!(!api.heard()[0].headers.contains_key("x-goog-user-project"));
 
@@ -93,13 +97,14 @@ fn a_service_account_signs_an_assertion_that_openssl_accepts() {
 }
 
 #[test]
-fn a_users_token_serves_all_threads_until_it_is_nearly_over() {
+fn a_users_token_serves_all_threads_until_it_nearly_expires() {
     for (expires_in, renewals) in [(3599, 1), (60, 4)] {
-        let (issuer, api) = (issuer(expires_in), echoing());
-        let rig = rig(&api, &user(&issuer));
+        let issuer = issuer(expires_in);
+        let api = echo_server();
+        let fixture = fixture(&api, &user(&issuer));
         thread::scope(|scope| {
             for _ in 0..4 {
-                scope.spawn(|| rig.send("GET", &api, "/").unwrap());
+                scope.spawn(|| fixture.send("GET", &api, "/").unwrap());
             }
         });
         assert_eq!(issuer.heard().len(), renewals);
@@ -112,38 +117,40 @@ fn a_users_token_serves_all_threads_until_it_is_nearly_over() {
 }
 
 #[test]
-fn a_token_that_is_turned_away_is_renewed_once() {
+fn a_rejected_token_is_renewed_once() {
     for (accepted, status) in [("Bearer token-2", 200), ("none", 401)] {
         let api = Server::start(move |heard| {
             reply(if heard.headers["authorization"] == accepted { 200 } else { 401 }, &[], "")
         });
         let issuer = issuer(3599);
-        assert_eq!(rig(&api, &user(&issuer)).send("POST", &api, "/").unwrap().status, status);
+        assert_eq!(fixture(&api, &user(&issuer)).send("POST", &api, "/").unwrap().status, status);
         assert_eq!((api.heard().len(), issuer.heard().len()), (2, 2));
     }
 }
 
 #[test]
-fn without_a_token_the_request_does_not_leave() {
-    let api = echoing();
+fn without_a_token_the_request_is_not_sent() {
+    let api = echo_server();
     let attempt = |answer: Vec<u8>| {
         let issuer = Server::start(move |_| answer.clone());
-        rig(&api, &user(&issuer)).send("POST", &api, "/")
+        fixture(&api, &user(&issuer)).send("POST", &api, "/")
     };
     let revoked = r#"{"error":"invalid_grant","error_description":"1//refresh-token is over"}"#;
-    let why = fails(attempt(reply(400, &[], revoked)), Fault::Denied, "application-default login");
+    let why =
+        assert_fault(attempt(reply(400, &[], revoked)), Fault::Denied, "application-default login");
     assert!(why.contains("invalid_grant: [hidden] is over"), "{why}");
     let session = r#"{"error":"invalid_grant","error_subtype":"invalid_rapt"}"#;
-    fails(attempt(reply(400, &[], session)), Fault::Denied, "ended your login session");
-    fails(attempt(reply(503, &[], "")), Fault::Busy, "503");
-    fails(attempt(reply(200, &[], "<html>")), Fault::Busy, "no token");
-    fails(attempt(Vec::new()), Fault::Busy, "no whole reply");
+    assert_fault(attempt(reply(400, &[], session)), Fault::Denied, "ended your login session");
+    assert_fault(attempt(reply(503, &[], "")), Fault::Busy, "503");
+    assert_fault(attempt(reply(200, &[], "<html>")), Fault::Busy, "no token");
+    assert_fault(attempt(Vec::new()), Fault::Busy, "no whole reply");
     assert!(api.heard().is_empty());
 }
 
 #[test]
 fn an_unusable_file_is_refused_for_its_own_reason() {
-    let (issuer, api) = (issuer(3599), echoing());
+    let issuer = issuer(3599);
+    let api = echo_server();
     for (changes, words) in [
         (json!({ "type": "external_account" }), "\"external_account\""),
         (json!({ "type": "impersonated_service_account" }), "needs source_credentials"),
@@ -153,26 +160,28 @@ fn an_unusable_file_is_refused_for_its_own_reason() {
     ] {
         let mut file = user(&issuer);
         file.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-        fails(rig(&api, &file).send("GET", &api, "/"), Fault::Denied, words);
+        assert_fault(fixture(&api, &file).send("GET", &api, "/"), Fault::Denied, words);
     }
-    let rig = rig(&api, &Value::Null);
-    rig.write("google.json", "{\n\"refresh_token\": ");
-    fails(rig.gateway.account(), Fault::Denied, "google.json is not JSON, at line 2");
+    let fixture = fixture(&api, &Value::Null);
+    fixture.write("google.json", "{\n\"refresh_token\": ");
+    assert_fault(fixture.gateway.account(), Fault::Denied, "google.json is not JSON, at line 2");
     assert!(issuer.heard().is_empty() && api.heard().is_empty());
 }
 
 #[test]
 fn the_project_is_found_where_googles_libraries_look_and_else_is_the_quota_project() {
-    let (issuer, api) = (issuer(3599), echoing());
-    let project = |rig: &Rig| rig.gateway.account().unwrap().remove(0).1;
+    let issuer = issuer(3599);
+    let api = echo_server();
+    let project = |fixture: &Fixture| fixture.gateway.account().unwrap().remove(0).1;
     let with_gcloud = |file: &Value, variables: &[(&str, &str)]| {
-        let rig = rig_with(&api, file, variables);
+        let fixture = fixture_with(&api, file, variables);
         let work = "[billing]\r\nproject = wrong\r\n[core]\r\naccount = a\r\nproject = work\r\n";
-        rig.write(".config/gcloud/active_config", "work\n");
-        rig.write(".config/gcloud/configurations/config_work", work);
-        rig.write(".config/gcloud/configurations/config_bare", "[core]\n[run]\nproject = wrong");
-        rig.write("other/configurations/config_default", "[core]\nproject=example.org:lab");
-        rig
+        fixture.write(".config/gcloud/active_config", "work\n");
+        fixture.write(".config/gcloud/configurations/config_work", work);
+        fixture
+            .write(".config/gcloud/configurations/config_bare", "[core]\n[run]\nproject = wrong");
+        fixture.write("other/configurations/config_default", "[core]\nproject=example.org:lab");
+        fixture
     };
     for (variables, expected) in [
         (&[][..], "work"),
@@ -207,11 +216,12 @@ fn impersonating(issuer: &Server, iam: &Server) -> Value {
 #[test]
 fn a_user_acts_as_a_service_account_and_only_that_token_reaches_the_api() {
     let token = r#"{"accessToken": "robots-token", "expireTime": "2100-01-01T00:00:00Z"}"#;
-    let (issuer, api) = (issuer(3599), echoing());
+    let issuer = issuer(3599);
+    let api = echo_server();
     let iam = Server::start(|_| reply(200, &[], token));
-    let rig = rig(&api, &impersonating(&issuer, &iam));
+    let fixture = fixture(&api, &impersonating(&issuer, &iam));
     for _ in 0..2 {
-        assert_eq!(rig.send("GET", &api, "/").unwrap().body, b"Bearer [hidden]");
+        assert_eq!(fixture.send("GET", &api, "/").unwrap().body, b"Bearer [hidden]");
     }
     assert_eq!(api.heard()[1].headers["authorization"], "Bearer robots-token");
     let [request] = &iam.heard()[..] else { panic!("one token serves both requests") };
@@ -222,14 +232,15 @@ fn a_user_acts_as_a_service_account_and_only_that_token_reaches_the_api() {
         serde_json::from_slice::<Value>(&request.body).unwrap(),
         json!({ "delegates": delegates, "scope": [SCOPE], "lifetime": "3600s" })
     );
-    assert_eq!(rig.gateway.exposure().values, ["1//refresh-token"]);
+    assert_eq!(fixture.gateway.exposure().values, ["1//refresh-token"]);
 }
 
 #[test]
 fn a_refused_impersonation_names_the_role() {
-    let (issuer, api) = (issuer(3599), echoing());
+    let issuer = issuer(3599);
+    let api = echo_server();
     let iam = Server::start(|_| reply(403, &[], r#"{"error": {"message": "Permission denied"}}"#));
-    let sent = rig(&api, &impersonating(&issuer, &iam)).send("GET", &api, "/");
-    let why = fails(sent, Fault::Denied, "roles/iam.serviceAccountTokenCreator");
+    let sent = fixture(&api, &impersonating(&issuer, &iam)).send("GET", &api, "/");
+    let why = assert_fault(sent, Fault::Denied, "roles/iam.serviceAccountTokenCreator");
     assert!(why.contains("Permission denied") && api.heard().is_empty(), "{why}");
 }

@@ -1,4 +1,4 @@
-//! The gateway, against loopback servers and real programs.
+//! Tests of the gateway, against loopback servers and real programs.
 #![allow(clippy::unwrap_used)]
 
 mod credentials;
@@ -19,23 +19,24 @@ use tempfile::TempDir;
 
 const KEY: &str = "5ecret/key+0123";
 
-/// A built-in's gateway, and a folder that is both home and project.
-struct Rig {
+/// The gateway of a built-in adapter, and a folder that serves as both home and project folder.
+struct Fixture {
     gateway: Gateway,
     home: TempDir,
 }
 
-impl Rig {
+impl Fixture {
     fn new(access: Access, variables: &[(&str, &str)]) -> Self {
         let home = tempfile::Builder::new().prefix("my home ").tempdir().unwrap();
         let grant = Grant::new(access, Consent { is_builtin: true, ..Consent::default() }).unwrap();
-        let (files, folder) = (home.path().join("files"), home.path().to_owned());
+        let files = home.path().join("files");
+        let folder = home.path().to_owned();
         let environment = environment(&[variables, &[("HOME", folder.to_str().unwrap())]].concat());
         let places = Places { project: "schedhost-mine".into(), files, folder };
         Self { gateway: Gateway::new(grant, places, environment), home }
     }
 
-    /// One that sends [`KEY`] to these servers.
+    /// Creates a gateway that sends [`KEY`] to these servers.
     fn with_key(servers: &[&Server], scheme: Scheme) -> Self {
         Self::new(access(servers, &[Source::Env("KEY".into())], scheme), &[("KEY", KEY)])
     }
@@ -68,11 +69,16 @@ fn request(method: &str, server: &Server, path: &str) -> Request {
     Request { method: method.into(), url: server.origin() + path, ..Request::default() }
 }
 
-/// Checks the sort of a fault and some of its words, and gives them all.
+/// Asserts that `result` is the given variant of fault and that its message contains `words`.
+/// Returns the whole message.
 #[track_caller]
-fn fails<T: Debug>(result: Result<T, Fault>, sort: fn(String) -> Fault, words: &str) -> String {
+fn assert_fault<T: Debug>(
+    result: Result<T, Fault>,
+    variant: fn(String) -> Fault,
+    words: &str,
+) -> String {
     let fault = result.unwrap_err();
     let why = fault.to_string();
-    assert!(fault == sort(why.clone()) && why.contains(words), "{fault:?}");
+    assert!(fault == variant(why.clone()) && why.contains(words), "{fault:?}");
     why
 }

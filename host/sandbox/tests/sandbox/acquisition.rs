@@ -1,4 +1,4 @@
-//! What an acquisition policy is told of the core's types.
+//! Tests of how the core's types are presented to an acquisition policy.
 
 use std::sync::Arc;
 
@@ -12,13 +12,14 @@ use serde_json::json;
 
 use crate::{BUILTINS, spec, table};
 
-const PLENTY: Allowance = Allowance { per_hour: f64::INFINITY, machines: u32::MAX };
-const FUNDS: RemainingBudget =
-    RemainingBudget { dollars: f64::INFINITY, now: PLENTY, at_best: PLENTY };
+const UNLIMITED: Allowance = Allowance { per_hour: f64::INFINITY, machines: u32::MAX };
+const BUDGET: RemainingBudget =
+    RemainingBudget { dollars: f64::INFINITY, now: UNLIMITED, at_best: UNLIMITED };
 
 fn job(id: u64) -> AcquisitionChange {
     let mut spec = spec(1);
-    (spec.roles[0].needs.gpus, spec.roles[0].needs.gpu_model) = (1, Some("rtx_4090".into()));
+    spec.roles[0].needs.gpus = 1;
+    spec.roles[0].needs.gpu_model = Some("rtx_4090".into());
     let job = JobView {
         id: JobId(id),
         spec: Arc::new(spec),
@@ -45,17 +46,18 @@ fn a_waiting_job_is_matched_with_the_model_of_a_rental_unless_that_is_leaving() 
     let assignment =
         AcquisitionDecision::Assign { rental: RentalId(7), job: JobId(1), slots: vec![0] };
     for (stage, is_used) in [(RentalStage::Starting, true), (RentalStage::Draining, false)] {
-        let mut buyer = AcquisitionPlugin::start(&BUILTINS["cheapest"], &table(json!({}))).unwrap();
+        let mut policy =
+            AcquisitionPlugin::start(&BUILTINS["cheapest"], &table(json!({}))).unwrap();
         let queue: Vec<_> = (1..=5000).map(job).collect();
         assert!(
-            buyer
-                .decide(Timestamp(0), FUNDS, &queue)
+            policy
+                .decide(Timestamp(0), BUDGET, &queue)
                 .unwrap()
                 .contains(&AcquisitionDecision::Search(0))
         );
-        let moves = buyer.decide(Timestamp(1), FUNDS, &[idle_rental(stage)]).unwrap();
-        assert_eq!(moves.contains(&assignment), is_used);
-        // The long queue has been explained, and costs nothing more.
-        assert!(buyer.decide(Timestamp(2), FUNDS, &[]).unwrap().len() < 3);
+        let decisions = policy.decide(Timestamp(1), BUDGET, &[idle_rental(stage)]).unwrap();
+        assert_eq!(decisions.contains(&assignment), is_used);
+        // The policy has already explained each queued job, so it does not explain them again.
+        assert!(policy.decide(Timestamp(2), BUDGET, &[]).unwrap().len() < 3);
     }
 }

@@ -1,4 +1,4 @@
-//! The limits around a cloud adapter, and the checks on its answers.
+//! Tests of a cloud adapter's limits, and of the validation of its replies.
 
 use std::{
     sync::{Arc, LazyLock},
@@ -10,24 +10,25 @@ use schedhost_core::{
     CloudCall, CloudReply, Fault, Query,
     access::{CloudIo, Output, Pairs, Request, Response},
 };
-use schedhost_sandbox::{Breakdown, CallParams, Cloud, Limits, Plugin, Problem, Sandbox};
+use schedhost_sandbox::{AdapterFailure, CallParams, Cloud, Limits, Plugin, Problem, Sandbox};
 use serde_json::json;
 
 use crate::table;
 
-const OWN_TIME: Duration = Duration::from_secs(1);
+const COMPUTE_TIMEOUT: Duration = Duration::from_secs(1);
 
 static NOSY: LazyLock<Plugin> = LazyLock::new(|| {
-    let sandbox = Sandbox::new(None, Limits { call_time: OWN_TIME, ..Limits::default() }).unwrap();
+    let sandbox =
+        Sandbox::new(None, Limits { call_time: COMPUTE_TIMEOUT, ..Limits::default() }).unwrap();
     sandbox.load("nosy", include_bytes!("../../../../plugins/fixtures/nosy.wasm")).unwrap()
 });
 
-/// A provider that takes this long over each request.
-struct Slow(Duration);
+/// A provider that takes the given time to answer each request.
+struct SlowProvider(Duration);
 
-impl CloudIo for Slow {
-    fn send(&self, _: Request, patience: Duration) -> Result<Response, Fault> {
-        thread::sleep(self.0.min(patience));
+impl CloudIo for SlowProvider {
+    fn send(&self, _: Request, timeout: Duration) -> Result<Response, Fault> {
+        thread::sleep(self.0.min(timeout));
         Ok(Response::default())
     }
 
@@ -40,64 +41,64 @@ impl CloudIo for Slow {
     }
 }
 
-type Answer = Result<Result<CloudReply, Fault>, Breakdown>;
+type CallResult = Result<Result<CloudReply, Fault>, AdapterFailure>;
 
 fn nosy() -> Cloud {
     Cloud::start(&NOSY, &table(json!({ "endpoint": "" }))).unwrap()
 }
 
-fn ask(cloud: Cloud, delay: Duration, call: &CloudCall) -> Answer {
-    cloud.call(Arc::new(Slow(delay)), call, &CallParams::default())
+fn call_with_delay(cloud: Cloud, delay: Duration, call: &CloudCall) -> CallResult {
+    cloud.call(Arc::new(SlowProvider(delay)), call, &CallParams::default())
 }
 
 fn poll(steps: &str) -> CloudCall {
     CloudCall::Poll { handle: steps.into() }
 }
 
-fn answer(call: &CloudCall) -> Answer {
-    ask(nosy(), Duration::ZERO, call)
+fn call_nosy(call: &CloudCall) -> CallResult {
+    call_with_delay(nosy(), Duration::ZERO, call)
 }
 
 #[test]
-fn waiting_does_not_use_up_an_adapters_own_time_but_a_whole_call_is_limited() {
-    assert!(matches!(ask(nosy(), OWN_TIME, &poll("send send")), Ok(Ok(_))));
-    let spun = ask(nosy(), OWN_TIME, &poll("send spin")).unwrap_err();
-    assert!(matches!(spun.error.problem, Problem::Timeout(OWN_TIME)), "{spun}");
+fn waiting_for_io_counts_against_the_call_timeout_but_not_the_compute_timeout() {
+    assert!(matches!(call_with_delay(nosy(), COMPUTE_TIMEOUT, &poll("send send")), Ok(Ok(_))));
+    let spun = call_with_delay(nosy(), COMPUTE_TIMEOUT, &poll("send spin")).unwrap_err();
+    assert!(matches!(spun.error.problem, Problem::Timeout(COMPUTE_TIMEOUT)), "{spun}");
 
     let limit = Duration::from_millis(1500);
-    let fault = ask(nosy().within(limit), Duration::MAX, &poll("flood"));
-    let fault = fault.unwrap_or_else(|breakdown| Err(breakdown.into())).unwrap_err();
+    let fault = call_with_delay(nosy().with_timeout(limit), Duration::MAX, &poll("flood"));
+    let fault = fault.unwrap_or_else(|failure| Err(failure.into())).unwrap_err();
     assert!(matches!(&fault, Fault::Unknown(why) if why.contains("1.5s")), "{fault:?}");
 }
 
 #[test]
 fn a_crash_is_busy_until_something_has_been_sent() {
-    let fault = |steps| Fault::from(answer(&poll(steps)).unwrap_err());
+    let fault = |steps| Fault::from(call_nosy(&poll(steps)).unwrap_err());
     assert!(matches!(fault("fly"), Fault::Busy(why) if why.starts_with("plugin nosy crashed")));
     assert!(matches!(fault("send fly"), Fault::Unknown(why) if why.contains("how to fly")));
 }
 
 #[test]
-fn requests_are_counted() {
-    let fault = answer(&poll("flood")).unwrap();
+fn the_number_of_requests_in_a_call_is_limited() {
+    let fault = call_nosy(&poll("flood")).unwrap();
     assert!(matches!(&fault, Err(Fault::Unknown(why)) if why.contains("over 500")), "{fault:?}");
 }
 
 #[test]
 fn a_bad_detail_is_left_out_and_the_machine_is_kept() {
-    let Ok(Ok(CloudReply::Instance(machine))) = answer(&poll("mislead")) else { panic!() };
+    let Ok(Ok(CloudReply::Instance(machine))) = call_nosy(&poll("mislead")) else { panic!() };
     assert!(matches!(&machine.routes[..], [route] if route.host == "fit.example"));
     assert_eq!((machine.address, machine.price), (None, None));
 
-    let offers = answer(&CloudCall::Offers(Query::default()));
+    let offers = call_nosy(&CloudCall::Offers(Query::default()));
     let Ok(Ok(CloudReply::Offers(offers))) = offers else { panic!() };
     assert!(matches!(&offers[..], [offer] if offer.id == "fair [2J"));
 }
 
 #[test]
-fn a_bloated_handle_is_nonsense_and_leaves_a_gap_in_a_listing() {
-    assert!(matches!(answer(&poll("bloat")).unwrap_err().error.problem, Problem::Nonsense(_)));
-    let Ok(Ok(CloudReply::Listing(listing))) = answer(&CloudCall::List) else { panic!() };
+fn an_oversized_handle_is_invalid_and_leaves_a_gap_in_a_listing() {
+    assert!(matches!(call_nosy(&poll("bloat")).unwrap_err().error.problem, Problem::Nonsense(_)));
+    let Ok(Ok(CloudReply::Listing(listing))) = call_nosy(&CloudCall::List) else { panic!() };
     assert!(matches!(&listing.instances[..], [ours] if ours.label == "schedhost-1"));
     assert!(matches!(&listing.gaps[..], [gap] if gap.contains("schedhost-bloated")));
 }

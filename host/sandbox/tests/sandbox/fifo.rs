@@ -1,4 +1,4 @@
-//! The default policy, with the real scheduler checking its answers.
+//! Tests of the default placement policy, with the real scheduler checking its decisions.
 
 use std::time::Duration;
 
@@ -39,7 +39,7 @@ impl Fleet {
         self.scheduler.submit(vec![submission], |_| None);
     }
 
-    /// The members that the policy places now, each as `JOB MACHINE[DEVICES]`.
+    /// Runs the policy, and returns each member that it places as `JOB MACHINE[DEVICES]`.
     fn place(&mut self) -> Vec<String> {
         let start = || PlacementPlugin::start(&BUILTINS["fifo"], &Map::new()).unwrap();
         let policy = self.policy.get_or_insert_with(start);
@@ -66,7 +66,9 @@ impl Fleet {
 fn gpu(share: u32, model: Option<&str>) -> JobSpec {
     let mut spec = spec(1);
     let needs = &mut spec.roles[0].needs;
-    (needs.gpus, needs.gpu_share, needs.gpu_model) = (1, share, model.map(String::from));
+    needs.gpus = 1;
+    needs.gpu_share = share;
+    needs.gpu_model = model.map(String::from);
     spec
 }
 
@@ -98,7 +100,7 @@ fn a_gang_is_spread_before_it_shares_a_machine() {
 }
 
 #[test]
-fn a_job_keeps_to_the_machines_that_it_names_and_only_so_gets_a_reserved_one() {
+fn a_job_uses_only_the_machines_it_names_and_must_name_a_reserved_one_to_get_it() {
     let mut fleet = Fleet::default().with("a", 1, &[]).with("b", 1, &[]).with("reserved", 8, &[]);
     let on = |name: &str| JobSpec { on: vec![name.into()], ..spec(1) };
     fleet.submit([on("b"), on("reserved"), spec(1), spec(1)]);

@@ -1,4 +1,4 @@
-//! The built-in launchers.
+//! Tests of the built-in launchers.
 
 use std::{process::Command, sync::Arc};
 
@@ -11,9 +11,9 @@ use serde_json::{Value, json};
 
 use crate::{BUILTINS, spec, table};
 
-/// Slot N is on a machine of its own, at 10.0.0.N, with `gpus[N]` devices.
+/// Returns an allocation in which slot N has its own machine, at 10.0.0.N, with `gpus[N]` devices.
 fn allocation(spec: JobSpec, gpus: &[u32]) -> Allocation {
-    let seat = |(slot, &gpus): (u32, &u32)| MemberAllocation {
+    let member_allocation = |(slot, &gpus): (u32, &u32)| MemberAllocation {
         member: MemberId { job: JobId(1), index: slot as usize },
         placement: Placement { slot, machine: format!("m{slot}"), devices: (0..gpus).collect() },
         workspace_info: WorkspaceInfo {
@@ -28,7 +28,7 @@ fn allocation(spec: JobSpec, gpus: &[u32]) -> Allocation {
         sharers: 1,
         rented_cpus: None,
     };
-    let seats = (0..).zip(gpus).map(seat).collect();
+    let seats = (0..).zip(gpus).map(member_allocation).collect();
     Allocation { job: JobId(1), spec: Arc::new(spec), attempt: 1, seats, peers: Vec::new() }
 }
 
@@ -44,13 +44,13 @@ fn launch(name: &str, settings: Value, allocation: &Allocation) -> Result<Plan, 
     revise(name, settings, allocation, plain(allocation))
 }
 
-/// Each process's value of a variable, with `-` for none.
+/// Returns each process's value of an environment variable, with `-` where it is not set.
 fn values(plan: &Plan, name: &str) -> String {
     let values = plan.processes.iter().map(|p| p.env.get(name).map_or("-", String::as_str));
     values.collect::<Vec<_>>().join(" ")
 }
 
-fn running(command: &[&str], slots: u32) -> JobSpec {
+fn spec_with_command(command: &[&str], slots: u32) -> JobSpec {
     let mut spec = spec(slots);
     spec.roles[0].command = command.iter().map(|word| word.to_string()).collect();
     spec
@@ -62,9 +62,10 @@ fn with_rounds(slots: u32) -> JobSpec {
 }
 
 #[test]
-fn plain_runs_the_command_as_it_is_once_a_member() {
+fn plain_runs_the_command_unchanged_once_for_each_member() {
     let command = ["echo", "a b", "$HOME", "", "ü\n"];
-    let spec = JobSpec { env: [("A".into(), "'1'".into())].into(), ..running(&command, 2) };
+    let spec =
+        JobSpec { env: [("A".into(), "'1'".into())].into(), ..spec_with_command(&command, 2) };
     let plan = plain(&allocation(spec, &[2, 0]));
     assert_eq!(
         plan.processes.iter().map(|p| (p.slot, p.rank)).collect::<Vec<_>>(),
@@ -78,13 +79,15 @@ fn plain_runs_the_command_as_it_is_once_a_member() {
 #[test]
 fn plain_divides_the_cores_among_workers_that_share_a_machine() {
     let mut allocation = allocation(with_rounds(3), &[0, 0, 0]);
-    (allocation.seats[0].sharers, allocation.seats[1].sharers) = (4, 16);
+    allocation.seats[0].sharers = 4;
+    allocation.seats[1].sharers = 16;
     assert_eq!(values(&plain(&allocation), "OMP_NUM_THREADS"), "2 1 -");
 }
 
 #[test]
 fn an_unusable_plan_is_refused() {
-    let answer = revise("plain", json!({}), &allocation(running(&[], 1), &[0]), Plan::default());
+    let answer =
+        revise("plain", json!({}), &allocation(spec_with_command(&[], 1), &[0]), Plan::default());
     assert!(answer.unwrap_err().to_string().ends_with("its rank 0 has no command"));
 }
 
@@ -116,7 +119,10 @@ fn torch_env_passes_the_local_rank_in_either_spelling() {
             launch("torch-env", settings, &allocation(spec, &[0])).unwrap().processes.remove(1).argv
         };
         assert_eq!(second(spec(1)), ["python", "train.py", &format!("{flag}=1")]);
-        assert_eq!(second(running(&["sh", "-c", "./t\n"], 1))[2], format!("./t {flag}=1"));
+        assert_eq!(
+            second(spec_with_command(&["sh", "-c", "./t\n"], 1))[2],
+            format!("./t {flag}=1")
+        );
     }
 }
 
@@ -144,14 +150,17 @@ fn torchrun_is_called_to_suit_the_command() {
         (&["./t", "--n"], "torchrun --no_python", "./t --n"),
     ] {
         let settings = json!({ "master_port": 29500, "args": ["--tee=3"] });
-        let plan = launch("torchrun", settings, &allocation(running(command, 2), &[1, 4])).unwrap();
+        let plan =
+            launch("torchrun", settings, &allocation(spec_with_command(command, 2), &[1, 4]))
+                .unwrap();
         assert_eq!(plan.processes[1].argv.join(" "), format!("{runner} {options} {program}"));
     }
 }
 
 #[test]
 fn mpi_sends_each_rank_into_the_member_that_owns_it() {
-    let spec = JobSpec { secrets: vec!["TOKEN".into()], ..running(&["./t", "it's $x"], 3) };
+    let spec =
+        JobSpec { secrets: vec!["TOKEN".into()], ..spec_with_command(&["./t", "it's $x"], 3) };
     let mut allocation = allocation(spec, &[2, 1, 1]);
     allocation.seats[2].workspace_info.address = Some("10.0.0.0".into());
     for (program, variable, options) in [
@@ -166,8 +175,8 @@ fn mpi_sends_each_rank_into_the_member_that_owns_it() {
         for (rank, member) in [0, 0, 2, 1].into_iter().enumerate() {
             let mut command = Command::new(&each_rank[0]);
             let output = command.args(&each_rank[1..]).env(variable, rank.to_string()).output();
-            let said = String::from_utf8(output.unwrap().stdout).unwrap();
-            assert_eq!(said, format!("member {member}: ./t it's $x\n"));
+            let printed = String::from_utf8(output.unwrap().stdout).unwrap();
+            assert_eq!(printed, format!("member {member}: ./t it's $x\n"));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Plugins that misbehave.
+//! Tests of the limits that stop a misbehaving plugin.
 
 use std::sync::LazyLock;
 
@@ -10,50 +10,51 @@ use crate::{LIMITS, fifo::Fleet, fixture, sandbox, spec, table};
 
 static UNRULY: LazyLock<Plugin> = LazyLock::new(|| fixture("unruly").unwrap());
 
-/// A fleet with one job, and what the unruly plugin makes of it.
-fn indulge(vice: &str) -> (Fleet, Result<Vec<Decision>, Error>) {
+/// Runs the `unruly` plugin on a fleet with one job, and returns the fleet and the plugin's result.
+fn run_unruly(misbehaviour: &str) -> (Fleet, Result<Vec<Decision>, Error>) {
     let mut fleet = Fleet::default().with("lab", 1, &[]);
     fleet.submit([spec(1)]);
-    let mut policy = PlacementPlugin::start(&UNRULY, &table(json!({ "vice": vice }))).unwrap();
+    let mut policy =
+        PlacementPlugin::start(&UNRULY, &table(json!({ "vice": misbehaviour }))).unwrap();
     let answer = policy.decide(Timestamp(0), &fleet.scheduler.take_changes().unwrap());
     (fleet, answer)
 }
 
 #[test]
 fn a_plugin_that_spins_is_stopped() {
-    let message = indulge("spin").1.unwrap_err().to_string();
+    let message = run_unruly("spin").1.unwrap_err().to_string();
     assert_eq!(message, "plugin unruly was stopped after 2s without an answer");
 }
 
 #[test]
-fn a_plugin_that_hoards_is_stopped() {
-    let message = indulge("hoard").1.unwrap_err().to_string();
+fn a_plugin_that_exceeds_its_memory_limit_is_stopped() {
+    let message = run_unruly("hoard").1.unwrap_err().to_string();
     assert!(message.ends_with("more than 200 MiB of memory"), "{message}");
 }
 
 #[test]
 fn a_panic_keeps_its_message() {
-    let message = indulge("panic").1.unwrap_err().to_string();
+    let message = run_unruly("panic").1.unwrap_err().to_string();
     assert!(message.contains("crashed") && message.contains("what to do with job 1"), "{message}");
     assert!(!message.contains('\n'), "{message}");
 }
 
 #[test]
 fn an_invented_machine_is_refused() {
-    let (mut fleet, answer) = indulge("invent_machine");
+    let (mut fleet, answer) = run_unruly("invent_machine");
     let refusal = fleet.scheduler.decide(answer.unwrap().remove(0)).unwrap_err();
     assert!(matches!(refusal, PlacementError::DoesNotFit { machine, .. } if machine == "atlantis"));
 }
 
 #[test]
-fn endless_recursion_overflows_no_stack_but_its_own() {
-    let message = indulge("recurse").1.unwrap_err().to_string();
+fn endless_recursion_overflows_only_the_plugins_stack() {
+    let message = run_unruly("recurse").1.unwrap_err().to_string();
     assert_eq!(message, "plugin unruly crashed: wasm trap: call stack exhausted");
 }
 
 #[test]
-fn an_answer_that_is_too_large_is_not_taken() {
-    let message = indulge("ramble").1.map(drop).unwrap_err().to_string();
+fn an_answer_that_is_too_large_is_rejected() {
+    let message = run_unruly("ramble").1.map(drop).unwrap_err().to_string();
     assert_eq!(message, "plugin unruly was stopped when it handed over more than 64 MiB at once");
 }
 

@@ -1,4 +1,4 @@
-//! What is accepted as a plugin, and what it says of itself.
+//! Tests of which files load as plugins, and of how plugins describe themselves.
 
 use std::{fs, path::Path};
 
@@ -27,7 +27,7 @@ fn an_import_of_another_kind_is_refused_by_name() {
 }
 
 #[test]
-fn compiling_is_given_up_on() {
+fn compiling_times_out() {
     let limits = schedhost_sandbox::Limits { compile_time: Default::default(), ..LIMITS };
     let loaded = Sandbox::new(None, limits).unwrap().load("fifo", builtin("fifo").unwrap());
     assert!(matches!(loaded.map(drop).unwrap_err().problem, Problem::SlowToCompile(_)));
@@ -76,7 +76,7 @@ fn bad_settings_are_named() {
 }
 
 #[test]
-fn a_file_that_is_no_plugin_is_told_apart() {
+fn each_kind_of_invalid_file_has_its_own_error() {
     let problem = |bytes: &[u8]| SANDBOX.load("file", bytes).map(drop).unwrap_err().problem;
     assert!(matches!(problem(b""), Problem::NotWasm));
     assert!(matches!(problem(b"print('hello')"), Problem::NotWasm));
@@ -87,7 +87,7 @@ fn a_file_that_is_no_plugin_is_told_apart() {
 }
 
 #[test]
-fn compiled_code_lands_in_the_cache_folder() {
+fn compiled_code_is_written_to_the_cache_folder() {
     fn bytes_under(path: &Path) -> u64 {
         match fs::read_dir(path) {
             Ok(entries) => entries.flatten().map(|entry| bytes_under(&entry.path())).sum(),

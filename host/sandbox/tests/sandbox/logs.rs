@@ -1,4 +1,4 @@
-//! What plugins say, and how much of it is heard.
+//! Tests of how a plugin's output is logged and rate-limited.
 
 use std::{fs, sync::Arc};
 
@@ -9,8 +9,8 @@ use tempfile::NamedTempFile;
 
 use crate::{fifo::Fleet, fixture, spec, table};
 
-/// The lines at `info` and above from one call to a new instance.
-fn overhear(plugin: &Plugin, settings: Value) -> Vec<String> {
+/// Calls a new instance once, and returns the lines that it logs at `info` and above.
+fn capture_log(plugin: &Plugin, settings: Value) -> Vec<String> {
     let mut fleet = Fleet::default().with("lab", 1, &[]);
     fleet.submit([spec(1)]);
     let changes = fleet.scheduler.take_changes().unwrap();
@@ -27,8 +27,8 @@ fn overhear(plugin: &Plugin, settings: Value) -> Vec<String> {
 }
 
 #[test]
-fn a_call_may_log_so_many_short_and_harmless_lines() {
-    let lines = overhear(&fixture("unruly").unwrap(), json!({ "vice": "chatter" }));
+fn the_log_lines_of_a_call_are_limited_truncated_and_sanitized() {
+    let lines = capture_log(&fixture("unruly").unwrap(), json!({ "vice": "chatter" }));
     let (notice, lines) = lines.split_last().unwrap();
     assert_eq!(notice, r#"WARN over 100 lines in a call; the rest are dropped plugin="unruly""#);
     assert_eq!(lines.len(), 100);
@@ -37,9 +37,9 @@ fn a_call_may_log_so_many_short_and_harmless_lines() {
 }
 
 #[test]
-fn a_flood_over_many_calls_and_restarts_is_cut_too() {
+fn the_log_rate_limit_applies_across_calls_and_restarts() {
     let unruly = fixture("unruly").unwrap();
-    let calls = (0..5).flat_map(|_| overhear(&unruly, json!({ "vice": "chatter" })));
+    let calls = (0..5).flat_map(|_| capture_log(&unruly, json!({ "vice": "chatter" })));
     let lines: Vec<_> = calls.collect();
     assert_eq!(lines.len(), 301);
     assert!(lines[300].contains("over 300 lines in a minute"), "{}", lines[300]);
@@ -51,7 +51,7 @@ fn stdout_and_stderr_go_to_the_log_line_by_line() {
         "errand": "print", "stdout": ["one ", "line\r\n\nno end"], "stderr": ["oh\n"], "times": 1,
     });
     assert_eq!(
-        overhear(&fixture("snoop").unwrap(), settings),
+        capture_log(&fixture("snoop").unwrap(), settings),
         [
             r#"INFO one line plugin="snoop""#,
             r#"WARN oh plugin="snoop""#,
@@ -64,7 +64,7 @@ fn stdout_and_stderr_go_to_the_log_line_by_line() {
 fn printing_has_the_same_limits() {
     let snoop = fixture("snoop").unwrap();
     let print = |text| json!({ "errand": "print", "stdout": [], "stderr": [text], "times": 500 });
-    assert_eq!(overhear(&snoop, print("again\n".to_owned())).len(), 101);
-    let [line] = overhear(&snoop, print("a".repeat(4000))).try_into().unwrap();
+    assert_eq!(capture_log(&snoop, print("again\n".to_owned())).len(), 101);
+    let [line] = capture_log(&snoop, print("a".repeat(4000))).try_into().unwrap();
     assert!(line.len() < 2100);
 }

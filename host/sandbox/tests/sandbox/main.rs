@@ -1,4 +1,4 @@
-//! The committed plugins, through the real sandbox.
+//! Tests that run the committed plugins in the real sandbox.
 #![allow(clippy::unwrap_used)]
 
 mod acquisition;
@@ -31,13 +31,13 @@ const LIMITS: Limits = Limits {
     memory_bytes: 200 << 20,
 };
 
-/// With the cache that the end-to-end tests use too.
+/// Creates a sandbox that shares its cache with the end-to-end tests.
 fn sandbox(limits: Limits) -> Sandbox {
     let cache = Path::new(env!("CARGO_TARGET_TMPDIR")).join("schedhost/compiled");
     Sandbox::new(Some(&cache), limits).unwrap()
 }
 
-/// One of `plugins/fixtures`, under tighter limits than the usual.
+/// Loads a plugin from `plugins/fixtures`, with tighter limits than the defaults.
 fn fixture(name: &str) -> Result<Plugin, Error> {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../plugins/fixtures");
     let bytes = fs::read(folder.join(name).with_extension("wasm")).unwrap();
@@ -48,7 +48,7 @@ fn table(value: Value) -> Map<String, Value> {
     serde_json::from_value(value).unwrap()
 }
 
-/// A job whose members need one CPU each.
+/// Returns a job whose members need one CPU each.
 fn spec(slots: u32) -> JobSpec {
     let command = vec!["python".into(), "train.py".into()];
     let needs = Needs { cpus: WHOLE, gpu_share: WHOLE, ..Needs::default() };

@@ -1,4 +1,4 @@
-//! A plugin that imports WASI finds nothing behind it.
+//! Tests that WASI gives a plugin no access to the host.
 
 use std::sync::LazyLock;
 
@@ -10,9 +10,9 @@ use crate::{fixture, table};
 
 static SNOOP: LazyLock<Plugin> = LazyLock::new(|| fixture("snoop").unwrap());
 
-/// What the plugin found, or how it ended.
-fn send_on(errand: &str) -> String {
-    let mut policy = PlacementPlugin::start(&SNOOP, &table(json!({ "errand": errand }))).unwrap();
+/// Has the `snoop` plugin perform `task`, and returns its findings or the error that ended it.
+fn run_snoop(task: &str) -> String {
+    let mut policy = PlacementPlugin::start(&SNOOP, &table(json!({ "errand": task }))).unwrap();
     match policy.decide(Timestamp(0), &[]).as_deref() {
         Ok([Decision::Explain(_, findings)]) => findings.clone(),
         Ok(other) => panic!("{other:?}"),
@@ -23,35 +23,35 @@ fn send_on(errand: &str) -> String {
 #[test]
 fn there_are_no_variables_files_or_sockets() {
     assert_eq!(
-        send_on("look"),
+        run_snoop("look"),
         "variables [], arguments [], folder None, files [], stdin Err(StreamError::Closed), \
          tcp Err(\"access-denied\"), udp Err(\"access-denied\")"
     );
 }
 
 #[test]
-fn time_and_chance_are_the_same_for_every_instance() {
-    let first = send_on("roll");
+fn clocks_and_random_numbers_are_the_same_for_every_instance() {
+    let first = run_snoop("roll");
     assert!(first.contains("seconds: 0") && !first.contains("[0, 0"), "{first}");
-    assert_eq!(send_on("roll"), first);
+    assert_eq!(run_snoop("roll"), first);
 }
 
 #[test]
 fn a_sleep_moves_the_clock_and_takes_no_time() {
-    assert_eq!(send_on("sleep"), "slept for 7 days");
-    assert_eq!(send_on("sleep_for_ever"), "was stopped after 2s without an answer");
+    assert_eq!(run_snoop("sleep"), "slept for 7 days");
+    assert_eq!(run_snoop("sleep_for_ever"), "was stopped after 2s without an answer");
 }
 
 #[test]
-fn the_hosts_own_memory_cannot_be_eaten() {
-    assert_eq!(send_on("leak_handles"), "crashed: it holds over 1000 WASI handles");
+fn a_plugin_cannot_exhaust_the_hosts_memory() {
+    assert_eq!(run_snoop("leak_handles"), "crashed: it holds over 1000 WASI handles");
     assert_eq!(
-        send_on("drain_entropy"),
+        run_snoop("drain_entropy"),
         "crashed: it asked for 1099511627776 random bytes at once"
     );
 }
 
 #[test]
-fn exiting_ends_the_plugin_alone() {
-    assert_eq!(send_on("exit"), "crashed: it exited");
+fn exiting_ends_only_the_plugin() {
+    assert_eq!(run_snoop("exit"), "crashed: it exited");
 }

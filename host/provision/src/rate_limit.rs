@@ -1,4 +1,4 @@
-//! Rate limits and `Retry-After`, shared by all of an adapter's calls.
+//! Enforces rate limits and `Retry-After` across all of an adapter's calls.
 
 use std::{
     sync::Mutex,
@@ -9,62 +9,66 @@ use std::{
 use reqwest::{Method, StatusCode, header::RETRY_AFTER};
 use schedhost_core::{Fault, access::RateLimit, brief};
 
-use crate::{lock, wire::Reply};
+use crate::{http_client::Reply, lock};
 
-/// A provider that asks for more would keep us from releasing machines that cost money.
+/// `Retry-After` is capped, because a longer wait would delay releasing machines that cost money.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(60);
 
 pub struct RateLimiter {
-    limited: Vec<(RateLimit, Lane)>,
-    others: Lane,
+    limited: Vec<(RateLimit, Bucket)>,
+    others: Bucket,
 }
 
-/// Requests of one sort. Being told to wait holds up these alone.
-pub struct Lane {
+/// The requests that share one rate limit. A `Retry-After` delays only the requests in its bucket.
+pub struct Bucket {
     gap: Duration,
-    opens: Mutex<Instant>,
+    next_allowed: Mutex<Instant>,
 }
 
 impl RateLimiter {
     pub fn new(limits: &[RateLimit]) -> Self {
-        let lane = |gap| Lane { gap, opens: Mutex::new(Instant::now()) };
-        let limited = limits.iter().map(|limit| (limit.clone(), lane(limit.gap))).collect();
-        Self { limited, others: lane(Duration::ZERO) }
+        let bucket = |gap| Bucket { gap, next_allowed: Mutex::new(Instant::now()) };
+        let limited = limits.iter().map(|limit| (limit.clone(), bucket(limit.gap))).collect();
+        Self { limited, others: bucket(Duration::ZERO) }
     }
 
-    pub fn lane(&self, method: &Method, path: &str) -> &Lane {
+    pub fn bucket(&self, method: &Method, path: &str) -> &Bucket {
         let applies = |limit: &RateLimit| {
             (limit.method == "*" || limit.method.eq_ignore_ascii_case(method.as_str()))
                 && path.starts_with(&limit.path)
         };
-        self.limited.iter().find(|(limit, _)| applies(limit)).map_or(&self.others, |(_, lane)| lane)
+        self.limited
+            .iter()
+            .find(|(limit, _)| applies(limit))
+            .map_or(&self.others, |(_, bucket)| bucket)
     }
 }
 
-impl Lane {
-    pub fn wait_turn(&self, deadline: Instant) -> Result<(), Fault> {
+impl Bucket {
+    pub fn wait_until_allowed(&self, deadline: Instant) -> Result<(), Fault> {
         loop {
-            let mut opens = lock(&self.opens);
+            let mut next_allowed = lock(&self.next_allowed);
             let now = Instant::now();
-            let wait = opens.saturating_duration_since(now);
+            let wait = next_allowed.saturating_duration_since(now);
             if now + wait >= deadline {
                 let why = format!("the provider's rate limit leaves no turn for {}", brief(wait));
                 return Err(Fault::Busy(why));
             }
             if wait.is_zero() {
-                *opens = now + self.gap;
+                *next_allowed = now + self.gap;
                 return Ok(());
             }
-            drop(opens);
+            drop(next_allowed);
             thread::sleep(wait);
         }
     }
 
-    /// The gap counts again from the reply, as the request may have been slow to arrive.
-    pub fn note(&self, reply: &Reply) {
+    /// Delays the next request after a reply. The gap is measured again from the reply, because the
+    /// request may have been slow to arrive.
+    pub fn record_reply(&self, reply: &Reply) {
         let pause = retry_after(reply).unwrap_or_default().min(MAX_RETRY_AFTER).max(self.gap);
-        let mut opens = lock(&self.opens);
-        *opens = (*opens).max(Instant::now() + pause);
+        let mut next_allowed = lock(&self.next_allowed);
+        *next_allowed = (*next_allowed).max(Instant::now() + pause);
     }
 }
 

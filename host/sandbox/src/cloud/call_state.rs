@@ -1,4 +1,4 @@
-//! The `http` and `exec` imports, and the clocks of a call that uses them.
+//! Implements the `http` and `exec` imports, and enforces the timeouts of a call that uses them.
 
 use std::{
     sync::Arc,
@@ -21,14 +21,14 @@ use crate::{
 
 const MAX_REQUESTS: usize = 500;
 
-/// One call's dealings with the outside.
+/// The cloud I/O, the timers and the request count of one call to a cloud adapter.
 pub struct CallState {
     cloud_io: Arc<dyn CloudIo>,
-    began: Instant,
-    /// The limit on the adapter's own computing.
-    own_time: Duration,
-    /// The limit on that and its waiting together.
-    wall_time: Duration,
+    started: Instant,
+    /// The limit on the time that the adapter spends computing.
+    compute_timeout: Duration,
+    /// The limit on the whole call, including the time spent waiting for I/O.
+    call_timeout: Duration,
     waited: Duration,
     requests: usize,
     pub has_sent: bool,
@@ -39,9 +39,20 @@ pub struct CallState {
 pub struct TimedOut(pub Duration);
 
 impl CallState {
-    pub fn new(cloud_io: Arc<dyn CloudIo>, own_time: Duration, wall_time: Duration) -> Self {
-        let (began, waited) = (Instant::now(), Duration::ZERO);
-        Self { cloud_io, began, own_time, wall_time, waited, requests: 0, has_sent: false }
+    pub fn new(
+        cloud_io: Arc<dyn CloudIo>,
+        compute_timeout: Duration,
+        call_timeout: Duration,
+    ) -> Self {
+        Self {
+            cloud_io,
+            started: Instant::now(),
+            compute_timeout,
+            call_timeout,
+            waited: Duration::ZERO,
+            requests: 0,
+            has_sent: false,
+        }
     }
 
     pub fn link(linker: &mut Linker<Context>) -> wasmtime::Result<()> {
@@ -49,27 +60,30 @@ impl CallState {
         exec::add_to_linker::<_, HasSelf<_>>(linker, |context| context)
     }
 
-    /// From here on this visit's clocks, looked at every tick, decide when the adapter is stopped.
+    /// Installs this state in the store. From then on, its timeouts are checked on every tick and
+    /// decide when the adapter is stopped.
     pub fn begin(self, store: &mut Store<Context>) {
-        store.data_mut().visit = Some(self);
+        store.data_mut().call_state = Some(self);
         store.set_epoch_deadline(1);
         store.epoch_deadline_callback(|store| {
-            store.data().visit.as_ref().map(Self::time_left).transpose()?;
+            if let Some(state) = &store.data().call_state {
+                state.time_left()?;
+            }
             Ok(UpdateDeadline::Continue(1))
         });
     }
 
     fn time_left(&self) -> Result<Duration, TimedOut> {
-        let elapsed = self.began.elapsed();
-        if elapsed.saturating_sub(self.waited) > self.own_time {
-            return Err(TimedOut(self.own_time));
+        let elapsed = self.started.elapsed();
+        if elapsed.saturating_sub(self.waited) > self.compute_timeout {
+            return Err(TimedOut(self.compute_timeout));
         }
-        self.wall_time.checked_sub(elapsed).ok_or(TimedOut(self.wall_time))
+        self.call_timeout.checked_sub(elapsed).ok_or(TimedOut(self.call_timeout))
     }
 
-    fn wait_for<T>(
+    fn timed_io<T>(
         &mut self,
-        errand: impl FnOnce(&dyn CloudIo, Duration) -> Result<T, Fault>,
+        operation: impl FnOnce(&dyn CloudIo, Duration) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
         self.requests += 1;
         let refusal = if self.has_sent { Fault::Unknown } else { Fault::Busy };
@@ -78,27 +92,28 @@ impl CallState {
                 "the adapter made over {MAX_REQUESTS} requests in a call"
             )));
         }
-        let patience = self.time_left().map_err(|overdue| refusal(overdue.to_string()))?;
-        let began = Instant::now();
-        let result = errand(&*self.cloud_io, patience);
-        self.waited += began.elapsed();
+        let timeout = self.time_left().map_err(|timed_out| refusal(timed_out.to_string()))?;
+        let started = Instant::now();
+        let result = operation(&*self.cloud_io, timeout);
+        self.waited += started.elapsed();
         result
     }
 
-    fn act<T>(
+    /// Performs I/O that can have side effects, and records whether it may have had any.
+    fn timed_io_with_effects<T>(
         &mut self,
-        errand: impl FnOnce(&dyn CloudIo, Duration) -> Result<T, Fault>,
+        operation: impl FnOnce(&dyn CloudIo, Duration) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
-        let result = self.wait_for(errand);
+        let result = self.timed_io(operation);
         self.has_sent |= matches!(result, Ok(_) | Err(Fault::Unknown(_)));
         result
     }
 }
 
 impl Context {
-    fn visit(&mut self) -> Result<&mut CallState, Fault> {
+    fn call_state(&mut self) -> Result<&mut CallState, Fault> {
         let why = "an adapter may not use http or exec in configure or get-terms";
-        self.visit.as_mut().ok_or_else(|| Fault::Invalid(why.to_owned()))
+        self.call_state.as_mut().ok_or_else(|| Fault::Invalid(why.to_owned()))
     }
 }
 
@@ -106,20 +121,22 @@ impl http::Host for Context {
     fn send(&mut self, request: http::Request) -> Result<http::Response, faults::Fault> {
         let http::Request { method, url, headers, body } = request;
         let request = Request { method, url, headers, body };
-        let Response { status, headers, body } =
-            self.visit()?.act(|cloud_io, patience| cloud_io.send(request, patience))?;
+        let Response { status, headers, body } = self
+            .call_state()?
+            .timed_io_with_effects(|cloud_io, timeout| cloud_io.send(request, timeout))?;
         Ok(http::Response { status, headers, body })
     }
 
     fn account(&mut self) -> Result<Pairs, faults::Fault> {
-        Ok(self.visit()?.wait_for(|cloud_io, _| cloud_io.account())?)
+        Ok(self.call_state()?.timed_io(|cloud_io, _| cloud_io.account())?)
     }
 }
 
 impl exec::Host for Context {
     fn run(&mut self, command: String, values: Pairs) -> Result<exec::Output, faults::Fault> {
-        let Output { code, stdout, stderr } =
-            self.visit()?.act(|cloud_io, patience| cloud_io.run(&command, values, patience))?;
+        let Output { code, stdout, stderr } = self
+            .call_state()?
+            .timed_io_with_effects(|cloud_io, timeout| cloud_io.run(&command, values, timeout))?;
         Ok(exec::Output { code, stdout, stderr })
     }
 }

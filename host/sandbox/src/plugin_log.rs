@@ -1,4 +1,4 @@
-//! What a plugin says, by the `log` import or on stdout and stderr, on its way to `tracing`.
+//! Forwards a plugin's output to `tracing`, both from the `log` import and from stdout and stderr.
 
 use std::{
     collections::VecDeque,
@@ -9,14 +9,15 @@ use std::{
 
 use crate::{
     bindings::log::Level,
-    guest::{MAX_TEXT_CHARS, tame},
+    guest::{MAX_TEXT_CHARS, sanitize},
 };
 
 const TARGET: &str = "schedhost::plugin";
 const LINES_PER_CALL: usize = 100;
 const LINES_PER_MINUTE: usize = 300;
-/// Enough for an exception, and for what a language's runtime adds after it.
-const LAST_WORDS: usize = 4;
+/// The number of stderr lines that are kept to explain a trap. It is enough for an exception and
+/// for the lines that a language's runtime prints after one.
+const MAX_ERROR_LINES: usize = 4;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Stream {
@@ -24,16 +25,16 @@ pub(crate) enum Stream {
     Err,
 }
 
-/// The lines of the present minute. All of a plugin's instances share one, so a restart gains it
-/// none.
+/// The start of the current minute and the number of lines logged in it. All of a plugin's
+/// instances share one count, so a restart does not reset the limit.
 #[derive(Clone, Default)]
 pub(crate) struct LogRateLimit(Arc<Mutex<Option<(Instant, usize)>>>);
 
 impl LogRateLimit {
-    /// Counts a line, and gives its number within its minute.
+    /// Counts a line, and returns its number within the current minute.
     fn count(&self, now: Instant) -> usize {
         let mut minute = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        minute.take_if(|(began, _)| now.duration_since(*began) >= Duration::from_mins(1));
+        minute.take_if(|(started, _)| now.duration_since(*started) >= Duration::from_mins(1));
         let (_, lines) = minute.get_or_insert((now, 0));
         *lines += 1;
         *lines
@@ -41,25 +42,31 @@ impl LogRateLimit {
 }
 
 /// One instance's log.
-pub(crate) struct Journal {
+pub(crate) struct PluginLog {
     plugin: String,
-    ration: LogRateLimit,
+    log_rate_limit: LogRateLimit,
     lines_in_call: usize,
     /// The unfinished line of each stream.
     pending: [Vec<u8>; 2],
-    /// A trap has no message, but a panic or an exception is logged or printed just before it.
-    error_line: VecDeque<String>,
+    /// The most recent error output. A trap has no message, but a panic or an exception is logged
+    /// or printed just before the trap.
+    error_lines: VecDeque<String>,
 }
 
-impl Journal {
-    pub fn new(plugin: String, ration: LogRateLimit) -> Self {
-        let (pending, error_line) = Default::default();
-        Self { plugin, ration, lines_in_call: 0, pending, error_line }
+impl PluginLog {
+    pub fn new(plugin: String, log_rate_limit: LogRateLimit) -> Self {
+        Self {
+            plugin,
+            log_rate_limit,
+            lines_in_call: 0,
+            pending: Default::default(),
+            error_lines: VecDeque::new(),
+        }
     }
 
     pub fn log(&mut self, level: Level, message: &str) {
         if level == Level::Error {
-            self.error_line = [tame(message)].into();
+            self.error_lines = [sanitize(message)].into();
         }
         self.emit(level, message);
     }
@@ -67,21 +74,22 @@ impl Journal {
     pub fn write(&mut self, stream: Stream, bytes: &[u8]) {
         for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
             let line = &mut self.pending[stream as usize];
-            let room = (MAX_TEXT_CHARS * char::MAX_LEN_UTF8).saturating_sub(line.len());
-            line.extend_from_slice(&piece[..piece.len().min(room)]);
+            let free_bytes = (MAX_TEXT_CHARS * char::MAX_LEN_UTF8).saturating_sub(line.len());
+            line.extend_from_slice(&piece[..piece.len().min(free_bytes)]);
             if piece.ends_with(b"\n") {
                 self.end_line(stream);
             }
         }
     }
 
-    /// Gives the call's last words, if it had any.
+    /// Flushes unfinished lines, resets the limit for a call, and returns the call's most recent
+    /// error output as one line, if there was any.
     pub fn end_call(&mut self) -> Option<String> {
         self.end_line(Stream::Out);
         self.end_line(Stream::Err);
         self.lines_in_call = 0;
-        let words = Vec::from(mem::take(&mut self.error_line));
-        (!words.is_empty()).then(|| tame(&words.join(" ")))
+        let lines = Vec::from(mem::take(&mut self.error_lines));
+        (!lines.is_empty()).then(|| sanitize(&lines.join(" ")))
     }
 
     fn end_line(&mut self, stream: Stream) {
@@ -92,21 +100,25 @@ impl Journal {
             Stream::Out => self.emit(Level::Info, &line),
             Stream::Err => {
                 self.emit(Level::Warn, &line);
-                if self.error_line.len() == LAST_WORDS {
-                    self.error_line.pop_front();
+                if self.error_lines.len() == MAX_ERROR_LINES {
+                    self.error_lines.pop_front();
                 }
-                self.error_line.push_back(line.into_owned());
+                self.error_lines.push_back(line.into_owned());
             }
         }
     }
 
     fn emit(&mut self, level: Level, message: &str) {
-        // A line that nobody would see uses up nothing.
+        // A line at a disabled level does not count against the limits.
         macro_rules! emit {
             ($level:ident) => {
-                if tracing::enabled!(target: TARGET, tracing::Level::$level) && self.admit() {
-                    let (plugin, message) = (self.plugin.as_str(), tame(message));
-                    tracing::event!(target: TARGET, tracing::Level::$level, plugin, "{message}");
+                if tracing::enabled!(target: TARGET, tracing::Level::$level) {
+                    let is_admitted = self.admit();
+                    if is_admitted {
+                        let plugin = self.plugin.as_str();
+                        let message = sanitize(message);
+                        tracing::event!(target: TARGET, tracing::Level::$level, plugin, "{message}");
+                    }
                 }
             };
         }
@@ -118,13 +130,14 @@ impl Journal {
         }
     }
 
-    /// Whether there is room for a line. The first for which there is none becomes a notice.
+    /// Counts a line against the limits, and returns whether it may be logged. The first line over
+    /// a limit is replaced by a warning.
     fn admit(&mut self) -> bool {
         self.lines_in_call += 1;
         if self.lines_in_call > LINES_PER_CALL + 1 {
             return false;
         }
-        let (limit, span) = match self.ration.count(Instant::now()) {
+        let (limit, span) = match self.log_rate_limit.count(Instant::now()) {
             line if line > LINES_PER_MINUTE + 1 => return false,
             line if line > LINES_PER_MINUTE => (LINES_PER_MINUTE, "minute"),
             _ if self.lines_in_call > LINES_PER_CALL => (LINES_PER_CALL, "call"),
@@ -141,9 +154,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_ration_is_renewed_after_a_minute() {
-        let (ration, start) = (LogRateLimit::default(), Instant::now());
-        let at = |seconds| ration.count(start + Duration::from_secs(seconds));
+    fn the_rate_limit_resets_after_a_minute() {
+        let log_rate_limit = LogRateLimit::default();
+        let start = Instant::now();
+        let at = |seconds| log_rate_limit.count(start + Duration::from_secs(seconds));
         assert_eq!([at(0), at(30), at(59), at(60), at(61)], [1, 2, 3, 1, 2]);
     }
 }
