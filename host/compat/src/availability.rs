@@ -1,4 +1,4 @@
-//! Recordings of a spot market, in the format of SkyPilot's spot-traces.
+//! Reads recordings of a spot market, in the format of SkyPilot's spot-traces.
 
 use std::{
     io,
@@ -11,12 +11,12 @@ use serde::Deserialize;
 use crate::file::read_within;
 
 const MAX_BYTES: u64 = 32 << 20;
-const SHAPE: &str = r#"{"metadata": {"gap_seconds": 600}, "data": [1, 0, ...]}"#;
+const EXPECTED_FORMAT: &str = r#"{"metadata": {"gap_seconds": 600}, "data": [1, 0, ...]}"#;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Availability {
     pub tick: Duration,
-    /// How many spot machines could be had during each tick. There is at least one tick.
+    /// The number of spot machines that were available in each tick. There is at least one tick.
     pub counts: Vec<u32>,
 }
 
@@ -26,7 +26,7 @@ pub enum Error {
     Io { file: PathBuf, cause: io::Error },
     #[error("{} is larger than the limit of {} MiB", .0.display(), MAX_BYTES >> 20)]
     TooLarge(PathBuf),
-    #[error("{} is not a trace of availability ({problem}); write it as {SHAPE}", file.display())]
+    #[error("{} is not a trace of availability ({problem}); write it as {EXPECTED_FORMAT}", file.display())]
     Malformed { file: PathBuf, problem: String },
 }
 

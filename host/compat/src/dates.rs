@@ -1,4 +1,4 @@
-//! A table's column of dates and times, in the spellings of logs, databases and spreadsheets.
+//! Parses a table's column of dates and times, in the formats of logs, databases and spreadsheets.
 
 use std::{ops::Range, time::Duration};
 
@@ -6,8 +6,8 @@ use jiff::{civil, fmt::strtime::BrokenDownTime, tz::Offset};
 
 use crate::table::{Column, Error, Row, Table};
 
-/// Each of these can be read in only one way.
-const CLEAR_DATES: [&str; 16] = [
+/// Each of these date formats can be read in only one way.
+const UNAMBIGUOUS_DATE_FORMATS: [&str; 16] = [
     "%Y-%m-%d",
     "%Y/%m/%d",
     "%Y.%m.%d",
@@ -26,28 +26,29 @@ const CLEAR_DATES: [&str; 16] = [
     "%b %d %Y",
 ];
 
-/// The formats of dates whose parts could be in another order: day, month or year first.
-const ORDERS: [&[&str]; 3] = [
+/// The ambiguous date formats, grouped by whether the day, the month or the year comes first.
+const DATE_ORDERS: [&[&str]; 3] = [
     &["%d/%m/%Y", "%d-%m-%Y", "%d/%m/%y", "%d-%m-%y", "%d.%m.%y"],
     &["%m/%d/%Y", "%m-%d-%Y", "%m/%d/%y", "%m-%d-%y"],
     &["%y/%m/%d", "%y-%m-%d"],
 ];
 
-const TIMES: [&str; 5] = ["%H:%M:%S%.f", "%H:%M", "%I:%M:%S%.f %p", "%I:%M %p", "%H%M%S"];
+const TIME_FORMATS: [&str; 5] = ["%H:%M:%S%.f", "%H:%M", "%I:%M:%S%.f %p", "%I:%M %p", "%H%M%S"];
 
-/// As `date` and C's `ctime` print it, without the weekday.
-const CTIME: [&str; 2] = ["%b %d %H:%M:%S %Y", "%b %d %H:%M:%S UTC %Y"];
+/// The formats that `date` and C's `ctime` print, without the weekday.
+const CTIME_FORMATS: [&str; 2] = ["%b %d %H:%M:%S %Y", "%b %d %H:%M:%S UTC %Y"];
 
 #[derive(Clone, Copy, PartialEq)]
-struct Moment {
+struct ParsedTime {
     local: civil::DateTime,
     offset: Option<Offset>,
 }
 
+/// A reader for a column of dates, which checks that all rows agree on date order and time zones.
 pub(crate) struct DateColumn<'a> {
     table: &'a Table,
     column: Column,
-    /// The formats of the one order that fits every row, once a row has needed them.
+    /// The formats of the one date order that fits every row. They are found when first needed.
     order: Option<&'static [&'static str]>,
     has_no_zone: bool,
     has_other_zone: bool,
@@ -58,7 +59,7 @@ impl<'a> DateColumn<'a> {
         Self { table, column, order: None, has_no_zone: false, has_other_zone: false }
     }
 
-    /// The time since the Unix epoch. A time with no zone is in UTC.
+    /// Returns the row's time since the Unix epoch. A time with no zone is taken to be in UTC.
     pub fn read(&mut self, row: &Row) -> Result<Duration, Error> {
         let column = self.column;
         let unreadable = || {
@@ -67,35 +68,38 @@ impl<'a> DateColumn<'a> {
             row.error(column, problem)
         };
         let text = row.text(column);
-        let moment = match parse(text, &CLEAR_DATES) {
-            Some(moment) => moment,
-            None if ORDERS.iter().all(|order| parse(text, order).is_none()) => {
+        let parsed = match parse(text, &UNAMBIGUOUS_DATE_FORMATS) {
+            Some(parsed) => parsed,
+            None if DATE_ORDERS.iter().all(|order| parse(text, order).is_none()) => {
                 return Err(unreadable());
             }
-            None => parse(text, self.order()?).ok_or_else(unreadable)?,
+            None => parse(text, self.detect_order()?).ok_or_else(unreadable)?,
         };
 
-        self.has_no_zone |= moment.offset.is_none();
-        self.has_other_zone |= moment.offset.is_some_and(|offset| offset != Offset::UTC);
+        self.has_no_zone |= parsed.offset.is_none();
+        self.has_other_zone |= parsed.offset.is_some_and(|offset| offset != Offset::UTC);
         if self.has_no_zone && self.has_other_zone {
             let problem = "leaves some times with a zone and some without; give each its zone";
             return Err(row.error(column, problem));
         }
-        let instant = moment.offset.unwrap_or(Offset::UTC).to_timestamp(moment.local).ok();
-        instant.and_then(|it| Duration::try_from(it.as_duration()).ok()).ok_or_else(unreadable)
+        let instant = parsed.offset.unwrap_or(Offset::UTC).to_timestamp(parsed.local).ok();
+        instant
+            .and_then(|instant| Duration::try_from(instant.as_duration()).ok())
+            .ok_or_else(unreadable)
     }
 
-    /// A date such as 29/09/2017 in any row settles the order for the whole column.
-    fn order(&mut self) -> Result<&'static [&'static str], Error> {
+    /// Finds the column's date order, and caches it. A date such as 29/09/2017 in any row decides
+    /// the order for the whole column.
+    fn detect_order(&mut self) -> Result<&'static [&'static str], Error> {
         if let Some(order) = self.order {
             return Ok(order);
         }
-        let mut fitting = ORDERS.to_vec();
-        let mut first_unclear = None;
+        let mut fitting = DATE_ORDERS.to_vec();
+        let mut first_ambiguous = None;
         for row in self.table.rows() {
             let row = row?;
             let text = row.text(self.column);
-            if ORDERS.iter().all(|order| parse(text, order).is_none()) {
+            if DATE_ORDERS.iter().all(|order| parse(text, order).is_none()) {
                 continue;
             }
             fitting.retain(|order| parse(text, order).is_some());
@@ -105,11 +109,11 @@ impl<'a> DateColumn<'a> {
                 return Err(row.error(self.column, problem));
             }
             let differs = |order: &&[&str]| parse(text, order) != parse(text, fitting[0]);
-            if first_unclear.is_none() && fitting.iter().any(differs) {
-                first_unclear = Some(row);
+            if first_ambiguous.is_none() && fitting.iter().any(differs) {
+                first_ambiguous = Some(row);
             }
         }
-        if let Some(row) = first_unclear.filter(|_| fitting.len() > 1) {
+        if let Some(row) = first_ambiguous.filter(|_| fitting.len() > 1) {
             let problem = "could begin with the day, the month or the year, and no other row \
                            settles it; write dates like 2017-10-09";
             return Err(row.error(self.column, problem));
@@ -118,9 +122,10 @@ impl<'a> DateColumn<'a> {
     }
 }
 
-/// The first row of a column of numbers that would pass for seconds, if they all look like dates:
-/// a spreadsheet's days since 1900 within a few years of each other, or digits such as 20171009.
-pub(crate) fn first_of_disguised_dates(table: &Table, column: Column) -> Option<Row<'_>> {
+/// Returns the first row if all the column's numbers look like dates, although they would also pass
+/// for seconds. Such numbers are either a spreadsheet's days since 1900, within a few years of each
+/// other, or digits such as 20171009.
+pub(crate) fn first_row_if_numeric_dates(table: &Table, column: Column) -> Option<Row<'_>> {
     const YEARS_2000_TO_2050: Range<f64> = 36_526.0..54_789.0;
     const FIVE_YEARS: f64 = 1826.0;
     let first = table.rows().next()?.ok()?;
@@ -136,36 +141,39 @@ pub(crate) fn first_of_disguised_dates(table: &Table, column: Column) -> Option<
     (table.rows().flatten().all(is_day) || table.rows().flatten().all(is_digits)).then_some(first)
 }
 
-fn parse(text: &str, date_formats: &[&str]) -> Option<Moment> {
+fn parse(text: &str, date_formats: &[&str]) -> Option<ParsedTime> {
     // Spreadsheets put a narrow space before AM and PM.
     let text = text.replace(['\u{a0}', '\u{202f}'], " ");
     let mut text = text.as_str();
     if text.starts_with(char::is_alphabetic) {
-        let weekday = ["%A", "%a"].into_iter().find_map(|format| prefix(format, text));
+        let weekday = ["%A", "%a"].into_iter().find_map(|format| parse_prefix(format, text));
         text = weekday.map_or(text, |(_, rest)| rest.trim_start_matches([',', ' ']));
     }
     let with_date = |format: &&str| {
-        let (date, rest) = prefix(format, text)?;
+        let (date, rest) = parse_prefix(format, text)?;
         let date = date.to_date().ok().filter(|date| date.year() >= 1970)?;
         if rest.is_empty() {
-            return Some(Moment { local: date.to_datetime(civil::Time::midnight()), offset: None });
+            return Some(ParsedTime {
+                local: date.to_datetime(civil::Time::midnight()),
+                offset: None,
+            });
         }
         let rest = rest.strip_prefix([' ', 'T', 't', ',', '_', ':'])?.trim_start();
-        let (time, offset) = time_and_zone(rest)?;
-        Some(Moment { local: date.to_datetime(time), offset })
+        let (time, offset) = parse_time_and_zone(rest)?;
+        Some(ParsedTime { local: date.to_datetime(time), offset })
     };
     let as_ctime = |format: &str| {
         let local = BrokenDownTime::parse(format, text).ok()?.to_datetime().ok()?;
-        Some(Moment { local, offset: None })
+        Some(ParsedTime { local, offset: None })
     };
-    date_formats.iter().find_map(with_date).or_else(|| CTIME.into_iter().find_map(as_ctime))
+    date_formats.iter().find_map(with_date).or_else(|| CTIME_FORMATS.into_iter().find_map(as_ctime))
 }
 
-fn time_and_zone(text: &str) -> Option<(civil::Time, Option<Offset>)> {
+fn parse_time_and_zone(text: &str) -> Option<(civil::Time, Option<Offset>)> {
     // Python's logging puts a comma before the milliseconds.
     let text = text.replacen(',', ".", 1);
-    TIMES.into_iter().find_map(|format| {
-        let (time, zone) = prefix(format, &text)?;
+    TIME_FORMATS.into_iter().find_map(|format| {
+        let (time, zone) = parse_prefix(format, &text)?;
         let time = time.to_time().ok()?;
         let zone = zone.trim_start();
         if zone.is_empty() {
@@ -183,7 +191,7 @@ fn time_and_zone(text: &str) -> Option<(civil::Time, Option<Offset>)> {
     })
 }
 
-fn prefix<'a>(format: &str, text: &'a str) -> Option<(BrokenDownTime, &'a str)> {
+fn parse_prefix<'a>(format: &str, text: &'a str) -> Option<(BrokenDownTime, &'a str)> {
     let (parsed, length) = BrokenDownTime::parse_prefix(format, text).ok()?;
     Some((parsed, text.get(length..)?))
 }

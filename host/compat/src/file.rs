@@ -1,4 +1,4 @@
-//! Reading a user's file, which may be of any size.
+//! Reads a user's file with a size limit, since the file may be of any size.
 
 use std::{
     fs::File,
@@ -6,11 +6,14 @@ use std::{
     path::Path,
 };
 
-/// All of its bytes, or `None` if there are more than `limit`.
+/// Reads the whole file, or returns `None` if it has more than `limit` bytes.
 pub fn read_within(path: &Path, limit: u64) -> io::Result<Option<Vec<u8>>> {
-    let (file, mut bytes) = (File::open(path)?, Vec::new());
-    // A pipe has no size until it has been read.
-    let fits = file.metadata()?.len() <= limit
-        && file.take(limit + 1).read_to_end(&mut bytes)? as u64 <= limit;
-    Ok(fits.then_some(bytes))
+    let file = File::open(path)?;
+    if file.metadata()?.len() > limit {
+        return Ok(None);
+    }
+    // A pipe has no size until it has been read, so the length is checked again.
+    let mut bytes = Vec::new();
+    let length = file.take(limit + 1).read_to_end(&mut bytes)? as u64;
+    Ok((length <= limit).then_some(bytes))
 }

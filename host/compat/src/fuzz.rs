@@ -1,4 +1,4 @@
-//! Each reader, on mutations of a file that it takes.
+//! Fuzzes each reader with mutations of a file that it accepts.
 
 use std::{fmt::Display, fs, path::Path};
 
@@ -6,7 +6,7 @@ use schedhost_test_support::fuzz;
 
 use crate::{availability, labml, tgs, trace};
 
-/// `read` is given a folder in which the file `name` holds the input.
+/// Fuzzes `read`, which is given a folder in which the file `name` holds the input.
 fn fuzz_file<T, E: Display>(name: &str, samples: &[&str], read: impl Fn(&Path) -> Result<T, E>) {
     let folder = tempfile::tempdir().unwrap();
     fs::create_dir(folder.path().join(".remote")).unwrap();

@@ -1,4 +1,4 @@
-//! Projects set up for labml_remote 0.1.1: `.remote/configs.yaml` and an rsync exclude file.
+//! Reads labml_remote 0.1.1 projects, which have `.remote/configs.yaml` and an rsync exclude file.
 
 mod configs;
 mod nesting;
@@ -12,18 +12,18 @@ use std::{
 use self::configs::Configs;
 use crate::file::read_within;
 
-/// Room for a thousand servers.
+/// This limit is enough for a thousand servers.
 const MAX_BYTES: u64 = 256 << 10;
 
-/// What a labml_remote project says about itself.
+/// The settings of a labml_remote project.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Project {
-    /// The folder's name, unless the file gives one.
+    /// The project's name, which defaults to the name of its folder.
     pub name: String,
-    /// In the order of the file, which is the order of node ranks. There may be none.
+    /// The servers in the order of the file, which is the order of node ranks. There may be none.
     pub servers: Vec<Server>,
-    /// What is not copied to servers, as lines of a `.gitignore`. The last is always `.remote`,
-    /// which may hold passwords.
+    /// The paths that are not copied to servers, as lines of a `.gitignore`. The last line is
+    /// always `.remote`, because that folder may hold passwords.
     pub exclude: Vec<String>,
 }
 
@@ -32,12 +32,12 @@ pub struct Project {
 pub struct Server {
     pub name: String,
     pub hostname: String,
-    /// `ubuntu`, unless the file gives one.
+    /// The user name, which defaults to `ubuntu`.
     pub username: String,
-    /// As written: `~` is not expanded, and a relative path starts at the project.
+    /// The key's path as written. `~` is not expanded, and a relative path starts at the project.
     pub private_key: Option<PathBuf>,
     pub password: Option<String>,
-    /// To labml_remote this is a free property, and it always connects to port 22.
+    /// The SSH port. labml_remote itself treats this as a custom property, and always uses port 22.
     pub port: Option<u16>,
 }
 
@@ -75,7 +75,7 @@ pub enum Error {
     Pattern { file: PathBuf, line: usize },
 }
 
-/// Reads the project in `folder`. `None` if it has no `.remote/configs.yaml`.
+/// Reads the project in `folder`. Returns `None` if the folder has no `.remote/configs.yaml`.
 pub fn load(folder: &Path) -> Result<Option<Project>, Error> {
     let file = folder.join(".remote/configs.yaml");
     let Some(text) = read(&file)? else { return Ok(None) };
@@ -102,7 +102,7 @@ fn folder_name(folder: &Path) -> Result<String, Error> {
     Ok(path.file_name().unwrap_or_default().to_string_lossy().into_owned())
 }
 
-/// The text of `file`, if it exists.
+/// Reads the text of `file`, or returns `None` if the file does not exist.
 fn read(file: &Path) -> Result<Option<String>, Error> {
     use io::ErrorKind::{NotADirectory, NotFound};
     let bytes = match read_within(file, MAX_BYTES) {
@@ -112,8 +112,9 @@ fn read(file: &Path) -> Result<Option<String>, Error> {
     };
     let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
     if malformed {
-        let sound = text.lines().take_while(|line| !line.contains(char::REPLACEMENT_CHARACTER));
-        return Err(Error::Encoding { file: file.to_owned(), line: sound.count() + 1 });
+        let valid_lines =
+            text.lines().take_while(|line| !line.contains(char::REPLACEMENT_CHARACTER));
+        return Err(Error::Encoding { file: file.to_owned(), line: valid_lines.count() + 1 });
     }
     Ok(Some(text.into_owned()))
 }

@@ -1,4 +1,4 @@
-//! Other tools' formats: their projects, traces and results.
+//! Reads and writes the formats of other tools: their projects, traces and results.
 
 pub mod arena;
 pub mod availability;

@@ -1,6 +1,7 @@
-//! Numbers as people and spreadsheets write them, with either decimal mark and grouped digits.
+//! Parses numbers as people and spreadsheets write them, with either decimal mark and with grouped
+//! digits.
 
-/// Marks that only ever group digits.
+/// These characters only ever group digits, and are never a decimal mark.
 const GROUP_MARKS: [char; 7] = [' ', '\u{a0}', '\u{202f}', '\u{2009}', '\'', '’', '_'];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -9,14 +10,14 @@ pub(crate) enum DecimalMark {
     Comma,
 }
 
-/// What a text means under each convention. `1,234` has two meanings, and `1,5` has one.
+/// The value of a text under each decimal mark. `1,234` has two possible values, and `1,5` has one.
 #[derive(Clone, Copy)]
-pub(crate) struct Meanings {
+pub(crate) struct Interpretations {
     pub with_point: Option<f64>,
     pub with_comma: Option<f64>,
 }
 
-impl Meanings {
+impl Interpretations {
     pub fn of(text: &str) -> Self {
         Self { with_point: parse(text, '.', ','), with_comma: parse(text, ',', '.') }
     }
@@ -25,8 +26,8 @@ impl Meanings {
         self.with_point.or(self.with_comma).is_some()
     }
 
-    /// The decimal mark that the text must have been written with, if only one fits.
-    pub fn evidence(self) -> Option<DecimalMark> {
+    /// Returns the decimal mark that the text must have been written with, if only one fits.
+    pub fn implied_decimal_mark(self) -> Option<DecimalMark> {
         match (self.with_point, self.with_comma) {
             (Some(_), None) => Some(DecimalMark::Point),
             (None, Some(_)) => Some(DecimalMark::Comma),
@@ -50,7 +51,8 @@ fn parse(text: &str, decimal_mark: char, thousands_mark: char) -> Option<f64> {
     finite(&if fraction.is_empty() { whole } else { format!("{whole}.{fraction}") })
 }
 
-/// Groups have three digits, or in India two before the last.
+/// Returns whether the digits are validly grouped. The last group has three digits, and the middle
+/// groups have three, or two in the Indian style.
 fn is_grouped(groups: Vec<&str>) -> bool {
     let [first, middle @ .., last] = groups.as_slice() else { return false };
     let first = first.trim_start_matches(['-', '+']);

@@ -1,4 +1,4 @@
-//! TGS's traces of jobs, and the results file that it writes as it replays one.
+//! Reads TGS's job traces, and writes the results file that TGS produces when it replays one.
 
 mod results;
 
@@ -7,11 +7,11 @@ use std::{fmt, path::Path, time::Duration};
 pub use results::{Measurement, Recorder, ResultsFile};
 
 use crate::{
-    dates::first_of_disguised_dates,
+    dates::first_row_if_numeric_dates,
     table::{Column, Error, Row, Table},
 };
 
-/// Each row becomes a container, so a longer trace is one for the simulator.
+/// Each row becomes a container, so a longer trace should be run in the simulator instead.
 pub const MAX_JOBS: usize = 20_000;
 
 /// How a job shares its GPUs. A trace calls this its `priority`.
@@ -46,8 +46,8 @@ impl Class {
         matches!(self, Self::MigHigh | Self::MigLow)
     }
 
-    /// The most jobs that can be on a device with one of this class, itself included. The classes
-    /// that share have six slots between them.
+    /// Returns the most jobs that can be on a device with a job of this class, including that job.
+    /// The classes that share a device have six slots between them.
     pub fn sharers(self) -> u32 {
         if self == Self::Ex || self.is_mig() { 1 } else { 6 }
     }
@@ -62,24 +62,24 @@ impl fmt::Display for Class {
 /// One row of a trace.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Task {
-    /// Counted from 1, in the order of the rows.
+    /// The job's number, counted from 1 in the order of the rows.
     pub id: u32,
     pub line: usize,
-    /// Since the start of the replay.
+    /// The submission time, measured from the start of the replay.
     pub submitted: Duration,
     pub model: String,
     pub batch_size: u64,
     pub iterations: u64,
     pub gpus: u16,
     pub class: Class,
-    /// Only for the class `mps`.
+    /// This is set only for the class `mps`.
     pub thread_percentage: Option<f64>,
     pub image: Option<String>,
     pub antman_config: Option<String>,
     pub antman_status: Option<String>,
 }
 
-/// The trace's jobs in the order of submission: by time, and then `high` before the rest.
+/// Reads the trace's jobs in the order of submission: by time, and then `high` before the rest.
 pub fn read(file: &Path) -> Result<Vec<Task>, Error> {
     let required: [&[&str]; 6] = [
         &["submit_time"],
@@ -97,7 +97,7 @@ pub fn read(file: &Path) -> Result<Vec<Task>, Error> {
     let antman_status = table.column(&["antman_status"])?;
     let table = table
         .with_numbers_in([submitted, batch_size, iterations, gpus].into_iter().chain(percentage));
-    if let Some(row) = first_of_disguised_dates(&table, submitted) {
+    if let Some(row) = first_row_if_numeric_dates(&table, submitted) {
         let problem = "looks like a spreadsheet's number for a date; write the seconds from the \
                        start of the replay, beginning near 0";
         return Err(row.error(submitted, problem));
@@ -110,18 +110,18 @@ pub fn read(file: &Path) -> Result<Vec<Task>, Error> {
             return Err(Error::Line { file: file.into(), line: row.line, problem });
         }
         let text = |column| row.filled(column).map(|column| row.text(column).to_owned());
-        let class = class(&row, priority)?;
+        let class = parse_class(&row, priority)?;
         let percentage = row.filled(percentage).filter(|_| class == Class::Mps);
         Ok(Task {
             id,
             line: row.line,
             submitted: row.seconds(submitted)?,
             model: text(Some(model)).ok_or_else(|| row.error(model, "is empty"))?,
-            batch_size: count(&row, batch_size)?,
-            iterations: count(&row, iterations)?,
+            batch_size: parse_count(&row, batch_size)?,
+            iterations: parse_count(&row, iterations)?,
             gpus: row.whole(gpus)?,
             class,
-            thread_percentage: percentage.map(|column| percent(&row, column)).transpose()?,
+            thread_percentage: percentage.map(|column| parse_percent(&row, column)).transpose()?,
             image: text(image),
             antman_config: text(antman_config),
             antman_status: text(antman_status),
@@ -132,26 +132,26 @@ pub fn read(file: &Path) -> Result<Vec<Task>, Error> {
     Ok(tasks)
 }
 
-fn class(row: &Row, column: Column) -> Result<Class, Error> {
+fn parse_class(row: &Row, column: Column) -> Result<Class, Error> {
     let is_named = |class: &Class| class.name().eq_ignore_ascii_case(row.text(column));
     Class::ALL.into_iter().find(is_named).ok_or_else(|| {
         row.error(column, format_args!("is not one of {}", Class::ALL.map(Class::name).join(", ")))
     })
 }
 
-fn count(row: &Row, column: Column) -> Result<u64, Error> {
+fn parse_count(row: &Row, column: Column) -> Result<u64, Error> {
     match row.whole(column)? {
         0 => Err(row.error(column, "is less than 1")),
         count => Ok(count),
     }
 }
 
-fn percent(row: &Row, column: Column) -> Result<f64, Error> {
+fn parse_percent(row: &Row, column: Column) -> Result<f64, Error> {
     let percent = row.percentage(column)?;
     if percent <= 0.0 || percent > 100.0 {
         return Err(row.error(column, "is not above 0 and at most 100"));
     }
-    // A spreadsheet keeps 50% as 0.5.
+    // A spreadsheet stores 50% as 0.5, so a small number without a sign is ambiguous.
     if percent < 1.0 && !row.text(column).ends_with('%') {
         return Err(row.error(column, "could be a share of one; write it with a sign, as in 50%"));
     }

@@ -1,11 +1,12 @@
-//! Traces of a cluster's jobs: Philly's and ITP's layouts, and others by the names of their columns.
+//! Reads traces of a cluster's jobs. It knows the layouts of Philly and ITP, and reads others by
+//! the names of their columns.
 
 use std::{path::Path, str::FromStr, time::Duration};
 
 use crate::{
-    dates::{DateColumn, first_of_disguised_dates},
-    number::Meanings,
-    table::{Column, Error, Row, Table, time_with_units},
+    dates::{DateColumn, first_row_if_numeric_dates},
+    number::Interpretations,
+    table::{Column, Error, Row, Table, parse_duration_text},
 };
 
 /// One row of a trace.
@@ -13,16 +14,18 @@ use crate::{
 pub struct Entry {
     pub line: usize,
     pub name: Option<String>,
-    /// Since the trace's own zero, which for dates is the Unix epoch.
+    /// The submission time since the trace's own zero, which for dates is the Unix epoch.
     pub submitted: Duration,
     pub duration: Duration,
-    /// What policies are told: the true duration, unless the trace has a column of estimates.
+    /// The duration that policies are told. It is the true duration, unless the trace has a column
+    /// of estimates.
     pub estimate: Option<Duration>,
     pub gpus: u32,
     pub priority: i32,
 }
 
-/// What a column can mean, and the names that it is found by. The first three are required.
+/// The fields of a trace, each with the column names that it is found by. The first three fields
+/// are required.
 pub const FIELDS: [(&str, &[&str]); 6] = [
     ("submit", &["submit_time", "submission_time", "timestamp", "submit"]),
     ("duration", &["duration"]),
@@ -32,7 +35,7 @@ pub const FIELDS: [(&str, &[&str]); 6] = [
     ("estimate", &["estimate"]),
 ];
 
-/// `FIELD=COLUMN`: where a trace keeps a field.
+/// A `FIELD=COLUMN` pair, which says which column of a trace holds a field.
 #[derive(Clone, Debug)]
 pub struct Mapping {
     field: &'static str,
@@ -53,7 +56,7 @@ impl FromStr for Mapping {
     }
 }
 
-/// What a number in the column of submission times counts.
+/// The unit of the numbers in the column of submission times.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unit {
     Seconds,
@@ -72,12 +75,13 @@ impl FromStr for Unit {
     }
 }
 
-/// The trace's jobs, in the order of its rows.
+/// Reads the trace's jobs, in the order of its rows.
 pub fn read(file: &Path, mappings: &[Mapping]) -> Result<Vec<Entry>, Error> {
     read_in_unit(file, mappings, None)
 }
 
-/// Without a `unit`, submission times that are numbers are seconds, unless they look like dates.
+/// Reads the trace's jobs, with numeric submission times in `unit`. Without a unit they are
+/// seconds, but numbers that look like dates are an error.
 pub fn read_in_unit(
     file: &Path,
     mappings: &[Mapping],
@@ -100,7 +104,7 @@ pub fn read_in_unit(
         table.with_numbers_in([submit, duration, gpus].into_iter().chain(priority).chain(estimate));
 
     if unit.is_none()
-        && let Some(row) = first_of_disguised_dates(&table, submit)
+        && let Some(row) = first_row_if_numeric_dates(&table, submit)
     {
         let problem = "could be seconds, or a spreadsheet's number for a date; say which with \
                        --submit-unit seconds or days, or write dates like 2017-10-09 04:20:51";
@@ -109,8 +113,8 @@ pub fn read_in_unit(
     let has_dates = table.rows().flatten().next().is_some_and(|first| {
         let text = first.text(submit);
         // `04:20:51` may be a time of day, which starts again at midnight.
-        let is_length = !text.contains(':') && time_with_units(text).is_some();
-        !Meanings::of(text).is_number() && !is_length
+        let is_duration = !text.contains(':') && parse_duration_text(text).is_some();
+        !Interpretations::of(text).is_number() && !is_duration
     });
     let mut dates = has_dates.then(|| DateColumn::new(&table, submit));
 
@@ -124,7 +128,7 @@ pub fn read_in_unit(
             name: row.filled(name).map(|name| row.text(name).to_owned()),
             submitted: match &mut dates {
                 Some(dates) => dates.read(&row)?,
-                None if unit == Some(Unit::Days) => days(&row, submit)?,
+                None if unit == Some(Unit::Days) => parse_days(&row, submit)?,
                 None => row.seconds(submit)?,
             },
             duration: row.seconds(duration)?,
@@ -136,7 +140,7 @@ pub fn read_in_unit(
     table.rows().map(entry).collect()
 }
 
-fn days(row: &Row, column: Column) -> Result<Duration, Error> {
+fn parse_days(row: &Row, column: Column) -> Result<Duration, Error> {
     const MAX_DAYS: f64 = 1e6;
     let days = row.number(column)?;
     if !(0.0..MAX_DAYS).contains(&days) {

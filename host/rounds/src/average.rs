@@ -1,13 +1,15 @@
+//! Averages weights files outside any job, for the `average` command.
+
 use std::path::Path;
 
 use crate::error::{Error, Problem};
-use crate::merge::{Contribution, History, Stop, merge};
+use crate::merge::{Contribution, MergeError, SideOutputs, merge};
 use crate::names;
 use crate::output::Output;
 
-/// Writes the weighted average of checkpoints. Any bad input is an error, and nothing is written.
+/// Writes the weighted average of `inputs`. Any bad input is an error, and nothing is written.
 ///
-/// Tensors are matched by name, once `_orig_mod.` is removed, and any leading `module.` that only
+/// Tensors are matched by name, after removing `_orig_mod.` and any leading `module.` that only
 /// some of the files have. The output has those names and the metadata of the first input.
 ///
 /// | Tensor | Result |
@@ -29,9 +31,9 @@ pub fn average(inputs: &[Contribution], output: &Path) -> Result<(), Error> {
     aligned.iter().try_for_each(|input| input.checkpoint.check_matches(first))?;
 
     let output = Output::like(first, output)?;
-    match merge(&Vec::from_iter(&aligned), first, None, &output, &History::default()) {
+    match merge(&Vec::from_iter(&aligned), first, None, &output, &SideOutputs::default()) {
         Ok(_) => output.commit(),
-        Err(Stop::Refused(mut refused)) => Err(refused.swap_remove(0).1),
-        Err(Stop::Failed(error)) => Err(error),
+        Err(MergeError::Refused(mut refused)) => Err(refused.swap_remove(0).1),
+        Err(MergeError::Failed(error)) => Err(error),
     }
 }

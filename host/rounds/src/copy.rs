@@ -1,23 +1,25 @@
-//! Moves tensors between files without changing them.
+//! Copies tensors between files without changing them.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use crate::checkpoint::WeightsFile;
 use crate::error::Error;
 use crate::output::Output;
 use crate::tensor::StoredTensor;
+use crate::weights_file::WeightsFile;
 
 /// Writes the named tensors of `source` to `output`; a missing name is an error.
 ///
-/// The metadata is kept, less the aliases of the tensors that stay behind.
+/// The metadata is kept, apart from the aliases of the tensors that are not selected.
 pub fn select(source: &WeightsFile, names: &[String], output: &Path) -> Result<(), Error> {
     let tensors = names
         .iter()
         .map(|name| Ok((name.clone(), source.tensor(name)?.clone())))
         .collect::<Result<BTreeMap<_, _>, Error>>()?;
     let mut metadata = source.metadata.clone();
-    for (alias, _) in source.aliases().filter(|(_, kept)| !tensors.contains_key(*kept)) {
+    for (alias, _) in
+        source.aliases().filter(|(_, stored_name)| !tensors.contains_key(*stored_name))
+    {
         metadata.remove(alias);
     }
     write(&tensors, &metadata, output)

@@ -1,7 +1,7 @@
-//! Files that say how a model differs from one that their reader holds.
+//! Reads and writes difference files, which say how a model differs from one that the reader has.
 //!
-//! They have an entry for each of the model's tensors: no bytes if it is unchanged, a packed
-//! difference, or the tensor itself. See docs/worker-protocol.md.
+//! Such a file has an entry for each of the model's tensors: no bytes if the tensor is unchanged, a
+//! packed difference, or the tensor itself. See docs/worker-protocol.md.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -9,35 +9,39 @@ use std::path::Path;
 use half::bf16;
 use safetensors::Dtype;
 
-use crate::checkpoint::WeightsFile;
 use crate::codec::Codec;
 use crate::error::Error;
 use crate::merge::Contribution;
-use crate::output::{Layout, Output, Sink};
-use crate::tensor::{Chunk, Encoding, Rule, StoredTensor, Wide};
+use crate::output::{Output, TensorLayout, TensorSink};
+use crate::tensor::{Accumulator, Chunk, Encoding, MergeRule, StoredTensor};
+use crate::weights_file::WeightsFile;
 
-const CHECKSUM: &str = "crc32";
+const CHECKSUM_KEY: &str = "crc32";
 
 impl WeightsFile {
-    /// The model that this file of differences makes of `base`. It is worked out as it is read.
+    /// Returns the model that results from applying this difference file to `base`. The values are
+    /// computed when they are read.
     ///
-    /// An entry that is no difference of the right length is left for
-    /// [`check_matches`](Self::check_matches) to judge.
+    /// An entry that is not a difference of the right length is left as it is, for
+    /// [`check_matches`](Self::check_matches) to accept or refuse.
     pub fn applied_to(&self, base: &WeightsFile, codec: Codec) -> Self {
         let mut model = self.clone();
-        for (name, entry) in model.tensors.iter_mut().filter(|(_, it)| it.dtype == Dtype::U8) {
-            let Some(held) = base.tensors.get(name) else { continue };
+        for (name, entry) in model.tensors.iter_mut().filter(|(_, entry)| entry.dtype == Dtype::U8)
+        {
+            let Some(base_tensor) = base.tensors.get(name) else { continue };
             if entry.elements == 0 {
-                *entry = held.carried(Encoding::Unchanged);
-            } else if held.rule == Rule::Mean && entry.elements == codec.packed_bytes(held.elements)
+                *entry = base_tensor.with_encoding(Encoding::Unchanged);
+            } else if base_tensor.rule == MergeRule::Mean
+                && entry.elements == codec.packed_bytes(base_tensor.elements)
             {
-                *entry = held.carried(Encoding::Packed(codec, Box::new(entry.clone())));
+                *entry =
+                    base_tensor.with_encoding(Encoding::Packed(codec, Box::new(entry.clone())));
             }
         }
         model
     }
 
-    /// Of all the tensors' bytes, in the order of their names.
+    /// Returns the CRC-32 of all the tensors' bytes, in the order of their names.
     pub fn checksum(&self) -> Result<u32, Error> {
         let mut hasher = crc32fast::Hasher::new();
         for tensor in self.tensors.values() {
@@ -49,94 +53,108 @@ impl WeightsFile {
     }
 }
 
-/// The differences that take the workers from one round's weights to the next's.
+/// The difference file that takes the workers from one round's weights to those of the next.
 pub(crate) struct Update<'a> {
     codec: Codec,
     file: Output<'a>,
-    ways: BTreeMap<&'a str, Way>,
+    encodings: BTreeMap<&'a str, UpdateEncoding>,
 }
 
-/// How a tensor travels, from the least exact way to the most.
+/// How a tensor is sent to the workers, ordered from the least exact encoding to the most exact.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Way {
+enum UpdateEncoding {
     Unchanged,
     Packed,
     Whole,
 }
 
 impl<'a> Update<'a> {
-    /// Each tensor goes back in the most exact way in which it came, since its worker knows what
-    /// must not be rounded: a variance, or a change from an infinity.
+    /// Starts the update file. Each tensor is sent back in the most exact encoding that any worker
+    /// used for it, since the workers know what must not be rounded, such as a variance or a change
+    /// from an infinity.
     pub fn open(
         codec: Codec,
         model: &'a WeightsFile,
         results: &[&Contribution],
         path: &'a Path,
     ) -> Result<Self, Error> {
-        let (mut ways, mut layout) = (BTreeMap::new(), Vec::new());
+        let mut encodings = BTreeMap::new();
+        let mut layout = Vec::new();
         for (name, tensor) in &model.tensors {
-            let copies = results.iter().filter_map(|it| it.checkpoint.tensors.get(name));
-            let came = copies.map(|copy| match copy.carriage {
-                Encoding::Unchanged => Way::Unchanged,
-                Encoding::Packed(..) => Way::Packed,
-                Encoding::Whole => Way::Whole,
+            let copies = results.iter().filter_map(|result| result.checkpoint.tensors.get(name));
+            let received = copies.map(|copy| match copy.encoding {
+                Encoding::Unchanged => UpdateEncoding::Unchanged,
+                Encoding::Packed(..) => UpdateEncoding::Packed,
+                Encoding::Whole => UpdateEncoding::Whole,
             });
-            let way = came.fold(Way::Unchanged, Ord::max);
-            let (dtype, shape) = match way {
-                Way::Unchanged => (Dtype::U8, vec![0]),
-                Way::Packed => (Dtype::U8, vec![codec.packed_bytes(tensor.elements) as usize]),
-                Way::Whole => (tensor.dtype, tensor.shape.clone()),
+            let encoding = received.fold(UpdateEncoding::Unchanged, Ord::max);
+            let (dtype, shape) = match encoding {
+                UpdateEncoding::Unchanged => (Dtype::U8, vec![0]),
+                UpdateEncoding::Packed => {
+                    (Dtype::U8, vec![codec.packed_bytes(tensor.elements) as usize])
+                }
+                UpdateEncoding::Whole => (tensor.dtype, tensor.shape.clone()),
             };
-            ways.insert(name.as_str(), way);
-            layout.push(Layout { name, dtype, shape });
+            encodings.insert(name.as_str(), encoding);
+            layout.push(TensorLayout { name, dtype, shape });
         }
-        Ok(Self { codec, file: Output::laid_out(path, &metadata(0), layout)?, ways })
+        Ok(Self { codec, file: Output::with_layout(path, &metadata(0), layout)?, encodings })
     }
 
-    /// For one tensor of the model, if it travels packed.
-    pub fn packer<'b>(&'b self, held: &'b StoredTensor) -> Option<Packer<'b>> {
-        let is_packed = self.ways[held.name.as_str()] == Way::Packed;
-        is_packed.then(|| Packer { codec: self.codec, held, sink: self.file.tensor(&held.name) })
+    /// Returns the packer for one tensor of the model, if that tensor is sent packed.
+    pub fn packer<'b>(&'b self, base: &'b StoredTensor) -> Option<Packer<'b>> {
+        let is_packed = self.encodings[base.name.as_str()] == UpdateEncoding::Packed;
+        is_packed.then(|| Packer { codec: self.codec, base, sink: self.file.tensor(&base.name) })
     }
 
-    /// `weights` are the new ones, at which a worker is to arrive.
+    /// Completes the file with the whole tensors and the checksum of the new `weights`, which a
+    /// worker must have after it applies the update.
     pub fn commit(mut self, weights: &WeightsFile) -> Result<(), Error> {
-        for (name, _) in self.ways.iter().filter(|(_, way)| **way == Way::Whole) {
+        for (name, _) in
+            self.encodings.iter().filter(|(_, encoding)| **encoding == UpdateEncoding::Whole)
+        {
             self.file.tensor(name).copy(weights.tensor(name)?)?;
         }
-        self.file.revise(metadata(weights.checksum()?))?;
+        self.file.replace_metadata(metadata(weights.checksum()?))?;
         self.file.commit()
     }
 }
 
 fn metadata(checksum: u32) -> BTreeMap<String, String> {
-    [(CHECKSUM.to_owned(), format!("{checksum:08x}"))].into()
+    [(CHECKSUM_KEY.to_owned(), format!("{checksum:08x}"))].into()
 }
 
+/// A writer for the packed difference of one tensor.
 pub(crate) struct Packer<'a> {
     codec: Codec,
-    held: &'a StoredTensor,
-    sink: Sink<'a>,
+    base: &'a StoredTensor,
+    sink: TensorSink<'a>,
 }
 
 impl Packer<'_> {
-    /// Records the way to `wanted`, and gives the values at which that arrives.
-    pub fn approach<W: Wide>(&mut self, chunk: Chunk, wanted: &[W]) -> Result<Vec<W>, Error> {
-        let mut held = W::read(self.held, chunk)?;
-        let (farthest, largest) = (bf16::MAX.to_f32(), W::from_elem(self.held.largest()));
-        let difference = |(&wanted, &held): (&W, &W)| {
+    /// Writes the packed difference from the base values to `wanted`. Returns the values that a
+    /// worker has after it applies that difference.
+    pub fn write_difference<A: Accumulator>(
+        &mut self,
+        chunk: Chunk,
+        wanted: &[A],
+    ) -> Result<Vec<A>, Error> {
+        let mut current = A::read(self.base, chunk)?;
+        let max_difference = bf16::MAX.to_f32();
+        let largest = A::from_elem(self.base.max_value());
+        let difference = |(&wanted, &current): (&A, &A)| {
             // An infinity, as in a mask, stays as it is.
-            let difference = if held.is_finite() { (wanted - held).narrowed() } else { 0.0 };
-            difference.clamp(-farthest, farthest)
+            let difference = if current.is_finite() { (wanted - current).into_f32() } else { 0.0 };
+            difference.clamp(-max_difference, max_difference)
         };
-        let packed = self.codec.pack(&Vec::from_iter(wanted.iter().zip(&held).map(difference)));
+        let packed = self.codec.pack(&Vec::from_iter(wanted.iter().zip(&current).map(difference)));
         self.sink.write(&packed)?;
-        for (held, difference) in held.iter_mut().zip(self.codec.unpack(&packed)) {
+        for (current, difference) in current.iter_mut().zip(self.codec.unpack(&packed)) {
             // A worker that overflows here finds the checksum wrong, and asks for the weights.
-            if held.is_finite() {
-                *held = num_traits::clamp(*held + difference.into(), -largest, largest);
+            if current.is_finite() {
+                *current = num_traits::clamp(*current + difference.into(), -largest, largest);
             }
         }
-        Ok(held)
+        Ok(current)
     }
 }

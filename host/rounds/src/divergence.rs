@@ -3,48 +3,51 @@
 //! A change is measured as the largest difference of any one weight. Workers with different data
 //! make very different changes, and one whose data is already fitted makes almost none. So a
 //! result must be out of proportion both to the other results and to the weights themselves, and
-//! the fewer workers speak against it, the further out it must be.
+//! the fewer workers made far smaller changes, the larger the required margin is.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::error::Problem;
-use crate::tensor::Wide;
+use crate::tensor::Accumulator;
 
-/// How far out a change must be when most of the workers made far smaller ones.
-const AGAINST_MOST: Margin = Margin { times_others: 30.0, times_weights: 0.5 };
-/// The same when half of them did, as with two workers.
-const AGAINST_HALF: Margin = Margin { times_others: 100.0, times_weights: 10.0 };
-/// The same when only some did, or when the others made no change at all.
-const AGAINST_ANY: Margin = Margin { times_others: 100.0, times_weights: 1e3 };
-/// The same for buffers, since a running variance goes with the square of the data's scale.
-const FOR_BUFFERS: Margin = Margin { times_others: 3e4, times_weights: 3e4 };
+/// The margin that applies when most of the workers made far smaller changes.
+const MAJORITY_MARGIN: Margin = Margin { times_others: 30.0, times_weights: 0.5 };
+/// The margin that applies when half of the workers made far smaller changes, as with two workers.
+const HALF_MARGIN: Margin = Margin { times_others: 100.0, times_weights: 10.0 };
+/// The margin that applies when only some workers made far smaller changes, or no change at all.
+const MINORITY_MARGIN: Margin = Margin { times_others: 100.0, times_weights: 1e3 };
+/// The margin for buffers is wider, since a running variance grows with the square of the data's
+/// scale.
+const BUFFER_MARGIN: Margin = Margin { times_others: 3e4, times_weights: 3e4 };
 
-/// A change of so many times the model's largest weight is divergence, even if all workers agree.
-const LIMIT: f64 = 1e4;
-/// The same for the first round, in which the weights find their scale.
-const FIRST_LIMIT: f64 = 1e9;
-/// The same for buffers, and for the first round of a model that starts near zero.
+/// A change of this many times the model's largest weight is divergence, even if all workers agree.
+const CHANGE_LIMIT: f64 = 1e4;
+/// The limit is higher in the first round, in which the weights find their scale.
+const FIRST_ROUND_LIMIT: f64 = 1e9;
+/// This limit applies to buffers, and to the first round of a model that starts near zero.
 const LOOSE_LIMIT: f64 = 1e12;
 
-/// Smaller weights count as this, since small weights do not show how far training may move them.
-const LEAST_WEIGHT: f64 = 1.0;
+/// Smaller weights are treated as having this size, since small weights do not show how far
+/// training may move them.
+const MIN_WEIGHT_SCALE: f64 = 1.0;
 /// A model whose largest weight is below this has no scale yet.
 const NEAR_ZERO: f64 = 0.1;
 
+/// The factors by which an outlier's change exceeds both other workers' changes and the weights.
 struct Margin {
     times_others: f64,
     times_weights: f64,
 }
 
-/// What is needed to tell a result that has diverged from one that has not.
+/// The information that is needed to tell whether a result has diverged.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct DivergenceCheck {
-    /// The steps behind each result, or zero where they were not counted.
+    /// The number of training steps behind each result, or zero where they were not counted.
     pub steps: Vec<u64>,
     /// The tensors that are statistics rather than trained weights.
     pub buffers: BTreeSet<String>,
     pub is_first_round: bool,
-    /// If the weights have been growing fast, the largest one before that began.
+    /// If the weights have been growing fast, this is the largest weight before the growth began.
     pub largest_before_growth: Option<f64>,
 }
 
@@ -55,7 +58,7 @@ pub struct Growth {
     pub after: f64,
 }
 
-/// What one pass over the results found in one float tensor.
+/// The magnitudes and changes that a merge pass found in one float tensor.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Measurement {
     pub largest: Growth,
@@ -73,8 +76,8 @@ pub(crate) struct Effort {
 }
 
 impl Effort {
-    /// How many times larger a change is to be expected than from `other`. It is at least one,
-    /// since the first steps of a round often make most of its change.
+    /// Returns how many times larger this result's change is expected to be than that of `other`.
+    /// The factor is at least one, since the first steps of a round often make most of its change.
     fn allowance_over(self, other: Self) -> f64 {
         let by_steps = match other.steps {
             0 => 1.0,
@@ -85,24 +88,28 @@ impl Effort {
 }
 
 impl DivergenceCheck {
-    /// The results that have diverged, by their index in `efforts`.
-    pub(crate) fn judge(
+    /// Returns the results that have diverged, by their index in `efforts`.
+    pub(crate) fn find_diverged(
         &self,
         measurements: &Measurements,
         efforts: &[Effort],
     ) -> Vec<(usize, Problem)> {
-        let weights = self.changed(measurements, false);
-        let buffers = self.changed(measurements, true);
-        let limit = match self.is_first_round {
-            true if weights.are_near_zero() => LOOSE_LIMIT,
-            true => FIRST_LIMIT,
-            false => LIMIT,
+        let weights = self.changed_tensors(measurements, false);
+        let buffers = self.changed_tensors(measurements, true);
+        let limit = if !self.is_first_round {
+            CHANGE_LIMIT
+        } else if weights.are_near_zero() {
+            LOOSE_LIMIT
+        } else {
+            FIRST_ROUND_LIMIT
         };
         let largest_weight = self.largest_before_growth.unwrap_or(weights.growth().before);
 
         let problem_of = |index| {
             (weights.outlier(index, efforts))
-                .or_else(|| buffers.stands_out(index, efforts, &FOR_BUFFERS, |smaller| smaller.any))
+                .or_else(|| {
+                    buffers.outlier_by_margin(index, efforts, &BUFFER_MARGIN, |smaller| smaller.any)
+                })
                 .or_else(|| weights.over_limit(index, limit, largest_weight))
                 .or_else(|| buffers.over_limit(index, LOOSE_LIMIT, buffers.growth().before))
         };
@@ -110,50 +117,61 @@ impl DivergenceCheck {
     }
 
     pub(crate) fn growth(&self, measurements: &Measurements) -> Growth {
-        self.changed(measurements, false).growth()
+        self.changed_tensors(measurements, false).growth()
     }
 
-    /// A constant, such as a mask of -1e9, says nothing about the scale of what is trained.
-    fn changed<'a>(&self, measurements: &'a Measurements, are_buffers: bool) -> Tensors<'a> {
+    /// Returns the buffers, or else the trained weights, that some result changed. A constant, such
+    /// as a mask of -1e9, is left out because it says nothing about the scale of what is trained.
+    fn changed_tensors<'a>(
+        &self,
+        measurements: &'a Measurements,
+        are_buffers: bool,
+    ) -> TensorGroup<'a> {
         let tensors = measurements.iter().filter(|(name, measurement)| {
             self.buffers.contains(*name) == are_buffers
                 && measurement.changes.iter().any(|&change| change > 0.0)
         });
-        Tensors(tensors.collect())
+        TensorGroup(tensors.collect())
     }
 }
 
 /// Tensors that are judged together.
-struct Tensors<'a>(Vec<(&'a String, &'a Measurement)>);
+struct TensorGroup<'a>(Vec<(&'a String, &'a Measurement)>);
 
-/// Which share of the workers made a far smaller change than some result's.
-struct Smaller {
+/// The share of the workers whose change was far smaller than that of the result being checked.
+struct FarSmallerShare {
     most: bool,
     half: bool,
     any: bool,
 }
 
-impl Tensors<'_> {
+impl TensorGroup<'_> {
     fn outlier(&self, index: usize, efforts: &[Effort]) -> Option<Problem> {
         // Near zero, workers whose optimum is near zero too hardly move, and so they are no
         // evidence against one that has further to go.
-        let against_most = if self.are_near_zero() { &AGAINST_HALF } else { &AGAINST_MOST };
-        self.stands_out(index, efforts, against_most, |smaller| smaller.most)
-            .or_else(|| self.stands_out(index, efforts, &AGAINST_HALF, |smaller| smaller.half))
-            .or_else(|| self.stands_out(index, efforts, &AGAINST_ANY, |smaller| smaller.any))
+        let majority_margin = if self.are_near_zero() { &HALF_MARGIN } else { &MAJORITY_MARGIN };
+        self.outlier_by_margin(index, efforts, majority_margin, |smaller| smaller.most)
+            .or_else(|| {
+                self.outlier_by_margin(index, efforts, &HALF_MARGIN, |smaller| smaller.half)
+            })
+            .or_else(|| {
+                self.outlier_by_margin(index, efforts, &MINORITY_MARGIN, |smaller| smaller.any)
+            })
     }
 
-    fn stands_out(
+    /// Reports a result whose change exceeds `margin`, if `is_enough` accepts the share of workers
+    /// that made far smaller changes.
+    fn outlier_by_margin(
         &self,
         index: usize,
         efforts: &[Effort],
         margin: &Margin,
-        is_enough: fn(Smaller) -> bool,
+        is_enough: fn(FarSmallerShare) -> bool,
     ) -> Option<Problem> {
         // A bias that starts from zero is judged by the scale of the other tensors.
-        let least_weight = self.median_weight().max(LEAST_WEIGHT);
+        let min_scale = self.median_weight().max(MIN_WEIGHT_SCALE);
         let (name, change) = self.largest_change(index, |tensor| {
-            margin.times_weights * tensor.largest.before.max(least_weight)
+            margin.times_weights * tensor.largest.before.max(min_scale)
         })?;
 
         let far_smaller = Vec::from_iter((0..efforts.len()).filter_map(|other| {
@@ -164,18 +182,22 @@ impl Tensors<'_> {
         // A worker that changed nothing does not show how large a proper change is.
         let moved = far_smaller.iter().filter(|&&change| change > 0.0).count();
         let peers = efforts.len() - far_smaller.len();
-        let smaller =
-            Smaller { most: moved > peers, half: moved >= peers, any: !far_smaller.is_empty() };
+        let smaller = FarSmallerShare {
+            most: moved > peers,
+            half: moved >= peers,
+            any: !far_smaller.is_empty(),
+        };
         let others = far_smaller.into_iter().fold(0.0, f64::max);
         is_enough(smaller).then(|| Problem::Outlier { name: name.clone(), change, others })
     }
 
     fn over_limit(&self, index: usize, limit: f64, largest: f64) -> Option<Problem> {
-        let (name, change) = self.largest_change(index, |_| limit * largest.max(LEAST_WEIGHT))?;
+        let (name, change) =
+            self.largest_change(index, |_| limit * largest.max(MIN_WEIGHT_SCALE))?;
         Some(Problem::Diverged { name: name.clone(), change, largest })
     }
 
-    /// A result's largest change, among those that are above their tensor's `floor`.
+    /// Returns a result's largest change, among those that are above their tensor's `floor`.
     fn largest_change(
         &self,
         index: usize,
@@ -205,7 +227,7 @@ impl Tensors<'_> {
     }
 }
 
-/// The largest finite magnitude.
-pub(crate) fn largest<W: Wide>(values: &[W]) -> f64 {
-    W::largest_difference(values, &vec![W::zero(); values.len()])
+/// Returns the largest finite magnitude among `values`.
+pub(crate) fn largest_magnitude<A: Accumulator>(values: &[A]) -> f64 {
+    A::largest_difference(values, &vec![A::zero(); values.len()])
 }

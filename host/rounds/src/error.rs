@@ -1,3 +1,5 @@
+//! Defines the crate's error type, which pairs a problem with the file that has it.
+
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -14,13 +16,14 @@ pub struct Error {
 }
 
 impl Error {
-    /// The message without the file's path.
+    /// Returns the message without the file's path.
     pub fn problem(&self) -> String {
         self.problem.to_string()
     }
 }
 
-/// No message holds a path, and tensor names are escaped because they come from other machines.
+/// What is wrong with a file. No message contains a path, and tensor names are escaped because they
+/// come from other machines.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Problem {
     #[error("cannot read the file: {0}; check that it exists and is readable")]

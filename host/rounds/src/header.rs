@@ -1,4 +1,6 @@
-//! A safetensors file is the length of a JSON header in eight bytes, that header, and the data.
+//! Reads and validates the header of a safetensors file.
+//!
+//! The file consists of the header's length in eight bytes, the JSON header, and the data.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -7,9 +9,10 @@ use safetensors::tensor::Metadata;
 
 use crate::error::Problem;
 
-/// Room for about 250,000 tensors.
+/// This limit is enough for about 250,000 tensors.
 pub(crate) const MAX_HEADER_MIB: u64 = 32;
-/// Parsed, each item of a list or table takes many times its bytes. A tensor has about nine.
+/// JSON items are limited too, because a parsed item takes many times its size in the file. A
+/// tensor has about nine items.
 const MAX_ITEMS: usize = 2_500_000;
 const MAX_METADATA_KEYS: usize = 250_000;
 const MAX_NAME_BYTES: usize = 1024;
@@ -18,19 +21,19 @@ pub(crate) const LENGTH_BYTES: usize = size_of::<u64>();
 
 /// Reads the header of a file of `size` bytes, and returns it with the offset of the data.
 pub(crate) fn read(file: &File, size: u64) -> Result<(Metadata, u64), Problem> {
-    let mut opening = [0; LENGTH_BYTES + 1];
-    if size < opening.len() as u64 {
+    let mut prefix = [0; LENGTH_BYTES + 1];
+    if size < prefix.len() as u64 {
         return Err(Problem::NotSafetensors);
     }
-    file.read_exact_at(&mut opening, 0).map_err(Problem::Read)?;
-    let [length @ .., _] = opening;
+    file.read_exact_at(&mut prefix, 0).map_err(Problem::Read)?;
+    let [length @ .., _] = prefix;
     let length = u64::from_le_bytes(length);
     let data_start = length.saturating_add(LENGTH_BYTES as u64);
 
     let too_large = length > MAX_HEADER_MIB << 20;
     if too_large || data_start > size {
-        // A real length can begin like a pickle, so the header's brace comes first.
-        return Err(match opening {
+        // A valid length can begin like a pickle, so the header's opening brace is tested first.
+        return Err(match prefix {
             [.., b'{'] if too_large => Problem::HeaderTooLarge(length),
             [.., b'{'] => Problem::Truncated { found: size, needed: data_start },
             [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..] => Problem::Pickle,
@@ -56,9 +59,9 @@ fn parse(json: &[u8]) -> Result<Metadata, String> {
     }
     // Parsing also checks that the tensors are contiguous and as long as their shapes say.
     let header: Metadata = serde_json::from_slice(json).map_err(|error| {
-        // It may quote the file.
-        let shown = |c: char| if c.is_ascii_graphic() { c } else { ' ' };
-        error.to_string().chars().take(300).map(shown).collect::<String>()
+        // The error may quote the untrusted file, so it is shortened and sanitized.
+        let sanitize = |c: char| if c.is_ascii_graphic() { c } else { ' ' };
+        error.to_string().chars().take(300).map(sanitize).collect::<String>()
     })?;
     let tensors = header.tensors();
     if tensors.keys().any(|name| name.len() > MAX_NAME_BYTES) {

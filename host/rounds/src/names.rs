@@ -1,41 +1,46 @@
-//! Gives the tensors of checkpoints that were saved in different ways the same names.
+//! Gives the same names to the tensors of files that were saved in different ways.
 
 use std::collections::BTreeMap;
 
-use crate::checkpoint::WeightsFile;
 use crate::error::{Error, Problem};
+use crate::weights_file::WeightsFile;
 
-/// What `torch.compile` puts before the names inside the module that it wraps.
-const COMPILED: &str = "_orig_mod.";
-/// What DataParallel and DDP put before every name.
-const PARALLEL: &str = "module.";
+/// The prefix that `torch.compile` puts before the names inside the module that it wraps.
+const COMPILED_PREFIX: &str = "_orig_mod.";
+/// The prefix that DataParallel and DDP put before every name.
+const PARALLEL_PREFIX: &str = "module.";
 
-/// The checkpoints without wrapper prefixes, and with tied tensors named as in the first.
+/// Returns the files without wrapper prefixes, and with tied tensors named as in the first file.
 pub(crate) fn align<'a>(
-    checkpoints: impl Iterator<Item = &'a WeightsFile>,
+    files: impl Iterator<Item = &'a WeightsFile>,
 ) -> Result<Vec<WeightsFile>, Error> {
-    let uncompiled = checkpoints.map(|it| rename(it, uncompile)).collect::<Result<Vec<_>, _>>()?;
+    let uncompiled =
+        files.map(|file| rename(file, strip_compiled_prefix)).collect::<Result<Vec<_>, _>>()?;
     // A model may have a child called `module`, so the prefixes that every file has are kept.
     let shared = uncompiled.iter().map(parallel_depth).min().unwrap_or(0);
-    let unwrap = |checkpoint| {
-        let prefix = (parallel_depth(checkpoint) - shared) * PARALLEL.len();
-        rename(checkpoint, |name| name[prefix..].to_owned())
+    let unwrap = |file| {
+        let prefix = (parallel_depth(file) - shared) * PARALLEL_PREFIX.len();
+        rename(file, |name| name[prefix..].to_owned())
     };
     let mut aligned = uncompiled.iter().map(unwrap).collect::<Result<Vec<_>, _>>()?;
     if let [first, others @ ..] = aligned.as_mut_slice() {
-        others.iter_mut().for_each(|other| follow_ties(other, first));
+        for other in others {
+            align_tied_tensors(other, first);
+        }
     }
     Ok(aligned)
 }
 
-fn uncompile(name: &str) -> String {
-    name.split_inclusive('.').filter(|&part| part != COMPILED).collect()
+fn strip_compiled_prefix(name: &str) -> String {
+    name.split_inclusive('.').filter(|&part| part != COMPILED_PREFIX).collect()
 }
 
-/// How many times every name in the file, stored or alias, starts with `module.`.
-fn parallel_depth(checkpoint: &WeightsFile) -> usize {
-    let names = checkpoint.tensors.keys().chain(checkpoint.aliases().map(|(alias, _)| alias));
-    let depth = |name: &String| name.split_inclusive('.').take_while(|&it| it == PARALLEL).count();
+/// Returns how many leading `module.` prefixes all names in the file have, including aliases.
+fn parallel_depth(file: &WeightsFile) -> usize {
+    let names = file.tensors.keys().chain(file.aliases().map(|(alias, _)| alias));
+    let depth = |name: &String| {
+        name.split_inclusive('.').take_while(|&part| part == PARALLEL_PREFIX).count()
+    };
     names.map(depth).min().unwrap_or(0)
 }
 
@@ -43,7 +48,8 @@ fn parallel_depth(checkpoint: &WeightsFile) -> usize {
 fn rename(original: &WeightsFile, new_name: impl Fn(&str) -> String) -> Result<WeightsFile, Error> {
     let mut tensors = BTreeMap::new();
     for (name, tensor) in &original.tensors {
-        if let Some(other) = tensors.insert(new_name(name), tensor.clone()) {
+        let replaced = tensors.insert(new_name(name), tensor.clone());
+        if let Some(other) = replaced {
             return Err(original.error(Problem::Collision(other.name, tensor.name.clone())));
         }
     }
@@ -52,26 +58,26 @@ fn rename(original: &WeightsFile, new_name: impl Fn(&str) -> String) -> Result<W
     for (alias, _) in original.aliases() {
         renamed.metadata.remove(alias);
     }
-    for (alias, kept) in original.aliases() {
+    for (alias, stored_name) in original.aliases() {
         if let Some(other) = renamed.tensors.get(&new_name(alias)) {
             return Err(original.error(Problem::Collision(other.name.clone(), alias.clone())));
         }
-        renamed.metadata.insert(new_name(alias), new_name(kept));
+        renamed.metadata.insert(new_name(alias), new_name(stored_name));
     }
     Ok(renamed)
 }
 
 /// Moves each tied tensor to the name under which `first` stores it.
-fn follow_ties(checkpoint: &mut WeightsFile, first: &WeightsFile) {
-    let own = checkpoint.aliases().map(|(alias, kept)| (kept.clone(), alias.clone()));
-    let theirs = first.aliases().map(|(alias, kept)| (alias.clone(), kept.clone()));
+fn align_tied_tensors(file: &mut WeightsFile, first: &WeightsFile) {
+    let own = file.aliases().map(|(alias, stored_name)| (stored_name.clone(), alias.clone()));
+    let theirs = first.aliases().map(|(alias, stored_name)| (alias.clone(), stored_name.clone()));
     for (from, to) in Vec::from_iter(own.chain(theirs)) {
-        let wanted = first.tensors.contains_key(&to) && !checkpoint.tensors.contains_key(&to);
-        if wanted
-            && !first.tensors.contains_key(&from)
-            && let Some(tensor) = checkpoint.tensors.remove(&from)
-        {
-            checkpoint.tensors.insert(to, tensor);
+        let wanted = first.tensors.contains_key(&to) && !file.tensors.contains_key(&to);
+        if !wanted || first.tensors.contains_key(&from) {
+            continue;
+        }
+        if let Some(tensor) = file.tensors.remove(&from) {
+            file.tensors.insert(to, tensor);
         }
     }
 }

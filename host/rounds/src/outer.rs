@@ -1,78 +1,90 @@
-//! DiLoCo's outer step: the change in the mean is taken for a gradient, and followed with Nesterov
-//! momentum.
+//! Implements DiLoCo's outer step, which treats the change in the mean as a gradient and follows it
+//! with Nesterov momentum.
 
 use std::collections::BTreeSet;
 use std::path::Path;
 
 use burn::tensor::{Device, Tensor, TensorData};
 
-use crate::checkpoint::WeightsFile;
 use crate::error::Error;
-use crate::output::Sink;
+use crate::output::TensorSink;
 use crate::sidecar::Sidecar;
-use crate::tensor::{Chunk, Rule, StoredTensor, Wide};
+use crate::tensor::{Accumulator, Chunk, MergeRule, StoredTensor};
+use crate::weights_file::WeightsFile;
 
-/// As PyTorch's `SGD(lr, momentum, nesterov=True)`.
+/// The settings of the outer step, which matches PyTorch's `SGD(lr, momentum, nesterov=True)`.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Nesterov {
     pub rate: f64,
     pub momentum: f64,
-    /// These get the plain mean, since momentum could push a variance below zero.
+    /// These tensors get the plain mean, since momentum could push a variance below zero.
     pub buffers: BTreeSet<String>,
 }
 
+/// The momentum of all the model's tensors, as read from the last round and written for the next.
 pub(crate) struct Momenta<'a> {
-    rule: &'a Nesterov,
+    settings: &'a Nesterov,
     pub files: Sidecar<'a>,
 }
 
 impl<'a> Momenta<'a> {
     pub fn open(
-        rule: &'a Nesterov,
+        settings: &'a Nesterov,
         model: &'a WeightsFile,
         last: &Path,
         next: &'a Path,
     ) -> Result<Self, Error> {
-        Ok(Self { rule, files: Sidecar::open(model, last, next, |it| is_stepped(rule, it))? })
+        Ok(Self {
+            settings,
+            files: Sidecar::open(model, last, next, |tensor| is_stepped(settings, tensor))?,
+        })
     }
 
-    /// For one tensor of the model, unless it gets the plain mean.
-    pub fn of<'b>(&'b self, base: &'b StoredTensor) -> Result<Option<Momentum<'b>>, Error> {
-        let files = is_stepped(self.rule, base).then(|| self.files.of(base));
-        Ok(files.transpose()?.map(|(last, next)| Momentum { rule: self.rule, base, last, next }))
+    /// Returns the momentum of one tensor, or `None` if that tensor gets the plain mean.
+    pub fn for_tensor<'b>(&'b self, base: &'b StoredTensor) -> Result<Option<Momentum<'b>>, Error> {
+        let files = is_stepped(self.settings, base).then(|| self.files.for_tensor(base));
+        Ok(files.transpose()?.map(|(last, next)| Momentum {
+            settings: self.settings,
+            base,
+            last,
+            next,
+        }))
     }
 }
 
 pub(crate) struct Momentum<'a> {
-    rule: &'a Nesterov,
+    settings: &'a Nesterov,
     base: &'a StoredTensor,
     last: Option<&'a StoredTensor>,
-    next: Sink<'a>,
+    next: TensorSink<'a>,
 }
 
 impl Momentum<'_> {
-    /// Gives the chunk's new weights, and records its new momentum.
-    pub fn step<W: Wide>(&mut self, chunk: Chunk, mean: Vec<W>) -> Result<Vec<W>, Error> {
-        let tensor = |values: Vec<W>| -> Tensor<1> {
-            Tensor::from_data(TensorData::new(values, [chunk.len]), (&Device::flex(), W::dtype()))
+    /// Returns the chunk's new weights, and writes its new momentum.
+    pub fn step<A: Accumulator>(&mut self, chunk: Chunk, mean: Vec<A>) -> Result<Vec<A>, Error> {
+        let tensor = |values: Vec<A>| -> Tensor<1> {
+            Tensor::from_data(TensorData::new(values, [chunk.len]), (&Device::flex(), A::dtype()))
         };
-        let values = |tensor: Tensor<1>| -> Vec<W> {
+        let values = |tensor: Tensor<1>| -> Vec<A> {
             tensor.into_data().try_into_vec().expect("arithmetic keeps the dtype")
         };
-        let base = tensor(W::read(self.base, chunk)?);
+        let base = tensor(A::read(self.base, chunk)?);
         let gradient = base.clone() - tensor(mean.clone());
         let momentum = match self.last {
-            Some(last) => tensor(W::read(last, chunk)?) * self.rule.momentum + gradient.clone(),
+            Some(last) => tensor(A::read(last, chunk)?) * self.settings.momentum + gradient.clone(),
             None => gradient.clone(),
         };
-        let step = (gradient + momentum.clone() * self.rule.momentum) * self.rule.rate;
-        let (mut weights, mut momentum) = (values(base - step), values(momentum));
+        let step = (gradient + momentum.clone() * self.settings.momentum) * self.settings.rate;
+        let mut weights = values(base - step);
+        let mut momentum = values(momentum);
 
-        // An infinity, as in a mask, has no gradient; and a step must not make one.
-        let largest = W::from_elem(self.base.largest());
+        // An infinity, as in a mask, has no gradient, and a step must not overflow into one. Such
+        // elements get the plain mean.
+        let largest = A::from_elem(self.base.max_value());
         for ((weight, momentum), mean) in weights.iter_mut().zip(&mut momentum).zip(mean) {
             if !weight.is_finite() || weight.abs() > largest {
-                (*weight, *momentum) = (mean, W::zero());
+                *weight = mean;
+                *momentum = A::zero();
             }
         }
         self.next.write(&momentum)?;
@@ -80,6 +92,6 @@ impl Momentum<'_> {
     }
 }
 
-fn is_stepped(rule: &Nesterov, tensor: &StoredTensor) -> bool {
-    tensor.rule == Rule::Mean && !rule.buffers.contains(&tensor.name)
+fn is_stepped(settings: &Nesterov, tensor: &StoredTensor) -> bool {
+    tensor.rule == MergeRule::Mean && !settings.buffers.contains(&tensor.name)
 }

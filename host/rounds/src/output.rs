@@ -1,4 +1,4 @@
-//! Writes a safetensors file atomically, its tensors in any order.
+//! Writes a safetensors file atomically. The tensors may be written in any order.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -12,48 +12,50 @@ use safetensors::Dtype;
 use serde::Serialize;
 use tempfile::NamedTempFile;
 
-use crate::checkpoint::WeightsFile;
 use crate::error::{Error, Problem};
 use crate::header::LENGTH_BYTES;
 use crate::tensor::StoredTensor;
+use crate::weights_file::WeightsFile;
 
-/// The library's own type would write the metadata in a random order.
+/// A safetensors header. The library's own type is not used, because it would write the metadata in
+/// a random order.
 #[derive(Serialize)]
 struct Header<'a> {
     #[serde(rename = "__metadata__", skip_serializing_if = "BTreeMap::is_empty")]
     metadata: BTreeMap<String, String>,
     #[serde(flatten)]
-    tensors: BTreeMap<&'a str, Entry>,
+    tensors: BTreeMap<&'a str, HeaderEntry>,
 }
 
 #[derive(Serialize)]
-struct Entry {
+struct HeaderEntry {
     dtype: Dtype,
     shape: Vec<usize>,
     data_offsets: (u64, u64),
 }
 
-/// A tensor that a file is to have room for.
-pub(crate) struct Layout<'a> {
+/// The name, dtype and shape of a tensor that an output file reserves space for.
+pub(crate) struct TensorLayout<'a> {
     pub name: &'a str,
     pub dtype: Dtype,
     pub shape: Vec<usize>,
 }
 
 impl<'a> Header<'a> {
-    fn new(metadata: &BTreeMap<String, String>, mut layout: Vec<Layout<'a>>) -> Self {
+    fn new(metadata: &BTreeMap<String, String>, mut layout: Vec<TensorLayout<'a>>) -> Self {
         // With the widest elements first, every tensor is aligned and none needs padding.
         layout.sort_by_key(|tensor| (Reverse(tensor.dtype.bitsize()), tensor.name));
         let mut end = 0;
-        let tensors = layout.into_iter().map(|Layout { name, dtype, shape }| {
+        let mut tensors = BTreeMap::new();
+        for TensorLayout { name, dtype, shape } in layout {
             let start = end;
             end += shape.iter().product::<usize>() as u64 * (dtype.bitsize() / 8) as u64;
-            (name, Entry { dtype, shape, data_offsets: (start, end) })
-        });
-        Self { metadata: metadata.clone(), tensors: tensors.collect() }
+            tensors.insert(name, HeaderEntry { dtype, shape, data_offsets: (start, end) });
+        }
+        Self { metadata: metadata.clone(), tensors }
     }
 
-    /// Returns the offset of the data.
+    /// Writes the header, and returns the offset of the data.
     fn write(&self, file: &File) -> io::Result<u64> {
         let mut json = serde_json::to_vec(self)?;
         json.resize(json.len().next_multiple_of(LENGTH_BYTES), b' ');
@@ -63,10 +65,11 @@ impl<'a> Header<'a> {
     }
 }
 
-/// A file in the making. Dropping it leaves its path as it was.
+/// A file that is being written. If it is dropped before [`commit`](Self::commit), whatever is at
+/// `path` stays unchanged.
 pub(crate) struct Output<'a> {
     path: &'a Path,
-    draft: NamedTempFile,
+    temp_file: NamedTempFile,
     header: Header<'a>,
     data_start: u64,
 }
@@ -77,7 +80,7 @@ impl<'a> Output<'a> {
         Self::create(path, &model.metadata, &model.tensors, |tensor| Some(tensor.dtype))
     }
 
-    /// Starts a file with room for each of `tensors` to which `dtype` gives a type.
+    /// Starts a file with space for each of `tensors` for which `dtype` returns a type.
     pub fn create(
         path: &'a Path,
         metadata: &BTreeMap<String, String>,
@@ -85,65 +88,67 @@ impl<'a> Output<'a> {
         dtype: impl Fn(&StoredTensor) -> Option<Dtype>,
     ) -> Result<Self, Error> {
         let layout = tensors.iter().filter_map(|(name, tensor)| {
-            Some(Layout { name, dtype: dtype(tensor)?, shape: tensor.shape.clone() })
+            Some(TensorLayout { name, dtype: dtype(tensor)?, shape: tensor.shape.clone() })
         });
-        Self::laid_out(path, metadata, layout.collect())
+        Self::with_layout(path, metadata, layout.collect())
     }
 
-    pub fn laid_out(
+    pub fn with_layout(
         path: &'a Path,
         metadata: &BTreeMap<String, String>,
-        layout: Vec<Layout<'a>>,
+        layout: Vec<TensorLayout<'a>>,
     ) -> Result<Self, Error> {
-        // The rename would put a file in the place of a device or a FIFO.
+        // The final rename would replace a device or a FIFO with a regular file.
         if path.metadata().is_ok_and(|existing| !existing.is_file()) {
             return Err(Problem::NotAFile.at(path));
         }
         let header = Header::new(metadata, layout);
-        // Opened here, it gets ordinary permissions and its errors hold no path.
-        let draft = tempfile::Builder::new()
+        // The file is created here and not by `tempfile`, so that it gets ordinary permissions and
+        // its errors contain no path.
+        let temp_file = tempfile::Builder::new()
             .prefix(".schedhost-")
-            .make_in(folder(path), |draft| File::create_new(draft))
-            .map_err(unwritable(path))?;
-        let data_start = header.write(draft.as_file()).map_err(unwritable(path))?;
-        Ok(Self { path, draft, header, data_start })
+            .make_in(folder(path), |temp_file| File::create_new(temp_file))
+            .map_err(write_error(path))?;
+        let data_start = header.write(temp_file.as_file()).map_err(write_error(path))?;
+        Ok(Self { path, temp_file, header, data_start })
     }
 
-    /// The place of a tensor that this file was created with.
-    pub fn tensor(&self, name: &str) -> Sink<'_> {
+    /// Returns the sink for a tensor that this file was created with.
+    pub fn tensor(&self, name: &str) -> TensorSink<'_> {
         let offset = self.data_start + self.header.tensors[name].data_offsets.0;
-        Sink { path: self.path, file: self.draft.as_file(), offset }
+        TensorSink { path: self.path, file: self.temp_file.as_file(), offset }
     }
 
-    /// Replaces the metadata with some of the same length.
-    pub fn revise(&mut self, metadata: BTreeMap<String, String>) -> Result<(), Error> {
+    /// Replaces the metadata. The new metadata must have the same encoded length.
+    pub fn replace_metadata(&mut self, metadata: BTreeMap<String, String>) -> Result<(), Error> {
         self.header.metadata = metadata;
-        let data_start = self.header.write(self.draft.as_file()).map_err(unwritable(self.path))?;
+        let data_start =
+            self.header.write(self.temp_file.as_file()).map_err(write_error(self.path))?;
         assert_eq!(data_start, self.data_start, "the header has changed its length");
         Ok(())
     }
 
     pub fn commit(self) -> Result<(), Error> {
         let commit = || {
-            self.draft.as_file().sync_all()?;
-            self.draft.persist(self.path)?;
+            self.temp_file.as_file().sync_all()?;
+            self.temp_file.persist(self.path)?;
             File::open(folder(self.path))?.sync_all()
         };
-        commit().map_err(unwritable(self.path))
+        commit().map_err(write_error(self.path))
     }
 }
 
-/// Takes the elements of one tensor, in order.
-pub(crate) struct Sink<'a> {
+/// A writer for the elements of one tensor, which must be written in order.
+pub(crate) struct TensorSink<'a> {
     path: &'a Path,
     file: &'a File,
     offset: u64,
 }
 
-impl Sink<'_> {
+impl TensorSink<'_> {
     pub fn write<T: Pod>(&mut self, values: &[T]) -> Result<(), Error> {
         let bytes = bytemuck::cast_slice(values);
-        self.file.write_all_at(bytes, self.offset).map_err(unwritable(self.path))?;
+        self.file.write_all_at(bytes, self.offset).map_err(write_error(self.path))?;
         self.offset += bytes.len() as u64;
         Ok(())
     }
@@ -157,6 +162,6 @@ fn folder(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-fn unwritable(path: &Path) -> impl Fn(io::Error) -> Error {
+fn write_error(path: &Path) -> impl Fn(io::Error) -> Error {
     move |error| Problem::Write(error).at(path)
 }

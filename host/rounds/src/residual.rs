@@ -1,23 +1,24 @@
-//! Carries into the next round what this one's weights lose, to half precision or to compression.
+//! Carries the rounding error from half precision or compression into the next round.
 //!
-//! The weights plus the residual are a master copy, in which small updates add up.
+//! The weights plus the residual form a master copy, in which small updates add up.
 
 use std::path::Path;
 
-use crate::checkpoint::WeightsFile;
 use crate::difference::Packer;
 use crate::error::{Error, Problem};
-use crate::output::Sink;
+use crate::output::TensorSink;
 use crate::sidecar::Sidecar;
-use crate::tensor::{Chunk, Rule, StoredTensor, Wide};
+use crate::tensor::{Accumulator, Chunk, MergeRule, StoredTensor};
+use crate::weights_file::WeightsFile;
 
+/// The residuals of all lossy tensors, as read from the last round and written for the next.
 pub(crate) struct Residuals<'a> {
     is_compressed: bool,
     pub files: Sidecar<'a>,
 }
 
 impl<'a> Residuals<'a> {
-    /// `None` for a model that loses nothing.
+    /// Opens the residual files. Returns `None` if no tensor of the model is lossy.
     pub fn open(
         model: &'a WeightsFile,
         is_compressed: bool,
@@ -30,53 +31,58 @@ impl<'a> Residuals<'a> {
         Ok(files.map(|files| Self { is_compressed, files }))
     }
 
-    /// For one tensor of the model, unless it loses nothing.
-    pub fn of<'b>(&'b self, tensor: &'b StoredTensor) -> Result<Option<Residual<'b>>, Error> {
-        let files = is_lossy(tensor, self.is_compressed).then(|| self.files.of(tensor));
+    /// Returns the residual of one tensor, or `None` if that tensor is not lossy.
+    pub fn for_tensor<'b>(
+        &'b self,
+        tensor: &'b StoredTensor,
+    ) -> Result<Option<Residual<'b>>, Error> {
+        let files = is_lossy(tensor, self.is_compressed).then(|| self.files.for_tensor(tensor));
         Ok(files.transpose()?.map(|(last, next)| Residual { tensor, last, next }))
     }
 }
 
 fn is_lossy(tensor: &StoredTensor, is_compressed: bool) -> bool {
-    tensor.is_half() || (is_compressed && tensor.rule == Rule::Mean)
+    tensor.is_half() || (is_compressed && tensor.rule == MergeRule::Mean)
 }
 
 pub(crate) struct Residual<'a> {
     tensor: &'a StoredTensor,
     last: Option<&'a StoredTensor>,
-    next: Sink<'a>,
+    next: TensorSink<'a>,
 }
 
 impl Residual<'_> {
-    /// Adds the last residual to `mean`, writes to `weights` as much of that as the workers will
-    /// get, and records the remainder.
-    pub fn carry<W: Wide>(
+    /// Adds the last residual to `mean`, writes the rounded sum that the workers will get to
+    /// `weights`, and stores the rounding error as the next residual.
+    pub fn carry<A: Accumulator>(
         &mut self,
         chunk: Chunk,
-        mut mean: Vec<W>,
+        mut mean: Vec<A>,
         packer: Option<&mut Packer>,
-        weights: &mut Sink,
+        weights: &mut TensorSink,
     ) -> Result<(), Error> {
-        let largest = W::from_elem(self.tensor.largest());
+        let largest = A::from_elem(self.tensor.max_value());
         let residuals = match self.last {
-            Some(last) => W::read(last, chunk)?,
-            None => vec![W::zero(); chunk.len],
+            Some(last) => A::read(last, chunk)?,
+            None => vec![A::zero(); chunk.len],
         };
-        if let Some(last) = self.last.filter(|_| residuals.iter().any(|it| it.is_nan())) {
+        if let Some(last) = self.last.filter(|_| residuals.iter().any(|value| value.is_nan())) {
             return Err(last.error(Problem::NotANumber));
         }
-        for (value, residual) in mean.iter_mut().zip(residuals).filter(|(it, _)| it.is_finite()) {
+        for (value, residual) in
+            mean.iter_mut().zip(residuals).filter(|(value, _)| value.is_finite())
+        {
             // Adding zero would lose the sign of -0.0.
             let sum = if residual.is_zero() { *value } else { *value + residual };
             *value = num_traits::clamp(sum, -largest, largest);
         }
         let sent = match packer {
-            Some(packer) => packer.approach(chunk, &mean)?,
+            Some(packer) => packer.write_difference(chunk, &mean)?,
             None => mean.clone(),
         };
-        let held = W::write(sent, self.tensor.dtype, weights)?;
-        for (value, held) in mean.iter_mut().zip(held) {
-            *value = if value.is_finite() { *value - held } else { W::zero() };
+        let written = A::write(sent, self.tensor.dtype, weights)?;
+        for (value, written) in mean.iter_mut().zip(written) {
+            *value = if value.is_finite() { *value - written } else { A::zero() };
         }
         self.next.write(&mean)
     }

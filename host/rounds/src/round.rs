@@ -1,58 +1,64 @@
+//! Computes a job's next model from the workers' results of one round.
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
-use crate::checkpoint::WeightsFile;
 use crate::codec::Codec;
 use crate::difference::Update;
 use crate::divergence::{DivergenceCheck, Effort, Growth};
 use crate::error::{Error, Problem};
-use crate::merge::{Contribution, History, Stop, merge};
+use crate::frozen::FrozenTensors;
+use crate::merge::{Contribution, MergeError, SideOutputs, merge};
 use crate::outer::{Momenta, Nesterov};
 use crate::output::Output;
 use crate::residual::Residuals;
-use crate::tensor::Rule;
-use crate::thawed::FrozenTensors;
+use crate::tensor::MergeRule;
+use crate::weights_file::WeightsFile;
 
 /// The files of a job's model as of one round.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Model {
-    /// What the workers load.
+    /// The weights that the workers load.
     pub weights: PathBuf,
-    /// What half precision and compression took off the weights. It does not exist before the
-    /// first round, or for a model that has neither.
+    /// The rounding error that half precision and compression left in the weights. The file does
+    /// not exist before the first round, or for a model that uses neither.
     pub residual: PathBuf,
-    /// That of the outer step. It does not exist before the first round, or without one.
+    /// The momentum of the outer step. The file does not exist before the first round, or for a job
+    /// without an outer step.
     pub momentum: PathBuf,
-    /// The differences that lead here from the last round's weights. Only with compression.
+    /// The differences from the last round's weights to these. The file exists only with
+    /// compression.
     pub update: PathBuf,
 }
 
-/// How a job's rounds depart from the plain mean of whole models.
+/// The ways in which a job's rounds differ from a plain mean of whole models.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Rules {
     pub outer: Option<Nesterov>,
-    /// With one, the results are files of differences from the base.
+    /// If there is a codec, the results are files of differences from the base model.
     pub codec: Option<Codec>,
-    /// A result may hold any of these, which then becomes part of the model.
+    /// A result may contain any of these tensors, which then becomes part of the model.
     pub frozen: FrozenTensors,
     pub divergence: Option<DivergenceCheck>,
 }
 
-/// What became of a round's results.
+/// The outcome of averaging a round's results.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Advance {
-    /// The index of each result that was left out, in order, and why. No reason holds a path.
+    /// The index of each result that was left out, in order, with the reason. No reason contains a
+    /// path.
     pub left_out: Vec<(usize, String)>,
-    /// The number of results in the average. At zero, nothing was written.
+    /// The number of results in the average. If it is zero, nothing was written.
     pub averaged: usize,
-    /// Two or more results were averaged and their float tensors are all the same, which means
-    /// that the workers saw the same data.
+    /// Whether two or more results were averaged and their float tensors are all the same, which
+    /// means that the workers saw the same data.
     pub identical: bool,
-    /// It is measured only with a [`DivergenceCheck`].
+    /// The growth of the weights, which is measured only if there is a [`DivergenceCheck`].
     pub growth: Growth,
 }
 
-/// Averages one round's results into `next`, leaving out the bad ones. They need no prior check.
+/// Averages one round's results into `next`, leaving out the bad ones. The caller need not check
+/// the results first.
 ///
 /// A result is left out if it does not match `base` or has no weight, if it holds NaN or an
 /// infinity that `base` lacks, if it has diverged, or if it is outvoted on an integer or boolean
@@ -76,40 +82,45 @@ pub fn advance(
     // These are the layouts that a frozen tensor must have, as far as they are known.
     let mut known = initial.clone().unwrap_or_else(|| model.clone());
     for (index, result) in results.iter().enumerate() {
-        match admit(result, &model, &known, &rules.frozen.names) {
+        match check_weight_and_layout(result, &model, &known, &rules.frozen.names) {
             Ok(()) => known.add_missing(&result.checkpoint, |_| true),
-            Err(error) => drop(left_out.insert(index, error.problem())),
+            Err(error) => {
+                left_out.insert(index, error.problem());
+            }
         }
     }
 
-    // Bad results are rare, so the pass that averages finds them, and starts over without them.
+    // Bad results are rare, so they get no pass of their own. The averaging pass finds them, and is
+    // then repeated without them.
     let (accepted, growth) = loop {
         let (indices, accepted): (Vec<_>, Vec<_>) =
             results.iter().enumerate().filter(|(index, _)| !left_out.contains_key(index)).unzip();
         if accepted.is_empty() {
             break (accepted, Growth::default());
         }
-        let pass = Pass::new(&model, initial.as_ref(), &accepted, &indices);
+        let pass = AveragingPass::new(&model, initial.as_ref(), &accepted, &indices);
         match pass.run(base, rules, next) {
             Ok(growth) => break (accepted, growth),
-            Err(Stop::Refused(refused)) => {
-                left_out.extend(refused.iter().map(|(at, error)| (indices[*at], error.problem())));
+            Err(MergeError::Refused(refused)) => {
+                left_out.extend(
+                    refused.iter().map(|(position, error)| (indices[*position], error.problem())),
+                );
             }
-            Err(Stop::Failed(error)) => return Err(error),
+            Err(MergeError::Failed(error)) => return Err(error),
         }
     };
     Ok(Advance {
         left_out: left_out.into_iter().collect(),
         averaged: accepted.len(),
-        identical: identical(&accepted)?,
+        identical: all_identical(&accepted)?,
         growth,
     })
 }
 
 /// One attempt to average the results that have not been left out so far.
-struct Pass<'a> {
+struct AveragingPass<'a> {
     results: Vec<Contribution>,
-    /// The place of each among all the round's results.
+    /// The index of each of `results` among all the round's results.
     indices: &'a [usize],
     /// The model before the round, with the initial values of frozen tensors that have changed.
     before: WeightsFile,
@@ -117,7 +128,7 @@ struct Pass<'a> {
     layout: WeightsFile,
 }
 
-impl<'a> Pass<'a> {
+impl<'a> AveragingPass<'a> {
     fn new(
         model: &WeightsFile,
         initial: Option<&WeightsFile>,
@@ -143,13 +154,13 @@ impl<'a> Pass<'a> {
         Self { results: results.collect(), indices, before: completed(model), layout }
     }
 
-    /// Writes `next`, unless it refuses a result.
-    fn run(&self, base: &Model, rules: &Rules, next: &Model) -> Result<Growth, Stop> {
+    /// Writes `next`, unless a result is refused.
+    fn run(&self, base: &Model, rules: &Rules, next: &Model) -> Result<Growth, MergeError> {
         let Rules { outer, codec, divergence, .. } = rules;
         let before = &self.before;
         let results = Vec::from_iter(&self.results);
         let weights = Output::like(&self.layout, &next.weights)?;
-        let history = History {
+        let side_outputs = SideOutputs {
             residuals: Residuals::open(before, codec.is_some(), &base.residual, &next.residual)?,
             momenta: (outer.as_ref())
                 .map(|rule| Momenta::open(rule, before, &base.momentum, &next.momentum))
@@ -157,23 +168,28 @@ impl<'a> Pass<'a> {
             update: (codec.map(|codec| Update::open(codec, &self.layout, &results, &next.update)))
                 .transpose()?,
         };
-        let measurements = merge(&results, &self.layout, Some(before), &weights, &history)?;
+        let measurements = merge(&results, &self.layout, Some(before), &weights, &side_outputs)?;
 
         let mut growth = Growth::default();
         if let Some(check) = divergence {
-            let diverged = check.judge(&measurements, &self.efforts(check));
+            let diverged = check.find_diverged(&measurements, &self.efforts(check));
             if !diverged.is_empty() {
-                let errors = (diverged.into_iter())
-                    .map(|(at, problem)| (at, results[at].checkpoint.error(problem)));
-                return Err(Stop::Refused(errors.collect()));
+                let errors = (diverged.into_iter()).map(|(position, problem)| {
+                    (position, results[position].checkpoint.error(problem))
+                });
+                return Err(MergeError::Refused(errors.collect()));
             }
             growth = check.growth(&measurements);
         }
 
-        history.residuals.map_or(Ok(()), |it| it.files.commit())?;
-        history.momenta.map_or(Ok(()), |it| it.files.commit())?;
+        if let Some(residuals) = side_outputs.residuals {
+            residuals.files.commit()?;
+        }
+        if let Some(momenta) = side_outputs.momenta {
+            momenta.files.commit()?;
+        }
         weights.commit()?;
-        if let Some(update) = history.update {
+        if let Some(update) = side_outputs.update {
             update.commit(&WeightsFile::open(&next.weights)?)?;
         }
         Ok(growth)
@@ -188,7 +204,8 @@ impl<'a> Pass<'a> {
     }
 }
 
-fn admit(
+/// Checks a result's weight in the average and its tensor layouts, without reading any values.
+fn check_weight_and_layout(
     result: &Contribution,
     model: &WeightsFile,
     known: &WeightsFile,
@@ -202,10 +219,13 @@ fn admit(
     result.checkpoint.check_common_tensors(known)
 }
 
-fn identical(results: &[&Contribution]) -> Result<bool, Error> {
+/// Returns whether there are two or more results and their float tensors are all the same.
+fn all_identical(results: &[&Contribution]) -> Result<bool, Error> {
     let [first, others @ ..] = results else { return Ok(false) };
     let mut compared = false;
-    for (name, tensor) in first.checkpoint.tensors.iter().filter(|(_, it)| it.rule == Rule::Mean) {
+    for (name, tensor) in
+        first.checkpoint.tensors.iter().filter(|(_, tensor)| tensor.rule == MergeRule::Mean)
+    {
         for other in others {
             let Some(theirs) = other.checkpoint.tensors.get(name) else { return Ok(false) };
             if !tensor.same_as(theirs)? {

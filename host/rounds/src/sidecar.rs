@@ -1,21 +1,21 @@
-//! Values that go from round to round beside the weights, one for each element of some tensors.
+//! Stores per-element state, such as momentum, that is kept beside the weights between rounds.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use crate::checkpoint::WeightsFile;
 use crate::error::{Error, Problem};
-use crate::output::{Output, Sink};
+use crate::output::{Output, TensorSink};
 use crate::tensor::StoredTensor;
+use crate::weights_file::WeightsFile;
 
-/// The last round's file, if there was one, and this round's.
+/// The last round's sidecar file, if there was one, and the file that this round writes.
 pub(crate) struct Sidecar<'a> {
     last: Option<WeightsFile>,
     next: Output<'a>,
 }
 
 impl<'a> Sidecar<'a> {
-    /// For the tensors of `model` that are `wanted`.
+    /// Opens the file `last` if it exists, and starts `next` for the `wanted` tensors of `model`.
     pub fn open(
         model: &'a WeightsFile,
         last: &Path,
@@ -24,15 +24,20 @@ impl<'a> Sidecar<'a> {
     ) -> Result<Self, Error> {
         let exists = last.try_exists().map_err(|error| Problem::Read(error).at(last))?;
         let last = exists.then(|| WeightsFile::open(last)).transpose()?;
-        let dtype = |tensor: &StoredTensor| wanted(tensor).then(|| tensor.wide());
+        let dtype = |tensor: &StoredTensor| wanted(tensor).then(|| tensor.accumulator_dtype());
         Ok(Self { last, next: Output::create(next, &BTreeMap::new(), &model.tensors, dtype)? })
     }
 
-    /// One tensor's last values, and the place for its next. A tensor that was frozen until now
-    /// has no last values.
-    pub fn of(&self, tensor: &StoredTensor) -> Result<(Option<&StoredTensor>, Sink<'_>), Error> {
+    /// Returns one tensor's values from the last round, and the sink for its next values. A tensor
+    /// that was frozen until now has no last values.
+    pub fn for_tensor(
+        &self,
+        tensor: &StoredTensor,
+    ) -> Result<(Option<&StoredTensor>, TensorSink<'_>), Error> {
         let last = self.last.as_ref().and_then(|last| last.tensors.get(&tensor.name));
-        last.map_or(Ok(()), |last| last.check_layout(tensor.wide(), &tensor.shape))?;
+        if let Some(last) = last {
+            last.check_layout(tensor.accumulator_dtype(), &tensor.shape)?;
+        }
         Ok((last, self.next.tensor(&tensor.name)))
     }
 

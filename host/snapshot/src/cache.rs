@@ -1,4 +1,4 @@
-//! What the last capture of a project read, so that the next reads only what changed.
+//! Remembers what the last capture of a project read, so that the next reads only changed files.
 
 use std::{
     collections::BTreeMap,
@@ -13,9 +13,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::snapshot::Blob;
 
-/// The coarsest step of a file system's clock (FAT's).
-const TICK: Duration = Duration::from_secs(2);
+/// The coarsest timestamp resolution of any file system, which is that of FAT.
+const TIMESTAMP_RESOLUTION: Duration = Duration::from_secs(2);
 
+/// The metadata that shows whether a file has changed.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 struct Stamp {
     size: u64,
@@ -35,42 +36,46 @@ impl Stamp {
     }
 }
 
-/// One file as a capture found it.
+/// The state of one file at the time of a capture.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Seen {
-    /// `None` for a file so fresh that another edit could leave its stamp as it is.
+pub struct CachedFile {
+    /// This is `None` if the file changed so recently that another edit could leave the same stamp.
     stamp: Option<Stamp>,
     blob: Blob,
-    /// The time that the file has on machines.
+    /// The modification time that the file is given on machines.
     pub mtime: u64,
-    /// Whether the scan that the cache names found no secret in it.
+    /// Whether the scan identified by [`Cache::scan`] found no secret in the file.
     pub is_clean: bool,
 }
 
-impl Seen {
+impl CachedFile {
     /// Records a file whose `metadata` was taken after `started` and before `blob` was read.
     pub fn new(metadata: &Metadata, blob: Blob, last: Option<&Self>, started: SystemTime) -> Self {
-        let changed = seconds(metadata.ctime());
-        let settled = started.duration_since(UNIX_EPOCH).unwrap_or_default().saturating_sub(TICK);
-        let own = seconds(metadata.mtime());
-        // `make` and Python's bytecode cache miss an edit that does not advance the time, such as
-        // two in one second or an old copy moved back.
+        let ctime = seconds(metadata.ctime());
+        let stable_before = started
+            .duration_since(UNIX_EPOCH)
+            .unwrap_or_default()
+            .saturating_sub(TIMESTAMP_RESOLUTION);
+        let local_mtime = seconds(metadata.mtime());
+        // Every edit must advance the mtime on machines, or `make` and Python's bytecode cache miss
+        // it. The local mtime does not advance for two edits in one second, or when an old copy is
+        // moved back.
         let mtime = match last {
-            Some(last) if own <= last.mtime && last.blob == blob => last.mtime,
-            Some(last) if own <= last.mtime => changed.max(last.mtime.saturating_add(1)),
-            _ => own,
+            Some(last) if local_mtime <= last.mtime && last.blob == blob => last.mtime,
+            Some(last) if local_mtime <= last.mtime => ctime.max(last.mtime.saturating_add(1)),
+            _ => local_mtime,
         };
-        let stamp = (changed < settled.as_secs()).then(|| Stamp::of(metadata));
+        let stamp = (ctime < stable_before.as_secs()).then(|| Stamp::of(metadata));
         Self { stamp, blob, mtime, is_clean: false }
     }
 
-    /// The file's contents, if they are sure not to have changed.
-    pub fn unchanged(&self, metadata: &Metadata) -> Option<Blob> {
+    /// Returns the file's blob if `metadata` proves that the contents have not changed.
+    pub fn blob_if_unchanged(&self, metadata: &Metadata) -> Option<Blob> {
         (self.stamp == Some(Stamp::of(metadata))).then_some(self.blob)
     }
 }
 
-/// A file's time as tar can carry it.
+/// Converts a file time to the unsigned seconds that tar stores. A time before 1970 becomes 0.
 pub fn seconds(time: i64) -> u64 {
     time.try_into().unwrap_or_default()
 }
@@ -80,11 +85,11 @@ pub struct Cache {
     /// The fingerprint of the secrets that the files were searched for.
     pub scan: [u8; 32],
     /// Every file of one project, by relative path.
-    pub files: BTreeMap<OsString, Seen>,
+    pub files: BTreeMap<OsString, CachedFile>,
 }
 
 impl Cache {
-    /// A cache that cannot be read only costs time, so it counts as empty.
+    /// Loads the cache from `file`. An unreadable cache counts as empty, as that only costs time.
     pub fn load(file: &Path) -> Self {
         fs::read(file).ok().and_then(|bytes| postcard::from_bytes(&bytes).ok()).unwrap_or_default()
     }
@@ -103,15 +108,19 @@ mod tests {
     const BLOB: Blob = Blob { hash: [7; 32], size: 0 };
 
     #[test]
-    fn a_stamp_is_trusted_once_its_tick_is_over_and_until_the_file_changes() {
+    fn a_stamp_is_trusted_after_the_timestamp_resolution_has_passed_and_until_the_file_changes() {
         let mut file = tempfile::tempfile().unwrap();
         let metadata = file.metadata().unwrap();
         let written = metadata.modified().unwrap();
-        assert_eq!(Seen::new(&metadata, BLOB, None, written + TICK).unchanged(&metadata), None);
+        assert_eq!(
+            CachedFile::new(&metadata, BLOB, None, written + TIMESTAMP_RESOLUTION)
+                .blob_if_unchanged(&metadata),
+            None
+        );
 
-        let settled = Seen::new(&metadata, BLOB, None, written + 2 * TICK);
-        assert_eq!(settled.unchanged(&metadata), Some(BLOB));
+        let stable = CachedFile::new(&metadata, BLOB, None, written + 2 * TIMESTAMP_RESOLUTION);
+        assert_eq!(stable.blob_if_unchanged(&metadata), Some(BLOB));
         file.write_all(b"edit").unwrap();
-        assert_eq!(settled.unchanged(&file.metadata().unwrap()), None);
+        assert_eq!(stable.blob_if_unchanged(&file.metadata().unwrap()), None);
     }
 }

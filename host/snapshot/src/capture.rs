@@ -1,4 +1,4 @@
-//! Copying a project into the vault.
+//! Copies a project into the blob store.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
@@ -15,16 +15,16 @@ use tempfile::{NamedTempFile, TempPath};
 
 use crate::{
     BlobStore, Rules, Snapshot, Survey,
-    cache::{self, Cache, Seen},
-    disk::{self, Hashing},
+    cache::{self, Cache, CachedFile},
+    disk::{self, HashingReader},
     error::{Context, Error},
     rules::{Excluded, Secrets},
-    snapshot::{Blob, Entry, Node},
-    walk::{Found, Walk},
+    snapshot::{Blob, Node, SnapshotEntry},
+    walk::{FoundEntry, Walk},
 };
 
 impl BlobStore {
-    /// Stores `project` as it is now, durably, and returns it with warnings for the user.
+    /// Stores `project` durably as it is now. Returns the snapshot and warnings for the user.
     ///
     /// Only files that changed since the last capture of this folder are read, unless the
     /// credentials to look for have changed.
@@ -37,10 +37,10 @@ impl BlobStore {
         let last = Cache::load(&cache_file);
         let mut next = Cache { scan: secrets.fingerprint(), ..Cache::default() };
         let is_same_scan = last.scan == next.scan;
-        let mut intake = Intake::new(self)?;
+        let mut batch = BlobBatch::new(self)?;
 
         let mut entries = BTreeMap::new();
-        for Found { path, metadata, link_target, is_asked_for } in found {
+        for FoundEntry { path, metadata, link_target, is_explicitly_included } in found {
             let mut mtime = cache::seconds(metadata.mtime());
             let node = if let Some(target) = link_target {
                 Node::Link { target: target.into() }
@@ -49,33 +49,36 @@ impl BlobStore {
             } else {
                 let last = last.files.get(path.as_os_str());
                 let was_clean = is_same_scan && last.is_some_and(|last| last.is_clean);
-                let known = last.and_then(|last| last.unchanged(&metadata));
+                let known = last.and_then(|last| last.blob_if_unchanged(&metadata));
                 let (blob, is_clean) = match known {
-                    Some(blob) if intake.holds(&blob) && (was_clean || is_asked_for) => {
+                    Some(blob)
+                        if batch.is_stored(&blob) && (was_clean || is_explicitly_included) =>
+                    {
                         (blob, was_clean)
                     }
                     _ => {
-                        let Some(copy) = intake.copy(&project.join(&path), &secrets)? else {
+                        let Some(copy) = batch.copy(&project.join(&path), &secrets)? else {
                             continue;
                         };
-                        if let Some(what) = copy.secret.as_ref().filter(|_| !is_asked_for) {
+                        if let Some(what) = copy.secret.as_ref().filter(|_| !is_explicitly_included)
+                        {
                             excluded.push(Excluded::secret(path, what));
                             continue;
                         }
-                        intake.keep(&copy.blob, copy.file);
+                        batch.stage(&copy.blob, copy.file);
                         (copy.blob, copy.secret.is_none())
                     }
                 };
-                let mut seen = Seen::new(&metadata, blob, last, started);
-                seen.is_clean = is_clean;
-                next.files.insert(path.clone().into(), seen);
-                mtime = seen.mtime;
+                let mut cached = CachedFile::new(&metadata, blob, last, started);
+                cached.is_clean = is_clean;
+                next.files.insert(path.clone().into(), cached);
+                mtime = cached.mtime;
                 Node::File { blob, executable: metadata.mode() & 0o100 != 0 }
             };
-            entries.insert(path, Entry { node, mtime });
+            entries.insert(path, SnapshotEntry { node, mtime });
         }
 
-        intake.commit()?;
+        batch.commit()?;
         let snapshot = Snapshot::new(entries);
         self.write(&self.manifests.join(snapshot.id()), &snapshot.manifest())?;
         if next != last {
@@ -98,35 +101,35 @@ impl BlobStore {
 struct ScratchCopy {
     file: TempPath,
     blob: Blob,
-    /// This describes the secret that the file holds, if any.
+    /// A description of the secret that the file contains, if any.
     secret: Option<String>,
 }
 
-/// New blobs, which get their names only once they are safely on disk.
-struct Intake<'a> {
+/// A batch of new blobs, which get their final names only once they are safely on disk.
+struct BlobBatch<'a> {
     blob_store: &'a BlobStore,
     stored: HashSet<OsString>,
     staged: HashMap<PathBuf, TempPath>,
 }
 
-impl<'a> Intake<'a> {
+impl<'a> BlobBatch<'a> {
     fn new(blob_store: &'a BlobStore) -> Result<Self, Error> {
-        let stored = disk::names(&blob_store.blobs).cannot("list", &blob_store.blobs)?;
+        let stored = disk::sorted_names(&blob_store.blobs).cannot("list", &blob_store.blobs)?;
         Ok(Self { blob_store, stored: HashSet::from_iter(stored), staged: HashMap::new() })
     }
 
-    fn holds(&self, blob: &Blob) -> bool {
+    fn is_stored(&self, blob: &Blob) -> bool {
         self.stored.contains(OsStr::new(&blob.id()))
     }
 
-    /// Returns `None` if `source` has gone.
+    /// Copies `source` to the scratch folder. Returns `None` if `source` no longer exists.
     fn copy(&self, source: &Path, secrets: &Secrets) -> Result<Option<ScratchCopy>, Error> {
-        let Some(file) = open(source).found().in_project(source)? else { return Ok(None) };
+        let Some(file) = open(source).optional().in_project(source)? else { return Ok(None) };
         let scratch = &self.blob_store.scratch;
         let copy = NamedTempFile::new_in(scratch).cannot("write in", scratch)?;
-        // The very bytes that are copied are hashed and searched, whatever happens to the source.
+        // One read feeds the copy, the hash and the scan, so they agree even if the source changes.
         let mut hasher = blake3::Hasher::new();
-        let mut scan = secrets.scan(Hashing(file, &mut hasher));
+        let mut scan = secrets.scan(HashingReader(file, &mut hasher));
         let unreadable = |cause| Error::Unreadable { path: source.to_owned(), cause };
         let size = disk::copy(&mut scan, unreadable, copy.as_file(), copy.path())?;
         let secret = scan.finish();
@@ -134,8 +137,8 @@ impl<'a> Intake<'a> {
         Ok(Some(ScratchCopy { file: copy.into_temp_path(), blob, secret }))
     }
 
-    fn keep(&mut self, blob: &Blob, file: TempPath) {
-        if !self.holds(blob) {
+    fn stage(&mut self, blob: &Blob, file: TempPath) {
+        if !self.is_stored(blob) {
             self.staged.insert(self.blob_store.blobs.join(blob.id()), file);
         }
     }
@@ -149,8 +152,8 @@ impl<'a> Intake<'a> {
     }
 }
 
-/// Opens a file up to its present length, so that a growing log has an end. Should it have become
-/// a link or a pipe since the walk, that is neither followed nor waited for.
+/// Opens a file for reading up to its current length, so that reading a growing log ends. If the
+/// file has become a link or a pipe since the walk, this neither follows it nor blocks on it.
 pub(crate) fn open(path: &Path) -> io::Result<io::Take<File>> {
     let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
     let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);

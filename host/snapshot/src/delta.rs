@@ -1,4 +1,4 @@
-//! What turns one snapshot into another on a machine.
+//! Computes the changes that turn one snapshot into another on a machine, and writes them as tar.
 
 use std::{
     array,
@@ -12,44 +12,46 @@ use tar::{Builder, EntryType, Header};
 
 use crate::{
     BlobStore, Snapshot,
-    disk::Hashing,
+    disk::HashingReader,
     error::{Context, Error},
-    snapshot::{Blob, Entry, Node},
+    snapshot::{Blob, Node, SnapshotEntry},
 };
 
-const BUFFER: usize = 1 << 17;
+const BUFFER_BYTES: usize = 1 << 17;
 
 /// The steps from an older snapshot to a newer: `remove`, `prune`, then unpack the
-/// [tar stream](Vault::write_tar). Paths are relative and may start with a dash.
+/// [tar stream](BlobStore::write_tar). Paths are relative and may start with a dash.
 #[derive(Clone, Debug, Default)]
 pub struct Delta {
-    /// For `rm -rf`: the files and links that went or changed, and the folders that became one.
+    /// The paths for `rm -rf`: files and links that were deleted or changed, and folders that were
+    /// replaced by a file or link.
     pub remove: Vec<PathBuf>,
-    /// For `rmdir`: the folders that went, deepest first. It rightly fails on one where a set-up
-    /// command left files.
+    /// The paths for `rmdir`: deleted folders, deepest first. `rmdir` is meant to fail on a folder
+    /// in which a set-up command left files.
     pub prune: Vec<PathBuf>,
-    send: Vec<(PathBuf, Entry)>,
+    send: Vec<(PathBuf, SnapshotEntry)>,
 }
 
 impl Delta {
-    /// Whether the two snapshots have the same contents.
+    /// Returns whether the two snapshots have the same contents.
     pub fn is_empty(&self) -> bool {
         self.remove.is_empty() && self.prune.is_empty() && self.send.is_empty()
     }
 
-    /// How many files and links are sent.
+    /// Returns the number of files and links that are sent.
     pub fn files(&self) -> usize {
         self.send.iter().filter(|(_, entry)| entry.node != Node::Folder).count()
     }
 
-    /// The total size of the files that are sent.
+    /// Returns the total size of the files that are sent.
     pub fn bytes(&self) -> u64 {
         self.send.iter().filter_map(|(_, entry)| entry.blob()).map(|blob| blob.size).sum()
     }
 }
 
 impl Snapshot {
-    /// What a machine that holds `from`, or nothing, needs in order to hold this snapshot.
+    /// Returns the changes that update a machine from the snapshot `from` to this one. `from` is
+    /// `None` if the machine has no snapshot yet.
     pub fn delta(&self, from: Option<&Snapshot>) -> Delta {
         let mut delta = Delta::default();
         for (path, old) in from.iter().flat_map(|from| from.entries.iter()) {
@@ -77,9 +79,9 @@ impl BlobStore {
     ///
     /// After an error, what was written must not be used, even if it unpacks.
     pub fn write_tar(&self, delta: &Delta, out: impl Write) -> Result<(), Error> {
-        let mut tar = Builder::new(BufWriter::with_capacity(BUFFER, out));
+        let mut tar = Builder::new(BufWriter::with_capacity(BUFFER_BYTES, out));
         for (path, entry) in &delta.send {
-            let header = describe(&mut tar, path, entry).map_err(Error::Send)?;
+            let header = prepare_header(&mut tar, path, entry).map_err(Error::Send)?;
             match entry.blob() {
                 Some(blob) => self.append(&mut tar, &header, blob)?,
                 None => tar.append(&header, io::empty()).map_err(Error::Send)?,
@@ -95,17 +97,24 @@ impl BlobStore {
         blob: Blob,
     ) -> Result<(), Error> {
         let stored = self.blobs.join(blob.id());
-        let file = File::open(&stored).found().cannot("read", &stored)?;
+        let file = File::open(&stored).optional().cannot("read", &stored)?;
         let file = file.ok_or_else(|| Error::Missing(blob.id()))?;
         let mut hasher = blake3::Hasher::new();
-        let contents = BufReader::with_capacity(BUFFER, Hashing(file.take(blob.size), &mut hasher));
+        let contents = BufReader::with_capacity(
+            BUFFER_BYTES,
+            HashingReader(file.take(blob.size), &mut hasher),
+        );
         tar.append(header, contents).map_err(Error::Send)?;
         if hasher.finalize() == blob.hash { Ok(()) } else { Err(Error::Damaged(stored)) }
     }
 }
 
 /// Makes an entry's header, and writes the long names that must precede it.
-fn describe(tar: &mut Builder<impl Write>, path: &Path, entry: &Entry) -> io::Result<Header> {
+fn prepare_header(
+    tar: &mut Builder<impl Write>,
+    path: &Path,
+    entry: &SnapshotEntry,
+) -> io::Result<Header> {
     let mut header = match &entry.node {
         Node::Folder => header(EntryType::Directory, 0o755, 0),
         Node::Link { .. } => header(EntryType::Symlink, 0o755, 0),
@@ -122,8 +131,8 @@ fn describe(tar: &mut Builder<impl Write>, path: &Path, entry: &Entry) -> io::Re
     Ok(header)
 }
 
-/// As much of `name` as a header holds. If that is not all, the whole goes ahead in an entry of
-/// its own. `Builder::append_data` does the same, but fails on some names that are not UTF-8.
+/// Returns as much of `name` as fits in a header field. A longer name is first written in full as a
+/// GNU long-name entry. `Builder::append_data` does the same, but fails on some non-UTF-8 names.
 fn name_field(
     tar: &mut Builder<impl Write>,
     kind: EntryType,

@@ -1,4 +1,4 @@
-//! Small steps on the file system that several modules share.
+//! Provides the small file system helpers that several modules share.
 
 use std::{
     ffi::OsString,
@@ -11,23 +11,24 @@ use crate::error::{Context, Error};
 
 /// Up to this many paths are flushed one by one, since flushing the whole file system also waits
 /// for whatever other programs have written.
-const FEW: usize = 16;
+const MAX_SINGLE_FLUSHES: usize = 16;
 
-/// The names in `folder`, sorted.
-pub fn names(folder: &Path) -> io::Result<Vec<OsString>> {
+/// Returns the sorted names of the entries in `folder`.
+pub fn sorted_names(folder: &Path) -> io::Result<Vec<OsString>> {
     let names = fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name()));
     let mut names = names.collect::<io::Result<Vec<_>>>()?;
     names.sort();
     Ok(names)
 }
 
-/// What is at `path`, without following a link there.
+/// Returns the metadata of `path` without following a link, or `None` if nothing is there.
 pub fn inspect(path: &Path) -> Result<Option<Metadata>, Error> {
-    fs::symlink_metadata(path).found().cannot("inspect", path)
+    fs::symlink_metadata(path).optional().cannot("inspect", path)
 }
 
-/// Makes `path` a folder, unless something else has the name. A link to a folder does not count.
-pub fn claim_folder(path: &Path) -> Result<bool, Error> {
+/// Creates the folder `path` if the name is free, and returns whether a folder is now there. A link
+/// to a folder does not count.
+pub fn ensure_folder(path: &Path) -> Result<bool, Error> {
     match fs::create_dir(path) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
             Ok(inspect(path)?.is_some_and(|existing| existing.is_dir()))
@@ -36,12 +37,13 @@ pub fn claim_folder(path: &Path) -> Result<bool, Error> {
     }
 }
 
-/// Makes `paths`, which lie on the file system of `root`, survive a power cut.
+/// Flushes `paths` to disk so that they survive a power cut. They must be on the same file system
+/// as `root`.
 pub fn flush(
     root: &Path,
     mut paths: impl ExactSizeIterator<Item = impl AsRef<Path>>,
 ) -> Result<(), Error> {
-    if paths.len() <= FEW {
+    if paths.len() <= MAX_SINGLE_FLUSHES {
         return paths.try_for_each(|path| flush_one(path.as_ref()));
     }
     #[cfg(target_os = "linux")]
@@ -55,10 +57,11 @@ pub fn flush_one(path: &Path) -> Result<(), Error> {
     File::open(path).and_then(|file| file.sync_all()).cannot("flush", path)
 }
 
-/// Copies a stream, and keeps a failure to read apart from a failure to write `target`.
+/// Copies a stream and returns its length. Read errors go through `map_read_error`, so that they
+/// are not reported as failures to write `target`.
 pub fn copy(
     mut from: impl Read,
-    unreadable: impl FnOnce(io::Error) -> Error,
+    map_read_error: impl FnOnce(io::Error) -> Error,
     mut to: impl Write,
     target: &Path,
 ) -> Result<u64, Error> {
@@ -72,15 +75,15 @@ pub fn copy(
                 copied += count as u64;
             }
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            Err(error) => return Err(unreadable(error)),
+            Err(error) => return Err(map_read_error(error)),
         }
     }
 }
 
-/// A reader that hashes what passes through it.
-pub struct Hashing<'a, R>(pub R, pub &'a mut blake3::Hasher);
+/// A reader that hashes the bytes that are read through it.
+pub struct HashingReader<'a, R>(pub R, pub &'a mut blake3::Hasher);
 
-impl<R: Read> Read for Hashing<'_, R> {
+impl<R: Read> Read for HashingReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.0.read(buffer)?;
         self.1.update(&buffer[..count]);
@@ -88,11 +91,12 @@ impl<R: Read> Read for Hashing<'_, R> {
     }
 }
 
-/// An advisory lock, held until it is dropped.
+/// An advisory file lock, which is released on drop.
 pub struct Lock(pub File);
 
 impl Drop for Lock {
-    /// Closing is not enough: a child that another thread has just forked shares the descriptor.
+    /// Unlocks the file explicitly. Closing it is not enough, because a child that another thread
+    /// has just forked shares the descriptor.
     fn drop(&mut self) {
         let _ = self.0.unlock();
     }

@@ -1,3 +1,5 @@
+//! Defines the crate's error type, and helpers that add a path to an I/O error.
+
 use std::{
     io,
     path::{Path, PathBuf},
@@ -5,11 +7,11 @@ use std::{
 
 use bytesize::ByteSize;
 
-use crate::room;
+use crate::disk_guard::ENTRY_OVERHEAD_BYTES;
 
-/// Why files could not be captured, sent or brought home.
+/// The reason why files could not be captured, sent or downloaded.
 ///
-/// Paths are quoted with escapes, since a machine chooses some of them.
+/// Messages quote paths with escapes, because some of the paths come from a remote machine.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot {action} {path:?}: {cause}")]
@@ -53,17 +55,19 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether the vault holds nothing under the id that was asked for, well formed or not.
+    /// Returns whether the blob store has nothing under the requested id. A malformed id also
+    /// counts as missing.
     pub fn is_missing(&self) -> bool {
         matches!(self, Self::Missing(_))
     }
 
-    /// A failure with a file on the host, which tells a full disk from all else.
+    /// Wraps an I/O error for a file on the host. A full disk or quota becomes [`Error::Full`].
     pub fn io(action: &'static str, path: &Path, cause: io::Error) -> Self {
         match cause.kind() {
-            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
-                Self::Full { folder: path.parent().unwrap_or(path).to_owned(), needed: room::ENTRY }
-            }
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Self::Full {
+                folder: path.parent().unwrap_or(path).to_owned(),
+                needed: ENTRY_OVERHEAD_BYTES,
+            },
             _ => Self::Io { action, path: path.to_owned(), cause },
         }
     }
@@ -72,10 +76,10 @@ impl Error {
 /// Attaches the path that an I/O error lacks.
 pub(crate) trait Context<T> {
     fn cannot(self, action: &'static str, path: &Path) -> Result<T, Error>;
-    /// For a file of the project, which the user may choose to leave out.
+    /// Reports an unreadable project file, with the hint that the user can leave the file out.
     fn in_project(self, path: &Path) -> Result<T, Error>;
     /// Turns "not found" into `None`.
-    fn found(self) -> io::Result<Option<T>>;
+    fn optional(self) -> io::Result<Option<T>>;
 }
 
 impl<T> Context<T> for io::Result<T> {
@@ -87,7 +91,7 @@ impl<T> Context<T> for io::Result<T> {
         self.map_err(|cause| Error::Unreadable { path: path.to_owned(), cause })
     }
 
-    fn found(self) -> io::Result<Option<T>> {
+    fn optional(self) -> io::Result<Option<T>> {
         match self {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             other => other.map(Some),

@@ -1,19 +1,19 @@
-//! The project as it was submitted, and files coming home.
+//! Stores a project as it was submitted, and unpacks the files that are downloaded from machines.
 //!
-//! A [`BlobStore`] captures a folder as a [`Snapshot`]. The [`Delta`] between two snapshots travels to
-//! a machine as a tar stream. Results return through [`unpack`] and [`merge`]. Data sets are never
-//! captured, only [`list`]ed.
+//! A [`BlobStore`] captures a folder as a [`Snapshot`]. The [`Delta`] between two snapshots is sent
+//! to a machine as a tar stream. Downloaded results go through [`unpack`] and [`merge`]. Data sets
+//! are never captured, only [`list`]ed.
 
 mod blob_store;
 mod cache;
 mod capture;
 mod delta;
 mod disk;
+mod disk_guard;
 mod error;
 mod link;
 mod listing;
 mod merge;
-mod room;
 mod rules;
 mod snapshot;
 mod unpack;
@@ -21,10 +21,10 @@ mod walk;
 
 pub use blob_store::BlobStore;
 pub use delta::Delta;
+pub use disk_guard::DiskGuard;
 pub use error::Error;
 pub use listing::{Listing, list};
 pub use merge::merge;
-pub use room::DiskGuard;
 pub use rules::Rules;
 pub use snapshot::Snapshot;
 pub use unpack::{is_manageable, local_target, unpack};

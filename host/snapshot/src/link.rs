@@ -1,23 +1,27 @@
-//! Whether a path or a link stays inside a folder.
+//! Checks whether a path or a link stays inside a folder, and makes link targets relative.
 
 use std::path::{Component, Path, PathBuf};
 
-/// `path` without `.` and `..`, unless it is absolute or climbs above its start.
+/// Returns `path` with `.` and `..` resolved, or `None` if it is absolute or goes above its start.
 pub fn confine(path: &Path) -> Option<PathBuf> {
-    let mut plain = PathBuf::new();
+    let mut normalized = PathBuf::new();
     for component in path.components() {
         match component {
-            Component::Normal(name) => plain.push(name),
+            Component::Normal(name) => normalized.push(name),
             Component::CurDir => {}
-            Component::ParentDir if plain.pop() => {}
+            Component::ParentDir => {
+                if !normalized.pop() {
+                    return None;
+                }
+            }
             _ => return None,
         }
     }
-    Some(plain)
+    Some(normalized)
 }
 
-/// The `target` of a link in `folder`, spelled so that it works wherever the project is put.
-/// `None` if it lies outside `project`, which is canonical.
+/// Rewrites the `target` of a link in `folder` so that the link works wherever the project is put.
+/// Returns `None` if the target is outside `project`, which must be a canonical path.
 pub fn portable(project: &Path, folder: &Path, target: &Path) -> Option<PathBuf> {
     if confine(&folder.join(target)).is_some() {
         return Some(target.to_owned());
@@ -30,7 +34,7 @@ pub fn portable(project: &Path, folder: &Path, target: &Path) -> Option<PathBuf>
     Some(relative(folder, inside))
 }
 
-/// The path that leads from `folder` to `inside`. Both start from the same folder.
+/// Returns the path from `folder` to `inside`. Both must be relative to the same folder.
 pub fn relative(folder: &Path, inside: &Path) -> PathBuf {
     let shared = folder.iter().zip(inside).take_while(|(ours, theirs)| ours == theirs).count();
     let up = folder.iter().skip(shared).map(|_| Component::ParentDir);

@@ -1,4 +1,4 @@
-//! Data sets, which are too large to copy or hash.
+//! Lists data sets by their file metadata, because they are too large to copy or hash.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -35,17 +35,20 @@ struct Stamp {
 }
 
 impl Listing {
-    /// A hash in hex that changes whenever a file does. It is also the listing's id in the vault.
+    /// Returns a hex hash that changes whenever a file does. The hash is also the listing's id in
+    /// the blob store.
     pub fn id(&self) -> String {
         blake3::hash(&self.encode()).to_string()
     }
 
-    /// Relative paths and sizes, in a fixed order. A single file is one entry with an empty path.
+    /// Returns the relative paths and sizes of the files, in a fixed order. A data set that is a
+    /// single file has one entry with an empty path.
     pub fn files(&self) -> impl Iterator<Item = (&Path, u64)> {
         self.files.iter().map(|(path, stamp)| (Path::new(path), stamp.size))
     }
 
-    /// Empty folders matter too: PyTorch's `ImageFolder` numbers its classes by their folders.
+    /// Returns the relative paths of the folders. Empty folders matter too, because PyTorch's
+    /// `ImageFolder` numbers its classes by their folders.
     pub fn folders(&self) -> impl Iterator<Item = &Path> {
         self.folders.iter().map(Path::new)
     }
@@ -54,14 +57,14 @@ impl Listing {
         self.files().map(|(_, size)| size).sum()
     }
 
-    /// The files that have been changed or removed in `later`.
+    /// Returns the files that have been changed or removed in `later`.
     pub fn changed_in<'a>(&'a self, later: &'a Self) -> impl Iterator<Item = &'a Path> {
         let changed =
             self.files.iter().filter(|(path, stamp)| later.files.get(*path) != Some(stamp));
         changed.map(|(path, _)| Path::new(path))
     }
 
-    /// Every file and folder that is not the same in both listings.
+    /// Returns every file and folder that is not the same in both listings.
     pub fn differences<'a>(&'a self, later: &'a Self) -> impl Iterator<Item = &'a Path> {
         let added = later.files.keys().filter(|path| !self.files.contains_key(*path));
         let folders = self.folders.symmetric_difference(&later.folders);
@@ -93,10 +96,10 @@ pub fn list(path: &Path) -> Result<Listing, Error> {
     let mut listing =
         Listing { is_file: root.is_file(), files: BTreeMap::new(), folders: BTreeSet::new() };
     for entry in WalkDir::new(path).follow_links(true) {
-        let entry = entry.map_err(|error| explain(error, path))?;
+        let entry = entry.map_err(|error| convert_walk_error(error, path))?;
         let name: PathBuf = entry.path().strip_prefix(path).unwrap_or(entry.path()).into();
         if entry.file_type().is_file() {
-            let metadata = entry.metadata().map_err(|error| explain(error, path))?;
+            let metadata = entry.metadata().map_err(|error| convert_walk_error(error, path))?;
             let stamp = Stamp {
                 size: metadata.len(),
                 mtime: (metadata.mtime(), metadata.mtime_nsec()),
@@ -110,7 +113,7 @@ pub fn list(path: &Path) -> Result<Listing, Error> {
     Ok(listing)
 }
 
-fn explain(error: walkdir::Error, root: &Path) -> Error {
+fn convert_walk_error(error: walkdir::Error, root: &Path) -> Error {
     let path = error.path().unwrap_or(root).to_owned();
     match error.into_io_error() {
         Some(cause) if cause.kind() == io::ErrorKind::NotFound && path.is_symlink() => {

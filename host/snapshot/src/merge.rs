@@ -1,4 +1,4 @@
-//! Joining the files of several processes in one folder, without losing any.
+//! Merges the output files of several processes into one folder, without losing any.
 
 use std::{
     fs::{self, File, Metadata},
@@ -13,22 +13,22 @@ use crate::{
 
 /// Moves the folder `from` into `into`. All three paths must be on one file system.
 ///
-/// A file that is already there with the same bytes is dropped. One that differs, or clashes in
-/// type, goes under `clashes` at the same relative path, with `.1`, `.2` and so on appended if that
-/// too is taken. Links are moved, never followed. It is safe to run again after a crash, and
-/// `from` may be absent.
+/// A file that is already there with the same bytes is dropped. A file that differs in contents or
+/// type goes under `clashes` at the same relative path, with `.1`, `.2` and so on appended if that
+/// name is taken too. Links are moved, never followed. The merge is safe to run again after a
+/// crash, and `from` may be absent.
 pub fn merge(from: &Path, into: &Path, clashes: &Path) -> Result<(), Error> {
     if disk::inspect(from)?.is_none() {
         return Ok(());
     }
     fs::create_dir_all(into).cannot("create", into)?;
-    // Two merges at once could both find a name free.
+    // Without the lock, two concurrent merges could both find the same name free.
     let folder = File::open(into).cannot("open", into)?;
     folder.lock().cannot("lock", into)?;
     let _lock = Lock(folder);
 
     let mut merge = Merge { from, into, clashes, changed: Vec::new() };
-    merge.folder(Path::new(""), true)?;
+    merge.move_folder(Path::new(""), true)?;
     merge.changed.dedup();
     disk::flush(into, merge.changed.iter())
 }
@@ -42,35 +42,48 @@ struct Merge<'a> {
 }
 
 impl Merge<'_> {
-    /// Empties and removes a folder of `from`. Unless it `fits`, `into` has no room for it.
-    fn folder(&mut self, folder: &Path, fits: bool) -> Result<(), Error> {
+    /// Moves the contents of a folder of `from`, and removes the folder. If `has_target` is false,
+    /// `into` has no such folder because a file or link is in the way, so all goes to `clashes`.
+    fn move_folder(&mut self, folder: &Path, has_target: bool) -> Result<(), Error> {
         let origin = self.from.join(folder);
-        let home = if fits { self.into.join(folder) } else { self.shelf(folder)? };
-        self.changed.push(home.clone());
-        for name in disk::names(&origin).cannot("list", &origin)? {
-            let (source, target) = (origin.join(&name), home.join(&name));
+        let destination =
+            if has_target { self.into.join(folder) } else { self.make_clash_folder(folder)? };
+        self.changed.push(destination.clone());
+        for name in disk::sorted_names(&origin).cannot("list", &origin)? {
+            let source = origin.join(&name);
+            let target = destination.join(&name);
             let metadata = fs::symlink_metadata(&source).cannot("inspect", &source)?;
             if metadata.is_dir() {
-                self.folder(&folder.join(name), fits && disk::claim_folder(&target)?)?;
-            } else if !place(&source, &metadata, &target)? {
-                let shelf = self.shelf(folder)?;
-                first_fit(&shelf.join(name), |target| place(&source, &metadata, target))?;
-                self.changed.push(shelf);
+                let child_has_target = has_target && disk::ensure_folder(&target)?;
+                self.move_folder(&folder.join(name), child_has_target)?;
+                continue;
+            }
+            let was_moved = try_move(&source, &metadata, &target)?;
+            if !was_moved {
+                let clash_folder = self.make_clash_folder(folder)?;
+                claim_numbered_path(&clash_folder.join(name), |target| {
+                    try_move(&source, &metadata, target)
+                })?;
+                self.changed.push(clash_folder);
             }
         }
         fs::remove_dir(&origin).cannot("remove", &origin)
     }
 
-    /// Makes the folder under `clashes` that stands for `folder`.
-    fn shelf(&self, folder: &Path) -> Result<PathBuf, Error> {
+    /// Creates the folder under `clashes` that corresponds to `folder`, and returns its path.
+    fn make_clash_folder(&self, folder: &Path) -> Result<PathBuf, Error> {
         fs::create_dir_all(self.clashes).cannot("create", self.clashes)?;
-        let descend = |shelf: PathBuf, name| first_fit(&shelf.join(name), disk::claim_folder);
+        let descend =
+            |parent: PathBuf, name| claim_numbered_path(&parent.join(name), disk::ensure_folder);
         folder.iter().try_fold(self.clashes.to_owned(), descend)
     }
 }
 
-/// The first of `path`, `path.1`, `path.2` and so on that `claim` accepts.
-fn first_fit(path: &Path, claim: impl Fn(&Path) -> Result<bool, Error>) -> Result<PathBuf, Error> {
+/// Returns the first of `path`, `path.1`, `path.2` and so on that `claim` accepts.
+fn claim_numbered_path(
+    path: &Path,
+    claim: impl Fn(&Path) -> Result<bool, Error>,
+) -> Result<PathBuf, Error> {
     let mut candidate = path.to_owned();
     let mut number = 0_u64;
     while !claim(&candidate)? {
@@ -80,8 +93,9 @@ fn first_fit(path: &Path, claim: impl Fn(&Path) -> Result<bool, Error>) -> Resul
     Ok(candidate)
 }
 
-/// Moves a file or link to `target`, unless something different is there.
-fn place(source: &Path, metadata: &Metadata, target: &Path) -> Result<bool, Error> {
+/// Moves a file or link to `target`, or deletes it if an identical one is there. Returns false, and
+/// leaves `source` alone, if something different is at `target`.
+fn try_move(source: &Path, metadata: &Metadata, target: &Path) -> Result<bool, Error> {
     let Some(existing) = disk::inspect(target)? else {
         return fs::rename(source, target).cannot("move a file to", target).map(|()| true);
     };

@@ -1,4 +1,4 @@
-//! Which paths of a project are left out, and by which rule.
+//! Decides which paths of a project are left out, and by which rule.
 
 mod data_sets;
 mod excluded;
@@ -25,10 +25,10 @@ use crate::{
     link,
 };
 
-/// Of one ignore file.
-const MAX_BYTES: u64 = 4 << 20;
+/// The size limit for one ignore file.
+const MAX_IGNORE_FILE_BYTES: u64 = 4 << 20;
 
-/// What to leave out of a project, besides what its ignore files say.
+/// The rules for what to leave out of a project, in addition to its ignore files.
 ///
 /// The first of these to mention a path decides: `exclude`; `.schedhostignore` files, deepest
 /// first; the names `.git` and `.schedhost`; `patterns`; git's ignore files; and last the rules
@@ -38,59 +38,61 @@ const MAX_BYTES: u64 = 4 << 20;
 /// `!` line of a `.schedhostignore` gives its name in full.
 #[derive(Clone, Default)]
 pub struct Rules {
-    /// Relative paths left out whole: data sets, the state folder.
+    /// Relative paths that are left out entirely, namely data sets and the state folder.
     pub exclude: Vec<PathBuf>,
     /// Further patterns, read as a `.gitignore` at the top of the project.
     pub patterns: Vec<String>,
     /// Relative paths that git tracks although its ignore files match them, as after `git add -f`.
     pub tracked: BTreeSet<PathBuf>,
-    /// Files that are secret whatever they hold, by relative path. Each has a description that
-    /// completes "it holds".
+    /// Files that are secret whatever they contain, by relative path. Each has a description that
+    /// completes the message "it holds ...".
     pub secret_files: BTreeMap<PathBuf, String>,
-    /// Texts that no file may contain, each with such a description.
+    /// Texts that no file may contain, each with a description like those of `secret_files`.
     pub credentials: BTreeMap<String, String>,
     /// Variables to which no file may assign something that looks like a key.
     pub credential_variables: BTreeSet<String>,
 }
 
+/// The precedence of a layer of patterns, from the weakest to the strongest.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Rank {
+enum Precedence {
     Git,
     Patterns,
-    /// Above git's files, where a broad `!*/` or `!.*` does not mean the repository itself.
-    Private,
+    /// The built-in rules for `.git` and `.schedhost`. They outrank git's files, because a broad
+    /// `!*/` or `!.*` there is not meant to include the repository itself.
+    BuiltIn,
     Schedhost,
 }
 
 /// One list of patterns, relative to `folder`.
 struct Layer {
-    rank: Rank,
+    precedence: Precedence,
     folder: PathBuf,
     patterns: Gitignore,
 }
 
 impl Layer {
-    /// The last line that matches `path`, named as the user would look for it.
-    fn verdict(&self, path: &Path, is_dir: bool) -> Match<&Path> {
+    /// Returns the last line that matches `path`, in the form that the user sees, with its origin.
+    fn find_match(&self, path: &Path, is_dir: bool) -> Match<&Path> {
         let Ok(path) = path.strip_prefix(&self.folder) else { return Match::None };
         self.patterns.matched(path, is_dir).map(|glob| glob.from().unwrap_or(&self.folder))
     }
 }
 
-/// The rules in force in one folder. Every path given to it is absolute.
+/// The rules in force in one folder. Every path that is passed to its methods must be absolute.
 #[derive(Clone)]
 pub struct Filter {
     project: Rc<Path>,
     exclude: Rc<[PathBuf]>,
     tracked: Rc<BTreeSet<PathBuf>>,
-    /// git's rule against this folder, which is entered only for the tracked files in it.
+    /// The git rule that ignores this folder, if it is entered only for the tracked files in it.
     ignored_by: Option<String>,
-    /// From the weakest to the strongest.
+    /// The layers, ordered from the weakest to the strongest.
     layers: Vec<Rc<Layer>>,
 }
 
 impl Filter {
-    /// The rules that reach `project` from outside it.
+    /// Builds a filter from the rules that apply to `project` from outside its folder.
     pub fn new(project: &Path, rules: &Rules, warnings: &mut Vec<String>) -> Result<Self, Error> {
         let exclude = rules.exclude.iter().filter_map(|path| link::confine(path));
         let exclude = exclude.map(|path| project.join(path)).collect();
@@ -104,10 +106,10 @@ impl Filter {
         };
         filter.inherit(warnings)?;
 
-        let private = [".git", ".schedhost"].map(|name| ("built in".to_owned(), name));
-        filter.add(Rank::Private, project, private, warnings)?;
+        let built_in = [".git", ".schedhost"].map(|name| ("built in".to_owned(), name));
+        filter.add(Precedence::BuiltIn, project, built_in, warnings)?;
         let patterns = rules.patterns.iter().map(|line| ("pattern".to_owned(), line.as_str()));
-        filter.add(Rank::Patterns, project, patterns, warnings)?;
+        filter.add(Precedence::Patterns, project, patterns, warnings)?;
         Ok(filter)
     }
 
@@ -121,88 +123,92 @@ impl Filter {
         let mut ignored = false;
         for pair in folders[..=root].windows(2).rev() {
             *self = self.enter(pair[1], warnings)?;
-            ignored |= self.verdict(pair[0], true).is_ignore();
+            ignored |= self.find_match(pair[0], true).is_ignore();
         }
         if ignored {
-            // A catch-all such as `*` excludes the project just as well one file at a time.
+            // The surrounding repository ignores the project. A catch-all such as `*` would still
+            // exclude each of the project's files, so the layers that have one are dropped.
             let any_file = project.join("\0");
-            self.layers.retain(|layer| !layer.verdict(&any_file, false).is_ignore());
+            self.layers.retain(|layer| !layer.find_match(&any_file, false).is_ignore());
         }
         Ok(())
     }
 
-    /// These rules with those of `folder` added.
+    /// Returns a copy of this filter with the ignore files of `folder` added.
     pub fn enter(&self, folder: &Path, warnings: &mut Vec<String>) -> Result<Self, Error> {
         let mut inner = self.clone();
         let is_below_project =
             folder.parent().is_some_and(|above| above.starts_with(&self.project));
-        if is_below_project && self.holds_tracked(folder) {
+        if is_below_project && self.contains_tracked(folder) {
             inner.ignored_by = self.git_rule(folder, true);
         }
         if is_repository(folder) {
             // Git's rules stop at a submodule or a nested clone.
-            inner.layers.retain(|layer| layer.rank != Rank::Git);
+            inner.layers.retain(|layer| layer.precedence != Precedence::Git);
             let local = folder.join(".git/info/exclude");
             for file in gitconfig_excludes_path().into_iter().chain([local]) {
-                inner.read(Rank::Git, folder, &file, warnings)?;
+                inner.read(Precedence::Git, folder, &file, warnings)?;
             }
         }
         let gitignore = folder.join(".gitignore");
         // Git does not follow a link here.
         if !gitignore.is_symlink() {
-            inner.read(Rank::Git, folder, &gitignore, warnings)?;
+            inner.read(Precedence::Git, folder, &gitignore, warnings)?;
         }
-        inner.read(Rank::Schedhost, folder, &folder.join(".schedhostignore"), warnings)?;
+        inner.read(Precedence::Schedhost, folder, &folder.join(".schedhostignore"), warnings)?;
         Ok(inner)
     }
 
-    /// The rule that leaves `path` out, if one does.
+    /// Returns the rule that leaves `path` out, if there is one.
     pub fn excludes(&self, path: &Path, is_dir: bool) -> Option<String> {
         if self.exclude.iter().any(|excluded| excluded == path) {
             return Some(excluded::DATA_RULE.to_owned());
         }
-        match self.verdict(path, is_dir) {
-            Match::Ignore(rule) if !self.is_gits_to_decide(path, is_dir) => {
+        match self.find_match(path, is_dir) {
+            Match::Ignore(rule) if !self.is_decided_by_git(path, is_dir) => {
                 Some(rule.display().to_string())
             }
             _ if let Some(rule) = self.git_rule(path, is_dir) => {
-                (!self.holds_tracked(path)).then_some(rule)
+                (!self.contains_tracked(path)).then_some(rule)
             }
-            Match::None if is_dir => generated(path).map(|what| format!("built in: {what}")),
+            Match::None if is_dir => {
+                describe_generated(path).map(|what| format!("built in: {what}"))
+            }
             _ => None,
         }
     }
 
-    /// The rule of git's that ignores `path`, unless a stronger file mentions that path.
+    /// Returns the git rule that ignores `path`, unless a stronger layer mentions that path.
     fn git_rule(&self, path: &Path, is_dir: bool) -> Option<String> {
-        if !self.is_gits_to_decide(path, is_dir) {
+        if !self.is_decided_by_git(path, is_dir) {
             return None;
         }
-        match self.verdict(path, is_dir) {
+        match self.find_match(path, is_dir) {
             _ if self.ignored_by.is_some() => self.ignored_by.clone(),
             Match::Ignore(rule) => Some(rule.display().to_string()),
             Match::None | Match::Whitelist(_) => None,
         }
     }
 
-    fn is_gits_to_decide(&self, path: &Path, is_dir: bool) -> bool {
-        let mut stronger = self.layers.iter().filter(|layer| layer.rank > Rank::Git);
-        stronger.all(|layer| layer.verdict(path, is_dir).is_none())
+    fn is_decided_by_git(&self, path: &Path, is_dir: bool) -> bool {
+        let mut stronger = self.layers.iter().filter(|layer| layer.precedence > Precedence::Git);
+        stronger.all(|layer| layer.find_match(path, is_dir).is_none())
     }
 
-    /// Whether `path` is one of [`Rules::tracked`], or a folder above one.
-    fn holds_tracked(&self, path: &Path) -> bool {
+    /// Returns whether `path` is one of [`Rules::tracked`], or a folder above one.
+    fn contains_tracked(&self, path: &Path) -> bool {
         let mut from_here = self.tracked.range(path.to_owned()..);
         from_here.next().is_some_and(|tracked| tracked.starts_with(path))
     }
 
-    /// Whether a `.schedhostignore` asks for this very file. A wildcard such as `!*.json` is not
-    /// taken as consent to send a key.
-    pub fn is_asked_for(&self, path: &Path) -> bool {
-        let mut layers = self.layers.iter().rev().filter(|layer| layer.rank == Rank::Schedhost);
+    /// Returns whether a `.schedhostignore` includes this file by its exact name. A wildcard such
+    /// as `!*.json` is not taken as consent to send a key.
+    pub fn is_explicitly_included(&self, path: &Path) -> bool {
+        let mut layers =
+            self.layers.iter().rev().filter(|layer| layer.precedence == Precedence::Schedhost);
         let line = layers.find_map(|layer| {
-            let verdict = layer.patterns.matched(path.strip_prefix(&layer.folder).ok()?, false);
-            verdict.inner().copied()
+            let matched = layer.patterns.matched(path.strip_prefix(&layer.folder).ok()?, false);
+            matched.inner().copied()
         });
         line.is_some_and(|line| {
             let name = line.original().rsplit('/').next().unwrap_or_default();
@@ -211,14 +217,15 @@ impl Filter {
         })
     }
 
-    fn verdict(&self, path: &Path, is_dir: bool) -> Match<&Path> {
-        let mut verdicts = self.layers.iter().rev().map(|layer| layer.verdict(path, is_dir));
-        verdicts.find(|verdict| !verdict.is_none()).unwrap_or(Match::None)
+    /// Returns the match of the strongest layer that mentions `path`.
+    fn find_match(&self, path: &Path, is_dir: bool) -> Match<&Path> {
+        let mut matches = self.layers.iter().rev().map(|layer| layer.find_match(path, is_dir));
+        matches.find(|matched| !matched.is_none()).unwrap_or(Match::None)
     }
 
     fn read(
         &mut self,
-        rank: Rank,
+        precedence: Precedence,
         folder: &Path,
         file: &Path,
         warnings: &mut Vec<String>,
@@ -226,8 +233,8 @@ impl Filter {
         if !file.is_file() {
             return Ok(());
         }
-        if file.metadata().cannot("inspect", file)?.len() > MAX_BYTES {
-            let limit = ByteSize(MAX_BYTES).to_string();
+        if file.metadata().cannot("inspect", file)?.len() > MAX_IGNORE_FILE_BYTES {
+            let limit = ByteSize(MAX_IGNORE_FILE_BYTES).to_string();
             return Err(Error::FileTooLarge { path: file.to_owned(), limit });
         }
         let bytes = fs::read(file).cannot("read", file)?;
@@ -238,13 +245,13 @@ impl Filter {
         }
         let lines = text.split('\n').map(|line| line.strip_suffix('\r').unwrap_or(line));
         let origins = (1..).map(|number| format!("{name}:{number}"));
-        self.add(rank, folder, origins.zip(lines), warnings)
+        self.add(precedence, folder, origins.zip(lines), warnings)
     }
 
     /// Adds a layer from lines and their origins.
     fn add<'a>(
         &mut self,
-        rank: Rank,
+        precedence: Precedence,
         folder: &Path,
         lines: impl IntoIterator<Item = (String, &'a str)>,
         warnings: &mut Vec<String>,
@@ -253,15 +260,15 @@ impl Filter {
         builder.allow_unclosed_class(false);
         for (origin, line) in lines {
             let rule = format!("{origin}: {line}");
-            if builder.add_line(Some(PathBuf::from(&rule)), &respell(line)).is_err() {
+            if builder.add_line(Some(PathBuf::from(&rule)), &translate_pattern(line)).is_err() {
                 warnings.push(format!("{rule} is not a valid pattern and matches nothing"));
             }
         }
         let patterns = builder
             .build()
             .map_err(|cause| Error::Rules { origin: folder.display().to_string(), cause })?;
-        self.layers.push(Rc::new(Layer { rank, folder: folder.to_owned(), patterns }));
-        self.layers.sort_by_key(|layer| layer.rank);
+        self.layers.push(Rc::new(Layer { precedence, folder: folder.to_owned(), patterns }));
+        self.layers.sort_by_key(|layer| layer.precedence);
         Ok(())
     }
 }
@@ -270,8 +277,8 @@ fn is_repository(folder: &Path) -> bool {
     folder.join(".git").exists()
 }
 
-/// Recognises a folder that a tool made for this computer alone.
-fn generated(folder: &Path) -> Option<&'static str> {
+/// Returns a description of `folder` if a tool generated it for use on this computer only.
+fn describe_generated(folder: &Path) -> Option<&'static str> {
     if folder.ends_with("__pycache__") {
         Some("__pycache__")
     } else if folder.join("pyvenv.cfg").is_file() {
@@ -283,20 +290,21 @@ fn generated(folder: &Path) -> Option<&'static str> {
     }
 }
 
-/// Bridges two differences from `ignore`: to git a brace is a plain character, and `***` is `**`.
-fn respell(line: &str) -> String {
-    let mut spelled = String::with_capacity(line.len());
+/// Rewrites a git pattern for the `ignore` crate, which differs from git in two ways. To git, a
+/// brace is a plain character, and `***` means `**`.
+fn translate_pattern(line: &str) -> String {
+    let mut translated = String::with_capacity(line.len());
     let mut characters = line.chars().peekable();
     while let Some(character) = characters.next() {
         match character {
-            '\\' => spelled.extend([character].into_iter().chain(characters.next())),
-            '{' | '}' => spelled.extend(['\\', character]),
+            '\\' => translated.extend([character].into_iter().chain(characters.next())),
+            '{' | '}' => translated.extend(['\\', character]),
             '*' if characters.peek() == Some(&'*') => {
                 while characters.next_if_eq(&'*').is_some() {}
-                spelled.push_str("**");
+                translated.push_str("**");
             }
-            _ => spelled.push(character),
+            _ => translated.push(character),
         }
     }
-    spelled
+    translated
 }

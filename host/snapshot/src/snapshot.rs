@@ -1,4 +1,4 @@
-//! A project's contents at one moment, and the manifest that stores them.
+//! Defines a snapshot, which is a project's contents at one moment, and its stored manifest.
 
 use std::{
     collections::BTreeMap,
@@ -14,10 +14,10 @@ use crate::error::Error;
 
 const MAGIC: &[u8] = b"schedhost snapshot ";
 const VERSION: &[u8] = b"1\n";
-/// As many links as Linux follows in one path.
+/// The most links that are followed in one path. Linux has the same limit.
 const MAX_LINKS: usize = 40;
 
-/// The contents of a file, kept in the vault under their hash.
+/// A reference to a file's contents, which the blob store keeps under their hash.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Blob {
     pub hash: [u8; 32],
@@ -30,7 +30,7 @@ impl Blob {
     }
 }
 
-/// All of an entry that counts towards a snapshot's id.
+/// The part of an entry that counts towards a snapshot's id.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Node {
     Folder,
@@ -39,13 +39,13 @@ pub enum Node {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Entry {
+pub struct SnapshotEntry {
     pub node: Node,
-    /// Seconds since 1970.
+    /// The modification time, in seconds since 1970.
     pub mtime: u64,
 }
 
-impl Entry {
+impl SnapshotEntry {
     pub fn blob(&self) -> Option<Blob> {
         match self.node {
             Node::File { blob, .. } => Some(blob),
@@ -54,60 +54,61 @@ impl Entry {
     }
 }
 
-/// A project as it was captured. Cheap to clone.
+/// A project as it was captured. Cloning a snapshot is cheap.
 #[derive(Clone, Debug)]
 pub struct Snapshot {
     id: String,
-    /// Paths sort by component, so a folder comes directly before all that it holds.
-    pub(crate) entries: Arc<BTreeMap<PathBuf, Entry>>,
+    /// Paths sort by component, so a folder comes directly before its contents.
+    pub(crate) entries: Arc<BTreeMap<PathBuf, SnapshotEntry>>,
 }
 
 impl Snapshot {
-    pub(crate) fn new(entries: BTreeMap<PathBuf, Entry>) -> Self {
+    pub(crate) fn new(entries: BTreeMap<PathBuf, SnapshotEntry>) -> Self {
         Self { id: digest(&entries, Path::new("")), entries: Arc::new(entries) }
     }
 
-    /// The BLAKE3 hash, in hex, of names, contents, link targets and executable bits.
+    /// Returns the BLAKE3 hash, in hex, of the names, contents, link targets and executable bits.
     pub fn id(&self) -> &str {
         &self.id
     }
 
-    /// How many files, folders and links it has.
+    /// Returns the number of files, folders and links.
     pub fn entry_count(&self) -> usize {
         self.entries.len()
     }
 
-    /// The total size of the files.
+    /// Returns the total size of the files.
     pub fn bytes(&self) -> u64 {
-        self.entries.values().filter_map(Entry::blob).map(|blob| blob.size).sum()
+        self.entries.values().filter_map(SnapshotEntry::blob).map(|blob| blob.size).sum()
     }
 
-    /// The paths of its regular files.
+    /// Returns the paths of the regular files.
     pub fn files(&self) -> impl Iterator<Item = &Path> {
         let files = self.entries.iter().filter(|(_, entry)| entry.blob().is_some());
         files.map(|(path, _)| path.as_path())
     }
 
-    /// The plain path and the size of the file that `path` leads to, through internal links.
+    /// Returns the resolved path and the size of the file at `path`, following internal links.
     pub fn file(&self, path: &Path) -> Option<(PathBuf, u64)> {
         let path = self.resolve(path)?;
         let size = self.entries.get(&path)?.blob()?.size;
         Some((path, size))
     }
 
-    /// A hash of the file at `path`, or of everything beneath the folder there.
+    /// Returns a hash of the file at `path`, or of everything beneath the folder there. Returns
     /// `None` if `path`, followed through links, leads to nothing in the snapshot.
     pub fn fingerprint(&self, path: &Path) -> Option<String> {
         let path = self.resolve(path)?;
         Some(self.blob(&path).map_or_else(|| digest(&self.entries, &path), |blob| blob.id()))
     }
 
-    /// The contents of the file at `path`, through internal links.
+    /// Returns the blob of the file at `path`, following internal links.
     pub(crate) fn blob(&self, path: &Path) -> Option<Blob> {
         self.entries.get(&self.resolve(path)?)?.blob()
     }
 
-    /// The file or folder that `path` leads to. The project itself is the empty path.
+    /// Follows the links in `path`, and returns the path of the file or folder that it leads to.
+    /// The project itself is the empty path.
     pub fn resolve(&self, path: &Path) -> Option<PathBuf> {
         let mut resolved = PathBuf::new();
         let mut pending: Vec<_> = path.components().rev().collect();
@@ -116,7 +117,12 @@ impl Snapshot {
             match component {
                 Component::Normal(name) => resolved.push(name),
                 Component::CurDir => continue,
-                Component::ParentDir if resolved.pop() => continue,
+                Component::ParentDir => {
+                    if !resolved.pop() {
+                        return None;
+                    }
+                    continue;
+                }
                 _ => return None,
             }
             if let Node::Link { target } = &self.entries.get(&resolved)?.node {
@@ -132,26 +138,28 @@ impl Snapshot {
     }
 
     pub(crate) fn manifest(&self) -> Vec<u8> {
-        // Serde takes any `OsStr`, but only a UTF-8 `Path`.
+        // Serde can serialize any `OsStr`, but a `Path` only if it is UTF-8.
         let entries = self.entries.iter().map(|(path, entry)| (path.as_os_str(), entry));
         postcard::to_extend(&Vec::from_iter(entries), [MAGIC, VERSION].concat())
             .expect("plain data encodes into memory")
     }
 
-    /// Decodes the manifest that was read from `file`, which is named after its id.
+    /// Decodes the manifest that was read from `file`, whose name must be the snapshot's id.
     pub(crate) fn from_manifest(manifest: &[u8], file: &Path) -> Result<Self, Error> {
         let damaged = || Error::Damaged(file.to_owned());
         let versioned = manifest.strip_prefix(MAGIC).ok_or_else(damaged)?;
         let body = versioned.strip_prefix(VERSION).ok_or_else(|| Error::Format(file.to_owned()))?;
-        let entries: Vec<(OsString, Entry)> = postcard::from_bytes(body).map_err(|_| damaged())?;
+        let entries: Vec<(OsString, SnapshotEntry)> =
+            postcard::from_bytes(body).map_err(|_| damaged())?;
         let entries = entries.into_iter().map(|(path, entry)| (path.into(), entry));
         let snapshot = Self::new(entries.collect());
         if file.ends_with(&snapshot.id) { Ok(snapshot) } else { Err(damaged()) }
     }
 }
 
-/// Hashes everything beneath `folder`. Neither a name nor a link's target can hold a zero byte.
-fn digest(entries: &BTreeMap<PathBuf, Entry>, folder: &Path) -> String {
+/// Hashes everything beneath `folder`. A zero byte is a safe separator, because neither a name nor
+/// a link's target can contain one.
+fn digest(entries: &BTreeMap<PathBuf, SnapshotEntry>, folder: &Path) -> String {
     let mut hasher = blake3::Hasher::new_derive_key("schedhost snapshot 1");
     for (path, entry) in entries.range(folder.to_owned()..) {
         let Ok(name) = path.strip_prefix(folder) else { break };

@@ -1,4 +1,4 @@
-//! Finding what a project would send.
+//! Walks a project to find the files that a capture would send.
 
 use std::{
     cmp::Reverse,
@@ -22,35 +22,36 @@ use crate::{
 const MAX_FILES: u64 = 200_000;
 const MAX_BYTES: u64 = 20 << 30;
 
-/// What a capture would send and leave out.
+/// The files that a capture would send, and the paths that it would leave out.
 #[derive(Clone, Debug, Default)]
 pub struct Survey {
     /// The relative path and size of each file and link, sorted. A link's size is 0.
     pub files: Vec<(PathBuf, u64)>,
-    /// A folder stands for everything beneath it.
+    /// The paths that are left out. A folder stands for everything beneath it.
     pub excluded: Vec<Excluded>,
-    /// What may not arrive as the user expects.
+    /// Warnings about files that may not arrive as the user expects.
     pub warnings: Vec<String>,
 }
 
-/// Lists what [`BlobStore::capture`](crate::Vault::capture) would take, or refuses as it would beyond
-/// 200,000 files or 20 GiB. It reads every file to look for secrets, and writes nothing.
+/// Lists what [`BlobStore::capture`](crate::BlobStore::capture) would store. Like a capture, this
+/// fails beyond 200,000 files or 20 GiB. It reads every file to look for secrets, and writes
+/// nothing.
 pub fn survey(project: &Path, rules: &Rules) -> Result<Survey, Error> {
     Walk::new(project, rules)?.survey(rules, &Cache::default())
 }
 
-/// A file, folder or link that is sent, unless it turns out to hold a secret.
-pub struct Found {
+/// A file, folder or link that is sent, unless it turns out to contain a secret.
+pub struct FoundEntry {
     pub path: PathBuf,
     pub metadata: Metadata,
     pub link_target: Option<PathBuf>,
-    /// Whether the user wants it sent even if it does.
-    pub is_asked_for: bool,
+    /// Whether the user wants the file sent even if it contains a secret.
+    pub is_explicitly_included: bool,
 }
 
-impl Found {
+impl FoundEntry {
     fn new(path: PathBuf, metadata: Metadata) -> Self {
-        Self { path, metadata, link_target: None, is_asked_for: false }
+        Self { path, metadata, link_target: None, is_explicitly_included: false }
     }
 
     fn size(&self) -> u64 {
@@ -58,11 +59,12 @@ impl Found {
     }
 }
 
+/// The result of walking a project with its ignore rules, before any file is scanned for secrets.
 #[derive(Default)]
 pub struct Walk {
-    /// Canonical.
+    /// The canonical path of the project.
     pub project: PathBuf,
-    pub found: Vec<Found>,
+    pub found: Vec<FoundEntry>,
     pub warnings: Vec<String>,
     pub excluded: Vec<Excluded>,
     files: u64,
@@ -78,21 +80,21 @@ impl Walk {
         Ok(walk)
     }
 
-    /// Reads only the files that `cache` does not know to be free of secrets.
+    /// Scans the files for secrets, apart from those that `cache` knows to be free of them.
     pub fn survey(self, rules: &Rules, cache: &Cache) -> Result<Survey, Error> {
         let Self { project, found, warnings, mut excluded, .. } = self;
         let secrets = Secrets::new(rules);
         let is_same_scan = cache.scan == secrets.fingerprint();
         let mut files = Vec::new();
         for file in found.into_iter().filter(|found| !found.metadata.is_dir()) {
-            let seen = cache.files.get(file.path.as_os_str());
-            let seen = seen.filter(|seen| seen.unchanged(&file.metadata).is_some());
-            let is_clean = is_same_scan && seen.is_some_and(|seen| seen.is_clean);
+            let cached = cache.files.get(file.path.as_os_str());
+            let cached = cached.filter(|cached| cached.blob_if_unchanged(&file.metadata).is_some());
+            let is_clean = is_same_scan && cached.is_some_and(|cached| cached.is_clean);
             let source = project.join(&file.path);
             if file.metadata.is_file()
                 && !is_clean
-                && !file.is_asked_for
-                && let Some(reader) = capture::open(&source).found().in_project(&source)?
+                && !file.is_explicitly_included
+                && let Some(reader) = capture::open(&source).optional().in_project(&source)?
             {
                 let mut scan = secrets.scan(reader);
                 io::copy(&mut scan, &mut io::sink()).in_project(&source)?;
@@ -110,22 +112,29 @@ impl Walk {
     fn visit(&mut self, folder: &Path, outer: &Filter, rules: &Rules) -> Result<(), Error> {
         let location = self.project.join(folder);
         let filter = outer.enter(&location, &mut self.warnings)?;
-        // Editors and builds delete files at any moment; one that has gone is simply not sent.
-        for name in disk::names(&location).found().in_project(&location)?.unwrap_or_default() {
-            let (path, source) = (folder.join(&name), location.join(&name));
-            let Some(metadata) = fs::symlink_metadata(&source).found().in_project(&source)? else {
+        // Editors and builds delete files at any moment. A file that has gone is simply not sent.
+        for name in
+            disk::sorted_names(&location).optional().in_project(&location)?.unwrap_or_default()
+        {
+            let path = folder.join(&name);
+            let source = location.join(&name);
+            let Some(metadata) = fs::symlink_metadata(&source).optional().in_project(&source)?
+            else {
                 continue;
             };
             if let Some(rule) = filter.excludes(&source, metadata.is_dir()) {
                 self.excluded.push(Excluded { path, rule });
             } else if metadata.is_dir() {
-                self.found.push(Found::new(path.clone(), metadata));
+                self.found.push(FoundEntry::new(path.clone(), metadata));
                 self.visit(&path, &filter, rules)?;
             } else if metadata.is_file() {
-                let is_asked_for = filter.is_asked_for(&source);
-                match rules.secret_files.get(&path).filter(|_| !is_asked_for) {
+                let is_explicitly_included = filter.is_explicitly_included(&source);
+                match rules.secret_files.get(&path).filter(|_| !is_explicitly_included) {
                     Some(what) => self.excluded.push(Excluded::secret(path, what)),
-                    None => self.admit(Found { is_asked_for, ..Found::new(path, metadata) })?,
+                    None => self.add_file(FoundEntry {
+                        is_explicitly_included,
+                        ..FoundEntry::new(path, metadata)
+                    })?,
                 }
             } else if metadata.is_symlink() {
                 let target = fs::read_link(&source).in_project(&source)?;
@@ -136,7 +145,10 @@ impl Walk {
                     ));
                     target
                 });
-                self.admit(Found { link_target: Some(target), ..Found::new(path, metadata) })?;
+                self.add_file(FoundEntry {
+                    link_target: Some(target),
+                    ..FoundEntry::new(path, metadata)
+                })?;
             } else {
                 self.warnings.push(format!("{path:?} is a socket, pipe or device and is not sent"));
             }
@@ -144,32 +156,37 @@ impl Walk {
         Ok(())
     }
 
-    /// Takes a file or link, within the limits.
-    fn admit(&mut self, file: Found) -> Result<(), Error> {
+    /// Adds a file or link, and fails if the project then exceeds a limit.
+    fn add_file(&mut self, file: FoundEntry) -> Result<(), Error> {
         self.files += 1;
         self.bytes = self.bytes.saturating_add(file.size());
         self.found.push(file);
         if self.files > MAX_FILES {
-            Err(self.refusal(MAX_FILES, |_| 1, |count| format!("{count} files")))
+            Err(self.too_large_error(MAX_FILES, |_| 1, |count| format!("{count} files")))
         } else if self.bytes > MAX_BYTES {
-            Err(self.refusal(MAX_BYTES, Found::size, |bytes| ByteSize(bytes).to_string()))
+            Err(self
+                .too_large_error(MAX_BYTES, FoundEntry::size, |bytes| ByteSize(bytes).to_string()))
         } else {
             Ok(())
         }
     }
 
-    /// Names the top-level entries that weigh most in what has been seen so far.
-    fn refusal(&self, limit: u64, weigh: fn(&Found) -> u64, show: fn(u64) -> String) -> Error {
-        let mut weights = BTreeMap::<_, u64>::new();
+    /// Builds the error for an exceeded limit. It names the largest top-level entries seen so far.
+    fn too_large_error(
+        &self,
+        limit: u64,
+        measure: fn(&FoundEntry) -> u64,
+        show: fn(u64) -> String,
+    ) -> Error {
+        let mut totals = BTreeMap::<_, u64>::new();
         for file in self.found.iter().filter(|found| !found.metadata.is_dir()) {
-            let weight = weights.entry(file.path.iter().next().unwrap_or_default()).or_default();
-            *weight = weight.saturating_add(weigh(file));
+            let total = totals.entry(file.path.iter().next().unwrap_or_default()).or_default();
+            *total = total.saturating_add(measure(file));
         }
-        let mut weights = Vec::from_iter(weights);
-        weights.sort_by_key(|&(_, weight)| Reverse(weight));
-        let largest = weights.iter().take(3).filter(|&&(_, weight)| weight >= weights[0].1 / 100);
-        let largest =
-            largest.map(|&(name, weight)| format!("{name:?} (at least {})", show(weight)));
+        let mut totals = Vec::from_iter(totals);
+        totals.sort_by_key(|&(_, total)| Reverse(total));
+        let largest = totals.iter().take(3).filter(|&&(_, total)| total >= totals[0].1 / 100);
+        let largest = largest.map(|&(name, total)| format!("{name:?} (at least {})", show(total)));
         Error::ProjectTooLarge { limit: show(limit), largest: Vec::from_iter(largest).join(", ") }
     }
 }
@@ -179,18 +196,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn one_file_too_many_is_refused_by_folder() {
+    fn too_many_files_is_an_error_that_names_the_largest_folder() {
         let metadata = tempfile::tempfile().unwrap().metadata().unwrap();
-        let file = |path: &str| Found::new(path.into(), metadata.clone());
+        let file = |path: &str| FoundEntry::new(path.into(), metadata.clone());
         let mut walk = Walk::default();
-        walk.admit(file("train.py")).unwrap();
+        walk.add_file(file("train.py")).unwrap();
         for _ in 1..MAX_FILES {
-            walk.admit(file("images/cat.png")).unwrap();
+            walk.add_file(file("images/cat.png")).unwrap();
         }
-        let refusal = walk.admit(file("images/dog.png")).unwrap_err().to_string();
+        let message = walk.add_file(file("images/dog.png")).unwrap_err().to_string();
         assert!(
-            refusal.contains(r#"most of it in "images" (at least 200000 files);"#),
-            "{refusal}"
+            message.contains(r#"most of it in "images" (at least 200000 files);"#),
+            "{message}"
         );
     }
 }

@@ -1,8 +1,8 @@
-//! The shape of `configs.yaml`.
+//! Deserializes `configs.yaml`.
 //!
 //! Scalars are read as the text that was typed, so a server `1` or a password `007` stays as it
-//! is. A null counts as absent, and unknown keys are free properties. Checks happen inside the
-//! visitors, where the parser still knows the line and the key.
+//! is. A null counts as absent, and unknown keys are ignored as custom properties. Checks happen
+//! inside the visitors, where the parser still knows the line and the key.
 
 use std::{fmt, num::NonZeroU16};
 
@@ -19,7 +19,7 @@ use super::Server;
 pub struct Configs {
     pub name: Option<String>,
     pub exclude_file: Option<String>,
-    servers: Option<IndexMap<String, Complete>>,
+    servers: Option<IndexMap<String, UnnamedServer>>,
 }
 
 impl Configs {
@@ -29,7 +29,7 @@ impl Configs {
 
     pub fn into_servers(self) -> Vec<Server> {
         let servers = self.servers.into_iter().flatten();
-        servers.map(|(name, Complete(server))| Server { name, ..server }).collect()
+        servers.map(|(name, UnnamedServer(server))| Server { name, ..server }).collect()
     }
 }
 
@@ -46,7 +46,7 @@ struct Keys {
 }
 
 impl Keys {
-    /// Reads a mapping and folds in what it inherits.
+    /// Reads a mapping and merges in the keys that it inherits.
     fn read<'de, A: MapAccess<'de>>(map: A) -> Result<Self, A::Error> {
         let mut keys = Self::deserialize(MapAccessDeserializer::new(map))?;
         let inherited = keys.inherited.take().map(|Inherited(keys)| *keys).unwrap_or_default();
@@ -66,32 +66,33 @@ impl Keys {
 }
 
 /// A server that lacks only its name.
-struct Complete(Server);
+struct UnnamedServer(Server);
 
-impl<'de> Deserialize<'de> for Complete {
+impl<'de> Deserialize<'de> for UnnamedServer {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Mapping;
-        impl<'de> Visitor<'de> for Mapping {
-            type Value = Complete;
+        struct ServerVisitor;
+        impl<'de> Visitor<'de> for ServerVisitor {
+            type Value = UnnamedServer;
 
             fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 f.write_str("a server's keys, such as `hostname`")
             }
 
-            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Complete, A::Error> {
+            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<UnnamedServer, A::Error> {
                 let keys = Keys::read(map)?;
-                let given = |value: Option<String>| value.filter(|value| !value.is_empty());
-                Ok(Complete(Server {
+                let non_empty = |value: Option<String>| value.filter(|value| !value.is_empty());
+                Ok(UnnamedServer(Server {
                     name: String::new(),
-                    hostname: given(keys.hostname).ok_or(A::Error::missing_field("hostname"))?,
-                    username: given(keys.username).unwrap_or_else(|| "ubuntu".to_owned()),
-                    private_key: given(keys.private_key).map(Into::into),
-                    password: given(keys.password),
+                    hostname: non_empty(keys.hostname)
+                        .ok_or(A::Error::missing_field("hostname"))?,
+                    username: non_empty(keys.username).unwrap_or_else(|| "ubuntu".to_owned()),
+                    private_key: non_empty(keys.private_key).map(Into::into),
+                    password: non_empty(keys.password),
                     port: keys.port.map(|Port(port)| port.get()),
                 }))
             }
         }
-        deserializer.deserialize_map(Mapping)
+        deserializer.deserialize_map(ServerVisitor)
     }
 }
 
@@ -100,8 +101,8 @@ struct Inherited(Box<Keys>);
 
 impl<'de> Deserialize<'de> for Inherited {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Mappings;
-        impl<'de> Visitor<'de> for Mappings {
+        struct InheritedVisitor;
+        impl<'de> Visitor<'de> for InheritedVisitor {
             type Value = Keys;
 
             fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -120,7 +121,7 @@ impl<'de> Deserialize<'de> for Inherited {
                 Ok(keys)
             }
         }
-        deserializer.deserialize_any(Mappings).map(|keys| Self(Box::new(keys)))
+        deserializer.deserialize_any(InheritedVisitor).map(|keys| Self(Box::new(keys)))
     }
 }
 
@@ -129,8 +130,8 @@ struct Port(NonZeroU16);
 
 impl<'de> Deserialize<'de> for Port {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Digits;
-        impl Visitor<'_> for Digits {
+        struct PortVisitor;
+        impl Visitor<'_> for PortVisitor {
             type Value = Port;
 
             fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -138,10 +139,10 @@ impl<'de> Deserialize<'de> for Port {
             }
 
             fn visit_str<E: Error>(self, text: &str) -> Result<Port, E> {
-                let refusal = |_| E::custom(format!("{text:?} is not a port from 1 to 65535"));
-                text.parse().map(Port).map_err(refusal)
+                let invalid = |_| E::custom(format!("{text:?} is not a port from 1 to 65535"));
+                text.parse().map(Port).map_err(invalid)
             }
         }
-        deserializer.deserialize_str(Digits)
+        deserializer.deserialize_str(PortVisitor)
     }
 }

@@ -10,7 +10,7 @@ const MAX_DEPTH: usize = 64;
 /// The most values that a file may have once its aliases are expanded.
 const MAX_VALUES: u64 = 500_000;
 
-/// An error has the line and the problem.
+/// Checks the depth and the expanded size of `text`. An error has the line number and the problem.
 pub fn check(text: &str) -> Result<(), (usize, String)> {
     // Each open list or mapping has its anchor, and the number of values that came before it.
     let mut open: Vec<(usize, u64)> = Vec::new();
@@ -20,8 +20,9 @@ pub fn check(text: &str) -> Result<(), (usize, String)> {
     for event in Parser::new_from_str(text) {
         let (event, span) = match event {
             Ok(event) => event,
-            // The loader is more lenient than this parser, so it judges a rest that is harmless.
-            Err(_) if is_harmless(text.chars().skip(checked_chars)) => return Ok(()),
+            // The loader is more lenient than this parser, so it gets to decide if the unchecked
+            // rest of the text cannot be slow to load.
+            Err(_) if is_cheap_to_load(text.chars().skip(checked_chars)) => return Ok(()),
             Err(error) => {
                 let cause = error.info();
                 let problem =
@@ -35,7 +36,9 @@ pub fn check(text: &str) -> Result<(), (usize, String)> {
                 values += 1;
             }
             Event::SequenceEnd | Event::MappingEnd => {
-                anchor_sizes.extend(open.pop().map(|(anchor, before)| (anchor, values - before)));
+                if let Some((anchor, values_before)) = open.pop() {
+                    anchor_sizes.insert(anchor, values - values_before);
+                }
             }
             Event::Alias(anchor) if open.iter().any(|(outer, _)| *outer == anchor) => {
                 return Err((span.start.line(), "an alias refers to what contains it".into()));
@@ -56,7 +59,8 @@ pub fn check(text: &str) -> Result<(), (usize, String)> {
     Ok(())
 }
 
-fn is_harmless(text: impl Iterator<Item = char> + Clone) -> bool {
+/// Returns whether `text` has too few brackets and aliases to be slow to load.
+fn is_cheap_to_load(text: impl Iterator<Item = char> + Clone) -> bool {
     let count = |marks: &str| text.clone().filter(|&c| marks.contains(c)).count();
     count("[{") <= MAX_DEPTH && count("*") <= 8
 }

@@ -1,9 +1,9 @@
-//! From the file that rsync takes with `--exclude-from` to the lines of a `.gitignore`.
+//! Translates the file that rsync takes with `--exclude-from` into the lines of a `.gitignore`.
 
 /// Each `**` doubles the number of lines that a pattern becomes.
 pub const MAX_DOUBLE_STARS: usize = 6;
 
-/// Translates a whole file, or gives the number of a line with too many `**`.
+/// Translates a whole file. The error is the number of a line that has too many `**`.
 pub fn to_gitignore(text: &str) -> Result<Vec<String>, usize> {
     let mut lines = Vec::new();
     let numbered = text.lines().zip(1_usize..);
@@ -21,12 +21,13 @@ pub fn to_gitignore(text: &str) -> Result<Vec<String>, usize> {
             lines.extend(globs.iter().map(|glob| format!("{sign}{glob}")));
         }
     }
-    // For rsync the first match decides, for git the last.
+    // The order is reversed because the first match decides in rsync, but the last one in git.
     lines.reverse();
     Ok(lines)
 }
 
-/// The git patterns that together match what one rsync pattern does.
+/// Returns the git patterns that together match the same paths as one rsync pattern, or `None` if
+/// the pattern has too many `**`.
 fn translate(pattern: &str) -> Option<Vec<String>> {
     // A backslash escapes only in a pattern that has a wildcard.
     let literal = !pattern.contains(['*', '?', '[']);
@@ -38,16 +39,17 @@ fn translate(pattern: &str) -> Option<Vec<String>> {
     // A leading `**/` also matches at the top, so it adds nothing.
     let pattern = pattern.strip_prefix("**/").unwrap_or(pattern);
 
-    let mut globs: Vec<_> = spell_out(pattern)?.iter().map(|glob| finish(glob, slash)).collect();
+    let mut globs: Vec<_> =
+        expand_double_stars(pattern)?.iter().map(|glob| to_git_line(glob, slash)).collect();
     if let Some(folder) = pattern.strip_suffix("/***").filter(|folder| !folder.is_empty()) {
-        globs.extend(spell_out(folder)?.iter().map(|glob| finish(glob, "/")));
+        globs.extend(expand_double_stars(folder)?.iter().map(|glob| to_git_line(glob, "/")));
     }
     Some(globs)
 }
 
-/// Rsync's `**` crosses slashes wherever it stands, but git's only as a whole component.
-/// So each becomes two cases: within one name, and across several.
-fn spell_out(pattern: &str) -> Option<Vec<String>> {
+/// Expands each `**` into two cases, one within a name and one across several. This is needed
+/// because rsync's `**` crosses slashes wherever it stands, but git's only as a whole component.
+fn expand_double_stars(pattern: &str) -> Option<Vec<String>> {
     let mut globs = vec![String::new()];
     let mut characters = pattern.chars().peekable();
     while let Some(character) = characters.next() {
@@ -60,7 +62,9 @@ fn spell_out(pattern: &str) -> Option<Vec<String>> {
             // Git drops a bare space at the end.
             ' ' if characters.peek().is_none() => vec![r"\ ".to_owned()],
             _ => {
-                globs.iter_mut().for_each(|glob| glob.push(character));
+                for glob in &mut globs {
+                    glob.push(character);
+                }
                 continue;
             }
         };
@@ -73,9 +77,11 @@ fn spell_out(pattern: &str) -> Option<Vec<String>> {
     Some(globs)
 }
 
-/// Only a leading slash anchors an rsync pattern, while any inner one anchors git's. The same
-/// prefix that undoes this keeps git from reading a leading `!` or `#`.
-fn finish(glob: &str, slash: &str) -> String {
-    let floats = !glob.starts_with('/') && (glob.contains('/') || glob.starts_with(['!', '#']));
-    format!("{}{glob}{slash}", if floats { "**/" } else { "" })
+/// Appends `slash`, and adds a `**/` prefix where git needs one. Only a leading slash anchors an
+/// rsync pattern, while an inner slash anchors a git pattern too. The prefix undoes that, and it
+/// also keeps git from interpreting a leading `!` or `#`.
+fn to_git_line(glob: &str, slash: &str) -> String {
+    let needs_prefix =
+        !glob.starts_with('/') && (glob.contains('/') || glob.starts_with(['!', '#']));
+    format!("{}{glob}{slash}", if needs_prefix { "**/" } else { "" })
 }

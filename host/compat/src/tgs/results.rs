@@ -1,4 +1,5 @@
-//! Whenever a job starts or ends, a row for each job with its throughput until then.
+//! Writes TGS's results file. Whenever a job starts or ends, the file gets a row for each job with
+//! its throughput until then.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -14,24 +15,24 @@ use super::Task;
 
 const COLUMNS: [&str; 7] =
     ["record_time", "job_id", "model_name", "iterations", "batch_size", "priority", "throughput"];
-/// How many reports go into a row.
-const AVERAGED: usize = 4;
+/// The number of throughput reports that are averaged in one row.
+const REPORTS_PER_ROW: usize = 4;
 
-/// One row, in the order of [`COLUMNS`].
+/// One row of the results file, with its fields in the order of [`COLUMNS`].
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Measurement {
-    /// Seconds since the start of the replay.
+    /// The time in seconds since the start of the replay.
     pub record_time: f64,
     pub job_id: u32,
     pub model_name: String,
     pub iterations: u64,
     pub batch_size: u64,
     pub priority: &'static str,
-    /// Iterations a second.
+    /// The throughput in iterations per second.
     pub throughput: f64,
 }
 
-/// Each job's latest reports since the last rows.
+/// A buffer of each job's latest throughput reports since rows were last recorded.
 #[derive(Default)]
 pub struct Recorder<'a>(BTreeMap<u32, (&'a Task, VecDeque<f64>)>);
 
@@ -39,15 +40,16 @@ impl<'a> Recorder<'a> {
     pub fn report(&mut self, task: &'a Task, throughput: f64) {
         let (_, reports) = self.0.entry(task.id).or_insert((task, VecDeque::new()));
         reports.push_back(throughput);
-        if reports.len() > AVERAGED + 1 {
+        if reports.len() > REPORTS_PER_ROW + 1 {
             reports.pop_front();
         }
     }
 
-    /// The rows for a moment at which the set of running jobs has changed.
+    /// Turns the buffered reports into rows, and clears them. Call this when the set of running
+    /// jobs changes.
     pub fn record(&mut self, time: Duration) -> Vec<Measurement> {
         let measure = |(task, mut reports): (&Task, VecDeque<f64>)| {
-            // The latest may be from after the change.
+            // The latest report may be from after the change, so it is used only if it is alone.
             reports.truncate((reports.len() - 1).max(1));
             Measurement {
                 record_time: time.as_secs_f64(),
@@ -63,7 +65,8 @@ impl<'a> Recorder<'a> {
     }
 }
 
-/// It is complete after every row, so a replay that is cut short leaves what it had measured.
+/// A results file that is flushed after every row, so that an interrupted replay keeps what it has
+/// measured.
 pub struct ResultsFile(csv::Writer<File>);
 
 impl ResultsFile {
@@ -73,15 +76,16 @@ impl ResultsFile {
         writer.flush().map(|()| Self(writer))
     }
 
-    /// Whether a file that begins so is one of ours. TGS itself ends its lines with `\r\n`.
+    /// Returns whether a file that begins with `start` is a results file written by schedhost. A
+    /// file from TGS itself does not match, because its lines end with `\r\n`.
     pub fn is_start_of_one(start: &[u8]) -> bool {
         start.starts_with(format!("{}\n", COLUMNS.join(",")).as_bytes())
     }
 
     pub fn append(&mut self, row: &Measurement) -> io::Result<()> {
-        // A spreadsheet would take such a cell for a formula.
-        let guard = if row.model_name.starts_with(['=', '+', '-', '@']) { "'" } else { "" };
-        let model_name = format!("{guard}{}", row.model_name);
+        // A spreadsheet would treat a cell that starts with one of these characters as a formula.
+        let escape = if row.model_name.starts_with(['=', '+', '-', '@']) { "'" } else { "" };
+        let model_name = format!("{escape}{}", row.model_name);
         self.0.serialize(Measurement { model_name, ..row.clone() })?;
         self.0.flush()
     }

@@ -1,4 +1,4 @@
-//! labml_remote's projects.
+//! Tests the reading of labml_remote's projects.
 
 use std::{collections::BTreeSet, fs, path::Path, process::Command};
 
@@ -128,7 +128,7 @@ fn a_file_that_would_take_long_to_load_is_refused_first() {
         let error = configs(text).unwrap_err().to_string();
         assert!(error.contains(cause), "{error}");
     }
-    // PyYAML takes this indentation, although YAML's specification does not.
+    // PyYAML accepts this indentation, although YAML's specification does not.
     assert!(configs("servers: {\nlab: {hostname: h}\n}").is_ok());
 }
 
@@ -167,10 +167,11 @@ fn random_rule(random: &mut fastrand::Rng) -> String {
 }
 
 #[test]
-fn git_excludes_by_the_translation_what_rsync_does_by_the_original() {
+fn git_excludes_the_same_files_with_the_translated_rules_as_rsync_with_the_original() {
     require!("labml", "rsync", "git");
     let scratch = tempfile::tempdir().unwrap();
-    let (root, tree) = (scratch.path(), scratch.path().join("tree"));
+    let root = scratch.path();
+    let tree = scratch.path().join("tree");
     let mut random = fastrand::Rng::with_seed(1);
     for _ in 0..150 {
         let folders = (0..random.usize(..4)).map(|_| random.choice(["a", "b", "!a"]).unwrap());

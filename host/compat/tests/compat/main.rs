@@ -1,4 +1,4 @@
-//! Each reader, on files as people write them.
+//! Tests each reader on files as people write them.
 #![allow(clippy::unwrap_used)]
 
 mod labml;

@@ -1,4 +1,4 @@
-//! TGS's traces and results.
+//! Tests the reading of TGS's traces and the writing of its results.
 
 use std::{fs, path::Path, time::Duration};
 
@@ -57,7 +57,7 @@ fn grouped_digits_and_per_cent_signs_are_read() {
 }
 
 #[test]
-fn a_mistake_is_named_with_its_line() {
+fn the_error_for_a_bad_cell_has_its_line() {
     for (row, expected) in [
         ("0,gcn,4,100,1,urgent,", "priority is `urgent`, which is not one of high, low, Ex"),
         ("0,,4,100,1,low,", "model_name is empty"),
@@ -71,20 +71,23 @@ fn a_mistake_is_named_with_its_line() {
         let error = read(&format!("{HEADER},thread_percentage\n{row}")).unwrap_err();
         assert!(error.contains(&format!("line 2: {expected}")), "{error}");
     }
-    let flood = format!("{HEADER}\n{}", "0,gcn,4,100,1,low\n".repeat(tgs::MAX_JOBS + 1));
-    assert!(read(&flood).unwrap_err().contains("at most 20000 jobs"));
+    let too_long = format!("{HEADER}\n{}", "0,gcn,4,100,1,low\n".repeat(tgs::MAX_JOBS + 1));
+    assert!(read(&too_long).unwrap_err().contains("at most 20000 jobs"));
 }
 
 #[test]
 fn a_row_is_the_mean_of_four_reports_before_the_latest() {
-    let (tasks, mut recorder) = (tasks("0,a,4,100,1,low\n0,=1+1,8,50,1,Ex"), Recorder::default());
+    let tasks = tasks("0,a,4,100,1,low\n0,=1+1,8,50,1,Ex");
+    let mut recorder = Recorder::default();
     for report in [900.0, 1.0, 2.0, 3.0, 4.0, 900.0] {
         recorder.report(&tasks[0], report);
     }
     recorder.report(&tasks[1], 7.0);
     let path = NamedTempFile::new().unwrap();
     let mut file = ResultsFile::create(path.path()).unwrap();
-    recorder.record(Duration::from_millis(1500)).iter().for_each(|row| file.append(row).unwrap());
+    for row in &recorder.record(Duration::from_millis(1500)) {
+        file.append(row).unwrap();
+    }
     assert_eq!(
         fs::read_to_string(&path).unwrap(),
         "record_time,job_id,model_name,iterations,batch_size,priority,throughput\n\

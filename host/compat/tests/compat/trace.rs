@@ -1,4 +1,4 @@
-//! Traces as they are published, and as people save them.
+//! Tests the reading of traces, both as they are published and as people save them.
 
 use std::{fs, time::Duration};
 
@@ -16,7 +16,7 @@ fn read(bytes: impl AsRef<[u8]>, mappings: &[&str]) -> Result<Vec<Entry>, String
     trace::read(file.path(), &mappings).map_err(|error| error.to_string())
 }
 
-/// Each job's time and duration in milliseconds, and its GPUs.
+/// Returns each job's submission time and duration in milliseconds, and its number of GPUs.
 fn jobs(bytes: impl AsRef<[u8]>) -> Vec<(u128, u128, u32)> {
     let job = |job: Entry| (job.submitted.as_millis(), job.duration.as_millis(), job.gpus);
     read(bytes, &[]).unwrap().into_iter().map(job).collect()
@@ -100,7 +100,7 @@ fn a_file_reads_the_same_however_it_was_saved() {
 }
 
 #[test]
-fn a_bad_row_is_named_by_its_line_and_cause() {
+fn the_error_for_a_bad_row_has_its_line_and_cause() {
     for (row, cause) in [
         ("b,0,soon,1", "duration is `soon`, which is not a plain number"),
         ("b,0,NaN,1", "duration is `NaN`"),
@@ -146,11 +146,11 @@ fn a_bad_file_is_refused() {
 }
 
 #[test]
-fn a_mapping_outranks_the_usual_names_and_must_name_a_column() {
+fn a_mapping_overrides_the_usual_names_and_must_name_a_column() {
     let text = "submit,duration,gpus,took,asked,priority\n0,1,1,7,9,-3\n0,1,1,7,,";
     let entries = read(text, &["duration=Took", "estimate=asked"]).unwrap();
-    let facts = |job: &Entry| (job.duration.as_secs(), job.estimate, job.priority);
-    assert_eq!(facts(&entries[0]), (7, Some(Duration::from_secs(9)), -3));
-    assert_eq!(facts(&entries[1]), (7, None, 0));
+    let summary = |job: &Entry| (job.duration.as_secs(), job.estimate, job.priority);
+    assert_eq!(summary(&entries[0]), (7, Some(Duration::from_secs(9)), -3));
+    assert_eq!(summary(&entries[1]), (7, None, 0));
     assert!(read(text, &["estimate=guess"]).unwrap_err().contains("no column is called guess"));
 }

@@ -1,4 +1,5 @@
-//! Results and updates that travel as differences. The format is written out here a second time.
+//! Tests results and updates that are sent as differences. The format is implemented a second time
+//! here, so that the tests do not depend on the crate's own codec.
 
 use half::bf16;
 use safetensors::Dtype;
@@ -23,7 +24,8 @@ fn unchanged() -> Array {
     bytes(Vec::new())
 }
 
-/// Differences of `levels` times `scale`, which both codecs hold exactly if that is a power of two.
+/// Packs the differences `levels` times `scale`. Both codecs represent them exactly if `scale` is a
+/// power of two.
 fn packed(codec: Codec, scale: f32, levels: &[i8]) -> Array {
     let half = |&level: &i8| bf16::from_f32(f32::from(level) * scale).to_le_bytes();
     let block = |levels: &[i8]| [&scale.to_le_bytes(), bytemuck::cast_slice(levels)].concat();
@@ -36,57 +38,72 @@ fn packed(codec: Codec, scale: f32, levels: &[i8]) -> Array {
 fn unpacked(codec: Codec, array: &Array) -> Vec<f32> {
     let block = |block: &[u8]| {
         let (scale, levels) = block.split_first_chunk().unwrap();
-        Vec::from_iter(levels.iter().map(|&it| f32::from(it as i8) * f32::from_le_bytes(*scale)))
+        Vec::from_iter(
+            levels.iter().map(|&level| f32::from(level as i8) * f32::from_le_bytes(*scale)),
+        )
     };
     match codec {
-        Codec::Bf16 => {
-            array.bytes.as_chunks().0.iter().map(|&it| bf16::from_le_bytes(it).into()).collect()
-        }
+        Codec::Bf16 => array
+            .bytes
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&bytes| bf16::from_le_bytes(bytes).into())
+            .collect(),
         Codec::Int8 => array.bytes.chunks(1028).flat_map(block).collect(),
     }
 }
 
 #[test]
-fn a_worker_that_follows_the_updates_holds_the_very_weights_and_nothing_is_lost() {
-    // More than one chunk, and a last block that is not full.
+fn a_worker_that_applies_the_updates_has_the_exact_weights_and_nothing_is_lost() {
+    // This length covers more than one chunk, and leaves the last block partly filled.
     const LENGTH: usize = 66_000;
     let scale = 2_f32.powi(-12);
     for (codec, dtype) in CODECS.into_iter().flat_map(|codec| FLOATS.map(|dtype| (codec, dtype))) {
         let mut rng = fastrand::Rng::with_seed(1);
-        let (mut held, mut master) = (floats(dtype, &[1.0; LENGTH]), vec![1.0; LENGTH]);
-        let mut job = compressed(codec, &just(held.clone()));
+        let mut current = floats(dtype, &[1.0; LENGTH]);
+        let mut master = vec![1.0; LENGTH];
+        let mut job = compressed(codec, &single_tensor(current.clone()));
         for _ in 0..2 {
-            let [a, b] = [(); 2].map(|()| Vec::from_iter((0..LENGTH).map(|_| rng.i8(..))));
+            let mut random_levels = || Vec::from_iter((0..LENGTH).map(|_| rng.i8(..)));
+            let a = random_levels();
+            let b = random_levels();
             job.round(&[
-                (just(packed(codec, scale, &a)), 1.0),
-                (just(packed(codec, scale, &b)), 3.0),
+                (single_tensor(packed(codec, scale, &a)), 1.0),
+                (single_tensor(packed(codec, scale, &b)), 3.0),
             ]);
             for ((master, a), b) in master.iter_mut().zip(a).zip(b) {
                 *master += (f64::from(a) + 3.0 * f64::from(b)) / 4.0 * f64::from(scale);
             }
 
             let update = Contents::load(&job.model.update);
-            let moved = held.values().into_iter().zip(unpacked(codec, &update.tensors["w"]));
-            let moved = moved.map(|(held, difference)| match dtype {
-                Dtype::F64 => held + f64::from(difference),
-                _ => f64::from(held as f32 + difference),
+            let moved = current.values().into_iter().zip(unpacked(codec, &update.tensors["w"]));
+            let moved = moved.map(|(current, difference)| match dtype {
+                Dtype::F64 => current + f64::from(difference),
+                _ => f64::from(current as f32 + difference),
             });
-            held = floats(dtype, &Vec::from_iter(moved));
-            assert!(job.weights() == just(held.clone()), "{codec:?} {dtype}");
-            assert_eq!(update.metadata["crc32"], format!("{:08x}", crc32fast::hash(&held.bytes)));
+            current = floats(dtype, &Vec::from_iter(moved));
+            assert!(job.weights() == single_tensor(current.clone()), "{codec:?} {dtype}");
+            assert_eq!(
+                update.metadata["crc32"],
+                format!("{:08x}", crc32fast::hash(&current.bytes))
+            );
         }
         let residuals = job.residual().tensors["w"].values();
-        assert!(residuals.iter().any(|it| it.abs() > 1e-5), "{codec:?} {dtype} lost nothing");
-        for ((held, residual), master) in held.values().iter().zip(residuals).zip(master) {
-            assert!((held + residual - master).abs() < 1e-6, "{codec:?} {dtype}");
+        assert!(
+            residuals.iter().any(|residual| residual.abs() > 1e-5),
+            "{codec:?} {dtype} lost nothing"
+        );
+        for ((current, residual), master) in current.values().iter().zip(residuals).zip(master) {
+            assert!((current + residual - master).abs() < 1e-6, "{codec:?} {dtype}");
         }
     }
 }
 
 #[test]
-fn a_difference_too_small_for_its_block_arrives_in_the_end() {
-    let mut job = compressed(Codec::Int8, &just(f32s(&[0.0, 0.0])));
-    let result = |small| just(packed(Codec::Int8, 1.0, &[127, small]));
+fn a_difference_too_small_for_its_block_is_applied_in_a_later_round() {
+    let mut job = compressed(Codec::Int8, &single_tensor(f32s(&[0.0, 0.0])));
+    let result = |small| single_tensor(packed(Codec::Int8, 1.0, &[127, small]));
     let mut second = Vec::new();
     for _ in 0..5 {
         job.round(&[(result(0), 4.0), (result(1), 1.0)]);
@@ -96,9 +113,10 @@ fn a_difference_too_small_for_its_block_arrives_in_the_end() {
 }
 
 #[test]
-fn each_tensor_goes_back_in_the_most_exact_way_in_which_it_came() {
+fn each_tensor_is_sent_back_in_the_most_exact_encoding_that_a_worker_used() {
     for codec in CODECS {
-        let (count, ids) = (|n| integers(Dtype::I64, &[n]), integers(Dtype::U8, &[1, 2]));
+        let count = |n| integers(Dtype::I64, &[n]);
+        let ids = integers(Dtype::U8, &[1, 2]);
         let initial = model([
             ("count", count(0)),
             ("ids", ids.clone()),
@@ -133,19 +151,20 @@ fn bad_differences_are_left_out() {
     for codec in CODECS {
         let input = |w| model([("ids", unchanged()), ("w", w)]);
         let initial = model([("ids", integers(Dtype::I32, &[1, 2])), ("w", f32s(&[0.0, 0.0]))]);
-        let (mut job, good) = (compressed(codec, &initial), packed(codec, 1.0, &[127, 1]));
+        let mut job = compressed(codec, &initial);
+        let good = packed(codec, 1.0, &[127, 1]);
         let outcome = job.even_round([
             input(packed(codec, f32::NAN, &[1, 1])),
             input(packed(codec, f32::INFINITY, &[1, 1])),
             input(packed(codec, 1.0, &[1, 1, 1])),
-            just(good.clone()),
+            single_tensor(good.clone()),
             model([("ids", good.clone()), ("w", good.clone())]),
             input(good),
         ]);
         assert_eq!(left_out(&outcome), [0, 1, 2, 3, 4]);
         let reasons = ["NaN", "infinity", r#""w" has shape"#, "missing", r#""ids" has shape"#];
         for ((_, reason), expected) in outcome.left_out.iter().zip(reasons) {
-            assert_says(reason, expected);
+            assert_contains(reason, expected);
         }
         assert_eq!(job.weights().tensors["w"], f32s(&[127.0, 1.0]));
     }
@@ -155,17 +174,17 @@ fn bad_differences_are_left_out() {
 fn no_difference_takes_a_weight_to_infinity() {
     for codec in CODECS {
         let max = limits(Dtype::F16).0;
-        let mut job = compressed(codec, &just(floats(Dtype::F16, &[max, -max])));
-        job.even_round([just(packed(codec, 1e30, &[100, -1]))]);
-        assert_eq!(job.weights(), just(floats(Dtype::F16, &[max, -max])));
+        let mut job = compressed(codec, &single_tensor(floats(Dtype::F16, &[max, -max])));
+        job.even_round([single_tensor(packed(codec, 1e30, &[100, -1]))]);
+        assert_eq!(job.weights(), single_tensor(floats(Dtype::F16, &[max, -max])));
     }
 }
 
 #[test]
 fn the_outer_step_and_the_warning_of_equal_results_work_on_differences() {
-    let mut job = compressed(Codec::Int8, &just(f32s(&[1.0])));
+    let mut job = compressed(Codec::Int8, &single_tensor(f32s(&[1.0])));
     job.rules.outer = Some(Nesterov { rate: 0.7, momentum: 0.9, buffers: [].into() });
-    let result = |level| just(packed(Codec::Int8, 0.05, &[level]));
+    let result = |level| single_tensor(packed(Codec::Int8, 0.05, &[level]));
     for (levels, expected) in [([-1, -3], 0.867), ([-2, -2], 0.6773)] {
         assert_eq!(job.even_round(levels.map(result)).identical, levels[0] == levels[1]);
         assert!((job.weights().tensors["w"].values()[0] - expected).abs() < 1e-6);

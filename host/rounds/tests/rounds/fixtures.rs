@@ -1,3 +1,5 @@
+//! Provides the helpers that build, write and read back test models.
+
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::fs;
@@ -12,7 +14,7 @@ use tempfile::TempDir;
 pub const FLOATS: [Dtype; 4] = [Dtype::F16, Dtype::BF16, Dtype::F32, Dtype::F64];
 pub const INF: f64 = f64::INFINITY;
 
-/// A float type's largest value, and the gap above 1.
+/// Returns a float type's largest value and its epsilon.
 pub fn limits(dtype: Dtype) -> (f64, f64) {
     match dtype {
         Dtype::F16 => (f16::MAX.into(), f16::EPSILON.into()),
@@ -49,7 +51,7 @@ pub fn integers(dtype: Dtype, values: &[i128]) -> Array {
 }
 
 impl Array {
-    pub fn shaped(self, shape: &[usize]) -> Self {
+    pub fn with_shape(self, shape: &[usize]) -> Self {
         Self { shape: shape.to_vec(), ..self }
     }
 
@@ -64,7 +66,7 @@ impl Array {
     }
 }
 
-/// What a file holds.
+/// The contents of a safetensors file.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Contents {
     pub tensors: BTreeMap<String, Array>,
@@ -76,13 +78,13 @@ pub fn model<const N: usize>(tensors: [(&str, Array); N]) -> Contents {
     Contents { tensors, metadata: BTreeMap::new() }
 }
 
-/// A model whose only tensor is `w`.
-pub fn just(array: Array) -> Contents {
+/// Builds a model whose only tensor is `w`.
+pub fn single_tensor(array: Array) -> Contents {
     model([("w", array)])
 }
 
 impl Contents {
-    pub fn noting(mut self, key: &str, value: &str) -> Self {
+    pub fn with_metadata(mut self, key: &str, value: &str) -> Self {
         self.metadata.insert(key.to_owned(), value.to_owned());
         self
     }
@@ -94,13 +96,14 @@ impl Contents {
         safetensors::serialize(views, Some(self.metadata.clone().into_iter().collect())).unwrap()
     }
 
-    /// Also checks that every tensor is aligned within the file.
+    /// Reads a file, and checks that every tensor is aligned within it.
     pub fn load(path: &Path) -> Self {
         let bytes = fs::read(path).unwrap();
         let (_, header) = SafeTensors::read_metadata(&bytes).unwrap();
         let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
         let tensors = tensors.into_iter().map(|(name, view)| {
-            let (dtype, shape) = (view.dtype(), view.shape().to_vec());
+            let dtype = view.dtype();
+            let shape = view.shape().to_vec();
             let offset = view.data().as_ptr().addr() - bytes.as_ptr().addr();
             assert_eq!(offset % (dtype.bitsize() / 8), 0, "{name} is misaligned");
             (name, Array { dtype, shape, bytes: view.data().to_vec() })
@@ -111,12 +114,12 @@ impl Contents {
 }
 
 /// A temporary folder whose files are called `file0`, `file1` and so on.
-pub struct Folder {
+pub struct TempFolder {
     root: TempDir,
     files: Cell<usize>,
 }
 
-impl Folder {
+impl TempFolder {
     pub fn new() -> Self {
         Self { root: TempDir::new().unwrap(), files: Cell::new(0) }
     }
@@ -129,44 +132,47 @@ impl Folder {
         fs::read_dir(self.path()).unwrap().count()
     }
 
-    pub fn unused(&self) -> PathBuf {
-        self.path().join(format!("file{}", self.files.replace(self.files.get() + 1)))
+    pub fn new_path(&self) -> PathBuf {
+        let number = self.files.get();
+        self.files.set(number + 1);
+        self.path().join(format!("file{number}"))
     }
 
     pub fn write(&self, bytes: &[u8]) -> PathBuf {
-        let path = self.unused();
+        let path = self.new_path();
         fs::write(&path, bytes).unwrap();
         path
     }
 
-    pub fn checkpoint(&self, contents: &Contents) -> WeightsFile {
+    pub fn weights_file(&self, contents: &Contents) -> WeightsFile {
         WeightsFile::open(&self.write(&contents.serialize())).unwrap()
     }
 
     pub fn contributions(&self, inputs: &[(Contents, f64)]) -> Vec<Contribution> {
         let open = |(contents, weight): &(Contents, f64)| Contribution {
-            checkpoint: self.checkpoint(contents),
+            checkpoint: self.weights_file(contents),
             weight: *weight,
         };
         inputs.iter().map(open).collect()
     }
 }
 
-/// Runs `average`, and checks that it leaves its output, if it succeeds, and nothing else.
-pub fn weighted(inputs: &[(Contents, f64)]) -> Result<Contents, Error> {
-    let folder = Folder::new();
-    let (contributions, output) = (folder.contributions(inputs), folder.unused());
+/// Runs `average`, and checks that it leaves no new file apart from the output of a success.
+pub fn weighted_average(inputs: &[(Contents, f64)]) -> Result<Contents, Error> {
+    let folder = TempFolder::new();
+    let contributions = folder.contributions(inputs);
+    let output = folder.new_path();
     let outcome = schedhost_rounds::average(&contributions, &output);
     assert_eq!(folder.count(), inputs.len() + usize::from(outcome.is_ok()));
     outcome.map(|()| Contents::load(&output))
 }
 
-pub fn evenly<const N: usize>(inputs: [Contents; N]) -> Result<Contents, Error> {
-    weighted(&inputs.map(|contents| (contents, 1.0)))
+pub fn even_average<const N: usize>(inputs: [Contents; N]) -> Result<Contents, Error> {
+    weighted_average(&inputs.map(|contents| (contents, 1.0)))
 }
 
 #[track_caller]
-pub fn assert_says(text: impl ToString, expected: &str) {
+pub fn assert_contains(text: impl ToString, expected: &str) {
     let text = text.to_string();
     assert!(text.contains(expected), "{text:?} lacks {expected:?}");
 }

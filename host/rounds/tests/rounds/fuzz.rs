@@ -1,12 +1,15 @@
+//! Fuzzes safetensors headers and the results that workers return.
+
 use std::fs;
 
 use schedhost_rounds::{Codec, Contribution, Error, Model, Rules, WeightsFile, advance, average};
 use schedhost_test_support::fuzz::{self, assert_tame};
 use serde_json::Value;
 
-use crate::fixtures::{Folder, f32s, just};
+use crate::fixtures::{TempFolder, f32s, single_tensor};
 
-/// A file with this header, and as much data as it claims, which repeats the header's own bytes.
+/// Builds a file with this header and as much data as the header claims. The data repeats the
+/// header's own bytes.
 fn file(header: &[u8]) -> Vec<u8> {
     let tensors = serde_json::from_slice::<serde_json::Map<_, _>>(header).unwrap_or_default();
     let ends = tensors.values().filter_map(|tensor: &Value| tensor["data_offsets"][1].as_u64());
@@ -25,17 +28,18 @@ fn fuzz_tensor_headers() {
 "module._orig_mod.h": {"dtype": "BF16", "shape": [1], "data_offsets": [8, 10]},
 "module.count": {"dtype": "I64", "shape": [], "data_offsets": [10, 18]},
 "module.empty": {"dtype": "BOOL", "shape": [0, 3], "data_offsets": [18, 18]}}"#;
-    let folder = Folder::new();
-    let (path, output) = (folder.unused(), folder.unused());
-    let usual = WeightsFile::open(&folder.write(&file(sample.as_bytes()))).unwrap();
+    let folder = TempFolder::new();
+    let path = folder.new_path();
+    let output = folder.new_path();
+    let valid = WeightsFile::open(&folder.write(&file(sample.as_bytes()))).unwrap();
     fuzz::run(2000, &[sample], |header| {
         fs::write(&path, file(header)).unwrap();
-        is_accepted(WeightsFile::open(&path).map(|odd| {
-            is_accepted(odd.check_numbers());
-            is_accepted(odd.check_matches(&usual));
-            for other in [&odd, &usual] {
-                let inputs =
-                    [&odd, other].map(|it| Contribution { checkpoint: it.clone(), weight: 1.0 });
+        is_accepted(WeightsFile::open(&path).map(|mutated| {
+            is_accepted(mutated.check_numbers());
+            is_accepted(mutated.check_matches(&valid));
+            for other in [&mutated, &valid] {
+                let inputs = [&mutated, other]
+                    .map(|input| Contribution { checkpoint: input.clone(), weight: 1.0 });
                 if is_accepted(average(&inputs, &output)) {
                     WeightsFile::open(&output).unwrap();
                 }
@@ -47,21 +51,22 @@ fn fuzz_tensor_headers() {
 /// Whatever a worker returns, the next model is finite or there is none.
 #[test]
 fn fuzz_results() {
-    let folder = Folder::new();
+    let folder = TempFolder::new();
     let model = |weights| Model {
         weights,
-        residual: folder.unused(),
-        momentum: folder.unused(),
-        update: folder.unused(),
+        residual: folder.new_path(),
+        momentum: folder.new_path(),
+        update: folder.new_path(),
     };
-    let base = model(folder.write(&just(f32s(&[1.0, -2.0, 3e38, 0.0])).serialize()));
-    let (next, path) = (model(folder.unused()), folder.unused());
+    let base = model(folder.write(&single_tensor(f32s(&[1.0, -2.0, 3e38, 0.0])).serialize()));
+    let next = model(folder.new_path());
+    let path = folder.new_path();
     let header = |dtype, length, bytes| {
         format!(
             r#"{{"w": {{"dtype": "{dtype}", "shape": [{length}], "data_offsets": [0, {bytes}]}}}}"#
         )
     };
-    // A header, then the values that its data is made of.
+    // Each sample is a header, followed by a line with the values of its data.
     let samples = [header("F32", 4, 16) + "\n1 2 3 4", header("U8", 8, 8) + "\n0.5 1"];
     fuzz::run(1000, &samples, |input| {
         let text = String::from_utf8_lossy(input);

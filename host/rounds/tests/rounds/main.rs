@@ -1,4 +1,5 @@
-//! Fixtures are written, and outputs read back, by the safetensors library.
+//! Holds the integration tests of the rounds crate. They write fixtures and read outputs with the
+//! safetensors library, so they do not depend on the crate's own reader and writer.
 #![allow(clippy::unwrap_used, reason = "the helpers are test code too")]
 
 mod average;

@@ -21,7 +21,7 @@ const KEY_EXTENSIONS: [&str; 10] =
 
 impl Rules {
     /// Finds a secret file in the data set at `source` that `.schedhostignore` does not ask for.
-    /// Its path is the one at which a job would see it, beneath `link`.
+    /// The returned path is the one at which a job would see the file, beneath `link`.
     pub fn find_secret_in_data(
         &self,
         project: &Path,
@@ -34,7 +34,7 @@ impl Rules {
         let secrets = Secrets::new(self);
         for name in likeliest_files(listing) {
             let path = beneath(link, name);
-            if filter.is_asked_for(&project.join(&path)) {
+            if filter.is_explicitly_included(&project.join(&path)) {
                 continue;
             }
             let file = beneath(source, name);
@@ -62,7 +62,8 @@ fn likeliest_files(listing: &Listing) -> Vec<&Path> {
     files
 }
 
-/// A data set of one file lists it under the empty name, for which `join` would add a slash.
+/// Joins `name` to `root`. A data set of one file lists that file under the empty name, for which
+/// `Path::join` would add a trailing slash.
 fn beneath(root: &Path, name: &Path) -> PathBuf {
     root.iter().chain(name).collect()
 }

@@ -1,33 +1,33 @@
-//! A path that is left out of a snapshot, and how to have it sent.
+//! Describes a path that is left out of a snapshot, and tells the user how to have it sent.
 
 use std::path::PathBuf;
 
 pub(super) const DATA_RULE: &str = "a data set or the state folder";
 const SECRET_RULE: &str = "built in: it holds ";
 /// `run` names this many secret files, and counts the rest.
-const SECRETS_NAMED: usize = 10;
+const MAX_SECRETS_NAMED: usize = 10;
 
 /// A path that is left out.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Excluded {
-    /// Relative to the project.
+    /// The path, relative to the project.
     pub path: PathBuf,
-    /// Such as `.gitignore:3: /data` or `built in: .git`.
+    /// The rule that excludes the path, such as `.gitignore:3: /data` or `built in: .git`.
     pub rule: String,
 }
 
 impl Excluded {
-    /// `what` describes the secret, such as "a private key".
+    /// Excludes a file that contains a secret, which `what` describes, as in "a private key".
     pub(crate) fn secret(path: PathBuf, what: &str) -> Self {
         Self { path, rule: format!("{SECRET_RULE}{what}") }
     }
 
-    /// Whether it is one of the paths in `Rules::exclude`, which nothing overrides.
+    /// Returns whether the path is one of those in `Rules::exclude`, which nothing overrides.
     pub fn is_data_or_state(&self) -> bool {
         self.rule == DATA_RULE
     }
 
-    /// Says what the user must do to have it sent.
+    /// Returns what the user must do to have the path sent.
     pub fn remedy(&self) -> String {
         if self.is_data_or_state() {
             return "declare it in this job's `data`".into();
@@ -46,15 +46,15 @@ impl Excluded {
         format!("add the line `!{pattern}` to .schedhostignore")
     }
 
-    /// Returns a warning for each secret file. The user's own ignore rules need none.
+    /// Returns a warning for each secret file. Paths that the user's own rules ignore need none.
     pub(crate) fn warnings(all: &[Self]) -> Vec<String> {
         let mut secrets =
-            all.iter().filter_map(|it| Some((it, it.rule.strip_prefix(SECRET_RULE)?)));
+            all.iter().filter_map(|file| Some((file, file.rule.strip_prefix(SECRET_RULE)?)));
         let warning = |(file, what): (&Self, &str)| {
             let remedy = file.remedy();
             format!("{:?} is left out, because it holds {what}; to send it, {remedy}", file.path)
         };
-        let mut warnings: Vec<_> = secrets.by_ref().take(SECRETS_NAMED).map(warning).collect();
+        let mut warnings: Vec<_> = secrets.by_ref().take(MAX_SECRETS_NAMED).map(warning).collect();
         if let more @ 1.. = secrets.count() {
             warnings
                 .push(format!("{more} more files with keys are left out; `--dry-run` lists them"));

@@ -29,7 +29,8 @@ impl Format {
 }
 
 /// This covers PEM of every kind, OpenSSH, armoured OpenPGP and ssh.com. The key may be inside a
-/// string of JSON, YAML or a program, so escaped line breaks, quotes and comment signs may precede its body.
+/// string of JSON, YAML or a program, so escaped line breaks, quotes and comment signs may precede
+/// its body.
 static ARMOURED: Format = Format::new(
     "PRIVATE KEY",
     r#"(?x) BEGIN [A-Z0-9\x20]* PRIVATE\x20KEY (\x20BLOCK)? \x20? -{4,}
@@ -56,12 +57,12 @@ static OTHER_TEXT_FORMATS: [Format; 8] = [
     Format::new("\x0bssh-ed25519", r"\A\x00\x00\x00\x0bssh-ed25519\x00\x00\x00\x40"),
 ];
 
-/// Whether some part of a file holds a key in PEM or a related format.
+/// Returns whether `bytes`, from any part of a file, contain a key in PEM or a related format.
 pub(super) fn has_armoured_key(bytes: &[u8]) -> bool {
     ARMOURED.is_in(bytes)
 }
 
-/// Whether the start of a file shows a key in any other format.
+/// Returns whether the start of a file shows a key in any other format.
 pub(super) fn starts_key_file(start: &[u8]) -> bool {
     start.starts_with(b"openssh-key-v1\0")
         || start.starts_with(b"SSH PRIVATE KEY FILE FORMAT")
@@ -72,14 +73,14 @@ pub(super) fn starts_key_file(start: &[u8]) -> bool {
         || has_base64_key(start)
 }
 
-/// Kubernetes configs and CI variables hold a whole PEM file in base64.
+/// Looks for a whole PEM key in base64, which is how Kubernetes configs and CI variables hold one.
 fn has_base64_key(bytes: &[u8]) -> bool {
     const ENCODED_BEGIN: &[u8] = b"LS0tLS1CRUdJTi";
-    const ENOUGH: usize = 256;
+    const MAX_DIGITS: usize = 256;
     memmem::find_iter(bytes, ENCODED_BEGIN).any(|start| {
         let text = bytes[start..].iter().copied().filter(|byte| !byte.is_ascii_whitespace());
         let digits = text.take_while(|byte| byte.is_ascii_alphanumeric() || b"+/".contains(byte));
-        let mut digits: Vec<u8> = digits.take(ENOUGH).collect();
+        let mut digits: Vec<u8> = digits.take(MAX_DIGITS).collect();
         digits.truncate(digits.len() / 4 * 4);
         BASE64_STANDARD_NO_PAD.decode(digits).is_ok_and(|decoded| has_armoured_key(&decoded))
     })
@@ -124,14 +125,16 @@ fn pkcs_number(sequence: &[u8]) -> Option<u8> {
     first_object_id(sequence)?.strip_prefix(&PKCS)?.first().copied()
 }
 
-/// A JKS or JCEKS file may hold only certificates. A key is wrapped by an algorithm of Sun's.
+/// Recognises a JKS or JCEKS file with a key in it. Such a file may hold only certificates, so this
+/// looks for the identifier of the Sun algorithms that wrap keys.
 fn is_java_keystore_with_key(bytes: &[u8]) -> bool {
     const SUN_ALGORITHMS: [u8; 7] = [0x2b, 0x06, 0x01, 0x04, 0x01, 0x2a, 0x02];
     matches!(bytes, [0xfe, 0xed, 0xfe, 0xed, ..] | [0xce, 0xce, 0xce, 0xce, ..])
         && memmem::find(bytes, &SUN_ALGORITHMS).is_some()
 }
 
-/// `gpg --export-secret-keys` writes a secret-key packet and then a user id or a signature.
+/// Recognises the output of `gpg --export-secret-keys`, which is a secret-key packet followed by a
+/// user id or a signature.
 fn is_openpgp_secret_key(bytes: &[u8]) -> bool {
     let (length, body) = match bytes {
         [0x94, length, body @ ..] | [0xc5, length @ 0..192, body @ ..] => {

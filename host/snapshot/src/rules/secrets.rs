@@ -29,12 +29,15 @@ impl<'a> Secrets<'a> {
     pub fn new(rules: &'a Rules) -> Self {
         let credentials = rules.credentials.iter().map(|(value, what)| (&**value, &**what));
         Self {
-            credentials: credentials.filter(|it| it.0.len() >= MIN_CREDENTIAL_BYTES).collect(),
+            credentials: credentials
+                .filter(|(value, _)| value.len() >= MIN_CREDENTIAL_BYTES)
+                .collect(),
             variables: rules.credential_variables.iter().map(String::as_str).collect(),
         }
     }
 
-    /// A file that was found clean stays so for as long as it and this hash are unchanged.
+    /// Returns a hash that identifies what is searched for. A file that was found clean need not be
+    /// read again while both the file and this hash are unchanged.
     pub fn fingerprint(&self) -> [u8; 32] {
         let mut hasher = blake3::Hasher::new_derive_key("schedhost secret scan");
         hasher.update(&[VERSION]);
@@ -76,7 +79,7 @@ impl<'a> Secrets<'a> {
     }
 }
 
-/// A reader that searches what passes through it.
+/// A reader that searches the bytes that are read through it for secrets.
 pub struct Scan<'a, R> {
     secrets: &'a Secrets<'a>,
     reader: R,

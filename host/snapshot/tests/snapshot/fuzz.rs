@@ -1,25 +1,31 @@
+//! Fuzzes the unpacking of archives and the parsing of ignore files.
+
 use std::{fs, path::Path};
 
 use schedhost_snapshot::{Rules, merge, survey};
 use schedhost_test_support::fuzz;
 use tar::{EntryType, Header};
 
-use crate::{Bench, assert_tree, homecoming::unpack, write};
+use crate::{Fixture, assert_tree, unpacking::unpack, write};
 
-/// An archive from lines of `KIND NAME TEXT`, so that a mutation leaves its checksums right. The
-/// text is a link's target, or else the contents.
+/// Builds an archive from lines of `KIND NAME TEXT`, so that the checksums are right even after a
+/// mutation. The text is a link's target, or else the contents.
 fn archive(lines: &[u8]) -> Vec<u8> {
     let mut builder = tar::Builder::new(Vec::new());
     for line in lines.split(|&byte| byte == b'\n').take(50) {
         let mut words = line.splitn(3, |&byte| byte == b' ');
-        let [kind, name, text] = [(); 3].map(|()| words.next().unwrap_or_default());
+        let kind = words.next().unwrap_or_default();
+        let name = words.next().unwrap_or_default();
+        let text = words.next().unwrap_or_default();
         let mut header = Header::new_gnu();
         let kind = EntryType::new(kind.first().copied().unwrap_or(0));
         let is_link = kind.is_symlink() || kind.is_hard_link();
         let (target, contents) = if is_link { (text, &[][..]) } else { (&[][..], text) };
         let fields = header.as_old_mut();
         for (field, text) in [(&mut fields.name, name), (&mut fields.linkname, target)] {
-            field.iter_mut().zip(text).for_each(|(byte, new)| *byte = *new);
+            for (byte, new) in field.iter_mut().zip(text) {
+                *byte = *new;
+            }
         }
         header.set_entry_type(kind);
         header.set_size(contents.len() as u64);
@@ -40,20 +46,20 @@ fn assert_confined(folder: &Path, top: &Path) {
     }
 }
 
-/// Unpacks and merges the archive twice, as for two members.
-fn bring_home(tar: &[u8]) -> bool {
+/// Unpacks and merges the archive twice, as for two members. Returns whether it was accepted.
+fn unpack_and_merge(tar: &[u8]) -> bool {
     let top = tempfile::tempdir().unwrap();
     let top = top.path().canonicalize().unwrap();
-    let (incoming, outputs) = (top.join("incoming"), top.join("outputs"));
+    let incoming = top.join("incoming");
+    let outputs = top.join("outputs");
     write(&top.join("x"), "intact");
     let mut is_accepted = true;
     for _ in 0..2 {
         let warnings = unpack(tar, &incoming).map_err(|error| error.to_string());
         is_accepted &= warnings.is_ok();
-        warnings
-            .unwrap_or_else(|error| vec![error])
-            .iter()
-            .for_each(|it| fuzz::assert_tame(it, 1 << 16));
+        for message in &warnings.unwrap_or_else(|error| vec![error]) {
+            fuzz::assert_tame(message, 1 << 16);
+        }
         assert_confined(&incoming, &incoming);
         merge(&incoming, &outputs, &outputs.join("worker-1")).unwrap();
         assert_confined(&outputs, &outputs);
@@ -67,14 +73,14 @@ fn bring_home(tar: &[u8]) -> bool {
 fn fuzz_archive_entries() {
     let sample = "5 a/b\n0 a/b/f one\n2 a/up ..\n2 a/b/l ../up/x\n1 h a/b/f\n0 a/up/x two\n\
                   2 worker-1 a\nL l a/long\n0 short three";
-    fuzz::run(200, &[sample], |lines| bring_home(&archive(lines)));
+    fuzz::run(200, &[sample], |lines| unpack_and_merge(&archive(lines)));
 }
 
 #[test]
 fn fuzz_archive_bytes() {
     let sample = archive(b"5 a\nL l a/long\n0 short one\n2 a/l long");
     fuzz::run(200, &[sample], |bytes| {
-        // Without their checksums, mutations would not get past a header.
+        // The checksums are recomputed, because otherwise no mutation would get past a header.
         let mut bytes = bytes.to_vec();
         bytes.resize(bytes.len().next_multiple_of(512) + 1024, 0);
         for block in bytes.chunks_mut(512).filter(|block| block[257..].starts_with(b"ustar")) {
@@ -82,19 +88,19 @@ fn fuzz_archive_bytes() {
             header.set_cksum();
             block.copy_from_slice(header.as_bytes());
         }
-        bring_home(&bytes)
+        unpack_and_merge(&bytes)
     });
 }
 
 #[test]
 fn fuzz_ignore_rules() {
-    let bench = Bench::new();
+    let fixture = Fixture::new();
     for file in ["a.py", "data/x", "src/data/é {1}.pyc", ".git/HEAD"] {
-        bench.write(file, "");
+        fixture.write(file, "");
     }
     let sample = "# note\n/data/\n*.py[co]\n!src/**/é*\n\\#x\\ \n{1}\n***/x\r\n";
     fuzz::run(300, &[sample], |rules| {
-        fs::write(bench.project.join(".gitignore"), rules).unwrap();
-        survey(&bench.project, &Rules::default()).map_err(|error| error.to_string()).is_ok()
+        fs::write(fixture.project.join(".gitignore"), rules).unwrap();
+        survey(&fixture.project, &Rules::default()).map_err(|error| error.to_string()).is_ok()
     });
 }

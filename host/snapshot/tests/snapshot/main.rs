@@ -1,11 +1,13 @@
+//! Holds the integration tests of the snapshot crate, and the fixture that they share.
+
 #![allow(clippy::unwrap_used)]
 
 mod blob_store;
 mod fuzz;
-mod homecoming;
 mod listing;
 mod rules;
 mod sending;
+mod unpacking;
 
 use std::{
     collections::BTreeMap,
@@ -20,14 +22,14 @@ use schedhost_snapshot::{BlobStore, Rules, Snapshot};
 use tempfile::TempDir;
 use walkdir::WalkDir;
 
-/// An empty project with a vault beside it.
-struct Bench {
+/// An empty project with a blob store beside it.
+struct Fixture {
     scratch: TempDir,
     project: PathBuf,
     blob_store: BlobStore,
 }
 
-impl Bench {
+impl Fixture {
     fn new() -> Self {
         let scratch = tempfile::tempdir().unwrap();
         let project = scratch.path().join("project");
@@ -39,7 +41,8 @@ impl Bench {
         }
     }
 
-    fn beside(&self, name: &str) -> PathBuf {
+    /// Returns a path that is next to the project folder, and so outside the project.
+    fn sibling_path(&self, name: &str) -> PathBuf {
         self.scratch.path().join(name)
     }
 
@@ -65,7 +68,7 @@ fn write(path: &Path, contents: impl AsRef<[u8]>) {
     fs::write(path, contents).unwrap();
 }
 
-fn at(seconds: u64) -> SystemTime {
+fn unix_time(seconds: u64) -> SystemTime {
     UNIX_EPOCH + Duration::from_secs(seconds)
 }
 
@@ -79,11 +82,12 @@ fn run(folder: &Path, argv: &[&str]) -> Vec<u8> {
     output.stdout
 }
 
-/// Everything beneath `root`: `/` for a folder, `-> target` for a link, and a file's text, with a
-/// `*` after it if it is executable.
+/// Describes everything beneath `root`. A folder is `/`, a link is `-> target`, and a file is its
+/// text, followed by `*` if the file is executable.
 fn tree(root: &Path) -> BTreeMap<PathBuf, String> {
     let describe = |entry: walkdir::DirEntry| {
-        let (path, metadata) = (entry.path(), entry.metadata().unwrap());
+        let path = entry.path();
+        let metadata = entry.metadata().unwrap();
         let description = if metadata.is_dir() {
             "/".to_owned()
         } else if metadata.is_symlink() {

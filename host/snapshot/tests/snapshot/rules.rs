@@ -1,3 +1,5 @@
+//! Tests which paths the ignore rules and the size limits leave out of a project.
+
 use std::{
     collections::BTreeSet,
     fs::{self, File},
@@ -8,9 +10,9 @@ use fastrand::Rng;
 use schedhost_snapshot::{Rules, survey};
 use schedhost_test_support::require;
 
-use crate::{Bench, run, write};
+use crate::{Fixture, run, write};
 
-fn sent(project: &Path, rules: &Rules) -> Vec<String> {
+fn sent_files(project: &Path, rules: &Rules) -> Vec<String> {
     let files = survey(project, rules).unwrap().files;
     files.into_iter().map(|(path, _)| path.display().to_string()).collect()
 }
@@ -37,24 +39,25 @@ fn random_trees_match_git_with_and_without_a_repository() {
     const FILES: &[&str] =
         &["c", "x.py", "{a,b}", "#x", "!x", "x ", "x y", "é", "[x", "x.", "d\nd"];
     for seed in 0..100 {
-        let (bench, mut random) = (Bench::new(), Rng::with_seed(seed));
+        let fixture = Fixture::new();
+        let mut random = Rng::with_seed(seed);
         for index in 0..50 {
             let names = (0..random.usize(..4)).map(|_| random.choice(["a", "b", "data"]).unwrap());
             let folder = PathBuf::from_iter(names);
             if index < 4 {
-                bench.write(folder.join(".gitignore"), random_ignore_file(&mut random));
+                fixture.write(folder.join(".gitignore"), random_ignore_file(&mut random));
             }
-            bench.write(folder.join(random.choice(FILES).unwrap()), "");
+            fixture.write(folder.join(random.choice(FILES).unwrap()), "");
         }
-        let without = sent(&bench.project, &Rules::default());
-        run(&bench.project, &["git", "init", "--quiet"]);
-        let git = run(&bench.project, &["git", "ls-files", "-coz", "--exclude-standard"]);
+        let without = sent_files(&fixture.project, &Rules::default());
+        run(&fixture.project, &["git", "init", "--quiet"]);
+        let git = run(&fixture.project, &["git", "ls-files", "-coz", "--exclude-standard"]);
         let git = String::from_utf8(git).unwrap();
         let git = BTreeSet::from_iter(git.split_terminator('\0').map(String::from));
-        for ours in [without, sent(&bench.project, &Rules::default())] {
+        for ours in [without, sent_files(&fixture.project, &Rules::default())] {
             let ours = BTreeSet::from_iter(ours);
             let differences = Vec::from_iter(ours.symmetric_difference(&git));
-            let excluded = survey(&bench.project, &Rules::default()).unwrap().excluded;
+            let excluded = survey(&fixture.project, &Rules::default()).unwrap().excluded;
             assert!(differences.is_empty(), "seed {seed}: {differences:?} with {excluded:#?}");
         }
     }
@@ -62,9 +65,9 @@ fn random_trees_match_git_with_and_without_a_repository() {
 
 #[test]
 fn each_exclusion_names_its_rule() {
-    let bench = Bench::new();
-    bench.write(".gitignore", "# big\n!.*\n/data\n*.pt\n[oops\n");
-    bench.write("src/.schedhostignore", "notes.md");
+    let fixture = Fixture::new();
+    fixture.write(".gitignore", "# big\n!.*\n/data\n*.pt\n[oops\n");
+    fixture.write("src/.schedhostignore", "notes.md");
     for file in [
         ".git/HEAD",
         ".schedhost/db",
@@ -77,15 +80,18 @@ fn each_exclusion_names_its_rule() {
         "src/notes.md",
         "target/CACHEDIR.TAG",
     ] {
-        bench.write(file, "12345");
+        fixture.write(file, "12345");
     }
     let rules = Rules {
         exclude: vec!["./sets/owt/".into()],
         patterns: vec!["logs".into()],
         ..Rules::default()
     };
-    let survey = survey(&bench.project, &rules).unwrap();
-    let excluded = survey.excluded.iter().map(|it| (it.path.to_str().unwrap(), it.rule.as_str()));
+    let survey = survey(&fixture.project, &rules).unwrap();
+    let excluded = survey
+        .excluded
+        .iter()
+        .map(|excluded| (excluded.path.to_str().unwrap(), excluded.rule.as_str()));
     let expected = [
         (".git", "built in: .git"),
         (".schedhost", "built in: .schedhost"),
@@ -104,48 +110,48 @@ fn each_exclusion_names_its_rule() {
 
 #[test]
 fn schedhostignore_outranks_all_but_excluded_paths() {
-    let bench = Bench::new();
-    bench.write(".schedhostignore", ".*ignore\n!best.pt\n!.git\n!env\n!owt\n!logs");
-    bench.write("models/.gitignore", "*.pt");
+    let fixture = Fixture::new();
+    fixture.write(".schedhostignore", ".*ignore\n!best.pt\n!.git\n!env\n!owt\n!logs");
+    fixture.write("models/.gitignore", "*.pt");
     let wanted = [".git/HEAD", "env/pyvenv.cfg", "logs/1", "models/best.pt"];
     for file in wanted.into_iter().chain(["models/last.pt", "owt/1"]) {
-        bench.write(file, "");
+        fixture.write(file, "");
     }
     let rules =
         Rules { exclude: vec!["owt".into()], patterns: vec!["logs".into()], ..Rules::default() };
-    assert_eq!(sent(&bench.project, &rules), wanted);
+    assert_eq!(sent_files(&fixture.project, &rules), wanted);
 }
 
 #[test]
-fn parents_count_within_a_repository_but_never_exclude_the_project() {
-    let bench = Bench::new();
-    let sent = || sent(&bench.project, &Rules::default());
+fn parent_ignore_files_apply_within_a_repository_but_never_exclude_the_project() {
+    let fixture = Fixture::new();
+    let sent_files = || sent_files(&fixture.project, &Rules::default());
     for file in ["a.log", "a.pt", "a.py", "vendor/.git", "vendor/b.pt"] {
-        bench.write(file, "");
+        fixture.write(file, "");
     }
-    write(&bench.beside(".gitignore"), "/project/\n*.pt");
-    assert_eq!(sent(), ["a.log", "a.pt", "a.py", "vendor/b.pt"]);
-    write(&bench.beside(".git/info/exclude"), "/project/a.log");
-    assert_eq!(sent(), ["a.py", "vendor/b.pt"]);
-    write(&bench.beside(".gitignore"), "*");
-    assert_eq!(sent(), ["a.pt", "a.py", "vendor/b.pt"]);
-    write(&bench.beside(".gitignore"), "*\n!*/\n!*.py");
-    assert_eq!(sent(), ["a.py", "vendor/b.pt"]);
+    write(&fixture.sibling_path(".gitignore"), "/project/\n*.pt");
+    assert_eq!(sent_files(), ["a.log", "a.pt", "a.py", "vendor/b.pt"]);
+    write(&fixture.sibling_path(".git/info/exclude"), "/project/a.log");
+    assert_eq!(sent_files(), ["a.py", "vendor/b.pt"]);
+    write(&fixture.sibling_path(".gitignore"), "*");
+    assert_eq!(sent_files(), ["a.pt", "a.py", "vendor/b.pt"]);
+    write(&fixture.sibling_path(".gitignore"), "*\n!*/\n!*.py");
+    assert_eq!(sent_files(), ["a.py", "vendor/b.pt"]);
 }
 
 #[test]
 fn a_huge_project_is_refused_before_anything_is_copied() {
-    let bench = Bench::new();
-    bench.write("a.py", "print()");
+    let fixture = Fixture::new();
+    fixture.write("a.py", "print()");
     for (file, gibibytes) in [("ckpt/1", 6), ("data/1", 15)] {
-        bench.write(file, "");
-        File::create(bench.project.join(file)).unwrap().set_len(gibibytes << 30).unwrap();
+        fixture.write(file, "");
+        File::create(fixture.project.join(file)).unwrap().set_len(gibibytes << 30).unwrap();
     }
     let message =
-        bench.blob_store.capture(&bench.project, &Rules::default()).unwrap_err().to_string();
+        fixture.blob_store.capture(&fixture.project, &Rules::default()).unwrap_err().to_string();
     let largest = r#""data" (at least 15.0 GiB), "ckpt" (at least 6.0 GiB);"#;
     for part in ["20.0 GiB", largest, ".schedhostignore", "`data`"] {
         assert!(message.contains(part), "{message}");
     }
-    assert_eq!(fs::read_dir(bench.beside("vault/blobs")).unwrap().count(), 0);
+    assert_eq!(fs::read_dir(fixture.sibling_path("vault/blobs")).unwrap().count(), 0);
 }

@@ -1,3 +1,5 @@
+//! Opens and validates a safetensors file of weights.
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::path::Path;
@@ -7,15 +9,15 @@ use safetensors::Dtype;
 
 use crate::error::{Error, Problem};
 use crate::header;
-use crate::tensor::{Rule, Source, StoredTensor};
+use crate::tensor::{MergeRule, SourceFile, StoredTensor};
 
-/// The entry of the metadata by which the `average` command knows its own earlier output.
+/// The metadata entry by which the `average` command recognises its own earlier output.
 const AVERAGE_MARK: (&str, &str) = ("schedhost.written_by", "schedhost average");
 
 /// An open safetensors file with a validated header. Clones share the open file.
 #[derive(Debug, Clone)]
 pub struct WeightsFile {
-    source: Arc<Source>,
+    source: Arc<SourceFile>,
     bytes: u64,
     has_average_mark: bool,
     pub(crate) tensors: BTreeMap<String, StoredTensor>,
@@ -27,17 +29,17 @@ impl WeightsFile {
     ///
     /// Tensors may be of any type whose elements are whole bytes.
     pub fn open(path: &Path) -> Result<Self, Error> {
-        let unreadable = |error| Problem::Read(error).at(path);
-        // Asked first, because opening a FIFO would block.
-        if !fs::metadata(path).map_err(unreadable)?.is_file() {
+        let read_error = |error| Problem::Read(error).at(path);
+        // The file type is checked before opening, because opening a FIFO would block.
+        if !fs::metadata(path).map_err(read_error)?.is_file() {
             return Err(Problem::NotAFile.at(path));
         }
-        let file = File::open(path).map_err(unreadable)?;
-        let bytes = file.metadata().map_err(unreadable)?.len();
+        let file = File::open(path).map_err(read_error)?;
+        let bytes = file.metadata().map_err(read_error)?.len();
         let (header, data_start) =
             header::read(&file, bytes).map_err(|problem| problem.at(path))?;
 
-        let source = Arc::new(Source { file, path: path.to_owned() });
+        let source = Arc::new(SourceFile { file, path: path.to_owned() });
         let tensors = BTreeMap::from_iter(header.tensors())
             .into_iter()
             .map(|(name, info)| {
@@ -54,26 +56,27 @@ impl WeightsFile {
         self.has_average_mark
     }
 
-    /// Marks the files that take their metadata from this checkpoint.
+    /// Adds the average mark, so that outputs which take their metadata from this file have it.
     #[must_use]
     pub fn with_average_mark(mut self) -> Self {
         self.metadata.insert(AVERAGE_MARK.0.into(), AVERAGE_MARK.1.into());
         self
     }
 
-    /// The size of the file.
+    /// Returns the size of the file.
     pub fn bytes(&self) -> u64 {
         self.bytes
     }
 
-    /// Checks that no tensor holds NaN. Infinities pass, since masks and observers hold them.
+    /// Checks that no tensor contains NaN. Infinities are allowed, since masks and quantization
+    /// observers contain them.
     pub fn check_numbers(&self) -> Result<(), Error> {
-        for tensor in self.tensors.values().filter(|tensor| tensor.rule == Rule::Mean) {
-            let holds_nan = match tensor.dtype {
-                Dtype::F64 => tensor.holds_nan::<f64>()?,
-                _ => tensor.holds_nan::<f32>()?,
+        for tensor in self.tensors.values().filter(|tensor| tensor.rule == MergeRule::Mean) {
+            let contains_nan = match tensor.dtype {
+                Dtype::F64 => tensor.contains_nan::<f64>()?,
+                _ => tensor.contains_nan::<f32>()?,
             };
-            if holds_nan {
+            if contains_nan {
                 return Err(tensor.error(Problem::NotANumber));
             }
         }
@@ -89,10 +92,13 @@ impl WeightsFile {
         self.tensors.get(name).ok_or_else(|| self.error(Problem::Missing(name.to_owned())))
     }
 
-    /// Each name of a tied tensor that is not stored, with the name that is.
+    /// Returns the aliases of tied tensors. Each pair is a name that is not stored, and the name
+    /// under which the tensor is stored.
     pub(crate) fn aliases(&self) -> impl Iterator<Item = (&String, &String)> {
-        let stored = |name| self.tensors.contains_key(name);
-        self.metadata.iter().filter(move |&(alias, kept)| stored(kept) && !stored(alias))
+        let is_stored = |name| self.tensors.contains_key(name);
+        self.metadata
+            .iter()
+            .filter(move |&(alias, stored_name)| is_stored(stored_name) && !is_stored(alias))
     }
 
     pub(crate) fn error(&self, problem: Problem) -> Error {

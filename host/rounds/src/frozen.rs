@@ -1,13 +1,13 @@
-//! Frozen tensors that a worker has changed, and which are part of the model from then on.
+//! Handles frozen tensors. Once a worker changes one, that tensor becomes part of the model.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use crate::checkpoint::WeightsFile;
 use crate::error::{Error, Problem};
 use crate::merge::Contribution;
+use crate::weights_file::WeightsFile;
 
-/// The tensors that the job's workers began with as frozen.
+/// The tensors that were frozen when the job's workers started.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct FrozenTensors {
     pub names: BTreeSet<String>,
@@ -16,7 +16,7 @@ pub struct FrozenTensors {
 }
 
 impl FrozenTensors {
-    /// The initial values, if some result holds a tensor that `model` lacks.
+    /// Opens the file of initial values, if some result contains a tensor that `model` lacks.
     pub(crate) fn open_if_needed(
         &self,
         model: &WeightsFile,
@@ -41,7 +41,7 @@ impl WeightsFile {
         }
     }
 
-    /// Checks that the tensors which this has in common with `other` have the same layout.
+    /// Checks that the tensors which this file shares with `other` have the same layout.
     pub(crate) fn check_common_tensors(&self, other: &WeightsFile) -> Result<(), Error> {
         for (name, tensor) in &self.tensors {
             if let Some(expected) = other.tensors.get(name) {
@@ -51,13 +51,14 @@ impl WeightsFile {
         Ok(())
     }
 
-    /// Adds the `wanted` tensors of `source` that this lacks, with their aliases.
+    /// Adds the `wanted` tensors of `source` that this file lacks, with their aliases.
     pub(crate) fn add_missing(&mut self, source: &WeightsFile, wanted: impl Fn(&String) -> bool) {
         let is_missing = |name: &String| wanted(name) && !self.tensors.contains_key(name);
-        let aliases = Vec::from_iter(source.aliases().filter(|(_, kept)| is_missing(kept)));
+        let aliases =
+            Vec::from_iter(source.aliases().filter(|(_, stored_name)| is_missing(stored_name)));
         let tensors = Vec::from_iter(source.tensors.iter().filter(|(name, _)| is_missing(name)));
-        for (alias, kept) in aliases {
-            self.metadata.insert(alias.clone(), kept.clone());
+        for (alias, stored_name) in aliases {
+            self.metadata.insert(alias.clone(), stored_name.clone());
         }
         for (name, tensor) in tensors {
             self.tensors.insert(name.clone(), tensor.clone());
