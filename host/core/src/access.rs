@@ -1,4 +1,4 @@
-//! What a cloud adapter asks to be allowed, and the one door through which it reaches the outside.
+//! The access that a cloud adapter asks for, and the trait through which it does all of its I/O.
 //! `wit/cloud.wit` explains each field.
 
 use std::{fmt, time::Duration};
@@ -17,14 +17,14 @@ pub struct Access {
     pub credential: Option<Credential>,
     pub rate_limits: Vec<RateLimit>,
     pub commands: Vec<Command>,
-    /// Names and contents.
+    /// The name and the contents of each file.
     pub files: Pairs,
 }
 
-/// Where a secret is kept and how it is sent; never the secret itself.
+/// Where a secret is kept and how it is sent. This type never holds the secret itself.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Credential {
-    /// The first that exists counts.
+    /// The places to look in. The first that exists is used.
     pub sources: Vec<Source>,
     pub scheme: Scheme,
 }
@@ -42,9 +42,9 @@ pub enum Source {
 pub enum Scheme {
     Bearer,
     Basic,
-    /// With the header's name.
+    /// The secret is sent in the header of this name.
     Header(String),
-    /// With the scope.
+    /// The secret is exchanged for a Google token with this scope.
     GoogleOauth(String),
 }
 
@@ -75,7 +75,7 @@ pub struct Request {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Response {
     pub status: u16,
-    /// With names in lower case.
+    /// The headers, with their names in lower case.
     pub headers: Pairs,
     pub body: Vec<u8>,
 }
@@ -88,31 +88,38 @@ pub struct Output {
     pub stderr: String,
 }
 
-/// The world as an adapter meets it: the real one, or a recording.
+/// The I/O that a cloud adapter can do. An implementation does it for real or replays a recording.
 ///
-/// Each call blocks for `patience` at most. Of its faults, only [`Fault::Unknown`] may follow
-/// something that took effect.
+/// Each call blocks for `timeout` at most. A call that fails with any fault other than
+/// [`Fault::Unknown`] has had no effect.
 pub trait CloudIo: Send + Sync {
-    fn send(&self, request: Request, patience: Duration) -> Result<Response, Fault>;
+    fn send(&self, request: Request, timeout: Duration) -> Result<Response, Fault>;
 
-    /// What the credential says of its account that is no secret.
+    /// Returns the credential's details about its account that are not secret.
     fn account(&self) -> Result<Pairs, Fault>;
 
     /// Runs the declared command of this name.
-    fn run(&self, command: &str, values: Pairs, patience: Duration) -> Result<Output, Fault>;
+    fn run(&self, command: &str, values: Pairs, timeout: Duration) -> Result<Output, Fault>;
 }
 
-/// One line for each thing asked for. The text is a plugin's, so control characters are escaped.
+/// Prints one line for each request. The text is a plugin's, so control characters are escaped.
 impl fmt::Display for Access {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let origins = self.origins.iter().map(|origin| format!("connect to {}", word(origin)));
+        let origins =
+            self.origins.iter().map(|origin| format!("connect to {}", quote_if_needed(origin)));
         let credential = self.credential.iter().map(|credential| format!("send {credential}"));
         let limits = self.rate_limits.iter().map(|RateLimit { method, path, gap }| {
-            format!("wait {} between requests to {} {}", brief(*gap), word(method), word(path))
+            format!(
+                "wait {} between requests to {} {}",
+                brief(*gap),
+                quote_if_needed(method),
+                quote_if_needed(path)
+            )
         });
         let commands = self.commands.iter().map(|command| format!("run {command}"));
-        let files =
-            self.files.iter().map(|(name, text)| format!("write {}: {}", word(name), word(text)));
+        let files = self.files.iter().map(|(name, text)| {
+            format!("write {}: {}", quote_if_needed(name), quote_if_needed(text))
+        });
         match origins.chain(credential).chain(limits).chain(commands).chain(files).join("\n") {
             lines if lines.is_empty() => f.write_str("nothing"),
             lines => f.write_str(&lines),
@@ -129,8 +136,8 @@ impl fmt::Display for Credential {
 impl fmt::Display for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Env(name) => write!(f, "the variable {}", word(name)),
-            Self::File(path) => write!(f, "the file {}", word(path)),
+            Self::Env(name) => write!(f, "the variable {}", quote_if_needed(name)),
+            Self::File(path) => write!(f, "the file {}", quote_if_needed(path)),
         }
     }
 }
@@ -140,21 +147,26 @@ impl fmt::Display for Scheme {
         match self {
             Self::Bearer => f.write_str("as a bearer token"),
             Self::Basic => f.write_str("by basic authentication"),
-            Self::Header(name) => write!(f, "in the header {}", word(name)),
-            Self::GoogleOauth(scope) => write!(f, "as a Google token for {}", word(scope)),
+            Self::Header(name) => write!(f, "in the header {}", quote_if_needed(name)),
+            Self::GoogleOauth(scope) => {
+                write!(f, "as a Google token for {}", quote_if_needed(scope))
+            }
         }
     }
 }
 
 impl fmt::Display for Command {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let env = self.env.iter().map(|(name, value)| format!("{}={}", word(name), word(value)));
-        env.chain(self.argv.iter().map(|text| word(text))).format(" ").fmt(f)
+        let env = self
+            .env
+            .iter()
+            .map(|(name, value)| format!("{}={}", quote_if_needed(name), quote_if_needed(value)));
+        env.chain(self.argv.iter().map(|text| quote_if_needed(text))).format(" ").fmt(f)
     }
 }
 
-/// The text itself, or quoted where its ends would not be plain to see.
-fn word(text: &str) -> String {
+/// Returns the text unchanged, or quoted if it is empty or has spaces or unusual characters.
+fn quote_if_needed(text: &str) -> String {
     let is_plain = !text.is_empty() && text.chars().all(|c| c.is_ascii_graphic() && c != '"');
     if is_plain { text.to_owned() } else { format!("{text:?}") }
 }

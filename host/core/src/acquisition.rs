@@ -20,11 +20,11 @@ pub enum AcquisitionChange {
 /// A job that may rent.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Demand {
-    /// Its vacant slots are those that have no rental either.
+    /// The job. Its `vacant` slots are those that have neither a member nor a rental.
     pub job: JobView,
-    /// One for each role.
+    /// The market of each role.
     pub markets: Vec<MarketId>,
-    /// The owned machines that it may use.
+    /// The owned machines that the job may use.
     pub machines: Vec<String>,
 }
 
@@ -32,11 +32,11 @@ pub struct Demand {
 pub struct RentalView {
     pub rental: Rental,
     pub markets: Vec<MarketId>,
-    /// With its tenants' needs claimed.
+    /// The machine's capacity, with the needs of its assigned slots claimed.
     pub room: MachineView,
 }
 
-/// What the budget allows; infinity or the largest count where it sets no limit.
+/// What the budget still allows. Where it sets no limit, the figure is infinity or `u32::MAX`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct RemainingBudget {
     pub dollars: f64,
@@ -62,7 +62,7 @@ pub enum AcquisitionDecision {
     WakeAt(Timestamp),
 }
 
-/// Why the host would not act on an acquisition policy's move.
+/// Why the host would not act on an acquisition policy's decision.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum AcquisitionError {
     #[error("it named {0}, which it was never told of or which has gone")]

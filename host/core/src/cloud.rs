@@ -6,13 +6,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::{MarketId, Offer, PluginRef, Query, RentalId, Timestamp, access::Credential};
 
-/// How every label of ours begins.
+/// The prefix of every label that schedhost puts on a rented machine.
 pub const LABEL_PREFIX: &str = "schedhost-";
 
 /// One table of `[clouds]`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CloudSpec {
-    /// Its settings include `endpoint`.
+    /// The cloud's adapter, whose settings include `endpoint`.
     pub plugin: PluginRef,
     pub allow: Vec<String>,
     pub credential: Option<Credential>,
@@ -24,26 +24,26 @@ pub struct CloudSpec {
 /// How the host deals with one cloud.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CloudRules {
-    /// The longest pause between two looks at a machine that is coming or going.
+    /// The longest interval between two polls of a machine that is starting or being destroyed.
     pub poll: Duration,
-    /// How long a machine may take to let us in.
+    /// How long a machine may take to accept the host's first login.
     pub boot: Duration,
     /// How long after an unanswered order its machine is still expected.
     pub settle: Duration,
-    /// How long a machine may be silent while its provider says that it runs.
+    /// How long a machine may be unreachable while its provider says that it runs.
     pub lost_after: Duration,
     /// How long a machine with no work and no host goes on running.
     pub unattended: Duration,
     /// The longest that a machine is kept.
     pub expiry: Duration,
-    /// Whether a job's `max_run` or `estimate` may ask for longer, because the user set no `expiry`.
+    /// Whether a job's `max_run` or `estimate` may exceed `expiry`, because the user set none.
     pub jobs_may_outlast_expiry: bool,
     /// How long the budget pays for the disk of a machine that has stopped with results on it.
     pub keep_disk: Duration,
     pub min_reliability: f64,
-    /// In megabits a second.
+    /// The lowest acceptable bandwidth, in megabits a second.
     pub min_bandwidth: f64,
-    /// Whether its machines can reach each other.
+    /// Whether the cloud's machines can reach each other.
     pub peers: bool,
 }
 
@@ -66,13 +66,13 @@ impl Default for CloudRules {
 }
 
 impl CloudRules {
-    /// How long a watchdog waits for the host after a boot, before it acts on an old expiry.
+    /// Returns how long a watchdog waits for the host after a boot before it acts on an old expiry.
     pub fn boot_grace(&self) -> Duration {
         boot_grace(self.unattended)
     }
 }
 
-/// The same, given the cloud's `unattended`.
+/// Returns [`CloudRules::boot_grace`] for a cloud with this `unattended` setting.
 pub fn boot_grace(unattended: Duration) -> Duration {
     unattended.clamp(Duration::from_secs(20), Duration::from_mins(5))
 }
@@ -81,12 +81,12 @@ pub fn boot_grace(unattended: Duration) -> Duration {
 #[derive(Clone, Debug, PartialEq)]
 pub struct CloudRequest {
     pub cloud: String,
-    /// To be given back with the answer.
+    /// The runtime passes this back with the answer.
     pub subject: Subject,
     pub call: CloudCall,
 }
 
-/// What a call is about. Each has one call under way at most.
+/// What a call is about. Each subject has at most one call under way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Subject {
     Account,
@@ -107,21 +107,21 @@ pub enum CloudCall {
 #[derive(Clone, Debug, PartialEq)]
 pub enum CloudReply {
     Offers(Vec<Offer>),
-    /// To `Create` and `Poll`.
+    /// The reply to `Create` and `Poll`.
     Instance(Box<Instance>),
     Listing(Listing),
-    /// To `Start` and `Destroy`.
+    /// The reply to `Start` and `Destroy`.
     Done,
 }
 
-/// An order, less the key and the watchdog, which the runtime adds.
+/// An order for a machine, without the key and the watchdog, which the runtime adds.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Purchase {
     pub offer: Offer,
     pub label: String,
     pub price: f64,
     pub image: Option<String>,
-    /// When it must be gone. The watchdog learns the lease's own expiry at the first login.
+    /// When the machine must be gone. The watchdog is told the lease's expiry at the first login.
     pub expiry: Option<Timestamp>,
     pub unattended: Duration,
 }
@@ -186,12 +186,12 @@ pub struct Listing {
 pub struct Contact {
     /// When the renewal was sent. The scheduler may hear of it much later, if the host sleeps.
     pub at: Timestamp,
-    /// Bytes since the last contact, by the machine's own counters.
+    /// The bytes received and sent since the last contact, by the machine's own counters.
     pub received: u64,
     pub sent: u64,
-    /// When its watchdog last stopped it, if that is news.
+    /// When the watchdog last stopped the machine, if that has not been reported before.
     pub stopped_at: Option<Timestamp>,
     pub latency: Duration,
-    /// The host's best rate to or from it since the last contact, in megabits a second.
+    /// The best transfer rate to or from the machine since the last contact, in megabits a second.
     pub bandwidth: Option<f64>,
 }

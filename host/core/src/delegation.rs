@@ -1,6 +1,7 @@
-//! Jobs that an outside engine runs, such as Slurm. `wit/delegation.wit` explains the launcher's part.
+//! Jobs that an external scheduler runs, such as Slurm. `wit/delegation.wit` explains the
+//! launcher's part.
 //!
-//! Such a job has one member, which needs nothing, on the machine from which the engine is reached.
+//! Such a job has one member, which claims no resources and runs on the submit host.
 
 use std::{collections::BTreeMap, fmt, mem, time::Duration};
 
@@ -12,34 +13,34 @@ use crate::{
     State, Timestamp, WorkspaceInfo,
 };
 
-/// Arena's limit, which is the lowest that we know.
-const MAX_NAME: usize = 49;
-/// How much of the run's id makes a name unique.
-const NAME_SUFFIX: usize = 12;
-/// The nodes cannot be asked for free ports, so each run takes its own from here.
+/// The longest name of an external job. This is Arena's limit, which is the lowest that we know.
+const MAX_NAME_LEN: usize = 49;
+/// How many characters of the run's id are appended to a name to make it unique.
+const NAME_SUFFIX_LEN: usize = 12;
+/// The nodes cannot be asked for free ports, so each run picks its ports from this range.
 const PORTS: std::ops::Range<u32> = 20000..32000;
 
-/// What a job asks of the engine that its last launcher speaks to.
+/// What a job asks of the external scheduler that its last launcher submits it to.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Delegation {
-    /// As that launcher calls itself.
+    /// The external scheduler's name, as that launcher reports it.
     pub engine: String,
-    /// Whether the engine's nodes see the machine's files.
+    /// Whether the external scheduler's nodes see the submit host's files.
     pub shares_files: bool,
     pub roles: Vec<Role>,
 }
 
-/// One attempt, as its engine has it. It is on record before it is submitted.
+/// One attempt's job in the external scheduler. It is recorded before it is submitted.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ExternalJob {
     pub name: String,
     pub commands: Commands,
-    /// Whether the engine is known to have had it.
+    /// Whether the external scheduler is known to have received the job.
     pub is_accepted: bool,
     pub id: Option<String>,
     pub phase: ExternalPhase,
     pub detail: String,
-    /// Why the engine's account cannot be had just now.
+    /// Why the job's status is unavailable just now.
     pub silence: Option<String>,
 }
 
@@ -101,15 +102,15 @@ pub struct ExternalStatus {
     pub id: Option<String>,
     pub exit_code: Option<i32>,
     pub ran: Option<Duration>,
-    /// After a failure: the index of the process that failed first, and what it last said.
+    /// After a failure, the index of the process that failed first. `error_line` is its last error.
     pub culprit: Option<usize>,
     pub error_line: Option<String>,
 }
 
-/// News of an outside job.
+/// An event that the runtime reports about an external job.
 #[derive(Clone, Debug, PartialEq)]
 pub enum ExternalJobEvent {
-    /// With the processes whose logs will come home.
+    /// The job has been planned. The plan lists the processes whose logs will be downloaded.
     Planned(Plan, Box<ExternalJob>),
     Accepted(Option<String>),
     Refused(String),
@@ -124,13 +125,14 @@ impl ExternalPhase {
 }
 
 impl ExternalJob {
-    /// Where its files are, in its member's folder. `task` is the wrapper of its processes.
+    /// These paths are relative to the member's folder. `TASK` is the wrapper of the job's
+    /// processes.
     pub const FILES: &str = "outside/files";
     pub const LOG: &str = "outside/log";
     pub const TASK: &str = "outside/task";
 }
 
-/// Such as `job 42`.
+/// Prints a name such as `job 42`.
 impl fmt::Display for ExternalJob {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "job {}", self.id.as_ref().unwrap_or(&self.name))
@@ -138,7 +140,7 @@ impl fmt::Display for ExternalJob {
 }
 
 impl Commands {
-    /// Each with its name.
+    /// Returns each command with its name.
     pub fn all(&self) -> impl Iterator<Item = (&'static str, &Vec<String>)> {
         let all = [
             ("submit", Some(&self.submit)),
@@ -169,30 +171,31 @@ impl Commands {
                 return Err(format!("its file {name} has a NUL byte"));
             }
         }
-        match self.logs.is_some() || shares_files {
-            true => Ok(()),
-            false => Err("it has no logs command, and its engine shares no files".into()),
+        if self.logs.is_some() || shares_files {
+            Ok(())
+        } else {
+            Err("it has no logs command, and its engine shares no files".into())
         }
     }
 }
 
 impl JobSpec {
-    /// Gives its roles to the engine, and leaves it the one member that speaks to that.
+    /// Moves the job's roles into its delegation, and leaves it one member, on the submit host.
     pub fn delegate(&mut self, engine: String, shares_files: bool) {
         let Role { name, command, .. } = self.roles.first().cloned().unwrap_or_default();
-        let envoy = Role { name, command, slots: 1, ..Role::default() };
-        let roles = mem::replace(&mut self.roles, vec![envoy]);
+        let submitter = Role { name, command, slots: 1, ..Role::default() };
+        let roles = mem::replace(&mut self.roles, vec![submitter]);
         self.delegation = Some(Delegation { engine, shares_files, roles });
-        // Which devices it sees is for the engine to say.
+        // The external scheduler decides which devices the job sees.
         self.sees_all_gpus = true;
     }
 
-    /// The roles as its user gave them.
+    /// Returns the roles as the user wrote them, whether or not the job is delegated.
     pub fn given_roles(&self) -> &[Role] {
         self.delegation.as_ref().map_or(&self.roles, |delegation| &delegation.roles)
     }
 
-    /// Whether the project is sent to its machines.
+    /// Returns whether the project is uploaded to the job's machines.
     pub fn has_files(&self) -> bool {
         self.delegation.as_ref().is_none_or(|delegation| delegation.shares_files)
     }
@@ -203,29 +206,31 @@ impl Job {
         self.attempts[member.attempt - 1].external.as_deref()
     }
 
-    /// Its state for people, to whom a job that waits in another's queue is queued.
+    /// Returns the state to show to users. A job that waits in an external queue shows as queued.
     pub fn shown_state(&self) -> State {
         let is_unstarted = |attempt| self.start_of(attempt).is_none();
         if self.open_attempt().is_some_and(is_unstarted) { State::Queued } else { self.state() }
     }
 
-    /// When an attempt was given its machines, if it has been.
+    /// Returns when an attempt was given its machines, if it has been.
     pub fn start_of(&self, attempt: &Attempt) -> Option<Timestamp> {
         if self.spec.delegation.is_some() { attempt.launched } else { Some(attempt.placed) }
     }
 }
 
 impl Allocation {
-    /// What the launchers of a delegated job are told: its own roles, with each member on a node
-    /// that has a placeholder for an address. The last launcher is left out of the spec.
+    /// Returns the allocation that the launchers of a delegated job are given. It has the user's
+    /// roles, with each member on a node that has a placeholder for an address. The last launcher
+    /// is left out of the spec.
     pub fn on_nodes(&self, run_id: &str) -> Self {
         let mut spec = JobSpec::clone(&self.spec);
-        (spec.roles, spec.sees_all_gpus) = (self.spec.given_roles().to_vec(), false);
+        spec.roles = self.spec.given_roles().to_vec();
+        spec.sees_all_gpus = false;
         spec.launchers.pop();
-        let WorkspaceInfo { folder, restored, variables, user, .. } = self.envoy();
-        let run = &run_id[..NAME_SUFFIX];
+        let WorkspaceInfo { folder, restored, variables, user, .. } = self.submit_host_workspace();
+        let run = &run_id[..NAME_SUFFIX_LEN];
         let first_port = u32::from_str_radix(&run[..6], 16).unwrap_or(0);
-        let seat = |(slot, role): (u32, &Role)| {
+        let allocation = |(slot, role): (u32, &Role)| {
             let port = |n| (PORTS.start + (first_port + 2 * slot + n) % PORTS.len() as u32) as u16;
             let address = match spec.slot_count() {
                 1 => "127.0.0.1".into(),
@@ -250,34 +255,36 @@ impl Allocation {
                 rented_cpus: None,
             }
         };
-        let seats = (0..).zip(spec.slots()).map(seat).collect();
+        let seats = (0..).zip(spec.slots()).map(allocation).collect();
         Self { job: self.job, spec: spec.into(), attempt: self.attempt, seats, peers: Vec::new() }
     }
 
     pub fn handover(&self, run_id: &str) -> Handover {
         let roles = self.spec.given_roles();
         Handover {
-            name: outside_name(&self.spec.name, run_id),
+            name: external_name(&self.spec.name, run_id),
             folder: self.beside_project(ExternalJob::FILES),
             log: self.beside_project(ExternalJob::LOG),
             image: roles.iter().find_map(|role| role.requirements.image.clone()),
             max_run: self.spec.max_run,
-            // The same plan again would not be told to resume, and would overwrite the checkpoint.
+            // A restart would repeat the same plan, which is not told to resume, and so would
+            // overwrite the checkpoint.
             may_restart: roles.iter().all(|role| role.resume_command.is_none()),
         }
     }
 
-    /// Has each process of a plan for the nodes find its place on the disk that they share, if
-    /// they do. That sets the user's own variables too.
+    /// Wraps each process in the task script, if the nodes share the submit host's files. The
+    /// script finds the process's folder on the shared disk, and sets the user's own variables.
     pub fn wrap(&self, mut plan: Plan) -> Plan {
-        let (spec, task) = (&self.spec, self.beside_project(ExternalJob::TASK));
+        let spec = &self.spec;
+        let task = self.beside_project(ExternalJob::TASK);
         let roles = spec.given_roles().iter();
-        let seats = roles.flat_map(|role| (0..role.slots).map(move |at| (role, at))).collect_vec();
+        let slots = roles.flat_map(|role| (0..role.slots).map(move |at| (role, at))).collect_vec();
         for (index, process) in plan.processes.iter_mut().enumerate().filter(|_| spec.has_files()) {
-            let (role, at) = seats[process.slot as usize];
+            let (role, at) = slots[process.slot as usize];
             let own = [
                 ("SCHEDHOST_RANK", process.slot.to_string()),
-                ("SCHEDHOST_WORLD_SIZE", seats.len().to_string()),
+                ("SCHEDHOST_WORLD_SIZE", slots.len().to_string()),
                 ("SCHEDHOST_GPUS", role.needs.gpus.to_string()),
                 ("SCHEDHOST_ROLE", role.name.clone()),
                 ("SCHEDHOST_ROLE_INDEX", at.to_string()),
@@ -296,32 +303,32 @@ impl Allocation {
         plan
     }
 
-    fn envoy(&self) -> WorkspaceInfo {
-        self.seats.first().map(|seat| seat.workspace_info.clone()).unwrap_or_default()
+    fn submit_host_workspace(&self) -> WorkspaceInfo {
+        self.seats.first().map(|allocation| allocation.workspace_info.clone()).unwrap_or_default()
     }
 
     fn beside_project(&self, path: &str) -> String {
-        let project = self.envoy().folder;
+        let project = self.submit_host_workspace().folder;
         format!("{}/{path}", project.rsplit_once('/').map_or(".", |(member, _)| member))
     }
 }
 
-/// A DNS label that begins like the job's name, since Kubernetes takes nothing else.
-fn outside_name(job: &str, run_id: &str) -> String {
-    let words = job.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
-    let mut stem = { words }.join("-").to_ascii_lowercase();
+/// Returns a DNS label that begins like the job's name, since Kubernetes accepts no other name.
+fn external_name(job: &str, run_id: &str) -> String {
+    let mut words = job.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
+    let mut stem = words.join("-").to_ascii_lowercase();
     if !stem.starts_with(|c: char| c.is_ascii_lowercase()) {
         stem.insert_str(0, "job-");
     }
-    stem.truncate(MAX_NAME - NAME_SUFFIX - 1);
-    format!("{}-{}", stem.trim_end_matches('-'), &run_id[..NAME_SUFFIX])
+    stem.truncate(MAX_NAME_LEN - NAME_SUFFIX_LEN - 1);
+    format!("{}-{}", stem.trim_end_matches('-'), &run_id[..NAME_SUFFIX_LEN])
 }
 
 #[cfg(test)]
 mod tests {
     #[test]
     fn any_name_becomes_a_dns_label() {
-        let name = |job: &str| super::outside_name(job, "0123456789abcdef");
+        let name = |job: &str| super::external_name(job, "0123456789abcdef");
         assert_eq!(name("My_Run[lr=0.1]"), "my-run-lr-0-1-0123456789ab");
         assert_eq!(name("3d"), "job-3d-0123456789ab");
         assert_eq!(name("日本語"), "job-0123456789ab");

@@ -1,4 +1,4 @@
-//! A job's history, kept for people: nothing is decided from it.
+//! A job's history. It is kept only for users to read, and no decision depends on it.
 
 use std::{collections::BTreeMap, fmt};
 
@@ -28,7 +28,7 @@ pub enum Level {
     Warning,
 }
 
-/// A stretch of one member's time. Whatever lies between its spans is waiting.
+/// A period that one member spent in one phase. The time between a member's spans is waiting.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Span {
     pub member: MemberId,
@@ -41,13 +41,14 @@ pub struct Span {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Phase {
-    /// Files, packages and data; in local SGD also the program's start, up to its first message.
+    /// Files, packages and data are put in place. In local SGD this includes the program's start,
+    /// up to its first message.
     Setup,
-    /// Weights on their way to the worker.
+    /// Weights are sent to the worker.
     Send,
-    /// Local steps, or the whole run of a job that has no rounds.
+    /// The worker takes its local steps. For a job without rounds this is the whole run.
     Train,
-    /// Weights or outputs on their way home.
+    /// Weights or outputs are downloaded to the host.
     Receive,
 }
 
@@ -62,7 +63,7 @@ impl fmt::Display for Phase {
     }
 }
 
-/// What one worker did in one round, by its own account.
+/// What one worker reports that it did in one round.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Work {
     pub samples: u64,
@@ -74,7 +75,7 @@ pub struct Work {
 /// A committed round.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Round {
-    /// Counted from 1.
+    /// The round's number, counted from 1.
     pub number: u32,
     pub started: Timestamp,
     pub ended: Timestamp,
@@ -87,7 +88,7 @@ impl Round {
         self.work.values().fold(0, |sum, work| sum.saturating_add(work.samples))
     }
 
-    /// Each metric's mean, weighted by samples, over the workers that reported it.
+    /// Returns each metric's mean, weighted by samples, over the workers that reported it.
     pub fn metrics(&self) -> Metrics {
         let mut means = BTreeMap::<&String, (f64, f64)>::new();
         for work in self.work.values().filter(|work| work.samples > 0) {

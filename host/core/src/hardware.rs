@@ -17,7 +17,7 @@ const MIN_SHARE_OF_DISK: f64 = 0.75;
 const OTHER_MAKERS: [&str; 10] =
     ["amd", "radeon", "instinct", "instinctmi", "mi", "rx", "intel", "arc", "gaudi", "tpu"];
 
-/// What a machine says that it has.
+/// The hardware that a machine reports.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Hardware {
     /// A GPU whose memory could not be read has 0 MiB.
@@ -48,15 +48,16 @@ pub enum Defect {
 }
 
 impl Defect {
-    /// Whether a machine that has just booted may yet recover: drivers take time to load, and file
-    /// systems to grow.
+    /// Returns whether the defect may go away on a machine that has just booted. Drivers take time
+    /// to load, and file systems take time to grow.
     pub fn may_clear(&self) -> bool {
         matches!(self, Self::Driver(_) | Self::GpuCount { .. } | Self::Disk { .. })
     }
 }
 
 impl CloudRules {
-    /// How long a defect that [may clear](Defect::may_clear) is put up with: two minutes by default.
+    /// Returns how long a defect that [may clear](Defect::may_clear) is tolerated. The default is
+    /// two minutes.
     pub fn startup_grace(&self) -> Duration {
         self.poll * 12
     }
@@ -101,8 +102,8 @@ impl Hardware {
         defects.nth(extra).map_or(Ok(()), Err)
     }
 
-    /// A free machine is not checked. It is a container that shares the user's own disk, and no
-    /// other offer would have more.
+    /// Checks the size of the disk. A free machine is not checked, because it is a container that
+    /// shares the user's own disk, and no other offer would have more.
     pub fn check_disk(&self, offer: &Offer) -> Result<(), Defect> {
         let Some(bytes) = self.disk_bytes.filter(|_| offer.price > 0.0) else { return Ok(()) };
         let found_gb = bytes as f64 / 1e9;
@@ -125,11 +126,14 @@ fn check_gpu(gpu: &Device, offer: &Offer) -> Result<(), Defect> {
     Ok(())
 }
 
-/// Whether two names are certainly of different models. Providers and drivers agree on little but
-/// the model's number, so this compares that, and whether a promised Ti or Super is missing.
+/// Returns whether two names are certainly of different models. Providers and drivers agree on
+/// little but the model's number, so this compares the numbers, and checks whether a promised Ti or
+/// Super is missing.
 fn is_other_model(found: &str, offered: &str) -> bool {
-    let (found, offered) = (words(found), words(offered));
-    let (found_numbers, offered_numbers) = (model_numbers(&found), model_numbers(&offered));
+    let found = words(found);
+    let offered = words(offered);
+    let found_numbers = model_numbers(&found);
+    let offered_numbers = model_numbers(&offered);
     if found_numbers.is_empty() || offered_numbers.is_empty() {
         return false;
     }
@@ -145,9 +149,10 @@ fn is_other_model(found: &str, offered: &str) -> bool {
     !shares_a_number || is_missing(&["ti"]) || is_missing(&["s", "super", "server"])
 }
 
-/// Gives each number that may be the model's, with the letters of its series: `("a", "100")`.
+/// Returns each number that may be the model's, with the letters of its series: `("a", "100")`.
 fn model_numbers(words: &[String]) -> Vec<(&str, &str)> {
-    // These number a socket, a kind of memory, or a board that some drivers name instead.
+    // A number after these words identifies a socket, a kind of memory, or a board that some
+    // drivers report in place of the model.
     const NOT_A_SERIES: [&str; 3] = ["sxm", "hbm", "pg"];
     let mut numbers = Vec::new();
     for (at, word) in words.iter().enumerate() {

@@ -1,3 +1,5 @@
+//! Identifiers of jobs and their members.
+
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -12,8 +14,8 @@ impl fmt::Display for JobId {
     }
 }
 
-/// One occupant of one slot. A retry or a replacement gets a new id, which is what fences off
-/// whatever its predecessor still sends.
+/// Identifies one member in one slot. A retry or a replacement gets a new id, so that messages
+/// which its predecessor still sends can be ignored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct MemberId {
     pub job: JobId,

@@ -1,4 +1,4 @@
-//! A job's record: all that is needed to pick it up after a restart.
+//! A job's stored record, which holds all that is needed to continue the job after a restart.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -43,25 +43,25 @@ impl fmt::Display for State {
 pub struct Job {
     pub id: JobId,
     pub spec: Arc<JobSpec>,
-    /// The first of the jobs that were submitted together with it.
+    /// The first job of the batch in which this one was submitted.
     pub batch: JobId,
     pub after: Vec<JobId>,
     pub sweep: Option<Sweep>,
     pub submitted: Timestamp,
-    /// When its present wait began.
+    /// When the job's current wait in the queue began.
     pub queued: Timestamp,
-    /// Whether the fleet has been seen to be able to hold it. From then on it waits for a machine
-    /// that is away, instead of failing.
+    /// Whether the fleet has been found able to hold the job. From then on the job waits for an
+    /// unreachable machine instead of failing.
     pub is_admitted: bool,
     pub retries_used: u32,
     pub attempts: Vec<Attempt>,
-    /// Of all attempts, in the order in which they were placed.
+    /// The members of all attempts, in the order in which they were placed.
     pub members: Vec<Member>,
-    /// Every machine that has been rented for it, or that it took over.
+    /// Every machine that has been rented for the job, or that the job took over.
     pub rentals: Vec<RentalId>,
     pub training: Training,
     pub metrics: Metrics,
-    /// For each metric that its leader has not given, the rank whose values stand in.
+    /// For each metric that the leader has not reported, the rank whose values are used instead.
     pub reporters: BTreeMap<String, u32>,
     pub ending: Option<Ending>,
 }
@@ -75,7 +75,7 @@ impl Job {
         }
     }
 
-    /// Whether it has ended and holds nothing on any machine.
+    /// Returns whether the job has ended and holds nothing on any machine.
     pub fn is_finalized(&self) -> bool {
         self.ending.is_some() && self.members.iter().all(|member| member.stage == Stage::Released)
     }
@@ -88,32 +88,34 @@ impl Job {
         self.attempts.last_mut().filter(|attempt| attempt.closed.is_none())
     }
 
-    /// Whether an attempt is under way that nothing has ended yet.
+    /// Returns whether the job has an open attempt that has not begun to end.
     pub fn is_in_progress(&self) -> bool {
         self.open_attempt().is_some_and(|attempt| attempt.ending.is_none())
     }
 
-    /// The members of the latest attempt, past ones included.
+    /// Returns the members of the latest attempt, including those that have stopped.
     pub fn latest_members(&self) -> impl Iterator<Item = &Member> {
         let earlier = self.members.partition_point(|member| member.attempt < self.attempts.len());
         self.members[earlier..].iter()
     }
 
-    /// The members that have not been told to stop.
+    /// Returns the members that have not been told to stop.
     pub fn active_members(&self) -> impl Iterator<Item = &Member> {
         self.latest_members().filter(|member| member.stage < Stage::Stopping)
     }
 
-    /// A job gives its own account through the metrics `progress` and `throughput`.
+    /// Returns how far the job has come. A job can report that itself, through the metrics
+    /// `progress` and `throughput`.
     pub fn progress(&self) -> Progress {
-        let (mut ran, mut kept) = (Duration::ZERO, Duration::ZERO);
+        let mut ran = Duration::ZERO;
+        let mut kept = Duration::ZERO;
         for attempt in &self.attempts {
             if let (Some(launched), Some(ending)) = (attempt.launched, &attempt.ending) {
                 ran += ending.at.since(launched);
                 kept += attempt.saved.unwrap_or(launched).min(ending.at).since(launched);
             }
         }
-        let going = self.open_attempt().filter(|attempt| attempt.ending.is_none());
+        let in_progress = self.open_attempt().filter(|attempt| attempt.ending.is_none());
         let committed = f64::from(self.training.committed);
         let by_rounds = self.spec.local_sgd.map(|sgd| committed / f64::from(sgd.rounds));
         Progress {
@@ -121,44 +123,45 @@ impl Job {
             deadline: self.spec.deadline.map(|span| self.submitted + span),
             ran,
             kept,
-            running_since: going.and_then(|attempt| attempt.launched),
-            saved_at: going.and_then(|attempt| attempt.saved),
+            running_since: in_progress.and_then(|attempt| attempt.launched),
+            saved_at: in_progress.and_then(|attempt| attempt.saved),
             fraction: by_rounds.or(self.metrics.get("progress").map(|part| part.clamp(0.0, 1.0))),
             throughput: self.metrics.get("throughput").copied(),
         }
     }
 
-    /// The saves that attempts have failed on, and that no member is to start from now.
+    /// Returns the saves that attempts have failed on, and that no member may start from now.
     pub fn rejected_saves(&self) -> BTreeSet<String> {
         let last_closed = self.attempts.iter().rfind(|attempt| attempt.closed.is_some());
         last_closed.map(|attempt| attempt.rejected_saves.clone()).unwrap_or_default()
     }
 
-    /// Such as `ps 0 on lab1`.
+    /// Names a member and its machine, such as `ps 0 on lab1`.
     pub fn describe(&self, member: &Member) -> String {
         format!("{} on {}", self.spec.slot_name(member.slot()), member.placement.machine)
     }
 
-    /// Whether a member's needs count against its machine.
+    /// Returns whether a member's needs count against its machine.
     pub fn has_claim(&self, member: &Member) -> bool {
         member.stage != Stage::Released && !self.attempts[member.attempt - 1].preempted
     }
 
-    /// Whether no more rounds are to come.
+    /// Returns whether training is over, so that no more rounds will run.
     pub fn has_all_rounds(&self) -> bool {
         self.training.stopped_early
             || self.spec.local_sgd.is_some_and(|sgd| self.training.committed >= sgd.rounds)
     }
 
-    /// Whether a new worker would be of use: for a round, or to end the program as its leader.
+    /// Returns whether a new worker would be useful, either to train in a round or to finish the
+    /// program as the leader.
     pub(crate) fn wants_workers(&self) -> bool {
         let can_lead = |m: &Member| m.joined && (m.stage < Stage::Stopping || m.exited_cleanly());
-        let mut heirs =
+        let mut leader_candidates =
             self.latest_members().filter(|m| self.training.leader.is_none_or(|id| id == m.id));
-        !self.has_all_rounds() || !heirs.any(can_lead)
+        !self.has_all_rounds() || !leader_candidates.any(can_lead)
     }
 
-    /// The slots that want a member now.
+    /// Returns the slots that need a member now.
     pub(crate) fn vacant_slots(&self) -> Vec<u32> {
         let all = 0..self.spec.slot_count();
         match self.open_attempt() {
@@ -167,7 +170,7 @@ impl Job {
                 let keeps_slot = |m: &&Member| m.is_present() || !self.leaves_vacancy(m);
                 let taken: BTreeSet<_> =
                     self.latest_members().filter(keeps_slot).map(Member::slot).collect();
-                all.filter(|slot| attempt.replaces(*slot) && !taken.contains(slot)).collect()
+                all.filter(|slot| attempt.may_refill(*slot) && !taken.contains(slot)).collect()
             }
             _ => Vec::new(),
         }
@@ -185,45 +188,47 @@ pub struct Sweep {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Attempt {
     pub placed: Timestamp,
-    /// When its first processes were started, after set-up.
+    /// When the attempt's first processes were started, after set-up.
     pub launched: Option<Timestamp>,
-    /// The earliest cause known so far. Members are being stopped from the moment it is set.
+    /// The earliest known cause of the attempt's end. Members are stopped as soon as it is set.
     pub ending: Option<Ending>,
-    /// The signal that a user cancelled it with, which rules out a retry.
+    /// The signal with which a user cancelled the attempt. A cancelled attempt is not retried.
     pub cancelled: Option<Signal>,
-    /// Whether finished work could not be fetched and is still on its machine, which does too.
+    /// Whether finished results could not be downloaded and are still on their machine. Such an
+    /// attempt is not retried.
     pub left_results: bool,
-    /// Whether anything else does, such as a budget that has run out.
+    /// Whether the attempt must not be retried for another reason, such as an exhausted budget.
     pub is_last: bool,
-    /// Whether the placement policy took its claims back before its members were gone.
+    /// Whether the placement policy took the attempt's claims back before its members were gone.
     pub preempted: bool,
-    /// When its latest checkpoint or round was safely home.
+    /// When the attempt's latest checkpoint or round was safely stored on the host.
     pub saved: Option<Timestamp>,
-    /// When the last member was gone and the outputs were home.
+    /// When the last member was gone and the outputs had been downloaded.
     pub closed: Option<Timestamp>,
     /// For each slot, how many members in a row died early, or without adding to a round.
     pub consecutive_failures: BTreeMap<u32, u32>,
-    /// The members, by index, that it went on without. How they end counts for nothing.
+    /// The indices of the members that the attempt went on without. Their exits are ignored.
     pub dropped: BTreeSet<usize>,
     pub unconfirmed_exits: Vec<UnconfirmedExit>,
-    /// For each member, by index, that started from a checkpoint in doubt, the name of that save.
-    /// An entry goes when a newer save shows that the program could load it.
+    /// For each member, by index, that started from a possibly incomplete checkpoint, the name of
+    /// that save. An entry is removed when a newer save shows that the program could load it.
     pub saves_on_trial: BTreeMap<usize, String>,
     /// The saves on trial that are rejected only when two attempts in a row have failed on them.
     pub second_chances: BTreeSet<String>,
     /// The saves that the next attempt must not start from. It is set when the attempt is closed.
     pub rejected_saves: BTreeSet<String>,
-    /// For a delegated job, whose `launched` is when the engine started it.
+    /// The external job, if the job is delegated. `launched` is then the time at which the external
+    /// scheduler started it.
     pub external: Option<Box<crate::ExternalJob>>,
 }
 
-/// A member's end, which may yet prove to be the loss of its machine.
+/// A member's exit that may yet prove to have been caused by the loss of its machine.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct UnconfirmedExit {
-    /// Its index.
+    /// The member's index.
     pub member: usize,
     pub ending: Ending,
-    /// Whether it was ended from outside, and is lost in any case.
+    /// Whether the member was killed from outside, and so counts as lost in any case.
     pub is_kill: bool,
     pub raised: Timestamp,
 }
@@ -242,13 +247,13 @@ pub struct Progress {
 }
 
 impl Attempt {
-    /// After this many strikes a slot stays empty.
+    /// After this many consecutive failures a slot stays empty.
     pub(crate) const MAX_CONSECUTIVE_FAILURES: u32 = 3;
 
-    pub(crate) fn replaces(&self, slot: u32) -> bool {
-        self.consecutive_failures.get(&slot).is_none_or(|&consecutive_failures| {
-            consecutive_failures < Self::MAX_CONSECUTIVE_FAILURES
-        })
+    /// Returns whether the slot may still be given a replacement member.
+    pub(crate) fn may_refill(&self, slot: u32) -> bool {
+        let failures = self.consecutive_failures.get(&slot);
+        failures.is_none_or(|&count| count < Self::MAX_CONSECUTIVE_FAILURES)
     }
 }
 
@@ -294,7 +299,7 @@ impl Ending {
     }
 }
 
-/// How far local SGD has come. It outlives attempts.
+/// How far local SGD has come. This state is kept from one attempt to the next.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Training {
     pub base: Option<Base>,

@@ -10,7 +10,7 @@ use crate::{JobId, JobSpec, MemberId, Placement};
 /// What a member was given on its machine.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct WorkspaceInfo {
-    /// Its own copy of the project.
+    /// The member's own copy of the project.
     pub folder: String,
     /// The argv prefix that runs a command as part of this member, in its folder and environment.
     pub enter: Vec<String>,
@@ -18,15 +18,15 @@ pub struct WorkspaceInfo {
     pub address: Option<String>,
     pub interface: Option<String>,
     pub ports: Vec<u16>,
-    /// Whether a checkpoint was put in its folder.
+    /// Whether a checkpoint was put in the member's folder.
     pub restored: bool,
-    /// Its devices, as `CUDA_VISIBLE_DEVICES` names them.
+    /// The member's devices, as `CUDA_VISIBLE_DEVICES` names them.
     pub device_ids: Vec<String>,
     /// What a container must see of the machine's files.
     pub mounts: Vec<Mount>,
     /// The names of the variables that the host sets.
     pub variables: Vec<String>,
-    /// `UID:GID`
+    /// The member's user, as `UID:GID`.
     pub user: String,
 }
 
@@ -44,7 +44,7 @@ pub struct Allocation {
     pub job: JobId,
     pub spec: Arc<JobSpec>,
     pub attempt: usize,
-    /// In the order of their slots.
+    /// The members to launch, in the order of their slots.
     pub seats: Vec<MemberAllocation>,
     /// The job's members that run already.
     pub peers: Vec<MemberAllocation>,
@@ -73,17 +73,17 @@ pub struct Plan {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PlannedProcess {
     pub slot: u32,
-    /// The number by which people know it.
+    /// The number by which users know the process.
     pub rank: u32,
     pub argv: Vec<String>,
     pub env: BTreeMap<String, String>,
-    /// For a later launcher that puts it in a container.
+    /// The mounts to use if a later launcher puts the process in a container.
     pub mounts: Vec<Mount>,
-    /// Run with a signal's name appended, instead of signalling the process.
+    /// A command to run, with a signal's name appended, instead of signalling the process.
     pub signal: Option<Vec<String>>,
-    /// Run before the member's claim is freed, at least once.
+    /// A command that is run at least once before the member's claim is freed.
     pub clean_up: Option<Vec<String>>,
-    /// What launchers tell each other of it.
+    /// Facts about the process that one launcher passes to the next.
     pub labels: BTreeMap<String, String>,
 }
 
@@ -120,7 +120,7 @@ impl Plan {
     }
 }
 
-/// Whether any POSIX shell, bash included, can export `name` with any value.
+/// Returns whether every POSIX shell, bash included, can export `name` with any value.
 pub fn is_variable_name(name: &str) -> bool {
     const RESERVED: [&str; 7] =
         ["BASHOPTS", "BASH_VERSINFO", "EUID", "OPTIND", "PPID", "SHELLOPTS", "UID"];

@@ -18,7 +18,7 @@ const RESTART_TIME: Duration = Duration::from_mins(10);
 const SHUTDOWN_TIME: Duration = Duration::from_mins(1);
 /// When money is short, no reserve takes more than one part in this many, so that work gets done.
 const RESERVE_PARTS: u32 = 4;
-/// Providers take no longer limit than about this.
+/// This is about the longest time limit that providers accept.
 const LONGEST_TERM: Duration = Duration::from_hours(100 * 24);
 /// The link speed that is assumed of an offer that states none, in megabits a second.
 const ASSUMED_BANDWIDTH: f64 = 50.0;
@@ -26,20 +26,20 @@ const ASSUMED_BANDWIDTH: f64 = 50.0;
 /// How long a machine that costs money may be kept, and what is reserved for it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Lease {
-    /// When its jobs are stopped, to leave them time to save.
+    /// When the machine's jobs are stopped, to leave them time to save.
     pub wind_down: Timestamp,
     /// When the machine stops itself if it has results, and otherwise destroys itself.
     pub expiry: Timestamp,
-    /// Its running cost is reserved up to here, which pays for one more start.
+    /// The machine's running cost is reserved up to this time, which pays for one more start.
     pub reserved_until: Timestamp,
-    /// The cost of its stopped disk is reserved up to here.
+    /// The cost of the stopped machine's disk is reserved up to this time.
     pub disk_until: Timestamp,
-    /// The dollars that are reserved for its traffic, including what has been counted already.
+    /// The dollars that are reserved for traffic, including what has been counted already.
     pub traffic: f64,
-    /// Whether the budget made it shorter than the rental's term.
+    /// Whether the budget made the lease shorter than the rental's term.
     pub cut_by_budget: bool,
     pub purpose: Purpose,
-    /// The expiry before the last extension, which the machine keeps until it hears of the new one.
+    /// The expiry before the last extension. The machine obeys it until it is sent the new one.
     pub former_expiry: Option<Timestamp>,
 }
 
@@ -50,23 +50,24 @@ pub enum Purpose {
     Work,
     /// The machine runs only so that its results can be downloaded, and starts no job.
     Download,
-    /// The same, for a host that came back after the disk's reserve was spent. It may pass the total.
+    /// This is like `Download`, for a host that came back after the disk's reserve was spent. Its
+    /// cost may exceed the budget's total.
     LateDownload,
 }
 
 impl Lease {
-    /// The latest that the machine runs. A provider is given this limit and not the expiry, so that
-    /// the machine can stop first and keep its disk.
+    /// Returns the latest time at which the machine runs. A provider is given this limit and not
+    /// the expiry, so that the machine can stop first and keep its disk.
     pub fn cutoff(&self) -> Timestamp {
         self.expiry + SHUTDOWN_TIME.min(self.reserved_until.since(self.expiry) / 8)
     }
 
-    /// When nothing more is reserved for the machine.
+    /// Returns the time after which nothing is reserved for the machine.
     pub fn end(&self) -> Timestamp {
         self.disk_until.max(self.reserved_until)
     }
 
-    /// A lease that starts `now`. It runs for `term`, or for less if only `paid` is paid for.
+    /// Creates a lease that starts `now`. It runs for `term`, or less if `paid` is too short.
     fn new(now: Timestamp, paid: Duration, term: Duration) -> Self {
         let restart = RESTART_TIME.min(paid / RESERVE_PARTS);
         let life = term.min(paid - restart);
@@ -83,7 +84,7 @@ impl Lease {
         }
     }
 
-    /// The same lease, ending `span` later. The disk's reserve pays for the wait.
+    /// Returns this lease with its end `span` later. The disk's reserve pays for the wait.
     pub(crate) fn postponed(self, span: Duration) -> Self {
         Self {
             wind_down: self.wind_down + span,
@@ -93,7 +94,7 @@ impl Lease {
         }
     }
 
-    /// The same lease, ending `span` sooner for want of money.
+    /// Returns this lease with its end `span` sooner, for lack of money.
     pub(crate) fn shortened(self, span: Duration) -> Self {
         Self {
             wind_down: self.wind_down.before(span),
@@ -106,27 +107,27 @@ impl Lease {
     }
 }
 
-/// The dollars that one machine would like to have, or several that are ordered together.
+/// The expected costs in dollars of one machine, or of several that are ordered together.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Costs {
-    /// For an hour of running.
+    /// The cost of an hour of running.
     pub rate: f64,
-    /// For the image, project, data and packages, without which no job starts.
+    /// The cost of transferring the image, project, data and packages, without which no job starts.
     pub setup: f64,
-    /// For the last download of the results.
+    /// The cost of the last download of the results.
     results: f64,
-    /// For the least time that is billed.
+    /// The cost of the minimum time that is billed.
     minimum: f64,
-    /// For running through the whole term.
+    /// The cost of running through the whole term.
     running: f64,
-    /// For the traffic that is expected of running jobs.
+    /// The cost of the traffic that is expected of running jobs.
     traffic: f64,
-    /// For a stopped disk, for the cloud's `keep_disk`.
+    /// The cost of keeping a stopped machine's disk for the cloud's `keep_disk`.
     disk: f64,
 }
 
 impl Costs {
-    /// What is still to come for a rental that has yet to run for `term`, and needs no more setup.
+    /// Returns the future costs of a rental that has yet to run for `term`, and is set up already.
     pub fn remaining(rental: &Rental, rules: &CloudRules, term: Duration) -> Self {
         Self {
             rate: rental.price,
@@ -139,7 +140,7 @@ impl Costs {
         }
     }
 
-    /// The costs of a rental that is about to be ordered.
+    /// Returns the costs of a rental that is about to be ordered.
     pub fn of_order(rental: &Rental, rules: &CloudRules) -> Self {
         let setup_traffic = rental.expected_traffic.setup;
         let costs = Self::remaining(rental, rules, rental.term_under(rules));
@@ -151,7 +152,7 @@ impl Costs {
         }
     }
 
-    /// The least money for which the machines can be set up and then run for `shortest`.
+    /// Returns the least money for which the machines can be set up and then run for `shortest`.
     pub fn least(&self, shortest: Duration) -> f64 {
         self.setup + self.results + self.minimum.max(hours(shortest) * self.rate)
     }
@@ -171,7 +172,8 @@ impl Sum for Costs {
     }
 }
 
-/// How some money is divided. It is the same for machines that share it, so they expire together.
+/// The division of a sum between running time and reserves. Machines that share the sum get the
+/// same division, so they expire together.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Funding {
     /// The running time that is paid for.
@@ -185,10 +187,10 @@ impl Funding {
     pub fn divide(dollars: f64, costs: Costs) -> Self {
         let rest = (dollars - costs.setup - costs.results).max(0.0);
         let part = rest / f64::from(RESERVE_PARTS);
-        let spare = rest - costs.running;
+        let surplus = rest - costs.running;
         let free = (rest - costs.minimum).max(0.0);
-        let disk = costs.disk.min(part.max(spare - costs.traffic.min(part))).min(free);
-        let traffic = costs.traffic.min(part.max(spare - disk)).min(free - disk);
+        let disk = costs.disk.min(part.max(surplus - costs.traffic.min(part))).min(free);
+        let traffic = costs.traffic.min(part.max(surplus - disk)).min(free - disk);
         let share = |granted: f64, wanted: f64| if wanted > 0.0 { granted / wanted } else { 1.0 };
         Self {
             paid: time_for(rest - disk - traffic, costs.rate),
@@ -197,7 +199,7 @@ impl Funding {
         }
     }
 
-    /// The lease of one of the machines, whose own costs are `costs`.
+    /// Returns the lease of one of the machines, whose own costs are `costs`.
     pub fn lease(
         &self,
         rental: &Rental,
@@ -217,18 +219,19 @@ impl Funding {
 }
 
 impl Rental {
-    /// How long it may run in all, if there is money for that.
+    /// Returns how long the rental may run in all, if there is money for that.
     pub(crate) fn term_under(&self, rules: &CloudRules) -> Duration {
         let term = self.term.unwrap_or(rules.expiry);
         term.min(self.cloud_offer.offer.lasts.unwrap_or(Duration::MAX))
     }
 
-    /// Whether its term is short only because its jobs said that they need no more.
-    pub(crate) fn is_fitted(&self, rules: &CloudRules) -> bool {
+    /// Returns whether the term is shorter than the cloud's `expiry` because the jobs need no more.
+    pub(crate) fn has_fitted_term(&self, rules: &CloudRules) -> bool {
         self.term.is_some_and(|term| term < rules.expiry)
     }
 
-    /// The term that it needs for a job that has a `assignment` on it.
+    /// Returns the term that the rental needs for a job with this `assignment`, or zero if the
+    /// job's `max_run` fits in the present term.
     pub(crate) fn term_for(
         &self,
         job: &Job,
@@ -245,22 +248,23 @@ impl Rental {
             return Duration::ZERO;
         }
         // A job that is stuck in its setup must not keep a machine for ever.
-        let most = match rules.jobs_may_outlast_expiry {
-            true => assignment.from.since(self.times.ordered) + own_term.max(rules.expiry),
-            false => rules.expiry,
+        let most = if rules.jobs_may_outlast_expiry {
+            assignment.from.since(self.times.ordered) + own_term.max(rules.expiry)
+        } else {
+            rules.expiry
         };
         (ran + own_term).min(most)
     }
 
-    /// A lease for more work, on the `dollars` that are left to it.
+    /// Returns a lease for more work, paid from the `dollars` that are left to the rental.
     pub(crate) fn work_lease(&self, rules: &CloudRules, dollars: f64, now: Timestamp) -> Lease {
         let term = self.term_under(rules).saturating_sub(self.running_time_before(now));
         let costs = Costs::remaining(self, rules, term);
         Funding::divide(dollars, costs).lease(self, rules, costs, now)
     }
 
-    /// A lease in which to download its results, on the `dollars` that are left to it. Half of the
-    /// disk's reserve is kept back, in case the download does not finish.
+    /// Returns a lease for downloading the results, paid from the `dollars` that are left to the
+    /// rental. Half of the disk's reserve is kept back, in case the download does not finish.
     pub(crate) fn download_lease(&self, rules: &CloudRules, dollars: f64, now: Timestamp) -> Lease {
         let dollars = (dollars - self.expected_traffic.results).max(0.0);
         let stopped_price = self.cloud_offer.offer.stopped_price;
@@ -281,19 +285,20 @@ impl Rental {
         }
     }
 
-    /// A lease that is never ordered has not run, whatever the time is.
+    /// Returns the running time so far. A rental with no lease yet has not been ordered, so it has
+    /// not run, whatever the time is.
     fn running_time_before(&self, now: Timestamp) -> Duration {
         self.lease.map_or(Duration::ZERO, |_| self.running_time(now))
     }
 }
 
 impl JobSpec {
-    /// How long the job says that it runs.
+    /// Returns the shorter of the job's `estimate` and `max_run`, if it has either.
     pub fn run_time(&self) -> Option<Duration> {
         self.estimate.into_iter().chain(self.max_run).min()
     }
 
-    /// How long a machine that is rented for this job should be allowed to run.
+    /// Returns how long a machine that is rented for this job should be allowed to run.
     ///
     /// Only `max_run` shortens that, since an `estimate` may be wrong. Each of the job's earlier
     /// `attempts` adds time for setup, in case a slow setup used up its last lease.
@@ -317,7 +322,7 @@ impl JobSpec {
     }
 }
 
-/// How long the machine's disk should be kept for a host that is away.
+/// Returns how long the machine's disk should be kept for a host that is away.
 fn keep_time(rental: &Rental, rules: &CloudRules) -> Duration {
     match rental.cloud_offer.offer.enforcer {
         Enforcer::Nobody => Duration::ZERO,
@@ -325,7 +330,7 @@ fn keep_time(rental: &Rental, rules: &CloudRules) -> Duration {
     }
 }
 
-/// How long these dollars last at this hourly price.
+/// Returns how long these dollars last at this hourly price.
 pub(crate) fn time_for(dollars: f64, price: f64) -> Duration {
     if price <= 0.0 {
         return Duration::MAX;

@@ -1,4 +1,4 @@
-//! Who has claimed what of each machine.
+//! Tracks each machine's capacity, and how much of it the members of jobs have claimed.
 
 use std::{
     cmp::Reverse,
@@ -8,88 +8,95 @@ use std::{
 use itertools::Itertools;
 
 use crate::{
-    JobSpec, Link, MachineRules, MachineView, Needs, Placement, Timestamp, WHOLE, untold::DirtySet,
+    JobSpec, Link, MachineRules, MachineView, Needs, Placement, Timestamp, WHOLE,
+    dirty_set::DirtySet,
 };
 
 #[derive(Default)]
 pub(crate) struct Ledger {
-    accounts: BTreeMap<String, Account>,
-    /// Machines whose state the policy has not been told.
+    records: BTreeMap<String, MachineRecord>,
+    /// The machines whose latest state has not been sent to the policies.
     pub changed: DirtySet<String>,
     /// When a machine last came up for the first time.
     pub last_arrival: Option<Timestamp>,
-    /// The machines that have yet to be found up or down, and those with foreign devices. They are
-    /// few, and asked about for every job.
-    unanswered: BTreeSet<String>,
-    shared: BTreeSet<String>,
+    /// The machines that have yet to be found up or down. This set and the next are indexes,
+    /// because such machines are few and are looked up for every job.
+    never_answered: BTreeSet<String>,
+    /// The machines on which another user's process is using a device.
+    with_foreign_devices: BTreeSet<String>,
 }
 
-struct Account {
+struct MachineRecord {
     view: MachineView,
     rules: MachineRules,
     /// Retired machines take no new members, and stay until their present ones are released.
     retired: bool,
-    /// Whose process was last seen on each device, ours included.
+    /// The owner of the process that was last seen on each device, our own processes included.
     device_users: BTreeMap<u32, String>,
 }
 
 impl Ledger {
     pub fn register_machine(&mut self, name: &str, rules: MachineRules) {
-        self.unanswered.extend((!self.accounts.contains_key(name)).then(|| name.to_owned()));
-        let account = self.accounts.entry(name.to_owned()).or_insert_with(|| Account {
+        if !self.records.contains_key(name) {
+            self.never_answered.insert(name.to_owned());
+        }
+        let record = self.records.entry(name.to_owned()).or_insert_with(|| MachineRecord {
             view: MachineView { name: name.to_owned(), ..MachineView::default() },
             rules,
             retired: false,
             device_users: BTreeMap::new(),
         });
-        (account.rules, account.retired, account.view.reserved) = (rules, false, rules.reserved);
+        record.rules = rules;
+        record.retired = false;
+        record.view.reserved = rules.reserved;
         self.changed.insert(name.to_owned());
     }
 
     pub fn retire(&mut self, name: &str) {
-        if let Some(account) = self.accounts.get_mut(name) {
-            account.retired = true;
+        if let Some(record) = self.records.get_mut(name) {
+            record.retired = true;
             self.changed.insert(name.to_owned());
         }
     }
 
     pub fn remove(&mut self, name: &str) {
-        self.accounts.remove(name);
-        self.unanswered.remove(name);
-        self.shared.remove(name);
+        self.records.remove(name);
+        self.never_answered.remove(name);
+        self.with_foreign_devices.remove(name);
     }
 
     pub fn get(&self, name: &str) -> Option<&MachineView> {
-        self.accounts.get(name).map(|account| &account.view)
+        self.records.get(name).map(|record| &record.view)
     }
 
     pub fn get_mut(&mut self, name: &str) -> Option<&mut MachineView> {
-        let account = self.accounts.get_mut(name)?;
+        let record = self.records.get_mut(name)?;
         self.changed.insert(name.to_owned());
-        Some(&mut account.view)
+        Some(&mut record.view)
     }
 
-    /// Records whether a machine was found up or down, and gives its former state.
-    pub fn answered(&mut self, name: &str, link: Link, now: Timestamp) -> Option<Link> {
-        let account = self.accounts.get_mut(name)?;
-        if self.unanswered.remove(name) && link == Link::Up {
+    /// Records whether a machine was found up or down, and returns its former state.
+    pub fn set_link(&mut self, name: &str, link: Link, now: Timestamp) -> Option<Link> {
+        let record = self.records.get_mut(name)?;
+        let is_first_answer = self.never_answered.remove(name);
+        if is_first_answer && link == Link::Up {
             self.last_arrival = Some(now);
         }
         self.changed.insert(name.to_owned());
-        Some(std::mem::replace(&mut account.view.link, link))
+        Some(std::mem::replace(&mut record.view.link, link))
     }
 
-    /// Whether the job may use a machine that has yet to answer for the first time.
-    pub fn awaits_any(&self, spec: &JobSpec) -> bool {
-        self.candidates_among(&self.unanswered, spec).next().is_some()
+    /// Returns whether the job may use a machine that has yet to answer for the first time.
+    pub fn awaits_first_answer(&self, spec: &JobSpec) -> bool {
+        self.candidates_among(&self.never_answered, spec).next().is_some()
     }
 
-    /// The job's candidates on which somebody else's process has a device.
-    pub fn shared_with_others<'a>(
+    /// Returns the job's candidate machines on which another user's process is using a device.
+    pub fn candidates_with_foreign_devices<'a>(
         &'a self,
         spec: &'a JobSpec,
     ) -> impl Iterator<Item = &'a MachineView> {
-        self.candidates_among(&self.shared, spec)
+        self.candidates_among(&self.with_foreign_devices, spec)
     }
 
     fn candidates_among<'a>(
@@ -97,15 +104,19 @@ impl Ledger {
         names: &'a BTreeSet<String>,
         spec: &'a JobSpec,
     ) -> impl Iterator<Item = &'a MachineView> {
-        let accounts = names.iter().filter_map(|name| self.accounts.get(name));
-        let machines = accounts.filter(|account| !account.retired).map(|account| &account.view);
-        machines.filter(|machine| admits(spec, machine))
+        let records = names.iter().filter_map(|name| self.records.get(name));
+        let machines = records.filter(|record| !record.retired).map(|record| &record.view);
+        machines.filter(|machine| job_may_use(spec, machine))
     }
 
-    /// Works out which devices are somebody else's, from `users` or the last report, and says
-    /// whether that changed. A process on a device that we have handed out is taken to be ours.
-    pub fn find_foreign(&mut self, name: &str, users: Option<BTreeMap<u32, String>>) -> bool {
-        let Some(Account { view, device_users, .. }) = self.accounts.get_mut(name) else {
+    /// Works out which devices other users are using, from `users` or else the last report, and
+    /// returns whether that changed. A process on a device that we have claimed counts as ours.
+    pub fn update_foreign_devices(
+        &mut self,
+        name: &str,
+        users: Option<BTreeMap<u32, String>>,
+    ) -> bool {
+        let Some(MachineRecord { view, device_users, .. }) = self.records.get_mut(name) else {
             return false;
         };
         if let Some(users) = users {
@@ -113,42 +124,46 @@ impl Ledger {
         }
         let mut foreign = device_users.clone();
         foreign.retain(|device, _| !view.claimed_devices.contains_key(device));
-        let is_news = std::mem::replace(&mut view.foreign, foreign) != view.foreign;
+        let has_changed = foreign != view.foreign;
+        view.foreign = foreign;
         if view.foreign.is_empty() {
-            self.shared.remove(name);
+            self.with_foreign_devices.remove(name);
         } else {
-            self.shared.insert(name.to_owned());
+            self.with_foreign_devices.insert(name.to_owned());
         }
-        self.changed.extend(is_news.then(|| name.to_owned()));
-        is_news
+        if has_changed {
+            self.changed.insert(name.to_owned());
+        }
+        has_changed
     }
 
     pub fn rules(&self, name: &str) -> Option<MachineRules> {
-        self.accounts.get(name).map(|account| account.rules)
+        self.records.get(name).map(|record| record.rules)
     }
 
-    /// The machines that are not retired.
+    /// Returns the machines that are not retired.
     pub fn machines(&self) -> impl Iterator<Item = &MachineView> {
-        self.accounts.values().filter(|account| !account.retired).map(|account| &account.view)
+        self.records.values().filter(|record| !record.retired).map(|record| &record.view)
     }
 
-    /// The machine, if new members may be placed on it now.
+    /// Returns the machine if new members may be placed on it now.
     pub fn usable(&self, name: &str) -> Option<&MachineView> {
-        let account = self.accounts.get(name)?;
-        (!account.retired && account.view.link == Link::Up).then_some(&account.view)
+        let record = self.records.get(name)?;
+        (!record.retired && record.view.link == Link::Up).then_some(&record.view)
     }
 
-    /// The machines that a job is allowed on, reachable or not.
+    /// Returns the machines that a job is allowed on, reachable or not.
     pub fn candidates<'a>(&'a self, spec: &'a JobSpec) -> impl Iterator<Item = &'a MachineView> {
-        self.machines().filter(|machine| admits(spec, machine))
+        self.machines().filter(|machine| job_may_use(spec, machine))
     }
 
-    /// Whether the reachable machines could hold the job if we ran nothing else on them.
+    /// Returns whether the reachable machines could hold the job's required slots if we ran nothing
+    /// else on them.
     pub fn could_hold(&self, spec: &JobSpec, devices: Devices) -> bool {
         self.could_hold_counts(spec, spec.roles.iter().map(|r| r.slots - r.optional_slots), devices)
     }
 
-    /// The same for some of its slots.
+    /// Returns whether the reachable machines could hold `slots` if we ran nothing else on them.
     pub fn could_hold_slots(&self, spec: &JobSpec, slots: &[u32], devices: Devices) -> bool {
         let mut end = 0;
         let counts = spec.roles.iter().map(|role| {
@@ -170,22 +185,25 @@ impl Ledger {
         let each_fits = groups.iter().all(|&(needs, count)| {
             let mut missing = u64::from(count);
             machines().any(|machine| {
-                missing = missing.saturating_sub(room(machine, needs, devices));
+                missing = missing.saturating_sub(member_capacity(machine, needs, devices));
                 missing == 0
             })
         });
         if !each_fits || groups.len() < 2 {
             return each_fits;
         }
-        // Packing is hard in general, so two likely orders stand for all.
-        let idle = machines().map(|machine| idle(machine, devices)).collect_vec();
-        packs(&groups, idle.clone()) || {
-            groups.sort_by_key(|(it, _)| Reverse((it.gpus, it.vram_mib, it.cpus, it.memory_mib)));
-            packs(&groups, idle)
+        // Bin packing is hard in general, so only two likely orders are tried.
+        let idle = machines().map(|machine| without_claims(machine, devices)).collect_vec();
+        if fits_by_first_fit(&groups, idle.clone()) {
+            return true;
         }
+        groups.sort_by_key(|(needs, _)| {
+            Reverse((needs.gpus, needs.vram_mib, needs.cpus, needs.memory_mib))
+        });
+        fits_by_first_fit(&groups, idle)
     }
 
-    /// Why a member cannot go where a policy put it, if it cannot.
+    /// Returns why a member cannot go where a policy put it, or `None` if the placement is valid.
     pub fn objection(&self, spec: &JobSpec, needs: &Needs, at: &Placement) -> Option<&'static str> {
         let Some(machine) = self.usable(&at.machine) else {
             return Some("is not a reachable machine");
@@ -194,7 +212,7 @@ impl Ledger {
             machine.capacity.devices.iter().any(|d| d.index == *index && d.suits(needs))
                 && machine.free_share(*index) >= needs.gpu_share
         };
-        if !admits(spec, machine) {
+        if !job_may_use(spec, machine) {
             Some("the job may not use")
         } else if machine.free_cpus() < needs.cpus {
             Some("has too few CPUs free")
@@ -228,28 +246,29 @@ impl Ledger {
     }
 }
 
-/// Which devices count towards a machine's room.
+/// Selects the devices that count towards a machine's capacity.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Devices {
     All,
     NotForeign,
 }
 
-fn admits(spec: &JobSpec, machine: &MachineView) -> bool {
+fn job_may_use(spec: &JobSpec, machine: &MachineView) -> bool {
     spec.on.contains(&machine.name) || (spec.on.is_empty() && !machine.reserved && !spec.rents_all)
 }
 
-/// The machine with none of our claims.
-fn idle(machine: &MachineView, devices: Devices) -> MachineView {
+/// Returns a copy of the machine with none of our claims.
+fn without_claims(machine: &MachineView, devices: Devices) -> MachineView {
     let foreign = if devices == Devices::All { BTreeMap::new() } else { machine.foreign.clone() };
     MachineView { capacity: machine.capacity.clone(), foreign, ..MachineView::default() }
 }
 
-/// Whether so many members with each of these needs fit at once, each on the first that has room.
-fn packs(groups: &[(&Needs, u32)], mut machines: Vec<MachineView>) -> bool {
+/// Returns whether all the groups fit at once, if each member goes on the first machine that has
+/// room. A group is what one member needs, and the number of such members.
+fn fits_by_first_fit(groups: &[(&Needs, u32)], mut machines: Vec<MachineView>) -> bool {
     groups.iter().all(|&(needs, mut missing)| {
         machines.iter_mut().any(|machine| {
-            while missing > 0 && machine.take(needs) {
+            while missing > 0 && machine.try_claim(needs) {
                 missing -= 1;
             }
             missing == 0
@@ -257,8 +276,8 @@ fn packs(groups: &[(&Needs, u32)], mut machines: Vec<MachineView>) -> bool {
     })
 }
 
-/// How many members with these needs an idle machine holds.
-fn room(machine: &MachineView, needs: &Needs, devices: Devices) -> u64 {
+/// Returns how many members with these needs an idle machine holds.
+fn member_capacity(machine: &MachineView, needs: &Needs, devices: Devices) -> u64 {
     let times = |have: u64, want: u64| have.checked_div(want).unwrap_or(u64::MAX);
     let suitable = machine.capacity.devices.iter().filter(|device| {
         device.suits(needs)

@@ -1,11 +1,11 @@
-//! Every decision that schedhost makes, as synchronous state machines, and the words that the
-//! other crates share.
+//! This crate makes all of schedhost's decisions, in synchronous state machines, and defines the
+//! types that the other crates share.
 //!
 //! [`Scheduler`] is given [`Input`]s and the time, and answers with [`Effects`]: records to store,
 //! then [`Action`]s to carry out. It does no I/O and reads no clock.
 //!
 //! [`Job`], [`Rental`], [`Event`] and [`Round`] are stored, through record types that the store
-//! owns. Those are JSON, so every float in them must be finite.
+//! owns. The records are JSON, so every float in them must be finite.
 
 pub mod access;
 mod acquisition;
@@ -13,6 +13,7 @@ mod cloud;
 mod delegation;
 mod event;
 // The SDK has the rule for GPU names, so that the host and its plugins cannot disagree.
+mod dirty_set;
 #[path = "../../../sdk/rust/src/cloud/model.rs"]
 mod gpu_name;
 mod hardware;
@@ -35,7 +36,6 @@ mod spec;
 mod text;
 mod time;
 mod traffic;
-mod untold;
 
 pub use acquisition::{
     AcquisitionChange, AcquisitionDecision, AcquisitionError, Allowance, Demand, RemainingBudget,

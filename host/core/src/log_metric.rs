@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LogMetric {
-    /// As the log spells it.
+    /// The metric's name, as the log spells it.
     pub name: String,
     pub format: MetricFormat,
 }
@@ -16,7 +16,7 @@ pub struct LogMetric {
 pub enum MetricFormat {
     #[default]
     Raw,
-    /// A share of one, which people are shown in per cent.
+    /// The value is a fraction of one, and is shown as a percentage.
     Percentage,
 }
 
@@ -25,7 +25,7 @@ impl LogMetric {
     const MAX_NAME_BYTES: usize = 64;
 }
 
-/// `NAME` or `NAME:FORMAT`.
+/// Parses `NAME` or `NAME:FORMAT`.
 impl FromStr for LogMetric {
     type Err = String;
 
@@ -51,8 +51,8 @@ impl FromStr for LogMetric {
 }
 
 impl MetricFormat {
-    /// Such as `93.25%`. None for a value that is shown as any other number, as is one that its
-    /// job printed in per cent already.
+    /// Formats a value such as `93.25%`. Returns `None` for a value that is shown as a plain
+    /// number, which includes one that the job printed as a percentage already.
     pub fn as_percentage(self, value: f64) -> Option<String> {
         (self == Self::Percentage && value.abs() <= 1.0).then(|| format!("{:.2}%", value * 100.0))
     }

@@ -9,11 +9,11 @@ use crate::{Needs, Timestamp, WHOLE, gpu_name, units};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Capacity {
-    /// In thousandths.
+    /// The number of CPUs, in thousandths.
     pub cpus: u32,
     pub memory_mib: u64,
     pub devices: Vec<Device>,
-    /// Why its GPUs could not be listed.
+    /// Why the machine's GPUs could not be listed.
     pub gpu_fault: Option<String>,
 }
 
@@ -22,7 +22,10 @@ impl fmt::Display for Capacity {
         write!(f, "{} CPU, {} MiB of memory", units(self.cpus), self.memory_mib)?;
         if self.devices.is_empty() {
             f.write_str(", no GPU")?;
-            return self.gpu_fault.iter().try_for_each(|fault| write!(f, " ({fault})"));
+            if let Some(fault) = &self.gpu_fault {
+                write!(f, " ({fault})")?;
+            }
+            return Ok(());
         }
         let kinds = self.devices.iter().map(|device| (&device.model, device.memory_mib));
         kinds
@@ -33,21 +36,22 @@ impl fmt::Display for Capacity {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Device {
-    /// As `nvidia-smi` numbers it.
+    /// The device's number in `nvidia-smi`.
     pub index: u32,
     pub model: String,
     pub memory_mib: u64,
 }
 
 impl Device {
-    /// Whether it is of the model and size that `needs` asks for.
+    /// Returns whether the device is of the model and size that `needs` asks for.
     pub fn suits(&self, needs: &Needs) -> bool {
         self.memory_mib >= needs.vram_mib
             && needs.gpu_model.as_ref().is_none_or(|wanted| self.is_named_by(wanted))
     }
 
-    /// Whether a job's `gpu` names it. Unlike an offer, it may have more memory than the size in
-    /// `wanted` if its own name states none: placement policies know only names and a least memory.
+    /// Returns whether a job's `gpu` setting matches this device. Unlike an offer, a device whose
+    /// name states no size may have more memory than the size in `wanted`, because placement
+    /// policies know only names and a minimum of memory.
     pub fn is_named_by(&self, wanted: &str) -> bool {
         let is_larger = |range: RangeInclusive<u64>| self.memory_mib > *range.end();
         gpu_name::is_gpu(&self.model, self.memory_mib, wanted)
@@ -55,7 +59,7 @@ impl Device {
                 && gpu_name::is_model(&self.model, wanted))
     }
 
-    /// Whether `wanted` names `model`, judging by the names alone.
+    /// Returns whether `wanted` names `model`, judging by the names alone.
     pub fn is_model(model: &str, wanted: &str) -> bool {
         gpu_name::is_model(model, wanted)
     }
@@ -65,7 +69,7 @@ impl Device {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Link {
-    /// It has not answered yet.
+    /// The machine has not answered yet.
     #[default]
     Untried,
     Up,
@@ -77,9 +81,9 @@ pub enum Link {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct MachineRules {
-    /// How long it may be silent before its members are given up.
+    /// How long the machine may be unreachable before its members are given up.
     pub lost_after: Duration,
-    /// Whether only jobs that name it may use it.
+    /// Whether only the jobs that name the machine may use it.
     pub reserved: bool,
 }
 
@@ -92,9 +96,9 @@ pub struct MachineView {
     pub capacity: Capacity,
     pub claimed_cpus: u32,
     pub claimed_memory_mib: u64,
-    /// Thousandths, by device index.
+    /// The claimed share of each device in thousandths, by device index.
     pub claimed_devices: BTreeMap<u32, u32>,
-    /// Devices that somebody else's process is using, and whose.
+    /// The devices that another user's process is using, each with the owner of that process.
     pub foreign: BTreeMap<u32, String>,
 }
 
@@ -107,7 +111,8 @@ impl MachineView {
         self.capacity.memory_mib.saturating_sub(self.claimed_memory_mib)
     }
 
-    /// The devices for one more member, if there is room for it. Shares go to the fullest.
+    /// Chooses the devices for one more member, or returns `None` if there is no room for it. The
+    /// fullest devices that still have room are chosen first.
     pub(crate) fn fit(&self, needs: &Needs) -> Option<Vec<u32>> {
         let suitable = self.capacity.devices.iter().filter(|device| device.suits(needs));
         let free = suitable.map(|d| d.index).filter(|&d| self.free_share(d) >= needs.gpu_share);
@@ -124,9 +129,11 @@ impl MachineView {
         }
     }
 
-    /// Claims room for one more member, and says whether there was any.
-    pub(crate) fn take(&mut self, needs: &Needs) -> bool {
-        self.fit(needs).map(|devices| self.claim(needs, &devices)).is_some()
+    /// Claims room for one more member, and returns whether there was any.
+    pub(crate) fn try_claim(&mut self, needs: &Needs) -> bool {
+        let Some(devices) = self.fit(needs) else { return false };
+        self.claim(needs, &devices);
+        true
     }
 
     pub fn free_share(&self, device: u32) -> u32 {

@@ -7,16 +7,16 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Capacity, CloudRules, Device, Needs, Traffic, gpu_name, units};
 
-/// Stands for one pair of [`Needs`] and [`RentalRequirements`], for as long as a scheduler runs.
+/// Identifies one pair of [`Needs`] and [`RentalRequirements`], for as long as a scheduler runs.
 pub type MarketId = u32;
 
 /// What a role asks of a rented machine, beyond its [`Needs`].
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RentalRequirements {
-    /// Where it may rent; nowhere if empty.
+    /// The clouds on which the role may rent. It rents nothing if this is empty.
     pub clouds: Vec<String>,
     pub spot: bool,
-    /// Dollars an hour for one machine.
+    /// The highest price for one machine, in dollars an hour.
     pub max_price: Option<f64>,
     pub disk_gb: Option<u64>,
     pub image: Option<String>,
@@ -41,11 +41,17 @@ pub struct Query {
 impl Query {
     pub fn new(needs: &Needs, requirements: &RentalRequirements, rules: &CloudRules) -> Self {
         let CloudRules { min_reliability, min_bandwidth, .. } = *rules;
-        let (needs, requirements) = (needs.clone(), requirements.clone());
-        Self { needs, requirements, min_reliability, min_bandwidth, ..Self::default() }
+        Self {
+            needs: needs.clone(),
+            requirements: requirements.clone(),
+            min_reliability,
+            min_bandwidth,
+            ..Self::default()
+        }
     }
 
-    /// The figures are rounded, so that a search made for a quote can stand in for the job's own.
+    /// Adds the expected traffic. The figures are rounded, so that a search made for a quote can be
+    /// reused for the job itself.
     pub fn with_traffic(self, traffic: Traffic) -> Self {
         let gigabytes = |bytes: u64| (bytes as f64 / 1e9).round() as u64;
         Self {
@@ -55,7 +61,8 @@ impl Query {
         }
     }
 
-    /// The first thing that rules an offer out. What an offer does not say is no objection.
+    /// Returns the first reason to reject an offer. A figure that the offer does not state is never
+    /// such a reason.
     pub fn objection(&self, offer: &Offer) -> Option<Objection> {
         let Self { needs, requirements, .. } = self;
         let is_below = |value: Option<f64>, floor| value.is_some_and(|value| value < floor);
@@ -77,7 +84,7 @@ impl Query {
         checks.into_iter().find_map(|(fails, objection)| fails.then_some(objection))
     }
 
-    /// Why none of `offers` can be rented.
+    /// Explains why none of `offers` can be rented.
     pub fn explain(&self, offers: &[Offer]) -> String {
         let by_objection = offers.iter().into_group_map_by(|offer| self.objection(offer));
         let describe = |(objection, offers): (Option<Objection>, Vec<&Offer>)| {
@@ -105,15 +112,18 @@ impl Query {
 fn nearest_models(wanted: &str, offers: &[&Offer]) -> String {
     let letters = |name: &str| name.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "");
     // Where only the size is wrong, the name alone would look like a match.
-    let name = |offer: &&Offer| match gpu_name::is_model(&offer.gpu_model, wanted) {
-        true => format!("{} {}GB", offer.gpu_model, offer.vram_mib.div_ceil(1024)),
-        false => offer.gpu_model.clone(),
+    let name = |offer: &&Offer| {
+        if gpu_name::is_model(&offer.gpu_model, wanted) {
+            format!("{} {}GB", offer.gpu_model, offer.vram_mib.div_ceil(1024))
+        } else {
+            offer.gpu_model.clone()
+        }
     };
     let models = offers.iter().filter(|offer| !offer.gpu_model.is_empty()).map(name).unique();
     models.k_smallest_by_key(3, |m| strsim::levenshtein(&letters(m), &letters(wanted))).join(", ")
 }
 
-/// Each finishes the sentence "3 offers ...".
+/// A reason to reject an offer. Each message finishes the sentence "3 offers ...".
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, thiserror::Error)]
 pub enum Objection {
     #[error("make no sense")]
@@ -155,7 +165,7 @@ pub enum Enforcer {
 pub struct Offer {
     pub id: String,
     pub zone: String,
-    /// In thousandths.
+    /// The number of CPUs, in thousandths.
     pub cpus: u32,
     pub memory_mib: u64,
     pub gpus: u32,
@@ -181,7 +191,7 @@ pub struct Offer {
 impl Offer {
     const MAX_GPUS: u32 = 1024;
 
-    /// Whether its figures can be added up and stored.
+    /// Returns whether the offer's figures are within range, so that they can be summed and stored.
     pub fn is_sound(&self) -> bool {
         let prices = [self.price, self.stopped_price, self.inbound_price, self.outbound_price];
         let figures = [self.cuda, self.reliability, self.bandwidth].into_iter().flatten();
@@ -213,14 +223,14 @@ impl fmt::Display for Offer {
     }
 }
 
-/// An offer, and whose it is.
+/// An offer, and the cloud that makes it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct CloudOffer {
     pub cloud: String,
     pub offer: Offer,
 }
 
-/// An amount as people read it: to the cent, or closer if it is small.
+/// Formats an amount to the cent, or to a tenth of a cent if it is under a dollar.
 pub fn dollars(amount: f64) -> String {
     let is_small = amount != 0.0 && amount.abs() < 1.0;
     let text = format!("${:.*}", if is_small { 3 } else { 2 }, amount + 0.0);

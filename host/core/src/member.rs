@@ -1,4 +1,4 @@
-//! A member's record: one slot's stay on one machine, and its processes.
+//! A member's stored record. A member fills one slot of a job on one machine, and has processes.
 
 use std::fmt;
 
@@ -10,32 +10,33 @@ use crate::{MemberId, Placement, PlannedProcess, Timestamp, WorkspaceInfo};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Stage {
-    /// Its files, environment and data are being put in place.
+    /// The member's files, environment and data are being put in place.
     Preparing,
-    /// It waits for the rest of its gang.
+    /// The member waits for the rest of its gang.
     Prepared,
-    /// The launchers are being asked for its processes.
+    /// The launchers are being asked for the member's processes.
     Planning,
     Running,
     Stopping,
-    /// Nothing of it runs, its logs and outputs are home, and its claim is free.
+    /// The member's processes are gone, its logs and outputs are downloaded, and its claim is free.
     Released,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Member {
     pub id: MemberId,
-    /// Counted from 1.
+    /// The number of the member's attempt, counted from 1.
     pub attempt: usize,
     pub placement: Placement,
     pub stage: Stage,
     pub workspace_info: Option<WorkspaceInfo>,
     pub processes: Vec<Process>,
-    /// When its processes were recorded, just before they started.
+    /// When the member's processes were recorded, just before they started.
     pub launched: Option<Timestamp>,
-    /// Whether it has offered to take part in rounds.
+    /// Whether the member has offered to take part in rounds.
     pub joined: bool,
-    /// Whether it was given up while its machine was silent. It is killed on contact.
+    /// Whether the member was given up while its machine was unreachable. It is killed when the
+    /// machine is reached again.
     pub lost: bool,
 }
 
@@ -44,7 +45,7 @@ impl Member {
         self.placement.slot
     }
 
-    /// Whether its job still waits for it.
+    /// Returns whether the job still waits for this member.
     pub(crate) fn is_present(&self) -> bool {
         self.stage != Stage::Released && !self.lost
     }
@@ -68,11 +69,12 @@ pub struct Process {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Exit {
-    /// As a shell gives it: 128 + N after signal N. None if the process left no status.
+    /// The exit code as a shell reports it, which is 128 + N after signal N. It is `None` if the
+    /// process left no status.
     pub code: Option<i32>,
-    /// On the host's clock, and never earlier than the truth.
+    /// When the process exited, by the host's clock. It is never earlier than the real time.
     pub at: Timestamp,
-    /// After a failure, the last line of its error output.
+    /// The last line of the process's error output, if it failed.
     pub error_line: Option<String>,
 }
 
@@ -81,9 +83,10 @@ impl Exit {
         self.code == Some(0)
     }
 
-    /// Whether it was ended from outside. A crash raises a signal too, but is the program's own.
+    /// Returns whether the process was killed from outside. A crash raises a signal too, but is the
+    /// program's own fault.
     pub(crate) fn is_kill(&self) -> bool {
-        /// ILL, TRAP, ABRT, BUS, FPE, SEGV and PIPE.
+        /// These are the signals ILL, TRAP, ABRT, BUS, FPE, SEGV and PIPE.
         const CRASHES: [i32; 7] = [4, 5, 6, 7, 8, 11, 13];
         self.code.is_none_or(|code| (129..=192).contains(&code) && !CRASHES.contains(&(code - 128)))
     }
@@ -98,6 +101,9 @@ impl fmt::Display for Exit {
             }
             Some(code) => write!(f, "exited with code {code}")?,
         }
-        self.error_line.iter().try_for_each(|words| write!(f, ": {words}"))
+        if let Some(line) = &self.error_line {
+            write!(f, ": {line}")?;
+        }
+        Ok(())
     }
 }

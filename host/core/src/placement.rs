@@ -20,7 +20,7 @@ pub struct JobView {
     pub id: JobId,
     pub spec: Arc<JobSpec>,
     pub submitted: Timestamp,
-    /// When its attempt was placed, if it runs.
+    /// When the current attempt was placed, if the job is running.
     pub started: Option<Timestamp>,
     pub progress: Progress,
     pub placed: Vec<Placement>,

@@ -1,4 +1,4 @@
-//! What goes into the scheduler, and what comes out.
+//! The scheduler's inputs, and the records and actions that it produces.
 
 use std::{collections::BTreeMap, fmt, str::FromStr};
 
@@ -9,11 +9,11 @@ use crate::{
     Job, JobId, MemberId, Metrics, Plan, Rental, Round, Subject, Timestamp, Work, WorkspaceInfo,
 };
 
-/// A save that the job goes on without if attempts fail on it.
+/// A save that may be incomplete. The job goes on without it if attempts fail on it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Trial {
     pub save: String,
-    /// Whether it is tried once more after an attempt has failed on it at once.
+    /// Whether the save is tried once more after an attempt has failed on it right at the start.
     pub has_second_chance: bool,
 }
 
@@ -21,14 +21,14 @@ pub struct Trial {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Input {
     MachineUp(String, Capacity),
-    /// Takes the place of `MachineUp` for a rental that has never been ready.
+    /// This is sent in place of `MachineUp` for a rental that has never been ready.
     MachineInspected(String, Hardware),
     MachineDown(String, String),
-    /// A machine that was down is being tried again, for the sake of a new job.
+    /// A machine that was down is being tried again, because a new job could use it.
     MachineRetried(String),
-    /// A machine's description changed, so what it has is unknown until it answers again.
+    /// A machine's description changed, so its capacity is unknown until it answers again.
     MachineChanged(String),
-    /// The devices on which processes run, and whose they are.
+    /// A machine reported the devices on which processes run, and who owns those processes.
     DevicesInUse(String, BTreeMap<u32, String>),
     /// The host has renewed a rented machine's lease.
     Contact(String, Contact),
@@ -37,7 +37,7 @@ pub enum Input {
         subject: Subject,
         answer: Result<CloudReply, Fault>,
     },
-    /// The secrets of a job that the host has no value for.
+    /// The host has no value for these secrets of a job.
     SecretsMissing(JobId, Vec<String>),
     Prepared(MemberId, WorkspaceInfo),
     /// A member could not be prepared or started, for a reason other than the connection.
@@ -58,28 +58,28 @@ pub enum Input {
         rank: u32,
         metrics: Metrics,
     },
-    /// A member is gone, with an error if its logs or outputs could not be brought home.
+    /// A member is gone, with an error if its logs or outputs could not be downloaded.
     Released(MemberId, Result<(), String>),
-    /// A member's checkpoint, as it was at that time, is safely home.
+    /// A member's checkpoint, as it was at the given time, is safely stored on the host.
     Checkpointed(MemberId, Timestamp),
     /// A member that is being prepared was given this save, which may be incomplete.
     RestoredOnTrial(MemberId, Trial),
     Gathered(JobId, Result<(), String>),
     WorkerReady(MemberId, Frozen),
-    /// The initial weights are home and sound, or are not.
+    /// The initial weights have been downloaded and validated, or that failed.
     Shared(MemberId, Result<(), String>),
-    /// A worker's weights are home and have the right shape, or do not.
+    /// A worker's weights have been downloaded and have the right shape, or that failed.
     Trained {
         member: MemberId,
         round: u32,
         result: Result<Work, String>,
     },
-    /// A worker has stopped training, and waits for the job's final model. It gives no result
-    /// after that of `last_round`, which may still be on its way.
+    /// A worker has stopped training, and waits for the job's final model. Its last result is that
+    /// of `last_round`, which may still be on its way.
     WorkerLeft {
         member: MemberId,
         last_round: u32,
-        /// Whether it left before it could say how many samples that result holds.
+        /// Whether the worker left before it could say how many samples that result holds.
         lacks_samples: bool,
     },
     /// A round's model is stored, without the results listed; or it could not be stored.
@@ -90,18 +90,18 @@ pub enum Input {
     },
 }
 
-/// Something to do, once the records that came with it are durable. After a restart the scheduler
-/// asks again for all that it has had no answer to, so each action must be safe to repeat.
+/// Work for the runtime to do, once the records that came with it are durable. After a restart the
+/// scheduler repeats every action that has had no answer, so each action must be safe to repeat.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Action {
     Prepare(MemberId),
     Plan(Allocation),
-    /// Start whichever of its processes have never been started, and watch them all.
+    /// Start those of the member's processes that have never been started, and watch them all.
     Start(MemberId),
     Signal(MemberId, Signal),
-    /// End all that it started, then bring its logs and outputs home.
+    /// End everything that the member started, then download its logs and outputs.
     Stop(MemberId, Signal),
-    /// Its release is on record, so its folder may be cleaned up.
+    /// Clean up the member's folder, now that its release is recorded.
     Discard(MemberId),
     /// Put the attempt's outputs, and the model, where the user will look for them.
     Gather(JobId),
@@ -113,7 +113,7 @@ pub enum Action {
         results: Vec<(MemberId, u64)>,
         steps: BTreeMap<MemberId, u64>,
     },
-    /// A round is on record, so the model before it is needed no longer.
+    /// Delete this round's model, which is no longer needed now that the next round is recorded.
     DropModel {
         job: JobId,
         round: u32,
@@ -137,7 +137,7 @@ impl Action {
     }
 }
 
-/// What a worker is told to do next. `patch` names the frozen tensors that it must be sent first.
+/// What a worker is told to do next. `patch` names the frozen tensors to send to the worker first.
 #[derive(Clone, Debug, PartialEq)]
 pub enum WorkerCommand {
     Share {
@@ -147,9 +147,10 @@ pub enum WorkerCommand {
         round: u32,
         seed: u32,
         patch: Vec<String>,
-        /// The next round's seed, if the worker is to begin that round without its order.
+        /// The next round's seed, if the worker is to begin that round without waiting for a
+        /// command.
         seed_ahead: Option<u32>,
-        /// Whether it takes half a round, to draw level with workers that have begun already.
+        /// Whether the worker trains for half a round, to catch up with those that have begun.
         catches_up: bool,
     },
     Finish {
@@ -169,7 +170,7 @@ pub struct Effects {
     pub requests: Vec<CloudRequest>,
 }
 
-/// A POSIX signal. It travels by name, since numbers differ between systems.
+/// A POSIX signal. It is sent by name, since the numbers differ between systems.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "UPPERCASE")]
 pub enum Signal {
@@ -185,7 +186,7 @@ pub enum Signal {
 }
 
 impl Signal {
-    /// With the numbers that they have on Linux.
+    /// Every signal, with its number on Linux.
     const ALL: [(Self, &str); 9] = [
         (Self::Hup, "1"),
         (Self::Int, "2"),
@@ -198,7 +199,7 @@ impl Signal {
         (Self::Stop, "19"),
     ];
 
-    /// Whether sending it means that the job is to end.
+    /// Returns whether sending this signal cancels the job.
     pub fn cancels(self) -> bool {
         matches!(self, Self::Int | Self::Quit | Self::Kill | Self::Term)
     }

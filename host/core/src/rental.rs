@@ -1,4 +1,5 @@
-//! A rental's record: all that is needed to find the machine again, and to say what it has cost.
+//! A rental's stored record, which holds all that is needed to find the machine again and to work
+//! out its cost.
 
 use std::{fmt, time::Duration};
 
@@ -17,55 +18,57 @@ pub struct RentalId(pub u64);
 pub struct Rental {
     pub id: RentalId,
     pub cloud_offer: CloudOffer,
-    /// What the provider knows it by. Only a duplicate of its order shares it.
+    /// The label that identifies the rental at its provider. Only a duplicate of the same order
+    /// shares it.
     pub label: String,
     pub image: Option<String>,
-    /// Dollars an hour while it runs.
+    /// The price while the machine runs, in dollars an hour.
     pub price: f64,
     pub stage: RentalStage,
-    /// As its provider last described it.
+    /// The instance as the provider last described it.
     pub instance: Option<Instance>,
-    /// How long its jobs want it to run in all. None stands for the cloud's `expiry`.
+    /// How long the jobs want the machine to run in all. `None` stands for the cloud's `expiry`.
     pub term: Option<Duration>,
     pub lease: Option<Lease>,
-    /// Each slot that has had it.
+    /// Every slot that has been assigned to the rental, now or earlier.
     pub assignments: Vec<SlotAssignment>,
     pub times: RentalTimes,
-    /// When it was stopped, oldest first.
+    /// The periods in which the machine was stopped, oldest first.
     pub pauses: Vec<Pause>,
-    /// The estimated dollars for downloading its image.
+    /// The estimated cost of downloading the machine's image, in dollars.
     pub image_cost: f64,
-    /// The dollars for its traffic since the first login, by its own counters.
+    /// The cost in dollars of the traffic since the first login, by the machine's own counters.
     pub traffic_cost: f64,
     pub expected_traffic: ExpectedTraffic,
-    /// The lowest that the host has measured.
+    /// The lowest latency that the host has measured.
     pub latency: Option<Duration>,
-    /// The highest that the host has measured, in megabits a second.
+    /// The highest bandwidth that the host has measured, in megabits a second.
     pub bandwidth: Option<f64>,
-    /// If its order went unanswered, until when its provider's list is watched for what came of it.
+    /// If the order got no answer, the time until which listings are checked for its machine.
     pub unanswered_until: Option<Timestamp>,
-    /// Whether a machine may have come of its unanswered order, and gone, while nobody looked.
+    /// Whether the unanswered order may have created a machine that was gone before a listing.
     pub may_have_run: bool,
-    /// Until when its tenants keep it though their jobs have ended, for results that are on it.
+    /// The time until which the rental stays assigned to jobs that have ended, because their
+    /// results are still on it.
     pub kept_for_results_until: Option<Timestamp>,
-    /// Set from the moment that it is to go.
+    /// Why the rental ends. This is set as soon as its end is decided.
     pub end: Option<End>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum RentalStage {
-    /// The order is on record, and may or may not have been heard.
+    /// The order is recorded, and the provider may or may not have received it.
     #[default]
     Ordering,
-    /// It exists, and has yet to let us in.
+    /// The instance exists, and has yet to accept the host's login.
     Starting,
     Ready,
-    /// It stopped itself, and is to be started for its results.
+    /// The machine stopped itself, and is to be started so that its results can be downloaded.
     Stopped,
-    /// Its members are being stopped.
+    /// The members on the machine are being stopped.
     Draining,
-    /// It is being destroyed, until the provider confirms.
+    /// The machine is being destroyed, and the provider has yet to confirm that it is gone.
     Releasing,
     Ended,
 }
@@ -89,19 +92,19 @@ pub struct RentalTimes {
     pub ordered: Timestamp,
     /// When the provider took the order.
     pub accepted: Option<Timestamp>,
-    /// When the provider first said that it ran.
+    /// When the provider first reported the machine as running.
     pub booted: Option<Timestamp>,
     /// When the host first logged in.
     pub ready: Option<Timestamp>,
     /// When the host was last logged in, or a little earlier.
     pub attended: Option<Timestamp>,
-    /// When the provider confirmed that it was gone.
+    /// When the provider confirmed that the machine was gone.
     pub gone: Option<Timestamp>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Pause {
-    /// Never too early, so that the cost is never too low.
+    /// When the machine stopped. An estimate errs late, so that the cost is never too low.
     pub from: Timestamp,
     pub until: Option<Timestamp>,
 }
@@ -118,7 +121,7 @@ pub struct End {
 #[serde(rename_all = "snake_case")]
 pub enum Cause {
     Released,
-    /// The provider made nothing, so it cost nothing.
+    /// The provider created no machine, so the rental cost nothing.
     Unavailable,
     Failed,
     Revoked,
@@ -132,7 +135,7 @@ impl fmt::Display for Cause {
 }
 
 impl Rental {
-    /// Its name in the fleet.
+    /// Returns the name of the rental's machine in the fleet.
     pub fn machine(&self) -> String {
         format!("{}-{}", self.cloud_offer.cloud, self.id.0)
     }
@@ -141,7 +144,7 @@ impl Rental {
         self.assignments.iter().filter(|assignment| assignment.until.is_none())
     }
 
-    /// Each job that has or had a slot on it.
+    /// Returns each job that has or had a slot on the rental.
     pub(crate) fn jobs(&self) -> impl Iterator<Item = JobId> {
         self.assignments.iter().map(|assignment| assignment.job).unique()
     }
@@ -160,11 +163,12 @@ impl Rental {
         self.end.as_ref().is_some_and(|end| end.cause == Cause::Revoked)
     }
 
-    /// Dollars so far, by the host's own clock. It errs on the high side: start-up counts in full.
+    /// Returns the cost so far in dollars, by the host's own clock. The figure errs on the high
+    /// side, because start-up counts in full.
     pub fn cost(&self, now: Timestamp) -> f64 {
-        let never_was = self.stage == RentalStage::Ended && self.instance.is_none();
+        let never_existed = self.stage == RentalStage::Ended && self.instance.is_none();
         let was_refused = self.end.as_ref().is_some_and(|end| end.cause == Cause::Unavailable);
-        if (never_was || was_refused) && !self.may_have_run {
+        if (never_existed || was_refused) && !self.may_have_run {
             return 0.0;
         }
         let offer = &self.cloud_offer.offer;
@@ -176,20 +180,20 @@ impl Rental {
             + self.traffic_cost
     }
 
-    /// The dollars that its image and all of its jobs' traffic are expected to cost.
+    /// Returns the expected cost in dollars of the image and of all the jobs' traffic.
     pub fn traffic_estimate(&self) -> f64 {
         self.image_cost + self.expected_traffic.whole + self.expected_traffic.results
     }
 
-    /// The most that it can come to within its lease.
+    /// Returns the most that the rental can cost within its lease.
     pub fn reservation(&self, now: Timestamp) -> f64 {
         let Some(lease) = self.lease else { return self.cost(now) };
         let traffic_left = (lease.traffic - self.traffic_cost).max(0.0);
         self.cost(lease.end().max(now)) + traffic_left + self.expected_traffic.results
     }
 
-    /// A machine that nobody has seen since its expiry is taken to have kept its disk for as long as
-    /// that was reserved.
+    /// Returns when billing ended, or `now`. A machine that nobody has seen since its expiry is
+    /// assumed to have kept its disk for as long as the lease reserved money for that.
     fn billed_until(&self, now: Timestamp) -> Timestamp {
         let until = self.times.gone.unwrap_or(now);
         let enforced = self.lease.filter(|_| self.cloud_offer.offer.enforcer != Enforcer::Nobody);
@@ -197,35 +201,37 @@ impl Rental {
         enforced.map_or(until, |lease| until.min(lease.end().max(last_seen.unwrap_or_default())))
     }
 
-    /// Whether it stopped itself, and has not let the host in since.
+    /// Returns whether the machine stopped itself, and has not accepted a login since.
     pub(crate) fn is_restarting(&self) -> bool {
         self.times.ready.is_some()
             && matches!(self.stage, RentalStage::Stopped | RentalStage::Starting)
     }
 
-    /// Whether it is to be destroyed as soon as its members are gone.
+    /// Returns whether the machine is to be destroyed as soon as its members are gone.
     pub(crate) fn is_leaving(&self) -> bool {
         self.stage == RentalStage::Draining || (self.end.is_some() && self.is_restarting())
     }
 
-    /// Whether it stays stopped, with its results, because there is no money to start it.
+    /// Returns whether the machine stays stopped, with its results, for lack of money to start it.
     pub fn is_parked(&self) -> bool {
         self.stage == RentalStage::Stopped && self.pauses.last().is_some_and(|p| p.until.is_none())
     }
 
-    /// Whether it runs only so that its results can be downloaded.
+    /// Returns whether the machine runs only so that its results can be downloaded.
     pub(crate) fn is_for_download(&self) -> bool {
         self.lease.is_some_and(|lease| lease.purpose != Purpose::Work)
     }
 
-    /// A provider's limit cannot be moved under a running machine.
+    /// Returns whether the lease can be extended. A limit that the provider enforces cannot be
+    /// changed while the machine runs.
     pub(crate) fn can_be_extended(&self) -> bool {
         self.lease.is_some()
             && self.cloud_offer.offer.enforcer != Enforcer::Provider
             && !self.is_for_download()
     }
 
-    /// It cannot have run beyond an expiry that something enforces.
+    /// Returns how long the machine has run. It cannot have run beyond an expiry that its provider
+    /// or its watchdog enforces.
     pub(crate) fn running_time(&self, now: Timestamp) -> Duration {
         let until = self.times.gone.unwrap_or(now);
         let enforced = self.lease.filter(|_| self.cloud_offer.offer.enforcer != Enforcer::Nobody);
@@ -237,7 +243,8 @@ impl Rental {
         self.pauses.iter().map(|p| p.until.map_or(until, |end| end.min(until)).since(p.from)).sum()
     }
 
-    /// A job's part of the cost. Idle time is shared out too, so the parts add up to the whole.
+    /// Returns a job's part of the cost. Idle time is shared out too, so the parts add up to the
+    /// whole.
     pub fn cost_to(&self, job: JobId, now: Timestamp) -> f64 {
         let length = |assignment: &SlotAssignment| {
             assignment.until.unwrap_or(now).since(assignment.from).as_secs_f64() + 1e-3

@@ -12,12 +12,12 @@ use crate::{
     Action, Job, LocalSgd, Member, MemberId, Round, Stage, Timestamp, Work, WorkerCommand,
 };
 
-/// Frozen tensors up to this size come home by default, so that the saved model is complete.
+/// Frozen tensors up to this size are downloaded by default, so that the saved model is complete.
 const SMALL_FROZEN_BYTES: u64 = 256 << 20;
 
-const LEAST_GRACE: Duration = Duration::from_secs(1);
+const MIN_GRACE: Duration = Duration::from_secs(1);
 
-/// A worker's frozen tensors, and those that no gradient moves.
+/// A worker's frozen tensors, and its buffers, which no gradient changes.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Frozen {
     pub hashes: BTreeMap<String, String>,
@@ -28,7 +28,7 @@ pub struct Frozen {
 /// The model from which a job started.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Base {
-    /// The worker that supplied it.
+    /// The worker that supplied the model.
     pub founder: MemberId,
     /// The hash of each frozen tensor.
     pub frozen: BTreeMap<String, String>,
@@ -40,36 +40,38 @@ pub struct Base {
     pub buffers: BTreeSet<String>,
 }
 
-/// The rounds of one attempt. None of this is stored: workers say it all again after a restart.
+/// Coordinates the rounds of one attempt. None of this state is stored, because the workers send it
+/// again after a restart.
 #[derive(Default)]
 pub(crate) struct Coordinator {
     /// The members that the first round waits for.
     awaited: BTreeSet<MemberId>,
-    /// In the order in which they became ready.
+    /// The workers, in the order in which they became ready.
     workers: Vec<Worker>,
-    phase: Phase,
-    /// When the attempt's first round began to be waited for.
-    mustered: Option<Timestamp>,
-    /// When those that the quorum waits for are left behind.
-    cut_off: Option<Timestamp>,
+    phase: RoundPhase,
+    /// When the wait for the attempt's first round began.
+    wait_started: Option<Timestamp>,
+    /// When the round goes on without the workers that the quorum still waits for.
+    quorum_deadline: Option<Timestamp>,
 }
 
 struct Worker {
     id: MemberId,
     slot: u32,
-    /// Emptied once it has shown that it has the job's own.
+    /// The hashes are cleared once the worker has delivered a result, which shows that it has the
+    /// job's frozen tensors.
     frozen: Frozen,
     finished: bool,
-    /// Whether the last round went on without it.
+    /// Whether the last round went on without this worker.
     is_behind: bool,
-    /// The last round that it takes part in, if it has stopped training early.
+    /// The last round that the worker takes part in, if it has stopped training early.
     last_round: Option<u32>,
-    /// Whether it stopped before it could report the samples of that round.
+    /// Whether the worker stopped before it could report the samples of that round.
     lacks_samples: bool,
 }
 
 #[derive(Default)]
-enum Phase {
+enum RoundPhase {
     #[default]
     Idle,
     Sharing(Base),
@@ -87,8 +89,9 @@ struct OpenRound {
 }
 
 impl OpenRound {
-    /// A result without samples is weighted by its steps, which would count for next to nothing
-    /// beside the samples of the others. So it is given as many samples for each step as they had.
+    /// Estimates the samples of the results that lack them. Such a result is weighted by its steps,
+    /// which would count for next to nothing beside the samples of the others. So it is given as
+    /// many samples for each step as the others had.
     fn estimate_samples(&mut self) {
         let mut samples: u128 = 0;
         let mut steps: u128 = 0;
@@ -108,39 +111,39 @@ impl OpenRound {
 }
 
 /// How a round ended.
-pub(crate) enum Verdict {
-    /// With the members, by index, whose results it holds.
+pub(crate) enum RoundOutcome {
+    /// The round was averaged. The set has the indices of the members whose results it holds.
     Committed(Round, BTreeSet<usize>),
     NothingUsable,
 }
 
 impl Coordinator {
-    /// Waits for the attempt's first members, and for those that took part before a restart. A
-    /// replacement that is still starting holds nobody up.
+    /// Creates a coordinator that waits for the attempt's first members, and for those that took
+    /// part before a restart. A replacement that is still starting is not waited for.
     pub fn new(job: &Job) -> Self {
         let is_fresh = job.open_attempt().is_some_and(|attempt| attempt.saved.is_none());
         let gang = if is_fresh { job.spec.slot_count() as usize } else { 0 };
-        let awaited = job.latest_members().enumerate().filter(|(order, member)| {
-            member.stage < Stage::Stopping && (member.joined || *order < gang)
+        let awaited = job.latest_members().enumerate().filter(|(position, member)| {
+            member.stage < Stage::Stopping && (member.joined || *position < gang)
         });
         Self { awaited: awaited.map(|(_, member)| member.id).collect(), ..Self::default() }
     }
 
     pub fn is_averaging(&self) -> bool {
-        matches!(self.phase, Phase::Averaging(_))
+        matches!(self.phase, RoundPhase::Averaging(_))
     }
 
-    /// When it must be advanced again, even if nothing happens.
-    pub fn cut_off(&self) -> Option<Timestamp> {
-        self.cut_off
+    /// Returns when the coordinator must be advanced again, even if nothing happens.
+    pub fn quorum_deadline(&self) -> Option<Timestamp> {
+        self.quorum_deadline
     }
 
-    /// Whether a worker took part in the last round.
+    /// Returns whether a worker took part in the last round.
     pub fn has_kept_up(&self, id: MemberId) -> bool {
         self.workers.iter().any(|worker| worker.id == id && !worker.is_behind)
     }
 
-    /// Whether a worker has stopped training, and only waits for the final model.
+    /// Returns whether a worker has stopped training, and only waits for the final model.
     pub fn has_left(&self, id: MemberId) -> bool {
         self.workers.iter().any(|worker| worker.id == id && worker.last_round.is_some())
     }
@@ -160,7 +163,7 @@ impl Coordinator {
         }
     }
 
-    /// A worker gives no result after that of `last_round`, but stays to receive the final model.
+    /// Records that a worker trains no further than `last_round`. It stays for the final model.
     pub fn stop_training(&mut self, id: MemberId, last_round: u32, lacks_samples: bool) {
         for worker in self.workers.iter_mut().filter(|worker| worker.id == id) {
             worker.last_round = Some(last_round);
@@ -169,48 +172,53 @@ impl Coordinator {
         }
     }
 
-    /// A result that it has delivered already still counts.
+    /// Removes a worker. A result that it has delivered already still counts.
     pub fn leave(&mut self, id: MemberId) {
         self.awaited.remove(&id);
         self.workers.retain(|worker| worker.id != id);
         match &mut self.phase {
-            Phase::Sharing(base) if base.founder == id => self.phase = Phase::Idle,
-            Phase::Training(round) => drop(round.pending.remove(&id)),
+            RoundPhase::Sharing(base) if base.founder == id => self.phase = RoundPhase::Idle,
+            RoundPhase::Training(round) => {
+                round.pending.remove(&id);
+            }
             _ => {}
         }
     }
 
-    /// The job's base, if `id` was asked for it.
-    pub fn shared(&mut self, id: MemberId) -> Option<Base> {
-        let Phase::Sharing(base) = &self.phase else { return None };
+    /// Ends the wait for the initial weights and returns the job's base, if `id` was asked for it.
+    pub fn finish_sharing(&mut self, id: MemberId) -> Option<Base> {
+        let RoundPhase::Sharing(base) = &self.phase else { return None };
         let base = (base.founder == id).then(|| base.clone())?;
-        self.phase = Phase::Idle;
+        self.phase = RoundPhase::Idle;
         Some(base)
     }
 
     pub fn deliver(&mut self, id: MemberId, result: Result<Work, String>) {
-        if let Phase::Training(round) = &mut self.phase
-            && round.pending.remove(&id)
-        {
-            for worker in self.workers.iter_mut().filter(|worker| worker.id == id) {
-                worker.is_behind = false;
-                worker.frozen.hashes.clear();
+        let RoundPhase::Training(round) = &mut self.phase else { return };
+        let was_pending = round.pending.remove(&id);
+        if !was_pending {
+            return;
+        }
+        for worker in self.workers.iter_mut().filter(|worker| worker.id == id) {
+            worker.is_behind = false;
+            worker.frozen.hashes.clear();
+        }
+        match result {
+            Ok(work) => {
+                round.results.insert(id, work);
             }
-            match result {
-                Ok(work) => drop(round.results.insert(id, work)),
-                Err(why) => round.left_out.push((id, why)),
-            }
+            Err(why) => round.left_out.push((id, why)),
         }
     }
 
-    /// Ends the round that was being averaged. Also gives all the results that it left out.
-    pub fn averaged(
+    /// Ends the round that was being averaged. Returns its outcome and the results left out of it.
+    pub fn finish_averaging(
         &mut self,
         job: &Job,
         now: Timestamp,
         left_out: Vec<(MemberId, String)>,
-    ) -> Option<(Verdict, Vec<(MemberId, String)>)> {
-        let Phase::Averaging(round) = &mut self.phase else { return None };
+    ) -> Option<(RoundOutcome, Vec<(MemberId, String)>)> {
+        let RoundPhase::Averaging(round) = &mut self.phase else { return None };
         let left_out = round.left_out.drain(..).chain(left_out).collect_vec();
         round.results.retain(|id, _| left_out.iter().all(|(out, _)| out != id));
         let counted = round.results.keys().map(|id| id.index).collect();
@@ -218,17 +226,20 @@ impl Coordinator {
             .into_iter()
             .map(|(id, work)| (job.members[id.index].slot(), work))
             .collect();
-        let verdict = if work.is_empty() {
-            Verdict::NothingUsable
+        let outcome = if work.is_empty() {
+            RoundOutcome::NothingUsable
         } else {
             let number = job.training.committed + 1;
-            Verdict::Committed(Round { number, started: round.started, ended: now, work }, counted)
+            RoundOutcome::Committed(
+                Round { number, started: round.started, ended: now, work },
+                counted,
+            )
         };
-        self.phase = Phase::Idle;
-        Some((verdict, left_out))
+        self.phase = RoundPhase::Idle;
+        Some((outcome, left_out))
     }
 
-    /// What to do next, or why the job cannot go on.
+    /// Moves the rounds on, and returns the next actions or the reason why the job cannot go on.
     pub fn advance(
         &mut self,
         job: &mut Job,
@@ -236,11 +247,11 @@ impl Coordinator {
         now: Timestamp,
     ) -> Result<Vec<Action>, String> {
         let round = job.training.committed + 1;
-        self.excuse_those_that_left(round);
-        self.leave_stragglers(sgd, now);
+        self.account_for_stopped_workers(round);
+        self.drop_stragglers(sgd, now);
         match std::mem::take(&mut self.phase) {
-            Phase::Training(mut open) if open.pending.is_empty() => {
-                // With no answer at all its workers are gone, and the round is simply run again.
+            RoundPhase::Training(mut open) if open.pending.is_empty() => {
+                // If no worker answered, they are all gone, and the round is simply run again.
                 if !open.results.is_empty() || !open.left_out.is_empty() {
                     open.estimate_samples();
                     let steps = open.results.iter().map(|(&id, work)| (id, work.steps)).collect();
@@ -248,11 +259,11 @@ impl Coordinator {
                     let results = results.sorted_by_key(|(id, _)| job.members[id.index].slot());
                     let action =
                         Action::Average { job: job.id, round, results: results.collect(), steps };
-                    self.phase = Phase::Averaging(open);
+                    self.phase = RoundPhase::Averaging(open);
                     return Ok(vec![action]);
                 }
             }
-            Phase::Idle => {}
+            RoundPhase::Idle => {}
             busy => {
                 self.phase = busy;
                 return Ok(Vec::new());
@@ -276,14 +287,15 @@ impl Coordinator {
         }
 
         if job.has_all_rounds() {
-            // The others have been told that they do not lead, so a leader's heir is its
-            // replacement.
+            // The other workers have been told that they do not lead, so only a replacement in the
+            // leader's slot can take over from the leader.
             let slot = job.training.leader.map(|leader| job.members[leader.index].slot());
-            let heirs = self.workers.iter().filter(|w| slot.is_none_or(|slot| slot == w.slot));
+            let leader_candidates =
+                self.workers.iter().filter(|w| slot.is_none_or(|slot| slot == w.slot));
             // A worker that trained to the end has the newest values in its own variables too.
             let precedence =
                 |w: &&Worker| (w.is_behind, !w.trains_in(job.training.committed), w.slot);
-            if let Some(leader) = heirs.min_by_key(precedence) {
+            if let Some(leader) = leader_candidates.min_by_key(precedence) {
                 job.training.leader = Some(leader.id);
             }
             return (self.workers.iter_mut().filter(|worker| !worker.finished))
@@ -299,7 +311,7 @@ impl Coordinator {
         }
 
         let training = self.workers.iter().filter(|worker| worker.trains_in(round));
-        self.phase = Phase::Training(OpenRound {
+        self.phase = RoundPhase::Training(OpenRound {
             started: now,
             pending: training.clone().map(|worker| worker.id).collect(),
             results: BTreeMap::new(),
@@ -313,21 +325,21 @@ impl Coordinator {
         training
             .map(|worker| {
                 let seed = |round| seed(round, worker.slot, slots);
-                let order = WorkerCommand::Train {
+                let command = WorkerCommand::Train {
                     round,
                     seed: seed(round),
                     patch: worker.patch(base)?,
                     seed_ahead: (sgd.overlap && round < sgd.rounds).then(|| seed(round + 1)),
                     catches_up: must_keep_up && !is_ahead(worker),
                 };
-                Ok(Action::WorkerCommand(worker.id, order))
+                Ok(Action::WorkerCommand(worker.id, command))
             })
             .collect()
     }
 
-    /// Tells the open round what is known of the workers that have stopped training.
-    fn excuse_those_that_left(&mut self, round: u32) {
-        let Phase::Training(open) = &mut self.phase else { return };
+    /// Updates the open round for the workers that have stopped training.
+    fn account_for_stopped_workers(&mut self, round: u32) {
+        let RoundPhase::Training(open) = &mut self.phase else { return };
         for worker in &self.workers {
             if !worker.trains_in(round) {
                 open.pending.remove(&worker.id);
@@ -337,35 +349,36 @@ impl Coordinator {
         }
     }
 
-    /// Whether a worker has died while it was still training, and another will take its slot.
+    /// Returns whether a worker has died while it was still training, and will be replaced.
     fn awaits_replacement(&self, job: &Job) -> bool {
         let Some(attempt) = job.open_attempt() else { return false };
         let slots = job.latest_members().filter(|member| member.joined).map(Member::slot);
         slots
-            .filter(|&slot| attempt.replaces(slot))
+            .filter(|&slot| attempt.may_refill(slot))
             .any(|slot| self.workers.iter().all(|worker| worker.slot != slot))
     }
 
-    /// Waits no longer for the rest, once a quorum has waited for its grace.
-    fn leave_stragglers(&mut self, sgd: LocalSgd, now: Timestamp) {
+    /// Stops waiting for the slow workers, once a quorum has waited for its grace period.
+    fn drop_stragglers(&mut self, sgd: LocalSgd, now: Timestamp) {
         let (since, present, missing) = match &mut self.phase {
-            Phase::Training(open) => (open.started, open.results.len(), &mut open.pending),
-            _ => (*self.mustered.get_or_insert(now), self.workers.len(), &mut self.awaited),
+            RoundPhase::Training(open) => (open.started, open.results.len(), &mut open.pending),
+            _ => (*self.wait_started.get_or_insert(now), self.workers.len(), &mut self.awaited),
         };
         if missing.is_empty() || sgd.quorum.is_none_or(|quorum| present < quorum as usize) {
-            self.cut_off = None;
+            self.quorum_deadline = None;
             return;
         }
-        let grace = sgd.round_grace.unwrap_or((now.since(since) / 4).max(LEAST_GRACE));
-        if *self.cut_off.get_or_insert(now + grace) > now {
+        let grace = sgd.round_grace.unwrap_or((now.since(since) / 4).max(MIN_GRACE));
+        let deadline = *self.quorum_deadline.get_or_insert(now + grace);
+        if deadline > now {
             return;
         }
-        self.cut_off = None;
+        self.quorum_deadline = None;
         let late = std::mem::take(missing);
         for worker in self.workers.iter_mut().filter(|worker| late.contains(&worker.id)) {
             worker.is_behind = true;
         }
-        if let Phase::Training(open) = &mut self.phase {
+        if let RoundPhase::Training(open) = &mut self.phase {
             open.left_out.extend(late.into_iter().map(|id| (id, "it was too slow".into())));
         }
     }
@@ -383,7 +396,7 @@ impl Coordinator {
         let buffers = founder.frozen.buffers.clone();
         let frozen_bytes = founder.frozen.bytes;
         self.phase =
-            Phase::Sharing(Base { founder: founder.id, frozen, frozen_bytes, held, buffers });
+            RoundPhase::Sharing(Base { founder: founder.id, frozen, frozen_bytes, held, buffers });
         action
     }
 }
@@ -397,7 +410,7 @@ impl Worker {
         self.frozen.hashes.get(name).is_some_and(|own| own != hash)
     }
 
-    /// The frozen tensors that it must still be sent.
+    /// Returns the names of the frozen tensors that the worker must still be sent.
     fn patch(&self, base: &Base) -> Result<Vec<String>, String> {
         let differing = base.frozen.iter().filter(|(name, hash)| self.differs(name, hash));
         let names = differing.map(|(name, _)| name.clone()).collect_vec();
@@ -412,8 +425,8 @@ impl Worker {
     }
 }
 
-/// Distinct for each round and slot, below 2^31, and far from its neighbours, so that a script
-/// which adds a step number to it does not replay another worker's stream.
+/// Returns a seed below 2^31 that is distinct for each round and slot. Seeds are far apart, so that
+/// a script which adds a step number to its seed does not replay another worker's stream.
 fn seed(round: u32, slot: u32, slots: u32) -> u32 {
     const ODD: u32 = 0x9E37_79B1;
     round.wrapping_mul(slots).wrapping_add(slot).wrapping_mul(ODD) & (u32::MAX >> 1)

@@ -10,7 +10,7 @@ use crate::{LogMetric, MetricFormat, RentalRequirements};
 /// One CPU or one device, in the thousandths that claims are counted in.
 pub const WHOLE: u32 = 1000;
 
-/// Thousandths as the number of CPUs or devices that people read.
+/// Converts thousandths to a number of CPUs or devices, for display.
 pub fn units(thousandths: u32) -> f64 {
     f64::from(thousandths) / f64::from(WHOLE)
 }
@@ -25,14 +25,14 @@ pub struct JobSpec {
     pub snapshot: String,
     pub revision: Option<Revision>,
     pub roles: Vec<Role>,
-    /// Applied in order, innermost first.
+    /// The launchers, which are applied in order, innermost first.
     pub launchers: Vec<PluginRef>,
     pub env: BTreeMap<String, String>,
     /// The names in `env` whose values differ between the jobs of its sweep.
     pub swept_variables: Vec<String>,
-    /// Names only: values live in the scheduler's memory.
+    /// The names of the job's secrets. Their values are kept only in the scheduler's memory.
     pub secrets: Vec<String>,
-    /// Opaque to the host, and given to every plugin.
+    /// Parameters that the host does not interpret, and passes to every plugin.
     pub params: Map<String, Value>,
     /// The values that this job of a sweep was made from.
     pub matrix: Map<String, Value>,
@@ -42,9 +42,9 @@ pub struct JobSpec {
     pub max_run: Option<Duration>,
     /// The time between a stop signal and `KILL`.
     pub grace: Duration,
-    /// The machines that it may use; any if empty.
+    /// The machines that the job may use. An empty list allows any machine.
     pub on: Vec<String>,
-    /// Whether it sees every GPU of its machine, instead of those that it claims.
+    /// Whether the job sees every GPU of its machine, instead of only those that it claims.
     pub sees_all_gpus: bool,
     pub environment: Environment,
     pub setup: Option<Setup>,
@@ -61,21 +61,22 @@ pub struct JobSpec {
     pub log_metrics: Vec<LogMetric>,
     pub local_sgd: Option<LocalSgd>,
     pub checkpoint: Option<Checkpoint>,
-    /// How long it needs to run, by its user's account.
+    /// The user's estimate of how long the job needs to run.
     pub estimate: Option<Duration>,
-    /// How long after its submission it should have ended.
+    /// How long after its submission the job should have ended.
     pub deadline: Option<Duration>,
-    /// The size of its snapshot and of the data that the host uploads.
+    /// The size of the job's snapshot and of the data that the host uploads.
     pub upload_bytes: u64,
-    /// Whether a machine downloads packages for it.
+    /// Whether a machine downloads packages for the job.
     pub installs_packages: bool,
-    /// The size of its model, by its user's account.
+    /// The size of the job's model, as the user stated it.
     pub model_bytes: Option<u64>,
-    /// Whether its launchers connect its members to each other.
+    /// Whether the job's launchers connect its members to each other.
     pub needs_peers: bool,
-    /// Whether it runs on rented machines alone, and on those that `on` names.
+    /// Whether the job runs only on rented machines and on those that `on` names.
     pub rents_all: bool,
-    /// For a job that an outside engine runs. `roles` then has only the member that speaks to it.
+    /// This is set if an external scheduler runs the job. `roles` then has only the one member on
+    /// the submit host.
     pub delegation: Option<crate::Delegation>,
 }
 
@@ -99,12 +100,12 @@ impl fmt::Display for Revision {
     }
 }
 
-/// How much is taken from a machine.
+/// Limits on how much is downloaded from a machine.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Limits {
-    /// Of each of a process's logs.
+    /// The limit for each of a process's logs.
     pub log_bytes: u64,
-    /// Of a member's outputs, of one checkpoint, or of a file of initial weights.
+    /// The limit for a member's outputs, for one checkpoint, or for a file of initial weights.
     pub download_bytes: u64,
 }
 
@@ -115,17 +116,17 @@ impl Default for Limits {
 }
 
 impl JobSpec {
-    /// Its name without the `[values]` that tell the jobs of a sweep apart.
+    /// Returns the job's name without the `[values]` that tell the jobs of a sweep apart.
     pub fn entry_name(&self) -> &str {
         self.name.split_once('[').map_or(&self.name, |(name, _)| name)
     }
 
-    /// Whether any files are downloaded when an attempt ends.
+    /// Returns whether any files are downloaded when an attempt ends.
     pub fn has_outputs(&self) -> bool {
         self.has_files() && (self.downloads_changes || !self.outputs.is_empty())
     }
 
-    /// Each slot's role. Slots are numbered across roles, in order.
+    /// Returns each slot's role. Slots are numbered across roles, in order.
     pub fn slots(&self) -> impl Iterator<Item = &Role> {
         self.roles.iter().flat_map(|role| std::iter::repeat_n(role, role.slots as usize))
     }
@@ -138,7 +139,7 @@ impl JobSpec {
         self.role_and_index_of(slot).map(|(role, _)| role)
     }
 
-    /// A slot's role, and its place among that role's slots.
+    /// Returns a slot's role, and the slot's index among that role's slots.
     pub fn role_and_index_of(&self, mut slot: u32) -> Option<(&Role, u32)> {
         for role in &self.roles {
             match slot.checked_sub(role.slots) {
@@ -149,7 +150,7 @@ impl JobSpec {
         None
     }
 
-    /// Such as `ps 0`.
+    /// Returns a slot's name, such as `ps 0`.
     pub fn slot_name(&self, slot: u32) -> String {
         match self.role_and_index_of(slot).filter(|(role, _)| !role.name.is_empty()) {
             Some((role, index)) => format!("{} {index}", role.name),
@@ -161,14 +162,14 @@ impl JobSpec {
         self.role_of(slot).map_or(OnLoss::Restart, |role| role.on_loss)
     }
 
-    /// Whether the job waits for this slot's program to end.
+    /// Returns whether the job waits for this slot's program to end.
     pub fn decides(&self, slot: u32) -> bool {
         let has_leader = self.roles.iter().any(|role| role.leads);
         self.role_of(slot)
             .is_some_and(|role| role.leads || !(has_leader || role.follows_checkpoint))
     }
 
-    /// Whether a member may be launched beside others that run already.
+    /// Returns whether a member may be launched beside others that run already.
     pub fn takes_late_members(&self) -> bool {
         self.roles.iter().any(|role| role.optional_slots > 0 || role.on_loss != OnLoss::Restart)
     }
@@ -177,7 +178,7 @@ impl JobSpec {
         self.roles.iter().any(|role| !role.requirements.clouds.is_empty())
     }
 
-    /// The slots that it cannot start without.
+    /// Returns the slots that the job cannot start without.
     pub fn required_slots(&self) -> impl Iterator<Item = u32> {
         let mut end = 0;
         self.roles.iter().flat_map(move |role| {
@@ -204,14 +205,14 @@ pub struct Role {
     /// What a member runs instead, once a checkpoint has been restored for it.
     pub resume_command: Option<Vec<String>>,
     pub slots: u32,
-    /// How many of its last slots the job can start without.
+    /// How many of the role's last slots the job can start without.
     pub optional_slots: u32,
     pub needs: Needs,
     /// The default size of a member's thread pools. It is set only if the user gave `cpus`.
     pub threads: Option<u32>,
     pub requirements: RentalRequirements,
     pub on_loss: OnLoss,
-    /// Whether it is sent the others' checkpoint as that changes, and saves none of its own.
+    /// Whether the role receives the other roles' checkpoint as it changes, and saves none itself.
     pub follows_checkpoint: bool,
     /// How long a follower has to end by itself, once it has a finished job's last checkpoint.
     pub linger: Duration,
@@ -230,22 +231,22 @@ pub enum OnLoss {
     Continue,
 }
 
-/// A folder that is brought home as it changes, and restored before a member starts.
+/// A folder that is downloaded as it changes, and restored before a member starts.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Checkpoint {
     pub path: PathBuf,
-    /// The pause between looks at it.
+    /// The interval between checks for changes.
     pub every: Duration,
 }
 
 /// What one member needs.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Needs {
-    /// In thousandths.
+    /// The number of CPUs, in thousandths.
     pub cpus: u32,
     pub memory_mib: u64,
     pub gpus: u32,
-    /// Thousandths of each of those GPUs.
+    /// The share of each of those GPUs, in thousandths.
     pub gpu_share: u32,
     pub gpu_model: Option<String>,
     pub vram_mib: u64,
@@ -278,9 +279,9 @@ impl fmt::Display for Needs {
 /// A plugin and its settings.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PluginRef {
-    /// As the user wrote it.
+    /// The plugin's name, as the user wrote it.
     pub name: String,
-    /// The id of the stored copy of a plugin file; none for a built-in.
+    /// The id of the stored copy of a plugin file, or `None` for a built-in plugin.
     pub blob: Option<String>,
     pub settings: Map<String, Value>,
 }
@@ -295,23 +296,23 @@ impl PluginRef {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Environment {
-    /// The machine's `activate` command, or else the first package list that the project has.
+    /// Use the machine's `activate` command, or else the first package list that the project has.
     #[default]
     Detect,
-    /// This package list.
+    /// Install this package list.
     File(PathBuf),
-    /// A shell command that activates an environment which exists already.
+    /// Run this shell command, which activates an environment that exists already.
     Activate(String),
-    /// Whatever the machine has.
+    /// Use whatever the machine has installed.
     None,
 }
 
-/// A shell command that runs once a machine, and again when it or its inputs change.
+/// A shell command that runs once on each machine, and again when it or its inputs change.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Setup {
     pub command: String,
-    /// The project paths that it depends on, beyond those that it names. If there are none, it
-    /// depends on the whole project.
+    /// The project paths that the command depends on, beyond those that it names. If there are
+    /// none, the command depends on the whole project.
     pub inputs: Vec<PathBuf>,
 }
 
@@ -346,21 +347,21 @@ pub struct LocalSgd {
     /// A worker's round ends at whichever of these two comes first.
     pub local_steps: Option<u64>,
     pub round_time: Option<Duration>,
-    /// Once so many workers have delivered, the rest have only `round_grace`.
+    /// Once this many workers have delivered their results, the rest have only `round_grace`.
     pub quorum: Option<u32>,
-    /// By default, a share of the time that the quorum took.
+    /// How long a quorum waits for the rest. The default is a share of the time that it took.
     pub round_grace: Option<Duration>,
-    /// None for the plain mean.
+    /// The outer optimiser, or `None` for the plain mean.
     pub outer: Option<OuterStep>,
-    /// Whether the saved model holds the frozen tensors; by default, if they are small.
+    /// Whether the saved model holds the frozen tensors. By default it does if they are small.
     pub save_frozen: Option<bool>,
-    /// None for whole weights.
+    /// How differences are compressed, or `None` to send whole weights.
     pub compress: Option<Compression>,
-    /// Whether workers begin a round while the last one's weights travel.
+    /// Whether workers begin a round while the last round's weights are being transferred.
     pub overlap: bool,
 }
 
-/// What the differences between rounds are rounded to, on their way.
+/// The precision to which the differences between rounds are rounded for transfer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Compression {

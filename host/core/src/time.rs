@@ -1,3 +1,5 @@
+//! Timestamps, and the formatting of durations.
+
 use std::{ops::Add, time::Duration};
 
 use serde::{Deserialize, Serialize};
@@ -7,12 +9,12 @@ use serde::{Deserialize, Serialize};
 pub struct Timestamp(pub u64);
 
 impl Timestamp {
-    /// The time from `earlier` to this; zero if the clock went back.
+    /// Returns the time from `earlier` to `self`, or zero if the clock went back.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0))
     }
 
-    /// The moment `span` before this one.
+    /// Returns the time that is `span` before `self`.
     pub fn before(self, span: Duration) -> Self {
         Self(self.0.saturating_sub(millis(span)))
     }
@@ -30,7 +32,7 @@ fn millis(span: Duration) -> u64 {
     span.as_millis().try_into().unwrap_or(u64::MAX)
 }
 
-/// A duration in its two largest units, such as `1.5s`, `4m 10s` or `2d 3h`.
+/// Formats a duration in its two largest units, such as `1.5s`, `4m 10s` or `2d 3h`.
 pub fn brief(span: Duration) -> String {
     match span.as_secs() {
         0 => format!("{}ms", span.as_millis()),

@@ -18,7 +18,7 @@ pub const ASSUMED_MODEL_BYTES: u64 = GIGABYTE / 4;
 const ASSUMED_SAVE_PERIOD: Duration = Duration::from_mins(10);
 const ASSUMED_RUN: Duration = Duration::from_hours(1);
 
-/// Bytes, from the rented machine's point of view.
+/// An amount of traffic in bytes, from the rented machine's point of view.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Traffic {
     pub inbound: u64,
@@ -39,18 +39,19 @@ impl Add for Traffic {
 /// The dollars that a rental's traffic is expected to come to, apart from its image.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ExpectedTraffic {
-    /// By the time that its latest job has started.
+    /// The cost up to the start of the rental's latest job.
     pub setup: f64,
-    /// By the time that its jobs end, apart from `results`.
+    /// The cost up to the end of the rental's jobs, apart from `results`.
     pub whole: f64,
-    /// For the last download of their results, which is always kept in reserve.
+    /// The cost of the last download of the results, which is always kept in reserve.
     pub results: f64,
-    /// The project snapshot of its latest job. Another job with the same one needs no setup.
+    /// The project snapshot of the latest job. Another job with the same snapshot needs no setup.
     pub snapshot: String,
 }
 
 impl ExpectedTraffic {
-    /// For so many members of a job on `offer`. `has_files` says that the machine is set up already.
+    /// Estimates the cost for `members` members of a job on `offer`. `has_files` says that the
+    /// machine is set up already.
     pub(crate) fn new(spec: &JobSpec, members: usize, offer: &Offer, has_files: bool) -> Self {
         let setup = if has_files { 0.0 } else { offer.transfer_cost(spec.setup_traffic()) };
         let running = offer.transfer_cost(spec.running_traffic()) * members as f64;
@@ -65,12 +66,12 @@ impl JobSpec {
         self.model_bytes.unwrap_or(ASSUMED_MODEL_BYTES)
     }
 
-    /// All that one of the job's machines is expected to receive and send, apart from its image.
+    /// Returns the traffic that is expected of one of the job's machines, apart from its image.
     pub fn traffic(&self) -> Traffic {
         self.setup_traffic() + self.running_traffic()
     }
 
-    /// What a machine must receive before the job can start: the project, data and packages.
+    /// Returns what a machine must receive before the job starts: the project, data and packages.
     pub fn setup_traffic(&self) -> Traffic {
         let packages = match (self.installs_packages, self.wants_gpus()) {
             (false, _) => 0,
@@ -80,7 +81,7 @@ impl JobSpec {
         Traffic { inbound: self.upload_bytes.saturating_add(packages), outbound: 0 }
     }
 
-    /// What travels once the job has started: its rounds, checkpoints and outputs.
+    /// Returns the traffic after the job has started: its rounds, checkpoints and outputs.
     pub fn running_traffic(&self) -> Traffic {
         let model = self.assumed_model_bytes();
         let rounds = self.local_sgd.map_or(0, |sgd| {
@@ -104,18 +105,19 @@ impl JobSpec {
 }
 
 impl Offer {
-    /// The dollars for this traffic on a new machine, with the download of its image.
+    /// Returns the cost in dollars of this traffic on a new machine, with the image's download.
     pub fn traffic_cost(&self, traffic: Traffic) -> f64 {
         self.image_cost() + self.transfer_cost(traffic)
     }
 
-    /// The dollars for this traffic alone.
+    /// Returns the cost in dollars of this traffic alone.
     pub fn transfer_cost(&self, Traffic { inbound, outbound }: Traffic) -> f64 {
         let cost = inbound as f64 * self.inbound_price + outbound as f64 * self.outbound_price;
         cost / GIGABYTE as f64
     }
 
-    /// The dollars for downloading the image, which happens before the host can count anything.
+    /// Returns the cost in dollars of downloading the image, which happens before the host can
+    /// count any traffic.
     pub fn image_cost(&self) -> f64 {
         let stated = self.labels.get("image-gb").and_then(|size| size.parse::<f64>().ok());
         let size = stated.filter(|size| (0.0..1e6).contains(size));

@@ -1,18 +1,19 @@
-//! What a cloud's answers about one rental mean.
+//! Handles a cloud's answers, and updates a rental from the status that its provider reports.
 
 use std::time::Duration;
 
-use super::{Provisioner, RentalEvent, TAKEN_BACK, Tracked};
+use super::{Provisioner, REVOKED_REASON, RentalEntry, RentalEvent};
 use crate::{
     Cause, CloudReply, Fault, Instance, InstanceStatus, Lease, Level, RentalId, RentalStage,
     Subject, Timestamp, brief, dollars,
 };
 
-/// How much dearer than its order a machine may turn out: providers round, and price disks apart.
+/// The factor by which a machine's price may exceed that of its order. Providers round prices, and
+/// charge for disks separately.
 const PRICE_TOLERANCE: f64 = 1.02;
 
-/// After so many faults in a row, nothing waits any longer for a provider's word.
-const PATIENCE: u32 = 8;
+/// After this many failed calls in a row, jobs stop waiting for the provider's answer.
+const MAX_CONSECUTIVE_FAULTS: u32 = 8;
 
 fn wrong_answer() -> Fault {
     Fault::Unknown("its adapter answered another question".into())
@@ -21,7 +22,7 @@ fn wrong_answer() -> Fault {
 impl Provisioner {
     pub fn answered(&mut self, cloud: &str, subject: Subject, answer: Result<CloudReply, Fault>) {
         match (subject, answer) {
-            (Subject::Rental(id), answer) => self.answered_about(id, answer),
+            (Subject::Rental(id), answer) => self.handle_rental_answer(id, answer),
             (Subject::Account, Ok(CloudReply::Listing(listing))) => self.listed(cloud, Ok(listing)),
             (Subject::Account, other) => {
                 self.listed(cloud, Err(other.err().unwrap_or_else(wrong_answer)))
@@ -42,40 +43,40 @@ impl Provisioner {
     fn halt(&mut self, cloud: &str, why: &str) {
         if let Some(account) = self.accounts.get_mut(cloud) {
             account.halted = Some(why.to_owned());
-            self.markets.restock(cloud);
+            self.markets.mark_cloud_dirty(cloud);
         }
     }
 
-    fn answered_about(&mut self, id: RentalId, answer: Result<CloudReply, Fault>) {
+    fn handle_rental_answer(&mut self, id: RentalId, answer: Result<CloudReply, Fault>) {
         let now = self.now;
-        let Some(tracked) = self.live.get_mut(&id) else { return };
-        let Some(asked) = tracked.calling.take() else { return };
-        // Set if the stage moved on meanwhile, so that the answer is to an earlier stage's call.
-        let is_overtaken = tracked.tries == 0;
-        let was_poll = matches!(tracked.rental.stage, RentalStage::Ready | RentalStage::Draining);
+        let Some(entry) = self.live.get_mut(&id) else { return };
+        let Some(asked) = entry.call_started.take() else { return };
+        // If the stage changed during the call, the answer is to an earlier stage's call.
+        let is_stale = entry.tries == 0;
+        let was_poll = matches!(entry.rental.stage, RentalStage::Ready | RentalStage::Draining);
         let answer = match answer {
             Ok(CloudReply::Instance(_)) => answer,
             Ok(_) if was_poll => Err(wrong_answer()),
             _ => answer,
         };
-        let is_urgent = std::mem::take(&mut tracked.look_again) || is_overtaken;
-        tracked.due = Some(if is_urgent { now } else { now + tracked.pause() });
-        tracked.faults = if answer.is_ok() { 0 } else { tracked.faults + 1 };
-        if tracked.faults > 0
-            && tracked.rental.is_restarting()
-            && tracked.rental.stage == RentalStage::Starting
+        let is_urgent = std::mem::take(&mut entry.poll_again) || is_stale;
+        entry.due = Some(if is_urgent { now } else { now + entry.call_delay() });
+        entry.faults = if answer.is_ok() { 0 } else { entry.faults + 1 };
+        if entry.faults > 0
+            && entry.rental.is_restarting()
+            && entry.rental.stage == RentalStage::Starting
         {
-            // Its start cannot be repeated while the provider fails, so that time does not count.
-            tracked.since = tracked.since + now.since(asked) + tracked.pause();
+            // The start cannot be repeated while the provider fails, so that time does not count.
+            entry.since = entry.since + now.since(asked) + entry.call_delay();
         }
-        if tracked.faults == 0 || tracked.faults >= PATIENCE {
-            tracked.observed = Some(asked);
+        if entry.faults == 0 || entry.faults >= MAX_CONSECUTIVE_FAULTS {
+            entry.observed = Some(asked);
         }
 
-        match (tracked.rental.stage, answer) {
+        match (entry.rental.stage, answer) {
             (_, Ok(CloudReply::Instance(instance))) => {
-                if !tracked.rental.is_parked() {
-                    tracked.complaint = None;
+                if !entry.rental.is_parked() {
+                    entry.provider_error = None;
                 }
                 self.observe(id, *instance);
             }
@@ -83,71 +84,82 @@ impl Provisioner {
             (RentalStage::Ordering, Ok(_)) => {
                 self.order_failed(id, Fault::Unknown("the answer was no machine".into()));
             }
-            _ if is_overtaken => {}
+            _ if is_stale => {}
             (RentalStage::Stopped, Ok(_)) => {
-                // Its deadline runs on, apart from time in which its provider would not start it.
-                let since = if tracked.complaint.take().is_some() { now } else { tracked.since };
-                self.enter(id, RentalStage::Starting);
-                self.live.entry(id).and_modify(|tracked| tracked.since = since);
+                // The boot deadline keeps running, unless the provider had refused to start it.
+                let had_error = entry.provider_error.take().is_some();
+                let since = if had_error { now } else { entry.since };
+                self.set_stage(id, RentalStage::Starting);
+                self.live.entry(id).and_modify(|entry| entry.since = since);
             }
             (RentalStage::Stopped, Err(Fault::Unavailable(why)))
-                if tracked.may_wait_to_start(now) =>
+                if entry.may_wait_to_start(now) =>
             {
-                tracked.start_refused = true;
-                tracked.due = Some(now + tracked.parked_pause());
-                if tracked.complaint.replace(why.clone()).is_none() {
+                entry.start_refused = true;
+                entry.due = Some(now + entry.parked_poll_interval());
+                let is_first_error = entry.provider_error.is_none();
+                entry.provider_error = Some(why.clone());
+                if is_first_error {
                     let text = format!(
                         "cannot be started for now, and has results on its disk: {why}; it is \
                          tried for up to {}, unless `schedhost down` gives the results up",
-                        brief(tracked.start_timeout())
+                        brief(entry.start_timeout())
                     );
-                    self.say(id, Level::Warning, text);
+                    self.note(id, Level::Warning, text);
                 }
             }
             (RentalStage::Stopped, Err(Fault::Unavailable(why) | Fault::Invalid(why))) => {
                 self.lose(id, Cause::Revoked, format!("cannot be started again: {why}"));
             }
-            (RentalStage::Releasing, Ok(_)) => (tracked.destroyed, tracked.due) = (true, Some(now)),
+            (RentalStage::Releasing, Ok(_)) => {
+                entry.destroyed = true;
+                entry.due = Some(now);
+            }
             (_, Ok(_)) => {}
             (stage, Err(fault)) => {
                 let did_nothing = matches!(fault, Fault::Denied(_) | Fault::Busy(_));
-                tracked.start_refused = did_nothing && tracked.is_start_asked(asked);
-                let is_passing = matches!(fault, Fault::Busy(_)) && tracked.tries < 5;
-                if !is_passing && tracked.complaint.replace(fault.to_string()).is_none() {
+                entry.start_refused = did_nothing && entry.is_start_asked(asked);
+                let is_transient = matches!(fault, Fault::Busy(_)) && entry.tries < 5;
+                let is_first_error = entry.provider_error.is_none();
+                if !is_transient {
+                    entry.provider_error = Some(fault.to_string());
+                }
+                if !is_transient && is_first_error {
                     let what =
                         if stage == RentalStage::Releasing { "destroyed" } else { "checked" };
                     let cost =
-                        if tracked.rental.price > 0.0 { ", and still costs money" } else { "" };
+                        if entry.rental.price > 0.0 { ", and still costs money" } else { "" };
                     let text = format!("cannot be {what} for now{cost}: {fault}");
-                    self.say(id, Level::Warning, text);
+                    self.note(id, Level::Warning, text);
                     self.edit(id);
                 }
             }
         }
-        if let Some(tracked) = self.live.get_mut(&id)
-            && (tracked.rental.stage == RentalStage::Ready && tracked.logged_in && !is_urgent)
-            && tracked.faults == 0
+        if let Some(entry) = self.live.get_mut(&id)
+            && (entry.rental.stage == RentalStage::Ready && entry.logged_in && !is_urgent)
+            && entry.faults == 0
         {
-            tracked.due = None;
+            entry.due = None;
         }
-        // Last, so that whoever waits for it has heard what came of it.
-        self.notices.push((id, RentalEvent::Observed));
+        // This event comes last, so that a job which waits for the answer sees its effects first.
+        self.events.push((id, RentalEvent::Observed));
     }
 
     fn order_failed(&mut self, id: RentalId, fault: Fault) {
         let now = self.now;
-        let Some(tracked) = self.live.get_mut(&id) else { return };
+        let Some(entry) = self.live.get_mut(&id) else { return };
         match fault {
-            Fault::Busy(why) => tracked.complaint = Some(why),
+            Fault::Busy(why) => entry.provider_error = Some(why),
             Fault::Unknown(why) => {
-                (tracked.unanswered, tracked.since) = (true, now);
-                if let Some(account) = self.accounts.get_mut(&tracked.rental.cloud_offer.cloud) {
+                entry.unanswered = true;
+                entry.since = now;
+                if let Some(account) = self.accounts.get_mut(&entry.rental.cloud_offer.cloud) {
                     account.list_due = Some(now);
                 }
                 let text = format!("may or may not exist, and is being looked for: {why}");
-                tracked.complaint = Some(why);
-                self.doubt(id);
-                self.say(id, Level::Warning, text);
+                entry.provider_error = Some(why);
+                self.watch_for_unanswered_order(id);
+                self.note(id, Level::Warning, text);
             }
             refusal => {
                 self.refused(id, refusal);
@@ -156,7 +168,7 @@ impl Provisioner {
         }
     }
 
-    /// The provider will not run it.
+    /// Handles a provider's refusal to run the rental.
     fn refused(&mut self, id: RentalId, fault: Fault) {
         let Some(rental) = self.get(id).filter(|rental| rental.end.is_none()) else {
             return self.destroy(id);
@@ -170,7 +182,9 @@ impl Provisioner {
         let never_began = rental.times.booted.is_none() && (may_be_out_of_stock || !has_begun);
         match &fault {
             Fault::Denied(why) => self.halt(&cloud, why),
-            Fault::Invalid(_) => self.notices.push((id, RentalEvent::FalseStart(true))),
+            Fault::Invalid(_) => {
+                self.events.push((id, RentalEvent::FailedToStart { is_permanent: true }))
+            }
             _ => {}
         }
         let is_free = never_began && !matches!(fault, Fault::Unknown(_));
@@ -178,12 +192,12 @@ impl Provisioner {
         self.fail_to_start(id, cause, format!("could not be started: {fault}"));
     }
 
-    /// Takes in the provider's own word on a rental.
+    /// Updates a rental from the provider's description of its instance.
     pub(super) fn observe(&mut self, id: RentalId, mut instance: Instance) {
         let now = self.now;
-        let Some(tracked) = self.live.get_mut(&id) else { return };
-        let start_timeout = tracked.start_timeout();
-        let Tracked { rental, rules, unanswered, extra_boot, observed, since, .. } = tracked;
+        let Some(entry) = self.live.get_mut(&id) else { return };
+        let start_timeout = entry.start_timeout();
+        let RentalEntry { rental, rules, unanswered, extra_boot, observed, since, .. } = entry;
         *unanswered = false;
         if instance.labels.contains_key("loading") && rental.times.booted.is_none() {
             // A large image takes long on a slow link. The limit is 40 minutes in all, by default.
@@ -195,30 +209,33 @@ impl Provisioner {
         if let Some(known) = rental.instance.as_ref().filter(|_| instance.routes.is_empty()) {
             instance.routes.clone_from(&known.routes);
         }
-        let (status, is_news) =
-            (instance.status.clone(), rental.instance.as_ref() != Some(&instance));
+        let status = instance.status.clone();
+        let has_changed = rental.instance.as_ref() != Some(&instance);
         rental.instance = Some(instance);
         rental.times.accepted.get_or_insert(now);
         if status == InstanceStatus::Running {
             rental.times.booted.get_or_insert(now);
-            // Evidently nothing has enforced its expiry.
+            // A machine that runs past its lease shows that nothing has enforced the expiry.
             if let Some(lease) = &mut rental.lease {
                 lease.reserved_until = lease.reserved_until.max(observed.unwrap_or(now));
             }
         }
         match (rental.stage, &rental.end) {
             (RentalStage::Ordering, Some(_)) => self.destroy(id),
-            (RentalStage::Ordering, None) => self.enter(id, RentalStage::Starting),
-            _ if is_news => drop(self.edit(id)),
+            (RentalStage::Ordering, None) => self.set_stage(id, RentalStage::Starting),
+            _ if has_changed => {
+                self.edit(id);
+            }
             _ => {}
         }
         self.check_terms(id);
-        self.judge(id, status);
+        self.handle_status(id, status);
     }
 
-    /// A machine that is not what was ordered would break the budget's reckoning.
+    /// Gives up a machine that costs more than was ordered, or is unexpectedly a spot machine,
+    /// because the budget's reservations would not hold for it.
     fn check_terms(&mut self, id: RentalId) {
-        let Some(Tracked { rental, .. }) = self.live.get_mut(&id) else { return };
+        let Some(RentalEntry { rental, .. }) = self.live.get_mut(&id) else { return };
         let Some(Instance { price, spot, .. }) = rental.instance else { return };
         let ordered = rental.price;
         let reason = match price.filter(|price| *price > ordered * PRICE_TOLERANCE) {
@@ -238,22 +255,22 @@ impl Provisioner {
         }
     }
 
-    fn judge(&mut self, id: RentalId, status: InstanceStatus) {
+    fn handle_status(&mut self, id: RentalId, status: InstanceStatus) {
         let now = self.now;
-        let Some(tracked) = self.live.get_mut(&id) else { return };
-        let stopped_itself = tracked.may_have_stopped_itself(now);
-        let Tracked { rental, rules, silence, .. } = &*tracked;
-        let has_served = rental.times.ready.is_some();
+        let Some(entry) = self.live.get_mut(&id) else { return };
+        let stopped_itself = entry.may_have_stopped_itself(now);
+        let RentalEntry { rental, rules, login_failure, .. } = &*entry;
+        let was_ever_ready = rental.times.ready.is_some();
         let has_expired = rental.lease.is_some_and(|lease| lease.expiry <= now);
-        // The answer may have waited while the host slept, so it tells only of when it was asked.
-        let asked = tracked.observed.unwrap_or(now);
-        // One that was slow to start again gets as long for its download as its watchdog waits.
+        // The answer may have waited while the host slept, so it is dated by its request.
+        let asked = entry.observed.unwrap_or(now);
+        // A machine that was slow to restart gets as long for its download as its watchdog waits.
         let is_overdue = rental.lease.is_some_and(|lease| lease.reserved_until <= asked)
-            && tracked.since + rules.boot_grace() <= asked;
-        let revoked = || TAKEN_BACK.to_owned();
+            && entry.since + rules.boot_grace() <= asked;
+        let revoked = || REVOKED_REASON.to_owned();
         let is_off = matches!(status, InstanceStatus::Gone | InstanceStatus::Stopped);
         if rental.stage == RentalStage::Draining && is_off && !has_expired && !stopped_itself {
-            self.notices.push((id, RentalEvent::Forestalled));
+            self.events.push((id, RentalEvent::RevokedWhileDraining));
         }
         match (rental.stage, status) {
             (_, InstanceStatus::Gone) => {
@@ -264,32 +281,35 @@ impl Provisioner {
                 self.lose(id, Cause::Revoked, revoked());
                 self.finish(id);
             }
-            (RentalStage::Releasing, _) => tracked.destroyed = false,
-            (_, InstanceStatus::Failed(fault)) if !has_served => self.refused(id, fault),
+            (RentalStage::Releasing, _) => entry.destroyed = false,
+            (_, InstanceStatus::Failed(fault)) if !was_ever_ready => self.refused(id, fault),
             (_, InstanceStatus::Failed(why)) => {
                 self.lose(id, Cause::Failed, format!("broke down: {why}"));
             }
-            // It has been told to start, and has until its deadline. It may have been left again.
-            (RentalStage::Starting, InstanceStatus::Stopped) if has_served && tracked.tries > 8 => {
-                self.wake(id);
+            // The machine was told to start, but is still stopped. It may have stopped itself
+            // again, so it is started once more, within the same deadline.
+            (RentalStage::Starting, InstanceStatus::Stopped)
+                if was_ever_ready && entry.tries > 8 =>
+            {
+                self.restart(id);
             }
-            (RentalStage::Stopped, InstanceStatus::Stopped) => self.wake(id),
+            (RentalStage::Stopped, InstanceStatus::Stopped) => self.restart(id),
             (RentalStage::Stopped, _) if !rental.is_parked() => {
-                self.enter(id, RentalStage::Starting)
+                self.set_stage(id, RentalStage::Starting)
             }
-            (RentalStage::Starting | RentalStage::Stopped, _) if has_served => {}
+            (RentalStage::Starting | RentalStage::Stopped, _) if was_ever_ready => {}
             (RentalStage::Ready, InstanceStatus::Stopped)
                 if stopped_itself && rental.current_assignments().next().is_some() =>
             {
-                self.wake(id);
+                self.restart(id);
             }
-            // It would have been destroyed by now if its members had nothing more to give.
-            (RentalStage::Draining, InstanceStatus::Stopped) if stopped_itself => self.wake(id),
+            // The machine would have been destroyed by now if nothing were left to download.
+            (RentalStage::Draining, InstanceStatus::Stopped) if stopped_itself => self.restart(id),
             (RentalStage::Draining, InstanceStatus::Running) if is_overdue => self.destroy(id),
-            (_, InstanceStatus::Stopped) if !has_served && rental.cloud_offer.offer.spot => {
+            (_, InstanceStatus::Stopped) if !was_ever_ready && rental.cloud_offer.offer.spot => {
                 self.fail_to_start(id, Cause::Revoked, revoked());
             }
-            (_, InstanceStatus::Stopped) if !has_served => {
+            (_, InstanceStatus::Stopped) if !was_ever_ready => {
                 self.fail_to_start(id, Cause::Failed, "stopped before it ever ran".into());
             }
             (_, InstanceStatus::Stopped) => self.lose(id, Cause::Revoked, revoked()),
@@ -297,20 +317,23 @@ impl Provisioner {
                 self.fail_to_start(id, Cause::Failed, "went offline while it started".into());
             }
             (RentalStage::Starting, _) => {}
-            // The provider answers, so it is not the host's own network that is away.
-            _ => match silence.as_ref().filter(|(since, _)| *since + rules.lost_after <= asked) {
-                Some((_, why)) => {
-                    let reason = format!("was silent for {}: {why}", brief(rules.lost_after));
-                    self.lose(id, Cause::Failed, reason);
+            // The provider answers, so the host's own network is not what is down.
+            _ => {
+                match login_failure.as_ref().filter(|(since, _)| *since + rules.lost_after <= asked)
+                {
+                    Some((_, why)) => {
+                        let reason = format!("was silent for {}: {why}", brief(rules.lost_after));
+                        self.lose(id, Cause::Failed, reason);
+                    }
+                    None => self.enforce_lease(id, self.is_budget_nearly_spent()),
                 }
-                None => self.enforce_lease(id, self.is_nearly_broke()),
-            },
+            }
         }
     }
 }
 
-impl Tracked {
-    /// Whether the call that was made at `asked` was one to start the machine.
+impl RentalEntry {
+    /// Returns whether the call that was made at `asked` was one to start the machine.
     fn is_start_asked(&self, asked: Timestamp) -> bool {
         let rental = &self.rental;
         rental.stage == RentalStage::Stopped
@@ -318,8 +341,8 @@ impl Tracked {
             && rental.lease.is_none_or(|lease| lease.wind_down > asked)
     }
 
-    /// How long a stopped machine whose GPUs are taken is waited for. Waiting for longer than its
-    /// unsaved work took would cost more time than running that work again, if that is possible.
+    /// Returns how long to wait for a stopped machine whose GPUs are taken. If its unsaved work can
+    /// be redone, waiting for longer than that work took would cost more time than redoing it.
     fn start_timeout(&self) -> Duration {
         let rental = &self.rental;
         let Some(pause) = rental.pauses.last() else { return Duration::ZERO };

@@ -1,5 +1,5 @@
-//! The accounts. Each rental's cost is reserved up to the end of its lease, which something other
-//! than the host enforces. So the total holds while the host is away.
+//! Keeps the accounts. Each rental's cost is reserved up to the end of its lease, which the provider
+//! or a watchdog enforces. So the total holds while the host is away.
 
 use std::time::Duration;
 
@@ -11,37 +11,37 @@ use crate::{Allowance, RemainingBudget, Rental, RentalId, rental::hours};
 /// Limits on all that one state folder rents.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Budget {
-    /// Dollars.
+    /// The most that may be spent in all, in dollars.
     pub total: Option<f64>,
     pub per_hour: Option<f64>,
     pub machines: Option<u32>,
 }
 
 impl Provisioner {
-    /// Dollars so far.
+    /// Returns the dollars spent so far.
     pub fn spent(&self) -> f64 {
         self.spent + self.live().map(|rental| rental.cost(self.now)).sum::<f64>()
     }
 
-    /// Dollars that are not spent, whether or not they are reserved.
+    /// Returns the dollars that are not spent, whether or not they are reserved.
     pub fn unspent(&self) -> f64 {
         self.total() - self.spent()
     }
 
-    /// Dollars that are neither spent nor reserved. It is negative after an overrun.
+    /// Returns the dollars that are neither spent nor reserved, which is negative after an overrun.
     pub(super) fn unreserved(&self) -> f64 {
         let reserved: f64 = self.live().map(|rental| rental.reservation(self.now)).sum();
         self.total() - self.spent - reserved
     }
 
-    /// A machine is not worth renting for less time than this.
+    /// Returns the shortest time for which a machine is worth renting.
     pub fn shortest_rental(&self) -> Duration {
         let rules = self.accounts.values().map(|account| account.rules);
         let shortest = rules.map(|rules| rules.boot.min(rules.expiry) / 3).max();
         shortest.max(Some(self.markets.longest_minimum)).unwrap_or_default()
     }
 
-    pub fn funds(&self) -> RemainingBudget {
+    pub fn remaining_budget(&self) -> RemainingBudget {
         let shortest = hours(self.shortest_rental()).max(1e-9);
         let allowance = |dollars: f64, rate: f64, count: usize| Allowance {
             per_hour: (self.budget.per_hour.unwrap_or(f64::INFINITY) - rate)
@@ -50,13 +50,14 @@ impl Provisioner {
             machines: self.budget.machines.map_or(u32::MAX, |n| n.saturating_sub(count as u32)),
         };
         let dollars = self.unreserved().max(0.0);
-        // Most of the money is about to be freed, and a lease made without it would be short.
-        let leaving = self.live.values().filter(|tracked| {
-            let rental = &tracked.rental;
-            rental.end.is_some() && tracked.complaint.is_none() && !rental.is_restarting()
+        // If ending rentals are about to free most of the money, nothing may be rented yet, because
+        // a lease made without that money would be short.
+        let leaving = self.live.values().filter(|entry| {
+            let rental = &entry.rental;
+            rental.end.is_some() && entry.provider_error.is_none() && !rental.is_restarting()
         });
         let unspent = |rental: &Rental| rental.reservation(self.now) - rental.cost(self.now);
-        let coming: f64 = leaving.map(|tracked| unspent(&tracked.rental)).sum();
+        let coming: f64 = leaving.map(|entry| unspent(&entry.rental)).sum();
         let usable = if coming > dollars { 0.0 } else { dollars };
         RemainingBudget {
             dollars,
@@ -65,9 +66,9 @@ impl Provisioner {
         }
     }
 
-    /// Whether what is left would only just see the machines through their wind-down. This can be
-    /// so only after traffic, strays or a lower budget have taken more than the leases could give.
-    pub(super) fn is_nearly_broke(&self) -> bool {
+    /// Returns whether the money left would only just last through the machines' wind-down. That
+    /// happens only if traffic, strays or a lower budget took more than shorter leases could free.
+    pub(super) fn is_budget_nearly_spent(&self) -> bool {
         let wound_down = |rental: &Rental| {
             let margin = rental.lease.map(|lease| lease.expiry.since(lease.wind_down));
             rental.cost(self.now + margin.unwrap_or_default())
@@ -75,13 +76,14 @@ impl Provisioner {
         self.spent + self.live().map(wound_down).sum::<f64>() > self.total()
     }
 
-    /// All that a rental may cost: its reservation, and its share of what nobody has reserved.
-    pub(super) fn stake(&self, id: RentalId) -> f64 {
+    /// Returns the most that a rental may cost: its reservation, and its share of the unreserved
+    /// money.
+    pub(super) fn spending_limit(&self, id: RentalId) -> f64 {
         let Some(rental) = self.get(id).filter(|rental| rental.price > 0.0) else { return 0.0 };
         rental.reservation(self.now) + self.unreserved().max(0.0) * rental.price / self.rate()
     }
 
-    /// Dollars an hour.
+    /// Returns the total price of the live rentals, in dollars an hour.
     pub fn rate(&self) -> f64 {
         self.live().map(|rental| rental.price).sum()
     }

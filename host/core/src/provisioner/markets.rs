@@ -1,6 +1,6 @@
-//! What is on offer. A cloud is searched only when a policy asks, and not too often.
+//! Holds the offers of each market. A cloud is searched only when a policy asks, and not too often.
 
-mod pacer;
+mod rate_limiter;
 mod search;
 
 use std::{
@@ -12,7 +12,7 @@ use std::{
 use itertools::Itertools;
 
 use self::{
-    pacer::{Pacer, Priority},
+    rate_limiter::{Priority, RateLimiter},
     search::Search,
 };
 use super::Provisioner;
@@ -24,15 +24,15 @@ use crate::{
 #[derive(Default)]
 pub(crate) struct Markets {
     all: Vec<Market>,
-    /// By cloud, from the first time that it is searched.
-    pacers: BTreeMap<String, Pacer>,
+    /// The rate limiter of each cloud that has been searched.
+    rate_limiters: BTreeMap<String, RateLimiter>,
     /// Whether searches cost nothing, as in a simulation.
     pub are_searches_unlimited: bool,
-    /// What has failed lately, by cloud, and until when its offers are hidden.
-    shunned: BTreeMap<(String, Failed), Timestamp>,
-    /// The markets whose stock the policy has not been told.
-    pub untold: BTreeSet<MarketId>,
-    /// The most that any offer has billed at least.
+    /// The offers and machines that have failed lately, by cloud, and until when each is hidden.
+    cool_downs: BTreeMap<(String, Failed), Timestamp>,
+    /// The markets whose latest offer list has not been sent to the policy.
+    pub dirty: BTreeSet<MarketId>,
+    /// The longest minimum billing time of any suitable offer so far.
     pub longest_minimum: Duration,
 }
 
@@ -48,19 +48,20 @@ enum Failed {
 struct Market {
     needs: Needs,
     requirements: RentalRequirements,
-    /// By cloud, from the first time that it is searched.
+    /// The search on each cloud that has been asked for this market.
     searches: BTreeMap<String, Search>,
-    /// The most that any of its jobs has been expected to receive, and to send.
+    /// The most that any job in this market has been expected to receive, and to send.
     traffic: Traffic,
-    /// The most slots that any of its roles has had.
+    /// The most slots that any role in this market has had.
     slots: u32,
     /// The priority of the policy's next request.
     priority: Priority,
 }
 
 impl Markets {
-    /// The market of a role, whose job is expected to have this traffic.
-    pub fn of(
+    /// Returns the market of a role whose job is expected to have this traffic, and creates the
+    /// market if it is new.
+    pub fn register_role(
         &mut self,
         Role { needs, requirements, slots, .. }: &Role,
         traffic: Traffic,
@@ -87,49 +88,54 @@ impl Markets {
         0..self.all.len() as MarketId
     }
 
-    /// Has the policy told again of each market in which `cloud` has been searched.
-    pub(super) fn restock(&mut self, cloud: &str) {
+    /// Marks each market in which `cloud` has been searched to be sent to the policy again.
+    pub(super) fn mark_cloud_dirty(&mut self, cloud: &str) {
         let markets = self.ids().zip(&self.all);
         let searched = markets.filter(|(_, market)| market.searches.contains_key(cloud));
-        self.untold.extend(searched.map(|(id, _)| id));
+        self.dirty.extend(searched.map(|(id, _)| id));
     }
 
     /// Lets a cloud's next search go out at once, since its rules or key may have changed.
-    pub(super) fn forget(&mut self, cloud: &str) {
-        let searches = self.all.iter_mut().filter_map(|market| market.searches.get_mut(cloud));
-        searches.for_each(Search::retry);
-        self.pacers.get_mut(cloud).into_iter().for_each(Pacer::retry_now);
+    pub(super) fn retry_searches(&mut self, cloud: &str) {
+        for search in self.all.iter_mut().filter_map(|market| market.searches.get_mut(cloud)) {
+            search.retry();
+        }
+        if let Some(limiter) = self.rate_limiters.get_mut(cloud) {
+            limiter.retry_now();
+        }
     }
 
     /// Exempts the next search of these markets from every limit but the shortest gap.
     pub fn expedite(&mut self, ids: &[MarketId]) {
-        self.each_of(ids, |market| market.priority = Priority::Immediate);
+        self.update_each(ids, |market| market.priority = Priority::Immediate);
     }
 
-    /// An order has failed, so the known offers of these markets may be out of date.
+    /// Makes the next search of these markets urgent, as a failed order suggests stale offers.
     pub fn record_failed_order(&mut self, ids: &[MarketId]) {
-        self.each_of(ids, |market| market.priority = market.priority.max(Priority::Urgent));
+        self.update_each(ids, |market| market.priority = market.priority.max(Priority::Urgent));
     }
 
     /// Ends the backoff of these markets, since a job of theirs has been given a machine.
     pub fn record_order(&mut self, ids: &[MarketId]) {
-        self.each_of(ids, |market| market.searches.values_mut().for_each(Search::record_order));
+        self.update_each(ids, |market| market.searches.values_mut().for_each(Search::record_order));
     }
 
-    fn each_of(&mut self, ids: &[MarketId], change: impl Fn(&mut Market)) {
+    fn update_each(&mut self, ids: &[MarketId], change: impl Fn(&mut Market)) {
         for &id in ids {
-            self.all.get_mut(id as usize).into_iter().for_each(&change);
+            if let Some(market) = self.all.get_mut(id as usize) {
+                change(market);
+            }
         }
     }
 
-    /// What a user should know if one of a market's clouds refuses to be searched for now.
+    /// Returns a message for the user if one of a market's clouds refuses searches for now.
     pub fn why_paused(&self, id: MarketId) -> Option<String> {
         let mut clouds = self.all.get(id as usize)?.searches.keys();
         clouds.find_map(|cloud| Some(format!("{cloud}: {}", self.pause_of(cloud)?)))
     }
 
     fn pause_of(&self, cloud: &str) -> Option<String> {
-        Some(format!("searches are paused: {}", self.pacers.get(cloud)?.pause_reason()?))
+        Some(format!("searches are paused: {}", self.rate_limiters.get(cloud)?.pause_reason()?))
     }
 
     /// Hides an offer for `span`, and with it those of its cloud that are hidden already.
@@ -137,7 +143,7 @@ impl Markets {
     ///
     /// A machine that failed is hidden under all of its offers. One that was only unavailable is
     /// not, because it may still be rented on demand when a bid for it loses.
-    pub(super) fn shun(
+    pub(super) fn cool_down(
         &mut self,
         cloud_offer: &CloudOffer,
         cause: Cause,
@@ -148,17 +154,19 @@ impl Markets {
             Some(unit) if cause == Cause::Failed => Failed::Unit(unit.clone()),
             _ => Failed::Offer(cloud_offer.offer.id.clone()),
         };
-        self.shunned.retain(|_, until| *until > now);
-        self.shunned.insert((cloud_offer.cloud.clone(), failed), now);
-        let of_cloud =
-            self.shunned.iter_mut().filter(|((cloud, _), _)| *cloud == cloud_offer.cloud);
-        of_cloud.for_each(|(_, until)| *until = now + span);
-        self.restock(&cloud_offer.cloud);
+        self.cool_downs.retain(|_, until| *until > now);
+        self.cool_downs.insert((cloud_offer.cloud.clone(), failed), now);
+        for ((cloud, _), until) in &mut self.cool_downs {
+            if *cloud == cloud_offer.cloud {
+                *until = now + span;
+            }
+        }
+        self.mark_cloud_dirty(&cloud_offer.cloud);
     }
 
-    fn is_shunned(&self, cloud: &str, offer: &Offer, now: Timestamp) -> bool {
+    fn is_cooling_down(&self, cloud: &str, offer: &Offer, now: Timestamp) -> bool {
         let is_hidden = |failed| {
-            self.shunned.get(&(cloud.to_owned(), failed)).is_some_and(|until| *until > now)
+            self.cool_downs.get(&(cloud.to_owned(), failed)).is_some_and(|until| *until > now)
         };
         is_hidden(Failed::Offer(offer.id.clone()))
             || offer.unit.clone().map(Failed::Unit).is_some_and(is_hidden)
@@ -166,15 +174,19 @@ impl Markets {
 
     pub(super) fn next_search(&self) -> Option<Timestamp> {
         let searches = self.all.iter().flat_map(|market| &market.searches);
-        let due = searches.filter_map(|(cloud, search)| search.next_wake(self.pacers.get(cloud)?));
-        due.chain(self.shunned.values().copied()).min()
+        let due =
+            searches.filter_map(|(cloud, search)| search.next_wake(self.rate_limiters.get(cloud)?));
+        due.chain(self.cool_downs.values().copied()).min()
     }
 
-    /// The searches to send now. Other requests that are due are answered with the known offers.
+    /// Returns the searches to send now. Other requests that are due get the known offers.
     pub(super) fn due_searches(&mut self, now: Timestamp) -> Vec<CloudRequest> {
-        // A policy that waits for a cheaper offer may not search again for an hour.
-        for ((cloud, _), _) in self.shunned.extract_if(.., |_, until| *until <= now).collect_vec() {
-            self.restock(&cloud);
+        // An offer is announced when its cool-down ends, because a policy that waits for a cheaper
+        // offer may not search again for an hour.
+        for ((cloud, _), _) in
+            self.cool_downs.extract_if(.., |_, until| *until <= now).collect_vec()
+        {
+            self.mark_cloud_dirty(&cloud);
         }
         let mut searches = Vec::new();
         for (id, market) in self.ids().zip(&mut self.all) {
@@ -184,11 +196,21 @@ impl Markets {
         searches.sort_by_key(|(_, _, search)| (Reverse(search.priority()), search.replied));
         let mut requests = Vec::new();
         for (id, cloud, search) in searches {
-            if self.pacers.get_mut(cloud).is_some_and(|pacer| search.send_if_due(pacer, now)) {
-                let (cloud, call) = (cloud.clone(), CloudCall::Offers(search.query.clone()));
-                requests.push(CloudRequest { cloud, subject: Subject::Market(id), call });
-            } else if search.answer_if_due(now) {
-                self.untold.insert(id);
+            let is_sent = self
+                .rate_limiters
+                .get_mut(cloud)
+                .is_some_and(|limiter| search.send_if_due(limiter, now));
+            if is_sent {
+                requests.push(CloudRequest {
+                    cloud: cloud.clone(),
+                    subject: Subject::Market(id),
+                    call: CloudCall::Offers(search.query.clone()),
+                });
+                continue;
+            }
+            let is_answered = search.answer_if_due(now);
+            if is_answered {
+                self.dirty.insert(id);
             }
         }
         requests
@@ -203,19 +225,19 @@ impl Markets {
     ) {
         let market = self.all.get_mut(id as usize);
         let Some(search) = market.and_then(|market| market.searches.get_mut(cloud)) else { return };
-        let Some(pacer) = self.pacers.get_mut(cloud) else { return };
-        pacer.record_reply(offers.as_ref().err(), now);
-        search.record_reply(offers, pacer, now);
+        let Some(limiter) = self.rate_limiters.get_mut(cloud) else { return };
+        limiter.record_reply(offers.as_ref().err(), now);
+        search.record_reply(offers, limiter, now);
         let suitable = search.offers.iter().filter(|offer| search.query.objection(offer).is_none());
         let minimums = suitable.map(|offer| offer.minimum);
         self.longest_minimum = minimums.fold(self.longest_minimum, Duration::max);
-        self.shunned.retain(|_, until| *until > now);
-        self.untold.insert(id);
+        self.cool_downs.retain(|_, until| *until > now);
+        self.dirty.insert(id);
     }
 }
 
 impl Provisioner {
-    /// Says whether there is such a market.
+    /// Requests a search of a market on each of its clouds, and returns whether the market exists.
     pub fn search(&mut self, id: MarketId) -> bool {
         let Some(market) = self.markets.all.get_mut(id as usize) else { return false };
         let priority = std::mem::take(&mut market.priority);
@@ -226,35 +248,34 @@ impl Provisioner {
             let search = searches.entry(cloud.clone()).or_default();
             search.query = Query::new(needs, requirements, &account.rules).with_traffic(*traffic);
             search.query.machines = *slots;
-            let pacer = self.markets.pacers.entry(cloud.clone()).or_default();
-            pacer.poll = account.rules.poll;
-            pacer.is_unlimited = self.markets.are_searches_unlimited;
-            search.request(priority, pacer, self.now);
+            let limiter = self.markets.rate_limiters.entry(cloud.clone()).or_default();
+            limiter.poll = account.rules.poll;
+            limiter.is_unlimited = self.markets.are_searches_unlimited;
+            search.request(priority, limiter, self.now);
         }
         true
     }
 
-    /// A market's lots and their time, once each cloud that is being searched has answered.
-    pub fn stock(&self, id: MarketId) -> Option<(Vec<CloudOffer>, Timestamp)> {
+    /// Returns a market's available offers and their time, once each searched cloud has answered.
+    pub fn offer_list(&self, id: MarketId) -> Option<(Vec<CloudOffer>, Timestamp)> {
         let searches = &self.markets.all.get(id as usize)?.searches;
         let at = searches.values().map(|search| search.answered).min()??;
         let open = searches.iter().filter(|(cloud, _)| self.halted(cloud).is_none());
         let cloud_offers = open.flat_map(|(cloud, search)| {
             let offers = search.offers.iter().filter(|offer| {
-                search.query.objection(offer).is_none() && self.is_to_be_had(cloud, offer)
+                search.query.objection(offer).is_none() && self.is_available(cloud, offer)
             });
             offers.map(|offer| CloudOffer { cloud: cloud.clone(), offer: offer.clone() })
         });
         Some((cloud_offers.collect(), at))
     }
 
-    /// Whether a rental meets a market's terms.
+    /// Returns whether a rental meets a market's requirements.
     pub fn suits(&self, rental: &Rental, id: MarketId) -> bool {
-        let (Some(Market { needs, requirements, .. }), Some(rules)) =
-            (self.markets.all.get(id as usize), self.rules(&rental.cloud_offer.cloud))
-        else {
+        let Some(Market { needs, requirements, .. }) = self.markets.all.get(id as usize) else {
             return false;
         };
+        let Some(rules) = self.rules(&rental.cloud_offer.cloud) else { return false };
         requirements.clouds.contains(&rental.cloud_offer.cloud)
             && requirements.image == rental.image
             && requirements.max_price.is_none_or(|cap| rental.price <= cap)
@@ -263,24 +284,27 @@ impl Provisioner {
                 .is_none()
     }
 
-    /// Why a market that has been searched has no lots, if it has none.
+    /// Returns an explanation if a market has been searched and has no available offer.
     pub fn why_no_offers(&self, id: MarketId) -> Option<String> {
-        self.stock(id).filter(|(cloud_offers, _)| cloud_offers.is_empty())?;
+        self.offer_list(id).filter(|(cloud_offers, _)| cloud_offers.is_empty())?;
         let describe = |(cloud, search): (&String, &Search)| {
             let why = (self.halted(cloud).map(str::to_owned))
                 .or_else(|| self.markets.pause_of(cloud))
                 .or_else(|| search.fault.as_ref().map(Fault::to_string))
-                .unwrap_or_else(|| match search.is_undecided() {
-                    true => "its search waits its turn, to spare the provider's quota".into(),
-                    false => search.query.explain(&search.offers),
+                .unwrap_or_else(|| {
+                    if search.is_undecided() {
+                        "its search waits its turn, to spare the provider's quota".into()
+                    } else {
+                        search.query.explain(&search.offers)
+                    }
                 });
             format!("{cloud}: {why}")
         };
         Some(self.markets.all.get(id as usize)?.searches.iter().map(describe).join("; "))
     }
 
-    /// Whether some offer meets a market's terms, even if it cannot be had just now, or one of its
-    /// clouds has yet to say.
+    /// Returns whether some offer meets a market's requirements, even if it is unavailable just
+    /// now, or one of the market's clouds has yet to answer.
     pub fn has_match(&self, id: MarketId) -> bool {
         let mut searches = self.markets.all.get(id as usize).into_iter().flat_map(|m| &m.searches);
         searches.any(|(_, search)| {
@@ -289,13 +313,13 @@ impl Provisioner {
         })
     }
 
-    fn is_to_be_had(&self, cloud: &str, offer: &Offer) -> bool {
+    fn is_available(&self, cloud: &str, offer: &Offer) -> bool {
         let uses_it_up = |Rental { cloud_offer, .. }: &Rental| {
             cloud_offer.cloud == cloud
                 && offer.unit.is_some()
                 && cloud_offer.offer.unit == offer.unit
         };
-        !self.markets.is_shunned(cloud, offer, self.now) && !self.live().any(uses_it_up)
+        !self.markets.is_cooling_down(cloud, offer, self.now) && !self.live().any(uses_it_up)
     }
 }
 
@@ -318,18 +342,19 @@ mod tests {
         ];
         let hidden = |markets: &Markets, seconds| {
             cloud_offers.each_ref().map(|cloud_offer| {
-                markets.is_shunned(&cloud_offer.cloud, &cloud_offer.offer, at(seconds))
+                markets.is_cooling_down(&cloud_offer.cloud, &cloud_offer.offer, at(seconds))
             })
         };
 
-        let (mut markets, span) = (Markets::default(), Duration::from_secs(10));
+        let mut markets = Markets::default();
+        let span = Duration::from_secs(10);
         for (cloud_offer, seconds) in cloud_offers.iter().zip([0, 0, 8, 16]) {
-            markets.shun(cloud_offer, Cause::Failed, at(seconds), span);
+            markets.cool_down(cloud_offer, Cause::Failed, at(seconds), span);
         }
         assert_eq!(hidden(&markets, 25), [false, true, true, true]);
         assert_eq!(hidden(&markets, 26), [false; 4]);
 
-        markets.shun(&cloud_offers[3], Cause::Failed, at(30), span);
+        markets.cool_down(&cloud_offers[3], Cause::Failed, at(30), span);
         assert_eq!(hidden(&markets, 30), [false, false, false, true]);
     }
 
@@ -344,8 +369,8 @@ mod tests {
         let hidden_after = |cause| {
             let mut markets = Markets::default();
             let cloud_offer = CloudOffer { cloud: "sky".into(), offer: offers[0].clone() };
-            markets.shun(&cloud_offer, cause, Timestamp(0), Duration::from_secs(10));
-            offers.each_ref().map(|offer| markets.is_shunned("sky", offer, Timestamp(1)))
+            markets.cool_down(&cloud_offer, cause, Timestamp(0), Duration::from_secs(10));
+            offers.each_ref().map(|offer| markets.is_cooling_down("sky", offer, Timestamp(1)))
         };
         assert_eq!(hidden_after(Cause::Failed), [true, true, false]);
         assert_eq!(hidden_after(Cause::Unavailable), [true, false, false]);

@@ -1,15 +1,15 @@
-//! The rental state machine. It knows nothing of jobs but their numbers.
+//! The rental state machine. It knows nothing of jobs but their ids.
 //!
-//! `calls` works out what each cloud is to be asked, `answers` and `listings` take in what they
-//! say and `attendance` what SSH shows, `budget` keeps the accounts, `leases` decides how long a
-//! machine may be kept, and `markets` holds the offers.
+//! `calls` decides which cloud calls to make, and `answers` and `listings` handle the replies.
+//! `logins` handles what the host learns over SSH. `budget` keeps the accounts, `leases` decides
+//! how long a machine may be kept, and `markets` holds the offers.
 
 mod answers;
-mod attendance;
 mod budget;
 mod calls;
 mod leases;
 mod listings;
+mod logins;
 mod markets;
 
 use std::{
@@ -28,120 +28,126 @@ use crate::{
 #[derive(Default)]
 pub(crate) struct Provisioner {
     now: Timestamp,
-    /// How the labels of this state folder's rentals begin.
+    /// The prefix of the labels of this state folder's rentals.
     pub label_prefix: String,
     pub budget: Budget,
-    accounts: BTreeMap<String, Account>,
-    live: BTreeMap<RentalId, Tracked>,
-    /// Kept to recognise what turns up late.
+    accounts: BTreeMap<String, CloudAccount>,
+    live: BTreeMap<RentalId, RentalEntry>,
+    /// The ended rentals, which are kept to recognise a machine that turns up late.
     ended: Vec<Rental>,
-    /// What those cost.
+    /// The total cost of the ended rentals.
     spent: f64,
     last_id: u64,
     pub markets: Markets,
     unsaved: BTreeSet<RentalId>,
-    pub notices: Vec<(RentalId, RentalEvent)>,
+    pub events: Vec<(RentalId, RentalEvent)>,
     /// Records to store, and then calls to make.
     pub records: BTreeMap<RentalId, Rental>,
     pub requests: Vec<CloudRequest>,
 }
 
-/// Our standing with one cloud.
+/// The state of our account with one cloud.
 #[derive(Default)]
-struct Account {
+struct CloudAccount {
     rules: CloudRules,
-    /// Why nothing more is rented here.
+    /// Why nothing more is rented on this cloud.
     halted: Option<String>,
     list_due: Option<Timestamp>,
     /// When the listing that is under way was asked for.
-    listing: Option<Timestamp>,
-    /// A listing is owed at or after this time, before the host may leave.
-    owed: Option<Timestamp>,
-    /// Why the last listings were not whole, and how many.
-    unlisted: Option<(String, u32)>,
+    listing_started: Option<Timestamp>,
+    /// The host may not exit until it has made a listing at or after this time.
+    required_listing: Option<Timestamp>,
+    /// Why the last listing failed or was incomplete, and how many in a row have been.
+    listing_error: Option<(String, u32)>,
 }
 
-/// A rental's record, and what can be found out again after a restart.
+/// A live rental's stored record, together with the state that can be rebuilt after a restart.
 #[derive(Default)]
-struct Tracked {
+struct RentalEntry {
     rental: Rental,
     rules: CloudRules,
     /// When the call that is under way was made.
-    calling: Option<Timestamp>,
+    call_started: Option<Timestamp>,
+    /// When the next call is to be made.
     due: Option<Timestamp>,
-    /// Calls since the stage began. Each waits longer than the last.
+    /// The number of calls since the stage began. The delay between calls grows with it.
     tries: u32,
-    /// When its stage began, or this host did.
+    /// When the rental's stage began, or when this host started if that was later.
     since: Timestamp,
-    /// Whether its order may have been heard, though no answer came.
+    /// Whether the provider may have received the order, though no answer came.
     unanswered: bool,
-    /// When the last whole listing that lacked that order was asked for.
-    missed: Option<Timestamp>,
-    /// Whether its provider has agreed to destroy it.
+    /// When the last complete listing that lacked the unanswered order was asked for.
+    last_missing_at: Option<Timestamp>,
+    /// Whether the provider has agreed to destroy the machine.
     destroyed: bool,
     logged_in: bool,
     /// Since when, and why, the host cannot log in.
-    silence: Option<(Timestamp, String)>,
-    /// The provider's last fault.
-    complaint: Option<String>,
-    /// When the last answered look at it was asked for.
+    login_failure: Option<(Timestamp, String)>,
+    /// The provider's last error, or the reason why the machine is parked.
+    provider_error: Option<String>,
+    /// When the last call that was answered was made.
     observed: Option<Timestamp>,
-    /// Whether to look again as soon as the call under way is answered.
-    look_again: bool,
-    /// Calls in a row that have failed.
+    /// Whether to poll again as soon as the call under way is answered.
+    poll_again: bool,
+    /// The number of calls in a row that have failed.
     faults: u32,
-    /// Since when its members have worked without a download of their results.
+    /// Since when the machine's members have worked without a download of their results.
     unsaved_since: Option<Timestamp>,
-    /// The time that it gets to start beyond the cloud's `boot`, while it loads its image or waits
-    /// for its GPUs.
+    /// The time that the machine gets to start beyond the cloud's `boot`, while it loads its image
+    /// or waits for its GPUs.
     extra_boot: Duration,
-    /// Whether the last call to start it is known to have done nothing.
+    /// Whether the last call to start the machine is known to have done nothing.
     start_refused: bool,
-    /// When it was last found parked. A host that was away does not destroy it for being late.
+    /// When the machine was last found parked. A long gap shows that the host was away, and the
+    /// machine is then not destroyed just because its lease has run out.
     parked_seen: Option<Timestamp>,
 }
 
-/// It follows a machine's name.
-pub(crate) const TAKEN_BACK: &str = "was taken back by its provider";
+/// The reason given for a revocation. It follows the machine's name in a message.
+pub(crate) const REVOKED_REASON: &str = "was taken back by its provider";
 
-/// What the scheduler must know of a rental.
+/// An event about a rental that the scheduler must handle.
 pub(crate) enum RentalEvent {
-    Say(Level, String),
+    /// The rental's jobs are to be given this note, which follows the machine's name.
+    Note(Level, String),
     Ready,
-    /// It is to go, and its members may still be stopped in good order.
+    /// The rental is ending, and its members can still be stopped gracefully.
     Draining,
-    /// Its provider took it back as it drained, which is too late to be the cause of its end.
-    Forestalled,
-    /// Nothing more can be had from it.
+    /// The provider revoked the rental while it drained, after its end already had another cause.
+    RevokedWhileDraining,
+    /// The machine is gone or is being destroyed, so nothing more can be downloaded from it.
     Lost,
-    /// It came to nothing. With `true`, no other offer would do better.
-    FalseStart(bool),
-    /// Its provider has been asked about it.
+    /// The machine failed to start. If `is_permanent`, no other offer would do better.
+    FailedToStart {
+        is_permanent: bool,
+    },
+    /// The provider has answered a call about the rental.
     Observed,
     Ended,
 }
 
 impl Provisioner {
-    /// Adds a cloud or changes its rules, and gives one that was halted another chance.
+    /// Adds a cloud or changes its rules, and resumes renting on it if that had halted.
     pub fn open(&mut self, cloud: &str, rules: CloudRules) {
         let account = self.accounts.entry(cloud.to_owned()).or_default();
-        (account.rules, account.halted) = (rules, None);
-        let own =
-            self.live.values_mut().filter(|tracked| tracked.rental.cloud_offer.cloud == cloud);
-        for tracked in own {
-            tracked.rules = rules;
-            // A credential may have come with it.
-            tracked.due = tracked.due.map(|_| self.now);
+        account.rules = rules;
+        account.halted = None;
+        let own = self.live.values_mut().filter(|entry| entry.rental.cloud_offer.cloud == cloud);
+        for entry in own {
+            entry.rules = rules;
+            // The change may have brought a new credential, so a pending call is made at once.
+            entry.due = entry.due.map(|_| self.now);
         }
-        self.markets.forget(cloud);
+        self.markets.retry_searches(cloud);
     }
 
-    /// Takes back a stored rental. Its cloud must be open.
+    /// Restores a stored rental. Its cloud must be open.
     pub fn restore(&mut self, rental: Rental) {
         self.last_id = self.last_id.max(rental.id.0);
         let account = self.accounts.entry(rental.cloud_offer.cloud.clone()).or_default();
         account.list_due = Some(self.now);
-        account.owed = account.owed.max(rental.unanswered_until.filter(|until| *until > self.now));
+        account.required_listing =
+            account.required_listing.max(rental.unanswered_until.filter(|until| *until > self.now));
         if rental.stage == RentalStage::Ended {
             self.spent += rental.cost(self.now);
             return self.ended.push(rental);
@@ -150,39 +156,47 @@ impl Provisioner {
         let id = rental.id;
         self.track(rental).unanswered = unanswered;
         if unanswered {
-            self.doubt(id);
+            self.watch_for_unanswered_order(id);
         }
     }
 
-    /// Keeps the host looking, for a while, for whatever may come of an order.
-    fn doubt(&mut self, id: RentalId) {
+    /// Keeps the host listing the cloud for `settle`, in case an unanswered order made a machine.
+    fn watch_for_unanswered_order(&mut self, id: RentalId) {
         let now = self.now;
-        let Some(Tracked { rental, rules, .. }) = self.edit(id) else { return };
+        let Some(RentalEntry { rental, rules, .. }) = self.edit(id) else { return };
         rental.unanswered_until = Some(now + rules.settle);
-        let (cloud, until) = (rental.cloud_offer.cloud.clone(), rental.unanswered_until);
-        self.accounts.entry(cloud).and_modify(|account| account.owed = account.owed.max(until));
+        let cloud = rental.cloud_offer.cloud.clone();
+        let until = rental.unanswered_until;
+        self.accounts
+            .entry(cloud)
+            .and_modify(|account| account.required_listing = account.required_listing.max(until));
     }
 
     pub fn is_idle(&self) -> bool {
         self.accounts.is_empty()
     }
 
-    /// Whether something may still be billed.
+    /// Returns whether something may still be billed.
     pub fn has_work(&self) -> bool {
-        !self.live.is_empty() || self.accounts.values().any(|account| account.owed.is_some())
+        !self.live.is_empty()
+            || self.accounts.values().any(|account| account.required_listing.is_some())
     }
 
     pub fn is_checking(&self) -> bool {
         self.accounts.values().any(|account| {
-            account.listing.is_some() || account.owed.is_some_and(|owed| owed <= self.now)
+            account.listing_started.is_some()
+                || account
+                    .required_listing
+                    .is_some_and(|required_listing| required_listing <= self.now)
         })
     }
 
-    /// Each cloud whose last listing was not whole, and why.
+    /// Returns each cloud whose last listing failed or was incomplete, with the reason.
     pub fn unlisted(&self) -> impl Iterator<Item = String> {
         let accounts = self.accounts.iter();
-        accounts
-            .filter_map(|(name, account)| Some(format!("{name}: {}", account.unlisted.as_ref()?.0)))
+        accounts.filter_map(|(name, account)| {
+            Some(format!("{name}: {}", account.listing_error.as_ref()?.0))
+        })
     }
 
     pub fn rules(&self, cloud: &str) -> Option<CloudRules> {
@@ -198,15 +212,15 @@ impl Provisioner {
     }
 
     pub fn live(&self) -> impl Iterator<Item = &Rental> {
-        self.live.values().map(|tracked| &tracked.rental)
+        self.live.values().map(|entry| &entry.rental)
     }
 
     pub fn get(&self, id: RentalId) -> Option<&Rental> {
-        self.live.get(&id).map(|tracked| &tracked.rental)
+        self.live.get(&id).map(|entry| &entry.rental)
     }
 
-    /// One that is live or has ended.
-    pub fn any(&self, id: RentalId) -> Option<&Rental> {
+    /// Returns a rental, whether it is live or has ended.
+    pub fn get_live_or_ended(&self, id: RentalId) -> Option<&Rental> {
         self.get(id).or_else(|| self.ended.iter().rev().find(|rental| rental.id == id))
     }
 
@@ -215,11 +229,12 @@ impl Provisioner {
         self.get(id).filter(|rental| rental.machine() == machine)
     }
 
-    /// What is wrong with it, if anything is.
-    pub fn trouble(&self, id: RentalId) -> Option<&str> {
-        let Tracked { rental, complaint, silence, .. } = self.live.get(&id)?;
-        let silence = silence.as_ref().filter(|_| rental.stage != RentalStage::Releasing);
-        complaint.as_deref().or(silence.map(|(_, why)| why.as_str()))
+    /// Returns the rental's current provider error or login error, if it has one.
+    pub fn current_error(&self, id: RentalId) -> Option<&str> {
+        let RentalEntry { rental, provider_error, login_failure, .. } = self.live.get(&id)?;
+        let login_failure =
+            login_failure.as_ref().filter(|_| rental.stage != RentalStage::Releasing);
+        provider_error.as_deref().or(login_failure.map(|(_, why)| why.as_str()))
     }
 
     /// Records the intent to rent. The order goes out once that is stored.
@@ -235,21 +250,21 @@ impl Provisioner {
             format!("is being rented: {}{}", rental.cloud_offer.offer, terms.unwrap_or_default());
         self.track(Rental { id, label, times, ..rental });
         self.edit(id);
-        self.say(id, Level::Info, text);
+        self.note(id, Level::Info, text);
         id
     }
 
-    pub fn house(&mut self, id: RentalId, job: JobId, slots: &[u32]) {
+    pub fn assign(&mut self, id: RentalId, job: JobId, slots: &[u32]) {
         let assignment = |&slot| SlotAssignment { job, slot, from: self.now, until: None };
         let assignments: Vec<_> = slots.iter().map(assignment).collect();
-        self.edit(id)
-            .into_iter()
-            .for_each(|tracked| tracked.rental.assignments.extend(&assignments));
+        if let Some(entry) = self.edit(id) {
+            entry.rental.assignments.extend(&assignments);
+        }
     }
 
-    pub fn unhouse(&mut self, id: RentalId, leaves: impl Fn(&SlotAssignment) -> bool) {
+    pub fn unassign(&mut self, id: RentalId, leaves: impl Fn(&SlotAssignment) -> bool) {
         let now = self.now;
-        let live = self.live.get_mut(&id).map(|tracked| &mut tracked.rental);
+        let live = self.live.get_mut(&id).map(|entry| &mut entry.rental);
         let rental = live.or_else(|| self.ended.iter_mut().rev().find(|rental| rental.id == id));
         self.unsaved.insert(id);
         let assignments = rental.into_iter().flat_map(|rental| &mut rental.assignments);
@@ -260,39 +275,41 @@ impl Provisioner {
         }
     }
 
-    /// Keeps a rental for a while, for the sake of results that are still on it. Says whether that
-    /// while lasts. With `begins` false it only says so.
-    pub fn spare(&mut self, id: RentalId, begins: bool) -> bool {
-        let Some(tracked) = self.live.get_mut(&id) else { return false };
-        if begins && tracked.rental.kept_for_results_until.is_none() {
-            let (span, name) = (tracked.rules.unattended, tracked.rental.machine());
-            tracked.rental.kept_for_results_until = Some(self.now + span);
+    /// Returns whether the rental is in the grace period in which it is kept for the results on it.
+    /// With `start`, this starts the period, unless the rental has had one already.
+    pub fn keep_for_results(&mut self, id: RentalId, start: bool) -> bool {
+        let Some(entry) = self.live.get_mut(&id) else { return false };
+        if start && entry.rental.kept_for_results_until.is_none() {
+            let span = entry.rules.unattended;
+            let name = entry.rental.machine();
+            entry.rental.kept_for_results_until = Some(self.now + span);
             self.edit(id);
             let text = format!("is kept for {}; `schedhost ssh {name}` reaches it", brief(span));
-            self.say(id, Level::Warning, text);
+            self.note(id, Level::Warning, text);
             return true;
         }
-        tracked.rental.kept_for_results_until.is_some_and(|until| until > self.now)
+        entry.rental.kept_for_results_until.is_some_and(|until| until > self.now)
     }
 
-    /// Gives a rental up in good order. The first reason stands.
+    /// Releases a rental gracefully. If it is ending already, the first reason is kept.
     pub fn release(&mut self, id: RentalId, cause: Cause, reason: String) {
-        if self.set_end(id, cause, reason) {
-            // One that is being started for its results drains once it lets the host in.
+        let is_newly_ending = self.set_end(id, cause, reason);
+        if is_newly_ending {
+            // A machine that is being restarted for its results drains once it accepts the login.
             let is_due = |it: &Rental| it.stage != RentalStage::Ordering && !it.is_restarting();
             if self.get(id).is_some_and(is_due) {
-                self.enter(id, RentalStage::Draining);
+                self.set_stage(id, RentalStage::Draining);
             }
-            self.notices.push((id, RentalEvent::Draining));
+            self.events.push((id, RentalEvent::Draining));
         }
     }
 
     pub fn set_unsaved_since(&mut self, id: RentalId, since: Option<Timestamp>) {
-        self.live.entry(id).and_modify(|tracked| tracked.unsaved_since = since);
+        self.live.entry(id).and_modify(|entry| entry.unsaved_since = since);
     }
 
-    /// Its members are gone.
-    pub fn vacated(&mut self, id: RentalId) {
+    /// Destroys a rental that is ending, now that its members are gone.
+    pub fn destroy_if_leaving(&mut self, id: RentalId) {
         if self.get(id).is_some_and(Rental::is_leaving) {
             self.destroy(id);
         }
@@ -303,64 +320,70 @@ impl Provisioner {
         RentalId(self.last_id)
     }
 
-    fn track(&mut self, rental: Rental) -> &mut Tracked {
+    fn track(&mut self, rental: Rental) -> &mut RentalEntry {
         let account = self.accounts.entry(rental.cloud_offer.cloud.clone()).or_default();
         let next_listing = self.now + account.rules.poll * 3;
         account.list_due = Some(account.list_due.map_or(next_listing, |due| due.min(next_listing)));
-        self.markets.restock(&rental.cloud_offer.cloud);
-        let (rules, since, due) = (account.rules, self.now, Some(self.now));
+        self.markets.mark_cloud_dirty(&rental.cloud_offer.cloud);
         let id = rental.id;
-        self.live.entry(id).or_insert(Tracked { rental, rules, since, due, ..Tracked::default() })
+        self.live.entry(id).or_insert(RentalEntry {
+            rental,
+            rules: account.rules,
+            since: self.now,
+            due: Some(self.now),
+            ..RentalEntry::default()
+        })
     }
 
-    /// The rental, to change: it will be stored, and the policy told.
-    fn edit(&mut self, id: RentalId) -> Option<&mut Tracked> {
-        let tracked = self.live.get_mut(&id)?;
+    /// Returns the rental for changing, and marks it to be stored and sent to the policy.
+    fn edit(&mut self, id: RentalId) -> Option<&mut RentalEntry> {
+        let entry = self.live.get_mut(&id)?;
         self.unsaved.insert(id);
-        Some(tracked)
+        Some(entry)
     }
 
-    /// The rentals that have changed since the last call.
+    /// Returns the rentals that have changed since the last call, and queues their records.
     pub fn take_changed(&mut self) -> Vec<RentalId> {
         let ids = Vec::from_iter(std::mem::take(&mut self.unsaved));
         for id in &ids {
-            self.records.extend(self.any(*id).map(|rental| (*id, rental.clone())));
+            self.records.extend(self.get_live_or_ended(*id).map(|rental| (*id, rental.clone())));
         }
         ids
     }
 
-    fn enter(&mut self, id: RentalId, stage: RentalStage) {
+    fn set_stage(&mut self, id: RentalId, stage: RentalStage) {
         let now = self.now;
-        if let Some(tracked) = self.edit(id) {
-            tracked.rental.stage = stage;
-            (tracked.since, tracked.tries) = (now, 0);
-            tracked.due = (stage != RentalStage::Ready).then_some(now);
+        if let Some(entry) = self.edit(id) {
+            entry.rental.stage = stage;
+            entry.since = now;
+            entry.tries = 0;
+            entry.due = (stage != RentalStage::Ready).then_some(now);
         }
     }
 
-    /// Says whether that is news.
+    /// Records why the rental ends. Returns false, and keeps the old reason, if it has one already.
     fn set_end(&mut self, id: RentalId, cause: Cause, reason: String) -> bool {
         let at = self.now;
-        let Some(tracked) = self.edit(id).filter(|tracked| tracked.rental.end.is_none()) else {
+        let Some(entry) = self.edit(id).filter(|entry| entry.rental.end.is_none()) else {
             return false;
         };
-        tracked.rental.end = Some(End { cause, reason: reason.clone(), at });
+        entry.rental.end = Some(End { cause, reason: reason.clone(), at });
         let is_routine = matches!(cause, Cause::Released | Cause::Unavailable);
-        self.say(id, if is_routine { Level::Info } else { Level::Warning }, reason);
+        self.note(id, if is_routine { Level::Info } else { Level::Warning }, reason);
         true
     }
 
-    /// Gives a rental up with whatever is on it, and destroys the remains.
+    /// Gives a rental up with whatever is on it, and destroys the machine.
     fn lose(&mut self, id: RentalId, cause: Cause, reason: String) {
         self.set_end(id, cause, reason);
         self.count_unread_traffic(id);
         self.destroy(id);
     }
 
-    /// The counters of a machine that is lost cannot be read again, and its setup may have come since
-    /// they last were.
+    /// Charges a lost machine at least the expected traffic of its setup. Its counters cannot be
+    /// read again, and the setup may have happened since they were last read.
     fn count_unread_traffic(&mut self, id: RentalId) {
-        if let Some(Tracked { rental, .. }) = self.edit(id)
+        if let Some(RentalEntry { rental, .. }) = self.edit(id)
             && rental.times.ready.is_some()
             && rental.stage != RentalStage::Releasing
         {
@@ -370,32 +393,33 @@ impl Provisioner {
 
     fn destroy(&mut self, id: RentalId) {
         if self.get(id).is_some_and(|rental| rental.stage != RentalStage::Releasing) {
-            self.enter(id, RentalStage::Releasing);
-            self.notices.push((id, RentalEvent::Lost));
+            self.set_stage(id, RentalStage::Releasing);
+            self.events.push((id, RentalEvent::Lost));
         }
     }
 
-    /// Nothing of it exists any longer.
+    /// Ends a rental whose machine no longer exists.
     fn finish(&mut self, id: RentalId) {
         self.destroy(id);
-        let Some(Tracked { mut rental, .. }) = self.live.remove(&id) else { return };
-        (rental.stage, rental.times.gone) = (RentalStage::Ended, Some(self.now));
+        let Some(RentalEntry { mut rental, .. }) = self.live.remove(&id) else { return };
+        rental.stage = RentalStage::Ended;
+        rental.times.gone = Some(self.now);
         self.spent += rental.cost(self.now);
-        self.markets.restock(&rental.cloud_offer.cloud);
+        self.markets.mark_cloud_dirty(&rental.cloud_offer.cloud);
         let was_last = self.live().all(|other| other.cloud_offer.cloud != rental.cloud_offer.cloud);
         if let Some(account) = self.accounts.get_mut(&rental.cloud_offer.cloud).filter(|_| was_last)
         {
-            // One more look, so that the host leaves nothing behind.
-            account.owed = account.owed.max(Some(self.now));
+            // One more listing makes sure that the host leaves no machine behind.
+            account.required_listing = account.required_listing.max(Some(self.now));
             account.list_due = Some(self.now);
         }
         self.ended.push(rental);
         self.unsaved.insert(id);
-        self.notices.push((id, RentalEvent::Ended));
+        self.events.push((id, RentalEvent::Ended));
     }
 
-    /// `text` follows the machine's name.
-    fn say(&mut self, id: RentalId, level: Level, text: String) {
-        self.notices.push((id, RentalEvent::Say(level, text)));
+    /// Sends a note to the rental's jobs. `text` follows the machine's name.
+    fn note(&mut self, id: RentalId, level: Level, text: String) {
+        self.events.push((id, RentalEvent::Note(level, text)));
     }
 }

@@ -1,11 +1,11 @@
-//! The conversation with the acquisition policy: it proposes, and this module checks.
+//! Sends changes to the acquisition policy, and checks and applies its decisions.
 
 use std::{collections::BTreeSet, time::Duration};
 
 use itertools::Itertools;
 
 use super::{
-    Entry, Scheduler,
+    JobEntry, Scheduler,
     orders::{EPSILON, Order, Orders},
 };
 use crate::{
@@ -15,17 +15,17 @@ use crate::{
     lease::Costs, ledger::Devices,
 };
 
-/// What the acquisition policy has not been told, apart from jobs and machines.
+/// The changes that have not been sent to the acquisition policy, apart from jobs and machines.
 #[derive(Default)]
 pub(super) struct PendingChanges {
     pub rentals: BTreeSet<RentalId>,
-    pub funds: bool,
-    /// The jobs for which it ordered machines that the budget could not pay to set up. It is told
-    /// of them again when money may have been freed.
+    pub budget_changed: bool,
+    /// The jobs for which the policy ordered machines that the budget could not pay to set up. They
+    /// are sent to the policy again when money may have been freed.
     deferred: BTreeSet<JobId>,
-    /// The jobs that it knows of.
+    /// The jobs that the policy knows of.
     known: BTreeSet<JobId>,
-    /// How many markets there were when it was last told of rentals.
+    /// How many markets there were when the rentals were last sent to the policy.
     markets: usize,
     pub wake: Option<Timestamp>,
 }
@@ -33,86 +33,93 @@ pub(super) struct PendingChanges {
 /// Machines that the budget cannot pay to set up for a job just now.
 struct Shortfall {
     job: JobId,
-    /// Whether the job cannot start without them.
+    /// Whether the job cannot start without these machines.
     is_required: bool,
     offer: Offer,
-    /// The dollars for the traffic of their setup, and the least that they would cost in all.
+    /// The cost in dollars of the traffic for their setup.
     setup: f64,
+    /// The least that the machines would cost in all, in dollars.
     least: f64,
 }
 
 impl Scheduler {
-    /// What the acquisition policy has not been told, or `None` if there is no reason to call it.
+    /// Takes the changes that the acquisition policy has not seen. Returns `None` if the policy
+    /// need not be called.
     pub fn take_acquisition_changes(
         &mut self,
     ) -> Option<(RemainingBudget, Vec<AcquisitionChange>)> {
-        self.tend_rentals();
-        if self.unheard.funds || !self.unheard.rentals.is_empty() {
-            self.untold.extend(std::mem::take(&mut self.unheard.deferred));
+        self.sync_rentals();
+        if self.pending_changes.budget_changed || !self.pending_changes.rentals.is_empty() {
+            self.dirty_jobs.extend(std::mem::take(&mut self.pending_changes.deferred));
         }
-        let mut tidings = Vec::new();
+        let mut changes = Vec::new();
         for name in self.ledger.changed.take_for_acquisition() {
             let machine = self.ledger.usable(&name).filter(|machine| !machine.reserved).cloned();
-            tidings.push(
+            changes.push(
                 machine.map_or(AcquisitionChange::MachineGone(name), AcquisitionChange::Machine),
             );
         }
-        for id in self.untold.take_for_acquisition() {
+        for id in self.dirty_jobs.take_for_acquisition() {
             if let Some(demand) = self.jobs.get(&id).and_then(|entry| self.demand(entry)) {
-                self.unheard.known.insert(id);
-                tidings.push(AcquisitionChange::Job(demand));
-            } else if self.unheard.known.remove(&id) {
-                tidings.push(AcquisitionChange::JobGone(id));
+                self.pending_changes.known.insert(id);
+                changes.push(AcquisitionChange::Job(demand));
+            } else if self.pending_changes.known.remove(&id) {
+                changes.push(AcquisitionChange::JobGone(id));
             }
         }
-        for market in std::mem::take(&mut self.provisioner.markets.untold) {
-            let stock = self.provisioner.stock(market);
-            tidings.extend(stock.map(|(cloud_offers, at)| AcquisitionChange::Stock {
+        for market in std::mem::take(&mut self.provisioner.markets.dirty) {
+            let offer_list = self.provisioner.offer_list(market);
+            changes.extend(offer_list.map(|(cloud_offers, at)| AcquisitionChange::Stock {
                 market,
                 cloud_offers: self.with_affordable_images(cloud_offers).into(),
                 at,
             }));
         }
         let markets = self.provisioner.markets.ids().count();
-        if std::mem::replace(&mut self.unheard.markets, markets) != markets {
-            self.unheard.rentals.extend(self.provisioner.live().map(|rental| rental.id));
+        if self.pending_changes.markets != markets {
+            self.pending_changes.markets = markets;
+            self.pending_changes.rentals.extend(self.provisioner.live().map(|rental| rental.id));
         }
-        for id in std::mem::take(&mut self.unheard.rentals) {
-            tidings.extend(self.provisioner.any(id).map(|rental| self.tidings_of(rental)));
+        for id in std::mem::take(&mut self.pending_changes.rentals) {
+            changes.extend(
+                self.provisioner.get_live_or_ended(id).map(|rental| self.rental_change(rental)),
+            );
         }
-        let woken = self.unheard.wake.take_if(|due| *due <= self.now).is_some();
-        (std::mem::take(&mut self.unheard.funds) || woken || !tidings.is_empty())
-            .then(|| (self.provisioner.funds(), tidings))
+        let woken = self.pending_changes.wake.take_if(|due| *due <= self.now).is_some();
+        let budget_changed = std::mem::take(&mut self.pending_changes.budget_changed);
+        (budget_changed || woken || !changes.is_empty())
+            .then(|| (self.provisioner.remaining_budget(), changes))
     }
 
-    /// Makes the next tidings describe everything, for a policy that knows nothing.
+    /// Makes the next changes describe the whole state, for a policy that has just started.
     pub fn resync_acquisition(&mut self) {
-        self.untold.acquisition = Some(self.jobs.keys().copied().collect());
+        self.dirty_jobs.acquisition = Some(self.jobs.keys().copied().collect());
         self.ledger.changed.acquisition = Some(self.machines().map(|m| m.name.clone()).collect());
         let rentals = self.rentals().map(|rental| rental.id).collect();
-        self.unheard = PendingChanges { rentals, ..PendingChanges::default() };
+        self.pending_changes = PendingChanges { rentals, ..PendingChanges::default() };
         let markets = &mut self.provisioner.markets;
-        markets.untold = markets.ids().collect();
+        markets.dirty = markets.ids().collect();
     }
 
-    /// Whether an acquisition policy has anything to decide about.
+    /// Returns whether an acquisition policy has anything to decide about.
     pub fn needs_acquisition_policy(&self) -> bool {
         !self.provisioner.is_idle()
             && (self.provisioner.live().next().is_some()
                 || self.jobs().any(|job| job.ending.is_none() && job.spec.may_rent()))
     }
 
-    /// Acts on one of the policy's answers, up to the first move that is not sound.
-    pub fn acquire(&mut self, moves: Vec<AcquisitionDecision>) -> Result<(), AcquisitionError> {
-        let funds = self.provisioner.funds();
-        let orders = moves.iter().enumerate();
-        let orders = orders.filter_map(|(index, step)| Some((index, self.order_for(step).ok()?)));
-        let orders = Orders::fund(orders.collect(), funds.dollars, self.shortest_run());
-        let mut allowance = funds.now;
-        for (index, step) in moves.into_iter().enumerate() {
-            match &step {
+    /// Applies the policy's decisions in order, and stops at the first that is not valid.
+    pub fn acquire(&mut self, decisions: Vec<AcquisitionDecision>) -> Result<(), AcquisitionError> {
+        let remaining_budget = self.provisioner.remaining_budget();
+        let orders = decisions.iter().enumerate();
+        let orders =
+            orders.filter_map(|(index, decision)| Some((index, self.order_for(decision).ok()?)));
+        let orders = Orders::fund(orders.collect(), remaining_budget.dollars, self.shortest_run());
+        let mut allowance = remaining_budget.now;
+        for (index, decision) in decisions.into_iter().enumerate() {
+            match &decision {
                 AcquisitionDecision::Rent { job, slots, .. } => {
-                    let draft = self.order_for(&step)?.rental;
+                    let draft = self.order_for(&decision)?.rental;
                     let price = draft.price;
                     if allowance.machines == 0 || price > allowance.per_hour + EPSILON {
                         let what =
@@ -121,23 +128,28 @@ impl Scheduler {
                     }
                     allowance.machines -= 1;
                     allowance.per_hour -= price;
-                    self.check_housing(&draft, *job, slots)?;
+                    self.check_assignment(&draft, *job, slots)?;
                     if let Some(lease) = orders.lease(index, self.now) {
                         let id = self.provisioner.order(Rental { lease, ..draft });
-                        self.house(id, *job, slots);
+                        self.assign(id, *job, slots);
                     }
                 }
                 AcquisitionDecision::Assign { rental, job, slots } => {
                     let known = self.provisioner.get(*rental).filter(|rental| rental.end.is_none());
-                    self.check_housing(known.ok_or_else(|| unknown_rental(*rental))?, *job, slots)?;
-                    self.assign(*rental, *job, slots);
+                    self.check_assignment(
+                        known.ok_or_else(|| unknown_rental(*rental))?,
+                        *job,
+                        slots,
+                    )?;
+                    self.assign_if_affordable(*rental, *job, slots);
                 }
                 AcquisitionDecision::Release(id) => {
-                    self.provisioner.any(*id).ok_or_else(|| unknown_rental(*id))?;
+                    self.provisioner.get_live_or_ended(*id).ok_or_else(|| unknown_rental(*id))?;
                     self.provisioner.release(*id, Cause::Released, "is given back".into());
                 }
                 AcquisitionDecision::Search(market) => {
-                    if !self.provisioner.search(*market) {
+                    let is_known = self.provisioner.search(*market);
+                    if !is_known {
                         return Err(AcquisitionError::UnknownId(format!("market {market}")));
                     }
                 }
@@ -154,9 +166,10 @@ impl Scheduler {
                         self.end_job(*id, Ending::failure(self.now, why.clone()));
                     }
                 }
-                // Never the present instant, or a policy could keep the scheduler to itself.
+                // The wake-up is always in the future, or a policy could keep the scheduler busy.
                 AcquisitionDecision::WakeAt(due) => {
-                    self.unheard.wake = Some((*due).max(self.now + Duration::from_millis(1)));
+                    self.pending_changes.wake =
+                        Some((*due).max(self.now + Duration::from_millis(1)));
                 }
             }
         }
@@ -174,12 +187,12 @@ impl Scheduler {
         Ok(())
     }
 
-    /// The least time that is left for running, once a machine's setup has been paid for.
+    /// Returns the least running time that the budget must cover after a machine's setup.
     fn shortest_run(&self) -> Duration {
         self.provisioner.shortest_rental() / 2
     }
 
-    /// Has a job wait for money to set its machines up, or fails it if none can be freed.
+    /// Makes a job wait for money to set up its machines, or fails it if not enough can be freed.
     fn defer(&mut self, shortfall: Shortfall) {
         let Shortfall { job: id, is_required, offer, setup, least } = shortfall;
         let Some(job) = self.job(id) else { return };
@@ -191,24 +204,24 @@ impl Scheduler {
             dollars(setup),
             dollars(offer.inbound_price)
         );
-        let missing = self.unhoused(job, job.spec.required_slots().collect());
-        let is_hopeless = is_required
+        let missing = self.unassigned_slots(job, job.spec.required_slots().collect());
+        let can_never_start = is_required
             && least > unspent
             && job.active_members().next().is_none()
             && !self.ledger.could_hold_slots(&job.spec, &missing, Devices::All);
-        if is_hopeless {
+        if can_never_start {
             let left = dollars(unspent.max(0.0));
             let reason = format!("needs {need}, and the budget has {left} left; raise `total`");
-            return self.fail_for_good(id, reason);
+            return self.fail_without_retry(id, reason);
         }
-        self.unheard.deferred.insert(id);
+        self.pending_changes.deferred.insert(id);
         if let Some(entry) = self.jobs.get_mut(&id) {
             entry.renting.explanation = Some(format!("waits for the budget to free {need}"));
         }
     }
 
-    /// Leaves out the lots whose image alone would break the budget, for the sake of a policy that
-    /// ignores traffic. If all would, they stay, so that the job is told why it cannot rent.
+    /// Leaves out the offers whose image alone would exceed the budget, because a policy may ignore
+    /// traffic. If every offer would, all are kept, so that the job is told why it cannot rent.
     pub(super) fn with_affordable_images(&self, cloud_offers: Vec<CloudOffer>) -> Vec<CloudOffer> {
         let unspent = self.provisioner.unspent();
         let is_affordable = |cloud_offer: &CloudOffer| cloud_offer.offer.image_cost() < unspent;
@@ -218,12 +231,10 @@ impl Scheduler {
         cloud_offers.into_iter().filter(is_affordable).collect()
     }
 
-    /// Puts slots on a machine that is rented already, if the budget can pay to set it up for them.
-    fn assign(&mut self, id: RentalId, job: JobId, slots: &[u32]) {
-        let (Some(rental), Some(Job { spec, .. })) = (self.provisioner.get(id), self.job(job))
-        else {
-            return;
-        };
+    /// Assigns slots to an existing rental, if the budget can pay to set it up for them.
+    fn assign_if_affordable(&mut self, id: RentalId, job: JobId, slots: &[u32]) {
+        let Some(rental) = self.provisioner.get(id) else { return };
+        let Some(Job { spec, .. }) = self.job(job) else { return };
         let offer = rental.cloud_offer.offer.clone();
         let has_files = rental.expected_traffic.snapshot == spec.snapshot;
         let traffic = ExpectedTraffic::new(spec, slots.len(), &offer, has_files);
@@ -232,21 +243,24 @@ impl Scheduler {
             let is_required = spec.requires_any(slots);
             return self.defer(Shortfall { job, is_required, offer, setup: traffic.setup, least });
         }
-        self.house(id, job, slots);
+        self.assign(id, job, slots);
         self.provisioner.expect_traffic(id, traffic);
     }
 
-    /// The order that a `Rent` stands for.
-    fn order_for(&self, step: &AcquisitionDecision) -> Result<Order, AcquisitionError> {
-        let AcquisitionDecision::Rent { cloud, offer, job, slots, bid } = step else {
+    /// Builds the order that a `Rent` decision asks for.
+    fn order_for(&self, decision: &AcquisitionDecision) -> Result<Order, AcquisitionError> {
+        let AcquisitionDecision::Rent { cloud, offer, job, slots, bid } = decision else {
             return Err(AcquisitionError::UnknownId("no offer".into()));
         };
         let entry = self.jobs.get(job).ok_or_else(|| unknown_job(*job))?;
         let market = slots.first().and_then(|&slot| entry.market_of(slot));
         let market = market.ok_or_else(|| self.wrong_slots(entry, slots))?;
-        let cloud_offers =
-            self.provisioner.stock(market).into_iter().flat_map(|(cloud_offers, _)| cloud_offers);
-        let cloud_offer = { cloud_offers }
+        let mut cloud_offers = self
+            .provisioner
+            .offer_list(market)
+            .into_iter()
+            .flat_map(|(cloud_offers, _)| cloud_offers);
+        let cloud_offer = cloud_offers
             .find(|cloud_offer| cloud_offer.cloud == *cloud && cloud_offer.offer.id == *offer);
         let cloud_offer = cloud_offer
             .ok_or_else(|| AcquisitionError::UnknownId(format!("offer {offer} of {cloud}")))?;
@@ -259,7 +273,7 @@ impl Scheduler {
         Ok(Order::new(&entry.job, slots, cloud_offer, price, rules))
     }
 
-    fn check_housing(
+    fn check_assignment(
         &self,
         rental: &Rental,
         id: JobId,
@@ -272,20 +286,25 @@ impl Scheduler {
         if slots.is_empty() || !are_vacant {
             return Err(self.wrong_slots(entry, slots));
         }
-        let (spec, mut room) = (&entry.job.spec, self.room(rental));
+        let spec = &entry.job.spec;
         let suits = |slot: &u32| {
             entry.market_of(*slot).is_some_and(|market| self.provisioner.suits(rental, market))
         };
         let has_peers =
             self.provisioner.rules(&rental.cloud_offer.cloud).is_some_and(|rules| rules.peers);
-        let mut fellows = self.homes(&entry.job).map(|(_, other)| &other.cloud_offer.cloud);
+        let mut clouds_in_use =
+            self.assigned_rentals(&entry.job).map(|(_, other)| &other.cloud_offer.cloud);
+        let has_room = || {
+            let mut remaining_capacity = self.remaining_capacity(rental);
+            let mut roles = slots.iter().filter_map(|&slot| spec.role_of(slot));
+            roles.all(|role| remaining_capacity.try_claim(&role.needs))
+        };
         let problem = if !slots.iter().all(suits) {
             "does not meet its terms"
-        } else if !slots.iter().filter_map(|&s| spec.role_of(s)).all(|role| room.take(&role.needs))
-        {
+        } else if !has_room() {
             "has too little room"
         } else if spec.needs_peers
-            && !(has_peers && fellows.all(|c| *c == rental.cloud_offer.cloud))
+            && !(has_peers && clouds_in_use.all(|cloud| *cloud == rental.cloud_offer.cloud))
         {
             "its other members could not reach"
         } else {
@@ -298,22 +317,22 @@ impl Scheduler {
         })
     }
 
-    fn wrong_slots(&self, entry: &Entry, given: &[u32]) -> AcquisitionError {
+    fn wrong_slots(&self, entry: &JobEntry, given: &[u32]) -> AcquisitionError {
         let vacant = self.demand(entry).map(|demand| demand.job.vacant).unwrap_or_default();
         AcquisitionError::WrongSlots { job: entry.job.id, given: given.to_vec(), vacant }
     }
 
-    fn demand(&self, entry: &Entry) -> Option<Demand> {
+    fn demand(&self, entry: &JobEntry) -> Option<Demand> {
         let view = entry.view().filter(|_| entry.job.spec.may_rent())?;
         let owned = self.ledger.candidates(&entry.job.spec).filter(|m| m.link == Link::Up);
         Some(Demand {
-            job: JobView { vacant: self.unhoused(&entry.job, view.vacant.clone()), ..view },
+            job: JobView { vacant: self.unassigned_slots(&entry.job, view.vacant.clone()), ..view },
             markets: entry.renting.markets.clone(),
             machines: owned.map(|machine| machine.name.clone()).collect(),
         })
     }
 
-    fn tidings_of(&self, rental: &Rental) -> AcquisitionChange {
+    fn rental_change(&self, rental: &Rental) -> AcquisitionChange {
         if let Some(end) = rental.end.as_ref().filter(|_| rental.stage == RentalStage::Ended) {
             return AcquisitionChange::RentalGone(rental.id, end.cause);
         }
@@ -328,26 +347,29 @@ impl Scheduler {
             rental.stage = RentalStage::Releasing;
         }
         AcquisitionChange::Rental(Box::new(RentalView {
-            room: self.room(&rental),
+            room: self.remaining_capacity(&rental),
             rental,
             markets,
         }))
     }
 
-    fn room(&self, rental: &Rental) -> MachineView {
-        let (name, capacity) = (rental.machine(), rental.cloud_offer.offer.capacity());
-        let mut room = MachineView { name, capacity, reserved: true, ..MachineView::default() };
+    /// Returns the rental's capacity, with the needs of its assigned slots claimed.
+    fn remaining_capacity(&self, rental: &Rental) -> MachineView {
+        let name = rental.machine();
+        let capacity = rental.cloud_offer.offer.capacity();
+        let mut remaining_capacity =
+            MachineView { name, capacity, reserved: true, ..MachineView::default() };
         for role in rental
             .current_assignments()
             .filter_map(|assignment| self.job(assignment.job)?.spec.role_of(assignment.slot))
         {
-            room.take(&role.needs);
+            remaining_capacity.try_claim(&role.needs);
         }
-        room
+        remaining_capacity
     }
 }
 
-impl Entry {
+impl JobEntry {
     fn market_of(&self, slot: u32) -> Option<MarketId> {
         let roles = self.job.spec.roles.iter().zip(&self.renting.markets);
         roles

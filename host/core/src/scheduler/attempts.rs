@@ -1,21 +1,21 @@
-//! An attempt's life: its members are prepared, launched together, and stopped together.
+//! Drives an attempt, whose members are prepared, launched together, and stopped together.
 
 use std::time::Duration;
 
 use itertools::Itertools;
 
-use super::{Entry, Scheduler, Timer, roles::Loss};
+use super::{JobEntry, Scheduler, Timer, roles::Loss};
 use crate::{
     Action, Ending, Exit, Job, JobId, Level, Member, MemberId, Metrics, Signal, Stage, State,
     Timestamp, WorkspaceInfo, brief,
 };
 
 impl Scheduler {
-    /// Cancels a job, or only passes on a signal that does not mean "end".
+    /// Cancels a job, or only forwards the signal to its members if that is not one that cancels.
     pub fn signal(&mut self, id: JobId, signal: Signal, reason: &str) {
         let ending = Ending::cancellation(self.now, reason.to_owned());
         let Some(job) = self.job(id) else { return };
-        // Members that are stopping already get the signal too, so that KILL cuts a grace short.
+        // Stopping members get the signal too, so that KILL cuts their grace period short.
         let direct = job.latest_members().filter(|member| match member.stage {
             Stage::Running => !signal.cancels(),
             stage => stage == Stage::Stopping,
@@ -37,21 +37,19 @@ impl Scheduler {
         self.end_attempt(id, ending);
     }
 
-    /// Asks again for all that a restored job had under way.
-    pub(super) fn reissue(&mut self, id: JobId) {
-        let Some(Entry { job, .. }) = self.jobs.get_mut(&id) else { return };
+    /// Repeats the actions that a restored job had under way.
+    pub(super) fn reissue_actions(&mut self, id: JobId) {
+        let Some(JobEntry { job, .. }) = self.jobs.get_mut(&id) else { return };
         let signal = stop_signal(job);
         for member in &mut job.members {
-            self.effects.actions.extend(match member.stage {
-                Stage::Preparing => Some(Action::Prepare(member.id)),
-                Stage::Prepared | Stage::Planning => {
-                    member.stage = Stage::Prepared;
-                    None
-                }
-                Stage::Running => Some(Action::Start(member.id)),
-                Stage::Stopping => Some(Action::Stop(member.id, signal)),
-                Stage::Released => None,
-            });
+            let actions = &mut self.effects.actions;
+            match member.stage {
+                Stage::Preparing => actions.push(Action::Prepare(member.id)),
+                Stage::Prepared | Stage::Planning => member.stage = Stage::Prepared,
+                Stage::Running => actions.push(Action::Start(member.id)),
+                Stage::Stopping => actions.push(Action::Stop(member.id, signal)),
+                Stage::Released => {}
+            }
         }
         self.set_run_limit(id);
         self.advance(id);
@@ -73,13 +71,13 @@ impl Scheduler {
     }
 
     pub(super) fn exited(&mut self, id: MemberId, index: usize, exit: Exit) {
-        let is_news = |member: &Member| {
+        let is_new = |member: &Member| {
             member.is_present() && member.processes.get(index).is_some_and(|p| p.exit.is_none())
         };
-        if !self.member(id).is_some_and(is_news) {
+        if !self.member(id).is_some_and(is_new) {
             return;
         }
-        let Some(Entry { job, .. }) = self.edit(id.job) else { return };
+        let Some(JobEntry { job, .. }) = self.edit(id.job) else { return };
         job.members[id.index].processes[index].exit = Some(exit.clone());
         let member = &job.members[id.index];
         let is_sgd = job.spec.local_sgd.is_some();
@@ -87,7 +85,8 @@ impl Scheduler {
             return;
         }
         let failure = (!exit.is_success()).then(|| {
-            let (rank, machine) = (member.processes[index].plan.rank, &member.placement.machine);
+            let rank = member.processes[index].plan.rank;
+            let machine = &member.placement.machine;
             let reason = if is_sgd || job.spec.roles.len() > 1 {
                 format!("{} {exit}", job.describe(member))
             } else {
@@ -104,14 +103,15 @@ impl Scheduler {
         }
     }
 
-    /// The leader's report counts, as does that of a role that scores its checkpoints. The lowest
-    /// other rank fills a gap. A metric that has stopped being a number has no value.
+    /// Records a member's metrics. The leader's values count, as do those of a role that scores the
+    /// checkpoints. A metric that neither has reported is taken from the lowest other rank. A
+    /// metric whose value is no longer finite is removed.
     pub(super) fn reported(&mut self, id: MemberId, rank: u32, metrics: Metrics) {
         if self.member(id).is_some_and(Member::is_present)
-            && let Some(Entry { job, .. }) = self.edit(id.job)
+            && let Some(JobEntry { job, .. }) = self.edit(id.job)
         {
-            let seat = job.spec.role_and_index_of(job.members[id.index].slot());
-            let scores = seat.is_some_and(|(role, index)| role.follows_checkpoint && index == 0);
+            let role = job.spec.role_and_index_of(job.members[id.index].slot());
+            let scores = role.is_some_and(|(role, index)| role.follows_checkpoint && index == 0);
             let leads = scores || job.training.leader.map_or(rank == 0, |leader| leader == id);
             for (name, value) in metrics {
                 let is_gap = !job.metrics.contains_key(&name);
@@ -122,39 +122,41 @@ impl Scheduler {
                 } else {
                     continue;
                 }
-                match value.is_finite() {
-                    true => job.metrics.insert(name, value),
-                    false => job.metrics.remove(&name),
-                };
+                if value.is_finite() {
+                    job.metrics.insert(name, value);
+                } else {
+                    job.metrics.remove(&name);
+                }
             }
         }
     }
 
     pub(super) fn released(&mut self, id: MemberId, outcome: Result<(), String>) {
-        let had_claim = !self.yielding.contains(&id);
+        let had_claim = !self.preempted_members.contains(&id);
         let Some(member) = self.edit_member(id, Stage::Stopping) else { return };
         member.stage = Stage::Released;
-        let (placement, lost) = (member.placement.clone(), member.lost);
+        let placement = member.placement.clone();
+        let lost = member.lost;
         let spec = self.jobs[&id.job].job.spec.clone();
         if let Some(role) = spec.role_of(placement.slot).filter(|_| had_claim) {
             self.ledger.release(&role.needs, &placement);
         }
-        if let Some(residents) = self.residents.get_mut(&placement.machine) {
-            residents.remove(&id);
+        if let Some(members) = self.members_by_machine.get_mut(&placement.machine) {
+            members.remove(&id);
         }
-        self.yielded(id);
+        self.preempted_member_released(id);
         self.devices_in_use(&placement.machine, None);
         match outcome {
             Ok(()) => self.act(Action::Discard(id)),
             Err(problem) if lost => self.note(id.job, Level::Warning, problem),
             Err(problem) => {
-                if let Some(Entry { job, .. }) = self.edit(id.job)
+                if let Some(JobEntry { job, .. }) = self.edit(id.job)
                     && holds_results(job, &job.members[id.index])
                     && let Some(attempt) = job.open_attempt_mut()
                 {
                     attempt.left_results = true;
                 }
-                self.outputs_missed(id, problem);
+                self.handle_missing_outputs(id, problem);
             }
         }
         self.advance(id.job);
@@ -170,16 +172,17 @@ impl Scheduler {
     }
 
     pub(super) fn gathered(&mut self, id: JobId, outcome: Result<(), String>) {
-        if self.jobs.get_mut(&id).is_some_and(|entry| std::mem::take(&mut entry.gathering)) {
-            if let Err(problem) = outcome {
-                self.spoil(id, problem);
-            }
-            self.close_attempt(id);
+        let Some(entry) = self.jobs.get_mut(&id).filter(|entry| entry.gathering) else { return };
+        entry.gathering = false;
+        if let Err(problem) = outcome {
+            self.fail_for_missing_outputs(id, problem);
         }
+        self.close_attempt(id);
     }
 
-    /// A job with a leader can spare the other workers' outputs, but not the leader's.
-    pub(super) fn outputs_missed(&mut self, id: MemberId, problem: String) {
+    /// Handles a member whose outputs could not be downloaded. A job with a leader can do without
+    /// the other workers' outputs, but not without the leader's.
+    pub(super) fn handle_missing_outputs(&mut self, id: MemberId, problem: String) {
         let Some(job) = self.job(id.job) else { return };
         match job.training.leader {
             _ if !job.needs_outputs_of(&job.members[id.index]) => {
@@ -189,26 +192,28 @@ impl Scheduler {
             Some(_) if job.is_in_progress() && job.members[id.index].exited_cleanly() => {
                 self.end_attempt(id.job, Ending::failure(self.now, problem));
             }
-            _ => self.spoil(id.job, problem),
+            _ => self.fail_for_missing_outputs(id.job, problem),
         }
     }
 
-    /// `own_fault` tells a program's error from a kill or a lost machine.
+    /// Handles a member's failure. `own_fault` is true for an error of the program, and false for a
+    /// kill or a lost machine.
     pub(super) fn member_failed(&mut self, id: MemberId, ending: Ending, own_fault: bool) {
         let Some(job) = self.job(id.job) else { return };
         if job.spec.local_sgd.is_some() {
             self.worker_failed(id, ending, own_fault);
         } else if !own_fault {
             self.member_lost(id, ending, Loss::Machine);
-        } else if job.is_spared(&job.members[id.index]) {
-            self.doubt(id, ending, false);
+        } else if job.can_survive_loss_of(&job.members[id.index]) {
+            self.hold_unconfirmed_exit(id, ending, false);
         } else {
             self.end_attempt(id.job, ending);
         }
     }
 
-    /// Turns a success into a failure, because its results did not get home.
-    fn spoil(&mut self, id: JobId, problem: String) {
+    /// Turns a success into a failure, because its results were not downloaded. If the attempt has
+    /// not succeeded, the problem is only a warning.
+    fn fail_for_missing_outputs(&mut self, id: JobId, problem: String) {
         let attempt = self.edit(id).and_then(|entry| entry.job.open_attempt_mut());
         match attempt.and_then(|attempt| attempt.ending.as_mut()) {
             Some(ending) if ending.state == State::Succeeded => {
@@ -233,8 +238,9 @@ impl Scheduler {
         }
     }
 
-    /// Of several causes the earliest stands, in whatever order they come to light. That names the
-    /// first rank to fail, and spares a job that finished in time while the host was away.
+    /// Ends the open attempt. Of several causes the earliest is kept, in whatever order they are
+    /// reported. That names the first rank to fail, and keeps the success of a job that finished in
+    /// time while the host was away.
     pub(super) fn end_attempt(&mut self, id: JobId, ending: Ending) {
         if let Some(attempt) = self.edit(id).and_then(|entry| entry.job.open_attempt_mut()) {
             // A lost machine explains its peers' crashes, whichever the host hears of first.
@@ -255,7 +261,7 @@ impl Scheduler {
     }
 
     pub(super) fn stop_member(&mut self, id: MemberId) {
-        let Some(Entry { job, coordinator, .. }) = self.edit(id.job) else { return };
+        let Some(JobEntry { job, coordinator, .. }) = self.edit(id.job) else { return };
         let signal = stop_signal(job);
         coordinator.leave(id);
         let member = &mut job.members[id.index];
@@ -265,7 +271,7 @@ impl Scheduler {
         }
     }
 
-    /// Takes an attempt as far as it can go.
+    /// Takes every step that the job's open attempt is ready for.
     pub(super) fn advance(&mut self, id: JobId) {
         match self.job(id) {
             Some(job) if job.is_in_progress() => {
@@ -279,26 +285,27 @@ impl Scheduler {
     }
 
     fn wind_down(&mut self, id: JobId) {
-        if self
-            .job(id)
-            .and_then(Job::open_attempt)
-            .is_some_and(|it| !it.unconfirmed_exits.is_empty())
-        {
-            self.settle_doubts(id);
+        let attempt = self.job(id).and_then(Job::open_attempt);
+        if attempt.is_some_and(|attempt| !attempt.unconfirmed_exits.is_empty()) {
+            self.confirm_exits(id);
             return self.advance(id);
         }
         for member in self.jobs[&id].job.active_members().map(|member| member.id).collect_vec() {
             self.stop_member(member);
         }
-        self.abandon_silent(id);
+        self.give_up_unreachable(id);
 
-        let is_busy = |Entry { job, coordinator, gathering, .. }: &Entry| {
+        let is_busy = |JobEntry { job, coordinator, gathering, .. }: &JobEntry| {
             *gathering || coordinator.is_averaging() || job.latest_members().any(Member::is_present)
         };
-        if self.jobs.get(&id).is_none_or(is_busy) || self.holds_inquest(id) {
+        if self.jobs.get(&id).is_none_or(is_busy) {
             return;
         }
-        let Some(Entry { job, gathering, .. }) = self.jobs.get_mut(&id) else { return };
+        let must_wait = self.run_revocation_check(id);
+        if must_wait {
+            return;
+        }
+        let Some(JobEntry { job, gathering, .. }) = self.jobs.get_mut(&id) else { return };
         if !job.spec.has_outputs() && job.training.committed == 0 {
             self.close_attempt(id);
         } else {
@@ -309,8 +316,8 @@ impl Scheduler {
 
     fn close_attempt(&mut self, id: JobId) {
         let now = self.now;
-        let Some(Entry { job, .. }) = self.edit(id) else { return };
-        let next_try = job.settle_trials();
+        let Some(JobEntry { job, .. }) = self.edit(id) else { return };
+        let next_try = job.decide_rejected_saves();
         let Some(attempt) = job.open_attempt_mut() else { return };
         let Some(ending) = attempt.ending.clone() else { return };
         attempt.closed = Some(now);
@@ -353,8 +360,8 @@ impl Scheduler {
     }
 }
 
-/// Whether what a member wrote is worth more than running the job again. A process may also exit
-/// cleanly when it is told to stop, with its work unfinished.
+/// Returns whether what a member wrote is worth more than running the job again. A clean exit is
+/// not enough, because a process that is told to stop may exit cleanly with its work unfinished.
 fn holds_results(job: &Job, member: &Member) -> bool {
     let attempt = job.open_attempt();
     let is_final = match attempt.and_then(|attempt| attempt.ending.as_ref()) {

@@ -1,16 +1,16 @@
-//! Jobs that an outside engine runs. No policy hears of them.
+//! Follows the jobs that an external scheduler runs. They are hidden from the policies.
 //!
-//! Their limits are enforced on the engine's word and not by timers, since a job may have started,
-//! or ended in time, while the host was away.
+//! Their limits are enforced from the external scheduler's status reports and not by timers, since
+//! a job may have started, or ended in time, while the host was away.
 
-use super::{Entry, Scheduler, attempts::timed_out};
+use super::{JobEntry, Scheduler, attempts::timed_out};
 use crate::{
     Ending, Event, EventKind, Exit, ExternalJob, ExternalJobEvent, ExternalPhase, ExternalStatus,
     Job, JobId, Level, Link, MemberId, Phase, Placement, Span, Stage, brief,
 };
 
 impl Scheduler {
-    /// Puts a delegated job that is ready on the first of its machines that is in reach.
+    /// Places a delegated job that is ready on the first of its submit hosts that is reachable.
     pub(super) fn place_if_delegated(&mut self, id: JobId) {
         let Some(job) = self.job(id).filter(|job| job.spec.delegation.is_some()) else { return };
         let reachable = self.ledger.candidates(&job.spec).filter(|it| it.link == Link::Up);
@@ -20,92 +20,102 @@ impl Scheduler {
         }
     }
 
-    pub(super) fn bulletin(&mut self, id: MemberId, bulletin: ExternalJobEvent) {
+    pub(super) fn handle_external_event(&mut self, id: MemberId, event: ExternalJobEvent) {
         let Some(stage) = self.member(id).map(|member| member.stage) else { return };
-        match (stage, bulletin) {
+        match (stage, event) {
             (Stage::Planning, ExternalJobEvent::Planned(mut plan, external)) => {
-                plan.processes.iter_mut().for_each(|process| process.slot = 0);
+                for process in &mut plan.processes {
+                    process.slot = 0;
+                }
                 self.planned(&[id], Ok(plan));
                 if let Some(attempt) = self.edit(id.job).and_then(|it| it.job.open_attempt_mut()) {
-                    (attempt.launched, attempt.external) = (None, Some(external));
+                    attempt.launched = None;
+                    attempt.external = Some(external);
                 }
             }
-            (Stage::Running, ExternalJobEvent::Accepted(outside_id)) => {
-                self.accepted(id.job, outside_id)
+            (Stage::Running, ExternalJobEvent::Accepted(external_id)) => {
+                self.accepted(id.job, external_id)
             }
             (Stage::Running, ExternalJobEvent::Refused(why)) => {
-                self.change_outside(id.job, |external| external.phase = ExternalPhase::Failed);
-                let reason = format!("{} did not take it: {why}", self.engine(id.job));
+                self.update_external_job(id.job, |external| external.phase = ExternalPhase::Failed);
+                let reason = format!("{} did not take it: {why}", self.scheduler_name(id.job));
                 self.end_attempt(id.job, Ending::failure(self.now, reason));
             }
-            (Stage::Running, ExternalJobEvent::Status(status)) => self.take_status(id, status),
+            (Stage::Running, ExternalJobEvent::Status(status)) => self.handle_status(id, status),
             (Stage::Running, ExternalJobEvent::Silence(why))
                 if self.external(id.job).is_some_and(|external| external.silence.is_none()) =>
             {
                 let text = format!(
                     "{} gives no account of it, so it is left alone: {why}",
-                    self.engine(id.job)
+                    self.scheduler_name(id.job)
                 );
                 self.note(id.job, Level::Warning, text);
-                self.change_outside(id.job, |external| external.silence = Some(why));
+                self.update_external_job(id.job, |external| external.silence = Some(why));
             }
             _ => {}
         }
     }
 
-    /// Why a job that has been placed is not running, as far as its engine is concerned.
-    pub(super) fn why_outside(&self, job: &Job) -> Option<String> {
-        let engine = &job.spec.delegation.as_ref().filter(|_| job.is_in_progress())?.engine;
+    /// Returns why a delegated job that has been placed is not running in its external scheduler.
+    pub(super) fn why_waiting_externally(&self, job: &Job) -> Option<String> {
+        let scheduler_name = &job.spec.delegation.as_ref().filter(|_| job.is_in_progress())?.engine;
         match job.open_attempt()?.external.as_deref() {
             Some(ExternalJob { silence: Some(why), .. }) => {
-                Some(format!("waits for word from {engine}: {why}"))
+                Some(format!("waits for word from {scheduler_name}: {why}"))
             }
             Some(external) if external.phase == ExternalPhase::Running => None,
-            Some(external) if external.is_accepted => {
-                Some(format!("waits in {engine}'s queue{}", aside(&external.detail)))
-            }
-            _ => Some(format!("is being handed to {engine}")),
+            Some(external) if external.is_accepted => Some(format!(
+                "waits in {scheduler_name}'s queue{}",
+                in_parentheses(&external.detail)
+            )),
+            _ => Some(format!("is being handed to {scheduler_name}")),
         }
     }
 
-    fn accepted(&mut self, id: JobId, outside_id: Option<String>) {
-        let is_news = self.external(id).is_some_and(|external| !external.is_accepted);
-        self.change_outside(id, |external| {
+    fn accepted(&mut self, id: JobId, external_id: Option<String>) {
+        let is_new = self.external(id).is_some_and(|external| !external.is_accepted);
+        self.update_external_job(id, |external| {
             external.is_accepted = true;
-            external.id = external.id.take().or(outside_id);
+            external.id = external.id.take().or(external_id);
         });
-        if is_news {
+        if is_new {
             self.note(id, Level::Info, format!("submitted as {}", self.title(id)));
         }
     }
 
-    fn take_status(&mut self, member: MemberId, status: ExternalStatus) {
-        let (id, now) = (member.job, self.now);
+    fn handle_status(&mut self, member: MemberId, status: ExternalStatus) {
+        let id = member.job;
+        let now = self.now;
         if status.phase != ExternalPhase::Absent {
             self.accepted(id, status.id.clone());
         }
         let Some(before) = self.external(id) else { return };
-        let (was, is_news) = (before.phase, before.detail != status.detail);
-        self.change_outside(id, |external| {
-            (external.phase, external.silence) = (status.phase, None);
+        let previous_phase = before.phase;
+        let is_new_detail = before.detail != status.detail;
+        self.update_external_job(id, |external| {
+            external.phase = status.phase;
+            external.silence = None;
             external.detail.clone_from(&status.detail);
         });
-        let (title, detail) = (self.title(id), aside(&status.detail));
-        match (was, status.phase) {
+        let title = self.title(id);
+        let detail = in_parentheses(&status.detail);
+        match (previous_phase, status.phase) {
             (ExternalPhase::Running, ExternalPhase::Waiting) => {
                 self.note(id, Level::Warning, format!("{title} is back in the queue{detail}"));
                 self.end_span(member);
-                if let Some(Entry { job, .. }) = self.edit(id) {
+                if let Some(JobEntry { job, .. }) = self.edit(id) {
                     job.queued = now;
-                    job.open_attempt_mut().into_iter().for_each(|attempt| attempt.launched = None);
+                    if let Some(attempt) = job.open_attempt_mut() {
+                        attempt.launched = None;
+                    }
                 }
             }
-            (_, ExternalPhase::Waiting) if is_news && !detail.is_empty() => {
+            (_, ExternalPhase::Waiting) if is_new_detail && !detail.is_empty() => {
                 self.note(id, Level::Info, format!("{title} waits{detail}"));
             }
             (_, ExternalPhase::Waiting) => {}
             (ExternalPhase::Waiting, phase) => {
-                // Of one that has ended unseen, only its length may be known.
+                // If the job started and ended between two polls, only its duration may be known.
                 let ran = status.ran.or((phase == ExternalPhase::Running).then(Default::default));
                 if let Some(attempt) = self.edit(id).and_then(|it| it.job.open_attempt_mut()) {
                     attempt.launched = ran.map(|ran| now.before(ran).max(attempt.placed));
@@ -116,9 +126,10 @@ impl Scheduler {
             }
             _ => {}
         }
-        let ending = match status.phase.has_ended() {
-            true => Some(self.outside_ending(member, status)),
-            false => self.overdue(id, &status),
+        let ending = if status.phase.has_ended() {
+            Some(self.record_external_ending(member, status))
+        } else {
+            self.enforce_external_limits(id, &status)
         };
         if let Some(ending) = ending {
             self.end_span(member);
@@ -126,7 +137,9 @@ impl Scheduler {
         }
     }
 
-    fn overdue(&mut self, id: JobId, status: &ExternalStatus) -> Option<Ending> {
+    /// Returns a failure if the job has exceeded `max_run` or `max_wait`. Exceeding `max_wait` also
+    /// rules out a retry.
+    fn enforce_external_limits(&mut self, id: JobId, status: &ExternalStatus) -> Option<Ending> {
         let job = self.job(id)?;
         let reason = match job.open_attempt()?.launched {
             Some(start) => {
@@ -135,7 +148,7 @@ impl Scheduler {
             }
             None => {
                 let limit = job.spec.max_wait.filter(|limit| job.queued + *limit <= self.now)?;
-                let why = self.why_outside(job)?;
+                let why = self.why_waiting_externally(job)?;
                 self.rule_out_retry(id);
                 format!("not started within its max_wait of {} (it {why})", brief(limit))
             }
@@ -143,14 +156,17 @@ impl Scheduler {
         Some(Ending::failure(self.now, reason))
     }
 
-    fn outside_ending(&mut self, member: MemberId, status: ExternalStatus) -> Ending {
+    /// Records the exits of an external job that has ended, and returns the attempt's ending.
+    fn record_external_ending(&mut self, member: MemberId, status: ExternalStatus) -> Ending {
         let ExternalStatus { phase, detail, exit_code, culprit, error_line, .. } = status;
-        let (id, now) = (member.job, self.now);
-        let (title, detail) = (self.title(id), aside(&detail));
+        let id = member.job;
+        let now = self.now;
+        let title = self.title(id);
+        let detail = in_parentheses(&detail);
         let code = if phase == ExternalPhase::Succeeded { Some(0) } else { exit_code };
         let exit = Exit { code, at: now, error_line };
         let mut rank = None;
-        if let Some(Entry { job, .. }) = self.edit(id).filter(|_| code.is_some()) {
+        if let Some(JobEntry { job, .. }) = self.edit(id).filter(|_| code.is_some()) {
             let processes = &mut job.members[member.index].processes;
             let is_named = |index| exit.is_success() || index == culprit.unwrap_or(0);
             for (_, process) in processes.iter_mut().enumerate().filter(|(at, _)| is_named(*at)) {
@@ -167,23 +183,24 @@ impl Scheduler {
             ExternalPhase::Absent => {
                 self.rule_out_retry(id);
                 let remedy = format!("if it must run again, `schedhost resume {id}` does that");
-                let engine = self.engine(id);
+                let scheduler_name = self.scheduler_name(id);
                 let reason =
-                    format!("outcome unknown: {engine} does not know it{detail}; {remedy}");
+                    format!("outcome unknown: {scheduler_name} does not know it{detail}; {remedy}");
                 Ending::failure(now, reason)
             }
             _ => {
                 let how = match (rank, code, &exit.error_line) {
                     (Some(rank), ..) => format!(": rank {rank} {exit}"),
                     (None, Some(_), _) => format!(": it {exit}"),
-                    (None, None, words) => words.iter().map(|words| format!(": {words}")).collect(),
+                    (None, None, Some(line)) => format!(": {line}"),
+                    (None, None, None) => String::new(),
                 };
                 Ending { exit_code, ..Ending::failure(now, format!("{title} failed{detail}{how}")) }
             }
         }
     }
 
-    /// Puts the time since the engine started it on the job's chart.
+    /// Records the time since the external job started as a span on the job's chart.
     fn end_span(&mut self, member: MemberId) {
         let attempt = self.job(member.job).and_then(Job::open_attempt);
         if let Some(start) = attempt.and_then(|attempt| attempt.launched) {
@@ -197,8 +214,9 @@ impl Scheduler {
         self.job(id)?.open_attempt()?.external.as_deref()
     }
 
-    /// Most news is none, and then the job is not stored again.
-    fn change_outside(&mut self, id: JobId, change: impl FnOnce(&mut ExternalJob)) {
+    /// Applies `change` to the external job. Most reports change nothing, and then the job's record
+    /// is not stored again.
+    fn update_external_job(&mut self, id: JobId, change: impl FnOnce(&mut ExternalJob)) {
         let Some(mut external) = self.external(id).cloned() else { return };
         change(&mut external);
         if self.external(id) != Some(&external)
@@ -208,17 +226,19 @@ impl Scheduler {
         }
     }
 
-    fn engine(&self, id: JobId) -> &str {
+    fn scheduler_name(&self, id: JobId) -> &str {
         let delegation = self.job(id).and_then(|job| job.spec.delegation.as_ref());
         delegation.map_or("", |delegation| &delegation.engine)
     }
 
-    /// Such as `slurm job 42`.
+    /// Returns a name such as `slurm job 42`.
     fn title(&self, id: JobId) -> String {
-        self.external(id).map(|job| format!("{} {job}", self.engine(id))).unwrap_or_default()
+        self.external(id)
+            .map(|job| format!("{} {job}", self.scheduler_name(id)))
+            .unwrap_or_default()
     }
 }
 
-fn aside(detail: &str) -> String {
+fn in_parentheses(detail: &str) -> String {
     if detail.is_empty() { String::new() } else { format!(" ({detail})") }
 }

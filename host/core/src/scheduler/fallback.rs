@@ -1,4 +1,4 @@
-//! Going back to an earlier checkpoint when an attempt fails on one that is in doubt.
+//! Falls back to an earlier checkpoint when an attempt fails on one that may be incomplete.
 //!
 //! The host keeps the copies, and the job's record names the saves to pass over. That record
 //! changes in the same step that closes an attempt, so a crash cannot separate the two.
@@ -9,7 +9,7 @@ use super::Scheduler;
 use crate::{Attempt, Exit, Job, Member, MemberId, Stage, State, Trial};
 
 /// A program that fails this soon after its start may have failed to load its checkpoint.
-const AT_ONCE: Duration = Duration::from_secs(120);
+const EARLY_FAILURE_WINDOW: Duration = Duration::from_secs(120);
 
 /// What a job starts from after an attempt has failed on a save that was on trial.
 pub(super) enum NextTry {
@@ -40,14 +40,14 @@ impl Scheduler {
 }
 
 impl Attempt {
-    /// Ends the trial of the save that a member started from, for all who started from it.
+    /// Ends the trial of the save that a member started from, for every member that started from it.
     pub(super) fn accept_save_of(&mut self, member: MemberId) {
         if let Some(save) = self.saves_on_trial.remove(&member.index) {
             self.saves_on_trial.retain(|_, other| *other != save);
         }
     }
 
-    /// Whether it ended with an error of the program's own, and not by a kill or a time limit.
+    /// Returns whether the attempt ended with the program's own error, not a kill or a time limit.
     fn has_crashed(&self) -> bool {
         let Some(ending) = self.ending.as_ref().filter(|_| self.launched.is_some()) else {
             return false;
@@ -58,22 +58,21 @@ impl Attempt {
 }
 
 impl Job {
-    /// Decides, as the open attempt is closed, which saves the next one must pass over. It says
-    /// what comes next if a save may be to blame, which earns the job an attempt that uses no retry.
-    pub(super) fn settle_trials(&mut self) -> Option<NextTry> {
+    /// Decides, as the open attempt is closed, which saves the next attempt must skip. If a save
+    /// may be to blame, this returns what to try next, and that attempt uses up no retry.
+    pub(super) fn decide_rejected_saves(&mut self) -> Option<NextTry> {
         let mut rejected = self.rejected_saves();
         let attempt = self.open_attempt()?;
         let mut next_try = None;
         let count_before = rejected.len();
         if attempt.has_crashed() {
             for (&index, save) in &attempt.saves_on_trial {
-                let is_at_once =
-                    self.members.get(index).is_some_and(|it| ends_at_once(attempt, it));
+                let is_early = self.members.get(index).is_some_and(|it| ends_early(attempt, it));
                 // A large model may take longer to reach its checkpoint, but then fails again.
-                let is_decisive = is_at_once && !attempt.second_chances.contains(save);
+                let is_decisive = is_early && !attempt.second_chances.contains(save);
                 if is_decisive || self.has_crashed_on_before(save) {
                     rejected.insert(save.clone());
-                } else if is_at_once {
+                } else if is_early {
                     next_try = Some(NextTry::SameSave);
                 }
             }
@@ -84,7 +83,7 @@ impl Job {
         // If the job fails just as fast without those saves, they were not the cause.
         let fails_anyway = attempt.has_crashed()
             && attempt.saved.is_none()
-            && self.latest_members().all(|member| ends_at_once(attempt, member));
+            && self.latest_members().all(|member| ends_early(attempt, member));
         if fails_anyway && next_try.is_none() {
             rejected.clear();
         }
@@ -101,10 +100,10 @@ impl Job {
     }
 }
 
-fn ends_at_once(attempt: &Attempt, member: &Member) -> bool {
+fn ends_early(attempt: &Attempt, member: &Member) -> bool {
     // A delegated member is launched when it is submitted, and its attempt when it really starts.
     let started = member.launched.and(member.launched.max(attempt.launched));
     started
         .zip(attempt.ending.as_ref())
-        .is_some_and(|(started, ending)| ending.at.since(started) < AT_ONCE)
+        .is_some_and(|(started, ending)| ending.at.since(started) < EARLY_FAILURE_WINDOW)
 }

@@ -17,8 +17,8 @@ pub(super) struct Inspections {
 }
 
 impl Scheduler {
-    /// The pause between reports, if the machine is a rental that has never been ready. One that has
-    /// been ready may hold jobs or results, so it is never inspected again.
+    /// Returns the interval between hardware reports, if the machine is a rental that has never
+    /// been ready. A rental that has been ready may hold jobs or results, so it is not inspected.
     pub fn inspection_period(&self, name: &str) -> Option<Duration> {
         let rental = self.provisioner.named(name).filter(|rental| is_new(rental))?;
         Some(self.provisioner.rules(&rental.cloud_offer.cloud)?.poll)
@@ -30,7 +30,8 @@ impl Scheduler {
         let Some(rental) = self.provisioner.named(name).filter(|rental| is_new(rental)) else {
             return;
         };
-        let (id, offer) = (rental.id, &rental.cloud_offer.offer);
+        let id = rental.id;
+        let offer = &rental.cloud_offer.offer;
         let roles =
             rental.current_assignments().filter_map(|it| self.job(it.job)?.spec.role_of(it.slot));
         let roles = roles.collect_vec();
@@ -56,7 +57,7 @@ impl Scheduler {
         let grace = rules.unwrap_or_default().startup_grace();
         let since = *self.inspections.first_failures.entry(id).or_insert(self.now);
         if defect.may_clear() && self.now < since + grace {
-            // This shows the defect as the reason why its jobs wait.
+            // This shows the defect as the reason why the rental's jobs wait.
             self.provisioner.logged_out(id, defect.to_string());
         } else {
             self.provisioner.reject(id, defect);
@@ -68,7 +69,7 @@ fn is_new(rental: &Rental) -> bool {
     rental.stage == RentalStage::Starting && rental.times.ready.is_none() && rental.end.is_none()
 }
 
-/// The highest CUDA version that the offer promised or a job asked for.
+/// Returns the highest CUDA version that the offer promised or a job asked for.
 fn min_cuda(rental: &Rental, roles: &[&Role]) -> Option<f64> {
     // An offer of one physical machine describes that machine's driver. A VM gets its driver from
     // its image, so there the offer speaks only for the default image.

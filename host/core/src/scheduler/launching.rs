@@ -1,4 +1,4 @@
-//! From members that are prepared to processes that start.
+//! Has the launchers plan the processes of prepared members, and starts those processes.
 
 use itertools::Itertools;
 
@@ -9,8 +9,8 @@ use crate::{
 };
 
 impl Scheduler {
-    /// A gang starts together. Local-SGD workers, and members that join late, start as each is
-    /// ready.
+    /// Asks for plans for the job's prepared members. A gang starts together. Local-SGD workers,
+    /// and members that join late, start as each is ready.
     pub(super) fn launch_prepared(&mut self, id: JobId) {
         let Some(job) = self.job(id).filter(|job| job.is_in_progress()) else { return };
         let at = |stage| job.active_members().filter(move |member| member.stage == stage);
@@ -20,11 +20,11 @@ impl Scheduler {
         }
         let is_sgd = job.spec.local_sgd.is_some();
         let is_gang = !is_sgd && job.open_attempt().is_some_and(|it| it.launched.is_none());
-        if at(Stage::Prepared).next().is_none() || (is_gang && !is_mustered(job)) {
+        if at(Stage::Prepared).next().is_none() || (is_gang && !is_gang_prepared(job)) {
             return;
         }
         let sharers = job.active_members().counts_by(|member| &member.placement.machine);
-        let seat = |member: &Member| MemberAllocation {
+        let allocation_of = |member: &Member| MemberAllocation {
             member: member.id,
             placement: member.placement.clone(),
             workspace_info: member.workspace_info.clone().unwrap_or_default(),
@@ -32,25 +32,34 @@ impl Scheduler {
             sharers: sharers[&member.placement.machine] as u32,
             rented_cpus: self.rented_cpus(job, member, sharers[&member.placement.machine] as u32),
         };
-        let seats_at = |stage| at(stage).sorted_by_key(|m| m.slot()).map(seat).collect_vec();
-        let seats = seats_at(Stage::Prepared);
-        let peers = if is_sgd { Vec::new() } else { seats_at(Stage::Running) };
-        // One plan for each, so that none waits for a plan that ends with another's death.
-        let together = if is_gang { seats.len() } else { 1 };
-        let (spec, attempt) = (job.spec.clone(), job.attempts.len());
-        for seats in seats.chunks(together) {
-            for seat in seats {
-                if let Some(member) = self.edit_member(seat.member, Stage::Prepared) {
+        let allocations_at =
+            |stage| at(stage).sorted_by_key(|m| m.slot()).map(allocation_of).collect_vec();
+        let prepared = allocations_at(Stage::Prepared);
+        let peers = if is_sgd { Vec::new() } else { allocations_at(Stage::Running) };
+        // Outside a gang each member gets its own plan, so that none waits for a plan that is
+        // abandoned when another member dies.
+        let group_size = if is_gang { prepared.len() } else { 1 };
+        let spec = job.spec.clone();
+        let attempt = job.attempts.len();
+        for group in prepared.chunks(group_size) {
+            for allocation in group {
+                if let Some(member) = self.edit_member(allocation.member, Stage::Prepared) {
                     member.stage = Stage::Planning;
                 }
             }
-            let (spec, seats, peers) = (spec.clone(), seats.to_vec(), peers.clone());
-            self.act(Action::Plan(Allocation { job: id, spec, attempt, seats, peers }));
+            self.act(Action::Plan(Allocation {
+                job: id,
+                spec: spec.clone(),
+                attempt,
+                seats: group.to_vec(),
+                peers: peers.clone(),
+            }));
         }
     }
 
-    /// A member with GPUs has the same share of a rental's CPUs as it has of its GPUs. Any other
-    /// shares them equally with the `sharers`, its job's members on that machine.
+    /// Returns a member's share of a rental's CPUs. A member with GPUs has the same share of the
+    /// CPUs as it has of the GPUs. Any other member shares the CPUs equally with the `sharers`,
+    /// which are its job's members on that machine.
     fn rented_cpus(&self, job: &Job, member: &Member, sharers: u32) -> Option<u32> {
         let offered =
             self.provisioner.named(&member.placement.machine)?.cloud_offer.offer.capacity();
@@ -88,8 +97,8 @@ impl Scheduler {
     }
 }
 
-/// Whether every member is prepared, and no required slot waits for a replacement.
-fn is_mustered(job: &Job) -> bool {
+/// Returns whether every member is prepared, and no required slot waits for a replacement.
+fn is_gang_prepared(job: &Job) -> bool {
     job.active_members().all(|member| member.stage == Stage::Prepared)
         && job.spec.required_slots().all(|slot| job.active_members().any(|m| m.slot() == slot))
 }

@@ -1,5 +1,5 @@
-//! When to give up a member whose machine is silent. Its claim then stands until it is killed on
-//! contact, and whatever it still sends is refused.
+//! Decides when to give up a member whose machine is unreachable. The member keeps its claim until
+//! the machine is reached and it is killed, and whatever it still sends is ignored.
 
 use std::time::Duration;
 
@@ -10,12 +10,12 @@ use crate::{
     Action, Ending, Job, JobId, Level, Link, Member, MemberId, Signal, Stage, State, brief,
 };
 
-/// How long after a job's end it is worth staying up for a machine that still has a member of it.
-const PURSUIT: Duration = Duration::from_secs(86400);
+/// How long after a job's end the scheduler stays up to kill a member on an unreachable machine.
+const KILL_RETRY_PERIOD: Duration = Duration::from_secs(86400);
 
 impl Scheduler {
-    /// Whether a job has yet to end, something may still be billed, or a kill is owed that there
-    /// is hope of delivering.
+    /// Returns whether a job has yet to end, something may still be billed, or a member has yet to
+    /// be killed on a machine that may still be reached.
     pub fn has_work(&self) -> bool {
         let is_in_reach = |member: &Member| {
             member.stage != Stage::Released && !self.is_down(&member.placement.machine)
@@ -24,16 +24,17 @@ impl Scheduler {
             || self.jobs().any(|job| {
                 job.ending.as_ref().is_none_or(|ending| {
                     !job.is_finalized()
-                        && (self.now < ending.at + PURSUIT || job.members.iter().any(is_in_reach))
+                        && (self.now < ending.at + KILL_RETRY_PERIOD
+                            || job.members.iter().any(is_in_reach))
                 })
             })
     }
 
-    pub(super) fn enforce_silence_limit(&mut self, machine: &str) {
+    pub(super) fn enforce_lost_after(&mut self, machine: &str) {
         for id in self.members_on(machine).map(|member| member.id).collect_vec() {
             let Some(reason) = self.reason_to_give_up(id) else { continue };
             if self.member(id).is_some_and(|member| member.stage == Stage::Stopping) {
-                self.abandon_silent(id.job);
+                self.give_up_unreachable(id.job);
                 self.advance(id.job);
             } else if let Some(entry) = self.edit(id.job) {
                 entry.job.members[id.index].lost = true;
@@ -42,8 +43,8 @@ impl Scheduler {
         }
     }
 
-    /// Waits no longer for those of a job's stopping members that are to be given up.
-    pub(super) fn abandon_silent(&mut self, job: JobId) {
+    /// Gives up those of a job's stopping members whose machines need not be waited for any longer.
+    pub(super) fn give_up_unreachable(&mut self, job: JobId) {
         let stopping =
             self.jobs[&job].job.latest_members().filter(|member| member.stage == Stage::Stopping);
         for id in stopping.map(|member| member.id).collect_vec() {
@@ -54,14 +55,17 @@ impl Scheduler {
                 self.act(Action::Stop(id, Signal::Kill));
                 self.note(job, Level::Warning, format!("{reason}; it will be killed on contact"));
                 if self.jobs[&job].job.spec.has_outputs() {
-                    self.outputs_missed(id, format!("its outputs were not downloaded: {reason}"));
+                    self.handle_missing_outputs(
+                        id,
+                        format!("its outputs were not downloaded: {reason}"),
+                    );
                 }
             }
         }
     }
 
-    /// Why the machine of one of the job's members is out of reach, if one is.
-    pub(super) fn silence(&self, job: &Job) -> Option<String> {
+    /// Returns why the machine of one of the job's members is unreachable, if one is.
+    pub(super) fn why_unreachable(&self, job: &Job) -> Option<String> {
         job.latest_members().filter(|member| member.is_present()).find_map(
             |Member { placement, .. }| {
                 let Link::Down { why, .. } = &self.ledger.get(&placement.machine)?.link else {
@@ -73,21 +77,22 @@ impl Scheduler {
     }
 
     fn reason_to_give_up(&self, id: MemberId) -> Option<String> {
-        let (job, member) =
-            (self.job(id.job)?, self.member(id).filter(|member| member.is_present())?);
-        let (machine, attempt) = (&member.placement.machine, job.open_attempt()?);
+        let job = self.job(id.job)?;
+        let member = self.member(id).filter(|member| member.is_present())?;
+        let machine = &member.placement.machine;
+        let attempt = job.open_attempt()?;
         let Link::Down { since, why } = &self.ledger.get(machine)?.link else { return None };
         if attempt.cancelled.is_some() {
             return Some(format!("{} is out of reach", job.describe(member)));
         }
-        // Its engine runs it on, so another attempt would be a second job there.
+        // The external scheduler keeps running the job, so another attempt would duplicate it.
         if attempt.external.is_some() {
             return None;
         }
-        // With nothing to take its place, giving up would only kill work that may be going well:
-        // it is as likely the host's network that is away.
+        // If nothing would replace the member, giving up would only kill work that may be going
+        // well. The host's own network is as likely to be down as the machine.
         let is_dispensable = job.spec.local_sgd.is_some()
-            || job.is_spared(member)
+            || job.can_survive_loss_of(member)
             || (attempt.ending.is_some() && !job.spec.decides(member.slot()))
             || job.retries_used < job.spec.retries
             || attempt.launched.is_none()

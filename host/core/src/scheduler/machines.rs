@@ -1,4 +1,4 @@
-//! What happens to machines, and what that means for their members.
+//! Handles machines that come up, go down or change, and the effects on their members.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +12,7 @@ impl Scheduler {
     pub fn register_machine(&mut self, name: &str, rules: MachineRules) {
         self.ledger.register_machine(name, rules);
         if let Some(Link::Down { since, .. }) = self.ledger.get(name).map(|machine| &machine.link) {
-            self.timers.insert((*since + rules.lost_after, Timer::Silence(name.to_owned())));
+            self.timers.insert((*since + rules.lost_after, Timer::LostAfter(name.to_owned())));
         }
         self.review_queue();
     }
@@ -27,7 +27,7 @@ impl Scheduler {
         self.ledger.machines()
     }
 
-    /// The machines that a job is allowed on, reachable or not.
+    /// Returns the machines that a job is allowed on, reachable or not.
     pub fn candidates<'a>(&'a self, spec: &'a JobSpec) -> impl Iterator<Item = &'a MachineView> {
         self.ledger.candidates(spec)
     }
@@ -35,20 +35,22 @@ impl Scheduler {
     pub(super) fn machine_up(&mut self, name: &str, capacity: Capacity) {
         let Some(machine) = self.ledger.get_mut(name) else { return };
         let rental = self.provisioner.named(name);
-        // What was paid for counts, not what a container sees of its host.
+        // A rental has the capacity that was paid for, since a container may see its whole host.
         machine.capacity = rental.map_or(capacity, |rental| rental.cloud_offer.offer.capacity());
         if let Some(rental) = rental {
             self.provisioner.logged_in(rental.id);
         }
-        if let Some(Link::Down { .. }) = self.ledger.answered(name, Link::Up, self.now) {
-            self.tell_jobs_on(name, Level::Info, &format!("{name} is in reach again"));
+        let former_link = self.ledger.set_link(name, Link::Up, self.now);
+        if let Some(Link::Down { .. }) = former_link {
+            self.note_jobs_on(name, Level::Info, &format!("{name} is in reach again"));
         }
         self.unblock();
         self.review_queue();
     }
 
     pub(super) fn machine_down(&mut self, name: &str, why: String) {
-        let (now, Some(rules)) = (self.now, self.ledger.rules(name)) else { return };
+        let now = self.now;
+        let Some(rules) = self.ledger.rules(name) else { return };
         if let Some(rental) = self.provisioner.named(name) {
             self.provisioner.logged_out(rental.id, why.clone());
         }
@@ -58,17 +60,20 @@ impl Scheduler {
             return;
         }
         let note = format!("{name} is out of reach, and its processes are left running: {why}");
-        self.ledger.answered(name, Link::Down { since: now, why }, now);
+        self.ledger.set_link(name, Link::Down { since: now, why }, now);
         if self.provisioner.named(name).is_none() {
-            self.timers.insert((now + rules.lost_after, Timer::Silence(name.to_owned())));
+            self.timers.insert((now + rules.lost_after, Timer::LostAfter(name.to_owned())));
         }
-        self.tell_jobs_on(name, Level::Warning, &note);
+        self.note_jobs_on(name, Level::Warning, &note);
         let jobs = self.members_on(name).map(|member| member.id.job).dedup().collect_vec();
-        jobs.into_iter().for_each(|id| self.advance(id));
+        for id in jobs {
+            self.advance(id);
+        }
         self.review_queue();
     }
 
-    /// A machine with members stays down, so that their silence goes on being timed.
+    /// Marks a machine that is down as untried. A machine with members stays down, so that its
+    /// `lost_after` timeout keeps running.
     pub(super) fn machine_retried(&mut self, name: &str) {
         if self.members_on(name).next().is_none()
             && let Some(machine) = self.ledger.get_mut(name)
@@ -86,7 +91,8 @@ impl Scheduler {
     }
 
     pub(super) fn devices_in_use(&mut self, name: &str, users: Option<BTreeMap<u32, String>>) {
-        if self.ledger.find_foreign(name, users) {
+        let has_changed = self.ledger.update_foreign_devices(name, users);
+        if has_changed {
             self.review_queue();
         }
     }
@@ -96,17 +102,17 @@ impl Scheduler {
     }
 
     pub(super) fn members_on<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a Member> {
-        let residents = self.residents.get(name).into_iter().flatten();
-        residents.filter_map(|&id| self.member(id)).filter(|member| member.is_present())
+        let members = self.members_by_machine.get(name).into_iter().flatten();
+        members.filter_map(|&id| self.member(id)).filter(|member| member.is_present())
     }
 
-    fn tell_jobs_on(&mut self, name: &str, level: Level, text: &str) {
+    fn note_jobs_on(&mut self, name: &str, level: Level, text: &str) {
         for id in self.members_on(name).map(|member| member.id.job).dedup().collect_vec() {
             self.note(id, level, text.to_owned());
         }
     }
 
-    /// Each machine that the job may use, with what it has or why it is away.
+    /// Describes each machine that the job may use, with its capacity or why it is unreachable.
     pub(super) fn describe_candidates(&self, spec: &JobSpec) -> String {
         const LISTED: usize = 8;
         let mut lines = self.ledger.candidates(spec).map(
@@ -124,9 +130,10 @@ impl Scheduler {
         }
     }
 
-    /// The GPUs that the job could use but for somebody else's process.
+    /// Describes the GPUs that the job could use if another user's process were not on them.
     pub(super) fn foreign_devices(&self, spec: &JobSpec) -> Vec<String> {
-        let machines = self.ledger.shared_with_others(spec).filter(|_| spec.wants_gpus());
+        let machines =
+            self.ledger.candidates_with_foreign_devices(spec).filter(|_| spec.wants_gpus());
         machines
             .flat_map(|MachineView { name, foreign, .. }| {
                 foreign

@@ -1,7 +1,9 @@
-//! The job state machine. Its parts follow a job's life: `queue`, `offering`, `placing`,
-//! `launching`, `attempts`, and `roles` or for local SGD `training`; `machines` and `losses` take
-//! in what happens to the fleet; `acquiring`, `renting`, `inspections` and `evictions` join it to
-//! the rentals; `delegating` follows the jobs that an outside engine runs.
+//! The job state machine.
+//!
+//! A job passes through `queue`, `offering`, `placing`, `launching` and `attempts`, and then
+//! `roles`, or `training` for local SGD. `machines` and `losses` handle changes in the fleet.
+//! `acquiring`, `renting`, `inspections` and `evictions` connect jobs to rentals. `delegating`
+//! follows the jobs that an external scheduler runs.
 
 mod acquiring;
 mod attempts;
@@ -30,45 +32,47 @@ pub use renting::Accounts;
 
 use crate::{
     Action, Effects, Event, EventKind, Input, Job, JobId, Level, Member, MemberId, Stage,
-    Timestamp, ledger::Ledger, provisioner::Provisioner, rounds::Coordinator, untold::DirtySet,
+    Timestamp, dirty_set::DirtySet, ledger::Ledger, provisioner::Provisioner, rounds::Coordinator,
 };
 
-/// Holds the jobs that are not settled, and the machines.
+/// Holds the jobs that are not finalized, and the machines.
 #[derive(Default)]
 pub struct Scheduler {
     now: Timestamp,
     last_id: u64,
-    jobs: BTreeMap<JobId, Entry>,
+    jobs: BTreeMap<JobId, JobEntry>,
     ledger: Ledger,
     /// For each job, those that wait for it to succeed.
     dependents: BTreeMap<JobId, BTreeSet<JobId>>,
     sweeps: sweeps::Sweeps,
     shapes: shapes::Shapes,
     /// The members that are not released, by machine.
-    residents: BTreeMap<String, BTreeSet<MemberId>>,
+    members_by_machine: BTreeMap<String, BTreeSet<MemberId>>,
     timers: BTreeSet<(Timestamp, Timer)>,
-    /// Jobs whose record is not yet stored, and jobs whose state the policy has not been told.
+    /// The jobs whose latest record is not yet stored.
     unsaved: BTreeSet<JobId>,
-    untold: DirtySet<JobId>,
-    /// The jobs that the policy knows of.
-    told: BTreeSet<JobId>,
+    /// The jobs whose latest state has not been sent to the policies.
+    dirty_jobs: DirtySet<JobId>,
+    /// The jobs that the placement policy knows of.
+    known_to_placement: BTreeSet<JobId>,
     policy_wake: Option<Timestamp>,
-    /// Preempted members that are not yet gone, and the jobs that wait for some of them.
-    yielding: BTreeSet<MemberId>,
+    /// The preempted members that are not yet released.
+    preempted_members: BTreeSet<MemberId>,
+    /// The jobs whose launch waits for a preempted member to go, or for a machine to answer.
     blocked: BTreeSet<JobId>,
     provisioner: Provisioner,
     inspections: inspections::Inspections,
-    unheard: acquiring::PendingChanges,
+    pending_changes: acquiring::PendingChanges,
     effects: Effects,
 }
 
-/// A job's record, and what can be worked out again after a restart.
-struct Entry {
+/// A job's stored record, together with the state that can be rebuilt after a restart.
+struct JobEntry {
     job: Job,
-    /// The jobs that it still waits for.
+    /// The dependencies that have yet to succeed.
     awaiting: BTreeSet<JobId>,
     missing_secrets: Vec<String>,
-    /// Whether it is queued with nothing but placement in its way.
+    /// Whether the job is queued and waits only for placement.
     offered: bool,
     explanation: Option<String>,
     coordinator: Coordinator,
@@ -76,18 +80,19 @@ struct Entry {
     renting: renting::Renting,
 }
 
-/// A reason to look again. Whoever handles it checks that it still holds.
+/// A check to make at a later time. Timers are never cancelled, so each handler checks that its
+/// condition still holds.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Timer {
     WaitLimit(JobId),
     RunLimit(JobId),
-    Muster(JobId),
+    ConnectGrace(JobId),
     Quorum(JobId),
-    Silence(String),
+    LostAfter(String),
 }
 
 impl Scheduler {
-    /// A scheduler whose next job is numbered after `last_id`.
+    /// Creates a scheduler whose next job is numbered after `last_id`.
     pub fn new(now: Timestamp, last_id: u64) -> Self {
         let mut scheduler = Self { last_id, ..Self::default() };
         scheduler.tick(now);
@@ -103,17 +108,17 @@ impl Scheduler {
                 Some((_, Timer::WaitLimit(id))) => self.enforce_wait_limit(id),
                 Some((_, Timer::RunLimit(id))) => self.enforce_run_limit(id),
                 Some((_, Timer::Quorum(id))) => self.advance(id),
-                Some((_, Timer::Muster(id))) => self.review(id),
-                Some((_, Timer::Silence(machine))) => self.enforce_silence_limit(&machine),
+                Some((_, Timer::ConnectGrace(id))) => self.review(id),
+                Some((_, Timer::LostAfter(machine))) => self.enforce_lost_after(&machine),
                 None => {}
             }
         }
     }
 
-    /// When [`tick`](Self::tick) is next due.
+    /// Returns when [`tick`](Self::tick) is next due.
     pub fn next_wake(&self) -> Option<Timestamp> {
         let timer = self.timers.first().map(|(due, _)| *due);
-        [timer, self.policy_wake, self.unheard.wake, self.provisioner.next_wake()]
+        [timer, self.policy_wake, self.pending_changes.wake, self.provisioner.next_wake()]
             .into_iter()
             .flatten()
             .min()
@@ -134,13 +139,13 @@ impl Scheduler {
             }
             Input::CloudAnswered { cloud, subject, answer } => {
                 self.provisioner.answered(&cloud, subject, answer);
-                self.tend_rentals();
+                self.sync_rentals();
             }
             Input::SecretsMissing(id, names) => self.secrets_missing(id, names),
             Input::Prepared(member, workspace_info) => self.prepared(member, workspace_info),
             Input::Faulted { member, reason, exit_code } => self.faulted(member, reason, exit_code),
             Input::Planned(members, plan) => self.planned(&members, plan),
-            Input::External(member, bulletin) => self.bulletin(member, bulletin),
+            Input::External(member, event) => self.handle_external_event(member, event),
             Input::Exited { member, process, exit } => self.exited(member, process, exit),
             Input::Reported { member, rank, metrics } => self.reported(member, rank, metrics),
             Input::Released(member, outcome) => self.released(member, outcome),
@@ -157,16 +162,17 @@ impl Scheduler {
         }
     }
 
-    /// Takes what has come of the calls so far, and forgets the jobs that are settled.
+    /// Returns the records and actions produced since the last call, and forgets finalized jobs.
     pub fn take_effects(&mut self) -> Effects {
-        self.tend_rentals();
+        self.sync_rentals();
         let unsaved = self.unsaved.iter().filter_map(|&id| self.job(id));
         Effects { jobs: unsaved.cloned().collect(), ..self.take_effects_without_jobs() }
     }
 
-    /// The same for a caller that stores nothing, and need not pay for copies of job records.
+    /// Is like [`take_effects`](Self::take_effects), but does not copy the job records. It is for a
+    /// caller that stores nothing.
     pub fn take_effects_without_jobs(&mut self) -> Effects {
-        self.tend_rentals();
+        self.sync_rentals();
         self.effects.rentals.extend(std::mem::take(&mut self.provisioner.records).into_values());
         self.effects.requests.append(&mut self.provisioner.requests);
         for id in std::mem::take(&mut self.unsaved) {
@@ -190,31 +196,34 @@ impl Scheduler {
         self.job(id.job)?.members.get(id.index)
     }
 
-    /// Takes back a stored job that is not settled, and asks again for whatever was under way.
-    /// Its machines must be enrolled and not yet up, and jobs must come in the order of their ids.
+    /// Restores a stored job that is not finalized, and repeats the actions that were under way.
+    /// The job's machines must be registered and not yet up, and jobs must come in order of id.
     pub fn restore(&mut self, job: Job) {
         let id = job.id;
         for member in job.members.iter().filter(|member| member.stage != Stage::Released) {
-            self.residents.entry(member.placement.machine.clone()).or_default().insert(member.id);
+            self.members_by_machine
+                .entry(member.placement.machine.clone())
+                .or_default()
+                .insert(member.id);
             if !job.has_claim(member) {
-                self.yielding.insert(member.id);
+                self.preempted_members.insert(member.id);
             } else if let Some(role) = job.spec.role_of(member.slot()) {
                 self.ledger.claim(&role.needs, &member.placement);
             }
         }
-        self.admit(job, |_| None);
-        self.reissue(id);
+        self.add_job(job, |_| None);
+        self.reissue_actions(id);
     }
 
-    /// The job's entry, to change: it will be stored, and the policy told.
-    fn edit(&mut self, id: JobId) -> Option<&mut Entry> {
+    /// Returns the job's entry for changing, and marks it to be stored and sent to the policies.
+    fn edit(&mut self, id: JobId) -> Option<&mut JobEntry> {
         let entry = self.jobs.get_mut(&id)?;
         self.unsaved.insert(id);
-        self.untold.insert(id);
+        self.dirty_jobs.insert(id);
         Some(entry)
     }
 
-    /// The member, to change, if it is at `stage`.
+    /// Returns the member for changing, if it is at `stage`.
     fn edit_member(&mut self, id: MemberId, stage: Stage) -> Option<&mut Member> {
         self.member(id).filter(|member| member.stage == stage)?;
         self.edit(id.job)?.job.members.get_mut(id.index)

@@ -1,35 +1,35 @@
-//! Which queued jobs the policy is offered. One that could not start even on an idle fleet is
-//! withheld, so that it holds up no other.
+//! Decides which queued jobs are offered to the policy. A job that could not start even on an idle
+//! fleet is withheld, so that it does not hold up other jobs.
 
 use std::{sync::Arc, time::Duration};
 
 use itertools::Itertools;
 
 use super::{
-    Entry, Scheduler, Timer,
-    shapes::{Shape, Standing},
+    JobEntry, Scheduler, Timer,
+    shapes::{Feasibility, Shape},
 };
 use crate::{Ending, JobId, JobSpec, Level, Link, Stage, State, Timestamp, WHOLE, ledger::Devices};
 
 /// How long a job waits for machines that are being connected for the first time, although it
 /// fits on those that have answered. Otherwise a gang would crowd onto whichever was quickest.
-const GANG_MUSTER: Duration = Duration::from_secs(5);
-const SOLO_MUSTER: Duration = Duration::from_secs(1);
+const GANG_CONNECT_GRACE: Duration = Duration::from_secs(5);
+const SOLO_CONNECT_GRACE: Duration = Duration::from_secs(1);
 
-/// What keeps a queued job from the policy, apart from a sweep's cap.
+/// The reason why a queued job is not offered to the policy, apart from a sweep's cap.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Hold {
     Dependencies,
     Secrets,
     Machines,
-    Muster,
+    ConnectGrace,
     ForeignDevices,
 }
 
 impl Scheduler {
-    /// Why a job, or one of its slots, is not running.
+    /// Returns why a job, or one of its slots, is not running.
     pub fn why_waiting(&self, id: JobId) -> Option<String> {
-        let entry @ Entry { job, .. } = self.jobs.get(&id)?;
+        let entry @ JobEntry { job, .. } = self.jobs.get(&id)?;
         let vacant = job.vacant_slots();
         let is_preparing = job.active_members().any(|member| member.stage == Stage::Preparing);
         let why = match self.hold(entry) {
@@ -38,14 +38,21 @@ impl Scheduler {
                 format!("waits for the secret {names}; set it, and run `schedhost resume {id}`")
             }
             _ if vacant.is_empty() => {
-                let silence = self.silence(job).map(|why| format!("waits for a machine: {why}"));
-                return silence.or_else(|| self.why_outside(job));
+                let why_unreachable =
+                    self.why_unreachable(job).map(|why| format!("waits for a machine: {why}"));
+                return why_unreachable.or_else(|| self.why_waiting_externally(job));
             }
-            None if let Some(why) = self.why_unhoused(entry).filter(|_| entry.offered) => why,
-            _ if job.state() == State::Running => self.why_unhoused(entry).unwrap_or_else(|| {
-                let mut names = vacant.iter().map(|&slot| job.spec.slot_name(slot));
-                format!("waits for room for {}", names.join(", "))
-            }),
+            None if let Some(why) =
+                self.why_waiting_for_rentals(entry).filter(|_| entry.offered) =>
+            {
+                why
+            }
+            _ if job.state() == State::Running => {
+                self.why_waiting_for_rentals(entry).unwrap_or_else(|| {
+                    let mut names = vacant.iter().map(|&slot| job.spec.slot_name(slot));
+                    format!("waits for room for {}", names.join(", "))
+                })
+            }
             Some(Hold::Dependencies) => {
                 format!("waits for job {} to succeed", entry.awaiting.iter().join(", "))
             }
@@ -69,52 +76,54 @@ impl Scheduler {
     pub(super) fn secrets_missing(&mut self, id: JobId, names: Vec<String>) {
         if let Some(entry) = self.jobs.get_mut(&id) {
             entry.missing_secrets = names;
-            self.untold.insert(id);
+            self.dirty_jobs.insert(id);
             self.review(id);
         }
     }
 
-    /// After a change in the fleet.
+    /// Reviews the queued jobs that a change in the fleet may affect.
     pub(super) fn review_queue(&mut self) {
         for id in self.shapes.outdated(|spec| self.fleet_hold(spec)) {
             self.review(id);
         }
     }
 
-    /// Offers a queued job to the policy, or withdraws it; and so for any job of its sweep to which
-    /// that gives a place.
+    /// Offers a queued job to the policy, or withdraws it. If that frees a place in the job's
+    /// sweep, the next job in line is reviewed too.
     pub(super) fn review(&mut self, id: JobId) {
         let mut next = Some(id);
         while let Some(id) = next.take() {
             if self.job(id).is_some_and(|job| job.state() == State::Queued && !job.is_admitted) {
-                self.vet(id);
+                self.try_admit(id);
             }
             let Some(entry) = self.jobs.get(&id).filter(|entry| entry.job.state() == State::Queued)
             else {
                 return self.shapes.forget(id);
             };
-            let (hold, spec) = (self.hold(entry), &entry.job.spec);
-            if let Some(until) =
-                hold.filter(|hold| *hold == Hold::Muster).and_then(|_| self.muster(spec))
+            let hold = self.hold(entry);
+            let spec = &entry.job.spec;
+            if let Some(until) = hold
+                .filter(|hold| *hold == Hold::ConnectGrace)
+                .and_then(|_| self.connect_grace_end(spec))
             {
-                self.timers.insert((until, Timer::Muster(id)));
+                self.timers.insert((until, Timer::ConnectGrace(id)));
             }
-            let standing = match entry.job.is_admitted && !spec.may_rent() {
-                true => Standing::Shared(Shape(spec.clone()), self.fleet_hold(spec)),
-                false => Standing::Own,
+            let feasibility = if entry.job.is_admitted && !spec.may_rent() {
+                Feasibility::Shared(Shape(spec.clone()), self.fleet_hold(spec))
+            } else {
+                Feasibility::Own
             };
-            self.shapes.file(id, standing);
+            self.shapes.insert(id, feasibility);
             if hold.is_some() {
                 next = self.sweeps.leave(&entry.job);
             }
             let ready = hold.is_none() && self.sweeps.try_enter(&entry.job);
-            if self
-                .jobs
-                .get_mut(&id)
-                .is_some_and(|entry| std::mem::replace(&mut entry.offered, ready) != ready)
-                || self.job(id).is_some_and(|job| job.spec.may_rent())
-            {
-                self.untold.insert(id);
+            if let Some(entry) = self.jobs.get_mut(&id) {
+                let has_changed = entry.offered != ready;
+                entry.offered = ready;
+                if has_changed || entry.job.spec.may_rent() {
+                    self.dirty_jobs.insert(id);
+                }
             }
             if ready {
                 self.place_if_delegated(id);
@@ -128,7 +137,7 @@ impl Scheduler {
         }
     }
 
-    fn hold(&self, Entry { job, awaiting, missing_secrets, .. }: &Entry) -> Option<Hold> {
+    fn hold(&self, JobEntry { job, awaiting, missing_secrets, .. }: &JobEntry) -> Option<Hold> {
         if !awaiting.is_empty() {
             Some(Hold::Dependencies)
         } else if !missing_secrets.is_empty() {
@@ -144,26 +153,28 @@ impl Scheduler {
         }
     }
 
-    /// It may depend on nothing of a job but its [`Shape`].
+    /// Returns why the fleet cannot take the job now, if it cannot. The result is cached for each
+    /// [`Shape`], so it must depend on nothing else about the job.
     fn fleet_hold(&self, spec: &JobSpec) -> Option<Hold> {
         if !self.ledger.could_hold(spec, Devices::All) {
             Some(Hold::Machines)
         } else if !self.ledger.could_hold(spec, Devices::NotForeign) {
             Some(Hold::ForeignDevices)
         } else {
-            self.muster(spec).map(|_| Hold::Muster)
+            self.connect_grace_end(spec).map(|_| Hold::ConnectGrace)
         }
     }
 
-    fn muster(&self, spec: &JobSpec) -> Option<Timestamp> {
-        let patience = if spec.slot_count() > 1 { GANG_MUSTER } else { SOLO_MUSTER };
-        let until = self.ledger.last_arrival? + patience;
-        (until > self.now && self.ledger.awaits_any(spec)).then_some(until)
+    /// Returns when the job's wait for machines that are still connecting ends, if it must wait.
+    fn connect_grace_end(&self, spec: &JobSpec) -> Option<Timestamp> {
+        let grace = if spec.slot_count() > 1 { GANG_CONNECT_GRACE } else { SOLO_CONNECT_GRACE };
+        let until = self.ledger.last_arrival? + grace;
+        (until > self.now && self.ledger.awaits_first_answer(spec)).then_some(until)
     }
 
-    /// Accepts a new job as soon as the fleet is seen to hold it, and fails it once every machine
-    /// has answered and it does not.
-    fn vet(&mut self, id: JobId) {
+    /// Admits a new job as soon as the fleet is found able to hold it. Fails the job if every
+    /// machine has answered and it still does not fit.
+    fn try_admit(&mut self, id: JobId) {
         let Some(spec) = self.job(id).map(|job| job.spec.clone()) else { return };
         let links = || self.ledger.candidates(&spec).map(|machine| &machine.link);
         let fits = |spec: &JobSpec| self.ledger.could_hold(spec, Devices::All);
@@ -171,16 +182,22 @@ impl Scheduler {
             spec.clone()
         } else if links().any(|link| *link == Link::Untried) {
             return;
-        } else if let Some((lesser, note)) = lesser_specs(&spec).find(|(lesser, _)| fits(lesser)) {
+        } else if let Some((reduced, note)) =
+            reduced_specs(&spec).find(|(reduced, _)| fits(reduced))
+        {
             self.note(id, Level::Info, note.into());
-            Arc::new(lesser)
+            Arc::new(reduced)
         } else {
             let some_down = links().any(|link| *link != Link::Up);
             if some_down && spec.max_wait.is_some() {
                 return;
             }
-            let needs = spec.roles.iter().map(|role| format!("{} x ({})", role.slots, role.needs));
-            let (needs, fleet) = ({ needs }.join(" and "), self.describe_candidates(&spec));
+            let needs = spec
+                .roles
+                .iter()
+                .map(|role| format!("{} x ({})", role.slots, role.needs))
+                .join(" and ");
+            let fleet = self.describe_candidates(&spec);
             let ending = if some_down {
                 Ending::failure(self.now, format!("no machine in reach can hold {needs}: {fleet}"))
             } else {
@@ -190,26 +207,26 @@ impl Scheduler {
             };
             return self.end_job(id, ending);
         };
-        if let Some(Entry { job, .. }) = self.edit(id) {
+        if let Some(JobEntry { job, .. }) = self.edit(id) {
             job.spec = accepted;
             job.is_admitted = true;
         }
     }
 }
 
-/// What a job with optional GPUs will settle for, best first.
-fn lesser_specs(spec: &JobSpec) -> impl Iterator<Item = (JobSpec, &'static str)> {
+/// Returns the reduced specs that a job with optional GPUs accepts, best first, each with a note.
+fn reduced_specs(spec: &JobSpec) -> impl Iterator<Item = (JobSpec, &'static str)> {
     let options = [
         (1, "too few GPUs for one each, so its workers share"),
         (0, "no suitable GPU, so it runs on CPUs"),
     ];
     let optional = spec.roles.iter().any(|role| role.needs.gpus_optional);
     options.into_iter().filter(move |_| optional).map(|(gpus, note)| {
-        let mut lesser = spec.clone();
-        for role in lesser.roles.iter_mut().filter(|role| role.needs.gpus_optional) {
+        let mut reduced = spec.clone();
+        for role in reduced.roles.iter_mut().filter(|role| role.needs.gpus_optional) {
             role.needs.gpus = gpus;
             role.needs.gpu_share = (WHOLE / role.slots.max(1)).max(1);
         }
-        (lesser, note)
+        (reduced, note)
     })
 }

@@ -1,4 +1,4 @@
-//! Deciding which of the machines in a policy's answer the budget can pay to set up, and with what
+//! Decides which of the machines in a policy's answer the budget can pay to set up, and with what
 //! lease each is ordered.
 
 use std::{collections::BTreeMap, time::Duration};
@@ -10,7 +10,7 @@ use crate::{
     lease::{Costs, Funding},
 };
 
-/// Allows for rounding in a policy's own sums.
+/// This tolerance allows for rounding in a policy's own sums.
 pub(super) const EPSILON: f64 = 1e-9;
 
 /// A machine that a policy wants to rent.
@@ -18,7 +18,7 @@ pub(super) struct Order {
     pub rental: Rental,
     pub job: JobId,
     pub costs: Costs,
-    /// Whether the job cannot start without it.
+    /// Whether the job cannot start without this machine.
     pub is_required: bool,
     rules: CloudRules,
 }
@@ -31,7 +31,8 @@ impl Order {
         price: f64,
         rules: CloudRules,
     ) -> Self {
-        let (spec, offer) = (&job.spec, &cloud_offer.offer);
+        let spec = &job.spec;
+        let offer = &cloud_offer.offer;
         let role = slots.first().and_then(|&slot| spec.role_of(slot));
         let rental = Rental {
             image: role.and_then(|role| role.requirements.image.clone()),
@@ -48,21 +49,20 @@ impl Order {
     }
 }
 
-/// The orders of one answer, by their place in it.
+/// The orders in one answer of the policy, by the index of their decision.
 pub(super) struct Orders {
     affordable: BTreeMap<usize, Order>,
-    /// Each entry is one optional machine, or all that one job cannot start without.
+    /// Each group is one optional machine, or all the machines that one job cannot start without.
     pub unaffordable: Vec<Vec<Order>>,
     funding: Funding,
 }
 
 impl Orders {
-    /// Takes orders in turn while `dollars` can set them up and then run them for `shortest`. Those
-    /// that are taken share the money, so that they expire together.
+    /// Accepts orders in turn while `dollars` can set them up and then run them for `shortest`. The
+    /// accepted orders share the money, so that they expire together.
     pub fn fund(orders: Vec<(usize, Order)>, dollars: f64, shortest: Duration) -> Self {
-        let group_of = |(index, order): &(usize, Order)| match order.is_required {
-            true => (order.job, None),
-            false => (order.job, Some(*index)),
+        let group_of = |(index, order): &(usize, Order)| {
+            if order.is_required { (order.job, None) } else { (order.job, Some(*index)) }
         };
         let groups = orders.into_iter().into_group_map_by(group_of).into_values();
         let groups = groups.sorted_by_key(|group| (!group[0].1.is_required, group[0].0));
@@ -82,7 +82,8 @@ impl Orders {
         Self { affordable, unaffordable, funding }
     }
 
-    /// The lease of the order at `index`, if it is affordable. A free machine needs no lease.
+    /// Returns the lease of the order at `index`. The result is `None` if the order is
+    /// unaffordable, and `Some(None)` for a free machine, which needs no lease.
     pub fn lease(&self, index: usize, now: Timestamp) -> Option<Option<Lease>> {
         let Order { rental, costs, rules, .. } = self.affordable.get(&index)?;
         let is_free = rental.cloud_offer.offer.price == 0.0;

@@ -1,27 +1,27 @@
-//! The conversation with the placement policy: it proposes, and this module checks.
+//! Sends changes to the placement policy, and checks and applies its decisions.
 
 use itertools::Itertools;
 
-use super::{Entry, Scheduler};
+use super::{JobEntry, Scheduler};
 use crate::{
     Action, Attempt, Change, Decision, JobId, JobSpec, JobView, Level, Member, MemberId, Placement,
     PlacementError, Stage, State, ledger::Devices, rounds::Coordinator,
 };
 
 impl Scheduler {
-    /// What the policy has not been told, or `None` if there is no reason to call it.
+    /// Takes the changes that the policy has not seen. Returns `None` if it need not be called.
     pub fn take_changes(&mut self) -> Option<Vec<Change>> {
-        self.tend_rentals();
+        self.sync_rentals();
         let mut changes = Vec::new();
         for name in std::mem::take(&mut self.ledger.changed.placement) {
             let machine = self.ledger.usable(&name).cloned();
             changes.push(machine.map_or(Change::MachineGone(name), Change::Machine));
         }
-        for id in std::mem::take(&mut self.untold.placement) {
+        for id in std::mem::take(&mut self.dirty_jobs.placement) {
             if let Some(view) = self.view(id) {
-                self.told.insert(id);
+                self.known_to_placement.insert(id);
                 changes.push(Change::Job(view));
-            } else if self.told.remove(&id) {
+            } else if self.known_to_placement.remove(&id) {
                 changes.push(Change::JobGone(id));
             }
         }
@@ -29,16 +29,16 @@ impl Scheduler {
         (woken || !changes.is_empty()).then_some(changes)
     }
 
-    /// Makes the next changes describe everything, for a policy that knows nothing.
+    /// Makes the next changes describe the whole state, for a policy that has just started.
     pub fn resync_placement(&mut self) {
         self.policy_wake = None;
-        self.untold.placement = self.jobs.keys().copied().collect();
-        self.told.clear();
+        self.dirty_jobs.placement = self.jobs.keys().copied().collect();
+        self.known_to_placement.clear();
         self.ledger.changed.placement =
             self.ledger.machines().map(|machine| machine.name.clone()).collect();
     }
 
-    /// Acts on one of the policy's answers, if it is sound.
+    /// Applies one of the policy's decisions, if it is valid.
     pub fn decide(&mut self, decision: Decision) -> Result<(), PlacementError> {
         match decision {
             Decision::Start(id, placements) => self.start(id, placements)?,
@@ -48,7 +48,7 @@ impl Scheduler {
                     entry.explanation = Some(why);
                 }
             }
-            // Never the present instant, or a policy could keep the scheduler to itself.
+            // The wake-up is always in the future, or a policy could keep the scheduler busy.
             Decision::WakeAt(due) => {
                 self.policy_wake = Some(due.max(self.now + std::time::Duration::from_millis(1)));
             }
@@ -56,7 +56,7 @@ impl Scheduler {
         Ok(())
     }
 
-    /// Starts the slots that are housed on rentals, if the placement policy has no say in it.
+    /// Starts the slots that are assigned to rentals, if the placement policy has no say in it.
     pub(super) fn start_on_rentals(&mut self, id: JobId) {
         let Some(entry) = self.jobs.get(&id) else { return };
         let Some(JobView { spec, vacant, started, .. }) = entry.view() else { return };
@@ -67,18 +67,20 @@ impl Scheduler {
         }
     }
 
-    /// The job as the placement policy sees it, if it does: without the slots that have rentals,
-    /// and only if those are ready and owned machines could hold the rest.
+    /// Returns the job as the placement policy sees it, or `None` if the job is hidden from the
+    /// policy. Slots that have rentals are left out. A queued job that may rent is shown only if
+    /// the rentals of its required slots are ready and owned machines could hold the rest.
     fn view(&self, id: JobId) -> Option<JobView> {
         let entry = self.jobs.get(&id)?;
         let mut view = entry.view()?;
         if view.spec.may_rent() {
-            let (job, spec) = (&entry.job, &view.spec);
-            view.vacant = self.unhoused(job, view.vacant);
+            let job = &entry.job;
+            let spec = &view.spec;
+            view.vacant = self.unassigned_slots(job, view.vacant);
             view.vacant.retain(|&slot| self.ledger.could_hold_slots(spec, &[slot], Devices::All));
             let required = spec.required_slots().collect_vec();
-            let (rented, rest) =
-                (self.rented_placements(job, &required), self.unhoused(job, required.clone()));
+            let rented = self.rented_placements(job, &required);
+            let rest = self.unassigned_slots(job, required.clone());
             let could_start = rented.len() + rest.len() == required.len()
                 && !rest.is_empty()
                 && self.ledger.could_hold_slots(spec, &rest, Devices::NotForeign);
@@ -117,7 +119,9 @@ impl Scheduler {
         let needs = |placement: &Placement| &roles[placement.slot as usize].needs;
         for (count, placement) in placements.iter().enumerate() {
             if let Some(problem) = self.ledger.objection(spec, needs(placement), placement) {
-                placements[..count].iter().for_each(|made| self.ledger.release(needs(made), made));
+                for made in &placements[..count] {
+                    self.ledger.release(needs(made), made);
+                }
                 let machine = placement.machine.clone();
                 return Err(PlacementError::DoesNotFit { job: id, machine, problem });
             }
@@ -126,7 +130,8 @@ impl Scheduler {
         Ok(())
     }
 
-    /// `placements` are claimed already, and `rented` are known to fit.
+    /// Creates a member for each placement, and opens an attempt if the job is queued. `placements`
+    /// must be claimed already, and `rented` must be known to fit.
     pub(super) fn place(
         &mut self,
         id: JobId,
@@ -144,7 +149,8 @@ impl Scheduler {
         let has_gpus = |at: &Placement| {
             self.ledger.get(&at.machine).is_some_and(|m| !m.capacity.devices.is_empty())
         };
-        let (now, beside_gpus) = (self.now, placements.iter().any(has_gpus));
+        let now = self.now;
+        let beside_gpus = placements.iter().any(has_gpus);
         let Some(entry) = self.edit(id) else { return };
         let job = &mut entry.job;
         let ids = (job.members.len()..).map(|index| MemberId { job: id, index });
@@ -183,7 +189,7 @@ impl Scheduler {
         let spec = job.spec.clone();
         for &member in &ids {
             let machine = &self.jobs[&id].job.members[member.index].placement.machine;
-            self.residents.entry(machine.clone()).or_default().insert(member);
+            self.members_by_machine.entry(machine.clone()).or_default().insert(member);
         }
         self.note(id, Level::Info, note);
         if beside_gpus && !spec.wants_gpus() && !spec.sees_all_gpus {
@@ -196,9 +202,9 @@ impl Scheduler {
     }
 }
 
-impl Entry {
-    /// The job as the policy sees it, if it does. One that has been preempted is back in the queue
-    /// at once, with no vacant slot until its members are gone.
+impl JobEntry {
+    /// Returns the job as policies see it, or `None` if it is hidden from them. A preempted job is
+    /// back in the queue at once, but has no vacant slot until its members are gone.
     pub(super) fn view(&self) -> Option<JobView> {
         let job = &self.job;
         let attempt = job.open_attempt().filter(|attempt| !attempt.preempted);

@@ -1,11 +1,11 @@
-//! Jobs coming and going: submission, dependencies, the limit on waiting, and their end.
+//! Handles the submission of jobs, their dependencies, the limit on waiting, and their end.
 
 use std::sync::Arc;
 
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use super::{Entry, Scheduler, Timer, renting::Renting};
+use super::{JobEntry, Scheduler, Timer, renting::Renting};
 use crate::{
     Ending, Job, JobId, JobSpec, Level, Metrics, State, Sweep, Training, brief, rounds::Coordinator,
 };
@@ -26,11 +26,11 @@ pub enum Dependency {
 }
 
 impl Scheduler {
-    /// Queues a batch. `settled` gives the state of a job that the scheduler no longer holds.
+    /// Queues a batch. `finalized_state` returns the state of a job that the scheduler no longer holds.
     pub fn submit(
         &mut self,
         submissions: Vec<Submission>,
-        settled: impl Fn(JobId) -> Option<State>,
+        finalized_state: impl Fn(JobId) -> Option<State>,
     ) -> Vec<JobId> {
         let mut ids: Vec<Vec<JobId>> = Vec::new();
         let batch = JobId(self.last_id + 1);
@@ -63,7 +63,7 @@ impl Scheduler {
                     ending: None,
                 };
                 self.unsaved.insert(id);
-                self.admit(job, &settled);
+                self.add_job(job, &finalized_state);
                 id
             };
             ids.push(specs.into_iter().map(submit_one).collect());
@@ -73,8 +73,9 @@ impl Scheduler {
         ids
     }
 
-    /// Somebody is waiting to see these jobs start. Only the first that may rent is favoured, so
-    /// that a sweep over many markets stays within the limits on searches.
+    /// Searches for offers without delay, because a user is waiting to see these jobs start. Only
+    /// the first job that may rent is favoured, so that a sweep over many markets stays within the
+    /// limits on searches.
     fn expedite_searches(&mut self, ids: &[JobId]) {
         let mut markets = ids.iter().filter_map(|id| Some(&self.jobs.get(id)?.renting.markets));
         if let Some(markets) = markets.find(|markets| !markets.is_empty()) {
@@ -82,8 +83,8 @@ impl Scheduler {
         }
     }
 
-    /// Queues a failed or cancelled job again, under its own id. Any other is left alone.
-    pub fn resume(&mut self, stored: Job, settled: impl Fn(JobId) -> Option<State>) {
+    /// Queues a failed or cancelled job again, under its own id. Any other job is left alone.
+    pub fn resume(&mut self, stored: Job, finalized_state: impl Fn(JobId) -> Option<State>) {
         let id = stored.id;
         let job = self.job(id).cloned().unwrap_or(stored);
         if matches!(job.state(), State::Failed | State::Cancelled) {
@@ -91,15 +92,16 @@ impl Scheduler {
             self.note(id, Level::Info, "resumed, with its files as they were submitted".into());
             let job =
                 Job { ending: None, queued: self.now, is_admitted: false, retries_used: 0, ..job };
-            self.admit(job, settled);
+            self.add_job(job, finalized_state);
             self.expedite_searches(&[id]);
         }
     }
 
-    /// Takes in a record. A dependency that is neither held nor `settled` counts as met.
-    pub(super) fn admit(&mut self, job: Job, settled: impl Fn(JobId) -> Option<State>) {
+    /// Adds a job's record to the scheduler. A dependency counts as met if the scheduler does not
+    /// hold it and `finalized_state` does not know it.
+    pub(super) fn add_job(&mut self, job: Job, finalized_state: impl Fn(JobId) -> Option<State>) {
         let id = job.id;
-        let state_of = |other| self.job(other).map(Job::state).or_else(|| settled(other));
+        let state_of = |other| self.job(other).map(Job::state).or_else(|| finalized_state(other));
         let unmet = (job.after.iter())
             .filter(|_| job.state() == State::Queued)
             .filter_map(|&other| Some((other, state_of(other)?)))
@@ -109,9 +111,9 @@ impl Scheduler {
             self.dependents.entry(*other).or_default().insert(id);
         }
         if job.state() == State::Running {
-            // A queued job that was restored before it may have been given its place.
+            // A queued job that was restored earlier may have taken this job's place in the sweep.
             for other in self.sweeps.reenter(&job).into_iter().rev() {
-                if let Some(Entry { job, .. }) = self.jobs.get(&other)
+                if let Some(JobEntry { job, .. }) = self.jobs.get(&other)
                     && job.state() == State::Queued
                 {
                     self.sweeps.leave(job);
@@ -120,9 +122,10 @@ impl Scheduler {
             }
         }
         let roles = job.spec.roles.iter().filter(|_| job.spec.may_rent());
-        let markets =
-            roles.map(|role| self.provisioner.markets.of(role, job.spec.traffic())).collect();
-        let entry = Entry {
+        let markets = roles
+            .map(|role| self.provisioner.markets.register_role(role, job.spec.traffic()))
+            .collect();
+        let entry = JobEntry {
             renting: Renting { markets, ..Renting::default() },
             coordinator: Coordinator::new(&job),
             job,
@@ -133,14 +136,16 @@ impl Scheduler {
             gathering: false,
         };
         self.jobs.insert(id, entry);
-        self.untold.insert(id);
+        self.dirty_jobs.insert(id);
         match unmet.into_iter().find(|(_, state)| state.has_ended()) {
-            Some((other, state)) => self.end_job(id, self.abandoned_by(other, state)),
+            Some((other, state)) => {
+                self.end_job(id, self.cancellation_for_dependency(other, state))
+            }
             None => self.begin_wait(id),
         }
     }
 
-    /// Starts the clock of a job that is queued, and sees whether it can be offered.
+    /// Sets the `max_wait` timer of a queued job, and checks whether the job can be offered.
     pub(super) fn begin_wait(&mut self, id: JobId) {
         if let Some(job) = self.job(id)
             && let Some(limit) = job.spec.max_wait
@@ -151,7 +156,7 @@ impl Scheduler {
     }
 
     pub(super) fn enforce_wait_limit(&mut self, id: JobId) {
-        if let Some(Entry { job, awaiting, .. }) = self.jobs.get(&id)
+        if let Some(JobEntry { job, awaiting, .. }) = self.jobs.get(&id)
             && let Some(limit) = job.spec.max_wait
             && (job.state() == State::Queued && awaiting.is_empty())
             && job.queued + limit <= self.now
@@ -162,9 +167,9 @@ impl Scheduler {
         }
     }
 
-    /// Ends a job that has no open attempt, and passes the news to those that wait for it.
+    /// Ends a job that has no open attempt, and unblocks or cancels the jobs that depend on it.
     pub(super) fn end_job(&mut self, id: JobId, ending: Ending) {
-        // A list instead of recursion, since a chain of dependents may be long.
+        // This uses a list instead of recursion, since a chain of dependents may be long.
         let mut endings = vec![(id, ending)];
         while let Some((id, ending)) = endings.pop() {
             let state = ending.state;
@@ -178,7 +183,7 @@ impl Scheduler {
                 if state == State::Succeeded {
                     self.dependency_met(dependent, id);
                 } else {
-                    endings.push((dependent, self.abandoned_by(id, state)));
+                    endings.push((dependent, self.cancellation_for_dependency(id, state)));
                 }
             }
         }
@@ -186,9 +191,12 @@ impl Scheduler {
 
     fn dependency_met(&mut self, id: JobId, dependency: JobId) {
         let now = self.now;
-        // Only the last one changes the record, which matters after a sweep of thousands.
-        if let Some(Entry { awaiting, .. }) = self.jobs.get_mut(&id)
-            && (awaiting.remove(&dependency) && awaiting.is_empty())
+        let Some(JobEntry { awaiting, .. }) = self.jobs.get_mut(&id) else { return };
+        let was_awaited = awaiting.remove(&dependency);
+        // Only the last dependency changes the record, which saves thousands of writes when a job
+        // comes after a large sweep.
+        if was_awaited
+            && awaiting.is_empty()
             && let Some(entry) = self.edit(id)
         {
             entry.job.queued = now;
@@ -196,7 +204,7 @@ impl Scheduler {
         }
     }
 
-    fn abandoned_by(&self, dependency: JobId, state: State) -> Ending {
+    fn cancellation_for_dependency(&self, dependency: JobId, state: State) -> Ending {
         let how = if state == State::Failed { "failed" } else { "was cancelled" };
         Ending::cancellation(self.now, format!("job {dependency}, which it comes after, {how}"))
     }

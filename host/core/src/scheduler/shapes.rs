@@ -1,5 +1,5 @@
-//! Queued jobs, grouped by what they ask of the fleet. When a machine comes or goes, each group is
-//! looked at once, however long the queue is.
+//! Groups queued jobs by what they ask of the fleet. When a machine comes or goes, each group is
+//! checked once, however long the queue is.
 
 use std::{
     cmp::Ordering,
@@ -12,48 +12,49 @@ use itertools::Itertools;
 use super::offering::Hold;
 use crate::{JobId, JobSpec, Needs};
 
-/// How the fleet stood to a job when that was last reviewed.
+/// The cached result of a job's last feasibility check.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Standing {
-    /// It stands so to every job of that shape.
+pub(super) enum Feasibility {
+    /// The result is the same for every job of this shape.
     Shared(Shape, Option<Hold>),
-    /// Any change in the fleet may matter to it.
+    /// The job has no shared result, and is reviewed after every change in the fleet.
     Own,
 }
 
 #[derive(Default)]
 pub(super) struct Shapes {
-    groups: BTreeMap<Standing, BTreeSet<JobId>>,
-    standings: BTreeMap<JobId, Standing>,
+    groups: BTreeMap<Feasibility, BTreeSet<JobId>>,
+    feasibility_by_job: BTreeMap<JobId, Feasibility>,
 }
 
 impl Shapes {
-    pub fn file(&mut self, id: JobId, standing: Standing) {
+    pub fn insert(&mut self, id: JobId, feasibility: Feasibility) {
         self.forget(id);
-        self.groups.entry(standing.clone()).or_default().insert(id);
-        self.standings.insert(id, standing);
+        self.groups.entry(feasibility.clone()).or_default().insert(id);
+        self.feasibility_by_job.insert(id, feasibility);
     }
 
     pub fn forget(&mut self, id: JobId) {
-        if let Some(standing) = self.standings.remove(&id)
-            && let Some(group) = self.groups.get_mut(&standing)
-            && (group.remove(&id) && group.is_empty())
-        {
-            self.groups.remove(&standing);
+        let Some(feasibility) = self.feasibility_by_job.remove(&id) else { return };
+        let Some(group) = self.groups.get_mut(&feasibility) else { return };
+        let was_in_group = group.remove(&id);
+        if was_in_group && group.is_empty() {
+            self.groups.remove(&feasibility);
         }
     }
 
-    /// The jobs, in order, to which the fleet may no longer stand as it did.
+    /// Returns the jobs whose cached result may be out of date, in order of id.
     pub fn outdated(&self, hold_now: impl Fn(&JobSpec) -> Option<Hold>) -> Vec<JobId> {
-        let groups = self.groups.iter().filter(|(standing, _)| match standing {
-            Standing::Shared(Shape(spec), hold) => hold_now(spec) != *hold,
-            Standing::Own => true,
+        let groups = self.groups.iter().filter(|(feasibility, _)| match feasibility {
+            Feasibility::Shared(Shape(spec), hold) => hold_now(spec) != *hold,
+            Feasibility::Own => true,
         });
         groups.map(|(_, ids)| ids).kmerge().copied().collect()
     }
 }
 
-/// A job that rents nothing, compared by all that decides whether the fleet could hold it.
+/// The spec of a job that rents nothing. Shapes are compared only by the fields that decide whether
+/// the fleet could hold the job.
 #[derive(Clone)]
 pub(super) struct Shape(pub Arc<JobSpec>);
 

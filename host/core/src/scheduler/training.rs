@@ -1,11 +1,11 @@
-//! Local-SGD jobs: their rounds, and which deaths they survive.
+//! Runs the rounds of local-SGD jobs, and decides which worker failures such a job survives.
 
 use itertools::Itertools;
 
-use super::{Entry, Scheduler, Timer};
+use super::{JobEntry, Scheduler, Timer};
 use crate::{
     Action, Attempt, Ending, Frozen, Job, JobId, Level, Member, MemberId, Stage, Work,
-    rounds::Verdict,
+    rounds::RoundOutcome,
 };
 
 impl Scheduler {
@@ -21,8 +21,8 @@ impl Scheduler {
 
     pub(super) fn shared(&mut self, id: MemberId, outcome: Result<(), String>) {
         let now = self.now;
-        let Some(Entry { job, coordinator, .. }) = self.edit(id.job) else { return };
-        let Some(base) = coordinator.shared(id) else { return };
+        let Some(JobEntry { job, coordinator, .. }) = self.edit(id.job) else { return };
+        let Some(base) = coordinator.finish_sharing(id) else { return };
         if let Err(why) = outcome {
             let reason =
                 format!("the initial weights of {} are no use: {why}", job.members[id.index]);
@@ -41,7 +41,7 @@ impl Scheduler {
     }
 
     pub(super) fn trained(&mut self, id: MemberId, round: u32, result: Result<Work, String>) {
-        if let Some(Entry { job, coordinator, .. }) = self.jobs.get_mut(&id.job)
+        if let Some(JobEntry { job, coordinator, .. }) = self.jobs.get_mut(&id.job)
             && round == job.training.committed + 1
         {
             coordinator.deliver(id, result);
@@ -50,7 +50,7 @@ impl Scheduler {
     }
 
     pub(super) fn worker_left(&mut self, id: MemberId, last_round: u32, lacks_samples: bool) {
-        if let Some(Entry { coordinator, .. }) = self.jobs.get_mut(&id.job) {
+        if let Some(JobEntry { coordinator, .. }) = self.jobs.get_mut(&id.job) {
             coordinator.stop_training(id, last_round, lacks_samples);
             self.advance(id.job);
         }
@@ -63,17 +63,17 @@ impl Scheduler {
         left_out: Result<Vec<(MemberId, String)>, String>,
     ) {
         let now = self.now;
-        let Some(Entry { job, coordinator, .. }) = self.edit(id) else { return };
+        let Some(JobEntry { job, coordinator, .. }) = self.edit(id) else { return };
         if number != job.training.committed + 1 {
             return;
         }
-        let averaged = coordinator.averaged(job, now, left_out.clone().unwrap_or_default());
-        let Some((verdict, excluded)) = averaged else { return };
+        let averaged = coordinator.finish_averaging(job, now, left_out.clone().unwrap_or_default());
+        let Some((outcome, excluded)) = averaged else { return };
         let excluded = excluded.iter().map(|(id, why)| format!("{}: {why}", job.members[id.index]));
         let excluded = excluded.collect_vec();
-        let (round, counted) = match (left_out, verdict) {
-            (Ok(_), Verdict::Committed(round, counted)) => (round, counted),
-            (Ok(_), Verdict::NothingUsable) => {
+        let (round, counted) = match (left_out, outcome) {
+            (Ok(_), RoundOutcome::Committed(round, counted)) => (round, counted),
+            (Ok(_), RoundOutcome::NothingUsable) => {
                 let reason =
                     format!("round {number} has no usable result: {}", excluded.join("; "));
                 return self.end_attempt(id, Ending::failure(now, reason));
@@ -84,7 +84,8 @@ impl Scheduler {
             }
         };
 
-        (job.training.committed, job.training.counted) = (number, counted);
+        job.training.committed = number;
+        job.training.counted = counted;
         job.metrics.extend(round.metrics());
         let contributors = job.active_members().map(Member::slot);
         let contributors = contributors.filter(|slot| round.work.contains_key(slot)).collect_vec();
@@ -98,11 +99,12 @@ impl Scheduler {
         }
         self.effects.rounds.push((id, round));
         self.advance(id);
-        // After the new orders, which end a straggler's errand with the old model.
+        // The old model is dropped after the new worker commands are sent, because those cancel a
+        // straggler's round request, which still uses it.
         self.act(Action::DropModel { job: id, round: number - 1 });
     }
 
-    /// Once training is over, a member that is still starting has nothing left to join.
+    /// Stops the members that are still starting once training is over, as they have no use.
     fn stop_late_members(&mut self, id: JobId) {
         let Some(job) = self.job(id).filter(|job| !job.wants_workers()) else { return };
         let late = job.active_members().filter(|member| !member.joined);
@@ -111,23 +113,23 @@ impl Scheduler {
         }
     }
 
-    /// A worker that ends of its own accord is not replaced.
+    /// Handles a worker that has ended of its own accord. Such a worker is not replaced.
     pub(super) fn worker_done(&mut self, id: MemberId) {
-        self.strike(id, Attempt::MAX_CONSECUTIVE_FAILURES);
+        self.count_failures(id, Attempt::MAX_CONSECUTIVE_FAILURES);
         self.stop_member(id);
         self.advance(id.job);
     }
 
-    /// A worker is replaced, unless its error shows that the program itself is at fault.
+    /// Handles a failed worker. It is replaced, unless its error shows the program to be at fault.
     pub(super) fn worker_failed(&mut self, id: MemberId, ending: Ending, own_fault: bool) {
-        let replaced = self.strike(id, 1);
+        let replaced = self.count_failures(id, 1);
         self.stop_member(id);
-        let Entry { job, coordinator, .. } = &self.jobs[&id.job];
+        let JobEntry { job, coordinator, .. } = &self.jobs[&id.job];
         let never_worked = !job.members[id.index].joined && job.training.committed == 0;
         let is_training = |member: &Member| member.joined && !coordinator.has_left(member.id);
         let was_last = !job.active_members().any(is_training);
         let is_fatal = own_fault && (never_worked || was_last || job.has_all_rounds());
-        if is_fatal || (!has_future(job) && !has_finisher(job)) {
+        if is_fatal || (!has_or_expects_worker(job) && !has_finished_worker(job)) {
             return self.end_attempt(id.job, ending);
         }
         let next = if replaced && job.wants_workers() { "" } else { "not " };
@@ -136,19 +138,19 @@ impl Scheduler {
         self.advance(id.job);
     }
 
-    /// Counts against a member's slot, and says whether the slot will still be refilled.
-    fn strike(&mut self, id: MemberId, count: u32) -> bool {
-        let Some(Entry { job, .. }) = self.edit(id.job) else { return false };
+    /// Adds `count` consecutive failures to a member's slot, and returns whether the slot will
+    /// still be refilled.
+    fn count_failures(&mut self, id: MemberId, count: u32) -> bool {
+        let Some(JobEntry { job, .. }) = self.edit(id.job) else { return false };
         let slot = job.members[id.index].slot();
-        job.open_attempt_mut().is_some_and(|attempt| {
-            *attempt.consecutive_failures.entry(slot).or_default() += count;
-            attempt.replaces(slot)
-        })
+        let Some(attempt) = job.open_attempt_mut() else { return false };
+        *attempt.consecutive_failures.entry(slot).or_default() += count;
+        attempt.may_refill(slot)
     }
 
     pub(super) fn advance_rounds(&mut self, id: JobId) {
         let now = self.now;
-        let Some(Entry { job, coordinator, .. }) = self.jobs.get_mut(&id) else { return };
+        let Some(JobEntry { job, coordinator, .. }) = self.jobs.get_mut(&id) else { return };
         let Some(sgd) = job.spec.local_sgd else { return };
         let leader = job.training.leader;
         let had_stopped = job.training.stopped_early;
@@ -167,18 +169,18 @@ impl Scheduler {
         let has_just_stopped = job.training.stopped_early && !had_stopped;
         if job.training.leader != leader || has_just_stopped {
             self.unsaved.insert(id);
-            self.untold.insert(id);
+            self.dirty_jobs.insert(id);
         }
-        self.timers.extend(coordinator.cut_off().map(|due| (due, Timer::Quorum(id))));
+        self.timers.extend(coordinator.quorum_deadline().map(|due| (due, Timer::Quorum(id))));
         if has_just_stopped {
             self.stop_late_members(id);
             return self.advance_rounds(id);
         }
-        // Those that the last round left behind may never come to the end of their programs.
+        // Workers that the last round left behind may never reach the end of their programs.
         let is_done = job.has_all_rounds()
             && job.training.leader.is_some_and(|id| job.members[id.index].exited_cleanly())
             && job.active_members().all(|member| !coordinator.has_kept_up(member.id));
-        if (has_future(job) && !is_done) || coordinator.is_averaging() {
+        if (has_or_expects_worker(job) && !is_done) || coordinator.is_averaging() {
             return;
         }
         let ending = match job.training.committed {
@@ -187,7 +189,7 @@ impl Scheduler {
                               a job with `rounds` must loop over schedhost.rounds(model)";
                 Ending::failure(now, reason.into())
             }
-            done if !has_finisher(job) => {
+            done if !has_finished_worker(job) => {
                 let reason = format!("no worker was left after round {done}; resume the job");
                 Ending::failure(now, reason)
             }
@@ -204,14 +206,15 @@ impl Scheduler {
     }
 }
 
-/// Whether the job has a worker, or is due one.
-fn has_future(job: &Job) -> bool {
-    let refills = |attempt: &Attempt| (0..job.spec.slot_count()).any(|slot| attempt.replaces(slot));
+/// Returns whether the job has a worker, or will be given one.
+fn has_or_expects_worker(job: &Job) -> bool {
+    let refills =
+        |attempt: &Attempt| (0..job.spec.slot_count()).any(|slot| attempt.may_refill(slot));
     job.active_members().next().is_some()
         || (job.wants_workers() && job.open_attempt().is_some_and(refills))
 }
 
-/// Whether some worker ran its program to the end.
-fn has_finisher(job: &Job) -> bool {
+/// Returns whether some worker ran its program to the end.
+fn has_finished_worker(job: &Job) -> bool {
     job.latest_members().any(|member| member.joined && member.exited_cleanly())
 }

@@ -6,10 +6,10 @@
 
 use std::time::Duration;
 
-use super::pacer::{Pacer, Priority};
+use super::rate_limiter::{Priority, RateLimiter};
 use crate::{Fault, Offer, Query, Timestamp};
 
-/// After this many of the pacer's intervals, known offers are too old to rely on.
+/// After this many of the rate limiter's intervals, known offers are too old to rely on.
 const STALE_AFTER: u32 = 5;
 
 #[derive(Default)]
@@ -31,34 +31,35 @@ pub(super) struct Search {
     is_stale: bool,
     /// What has happened since the last search to make the next one more pressing.
     priority: Priority,
-    /// The gap between searches. It doubles with each one that leads to no order.
+    /// The gap between searches. It doubles with each search that leads to no order.
     backoff: Duration,
 }
 
 impl Search {
-    /// Takes in a policy's request.
-    pub fn request(&mut self, priority: Priority, pacer: &Pacer, now: Timestamp) {
+    /// Records a policy's request for offers.
+    pub fn request(&mut self, priority: Priority, limiter: &RateLimiter, now: Timestamp) {
         if self.is_under_way {
             return;
         }
-        let due = self.answered.map_or(now, |last| now.max(last + pacer.shortest_gap()));
+        let due = self.answered.map_or(now, |last| now.max(last + limiter.shortest_gap()));
         self.answer_due = Some(due);
-        self.wanted_until = Some(due + pacer.interval());
+        self.wanted_until = Some(due + limiter.interval());
         let age = self.fetched.map(|fetched| now.since(fetched));
-        self.is_stale = age.is_none_or(|age| age > pacer.interval() * STALE_AFTER);
+        self.is_stale = age.is_none_or(|age| age > limiter.interval() * STALE_AFTER);
         self.priority = self.priority.max(priority);
     }
 
-    /// Has a search that failed repeated as soon as the pacer allows.
+    /// Schedules a failed search to be repeated as soon as the rate limiter allows.
     pub fn retry(&mut self) {
-        if self.fault.take().is_some() && !self.is_under_way {
+        let had_failed = self.fault.take().is_some();
+        if had_failed && !self.is_under_way {
             self.replied = None;
             self.wanted_until = Some(Timestamp(u64::MAX));
             self.priority = self.priority.max(Priority::Urgent);
         }
     }
 
-    /// A job has been given a machine, so the last request needs no better answer.
+    /// Records that a job has been given a machine, so the last request needs no better answer.
     pub fn record_order(&mut self) {
         self.backoff = Duration::ZERO;
         if self.answer_due.is_none() {
@@ -70,32 +71,32 @@ impl Search {
         self.priority.max(if self.is_stale { Priority::Urgent } else { Priority::Routine })
     }
 
-    /// Whether the cloud has yet to say what it has: it was not asked, or it was busy.
+    /// Returns whether the cloud's offers are still unknown, because it was not asked or was busy.
     pub fn is_undecided(&self) -> bool {
         self.fetched.is_none() && matches!(self.fault, None | Some(Fault::Busy(_)))
     }
 
-    pub fn next_wake(&self, pacer: &Pacer) -> Option<Timestamp> {
-        self.answer_due.into_iter().chain(self.send_time(pacer)).min()
+    pub fn next_wake(&self, limiter: &RateLimiter) -> Option<Timestamp> {
+        self.answer_due.into_iter().chain(self.send_time(limiter)).min()
     }
 
-    /// When the cloud is to be searched, if that comes before the request lapses.
-    pub fn send_time(&self, pacer: &Pacer) -> Option<Timestamp> {
+    /// Returns when the cloud is to be searched, if that comes before the request lapses.
+    pub fn send_time(&self, limiter: &RateLimiter) -> Option<Timestamp> {
         let wanted_until = self.wanted_until?;
         let backoff =
             if self.priority == Priority::Routine { self.backoff } else { Duration::ZERO };
-        let after_backoff = self.replied.map(|last| last + backoff.max(pacer.shortest_gap()));
+        let after_backoff = self.replied.map(|last| last + backoff.max(limiter.shortest_gap()));
         let own_time = after_backoff.max(self.answer_due).unwrap_or_default();
-        Some(own_time.max(pacer.allowed_at(self.priority()))).filter(|time| *time <= wanted_until)
+        Some(own_time.max(limiter.allowed_at(self.priority()))).filter(|time| *time <= wanted_until)
     }
 
-    /// Marks the search as sent if its time has come, and says whether it has.
-    pub fn send_if_due(&mut self, pacer: &mut Pacer, now: Timestamp) -> bool {
-        if self.send_time(pacer).is_none_or(|time| time > now) {
+    /// Marks the search as sent if its time has come, and returns whether it has.
+    pub fn send_if_due(&mut self, limiter: &mut RateLimiter, now: Timestamp) -> bool {
+        if self.send_time(limiter).is_none_or(|time| time > now) {
             self.wanted_until.take_if(|until| *until < now);
             return false;
         }
-        pacer.record_search(now);
+        limiter.record_search(now);
         self.is_under_way = true;
         self.answer_due = None;
         self.wanted_until = None;
@@ -103,7 +104,7 @@ impl Search {
         true
     }
 
-    /// Lets the known offers answer the request if its time has come, and says whether it has.
+    /// Answers the request with the known offers if its time has come, and returns whether it has.
     pub fn answer_if_due(&mut self, now: Timestamp) -> bool {
         let is_due = self.answer_due.take_if(|due| *due <= now).is_some();
         if is_due {
@@ -115,14 +116,14 @@ impl Search {
     pub fn record_reply(
         &mut self,
         reply: Result<Vec<Offer>, Fault>,
-        pacer: &Pacer,
+        limiter: &RateLimiter,
         now: Timestamp,
     ) {
         self.is_under_way = false;
         self.answered = Some(now);
         self.replied = Some(now);
         if !matches!(reply, Err(Fault::Busy(_))) {
-            self.backoff = (self.backoff * 2).max(pacer.shortest_gap()).min(pacer.interval());
+            self.backoff = (self.backoff * 2).max(limiter.shortest_gap()).min(limiter.interval());
         }
         match reply {
             Ok(offers) => {
@@ -130,7 +131,7 @@ impl Search {
                 self.fetched = Some(now);
                 self.fault = None;
             }
-            // The old offers stand: at worst one turns out to be gone.
+            // The old offers are kept, since at worst one of them turns out to be gone.
             Err(fault) => self.fault = Some(fault),
         }
     }

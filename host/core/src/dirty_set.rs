@@ -1,9 +1,11 @@
+//! Tracks the changes that have yet to be sent to the policies.
+
 use std::collections::BTreeSet;
 
-/// What has changed since each policy was last told.
+/// The items that have changed since each policy was last called.
 pub(crate) struct DirtySet<T> {
     pub placement: BTreeSet<T>,
-    /// None until there is an acquisition policy to tell.
+    /// This is `None` until an acquisition policy is in use.
     pub acquisition: Option<BTreeSet<T>>,
 }
 
@@ -28,6 +30,8 @@ impl<T: Clone + Ord> DirtySet<T> {
 
 impl<T: Clone + Ord> Extend<T> for DirtySet<T> {
     fn extend<I: IntoIterator<Item = T>>(&mut self, items: I) {
-        items.into_iter().for_each(|item| self.insert(item));
+        for item in items {
+            self.insert(item);
+        }
     }
 }

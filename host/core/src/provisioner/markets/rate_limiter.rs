@@ -1,6 +1,6 @@
-//! How often one cloud may be searched, over all markets.
+//! Limits how often one cloud is searched, over all markets.
 //!
-//! Providers ration searches: vast.ai allows a key 20,000 rows a day. With the default `poll`, the
+//! Providers limit searches: vast.ai allows a key 20,000 rows a day. With the default `poll`, the
 //! limits here come to 210 searches a day, and to 175 routine ones. At the 28 rows of its
 //! adapter's longest search, the routine ones use under a quarter of that.
 
@@ -10,13 +10,13 @@ use crate::{Fault, Timestamp};
 
 /// The least time between two searches of a market, in the cloud's `poll` intervals.
 const SHORTEST_GAP: u32 = 3;
-/// The time in which a cloud earns one more search, likewise. It is nine minutes by default.
+/// How many `poll` intervals it takes a cloud to earn one more search: nine minutes by default.
 const INTERVAL: u32 = 54;
-/// The longest pause after a refusal, likewise.
+/// The longest pause after a refusal, in `poll` intervals.
 const LONGEST_PAUSE: u32 = 90;
 /// How many searches a cloud can save up.
 const BURST: u32 = 50;
-/// How many of those routine searches may use. The rest are kept for urgent ones.
+/// How many of the saved searches may be routine ones. The rest are kept for urgent ones.
 const ROUTINE_BURST: u32 = 15;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -32,7 +32,7 @@ pub(super) enum Priority {
 
 /// A token bucket of searches, and the pause that follows a refusal.
 #[derive(Default)]
-pub(super) struct Pacer {
+pub(super) struct RateLimiter {
     pub poll: Duration,
     /// Whether searches cost nothing, as in a simulation.
     pub is_unlimited: bool,
@@ -42,13 +42,13 @@ pub(super) struct Pacer {
 }
 
 struct Pause {
-    /// The provider's own words.
+    /// The provider's error message.
     reason: String,
     length: Duration,
     until: Timestamp,
 }
 
-impl Pacer {
+impl RateLimiter {
     pub fn shortest_gap(&self) -> Duration {
         self.poll * SHORTEST_GAP
     }
@@ -57,7 +57,7 @@ impl Pacer {
         if self.is_unlimited { Duration::ZERO } else { self.poll * INTERVAL }
     }
 
-    /// The earliest time at which a search of this priority may be sent.
+    /// Returns the earliest time at which a search of this priority may be sent.
     pub fn allowed_at(&self, priority: Priority) -> Timestamp {
         let burst = match priority {
             Priority::Routine => ROUTINE_BURST,

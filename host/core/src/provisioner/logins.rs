@@ -1,8 +1,8 @@
-//! What the host itself sees of a rented machine, over SSH.
+//! Handles what the host itself learns about a rented machine over SSH.
 
 use std::time::Duration;
 
-use super::{Provisioner, RentalEvent, Tracked};
+use super::{Provisioner, RentalEntry, RentalEvent};
 use crate::{
     Cause, Contact, Defect, Level, Rental, RentalId, RentalStage, Timestamp, Traffic, brief,
 };
@@ -10,15 +10,17 @@ use crate::{
 impl Provisioner {
     pub fn logged_in(&mut self, id: RentalId) {
         let now = self.now;
-        let Some(tracked) = self.edit(id) else { return };
-        (tracked.logged_in, tracked.silence, tracked.complaint) = (true, None, None);
-        tracked.start_refused = false;
-        tracked.extra_boot = Duration::ZERO;
-        let Rental { times, stage, pauses, end, .. } = &mut tracked.rental;
+        let Some(entry) = self.edit(id) else { return };
+        entry.logged_in = true;
+        entry.login_failure = None;
+        entry.provider_error = None;
+        entry.start_refused = false;
+        entry.extra_boot = Duration::ZERO;
+        let Rental { times, stage, pauses, end, .. } = &mut entry.rental;
         times.attended.get_or_insert(now);
         // Somebody else may have started a machine that was parked.
         if let Some(pause) = pauses.last_mut() {
-            pause.until.get_or_insert(tracked.parked_seen.unwrap_or(pause.from));
+            pause.until.get_or_insert(entry.parked_seen.unwrap_or(pause.from));
         }
         if matches!(stage, RentalStage::Starting | RentalStage::Stopped) {
             let text = match times.ready {
@@ -27,23 +29,24 @@ impl Provisioner {
             };
             times.ready.get_or_insert(now);
             let next = if end.is_some() { RentalStage::Draining } else { RentalStage::Ready };
-            self.enter(id, next);
-            self.say(id, Level::Info, text);
-            self.notices.push((id, RentalEvent::Ready));
+            self.set_stage(id, next);
+            self.note(id, Level::Info, text);
+            self.events.push((id, RentalEvent::Ready));
         }
     }
 
     pub fn logged_out(&mut self, id: RentalId, why: String) {
-        let Some(tracked) = self.live.get_mut(&id) else { return };
-        let since = tracked.silence.take().map_or(self.now, |(since, _)| since);
-        tracked.silence = Some((since, why));
-        if std::mem::take(&mut tracked.logged_in) {
-            tracked.tries = 0;
-            self.look_at(id);
+        let Some(entry) = self.live.get_mut(&id) else { return };
+        let since = entry.login_failure.take().map_or(self.now, |(since, _)| since);
+        entry.login_failure = Some((since, why));
+        if entry.logged_in {
+            entry.logged_in = false;
+            entry.tries = 0;
+            self.poll_now(id);
         }
     }
 
-    /// Destroys the machine, hides its offer and counts a false start.
+    /// Destroys the machine, hides its offer and counts a failed start.
     pub fn reject(&mut self, id: RentalId, defect: &Defect) {
         self.fail_to_start(id, Cause::Failed, format!("failed its check: {defect}"));
     }
@@ -51,18 +54,18 @@ impl Provisioner {
     /// Records what was found on a machine that is kept. Later jobs are matched against its offer,
     /// so none of them gets GPUs that do not work, or an older driver than it asks for.
     pub fn correct_offer(&mut self, id: RentalId, cuda: Option<f64>, gpu_defect: Option<Defect>) {
-        let Some(tracked) = self.edit(id) else { return };
-        let offer = &mut tracked.rental.cloud_offer.offer;
+        let Some(entry) = self.edit(id) else { return };
+        let offer = &mut entry.rental.cloud_offer.offer;
         offer.cuda = cuda.or(offer.cuda);
         if let Some(defect) = gpu_defect {
             offer.gpus = 0;
-            self.say(id, Level::Info, format!("is used only for jobs without GPUs: {defect}"));
+            self.note(id, Level::Info, format!("is used only for jobs without GPUs: {defect}"));
         }
     }
 
     pub fn contact(&mut self, id: RentalId, contact: Contact) {
         let now = self.now;
-        let Some(Tracked { rental, .. }) = self.edit(id) else { return };
+        let Some(RentalEntry { rental, .. }) = self.edit(id) else { return };
         let attended = rental.times.attended;
         rental.times.attended = attended.max(Some(contact.at.min(now)));
         let traffic = Traffic { inbound: contact.received, outbound: contact.sent };
@@ -75,20 +78,21 @@ impl Provisioner {
         }
     }
 
-    /// Asks the provider about it now.
-    pub fn look_at(&mut self, id: RentalId) {
+    /// Polls the provider about the rental now, or as soon as the call under way is answered.
+    pub fn poll_now(&mut self, id: RentalId) {
         match self.live.get_mut(&id) {
-            Some(tracked) if tracked.calling.is_some() => tracked.look_again = true,
-            Some(tracked) => tracked.due = Some(self.now),
+            Some(entry) if entry.call_started.is_some() => entry.poll_again = true,
+            Some(entry) => entry.due = Some(self.now),
             None => {}
         }
     }
 
-    /// Whether its provider has not been asked about it since `time`, or since it began to drain.
-    pub fn is_unobserved(&self, id: RentalId, time: Timestamp) -> bool {
-        self.live.get(&id).is_some_and(|tracked| match tracked.rental.stage {
-            RentalStage::Ready => tracked.observed < Some(time),
-            RentalStage::Draining => tracked.observed < Some(tracked.since),
+    /// Returns whether the provider has yet to answer a poll of a ready rental made since `time`,
+    /// or a poll of a draining rental made since it began to drain.
+    pub fn awaits_poll_since(&self, id: RentalId, time: Timestamp) -> bool {
+        self.live.get(&id).is_some_and(|entry| match entry.rental.stage {
+            RentalStage::Ready => entry.observed < Some(time),
+            RentalStage::Draining => entry.observed < Some(entry.since),
             _ => false,
         })
     }
