@@ -60,8 +60,9 @@ impl CredentialFinder<'_> {
     }
 
     /// Returns the keys of the other sources in the same folder as `file`, because a vendor's tool
-    /// stores a session key next to the account's key. A key from anywhere else may belong to another
-    /// account, which would be billed without consent and would not list the running machines.
+    /// stores a session key next to the account's key. A key from anywhere else may belong to
+    /// another account, which would be billed without consent and would not list the running
+    /// machines.
     fn fallbacks(&self, file: &Path, secrets: &Secrets) -> Vec<HeaderMap> {
         let is_sibling = |other: &PathBuf| other != file && other.parent() == file.parent();
         let texts =
@@ -115,7 +116,8 @@ impl CredentialFinder<'_> {
                         let text = read(&path).map_err(|error| {
                             Fault::Denied(format!("cannot read the credential in {place}: {error}"))
                         })?;
-                        // Trying the next source could bill an account that the user did not intend.
+                        // Trying the next source could bill an account that the user did not
+                        // intend.
                         if text.is_none() && is_one_variable(pattern) {
                             let why = format!("{pattern} names {place}, which does not exist");
                             return Err(Fault::Denied(format!("{why}; mend or unset it")));

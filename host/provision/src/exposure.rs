@@ -48,8 +48,9 @@ fn secret_parts(text: &str, scheme: &Scheme) -> Vec<String> {
             // A file that impersonates a service account has its secrets one level down.
             let file = file.get("source_credentials").unwrap_or(&file);
             let fields = GOOGLE_SECRETS.iter().filter_map(|name| file[name].as_str());
-            // Line breaks can be encoded in many ways, so one line represents the whole key. The second
-            // line of the key's data is used, because the first is nearly the same in every key.
+            // Line breaks can be encoded in many ways, so one line represents the whole key. The
+            // second line of the key's data is used, because the first is nearly the same in every
+            // key.
             fields.map(|field| field.lines().nth(2).unwrap_or(field).to_owned()).collect()
         }
         Scheme::Basic => match text.split_once(':') {

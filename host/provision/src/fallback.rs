@@ -7,8 +7,8 @@ use schedhost_core::Fault;
 
 use crate::{http_client::Reply, lock};
 
-/// The keys that were refused when another was accepted. Keys are remembered by value rather than by
-/// source, so that a new session key is tried first again.
+/// The keys that were refused when another was accepted. Keys are remembered by value rather than
+/// by source, so that a new session key is tried first again.
 #[derive(Default)]
 pub struct ExpiredKeys(Mutex<Vec<HeaderMap>>);
 

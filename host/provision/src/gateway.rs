@@ -286,8 +286,8 @@ impl CloudIo for Gateway {
 
     fn run(&self, command: &str, values: Pairs, timeout: Duration) -> Result<Output, Fault> {
         let mut environment = Variables::clone(&self.client_env().environment);
-        // A program needs no key, but it may print one from a file. Loading the key registers it for
-        // redaction.
+        // A program needs no key, but it may print one from a file. Loading the key registers it
+        // for redaction.
         _ = self.key(&environment);
         for name in self.credential_variables() {
             environment.remove(&name);

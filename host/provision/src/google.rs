@@ -1,7 +1,7 @@
 //! Parses Google's credential files, and exchanges them for access tokens.
 //!
-//! A library signs the assertions. Token requests use the same HTTP client as other requests, so the
-//! same checks and limits apply.
+//! A library signs the assertions. Token requests use the same HTTP client as other requests, so
+//! the same checks and limits apply.
 
 use std::{
     sync::Mutex,

@@ -63,8 +63,8 @@ impl HttpClient {
             .connect_timeout(CONNECT_TIMEOUT)
             .redirect(redirect::Policy::none())
             .retry(retry::never())
-            // Connections are not reused, because a failure on a stale one does not show whether the
-            // request arrived.
+            // Connections are not reused, because a failure on a stale one does not show whether
+            // the request arrived.
             .pool_max_idle_per_host(0)
             .no_proxy();
         if let Some(proxy) = &self.proxy {

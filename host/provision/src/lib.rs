@@ -1,7 +1,8 @@
 //! The I/O that cloud adapters use: HTTP with credentials attached, and programs on this machine.
 //!
 //! A [`Grant`] is the access that an adapter asked for, after a check that the user's [`Consent`]
-//! covers it. A [`Gateway`] performs the I/O that one grant allows, and has no provider-specific code.
+//! covers it. A [`Gateway`] performs the I/O that one grant allows, and has no provider-specific
+//! code.
 
 mod address;
 mod credential;

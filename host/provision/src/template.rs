@@ -37,8 +37,8 @@ pub fn placeholders(word: &str) -> impl Iterator<Item = &str> {
     })
 }
 
-/// Replaces the placeholders in `word`. Values are not searched for further placeholders, and a value
-/// that would turn the word into an option is an error.
+/// Replaces the placeholders in `word`. Values are not searched for further placeholders, and a
+/// value that would turn the word into an option is an error.
 pub fn fill(
     word: &str,
     value_of: impl Fn(&str) -> Result<OsString, String>,

@@ -33,7 +33,8 @@ impl Launcher {
         }
     }
 
-    /// Asks the launcher to revise `plan`, and validates the result. One instance serves one launch.
+    /// Asks the launcher to revise `plan`, and validates the result. One instance serves one
+    /// launch.
     pub fn revise(
         mut self,
         allocation: &Allocation,

@@ -1,4 +1,5 @@
-//! Logging in: keys first, then a password, and a question only when nothing else works.
+//! Authenticates with keys first and then with a password, and asks a question only when nothing
+//! else works.
 
 use russh::{
     MethodKind, MethodSet,
@@ -9,11 +10,11 @@ use russh::{
 use crate::{
     Answers, Error, Question,
     hop::Hop,
-    keyring::{Keyring, Offer, Prover},
+    keyring::{CandidateKey, KeySigner, Keyring},
     link::Session,
 };
 
-/// Logs in to `hop`. An answered password takes the place of the `configured` one.
+/// Logs in to `hop`. A password in `answers` overrides the `configured` one.
 pub async fn log_in(
     session: &mut Session,
     hop: &Hop,
@@ -25,40 +26,50 @@ pub async fn log_in(
     let keyring = Keyring::gather(hop, answers, session.agent_session_binding()).await;
     let mut result = session.authenticate_none(&hop.user).await?;
     let mut login =
-        Login { session, hop, keyring, refused: Vec::new(), password: Password::Untried };
+        Login { session, hop, keyring, refused: Vec::new(), password: PasswordState::Untried };
 
-    // Each reply lists what the server will take next, which is how it asks for two factors.
-    let mut interactive = true;
+    // Each reply lists the methods that the server accepts next, which is how it asks for two
+    // factors.
+    let mut interactive_untried = true;
     while let AuthResult::Failure { remaining_methods, partial_success } = result {
         if partial_success {
             login.refused.clear();
-            login.password = Password::Untried;
+            login.password = PasswordState::Untried;
         }
         if remaining_methods.is_empty() && login.session.is_closed() {
-            return Err(login.cut_off().await);
+            return Err(login.disconnect_error().await);
         }
-        let wanted = remaining_methods;
-        let may = |method| wanted.contains(&method) && hop.methods.contains(&(&method).into());
-        let may_type = login.password == Password::Untried
-            && (password.is_some() || login.open_question().is_none());
+        let accepted_methods = remaining_methods;
+        let is_allowed =
+            |method| accepted_methods.contains(&method) && hop.methods.contains(&(&method).into());
+        let may_try_password = login.password == PasswordState::Untried
+            && (password.is_some() || login.pending_question().is_none());
 
-        result = if may(MethodKind::PublicKey)
-            && let Some(offer) = login.keyring.offers.pop_front()
+        let candidate = if is_allowed(MethodKind::PublicKey) {
+            login.keyring.candidates.pop_front()
+        } else {
+            None
+        };
+        result = if let Some(candidate) = candidate {
+            login.try_key(&candidate).await?.unwrap_or_else(|| skipped_result(&accepted_methods))
+        } else if may_try_password
+            && is_allowed(MethodKind::KeyboardInteractive)
+            && interactive_untried
         {
-            login.offer(&offer).await?.unwrap_or_else(|| unchanged(&wanted))
-        } else if may_type
-            && may(MethodKind::KeyboardInteractive)
-            && std::mem::take(&mut interactive)
-        {
-            login.converse(password).await?.unwrap_or_else(|| unchanged(&wanted))
-        } else if may_type && may(MethodKind::Password) {
-            login.password = if password.is_some() { Password::Sent } else { Password::Needed };
+            interactive_untried = false;
+            login
+                .try_keyboard_interactive(password)
+                .await?
+                .unwrap_or_else(|| skipped_result(&accepted_methods))
+        } else if may_try_password && is_allowed(MethodKind::Password) {
+            login.password =
+                if password.is_some() { PasswordState::Sent } else { PasswordState::Needed };
             match password {
                 Some(password) => login.session.authenticate_password(&hop.user, password).await?,
-                None => unchanged(&wanted),
+                None => skipped_result(&accepted_methods),
             }
         } else {
-            return Err(login.failure(question, &wanted));
+            return Err(login.failure_error(question, &accepted_methods));
         };
     }
     Ok(())
@@ -68,52 +79,58 @@ struct Login<'a> {
     session: &'a mut Session,
     hop: &'a Hop,
     keyring: Keyring,
-    /// The names of the keys that the server turned down.
+    /// The names of the keys that the server rejected.
     refused: Vec<String>,
-    password: Password,
+    password: PasswordState,
 }
 
 #[derive(PartialEq)]
-enum Password {
+enum PasswordState {
     Untried,
     Needed,
     Sent,
 }
 
 impl Login<'_> {
-    /// Gives `None` if the server wants the key but it cannot sign.
-    async fn offer(&mut self, offer: &Offer) -> Result<Option<AuthResult>, Error> {
+    /// Offers one key to the server. Returns `None` if the server wants the key but signing fails.
+    async fn try_key(&mut self, candidate: &CandidateKey) -> Result<Option<AuthResult>, Error> {
         let mut hash = None;
-        if offer.shown.public_key().algorithm().is_rsa() {
+        if candidate.presented.public_key().algorithm().is_rsa() {
             // A server that lists no algorithms predates SHA-2 signatures.
             hash = self.session.best_supported_rsa_hash().await?.flatten();
         }
-        let (session, user) = (&mut *self.session, &self.hop.user);
-        let prover = &mut Prover { offer, agent: self.keyring.agent.as_mut() };
-        let result = match offer.shown.clone() {
+        let session = &mut *self.session;
+        let user = &self.hop.user;
+        let signer = &mut KeySigner { candidate, agent: self.keyring.agent.as_mut() };
+        let result = match candidate.presented.clone() {
             AgentIdentity::PublicKey { key, .. } => {
-                session.authenticate_publickey_with(user, key, hash, prover).await
+                session.authenticate_publickey_with(user, key, hash, signer).await
             }
             AgentIdentity::Certificate { certificate, .. } => {
-                session.authenticate_certificate_with(user, certificate, hash, prover).await
+                session.authenticate_certificate_with(user, certificate, hash, signer).await
             }
         };
         match result {
             Ok(result) => {
-                self.refused.push(offer.name());
+                self.refused.push(candidate.name());
                 Ok(Some(result))
             }
             Err(error) if error.is_transient() => Err(error),
-            Err(obstacle) => {
-                // Ahead of files that the server may not even want.
-                self.keyring.obstacles.insert(0, obstacle);
+            Err(key_error) => {
+                // This error goes first, because the others concern files that the server may not
+                // want.
+                self.keyring.key_errors.insert(0, key_error);
                 Ok(None)
             }
         }
     }
 
-    /// Runs keyboard-interactive. Gives `None` if it stops at a prompt for a password not known.
-    async fn converse(&mut self, password: Option<&str>) -> Result<Option<AuthResult>, Error> {
+    /// Runs keyboard-interactive authentication. Returns `None` if the server asks for a password
+    /// and none is known.
+    async fn try_keyboard_interactive(
+        &mut self,
+        password: Option<&str>,
+    ) -> Result<Option<AuthResult>, Error> {
         let user = &self.hop.user;
         let mut reply = self.session.authenticate_keyboard_interactive_start(user, None).await?;
         loop {
@@ -127,7 +144,7 @@ impl Login<'_> {
             let mut responses = Vec::new();
             for prompt in prompts {
                 let for_password = !prompt.echo && prompt.prompt.to_lowercase().contains("passw");
-                if !for_password || self.password == Password::Sent {
+                if !for_password || self.password == PasswordState::Sent {
                     return Err(Error::permanent(format!(
                         "the server asks {:?}, which only `ssh` can answer; \
                          use a key that needs no second step",
@@ -135,38 +152,38 @@ impl Login<'_> {
                     )));
                 }
                 let Some(password) = password else {
-                    self.password = Password::Needed;
+                    self.password = PasswordState::Needed;
                     return Ok(None);
                 };
-                self.password = Password::Sent;
+                self.password = PasswordState::Sent;
                 responses.push(password.to_owned());
             }
             reply = self.session.authenticate_keyboard_interactive_respond(responses).await?;
         }
     }
 
-    fn open_question(&self) -> Option<Error> {
-        self.keyring.obstacles.iter().find(|obstacle| obstacle.question().is_some()).cloned()
+    fn pending_question(&self) -> Option<Error> {
+        self.keyring.key_errors.iter().find(|key_error| key_error.question().is_some()).cloned()
     }
 
-    /// Why the login failed once everything was tried.
-    fn failure(&self, password: Question, wanted: &MethodSet) -> Error {
-        if let Some(question) = self.open_question() {
+    /// Returns the error that explains why the login failed after every method was tried.
+    fn failure_error(&self, password: Question, accepted_methods: &MethodSet) -> Error {
+        if let Some(question) = self.pending_question() {
             return question;
         }
         let refused = self.refused.iter().map(|key| format!("{key} was refused"));
-        let obstacles = self.keyring.obstacles.iter().map(Error::to_string);
-        let mut causes = Vec::from_iter(refused.chain(obstacles));
+        let key_errors = self.keyring.key_errors.iter().map(Error::to_string);
+        let mut causes = Vec::from_iter(refused.chain(key_errors));
         match self.password {
-            Password::Sent => Error::asking(password, "the password was refused"),
-            Password::Needed => {
+            PasswordState::Sent => Error::with_question(password, "the password was refused"),
+            PasswordState::Needed => {
                 causes.push("a password is needed".to_owned());
-                Error::asking(password, causes.join(", "))
+                Error::with_question(password, causes.join(", "))
             }
-            Password::Untried if self.hop.is_rented() && !self.refused.is_empty() => {
+            PasswordState::Untried if self.hop.is_rented() && !self.refused.is_empty() => {
                 Error::permanent("SSH answers, but rejects our key; it may not be installed yet")
             }
-            Password::Untried => {
+            PasswordState::Untried => {
                 if causes.is_empty() {
                     causes.push("there is no key to offer".to_owned());
                 }
@@ -174,23 +191,23 @@ impl Login<'_> {
                     "{}, and the server takes {}; name an authorised key in the machine's `key`, \
                      or load one with `ssh-add`",
                     causes.join(", "),
-                    Vec::from_iter(wanted.iter().map(String::from)).join(" or "),
+                    Vec::from_iter(accepted_methods.iter().map(String::from)).join(" or "),
                 ))
             }
         }
     }
 
-    /// Why the connection ended halfway.
-    async fn cut_off(self) -> Error {
-        let question = self.open_question();
+    /// Returns the error that explains why the connection closed during the login.
+    async fn disconnect_error(self) -> Error {
+        let question = self.pending_question();
         match self.session.await {
-            Err(goodbye) if !goodbye.is_transient() => question.unwrap_or(goodbye),
-            _ => Error::hung_up(),
+            Err(disconnect) if !disconnect.is_transient() => question.unwrap_or(disconnect),
+            _ => Error::connection_closed(),
         }
     }
 }
 
-/// The outcome of a step that the server never got to judge.
-fn unchanged(wanted: &MethodSet) -> AuthResult {
-    AuthResult::Failure { remaining_methods: wanted.clone(), partial_success: false }
+/// Returns the result for a step that was abandoned before the server could accept or reject it.
+fn skipped_result(accepted_methods: &MethodSet) -> AuthResult {
+    AuthResult::Failure { remaining_methods: accepted_methods.clone(), partial_success: false }
 }

@@ -1,4 +1,4 @@
-//! A machine's connections, which grow in number as its server's limits require.
+//! Pools the SSH connections to one machine, and opens more as the server's limits require.
 
 use std::{
     fmt,
@@ -12,7 +12,7 @@ use crate::{
     Answers, Environment, Error, Rented, Stream, Target, hop::Hop, link::Link, rented::no_route,
 };
 
-/// A way into one machine. Dropping it closes it, and ends its streams.
+/// A pool of SSH connections to one machine. Dropping it closes them and ends their streams.
 ///
 /// It logs in again, with the settings and answers that it was opened with, when the server
 /// allows no more sessions or the connection was lost.
@@ -22,10 +22,11 @@ pub struct Connection {
     password: Option<String>,
     answers: Answers,
     commands: Pool,
-    /// Apart from commands, which a browser that stops reading must not hold up.
+    /// Tunnels have their own pool, so that a browser that stops reading cannot block commands.
     tunnels: Pool,
-    /// Held while logging in, so that a burst of callers adds only the links that it needs.
-    /// Callers that queued behind a failure share it, instead of each waiting it out in turn.
+    /// The most recent login failure. The lock is held during a login, so that a burst of callers
+    /// adds only the links that it needs. Callers that were queued during a failed login share its
+    /// error, instead of each waiting for a timeout in turn.
     last_failure: tokio::sync::Mutex<Option<(Instant, Error)>>,
 }
 
@@ -50,16 +51,16 @@ impl Connection {
         answers: &Answers,
     ) -> Result<Self, Error> {
         let (jumps, machine) = target.route(env).await?;
-        Self::by_way_of(jumps, machine, password, answers).await
+        Self::open_through(jumps, machine, password, answers).await
     }
 
     /// Logs in by the first route that works. It never asks a question.
     pub async fn open_rented(rented: &Rented) -> Result<Self, Error> {
-        rented.pin_given_keys()?;
+        rented.pin_provider_keys()?;
         let mut failures = Vec::new();
         for route in &rented.routes {
             let open = async {
-                Self::by_way_of(Vec::new(), rented.hop(route)?, None, &Answers::default()).await
+                Self::open_through(Vec::new(), rented.hop(route)?, None, &Answers::default()).await
             };
             match open.await {
                 Ok(connection) => return Ok(connection),
@@ -67,11 +68,11 @@ impl Connection {
                 Err(error) => failures.push(error),
             }
         }
-        // A server's refusal says more than another route's silence.
+        // A server's refusal is more informative than another route's timeout, so it is preferred.
         Err(failures.into_iter().min_by_key(Error::is_transient).unwrap_or_else(no_route))
     }
 
-    async fn by_way_of(
+    async fn open_through(
         jumps: Vec<Hop>,
         machine: Hop,
         password: Option<&str>,
@@ -90,27 +91,28 @@ impl Connection {
         Ok(connection)
     }
 
-    /// Has the login shell run `command`. The stream is its stdin and stdout; stderr is logged.
+    /// Runs `command` in the login shell. The stream is its stdin and stdout, and stderr is logged.
     pub async fn exec(&self, command: &str) -> Result<Stream, Error> {
-        let asked = Instant::now();
-        let here = |error: Error| error.at(&self.machine);
-        let mut full = Vec::new();
-        let mut turn = None;
+        let requested_at = Instant::now();
+        let at_machine = |error: Error| error.at(&self.machine);
+        let mut full_links = Vec::new();
+        let mut login_guard = None;
         loop {
-            // Only the server knows whether a link has room: a session outlasts its channel.
-            while let Some(link) = self.commands.newest_except(&full) {
-                match link.exec(command).await.map_err(here)? {
+            // Only the server knows whether a link has a free session, because a session outlasts
+            // its channel.
+            while let Some(link) = self.commands.newest_except(&full_links) {
+                match link.exec(command).await.map_err(at_machine)? {
                     Ok(stream) => return Ok(stream),
-                    Err(_) => full.push(link),
+                    Err(_) => full_links.push(link),
                 }
             }
-            let Some(last_failure) = turn.as_deref_mut() else {
-                turn = Some(self.last_failure.lock().await);
+            let Some(last_failure) = login_guard.as_deref_mut() else {
+                login_guard = Some(self.last_failure.lock().await);
                 continue;
             };
-            let link = self.dial_again(asked, last_failure).await?;
-            let stream = link.exec(command).await.map_err(here)?.map_err(|_| {
-                here(Error::permanent("the server allows no session; raise its MaxSessions"))
+            let link = self.redial(requested_at, last_failure).await?;
+            let stream = link.exec(command).await.map_err(at_machine)?.map_err(|_| {
+                at_machine(Error::permanent("the server allows no session; raise its MaxSessions"))
             })?;
             self.commands.add(link);
             return Ok(stream);
@@ -133,28 +135,36 @@ impl Connection {
     }
 
     async fn tunnel_link(&self) -> Result<Arc<Link>, Error> {
-        let asked = Instant::now();
+        let requested_at = Instant::now();
         let mut last_failure = self.last_failure.lock().await;
         match self.tunnels.newest_except(&[]) {
             Some(link) => Ok(link),
-            None => Ok(self.tunnels.add(self.dial_again(asked, &mut last_failure).await?)),
-        }
-    }
-
-    async fn dial_again(
-        &self,
-        asked: Instant,
-        last_failure: &mut Option<(Instant, Error)>,
-    ) -> Result<Link, Error> {
-        match last_failure {
-            Some((failed, error)) if *failed > asked => Err(error.clone()),
-            _ => {
-                self.dial().await.inspect_err(|e| *last_failure = Some((Instant::now(), e.clone())))
+            None => {
+                let link = self.redial(requested_at, &mut last_failure).await?;
+                Ok(self.tunnels.add(link))
             }
         }
     }
 
-    /// A login's future is large, and unboxed it would be part of every command's.
+    async fn redial(
+        &self,
+        requested_at: Instant,
+        last_failure: &mut Option<(Instant, Error)>,
+    ) -> Result<Link, Error> {
+        match last_failure {
+            Some((failed, error)) if *failed > requested_at => Err(error.clone()),
+            _ => {
+                let result = self.dial().await;
+                if let Err(error) = &result {
+                    *last_failure = Some((Instant::now(), error.clone()));
+                }
+                result
+            }
+        }
+    }
+
+    /// Logs in through each jump host and then to the machine. A login's future is boxed because it
+    /// is large, and would otherwise be part of every command's future.
     async fn dial(&self) -> Result<Link, Error> {
         let mut link = None;
         for jump in &self.jumps {

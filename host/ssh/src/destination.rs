@@ -1,4 +1,4 @@
-//! The spelling of a host on a command line or in `ProxyJump`.
+//! Parses a host as it is written on a command line or in `ProxyJump`.
 
 use std::str::FromStr;
 
@@ -13,7 +13,7 @@ pub struct Destination {
 }
 
 impl Destination {
-    /// The end of an `ssh` command line.
+    /// Returns the final arguments of an `ssh` command line for this destination.
     pub fn args(&self) -> Vec<String> {
         let user = self.user.iter().flat_map(|user| ["-l".to_owned(), user.clone()]);
         let port = self.port.iter().flat_map(|port| ["-p".to_owned(), port.to_string()]);
@@ -41,7 +41,7 @@ impl Destination {
     }
 }
 
-/// Whether `name` can be neither an option to `ssh` nor syntax in a `ProxyCommand`.
+/// Returns whether `name` can be neither an option to `ssh` nor shell syntax in a `ProxyCommand`.
 fn is_plain(name: &str) -> bool {
     let special = |c: char| c.is_whitespace() || c.is_control() || "'\"`$;&|<>(){},".contains(c);
     !name.is_empty() && !name.starts_with('-') && !name.contains(special)

@@ -1,4 +1,4 @@
-//! The user's side: home folder, agent and `ssh` itself.
+//! The user's local SSH setup: the home folder, the agent and the `ssh` program.
 
 use std::{
     env,
@@ -10,7 +10,8 @@ use std::{
 
 use nix::unistd::{User, getuid};
 
-/// What is taken from the process. Tests share one process, so they make their own.
+/// The settings that come from the process's environment. Tests share one process, so each builds
+/// its own value.
 #[derive(Clone, Debug)]
 pub struct Environment {
     /// `$HOME`.
@@ -21,7 +22,7 @@ pub struct Environment {
     pub ssh: PathBuf,
     /// The account's name.
     pub user: String,
-    /// The account's home, which is the one that OpenSSH goes by.
+    /// The home folder in the account database, which OpenSSH uses instead of `$HOME`.
     pub account_home: PathBuf,
 }
 
@@ -35,19 +36,19 @@ impl Environment {
         Self { home, agent: path("SSH_AUTH_SOCK"), ssh: "ssh".into(), user, account_home }
     }
 
-    /// Whether `$HOME` is not where OpenSSH would look.
+    /// Returns whether `$HOME` differs from the home folder that OpenSSH would use.
     pub(crate) fn is_relocated(&self) -> bool {
         self.home != self.account_home
     }
 
-    /// The options that make `ssh` read the configuration in `$HOME`.
+    /// Returns the options that make `ssh` read the configuration in `$HOME`.
     pub(crate) fn config_args(&self) -> Vec<OsString> {
         let config = Some(self.config()).filter(|config| config.exists());
         let args = ["-F".into(), config.unwrap_or_else(|| "/dev/null".into()).into()];
         if self.is_relocated() { args.into() } else { Vec::new() }
     }
 
-    /// An `ssh` command that prints the settings for `args` and connects nowhere.
+    /// Returns an `ssh` command that prints the settings for `args` without connecting.
     pub(crate) fn query(&self, args: &[String]) -> Command {
         let mut command = Command::new(&self.ssh);
         command.args(["-G", "-T"]).args(self.config_args()).args(args);
@@ -61,14 +62,14 @@ impl Environment {
         path.strip_prefix("~").map_or_else(|_| path.to_owned(), |rest| self.home.join(rest))
     }
 
-    /// Moves a path into `$HOME` if `ssh -G` made it from `~`.
+    /// Rebases a path onto `$HOME` if `ssh -G` produced it by expanding `~`.
     pub(crate) fn relocate(&self, path: &str) -> PathBuf {
-        let meant_as_is = || {
+        let is_literal = || {
             Path::new(path).starts_with(&self.home)
                 || fs::read_to_string(self.config()).is_ok_and(|config| config.contains(path))
         };
         match Path::new(path).strip_prefix(&self.account_home) {
-            Ok(rest) if !meant_as_is() => self.home.join(rest),
+            Ok(rest) if !is_literal() => self.home.join(rest),
             _ => self.expand(path),
         }
     }

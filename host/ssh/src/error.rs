@@ -1,4 +1,4 @@
-//! What went wrong, and what a caller can do about it.
+//! The SSH error type, which tells a caller whether to retry, ask a question or give up.
 
 use std::fmt::Display;
 
@@ -9,28 +9,29 @@ use crate::Question;
 #[error("{message}")]
 pub struct Error {
     message: String,
-    kind: Kind,
+    kind: ErrorKind,
 }
 
 #[derive(Clone, Debug)]
-enum Kind {
+enum ErrorKind {
     Transient,
     Permanent,
     Unanswered(Question),
 }
 
 impl Error {
-    /// The question whose answer would let the next attempt go further.
+    /// Returns the question whose answer would let the next attempt go further, if there is one.
     pub fn question(&self) -> Option<&Question> {
         match &self.kind {
-            Kind::Unanswered(question) => Some(question),
+            ErrorKind::Unanswered(question) => Some(question),
             _ => None,
         }
     }
 
-    /// Whether this is network trouble that may pass, as against a refused key or a bad setting.
+    /// Returns whether this is a network failure that may pass, as opposed to a refused key or a
+    /// bad setting.
     pub fn is_transient(&self) -> bool {
-        matches!(self.kind, Kind::Transient)
+        matches!(self.kind, ErrorKind::Transient)
     }
 
     pub(crate) fn network(cause: impl Display) -> Self {
@@ -38,30 +39,30 @@ impl Error {
     }
 
     pub(crate) fn transient(message: impl Into<String>) -> Self {
-        Self { message: tame(&message.into()), kind: Kind::Transient }
+        Self { message: sanitize(&message.into()), kind: ErrorKind::Transient }
     }
 
     pub(crate) fn permanent(message: impl Into<String>) -> Self {
-        Self { message: tame(&message.into()), kind: Kind::Permanent }
+        Self { message: sanitize(&message.into()), kind: ErrorKind::Permanent }
     }
 
-    pub(crate) fn asking(question: Question, cause: impl Display) -> Self {
+    pub(crate) fn with_question(question: Question, cause: impl Display) -> Self {
         let message = format!("{cause}; answer on a terminal, or {}", question.alternative());
-        Self { message, kind: Kind::Unanswered(question) }
+        Self { message, kind: ErrorKind::Unanswered(question) }
     }
 
-    /// Says where it happened.
+    /// Prefixes the message with the place where the error happened.
     pub(crate) fn at(self, place: impl Display) -> Self {
         Self { message: format!("{place}: {}", self.message), ..self }
     }
 
-    pub(crate) fn hung_up() -> Self {
+    pub(crate) fn connection_closed() -> Self {
         Self::network("the connection was closed")
     }
 }
 
-/// A message may quote the server.
-fn tame(message: &str) -> String {
+/// Makes a message safe to print, because it may quote text from the server.
+fn sanitize(message: &str) -> String {
     schedhost_core::one_line(message, 2000)
 }
 
@@ -69,7 +70,7 @@ impl From<russh::Error> for Error {
     fn from(error: russh::Error) -> Self {
         use russh::Error::{Disconnect, HUP, IO, NoCommonAlgo, RecvError, SendError};
         match error {
-            Disconnect | HUP | RecvError | SendError => Self::hung_up(),
+            Disconnect | HUP | RecvError | SendError => Self::connection_closed(),
             IO(cause) => Self::network(cause.to_string().to_lowercase()),
             NoCommonAlgo { ours, theirs, .. } => Self::permanent(format!(
                 "the server offers only {}; have it allow one of {}",

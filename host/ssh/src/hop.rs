@@ -9,7 +9,7 @@ use crate::{Environment, Error, destination::Destination};
 const CONNECT_SECONDS: u32 = 15;
 pub const SILENCE_SECONDS: u32 = 30;
 
-/// The lines of `ssh -G` that matter where there is no `ssh`, and so no configuration.
+/// The `ssh -G` output that is assumed when `ssh` is not installed, and so has no configuration.
 const DEFAULTS: &str = "\
 identityfile ~/.ssh/id_rsa
 identityfile ~/.ssh/id_ecdsa
@@ -19,12 +19,12 @@ globalknownhostsfile /etc/ssh/ssh_known_hosts";
 
 /// What to do about a host that no known_hosts file lists.
 #[derive(Clone, Copy, PartialEq)]
-pub enum NewHosts {
+pub enum UnknownHostPolicy {
     Accept,
     Ask,
     Refuse,
-    /// Accept it, and record it once it has let us in: until a rented machine is up, another may
-    /// answer at its address.
+    /// The host is accepted, but recorded only after it accepts the login, because another machine
+    /// may answer at a rental's address until the rental is up.
     Pin,
 }
 
@@ -39,16 +39,16 @@ pub struct Hop {
     pub proxy_command: Option<String>,
     pub connect_timeout: Duration,
     /// How long the server may be silent before the connection counts as dead.
-    pub silence: Duration,
+    pub silence_timeout: Duration,
 
     pub host_key_alias: Option<String>,
-    /// The user's files. A new host is recorded in the first.
+    /// The user's known_hosts files. A new host is recorded in the first.
     pub known_hosts: Vec<PathBuf>,
     pub global_known_hosts: Vec<PathBuf>,
     pub hash_known_hosts: bool,
-    pub new_hosts: NewHosts,
+    pub unknown_hosts: UnknownHostPolicy,
 
-    /// The ways to log in that the user allows, by their names in the protocol.
+    /// The authentication methods that the user allows, by their names in the protocol.
     pub methods: Vec<&'static str>,
     pub keys: Vec<PathBuf>,
     pub certificates: Vec<PathBuf>,
@@ -57,7 +57,7 @@ pub struct Hop {
 }
 
 impl Hop {
-    /// Reads the `output` of [`Environment::query`].
+    /// Parses the `output` of [`Environment::query`].
     pub fn new(
         destination: &Destination,
         output: io::Result<Output>,
@@ -110,10 +110,11 @@ impl Hop {
             'u' => Some(env.user.clone()),
             _ => None,
         };
-        // `ssh -G` leaves the tokens in these paths.
+        // `ssh -G` does not expand the tokens in key and certificate paths, so they are expanded
+        // here.
         let path = |text| env.expand(expand_variables(&expand_tokens(text, token)));
 
-        let silence = number("serveraliveinterval").map_or(SILENCE_SECONDS, |interval| {
+        let silence_timeout = number("serveraliveinterval").map_or(SILENCE_SECONDS, |interval| {
             let probes = number("serveralivecountmax").unwrap_or(SILENCE_SECONDS);
             interval.saturating_mul(probes.saturating_add(1)).min(SILENCE_SECONDS)
         });
@@ -137,15 +138,15 @@ impl Hop {
                 .collect::<Result<_, _>>()?,
             proxy_command: set("proxycommand").map(|command| expand_tokens(command, token)),
             connect_timeout: seconds(number("connecttimeout").unwrap_or(CONNECT_SECONDS)),
-            silence: seconds(silence),
+            silence_timeout: seconds(silence_timeout),
             host_key_alias: set("hostkeyalias").map(str::to_owned),
             known_hosts: files("userknownhostsfile"),
             global_known_hosts: files("globalknownhostsfile"),
             hash_known_hosts: get("hashknownhosts") == Some("yes"),
-            new_hosts: match get("stricthostkeychecking") {
-                Some("true" | "yes") => NewHosts::Refuse,
-                Some("false" | "no" | "accept-new") => NewHosts::Accept,
-                _ => NewHosts::Ask,
+            unknown_hosts: match get("stricthostkeychecking") {
+                Some("true" | "yes") => UnknownHostPolicy::Refuse,
+                Some("false" | "no" | "accept-new") => UnknownHostPolicy::Accept,
+                _ => UnknownHostPolicy::Ask,
             },
             methods: methods.into_iter().filter(allowed).map(|(method, _)| method).collect(),
             keys: all("identityfile").filter(|&file| file != "none").map(path).collect(),
@@ -163,10 +164,10 @@ impl Hop {
     }
 
     pub fn is_rented(&self) -> bool {
-        self.new_hosts == NewHosts::Pin
+        self.unknown_hosts == UnknownHostPolicy::Pin
     }
 
-    /// The host with its port, as known_hosts spells them.
+    /// Returns the host and port in the form that known_hosts uses.
     pub fn address(&self) -> String {
         if self.port == 22 { self.host.clone() } else { format!("[{}]:{}", self.host, self.port) }
     }
@@ -187,7 +188,8 @@ fn seconds(count: u32) -> Duration {
     Duration::from_secs(count.into())
 }
 
-/// `ssh -G` prints a list of paths unquoted, so only a space before `/` or `~` parts two of them.
+/// Splits a list of paths. `ssh -G` prints them unquoted, so only a space before `/` or `~` is
+/// treated as a separator.
 fn split_paths(mut list: &str) -> impl Iterator<Item = &str> {
     std::iter::from_fn(move || {
         let end = [" /", " ~"].iter().filter_map(|gap| list.find(gap)).min().unwrap_or(list.len());
@@ -202,7 +204,8 @@ fn expand_tokens(text: &str, token: impl Fn(char) -> Option<String>) -> String {
     let mut expanded = String::new();
     let mut chars = text.chars();
     while let Some(c) = chars.next() {
-        match (c == '%').then(|| chars.next()).flatten() {
+        let token_letter = if c == '%' { chars.next() } else { None };
+        match token_letter {
             Some(letter) => expanded += &token(letter).unwrap_or_else(|| format!("%{letter}")),
             None => expanded.push(c),
         }

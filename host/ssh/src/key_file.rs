@@ -1,4 +1,4 @@
-//! A private key on disk, which may be locked.
+//! Loads a private key file, which may be encrypted, and signs with it.
 
 use std::{
     fs, io,
@@ -18,20 +18,21 @@ use crate::{Answers, Error, Question};
 #[derive(Clone)]
 pub struct KeyFile {
     pub path: PathBuf,
-    /// Lets the server say whether it wants the key before anybody is asked to unlock it.
+    /// The public key, which lets the server say whether it wants the key before the user is asked
+    /// for a passphrase.
     pub public: PublicKey,
     text: String,
     passphrase: Option<String>,
 }
 
 impl KeyFile {
-    /// Gives `None` if there is no such file.
+    /// Loads a key file, or returns `None` if it does not exist.
     pub fn load(path: &Path, answers: &Answers) -> Result<Option<Self>, Error> {
         let text = match fs::read_to_string(path) {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => String::new(),
             read => read.map_err(|cause| unusable(path, cause.kind()))?,
         };
-        // The file may be a public key alone, to pick one of an agent's keys.
+        // The file may hold only a public key, which selects one of an agent's keys.
         let public = (PrivateKey::from_openssh(&text).ok().map(|key| key.public_key().clone()))
             .or_else(|| decode_secret_key(&text, None).ok().map(|key| key.public_key().clone()))
             .or_else(|| PublicKey::from_openssh(text.trim()).ok())
@@ -45,7 +46,7 @@ impl KeyFile {
         Ok(Some(Self { path: path.to_owned(), public, text, passphrase }))
     }
 
-    /// Appends the signature of `data` to it, as russh wants. `hash` matters to RSA alone.
+    /// Returns `data` with its signature appended, as russh expects. Only RSA keys use `hash`.
     pub fn sign(&self, hash: Option<HashAlg>, mut data: Vec<u8>) -> Result<Vec<u8>, Error> {
         let key = unlock(&self.path, &self.text, self.passphrase.as_deref())?;
         let signature: Result<Signature, _> = match key.key_data() {
@@ -61,12 +62,12 @@ impl KeyFile {
 fn unlock(path: &Path, text: &str, passphrase: Option<&str>) -> Result<PrivateKey, Error> {
     match decode_secret_key(text, None) {
         Ok(key) => return Ok(key),
-        // russh decrypts the old PEM format for RSA alone, so no passphrase would do.
+        // russh decrypts the old PEM format only for RSA, so no passphrase would unlock an EC key.
         Err(keys::Error::KeyIsEncrypted) if !text.contains("BEGIN EC PRIVATE KEY") => {}
         Err(_) if text.contains("BEGIN ENCRYPTED PRIVATE KEY") => {}
         Err(_) => return Err(unusable(path, "not a private key in a supported format")),
     }
-    let ask = |cause| Error::asking(question(path), cause);
+    let ask = |cause| Error::with_question(question(path), cause);
     match passphrase {
         None => Err(ask(format!("the key {} needs a passphrase", path.display()))),
         Some("") => Err(unusable(path, "no passphrase was given")),

@@ -1,4 +1,4 @@
-//! The keys that a hop may be offered, in `ssh`'s order, and who signs for each.
+//! Collects the keys to offer to a hop, in the order that `ssh` uses, and signs with them.
 
 use std::{collections::VecDeque, path::Path, time::Duration};
 
@@ -14,65 +14,68 @@ use tokio::{net::UnixStream, task::spawn_blocking, time::timeout};
 
 use crate::{Answers, Error, hop::Hop, key_file::KeyFile};
 
-/// An agent that says nothing, such as one forwarded over a dead link, must not block key files.
+/// An unresponsive agent, such as one forwarded over a dead link, must not block the key files.
 const AGENT_TIMEOUT: Duration = Duration::from_secs(5);
 
 type Agent = AgentClient<UnixStream>;
 
-/// The keys not yet offered.
+/// The keys that have not been offered yet.
 pub struct Keyring {
-    pub offers: VecDeque<Offer>,
+    pub candidates: VecDeque<CandidateKey>,
     pub agent: Option<Agent>,
-    /// Why a key could not be used. Some of these are questions.
-    pub obstacles: Vec<Error>,
+    /// The errors from keys that could not be used. Some of them carry a question.
+    pub key_errors: Vec<Error>,
 }
 
 /// A public key or a certificate to show the server.
 #[derive(Clone)]
-pub struct Offer {
-    pub shown: AgentIdentity,
-    holder: Holder,
+pub struct CandidateKey {
+    pub presented: AgentIdentity,
+    source: KeySource,
 }
 
 #[derive(Clone)]
-enum Holder {
+enum KeySource {
     Agent(Box<AgentIdentity>),
     File(Box<KeyFile>),
 }
 
 impl Keyring {
-    /// Configured keys that the agent holds, then the agent's other keys, then the other files.
+    /// Collects the keys in this order: certificates, configured keys that the agent holds, the
+    /// agent's other keys, and the remaining key files.
     pub async fn gather(
         hop: &Hop,
         answers: &Answers,
         session: Option<&AgentSessionBinding>,
     ) -> Self {
-        let listing = timeout(AGENT_TIMEOUT, list(hop.agent.as_deref(), session)).await;
-        let (agent, held) = listing.ok().flatten().unzip();
-        let held = held.unwrap_or_default();
+        let listing = timeout(AGENT_TIMEOUT, list_agent_keys(hop.agent.as_deref(), session)).await;
+        let (agent, agent_keys) = listing.ok().flatten().unzip();
+        let agent_keys = agent_keys.unwrap_or_default();
 
-        let (mut files, mut obstacles) = (Vec::new(), Vec::new());
+        let mut files = Vec::new();
+        let mut key_errors = Vec::new();
         for path in &hop.keys {
-            let (path, answers) = (path.clone(), answers.clone());
-            match blocking(move || KeyFile::load(&path, &answers)).await {
+            let path = path.clone();
+            let answers = answers.clone();
+            match run_blocking(move || KeyFile::load(&path, &answers)).await {
                 Ok(file) => files.extend(file),
-                Err(obstacle) => obstacles.push(obstacle),
+                Err(key_error) => key_errors.push(key_error),
             }
         }
 
-        let from_agent = |identity: &AgentIdentity| Offer {
-            shown: identity.clone(),
-            holder: Holder::Agent(Box::new(identity.clone())),
+        let from_agent = |identity: &AgentIdentity| CandidateKey {
+            presented: identity.clone(),
+            source: KeySource::Agent(Box::new(identity.clone())),
         };
         let configured = |identity: &&AgentIdentity| {
             files.iter().any(|file| file.public.key_data() == identity.public_key().key_data())
         };
-        let (configured, others): (Vec<_>, Vec<_>) = held.iter().partition(configured);
+        let (configured, others): (Vec<_>, Vec<_>) = agent_keys.iter().partition(configured);
         let others = others.into_iter().filter(|_| !hop.identities_only);
-        let mut plain = Vec::from_iter(configured.into_iter().chain(others).map(from_agent));
-        plain.extend(files.into_iter().map(|file| Offer {
-            shown: file.public.clone().into(),
-            holder: Holder::File(Box::new(file)),
+        let mut plain_keys = Vec::from_iter(configured.into_iter().chain(others).map(from_agent));
+        plain_keys.extend(files.into_iter().map(|file| CandidateKey {
+            presented: file.public.clone().into(),
+            source: KeySource::File(Box::new(file)),
         }));
 
         let beside_keys = hop.keys.iter().map(|key| {
@@ -83,34 +86,39 @@ impl Keyring {
         let certificates = hop.certificates.iter().cloned().chain(beside_keys);
         let certificates = certificates.filter_map(|file| load_openssh_certificate(file).ok());
         let certificates = Vec::from_iter(certificates.map(AgentIdentity::from));
-        // A key that only a `CertificateFile` names is not configured, so look at all of them.
-        let signers = Vec::from_iter(held.iter().map(from_agent).chain(plain.iter().cloned()));
-        let certified = certificates.into_iter().filter_map(|shown| {
-            let signer = signers.iter().find(|signer| same_key(&signer.shown, &shown))?;
-            Some(Offer { shown, holder: signer.holder.clone() })
+        // The key of a `CertificateFile` may not be a configured key, so all agent keys are
+        // searched.
+        let signers =
+            Vec::from_iter(agent_keys.iter().map(from_agent).chain(plain_keys.iter().cloned()));
+        let certified = certificates.into_iter().filter_map(|presented| {
+            let signer = signers.iter().find(|signer| same_key(&signer.presented, &presented))?;
+            Some(CandidateKey { presented, source: signer.source.clone() })
         });
 
         // The server allows few tries, so none is spent on the same key twice.
-        let mut offers = VecDeque::<Offer>::new();
-        for offer in certified.chain(plain) {
-            if !offers.iter().any(|earlier| same(&earlier.shown, &offer.shown)) {
-                offers.push_back(offer);
+        let mut candidates = VecDeque::<CandidateKey>::new();
+        for candidate in certified.chain(plain_keys) {
+            if !candidates
+                .iter()
+                .any(|earlier| same_identity(&earlier.presented, &candidate.presented))
+            {
+                candidates.push_back(candidate);
             }
         }
-        Self { offers, agent, obstacles }
+        Self { candidates, agent, key_errors }
     }
 }
 
-impl Offer {
-    /// What to call it in a message.
+impl CandidateKey {
+    /// Returns the key's name for use in messages.
     pub fn name(&self) -> String {
-        let key = match &self.holder {
-            Holder::File(file) => file.path.display().to_string(),
-            Holder::Agent(identity) => {
+        let key = match &self.source {
+            KeySource::File(file) => file.path.display().to_string(),
+            KeySource::Agent(identity) => {
                 format!("the agent's key {}", identity.public_key().fingerprint(HashAlg::Sha256))
             }
         };
-        match self.shown {
+        match self.presented {
             AgentIdentity::PublicKey { .. } => key,
             AgentIdentity::Certificate { .. } => format!("the certificate for {key}"),
         }
@@ -118,12 +126,12 @@ impl Offer {
 }
 
 /// Signs for an offer. russh calls it only once the server has said that it wants the key.
-pub struct Prover<'a> {
-    pub offer: &'a Offer,
+pub struct KeySigner<'a> {
+    pub candidate: &'a CandidateKey,
     pub agent: Option<&'a mut Agent>,
 }
 
-impl Signer for Prover<'_> {
+impl Signer for KeySigner<'_> {
     type Error = Error;
 
     async fn auth_sign(
@@ -132,10 +140,10 @@ impl Signer for Prover<'_> {
         hash: Option<HashAlg>,
         data: Vec<u8>,
     ) -> Result<Vec<u8>, Error> {
-        let declined = || Error::permanent(format!("{} would not sign", self.offer.name()));
-        match self.offer.holder.clone() {
-            Holder::File(file) => blocking(move || file.sign(hash, data)).await,
-            Holder::Agent(identity) => {
+        let declined = || Error::permanent(format!("{} would not sign", self.candidate.name()));
+        match self.candidate.source.clone() {
+            KeySource::File(file) => run_blocking(move || file.sign(hash, data)).await,
+            KeySource::Agent(identity) => {
                 let agent = self.agent.as_mut().ok_or_else(declined)?;
                 agent.sign_request(&identity, hash, data).await.map_err(|_| declined())
             }
@@ -145,24 +153,24 @@ impl Signer for Prover<'_> {
 
 impl From<SendError> for Error {
     fn from(_: SendError) -> Self {
-        Self::hung_up()
+        Self::connection_closed()
     }
 }
 
-async fn list(
+async fn list_agent_keys(
     socket: Option<&Path>,
     session: Option<&AgentSessionBinding>,
 ) -> Option<(Agent, Vec<AgentIdentity>)> {
     let mut agent = Agent::connect_uds(socket?).await.ok()?;
     if let Some(session) = session {
-        // Unlocks keys added with `ssh-add -h`. Agents other than OpenSSH's decline it.
+        // Binding unlocks keys that were added with `ssh-add -h`. Only OpenSSH's agent supports it.
         let _ = agent.bind_session(session, false).await;
     }
     let identities = agent.request_identities().await.ok()?;
     Some((agent, identities))
 }
 
-async fn blocking<T: Send + 'static>(
+async fn run_blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Error> + Send + 'static,
 ) -> Result<T, Error> {
     spawn_blocking(work).await.map_err(|_| Error::permanent("a key file is damaged"))?
@@ -172,7 +180,7 @@ fn same_key(a: &AgentIdentity, b: &AgentIdentity) -> bool {
     a.public_key().key_data() == b.public_key().key_data()
 }
 
-fn same(a: &AgentIdentity, b: &AgentIdentity) -> bool {
+fn same_identity(a: &AgentIdentity, b: &AgentIdentity) -> bool {
     use AgentIdentity::{Certificate, PublicKey};
     match (a, b) {
         (PublicKey { .. }, PublicKey { .. }) => same_key(a, b),

@@ -1,4 +1,4 @@
-//! Deciding whether a server is the one it claims to be.
+//! Verifies a server's host key against the known_hosts files, and records new keys.
 
 use std::{
     borrow::Cow,
@@ -26,32 +26,33 @@ use wildmatch::WildMatch;
 
 use crate::{
     Answers, Error, Question,
-    hop::{Hop, NewHosts},
-    rented::unwritable,
+    hop::{Hop, UnknownHostPolicy},
+    rented::write_error,
 };
 
 /// What the known_hosts files say about one hop.
 pub struct KnownHosts {
     hop: Hop,
-    /// The name that the hop is filed under.
+    /// The hop's name in the known_hosts files.
     name: String,
-    /// The same without its port.
+    /// The same name without the port.
     host: String,
-    lines: Vec<Line>,
+    lines: Vec<KnownHostLine>,
     /// The key to [`pin`](Self::pin).
-    met: OnceLock<PublicKey>,
+    key_to_pin: OnceLock<PublicKey>,
 }
 
-struct Line {
+struct KnownHostLine {
     entry: Entry,
     file: PathBuf,
     number: usize,
-    /// As in `ssh`, a line for the host without its port can vouch for a key but not rule one out.
-    names_port: bool,
+    /// Whether the line matches the name with its port. As in `ssh`, a line that matches only the
+    /// host can accept a key, but cannot rule one out.
+    matches_port: bool,
 }
 
 impl KnownHosts {
-    /// Reads the hop's files. A missing file and a line that makes no sense are passed over.
+    /// Reads the hop's known_hosts files. Missing files and invalid lines are skipped.
     pub fn load(hop: Hop) -> Self {
         let name = hop.host_key_alias.clone().unwrap_or_else(|| hop.address()).to_lowercase();
         let host = hop.host_key_alias.as_ref().unwrap_or(&hop.host).to_lowercase();
@@ -63,36 +64,45 @@ impl KnownHosts {
                 let Some(entry) = entry.filter(|_| !text.trim_start().starts_with('#')) else {
                     continue;
                 };
-                let names_port = matches(entry.host_patterns(), &name);
-                if names_port || matches(entry.host_patterns(), &host) {
-                    lines.push(Line { entry, file: file.clone(), number, names_port });
+                let matches_port = matches(entry.host_patterns(), &name);
+                if matches_port || matches(entry.host_patterns(), &host) {
+                    lines.push(KnownHostLine { entry, file: file.clone(), number, matches_port });
                 }
             }
         }
-        Self { hop, name, host, lines, met: OnceLock::new() }
+        Self { hop, name, host, lines, key_to_pin: OnceLock::new() }
     }
 
-    /// Host-key algorithms, so ordered that a server with several keys shows one that is known.
+    /// Returns the host key algorithms, ordered so that a server with several keys presents a known
+    /// one.
     pub fn preferences(&self) -> Preferred {
         let rank = |algorithm: &Algorithm| {
-            let known =
-                self.marked(None).filter(|line| match line.entry.public_key().algorithm() {
+            let known = self.lines_with_marker(None).filter(|line| {
+                match line.entry.public_key().algorithm() {
                     Algorithm::Rsa { .. } => algorithm.clone().is_rsa(),
                     other => other == *algorithm,
-                });
-            std::cmp::Reverse(known.map(|line| line.names_port).max())
+                }
+            });
+            std::cmp::Reverse(known.map(|line| line.matches_port).max())
         };
         let mut key = Preferred::DEFAULT.key.into_owned();
         key.sort_by_key(rank);
-        let certified = self.marked(Some(Marker::CertAuthority)).next().is_some();
+        let certified = self.lines_with_marker(Some(Marker::CertAuthority)).next().is_some();
         let host_key_certificates = Cow::Owned(if certified { key.clone() } else { Vec::new() });
         Preferred { key: key.into(), host_key_certificates, ..Preferred::DEFAULT }
     }
 
-    /// Accepts what the server showed, recording it if it is new, or says why not.
-    pub fn check(&self, shown: &PublicKeyOrCertificate, answers: &Answers) -> Result<(), Error> {
-        let (key, certificate) = (shown.public_key(), shown.certificate());
-        let (name, fingerprint) = (&self.name, key.fingerprint(HashAlg::Sha256).to_string());
+    /// Verifies the key or certificate that the server presented, and records a new key if it is
+    /// trusted.
+    pub fn check(
+        &self,
+        presented: &PublicKeyOrCertificate,
+        answers: &Answers,
+    ) -> Result<(), Error> {
+        let key = presented.public_key();
+        let certificate = presented.certificate();
+        let name = &self.name;
+        let fingerprint = key.fingerprint(HashAlg::Sha256).to_string();
 
         let mut involved =
             certificate.map(Certificate::signature_key).into_iter().chain([key.key_data()]);
@@ -103,11 +113,12 @@ impl KnownHosts {
                 line.number
             )));
         }
-        if certificate.is_some_and(|certificate| self.vouches_for(certificate)) {
+        if certificate.is_some_and(|certificate| self.trusts_certificate(certificate)) {
             return Ok(());
         }
-        let listed = self.marked(None).find(|line| line.names_port);
-        let mut candidates = self.marked(None).filter(|line| line.names_port || listed.is_none());
+        let listed = self.lines_with_marker(None).find(|line| line.matches_port);
+        let mut candidates =
+            self.lines_with_marker(None).filter(|line| line.matches_port || listed.is_none());
         if candidates.any(|line| line.entry.public_key().key_data() == key.key_data()) {
             return Ok(());
         }
@@ -117,7 +128,7 @@ impl KnownHosts {
                  another machine may have its address"
             )));
         }
-        if let Some(Line { file, number, .. }) = listed {
+        if let Some(KnownHostLine { file, number, .. }) = listed {
             let file = file.display();
             return Err(Error::permanent(format!(
                 "the host key has changed to {fingerprint}, which is not the one in {file} line \
@@ -127,18 +138,18 @@ impl KnownHosts {
 
         let unknown = format!("the host key {fingerprint} is not known");
         let question = Question::TrustHost { host: name.clone(), fingerprint };
-        match self.hop.new_hosts {
-            NewHosts::Refuse => Err(Error::permanent(format!(
+        match self.hop.unknown_hosts {
+            UnknownHostPolicy::Refuse => Err(Error::permanent(format!(
                 "{unknown} and StrictHostKeyChecking is on; add the key of {name} to known_hosts"
             ))),
-            NewHosts::Pin => {
-                self.met.get_or_init(|| key.clone());
+            UnknownHostPolicy::Pin => {
+                self.key_to_pin.get_or_init(|| key.clone());
                 Ok(())
             }
-            NewHosts::Ask if answers.get(&question).is_none() => {
-                Err(Error::asking(question, unknown))
+            UnknownHostPolicy::Ask if answers.get(&question).is_none() => {
+                Err(Error::with_question(question, unknown))
             }
-            NewHosts::Ask | NewHosts::Accept => {
+            UnknownHostPolicy::Ask | UnknownHostPolicy::Accept => {
                 if let Some(file) = self.hop.known_hosts.first()
                     && let Err(cause) = self.record(&key, file)
                 {
@@ -152,21 +163,21 @@ impl KnownHosts {
         }
     }
 
-    /// Records the key of a rented machine that has let us in for the first time.
+    /// Records the key of a rented machine that has accepted a login for the first time.
     pub fn pin(&self) -> Result<(), Error> {
-        let first_meeting = self.met.get().zip(self.hop.known_hosts.first());
-        first_meeting.map_or(Ok(()), |(key, file)| self.record(key, file).map_err(unwritable(file)))
+        let unpinned = self.key_to_pin.get().zip(self.hop.known_hosts.first());
+        unpinned.map_or(Ok(()), |(key, file)| self.record(key, file).map_err(write_error(file)))
     }
 
-    fn marked(&self, marker: Option<Marker>) -> impl Iterator<Item = &Line> {
+    fn lines_with_marker(&self, marker: Option<Marker>) -> impl Iterator<Item = &KnownHostLine> {
         self.lines.iter().filter(move |line| line.entry.marker() == marker.as_ref())
     }
 
-    fn find(&self, marker: Option<Marker>, key: &KeyData) -> Option<&Line> {
-        self.marked(marker).find(|line| line.entry.public_key().key_data() == key)
+    fn find(&self, marker: Option<Marker>, key: &KeyData) -> Option<&KnownHostLine> {
+        self.lines_with_marker(marker).find(|line| line.entry.public_key().key_data() == key)
     }
 
-    fn vouches_for(&self, certificate: &Certificate) -> bool {
+    fn trusts_certificate(&self, certificate: &Certificate) -> bool {
         let authority = certificate.signature_key();
         let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let principals = certificate.valid_principals();
@@ -190,9 +201,9 @@ impl KnownHosts {
         }
         let unfinished =
             fs::read(file).is_ok_and(|old| old.last().is_some_and(|&end| end != b'\n'));
-        let gap = if unfinished { "\n" } else { "" };
-        // One write, so that lines recorded at the same moment stay whole.
-        let line = format!("{gap}{name} {} {}\n", key.algorithm(), key.public_key_base64());
+        let separator = if unfinished { "\n" } else { "" };
+        // The line is written in one call, so that concurrent writers do not interleave.
+        let line = format!("{separator}{name} {} {}\n", key.algorithm(), key.public_key_base64());
         File::options().create(true).append(true).open(file)?.write_all(line.as_bytes())
     }
 }
@@ -201,9 +212,9 @@ fn matches(patterns: &HostPatterns, name: &str) -> bool {
     match patterns {
         HostPatterns::HashedName { salt, hash: expected } => hash(salt, name) == Some(*expected),
         HostPatterns::Patterns(patterns) => {
-            let fits = |pattern: &str| WildMatch::new(&pattern.to_lowercase()).matches(name);
-            patterns.iter().any(|pattern| fits(pattern))
-                && !patterns.iter().filter_map(|pattern| pattern.strip_prefix('!')).any(fits)
+            let is_match = |pattern: &str| WildMatch::new(&pattern.to_lowercase()).matches(name);
+            patterns.iter().any(|pattern| is_match(pattern))
+                && !patterns.iter().filter_map(|pattern| pattern.strip_prefix('!')).any(is_match)
         }
     }
 }
@@ -226,7 +237,8 @@ mod tests {
     fn fuzz_known_hosts_and_destinations() {
         let home = tempfile::tempdir().unwrap();
         let env = Environment { home: home.path().into(), ..Environment::current() };
-        let (key, file) = (PublicKey::from_openssh(KEY).unwrap(), home.path().join("known"));
+        let key = PublicKey::from_openssh(KEY).unwrap();
+        let file = home.path().join("known");
         let other = KEY.replace("HR4f", "HR4e");
         let sample = format!(
             "me@lab:2222\n# note\n[l?b]:*,!x* {KEY} c\n@revoked * {other}\n@cert-authority *.org {other}\n\
@@ -239,12 +251,13 @@ mod tests {
             };
             assert!(!destination.host.starts_with('-'));
             let hop = Hop::new(&destination, Err(io::ErrorKind::NotFound.into()), &env).unwrap();
-            let (known_hosts, global_known_hosts) = (vec![file.clone()], Vec::new());
+            let known_hosts = vec![file.clone()];
+            let global_known_hosts = Vec::new();
             fs::write(&file, input).unwrap();
             let known = KnownHosts::load(Hop {
                 known_hosts,
                 global_known_hosts,
-                new_hosts: NewHosts::Refuse,
+                unknown_hosts: UnknownHostPolicy::Refuse,
                 ..hop
             });
             known.preferences();

@@ -1,10 +1,10 @@
-//! SSH as people have it: a host that works with `ssh ALIAS` works here.
+//! An SSH client that follows the user's OpenSSH setup: a host that works with `ssh ALIAS` works
+//! here.
 //!
 //! OpenSSH resolves its own configuration (`ssh -G`) and russh speaks the protocol. Nothing in
-//! this crate prompts: what only a person can answer comes back as a [`Question`].
+//! this crate prompts the user. When a person's answer is needed, the error carries a [`Question`].
 
 mod auth;
-mod carrier;
 mod connection;
 mod destination;
 mod environment;
@@ -18,6 +18,7 @@ mod question;
 mod rented;
 mod stream;
 mod target;
+mod transport;
 
 pub use connection::Connection;
 #[doc(hidden)]

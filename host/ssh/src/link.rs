@@ -18,23 +18,26 @@ use tokio::{
     time::{Instant, timeout, timeout_at},
 };
 
-use crate::{Answers, Error, Stream, auth, carrier::Carrier, hop::Hop, known_hosts::KnownHosts};
+use crate::{
+    Answers, Error, Stream, auth, hop::Hop, known_hosts::KnownHosts, transport::Transport,
+};
 
-/// Leaves time to decrypt a key, or to confirm its use to an agent.
+/// This timeout leaves time to decrypt a key, or for the user to confirm its use to an agent.
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(30);
-/// Logins in progress at one server. By default sshd starts to drop them at ten (`MaxStartups`).
-const STARTUPS: usize = 6;
+/// The maximum number of logins in progress at one server. By default, sshd starts to drop logins
+/// at ten (`MaxStartups`).
+const MAX_CONCURRENT_LOGINS: usize = 6;
 
 pub type Session = client::Handle<Client>;
 
 /// A stream, or the server's reason for refusing its channel.
 pub type Opened = Result<Stream, ChannelOpenFailure>;
 
-/// Dropping it closes the connection and ends its streams.
+/// An authenticated connection to one hop. Dropping it closes the connection and ends its streams.
 pub struct Link {
     session: Arc<Session>,
-    patience: Duration,
-    _carrier: Carrier,
+    reply_timeout: Duration,
+    _transport: Transport,
 }
 
 impl Link {
@@ -46,9 +49,10 @@ impl Link {
         answers: &Answers,
     ) -> Result<Self, Error> {
         let limit = hop.connect_timeout;
-        let gate = startup_gate(hop);
-        let _turn =
-            timeout(limit + LOGIN_TIMEOUT, gate.acquire()).await.map_err(|_| silent(limit))?;
+        let semaphore = login_semaphore(hop);
+        let _permit = timeout(limit + LOGIN_TIMEOUT, semaphore.acquire())
+            .await
+            .map_err(|_| timeout_error(limit))?;
 
         let files = hop.clone();
         let known_hosts =
@@ -57,19 +61,19 @@ impl Link {
         let client = Client { known_hosts: known_hosts.clone(), answers: answers.clone() };
 
         let deadline = Instant::now() + limit;
-        let opened = timeout_at(deadline, Carrier::open(hop, jump)).await;
-        let (mut carrier, bytes) = opened.map_err(|_| silent(limit))??;
+        let opened = timeout_at(deadline, Transport::open(hop, jump)).await;
+        let (mut transport, bytes) = opened.map_err(|_| timeout_error(limit))??;
         let handshake = timeout_at(deadline, client::connect_stream(config, bytes, client)).await;
-        let mut session = match handshake.unwrap_or_else(|_| Err(silent(limit))) {
+        let mut session = match handshake.unwrap_or_else(|_| Err(timeout_error(limit))) {
             Ok(session) => session,
-            Err(error) => return Err(carrier.explain(error).await),
+            Err(error) => return Err(transport.add_proxy_error(error).await),
         };
 
-        let patience = limit.max(LOGIN_TIMEOUT);
+        let reply_timeout = limit.max(LOGIN_TIMEOUT);
         let login = auth::log_in(&mut session, hop, password, answers);
-        timeout(patience, login).await.map_err(|_| silent(patience))??;
+        timeout(reply_timeout, login).await.map_err(|_| timeout_error(reply_timeout))??;
         known_hosts.pin()?;
-        Ok(Self { session: Arc::new(session), patience, _carrier: carrier })
+        Ok(Self { session: Arc::new(session), reply_timeout, _transport: transport })
     }
 
     pub fn is_closed(&self) -> bool {
@@ -78,7 +82,8 @@ impl Link {
 
     /// Runs `command` in a new session.
     pub async fn exec(&self, command: &str) -> Result<Opened, Error> {
-        let (session, command) = (Arc::clone(&self.session), command.to_owned());
+        let session = Arc::clone(&self.session);
+        let command = command.to_owned();
         let opening = async move {
             let channel = session.channel_open_session().await?;
             channel.exec(true, command).await?;
@@ -86,16 +91,17 @@ impl Link {
         };
         let mut opened = self.open_channel(opening).await?;
         if let Ok(stream) = &mut opened {
-            timeout(self.patience, stream.accepted())
+            timeout(self.reply_timeout, stream.accepted())
                 .await
-                .map_err(|_| silent(self.patience))??;
+                .map_err(|_| timeout_error(self.reply_timeout))??;
         }
         Ok(opened)
     }
 
-    /// Has the server connect to `host` and `port`.
+    /// Asks the server to connect to `host` and `port`.
     pub async fn forward(&self, host: &str, port: u16) -> Result<Opened, Error> {
-        let (session, host) = (Arc::clone(&self.session), host.to_owned());
+        let session = Arc::clone(&self.session);
+        let host = host.to_owned();
         self.open_channel(async move {
             session.channel_open_direct_tcpip(host, port.into(), "127.0.0.1", 0).await
         })
@@ -106,9 +112,12 @@ impl Link {
         &self,
         opening: impl Future<Output = Result<Channel<Msg>, russh::Error>> + Send + 'static,
     ) -> Result<Opened, Error> {
-        // A task of its own, so that a channel which opens after the caller left is still closed.
+        // A separate task opens the channel, so that the channel is still closed if it opens after
+        // the caller has given up.
         let task = tokio::spawn(async { opening.await.map(Stream::new) });
-        let outcome = timeout(self.patience, task).await.map_err(|_| silent(self.patience))?;
+        let outcome = timeout(self.reply_timeout, task)
+            .await
+            .map_err(|_| timeout_error(self.reply_timeout))?;
         match outcome.map_err(Error::network)? {
             Ok(stream) => Ok(Ok(stream)),
             Err(russh::Error::ChannelOpenFailure(reason)) => Ok(Err(reason)),
@@ -117,21 +126,21 @@ impl Link {
     }
 }
 
-fn silent(limit: Duration) -> Error {
+fn timeout_error(limit: Duration) -> Error {
     Error::network(format!("no answer within {} s", limit.as_secs()))
 }
 
-/// The queue that all of this process's logins to one server share.
-fn startup_gate(hop: &Hop) -> Arc<Semaphore> {
-    static GATES: Mutex<BTreeMap<String, Weak<Semaphore>>> = Mutex::new(BTreeMap::new());
-    let mut gates = GATES.lock().unwrap_or_else(PoisonError::into_inner);
-    gates.retain(|_, gate| gate.strong_count() > 0);
+/// Returns the semaphore that limits this process's concurrent logins to one server.
+fn login_semaphore(hop: &Hop) -> Arc<Semaphore> {
+    static SEMAPHORES: Mutex<BTreeMap<String, Weak<Semaphore>>> = Mutex::new(BTreeMap::new());
+    let mut semaphores = SEMAPHORES.lock().unwrap_or_else(PoisonError::into_inner);
+    semaphores.retain(|_, semaphore| semaphore.strong_count() > 0);
     // Behind different proxies, one address means different servers.
     let server = format!("{} {:?} {:?}", hop.address(), hop.jumps, hop.proxy_command);
-    let gate = gates.get(&server).and_then(Weak::upgrade);
-    let gate = gate.unwrap_or_else(|| Arc::new(Semaphore::new(STARTUPS)));
-    gates.insert(server, Arc::downgrade(&gate));
-    gate
+    let semaphore = semaphores.get(&server).and_then(Weak::upgrade);
+    let semaphore = semaphore.unwrap_or_else(|| Arc::new(Semaphore::new(MAX_CONCURRENT_LOGINS)));
+    semaphores.insert(server, Arc::downgrade(&semaphore));
+    semaphore
 }
 
 fn config(hop: &Hop, host_keys: Preferred) -> Config {
@@ -150,22 +159,22 @@ fn config(hop: &Hop, host_keys: Preferred) -> Config {
             ..host_keys
         },
         window_size: 16 << 20,
-        keepalive_interval: Some(hop.silence / 3),
+        keepalive_interval: Some(hop.silence_timeout / 3),
         keepalive_max: 2,
-        // Keepalives stop while a write is stuck. This limit does not.
+        // This timeout is needed because keepalives stop while a write is blocked.
         inactivity_timeout: Some(hop.connect_timeout.max(LOGIN_TIMEOUT) + Duration::from_secs(1)),
         ..Config::default()
     }
 }
 
-/// russh's callbacks.
+/// The handler of russh's callbacks.
 pub struct Client {
     known_hosts: Arc<KnownHosts>,
     answers: Answers,
 }
 
-/// Ends the connection when the server opens a channel. We ask for none, and russh would accept
-/// and keep any number.
+/// Ends the connection when the server opens a channel. This client never asks for one, and russh
+/// would otherwise accept and keep any number of them.
 macro_rules! refuse_channels {
     ($($callback:ident($($detail:ty),*)),*) => {$(
         async fn $callback(
@@ -193,15 +202,19 @@ impl Handler for Client {
         server_channel_open_x11(&str, u32)
     );
 
-    async fn check_server_key(&mut self, shown: &PublicKeyOrCertificate) -> Result<bool, Error> {
-        self.known_hosts.check(shown, &self.answers).map(|()| true)
+    async fn check_server_key(
+        &mut self,
+        presented: &PublicKeyOrCertificate,
+    ) -> Result<bool, Error> {
+        self.known_hosts.check(presented, &self.answers).map(|()| true)
     }
 
-    /// The error reaches whoever awaits the session, which a login that is cut off does.
+    /// Turns a disconnect for too many failed tries into an error. The error is returned to whoever
+    /// awaits the session, as a login does when it is disconnected.
     async fn disconnected(&mut self, reason: DisconnectReason<Error>) -> Result<(), Error> {
         match reason {
-            DisconnectReason::ReceivedDisconnect(goodbye)
-                if goodbye.message.contains("authentication failures") =>
+            DisconnectReason::ReceivedDisconnect(disconnect)
+                if disconnect.message.contains("authentication failures") =>
             {
                 Err(Error::permanent(
                     "the server allows no more tries; name the right key in the machine's `key`, \

@@ -1,4 +1,4 @@
-//! What only a person can answer.
+//! The questions that only a person can answer during a login, and the answers to them.
 
 use std::{collections::BTreeMap, fmt, path::PathBuf};
 
@@ -6,10 +6,10 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// Connecting fails with a question; the caller asks it, stores the answer and connects again.
 ///
-/// `Display` gives the prompt.
+/// The `Display` text is the prompt.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Question {
-    /// The passphrase of a private key. An empty answer passes the key over.
+    /// The passphrase of a private key. An empty answer skips the key.
     Passphrase { key: PathBuf },
     /// The password of `user@host`.
     Password { login: String },
@@ -18,7 +18,7 @@ pub enum Question {
 }
 
 impl Question {
-    /// What to do where nobody can be asked.
+    /// Returns advice for avoiding this question when nobody can be asked.
     pub(crate) fn alternative(&self) -> &'static str {
         match self {
             Self::Passphrase { .. } => "load the key into ssh-agent with `ssh-add`",
@@ -55,7 +55,7 @@ impl Answers {
         self.0.insert(question, answer);
     }
 
-    /// Takes over the answers of `other`, which win.
+    /// Adds the answers of `other`, which replace earlier answers to the same questions.
     pub fn extend(&mut self, other: Answers) {
         self.0.extend(other.0);
     }
@@ -71,7 +71,7 @@ impl fmt::Debug for Answers {
     }
 }
 
-// A list of pairs, since the keys of a JSON object can only be strings.
+// Answers are serialized as a list of pairs, because the keys of a JSON object must be strings.
 impl Serialize for Answers {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_seq(&self.0)

@@ -1,5 +1,6 @@
-//! A rented machine: our own key, none of the user's settings, and a host key that belongs to the
-//! rental, since providers reuse addresses and change them.
+//! The SSH settings for a rented machine. It is reached with schedhost's own key and none of the
+//! user's settings. Its host key is tied to the rental rather than to an address, because providers
+//! reuse addresses and change them.
 
 use std::{
     ffi::OsString,
@@ -19,33 +20,34 @@ use tempfile::NamedTempFile;
 use crate::{
     Error,
     destination::Destination,
-    hop::{Hop, NewHosts, SILENCE_SECONDS},
+    hop::{Hop, SILENCE_SECONDS, UnknownHostPolicy},
     target::option,
 };
 
-/// What the machine is filed under in its known_hosts file, wherever it is.
+/// The name of the machine in its known_hosts file, whatever its address is.
 const ALIAS: &str = "rental";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Rented {
-    /// Tried in order.
+    /// The machine's addresses, in the order in which they are tried.
     pub routes: Vec<Route>,
-    /// See [`ensure_key`].
+    /// The path of the private key. See [`ensure_key`].
     pub key: PathBuf,
-    /// This rental's own file.
+    /// The known_hosts file that only this rental uses.
     pub known_hosts: PathBuf,
-    /// The provider's word, as `TYPE BASE64`. With none, the first server to let us in is pinned.
+    /// The host keys that the provider reported, as `TYPE BASE64`. If there are none, the key of
+    /// the first server that accepts the login is pinned.
     pub host_keys: Vec<String>,
 }
 
 impl Rented {
-    /// The options, `--` and destination that make OpenSSH's own `ssh` reach the same machine.
-    /// Of several routes it takes the first that answers, so it may block for some seconds.
+    /// Returns the options, `--` and destination that make OpenSSH's `ssh` reach the same machine.
+    /// The first reachable route is chosen, so this may block for some seconds.
     pub fn ssh_args(&self) -> Result<Vec<OsString>, Error> {
-        self.pin_given_keys()?;
+        self.pin_provider_keys()?;
         let (last, earlier) = self.routes.split_last().ok_or_else(no_route)?;
-        let route = earlier.iter().find(|route| answers(route)).unwrap_or(last);
+        let route = earlier.iter().find(|route| is_reachable(route)).unwrap_or(last);
         let checking = if self.known_hosts.exists() { "yes" } else { "accept-new" };
         let fixed = [
             "-F/dev/null",
@@ -56,13 +58,14 @@ impl Rented {
             "-oCheckHostIP=no",
             "-oUpdateHostKeys=no",
         ];
-        let own = [
+        let specific = [
             format!("-oHostKeyAlias={ALIAS}"),
             format!("-oStrictHostKeyChecking={checking}"),
             option("IdentityFile", &[&self.key]),
             option("UserKnownHostsFile", &[&self.known_hosts]),
         ];
-        let args = fixed.map(String::from).into_iter().chain(own).chain(destination(route)?.args());
+        let args =
+            fixed.map(String::from).into_iter().chain(specific).chain(destination(route)?.args());
         Ok(args.map(OsString::from).collect())
     }
 
@@ -76,12 +79,12 @@ impl Rented {
             jumps: Vec::new(),
             proxy_command: None,
             connect_timeout: CONNECT_TIMEOUT,
-            silence: Duration::from_secs(SILENCE_SECONDS.into()),
+            silence_timeout: Duration::from_secs(SILENCE_SECONDS.into()),
             host_key_alias: Some(ALIAS.into()),
             known_hosts: vec![self.known_hosts.clone()],
             global_known_hosts: Vec::new(),
             hash_known_hosts: false,
-            new_hosts: NewHosts::Pin,
+            unknown_hosts: UnknownHostPolicy::Pin,
             methods: vec!["publickey"],
             keys: vec![self.key.clone()],
             certificates: Vec::new(),
@@ -90,10 +93,10 @@ impl Rented {
         })
     }
 
-    /// Makes the provider's keys the only ones on file, if it gave any.
-    pub(crate) fn pin_given_keys(&self) -> Result<(), Error> {
+    /// Replaces the known_hosts file with the provider's host keys, if it reported any.
+    pub(crate) fn pin_provider_keys(&self) -> Result<(), Error> {
         let folder = folder_of(&self.known_hosts);
-        create_folder(folder).map_err(unwritable(folder))?;
+        create_folder(folder).map_err(write_error(folder))?;
         if self.host_keys.is_empty() {
             return Ok(());
         }
@@ -110,17 +113,17 @@ impl Rented {
             return Ok(());
         }
         let file = &self.known_hosts;
-        draft(file, &lines)
+        write_temp_file(file, &lines)
             .and_then(|new| Ok(new.persist(file)?))
             .map(drop)
-            .map_err(unwritable(file))
+            .map_err(write_error(file))
     }
 }
 
-/// Makes an Ed25519 key at `path` if there is none, and gives its line for authorized_keys.
+/// Creates an Ed25519 key at `path` if there is none, and returns its line for authorized_keys.
 pub fn ensure_key(path: &Path) -> Result<String, Error> {
     if !path.exists() {
-        create_key(path).map_err(unwritable(path))?;
+        create_key(path).map_err(write_error(path))?;
     }
     let public = || -> Result<_, Box<dyn std::error::Error>> {
         Ok(PrivateKey::from_openssh(fs::read(path)?)?.public_key().to_openssh()?)
@@ -139,15 +142,17 @@ fn create_key(path: &Path) -> io::Result<()> {
         PrivateKey::random(&mut safe_rng(), Algorithm::Ed25519).map_err(io::Error::other)?;
     key.set_comment("schedhost");
     let text = key.to_openssh(LineEnding::LF).map_err(io::Error::other)?;
-    match draft(path, &text)?.persist_noclobber(path) {
-        // Of several who make one at once, the first wins.
-        Err(lost) if lost.error.kind() != io::ErrorKind::AlreadyExists => Err(lost.error),
+    match write_temp_file(path, &text)?.persist_noclobber(path) {
+        // If several processes create a key at once, the first key is kept.
+        Err(persist_error) if persist_error.error.kind() != io::ErrorKind::AlreadyExists => {
+            Err(persist_error.error)
+        }
         _ => fs::File::open(folder_of(path))?.sync_all(),
     }
 }
 
-/// A flushed file beside `path` that only its owner can read.
-fn draft(path: &Path, text: &str) -> io::Result<NamedTempFile> {
+/// Writes `text` to a flushed temporary file beside `path`, which only its owner can read.
+fn write_temp_file(path: &Path, text: &str) -> io::Result<NamedTempFile> {
     let mut file = NamedTempFile::new_in(folder_of(path))?;
     file.write_all(text.as_bytes())?;
     file.as_file().sync_all()?;
@@ -162,7 +167,7 @@ fn create_folder(folder: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(folder)
 }
 
-pub(crate) fn unwritable(path: &Path) -> impl Fn(io::Error) -> Error {
+pub(crate) fn write_error(path: &Path) -> impl Fn(io::Error) -> Error {
     move |cause| Error::permanent(format!("cannot write {} ({cause})", path.display()))
 }
 
@@ -170,14 +175,14 @@ pub(crate) fn no_route() -> Error {
     Error::transient("its provider has given no address yet")
 }
 
-/// A route is a plugin's word, and must not become an option of `ssh`.
+/// Validates a route. It comes from a plugin, so it must not be able to inject an option of `ssh`.
 fn destination(Route { user, host, port }: &Route) -> Result<Destination, Error> {
     let text = format!("{user}@[{host}]:{port}");
     text.parse()
         .map_err(|_| Error::permanent(format!("its provider gave the bad address {text:?}")))
 }
 
-fn answers(route: &Route) -> bool {
+fn is_reachable(route: &Route) -> bool {
     let mut addresses = (route.host.as_str(), route.port).to_socket_addrs().into_iter().flatten();
     addresses.any(|address| TcpStream::connect_timeout(&address, CONNECT_TIMEOUT / 2).is_ok())
 }

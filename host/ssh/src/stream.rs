@@ -1,4 +1,4 @@
-//! A channel as a byte stream.
+//! Presents an SSH channel as a byte stream.
 
 use std::{
     io,
@@ -18,8 +18,8 @@ use tokio::{
 
 use crate::Error;
 
-/// russh grants the server more window as data arrives, read or not, and stops the whole
-/// connection when one channel's queue is full. This buffer keeps that far off.
+/// russh grants the server more window as data arrives, whether or not it is read, and stalls the
+/// whole connection when one channel's queue is full. A large buffer makes such a stall unlikely.
 const UNREAD_LIMIT: usize = 32 << 20;
 const UNSENT_LIMIT: usize = 256 << 10;
 /// How long a dropped stream may take to send what was written to it.
@@ -27,16 +27,17 @@ const LINGER: Duration = Duration::from_secs(5);
 
 /// A command's stdin and stdout, or a forwarded connection.
 ///
-/// Reading ends when the far side or the connection does; writing then fails. `shutdown` sends
-/// end of file, and dropping closes the channel.
+/// Reading ends when the remote side or the connection closes, and writing then fails. `shutdown`
+/// sends end of file, and dropping the stream closes the channel.
 ///
-/// Up to 32 MiB may lie unread. Past that, other streams of the same kind (commands, or tunnels)
-/// can wait until this one is read or dropped.
+/// Up to 32 MiB of unread data is buffered. Beyond that, other streams of the same kind (commands
+/// or tunnels) may block until this one is read or dropped.
 #[derive(Debug)]
 pub struct Stream {
     incoming: DuplexStream,
     outgoing: DuplexStream,
-    /// The server's reply to a request. The pump also learns from it that the stream is dropped.
+    /// The server's reply to a request. The background task also watches this channel to learn that
+    /// the stream has been dropped.
     reply: watch::Receiver<bool>,
 }
 
@@ -49,8 +50,14 @@ impl Stream {
             let (from_server, to_server) = channel.split();
             tokio::select! {
                 () = receive(from_server, received, &replied) => {}
-                () = async { send(to_send, &to_server).await; replied.closed().await } => {}
-                () = async { replied.closed().await; sleep(LINGER).await } => {}
+                () = async {
+                    send(to_send, &to_server).await;
+                    replied.closed().await
+                } => {}
+                () = async {
+                    replied.closed().await;
+                    sleep(LINGER).await
+                } => {}
             }
             let _ = to_server.close().await;
         });
@@ -59,7 +66,7 @@ impl Stream {
 
     /// Waits for the server's reply to the request that was sent on the channel.
     pub(crate) async fn accepted(&mut self) -> Result<(), Error> {
-        self.reply.changed().await.map_err(|_| Error::hung_up())?;
+        self.reply.changed().await.map_err(|_| Error::connection_closed())?;
         let refusal = "the server refuses to run commands; use an account with a shell";
         self.reply.borrow().then_some(()).ok_or_else(|| Error::permanent(refusal))
     }
@@ -68,13 +75,21 @@ impl Stream {
 async fn receive(mut from: ChannelReadHalf, mut to: DuplexStream, replied: &watch::Sender<bool>) {
     while let Some(message) = from.wait().await {
         match message {
-            ChannelMsg::Data { data } => drop(to.write_all(&data).await),
+            ChannelMsg::Data { data } => {
+                let _ = to.write_all(&data).await;
+            }
             ChannelMsg::ExtendedData { data, .. } => {
                 tracing::debug!("remote stderr: {:?}", String::from_utf8_lossy(&data));
             }
-            ChannelMsg::Eof => drop(to.shutdown().await),
-            ChannelMsg::Success => drop(replied.send(true)),
-            ChannelMsg::Failure => drop(replied.send(false)),
+            ChannelMsg::Eof => {
+                let _ = to.shutdown().await;
+            }
+            ChannelMsg::Success => {
+                let _ = replied.send(true);
+            }
+            ChannelMsg::Failure => {
+                let _ = replied.send(false);
+            }
             _ => {}
         }
     }

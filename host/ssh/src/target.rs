@@ -1,4 +1,4 @@
-//! A machine as the user names it, and the hops that lead there.
+//! Resolves a machine, as the user names it, into the hops that lead to it.
 
 use std::{
     ffi::OsString,
@@ -15,7 +15,7 @@ use crate::{Environment, Error, destination::Destination, hop::Hop};
 /// `Match exec` runs the user's own commands, which may hang.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// Where to connect. What it leaves out comes from ~/.ssh/config.
+/// The machine to connect to. Settings that are not given here come from ~/.ssh/config.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Target {
     /// An alias, or `[user@]host[:port]` with an IPv6 address in brackets.
@@ -27,7 +27,7 @@ pub struct Target {
 }
 
 impl Target {
-    /// The options, `--` and destination that make OpenSSH's own `ssh` reach the same host.
+    /// Returns the options, `--` and destination that make OpenSSH's `ssh` reach the same host.
     pub fn ssh_args(&self) -> Result<Vec<OsString>, Error> {
         self.ssh_args_in(&Environment::current())
     }
@@ -38,7 +38,8 @@ impl Target {
         let mut keys = Vec::from_iter(self.key.iter().map(|key| env.expand(key)));
         let mut known_hosts = Vec::from_iter(self.known_hosts.iter().map(|file| env.expand(file)));
         if env.is_relocated() {
-            // `ssh` would look for these in the account's home.
+            // The files are passed explicitly, because `ssh` would look for them in the account's
+            // home.
             let mut hop = Hop::new(&destination, env.query(&destination.args()).output(), env)?;
             self.apply(&mut hop, env)?;
             keys = hop.keys.into_iter().filter(|key| key.exists()).collect();
@@ -53,7 +54,7 @@ impl Target {
         Ok(env.config_args().into_iter().chain(rest).collect())
     }
 
-    /// The jump hosts in the order of connecting, and the machine itself.
+    /// Returns the jump hosts, in the order in which they are connected to, and the machine itself.
     pub(crate) async fn route(&self, env: &Environment) -> Result<(Vec<Hop>, Hop), Error> {
         let destination = self.destination.parse()?;
         let mut machine = resolve(&destination, env).await?;
@@ -61,12 +62,13 @@ impl Target {
 
         // As in `ssh`, only the first jump host of a list is reached through its own `ProxyJump`.
         let mut jumps = Vec::new();
-        let mut ahead = machine.jumps.clone();
+        let mut remaining = machine.jumps.clone();
         let mut seen = vec![destination];
-        while let Some(jump) = ahead.pop() {
+        while let Some(jump) = remaining.pop() {
             let hop = resolve(&jump, env).await?;
-            if ahead.is_empty() {
-                // The count also ends a chain whose names grow, such as `ProxyJump x%h`.
+            if remaining.is_empty() {
+                // The length limit also ends a chain whose names keep growing, such as `ProxyJump
+                // x%h`.
                 if seen.contains(&jump) || seen.len() > 16 {
                     return Err(Error::permanent(format!(
                         "the jump hosts of {} form a loop through {host}; \
@@ -75,7 +77,7 @@ impl Target {
                         host = jump.host,
                     )));
                 }
-                ahead.clone_from(&hop.jumps);
+                remaining.clone_from(&hop.jumps);
                 seen.push(jump);
             }
             jumps.insert(0, hop);
@@ -86,7 +88,8 @@ impl Target {
     fn apply(&self, hop: &mut Hop, env: &Environment) -> Result<(), Error> {
         if let Some(key) = self.key.as_ref().map(|key| env.expand(key)) {
             File::open(&key).map_err(|cause| {
-                let (key, cause) = (key.display(), cause.kind());
+                let key = key.display();
+                let cause = cause.kind();
                 Error::permanent(format!(
                     "cannot read {key} ({cause}); correct the machine's `key`"
                 ))
@@ -110,7 +113,7 @@ async fn resolve(destination: &Destination, env: &Environment) -> Result<Hop, Er
     Hop::new(destination, output, env)
 }
 
-/// An `-o` option whose paths come through ssh_config's quoting and tokens unchanged.
+/// Returns an `-o` option whose paths are escaped against ssh_config's quoting and `%` tokens.
 pub(crate) fn option(name: &str, paths: &[impl AsRef<Path>]) -> String {
     let quoted = paths.iter().map(|path| {
         let path = path.as_ref().to_string_lossy();

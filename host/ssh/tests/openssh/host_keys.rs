@@ -1,34 +1,36 @@
-//! known_hosts and StrictHostKeyChecking.
+//! Tests of known_hosts and StrictHostKeyChecking.
 
 use std::{fs, process::Command};
 
 use schedhost_ssh::Question;
 use schedhost_test_support::sshd::Sshd;
 
-use crate::user::{User, logins, succeed, text};
+use crate::user::{User, login_count, run_successfully, text};
 
 fn name(sshd: &Sshd) -> String {
     format!("[127.0.0.1]:{}", sshd.port())
 }
 
-/// A user who refuses unknown hosts.
+/// Creates a user who refuses unknown hosts.
 fn strict(sshd: &Sshd) -> User {
     let user = User::of(sshd);
     user.configure(sshd, "StrictHostKeyChecking yes");
     user
 }
 
-/// What OpenSSH finds for `sshd` in the user's known_hosts.
+/// Returns what `ssh-keygen` finds for `sshd` in the user's known_hosts.
 fn look_up(user: &User, sshd: &Sshd) -> String {
     let file = user.path("known_hosts");
-    succeed(Command::new("ssh-keygen").args(["-l", "-F", &name(sshd), "-f"]).arg(file))
+    run_successfully(Command::new("ssh-keygen").args(["-l", "-F", &name(sshd), "-f"]).arg(file))
 }
 
 #[tokio::test]
 async fn every_form_of_line_is_understood() {
     require_openssh!();
     let sshd = Sshd::start();
-    let (user, name, key) = (strict(&sshd), name(&sshd), sshd.host_key());
+    let user = strict(&sshd);
+    let name = name(&sshd);
+    let key = sshd.host_key();
     let other = user.key("other", &[]);
 
     for accepted in [
@@ -49,12 +51,12 @@ async fn every_form_of_line_is_understood() {
         format!("127.0.0.1 {other}\n"),
     ] {
         user.write("known_hosts", unknown);
-        user.is_refused(&["is not known", "StrictHostKeyChecking"]).await;
+        user.assert_refused(&["is not known", "StrictHostKeyChecking"]).await;
     }
 
     user.write("known_hosts", format!("{name} {key}\n"));
-    succeed(Command::new("ssh-keygen").args(["-H", "-f"]).arg(user.path("known_hosts")));
-    user.gets_in().await;
+    run_successfully(Command::new("ssh-keygen").args(["-H", "-f"]).arg(user.path("known_hosts")));
+    user.assert_logs_in().await;
 }
 
 #[tokio::test]
@@ -66,7 +68,7 @@ async fn an_alias_and_a_global_file_are_honoured() {
     user.write("global", format!("box {}\n", sshd.host_key()));
     let global = user.path("global");
     user.configure(&sshd, &format!("HostKeyAlias Box\nGlobalKnownHostsFile {}", text(&global)));
-    user.gets_in().await;
+    user.assert_logs_in().await;
 }
 
 #[tokio::test]
@@ -80,7 +82,7 @@ async fn a_server_with_several_keys_shows_the_known_one() {
     let user = strict(&sshd);
     for key in public {
         user.write("known_hosts", format!("{} {key}\n", name(&sshd)));
-        user.gets_in().await;
+        user.assert_logs_in().await;
     }
 }
 
@@ -91,9 +93,9 @@ async fn a_new_host_is_recorded_once_trusted() {
     let mut user = User::of(&sshd);
     user.write("known_hosts", "# no newline");
 
-    let question = user.is_asked(&["is not known", "accept-new"], "").await;
+    let question = user.answer_question(&["is not known", "accept-new"], "").await;
     assert_eq!(fs::read_to_string(user.path("known_hosts")).unwrap(), "# no newline");
-    user.gets_in().await;
+    user.assert_logs_in().await;
 
     let Question::TrustHost { host, fingerprint } = question else { panic!("{question}") };
     assert_eq!(host, name(&sshd));
@@ -111,8 +113,8 @@ async fn a_lenient_user_records_without_being_asked() {
             &sshd,
             &format!("StrictHostKeyChecking {checking}\nHashKnownHosts {hashing}"),
         );
-        user.gets_in().await;
-        user.gets_in().await;
+        user.assert_logs_in().await;
+        user.assert_logs_in().await;
 
         let recorded = fs::read_to_string(user.path("known_hosts")).unwrap();
         assert_eq!((recorded.lines().count(), recorded.starts_with("|1|")), (1, hashing == "yes"));
@@ -124,22 +126,24 @@ async fn a_lenient_user_records_without_being_asked() {
 async fn a_changed_or_revoked_key_is_always_refused() {
     require_openssh!();
     let sshd = Sshd::start();
-    let (user, name, key) = (User::of(&sshd), name(&sshd), sshd.host_key());
+    let user = User::of(&sshd);
+    let name = name(&sshd);
+    let key = sshd.host_key();
     user.configure(&sshd, "StrictHostKeyChecking no");
     let place = format!("{} line 2", text(&user.path("known_hosts")));
 
     for kind in ["ed25519", "ecdsa"] {
         let old = user.key(kind, &["-t", kind]);
         user.write("known_hosts", format!("127.0.0.1 {key}\n{name} {old}\n"));
-        user.is_refused(&["has changed", &place, "ssh-keygen", &format!("-R '{name}'")]).await;
+        user.assert_refused(&["has changed", &place, "ssh-keygen", &format!("-R '{name}'")]).await;
     }
     user.write("known_hosts", format!("{name} {key}\n@revoked * {key}\n"));
-    user.is_refused(&["revoked", &place]).await;
-    assert_eq!(logins(&sshd), 0);
+    user.assert_refused(&["revoked", &place]).await;
+    assert_eq!(login_count(&sshd), 0);
 }
 
 #[tokio::test]
-async fn an_authority_vouches_only_for_valid_certificates() {
+async fn only_valid_certificates_of_an_authority_are_trusted() {
     require_openssh!();
     let keys = User::new();
     let [authority, _, _] = ["authority", "stranger", "host"].map(|name| keys.key(name, &[]));
@@ -153,9 +157,9 @@ async fn an_authority_vouches_only_for_valid_certificates() {
     let trust = format!("@cert-authority [127.0.0.*]:* {authority}\n");
 
     user.write("known_hosts", &trust);
-    user.gets_in().await;
+    user.assert_logs_in().await;
     user.write("known_hosts", format!("{trust}@revoked * {authority}\n"));
-    user.is_refused(&["revoked"]).await;
+    user.assert_refused(&["revoked"]).await;
 
     user.write("known_hosts", &trust);
     for (signer, options) in [
@@ -165,6 +169,6 @@ async fn an_authority_vouches_only_for_valid_certificates() {
     ] {
         keys.certify(signer, "host", &options);
         sshd.restart();
-        user.is_refused(&["is not known"]).await;
+        user.assert_refused(&["is not known"]).await;
     }
 }

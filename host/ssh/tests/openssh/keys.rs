@@ -1,4 +1,4 @@
-//! Key files, passphrases, the agent and certificates.
+//! Tests of key files, passphrases, the agent and certificates.
 
 use std::{fs, os::unix::net::UnixListener};
 
@@ -18,7 +18,7 @@ const FORMATS: [&[&str]; 7] = [
 ];
 const LOCKED: &[&str] = &["-N", "open sesame", "-a", "1"];
 
-/// Makes an authorised key, with no `.pub` beside it, the only one for `lab`.
+/// Creates an authorised key with no `.pub` file, and makes it the only key for `lab`.
 fn use_key(user: &User, sshd: &Sshd, options: &[&str]) {
     let name = options.concat().replace(' ', "");
     sshd.authorize(&user.key(&name, options));
@@ -33,7 +33,7 @@ async fn every_kind_and_format_of_key_logs_in() {
     let user = User::trusting(&sshd);
     for format in FORMATS {
         use_key(&user, &sshd, format);
-        user.gets_in().await;
+        user.assert_logs_in().await;
     }
 }
 
@@ -45,12 +45,12 @@ async fn a_locked_key_asks_until_the_passphrase_is_right() {
     let [supported @ .., old_ecdsa] = FORMATS;
     for format in supported {
         use_key(&user, &sshd, &[format, LOCKED].concat());
-        let first = user.is_asked(&["needs a passphrase", "ssh-add"], "open barley").await;
-        assert_eq!(user.is_asked(&["is wrong"], "open sesame").await, first);
-        user.gets_in().await;
+        let first = user.answer_question(&["needs a passphrase", "ssh-add"], "open barley").await;
+        assert_eq!(user.answer_question(&["is wrong"], "open sesame").await, first);
+        user.assert_logs_in().await;
     }
     use_key(&user, &sshd, &[old_ecdsa, LOCKED].concat());
-    user.is_refused(&["supported format", "ssh-add"]).await;
+    user.assert_refused(&["supported format", "ssh-add"]).await;
 }
 
 #[tokio::test]
@@ -60,19 +60,20 @@ async fn a_passphrase_is_asked_only_for_a_key_that_is_needed() {
     let mut user = User::of(&sshd);
     user.key("id_rsa", LOCKED);
     sshd.authorize(&user.key("id_ecdsa", LOCKED));
-    user.gets_in().await;
+    user.assert_logs_in().await;
 
     user.write("id_ed25519", "damaged");
-    let question = user.is_asked(&["passphrase"], "").await;
+    let question = user.answer_question(&["passphrase"], "").await;
     assert_eq!(question, Question::Passphrase { key: user.path("id_ecdsa") });
-    user.is_refused(&["id_rsa was refused", "no passphrase was given", "id_ed25519 (not a"]).await;
+    user.assert_refused(&["id_rsa was refused", "no passphrase was given", "id_ed25519 (not a"])
+        .await;
 }
 
 #[tokio::test]
-async fn having_no_key_is_said_plainly() {
+async fn the_error_says_when_there_is_no_key() {
     require_openssh!();
     let sshd = Sshd::start();
-    User::trusting(&sshd).is_refused(&["no key to offer", "takes publickey"]).await;
+    User::trusting(&sshd).assert_refused(&["no key to offer", "takes publickey"]).await;
 }
 
 #[tokio::test]
@@ -83,7 +84,7 @@ async fn the_agent_signs_with_every_kind_of_key() {
         let mut user = User::trusting(&sshd);
         sshd.authorize(&user.key("held", format));
         user.ssh_add("held");
-        user.gets_in().await;
+        user.assert_logs_in().await;
     }
 }
 
@@ -98,30 +99,30 @@ async fn the_config_chooses_the_agent_and_its_keys() {
 
     for setting in ["IdentityAgent none", "IdentitiesOnly yes", "PubkeyAuthentication no"] {
         user.configure(&sshd, setting);
-        user.is_refused(&["no key to offer"]).await;
+        user.assert_refused(&["no key to offer"]).await;
     }
     user.env.agent = None;
     for file in ["held", "held.pub"] {
         let settings = "IdentityAgent ~/.ssh/agent\nIdentitiesOnly yes\nIdentityFile ~/.ssh/";
         user.configure(&sshd, &format!("{settings}{file}"));
-        user.gets_in().await;
+        user.assert_logs_in().await;
     }
 }
 
 #[tokio::test]
-async fn a_missing_or_silent_agent_leaves_the_files_to_work() {
+async fn key_files_work_when_the_agent_is_missing_or_silent() {
     require_openssh!();
     let sshd = Sshd::start();
     let mut user = User::of(&sshd);
     user.env.agent = Some(user.path("agent"));
-    user.gets_in().await;
+    user.assert_logs_in().await;
 
     let _silent = UnixListener::bind(user.path("agent")).unwrap();
-    user.gets_in().await;
+    user.assert_logs_in().await;
 }
 
 #[tokio::test]
-async fn a_crowded_agent_spends_no_tries_before_a_named_key() {
+async fn a_named_key_is_tried_before_the_agents_other_keys() {
     require_openssh!();
     let sshd = Sshd::with_config(&["MaxAuthTries 2"]);
     let mut user = User::trusting(&sshd);
@@ -131,11 +132,11 @@ async fn a_crowded_agent_spends_no_tries_before_a_named_key() {
     }
     sshd.authorize(&user.key("right", &[]));
     user.ssh_add("right");
-    user.is_refused(&["no more tries", "IdentitiesOnly"]).await;
+    user.assert_refused(&["no more tries", "IdentitiesOnly"]).await;
 
     user.open(&Target { key: Some(sshd.key()), ..target("lab") }).await.unwrap();
     user.configure(&sshd, "IdentityFile ~/.ssh/right");
-    user.gets_in().await;
+    user.assert_logs_in().await;
 }
 
 #[tokio::test]
@@ -147,14 +148,14 @@ async fn certificates_are_found_beside_the_key_in_the_config_and_in_the_agent() 
         sshd.authorize(&format!("cert-authority {}", user.key("authority", &[])));
         user.key("key", format);
         user.configure(&sshd, "IdentityFile ~/.ssh/key");
-        user.is_refused(&["key was refused"]).await;
+        user.assert_refused(&["key was refused"]).await;
 
         user.certify("authority", "key", &["-n", sshd.user()]);
-        user.gets_in().await;
+        user.assert_logs_in().await;
 
         user.ssh_add("key");
         user.configure(&sshd, "");
-        user.gets_in().await;
+        user.assert_logs_in().await;
 
         user.env.agent = None;
         let moved = user.path("moved");
@@ -163,14 +164,15 @@ async fn certificates_are_found_beside_the_key_in_the_config_and_in_the_agent() 
             &sshd,
             &format!("IdentityFile ~/.ssh/key\nCertificateFile {}", text(&moved)),
         );
-        user.gets_in().await;
+        user.assert_logs_in().await;
     }
 }
 
 #[test]
-fn answers_travel_as_pairs_and_stay_out_of_logs() {
+fn answers_serialize_as_pairs_and_stay_out_of_logs() {
     let question = Question::Password { login: "me@lab".into() };
-    let (mut answers, mut newer) = (Answers::default(), Answers::default());
+    let mut answers = Answers::default();
+    let mut newer = Answers::default();
     answers.insert(question.clone(), "old".into());
     newer.insert(question, "secret".into());
     answers.extend(newer);

@@ -1,8 +1,8 @@
-//! The client against real OpenSSH programs.
+//! Tests of the client against real OpenSSH programs.
 
 #![allow(clippy::unwrap_used)]
 
-/// Leaves the test, as skipped, where OpenSSH is not installed.
+/// Skips the test if OpenSSH is not installed.
 macro_rules! require_openssh {
     () => {
         schedhost_test_support::require!("ssh", "sshd", "ssh", "ssh-keygen", "ssh-agent", "ssh-add")

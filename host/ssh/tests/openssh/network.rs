@@ -1,4 +1,4 @@
-//! Servers and links that are down, silent or busy.
+//! Tests with servers and links that are down, silent or busy.
 
 use std::path::Path;
 
@@ -6,16 +6,17 @@ use futures::future::join_all;
 use schedhost_test_support::{relay::Relay, sshd::Sshd};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader, copy, repeat};
 
-use crate::user::{User, run, says, until};
+use crate::user::{User, assert_mentions, run, until};
 
 fn behind_relay(sshd: &Sshd, settings: &str) -> (User, Relay) {
-    let (user, relay) = (User::of(sshd), Relay::to(sshd.port()));
+    let user = User::of(sshd);
+    let relay = Relay::to(sshd.port());
     user.configure(sshd, &format!("Port {}\n{settings}", relay.port()));
     (user, relay)
 }
 
 #[tokio::test]
-async fn a_server_that_is_down_is_transient_trouble() {
+async fn a_server_that_is_down_is_a_transient_error() {
     require_openssh!();
     let sshd = Sshd::start();
     let user = User::of(&sshd);
@@ -26,7 +27,7 @@ async fn a_server_that_is_down_is_transient_trouble() {
     assert_eq!(stream.read(&mut [0]).await.unwrap(), 0);
     for error in [connection.exec("true").await.unwrap_err(), user.lab().await.unwrap_err()] {
         assert!(error.is_transient());
-        says(&error, &["lab (", "connection refused"]);
+        assert_mentions(&error, &["lab (", "connection refused"]);
     }
 
     sshd.restart();
@@ -34,7 +35,7 @@ async fn a_server_that_is_down_is_transient_trouble() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_server_that_says_nothing_or_hangs_up_is_transient_trouble() {
+async fn a_server_that_is_silent_or_disconnects_is_a_transient_error() {
     require_openssh!();
     let sshd = Sshd::start();
     let (user, relay) = behind_relay(&sshd, "ConnectTimeout 1");
@@ -42,7 +43,7 @@ async fn a_server_that_says_nothing_or_hangs_up_is_transient_trouble() {
     relay.stall();
     let error = user.lab().await.unwrap_err();
     assert!(error.is_transient());
-    says(&error, &["no answer within 1 s"]);
+    assert_mentions(&error, &["no answer within 1 s"]);
     relay.restore();
     until("the attempt has let go of its socket", || relay.connections() == 0);
 
@@ -114,12 +115,12 @@ async fn a_detached_process_outlives_the_server_but_not_the_test() {
     until("it has ended", || !runs());
 }
 
-/// OpenSSH opens no channel unasked, so this server is russh's.
+/// This test uses russh's server, because OpenSSH never opens a channel that was not requested.
 #[tokio::test]
-async fn a_server_that_opens_a_channel_unasked_is_hung_up_on() {
+async fn a_server_that_opens_an_unrequested_channel_is_disconnected() {
     use russh::server::{Auth, Config, Handler, Session, run_stream};
-    struct Pushy(Option<tokio::sync::oneshot::Sender<bool>>);
-    impl Handler for Pushy {
+    struct ChannelOpener(Option<tokio::sync::oneshot::Sender<bool>>);
+    impl Handler for ChannelOpener {
         type Error = russh::Error;
 
         async fn auth_none(&mut self, _: &str) -> Result<Auth, Self::Error> {
@@ -127,23 +128,26 @@ async fn a_server_that_opens_a_channel_unasked_is_hung_up_on() {
         }
 
         async fn auth_succeeded(&mut self, session: &mut Session) -> Result<(), Self::Error> {
-            let (session, verdict) = (session.handle(), self.0.take().unwrap());
-            tokio::spawn(async move { verdict.send(session.channel_open_session().await.is_ok()) });
+            let session = session.handle();
+            let result_sender = self.0.take().unwrap();
+            tokio::spawn(async move {
+                result_sender.send(session.channel_open_session().await.is_ok())
+            });
             Ok(())
         }
     }
     require_openssh!();
-    let (user, listener) =
-        (User::new(), tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap());
+    let user = User::new();
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let port = listener.local_addr().unwrap().port();
     user.write("known_hosts", format!("[127.0.0.1]:* {}\n", user.key("host", &[])));
     user.write("config", format!("Host lab\nHostName 127.0.0.1\nPort {port}\n"));
     let keys = vec![russh::keys::load_secret_key(user.path("host"), None).unwrap()];
-    let (verdict, was_accepted) = tokio::sync::oneshot::channel();
+    let (result_sender, was_accepted) = tokio::sync::oneshot::channel();
     tokio::spawn(async move {
-        let (config, (stream, _)) =
-            (Config { keys, ..Config::default() }, listener.accept().await?);
-        run_stream(config.into(), stream, Pushy(Some(verdict))).await?.await
+        let config = Config { keys, ..Config::default() };
+        let (stream, _) = listener.accept().await?;
+        run_stream(config.into(), stream, ChannelOpener(Some(result_sender))).await?.await
     });
     let _connection = user.lab().await;
     assert!(!was_accepted.await.unwrap());

@@ -1,4 +1,4 @@
-//! Passwords, by either of the protocol's two methods.
+//! Tests of password logins, by both the password and the keyboard-interactive method.
 
 use schedhost_ssh::Question;
 use schedhost_test_support::{sshd::Sshd, suite};
@@ -26,16 +26,17 @@ async fn a_password_is_asked_until_it_is_right() {
         let mut user = User::trusting(&sshd);
         user.key("id_ed25519", &[]);
 
-        let question = user.is_asked(&["a password is needed", "password_env"], "wrong").await;
+        let question =
+            user.answer_question(&["a password is needed", "password_env"], "wrong").await;
         let login = format!("{}@[127.0.0.1]:{}", sshd.user(), sshd.port());
         assert_eq!(question, Question::Password { login });
-        user.is_asked(&["the password was refused"], PASSWORD).await;
-        user.gets_in().await;
+        user.answer_question(&["the password was refused"], PASSWORD).await;
+        user.assert_logs_in().await;
     }
 }
 
 #[tokio::test]
-async fn a_configured_password_spares_every_question() {
+async fn a_configured_password_avoids_every_question() {
     require_openssh!();
     for lines in [&[], INTERACTIVE] {
         let Some(sshd) = server(&[lines, &["MaxSessions 1"]].concat()) else { return };
@@ -58,8 +59,8 @@ async fn a_jump_host_never_sees_the_machines_password() {
     user.write("known_hosts", format!("* {}\n", sshd.host_key()));
     user.password = Some(PASSWORD);
 
-    user.is_asked(&["jump host", "a password is needed"], PASSWORD).await;
-    user.gets_in().await;
+    user.answer_question(&["jump host", "a password is needed"], PASSWORD).await;
+    user.assert_logs_in().await;
 }
 
 #[tokio::test]
@@ -67,6 +68,6 @@ async fn a_server_may_want_a_key_and_a_password() {
     require_openssh!();
     let Some(sshd) = server(&["AuthenticationMethods publickey,password"]) else { return };
     let mut user = User::of(&sshd);
-    user.is_asked(&["a password is needed"], PASSWORD).await;
-    user.gets_in().await;
+    user.answer_question(&["a password is needed"], PASSWORD).await;
+    user.assert_logs_in().await;
 }

@@ -1,4 +1,4 @@
-//! Commands and tunnels.
+//! Tests of the streams of commands and tunnels.
 
 use std::{fs, sync::Arc};
 
@@ -9,7 +9,7 @@ use tokio::{
     net::TcpListener,
 };
 
-use crate::user::{User, logins, run, says, until};
+use crate::user::{User, assert_mentions, login_count, run, until};
 
 /// Sends `bytes` and end of file while reading all that comes back.
 async fn round_trip(stream: schedhost_ssh::Stream, bytes: &[u8]) -> Vec<u8> {
@@ -20,7 +20,7 @@ async fn round_trip(stream: schedhost_ssh::Stream, bytes: &[u8]) -> Vec<u8> {
     back
 }
 
-fn noise(length: usize) -> Vec<u8> {
+fn random_bytes(length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];
     fastrand::Rng::with_seed(1).fill(&mut bytes);
     bytes
@@ -31,7 +31,7 @@ async fn bytes_pass_both_ways_beyond_the_window_and_across_rekeying() {
     require_openssh!();
     let sshd = Sshd::with_config(&["RekeyLimit 8M"]);
     let connection = User::of(&sshd).lab().await.unwrap();
-    let bytes = noise(40 << 20);
+    let bytes = random_bytes(40 << 20);
     assert!(round_trip(connection.exec("cat").await.unwrap(), &bytes).await == bytes);
 }
 
@@ -43,10 +43,10 @@ async fn a_restrictive_server_finds_common_algorithms() {
         ["KexAlgorithms diffie-hellman-group14-sha256", "Ciphers chacha20-poly1305@openssh.com"],
     ] {
         let sshd = Sshd::with_config(&lines);
-        User::of(&sshd).gets_in().await;
+        User::of(&sshd).assert_logs_in().await;
     }
     let sshd = Sshd::with_config(&["Ciphers 3des-cbc"]);
-    User::of(&sshd).is_refused(&["offers only 3des-cbc"]).await;
+    User::of(&sshd).assert_refused(&["offers only 3des-cbc"]).await;
 }
 
 #[tokio::test]
@@ -60,7 +60,7 @@ async fn a_flood_on_stderr_stalls_nothing() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn an_unread_stream_holds_up_no_other() {
+async fn an_unread_stream_blocks_no_other() {
     require_openssh!();
     let sshd = Sshd::start();
     let connection = User::of(&sshd).lab().await.unwrap();
@@ -77,11 +77,11 @@ async fn dropping_a_stream_delivers_what_was_written_and_closes_it() {
     let sshd = Sshd::start();
     let connection = User::of(&sshd).lab().await.unwrap();
     let mut stream = connection.exec("cat > ~/got; yes; touch ~/closed").await.unwrap();
-    stream.write_all(&noise(1 << 20)).await.unwrap();
+    stream.write_all(&random_bytes(1 << 20)).await.unwrap();
     drop(stream);
 
     until("the command has lost stdin and stdout", || sshd.home().join("closed").exists());
-    assert!(fs::read(sshd.home().join("got")).unwrap() == noise(1 << 20));
+    assert!(fs::read(sshd.home().join("got")).unwrap() == random_bytes(1 << 20));
 }
 
 #[tokio::test]
@@ -97,7 +97,8 @@ async fn writing_to_a_command_that_ended_fails() {
 async fn dropping_the_connection_ends_its_streams() {
     require_openssh!();
     let sshd = Sshd::start();
-    let (user, relay) = (User::of(&sshd), Relay::to(sshd.port()));
+    let user = User::of(&sshd);
+    let relay = Relay::to(sshd.port());
     user.configure(&sshd, &format!("Port {}", relay.port()));
     let connection = user.lab().await.unwrap();
     let mut stream = connection.exec("sleep 600").await.unwrap();
@@ -123,7 +124,7 @@ async fn commands_spill_over_into_as_few_connections_as_hold_them() {
             assert_eq!(round_trip(stream.unwrap(), b"hello").await, b"hello");
         }
         assert_eq!(run(&connection, "echo room again").await, "room again\n");
-        assert_eq!(logins(&sshd), connections);
+        assert_eq!(login_count(&sshd), connections);
     }
 }
 
@@ -132,15 +133,17 @@ async fn a_server_that_allows_no_session_says_so() {
     require_openssh!();
     let sshd = Sshd::with_config(&["MaxSessions 0"]);
     let error = User::of(&sshd).lab().await.unwrap().exec("true").await.unwrap_err();
-    says(&error, &["lab (", "MaxSessions"]);
+    assert_mentions(&error, &["lab (", "MaxSessions"]);
     assert!(!error.is_transient());
 }
 
 #[tokio::test]
 async fn a_tunnel_reaches_a_port_or_says_why_not() {
     require_openssh!();
-    let (open, shut) = (Sshd::start(), Sshd::with_config(&["AllowTcpForwarding no"]));
-    let (user, shut_out) = (User::of(&open), User::of(&shut));
+    let open = Sshd::start();
+    let no_forwarding = Sshd::with_config(&["AllowTcpForwarding no"]);
+    let user = User::of(&open);
+    let blocked_user = User::of(&no_forwarding);
     let connection = user.lab().await.unwrap();
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let port = listener.local_addr().unwrap().port();
@@ -148,11 +151,14 @@ async fn a_tunnel_reaches_a_port_or_says_why_not() {
         let (mut from, mut to) = listener.accept().await.unwrap().0.into_split();
         copy(&mut from, &mut to).await.unwrap();
     });
-    let bytes = noise(1 << 20);
+    let bytes = random_bytes(1 << 20);
     assert!(round_trip(connection.tunnel(port).await.unwrap(), &bytes).await == bytes);
 
-    let forbidden = shut_out.lab().await.unwrap().tunnel(open.port()).await.unwrap_err();
-    says(&forbidden, &["forbids forwarding", "AllowTcpForwarding"]);
-    shut.stop();
-    says(&connection.tunnel(shut.port()).await.unwrap_err(), &["nothing listens on port"]);
+    let forbidden = blocked_user.lab().await.unwrap().tunnel(open.port()).await.unwrap_err();
+    assert_mentions(&forbidden, &["forbids forwarding", "AllowTcpForwarding"]);
+    no_forwarding.stop();
+    assert_mentions(
+        &connection.tunnel(no_forwarding.port()).await.unwrap_err(),
+        &["nothing listens on port"],
+    );
 }

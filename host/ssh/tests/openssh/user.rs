@@ -1,4 +1,4 @@
-//! A user with a home of their own, who may run an agent.
+//! A test user, who has a temporary home folder and may run an agent.
 
 use std::{
     fs,
@@ -30,7 +30,7 @@ impl User {
         Self { env, answers: Answers::default(), password: None, agent: None, _home: home }
     }
 
-    /// A user who trusts `sshd` and calls it `lab`, but has no key yet.
+    /// Creates a user who trusts `sshd` and calls it `lab`, but has no key yet.
     pub fn trusting(sshd: &Sshd) -> Self {
         let user = Self::new();
         fs::copy(sshd.known_hosts(), user.path("known_hosts")).unwrap();
@@ -38,14 +38,14 @@ impl User {
         user
     }
 
-    /// A user for whom `ssh lab` works.
+    /// Creates a user for whom `ssh lab` works.
     pub fn of(sshd: &Sshd) -> Self {
         let user = Self::trusting(sshd);
         fs::copy(sshd.key(), user.path("id_ed25519")).unwrap();
         user
     }
 
-    /// A file in ~/.ssh.
+    /// Returns the path of a file in ~/.ssh.
     pub fn path(&self, name: &str) -> PathBuf {
         self.env.home.join(".ssh").join(name)
     }
@@ -60,17 +60,17 @@ impl User {
         self.write("config", format!("Host lab\n{settings}\nHostName 127.0.0.1\nPort {port}\n"));
     }
 
-    /// Makes a key in ~/.ssh and gives its public half.
+    /// Creates a key in ~/.ssh and returns its public key.
     pub fn key(&self, name: &str, options: &[&str]) -> String {
         keygen(&self.path(name), options);
         public_key(&self.path(name))
     }
 
-    /// Makes `KEY-cert.pub`.
+    /// Signs `key` with `authority`, which creates `KEY-cert.pub`.
     pub fn certify(&self, authority: &str, key: &str, options: &[&str]) {
         let mut command = Command::new("ssh-keygen");
         command.arg("-s").arg(self.path(authority)).args(["-I", "test"]).args(options);
-        succeed(command.arg(self.path(key)));
+        run_successfully(command.arg(self.path(key)));
     }
 
     /// Adds a key to the agent, which is started if need be.
@@ -85,7 +85,7 @@ impl User {
             });
             self.env.agent = Some(socket.clone());
         }
-        succeed(Command::new("ssh-add").arg(self.path(key)).env("SSH_AUTH_SOCK", socket));
+        run_successfully(Command::new("ssh-add").arg(self.path(key)).env("SSH_AUTH_SOCK", socket));
     }
 
     pub async fn open(&self, target: &Target) -> Result<Connection, Error> {
@@ -96,22 +96,27 @@ impl User {
         self.open(&target("lab")).await
     }
 
-    /// Asserts that `lab` lets the user in and runs a command.
-    pub async fn gets_in(&self) {
+    /// Asserts that `lab` accepts the login and runs a command.
+    pub async fn assert_logs_in(&self) {
         assert_eq!(run(&self.lab().await.unwrap(), "echo in").await, "in\n");
     }
 
-    /// Asserts that `lab` is shut for good, in these `words`.
-    pub async fn is_refused(&self, words: &[&str]) {
+    /// Asserts that connecting to `lab` fails permanently, with an error that contains `words`.
+    pub async fn assert_refused(&self, words: &[&str]) {
         let error = self.lab().await.unwrap_err();
         assert!(!error.is_transient() && error.question().is_none(), "{error:?}");
-        says(&error, words);
+        assert_mentions(&error, words);
     }
 
-    /// Connects to `lab`, asserts that it asks in these `words`, and answers.
-    pub async fn is_asked(&mut self, words: &[&str], answer: &str) -> schedhost_ssh::Question {
+    /// Asserts that connecting to `lab` fails with a question and an error that contains `words`.
+    /// Stores `answer`, and returns the question.
+    pub async fn answer_question(
+        &mut self,
+        words: &[&str],
+        answer: &str,
+    ) -> schedhost_ssh::Question {
         let error = self.lab().await.unwrap_err();
-        says(&error, words);
+        assert_mentions(&error, words);
         assert!(!error.is_transient());
         let question = error.question().unwrap().clone();
         self.answers.insert(question.clone(), answer.into());
@@ -138,13 +143,13 @@ pub async fn run(connection: &Connection, command: &str) -> String {
 }
 
 #[track_caller]
-pub fn says(error: &Error, words: &[&str]) {
+pub fn assert_mentions(error: &Error, words: &[&str]) {
     for word in words {
         assert!(error.to_string().contains(word), "{word:?} is not in: {error}");
     }
 }
 
-pub fn succeed(command: &mut Command) -> String {
+pub fn run_successfully(command: &mut Command) -> String {
     let output = command.stdin(Stdio::null()).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
@@ -159,6 +164,6 @@ pub fn until(what: &str, condition: impl FnMut() -> bool) {
     tokio::task::block_in_place(|| wait::until(what, condition));
 }
 
-pub fn logins(sshd: &Sshd) -> usize {
+pub fn login_count(sshd: &Sshd) -> usize {
     sshd.log().matches("Accepted ").count()
 }

@@ -1,4 +1,4 @@
-//! What a connection's bytes travel over.
+//! The transport under an SSH connection: a TCP socket, a `ProxyCommand` or a jump host.
 
 use std::{env, io, net::Shutdown, process::Stdio, time::Duration};
 
@@ -17,23 +17,24 @@ use tokio::{
 
 use crate::{Error, hop::Hop, link::Link};
 
-/// Without it, russh makes two system calls for each packet.
-const READ_AHEAD: usize = 128 << 10;
+/// The size of the read buffer. Without a buffer, russh makes two system calls for each packet.
+const READ_BUFFER_BYTES: usize = 128 << 10;
 
-pub trait Bytes: AsyncRead + AsyncWrite + Send + Unpin {}
+pub trait ByteStream: AsyncRead + AsyncWrite + Send + Unpin {}
 
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Bytes for T {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> ByteStream for T {}
 
-/// Dropping it cuts the bytes off, which ends russh's task whatever that is waiting for.
-pub enum Carrier {
+/// The owner of a connection's byte stream. Dropping it closes the stream, which ends russh's task
+/// whatever that task is waiting for.
+pub enum Transport {
     Socket(std::net::TcpStream),
     Command { child: Child, error_line: watch::Receiver<String> },
     Jump { _link: Box<Link> },
 }
 
-impl Carrier {
+impl Transport {
     /// Reaches the SSH port of `hop`, through `jump` if there is one.
-    pub async fn open(hop: &Hop, jump: Option<Link>) -> Result<(Self, Box<dyn Bytes>), Error> {
+    pub async fn open(hop: &Hop, jump: Option<Link>) -> Result<(Self, Box<dyn ByteStream>), Error> {
         match (jump, &hop.proxy_command) {
             (Some(jump), _) => Self::jump(hop, jump).await,
             (None, Some(command)) => Self::command(command).map_err(|cause| {
@@ -43,8 +44,9 @@ impl Carrier {
         }
     }
 
-    /// Adds what a `ProxyCommand` last said, which is likely the real cause.
-    pub async fn explain(&mut self, error: Error) -> Error {
+    /// Adds the last line of a `ProxyCommand`'s stderr to `error`, because that line is likely to
+    /// state the real cause.
+    pub async fn add_proxy_error(&mut self, error: Error) -> Error {
         let Self::Command { error_line, .. } = self else { return error };
         if !error.is_transient() {
             return error;
@@ -52,22 +54,26 @@ impl Carrier {
         let _ = timeout(Duration::from_secs(1), error_line.wait_for(|_| false)).await;
         match error_line.borrow().trim() {
             "" => error,
-            words => error.at(format!("the ProxyCommand said {words:?}")),
+            line => error.at(format!("the ProxyCommand said {line:?}")),
         }
     }
 
-    async fn socket(hop: &Hop) -> io::Result<(Self, Box<dyn Bytes>)> {
+    async fn socket(hop: &Hop) -> io::Result<(Self, Box<dyn ByteStream>)> {
         let socket = TcpStream::connect((hop.host.as_str(), hop.port)).await?.into_std()?;
         socket.set_nodelay(true)?;
-        let carrier = Self::Socket(socket.try_clone()?);
-        Ok((carrier, Box::new(BufReader::with_capacity(READ_AHEAD, TcpStream::from_std(socket)?))))
+        let transport = Self::Socket(socket.try_clone()?);
+        Ok((
+            transport,
+            Box::new(BufReader::with_capacity(READ_BUFFER_BYTES, TcpStream::from_std(socket)?)),
+        ))
     }
 
-    fn command(command: &str) -> io::Result<(Self, Box<dyn Bytes>)> {
+    fn command(command: &str) -> io::Result<(Self, Box<dyn ByteStream>)> {
         let shell = env::var_os("SHELL").filter(|shell| !shell.is_empty());
         let mut child = Command::new(shell.unwrap_or_else(|| "/bin/sh".into()))
             .args(["-c", &format!("exec {command}")])
-            // Out of reach of Ctrl-C, after which the connection is needed to cancel jobs.
+            // A separate process group protects the command from Ctrl-C, after which the connection
+            // is still needed to cancel jobs.
             .process_group(0)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
@@ -79,7 +85,7 @@ impl Carrier {
         Ok((Self::Command { child, error_line }, Box::new(tokio::io::join(stdout, stdin))))
     }
 
-    async fn jump(hop: &Hop, link: Link) -> Result<(Self, Box<dyn Bytes>), Error> {
+    async fn jump(hop: &Hop, link: Link) -> Result<(Self, Box<dyn ByteStream>), Error> {
         match link.forward(&hop.host, hop.port).await? {
             Ok(stream) => Ok((Self::Jump { _link: Box::new(link) }, Box::new(stream))),
             Err(ChannelOpenFailure::AdministrativelyProhibited) => Err(Error::permanent(
@@ -91,10 +97,12 @@ impl Carrier {
     }
 }
 
-impl Drop for Carrier {
+impl Drop for Transport {
     fn drop(&mut self) {
         match self {
-            Self::Socket(socket) => drop(socket.shutdown(Shutdown::Both)),
+            Self::Socket(socket) => {
+                let _ = socket.shutdown(Shutdown::Both);
+            }
             // The child is never waited for before this, so its id cannot have been reused.
             Self::Command { child, .. } => {
                 if let Some(id) = child.id() {
