@@ -1,4 +1,5 @@
-//! What an acquisition policy is told, and what it answers. `wit/acquisition.wit` explains each.
+//! The changes that an acquisition policy is sent, and the decisions that it returns.
+//! `wit/acquisition.wit` explains each.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! What cloud adapters are asked, and what they answer. `wit/cloud.wit` explains each field.
+//! The calls to cloud adapters, and their replies. `wit/cloud.wit` explains each field.
 
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 

@@ -1,4 +1,4 @@
-//! What launchers are told, and what they answer.
+//! The allocation that launchers are given, and the plan of processes that they return.
 
 use std::{collections::BTreeMap, sync::Arc};
 

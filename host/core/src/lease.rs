@@ -1,5 +1,5 @@
-//! How long a machine may be kept, and how its money is divided between running, traffic, a stopped
-//! disk and the download of its results.
+//! Works out how long a machine may be kept, and how its money is divided between running, traffic,
+//! a stopped disk and the download of its results.
 
 use std::{iter::Sum, time::Duration};
 

@@ -1,4 +1,4 @@
-//! What a placement policy is told, and what it answers.
+//! The changes that a placement policy is sent, and the decisions that it returns.
 
 use std::sync::Arc;
 

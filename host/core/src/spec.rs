@@ -1,4 +1,4 @@
-//! A job as it was submitted.
+//! A job's specification, which holds what the user asked for at submission.
 
 use std::{collections::BTreeMap, fmt, path::PathBuf, time::Duration};
 

@@ -1,5 +1,5 @@
-//! Keeps the accounts. Each rental's cost is reserved up to the end of its lease, which the provider
-//! or a watchdog enforces. So the total holds while the host is away.
+//! Keeps the accounts. Each rental's cost is reserved up to the end of its lease, which the
+//! provider or a watchdog enforces. So the total holds while the host is away.
 
 use std::time::Duration;
 

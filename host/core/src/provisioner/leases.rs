@@ -133,7 +133,7 @@ impl Provisioner {
         is_longer
     }
 
-    /// Spends the restart's reserve on a download that is still under way shortly before the expiry.
+    /// Spends the restart's reserve on a download that is still under way just before the expiry.
     /// That is better than a stop, after which somebody else may have the GPUs.
     pub(super) fn extend_for_download(&mut self, id: RentalId) {
         let Some(RentalEntry { rental, rules, .. }) = self.live.get(&id) else { return };
@@ -205,7 +205,7 @@ impl Provisioner {
         }
     }
 
-    /// Returns the lease on which a stopped machine is started, if `spending_limit` is enough for one.
+    /// Returns the lease on which a stopped machine is started, if `spending_limit` covers one.
     fn restart_lease(&self, id: RentalId, spending_limit: f64) -> Option<Lease> {
         let entry @ RentalEntry { rental, rules, .. } = self.live.get(&id)?;
         let old = rental.lease?;

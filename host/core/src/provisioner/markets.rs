@@ -138,8 +138,9 @@ impl Markets {
         Some(format!("searches are paused: {}", self.rate_limiters.get(cloud)?.pause_reason()?))
     }
 
-    /// Hides an offer for `span`, and with it those of its cloud that are hidden already.
-    /// Otherwise a long run of failures would come back to its start, and never try the rest.
+    /// Hides an offer for `span`, and extends the cool-down of the cloud's other hidden offers to
+    /// match. Otherwise a long run of failures would return to the first offers, and never try the
+    /// rest.
     ///
     /// A machine that failed is hidden under all of its offers. One that was only unavailable is
     /// not, because it may still be rented on demand when a bid for it loses.

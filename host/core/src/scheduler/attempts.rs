@@ -31,7 +31,7 @@ impl Scheduler {
         if attempt.cancelled != Some(Signal::Kill) {
             attempt.cancelled = Some(signal);
         }
-        // An interruption would not have ended the job, so it is no cause of its ending.
+        // An interruption would not have ended the job, so the cancellation replaces it.
         let interruption = attempt.ending.take_if(|known| known.interrupted);
         let ending = Ending { at: interruption.map_or(ending.at, |known| known.at), ..ending };
         self.end_attempt(id, ending);

@@ -40,7 +40,7 @@ impl Scheduler {
 }
 
 impl Attempt {
-    /// Ends the trial of the save that a member started from, for every member that started from it.
+    /// Ends the trial of the save that `member` started from, for all members that started from it.
     pub(super) fn accept_save_of(&mut self, member: MemberId) {
         if let Some(save) = self.saves_on_trial.remove(&member.index) {
             self.saves_on_trial.retain(|_, other| *other != save);
@@ -68,7 +68,8 @@ impl Job {
         if attempt.has_crashed() {
             for (&index, save) in &attempt.saves_on_trial {
                 let is_early = self.members.get(index).is_some_and(|it| ends_early(attempt, it));
-                // A large model may take longer to reach its checkpoint, but then fails again.
+                // A program with a large model may take longer to load its checkpoint, so a late
+                // failure counts only if it happens twice.
                 let is_decisive = is_early && !attempt.second_chances.contains(save);
                 if is_decisive || self.has_crashed_on_before(save) {
                     rejected.insert(save.clone());

@@ -42,7 +42,7 @@ pub struct Scheduler {
     last_id: u64,
     jobs: BTreeMap<JobId, JobEntry>,
     ledger: Ledger,
-    /// For each job, those that wait for it to succeed.
+    /// For each job, the jobs that wait for it to succeed.
     dependents: BTreeMap<JobId, BTreeSet<JobId>>,
     sweeps: sweeps::Sweeps,
     shapes: shapes::Shapes,

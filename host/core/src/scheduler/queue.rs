@@ -26,7 +26,7 @@ pub enum Dependency {
 }
 
 impl Scheduler {
-    /// Queues a batch. `finalized_state` returns the state of a job that the scheduler no longer holds.
+    /// Queues a batch. `finalized_state` looks up a job that the scheduler no longer holds.
     pub fn submit(
         &mut self,
         submissions: Vec<Submission>,
