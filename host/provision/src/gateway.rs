@@ -192,8 +192,9 @@ impl Gateway {
 
     fn is_reserved(&self, name: &HeaderName) -> bool {
         RESERVED_HEADERS.contains(&name.as_str())
-            || matches!(&self.grant.credential, Some(Credential { scheme: Scheme::Header(key_header), .. })
-                if key_header.eq_ignore_ascii_case(name.as_str()))
+            || matches!(&self.grant.credential,
+                Some(Credential { scheme: Scheme::Header(key_header), .. })
+                    if key_header.eq_ignore_ascii_case(name.as_str()))
     }
 
     /// Sends a request and follows redirects, except those after which the provider may already

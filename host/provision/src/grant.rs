@@ -18,7 +18,8 @@ const MAX_GAP: Duration = Duration::from_secs(3600);
 /// What the user's config allows for one cloud.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Consent<'a> {
-    /// A built-in adapter needs no `allow` entries, except for plain HTTP to another machine.
+    /// A built-in adapter gets the access and the credential that it asks for, except that plain
+    /// HTTP to another machine still needs an `allow` entry.
     pub is_builtin: bool,
     /// The allowed origins, and the allowed programs in the form `exec:PROGRAM`.
     pub allow: &'a [String],

@@ -117,7 +117,9 @@ impl PluginLog {
                     if is_admitted {
                         let plugin = self.plugin.as_str();
                         let message = sanitize(message);
-                        tracing::event!(target: TARGET, tracing::Level::$level, plugin, "{message}");
+                        tracing::event!(
+                            target: TARGET, tracing::Level::$level, plugin, "{message}"
+                        );
                     }
                 }
             };
