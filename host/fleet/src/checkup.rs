@@ -1,4 +1,4 @@
-//! What `doctor --rent` does on its machine.
+//! Runs the checks of `doctor --rent` on the rented machine.
 
 use std::{path::Path, sync::Arc, time::Duration};
 
@@ -6,7 +6,8 @@ use schedhost_core::{JobId, JobSpec, MemberId, Timestamp, WorkspaceInfo};
 use schedhost_snapshot::BlobStore;
 
 use crate::{
-    Error, Inputs, Machine, Preparation, Workspace, error::tame, quote::sh, session::Lane, watchdog,
+    Error, Inputs, Machine, Preparation, Workspace, error::sanitize, quote::sh, session::Lane,
+    watchdog,
 };
 
 /// Runs beside the watchdog, and calls the adapter's `stop_machine` once the host asks for that.
@@ -17,17 +18,17 @@ const DESCRIBE_PYTHON: &str = "import importlib.util, sys
 has_venv = all(map(importlib.util.find_spec, ['venv', 'ensurepip']))
 print(has_venv, sys.version.split()[0], 'at', sys.executable)";
 
-/// The [`watchdog`], for a machine that is also to stop at [`Checkup::request_stop`].
+/// Returns the [`watchdog`] script for a machine that also stops at [`Checkup::request_stop`].
 pub fn checkup_watchdog(expiry: Option<Timestamp>, unattended: Duration) -> String {
     format!("{STOP_ON_REQUEST}\n{}", watchdog(expiry, unattended))
 }
 
-/// Each call waits for a connection for as long as it takes, so the caller sets a timeout.
+/// The checks on one machine. Each waits for a connection indefinitely, so callers set a timeout.
 pub struct Checkup(pub Arc<Machine>);
 
 /// The `python` that a job finds.
 pub struct Python {
-    /// Such as `3.12.3 at /usr/bin/python3`.
+    /// The version and path, such as `3.12.3 at /usr/bin/python3`.
     pub description: String,
     pub has_venv: bool,
 }
@@ -45,7 +46,7 @@ pub enum StopProgress {
 impl Checkup {
     /// Runs `python` in the environment of a job that has no package list.
     pub async fn python(&self, blob_store: &BlobStore) -> Result<Python, Error> {
-        // The folder is not among the members', which a watchdog would keep for their results.
+        // The folder is not under `members`, where the watchdog would take it for results to keep.
         let workspace_info = WorkspaceInfo {
             folder: format!("{}/project", self.folder().await),
             ..WorkspaceInfo::default()
@@ -73,7 +74,7 @@ impl Checkup {
         let output = self.0.run(Lane::Quick, &sh!("sh -c {}", job)).await?;
         let answer = output.lines().next_back().and_then(|line| line.split_once(' '));
         let (has_venv, description) = answer.ok_or_else(|| Error::new("it printed nothing"))?;
-        Ok(Python { description: tame(description.as_bytes()), has_venv: has_venv == "True" })
+        Ok(Python { description: sanitize(description.as_bytes()), has_venv: has_venv == "True" })
     }
 
     /// Copies a file to the machine's disk.
@@ -83,7 +84,7 @@ impl Checkup {
         self.0.upload(path, &format!("{folder}/sample")).await
     }
 
-    /// Copies the uploaded file, of `length` bytes, back.
+    /// Downloads the file of `length` bytes that was uploaded.
     pub async fn download(&self, path: &Path, length: u64) -> Result<(), Error> {
         self.0.download(&sh!("cat {}/sample", self.folder().await), path, length).await
     }
@@ -96,11 +97,11 @@ impl Checkup {
         let script = "[ ! -e .schedhost/stop.log ] || { echo; tail -c 400 .schedhost/stop.log; }";
         let log = self.0.run(Lane::Quick, script).await?;
         let ending = log.trim_end().rsplit_once('=');
-        Ok(match ending.map(|(said, status)| (said, status.parse::<u8>())) {
+        Ok(match ending.map(|(printed, status)| (printed, status.parse::<u8>())) {
             _ if log.is_empty() => StopProgress::Unnoticed,
             Some((_, Ok(0))) => StopProgress::Accepted,
-            Some((said, Ok(status))) => {
-                StopProgress::Failed(tame(format!("status {status} {said}").as_bytes()))
+            Some((printed, Ok(status))) => {
+                StopProgress::Failed(sanitize(format!("status {status} {printed}").as_bytes()))
             }
             _ => StopProgress::UnderWay,
         })

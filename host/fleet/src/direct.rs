@@ -1,4 +1,4 @@
-//! A file that a transfer reads on its own thread.
+//! Lets a transfer read a file on its own thread.
 //!
 //! Each piece is a short copy from the kernel's cache. tokio's file would copy it twice and
 //! wake another thread.
@@ -12,14 +12,16 @@ use std::{
 
 use tokio::io::{AsyncRead, ReadBuf};
 
-pub(crate) struct Direct<'a>(pub &'a File);
+pub(crate) struct DirectReader<'a>(pub &'a File);
 
-impl AsyncRead for Direct<'_> {
+impl AsyncRead for DirectReader<'_> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         _: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Poll::Ready(self.0.read(buffer.initialize_unfilled()).map(|count| buffer.advance(count)))
+        let count = self.0.read(buffer.initialize_unfilled())?;
+        buffer.advance(count);
+        Poll::Ready(Ok(()))
     }
 }

@@ -1,3 +1,5 @@
+//! Defines the crate's errors, which separate real failures from lost connections.
+
 use std::{io, path::Path};
 
 /// A step that failed for a reason other than the connection.
@@ -5,9 +7,9 @@ use std::{io, path::Path};
 #[error("{message}")]
 pub struct Error {
     message: String,
-    /// That of a set-up command.
+    /// The exit code, if a set-up command failed.
     pub exit_code: Option<i32>,
-    /// The bytes that the host's disk must have room for, if that is what was wrong.
+    /// The free bytes that the host's disk needs, if the step failed for lack of space.
     pub room_needed: Option<u64>,
 }
 
@@ -16,7 +18,7 @@ impl Error {
         Self { message: message.to_string(), exit_code: None, room_needed: None }
     }
 
-    /// A failure with a file on the host.
+    /// Returns a converter for I/O errors that concern `path` on the host.
     pub(crate) fn at(path: &Path) -> impl Fn(io::Error) -> Self {
         move |error| match schedhost_snapshot::Error::io("write", path, error) {
             schedhost_snapshot::Error::Io { cause, .. } => {
@@ -30,13 +32,14 @@ impl Error {
         Self { exit_code: Some(code), ..self }
     }
 
-    /// Replaces what a failed command's message says before its own last words.
+    /// Replaces the start of a failed command's message with `what`, and keeps its error line.
     pub(crate) fn renamed(self, what: &str) -> Self {
-        let words = self.message.split_once(": ").map(|(_, words)| format!(": {words}"));
-        Self::new(format!("{what}{}", words.unwrap_or_default()))
+        let error_line =
+            self.message.split_once(": ").map(|(_, error_line)| format!(": {error_line}"));
+        Self::new(format!("{what}{}", error_line.unwrap_or_default()))
     }
 
-    /// Says which step it was.
+    /// Prefixes the message with the name of the step that failed.
     pub(crate) fn during(self, step: &str) -> Self {
         Self { message: format!("{step} failed: {}", self.message), ..self }
     }
@@ -53,10 +56,10 @@ impl From<schedhost_snapshot::Error> for Error {
     }
 }
 
-/// Why one try at a step came to nothing.
+/// The reason why one try at a step failed.
 #[derive(Debug)]
 pub(crate) enum TryError {
-    /// Worth repeating on the next connection.
+    /// The connection was lost, so the step is worth repeating on the next one.
     Link(String),
     Failed(Error),
 }
@@ -80,7 +83,7 @@ pub(crate) async fn blocking<T: Send + 'static>(
     tokio::task::spawn_blocking(work).await.map_err(Error::new)?
 }
 
-/// A machine's text, made fit for one line of a terminal.
-pub(crate) fn tame(bytes: &[u8]) -> String {
+/// Makes text from a machine safe to print on one line of a terminal.
+pub(crate) fn sanitize(bytes: &[u8]) -> String {
     schedhost_core::one_line(String::from_utf8_lossy(bytes).trim(), 500)
 }

@@ -1,6 +1,6 @@
-//! Files to and from a worker's exchange folder: see docs/worker-protocol.md.
+//! Moves files to and from a worker's exchange folder: see docs/worker-protocol.md.
 //!
-//! On this machine a file is linked, if it can be, so that its bytes do not move at all.
+//! On the local machine a file is hard-linked where possible, so that no bytes are copied.
 
 use std::{
     fs::{self, File},
@@ -19,16 +19,16 @@ use crate::{Access, Error, Machine, Process, quote::sh, session::Lane};
 pub struct Exchange {
     machine: Arc<Machine>,
     folder: String,
-    /// The last parcel's name and source, if it is known to have arrived.
+    /// The last attachment's name and source, if that attachment is known to have arrived.
     delivered: Mutex<Option<(&'static str, PathBuf)>>,
 }
 
-/// A file that an order needs.
+/// A file that a worker command needs.
 pub struct Attachment<'a> {
-    /// It must never be rewritten.
+    /// The file on the host, which must never be rewritten.
     pub path: &'a Path,
     pub name: &'static str,
-    /// Whether the worker has done with every other file that it was sent.
+    /// Whether the worker has finished with every other file that it was sent.
     pub is_awaited: bool,
 }
 
@@ -40,28 +40,33 @@ impl Process {
 }
 
 impl Exchange {
-    /// Puts a file there, whole or not at all.
+    /// Uploads a file to the exchange folder atomically.
     pub async fn put(&self, path: &Path, name: &str) -> Result<(), Error> {
         self.machine.upload(path, &self.file(name)).await
     }
 
-    /// Gives the worker an order of one line, after its parcel.
-    pub async fn post(&self, order: &str, parcel: Option<Attachment<'_>>) -> Result<(), Error> {
-        if self.is_here() && self.post_here(order, parcel.as_ref()).is_ok() {
+    /// Sends the worker a one-line command, after uploading the command's attachment.
+    pub async fn post(
+        &self,
+        command: &str,
+        attachment: Option<Attachment<'_>>,
+    ) -> Result<(), Error> {
+        if self.is_local() && self.post_locally(command, attachment.as_ref()).is_ok() {
             return Ok(());
         }
-        let post = &sh!("post {} {}", self.folder, order);
-        let Some(Attachment { path, name, is_awaited }) = parcel else {
+        let post = &sh!("post {} {}", self.folder, command);
+        let Some(Attachment { path, name, is_awaited }) = attachment else {
             return self.machine.run(Lane::Quick, post).await.map(drop);
         };
-        // A transfer that was cut off may yet write, so the file that it had is not used again.
+        // An interrupted transfer may still be writing, so its file is never overwritten in place.
         let mut delivered = self.delivered.lock().await;
         let is_next = delivered.take().is_some_and(|last| last.0 == name && last.1 != path);
-        let is_reusable = AtomicBool::new(is_next && is_awaited && !self.is_here());
+        let is_reusable = AtomicBool::new(is_next && is_awaited && !self.is_local());
         let length = path.metadata().map_err(Error::at(path))?.len();
         let script = || {
-            let how = if is_reusable.swap(false, Ordering::Relaxed) { "overwrite" } else { "save" };
-            sh!("{} {} {}; ", how, self.file(name), length) + post
+            let function =
+                if is_reusable.swap(false, Ordering::Relaxed) { "overwrite" } else { "save" };
+            sh!("{} {} {}; ", function, self.file(name), length) + post
         };
         self.machine.feed_file(&script, path, 0, length).await?;
         *delivered = Some((name, path.to_owned()));
@@ -73,11 +78,11 @@ impl Exchange {
         self.machine.download(&sh!("LC_ALL=C exec cat {}", self.file(name)), path, limit).await
     }
 
-    /// The same, for a file that is needed only until the worker's next order.
+    /// Works like [`get`](Self::get), for a file that is needed only until the next worker command.
     pub async fn borrow(&self, name: &str, path: &Path, limit: u64) -> Result<(), Error> {
-        if self.is_here() {
+        if self.is_local() {
             fs::remove_file(path).ok();
-            // What was linked is looked at afterwards, since the worker can swap its own name.
+            // The check is on the new link, since the worker can replace the file at its own path.
             let linked = fs::hard_link(self.file(name), path).and(path.symlink_metadata());
             if linked.is_ok_and(|file| file.is_file() && file.len() <= limit) {
                 return Ok(());
@@ -87,23 +92,24 @@ impl Exchange {
         self.get(name, path, limit).await
     }
 
-    /// Synchronous, so that an order that is cancelled cannot land after the next.
-    fn post_here(&self, order: &str, parcel: Option<&Attachment>) -> io::Result<()> {
-        if let Some(Attachment { path, name, .. }) = parcel {
+    /// Posts on the local machine. This is synchronous, so that a cancelled command cannot arrive
+    /// after the next one.
+    fn post_locally(&self, command: &str, attachment: Option<&Attachment>) -> io::Result<()> {
+        if let Some(Attachment { path, name, .. }) = attachment {
             let draft = self.file(".draft");
             fs::remove_file(&draft).ok();
             fs::hard_link(path, &draft)?;
             fs::rename(&draft, self.file(name))?;
         }
-        let mut orders = File::options().create(true).append(true).open(self.file("orders"))?;
-        orders.write_all(format!("\n{order}\n").as_bytes())?;
+        let mut commands = File::options().create(true).append(true).open(self.file("orders"))?;
+        commands.write_all(format!("\n{command}\n").as_bytes())?;
         let wake = pipe::OpenOptions::new().open_sender(self.file("wake"));
-        // Only a hint.
+        // The wake FIFO is only a hint, so a failed write does not matter.
         _ = wake.and_then(|wake| File::from(wake.into_nonblocking_fd()?).write_all(b"\n"));
         Ok(())
     }
 
-    fn is_here(&self) -> bool {
+    fn is_local(&self) -> bool {
         self.machine.spec().access == Access::Local
     }
 

@@ -19,14 +19,14 @@ pub(crate) fn find(tail: &str) -> Option<&str> {
 
 fn last_error(text: &str) -> Option<&str> {
     let is_error = |line: &&str| {
-        // Docker follows its complaint with a line of advice.
+        // Docker follows its error message with a line of advice.
         line.starts_with("docker: ")
             || ["Error", "ERROR", "error", "Exception"].iter().any(|word| line.contains(word))
     };
     lines_backwards(text).take(5).find(is_error).or_else(|| lines_backwards(text).next())
 }
 
-/// The worker's own exception comes before all that torchrun prints about it.
+/// Finds the failed worker's own exception, which comes before all that torchrun prints about it.
 fn under_torchrun(tail: &str) -> Option<&str> {
     let (before, summary) = tail.rsplit_once(TORCHRUN_ERROR)?;
     let (_, root_cause) = summary.split_once("Root Cause")?;
@@ -79,7 +79,8 @@ fn workers_output(text: &str) -> &str {
     }
 }
 
-/// A class may have any name, so the line that ends a traceback's frames counts too.
+/// Returns the lines that name an exception. An exception class may have any name, so the line that
+/// follows a traceback's frames counts too.
 fn exceptions_in(text: &str) -> Vec<&str> {
     let mut exceptions = Vec::new();
     let mut is_in_frames = false;
@@ -96,7 +97,7 @@ fn exceptions_in(text: &str) -> Vec<&str> {
     exceptions
 }
 
-/// Whether it is the last line of a Python traceback, such as `ValueError: no such column`.
+/// Returns whether `line` ends a Python traceback, as `ValueError: no such column` does.
 fn is_exception(line: &str) -> bool {
     let name = line.split(':').next().unwrap_or(line).trim_end();
     let endings = ["Error", "Exception", "Interrupt", "StopIteration"];
@@ -104,7 +105,7 @@ fn is_exception(line: &str) -> bool {
         && endings.iter().any(|ending| name.ends_with(ending))
 }
 
-/// torch.distributed puts `[rank1]: ` before each line of a traceback, and `--tee` adds its own.
+/// Strips the `[rank1]: ` prefixes that torch.distributed and `--tee` put before a line.
 fn without_rank(mut line: &str) -> &str {
     while let Some((_, rest)) = line.strip_prefix('[').and_then(|rest| rest.split_once("]:")) {
         line = rest.strip_prefix(' ').unwrap_or(rest);

@@ -1,4 +1,4 @@
-//! Making a job's port reachable on the host's loopback.
+//! Makes a job's port reachable on the host's loopback interface.
 
 use std::net::Ipv4Addr;
 
@@ -9,14 +9,14 @@ use tokio::net::{TcpListener, TcpStream};
 use crate::{Access, Error, Machine};
 
 pub struct Forward {
-    /// None where the job's own port is that port already.
+    /// `None` if the job is local and already listens on the requested port.
     listener: Option<TcpListener>,
-    /// With the local port that it really got.
+    /// The forwarded port, with the local port that was really bound.
     pub port: Port,
 }
 
 impl Forward {
-    /// If the local port is taken, as by another job of a sweep, a free one stands in.
+    /// Binds the local port, or a free one if it is taken, as by another job of a sweep.
     pub async fn bind(machine: &Machine, port: Port) -> Result<Self, Error> {
         if machine.spec().access == Access::Local && port.local == port.remote {
             return Ok(Self { listener: None, port });
@@ -29,24 +29,22 @@ impl Forward {
         Ok(Self { listener: Some(listener), port: Port { local, ..port } })
     }
 
-    /// Carries connections until dropped. `failed` is told why one could not be made.
+    /// Forwards connections until dropped. Calls `failed` with the reason when one cannot be made.
     pub async fn serve(self, machine: &Machine, failed: impl Fn(String)) {
         let Some(listener) = self.listener else { return };
-        let carry = async |mut near: TcpStream| match machine
-            .connection()
-            .await
-            .0
-            .transport
-            .tunnel(self.port.remote)
-            .await
-        {
-            Ok(mut far) => drop(tokio::io::copy_bidirectional(&mut near, &mut far).await),
-            Err(why) => failed(why),
+        let forward = async |mut local: TcpStream| {
+            let (session, _) = machine.connection().await;
+            match session.transport.tunnel(self.port.remote).await {
+                Ok(mut remote) => {
+                    tokio::io::copy_bidirectional(&mut local, &mut remote).await.ok();
+                }
+                Err(why) => failed(why),
+            }
         };
         let mut connections = FuturesUnordered::new();
         loop {
             tokio::select! {
-                Ok((near, _)) = listener.accept() => connections.push(carry(near)),
+                Ok((local, _)) = listener.accept() => connections.push(forward(local)),
                 Some(()) = connections.next() => {}
                 else => tokio::time::sleep(std::time::Duration::from_millis(100)).await,
             }

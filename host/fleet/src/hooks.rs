@@ -1,4 +1,4 @@
-//! The signal and clean-up commands of processes whose work is done elsewhere, as in a container.
+//! Runs the signal and clean-up commands of processes that work elsewhere, as in a container.
 
 use std::time::Duration;
 
@@ -13,11 +13,11 @@ use crate::{
 };
 
 /// After this long, a signal command counts as failed.
-const SIGNAL_PATIENCE: Duration = Duration::from_secs(60);
+const SIGNAL_TIMEOUT: Duration = Duration::from_secs(60);
 
 impl Workspace {
-    /// Runs the signal commands of the processes that have not ended. It gives the shell text that
-    /// keeps a signal from those whose command succeeded: see `spare` in `sh/library.sh`.
+    /// Runs the signal commands of the processes that have not ended. Returns shell text that
+    /// exempts from the signal those whose command succeeded: see `spare` in `sh/library.sh`.
     pub(crate) async fn relay(&self, plans: &[&PlannedProcess], signal: Signal) -> String {
         let mut relays = Vec::new();
         for (index, plan) in plans.iter().enumerate() {
@@ -42,23 +42,25 @@ impl Workspace {
         plan: &PlannedProcess,
         signal: Signal,
     ) -> Option<String> {
-        let (argv, process) = (plan.signal.as_ref()?, self.process(index));
+        let argv = plan.signal.as_ref()?;
+        let process = self.process(index);
         if process.watch().until(|_| true).await.has_ended() {
             return None;
         }
         let script = self.hook(plan, &[argv.as_slice(), &[signal.to_string()]].concat());
-        // Not among the quick commands, which a hanging one would hold up.
-        timeout(SIGNAL_PATIENCE, self.machine.run(Lane::Transfer, &script)).await.ok()?.ok()?;
+        // This avoids the quick lane, which a hanging command would block.
+        timeout(SIGNAL_TIMEOUT, self.machine.run(Lane::Transfer, &script)).await.ok()?.ok()?;
         Some(sh!("spare {}; ", process.folder))
     }
 
-    /// Runs `argv` in the process's environment, or as much of that as can still be had. It is no
-    /// descendant of the member, and so outlives a sweep.
+    /// Returns a script that runs `argv` in as much of the process's environment as is still
+    /// available. The command is not a descendant of the member, so it outlives a sweep.
     fn hook(&self, plan: &PlannedProcess, argv: &[String]) -> String {
         let prelude =
             sh!(r#"set -- {}/prelude; if (. "$1") >/dev/null 2>&1; then . "$1"; fi"#, self.folder);
-        let (inherited, own, command) =
-            (self.inheritance(), exports(&plan.env), command_line(argv));
+        let inherited = self.inheritance();
+        let own = exports(&plan.env);
+        let command = command_line(argv);
         format!("(set +e\n{inherited}{prelude}\n{own}exec {command} >/dev/null)")
     }
 }

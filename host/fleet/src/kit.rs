@@ -1,5 +1,5 @@
-//! Our own files on a machine: the supervisor, the peer check, the `schedhost` Python module, and
-//! the aliases for `python3` and `pip3`.
+//! Installs the kit, which is our own files on a machine: the supervisor, the peer check, the
+//! `schedhost` Python module, and the aliases for `python3` and `pip3`.
 
 use std::{io, path::Path, sync::LazyLock};
 
@@ -45,13 +45,13 @@ fn archive() -> io::Result<Vec<u8>> {
     archive.into_inner()
 }
 
-/// Puts this build's kit in the cache, beside any that running jobs use, and gives its folder.
+/// Puts this build's kit in the cache, beside any that running jobs use, and returns its folder.
 pub(crate) async fn install(session: &Session, cache: &str) -> Result<String, TryError> {
     let archive = ARCHIVE.as_ref().map_err(Error::new)?;
     let kit = format!("{cache}/kit-{}", &blake3::hash(archive).to_hex()[..16]);
     let check = sh!("kit={}; if [ -e \"$kit/used\" ]; then touch \"$kit/used\"; echo ok; fi", kit);
     if session.run(Lane::Quick, &check).await?.is_empty() {
-        // Unpacked aside and renamed, since another host may be doing the same.
+        // The kit is unpacked elsewhere and renamed, since another host may be doing the same.
         let unpack = sh!(
             r#"kit={}; new=$kit.$$/${{kit##*/}}; mkdir -p "$new"; save "$kit.$$/tar" {}
             tar -xof "$kit.$$/tar" -C "$new"; touch "$new/used"

@@ -1,4 +1,5 @@
-//! Telling a rented machine's watchdog that the host is there, and hearing what happened meanwhile.
+//! Renews a rental's lease, which tells its watchdog that the host is there, and reads the traffic
+//! and any stop since the last renewal.
 
 use std::time::{Duration, Instant, SystemTime};
 
@@ -17,9 +18,9 @@ use crate::{
 };
 
 /// How long a connection gets to show that it has survived the host's sleep.
-const WAKING_PATIENCE: Duration = Duration::from_secs(5);
-/// Their traffic never leaves the machine, or is counted again where it does.
-const INNER_INTERFACES: [&str; 6] = ["docker", "br-", "veth", "virbr", "cni", "podman"];
+const WAKE_TIMEOUT: Duration = Duration::from_secs(5);
+/// Prefixes of interfaces whose traffic stays on the machine, or is counted again where it leaves.
+const INTERNAL_INTERFACES: [&str; 6] = ["docker", "br-", "veth", "virbr", "cni", "podman"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LeaseTerms {
@@ -33,7 +34,7 @@ pub struct LeaseTerms {
 pub(crate) struct Renewer<'a> {
     session: &'a Session,
     terms: watch::Receiver<Option<LeaseTerms>>,
-    tell: &'a (dyn Fn(MachineEvent) + Send + Sync),
+    on_event: &'a (dyn Fn(MachineEvent) + Send + Sync),
     shell: Option<Shell>,
 }
 
@@ -41,12 +42,12 @@ impl<'a> Renewer<'a> {
     pub fn new(
         session: &'a Session,
         terms: watch::Receiver<Option<LeaseTerms>>,
-        tell: &'a (dyn Fn(MachineEvent) + Send + Sync),
+        on_event: &'a (dyn Fn(MachineEvent) + Send + Sync),
     ) -> Self {
-        Self { session, terms, tell, shell: None }
+        Self { session, terms, on_event, shell: None }
     }
 
-    /// Renews it at each period and each change of terms, for as long as the connection lasts.
+    /// Renews the lease at each period and each change of terms, until the connection is lost.
     pub async fn run(mut self) -> TryError {
         loop {
             let every = self.terms.borrow().map(|terms| terms.every);
@@ -59,104 +60,116 @@ impl<'a> Renewer<'a> {
                 if !has_slept {
                     host_wakes().await;
                 }
-                sleep(WAKING_PATIENCE).await;
+                sleep(WAKE_TIMEOUT).await;
             };
             let renewed = tokio::select! {
                 renewed = self.renew() => renewed,
                 () = overdue => Err(TryError::link("the connection died while the host slept")),
             };
-            if let Err(setback) = renewed {
-                return setback;
+            if let Err(error) = renewed {
+                return error;
             }
         }
     }
 
-    /// Does nothing for a machine that has no lease.
+    /// Renews the lease once, if the machine has one.
     pub async fn renew(&mut self) -> Result<(), TryError> {
         let Some(terms) = *self.terms.borrow_and_update() else { return Ok(()) };
-        // Rounded so that neither clock's fraction of a second makes it early.
+        // The time is rounded up, so that neither clock's fraction of a second makes the expiry
+        // early.
         let remaining = terms.expiry.map_or(NEVER.into(), |expiry| {
             (i128::from(expiry.0) - i128::from(now().0)).div_euclid(1000) + 2
         });
         let at = now();
         let settings = sh!("remaining={} nonce={}\n", remaining, fastrand::u32(..));
-        let output = self.ask(&(settings + include_str!("../sh/lease.sh"))).await?;
+        let output = self.request(&(settings + include_str!("../sh/lease.sh"))).await?;
         let (reading, contact) = parse(&output, now())
             .ok_or_else(|| Error::new("renewing the lease got an answer that made no sense"))?;
 
         let asked = Instant::now();
-        self.ask(":").await?;
-        let (latency, bandwidth) = (asked.elapsed(), self.session.take_best_rate());
-        (self.tell)(MachineEvent::Contact(Contact { at, latency, bandwidth, ..contact }));
+        self.request(":").await?;
+        let latency = asked.elapsed();
+        let bandwidth = self.session.take_best_rate();
+        (self.on_event)(MachineEvent::Contact(Contact { at, latency, bandwidth, ..contact }));
 
-        // Only now, so that what a lost reply held is told by the next one.
-        let Reading { boot, bytes: [received, sent] } = reading;
-        let remember = sh!(
+        // The reading is saved only now, so that the next reply repeats what a lost one held.
+        let TrafficReading { boot, bytes: [received, sent] } = reading;
+        let save_reading = sh!(
             r#"cd .schedhost; printf '%-120s\n' {} 1<>traffic || :
             printf '%4096s' '' 1<>stopped-at || :"#,
             format!("{boot} {received} {sent}")
         );
-        self.ask(&remember).await.map(drop)
+        self.request(&save_reading).await.map(drop)
     }
 
-    async fn ask(&mut self, script: &str) -> Result<String, TryError> {
+    async fn request(&mut self, script: &str) -> Result<String, TryError> {
         let shell = match &mut self.shell {
             Some(shell) => shell,
             none => none.insert(self.session.new_shell().await?),
         };
         let mut output = Vec::new();
         let sink = Sink { writer: &mut output, limit: 1 << 20 };
-        shell.run(script, sink, Lane::Quick.patience()).await??;
+        shell.run(script, sink, Lane::Quick.stall_timeout()).await??;
         Ok(String::from_utf8_lossy(&output).into_owned())
     }
 }
 
 /// A machine's traffic counters.
-struct Reading {
-    /// Differs whenever they have started afresh.
+struct TrafficReading {
+    /// An id that changes whenever the counters restart from zero.
     boot: String,
-    /// Received and sent.
+    /// The bytes received and the bytes sent.
     bytes: [u64; 2],
 }
 
 /// Reads the output of `sh/lease.sh`.
-fn parse(output: &str, now: Timestamp) -> Option<(Reading, Contact)> {
+fn parse(output: &str, now: Timestamp) -> Option<(TrafficReading, Contact)> {
     let (head, last, note, devices) = output.split('\0').collect_tuple()?;
     let (clock, boot) = head.split_whitespace().collect_tuple()?;
-    let (clock, bytes) = (clock.parse::<u64>().ok()?, counters(devices));
+    let clock = clock.parse::<u64>().ok()?;
+    let bytes = counters(devices);
 
     let last = last.split_whitespace().collect_tuple().and_then(|(boot, received, sent)| {
-        Some(Reading { boot: boot.into(), bytes: [received.parse().ok()?, sent.parse().ok()?] })
+        Some(TrafficReading {
+            boot: boot.into(),
+            bytes: [received.parse().ok()?, sent.parse().ok()?],
+        })
     });
     let at_stop = counters(note);
-    let [received, sent] = [0, 1].map(|way| match &last {
+    let [received, sent] = [0, 1].map(|direction| match &last {
         None => 0,
-        Some(last) if last.boot == boot => bytes[way].saturating_sub(last.bytes[way]),
-        Some(last) => at_stop[way].saturating_sub(last.bytes[way]).saturating_add(bytes[way]),
+        Some(last) if last.boot == boot => bytes[direction].saturating_sub(last.bytes[direction]),
+        Some(last) => at_stop[direction]
+            .saturating_sub(last.bytes[direction])
+            .saturating_add(bytes[direction]),
     });
 
-    // By its age, as the clocks may differ, and never too early, which would hide a cost.
+    // The time of the stop comes from its age, since the clocks may differ. It is never too early,
+    // which would hide a cost.
     let noted = note.split_whitespace().next().and_then(|time| time.parse::<u64>().ok());
     let age = noted.map(|noted| Duration::from_secs(clock.saturating_sub(noted).saturating_sub(1)));
     let stopped_at = age.map(|age| now.before(age));
     let contact = Contact { received, sent, stopped_at, ..Contact::default() };
-    Some((Reading { boot: boot.into(), bytes }, contact))
+    Some((TrafficReading { boot: boot.into(), bytes }, contact))
 }
 
-/// The bytes received and sent, by the lines of `/proc/net/dev`.
+/// Sums the bytes received and sent over the lines of `/proc/net/dev`.
 fn counters(devices: &str) -> [u64; 2] {
-    let is_inner =
-        |name: &str| name == "lo" || INNER_INTERFACES.iter().any(|inner| name.starts_with(inner));
+    let is_internal = |name: &str| {
+        name == "lo" || INTERNAL_INTERFACES.iter().any(|prefix| name.starts_with(prefix))
+    };
     let interface = |line: &str| {
-        let (_, numbers) = line.split_once(':').filter(|(name, _)| !is_inner(name.trim()))?;
+        let (_, numbers) = line.split_once(':').filter(|(name, _)| !is_internal(name.trim()))?;
         let mut numbers = numbers.split_whitespace().map(str::parse::<u64>);
         Some([numbers.next()?.ok()?, numbers.nth(7)?.ok()?])
     };
-    let add = |sum: [u64; 2], more: [u64; 2]| [0, 1].map(|way| sum[way].saturating_add(more[way]));
+    let add = |sum: [u64; 2], more: [u64; 2]| {
+        [0, 1].map(|direction| sum[direction].saturating_add(more[direction]))
+    };
     devices.lines().filter_map(interface).fold([0, 0], add)
 }
 
-/// Returns once the host has been suspended. Timers stand still meanwhile, but the date does not.
+/// Returns when the host wakes from suspension, during which timers stop but the date does not.
 async fn host_wakes() {
     loop {
         let before = SystemTime::now();

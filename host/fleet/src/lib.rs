@@ -1,4 +1,4 @@
-//! The machines: this one and those reached over SSH, behind one interface.
+//! Puts the local machine and machines that are reached over SSH behind one interface.
 //!
 //! A machine needs only a POSIX shell. Commands go over a few long-lived `sh` sessions, and all
 //! state is in files there, so each step here is safe to repeat. A step that loses its connection
@@ -19,7 +19,6 @@ mod mask;
 mod mig;
 mod monitor;
 mod outputs;
-mod outside;
 mod packages;
 mod peers;
 mod prepare;
@@ -31,6 +30,7 @@ mod script_file;
 mod session;
 mod shell;
 mod spec;
+mod submit_host;
 mod transport;
 mod watchdog;
 mod workspace;
@@ -45,7 +45,6 @@ pub use lease::LeaseTerms;
 pub use machine::{Machine, MachineEvent};
 pub use mask::Mask;
 pub use monitor::{Status, Watch};
-pub use outside::{ExitMarkers, SubmitHost};
 pub use packages::Packages;
 pub use peers::{Peer, check_peers};
 pub use prepare::{InputFile, Inputs, Preparation};
@@ -55,5 +54,6 @@ pub use retirement::retired_path;
 pub use schedhost_ssh::Rented;
 pub use script_file::ScriptFile;
 pub use spec::{Access, IgnoredGpuProcesses, Login, MachineSpec};
+pub use submit_host::{ExitMarkers, SubmitHost};
 pub use watchdog::watchdog;
 pub use workspace::{Secrets, Variables, Workspace};

@@ -1,6 +1,6 @@
-//! One machine: keeping it connected, and running commands on whichever connection is current.
+//! Keeps one machine connected, and runs commands on whichever connection is current.
 
-mod landing;
+mod download_writer;
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -14,7 +14,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use landing::land;
+use download_writer::download_to_file;
 use schedhost_core::{Capacity, Contact};
 use schedhost_ssh::Question;
 use tokio::{
@@ -24,7 +24,7 @@ use tokio::{
 
 use crate::{
     Access, Error, LeaseTerms, Login, MachineSpec,
-    direct::Direct,
+    direct::DirectReader,
     error::TryError,
     lease::Renewer,
     monitor::Monitor,
@@ -38,12 +38,12 @@ use crate::{
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const COUNT_TIMEOUT: Duration = Duration::from_secs(5);
 const SLOWEST_RETRY: Duration = Duration::from_secs(15);
-/// After a refusal, since servers ban clients that keep failing to log in.
+/// The pause after a refused login. It is long because servers ban clients that keep failing.
 const REFUSED_RETRY: Duration = Duration::from_secs(300);
-const TIDY: Duration = Duration::from_secs(6 * 3600);
-const GPU_CHECK: Duration = Duration::from_secs(5);
+const TIDY_INTERVAL: Duration = Duration::from_secs(6 * 3600);
+const GPU_CHECK_INTERVAL: Duration = Duration::from_secs(5);
 
-/// What a machine has to tell.
+/// An event that a machine reports to its owner.
 #[derive(Debug)]
 pub enum MachineEvent {
     Up(Capacity),
@@ -52,20 +52,20 @@ pub enum MachineEvent {
         question: Option<Question>,
     },
     DevicesInUse(BTreeMap<u32, String>),
-    /// Its lease was renewed. A connection's first comes before `Up`.
+    /// The lease was renewed. On each connection, the first renewal comes before `Up`.
     Contact(Contact),
 }
 
 pub struct Machine {
     name: String,
-    /// Tells this state folder's files and processes from any other's.
-    pub(crate) own: String,
+    /// Distinguishes this state folder's files and processes from those of other state folders.
+    pub(crate) owner_id: String,
     settings: watch::Sender<(MachineSpec, Login)>,
     lease: watch::Sender<Option<LeaseTerms>>,
     current: watch::Sender<Option<(Arc<Session>, Arc<Facts>)>>,
     retry_now: Notify,
     lease_renewed: Notify,
-    tell: Box<dyn Fn(MachineEvent) + Send + Sync>,
+    on_event: Box<dyn Fn(MachineEvent) + Send + Sync>,
     pub(crate) monitor: Monitor,
     locks: Mutex<HashMap<String, Weak<RwLock<()>>>>,
     pub(crate) retirement: Retirement,
@@ -75,23 +75,23 @@ pub struct Machine {
 }
 
 impl Machine {
-    /// Nothing connects until [`maintain`](Self::maintain) runs.
+    /// Creates the machine. Nothing connects until [`maintain`](Self::maintain) runs.
     pub fn new(
         name: &str,
         installation: &str,
         spec: MachineSpec,
-        tell: impl Fn(MachineEvent) + Send + Sync + 'static,
+        on_event: impl Fn(MachineEvent) + Send + Sync + 'static,
     ) -> Self {
         Self {
             name: name.to_owned(),
-            own: blake3::hash(format!("{installation}/{name}").as_bytes()).to_hex()[..12]
+            owner_id: blake3::hash(format!("{installation}/{name}").as_bytes()).to_hex()[..12]
                 .to_owned(),
             lease: watch::Sender::new(spec.lease),
             settings: watch::Sender::new((spec, Login::default())),
             current: watch::Sender::new(None),
             retry_now: Notify::new(),
             lease_renewed: Notify::new(),
-            tell: Box::new(tell),
+            on_event: Box::new(on_event),
             monitor: Monitor::default(),
             locks: Mutex::default(),
             retirement: Retirement::default(),
@@ -108,7 +108,7 @@ impl Machine {
         self.settings.borrow().0.clone()
     }
 
-    /// A changed spec takes effect through a new connection, unless only its lease changed.
+    /// Replaces the settings, and reconnects if more of the spec than its lease has changed.
     pub fn configure(&self, spec: MachineSpec, login: Login) {
         let lease = spec.lease;
         self.lease.send_if_modified(|known| std::mem::replace(known, lease) != lease);
@@ -118,7 +118,8 @@ impl Machine {
         });
     }
 
-    /// Has a rented machine's traffic counted now, since it may be destroyed before the next renewal.
+    /// Renews a rental's lease now to count its traffic, since the machine may be destroyed before
+    /// the next regular renewal.
     pub async fn count_traffic(&self) {
         if self.lease.borrow().is_some() {
             let renewed = self.lease_renewed.notified();
@@ -132,13 +133,13 @@ impl Machine {
         self.retry_now.notify_one();
     }
 
-    /// Tries it now, and returns once it is connected and has said so.
+    /// Tries to connect now, and returns once the machine is connected and has reported `Up`.
     pub async fn reconnect(&self) {
         self.retry_now();
         self.connection().await;
     }
 
-    /// Keeps the machine connected and watched, until dropped.
+    /// Keeps the machine connected and monitored until the future is dropped.
     pub async fn maintain(&self) {
         let mut settings = self.settings.subscribe();
         let mut pause = FIRST_RETRY;
@@ -158,8 +159,8 @@ impl Machine {
                     }
                 };
                 self.disconnect();
-                (self.tell)(MachineEvent::Down { why, question });
-                // Its watchdog must not take a short break in the link for the host's absence.
+                (self.on_event)(MachineEvent::Down { why, question });
+                // The watchdog must not mistake a short loss of connection for the host's absence.
                 let slowest = self.lease.borrow().map_or(SLOWEST_RETRY, |lease| lease.every);
                 pause = if began.elapsed() > SLOWEST_RETRY {
                     FIRST_RETRY
@@ -179,60 +180,60 @@ impl Machine {
 
     fn disconnect(&self) {
         if let Some((session, _)) = self.current.send_replace(None) {
-            session.give_up("disconnected");
+            session.mark_broken("disconnected");
         }
     }
 
-    /// Uses a connection until it is lost, and says how that happened.
+    /// Uses a connection until it is lost, and returns the reason for the loss.
     async fn serve(&self, session: Arc<Session>, spec: &MachineSpec) -> String {
         let watch = async {
-            let facts = Arc::new(probe::probe(&session, spec, &self.own).await?);
+            let facts = Arc::new(probe::probe(&session, spec, &self.owner_id).await?);
             let tidy = sh!("workdir={} kit={}\n", facts.workdir, facts.kit)
                 + include_str!("../sh/tidy.sh");
             session.run(Lane::Quick, &tidy).await.ok();
             self.check_devices_with(&session, &facts).await;
-            (self.tell)(MachineEvent::Up(facts.capacity.clone()));
+            (self.on_event)(MachineEvent::Up(facts.capacity.clone()));
             self.current.send_replace(Some((session.clone(), facts.clone())));
             let clean = async {
                 loop {
                     session.run(Lane::Slow, &sh!("remove {}/trash/*", facts.workdir)).await.ok();
-                    sleep(TIDY).await;
+                    sleep(TIDY_INTERVAL).await;
                     session.run(Lane::Quick, &tidy).await.ok();
                 }
             };
             let check_devices = async {
                 loop {
-                    sleep(GPU_CHECK).await;
+                    sleep(GPU_CHECK_INTERVAL).await;
                     self.check_devices_with(&session, &facts).await;
                 }
             };
-            let bell = facts.bell();
+            let wake_fifo = facts.wake_fifo();
             tokio::select! {
-                setback = self.monitor.run(&session, &bell) => Err(setback),
+                error = self.monitor.run(&session, &wake_fifo) => Err(error),
                 why = session.broken() => Ok(why),
                 never = clean => never,
                 never = check_devices, if !facts.uuids.is_empty() => never,
             }
         };
-        let tell_of_renewal = |news| {
-            (self.tell)(news);
+        let on_renewal = |event| {
+            (self.on_event)(event);
             self.lease_renewed.notify_waiters();
         };
-        let mut renewer = Renewer::new(&session, self.lease.subscribe(), &tell_of_renewal);
-        let attend = async {
+        let mut renewer = Renewer::new(&session, self.lease.subscribe(), &on_renewal);
+        let renew_and_watch = async {
             renewer.renew().await?;
             tokio::select! {
-                setback = renewer.run() => Err(setback),
+                error = renewer.run() => Err(error),
                 outcome = watch => outcome,
             }
         };
-        match attend.await {
+        match renew_and_watch.await {
             Ok(why) | Err(TryError::Link(why)) => why,
             Err(TryError::Failed(error)) => format!("cannot work in {}: {error}", spec.workdir),
         }
     }
 
-    /// Looks now at who uses the GPUs, if the machine is connected.
+    /// Checks now who uses the GPUs, if the machine is connected.
     pub async fn check_devices(&self) {
         let current = self.current.borrow().clone();
         if let Some((session, facts)) = current {
@@ -242,12 +243,12 @@ impl Machine {
 
     async fn check_devices_with(&self, session: &Session, facts: &Facts) {
         let stops = self.stops.load(Ordering::SeqCst);
-        // A member that was stopped meanwhile would pass for somebody else's process.
+        // A member that was stopped during the check would look like somebody else's process.
         if !facts.uuids.is_empty()
             && let Ok(users) = probe::gpu_users(session, facts, &self.spec()).await
             && stops == self.stops.load(Ordering::SeqCst)
         {
-            (self.tell)(MachineEvent::DevicesInUse(users));
+            (self.on_event)(MachineEvent::DevicesInUse(users));
         }
     }
 
@@ -268,8 +269,11 @@ impl Machine {
         self.connection().await.1
     }
 
-    /// Repeats `step` on each new connection until one sees it through.
-    pub(crate) async fn persist<T, F>(&self, step: impl Fn(Arc<Session>) -> F) -> Result<T, Error>
+    /// Repeats `step` on each new connection until it ends without losing the connection.
+    pub(crate) async fn retry_on_reconnect<T, F>(
+        &self,
+        step: impl Fn(Arc<Session>) -> F,
+    ) -> Result<T, Error>
     where
         F: Future<Output = Result<T, TryError>>,
     {
@@ -285,13 +289,17 @@ impl Machine {
     }
 
     pub(crate) async fn run(&self, lane: Lane, script: &str) -> Result<String, Error> {
-        let output = self.persist(|session| async move { session.run(lane, script).await }).await?;
+        let output = self
+            .retry_on_reconnect(|session| async move { session.run(lane, script).await })
+            .await?;
         Ok(String::from_utf8_lossy(&output).into_owned())
     }
 
     pub(crate) async fn feed_bytes(&self, script: &str, bytes: &[u8]) -> Result<(), Error> {
-        self.persist(|session| async move { session.feed(script, bytes, bytes.len() as u64).await })
-            .await
+        self.retry_on_reconnect(|session| async move {
+            session.feed(script, bytes, bytes.len() as u64).await
+        })
+        .await
     }
 
     /// Feeds a script `length` bytes of a file, from `offset`. The script is made for each try.
@@ -302,15 +310,15 @@ impl Machine {
         offset: u64,
         length: u64,
     ) -> Result<(), Error> {
-        self.persist(|session| async move {
+        self.retry_on_reconnect(|session| async move {
             let mut file = File::open(path).map_err(Error::at(path))?;
             file.seek(SeekFrom::Start(offset)).map_err(Error::at(path))?;
-            session.feed(&script(), Direct(&file), length).await
+            session.feed(&script(), DirectReader(&file), length).await
         })
         .await
     }
 
-    /// Replaces the file `remote`, whole or not at all.
+    /// Replaces the file `remote` atomically.
     pub(crate) async fn upload(&self, path: &Path, remote: &str) -> Result<(), Error> {
         let length = tokio::fs::metadata(path).await.map_err(Error::at(path))?.len();
         self.feed_file(&|| sh!("save {} {}", remote, length), path, 0, length).await
@@ -323,16 +331,19 @@ impl Machine {
         path: &Path,
         limit: u64,
     ) -> Result<(), Error> {
-        self.persist(|session| async move { land(&session, script, path, limit).await }).await
+        self.retry_on_reconnect(|session| async move {
+            download_to_file(&session, script, path, limit).await
+        })
+        .await
     }
 
-    /// Keeps this host's other members away from something on the machine.
+    /// Takes an exclusive lock, which keeps this host's other members from what `key` names.
     pub(crate) async fn lock(&self, key: &str) -> OwnedRwLockWriteGuard<()> {
         self.lock_for(key).await.write_owned().await
     }
 
-    /// The same for one that only reads it, as others may meanwhile.
-    pub(crate) async fn share(&self, key: &str) -> OwnedRwLockReadGuard<()> {
+    /// Takes the same lock as [`lock`](Self::lock) in shared mode, for reading.
+    pub(crate) async fn lock_shared(&self, key: &str) -> OwnedRwLockReadGuard<()> {
         self.lock_for(key).await.read_owned().await
     }
 

@@ -1,22 +1,22 @@
-//! Keeping secrets out of what is stored on the host.
+//! Keeps secrets out of what is stored on the host.
 
 use memchr::memmem;
 
 use crate::Secrets;
 
 /// A shorter value would match all over a log, and is no secret anyway.
-const SHORTEST: usize = 4;
+const MIN_SECRET_BYTES: usize = 4;
 
 /// Overwrites secrets with as many asterisks, so that offsets into a log still hold.
 #[derive(Clone, Default)]
 pub struct Mask(Vec<String>);
 
 impl Mask {
-    /// A secret of several lines is masked line by line.
+    /// Creates a mask for `secrets`. A secret of several lines is masked line by line.
     pub fn of(secrets: &Secrets) -> Self {
         let lines = secrets.values().flat_map(|secret| secret.lines()).map(str::trim);
         let mut lines: Vec<_> =
-            lines.filter(|line| line.len() >= SHORTEST).map(String::from).collect();
+            lines.filter(|line| line.len() >= MIN_SECRET_BYTES).map(String::from).collect();
         // One secret may be part of another.
         lines.sort_by_key(|line| std::cmp::Reverse(line.len()));
         Self(lines)
@@ -32,16 +32,16 @@ impl Mask {
     /// is cut off, to be read again with what follows.
     pub(crate) fn piece(&self, piece: &mut Vec<u8>, is_last: bool) {
         let mut end = piece.len();
-        // Again until it holds, since the cut may fall within an earlier secret.
-        while let Some(length) = self.beginning_at_end(&piece[..end]).filter(|_| !is_last) {
+        // This repeats because the cut may fall within an earlier secret.
+        while let Some(length) = self.partial_secret_at_end(&piece[..end]).filter(|_| !is_last) {
             end -= length;
         }
         piece.truncate(end);
         self.apply(piece);
     }
 
-    /// The length of the longest proper prefix of a secret that `bytes` ends with.
-    fn beginning_at_end(&self, bytes: &[u8]) -> Option<usize> {
+    /// Returns the length of the longest proper prefix of a secret that `bytes` ends with.
+    fn partial_secret_at_end(&self, bytes: &[u8]) -> Option<usize> {
         let prefixes =
             self.0.iter().flat_map(|secret| (1..secret.len()).map(|n| &secret.as_bytes()[..n]));
         prefixes.filter(|prefix| bytes.ends_with(prefix)).map(<[u8]>::len).max()

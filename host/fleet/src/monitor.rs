@@ -1,5 +1,5 @@
-//! Watching processes. One command reports on all of a machine's; a FIFO, the bell, lets them ask
-//! for it at once. The bell is only a hint, so nothing is lost when it goes unheard.
+//! Monitors processes. One poll reports on all of a machine's processes, and they can ask for a
+//! poll at once by writing to the wake FIFO. That is only a hint, so a missed write loses nothing.
 
 use std::{
     sync::{Mutex, PoisonError},
@@ -23,23 +23,24 @@ use crate::{
 /// The pause between polls is a share of the time since anything changed, within these bounds.
 const BUSY_PAUSE: Duration = Duration::from_millis(200);
 const QUIET_PAUSE: Duration = Duration::from_secs(3);
-const POLLS_IN_A_SILENCE: u32 = 3;
-/// How long a new watch waits for the bell. A short job has rung by then, and needs only one poll.
-const FIRST_LOOK: Duration = Duration::from_millis(5);
+const QUIET_TIME_DIVISOR: u32 = 3;
+/// How long a new watch delays its first poll. A short job has written to the wake FIFO by then,
+/// and so needs only one poll.
+const FIRST_POLL_DELAY: Duration = Duration::from_millis(5);
 /// The resolution of `/proc/uptime`.
 const UPTIME_TICK: Duration = Duration::from_millis(10);
 
 /// A process, as last seen.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Status {
-    /// The mark of the member that claimed it; none if it was never started.
+    /// The mark of the member that claimed the process, or `None` if it was never started.
     pub(crate) mark: Option<u64>,
-    /// Whether its supervisor runs, which it does until the logs are complete.
+    /// Whether the process's supervisor runs, which it does until the logs are complete.
     pub alive: bool,
     pub code: Option<i32>,
-    /// When it ended, as nearly as is known, and never too early.
+    /// When the process ended. This is an estimate, and never too early.
     pub ended: Option<Instant>,
-    /// Whether part of its logs could not be written.
+    /// Whether part of the logs could not be written.
     pub has_gap: bool,
     pub stdout: u64,
     pub stderr: u64,
@@ -61,12 +62,12 @@ impl Status {
 pub struct Watch(watch::Receiver<Option<Status>>);
 
 impl Watch {
-    /// The first status, from now on, for which `condition` holds.
+    /// Waits for a status for which `condition` holds, beginning with the current one.
     pub async fn until(&mut self, mut condition: impl FnMut(&Status) -> bool) -> Status {
         let found = self.0.wait_for(|status| status.as_ref().is_some_and(&mut condition)).await;
         match found.ok().and_then(|status| *status) {
             Some(status) => status,
-            // The machine was dropped, which happens only on the way out.
+            // The machine was dropped, which happens only during shutdown.
             None => std::future::pending().await,
         }
     }
@@ -75,67 +76,80 @@ impl Watch {
 #[derive(Default)]
 pub(crate) struct Monitor {
     watched: Mutex<Vec<(String, watch::Sender<Option<Status>>)>>,
-    bell: Notify,
-    newcomer: Notify,
+    wake_fifo: Notify,
+    new_watch: Notify,
 }
 
 impl Monitor {
-    /// Its first status is from a poll that begins after this call.
+    /// Subscribes to a process. The first status comes from a poll that begins after this call.
     pub fn watch(&self, folder: &str) -> Watch {
         let (sender, receiver) = watch::channel(None);
         self.watched
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
             .push((folder.to_owned(), sender));
-        self.newcomer.notify_one();
+        self.new_watch.notify_one();
         Watch(receiver)
     }
 
-    /// Listens to the bell and polls, for as long as the session lasts.
-    pub async fn run(&self, session: &Session, bell: &str) -> TryError {
-        // A new FIFO, or the reader of a half-dead connection would take our rings. The reader
-        // must end with the connection, which only a read of stdin notices.
+    /// Listens to the wake FIFO and polls, for as long as the session lasts.
+    pub async fn run(&self, session: &Session, wake_fifo: &str) -> TryError {
+        // The FIFO is created anew, or the reader of a half-dead connection would take our
+        // wake-ups. The reader must end with the connection, which only a read of stdin notices.
         let script = sh!(
             r#"bell={}; rm -f "$bell"; mkfifo "$bell"; exec 4<>"$bell"; echo
             cat <&4 & read -r _; kill $!; wait; exit"#,
-            bell
+            wake_fifo
         );
         let listen = async {
             match session.new_shell().await {
                 Ok(shell) => {
-                    shell.listen(&script, Lane::Quick.patience(), || self.bell.notify_one()).await
+                    shell
+                        .listen(&script, Lane::Quick.stall_timeout(), || {
+                            self.wake_fifo.notify_one()
+                        })
+                        .await
                 }
-                Err(setback) => setback,
+                Err(error) => error,
             }
         };
         let poll = async {
-            let (mut changed, mut failures) = (Instant::now(), 0);
+            let mut last_change = Instant::now();
+            let mut failures = 0;
             loop {
-                (changed, failures) = match self.poll(session).await {
-                    Ok(true) => (Instant::now(), 0),
-                    Ok(false) => (changed, 0),
-                    // A folder may go in mid-poll, but not every time.
-                    Err(TryError::Failed(_)) if failures < 10 => (Instant::now(), failures + 1),
-                    Err(setback) => return setback,
-                };
-                let pause = (changed.elapsed() / POLLS_IN_A_SILENCE).clamp(BUSY_PAUSE, QUIET_PAUSE);
+                match self.poll(session).await {
+                    Ok(has_changed) => {
+                        if has_changed {
+                            last_change = Instant::now();
+                        }
+                        failures = 0;
+                    }
+                    // A folder may be removed during a poll, but not during every poll.
+                    Err(TryError::Failed(_)) if failures < 10 => {
+                        last_change = Instant::now();
+                        failures += 1;
+                    }
+                    Err(error) => return error,
+                }
+                let pause =
+                    (last_change.elapsed() / QUIET_TIME_DIVISOR).clamp(BUSY_PAUSE, QUIET_PAUSE);
                 tokio::select! {
-                    () = self.bell.notified() => {}
-                    () = self.newcomer.notified().then(|()| sleep(FIRST_LOOK)) => {}
+                    () = self.wake_fifo.notified() => {}
+                    () = self.new_watch.notified().then(|()| sleep(FIRST_POLL_DELAY)) => {}
                     () = sleep(pause) => {}
                 }
             }
         };
         tokio::select! {
-            setback = listen => setback,
-            setback = poll => setback,
+            error = listen => error,
+            error = poll => error,
         }
     }
 
-    /// Says whether anything changed.
+    /// Polls all watched processes, and returns whether any status changed.
     async fn poll(&self, session: &Session) -> Result<bool, TryError> {
         // This poll serves every watch so far.
-        self.newcomer.notified().now_or_never();
+        self.new_watch.notified().now_or_never();
         let watched = {
             let mut watched = self.watched.lock().unwrap_or_else(PoisonError::into_inner);
             watched.retain(|(_, sender)| !sender.is_closed());
@@ -151,9 +165,10 @@ impl Monitor {
         for ((_, senders), status) in watched.iter().zip(statuses) {
             for sender in senders {
                 changed |= sender.send_if_modified(|known| {
-                    // The first estimate of its end stands, or every poll would be news.
+                    // The first estimate of the end is kept, or every poll would show a change.
                     let ended = known.and_then(|known| known.ended).or(status.ended);
-                    known.replace(Status { ended, ..status }) != *known
+                    let previous = known.replace(Status { ended, ..status });
+                    previous != *known
                 });
             }
         }
@@ -161,14 +176,15 @@ impl Monitor {
     }
 }
 
-/// The call of `poll` in `sh/library.sh`.
+/// Returns the call of `poll` in `sh/library.sh`.
 pub(crate) fn script(folders: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     format!("poll {}", command_line(folders))
 }
 
-/// Reads what that has just printed.
+/// Parses the output of a poll of `count` processes that has just finished.
 pub(crate) fn parse(output: &str, count: usize) -> Option<Vec<Status>> {
-    let (mut lines, now) = (output.lines(), Instant::now());
+    let mut lines = output.lines();
+    let now = Instant::now();
     let uptime = lines.next()?.parse::<f64>().ok();
     let states = lines.by_ref().take(count).collect_vec();
     let sizes = lines.map(|line| line.trim().parse().ok()).collect::<Option<Vec<u64>>>()?;

@@ -1,4 +1,4 @@
-//! Downloading a member's outputs.
+//! Downloads a member's outputs.
 
 use std::{
     fs,
@@ -15,20 +15,21 @@ use crate::{
     quote::{quote_path, sh},
     session::Lane,
     shell::Sink,
-    written::{self, Choice, Kind},
+    written::{self, FileKind, Selection},
 };
 
 /// How far the download may be ahead of the unpacking.
-const LEAD: usize = 4 << 20;
+const PIPE_BYTES: usize = 4 << 20;
 const MAX_ENTRIES: usize = 1_000_000;
-/// That many entries fit twice, as a listed output is also part of the whole folder.
+/// The limit on the file list. `MAX_ENTRIES` fit twice, as a listed output is also part of the
+/// whole folder.
 const MAX_LIST_BYTES: u64 = 384 << 20;
-/// So many bytes of names fit on any system's command line.
+/// This many bytes of names fit on any system's command line.
 const BATCH_BYTES: usize = 96 << 10;
 
 impl Workspace {
     /// Replaces the folder `into` with what the member wrote, and returns warnings. After an error,
-    /// it has as much as could be downloaded, unless the host's disk is full.
+    /// the folder has as much as could be downloaded, unless the host's disk is full.
     pub async fn fetch_outputs(&self, spec: &JobSpec, into: &Path) -> Result<Vec<String>, Error> {
         fs::remove_dir_all(into).ok();
         let download = async { self.download(self.choose_outputs(spec).await?, into).await };
@@ -36,48 +37,51 @@ impl Workspace {
             if error.room_needed.is_some() {
                 fs::remove_dir_all(into).ok();
             }
-            let (folder, machine) = (self.project_folder(), self.machine.name());
+            let folder = self.project_folder();
+            let machine = self.machine.name();
             error.during(&format!("downloading outputs from {folder} on {machine}"))
         })
     }
 
-    async fn choose_outputs(&self, spec: &JobSpec) -> Result<Choice, Error> {
+    async fn choose_outputs(&self, spec: &JobSpec) -> Result<Selection, Error> {
         let enter = sh!("cd {} 2>/dev/null || exit 0\n", self.project_folder());
         let script = &(enter + &written::changes_script(spec));
-        let list = self.machine.persist(|session| async move {
+        let list = self.machine.retry_on_reconnect(|session| async move {
             let mut list = Vec::new();
             session
                 .copy(Lane::Transfer, script, Sink { writer: &mut list, limit: MAX_LIST_BYTES })
                 .await?;
             Ok(list)
         });
-        let choice = written::choose(spec, &list.await?)?;
-        if choice.entries.len() > MAX_ENTRIES {
+        let selection = written::choose(spec, &list.await?)?;
+        if selection.entries.len() > MAX_ENTRIES {
             return Err(schedhost_snapshot::Error::TooManyFiles.into());
         }
-        Ok(choice)
+        Ok(selection)
     }
 
-    async fn download(&self, choice: Choice, into: &Path) -> Result<Vec<String>, Error> {
-        let mut room = DiskGuard::at(into).within(self.limits.download_bytes);
-        let of_kind = |wanted: Kind| {
-            choice.entries.iter().filter(move |(_, kind)| **kind == wanted).map(|(path, _)| path)
+    async fn download(&self, selection: Selection, into: &Path) -> Result<Vec<String>, Error> {
+        let mut disk_guard = DiskGuard::at(into).within(self.limits.download_bytes);
+        let of_kind = |wanted: FileKind| {
+            selection.entries.iter().filter(move |(_, kind)| **kind == wanted).map(|(path, _)| path)
         };
         // The folders are made before any link exists that could lead one of them outside.
-        for folder in of_kind(Kind::Folder).filter(|path| schedhost_snapshot::is_manageable(path)) {
-            room.take_entries(1)?;
+        for folder in
+            of_kind(FileKind::Folder).filter(|path| schedhost_snapshot::is_manageable(path))
+        {
+            disk_guard.take_entries(1)?;
             fs::create_dir_all(into.join(folder)).map_err(Error::at(into))?;
         }
         // A program may have built an absolute link from the path with its own links resolved.
         let mut origins = vec![PathBuf::from(self.project_folder())];
-        if of_kind(Kind::Link).next().is_some() {
+        if of_kind(FileKind::Link).next().is_some() {
             let resolve = sh!("cd {}; pwd -P", self.project_folder());
             origins.push(self.machine.run(Lane::Quick, &resolve).await?.trim_end().into());
         }
         let mut warnings = Vec::new();
         let mut failure = None;
         // With `-h`, a listed output that is a link to a file arrives as that file.
-        for (kind, options) in [(Kind::File, "-chf"), (Kind::Link, "-cf")] {
+        for (kind, options) in [(FileKind::File, "-chf"), (FileKind::Link, "-cf")] {
             for names in batches(of_kind(kind)) {
                 // GNU tar would take a backslash in a name for an escape.
                 let pack = sh!(
@@ -85,7 +89,7 @@ impl Workspace {
                     self.project_folder(),
                     options
                 );
-                match self.fetch(&(pack + &names), into, &origins, &mut room).await {
+                match self.fetch(&(pack + &names), into, &origins, &mut disk_guard).await {
                     Ok(more) => warnings.extend(more),
                     Err(error) if error.room_needed.is_some() => return Err(error),
                     Err(error) => failure = failure.or(Some(error)),
@@ -94,7 +98,9 @@ impl Workspace {
         }
         match failure {
             Some(error) => Err(error),
-            None if choice.is_incomplete => Err(Error::new("some of its folders cannot be read")),
+            None if selection.is_incomplete => {
+                Err(Error::new("some of its folders cannot be read"))
+            }
             None => Ok(warnings),
         }
     }
@@ -105,17 +111,19 @@ impl Workspace {
         pack: &str,
         into: &Path,
         origins: &[PathBuf],
-        room: &mut DiskGuard,
+        disk_guard: &mut DiskGuard,
     ) -> Result<Vec<String>, Error> {
-        let before = &*room;
-        let fetch = self.machine.persist(|session| async move {
-            let (mut writer, reader) = tokio::io::duplex(LEAD);
-            let (reader, into, mut room) =
-                (SyncIoBridge::new(reader), into.to_owned(), before.clone());
+        let before = &*disk_guard;
+        let fetch = self.machine.retry_on_reconnect(|session| async move {
+            let (mut writer, reader) = tokio::io::duplex(PIPE_BYTES);
+            let reader = SyncIoBridge::new(reader);
+            let into = into.to_owned();
+            let mut disk_guard = before.clone();
             let origins = origins.to_vec();
             let unpack = blocking(move || {
-                let warnings = schedhost_snapshot::unpack(reader, &into, &origins, &mut room)?;
-                Ok((warnings, room))
+                let warnings =
+                    schedhost_snapshot::unpack(reader, &into, &origins, &mut disk_guard)?;
+                Ok((warnings, disk_guard))
             });
             let download = async move {
                 session
@@ -124,18 +132,18 @@ impl Workspace {
             };
             match tokio::join!(download, unpack) {
                 (Err(lost @ TryError::Link(_)), _) => Err(lost),
-                // A refusal here is also what ended the download.
-                (_, Err(refusal)) => Err(refusal.into()),
+                // A failure to unpack is also what ended the download.
+                (_, Err(error)) => Err(error.into()),
                 (downloaded, Ok(unpacked)) => downloaded.map(|()| unpacked),
             }
         });
-        let warnings;
-        (warnings, *room) = fetch.await?;
+        let (warnings, after) = fetch.await?;
+        *disk_guard = after;
         Ok(warnings)
     }
 }
 
-/// The paths as shell words, each with a space in front.
+/// Splits the paths into batches of shell words, each word with a space in front.
 fn batches<'a>(paths: impl Iterator<Item = &'a PathBuf>) -> Vec<String> {
     let mut batches = Vec::<String>::new();
     for path in paths {

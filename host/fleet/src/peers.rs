@@ -1,5 +1,5 @@
-//! Checking that the machines of a gang can reach each other, so that a wrong address fails with
-//! the pair named instead of hanging in a rendezvous.
+//! Checks that the machines of a gang can reach each other, so that a wrong address causes an error
+//! that names the two machines instead of a hang in the rendezvous.
 
 use std::{fs::File, io::Read};
 
@@ -7,13 +7,13 @@ use futures::future::try_join_all;
 
 use crate::{
     Error, Logs, Process, Secrets, Workspace,
-    error::tame,
+    error::sanitize,
     quote::{command_line, sh},
 };
 
-const SECONDS: u32 = 20;
+const TIMEOUT_SECONDS: u32 = 20;
 
-/// One member on each machine.
+/// The member that represents its machine in the check.
 pub struct Peer {
     pub workspace: Workspace,
     pub address: String,
@@ -21,7 +21,7 @@ pub struct Peer {
     pub logs: Logs,
 }
 
-/// Passes unchecked where a machine has no Python.
+/// Checks that each peer reaches the others. The check passes if a machine has no Python to run it.
 pub async fn check_peers(peers: &[Peer], token: &str) -> Result<(), Error> {
     let list =
         command_line(peers.iter().flat_map(|peer| [peer.address.clone(), peer.port.to_string()]));
@@ -32,7 +32,7 @@ pub async fn check_peers(peers: &[Peer], token: &str) -> Result<(), Error> {
             ". {}/prelude\nexec python3 {}/peers.py {} {} {}",
             workspace.folder,
             workspace.facts.kit,
-            SECONDS,
+            TIMEOUT_SECONDS,
             token,
             index
         );
@@ -56,11 +56,12 @@ pub async fn check_peers(peers: &[Peer], token: &str) -> Result<(), Error> {
             && let Some(Peer { workspace, address, port, .. }) =
                 index.parse().ok().and_then(|i: usize| peers.get(i))
         {
-            let (from, to) = (from.workspace.machine.name(), workspace.machine.name());
+            let from = from.workspace.machine.name();
+            let to = workspace.machine.name();
             return Err(Error::new(format!(
                 "{from} cannot reach {to} at {address}, port {port} ({}); \
                  set `address` in [machines.{to}], or open the firewall between them",
-                tame(why.as_bytes())
+                sanitize(why.as_bytes())
             )));
         }
     }

@@ -1,4 +1,4 @@
-//! Finding out what a machine has.
+//! Probes a machine for its CPUs, memory, GPUs and address.
 
 mod gpu_users;
 mod hardware;
@@ -10,13 +10,13 @@ use schedhost_core::{Capacity, Device, WHOLE, is_control};
 
 use crate::{
     Access, Error, MachineSpec,
-    error::{TryError, tame},
+    error::{TryError, sanitize},
     kit, mig,
     quote::sh,
     session::{Lane, Session},
 };
 
-/// Facts go into records, tables and other machines' commands, so only so much is believed.
+/// Facts go into records, tables and other machines' commands, so their count and size are capped.
 const MAX_FACTS: usize = 10_000;
 const MAX_FACT_BYTES: usize = 4096;
 const MAX_DEVICES: usize = 256;
@@ -28,7 +28,8 @@ pub(crate) struct Facts {
     pub workdir: String,
     /// This state folder's own files on this machine.
     pub root: String,
-    /// Shared by state folders, but not by users, nor by machines that share a home folder.
+    /// The cache folder. State folders share it, but users do not, nor do machines that share a
+    /// home folder.
     pub cache: String,
     pub kit: String,
     pub capacity: Capacity,
@@ -36,41 +37,43 @@ pub(crate) struct Facts {
     pub interface: Option<String>,
     /// The index of each usable device, by its UUID.
     pub uuids: BTreeMap<String, u32>,
-    /// `UID:GID`
+    /// The login's ids, as `UID:GID`.
     pub user: String,
 }
 
 impl Facts {
-    /// The bell has a folder to itself, since it is made anew while containers have it mounted.
-    pub fn belfry(&self) -> String {
+    /// Returns the wake FIFO's folder. The FIFO needs its own, since it is recreated while
+    /// containers have it mounted.
+    pub fn wake_folder(&self) -> String {
         format!("{}/belfry", self.root)
     }
 
-    pub fn bell(&self) -> String {
-        format!("{}/bell", self.belfry())
+    pub fn wake_fifo(&self) -> String {
+        format!("{}/bell", self.wake_folder())
     }
 
-    /// What CUDA calls a device.
+    /// Returns CUDA's name for a device.
     pub fn device_id(&self, index: u32) -> String {
         let instance = self.uuids.iter().find(|(id, at)| **at == index && id.starts_with("MIG-"));
         instance.map_or_else(|| index.to_string(), |(uuid, _)| uuid.clone())
     }
 }
 
-/// `own` names the folder that is this state folder's alone.
+/// Probes the machine and installs the kit. `owner_id` names this state folder's own folder there.
 pub(crate) async fn probe(
     session: &Session,
     spec: &MachineSpec,
-    own: &str,
+    owner_id: &str,
 ) -> Result<Facts, TryError> {
-    let script =
-        sh!("workdir={} own={}\n", spec.workdir, own) + include_str!("../sh/probe.sh") + LIST_GPUS;
+    let script = sh!("workdir={} own={}\n", spec.workdir, owner_id)
+        + include_str!("../sh/probe.sh")
+        + LIST_GPUS;
     let facts =
-        parse(&String::from_utf8_lossy(&session.run(Lane::Quick, &script).await?), spec, own)?;
+        parse(&String::from_utf8_lossy(&session.run(Lane::Quick, &script).await?), spec, owner_id)?;
     Ok(Facts { kit: kit::install(session, &facts.cache).await?, ..facts })
 }
 
-/// Whose process is on each device that has one.
+/// Describes a process of somebody else on each device that has one.
 pub(crate) async fn gpu_users(
     session: &Session,
     facts: &Facts,
@@ -80,7 +83,7 @@ pub(crate) async fn gpu_users(
     Ok(gpu_users::parse(&output, &facts.uuids, &spec.ignored_gpu_processes))
 }
 
-fn parse(output: &str, spec: &MachineSpec, own: &str) -> Result<Facts, Error> {
+fn parse(output: &str, spec: &MachineSpec, owner_id: &str) -> Result<Facts, Error> {
     let lines = output.lines().filter(|line| line.len() <= MAX_FACT_BYTES).take(MAX_FACTS);
     let facts = lines.filter_map(|line| line.split_once(' ')).into_group_map();
     let all = |name| facts.get(name).into_iter().flatten().copied();
@@ -131,7 +134,7 @@ fn parse(output: &str, spec: &MachineSpec, own: &str) -> Result<Facts, Error> {
 
     Ok(Facts {
         workdir: workdir.to_owned(),
-        root: format!("{workdir}/work/{own}"),
+        root: format!("{workdir}/work/{owner_id}"),
         cache: format!("{workdir}/cache/{}", one("cache").unwrap_or("host")),
         kit: String::new(),
         uuids: uuids.collect(),
@@ -144,7 +147,7 @@ fn parse(output: &str, spec: &MachineSpec, own: &str) -> Result<Facts, Error> {
             devices,
             gpu_fault: all("gpu_fault")
                 .next()
-                .map(|fault| format!("nvidia-smi failed: {}", tame(fault.as_bytes()))),
+                .map(|fault| format!("nvidia-smi failed: {}", sanitize(fault.as_bytes()))),
         },
     })
 }
@@ -158,10 +161,10 @@ fn parse_gpu(line: &str, machine_memory_mib: u64) -> Option<(&str, Device)> {
         "N/A" | "Not Supported" => machine_memory_mib,
         amount => amount.parse().unwrap_or(0),
     };
-    Some((uuid, Device { index, model: tame(model.as_bytes()), memory_mib }))
+    Some((uuid, Device { index, model: sanitize(model.as_bytes()), memory_mib }))
 }
 
-/// `CUDA_VISIBLE_DEVICES` lists indexes, or the beginnings of UUIDs.
+/// Returns whether `CUDA_VISIBLE_DEVICES` lists a device, by its index or a prefix of its UUID.
 fn is_listed(list: &str, uuid: &str, index: u32) -> bool {
     let names = |entry: &str| {
         let is_uuid = entry.starts_with("GPU-") || entry.starts_with("MIG-");
@@ -170,14 +173,14 @@ fn is_listed(list: &str, uuid: &str, index: u32) -> bool {
     list.split(',').map(str::trim).any(names)
 }
 
-/// `2: eth0    inet 10.0.0.5/24 brd ...`
+/// Parses `2: eth0    inet 10.0.0.5/24 brd ...`.
 fn parse_interface(line: &str) -> Option<(&str, &str)> {
     let (_, name, _, network) = line.split_whitespace().next_tuple()?;
     let address = network.split('/').next()?;
     (is_address(address) && is_name(name)).then_some((name, address))
 }
 
-/// An IPv6 address may name its interface.
+/// Returns whether `text` is an IP address. An IPv6 address may name its interface after a `%`.
 fn is_address(text: &str) -> bool {
     let (address, interface) = text.split_once('%').unwrap_or((text, ""));
     address.parse::<IpAddr>().is_ok() && is_name(interface)

@@ -1,4 +1,4 @@
-//! A detached process: a folder on its machine with its script, claim, logs and exit code.
+//! Follows a detached process. Its folder on the machine holds its script, pid, logs and exit code.
 
 use std::{
     fs::{File, OpenOptions},
@@ -11,16 +11,16 @@ use std::{
 use schedhost_snapshot::DiskGuard;
 
 use crate::{
-    Error, Machine, Mask, Secrets, Status, Watch, error::tame, failure_line, quote::sh,
+    Error, Machine, Mask, Secrets, Status, Watch, error::sanitize, failure_line, quote::sh,
     session::Lane,
 };
 
 /// The most of a file that one command reads.
-const PIECE: u64 = 4 << 20;
-/// Where a copy leaves out the middle of a log, and how much of the end follows it.
-const CUT: &str =
+const MAX_READ_BYTES: u64 = 4 << 20;
+/// Marks where a copy leaves out the middle of a log. Up to `ENDING_BYTES` of the end follow.
+const CUT_NOTICE: &str =
     "\n[schedhost: this log passed the job's `max_log`, and is whole only on its machine]\n";
-const ENDING: u64 = 64 << 10;
+const ENDING_BYTES: u64 = 64 << 10;
 
 #[derive(Clone)]
 pub struct Process {
@@ -38,10 +38,10 @@ pub struct Logs {
 }
 
 impl Process {
-    /// The patience for [`settle`](Self::settle) while descendants may still run.
+    /// The timeout for [`settle`](Self::settle) while descendants may still run.
     pub const LAST_WORDS: Duration = Duration::from_millis(500);
 
-    /// Its logs are copied without these.
+    /// Masks `secrets` in the copies of the process's logs.
     pub fn masking(self, secrets: &Secrets) -> Self {
         Self { mask: Mask::of(secrets), ..self }
     }
@@ -63,13 +63,12 @@ impl Process {
         }
     }
 
-    /// Copies the rest of the logs of a process that has ended. Its last words may still be in
-    /// their pipe, which a descendant may hold open for good, so they get only `patience` to
-    /// arrive.
-    pub async fn settle(&self, logs: &Logs, patience: Duration) -> Result<Status, Error> {
+    /// Copies the rest of the logs of a process that has ended. Its final output may still be in a
+    /// pipe, which a descendant may hold open for ever, so this waits no longer than `timeout`.
+    pub async fn settle(&self, logs: &Logs, timeout: Duration) -> Result<Status, Error> {
         let mut watch = self.watch();
         watch.until(|_| true).await;
-        tokio::time::timeout(patience, watch.until(|status| !status.alive)).await.ok();
+        tokio::time::timeout(timeout, watch.until(|status| !status.alive)).await.ok();
         let status = watch.until(|_| true).await;
         self.copy_logs(logs, &status).await?;
         Ok(status)
@@ -92,43 +91,49 @@ impl Process {
                     break;
                 }
                 if offset + piece.len() as u64 > self.max_log {
-                    piece.splice((self.max_log - offset) as usize.., CUT.bytes());
+                    piece.splice((self.max_log - offset) as usize.., CUT_NOTICE.bytes());
                 }
                 offset += append(copy, &piece)?;
             }
-            if offset == self.max_log + CUT.len() as u64 && !status.alive && size > self.max_log {
+            if offset == self.max_log + CUT_NOTICE.len() as u64
+                && !status.alive
+                && size > self.max_log
+            {
                 append(copy, &self.ending(name, size).await?)?;
             }
         }
         Ok(())
     }
 
-    /// The last whole lines of a log that was cut.
+    /// Returns the last whole lines of a log whose copy was cut.
     async fn ending(&self, name: &str, size: u64) -> Result<Vec<u8>, Error> {
-        let start = size.saturating_sub(ENDING).max(self.max_log);
+        let start = size.saturating_sub(ENDING_BYTES).max(self.max_log);
         let mut ending = self.read(name, start, size).await?;
         self.mask.piece(&mut ending, true);
-        // The first may begin within a secret.
+        // The first line is dropped, because it may begin in the middle of a secret.
         let first = memchr::memchr2(b'\n', b'\r', &ending).map_or(ending.len(), |end| end + 1);
         Ok(ending.split_off(first))
     }
 
-    /// Some of the bytes of `messages` from `offset` to `end`, and at least one.
+    /// Reads some of the bytes of `messages` from `offset` to `end`, and at least one.
     pub async fn read_messages(&self, offset: u64, end: u64) -> Result<Vec<u8>, Error> {
         self.read("exchange/messages", offset, end).await
     }
 
-    /// The same of its throughput log, which it may also cut short.
+    /// Reads the throughput log in the same way. The process may also truncate that file.
     pub async fn read_throughput_log(&self, offset: u64, end: u64) -> Result<Vec<u8>, Error> {
         self.read("exchange/throughput", offset, end).await
     }
 
     async fn read(&self, name: &str, offset: u64, end: u64) -> Result<Vec<u8>, Error> {
-        let (file, length) = (format!("{}/{name}", self.folder), (end - offset).min(PIECE));
+        let file = format!("{}/{name}", self.folder);
+        let length = (end - offset).min(MAX_READ_BYTES);
         let script = &sh!("excerpt {} {} {}", file, offset, length);
         let lane = if length > 64 << 10 { Lane::Transfer } else { Lane::Quick };
-        let mut piece =
-            self.machine.persist(|session| async move { session.run(lane, script).await }).await?;
+        let mut piece = self
+            .machine
+            .retry_on_reconnect(|session| async move { session.run(lane, script).await })
+            .await?;
         piece.truncate(length as usize);
         if piece.is_empty() {
             return Err(Error::new(format!("{file} was removed or cut short")));
@@ -137,7 +142,7 @@ impl Process {
     }
 }
 
-/// Synchronous, so that a cancelled copy leaves no write in flight.
+/// Appends to a log's copy. This is synchronous, so that cancelling leaves no write in flight.
 fn append(copy: &Path, piece: &[u8]) -> Result<u64, Error> {
     let length = piece.len() as u64;
     DiskGuard::at(copy.parent().unwrap_or(copy)).take(length)?;
@@ -147,19 +152,20 @@ fn append(copy: &Path, piece: &[u8]) -> Result<u64, Error> {
 }
 
 impl Logs {
-    /// The two files whose names begin with `stem`.
+    /// Returns the two files whose names begin with `stem`.
     pub fn at(stem: &Path) -> Self {
         Self { stdout: stem.with_extension("out"), stderr: stem.with_extension("err") }
     }
 
-    /// The end of the error output, or of the ordinary output if there is none.
+    /// Returns the end of stderr, or of stdout if stderr is blank.
     pub fn tail(&self) -> String {
         self.last_bytes(8 << 10)
     }
 
     fn last_bytes(&self, count: u64) -> String {
         let tail = |path: &PathBuf| -> io::Result<Vec<u8>> {
-            let (mut file, mut tail) = (File::open(path)?, Vec::new());
+            let mut file = File::open(path)?;
+            let mut tail = Vec::new();
             let start = file.metadata()?.len().saturating_sub(count);
             file.seek(SeekFrom::Start(start))?;
             file.read_to_end(&mut tail)?;
@@ -173,9 +179,9 @@ impl Logs {
         .into()
     }
 
-    /// The line that most likely says what went wrong.
+    /// Returns the line that most likely says what went wrong.
     pub fn error_line(&self) -> Option<String> {
         // Under torchrun, the tracebacks of many workers may follow the one that matters.
-        failure_line::find(&self.last_bytes(256 << 10)).map(|line| tame(line.as_bytes()))
+        failure_line::find(&self.last_bytes(256 << 10)).map(|line| sanitize(line.as_bytes()))
     }
 }

@@ -1,10 +1,10 @@
-//! The one place where text becomes shell syntax.
+//! Quotes text for the shell. This is the one place where text becomes shell syntax.
 
 use std::{borrow::Cow, os::unix::ffi::OsStrExt, path::Path};
 
 use itertools::Itertools;
 
-/// One word that a POSIX shell reads back as exactly `text`.
+/// Returns one word that a POSIX shell reads back as exactly `text`.
 pub(crate) fn quote(text: &str) -> Cow<'_, str> {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "_-./:,+@".contains(c);
     if !text.is_empty() && text.chars().all(is_plain) {
@@ -13,21 +13,22 @@ pub(crate) fn quote(text: &str) -> Cow<'_, str> {
     format!("'{}'", text.replace('\'', r"'\''")).into()
 }
 
-/// The same for a path, which need not be UTF-8.
+/// Quotes a path, which need not be UTF-8, as one word.
 pub(crate) fn quote_path(path: &Path) -> String {
     let piece = |chunk: std::str::Utf8Chunk| {
-        let strays = chunk.invalid().iter().map(|byte| format!(r#""$(printf '\{byte:o}')""#));
-        format!("{}{}", quote(chunk.valid()), strays.format(""))
+        let invalid_bytes =
+            chunk.invalid().iter().map(|byte| format!(r#""$(printf '\{byte:o}')""#));
+        format!("{}{}", quote(chunk.valid()), invalid_bytes.format(""))
     };
     path.as_os_str().as_bytes().utf8_chunks().map(piece).collect()
 }
 
-/// `argv` as one would type it.
+/// Returns `argv` as one would type it in a shell.
 pub fn command_line(argv: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     argv.into_iter().map(|word| quote(word.as_ref()).into_owned()).join(" ")
 }
 
-/// A word in which only `*` and `?` are special.
+/// Quotes a pattern as one word in which only `*` and `?` are special.
 pub(crate) fn glob(pattern: &str) -> String {
     let piece = |piece: &str| {
         let literal = piece.trim_end_matches(['*', '?']);
@@ -36,7 +37,7 @@ pub(crate) fn glob(pattern: &str) -> String {
     pattern.split_inclusive(['*', '?']).map(piece).collect()
 }
 
-/// Lines that export the variables. Their names were checked when the job was accepted.
+/// Returns lines that export the variables. Their names were checked when the job was accepted.
 pub(crate) fn exports<'a>(variables: impl IntoIterator<Item = (&'a String, &'a String)>) -> String {
     variables
         .into_iter()
@@ -44,7 +45,7 @@ pub(crate) fn exports<'a>(variables: impl IntoIterator<Item = (&'a String, &'a S
         .join("")
 }
 
-/// Like `format!`, with each `{}` a quoted word.
+/// Works like `format!`, but quotes each positional argument as one shell word.
 macro_rules! sh {
     ($template:literal $(, $word:expr)* $(,)?) => {
         format!($template $(, $crate::quote::quote(&$word.to_string()))*)

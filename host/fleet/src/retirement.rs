@@ -1,4 +1,4 @@
-//! Putting ended members' folders away, many in one request when they end in quick succession.
+//! Retires the folders of ended members, in batches when members end in quick succession.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -15,20 +15,20 @@ use crate::{
     workspace::member_name,
 };
 
-/// The least time from one request to the next.
-const SPACING: Duration = Duration::from_millis(200);
-/// The most members in one, which keeps within any limit on a command's length.
-const BATCH: usize = 500;
+/// The shortest time from one request to the next.
+const REQUEST_INTERVAL: Duration = Duration::from_millis(200);
+/// The most members in one request, which keeps it within any limit on a command's length.
+const MAX_BATCH: usize = 500;
 
 #[derive(Default)]
 pub(crate) struct Retirement {
     /// Each entry is a root, and a folder there with the member that it belongs to.
     waiting: Mutex<BTreeSet<(String, String)>>,
-    /// When the next request may be made. Whoever makes it holds this.
+    /// The earliest time for the next request. The caller that makes the request holds this lock.
     next: Mutex<Option<Instant>>,
 }
 
-/// Where a member's copy of the project is once its folder has been retired.
+/// Returns where a member's copy of the project is once its folder has been retired.
 pub fn retired_path(project_folder: &str, member: MemberId, submitted: Timestamp) -> String {
     match project_folder.rsplit_once("/members/") {
         Some((root, _)) => format!("{root}/ended/{}/project", member_name(member, submitted)),
@@ -38,7 +38,7 @@ pub fn retired_path(project_folder: &str, member: MemberId, submitted: Timestamp
 
 impl Machine {
     /// Moves a member's folder among the ended ones, unless that has been done or the folder has
-    /// passed to a later member. A batch's failure is told to one of its callers.
+    /// passed to a later member. If a batch fails, only one of its callers gets the error.
     pub(crate) async fn retire(&self, folder: &str, member: &str) -> Result<(), Error> {
         let Some((root, name)) = folder.rsplit_once("/members/") else { return Ok(()) };
         let entry = (root.to_owned(), format!("{name}:{member}"));
@@ -51,14 +51,14 @@ impl Machine {
             }
             let in_root = |(other, _): &&(String, String)| other == root;
             let batch: Vec<_> =
-                waiting.lock().await.iter().filter(in_root).take(BATCH).cloned().collect();
+                waiting.lock().await.iter().filter(in_root).take(MAX_BATCH).cloned().collect();
             let pairs = command_line(batch.iter().map(|(_, pair)| pair));
             let script = sh!("retire {} {} ", root, self.spec().keep) + &pairs;
             let outcome = self.run(Lane::Slow, &script).await;
-            // Only now, so that a caller which is cancelled leaves the batch to the others.
+            // Entries are removed only now, so that a cancelled caller leaves them to the others.
             waiting.lock().await.retain(|entry| batch.binary_search(entry).is_err());
             outcome?;
-            *next = Some(Instant::now() + SPACING);
+            *next = Some(Instant::now() + REQUEST_INTERVAL);
         }
         Ok(())
     }

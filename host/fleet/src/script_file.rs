@@ -1,4 +1,4 @@
-//! Moving long inline scripts into files, because Linux limits one argument to 128 KiB.
+//! Moves long inline scripts into files, because Linux limits one argument to 128 KiB.
 
 use std::path::Path;
 
@@ -26,7 +26,7 @@ impl<'a> ScriptFile<'a> {
         Some(Self { argv, position, is_python: program.starts_with("python") })
     }
 
-    /// The file's name in the member's folder.
+    /// Returns the file's name in the member's folder.
     pub(crate) fn name(&self) -> String {
         format!("script-{}", &blake3::hash(self.text().as_bytes()).to_hex()[..16])
     }
@@ -35,8 +35,8 @@ impl<'a> ScriptFile<'a> {
         &self.argv[self.position]
     }
 
-    /// The same command, reading its script from the file. The path is relative to the project's
-    /// folder, so that it also holds in a container and on the other machines of a gang.
+    /// Returns the command, changed to read its script from the file. The path is relative to the
+    /// project's folder, so that it is also valid in a container and on a gang's other machines.
     pub fn command(&self) -> Vec<String> {
         let name = self.name();
         let mut argv = self.argv.to_vec();

@@ -1,4 +1,4 @@
-//! One connection to a machine, and the shells that are kept open on it.
+//! Manages one connection to a machine, and the shells that are kept open on it.
 
 use std::{
     sync::atomic::{AtomicU64, Ordering},
@@ -18,11 +18,11 @@ use crate::{
 
 /// The most that a command may print, unless it is a download.
 const MAX_OUTPUT: u64 = 32 << 20;
-/// The least transfer whose rate says something about the link.
-const SIZEABLE: u64 = 1 << 20;
+/// The smallest transfer whose rate says something about the connection.
+const MIN_MEASURED_BYTES: u64 = 1 << 20;
 
-/// Each kind of work has shells of its own, so that no transfer holds up a poll or a kill. With
-/// the bell's and the lease's, they are the ten sessions that sshd allows by default.
+/// A kind of work. Each lane has its own share of shells, so that no transfer delays a poll or a
+/// kill. With the shells of the wake FIFO and the lease, they total sshd's default of ten sessions.
 #[derive(Clone, Copy)]
 pub(crate) enum Lane {
     Quick,
@@ -34,7 +34,7 @@ pub(crate) enum Lane {
 impl Lane {
     const SHELLS: [usize; 3] = [2, 4, 2];
 
-    pub fn patience(self) -> Duration {
+    pub fn stall_timeout(self) -> Duration {
         Duration::from_secs(match self {
             Self::Quick => 60,
             Self::Transfer => 120,
@@ -47,9 +47,9 @@ pub(crate) struct Session {
     pub transport: Transport,
     idle: Mutex<Vec<Shell>>,
     lanes: [Semaphore; 3],
-    /// Why it is of no more use.
+    /// The reason why the session became unusable, once it has.
     broken: watch::Sender<Option<String>>,
-    /// In bytes a second.
+    /// The fastest recent transfer, in bytes a second.
     best_rate: AtomicU64,
 }
 
@@ -65,7 +65,7 @@ impl Session {
     }
 
     pub async fn new_shell(&self) -> Result<Shell, TryError> {
-        Shell::start(self.transport.sh().await?, Lane::Quick.patience()).await
+        Shell::start(self.transport.sh().await?, Lane::Quick.stall_timeout()).await
     }
 
     pub async fn run(&self, lane: Lane, script: &str) -> Result<Vec<u8>, TryError> {
@@ -75,13 +75,14 @@ impl Session {
     }
 
     pub async fn copy(&self, lane: Lane, script: &str, sink: Sink<'_>) -> Result<(), TryError> {
-        self.guard(lane, async {
+        self.run_in_lane(lane, async {
             let mut shell = self.take_shell().await?;
-            let (began, before) = (Instant::now(), shell.received());
-            let verdict = shell.run(script, sink, lane.patience()).await?;
+            let began = Instant::now();
+            let before = shell.received();
+            let result = shell.run(script, sink, lane.stall_timeout()).await?;
             self.measure(shell.received() - before, began);
             self.idle.lock().await.push(shell);
-            Ok(verdict?)
+            Ok(result?)
         })
         .await
     }
@@ -92,10 +93,10 @@ impl Session {
         payload: impl AsyncRead + Unpin,
         length: u64,
     ) -> Result<(), TryError> {
-        self.guard(Lane::Transfer, async {
+        self.run_in_lane(Lane::Transfer, async {
             let mut shell = self.take_shell().await?;
             let began = Instant::now();
-            shell.feed(script, payload, length, Lane::Transfer.patience()).await?;
+            shell.feed(script, payload, length, Lane::Transfer.stall_timeout()).await?;
             self.measure(length, began);
             self.idle.lock().await.push(shell);
             Ok(())
@@ -103,14 +104,14 @@ impl Session {
         .await
     }
 
-    /// The best rate of a sizeable transfer since the last call, in megabits a second.
+    /// Returns the best rate of a large transfer since the last call, in megabits a second.
     pub fn take_best_rate(&self) -> Option<f64> {
         let rate = self.best_rate.swap(0, Ordering::Relaxed);
         (rate > 0).then_some(rate as f64 * 8e-6)
     }
 
     fn measure(&self, bytes: u64, began: Instant) {
-        if bytes >= SIZEABLE {
+        if bytes >= MIN_MEASURED_BYTES {
             let rate = bytes as f64 / began.elapsed().as_secs_f64();
             self.best_rate.fetch_max(rate as u64, Ordering::Relaxed);
         }
@@ -120,13 +121,13 @@ impl Session {
         self.broken.borrow().is_some()
     }
 
-    /// Waits until it is of no more use, and says why.
+    /// Waits until the session is unusable, and returns the reason.
     pub async fn broken(&self) -> String {
         let mut broken = self.broken.subscribe();
         broken.wait_for(Option::is_some).await.ok().and_then(|why| why.clone()).unwrap_or_default()
     }
 
-    pub fn give_up(&self, why: &str) {
+    pub fn mark_broken(&self, why: &str) {
         self.broken.send_modify(|known| *known = known.take().or_else(|| Some(why.to_owned())));
     }
 
@@ -139,13 +140,13 @@ impl Session {
     }
 
     /// Runs `work` in its lane. One lost shell ends the session and all other work on it.
-    async fn guard(
+    async fn run_in_lane(
         &self,
         lane: Lane,
         work: impl Future<Output = Result<(), TryError>>,
     ) -> Result<(), TryError> {
         let in_lane = async {
-            let _place = self.lanes[lane as usize].acquire().await;
+            let _permit = self.lanes[lane as usize].acquire().await;
             work.await
         };
         let outcome = tokio::select! {
@@ -154,7 +155,7 @@ impl Session {
             outcome = in_lane => outcome,
         };
         if let Err(TryError::Link(why)) = &outcome {
-            self.give_up(why);
+            self.mark_broken(why);
         }
         outcome
     }

@@ -1,4 +1,4 @@
-//! Requests and replies over one long-lived `sh`. `sh/library.sh` is the other end.
+//! Sends requests to one long-lived `sh` and reads the replies. `sh/library.sh` is the other end.
 
 use std::{io, time::Duration};
 
@@ -10,7 +10,7 @@ use tokio::{
 
 use crate::{
     Error,
-    error::{TryError, tame},
+    error::{TryError, sanitize},
     quote::sh,
     transport::Duplex,
 };
@@ -20,36 +20,37 @@ const LIBRARY: &str = concat!(
     include_str!("../sh/folders.sh"),
     include_str!("../sh/transfer.sh")
 );
-const CHUNK: usize = 256 << 10;
-/// The most that a login script may print, or a failing command complain.
-const MAX_CHATTER: u64 = 1 << 20;
-/// How programs, and our own scripts, tell of a full disk.
+const CHUNK_BYTES: usize = 256 << 10;
+/// The limit on what a login script prints, and on a failing command's error output.
+const MAX_MESSAGE_BYTES: u64 = 1 << 20;
+/// Phrases with which programs, and our own scripts, report a full disk.
 const FULL_DISK: [&str; 3] = ["No space left", "uota exceeded", "disk full"];
 
-/// After an `Err`, or a call that was dropped half-way, it is out of step and must be dropped.
+/// A running `sh`. After an `Err` or a cancelled call, requests and replies are out of step, so the
+/// shell must be dropped.
 pub(crate) struct Shell {
     input: WriteHalf<Box<dyn Duplex>>,
     replies: Replies,
 }
 
-/// A script's own verdict, as against the shell's.
-pub(crate) type Verdict = Result<(), Error>;
+/// The result of a script. The shell stays usable even if the script failed.
+pub(crate) type ScriptResult = Result<(), Error>;
 
-/// Where a script's output goes, and how much of it is believed.
+/// The destination of a script's output, and the most bytes that it accepts.
 pub(crate) struct Sink<'a> {
     pub writer: &'a mut (dyn AsyncWrite + Send + Unpin),
     pub limit: u64,
 }
 
 impl Shell {
-    pub async fn start(stream: Box<dyn Duplex>, patience: Duration) -> Result<Self, TryError> {
+    pub async fn start(stream: Box<dyn Duplex>, stall_timeout: Duration) -> Result<Self, TryError> {
         let (output, mut input) = tokio::io::split(stream);
         let boundary = format!("%{:032x}%", fastrand::u128(..));
         let greeting = format!("{LIBRARY}\n{}", sh!("printf %s {}\n", boundary));
         let mut replies = Replies { output, boundary, pending: Vec::new(), received: 0 };
         let started = async {
-            send(&mut input, greeting.as_bytes(), patience).await?;
-            replies.skip(patience).await
+            send(&mut input, greeting.as_bytes(), stall_timeout).await?;
+            replies.skip(stall_timeout).await
         };
         started.await.map_err(|(TryError::Link(_) | TryError::Failed(_))| {
             TryError::link("logged in, but got no working `sh`; check that `ssh HOST sh` gives one")
@@ -57,53 +58,53 @@ impl Shell {
         Ok(Self { input, replies })
     }
 
-    /// `patience` is how long it may go without progress.
+    /// Runs a script and copies its output to `sink`. Fails after `stall_timeout` without progress.
     pub async fn run(
         &mut self,
         script: &str,
         sink: Sink<'_>,
-        patience: Duration,
-    ) -> Result<Verdict, TryError> {
-        self.command("request", script, patience).await?;
-        self.replies.copy(sink, patience).await?;
-        self.replies.verdict(patience).await
+        stall_timeout: Duration,
+    ) -> Result<ScriptResult, TryError> {
+        self.command("request", script, stall_timeout).await?;
+        self.replies.copy(sink, stall_timeout).await?;
+        self.replies.read_result(stall_timeout).await
     }
 
-    /// The bytes of all its replies so far.
+    /// Returns the total bytes of all replies so far.
     pub fn received(&self) -> u64 {
         self.replies.received
     }
 
-    /// Runs a script that reads all of `payload`, and no more. If it fails, the shell ends.
+    /// Runs a script that reads all of `payload`, and no more. If the script fails, the shell ends.
     pub async fn feed(
         &mut self,
         script: &str,
         mut payload: impl AsyncRead + Unpin,
         length: u64,
-        patience: Duration,
+        stall_timeout: Duration,
     ) -> Result<(), TryError> {
-        self.command("receive", script, patience).await?;
+        self.command("receive", script, stall_timeout).await?;
         // Until it has read the command, `sh` might buffer part of the payload along with it.
-        self.replies.skip(patience).await?;
+        self.replies.skip(stall_timeout).await?;
         let feed = async {
-            let mut chunk = vec![0; CHUNK.min(length as usize)];
-            for offset in (0..length).step_by(CHUNK) {
-                let chunk = &mut chunk[..CHUNK.min((length - offset) as usize)];
+            let mut chunk = vec![0; CHUNK_BYTES.min(length as usize)];
+            for offset in (0..length).step_by(CHUNK_BYTES) {
+                let chunk = &mut chunk[..CHUNK_BYTES.min((length - offset) as usize)];
                 let read = payload.read_exact(chunk).await;
                 read.map_err(|error| {
                     Error::new(format!("a file changed or failed on the host: {error}"))
                 })?;
-                if send(&mut self.input, chunk, patience).await.is_err() {
-                    // The reply may still say why.
+                if send(&mut self.input, chunk, stall_timeout).await.is_err() {
+                    // The reply may still say why the write failed.
                     break;
                 }
             }
-            tokio::time::sleep(patience).await;
-            Err(stalled(patience))
+            tokio::time::sleep(stall_timeout).await;
+            Err(stalled(stall_timeout))
         };
         let reply = async {
             self.replies.skip(Duration::MAX).await?;
-            Ok(self.replies.verdict(patience).await??)
+            Ok(self.replies.read_result(stall_timeout).await??)
         };
         tokio::select! {
             outcome = reply => outcome,
@@ -111,17 +112,22 @@ impl Shell {
         }
     }
 
-    /// Runs a script that takes the shell over, and calls `heard` whenever it prints.
-    pub async fn listen(mut self, script: &str, patience: Duration, heard: impl Fn()) -> TryError {
-        if let Err(setback) =
-            send(&mut self.input, format!("{{ {script}\n}}\n").as_bytes(), patience).await
+    /// Runs a script that takes the shell over, and calls `on_output` whenever the script prints.
+    pub async fn listen(
+        mut self,
+        script: &str,
+        stall_timeout: Duration,
+        on_output: impl Fn(),
+    ) -> TryError {
+        if let Err(error) =
+            send(&mut self.input, format!("{{ {script}\n}}\n").as_bytes(), stall_timeout).await
         {
-            return setback;
+            return error;
         }
         loop {
             match self.replies.output.read(&mut [0; 512]).await {
                 Ok(0) => return closed(),
-                Ok(_) => heard(),
+                Ok(_) => on_output(),
                 Err(error) => return TryError::link(error),
             }
         }
@@ -131,11 +137,11 @@ impl Shell {
         &mut self,
         function: &str,
         script: &str,
-        patience: Duration,
+        stall_timeout: Duration,
     ) -> Result<(), TryError> {
-        // In braces, so that a command cut short by a lost connection is a syntax error.
+        // The braces turn a command that a lost connection cuts short into a syntax error.
         let line = sh!("{{ {} {} {}; }}\n", function, self.replies.boundary, script);
-        send(&mut self.input, line.as_bytes(), patience).await
+        send(&mut self.input, line.as_bytes(), stall_timeout).await
     }
 }
 
@@ -147,53 +153,55 @@ struct Replies {
 }
 
 impl Replies {
-    /// Copies up to the next boundary. What it writes is always a true prefix of the output.
+    /// Copies output up to the next boundary. No part of a boundary is ever written to the sink.
     async fn copy(
         &mut self,
         Sink { writer, limit }: Sink<'_>,
-        patience: Duration,
+        stall_timeout: Duration,
     ) -> Result<(), TryError> {
         let on_host = |error: io::Error| Error::new(format!("cannot write on the host: {error}"));
-        let (mut left, too_much) =
-            (limit, || Error::new(format!("it sent more than the {limit} bytes that were due")));
+        let mut left = limit;
+        let too_much = || Error::new(format!("it sent more than the {limit} bytes that were due"));
         loop {
             let found = memmem::find(&self.pending, self.boundary.as_bytes());
-            let certain = found.unwrap_or(self.pending.len().saturating_sub(self.boundary.len()));
-            left = left.checked_sub(certain as u64).ok_or_else(too_much)?;
-            self.received += certain as u64;
-            writer.write_all(&self.pending[..certain]).await.map_err(on_host)?;
+            let output_bytes =
+                found.unwrap_or(self.pending.len().saturating_sub(self.boundary.len()));
+            left = left.checked_sub(output_bytes as u64).ok_or_else(too_much)?;
+            self.received += output_bytes as u64;
+            writer.write_all(&self.pending[..output_bytes]).await.map_err(on_host)?;
             if found.is_some() {
-                self.pending.drain(..certain + self.boundary.len());
+                self.pending.drain(..output_bytes + self.boundary.len());
                 return Ok(writer.flush().await.map_err(on_host)?);
             }
-            self.pending.drain(..certain);
-            // Grows only for a shell that moves files.
-            self.pending.reserve((certain * 2).clamp(4096, CHUNK));
-            let read = timeout(patience, self.output.read_buf(&mut self.pending)).await;
-            if read.map_err(|_| stalled(patience))?.map_err(TryError::link)? == 0 {
+            self.pending.drain(..output_bytes);
+            // The buffer follows the size of the reads, so only a shell that moves files grows it.
+            self.pending.reserve((output_bytes * 2).clamp(4096, CHUNK_BYTES));
+            let read = timeout(stall_timeout, self.output.read_buf(&mut self.pending)).await;
+            if read.map_err(|_| stalled(stall_timeout))?.map_err(TryError::link)? == 0 {
                 return Err(closed());
             }
         }
     }
 
-    async fn skip(&mut self, patience: Duration) -> Result<(), TryError> {
-        self.copy(Sink { writer: &mut tokio::io::sink(), limit: MAX_CHATTER }, patience).await
+    async fn skip(&mut self, stall_timeout: Duration) -> Result<(), TryError> {
+        self.copy(Sink { writer: &mut tokio::io::sink(), limit: MAX_MESSAGE_BYTES }, stall_timeout)
+            .await
     }
 
-    async fn verdict(&mut self, patience: Duration) -> Result<Verdict, TryError> {
+    async fn read_result(&mut self, stall_timeout: Duration) -> Result<ScriptResult, TryError> {
         let mut reply = Vec::new();
-        self.copy(Sink { writer: &mut reply, limit: MAX_CHATTER }, patience).await?;
-        let reply = tame(&reply);
+        self.copy(Sink { writer: &mut reply, limit: MAX_MESSAGE_BYTES }, stall_timeout).await?;
+        let reply = sanitize(&reply);
         Ok(match reply.split_once(' ').unwrap_or((&reply, "")) {
             ("0", _) => Ok(()),
             (status, "") => Err(Error::new(format!("a command ended with status {status}"))),
-            (_, complaint) if FULL_DISK.iter().any(|words| complaint.contains(words)) => {
+            (_, message) if FULL_DISK.iter().any(|words| message.contains(words)) => {
                 Err(Error::new(format!(
-                    "{complaint}; the machine's disk is full; make room there, \
+                    "{message}; the machine's disk is full; make room there, \
                      or give it another `workdir` or a rental more `disk`"
                 )))
             }
-            (_, complaint) => Err(Error::new(complaint)),
+            (_, message) => Err(Error::new(message)),
         })
     }
 }
@@ -201,17 +209,17 @@ impl Replies {
 async fn send(
     input: &mut WriteHalf<Box<dyn Duplex>>,
     bytes: &[u8],
-    patience: Duration,
+    stall_timeout: Duration,
 ) -> Result<(), TryError> {
     let write = async {
         input.write_all(bytes).await?;
         input.flush().await
     };
-    timeout(patience, write).await.map_err(|_| stalled(patience))?.map_err(TryError::link)
+    timeout(stall_timeout, write).await.map_err(|_| stalled(stall_timeout))?.map_err(TryError::link)
 }
 
-fn stalled(patience: Duration) -> TryError {
-    TryError::link(format!("it made no progress for {}", schedhost_core::brief(patience)))
+fn stalled(stall_timeout: Duration) -> TryError {
+    TryError::link(format!("it made no progress for {}", schedhost_core::brief(stall_timeout)))
 }
 
 fn closed() -> TryError {

@@ -1,3 +1,5 @@
+//! Describes a machine and how to log in to it.
+
 use std::time::Duration;
 
 use schedhost_core::Timestamp;
@@ -11,17 +13,17 @@ use crate::LeaseTerms;
 pub struct MachineSpec {
     pub access: Access,
     pub workdir: String,
-    /// In thousandths.
+    /// The number of CPUs, in thousandths.
     pub cpus: Option<u32>,
     pub memory_mib: Option<u64>,
     pub devices: Option<Vec<u32>>,
-    /// Where peers reach it.
+    /// The address at which peers reach the machine.
     pub address: Option<String>,
     pub activate: Option<String>,
-    /// How many folders of ended members stay on it.
+    /// How many folders of ended members stay on the machine.
     pub keep: u32,
     pub lost_after: Duration,
-    /// For a machine with a [`watchdog`](crate::watchdog), which needs the default `workdir`.
+    /// Set for a machine with a [`watchdog`](crate::watchdog), which needs the default `workdir`.
     pub lease: Option<LeaseTerms>,
     pub ignored_gpu_processes: IgnoredGpuProcesses,
 }
@@ -30,7 +32,7 @@ pub struct MachineSpec {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum IgnoredGpuProcesses {
-    /// Those of a desktop, such as a remote-desktop server or a browser.
+    /// A desktop's helper processes, such as a remote-desktop server or a browser.
     #[default]
     Helpers,
     All,
@@ -57,17 +59,17 @@ impl MachineSpec {
         }
     }
 
-    /// A machine whose lease, which ends at `expiry`, is renewed after each pause of `every`.
+    /// Describes a rental whose lease ends at `expiry` and is renewed after each pause of `every`.
     pub fn rented(access: Rented, expiry: Option<Timestamp>, every: Duration) -> Self {
         Self {
-            // The offer says what it has, and whatever runs on its GPUs is ours.
+            // The offer says which GPUs the machine has, and whatever runs on them is ours.
             devices: Some(Vec::new()),
             lease: Some(LeaseTerms { expiry, every }),
             ..Self::new(Access::Rented(access))
         }
     }
 
-    /// Whether processes started under `other` can be found under this.
+    /// Returns whether processes that were started under `other` can be found under this spec.
     pub fn is_same_place(&self, other: &Self) -> bool {
         let is_same_machine = match (&self.access, &other.access) {
             (Access::Rented(one), Access::Rented(other)) => one.known_hosts == other.known_hosts,
@@ -76,7 +78,7 @@ impl MachineSpec {
         is_same_machine && self.workdir == other.workdir
     }
 
-    /// As given to `ssh`; none for this machine.
+    /// Returns the destination as `ssh` takes it, or `None` for the local machine.
     pub fn destination(&self) -> Option<&str> {
         match &self.access {
             Access::Local => None,
@@ -94,7 +96,7 @@ pub enum Access {
     Rented(Rented),
 }
 
-/// What it takes to log in, beyond files and the agent. It is never stored.
+/// The credentials for logging in, apart from key files and the agent. They are never stored.
 #[derive(Clone, Default)]
 pub struct Login {
     pub password: Option<String>,

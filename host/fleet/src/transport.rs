@@ -1,4 +1,5 @@
-//! The two ways to a machine. Each gives byte streams to `sh`, and nothing above tells them apart.
+//! Reaches a machine locally or over SSH. Both ways provide byte streams to `sh`, so no other
+//! module has to tell them apart.
 
 use std::{net::Ipv4Addr, process::Stdio};
 
@@ -31,14 +32,14 @@ impl Transport {
         Ok(Self::Ssh(Box::new(connection)))
     }
 
-    /// The stdin and stdout of a new `sh`, which ends when the stream is dropped.
+    /// Starts a new `sh` and returns its stdin and stdout. It ends when the stream is dropped.
     pub async fn sh(&self) -> Result<Box<dyn Duplex>, TryError> {
         match self {
             // Every login shell, csh and fish included, understands this much.
             Self::Ssh(ssh) => Ok(Box::new(ssh.exec("exec sh").await.map_err(TryError::link)?)),
             Self::Local => {
                 let mut sh = Command::new("sh");
-                // A group of its own, so that Ctrl-C reaches the host and not its tools.
+                // The shell gets its own process group, so that Ctrl-C reaches only the host.
                 sh.process_group(0)
                     .stdin(Stdio::piped())
                     .stdout(Stdio::piped())
@@ -52,7 +53,7 @@ impl Transport {
         }
     }
 
-    /// A connection to a port on the machine's loopback.
+    /// Connects to a port on the machine's loopback interface.
     pub async fn tunnel(&self, port: u16) -> Result<Box<dyn Duplex>, String> {
         match self {
             Self::Ssh(ssh) => Ok(Box::new(ssh.tunnel(port).await.map_err(|e| e.to_string())?)),

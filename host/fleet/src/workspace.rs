@@ -1,4 +1,4 @@
-//! One member's folder on its machine, and everything that it starts there.
+//! Manages one member's folder on its machine, and the processes that the member starts there.
 
 use std::{
     collections::BTreeMap,
@@ -19,7 +19,8 @@ use crate::{
     session::Lane,
 };
 
-/// Values by name. They reach a process through its supervisor's environment, never a file or argv.
+/// Secrets by name. They reach a process through its supervisor's environment, never through a file
+/// or argv.
 pub type Secrets = Variables;
 pub type Variables = BTreeMap<String, String>;
 
@@ -30,20 +31,21 @@ pub struct Workspace {
     /// The member's own name, which its folder gets once it has ended.
     name: String,
     pub(crate) folder: String,
-    /// The number that all its descendants carry: see `descendants` in `sh/library.sh`.
+    /// The number that all the member's descendants carry: see `descendants` in `sh/library.sh`.
     pub(crate) mark: u64,
     pub(crate) inherited: Option<Arc<Variables>>,
     pub(crate) limits: Limits,
 }
 
 impl Workspace {
-    /// Waits for the machine, and creates nothing. `submitted` tells the job from the one that has
-    /// its id in a copy of the state folder.
+    /// Waits for the machine, and creates nothing. `submitted` distinguishes the job from one that
+    /// has the same id in a copy of the state folder.
     pub async fn open(machine: Arc<Machine>, member: MemberId, submitted: Timestamp) -> Self {
-        let (facts, name) = (machine.facts().await, member_name(member, submitted));
-        let hash = blake3::hash(format!("{}/{name}", machine.own).as_bytes());
+        let facts = machine.facts().await;
+        let name = member_name(member, submitted);
+        let hash = blake3::hash(format!("{}/{name}", machine.owner_id).as_bytes());
         let random = hash.as_bytes().first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes));
-        // As a limit in KiB, it is beyond any memory and still fits a shell's arithmetic in bytes.
+        // As a limit in KiB, the mark exceeds any memory, yet in bytes it fits shell arithmetic.
         let mark = 1 << 51 | random >> 13;
         Self {
             folder: format!("{}/members/{name}", facts.root),
@@ -57,14 +59,14 @@ impl Workspace {
     }
 
     /// Uses the folder that is named after `first`, the first member in its slot. All members of a
-    /// slot so have the same path, and absolute paths in a checkpoint stay valid.
+    /// slot then have the same path, so absolute paths in a checkpoint stay valid.
     pub fn in_slot_of(self, first: MemberId, submitted: Timestamp) -> Self {
         let folder = format!("{}/members/{}", self.root(), member_name(first, submitted));
         Self { folder, ..self }
     }
 
-    /// Makes the folder its own, once `predecessors` have ended. They are the earlier members of
-    /// its slot on this machine.
+    /// Takes the slot's folder for this member, once `predecessors` have ended. They are the
+    /// earlier members of the slot on this machine.
     pub async fn take_over(&self, predecessors: &[Self]) -> Result<(), Error> {
         for predecessor in predecessors {
             predecessor.discard().await?;
@@ -72,7 +74,8 @@ impl Workspace {
         if self.folder.ends_with(&self.name) {
             return Ok(());
         }
-        // The folder appears together with its owner's name, so nobody takes it for `first`'s.
+        // The folder appears together with its `owner` file, so that nobody mistakes it for the
+        // folder of the slot's first member.
         let script = sh!(
             r#"folder={0}; new=${{folder%/*}}/.{1}-new; owner={2}
             [ -d "$folder" ] || {{ mkdir -p "$new"; jot "$new/owner" "$owner"; mv "$new" "$folder"; }}
@@ -93,7 +96,7 @@ impl Workspace {
         }
     }
 
-    /// Shell text that creates the folder above its own.
+    /// Returns shell text that creates the parent of the member's folder.
     pub(crate) fn create_root(&self) -> String {
         let members = self.folder.rsplit_once('/').map_or("", |(members, _)| members);
         sh!("[ -d {0} ] || mkdir -p {0}\n", members)
@@ -107,8 +110,8 @@ impl Workspace {
         }
     }
 
-    /// On this machine, its processes start from the environment of the command that submitted
-    /// the job, if that is known, and not from the scheduler's.
+    /// Makes processes on the local machine start from the environment of the command that
+    /// submitted the job, if that is known, and not from the scheduler's.
     pub fn inheriting(self, submitter: Option<Arc<Variables>>) -> Self {
         Self {
             inherited: submitter.filter(|_| self.machine.spec().access == Access::Local),
@@ -120,7 +123,7 @@ impl Workspace {
         Self { limits, ..self }
     }
 
-    /// Its copy of the project.
+    /// Returns the path of the member's copy of the project.
     pub fn project_folder(&self) -> String {
         format!("{}/project", self.folder)
     }
@@ -157,32 +160,34 @@ impl Workspace {
             .map_err(|error| error.during("starting"))
     }
 
-    /// Passes on a signal that is not meant to end it.
+    /// Passes on a signal that is not meant to end the member.
     pub async fn notify(&self, plans: &[&PlannedProcess], signal: Signal) -> Result<(), Error> {
-        let spared = self.relay(plans, signal).await;
-        let script = spared + &sh!("notify {} {} {}", self.mark, self.folder, signal);
+        let exemptions = self.relay(plans, signal).await;
+        let script = exemptions + &sh!("notify {} {} {}", self.mark, self.folder, signal);
         self.machine.run(Lane::Quick, &script).await.map(drop)
     }
 
-    /// Signals all its descendants, kills those that outlast `grace`, and returns when none is
-    /// left and its processes have been cleaned up after. Nothing can be started in it afterwards.
-    /// It gives its processes as they were last seen.
+    /// Signals all the member's descendants, and kills those that outlast `grace`. Once none is
+    /// left and the clean-up commands have run, returns the last status of each process. Nothing
+    /// can be started in the workspace afterwards.
     pub async fn stop(
         &self,
         plans: &[&PlannedProcess],
         signal: Signal,
         grace: Duration,
     ) -> Result<Vec<Status>, Error> {
-        // `true`, since a failed redirection of `:` would end the shell, and a full disk must not.
-        let bar = sh!("true >{}/stopped || true; ", self.folder);
+        // This uses `true`, since a failed redirection of `:` on a full disk would end the shell.
+        let forbid_starts = sh!("true >{}/stopped || true; ", self.folder);
         if plans.iter().any(|plan| plan.signal.is_some()) {
-            self.machine.run(Lane::Quick, &bar).await?;
+            self.machine.run(Lane::Quick, &forbid_starts).await?;
         }
-        let spared = self.relay(plans, signal).await;
-        let mut swept =
-            self.sweep_after(&(bar + &spared), &signal.to_string(), plans.len()).await?;
-        swept.found_any |= !spared.is_empty();
-        let (signalled, mut pause) = (Instant::now(), Duration::from_millis(10));
+        let exemptions = self.relay(plans, signal).await;
+        let mut swept = self
+            .sweep_after(&(forbid_starts + &exemptions), &signal.to_string(), plans.len())
+            .await?;
+        swept.found_any |= !exemptions.is_empty();
+        let signalled = Instant::now();
+        let mut pause = Duration::from_millis(10);
         let mut is_overdue = false;
         while swept.found_any {
             sleep(pause).await;
@@ -199,12 +204,12 @@ impl Workspace {
         Ok(swept.statuses)
     }
 
-    /// Moves its folder among the ended ones, of which only the newest are kept.
+    /// Moves the member's folder among the ended ones, of which only the newest are kept.
     pub async fn discard(&self) -> Result<(), Error> {
         self.machine.retire(&self.folder, &self.name).await
     }
 
-    /// Exempts its folder from all clean-up, because it has something that was not downloaded.
+    /// Exempts the member's folder from all clean-up, because some of it was not downloaded.
     pub async fn keep(&self) -> Result<(), Error> {
         self.machine.run(Lane::Quick, &sh!("true >{}/keep || true", self.folder)).await.map(drop)
     }
@@ -218,7 +223,7 @@ impl Workspace {
         }
     }
 
-    /// Runs `script` under a supervisor, as part of this member, unless its folder is claimed.
+    /// Runs `script` under a supervisor as part of this member, unless `process` was ever started.
     pub(crate) async fn launch(
         &self,
         process: &Process,
@@ -231,7 +236,7 @@ impl Workspace {
             process.folder,
             self.folder,
             self.mark,
-            self.facts.bell(),
+            self.facts.wake_fifo(),
             process.folder
         );
         let prepare = sh!(
@@ -252,8 +257,8 @@ impl Workspace {
         self.machine.run(Lane::Quick, &script).await.map(drop)
     }
 
-    /// Shell text that turns a shell's environment into the inherited one. The machine's
-    /// environment file outranks that, as it outranks a login's variables.
+    /// Returns shell text that turns a shell's environment into the inherited one. The machine's
+    /// environment file overrides inherited variables, as it overrides a login's.
     pub(crate) fn inheritance(&self) -> String {
         let Some(inherited) = &self.inherited else { return String::new() };
         let own = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
@@ -263,28 +268,33 @@ impl Workspace {
             + "load_environment\n"
     }
 
-    /// Says whether there was anything to signal.
+    /// Signals the member's descendants, and returns whether there were any.
     pub(crate) async fn sweep(&self, signal: &str) -> Result<bool, Error> {
         Ok(self.sweep_after("", signal, 0).await?.found_any)
     }
 
-    /// One request runs the shell text `first`, sweeps, and looks at so many of its processes.
-    async fn sweep_after(&self, first: &str, signal: &str, count: usize) -> Result<Swept, Error> {
+    /// Runs the shell text `first`, sweeps, and polls `count` processes, all in one request.
+    async fn sweep_after(
+        &self,
+        first: &str,
+        signal: &str,
+        count: usize,
+    ) -> Result<SweepResult, Error> {
         let sweep = sh!("sweep {} {} {}", self.mark, self.folder, signal);
         let poll = monitor::script((0..count).map(|index| self.process(index).folder));
         let output = self.machine.run(Lane::Quick, &format!("{first}{sweep}; {poll} || :")).await?;
         let (found, polled) = output.split_once('\n').unwrap_or_default();
         let statuses = monitor::parse(polled, count).unwrap_or_default();
-        Ok(Swept { found_any: found != "0", statuses })
+        Ok(SweepResult { found_any: found != "0", statuses })
     }
 }
 
-/// No other member of any job has this name.
+/// Returns a name that no other member of any job has.
 pub(crate) fn member_name(member: MemberId, submitted: Timestamp) -> String {
     format!("{member}-{:x}", submitted.0)
 }
 
-struct Swept {
+struct SweepResult {
     found_any: bool,
     statuses: Vec<Status>,
 }

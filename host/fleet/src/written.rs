@@ -1,4 +1,4 @@
-//! Finding the files that a member created or changed, and choosing those to download.
+//! Finds the files that a member created or changed, and chooses those to download.
 //!
 //! Preparing a member lists its files. Whatever differs from that baseline is the job's own work.
 
@@ -35,13 +35,14 @@ const CACHE_FOLDERS: [&str; 12] = [
 ];
 /// A folder that holds one of these is a cache or an environment, whatever its name.
 const CACHE_MARKERS: [&str; 3] = ["CACHEDIR.TAG", "conda-meta", "pyvenv.cfg"];
-/// Passes on the records that the baseline lacks, with any further lines of their names.
+/// An awk program that prints the records that the baseline lacks, including the further lines of
+/// names that contain newlines.
 const WITHOUT_BASELINE: &str = r#"BEGIN { while ((getline line <"../baseline") > 0) known[line] }
 /^\/\// { is_new = /^\/\/[#!]/ || !($0 in known) }
 is_new"#;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Kind {
+pub(crate) enum FileKind {
     File,
     Link,
     Folder,
@@ -50,18 +51,18 @@ pub(crate) enum Kind {
 /// What a member wrote at one of its `outputs`, or in its whole folder.
 #[derive(Default)]
 struct Section {
-    entries: BTreeMap<PathBuf, Kind>,
+    entries: BTreeMap<PathBuf, FileKind>,
     is_incomplete: bool,
 }
 
-/// The paths to download, from the project's folder.
-pub(crate) struct Choice {
-    pub entries: BTreeMap<PathBuf, Kind>,
+/// The paths to download, relative to the project's folder.
+pub(crate) struct Selection {
+    pub entries: BTreeMap<PathBuf, FileKind>,
     /// Whether some folder that matters could not be read.
     pub is_incomplete: bool,
 }
 
-/// Shell text that writes the baseline, in the member's folder.
+/// Returns shell text that writes the baseline. It must run in the member's folder.
 pub(crate) fn baseline_script(spec: &JobSpec) -> String {
     if !spec.has_outputs() {
         return String::new();
@@ -72,12 +73,13 @@ pub(crate) fn baseline_script(spec: &JobSpec) -> String {
     )
 }
 
-/// Shell text that prints what [`choose`] reads, in the project's folder.
+/// Returns shell text that prints what [`choose`] reads. It must run in the project's folder.
 pub(crate) fn changes_script(spec: &JobSpec) -> String {
     format!("{{ {}; }} | {}", list(spec), sh!("LC_ALL=C awk {}", WITHOUT_BASELINE))
 }
 
-/// Each section begins with `//#`, and has `//!` if it is incomplete. The whole folder comes last.
+/// Returns shell text that lists one section for each output, and then one for the whole folder.
+/// Each section begins with `//#`, and has `//!` if it is incomplete.
 fn list(spec: &JobSpec) -> String {
     let mut sections = Vec::new();
     for output in &spec.outputs {
@@ -101,20 +103,21 @@ fn list(spec: &JobSpec) -> String {
     sections.iter().map(|section| format!("echo '//#'; {section}")).join("\n")
 }
 
-pub(crate) fn choose(spec: &JobSpec, changes: &[u8]) -> Result<Choice, Error> {
+pub(crate) fn choose(spec: &JobSpec, changes: &[u8]) -> Result<Selection, Error> {
     let unreadable = || Error::new("the machine's list of files made no sense");
     let mut sections = parse(spec, changes).ok_or_else(unreadable)?;
     let whole_folder = if spec.downloads_changes { sections.pop() } else { None };
-    let has_files = |section: &Section| section.entries.values().any(|kind| *kind != Kind::Folder);
+    let has_files =
+        |section: &Section| section.entries.values().any(|kind| *kind != FileKind::Folder);
     let has_all_listed = !sections.is_empty() && sections.iter().all(has_files);
 
-    let mut choice = Choice { entries: BTreeMap::new(), is_incomplete: false };
+    let mut selection = Selection { entries: BTreeMap::new(), is_incomplete: false };
     let unlisted = whole_folder.filter(|_| !has_all_listed).map(|all| without_caches(spec, all));
     for section in unlisted.into_iter().chain(sections) {
-        choice.is_incomplete |= section.is_incomplete;
-        choice.entries.extend(section.entries);
+        selection.is_incomplete |= section.is_incomplete;
+        selection.entries.extend(section.entries);
     }
-    Ok(choice)
+    Ok(selection)
 }
 
 fn without_caches(spec: &JobSpec, mut section: Section) -> Section {
@@ -128,7 +131,7 @@ fn without_caches(spec: &JobSpec, mut section: Section) -> Section {
         CACHE_FOLDERS.iter().any(|cache| name == *cache) || name.as_bytes().ends_with(b".egg-info")
     };
     section.entries.retain(|path, kind| {
-        *kind != Kind::Folder
+        *kind != FileKind::Folder
             && !path.iter().any(is_cache)
             && !path.ancestors().any(|folder| skipped.contains(folder))
     });
@@ -154,13 +157,13 @@ fn parse(spec: &JobSpec, changes: &[u8]) -> Option<Vec<Section>> {
 
 /// A record is a mode in hex, a stamp, a slash and a path. The inner `None` is for an entry that
 /// cannot be downloaded, such as a socket.
-fn parse_record(spec: &JobSpec, record: &[u8]) -> Option<Option<(PathBuf, Kind)>> {
+fn parse_record(spec: &JobSpec, record: &[u8]) -> Option<Option<(PathBuf, FileKind)>> {
     let (stamp, path) = record.splitn(2, |byte| *byte == b'/').collect_tuple()?;
     let mode = str::from_utf8(stamp).ok()?.split(' ').next()?;
     let kind = match u32::from_str_radix(mode, 16).ok()? >> 12 {
-        0o10 => Kind::File,
-        0o12 => Kind::Link,
-        0o04 => Kind::Folder,
+        0o10 => FileKind::File,
+        0o12 => FileKind::Link,
+        0o04 => FileKind::Folder,
         _ => return Some(None),
     };
     let mut path = PathBuf::from(OsStr::from_bytes(path));

@@ -1,4 +1,4 @@
-//! Choosing the copy that a member starts from.
+//! Chooses the copy that a member starts from.
 
 use schedhost_core::Trial;
 
@@ -8,9 +8,9 @@ use crate::Error;
 /// What a member was given to start from.
 #[derive(Default)]
 pub struct Restored {
-    /// Whether it has a save to resume from, and not only logs or nothing.
+    /// Whether the member has a save to resume from, and not only logs or nothing.
     pub has_save: bool,
-    /// Whether it was given files that are no save, such as logs.
+    /// Whether the member was given only files that are not a save, such as logs.
     pub has_only_logs: bool,
     /// Why the save is in doubt, if it is.
     pub doubt: Option<String>,
@@ -25,7 +25,7 @@ impl CheckpointSync {
     pub(super) fn restored(&self, copy: Option<&StoredCopy>) -> Restored {
         let Some(StoredCopy { record, .. }) = copy else { return Restored::default() };
         let is_this = |copy: &StoredCopy| copy.record.version == record.version;
-        let mut histories = self.shelf.slots().into_iter().map(|slot| self.shelf.history(slot));
+        let mut histories = self.store.slots().into_iter().map(|slot| self.store.history(slot));
         let history = histories.find(|history| history.0.iter().any(is_this)).unwrap_or_default();
         let has_save = !record.has_no_save || history.ambiguous_logs().is_some();
         let mut from_this = history.saves(&self.rejected).skip_while(|copy| !is_this(copy));
@@ -42,12 +42,12 @@ impl CheckpointSync {
         }
     }
 
-    /// Takes the slot's own save, or else the lowest slot's, or else logs.
+    /// Chooses the slot's own save, or else the lowest slot's, or else logs.
     pub(super) fn choose(&self) -> Result<(Option<StoredCopy>, Restored), Error> {
-        let own = self.shelf.history(self.slot);
+        let own = self.store.history(self.slot);
         let newest = own.saves(&self.rejected).next();
         let matching = self.peers.iter().filter_map(|&peer| {
-            let theirs = self.shelf.history(peer);
+            let theirs = self.store.history(peer);
             own.older_match(&theirs.saves(&self.rejected).next()?.record, &self.rejected)
         });
         let matching = matching.min_by_key(|copy| copy.record.saved_at);
@@ -72,20 +72,20 @@ impl CheckpointSync {
             let why = "goes back one checkpoint, since the newest is missing for another member";
             restored.passed_over = Some(why.into());
         }
-        // The path that `show` gives follows a fallback, and the way back from one.
+        // The slot's link, whose path `show` prints, must follow a fallback and a return from one.
         if own.0.len() > 1 {
-            self.store(&own)?;
+            self.commit_history(&own)?;
         }
         Ok((copy, restored))
     }
 
     fn lowest_ambiguous_logs(&self) -> Option<StoredCopy> {
-        self.shelf.history(*self.shelf.slots().first()?).ambiguous_logs().cloned()
+        self.store.history(*self.store.slots().first()?).ambiguous_logs().cloned()
     }
 
-    /// The newest save of the lowest slot that has one.
+    /// Returns the newest save of the lowest slot that has one.
     pub(super) fn lowest_save(&self) -> Option<StoredCopy> {
-        let newest = |slot| self.shelf.history(slot).saves(&self.rejected).next().cloned();
-        self.shelf.slots().into_iter().find_map(newest)
+        let newest = |slot| self.store.history(slot).saves(&self.rejected).next().cloned();
+        self.store.slots().into_iter().find_map(newest)
     }
 }

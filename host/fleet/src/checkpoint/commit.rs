@@ -1,4 +1,4 @@
-//! Entering a downloaded version in its slot's history.
+//! Adds a downloaded version to its slot's history.
 
 use std::{
     collections::BTreeSet,
@@ -11,9 +11,9 @@ use super::{
     CheckpointSync, Fetched,
     download::Draft,
     history::{History, Record, StoredCopy},
-    listing::{Entry, Listing},
+    listing::{Listing, ListingEntry},
     names::{is_in_numbered_save, is_log, is_occasional, is_weights, pattern},
-    shelf::{LastSynced, version_name},
+    store::{LastSynced, version_name},
     survey::Survey,
 };
 use crate::Error;
@@ -24,13 +24,13 @@ const MAX_MAIN_FILES: usize = 32;
 const LARGE_FILE: u64 = 1 << 20;
 
 /// How far a downloaded version can be trusted.
-pub(super) enum Verdict {
+pub(super) enum Integrity {
     Trusted,
-    /// It looks whole, although the program did not end cleanly. The save before it is kept.
+    /// The save looks whole, although the program did not end cleanly. The save before it is kept.
     PresumedWhole,
-    /// It may be incomplete, for this reason. A member starts from it, with a fallback.
+    /// The save may be incomplete, for this reason. A member starts from it, with a fallback.
     InDoubt(String),
-    /// It shows this sign of being incomplete. It is kept, but no member starts from it.
+    /// The save shows this sign of being incomplete. It is kept, but no member starts from it.
     Torn(String),
 }
 
@@ -41,13 +41,14 @@ impl CheckpointSync {
     pub(super) async fn commit(
         &self,
         survey: &Survey,
-        drafts: Vec<(Draft, Verdict)>,
+        drafts: Vec<(Draft, Integrity)>,
     ) -> Result<Fetched, Error> {
-        let memo = self.memo();
-        let before = self.shelf.history(self.slot);
+        let last_synced = self.last_synced();
+        let before = self.store.history(self.slot);
         let mut history = before.clone();
-        let (mut is_progress, mut doubt) = (false, None);
-        for (draft, verdict) in &drafts {
+        let mut is_progress = false;
+        let mut doubt = None;
+        for (draft, integrity) in &drafts {
             let mut record = Record {
                 version: version_name(&draft.version),
                 save: version_name(&draft.version),
@@ -55,8 +56,10 @@ impl CheckpointSync {
                 ..Record::default()
             };
             let version = draft.version.clone();
-            if !matches!(verdict, Verdict::Torn(_)) && !is_new_save(draft, &memo, &before) {
-                match before.0.iter().find(|copy| memo.is_of(&copy.version)) {
+            if !matches!(integrity, Integrity::Torn(_))
+                && !is_new_save(draft, &last_synced, &before)
+            {
+                match before.0.iter().find(|copy| last_synced.is_of(&copy.version)) {
                     Some(base) => {
                         let Record { version, outside_links, .. } = record;
                         record = Record { version, outside_links, ..base.record.clone() };
@@ -67,18 +70,18 @@ impl CheckpointSync {
                 history.update(StoredCopy { record, version });
                 continue;
             }
-            let written = written(draft, &memo.listing);
+            let written = written(draft, &last_synced.listing);
             let modified = written.iter().filter_map(|(_, entry)| entry.modified()).max();
             record.saved_at = modified.map(|time| survey.on_host_clock(time));
             record.main_files = main_files(&written);
-            match verdict {
-                Verdict::Trusted => {}
-                Verdict::PresumedWhole => record.is_presumed_whole = true,
-                Verdict::InDoubt(why) => {
+            match integrity {
+                Integrity::Trusted => {}
+                Integrity::PresumedWhole => record.is_presumed_whole = true,
+                Integrity::InDoubt(why) => {
                     record.doubt = Some(why.clone());
                     doubt = Some(format!("is in doubt, because {why}"));
                 }
-                Verdict::Torn(why) => {
+                Integrity::Torn(why) => {
                     record.is_set_aside = true;
                     let place = version.join(self.name()?);
                     doubt = Some(format!(
@@ -89,61 +92,65 @@ impl CheckpointSync {
             }
             if !record.is_set_aside && !is_progress {
                 is_progress = true;
-                history.set_aside_passed_over(&memo, &self.rejected);
+                history.set_aside_passed_over(&last_synced, &self.rejected);
             }
             history.0.insert(0, StoredCopy { record, version });
         }
         // A gang may have to go back one save, to the step that its slowest member reached.
         history.prune(if self.is_in_gang { 2 } else { 1 });
-        self.store(&history)?;
+        self.commit_history(&history)?;
         drop((before, history));
 
         let Some((last, _)) = drafts.into_iter().next_back() else { return Ok(Fetched::Unchanged) };
-        self.remember(Some(&last.version), last.listing)?;
+        self.record_synced(Some(&last.version), last.listing)?;
         self.tidy().await;
         Ok(Fetched::Saved { is_progress, doubt, warnings: last.warnings })
     }
 
-    pub(super) fn store(&self, history: &History) -> Result<(), Error> {
+    pub(super) fn commit_history(&self, history: &History) -> Result<(), Error> {
         let shown = history.best(&self.rejected).map(|copy| &copy.version);
-        self.shelf.commit(self.slot, history, shown).map_err(Error::at(&self.shelf.0))
+        self.store.commit(self.slot, history, shown).map_err(Error::at(&self.store.0))
     }
 
-    /// Whether the member has changed nothing but logs in a copy that is another slot's. That
-    /// does not make it the member's own, or the member would never again get the other's saves.
-    pub(super) fn is_only_borrowed(&self, listing: &Listing, memo: &LastSynced) -> bool {
-        let is_own = self.shelf.history(self.slot).0.iter().any(|copy| memo.is_of(&copy.version));
-        !memo.version.is_empty() && !is_own && listing.equals_except(&memo.listing, is_log)
+    /// Returns whether the member has changed only logs in a copy that is another slot's. Such a
+    /// copy must not become the member's own, or the member would never again get the other's
+    /// saves.
+    pub(super) fn is_only_borrowed(&self, listing: &Listing, last_synced: &LastSynced) -> bool {
+        let is_own =
+            self.store.history(self.slot).0.iter().any(|copy| last_synced.is_of(&copy.version));
+        !last_synced.version.is_empty()
+            && !is_own
+            && listing.equals_except(&last_synced.listing, is_log)
     }
 }
 
-/// The files that the program has saved since `earlier`.
-fn written<'a>(draft: &'a Draft, earlier: &Listing) -> Vec<(&'a PathBuf, &'a Entry)> {
+/// Returns the files that the program has saved since `earlier`.
+fn written<'a>(draft: &'a Draft, earlier: &Listing) -> Vec<(&'a PathBuf, &'a ListingEntry)> {
     let changed = draft.listing.files().filter(|(path, entry)| !earlier.has(path, entry));
     let (growing, fixed): (Vec<_>, Vec<_>) =
         changed.filter(|(path, _)| !is_log(path)).partition(|(path, _)| draft.is_growing(path));
     if fixed.is_empty() { growing } else { fixed }
 }
 
-/// Whether a file's name alone shows that a save wrote it.
+/// Returns whether a file's name alone shows that a save wrote it.
 fn is_main(path: &Path) -> bool {
     is_in_numbered_save(path) || (is_weights(path) && !is_occasional(path))
 }
 
-/// The patterns of the weights and the numbered files, or else of the file that was written last.
-fn main_files(written: &[(&PathBuf, &Entry)]) -> BTreeSet<String> {
+/// Returns the patterns of the weights and numbered files, or else of the file written last.
+fn main_files(written: &[(&PathBuf, &ListingEntry)]) -> BTreeSet<String> {
     let mut main = written.iter().filter(|(path, _)| is_main(path)).collect_vec();
     if main.is_empty() {
-        let rank = |path: &Path, entry: &Entry| (!is_occasional(path), entry.modified());
+        let rank = |path: &Path, entry: &ListingEntry| (!is_occasional(path), entry.modified());
         main = written.iter().max_set_by_key(|(path, entry)| rank(path, entry));
     }
     main.into_iter().map(|(path, _)| pattern(path)).unique().take(MAX_MAIN_FILES).collect()
 }
 
-/// Whether the program has saved. One that writes its settings and then fails to load a save that
-/// is in doubt has not, and must not hide that save behind a newer copy.
-fn is_new_save(draft: &Draft, memo: &LastSynced, history: &History) -> bool {
-    if draft.listing.equals_except(&memo.listing, is_log) {
+/// Returns whether the draft holds a new save. A program that writes its settings and then fails to
+/// load a save that is in doubt has not saved, and must not hide that save behind a newer copy.
+fn is_new_save(draft: &Draft, last_synced: &LastSynced, history: &History) -> bool {
+    if draft.listing.equals_except(&last_synced.listing, is_log) {
         return false;
     }
     let mut records = history.0.iter().map(|copy| &copy.record);
@@ -151,8 +158,9 @@ fn is_new_save(draft: &Draft, memo: &LastSynced, history: &History) -> bool {
     if newest.is_none_or(|record| !record.needs_fallback() || record.main_files.is_empty()) {
         return true;
     }
-    let largest = memo.listing.files().map(|(_, entry)| entry.size).max().unwrap_or_default();
-    written(draft, &memo.listing).iter().any(|(path, entry)| {
+    let largest =
+        last_synced.listing.files().map(|(_, entry)| entry.size).max().unwrap_or_default();
+    written(draft, &last_synced.listing).iter().any(|(path, entry)| {
         is_main(path)
             || history.0.iter().any(|copy| copy.record.main_files.contains(&pattern(path)))
             || entry.size >= LARGE_FILE.max(largest / 2)

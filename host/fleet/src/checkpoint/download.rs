@@ -1,4 +1,4 @@
-//! Downloading the files of a checkpoint into a new version on the host.
+//! Downloads the files of a checkpoint into a new version on the host.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -15,16 +15,16 @@ use schedhost_snapshot::{DiskGuard, local_target};
 
 use super::{
     CheckpointSync,
-    listing::{Entry, Kind, Listing, within},
-    shelf::{Version, flush},
+    listing::{EntryKind, Listing, ListingEntry, within},
+    store::{Version, flush},
     survey::{Snapshot, Survey},
 };
 use crate::{Error, error::blocking, quote::quote_path};
 
 /// This many of the longest paths still fit on a command line.
-const BATCH: usize = 200;
+const MAX_BATCH: usize = 200;
 /// The most that an archive spends on one entry besides its contents, and on its own end.
-const OVERHEAD: u64 = 32 << 10;
+const ARCHIVE_OVERHEAD: u64 = 32 << 10;
 /// How much the logs in one archive may have grown since they were listed.
 const LOG_GROWTH: u64 = 64 << 20;
 
@@ -32,13 +32,13 @@ const LOG_GROWTH: u64 = 64 << 20;
 #[derive(Clone)]
 pub(super) struct Draft {
     pub version: Version,
-    /// What it is to hold, as the machine listed it.
+    /// What the version is to hold, as the machine listed it.
     pub listing: Listing,
     pub outside_links: BTreeMap<String, String>,
     /// Names the entries that could not be kept.
     pub warnings: Vec<String>,
     name: OsString,
-    /// The files that are appended to, of which any first part will do.
+    /// The files that are appended to, of which any prefix is a valid copy.
     growing: BTreeSet<PathBuf>,
 }
 
@@ -52,7 +52,7 @@ struct Origins {
 
 impl CheckpointSync {
     /// Downloads the entries of `listing` that the host lacks, from the snapshot if one is given.
-    /// It gives no draft if a file changed meanwhile.
+    /// Returns `None` if a file changed during the download.
     pub(super) async fn download(
         &mut self,
         survey: &Survey,
@@ -60,12 +60,13 @@ impl CheckpointSync {
         growing: BTreeSet<PathBuf>,
         snapshot: Option<Snapshot>,
     ) -> Result<Option<Draft>, Error> {
-        let memo = self.memo();
-        let known = self.copy_in_memo(&memo).map(|copy| (copy.version, memo.listing));
-        let sources = known.into_iter().chain(self.spare.take()).collect_vec();
-        self.check_room(&listing, &sources)?;
+        let last_synced = self.last_synced();
+        let known =
+            self.last_synced_copy(&last_synced).map(|copy| (copy.version, last_synced.listing));
+        let sources = known.into_iter().chain(self.partial_download.take()).collect_vec();
+        self.check_size(&listing, &sources)?;
         let mut draft = self.new_draft(listing, growing)?;
-        let missing = draft.work(move |draft| draft.reuse(&sources)).await?;
+        let missing = draft.run_blocking(move |draft| draft.reuse(&sources)).await?;
         self.tidy().await;
 
         let source = if snapshot.is_some() { self.snapshot_path()? } else { self.remote() };
@@ -74,7 +75,7 @@ impl CheckpointSync {
         let mut changed = BTreeSet::new();
         if snapshot != Some(Snapshot::Copies) {
             let after = self.list(&source).await?;
-            let has_changed = |(path, entry): &(PathBuf, Entry)| {
+            let has_changed = |(path, entry): &(PathBuf, ListingEntry)| {
                 !after.has(path, entry) && !draft.growing.contains(path)
             };
             changed.extend(missing.into_iter().filter(has_changed).map(|(path, _)| path));
@@ -83,11 +84,11 @@ impl CheckpointSync {
         draft = blocking(move || draft.unpack(&archives, &origins)).await?;
         if !changed.is_empty() {
             draft.listing.0.retain(|path, _| !changed.contains(path));
-            self.spare = Some((draft.version, draft.listing));
+            self.partial_download = Some((draft.version, draft.listing));
             return Ok(None);
         }
         downloaded?;
-        draft.work(Draft::seal).await?;
+        draft.run_blocking(Draft::verify_and_flush).await?;
         Ok(Some(draft))
     }
 
@@ -97,14 +98,14 @@ impl CheckpointSync {
         draft.outside_links = whole.outside_links.clone();
         draft.outside_links.retain(|path, _| draft.listing.0.contains_key(Path::new(path)));
         let source = whole.version.clone();
-        draft.work(move |draft| draft.link_all(&source)).await?;
-        draft.work(Draft::seal).await?;
+        draft.run_blocking(move |draft| draft.link_all(&source)).await?;
+        draft.run_blocking(Draft::verify_and_flush).await?;
         Ok(draft)
     }
 
     fn new_draft(&self, listing: Listing, growing: BTreeSet<PathBuf>) -> Result<Draft, Error> {
         Ok(Draft {
-            version: self.shelf.draft().map_err(Error::at(&self.shelf.0))?,
+            version: self.store.draft().map_err(Error::at(&self.store.0))?,
             listing,
             outside_links: BTreeMap::new(),
             warnings: Vec::new(),
@@ -113,7 +114,8 @@ impl CheckpointSync {
         })
     }
 
-    /// A program may build its paths from `$PWD`, or from a path in which links are resolved.
+    /// Returns the paths that a program's links may begin with. It may build them from `$PWD`, or
+    /// from a path in which links are resolved.
     fn origins(&self, survey: &Survey) -> Origins {
         let relative = self.checkpoint.path.clone();
         let mut project = vec![PathBuf::from(self.workspace.project_folder())];
@@ -124,8 +126,8 @@ impl CheckpointSync {
         Origins { checkpoint: vec![self.remote(), survey.real_path.clone()], project, relative }
     }
 
-    /// Refuses a checkpoint by its listing, before any of it is downloaded.
-    fn check_room(&self, listing: &Listing, sources: &[(Version, Listing)]) -> Result<(), Error> {
+    /// Refuses a checkpoint whose listing shows that it is too large, before any download.
+    fn check_size(&self, listing: &Listing, sources: &[(Version, Listing)]) -> Result<(), Error> {
         let limit = self.workspace.limits.download_bytes;
         if listing.bytes() > limit {
             return Err(schedhost_snapshot::Error::DownloadTooLarge(limit).into());
@@ -135,9 +137,9 @@ impl CheckpointSync {
             .filter(|(path, entry)| !sources.iter().any(|(_, known)| known.has(path, entry)))
             .map(|(_, entry)| entry.size)
             .fold(0, u64::saturating_add);
-        let mut room = DiskGuard::at(&self.shelf.0);
-        room.take_entries(listing.0.len())?;
-        Ok(room.take(new_bytes)?)
+        let mut disk_guard = DiskGuard::at(&self.store.0);
+        disk_guard.take_entries(listing.0.len())?;
+        Ok(disk_guard.take(new_bytes)?)
     }
 
     /// Adds each archive that arrives whole to `archives`.
@@ -145,7 +147,7 @@ impl CheckpointSync {
         &self,
         draft: &Draft,
         source: &Path,
-        missing: &[(PathBuf, Entry)],
+        missing: &[(PathBuf, ListingEntry)],
         archives: &mut Vec<PathBuf>,
     ) -> Result<(), Error> {
         // A checkpoint that is itself a link is followed, while links within a folder stay links.
@@ -156,8 +158,8 @@ impl CheckpointSync {
         };
         let (growing, fixed): (Vec<_>, Vec<_>) =
             missing.iter().partition(|(path, _)| draft.growing.contains(path));
-        let fixed = fixed.chunks(BATCH).map(|batch| (batch, false));
-        let growing = growing.chunks(BATCH).map(|batch| (batch, true));
+        let fixed = fixed.chunks(MAX_BATCH).map(|batch| (batch, false));
+        let growing = growing.chunks(MAX_BATCH).map(|batch| (batch, true));
         for (batch, is_growing) in fixed.chain(growing).collect_vec() {
             let names = batch.iter().map(|(path, _)| quote_path(&within(&top, path))).join(" ");
             // GNU tar would take a backslash in a name for an escape.
@@ -165,8 +167,8 @@ impl CheckpointSync {
                 "cd {}; COPYFILE_DISABLE=1 TAR_OPTIONS=--no-unquote tar {options} - {names}",
                 quote_path(folder)
             );
-            let sizes = batch.iter().map(|(_, entry)| entry.size.saturating_add(OVERHEAD));
-            let mut limit = sizes.fold(OVERHEAD, u64::saturating_add);
+            let sizes = batch.iter().map(|(_, entry)| entry.size.saturating_add(ARCHIVE_OVERHEAD));
+            let mut limit = sizes.fold(ARCHIVE_OVERHEAD, u64::saturating_add);
             if is_growing {
                 // tar fails if a file grows while it is read, although its archive is sound.
                 script += " || :";
@@ -181,7 +183,7 @@ impl CheckpointSync {
 }
 
 impl Draft {
-    async fn work<T: Send + 'static>(
+    async fn run_blocking<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Self) -> io::Result<T> + Send + 'static,
     ) -> Result<T, Error> {
@@ -189,21 +191,24 @@ impl Draft {
         blocking(move || work(&draft).map_err(Error::at(&draft.version))).await
     }
 
-    /// Makes the folders, links to the files that `sources` have, and gives the other entries.
-    fn reuse(&self, sources: &[(Version, Listing)]) -> io::Result<Vec<(PathBuf, Entry)>> {
+    /// Makes the folders, links to the files that `sources` have, and returns the other entries.
+    fn reuse(&self, sources: &[(Version, Listing)]) -> io::Result<Vec<(PathBuf, ListingEntry)>> {
         fs::create_dir(self.archives())?;
         let mut missing = Vec::new();
         for (path, entry) in &self.listing.0 {
-            let here = self.place(&self.version, path);
-            let gives = |(version, listing): &(Version, Listing)| {
-                let there = self.place(version, path);
+            let destination = self.place(&self.version, path);
+            let try_link = |(version, listing): &(Version, Listing)| {
+                let source_path = self.place(version, path);
                 listing.has(path, entry)
-                    && is_file_of(entry.size, &there)
-                    && fs::hard_link(there, &here).is_ok()
+                    && is_file_of(entry.size, &source_path)
+                    && fs::hard_link(source_path, &destination).is_ok()
             };
-            if entry.kind == Kind::Folder {
-                fs::create_dir(&here)?;
-            } else if !sources.iter().any(gives) {
+            if entry.kind == EntryKind::Folder {
+                fs::create_dir(&destination)?;
+                continue;
+            }
+            let was_linked = sources.iter().any(try_link);
+            if !was_linked {
                 missing.push((path.clone(), entry.clone()));
             }
         }
@@ -214,16 +219,17 @@ impl Draft {
     fn link_all(&self, source: &Version) -> io::Result<()> {
         fs::create_dir(self.archives())?;
         for path in self.listing.0.keys() {
-            let (there, here) = (self.place(source, path), self.place(&self.version, path));
+            let source_path = self.place(source, path);
+            let destination = self.place(&self.version, path);
             // The source lacks outside links, and logs that were deleted during its download.
-            let Ok(found) = fs::symlink_metadata(&there) else { continue };
+            let Ok(found) = fs::symlink_metadata(&source_path) else { continue };
             if found.is_dir() {
-                fs::create_dir(here)?;
+                fs::create_dir(destination)?;
             } else if found.is_symlink() {
-                symlink(fs::read_link(there)?, here)?;
-            } else if fs::hard_link(&there, &here).is_err() {
-                fs::copy(there, &here)?;
-                File::open(here)?.sync_all()?;
+                symlink(fs::read_link(source_path)?, destination)?;
+            } else if fs::hard_link(&source_path, &destination).is_err() {
+                fs::copy(source_path, &destination)?;
+                File::open(destination)?.sync_all()?;
             }
         }
         Ok(())
@@ -235,12 +241,12 @@ impl Draft {
         } else {
             self.version.to_path_buf()
         };
-        let mut room = DiskGuard::at(&into);
+        let mut disk_guard = DiskGuard::at(&into);
         for archive in archives {
             let mut file = File::open(archive).map_err(Error::at(archive))?;
             fs::remove_file(archive).map_err(Error::at(archive))?;
             let mut warnings =
-                schedhost_snapshot::unpack(&file, &into, &origins.checkpoint, &mut room)?;
+                schedhost_snapshot::unpack(&file, &into, &origins.checkpoint, &mut disk_guard)?;
             if !warnings.is_empty() {
                 file.rewind().map_err(Error::at(archive))?;
                 let kept = self.record_outside_links(&file, origins).map_err(Error::at(archive))?;
@@ -252,14 +258,14 @@ impl Draft {
         Ok(self)
     }
 
-    /// Notes the links that unpacking skipped, and gives their names in the archive.
+    /// Records the links that unpacking skipped, and returns their names in the archive.
     fn record_outside_links(&mut self, file: &File, origins: &Origins) -> io::Result<Vec<String>> {
         let mut names = Vec::new();
         for entry in tar::Archive::new(file).entries_with_seek()? {
             let entry = entry?;
             let name = entry.path()?;
             let path = name.strip_prefix(".").unwrap_or(&name);
-            let is_link = self.listing.0.get(path).is_some_and(|it| it.kind == Kind::Link);
+            let is_link = self.listing.0.get(path).is_some_and(|it| it.kind == EntryKind::Link);
             let (Some(target), Some(folder)) = (entry.link_name()?, path.parent()) else {
                 continue;
             };
@@ -279,13 +285,13 @@ impl Draft {
         Ok(names)
     }
 
-    /// Checks that it is what was listed, and flushes the folders. Unpacking flushed the files.
-    fn seal(&self) -> io::Result<()> {
+    /// Checks the version against its listing, and flushes folders. Unpacking flushed the files.
+    fn verify_and_flush(&self) -> io::Result<()> {
         fs::remove_dir_all(self.archives())?;
-        let is_whole = |(path, entry): (&PathBuf, &Entry)| {
+        let is_whole = |(path, entry): (&PathBuf, &ListingEntry)| {
             self.growing.contains(path) || is_file_of(entry.size, &self.place(&self.version, path))
         };
-        let is_listed = |(path, found): (&PathBuf, &Entry)| {
+        let is_listed = |(path, found): (&PathBuf, &ListingEntry)| {
             self.listing.0.get(path).is_some_and(|listed| listed.kind == found.kind)
         };
         if !self.listing.files().all(is_whole)
@@ -294,7 +300,7 @@ impl Draft {
         {
             return Err(io::Error::other("the machine did not send the files that it listed"));
         }
-        for (path, entry) in self.listing.0.iter().filter(|(_, it)| it.kind == Kind::Folder) {
+        for (path, entry) in self.listing.0.iter().filter(|(_, it)| it.kind == EntryKind::Folder) {
             let folder = self.place(&self.version, path);
             // Programs find their newest save by the time of its folder.
             if let Some(time) = entry.modified().and_then(|time| UNIX_EPOCH.checked_add(time)) {
@@ -317,7 +323,7 @@ impl Draft {
         within(&version.join(&self.name), path)
     }
 
-    /// Where downloads wait to be unpacked.
+    /// Returns the folder in which downloads wait to be unpacked.
     fn archives(&self) -> PathBuf {
         self.version.join(&self.name).with_added_extension("tar")
     }

@@ -1,4 +1,4 @@
-//! Signs that a save is unfinished, found by comparing it with the save before it.
+//! Finds signs that a save is unfinished, by comparing it with the save before it.
 
 use std::{
     cmp::Reverse,
@@ -8,7 +8,7 @@ use std::{
 };
 
 use super::{
-    listing::{Entry, Kind, Listing},
+    listing::{EntryKind, Listing, ListingEntry},
     names::{
         describe, is_essential, is_in_numbered_save, is_log, is_occasional, is_trainer_state,
         is_weights, pattern, save_number,
@@ -33,11 +33,11 @@ impl Flaw {
 
 /// The newest of a series of numbered saves, such as `checkpoint-1000/` after `checkpoint-500/`.
 pub(super) struct NumberedSave {
-    /// Its files and folders at the level where the series is.
+    /// The save's files and folders that lie directly in the folder of the series.
     tops: BTreeSet<PathBuf>,
-    /// When it was last written to, on the machine's clock.
+    /// When the save was last written to, on the machine's clock.
     pub modified: Duration,
-    /// What it lacks that the save before it has.
+    /// What the save lacks that the one before it has.
     pub flaw: Option<Flaw>,
 }
 
@@ -57,18 +57,20 @@ impl NumberedSave {
     }
 
     fn at(top: &Path, listing: &Listing, earlier: &Listing) -> Option<Self> {
-        let (folder, number) = (top.parent()?, save_number(top)?);
+        let folder = top.parent()?;
+        let number = save_number(top)?;
         let in_series = |path: &&PathBuf| pattern(path) == pattern(top);
         let numbers = |listing: &Listing| -> BTreeSet<u64> {
             listing.0.keys().filter(in_series).filter_map(|path| save_number(path)).collect()
         };
-        let (numbers_now, numbers_earlier) = (numbers(listing), numbers(earlier));
+        let numbers_now = numbers(listing);
+        let numbers_earlier = numbers(earlier);
         if numbers_now.last() != Some(&number) {
             return None;
         }
         // A program may delete the previous save before it writes the next.
         let previous = *numbers_now.union(&numbers_earlier).filter(|&&it| it < number).max()?;
-        let holder = if numbers_now.contains(&previous) { listing } else { earlier };
+        let previous_listing = if numbers_now.contains(&previous) { listing } else { earlier };
 
         let tops = tops_of(listing, folder, number);
         let entries = listing.0.iter().filter(|(path, _)| is_below(&tops, path) && !is_log(path));
@@ -76,13 +78,13 @@ impl NumberedSave {
         // A rename into place, a new `latest` link and the deletion of an old save all come after
         // a save, and all change the folder that holds the series.
         let is_finished = listing.0.get(folder)?.modified() > Some(modified);
-        let expected = totals(holder, &tops_of(holder, folder, previous));
+        let expected = totals(previous_listing, &tops_of(previous_listing, folder, previous));
         let flaw = if is_finished { None } else { shortfall(&totals(listing, &tops), &expected) };
         let flaw = flaw.map(|flaw| Flaw { why: format!("{} {}", describe(top), flaw.why), ..flaw });
         Some(Self { tops, modified, flaw })
     }
 
-    /// Whether some numbered save has been written since `earlier`.
+    /// Returns whether some numbered save has been written since `earlier`.
     pub fn is_any_new(listing: &Listing, earlier: &Listing) -> bool {
         listing.has_new_file(earlier, |path| is_log(path) || !is_in_numbered_save(path))
     }
@@ -140,12 +142,13 @@ fn shortfall(found: &BTreeMap<String, Total>, expected: &BTreeMap<String, Total>
     }))
 }
 
-/// Whether the file at `path` was written elsewhere and then renamed, alone or with a new folder.
+/// Returns whether the file at `path` was written elsewhere and then renamed, alone or with a new
+/// folder.
 ///
 /// A rename changes the folder that it leads into after the file's last write, whereas a file that
 /// is written in place changes its folder before that.
 pub(super) fn was_renamed(path: &Path, listing: &Listing, earlier: &Listing) -> bool {
-    let modified = |path: &Path| listing.0.get(path).and_then(Entry::modified);
+    let modified = |path: &Path| listing.0.get(path).and_then(ListingEntry::modified);
     let arrived = |place: &Path| {
         let folder_time = place.parent().and_then(modified);
         match earlier.0.get(place).zip(listing.0.get(place)) {
@@ -158,39 +161,41 @@ pub(super) fn was_renamed(path: &Path, listing: &Listing, earlier: &Listing) -> 
     path.ancestors().any(arrived)
 }
 
-/// The sizes of whole saves vary a little, with their metadata or their compression.
+/// Returns whether `size` is too far below `earlier` for a whole save. The sizes of whole saves
+/// vary a little, with their metadata or their compression.
 pub(super) fn is_much_shorter(size: u64, earlier: u64) -> bool {
     (size == 0 && earlier > 0) || earlier.saturating_sub(size) > (earlier / 10).max(1024)
 }
 
-/// The files of an earlier save that a program has since written over.
+/// The files of an earlier save that a program has since overwritten.
 pub(super) struct Rewrite<'a> {
     listing: &'a Listing,
     earlier: &'a Listing,
-    /// Each has its path, its earlier entry and its entry now.
-    files: Vec<(&'a Path, &'a Entry, &'a Entry)>,
+    /// The path, the earlier entry and the current entry of each file.
+    files: Vec<(&'a Path, &'a ListingEntry, &'a ListingEntry)>,
 }
 
 impl<'a> Rewrite<'a> {
-    /// `counts` chooses among the changed files, by path, earlier entry and entry now.
+    /// Finds the changed files that `counts` accepts by path, earlier entry and current entry.
     pub fn find(
         listing: &'a Listing,
         earlier: &'a Listing,
-        counts: impl Fn(&Path, &Entry, &Entry) -> bool,
+        counts: impl Fn(&Path, &ListingEntry, &ListingEntry) -> bool,
     ) -> Self {
         let files = listing.files().filter_map(|(path, new)| {
-            let old = earlier.0.get(path).filter(|old| old.kind == Kind::File && *old != new)?;
+            let old =
+                earlier.0.get(path).filter(|old| old.kind == EntryKind::File && *old != new)?;
             (!is_log(path) && counts(path, old, new)).then_some((path.as_path(), old, new))
         });
         Self { listing, earlier, files: files.collect() }
     }
 
-    /// When the last of them was written to, on the machine's clock.
+    /// Returns when the last of the files was written to, on the machine's clock.
     pub fn modified(&self) -> Option<Duration> {
         self.files.iter().filter_map(|(_, _, new)| new.modified()).max()
     }
 
-    /// A sign that the rewrite is unfinished. The files of one save are at most `gap` apart.
+    /// Finds a sign that the rewrite is unfinished. The files of one save are at most `gap` apart.
     pub fn flaw(&self, gap: Duration) -> Option<Flaw> {
         Flaw::worst(self.truncated_file().into_iter().chain(self.file_not_reached(gap)))
     }
@@ -233,7 +238,7 @@ impl<'a> Rewrite<'a> {
 mod tests {
     use super::*;
 
-    /// Each entry is a path, which ends in `/` for a folder, a size and a time.
+    /// Builds a listing. Each entry is a path, which ends in `/` for a folder, a size and a time.
     fn listing(entries: &[(&str, u64, u32)]) -> Listing {
         let line = |(path, size, time): &(&str, u64, u32)| {
             let mode = if path.ends_with('/') { "41ed" } else { "81a4" };
@@ -255,7 +260,8 @@ mod tests {
             let listing = listing(&[&first, second].concat());
             NumberedSave::newest(&listing, &Listing::default()).unwrap().flaw.map(|flaw| flaw.why)
         };
-        let (a, b) = (("step-10/a", 8990, 5), ("step-10/b", 9, 6));
+        let a = ("step-10/a", 8990, 5);
+        let b = ("step-10/b", 9, 6);
         assert_eq!(flaw(5, &[a, b]), None);
         assert_eq!(flaw(5, &[]).unwrap(), "step-10 has nothing to match step-9/a");
         assert_eq!(flaw(5, &[a]).unwrap(), "step-10 has nothing to match step-9/b");

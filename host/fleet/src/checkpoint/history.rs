@@ -1,4 +1,4 @@
-//! The copies that the host keeps of one slot's checkpoint, and which of them a member starts from.
+//! Tracks the host's copies of one slot's checkpoint, and which of them a member may start from.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -8,7 +8,7 @@ use std::{
 use schedhost_core::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::shelf::{LastSynced, Version};
+use super::store::{LastSynced, Version};
 
 /// The most copies in doubt that are kept ahead of a trusted one.
 const MAX_IN_DOUBT: usize = 3;
@@ -23,13 +23,13 @@ const CLOSENESS: u32 = 4;
 pub(super) struct Record {
     /// The name of the copy's folder.
     pub version: String,
-    /// Names the save that it holds. A copy in which only logs are newer keeps the name.
+    /// Names the save that the copy holds. A copy in which only logs are newer keeps the name.
     pub save: String,
     /// Why the save may be incomplete.
     pub doubt: Option<String>,
-    /// Whether it is trusted by its looks alone, since the program did not end cleanly.
+    /// Whether the save only looks whole, since the program did not end cleanly.
     pub is_presumed_whole: bool,
-    /// Whether it is kept only for the user to look at.
+    /// Whether the copy is kept only for the user to look at.
     pub is_set_aside: bool,
     /// Whether the program had written only logs and the like.
     pub has_no_save: bool,
@@ -44,7 +44,7 @@ pub(super) struct Record {
 }
 
 impl Record {
-    /// Whether the save before this one must be kept.
+    /// Returns whether the save before this one must be kept.
     pub fn needs_fallback(&self) -> bool {
         self.doubt.is_some() || self.is_presumed_whole
     }
@@ -56,12 +56,13 @@ pub(super) struct StoredCopy {
     pub version: Version,
 }
 
-/// The newest copy comes first.
+/// One slot's copies, with the newest first.
 #[derive(Clone, Default)]
 pub(super) struct History(pub Vec<StoredCopy>);
 
 impl History {
-    /// The saves that a member may start from. `rejected` names those that attempts failed on.
+    /// Returns the saves that a member may start from. `rejected` names those that attempts failed
+    /// on.
     pub fn saves<'a>(
         &'a self,
         rejected: &'a BTreeSet<String>,
@@ -71,19 +72,19 @@ impl History {
         })
     }
 
-    /// The newest save, or else the logs that the program wrote before any save.
+    /// Returns the newest save, or else the logs that the program wrote before any save.
     pub fn best<'a>(&'a self, rejected: &'a BTreeSet<String>) -> Option<&'a StoredCopy> {
         self.saves(rejected).next().or_else(|| self.0.iter().find(|copy| copy.record.has_no_save))
     }
 
-    /// The logs that count as a save, because the program has never written anything more like one.
+    /// Returns the logs that count as a save, since the program has written nothing more like one.
     pub fn ambiguous_logs(&self) -> Option<&StoredCopy> {
         let has_only_logs = self.0.iter().all(|copy| copy.record.has_no_save);
         self.0.first().filter(|copy| has_only_logs && copy.record.has_ambiguous_logs)
     }
 
-    /// The save that was made together with `other`, another slot's newest, if it is not this
-    /// slot's newest too.
+    /// Returns the save that was made together with `other`, which is another slot's newest, unless
+    /// that save is this slot's newest too.
     pub fn older_match<'a>(
         &'a self,
         other: &Record,
@@ -103,15 +104,16 @@ impl History {
     }
 
     /// Sets aside the saves that a member did not start from, once it has made a new one. They are
-    /// the `rejected` ones, and any that are newer than the copy in its memo.
-    pub fn set_aside_passed_over(&mut self, memo: &LastSynced, rejected: &BTreeSet<String>) {
-        let newer = self.0.iter().position(|copy| memo.is_of(&copy.version)).unwrap_or_default();
+    /// the `rejected` ones, and any that are newer than the copy that the member last synced.
+    pub fn set_aside_passed_over(&mut self, last_synced: &LastSynced, rejected: &BTreeSet<String>) {
+        let newer =
+            self.0.iter().position(|copy| last_synced.is_of(&copy.version)).unwrap_or_default();
         for (index, StoredCopy { record, .. }) in self.0.iter_mut().enumerate() {
             record.is_set_aside |= index < newer || rejected.contains(&record.save);
         }
     }
 
-    /// Puts a copy in the place of the one that holds the same save.
+    /// Replaces the copy that holds the same save, or adds `copy` as the newest if there is none.
     pub fn update(&mut self, copy: StoredCopy) {
         match self.0.iter_mut().find(|known| known.record.save == copy.record.save) {
             Some(known) => *known = copy,
@@ -129,7 +131,8 @@ impl History {
         });
     }
 
-    /// Forgets the oldest copies that were set aside, so that repeated failures do not fill the disk.
+    /// Forgets the oldest copies that were set aside, so that repeated failures do not fill the
+    /// disk.
     pub fn limit_set_aside(&mut self) {
         let mut count = 0;
         self.0.retain(|StoredCopy { record, .. }| {
@@ -141,14 +144,17 @@ impl History {
     /// Forgets the copies that no fallback can reach. It keeps `trusted` trusted ones, and all
     /// that were set aside.
     pub fn prune(&mut self, trusted: usize) {
-        let (mut in_doubt, mut trusted_kept) = (0, 0);
+        let mut in_doubt = 0;
+        let mut trusted_kept = 0;
         let mut has_logs = false;
         self.0.retain(|StoredCopy { record, .. }| {
             let has_newer_save = in_doubt + trusted_kept > 0;
             if record.is_set_aside {
                 true
             } else if record.has_no_save {
-                !has_newer_save && !std::mem::replace(&mut has_logs, true)
+                let is_kept = !has_newer_save && !has_logs;
+                has_logs |= is_kept;
+                is_kept
             } else if trusted_kept >= trusted {
                 false
             } else if record.needs_fallback() {

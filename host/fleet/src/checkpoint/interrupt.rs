@@ -1,4 +1,4 @@
-//! Signalling a program so that its exit code is known, and telling how it ended.
+//! Signals a program in a way that keeps its exit code, and determines how the program ended.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep};
 use super::CheckpointSync;
 use crate::{Error, Status, quote::sh, session::Lane};
 
-/// The code that a shell gives a program that KILL has ended.
+/// The exit code that a shell reports for a program that SIGKILL has ended.
 const KILLED: i32 = 137;
 
 /// How a member's processes ended, which says how far to trust what they wrote last.
@@ -24,21 +24,26 @@ pub(super) enum End {
 }
 
 impl CheckpointSync {
-    /// Whether this host or an earlier one has begun to stop it.
+    /// Returns whether this host or an earlier one has begun to stop the member.
     pub async fn was_signalled(&self) -> Result<bool, Error> {
-        Ok(!self.ask("[ ! -e interrupted ] && [ ! -e stopped ] || echo yes").await?.is_empty())
+        Ok(!self
+            .run_in_member_folder("[ ! -e interrupted ] && [ ! -e stopped ] || echo yes")
+            .await?
+            .is_empty())
     }
 
-    /// Comes just before [`Workspace::stop`](crate::Workspace::stop), and gives the grace that is
-    /// left for that. It signals only a program that a shell wraps: see `sh/interrupt.sh`.
+    /// Signals a program that a shell wraps, and no other: see `sh/interrupt.sh`. Call this just
+    /// before [`Workspace::stop`](crate::Workspace::stop). Returns the grace that is left for that.
     pub async fn interrupt(&self, signal: Signal, grace: Duration) -> Result<Duration, Error> {
         let call = |function: &str| {
             let call = sh!("{} {} {} {}", function, self.workspace.mark, signal, self.is_contained);
             include_str!("../../sh/interrupt.sh").to_owned() + &call
         };
-        self.ask(&call("interrupt")).await?;
+        self.run_in_member_folder(&call("interrupt")).await?;
         let signalled = Instant::now();
-        while !self.ask(&call("release")).await?.is_empty() && signalled.elapsed() < grace {
+        while !self.run_in_member_folder(&call("release")).await?.is_empty()
+            && signalled.elapsed() < grace
+        {
             sleep(Duration::from_millis(100)).await;
         }
         Ok(grace.saturating_sub(signalled.elapsed()))
@@ -46,22 +51,22 @@ impl CheckpointSync {
 
     /// Records that a background process was still saving when it had to be stopped.
     pub(super) async fn mark_unfinished(&self) -> Result<(), Error> {
-        self.ask("true >unfinished").await.map(drop)
+        self.run_in_member_folder("true >unfinished").await.map(drop)
     }
 
     pub(super) async fn end(&self) -> Result<End, Error> {
         let mut codes = Vec::new();
         for index in 0..self.processes {
-            // Its supervisor may not have recorded the code yet.
+            // The process's supervisor may not have recorded the code yet.
             let status = self.workspace.process(index).watch().until(Status::has_ended).await;
             codes.push(status.code.unwrap_or(KILLED));
         }
         let script = "ls -d interrupted killed unfinished [0-9]*/done 2>/dev/null || :
             cat codes 2>/dev/null || :";
-        let output = self.ask(script).await?;
+        let output = self.run_in_member_folder(script).await?;
         let has = |marker| output.split_whitespace().any(|word| word == marker);
         if self.is_delegated {
-            // An engine's nodes leave `done` after a success, and no exit code.
+            // An external scheduler's nodes leave `done` after a success, and no exit code.
             let all_done = output.matches("/done").count() == self.processes;
             return Ok(if all_done { End::Succeeded } else { End::Failed });
         }
@@ -71,7 +76,7 @@ impl CheckpointSync {
         if !wrapped.is_empty() {
             codes = wrapped;
         }
-        // An uncaught exception gives 1, as does torchrun when its workers died of the signal.
+        // An uncaught exception exits with 1, as does torchrun when its workers died of the signal.
         let is_deliberate = |code: &i32| matches!(code, 0 | 2..=125);
         let was_interrupted = has("interrupted");
         Ok(if codes.contains(&KILLED) || has("unfinished") || (was_interrupted && has("killed")) {
@@ -85,7 +90,7 @@ impl CheckpointSync {
         })
     }
 
-    async fn ask(&self, script: &str) -> Result<String, Error> {
+    async fn run_in_member_folder(&self, script: &str) -> Result<String, Error> {
         let script = sh!("cd {}\n", self.workspace.folder) + script;
         self.workspace.machine.run(Lane::Quick, &script).await
     }

@@ -1,4 +1,4 @@
-//! The last copy of a checkpoint, which is taken however the program ended.
+//! Takes the last copy of a checkpoint, however the program ended, and judges whether it is whole.
 
 use std::time::Duration;
 
@@ -6,27 +6,27 @@ use tokio::time::Instant;
 
 use super::{
     CheckpointSync, Fetched,
-    commit::Verdict,
+    commit::Integrity,
     evidence::{Flaw, NumberedSave, Rewrite, is_much_shorter, was_renamed},
     interrupt::End,
     listing::Listing,
     names::{is_ambiguous_log, is_essential, is_log, is_trainer_state, is_weights},
-    shelf::LastSynced,
+    store::LastSynced,
     survey::Survey,
 };
 use crate::Error;
 
 /// A write fails for lack of space when a disk has less than this left.
-const FULL_DISK: u64 = 256 << 10;
+const FULL_DISK_BYTES: u64 = 256 << 10;
 
 impl CheckpointSync {
-    /// Waits, after the program has succeeded, for what it started to finish saving. If that takes
-    /// longer than `grace`, it says what was still being written.
+    /// Waits, after the program has succeeded, for its background processes to finish saving. If
+    /// that takes longer than `grace`, returns what was still being written.
     pub async fn await_background_writers(&self, grace: Duration) -> Result<Option<String>, Error> {
         let has_succeeded = self.statuses().await.iter().all(|status| status.code == Some(0));
         let began = Instant::now();
         while has_succeeded && self.workspace.sweep("0").await? {
-            let Some(why) = self.writer().await? else { break };
+            let Some(why) = self.ongoing_write().await? else { break };
             if began.elapsed() > grace {
                 self.mark_unfinished().await?;
                 return Ok(Some(why));
@@ -35,13 +35,13 @@ impl CheckpointSync {
         Ok(None)
     }
 
-    /// Copies what the member left, once all that it started has gone.
+    /// Copies what the member left. All the member's processes must have ended.
     pub async fn fetch_last(&mut self) -> Result<Fetched, Error> {
         let end = self.end().await?;
         // The stop may have cut short a download from a snapshot.
         self.remove_snapshot().await;
         let fetched = self.fetch_after(&end).await?;
-        let mut history = self.shelf.history(self.slot);
+        let mut history = self.store.history(self.slot);
         let count = history.0.len();
         if end != End::Succeeded {
             history.limit_set_aside();
@@ -50,38 +50,41 @@ impl CheckpointSync {
             history.drop_fallbacks(&self.rejected);
         }
         if history.0.len() < count {
-            self.store(&history)?;
+            self.commit_history(&history)?;
         }
         Ok(fetched)
     }
 
     async fn fetch_after(&mut self, end: &End) -> Result<Fetched, Error> {
-        let (survey, memo) = (self.survey().await?, self.memo());
+        let survey = self.survey().await?;
+        let last_synced = self.last_synced();
         let listing = match end {
             End::Succeeded => survey.listing.clone(),
-            _ => survey.listing.without_new_temporaries(&memo.listing),
+            _ => survey.listing.without_new_temporaries(&last_synced.listing),
         };
         // An emptied checkpoint must not replace a save, even if its logs are left.
-        let has_save = memo.listing.has_data_except(is_log) && !memo.version.is_empty();
+        let has_save =
+            last_synced.listing.has_data_except(is_log) && !last_synced.version.is_empty();
         let has_data = listing.has_data_except(|path| has_save && is_log(path));
         // A program may delete its old save before it writes the next.
         let has_only_deleted = *end != End::Succeeded
             && listing
                 .contents()
-                .all(|(path, entry)| is_log(path) || memo.listing.has(path, entry))
-            && !listing.equals_except(&memo.listing, is_log);
+                .all(|(path, entry)| is_log(path) || last_synced.listing.has(path, entry))
+            && !listing.equals_except(&last_synced.listing, is_log);
         if !has_data
             || has_only_deleted
-            || (matches!(end, End::Failed | End::Killed) && has_cut_ambiguous_log(&listing, &memo))
-            || listing.equals_except(&memo.listing, |_| false)
-            || self.is_only_borrowed(&listing, &memo)
+            || (matches!(end, End::Failed | End::Killed)
+                && has_cut_ambiguous_log(&listing, &last_synced))
+            || listing.equals_except(&last_synced.listing, |_| false)
+            || self.is_only_borrowed(&listing, &last_synced)
         {
             return Ok(Fetched::Unchanged);
         }
 
-        let numbered = NumberedSave::newest(&listing, &memo.listing);
-        let rewrite = self.judge_rewrite(end, &survey, &listing, &memo);
-        let is_rewrite_torn = matches!(rewrite, Some(Verdict::Torn(_)));
+        let numbered = NumberedSave::newest(&listing, &last_synced.listing);
+        let rewrite = self.judge_rewrite(end, &survey, &listing, &last_synced);
+        let is_rewrite_torn = matches!(rewrite, Some(Integrity::Torn(_)));
         let of_numbered = numbered.as_ref().and_then(|save| {
             let flaw = save.flaw.clone()?;
             let was_under_way = self.was_under_way(end, &survey, save.modified);
@@ -90,13 +93,13 @@ impl CheckpointSync {
         // Leaving out the last numbered save does not mend a file outside it.
         let numbered = numbered.filter(|_| !is_rewrite_torn);
         let flawed = if is_rewrite_torn { rewrite } else { of_numbered.or(rewrite) };
-        let verdict = match (end, flawed) {
-            (End::Succeeded, _) | (End::Stopped, None) => Verdict::Trusted,
-            (End::Stopped, Some(Verdict::Torn(why))) => Verdict::InDoubt(why),
-            (_, Some(verdict)) => verdict,
-            _ if self.looks_whole(end, &survey, &listing, &memo) => Verdict::PresumedWhole,
-            (End::Failed, None) => Verdict::InDoubt("the program did not exit cleanly".into()),
-            (End::Killed, None) => Verdict::InDoubt("the program was killed".into()),
+        let integrity = match (end, flawed) {
+            (End::Succeeded, _) | (End::Stopped, None) => Integrity::Trusted,
+            (End::Stopped, Some(Integrity::Torn(why))) => Integrity::InDoubt(why),
+            (_, Some(integrity)) => integrity,
+            _ if self.looks_whole(end, &survey, &listing, &last_synced) => Integrity::PresumedWhole,
+            (End::Failed, None) => Integrity::InDoubt("the program did not exit cleanly".into()),
+            (End::Killed, None) => Integrity::InDoubt("the program was killed".into()),
         };
         let logs = listing.files().map(|(path, _)| path).filter(|path| is_log(path));
         let logs = logs.cloned().collect();
@@ -106,15 +109,15 @@ impl CheckpointSync {
 
         // The saves before the last may never have been copied, and are then its best fallback.
         let mut drafts = Vec::new();
-        if let Some(save) = numbered.filter(|_| !matches!(verdict, Verdict::Trusted)) {
+        if let Some(save) = numbered.filter(|_| !matches!(integrity, Integrity::Trusted)) {
             let mut rest = whole.listing.clone();
             rest.0.retain(|path, _| !save.contains(path));
-            if NumberedSave::is_any_new(&rest, &memo.listing) {
+            if NumberedSave::is_any_new(&rest, &last_synced.listing) {
                 let why = format!("it is what the program left, without {}", save.name());
-                drafts.push((self.part_of(&whole, rest).await?, Verdict::InDoubt(why)));
+                drafts.push((self.part_of(&whole, rest).await?, Integrity::InDoubt(why)));
             }
         }
-        drafts.push((whole, verdict));
+        drafts.push((whole, integrity));
         self.commit(&survey, drafts).await
     }
 
@@ -124,29 +127,30 @@ impl CheckpointSync {
         end: &End,
         survey: &Survey,
         listing: &Listing,
-        memo: &LastSynced,
-    ) -> Option<Verdict> {
+        last_synced: &LastSynced,
+    ) -> Option<Integrity> {
         // The project's own files were not written by a save, so they are no guide to one.
-        if memo.version.is_empty() {
+        if last_synced.version.is_empty() {
             return None;
         }
-        // A renamed file is whole, but a kill or a temporary file shows that more may have been due.
+        // A renamed file is whole, but a kill or a temporary file shows that more may have been
+        // due.
         let has_temporary = listing.0.len() < survey.listing.0.len();
         let renames_count = *end == End::Killed || has_temporary;
-        let rewrite = Rewrite::find(listing, &memo.listing, |_, old, new| {
+        let rewrite = Rewrite::find(listing, &last_synced.listing, |_, old, new| {
             renames_count || old.is_same_file(new)
         });
         let was_under_way =
             rewrite.modified().is_some_and(|modified| self.was_under_way(end, survey, modified));
-        if was_under_way && survey.free_bytes.is_some_and(|free| free < FULL_DISK) {
-            return Some(Verdict::Torn("the machine's disk was full".into()));
+        if was_under_way && survey.free_bytes.is_some_and(|free| free < FULL_DISK_BYTES) {
+            return Some(Integrity::Torn("the machine's disk was full".into()));
         }
         let flaw = rewrite.flaw(self.gap_within_save(end));
-        let verdict = flaw.and_then(|flaw| judge_flaw(end, flaw, was_under_way));
-        if *end != End::Failed || matches!(verdict, Some(Verdict::Torn(_))) {
-            return verdict;
+        let integrity = flaw.and_then(|flaw| judge_flaw(end, flaw, was_under_way));
+        if *end != End::Failed || matches!(integrity, Some(Integrity::Torn(_))) {
+            return integrity;
         }
-        self.judge_renames(survey, listing, memo).or(verdict)
+        self.judge_renames(survey, listing, last_synced).or(integrity)
     }
 
     /// Finds a sign that an exception came between the renames of one save.
@@ -154,68 +158,74 @@ impl CheckpointSync {
         &self,
         survey: &Survey,
         listing: &Listing,
-        memo: &LastSynced,
-    ) -> Option<Verdict> {
-        let renames = Rewrite::find(listing, &memo.listing, |_, old, new| !old.is_same_file(new));
+        last_synced: &LastSynced,
+    ) -> Option<Integrity> {
+        let renames =
+            Rewrite::find(listing, &last_synced.listing, |_, old, new| !old.is_same_file(new));
         // New weights beside old ones load without an error, so even a long pause must count.
         let flaw = renames.file_not_reached(self.longest_pause())?;
         let is_recent = ended_within(survey, renames.modified()?, self.longest_pause());
         let is_torn = is_trainer_state(&flaw.file) || (is_recent && is_weights(&flaw.file));
-        Some(if is_torn { Verdict::Torn(flaw.why) } else { Verdict::InDoubt(flaw.why) })
+        Some(if is_torn { Integrity::Torn(flaw.why) } else { Integrity::InDoubt(flaw.why) })
     }
 
-    /// Whether a save with no flaw was renamed into place, or had settled before the program ended.
+    /// Returns whether a save with no flaw was renamed into place, or had settled before the
+    /// program ended.
     fn looks_whole(
         &self,
         end: &End,
         survey: &Survey,
         listing: &Listing,
-        memo: &LastSynced,
+        last_synced: &LastSynced,
     ) -> bool {
         let has_temporary = listing.0.len() < survey.listing.0.len();
-        let mut written =
-            listing.files().filter(|(path, entry)| !is_log(path) && !memo.listing.has(path, entry));
+        let mut written = listing
+            .files()
+            .filter(|(path, entry)| !is_log(path) && !last_synced.listing.has(path, entry));
         // A kill may end a stalled write, which in a first save nothing else would show.
-        let may_settle = *end != End::Killed || !memo.version.is_empty();
+        let may_settle = *end != End::Killed || !last_synced.version.is_empty();
         let has_settled = |time| may_settle && !ended_within(survey, time, self.settling_time());
         !has_temporary
             && written.all(|(path, entry)| {
-                was_renamed(path, listing, &memo.listing)
+                was_renamed(path, listing, &last_synced.listing)
                     || (entry.size > 0 && entry.modified().is_some_and(has_settled))
             })
     }
 
-    /// Whether a save that was last written to at `modified` may have been going on at the end.
+    /// Returns whether a save last written to at `modified` may have been in progress at the end.
     fn was_under_way(&self, end: &End, survey: &Survey, modified: Duration) -> bool {
         ended_within(survey, modified, self.gap_within_save(end))
     }
 
-    /// A kill comes at any moment, even in a long pause between the files of one save.
+    /// Returns the longest gap to allow between the files of one save. It is longer after a kill,
+    /// which can come at any moment, even in a long pause.
     fn gap_within_save(&self, end: &End) -> Duration {
         if *end == End::Killed { self.longest_pause() } else { self.settling_time() }
     }
 }
 
-/// Whether the program may have ended less than `gap` after `time`.
+/// Returns whether the program may have ended less than `gap` after `time`.
 fn ended_within(survey: &Survey, time: Duration, gap: Duration) -> bool {
     survey.ended.is_none_or(|ended| ended.saturating_sub(time) < gap)
 }
 
-/// A save that lacks only a report may be whole, since an evaluation may have crashed after it.
-fn judge_flaw(end: &End, flaw: Flaw, was_under_way: bool) -> Option<Verdict> {
+/// Decides how serious a flaw is. A save that lacks only a report may be whole, since an evaluation
+/// may have crashed after it.
+fn judge_flaw(end: &End, flaw: Flaw, was_under_way: bool) -> Option<Integrity> {
     if is_trainer_state(&flaw.file) || (was_under_way && is_essential(&flaw.file)) {
-        return Some(Verdict::Torn(flaw.why));
+        return Some(Integrity::Torn(flaw.why));
     }
-    (was_under_way || *end != End::Stopped).then_some(Verdict::InDoubt(flaw.why))
+    (was_under_way || *end != End::Stopped).then_some(Integrity::InDoubt(flaw.why))
 }
 
-/// Whether a file that may be the only save has been cut short. No fallback is kept for such a file.
-fn has_cut_ambiguous_log(listing: &Listing, memo: &LastSynced) -> bool {
+/// Returns whether a file that may be the only save has been cut short. No fallback is kept for
+/// such a file.
+fn has_cut_ambiguous_log(listing: &Listing, last_synced: &LastSynced) -> bool {
     let mut files = listing.files().filter(|(path, _)| is_ambiguous_log(path));
-    !memo.version.is_empty()
+    !last_synced.version.is_empty()
         && !listing.has_data_except(is_log)
         && files.any(|(path, new)| {
-            let old = memo.listing.0.get(path);
+            let old = last_synced.listing.0.get(path);
             old.is_some_and(|old| old.is_same_file(new) && is_much_shorter(new.size, old.size))
         })
 }

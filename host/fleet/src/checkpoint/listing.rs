@@ -1,4 +1,4 @@
-//! What a checkpoint holds, in enough detail to see any change without reading it.
+//! Lists what a checkpoint holds, in enough detail to see any change without reading the files.
 
 use std::{
     collections::BTreeMap,
@@ -18,41 +18,41 @@ use super::names::{is_ambiguous_log, is_log, is_temporary};
 pub(super) const MAX_ENTRIES: usize = 200_000;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Kind {
+pub(super) enum EntryKind {
     Folder = 0o040000,
     File = 0o100000,
     Link = 0o120000,
 }
 
-impl Kind {
+impl EntryKind {
     fn of(mode: u32) -> Option<Self> {
         [Self::Folder, Self::File, Self::Link].into_iter().find(|&k| k as u32 == mode & 0o170000)
     }
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Entry {
-    pub kind: Kind,
+pub(super) struct ListingEntry {
+    pub kind: EntryKind,
     pub size: u64,
-    /// Its inode and time of birth, then `|` and its time of modification. The time of the last
+    /// The inode and time of birth, then `|` and the time of modification. The time of the last
     /// status change is left out, since a snapshot's hard links change that.
     stamp: String,
 }
 
-impl Entry {
-    /// When it was last written to, on the machine's clock.
+impl ListingEntry {
+    /// Returns when the entry was last written to, on the machine's clock.
     pub fn modified(&self) -> Option<Duration> {
         parse_time(self.stamp.split_once('|')?.1)
     }
 
-    /// Whether both describe one file, and not a file and its replacement.
+    /// Returns whether both entries describe one file, and not a file and its replacement.
     pub fn is_same_file(&self, other: &Self) -> bool {
         self.stamp.split('|').next() == other.stamp.split('|').next()
     }
 }
 
 /// Reads the seconds since the epoch that begin `text`, and the first fraction in it. GNU `stat`
-/// gives the fraction only as part of a date.
+/// prints the fraction only as part of a date.
 pub(super) fn parse_time(text: &str) -> Option<Duration> {
     let seconds = text.split([' ', '.']).next()?.parse().ok()?;
     let fraction = text.split_once('.').map_or("", |(_, rest)| rest);
@@ -61,12 +61,13 @@ pub(super) fn parse_time(text: &str) -> Option<Duration> {
     Some(Duration::new(seconds, nanoseconds))
 }
 
-/// By path within the checkpoint, whose own is empty. Every entry's parent is a listed folder.
+/// A checkpoint's entries by their relative paths, where the empty path is the checkpoint itself.
+/// Every entry's parent is a listed folder.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(super) struct Listing(pub BTreeMap<PathBuf, Entry>);
+pub(super) struct Listing(pub BTreeMap<PathBuf, ListingEntry>);
 
 impl Listing {
-    /// Reads the entries that `list` in `sh/checkpoint.sh` prints, less sockets and the like.
+    /// Reads the entries that `list` in `sh/checkpoint.sh` prints, without sockets and the like.
     pub fn parse(mut text: &[u8]) -> Option<Self> {
         let mut listing = Self::default();
         while !text.is_empty() {
@@ -79,8 +80,8 @@ impl Listing {
             if !is_below || !is_manageable(path) || listing.0.len() == MAX_ENTRIES {
                 return None;
             }
-            if let Some(kind) = Kind::of(u32::from_str_radix(mode, 16).ok()?) {
-                let entry = Entry { kind, size: size.parse().ok()?, stamp: stamp.into() };
+            if let Some(kind) = EntryKind::of(u32::from_str_radix(mode, 16).ok()?) {
+                let entry = ListingEntry { kind, size: size.parse().ok()?, stamp: stamp.into() };
                 listing.0.insert(path.to_owned(), entry);
             }
         }
@@ -89,7 +90,7 @@ impl Listing {
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {
-        let record = |(path, Entry { kind, size, stamp }): (&PathBuf, &Entry)| {
+        let record = |(path, ListingEntry { kind, size, stamp }): (&PathBuf, &ListingEntry)| {
             let facts = format!("{:x} {size} {stamp}/", *kind as u32);
             [facts.as_bytes(), within(Path::new("."), path).as_os_str().as_bytes(), b"//\n"]
                 .concat()
@@ -97,54 +98,55 @@ impl Listing {
         self.0.iter().flat_map(record).collect()
     }
 
-    /// Of a copy on the host, where an unchanged file is the same file in each version.
+    /// Lists a copy on the host, where an unchanged file is the same file in each version.
     pub fn of(root: &Path) -> io::Result<Self> {
-        let (mut listing, mut ahead) = (Self::default(), vec![PathBuf::new()]);
-        while let Some(path) = ahead.pop() {
+        let mut listing = Self::default();
+        let mut pending = vec![PathBuf::new()];
+        while let Some(path) = pending.pop() {
             let full = within(root, &path);
             let found = fs::symlink_metadata(&full)?;
             if found.is_dir() {
                 for child in fs::read_dir(&full)? {
-                    ahead.push(path.join(child?.file_name()));
-                    if ahead.len() + listing.0.len() >= MAX_ENTRIES {
+                    pending.push(path.join(child?.file_name()));
+                    if pending.len() + listing.0.len() >= MAX_ENTRIES {
                         return Err(io::Error::other("the checkpoint has too many files"));
                     }
                 }
             }
-            // The time of birth tells a file from an earlier one with its inode.
+            // The time of birth distinguishes a file from an earlier one with the same inode.
             let stamp = format!("{} {} {:?}", found.ino(), found.mtime(), found.created().ok());
-            let entry = |kind| (path, Entry { kind, size: found.len(), stamp });
-            listing.0.extend(Kind::of(found.mode()).map(entry));
+            let entry = |kind| (path, ListingEntry { kind, size: found.len(), stamp });
+            listing.0.extend(EntryKind::of(found.mode()).map(entry));
         }
         Ok(listing)
     }
 
     pub fn is_folder(&self, path: &Path) -> bool {
-        self.0.get(path).is_some_and(|entry| entry.kind == Kind::Folder)
+        self.0.get(path).is_some_and(|entry| entry.kind == EntryKind::Folder)
     }
 
-    pub fn has(&self, path: &Path, entry: &Entry) -> bool {
+    pub fn has(&self, path: &Path, entry: &ListingEntry) -> bool {
         self.0.get(path) == Some(entry)
     }
 
-    /// Whether some file has at least one byte, leaving out those that `is_ignored` chooses.
+    /// Returns whether some file that is not ignored has at least one byte.
     pub fn has_data_except(&self, is_ignored: impl Fn(&Path) -> bool) -> bool {
         self.files().any(|(path, entry)| entry.size > 0 && !is_ignored(path))
     }
 
-    /// Whether it has only files that are named like logs, of which one may still be a save.
+    /// Returns whether all files with data are named like logs, of which one may still be a save.
     pub fn is_ambiguous(&self) -> bool {
         !self.has_data_except(is_log) && self.has_data_except(|path| !is_ambiguous_log(path))
     }
 
-    /// Whether a file that is not ignored has been added or changed since `earlier`.
+    /// Returns whether a file that is not ignored has been added or changed since `earlier`.
     pub fn has_new_file(&self, earlier: &Self, is_ignored: impl Fn(&Path) -> bool) -> bool {
         self.files().any(|(path, entry)| !earlier.has(path, entry) && !is_ignored(path))
     }
 
-    /// Whether both have the same files and links, apart from those that are ignored.
+    /// Returns whether both listings have the same files and links, apart from the ignored ones.
     pub fn equals_except(&self, other: &Self, is_ignored: impl Fn(&Path) -> bool) -> bool {
-        let counts = |(path, _): &(&PathBuf, &Entry)| !is_ignored(path);
+        let counts = |(path, _): &(&PathBuf, &ListingEntry)| !is_ignored(path);
         self.contents().filter(counts).eq(other.contents().filter(counts))
     }
 
@@ -159,17 +161,17 @@ impl Listing {
         self.contents().map(|(_, entry)| entry.size).fold(0, u64::saturating_add)
     }
 
-    pub fn files(&self) -> impl Iterator<Item = (&PathBuf, &Entry)> {
-        self.0.iter().filter(|(_, entry)| entry.kind == Kind::File)
+    pub fn files(&self) -> impl Iterator<Item = (&PathBuf, &ListingEntry)> {
+        self.0.iter().filter(|(_, entry)| entry.kind == EntryKind::File)
     }
 
-    /// Its files and links.
-    pub fn contents(&self) -> impl Iterator<Item = (&PathBuf, &Entry)> {
-        self.0.iter().filter(|(_, entry)| entry.kind != Kind::Folder)
+    /// Returns the files and links.
+    pub fn contents(&self) -> impl Iterator<Item = (&PathBuf, &ListingEntry)> {
+        self.0.iter().filter(|(_, entry)| entry.kind != EntryKind::Folder)
     }
 }
 
-/// Like `join`, which would end the checkpoint's own path in a slash although it may be a file.
+/// Works like `join`, but adds no slash for the empty path, since the checkpoint may be a file.
 pub(super) fn within(root: &Path, path: &Path) -> PathBuf {
     root.components().chain(path.components()).collect()
 }

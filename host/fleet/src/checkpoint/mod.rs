@@ -1,7 +1,7 @@
-//! Copying a member's checkpoint between its machine and the host: see docs/checkpoints.md.
+//! Copies a member's checkpoint between its machine and the host: see docs/checkpoints.md.
 //!
 //! `periodic` and `last` decide when to copy and how far to trust the result, from a `survey` and
-//! the `evidence` in it. `download` and `commit` add the copy to a slot's `history`, which `shelf`
+//! the `evidence` in it. `download` and `commit` add the copy to a slot's `history`, which `store`
 //! stores. `choice` picks the copy that a member starts from, and `send` puts it in place.
 
 mod choice;
@@ -15,7 +15,7 @@ mod listing;
 mod names;
 mod periodic;
 mod send;
-mod shelf;
+mod store;
 mod survey;
 #[cfg(test)]
 mod tests;
@@ -31,7 +31,7 @@ use history::StoredCopy;
 use listing::Listing;
 use periodic::Observations;
 use schedhost_core::{Checkpoint, Job, Member, OnLoss};
-use shelf::{CheckpointStore, LastSynced, Version};
+use store::{CheckpointStore, LastSynced, Version};
 
 use crate::{Error, Status, Workspace, error::blocking};
 
@@ -39,54 +39,56 @@ const FUNCTIONS: &str = include_str!("../../sh/checkpoint.sh");
 /// A program is taken to pause between the files of one save for at most this many settling times.
 const SETTLING_TIMES_PER_PAUSE: u32 = 15;
 
-/// It keeps what matters on disk, so each of its steps may be cancelled, and repeated by another.
+/// Syncs one member's checkpoint with the host. All state that matters is on disk, so each step may
+/// be cancelled, and repeated by another `CheckpointSync`.
 pub struct CheckpointSync {
     workspace: Workspace,
     checkpoint: Checkpoint,
-    shelf: CheckpointStore,
+    store: CheckpointStore,
     member: usize,
     slot: u32,
     processes: usize,
-    /// Whether a launcher's own command carries signals to it.
+    /// Whether a launcher's own command carries signals to the member, as for a container.
     is_contained: bool,
-    /// Whether an outside engine runs its processes.
+    /// Whether an external scheduler runs the member's processes.
     is_delegated: bool,
     is_in_gang: bool,
     /// The other slots that start together with this one, and should do so from the same step.
     peers: Vec<u32>,
     /// The saves that attempts have failed on.
     rejected: BTreeSet<String>,
-    seen: Observations,
-    /// The files of a copy that was overtaken by a change, which the next need not download again.
-    spare: Option<(Version, Listing)>,
+    observations: Observations,
+    /// The files of a copy that a change interrupted, which the next copy need not download again.
+    partial_download: Option<(Version, Listing)>,
 }
 
 pub enum Fetched {
     /// A new copy is committed.
     Saved {
-        /// Whether it holds a new save that the job can resume from.
+        /// Whether the copy holds a new save that the job can resume from.
         is_progress: bool,
-        /// What is wrong with it, or may be, as the end of a sentence about the checkpoint.
+        /// What is or may be wrong with the copy, as the end of a sentence about the checkpoint.
         doubt: Option<String>,
         /// Names the entries that were left out.
         warnings: Vec<String>,
     },
     /// There is nothing new to copy.
     Unchanged,
-    /// A save is being written. The text says how that showed.
+    /// A save is being written. The text says how that was detected.
     Unsettled(String),
 }
 
 impl CheckpointSync {
-    /// `home` is the folder on the host for all of the job's checkpoints.
+    /// Creates the sync. `host_folder` is the folder on the host for all of the job's checkpoints.
     pub fn new(
         workspace: Workspace,
         job: &Job,
         member: &Member,
         checkpoint: &Checkpoint,
-        home: PathBuf,
+        host_folder: PathBuf,
     ) -> Self {
-        let (spec, slot) = (&job.spec, member.slot());
+        let spec = &job.spec;
+        let slot = member.slot();
         let restarts_with_gang =
             |slot| spec.local_sgd.is_none() && spec.on_loss(slot) == OnLoss::Restart;
         let is_starting = job.open_attempt().is_some_and(|attempt| attempt.launched.is_none());
@@ -97,7 +99,7 @@ impl CheckpointSync {
         Self {
             workspace,
             checkpoint: checkpoint.clone(),
-            shelf: CheckpointStore(home),
+            store: CheckpointStore(host_folder),
             member: member.id.index,
             slot,
             processes: member.processes.len(),
@@ -106,17 +108,17 @@ impl CheckpointSync {
             is_in_gang,
             peers: peers.collect(),
             rejected: job.rejected_saves(),
-            seen: Observations::default(),
-            spare: None,
+            observations: Observations::default(),
+            partial_download: None,
         }
     }
 
-    /// The pause between looks.
+    /// Returns the pause between checks of the checkpoint.
     pub fn every(&self) -> Duration {
         self.checkpoint.every
     }
 
-    /// How long a checkpoint must stay unchanged to be trusted.
+    /// Returns how long a checkpoint must stay unchanged to be trusted.
     pub fn settling_time(&self) -> Duration {
         (self.every() / 5).max(self.every().min(Duration::from_secs(1)))
     }
@@ -129,15 +131,15 @@ impl CheckpointSync {
         self.statuses().await.iter().any(|status| !status.has_ended())
     }
 
-    /// Frees the host's disk of copies that are of no more use.
+    /// Removes the copies on the host that are no longer needed.
     pub async fn finish(mut self) {
-        self.spare = None;
+        self.partial_download = None;
         self.tidy().await;
     }
 
     async fn tidy(&self) {
-        let shelf = self.shelf.clone();
-        tokio::task::spawn_blocking(move || shelf.tidy()).await.ok();
+        let store = self.store.clone();
+        tokio::task::spawn_blocking(move || store.tidy()).await.ok();
     }
 
     async fn statuses(&self) -> Vec<Status> {
@@ -145,27 +147,29 @@ impl CheckpointSync {
         futures::future::join_all(watches.map(async |mut watch| watch.until(|_| true).await)).await
     }
 
-    fn memo(&self) -> LastSynced {
-        self.shelf.memo(self.member).unwrap_or_default()
+    fn last_synced(&self) -> LastSynced {
+        self.store.last_synced(self.member).unwrap_or_default()
     }
 
-    fn remember(&self, version: Option<&Version>, listing: Listing) -> Result<(), Error> {
-        let memo = LastSynced::new(version, listing);
-        self.shelf.put_memo(self.member, &memo).map_err(Error::at(&self.shelf.0))
+    fn record_synced(&self, version: Option<&Version>, listing: Listing) -> Result<(), Error> {
+        let last_synced = LastSynced::new(version, listing);
+        self.store.set_last_synced(self.member, &last_synced).map_err(Error::at(&self.store.0))
     }
 
-    /// The copy that the memo describes, which may be another slot's, if the host still has it.
-    fn copy_in_memo(&self, memo: &LastSynced) -> Option<StoredCopy> {
-        let slots = std::iter::once(self.slot).chain(self.shelf.slots());
-        slots.flat_map(|slot| self.shelf.history(slot).0).find(|copy| memo.is_of(&copy.version))
+    /// Returns the copy that was last synced, possibly another slot's, if the host still has it.
+    fn last_synced_copy(&self, last_synced: &LastSynced) -> Option<StoredCopy> {
+        let slots = std::iter::once(self.slot).chain(self.store.slots());
+        slots
+            .flat_map(|slot| self.store.history(slot).0)
+            .find(|copy| last_synced.is_of(&copy.version))
     }
 
-    /// Its path on the machine.
+    /// Returns the checkpoint's path on the machine.
     fn remote(&self) -> PathBuf {
         Path::new(&self.workspace.project_folder()).join(&self.checkpoint.path)
     }
 
-    /// The last part of its path, all of which must lie below the project's folder.
+    /// Returns the last part of the checkpoint's path. Fails if the path leaves the project.
     fn name(&self) -> Result<&OsStr, Error> {
         let path = &self.checkpoint.path;
         let is_below = path.components().all(|part| matches!(part, Component::Normal(_)));

@@ -1,4 +1,4 @@
-//! What the names in a checkpoint say about their files, by the conventions of common trainers.
+//! Classifies a checkpoint's files by their names, following the conventions of common trainers.
 
 use std::path::Path;
 
@@ -49,7 +49,7 @@ const PART_WORDS: [&str; 9] =
 const OCCASIONAL_WORDS: [&str; 9] =
     ["best", "config", "cfg", "settings", "options", "args", "hparams", "info", "pid"];
 
-/// Whether a file's name suggests that it records how training went.
+/// Returns whether a file's name suggests that it records how training went.
 pub(super) fn is_log(path: &Path) -> bool {
     is_certainly_log(path) || is_ambiguous_log(path)
 }
@@ -60,20 +60,22 @@ pub(super) fn is_certainly_log(path: &Path) -> bool {
     has_extension(path, &["log", "wandb"]) || name.contains("tfevents") || name == "hparams.yaml"
 }
 
-/// Whether a file is named like a log, but may be what a program resumes from, like `model.out`.
+/// Returns whether a file is named like a log, but may be what a program resumes from, like
+/// `model.out`.
 pub(super) fn is_ambiguous_log(path: &Path) -> bool {
     let is_text_log =
         has_extension(path, &TEXT_EXTENSIONS) && has_word(&file_name(path), &LOG_WORDS);
     (is_text_log || has_extension(path, &["out", "err"])) && !is_certainly_log(path)
 }
 
-/// Whether a save is of no use without this file. Weights have too many formats to list, so any
-/// file counts unless it is known to be something else.
+/// Returns whether a save is of no use without this file. Weights have too many formats to list, so
+/// any file counts unless it is known to be something else.
 pub(super) fn is_essential(path: &Path) -> bool {
     is_trainer_state(path) || !has_extension(path, &REPORT_EXTENSIONS)
 }
 
-/// Hugging Face's `Trainer` may count from step 0 without this file, so no failure would show.
+/// Returns whether this is the state file of Hugging Face's `Trainer`. Without it the trainer may
+/// count from step 0, so no failure would reveal the loss.
 pub(super) fn is_trainer_state(path: &Path) -> bool {
     file_name(path) == "trainer_state.json"
 }
@@ -82,7 +84,7 @@ pub(super) fn is_weights(path: &Path) -> bool {
     has_extension(path, &WEIGHTS_EXTENSIONS)
 }
 
-/// Whether a file, or a folder above it, is waiting to be renamed into place.
+/// Returns whether a file, or a folder above it, is waiting to be renamed into place.
 pub(super) fn is_temporary(path: &Path) -> bool {
     path.iter().any(|name| {
         let name = name.to_string_lossy().to_lowercase();
@@ -103,7 +105,7 @@ pub(super) fn is_occasional(path: &Path) -> bool {
     has_word(&path.to_string_lossy().to_lowercase(), &OCCASIONAL_WORDS)
 }
 
-/// The number of the save that a file or folder belongs to, if its own name gives one.
+/// Returns the number of the save that a file or folder belongs to, if its own name has one.
 pub(super) fn save_number(path: &Path) -> Option<u64> {
     let name = file_name(path);
     let stem = name.split('.').next()?;
@@ -122,14 +124,14 @@ pub(super) fn is_in_numbered_save(path: &Path) -> bool {
     path.ancestors().any(|ancestor| save_number(ancestor).is_some())
 }
 
-/// A path with `#` for each number, which is the same for a file in every save.
+/// Replaces each number in a path with `#`, which makes a file's path the same in every save.
 pub(super) fn pattern(path: &Path) -> String {
     let text = path.to_string_lossy();
     let marked = text.chars().map(|c| if c.is_ascii_digit() { '#' } else { c });
     marked.dedup_by(|a, b| *a == '#' && *b == '#').collect()
 }
 
-/// A path within a checkpoint, for a message.
+/// Formats a path within a checkpoint for a message.
 pub(super) fn describe(path: &Path) -> String {
     if path.as_os_str().is_empty() {
         return "the file".into();

@@ -1,4 +1,4 @@
-//! Copying a checkpoint while its program runs.
+//! Copies a checkpoint while its program runs.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -11,44 +11,45 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     CheckpointSync, Fetched,
-    commit::Verdict,
+    commit::Integrity,
     evidence::{NumberedSave, Rewrite},
-    listing::{Entry, Listing},
+    listing::{Listing, ListingEntry},
     names::{describe, is_ambiguous_log, is_log, is_temporary, is_weights},
-    shelf::LastSynced,
+    store::LastSynced,
     survey::{Snapshot, Survey},
 };
 use crate::Error;
 
 /// A checkpoint that keeps changing is waited for this long, or for one period if that is longer.
 const MIN_WAIT: Duration = Duration::from_secs(8);
-/// A file of the last save may be rewritten slowly, so it takes this much longer to pass for a log.
+/// A file of the last save may be rewritten slowly, so it must grow this many times longer than a
+/// new file before it counts as a log.
 const REWRITE_FACTOR: u32 = 10;
 /// Changes to logs alone are copied once in this many periods.
 const PERIODS_PER_LOG_COPY: u32 = 6;
 /// The shares of the settling time that are tried in turn as a gap between two saves.
 const GAPS: [f32; 10] = [0.5, 0.25, 0.25, 0.25, 0.12, 0.12, 0.06, 0.0, 0.0, 0.0];
 
-/// What earlier surveys have shown. A scheduler that restarts learns it again.
+/// What earlier surveys have shown. It is not stored, since a restarted scheduler learns it again.
 #[derive(Default)]
 pub(super) struct Observations {
     /// The files that have been open or growing at each survey, and since when.
     active: BTreeMap<PathBuf, Instant>,
-    /// Those that have been so for long enough to be logs, whatever their names.
+    /// The files that have been active for long enough to be logs, whatever their names.
     appended: BTreeSet<PathBuf>,
     previous: Listing,
-    /// Since when the checkpoint has been changing at each look.
+    /// Since when the checkpoint has been changing at each check.
     changing_since: Option<Instant>,
     /// Since when a save has looked unfinished.
     flawed_since: Option<Instant>,
-    /// When the last copy was made, or else the first look.
+    /// The time of the last copy, or else of the first check.
     copied_at: Option<Instant>,
-    /// What the next download needs, since the last was overtaken by a change.
+    /// The snapshot that the next download needs, because files changed during the last one.
     snapshot: Option<Snapshot>,
 }
 
 impl Observations {
-    fn add(&mut self, survey: &Survey, memo: &LastSynced, wait: Duration) {
+    fn add(&mut self, survey: &Survey, last_synced: &LastSynced, max_wait: Duration) {
         let mut active = BTreeMap::new();
         let mut appended = BTreeSet::new();
         for (path, entry) in survey.listing.files() {
@@ -62,8 +63,9 @@ impl Observations {
                 appended.insert(path.clone());
             } else if has_grown || survey.open.contains(path) {
                 let since = before.and(self.active.get(path)).copied().unwrap_or_else(Instant::now);
-                let factor = if memo.listing.0.contains_key(path) { REWRITE_FACTOR } else { 1 };
-                if since.elapsed() >= wait.saturating_mul(factor) {
+                let factor =
+                    if last_synced.listing.0.contains_key(path) { REWRITE_FACTOR } else { 1 };
+                if since.elapsed() >= max_wait.saturating_mul(factor) {
                     appended.insert(path.clone());
                 }
                 active.insert(path.clone(), since);
@@ -78,7 +80,7 @@ impl Observations {
         is_log(path) || self.appended.contains(path)
     }
 
-    /// Says which file that is needed whole is open for writing, if any.
+    /// Describes the first of the `open` files that is needed whole, if there is one.
     fn open_file<'a>(&self, mut open: impl Iterator<Item = &'a PathBuf>) -> Option<String> {
         let path = open.find(|path| !self.is_growing(path))?;
         Some(format!("{} is held open for writing", describe(path)))
@@ -88,11 +90,16 @@ impl Observations {
         one.equals_except(other, |path| self.is_growing(path))
     }
 
-    /// Whether a file that was new in `first` has been replaced or deleted by `second`. That tells
-    /// a program that saves again and again from one that is in a single long save.
-    fn shows_repeated_saves(&self, first: &Survey, second: &Survey, memo: &LastSynced) -> bool {
-        let is_finished = |(path, entry): &(&PathBuf, &Entry)| {
-            !memo.listing.has(path, entry)
+    /// Returns whether a file that was new in `first` has been replaced or deleted by `second`.
+    /// That distinguishes a program that saves repeatedly from one that is in a single long save.
+    fn shows_repeated_saves(
+        &self,
+        first: &Survey,
+        second: &Survey,
+        last_synced: &LastSynced,
+    ) -> bool {
+        let is_finished = |(path, entry): &(&PathBuf, &ListingEntry)| {
+            !last_synced.listing.has(path, entry)
                 && !first.open.contains(*path)
                 && !self.is_growing(path)
                 && !is_temporary(path)
@@ -103,11 +110,11 @@ impl Observations {
         })
     }
 
-    /// The part of a changing checkpoint that is not being written, or else why there is none.
-    fn finished_part(&self, survey: &Survey, memo: &LastSynced) -> Result<Listing, String> {
-        let mut listing = survey.listing.without_new_temporaries(&memo.listing);
+    /// Returns the part of a changing checkpoint that is not being written, or why there is none.
+    fn finished_part(&self, survey: &Survey, last_synced: &LastSynced) -> Result<Listing, String> {
+        let mut listing = survey.listing.without_new_temporaries(&last_synced.listing);
         let mut left_out = None;
-        if let Some(save) = NumberedSave::newest(&listing, &memo.listing) {
+        if let Some(save) = NumberedSave::newest(&listing, &last_synced.listing) {
             let open = survey.open.iter().filter(|path| save.contains(path));
             left_out = self.open_file(open).or(save.flaw.clone().map(|flaw| flaw.why));
             if left_out.is_some() {
@@ -119,7 +126,7 @@ impl Observations {
         {
             return Err(why);
         }
-        if !listing.has_new_file(&memo.listing, |path| self.is_growing(path)) {
+        if !listing.has_new_file(&last_synced.listing, |path| self.is_growing(path)) {
             return Err(left_out.unwrap_or_else(|| "a save is being written".into()));
         }
         Ok(listing)
@@ -129,16 +136,17 @@ impl Observations {
 impl CheckpointSync {
     /// Copies the checkpoint if it has changed and no save is half written.
     pub async fn fetch(&mut self) -> Result<Fetched, Error> {
-        let memo = self.memo();
-        let first = self.observe(&memo).await?;
-        if !self.is_worth_copying(&first.listing, &memo) {
-            self.seen.changing_since = None;
-            self.seen.flawed_since = None;
+        let last_synced = self.last_synced();
+        let first = self.observe(&last_synced).await?;
+        let copied_at = *self.observations.copied_at.get_or_insert_with(Instant::now);
+        if !self.is_worth_copying(&first.listing, &last_synced, copied_at) {
+            self.observations.changing_since = None;
+            self.observations.flawed_since = None;
             return Ok(Fetched::Unchanged);
         }
         sleep(self.settling_time()).await;
-        let second = self.observe(&memo).await?;
-        // A file that may be either a save or a log is copied only when it is closed and still.
+        let second = self.observe(&last_synced).await?;
+        // A file that may be either a save or a log is copied only when it is closed and unchanged.
         if second.listing.is_ambiguous()
             && (second.open.iter().any(|path| is_ambiguous_log(path))
                 || !first.listing.equals_except(&second.listing, |path| !is_ambiguous_log(path)))
@@ -146,74 +154,87 @@ impl CheckpointSync {
             return Ok(Fetched::Unchanged);
         }
         let Some(why) = self.activity(&first, &second) else {
-            self.seen.changing_since = None;
-            return self.fetch_still(second, &memo).await;
+            self.observations.changing_since = None;
+            return self.fetch_settled(second, &last_synced).await;
         };
-        let since = *self.seen.changing_since.get_or_insert_with(Instant::now);
-        if since.elapsed() < self.wait() && !self.seen.shows_repeated_saves(&first, &second, &memo)
+        let since = *self.observations.changing_since.get_or_insert_with(Instant::now);
+        if since.elapsed() < self.max_wait()
+            && !self.observations.shows_repeated_saves(&first, &second, &last_synced)
         {
             return Ok(Fetched::Unsettled(why));
         }
-        self.fetch_between_saves(second, &memo, why).await
+        self.fetch_between_saves(second, &last_synced, why).await
     }
 
-    /// Says what is still writing to the checkpoint, if anything is.
-    pub(super) async fn writer(&self) -> Result<Option<String>, Error> {
+    /// Describes the writing that is still going on in the checkpoint, if there is any.
+    pub(super) async fn ongoing_write(&self) -> Result<Option<String>, Error> {
         let first = self.survey().await?;
         sleep(self.settling_time()).await;
         Ok(self.activity(&first, &self.survey().await?))
     }
 
-    fn wait(&self) -> Duration {
+    fn max_wait(&self) -> Duration {
         self.every().max(MIN_WAIT)
     }
 
-    async fn observe(&mut self, memo: &LastSynced) -> Result<Survey, Error> {
+    async fn observe(&mut self, last_synced: &LastSynced) -> Result<Survey, Error> {
         let survey = self.survey().await?;
-        let wait = self.wait();
-        self.seen.add(&survey, memo, wait);
+        let max_wait = self.max_wait();
+        self.observations.add(&survey, last_synced, max_wait);
         Ok(survey)
     }
 
-    fn is_worth_copying(&mut self, listing: &Listing, memo: &LastSynced) -> bool {
-        let copied_at = *self.seen.copied_at.get_or_insert_with(Instant::now);
+    fn is_worth_copying(
+        &self,
+        listing: &Listing,
+        last_synced: &LastSynced,
+        copied_at: Instant,
+    ) -> bool {
         let are_logs_due = copied_at.elapsed() / PERIODS_PER_LOG_COPY >= self.every();
         // Logs alone wait for the first save, so that a job that shows a checkpoint has one.
-        let has_new_logs =
-            !memo.version.is_empty() && !listing.equals_except(&memo.listing, |_| false);
-        let has_news = if listing.is_ambiguous() {
-            !memo.listing.has_data_except(is_log)
-                && listing.has_new_file(&memo.listing, |path| !is_ambiguous_log(path))
+        let has_new_logs = !last_synced.version.is_empty()
+            && !listing.equals_except(&last_synced.listing, |_| false);
+        let has_changes = if listing.is_ambiguous() {
+            !last_synced.listing.has_data_except(is_log)
+                && listing.has_new_file(&last_synced.listing, |path| !is_ambiguous_log(path))
         } else {
             listing.has_data_except(is_log)
-                && (!listing.equals_except(&memo.listing, is_log) || (has_new_logs && are_logs_due))
+                && (!listing.equals_except(&last_synced.listing, is_log)
+                    || (has_new_logs && are_logs_due))
         };
-        has_news && !self.is_only_borrowed(listing, memo)
+        has_changes && !self.is_only_borrowed(listing, last_synced)
     }
 
-    /// Says how the program showed, between two surveys, that it is saving.
+    /// Describes any sign, between two surveys, that the program is saving.
     fn activity(&self, first: &Survey, second: &Survey) -> Option<String> {
-        let has_changed = !self.seen.is_same(&first.listing, &second.listing);
+        let has_changed = !self.observations.is_same(&first.listing, &second.listing);
         let changing = || format!("it changes within every {}", brief(self.settling_time()));
-        let open = self.seen.open_file(first.open.union(&second.open));
+        let open = self.observations.open_file(first.open.union(&second.open));
         open.or_else(|| has_changed.then(changing))
     }
 
-    async fn fetch_still(&mut self, survey: Survey, memo: &LastSynced) -> Result<Fetched, Error> {
-        let numbered = NumberedSave::newest(&survey.listing, &memo.listing);
+    async fn fetch_settled(
+        &mut self,
+        survey: Survey,
+        last_synced: &LastSynced,
+    ) -> Result<Fetched, Error> {
+        let numbered = NumberedSave::newest(&survey.listing, &last_synced.listing);
         let flaw = numbered.and_then(|save| save.flaw).map(|flaw| flaw.why);
-        let flaw = flaw.or_else(|| self.unfinished_rewrite(&survey.listing, memo));
-        if let Some(flaw) = &flaw
-            && self.may_be_a_pause()
-        {
-            return Ok(Fetched::Unsettled(flaw.clone()));
+        let flaw = flaw.or_else(|| self.unfinished_rewrite(&survey.listing, last_synced));
+        if let Some(flaw) = &flaw {
+            let flawed_for = self.record_flaw();
+            if flawed_for < self.longest_pause() {
+                return Ok(Fetched::Unsettled(flaw.clone()));
+            }
         }
-        let is_changed = |path: &&PathBuf| survey.listing.0.get(*path) != memo.listing.0.get(*path);
-        let appended = self.seen.appended.iter().find(|path| !is_log(path) && is_changed(path));
+        let is_changed =
+            |path: &&PathBuf| survey.listing.0.get(*path) != last_synced.listing.0.get(*path);
+        let appended =
+            self.observations.appended.iter().find(|path| !is_log(path) && is_changed(path));
         let appended = appended.map(|path| format!("{} was being written", describe(path)));
-        let verdict = flaw.or(appended).map_or(Verdict::Trusted, Verdict::InDoubt);
+        let integrity = flaw.or(appended).map_or(Integrity::Trusted, Integrity::InDoubt);
 
-        let snapshot = self.seen.snapshot.filter(|_| survey.has_room_for_snapshot());
+        let snapshot = self.observations.snapshot.filter(|_| survey.has_room_for_snapshot());
         if let Some(kind) = snapshot {
             let [_, after] = self.take_snapshot(kind).await?;
             if let Some(why) = self.activity(&survey, &after) {
@@ -221,21 +242,21 @@ impl CheckpointSync {
                 return Ok(Fetched::Unsettled(why));
             }
         }
-        self.copy(&survey, survey.listing.clone(), snapshot, verdict).await
+        self.copy(&survey, survey.listing.clone(), snapshot, integrity).await
     }
 
-    /// Catches a checkpoint that is never still in the longest gap that can be found.
+    /// Copies a checkpoint that never stops changing, in the longest gap that can be found.
     async fn fetch_between_saves(
         &mut self,
         mut survey: Survey,
-        memo: &LastSynced,
+        last_synced: &LastSynced,
         why: String,
     ) -> Result<Fetched, Error> {
-        let kind = self.seen.snapshot.unwrap_or(Snapshot::Links);
+        let kind = self.observations.snapshot.unwrap_or(Snapshot::Links);
         let snapshot = survey.has_room_for_snapshot().then_some(kind);
         let mut obstacle = why.clone();
         for share in GAPS {
-            let part = self.seen.finished_part(&survey, memo);
+            let part = self.observations.finished_part(&survey, last_synced);
             sleep(self.settling_time().mul_f32(share)).await;
             let (before, after) = match (&part, snapshot) {
                 (Ok(_), Some(kind)) => {
@@ -246,20 +267,20 @@ impl CheckpointSync {
             };
             // With no gap to wait for, the nearer of the two earlier surveys is enough.
             let part = match before.filter(|_| share == 0.0) {
-                Some(before) => self.seen.finished_part(&before, memo),
+                Some(before) => self.observations.finished_part(&before, last_synced),
                 None => part,
             };
             survey = after;
-            match (part, self.seen.finished_part(&survey, memo)) {
-                (Ok(earlier), Ok(listing)) if self.seen.is_same(&earlier, &listing) => {
-                    match self.unfinished_rewrite(&listing, memo) {
-                        Some(flaw) if self.may_be_a_pause() => obstacle = flaw,
-                        _ => {
-                            return self
-                                .copy(&survey, listing, snapshot, Verdict::InDoubt(why))
-                                .await;
+            match (part, self.observations.finished_part(&survey, last_synced)) {
+                (Ok(earlier), Ok(listing)) if self.observations.is_same(&earlier, &listing) => {
+                    if let Some(flaw) = self.unfinished_rewrite(&listing, last_synced) {
+                        let flawed_for = self.record_flaw();
+                        if flawed_for < self.longest_pause() {
+                            obstacle = flaw;
+                            continue;
                         }
                     }
+                    return self.copy(&survey, listing, snapshot, Integrity::InDoubt(why)).await;
                 }
                 (_, Err(why)) => obstacle = why,
                 _ => {}
@@ -269,19 +290,21 @@ impl CheckpointSync {
         Ok(Fetched::Unsettled(obstacle))
     }
 
-    fn unfinished_rewrite(&self, listing: &Listing, memo: &LastSynced) -> Option<String> {
+    fn unfinished_rewrite(&self, listing: &Listing, last_synced: &LastSynced) -> Option<String> {
         // The project's own files were not written by a save, so they are no guide to one.
-        if memo.version.is_empty() {
+        if last_synced.version.is_empty() {
             return None;
         }
-        let rewrite =
-            Rewrite::find(listing, &memo.listing, |path, _, _| !self.seen.is_growing(path));
+        let rewrite = Rewrite::find(listing, &last_synced.listing, |path, _, _| {
+            !self.observations.is_growing(path)
+        });
         rewrite.flaw(self.longest_pause()).map(|flaw| flaw.why)
     }
 
-    /// Whether a save that looks unfinished may yet be finished. After that it is copied, in doubt.
-    fn may_be_a_pause(&mut self) -> bool {
-        self.seen.flawed_since.get_or_insert_with(Instant::now).elapsed() < self.longest_pause()
+    /// Records that a save looks unfinished, and returns for how long it has. Within the longest
+    /// pause the save may yet be finished. After that it is copied, and marked as in doubt.
+    fn record_flaw(&mut self) -> Duration {
+        self.observations.flawed_since.get_or_insert_with(Instant::now).elapsed()
     }
 
     async fn copy(
@@ -289,11 +312,12 @@ impl CheckpointSync {
         survey: &Survey,
         listing: Listing,
         snapshot: Option<Snapshot>,
-        verdict: Verdict,
+        integrity: Integrity,
     ) -> Result<Fetched, Error> {
         let growing = listing.files().map(|(path, _)| path);
-        let growing = growing.filter(|path| self.seen.is_growing(path)).cloned().collect();
-        // A writer that has died leaves its file closed and still. The last copy judges that.
+        let growing = growing.filter(|path| self.observations.is_growing(path)).cloned().collect();
+        // A writer that has died leaves its file closed and unchanged, so `fetch_last` must judge
+        // it.
         let downloaded = if self.has_failed().await {
             None
         } else {
@@ -304,24 +328,24 @@ impl CheckpointSync {
         }
         match downloaded {
             Some(Ok(Some(draft))) if !self.has_failed().await => {
-                self.seen.flawed_since = None;
-                self.seen.copied_at = Some(Instant::now());
-                self.commit(survey, vec![(draft, verdict)]).await
+                self.observations.flawed_since = None;
+                self.observations.copied_at = Some(Instant::now());
+                self.commit(survey, vec![(draft, integrity)]).await
             }
             Some(Ok(Some(draft))) => {
-                self.spare = Some((draft.version, draft.listing));
+                self.partial_download = Some((draft.version, draft.listing));
                 Ok(Fetched::Unchanged)
             }
             None => Ok(Fetched::Unchanged),
             Some(Ok(None)) => {
                 let next = if snapshot.is_some() { Snapshot::Copies } else { Snapshot::Links };
-                self.seen.snapshot = Some(next);
+                self.observations.snapshot = Some(next);
                 Ok(Fetched::Unsettled("it changes faster than it can be copied".into()))
             }
             Some(Err(error)) => {
                 // Hard links fail across file systems, and for another user's files.
                 if snapshot.is_some() {
-                    self.seen.snapshot = Some(Snapshot::Copies);
+                    self.observations.snapshot = Some(Snapshot::Copies);
                 }
                 Err(error)
             }

@@ -1,4 +1,4 @@
-//! Putting a checkpoint in a member's folder: before it starts, or while it reads there.
+//! Puts a checkpoint in a member's folder, before the member starts or while it reads from there.
 
 use std::{
     cmp::Reverse,
@@ -14,7 +14,7 @@ use super::{
     CheckpointSync, FUNCTIONS,
     choice::Restored,
     history::StoredCopy,
-    listing::{Kind, Listing, within},
+    listing::{EntryKind, Listing, within},
 };
 use crate::{
     Error,
@@ -24,46 +24,49 @@ use crate::{
 };
 
 impl CheckpointSync {
-    /// Gives the member its slot's checkpoint, or else the lowest slot's. That is the member's own
-    /// only once the member has changed it.
+    /// Gives the member its slot's checkpoint, or else the lowest slot's. Another slot's copy
+    /// becomes the member's own only once the member has changed it.
     pub async fn restore(&self) -> Result<Restored, Error> {
         let (copy, restored) = self.choose()?;
         if let Some(copy) = &copy {
             self.replace_with(copy).await?;
         }
         let listing = self.list(&self.remote()).await?;
-        self.remember(copy.as_ref().map(|copy| &copy.version), listing)?;
+        self.record_synced(copy.as_ref().map(|copy| &copy.version), listing)?;
         Ok(restored)
     }
 
-    /// The same for a member that is to [`mirror`](Self::mirror).
+    /// Gives the lowest slot's checkpoint to a member that is to [`mirror`](Self::mirror) it.
     pub async fn start_mirror(&self) -> Result<Restored, Error> {
         let copy = self.lowest_save();
         if let Some(copy) = &copy {
-            self.remember(Some(&copy.version), self.replace_with(copy).await?)?;
+            self.record_synced(Some(&copy.version), self.replace_with(copy).await?)?;
         }
         Ok(self.restored(copy.as_ref()))
     }
 
-    /// Brings the member's folder up to the lowest slot's checkpoint. Each file and each new folder
-    /// appears whole, old ones go last, and the member's own files stay.
+    /// Updates the member's folder to the lowest slot's checkpoint. Each file and each new folder
+    /// appears whole, old ones are removed last, and the member's own files stay.
     pub async fn mirror(&self) -> Result<(), Error> {
-        let memo = self.memo();
-        let Some(copy) = self.lowest_save().filter(|copy| !memo.is_of(&copy.version)) else {
+        let last_synced = self.last_synced();
+        let Some(copy) = self.lowest_save().filter(|copy| !last_synced.is_of(&copy.version)) else {
             return Ok(());
         };
         let version = &copy.version;
-        let (old, new) = (memo.listing, self.list_version(version).await?);
-        let is_there = |path: &Path| {
+        let old = last_synced.listing;
+        let new = self.list_version(version).await?;
+        let is_existing_folder = |path: &Path| {
             new.is_folder(path) && (old.is_folder(path) || path.as_os_str().is_empty())
         };
-        let changed = new.0.iter().filter(|(path, entry)| !is_there(path) && !old.has(path, entry));
+        let changed =
+            new.0.iter().filter(|(path, entry)| !is_existing_folder(path) && !old.has(path, entry));
         let changed = changed.map(|(path, _)| path.clone()).collect_vec();
         self.stage(&copy, changed.clone()).await?;
 
-        let (root, top) = (version.join(self.name()?), Path::new(".").join(self.name()?));
-        let moves = changed.iter().filter(|path| path.parent().is_none_or(is_there));
-        let moves = moves.sorted_by_cached_key(|path| turn(&root, path, &old, &new));
+        let root = version.join(self.name()?);
+        let top = Path::new(".").join(self.name()?);
+        let moves = changed.iter().filter(|path| path.parent().is_none_or(is_existing_folder));
+        let moves = moves.sorted_by_cached_key(|path| move_order(&root, path, &old, &new));
         let is_gone = |path: &&PathBuf| {
             !new.0.contains_key(*path) && path.parent().is_some_and(|it| new.is_folder(it))
         };
@@ -81,7 +84,7 @@ impl CheckpointSync {
                 .join(""),
         ];
         self.workspace.machine.run(Lane::Slow, &script.concat()).await?;
-        self.remember(Some(version), new)
+        self.record_synced(Some(version), new)
     }
 
     async fn replace_with(&self, copy: &StoredCopy) -> Result<Listing, Error> {
@@ -100,8 +103,9 @@ impl CheckpointSync {
 
     /// Sends these entries to a folder from which they can be renamed into the project's.
     async fn stage(&self, copy: &StoredCopy, paths: Vec<PathBuf>) -> Result<(), Error> {
-        let (copy, name) = (copy.clone(), PathBuf::from(self.name()?));
-        let scratch = self.shelf.draft().map_err(Error::at(&self.shelf.0))?;
+        let copy = copy.clone();
+        let name = PathBuf::from(self.name()?);
+        let scratch = self.store.draft().map_err(Error::at(&self.store.0))?;
         let folder = scratch.clone();
         let pack = move || pack(&copy, &name, &paths, &folder).map_err(Error::at(&copy.version));
         let (archive, length) = blocking(pack).await?;
@@ -124,19 +128,20 @@ impl CheckpointSync {
     }
 }
 
-/// When an entry is to appear. What names other files comes after them: a link, a file that the
-/// usual libraries use so, or else one that is rewritten, was written later, or is smaller.
-fn turn(root: &Path, path: &Path, old: &Listing, new: &Listing) -> impl Ord + use<> {
+/// Returns the sort key that decides when an entry appears. An entry that may name other files
+/// comes after them: a link, a file that the usual libraries use as a pointer or an index, or else
+/// a file that is rewritten, was written later, or is smaller.
+fn move_order(root: &Path, path: &Path, old: &Listing, new: &Listing) -> impl Ord + use<> {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let is_pointer = name == "checkpoint"
         || name.starts_with("latest")
-        || new.0.get(path).is_some_and(|entry| entry.kind == Kind::Link);
+        || new.0.get(path).is_some_and(|entry| entry.kind == EntryKind::Link);
     let found = within(root, path).symlink_metadata().ok().filter(|found| !found.is_dir());
     let age_and_size = found.map(|found| (found.mtime(), Reverse(found.len())));
     (is_pointer, name.contains(".index"), old.0.contains_key(path), age_and_size)
 }
 
-/// With their times, since programs look for the newest file.
+/// Archives the entries with their times, since programs look for the newest file.
 fn pack(
     copy: &StoredCopy,
     name: &Path,
@@ -150,7 +155,7 @@ fn pack(
     for path in paths.iter().map(|path| within(name, path)) {
         archive.append_path_with_name(copy.version.join(&path), &path)?;
     }
-    // These come last, so that nothing is unpacked through one.
+    // The outside links come last, so that nothing is unpacked through one.
     for (path, target) in &copy.record.outside_links {
         let mut header = tar::Header::new_gnu();
         header.set_entry_type(tar::EntryType::Symlink);

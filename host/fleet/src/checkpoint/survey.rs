@@ -1,4 +1,4 @@
-//! Looking at a checkpoint on its machine.
+//! Inspects a checkpoint on its machine, and takes snapshots of it there.
 
 use std::{
     collections::BTreeSet,
@@ -42,7 +42,7 @@ pub(super) struct Survey {
 pub(super) enum Snapshot {
     /// Hard links cost nothing, and protect files from being replaced or deleted.
     Links,
-    /// Only a second copy protects files from being written over.
+    /// Only a second copy protects files from being overwritten.
     Copies,
 }
 
@@ -72,7 +72,7 @@ impl Survey {
         self.host_time.before(self.machine_time.unwrap_or(time).saturating_sub(time))
     }
 
-    /// Whether a snapshot would leave the job room for its next save.
+    /// Returns whether a snapshot would leave the job enough disk space for its next save.
     pub fn has_room_for_snapshot(&self) -> bool {
         self.free_bytes.is_some_and(|free| free / 2 > self.listing.bytes())
     }
@@ -92,7 +92,7 @@ impl CheckpointSync {
         survey.ok_or_else(unreadable)
     }
 
-    /// Replaces the snapshot, and gives the surveys from just before and just after.
+    /// Replaces the snapshot, and returns the surveys from just before and just after.
     pub(super) async fn take_snapshot(&self, kind: Snapshot) -> Result<[Survey; 2], Error> {
         let option = if kind == Snapshot::Links { "-RPpl" } else { "-RPp" };
         // A file that `cp` misses shows either in the second survey or in the download.
@@ -116,7 +116,8 @@ impl CheckpointSync {
         parse().ok_or_else(unreadable)
     }
 
-    /// Frees the machine's disk. A snapshot that stays goes with the next one or with the member.
+    /// Frees the machine's disk. A failure is ignored, since the next snapshot or the member's
+    /// clean-up also removes this one.
     pub(super) async fn remove_snapshot(&self) {
         let script = sh!("remove {}", self.snapshot_folder());
         self.workspace.machine.run(Lane::Slow, &script).await.ok();
@@ -139,8 +140,11 @@ impl CheckpointSync {
         let variables = sh!("path={} member={}\n", self.remote().display(), self.workspace.folder);
         let script = &[FUNCTIONS, &variables, commands].concat();
         let machine = &self.workspace.machine;
-        let run =
-            || machine.persist(|session| async move { session.run(Lane::Transfer, script).await });
+        let run = || {
+            machine.retry_on_reconnect(|session| async move {
+                session.run(Lane::Transfer, script).await
+            })
+        };
         for _ in 1..TRIES {
             if let Ok(output) = run().await {
                 return Ok(output);

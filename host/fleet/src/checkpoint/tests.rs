@@ -1,4 +1,4 @@
-//! Couriers of several members on this machine, with real shells and files.
+//! Tests checkpoint sync between several members on the local machine, with real shells and files.
 
 use std::{
     ffi::OsStr,
@@ -14,13 +14,13 @@ use tempfile::TempDir;
 use super::*;
 use crate::{Access, Machine, MachineSpec};
 
-/// Members in as many slots, whose checkpoint is at `path`.
-async fn couriers<const N: usize>(folder: &TempDir, path: &str) -> [CheckpointSync; N] {
+/// Creates `N` members, each in its own slot, whose checkpoint is at `path`.
+async fn members<const N: usize>(folder: &TempDir, path: &str) -> [CheckpointSync; N] {
     let workdir = folder.path().join("work dir").display().to_string();
     let spec = MachineSpec { workdir, ..MachineSpec::new(Access::Local) };
     let machine = Arc::new(Machine::new("here", "test", spec, drop));
-    let kept = machine.clone();
-    tokio::spawn(async move { kept.maintain().await });
+    let maintained = machine.clone();
+    tokio::spawn(async move { maintained.maintain().await });
     let open =
         |index| Workspace::open(machine.clone(), MemberId { job: JobId(1), index }, Timestamp(0));
     let workspaces = futures::future::join_all((0..N).map(open)).await;
@@ -29,7 +29,7 @@ async fn couriers<const N: usize>(folder: &TempDir, path: &str) -> [CheckpointSy
         CheckpointSync {
             workspace: workspaces[member].clone(),
             checkpoint: Checkpoint { path: path.into(), every: Duration::ZERO },
-            shelf: CheckpointStore(folder.path().join("checkpoints")),
+            store: CheckpointStore(folder.path().join("checkpoints")),
             member,
             slot: member as u32,
             processes: 0,
@@ -38,8 +38,8 @@ async fn couriers<const N: usize>(folder: &TempDir, path: &str) -> [CheckpointSy
             is_in_gang: false,
             peers: Vec::new(),
             rejected: BTreeSet::new(),
-            seen: Observations::default(),
-            spare: None,
+            observations: Observations::default(),
+            partial_download: None,
         }
     })
 }
@@ -63,13 +63,15 @@ impl CheckpointSync {
 #[tokio::test]
 async fn odd_names_and_links_make_the_round_trip_and_no_link_on_the_host_leads_outside() {
     let folder = TempDir::new().unwrap();
-    let [mut first, second] = couriers(&folder, "runs/-it's").await;
+    let [mut first, second] = members(&folder, "runs/-it's").await;
     let names = [&b"-rf"[..], b"a\\n b", b"new\nline/$(x)", b"\xff\xfe'"].map(OsStr::from_bytes);
-    names.iter().for_each(|name| first.write(name, "x"));
+    for name in names {
+        first.write(name, "x");
+    }
     symlink("-rf", first.remote().join("latest")).unwrap();
     symlink("../../..", first.remote().join("out")).unwrap();
     assert!(first.saves().await);
-    assert!(!first.shelf.0.join("0/-it's/out").is_symlink());
+    assert!(!first.store.0.join("0/-it's/out").is_symlink());
 
     second.write("stale", "x");
     assert!(second.restore().await.unwrap().has_save);
@@ -80,7 +82,7 @@ async fn odd_names_and_links_make_the_round_trip_and_no_link_on_the_host_leads_o
 #[tokio::test]
 async fn a_borrowed_copy_becomes_a_slots_own_only_by_being_changed() {
     let folder = TempDir::new().unwrap();
-    let [mut first, mut second] = couriers(&folder, "model.pt").await;
+    let [mut first, mut second] = members(&folder, "model.pt").await;
     first.write("", "from the snapshot");
     assert!(!first.restore().await.unwrap().has_save && !first.saves().await);
     first.write("", "one");
@@ -99,19 +101,21 @@ async fn a_borrowed_copy_becomes_a_slots_own_only_by_being_changed() {
 #[tokio::test]
 async fn a_follower_never_sees_an_index_before_what_it_names_and_keeps_its_own_files() {
     let folder = TempDir::new().unwrap();
-    let [mut chief, follower] = couriers(&folder, "ckpt").await;
+    let [mut chief, follower] = members(&folder, "ckpt").await;
     assert!(!follower.start_mirror().await.unwrap().has_save);
     follower.write("eval/events", "x");
 
-    let (there, data) = (follower.remote(), "x".repeat(100_000));
+    let follower_path = follower.remote();
+    let data = "x".repeat(100_000);
     let reader = std::thread::spawn(move || {
         loop {
-            let Ok(step) = fs::read_to_string(there.join("checkpoint")) else { continue };
+            let Ok(step) = fs::read_to_string(follower_path.join("checkpoint")) else { continue };
             for name in [format!("m-{step}.data"), format!("m-{step}.index"), format!("s{step}/b")]
             {
-                let size = fs::metadata(there.join(&name)).map(|found| found.len());
-                // Unless it is so old by now that it has been deleted.
-                let is_current = fs::read_to_string(there.join("checkpoint")).unwrap() == step;
+                let size = fs::metadata(follower_path.join(&name)).map(|found| found.len());
+                // The files of a step that is no longer current may have been deleted.
+                let is_current =
+                    fs::read_to_string(follower_path.join("checkpoint")).unwrap() == step;
                 assert!(!is_current || size.is_ok_and(|size| size == 100_000), "{name}");
             }
             if step == "5" {

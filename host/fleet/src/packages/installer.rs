@@ -1,4 +1,5 @@
-//! The shell commands that install a recipe. They run in a copy of the project, and fill `$env`.
+//! Writes the shell commands that install a recipe. They run in a copy of the project, and fill the
+//! folder `$env`.
 
 use std::path::Path;
 
@@ -28,14 +29,14 @@ impl Installer {
     pub const GET_UV: &str = r#"python3 -m pip install -q --disable-pip-version-check --no-input --target "$folder" uv ||
         { python3 -m venv "$folder" && "$folder/bin/pip" install -q --disable-pip-version-check --no-input uv; }"#;
 
-    /// Whether the output of `uv --version` names one that has every option used here.
+    /// Returns whether the output of `uv --version` names a version with every option used here.
     pub fn is_recent_uv(version: &str) -> bool {
         let numbers = version.split([' ', '.']).filter_map(|part| part.parse::<u32>().ok());
         numbers.take(2).collect_tuple().is_some_and(|version: (_, _)| version >= (0, 8))
     }
 
-    /// Creates the environment and installs the list. `extends_machine` says whether an overlay
-    /// gets the machine's own Python, and so can use its packages.
+    /// Returns shell text that creates the environment and installs the list. `extends_machine`
+    /// says whether an overlay gets the machine's own Python, and so can use its packages.
     pub fn install(&self, recipe: &Recipe, extends_machine: bool) -> Result<String, Error> {
         let list = Path::new(".").join(&recipe.list);
         let list = list.display();
@@ -94,9 +95,9 @@ impl Installer {
         Ok([self.functions(recipe), self.create(recipe), packages].join("\n"))
     }
 
-    /// Installs the project's own packages from the copy that it runs in, over those from the copy
-    /// that the environment was built in. They are editable where the list allows, so that a job
-    /// imports them from its own folder.
+    /// Returns shell text that installs the project's own packages from the copy that it runs in,
+    /// over those from the copy that the environment was built in. They are editable where the list
+    /// allows, so that a job imports them from its own folder.
     pub fn install_own_packages(&self, recipe: &Recipe) -> String {
         let argument = |path: &Path, is_editable: bool| {
             let flag = if is_editable { " -e" } else { "" };
@@ -183,7 +184,8 @@ fn uv_sync(recipe: &Recipe) -> String {
     )
 }
 
-/// Has the lock's own tool write it as a requirements file, which is then installed as it is.
+/// Returns shell text in which the lock file's own tool exports it as a requirements file, which is
+/// then installed as it is.
 fn export(recipe: &Recipe, packages: &str, command: &str, options: &str) -> String {
     let enter = sh!("cd ./{}", recipe.folder().display());
     format!(

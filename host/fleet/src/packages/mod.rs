@@ -1,4 +1,4 @@
-//! Reading a project's package lists, and writing the commands that install them.
+//! Reads a project's package lists, and writes the commands that install them.
 
 mod installer;
 mod pyproject;
@@ -28,7 +28,8 @@ pub enum Packages {
 }
 
 impl Packages {
-    /// `machine` is the machine's `activate` command, which a job's own choice outranks.
+    /// Chooses the environment. `machine` is the machine's `activate` command, which a job's own
+    /// choice overrides.
     pub fn choose(
         environment: &Environment,
         machine: Option<&str>,
@@ -62,7 +63,7 @@ impl fmt::Display for Packages {
     }
 }
 
-/// Whether `pip install` can build this folder.
+/// Returns whether `pip install` can build this folder.
 fn is_buildable(folder: &Path, read: Read) -> Result<bool, Error> {
     for name in ["pyproject.toml", "setup.py"] {
         if read(&folder.join(name))?.is_some() {

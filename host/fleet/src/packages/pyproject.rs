@@ -1,4 +1,4 @@
-//! What a folder's `pyproject.toml`, `setup.py` and `setup.cfg` say about it.
+//! Reads what a folder's `pyproject.toml`, `setup.py` and `setup.cfg` say about its package.
 
 use std::path::Path;
 
@@ -17,7 +17,8 @@ impl Pyproject {
     pub fn read(folder: &Path, read: Read) -> Result<Self, Error> {
         let config = read_text(&folder.join("setup.cfg"), read)?.unwrap_or_default();
         let script = read_text(&folder.join("setup.py"), read)?;
-        // Some projects have a `setup.py` that downloads data, and running that would be a surprise.
+        // Some projects have a `setup.py` that downloads data, and running that would be a
+        // surprise.
         let script =
             script.filter(|text| text.contains("setuptools") || text.contains("distutils"));
         Ok(Self {
@@ -26,12 +27,12 @@ impl Pyproject {
         })
     }
 
-    /// The value of a dotted key, such as `tool.uv.sources`.
+    /// Returns the value of a dotted key, such as `tool.uv.sources`.
     pub fn get(&self, key: &str) -> Option<&Value> {
         key.split('.').try_fold(self.document.as_ref()?, |table, part| table.get(part))
     }
 
-    /// Whether the folder is meant to be installed, rather than only to list dependencies.
+    /// Returns whether the folder is meant to be installed, rather than only to list dependencies.
     pub fn is_package(&self) -> bool {
         let is_off = |key| self.get(key).and_then(Value::as_bool) == Some(false);
         let has_build_system = self.get("build-system").is_some() || self.setuptools.is_some();
@@ -40,7 +41,7 @@ impl Pyproject {
             && !is_off("tool.poetry.package-mode")
     }
 
-    /// The dependencies, unless the build system has to be asked for them.
+    /// Returns the dependencies, unless the build system has to be asked for them.
     pub fn listed_dependencies(&self) -> Option<Vec<String>> {
         let listed = self.get("project.dependencies")?.as_array()?;
         Some(listed.iter().filter_map(Value::as_str).map(String::from).collect())
@@ -61,7 +62,7 @@ impl Pyproject {
         self.get("project.requires-python")?.as_str()
     }
 
-    /// The dependency groups that `poetry install` installs beside the main one.
+    /// Returns the dependency groups that `poetry install` installs beside the main one.
     pub fn poetry_groups(&self) -> Vec<String> {
         let names = |key| self.get(key).and_then(Value::as_table).into_iter().flatten();
         let is_optional = |name: &str| {

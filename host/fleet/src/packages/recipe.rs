@@ -1,4 +1,4 @@
-//! Choosing a project's package list, and finding every file that its installer reads.
+//! Chooses a project's package list, and finds every file that its installer reads.
 
 use std::path::{Path, PathBuf};
 
@@ -145,13 +145,13 @@ impl Recipe {
         Ok(recipe)
     }
 
-    /// Whether any package is built from the project's own files.
+    /// Returns whether any package is built from the project's own files.
     pub(crate) fn has_own_packages(&self) -> bool {
         self.uses_workspace || self.unlisted_package.is_some() || !self.local_packages.is_empty()
     }
 
-    /// The folders whose modules, and those in their `src`, a job can import even if they are not
-    /// installed.
+    /// Returns the folders whose modules, and those in their `src`, a job can import even if they
+    /// are not installed.
     pub(crate) fn import_roots(&self) -> Vec<&Path> {
         let describes_project = !matches!(
             self.format,
@@ -281,7 +281,9 @@ fn read_requirements(
 /// on a few keys.
 fn add_paths(value: &Value, folder: &Path, is_editable: bool, found: &mut Requirements) {
     if let Value::Array(items) = value {
-        items.iter().for_each(|item| add_paths(item, folder, is_editable, found));
+        for item in items {
+            add_paths(item, folder, is_editable, found);
+        }
     }
     let Value::Table(table) = value else { return };
     let is_set = |key| table.get(key).is_some_and(|flag: &Value| flag.as_bool() != Some(false));
@@ -298,7 +300,7 @@ fn add_paths(value: &Value, folder: &Path, is_editable: bool, found: &mut Requir
     }
 }
 
-/// The entries under `pip:` in a conda environment, which are lines of a requirements file.
+/// Returns the entries under `pip:` in a conda environment, which are lines of a requirements file.
 fn conda_pip_lines(list: &Path, read: Read) -> Result<Vec<String>, Error> {
     let text = read_text(list, read)?.unwrap_or_default();
     let document: serde_norway::Value = serde_norway::from_str(&text)

@@ -1,4 +1,4 @@
-//! Finding the project paths and the options in pip's requirements files.
+//! Finds the project paths and the options in pip's requirements files.
 
 use std::path::{Path, PathBuf};
 
@@ -21,9 +21,9 @@ pub(super) struct Requirements {
     /// The requirements files themselves, and the folders that `--find-links` names.
     pub inputs: Vec<PathBuf>,
     pub local_paths: Vec<LocalPath>,
-    /// Whether they choose an index, which outranks the one in the machine's settings.
+    /// Whether the files choose an index, which overrides the one in the machine's settings.
     pub has_index: bool,
-    /// Whether they use syntax that uv rejects or misreads.
+    /// Whether the files use syntax that uv rejects or misreads.
     pub needs_pip: bool,
     /// The options that uv ignores in a file, as its command line spells them.
     pub uv_options: Vec<String>,
@@ -98,7 +98,8 @@ impl Requirements {
     }
 }
 
-/// The path in a requirement such as `./lib[gpu]`, `file:lib` or `name @ ./lib ; python_version>"3"`.
+/// Returns the path in a requirement such as `./lib[gpu]`, `file:lib` or
+/// `name @ ./lib ; python_version>"3"`.
 pub(super) fn local_path(requirement: &str) -> Option<&str> {
     let target = match requirement.split_once('@') {
         Some((name, target)) if !name.contains(['/', ':']) => target,

@@ -1,4 +1,5 @@
-//! A machine's Python and its installers' settings. uv does not read pip's, so they are translated.
+//! Reads a machine's Python version and installer settings, and translates pip's settings for uv,
+//! which does not read them.
 
 use std::collections::BTreeMap;
 
@@ -39,7 +40,8 @@ pub(crate) struct InstallerSettings {
 }
 
 impl InstallerSettings {
-    /// Prints what [`parse`](Self::parse) reads. It runs in the project, as pyenv requires.
+    /// The script that prints what [`parse`](Self::parse) reads. It must run in the project's
+    /// folder, as pyenv requires.
     pub const SCRIPT: &str = include_str!("../../sh/installer-settings.sh");
 
     pub fn parse(report: &str) -> Result<Self, Error> {
@@ -55,8 +57,8 @@ impl InstallerSettings {
             || UV_INDEX_VARIABLES.iter().any(|name| variables.contains_key(*name));
         let _conda_config = next();
 
-        // A later file outranks an earlier one, `[install]` outranks `[global]`, and variables
-        // outrank both. pip ignores an empty value.
+        // A later file overrides an earlier one, `[install]` overrides `[global]`, and variables
+        // override both. pip ignores an empty value.
         let files: Vec<_> = sections.map(parse_pip_config).try_collect()?;
         let mut pip = BTreeMap::new();
         let mut set = |key: &str, value: &str| {
@@ -84,8 +86,8 @@ impl InstallerSettings {
         })
     }
 
-    /// Whether the machine's `python3` is the one that a `.python-version` asks for. That is a
-    /// version such as `3.11` or `3.11.7`, or the name of one of pyenv's environments.
+    /// Returns whether the machine's `python3` is the one that a `.python-version` asks for. `pin`
+    /// is a version such as `3.11` or `3.11.7`, or the name of one of pyenv's environments.
     pub fn has_python(&self, pin: &str) -> bool {
         if is_python_version(pin) {
             return format!("{}.", self.python_version).starts_with(&format!("{pin}."));
@@ -93,7 +95,7 @@ impl InstallerSettings {
         self.is_pyenv && is_python_version(&self.python_version)
     }
 
-    /// The constraints files and wheel folders in the settings, which may be the project's.
+    /// Returns the constraints files and wheel folders in the settings, which may be the project's.
     pub fn named_paths(&self) -> impl Iterator<Item = &str> {
         let of_pip = ["constraint", "find-links"].map(|setting| self.pip.get(setting));
         let of_uv = ["UV_BUILD_CONSTRAINT", "UV_CONSTRAINT", "UV_FIND_LINKS", "UV_OVERRIDE"];
@@ -101,13 +103,13 @@ impl InstallerSettings {
         values.flatten().flat_map(|value| value.split([' ', '\n', ','])).filter(|it| !it.is_empty())
     }
 
-    /// The places that pip searches for wheels.
+    /// Returns the places that pip searches for wheels.
     pub fn find_links(&self) -> impl Iterator<Item = &str> {
         self.pip.get("find-links").into_iter().flat_map(|links| links.split_whitespace())
     }
 
-    /// The variables that make uv use pip's settings. The user's own settings for uv outrank them.
-    /// `find_links` are those that exist: pip passes over a missing one, and uv fails.
+    /// Returns the variables that make uv use pip's settings, except where the user has set uv's.
+    /// `find_links` must hold only places that exist, since uv fails on a missing one, unlike pip.
     pub fn uv_variables(&self, recipe: &Recipe, find_links: &[&str]) -> Variables {
         let mut variables = Variables::new();
         let mut set = |name: &str, value: &str| {

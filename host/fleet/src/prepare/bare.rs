@@ -1,4 +1,4 @@
-//! Making a member ready that only speaks to an outside engine, and has no use for the project.
+//! Prepares a member that only talks to an external scheduler, and does not need the project.
 
 use schedhost_core::WorkspaceInfo;
 
@@ -6,7 +6,7 @@ use super::{Prelude, Preparation};
 use crate::{Error, Packages, Workspace, quote::sh, session::Lane};
 
 impl Workspace {
-    /// It has an empty folder, and whatever `activate` gives it.
+    /// Gives the member an empty folder, and whatever environment `activate` provides.
     pub(crate) async fn prepare_bare(
         &self,
         request: &Preparation<'_>,
@@ -14,7 +14,8 @@ impl Workspace {
         let activate = self.machine.spec().activate;
         let packages =
             Packages::choose(&request.spec.environment, activate.as_deref(), &|_| Ok(None))?;
-        // The job's variables are for its image, and a PATH among them would hide the engine.
+        // The job's variables are for its image, and a PATH among them would hide the external
+        // scheduler's commands.
         let spec = schedhost_core::JobSpec { env: Default::default(), ..request.spec.clone() };
         let request =
             &Preparation { spec: &spec, variables: request.variables.clone(), ..*request };

@@ -1,4 +1,4 @@
-//! Installing the project's own packages and running `setup`, in a clean copy of the project.
+//! Installs the project's own packages and runs `setup`, in a clean copy of the project.
 //! The result is a *build*, which each member then gets a copy of.
 
 use std::path::{Path, PathBuf};
@@ -22,7 +22,7 @@ use crate::{
     session::Lane,
 };
 
-/// The exit code that tells a failure to install the project's packages from one of `setup`.
+/// The exit code that tells a failed install of the project's packages from a failed `setup`.
 const INSTALL_FAILED: i32 = 86;
 /// An editable package has to be built again when a file with one of these endings changes.
 const COMPILED_SOURCES: [&str; 13] =
@@ -56,7 +56,8 @@ pub(super) async fn build(
         };
         let error = error.renamed("installing the project failed");
         // Many projects have a build system that nobody uses, and their scripts run without it.
-        if recipe.as_mut().and_then(|recipe| recipe.unlisted_package.take()).is_none() {
+        let unlisted_package = recipe.as_mut().and_then(|recipe| recipe.unlisted_package.take());
+        if unlisted_package.is_none() {
             return Err(error);
         }
         let warning = format!("{error}; the job imports the project's modules from its folder");
@@ -64,7 +65,8 @@ pub(super) async fn build(
     }
 }
 
-/// Shell text that installs the project's own packages in `copy`, and the variables that it needs.
+/// Returns a function that writes the shell text to install the project's own packages in a given
+/// copy, and the variables that the text needs.
 pub(super) async fn install_own_packages(
     preparer: Preparer<'_>,
     environment: &Environment<'_>,
@@ -97,7 +99,7 @@ impl Build<'_> {
     async fn complete(&self) -> Result<Template, Error> {
         let Preparer { workspace, mirror, .. } = self.preparer;
         let folder = format!("{mirror}/setup/build-{}", self.key());
-        // Other builds go first, since the disk may not hold two.
+        // Other builds are removed first, since the disk may not hold two.
         let drop_others = sh!("drop_versions {} {}", folder, workspace.facts.workdir);
         self.preparer.run(Lane::Slow, &drop_others).await?;
         let activity =
@@ -115,7 +117,8 @@ impl Build<'_> {
     async fn usable_result(&self, step: &Step<'_>) -> Result<Option<String>, Error> {
         let Some(try_folder) = step.result().await? else { return Ok(None) };
         let copy = format!("{try_folder}/template");
-        if step.discard_if_modified(&copy, &self.linked_folders()).await? {
+        let was_discarded = step.discard_if_modified(&copy, &self.linked_folders()).await?;
+        if was_discarded {
             return Ok(None);
         }
         if !mirror::can_update(self.preparer, &try_folder).await? {
@@ -139,7 +142,7 @@ impl Build<'_> {
         let script = |try_folder: &str| {
             let copy = format!("{try_folder}/template");
             let install = install.iter().map(|install| install(&copy));
-            let setup = self.setup.map(|setup| prelude.running(try_folder, &setup.command));
+            let setup = self.setup.map(|setup| prelude.command_script(try_folder, &setup.command));
             install.chain(setup).collect()
         };
         let finish = |try_folder: &str| self.finish_script(try_folder);
@@ -173,7 +176,7 @@ impl Build<'_> {
         }
     }
 
-    /// The folders of the build whose files members get hard links to.
+    /// Returns the folders of the build whose files members get hard links to.
     fn linked_folders(&self) -> Vec<String> {
         let environment = self.template.environment.iter().map(|_| "env".to_owned());
         let shared = self.template.data.iter().filter(|data| data.is_shared());
@@ -209,21 +212,22 @@ impl Build<'_> {
         digest(parts)
     }
 
-    /// Whether `setup` mentions an output of an earlier job, and so has to be given those.
+    /// Returns whether `setup` mentions an output of an earlier job, and so needs those outputs.
     fn reads_inputs(&self) -> bool {
         let inputs = self.preparer.request.inputs;
         self.setup.filter(|_| !inputs.is_empty()).is_some_and(|setup| {
             let references = References::of_command(self.preparer, &setup.command, &setup.inputs);
-            let mut tops = inputs.paths().filter_map(|path| path.iter().next());
-            tops.any(|top| references.mentions(&top.to_string_lossy()))
+            let mut top_levels = inputs.paths().filter_map(|path| path.iter().next());
+            top_levels.any(|top| references.mentions(&top.to_string_lossy()))
         })
     }
 
-    /// The files that installing the project's own packages depends on.
+    /// Returns the files that installing the project's own packages depends on.
     fn package_sources(&self) -> Vec<PathBuf> {
         let Some((_, recipe)) = self.own_packages else { return Vec::new() };
         let is_compiled = |path: &&Path| {
-            path.extension().is_some_and(|ending| COMPILED_SOURCES.iter().any(|it| ending == *it))
+            path.extension()
+                .is_some_and(|extension| COMPILED_SOURCES.iter().any(|it| extension == *it))
         };
         let mut sources = metadata_files(self.preparer);
         sources.extend(self.preparer.snapshot.files().filter(is_compiled).map(Into::into));
@@ -233,14 +237,14 @@ impl Build<'_> {
     }
 }
 
-/// The job's variables, apart from those that carry a sweep's values. Such a variable counts only
-/// if `setup` mentions it, or every job of a sweep would run `setup` again.
+/// Returns the job's variables, apart from those that carry a sweep's values. Such a variable
+/// counts only if `setup` mentions it, or every job of a sweep would run `setup` again.
 fn fixed_variables(preparer: Preparer) -> String {
     let spec = preparer.request.spec;
     exports(spec.env.iter().filter(|(name, _)| !spec.swept_variables.contains(name)))
 }
 
-/// Whether a command such as `pip install -e .` installs the project in the user's own way.
+/// Returns whether a command such as `pip install -e .` installs the project in the user's own way.
 fn installs_project(command: &str) -> bool {
     let commands = command.split(['\n', ';', '&', '|']);
     let commands = commands.map(|command| command.split([' ', '\'', '"', '[']).collect_vec());

@@ -1,4 +1,4 @@
-//! Data sets: cached once a machine, and given to each job as they were submitted.
+//! Caches data sets once on each machine, and gives them to each job as they were submitted.
 
 use std::path::{Path, PathBuf};
 
@@ -15,11 +15,11 @@ use super::{
     references::References,
     step::{Commands, Step},
     template::{COPY_FUNCTIONS, Template},
-    upload::{self, Contents, Entry},
+    upload::{self, Contents, UploadEntry},
 };
 use crate::{
     Access, Error, Packages, Workspace,
-    error::{blocking, tame},
+    error::{blocking, sanitize},
     packages::Recipe,
     quote::sh,
     session::Lane,
@@ -31,12 +31,12 @@ const MAX_NAMED_CHANGES: usize = 3;
 
 #[derive(Clone)]
 pub(super) struct DataSet {
-    /// Its position among the job's data sets.
+    /// The position among the job's data sets.
     pub index: usize,
-    /// Where the job finds it in its project.
+    /// Where the job finds the data set in its project.
     pub path: PathBuf,
     pub location: Location,
-    /// Stands for its contents, as far as they are known.
+    /// Identifies the contents, as far as they are known.
     pub version: String,
 }
 
@@ -44,12 +44,12 @@ pub(super) struct DataSet {
 pub(super) enum Location {
     /// The job gets a link to this path, which is the user's own.
     External(String),
-    /// It is `data` in this cache folder. Members share the files of a large one.
+    /// The data set is `data` in this cache folder. Members share the files of a large one.
     Cached { folder: String, is_shared: bool },
 }
 
 impl DataSet {
-    /// Where a member's copy is in its folder.
+    /// Returns the path of a member's copy, relative to the member's folder.
     pub fn copy_path(&self) -> String {
         format!("data/{}", self.index)
     }
@@ -82,8 +82,8 @@ pub(super) async fn provide(
 ) -> Result<(), Error> {
     for (index, (path, source)) in preparer.request.spec.data.iter().enumerate() {
         let provided = match source {
-            DataSource::OnMachine(there) => find_on_machine(preparer, there).await,
-            DataSource::Path(here) => from_host(preparer, here, path).await,
+            DataSource::OnMachine(machine_path) => find_on_machine(preparer, machine_path).await,
+            DataSource::Path(host_path) => from_host(preparer, host_path, path).await,
             DataSource::Fetch(command) => {
                 fetch(preparer, packages, environment, template, command, path).await
             }
@@ -112,12 +112,13 @@ async fn fetch(
     path: &Path,
 ) -> Result<(Location, String), Error> {
     let references = References::of_command(preparer, command, &[]);
-    // A dot is seldom an input here, and would have every edit download the data again.
+    // A dot is seldom an input here, and would make every edit download the data again.
     let folders = references.named_folders.iter().filter(|folder| folder.file_name().is_some());
     let mut inputs =
         references.files.iter().chain(folders).map(|it| preparer.fingerprint(it)).collect_vec();
     if !inputs.is_empty() {
-        // A project's script may read more of it than can be seen, so other projects do not share.
+        // A script may read more of its project than can be detected, so no other project shares
+        // this.
         inputs.push(preparer.request.spec.project.display().to_string());
     }
     let named_data =
@@ -129,8 +130,9 @@ async fn fetch(
     let activity = format!("fetching {}", path.display());
     let step = Step { preparer, folder: folder.clone(), activity };
 
-    if step.result().await?.is_none() || step.discard_if_modified(&folder, &["data".into()]).await?
-    {
+    let is_cached = step.result().await?.is_some();
+    let was_discarded = is_cached && step.discard_if_modified(&folder, &["data".into()]).await?;
+    if !is_cached || was_discarded {
         // A failure to install a package that no list names must not stop the download.
         let recipe = environment.map(|it| {
             let mut recipe = Recipe::clone(it.recipe);
@@ -148,7 +150,7 @@ async fn fetch(
         let script = |try_folder: &str| {
             let install =
                 install.as_ref().map(|install| install(&format!("{try_folder}/template")));
-            let run = prelude.running(try_folder, command);
+            let run = prelude.command_script(try_folder, command);
             install.unwrap_or_default() + &fetch_script(&folder, path, &run)
         };
         // The project's copy stays, since the data may have links or paths that lead through it.
@@ -208,17 +210,19 @@ async fn from_host(
         return Ok((Location::External(source.display().to_string()), version));
     }
 
-    let origin = digest([workspace.machine.own.as_bytes(), source.as_os_str().as_encoded_bytes()]);
+    let origin =
+        digest([workspace.machine.owner_id.as_bytes(), source.as_os_str().as_encoded_bytes()]);
     let versions = format!("{}/data-{origin}", workspace.facts.cache);
     let folder = format!("{versions}-{}", digest([&version]));
     let _lock = workspace.machine.lock(&versions).await;
     let activity = format!("uploading {}", path.display());
     let step = Step { preparer, folder: folder.clone(), activity };
-    if step.result().await?.is_none()
-        || (is_shared && step.discard_if_modified(&folder, &["data".into()]).await?)
-    {
+    let is_cached = step.result().await?.is_some();
+    let was_discarded =
+        is_cached && is_shared && step.discard_if_modified(&folder, &["data".into()]).await?;
+    if !is_cached || was_discarded {
         check_source(source, &submitted).await?;
-        // Earlier versions go first, since the disk may not hold two.
+        // Earlier versions are removed first, since the disk may not hold two.
         let drop_others = sh!("drop_versions {} {}", folder, workspace.facts.workdir);
         preparer.run(Lane::Slow, &drop_others).await?;
         let uploaded = upload(&step, source, &submitted).await;
@@ -239,8 +243,8 @@ async fn from_host(
 
 async fn upload(step: &Step<'_>, source: &Path, listing: &Listing) -> Result<(), Error> {
     let Step { preparer, folder, activity } = step;
-    let look = sh!("mkdir -p {0}; cd {0}; touch used; [ ! -e parts ] || cat parts", folder);
-    let sent: usize = preparer.run(Lane::Quick, &look).await?.parse().unwrap_or(0);
+    let count_sent = sh!("mkdir -p {0}; cd {0}; touch used; [ ! -e parts ] || cat parts", folder);
+    let sent: usize = preparer.run(Lane::Quick, &count_sent).await?.parse().unwrap_or(0);
 
     // Collecting the components drops the slash that joining a single file's empty path adds.
     let within = |root: &Path, path: &Path| root.join(path).components().collect::<PathBuf>();
@@ -250,7 +254,7 @@ async fn upload(step: &Step<'_>, source: &Path, listing: &Listing) -> Result<(),
     let files = listing.files();
     let files =
         files.map(|(path, size)| (path, Contents::File { source: within(source, path), size }));
-    let entry = |(path, contents)| Entry { path: within("data".as_ref(), path), contents };
+    let entry = |(path, contents)| UploadEntry { path: within("data".as_ref(), path), contents };
     let parts = upload::parts(folders.chain(files).map(entry));
 
     let total = parts.len();
@@ -292,6 +296,7 @@ impl Workspace {
         Ok(())
     }
 
+    /// Returns a file of a shared data set that was changed while the member ran. The marker
     /// `shared-N` names the cache folder and the path there that the member's copy is linked to.
     async fn changed_shared_file(&self, index: usize) -> Result<Option<PathBuf>, Error> {
         let copy = format!("data/{index}");
@@ -308,12 +313,13 @@ impl Workspace {
             copy,
             index
         );
-        let found = tame(self.machine.run(Lane::Slow, &script).await?.as_bytes());
+        let found = sanitize(self.machine.run(Lane::Slow, &script).await?.as_bytes());
         Ok(Path::new(&found).strip_prefix(copy).ok().map(Path::to_owned))
     }
 }
 
-/// A second copy of a large data set on the host's own disk could fill it.
+/// Returns whether the job reads the data set where it is, since a second copy of a large one could
+/// fill the host's own disk.
 fn is_used_in_place(workspace: &Workspace, listing: &Listing) -> bool {
     workspace.machine.spec().access == Access::Local && listing.bytes() > MAX_COPIED_BYTES
 }

@@ -1,4 +1,4 @@
-//! Building a job's Python environment, once a machine for each set of inputs.
+//! Builds a job's Python environment, once on each machine for each set of inputs.
 
 use std::path::{Path, PathBuf};
 
@@ -85,7 +85,7 @@ pub(super) async fn install<'a>(
 }
 
 impl Environment<'_> {
-    /// Chooses uv wherever it can be had. The variables give it the machine's settings for pip.
+    /// Chooses uv wherever it is available. The variables give uv the machine's settings for pip.
     pub async fn installer(&self, preparer: Preparer<'_>) -> Result<(Installer, Variables), Error> {
         let program = if self.recipe.needs_pip { None } else { find_uv(preparer).await? };
         let Some(program) = program else { return Ok((Installer::Pip, Variables::new())) };
@@ -105,7 +105,7 @@ impl Environment<'_> {
     }
 }
 
-/// Shell text for a folder that holds a new `env`.
+/// Returns shell text that runs `share_bytecode.py` in a folder that holds a new `env`.
 pub(super) fn share_bytecode(workspace: &Workspace, folder: &str) -> String {
     sh!(
         "[ ! -x env/bin/python ] || env/bin/python -IS {}/share_bytecode.py env {}/bytecode\n",
@@ -114,7 +114,7 @@ pub(super) fn share_bytecode(workspace: &Workspace, folder: &str) -> String {
     )
 }
 
-/// The files that say what the project's own packages are and need.
+/// Returns the files that say what the project's own packages are and need.
 pub(super) fn metadata_files(preparer: Preparer) -> Vec<PathBuf> {
     let is_metadata = |path: &&Path| METADATA_FILES.iter().any(|name| path.ends_with(name));
     let mut files: Vec<_> = preparer.snapshot.files().filter(is_metadata).map(Into::into).collect();
@@ -125,8 +125,8 @@ pub(super) fn metadata_files(preparer: Preparer) -> Vec<PathBuf> {
     files
 }
 
-/// A snapshot has no `.git`, so a package that takes its version from there has to be told it. This
-/// shell text does that in a copy of the project, through the file that `git archive` would fill.
+/// Returns shell text that tells a package its Git version, because a snapshot has no `.git`. The
+/// text runs in a copy of the project, and writes the file that `git archive` would fill.
 pub(super) fn git_version_script(preparer: Preparer) -> String {
     let Preparer { request, snapshot, .. } = preparer;
     let uses_git = METADATA_FILES.iter().any(|name| {
@@ -166,13 +166,14 @@ fn key(preparer: Preparer, recipe: &Recipe, settings: &InstallerSettings) -> Str
     digest(inputs.iter().map(|input| preparer.fingerprint(input)).chain(context))
 }
 
-/// Shell text that sets the variables which an installer would see.
+/// Returns shell text that sets the variables which an installer would see.
 fn job_variables(preparer: Preparer) -> String {
     let Preparer { workspace, request, .. } = preparer;
     workspace.inheritance() + &exports(request.secrets) + &exports(&request.spec.env)
 }
 
-/// It is ours and not the user's, since its files are hard links to those that jobs can write to.
+/// Returns our own cache folder for uv. The user's is not used, since the cache's files are hard
+/// links to files that jobs can write to.
 fn uv_cache(workspace: &Workspace) -> String {
     format!("{}/downloads", workspace.facts.cache)
 }

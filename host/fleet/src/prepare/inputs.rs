@@ -1,4 +1,4 @@
-//! Putting the outputs of earlier jobs in a copy of the project.
+//! Puts the outputs of earlier jobs in a copy of the project.
 
 use std::{
     collections::{BTreeSet, HashSet},
@@ -13,14 +13,14 @@ use super::{
     Preparer,
     mirror::nul_separated,
     template::Template,
-    upload::{self, Contents, Entry},
+    upload::{self, Contents, UploadEntry},
 };
 use crate::{Error, quote::sh, session::Lane};
 
 #[derive(Default)]
 pub struct Inputs {
     pub files: Vec<InputFile>,
-    /// Paths that several jobs wrote. The project's own file there must not pass for their result.
+    /// Paths that several jobs wrote. The project's own file there must not be taken for a result.
     pub contested: Vec<PathBuf>,
     /// The earlier jobs' listed outputs and checkpoints.
     pub declared: Vec<PathBuf>,
@@ -29,7 +29,7 @@ pub struct Inputs {
 pub struct InputFile {
     /// A file or a link on the host.
     pub source: PathBuf,
-    /// The places in the project that it goes to.
+    /// The paths in the project that the file is copied to.
     pub paths: Vec<PathBuf>,
 }
 
@@ -42,7 +42,7 @@ impl Inputs {
         self.files.iter().flat_map(|file| &file.paths).chain(&self.contested)
     }
 
-    /// A text that changes when any of the files does.
+    /// Returns a text that changes when any of the files does.
     pub(super) fn fingerprint(&self) -> String {
         let stamp = |InputFile { source, paths }: &InputFile| {
             let modified = fs::symlink_metadata(source).and_then(|file| file.modified()).ok();
@@ -51,9 +51,9 @@ impl Inputs {
         self.files.iter().map(stamp).join("\n")
     }
 
-    /// The project's leftovers from an older run: within a declared output, each file or folder
-    /// whose path differs from an input's only in its numbers. A job that looks for the highest
-    /// step would otherwise take an old `step-900` over the new `step-100`.
+    /// Returns the project's leftovers from an older run: within a declared output, each file or
+    /// folder whose path differs from an input's only in its numbers. A job that looks for the
+    /// highest step would otherwise take an old `step-900` over the new `step-100`.
     fn leftovers<'a>(&self, snapshot: &'a Snapshot) -> BTreeSet<&'a Path> {
         let without_numbers = |path: &Path| {
             let path = path.to_string_lossy();
@@ -74,7 +74,7 @@ impl Inputs {
     }
 }
 
-/// `copy` is a copy of `template`.
+/// Uploads the outputs of earlier jobs into the folder `copy`, which is a copy of `template`.
 pub(super) async fn send(
     preparer: Preparer<'_>,
     template: &Template,
@@ -105,14 +105,14 @@ async fn replace_files(
                 None => Contents::File { source: source.clone(), size: metadata.len() },
             };
             first.get_or_insert_with(|| path.clone());
-            entries.push(Entry { path, contents });
+            entries.push(UploadEntry { path, contents });
         }
     }
 
     let stale = request.inputs.contested.iter().map(PathBuf::as_path);
     let stale = stale.chain(request.inputs.leftovers(snapshot)).filter_map(destination);
     let replaced: Vec<_> = entries.iter().map(|entry| entry.path.clone()).chain(stale).collect();
-    // They sort from the top down, so a link is removed before anything is looked up through it.
+    // Parents sort from the top down, so a link is removed before anything is looked up through it.
     let parents: BTreeSet<_> = replaced.iter().flat_map(|path| path.ancestors().skip(1)).collect();
     let parents = parents.into_iter().filter(|path| !path.as_os_str().is_empty());
     for (name, list) in
@@ -134,8 +134,8 @@ async fn replace_files(
     Ok(())
 }
 
-/// A project path as one from the copy's folder. A data set that is the user's own gets nothing,
-/// since an earlier job that wrote there has changed it already.
+/// Returns where a project path lies, relative to the copy's folder. Returns `None` within a data
+/// set that is the user's own, since an earlier job that wrote there has changed it already.
 fn destination(template: &Template, snapshot: &Snapshot, path: &Path) -> Option<PathBuf> {
     for data in &template.data {
         if let Ok(rest) = path.strip_prefix(&data.path) {

@@ -1,4 +1,4 @@
-//! Updating a machine's copy of the project from whatever snapshot it holds to the one a job needs.
+//! Updates a machine's copy of the project from whatever snapshot it holds to the one a job needs.
 
 use std::{
     io::{BufWriter, Write},
@@ -11,12 +11,12 @@ use tempfile::NamedTempFile;
 use super::Preparer;
 use crate::{Error, error::blocking, quote::sh, session::Lane};
 
-/// A spare copy is kept of a project that is slow to copy, and yet takes little room.
+/// A spare copy is kept of a project that is slow to copy, and yet takes little disk space.
 const SPARE_FROM_ENTRIES: usize = 500;
 const SPARE_UP_TO_BYTES: u64 = 1 << 30;
 
-/// Begins to make the next member's copy. Nothing waits for it, or minds if it fails.
-pub(super) async fn restock(preparer: Preparer<'_>) {
+/// Starts making the next member's copy in the background. A failure is ignored.
+pub(super) async fn start_spare_copy(preparer: Preparer<'_>) {
     let Preparer { workspace, snapshot, .. } = preparer;
     if snapshot.entry_count() >= SPARE_FROM_ENTRIES && snapshot.bytes() <= SPARE_UP_TO_BYTES {
         let machine = workspace.machine.clone();
@@ -24,13 +24,13 @@ pub(super) async fn restock(preparer: Preparer<'_>) {
         let script = sh!("restock {} {}", mirror, snapshot.id());
         let (session, _) = machine.connection().await;
         tokio::spawn(async move {
-            let _lock = machine.share(&mirror).await;
+            let _lock = machine.lock_shared(&mirror).await;
             session.run(Lane::Slow, &script).await.ok();
         });
     }
 }
 
-/// Whether [`sync`] would keep the other files in `folder`, rather than start afresh.
+/// Returns whether [`sync`] would keep the other files in `folder`, rather than start afresh.
 pub(super) async fn can_update(preparer: Preparer<'_>, folder: &str) -> Result<bool, Error> {
     let held = held_snapshot(preparer, folder).await?;
     let blob_store = preparer.request.blob_store.clone();
@@ -42,8 +42,8 @@ pub(super) async fn can_update(preparer: Preparer<'_>, folder: &str) -> Result<b
 pub(super) async fn sync(preparer: Preparer<'_>, folder: &str) -> Result<(), Error> {
     let machine = &preparer.workspace.machine;
     let wanted = preparer.snapshot.id();
-    let look = sh!("holds {} {} || {{ mkdir -p {}; echo stale; }}", folder, wanted, folder);
-    if preparer.run(Lane::Quick, &look).await?.is_empty() {
+    let check = sh!("holds {} {} || {{ mkdir -p {}; echo stale; }}", folder, wanted, folder);
+    if preparer.run(Lane::Quick, &check).await?.is_empty() {
         return Ok(());
     }
     let held = held_snapshot(preparer, folder).await?;

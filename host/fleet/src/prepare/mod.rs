@@ -1,4 +1,4 @@
-//! Making a member ready: its files, packages, data and setup.
+//! Prepares a member: its files, packages, data and setup.
 //!
 //! A machine caches a mirror of the project, environments, data sets and the results of `setup`.
 //! No job runs in any of those. Each member gets its own copy of them all, so nothing that it can
@@ -32,23 +32,23 @@ use crate::{
     written,
 };
 
-/// Below the range that Linux gives to outgoing connections.
+/// The ports for members, which lie below the range that Linux uses for outgoing connections.
 const PORTS: Range<u32> = 20000..32000;
 const PORTS_PER_MEMBER: usize = 2;
-/// Those that [`Workspace::start`] gives to each process.
+/// The variables that [`Workspace::start`] sets for each process.
 const OWN_VARIABLES: [&str; 2] = ["SCHEDHOST_EXCHANGE", "TGS_LOG_FILE_PATH"];
 
 pub struct Preparation<'a> {
     pub spec: &'a JobSpec,
     pub blob_store: &'a BlobStore,
-    /// The host's own variables for this member, which the job's outrank.
+    /// The host's own variables for this member. The job's variables override them.
     pub variables: BTreeMap<String, String>,
     /// The indexes of the member's devices.
     pub devices: &'a [u32],
     pub secrets: &'a Secrets,
     /// The outputs of the jobs that this one depends on.
     pub inputs: &'a Inputs,
-    /// Whether the member gets nowhere without the host, so that a watchdog may stop its machine.
+    /// Whether the member cannot progress without the host, so a watchdog may stop its machine.
     pub waits_for_host: bool,
     /// The folder on the host for the logs of setup commands.
     pub logs: &'a Path,
@@ -88,7 +88,7 @@ impl Workspace {
         let preparer = Preparer { workspace: self, request, snapshot: &snapshot, mirror: &mirror };
         let template = preparer.fill_folder(&packages).await?;
         if !template.is_build {
-            mirror::restock(preparer).await;
+            mirror::start_spare_copy(preparer).await;
         }
 
         let prelude = Prelude::new(self, request, &packages);
@@ -115,13 +115,13 @@ impl Workspace {
         })
     }
 
-    /// Each is at its own path, so that no link or variable needs translating.
+    /// Returns a container's mounts. Each keeps its own path, so no link or variable has to change.
     fn mounts(&self, prelude: &Prelude, template: &Template) -> Vec<Mount> {
         let mount = |path: String, writable| Mount { source: path.clone(), target: path, writable };
         let mut mounts = vec![
             mount(self.folder.clone(), true),
             mount(prelude.module_folder(), false),
-            mount(self.facts.belfry(), false),
+            mount(self.facts.wake_folder(), false),
         ];
         let external = template.data.iter().filter_map(|data| data.external_path());
         mounts.extend(external.map(|path| mount(path.to_owned(), true)));
@@ -162,7 +162,7 @@ impl Preparer<'_> {
             && packages.recipe().is_none();
         if needs_only_files {
             // Any number of members may copy a mirror that is up to date.
-            let _lock = workspace.machine.share(mirror).await;
+            let _lock = workspace.machine.lock_shared(mirror).await;
             let check = sh!("holds {} {} || {{ echo stale; exit; }}\n", mirror, self.snapshot.id());
             if self.copy_to_member(&check, &template, packages).await? {
                 return Ok(template);
@@ -210,7 +210,7 @@ impl Preparer<'_> {
         Ok(reply.trim() != "stale")
     }
 
-    /// Shell text that writes the member's scripts and markers.
+    /// Returns shell text that writes the member's scripts and markers.
     fn member_files(&self, template: &Template, packages: &Packages) -> String {
         let Self { workspace, request, .. } = *self;
         let prelude = Prelude::within(*self, packages, template);
@@ -235,7 +235,7 @@ impl Preparer<'_> {
     }
 }
 
-/// A short name for a folder that stands for these parts.
+/// Hashes `parts` into a short name for a cache folder.
 fn digest(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> String {
     let mut hasher = blake3::Hasher::new();
     for part in parts {

@@ -1,4 +1,4 @@
-//! The shell text that puts a command in a job's folder and environment.
+//! Writes the prelude, the shell text that puts a command in a job's folder and environment.
 
 use std::path::{Path, PathBuf};
 
@@ -29,12 +29,12 @@ pub(super) struct Prelude<'a> {
 }
 
 impl<'a> Prelude<'a> {
-    /// For commands that need nothing of the project's.
+    /// Creates a prelude for commands that need nothing from the project.
     pub fn new(workspace: &'a Workspace, request: &'a Preparation, packages: &'a Packages) -> Self {
         Self { workspace, request, packages, has_environment: false, import_paths: Vec::new() }
     }
 
-    /// For commands that run in a copy of `template`.
+    /// Creates a prelude for commands that run in a copy of `template`.
     pub fn within(preparer: Preparer<'a>, packages: &'a Packages, template: &Template) -> Self {
         Self {
             has_environment: template.environment.is_some(),
@@ -43,9 +43,10 @@ impl<'a> Prelude<'a> {
         }
     }
 
-    /// For the folder `copy`, which holds `project`. The script defines `extend_python_path`, to be
-    /// called once no more variables will be set. That also keeps the environment first on `PATH`,
-    /// and adds the kit's aliases for `python3` and `pip3` where the short names are missing.
+    /// Returns the prelude for the folder `copy`, which holds `project`. The script defines
+    /// `extend_python_path`, to be called once no more variables will be set. That function also
+    /// keeps the environment first on `PATH`, and adds the kit's aliases for `python3` and `pip3`
+    /// where the short names are missing.
     pub fn script(&self, copy: &str) -> String {
         let folder = format!("{copy}/project");
         let roots = self.import_paths.iter().map(|path| Path::new(&folder).join(path));
@@ -76,11 +77,12 @@ impl<'a> Prelude<'a> {
         .concat()
     }
 
-    /// It sets `schedhost_first` to what it puts in front of `PATH`, with the closing colon.
+    /// Returns shell text that activates the job's environment. The text sets `schedhost_first` to
+    /// what it puts in front of `PATH`, with the closing colon.
     fn activation(&self, copy: &str) -> String {
         match self.packages {
             Packages::Activate(command) => {
-                // In a function, so that a sourced script does not take our arguments for its own.
+                // This runs in a function, so that a sourced script does not see our arguments.
                 let activate = sh!(
                     r#"schedhost_path=$PATH
                     activate() {{ eval {}; }}
@@ -116,12 +118,12 @@ impl<'a> Prelude<'a> {
         }
     }
 
-    /// Those that the host sets for all of a member's commands.
+    /// Returns the variables that the host sets for all of a member's commands.
     pub fn variables(&self) -> Variables {
         let mut variables = self.request.variables.clone();
         let mut set = |name: &str, value| variables.insert(name.to_owned(), value);
         set("PYTHONUNBUFFERED", "1".into());
-        set("SCHEDHOST_BELL", self.workspace.facts.bell());
+        set("SCHEDHOST_BELL", self.workspace.facts.wake_fifo());
         set("SCHEDHOST_PYTHONPATH", self.module_folder());
         if !self.request.spec.sees_all_gpus {
             // CUDA numbers devices as nvidia-smi does only in this order.
@@ -131,7 +133,7 @@ impl<'a> Prelude<'a> {
         variables
     }
 
-    /// What CUDA calls the devices that the member may use.
+    /// Returns CUDA's names for the devices that the member may use.
     pub fn device_ids(&self) -> Vec<String> {
         let facts = &self.workspace.facts;
         let all = facts.capacity.devices.iter().map(|device| device.index).collect_vec();
@@ -139,13 +141,14 @@ impl<'a> Prelude<'a> {
         usable.iter().map(|&index| facts.device_id(index)).collect()
     }
 
-    /// Where the `schedhost` Python module is.
+    /// Returns the folder that holds the `schedhost` Python module.
     pub fn module_folder(&self) -> String {
         format!("{}/python", self.workspace.facts.kit)
     }
 
-    /// A script that runs its arguments as part of the member: see `supervise.sh` for the marks.
-    /// In a container they are that already, and the machine's environment would be wrong.
+    /// Returns a script that runs its arguments as part of the member: see `supervise.sh` for the
+    /// marks. In a container the script only runs them, because they already belong to the member
+    /// and the machine's environment would be wrong there.
     pub fn enter_script(&self) -> String {
         let Workspace { folder, mark, .. } = self.workspace;
         sh!(
@@ -160,12 +163,12 @@ impl<'a> Prelude<'a> {
         )
     }
 
-    /// Shell text that runs the user's `command` in a step's copy of the project.
-    pub fn running(&self, try_folder: &str, command: &str) -> String {
+    /// Returns shell text that runs the user's `command` in a step's copy of the project.
+    pub fn command_script(&self, try_folder: &str, command: &str) -> String {
         let script = self.script(&format!("{try_folder}/template"))
             + "extend_python_path\n"
             + &run_strictly(command, &format!("{try_folder}/command"));
-        // The prelude may start its script again under bash, so that must not be the step's own.
+        // The prelude may restart its script under bash, so it must not be the step's own script.
         let file = format!("{try_folder}/prelude");
         sh!("printf %s {} >{} && sh {}", script, file, file)
     }
@@ -176,7 +179,7 @@ fn import_paths(preparer: Preparer, packages: &Packages) -> Vec<PathBuf> {
         let roots = recipe.import_roots().into_iter();
         return roots.flat_map(|root| [root.join("src"), root.to_owned()]).collect();
     }
-    // The user's own environment is in sight. It may have another version of the project's packages,
+    // The user's own environment is visible. It may have another version of the project's packages,
     // as when a later job's `setup` installs them there, so the job's own copy must come first.
     let Preparer { request, snapshot, .. } = preparer;
     let setup = request.spec.setup.as_ref().map(|setup| setup.command.as_str());

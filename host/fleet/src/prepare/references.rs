@@ -1,4 +1,4 @@
-//! Finding the project files and variables that a command uses, for the key of its cached result.
+//! Finds the project files and variables that a command uses, for the key of its cached result.
 
 use std::{
     collections::{BTreeSet, HashSet},
@@ -13,7 +13,8 @@ use crate::quote::exports;
 /// A larger file is data, which counts as an input but is not searched.
 const MAX_SEARCHED_BYTES: u64 = 1 << 20;
 const MAKEFILES: [&str; 3] = ["Makefile", "makefile", "GNUmakefile"];
-/// Installers and compilers read variables with these parts in their names, unasked.
+/// Installers and compilers read variables with these parts in their names, even if no command
+/// mentions them.
 const TOOL_WORDS: [&str; 21] = [
     "ARCH",
     "BUILD",
@@ -65,10 +66,10 @@ impl References {
         pending.extend_from_slice(inputs);
         while let Some(candidate) = pending.pop() {
             let Some((path, text)) = found.add_file(preparer, &candidate) else { continue };
-            let ending = path.extension().and_then(|ending| ending.to_str());
-            if matches!(ending, None | Some("py" | "sh" | "bash" | "mk")) {
+            let extension = path.extension().and_then(|extension| extension.to_str());
+            if matches!(extension, None | Some("py" | "sh" | "bash" | "mk")) {
                 let folder = path.parent().unwrap_or(Path::new(""));
-                let is_python = ending == Some("py");
+                let is_python = extension == Some("py");
                 pending.extend(candidates(&text, is_python, &found.named_folders, folder));
                 pending.extend(files_read_in_bulk(preparer, &text, is_python));
             }
@@ -87,7 +88,7 @@ impl References {
         found
     }
 
-    /// Whether each word of a file's name appears somewhere, numbers apart.
+    /// Returns whether each word of a file's name, numbers apart, appears in the searched text.
     pub fn mentions(&self, name: &str) -> bool {
         let words = name.split(|c: char| !c.is_alphanumeric() && c != '_');
         words
@@ -95,8 +96,8 @@ impl References {
             .all(|word| self.words.contains(word))
     }
 
-    /// The job's variables that are mentioned or that configure a tool, as one text. On this
-    /// machine, the mentioned variables of the user's terminal count too.
+    /// Returns the job's variables that are mentioned or that configure a tool, as one text. On the
+    /// local machine, the mentioned variables of the user's terminal count too.
     pub fn variables(&self, preparer: Preparer) -> String {
         let is_for_tool = |name: &str| name.split('_').any(|part| TOOL_WORDS.contains(&part));
         let own = preparer.request.spec.env.iter();
@@ -128,19 +129,20 @@ impl References {
 }
 
 impl Preparer<'_> {
-    /// Stands for a project path and what it holds, if anything.
+    /// Returns a text that identifies a project path and its contents, if it has any.
     pub(super) fn fingerprint(&self, path: &Path) -> String {
         format!("{} {}", path.display(), self.snapshot.fingerprint(path).unwrap_or_default())
     }
 }
 
-/// The paths that a script in `folder` may mean. Most of them do not exist.
+/// Returns the paths that a script in `folder` may refer to. Most of them do not exist.
 fn candidates(text: &str, is_python: bool, named: &[PathBuf], folder: &Path) -> Vec<PathBuf> {
     let mut paths: Vec<PathBuf> = path_words(text).unique().map(Into::into).collect();
     let mut modules = imported_modules(text);
     if is_python {
-        // Python source that names another Python file usually only mentions it, as in a usage text.
-        paths.retain(|path| path.extension().is_none_or(|ending| ending != "py"));
+        // Python source that names another Python file usually only mentions it, as in a usage
+        // text.
+        paths.retain(|path| path.extension().is_none_or(|extension| extension != "py"));
     } else {
         let words = path_words(text).tuple_windows();
         modules.extend(words.filter(|(flag, _)| *flag == "-m").map(|(_, module)| module.into()));
@@ -154,8 +156,8 @@ fn candidates(text: &str, is_python: bool, named: &[PathBuf], folder: &Path) -> 
     roots.flat_map(|root| paths.iter().map(|path| root.join(path))).collect()
 }
 
-/// The project's files that match any word with a wildcard. Only the text before the first wildcard
-/// and after the last is compared, which errs on the side of more files.
+/// Returns the project's files that match any word with a wildcard. Only the text before the first
+/// wildcard and after the last is compared, which errs on the side of more files.
 fn matching_files<'a>(preparer: Preparer, words: impl Iterator<Item = &'a str>) -> Vec<PathBuf> {
     let patterns = words.filter(|word| word.contains(['/', '.'])).unique().filter_map(|word| {
         let word = word.trim_start_matches("./");
@@ -169,21 +171,20 @@ fn matching_files<'a>(preparer: Preparer, words: impl Iterator<Item = &'a str>) 
     preparer.snapshot.files().filter(matches).map(Into::into).collect()
 }
 
-/// The files, other than Python's, that a script reaches through a wildcard or a folder's name.
+/// Returns the non-Python files that a script reaches through a wildcard or a folder's name.
 fn files_read_in_bulk(preparer: Preparer, text: &str, is_python: bool) -> Vec<PathBuf> {
-    // In Python, a path is a whole string, and most other words are no paths.
-    let words = match is_python {
-        true => {
-            text.split(['"', '\'']).filter(|part| !part.contains(char::is_whitespace)).collect_vec()
-        }
-        false => path_words(text).collect(),
+    // In Python, a path is a whole string literal, and most other words are not paths.
+    let words = if is_python {
+        text.split(['"', '\'']).filter(|part| !part.contains(char::is_whitespace)).collect_vec()
+    } else {
+        path_words(text).collect()
     };
     let folders = words.iter().filter_map(|word| preparer.snapshot.resolve(word.as_ref()));
     let folders: HashSet<_> = folders.filter(|path| *path != Path::new("")).collect();
     let is_in_folder = |path: &&Path| path.ancestors().skip(1).any(|above| folders.contains(above));
     let mut files = matching_files(preparer, words.into_iter());
     files.extend(preparer.snapshot.files().filter(is_in_folder).map(Into::into));
-    files.retain(|path| path.extension().is_none_or(|ending| ending != "py"));
+    files.retain(|path| path.extension().is_none_or(|extension| extension != "py"));
     files
 }
 
@@ -192,7 +193,7 @@ pub(super) fn path_words(text: &str) -> impl Iterator<Item = &str> {
     words.filter(|word| !word.is_empty())
 }
 
-/// The dotted names in Python's import statements. `from a import b` gives `a.b`.
+/// Returns the dotted names in Python's import statements. `from a import b` yields `a.b`.
 fn imported_modules(text: &str) -> Vec<String> {
     let mut modules = Vec::new();
     for (position, keyword) in text.match_indices("import ") {
@@ -216,7 +217,7 @@ fn imported_modules(text: &str) -> Vec<String> {
     modules
 }
 
-/// The files that importing a module may run, those of the packages above it included.
+/// Returns the files that importing a module may run, including those of its parent packages.
 fn module_files(module: &str) -> Vec<PathBuf> {
     let name = module.trim_start_matches('.');
     let parents = (module.len() - name.len()).saturating_sub(1);

@@ -1,8 +1,9 @@
-//! Commands whose result a machine caches: installing packages, fetching data and `setup`.
+//! Runs commands whose result a machine caches: installing packages, fetching data and `setup`.
 //!
-//! One run of such a command is a *try*, as against a job's attempt. It is a detached process in a numbered folder, and works in a fresh copy of a template.
-//! Claiming the folder is the lock, so hosts that share the machine, and a host that was restarted,
-//! wait for the same try. Another member's failed try is followed by one of our own.
+//! One run of such a command is called a *try*, to keep it apart from a job's attempt. A try is a
+//! detached process in a numbered folder, and works in a fresh copy of a template. Claiming the
+//! folder is the lock, so hosts that share the machine, and a host that was restarted, wait for the
+//! same try. Another member's failed try is followed by one of our own.
 
 use schedhost_core::Level;
 
@@ -19,25 +20,25 @@ pub(super) struct Step<'a> {
     pub preparer: Preparer<'a>,
     /// The cache folder, whose name is the step's key.
     pub folder: String,
-    /// What messages call it, such as "running setup".
+    /// The step's name in messages, such as "running setup".
     pub activity: String,
 }
 
 /// What a step runs. Both scripts are given the folder of the try.
 pub(super) struct Commands<'a> {
-    /// It is copied to `template` in that folder first.
+    /// The template that is first copied to `template` in the try's folder.
     pub template: Option<&'a Template>,
     /// Whether that copy also gets the outputs of earlier jobs.
     pub reads_inputs: bool,
     /// Variables that may hold credentials, and so are kept out of the script.
     pub variables: Variables,
     pub script: &'a (dyn Fn(&str) -> String + Sync),
-    /// Runs once after a success, with our shell functions.
+    /// The script that runs once after a success, with our shell functions available.
     pub finish: &'a (dyn Fn(&str) -> String + Sync),
 }
 
 impl Step<'_> {
-    /// The folder of the try that succeeded, if one has.
+    /// Returns the folder of the try that succeeded, if one has.
     pub async fn result(&self) -> Result<Option<String>, Error> {
         let workspace = self.preparer.workspace;
         let script = workspace.create_root()
@@ -52,14 +53,16 @@ impl Step<'_> {
         Ok(number.map(|number| format!("{}/{number}", self.folder)))
     }
 
-    /// Jobs have hard links to the files in these folders, so one that writes to such a file in
-    /// place changes the cache. This then removes the step's result, and returns true.
+    /// Removes the step's result if a file in these folders has changed, and returns whether it
+    /// did. Jobs have hard links to those files, so a job that writes to one in place changes the
+    /// cache.
     pub async fn discard_if_modified(&self, root: &str, folders: &[String]) -> Result<bool, Error> {
         for folder in folders {
             let find = sh!("cd {}; find {} -type f -newer sealed | head -n 1", root, folder);
             let modified = self.run(Lane::Slow, &find).await?;
             if !modified.is_empty() {
-                let (file, activity) = (modified.trim(), &self.activity);
+                let file = modified.trim();
+                let activity = &self.activity;
                 let text =
                     format!("an earlier job changed the shared file {file}; {activity} again");
                 (self.preparer.request.note)(Level::Warning, text);
@@ -75,7 +78,7 @@ impl Step<'_> {
         self.run(Lane::Slow, &script).await.map(drop)
     }
 
-    /// Sees that the commands have succeeded once, and returns the folder of that try.
+    /// Ensures that the commands have succeeded once, and returns the folder of that try.
     pub async fn complete(&self, commands: Commands<'_>) -> Result<String, Error> {
         let Preparer { workspace, request, .. } = self.preparer;
         self.preparer.announce(&self.activity);
@@ -96,9 +99,10 @@ impl Step<'_> {
             workspace.launch(&process, &(commands.script)(&folder), &variables).await?;
             let is_ours = process.watch().until(|_| true).await.mark == Some(workspace.mark);
             let logs = Logs::at(&request.logs.join(format!("setup-{}", digest([&folder]))));
-            let status = match is_ours {
-                true => process.follow(&logs).await?,
-                false => process.watch().until(|status| status.has_ended()).await,
+            let status = if is_ours {
+                process.follow(&logs).await?
+            } else {
+                process.watch().until(|status| status.has_ended()).await
             };
             if status.code == Some(0) {
                 self.finish(number, &(commands.finish)(&folder)).await?;
@@ -108,8 +112,11 @@ impl Step<'_> {
             // With no exit code it was the machine that failed, not the command.
             if is_ours && let Some(code) = status.code {
                 process.settle(&logs, Process::LAST_WORDS).await?;
-                let words = logs.error_line().map(|words| format!(": {words}")).unwrap_or_default();
-                let message = format!("{} failed with code {code}{words}", self.activity);
+                let error_line = logs
+                    .error_line()
+                    .map(|error_line| format!(": {error_line}"))
+                    .unwrap_or_default();
+                let message = format!("{} failed with code {code}{error_line}", self.activity);
                 return Err(Error::new(message).with_code(code));
             }
         }
@@ -117,7 +124,7 @@ impl Step<'_> {
         Err(Error::new(format!("{activity} was cut short {MAX_TRIES} times; check the machine")))
     }
 
-    /// `id` names the snapshot in the copy, as it does in a mirror.
+    /// Copies the template for a try. The file `id` names the copy's snapshot, as in a mirror.
     async fn copy(
         &self,
         template: &Template,
@@ -137,7 +144,7 @@ impl Step<'_> {
         script += &template.copy_script(workspace, &copy, None);
         let finish = sh!("write {}/id {}", folder, snapshot.id());
         if !reads_inputs {
-            // In one request, since another host may share this step and must not copy it again.
+            // This is one request, since another host may share this step and must not copy again.
             return self.run(Lane::Slow, &(script + &finish)).await.map(drop);
         }
         if self.run(Lane::Slow, &script).await?.is_empty() {

@@ -1,4 +1,4 @@
-//! Running a `setup` or `fetch` script so that it fails at its first failing line. Otherwise half a
+//! Runs a `setup` or `fetch` script so that it fails at its first failing line. Otherwise half a
 //! result would be cached as done.
 //!
 //! `set -e` misses a failure of `a` in `a && b` and in `a | b`, so such lines get a check of their
@@ -13,12 +13,13 @@ const DEFINE_CHECK: &str = "schedhost_check() { case $- in *e*) ;; *) return 0 ;
 /// A line that begins with one of these is a condition, or part of a larger command.
 const CONDITIONS: [&str; 11] =
     ["[", "[[", "test", "!", "if", "elif", "while", "until", "for", "case", "command"];
-/// A line that ends with one of these goes on in the next.
+/// A line that ends with one of these continues in the next.
 const CONTINUATIONS: [&str; 4] = ["&&", "||", "|", "\\"];
 
-/// Shell text that writes `script` to `file` and runs it. A file has no limit on its length.
+/// Returns shell text that writes `script` to `file` and runs it. Unlike an argument, a file has no
+/// limit on its length.
 pub(super) fn run_strictly(script: &str, file: &str) -> String {
-    // Only bash tells the status of each part of a pipeline. The options make it agree with `sh`.
+    // Only bash reports the status of each part of a pipeline. The options make it agree with `sh`.
     sh!(
         r#"if command -v bash >/dev/null; then
             printf %s {1} >{0} && bash --norc --posix -O xpg_echo -e {0}
@@ -31,7 +32,8 @@ pub(super) fn run_strictly(script: &str, file: &str) -> String {
     )
 }
 
-/// `statuses` is the shell's expression for the last command's exit codes.
+/// Adds a check after each command that needs one. `statuses` is the shell's expression for the
+/// last command's exit codes.
 fn with_checks(script: &str, statuses: &str) -> String {
     let mut checked = DEFINE_CHECK.to_owned();
     let mut command = String::new();
@@ -47,9 +49,9 @@ fn with_checks(script: &str, statuses: &str) -> String {
         }
         command += line;
         command.push('\n');
-        let goes_on = CONTINUATIONS.iter().any(|end| line.trim_end().ends_with(end));
+        let continues = CONTINUATIONS.iter().any(|end| line.trim_end().ends_with(end));
         // The split fails while a quotation is open.
-        if let Some(words) = shlex::split(&command).filter(|_| !goes_on) {
+        if let Some(words) = shlex::split(&command).filter(|_| !continues) {
             heredoc_end = heredoc_delimiter(&command);
             if heredoc_end.is_none() && needs_check(&words) {
                 checked += &format!("schedhost_check {statuses}\n");

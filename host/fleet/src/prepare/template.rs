@@ -1,4 +1,4 @@
-//! The cached folders that a member's folder is copied from.
+//! Describes the cached folders that a member's folder is copied from.
 //!
 //! A copy has `project`, `env` if packages are installed, and `data/N` for each cached data set.
 
@@ -31,21 +31,22 @@ impl Template {
         }
     }
 
-    /// The template that results from running commands in `copy`, a copy of this one in `cache`.
+    /// Returns the template that results from running commands in `copy`, which is a copy of this
+    /// template within the cache folder `cache`.
     pub fn built_in(mut self, cache: String, copy: String) -> Self {
         self.sources.push(cache);
         Self { folder: copy, is_build: true, ..self }
     }
 
-    /// The cache folders that must stay for as long as a copy is in use.
+    /// Returns the cache folders that must stay for as long as a copy is in use.
     pub fn caches(&self) -> impl Iterator<Item = &str> {
         let data = self.data.iter().filter_map(DataSet::cache);
         self.sources.iter().chain(&self.environment).map(String::as_str).chain(data)
     }
 
-    /// Shell text that copies it into the folder `to`. With a snapshot's id, it takes the mirror's
-    /// spare copy of that snapshot if there is one.
-    pub fn copy_script(&self, workspace: &Workspace, to: &str, spare: Option<&str>) -> String {
+    /// Returns shell text that copies the template into the folder `to`. Given a snapshot's id in
+    /// `spare_of`, the text takes the mirror's spare copy of that snapshot if there is one.
+    pub fn copy_script(&self, workspace: &Workspace, to: &str, spare_of: Option<&str>) -> String {
         let mut script = String::new();
         if self.is_build || self.environment.is_some() || !self.data.is_empty() {
             script += COPY_FUNCTIONS;
@@ -53,7 +54,7 @@ impl Template {
         if self.is_build {
             script += &sh!("mkdir -p {}; copy_tree {}/project {}/project\n", to, self.folder, to);
         } else {
-            if let Some(id) = spare {
+            if let Some(id) = spare_of {
                 script += &sh!(
                     r#"spare={}/spare-{}; to={}
                     {{ [ -d "$spare" ] && mkdir -p "$to" && mv "$spare" "$to/project"; }} 2>/dev/null || "#,
@@ -109,8 +110,8 @@ impl Template {
     }
 }
 
-/// Relocation replaces only this part of a path. It has no special characters, and is the same
-/// whether or not a program has resolved the links that lead to the workdir.
+/// Returns the part of a path that relocation replaces. That part has no special characters, and is
+/// the same whether or not a program has resolved the links that lead to the workdir.
 pub(super) fn below_workdir<'a>(workspace: &Workspace, path: &'a str) -> &'a str {
     path.strip_prefix(&workspace.facts.workdir).unwrap_or(path)
 }

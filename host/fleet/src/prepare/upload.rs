@@ -1,4 +1,4 @@
-//! Sending files from the host's disk in parts, so that no archive of them all has to exist.
+//! Uploads files from the host's disk in parts, so that no archive of them all has to exist.
 
 use std::{
     fs::{self, File},
@@ -11,14 +11,14 @@ use tar::{Builder, EntryType, Header};
 
 use crate::{Error, Machine, error::blocking, quote::sh};
 
-/// The most that an interrupted upload has to send again.
-const PART: u64 = 16 << 20;
-const BLOCK: u64 = 1 << 20;
-/// About what a file adds to an archive, beyond its contents.
+/// The size of a part, which is the most that an interrupted upload has to send again.
+const PART_BYTES: u64 = 16 << 20;
+const BLOCK_BYTES: u64 = 1 << 20;
+/// Roughly the bytes that a file adds to an archive, beyond its contents.
 const ENTRY_OVERHEAD: u64 = 1024;
 
-pub(super) struct Entry {
-    /// Its path on the machine, from the folder that it is sent into.
+pub(super) struct UploadEntry {
+    /// The path on the machine, relative to the destination folder.
     pub path: PathBuf,
     pub contents: Contents,
 }
@@ -34,25 +34,26 @@ pub(super) enum Contents {
     SameAs(PathBuf),
 }
 
-/// The same entries always give the same parts, so a count of them resumes an upload.
+/// One request of an upload. The same entries always yield the same parts, so a count of the parts
+/// that were sent is enough to resume.
 pub(super) enum Part {
-    Archive(Vec<Entry>),
+    Archive(Vec<UploadEntry>),
     Piece { source: PathBuf, path: PathBuf, offset: u64, length: u64 },
 }
 
-pub(super) fn parts(entries: impl IntoIterator<Item = Entry>) -> Vec<Part> {
+pub(super) fn parts(entries: impl IntoIterator<Item = UploadEntry>) -> Vec<Part> {
     let mut parts = Vec::new();
     let mut batch = Vec::new();
     let mut batch_bytes = 0;
     for entry in entries {
         if let Contents::File { source, size } = &entry.contents {
             // A name that is not UTF-8 cannot be written in a script, but can in an archive.
-            if *size >= PART && entry.path.to_str().is_some() {
-                parts.extend((0..*size).step_by(PART as usize).map(|offset| Part::Piece {
+            if *size >= PART_BYTES && entry.path.to_str().is_some() {
+                parts.extend((0..*size).step_by(PART_BYTES as usize).map(|offset| Part::Piece {
                     source: source.clone(),
                     path: entry.path.clone(),
                     offset,
-                    length: PART.min(size - offset),
+                    length: PART_BYTES.min(size - offset),
                 }));
                 continue;
             }
@@ -60,17 +61,19 @@ pub(super) fn parts(entries: impl IntoIterator<Item = Entry>) -> Vec<Part> {
         }
         batch.push(entry);
         batch_bytes += ENTRY_OVERHEAD;
-        if batch_bytes >= PART {
+        if batch_bytes >= PART_BYTES {
             parts.push(Part::Archive(std::mem::take(&mut batch)));
             batch_bytes = 0;
         }
     }
-    parts.extend((!batch.is_empty()).then_some(Part::Archive(batch)));
+    if !batch.is_empty() {
+        parts.push(Part::Archive(batch));
+    }
     parts
 }
 
 impl Part {
-    /// Puts it in the folder `into`, and then runs the shell text `then` there.
+    /// Uploads the part into the folder `into`, and then runs the shell text `then` there.
     pub async fn send(self, machine: &Machine, into: &str, then: &str) -> Result<(), Error> {
         match self {
             Self::Archive(entries) => {
@@ -83,7 +86,7 @@ impl Part {
                 machine.feed_bytes(&(script + then), &archive).await
             }
             Self::Piece { source, path, offset, length } => {
-                // It is written in place, so a piece that arrives twice does no harm.
+                // The file is written in place, so a piece that arrives twice does no harm.
                 let mut script = sh!(
                     r#"cd {}; file=./{}; mkdir -p "${{file%/*}}"
                     head -c {} | dd of="$file" bs={} seek={} conv=notrunc
@@ -92,8 +95,8 @@ impl Part {
                     into,
                     path.display(),
                     length,
-                    BLOCK,
-                    offset / BLOCK,
+                    BLOCK_BYTES,
+                    offset / BLOCK_BYTES,
                     offset + length
                 );
                 let mode = fs::metadata(&source).map_err(Error::at(&source))?.permissions().mode();
@@ -106,11 +109,11 @@ impl Part {
     }
 }
 
-fn archive(entries: &[Entry]) -> Result<Vec<u8>, Error> {
+fn archive(entries: &[UploadEntry]) -> Result<Vec<u8>, Error> {
     let mut archive = Builder::new(Vec::new());
     archive.mode(tar::HeaderMode::Deterministic);
     archive.sparse(false);
-    for Entry { path, contents } in entries {
+    for UploadEntry { path, contents } in entries {
         let appended = match contents {
             Contents::File { source, .. } => {
                 let file = File::open(source);

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{error::tame, spec::IgnoredGpuProcesses};
+use crate::{error::sanitize, spec::IgnoredGpuProcesses};
 
 /// These programs never train. The MPS server stays when its clients have gone, and the clients are
 /// listed by themselves.
@@ -44,7 +44,7 @@ const HELPERS: [&str; 33] = [
     "xwayland",
     "zoom",
 ];
-/// A process that holds this much is no helper, whatever it is called.
+/// A process that holds this much is not a helper, whatever it is called.
 const LARGEST_HELPER_MIB: u64 = 4096;
 /// Any other installed program is taken for a helper while it holds less than this.
 const SMALL_MIB: u64 = 1024;
@@ -56,9 +56,9 @@ const INTERPRETERS: [&str; 10] =
 struct Process<'a> {
     uuid: &'a str,
     pid: &'a str,
-    /// It is unknown for a process in another container.
+    /// The user's name, which is unknown for a process in another container.
     user: &'a str,
-    /// It is unknown under WSL, and wherever the driver does not manage the memory.
+    /// The GPU memory, which is unknown under WSL and wherever the driver does not manage it.
     memory_mib: Option<u64>,
     /// This is the program's path, which some programs follow with arguments or replace by a title.
     command: &'a str,
@@ -82,7 +82,8 @@ impl<'a> Process<'a> {
         self.command.split_whitespace().next().map(file_name).unwrap_or_default()
     }
 
-    /// Each word counts, since the name of a folder on the way to the program may have spaces.
+    /// Returns whether any word of the command names an interpreter. Each word counts, since the
+    /// program's path may contain spaces.
     fn is_interpreter(&self) -> bool {
         self.command.split_whitespace().map(file_name).any(|name| {
             let unversioned = name.split(|c: char| !c.is_alphabetic()).next().unwrap_or_default();
@@ -139,7 +140,7 @@ pub(super) fn parse(
     ignored: &IgnoredGpuProcesses,
 ) -> BTreeMap<u32, String> {
     let user = |line: &[u8]| {
-        let line = tame(line);
+        let line = sanitize(line);
         let process = Process::parse(&line).filter(|process| !process.is_ignored(ignored))?;
         Some((*uuids.get(process.uuid)?, process.describe()))
     };

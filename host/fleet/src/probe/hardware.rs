@@ -4,14 +4,15 @@ use itertools::Itertools;
 use schedhost_core::Hardware;
 
 use super::{LIST_GPUS, MAX_DEVICES, parse_gpu};
-use crate::{Machine, error::tame, quote::sh, session::Lane};
+use crate::{Machine, error::sanitize, quote::sh, session::Lane};
 
-/// Follows [`LIST_GPUS`], which sets `$limit`. Only the summary's header has the CUDA version.
+/// This script follows [`LIST_GPUS`], which sets `$limit`. Only the header of nvidia-smi's summary
+/// has the CUDA version.
 const DESCRIBE_DRIVER: &str = "command -v nvidia-smi >/dev/null || echo no_driver
 $limit nvidia-smi 2>/dev/null | sed -n '/CUDA.*Version/s/^/header /p'";
 
 impl Machine {
-    /// Waits for a connection, and asks the machine afresh.
+    /// Waits for a connection, and reads the hardware anew instead of using the probe's facts.
     pub async fn hardware(&self) -> Hardware {
         let gpus = self.run(Lane::Quick, &[LIST_GPUS, DESCRIBE_DRIVER].concat()).await;
         let hardware = match gpus {
@@ -30,7 +31,7 @@ fn parse_gpus(output: &str) -> Hardware {
     let driver_fault = if all("no_driver").next().is_some() {
         Some("nvidia-smi is not installed".into())
     } else if let Some(fault) = all("gpu_fault ").next() {
-        Some(format!("nvidia-smi failed: {}", tame(fault.as_bytes())))
+        Some(format!("nvidia-smi failed: {}", sanitize(fault.as_bytes())))
     } else if version == Some("N/A") {
         // A container shows this if it was given the driver's tools without its CUDA library.
         Some("nvidia-smi finds no CUDA library".into())
@@ -51,7 +52,7 @@ fn cuda_version(header: &str) -> Option<&str> {
     rest.split_once("Version:")?.1.split_whitespace().next()
 }
 
-/// The size is the first number in the last line of `df -Pk`. Some file systems say 0.
+/// Reads the size, the first number in the last line of `df -Pk`. Some file systems report 0.
 fn parse_disk(output: &str) -> Option<u64> {
     let mut fields = output.lines().next_back()?.split_whitespace().skip(1);
     let kib = fields.find_map(|field| field.parse::<u64>().ok())?;
@@ -92,7 +93,9 @@ mod tests {
             let hardware = parse_gpus(&output);
             parse_disk(&output);
             assert!(hardware.cuda.is_none_or(f64::is_finite));
-            hardware.driver_fault.iter().for_each(|fault| assert_tame(fault, 4096));
+            if let Some(fault) = &hardware.driver_fault {
+                assert_tame(fault, 4096);
+            }
             !hardware.gpus.is_empty()
         });
     }

@@ -1,4 +1,4 @@
-//! A host that keeps one rented machine connected.
+//! Provides a test host that keeps one rented machine connected.
 
 use std::{
     sync::{Arc, mpsc},
@@ -15,17 +15,20 @@ use tokio::runtime::Runtime;
 pub struct Host {
     pub runtime: Runtime,
     pub machine: Arc<Machine>,
-    news: mpsc::Receiver<MachineEvent>,
+    events: mpsc::Receiver<MachineEvent>,
 }
 
 impl Host {
     pub fn connect(rented: &Rented, expiry: Option<Timestamp>) -> Self {
-        let (runtime, (tell, news)) = (Runtime::new().unwrap(), mpsc::channel());
-        let tell = move |news| drop(tell.send(news));
-        let machine = Arc::new(Machine::new("cloud-1", "test", spec(rented, expiry), tell));
-        let kept = machine.clone();
-        runtime.spawn(async move { kept.maintain().await });
-        Self { runtime, machine, news }
+        let runtime = Runtime::new().unwrap();
+        let (sender, events) = mpsc::channel();
+        let on_event = move |event| {
+            sender.send(event).ok();
+        };
+        let machine = Arc::new(Machine::new("cloud-1", "test", spec(rented, expiry), on_event));
+        let maintained = machine.clone();
+        runtime.spawn(async move { maintained.maintain().await });
+        Self { runtime, machine, events }
     }
 
     pub fn configure(&self, rented: &Rented, expiry: Option<Timestamp>) {
@@ -33,10 +36,10 @@ impl Host {
     }
 
     pub fn next(&self) -> MachineEvent {
-        self.news.recv_timeout(wait::PATIENCE).unwrap()
+        self.events.recv_timeout(wait::PATIENCE).unwrap()
     }
 
-    /// The next news, which must be of a contact.
+    /// Returns the next event, which must be a contact.
     #[track_caller]
     pub fn contact(&self) -> Contact {
         match self.next() {
@@ -46,21 +49,21 @@ impl Host {
     }
 
     pub fn await_up(&self) {
-        self.await_news(|news| matches!(news, MachineEvent::Up(_)));
+        self.await_event(|event| matches!(event, MachineEvent::Up(_)));
     }
 
     pub fn await_down(&self, text: &str) {
-        self.await_news(
-            |news| matches!(news, MachineEvent::Down { why, question: None } if why.contains(text)),
+        self.await_event(
+            |event| matches!(event, MachineEvent::Down { why, question: None } if why.contains(text)),
         );
     }
 
-    pub fn await_news(&self, is_it: impl Fn(&MachineEvent) -> bool) {
+    pub fn await_event(&self, is_wanted: impl Fn(&MachineEvent) -> bool) {
         let began = Instant::now();
-        while let news = self.next()
-            && !is_it(&news)
+        while let event = self.next()
+            && !is_wanted(&event)
         {
-            assert!(began.elapsed() < wait::PATIENCE, "still {news:?}");
+            assert!(began.elapsed() < wait::PATIENCE, "still {event:?}");
         }
     }
 }
@@ -70,7 +73,7 @@ fn spec(rented: &Rented, expiry: Option<Timestamp>) -> MachineSpec {
     MachineSpec { lease, ..MachineSpec::new(Access::Rented(rented.clone())) }
 }
 
-/// A rental whose files are in `folder`, and whose key `sshd` does not know yet.
+/// Returns a rental whose files are in `folder`, and whose key `sshd` does not know yet.
 pub fn rental(folder: &TempDir, sshd: &Sshd) -> Rented {
     let key = folder.path().join("keys/id");
     ensure_key(&key).unwrap();
@@ -78,9 +81,10 @@ pub fn rental(folder: &TempDir, sshd: &Sshd) -> Rented {
     Rented { routes: vec![route(sshd, sshd.port())], key, known_hosts, host_keys: Vec::new() }
 }
 
-/// A server that lets the rental in.
+/// Starts a server that accepts the rental's login.
 pub fn server() -> (TempDir, Sshd, Rented) {
-    let (folder, sshd) = (TempDir::new().unwrap(), Sshd::start());
+    let folder = TempDir::new().unwrap();
+    let sshd = Sshd::start();
     let rented = rental(&folder, &sshd);
     sshd.authorize(&ensure_key(&rented.key).unwrap());
     (folder, sshd, rented)

@@ -1,3 +1,5 @@
+//! Tests renewing a lease over SSH, and what the renewals report.
+
 use std::{fs, time::Duration};
 
 use schedhost_core::{MemberId, Timestamp};
@@ -12,7 +14,7 @@ use crate::{
 const HOUR: Duration = Duration::from_secs(3600);
 
 #[test]
-fn the_lease_keeps_a_machine_running_and_a_stop_is_told_once_before_it_is_up() {
+fn the_lease_keeps_a_machine_running_and_a_stop_is_reported_once_before_it_is_up() {
     require_openssh!();
     let (_folder, sshd, rented) = server();
     let host = Host::connect(&rented, None);
@@ -51,7 +53,7 @@ fn a_new_expiry_replaces_the_built_in_one_over_the_same_connection() {
 }
 
 #[test]
-fn a_sizeable_transfer_gives_the_bandwidth() {
+fn a_large_transfer_measures_the_bandwidth() {
     require_openssh!();
     let (folder, _sshd, rented) = server();
     let host = Host::connect(&rented, None);
@@ -61,11 +63,12 @@ fn a_sizeable_transfer_gives_the_bandwidth() {
 
     let member = MemberId { job: schedhost_core::JobId(1), index: 0 };
     let workspace = host.runtime.block_on(Workspace::open(host.machine.clone(), member, now()));
-    let (there, home) = (workspace.project_folder(), folder.path().join("outputs"));
-    fs::create_dir_all(&there).unwrap();
-    fs::write(format!("{there}/big"), vec![0; 4 << 20]).unwrap();
+    let project = workspace.project_folder();
+    let outputs = folder.path().join("outputs");
+    fs::create_dir_all(&project).unwrap();
+    fs::write(format!("{project}/big"), vec![0; 4 << 20]).unwrap();
     let spec = schedhost_core::JobSpec { outputs: vec!["big".into()], ..Default::default() };
-    host.runtime.block_on(workspace.fetch_outputs(&spec, &home)).unwrap();
+    host.runtime.block_on(workspace.fetch_outputs(&spec, &outputs)).unwrap();
     wait::until(
         "it is told",
         || matches!(host.next(), MachineEvent::Contact(contact) if contact.bandwidth.is_some()),

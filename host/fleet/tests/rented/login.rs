@@ -1,3 +1,5 @@
+//! Tests logging in to a rented machine, and checking its host key.
+
 use std::{fs, os::unix::fs::PermissionsExt, process::Command, thread};
 
 use itertools::Itertools;
@@ -9,13 +11,13 @@ use tempfile::TempDir;
 
 use crate::host::{Host, rental, route, server};
 
-fn openssh_gets_in(rented: &Rented) -> bool {
+fn openssh_can_log_in(rented: &Rented) -> bool {
     let mut ssh = Command::new("ssh");
     ssh.args(rented.ssh_args().unwrap()).arg("true").output().unwrap().status.success()
 }
 
 #[test]
-fn all_who_make_the_key_at_once_get_the_same_private_one() {
+fn concurrent_key_creation_yields_one_private_key() {
     let folder = TempDir::new().unwrap();
     let path = folder.path().join("new/key");
     let lines = thread::scope(|scope| {
@@ -56,31 +58,31 @@ fn the_host_key_follows_the_rental_and_not_its_address() {
     other.authorize(&ensure_key(&rented.key).unwrap());
     let host = Host::connect(&rented, None);
     host.await_up();
-    assert!(openssh_gets_in(&rented));
+    assert!(openssh_can_log_in(&rented));
 
     rented.routes = vec![route(&other, other.port())];
     host.configure(&rented, None);
     host.await_down("not this rental's");
-    assert!(!openssh_gets_in(&rented));
+    assert!(!openssh_can_log_in(&rented));
     let next_rental = Rented { known_hosts: folder.path().join("2"), ..rented.clone() };
-    assert!(openssh_gets_in(&next_rental));
+    assert!(openssh_can_log_in(&next_rental));
     Host::connect(&next_rental, None).await_up();
 
     other.stop();
     rented.routes.push(route(&sshd, sshd.port()));
     host.configure(&rented, None);
     host.await_up();
-    assert!(openssh_gets_in(&rented));
+    assert!(openssh_can_log_in(&rented));
 }
 
 #[test]
-fn the_providers_keys_leave_no_room_for_a_first_meeting() {
+fn host_keys_from_the_provider_disable_trust_on_first_use() {
     require_openssh!();
     let (_folder, sshd, mut rented) = server();
     rented.host_keys = vec![ensure_key(&rented.key).unwrap()];
     let host = Host::connect(&rented, None);
     host.await_down("not this rental's");
-    assert!(!openssh_gets_in(&rented));
+    assert!(!openssh_can_log_in(&rented));
 
     rented.host_keys.extend(["nonsense".into(), sshd.host_key()]);
     host.configure(&rented, None);

@@ -1,3 +1,5 @@
+//! Tests the watchdog script in dash, bash and BusyBox.
+
 use std::{
     fs,
     os::unix::{fs::symlink, process::CommandExt},
@@ -16,8 +18,8 @@ use tempfile::TempDir;
 use crate::host::now;
 
 const UNATTENDED: Duration = Duration::from_secs(2);
-/// More ticks than that has.
-const LONG: usize = 12;
+/// A number of ticks that lasts longer than `UNATTENDED`.
+const LONG_WAIT_TICKS: usize = 12;
 
 /// A process group, which is killed when this is dropped.
 struct Group(Child);
@@ -35,7 +37,7 @@ impl Drop for Group {
     }
 }
 
-/// The script, with functions that only write down that they were called.
+/// The running watchdog script, with adapter functions that only record that they were called.
 pub struct Watchdog {
     _group: Group,
     notes: TempDir,
@@ -104,12 +106,12 @@ fn supervise(home: &Path, folder: &str, script: &str) -> Group {
 }
 
 #[test]
-fn it_fits_in_a_start_up_script() {
+fn the_watchdog_fits_in_a_start_up_script() {
     assert!(watchdog(None, Duration::MAX).len() < 2000);
 }
 
 #[test]
-fn a_machine_that_nobody_came_to_stops_and_a_failed_call_is_repeated() {
+fn a_machine_that_the_host_never_reached_stops_and_a_failed_call_is_repeated() {
     in_each_shell(|shell, home| {
         let failing = "stop_machine() { echo stop >>calls; exit 1; }";
         let watchdog = Watchdog::start(shell, home, None, failing);
@@ -129,10 +131,10 @@ fn set_up_and_jobs_are_work_but_waiting_workers_and_leftovers_are_not() {
         let mut work = supervise(home, "cache/h/env-1/1", "sleep 600");
         let watchdog = Watchdog::start(shell, home, None, "");
         for next in ["work/o/mirrors/m/setup/k/1", "work/o/members/3/0"] {
-            watchdog.await_ticks(LONG);
+            watchdog.await_ticks(LONG_WAIT_TICKS);
             work = supervise(home, next, "sleep 600");
         }
-        watchdog.await_ticks(LONG);
+        watchdog.await_ticks(LONG_WAIT_TICKS);
         assert_eq!(watchdog.calls(), "");
         drop(work);
         watchdog.await_calls("stop");
@@ -140,14 +142,14 @@ fn set_up_and_jobs_are_work_but_waiting_workers_and_leftovers_are_not() {
 }
 
 #[test]
-fn a_full_disk_keeps_it_neither_from_hearing_the_host_nor_from_stopping() {
+fn the_watchdog_sees_renewals_and_stops_the_machine_on_a_full_disk() {
     in_each_shell(|shell, home| {
         let workdir = home.join(".schedhost");
         fs::create_dir(&workdir).unwrap();
         symlink("/dev/full", workdir.join("stopped-at")).unwrap();
         let lease = fs::File::create(workdir.join("lease")).unwrap();
         let watchdog = Watchdog::start(shell, home, None, "");
-        for _ in 0..LONG {
+        for _ in 0..LONG_WAIT_TICKS {
             lease.set_modified(std::time::SystemTime::now()).unwrap();
             watchdog.await_ticks(1);
         }
@@ -156,8 +158,8 @@ fn a_full_disk_keeps_it_neither_from_hearing_the_host_nor_from_stopping() {
     });
 }
 
-/// Makes the watchdog tick at once, and note when it first calls its adapter.
-const HASTY: &str = "sleep() { :; }
+/// Shell text that removes the pause between ticks, and records the ticks before the first destroy.
+const FAST_TICKS: &str = "sleep() { :; }
     destroy_machine() { echo destroy >>calls; cp -n ticks first; false; }";
 
 fn expire(home: &Path) {
@@ -169,9 +171,9 @@ fn expire(home: &Path) {
 fn an_expired_machine_with_no_results_waits_for_the_host_and_is_then_destroyed() {
     in_each_shell(|shell, home| {
         expire(home);
-        let watchdog = Watchdog::start(shell, home, None, HASTY);
+        let watchdog = Watchdog::start(shell, home, None, FAST_TICKS);
         watchdog.await_calls("destroy destroy");
-        // Twenty seconds of quarter-second ticks.
+        // The watchdog waits for twenty seconds of quarter-second ticks.
         assert_eq!(watchdog.read("first").len(), 81);
     });
 }
@@ -181,7 +183,7 @@ fn an_expired_machine_with_results_stops_and_leaves_its_job_no_exit_code() {
     in_each_shell(|shell, home| {
         let _work = supervise(home, "work/o/members/1/0", "trap 'exit 0' TERM; sleep 600 & wait");
         expire(home);
-        let watchdog = Watchdog::start(shell, home, None, HASTY);
+        let watchdog = Watchdog::start(shell, home, None, FAST_TICKS);
         watchdog.await_ticks(200);
         assert!(watchdog.calls().split(' ').all(|call| call == "stop"), "{}", watchdog.calls());
 
@@ -198,7 +200,7 @@ fn an_expired_machine_that_cannot_stop_is_destroyed_in_the_end() {
     in_each_shell(|shell, home| {
         fs::create_dir_all(home.join(".schedhost/work/o/members/1")).unwrap();
         expire(home);
-        let failing = format!("{HASTY}; stop_machine() {{ echo stop >>calls; false; }}");
+        let failing = format!("{FAST_TICKS}; stop_machine() {{ echo stop >>calls; false; }}");
         let watchdog = Watchdog::start(shell, home, None, &failing);
         watchdog.await_calls(&format!("{}destroy", "stop ".repeat(8)));
     });

@@ -1,8 +1,9 @@
-//! A job's checkpoints on the host.
+//! Stores a job's checkpoints on the host.
 //!
 //! A copy is a *version*, `.versions/ID/NAME`, and never changes once it is whole.
 //! `.history/SLOT` lists a slot's versions, and a rename of that file commits the next. `SLOT` is a
-//! link to the version that the slot would start from. `.members/INDEX` is a member's [`LastSynced`].
+//! link to the version that the slot would start from. `.members/INDEX` is a member's
+//! [`LastSynced`].
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -36,7 +37,7 @@ pub(super) struct CheckpointStore(pub PathBuf);
 /// What a member's checkpoint was when it last agreed with a version, or with the snapshot.
 #[derive(Clone, Default)]
 pub(super) struct LastSynced {
-    /// Empty for the snapshot.
+    /// The version's folder name, which is empty for the project's snapshot.
     pub version: OsString,
     pub listing: Listing,
 }
@@ -62,7 +63,7 @@ pub(super) fn version_name(version: &Path) -> String {
 }
 
 impl CheckpointStore {
-    /// Its versions are not removed while it is held.
+    /// Reads a slot's history. Its versions are not removed while the result is held.
     pub fn history(&self, slot: u32) -> History {
         let mut held = held();
         let records = self.records(slot).unwrap_or_else(|_| self.linked_record(slot));
@@ -81,7 +82,8 @@ impl CheckpointStore {
         }
     }
 
-    /// Release 0.1.0 kept one trusted copy, with only the link to find it by.
+    /// Reads the layout of release 0.1.0, which kept one trusted copy and only the link to find it
+    /// by.
     fn linked_record(&self, slot: u32) -> Vec<Record> {
         let Ok(target) = fs::read_link(self.0.join(slot.to_string())) else { return Vec::new() };
         let version = version_name(&target);
@@ -99,7 +101,8 @@ impl CheckpointStore {
         Ok(version)
     }
 
-    /// Replaces a slot's history, whose versions' contents are flushed, and links to `shown`.
+    /// Replaces a slot's history, and points the slot's link at `shown`. The contents of the
+    /// history's versions must have been flushed.
     pub fn commit(&self, slot: u32, history: &History, shown: Option<&Version>) -> io::Result<()> {
         // The old versions stay until the new history is on the disk.
         let _old = self.history(slot);
@@ -126,7 +129,7 @@ impl CheckpointStore {
         flush(&self.0)
     }
 
-    /// Removes all that was superseded or never finished, unless it is in use.
+    /// Removes the versions that were superseded or never finished, unless they are in use.
     pub fn tidy(&self) {
         let mut held = held();
         held.retain(|_, version| version.strong_count() > 0);
@@ -146,8 +149,8 @@ impl CheckpointStore {
         }
     }
 
-    /// Without one, all that the member has counts as new.
-    pub fn memo(&self, member: usize) -> Option<LastSynced> {
+    /// Reads what a member last synced. Without this record, all the member's files count as new.
+    pub fn last_synced(&self, member: usize) -> Option<LastSynced> {
         let bytes = fs::read(self.0.join(MEMBERS).join(member.to_string())).ok()?;
         let (version, listing) = bytes.splitn(2, |&byte| byte == b'\n').collect_tuple()?;
         Some(LastSynced {
@@ -156,15 +159,17 @@ impl CheckpointStore {
         })
     }
 
-    pub fn put_memo(&self, member: usize, memo: &LastSynced) -> io::Result<()> {
+    pub fn set_last_synced(&self, member: usize, last_synced: &LastSynced) -> io::Result<()> {
         let folder = self.0.join(MEMBERS);
         fs::create_dir_all(&folder)?;
         let mut file = NamedTempFile::new_in(&folder)?;
-        file.write_all(&[memo.version.as_bytes(), b"\n", &memo.listing.to_bytes()].concat())?;
+        file.write_all(
+            &[last_synced.version.as_bytes(), b"\n", &last_synced.listing.to_bytes()].concat(),
+        )?;
         file.persist(folder.join(member.to_string()))?.sync_all()
     }
 
-    /// The slots that have a copy.
+    /// Returns the slots that have a copy.
     pub fn slots(&self) -> BTreeSet<u32> {
         let folders = [fs::read_dir(&self.0), fs::read_dir(self.0.join(HISTORY))];
         let entries = folders.into_iter().flatten().flatten().flatten();
@@ -178,7 +183,8 @@ pub(super) fn flush(folder: &Path) -> io::Result<()> {
 
 type Held = BTreeMap<PathBuf, Weak<PathBuf>>;
 
-/// The versions that are being read or written. Only one process at a time has a state folder.
+/// Locks the table of versions that are being read or written. The table can be in memory, because
+/// only one process at a time uses a state folder.
 fn held() -> MutexGuard<'static, Held> {
     static HELD: Mutex<Held> = Mutex::new(BTreeMap::new());
     HELD.lock().unwrap_or_else(PoisonError::into_inner)
@@ -198,20 +204,20 @@ mod tests {
     #[test]
     fn a_version_stays_while_it_is_current_or_in_use() {
         let folder = tempfile::tempdir().unwrap();
-        let shelf = CheckpointStore(folder.path().join("jobs/1/checkpoints"));
-        let [old, new, unfinished] = [(); 3].map(|()| shelf.draft().unwrap());
+        let store = CheckpointStore(folder.path().join("jobs/1/checkpoints"));
+        let [old, new, unfinished] = [(); 3].map(|()| store.draft().unwrap());
         let paths = [&old, &new, &unfinished].map(|version| version.to_path_buf());
         let left = || {
-            shelf.tidy();
+            store.tidy();
             paths.each_ref().map(|path| path.exists())
         };
         let commit = |version: Version| {
             let record = Record { version: version_name(&version), ..Record::default() };
             let history = History(vec![StoredCopy { record, version: version.clone() }]);
-            shelf.commit(2, &history, Some(&version)).unwrap();
+            store.commit(2, &history, Some(&version)).unwrap();
         };
         commit(old);
-        let read = shelf.history(2);
+        let read = store.history(2);
         commit(new);
         assert_eq!(left(), [true; 3]);
         drop((read, unfinished));

@@ -1,4 +1,4 @@
-//! A file on the host that a machine fills.
+//! Writes a download from a machine to a file on the host.
 
 use std::{
     fs::{self, File},
@@ -18,39 +18,39 @@ use crate::{
     shell::Sink,
 };
 
-/// Writes a script's output, up to `limit` bytes, to a file, of which a failure leaves nothing.
-pub(crate) async fn land(
+/// Writes a script's output, up to `limit` bytes, to a file. A failed download removes the file.
+pub(crate) async fn download_to_file(
     session: &Session,
     script: &str,
     path: &Path,
     limit: u64,
 ) -> Result<(), TryError> {
-    // Writing over the last round's result is quicker than taking new blocks.
+    // Overwriting the last round's result is quicker than allocating new blocks.
     let file = File::options().write(true).create(true).truncate(false).open(path);
-    let (file, room) =
-        (file.map_err(Error::at(path))?, DiskGuard::at(path.parent().unwrap_or(path)));
-    let mut landing = DownloadWriter { file, path, room, refusal: None };
-    let copied = session.copy(Lane::Transfer, script, Sink { writer: &mut landing, limit }).await;
-    let DownloadWriter { mut file, refusal, .. } = landing;
-    if let Err(setback) = copied {
+    let file = file.map_err(Error::at(path))?;
+    let disk_guard = DiskGuard::at(path.parent().unwrap_or(path));
+    let mut writer = DownloadWriter { file, path, disk_guard, write_error: None };
+    let copied = session.copy(Lane::Transfer, script, Sink { writer: &mut writer, limit }).await;
+    let DownloadWriter { mut file, write_error, .. } = writer;
+    if let Err(error) = copied {
         fs::remove_file(path).ok();
-        return Err(refusal.map_or(setback, TryError::Failed));
+        return Err(write_error.map_or(error, TryError::Failed));
     }
     Ok(file.stream_position().and_then(|end| file.set_len(end)).map_err(Error::at(path))?)
 }
 
-/// It writes on the transfer's own thread, so that no write can land after that was dropped.
+/// Writes on the transfer's own thread, so that no write can happen after the transfer is dropped.
 struct DownloadWriter<'a> {
     file: File,
     path: &'a Path,
-    room: DiskGuard,
-    /// Why a write failed, which an `io::Error` would not carry.
-    refusal: Option<Error>,
+    disk_guard: DiskGuard,
+    /// The reason why a write failed, with the details that an `io::Error` would lose.
+    write_error: Option<Error>,
 }
 
 impl DownloadWriter<'_> {
     fn store(&mut self, bytes: &[u8]) -> Result<usize, Error> {
-        self.room.take(bytes.len() as u64)?;
+        self.disk_guard.take(bytes.len() as u64)?;
         self.file.write_all(bytes).map(|()| bytes.len()).map_err(Error::at(self.path))
     }
 }
@@ -62,7 +62,14 @@ impl AsyncWrite for DownloadWriter<'_> {
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
         let stored = self.store(bytes);
-        Poll::Ready(stored.map_err(|why| io::Error::other(self.refusal.insert(why).to_string())))
+        Poll::Ready(match stored {
+            Ok(count) => Ok(count),
+            Err(error) => {
+                let message = error.to_string();
+                self.write_error = Some(error);
+                Err(io::Error::other(message))
+            }
+        })
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
