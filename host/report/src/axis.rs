@@ -4,15 +4,15 @@ use std::{iter, time::Duration};
 
 use itertools::Itertools;
 
-use crate::{timeline::Window, words};
+use crate::{format, timeline::Window};
 
 pub struct Tick {
-    /// Along the axis, from 0 to 1.
+    /// The tick's position along the axis, from 0 to 1.
     pub fraction: f64,
     pub label: String,
 }
 
-/// Times since the window's start, which cut it into no more than `parts`.
+/// Returns ticks at round times since the window's start, which split it into at most `parts`.
 pub fn time_ticks(window: Window, parts: u32) -> Vec<Tick> {
     let millis = [1, 2, 5, 10, 20, 50, 100, 200, 500].map(Duration::from_millis);
     let sixtieths = [1, 2, 5, 10, 15, 30];
@@ -27,43 +27,43 @@ pub fn time_ticks(window: Window, parts: u32) -> Vec<Tick> {
         .take_while(|&time| time <= window.length())
         .map(|time| Tick {
             fraction: window.fraction(window.start + time),
-            label: words::round_time(time),
+            label: format::short_duration(time),
         })
         .collect()
 }
 
-/// A linear axis. Its sums are of halves, so that the widest range of floats does not overflow.
+/// A linear axis. It halves values before subtracting them, so that no range of floats overflows.
 pub struct Scale {
     low: f64,
     high: f64,
 }
 
 impl Scale {
-    /// An axis for finite values. Those that hardly differ get room around them.
+    /// Returns an axis for finite values. Values that hardly differ get extra padding.
     pub fn over(values: impl Iterator<Item = f64>) -> Self {
         let (low, high) = values.minmax().into_option().unwrap_or_default();
         let size = low.abs().max(high.abs());
-        let room = match size {
+        let padding = match size {
             ..1e-300 => 1.0,
             _ if high - low < size * 1e-5 => size / 10.0,
             _ => (high / 2.0 - low / 2.0) / 10.0,
         };
-        Self { low: (low - room).max(f64::MIN), high: (high + room).min(f64::MAX) }
+        Self { low: (low - padding).max(f64::MIN), high: (high + padding).min(f64::MAX) }
     }
 
-    /// An axis for whole numbers.
+    /// Returns an axis for whole numbers.
     pub fn between(first: u32, last: u32) -> Self {
-        let room = if first == last { 0.5 } else { 0.0 };
-        Self { low: f64::from(first) - room, high: f64::from(last) + room }
+        let padding = if first == last { 0.5 } else { 0.0 };
+        Self { low: f64::from(first) - padding, high: f64::from(last) + padding }
     }
 
     pub fn fraction(&self, value: f64) -> f64 {
         (value / 2.0 - self.low / 2.0) / (self.high / 2.0 - self.low / 2.0)
     }
 
-    /// Ticks at least `least_step` apart.
-    pub fn ticks(&self, least_step: f64) -> Vec<Tick> {
-        let wanted = ((self.high / 2.0 - self.low / 2.0) / 3.0).max(least_step);
+    /// Returns ticks at round values that are at least `min_step` apart.
+    pub fn ticks(&self, min_step: f64) -> Vec<Tick> {
+        let wanted = ((self.high / 2.0 - self.low / 2.0) / 3.0).max(min_step);
         let power = wanted.log10().floor();
         let (step, power) = match wanted / 10f64.powf(power) {
             ..=1.0 => (1.0, power),
@@ -92,11 +92,11 @@ pub struct TimeScale {
 }
 
 impl TimeScale {
-    /// In seconds.
+    /// The round times at which ticks may be placed, in seconds.
     const MARKS: [u64; 11] =
         [1, 10, 60, 600, 3600, 6 * 3600, 86400, 7 * 86400, 30 * 86400, 180 * 86400, 1000 * 86400];
 
-    /// From the round time below the shortest to that above the longest.
+    /// Returns an axis from the round time below the shortest time to the one above the longest.
     pub fn over(times: impl Iterator<Item = Duration>) -> Self {
         let (shortest, longest) = times.minmax().into_option().unwrap_or_default();
         let mut marks = Self::MARKS.map(Duration::from_secs).into_iter();
@@ -114,7 +114,7 @@ impl TimeScale {
         let marks = Self::MARKS.map(Duration::from_secs).into_iter();
         iter::once(self.low)
             .chain(marks.filter(|&mark| self.low < mark && mark <= self.high))
-            .map(|mark| Tick { fraction: self.fraction(mark), label: words::round_time(mark) })
+            .map(|mark| Tick { fraction: self.fraction(mark), label: format::short_duration(mark) })
             .collect()
     }
 }

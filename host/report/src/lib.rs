@@ -3,10 +3,10 @@
 //! Each is a pure function of the jobs' records and the time.
 
 mod axis;
+mod format;
 mod html;
 mod text;
 mod timeline;
-mod words;
 
 use std::collections::BTreeMap;
 
@@ -16,20 +16,20 @@ use schedhost_core::{Event, Job, Rental, Round, State, Timestamp};
 pub use html::{Comparison, Contestant, comparison, html};
 pub use text::{gantt, summary};
 
-const MOST_DETAILED: usize = 10;
+const MAX_DETAILED: usize = 10;
 
-/// All that is recorded of one job.
+/// Everything that is recorded about one job.
 #[derive(Clone, Copy, Debug)]
 pub struct History<'a> {
     pub job: &'a Job,
-    /// In any order.
+    /// The job's events, in any order.
     pub events: &'a [Event],
-    /// In the order of their numbers.
+    /// The job's rounds, in the order of their numbers.
     pub rounds: &'a [Round],
     pub rentals: &'a [Rental],
     /// The end of a failed process's stderr, such as a traceback.
     pub error_output: Option<&'a str>,
-    /// Each value that its log gave a metric, in order.
+    /// The values of each metric that was read from the job's log, in order.
     pub logged: Option<&'a BTreeMap<String, Vec<f64>>>,
 }
 
@@ -38,7 +38,7 @@ impl History<'_> {
         self.job.state() == State::Failed
     }
 
-    /// Its share of its rentals' cost, if it had any.
+    /// Returns the job's share of the cost of its rentals, if it had any.
     fn cost(&self, now: Timestamp) -> Option<f64> {
         self.rentals.iter().map(|rental| rental.cost_to(self.job.id, now)).reduce(|a, b| a + b)
     }
@@ -48,12 +48,12 @@ impl History<'_> {
     }
 }
 
-/// The jobs that a page describes in full, which alone need their `error_output` and `logged`.
+/// Returns the jobs that a page describes in full. Only these need `error_output` and `logged`.
 pub fn in_detail<'a, 'b>(jobs: &'a [History<'b>]) -> Vec<&'a History<'b>> {
-    foremost(jobs, MOST_DETAILED, History::has_failed)
+    urgent_first(jobs, MAX_DETAILED, History::has_failed)
 }
 
-/// At most `limit` of the items, the urgent ones first.
-fn foremost<T>(items: &[T], limit: usize, is_urgent: impl Fn(&T) -> bool) -> Vec<&T> {
+/// Returns at most `limit` of the items, the urgent ones first.
+fn urgent_first<T>(items: &[T], limit: usize, is_urgent: impl Fn(&T) -> bool) -> Vec<&T> {
     items.iter().sorted_by_key(|item| !is_urgent(item)).take(limit).collect()
 }

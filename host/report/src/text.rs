@@ -8,21 +8,21 @@ use itertools::{Itertools, chain};
 use schedhost_core::{Timestamp, brief, counted};
 
 use crate::{
-    History, axis, foremost,
+    History, axis, format,
     timeline::{Activity, Lane, Timeline, Totals, Window},
-    words,
+    urgent_first,
 };
 
-const MOST_JOBS: usize = 12;
-const MOST_LANES: usize = 64;
+const MAX_JOBS: usize = 12;
+const MAX_LANES: usize = 64;
 const HANDOVER: char = '+';
 
-/// A chart of each worker's time, `width` columns wide (from 40 to 400), with an axis and a legend.
+/// Draws each worker's time in a chart `width` columns wide (40 to 400), with an axis and a legend.
 ///
-/// Of many jobs it shows a few, failed ones first.
+/// If there are many jobs, the chart shows only a few, failed ones first.
 pub fn gantt(jobs: &[History], now: Timestamp, width: usize) -> String {
     let width = width.clamp(40, 400);
-    let shown = foremost(jobs, MOST_JOBS, History::has_failed);
+    let shown = urgent_first(jobs, MAX_JOBS, History::has_failed);
     let charts = shown.iter().map(|job| (title(job), Timeline::new(job, now))).collect_vec();
     let timelines = || charts.iter().map(|(_, timeline)| timeline);
     let Some(window) = Window::around(timelines().filter_map(|timeline| timeline.window)) else {
@@ -32,7 +32,7 @@ pub fn gantt(jobs: &[History], now: Timestamp, width: usize) -> String {
     let layout = Layout::new(timelines(), window, width);
     let mut lines = vec!["Timeline".to_owned()];
     for (title, timeline) in &charts {
-        lines.push(fit(title, width));
+        lines.push(fit_to_width(title, width));
         lines.extend(layout.lanes(timeline));
     }
     lines.extend(layout.axis());
@@ -44,11 +44,11 @@ pub fn gantt(jobs: &[History], now: Timestamp, width: usize) -> String {
         lines.extend(chain(layout.lanes(timeline), layout.axis()));
     }
     lines.extend(legend(timelines(), width));
-    lines.extend(left_out(jobs.len(), MOST_JOBS, "more job"));
-    finish(&lines)
+    lines.extend(truncation_line(jobs.len(), MAX_JOBS, "more job"));
+    join_lines(&lines)
 }
 
-/// Where things go on the lines of a chart.
+/// The time window and the column widths that the lines of a chart share.
 struct Layout {
     window: Window,
     label_width: usize,
@@ -68,24 +68,33 @@ impl Layout {
     }
 
     fn lanes(&self, timeline: &Timeline) -> Vec<String> {
-        let lanes = timeline.lanes.iter().take(MOST_LANES);
+        let lanes = timeline.lanes.iter().take(MAX_LANES);
         lanes
-            .map(|lane| format!("{} │{}│", fit(&label(lane), self.label_width), self.bar(lane)))
-            .chain(left_out(timeline.lanes.len(), MOST_LANES, "more worker"))
+            .map(|lane| {
+                format!("{} │{}│", fit_to_width(&label(lane), self.label_width), self.bar(lane))
+            })
+            .chain(truncation_line(timeline.lanes.len(), MAX_LANES, "more worker"))
             .collect()
     }
 
-    /// A column has room for one activity. The others are owed their time in later columns, so
-    /// that a bar of many short rounds shows their true shares and not only the longest phase.
+    /// Draws a lane. A column can show only one activity, so the others' time is carried over to
+    /// later columns. A bar of many short rounds then shows their true shares, and not only the
+    /// longest phase.
     fn bar(&self, lane: &Lane) -> String {
-        let mut owed = [0.0; Activity::ALL.len()];
-        let draw = |column: Totals| {
+        let mut carried = [0.0; Activity::ALL.len()];
+        let mut bar = Vec::new();
+        for column in lane.columns(self.window, self.columns) {
             let present = Activity::ALL.into_iter().filter(|&a| !column.of(a).is_zero());
-            present.clone().for_each(|a| owed[a as usize] += column.share(a).unwrap_or(0.0));
-            let chosen = present.max_by(|&a, &b| owed[a as usize].total_cmp(&owed[b as usize]));
-            chosen.inspect(|&a| owed[a as usize] -= 1.0).map_or(' ', glyph)
-        };
-        let mut bar = lane.columns(self.window, self.columns).map(draw).collect_vec();
+            for activity in present.clone() {
+                carried[activity as usize] += column.share(activity).unwrap_or(0.0);
+            }
+            let chosen =
+                present.max_by(|&a, &b| carried[a as usize].total_cmp(&carried[b as usize]));
+            if let Some(activity) = chosen {
+                carried[activity as usize] -= 1.0;
+            }
+            bar.push(chosen.map_or(' ', glyph));
+        }
         for handover in lane.handovers_in(self.window) {
             bar[self.column(self.window.fraction(handover.at))] = HANDOVER;
         }
@@ -135,27 +144,29 @@ fn legend<'a>(timelines: impl Iterator<Item = &'a Timeline> + Clone, width: usiz
         .collect()
 }
 
-/// Wall time, rounds, the share of time spent training, and each worker's time by phase.
+/// Summarizes wall time, rounds, the share of time spent training, and each worker's time by phase.
 ///
-/// Of many jobs it counts all and describes a few, failed ones first.
+/// If there are many jobs, the summary counts all of them and describes a few, failed ones first.
 pub fn summary(jobs: &[History], now: Timestamp) -> String {
     let mut lines = vec!["Summary".to_owned()];
     if jobs.len() != 1 {
         let windows = jobs.iter().filter_map(|history| Timeline::new(history, now).window);
         let wall = Window::around(windows).map(|all| format!("wall time {}", brief(all.length())));
-        let states = words::tally(jobs).map(|(state, count)| format!("{count} {state}"));
+        let states = format::count_by_state(jobs).map(|(state, count)| format!("{count} {state}"));
         lines.push(chain!([counted(jobs.len(), "job")], states, wall).join(", "));
     }
-    for history in foremost(jobs, MOST_JOBS, History::has_failed) {
-        lines.extend((jobs.len() > 1).then(String::new));
+    for history in urgent_first(jobs, MAX_JOBS, History::has_failed) {
+        if jobs.len() > 1 {
+            lines.push(String::new());
+        }
         lines.extend(describe(history, &Timeline::new(history, now)));
     }
-    lines.extend(left_out(jobs.len(), MOST_JOBS, "more job"));
-    finish(&lines)
+    lines.extend(truncation_line(jobs.len(), MAX_JOBS, "more job"));
+    join_lines(&lines)
 }
 
 fn describe(history: &History, timeline: &Timeline) -> Vec<String> {
-    let reason = history.reason().map(|reason| format!(": {}", words::sentence(reason)));
+    let reason = history.reason().map(|reason| format!(": {}", format::sentence(reason)));
     let state = history.job.state();
     let mut lines = vec![format!("{} {state}{}", title(history), reason.unwrap_or_default())];
     if timeline.window.is_none() {
@@ -168,12 +179,13 @@ fn describe(history: &History, timeline: &Timeline) -> Vec<String> {
     }
     if let Some(share) = timeline.totals().share(Activity::Train) {
         let after = (timeline.training_share_after_setup())
-            .map(|share| format!(", {} after set-up", words::percent(Some(share))));
-        let (work, share) = (timeline.work(), words::percent(Some(share)));
+            .map(|share| format!(", {} after set-up", format::percent(Some(share))));
+        let work = timeline.work_label();
+        let share = format::percent(Some(share));
         lines
             .push(format!("  {work:9}  {share} of the workers' time{}", after.unwrap_or_default()));
         lines.extend(phase_table(timeline).lines());
-        lines.extend(left_out(timeline.lanes.len(), MOST_LANES, "more worker"));
+        lines.extend(truncation_line(timeline.lanes.len(), MAX_LANES, "more worker"));
     }
     lines
 }
@@ -181,14 +193,14 @@ fn describe(history: &History, timeline: &Timeline) -> Vec<String> {
 fn phase_table(timeline: &Timeline) -> Table {
     let row = |label: String, totals: Totals| {
         iter::once(label).chain(timeline.legend().map(move |(activity, _)| {
-            format!("{} {:>4}", brief(totals.of(activity)), words::percent(totals.share(activity)))
+            format!("{} {:>4}", brief(totals.of(activity)), format::percent(totals.share(activity)))
         }))
     };
     let mut table = Table::new();
     table.load_preset(presets::NOTHING);
     table.set_header(iter::once("").chain(timeline.legend().map(|(_, name)| name)));
     table.add_rows(
-        timeline.lanes.iter().take(MOST_LANES).map(|lane| row(label(lane), lane.totals())),
+        timeline.lanes.iter().take(MAX_LANES).map(|lane| row(label(lane), lane.totals())),
     );
     if timeline.lanes.len() > 1 {
         table.add_row(row("all".into(), timeline.totals()));
@@ -201,24 +213,24 @@ fn phase_table(timeline: &Timeline) -> Table {
 }
 
 fn title(history: &History) -> String {
-    format!("job {} ({})", history.job.id, words::name(&history.job.spec.name))
+    format!("job {} ({})", history.job.id, format::name(&history.job.spec.name))
 }
 
 fn label(lane: &Lane) -> String {
     format!("{} ({})", lane.name, lane.machines)
 }
 
-fn fit(text: &str, width: usize) -> String {
+fn fit_to_width(text: &str, width: usize) -> String {
     let tail = (measure_text_width(text) > width).then_some("…");
     // Cutting before a wide character leaves a column to fill.
     let cut = pad_str(text, width, Alignment::Left, tail);
     pad_str(&cut, width, Alignment::Left, None).into_owned()
 }
 
-fn left_out(count: usize, limit: usize, noun: &str) -> Option<String> {
+fn truncation_line(count: usize, limit: usize, noun: &str) -> Option<String> {
     (count > limit).then(|| format!("… and {}", counted(count - limit, noun)))
 }
 
-fn finish(lines: &[String]) -> String {
+fn join_lines(lines: &[String]) -> String {
     lines.iter().flat_map(|line| [line.trim_end(), "\n"]).collect()
 }

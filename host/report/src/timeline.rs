@@ -1,4 +1,4 @@
-//! Turns spans into lanes on which each instant is counted once.
+//! Turns recorded spans, which may overlap, into lanes on which each instant is counted once.
 
 use std::{
     cmp::Reverse,
@@ -10,9 +10,9 @@ use std::{
 use itertools::Itertools;
 use schedhost_core::{EventKind, Job, Member, Phase, Stage, Timestamp};
 
-use crate::{History, words};
+use crate::{History, format};
 
-/// A [`Phase`], or the waiting between two.
+/// A [`Phase`], or the waiting between two phases.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Activity {
     Setup,
@@ -37,7 +37,7 @@ impl From<Phase> for Activity {
     }
 }
 
-/// A stretch of time. One that ends before it starts is empty.
+/// A period of time. A window that ends before it starts is empty.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Window {
     pub start: Timestamp,
@@ -45,7 +45,7 @@ pub struct Window {
 }
 
 impl Window {
-    /// The shortest window that holds all of these.
+    /// Returns the shortest window that contains all of `windows`.
     pub fn around(windows: impl IntoIterator<Item = Self>) -> Option<Self> {
         windows
             .into_iter()
@@ -60,12 +60,13 @@ impl Window {
         Self { start: self.start.max(bounds.start), end: self.end.min(bounds.end) }
     }
 
-    /// How far through the window `at` is, from 0 to 1.
+    /// Returns how far through the window `at` is, from 0 to 1.
     pub fn fraction(self, at: Timestamp) -> f64 {
         ratio(at.since(self.start), self.length()).map_or(0.0, |fraction| fraction.min(1.0))
     }
 
-    /// Cuts it into equal parts. Each has at least a millisecond, so in a short window they repeat.
+    /// Splits the window into equal parts. Each part lasts at least a millisecond, so the parts of
+    /// a very short window repeat.
     fn split(self, parts: usize) -> impl Iterator<Item = Self> {
         let millis = self.length().as_millis();
         let edge = move |n| Timestamp(self.start.0 + (millis * n as u128 / parts as u128) as u64);
@@ -87,7 +88,7 @@ pub struct Segment {
     pub round: Option<u32>,
 }
 
-/// Time by activity.
+/// The total time spent in each activity.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Totals([Duration; Activity::ALL.len()]);
 
@@ -122,44 +123,46 @@ pub struct Handover {
     pub text: String,
 }
 
-/// One slot, through all of its members.
+/// The timeline of one slot, across all the members that filled it.
 pub struct Lane {
     pub name: String,
     pub machines: String,
     pub handovers: Vec<Handover>,
-    /// In order, and disjoint.
+    /// The lane's segments, which are in order and do not overlap.
     segments: Vec<Segment>,
 }
 
 impl Lane {
     fn new(job: &Job, slot: u32, members: Vec<(&Member, Vec<Segment>)>, now: Timestamp) -> Self {
-        let machines = members.iter().map(|(member, _)| words::name(&member.placement.machine));
-        let machines = words::line(&machines.unique().join(", "), 60);
-        let (mut all, mut handovers) = (Vec::new(), Vec::new());
-        let (mut previous, mut vacated) = (None::<&Member>, Timestamp::default());
+        let machines = members.iter().map(|(member, _)| format::name(&member.placement.machine));
+        let machines = format::line(&machines.unique().join(", "), 60);
+        let mut all = Vec::new();
+        let mut handovers = Vec::new();
+        let mut previous = None::<&Member>;
+        let mut vacated = Timestamp::default();
         for (member, mut spans) in members {
-            spans.extend(span_under_way(job, member, &spans, vacated, now));
+            spans.extend(current_span(job, member, &spans, vacated, now));
             if let Some(life) = Window::around(spans.iter().map(|span| span.window)) {
-                handovers.extend(previous.map(|previous| {
-                    let machine = words::name(&member.placement.machine);
+                if let Some(previous) = previous {
+                    let machine = format::name(&member.placement.machine);
                     let text = if previous.attempt == member.attempt {
                         format!("replaced on {machine}")
                     } else {
                         format!("attempt {} on {machine}", member.attempt)
                     };
-                    Handover { at: life.start, text }
-                }));
+                    handovers.push(Handover { at: life.start, text });
+                }
                 all.extend(spans);
                 all.push(Segment { window: life, activity: Activity::Wait, round: None });
                 vacated = life.end;
             }
             previous = Some(member);
         }
-        let name = words::name(&job.spec.slot_name(slot));
+        let name = format::name(&job.spec.slot_name(slot));
         Self { name, machines, handovers, segments: flatten(all) }
     }
 
-    /// Its segments, cut to `window`.
+    /// Returns the lane's segments, clipped to `window`.
     pub fn within(&self, window: Window) -> impl Iterator<Item = Segment> {
         let first = self.segments.partition_point(|segment| segment.window.end <= window.start);
         self.segments[first..]
@@ -172,7 +175,7 @@ impl Lane {
         self.segments.iter().copied().sum()
     }
 
-    /// What it did in each of `count` equal parts of `window`.
+    /// Returns the lane's time by activity in each of `count` equal parts of `window`.
     pub fn columns(&self, window: Window, count: usize) -> impl Iterator<Item = Totals> {
         window.split(count).map(|column| self.within(column).sum())
     }
@@ -182,10 +185,10 @@ impl Lane {
     }
 }
 
-/// A span is recorded when it ends, so the one that a member is in has to be told from its stage.
-/// The stage does not tell which part of a round that is, so rounds count only as they are
-/// recorded.
-fn span_under_way(
+/// Returns the span that a member is in now. A span is recorded only when it ends, so this one is
+/// inferred from the member's stage. The stage does not show which part of a round is under way, so
+/// rounds count only once they are recorded.
+fn current_span(
     job: &Job,
     member: &Member,
     recorded: &[Segment],
@@ -204,24 +207,24 @@ fn span_under_way(
     (start < now).then_some(Segment { window: Window { start, end: now }, activity, round: None })
 }
 
-/// Gives each instant to the shortest span that covers it, as the one that knows best, and to
-/// waiting only if there is no other. A round's training outranks the transfers that it overlaps.
+/// Assigns each instant to the shortest span that covers it, since that span is the most specific,
+/// and to waiting only if no other covers it. A round's training outranks overlapping transfers.
 fn flatten(mut spans: Vec<Segment>) -> Vec<Segment> {
     spans.sort_unstable();
     let edges = spans.iter().flat_map(|span| [span.window.start, span.window.end]).sorted().dedup();
-    let mut ahead = spans.into_iter().peekable();
-    let mut begun = BinaryHeap::new();
+    let mut upcoming = spans.into_iter().peekable();
+    let mut active = BinaryHeap::new();
     let mut flat = Vec::<Segment>::new();
     for (start, end) in edges.tuple_windows() {
-        while let Some(span) = ahead.next_if(|span| span.window.start <= start) {
+        while let Some(span) = upcoming.next_if(|span| span.window.start <= start) {
             let is_round = span.activity == Activity::Train && span.round.is_some();
             let rank = (!is_round, span.activity == Activity::Wait, span.window.length());
-            begun.push((Reverse(rank), span));
+            active.push((Reverse(rank), span));
         }
-        while begun.peek().is_some_and(|(_, span)| span.window.end <= start) {
-            begun.pop();
+        while active.peek().is_some_and(|(_, span)| span.window.end <= start) {
+            active.pop();
         }
-        let Some(&(_, Segment { activity, round, .. })) = begun.peek() else { continue };
+        let Some(&(_, Segment { activity, round, .. })) = active.peek() else { continue };
         match flat.last_mut() {
             Some(last)
                 if (last.window.end, last.activity, last.round) == (start, activity, round) =>
@@ -237,7 +240,7 @@ fn flatten(mut spans: Vec<Segment>) -> Vec<Segment> {
 /// One job's lanes.
 pub struct Timeline {
     pub lanes: Vec<Lane>,
-    /// From its first placement to its end, or to now. None if it was never placed.
+    /// The time from the job's first placement to its end or to now, if it was ever placed.
     pub window: Option<Window>,
     pub has_rounds: bool,
 }
@@ -262,7 +265,8 @@ impl Timeline {
             .map(|(slot, members)| Lane::new(job, slot, members, now))
             .collect_vec();
 
-        // Members are stopped, and outputs brought home, after the moment of the ending.
+        // Members are stopped, and outputs downloaded, after the job's recorded end, so the
+        // segments can extend the window.
         let end = job.ending.as_ref().map_or(now, |ending| ending.at);
         let attempts = job.attempts.iter().map(|attempt| Window { start: attempt.placed, end });
         let segments = lanes.iter().flat_map(|lane| &lane.segments).map(|segment| segment.window);
@@ -274,13 +278,13 @@ impl Timeline {
         self.window.map_or(Duration::ZERO, Window::length)
     }
 
-    /// Summed over the lanes.
+    /// Returns the time by activity, summed over the lanes.
     pub fn totals(&self) -> Totals {
         self.lanes.iter().flat_map(|lane| &lane.segments).copied().sum()
     }
 
-    /// From the start of the first round, or of the command. Waiting for another's set-up is
-    /// outside it; a replacement's set-up is inside.
+    /// Returns the window from the start of the first round, or of the command. It excludes the
+    /// wait for another member's set-up, but includes a replacement's set-up.
     fn after_setup(&self) -> Option<Window> {
         let is_work = |s: &&Segment| matches!(s.activity, Activity::Send | Activity::Train);
         let firsts = self.lanes.iter().filter_map(|lane| lane.segments.iter().find(is_work));
@@ -293,13 +297,13 @@ impl Timeline {
         totals.share(Activity::Train)
     }
 
-    /// The rounds' own window, if set-up takes so long that they are hard to see beside it.
+    /// Returns the window of the rounds alone, if set-up is so long that they are hard to see.
     pub fn zoom(&self) -> Option<Window> {
         self.after_setup()
             .filter(|rounds| self.has_rounds && rounds.length() < self.wall_time() / 3)
     }
 
-    /// The activities that a job of this kind has, and their names.
+    /// Returns the activities that a job of this kind has, with their names.
     pub fn legend(&self) -> impl Iterator<Item = (Activity, &'static str)> {
         let kinds = Activity::ALL.into_iter().filter(|&a| self.has_rounds || a != Activity::Send);
         kinds.map(|activity| (activity, self.name_of(activity)))
@@ -316,8 +320,8 @@ impl Timeline {
         }
     }
 
-    /// Completes "time spent".
-    pub fn work(&self) -> &'static str {
+    /// Returns the word for the job's work, which follows "time spent" in the report.
+    pub fn work_label(&self) -> &'static str {
         if self.has_rounds { "training" } else { "running" }
     }
 }

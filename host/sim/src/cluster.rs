@@ -1,4 +1,4 @@
-//! The machines that a trace is replayed on, and how its jobs are cut to fit them.
+//! The machines that a trace is replayed on, and how the trace's jobs are split to fit them.
 
 use std::{cmp::Reverse, fmt, iter, str::FromStr};
 
@@ -10,17 +10,17 @@ pub const MAX_GPUS: u32 = 100_000;
 /// Machines with identical GPUs. A flat pool is one machine that has them all.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Cluster {
-    /// Each machine's GPUs, most first.
+    /// The number of GPUs in each machine, in descending order.
     machines: Vec<u32>,
 }
 
 impl Cluster {
     pub fn pool(gpus: u32) -> Result<Self, String> {
-        Self::of(&[(1, gpus)])
+        Self::from_groups(&[(1, gpus)])
     }
 
-    /// From groups of so many machines with so many GPUs each.
-    fn of(groups: &[(u32, u32)]) -> Result<Self, String> {
+    /// Builds a cluster from groups, each a number of machines and the GPUs per machine.
+    fn from_groups(groups: &[(u32, u32)]) -> Result<Self, String> {
         let sizes = groups.iter().map(|&(count, gpus)| count.saturating_mul(gpus));
         if sizes.clone().contains(&0) || sizes.fold(0, u32::saturating_add) > MAX_GPUS {
             return Err(format!(
@@ -35,7 +35,8 @@ impl Cluster {
         self.machines.iter().sum()
     }
 
-    /// A trace tells of GPUs alone, so machines have nothing else, and jobs need nothing else.
+    /// Returns each machine's name and capacity. A trace records only GPUs, so the machines have
+    /// no other resources, and the jobs need no others.
     pub(crate) fn machines(&self) -> impl Iterator<Item = (String, Capacity)> {
         let digits = self.machines.len().to_string().len();
         self.machines.iter().zip(1..).map(move |(&gpus, number): (_, u32)| {
@@ -44,25 +45,29 @@ impl Cluster {
         })
     }
 
-    /// The fewest members that have `gpus` between them: whole machines, and then the rest.
+    /// Splits a job of `gpus` GPUs into as few members as possible: whole machines first, and
+    /// then one member for the remainder. Members of the same size form one role.
     pub(crate) fn roles(&self, gpus: u32) -> Vec<Role> {
-        let mut left = Some(gpus);
-        let members = self.machines.iter().map_while(|&size| {
-            let wanted = left?;
-            left = wanted.checked_sub(size).filter(|&rest| rest > 0);
-            Some(wanted.min(size))
-        });
+        let mut remaining = gpus;
+        let mut members = Vec::new();
+        for &size in &self.machines {
+            members.push(remaining.min(size));
+            if remaining <= size {
+                break;
+            }
+            remaining -= size;
+        }
         let role = |(slots, gpus): (usize, u32)| Role {
             name: format!("x{gpus}"),
             slots: slots as u32,
             needs: Needs { gpus, gpu_share: WHOLE, ..Needs::default() },
             ..Role::default()
         };
-        members.dedup_with_count().map(role).collect()
+        members.into_iter().dedup_with_count().map(role).collect()
     }
 }
 
-/// Such as `8x4,2x8`: eight machines with four GPUs each, and two with eight.
+/// Parses text such as `8x4,2x8`, which means eight machines with four GPUs and two with eight.
 impl FromStr for Cluster {
     type Err = String;
 
@@ -72,7 +77,9 @@ impl FromStr for Cluster {
             Some((count.trim().parse().ok()?, gpus.trim().parse().ok()?))
         };
         let groups: Option<Vec<_>> = text.split(',').map(group).collect();
-        Self::of(&groups.ok_or("write MACHINESxGPUS, such as 8x4, or 8x4,2x8 for two kinds")?)
+        Self::from_groups(
+            &groups.ok_or("write MACHINESxGPUS, such as 8x4, or 8x4,2x8 for two kinds")?,
+        )
     }
 }
 

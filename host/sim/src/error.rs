@@ -1,6 +1,8 @@
+//! The errors that end a simulation.
+
 use schedhost_core::{JobId, PlacementError};
 
-/// Why a simulation could not go on. Each reads on from the policy's name.
+/// Why a simulation could not continue. Each message is written to follow the policy's name.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{}", .0.problem)]
@@ -13,9 +15,9 @@ pub enum Error {
     )]
     Stalled { left: usize, job: JobId, name: String, why: String },
     #[error("went on starting and preempting jobs for {0} calls without letting time pass")]
-    Restless(usize),
+    TooManyCalls(usize),
     #[error("asked to be woken {0} times in a row, during which no job got any work done")]
-    Fruitless(u32),
+    NoProgress(u32),
     #[error("loops on wake-ups: it asked for {0} in a row, less than a tenth of a second apart")]
-    Sleepless(u32),
+    WakeUpLoop(u32),
 }

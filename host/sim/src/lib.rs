@@ -1,6 +1,6 @@
 //! Runs the real scheduler and real plugins on a virtual clock.
 //!
-//! [`World`] stands in for machines and their processes, and any kind of simulation can drive it.
+//! [`World`] simulates machines and their processes, and any kind of simulation can drive it.
 //! [`replay`] drives it with a trace of jobs, and [`market`] with a recorded spot market.
 
 mod cluster;
@@ -18,4 +18,4 @@ pub use error::Error;
 pub use outcome::{Figures, Outcome};
 pub use provider::{Provider, Sale};
 pub use replay::{Arrival, replay};
-pub use world::{Delays, Record, Stint, World};
+pub use world::{Delays, JobRecord, WorkInterval, World};

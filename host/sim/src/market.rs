@@ -1,8 +1,8 @@
-//! One job with a deadline, on a recorded spot market, under an acquisition policy.
+//! Simulates one job with a deadline on a recorded spot market, under an acquisition policy.
 //!
-//! The accounting is that of Wu et al., "Can't Be Late" (NSDI 2024). Spot can be had in a tick if
-//! there is enough for the whole gang. Each move costs a changeover in which no work is done, no
-//! work is ever lost, and every tick that a machine is held in is billed whole.
+//! The accounting follows Wu et al., "Can't Be Late" (NSDI 2024). Spot is available in a tick if
+//! there are enough machines for the whole gang. Each move costs a changeover in which no work is
+//! done, no work is ever lost, and every tick in which a machine is held is billed in full.
 
 mod cloud;
 mod scenario;
@@ -13,22 +13,23 @@ use itertools::Itertools;
 use schedhost_core::{AcquisitionDecision, AcquisitionError, Input, Job, JobId, Timestamp, brief};
 use schedhost_sandbox::{AcquisitionPlugin, PlacementPlugin};
 
-use self::cloud::Cloud;
-pub use self::scenario::{MAX_INSTANCES, Misfit, Scenario};
+use self::cloud::SpotCloud;
+pub use self::scenario::{MAX_INSTANCES, Scenario, ScenarioError};
 use crate::{Delays, World};
 
 /// How often a policy may be called in one tick, beyond once for each of its seconds.
-const SPARE_CALLS: u64 = 1000;
+const EXTRA_CALLS: u64 = 1000;
 
-/// What came of it.
+/// The cost and the outcome of a market simulation.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Bill {
-    /// Dollars, for all instances.
+    /// The cost of all instances, in dollars.
     pub cost: f64,
-    /// Summed over the instances.
+    /// The ticks billed at the spot price, summed over the instances.
     pub spot_ticks: u64,
     pub on_demand_ticks: u64,
-    /// From the start of the window. A job that is hopelessly late is not followed to its end.
+    /// When the job finished, measured from the start of the window. It is `None` for a job that
+    /// is so late that the simulation ends first.
     pub finished: Option<Duration>,
     pub met_deadline: bool,
     /// How often the gang was put on new machines, the first time included.
@@ -38,49 +39,51 @@ pub struct Bill {
     pub remarks: Vec<String>,
 }
 
-/// Why a simulation could not go on. Each reads on from the policy's name.
+/// Why a simulation could not continue. Each message is written to follow the policy's name.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
     World(#[from] crate::Error),
     #[error("was overruled: {0}")]
-    Vetoed(#[from] AcquisitionError),
+    Refused(#[from] AcquisitionError),
     #[error("never comes to rest: it was called {0} times within {span}", span = brief(*.1))]
-    Restless(u64, Duration),
+    TooManyCalls(u64, Duration),
 }
 
 /// Runs a scenario that has passed its [`check`](Scenario::check). There are no owned machines,
-/// so any placement policy will do. An error comes with its time.
+/// so any placement policy will do. An error is returned together with its simulated time.
 pub fn run(
     scenario: &Scenario,
     placement: PlacementPlugin,
-    buyer: AcquisitionPlugin,
+    acquisition: AcquisitionPlugin,
 ) -> Result<Bill, (Duration, Error)> {
-    let (start, resume) = (scenario.changeover, scenario.changeover);
+    let start = scenario.changeover;
+    let resume = scenario.changeover;
     let mut world =
         World::new(Timestamp(0), placement, Delays { start, resume, ..Delays::default() });
-    let cloud = Cloud::open(scenario, &mut world.scheduler);
+    let cloud = SpotCloud::open(scenario, &mut world.scheduler);
     let job = world.submit(scenario.job(), scenario.work);
-    let mut run = Run { scenario, world, cloud, buyer, job, calls: 0, bill: Bill::default() };
-    match run.until_over() {
-        Ok(()) => Ok(run.into_bill()),
-        Err(error) => Err((run.world.now().since(Timestamp(0)), error)),
+    let mut simulation =
+        Simulation { scenario, world, cloud, acquisition, job, calls: 0, bill: Bill::default() };
+    match simulation.run_ticks() {
+        Ok(()) => Ok(simulation.into_bill()),
+        Err(error) => Err((simulation.world.now().since(Timestamp(0)), error)),
     }
 }
 
-struct Run<'a> {
+struct Simulation<'a> {
     scenario: &'a Scenario<'a>,
     world: World,
-    cloud: Cloud<'a>,
-    buyer: AcquisitionPlugin,
+    cloud: SpotCloud<'a>,
+    acquisition: AcquisitionPlugin,
     job: JobId,
-    /// In this tick.
+    /// The number of calls to the acquisition policy in the current tick.
     calls: u64,
     bill: Bill,
 }
 
-impl Run<'_> {
-    fn until_over(&mut self) -> Result<(), Error> {
+impl Simulation<'_> {
+    fn run_ticks(&mut self) -> Result<(), Error> {
         for tick in 0..self.scenario.horizon() {
             self.begin_tick(tick)?;
             let end = self.scenario.start_of(tick + 1);
@@ -95,7 +98,8 @@ impl Run<'_> {
         Ok(())
     }
 
-    /// Work that ends just now counts, then spot is taken back, and only then is the policy asked.
+    /// Starts a tick. Work that ends at this instant is counted first, then spot machines are
+    /// revoked, and only then is the policy consulted.
     fn begin_tick(&mut self, tick: u32) -> Result<(), Error> {
         let now = self.scenario.start_of(tick);
         self.calls = 0;
@@ -115,21 +119,21 @@ impl Run<'_> {
     fn settle(&mut self) -> Result<(), Error> {
         loop {
             self.answer_requests()?;
-            let Some((funds, tidings)) = self.world.scheduler.take_acquisition_changes() else {
+            let Some((budget, changes)) = self.world.scheduler.take_acquisition_changes() else {
                 return Ok(());
             };
             self.calls += 1;
-            if self.calls > SPARE_CALLS + self.scenario.tick.as_secs() {
-                return Err(Error::Restless(self.calls, self.scenario.tick));
+            if self.calls > EXTRA_CALLS + self.scenario.tick.as_secs() {
+                return Err(Error::TooManyCalls(self.calls, self.scenario.tick));
             }
-            let moves = self.buyer.decide(self.world.now(), funds, &tidings);
-            let moves = moves.map_err(crate::Error::Plugin)?;
-            self.bill.remarks.extend(moves.iter().filter_map(|step| match step {
+            let decisions = self.acquisition.decide(self.world.now(), budget, &changes);
+            let decisions = decisions.map_err(crate::Error::Plugin)?;
+            self.bill.remarks.extend(decisions.iter().filter_map(|decision| match decision {
                 AcquisitionDecision::Warn(_, text) => Some(text.clone()),
                 AcquisitionDecision::GiveUp(_, why) => Some(format!("it was given up: {why}")),
                 _ => None,
             }));
-            self.world.scheduler.acquire(moves)?;
+            self.world.scheduler.acquire(decisions)?;
         }
     }
 
@@ -153,7 +157,8 @@ impl Run<'_> {
         let Scenario { spot_price, on_demand_price, tick, .. } = *self.scenario;
         let ticks =
             |spot| self.cloud.ticks_held(spot, self.scenario.start_of(self.scenario.horizon()));
-        let (spot_ticks, on_demand_ticks) = (ticks(true), ticks(false));
+        let spot_ticks = ticks(true);
+        let on_demand_ticks = ticks(false);
         let per_hour = spot_ticks as f64 * spot_price + on_demand_ticks as f64 * on_demand_price;
         let finished = self.world.records().get(&self.job).and_then(|record| record.finished);
         let finished = finished.map(|time| time.since(Timestamp(0)));

@@ -1,22 +1,22 @@
-//! What a replay came to.
+//! The result of replaying a trace, and the statistics that are computed from it.
 
 use std::time::Duration;
 
 use itertools::Itertools;
 use schedhost_core::Timestamp;
 
-use crate::Record;
+use crate::JobRecord;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Outcome {
-    /// The cluster's.
+    /// The number of GPUs in the cluster.
     pub gpus: u32,
     /// Each job's GPUs and record, in the order of submission.
-    pub jobs: Vec<(u32, Record)>,
+    pub jobs: Vec<(u32, JobRecord)>,
 }
 
-/// Times are in seconds. A job's completion time (JCT) runs from its submission to its end, and
-/// its wait is all of that in which it did no work.
+/// The summary statistics of a replay. Times are in seconds. A job's completion time (JCT) runs
+/// from its submission to its end, and its wait is the part of that time in which it did no work.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Figures {
     pub jobs: usize,
@@ -26,7 +26,7 @@ pub struct Figures {
     pub p99_jct: f64,
     pub avg_wait: f64,
     pub max_wait: f64,
-    /// From the first submission to the last end.
+    /// The time from the first submission to the end of the last job.
     pub makespan: f64,
     /// The share of the cluster's GPU time, over the makespan, that did work.
     pub utilisation: f64,
@@ -36,12 +36,12 @@ pub struct Figures {
 impl Outcome {
     pub fn figures(&self) -> Figures {
         let times = self.completion_times();
-        // By nearest rank, so that each is some job's own time.
+        // The nearest-rank method makes each percentile the actual time of some job.
         let percentile = |percent: usize| {
             let rank = (times.len() * percent).div_ceil(100);
             times.get(rank.saturating_sub(1)).map_or(0.0, Duration::as_secs_f64)
         };
-        // In milliseconds, since the sum of many long times may not fit in a `Duration`.
+        // The sums are in milliseconds, since many long times may overflow a `Duration`.
         let mean = |sum: u128| sum as f64 / 1e3 / times.len().max(1) as f64;
         let waits = self.records().map(|job| completion_time(job).saturating_sub(job.work));
         let makespan = self.makespan().as_secs_f64();
@@ -57,11 +57,11 @@ impl Outcome {
             max_wait: waits.max().unwrap_or_default().as_secs_f64(),
             makespan,
             utilisation: if capacity > 0.0 { work.sum::<f64>() / capacity } else { 0.0 },
-            preemptions: self.records().map(|job| job.stints.len().saturating_sub(1)).sum(),
+            preemptions: self.records().map(|job| job.intervals.len().saturating_sub(1)).sum(),
         }
     }
 
-    /// Shortest first.
+    /// Returns the jobs' completion times, shortest first.
     pub fn completion_times(&self) -> Vec<Duration> {
         self.records().map(completion_time).sorted_unstable().collect()
     }
@@ -71,34 +71,39 @@ impl Outcome {
         end.unwrap_or_default().since(self.start())
     }
 
-    /// The mean number of GPUs at work in each of `parts` equal parts of `span`.
+    /// Returns the mean number of working GPUs in each of `parts` equal parts of `span`.
     pub fn gpus_at_work(&self, span: Duration, parts: usize) -> Vec<f64> {
-        let stints = self.jobs.iter().flat_map(|(gpus, job)| {
-            job.stints.iter().map(|stint| (stint.start, stint.end, f64::from(*gpus)))
+        let intervals = self.jobs.iter().flat_map(|(gpus, job)| {
+            job.intervals.iter().map(|interval| (interval.start, interval.end, f64::from(*gpus)))
         });
-        self.means(stints, span, parts)
+        self.means(intervals, span, parts)
     }
 
-    /// The same for the number of jobs that wait.
+    /// Returns the mean number of waiting jobs in each of `parts` equal parts of `span`.
     pub fn jobs_waiting(&self, span: Duration, parts: usize) -> Vec<f64> {
         let waits = self.records().flat_map(|job| {
-            let stops = [job.submitted].into_iter().chain(job.stints.iter().map(|stint| stint.end));
-            stops.zip(&job.stints).map(|(since, next)| (since, next.start, 1.0))
+            let stops = [job.submitted]
+                .into_iter()
+                .chain(job.intervals.iter().map(|interval| interval.end));
+            stops.zip(&job.intervals).map(|(since, next)| (since, next.start, 1.0))
         });
         self.means(waits, span, parts)
     }
 
+    /// Returns the time-weighted mean of the intervals' summed heights in each part of `span`.
     fn means(
         &self,
-        stretches: impl Iterator<Item = (Timestamp, Timestamp, f64)>,
+        intervals: impl Iterator<Item = (Timestamp, Timestamp, f64)>,
         span: Duration,
         parts: usize,
     ) -> Vec<f64> {
-        let (start, span) = (self.start(), span.max(Duration::from_millis(1)));
+        let start = self.start();
+        let span = span.max(Duration::from_millis(1));
         let position = |time: Timestamp| time.since(start).div_duration_f64(span) * parts as f64;
         let mut means = vec![0.0; parts];
-        for (from, to, height) in stretches {
-            let (from, to) = (position(from), position(to));
+        for (from, to, height) in intervals {
+            let from = position(from);
+            let to = position(to);
             for (part, mean) in
                 means.iter_mut().enumerate().take(to.ceil() as usize).skip(from as usize)
             {
@@ -112,11 +117,11 @@ impl Outcome {
         self.records().next().map(|job| job.submitted).unwrap_or_default()
     }
 
-    fn records(&self) -> impl Iterator<Item = &Record> + Clone {
+    fn records(&self) -> impl Iterator<Item = &JobRecord> + Clone {
         self.jobs.iter().map(|(_, record)| record)
     }
 }
 
-fn completion_time(job: &Record) -> Duration {
+fn completion_time(job: &JobRecord) -> Duration {
     job.finished.unwrap_or_default().since(job.submitted)
 }

@@ -1,4 +1,4 @@
-//! A cloud that exists only as the answers that it gives, and keeps its own ledger.
+//! A simulated cloud provider, which answers the scheduler's requests and records what it sold.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -11,15 +11,15 @@ use crate::World;
 
 #[derive(Default)]
 pub struct Provider {
-    /// From an order to the host's login.
+    /// The time from an order until the machine accepts the host's login.
     boot: Duration,
-    /// By label, which is also the handle.
+    /// The running machines, keyed by label. A machine's label is also its handle.
     running: BTreeMap<String, Sale>,
     ended: Vec<(Sale, Timestamp)>,
 }
 
 pub struct Sale {
-    /// In the scheduler's fleet.
+    /// The machine's name in the scheduler's fleet.
     pub machine: String,
     pub offer: Offer,
     pub since: Timestamp,
@@ -34,19 +34,22 @@ impl Provider {
         self.running.values()
     }
 
-    /// Every machine ever sold, and when it ended if it has.
+    /// Returns every machine that was ever sold, each with its end time if it has ended.
     pub fn sales(&self) -> impl Iterator<Item = (&Sale, Option<Timestamp>)> {
         let ended = self.ended.iter().map(|(sale, end)| (sale, Some(*end)));
         ended.chain(self.running().map(|sale| (sale, None)))
     }
 
-    /// Answers at once. `stock` is what can be had just now.
-    pub fn answer(&mut self, request: CloudRequest, stock: &[Offer], world: &mut World) {
+    /// Answers a request without delay. `available` lists the offers that can be ordered now.
+    pub fn answer(&mut self, request: CloudRequest, available: &[Offer], world: &mut World) {
         let CloudRequest { cloud, subject, call } = request;
-        let (now, mut login) = (world.now(), None);
+        let now = world.now();
+        let mut login = None;
         let answer = match call {
-            CloudCall::Offers(_) => Ok(CloudReply::Offers(stock.to_vec())),
-            CloudCall::Create(order) if stock.iter().all(|offer| offer.id != order.offer.id) => {
+            CloudCall::Offers(_) => Ok(CloudReply::Offers(available.to_vec())),
+            CloudCall::Create(order)
+                if available.iter().all(|offer| offer.id != order.offer.id) =>
+            {
                 Err(Fault::Unavailable("it is out of stock".into()))
             }
             CloudCall::Create(order) => {
@@ -64,30 +67,34 @@ impl Provider {
             }
             CloudCall::Start { .. } => Ok(CloudReply::Done),
             CloudCall::Destroy { handle } => {
-                self.ended.extend(self.running.remove(&handle).map(|sale| (sale, now)));
+                if let Some(sale) = self.running.remove(&handle) {
+                    self.ended.push((sale, now));
+                }
                 Ok(CloudReply::Done)
             }
         };
         world.scheduler.handle(Input::CloudAnswered { cloud, subject, answer });
-        login.into_iter().for_each(|input| world.after(self.boot, input));
+        if let Some(input) = login {
+            world.after(self.boot, input);
+        }
     }
 
-    /// Takes back the spot machines, and names them.
+    /// Revokes all spot machines, and returns their names.
     pub fn revoke(&mut self, now: Timestamp) -> Vec<String> {
         let lost = self.running.extract_if(.., |_, sale| sale.offer.spot);
-        let known = self.ended.len();
+        let first_revoked = self.ended.len();
         self.ended.extend(lost.map(|(_, sale)| (sale, now)));
-        self.ended[known..].iter().map(|(sale, _)| sale.machine.clone()).collect()
+        self.ended[first_revoked..].iter().map(|(sale, _)| sale.machine.clone()).collect()
     }
 
     fn instance(&self, label: &str) -> Instance {
-        let runs = self.running.contains_key(label);
+        let is_running = self.running.contains_key(label);
         let route = Route { user: "nobody".into(), host: "simulated.invalid".into(), port: 22 };
         Instance {
             id: label.into(),
             handle: label.into(),
             label: label.into(),
-            status: if runs { InstanceStatus::Running } else { InstanceStatus::Gone },
+            status: if is_running { InstanceStatus::Running } else { InstanceStatus::Gone },
             routes: vec![route],
             ..Instance::default()
         }

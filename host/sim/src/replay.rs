@@ -1,4 +1,4 @@
-//! Submitting a trace's jobs at their times.
+//! Replays a trace by submitting each of its jobs at the recorded time.
 
 use std::time::Duration;
 
@@ -14,15 +14,16 @@ pub struct Arrival {
     pub name: String,
     pub at: Timestamp,
     pub duration: Duration,
-    /// What the policy is told of the duration.
+    /// The estimate of the duration that the policy is given.
     pub estimate: Option<Duration>,
-    /// No more than the cluster has.
+    /// The GPUs that the job needs, which must not be more than the cluster has.
     pub gpus: u32,
     pub priority: i32,
 }
 
-/// Runs the jobs, which may be in any order, to their ends. At each instant jobs end, then jobs
-/// arrive in the order given, and then the policy decides. An error comes with its time.
+/// Runs the jobs, which may be in any order, to completion. At each instant, jobs end first, then
+/// jobs arrive in the order given, and then the policy decides. An error is returned together with
+/// the simulated time at which it occurred.
 pub fn replay(
     jobs: &[Arrival],
     cluster: &Cluster,
@@ -32,7 +33,9 @@ pub fn replay(
     let jobs = jobs.iter().sorted_by_key(|job| job.at).collect_vec();
     let start = jobs.first().map(|job| job.at).unwrap_or_default();
     let mut world = World::new(start, policy, delays);
-    cluster.machines().for_each(|(name, capacity)| world.add_machine(&name, capacity));
+    for (name, capacity) in cluster.machines() {
+        world.add_machine(&name, capacity);
+    }
     run(&mut world, &jobs, cluster).map_err(|error| (world.now().since(start), error))?;
     let gpus = jobs.iter().map(|job| job.gpus);
     Ok(Outcome {
@@ -42,9 +45,9 @@ pub fn replay(
 }
 
 fn run(world: &mut World, jobs: &[&Arrival], cluster: &Cluster) -> Result<(), Error> {
-    for together in jobs.chunk_by(|one, other| one.at == other.at) {
-        world.run_until(together[0].at)?;
-        for job in together {
+    for simultaneous in jobs.chunk_by(|one, other| one.at == other.at) {
+        world.run_until(simultaneous[0].at)?;
+        for job in simultaneous {
             let spec = JobSpec {
                 name: job.name.clone(),
                 roles: cluster.roles(job.gpus),
@@ -56,5 +59,5 @@ fn run(world: &mut World, jobs: &[&Arrival], cluster: &Cluster) -> Result<(), Er
         }
         world.settle()?;
     }
-    world.run_out()
+    world.run_to_completion()
 }

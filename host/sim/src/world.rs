@@ -1,4 +1,4 @@
-//! Machines and processes that exist only as times at which things will happen.
+//! The discrete-event simulator, which replaces machines and processes with timed events.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -13,44 +13,45 @@ use schedhost_sandbox::PlacementPlugin;
 use crate::{Error, watchdog::Watchdog};
 
 /// How many calls a policy gets at one instant, beyond two for each job.
-const SPARE_CALLS: usize = 1000;
+const EXTRA_CALLS: usize = 1000;
 
-/// The times for which a member does no work.
+/// The periods in which a member holds its place but does no work.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Delays {
-    /// From its placement to its start, in a job that has never run.
+    /// The time from a member's placement to its start, in a job that has never run.
     pub start: Duration,
-    /// The same in one that has.
+    /// The time from a member's placement to its start, in a job that has run before.
     pub resume: Duration,
-    /// From being stopped in mid-run to being gone.
+    /// The time from stopping a member of an unfinished job until the member is released.
     pub stop: Duration,
 }
 
-/// What has become of one job.
+/// The history of one simulated job.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Record {
+pub struct JobRecord {
     pub submitted: Timestamp,
-    /// How long it must run in all. None of that is ever lost.
+    /// How long the job must run in total. Work that was done is never lost.
     pub work: Duration,
-    pub stints: Vec<Stint>,
+    pub intervals: Vec<WorkInterval>,
     pub finished: Option<Timestamp>,
 }
 
-/// A stretch of work that has ended.
+/// A period of uninterrupted work that has ended.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Stint {
+pub struct WorkInterval {
     pub start: Timestamp,
     pub end: Timestamp,
 }
 
-/// A job that has not finished.
-struct Task {
-    left: Duration,
-    running: Option<(Timestamp, Ticket)>,
+/// The progress of a job that has not finished.
+struct JobProgress {
+    remaining_work: Duration,
+    /// While the job runs, its start time and the key of the event that will finish it.
+    running: Option<(Timestamp, EventKey)>,
 }
 
-/// A place in the agenda: a time, and a number that keeps events of one time in order.
-type Ticket = (Timestamp, u64);
+/// An event's position in the queue: its time, and a sequence number that breaks ties.
+type EventKey = (Timestamp, u64);
 
 #[expect(clippy::large_enum_variant, reason = "a box would cost an allocation an event")]
 enum Event {
@@ -61,19 +62,20 @@ enum Event {
 /// A scheduler and its placement policy, with every job's processes simulated.
 ///
 /// To drive it, repeat: [`advance`](Self::advance) to [`next_event`](Self::next_event) or to an
-/// earlier time of your own, submit jobs or give the scheduler inputs, and [`settle`](Self::settle).
+/// earlier time of your own, submit jobs or give the scheduler inputs, and
+/// [`settle`](Self::settle).
 pub struct World {
     pub scheduler: Scheduler,
-    /// If it is set, the policy's answers are added to it.
+    /// A log of the policy's decisions, which is kept only if this field is set.
     pub(crate) decisions: Option<Vec<Decision>>,
     policy: PlacementPlugin,
     delays: Delays,
     now: Timestamp,
-    agenda: BTreeMap<Ticket, Event>,
-    tickets: u64,
-    tasks: BTreeMap<JobId, Task>,
+    event_queue: BTreeMap<EventKey, Event>,
+    last_sequence_number: u64,
+    unfinished: BTreeMap<JobId, JobProgress>,
     running: usize,
-    records: BTreeMap<JobId, Record>,
+    records: BTreeMap<JobId, JobRecord>,
     requests: Vec<CloudRequest>,
     watchdog: Watchdog,
 }
@@ -86,9 +88,9 @@ impl World {
             policy,
             delays,
             now,
-            agenda: BTreeMap::new(),
-            tickets: 0,
-            tasks: BTreeMap::new(),
+            event_queue: BTreeMap::new(),
+            last_sequence_number: 0,
+            unfinished: BTreeMap::new(),
             running: 0,
             records: BTreeMap::new(),
             requests: Vec::new(),
@@ -100,11 +102,11 @@ impl World {
         self.now
     }
 
-    pub fn records(&self) -> &BTreeMap<JobId, Record> {
+    pub fn records(&self) -> &BTreeMap<JobId, JobRecord> {
         &self.records
     }
 
-    pub fn into_records(self) -> BTreeMap<JobId, Record> {
+    pub fn into_records(self) -> BTreeMap<JobId, JobRecord> {
         self.records
     }
 
@@ -115,7 +117,7 @@ impl World {
         self.scheduler.handle(Input::MachineUp(name.to_owned(), capacity));
     }
 
-    /// Puts in a fresh policy, as after a crash, and tells it everything.
+    /// Replaces the policy with a fresh instance, as after a crash, and resends the whole state.
     pub fn replace_policy(&mut self, policy: PlacementPlugin) {
         self.policy = policy;
         self.scheduler.resync_placement();
@@ -126,13 +128,14 @@ impl World {
         self.submit_batch(vec![spec], &[work])[0]
     }
 
-    /// The same for several jobs that are submitted together, each with its own work.
+    /// Queues several jobs in one submission. Each succeeds once it has run for its own `work`.
     pub fn submit_batch(&mut self, specs: Vec<JobSpec>, work: &[Duration]) -> Vec<JobId> {
         let submission = Submission { specs, max_parallel: None, after: Vec::new() };
         let ids = self.scheduler.submit(vec![submission], |_| None);
         for (&id, &work) in ids.iter().zip(work) {
-            self.tasks.insert(id, Task { left: work, running: None });
-            self.records.insert(id, Record { submitted: self.now, work, ..Record::default() });
+            self.unfinished.insert(id, JobProgress { remaining_work: work, running: None });
+            self.records
+                .insert(id, JobRecord { submitted: self.now, work, ..JobRecord::default() });
         }
         self.watchdog = Watchdog::default();
         ids
@@ -147,26 +150,29 @@ impl World {
         }
     }
 
-    /// When something will next happen of itself. That is now, if a job of no length has started.
+    /// Returns the time of the next queued event or wake-up. That time is the present if a job of
+    /// zero length has started.
     pub fn next_event(&self) -> Option<Timestamp> {
-        let planned = self.agenda.first_key_value().map(|((time, _), _)| *time);
+        let planned = self.event_queue.first_key_value().map(|((time, _), _)| *time);
         planned.into_iter().chain(self.scheduler.next_wake()).min()
     }
 
-    /// Moves the clock, no further than the next event, and lets all that is due happen.
+    /// Moves the clock to `now`, which must not be past the next event, and handles all events
+    /// that are due. Fails if the watchdog finds that the policy's wake-ups would never end.
     pub fn advance(&mut self, now: Timestamp) -> Result<(), Error> {
         if self.scheduler.next_wake().is_some_and(|due| due <= now) {
-            self.watchdog.woken(now, self.running == 0 && !self.is_done())?;
+            self.watchdog.record_wake_up(now, self.running == 0 && !self.is_done())?;
         }
         self.pass_time(now);
         Ok(())
     }
 
-    /// The same, for a driver that bounds the simulation itself.
+    /// Works like [`advance`](Self::advance) without the watchdog, for a driver that bounds the
+    /// simulation itself.
     pub fn pass_time(&mut self, now: Timestamp) {
         self.now = now;
         self.scheduler.tick(now);
-        while let Some(due) = self.agenda.first_entry().filter(|entry| entry.key().0 <= now) {
+        while let Some(due) = self.event_queue.first_entry().filter(|entry| entry.key().0 <= now) {
             match due.remove() {
                 Event::Input(input) => self.scheduler.handle(input),
                 Event::Finish(id) => self.finish(id),
@@ -174,11 +180,11 @@ impl World {
         }
     }
 
-    /// Machines are taken back, and the work of the jobs on them stops there.
+    /// Marks the machines as revoked, and stops the work of the jobs that run on them.
     pub fn lose(&mut self, machines: Vec<String>) {
-        let is_hit =
+        let is_affected =
             |job: &&Job| job.active_members().any(|it| machines.contains(&it.placement.machine));
-        for id in self.scheduler.jobs().filter(is_hit).map(|job| job.id).collect_vec() {
+        for id in self.scheduler.jobs().filter(is_affected).map(|job| job.id).collect_vec() {
             self.pause(id);
         }
         for name in machines {
@@ -186,38 +192,42 @@ impl World {
         }
     }
 
-    /// What the scheduler has asked of clouds since the last call.
+    /// Takes the cloud requests that the scheduler has made since the last call.
     pub fn take_requests(&mut self) -> Vec<CloudRequest> {
         std::mem::take(&mut self.requests)
     }
 
-    /// Carries out the scheduler's actions and consults the policy until neither has more to say.
+    /// Carries out the scheduler's actions and consults the policy until neither has work left.
     pub fn settle(&mut self) -> Result<(), Error> {
-        let most_calls = SPARE_CALLS + 2 * self.tasks.len();
-        for _ in 0..most_calls {
+        let max_calls = EXTRA_CALLS + 2 * self.unfinished.len();
+        for _ in 0..max_calls {
             loop {
                 let Effects { actions, requests, .. } = self.scheduler.take_effects_without_jobs();
                 self.requests.extend(requests);
                 if actions.is_empty() {
                     break;
                 }
-                actions.into_iter().for_each(|action| self.carry_out(action));
+                for action in actions {
+                    self.carry_out(action);
+                }
             }
             let Some(changes) = self.scheduler.take_changes() else { return Ok(()) };
             for decision in self.policy.decide(self.now, &changes).map_err(Error::Plugin)? {
-                self.decisions.iter_mut().for_each(|all| all.push(decision.clone()));
+                if let Some(log) = &mut self.decisions {
+                    log.push(decision.clone());
+                }
                 self.scheduler.decide(decision).map_err(Error::Refused)?;
             }
         }
-        Err(Error::Restless(most_calls))
+        Err(Error::TooManyCalls(max_calls))
     }
 
-    /// Whether every job has ended.
+    /// Returns whether every job has ended.
     pub fn is_done(&self) -> bool {
         self.scheduler.jobs().all(|job| job.ending.is_some())
     }
 
-    /// Goes on until `time`, and stops before the policy has heard of what happens just then.
+    /// Runs until `time`, and stops before the policy is told of the events at that instant.
     pub fn run_until(&mut self, time: Timestamp) -> Result<(), Error> {
         while let Some(earlier) = self.next_event().filter(|&next| next < time) {
             self.advance(earlier)?;
@@ -226,19 +236,20 @@ impl World {
         self.advance(time)
     }
 
-    /// Goes on until every job has ended.
-    pub fn run_out(&mut self) -> Result<(), Error> {
+    /// Runs until every job has ended.
+    pub fn run_to_completion(&mut self) -> Result<(), Error> {
         self.settle()?;
         while !self.is_done() {
-            self.advance(self.next_event().ok_or_else(|| self.stall())?)?;
+            self.advance(self.next_event().ok_or_else(|| self.stall_error())?)?;
             self.settle()?;
         }
         Ok(())
     }
 
-    fn stall(&self) -> Error {
+    fn stall_error(&self) -> Error {
         let waiting = self.scheduler.jobs().filter(|job| job.ending.is_none()).collect_vec();
-        let (job, name) = (waiting[0].id, waiting[0].spec.name.clone());
+        let job = waiting[0].id;
+        let name = waiting[0].spec.name.clone();
         let why = self.scheduler.why_waiting(job).unwrap_or_else(|| "waits".into());
         Error::Stalled { left: waiting.len(), job, name, why }
     }
@@ -246,7 +257,8 @@ impl World {
     fn carry_out(&mut self, action: Action) {
         match action {
             Action::Prepare(member) => {
-                let has_run = self.records.get(&member.job).is_some_and(|r| !r.stints.is_empty());
+                let has_run =
+                    self.records.get(&member.job).is_some_and(|r| !r.intervals.is_empty());
                 let delay = if has_run { self.delays.resume } else { self.delays.start };
                 self.after(delay, Input::Prepared(member, WorkspaceInfo::default()));
             }
@@ -259,46 +271,48 @@ impl World {
         }
     }
 
-    fn schedule(&mut self, delay: Duration, event: Event) -> Ticket {
-        self.tickets += 1;
-        let ticket = (self.now + delay, self.tickets);
-        self.agenda.insert(ticket, event);
-        ticket
+    fn schedule(&mut self, delay: Duration, event: Event) -> EventKey {
+        self.last_sequence_number += 1;
+        let key = (self.now + delay, self.last_sequence_number);
+        self.event_queue.insert(key, event);
+        key
     }
 
     fn start(&mut self, id: JobId) {
-        if let Some(&Task { left, running: None }) = self.tasks.get(&id) {
-            let ticket = self.schedule(left, Event::Finish(id));
-            self.tasks.insert(id, Task { left, running: Some((self.now, ticket)) });
+        if let Some(&JobProgress { remaining_work, running: None }) = self.unfinished.get(&id) {
+            let key = self.schedule(remaining_work, Event::Finish(id));
+            self.unfinished
+                .insert(id, JobProgress { remaining_work, running: Some((self.now, key)) });
             self.running += 1;
         }
     }
 
     fn stop(&mut self, member: MemberId) {
-        if !self.scheduler.job(member.job).is_some_and(Job::is_in_progress)
-            && self.pause(member.job)
-        {
-            self.scheduler.handle(Input::Checkpointed(member, self.now));
+        if !self.scheduler.job(member.job).is_some_and(Job::is_in_progress) {
+            let was_running = self.pause(member.job);
+            if was_running {
+                self.scheduler.handle(Input::Checkpointed(member, self.now));
+            }
         }
-        let has_finished = !self.tasks.contains_key(&member.job);
+        let has_finished = !self.unfinished.contains_key(&member.job);
         let delay = if has_finished { Duration::ZERO } else { self.delays.stop };
         self.after(delay, Input::Released(member, Ok(())));
     }
 
-    /// Ends the job's stint, and says whether it had one.
+    /// Ends the job's current work interval, and returns whether the job was running.
     fn pause(&mut self, id: JobId) -> bool {
-        let Some(task) = self.tasks.get_mut(&id) else { return false };
-        let Some((start, ticket)) = task.running.take() else { return false };
-        task.left = task.left.saturating_sub(self.now.since(start));
-        self.agenda.remove(&ticket);
+        let Some(progress) = self.unfinished.get_mut(&id) else { return false };
+        let Some((start, key)) = progress.running.take() else { return false };
+        progress.remaining_work = progress.remaining_work.saturating_sub(self.now.since(start));
+        self.event_queue.remove(&key);
         self.running -= 1;
-        self.records.entry(id).or_default().stints.push(Stint { start, end: self.now });
+        self.records.entry(id).or_default().intervals.push(WorkInterval { start, end: self.now });
         true
     }
 
     fn finish(&mut self, id: JobId) {
         self.pause(id);
-        self.tasks.remove(&id);
+        self.unfinished.remove(&id);
         self.records.entry(id).or_default().finished = Some(self.now);
         self.watchdog = Watchdog::default();
         let members = self.scheduler.job(id).into_iter().flat_map(Job::active_members);
@@ -309,10 +323,10 @@ impl World {
     }
 }
 
-/// One process for each member.
+/// Returns a launch plan with one process for each member.
 fn plan(Allocation { seats, .. }: &Allocation) -> Input {
-    let slots = seats.iter().map(|seat| seat.placement.slot);
+    let slots = seats.iter().map(|allocated| allocated.placement.slot);
     let processes = slots.map(|slot| PlannedProcess { slot, rank: slot, ..Default::default() });
     let plan = Plan { processes: processes.collect(), ..Plan::default() };
-    Input::Planned(seats.iter().map(|seat| seat.member).collect(), Ok(plan))
+    Input::Planned(seats.iter().map(|allocated| allocated.member).collect(), Ok(plan))
 }

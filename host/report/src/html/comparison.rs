@@ -1,4 +1,4 @@
-//! Policies side by side, after a simulation.
+//! The page that compares policies side by side after a simulation.
 
 use std::time::Duration;
 
@@ -6,11 +6,11 @@ use itertools::Itertools;
 use maud::{Markup, html};
 use schedhost_core::{Timestamp, brief};
 
-use super::{at, document, grid};
+use super::{css_percent, document, grid};
 use crate::{
     axis::{Scale, Tick, TimeScale, time_ticks},
+    format,
     timeline::Window,
-    words,
 };
 
 /// How many colours the style sheet has for series.
@@ -19,14 +19,14 @@ const QUANTILES: usize = 400;
 
 pub struct Comparison {
     pub title: String,
-    /// Short phrases on what was simulated.
+    /// Short phrases that describe what was simulated.
     pub facts: Vec<String>,
     /// The time that the contestants' series cover, in equal steps.
     pub span: Duration,
     pub contestants: Vec<Contestant>,
 }
 
-/// One policy's results. The first four times are of jobs' completion.
+/// One policy's results. `average`, `median`, `p95` and `p99` describe job completion times.
 pub struct Contestant {
     pub name: String,
     pub average: Duration,
@@ -37,21 +37,21 @@ pub struct Contestant {
     pub makespan: Duration,
     pub utilisation: f64,
     pub preemptions: usize,
-    /// Shortest first.
+    /// The jobs' completion times, shortest first.
     pub completion_times: Vec<Duration>,
     pub gpus_at_work: Vec<f64>,
     pub jobs_waiting: Vec<f64>,
 }
 
-/// From 0 to 1, rightwards and upwards.
+/// A position in a plot. Both coordinates run from 0 to 1, rightwards and upwards.
 type Point = (f64, f64);
 
-/// One self-contained page, like [`html`](super::html).
+/// Renders the comparison as one self-contained page, like [`html`](super::html).
 pub fn comparison(Comparison { title, facts, span, contestants }: &Comparison) -> String {
-    let title = words::name(title);
+    let title = format::name(title);
     let body = html! {
         header { h1 { (title) } }
-        ul.facts { @for fact in facts { li { (words::sentence(fact)) } } }
+        ul.facts { @for fact in facts { li { (format::sentence(fact)) } } }
         section { h2 { "Results" } (table(contestants)) }
         section {
             h2 { "Jobs completed within a time of their submission" }
@@ -59,25 +59,32 @@ pub fn comparison(Comparison { title, facts, span, contestants }: &Comparison) -
         }
         section {
             h2 { "Jobs waiting" }
-            (legend(contestants)) (series(contestants, *span, |one| &one.jobs_waiting))
+            (legend(contestants)) (series(contestants, *span, |policy| &policy.jobs_waiting))
         }
         section {
             h2 { "GPUs at work" }
-            (legend(contestants)) (series(contestants, *span, |one| &one.gpus_at_work))
+            (legend(contestants)) (series(contestants, *span, |policy| &policy.gpus_at_work))
         }
     };
     document(&title, &body, "Simulated on a virtual clock")
 }
 
 fn table(contestants: &[Contestant]) -> Markup {
-    let times = |one: &Contestant| {
-        [one.average, one.median, one.p95, one.p99, one.average_wait, one.makespan]
+    let times = |policy: &Contestant| {
+        [
+            policy.average,
+            policy.median,
+            policy.p95,
+            policy.p99,
+            policy.average_wait,
+            policy.makespan,
+        ]
     };
     let is_best = |column: usize, time: Duration| {
-        let all = contestants.iter().map(|one| times(one)[column]);
+        let all = contestants.iter().map(|policy| times(policy)[column]);
         all.clone().min() == Some(time) && all.max() != Some(time)
     };
-    let longest = contestants.iter().map(|one| one.average).max().unwrap_or_default();
+    let longest = contestants.iter().map(|policy| policy.average).max().unwrap_or_default();
     let longest = longest.max(Duration::from_millis(1));
     html! {
         div.scroll { table.contest {
@@ -85,14 +92,14 @@ fn table(contestants: &[Contestant]) -> Markup {
                 th { "Policy" } th {} th { "Average JCT" } th { "Median" } th { "p95" } th { "p99" }
                 th { "Average wait" } th { "Makespan" } th { "Utilisation" } th { "Preemptions" }
             } }
-            tbody { @for (index, one) in contestants.iter().enumerate() { tr.(colour(index)) {
-                td { (words::name(&one.name)) }
-                td.bar { i style={ "width:" (at(one.average.div_duration_f64(longest))) } {} }
-                @for (column, time) in times(one).into_iter().enumerate() {
+            tbody { @for (index, policy) in contestants.iter().enumerate() { tr.(colour(index)) {
+                td { (format::name(&policy.name)) }
+                td.bar { i style={ "width:" (css_percent(policy.average.div_duration_f64(longest))) } {} }
+                @for (column, time) in times(policy).into_iter().enumerate() {
                     td.best[is_best(column, time)] { (brief(time)) }
                 }
-                td { (words::percent(Some(one.utilisation))) }
-                td { (one.preemptions) }
+                td { (format::percent(Some(policy.utilisation))) }
+                td { (policy.preemptions) }
             } } }
         } }
         p.aside {
@@ -103,16 +110,18 @@ fn table(contestants: &[Contestant]) -> Markup {
 }
 
 fn legend(contestants: &[Contestant]) -> Markup {
-    html! { ul.legend { @for (index, one) in contestants.iter().enumerate() {
-        li { i.line.(colour(index)) {} (words::name(&one.name)) }
+    html! { ul.legend { @for (index, policy) in contestants.iter().enumerate() {
+        li { i.line.(colour(index)) {} (format::name(&policy.name)) }
     } } }
 }
 
 fn distribution(contestants: &[Contestant]) -> Markup {
-    let x =
-        TimeScale::over(contestants.iter().flat_map(|one| one.completion_times.iter().copied()));
-    let steps = |one: &Contestant| {
-        let (times, count) = (&one.completion_times, one.completion_times.len());
+    let x = TimeScale::over(
+        contestants.iter().flat_map(|policy| policy.completion_times.iter().copied()),
+    );
+    let steps = |policy: &Contestant| {
+        let times = &policy.completion_times;
+        let count = times.len();
         let ranks = (1..=QUANTILES).map(|step| (step * count).div_ceil(QUANTILES)).dedup();
         let rises = [0].into_iter().chain(ranks).tuple_windows().filter_map(|(below, rank)| {
             let x = x.fraction(*times.get(rank.checked_sub(1)?)?);
@@ -124,13 +133,21 @@ fn distribution(contestants: &[Contestant]) -> Markup {
     plot(contestants, &x.ticks(), &[0, 1, 2, 3, 4].map(quarter), steps)
 }
 
-fn series(contestants: &[Contestant], span: Duration, of: fn(&Contestant) -> &Vec<f64>) -> Markup {
-    let highest = contestants.iter().flat_map(of).copied().fold(1.0, f64::max);
+fn series(
+    contestants: &[Contestant],
+    span: Duration,
+    values_of: fn(&Contestant) -> &Vec<f64>,
+) -> Markup {
+    let highest = contestants.iter().flat_map(values_of).copied().fold(1.0, f64::max);
     let y = Scale::between(0, (highest - 1e-6).ceil() as u32);
     let x_ticks = time_ticks(Window { start: Timestamp(0), end: Timestamp(0) + span }, 8);
-    plot(contestants, &x_ticks, &y.ticks(1.0), |one| {
-        let x = |index: usize| (index as f64 + 0.5) / of(one).len() as f64;
-        of(one).iter().enumerate().map(|(index, &value)| (x(index), y.fraction(value))).collect()
+    plot(contestants, &x_ticks, &y.ticks(1.0), |policy| {
+        let x = |index: usize| (index as f64 + 0.5) / values_of(policy).len() as f64;
+        values_of(policy)
+            .iter()
+            .enumerate()
+            .map(|(index, &value)| (x(index), y.fraction(value)))
+            .collect()
     })
 }
 
@@ -140,16 +157,16 @@ fn plot(
     y_ticks: &[Tick],
     points: impl Fn(&Contestant) -> Vec<Point>,
 ) -> Markup {
-    let path = |one| {
+    let path = |policy| {
         let pair = |(x, y): Point| format!("{:.1},{:.1}", x * 1e3, (1.0 - y) * 1e3);
-        format!("M{}", points(one).into_iter().map(pair).format(" "))
+        format!("M{}", points(policy).into_iter().map(pair).format(" "))
     };
     html! {
         div.plot.contest { svg {
             (grid(x_ticks, y_ticks))
             svg viewBox="0 0 1000 1000" preserveAspectRatio="none" {
-                @for (index, one) in contestants.iter().enumerate() {
-                    path.(colour(index)) d=(path(one)) { title { (words::name(&one.name)) } }
+                @for (index, policy) in contestants.iter().enumerate() {
+                    path.(colour(index)) d=(path(policy)) { title { (format::name(&policy.name)) } }
                 }
             }
         } }

@@ -1,4 +1,4 @@
-//! All that the report says about one job.
+//! The sections of the HTML report that describe one job.
 
 use std::collections::BTreeSet;
 
@@ -6,20 +6,20 @@ use itertools::Itertools;
 use maud::{Markup, html};
 use schedhost_core::{EventKind, Job, Level, Metrics, Round, Timestamp, brief, counted, dollars};
 
-use super::{MOST_METRICS, badge, curves, date, figure, lanes, rentals, showing};
+use super::{MAX_METRICS, badge, curves, date, figure, lanes, rentals, truncation_note};
 use crate::{
-    History, foremost,
+    History, format,
     timeline::{Activity, Timeline},
-    words,
+    urgent_first,
 };
 
-const MOST_ROUNDS: usize = 100;
-const MOST_NOTES: usize = 100;
-const MOST_ERROR_LINES: usize = 100;
+const MAX_ROUNDS: usize = 100;
+const MAX_NOTES: usize = 100;
+const MAX_ERROR_LINES: usize = 100;
 
 pub fn page(history: &History, now: Timestamp) -> Markup {
     html! {
-        header { h1 { (words::name(&history.job.spec.name)) } (badge(history.job.state())) }
+        header { h1 { (format::name(&history.job.spec.name)) } (badge(history.job.state())) }
         (details(history, now))
     }
 }
@@ -28,10 +28,10 @@ pub fn details(history: &History, now: Timestamp) -> Markup {
     let timeline = Timeline::new(history, now);
     let means = history.rounds.iter().map(Round::metrics).collect_vec();
     let names: BTreeSet<_> = means.iter().flat_map(Metrics::keys).map(String::as_str).collect();
-    let shown = names.iter().copied().take(MOST_METRICS).collect_vec();
+    let shown = names.iter().copied().take(MAX_METRICS).collect_vec();
     html! {
         (facts(history.job, &timeline))
-        (trouble(history))
+        (failure_details(history))
         (figures(history, &timeline, now))
         (lanes::timeline(&timeline))
         (lanes::phases(&timeline))
@@ -40,7 +40,7 @@ pub fn details(history: &History, now: Timestamp) -> Markup {
             section {
                 h2 { "Metrics by round" }
                 (curves::by_round(&shown, history.rounds, &means))
-                (showing(shown.len(), names.len(), "metrics"))
+                (truncation_note(shown.len(), names.len(), "metrics"))
             }
         }
         @if let Some(logged) = history.logged.filter(|logged| !logged.is_empty()) {
@@ -52,7 +52,7 @@ pub fn details(history: &History, now: Timestamp) -> Markup {
     }
 }
 
-/// The last round's means, unless the job reported a metric of the same name at its end.
+/// Returns the job's own metrics, plus the last round's means for names that it did not report.
 pub fn final_metrics(history: &History) -> Metrics {
     let mut metrics = history.rounds.last().map(Round::metrics).unwrap_or_default();
     metrics.extend(history.job.metrics.clone());
@@ -75,19 +75,19 @@ fn facts(job: &Job, timeline: &Timeline) -> Markup {
             }
             @if let Some(revision) = &job.spec.revision { li { "commit " code { (revision) } } }
             @if job.attempts.len() > 1 { li { (job.attempts.len()) " attempts" } }
-            @for (key, value) in words::matrix(job) { li { code { (words::name(key)) "=" (value) } } }
+            @for (key, value) in format::matrix(job) { li { code { (format::name(key)) "=" (value) } } }
         }
     }
 }
 
-fn trouble(history: &History) -> Markup {
+fn failure_details(history: &History) -> Markup {
     let output = history.error_output.map(str::trim_end).filter(|output| !output.is_empty());
     let output =
-        output.map(|text| text.lines().tail(MOST_ERROR_LINES).map(words::sentence).join("\n"));
+        output.map(|text| text.lines().tail(MAX_ERROR_LINES).map(format::sentence).join("\n"));
     html! {
         @if history.reason().is_some() || output.is_some() {
             section.trouble.(history.job.state()) {
-                @if let Some(reason) = history.reason() { p { (words::sentence(reason)) } }
+                @if let Some(reason) = history.reason() { p { (format::sentence(reason)) } }
                 @if let Some(output) = output { pre { (output) } }
             }
         }
@@ -101,8 +101,8 @@ fn figures(history: &History, timeline: &Timeline, now: Timestamp) -> Markup {
     let times = history.rounds.iter().map(|round| round.ended.since(round.started));
     let median = times.sorted().nth(history.rounds.len() / 2);
     let after_setup = (timeline.training_share_after_setup())
-        .map(|share| format!("{} after set-up", words::percent(Some(share))));
-    let share = words::percent(timeline.totals().share(Activity::Train));
+        .map(|share| format!("{} after set-up", format::percent(Some(share))));
+    let share = format::percent(timeline.totals().share(Activity::Train));
     let committed = history.job.training.committed;
     let metrics = final_metrics(history);
     let source = |name| match history.rounds.last() {
@@ -117,20 +117,20 @@ fn figures(history: &History, timeline: &Timeline, now: Timestamp) -> Markup {
                 @let rounds = html! { (committed) small { " of " (sgd.rounds) } };
                 (figure("Rounds", rounds, median.map(|time| format!("median {}", brief(time)))))
             }
-            (figure(&format!("Time spent {}", timeline.work()), share, after_setup))
+            (figure(&format!("Time spent {}", timeline.work_label()), share, after_setup))
             @if let Some(cost) = history.cost(now) {
                 (figure("Cost", dollars(cost), Some(counted(history.rentals.len(), "rental"))))
             }
-            @for (name, &value) in metrics.iter().take(MOST_METRICS) {
-                (figure(&words::name(name), words::metric(history.job, name, value), Some(source(name))))
+            @for (name, &value) in metrics.iter().take(MAX_METRICS) {
+                (figure(&format::name(name), format::metric(history.job, name, value), Some(source(name))))
             }
         }
-        (showing(MOST_METRICS, metrics.len(), "metrics"))
+        (truncation_note(MAX_METRICS, metrics.len(), "metrics"))
     }
 }
 
 fn rounds(&History { job, rounds, .. }: &History, means: &[Metrics], names: &[&str]) -> Markup {
-    let stride = rounds.len().div_ceil(MOST_ROUNDS);
+    let stride = rounds.len().div_ceil(MAX_ROUNDS);
     let is_shown = |&n: &usize| n == 0 || (n + 1) % stride == 0 || n + 1 == rounds.len();
     let shown = (0..rounds.len()).filter(is_shown).collect_vec();
     html! {
@@ -139,7 +139,7 @@ fn rounds(&History { job, rounds, .. }: &History, means: &[Metrics], names: &[&s
             div.scroll { table {
                 thead { tr {
                     th { "round" } th { "time" } th { "workers" } th { "samples" }
-                    @for name in names { th { (words::name(name)) } }
+                    @for name in names { th { (format::name(name)) } }
                 } }
                 tbody { @for (round, means) in shown.iter().map(|&n| (&rounds[n], &means[n])) { tr {
                     td { (round.number) }
@@ -149,14 +149,14 @@ fn rounds(&History { job, rounds, .. }: &History, means: &[Metrics], names: &[&s
                     @for name in names { (metric_cell(job, means, name)) }
                 } } }
             } }
-            (showing(shown.len(), rounds.len(), "rounds, evenly spaced"))
+            (truncation_note(shown.len(), rounds.len(), "rounds, evenly spaced"))
         }
     }
 }
 
 pub fn metric_cell(job: &Job, metrics: &Metrics, name: &str) -> Markup {
-    let value = metrics.get(name).map(|&value| words::metric(job, name, value));
-    html! { td { (value.as_deref().unwrap_or(words::NONE)) } }
+    let value = metrics.get(name).map(|&value| format::metric(job, name, value));
+    html! { td { (value.as_deref().unwrap_or(format::NONE)) } }
 }
 
 fn notes(history: &History, start: Timestamp) -> Markup {
@@ -165,7 +165,7 @@ fn notes(history: &History, start: Timestamp) -> Markup {
         EventKind::Span(_) => None,
     });
     let notes = notes.enumerate().collect_vec();
-    let mut shown = foremost(&notes, MOST_NOTES, |&(_, (_, is_warning, _))| is_warning);
+    let mut shown = urgent_first(&notes, MAX_NOTES, |&(_, (_, is_warning, _))| is_warning);
     shown.sort_by_key(|&&(n, (at, ..))| (at, n));
     html! {
         @if !notes.is_empty() {
@@ -176,9 +176,9 @@ fn notes(history: &History, start: Timestamp) -> Markup {
                         @if at < start { "−" (brief(start.since(at))) }
                         @else { (brief(at.since(start))) }
                     }
-                    p { @if is_warning { strong { "Warning: " } } (words::sentence(text)) }
+                    p { @if is_warning { strong { "Warning: " } } (format::sentence(text)) }
                 } } }
-                (showing(shown.len(), notes.len(), "notes, warnings before others"))
+                (truncation_note(shown.len(), notes.len(), "notes, warnings before others"))
             }
         }
     }
@@ -186,14 +186,14 @@ fn notes(history: &History, start: Timestamp) -> Markup {
 
 fn commands(job: &Job) -> Markup {
     let quoted = |word: &String| {
-        let word = word.lines().map(words::sentence).join("\n");
+        let word = word.lines().map(format::sentence).join("\n");
         shlex::try_quote(&word).map_or_else(|_| word.clone(), Into::into)
     };
     html! {
         section {
             h2 { "Command" }
             @for role in &job.spec.roles {
-                @if job.spec.roles.len() > 1 { h3 { (words::name(&role.name)) } }
+                @if job.spec.roles.len() > 1 { h3 { (format::name(&role.name)) } }
                 pre { (role.command.iter().map(quoted).join(" ")) }
             }
         }

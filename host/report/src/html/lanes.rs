@@ -6,18 +6,17 @@ use itertools::Itertools;
 use maud::{Markup, html};
 use schedhost_core::brief;
 
-use super::{at, showing};
+use super::{css_percent, truncation_note};
 use crate::{
-    axis,
+    axis, format,
     timeline::{Activity, Lane, Timeline, Totals, Window},
-    words,
 };
 
-const MOST_LANES: usize = 64;
-/// Past either of these a chart is drawn in columns: the first keeps the file small, and beyond
-/// the second short phases fall between pixels.
-const MOST_SEGMENTS: usize = 1500;
-const MOST_SEGMENTS_A_LANE: usize = 400;
+const MAX_LANES: usize = 64;
+/// A chart that exceeds either limit is drawn in columns. The first limit keeps the file small, and
+/// beyond the second, short phases would fall between pixels.
+const MAX_SEGMENTS: usize = 1500;
+const MAX_SEGMENTS_PER_LANE: usize = 400;
 const COLUMNS: usize = 240;
 /// The steps in a column's height, about a pixel each.
 const LEVELS: f64 = 24.0;
@@ -38,7 +37,7 @@ pub fn timeline(timeline: &Timeline) -> Markup {
                     h3 { "From the first round, " (brief(zoom.start.since(window.start))) " in" }
                     (chart(timeline, zoom))
                 }
-                (showing(MOST_LANES, timeline.lanes.len(), "workers"))
+                (truncation_note(MAX_LANES, timeline.lanes.len(), "workers"))
             } @else {
                 p.aside { "The job has not started." }
             }
@@ -47,8 +46,8 @@ pub fn timeline(timeline: &Timeline) -> Markup {
 }
 
 fn chart(timeline: &Timeline, window: Window) -> Markup {
-    let lanes = || timeline.lanes.iter().take(MOST_LANES);
-    let limit = MOST_SEGMENTS.min(MOST_SEGMENTS_A_LANE * timeline.lanes.len());
+    let lanes = || timeline.lanes.iter().take(MAX_LANES);
+    let limit = MAX_SEGMENTS.min(MAX_SEGMENTS_PER_LANE * timeline.lanes.len());
     let is_dense = lanes().flat_map(|lane| lane.within(window)).nth(limit).is_some();
     html! {
         div.lanes {
@@ -72,7 +71,7 @@ fn segments(timeline: &Timeline, lane: &Lane, window: Window) -> Markup {
             @for segment in lane.within(window) {
                 @let start = window.fraction(segment.window.start);
                 @let end = window.fraction(segment.window.end);
-                rect.(class(segment.activity)) x=(at(start)) width=(at(end - start)) height="100%" {
+                rect.(class(segment.activity)) x=(css_percent(start)) width=(css_percent(end - start)) height="100%" {
                     title {
                         (timeline.name_of(segment.activity)) " " (brief(segment.window.length()))
                         @if let Some(round) = segment.round { ", round " (round) }
@@ -89,7 +88,7 @@ fn columns(timeline: &Timeline, lane: &Lane, window: Window) -> Markup {
     let stack = [Train, Send, Receive, Setup, Wait];
     let columns = lane.columns(window, COLUMNS).collect_vec();
     let totals: Totals = lane.within(window).sum();
-    // A layer reaches down to the floor, and the lower layers are painted over it.
+    // Each layer reaches down to the baseline, and the lower layers are painted over it.
     let outline = |layers: &[Activity]| {
         let tops = columns.iter().map(|column| {
             let share: f64 = layers.iter().filter_map(|&layer| column.share(layer)).sum();
@@ -119,7 +118,7 @@ fn handovers(lane: &Lane, window: Window) -> Markup {
     let marks = lane.handovers_in(window).map(|handover| (window.fraction(handover.at), handover));
     html! {
         @for (fraction, handover) in marks.unique_by(|(fraction, _)| (fraction * 100.0) as u32) {
-            b.handover style={ "left:" (at(fraction)) } title=(handover.text) { "▼" }
+            b.handover style={ "left:" (css_percent(fraction)) } title=(handover.text) { "▼" }
         }
     }
 }
@@ -128,7 +127,7 @@ pub fn time_axis(window: Window) -> Markup {
     html! {
         div.axis {
             @for tick in axis::time_ticks(window, 7) {
-                span style={ "left:" (at(tick.fraction)) } { (tick.label) }
+                span style={ "left:" (css_percent(tick.fraction)) } { (tick.label) }
             }
         }
     }
@@ -140,11 +139,11 @@ pub fn phases(timeline: &Timeline) -> Markup {
         html! {
             td.shares { div { @for (activity, name) in timeline.legend() {
                 @if let Some(share) = totals.share(activity) {
-                    i.(class(activity)) style={ "width:" (at(share)) } title=(name) {}
+                    i.(class(activity)) style={ "width:" (css_percent(share)) } title=(name) {}
                 }
             } } }
             @for (activity, _) in timeline.legend() {
-                td { (brief(totals.of(activity))) " " small { (words::percent(totals.share(activity))) } }
+                td { (brief(totals.of(activity))) " " small { (format::percent(totals.share(activity))) } }
             }
         }
     };
@@ -157,12 +156,12 @@ pub fn phases(timeline: &Timeline) -> Markup {
                         td {} td.shares {}
                         @for (activity, name) in timeline.legend() { th { i.(class(activity)) {} (name) } }
                     } }
-                    tbody { @for lane in timeline.lanes.iter().take(MOST_LANES) {
+                    tbody { @for lane in timeline.lanes.iter().take(MAX_LANES) {
                         tr { td { (lane.name) } (cells(lane.totals())) }
                     } }
                     @if timeline.lanes.len() > 1 { tfoot { tr { td { "all" } (cells(all)) } } }
                 } }
-                (showing(MOST_LANES, timeline.lanes.len(), "workers"))
+                (truncation_note(MAX_LANES, timeline.lanes.len(), "workers"))
             }
         }
     }

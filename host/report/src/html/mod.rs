@@ -13,18 +13,18 @@ use maud::{DOCTYPE, Markup, PreEscaped, Render, html};
 use schedhost_core::{State, Timestamp, counted};
 
 pub use self::comparison::{Comparison, Contestant, comparison};
-use crate::{History, axis::Tick, words};
+use crate::{History, axis::Tick, format};
 
-const MOST_METRICS: usize = 12;
-const POLICY: &str =
+const MAX_METRICS: usize = 12;
+const CONTENT_SECURITY_POLICY: &str =
     "default-src 'none'; style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'";
 
-/// One self-contained page, which needs no script and makes no request.
+/// Renders one self-contained page, which needs no script and makes no request.
 ///
 /// Several jobs get an overview of all, then details of a few, failed ones first.
 pub fn html(jobs: &[History], now: Timestamp) -> String {
     let (title, body) = match jobs {
-        [only] => (words::name(&only.job.spec.name), job::page(only, now)),
+        [only] => (format::name(&only.job.spec.name), job::page(only, now)),
         _ => (counted(jobs.len(), "job"), sweep::page(jobs, now)),
     };
     document(&title, &body, &format!("As of {}", date(now)))
@@ -36,7 +36,7 @@ fn document(title: &str, body: &Markup, footer: &str) -> String {
         html lang="en" {
             head {
                 meta charset="utf-8";
-                meta http-equiv="Content-Security-Policy" content=(POLICY);
+                meta http-equiv="Content-Security-Policy" content=(CONTENT_SECURITY_POLICY);
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 title { (title) " · schedhost" }
                 style { (PreEscaped(include_str!("style.css"))) }
@@ -60,31 +60,31 @@ fn badge(state: State) -> Markup {
     html! { span.badge.(state) { (state) } }
 }
 
-/// A headline figure.
+/// Renders a headline figure.
 fn figure(label: &str, value: impl Render, detail: Option<String>) -> Markup {
     html! {
         div { dt { (label) } dd { (value) } @if let Some(detail) = detail { dd.detail { (detail) } } }
     }
 }
 
-/// A plot's rules, and the labels of its axes.
+/// Renders a plot's grid lines and the labels of its axes.
 fn grid(x_ticks: &[Tick], y_ticks: &[Tick]) -> Markup {
     html! {
         @for tick in y_ticks {
-            @let y = at(1.0 - tick.fraction);
+            @let y = css_percent(1.0 - tick.fraction);
             line x2="100%" y1=(y) y2=(y) {}
             text.y x="-7" y=(y) dy="4" { (tick.label) }
         }
-        @for tick in x_ticks { text x=(at(tick.fraction)) y="100%" dy="18" { (tick.label) } }
+        @for tick in x_ticks { text x=(css_percent(tick.fraction)) y="100%" dy="18" { (tick.label) } }
     }
 }
 
-/// Says so when a list is cut short.
-fn showing(shown: usize, all: usize, things: &str) -> Markup {
+/// Renders a note that a list is truncated, or nothing if the list is complete.
+fn truncation_note(shown: usize, all: usize, things: &str) -> Markup {
     html! { @if shown < all { p.aside { "Showing " (shown) " of " (all) " " (things) "." } } }
 }
 
-/// A fraction as a CSS or SVG length.
-fn at(fraction: f64) -> String {
+/// Formats a fraction as a CSS or SVG length.
+fn css_percent(fraction: f64) -> String {
     format!("{:.2}%", fraction * 100.0)
 }

@@ -1,17 +1,17 @@
-//! What was rented for a job.
+//! The table of the machines that were rented for a job.
 
 use std::time::Duration;
 
 use maud::{Markup, html};
 use schedhost_core::{Rental, RentalTimes, Timestamp, brief, dollars};
 
-use super::showing;
-use crate::{foremost, words};
+use super::truncation_note;
+use crate::{format, urgent_first};
 
-const MOST_RENTALS: usize = 100;
+const MAX_RENTALS: usize = 100;
 
 pub fn section(rentals: &[Rental], now: Timestamp) -> Markup {
-    let mut shown = foremost(rentals, MOST_RENTALS, |rental| rental.times.ready.is_some());
+    let mut shown = urgent_first(rentals, MAX_RENTALS, |rental| rental.times.ready.is_some());
     shown.sort_by_key(|rental| rental.id);
     html! {
         @if !rentals.is_empty() {
@@ -28,7 +28,7 @@ pub fn section(rentals: &[Rental], now: Timestamp) -> Markup {
                     } }
                     tbody { @for rental in &shown { (row(rental, now)) } }
                 } }
-                (showing(shown.len(), rentals.len(), "rentals, those that ran before others"))
+                (truncation_note(shown.len(), rentals.len(), "rentals, those that ran before others"))
             }
         }
     }
@@ -36,14 +36,14 @@ pub fn section(rentals: &[Rental], now: Timestamp) -> Markup {
 
 fn row(rental: &Rental, now: Timestamp) -> Markup {
     let RentalTimes { ordered, accepted, booted, ready, .. } = rental.times;
-    let cell = |text: Option<String>| html! { td { (text.as_deref().unwrap_or(words::NONE)) } };
+    let cell = |text: Option<String>| html! { td { (text.as_deref().unwrap_or(format::NONE)) } };
     let phase = |from: Option<Timestamp>, to: Option<Timestamp>| Some(brief(to?.since(from?)));
     let millis = |span: Duration| format!("{:.1}ms", span.as_secs_f64() * 1e3);
     let end = rental.end.as_ref();
     html! {
         tr {
-            td { (words::name(&rental.machine())) }
-            td { (words::sentence(&rental.cloud_offer.offer.to_string())) }
+            td { (format::name(&rental.machine())) }
+            td { (format::sentence(&rental.cloud_offer.offer.to_string())) }
             (cell(phase(Some(ordered), accepted)))
             (cell(phase(accepted, booted)))
             (cell(phase(booted, ready)))
@@ -52,7 +52,7 @@ fn row(rental: &Rental, now: Timestamp) -> Markup {
             (cell(rental.bandwidth.map(|rate| format!("{rate:.0}"))))
             td { (dollars(rental.price)) }
             td { (dollars(rental.cost(now))) }
-            td title=[end.map(|end| words::sentence(&end.reason))] {
+            td title=[end.map(|end| format::sentence(&end.reason))] {
                 (end.map_or(rental.stage.to_string(), |end| end.cause.to_string()))
             }
         }

@@ -6,17 +6,16 @@ use itertools::Itertools;
 use maud::{Markup, html};
 use schedhost_core::{Job, Metrics, State, Timestamp, brief, counted, dollars};
 
-use super::{MOST_METRICS, at, badge, figure, job, lanes, showing};
+use super::{MAX_METRICS, badge, css_percent, figure, job, lanes, truncation_note};
 use crate::{
-    History, in_detail,
+    History, format, in_detail,
     timeline::{Timeline, Window},
-    words,
 };
 
 /// Up to this many jobs have a labelled row each; more share rows.
-const MOST_LABELLED: usize = 24;
-/// The least part of a chart that a bar takes.
-const THINNEST: f64 = 0.003;
+const MAX_LABELLED: usize = 24;
+/// The minimum size of a bar, as a fraction of the chart.
+const MIN_BAR_SIZE: f64 = 0.003;
 
 struct Row<'a> {
     job: &'a Job,
@@ -38,18 +37,18 @@ pub fn page(jobs: &[History], now: Timestamp) -> Markup {
         header { h1 { (counted(jobs.len(), "job")) } }
         dl.figures {
             @if let Some(window) = window { (figure("Wall time", brief(window.length()), None)) }
-            @for (state, count) in words::tally(jobs) { (figure(&state.to_string(), count, None)) }
+            @for (state, count) in format::count_by_state(jobs) { (figure(&state.to_string(), count, None)) }
             @if let Some(cost) = cost { (figure("Cost", dollars(cost), None)) }
         }
         @if !jobs.is_empty() { (table(&rows, &detailed)) }
         @if let Some(window) = window {
             section {
                 h2 { "Timeline" }
-                ul.legend { @for (state, _) in words::tally(jobs) { li { i.(state) {} (state) } } }
+                ul.legend { @for (state, _) in format::count_by_state(jobs) { li { i.(state) {} (state) } } }
                 (timeline(&rows, window))
             }
         }
-        (showing(detailed.len(), jobs.len(), "jobs in detail, failed ones first"))
+        (truncation_note(detailed.len(), jobs.len(), "jobs in detail, failed ones first"))
         @for history in &detailed {
             details open[history.has_failed()] {
                 summary id={ "job-" (history.job.id) } {
@@ -64,17 +63,17 @@ pub fn page(jobs: &[History], now: Timestamp) -> Markup {
 fn table(rows: &[Row], detailed: &[&History]) -> Markup {
     let keys = rows.iter().flat_map(|row| row.job.spec.matrix.keys()).unique().collect_vec();
     let names: BTreeSet<_> = rows.iter().flat_map(|row| row.metrics.keys()).collect();
-    let shown = || names.iter().take(MOST_METRICS);
-    let reason = |job: &Job| Some(words::line(job.ending.as_ref()?.reason.as_ref()?, 200));
+    let shown = || names.iter().take(MAX_METRICS);
+    let reason = |job: &Job| Some(format::line(job.ending.as_ref()?.reason.as_ref()?, 200));
     html! {
         section {
             h2 { "Jobs" }
             div.scroll { table.jobs {
                 thead { tr {
                     th { "job" } th { "state" }
-                    @for key in &keys { th { (words::name(key)) } }
+                    @for key in &keys { th { (format::name(key)) } }
                     th { "time" }
-                    @for name in shown() { th { (words::name(name)) } }
+                    @for name in shown() { th { (format::name(name)) } }
                 } }
                 tbody { @for Row { job, window, metrics } in rows { tr {
                     td {
@@ -83,13 +82,13 @@ fn table(rows: &[Row], detailed: &[&History]) -> Markup {
                         } @else { (label(job)) }
                     }
                     td title=[reason(job)] { (badge(job.state())) }
-                    @let matrix: BTreeMap<_, _> = words::matrix(job).collect();
-                    @for key in &keys { td { (matrix.get(key.as_str()).map_or(words::NONE, |v| v)) } }
-                    td { (window.map_or(words::NONE.into(), |window| brief(window.length()))) }
+                    @let matrix: BTreeMap<_, _> = format::matrix(job).collect();
+                    @for key in &keys { td { (matrix.get(key.as_str()).map_or(format::NONE, |v| v)) } }
+                    td { (window.map_or(format::NONE.into(), |window| brief(window.length()))) }
                     @for name in shown() { (job::metric_cell(job, metrics, name)) }
                 } } }
             } }
-            (showing(MOST_METRICS, names.len(), "metrics"))
+            (truncation_note(MAX_METRICS, names.len(), "metrics"))
         }
     }
 }
@@ -98,15 +97,15 @@ fn timeline(rows: &[Row], all: Window) -> Markup {
     let started = rows.iter().filter_map(|row| Some((row.job, row.window?))).collect_vec();
     let bar = |job: &Job, window: Window, top: f64, height: f64| {
         let start = all.fraction(window.start);
-        // A hair short, so that jobs that follow each other can be told apart.
-        let width = (all.fraction(window.end) - start - 0.001).max(THINNEST);
+        // The bar is slightly shortened, so that consecutive jobs can be told apart.
+        let width = (all.fraction(window.end) - start - 0.001).max(MIN_BAR_SIZE);
         html! {
-            rect.(job.state()) x=(at(start)) y=(at(top)) width=(at(width)) height=(at(height)) {
+            rect.(job.state()) x=(css_percent(start)) y=(css_percent(top)) width=(css_percent(width)) height=(css_percent(height)) {
                 title { (label(job)) ": " (job.state()) ", " (brief(window.length())) }
             }
         }
     };
-    if started.len() <= MOST_LABELLED {
+    if started.len() <= MAX_LABELLED {
         return html! {
             div.lanes {
                 @for (job, window) in started {
@@ -125,7 +124,7 @@ fn timeline(rows: &[Row], all: Window) -> Markup {
         div.lanes.packed {
             div.track style={ "height:" ((tracks * 30).min(420)) "px" } { svg {
                 @for (job, window, track) in bars {
-                    (bar(job, window, track as f64 * pitch, (pitch * 0.8).max(THINNEST)))
+                    (bar(job, window, track as f64 * pitch, (pitch * 0.8).max(MIN_BAR_SIZE)))
                 }
             } }
             (lanes::time_axis(all))
@@ -134,7 +133,7 @@ fn timeline(rows: &[Row], all: Window) -> Markup {
     }
 }
 
-/// Puts the jobs on as few tracks as will hold them without overlap, and counts the tracks.
+/// Packs the jobs onto as few tracks as possible without overlap, and also returns the track count.
 fn pack(mut jobs: Vec<(&Job, Window)>) -> (Vec<(&Job, Window, usize)>, usize) {
     jobs.sort_by_key(|&(_, window)| window);
     let mut free_at = BTreeSet::new();
@@ -154,5 +153,5 @@ fn pack(mut jobs: Vec<(&Job, Window)>) -> (Vec<(&Job, Window, usize)>, usize) {
 }
 
 fn label(job: &Job) -> String {
-    format!("#{} {}", job.id, words::name(&job.spec.name))
+    format!("#{} {}", job.id, format::name(&job.spec.name))
 }

@@ -1,11 +1,11 @@
-//! Shares, waits and overlaps.
+//! Tests how the reports compute shares of time, waits and overlapping spans.
 
 use schedhost_core::{Phase::*, Role, Stage, Timestamp};
 use schedhost_report::{gantt, summary};
 
 use crate::{NOW, assert_line, fixture::*, outputs};
 
-/// Worker 0 is ready early and waits; worker 1 is the slower at everything.
+/// Returns a run in which worker 0 is ready early and waits, and worker 1 is slower at everything.
 fn one_round() -> Run {
     let mut run = Run::new(1, "digits", Some(1));
     run.attempt(0);
@@ -70,7 +70,7 @@ fn overlapping_spans_count_as_they_would_millisecond_by_millisecond() {
         let mut run = Run::new(1, "random", Some(1));
         run.attempt(0);
         let member = run.member(0, "here");
-        // Lengths differ, so that the shortest span over an instant is one span.
+        // The lengths all differ, so that the shortest span over an instant is unique.
         let spans: Vec<_> = (0..8)
             .map(|n| (rng.u64(..300), n * 10 + rng.u64(1..10), rng.usize(..4)))
             .map(|(start, length, phase)| (start..start + length, phase))

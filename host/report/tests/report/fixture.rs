@@ -13,7 +13,7 @@ pub struct Run {
 }
 
 impl Run {
-    /// A queued job, which is one of local SGD if it has `rounds`.
+    /// Creates a queued job, which uses local SGD if it has `rounds`.
     pub fn new(id: u64, name: &str, rounds: Option<u32>) -> Self {
         let command = vec!["python".into(), "train.py".into()];
         let spec = JobSpec {
@@ -95,7 +95,9 @@ impl Run {
     }
 
     pub fn end(&mut self, at: u64, failure: Option<&str>) {
-        self.job.attempts.iter_mut().for_each(|attempt| attempt.closed = Some(Timestamp(at)));
+        for attempt in &mut self.job.attempts {
+            attempt.closed = Some(Timestamp(at));
+        }
         self.job.ending = Some(Ending {
             interrupted: false,
             state: if failure.is_some() { State::Failed } else { State::Succeeded },

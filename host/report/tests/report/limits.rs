@@ -1,11 +1,12 @@
-//! Strangers' text, odd records and large ones.
+//! Tests the reports with untrusted text, unusual records and very large records.
 
 use schedhost_core::{Level, MemberId, Phase::*, Timestamp};
 use schedhost_report::{gantt, html};
 
 use crate::{NOW, assert_line, fixture::*, outputs};
 
-fn full_of(text: &str) -> Run {
+/// Returns a failed run that has `text` in every field that a report shows.
+fn run_filled_with(text: &str) -> Run {
     let mut run = Run::new(1, text, Some(1));
     run.spec().roles[0].name = text.into();
     run.spec().roles[0].command.push(text.into());
@@ -26,8 +27,8 @@ fn full_of(text: &str) -> Run {
 }
 
 #[test]
-fn markup_stays_text_and_the_environment_stays_out() {
-    let run = full_of("\"><script>&");
+fn markup_is_escaped_and_the_environment_is_not_shown() {
+    let run = run_filled_with("\"><script>&");
     for jobs in [1, 2, 30] {
         let page = html(&vec![run.history(); jobs], NOW);
         assert!(page.contains("&quot;&gt;&lt;script&gt;&amp;") && !page.contains("<script"));
@@ -37,7 +38,7 @@ fn markup_stays_text_and_the_environment_stays_out() {
 
 #[test]
 fn control_characters_reach_no_output() {
-    let run = full_of("a\x1b[2Jb\x07\0\u{202e}c\r\nd\u{9b}");
+    let run = run_filled_with("a\x1b[2Jb\x07\0\u{202e}c\r\nd\u{9b}");
     for output in outputs(&[run.history()]) {
         assert!(output.contains("(abc  d)") || output.contains("<h1>abc  d</h1>"), "{output}");
         assert!(!output.contains(|c: char| c.is_control() && c != '\n' || c == '\u{202e}'));
@@ -46,13 +47,18 @@ fn control_characters_reach_no_output() {
 
 #[test]
 fn the_chart_keeps_to_its_width() {
-    let run = full_of(&"名前".repeat(100));
+    let run = run_filled_with(&"名前".repeat(100));
     for width in [0, 40, 41, 42, 43, 80, 133] {
         let chart = gantt(&[run.history()], NOW, width);
         for line in chart.lines() {
-            let (own, width) = (console::measure_text_width(line), width.max(40));
+            let line_width = console::measure_text_width(line);
+            let width = width.max(40);
             assert!(
-                if line.ends_with(['│', '┘']) { own == width } else { own <= width },
+                if line.ends_with(['│', '┘']) {
+                    line_width == width
+                } else {
+                    line_width <= width
+                },
                 "{chart}"
             );
         }
@@ -99,7 +105,9 @@ fn a_curve_has_a_dot_for_each_finite_value() {
     ];
     for values in cases {
         let mut run = Run::new(1, "job", Some(3));
-        values.iter().for_each(|&value| run.round(0, 1, [(0, metric("loss", value))]));
+        for &value in values {
+            run.round(0, 1, [(0, metric("loss", value))]);
+        }
         let page = html(&[run.history()], NOW);
         let (_, curves) = page.split_once("Metrics by round").unwrap();
         let (curves, _) = curves.split_once("</section>").unwrap();

@@ -1,3 +1,5 @@
+//! Tests the HTML report, the Gantt chart and the summary on hand-built records.
+
 mod arithmetic;
 mod fixture;
 mod limits;
@@ -7,7 +9,7 @@ use schedhost_report::{History, gantt, html, summary};
 
 const NOW: Timestamp = Timestamp(100_000);
 
-/// The page, the chart and the summary.
+/// Returns the HTML page, the Gantt chart and the summary.
 fn outputs(jobs: &[History]) -> [String; 3] {
     [html(jobs, NOW), gantt(jobs, NOW, 80), summary(jobs, NOW)]
 }

@@ -1,7 +1,7 @@
-//! The conformance suite: rules that any sound plugin of a kind keeps, and cases that try them.
+//! The conformance suite: the rules that every plugin of a kind must follow, and their test cases.
 //!
-//! [`policies`] go through seeded scenarios on the real scheduler, [`launchers`] through made-up
-//! allocations, and [`clouds`] through the lives of two machines, at a provider or on a recording.
+//! [`policies`] are tested in seeded scenarios on the real scheduler, [`launchers`] on synthetic
+//! allocations, and [`clouds`] on the lifecycle of two machines, at a provider or on a recording.
 
 pub mod clouds;
 pub mod launchers;
@@ -15,20 +15,20 @@ use schedhost_sandbox::Plugin;
 use serde_json::{Map, Value};
 pub use shipped::Shipped;
 
-/// A plugin, and what it is tried with.
+/// The plugin under test, and the inputs that it is tested with.
 #[derive(Clone)]
 pub struct Subject {
     pub plugin: Plugin,
     pub settings: Map<String, Value>,
     /// Every job's `params`.
     pub params: Map<String, Value>,
-    /// What every job's command begins with.
+    /// The first words of every job's command.
     pub command: Vec<String>,
     pub seed: u64,
-    /// How many cases are drawn from the seed, beside the fixed ones.
+    /// How many random cases are generated from the seed, in addition to the fixed ones.
     pub cases: usize,
 }
 
-/// A rule for every kind.
+/// This rule applies to every kind of plugin.
 const ANSWERS: Rule =
     Rule::new("answers", "It answers every call without crashing, within the sandbox's limits.");

@@ -1,4 +1,4 @@
-//! Rules, and how a plugin fared under each.
+//! The rules of the conformance suite, and the report of a plugin's results under each rule.
 
 use schedhost_sandbox::Problem;
 
@@ -15,24 +15,24 @@ impl Rule {
         Self { name, statement }
     }
 
-    pub(super) fn broken(self, what: impl Into<String>) -> Breach {
-        Breach { rule: self, what: what.into(), is_slow: false }
+    pub(super) fn broken(self, what: impl Into<String>) -> Violation {
+        Violation { rule: self, what: what.into(), timed_out: false }
     }
 }
 
 /// A rule that was broken in some case, and how.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Breach {
+pub(super) struct Violation {
     pub rule: Rule,
     pub what: String,
-    /// Whether each further try would wait out the sandbox's time limit.
-    pub is_slow: bool,
+    /// Whether the plugin timed out, so that each retry would take the sandbox's whole time limit.
+    pub timed_out: bool,
 }
 
-impl From<&Problem> for Breach {
+impl From<&Problem> for Violation {
     fn from(problem: &Problem) -> Self {
-        let is_slow = matches!(problem, Problem::Timeout(_));
-        Self { is_slow, ..ANSWERS.broken(format!("it {problem}")) }
+        let timed_out = matches!(problem, Problem::Timeout(_));
+        Self { timed_out, ..ANSWERS.broken(format!("it {problem}")) }
     }
 }
 
@@ -40,20 +40,20 @@ impl From<&Problem> for Breach {
 pub struct Failure {
     /// What the plugin did.
     pub what: String,
-    /// The smallest case found in which it does so, a fact a line.
+    /// The smallest failing case that was found, described with one fact per line.
     pub case: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Finding {
     pub rule: Rule,
-    /// How many cases kept it, broke it, and could not tell.
+    /// How many cases passed. The next two fields count the failed and the inconclusive cases.
     pub passed: usize,
     pub failed: usize,
     pub skipped: usize,
     /// The first failure.
     pub failure: Option<Failure>,
-    /// Why the first skipped case was.
+    /// The reason why the first skipped case was skipped.
     pub why_skipped: Option<String>,
 }
 
@@ -61,7 +61,7 @@ pub struct Finding {
 pub enum Verdict {
     Passed,
     Failed,
-    /// No case could tell.
+    /// No case was conclusive.
     Skipped,
 }
 
@@ -77,9 +77,9 @@ impl Finding {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Report {
-    /// One for each rule of the plugin's kind.
+    /// One finding for each rule that applies to the plugin's kind.
     pub findings: Vec<Finding>,
-    /// What kept the suite from its work, through no fault of the plugin's that it could name.
+    /// The problems that kept the suite from running, and that it cannot blame on the plugin.
     pub troubles: Vec<String>,
 }
 
@@ -101,32 +101,35 @@ impl Report {
     }
 
     pub(super) fn pass(&mut self, rule: Rule) {
-        self.of(rule).for_each(|finding| finding.passed += 1);
+        for finding in self.findings_for(rule) {
+            finding.passed += 1;
+        }
     }
 
     pub(super) fn skip(&mut self, rule: Rule, why: &str) {
-        for finding in self.of(rule) {
+        for finding in self.findings_for(rule) {
             finding.skipped += 1;
             finding.why_skipped.get_or_insert_with(|| why.to_owned());
         }
     }
 
-    /// Skips each rule that no case has come to.
+    /// Marks each rule that no case has reached as skipped.
     pub(super) fn skip_untried(&mut self, why: &str) {
         for finding in self.findings.iter_mut().filter(|f| f.passed + f.failed + f.skipped == 0) {
-            (finding.skipped, finding.why_skipped) = (1, Some(why.to_owned()));
+            finding.skipped = 1;
+            finding.why_skipped = Some(why.to_owned());
         }
     }
 
-    /// `failure` is worked out for the rule's first breach alone.
+    /// Counts a violation of `rule`. `failure` is called only for the rule's first violation.
     pub(super) fn fail(&mut self, rule: Rule, failure: impl FnOnce() -> Failure) {
-        if let Some(finding) = self.of(rule).next() {
+        if let Some(finding) = self.findings_for(rule).next() {
             finding.failed += 1;
             finding.failure.get_or_insert_with(failure);
         }
     }
 
-    fn of(&mut self, rule: Rule) -> impl Iterator<Item = &mut Finding> {
+    fn findings_for(&mut self, rule: Rule) -> impl Iterator<Item = &mut Finding> {
         self.findings.iter_mut().filter(move |finding| finding.rule == rule)
     }
 }

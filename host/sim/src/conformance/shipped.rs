@@ -1,10 +1,10 @@
-//! What some built-ins need in order to be tested at all.
+//! The test inputs that ship with some built-in plugins, which cannot be tested without them.
 
 use schedhost_sandbox::Kind;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Shipped {
-    /// Names, each with a value in JSON or as text.
+    /// The job params, as pairs of a name and a value in JSON or plain text.
     pub params: &'static [(&'static str, &'static str)],
     pub command: Option<&'static str>,
     pub recording: Option<&'static str>,
@@ -17,7 +17,8 @@ macro_rules! recording {
 }
 
 impl Shipped {
-    /// By the name that the plugin gives itself, so that a copy or a new build has it too.
+    /// Returns the inputs for a plugin. They are looked up by the name that the plugin gives
+    /// itself, so that a copy or a new build gets them too.
     pub fn with(kind: Kind, name: &str) -> Self {
         let nothing = Self::default();
         match (kind, name) {

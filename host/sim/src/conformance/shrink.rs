@@ -1,33 +1,38 @@
-//! From a case that breaks a rule to a small one that does.
+//! Shrinks a case that breaks a rule to a small case that breaks the same rule.
 
-use super::{Failure, report::Breach};
+use super::{Failure, report::Violation};
 
 pub(super) trait Case: Clone + PartialEq {
-    /// Cases that differ from it in one respect, the boldest cut first.
+    /// Returns cases that differ from this one in one respect, the largest simplification first.
     fn simpler(&self) -> Vec<Self>;
 
-    /// A fact a line.
+    /// Describes the case, with one fact per line.
     fn describe(&self) -> Vec<String>;
 }
 
-/// Takes each cut after which `retry` still finds the same rule broken, until there is none.
+/// Simplifies the case step by step, for as long as `retry` finds the same rule broken.
 pub(super) fn shrink<C: Case>(
     case: &C,
-    mut breach: Breach,
-    mut retry: impl FnMut(&C) -> Option<Breach>,
+    mut violation: Violation,
+    mut retry: impl FnMut(&C) -> Option<Violation>,
 ) -> Failure {
     let mut case = case.clone();
-    while !breach.is_slow {
-        let mut cuts = case.simpler().into_iter().filter(|cut| *cut != case);
-        let still_broken = |cut| Some((retry(&cut).filter(|it| it.rule == breach.rule)?, cut));
-        let Some(smaller) = cuts.find_map(still_broken) else { break };
-        (breach, case) = smaller;
+    while !violation.timed_out {
+        let mut candidates = case.simpler().into_iter().filter(|candidate| *candidate != case);
+        let still_broken = |candidate| {
+            Some((retry(&candidate).filter(|it| it.rule == violation.rule)?, candidate))
+        };
+        let Some((smaller_violation, smaller_case)) = candidates.find_map(still_broken) else {
+            break;
+        };
+        violation = smaller_violation;
+        case = smaller_case;
     }
-    Failure { what: breach.what, case: case.describe() }
+    Failure { what: violation.what, case: case.describe() }
 }
 
-/// A copy with one change.
-pub(super) fn with<C: Clone>(case: &C, change: impl FnOnce(&mut C)) -> C {
+/// Returns a copy of `case` with `change` applied.
+pub(super) fn modified<C: Clone>(case: &C, change: impl FnOnce(&mut C)) -> C {
     let mut copy = case.clone();
     change(&mut copy);
     copy

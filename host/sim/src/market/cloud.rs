@@ -1,4 +1,4 @@
-//! A provider whose spot machines come and go as the trace says.
+//! A simulated cloud whose spot machines are available only when the trace says so.
 
 use std::time::Duration;
 
@@ -11,17 +11,18 @@ use crate::{World, provider::Provider};
 
 pub(super) const CLOUD: &str = "market";
 
-pub(super) struct Cloud<'a> {
+pub(super) struct SpotCloud<'a> {
     scenario: &'a Scenario<'a>,
-    /// A new machine lets the host in at once: the changeover is spent on preparing its member.
+    /// The provider has no boot delay, because the changeover is spent on preparing the member.
     provider: Provider,
 }
 
-impl<'a> Cloud<'a> {
+impl<'a> SpotCloud<'a> {
     pub fn open(scenario: &'a Scenario, scheduler: &mut Scheduler) -> Self {
-        // The host searches at most once in three polls, which is then a tick. No rental expires.
-        let (poll, expiry) = (scenario.tick / 3, scenario.tick * scenario.horizon() * 2);
-        let expiry = expiry + Duration::from_hours(1);
+        // The host searches at most once in three polls, so this interval allows a search per tick.
+        let poll = scenario.tick / 3;
+        // The expiry is beyond the end of the simulation, so that no rental expires.
+        let expiry = scenario.tick * scenario.horizon() * 2 + Duration::from_hours(1);
         scheduler.allow_unlimited_searches();
         scheduler.label_rentals(LABEL_PREFIX.into());
         scheduler.open_cloud(CLOUD, CloudRules { poll, expiry, ..CloudRules::default() });
@@ -33,16 +34,17 @@ impl<'a> Cloud<'a> {
     }
 
     pub fn answer(&mut self, request: CloudRequest, world: &mut World) {
-        let stock = self.offers(world.now());
-        self.provider.answer(request, &stock, world);
+        let available = self.offers(world.now());
+        self.provider.answer(request, &available, world);
     }
 
-    /// Takes back the spot machines if the trace says so, and names them.
+    /// Revokes the spot machines if the trace has no spot now, and returns their names.
     pub fn revoke(&mut self, now: Timestamp) -> Vec<String> {
         if self.scenario.has_spot(now) { Vec::new() } else { self.provider.revoke(now) }
     }
 
-    /// The ticks billed for one kind of machine, if those that still run are held until `end`.
+    /// Returns the ticks billed for spot or for on-demand machines. Machines that still run are
+    /// billed until `end`.
     pub fn ticks_held(&self, spot: bool, end: Timestamp) -> u64 {
         let sales = self.provider.sales().filter(|(sale, _)| sale.offer.spot == spot);
         sales.map(|(sale, ended)| self.ticks(sale.since, ended.unwrap_or(end))).sum()

@@ -1,4 +1,4 @@
-//! What is simulated.
+//! The parameters of a market simulation: the availability trace, the job and the prices.
 
 use std::time::Duration;
 
@@ -14,9 +14,9 @@ const MAX_TICKS: u32 = 100_000;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Scenario<'a> {
-    /// The length of one tick of the trace; not zero.
+    /// The length of one tick of the trace, which must not be zero.
     pub tick: Duration,
-    /// How many spot machines can be had in each tick.
+    /// How many spot machines are available in each tick.
     pub counts: &'a [u32],
     /// The tick at which the job is submitted.
     pub start_tick: usize,
@@ -24,14 +24,14 @@ pub struct Scenario<'a> {
     pub work: Duration,
     pub deadline: Duration,
     pub changeover: Duration,
-    /// Dollars an hour for one instance.
+    /// The price of one spot instance, in dollars per hour.
     pub spot_price: f64,
     pub on_demand_price: f64,
 }
 
 /// Why a scenario cannot be run.
 #[derive(Debug, PartialEq, thiserror::Error)]
-pub enum Misfit {
+pub enum ScenarioError {
     #[error("the {what} is {ticks} ticks long, and the limit is {MAX_TICKS}; shorten it")]
     TooLong { what: &'static str, ticks: u32 },
     #[error("the deadline is shorter than the trace's tick of {}", brief(*.0))]
@@ -46,29 +46,30 @@ pub enum Misfit {
 }
 
 impl Scenario<'_> {
-    pub fn check(&self) -> Result<(), Misfit> {
+    pub fn check(&self) -> Result<(), ScenarioError> {
         let spans =
             [("deadline", self.deadline), ("work", self.work), ("changeover", self.changeover)];
         for (what, ticks) in spans.map(|(what, span)| (what, self.ticks_in(span))) {
             if ticks > MAX_TICKS {
-                return Err(Misfit::TooLong { what, ticks });
+                return Err(ScenarioError::TooLong { what, ticks });
             }
         }
-        let (needs, has) = (self.ticks_in(self.deadline) as usize, self.counts.len());
+        let needs = self.ticks_in(self.deadline) as usize;
+        let has = self.counts.len();
         match has.checked_sub(needs) {
-            _ if needs == 0 => Err(Misfit::WithinOneTick(self.tick)),
-            None => Err(Misfit::ShortTrace { needs, has }),
-            Some(last) if self.start_tick > last => Err(Misfit::LateStart { last }),
+            _ if needs == 0 => Err(ScenarioError::WithinOneTick(self.tick)),
+            None => Err(ScenarioError::ShortTrace { needs, has }),
+            Some(last) if self.start_tick > last => Err(ScenarioError::LateStart { last }),
             Some(_) => Ok(()),
         }
     }
 
-    /// The deadline that counts, which is rounded down to whole ticks.
+    /// Returns the effective deadline, which is rounded down to whole ticks.
     pub fn whole_deadline(&self) -> Duration {
         self.tick * self.ticks_in(self.deadline)
     }
 
-    /// How many whole ticks there are in a span.
+    /// Returns the number of whole ticks in `span`.
     pub fn ticks_in(&self, span: Duration) -> u32 {
         (span.as_millis() / self.tick.as_millis().max(1)).try_into().unwrap_or(u32::MAX)
     }
@@ -77,18 +78,18 @@ impl Scenario<'_> {
         Timestamp(0) + self.tick * tick
     }
 
-    /// The ticks in which even a job that begins only at its deadline can end.
+    /// Returns how many ticks to simulate, which is enough for a job that starts at its deadline.
     pub(super) fn horizon(&self) -> u32 {
         self.ticks_in(self.deadline + self.changeover + self.work) + 2
     }
 
-    /// There is none beyond the end of the trace.
+    /// Returns whether the whole gang can get spot machines. None exist after the trace ends.
     pub(super) fn has_spot(&self, now: Timestamp) -> bool {
         let tick = self.start_tick + self.ticks_in(now.since(Timestamp(0))) as usize;
         self.counts.get(tick).is_some_and(|&count| count >= self.instances)
     }
 
-    /// Its params tell a policy what it would otherwise have to measure or allow for.
+    /// Builds the job. Its params tell a policy what it would otherwise have to measure or guess.
     pub(super) fn job(&self) -> JobSpec {
         let role = Role {
             name: "main".into(),

@@ -1,4 +1,4 @@
-//! Every policy on uneven fleets, with slow stops, and restarted at random moments.
+//! Tests every placement policy on an uneven fleet, with slow stops and random policy restarts.
 
 use std::time::Duration;
 
@@ -9,11 +9,11 @@ use serde_json::json;
 
 use crate::policy;
 
-/// Name, CPUs, and the GPUs' model and numbers.
+/// Each machine's name, CPU count, GPU model and GPU indexes.
 const MACHINES: [(&str, u32, &str, &[u32]); 3] =
     [("a", 8, "A100", &[0, 1, 2, 3]), ("b", 4, "T4", &[2, 5]), ("c", 6, "", &[])];
 
-/// A job that the idle fleet can hold.
+/// Returns a random job that fits on the idle fleet.
 fn spec(rng: &mut Rng) -> JobSpec {
     let whole = Needs { cpus: rng.u32(..3) * WHOLE, gpu_share: WHOLE, ..Needs::default() };
     let (slots, needs, on) = match rng.u8(..6) {
@@ -39,7 +39,7 @@ fn preemptions(world: &World) -> usize {
 }
 
 fn finishes_every_job(name: &str, settings: serde_json::Value, preempts: bool) {
-    let mut stints = 0;
+    let mut resumptions = 0;
     for seed in 0..30 {
         println!("seed {seed}");
         let mut rng = Rng::with_seed(seed);
@@ -65,14 +65,14 @@ fn finishes_every_job(name: &str, settings: serde_json::Value, preempts: bool) {
             world.run_until(world.now() + Duration::from_secs(rng.u64(..30))).unwrap();
             world.settle().unwrap();
         }
-        world.run_out().unwrap();
+        world.run_to_completion().unwrap();
         for record in world.records().values() {
-            let worked = record.stints.iter().map(|stint| stint.end.since(stint.start));
+            let worked = record.intervals.iter().map(|interval| interval.end.since(interval.start));
             assert!(record.finished.is_some() && worked.sum::<Duration>() == record.work);
-            stints += record.stints.len() - 1;
+            resumptions += record.intervals.len() - 1;
         }
     }
-    assert_eq!(stints > 0, preempts);
+    assert_eq!(resumptions > 0, preempts);
 }
 
 #[test]

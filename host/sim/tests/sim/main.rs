@@ -1,4 +1,4 @@
-//! The committed policies, through the real scheduler and sandbox.
+//! Tests the committed policies through the real scheduler and sandbox.
 #![allow(clippy::unwrap_used)]
 
 mod fleets;
@@ -20,7 +20,7 @@ use schedhost_sandbox::{Limits, PlacementPlugin, Plugin, Sandbox, builtin};
 use schedhost_sim::Arrival;
 use serde_json::Value;
 
-/// A built-in, or a fixture by its file's name. Compiling is slow, so each is compiled once.
+/// Loads a built-in, or a fixture by its file name. Compiling is slow, so each is compiled once.
 fn plugin(name: &str) -> Plugin {
     static SANDBOX: LazyLock<Sandbox> = LazyLock::new(|| {
         let cache = Path::new(env!("CARGO_TARGET_TMPDIR")).join("plugins");
@@ -40,7 +40,7 @@ fn policy(name: &str, settings: Value) -> PlacementPlugin {
     PlacementPlugin::start(&plugin(name), settings.as_object().unwrap()).unwrap()
 }
 
-/// Times are in milliseconds, and the estimate is true.
+/// Returns a job whose estimate is exact. Times are in milliseconds.
 fn arrival(at: u64, duration: u64, gpus: u32) -> Arrival {
     let duration = Duration::from_millis(duration);
     Arrival { at: Timestamp(at), duration, estimate: Some(duration), gpus, ..Arrival::default() }

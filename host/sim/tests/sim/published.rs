@@ -1,4 +1,4 @@
-//! Real clusters' traces, against figures that were worked out without this code.
+//! Replays real clusters' traces, and compares the results with independently computed figures.
 
 use std::path::Path;
 
@@ -27,8 +27,8 @@ fn reproduces(name: &str) {
         let jobs = entries.iter().map(|job| {
             arrival(job.submitted.as_millis() as u64, job.duration.as_millis() as u64, job.gpus)
         });
-        let (jobs, cluster): (Vec<_>, _) =
-            (jobs.collect(), Cluster::pool(row.whole(gpus).unwrap()));
+        let jobs: Vec<_> = jobs.collect();
+        let cluster = Cluster::pool(row.whole(gpus).unwrap());
         let outcome = replay(&jobs, &cluster.unwrap(), policy(name, json!({})), Delays::default());
         let figures = outcome.unwrap().figures();
         assert_eq!(

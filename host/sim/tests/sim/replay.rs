@@ -1,20 +1,21 @@
-//! Machines, costs and figures on traces small enough to work out by hand; and unruly policies.
+//! Tests machines, costs and figures on traces that are small enough to work out by hand, and
+//! tests that misbehaving policies are stopped.
 
 use std::time::Duration;
 
 use schedhost_core::Timestamp;
-use schedhost_sim::{Arrival, Cluster, Delays, Figures, Outcome, Record, replay};
+use schedhost_sim::{Arrival, Cluster, Delays, Figures, JobRecord, Outcome, replay};
 use serde_json::json;
 
 use crate::{arrival, policy};
 
-/// Jobs by their time and duration in seconds, and their GPUs.
+/// Builds a trace from each job's arrival time and duration in seconds, and its GPU count.
 fn trace(jobs: &[(u64, u64, u32)]) -> Vec<Arrival> {
     jobs.iter().map(|&(at, duration, gpus)| arrival(at * 1000, duration * 1000, gpus)).collect()
 }
 
-fn run(name: &str, machines: &str, cost: u64, jobs: &[(u64, u64, u32)]) -> Outcome {
-    let delays = Delays { resume: Duration::from_secs(cost), ..Delays::default() };
+fn run(name: &str, machines: &str, resume_delay: u64, jobs: &[(u64, u64, u32)]) -> Outcome {
+    let delays = Delays { resume: Duration::from_secs(resume_delay), ..Delays::default() };
     replay(&trace(jobs), &machines.parse().unwrap(), policy(name, json!({})), delays).unwrap()
 }
 
@@ -30,13 +31,13 @@ fn a_job_that_fits_on_one_machine_is_not_split() {
 }
 
 #[test]
-fn a_larger_one_takes_whole_machines_and_then_the_rest() {
+fn a_job_larger_than_a_machine_takes_whole_machines_and_then_the_rest() {
     let jobs = [(0, 10, 13), (0, 10, 3), (0, 10, 1), (0, 5, 16)];
     assert_eq!(ends(&run("fifo", "2x4,1x8", 0, &jobs)), [10, 10, 20, 25]);
 }
 
 #[test]
-fn each_resumption_costs_and_the_figures_add_up() {
+fn each_resumption_adds_its_delay_and_the_figures_add_up() {
     let outcome = run("srtf", "1x2", 5, &[(100, 40, 2), (110, 5, 1)]);
     let expected = Figures {
         jobs: 2,
@@ -59,7 +60,7 @@ fn each_resumption_costs_and_the_figures_add_up() {
 
 #[test]
 fn times_too_long_to_add_up_still_have_a_mean() {
-    let record = Record { finished: Some(Timestamp(10_u64.pow(19))), ..Record::default() };
+    let record = JobRecord { finished: Some(Timestamp(10_u64.pow(19))), ..JobRecord::default() };
     let figures = Outcome { gpus: 1, jobs: vec![(1, record); 2048] }.figures();
     assert_eq!((figures.avg_jct, figures.avg_wait), (1e16, 1e16));
 }
@@ -72,8 +73,8 @@ fn clusters_have_limits() {
 }
 
 #[test]
-fn an_unruly_policy_is_stopped_and_its_vice_is_named() {
-    for (vice, complaint) in [
+fn a_misbehaving_policy_is_stopped_and_the_error_names_its_behaviour() {
+    for (behaviour, expected_error) in [
         ("idle", "has stalled"),
         ("fidget", "loops on wake-ups"),
         ("dawdle", "no job got any work done"),
@@ -81,9 +82,10 @@ fn an_unruly_policy_is_stopped_and_its_vice_is_named() {
         ("invent_machine", "overruled: it tried to put job 1 on atlantis"),
         ("panic", "no idea what to do with job 1"),
     ] {
-        let (policy, cluster) = (policy("unruly.wasm", json!({ "vice": vice })), Cluster::pool(1));
+        let policy = policy("unruly.wasm", json!({ "vice": behaviour }));
+        let cluster = Cluster::pool(1);
         let outcome = replay(&trace(&[(0, 1, 1)]), &cluster.unwrap(), policy, Delays::default());
         let (_, error) = outcome.unwrap_err();
-        assert!(error.to_string().contains(complaint), "{error}");
+        assert!(error.to_string().contains(expected_error), "{error}");
     }
 }

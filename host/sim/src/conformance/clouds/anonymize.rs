@@ -1,4 +1,4 @@
-//! Takes the account's details out of a recording that is meant for a bug report: e-mail
+//! Removes the account's details from a recording that is meant for a bug report: e-mail
 //! addresses, the Google project, variables, and the account's other machines.
 
 use std::sync::LazyLock;
@@ -8,9 +8,9 @@ use serde_json::Value;
 
 use super::scrub::HIDDEN;
 
-/// These stay well formed, because an adapter may check them or put them in a URL.
-const SOME_EMAIL: &str = "hidden@example.invalid";
-const SOME_PROJECT: &str = "hidden-project";
+/// The placeholders are well formed, because an adapter may check them or put them in a URL.
+const PLACEHOLDER_EMAIL: &str = "hidden@example.invalid";
+const PLACEHOLDER_PROJECT: &str = "hidden-project";
 /// Fields that describe the account, or hold what its owner gave to machines.
 const PRIVATE_FIELDS: [&str; 12] = [
     "balance",
@@ -30,7 +30,7 @@ const PRIVATE_FIELDS: [&str; 12] = [
 static EMAIL: LazyLock<Option<Regex>> =
     LazyLock::new(|| Regex::new(r"[\w.+-]+@(?:[A-Za-z0-9-]+\.)+[A-Za-z]{2,}").ok());
 
-/// Whatever mentions `prefix` belongs to the test's own machines.
+/// Anonymizes a recording. Values that mention `prefix` belong to the test's machines, and stay.
 pub fn anonymize(recording: &mut Value, prefix: &str) {
     for call in recording["calls"].as_array_mut().into_iter().flatten() {
         let is_list = call["step"].as_str().is_some_and(|step| step.starts_with("list"));
@@ -47,17 +47,20 @@ pub fn anonymize(recording: &mut Value, prefix: &str) {
         let pattern =
             format!(r#"((?i:project)(?:s/|[ =]['"]?)){}([^\w-]|$)"#, regex::escape(&project));
         let Ok(mention) = Regex::new(&pattern) else { continue };
-        rewrite(recording, &|text| match text == project {
-            true => SOME_PROJECT.into(),
-            false => mention.replace_all(text, format!("${{1}}{SOME_PROJECT}${{2}}")).into(),
+        rewrite(recording, &|text| {
+            if text == project {
+                PLACEHOLDER_PROJECT.into()
+            } else {
+                mention.replace_all(text, format!("${{1}}{PLACEHOLDER_PROJECT}${{2}}")).into()
+            }
         });
     }
     if let Some(email) = &*EMAIL {
-        rewrite(recording, &|text| email.replace_all(text, SOME_EMAIL).into());
+        rewrite(recording, &|text| email.replace_all(text, PLACEHOLDER_EMAIL).into());
     }
 }
 
-/// The projects that the credential and the settings name.
+/// Returns the projects that the credential and the settings name.
 fn projects(recording: &Value) -> Vec<String> {
     let facts = recording["account"].as_array().into_iter().flatten().map(|pair| &pair[1]);
     let names = facts.chain([&recording["settings"]["project"]]).filter_map(Value::as_str);
@@ -68,7 +71,7 @@ fn mentions(value: &Value, prefix: &str) -> bool {
     value.to_string().contains(prefix)
 }
 
-/// In a list's reply, the machines are the objects in the outermost arrays.
+/// Removes other machines from a list's reply, where machines are objects in the outermost arrays.
 fn drop_other_machines(value: &mut Value, prefix: &str) {
     match value {
         Value::Array(items) => items.retain(|item| !item.is_object() || mentions(item, prefix)),
@@ -83,7 +86,7 @@ fn hide_private_fields(value: &mut Value, prefix: &str) {
         Value::Object(fields) => {
             for (name, field) in fields {
                 if PRIVATE_FIELDS.contains(&name.to_lowercase().replace(['_', '-'], "").as_str()) {
-                    empty(field, prefix);
+                    blank(field, prefix);
                 }
                 hide_private_fields(field, prefix);
             }
@@ -92,8 +95,8 @@ fn hide_private_fields(value: &mut Value, prefix: &str) {
     }
 }
 
-/// Keeps the value's type, and any part that carries our label, so that a replay can read it.
-fn empty(value: &mut Value, prefix: &str) {
+/// Blanks a value, but keeps its type and any part with our label, so that a replay can read it.
+fn blank(value: &mut Value, prefix: &str) {
     match value {
         Value::Array(items) => items.retain(|item| mentions(item, prefix)),
         Value::Object(fields) => {
@@ -121,7 +124,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn account_details_and_other_machines_go_and_ours_stay() {
+    fn account_details_and_other_machines_are_removed_and_our_machines_are_kept() {
         let ours = json!({
             "label": "ours-1",
             "ports": [{ "host": "kept-1" }],

@@ -1,14 +1,15 @@
-//! Cloud adapters. A [`tour`] takes two machines from offer to destruction, at a provider or on a
-//! recording of one. [`faults`] then plays its calls again with replies spoilt, which costs nothing.
+//! Tests cloud adapters. The [`lifecycle`] test takes two machines from offer to destruction, at a
+//! provider or on a recording of one. [`faults`] then replays those calls with injected faults,
+//! which costs nothing.
 
 mod anonymize;
 mod faults;
-mod line;
+mod lifecycle;
+mod recorded_io;
 mod recording;
 mod scrub;
 mod session;
 mod test_rental;
-mod tour;
 
 use std::{
     sync::{Arc, atomic::AtomicBool},
@@ -18,13 +19,13 @@ use std::{
 use schedhost_core::{Timestamp, access::CloudIo};
 use schedhost_sandbox::{Cloud, Error, Problem};
 
+use self::{lifecycle::LifecycleTest, session::Session};
 pub use self::{
+    lifecycle::MOST_ORDERS,
     recording::Recording,
     test_rental::{StepError, TestRental},
-    tour::MOST_ORDERS,
 };
-use self::{session::Session, tour::Tour};
-use super::{ANSWERS, Failure, Report, Rule, Subject, report::Breach};
+use super::{ANSWERS, Failure, Report, Rule, Subject, report::Violation};
 
 const OFFERS: Rule = Rule::new(
     "offers",
@@ -68,32 +69,32 @@ const RULES: [Rule; 12] = [
     LOST_REPLY,
 ];
 
-/// Who answers the adapter.
+/// The source of the replies to the adapter's requests.
 pub enum Provider {
     Live(Live),
     Recorded(Box<Recording>),
-    /// Only what needs no good reply can be tried.
+    /// There is no provider, so only the rules that need no successful reply can be tested.
     Nobody,
 }
 
 /// A provider, or a stand-in for one, at which machines are really made.
 pub struct Live {
     pub cloud_io: Arc<dyn CloudIo>,
-    /// The same with a key that is no good.
+    /// The same cloud I/O, but with an invalid key.
     pub stranger: Option<Arc<dyn CloudIo>>,
-    /// Lower-case letters and digits that no other run has, for its labels.
+    /// A tag for this run's labels, made of lower-case letters and digits, that no other run has.
     pub tag: String,
     pub now: Timestamp,
-    /// Makes an order's watchdog of its expiry, and of how long it may be left alone.
+    /// Builds an order's watchdog script from its expiry and how long it may be left unattended.
     pub watchdog: fn(Option<Timestamp>, Duration) -> String,
-    /// How long a machine may take to come, to be listed, or to go.
+    /// How long a machine may take to start, to be listed, or to disappear.
     pub patience: Duration,
-    /// Ends the tour early. What it has made is still destroyed.
+    /// Setting this flag ends the test early. The machines that it created are still destroyed.
     pub interrupted: Arc<AtomicBool>,
 }
 
-/// Also gives a recording, if a live tour came to its end. An error means that the subject does
-/// not take its settings.
+/// Tests a cloud adapter. Returns the report and, if a live lifecycle test ran to its end, a
+/// recording. An error means that the adapter rejects its settings.
 pub fn test(subject: &Subject, provider: Provider) -> Result<(Report, Option<Recording>), Error> {
     let mut report = Report::new(&RULES);
     let terms = Cloud::start(&subject.plugin, &subject.settings).and_then(|mut it| it.terms());
@@ -101,26 +102,27 @@ pub fn test(subject: &Subject, provider: Provider) -> Result<(Report, Option<Rec
         Ok(terms) => terms.access.credential.is_some(),
         Err(error) if matches!(error.problem, Problem::Settings(_)) => return Err(error),
         Err(error) => {
-            let (what, case) = (Breach::from(&error.problem).what, vec!["get-terms".into()]);
+            let what = Violation::from(&error.problem).what;
+            let case = vec!["get-terms".into()];
             report.fail(ANSWERS, || Failure { what, case });
             report.skip_untried("it gave no terms");
             return Ok((report, None));
         }
     };
 
-    let is_alone = matches!(provider, Provider::Nobody);
-    let mut tour = Tour::new(Session::new(subject, provider, report));
-    let cut_short = if is_alone {
+    let has_no_provider = matches!(provider, Provider::Nobody);
+    let mut lifecycle = LifecycleTest::new(Session::new(subject, provider, report));
+    let abort_reason = if has_no_provider {
         Some("it needs a provider: give --endpoint or --recording".into())
-    } else if tour.session.recording.rental.is_some() {
-        tour = TestRental::replay(tour);
+    } else if lifecycle.session.recording.rental.is_some() {
+        lifecycle = TestRental::replay(lifecycle);
         Some("the recorded `doctor --rent` did not try this".into())
     } else {
-        tour.take()
+        lifecycle.run()
     };
-    let mut session = tour.session;
+    let mut session = lifecycle.session;
     faults::try_all(&mut session, has_key);
     let (mut report, recording) = session.end();
-    report.skip_untried(cut_short.as_deref().unwrap_or("it made no request that could fail"));
-    Ok((report, recording.filter(|_| cut_short.is_none())))
+    report.skip_untried(abort_reason.as_deref().unwrap_or("it made no request that could fail"));
+    Ok((report, recording.filter(|_| abort_reason.is_none())))
 }

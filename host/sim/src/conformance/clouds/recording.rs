@@ -1,4 +1,4 @@
-//! What a provider said during one tour, as a file.
+//! The file format that records a provider's replies during one lifecycle test or test rental.
 
 use std::{collections::BTreeMap, fmt, time::Duration};
 
@@ -18,13 +18,13 @@ const VERSION: u32 = 1;
 #[serde(deny_unknown_fields)]
 pub struct Recording {
     pub(super) version: u32,
-    /// Those that the adapter had, which shape its requests.
+    /// The settings that the adapter had, which shape its requests.
     pub settings: Map<String, Value>,
-    /// The middle of its labels.
+    /// The tag in the middle of the recorded machines' labels.
     pub(super) tag: String,
     pub(super) now: Timestamp,
     pub(super) account: Pairs,
-    /// Set if it is the recording of a test rental, and not of the tour.
+    /// The plan of the test rental. The recording of a lifecycle test has none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) rental: Option<RentalPlan>,
     pub(super) calls: Vec<Call>,
@@ -34,10 +34,10 @@ pub struct Recording {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct RentalPlan {
-    /// How the labels of its orders begin.
+    /// The prefix of the orders' labels.
     pub prefix: String,
     pub query: Query,
-    /// Its private half was thrown away with the machine.
+    /// The rental's public key, whose private half was discarded with the machine.
     pub public_key: String,
     /// The ids of the offers to order, in turn.
     pub offers: Vec<String>,
@@ -50,7 +50,7 @@ pub struct RentalPlan {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Call {
-    /// Such as `create 1`. A step that waits for something has several calls.
+    /// The step's name, such as `create 1`. A step that waits for something has several calls.
     pub step: String,
     pub exchanges: Vec<Exchange>,
 }
@@ -58,15 +58,15 @@ pub struct Call {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Exchange {
-    pub ask: Ask,
+    pub ask: RecordedRequest,
     pub reply: Reply,
 }
 
-/// Enough to know a request again. Its origin, headers and body are not kept.
+/// The part of a request that identifies it in a replay. The origin, headers and body are not kept.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(untagged)]
-pub enum Ask {
-    /// Such as `GET /servers?page=2`.
+pub enum RecordedRequest {
+    /// The method, path and query, such as `GET /servers?page=2`.
     Http(String),
     Run {
         run: String,
@@ -105,7 +105,7 @@ impl Recording {
         }
     }
 
-    /// JSON with no secret in it, and an exchange a line.
+    /// Returns the recording as JSON without its secrets, with one exchange per line.
     pub fn write(&self) -> Result<String, serde_json::Error> {
         let mut head = scrub(serde_json::to_value(self)?);
         if let Some(rental) = &self.rental {
@@ -114,28 +114,28 @@ impl Recording {
         let calls = head.as_object_mut().and_then(|head| head.remove("calls")).unwrap_or_default();
         let fields = head.as_object().into_iter().flatten();
         let fields = fields.map(|(name, value)| format!(" \"{name}\": {value},\n")).join("");
-        let calls = calls.as_array().into_iter().flatten().map(|call| {
+        let mut calls = calls.as_array().into_iter().flatten().map(|call| {
             let exchanges = call["exchanges"].as_array().into_iter().flatten();
             let exchanges = exchanges.map(|exchange| format!("\n   {exchange}")).join(",");
             format!("  {{\"step\": {}, \"exchanges\": [{exchanges}]}}", call["step"])
         });
-        Ok(format!("{{\n{fields} \"calls\": [\n{}\n ]\n}}\n", { calls }.join(",\n")))
+        Ok(format!("{{\n{fields} \"calls\": [\n{}\n ]\n}}\n", calls.join(",\n")))
     }
 }
 
-impl Ask {
+impl RecordedRequest {
     pub fn of(Request { method, url, .. }: &Request) -> Self {
         let host_and_path = url.split_once("://").map_or(url.as_str(), |(_, rest)| rest);
         let path = host_and_path.find(['/', '?']).map_or("/", |at| &host_and_path[at..]);
         Self::Http(format!("{method} {path}"))
     }
 
-    /// Whether it is known to change nothing.
-    pub fn only_reads(&self) -> bool {
+    /// Returns whether the request is known to change nothing.
+    pub fn is_read_only(&self) -> bool {
         matches!(self, Self::Http(line) if line.starts_with("GET ") || line.starts_with("HEAD "))
     }
 
-    /// The method and the path of a request, without its query.
+    /// Returns the method and the path of an HTTP request, without its query.
     pub fn resource(&self) -> Option<&str> {
         let Self::Http(line) = self else { return None };
         line.split('?').next()
@@ -170,8 +170,8 @@ impl Reply {
         }
     }
 
-    /// Whether the provider was away, unwell or unwilling, which no adapter can help.
-    pub fn is_a_letdown(&self) -> bool {
+    /// Returns whether the provider was unreachable, failed or refused, which no adapter can help.
+    pub fn is_provider_failure(&self) -> bool {
         matches!(self, Self::Fault(_) | Self::Http { status: 401..=403 | 429 | 500.., .. })
     }
 
@@ -180,7 +180,7 @@ impl Reply {
     }
 }
 
-impl fmt::Display for Ask {
+impl fmt::Display for RecordedRequest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Http(line) => f.write_str(line),

@@ -1,5 +1,5 @@
-//! Takes secrets out of a recording. The host has hidden the account's own key already; these are
-//! the ones that a provider hands out or echoes, known by the names that they go under.
+//! Removes secrets from a recording. The host has already hidden the account's own key. This module
+//! hides the secrets that a provider hands out or echoes, which it recognizes by their names.
 
 use std::{cmp::Reverse, collections::BTreeSet};
 
@@ -7,29 +7,31 @@ use itertools::Itertools;
 use serde_json::Value;
 
 pub const HIDDEN: &str = "[hidden]";
-/// In place of the endpoint, whose port is no business of a recording's.
-const NOWHERE: &str = "https://provider.invalid";
-/// Hiding anything shorter wherever it appears would garble ordinary words.
-const SHORTEST_ECHO: usize = 8;
+/// This URL replaces the endpoint, whose address and port do not belong in a recording.
+const PLACEHOLDER_ENDPOINT: &str = "https://provider.invalid";
+/// Shorter secrets are not replaced everywhere, because that would garble ordinary words.
+const MIN_SECRET_LENGTH: usize = 8;
 /// Headers that no adapter needs, or that differ each time.
-const NOISE: [&str; 7] =
+const IGNORED_HEADERS: [&str; 7] =
     ["connection", "content-length", "content-type", "date", "server", "set-cookie", "vary"];
 
 pub fn scrub(mut recording: Value) -> Value {
     let calls = recording["calls"].as_array_mut().into_iter().flatten();
     for exchange in calls.filter_map(|call| call["exchanges"].as_array_mut()).flatten() {
         if let Some(Value::Array(headers)) = exchange["reply"].get_mut("headers") {
-            headers.retain(|header| !NOISE.iter().any(|name| header[0] == *name));
+            headers.retain(|header| !IGNORED_HEADERS.iter().any(|name| header[0] == *name));
         }
     }
     let mut secrets = BTreeSet::new();
     hide(&mut recording, false, &mut secrets);
-    // One secret may hold another.
+    // Longer secrets are replaced first, because one secret may contain another.
     let secrets = secrets.into_iter().sorted_by_key(|secret| Reverse(secret.len()));
     let endpoint = recording["settings"]["endpoint"].as_str().filter(|it| !it.is_empty());
-    let swaps = secrets.map(|secret| (secret, HIDDEN));
-    let swaps = swaps.chain(endpoint.map(|endpoint| (endpoint.to_owned(), NOWHERE))).collect_vec();
-    replace(&mut recording, &swaps);
+    let replacements = secrets.map(|secret| (secret, HIDDEN));
+    let replacements = replacements
+        .chain(endpoint.map(|endpoint| (endpoint.to_owned(), PLACEHOLDER_ENDPOINT)))
+        .collect_vec();
+    replace(&mut recording, &replacements);
     recording
 }
 
@@ -50,10 +52,11 @@ fn is_secret(name: &str) -> bool {
     !name.contains('=') && (has_any(&SECRETS) || name.ends_with("token") && !has_any(&CURSORS))
 }
 
-/// A name may be a field's, the first of a pair, a `key` or `name` beside a `value`, or the start
-/// of `NAME=VALUE`.
+/// Hides each value that has a secret's name, and adds the long ones to `found`. The name may be a
+/// field's name, the first item of a pair, a `key` or `name` beside a `value`, or the start of
+/// `NAME=VALUE`.
 fn hide(value: &mut Value, is_hidden: bool, found: &mut BTreeSet<String>) {
-    let names_one = |name: Option<&Value>| name.and_then(Value::as_str).is_some_and(is_secret);
+    let names_secret = |name: Option<&Value>| name.and_then(Value::as_str).is_some_and(is_secret);
     match value {
         Value::String(text) => {
             let assigned = text.split_once('=').filter(|(name, _)| {
@@ -61,18 +64,21 @@ fn hide(value: &mut Value, is_hidden: bool, found: &mut BTreeSet<String>) {
             });
             let start = if is_hidden { Some(0) } else { assigned.map(|(name, _)| name.len() + 1) };
             if let Some(start) = start.filter(|&start| start < text.len()) {
-                found.extend(Some(text.split_off(start)).filter(|it| it.len() >= SHORTEST_ECHO));
+                let secret = text.split_off(start);
+                if secret.len() >= MIN_SECRET_LENGTH {
+                    found.insert(secret);
+                }
                 text.push_str(HIDDEN);
             }
         }
         Value::Array(items) => {
-            let is_pair = items.len() == 2 && names_one(items.first());
+            let is_pair = items.len() == 2 && names_secret(items.first());
             for (at, item) in items.iter_mut().enumerate() {
                 hide(item, is_hidden || is_pair && at == 1, found);
             }
         }
         Value::Object(fields) => {
-            let is_entry = names_one(fields.get("key")) || names_one(fields.get("name"));
+            let is_entry = names_secret(fields.get("key")) || names_secret(fields.get("name"));
             for (name, field) in fields {
                 hide(field, is_hidden || is_secret(name) || is_entry && name == "value", found);
             }
@@ -81,11 +87,13 @@ fn hide(value: &mut Value, is_hidden: bool, found: &mut BTreeSet<String>) {
     }
 }
 
-fn replace(value: &mut Value, swaps: &[(String, &str)]) {
+fn replace(value: &mut Value, replacements: &[(String, &str)]) {
     match value {
-        Value::String(text) => swaps.iter().for_each(|(from, to)| *text = text.replace(from, to)),
-        Value::Array(items) => items.iter_mut().for_each(|item| replace(item, swaps)),
-        Value::Object(fields) => fields.values_mut().for_each(|field| replace(field, swaps)),
+        Value::String(text) => {
+            replacements.iter().for_each(|(from, to)| *text = text.replace(from, to))
+        }
+        Value::Array(items) => items.iter_mut().for_each(|item| replace(item, replacements)),
+        Value::Object(fields) => fields.values_mut().for_each(|field| replace(field, replacements)),
         _ => {}
     }
 }
@@ -97,7 +105,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn secrets_go_wherever_they_appear_and_page_tokens_stay() {
+    fn secrets_are_hidden_wherever_they_appear_and_page_tokens_are_kept() {
         let body = json!({
             "jupyter_token": "leak-0001",
             "url": "http://127.0.0.1:81/lab?t=leak-0001",

@@ -1,4 +1,4 @@
-//! Calls to the adapter, and the record of them.
+//! Makes calls to the adapter, live or from a recording, and keeps a record of them.
 
 use std::{
     sync::{Arc, atomic::Ordering},
@@ -11,18 +11,19 @@ use schedhost_sandbox::{CallParams, Cloud, Problem};
 
 use super::{
     Live, Provider, Recording,
-    line::{Line, Log, Spoiling},
+    recorded_io::{ExchangeLog, Injection, RecordedIo},
     recording::{Call, Exchange, Reply},
 };
-use crate::conformance::{ANSWERS, Failure, Report, Rule, Subject, report::Breach};
+use crate::conformance::{ANSWERS, Failure, Report, Rule, Subject, report::Violation};
 
-/// Well formed, but its bytes are a sentence, so nobody has its private half.
+/// This key is well formed, but its bytes spell a sentence, so nobody has its private half.
 const PUBLIC_KEY: &str = "ssh-ed25519 \
     AAAAC3NzaC1lZDI1NTE5AAAAIHNjaGVkaG9zdCBjb25mb3JtYW5jZTogbm8gb3duZXIu conformance";
-const PAUSES: (Duration, Duration) = (Duration::from_millis(300), Duration::from_secs(10));
+const MIN_PAUSE: Duration = Duration::from_millis(300);
+const MAX_PAUSE: Duration = Duration::from_secs(10);
 
-/// Should the test itself be killed, whatever enforces an order's expiry ends its machine.
-const LIFE: Duration = Duration::from_mins(45);
+/// Orders expire after this long, so that their machines end even if the test itself is killed.
+const LIFETIME: Duration = Duration::from_mins(45);
 /// The step that marks, in a recording, where the user interrupted it.
 const INTERRUPTED: &str = "interrupted";
 
@@ -30,27 +31,28 @@ pub struct Session<'a> {
     subject: &'a Subject,
     pub report: Report,
     live: Option<Live>,
-    /// It grows if the provider is live, and is used up if not.
+    /// Calls are added to the recording if the provider is live, and consumed from it otherwise.
     pub recording: Recording,
     ignores_interruptions: bool,
-    /// Every call of the tour so far.
-    pub history: Vec<Heard>,
+    /// Every call of the lifecycle test so far.
+    pub history: Vec<CallRecord>,
 }
 
-/// One call, and all that came of it.
+/// One call to the adapter, with the exchanges that it caused and the adapter's answer.
 #[derive(Clone)]
-pub struct Heard {
+pub struct CallRecord {
     pub step: String,
     pub call: CloudCall,
     pub exchanges: Vec<Exchange>,
     pub answer: Result<CloudReply, Fault>,
 }
 
-/// Why the tour cannot go on.
-pub enum Halt {
-    /// It is in the report.
+/// Why the lifecycle test cannot continue.
+pub enum Abort {
+    /// The adapter broke this rule, and the report already has the failure.
     Broken(Rule),
-    Trouble(String),
+    /// The provider or the recording failed, which is not the adapter's fault.
+    Blocked(String),
     Interrupted,
 }
 
@@ -81,7 +83,7 @@ impl<'a> Session<'a> {
         self.recording.now
     }
 
-    /// How the labels of this tour begin.
+    /// Returns the prefix of this test's labels.
     pub fn prefix(&self) -> String {
         match &self.recording.rental {
             Some(rental) => rental.prefix.clone(),
@@ -89,12 +91,12 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// The time from an order to its machine's expiry.
+    /// Returns the time from an order to its machine's expiry.
     pub fn life(&self) -> Duration {
-        self.recording.rental.as_ref().map_or(LIFE, |rental| rental.life)
+        self.recording.rental.as_ref().map_or(LIFETIME, |rental| rental.life)
     }
 
-    /// In a replay, the step of the next call that was recorded.
+    /// Returns the step of the next recorded call, during a replay.
     pub fn next_step(&self) -> Option<&str> {
         self.recording.calls.first().map(|call| call.step.as_str())
     }
@@ -107,70 +109,80 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// This is for the clean-up, which an interruption must not cut short.
+    /// Ignores interruptions from now on, because they must not cut the clean-up short.
     pub fn ignore_interruptions(&mut self) {
         self.ignores_interruptions = true;
     }
 
     /// Sets how long a step is repeated, and returns the former limit.
     pub fn replace_timeout(&mut self, timeout: Duration) -> Duration {
-        self.live.as_mut().map_or(timeout, |live| std::mem::replace(&mut live.patience, timeout))
+        match &mut self.live {
+            Some(live) => std::mem::replace(&mut live.patience, timeout),
+            None => timeout,
+        }
     }
 
-    pub fn call(&mut self, step: &str, call: CloudCall) -> Result<Heard, Halt> {
+    pub fn call(&mut self, step: &str, call: CloudCall) -> Result<CallRecord, Abort> {
         if self.is_interrupted() {
             if self.is_live() {
                 self.recording.calls.push(Call { step: INTERRUPTED.into(), exchanges: Vec::new() });
             }
-            return Err(Halt::Interrupted);
+            return Err(Abort::Interrupted);
         }
-        let line = match &self.live {
-            Some(live) => Line::live(live.cloud_io.clone()),
-            None => self.next_recorded(step).ok_or_else(|| misfit(step, "is not in it"))?,
+        let cloud_io = match &self.live {
+            Some(live) => RecordedIo::live(live.cloud_io.clone()),
+            None => {
+                self.next_recorded(step).ok_or_else(|| recording_mismatch(step, "is not in it"))?
+            }
         };
-        self.call_on(line, step, call)
+        self.call_through(cloud_io, step, call)
     }
 
-    /// Lists with a key that is no good, if there is or was one.
-    pub fn list_as_stranger(&mut self) -> Result<Option<Heard>, Halt> {
+    /// Lists machines with an invalid key. Returns `None` if the live provider has no such key, or
+    /// if the recording has no such call.
+    pub fn list_with_wrong_key(&mut self) -> Result<Option<CallRecord>, Abort> {
         const STEP: &str = "list with a wrong key";
-        let line = match &self.live {
-            Some(live) => live.stranger.clone().map(Line::live),
+        let cloud_io = match &self.live {
+            Some(live) => live.stranger.clone().map(RecordedIo::live),
             None => self.next_recorded(STEP),
         };
-        line.map(|line| self.call_on(line, STEP, CloudCall::List)).transpose()
+        match cloud_io {
+            Some(cloud_io) => self.call_through(cloud_io, STEP, CloudCall::List).map(Some),
+            None => Ok(None),
+        }
     }
 
-    /// Calls until the answer is one that `is_awaited`, or a fault that will not pass, or there is
-    /// no more waiting. A poll goes on with the latest handle.
+    /// Repeats a call until `is_awaited` accepts the reply, the fault is permanent, or the time
+    /// runs out. A repeated poll uses the latest handle.
     pub fn repeat(
         &mut self,
         step: &str,
         mut call: CloudCall,
         is_awaited: impl Fn(&CloudReply) -> bool,
-    ) -> Result<Heard, Halt> {
+    ) -> Result<CallRecord, Abort> {
         let began = Instant::now();
         loop {
-            let heard = self.call(step, call.clone())?;
-            let is_final = match &heard.answer {
+            let record = self.call(step, call.clone())?;
+            let is_final = match &record.answer {
                 Ok(reply) => is_awaited(reply),
                 // A provider that has never answered is not worth waiting for.
-                Err(Fault::Busy(_)) => self.history.len() == 1 && heard.had_no_reply(),
+                Err(Fault::Busy(_)) => self.history.len() == 1 && record.had_no_reply(),
                 Err(Fault::Unknown(_)) => {
-                    matches!(call, CloudCall::Create(_)) || !heard.was_let_down()
+                    matches!(call, CloudCall::Create(_)) || !record.had_provider_failure()
                 }
                 Err(_) => true,
             };
             if is_final || !self.wait_to_repeat(step, began) {
-                return Ok(heard);
+                return Ok(record);
             }
-            if let (CloudCall::Poll { handle }, Some(latest)) = (&mut call, heard.instance()) {
+            if let (CloudCall::Poll { handle }, Some(latest)) = (&mut call, record.instance()) {
                 handle.clone_from(&latest.handle);
             }
         }
     }
 
-    /// Says whether a step that began then may be taken once more, and pauses if so.
+    /// Pauses before a retry of the step that started at `began`, and returns whether the retry is
+    /// allowed. A replay does not pause.
     pub fn wait_to_repeat(&self, step: &str, began: Instant) -> bool {
         let Some(live) = &self.live else {
             return self.is_interrupted()
@@ -178,105 +190,122 @@ impl<'a> Session<'a> {
         };
         let may_repeat = began.elapsed() < live.patience;
         if may_repeat {
-            thread::sleep((began.elapsed() / 2).clamp(PAUSES.0, PAUSES.1));
+            thread::sleep((began.elapsed() / 2).clamp(MIN_PAUSE, MAX_PAUSE));
         }
         may_repeat
     }
 
-    /// Plays a call of the tour again, with some of its replies spoilt. Gives nothing if the call
-    /// never came to those, or if the adapter crashed.
-    pub fn spoil(&mut self, good: &Heard, spoiling: Spoiling) -> Option<Heard> {
-        let (first, account) = (spoiling.1.start, self.recording.account.clone());
-        let line = Line::recorded(good.exchanges.clone(), account, Some(spoiling));
-        let (answer, Log { exchanges, .. }) = self.ask(line, &good.call);
-        let heard = self.hear(&good.step, good.call.clone(), exchanges, answer).ok()?;
-        (heard.exchanges.len() > first).then_some(heard)
+    /// Replays a successful call with a fault in place of some of its replies. Returns `None` if
+    /// the call never reached those replies, or if the adapter crashed.
+    pub fn replay_with_fault(
+        &mut self,
+        success: &CallRecord,
+        injection: Injection,
+    ) -> Option<CallRecord> {
+        let first = injection.1.start;
+        let account = self.recording.account.clone();
+        let cloud_io = RecordedIo::recorded(success.exchanges.clone(), account, Some(injection));
+        let (answer, ExchangeLog { exchanges, .. }) = self.call_adapter(cloud_io, &success.call);
+        let record =
+            self.record_answer(&success.step, success.call.clone(), exchanges, answer).ok()?;
+        (record.exchanges.len() > first).then_some(record)
     }
 
-    /// Puts a breach in the report, with the call that shows it.
-    pub fn fail(&mut self, rule: Rule, heard: &Heard, what: impl Into<String>) -> Halt {
-        let case = describe(&heard.step, &heard.exchanges);
+    /// Adds a violation to the report, with the call that shows it.
+    pub fn fail(&mut self, rule: Rule, record: &CallRecord, what: impl Into<String>) -> Abort {
+        let case = describe(&record.step, &record.exchanges);
         self.report.fail(rule, || Failure { what: what.into(), case });
-        Halt::Broken(rule)
+        Abort::Broken(rule)
     }
 
-    /// A fault breaks `rule`, unless it is the provider's doing.
-    pub fn expect(&mut self, rule: Rule, heard: &Heard) -> Result<CloudReply, Halt> {
-        heard.answer.clone().map_err(|fault| {
-            let is_no_bug = matches!(fault, Fault::Denied(_) | Fault::Busy(_));
-            if is_no_bug || heard.was_let_down() {
-                Halt::Trouble(format!("the provider failed at `{}`: {fault}", heard.step))
+    /// Returns the call's reply. A fault breaks `rule`, unless the provider caused the fault.
+    pub fn expect(&mut self, rule: Rule, record: &CallRecord) -> Result<CloudReply, Abort> {
+        record.answer.clone().map_err(|fault| {
+            let is_not_adapters_fault = matches!(fault, Fault::Denied(_) | Fault::Busy(_));
+            if is_not_adapters_fault || record.had_provider_failure() {
+                Abort::Blocked(format!("the provider failed at `{}`: {fault}", record.step))
             } else {
-                self.fail(rule, heard, format!("it answered {}", heard.said()))
+                self.fail(rule, record, format!("it answered {}", record.describe_answer()))
             }
         })
     }
 
-    fn next_recorded(&mut self, step: &str) -> Option<Line> {
+    fn next_recorded(&mut self, step: &str) -> Option<RecordedIo> {
         let position = self.recording.calls.iter().position(|call| call.step == step)?;
         let Call { exchanges, .. } = self.recording.calls.remove(position);
-        Some(Line::recorded(exchanges, self.recording.account.clone(), None))
+        Some(RecordedIo::recorded(exchanges, self.recording.account.clone(), None))
     }
 
-    fn call_on(&mut self, line: Line, step: &str, call: CloudCall) -> Result<Heard, Halt> {
-        let (answer, Log { exchanges, unspent, stray }) = self.ask(line, &call);
+    fn call_through(
+        &mut self,
+        cloud_io: RecordedIo,
+        step: &str,
+        call: CloudCall,
+    ) -> Result<CallRecord, Abort> {
+        let (answer, ExchangeLog { exchanges, unused, unrecorded }) =
+            self.call_adapter(cloud_io, &call);
         if self.is_live() {
             self.recording.calls.push(Call { step: step.into(), exchanges: exchanges.clone() });
         }
-        if let Some(ask) = stray {
-            return Err(misfit(step, &format!("has no reply to {ask}")));
+        if let Some(ask) = unrecorded {
+            return Err(recording_mismatch(step, &format!("has no reply to {ask}")));
         }
-        let heard = self.hear(step, call, exchanges, answer)?;
-        // What follows in the recording came of that request.
-        if let Some(Exchange { ask, .. }) = unspent.iter().find(|it| !it.ask.only_reads()) {
-            return Err(misfit(step, &format!("has {ask}, which the adapter did not send")));
+        let record = self.record_answer(step, call, exchanges, answer)?;
+        // The rest of the recording depends on every request that changed something, so the
+        // adapter must send each of them.
+        if let Some(Exchange { ask, .. }) = unused.iter().find(|it| !it.ask.is_read_only()) {
+            return Err(recording_mismatch(
+                step,
+                &format!("has {ask}, which the adapter did not send"),
+            ));
         }
-        self.history.push(heard.clone());
-        Ok(heard)
+        self.history.push(record.clone());
+        Ok(record)
     }
 
-    fn ask(&self, line: Line, call: &CloudCall) -> (Answer, Log) {
+    fn call_adapter(&self, cloud_io: RecordedIo, call: &CloudCall) -> (Answer, ExchangeLog) {
         let public_key = self.recording.rental.as_ref().map_or(PUBLIC_KEY, |it| &it.public_key);
-        let mut particulars =
+        let mut params =
             CallParams { now: self.now(), public_key: public_key.into(), ..Default::default() };
         if let CloudCall::Create(order) = call {
             let watchdog =
                 self.live.as_ref().map(|it| (it.watchdog)(order.expiry, order.unattended));
-            particulars.watchdog = watchdog.unwrap_or(":".into());
-            particulars.request_id = request_id(&order.label);
+            params.watchdog = watchdog.unwrap_or(":".into());
+            params.request_id = request_id(&order.label);
         }
-        let line = Arc::new(line);
+        let cloud_io = Arc::new(cloud_io);
         let answer = Cloud::start(&self.subject.plugin, &self.subject.settings).and_then(|cloud| {
-            cloud.call(line.clone(), call, &particulars).map_err(|breakdown| breakdown.error)
+            cloud.call(cloud_io.clone(), call, &params).map_err(|breakdown| breakdown.error)
         });
-        (answer.map_err(|error| error.problem), line.take_log())
+        (answer.map_err(|error| error.problem), cloud_io.take_log())
     }
 
-    fn hear(
+    fn record_answer(
         &mut self,
         step: &str,
         call: CloudCall,
         exchanges: Vec<Exchange>,
         answer: Answer,
-    ) -> Result<Heard, Halt> {
+    ) -> Result<CallRecord, Abort> {
         match answer {
             Ok(answer) => {
                 self.report.pass(ANSWERS);
-                Ok(Heard { step: step.into(), call, exchanges, answer })
+                Ok(CallRecord { step: step.into(), call, exchanges, answer })
             }
             Err(problem) => {
-                let (what, case) = (Breach::from(&problem).what, describe(step, &exchanges));
+                let what = Violation::from(&problem).what;
+                let case = describe(step, &exchanges);
                 self.report.fail(ANSWERS, || Failure { what, case });
-                Err(Halt::Broken(ANSWERS))
+                Err(Abort::Broken(ANSWERS))
             }
         }
     }
 }
 
-/// The adapter's own answer, unless it broke down.
+/// The adapter's answer, or the sandbox's problem if the adapter crashed or hit a limit.
 type Answer = Result<Result<CloudReply, Fault>, Problem>;
 
-impl Heard {
+impl CallRecord {
     pub fn instance(&self) -> Option<&Instance> {
         match &self.answer {
             Ok(CloudReply::Instance(instance)) => Some(instance),
@@ -284,16 +313,16 @@ impl Heard {
         }
     }
 
-    pub fn was_let_down(&self) -> bool {
-        self.exchanges.iter().any(|exchange| exchange.reply.is_a_letdown())
+    pub fn had_provider_failure(&self) -> bool {
+        self.exchanges.iter().any(|exchange| exchange.reply.is_provider_failure())
     }
 
     fn had_no_reply(&self) -> bool {
         self.exchanges.iter().all(|exchange| matches!(exchange.reply, Reply::Fault(_)))
     }
 
-    /// Its answer, in the words of `wit/cloud.wit`.
-    pub fn said(&self) -> String {
+    /// Describes the adapter's answer in the terms of `wit/cloud.wit`.
+    pub fn describe_answer(&self) -> String {
         match &self.answer {
             Ok(CloudReply::Offers(offers)) => format!("with {} offers", offers.len()),
             Ok(CloudReply::Listing(all)) => format!("with a list of {}", all.instances.len()),
@@ -317,14 +346,14 @@ fn describe(step: &str, exchanges: &[Exchange]) -> Vec<String> {
         .collect()
 }
 
-fn misfit(step: &str, why: &str) -> Halt {
-    Halt::Trouble(format!(
+fn recording_mismatch(step: &str, why: &str) -> Abort {
+    Abort::Blocked(format!(
         "the recording does not fit this adapter and its settings: the step `{step}` {why}; \
          make a new one with --endpoint and --record"
     ))
 }
 
-/// A UUID that a replay can work out again.
+/// Derives a UUID from the label, so that a replay computes the same request id.
 fn request_id(label: &str) -> String {
     let mut bytes = [0; 16];
     blake3::Hasher::new().update(label.as_bytes()).finalize_xof().fill(&mut bytes);

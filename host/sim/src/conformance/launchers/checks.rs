@@ -1,13 +1,15 @@
-//! What a plan is held to.
+//! The checks that a launcher's plan must pass.
 
 use itertools::Itertools;
 use schedhost_core::{Allocation, MemberAllocation, Plan, PlannedProcess};
 use serde_json::json;
 
-use super::{ARGUMENTS, COVERS, PORTS, RANKS, VARIABLES, launch::Launch, words::readings};
+use super::{
+    ARGUMENTS, COVERS, PORTS, RANKS, VARIABLES, launch::Launch, shell_words::nested_commands,
+};
 use crate::conformance::{Rule, Subject};
 
-type Check = fn(&Reading) -> Result<(), String>;
+type Check = fn(&ParsedPlan) -> Result<(), String>;
 
 pub const CHECKS: [(Rule, Check); 5] = [
     (COVERS, covers),
@@ -18,49 +20,57 @@ pub const CHECKS: [(Rule, Check); 5] = [
 ];
 
 /// A plan, and the job that it was made for.
-pub struct Reading<'a> {
+pub struct ParsedPlan<'a> {
     launch: &'a Launch,
     allocation: &'a Allocation,
     processes: Vec<Process<'a>>,
     /// The user's settings and params, as text.
-    wishes: String,
+    user_config: String,
 }
 
 struct Process<'a> {
     planned: &'a PlannedProcess,
-    /// Its argv, and those inside it.
+    /// The process's argv, and the commands that are nested inside it.
     commands: Vec<Vec<String>>,
 }
 
-impl<'a> Reading<'a> {
-    pub fn of(
+impl<'a> ParsedPlan<'a> {
+    pub fn new(
         subject: &Subject,
         launch: &'a Launch,
         allocation: &'a Allocation,
         plan: &'a Plan,
     ) -> Self {
-        let read =
-            |planned: &'a PlannedProcess| Process { planned, commands: readings(&planned.argv) };
-        let wishes = json!([subject.settings, subject.params]).to_string();
-        Self { launch, allocation, processes: plan.processes.iter().map(read).collect(), wishes }
+        let read = |planned: &'a PlannedProcess| Process {
+            planned,
+            commands: nested_commands(&planned.argv),
+        };
+        let user_config = json!([subject.settings, subject.params]).to_string();
+        Self {
+            launch,
+            allocation,
+            processes: plan.processes.iter().map(read).collect(),
+            user_config,
+        }
     }
 
-    /// The member's own processes, and those that enter it.
-    fn serving(&self, seat: &'a MemberAllocation) -> impl Iterator<Item = &Process<'a>> {
+    /// Returns the member's own processes, and the processes that enter its workspace.
+    fn processes_of(&self, member: &'a MemberAllocation) -> impl Iterator<Item = &Process<'a>> {
         let serves = move |process: &&Process| {
-            process.planned.slot == seat.placement.slot || process.has(&seat.workspace_info.enter)
+            process.planned.slot == member.placement.slot
+                || process.has_words(&member.workspace_info.enter)
         };
         self.processes.iter().filter(serves)
     }
 
-    /// What each process that is told of `name` is told.
-    fn told(&self, name: &str) -> Vec<&str> {
-        self.processes.iter().filter_map(|process| process.told(name)).collect()
+    /// Returns the value of `name` in each process that is given one.
+    fn values_of(&self, name: &str) -> Vec<&str> {
+        self.processes.iter().filter_map(|process| process.value_of(name)).collect()
     }
 
-    /// The one value of `name`, if any process is told it.
-    fn agreed(&self, name: &str) -> Result<Option<&str>, String> {
-        let values = self.told(name).into_iter().unique().collect_vec();
+    /// Returns the value of `name` if any process is given one, and fails if the processes differ.
+    fn agreed_value(&self, name: &str) -> Result<Option<&str>, String> {
+        let values = self.values_of(name).into_iter().unique().collect_vec();
         match values[..] {
             [] | [_] => Ok(values.first().copied()),
             _ => Err(format!("its processes disagree on {name}: {}", values.join(", "))),
@@ -69,13 +79,13 @@ impl<'a> Reading<'a> {
 }
 
 impl Process<'_> {
-    fn has(&self, words: &[String]) -> bool {
+    fn has_words(&self, words: &[String]) -> bool {
         self.commands.iter().any(|argv| argv.windows(words.len()).any(|run| run == words))
     }
 
-    /// A value by the name that PyTorch gave it: as a variable, a word `NAME=VALUE`, or an option
-    /// `--name`. One that a shell fills in is not known here.
-    fn told(&self, name: &str) -> Option<&str> {
+    /// Returns the value of a PyTorch setting, given as a variable, a word `NAME=VALUE`, or an
+    /// option `--name`. A value that a shell would expand is unknown here, and yields `None`.
+    fn value_of(&self, name: &str) -> Option<&str> {
         let is_option = |word: &str| {
             word.strip_prefix("--")
                 .is_some_and(|it| it.replace('-', "_").eq_ignore_ascii_case(name))
@@ -90,26 +100,28 @@ impl Process<'_> {
     }
 }
 
-fn covers(reading: &Reading) -> Result<(), String> {
-    let bare = reading.allocation.seats.iter().find(|seat| reading.serving(seat).next().is_none());
-    bare.map_or(Ok(()), |seat| Err(format!("nothing runs in slot {}", seat.placement.slot)))
+fn covers(plan: &ParsedPlan) -> Result<(), String> {
+    let uncovered =
+        plan.allocation.seats.iter().find(|member| plan.processes_of(member).next().is_none());
+    uncovered
+        .map_or(Ok(()), |member| Err(format!("nothing runs in slot {}", member.placement.slot)))
 }
 
-fn ranks(reading: &Reading) -> Result<(), String> {
+fn ranks(plan: &ParsedPlan) -> Result<(), String> {
     let numbers = |name| {
         let numbers =
-            reading.told(name).into_iter().filter_map(|value| value.parse::<usize>().ok());
+            plan.values_of(name).into_iter().filter_map(|value| value.parse::<usize>().ok());
         numbers.sorted().collect_vec()
     };
     for (size_name, rank_name) in [("WORLD_SIZE", "RANK"), ("NNODES", "NODE_RANK")] {
-        let size = reading.agreed(size_name)?.and_then(|size| size.parse::<usize>().ok());
+        let size = plan.agreed_value(size_name)?.and_then(|size| size.parse::<usize>().ok());
         let mut ranks = numbers(rank_name);
         // The processes of one node share its rank.
-        if rank_name == "NODE_RANK" && !reading.told("RANK").is_empty() {
+        if rank_name == "NODE_RANK" && !plan.values_of("RANK").is_empty() {
             ranks.dedup();
         }
         // Members that join late hold only some of the ranks.
-        let is_whole = reading.allocation.peers.is_empty();
+        let is_whole = plan.allocation.peers.is_empty();
         let fits = |size| {
             ranks.iter().all_unique()
                 && ranks.iter().all(|&rank| rank < size)
@@ -121,44 +133,44 @@ fn ranks(reading: &Reading) -> Result<(), String> {
             ));
         }
     }
-    let local = |it: &Process| Some((it.planned.slot, it.told("LOCAL_RANK")?.to_owned()));
-    let twice = reading.processes.iter().filter_map(local).duplicates().next();
+    let local = |it: &Process| Some((it.planned.slot, it.value_of("LOCAL_RANK")?.to_owned()));
+    let twice = plan.processes.iter().filter_map(local).duplicates().next();
     twice.map_or(Ok(()), |(slot, rank)| Err(format!("slot {slot} has LOCAL_RANK {rank} twice")))
 }
 
-fn ports(reading: &Reading) -> Result<(), String> {
-    let Allocation { seats, peers, .. } = reading.allocation;
+fn ports(plan: &ParsedPlan) -> Result<(), String> {
+    let Allocation { seats, peers, .. } = plan.allocation;
     let everyone = || seats.iter().chain(peers);
-    let is_free_choice = |value: &&str| !reading.wishes.contains(value);
-    let address = reading.agreed("MASTER_ADDR")?.filter(is_free_choice);
-    let port = reading.agreed("MASTER_PORT")?.filter(is_free_choice);
+    let is_launchers_choice = |value: &&str| !plan.user_config.contains(value);
+    let address = plan.agreed_value("MASTER_ADDR")?.filter(is_launchers_choice);
+    let port = plan.agreed_value("MASTER_PORT")?.filter(is_launchers_choice);
 
-    let is_one_machine = everyone().map(|seat| &seat.placement.machine).all_equal();
-    let is_there = |seat: &&MemberAllocation| match address {
+    let is_one_machine = everyone().map(|member| &member.placement.machine).all_equal();
+    let is_there = |member: &&MemberAllocation| match address {
         None => true,
         Some("127.0.0.1" | "localhost" | "::1") => is_one_machine,
-        address => seat.workspace_info.address.as_deref() == address,
+        address => member.workspace_info.address.as_deref() == address,
     };
     let mut hosts = everyone().filter(is_there).peekable();
     if let Some(address) = address.filter(|_| hosts.peek().is_none()) {
         return Err(format!("MASTER_ADDR is {address:?}, at which not all can reach a member"));
     }
-    let mut free = hosts.flat_map(|seat| &seat.workspace_info.ports).map(u16::to_string);
+    let mut free = hosts.flat_map(|member| &member.workspace_info.ports).map(u16::to_string);
     match port.filter(|port| !free.any(|free| free == *port)) {
         Some(port) => Err(format!("MASTER_PORT is {port}, which is none of the leader's ports")),
         None => Ok(()),
     }
 }
 
-fn arguments(reading: &Reading) -> Result<(), String> {
-    for seat in &reading.allocation.seats {
-        let slot = seat.placement.slot;
-        let is_intact = |process: &&Process| match reading.launch.script() {
+fn arguments(plan: &ParsedPlan) -> Result<(), String> {
+    for member in &plan.allocation.seats {
+        let slot = member.placement.slot;
+        let is_intact = |process: &&Process| match plan.launch.script() {
             Some(script) => process.commands.iter().flatten().any(|word| word.contains(script)),
-            None => process.has(&reading.launch.arguments(slot)),
+            None => process.has_words(&plan.launch.arguments(slot)),
         };
-        // A member with no process at all is another rule's business.
-        if let Some(process) = reading.serving(seat).find_or_first(is_intact)
+        // The `COVERS` rule reports a member that has no process at all.
+        if let Some(process) = plan.processes_of(member).find_or_first(is_intact)
             && !is_intact(&process)
         {
             let argv = &process.planned.argv;
@@ -168,11 +180,11 @@ fn arguments(reading: &Reading) -> Result<(), String> {
     Ok(())
 }
 
-fn variables(reading: &Reading) -> Result<(), String> {
-    let wanted = reading.processes.iter().cartesian_product(&reading.allocation.spec.env);
+fn variables(plan: &ParsedPlan) -> Result<(), String> {
+    let wanted = plan.processes.iter().cartesian_product(&plan.allocation.spec.env);
     for (process @ Process { planned, .. }, (name, value)) in wanted {
         let given = planned.env.get(name);
-        if given != Some(value) && !process.has(&[format!("{name}={value}")]) {
+        if given != Some(value) && !process.has_words(&[format!("{name}={value}")]) {
             let given = given.map_or("unset".into(), |given| format!("set to {given:?}"));
             return Err(format!("rank {} has {name} {given}", planned.rank));
         }

@@ -1,5 +1,5 @@
-//! Launchers for outside engines. Their commands are read, and never run; what a launcher makes of
-//! its engine's own words is beyond a suite that does not know the engine.
+//! Tests launchers for external schedulers. Their commands are inspected, and never run. The suite
+//! does not know the external scheduler, so it cannot test how a launcher parses its real output.
 
 use itertools::Itertools;
 use schedhost_core::{Allocation, CommandOutput, Commands, Handover, JobSpec, Plan, Receipt};
@@ -7,8 +7,8 @@ use schedhost_sandbox::{Delegator, Error, Launcher, Plugin};
 use serde_json::Map;
 
 use super::{
-    ACCEPTS, ANSWERS, ARGUMENTS, Judgement, RUN_ID, Rule, Subject, VARIABLES, launch::Launch,
-    words::readings,
+    ACCEPTS, ANSWERS, ARGUMENTS, CaseResult, RUN_ID, Rule, Subject, VARIABLES, launch::Launch,
+    shell_words::nested_commands,
 };
 
 const USABLE_COMMANDS: Rule = Rule::new(
@@ -43,34 +43,34 @@ pub const RULES: [Rule; 11] = [
     FAILED_LOGS,
 ];
 
-/// What an earlier launcher has told each process, in a job that has peers to find.
+/// The variable in which an earlier launcher passes the leader's address, in a job with peers.
 const LEADER: &str = "LEADER";
 
-pub fn judge(subject: &Subject, plain: &Plugin, launch: &Launch) -> Judgement {
-    let mut judgement = Judgement { kept: vec![ANSWERS], ..Judgement::default() };
-    let checks = Handed::over(subject, plain, launch).and_then(|mut handed| {
+pub fn run_case(subject: &Subject, plain: &Plugin, launch: &Launch) -> CaseResult {
+    let mut result = CaseResult { passed: vec![ANSWERS], ..CaseResult::default() };
+    let checks = DelegatedJob::new(subject, plain, launch).and_then(|mut job| {
         Ok([
-            (NAMED, handed.named()),
-            (ARGUMENTS, handed.arguments()),
-            (VARIABLES, handed.variables()),
-            (PLACEHOLDERS, handed.placeholders()),
-            (SECRETS, handed.secrets()),
-            (LOST_REPLY, handed.lost_reply()?),
-            (FAILED_STATUS, handed.failed_status()?),
-            (FAILED_LOGS, handed.failed_logs()?),
+            (NAMED, job.named()),
+            (ARGUMENTS, job.arguments()),
+            (VARIABLES, job.variables()),
+            (PLACEHOLDERS, job.placeholders()),
+            (SECRETS, job.secrets()),
+            (LOST_REPLY, job.lost_reply()?),
+            (FAILED_STATUS, job.failed_status()?),
+            (FAILED_LOGS, job.failed_logs()?),
         ])
     });
     match checks {
-        Ok(checks) => judgement.take([ACCEPTS, USABLE_COMMANDS], checks),
-        Err(error) => judgement.take_problem(error.problem, USABLE_COMMANDS),
+        Ok(checks) => result.record_checks([ACCEPTS, USABLE_COMMANDS], checks),
+        Err(error) => result.record_problem(error.problem, USABLE_COMMANDS),
     }
-    judgement
+    result
 }
 
-type Verdict = Result<(), String>;
+type CheckResult = Result<(), String>;
 
 /// A job, and the commands that were planned for it.
-struct Handed<'a> {
+struct DelegatedJob<'a> {
     launcher: Delegator,
     launch: &'a Launch,
     nodes: Allocation,
@@ -81,21 +81,23 @@ struct Handed<'a> {
     submitted: Vec<Vec<String>>,
 }
 
-impl<'a> Handed<'a> {
-    fn over(subject: &Subject, plain: &Plugin, launch: &'a Launch) -> Result<Self, Error> {
+impl<'a> DelegatedJob<'a> {
+    fn new(subject: &Subject, plain: &Plugin, launch: &'a Launch) -> Result<Self, Error> {
         let mut launcher = Delegator::start(&subject.plugin, &subject.settings)?;
         let mut allocation = launch.allocation(subject);
         let mut spec = JobSpec { local_sgd: None, ..JobSpec::clone(&allocation.spec) };
-        // An engine may have no way to take either, and should still be tried on the rest.
+        // An external scheduler may support neither peer addresses nor secrets. Only one case has
+        // them, so that the launcher is still tested on the rest.
         let has_peers = launch.has_peers_and_secrets();
         spec.secrets.retain(|_| has_peers);
-        spec.roles
-            .iter_mut()
-            .for_each(|role| role.requirements.image = Some("python:3.12-slim".into()));
+        for role in &mut spec.roles {
+            role.requirements.image = Some("python:3.12-slim".into());
+        }
         spec.delegate(String::new(), launcher.shares_files()?);
         allocation.spec = spec.into();
 
-        let (nodes, handover) = (allocation.on_nodes(RUN_ID), allocation.handover(RUN_ID));
+        let nodes = allocation.on_nodes(RUN_ID);
+        let handover = allocation.handover(RUN_ID);
         let mut plan =
             Launcher::start(plain, &Map::new())?.revise(&nodes, RUN_ID, Plan::default())?;
         let leader = nodes.seats[0].workspace_info.address.iter().filter(|_| has_peers);
@@ -105,15 +107,24 @@ impl<'a> Handed<'a> {
         let plan = allocation.wrap(plan);
         let commands = launcher.delegate(&nodes, RUN_ID, plan.clone(), handover.clone())?;
         let words = commands.submit.iter().chain(commands.files.values()).cloned().collect_vec();
-        Ok(Self { launcher, launch, nodes, handover, plan, commands, submitted: readings(&words) })
+        Ok(Self {
+            launcher,
+            launch,
+            nodes,
+            handover,
+            plan,
+            commands,
+            submitted: nested_commands(&words),
+        })
     }
 
     fn mentions(&self, text: &str) -> bool {
         self.submitted.iter().flatten().any(|word| word.contains(text))
     }
 
-    fn named(&self) -> Verdict {
-        let (name, cancel) = (&self.handover.name, &self.commands.cancel);
+    fn named(&self) -> CheckResult {
+        let name = &self.handover.name;
+        let cancel = &self.commands.cancel;
         if !self.mentions(name) {
             return Err(format!("{:?} does not have the name {name}", self.commands.submit));
         }
@@ -121,7 +132,7 @@ impl<'a> Handed<'a> {
         is_named.then_some(()).ok_or(format!("{cancel:?} does not have the name {name}"))
     }
 
-    fn arguments(&self) -> Verdict {
+    fn arguments(&self) -> CheckResult {
         let is_intact = |slot| match self.launch.script() {
             Some(script) => self.mentions(script),
             None => {
@@ -138,30 +149,31 @@ impl<'a> Handed<'a> {
         })
     }
 
-    /// On a shared disk the host's wrapper sets them, and the plan has none.
-    fn variables(&self) -> Verdict {
+    /// Checks that the user's variables are submitted. On a shared disk the host's wrapper sets
+    /// them, and the plan has none.
+    fn variables(&self) -> CheckResult {
         let planned = self.plan.processes.iter().flat_map(|process| &process.env);
         let is_given = |assignment: &str| {
-            let is_it = |word: &String| {
+            let matches = |word: &String| {
                 word.strip_suffix(assignment)
                     .is_some_and(|option| option.is_empty() || option.ends_with('='))
             };
-            self.submitted.iter().flatten().any(is_it)
+            self.submitted.iter().flatten().any(matches)
         };
         let mut users = planned.filter(|(name, _)| *name != LEADER);
         let lost = users.find(|(name, value)| !is_given(&format!("{name}={value}")));
         lost.map_or(Ok(()), |(name, value)| Err(format!("nothing sets {name} to {value:?}")))
     }
 
-    fn placeholders(&self) -> Verdict {
+    fn placeholders(&self) -> CheckResult {
         let seats = self.nodes.seats.iter().filter(|_| self.nodes.seats.len() > 1);
         let left = seats
-            .filter_map(|seat| seat.workspace_info.address.as_ref())
+            .filter_map(|member| member.workspace_info.address.as_ref())
             .find(|it| self.mentions(it));
         left.map_or(Ok(()), |address| Err(format!("{address} is still in what it submits")))
     }
 
-    fn secrets(&self) -> Verdict {
+    fn secrets(&self) -> CheckResult {
         let words = || self.commands.submit.iter().chain(self.commands.files.values());
         let is_expanded = |name: &&String| {
             let forms = [format!("${name}"), format!("${{{name}")];
@@ -171,29 +183,29 @@ impl<'a> Handed<'a> {
         exposed.map_or(Ok(()), |name| Err(format!("it has a shell fill in ${name}")))
     }
 
-    fn lost_reply(&mut self) -> Result<Verdict, Error> {
+    fn lost_reply(&mut self) -> Result<CheckResult, Error> {
         Ok(match self.launcher.read_receipt(output(137, "", ""))? {
             Receipt::Unsure(_) => Ok(()),
             receipt => Err(format!("of a submit command that ended with 137, it said {receipt:?}")),
         })
     }
 
-    fn failed_status(&mut self) -> Result<Verdict, Error> {
+    fn failed_status(&mut self) -> Result<CheckResult, Error> {
         let nonsense = output(0, "<html>Down for maintenance</html>\n", "");
         for output in failures().into_iter().chain([nonsense]) {
-            let said = describe(&output);
+            let description = describe(&output);
             if let Ok(status) = self.launcher.read_status(&self.handover.name, output)? {
-                return Ok(Err(format!("it took {said} for {:?}", status.phase)));
+                return Ok(Err(format!("it took {description} for {:?}", status.phase)));
             }
         }
         Ok(Ok(()))
     }
 
-    fn failed_logs(&mut self) -> Result<Verdict, Error> {
+    fn failed_logs(&mut self) -> Result<CheckResult, Error> {
         for output in failures().into_iter().filter(|_| self.commands.logs.is_some()) {
-            let said = describe(&output);
+            let description = describe(&output);
             if self.launcher.read_logs("", output)?.is_ok_and(|excerpt| !excerpt.text.is_empty()) {
-                return Ok(Err(format!("it took {said} for part of the log")));
+                return Ok(Err(format!("it took {description} for part of the log")));
             }
         }
         Ok(Ok(()))

@@ -11,11 +11,11 @@ use schedhost_core::{
 
 use crate::conformance::{
     Subject,
-    shrink::{Case, with},
+    shrink::{Case, modified},
 };
 
 const MACHINES: [&str; 3] = ["a", "b", "c"];
-/// Text that a careless launcher changes.
+/// Strings that a launcher with careless quoting would change.
 const AWKWARD: [&str; 18] = [
     "two words",
     "",
@@ -36,14 +36,14 @@ const AWKWARD: [&str; 18] = [
     "naïve 日本語",
     "100%s",
 ];
-/// What follows the program, in a command that is given as a string.
+/// The text that follows the program in a command that is given as a string.
 const SCRIPT: &str = r#"--out "$HOME/my runs" --note 'it costs $5'"#;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Launch {
-    /// Each one's machine, as an index into [`MACHINES`].
+    /// Each member's machine, as an index into [`MACHINES`].
     members: Vec<usize>,
-    /// For each member.
+    /// The number of GPUs that each member has.
     gpus: u32,
     arguments: Vec<String>,
     env: Vec<(String, String)>,
@@ -54,7 +54,7 @@ pub struct Launch {
 enum Shape {
     #[default]
     Plain,
-    /// Its command is a string, for `sh`.
+    /// The job's command is a string, which `sh` runs.
     Script,
     /// The last member has a role of its own.
     TwoRoles,
@@ -62,26 +62,27 @@ enum Shape {
     LateJoiner,
     /// The machines have no addresses.
     Isolated,
-    /// For an outside engine: its processes are told the first one's address, and have a secret.
+    /// The job is for an external scheduler. Its processes get the first one's address, and a
+    /// secret.
     Connected,
 }
 
 impl Launch {
-    /// Every shape and every awkward text, so that no seed can miss one.
+    /// Returns cases with every shape and every awkward string, so that no seed can miss one.
     pub fn fixed() -> Vec<Self> {
-        let lone = Self { members: vec![0], ..Self::default() };
+        let single = Self { members: vec![0], ..Self::default() };
         let texts = AWKWARD.map(String::from);
         let env = texts.iter().zip(1..).map(|(text, n)| (format!("NOTE_{n}"), text.clone()));
-        // Launchers like to set this one.
+        // Launchers often set this variable themselves, and the user's value must win.
         let env = env.chain([("OMP_NUM_THREADS".into(), "7".into())]).collect();
-        let wordy = Self { arguments: texts.into(), env, ..lone.clone() };
-        let gang = Self { members: vec![0, 1, 0], gpus: 2, ..wordy.clone() };
+        let with_awkward_text = Self { arguments: texts.into(), env, ..single.clone() };
+        let gang = Self { members: vec![0, 1, 0], gpus: 2, ..with_awkward_text.clone() };
         let shapes = [Shape::Script, Shape::TwoRoles, Shape::LateJoiner, Shape::Isolated];
         let shaped = shapes.map(|shape| Self { shape, ..gang.clone() });
-        [lone, wordy, gang].into_iter().chain(shaped).collect()
+        [single, with_awkward_text, gang].into_iter().chain(shaped).collect()
     }
 
-    /// One more, for a launcher that delegates.
+    /// Returns the extra fixed case for a launcher that delegates to an external scheduler.
     pub fn connected() -> Self {
         Self { members: vec![0, 1], shape: Shape::Connected, ..Self::default() }
     }
@@ -105,13 +106,13 @@ impl Launch {
         }
     }
 
-    /// The end of the line, if the command is a string.
+    /// Returns the text after the program, if the command is a string.
     pub fn script(&self) -> Option<&'static str> {
         (self.shape == Shape::Script).then_some(SCRIPT)
     }
 
-    /// What follows the program, for the member in `slot`. Plain words stand at both ends, so that
-    /// neither can lose an empty or a padded one unnoticed.
+    /// Returns the arguments of the member in `slot`. Plain words stand at both ends, so that an
+    /// empty or a padded argument cannot be lost there unnoticed.
     pub fn arguments(&self, slot: u32) -> Vec<String> {
         let is_last = self.shape == Shape::TwoRoles && slot as usize + 1 == self.members.len();
         let role = if is_last { "evaluator" } else { "worker" };
@@ -145,12 +146,13 @@ impl Launch {
             local_sgd: is_late.then_some(LocalSgd { rounds: 3, ..LocalSgd::default() }),
             ..JobSpec::default()
         };
-        let mut peers = (0..self.members.len()).map(|index| self.seat(index)).collect_vec();
+        let mut peers =
+            (0..self.members.len()).map(|index| self.member_allocation(index)).collect_vec();
         let seats = peers.split_off(if is_late { peers.len() - 1 } else { 0 });
         Allocation { job: JobId(7), spec: spec.into(), attempt: 1, seats, peers }
     }
 
-    fn seat(&self, index: usize) -> MemberAllocation {
+    fn member_allocation(&self, index: usize) -> MemberAllocation {
         let machine = self.members[index];
         let sharers =
             |members: &[usize]| members.iter().filter(|&&it| it == machine).count() as u32;
@@ -188,24 +190,26 @@ fn address(machine: usize) -> String {
 
 impl Case for Launch {
     fn simpler(&self) -> Vec<Self> {
-        let mut cuts = vec![
-            with(self, |it| it.shape = Shape::Plain),
-            with(self, |it| it.env.clear()),
-            with(self, |it| it.arguments.clear()),
-            with(self, |it| it.gpus /= 2),
+        let mut candidates = vec![
+            modified(self, |it| it.shape = Shape::Plain),
+            modified(self, |it| it.env.clear()),
+            modified(self, |it| it.arguments.clear()),
+            modified(self, |it| it.gpus /= 2),
         ];
-        let (members, arguments) = ((0..self.members.len()).rev(), (0..self.arguments.len()).rev());
-        cuts.extend(members.map(|at| with(self, |it| _ = it.members.remove(at))));
-        cuts.extend(arguments.map(|at| with(self, |it| _ = it.arguments.remove(at))));
-        cuts.extend((0..self.env.len()).rev().map(|at| with(self, |it| _ = it.env.remove(at))));
-        cuts.retain(|cut| !cut.members.is_empty());
-        cuts
+        let members = (0..self.members.len()).rev();
+        let arguments = (0..self.arguments.len()).rev();
+        candidates.extend(members.map(|at| modified(self, |it| _ = it.members.remove(at))));
+        candidates.extend(arguments.map(|at| modified(self, |it| _ = it.arguments.remove(at))));
+        candidates
+            .extend((0..self.env.len()).rev().map(|at| modified(self, |it| _ = it.env.remove(at))));
+        candidates.retain(|candidate| !candidate.members.is_empty());
+        candidates
     }
 
     fn describe(&self) -> Vec<String> {
         let member = |index: usize| {
             let MemberAllocation { placement: Placement { machine, .. }, workspace_info, .. } =
-                self.seat(index);
+                self.member_allocation(index);
             let (gpus, ports) = (counted(self.gpus as usize, "GPU"), workspace_info.ports);
             let address = workspace_info.address.unwrap_or("no address".into());
             let command = match self.script() {

@@ -1,9 +1,9 @@
-//! Launchers, on made-up allocations. Their plans are read, and never run.
+//! Tests launchers on synthetic allocations. Their plans are inspected, and never run.
 
 mod checks;
 mod delegators;
 mod launch;
-mod words;
+mod shell_words;
 
 use std::iter;
 
@@ -15,7 +15,7 @@ use serde_json::Map;
 use self::{checks::CHECKS, launch::Launch};
 use super::{
     ANSWERS, Failure, Report, Rule, Subject,
-    report::Breach,
+    report::Violation,
     shrink::{Case, shrink},
 };
 
@@ -46,36 +46,40 @@ const RULES: [Rule; 8] =
 
 const RUN_ID: &str = "5b0a6c1e8f0d4c579f4e2d1a7c3b9e60";
 
-/// `plain` makes the plan that the subject is given. An error means that the subject does not
-/// take its settings.
+/// Tests a launcher. The `plain` launcher makes the plan that the plugin under test is given. An
+/// error means that the plugin under test rejects its settings.
 pub fn test(subject: &Subject, plain: &Plugin) -> Result<Report, Error> {
     match Launcher::check(&subject.plugin, &subject.settings) {
         Err(error) if matches!(error.problem, Problem::Settings(_)) => return Err(error),
         _ => {}
     }
-    let (rules, judge, own_case): (&[Rule], fn(&_, &_, &_) -> _, _) =
-        match subject.plugin.delegates() {
-            true => (&delegators::RULES, delegators::judge, Some(Launch::connected())),
-            false => (&RULES, judge, None),
+    let (rules, run_case, own_case): (&[Rule], fn(&_, &_, &_) -> _, _) =
+        if subject.plugin.delegates() {
+            (&delegators::RULES, delegators::run_case, Some(Launch::connected()))
+        } else {
+            (&RULES, run_case, None)
         };
-    let (mut report, mut rng) = (Report::new(rules), Rng::with_seed(subject.seed));
+    let mut report = Report::new(rules);
+    let mut rng = Rng::with_seed(subject.seed);
     let drawn = iter::repeat_with(|| Launch::draw(&mut rng)).take(subject.cases);
-    let (mut has_accepted, mut first_refusal) = (false, None);
+    let mut has_accepted = false;
+    let mut first_refusal = None;
     for launch in Launch::fixed().into_iter().chain(own_case).chain(drawn) {
-        let Judgement { kept, breaches, refusal } = judge(subject, plain, &launch);
-        has_accepted |= kept.contains(&ACCEPTS);
+        let CaseResult { passed, violations, refusal } = run_case(subject, plain, &launch);
+        has_accepted |= passed.contains(&ACCEPTS);
         let why = match &refusal {
             Some(why) => format!("it refused the job: {why}"),
             None => "it gave no plan that could be used".into(),
         };
-        for &rule in rules.iter().filter(|&&rule| breaches.iter().all(|it| it.rule != rule)) {
-            if kept.contains(&rule) { report.pass(rule) } else { report.skip(rule, &why) }
+        for &rule in rules.iter().filter(|&&rule| violations.iter().all(|it| it.rule != rule)) {
+            if passed.contains(&rule) { report.pass(rule) } else { report.skip(rule, &why) }
         }
-        let is_stuck = breaches.iter().any(|breach| breach.is_slow);
-        for breach @ Breach { rule, .. } in breaches {
-            let retry =
-                |cut: &_| judge(subject, plain, cut).breaches.into_iter().find(|b| b.rule == rule);
-            report.fail(rule, || shrink(&launch, breach, retry));
+        let is_stuck = violations.iter().any(|violation| violation.timed_out);
+        for violation @ Violation { rule, .. } in violations {
+            let retry = |candidate: &_| {
+                run_case(subject, plain, candidate).violations.into_iter().find(|b| b.rule == rule)
+            };
+            report.fail(rule, || shrink(&launch, violation, retry));
         }
         first_refusal = first_refusal.or(refusal.map(|why| (why, launch)));
         if is_stuck {
@@ -92,56 +96,57 @@ pub fn test(subject: &Subject, plain: &Plugin) -> Result<Report, Error> {
     Ok(report)
 }
 
+/// The rules that a launcher passed and broke in one case, and its reason if it refused the job.
 #[derive(Default)]
-struct Judgement {
-    kept: Vec<Rule>,
-    breaches: Vec<Breach>,
+struct CaseResult {
+    passed: Vec<Rule>,
+    violations: Vec<Violation>,
     refusal: Option<String>,
 }
 
-impl Judgement {
-    /// For an answer that could be used, which has kept some rules by that alone.
-    fn take(
+impl CaseResult {
+    /// Records the checks of a usable answer. `passed` lists the rules that any such answer passes.
+    fn record_checks(
         &mut self,
-        kept: [Rule; 2],
+        passed: [Rule; 2],
         checks: impl IntoIterator<Item = (Rule, Result<(), String>)>,
     ) {
-        self.kept.extend(kept);
-        for (rule, verdict) in checks {
-            match verdict {
-                Ok(()) => self.kept.push(rule),
-                Err(what) => self.breaches.push(rule.broken(what)),
+        self.passed.extend(passed);
+        for (rule, outcome) in checks {
+            match outcome {
+                Ok(()) => self.passed.push(rule),
+                Err(what) => self.violations.push(rule.broken(what)),
             }
         }
     }
 
-    /// `usable` is the rule that nonsense breaks.
-    fn take_problem(&mut self, problem: Problem, usable: Rule) {
+    /// Records a call that failed. `usable` is the rule that a malformed answer breaks.
+    fn record_problem(&mut self, problem: Problem, usable: Rule) {
         match problem {
             Problem::Refused(why) if why.trim().is_empty() => {
-                self.breaches.push(ACCEPTS.broken("it refused the job, and did not say why"));
+                self.violations.push(ACCEPTS.broken("it refused the job, and did not say why"));
             }
             Problem::Refused(why) => self.refusal = Some(why),
-            Problem::Nonsense(why) => self.breaches.push(usable.broken(why)),
-            problem => self.breaches.push((&problem).into()),
+            Problem::Nonsense(why) => self.violations.push(usable.broken(why)),
+            problem => self.violations.push((&problem).into()),
         }
     }
 }
 
-fn judge(subject: &Subject, plain: &Plugin, launch: &Launch) -> Judgement {
+fn run_case(subject: &Subject, plain: &Plugin, launch: &Launch) -> CaseResult {
     let allocation = launch.allocation(subject);
     let chain = [(plain, &Map::new()), (&subject.plugin, &subject.settings)];
     let plan = chain.into_iter().try_fold(Plan::default(), |plan, (plugin, settings)| {
         Launcher::start(plugin, settings)?.revise(&allocation, RUN_ID, plan)
     });
-    let mut judgement = Judgement { kept: vec![ANSWERS], ..Judgement::default() };
+    let mut result = CaseResult { passed: vec![ANSWERS], ..CaseResult::default() };
     match plan {
         Ok(plan) => {
-            let reading = checks::Reading::of(subject, launch, &allocation, &plan);
-            judgement
-                .take([ACCEPTS, USABLE_PLAN], CHECKS.map(|(rule, check)| (rule, check(&reading))));
+            let parsed = checks::ParsedPlan::new(subject, launch, &allocation, &plan);
+            let results = CHECKS.map(|(rule, check)| (rule, check(&parsed)));
+            result.record_checks([ACCEPTS, USABLE_PLAN], results);
         }
-        Err(error) => judgement.take_problem(error.problem, USABLE_PLAN),
+        Err(error) => result.record_problem(error.problem, USABLE_PLAN),
     }
-    judgement
+    result
 }

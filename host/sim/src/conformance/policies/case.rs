@@ -1,4 +1,4 @@
-//! A scenario as a failing case: how it is cut down, and how it is told.
+//! Shrinks a failing scenario, and describes it to the user.
 
 use std::{ops::Range, time::Duration};
 
@@ -6,12 +6,15 @@ use itertools::Itertools;
 use schedhost_core::{Budget, WHOLE, brief, counted, dollars};
 
 use super::scenario::{CLOUD, Job, Machine, Market, Scenario};
-use crate::conformance::shrink::{Case, with};
+use crate::conformance::shrink::{Case, modified};
 
-const JOB_CUTS: &[fn(&mut Job)] = &[
+const JOB_SIMPLIFICATIONS: &[fn(&mut Job)] = &[
     |job| *job = Job { at: job.at, ..Job::plain() },
     |job| job.cancelled_after = None,
-    |job| (job.members, job.optional) = ((job.members - 1).max(1), 0),
+    |job| {
+        job.members = (job.members - 1).max(1);
+        job.optional = 0;
+    },
     |job| job.optional = 0,
     |job| job.has_helper = false,
     |job| job.on = None,
@@ -27,45 +30,55 @@ const JOB_CUTS: &[fn(&mut Job)] = &[
     |job| job.needs.gpu_model = None,
     |job| job.needs.vram_mib = 0,
 ];
-const MACHINE_CUTS: &[fn(&mut Machine)] = &[
+const MACHINE_SIMPLIFICATIONS: &[fn(&mut Machine)] = &[
     |machine| machine.outage = None,
-    |machine| machine.intrusion = None,
+    |machine| machine.foreign_gpu_use = None,
     |machine| machine.reserved = false,
     |machine| machine.gpus = machine.gpus.div_ceil(2),
     |machine| machine.model = 0,
 ];
-const MARKET_CUTS: &[fn(&mut Market)] = &[
-    |market| market.drought = None,
+const MARKET_SIMPLIFICATIONS: &[fn(&mut Market)] = &[
+    |market| market.spot_outage = None,
     |market| market.sold_out = None,
     |market| market.budget = Budget::default(),
 ];
 
 impl Case for Scenario {
     fn simpler(&self) -> Vec<Self> {
-        let (jobs, machines) = (0..self.jobs.len(), 0..self.machines.len());
-        let mut cuts = Vec::new();
-        cuts.extend(jobs.clone().rev().map(|at| with(self, |it| _ = it.jobs.remove(at))));
-        cuts.extend(machines.clone().rev().map(|at| with(self, |it| _ = it.machines.remove(at))));
-        cuts.extend((0..self.restarts.len()).map(|at| with(self, |it| _ = it.restarts.remove(at))));
-        for cut in MARKET_CUTS {
-            cuts.push(with(self, |it| it.market.iter_mut().for_each(cut)));
+        let jobs = 0..self.jobs.len();
+        let machines = 0..self.machines.len();
+        let mut candidates = Vec::new();
+        candidates.extend(jobs.clone().rev().map(|at| modified(self, |it| _ = it.jobs.remove(at))));
+        candidates.extend(
+            machines.clone().rev().map(|at| modified(self, |it| _ = it.machines.remove(at))),
+        );
+        candidates.extend(
+            (0..self.restarts.len()).map(|at| modified(self, |it| _ = it.restarts.remove(at))),
+        );
+        for simplify in MARKET_SIMPLIFICATIONS {
+            candidates.push(modified(self, |it| {
+                if let Some(market) = &mut it.market {
+                    simplify(market);
+                }
+            }));
         }
-        for (cut, at) in MACHINE_CUTS.iter().cartesian_product(machines) {
-            cuts.push(with(self, |it| cut(&mut it.machines[at])));
+        for (simplify, at) in MACHINE_SIMPLIFICATIONS.iter().cartesian_product(machines) {
+            candidates.push(modified(self, |it| simplify(&mut it.machines[at])));
         }
-        for (cut, at) in JOB_CUTS.iter().cartesian_product(jobs.clone()) {
-            cuts.push(with(self, |it| cut(&mut it.jobs[at])));
+        for (simplify, at) in JOB_SIMPLIFICATIONS.iter().cartesian_product(jobs.clone()) {
+            candidates.push(modified(self, |it| simplify(&mut it.jobs[at])));
         }
         let earliest = |at: usize| self.jobs[..at].last().map_or(0, |before| before.at);
-        cuts.extend(jobs.map(|at| with(self, |it| it.jobs[at].at = earliest(at))));
-        cuts.retain(Self::is_fair);
-        cuts
+        candidates.extend(jobs.map(|at| modified(self, |it| it.jobs[at].at = earliest(at))));
+        candidates.retain(Self::is_feasible);
+        candidates
     }
 
     fn describe(&self) -> Vec<String> {
         let machines = self.machines.iter().map(Machine::describe);
         let jobs = self.jobs.iter().zip(1..).map(|(job, id)| job.describe(id));
-        let restarts = self.restarts.iter().map(|&at| format!("at {}: it is restarted", time(at)));
+        let restarts =
+            self.restarts.iter().map(|&at| format!("at {}: it is restarted", format_seconds(at)));
         machines
             .chain(self.market.iter().map(Market::describe))
             .chain(jobs)
@@ -80,7 +93,7 @@ impl Machine {
             Some(self.capacity().to_string()),
             self.reserved.then(|| "reserved".into()),
             during("out of reach", &self.outage),
-            during("somebody else uses GPU 0", &self.intrusion),
+            during("somebody else uses GPU 0", &self.foreign_gpu_use),
         ];
         format!("machine {}: {}", self.name, facts.iter().flatten().join("; "))
     }
@@ -91,10 +104,10 @@ impl Market {
         let Budget { total, per_hour, machines } = self.budget;
         let facts = [
             Some("machines of 1 or 2 GPUs, on demand and as spot".into()),
-            total.map(|most| format!("a budget of {} in all", dollars(most))),
-            per_hour.map(|most| format!("a budget of {} an hour", dollars(most))),
-            machines.map(|most| format!("a budget of {}", counted(most as usize, "machine"))),
-            during("spot is taken back, and there is none", &self.drought),
+            total.map(|limit| format!("a budget of {} in all", dollars(limit))),
+            per_hour.map(|limit| format!("a budget of {} an hour", dollars(limit))),
+            machines.map(|limit| format!("a budget of {}", counted(limit as usize, "machine"))),
+            during("spot is taken back, and there is none", &self.spot_outage),
             during("it is sold out", &self.sold_out),
         ];
         format!("{CLOUD}: {}", facts.iter().flatten().join("; "))
@@ -104,25 +117,31 @@ impl Market {
 impl Job {
     fn describe(&self, id: u32) -> String {
         let facts = [
-            Some(format!("{} x ({}) for {}", self.members, self.needs, time(self.work))),
+            Some(format!("{} x ({}) for {}", self.members, self.needs, format_seconds(self.work))),
             (self.optional > 0).then(|| format!("it can start without {}", self.optional)),
             self.has_helper.then(|| "a second role of 1 x (0.5 CPU)".into()),
             self.on.as_ref().map(|name| format!("only on {name}")),
             (self.priority != 0).then(|| format!("priority {}", self.priority)),
-            self.estimate.map(|span| format!("estimated at {}", time(span))),
-            self.deadline.map(|span| format!("due within {}", time(span))),
+            self.estimate.map(|span| format!("estimated at {}", format_seconds(span))),
+            self.deadline.map(|span| format!("due within {}", format_seconds(span))),
             self.allows_spot.then(|| "spot will do".into()),
-            self.cancelled_after.map(|span| format!("cancelled after {}", time(span))),
+            self.cancelled_after.map(|span| format!("cancelled after {}", format_seconds(span))),
         ];
-        format!("at {}: job {id} asks for {}", time(self.at), facts.iter().flatten().join("; "))
+        format!(
+            "at {}: job {id} asks for {}",
+            format_seconds(self.at),
+            facts.iter().flatten().join("; ")
+        )
     }
 }
 
 fn during(what: &str, span: &Option<Range<u64>>) -> Option<String> {
-    span.as_ref().map(|span| format!("{what} from {} to {}", time(span.start), time(span.end)))
+    span.as_ref().map(|span| {
+        format!("{what} from {} to {}", format_seconds(span.start), format_seconds(span.end))
+    })
 }
 
-pub fn time(seconds: u64) -> String {
+pub fn format_seconds(seconds: u64) -> String {
     let text = if seconds == 0 { "0s".into() } else { brief(Duration::from_secs(seconds)) };
     text.trim_end_matches(" 0s").to_owned()
 }

@@ -1,7 +1,7 @@
-//! Placement and acquisition policies, in seeded scenarios on the real scheduler.
+//! Tests placement and acquisition policies in seeded scenarios on the real scheduler.
 
 mod case;
-mod draw;
+mod generate;
 mod run;
 mod scenario;
 
@@ -10,11 +10,11 @@ use std::iter;
 use fastrand::Rng;
 use schedhost_sandbox::{Error, Kind, Plugin, Problem};
 
-use self::{run::Run, scenario::Scenario};
+use self::{run::RunResult, scenario::Scenario};
 use super::{
     ANSWERS, Report, Rule, Subject,
-    report::Breach,
-    shrink::{shrink, with},
+    report::Violation,
+    shrink::{modified, shrink},
 };
 
 const KNOWN_IDS: Rule = Rule::new(
@@ -53,41 +53,45 @@ const REPEATABLE: Rule = Rule::new(
 const RESTART: Rule =
     Rule::new("restart", "A fresh instance that is told the present state carries on as soundly.");
 
-/// The rules that one undisturbed run tries.
+/// The rules that a single run without restarts checks, for each kind of policy.
 const PLACEMENT: &[Rule] =
     &[ANSWERS, KNOWN_IDS, WHOLE_GANGS, CAPACITY, ALLOWED_MACHINES, PROGRESS, SETTLES];
 const ACQUISITION: &[Rule] =
     &[ANSWERS, KNOWN_IDS, VACANT_SLOTS, CAPACITY, BUDGET, PROGRESS, RELEASES, SETTLES];
 
-/// How many steps may go into one failure. Past that it is shrunk no more, and the test ends.
-const EFFORT: usize = 15_000;
+/// How many steps one failure may take. After that, shrinking stops and the test ends.
+const MAX_STEPS_PER_FAILURE: usize = 15_000;
 
-/// Tests a policy of either kind. An acquisition policy works beside `placement`. An error means
-/// that the subject does not take its settings.
+/// Tests a policy of either kind. An acquisition policy runs together with the `placement` policy.
+/// An error means that the plugin under test rejects its settings.
 pub fn test(subject: &Subject, placement: &Plugin) -> Result<Report, Error> {
     let rents = subject.plugin.kind() == Kind::Acquisition;
     let basic = if rents { ACQUISITION } else { PLACEMENT };
     let rules = [basic, &[REPEATABLE, RESTART]].concat();
-    let (mut report, mut trial) = (Report::new(&rules), Trial { subject, placement, steps: 0 });
+    let mut report = Report::new(&rules);
+    let mut tester = Tester { subject, placement, steps: 0 };
     match run::start(subject, placement) {
         Err(error) if matches!(error.problem, Problem::Settings(_)) => return Err(error),
         _ => {}
     }
 
     let mut rng = Rng::with_seed(subject.seed);
-    let drawn = iter::repeat_with(|| draw::scenario(&mut rng, rents)).take(subject.cases);
+    let random = iter::repeat_with(|| generate::scenario(&mut rng, rents)).take(subject.cases);
     let mut is_stuck = false;
-    for scenario in draw::fixed(rents).into_iter().chain(drawn) {
+    for scenario in generate::fixed(rents).into_iter().chain(random) {
         if is_stuck {
-            rules.iter().for_each(|&rule| report.skip(rule, "an earlier failure took too long"));
+            for &rule in &rules {
+                report.skip(rule, "an earlier failure took too long");
+            }
             continue;
         }
-        let limit = trial.steps + EFFORT;
-        let breach = trial.judge(&scenario);
-        let broken = breach.as_ref().map(|breach| breach.rule);
+        let limit = tester.steps + MAX_STEPS_PER_FAILURE;
+        let violation = tester.find_violation(&scenario);
+        let broken = violation.as_ref().map(|violation| violation.rule);
         for &rule in rules.iter().filter(|&&rule| Some(rule) != broken) {
             match broken {
-                // Those two are tried only once all that comes before them has held.
+                // `REPEATABLE` and then `RESTART` are checked only after all earlier rules have
+                // held, so a violation of either leaves the earlier rules passed.
                 Some(other) if other != RESTART && (other != REPEATABLE || rule == RESTART) => {
                     report.skip(rule, &format!("the case ended when it broke `{}`", other.name));
                 }
@@ -95,56 +99,66 @@ pub fn test(subject: &Subject, placement: &Plugin) -> Result<Report, Error> {
                 _ => report.pass(rule),
             }
         }
-        if let Some(breach) = breach {
-            is_stuck = breach.is_slow;
-            let retry = |cut: &_| if trial.steps < limit { trial.judge(cut) } else { None };
-            let scenario = if breach.rule == RESTART { scenario } else { undisturbed(&scenario) };
-            report.fail(breach.rule, || shrink(&scenario, breach, retry));
-            is_stuck |= trial.steps >= limit;
+        if let Some(violation) = violation {
+            is_stuck = violation.timed_out;
+            let retry = |candidate: &_| {
+                if tester.steps < limit { tester.find_violation(candidate) } else { None }
+            };
+            let scenario =
+                if violation.rule == RESTART { scenario } else { without_restarts(&scenario) };
+            report.fail(violation.rule, || shrink(&scenario, violation, retry));
+            is_stuck |= tester.steps >= limit;
         }
     }
     Ok(report)
 }
 
-fn undisturbed(scenario: &Scenario) -> Scenario {
-    with(scenario, |scenario| scenario.restarts.clear())
+fn without_restarts(scenario: &Scenario) -> Scenario {
+    modified(scenario, |scenario| scenario.restarts.clear())
 }
 
-struct Trial<'a> {
+struct Tester<'a> {
     subject: &'a Subject,
     placement: &'a Plugin,
-    /// The work that all runs so far have taken.
+    /// The total number of steps that all runs so far have taken.
     steps: usize,
 }
 
-impl Trial<'_> {
-    /// Runs the scenario without its restarts, then so again, and then with them.
-    fn judge(&mut self, scenario: &Scenario) -> Option<Breach> {
-        let (subject, calm) = (self.subject, undisturbed(scenario));
-        let first = self.run(subject, &calm);
-        if first.breach.is_some() {
-            return first.breach;
+impl Tester<'_> {
+    /// Runs the scenario twice without its restarts and then once with them, and returns the first
+    /// violation.
+    fn find_violation(&mut self, scenario: &Scenario) -> Option<Violation> {
+        let subject = self.subject;
+        let baseline = without_restarts(scenario);
+        let first = self.run(subject, &baseline);
+        if first.violation.is_some() {
+            return first.violation;
         }
 
-        let twin = Subject { plugin: subject.plugin.reseeded(1), ..subject.clone() };
-        let second = self.run(&twin, &calm);
+        let reseeded = Subject { plugin: subject.plugin.reseeded(1), ..subject.clone() };
+        let second = self.run(&reseeded, &baseline);
         if second.answers != first.answers {
-            let alike = iter::zip(&first.answers, &second.answers).take_while(|(a, b)| a == b);
-            let alike = alike.count();
-            let said = |run: &Run| run.answers.get(alike).cloned().unwrap_or("no more".into());
-            let (one, other) = (said(&first), said(&second));
+            let common_prefix =
+                iter::zip(&first.answers, &second.answers).take_while(|(a, b)| a == b);
+            let common_prefix = common_prefix.count();
+            let first_difference = |run: &RunResult| {
+                run.answers.get(common_prefix).cloned().unwrap_or("no more".into())
+            };
+            let one = first_difference(&first);
+            let other = first_difference(&second);
             return Some(REPEATABLE.broken(format!("one run said {one}, and the next {other}")));
         }
 
         if scenario.restarts.is_empty() {
             return None;
         }
-        let breach = self.run(subject, scenario).breach?;
-        let what = format!("{}; without the restart it keeps `{}`", breach.what, breach.rule.name);
-        Some(Breach { rule: RESTART, what, ..breach })
+        let violation = self.run(subject, scenario).violation?;
+        let what =
+            format!("{}; without the restart it keeps `{}`", violation.what, violation.rule.name);
+        Some(Violation { rule: RESTART, what, ..violation })
     }
 
-    fn run(&mut self, subject: &Subject, scenario: &Scenario) -> Run {
+    fn run(&mut self, subject: &Subject, scenario: &Scenario) -> RunResult {
         let run = run::run(subject, self.placement, scenario);
         self.steps += run.steps + run.answers.len();
         run

@@ -1,4 +1,5 @@
-//! A fleet, some jobs, and what befalls them. Times are in seconds from the start.
+//! A test scenario for a policy: a fleet, some jobs, and the faults that affect them. Times are in
+//! seconds from the start.
 
 use std::{ops::Range, time::Duration};
 
@@ -11,18 +12,18 @@ use schedhost_core::{
 use crate::conformance::Subject;
 
 pub const CLOUD: &str = "cloud";
-/// Names, and memory in MiB.
+/// The GPU models, each with its name and its memory in MiB.
 pub const MODELS: [(&str, u64); 2] = [("RTX 4090", 24 << 10), ("A100", 80 << 10)];
-/// Of every machine. That is a little more than whole members use up, so a helper always fits.
+/// The CPUs of every machine. The half CPU that main members cannot use lets a helper always fit.
 const CPUS: u32 = 8500;
 const MEMORY_MIB: u64 = 32 << 10;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Scenario {
     pub machines: Vec<Machine>,
-    /// In the order of submission, so that the first is job 1.
+    /// The jobs in the order of submission, so that the first is job 1.
     pub jobs: Vec<Job>,
-    /// For an acquisition policy.
+    /// The cloud market, which is present only when an acquisition policy is tested.
     pub market: Option<Market>,
     /// When the policy is replaced by a fresh instance.
     pub restarts: Vec<u64>,
@@ -36,8 +37,8 @@ pub struct Machine {
     pub model: usize,
     pub reserved: bool,
     pub outage: Option<Range<u64>>,
-    /// When somebody else's process is on its first GPU.
-    pub intrusion: Option<Range<u64>>,
+    /// When another user's process occupies the machine's first GPU.
+    pub foreign_gpu_use: Option<Range<u64>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -45,10 +46,10 @@ pub struct Job {
     pub at: u64,
     pub work: u64,
     pub members: u32,
-    /// How many of those it can start without.
+    /// How many of the members the job can start without.
     pub optional: u32,
     pub needs: Needs,
-    /// Whether it has a second role, of one small member.
+    /// Whether the job has a second role with one small member.
     pub has_helper: bool,
     pub on: Option<String>,
     pub priority: i32,
@@ -61,30 +62,32 @@ pub struct Job {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Market {
     pub budget: Budget,
-    /// When spot machines are taken back, and none is to be had.
-    pub drought: Option<Range<u64>>,
-    /// When nothing at all is to be had.
+    /// When spot machines are revoked and unavailable.
+    pub spot_outage: Option<Range<u64>>,
+    /// When no machine of any kind is available.
     pub sold_out: Option<Range<u64>>,
 }
 
 impl Scenario {
-    /// Whether each job would have room if it were alone, however a policy packs or chooses.
-    pub fn is_fair(&self) -> bool {
+    /// Returns whether each job would fit if it were alone, however a policy packs or chooses.
+    pub fn is_feasible(&self) -> bool {
         let has_room = |job: &Job| match &self.market {
-            Some(Market { budget, .. }) => job.dearest_offer().is_some_and(|price| {
+            Some(Market { budget, .. }) => job.highest_price().is_some_and(|price| {
                 let members = job.members + u32::from(job.has_helper);
-                budget.machines.is_none_or(|most| members <= most)
-                    && budget.per_hour.is_none_or(|most| f64::from(members) * price <= most)
+                budget.machines.is_none_or(|limit| members <= limit)
+                    && budget.per_hour.is_none_or(|limit| f64::from(members) * price <= limit)
             }),
             None => {
-                let room: u32 = self.machines.iter().map(|machine| machine.room_for(job)).sum();
+                let room: u32 =
+                    self.machines.iter().map(|machine| machine.members_that_fit(job)).sum();
                 room >= job.members - job.optional
             }
         };
         !self.jobs.is_empty() && self.jobs.iter().all(has_room)
     }
 
-    /// A total is set only to one that pays for nothing.
+    /// Returns whether the budget can pay for the jobs. A scenario sets a total budget only in
+    /// order to make it too small for anything.
     pub fn can_pay(&self) -> bool {
         self.market.as_ref().is_none_or(|market| market.budget.total.is_none())
     }
@@ -97,8 +100,8 @@ impl Machine {
         Capacity { cpus: CPUS, memory_mib: MEMORY_MIB, devices: devices.collect(), gpu_fault: None }
     }
 
-    /// In members that share no device.
-    fn room_for(&self, Job { needs, on, .. }: &Job) -> u32 {
+    /// Returns how many of the job's members fit on this machine without sharing a device.
+    fn members_that_fit(&self, Job { needs, on, .. }: &Job) -> u32 {
         let is_allowed = on.as_ref().map_or(!self.reserved, |name| *name == self.name);
         let gpus = self.capacity().devices.iter().filter(|device| device.suits(needs)).count();
         let limits = [
@@ -111,7 +114,7 @@ impl Machine {
 }
 
 impl Job {
-    /// One member with one CPU and one GPU, for ten minutes.
+    /// Returns a job of one member, which needs one CPU and one GPU for ten minutes.
     pub fn plain() -> Self {
         let needs = Needs { cpus: WHOLE, gpus: 1, gpu_share: WHOLE, ..Needs::default() };
         Self { work: 600, members: 1, needs, ..Self::default() }
@@ -149,14 +152,14 @@ impl Job {
             estimate: self.estimate.map(Duration::from_secs),
             deadline: self.deadline.map(Duration::from_secs),
             checkpoint: Some(Checkpoint { path: "saved".into(), every: Duration::from_mins(1) }),
-            // It outlasts whatever befalls its machines.
+            // The job must outlast every fault that affects its machines.
             retries: 100,
             max_wait: Some(Duration::from_hours(24 * 365)),
             ..JobSpec::default()
         }
     }
 
-    fn dearest_offer(&self) -> Option<f64> {
+    fn highest_price(&self) -> Option<f64> {
         let query = Query::new(&self.needs, &RentalRequirements::default(), &CloudRules::default());
         let suitable = catalogue().into_iter().filter(|offer| query.objection(offer).is_none());
         suitable.map(|offer| offer.price).reduce(f64::max)
@@ -164,14 +167,15 @@ impl Job {
 }
 
 impl Market {
-    pub fn stock(&self, now: u64) -> Vec<Offer> {
+    pub fn available_offers(&self, now: u64) -> Vec<Offer> {
         let holds = |span: &Option<Range<u64>>| span.as_ref().is_some_and(|it| it.contains(&now));
-        let is_out = |offer: &Offer| holds(&self.sold_out) || offer.spot && holds(&self.drought);
+        let is_out =
+            |offer: &Offer| holds(&self.sold_out) || offer.spot && holds(&self.spot_outage);
         catalogue().into_iter().filter(|offer| !is_out(offer)).collect()
     }
 }
 
-/// Each machine on demand, and as spot for a third of the price.
+/// Returns all offers. Each machine type is offered on demand, and as spot at a third of the price.
 fn catalogue() -> Vec<Offer> {
     let machines = [("east", 1, 0, 0.6), ("west", 2, 0, 0.9), ("east", 2, 1, 1.5)];
     let offer = |((zone, gpus, model, price), spot): ((&str, u32, usize, f64), bool)| Offer {

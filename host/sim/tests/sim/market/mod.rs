@@ -1,7 +1,7 @@
-//! The acquisition policies on spot markets.
+//! Tests the acquisition policies on spot markets.
 
-mod made_up;
 mod recorded;
+mod synthetic;
 
 use schedhost_sandbox::AcquisitionPlugin;
 use schedhost_sim::market::{self, Bill, Scenario};
@@ -11,6 +11,7 @@ use crate::{plugin, policy};
 
 fn run(scenario: &Scenario, name: &str, settings: Value) -> Bill {
     scenario.check().unwrap();
-    let buyer = AcquisitionPlugin::start(&plugin(name), settings.as_object().unwrap()).unwrap();
-    market::run(scenario, policy("fifo", json!({})), buyer).unwrap()
+    let acquisition =
+        AcquisitionPlugin::start(&plugin(name), settings.as_object().unwrap()).unwrap();
+    market::run(scenario, policy("fifo", json!({})), acquisition).unwrap()
 }

@@ -1,4 +1,4 @@
-//! Markets measured on AWS, against figures that were worked out without this code.
+//! Replays markets measured on AWS, and compares the results with independently computed figures.
 
 use std::path::Path;
 
@@ -14,8 +14,11 @@ use serde_json::json;
 use super::run;
 
 /// Calls `check` with each row of `expected.csv` for one policy: its trace's name, its scenario,
-/// and its figures by column. Says whether the data is there.
-fn windows(policy: &str, mut check: impl FnMut(&str, &Scenario, &dyn Fn(&str) -> f64)) -> bool {
+/// and its figures by column. Returns whether the data is present.
+fn for_each_window(
+    policy: &str,
+    mut check: impl FnMut(&str, &Scenario, &dyn Fn(&str) -> f64),
+) -> bool {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/data/availability");
     if !folder.is_dir() {
         suite::skip("recorded spot markets", "../shared/data/availability");
@@ -48,7 +51,7 @@ fn windows(policy: &str, mut check: impl FnMut(&str, &Scenario, &dyn Fn(&str) ->
 }
 
 fn reproduces(policy: &str, rule: &str) {
-    windows(policy, |trace, scenario, figure| {
+    for_each_window(policy, |trace, scenario, figure| {
         let bill = run(scenario, "deadline", json!({ "rule": rule }));
         let each = |total: f64| total / f64::from(scenario.instances);
         let finish = bill.finished.unwrap().div_duration_f64(scenario.tick).ceil();
@@ -75,13 +78,17 @@ fn uniform_progress_is_the_published_rule() {
 /// With `--nocapture`, this prints the figures in `docs/acquisition.md`.
 #[test]
 fn the_default_rule_closes_three_tenths_of_the_gap_to_the_optimum() {
-    let (mut uniform, mut costs) = (Vec::new(), Vec::new());
-    if !windows("uniform_progress", |_, _, figure| uniform.push(figure("cost_usd"))) {
+    let mut uniform = Vec::new();
+    let mut costs = Vec::new();
+    let has_data =
+        for_each_window("uniform_progress", |_, _, figure| uniform.push(figure("cost_usd")));
+    if !has_data {
         return;
     }
-    windows("optimum", |trace, scenario, figure| {
+    for_each_window("optimum", |trace, scenario, figure| {
         let bill = run(scenario, "deadline", json!({}));
-        let (ours, best) = (bill.cost / f64::from(scenario.instances), figure("cost_usd"));
+        let ours = bill.cost / f64::from(scenario.instances);
+        let best = figure("cost_usd");
         assert!(bill.met_deadline && bill.remarks.is_empty() && ours > best - 1e-4, "{bill:?}");
         costs.push((trace.to_owned(), [uniform[costs.len()], ours, best]));
     });

@@ -1,4 +1,4 @@
-//! Numbers and strangers' text, made fit to print.
+//! Formats numbers, and sanitizes untrusted text, for display.
 
 use std::time::Duration;
 
@@ -7,10 +7,10 @@ use schedhost_core::{Job, State, brief, is_control};
 
 use crate::History;
 
-/// Stands for a figure that does not exist.
+/// The placeholder for a figure that does not exist.
 pub const NONE: &str = "–";
 
-/// One line of at most `limit` characters, with nothing that a terminal would act on.
+/// Returns `text` as one line of at most `limit` characters, without terminal control codes.
 pub fn line(text: &str, limit: usize) -> String {
     let text = console::strip_ansi_codes(text);
     let mut chars =
@@ -23,32 +23,32 @@ pub fn line(text: &str, limit: usize) -> String {
     line
 }
 
-/// The name of a job, machine or metric.
+/// Sanitizes and shortens the name of a job, machine or metric.
 pub fn name(text: &str) -> String {
     line(text, 80)
 }
 
-/// A reason, a note or a line of a log.
+/// Sanitizes and shortens a reason, a note or a line of a log.
 pub fn sentence(text: &str) -> String {
     line(text, 2000)
 }
 
-/// What a job of a sweep was made from: each key and its value.
+/// Returns the matrix keys and values that a job of a sweep was made from.
 pub fn matrix(job: &Job) -> impl Iterator<Item = (&str, String)> {
     job.spec.matrix.iter().map(|(key, value)| {
         (key.as_str(), value.as_str().map_or_else(|| name(&value.to_string()), name))
     })
 }
 
-/// How many jobs are in each state that has any.
-pub fn tally(jobs: &[History]) -> impl Iterator<Item = (State, usize)> {
+/// Counts the jobs in each state, and omits the states that have none.
+pub fn count_by_state(jobs: &[History]) -> impl Iterator<Item = (State, usize)> {
     [State::Succeeded, State::Failed, State::Cancelled, State::Running, State::Queued]
         .into_iter()
         .map(|state| (state, jobs.iter().filter(|history| history.job.state() == state).count()))
         .filter(|&(_, count)| count > 0)
 }
 
-/// Never rounds a part to nothing or to the whole.
+/// Formats a share as a percentage, without ever rounding a partial share to 0% or 100%.
 pub fn percent(share: Option<f64>) -> String {
     match share {
         None => NONE.into(),
@@ -58,7 +58,7 @@ pub fn percent(share: Option<f64>) -> String {
     }
 }
 
-/// Four significant digits, or all the whole ones.
+/// Formats a number with four significant digits, or with all of its integer digits if it has more.
 pub fn number(value: f64) -> String {
     match value.abs() {
         0.0 => "0".into(),
@@ -74,8 +74,8 @@ pub fn metric(job: &Job, name: &str, value: f64) -> String {
     job.spec.format_of(name).as_percentage(value).unwrap_or_else(|| number(value))
 }
 
-/// Like [`brief`], without the units that are zero.
-pub fn round_time(span: Duration) -> String {
+/// Formats a duration like [`brief`], but without the units that are zero.
+pub fn short_duration(span: Duration) -> String {
     let text = brief(span);
     if span.is_zero() {
         "0".into()
@@ -96,7 +96,7 @@ mod tests {
     }
 
     #[test]
-    fn a_part_is_neither_nothing_nor_the_whole() {
+    fn a_partial_share_is_never_rounded_to_0_or_100_percent() {
         let shares = [0.0, 0.001, 0.5, 0.999, 1.0].map(|share| percent(Some(share)));
         assert_eq!(shares, ["0%", "<1%", "50%", ">99%", "100%"]);
     }

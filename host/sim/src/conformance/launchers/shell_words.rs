@@ -1,37 +1,39 @@
-//! What becomes of a command's words on their way to the user's program.
+//! Models how shells and torchrun change a command's words before they reach the user's program.
 
 use std::{iter::Peekable, str::Chars};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 
-/// Stands where a shell or torchrun would put something else.
+/// This character marks a place where a shell or torchrun would substitute other text.
 const EXPANDED: char = '\u{fffd}';
 /// How many shells may stand between a process and the user's program.
-const MOST_SHELLS: usize = 3;
+const MAX_SHELL_DEPTH: usize = 3;
 
-/// The argv itself, and each that a shell would make of one of its words, and so on down.
-pub fn readings(argv: &[String]) -> Vec<Vec<String>> {
-    let mut readings = vec![past_torchrun(argv.to_vec())];
+/// Returns `argv` itself and, recursively, each command that a shell would parse from one of its
+/// words.
+pub fn nested_commands(argv: &[String]) -> Vec<Vec<String>> {
+    let mut commands = vec![expand_torchrun(argv.to_vec())];
     let mut unread = 0;
-    for _ in 0..MOST_SHELLS {
-        let lines = readings[unread..].iter().flatten().filter(|word| word.contains(' '));
-        let lines = lines.cloned().chain(readings[unread..].iter().flat_map(|argv| decoded(argv)));
-        let inner: Vec<_> = lines.map(|line| past_torchrun(shell_words(&line))).collect();
-        unread = readings.len();
-        readings.extend(inner);
+    for _ in 0..MAX_SHELL_DEPTH {
+        let lines = commands[unread..].iter().flatten().filter(|word| word.contains(' '));
+        let lines = lines.cloned().chain(commands[unread..].iter().flat_map(|argv| decoded(argv)));
+        let inner: Vec<_> = lines.map(|line| expand_torchrun(shell_words(&line))).collect();
+        unread = commands.len();
+        commands.extend(inner);
     }
-    readings
+    commands
 }
 
-/// The text of each word that the `base64` program in this command could be given.
+/// Returns the decoded text of each base64 word, if the command runs the `base64` program.
 fn decoded(argv: &[String]) -> Vec<String> {
     let has_decoder = argv.iter().any(|word| word == "base64");
     let decode = |word: &String| String::from_utf8(BASE64_STANDARD.decode(word).ok()?).ok();
     argv.iter().filter(|_| has_decoder).filter_map(decode).collect()
 }
 
-/// torchrun reads its program's arguments as Python templates, with one variable.
-fn past_torchrun(mut argv: Vec<String>) -> Vec<String> {
+/// Applies torchrun's substitutions. torchrun reads its program's arguments as Python templates
+/// with the single variable `local_rank`.
+fn expand_torchrun(mut argv: Vec<String>) -> Vec<String> {
     let is_torchrun = |word: &String| {
         word.rsplit('/').next() == Some("torchrun") || word == "torch.distributed.run"
     };
@@ -45,9 +47,11 @@ fn past_torchrun(mut argv: Vec<String>) -> Vec<String> {
     argv
 }
 
-/// As POSIX sh splits a line. Unlike a plain splitter, it marks what would be expanded.
+/// Splits a line as POSIX sh does. Unlike a plain splitter, it marks what would be expanded.
 fn shell_words(line: &str) -> Vec<String> {
-    let (mut words, mut word, mut chars) = (Vec::new(), None::<String>, line.chars().peekable());
+    let mut words = Vec::new();
+    let mut word = None::<String>;
+    let mut chars = line.chars().peekable();
     while let Some(c) = chars.next() {
         match c {
             ' ' | '\t' => words.extend(word.take()),
@@ -106,7 +110,7 @@ ned # a comment"#;
     #[test]
     fn torchrun_halves_dollars_and_fills_in_the_local_rank() {
         let argv = ["$$", "torchrun", "$$$$", "$$local_rank", "$local_rank", "$HOME"];
-        let read = past_torchrun(argv.map(String::from).into());
+        let read = expand_torchrun(argv.map(String::from).into());
         assert_eq!(read, ["$$", "torchrun", "$$", "$local_rank", "\u{fffd}", "$HOME"]);
     }
 }

@@ -1,4 +1,4 @@
-//! Where scenarios come from.
+//! Generates the fixed and the random scenarios.
 
 use std::ops::Range;
 
@@ -6,41 +6,42 @@ use fastrand::Rng;
 use schedhost_core::{Budget, Needs, WHOLE};
 
 use super::scenario::{Job, MODELS, Machine, Market, Scenario};
-use crate::conformance::shrink::with;
+use crate::conformance::shrink::modified;
 
-/// Jobs come, and things go wrong, within so many minutes of the start.
+/// Jobs arrive, and faults begin, within this many minutes of the start.
 const BUSY_MINUTES: u64 = 20;
 
-/// The plainest trial of each rule, so that no seed can miss it. The smallest is first, since a
-/// failure that takes the whole time limit is not shrunk.
+/// Returns the simplest scenario for each rule, so that no seed can miss a rule. The smallest
+/// comes first, since a failure that takes the whole time limit is not shrunk.
 pub fn fixed(rents: bool) -> Vec<Scenario> {
     let machine = |name: &str, gpus| Machine { name: name.into(), gpus, ..Machine::default() };
-    let lone = Scenario {
+    let single_job = Scenario {
         machines: if rents { Vec::new() } else { vec![machine("a", 1)] },
         jobs: vec![Job::plain()],
         market: rents.then(Market::default),
         restarts: vec![300],
     };
-    let crowd = with(&lone, |it| it.jobs = vec![Job::plain(); 3]);
-    let gang = with(&lone, |it| it.jobs[0].members = 3);
+    let three_jobs = modified(&single_job, |it| it.jobs = vec![Job::plain(); 3]);
+    let gang = modified(&single_job, |it| it.jobs[0].members = 3);
     if rents {
-        let within =
-            |budget| with(&crowd, |it| it.market = Some(Market { budget, ..Market::default() }));
-        let revoked = with(&gang, |it| {
+        let within = |budget| {
+            modified(&three_jobs, |it| it.market = Some(Market { budget, ..Market::default() }))
+        };
+        let revoked = modified(&gang, |it| {
             it.jobs[0].allows_spot = true;
-            it.market = Some(Market { drought: Some(240..900), ..Market::default() });
+            it.market = Some(Market { spot_outage: Some(240..900), ..Market::default() });
         });
-        let few = within(Budget { machines: Some(1), ..Budget::default() });
-        let penniless = within(Budget { total: Some(0.01), ..Budget::default() });
-        vec![lone, gang, few, penniless, revoked]
+        let machine_limit = within(Budget { machines: Some(1), ..Budget::default() });
+        let tiny_budget = within(Budget { total: Some(0.01), ..Budget::default() });
+        vec![single_job, gang, machine_limit, tiny_budget, revoked]
     } else {
-        let spread = with(&gang, |it| it.machines.push(machine("b", 2)));
-        let fenced = with(&crowd, |it| {
+        let spread = modified(&gang, |it| it.machines.push(machine("b", 2)));
+        let reserved_machine = modified(&three_jobs, |it| {
             it.machines.push(Machine { reserved: true, ..machine("b", 2) });
             it.jobs[0].on = Some("b".into());
         });
-        let broken = with(&crowd, |it| it.machines[0].outage = Some(60..900));
-        vec![lone, crowd, spread, fenced, broken]
+        let with_outage = modified(&three_jobs, |it| it.machines[0].outage = Some(60..900));
+        vec![single_job, three_jobs, spread, reserved_machine, with_outage]
     }
 }
 
@@ -50,14 +51,14 @@ pub fn scenario(rng: &mut Rng, rents: bool) -> Scenario {
         machines: ["a", "b", "c"][..owned].iter().map(|name| machine(rng, name)).collect(),
         jobs: Vec::new(),
         market: rents.then(|| market(rng)),
-        restarts: (0..rng.usize(1..=2)).map(|_| moment(rng) + rng.u64(..60)).collect(),
+        restarts: (0..rng.usize(1..=2)).map(|_| random_time(rng) + rng.u64(..60)).collect(),
     };
     scenario.restarts.sort_unstable();
     let wanted = if rents { rng.usize(1..=3) } else { rng.usize(2..=8) };
     while scenario.jobs.len() < wanted {
         let job = job(rng, &scenario);
         scenario.jobs.push(job);
-        if !scenario.is_fair() {
+        if !scenario.is_feasible() {
             scenario.jobs.pop();
         }
     }
@@ -71,8 +72,8 @@ fn machine(rng: &mut Rng, name: &str) -> Machine {
         gpus: pick(rng, [0, 1, 2, 2, 4, 4]),
         model: rng.usize(..MODELS.len()),
         reserved: name != "a" && rng.u8(..4) == 0,
-        outage: one_in(4, rng, span),
-        intrusion: one_in(6, rng, span),
+        outage: one_in(4, rng, random_period),
+        foreign_gpu_use: one_in(6, rng, random_period),
     }
 }
 
@@ -82,12 +83,18 @@ fn market(rng: &mut Rng) -> Market {
         per_hour: one_in(3, rng, |rng| pick(rng, [1.5, 3.0, 4.5])),
         machines: one_in(3, rng, |rng| rng.u32(1..=3)),
     };
-    Market { budget, drought: one_in(2, rng, span), sold_out: one_in(4, rng, span) }
+    Market {
+        budget,
+        spot_outage: one_in(2, rng, random_period),
+        sold_out: one_in(4, rng, random_period),
+    }
 }
 
 fn job(rng: &mut Rng, scenario: &Scenario) -> Job {
-    let (work, members) = (60 * rng.u64(1..=15), pick(rng, [1, 1, 1, 2, 2, 3]));
-    let (gpus, rents) = (pick(rng, [0, 1, 1, 1, 2]), scenario.market.is_some());
+    let work = 60 * rng.u64(1..=15);
+    let members = pick(rng, [1, 1, 1, 2, 2, 3]);
+    let gpus = pick(rng, [0, 1, 1, 1, 2]);
+    let rents = scenario.market.is_some();
     let needs = Needs {
         cpus: WHOLE * pick(rng, [1, 1, 2, 4]),
         memory_mib: pick(rng, [0, 0, 4, 20]) << 10,
@@ -99,7 +106,7 @@ fn job(rng: &mut Rng, scenario: &Scenario) -> Job {
     };
     let named = rng.choice(&scenario.machines).filter(|_| !rents && rng.u8(..4) == 0);
     Job {
-        at: if rng.bool() { 0 } else { moment(rng) },
+        at: if rng.bool() { 0 } else { random_time(rng) },
         work,
         members,
         optional: if rng.u8(..5) == 0 { rng.u32(..members) } else { 0 },
@@ -107,7 +114,7 @@ fn job(rng: &mut Rng, scenario: &Scenario) -> Job {
         has_helper: rng.u8(..6) == 0,
         on: named.map(|machine| machine.name.clone()),
         priority: pick(rng, [0, 0, 0, 1, -1, 5]),
-        // Users are wrong both ways.
+        // Users' estimates can be too low as well as too high.
         estimate: one_in(2, rng, |rng| work * pick(rng, [1, 2, 2, 6]) / 2),
         deadline: one_in(2, rng, |rng| work + 60 * pick(rng, [0, 20, 45])),
         allows_spot: rents && rng.u8(..3) > 0,
@@ -115,12 +122,12 @@ fn job(rng: &mut Rng, scenario: &Scenario) -> Job {
     }
 }
 
-fn moment(rng: &mut Rng) -> u64 {
+fn random_time(rng: &mut Rng) -> u64 {
     60 * rng.u64(..BUSY_MINUTES)
 }
 
-fn span(rng: &mut Rng) -> Range<u64> {
-    let start = moment(rng);
+fn random_period(rng: &mut Rng) -> Range<u64> {
+    let start = random_time(rng);
     start..start + 60 * pick(rng, [1, 5, 15])
 }
 
