@@ -1,4 +1,4 @@
-//! The command line.
+//! Defines the command line: the subcommands and the arguments that they share.
 
 pub mod arena;
 pub mod plugins;
@@ -246,7 +246,7 @@ pub struct Serve {
     pub background: Option<PathBuf>,
 }
 
-/// A value is JSON if it reads as that, and otherwise text.
+/// Parses `KEY=VALUE`. The value is read as JSON if it is valid JSON, and otherwise as text.
 pub fn setting(text: &str) -> Result<(String, serde_json::Value), String> {
     let (key, value) = text.split_once('=').ok_or("write it as KEY=VALUE")?;
     Ok((key.to_owned(), serde_json::from_str(value).unwrap_or_else(|_| value.into())))

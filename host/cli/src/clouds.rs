@@ -1,4 +1,4 @@
-//! From clouds' names and tables to adapters that are known to accept their settings and grants.
+//! Opens cloud adapters by name or config table, and checks their settings and grants.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -10,7 +10,7 @@ use schedhost_sandbox::{Kind, builtin, builtin_names};
 
 use crate::{
     config::{self, suggestion, values::Period},
-    plugin_lookup::Lookup,
+    plugin_lookup::PluginLookup,
 };
 
 pub const COMPOSE: &str = "compose";
@@ -19,8 +19,11 @@ pub const COMPOSE: &str = "compose";
 pub struct Clouds(pub BTreeMap<String, (CloudSpec, Adapter)>);
 
 impl Clouds {
-    /// The project's clouds, and those that `names` adds: built-ins, which need no table.
-    pub fn open<'a>(lookup: &Lookup, names: impl IntoIterator<Item = &'a String>) -> Result<Self> {
+    /// Opens the project's clouds, and also the built-ins in `names`, which need no config table.
+    pub fn open<'a>(
+        lookup: &PluginLookup,
+        names: impl IntoIterator<Item = &'a String>,
+    ) -> Result<Self> {
         let mut clouds = Self::default();
         for name in lookup.project.config.clouds.keys().cloned().chain(names.into_iter().cloned()) {
             if !clouds.0.contains_key(&name) {
@@ -30,29 +33,32 @@ impl Clouds {
         Ok(clouds)
     }
 
-    /// A cloud of the project, or a built-in.
-    pub fn add_named(&mut self, lookup: &Lookup, name: &str) -> Result<Adapter> {
+    /// Opens one of the project's clouds, or a built-in, and returns its adapter.
+    pub fn add_named(&mut self, lookup: &PluginLookup, name: &str) -> Result<Adapter> {
         self.add(lookup, name, &table_of(lookup, name)?)?;
         Ok(self.0[name].1.clone())
     }
 
-    pub fn add(&mut self, lookup: &Lookup, name: &str, table: &config::Cloud) -> Result<()> {
+    pub fn add(&mut self, lookup: &PluginLookup, name: &str, table: &config::Cloud) -> Result<()> {
         let project = lookup.project;
-        let at = |key: &str, error: Error| match project.config.clouds.contains_key(name) {
-            true => project.source.error(&["clouds", name, key], error),
-            false => error,
+        let error_at = |key: &str, error: Error| {
+            if project.config.clouds.contains_key(name) {
+                project.source.error(&["clouds", name, key], error)
+            } else {
+                error
+            }
         };
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
         ensure!(
             !name.is_empty() && name.chars().all(is_plain),
             "{name:?} cannot name a cloud; use letters, digits, - and _"
         );
-        let is_rental = |machine: &&String| {
+        let has_rental_name = |machine: &&String| {
             machine
                 .rsplit_once('-')
                 .is_some_and(|(start, n)| start == name && n.parse::<u64>().is_ok())
         };
-        if let Some(machine) = project.machines.keys().find(is_rental) {
+        if let Some(machine) = project.machines.keys().find(has_rental_name) {
             let why = format!("what is rented from {name} is named like this; choose another name");
             bail!(project.source.error(&["machines", machine], why));
         }
@@ -60,15 +66,16 @@ impl Clouds {
         let mut settings = table.settings.clone();
         let endpoint = table.endpoint.as_ref().map(|url| url.trim().trim_end_matches('/'));
         settings.extend(endpoint.map(|url| ("endpoint".into(), url.into())));
-        let plugin = lookup.checked(table.plugin.as_deref().unwrap_or(name), Kind::Cloud, settings);
+        let plugin =
+            lookup.find_and_check(table.plugin.as_deref().unwrap_or(name), Kind::Cloud, settings);
         let mut spec = CloudSpec {
-            plugin: plugin.map_err(|error| at("plugin", error))?,
+            plugin: plugin.map_err(|error| error_at("plugin", error))?,
             allow: table.allow.0.clone(),
             credential: table.credential.clone().map(|credential| credential.0),
             folder: project.folder.clone(),
-            rules: rules(table).map_err(|(key, why)| at(key, Error::msg(why)))?,
+            rules: rules(table).map_err(|(key, why)| error_at(key, Error::msg(why)))?,
         };
-        let adapter = connect(lookup, &spec).map_err(|error| at("allow", error))?;
+        let adapter = connect(lookup, &spec).map_err(|error| error_at("allow", error))?;
         spec.rules.peers = adapter.peers();
         project.protect_credential(name, adapter.exposure());
         self.0.insert(name.to_owned(), (spec, adapter));
@@ -80,18 +87,19 @@ impl Clouds {
     }
 }
 
-/// An adapter for a command's own use, which rents nothing.
-pub fn connect(lookup: &Lookup, spec: &CloudSpec) -> Result<Adapter> {
-    let (project, scratch) = (LabelPrefix::current()?.project(""), lookup.project.state.rentals());
-    let tenant = RenterIdentity { project, scratch, public_key: String::new() };
-    Adapter::open(&lookup.plugins, spec, tenant, Arc::new(environment_here()))
+/// Opens an adapter for a command's own use. Nothing is rented through it.
+pub fn connect(lookup: &PluginLookup, spec: &CloudSpec) -> Result<Adapter> {
+    let project = LabelPrefix::current()?.project("");
+    let scratch = lookup.project.state.rentals();
+    let renter = RenterIdentity { project, scratch, public_key: String::new() };
+    Adapter::open(&lookup.plugins, spec, renter, Arc::new(environment_here()))
 }
 
 pub fn builtin_clouds() -> impl Iterator<Item = &'static str> {
     builtin_names().filter(|name| builtin(&format!("clouds/{name}")).is_some())
 }
 
-fn table_of(lookup: &Lookup, name: &str) -> Result<config::Cloud> {
+fn table_of(lookup: &PluginLookup, name: &str) -> Result<config::Cloud> {
     let tables = &lookup.project.config.clouds;
     if !tables.contains_key(name) && builtin_clouds().all(|builtin| builtin != name) {
         let known = tables.keys().cloned().chain(builtin_clouds().map(String::from)).collect_vec();
@@ -103,7 +111,7 @@ fn table_of(lookup: &Lookup, name: &str) -> Result<config::Cloud> {
     Ok(tables.get(name).cloned().unwrap_or_default())
 }
 
-/// An error comes with its key.
+/// Builds a cloud's rules from its table. An error holds the config key at fault and a message.
 fn rules(table: &config::Cloud) -> Result<CloudRules, (&'static str, &'static str)> {
     let period = |key, given: Option<Period>, default| match given {
         Some(Period(span)) if span < Duration::from_millis(50) => Err((key, "this is too short")),

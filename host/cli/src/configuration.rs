@@ -1,4 +1,4 @@
-//! What a scheduler is told of a project: its machines, clouds, budget and policies.
+//! Builds the configuration that a scheduler is sent: machines, clouds, budget and policies.
 
 use anyhow::{Result, bail, ensure};
 use schedhost_core::{Budget, PluginRef};
@@ -10,13 +10,13 @@ use crate::{
     args::plugins::PluginFlag,
     clouds::Clouds,
     config,
-    plugin_lookup::{Lookup, is_same},
+    plugin_lookup::{PluginLookup, is_same_plugin},
     project::Project,
 };
 
-impl Lookup<'_> {
-    /// What the project's file says, with a placement policy from the command line if any.
-    pub fn configuration(&self, placement: Option<Named>) -> Result<Configuration> {
+impl PluginLookup<'_> {
+    /// Returns the config file's configuration, with the command line's placement policy if any.
+    pub fn configuration(&self, placement: Option<NamedPlugin>) -> Result<Configuration> {
         self.configuration_with(Policies { placement, acquisition: None }, &Clouds::open(self, [])?)
     }
 
@@ -45,9 +45,9 @@ impl Lookup<'_> {
         })
     }
 
-    /// A policy from the command line outranks the file's, and keeps the file's settings only if it
-    /// is the same plugin.
-    pub fn policy(&self, kind: Kind, flag: Option<Named>) -> Result<PolicyChoice> {
+    /// Chooses the policy of one kind. A policy from the command line overrides the file's, and
+    /// keeps the file's settings only if it is the same plugin.
+    pub fn policy(&self, kind: Kind, flag: Option<NamedPlugin>) -> Result<PolicyChoice> {
         let Project { config, source, .. } = self.project;
         let (table, config::Policy { plugin, settings }, default) = match kind {
             Kind::Acquisition => ("acquisition", &config.acquisition, DEFAULT_ACQUISITION),
@@ -56,11 +56,12 @@ impl Lookup<'_> {
         let name = plugin.as_deref().unwrap_or(default);
         let chosen = match &flag {
             Some((chosen, extra)) => {
-                let inherited = settings.clone().into_iter().filter(|_| is_same(chosen, name));
-                self.checked(chosen, kind, inherited.chain(extra.clone()).collect())?
+                let inherited =
+                    settings.clone().into_iter().filter(|_| is_same_plugin(chosen, name));
+                self.find_and_check(chosen, kind, inherited.chain(extra.clone()).collect())?
             }
             None if plugin.is_none() && settings.is_empty() => PluginRef::builtin(name),
-            None => (self.checked(name, kind, settings.clone()))
+            None => (self.find_and_check(name, kind, settings.clone()))
                 .map_err(|error| source.error(&[table, "plugin"], error))?,
         };
         Ok(PolicyChoice { plugin: chosen, insist: flag.is_some() })
@@ -68,27 +69,27 @@ impl Lookup<'_> {
 }
 
 /// A plugin's name and settings, from the command line.
-pub type Named<'a> = (&'a str, Map<String, Value>);
+pub type NamedPlugin<'a> = (&'a str, Map<String, Value>);
 
-/// Those of the command line.
+/// The policies that were chosen on the command line.
 #[derive(Default)]
 pub struct Policies<'a> {
-    placement: Option<Named<'a>>,
-    acquisition: Option<Named<'a>>,
+    placement: Option<NamedPlugin<'a>>,
+    acquisition: Option<NamedPlugin<'a>>,
 }
 
 impl<'a> Policies<'a> {
     pub fn choose(&mut self, flag: &'a PluginFlag, kind: Kind) -> Result<()> {
         let name = flag.name.as_str();
-        let seat = match kind {
+        let policy = match kind {
             Kind::Placement => &mut self.placement,
             Kind::Acquisition => &mut self.acquisition,
             Kind::Launcher | Kind::Cloud => {
                 bail!("{name} is a {kind}, and a policy is needed here")
             }
         };
-        ensure!(seat.is_none(), "give only one {kind}");
-        *seat = Some((name, flag.settings.clone()));
+        ensure!(policy.is_none(), "give only one {kind}");
+        *policy = Some((name, flag.settings.clone()));
         Ok(())
     }
 }

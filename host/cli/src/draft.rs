@@ -1,18 +1,18 @@
-//! From a job's entry, and the flags that outrank it, to the specs that are submitted.
+//! Turns a job's config table, and the flags that override it, into the specs to submit.
 
 mod delegation;
 mod files;
 mod flags;
-mod part;
+mod role_template;
 mod roles;
 
 use std::{collections::BTreeMap, fmt::Display, num::NonZero, time::Duration};
 
 use anyhow::{Error, Result, anyhow, bail};
 use bytesize::ByteSize;
-pub use delegation::example_outside_job;
+pub use delegation::example_external_job;
 use itertools::Itertools;
-use part::Part;
+use role_template::RoleTemplate;
 use schedhost_core::{JobSpec, LogMetric, PluginRef};
 use schedhost_runtime::protocol::MOCK_MACHINE;
 use schedhost_sandbox::{Kind, PLAIN_LAUNCHER};
@@ -23,15 +23,15 @@ use crate::{
     local_sgd,
     matrix::{self, Point},
     output::terminal::warn,
-    plugin_lookup::{Lookup, is_same},
+    plugin_lookup::{PluginLookup, is_same_plugin},
     project::Project,
 };
 
-/// What the records of one run's jobs may come to.
+/// The limit on the total size of the records of one run's jobs.
 const MAX_BYTES: u64 = 256 << 20;
 const DEFAULT_GRACE: Duration = Duration::from_secs(10);
 
-/// One entry: a job, or a sweep. Its specs lack only the snapshot.
+/// The specs of one job table, which is a single job or a sweep. They lack only the snapshot.
 #[derive(Clone)]
 pub struct Draft {
     pub name: String,
@@ -42,7 +42,7 @@ pub struct Draft {
 
 pub struct Drafter<'a> {
     pub project: &'a Project,
-    pub lookup: &'a Lookup<'a>,
+    pub lookup: &'a PluginLookup<'a>,
     pub name: &'a str,
     pub job: &'a Job,
     /// Whether the job is in the config file, so that an error can point at its line.
@@ -51,17 +51,17 @@ pub struct Drafter<'a> {
 }
 
 impl<'a> Drafter<'a> {
-    /// For a job that a command makes up.
-    pub fn new(lookup: &'a Lookup<'a>, name: &'a str, job: &'a Job) -> Self {
+    /// Creates a drafter for a job that a command builds, which is not in the config file.
+    pub fn new(lookup: &'a PluginLookup<'a>, name: &'a str, job: &'a Job) -> Self {
         Self { project: lookup.project, lookup, name, job, is_configured: false, mock: false }
     }
 
     pub fn draft(&self) -> Result<Draft> {
-        self.draft_among(&mut 0)
+        self.draft_in_run(&mut 0)
     }
 
-    /// `bytes` adds up the sizes of a run's jobs.
-    pub fn draft_among(&self, bytes: &mut u64) -> Result<Draft> {
+    /// Drafts the job as one of several in a run, and adds its size to the run's total in `bytes`.
+    pub fn draft_in_run(&self, bytes: &mut u64) -> Result<Draft> {
         let Self { job, name, .. } = *self;
         if name.is_empty()
             || name.parse::<u64>().is_ok()
@@ -72,11 +72,12 @@ impl<'a> Drafter<'a> {
                  sweep's values"
             );
         }
-        let parts = self.parts()?;
-        let base = self.base(&parts)?;
-        *bytes += self.size(&base, &parts)?;
+        let role_templates = self.role_templates()?;
+        let base = self.base(&role_templates)?;
+        *bytes += self.size(&base, &role_templates)?;
         if *bytes > MAX_BYTES {
-            let (size, limit) = (ByteSize(*bytes), ByteSize(MAX_BYTES));
+            let size = ByteSize(*bytes);
+            let limit = ByteSize(MAX_BYTES);
             bail!(self.error(
                 "matrix",
                 format!(
@@ -86,11 +87,13 @@ impl<'a> Drafter<'a> {
             ));
         }
         let points = matrix::points(&job.matrix).map_err(|why| self.error("matrix", why))?;
-        self.warn_of_matrix_mistakes(&parts);
+        self.warn_of_matrix_mistakes(&role_templates);
         let spec = |point| {
-            let (roles, checkpoint) = (self.roles(&parts, point)?, self.checkpoint(point)?);
+            let roles = self.roles(&role_templates, point)?;
+            let checkpoint = self.checkpoint(point)?;
             let nodes = roles.iter().map(|role| role.slots).sum();
-            let local_sgd = local_sgd::of(job, nodes).map_err(|(key, why)| self.error(key, why))?;
+            let local_sgd =
+                local_sgd::settings(job, nodes).map_err(|(key, why)| self.error(key, why))?;
             let outputs = self.outputs(point)?;
             anyhow::Ok(JobSpec { roles, checkpoint, local_sgd, outputs, ..at_point(&base, point) })
         };
@@ -104,10 +107,10 @@ impl<'a> Drafter<'a> {
         })
     }
 
-    /// About what the entry's records come to.
-    fn size(&self, base: &JobSpec, parts: &[Part]) -> Result<u64> {
+    /// Estimates the total size in bytes of the records of this draft's jobs.
+    fn size(&self, base: &JobSpec, role_templates: &[RoleTemplate]) -> Result<u64> {
         let checkpoint = self.job.checkpoint.as_ref().map(|path| &path.0);
-        let roles = parts.iter().map(Part::unfilled).collect_vec();
+        let roles = role_templates.iter().map(RoleTemplate::unfilled_text).collect_vec();
         let template = serde_json::to_string(&(base, roles, checkpoint))?;
         matrix::filled_bytes(&self.job.matrix, &template).map_err(|why| self.error("matrix", why))
     }
@@ -116,16 +119,17 @@ impl<'a> Drafter<'a> {
         self.error_at(&[key], message)
     }
 
-    /// `keys` lead from the job's table to the one at fault.
+    /// Makes an error about a nested key. `keys` is the path from the job's table to that key.
     fn error_at(&self, keys: &[&str], message: impl Display) -> Error {
-        match self.is_configured {
-            true => self.project.source.error(&[&["jobs", self.name], keys].concat(), message),
-            false => anyhow!("{message:#}"),
+        if self.is_configured {
+            self.project.source.error(&[&["jobs", self.name], keys].concat(), message)
+        } else {
+            anyhow!("{message:#}")
         }
     }
 
-    /// All that the jobs of a sweep have in common.
-    fn base(&self, parts: &[Part]) -> Result<JobSpec> {
+    /// Builds the part of the spec that all jobs of a sweep share.
+    fn base(&self, role_templates: &[RoleTemplate]) -> Result<JobSpec> {
         let Self { job, project, .. } = *self;
         let mut env: BTreeMap<_, _> =
             job.env.iter().map(|(name, text)| (name.0.clone(), text.0.clone())).collect();
@@ -151,7 +155,8 @@ impl<'a> Drafter<'a> {
             tags: job.tags.0.iter().unique().cloned().collect(),
             project: project.folder.clone(),
             snapshot: String::new(),
-            sees_all_gpus: self.mock || (is_labml && parts.iter().all(Part::is_silent_on_gpus)),
+            sees_all_gpus: self.mock
+                || (is_labml && role_templates.iter().all(RoleTemplate::leaves_gpus_unset)),
             launchers: self.launchers()?,
             env,
             secrets,
@@ -178,10 +183,12 @@ impl<'a> Drafter<'a> {
         })
     }
 
-    /// Of two with one name the later counts, which lets a flag outrank the file.
+    /// Returns the metrics to read from the log. Of two with the same name the later wins, which
+    /// lets a flag override the file.
     fn log_metrics(&self) -> Result<Vec<LogMetric>> {
         let given = self.job.metrics.0.iter().map(|metric| (&metric.0.name, metric.0.clone()));
-        let (metrics, most) = (given.collect::<BTreeMap<_, _>>(), LogMetric::MAX_PER_JOB);
+        let metrics: BTreeMap<_, _> = given.collect();
+        let most = LogMetric::MAX_PER_JOB;
         if metrics.len() > most {
             bail!(self.error("metrics", format!("a job may have up to {most}; leave some out")));
         }
@@ -190,28 +197,33 @@ impl<'a> Drafter<'a> {
 
     fn launchers(&self) -> Result<Vec<PluginRef>> {
         let chosen = self.job.launcher.0.iter().map(|launcher| {
-            let plugin =
-                self.lookup.checked(&launcher.plugin, Kind::Launcher, self.settings_of(launcher));
+            let plugin = self.lookup.find_and_check(
+                &launcher.plugin,
+                Kind::Launcher,
+                self.settings_of(launcher),
+            );
             plugin.map_err(|error| self.error("launcher", error))
         });
         [Ok(PluginRef::builtin(PLAIN_LAUNCHER))].into_iter().chain(chosen).collect()
     }
 
-    /// `image` is that of a rented machine, and in a job that rents none, that of its containers.
+    /// Returns a launcher's settings. A job's `image` is normally for its rented machines, but in a
+    /// job that rents none it goes to the Docker launcher.
     fn settings_of(&self, launcher: &Launcher) -> Map<String, Value> {
         let mut settings = launcher.settings.clone();
         if let Some(image) = &self.job.image
             && self.job.clouds().next().is_none()
-            && is_same(&launcher.plugin, "launchers/docker.wasm")
+            && is_same_plugin(&launcher.plugin, "launchers/docker.wasm")
         {
             settings.entry("image").or_insert(image.as_str().into());
         }
         settings
     }
 
-    fn warn_of_matrix_mistakes(&self, parts: &[Part]) {
+    fn warn_of_matrix_mistakes(&self, role_templates: &[RoleTemplate]) {
         let job = self.job;
-        let mut templates = parts.iter().flat_map(Part::templates).cloned().collect_vec();
+        let mut templates =
+            role_templates.iter().flat_map(RoleTemplate::templates).cloned().collect_vec();
         templates.push(Value::from(job.params.clone()).to_string());
         templates.extend(job.env.values().chain(&job.resume_args.0).map(|text| text.0.clone()));
         let paths = job.outputs.iter().flat_map(|paths| &paths.0).chain(&job.checkpoint);

@@ -1,4 +1,4 @@
-//! Following jobs to their end, through any change of holder.
+//! Follows jobs until they end, and reconnects whenever another daemon takes over.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -18,13 +18,13 @@ use tokio::{
     time::{Instant, Interval, MissedTickBehavior, interval_at},
 };
 
-use crate::{output::terminal::say, reading::Entry, session::Session, signals::Signals};
+use crate::{output::terminal::say, reading::JobView, session::Session, signals::Signals};
 
 const TICK: Duration = Duration::from_millis(100);
-/// How often to ask why nothing runs.
-const CURIOSITY: Duration = Duration::from_secs(2);
+/// How often the daemon is asked why no job is running.
+const EXPLAIN_INTERVAL: Duration = Duration::from_secs(2);
 
-/// What the first and the second Ctrl-C do. A third only leaves.
+/// The signal and message for the first and the second Ctrl-C. A third only stops following.
 const ESCALATION: [(Signal, &str); 2] =
     [(Signal::Term, "Cancelling; Ctrl-C again kills at once."), (Signal::Kill, "Killing.")];
 
@@ -42,8 +42,8 @@ pub trait Observer {
     fn waiting(&mut self, _: &Job, _why: &str) {}
     /// Called ten times a second.
     fn tick(&mut self) {}
-    /// Whether nobody is looking any more.
-    fn is_deserted(&self) -> bool {
+    /// Returns whether following should stop early, as when the output pipe has closed.
+    fn should_stop(&self) -> bool {
         false
     }
 }
@@ -52,35 +52,35 @@ pub struct Follower {
     pub signals: Signals,
     /// Whether Ctrl-C cancels the jobs, or only ends the following.
     pub owns_jobs: bool,
-    /// What happened before this moment is not shown.
+    /// Events and rounds from before this time are not shown.
     pub since: Timestamp,
 }
 
 pub struct Followed {
-    pub entries: Vec<Entry>,
-    /// The signal that cut it short, or that cancelled the jobs.
+    pub entries: Vec<JobView>,
+    /// The signal that interrupted the following, or that cancelled the jobs.
     pub signal: Option<Signal>,
 }
 
-/// The jobs as far as they have been followed.
-struct Seen {
-    entries: BTreeMap<JobId, Entry>,
+/// What is known so far about the jobs that are being followed.
+struct FollowState {
+    entries: BTreeMap<JobId, JobView>,
     last_events: BTreeMap<JobId, u64>,
-    /// Those whose end has not been seen.
-    open: BTreeSet<JobId>,
+    /// The jobs that have not been seen to end.
+    unended: BTreeSet<JobId>,
 }
 
 enum Wake {
     Update(Result<Update>),
     Tick,
-    Curiosity,
+    ExplainWait,
     Suspend,
     Signal(Signal),
 }
 
 impl Follower {
-    /// For jobs that are somebody else's business, from now on.
-    pub fn onlooker() -> Result<Self> {
+    /// Creates a follower that shows events from now on, and that never cancels the jobs.
+    pub fn read_only() -> Result<Self> {
         Ok(Self { signals: Signals::catch()?, owns_jobs: false, since: now() })
     }
 
@@ -90,69 +90,75 @@ impl Follower {
         jobs: Vec<JobStatus>,
         observer: &mut impl Observer,
     ) -> Result<Followed> {
-        let mut seen = Seen::of(jobs);
-        let mut updates = seen.watch(session).await?;
+        let mut state = FollowState::new(jobs);
+        let mut updates = state.watch(session).await?;
         let mut suspend = unix::signal(SignalKind::from_raw(process::Signal::TSTP.as_raw()))?;
-        let (mut ticks, mut curiosity) = (every(TICK), every(CURIOSITY));
-        let (mut escalation, mut signal) = (ESCALATION.into_iter(), None);
+        let mut ticks = interval_of(TICK);
+        let mut explain_ticks = interval_of(EXPLAIN_INTERVAL);
+        let mut escalation = ESCALATION.into_iter();
+        let mut signal = None;
 
-        while !seen.open.is_empty() && !observer.is_deserted() {
+        while !state.unended.is_empty() && !observer.should_stop() {
             let wake = tokio::select! {
                 update = updates.next() => Wake::Update(update),
                 _ = ticks.tick() => Wake::Tick,
-                _ = curiosity.tick() => Wake::Curiosity,
+                _ = explain_ticks.tick() => Wake::ExplainWait,
                 _ = suspend.recv() => Wake::Suspend,
                 caught = self.signals.next() => Wake::Signal(caught),
             };
             match wake {
-                Wake::Update(Ok(update)) => seen.take(update, self.since, observer)?,
+                Wake::Update(Ok(update)) => state.apply(update, self.since, observer)?,
                 Wake::Update(Err(_)) => {
                     session.reattach().await?;
-                    updates = seen.watch(session).await?;
+                    updates = state.watch(session).await?;
                 }
                 Wake::Tick => observer.tick(),
-                Wake::Curiosity => {
-                    let open = seen.open.iter().map(|id| &seen.entries[id].job);
-                    explain(session, open, observer).await?;
+                Wake::ExplainWait => {
+                    let unended = state.unended.iter().map(|id| &state.entries[id].job);
+                    explain_wait(session, unended, observer).await?;
                 }
-                // A suspended holder would freeze every terminal's jobs.
+                // A suspended daemon would freeze every terminal's jobs, so this one hands over.
                 Wake::Suspend => {
-                    session.step_aside().await?;
+                    session.hand_over().await?;
                     kill_process(getpid(), process::Signal::STOP)?;
                 }
                 Wake::Signal(caught) => {
                     signal = Some(caught);
                     let step =
                         escalation.next().filter(|_| caught == Signal::Int && self.owns_jobs);
-                    let Some((stop, notice)) = step else { break };
-                    say(notice);
-                    let (ids, why) = (seen.open_ids(), "interrupted by Ctrl-C");
-                    session.ask(async |client| client.signal(ids.clone(), stop, why).await).await?;
+                    let Some((stop, message)) = step else { break };
+                    say(message);
+                    let ids = state.unended_ids();
+                    let why = "interrupted by Ctrl-C";
+                    session
+                        .request(async |client| client.signal(ids.clone(), stop, why).await)
+                        .await?;
                 }
             }
         }
-        Ok(Followed { entries: seen.entries.into_values().collect(), signal })
+        Ok(Followed { entries: state.entries.into_values().collect(), signal })
     }
 }
 
-impl Seen {
-    fn of(jobs: Vec<JobStatus>) -> Self {
+impl FollowState {
+    fn new(jobs: Vec<JobStatus>) -> Self {
         let entry =
             |status: JobStatus| (status.job.id, JobStatus { waiting: None, ..status }.into());
         let entries: BTreeMap<_, _> = jobs.into_iter().map(entry).collect();
-        Self { open: entries.keys().copied().collect(), entries, last_events: BTreeMap::new() }
+        Self { unended: entries.keys().copied().collect(), entries, last_events: BTreeMap::new() }
     }
 
-    fn open_ids(&self) -> Vec<JobId> {
-        self.open.iter().copied().collect()
+    fn unended_ids(&self) -> Vec<JobId> {
+        self.unended.iter().copied().collect()
     }
 
     async fn watch(&self, session: &mut Session) -> Result<Updates> {
-        session.ask(async |client| client.watch(self.open_ids()).await).await
+        session.request(async |client| client.watch(self.unended_ids()).await).await
     }
 
-    /// What a new holder repeats is passed over, and what happened before `since` is not shown.
-    fn take(
+    /// Records an update and passes it to the observer. Events and rounds that a new daemon repeats
+    /// are skipped, and those from before `since` are recorded but not shown.
+    fn apply(
         &mut self,
         update: Update,
         since: Timestamp,
@@ -163,12 +169,12 @@ impl Seen {
             Update::Job(job) => {
                 observer.job(&job);
                 if job.ending.is_some() {
-                    self.open.remove(&job.id);
+                    self.unended.remove(&job.id);
                 }
                 self.entries.entry(job.id).and_modify(|entry| entry.job = *job);
             }
             Update::Event(id, number, event) => {
-                if let Some(Entry { job, history, .. }) = self.entries.get_mut(&id)
+                if let Some(JobView { job, history, .. }) = self.entries.get_mut(&id)
                     && self.last_events.get(&id) < Some(&number)
                 {
                     if event.at >= since {
@@ -180,14 +186,14 @@ impl Seen {
             }
             Update::Rental(rental) => {
                 for id in rental.assignments.iter().map(|assignment| assignment.job).unique() {
-                    let Some(Entry { rentals, .. }) = self.entries.get_mut(&id) else { continue };
+                    let Some(JobView { rentals, .. }) = self.entries.get_mut(&id) else { continue };
                     rentals.retain(|known| known.id != rental.id);
                     rentals.push((*rental).clone());
                     observer.rentals(id, rentals);
                 }
             }
             Update::Round(id, round) => {
-                if let Some(Entry { job, history, .. }) = self.entries.get_mut(&id)
+                if let Some(JobView { job, history, .. }) = self.entries.get_mut(&id)
                     && history.rounds.len() < round.number as usize
                 {
                     if round.ended >= since {
@@ -201,14 +207,14 @@ impl Seen {
     }
 }
 
-fn every(period: Duration) -> Interval {
+fn interval_of(period: Duration) -> Interval {
     let mut interval = interval_at(Instant::now() + period, period);
     interval.set_missed_tick_behavior(MissedTickBehavior::Delay);
     interval
 }
 
-/// When none of the jobs has a process, says why the first does not.
-async fn explain<'a>(
+/// Tells the observer why the first job is waiting, if none of the jobs has a process.
+async fn explain_wait<'a>(
     session: &mut Session,
     mut jobs: impl Iterator<Item = &'a Job> + Clone,
     observer: &mut impl Observer,
@@ -217,9 +223,14 @@ async fn explain<'a>(
         job.state() == State::Running
             && job.active_members().any(|member| member.workspace_info.is_some())
     };
-    let (false, Some(first)) = (jobs.clone().any(is_busy), jobs.next()) else { return Ok(()) };
+    if jobs.clone().any(is_busy) {
+        return Ok(());
+    }
+    let Some(first) = jobs.next() else { return Ok(()) };
     for JobStatus { job, waiting, .. } in session.statuses([first.id]).await? {
-        waiting.inspect(|why| observer.waiting(&job, why));
+        if let Some(why) = &waiting {
+            observer.waiting(&job, why);
+        }
     }
     Ok(())
 }

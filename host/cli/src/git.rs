@@ -1,4 +1,4 @@
-//! Asking git about a project.
+//! Asks git about a project's commit and tracked files.
 
 use std::{
     collections::BTreeSet,
@@ -14,7 +14,7 @@ pub fn revision(project: &Path) -> Option<Revision> {
     let status =
         git(project, &["status", "--porcelain=v2", "--branch", "--untracked-files=normal", "."])?;
     let commit = status.lines().find_map(|line| line.strip_prefix("# branch.oid "))?;
-    // A project in an ignored folder, such as one beneath a repository of dotfiles, is in no commit.
+    // A project in an ignored folder, such as one below a dotfiles repository, is in no commit.
     if commit == "(initial)" || git(project, &["check-ignore", "--quiet", "."]).is_some() {
         return None;
     }
@@ -26,7 +26,8 @@ pub fn revision(project: &Path) -> Option<Revision> {
     })
 }
 
-/// The files that git tracks although its ignore files match them, from the project's folder.
+/// Returns the files that git tracks although its ignore files match them. The paths are relative
+/// to the project's folder.
 pub fn tracked_but_ignored(project: &Path) -> BTreeSet<PathBuf> {
     let listed = git(project, &["ls-files", "-z", "--cached", "--ignored", "--exclude-standard"]);
     listed.unwrap_or_default().split_terminator('\0').map(PathBuf::from).collect()

@@ -1,4 +1,4 @@
-//! A job's local-SGD keys, checked against each other.
+//! Checks a job's local-SGD keys against each other, and builds its settings from them.
 
 use std::{num::NonZero, time::Duration};
 
@@ -11,11 +11,12 @@ use crate::config::{
 
 const SCRIPT_ROUNDS: u32 = 10;
 const LOCAL_STEPS: u64 = 100;
-/// DiLoCo's.
+/// These defaults for the outer step are DiLoCo's.
 const NESTEROV: OuterStep = OuterStep { rate: 0.7, momentum: 0.9 };
 
-/// An error comes with its key.
-pub fn of(job: &Job, nodes: u32) -> Result<Option<LocalSgd>, (&'static str, String)> {
+/// Returns the job's local-SGD settings, or `None` if it has no rounds. An error holds the config
+/// key at fault and a message.
+pub fn settings(job: &Job, nodes: u32) -> Result<Option<LocalSgd>, (&'static str, String)> {
     let is_nesterov = job.outer == Some(Outer::Nesterov);
     let rounds = job.rounds.map(NonZero::get).or(job.script.is_some().then_some(SCRIPT_ROUNDS));
     let overlap = job.overlap == Some(true);
@@ -37,7 +38,8 @@ pub fn of(job: &Job, nodes: u32) -> Result<Option<LocalSgd>, (&'static str, Stri
         ("outer_lr", job.outer_lr.is_some(), "outer = \"nesterov\"", is_nesterov),
         ("outer_momentum", job.outer_momentum.is_some(), "outer = \"nesterov\"", is_nesterov),
     ];
-    if let Some((key, _, other, _)) = dependents.into_iter().find(|&(_, is, _, has)| is && !has) {
+    let unmet = dependents.into_iter().find(|&(_, is_given, _, is_met)| is_given && !is_met);
+    if let Some((key, _, other, _)) = unmet {
         return Err((key, format!("`{key}` means nothing without {other}; give that too")));
     }
     let outer = OuterStep {

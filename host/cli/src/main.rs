@@ -53,10 +53,12 @@ fn main() -> ExitCode {
     })
 }
 
-/// Linux's link still leads to this program after an upgrade has replaced or removed its file.
+/// Returns this program's path. On Linux, the link still leads to the running program after an
+/// upgrade has replaced or removed its file.
 fn this_program() -> PathBuf {
-    match cfg!(target_os = "linux") {
-        true => "/proc/self/exe".into(),
-        false => env::current_exe().unwrap_or_else(|_| "schedhost".into()),
+    if cfg!(target_os = "linux") {
+        "/proc/self/exe".into()
+    } else {
+        env::current_exe().unwrap_or_else(|_| "schedhost".into())
     }
 }

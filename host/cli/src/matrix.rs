@@ -1,4 +1,4 @@
-//! Sweeps: the points of a `matrix`, and filling their values into text.
+//! Expands a sweep's `matrix` into points, and fills their values into text.
 
 use indexmap::IndexMap;
 use itertools::Itertools;
@@ -16,7 +16,7 @@ pub struct Point<'a>(Vec<(&'a str, &'a toml::Value, String)>);
 
 type Matrix = IndexMap<String, Vec<toml::Value>>;
 
-/// How many jobs it makes.
+/// Returns how many jobs the matrix makes, and checks it against the limits.
 fn count(matrix: &Matrix) -> Result<usize, String> {
     if matrix.len() > MAX_KEYS {
         return Err(format!("it can have at most {MAX_KEYS} keys; fix the others in `env`"));
@@ -33,7 +33,7 @@ fn count(matrix: &Matrix) -> Result<usize, String> {
     Ok(count)
 }
 
-/// About what `template` comes to in all the jobs together, found without making any.
+/// Estimates the total size of `template` over all jobs of the sweep, without making the jobs.
 pub fn filled_bytes(matrix: &Matrix, template: &str) -> Result<u64, String> {
     let jobs = count(matrix)? as u64;
     let filling = |(key, values): (&String, &Vec<toml::Value>)| {
@@ -45,7 +45,8 @@ pub fn filled_bytes(matrix: &Matrix, template: &str) -> Result<u64, String> {
     Ok(jobs * template.len() as u64 + matrix.iter().map(filling).sum::<u64>())
 }
 
-/// The last key varies fastest. An empty matrix has one point.
+/// Returns every combination of values. The last key varies fastest, and an empty matrix has one
+/// point.
 pub fn points(matrix: &Matrix) -> Result<Vec<Point<'_>>, String> {
     count(matrix)?;
     let axes = matrix.iter().map(|(key, values)| {
@@ -75,7 +76,7 @@ impl Point<'_> {
         self.replace(template, |_, value| value.to_owned())
     }
 
-    /// The same in each string of a table. A `{key}` that stands alone keeps its value's type.
+    /// Fills in each string of a JSON value. A `{key}` that stands alone keeps its value's type.
     pub fn fill_json(&self, value: &mut Value) {
         match value {
             Value::String(text) => {
@@ -90,11 +91,14 @@ impl Point<'_> {
         }
     }
 
-    /// The same in a shell command, where a value stays text, within quotes or outside them.
+    /// Fills in a shell command. Each value is quoted to stay literal, within quotes or outside
+    /// them.
     pub fn fill_shell(&self, template: &str) -> String {
-        let (mut open, mut seen) = (None, 0);
+        let mut open = None;
+        let mut seen = 0;
         self.replace(template, |before, value| {
-            (open, seen) = (open_quote(open, &before[seen..]), before.len());
+            open = open_quote(open, &before[seen..]);
+            seen = before.len();
             let word = command_line([value]);
             match open {
                 Some('\'') if word != value => format!("'{word}'"),
@@ -105,7 +109,8 @@ impl Point<'_> {
     }
 
     fn replace(&self, template: &str, mut render: impl FnMut(&str, &str) -> String) -> String {
-        let (mut filled, mut done) = (String::new(), 0);
+        let mut filled = String::new();
+        let mut done = 0;
         for start in opening_braces(template) {
             let is_here = |key: &str| {
                 template[start + 1..].strip_prefix(key).is_some_and(|rest| rest.starts_with('}'))
@@ -122,14 +127,15 @@ impl Point<'_> {
     }
 }
 
-/// Where a placeholder may begin. `${...}` belongs to the shell, to Hydra or to some other program.
+/// Returns the offsets at which a placeholder may begin. `${...}` is skipped, because it belongs to
+/// the shell, to Hydra or to some other program.
 fn opening_braces(template: &str) -> impl Iterator<Item = usize> {
     let braces = template.match_indices('{').map(|(start, _)| start);
     braces.filter(|&start| !template[..start].ends_with('$'))
 }
 
-/// What is between each pair of braces that could be a placeholder.
-fn names(template: &str) -> impl Iterator<Item = &str> {
+/// Returns the text between each pair of braces that could be a placeholder.
+fn placeholder_names(template: &str) -> impl Iterator<Item = &str> {
     opening_braces(template).filter_map(|start| {
         let rest = &template[start + 1..];
         let (name, after) = rest.split_at(rest.find(['{', '}'])?);
@@ -137,14 +143,14 @@ fn names(template: &str) -> impl Iterator<Item = &str> {
     })
 }
 
-/// Warnings about names that are nearly keys, and about keys that none of the templates uses.
+/// Returns warnings about placeholders that are nearly keys, and about keys that no template uses.
 /// A key that is only in `paths` changes nothing about what the jobs do, so it counts as unused.
 pub fn mistakes(matrix: &Matrix, templates: &[String], paths: &[String]) -> Vec<String> {
     let mut mistakes = Vec::new();
-    let used = templates.iter().flat_map(|template| names(template)).collect_vec();
-    let all = used.iter().copied().chain(paths.iter().flat_map(|path| names(path)));
+    let used = templates.iter().flat_map(|template| placeholder_names(template)).collect_vec();
+    let all = used.iter().copied().chain(paths.iter().flat_map(|path| placeholder_names(path)));
     for name in all.unique().filter(|name| !matrix.contains_key(*name)) {
-        if let Some(key) = matrix.keys().find(|key| is_nearly(name, key)) {
+        if let Some(key) = matrix.keys().find(|key| is_near_miss(name, key)) {
             let name = schedhost_core::one_line(name, 100);
             mistakes.push(format!(
                 "{{{name}}} is no key of `matrix`, so it stays as it is; did you mean {{{key}}}?"
@@ -162,10 +168,11 @@ pub fn mistakes(matrix: &Matrix, templates: &[String], paths: &[String]) -> Vec<
     mistakes
 }
 
-/// Whether `name` differs from `key` only by case, punctuation, a format such as `:.3f` or a typo.
-fn is_nearly(name: &str, key: &str) -> bool {
+/// Returns whether `name` differs from `key` only by case, punctuation, a format such as `:.3f` or
+/// a typo.
+fn is_near_miss(name: &str, key: &str) -> bool {
     let letters = |text: &str| text.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "");
-    // Quotes and commas make it JSON, a Python set or a shell's list.
+    // Braces around quotes or commas are JSON, a Python set or a shell's list.
     if name.contains(['"', '\'', ',', '$']) || name.len() > 2 * key.len() + 20 {
         return false;
     }
@@ -185,17 +192,19 @@ fn json(value: &toml::Value, text: &str) -> Value {
     match value {
         toml::Value::Integer(number) => Value::from(*number),
         toml::Value::Float(number) if number.is_finite() => Value::from(*number),
-        toml::Value::Boolean(truth) => Value::from(*truth),
+        toml::Value::Boolean(flag) => Value::from(*flag),
         _ => Value::from(text),
     }
 }
 
-/// The quote that is open at the end of some shell text, given the one at its start.
+/// Returns the quote that is open at the end of some shell text, given the one open at its start.
 fn open_quote(mut open: Option<char>, text: &str) -> Option<char> {
     let mut chars = text.chars();
     while let Some(c) = chars.next() {
         match (open, c) {
-            (None | Some('"'), '\\') => drop(chars.next()),
+            (None | Some('"'), '\\') => {
+                chars.next();
+            }
             (None, '\'' | '"') => open = Some(c),
             (Some(quote), _) if quote == c => open = None,
             _ => {}

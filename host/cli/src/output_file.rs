@@ -18,7 +18,7 @@ use schedhost_sim::conformance::clouds::Recording;
 use tempfile::NamedTempFile;
 
 #[derive(Clone, Copy)]
-pub enum Kind {
+pub enum OutputKind {
     Report,
     ReplayResults,
     Average,
@@ -27,18 +27,23 @@ pub enum Kind {
     ArenaResult,
 }
 
-/// A path that may be written.
+/// A path that has been checked and may be written.
 pub struct OutputFile {
-    /// As the user gave it.
+    /// The path as the user gave it.
     path: PathBuf,
-    kind: Kind,
+    kind: OutputKind,
     force: bool,
 }
 
 impl OutputFile {
     /// Checks that the path can be written. Call it before the work, so that none is wasted.
-    /// Each of the command's `inputs` comes with what a message calls it.
-    pub fn new(path: &Path, kind: Kind, inputs: &[(&str, &Path)], force: bool) -> Result<Self> {
+    /// Each of the command's `inputs` is paired with its name in error messages.
+    pub fn new(
+        path: &Path,
+        kind: OutputKind,
+        inputs: &[(&str, &Path)],
+        force: bool,
+    ) -> Result<Self> {
         let file = Self { path: path.to_owned(), kind, force };
         ensure!(!path.is_dir(), "{} is a folder; name a file", path.display());
         if let Some((input, _)) = inputs.iter().find(|(_, input)| is_same_file(input, path)) {
@@ -51,13 +56,16 @@ impl OutputFile {
         file.check()?;
         if !file.is_stream() {
             let folder = path.parent().unwrap_or(path);
-            if matches!(kind, Kind::Report | Kind::ReplayResults | Kind::ArenaResult) {
+            if matches!(
+                kind,
+                OutputKind::Report | OutputKind::ReplayResults | OutputKind::ArenaResult
+            ) {
                 fs::create_dir_all(folder)
                     .with_context(|| format!("cannot create {}", folder.display()))?;
             }
             file.target()
-                .and_then(|target| draft_beside(&target))
-                .with_context(|| file.failure())?;
+                .and_then(|target| temporary_beside(&target))
+                .with_context(|| file.write_error_context())?;
         }
         Ok(file)
     }
@@ -69,43 +77,46 @@ impl OutputFile {
     pub fn write(&self, bytes: &[u8]) -> Result<()> {
         if self.is_stream() {
             let stream = File::options().append(true).open(&self.path);
-            return stream.and_then(|mut it| it.write_all(bytes)).with_context(|| self.failure());
+            return stream
+                .and_then(|mut file| file.write_all(bytes))
+                .with_context(|| self.write_error_context());
         }
         self.write_with(|target| {
             let write = || {
-                let mut draft = draft_beside(target)?;
+                let mut temporary = temporary_beside(target)?;
                 if let Ok(old) = target.metadata() {
-                    draft.as_file().set_permissions(old.permissions())?;
+                    temporary.as_file().set_permissions(old.permissions())?;
                 }
-                draft.write_all(bytes)?;
-                draft.as_file().sync_all()?;
-                draft.persist(target)?;
+                temporary.write_all(bytes)?;
+                temporary.as_file().sync_all()?;
+                temporary.persist(target)?;
                 io::Result::Ok(())
             };
-            write().with_context(|| self.failure())
+            write().with_context(|| self.write_error_context())
         })
     }
 
-    /// For output that is too large for memory. `write` must itself replace the file atomically.
+    /// Lets `write` produce output that is too large for memory. `write` must itself replace the
+    /// file atomically.
     pub fn write_with(&self, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
         // Something else may have taken the path while the command ran.
         self.check()?;
-        write(&self.target().with_context(|| self.failure())?)
+        write(&self.target().with_context(|| self.write_error_context())?)
     }
 
-    /// Whether writing would replace something.
+    /// Returns whether writing would replace existing content.
     pub fn has_content(&self) -> bool {
         !self.is_stream() && self.path.metadata().is_ok_and(|existing| existing.len() > 0)
     }
 
-    /// Whether it is a device or a pipe, which is written to and never replaced.
+    /// Returns whether the path is a device or a pipe, which is written to and never replaced.
     pub fn is_stream(&self) -> bool {
         ["/dev/stdout", "/dev/stderr", "/dev/fd"].iter().any(|name| self.path.starts_with(name))
             || self.path.metadata().is_ok_and(|existing| !existing.is_file())
     }
 
     fn check(&self) -> Result<()> {
-        if self.has_content() && !self.force && !self.kind.wrote(&self.path) {
+        if self.has_content() && !self.force && !self.kind.is_own_output(&self.path) {
             bail!(
                 "{} exists, and is not {} that schedhost wrote; move it, name another file, or \
                  add --force to replace it",
@@ -116,7 +127,7 @@ impl OutputFile {
         Ok(())
     }
 
-    /// A link is written through, so that it stays a link.
+    /// Returns the file to replace. A symbolic link is followed, so that it stays a link.
     fn target(&self) -> io::Result<PathBuf> {
         match fs::read_link(&self.path) {
             Ok(_) if self.path.exists() => self.path.canonicalize(),
@@ -125,12 +136,12 @@ impl OutputFile {
         }
     }
 
-    fn failure(&self) -> String {
+    fn write_error_context(&self) -> String {
         format!("cannot write {}", self.path.display())
     }
 }
 
-impl Kind {
+impl OutputKind {
     fn description(self) -> &'static str {
         match self {
             Self::Report => "a report",
@@ -142,8 +153,8 @@ impl Kind {
         }
     }
 
-    /// Whether the file is our output of this kind. One that cannot be read is not.
-    fn wrote(self, path: &Path) -> bool {
+    /// Returns whether the file is our own output of this kind. An unreadable file is not.
+    fn is_own_output(self, path: &Path) -> bool {
         let text = || {
             let bytes = read_within(path, MAX_PLUGIN_BYTES).ok().flatten().unwrap_or_default();
             String::from_utf8_lossy(&bytes).into_owned()
@@ -171,7 +182,7 @@ fn start_of(path: &Path) -> Vec<u8> {
     start
 }
 
-/// Also true of two names for a file that does not exist yet.
+/// Returns whether two paths name the same file, even one that does not exist yet.
 fn is_same_file(one: &Path, other: &Path) -> bool {
     let identity = |metadata: Metadata| (metadata.dev(), metadata.ino());
     match (one.metadata(), other.metadata()) {
@@ -180,8 +191,9 @@ fn is_same_file(one: &Path, other: &Path) -> bool {
     }
 }
 
-/// It is opened here, and not by `tempfile`, so that it gets the permissions of an ordinary file.
-fn draft_beside(target: &Path) -> io::Result<NamedTempFile> {
+/// Creates a temporary file in the target's folder. The file is opened here, and not by `tempfile`,
+/// so that it gets the permissions of an ordinary file.
+fn temporary_beside(target: &Path) -> io::Result<NamedTempFile> {
     let folder = path::absolute(target)?.with_file_name("");
     tempfile::Builder::new().prefix(".schedhost-").make_in(folder, |path| File::create_new(path))
 }

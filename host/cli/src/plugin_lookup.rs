@@ -1,4 +1,4 @@
-//! From a plugin's name to a plugin that is known to load and to accept its settings.
+//! Finds a plugin by name, and checks that it loads and accepts its settings.
 
 use std::{borrow::Cow, path::Path};
 
@@ -17,9 +17,10 @@ use crate::{
     project::{Folder, Project},
 };
 
-/// A path from the current folder, then its path in the project, then a built-in, which is borrowed.
-pub fn bytes(name: &str, in_project: &Path) -> Result<Cow<'static, [u8]>> {
-    // So that a script called `torchrun` in the project does not hide the built-in.
+/// Reads a plugin's code. The name is tried as a path from the current folder, then as
+/// `in_project`, then as a built-in. Only a built-in's bytes are borrowed.
+pub fn read_code(name: &str, in_project: &Path) -> Result<Cow<'static, [u8]>> {
+    // A script called `torchrun` in the project must not hide the built-in.
     let may_be_file = builtin(name).is_none() || name.ends_with(".wasm");
     if let Some(path) = [Path::new(name), in_project].iter().find(|p| may_be_file && p.is_file()) {
         let bytes = read_within(path, MAX_PLUGIN_BYTES)
@@ -35,23 +36,23 @@ pub fn bytes(name: &str, in_project: &Path) -> Result<Cow<'static, [u8]>> {
     })
 }
 
-/// For a command that reads no config and keeps no state.
+/// Loads a plugin for a command that reads no config and keeps no state.
 pub fn load(sandbox: &Sandbox, name: &str, project: &Folder) -> Result<Plugin> {
-    Ok(sandbox.load(name, &bytes(name, &project.0.join(name))?)?)
+    Ok(sandbox.load(name, &read_code(name, &project.0.join(name))?)?)
 }
 
-pub struct Lookup<'a> {
+pub struct PluginLookup<'a> {
     pub project: &'a Project,
     pub plugins: Plugins,
 }
 
-impl<'a> Lookup<'a> {
+impl<'a> PluginLookup<'a> {
     pub fn new(project: &'a Project) -> Result<Self> {
         Ok(Self { project, plugins: Plugins::new(project.state.blob_store()?)? })
     }
 
     fn find(&self, name: &str) -> Result<PluginRef> {
-        match bytes(name, &self.project.host_path(name.as_ref()))? {
+        match read_code(name, &self.project.host_path(name.as_ref()))? {
             Cow::Owned(file) => self.plugins.import(name, &file),
             Cow::Borrowed(_) => Ok(PluginRef::builtin(name)),
         }
@@ -61,27 +62,34 @@ impl<'a> Lookup<'a> {
         Ok(self.plugins.load(&self.find(name)?)?.kind())
     }
 
-    pub fn checked(
+    pub fn find_and_check(
         &self,
         name: &str,
         kind: Kind,
         settings: Map<String, Value>,
     ) -> Result<PluginRef> {
-        // A policy has the short name that it shares with a launcher, except where one is wanted.
+        // A short name that a policy and a launcher share means the policy, unless the caller asks
+        // for a launcher.
         let launcher = format!("launchers/{name}");
         let is_shared = kind == Kind::Launcher && builtin_names().any(|known| known == launcher);
         let plugin = PluginRef { settings, ..self.find(if is_shared { &launcher } else { name })? };
         let code = self.plugins.load(&plugin)?;
         match kind {
-            Kind::Placement => drop(PlacementPlugin::start(&code, &plugin.settings)?),
+            Kind::Placement => {
+                PlacementPlugin::start(&code, &plugin.settings)?;
+            }
             Kind::Launcher => Launcher::check(&code, &plugin.settings)?,
-            Kind::Acquisition => drop(AcquisitionPlugin::start(&code, &plugin.settings)?),
-            Kind::Cloud => drop(Cloud::start(&code, &plugin.settings)?),
+            Kind::Acquisition => {
+                AcquisitionPlugin::start(&code, &plugin.settings)?;
+            }
+            Kind::Cloud => {
+                Cloud::start(&code, &plugin.settings)?;
+            }
         }
         Ok(plugin)
     }
 }
 
-pub fn is_same(one: &str, other: &str) -> bool {
+pub fn is_same_plugin(one: &str, other: &str) -> bool {
     one == other || builtin(one).is_some_and(|bytes| builtin(other) == Some(bytes))
 }

@@ -1,4 +1,4 @@
-//! A project: its config, its machines, and what of its folder is not sent.
+//! Loads a project: its config, its machines, and the rules for which files are not sent.
 
 mod folder;
 mod machines;
@@ -33,7 +33,7 @@ pub struct Project {
     passwords: BTreeMap<String, String>,
     /// The credentials of the clouds whose adapters are open, by cloud.
     credentials: RefCell<BTreeMap<String, Exposure>>,
-    /// Set if the project is labml_remote's: its exclude patterns.
+    /// The exclude patterns of a labml_remote project. This is `None` for any other project.
     pub labml: Option<Vec<String>>,
 }
 
@@ -68,13 +68,14 @@ impl Project {
         Ok(project)
     }
 
-    /// What the scheduler must be told, since it is never stored.
-    pub fn memory(&self) -> SessionCredentials {
+    /// Returns the machines' passwords. The scheduler must be sent them, since they are never
+    /// stored.
+    pub fn session_credentials(&self) -> SessionCredentials {
         SessionCredentials { passwords: self.passwords.clone(), ..SessionCredentials::default() }
     }
 
-    /// What stays out of snapshots, beyond the ignore files. All jobs' data sets do, so that they
-    /// share one snapshot.
+    /// Returns the rules for what stays out of snapshots, beyond the ignore files. The data sets of
+    /// all jobs are excluded, so that the jobs share one snapshot.
     pub fn rules(&self) -> Rules {
         let data = self.config.jobs.values().chain([&self.config.replay]).flat_map(|job| &job.data);
         let data = data.flat_map(|(link, source)| {
@@ -88,7 +89,7 @@ impl Project {
             data.chain(workdirs).chain([self.state.path().to_owned(), self.folder.join(LABML)]);
         let inside =
             paths.filter_map(|path| Some(path.strip_prefix(&self.folder).ok()?.to_owned()));
-        // Keys, tokens and histories lie among a home folder's dotfiles.
+        // A home folder's dotfiles include keys, tokens and shell histories.
         let is_home = env::home_dir()
             .is_some_and(|home| home.canonicalize().is_ok_and(|home| home == self.folder));
         let dotfiles = is_home.then(|| "/.*".to_owned());
@@ -102,7 +103,7 @@ impl Project {
         rules
     }
 
-    /// A path on this machine as a config file gives it: from the project, or from `~`.
+    /// Resolves a config file's path on this machine, relative to the project or to `~`.
     pub fn host_path(&self, path: &Path) -> PathBuf {
         match (path.strip_prefix("~"), env::home_dir()) {
             (Ok(rest), Some(home)) => home.join(rest),

@@ -1,13 +1,13 @@
-//! Putting jobs in the order of a metric.
+//! Sorts jobs by a metric.
 
 use std::{cmp::Ordering, convert::Infallible, str::FromStr};
 
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 
-use crate::{config::suggestion, reading::Entry};
+use crate::{config::suggestion, reading::JobView};
 
-/// `loss` is lowest first and `-accuracy` highest first, as for the system's own `ps`.
+/// A sort order. `loss` is lowest first and `-accuracy` highest first, as in the system's `ps`.
 #[derive(Clone)]
 pub struct Ranking {
     pub metric: String,
@@ -24,9 +24,9 @@ impl FromStr for Ranking {
 }
 
 impl Ranking {
-    /// Jobs that have no value come last.
-    pub fn sort(&self, entries: &mut [Entry]) -> Result<()> {
-        let known = entries.iter().flat_map(|Entry { job, .. }| {
+    /// Sorts the jobs by the metric. Jobs that have no value for it come last.
+    pub fn sort(&self, entries: &mut [JobView]) -> Result<()> {
+        let known = entries.iter().flat_map(|JobView { job, .. }| {
             job.metrics.keys().chain(job.spec.log_metrics.iter().map(|metric| &metric.name))
         });
         let known = known.map(String::as_str).unique().collect_vec();
@@ -36,7 +36,7 @@ impl Ranking {
             self.metric,
             suggestion(&self.metric, known)
         );
-        let value = |entry: &Entry| entry.job.metrics.get(&self.metric).copied();
+        let value = |entry: &JobView| entry.job.metrics.get(&self.metric).copied();
         entries.sort_by(|a, b| self.compare(value(a), value(b)));
         Ok(())
     }

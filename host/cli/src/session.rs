@@ -1,4 +1,4 @@
-//! Reaching a state folder's scheduler, and being it when there is none.
+//! Connects to a state folder's daemon, and starts one when there is none.
 
 use std::{
     env,
@@ -21,17 +21,17 @@ use tokio::time::{sleep, timeout};
 use crate::output::terminal::{self, say, warn};
 
 const POLL: Duration = Duration::from_millis(20);
-const ROOM_POLL: Duration = Duration::from_secs(1);
-/// How long another process may have the lock and yet not answer.
-const LOCK_PATIENCE: Duration = Duration::from_secs(60);
-/// How long a run that has one machine waits for the others' questions.
-const QUESTION_PATIENCE: Duration = Duration::from_secs(3);
+const FREE_SPACE_POLL: Duration = Duration::from_secs(1);
+/// How long another process may hold the lock without answering.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a run that has one machine up waits for the other machines' login prompts.
+const PROMPT_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Who is to be the holder, if there is none.
+/// Where to start a daemon if none is running.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Hosting {
+pub enum DaemonLocation {
     Here(DaemonMode),
-    /// A background process.
+    /// The daemon runs in a new background process.
     Spawned,
 }
 
@@ -39,24 +39,24 @@ pub struct Session {
     pub state: StateFolder,
     client: Client,
     daemon: Option<Daemon>,
-    hosting: Hosting,
-    /// For any holder that it meets.
-    memory: SessionCredentials,
+    location: DaemonLocation,
+    /// The credentials that are sent to each daemon that this session connects to.
+    credentials: SessionCredentials,
 }
 
 impl Session {
     pub async fn open(
         state: &StateFolder,
-        hosting: Hosting,
-        mut memory: SessionCredentials,
+        location: DaemonLocation,
+        mut credentials: SessionCredentials,
     ) -> Result<Self> {
-        memory.environments.push(environment_here().into());
-        let (client, daemon) = attach(state, hosting, &memory).await?;
-        Ok(Self { state: state.clone(), client, daemon, hosting, memory })
+        credentials.environments.push(environment_here().into());
+        let (client, daemon) = attach(state, location, &credentials).await?;
+        Ok(Self { state: state.clone(), client, daemon, location, credentials })
     }
 
-    /// Puts a request to the holder, or to its successor if it goes first.
-    pub async fn ask<T>(&mut self, request: impl AsyncFn(&Client) -> Result<T>) -> Result<T> {
+    /// Sends a request to the daemon, and repeats it to the next daemon if the connection closes.
+    pub async fn request<T>(&mut self, request: impl AsyncFn(&Client) -> Result<T>) -> Result<T> {
         loop {
             match request(&self.client).await {
                 Err(error) if error.is::<Closed>() => self.reattach().await?,
@@ -70,16 +70,18 @@ impl Session {
             daemon.dismiss();
             daemon.shutdown_outcome().await?;
         }
-        // A head start for whoever made the last holder leave.
+        // The process that made the last daemon stop gets a head start on taking the lock.
         sleep(POLL * 5).await;
-        (self.client, self.daemon) = attach(&self.state, self.hosting, &self.memory).await?;
+        (self.client, self.daemon) = attach(&self.state, self.location, &self.credentials).await?;
         Ok(())
     }
 
     pub async fn configure(&mut self, configuration: &Configuration) -> Result<()> {
-        let warning =
-            self.ask(async |client| client.configure(configuration.clone()).await).await?;
-        warning.into_iter().for_each(warn);
+        let warnings =
+            self.request(async |client| client.configure(configuration.clone()).await).await?;
+        for warning in warnings {
+            warn(warning);
+        }
         Ok(())
     }
 
@@ -88,62 +90,66 @@ impl Session {
         ids: impl IntoIterator<Item = JobId>,
     ) -> Result<Vec<JobStatus>> {
         let selection = Selection::of(ids);
-        self.ask(async |client| client.jobs(selection.clone()).await).await
+        self.request(async |client| client.jobs(selection.clone()).await).await
     }
 
-    /// Offers this terminal's environment to those of the jobs that a scheduler has none for.
+    /// Adds this terminal's environment to the session credentials, and returns them. A scheduler
+    /// uses the environment for those of `jobs` that have none.
     pub fn offer_environment(&mut self, jobs: &[JobStatus]) -> SessionCredentials {
         let jobs = jobs.iter().map(|status| status.job.id).collect();
-        self.memory.submitters.push(Submitter { jobs, environment: environment_here().into() });
-        self.memory.clone()
+        self.credentials
+            .submitters
+            .push(Submitter { jobs, environment: environment_here().into() });
+        self.credentials.clone()
     }
 
-    /// Connects the machines, and on a terminal asks what they want to know. Unless `patient`, it
-    /// soon stops waiting for a slow machine if another is up.
-    pub async fn meet_machines(&mut self, patient: bool) -> Result<Vec<MachineStatus>> {
-        let mut machines = self.ask(async |client| client.machines(true).await).await?;
-        let (mut since, mut asked) = (Instant::now(), Vec::new());
+    /// Connects to the machines, and on a terminal asks the user their login prompts. Unless
+    /// `wait_for_all` is set, it soon stops waiting for a slow machine if another is up.
+    pub async fn connect_machines(&mut self, wait_for_all: bool) -> Result<Vec<MachineStatus>> {
+        let mut machines = self.request(async |client| client.machines(true).await).await?;
+        let mut since = Instant::now();
+        let mut asked = Vec::new();
         loop {
             let mut questions = machines.iter().filter_map(|machine| machine.question.clone());
-            let is_open =
+            let may_ask =
                 |question: &Question| asked.iter().filter(|known| *known == question).count() < 3;
             if let Some(question) =
-                questions.find(|question| terminal::is_interactive() && is_open(question))
+                questions.find(|question| terminal::is_interactive() && may_ask(question))
             {
                 if asked.contains(&question) {
                     say("That did not work.");
                 }
                 match prompt(&question)? {
-                    Some(answer) => self.memory.answers.insert(question.clone(), answer),
+                    Some(answer) => self.credentials.answers.insert(question.clone(), answer),
                     None => asked.extend([question.clone(), question.clone()]),
                 }
                 asked.push(question);
-                let memory = self.memory.clone();
-                self.ask(async |client| client.remember(memory.clone()).await).await?;
+                let credentials = self.credentials.clone();
+                self.request(async |client| client.remember(credentials.clone()).await).await?;
                 since = Instant::now();
             } else {
                 let any = |link| machines.iter().any(|machine| machine.view.link == link);
                 if !any(Link::Untried)
-                    || (!patient && any(Link::Up) && since.elapsed() > QUESTION_PATIENCE)
+                    || (!wait_for_all && any(Link::Up) && since.elapsed() > PROMPT_TIMEOUT)
                 {
                     return Ok(machines);
                 }
                 sleep(POLL).await;
             }
-            machines = self.ask(async |client| client.machines(false).await).await?;
+            machines = self.request(async |client| client.machines(false).await).await?;
         }
     }
 
-    /// Waits until this process's own holder leaves, of its own accord or when `dismissed`.
-    /// One that a full disk has halted comes back when there is room.
-    pub async fn serve(self, dismissed: impl Future<Output = ()>) -> Result<()> {
-        let Self { state, client, mut daemon, hosting, memory } = self;
+    /// Waits until this process's own daemon stops, by itself or when `stop_requested` completes.
+    /// A daemon that a full disk has halted is restarted when there is free space.
+    pub async fn serve(self, stop_requested: impl Future<Output = ()>) -> Result<()> {
+        let Self { state, client, mut daemon, location, credentials } = self;
         drop(client);
-        let mut dismissed = pin!(dismissed);
+        let mut stop_requested = pin!(stop_requested);
         while let Some(mut current) = daemon.take() {
             let mut outcome = tokio::select! {
                 shutdown_outcome = current.shutdown_outcome() => shutdown_outcome.map(drop),
-                () = &mut dismissed => {
+                () = &mut stop_requested => {
                     current.dismiss();
                     return current.shutdown_outcome().await.map(drop);
                 }
@@ -154,17 +160,24 @@ impl Session {
                 warn(error);
             }
             while outcome.as_ref().is_err_and(is_disk_full) {
-                if timeout(ROOM_POLL, &mut dismissed).await.is_ok() {
+                if timeout(FREE_SPACE_POLL, &mut stop_requested).await.is_ok() {
                     return Ok(());
                 }
-                outcome = attach(&state, hosting, &memory).await.map(|(_, next)| daemon = next);
+                outcome = match attach(&state, location, &credentials).await {
+                    Ok((_, next)) => {
+                        daemon = next;
+                        Ok(())
+                    }
+                    Err(error) => Err(error),
+                };
             }
             outcome?;
         }
         Ok(())
     }
 
-    /// Closes it whatever comes of `work`, so that jobs are not left without a scheduler.
+    /// Runs `work`, then closes the session even if the work failed, so that jobs are not left
+    /// without a scheduler.
     pub async fn close_after<T>(
         mut self,
         work: impl AsyncFnOnce(&mut Self) -> Result<T>,
@@ -174,15 +187,16 @@ impl Session {
     }
 
     pub async fn close(mut self) -> Result<()> {
-        self.step_aside().await
+        self.hand_over().await
     }
 
-    /// If this process is the holder and jobs are left, a background holder takes them on.
-    pub async fn step_aside(&mut self) -> Result<()> {
+    /// Stops this process's own daemon, if it has one. A background daemon takes over any jobs that
+    /// are left.
+    pub async fn hand_over(&mut self) -> Result<()> {
         let Some(mut daemon) = self.daemon.take() else { return Ok(()) };
         daemon.dismiss();
-        if let ShutdownOutcome::Unfinished(memory) = daemon.shutdown_outcome().await? {
-            attach(&self.state, Hosting::Spawned, &memory).await?;
+        if let ShutdownOutcome::Unfinished(credentials) = daemon.shutdown_outcome().await? {
+            attach(&self.state, DaemonLocation::Spawned, &credentials).await?;
         }
         Ok(())
     }
@@ -190,33 +204,36 @@ impl Session {
 
 async fn attach(
     state: &StateFolder,
-    hosting: Hosting,
-    memory: &SessionCredentials,
+    location: DaemonLocation,
+    credentials: &SessionCredentials,
 ) -> Result<(Client, Option<Daemon>)> {
-    let (began, mut memory, mut spawned) = (Instant::now(), memory.clone(), None::<Child>);
+    let began = Instant::now();
+    let mut credentials = credentials.clone();
+    let mut spawned: Option<Child> = None;
     loop {
         let join = async {
             let client = Client::connect(state).await?;
-            client.remember(memory.clone()).await?;
-            if hosting != Hosting::Here(DaemonMode::Serving) {
+            client.remember(credentials.clone()).await?;
+            if location != DaemonLocation::Here(DaemonMode::Serving) {
                 return Ok(client);
             }
-            memory = client.take_over().await?;
+            credentials = client.take_over().await?;
             Err(anyhow::Error::from(Closed))
         };
         match join.await {
             Err(error) if error.is::<Closed>() => {}
             joined => return Ok((joined?, None)),
         }
-        match (hosting, &mut spawned) {
-            (Hosting::Here(daemon_mode), _) => {
+        match (location, &mut spawned) {
+            (DaemonLocation::Here(daemon_mode), _) => {
                 if let Some(lock) = state.try_lock()? {
-                    let daemon = Daemon::start(state.clone(), lock, daemon_mode, memory).await?;
+                    let daemon =
+                        Daemon::start(state.clone(), lock, daemon_mode, credentials).await?;
                     return Ok((Client::connect(state).await?, Some(daemon)));
                 }
             }
-            (Hosting::Spawned, None) => spawned = Some(spawn_holder(state, &memory)?),
-            (Hosting::Spawned, Some(child)) => match child.try_wait()? {
+            (DaemonLocation::Spawned, None) => spawned = Some(spawn_daemon(state, &credentials)?),
+            (DaemonLocation::Spawned, Some(child)) => match child.try_wait()? {
                 Some(status) if status.success() => spawned = None,
                 Some(_) => {
                     let log = std::fs::read_to_string(state.scheduler_log()).unwrap_or_default();
@@ -229,26 +246,27 @@ async fn attach(
                 None => {}
             },
         }
-        pause(state, began).await?;
+        wait_before_retry(state, began).await?;
     }
 }
 
-fn spawn_holder(state: &StateFolder, memory: &SessionCredentials) -> Result<Child> {
+fn spawn_daemon(state: &StateFolder, credentials: &SessionCredentials) -> Result<Child> {
     let spawn = || {
         let mut daemon = Command::new(env::current_exe()?);
         daemon.args(["serve", "--background"]).arg(state.path()).current_dir("/");
         let log = state.open_scheduler_log()?;
         let mut child = daemon.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(log).spawn()?;
-        serde_json::to_writer(child.stdin.take().context("it has no stdin")?, memory)?;
+        serde_json::to_writer(child.stdin.take().context("it has no stdin")?, credentials)?;
         anyhow::Ok(child)
     };
     spawn().context("cannot start a background scheduler")
 }
 
-pub async fn pause(state: &StateFolder, began: Instant) -> Result<()> {
+/// Sleeps before another attempt to reach the daemon. Fails once the lock timeout has passed.
+pub async fn wait_before_retry(state: &StateFolder, began: Instant) -> Result<()> {
     let folder = state.path().display();
     ensure!(
-        began.elapsed() < LOCK_PATIENCE,
+        began.elapsed() < LOCK_TIMEOUT,
         "another process holds {folder} and does not answer; \
          if the folder is shared, it may be on another machine"
     );
@@ -256,7 +274,7 @@ pub async fn pause(state: &StateFolder, began: Instant) -> Result<()> {
     Ok(())
 }
 
-/// None if the user will not trust the host.
+/// Asks the user a login question. Returns `None` if the user does not trust the host.
 fn prompt(question: &Question) -> Result<Option<String>> {
     Ok(match question {
         Question::TrustHost { .. } => {

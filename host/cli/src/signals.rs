@@ -1,4 +1,4 @@
-//! The signals that end a command.
+//! Catches the signals that end a command.
 
 use std::{
     process::ExitCode,
@@ -14,7 +14,7 @@ use tokio::signal::unix::{self, SignalKind};
 
 use crate::output::terminal::say;
 
-/// From its creation on, none of them kills the process.
+/// Handlers for INT, TERM and HUP. Once they are created, none of those signals kills the process.
 pub struct Signals {
     interrupt: unix::Signal,
     terminate: unix::Signal,
@@ -46,7 +46,7 @@ pub struct Interruption {
 }
 
 impl Interruption {
-    /// From now on, a signal only sets the flag and prints `message`.
+    /// Installs handlers, after which a signal only sets the flag and prints `message`.
     pub fn watch(&self, message: &'static str) -> Result<()> {
         let kinds = [
             (SignalKind::interrupt(), Signal::Int),
@@ -55,7 +55,8 @@ impl Interruption {
         ];
         for (kind, signal) in kinds {
             let mut arrivals = unix::signal(kind)?;
-            let (flag, first) = (self.flag(), self.signal.clone());
+            let flag = self.flag();
+            let first = self.signal.clone();
             tokio::spawn(async move {
                 while arrivals.recv().await.is_some() {
                     first.get_or_init(|| signal);
@@ -75,13 +76,13 @@ impl Interruption {
         self.flag.load(Ordering::Relaxed)
     }
 
-    /// The first signal that arrived.
+    /// Returns the first signal that arrived.
     pub fn signal(&self) -> Option<Signal> {
         self.signal.get().copied()
     }
 }
 
-/// As a shell reports the signal that cut a command short; success without one.
+/// Returns the status that a shell reports for a command ended by `signal`, or success for `None`.
 pub fn exit_status(signal: Option<Signal>) -> ExitCode {
     ExitCode::from(match signal {
         None => 0,

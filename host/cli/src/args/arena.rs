@@ -7,13 +7,13 @@ use clap::{ArgAction, Args, ValueEnum};
 use super::Format;
 use crate::config::values::Metric;
 
-pub const USUAL_TENSORBOARD_IMAGE: &str = "tensorflow/tensorflow:1.12.0";
+pub const DEFAULT_TENSORBOARD_IMAGE: &str = "tensorflow/tensorflow:1.12.0";
 
 #[derive(Args)]
 #[command(args_override_self = true)]
 pub struct Arena {
     #[arg(value_name = "KIND")]
-    pub kind: Kind,
+    pub kind: ArenaJobKind,
     /// The job's command; one word alone is run by sh
     #[arg(last = true, required = true, value_name = "COMMAND")]
     pub command: Vec<String>,
@@ -36,13 +36,13 @@ pub struct Arena {
     #[arg(long, default_value = "0", value_name = "AMOUNT")]
     pub memory: String,
     /// Whether an mpijob uses RDMA
-    #[arg(long, default_value = "False", action = ArgAction::Set, value_parser = truth)]
+    #[arg(long, default_value = "False", action = ArgAction::Set, value_parser = parse_bool)]
     pub rdma: bool,
     /// Whether to start TensorBoard: yes, true, t or 1
-    #[arg(long, default_value = "False", action = ArgAction::Set, value_parser = truth)]
+    #[arg(long, default_value = "False", action = ArgAction::Set, value_parser = parse_bool)]
     pub tensorboard: bool,
     /// Its image; left at this, Arena chooses
-    #[arg(long, default_value = USUAL_TENSORBOARD_IMAGE, value_name = "IMAGE")]
+    #[arg(long, default_value = DEFAULT_TENSORBOARD_IMAGE, value_name = "IMAGE")]
     pub tensorboard_image: String,
     /// The folder in the pod that TensorBoard reads
     #[arg(long, default_value = "", hide_default_value = true, value_name = "PATH")]
@@ -79,35 +79,36 @@ pub struct Arena {
     pub output_data: Option<String>,
 
     /// Where to write the output files
-    #[arg(long, default_value = "/", value_name = "DIR", help_heading = OURS)]
+    #[arg(long, default_value = "/", value_name = "DIR", help_heading = EXTENSIONS_HEADING)]
     pub results_dir: PathBuf,
     /// Replace files there even if an earlier step did not write them
-    #[arg(long, help_heading = OURS)]
+    #[arg(long, help_heading = EXTENSIONS_HEADING)]
     pub force: bool,
     /// The machine that has `arena` [default: the project's only one, or this one]
-    #[arg(long, value_name = "MACHINE", help_heading = OURS)]
+    #[arg(long, value_name = "MACHINE", help_heading = EXTENSIONS_HEADING)]
     pub on: Option<String>,
     /// A further setting of the `arena` launcher, such as namespace=team
-    #[arg(long = "set", value_name = "KEY=VALUE", value_parser = super::setting, help_heading = OURS)]
+    #[arg(long = "set", value_name = "KEY=VALUE", value_parser = super::setting)]
+    #[arg(help_heading = EXTENSIONS_HEADING)]
     pub settings: Vec<(String, serde_json::Value)>,
     /// Show the commands, and run none
-    #[arg(long, help_heading = OURS)]
+    #[arg(long, help_heading = EXTENSIONS_HEADING)]
     pub dry_run: bool,
-    #[command(flatten, next_help_heading = OURS)]
+    #[command(flatten, next_help_heading = EXTENSIONS_HEADING)]
     pub format: Format,
 }
 
-const OURS: &str = "Beyond the original";
+const EXTENSIONS_HEADING: &str = "Beyond the original";
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Kind {
+pub enum ArenaJobKind {
     /// One pod, as a tfjob
     Job,
     /// An MPI launcher and its workers
     Mpijob,
 }
 
-/// As the original reads it: anything else is false.
-fn truth(text: &str) -> Result<bool, Infallible> {
+/// Parses a boolean as Kubeflow's launcher does: any word other than these is false.
+fn parse_bool(text: &str) -> Result<bool, Infallible> {
     Ok(["yes", "true", "t", "1"].contains(&text.to_lowercase().as_str()))
 }

@@ -1,4 +1,4 @@
-//! `--plugin` and `--launcher`, each with the `--set`s that follow it.
+//! Parses `--plugin` and `--launcher`, each with the `--set` flags that follow it.
 //!
 //! They are parsed by hand, since a derived parser forgets the order of different flags.
 
@@ -14,17 +14,17 @@ pub(super) const PLUGIN: &str = "plugin";
 const LAUNCHER: &str = "launcher";
 const SET: &str = "set";
 
-/// In the order given.
+/// The plugins named on the command line, in the order given.
 pub struct PluginFlags(pub Vec<PluginFlag>);
 
 pub struct PluginFlag {
     pub name: String,
     pub settings: Map<String, Value>,
-    /// Whether `--launcher` named it. Otherwise its exports tell its kind.
+    /// Whether `--launcher` named the plugin. Otherwise the plugin's exports determine its kind.
     pub is_launcher: bool,
 }
 
-/// With its settings, which tell two uses of one plugin apart.
+/// The settings are shown too, because they tell two uses of one plugin apart.
 impl fmt::Display for PluginFlag {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.name)?;
@@ -32,7 +32,7 @@ impl fmt::Display for PluginFlag {
     }
 }
 
-/// For a command that starts jobs to add.
+/// Returns the `--launcher` flag, which only commands that start jobs add.
 pub(super) fn launcher_flag() -> Arg {
     repeatable(LAUNCHER, "LAUNCHER")
         .help("Such as torchrun, docker or a .wasm file; several are applied in order")
@@ -64,7 +64,7 @@ impl FromArgMatches for PluginFlags {
         let flags = flags(PLUGIN).chain(flags(LAUNCHER)).sorted_by_key(|(position, _)| *position);
         let (positions, mut flags): (Vec<_>, Vec<_>) = flags.unzip();
         for (position, (key, value)) in given::<(String, Value)>(matches, SET) {
-            // One that comes before them all is the first's.
+            // A `--set` that comes before every plugin belongs to the first plugin.
             let owner = positions.partition_point(|&flag| flag < position).saturating_sub(1);
             let Some(owner) = flags.get_mut(owner) else {
                 let problem = "--set needs a plugin to give the setting to; name one before it";
@@ -76,7 +76,8 @@ impl FromArgMatches for PluginFlags {
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), Error> {
-        Self::from_arg_matches(matches).map(|parsed| *self = parsed)
+        *self = Self::from_arg_matches(matches)?;
+        Ok(())
     }
 }
 
@@ -84,7 +85,8 @@ fn repeatable(name: &'static str, value_name: &'static str) -> Arg {
     Arg::new(name).long(name).value_name(value_name).action(ArgAction::Append)
 }
 
-/// A flag's values, each with its position in the line. None if the command has no such flag.
+/// Returns a flag's values, each with its position on the command line. There are none if the
+/// command has no such flag.
 fn given<T: Clone + Send + Sync + 'static>(
     matches: &ArgMatches,
     id: &'static str,

@@ -11,14 +11,14 @@ use super::{
     setting,
 };
 use crate::config::values::{
-    Amount, Compress, Forwarded, Gpus, Memory, Metric, Outer, Period, ProjectPath, Variable,
+    Amount, Compress, Gpus, Memory, Metric, Outer, Period, PortForward, ProjectPath, Variable,
 };
 
-const ANY_PLUGIN: &str =
+const PLUGIN_HELP: &str =
     "A policy, a launcher or a cloud to rent on: a .wasm file, or a built-in's name";
 
 #[derive(Args)]
-#[command(arg = plugins::launcher_flag(), mut_arg(plugins::PLUGIN, |flag| flag.help(ANY_PLUGIN)))]
+#[command(arg = plugins::launcher_flag(), mut_arg(plugins::PLUGIN, |flag| flag.help(PLUGIN_HELP)))]
 pub struct Run {
     /// The project's folder
     #[arg(value_name = "PROJECT")]
@@ -127,7 +127,7 @@ pub struct JobFlags {
     pub metrics: Vec<Metric>,
     /// Forward a port of the first member to this machine
     #[arg(long = "port", value_name = "[LOCAL:]PORT")]
-    pub ports: Vec<Forwarded>,
+    pub ports: Vec<PortForward>,
     /// Use the environment that this command activates, and install nothing
     #[arg(long, value_name = "COMMAND", conflicts_with = "environment")]
     pub activate: Option<String>,

@@ -12,11 +12,11 @@ use super::{
 };
 use crate::config::values::Period;
 
-const CONTENDER: &str =
+const PLUGIN_HELP: &str =
     "A policy: a .wasm file, or a built-in's name. Repeat it to compare several";
 
 #[derive(Args)]
-#[command(mut_arg(PLUGIN, |flag| flag.required(true).help(CONTENDER)))]
+#[command(mut_arg(PLUGIN, |flag| flag.required(true).help(PLUGIN_HELP)))]
 pub struct Simulate {
     #[command(flatten)]
     pub contenders: PluginFlags,

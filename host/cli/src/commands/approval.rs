@@ -1,4 +1,4 @@
-//! Before anything is rented: the user sees the plan, and agrees to it.
+//! Shows the user the plan and asks for consent, before anything is rented.
 
 use anyhow::{Result, bail, ensure};
 use dialoguer::Confirm;
@@ -9,17 +9,17 @@ use schedhost_runtime::protocol::Configuration;
 use super::plan::Plan;
 use crate::{
     draft::Draft,
-    output::terminal::{self, inert, say, warn},
+    output::terminal::{self, sanitize, say, warn},
     session::Session,
 };
 
-/// A sweep's first jobs show what it rents at once.
+/// How many of a sweep's first jobs are quoted, to show what it rents at once.
 const QUOTED_JOBS: usize = 64;
-/// How much dearer than the plan that a user agreed to a machine may be, when its offer is gone.
-const LEEWAY: f64 = 1.5;
+/// When an agreed offer is gone, its replacement may cost this many times as much.
+const MAX_PRICE_FACTOR: f64 = 1.5;
 
-/// Fails if the jobs could rent nothing, or the user says no. With `may_ask` false, the answer is
-/// yes.
+/// Fails if the jobs could rent nothing, or if the user declines. With `may_ask` false, the user is
+/// taken to agree.
 pub async fn approve(
     session: &mut Session,
     configuration: &Configuration,
@@ -31,28 +31,33 @@ pub async fn approve(
     }
     let mut plan = get_plan(session, drafts).await?;
     for (cloud, why) in &plan.quote.busy_clouds {
-        warn(format_args!("{cloud} cannot be searched for now, so jobs may wait: {}", inert(why)));
+        warn(format_args!(
+            "{cloud} cannot be searched for now, so jobs may wait: {}",
+            sanitize(why)
+        ));
     }
     if plan.quote.rentals.is_empty()
         && plan.quote.busy_clouds.is_empty()
-        && let Some(free) = without_gpus(session, drafts).await?
+        && let Some(free) = fall_back_to_cpus(session, drafts).await?
     {
         say("No GPU is on offer, so it runs on CPUs.");
         plan = free;
     }
     for (spec, obstacle) in plan.specs.iter().zip(&plan.quote.obstacles) {
         if let Some(why) = obstacle.as_ref().filter(|_| spec.rents_all && spec.max_wait.is_none()) {
-            bail!("nothing was rented for job {}: {}", spec.name, inert(why));
+            bail!("nothing was rented for job {}: {}", spec.name, sanitize(why));
         }
     }
-    // Only a total limits what is spent, so no other limit stands for consent.
+    // Only a budget's `total` limits what is spent, so no other limit counts as consent.
     let must_ask = may_ask && plan.quote.budget.total.is_none();
     if plan.is_free() {
-        // Nothing that costs money may take the place of what was free.
-        let specs = drafts.iter_mut().flat_map(|draft| &mut draft.specs).filter(|_| must_ask);
-        specs
-            .flat_map(|spec| &mut spec.roles)
-            .for_each(|role| role.requirements.max_price = Some(0.0));
+        // The user was not asked, so a paid machine must not replace a free one.
+        if must_ask {
+            let specs = drafts.iter_mut().flat_map(|draft| &mut draft.specs);
+            for role in specs.flat_map(|spec| &mut spec.roles) {
+                role.requirements.max_price = Some(0.0);
+            }
+        }
         return Ok(());
     }
     say(plan.describe(configuration));
@@ -71,25 +76,27 @@ pub async fn approve(
         terminal::is_interactive(),
         "nothing was rented; add --yes to agree to this, or set `total` in schedhost.toml's [budget]"
     );
-    let question = match plan.quote.rentals.is_empty() {
-        true => "Rent when they are needed, at any price up to `max_price`?".into(),
-        false => format!("Rent these, or in their place others at up to {LEEWAY} times the price?"),
+    let question = if plan.quote.rentals.is_empty() {
+        "Rent when they are needed, at any price up to `max_price`?".into()
+    } else {
+        format!("Rent these, or in their place others at up to {MAX_PRICE_FACTOR} times the price?")
     };
     ensure!(Confirm::new().with_prompt(question).default(false).interact()?, "nothing was rented");
     cap_prices(drafts, &plan);
     Ok(())
 }
 
-/// Holds the roles that were in the plan, and have no cap of their own, to what was agreed.
+/// Caps the price of each role that was in the plan, and has no cap of its own, at what the user
+/// agreed to.
 fn cap_prices(drafts: &mut [Draft], plan: &Plan) {
     let rentals = plan.quote.rentals.iter();
     let planned = rentals.filter_map(|rental| Some((plan.role_of(rental)?, rental.price)));
     let planned = planned.collect_vec();
     for role in drafts.iter_mut().flat_map(|draft| &mut draft.specs).flat_map(|s| &mut s.roles) {
-        let alike = planned
-            .iter()
-            .filter(|(r, _)| r.needs == role.needs && r.requirements == role.requirements);
-        let cap = alike.map(|(_, price)| price * LEEWAY).reduce(f64::max);
+        let alike = planned.iter().filter(|(other, _)| {
+            other.needs == role.needs && other.requirements == role.requirements
+        });
+        let cap = alike.map(|(_, price)| price * MAX_PRICE_FACTOR).reduce(f64::max);
         role.requirements.max_price = role.requirements.max_price.or(cap);
     }
 }
@@ -99,21 +106,28 @@ async fn get_plan(session: &mut Session, drafts: &[Draft]) -> Result<Plan> {
     let specs =
         drafts.iter().flat_map(|draft| draft.specs.iter().take(at_once(draft).min(QUOTED_JOBS)));
     let specs = specs.filter(|spec| spec.may_rent()).cloned().collect_vec();
-    let quote = session.ask(async |client| client.quote(specs.clone()).await).await?;
+    let quote = session.request(async |client| client.quote(specs.clone()).await).await?;
     Ok(Plan { specs, quote })
 }
 
-/// Jobs that can do without GPUs do so, but only on machines that cost nothing.
-async fn without_gpus(session: &mut Session, drafts: &mut [Draft]) -> Result<Option<Plan>> {
-    let mut lesser = drafts.to_vec();
-    let specs = lesser.iter_mut().flat_map(|draft| &mut draft.specs).filter(|spec| spec.may_rent());
+/// Plans again without the optional GPUs. If that plan is free, updates the drafts and returns it.
+async fn fall_back_to_cpus(session: &mut Session, drafts: &mut [Draft]) -> Result<Option<Plan>> {
+    let mut cpu_drafts = drafts.to_vec();
+    let specs =
+        cpu_drafts.iter_mut().flat_map(|draft| &mut draft.specs).filter(|spec| spec.may_rent());
     let optional = specs.flat_map(|spec| &mut spec.roles).filter(|role| role.needs.gpus_optional);
-    if optional.map(|role| role.needs.gpus = 0).count() == 0 {
+    let mut has_optional_gpus = false;
+    for role in optional {
+        role.needs.gpus = 0;
+        has_optional_gpus = true;
+    }
+    if !has_optional_gpus {
         return Ok(None);
     }
-    let plan = get_plan(session, &lesser).await?;
-    Ok(plan.is_free().then(|| {
-        drafts.clone_from_slice(&lesser);
-        plan
-    }))
+    let plan = get_plan(session, &cpu_drafts).await?;
+    if !plan.is_free() {
+        return Ok(None);
+    }
+    drafts.clone_from_slice(&cpu_drafts);
+    Ok(Some(plan))
 }

@@ -1,4 +1,4 @@
-//! `arena`: Kubeflow Pipelines' Arena launcher, as a front end to a job with the `arena` launcher.
+//! `arena` imitates Kubeflow Pipelines' Arena launcher, by running a job with the `arena` launcher.
 
 use std::{fs, path::Path, process::ExitCode, time::Duration};
 
@@ -15,7 +15,7 @@ use super::{dry_run, submit::queue};
 use crate::{
     args::{
         View,
-        arena::{Arena, Kind, USUAL_TENSORBOARD_IMAGE},
+        arena::{Arena, ArenaJobKind, DEFAULT_TENSORBOARD_IMAGE},
     },
     config::{
         Job, Launcher,
@@ -23,44 +23,50 @@ use crate::{
     },
     draft::Drafter,
     output::terminal::warn,
-    output_file::{self, OutputFile},
-    plugin_lookup::Lookup,
+    output_file::{OutputFile, OutputKind},
+    plugin_lookup::PluginLookup,
     project::{Folder, Project},
     reading,
 };
 
-/// The original's exit statuses.
+/// The exit statuses of Kubeflow's launcher.
 const FAILED: u8 = 255;
 const TIMED_OUT: u8 = 1;
 
 pub async fn arena(args: &Arena, project: Option<&Path>) -> Result<ExitCode> {
     let project = Project::load(&Folder::locate(project)?)?;
-    let (lookup, job, name) = (Lookup::new(&project)?, job(args)?, args.name.as_str());
+    let lookup = PluginLookup::new(&project)?;
+    let job = job(args)?;
+    let name = args.name.as_str();
     let drafter = Drafter::new(&lookup, name, &job);
-    let (drafts, published) = (vec![drafter.draft()?], published_names(args)?);
+    let drafts = vec![drafter.draft()?];
+    let published = published_names(args)?;
     if args.dry_run {
         return dry_run::show(&project, &lookup, &drafts, args.format).map(|()| ExitCode::SUCCESS);
     }
     // The files are checked now, so that a bad folder does not come to light hours later.
     let result_file = |name: &str| {
         let path = args.results_dir.join(name);
-        OutputFile::new(&path, output_file::Kind::ArenaResult, &[], args.force)
+        OutputFile::new(&path, OutputKind::ArenaResult, &[], args.force)
             .context("cannot use the results folder, which --results-dir names")
     };
     let text_files: Vec<_> = TEXT_FILES.into_iter().map(result_file).try_collect()?;
     let metrics_file = (!published.is_empty()).then(|| result_file(METRICS_FILE)).transpose()?;
 
     let view = View { format: args.format, ..View::default() };
-    let (attendance, session, jobs) =
+    let (watcher, session, jobs) =
         queue(&project, &lookup.configuration(None)?, drafts, &view, true).await?;
     let selection = Selection::of(jobs.iter().map(|status| status.job.id));
-    let status = attendance.own(session, jobs).await?;
+    let status = watcher.follow_own(session, jobs).await?;
     let job = reading::peek(&project.state, &selection).await?.pop().context("it has gone")?.job;
 
     let external = job.attempts.last().and_then(|attempt| attempt.external.as_deref());
     match job.state() {
         State::Succeeded => {}
-        State::Failed if external.is_some_and(|it| it.is_accepted && !it.phase.has_ended()) => {
+        State::Failed
+            if external
+                .is_some_and(|external| external.is_accepted && !external.phase.has_ended()) =>
+        {
             return Ok(TIMED_OUT.into());
         }
         State::Failed => return Ok(FAILED.into()),
@@ -104,7 +110,7 @@ fn job(args: &Arena) -> Result<Job> {
     Ok(Job {
         command: Some(command),
         image: Some(args.image.clone()),
-        nodes: (args.kind == Kind::Mpijob).then(|| args.workers.into()),
+        nodes: (args.kind == ArenaJobKind::Mpijob).then(|| args.workers.into()),
         gpus: Some(Gpus::Whole(args.gpus)),
         env: env.try_collect().map_err(|why: String| anyhow!("--env: {why}"))?,
         metrics: Many(args.metrics.clone()),
@@ -119,15 +125,15 @@ fn job(args: &Arena) -> Result<Job> {
 fn settings(args: &Arena) -> Result<Map<String, Value>> {
     let source = &args.sync_source;
     ensure!(source.is_empty() || source.ends_with(".git"), "--sync-source must end in .git");
-    let unless = |value: &str, usual: &str| json!(Some(value).filter(|value| *value != usual));
-    let is_mpi = args.kind == Kind::Mpijob;
+    let unless = |value: &str, default: &str| json!(Some(value).filter(|value| *value != default));
+    let is_mpi = args.kind == ArenaJobKind::Mpijob;
     let settings = [
         ("kind", json!(if is_mpi { "mpijob" } else { "tfjob" })),
         ("cpu", unless(&args.cpu, "0")),
         ("memory", unless(&args.memory, "0")),
         ("rdma", json!(is_mpi && args.rdma)),
         ("tensorboard", json!(args.tensorboard)),
-        ("tensorboard_image", unless(&args.tensorboard_image, USUAL_TENSORBOARD_IMAGE)),
+        ("tensorboard_image", unless(&args.tensorboard_image, DEFAULT_TENSORBOARD_IMAGE)),
         ("log_dir", unless(&args.log_dir, "")),
         ("sync_source", unless(source, "")),
         ("data", well_formed("--data", &args.data, ':').collect()),
@@ -136,7 +142,8 @@ fn settings(args: &Arena) -> Result<Map<String, Value>> {
     Ok(settings.chain(args.settings.iter().cloned()).collect())
 }
 
-/// Pipelines pass words such as `None` where they have no value, and the original skips those.
+/// Returns the values that contain `mark`, and warns of the others. Pipelines pass words such as
+/// `None` where they have no value, and Kubeflow's launcher skips those.
 fn well_formed<'a>(flag: &str, values: &'a [String], mark: char) -> impl Iterator<Item = &'a str> {
     values.iter().map(String::as_str).filter(move |value| {
         if !value.contains(mark) {
@@ -151,7 +158,7 @@ fn period(flag: &str, seconds: f64) -> Result<Period> {
     period.map(Period).with_context(|| format!("{flag} must be above 0"))
 }
 
-/// Each metric, with its name for the pipeline.
+/// Returns each metric with the name that it is published under in the pipeline.
 fn published_names(args: &Arena) -> Result<Vec<(&LogMetric, String)>> {
     let metrics = args.metrics.iter().map(|metric| &metric.0).unique_by(|metric| &metric.name);
     let named = metrics.map(|metric| {

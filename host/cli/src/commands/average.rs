@@ -1,3 +1,5 @@
+//! `average` writes the weighted average of safetensors files.
+
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
@@ -5,17 +7,18 @@ use schedhost_rounds::{Contribution, WeightsFile};
 
 use crate::{
     output::terminal::say,
-    output_file::{Kind, OutputFile},
+    output_file::{OutputFile, OutputKind},
 };
 
 pub fn average(files: &[PathBuf], weights: &[f64], output: &Path, force: bool) -> Result<()> {
-    let (given, needed) = (weights.len(), files.len());
+    let given = weights.len();
+    let needed = files.len();
     ensure!(
         given == 0 || given == needed,
         "--weights has {given} numbers for {needed} files; give one for each"
     );
     let named: Vec<_> = files.iter().map(|file| ("one of the inputs", file.as_path())).collect();
-    let file = OutputFile::new(output, Kind::Average, &named, force)?;
+    let file = OutputFile::new(output, OutputKind::Average, &named, force)?;
 
     let weights = weights.iter().copied().chain(std::iter::repeat(1.0));
     let mut inputs = Vec::new();

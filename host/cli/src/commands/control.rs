@@ -11,7 +11,7 @@ use schedhost_runtime::{
     protocol::{JobStatus, Scope, Selection, SessionCredentials},
 };
 
-use super::attend::{Attendance, with_final_costs};
+use super::watch::{JobWatcher, with_final_costs};
 use crate::{
     args::{Format, Jobs, Kill, View},
     follow::{Followed, Follower},
@@ -21,37 +21,40 @@ use crate::{
         terminal::{self, say},
         text,
     },
-    plugin_lookup::Lookup,
+    plugin_lookup::PluginLookup,
     project::{Folder, Project},
-    reading::{self, Entry},
-    session::{Hosting, Session},
+    reading::{self, JobView},
+    session::{DaemonLocation, Session},
     signals,
 };
 
 pub async fn wait(folder: &Folder, jobs: &Jobs, format: Format) -> Result<ExitCode> {
     let view = View { format, ..View::default() };
     let (session, jobs) = reattach(folder, &folder.select(jobs, Scope::Current)).await?;
-    Attendance::begin(&view)?.observe(session, jobs).await
+    JobWatcher::begin(&view)?.observe(session, jobs).await
 }
 
 pub async fn resume(folder: &Folder, jobs: &Jobs, view: &View) -> Result<ExitCode> {
     let project = Project::load(folder)?;
-    let ids = chosen(folder, &folder.select_own(jobs, Scope::Current)).await?;
-    // A job may have failed for something in the machines' description that has been mended since.
-    let configuration = Lookup::new(&project)?.configuration(None)?;
-    let mut session = Attendance::session(&project, view).await?;
+    let ids = selected_ids(folder, &folder.select_own(jobs, Scope::Current)).await?;
+    // The config is sent again, as a job may have failed on a machine setting that is now fixed.
+    let configuration = PluginLookup::new(&project)?.configuration(None)?;
+    let mut session = JobWatcher::session(&project, view).await?;
     let queue = async {
         session.configure(&configuration).await?;
         if terminal::is_interactive() {
-            session.meet_machines(false).await?;
+            session.connect_machines(false).await?;
         }
         let jobs = session.statuses(ids.iter().copied()).await?;
-        let (memory, attendance) = (session.offer_environment(&jobs), Attendance::begin(view)?);
-        session.ask(async |client| client.resume(ids.clone(), memory.clone()).await).await?;
-        Ok((attendance, session.statuses(ids.iter().copied()).await?))
+        let credentials = session.offer_environment(&jobs);
+        let watcher = JobWatcher::begin(view)?;
+        session
+            .request(async |client| client.resume(ids.clone(), credentials.clone()).await)
+            .await?;
+        Ok((watcher, session.statuses(ids.iter().copied()).await?))
     };
     match queue.await {
-        Ok((attendance, jobs)) => attendance.own(session, jobs).await,
+        Ok((watcher, jobs)) => watcher.follow_own(session, jobs).await,
         Err(error) => session.close().await.and(Err(error)),
     }
 }
@@ -71,9 +74,11 @@ pub async fn kill(folder: &Folder, Kill { jobs, signal, yes, format }: &Kill) ->
             confirm(&entries)?;
         }
         let (session, jobs) = reattach(folder, &Selection::of(ids)).await?;
-        let cancelled = session.close_after(async |it| send(it, jobs, *signal).await).await?;
+        let cancelled =
+            session.close_after(async |session| send(session, jobs, *signal).await).await?;
         if let Some(followed) = cancelled {
-            (entries, interruption) = (followed.entries, followed.signal);
+            entries = followed.entries;
+            interruption = followed.signal;
         }
     }
     if format.json {
@@ -82,15 +87,16 @@ pub async fn kill(folder: &Folder, Kill { jobs, signal, yes, format }: &Kill) ->
     Ok(signals::exit_status(interruption))
 }
 
-/// If the signal cancels the jobs, follows them to their end.
+/// Sends the signal to the jobs. If the signal cancels them, follows them until they end.
 async fn send(
     session: &mut Session,
     jobs: Vec<JobStatus>,
     signal: Signal,
 ) -> Result<Option<Followed>> {
-    let (mut follower, reason) = (Follower::onlooker()?, format!("killed with signal {signal}"));
+    let mut follower = Follower::read_only()?;
+    let reason = format!("killed with signal {signal}");
     let ids = jobs.iter().map(|status| status.job.id).collect_vec();
-    session.ask(async |client| client.signal(ids.clone(), signal, &reason).await).await?;
+    session.request(async |client| client.signal(ids.clone(), signal, &reason).await).await?;
     if signal.cancels() {
         let followed = follower.follow(session, jobs, &mut Progress::new(None, false)).await?;
         return with_final_costs(session, followed).await.map(Some);
@@ -103,7 +109,7 @@ async fn send(
     Ok(None)
 }
 
-fn confirm(entries: &[Entry]) -> Result<()> {
+fn confirm(entries: &[JobView]) -> Result<()> {
     let count = entries.len();
     ensure!(
         terminal::is_interactive(),
@@ -117,25 +123,26 @@ fn confirm(entries: &[Entry]) -> Result<()> {
     Ok(())
 }
 
-/// Opens a session for existing jobs, and gives the scheduler what this terminal knows for them.
+/// Opens a session for existing jobs, and sends the scheduler this terminal's credentials for them.
 pub async fn reattach(folder: &Folder, selection: &Selection) -> Result<(Session, Vec<JobStatus>)> {
-    let ids = chosen(folder, selection).await?;
+    let ids = selected_ids(folder, selection).await?;
     // A mistake in the config file must not keep anybody from their running jobs.
-    let memory = Project::load(folder)
-        .map_or_else(|_| SessionCredentials::default(), |project| project.memory());
+    let credentials = Project::load(folder)
+        .map_or_else(|_| SessionCredentials::default(), |project| project.session_credentials());
     let mut session =
-        Session::open(&folder.state()?, Hosting::Here(DaemonMode::Command), memory).await?;
+        Session::open(&folder.state()?, DaemonLocation::Here(DaemonMode::Command), credentials)
+            .await?;
     let jobs = session.statuses(ids.iter().copied()).await?;
-    let memory = session.offer_environment(&jobs);
-    session.ask(async |client| client.remember(memory.clone()).await).await?;
+    let credentials = session.offer_environment(&jobs);
+    session.request(async |client| client.remember(credentials.clone()).await).await?;
     if terminal::is_interactive() && jobs.iter().any(|status| status.job.ending.is_none()) {
-        session.meet_machines(false).await?;
+        session.connect_machines(false).await?;
     }
     Ok((session, jobs))
 }
 
-async fn chosen(folder: &Folder, selection: &Selection) -> Result<Vec<JobId>> {
+async fn selected_ids(folder: &Folder, selection: &Selection) -> Result<Vec<JobId>> {
     let state = folder.state()?;
-    let entries = reading::some(&state, reading::peek(&state, selection).await?)?;
+    let entries = reading::require_jobs(&state, reading::peek(&state, selection).await?)?;
     Ok(entries.iter().map(|entry| entry.job.id).collect())
 }

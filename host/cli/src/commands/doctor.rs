@@ -1,4 +1,4 @@
-//! `doctor`: everything that a run depends on, checked without running a job. Only `--rent` rents.
+//! `doctor` checks everything that a run depends on, without running a job. Only `--rent` rents.
 
 mod rent;
 
@@ -16,7 +16,7 @@ use schedhost_runtime::{
 use schedhost_sandbox::{DEFAULT_ACQUISITION, DEFAULT_PLACEMENT, Kind};
 use serde::Serialize;
 
-use super::{down_all, machines, renting, submit::in_order};
+use super::{down_all, machines, renting, submit::sort_by_dependencies};
 use crate::{
     args::renting::Doctor,
     clouds::Clouds,
@@ -24,9 +24,9 @@ use crate::{
     draft::{Draft, Drafter},
     output::{
         json,
-        terminal::{inert, print},
+        terminal::{print, sanitize},
     },
-    plugin_lookup::Lookup,
+    plugin_lookup::PluginLookup,
     project::{Folder, Project},
     reading,
 };
@@ -35,13 +35,13 @@ use crate::{
 struct Check {
     kind: &'static str,
     name: String,
-    state: Verdict,
+    state: CheckState,
     detail: String,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-enum Verdict {
+enum CheckState {
     Ok,
     Warning,
     Failed,
@@ -52,22 +52,28 @@ enum Verdict {
 struct Checks(Vec<Check>);
 
 impl Checks {
-    fn add(&mut self, kind: &'static str, name: &str, state: Verdict, detail: impl Display) {
+    fn add(&mut self, kind: &'static str, name: &str, state: CheckState, detail: impl Display) {
         self.0.push(Check { kind, name: name.to_owned(), state, detail: format!("{detail:#}") });
     }
 
     fn has_failure(&self) -> bool {
-        self.0.iter().any(|check| check.state == Verdict::Failed)
+        self.0.iter().any(|check| check.state == CheckState::Failed)
     }
 
-    /// Records a failure, or else gives the value for more checks.
-    fn needs<T>(&mut self, kind: &'static str, name: &str, outcome: Result<T>) -> Option<T> {
-        outcome.map_err(|error| self.add(kind, name, Verdict::Failed, error)).ok()
+    /// Records an error as a failed check, or else returns the value for further checks.
+    fn require<T>(&mut self, kind: &'static str, name: &str, outcome: Result<T>) -> Option<T> {
+        match outcome {
+            Ok(value) => Some(value),
+            Err(error) => {
+                self.add(kind, name, CheckState::Failed, error);
+                None
+            }
+        }
     }
 
-    fn judge(&mut self, kind: &'static str, name: &str, outcome: Result<String>) {
-        if let Some(detail) = self.needs(kind, name, outcome) {
-            self.add(kind, name, Verdict::Ok, detail);
+    fn record(&mut self, kind: &'static str, name: &str, outcome: Result<String>) {
+        if let Some(detail) = self.require(kind, name, outcome) {
+            self.add(kind, name, CheckState::Ok, detail);
         }
     }
 }
@@ -76,25 +82,31 @@ pub async fn doctor(folder: &Folder, args: &Doctor) -> Result<ExitCode> {
     if let Some(cloud) = &args.rent {
         return rent::rent(folder, cloud, args).await;
     }
-    let (mut checks, scratch) = (Checks::default(), tempfile::tempdir()?);
-    if let Some(project) = checks.needs("config", config::FILE, Project::load(folder)) {
-        examine(project, scratch.path(), &mut checks).await?;
+    let mut checks = Checks::default();
+    let scratch = tempfile::tempdir()?;
+    if let Some(project) = checks.require("config", config::FILE, Project::load(folder)) {
+        check_project(project, scratch.path(), &mut checks).await?;
     }
-    match args.format.json {
-        true => json::print(&serde_json::json!({ "checks": checks.0 }))?,
-        false => print(checks.0.iter().map(line).join("\n"))?,
+    if args.format.json {
+        json::print(&serde_json::json!({ "checks": checks.0 }))?
+    } else {
+        print(checks.0.iter().map(line).join("\n"))?
     }
     Ok(u8::from(checks.has_failure()).into())
 }
 
-async fn examine(mut project: Project, scratch: &Path, checks: &mut Checks) -> Result<()> {
+async fn check_project(mut project: Project, scratch: &Path, checks: &mut Checks) -> Result<()> {
     let summary = match &project.labml {
         Some(_) => "none; the machines are labml's",
         None if project.folder.join(config::FILE).exists() => "valid",
         None => "none, so jobs run on this machine",
     };
-    checks.add("config", config::FILE, Verdict::Ok, summary);
-    checks.judge("state", &project.state.path().to_string_lossy(), records(&project.state).await);
+    checks.add("config", config::FILE, CheckState::Ok, summary);
+    checks.record(
+        "state",
+        &project.state.path().to_string_lossy(),
+        check_records(&project.state).await,
+    );
     for orphan in orphans() {
         let state = orphan.state.to_string_lossy();
         let detail = format!(
@@ -104,16 +116,17 @@ async fn examine(mut project: Project, scratch: &Path, checks: &mut Checks) -> R
             orphan.rentals,
             command_line([&state])
         );
-        checks.add("state", &state, Verdict::Warning, detail);
+        checks.add("state", &state, CheckState::Warning, detail);
     }
-    // A scheduler in the real folder would go on with the jobs there, and might rent for them.
+    // A scratch state folder is used, because a scheduler in the real one would go on with the jobs
+    // there, and might rent for them.
     project.state = project.state.double(scratch.join("state"))?;
 
-    let lookup = Lookup::new(&project)?;
+    let lookup = PluginLookup::new(&project)?;
     for (name, kind) in [("placement", Kind::Placement), ("acquisition", Kind::Acquisition)] {
-        checks.judge("policy", name, lookup.policy(kind, None).map(|choice| choice.plugin.name));
+        checks.record("policy", name, lookup.policy(kind, None).map(|choice| choice.plugin.name));
     }
-    let clouds = clouds(&lookup, checks).await;
+    let clouds = check_clouds(&lookup, checks).await;
     let builtin = |name| PolicyChoice { plugin: PluginRef::builtin(name), insist: false };
     let machines_alone = Configuration {
         project: project.folder.clone(),
@@ -124,15 +137,15 @@ async fn examine(mut project: Project, scratch: &Path, checks: &mut Checks) -> R
         acquisition: builtin(DEFAULT_ACQUISITION),
     };
     let fleet = machines::fleet(&project, &machines_alone, true).await?;
-    jobs(&lookup, &clouds, &fleet, checks);
+    check_jobs(&lookup, &clouds, &fleet, checks);
     for status in fleet {
-        let (verdict, detail) = machine(&status);
-        checks.add("machine", &status.view.name, verdict, detail);
+        let (check_state, detail) = check_machine(&status);
+        checks.add("machine", &status.view.name, check_state, detail);
     }
     Ok(())
 }
 
-async fn records(state: &StateFolder) -> Result<String> {
+async fn check_records(state: &StateFolder) -> Result<String> {
     let unended = Selection { scope: Scope::Unended, ..Selection::default() };
     Ok(match reading::peek(state, &unended).await?.len() {
         _ if !state.is_in_use() => "nothing has been run here".into(),
@@ -140,27 +153,37 @@ async fn records(state: &StateFolder) -> Result<String> {
     })
 }
 
-/// Listing is the one call that proves a credential and changes nothing.
-async fn clouds(lookup: &Lookup<'_>, checks: &mut Checks) -> Clouds {
-    let (config, mut clouds) = (&lookup.project.config, Clouds::default());
-    checks.needs("config", "budget", lookup.budget());
+/// Opens and checks each cloud. Listing is the one call that proves a credential and changes
+/// nothing.
+async fn check_clouds(lookup: &PluginLookup<'_>, checks: &mut Checks) -> Clouds {
+    let config = &lookup.project.config;
+    let mut clouds = Clouds::default();
+    checks.require("config", "budget", lookup.budget());
     for name in config.clouds.keys().chain(config.jobs.values().flat_map(Job::clouds)).unique() {
         let opened = clouds.add_named(lookup, name);
         let listing = async {
             let listing = down_all::list(&opened?).await?;
             ensure!(listing.gaps.is_empty(), "it could not list {}", listing.gaps.join(", "));
             let owner = Some(LabelPrefix::current()?);
-            let present = listing.instances.iter().filter(|it| it.status != InstanceStatus::Gone);
-            let count = present.filter(|it| LabelPrefix::of_label(&it.label) == owner).count();
+            let present =
+                listing.instances.iter().filter(|instance| instance.status != InstanceStatus::Gone);
+            let count =
+                present.filter(|instance| LabelPrefix::of_label(&instance.label) == owner).count();
             Ok(format!("it lets us in; machines that you rent there: {count}"))
         };
-        checks.judge("cloud", name, listing.await);
+        checks.record("cloud", name, listing.await);
     }
     clouds
 }
 
-fn jobs(lookup: &Lookup, clouds: &Clouds, fleet: &[MachineStatus], checks: &mut Checks) {
-    let (project, mut drafts) = (lookup.project, Vec::new());
+fn check_jobs(
+    lookup: &PluginLookup,
+    clouds: &Clouds,
+    fleet: &[MachineStatus],
+    checks: &mut Checks,
+) {
+    let project = lookup.project;
+    let mut drafts = Vec::new();
     for (name, job) in &project.config.jobs {
         let drafter = Drafter { is_configured: true, ..Drafter::new(lookup, name, job) };
         let is_open = job.clouds().all(|cloud| clouds.0.contains_key(cloud));
@@ -172,47 +195,48 @@ fn jobs(lookup: &Lookup, clouds: &Clouds, fleet: &[MachineStatus], checks: &mut 
             }
             renting::prepare(&mut draft, lookup, clouds).map(|()| draft)
         });
-        if let Some(draft) = checks.needs("job", name, draft) {
-            let (verdict, detail) = readiness(&draft);
-            checks.add("job", name, verdict, detail);
+        if let Some(draft) = checks.require("job", name, draft) {
+            let (check_state, detail) = readiness(&draft);
+            checks.add("job", name, check_state, detail);
             drafts.push(draft);
         }
     }
-    checks.needs("config", "after", in_order(drafts));
+    checks.require("config", "after", sort_by_dependencies(drafts));
 }
 
-fn readiness(draft: &Draft) -> (Verdict, String) {
+fn readiness(draft: &Draft) -> (CheckState, String) {
     let secrets = draft.specs.iter().take(1).flat_map(|spec| &spec.secrets);
     match secrets.filter(|name| env::var_os(name).is_none()).join(", ") {
         unset if !unset.is_empty() => {
-            (Verdict::Warning, format!("set {unset} before you run it, as it is a secret"))
+            (CheckState::Warning, format!("set {unset} before you run it, as it is a secret"))
         }
-        _ if draft.specs.len() > 1 => (Verdict::Ok, format!("a sweep of {}", draft.specs.len())),
-        _ => (Verdict::Ok, "valid".into()),
+        _ if draft.specs.len() > 1 => (CheckState::Ok, format!("a sweep of {}", draft.specs.len())),
+        _ => (CheckState::Ok, "valid".into()),
     }
 }
 
-fn machine(MachineStatus { view, .. }: &MachineStatus) -> (Verdict, String) {
+fn check_machine(MachineStatus { view, .. }: &MachineStatus) -> (CheckState, String) {
     let capacity = &view.capacity;
     let gpus = capacity.devices.iter().map(|device| &device.model).dedup_with_count();
     let gpus = gpus.map(|(count, model)| format!(", {count} x {model}")).join("");
     match (&view.link, &capacity.gpu_fault) {
-        (Link::Down { why, .. }, _) => (Verdict::Failed, why.clone()),
-        (_, Some(fault)) => (Verdict::Warning, fault.clone()),
+        (Link::Down { why, .. }, _) => (CheckState::Failed, why.clone()),
+        (_, Some(fault)) => (CheckState::Warning, fault.clone()),
         _ => {
-            let (cpus, memory) = (units(capacity.cpus), capacity.memory_mib / 1024);
-            (Verdict::Ok, format!("{cpus} CPUs, {memory} GiB{gpus}"))
+            let cpus = units(capacity.cpus);
+            let memory = capacity.memory_mib / 1024;
+            (CheckState::Ok, format!("{cpus} CPUs, {memory} GiB{gpus}"))
         }
     }
 }
 
 fn line(Check { kind, name, state, detail }: &Check) -> String {
-    let verdict = match state {
-        Verdict::Ok => style("ok     ").green(),
-        Verdict::Warning => style("warning").yellow(),
-        Verdict::Failed => style("failed ").red(),
-        Verdict::Skipped => style("skipped").dim(),
+    let check_state = match state {
+        CheckState::Ok => style("ok     ").green(),
+        CheckState::Warning => style("warning").yellow(),
+        CheckState::Failed => style("failed ").red(),
+        CheckState::Skipped => style("skipped").dim(),
     };
-    let text = inert(&format!("{kind} {name}: {detail}"));
-    format!("{verdict}  {}", text.replace('\n', "\n         "))
+    let text = sanitize(&format!("{kind} {name}: {detail}"));
+    format!("{check_state}  {}", text.replace('\n', "\n         "))
 }

@@ -1,4 +1,4 @@
-//! Giving machines back: `down`, and the wait at the end of a run.
+//! Releases rented machines for `down`, and waits for their release at the end of a run.
 
 use std::{path::Path, process::ExitCode, time::Duration};
 
@@ -14,18 +14,19 @@ use tokio::time::{Instant, sleep};
 use super::down_all::{LabelSearch, confirm};
 use crate::{
     args::renting::Down,
-    output::terminal::{inert, say, warn},
-    plugin_lookup::Lookup,
+    output::terminal::{sanitize, say, warn},
+    plugin_lookup::PluginLookup,
     project::{Folder, Project},
     reading,
-    session::{Hosting, Session},
+    session::{DaemonLocation, Session},
     signals::Signals,
 };
 
 const POLL: Duration = Duration::from_millis(50);
-/// How long to wait for a provider that only gives errors, and for one that is merely slow.
-const TROUBLE_PATIENCE: Duration = Duration::from_secs(15);
-const PATIENCE: Duration = Duration::from_secs(600);
+/// How long to wait for a provider that returns only errors.
+const FAILING_PROVIDER_TIMEOUT: Duration = Duration::from_secs(15);
+/// How long to wait for a provider that is merely slow.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub async fn down(folder: &Folder, args: &Down) -> Result<ExitCode> {
     let is_clear = if args.all {
@@ -41,7 +42,7 @@ pub async fn down(folder: &Folder, args: &Down) -> Result<ExitCode> {
     Ok(if is_clear { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-/// Says whether it is certain that nothing is left.
+/// Releases all of the user's machines. Returns whether it is certain that nothing is left.
 async fn down_all(folder: &Folder, args: &Down) -> Result<bool> {
     let mut search = LabelSearch::new(folder, args);
     // Nothing is cancelled or destroyed until the user has agreed to all of it.
@@ -67,35 +68,40 @@ async fn recorded_labels(folder: &Folder) -> Result<Vec<String>> {
     Ok(live.map(|rental| rental.label).unique().collect())
 }
 
-/// Gives back the rentals of one project, or of all that share the state folder. Says whether all
-/// of those are gone, if there is a state folder.
+/// Releases the rentals of one project, or of all that share the state folder. Returns whether all
+/// of those are gone, or `None` if there is no state folder.
 async fn release_recorded(folder: &Folder, owner: Option<&Path>) -> Result<Option<bool>> {
     let state = folder.state()?;
     if !state.is_in_use() {
         return Ok(None);
     }
-    // A mended plugin or key is worth having, but a mistake in the config must not be in the way.
+    // The config may hold a fixed plugin or key, but a mistake in it must not block the release.
     let project = Project::load(folder);
-    let configuration =
-        project.as_ref().ok().and_then(|p| Lookup::new(p).ok()?.configuration(None).ok());
-    let memory = project.map_or_else(|_| SessionCredentials::default(), |project| project.memory());
-    let session = Session::open(&state, Hosting::Here(DaemonMode::Command), memory).await?;
+    let configuration = project
+        .as_ref()
+        .ok()
+        .and_then(|project| PluginLookup::new(project).ok()?.configuration(None).ok());
+    let credentials = project
+        .map_or_else(|_| SessionCredentials::default(), |project| project.session_credentials());
+    let session =
+        Session::open(&state, DaemonLocation::Here(DaemonMode::Command), credentials).await?;
     let release = async |session: &mut Session| {
         if let Some(configuration) = &configuration {
             session.configure(configuration).await.ok();
         }
-        let before = session.ask(async |client| client.accounts().await).await?;
+        let before = session.request(async |client| client.accounts().await).await?;
         let Teardown { cancelled, spared } =
-            session.ask(async |client| client.down(owner.map(Path::to_owned)).await).await?;
+            session.request(async |client| client.down(owner.map(Path::to_owned)).await).await?;
         for id in cancelled {
             say(format_args!("Cancelling job {id}."));
         }
-        let accounts = see_off(session, |rental| !spared.contains(&rental.id)).await?;
+        let accounts = await_release(session, |rental| !spared.contains(&rental.id)).await?;
         for (rental, _) in &before.rentals {
             let is_gone = accounts.rentals.iter().all(|(left, _)| left.id != rental.id);
             if let Some(instance) = rental.instance.as_ref().filter(|_| is_gone) {
-                let (label, cloud) = (&rental.label, &rental.cloud_offer.cloud);
-                say(inert(&format!("Destroyed {label} ({}) on {cloud}.", instance.id)));
+                let label = &rental.label;
+                let cloud = &rental.cloud_offer.cloud;
+                say(sanitize(&format!("Destroyed {label} ({}) on {cloud}.", instance.id)));
             }
         }
         let mut is_clear = accounts.unlisted.is_empty();
@@ -111,69 +117,86 @@ async fn release_recorded(folder: &Folder, owner: Option<&Path>) -> Result<Optio
             say(format_args!("Nothing is rented. {} has been spent.", dollars(accounts.spent)));
         }
         for why in &accounts.unlisted {
-            warn(inert(&format!("cannot check for machines that are not on record, on {why}")));
+            warn(sanitize(&format!("cannot check for machines that are not on record, on {why}")));
         }
         Ok(Some(is_clear))
     };
     session.close_after(release).await
 }
 
-/// For the end of a command that these jobs' machines should not outlive unnoticed.
-pub async fn see_off_jobs(session: &mut Session, jobs: &[JobId]) -> Result<()> {
-    let was_theirs = |rental: &Rental| {
+/// Waits for these jobs' rentals to be released, and names those that stay rented, so that no
+/// machine outlives the command unnoticed.
+pub async fn await_release_for_jobs(session: &mut Session, jobs: &[JobId]) -> Result<()> {
+    let served_jobs = |rental: &Rental| {
         rental.assignments.iter().any(|assignment| jobs.contains(&assignment.job))
     };
-    let accounts = see_off(session, was_theirs).await?;
+    let accounts = await_release(session, served_jobs).await?;
     let kept = accounts.rentals.iter().map(|(rental, _)| rental);
-    let kept = kept.filter(|r| was_theirs(r) && r.end.is_none());
-    for rental in
-        kept.filter(|r| r.current_assignments().all(|assignment| jobs.contains(&assignment.job)))
-    {
-        let (name, price) = (rental.machine(), dollars(rental.price));
+    let kept = kept.filter(|rental| served_jobs(rental) && rental.end.is_none());
+    let serves_no_other_job = |rental: &&Rental| {
+        rental.current_assignments().all(|assignment| jobs.contains(&assignment.job))
+    };
+    for rental in kept.filter(serves_no_other_job) {
+        let name = rental.machine();
+        let price = dollars(rental.price);
         say(format_args!("{name} stays rented at {price} an hour; `schedhost down` ends that."));
     }
     Ok(())
 }
 
-/// Waits until the provider confirms that those of the chosen rentals which are leaving are gone.
-/// If it will not, says what to look for on its own pages.
-async fn see_off(session: &mut Session, is_chosen: impl Fn(&Rental) -> bool) -> Result<Accounts> {
-    let (mut signals, began) = (Signals::catch()?, Instant::now());
-    let (mut hopeful, mut has_said) = (began, false);
+/// Waits until the provider confirms that the chosen rentals which are ending are gone. If no
+/// confirmation comes, tells the user what to look for on the provider's own pages.
+async fn await_release(
+    session: &mut Session,
+    is_chosen: impl Fn(&Rental) -> bool,
+) -> Result<Accounts> {
+    let mut signals = Signals::catch()?;
+    let began = Instant::now();
+    let mut last_without_error = began;
+    let mut has_announced = false;
     loop {
-        let accounts = session.ask(async |client| client.accounts().await).await?;
-        let leaving = accounts.rentals.iter().filter(|(r, _)| r.end.is_some() && is_chosen(r));
-        let leaving = leaving.collect_vec();
-        if leaving.is_empty() && !accounts.is_checking {
+        let accounts = session.request(async |client| client.accounts().await).await?;
+        let ending =
+            accounts.rentals.iter().filter(|(rental, _)| rental.end.is_some() && is_chosen(rental));
+        let ending = ending.collect_vec();
+        if ending.is_empty() && !accounts.is_checking {
             return Ok(accounts);
         }
-        if !leaving.is_empty() && !std::mem::replace(&mut has_said, true) {
-            let mut names = leaving.iter().map(|(rental, _)| rental.machine());
+        if !ending.is_empty() && !has_announced {
+            has_announced = true;
+            let mut names = ending.iter().map(|(rental, _)| rental.machine());
             say(format_args!("Giving back {}.", names.join(", ")));
         }
-        if leaving.iter().any(|(_, trouble)| trouble.is_none()) {
-            hopeful = Instant::now();
+        if ending.iter().any(|(_, last_error)| last_error.is_none()) {
+            last_without_error = Instant::now();
         }
         let is_interrupted = tokio::select! {
             _ = signals.next() => true,
             () = sleep(POLL) => false,
         };
-        if is_interrupted || hopeful.elapsed() > TROUBLE_PATIENCE || began.elapsed() > PATIENCE {
-            leaving.iter().for_each(|(rental, trouble)| warn(unconfirmed(rental, trouble)));
+        if is_interrupted
+            || last_without_error.elapsed() > FAILING_PROVIDER_TIMEOUT
+            || began.elapsed() > RELEASE_TIMEOUT
+        {
+            ending
+                .iter()
+                .for_each(|(rental, last_error)| warn(describe_unconfirmed(rental, last_error)));
             return Ok(accounts);
         }
     }
 }
 
-fn unconfirmed(rental: &Rental, trouble: &Option<String>) -> String {
-    let (name, cloud, label) = (rental.machine(), &rental.cloud_offer.cloud, &rental.label);
+fn describe_unconfirmed(rental: &Rental, last_error: &Option<String>) -> String {
+    let name = rental.machine();
+    let cloud = &rental.cloud_offer.cloud;
+    let label = &rental.label;
     let id = rental.instance.as_ref().map(|instance| format!(" and id {}", instance.id));
-    inert(&format!(
+    sanitize(&format!(
         "{name} may still cost {} an hour ({} so far){}. A scheduler in the background keeps \
          trying; by hand, destroy the machine on {cloud} with label {label}{}",
         dollars(rental.price),
         dollars(rental.cost(now())),
-        trouble.as_ref().map(|why| format!(": {why}")).unwrap_or_default(),
+        last_error.as_ref().map(|why| format!(": {why}")).unwrap_or_default(),
         id.unwrap_or_default(),
     ))
 }

@@ -1,4 +1,4 @@
-//! `down --all`: finding and destroying a user's machines by their labels, with no records.
+//! `down --all` finds and destroys a user's machines by their labels, without using records.
 
 use std::{collections::HashMap, env, time::Duration};
 
@@ -13,21 +13,22 @@ use tokio::time::{Instant, sleep};
 use crate::{
     args::renting::Down,
     clouds::{Clouds, builtin_clouds},
-    output::terminal::{self, inert, say, warn},
-    plugin_lookup::Lookup,
+    output::terminal::{self, sanitize, say, warn},
+    plugin_lookup::PluginLookup,
     project::{Folder, Project},
 };
 
 const LIST_TRIES: u32 = 4;
-const DESTROY_PATIENCE: Duration = Duration::from_secs(600);
+const DESTROY_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// A search of some clouds for one owner's machines.
 pub struct LabelSearch {
     clouds: Clouds,
     owner: LabelPrefix,
-    /// With nothing to go by, each built-in is tried. One that has no key is not contacted.
-    is_guess: bool,
-    /// The user has agreed to destroy the machines with these labels. With `--yes` there is no list.
+    /// Whether every built-in cloud is tried, because none was named or configured. A cloud that
+    /// has no key is not contacted.
+    tries_all_builtins: bool,
+    /// The labels of the machines that the user has agreed to destroy. This is `None` with `--yes`.
     approved: Option<Vec<String>>,
 }
 
@@ -37,13 +38,14 @@ impl LabelSearch {
         let owner = args.owner.clone().map_or_else(LabelPrefix::current, Ok)?;
         let used = project.config.jobs.values().flat_map(|job| &job.cloud.0);
         let mut names = args.clouds.iter().chain(used).cloned().collect_vec();
-        let is_guess = names.is_empty() && project.config.clouds.is_empty();
-        names.extend(builtin_clouds().filter(|_| is_guess).map(String::from));
-        let clouds = Clouds::open(&Lookup::new(&project)?, &names)?;
-        Ok(Self { clouds, owner, is_guess, approved: (!args.yes).then(Vec::new) })
+        let tries_all_builtins = names.is_empty() && project.config.clouds.is_empty();
+        names.extend(builtin_clouds().filter(|_| tries_all_builtins).map(String::from));
+        let clouds = Clouds::open(&PluginLookup::new(&project)?, &names)?;
+        Ok(Self { clouds, owner, tries_all_builtins, approved: (!args.yes).then(Vec::new) })
     }
 
-    /// Asks about the machines with these labels, and about all that the clouds list now.
+    /// Asks whether to destroy the machines with these labels, and all the owner's machines that
+    /// the clouds list now.
     pub async fn ask_first(&mut self, mut labels: Vec<String>) -> Result<()> {
         for adapter in self.clouds.adapters() {
             // A cloud that cannot be listed is reported later, by `destroy`.
@@ -57,26 +59,26 @@ impl LabelSearch {
         Ok(())
     }
 
-    /// Says whether it is certain that nothing is left.
+    /// Destroys the owner's machines. Returns whether it is certain that nothing is left.
     pub async fn destroy(self) -> Result<bool> {
         let mut ours = Vec::new();
-        let mut looked = Vec::new();
+        let mut searched = Vec::new();
         let mut is_certain = true;
         for (name, (spec, adapter)) in &self.clouds.0 {
             let Listing { instances, gaps } = match list(adapter).await {
                 Ok(listing) => listing,
                 Err(fault) => {
                     let has_no_account = matches!(fault, Fault::Denied(_)) && !has_key(adapter);
-                    is_certain &= self.is_guess && has_no_account;
-                    warn(inert(&format!("cannot look on {name}: {fault}")));
+                    is_certain &= self.tries_all_builtins && has_no_account;
+                    warn(sanitize(&format!("cannot look on {name}: {fault}")));
                     continue;
                 }
             };
             if !gaps.is_empty() {
                 is_certain = false;
-                warn(inert(&format!("{name} could not list {}", gaps.join(", "))));
+                warn(sanitize(&format!("{name} could not list {}", gaps.join(", "))));
             }
-            looked.push(name);
+            searched.push(name);
             let mut by_owner = by_owner(instances);
             let own = by_owner.remove(&self.owner).into_iter().flatten();
             ours.extend(own.map(|instance| (name, spec.rules.poll, adapter, instance)));
@@ -87,7 +89,7 @@ impl LabelSearch {
                 ));
             }
         }
-        ensure!(!looked.is_empty(), "no cloud could be looked at");
+        ensure!(!searched.is_empty(), "no cloud could be looked at");
 
         if let Some(approved) = &self.approved {
             // A machine may have been rented since the question was asked.
@@ -95,7 +97,7 @@ impl LabelSearch {
             confirm(&labels.filter(|label| !approved.contains(label)).collect_vec())?;
         }
         let destroyed = ours.iter().map(async |(name, poll, adapter, instance)| {
-            let machine = inert(&format!("{} ({}) on {name}", instance.label, instance.id));
+            let machine = sanitize(&format!("{} ({}) on {name}", instance.label, instance.id));
             (destroy(adapter, instance, *poll).await)
                 .inspect(|()| say(format_args!("Destroyed {machine}.")))
                 .inspect_err(|why| warn(format_args!("destroy {machine} by hand: {why}")))
@@ -103,7 +105,7 @@ impl LabelSearch {
         });
         let is_clear = join_all(destroyed).await.into_iter().all(|is_gone| is_gone) && is_certain;
         if is_clear {
-            let clouds = looked.iter().join(", ");
+            let clouds = searched.iter().join(", ");
             say(format_args!("Owner {} has nothing left on {clouds}.", self.owner));
         }
         Ok(is_clear)
@@ -116,7 +118,7 @@ pub fn confirm(labels: &[String]) -> Result<()> {
         return Ok(());
     }
     for label in labels {
-        say(inert(label));
+        say(sanitize(label));
     }
     ensure!(
         terminal::is_interactive(),
@@ -128,10 +130,12 @@ pub fn confirm(labels: &[String]) -> Result<()> {
     Ok(())
 }
 
-/// Groups the machines that exist and that bear a label of schedhost's.
+/// Groups by owner the machines that still exist and have a schedhost label.
 fn by_owner(instances: Vec<Instance>) -> HashMap<LabelPrefix, Vec<Instance>> {
     let present = instances.into_iter().filter(|instance| instance.status != InstanceStatus::Gone);
-    present.filter_map(|it| Some((LabelPrefix::of_label(&it.label)?, it))).into_group_map()
+    present
+        .filter_map(|instance| Some((LabelPrefix::of_label(&instance.label)?, instance)))
+        .into_group_map()
 }
 
 fn has_key(adapter: &Adapter) -> bool {
@@ -153,19 +157,21 @@ pub(super) async fn list(adapter: &Adapter) -> Result<Listing, Fault> {
     }
 }
 
-/// Returns once the provider confirms.
+/// Destroys an instance, and returns once the provider confirms that it is gone.
 async fn destroy(adapter: &Adapter, instance: &Instance, poll: Duration) -> Result<()> {
-    let (began, mut handle, mut pause) = (Instant::now(), instance.handle.clone(), poll / 16);
+    let began = Instant::now();
+    let mut handle = instance.handle.clone();
+    let mut pause = poll / 16;
     loop {
         let round = async {
             adapter.call(CloudCall::Destroy { handle: handle.clone() }).await?;
             adapter.call(CloudCall::Poll { handle: handle.clone() }).await
         };
-        let is_late = began.elapsed() > DESTROY_PATIENCE;
+        let is_late = began.elapsed() > DESTROY_TIMEOUT;
         match round.await {
             Ok(CloudReply::Instance(seen)) if seen.status == InstanceStatus::Gone => return Ok(()),
             Err(fault) if is_late || matches!(fault, Fault::Denied(_) | Fault::Invalid(_)) => {
-                bail!(inert(&fault.to_string()))
+                bail!(sanitize(&fault.to_string()))
             }
             _ if is_late => bail!("its provider still shows it"),
             Ok(CloudReply::Instance(seen)) => handle = seen.handle,

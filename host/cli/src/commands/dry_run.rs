@@ -1,4 +1,4 @@
-//! `run --dry-run`: what would be sent, and the commands. No machine is contacted.
+//! `run --dry-run` shows the files that would be sent and the commands. No machine is contacted.
 
 use std::{fs, path::Path, sync::Arc};
 
@@ -16,33 +16,39 @@ use serde_json::{Value, json};
 
 use crate::{
     args::Format,
-    draft::{Draft, example_outside_job},
+    draft::{Draft, example_external_job},
     output::{
         json,
-        terminal::{inert, print, say, warn},
+        terminal::{print, sanitize, say, warn},
         text,
     },
-    plugin_lookup::Lookup,
+    plugin_lookup::PluginLookup,
     project::Project,
 };
 
-/// Stands for a port that would be chosen on the machine.
+/// A placeholder for a port that would be chosen on the machine.
 const EXAMPLE_PORT: u16 = 29500;
 
 struct Preview<'a> {
     spec: &'a JobSpec,
     packages: String,
-    /// With their machines.
+    /// The planned processes, each with the name of its machine.
     processes: Vec<(String, PlannedProcess)>,
-    /// For a delegated job, which has no processes of ours; with its machine.
+    /// The submit host and external job of a delegated job, which has no processes of ours.
     external: Option<(String, ExternalJob)>,
 }
 
-pub fn show(project: &Project, lookup: &Lookup, drafts: &[Draft], format: Format) -> Result<()> {
+pub fn show(
+    project: &Project,
+    lookup: &PluginLookup,
+    drafts: &[Draft],
+    format: Format,
+) -> Result<()> {
     let specs = drafts.iter().flat_map(|draft| &draft.specs);
-    let survey = match specs.clone().any(JobSpec::has_files) {
-        true => project.state.blob_store()?.survey(&project.folder, &project.rules())?,
-        false => Survey::default(),
+    let survey = if specs.clone().any(JobSpec::has_files) {
+        project.state.blob_store()?.survey(&project.folder, &project.rules())?
+    } else {
+        Survey::default()
     };
     survey.warnings.iter().for_each(warn);
     let previews: Vec<_> =
@@ -70,13 +76,13 @@ pub fn show(project: &Project, lookup: &Lookup, drafts: &[Draft], format: Format
     lines.extend(
         previews.iter().map(|preview| format!("Job {}:\n{}", preview.spec.name, describe(preview))),
     );
-    print(inert(&lines.join("\n")))?;
+    print(sanitize(&lines.join("\n")))?;
     say("Nothing was run. Machines, devices, addresses and ports are examples: they are chosen \
          when a job starts.");
     Ok(())
 }
 
-/// The machine that stands for each slot's, in turn.
+/// Returns the example machines, which the slots take in turn.
 fn example_machines(spec: &JobSpec, project: &Project) -> Vec<String> {
     if spec.rents_all || (spec.may_rent() && project.machines.is_empty()) {
         let cloud = spec.roles.iter().flat_map(|role| &role.requirements.clouds).take(1).join("");
@@ -93,12 +99,15 @@ fn example_machines(spec: &JobSpec, project: &Project) -> Vec<String> {
     machines
 }
 
-pub fn example_plan(spec: &JobSpec, lookup: &Lookup) -> Result<Plan> {
-    let (project, machines) = (lookup.project, example_machines(spec, lookup.project));
+pub fn example_plan(spec: &JobSpec, lookup: &PluginLookup) -> Result<Plan> {
+    let project = lookup.project;
+    let machines = example_machines(spec, lookup.project);
     let machine_of = |slot: usize| &machines[slot % machines.len()];
     let seats = spec.slots().enumerate().map(|(slot, role)| {
-        let (name, earlier) = (machine_of(slot), (slot / machines.len()) as u32);
-        let (machine, gpus) = (project.machines.get(name), role.needs.gpus);
+        let name = machine_of(slot);
+        let earlier = (slot / machines.len()) as u32;
+        let machine = project.machines.get(name);
+        let gpus = role.needs.gpus;
         let sharers = (0..spec.slot_count() as usize)
             .filter(|&other| machine_of(other) == name)
             .count() as u32;
@@ -145,13 +154,13 @@ pub fn example_plan(spec: &JobSpec, lookup: &Lookup) -> Result<Plan> {
 fn preview<'a>(
     spec: &'a JobSpec,
     project: &Project,
-    lookup: &Lookup,
+    lookup: &PluginLookup,
     survey: &Survey,
 ) -> Result<Preview<'a>> {
     let machines = example_machines(spec, project);
     let (plan, external) = match spec.delegation {
         Some(_) => {
-            (Plan::default(), Some((machines[0].clone(), example_outside_job(spec, lookup)?)))
+            (Plan::default(), Some((machines[0].clone(), example_external_job(spec, lookup)?)))
         }
         None => (example_plan(spec, lookup)?, None),
     };

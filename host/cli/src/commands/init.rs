@@ -1,3 +1,5 @@
+//! `init` writes the example project.
+
 use std::{fs, path::Path};
 
 use anyhow::{Context, Result, bail};
@@ -5,7 +7,8 @@ use schedhost_fleet::command_line;
 
 use crate::{output::terminal::say, project::LABML};
 
-/// Named one by one, so that nothing left by a run in the checkout is embedded.
+/// Embeds the example's files. They are named one by one, so that nothing left by a run in the
+/// checkout is embedded.
 macro_rules! example {
     ($($name:literal),*) => {
         [$(($name, include_str!(concat!("../../../../examples/digits/", $name)))),*]

@@ -1,4 +1,4 @@
-//! Commands that only look: `ps`, `show`, `logs`, `rentals` and `report`.
+//! The read-only commands: `ps`, `show`, `logs`, `rentals` and `report`.
 
 use std::{io::Write, process::ExitCode};
 
@@ -16,14 +16,15 @@ use crate::{
     follow::{Follower, Observer},
     output::{
         json,
-        logs::{Choice, LogPrinter},
+        logs::{LogOptions, LogPrinter},
         rentals, report,
         terminal::{Stdout, print, say},
         text,
     },
     output_file::OutputFile,
     project::Folder,
-    reading::{self, Entry},
+    reading::{self, JobView},
+    session::Session,
     signals,
 };
 
@@ -37,7 +38,9 @@ pub async fn ps(folder: &Folder, Ps { jobs, all, sort, format }: Ps) -> Result<(
     let wants_rounds: fn(&Job) -> bool =
         if format.json { |job| job.spec.local_sgd.is_some() } else { |_| false };
     let mut entries = reading::read(&state, &folder.select(&jobs, scope), wants_rounds).await?;
-    sort.iter().try_for_each(|ranking| ranking.sort(&mut entries))?;
+    if let Some(ranking) = &sort {
+        ranking.sort(&mut entries)?;
+    }
     if format.json {
         json::print(&json::jobs(&entries, &state, false))?;
     } else if !entries.is_empty() {
@@ -81,18 +84,20 @@ pub async fn report(folder: &Folder, jobs: &Jobs, output: &OutputFile) -> Result
     report::write_html(&entries, &state, output)
 }
 
-async fn with_histories(state: &StateFolder, selection: &Selection) -> Result<Vec<Entry>> {
-    reading::some(state, reading::read(state, selection, |_| true).await?)
+async fn with_histories(state: &StateFolder, selection: &Selection) -> Result<Vec<JobView>> {
+    reading::require_jobs(state, reading::read(state, selection, |_| true).await?)
 }
 
 pub async fn logs(folder: &Folder, args: &Logs) -> Result<ExitCode> {
-    let (state, selection) = (folder.state()?, folder.select(&args.jobs, Scope::Current));
-    let entries = match args.follow {
-        true => reading::peek(&state, &selection).await?,
-        false => reading::read(&state, &selection, |_| false).await?,
+    let state = folder.state()?;
+    let selection = folder.select(&args.jobs, Scope::Current);
+    let entries = if args.follow {
+        reading::peek(&state, &selection).await?
+    } else {
+        reading::read(&state, &selection, |_| false).await?
     };
-    let entries = reading::some(&state, entries)?;
-    let jobs = || entries.iter().map(|Entry { job, .. }| job);
+    let entries = reading::require_jobs(&state, entries)?;
+    let jobs = || entries.iter().map(|JobView { job, .. }| job);
     let follows = args.follow && jobs().any(|job| job.ending.is_none());
     let ranks = jobs().flat_map(|job| &job.members).flat_map(|member| &member.processes);
     let ranks = ranks.map(|process| process.plan.rank).sorted().dedup().collect_vec();
@@ -110,26 +115,28 @@ pub async fn logs(folder: &Folder, args: &Logs) -> Result<ExitCode> {
             "there is no attempt {attempt}; there have been {count}"
         );
     }
-    let choice = Choice {
+    let options = LogOptions {
         rank: args.rank,
         attempt: args.attempt,
         first_attempts: jobs().map(|job| (job.id, job.attempts.len())).collect(),
-        // A job that never got as far as a process has nothing else to show.
+        // A job that never started a process has only its set-up output to show.
         setup: args.setup || (!follows && ranks.is_empty()),
         tail: args.tail,
-        names_jobs: entries.len() > 1,
+        shows_job_ids: entries.len() > 1,
         stderr_only: false,
     };
-    let mut printer = LogPrinter::new(&state, choice);
+    let mut printer = LogPrinter::new(&state, options);
     let interruption = if follows {
         let (session, jobs) = reattach(folder, &Selection::of(jobs().map(|job| job.id))).await?;
-        let mut follower = Follower::onlooker()?;
-        session.close_after(async |it| follower.follow(it, jobs, &mut printer).await).await?.signal
+        let mut follower = Follower::read_only()?;
+        let follow =
+            async |session: &mut Session| follower.follow(session, jobs, &mut printer).await;
+        session.close_after(follow).await?.signal
     } else {
         jobs().for_each(|job| printer.update(job));
         None
     };
-    printer.pump(true);
+    printer.print_new_output(true);
     Ok(signals::exit_status(interruption))
 }
 
@@ -139,10 +146,10 @@ impl Observer for LogPrinter {
     }
 
     fn tick(&mut self) {
-        self.pump(false);
+        self.print_new_output(false);
     }
 
-    fn is_deserted(&self) -> bool {
+    fn should_stop(&self) -> bool {
         self.is_pipe_closed
     }
 }

@@ -1,4 +1,4 @@
-//! `machines`, and the fleet as other commands ask for it.
+//! `machines` lists the fleet. Other commands get the fleet and its live rentals from here too.
 
 use anyhow::Result;
 use itertools::Itertools;
@@ -11,15 +11,16 @@ use schedhost_runtime::{
 use crate::{
     args::Format,
     output::{json, rentals, terminal::print, text},
-    plugin_lookup::Lookup,
+    plugin_lookup::PluginLookup,
     project::{Folder, Project},
     reading,
-    session::{Hosting, Session},
+    session::{DaemonLocation, Session},
 };
 
 pub async fn list(folder: &Folder, format: Format) -> Result<()> {
     let project = Project::load(folder)?;
-    let machines = fleet(&project, &Lookup::new(&project)?.configuration(None)?, true).await?;
+    let machines =
+        fleet(&project, &PluginLookup::new(&project)?.configuration(None)?, true).await?;
     let rented = live_rentals(&project).await?;
     if format.json {
         let mut document = json::machines(&machines);
@@ -41,13 +42,18 @@ pub(super) async fn fleet(
     configuration: &Configuration,
     connect: bool,
 ) -> Result<Vec<MachineStatus>> {
-    let session =
-        Session::open(&project.state, Hosting::Here(DaemonMode::Command), project.memory()).await?;
+    let session = Session::open(
+        &project.state,
+        DaemonLocation::Here(DaemonMode::Command),
+        project.session_credentials(),
+    )
+    .await?;
     let list = async |session: &mut Session| {
         session.configure(configuration).await?;
-        match connect {
-            true => session.meet_machines(true).await,
-            false => session.ask(async |client| client.machines(false).await).await,
+        if connect {
+            session.connect_machines(true).await
+        } else {
+            session.request(async |client| client.machines(false).await).await
         }
     };
     session.close_after(list).await

@@ -1,8 +1,7 @@
-//! One function for each subcommand.
+//! Dispatches each subcommand to the function that runs it.
 
 mod approval;
 mod arena;
-mod attend;
 mod average;
 mod completions;
 mod control;
@@ -24,6 +23,7 @@ mod serve;
 mod simulate;
 mod ssh;
 mod submit;
+mod watch;
 
 use std::process::ExitCode;
 

@@ -1,4 +1,4 @@
-//! `offers`: what the clouds have, in one table. It rents nothing, and needs no scheduler.
+//! `offers` lists the clouds' offers in one table. It rents nothing, and needs no scheduler.
 
 use std::time::Duration;
 
@@ -17,19 +17,20 @@ use crate::{
     draft::Drafter,
     output::{
         json, rentals,
-        terminal::{inert, print, say, warn},
+        terminal::{print, sanitize, say, warn},
     },
-    plugin_lookup::Lookup,
+    plugin_lookup::PluginLookup,
     project::{Folder, Project},
 };
 
-const LISTED: usize = 20;
+const DEFAULT_LIMIT: usize = 20;
 /// How long a job with no `estimate` is taken to run.
 const ASSUMED_RUN: Duration = Duration::from_hours(1);
 
 pub async fn offers(folder: &Folder, args: Offers) -> Result<()> {
     let project = Project::load(folder)?;
-    let (lookup, jobs) = (Lookup::new(&project)?, &project.config.jobs);
+    let lookup = PluginLookup::new(&project)?;
+    let jobs = &project.config.jobs;
     let Offers { job: name, gpus, gpu, vram, cpus, memory, limit, format, rent } = args;
     let mut job = match &name {
         Some(name) => jobs.get(name).cloned().with_context(|| {
@@ -68,23 +69,23 @@ pub async fn offers(folder: &Folder, args: Offers) -> Result<()> {
         Some(async move { (cloud, adapter.call(CloudCall::Offers(query.clone())).await, query) })
     });
 
-    let (mut cloud_offers, mut faults, mut has_answer) = (Vec::new(), Vec::new(), false);
+    let mut cloud_offers = Vec::new();
+    let mut faults = Vec::new();
+    let mut has_answer = false;
     for (cloud, answer, query) in join_all(searches).await {
         match answer {
             Ok(CloudReply::Offers(offers)) => {
-                let (count, suitable) = (
-                    cloud_offers.len(),
-                    offers.iter().filter(|offer| query.objection(offer).is_none()),
-                );
+                let count = cloud_offers.len();
+                let suitable = offers.iter().filter(|offer| query.objection(offer).is_none());
                 cloud_offers.extend(
-                    suitable.map(|o| CloudOffer { cloud: cloud.clone(), offer: o.clone() }),
+                    suitable.map(|offer| CloudOffer { cloud: cloud.clone(), offer: offer.clone() }),
                 );
                 if cloud_offers.len() == count {
-                    say(inert(&format!("{cloud}: {}", query.explain(&offers))));
+                    say(sanitize(&format!("{cloud}: {}", query.explain(&offers))));
                 }
                 has_answer = true;
             }
-            other => faults.extend(other.err().map(|fault| inert(&format!("{cloud}: {fault}")))),
+            other => faults.extend(other.err().map(|fault| sanitize(&format!("{cloud}: {fault}")))),
         }
     }
     if !has_answer {
@@ -98,7 +99,7 @@ pub async fn offers(folder: &Folder, args: Offers) -> Result<()> {
     });
     cloud_offers.dedup();
     let all = cloud_offers.len();
-    cloud_offers.truncate(limit.unwrap_or(if format.json { all } else { LISTED }));
+    cloud_offers.truncate(limit.unwrap_or(if format.json { all } else { DEFAULT_LIMIT }));
     if format.json {
         json::print(&rentals::offers_json(&cloud_offers, cost))?;
     } else if !cloud_offers.is_empty() {
@@ -115,7 +116,8 @@ pub async fn offers(folder: &Folder, args: Offers) -> Result<()> {
     Ok(())
 }
 
-/// The dollars for running the job on one such machine, as the built-in policies count them.
+/// Returns the cost in dollars of running the job on one such machine, as the built-in policies
+/// count it.
 fn whole_cost(offer: &Offer, spec: &JobSpec, work: Duration) -> f64 {
     let megabits = spec.upload_bytes as f64 * 8.0 / 1e6;
     let upload = offer.bandwidth.filter(|&rate| rate > 0.0).map_or(0.0, |rate| megabits / rate);

@@ -1,4 +1,4 @@
-//! What a run would rent, in words: its prices, its traffic, its leases and its stopped disks.
+//! Describes what a run would rent: its prices, its traffic, its leases and its stopped disks.
 
 use std::time::Duration;
 
@@ -19,10 +19,10 @@ pub struct Plan {
 
 impl Plan {
     fn spec_of(&self, assignment: &SlotAssignment) -> Option<&JobSpec> {
-        self.specs.get(position(assignment))
+        self.specs.get(job_index(assignment))
     }
 
-    /// The role that a machine is rented for.
+    /// Returns the role that a machine is rented for.
     pub fn role_of(&self, rental: &Rental) -> Option<&Role> {
         let assignment = rental.assignments.first()?;
         self.spec_of(assignment)?.role_of(assignment.slot)
@@ -35,8 +35,8 @@ impl Plan {
             && rentals.iter().all(|rental| rental.price == 0.0)
     }
 
-    /// Returns a warning for each job that may outlast its lease. It fails if one is expected to,
-    /// and would then lose all of its work.
+    /// Returns a warning for each job that may outlast its lease. Fails if a job is expected to
+    /// outlast it, and would then lose all of its work.
     pub fn check_leases(&self, configuration: &Configuration) -> Result<Vec<String>> {
         let mut warnings = Vec::new();
         for (index, spec) in self.specs.iter().enumerate() {
@@ -64,18 +64,18 @@ impl Plan {
         Ok(warnings.into_iter().unique().collect())
     }
 
-    /// How long a job's planned machines can run it, and how the user can get more time.
+    /// Returns how long a job's planned machines can run it, and how the user can get more time.
     fn planned_limit(&self, index: usize) -> Option<(Duration, String)> {
-        let is_its = |rental: &&Rental| {
-            rental.assignments.iter().any(|assignment| position(assignment) == index)
+        let serves_job = |rental: &&Rental| {
+            rental.assignments.iter().any(|assignment| job_index(assignment) == index)
         };
-        let rentals = self.quote.rentals.iter().filter(is_its);
+        let rentals = self.quote.rentals.iter().filter(serves_job);
         let leases = rentals.filter_map(|rental| Some((rental, rental.lease?)));
         let (rental, lease) = leases.min_by_key(|(_, lease)| lease.wind_down)?;
-        let life = lease.expiry.since(rental.times.ordered);
+        let lifetime = lease.expiry.since(rental.times.ordered);
         let remedy = if lease.cut_by_budget {
             "raise `total` in [budget], or rent fewer machines at a time".into()
-        } else if rental.cloud_offer.offer.lasts.is_some_and(|lasts| lasts <= life) {
+        } else if rental.cloud_offer.offer.lasts.is_some_and(|lasts| lasts <= lifetime) {
             "its provider offers it for no longer, so ask for another GPU".into()
         } else {
             format!("raise `expiry` in [clouds.{}]", rental.cloud_offer.cloud)
@@ -119,7 +119,8 @@ impl Plan {
         )
     }
 
-    /// Says what the estimate of traffic rests on, if that is a guess that costs money.
+    /// Says which model size the traffic estimate assumes, if that is a guess that affects the
+    /// cost.
     fn describe_model_size(&self) -> Option<String> {
         let is_guessed = |rental: &Rental| {
             let specs = rental.assignments.iter().filter_map(|assignment| self.spec_of(assignment));
@@ -134,12 +135,13 @@ impl Plan {
     }
 }
 
-/// In a quote, jobs are numbered from 1 in the order given.
-fn position(assignment: &SlotAssignment) -> usize {
+/// Returns the index of an assignment's job. A quote numbers its jobs from 1 in the order given.
+fn job_index(assignment: &SlotAssignment) -> usize {
     assignment.job.0 as usize - 1
 }
 
-/// For a job that must wait for its machines: the longest `expiry` of its clouds, if each has one.
+/// Returns the time limit and remedy for a job that must wait for its machines. The limit is the
+/// longest `expiry` of the job's clouds, if each has one.
 fn configured_limit(spec: &JobSpec, configuration: &Configuration) -> Option<(Duration, String)> {
     let limit = |cloud: &String| {
         let rules = configuration.clouds.get(cloud)?.rules;
@@ -150,7 +152,7 @@ fn configured_limit(spec: &JobSpec, configuration: &Configuration) -> Option<(Du
     limits.collect::<Option<Vec<_>>>()?.into_iter().max()
 }
 
-/// What becomes of one cloud's machines while the host is away.
+/// Describes what happens to one cloud's machines while the host is away.
 fn describe_absence(cloud: &str, unattended: Duration, rentals: &[&Rental]) -> Option<String> {
     if rentals.iter().any(|rental| rental.cloud_offer.offer.enforcer == Enforcer::Nobody) {
         return Some(format!("Nothing ends a machine of {cloud} while this computer is away."));

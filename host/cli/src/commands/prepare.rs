@@ -1,4 +1,4 @@
-//! `prepare`: on each machine, a job that does nothing but needs what a real one does.
+//! `prepare` runs an empty job on each machine, which needs the same set-up as a real job.
 
 use std::process::ExitCode;
 
@@ -14,13 +14,13 @@ use crate::{
         values::{Amount, Command, Many},
     },
     draft::{Draft, Drafter},
-    plugin_lookup::Lookup,
+    plugin_lookup::PluginLookup,
     project::{Folder, Project},
 };
 
 pub async fn prepare(folder: &Folder, chosen: &[String], format: Format) -> Result<ExitCode> {
     let project = Project::load(folder)?;
-    let lookup = Lookup::new(&project)?;
+    let lookup = PluginLookup::new(&project)?;
     let configuration = lookup.configuration(None)?;
     let all = fleet(&project, &configuration, false).await?;
     let all = all.into_iter().map(|machine| machine.view.name).collect_vec();
@@ -28,14 +28,15 @@ pub async fn prepare(folder: &Folder, chosen: &[String], format: Format) -> Resu
         bail!("there is no machine {name}; {}", suggestion(name, all.iter().map(String::as_str)));
     }
 
-    let (plain, machines) = (Job::default(), if chosen.is_empty() { &all } else { chosen });
+    let plain = Job::default();
+    let machines = if chosen.is_empty() { &all } else { chosen };
     let jobs = project.config.jobs.values().chain(project.config.jobs.is_empty().then_some(&plain));
     let mut specs: Vec<JobSpec> = Vec::new();
     for (job, machine) in jobs.cartesian_product(machines) {
         if !job.on.0.is_empty() && !job.on.0.contains(machine) {
             continue;
         }
-        for spec in Drafter::new(&lookup, "prepare", &stand_in(job, machine)).draft()?.specs {
+        for spec in Drafter::new(&lookup, "prepare", &setup_only_job(job, machine)).draft()?.specs {
             let spec = JobSpec { name: format!("prepare[{machine}]"), sees_all_gpus: true, ..spec };
             if !specs.contains(&spec) {
                 specs.push(spec);
@@ -53,8 +54,8 @@ pub async fn prepare(folder: &Folder, chosen: &[String], format: Format) -> Resu
     submit(&project, &configuration, specs.into_iter().map(draft).collect(), &view, true).await
 }
 
-/// It has the job's packages, data and set-up, and waits behind nothing.
-fn stand_in(job: &Job, machine: &str) -> Job {
+/// Returns an empty job with `job`'s packages, data and set-up, which waits behind no other job.
+fn setup_only_job(job: &Job, machine: &str) -> Job {
     let Job { env, secrets, activate, environment, setup, setup_inputs, data, .. } = job.clone();
     Job {
         command: Some(Command::Argv(vec!["true".into()])),

@@ -1,4 +1,4 @@
-//! What must be known of a job, and be so, before anything is rented for it.
+//! Checks a job and fills in the facts that renting needs, before anything is rented for it.
 
 use std::{fs, path::Path};
 
@@ -8,22 +8,25 @@ use schedhost_core::{DataSource, JobSpec};
 use schedhost_fleet::Packages;
 
 use super::dry_run;
-use crate::{clouds::Clouds, draft::Draft, output::terminal::warn, plugin_lookup::Lookup};
+use crate::{clouds::Clouds, draft::Draft, output::terminal::warn, plugin_lookup::PluginLookup};
 
-pub fn prepare(draft: &mut Draft, lookup: &Lookup, clouds: &Clouds) -> Result<()> {
-    let (name, Some(first)) = (&draft.name, draft.specs.first()) else { return Ok(()) };
+pub fn prepare(draft: &mut Draft, lookup: &PluginLookup, clouds: &Clouds) -> Result<()> {
+    let name = &draft.name;
+    let Some(first) = draft.specs.first() else { return Ok(()) };
     if !first.may_rent() {
-        let is_contained_in = |image: &String| {
-            first.launchers.iter().any(|it| it.settings.get("image").is_some_and(|it| it == image))
+        let is_container_image = |image: &String| {
+            let mut used =
+                first.launchers.iter().filter_map(|launcher| launcher.settings.get("image"));
+            used.any(|used| used == image)
         };
         let mut images = first.roles.iter().flat_map(|role| &role.requirements.image);
-        if first.on.is_empty() && !images.all(is_contained_in) {
+        if first.on.is_empty() && !images.all(is_container_image) {
             warn(format_args!("job {name} rents nothing, so its image is not used; see --cloud"));
         }
         return Ok(());
     }
-    let keys = clouds.adapters().flat_map(|adapter| adapter.credential_variables());
-    if let Some(key) = { keys }.find(|key| first.secrets.contains(key)) {
+    let mut keys = clouds.adapters().flat_map(|adapter| adapter.credential_variables());
+    if let Some(key) = keys.find(|key| first.secrets.contains(key)) {
         bail!(
             "job {name} has {key} among its secrets, and a cloud's key never goes to a rented machine"
         );
@@ -32,18 +35,21 @@ pub fn prepare(draft: &mut Draft, lookup: &Lookup, clouds: &Clouds) -> Result<()
     let needs_peers = first.needs_peers
         || (largest.slot_count() > 1 && dry_run::example_plan(largest, lookup)?.needs_peers);
     let has_peers = |cloud: &String| clouds.0.get(cloud).is_some_and(|(spec, _)| spec.rules.peers);
-    let wishes =
-        || first.roles.iter().map(|role| &role.requirements.clouds).filter(|c| !c.is_empty());
-    if needs_peers && let Some(apart) = wishes().find(|clouds| !clouds.iter().any(has_peers)) {
+    let cloud_lists = || {
+        first.roles.iter().map(|role| &role.requirements.clouds).filter(|clouds| !clouds.is_empty())
+    };
+    if needs_peers
+        && let Some(without_network) = cloud_lists().find(|clouds| !clouds.iter().any(has_peers))
+    {
         bail!(
             "the members of job {name} must reach each other, and machines on {} cannot: there is no \
              network between them. Use one node with several GPUs, local SGD (`rounds`), or \
              another cloud",
-            apart.iter().join(" or ")
+            without_network.iter().join(" or ")
         );
     }
     // Rented machines and a lab's are seldom on one network, so `on` must say if they are.
-    let rents_all = wishes().count() == first.roles.len()
+    let rents_all = cloud_lists().count() == first.roles.len()
         && first.on.is_empty()
         && (needs_peers || lookup.project.machines.is_empty());
     let upload_bytes = data_bytes(first);
@@ -60,7 +66,8 @@ pub fn prepare(draft: &mut Draft, lookup: &Lookup, clouds: &Clouds) -> Result<()
     Ok(())
 }
 
-/// An estimate: whatever cannot be read is left for the upload to complain of.
+/// Estimates the size of a job's data sets. One that cannot be read is left for the upload to
+/// report.
 pub(super) fn data_bytes(spec: &JobSpec) -> u64 {
     let paths = spec.data.values().filter_map(|source| match source {
         DataSource::Path(path) => Some(path),
@@ -69,7 +76,8 @@ pub(super) fn data_bytes(spec: &JobSpec) -> u64 {
     paths.flat_map(|path| schedhost_snapshot::list(path)).map(|listing| listing.bytes()).sum()
 }
 
-/// This is for an estimate, so a package list that cannot be read is left for the job to report.
+/// Returns whether the job installs packages. This is only for an estimate, so a package list that
+/// cannot be read is left for the job to report.
 pub(super) fn installs_packages(spec: &JobSpec) -> bool {
     let read = |path: &Path| Ok(fs::read(spec.project.join(path)).ok());
     matches!(Packages::choose(&spec.environment, None, &read), Ok(Packages::Install(_)))

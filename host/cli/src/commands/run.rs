@@ -1,4 +1,4 @@
-//! `run`: which jobs its arguments mean, and with which plugins.
+//! `run` works out which jobs and plugins its arguments mean, and submits the jobs.
 
 use std::{
     env,
@@ -14,7 +14,7 @@ use schedhost_sandbox::Kind;
 
 use super::{
     dry_run, renting,
-    submit::{in_order, script_of, submit},
+    submit::{script_of, sort_by_dependencies, submit},
 };
 use crate::{
     args::{Run, plugins::PluginFlags},
@@ -26,7 +26,7 @@ use crate::{
     configuration::Policies,
     draft::Drafter,
     output::terminal::say,
-    plugin_lookup::{Lookup, is_same},
+    plugin_lookup::{PluginLookup, is_same_plugin},
     project::{Folder, Project},
 };
 
@@ -57,8 +57,9 @@ pub async fn run(args: Run, project: Option<PathBuf>) -> Result<ExitCode> {
         say(format_args!("The command runs from the project's folder, {}.", folder.0.display()));
     }
 
-    let lookup = Lookup::new(&project)?;
-    let Chosen { policies, launchers, clouds: tables } = Chosen::by_kind(&args.plugins, &lookup)?;
+    let lookup = PluginLookup::new(&project)?;
+    let ChosenPlugins { policies, launchers, clouds: tables } =
+        ChosenPlugins::by_kind(&args.plugins, &lookup)?;
     for job in jobs.values_mut() {
         job.apply(&args.job);
         if !launchers.is_empty() {
@@ -75,9 +76,9 @@ pub async fn run(args: Run, project: Option<PathBuf>) -> Result<ExitCode> {
     let mut bytes = 0;
     let draft = |(name, job): (&String, _)| {
         Drafter { is_configured, mock: args.mock, ..Drafter::new(&lookup, name, job) }
-            .draft_among(&mut bytes)
+            .draft_in_run(&mut bytes)
     };
-    let mut drafts = in_order(jobs.iter().map(draft).try_collect()?)?;
+    let mut drafts = sort_by_dependencies(jobs.iter().map(draft).try_collect()?)?;
     drafts.iter_mut().try_for_each(|draft| renting::prepare(draft, &lookup, &clouds))?;
     if args.dry_run {
         return dry_run::show(&project, &lookup, &drafts, args.view.format)
@@ -87,7 +88,8 @@ pub async fn run(args: Run, project: Option<PathBuf>) -> Result<ExitCode> {
     submit(&project, &configuration, drafts, &args.view, may_ask).await
 }
 
-/// The project of a job module is the one given, the one that it lies in, or the current folder.
+/// Returns a job module's project and its path there. The project is the one given, or else the one
+/// that contains the module, or else the current folder.
 fn locate_script(script: &Path, given: Option<&Path>) -> Result<(Folder, ProjectPath)> {
     let given = given.map(|given| Folder::locate(Some(given))).transpose()?;
     let in_project =
@@ -114,11 +116,11 @@ fn ad_hoc_job(args: &Run, script: Option<ProjectPath>, project: &Project) -> Opt
     let (job, subject) = match (script, args.command.as_slice()) {
         (Some(script), _) => {
             let subject = script.0.clone();
-            // `sched`'s default, but in a fleet with no such GPU it runs on CPUs.
-            let is_plain = (args.job.vram.is_none() || args.job.rent.compose)
+            // These are `sched`'s defaults, but in a fleet with no such GPU the job runs on CPUs.
+            let uses_default_gpus = (args.job.vram.is_none() || args.job.rent.compose)
                 && args.job.gpus.is_none()
                 && args.job.gpu.is_none();
-            let (gpus, vram) = is_plain.then_some((Gpus::Auto, SCRIPT_VRAM)).unzip();
+            let (gpus, vram) = uses_default_gpus.then_some((Gpus::Auto, SCRIPT_VRAM)).unzip();
             let nodes = NonZero::new(SCRIPT_NODES).map(Into::into);
             (Job { script: Some(script), nodes, gpus, vram, ..Job::default() }, subject)
         }
@@ -136,16 +138,21 @@ fn ad_hoc_job(args: &Run, script: Option<ProjectPath>, project: &Project) -> Opt
         }
     };
     let stem = subject.file_stem().unwrap_or_default().to_string_lossy();
-    let is_fit = stem.starts_with(char::is_alphabetic)
+    let is_valid_name = stem.starts_with(char::is_alphabetic)
         && stem.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c));
     Some((
-        args.job.name.clone().unwrap_or_else(|| if is_fit { &stem } else { "command" }.into()),
+        args.job
+            .name
+            .clone()
+            .unwrap_or_else(|| if is_valid_name { &stem } else { "command" }.into()),
         job,
     ))
 }
 
 fn configured_jobs(args: &Run, project: &Project) -> Result<IndexMap<String, Job>> {
-    let (all, folder, file) = (&project.config.jobs, project.folder.display(), config::FILE);
+    let all = &project.config.jobs;
+    let folder = project.folder.display();
+    let file = config::FILE;
     ensure!(
         args.job.name.is_none(),
         "--name is for --script and commands; --job chooses among the project's jobs"
@@ -167,28 +174,28 @@ fn configured_jobs(args: &Run, project: &Project) -> Result<IndexMap<String, Job
     } else if args.jobs.is_empty() && all.values().all(|job| job.manual) {
         bail!("every job of {file} is `manual`; choose one with --job");
     }
-    let is_usual = |job: &Job| args.jobs.is_empty() && !job.manual;
-    let chosen = all.iter().filter(|(name, job)| is_usual(job) || args.jobs.contains(name));
+    let runs_by_default = |job: &Job| args.jobs.is_empty() && !job.manual;
+    let chosen = all.iter().filter(|(name, job)| runs_by_default(job) || args.jobs.contains(name));
     Ok(chosen.map(|(name, job)| (name.clone(), job.clone())).collect())
 }
 
-/// The plugins of the command line.
+/// The plugins named on the command line, sorted by kind.
 #[derive(Default)]
-struct Chosen<'a> {
+struct ChosenPlugins<'a> {
     policies: Policies<'a>,
     launchers: Vec<Launcher>,
     clouds: Vec<(String, config::Cloud)>,
 }
 
-impl<'a> Chosen<'a> {
-    fn by_kind(flags: &'a PluginFlags, lookup: &Lookup) -> Result<Self> {
+impl<'a> ChosenPlugins<'a> {
+    fn by_kind(flags: &'a PluginFlags, lookup: &PluginLookup) -> Result<Self> {
         let mut chosen = Self::default();
         for flag in &flags.0 {
-            let (plugin, settings) = (flag.name.clone(), flag.settings.clone());
-            match if flag.is_launcher { Kind::Launcher } else { lookup.kind(&plugin)? } {
-                kind @ (Kind::Placement | Kind::Acquisition) => {
-                    chosen.policies.choose(flag, kind)?
-                }
+            let plugin = flag.name.clone();
+            let settings = flag.settings.clone();
+            let kind = if flag.is_launcher { Kind::Launcher } else { lookup.kind(&plugin)? };
+            match kind {
+                Kind::Placement | Kind::Acquisition => chosen.policies.choose(flag, kind)?,
                 Kind::Launcher => chosen.launchers.push(Launcher { plugin, settings }),
                 Kind::Cloud => {
                     let (name, mut table) = cloud_of(&plugin, lookup.project);
@@ -201,14 +208,15 @@ impl<'a> Chosen<'a> {
     }
 }
 
-/// The project's table for an adapter, or else one that is named after its file.
+/// Returns the project's cloud table for an adapter, or else a new one named after its file.
 fn cloud_of(plugin: &str, project: &Project) -> (String, config::Cloud) {
     let stem = Path::new(plugin).file_stem().unwrap_or_default().to_string_lossy();
     let tables = || project.config.clouds.iter();
-    let known =
-        tables().find(|(name, table)| is_same(table.plugin.as_ref().unwrap_or(name), plugin));
+    let known = tables()
+        .find(|(name, table)| is_same_plugin(table.plugin.as_ref().unwrap_or(name), plugin));
     let known = known.or_else(|| tables().find(|(name, _)| **name == stem));
-    let (name, table) =
-        known.map_or((stem.to_string(), Default::default()), |(n, t)| (n.clone(), t.clone()));
+    let (name, table) = known.map_or((stem.to_string(), Default::default()), |(name, table)| {
+        (name.clone(), table.clone())
+    });
     (name, config::Cloud { plugin: Some(plugin.to_owned()), ..table })
 }

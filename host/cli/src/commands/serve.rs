@@ -1,4 +1,4 @@
-//! `serve` and `stop`.
+//! `serve` keeps a daemon running, and `stop` stops it.
 
 use std::{
     io,
@@ -14,9 +14,9 @@ use crate::{
     clouds::Clouds,
     configuration::Policies,
     output::terminal::{self, say},
-    plugin_lookup::Lookup,
+    plugin_lookup::PluginLookup,
     project::{Folder, Project},
-    session::{Hosting, Session, pause},
+    session::{DaemonLocation, Session, wait_before_retry},
     signals::Signals,
 };
 
@@ -25,20 +25,26 @@ pub async fn serve(args: Serve, project: Option<PathBuf>) -> Result<()> {
         return serve_in_background(state).await;
     }
     let project = Project::load(&Folder::locate(args.folder.as_deref().or(project.as_deref()))?)?;
-    let (lookup, mut policies) = (Lookup::new(&project)?, Policies::default());
+    let lookup = PluginLookup::new(&project)?;
+    let mut policies = Policies::default();
     for flag in &args.plugins.0 {
         policies.choose(flag, lookup.kind(&flag.name)?)?;
     }
     let mut configuration = lookup.configuration_with(policies, &Clouds::open(&lookup, [])?)?;
-    (configuration.placement.insist, configuration.acquisition.insist) = (true, true);
-    let mut session =
-        Session::open(&project.state, Hosting::Here(DaemonMode::Serving), project.memory()).await?;
+    configuration.placement.insist = true;
+    configuration.acquisition.insist = true;
+    let mut session = Session::open(
+        &project.state,
+        DaemonLocation::Here(DaemonMode::Serving),
+        project.session_credentials(),
+    )
+    .await?;
     if let Err(error) = session.configure(&configuration).await {
         return session.close().await.and(Err(error));
     }
-    session.ask(async |client| client.machines(true).await).await?;
+    session.request(async |client| client.machines(true).await).await?;
     if terminal::is_interactive() {
-        session.meet_machines(false).await?;
+        session.connect_machines(false).await?;
     }
     let mut signals = Signals::catch()?;
     say(format_args!(
@@ -46,27 +52,33 @@ pub async fn serve(args: Serve, project: Option<PathBuf>) -> Result<()> {
         project.state.path().display(),
         std::process::id()
     ));
-    session.serve(async { _ = signals.next().await }).await?;
+    session.serve(next_signal(&mut signals)).await?;
     say("Stopped. Running jobs go on.");
     Ok(())
 }
 
 async fn serve_in_background(state: &Path) -> Result<()> {
-    // Out of reach of the terminal that started it.
+    // A new session keeps the signals of the terminal that started this process from reaching it.
     rustix::process::setsid().ok();
-    let memory = serde_json::from_reader(io::stdin().lock())?;
+    let credentials = serde_json::from_reader(io::stdin().lock())?;
     let mut signals = Signals::catch()?;
     let session = Session::open(
         &StateFolder::new(state.to_owned()),
-        Hosting::Here(DaemonMode::Background),
-        memory,
+        DaemonLocation::Here(DaemonMode::Background),
+        credentials,
     )
     .await?;
-    session.serve(async { _ = signals.next().await }).await
+    session.serve(next_signal(&mut signals)).await
+}
+
+async fn next_signal(signals: &mut Signals) {
+    signals.next().await;
 }
 
 pub async fn stop(folder: &Folder) -> Result<()> {
-    let (state, began, mut stopped) = (folder.state()?, Instant::now(), None);
+    let state = folder.state()?;
+    let began = Instant::now();
+    let mut stopped = None;
     while state.is_in_use() && state.try_lock()?.is_none() {
         let stop = async {
             let client = Client::connect(&state).await?;
@@ -74,7 +86,7 @@ pub async fn stop(folder: &Folder) -> Result<()> {
         };
         match stop.await {
             Ok(pid) => stopped = Some(pid),
-            Err(error) if error.is::<Closed>() => pause(&state, began).await?,
+            Err(error) if error.is::<Closed>() => wait_before_retry(&state, began).await?,
             Err(error) => return Err(error),
         }
     }

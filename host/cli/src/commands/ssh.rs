@@ -1,4 +1,4 @@
-//! `ssh` becomes OpenSSH's own client, which is better at terminals than anything written here.
+//! `ssh` executes OpenSSH's own client, which is better at terminals than anything written here.
 
 use std::{env, ffi::OsString, os::unix::process::CommandExt, process::Command};
 
@@ -32,7 +32,7 @@ pub async fn ssh(folder: &Folder, name: &str, command: &[String]) -> Result<()> 
     bail!("cannot run {}: {error}", program.display())
 }
 
-/// The client's arguments, or none for this machine.
+/// Returns the SSH client's arguments for a machine, or `None` for the local machine.
 async fn login(project: &Project, name: &str) -> Result<Option<Vec<OsString>>> {
     match project.machines.get(name).map(|machine| &machine.access) {
         Some(Access::Ssh(target)) => Ok(Some(target.ssh_args()?)),

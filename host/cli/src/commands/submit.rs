@@ -1,4 +1,4 @@
-//! From drafts to queued jobs: the snapshot, the order and the dependencies.
+//! Queues drafts as jobs: takes the snapshot, orders the drafts and resolves their dependencies.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -11,7 +11,7 @@ use itertools::Itertools;
 use schedhost_core::{DataSource, Dependency, JobSpec, Submission};
 use schedhost_runtime::protocol::{Configuration, JobStatus, Projects, Scope, Selection};
 
-use super::{approval::approve, attend::Attendance};
+use super::{approval::approve, watch::JobWatcher};
 use crate::{
     args::View,
     draft::Draft,
@@ -21,7 +21,7 @@ use crate::{
     session::Session,
 };
 
-/// Snapshots the project, queues the drafts and attends to them as `view` says.
+/// Snapshots the project, queues the drafts and follows their jobs as `view` says.
 pub async fn submit(
     project: &Project,
     configuration: &Configuration,
@@ -29,8 +29,8 @@ pub async fn submit(
     view: &View,
     may_ask: bool,
 ) -> Result<ExitCode> {
-    let (attendance, session, jobs) = queue(project, configuration, drafts, view, may_ask).await?;
-    attendance.own(session, jobs).await
+    let (watcher, session, jobs) = queue(project, configuration, drafts, view, may_ask).await?;
+    watcher.follow_own(session, jobs).await
 }
 
 /// Records the project and the data sets as they are now, so that no job reads a later state.
@@ -76,36 +76,36 @@ pub fn record_files<'a>(
     Ok(())
 }
 
-/// The first half of [`submit`].
+/// Snapshots the project and queues the drafts. This is the first half of [`submit`].
 pub async fn queue<'a>(
     project: &Project,
     configuration: &Configuration,
     mut drafts: Vec<Draft>,
     view: &'a View,
     may_ask: bool,
-) -> Result<(Attendance<'a>, Session, Vec<JobStatus>)> {
+) -> Result<(JobWatcher<'a>, Session, Vec<JobStatus>)> {
     record_files(project, drafts.iter_mut().flat_map(|draft| &mut draft.specs))?;
-    let mut session = Attendance::session(project, view).await?;
+    let mut session = JobWatcher::session(project, view).await?;
     let queue = async {
         session.configure(configuration).await?;
         approve(&mut session, configuration, &mut drafts, may_ask).await?;
         let submissions = with_dependencies(project, drafts, &mut session).await?;
         if may_ask && terminal::is_interactive() {
-            session.meet_machines(false).await?;
+            session.connect_machines(false).await?;
         }
-        let attendance = Attendance::begin(view)?;
-        let ids = session.ask(async |client| client.submit(submissions.clone()).await).await?;
+        let watcher = JobWatcher::begin(view)?;
+        let ids = session.request(async |client| client.submit(submissions.clone()).await).await?;
         let jobs = session.statuses(ids).await?;
         session.offer_environment(&jobs);
-        Ok((attendance, jobs))
+        Ok((watcher, jobs))
     };
     match queue.await {
-        Ok((attendance, jobs)) => Ok((attendance, session, jobs)),
+        Ok((watcher, jobs)) => Ok((watcher, session, jobs)),
         Err(error) => session.close().await.and(Err(error)),
     }
 }
 
-/// The Python file that a command runs, if it plainly runs one.
+/// Returns the Python file that a command runs, if it plainly runs one.
 pub fn script_of(argv: &[String]) -> Option<&Path> {
     let words = argv.iter().take_while(|word| *word != "-c").take(4);
     words
@@ -113,8 +113,8 @@ pub fn script_of(argv: &[String]) -> Option<&Path> {
         .find(|word| word.is_relative() && word.extension().is_some_and(|e| e == "py"))
 }
 
-/// In the file's order, but with each after those that it names.
-pub fn in_order(mut drafts: Vec<Draft>) -> Result<Vec<Draft>> {
+/// Sorts the drafts in the file's order, except that each follows those named in its `after`.
+pub fn sort_by_dependencies(mut drafts: Vec<Draft>) -> Result<Vec<Draft>> {
     let mut ordered = Vec::new();
     let mut pending: HashSet<_> = drafts.iter().map(|draft| draft.name.clone()).collect();
     while !drafts.is_empty() {
@@ -133,13 +133,15 @@ pub fn in_order(mut drafts: Vec<Draft>) -> Result<Vec<Draft>> {
     Ok(ordered)
 }
 
-/// A name in `after` is a job of this run if there is one, and otherwise one of this project's.
+/// Turns drafts into submissions. A name in `after` means a job of this run if there is one, and
+/// otherwise an earlier job of this project.
 async fn with_dependencies(
     project: &Project,
     drafts: Vec<Draft>,
     session: &mut Session,
 ) -> Result<Vec<Submission>> {
-    let (mut submissions, mut earlier) = (Vec::new(), Vec::new());
+    let mut submissions = Vec::new();
+    let mut earlier = Vec::new();
     for Draft { name, specs, max_parallel, after: names } in drafts {
         let mut after = Vec::new();
         for other in names {
@@ -153,7 +155,7 @@ async fn with_dependencies(
                 scope: Scope::Current,
                 projects: Projects::Only(project.folder.clone()),
             };
-            let jobs = session.ask(async |client| client.jobs(selection.clone()).await).await;
+            let jobs = session.request(async |client| client.jobs(selection.clone()).await).await;
             let jobs = jobs.with_context(|| {
                 format!("job {name} comes after {other}, which is not part of this run")
             })?;

@@ -1,4 +1,4 @@
-//! `schedhost.toml`.
+//! The tables and keys of `schedhost.toml`.
 
 mod renting;
 mod roles;
@@ -14,7 +14,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 pub use source::{Source, suggestion};
 use values::{
-    Amount, Command, Dollars, Forwarded, Gpus, Many, Memory, Period, ProjectPath, Text, Variable,
+    Amount, Command, Dollars, Gpus, Many, Memory, Period, PortForward, ProjectPath, Text, Variable,
 };
 
 pub const FILE: &str = "schedhost.toml";
@@ -28,7 +28,7 @@ pub struct Config {
     pub clouds: BTreeMap<String, Cloud>,
     pub machines: IndexMap<String, Machine>,
     pub jobs: IndexMap<String, Job>,
-    /// What the jobs of a replayed trace have in common.
+    /// The keys that all jobs of a replayed trace share.
     pub replay: Job,
 }
 
@@ -66,7 +66,7 @@ pub struct Job {
     pub script: Option<ProjectPath>,
     pub nodes: Option<roles::Nodes>,
     pub roles: IndexMap<String, Role>,
-    pub on_loss: Option<roles::Rule>,
+    pub on_loss: Option<roles::LossRule>,
     pub gpus: Option<Gpus>,
     pub gpu: Option<String>,
     pub vram: Option<Memory>,
@@ -93,7 +93,7 @@ pub struct Job {
     pub estimate: Option<Period>,
     pub grace: Option<Period>,
     pub after: Many<String>,
-    /// Whether `run` leaves it out unless it is named.
+    /// Whether `run` skips this job unless `--job` names it.
     pub manual: bool,
     pub matrix: IndexMap<String, Vec<toml::Value>>,
     pub max_parallel: Option<NonZero<u32>>,
@@ -109,7 +109,7 @@ pub struct Job {
     pub checkpoint: Option<ProjectPath>,
     pub checkpoint_every: Option<Period>,
     pub resume_args: Many<Text>,
-    pub ports: Many<Forwarded>,
+    pub ports: Many<PortForward>,
     pub metrics: Many<values::Metric>,
     pub rounds: Option<NonZero<u32>>,
     pub local_steps: Option<NonZero<u64>>,
@@ -135,7 +135,7 @@ pub enum Data {
     OnMachine(String),
 }
 
-/// A name, or a table with `plugin` and `settings`.
+/// A launcher, written as a name or as a table with `plugin` and `settings`.
 #[derive(Clone, Deserialize)]
 #[serde(try_from = "toml::Value")]
 pub struct Launcher {

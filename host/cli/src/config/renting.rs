@@ -1,4 +1,4 @@
-//! `[budget]` and `[clouds.NAME]`.
+//! The config file's `[budget]` and `[clouds.NAME]` tables.
 
 use schedhost_core::access::{self, Scheme, Source};
 use serde::Deserialize;
@@ -19,7 +19,7 @@ pub struct Budget {
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Cloud {
-    /// By default, the built-in of the cloud's name.
+    /// The cloud's adapter. The default is the built-in that has the cloud's name.
     pub plugin: Option<String>,
     pub settings: Map<String, Value>,
     pub endpoint: Option<String>,

@@ -1,4 +1,4 @@
-//! `[jobs.NAME.roles.ROLE]`.
+//! The config file's `[jobs.NAME.roles.ROLE]` tables.
 
 use std::num::NonZero;
 
@@ -10,7 +10,7 @@ use super::{
     values::{Amount, Command, Dollars, Gpus, Many, Memory, Period, Text},
 };
 
-/// A key that is left out is the job's.
+/// A role's keys. A key that is left out is inherited from the job.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Role {
@@ -28,18 +28,20 @@ pub struct Role {
     pub disk: Option<Memory>,
     pub image: Option<String>,
     pub cuda: Option<Amount>,
-    pub on_loss: Option<Rule>,
+    pub on_loss: Option<LossRule>,
     pub leads: Option<bool>,
     pub follows_checkpoint: bool,
     pub linger: Option<Period>,
 }
 
 impl Job {
-    /// The job's keys as one of its roles has them.
+    /// Returns a copy of the job in which the role's keys override the job's.
     pub fn as_role(&self, role: &Role) -> Self {
         let mut job = self.clone();
         if role.gpus == Some(Gpus::Whole(0)) {
-            (job.gpu, job.vram, job.cuda) = (None, None, None);
+            job.gpu = None;
+            job.vram = None;
+            job.cuda = None;
         }
         if role.follows_checkpoint {
             job.resume_args = Many::default();
@@ -53,13 +55,13 @@ impl Job {
         job
     }
 
-    /// Wherever the job or one of its roles may rent.
+    /// Returns every cloud that the job or one of its roles may rent from.
     pub fn clouds(&self) -> impl Iterator<Item = &String> {
         let of_roles = self.roles.values().filter_map(|role| role.cloud.as_ref());
         [&self.cloud].into_iter().chain(of_roles).flat_map(|clouds| &clouds.0)
     }
 
-    /// Has the job, and each of its roles that rents, rent from these clouds alone.
+    /// Makes the job, and each of its roles that rents, rent only from these clouds.
     pub fn rent_from(&mut self, clouds: &[String]) {
         self.cloud.0 = clouds.to_vec();
         for role in self.roles.values_mut() {
@@ -105,9 +107,9 @@ impl TryFrom<toml::Value> for Nodes {
 
 #[derive(Clone, Copy, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Rule(pub OnLoss);
+pub struct LossRule(pub OnLoss);
 
-impl TryFrom<String> for Rule {
+impl TryFrom<String> for LossRule {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {

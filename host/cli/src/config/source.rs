@@ -1,4 +1,4 @@
-//! The config file's text, and errors that point into it.
+//! Parses the config file, and makes errors that point to its lines.
 
 use std::{fmt::Display, path::Path};
 
@@ -32,25 +32,28 @@ impl Source {
     }
 
     pub fn parse(&self) -> Result<Config> {
-        let place = |error: &toml::de::Error| self.place(error.span().map(|span| span.start));
+        let location = |error: &toml::de::Error| self.location(error.span().map(|span| span.start));
         let document = toml::Deserializer::parse(&self.text).map_err(|error| {
             let line =
                 error.span().and_then(|span| self.text.lines().nth(self.line_at(span.start) - 1));
-            // What cannot be seen is the likeliest cause, so it is spelt out.
-            let visible = |c: char| match c.is_control() || (c.is_whitespace() && c != ' ') {
-                true => c.escape_default().to_string(),
-                false => c.to_string(),
+            // An invisible character is the likeliest cause, so such characters are escaped.
+            let visible = |c: char| {
+                if c.is_control() || (c.is_whitespace() && c != ' ') {
+                    c.escape_default().to_string()
+                } else {
+                    c.to_string()
+                }
             };
             let line: String =
                 line.unwrap_or_default().trim_ascii().chars().take(200).map(visible).collect();
-            anyhow!("{}: not valid TOML: {}\n    {line}", place(&error), error.message())
+            anyhow!("{}: not valid TOML: {}\n    {line}", location(&error), error.message())
         })?;
         let config: Config = serde_path_to_error::deserialize(document).map_err(|error| {
             anyhow!(
                 "{}: {}: {}",
-                place(error.inner()),
+                location(error.inner()),
                 error.path(),
-                reworded(error.inner().message())
+                reword(error.inner().message())
             )
         })?;
         ensure!(
@@ -61,10 +64,11 @@ impl Source {
         Ok(config)
     }
 
-    /// An error about the key at `path`, with its line or that of its nearest table.
+    /// Makes an error about the key at `path`, with the line of that key or of its nearest table.
     pub fn error(&self, path: &[&str], message: impl Display) -> Error {
         let document = DeTable::parse(&self.text).ok();
-        let (mut table, mut offset) = (document.as_ref().map(|document| document.get_ref()), None);
+        let mut table = document.as_ref().map(|document| document.get_ref());
+        let mut offset = None;
         for name in path {
             let Some((key, value)) = table.and_then(|table| table.get_key_value(*name)) else {
                 break;
@@ -72,10 +76,10 @@ impl Source {
             offset = Some(key.span().start);
             table = if let DeValue::Table(inner) = value.get_ref() { Some(inner) } else { None };
         }
-        anyhow!("{}: {}: {message:#}", self.place(offset), path.join("."))
+        anyhow!("{}: {}: {message:#}", self.location(offset), path.join("."))
     }
 
-    fn place(&self, offset: Option<usize>) -> String {
+    fn location(&self, offset: Option<usize>) -> String {
         offset.map_or_else(
             || self.name.clone(),
             |offset| format!("{}:{}", self.name, self.line_at(offset)),
@@ -87,9 +91,9 @@ impl Source {
     }
 }
 
-/// Puts serde's "unknown field `a`, expected one of `b`, `c`", and its type names, in a user's
-/// words.
-fn reworded(message: &str) -> String {
+/// Rewrites serde's "unknown field `a`, expected one of `b`, `c`", and its Rust type names, in a
+/// user's words.
+fn reword(message: &str) -> String {
     let names: Vec<_> = message.split('`').skip(1).step_by(2).collect();
     match names.split_first() {
         Some((unknown, known)) if message.starts_with("unknown ") => {
@@ -123,13 +127,13 @@ fn reworded(message: &str) -> String {
     }
 }
 
-/// "did you mean ...?" if one of `known` is near `typed`, and otherwise all of them.
+/// Returns "did you mean ...?" if one of `known` is close to `typed`, and otherwise lists them all.
 pub fn suggestion<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     let known: Vec<_> = known.into_iter().collect();
     let typed = schedhost_core::one_line(typed, 100).to_lowercase();
-    let likeness = |name: &str| strsim::normalized_damerau_levenshtein(&typed, name);
-    match known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
-        Some(nearest) if likeness(nearest) >= 0.6 => format!("did you mean `{nearest}`?"),
+    let similarity = |name: &str| strsim::normalized_damerau_levenshtein(&typed, name);
+    match known.iter().max_by(|a, b| similarity(a).total_cmp(&similarity(b))) {
+        Some(nearest) if similarity(nearest) >= 0.6 => format!("did you mean `{nearest}`?"),
         Some(_) => format!("expected one of {}", known.join(", ")),
         None => "there are none".into(),
     }
@@ -192,16 +196,16 @@ on_loss = "replace"
                 assert!(
                     source.error(&["jobs", name, "nodes"], "").to_string().starts_with("file:")
                 );
-                local_sgd::of(job, 2).ok();
+                local_sgd::settings(job, 2).ok();
                 let mut outputs = job.outputs.iter().flat_map(|paths| &paths.0);
                 assert!(outputs.all(|path| path.0.iter().all(|part| part != "..")));
                 let Some(crate::config::values::Command::Shell(line)) = &job.command else {
                     continue;
                 };
-                if let Ok(foreseen @ ..1_000_000) = matrix::filled_bytes(&job.matrix, line) {
+                if let Ok(estimate @ ..1_000_000) = matrix::filled_bytes(&job.matrix, line) {
                     let points = matrix::points(&job.matrix).unwrap_or_default();
                     let bytes = points.iter().map(|point| point.fill(line).len() as u64);
-                    assert!(bytes.sum::<u64>() <= foreseen);
+                    assert!(bytes.sum::<u64>() <= estimate);
                     for point in points {
                         point.fill_shell(line);
                         point.fill_json(&mut job.params.clone().into());

@@ -42,7 +42,7 @@ macro_rules! deserialize_from_text {
         }
     )*};
 }
-deserialize_from_text!(Amount, Dollars, Forwarded, Gpus, Memory, Metric, Period);
+deserialize_from_text!(Amount, Dollars, PortForward, Gpus, Memory, Metric, Period);
 deserialize_from_text!(ProjectPath, Variable);
 
 /// A list, which may be written as its only item.
@@ -115,7 +115,7 @@ impl FromStr for Amount {
     }
 }
 
-/// An amount, which may have its sign.
+/// An amount of money, which may be written with a leading `$`.
 #[derive(Clone, Copy)]
 pub struct Dollars(pub f64);
 
@@ -131,7 +131,7 @@ impl FromStr for Dollars {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Gpus {
     Whole(u32),
-    /// Thousandths of one.
+    /// A share of one GPU, in thousandths.
     Share(u32),
     Auto,
 }
@@ -151,12 +151,12 @@ impl FromStr for Gpus {
     }
 }
 
-/// In MiB. A bare number is decimal gigabytes, so that a "24 GB" card has at least 24.
+/// A size in MiB. A bare number is decimal gigabytes, so that a "24 GB" card has at least 24.
 #[derive(Clone, Copy)]
 pub struct Memory(pub u64);
 
 impl Memory {
-    /// Rounded up.
+    /// Returns the size in decimal gigabytes, rounded up.
     pub fn gigabytes(self) -> u64 {
         (self.0.saturating_mul(1 << 20)).div_ceil(1_000_000_000)
     }
@@ -192,7 +192,7 @@ pub enum Compress {
     Int8,
 }
 
-/// A bare number is seconds.
+/// A length of time. A bare number is seconds.
 #[derive(Clone, Copy)]
 pub struct Period(pub Duration);
 
@@ -202,7 +202,7 @@ impl FromStr for Period {
     fn from_str(text: &str) -> Result<Self, String> {
         let period = match text.parse() {
             Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
-            // To humantime, `M` is months.
+            // The text is lowercased because humantime reads `M` as months.
             Err(_) => humantime::parse_duration(&text.to_lowercase()).ok(),
         };
         period.map(Self).ok_or_else(|| {
@@ -212,9 +212,9 @@ impl FromStr for Period {
 }
 
 #[derive(Clone, Copy)]
-pub struct Forwarded(pub Port);
+pub struct PortForward(pub Port);
 
-impl FromStr for Forwarded {
+impl FromStr for PortForward {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {

@@ -1,4 +1,4 @@
-//! The keys about a job's files: packages, data, set-up, outputs and its checkpoint.
+//! Reads the keys about a job's files: packages, data, set-up, outputs and its checkpoint.
 
 use std::{
     collections::BTreeMap,
@@ -46,7 +46,8 @@ impl Drafter<'_> {
         let mut nested =
             job.data.keys().tuple_windows().filter(|(outer, inner)| inner.0.starts_with(&outer.0));
         if let Some((outer, inner)) = nested.next() {
-            let (outer, inner) = (outer.0.display(), inner.0.display());
+            let outer = outer.0.display();
+            let inner = inner.0.display();
             bail!(self.error(
                 "data",
                 format!("{inner} lies within {outer}; give each data set a path of its own")
@@ -71,14 +72,14 @@ impl Drafter<'_> {
     }
 
     pub(super) fn limits(&self) -> Result<Limits> {
-        let bytes = |key, size: Option<Memory>, usual| match size {
+        let bytes = |key, size: Option<Memory>, default| match size {
             Some(Memory(0)) => Err(self.error(key, "the least is \"1 MiB\"")),
-            size => Ok(size.map_or(usual, |Memory(mib)| mib << 20)),
+            size => Ok(size.map_or(default, |Memory(mib)| mib << 20)),
         };
-        let usual = Limits::default();
+        let default = Limits::default();
         Ok(Limits {
-            log_bytes: bytes("max_log", self.job.max_log, usual.log_bytes)?,
-            download_bytes: bytes("max_download", self.job.max_download, usual.download_bytes)?,
+            log_bytes: bytes("max_log", self.job.max_log, default.log_bytes)?,
+            download_bytes: bytes("max_download", self.job.max_download, default.download_bytes)?,
         })
     }
 
@@ -96,7 +97,7 @@ impl Drafter<'_> {
         Ok(Some(Setup { command, inputs }))
     }
 
-    /// The outputs before a sweep's values are filled in.
+    /// Returns the output paths before a sweep's values are filled in.
     pub(super) fn listed_outputs(&self) -> impl Iterator<Item = &Path> {
         self.job.outputs.iter().flat_map(|paths| &paths.0).map(|path| path.0.as_path()).unique()
     }
@@ -105,7 +106,7 @@ impl Drafter<'_> {
         self.listed_outputs().map(|path| self.filled("outputs", path, point)).collect()
     }
 
-    /// A sweep's value must not lead the path out of the project.
+    /// Fills a sweep's values into a path, and fails if they lead it out of the project.
     fn filled(&self, key: &str, path: &Path, point: &Point) -> Result<PathBuf> {
         let filled = point.fill(&path.to_string_lossy()).parse();
         filled.map(|ProjectPath(path)| path).map_err(|why| self.error(key, why))

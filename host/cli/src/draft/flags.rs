@@ -1,4 +1,4 @@
-//! The flags that outrank a job's entry.
+//! Applies the command-line flags that override a job's config table.
 
 use itertools::Itertools;
 
@@ -17,7 +17,8 @@ impl Job {
             ($($key:ident)*) => { $(self.$key = flags.$key.clone().or(self.$key.take());)* };
         }
         if flags.activate.is_some() || flags.environment.is_some() {
-            (self.activate, self.environment) = (None, None);
+            self.activate = None;
+            self.environment = None;
         }
         self.nodes = flags.nodes.map(Into::into).or(self.nodes.take());
         replace!(gpus gpu vram cpus memory activate environment checkpoint);

@@ -1,10 +1,10 @@
-//! A job's roles, and what must hold of them together.
+//! Builds a job's roles, and checks them against each other.
 
 use anyhow::{Result, bail};
 use itertools::Itertools;
 use schedhost_core::Role;
 
-use super::{Drafter, Part};
+use super::{Drafter, RoleTemplate};
 use crate::{matrix::Point, output::terminal::warn};
 
 pub(super) const MAX_NODES: u32 = 1024;
@@ -12,9 +12,9 @@ const MAX_ROLES: usize = 32;
 const MAX_NAME: usize = 32;
 
 impl Drafter<'_> {
-    /// In the order of their slots. Leaders come first, since the first member's report, ports,
-    /// checkpoint and outputs are the job's.
-    pub(super) fn parts(&self) -> Result<Vec<Part<'_>>> {
+    /// Returns the role templates in the order of their slots. Leaders come first, since the first
+    /// member's report, ports, checkpoint and outputs are the job's.
+    pub(super) fn role_templates(&self) -> Result<Vec<RoleTemplate<'_>>> {
         let job = self.job;
         let has_rounds = job.rounds.is_some() || job.script.is_some();
         if has_rounds && (job.on_loss.is_some() || !job.roles.is_empty()) {
@@ -23,7 +23,7 @@ impl Drafter<'_> {
             bail!(self.error(key, format!("a local-SGD job cannot have `{key}`: {why}")));
         }
         if job.roles.is_empty() {
-            return Ok(vec![Part::new(self, None)?]);
+            return Ok(vec![RoleTemplate::new(self, None)?]);
         }
         if job.roles.len() > MAX_ROLES {
             bail!(self.error("roles", format!("a job can have at most {MAX_ROLES} roles")));
@@ -39,13 +39,20 @@ impl Drafter<'_> {
             warn(self.error("roles", problem));
         }
         let tables = job.roles.iter().map(|(name, role)| (name.as_str(), role));
-        let mut parts: Vec<_> = tables.map(|table| Part::new(self, Some(table))).try_collect()?;
-        parts.sort_by_key(|Part { role, .. }| (role.follows_checkpoint, !role.leads));
-        Ok(parts)
+        let mut role_templates: Vec<_> =
+            tables.map(|table| RoleTemplate::new(self, Some(table))).try_collect()?;
+        role_templates
+            .sort_by_key(|RoleTemplate { role, .. }| (role.follows_checkpoint, !role.leads));
+        Ok(role_templates)
     }
 
-    pub(super) fn roles(&self, parts: &[Part], point: &Point) -> Result<Vec<Role>> {
-        let mut roles: Vec<_> = parts.iter().map(|part| part.at(point)).try_collect()?;
+    pub(super) fn roles(
+        &self,
+        role_templates: &[RoleTemplate],
+        point: &Point,
+    ) -> Result<Vec<Role>> {
+        let mut roles: Vec<_> =
+            role_templates.iter().map(|role_template| role_template.at(point)).try_collect()?;
         roles.retain(|role| role.slots > 0);
         if roles.iter().map(|role| role.slots).sum::<u32>() > MAX_NODES {
             bail!(self.error("roles", format!("a job can have at most {MAX_NODES} nodes")));

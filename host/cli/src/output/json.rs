@@ -1,4 +1,4 @@
-//! The documents of `--json`. These are public, and kept apart from the stored records.
+//! Builds the documents of `--json`. Their format is public, so it is separate from the records'.
 
 use std::{io, time::SystemTime};
 
@@ -7,22 +7,23 @@ use schedhost_runtime::{StateFolder, protocol::MachineStatus};
 use serde_json::{Value, json};
 
 use super::{rentals, terminal, text};
-use crate::reading::Entry;
+use crate::reading::JobView;
 
 pub fn print(document: &Value) -> io::Result<()> {
     terminal::print(format_args!("{document:#}"))
 }
 
-pub fn jobs(entries: &[Entry], state: &StateFolder, with_notes: bool) -> Value {
+pub fn jobs(entries: &[JobView], state: &StateFolder, with_notes: bool) -> Value {
     json!({ "jobs": entries.iter().map(|entry| job(entry, state, with_notes)).collect::<Value>() })
 }
 
 fn job(
-    Entry { job, waiting, rentals: rented, history }: &Entry,
+    JobView { job, waiting, rentals: rented, history }: &JobView,
     state: &StateFolder,
     with_notes: bool,
 ) -> Value {
-    let (folder, ending) = (state.job(job.id), job.ending.as_ref());
+    let folder = state.job(job.id);
+    let ending = job.ending.as_ref();
     let mut document = json!({
         "id": job.id,
         "name": job.spec.name,
@@ -45,7 +46,7 @@ fn job(
         "submitted": time(job.submitted),
         "started": job.attempts.iter().find_map(|attempt| job.start_of(attempt)).map(time),
         "ended": ending.map(|ending| time(ending.at)),
-        "members": job.latest_members().map(|it| member(job, it)).collect::<Value>(),
+        "members": job.latest_members().map(|latest| member(job, latest)).collect::<Value>(),
     });
     if job.spec.local_sgd.is_some() {
         document["model"] = json!(folder.model(job).map(|path| path.display().to_string()));

@@ -1,4 +1,4 @@
-//! What people and programs read.
+//! Formats output for people and for programs.
 
 pub mod json;
 pub mod logs;

@@ -1,5 +1,5 @@
-//! A run as it happens: live bars on a terminal, plain lines otherwise, `tracing` events on
-//! request.
+//! Shows a run as it happens: with live bars on a terminal, with plain lines otherwise, or with
+//! `tracing` events on request.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -15,7 +15,7 @@ use schedhost_core::{
 use super::{
     logs::LogPrinter,
     rentals,
-    terminal::{BARS, inert, say, warn},
+    terminal::{BARS, sanitize, say, warn},
     text,
 };
 use crate::follow::Observer;
@@ -26,10 +26,10 @@ pub struct Progress {
     pub logs: Option<LogPrinter>,
     trace: bool,
     is_live: bool,
-    /// With what each shows when no process is redrawing a line of its own.
+    /// Each job's progress bar and its status text.
     bars: BTreeMap<JobId, (ProgressBar, String)>,
     /// A running mean of the seconds that each job's rounds take.
-    paces: BTreeMap<JobId, f64>,
+    round_seconds: BTreeMap<JobId, f64>,
     rentals: BTreeMap<JobId, Vec<Rental>>,
     ended: BTreeSet<JobId>,
     last_wait: String,
@@ -42,15 +42,16 @@ impl Progress {
             trace,
             is_live: io::stderr().is_terminal() && !BARS.is_hidden() && !trace,
             bars: BTreeMap::new(),
-            paces: BTreeMap::new(),
+            round_seconds: BTreeMap::new(),
             rentals: BTreeMap::new(),
             ended: BTreeSet::new(),
             last_wait: String::new(),
         }
     }
 
-    /// Says whether the job has a bar to show it on.
-    fn show(&mut self, job: &Job, status: String) -> bool {
+    /// Sets the status on the job's bar, adding a bar if there is room. Returns whether the job has
+    /// a bar.
+    fn set_status(&mut self, job: &Job, status: String) -> bool {
         if self.is_live && self.bars.len() < MAX_BARS && !self.bars.contains_key(&job.id) {
             let template = match job.spec.local_sgd {
                 Some(_) => "{spinner} {prefix:.bold} [{bar:16}] {wide_msg}",
@@ -63,10 +64,12 @@ impl Progress {
                 BARS.add(bar.with_style(style.progress_chars("=> ")).with_prefix(text::label(job)));
             self.bars.insert(job.id, (bar, String::new()));
         }
-        self.bars.get_mut(&job.id).map(|(_, shown)| *shown = status).is_some()
+        let Some((_, shown)) = self.bars.get_mut(&job.id) else { return false };
+        *shown = status;
+        true
     }
 
-    /// A status with the job's cost so far, if it has one.
+    /// Appends the job's cost so far to a status, if the job has cost anything.
     fn with_cost(&self, id: JobId, status: &str) -> String {
         match self.rentals.get(&id).map(|own| rentals::cost(id, own)).filter(|cost| *cost > 0.0) {
             Some(cost) => format!("{status}, {} so far", dollars(cost)),
@@ -74,7 +77,7 @@ impl Progress {
         }
     }
 
-    fn hide(&mut self, id: JobId) {
+    fn remove_bar(&mut self, id: JobId) {
         if let Some((bar, _)) = self.bars.remove(&id) {
             bar.finish_and_clear();
             BARS.remove(&bar);
@@ -90,13 +93,13 @@ impl Observer for Progress {
         if job.state() != State::Running
             || (is_raw && job.open_attempt().is_some_and(|a| a.launched.is_some()))
         {
-            self.hide(job.id);
+            self.remove_bar(job.id);
         } else if !job.is_in_progress() {
-            self.show(job, "stopping".into());
+            self.set_status(job, "stopping".into());
         } else if is_launched && job.shown_state() == State::Queued {
-            self.show(job, "queued".into());
+            self.set_status(job, "queued".into());
         } else if job.training.committed == 0 || !self.bars.contains_key(&job.id) {
-            self.show(job, if is_launched { "running" } else { "setting up" }.into());
+            self.set_status(job, if is_launched { "running" } else { "setting up" }.into());
         }
         if let Some((bar, _)) = self.bars.get(&job.id) {
             bar.set_position(job.training.committed.into());
@@ -104,7 +107,8 @@ impl Observer for Progress {
         if let Some(logs) = &mut self.logs {
             logs.update(job);
         }
-        if job.ending.is_some() && self.ended.insert(job.id) {
+        if job.ending.is_some() && !self.ended.contains(&job.id) {
+            self.ended.insert(job.id);
             say(text::ending(job));
         }
     }
@@ -112,16 +116,16 @@ impl Observer for Progress {
     fn event(&mut self, job: &Job, event: &Event) {
         match (&event.what, self.trace) {
             (EventKind::Note(Level::Info, note), true) => {
-                tracing::info!(job = job.id.0, "{}", inert(note))
+                tracing::info!(job = job.id.0, "{}", sanitize(note))
             }
             (EventKind::Note(Level::Warning, note), true) => {
-                tracing::warn!(job = job.id.0, "{}", inert(note))
+                tracing::warn!(job = job.id.0, "{}", sanitize(note))
             }
             (EventKind::Note(Level::Info, note), false) => {
-                say(format_args!("{}: {}", text::label(job), inert(note)))
+                say(format_args!("{}: {}", text::label(job), sanitize(note)))
             }
             (EventKind::Note(Level::Warning, note), false) => {
-                warn(format_args!("{}: {}", text::label(job), inert(note)))
+                warn(format_args!("{}: {}", text::label(job), sanitize(note)))
             }
             (EventKind::Span(span), _) => {
                 let worker = job.members.get(span.member.index).map(|member| member.slot());
@@ -139,9 +143,10 @@ impl Observer for Progress {
     }
 
     fn round(&mut self, job: &Job, round: &Round) {
-        let (total, workers) = (job.spec.local_sgd.map_or(0, |sgd| sgd.rounds), round.work.len());
-        let (seconds, metrics) =
-            (round.ended.since(round.started).as_secs_f64(), text::metrics(job, &round.metrics()));
+        let total = job.spec.local_sgd.map_or(0, |sgd| sgd.rounds);
+        let workers = round.work.len();
+        let seconds = round.ended.since(round.started).as_secs_f64();
+        let metrics = text::metrics(job, &round.metrics());
         if self.trace {
             return tracing::info!(
                 job = job.id.0,
@@ -152,10 +157,10 @@ impl Observer for Progress {
                 "averaged"
             );
         }
-        let pace = self.paces.entry(job.id).or_insert(seconds);
-        *pace += (seconds - *pace) * 0.3;
+        let mean_seconds = self.round_seconds.entry(job.id).or_insert(seconds);
+        *mean_seconds += (seconds - *mean_seconds) * 0.3;
         let left = Duration::from_secs(
-            (*pace * f64::from(total.saturating_sub(round.number))).ceil() as u64,
+            (*mean_seconds * f64::from(total.saturating_sub(round.number))).ceil() as u64,
         );
         let parts = [
             Some(format!("round {}/{total}", round.number)),
@@ -164,7 +169,8 @@ impl Observer for Progress {
             (!left.is_zero()).then(|| format!("{} left", brief(left))),
         ];
         let status = parts.into_iter().flatten().collect::<Vec<_>>().join(", ");
-        if !self.show(job, status.clone()) {
+        let has_bar = self.set_status(job, status.clone());
+        if !has_bar {
             say(format_args!("{}: {}", text::label(job), self.with_cost(job.id, &status)));
         }
     }
@@ -174,20 +180,20 @@ impl Observer for Progress {
     }
 
     fn waiting(&mut self, job: &Job, why: &str) {
-        let line = format!("{} {}", text::label(job), inert(why));
+        let line = format!("{} {}", text::label(job), sanitize(why));
         if line != self.last_wait {
             say(&line);
             self.last_wait = line;
         }
     }
 
-    fn is_deserted(&self) -> bool {
+    fn should_stop(&self) -> bool {
         self.logs.as_ref().is_some_and(|logs| logs.is_pipe_closed)
     }
 
     fn tick(&mut self) {
         if let Some(logs) = &mut self.logs {
-            logs.pump(false);
+            logs.print_new_output(false);
         }
         for (id, (bar, status)) in &self.bars {
             let status = self.with_cost(*id, status);
@@ -202,6 +208,9 @@ impl Observer for Progress {
 
 impl Drop for Progress {
     fn drop(&mut self) {
-        self.bars.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.hide(id));
+        let ids: Vec<_> = self.bars.keys().copied().collect();
+        for id in ids {
+            self.remove_bar(id);
+        }
     }
 }

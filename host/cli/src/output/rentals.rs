@@ -1,4 +1,4 @@
-//! Offers and rentals, as tables, JSON and CSV.
+//! Formats offers and rentals as tables, JSON and CSV.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::{json::time, text::table};
 
-/// A job's share of what its rentals have cost.
+/// Returns a job's share of what its rentals have cost.
 pub fn cost(job: JobId, rentals: &[Rental]) -> f64 {
     rentals.iter().fold(0.0, |sum, rental| sum + rental.cost_to(job, now()))
 }
@@ -81,9 +81,8 @@ pub fn offers_json(cloud_offers: &[CloudOffer], whole_cost: impl Fn(&Offer) -> f
 }
 
 pub fn plan_table(rentals: &[Rental]) -> String {
-    let row = |rental @ Rental {
-                   cloud_offer: CloudOffer { cloud, offer }, lease, times, ..
-               }: &Rental| {
+    let row = |rental: &Rental| {
+        let Rental { cloud_offer: CloudOffer { cloud, offer }, lease, times, .. } = rental;
         let life = lease.map(|lease| brief(lease.expiry.since(times.ordered)));
         [
             cloud.clone(),
@@ -190,7 +189,7 @@ pub fn rentals_csv(rentals: &[Rental]) -> anyhow::Result<Vec<u8>> {
     let cell = |value: Value| match value {
         Value::Null => String::new(),
         Value::Array(items) => items.iter().join(" "),
-        // A provider's text must not be a formula to a spreadsheet.
+        // The quote keeps a spreadsheet from running a provider's text as a formula.
         Value::String(text) if text.starts_with(['=', '+', '-', '@']) => format!("'{text}"),
         Value::String(text) => text,
         other => other.to_string(),

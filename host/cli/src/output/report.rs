@@ -1,4 +1,4 @@
-//! The report and the trace of a set of jobs.
+//! Writes the HTML report and prints the trace of a set of jobs.
 
 use std::{collections::BTreeMap, env, path::Path};
 
@@ -10,13 +10,13 @@ use schedhost_runtime::{StateFolder, curves, now};
 
 use super::terminal::{self, say};
 use crate::{
-    output_file::{Kind, OutputFile},
-    reading::Entry,
+    output_file::{OutputFile, OutputKind},
+    reading::JobView,
 };
 
-/// The end of the output that most likely explains a failure: that of the first process to fail,
-/// or of the last set-up command. None without the job's secrets, since a scheduler that lacked
-/// them could not mask its logs.
+/// Returns the end of the log that most likely explains a failure: that of the first process to
+/// fail, or of the last set-up command. Returns `None` if any of the job's secrets is unset here,
+/// since a scheduler that lacked them could not mask its logs.
 pub fn error_output(job: &Job, state: &StateFolder) -> Option<String> {
     let secrets =
         job.spec.secrets.iter().filter_map(|name| Some((name.clone(), env::var(name).ok()?)));
@@ -24,7 +24,8 @@ pub fn error_output(job: &Job, state: &StateFolder) -> Option<String> {
     if job.state() != State::Failed || secrets.len() < job.spec.secrets.len() {
         return None;
     }
-    let (folder, code) = (state.job(job.id), job.ending.as_ref()?.exit_code?);
+    let folder = state.job(job.id);
+    let code = job.ending.as_ref()?.exit_code?;
     let exits = job.latest_members().flat_map(|member| {
         let exits = member.processes.iter().enumerate();
         exits.filter_map(|(index, process)| Some((process.exit.as_ref()?, member.id, index)))
@@ -37,7 +38,7 @@ pub fn error_output(job: &Job, state: &StateFolder) -> Option<String> {
     Some(Mask::of(&secrets).text(&logs.tail())).filter(|tail| !tail.is_empty())
 }
 
-pub fn write_html(entries: &[Entry], state: &StateFolder, file: &OutputFile) -> Result<()> {
+pub fn write_html(entries: &[JobView], state: &StateFolder, file: &OutputFile) -> Result<()> {
     let mut histories: Vec<_> = entries.iter().map(history).collect();
     let from_logs: BTreeMap<_, _> = (schedhost_report::in_detail(&histories).into_iter())
         .map(|&History { job, .. }| {
@@ -46,7 +47,8 @@ pub fn write_html(entries: &[Entry], state: &StateFolder, file: &OutputFile) -> 
         .collect();
     for history in &mut histories {
         if let Some((error, logged)) = from_logs.get(&history.job.id) {
-            (history.error_output, history.logged) = (error.as_deref(), Some(logged));
+            history.error_output = error.as_deref();
+            history.logged = Some(logged);
         }
     }
     save(&schedhost_report::html(&histories, now()), file)
@@ -60,16 +62,16 @@ pub fn save(html: &str, file: &OutputFile) -> Result<()> {
 
 /// Checks that a report may be written at `path`.
 pub fn file(path: &Path, force: bool) -> Result<OutputFile> {
-    OutputFile::new(path, Kind::Report, &[], force)
+    OutputFile::new(path, OutputKind::Report, &[], force)
 }
 
-pub fn say_trace(entries: &[Entry]) {
+pub fn print_trace(entries: &[JobView]) {
     let histories: Vec<_> = entries.iter().map(history).collect();
     say(format_args!("\n{}", schedhost_report::gantt(&histories, now(), terminal::width())));
     say(schedhost_report::summary(&histories, now()));
 }
 
-fn history(Entry { job, history, rentals, .. }: &Entry) -> History<'_> {
+fn history(JobView { job, history, rentals, .. }: &JobView) -> History<'_> {
     History {
         job,
         events: &history.events,

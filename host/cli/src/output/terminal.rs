@@ -1,4 +1,4 @@
-//! Stdout and stderr. A closed terminal must not end a run, so nothing here panics on one.
+//! Writes to stdout and stderr. A closed terminal must not end a run, so nothing here panics.
 
 use std::{
     fmt::Display,
@@ -10,15 +10,15 @@ use indicatif::MultiProgress;
 use schedhost_core::is_control;
 use tracing_subscriber::EnvFilter;
 
-/// Everything else is written with these out of the way.
+/// The progress bars. They are hidden while anything else is written to the terminal.
 pub static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
-/// A result, on stdout.
+/// Prints a result on stdout.
 pub fn print(text: impl Display) -> io::Result<()> {
     Stdout.write_all(format!("{text}\n").as_bytes())
 }
 
-/// Progress or a diagnostic, on stderr.
+/// Prints progress or a diagnostic on stderr.
 pub fn say(text: impl Display) {
     Stderr.write_all(format!("{text}\n").as_bytes()).ok();
 }
@@ -35,12 +35,13 @@ pub fn width() -> usize {
     console::Term::stderr().size_checked().map_or(100, |(_, columns)| columns.into())
 }
 
-/// Text that may have come from a machine or a plugin, without what could drive a terminal.
-pub fn inert(text: &str) -> String {
+/// Replaces the control characters that could drive a terminal, in text that may have come from a
+/// machine or a plugin.
+pub fn sanitize(text: &str) -> String {
     text.replace(|c| is_control(c) && c != '\n' && c != '\t', " ")
 }
 
-/// SCHEDHOST_LOG takes `tracing` directives, such as `debug`.
+/// Sets up logging. SCHEDHOST_LOG takes `tracing` directives, such as `debug`.
 pub fn start_tracing(trace: bool) {
     let default = if trace { "schedhost=info" } else { "schedhost=warn" };
     let filter =
@@ -75,8 +76,8 @@ impl Write for Stderr {
     }
 }
 
-/// A pipe may block for good, so the bars' lock, which the scheduler's log needs, is not held for
-/// it.
+/// Writes and flushes the bytes. The bars' lock is held only for a terminal, because a pipe may
+/// block forever and the scheduler's log needs that lock.
 fn write_through(mut stream: impl Write + IsTerminal, bytes: &[u8]) -> io::Result<usize> {
     let is_terminal = stream.is_terminal();
     let mut write = || stream.write_all(bytes).and_then(|()| stream.flush()).map(|()| bytes.len());

@@ -1,4 +1,4 @@
-//! Tables and descriptions for people.
+//! Formats jobs and machines as tables and descriptions for people.
 
 use std::{env, path::Path};
 
@@ -10,8 +10,8 @@ use schedhost_core::{
 use schedhost_fleet::{command_line, retired_path};
 use schedhost_runtime::{StateFolder, now, protocol::MachineStatus};
 
-use super::{rentals, terminal::inert};
-use crate::reading::Entry;
+use super::{rentals, terminal::sanitize};
+use crate::reading::JobView;
 
 const NOTES_SHOWN: usize = 20;
 
@@ -32,16 +32,16 @@ pub fn metrics<'a>(job: &Job, metrics: impl IntoIterator<Item = (&'a String, &'a
     metrics.into_iter().map(metric).join(", ")
 }
 
-/// A path as it would be typed here.
+/// Formats a path relative to the current folder, if it lies within that folder.
 pub fn path(path: &Path) -> String {
     path.strip_prefix(env::current_dir().unwrap_or_default()).unwrap_or(path).display().to_string()
 }
 
-/// One line on how a job ended.
+/// Describes in one line how a job ended.
 pub fn ending(job: &Job) -> String {
     let time = run_time(job).map(|time| format!(" after {time}")).unwrap_or_default();
     let reason = job.ending.as_ref().and_then(|ending| ending.reason.as_ref());
-    inert(&format!(
+    sanitize(&format!(
         "{} {}{time}{}",
         label(job),
         job.state(),
@@ -49,9 +49,9 @@ pub fn ending(job: &Job) -> String {
     ))
 }
 
-/// What a job has produced, by name.
+/// Lists what a job has produced, as pairs of a label and a value.
 pub fn results(
-    Entry { job, rentals: rented, .. }: &Entry,
+    JobView { job, rentals: rented, .. }: &JobView,
     state: &StateFolder,
 ) -> Vec<(&'static str, String)> {
     let folder = state.job(job.id);
@@ -68,19 +68,19 @@ pub fn results(
     results.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
 }
 
-pub fn jobs_table(entries: &[Entry]) -> String {
+pub fn jobs_table(entries: &[JobView]) -> String {
     ranked_jobs_table(entries, None)
 }
 
-/// The metric that ranks them leads each note.
-pub fn ranked_jobs_table(entries: &[Entry], metric: Option<&str>) -> String {
-    let row = |Entry { job, waiting, rentals, .. }: &Entry| {
+/// Formats the table of jobs. The ranking `metric`, if given, comes first in each job's note.
+pub fn ranked_jobs_table(entries: &[JobView], metric: Option<&str>) -> String {
+    let row = |JobView { job, waiting, rentals, .. }: &JobView| {
         let reason = job.ending.as_ref().map_or(waiting, |ending| &ending.reason).clone();
         let (rank, rest): (Vec<_>, Vec<_>) =
             job.metrics.iter().partition(|(name, _)| Some(name.as_str()) == metric);
-        let news =
+        let status =
             reason.map_or_else(|| [rounds(job), Some(metrics(job, rest))], |why| [Some(why), None]);
-        let parts = [metrics(job, rank)].into_iter().chain(news.into_iter().flatten());
+        let parts = [metrics(job, rank)].into_iter().chain(status.into_iter().flatten());
         let note = parts.filter(|text| !text.is_empty()).join(", ");
         [
             job.id.to_string(),
@@ -101,8 +101,8 @@ pub fn ranked_jobs_table(entries: &[Entry], metric: Option<&str>) -> String {
 
 pub fn machines_table(machines: &[MachineStatus]) -> String {
     let row = |MachineStatus { view, spec, .. }: &MachineStatus| {
-        let (name, address) =
-            (view.name.clone(), spec.destination().unwrap_or("this machine").to_owned());
+        let name = view.name.clone();
+        let address = spec.destination().unwrap_or("this machine").to_owned();
         if let Link::Down { why, .. } = &view.link {
             return [
                 name,
@@ -141,10 +141,11 @@ pub fn machines_table(machines: &[MachineStatus]) -> String {
 }
 
 pub fn details(
-    entry @ Entry { job, waiting, rentals, history }: &Entry,
+    entry @ JobView { job, waiting, rentals, history }: &JobView,
     state: &StateFolder,
 ) -> String {
-    let (spec, ending) = (&job.spec, job.ending.as_ref());
+    let spec = &job.spec;
+    let ending = job.ending.as_ref();
     let listed = |items: String| (!items.is_empty()).then_some(items);
     let facts = [
         ("state", Some(job.shown_state().to_string())),
@@ -162,7 +163,7 @@ pub fn details(
         ("attempts", (job.attempts.len() > 1).then(|| job.attempts.len().to_string())),
         ("progress", rounds(job)),
         ("rentals", (!rentals.is_empty()).then(|| rentals::rentals_table(rentals))),
-        ("members", listed(job.latest_members().map(|it| member(job, it)).join("\n"))),
+        ("members", listed(job.latest_members().map(|latest| member(job, latest)).join("\n"))),
     ];
     let notes = history.events.iter().filter_map(|event| match &event.what {
         EventKind::Note(level, text) => {
@@ -176,15 +177,15 @@ pub fn details(
     format!("{}\n{}", label(job), fields(facts.chain(results(entry, state)).chain(notes)))
 }
 
-/// Names and values, indented and in two columns.
+/// Formats names and values in two indented columns.
 pub fn fields(fields: impl IntoIterator<Item = (&'static str, String)>) -> String {
     let line = |(name, value): (_, String)| {
-        format!("  {name:<10} {}", inert(&value).replace('\n', "\n             "))
+        format!("  {name:<10} {}", sanitize(&value).replace('\n', "\n             "))
     };
     fields.into_iter().map(line).join("\n")
 }
 
-/// A line for each role, which is named if there are several.
+/// Formats one line for each role, with the role's name if there are several.
 fn by_role(job: &Job, line: impl Fn(&Role) -> String) -> String {
     match job.spec.given_roles() {
         [only] => line(only),
@@ -222,12 +223,12 @@ fn member(job: &Job, member: &Member) -> String {
     format!("{}{devices}: {state}{folder}", job.describe(member))
 }
 
-/// Where a member's copy of the project is now, on its machine.
+/// Returns where a member's copy of the project is now, on its machine.
 pub fn folder(job: &Job, member: &Member) -> Option<String> {
-    let assignments =
+    let is_in_place =
         member.stage != Stage::Released || job.attempts[member.attempt - 1].left_results;
     let folder = &member.workspace_info.as_ref()?.folder;
-    Some(if assignments { folder.clone() } else { retired_path(folder, member.id, job.submitted) })
+    Some(if is_in_place { folder.clone() } else { retired_path(folder, member.id, job.submitted) })
 }
 
 fn cost(job: &Job, rented: &[Rental]) -> Option<String> {
@@ -238,16 +239,16 @@ fn rounds(job: &Job) -> Option<String> {
     job.spec.local_sgd.map(|sgd| format!("round {} of {}", job.training.committed, sgd.rounds))
 }
 
-/// Of the latest attempt.
+/// Formats how long the latest attempt has run.
 fn run_time(job: &Job) -> Option<String> {
     let attempt = job.attempts.last()?;
     Some(brief(attempt.closed.unwrap_or_else(now).since(job.start_of(attempt)?)))
 }
 
-/// Such as `slurm job 42, named train-0123456789ab`.
+/// Describes the external job, such as `slurm job 42, named train-0123456789ab`.
 fn external(job: &Job) -> Option<String> {
-    let (delegation, external) =
-        (job.spec.delegation.as_ref()?, job.attempts.last()?.external.as_ref()?);
+    let delegation = job.spec.delegation.as_ref()?;
+    let external = job.attempts.last()?.external.as_ref()?;
     let name = external.id.as_ref().map(|_| format!(", named {}", external.name));
     Some(format!("{} {external}{}", delegation.engine, name.unwrap_or_default()))
 }
@@ -257,7 +258,9 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [Stri
     table
         .load_preset(NOTHING)
         .set_header(header)
-        .add_rows(rows.map(|row| row.map(|cell| inert(&cell))));
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+        .add_rows(rows.map(|row| row.map(|cell| sanitize(&cell))));
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
     table.trim_fmt()
 }

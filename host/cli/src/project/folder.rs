@@ -1,4 +1,4 @@
-//! Finding the project and its state folder.
+//! Finds the project and its state folder.
 
 use std::{
     env, fs,
@@ -18,7 +18,8 @@ use crate::{args::Jobs, config};
 pub struct Folder(pub PathBuf);
 
 impl Folder {
-    /// The folder given, or else the nearest project from here upwards, or else this folder.
+    /// Returns the folder given, or else the nearest project from here upwards, or else the current
+    /// folder.
     pub fn locate(given: Option<&Path>) -> Result<Self> {
         let Some(given) = given else {
             let here = env::current_dir().context("cannot find the current folder")?;
@@ -44,12 +45,14 @@ impl Folder {
         Ok(Self(path))
     }
 
-    /// The same for looking after jobs, which may have been run from a plain folder further up.
+    /// Locates the folder for a command that manages jobs. Unlike [`Self::locate`], this also finds
+    /// a folder further up that has no config, if jobs were run from it.
     pub fn locate_jobs(given: Option<&Path>) -> Result<Self> {
         let folder = Self::locate(given)?;
-        let is_loose = given.is_none() && Self::above(&folder.0).is_none();
+        let is_outside_project = given.is_none() && Self::above(&folder.0).is_none();
+        let mut ancestors = folder.0.ancestors();
         let used =
-            folder.0.ancestors().find(|above| is_loose && has_state(above)).map(Path::to_owned);
+            ancestors.find(|above| is_outside_project && has_state(above)).map(Path::to_owned);
         Ok(used.map_or(folder, Self))
     }
 

@@ -1,4 +1,4 @@
-//! A project's own machines, from `[machines.NAME]` or from labml's files.
+//! Reads a project's own machines from `[machines.NAME]` or from labml's files.
 
 use std::env;
 

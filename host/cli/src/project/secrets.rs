@@ -1,4 +1,4 @@
-//! The keys, credentials and passwords that a project's snapshot must not carry to a machine.
+//! Keeps keys, credentials and passwords out of the snapshot that is sent to machines.
 
 use std::{fs, path::Path};
 
@@ -14,12 +14,13 @@ use super::Project;
 const MIN_PASSWORD_BYTES: usize = 12;
 
 impl Project {
-    /// Keeps a cloud's credential out of snapshots. It is known only once its adapter is open.
+    /// Keeps a cloud's credential out of snapshots. The credential is known only once the cloud's
+    /// adapter is open.
     pub fn protect_credential(&self, cloud: &str, exposure: Exposure) {
         self.credentials.borrow_mut().insert(cloud.to_owned(), exposure);
     }
 
-    /// No file can be left out of a data set, so one that holds a secret is refused.
+    /// Fails if a data set holds a secret, because no file can be left out of a data set.
     pub fn refuse_secrets_in_data(
         &self,
         link: &Path,
@@ -38,8 +39,8 @@ impl Project {
         Ok(())
     }
 
-    /// The built-in clouds' credentials count even if this project never rents, because a job on
-    /// a shared machine would expose them just as well.
+    /// Adds every known secret to `rules`. The built-in clouds' credentials count even if this
+    /// project never rents, because a job on a shared machine would expose them just as well.
     pub(super) fn add_secrets(&self, rules: &mut Rules) {
         let environment = environment_here();
         for (cloud, credential) in builtin_credentials() {

@@ -1,4 +1,4 @@
-//! `doctor --rent`: rents one machine for a few minutes, and checks every step of its life.
+//! `doctor --rent` rents one machine for a few minutes, and checks every step of its lifecycle.
 
 mod connection;
 mod findings;
@@ -23,24 +23,24 @@ use schedhost_snapshot::BlobStore;
 
 use self::{
     findings::{Findings, Step},
-    plan::{Funds, Plan},
+    plan::{Plan, RemainingBudget},
     steps::Steps,
 };
 use crate::{
     args::renting::Doctor,
     clouds::Clouds,
     output::terminal::say,
-    output_file::{Kind, OutputFile},
-    plugin_lookup::Lookup,
+    output_file::{OutputFile, OutputKind},
+    plugin_lookup::PluginLookup,
     project::{Folder, Project},
     signals::{Interruption, exit_status},
 };
 
-/// What stays the same throughout one check.
+/// The values that stay the same throughout one check.
 struct Context<'a> {
     cloud: &'a str,
     rules: CloudRules,
-    /// How the labels of its orders begin.
+    /// The prefix of the labels of this check's orders.
     prefix: String,
     /// A temporary folder, for the login key and the files that are transferred.
     scratch: &'a Path,
@@ -53,8 +53,9 @@ pub async fn rent(folder: &Folder, cloud: &str, args: &Doctor) -> Result<ExitCod
     let mut project = Project::load(folder)?;
     let records = project.state.clone();
     project.state = records.double(scratch.path().join("state"))?;
-    let lookup = Lookup::new(&project)?;
-    let funds = Funds::read(lookup.budget()?.unwrap_or_default(), &records).await?;
+    let lookup = PluginLookup::new(&project)?;
+    let remaining_budget =
+        RemainingBudget::read(lookup.budget()?.unwrap_or_default(), &records).await?;
     let mut clouds = Clouds::default();
     clouds.add_named(&lookup, cloud)?;
     let (spec, _) = &clouds.0[cloud];
@@ -62,9 +63,9 @@ pub async fn rent(folder: &Folder, cloud: &str, args: &Doctor) -> Result<ExitCod
     // The path is checked first, so that a bad one costs no machine.
     let default_path = || PathBuf::from(format!("doctor-{cloud}.recording.json"));
     let path = args.record.clone().unwrap_or_else(default_path);
-    let output = OutputFile::new(&path, Kind::Recording, &[], args.force)?;
+    let output = OutputFile::new(&path, OutputKind::Recording, &[], args.force)?;
 
-    // `down --all` knows the label by its owner, and no scheduler takes it for one of its own.
+    // `down --all` finds the label by its owner, and no scheduler mistakes it for one of its own.
     let tag = format!("{:08x}", fastrand::u32(..));
     let name = format!("{LABEL_PREFIX}{}-doctor-{tag}", LabelPrefix::current()?);
     let context = Context {
@@ -76,12 +77,12 @@ pub async fn rent(folder: &Folder, cloud: &str, args: &Doctor) -> Result<ExitCod
         interruption: Interruption::default(),
     };
     let public_key = schedhost_ssh::ensure_key(&context.key_file())?;
-    let tenant = RenterIdentity {
+    let renter = RenterIdentity {
         project: name,
         scratch: scratch.path().into(),
         public_key: public_key.clone(),
     };
-    let adapter = Adapter::open(&lookup.plugins, spec, tenant, Arc::new(environment_here()))?;
+    let adapter = Adapter::open(&lookup.plugins, spec, renter, Arc::new(environment_here()))?;
     let live = Live {
         cloud_io: adapter.cloud_io(),
         stranger: None,
@@ -104,7 +105,9 @@ pub async fn rent(folder: &Folder, cloud: &str, args: &Doctor) -> Result<ExitCod
     let mut rental = TestRental::new(&subject, live, context.prefix.clone(), query, public_key);
 
     let mut findings = Findings::new(args.format, context.interruption.flag());
-    tokio::task::block_in_place(|| context.check(&mut rental, &funds, args.yes, &mut findings))?;
+    tokio::task::block_in_place(|| {
+        context.check(&mut rental, &remaining_budget, args.yes, &mut findings)
+    })?;
     let recording = rental.into_recording(findings.lines());
     let written = output.write(recording.write()?.as_bytes());
     let has_failed = findings.finish();
@@ -124,11 +127,12 @@ impl Context<'_> {
         self.scratch.join("id_ed25519")
     }
 
-    /// An error means that nothing was ordered, because the user or the budget said no.
+    /// Rents, tests and releases one machine. An error means that nothing was ordered, because the
+    /// user or the budget did not allow it.
     fn check(
         &self,
         rental: &mut TestRental,
-        funds: &Funds,
+        remaining_budget: &RemainingBudget,
         is_agreed: bool,
         findings: &mut Findings,
     ) -> Result<()> {
@@ -141,16 +145,17 @@ impl Context<'_> {
                 return Ok(());
             }
         };
-        let plan = Plan::new(offers, &self.rules, funds)?;
+        let plan = Plan::new(offers, &self.rules, remaining_budget)?;
         plan.confirm(self.cloud, is_agreed)?;
         self.interruption.watch("stopping, and destroying the machine")?;
         findings.pass(Step::Offers, plan.summary());
 
         let began = Instant::now();
         Steps::run(self, &plan, rental, findings);
-        let reason = match self.interruption.is_set() {
-            true => "the check was interrupted",
-            false => "an earlier step failed",
+        let reason = if self.interruption.is_set() {
+            "the check was interrupted"
+        } else {
+            "an earlier step failed"
         };
         findings.skip_until(Some(Step::Destruction), reason);
         self.release(rental, began, findings);

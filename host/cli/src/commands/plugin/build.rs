@@ -1,4 +1,4 @@
-//! `plugin build`: cargo makes a core module, which is then wrapped as a component.
+//! `plugin build` has cargo make a core module, and then wraps that as a component.
 
 use std::{
     fs,
@@ -14,7 +14,7 @@ use wit_component::ComponentEncoder;
 use super::toolchain::{TARGET, Toolchain};
 use crate::{
     output::terminal::{print, say},
-    output_file::{Kind, OutputFile},
+    output_file::{OutputFile, OutputKind},
 };
 
 #[derive(Deserialize)]
@@ -44,7 +44,7 @@ pub fn build(folder: &Path, may_fetch: bool, force: bool) -> Result<()> {
     })?;
     let file = folder.join(format!("{name}.wasm"));
     let file = file.strip_prefix(".").unwrap_or(&file);
-    let output = OutputFile::new(file, Kind::Plugin, &[], force)?;
+    let output = OutputFile::new(file, OutputKind::Plugin, &[], force)?;
     let module = compile(&Toolchain::find(folder, may_fetch)?, folder, &manifest)?;
     let component = ComponentEncoder::default()
         .validate(true)

@@ -1,4 +1,4 @@
-//! `plugin inspect` and `plugin list`.
+//! `plugin inspect` describes one plugin, and `plugin list` lists the built-ins.
 
 use anyhow::Result;
 use itertools::Itertools;
@@ -67,11 +67,16 @@ pub fn list(format: Format) -> Result<()> {
     Ok(print(table(["NAME", "KIND", "WHAT IT DOES"], rows))?)
 }
 
-/// Also checks the settings. An adapter has no way out while it is asked.
+/// Checks the settings, and returns the access that the plugin asks for. A cloud adapter has no
+/// cloud I/O during this call.
 fn access(plugin: &Plugin, settings: &Map<String, Value>) -> Result<Access, Error> {
     match plugin.kind() {
-        Kind::Placement => drop(PlacementPlugin::start(plugin, settings)?),
-        Kind::Acquisition => drop(AcquisitionPlugin::start(plugin, settings)?),
+        Kind::Placement => {
+            PlacementPlugin::start(plugin, settings)?;
+        }
+        Kind::Acquisition => {
+            AcquisitionPlugin::start(plugin, settings)?;
+        }
         Kind::Launcher => Launcher::check(plugin, settings)?,
         Kind::Cloud => return Ok(Cloud::start(plugin, settings)?.terms()?.access),
     }

@@ -1,5 +1,5 @@
-//! `schedhost plugin`: the tools of those who write plugins, or mean to trust one. Only `swap` needs
-//! a project, and none makes a state folder.
+//! `plugin` has the tools for writing plugins and for deciding whether to trust one. Only `swap`
+//! needs a project, and no subcommand makes a state folder.
 
 pub mod args;
 mod build;
@@ -21,7 +21,8 @@ pub async fn dispatch(command: Command, project: Option<&Path>) -> Result<ExitCo
         Command::New { folder, kind } => new::new(&folder, kind)?,
         Command::Build { dir, yes, force } => build::build(&dir, yes, force)?,
         Command::Inspect { choice, format } => {
-            let (sandbox, folder) = (schedhost_runtime::sandbox()?, Folder::locate(project)?);
+            let sandbox = schedhost_runtime::sandbox()?;
+            let folder = Folder::locate(project)?;
             let plugin = plugin_lookup::load(&sandbox, &choice.plugin, &folder)?;
             inspect::inspect(&plugin, choice.settings, format)?;
         }

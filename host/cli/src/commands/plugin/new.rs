@@ -1,4 +1,4 @@
-//! `plugin new`. The SDK is on no registry, so each new plugin gets a copy.
+//! `plugin new` writes a plugin from a template. The SDK is on no registry, so each gets a copy.
 
 use std::{
     fs,
@@ -27,7 +27,7 @@ const FIXED_FILES: [(&str, &str); 5] = [
     ("sdk/LICENSE-APACHE", embed!("LICENSE-APACHE")),
     ("sdk/LICENSE-MIT", embed!("LICENSE-MIT")),
 ];
-/// The crates that a plugin's own would hide.
+/// The names of crates that a plugin uses, which a plugin of the same name would hide.
 const TAKEN_NAMES: [&str; 7] =
     ["alloc", "core", "schedhost_sdk", "serde", "serde_json", "std", "test"];
 const MAX_NAME_CHARS: usize = 64;
@@ -50,7 +50,8 @@ pub fn new(folder: &Path, kind: Kind) -> Result<()> {
 
     let own = [("Cargo.toml", manifest.as_str()), ("src/lib.rs", source)];
     let single = own.into_iter().chain(FIXED_FILES).map(|(to, text)| (to.into(), text.as_bytes()));
-    let files = single.chain(beneath(&SDK_SOURCES, "sdk/src")).chain(beneath(&WIT, "sdk/wit"));
+    let files =
+        single.chain(files_under(&SDK_SOURCES, "sdk/src")).chain(files_under(&WIT, "sdk/wit"));
     for (path, bytes) in files {
         let path = folder.join::<PathBuf>(path);
         let write =
@@ -90,10 +91,10 @@ fn check_name(name: &str) -> Result<()> {
     Ok(())
 }
 
-/// Each file of an embedded folder, with its path under `to`.
-fn beneath(folder: &Dir<'static>, to: &str) -> Vec<(PathBuf, &'static [u8])> {
+/// Returns each file of an embedded folder, with its path under `to`.
+fn files_under(folder: &Dir<'static>, to: &str) -> Vec<(PathBuf, &'static [u8])> {
     let files = folder.entries().iter().flat_map(|entry| match entry {
-        DirEntry::Dir(inner) => beneath(inner, to),
+        DirEntry::Dir(inner) => files_under(inner, to),
         DirEntry::File(file) => vec![(Path::new(to).join(file.path()), file.contents())],
     });
     files.collect()

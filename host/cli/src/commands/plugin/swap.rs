@@ -1,4 +1,4 @@
-//! `plugin swap`.
+//! `plugin swap` replaces a policy of the running scheduler.
 
 use anyhow::{Result, bail};
 use schedhost_runtime::{Client, Closed};
@@ -7,7 +7,7 @@ use schedhost_sandbox::Kind;
 use super::args::Choice;
 use crate::{
     output::terminal::say,
-    plugin_lookup::Lookup,
+    plugin_lookup::PluginLookup,
     project::{Folder, Project},
 };
 
@@ -19,7 +19,7 @@ pub async fn swap(folder: &Folder, Choice { plugin: name, settings }: Choice) ->
         ),
         client => client?,
     };
-    let lookup = Lookup::new(&project)?;
+    let lookup = PluginLookup::new(&project)?;
     let kind = lookup.kind(&name)?;
     if !matches!(kind, Kind::Placement | Kind::Acquisition) {
         bail!("{name} is a {kind}, and only a policy can be swapped");

@@ -1,4 +1,4 @@
-//! `plugin test`: the conformance suite.
+//! `plugin test` runs the conformance suite on a plugin.
 
 mod output;
 mod provider;
@@ -50,12 +50,15 @@ pub struct Test {
 
 impl Test {
     pub async fn run(self, project: Option<&Path>) -> Result<ExitCode> {
-        let (name, format, seed) = (self.choice.plugin.clone(), self.format, self.seed);
+        let name = self.choice.plugin.clone();
+        let format = self.format;
+        let seed = self.seed;
         let in_project = Folder::locate(project)?.0.join(&name);
-        let bytes = plugin_lookup::bytes(&name, &in_project)?;
+        let bytes = plugin_lookup::read_code(&name, &in_project)?;
         let sandbox = schedhost_runtime::sandbox()?;
         let plugin = sandbox.load(&name, &bytes)?;
-        let (kind, description) = (plugin.kind(), plugin.describe()?);
+        let kind = plugin.kind();
+        let description = plugin.describe()?;
 
         let origin = Origin {
             file: [PathBuf::from(&name), in_project].into_iter().find(|path| path.is_file()),
@@ -67,8 +70,8 @@ impl Test {
             interruption.watch("stopping, and destroying what the test has made")?;
         }
         let interrupted = interruption.flag();
-        let examine = move || self.examine(&sandbox, plugin, &origin, interrupted);
-        let report = tokio::task::spawn_blocking(examine).await??;
+        let run_suite = move || self.run_suite(&sandbox, plugin, &origin, interrupted);
+        let report = tokio::task::spawn_blocking(run_suite).await??;
         output::print(&description, kind, seed, &report, format)?;
         Ok(ExitCode::from(match report.count(Verdict::Failed) {
             0 if report.troubles.is_empty() => 0,
@@ -77,14 +80,15 @@ impl Test {
         }))
     }
 
-    fn examine(
+    fn run_suite(
         self,
         sandbox: &Sandbox,
         plugin: Plugin,
         origin: &Origin,
         interrupted: Arc<AtomicBool>,
     ) -> Result<Report> {
-        let (kind, Shipped { params, command, .. }) = (plugin.kind(), origin.shipped);
+        let kind = plugin.kind();
+        let Shipped { params, command, .. } = origin.shipped;
         let line = self.command.as_deref().or(command).unwrap_or(COMMAND);
         let command = shlex::split(line).filter(|words| !words.is_empty());
         let params = params.iter().flat_map(|(key, value)| setting(&format!("{key}={value}")));

@@ -1,4 +1,4 @@
-//! From the rows of a trace, and the project's `[replay]` table, to ordinary jobs.
+//! Turns the rows of a trace, and the project's `[replay]` table, into ordinary jobs.
 
 use std::{path, time::Duration};
 
@@ -16,13 +16,13 @@ use crate::{
         values::{Command, ProjectPath},
     },
     draft::Drafter,
-    plugin_lookup::Lookup,
+    plugin_lookup::PluginLookup,
     project::Project,
 };
 
 const WORKLOADS: &str = "launchers/tgs.wasm";
 const CONTAINERS: &str = "launchers/docker.wasm";
-/// It is there once TGS's CUDA library has been built.
+/// This file exists in a TGS checkout once its CUDA library has been built.
 const LIBRARY: &str = "hijack/high-priority-lib/libcontroller.so";
 
 /// A job, and when to submit it.
@@ -32,8 +32,8 @@ pub struct Arrival {
     pub spec: JobSpec,
 }
 
-/// In the order of submission.
-pub fn read(args: &Replay, project: &Project, lookup: &Lookup) -> Result<Vec<Arrival>> {
+/// Reads the trace, and returns its jobs in the order of submission.
+pub fn read(args: &Replay, project: &Project, lookup: &PluginLookup) -> Result<Vec<Arrival>> {
     let tasks = tgs::read(&args.trace)?;
     let job = template(args, project)?;
     let mut draft = Drafter::new(lookup, "replay", &job).draft()?;
@@ -57,13 +57,13 @@ pub fn read(args: &Replay, project: &Project, lookup: &Lookup) -> Result<Vec<Arr
 }
 
 impl Arrival {
-    /// Whether a launcher has been told where TGS's CUDA library is.
+    /// Returns whether a launcher has been told where TGS's CUDA library is.
     pub fn has_library(&self) -> bool {
         self.spec.launchers.iter().any(|launcher| launcher.settings.contains_key("tgs_library"))
     }
 }
 
-/// What all the jobs have in common.
+/// Returns the keys that all jobs of the replay share.
 fn template(args: &Replay, project: &Project) -> Result<Job> {
     let mut job = project.config.replay.clone();
     let misplaced = [
@@ -95,7 +95,7 @@ fn template(args: &Replay, project: &Project) -> Result<Job> {
     let checkout = args.tgs.as_ref().map(path::absolute).transpose()?;
     let is_all_here = project.machines.values().all(|machine| machine.access == Access::Local);
     let is_checkout = is_all_here && project.folder.join(LIBRARY).is_file();
-    let point = |settings: &mut Map<String, Value>, key: &str| {
+    let set_checkout = |settings: &mut Map<String, Value>, key: &str| {
         let own = (is_checkout && !settings.contains_key(key)).then_some(&project.folder);
         let folder = checkout.as_ref().or(own);
         settings.extend(folder.map(|folder| (key.to_owned(), folder.to_string_lossy().into())));
@@ -103,10 +103,10 @@ fn template(args: &Replay, project: &Project) -> Result<Job> {
     for Launcher { plugin, settings } in &mut job.launcher.0 {
         let code = builtin(&format!("launchers/{plugin}")).or(builtin(plugin));
         if code == builtin(WORKLOADS) {
-            point(settings, "checkout");
+            set_checkout(settings, "checkout");
         } else if code == builtin(CONTAINERS) {
-            point(settings, "tgs_library");
-            // As in TGS, whose images expect it.
+            set_checkout(settings, "tgs_library");
+            // These defaults are the same as in TGS, whose images expect them.
             settings.entry("image").or_insert("tf_torch".into());
             settings.entry("user").or_insert("root".into());
             if let Value::Array(mounts) = settings.entry("mounts").or_insert(json!([])) {

@@ -1,7 +1,7 @@
-//! `replay`: submitting a TGS trace at its times, and recording its jobs' throughput.
+//! `replay` submits a TGS trace's jobs at their times, and records their throughput.
 
 mod arrivals;
-mod audience;
+mod observer;
 mod output;
 mod results;
 
@@ -9,15 +9,15 @@ use std::{collections::BTreeMap, path::Path, process::ExitCode};
 
 use anyhow::{Context, Result};
 use arrivals::Arrival;
-use audience::Audience;
 use itertools::Itertools;
+use observer::ReplayObserver;
 use results::Results;
 use schedhost_compat::tgs::Class;
 use schedhost_core::{JobId, PlannedProcess, Signal, State, Submission, Timestamp};
 use schedhost_runtime::{DaemonMode, now, protocol::JobStatus};
 use serde_json::Map;
 
-use super::{attend::exit_status, dry_run};
+use super::{dry_run, watch::exit_status};
 use crate::{
     args::replay::Replay,
     follow::{Follower, Observer},
@@ -25,17 +25,17 @@ use crate::{
         report,
         terminal::{say, warn},
     },
-    output_file::{Kind, OutputFile},
-    plugin_lookup::Lookup,
+    output_file::{OutputFile, OutputKind},
+    plugin_lookup::PluginLookup,
     project::{Folder, Project},
-    reading::Entry,
-    session::{Hosting, Session},
+    reading::JobView,
+    session::{DaemonLocation, Session},
     signals::Signals,
 };
 
 pub async fn replay(args: &Replay, project: Option<&Path>) -> Result<ExitCode> {
     let project = Project::load(&Folder::locate(project)?)?;
-    let lookup = Lookup::new(&project)?;
+    let lookup = PluginLookup::new(&project)?;
     let configuration = lookup.configuration(Some((&args.plugin, Map::new())))?;
     let mut arrivals = arrivals::read(args, &project, &lookup)?;
     let plan = |Arrival { task, spec, .. }: &Arrival| -> Result<Vec<PlannedProcess>> {
@@ -63,26 +63,27 @@ pub async fn replay(args: &Replay, project: Option<&Path>) -> Result<ExitCode> {
     super::submit::record_files(&project, arrivals.iter_mut().map(|arrival| &mut arrival.spec))?;
     let results = Results::new(args)?;
     let taken = [("the trace", args.trace.as_path()), ("the results", results.path())];
-    let claim = |path| OutputFile::new(path, Kind::Report, &taken, args.force);
-    let report_file = args.report.as_deref().map(claim).transpose()?;
+    let output_file = |path| OutputFile::new(path, OutputKind::Report, &taken, args.force);
+    let report_file = args.report.as_deref().map(output_file).transpose()?;
     let unwritable = || format!("cannot write the rows for {}", results.path().display());
 
-    let hosting = Hosting::Here(DaemonMode::Command);
-    let mut session = Session::open(&project.state, hosting, project.memory()).await?;
+    let location = DaemonLocation::Here(DaemonMode::Command);
+    let mut session =
+        Session::open(&project.state, location, project.session_credentials()).await?;
     let played = async {
         session.configure(&configuration).await?;
         // Connecting must not count as the first job's waiting.
-        session.meet_machines(false).await?;
+        session.connect_machines(false).await?;
         let began = now();
-        let mut stage = Stage {
+        let mut replayer = Replayer {
             session: &mut session,
             follower: Follower { signals: Signals::catch()?, owns_jobs: true, since: began },
-            audience: Audience::new(began, results.begin()?),
+            observer: ReplayObserver::new(began, results.begin()?),
             entries: BTreeMap::new(),
         };
-        let signal = stage.play(&arrivals, began).await?;
-        let rows = stage.audience.leave().with_context(unwritable)?;
-        anyhow::Ok((stage.entries.into_values().collect_vec(), rows, signal))
+        let signal = replayer.play(&arrivals, began).await?;
+        let rows = replayer.observer.into_rows().with_context(unwritable)?;
+        anyhow::Ok((replayer.entries.into_values().collect_vec(), rows, signal))
     };
     let played = played.await;
     let closed = session.close().await;
@@ -101,15 +102,16 @@ pub async fn replay(args: &Replay, project: Option<&Path>) -> Result<ExitCode> {
 }
 
 /// A replay under way.
-struct Stage<'a> {
+struct Replayer<'a> {
     session: &'a mut Session,
     follower: Follower,
-    audience: Audience<'a>,
-    entries: BTreeMap<JobId, Entry>,
+    observer: ReplayObserver<'a>,
+    entries: BTreeMap<JobId, JobView>,
 }
 
-impl<'a> Stage<'a> {
-    /// Gives the signal that cut it short, after which no more jobs are submitted.
+impl<'a> Replayer<'a> {
+    /// Submits each job when it is due, and follows them all. Returns the signal that interrupted
+    /// the replay, after which no more jobs are submitted.
     async fn play(&mut self, arrivals: &'a [Arrival], began: Timestamp) -> Result<Option<Signal>> {
         for together in arrivals.chunk_by(|one, next| one.due == next.due) {
             match self.follow(Some(began + together[0].due)).await? {
@@ -129,30 +131,31 @@ impl<'a> Stage<'a> {
             after: Vec::new(),
         };
         let submissions = arrivals.iter().map(submission).collect_vec();
-        let ids = self.session.ask(async |client| client.submit(submissions.clone()).await).await?;
+        let ids =
+            self.session.request(async |client| client.submit(submissions.clone()).await).await?;
         for (&id, Arrival { task, .. }) in ids.iter().zip(arrivals) {
-            self.audience.watch(id, task);
+            self.observer.watch(id, task);
         }
         let jobs = self.session.statuses(ids).await?;
         self.session.offer_environment(&jobs);
-        // One that no machine could hold may have ended already, and will not be followed.
-        jobs.iter().for_each(|status| self.audience.job(&status.job));
+        // A job that no machine could hold may have ended already, and will not be followed.
+        jobs.iter().for_each(|status| self.observer.job(&status.job));
         self.entries.extend(jobs.into_iter().map(|status| (status.job.id, status.into())));
         Ok(())
     }
 
-    /// Follows the jobs until a time or, with none, to their end.
+    /// Follows the jobs until the given time or, with `None`, until they end.
     async fn follow(&mut self, until: Option<Timestamp>) -> Result<Option<Signal>> {
-        self.audience.until = until;
-        let is_open = |entry: &&Entry| entry.job.ending.is_none();
-        if !self.audience.is_deserted() && self.entries.values().any(|entry| is_open(&entry)) {
-            let status = |entry: &Entry| JobStatus {
+        self.observer.until = until;
+        let is_open = |entry: &&JobView| entry.job.ending.is_none();
+        if !self.observer.should_stop() && self.entries.values().any(|entry| is_open(&entry)) {
+            let status = |entry: &JobView| JobStatus {
                 job: entry.job.clone(),
                 waiting: None,
                 rentals: Vec::new(),
             };
             let open = self.entries.values().filter(is_open).map(status).collect();
-            let followed = self.follower.follow(self.session, open, &mut self.audience).await?;
+            let followed = self.follower.follow(self.session, open, &mut self.observer).await?;
             self.follower.since = now();
             self.entries.extend(followed.entries.into_iter().map(|entry| (entry.job.id, entry)));
             if followed.signal.is_some() {

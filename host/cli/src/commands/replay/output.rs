@@ -1,4 +1,4 @@
-//! What `replay` prints.
+//! Prints a replay's preview and its results.
 
 use std::{io, path::Path};
 
@@ -14,13 +14,13 @@ use crate::{
     args::Format,
     output::{
         json,
-        terminal::{inert, print, say, warn},
+        terminal::{print, sanitize, say, warn},
         text,
     },
-    reading::Entry,
+    reading::JobView,
 };
 
-/// Each job with its planned processes.
+/// Prints each job with its planned processes.
 pub fn preview(
     arrivals: &[Arrival],
     plans: &[Vec<PlannedProcess>],
@@ -48,8 +48,11 @@ pub fn preview(
     for (Arrival { task, due, spec }, plan) in jobs {
         let commands =
             plan.iter().map(|process| format!("\n  {}", command_line(&process.argv))).join("");
-        let (name, time, model, class) = (&spec.name, due.as_secs_f64(), &task.model, task.class);
-        print(inert(&format!(
+        let name = &spec.name;
+        let time = due.as_secs_f64();
+        let model = &task.model;
+        let class = task.class;
+        print(sanitize(&format!(
             "{name} at {time} s: {model}, {class}, {} GPU{commands}",
             task.gpus
         )))?;
@@ -60,7 +63,7 @@ pub fn preview(
 }
 
 pub fn results(
-    entries: &[Entry],
+    entries: &[JobView],
     rows: &[Measurement],
     file: &Path,
     state: &StateFolder,
@@ -70,7 +73,8 @@ pub fn results(
         entries.iter().map(|entry| &entry.job).filter(|job| job.state() == State::Succeeded);
     let silent = succeeded.filter(|job| job.progress().throughput.is_none()).collect_vec();
     if let Some(first) = silent.first() {
-        let (count, first) = (silent.len(), text::label(first));
+        let count = silent.len();
+        let first = text::label(first);
         warn(format_args!(
             "jobs that reported no throughput have no row: {count}, such as {first}"
         ));

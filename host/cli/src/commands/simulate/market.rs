@@ -1,4 +1,4 @@
-//! Comparing acquisition policies on a recorded spot market.
+//! Compares acquisition policies on a recorded spot market.
 
 use std::path::Path;
 
@@ -24,8 +24,8 @@ const COLUMNS: [&str; 8] =
 
 pub fn compare(args: &Simulate, file: &Path, plugins: &[Plugin], placement: &Plugin) -> Result<()> {
     let Simulate { contenders, market, .. } = args;
-    let buyers = contenders.0.iter().zip(plugins);
-    let buyers: Vec<_> = buyers
+    let policies = contenders.0.iter().zip(plugins);
+    let policies: Vec<_> = policies
         .map(|(contender, code)| AcquisitionPlugin::start(code, &contender.settings))
         .try_collect()?;
 
@@ -42,7 +42,8 @@ pub fn compare(args: &Simulate, file: &Path, plugins: &[Plugin], placement: &Plu
         on_demand_price: market.on_demand_price.context("give --on-demand-price")?,
     };
     scenario.check().map_err(|misfit| anyhow!("{}: {misfit}", file.display()))?;
-    let (least, deadline) = (scenario.work + scenario.changeover, scenario.whole_deadline());
+    let least = scenario.work + scenario.changeover;
+    let deadline = scenario.whole_deadline();
     if least > deadline {
         warn(format_args!(
             "no policy can meet a deadline of {}: the work and one changeover take {}",
@@ -51,26 +52,27 @@ pub fn compare(args: &Simulate, file: &Path, plugins: &[Plugin], placement: &Plu
         ));
     }
 
-    let run = |(contender, buyer)| -> Result<(&PluginFlag, Bill)> {
-        let bill = market::run(&scenario, PlacementPlugin::start(placement, &Map::new())?, buyer)
+    let run = |(contender, policy)| -> Result<(&PluginFlag, Bill)> {
+        let bill = market::run(&scenario, PlacementPlugin::start(placement, &Map::new())?, policy)
             .map_err(|(at, error)| {
-            anyhow!("{} into the window, plugin {contender} {error}", brief(at))
-        })?;
+                anyhow!("{} into the window, plugin {contender} {error}", brief(at))
+            })?;
         Ok((contender, bill))
     };
-    let results: Vec<_> = contenders.0.iter().zip(buyers).map(run).try_collect()?;
+    let results: Vec<_> = contenders.0.iter().zip(policies).map(run).try_collect()?;
     for (contender, bill) in &results {
         bill.remarks.iter().for_each(|text| warn(format_args!("{contender}, of the job: {text}")));
     }
     if !args.format.json {
-        let rows = results.iter().map(|(who, bill)| row(who, bill, &scenario));
+        let rows = results.iter().map(|(contender, bill)| row(contender, bill, &scenario));
         return Ok(print(text::table(COLUMNS, rows))?);
     }
+    let documents = results.iter().map(|(contender, bill)| result(contender, bill));
     Ok(json::print(&json!({
         "tick_s": scenario.tick.as_secs_f64(),
         "deadline_s": deadline.as_secs_f64(),
         "instances": scenario.instances,
-        "results": results.iter().map(|(who, bill)| result(who, bill)).collect::<Value>(),
+        "results": documents.collect::<Value>(),
     }))?)
 }
 

@@ -1,4 +1,4 @@
-//! `schedhost simulate`. It needs no project, and keeps no state.
+//! `simulate` compares policies on a virtual clock. It needs no project, and keeps no state.
 
 mod market;
 mod trace;
@@ -11,7 +11,8 @@ use schedhost_sandbox::{DEFAULT_PLACEMENT, builtin};
 use crate::{args::simulate::Simulate, plugin_lookup, project::Folder};
 
 pub fn simulate(args: &Simulate, project: Option<&Path>) -> Result<()> {
-    let (folder, sandbox) = (Folder::locate(project)?, schedhost_runtime::sandbox()?);
+    let folder = Folder::locate(project)?;
+    let sandbox = schedhost_runtime::sandbox()?;
     let load = |name| plugin_lookup::load(&sandbox, name, &folder);
     let plugins = args.contenders.0.iter().map(|contender| load(&contender.name));
     let plugins = plugins.collect::<Result<Vec<_>>>()?;

@@ -1,4 +1,4 @@
-//! Comparing placement policies on a trace of jobs.
+//! Compares placement policies on a trace of jobs.
 
 use std::{path::Path, time::Duration};
 
@@ -24,7 +24,7 @@ use crate::{
         terminal::{print, warn},
         text,
     },
-    output_file::{Kind, OutputFile},
+    output_file::{OutputFile, OutputKind},
 };
 
 const SKIPPED_SHOWN: usize = 5;
@@ -47,8 +47,9 @@ pub fn compare(args: &Simulate, plugins: &[Plugin]) -> Result<()> {
     let file = trace.file.as_deref().context("name the trace's CSV file")?;
     let cluster = trace.gpus.as_ref().or(trace.machines.as_ref());
     let cluster = cluster.context("say what to run it on, such as --gpus 64 or --machines 8x8")?;
-    let claim = |path| OutputFile::new(path, Kind::Report, &[("the trace", file)], args.force);
-    let report_file = args.report.as_deref().map(claim).transpose()?;
+    let output_file =
+        |path| OutputFile::new(path, OutputKind::Report, &[("the trace", file)], args.force);
+    let report_file = args.report.as_deref().map(output_file).transpose()?;
     let policies = contenders.0.iter().zip(plugins);
     let policies: Vec<_> = policies
         .map(|(contender, code)| PlacementPlugin::start(code, &contender.settings))
@@ -57,7 +58,7 @@ pub fn compare(args: &Simulate, plugins: &[Plugin]) -> Result<()> {
     let entries = read(file, trace)?;
     let (jobs, skipped): (Vec<_>, Vec<_>) =
         entries.into_iter().partition(|entry| entry.gpus <= cluster.gpus());
-    warn_of(&skipped, file, cluster);
+    warn_of_skipped(&skipped, file, cluster);
     ensure!(!jobs.is_empty(), "every job in {} needs more than {cluster}", file.display());
     let jobs = jobs.into_iter().map(arrival).collect_vec();
 
@@ -76,13 +77,17 @@ pub fn compare(args: &Simulate, plugins: &[Plugin]) -> Result<()> {
         let skipped = skipped
             .iter()
             .map(|job| json!({ "line": job.line, "name": job.name, "gpus": job.gpus }));
+        let documents = results.iter().map(|(contender, outcome)| result(contender, outcome));
         json::print(&json!({
             "gpus": cluster.gpus(),
-            "results": results.iter().map(|(who, outcome)| result(who, outcome)).collect::<Value>(),
+            "results": documents.collect::<Value>(),
             "skipped": skipped.collect::<Value>(),
         }))?;
     } else {
-        print(text::table(COLUMNS, results.iter().map(|(who, outcome)| row(who, outcome))))?;
+        print(text::table(
+            COLUMNS,
+            results.iter().map(|(contender, outcome)| row(contender, outcome)),
+        ))?;
     }
     if let Some(report_file) = &report_file {
         let mut facts = vec![format!("{} jobs on {cluster}", jobs.len())];
@@ -107,12 +112,13 @@ fn read(file: &Path, args: &Trace) -> Result<Vec<Entry>> {
     })
 }
 
-fn warn_of(skipped: &[Entry], file: &Path, cluster: &Cluster) {
-    let (file, has) = (file.display(), cluster.gpus());
+fn warn_of_skipped(skipped: &[Entry], file: &Path, cluster: &Cluster) {
+    let file = file.display();
+    let available = cluster.gpus();
     for Entry { line, name, gpus, .. } in skipped.iter().take(SKIPPED_SHOWN) {
         let job = name.as_ref().map_or("the job".into(), |n| format!("job {}", one_line(n, 80)));
         warn(format_args!(
-            "{file}, line {line}: {job} needs {gpus} GPUs and the cluster has {has}, \
+            "{file}, line {line}: {job} needs {gpus} GPUs and the cluster has {available}, \
              so it is left out"
         ));
     }
@@ -164,7 +170,8 @@ fn row(contender: &PluginFlag, outcome: &Outcome) -> [String; COLUMNS.len()] {
 fn page(file: &Path, facts: Vec<String>, results: &[(&PluginFlag, Outcome)]) -> String {
     let span = results.iter().map(|(_, outcome)| outcome.makespan()).max().unwrap_or_default();
     let contestant = |(contender, outcome): &(&PluginFlag, Outcome)| {
-        let (figures, time) = (outcome.figures(), Duration::from_secs_f64);
+        let figures = outcome.figures();
+        let time = Duration::from_secs_f64;
         Contestant {
             name: contender.to_string(),
             average: time(figures.avg_jct),

@@ -11,10 +11,10 @@ use tokio::task::JoinHandle;
 
 use super::Context;
 
-/// Keeps trying to log in, and stays connected, until it is dropped.
+/// A connection that keeps trying to log in, and stays connected, until it is dropped.
 pub struct Connection {
     pub checkup: Checkup,
-    news: mpsc::Receiver<MachineEvent>,
+    events: mpsc::Receiver<MachineEvent>,
     task: JoinHandle<()>,
     /// Why the latest login failed.
     pub last_error: Option<String>,
@@ -22,25 +22,29 @@ pub struct Connection {
 
 impl Connection {
     pub fn open(context: &Context, instance: &Instance, expiry: Option<Timestamp>) -> Self {
-        let (sender, news) = mpsc::channel();
+        let (sender, events) = mpsc::channel();
         let spec = spec(context, instance, expiry);
-        let machine = Arc::new(Machine::new("doctor", "", spec, move |it| drop(sender.send(it))));
+        let on_event = move |event| {
+            sender.send(event).ok();
+        };
+        let machine = Arc::new(Machine::new("doctor", "", spec, on_event));
         let kept = machine.clone();
         let task = tokio::spawn(async move { kept.maintain().await });
-        Self { checkup: Checkup(machine), news, task, last_error: None }
+        Self { checkup: Checkup(machine), events, task, last_error: None }
     }
 
-    /// Takes up new addresses and host keys, and tries them at once.
+    /// Switches to the instance's current addresses and host keys, and tries them at once.
     pub fn update(&self, context: &Context, instance: &Instance, expiry: Option<Timestamp>) {
         self.checkup.0.configure(spec(context, instance, expiry), Login::default());
         self.checkup.0.retry_now();
     }
 
-    /// Says whether a login has succeeded since the last call.
-    pub fn has_logged_in(&mut self) -> bool {
+    /// Consumes the pending machine events. Returns whether a login has succeeded since the last
+    /// call.
+    pub fn poll_login(&mut self) -> bool {
         let mut has_logged_in = false;
-        for news in self.news.try_iter() {
-            match news {
+        for event in self.events.try_iter() {
+            match event {
                 MachineEvent::Up(_) => has_logged_in = true,
                 MachineEvent::Down { why, .. } => self.last_error = Some(why),
                 _ => {}

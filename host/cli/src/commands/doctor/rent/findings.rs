@@ -1,4 +1,4 @@
-//! One line for each step of a test rental, printed as soon as it is known.
+//! Prints one line for each step of a test rental, as soon as its result is known.
 
 use std::{
     fmt::Display,
@@ -10,7 +10,7 @@ use std::{
 
 use crate::{
     args::Format,
-    commands::doctor::{Checks, Verdict, line},
+    commands::doctor::{CheckState, Checks, line},
     output::{json, terminal::print},
 };
 
@@ -49,7 +49,7 @@ impl Step {
     ];
 }
 
-/// Steps are reported in the order of [`Step::ALL`].
+/// The results of the steps, which must be reported in the order of [`Step::ALL`].
 pub struct Findings {
     checks: Checks,
     format: Format,
@@ -62,50 +62,54 @@ impl Findings {
     }
 
     pub fn pass(&mut self, step: Step, found: impl Display) {
-        self.add(step, Verdict::Ok, found);
+        self.add(step, CheckState::Ok, found);
     }
 
     pub fn warn(&mut self, step: Step, found: impl Display) {
-        self.add(step, Verdict::Warning, found);
+        self.add(step, CheckState::Warning, found);
     }
 
     pub fn skip(&mut self, step: Step, why: &str) {
-        self.add(step, Verdict::Skipped, why);
+        self.add(step, CheckState::Skipped, why);
     }
 
-    /// A step that was cut short by an interruption has not failed. Destruction is never cut short.
+    /// Records a failure. A step that was interrupted counts as skipped instead, except for
+    /// destruction, which is never cut short.
     pub fn fail(&mut self, step: Step, why: impl Display, remedy: &str) {
         if step != Step::Destruction && self.interrupted.load(Ordering::Relaxed) {
             return self.skip(step, "the check was interrupted");
         }
-        self.add(step, Verdict::Failed, format!("{why:#}; {remedy}"));
+        self.add(step, CheckState::Failed, format!("{why:#}; {remedy}"));
     }
 
-    /// Skips the steps that have not been reported, up to but without `next`.
+    /// Skips the steps that have not been reported, up to but not including `next`.
     pub fn skip_until(&mut self, next: Option<Step>, why: &str) {
         let unreported = Step::ALL.into_iter().skip(self.checks.0.len());
         unreported.take_while(|&step| Some(step) != next).for_each(|step| self.skip(step, why));
     }
 
-    /// For the recording: our version, and then the steps.
+    /// Returns the lines for the recording: our version, and then the steps.
     pub fn lines(&self) -> Vec<String> {
         let version =
             format!("schedhost {} on {}", env!("CARGO_PKG_VERSION"), std::env::consts::OS);
-        let steps = self.checks.0.iter().map(|it| console::strip_ansi_codes(&line(it)).into());
+        let steps =
+            self.checks.0.iter().map(|check| console::strip_ansi_codes(&line(check)).into());
         [version].into_iter().chain(steps).collect()
     }
 
-    /// Prints the JSON document, if one was asked for, and says whether the check fell short.
+    /// Prints the JSON document, if one was asked for. Returns whether the check failed, was
+    /// interrupted or could not be printed.
     pub fn finish(self) -> bool {
         let is_printed = !self.format.json
             || json::print(&serde_json::json!({ "checks": self.checks.0 })).is_ok();
         !is_printed || self.checks.has_failure() || self.interrupted.load(Ordering::Relaxed)
     }
 
-    fn add(&mut self, step: Step, verdict: Verdict, detail: impl Display) {
-        self.checks.add("rental", &format!("{step:?}").to_lowercase(), verdict, detail);
+    fn add(&mut self, step: Step, check_state: CheckState, detail: impl Display) {
+        self.checks.add("rental", &format!("{step:?}").to_lowercase(), check_state, detail);
         let latest = self.checks.0.last().filter(|_| !self.format.json);
-        // Nobody reads on, so the machine is released without the remaining steps.
+        // If stdout is closed, nobody is reading, so the machine is released without the remaining
+        // steps.
         if latest.is_some_and(|check| print(line(check)).is_err()) {
             self.interrupted.store(true, Ordering::Relaxed);
         }

@@ -1,4 +1,4 @@
-//! The steps between a test rental's order and its destruction.
+//! Runs the steps between a test rental's order and its destruction.
 
 use std::{
     fs,
@@ -25,11 +25,11 @@ use super::{
 /// Providers round their prices, and the scheduler too allows this much.
 const PRICE_TOLERANCE: f64 = 1.02;
 const SAMPLE_BYTES: usize = 8 << 20;
-/// For one command or transfer on the machine.
+/// The timeout for one command or transfer on the machine.
 const COMMAND_TIMEOUT: Duration = Duration::from_mins(3);
-/// For a stop or a start, unless the cloud's `boot` is less. Neither has an image to pull.
+/// The timeout for a stop or a start, unless the cloud's `boot` is less. Neither pulls an image.
 const POWER_TIMEOUT: Duration = Duration::from_mins(6);
-/// How often a wait looks at its condition, and for an interruption.
+/// How often a wait checks its condition, and checks for an interruption.
 const TICK: Duration = Duration::from_millis(50);
 
 const REPORT: &str = "please attach the recording to a bug report";
@@ -53,7 +53,7 @@ impl<'a, 'b> Steps<'a, 'b> {
         findings: &'a mut Findings,
     ) -> Option<()> {
         let ordered = now();
-        let (offer, instance) = match rental.rent(&plan.offers, ordered, plan.life) {
+        let (offer, instance) = match rental.rent(&plan.offers, ordered, plan.lifetime) {
             Ok(rented) => rented,
             Err(why) => {
                 let remedy =
@@ -62,7 +62,7 @@ impl<'a, 'b> Steps<'a, 'b> {
                 return None;
             }
         };
-        let expiry = (offer.price > 0.0).then(|| ordered + plan.life);
+        let expiry = (offer.price > 0.0).then(|| ordered + plan.lifetime);
         let mut steps = Self { context, rental, findings, offer, expiry };
         steps.order(&instance, now().since(ordered));
         let connection = steps.login(instance)?;
@@ -80,18 +80,27 @@ impl<'a, 'b> Steps<'a, 'b> {
 
     /// Reports a step, whose outcome holds a value for later steps and the text of its line.
     fn report<T>(&mut self, step: Step, outcome: Result<(T, String)>, remedy: &str) -> Option<T> {
-        let (value, found) = outcome.map_err(|why| self.findings.fail(step, why, remedy)).ok()?;
+        let (value, found) = match outcome {
+            Ok(passed) => passed,
+            Err(why) => {
+                self.findings.fail(step, why, remedy);
+                return None;
+            }
+        };
         self.findings.pass(step, found);
         Some(value)
     }
 
     fn order(&mut self, instance: &Instance, took: Duration) {
-        let (offered, price) = (self.offer.price, instance.price.unwrap_or(self.offer.price));
+        let offered = self.offer.price;
+        let price = instance.price.unwrap_or(self.offer.price);
         if price > offered * PRICE_TOLERANCE {
             let why = format!("it costs {} an hour, not {}", dollars(price), dollars(offered));
             return self.findings.fail(Step::Order, why, REPORT);
         }
-        let (label, price, took) = (&instance.label, dollars(price), brief(took));
+        let label = &instance.label;
+        let price = dollars(price);
+        let took = brief(took);
         let found = format!("{label} runs after {took}: {} at {price} an hour", self.offer);
         self.findings.pass(Step::Order, found);
     }
@@ -99,17 +108,19 @@ impl<'a, 'b> Steps<'a, 'b> {
     fn login(&mut self, instance: Instance) -> Option<Connection> {
         let began = Instant::now();
         let connected = self.connect(instance, self.context.rules.boot);
-        let outcome =
-            connected.map(|it| (it, format!("SSH works after {}", brief(began.elapsed()))));
+        let outcome = connected
+            .map(|connection| (connection, format!("SSH works after {}", brief(began.elapsed()))));
         let remedy = "check that no firewall, here or at the provider, blocks SSH to the machine";
         self.report(Step::Login, outcome, remedy)
     }
 
-    /// The provider is polled meanwhile, as its adapter may have a key to attach or a new address.
+    /// Waits for a login. The provider is polled meanwhile, as its adapter may have a key to attach
+    /// or a new address.
     fn connect(&mut self, mut instance: Instance, timeout: Duration) -> Result<Connection> {
-        let (began, context) = (Instant::now(), self.context);
+        let began = Instant::now();
+        let context = self.context;
         let mut connection = Connection::open(context, &instance, self.expiry);
-        while !self.pause_until(context.rules.poll, || connection.has_logged_in())? {
+        while !self.pause_until(context.rules.poll, || connection.poll_login())? {
             if began.elapsed() > timeout {
                 let why = connection.last_error.as_deref().unwrap_or("it did not answer");
                 let status = format!("{:?}", instance.status).to_lowercase();
@@ -141,9 +152,13 @@ impl<'a, 'b> Steps<'a, 'b> {
     }
 
     fn hardware(&mut self, checkup: &Checkup) -> Option<()> {
-        let hardware = self.inspect(checkup);
-        let hardware =
-            hardware.map_err(|why| self.findings.fail(Step::Driver, why, REPORT)).ok()?;
+        let hardware = match self.inspect(checkup) {
+            Ok(hardware) => hardware,
+            Err(why) => {
+                self.findings.fail(Step::Driver, why, REPORT);
+                return None;
+            }
+        };
         let [driver, gpus, disk] = self.compare(&hardware);
         if self.offer.has_nvidia_gpus() {
             let cuda = hardware.cuda.map(|version| format!(", and runs CUDA {version:.1}"));
@@ -152,9 +167,10 @@ impl<'a, 'b> Steps<'a, 'b> {
             let kinds = hardware.gpus.iter().map(|gpu| (&gpu.model, gpu.memory_mib));
             let mut kinds = (kinds.dedup_with_count())
                 .map(|(count, (model, mib))| format!("{count} x {model} ({mib} MiB)"));
-            match has_driver {
-                true => self.report_part(Step::Gpu, gpus, kinds.join(", ")),
-                false => self.findings.skip(Step::Gpu, "the driver does not work"),
+            if has_driver {
+                self.report_part(Step::Gpu, gpus, kinds.join(", "))
+            } else {
+                self.findings.skip(Step::Gpu, "the driver does not work")
             }
         } else {
             let why = format!("{} offers no NVIDIA GPU", self.context.cloud);
@@ -169,13 +185,15 @@ impl<'a, 'b> Steps<'a, 'b> {
         Some(())
     }
 
-    /// Allows as long for a driver to load as the scheduler does.
+    /// Reads the machine's hardware, and allows as long for a driver to load as the scheduler does.
     fn inspect(&self, checkup: &Checkup) -> Result<Hardware> {
-        let (began, rules) = (Instant::now(), self.context.rules);
+        let began = Instant::now();
+        let rules = self.context.rules;
         loop {
             let hardware = self.wait(COMMAND_TIMEOUT, checkup.0.hardware())?;
             let mut defects = self.compare(&hardware).into_iter().filter_map(Result::err);
-            if !defects.any(|it| it.may_clear()) || began.elapsed() > rules.startup_grace() {
+            if !defects.any(|defect| defect.may_clear()) || began.elapsed() > rules.startup_grace()
+            {
                 return Ok(hardware);
             }
             self.pause_until(rules.poll, || false)?;
@@ -195,7 +213,7 @@ impl<'a, 'b> Steps<'a, 'b> {
         self.report(step, verdict.map(|()| ((), found)).map_err(Into::into), OTHER_MACHINE);
     }
 
-    /// Gives the bytes that are now on the machine's disk.
+    /// Tests an upload and a download. Returns the bytes that are now on the machine's disk.
     fn transfers(&mut self, checkup: &Checkup) -> Option<Vec<u8>> {
         const REMEDY: &str = "check this computer's network, or raise the cloud's `min_bandwidth`";
         let mut sample = vec![0; SAMPLE_BYTES];
@@ -220,7 +238,7 @@ impl<'a, 'b> Steps<'a, 'b> {
         Ok(())
     }
 
-    /// An adapter has no call that stops a machine: only the machine's own watchdog can.
+    /// Stops the machine through its own watchdog, because an adapter has no call that stops one.
     fn stop(&mut self, connection: Connection) -> Option<()> {
         const RISK: &str = "until that works, a machine that is left unattended is billed in full, \
                             so please attach the recording to a bug report";
@@ -291,7 +309,7 @@ impl<'a, 'b> Steps<'a, 'b> {
         bail!("it did not run again")
     }
 
-    /// Fails if the machine will never run again.
+    /// Polls the provider for the instance. Fails if the machine will never run again.
     fn poll(&mut self) -> Result<Instance> {
         let instance = self.rental.poll()?;
         match &instance.status {
@@ -314,7 +332,7 @@ impl<'a, 'b> Steps<'a, 'b> {
         self.pause_until(self.context.rules.poll / 2, || false).map(drop)
     }
 
-    /// Says whether `condition` came to hold within `span`. It fails at an interruption.
+    /// Returns whether `condition` became true within `span`. Fails if the check is interrupted.
     fn pause_until(&self, span: Duration, mut condition: impl FnMut() -> bool) -> Result<bool> {
         let began = Instant::now();
         while !condition() {
@@ -334,7 +352,7 @@ impl<'a, 'b> Steps<'a, 'b> {
         Ok(self.wait(COMMAND_TIMEOUT, work)??)
     }
 
-    /// Gives up at the timeout, or at an interruption.
+    /// Blocks until `work` is done. Fails at the timeout, or if the check is interrupted.
     fn wait<T>(&self, timeout: Duration, work: impl Future<Output = T>) -> Result<T> {
         let interrupted = async {
             while !self.context.interruption.is_set() {

@@ -1,4 +1,4 @@
-//! A conformance report, for people and as JSON.
+//! Prints a conformance report, as text or as JSON.
 
 use std::io;
 
@@ -12,7 +12,7 @@ use crate::{
     args::Format,
     output::{
         json,
-        terminal::{self, inert, say},
+        terminal::{self, sanitize, say},
     },
 };
 
@@ -36,18 +36,18 @@ pub fn print(
     } else {
         let mut lines = vec![format!("{} {}, {kind}", plugin.name, plugin.version)];
         lines.extend(report.findings.iter().flat_map(paragraph));
-        let passed = report.findings.iter().filter(|it| it.verdict() == Verdict::Passed);
-        let reasons = passed.filter_map(|it| it.why_skipped.as_deref()).unique();
-        lines.extend(reasons.map(|why| format!("a case was skipped: {}", inert(why))));
+        let passed = report.findings.iter().filter(|finding| finding.verdict() == Verdict::Passed);
+        let reasons = passed.filter_map(|finding| finding.why_skipped.as_deref()).unique();
+        lines.extend(reasons.map(|why| format!("a case was skipped: {}", sanitize(why))));
         let tally = [Verdict::Passed, Verdict::Failed, Verdict::Skipped]
             .map(|verdict| format!("{} {}", report.count(verdict), word(verdict)));
         lines.push(format!("rules: {}", tally.join(", ")));
         terminal::print(lines.join("\n"))
     };
     for trouble in &report.troubles {
-        say(format_args!("{} {}", style("error:").for_stderr().red().bold(), inert(trouble)));
+        say(format_args!("{} {}", style("error:").for_stderr().red().bold(), sanitize(trouble)));
     }
-    // A reader that has left must not turn a failure into a success.
+    // A broken pipe is ignored, because `main` would turn it into success even if a rule failed.
     printed.or_else(
         |error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) },
     )
@@ -55,7 +55,8 @@ pub fn print(
 
 fn paragraph(finding: &Finding) -> Vec<String> {
     let Finding { rule, passed, skipped, failure, why_skipped, .. } = finding;
-    let (verdict, mut details) = (finding.verdict(), Vec::new());
+    let verdict = finding.verdict();
+    let mut details = Vec::new();
     match (failure, why_skipped) {
         (Some(Failure { what, case }), _) => {
             details.extend([what.clone(), "in this case:".into()]);
@@ -73,18 +74,20 @@ fn paragraph(finding: &Finding) -> Vec<String> {
     if verdict == Verdict::Passed && *skipped > 0 {
         head += &format!(" ({skipped} of {} cases skipped)", passed + skipped);
     }
-    let details = details.into_iter().map(|line| format!("{:13}{}", "", inert(&line)));
+    let details = details.into_iter().map(|line| format!("{:13}{}", "", sanitize(&line)));
     [head].into_iter().chain(details).collect()
 }
 
 fn document(finding: &Finding) -> Value {
     let Finding { rule, passed, failed, skipped, failure, why_skipped } = finding;
+    let failure =
+        failure.as_ref().map(|failure| json!({ "what": failure.what, "case": failure.case }));
     json!({
         "name": rule.name,
         "statement": rule.statement,
         "verdict": word(finding.verdict()),
         "cases": { "passed": passed, "failed": failed, "skipped": skipped },
-        "failure": failure.as_ref().map(|it| json!({ "what": it.what, "case": it.case })),
+        "failure": failure,
         "why_skipped": why_skipped,
     })
 }

@@ -1,4 +1,5 @@
-//! Who answers a cloud adapter under test. Without `--live`, nobody beyond this machine does.
+//! Sets up the provider that answers a cloud adapter under test. Without `--live`, nothing beyond
+//! this machine is contacted.
 
 use std::{
     path::{self, Path, PathBuf},
@@ -26,7 +27,7 @@ use url::Url;
 use crate::{
     config::values::Period,
     output::terminal::{say, warn},
-    output_file::{Kind, OutputFile},
+    output_file::{OutputFile, OutputKind},
 };
 
 const MAX_FILE_BYTES: u64 = 64 << 20;
@@ -75,7 +76,7 @@ struct Reach {
 /// Where the plugin came from.
 pub struct Origin {
     pub file: Option<PathBuf>,
-    /// Whether it is a built-in's very code, and so comes with its grant.
+    /// Whether the plugin's bytes equal a built-in's, so that it gets that built-in's grant.
     pub is_builtin: bool,
     pub shipped: Shipped,
 }
@@ -97,7 +98,7 @@ impl Provision {
     ) -> Result<Report> {
         if !self.makes_machines() {
             let recording = self.recording(origin)?;
-            let recorded = recording.iter().flat_map(|it| it.settings.clone());
+            let recorded = recording.iter().flat_map(|recording| recording.settings.clone());
             subject.settings = recorded.chain(subject.settings).collect();
             let provider = recording.map(Box::new).map_or(Provider::Nobody, Provider::Recorded);
             return Ok(clouds::test(&subject, provider)?.0);
@@ -106,8 +107,8 @@ impl Provision {
         let endpoint = self.provider.endpoint.as_ref().map(|url| url.trim().trim_end_matches('/'));
         subject.settings.extend(endpoint.map(|url| ("endpoint".into(), url.into())));
         // The path is checked first, so that a bad one costs no machines.
-        let claim = |path| OutputFile::new(path, Kind::Recording, &[], self.force);
-        let output = self.record.as_deref().map(claim).transpose()?;
+        let output_file = |path| OutputFile::new(path, OutputKind::Recording, &[], self.force);
+        let output = self.record.as_deref().map(output_file).transpose()?;
         let folder = TempDir::with_prefix("schedhost-")?;
         let live = self.connect(&subject, origin, folder.path(), interrupted)?;
         let (report, recording) = clouds::test(&subject, Provider::Live(live))?;
@@ -153,17 +154,18 @@ impl Provision {
         let tag = format!("{:08x}", fastrand::u32(..));
         let mut environment = schedhost_runtime::environment_here();
         if !live {
-            // A proxy, above all, is no part of a test on loopback.
+            // A test on loopback gets only the key's variable, so that above all it uses no proxy.
             environment.retain(|name, _| Some(name) == self.key_env.as_ref());
         }
         environment.insert(MADE_UP_KEY.0.into(), MADE_UP_KEY.1.into());
         let open = |source: Option<Source>| {
             let asked = access.credential.as_ref().zip(source);
-            let credential = asked.map(|(it, source)| Credential {
+            let credential = asked.map(|(requested, source)| Credential {
                 sources: vec![source],
-                scheme: it.scheme.clone(),
+                scheme: requested.scheme.clone(),
             });
-            let (is_builtin, credential) = (origin.is_builtin, credential.as_ref());
+            let is_builtin = origin.is_builtin;
+            let credential = credential.as_ref();
             let grant =
                 Grant::new(access.clone(), Consent { is_builtin, allow: &allow, credential });
             let project = format!("{LABEL_PREFIX}test-{tag}");
@@ -176,10 +178,10 @@ impl Provision {
         let file = self.key_file.as_deref().map(path::absolute).transpose()?;
         let given = (self.key_env.clone().map(Source::Env))
             .or(file.map(|path| Source::File(path.display().to_string())));
-        // The user's real key goes to a stand-in only if it is named.
+        // The user's real key goes to a fake provider only if a flag names that key.
         let made_up = || Source::Env(MADE_UP_KEY.0.into());
         let cloud_io = open(given.or((!live).then(made_up)))?;
-        // The host itself would refuse a made-up file of Google's.
+        // The host itself would refuse a made-up Google credentials file, so none is tried.
         let takes_any_text = access.credential.is_some() && !is_google(&access);
         let stranger = takes_any_text.then(|| open(Some(made_up()))).transpose()?;
         if *live {
@@ -208,16 +210,16 @@ impl Provision {
             let file = self.key_file.as_deref().context(
                 "the adapter needs a Google credentials file; give the stand-in's with --key-file",
             )?;
-            let facts: Value = serde_json::from_str(&read(file)?).unwrap_or_default();
+            let key_json: Value = serde_json::from_str(&read(file)?).unwrap_or_default();
             let is_local = |url: &Value| url.as_str().is_some_and(is_loopback);
-            let stays_local = match facts["type"].as_str() {
+            let stays_local = match key_json["type"].as_str() {
                 Some("impersonated_service_account") => {
-                    let source = &facts["source_credentials"];
-                    is_local(&facts["service_account_impersonation_url"])
-                        && source["type"] != facts["type"]
+                    let source = &key_json["source_credentials"];
+                    is_local(&key_json["service_account_impersonation_url"])
+                        && source["type"] != key_json["type"]
                         && is_local(&source["token_uri"])
                 }
-                _ => is_local(&facts["token_uri"]),
+                _ => is_local(&key_json["token_uri"]),
             };
             ensure!(
                 stays_local,
@@ -241,7 +243,7 @@ fn is_google(access: &Access) -> bool {
     matches!(access.credential, Some(Credential { scheme: Scheme::GoogleOauth(_), .. }))
 }
 
-/// With this command's flags for a remedy, in place of a config file's keys.
+/// Turns a refusal into an error whose remedy names this command's flags, not config keys.
 fn refusal(refusal: Refusal) -> anyhow::Error {
     match refusal {
         Refusal::NotAllowed { missing, .. } => {
@@ -255,7 +257,8 @@ fn refusal(refusal: Refusal) -> anyhow::Error {
 }
 
 fn read(path: &Path) -> Result<String> {
-    let (name, limit) = (path.display(), MAX_FILE_BYTES >> 20);
+    let name = path.display();
+    let limit = MAX_FILE_BYTES >> 20;
     let bytes = read_within(path, MAX_FILE_BYTES).with_context(|| format!("cannot read {name}"))?;
     let bytes = bytes.with_context(|| format!("{name} is over {limit} MiB"))?;
     String::from_utf8(bytes).with_context(|| format!("cannot read {name}"))

@@ -1,5 +1,5 @@
-//! Staying with jobs until they end, and saying how they did: the second half of `run`, `resume`
-//! and `wait`.
+//! Follows jobs in the foreground until they end, and prints their results. This is the second half
+//! of `run`, `resume` and `wait`.
 
 use std::{process::ExitCode, time::Duration};
 
@@ -9,80 +9,78 @@ use schedhost_core::{Signal, State, Timestamp};
 use schedhost_fleet::command_line;
 use schedhost_runtime::{DaemonMode, StateFolder, now, protocol::JobStatus};
 
-use super::down::see_off_jobs;
+use super::down::await_release_for_jobs;
 use crate::{
     args::View,
     follow::{Followed, Follower},
     output::{
         json,
-        logs::{Choice, LogPrinter},
+        logs::{LogOptions, LogPrinter},
         progress::Progress,
         report,
-        terminal::{inert, print, say},
+        terminal::{print, sanitize, say},
         text,
     },
     project::Project,
-    reading::Entry,
-    session::{Hosting, Session},
+    reading::JobView,
+    session::{DaemonLocation, Session},
     signals::{self, Signals},
 };
 
-/// As a shell reports SIGPIPE.
+/// The exit status that a shell reports for SIGPIPE.
 const BROKEN_PIPE: u8 = 141;
-/// How long `--detach` stays to see whether the fleet can hold its jobs.
-const VETTING: Duration = Duration::from_secs(10);
+/// How long `--detach` waits to see whether the fleet can hold its jobs.
+const ADMISSION_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub struct Attendance<'a> {
+pub struct JobWatcher<'a> {
     view: &'a View,
     signals: Signals,
     since: Timestamp,
 }
 
-impl<'a> Attendance<'a> {
+impl<'a> JobWatcher<'a> {
     pub async fn session(project: &Project, view: &View) -> Result<Session> {
         // A path that cannot take the report is refused before the run, not after it.
         view.report.as_deref().map(|path| report::file(path, view.force)).transpose()?;
-        let hosting =
-            if view.detach { Hosting::Spawned } else { Hosting::Here(DaemonMode::Command) };
-        Session::open(&project.state, hosting, project.memory()).await
+        let location = if view.detach {
+            DaemonLocation::Spawned
+        } else {
+            DaemonLocation::Here(DaemonMode::Command)
+        };
+        Session::open(&project.state, location, project.session_credentials()).await
     }
 
-    /// Call it before the jobs are queued, so that no Ctrl-C can come in between.
+    /// Starts catching signals. Call it before the jobs are queued, so that no Ctrl-C is missed.
     pub fn begin(view: &'a View) -> Result<Self> {
         Ok(Self { view, signals: Signals::catch()?, since: now() })
     }
 
-    /// For jobs that this command started: it prints their output, and Ctrl-C cancels them.
-    pub async fn own(self, session: Session, jobs: Vec<JobStatus>) -> Result<ExitCode> {
+    /// Follows jobs that this command started. Their output is printed, and Ctrl-C cancels them.
+    pub async fn follow_own(self, session: Session, jobs: Vec<JobStatus>) -> Result<ExitCode> {
         if self.view.detach {
             return self.detach(session, jobs).await;
         }
-        // The attempt that is under way, or else the next.
+        // Logs start at the attempt that is under way, or else at the next one.
         let first = |status: &JobStatus| {
-            status
-                .job
-                .attempts
-                .iter()
-                .filter(|a| a.closed.is_some_and(|at| at < self.since))
-                .count()
-                + 1
+            let closings = status.job.attempts.iter().filter_map(|attempt| attempt.closed);
+            closings.filter(|&at| at < self.since).count() + 1
         };
-        let choice = Choice {
+        let options = LogOptions {
             first_attempts: jobs.iter().map(|status| (status.job.id, first(status))).collect(),
-            names_jobs: jobs.len() > 1,
+            shows_job_ids: jobs.len() > 1,
             stderr_only: self.view.format.json,
-            ..Choice::default()
+            ..LogOptions::default()
         };
-        let logs = (!self.view.quiet).then(|| LogPrinter::new(&session.state, choice));
-        self.attend(session, jobs, logs, true).await
+        let logs = (!self.view.quiet).then(|| LogPrinter::new(&session.state, options));
+        self.follow_and_report(session, jobs, logs, true).await
     }
 
-    /// For jobs that are somebody else's business.
+    /// Follows jobs that another command started. Ctrl-C leaves them running.
     pub async fn observe(self, session: Session, jobs: Vec<JobStatus>) -> Result<ExitCode> {
-        self.attend(session, jobs, None, false).await
+        self.follow_and_report(session, jobs, None, false).await
     }
 
-    async fn attend(
+    async fn follow_and_report(
         self,
         mut session: Session,
         jobs: Vec<JobStatus>,
@@ -90,7 +88,8 @@ impl<'a> Attendance<'a> {
         owns_jobs: bool,
     ) -> Result<ExitCode> {
         let Self { view, signals, since } = self;
-        let (state, printed_logs) = (session.state.clone(), logs.is_some());
+        let state = session.state.clone();
+        let printed_logs = logs.is_some();
         let mut progress = Progress::new(logs, view.trace);
         let followed =
             Follower { signals, owns_jobs, since }.follow(&mut session, jobs, &mut progress).await;
@@ -109,11 +108,11 @@ impl<'a> Attendance<'a> {
             say(format_args!(
                 "The output of {} ends:\n{}",
                 text::label(job),
-                inert(output.trim_end())
+                sanitize(output.trim_end())
             ));
         }
         let unended = entries.iter().find(|entry| entry.job.ending.is_none());
-        if let Some(Entry { job, .. }) = unended {
+        if let Some(JobView { job, .. }) = unended {
             let elsewhere = Some(text::path(&job.spec.project)).filter(|path| !path.is_empty());
             let option =
                 elsewhere.map(|path| format!(" -C {}", command_line([path]))).unwrap_or_default();
@@ -122,7 +121,7 @@ impl<'a> Attendance<'a> {
             ));
         }
         if view.trace {
-            report::say_trace(&entries);
+            report::print_trace(&entries);
         }
         let reported = view
             .report
@@ -138,20 +137,20 @@ impl<'a> Attendance<'a> {
     }
 
     async fn detach(self, mut session: Session, mut jobs: Vec<JobStatus>) -> Result<ExitCode> {
-        let is_doubtful = |JobStatus { job, .. }: &JobStatus| {
+        let awaits_admission = |JobStatus { job, .. }: &JobStatus| {
             !job.is_admitted && job.ending.is_none() && job.spec.max_wait.is_none()
         };
-        while jobs.iter().any(is_doubtful) && now() < self.since + VETTING {
+        while jobs.iter().any(awaits_admission) && now() < self.since + ADMISSION_TIMEOUT {
             tokio::time::sleep(Duration::from_millis(20)).await;
             jobs = session.statuses(jobs.iter().map(|status| status.job.id)).await?;
         }
-        let entries: Vec<_> = jobs.into_iter().map(Entry::from).collect();
+        let entries: Vec<_> = jobs.into_iter().map(JobView::from).collect();
         let state = session.state.clone();
         session.close().await?;
         if self.view.format.json {
             json::print(&json::jobs(&entries, &state, false))?;
         }
-        for Entry { job, .. } in &entries {
+        for JobView { job, .. } in &entries {
             say(job.ending.as_ref().map_or_else(
                 || format!("{} is {}", text::label(job), job.shown_state()),
                 |_| text::ending(job),
@@ -164,13 +163,13 @@ impl<'a> Attendance<'a> {
     }
 }
 
-/// Sees off the machines that were rented for jobs which have ended.
+/// Waits for the ended jobs' rentals to be released, and updates those jobs' costs.
 pub async fn with_final_costs(session: &mut Session, mut followed: Followed) -> Result<Followed> {
     let renters = followed.entries.iter_mut().filter(|entry| !entry.job.rentals.is_empty());
     let mut renters = renters.filter(|entry| entry.job.ending.is_some()).collect_vec();
     let ids = renters.iter().map(|entry| entry.job.id).collect_vec();
     if !ids.is_empty() {
-        see_off_jobs(session, &ids).await?;
+        await_release_for_jobs(session, &ids).await?;
         for (entry, status) in renters.iter_mut().zip(session.statuses(ids).await?) {
             entry.rentals = status.rentals;
         }
@@ -178,13 +177,13 @@ pub async fn with_final_costs(session: &mut Session, mut followed: Followed) -> 
     Ok(followed)
 }
 
-fn print_results(entries: &[Entry], state: &StateFolder, view: &View) -> std::io::Result<()> {
+fn print_results(entries: &[JobView], state: &StateFolder, view: &View) -> std::io::Result<()> {
     if view.format.json {
         return json::print(&json::jobs(entries, state, false));
     }
-    for entry @ Entry { job, .. } in entries {
+    for entry @ JobView { job, .. } in entries {
         let mut results = text::results(entry, state);
-        // A job that names no results has stdout to itself, so that its output can be piped.
+        // For a job that lists no outputs this goes to stderr, so that its stdout can be piped.
         if job.spec.outputs.is_empty()
             && let Some((_, folder)) = results.pop_if(|(name, _)| *name == "outputs")
         {
@@ -197,8 +196,9 @@ fn print_results(entries: &[Entry], state: &StateFolder, view: &View) -> std::io
     Ok(())
 }
 
-/// 0, or the first failed job's own code; 2 if it could never have run, and 1 if it has no code.
-pub fn exit_status(entries: &[Entry], signal: Option<Signal>) -> ExitCode {
+/// Returns 0, or the first failed job's own exit code. The status is 2 if that job could never have
+/// run, and 1 if it has no code.
+pub fn exit_status(entries: &[JobView], signal: Option<Signal>) -> ExitCode {
     let endings = || entries.iter().filter_map(|entry| entry.job.ending.as_ref());
     let first = |state| endings().find(|ending| ending.state == state);
     match first(State::Failed).or(first(State::Cancelled)).filter(|_| signal.is_none()) {

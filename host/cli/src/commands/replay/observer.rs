@@ -1,4 +1,4 @@
-//! Watching a replay: its progress on stderr, and its rows in the results file.
+//! Observes a replay: shows its progress on stderr, and writes its rows to the results file.
 
 use std::{collections::BTreeMap, io};
 
@@ -8,28 +8,28 @@ use schedhost_runtime::now;
 
 use crate::{follow::Observer, output::progress::Progress};
 
-pub struct Audience<'a> {
+pub struct ReplayObserver<'a> {
     progress: Progress,
     began: Timestamp,
-    /// When the next job is due, and the following has to pause.
+    /// When the next job is due, at which time following has to pause.
     pub until: Option<Timestamp>,
     jobs: BTreeMap<JobId, Watched<'a>>,
     recorder: Recorder<'a>,
     file: ResultsFile,
     rows: Vec<Measurement>,
-    /// A full disk does not end the jobs, so it is kept for the end.
+    /// The first write error. A full disk does not end the jobs, so it is reported at the end.
     written: io::Result<()>,
 }
 
 struct Watched<'a> {
     task: &'a Task,
-    /// Its last throughput and progress.
+    /// The job's last reported throughput and progress.
     report: (Option<f64>, Option<f64>),
-    /// How often its processes have started or ended.
-    turns: usize,
+    /// How many times the job's attempts have been launched or have ended.
+    transitions: usize,
 }
 
-impl<'a> Audience<'a> {
+impl<'a> ReplayObserver<'a> {
     pub fn new(began: Timestamp, file: ResultsFile) -> Self {
         Self {
             progress: Progress::new(None, false),
@@ -44,29 +44,31 @@ impl<'a> Audience<'a> {
     }
 
     pub fn watch(&mut self, id: JobId, task: &'a Task) {
-        self.jobs.insert(id, Watched { task, report: (None, None), turns: 0 });
+        self.jobs.insert(id, Watched { task, report: (None, None), transitions: 0 });
     }
 
-    /// All the rows, if they were all written.
-    pub fn leave(self) -> io::Result<Vec<Measurement>> {
+    /// Returns all the rows, or the error if one could not be written.
+    pub fn into_rows(self) -> io::Result<Vec<Measurement>> {
         self.written.map(|()| self.rows)
     }
 }
 
-impl Observer for Audience<'_> {
+impl Observer for ReplayObserver<'_> {
     fn job(&mut self, job: &Job) {
         self.progress.job(job);
         let Some(watched) = self.jobs.get_mut(&job.id) else { return };
         let progress = job.progress();
         let report = (progress.throughput, progress.fraction);
-        if std::mem::replace(&mut watched.report, report) != report
+        let previous_report = std::mem::replace(&mut watched.report, report);
+        if previous_report != report
             && let Some(throughput) = progress.throughput
         {
             self.recorder.report(watched.task, throughput);
         }
         let launched = job.attempts.iter().filter(|attempt| attempt.launched.is_some());
-        let turns = launched.map(|attempt| 1 + usize::from(attempt.closed.is_some())).sum();
-        if std::mem::replace(&mut watched.turns, turns) != turns {
+        let transitions = launched.map(|attempt| 1 + usize::from(attempt.closed.is_some())).sum();
+        if watched.transitions != transitions {
+            watched.transitions = transitions;
             for row in self.recorder.record(now().since(self.began)) {
                 if self.written.is_ok() {
                     self.written = self.file.append(&row);
@@ -88,7 +90,7 @@ impl Observer for Audience<'_> {
         self.progress.tick();
     }
 
-    fn is_deserted(&self) -> bool {
+    fn should_stop(&self) -> bool {
         self.until.is_some_and(|due| due <= now())
     }
 }

@@ -1,4 +1,4 @@
-//! The keys that a role may have for itself, which a job without roles has once.
+//! Builds one role from its config keys. A job without `roles` has a single implicit role.
 
 use std::{fmt::Display, num::NonZero, path::Path, time::Duration};
 
@@ -20,27 +20,28 @@ use crate::{
 const DEFAULT_LINGER: Duration = Duration::from_secs(120);
 
 /// One role, before a sweep's values are filled in.
-pub(super) struct Part<'a> {
-    keys: Keys<'a>,
+pub(super) struct RoleTemplate<'a> {
+    keys: RoleKeys<'a>,
     command: Command,
-    /// All but its commands and slots.
+    /// The role without its commands and slots, which depend on the sweep's values.
     pub role: Role,
 }
 
-struct Keys<'a> {
+struct RoleKeys<'a> {
     drafter: &'a Drafter<'a>,
     /// The role's name and its own keys.
     table: Option<(&'a str, &'a config::Role)>,
-    /// With those in place of the job's.
+    /// The job's keys, overridden by the role's own.
     job: Job,
 }
 
-impl<'a> Part<'a> {
+impl<'a> RoleTemplate<'a> {
     pub fn new(drafter: &'a Drafter, table: Option<(&'a str, &'a config::Role)>) -> Result<Self> {
         let plain = config::Role::default();
         let (name, own) = table.unwrap_or(("worker", &plain));
-        let keys = Keys { drafter, table, job: drafter.job.as_role(own) };
-        let (command, follows_checkpoint) = (keys.command()?, own.follows_checkpoint);
+        let keys = RoleKeys { drafter, table, job: drafter.job.as_role(own) };
+        let command = keys.command()?;
+        let follows_checkpoint = own.follows_checkpoint;
         if !follows_checkpoint && own.linger.is_some() {
             bail!(keys.error("linger", "`linger` is for a role with `follows_checkpoint = true`"));
         }
@@ -50,14 +51,14 @@ impl<'a> Part<'a> {
             let remedy = "name the folder that the job saves to in its `checkpoint`";
             bail!(keys.error(key, format!("`{key}` means nothing without a checkpoint; {remedy}")));
         }
-        // Nothing depends on a follower, so its loss is no reason to start again.
-        let usual_rule = if follows_checkpoint { OnLoss::Replace } else { OnLoss::Restart };
+        // Nothing depends on a checkpoint follower, so its loss is no reason to restart the job.
+        let default_rule = if follows_checkpoint { OnLoss::Replace } else { OnLoss::Restart };
         let role = Role {
             name: name.to_owned(),
             needs: if drafter.mock { Needs::default() } else { keys.needs()? },
             threads: keys.threads(),
             requirements: keys.requirements(),
-            on_loss: keys.job.on_loss.map_or(usual_rule, |rule| rule.0),
+            on_loss: keys.job.on_loss.map_or(default_rule, |rule| rule.0),
             follows_checkpoint,
             linger: own.linger.map_or(DEFAULT_LINGER, |period| period.0),
             leads: own.leads.unwrap_or(false),
@@ -66,9 +67,9 @@ impl<'a> Part<'a> {
         Ok(Self { keys, command, role })
     }
 
-    /// A role among others may have no slots.
+    /// Fills in one point of the sweep. In a job with `roles`, the result may have no slots.
     pub fn at(&self, point: &Point) -> Result<Role> {
-        let Keys { job, table, .. } = &self.keys;
+        let RoleKeys { job, table, .. } = &self.keys;
         let error = |message: String| self.keys.error("nodes", message);
         let count = |template: &String| {
             let text = point.fill(template);
@@ -102,7 +103,7 @@ impl<'a> Part<'a> {
         })
     }
 
-    /// Where a sweep's values may stand.
+    /// Returns the strings that may hold placeholders for a sweep's values.
     pub fn templates(&self) -> impl Iterator<Item = &String> {
         let words = match &self.command {
             Command::Argv(argv) => argv.as_slice(),
@@ -111,18 +112,18 @@ impl<'a> Part<'a> {
         words.iter().chain(self.keys.job.nodes.iter().flat_map(|nodes| [&nodes.min, &nodes.max]))
     }
 
-    /// All the text that each of its jobs has a copy of.
-    pub fn unfilled(&self) -> impl Serialize {
+    /// Returns all the text that is copied into each job of a sweep, for estimating their size.
+    pub fn unfilled_text(&self) -> impl Serialize {
         let resume_args = self.keys.job.resume_args.0.iter().map(|word| &word.0);
         (&self.role, self.templates().chain(resume_args).collect_vec())
     }
 
-    pub fn is_silent_on_gpus(&self) -> bool {
+    pub fn leaves_gpus_unset(&self) -> bool {
         self.role.needs.gpus == 0 && self.keys.job.gpus.is_none()
     }
 }
 
-impl Keys<'_> {
+impl RoleKeys<'_> {
     fn error(&self, key: &str, message: impl Display) -> Error {
         match self.table {
             Some((name, _)) => self.drafter.error_at(&["roles", name, key], message),
@@ -131,7 +132,8 @@ impl Keys<'_> {
     }
 
     fn command(&self) -> Result<Command> {
-        let (job, project) = (&self.job, self.drafter.project);
+        let job = &self.job;
+        let project = self.drafter.project;
         let script = match (&job.command, &job.script) {
             (Some(_), None) if job.lr.is_some() || job.batch_size.is_some() => {
                 let key = if job.lr.is_some() { "lr" } else { "batch_size" };
@@ -178,8 +180,8 @@ impl Keys<'_> {
     fn needs(&self) -> Result<Needs> {
         let job = &self.job;
         let vram_mib = job.vram.map_or(0, |memory| memory.0);
-        let is_picky = job.gpu.is_some() || vram_mib > 0;
-        let (gpus, gpu_share) = match job.gpus.unwrap_or(Gpus::Whole(is_picky.into())) {
+        let has_gpu_requirement = job.gpu.is_some() || vram_mib > 0;
+        let (gpus, gpu_share) = match job.gpus.unwrap_or(Gpus::Whole(has_gpu_requirement.into())) {
             Gpus::Whole(count) => (count, WHOLE),
             Gpus::Share(share) => (1, share),
             Gpus::Auto => (1, WHOLE),
@@ -201,7 +203,8 @@ impl Keys<'_> {
         })
     }
 
-    /// `cpus = 0` reserves nothing, and so says nothing about how many threads the job should use.
+    /// Returns the thread count that `cpus` implies. `cpus = 0` reserves nothing, so it implies
+    /// none.
     fn threads(&self) -> Option<u32> {
         let cpus = self.job.cpus?.thousandths();
         (cpus > 0).then(|| (cpus / WHOLE).max(1))
