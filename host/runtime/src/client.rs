@@ -16,53 +16,55 @@ use crate::{
     wire::Wire,
 };
 
-const HELLO_PATIENCE: Duration = Duration::from_secs(15);
+const HELLO_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// The holder went away, and the request can safely be put to the next one.
+/// The error for a daemon that has exited. The request can safely be sent to the next daemon.
 #[derive(Debug, thiserror::Error)]
 #[error("the scheduler went away")]
 pub struct Closed;
 
 pub struct Client {
     state: StateFolder,
-    /// The holder's process id.
+    /// The daemon's process id.
     pub pid: u32,
-    _attendance: Wire,
+    _keep_alive: Wire,
 }
 
 pub struct Updates(Wire);
 
 impl Updates {
-    /// Fails with [`Closed`] when the holder goes. Cancelling it loses nothing.
+    /// Waits for the next update, and fails with [`Closed`] when the daemon exits. Cancelling the
+    /// wait loses no update.
     pub async fn next(&mut self) -> Result<Update> {
         self.0.receive().await.ok().flatten().ok_or_else(|| Closed.into())
     }
 }
 
 impl Client {
-    /// Fails with [`Closed`] if nobody is listening.
+    /// Connects to the daemon. Fails with [`Closed`] if no daemon is listening.
     pub async fn connect(state: &StateFolder) -> Result<Self> {
-        let (mut wire, hello) = greet(state).await?;
+        let (mut wire, hello) = handshake(state).await?;
         wire.send(&Request::Attend).await.map_err(|_| Closed)?;
-        Ok(Self { state: state.clone(), pid: hello.pid, _attendance: wire })
+        Ok(Self { state: state.clone(), pid: hello.pid, _keep_alive: wire })
     }
 
-    /// Gives a warning for each of the project's policies that was not taken up.
+    /// Applies a project's configuration. Returns a warning for each of the project's policies that
+    /// was not adopted.
     pub async fn configure(&self, configuration: Configuration) -> Result<Vec<String>> {
         self.ask(Request::Configure(Box::new(configuration))).await
     }
 
-    pub async fn remember(&self, memory: SessionCredentials) -> Result<()> {
-        self.ask(Request::Remember(memory)).await
+    pub async fn remember(&self, credentials: SessionCredentials) -> Result<()> {
+        self.ask(Request::Remember(credentials)).await
     }
 
-    /// Once this returns, the jobs are on disk.
+    /// Queues jobs. Once this returns, the jobs are on disk.
     pub async fn submit(&self, submissions: Vec<Submission>) -> Result<Vec<JobId>> {
         self.ask(Request::Submit(submissions, environment_here().into())).await
     }
 
-    pub async fn resume(&self, ids: Vec<JobId>, memory: SessionCredentials) -> Result<()> {
-        self.ask(Request::Resume(ids, memory)).await
+    pub async fn resume(&self, ids: Vec<JobId>, credentials: SessionCredentials) -> Result<()> {
+        self.ask(Request::Resume(ids, credentials)).await
     }
 
     pub async fn signal(&self, ids: Vec<JobId>, signal: Signal, reason: &str) -> Result<()> {
@@ -77,7 +79,7 @@ impl Client {
         self.ask(Request::History(id)).await
     }
 
-    /// With `wake`, machines that are not connected are tried now.
+    /// Lists the machines. With `wake`, the daemon also tries those that are not connected.
     pub async fn machines(&self, wake: bool) -> Result<Vec<MachineStatus>> {
         self.ask(Request::Machines(wake)).await
     }
@@ -87,7 +89,7 @@ impl Client {
         Ok(Updates(wire))
     }
 
-    /// What these jobs would rent. Nothing is queued.
+    /// Estimates what these jobs would rent, without queueing them.
     pub async fn quote(&self, specs: Vec<JobSpec>) -> Result<Quote> {
         self.ask(Request::Quote(specs)).await
     }
@@ -96,12 +98,12 @@ impl Client {
         self.ask(Request::Accounts).await
     }
 
-    /// Begins to give back the rentals of one project, or of all.
+    /// Begins to release the rentals of one project, or of all projects.
     pub async fn down(&self, project: Option<PathBuf>) -> Result<Teardown> {
         self.ask(Request::Down(project)).await
     }
 
-    /// Gives the name of the policy that it replaces.
+    /// Replaces the policy of this plugin's kind, and returns the name of the previous one.
     pub async fn swap(&self, policy: PluginRef) -> Result<String> {
         self.ask(Request::Swap(policy)).await
     }
@@ -110,7 +112,7 @@ impl Client {
         self.ask(Request::Stop).await
     }
 
-    /// Makes the holder leave, and takes what it knew.
+    /// Makes the daemon shut down, and returns its session credentials.
     pub async fn take_over(&self) -> Result<SessionCredentials> {
         self.ask(Request::Yield).await
     }
@@ -120,7 +122,7 @@ impl Client {
     }
 
     async fn exchange<T: DeserializeOwned>(&self, request: Request) -> Result<(Wire, T)> {
-        let (mut wire, _) = greet(&self.state).await?;
+        let (mut wire, _) = handshake(&self.state).await?;
         let line = serde_json::to_string(&request)?;
         wire.send_line(line).await.map_err(|_| Closed)?;
         match wire.receive().await? {
@@ -137,11 +139,11 @@ impl Client {
     }
 }
 
-async fn greet(state: &StateFolder) -> Result<(Wire, Hello)> {
+async fn handshake(state: &StateFolder) -> Result<(Wire, Hello)> {
     let stream = state.with_socket(|path| net::UnixStream::connect(path)).map_err(|_| Closed)?;
     stream.set_nonblocking(true)?;
     let mut wire = Wire::new(UnixStream::from_std(stream)?);
-    let hello = timeout(HELLO_PATIENCE, wire.receive::<Hello>()).await.map_err(|_| {
+    let hello = timeout(HELLO_TIMEOUT, wire.receive::<Hello>()).await.map_err(|_| {
         anyhow!(
             "the scheduler of {} does not answer; if it is suspended, `fg` resumes it",
             state.path().display()

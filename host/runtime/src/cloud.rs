@@ -1,4 +1,4 @@
-//! A cloud adapter, joined to the outside that it was granted.
+//! Joins a cloud adapter plugin to the cloud I/O that it was granted.
 
 use std::{path::PathBuf, sync::Arc, thread};
 
@@ -11,20 +11,20 @@ use tokio::sync::oneshot;
 
 use crate::Plugins;
 
-/// Who rents: one state folder.
+/// Identifies the state folder on whose behalf machines are rented.
 #[derive(Clone, Debug)]
 pub struct RenterIdentity {
-    /// For `{project}`: `schedhost-`, then lower-case letters, digits and hyphens.
+    /// The value of `{project}`: `schedhost-`, then lower-case letters, digits and hyphens.
     pub project: String,
-    /// Where the folder for `{files}` is made, if the adapter has any.
+    /// The folder in which the folder for `{files}` is created, if the adapter has any files.
     pub scratch: PathBuf,
     pub public_key: String,
 }
 
 #[derive(Clone)]
-pub struct Adapter(Arc<Parts>);
+pub struct Adapter(Arc<AdapterInner>);
 
-struct Parts {
+struct AdapterInner {
     plugin: Plugin,
     reference: PluginRef,
     gateway: Arc<Gateway>,
@@ -33,7 +33,8 @@ struct Parts {
 }
 
 impl Adapter {
-    /// Checks the settings and the grant. It needs no network, and no credential yet.
+    /// Loads the adapter, and checks its settings and its grant. This needs no network access, and
+    /// no credential yet.
     pub fn open(
         plugins: &Plugins,
         spec: &CloudSpec,
@@ -43,7 +44,8 @@ impl Adapter {
         let reference = spec.plugin.clone();
         let plugin = plugins.load(&reference)?;
         let Terms { access, peers } = Cloud::start(&plugin, &reference.settings)?.terms()?;
-        // Named by their contents, so that two adapters never write over each other's.
+        // The folder is named after its contents, so that adapters never overwrite each other's
+        // files.
         let digest = blake3::hash(&serde_json::to_vec(&access.files)?).to_hex();
         let files = scratch.join(format!("files-{}", &digest[..16]));
         let consent = Consent {
@@ -55,30 +57,30 @@ impl Adapter {
             .map_err(|refusal| anyhow!("plugin {} {refusal}", reference.name))?;
         let places = Places { project, files, folder: spec.folder.clone() };
         let gateway = Arc::new(Gateway::new(grant, places, environment));
-        Ok(Self(Arc::new(Parts { plugin, reference, gateway, public_key, peers })))
+        Ok(Self(Arc::new(AdapterInner { plugin, reference, gateway, public_key, peers })))
     }
 
-    /// Its access to the provider, for a caller that runs the plugin itself.
+    /// Returns the adapter's access to the provider, for a caller that runs the plugin itself.
     pub fn cloud_io(&self) -> Arc<dyn CloudIo> {
         self.0.gateway.clone()
     }
 
-    /// Whether its machines can reach each other.
+    /// Returns whether this cloud's machines can reach each other.
     pub fn peers(&self) -> bool {
         self.0.peers
     }
 
-    /// A later command's variables, which are used from now on if they yield a credential.
+    /// Offers a later command's variables, which are used from now on if they yield a credential.
     pub fn offer_environment(&self, environment: Arc<Variables>) {
         self.0.gateway.offer_environment(environment);
     }
 
-    /// Those that exist.
+    /// Returns those of the adapter's credential files that exist.
     pub fn credential_files(&self) -> Vec<PathBuf> {
         self.0.gateway.credential_files()
     }
 
-    /// Says what would give its credential away.
+    /// Returns the things that would reveal the adapter's credential.
     pub fn exposure(&self) -> Exposure {
         self.0.gateway.exposure()
     }
@@ -87,38 +89,41 @@ impl Adapter {
         self.0.gateway.credential_variables()
     }
 
-    /// Asks a fresh instance. Dropping the future does not stop the call.
+    /// Makes the call on a new instance of the plugin. Dropping the future does not stop the call.
     pub async fn call(&self, call: CloudCall) -> Result<CloudReply, Fault> {
-        let (parts, (answer, answered)) = (self.0.clone(), oneshot::channel());
+        let inner = self.0.clone();
+        let (sender, receiver) = oneshot::channel();
         let name = &self.0.reference.name;
-        // Not one of tokio's threads, which a runtime waits for when it shuts down.
+        // The call gets its own thread, because tokio would wait for one of its own at shutdown.
         thread::Builder::new()
-            .spawn(move || _ = answer.send(parts.call(&call)))
+            .spawn(move || {
+                sender.send(inner.call(&call)).ok();
+            })
             .map_err(|error| Fault::Busy(format!("cannot start plugin {name}: {error}")))?;
-        answered
+        receiver
             .await
             .map_err(|_| Fault::Unknown(format!("the call to plugin {name} broke off")))?
     }
 }
 
-impl Parts {
+impl AdapterInner {
     fn call(&self, call: &CloudCall) -> Result<CloudReply, Fault> {
-        let mut particulars = CallParams {
+        let mut params = CallParams {
             now: crate::now(),
             public_key: self.public_key.clone(),
             ..CallParams::default()
         };
         if let CloudCall::Create(purchase) = call {
-            particulars.request_id = request_id(&purchase.label);
-            particulars.watchdog = schedhost_fleet::watchdog(purchase.expiry, purchase.unattended);
+            params.request_id = request_id(&purchase.label);
+            params.watchdog = schedhost_fleet::watchdog(purchase.expiry, purchase.unattended);
         }
         let cloud = Cloud::start(&self.plugin, &self.reference.settings)
             .map_err(|error| Fault::Busy(error.to_string()))?;
-        cloud.call(self.gateway.clone(), call, &particulars)?
+        cloud.call(self.gateway.clone(), call, &params)?
     }
 }
 
-/// The same for every sending of one order, even after a restart.
+/// Returns an id that is the same each time one order is sent, even after a restart.
 fn request_id(label: &str) -> String {
     let mut bytes = [0; 16];
     blake3::Hasher::new().update(label.as_bytes()).finalize_xof().fill(&mut bytes);

@@ -1,4 +1,5 @@
-//! The process that has the state folder: it runs the engine and the socket until it has to go.
+//! The process that holds a state folder's lock. It runs the engine and the control socket until it
+//! shuts down.
 
 use std::{fs, os::unix::fs::PermissionsExt, time::Duration};
 
@@ -12,50 +13,49 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{Lock, StateFolder, engine::Engine, protocol::SessionCredentials, server::Server};
 
-/// How long a holder with nothing to do waits for the command that started it.
-const FIRST_CLIENT: Duration = Duration::from_secs(5);
-/// How long clients, and clean-up on machines, may keep a holder that is leaving.
-const FAREWELL: Duration = Duration::from_secs(2);
+/// How long a daemon with no work waits for the command that started it to connect.
+const FIRST_CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long clients, and clean-up on machines, may delay a daemon's shutdown.
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(2);
 /// How often an idle scheduler checks that its state folder is still there.
-const FOLDER_CHECK: Duration = Duration::from_millis(250);
+const FOLDER_CHECK_PERIOD: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum DaemonMode {
-    /// For as long as one command needs it.
+    /// The daemon runs for as long as one command needs it.
     Command,
-    /// Until no job and no client is left.
+    /// The daemon runs until no job and no client is left.
     Background,
-    /// Until it is stopped.
+    /// The daemon runs until it is stopped.
     Serving,
 }
 
 pub enum ShutdownOutcome {
-    /// No job is left, or a user stopped it, or another holder took over.
+    /// No job is left, or a user stopped the daemon, or another daemon took over.
     Done,
-    /// Jobs are left, and nobody has been asked to look after them.
+    /// Jobs are left, and no other daemon has been asked to manage them.
     Unfinished(SessionCredentials),
 }
 
 pub struct Daemon {
-    leave: CancellationToken,
+    shutdown: CancellationToken,
     task: JoinHandle<Result<ShutdownOutcome>>,
 }
 
 impl Daemon {
-    /// Returns once the socket accepts connections.
+    /// Starts the daemon, and returns once its socket accepts connections.
     pub async fn start(
         state: StateFolder,
         lock: Lock,
         daemon_mode: DaemonMode,
-        memory: SessionCredentials,
+        credentials: SessionCredentials,
     ) -> Result<Self> {
         let state = state.held_with(&lock);
         let folder = state.clone();
         let recover = move || {
-            Ok((
-                Engine::recover(folder.clone(), folder.open_store(&lock)?, daemon_mode, memory)?,
-                lock,
-            ))
+            let store = folder.open_store(&lock)?;
+            let engine = Engine::recover(folder.clone(), store, daemon_mode, credentials)?;
+            Ok((engine, lock))
         };
         let (engine, lock) = spawn_blocking::<_, Result<_>>(recover).await??;
         let listener = state.with_socket(|path| {
@@ -66,41 +66,43 @@ impl Daemon {
         });
         let listener = listener
             .with_context(|| format!("cannot make a socket in {}", state.path().display()))?;
-        let leave = CancellationToken::new();
-        let task = tokio::spawn(hold(engine, listener, lock, daemon_mode, leave.clone()));
-        Ok(Self { leave, task })
+        let shutdown = CancellationToken::new();
+        let task = tokio::spawn(run_daemon(engine, listener, lock, daemon_mode, shutdown.clone()));
+        Ok(Self { shutdown, task })
     }
 
-    /// Asks it to leave. Jobs go on running.
+    /// Asks the daemon to shut down. Jobs keep running.
     pub fn dismiss(&self) {
-        self.leave.cancel();
+        self.shutdown.cancel();
     }
 
-    /// Waits until it has left and let go of the lock. It must not be called again after that.
+    /// Waits until the daemon has shut down and released the lock. This must not be called again
+    /// after it has returned.
     pub async fn shutdown_outcome(&mut self) -> Result<ShutdownOutcome> {
         (&mut self.task).await?
     }
 }
 
-/// Whether a holder left, or did not start, only for lack of room.
+/// Returns whether a daemon exited, or failed to start, only because the disk is full.
 pub fn is_disk_full(error: &anyhow::Error) -> bool {
     matches!(error.downcast_ref(), Some(schedhost_store::Error::Full(_)))
 }
 
-async fn hold(
+async fn run_daemon(
     engine: Engine,
     listener: UnixListener,
     lock: Lock,
     daemon_mode: DaemonMode,
-    leave: CancellationToken,
+    shutdown: CancellationToken,
 ) -> Result<ShutdownOutcome> {
     let services = engine.services();
     let backup_lock = services.state.lock_backup();
-    let server = Server::new(services.clone(), daemon_mode, leave.clone());
+    let server = Server::new(services.clone(), daemon_mode, shutdown.clone());
     let mut running = spawn_blocking(|| engine.run());
     let idle = async {
-        let (mut busy, mut clients) = (services.busy.subscribe(), server.clients.subscribe());
-        timeout(FIRST_CLIENT, clients.changed()).await.ok();
+        let mut busy = services.busy.subscribe();
+        let mut clients = server.clients.subscribe();
+        timeout(FIRST_CLIENT_TIMEOUT, clients.changed()).await.ok();
         while *busy.borrow_and_update() || *clients.borrow_and_update() > 0 {
             tokio::select! {
                 _ = busy.changed() => {}
@@ -110,53 +112,56 @@ async fn hold(
     };
     let removed = async {
         while !services.state.is_gone() {
-            sleep(FOLDER_CHECK).await;
+            sleep(FOLDER_CHECK_PERIOD).await;
         }
     };
     let failed = tokio::select! {
         () = removed => None,
         () = server.clone().accept(&listener) => None,
-        () = leave.cancelled() => None,
+        () = shutdown.cancelled() => None,
         () = idle, if daemon_mode == DaemonMode::Background => None,
         outcome = &mut running => Some(outcome),
     };
 
-    leave.cancel();
+    shutdown.cancel();
     drop(listener);
     // Once the folder is gone, whatever is at its path belongs to another scheduler.
     let state = services.state.clone();
     if !state.is_gone() {
         state.with_socket(|path| fs::remove_file(path)).ok();
-        timeout(FAREWELL, services.chores.wait()).await.ok();
+        timeout(SHUTDOWN_GRACE, services.background_tasks.wait()).await.ok();
     }
     services.quit();
     let outcome = match failed {
         Some(outcome) => outcome,
         None => running.await,
     };
-    server.close(FAREWELL).await;
+    server.close(SHUTDOWN_GRACE).await;
 
     services.file_work.wait().await;
 
-    let (unfinished, relieved) = (*services.busy.borrow(), server.was_relieved());
+    let unfinished = *services.busy.borrow();
+    let stopped_by_client = server.was_stopped_by_client();
     // The database closes after the last of the tasks, which have all been aborted by now.
-    let (remaining, store) = (std::sync::Arc::downgrade(&services), services.store.clone());
-    drop((services, server));
+    let remaining = std::sync::Arc::downgrade(&services);
+    let store = services.store.clone();
+    drop(services);
+    drop(server);
     let closed = async {
         while remaining.strong_count() > 0 {
             sleep(Duration::from_millis(1)).await;
         }
     };
-    timeout(FAREWELL, closed).await.ok();
+    timeout(SHUTDOWN_GRACE, closed).await.ok();
     if !state.is_gone() {
         store.close();
         state.tidy_backup();
     }
     drop(backup_lock);
     drop(lock);
-    let memory = outcome??;
-    Ok(if unfinished && !relieved {
-        ShutdownOutcome::Unfinished(memory)
+    let credentials = outcome??;
+    Ok(if unfinished && !stopped_by_client {
+        ShutdownOutcome::Unfinished(credentials)
     } else {
         ShutdownOutcome::Done
     })

@@ -1,4 +1,4 @@
-//! Asking the launchers for a plan, and checking that its members can reach each other.
+//! Asks a job's launchers for a plan, and checks that the members can reach each other.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -28,13 +28,13 @@ const THREAD_VARIABLES: [&str; 8] = [
 /// Runs the job's launchers, innermost first.
 pub fn plan(plugins: &Plugins, mut allocation: Allocation, run_id: &str) -> Result<Plan> {
     let Allocation { spec, seats, peers, .. } = &mut allocation;
-    if seats.iter().chain(&*peers).map(|seat| &seat.placement.machine).all_equal() {
-        // A member that comes later may be elsewhere, and must be told the same addresses.
+    if seats.iter().chain(&*peers).map(|allocated| &allocated.placement.machine).all_equal() {
+        // A member that joins later may be on another machine, and must get the same addresses.
         let may_spread = spec.takes_late_members() && spec.local_sgd.is_none();
         for MemberAllocation { workspace_info, .. } in seats.iter_mut().chain(peers) {
             if !may_spread || workspace_info.address.is_none() {
-                (workspace_info.address, workspace_info.interface) =
-                    (Some("127.0.0.1".into()), None);
+                workspace_info.address = Some("127.0.0.1".into());
+                workspace_info.interface = None;
             }
         }
     }
@@ -55,7 +55,8 @@ pub fn plan(plugins: &Plugins, mut allocation: Allocation, run_id: &str) -> Resu
     Ok(plan)
 }
 
-/// Preparing a member has written these files.
+/// Replaces commands with calls to the script files that were written for them when the members
+/// were prepared.
 fn use_script_files(spec: &mut JobSpec) {
     for role in &mut spec.roles {
         for command in [&mut role.command].into_iter().chain(&mut role.resume_command) {
@@ -69,8 +70,8 @@ fn use_script_files(spec: &mut JobSpec) {
 fn limit_threads(Allocation { spec, seats, .. }: &Allocation, process: &mut PlannedProcess) {
     let Some(role) = spec.role_of(process.slot) else { return };
     // A rented container sees every core of its host, and not only those that were paid for.
-    let seat = seats.iter().find(|seat| seat.placement.slot == process.slot);
-    let rented = seat.and_then(|seat| seat.rented_cpus).map(|cpus| cpus / WHOLE);
+    let allocated = seats.iter().find(|member| member.placement.slot == process.slot);
+    let rented = allocated.and_then(|member| member.rented_cpus).map(|cpus| cpus / WHOLE);
     let Some(threads) = role.threads.or(rented) else { return };
     // The BLAS libraries fall back on this variable, so setting their own would override the user.
     if spec.env.contains_key("OMP_NUM_THREADS") {
@@ -84,19 +85,23 @@ fn limit_threads(Allocation { spec, seats, .. }: &Allocation, process: &mut Plan
 
 /// Launchers such as torchrun start a process for each GPU, unless they are given a number.
 fn processes_per_member(spec: &JobSpec, role: &Role) -> u64 {
-    let mut given = spec.launchers.iter().filter_map(|it| it.settings.get("nproc_per_node"));
+    let mut given =
+        spec.launchers.iter().filter_map(|launcher| launcher.settings.get("nproc_per_node"));
     let usual = if spec.launchers.len() > 1 { role.needs.gpus } else { 1 };
     given.find_map(|count| count.as_u64()).unwrap_or(usual.into()).max(1)
 }
 
-/// Runs the launchers of a delegated job. The plan has the processes whose logs will come home.
+/// Runs the launchers of a delegated job. The returned plan has the processes whose logs will be
+/// downloaded.
 pub fn hand_over(
     plugins: &Plugins,
     allocation: &Allocation,
     run_id: &str,
 ) -> Result<(Plan, ExternalJob)> {
-    let (nodes, handover) = (allocation.on_nodes(run_id), allocation.handover(run_id));
-    let (mut plan, name) = (plan(plugins, nodes.clone(), run_id)?, handover.name.clone());
+    let nodes = allocation.on_nodes(run_id);
+    let handover = allocation.handover(run_id);
+    let mut plan = plan(plugins, nodes.clone(), run_id)?;
+    let name = handover.name.clone();
     let wrapped = allocation.wrap(plan.clone());
     let commands =
         delegator(plugins, &allocation.spec)?.delegate(&nodes, run_id, wrapped, handover)?;
@@ -104,29 +109,31 @@ pub fn hand_over(
         plan.processes.truncate(1);
     }
     for process in &mut plan.processes {
-        // They belong on its node, and would be run on the machine.
-        (process.signal, process.clean_up) = (None, None);
+        // These commands are meant for the process's node, but would run on the submit host.
+        process.signal = None;
+        process.clean_up = None;
     }
     Ok((plan, ExternalJob { name, commands, ..ExternalJob::default() }))
 }
 
-/// A fresh instance of a delegated job's last launcher.
+/// Starts a new instance of a delegated job's last launcher.
 pub(crate) fn delegator(plugins: &Plugins, spec: &JobSpec) -> Result<Delegator> {
     let launcher = spec.launchers.last().context("the job has no launcher")?;
     Ok(Delegator::start(&plugins.load(launcher)?, &launcher.settings)?)
 }
 
-pub(crate) async fn plan_outside(
+pub(crate) async fn plan_external(
     services: &Services,
     member: MemberId,
     allocation: Allocation,
     submitted: Timestamp,
 ) -> Input {
-    let (plugins, run_id) = (services.plugins.clone(), run_id(services, &allocation, submitted));
+    let plugins = services.plugins.clone();
+    let run_id = run_id(services, &allocation, submitted);
     let planned = tokio::task::spawn_blocking(move || hand_over(&plugins, &allocation, &run_id));
     match async { planned.await? }.await {
-        Ok((plan, outside)) => {
-            Input::External(member, ExternalJobEvent::Planned(plan, outside.into()))
+        Ok((plan, external_job)) => {
+            Input::External(member, ExternalJobEvent::Planned(plan, external_job.into()))
         }
         Err(error) => Input::Planned(vec![member], Err(format!("{error:#}"))),
     }
@@ -145,25 +152,31 @@ pub(crate) async fn plan_and_check(
     machines: BTreeMap<String, Arc<Machine>>,
 ) -> Result<Plan> {
     let run_id = run_id(services, &allocation, submitted);
-    let (plugins, seats, token) =
-        (services.plugins.clone(), allocation.seats.clone(), run_id.clone());
+    let plugins = services.plugins.clone();
+    let members = allocation.seats.clone();
+    let token = run_id.clone();
     let plan = tokio::task::spawn_blocking(move || plan(&plugins, allocation, &run_id)).await??;
     if !plan.needs_peers || machines.len() < 2 {
         return Ok(plan);
     }
     let mut peers = Vec::new();
     for (name, machine) in machines {
-        if let Some(seat) = seats.iter().find(|seat| seat.placement.machine == name)
-            && let (Some(address), Some(&port)) =
-                (seat.workspace_info.address.clone(), seat.workspace_info.ports.last())
+        if let Some(allocated) =
+            members.iter().find(|allocated| allocated.placement.machine == name)
+            && let Some(address) = allocated.workspace_info.address.clone()
+            && let Some(&port) = allocated.workspace_info.ports.last()
         {
             let logs = Logs::at(
-                &services.state.job(seat.member.job).member_logs(seat.member).join("peers"),
+                &services
+                    .state
+                    .job(allocated.member.job)
+                    .member_logs(allocated.member)
+                    .join("peers"),
             );
             peers.push(Peer {
-                workspace: Workspace::open(machine, seat.member, submitted)
+                workspace: Workspace::open(machine, allocated.member, submitted)
                     .await
-                    .at(&seat.workspace_info),
+                    .at(&allocated.workspace_info),
                 address,
                 port,
                 logs,

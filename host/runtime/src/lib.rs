@@ -1,21 +1,23 @@
-//! Carries out the core's actions, and serves the control socket. It decides nothing.
+//! Carries out the core's actions, and serves the control socket. This crate makes no scheduling
+//! decisions.
 //!
-//! Whoever has a state folder's lock is its [`Daemon`] and runs the scheduler. Every command,
-//! the holder's own included, talks to that through a [`Client`].
+//! The process that holds a state folder's lock is its [`Daemon`] and runs the scheduler. Every
+//! command, including the one in the daemon's own process, talks to the daemon through a
+//! [`Client`].
 
 mod client;
 mod cloud;
 mod daemon;
 mod engine;
+mod label_prefix;
 mod launch;
+mod log_metrics;
 mod member;
-mod meter;
 mod models;
-mod owner;
 mod plugins;
+mod price_quote;
 pub mod protocol;
 mod query;
-mod quote;
 mod server;
 mod state;
 mod user_folders;
@@ -27,9 +29,9 @@ pub use client::{Client, Closed, Updates};
 pub use cloud::{Adapter, RenterIdentity};
 pub use daemon::{Daemon, DaemonMode, ShutdownOutcome, is_disk_full};
 pub use engine::environment_here;
+pub use label_prefix::LabelPrefix;
 pub use launch::{hand_over, plan};
-pub use meter::{Curves, curves};
-pub use owner::LabelPrefix;
+pub use log_metrics::{Curves, curves};
 pub use plugins::{Plugins, sandbox};
 pub use query::Records;
 use schedhost_core::Timestamp;

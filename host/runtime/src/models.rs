@@ -53,7 +53,7 @@ impl Models {
         }
     }
 
-    /// The model after `round`; after round 0, the initial weights.
+    /// Returns the files of the model after `round`. Round 0 stands for the initial weights.
     pub fn after(&self, round: u32) -> Model {
         let weights = match &self.base {
             Some(base) if round == 0 => self.of(base.founder, "initial"),
@@ -64,7 +64,7 @@ impl Models {
         Model { weights, residual, momentum, update }
     }
 
-    /// A file that comes from, or is for, one member.
+    /// Returns the path of a file that comes from, or is meant for, one member.
     pub fn of(&self, member: MemberId, purpose: &str) -> PathBuf {
         self.folder.join(format!("{purpose}-{}.safetensors", member.index))
     }
@@ -76,12 +76,12 @@ impl Models {
             .map(|base| self.of(base.founder, "frozen"))
     }
 
-    /// The tensors that a result holds only if some worker has changed them.
+    /// Returns the names of the tensors that a result holds only if some worker has changed them.
     pub fn frozen_names(&self) -> BTreeSet<String> {
         self.base.iter().flat_map(|base| base.frozen.keys().cloned()).collect()
     }
 
-    /// Whether the last committed model is one worker's result, apart from rounding.
+    /// Returns whether the last committed model is one worker's result, apart from rounding.
     pub fn is_one_result(&self) -> bool {
         self.counted == 1 && self.outer.is_none()
     }
@@ -106,7 +106,8 @@ impl Models {
         let last_streak = self.streak(round - 1).read();
         let steps = results.iter().map(|(member, _)| steps.get(member).copied().unwrap_or(0));
         let rules = self.rules(round, steps.collect(), last_streak);
-        let (last, next) = (self.after(round - 1), self.after(round));
+        let last = self.after(round - 1);
+        let next = self.after(round);
         let advance = schedhost_rounds::advance(&last, &contributions, &rules, &next)?;
         let streak = (self.streak(round)).write(
             round,
@@ -168,9 +169,9 @@ impl Models {
 
     pub fn remove(&self, round: u32) {
         let Model { weights, residual, momentum, update } = self.after(round);
-        [weights, residual, momentum, update]
-            .into_iter()
-            .for_each(|file| _ = fs::remove_file(file));
+        for file in [weights, residual, momentum, update] {
+            fs::remove_file(file).ok();
+        }
         self.streak(round).remove();
     }
 

@@ -1,4 +1,4 @@
-//! From a reference in a job or the fleet to compiled code.
+//! Resolves a plugin reference, from a job or from the fleet's settings, to compiled code.
 
 use std::{
     collections::HashMap,
@@ -18,9 +18,10 @@ type Key = (String, Option<String>);
 
 static COMPILER: OnceLock<PathBuf> = OnceLock::new();
 
-/// A sandbox that keeps compiled code in the user's cache.
+/// Creates a sandbox that keeps compiled code in the user's cache.
 pub fn sandbox() -> Result<Sandbox> {
-    // wasmtime prunes whatever else it finds in its folder.
+    // The cache has a folder of its own, because wasmtime prunes any other files that it finds
+    // there.
     let cache = cache_folder().map(|cache| cache.join("compiled"));
     let sandbox = Sandbox::new(cache.as_deref(), Limits::default()).map_err(|why| anyhow!(why))?;
     Ok(match COMPILER.get() {
@@ -46,7 +47,7 @@ impl Plugins {
         Ok(Self { sandbox: sandbox()?, blob_store, loaded: Arc::default() })
     }
 
-    /// Compiles a plugin file, and keeps a copy so that jobs do not depend on the file's staying.
+    /// Compiles a plugin file, and stores a copy so that jobs still work if the file is removed.
     pub fn import(&self, name: &str, bytes: &[u8]) -> Result<PluginRef> {
         let plugin = self.sandbox.load(name, bytes)?;
         let blob = Some(self.blob_store.put(bytes)?);
@@ -59,7 +60,8 @@ impl Plugins {
 
     pub fn load(&self, PluginRef { name, blob, .. }: &PluginRef) -> Result<Plugin> {
         let key = (name.clone(), blob.clone());
-        // Held while compiling, so that the members of a gang do not all compile the same code.
+        // The lock is held while compiling, so that a gang's members do not all compile the same
+        // code.
         let mut loaded = self.loaded.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(plugin) = loaded.get(&key) {
             return Ok(plugin.clone());

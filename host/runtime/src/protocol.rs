@@ -1,5 +1,5 @@
-//! What passes over the control socket: lines of JSON, one request a connection. It is internal,
-//! and both ends must be the same version.
+//! The messages on the control socket. They are lines of JSON, with one request per connection. The
+//! protocol is internal, and both ends must be the same version.
 
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
@@ -12,12 +12,12 @@ use schedhost_ssh::{Answers, Question};
 use serde::{Deserialize, Serialize};
 
 pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
-/// This machine, in a fleet that has no other.
+/// The name of the local machine, in a fleet that has no other.
 pub const DEFAULT_MACHINE: &str = "local";
-/// This machine, for `--mock` jobs alone.
+/// The name of the local machine when it runs `--mock` jobs. No other jobs use this name.
 pub const MOCK_MACHINE: &str = "mock";
 
-/// The holder's first line. Once it is sent, the holder answers the request before it leaves.
+/// The daemon's first line. Once it has sent this, the daemon answers the request before it exits.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Hello {
     pub version: String,
@@ -26,7 +26,7 @@ pub(crate) struct Hello {
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Request {
-    /// Never answered. While it is open, a background holder stays.
+    /// Keeps a background daemon running while the connection is open. It is never answered.
     Attend,
     Configure(Box<Configuration>),
     Remember(SessionCredentials),
@@ -35,18 +35,18 @@ pub(crate) enum Request {
     Signal(Vec<JobId>, Signal, String),
     Jobs(Selection),
     History(JobId),
-    /// With `true`, machines that are not connected are tried now.
+    /// Lists the machines. With `true`, the daemon also tries those that are not connected.
     Machines(bool),
-    /// Answered by [`Update`]s until either side closes.
+    /// Asks for a stream of [`Update`]s, which lasts until either side closes the connection.
     Watch(Vec<JobId>),
     Quote(Vec<JobSpec>),
     Accounts,
-    /// Cancels the jobs that may rent, and gives their rentals back: one project's, or everyone's.
+    /// Cancels the jobs that may rent, and releases their rentals, for one project or for all.
     Down(Option<PathBuf>),
     /// Replaces the policy of this plugin's kind.
     Swap(PluginRef),
     Stop,
-    /// Asks the holder to leave, and to pass on its [`SessionCredentials`].
+    /// Asks the daemon to shut down, and to pass on its [`SessionCredentials`].
     Yield,
 }
 
@@ -54,15 +54,15 @@ pub(crate) enum Request {
 pub(crate) enum Reply<T> {
     Done(T),
     Refused(String),
-    /// Nothing was done, so it is safe to ask the next holder.
+    /// The daemon is shutting down and did nothing, so it is safe to ask the next daemon.
     Leaving,
 }
 
-/// One project's part in the fleet.
+/// The machines, clouds, budget and policies that one project configures.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Configuration {
     pub project: PathBuf,
-    /// They replace those that the project gave before.
+    /// These machines replace those that the project configured earlier.
     pub machines: BTreeMap<String, MachineSpec>,
     pub clouds: BTreeMap<String, CloudSpec>,
     pub budget: Option<Budget>,
@@ -73,15 +73,15 @@ pub struct Configuration {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct PolicyChoice {
     pub plugin: PluginRef,
-    /// Whether it replaces the policy even of a scheduler that is serving, or busy.
+    /// Whether the plugin replaces the policy even if the scheduler is serving or busy.
     pub insist: bool,
 }
 
-/// What some jobs would rent.
+/// An estimate of what some jobs would rent.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Quote {
     pub rentals: Vec<Rental>,
-    /// For each job, why it could rent nothing.
+    /// For each job, the reason why it could rent nothing, if that is the case.
     pub obstacles: Vec<Option<String>>,
     /// Each cloud that refuses searches for now, with its reason. Jobs wait for such a cloud.
     #[serde(default)]
@@ -90,37 +90,37 @@ pub struct Quote {
     pub spent: f64,
 }
 
-/// What a scheduler knows that is never written down.
+/// The passwords and environments that a daemon holds in memory and never writes to disk.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct SessionCredentials {
     pub submitters: Vec<Submitter>,
-    /// By machine.
+    /// The SSH passwords, by machine name.
     pub passwords: BTreeMap<String, String>,
     pub answers: Answers,
-    /// Those of recent commands, in which to look for cloud credentials.
+    /// The environments of recent commands, which are searched for cloud credentials.
     pub environments: Vec<Arc<Variables>>,
 }
 
-/// The environment of a command that submitted these jobs, or came back for them. Their secrets
-/// are taken from it, and on this machine their processes inherit it.
+/// The environment of a command that submitted these jobs, or attached to them later. The jobs'
+/// secrets are taken from it, and their processes on the local machine inherit it.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Submitter {
     pub jobs: Vec<JobId>,
     pub environment: Arc<Variables>,
 }
 
-/// Jobs that match any of `names`, and have all of `tags`.
+/// Selects the jobs that match any of `names` and have all of `tags`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Selection {
-    /// Ids or names; none means every job.
+    /// The ids or names of jobs. An empty list means every job.
     pub names: Vec<String>,
     pub tags: Vec<String>,
     pub scope: Scope,
     pub projects: Projects,
 }
 
-/// Whose jobs count, in a state folder that projects share. A job that is named by its id always
-/// does.
+/// The projects whose jobs are selected, in a state folder that projects share. A job that is named
+/// by its id is always selected.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub enum Projects {
     #[default]
@@ -131,28 +131,28 @@ pub enum Projects {
     OnlyIfUsed(PathBuf),
 }
 
-/// What a `down` has begun.
+/// The cancellations that `schedhost down` has started, and the rentals that it left alone.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Teardown {
     pub cancelled: Vec<JobId>,
-    /// These rentals stay, because they are other projects'.
+    /// These rentals are kept, because they belong to other projects.
     pub spared: Vec<RentalId>,
 }
 
 impl Selection {
-    /// There must be at least one, since no names would mean every job.
+    /// Selects jobs by id. `ids` must not be empty, because an empty list would select every job.
     pub fn of(ids: impl IntoIterator<Item = JobId>) -> Self {
         Self { names: ids.into_iter().map(|id| id.to_string()).collect(), ..Self::default() }
     }
 }
 
-/// Which of the matching jobs count. One that is named by its id always does.
+/// Narrows down the matching jobs. A job that is named by its id is always selected.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum Scope {
     #[default]
     All,
     Unended,
-    /// Those that have not ended, and the latest submission.
+    /// The jobs that have not ended, and those of the latest submission.
     Current,
 }
 
@@ -173,18 +173,19 @@ pub struct History {
 pub struct MachineStatus {
     pub view: MachineView,
     pub spec: MachineSpec,
-    /// What a person must answer before it lets us in.
+    /// The question that a person must answer before the machine accepts the login.
     pub question: Option<Question>,
 }
 
-/// A watch begins with each job's past, so a watcher that reconnects misses nothing.
+/// A message to a watcher. A watch begins with each job's history, so a watcher that reconnects
+/// misses nothing.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Update {
     Job(Box<Job>),
-    /// With a number that rises within the job.
+    /// An event, with a sequence number that increases within the job.
     Event(JobId, u64, Event),
     Round(JobId, Round),
     Rental(Box<Rental>),
-    /// The scheduler is going, for this reason, and no other should be started in its place.
+    /// The scheduler is exiting for this reason, and no other should be started in its place.
     Halted(String),
 }

@@ -1,4 +1,4 @@
-//! Reading the records, which needs no scheduler.
+//! Reads the stored records, which needs no running scheduler.
 
 use std::{
     collections::{BTreeMap, btree_map::Entry},
@@ -24,7 +24,7 @@ impl Records {
         state.open_store(lock).map(Self)
     }
 
-    /// Whether it is known, without opening the records, that `selection` matches no job.
+    /// Returns whether it is known, without opening the store, that `selection` matches no job.
     pub fn rule_out(state: &StateFolder, _: &Lock, selection: &Selection) -> bool {
         selection.names.is_empty()
             && selection.scope == Scope::Unended

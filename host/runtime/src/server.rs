@@ -1,4 +1,4 @@
-//! The holder's end of the control socket.
+//! The daemon's end of the control socket.
 
 use std::{
     sync::{
@@ -27,36 +27,37 @@ use crate::{
     wire::Wire,
 };
 
-/// How long a request waits for a fresh look at machines.
-const FRESH_LOOK: Duration = Duration::from_secs(3);
+/// How long a request waits for machines to reconnect, or to report on their devices.
+const MACHINE_CHECK_TIMEOUT: Duration = Duration::from_secs(3);
 
-const SIGNAL_PATIENCE: Duration = Duration::from_secs(30);
+const SIGNAL_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(crate) struct Server {
     services: Arc<Services>,
     daemon_mode: DaemonMode,
     pub clients: watch::Sender<usize>,
     connections: TaskTracker,
-    leave: CancellationToken,
-    hang_up: CancellationToken,
-    /// Whether a client has said what is to become of the jobs.
-    relieved: AtomicBool,
+    shutdown: CancellationToken,
+    disconnect: CancellationToken,
+    /// Whether a client has stopped the daemon or taken over from it, in which case unfinished jobs
+    /// need no new daemon.
+    stopped_by_client: AtomicBool,
 }
 
 impl Server {
     pub fn new(
         services: Arc<Services>,
         daemon_mode: DaemonMode,
-        leave: CancellationToken,
+        shutdown: CancellationToken,
     ) -> Arc<Self> {
         Arc::new(Self {
             services,
             daemon_mode,
-            leave,
+            shutdown,
             clients: watch::Sender::new(0),
             connections: TaskTracker::new(),
-            hang_up: CancellationToken::new(),
-            relieved: AtomicBool::new(false),
+            disconnect: CancellationToken::new(),
+            stopped_by_client: AtomicBool::new(false),
         })
     }
 
@@ -73,48 +74,55 @@ impl Server {
                 let server = self.clone();
                 self.clients.send_modify(|count| *count += 1);
                 self.connections.spawn(async move {
-                    server.hang_up.run_until_cancelled(server.converse(Wire::new(stream))).await;
+                    server
+                        .disconnect
+                        .run_until_cancelled(server.serve_connection(Wire::new(stream)))
+                        .await;
                     server.clients.send_modify(|count| *count -= 1);
                 });
             }
         }
     }
 
-    /// Gives the requests under way `patience` to be answered.
-    pub async fn close(&self, patience: Duration) {
+    /// Waits up to `grace` for the requests in progress to be answered, then disconnects.
+    pub async fn close(&self, grace: Duration) {
         self.connections.close();
-        timeout(patience, self.connections.wait()).await.ok();
-        self.hang_up.cancel();
+        timeout(grace, self.connections.wait()).await.ok();
+        self.disconnect.cancel();
     }
 
-    pub fn was_relieved(&self) -> bool {
-        self.relieved.load(Ordering::SeqCst)
+    pub fn was_stopped_by_client(&self) -> bool {
+        self.stopped_by_client.load(Ordering::SeqCst)
     }
 
-    async fn converse(&self, mut wire: Wire) -> Result<()> {
+    async fn serve_connection(&self, mut wire: Wire) -> Result<()> {
         wire.send(&Hello { version: VERSION.into(), pid: std::process::id() }).await?;
         let Some(request) = wire.receive().await? else { return Ok(()) };
         let wire = &mut wire;
         match request {
             Request::Attend => {
-                self.leave.run_until_cancelled(wire.receive::<()>()).await;
+                self.shutdown.run_until_cancelled(wire.receive::<()>()).await;
                 Ok(())
             }
             Request::Configure(configuration) => {
                 self.call(wire, |engine| engine.configure(*configuration)).await
             }
-            Request::Remember(memory) => self.tell(wire, |engine| engine.remember(memory)).await,
+            Request::Remember(credentials) => {
+                self.call_infallible(wire, |engine| engine.add_credentials(credentials)).await
+            }
             Request::Submit(submissions, environment) => {
                 self.check_devices(&submissions).await;
                 self.call(wire, move |engine| engine.submit(submissions, &environment)).await
             }
-            Request::Resume(ids, memory) => {
-                self.call(wire, |engine| engine.resume(ids, memory)).await
+            Request::Resume(ids, credentials) => {
+                self.call(wire, |engine| engine.resume(ids, credentials)).await
             }
             Request::Signal(ids, signal, why) => {
                 reply(wire, self.signal(ids, signal, why).await).await
             }
-            Request::Machines(wake) => self.tell(wire, move |engine| engine.machines(wake)).await,
+            Request::Machines(wake) => {
+                self.call_infallible(wire, move |engine| engine.machines(wake)).await
+            }
             Request::Jobs(selection) => reply(wire, self.jobs(selection).await).await,
             Request::History(id) => {
                 reply(wire, Some(self.read(move |records| records.history(id)).await)).await
@@ -142,13 +150,14 @@ impl Server {
                 };
                 reply(wire, quote).await
             }
-            Request::Accounts => self.tell(wire, |engine| engine.accounts()).await,
+            Request::Accounts => self.call_infallible(wire, |engine| engine.accounts()).await,
             Request::Down(project) => {
                 self.call(wire, move |engine| engine.down(project.as_deref())).await
             }
             Request::Swap(policy) => {
-                // Loaded here, since compiling it would hold up the engine.
-                let (plugins, wanted) = (self.services.plugins.clone(), policy.clone());
+                // The plugin is loaded here, because compiling it would block the engine.
+                let plugins = self.services.plugins.clone();
+                let wanted = policy.clone();
                 match spawn_blocking(move || plugins.load(&wanted)).await? {
                     Ok(code) => {
                         self.call(wire, move |engine| engine.swap(code.kind(), policy)).await
@@ -157,7 +166,10 @@ impl Server {
                 }
             }
             Request::Stop => {
-                self.relieve(wire, |engine| engine.halt("the scheduler was stopped".into())).await
+                self.call_and_shut_down(wire, |engine| {
+                    engine.halt("the scheduler was stopped".into())
+                })
+                .await
             }
             Request::Yield if self.daemon_mode == DaemonMode::Serving => {
                 let refusal = anyhow!(
@@ -166,7 +178,9 @@ impl Server {
                 );
                 reply::<()>(wire, Some(Err(refusal))).await
             }
-            Request::Yield => self.relieve(wire, |engine| engine.memory()).await,
+            Request::Yield => {
+                self.call_and_shut_down(wire, |engine| engine.session_credentials()).await
+            }
         }
     }
 
@@ -178,7 +192,7 @@ impl Server {
         reply(wire, self.services.call(call).await).await
     }
 
-    async fn tell<T: Serialize + Sync + Send + 'static>(
+    async fn call_infallible<T: Serialize + Sync + Send + 'static>(
         &self,
         wire: &mut Wire,
         call: impl FnOnce(&mut Engine) -> T + Send + 'static,
@@ -186,18 +200,18 @@ impl Server {
         self.call(wire, |engine| Ok(call(engine))).await
     }
 
-    async fn relieve<T: Serialize + Sync + Send + 'static>(
+    async fn call_and_shut_down<T: Serialize + Sync + Send + 'static>(
         &self,
         wire: &mut Wire,
         last_call: impl FnOnce(&mut Engine) -> T + Send + 'static,
     ) -> Result<()> {
         let answer = self.services.call(last_call).await;
-        self.relieved.fetch_or(answer.is_some(), Ordering::SeqCst);
-        self.leave.cancel();
+        self.stopped_by_client.fetch_or(answer.is_some(), Ordering::SeqCst);
+        self.shutdown.cancel();
         reply(wire, answer.map(Ok)).await
     }
 
-    /// Off the engine's thread, which a long listing would hold up.
+    /// Reads the records away from the engine's thread, which a long listing would block.
     async fn read<T: Send + 'static>(
         &self,
         read: impl FnOnce(Records) -> Result<T> + Send + 'static,
@@ -212,37 +226,43 @@ impl Server {
             Err(error) => return Some(Err(error)),
         };
         let explain = |engine: &mut Engine| {
-            statuses.iter_mut().for_each(|s| s.waiting = engine.why_waiting(s.job.id));
+            for status in &mut statuses {
+                status.waiting = engine.why_waiting(status.job.id);
+            }
             Ok(statuses)
         };
         self.services.call(explain).await
     }
 
-    /// A cancellation is on record, and will be seen through. Any other signal is not, so the
-    /// answer waits until it has arrived.
+    /// Signals jobs. A cancellation is stored, so it is sure to be carried out. Any other signal is
+    /// not stored, so this waits until the signal has been delivered.
     async fn signal(&self, ids: Vec<JobId>, signal: Signal, why: String) -> Option<Result<()>> {
         self.reconnect(ids.clone()).await;
         self.services.call(move |engine| engine.signal(&ids, signal, &why)).await?;
         if signal.cancels() {
             return Some(Ok(()));
         }
-        let delivered = timeout(SIGNAL_PATIENCE, self.services.signals.wait()).await;
+        let delivered = timeout(SIGNAL_TIMEOUT, self.services.signals.wait()).await;
         Some(
             delivered
                 .map_err(|_| anyhow!("{signal} has not arrived, as a machine is out of reach")),
         )
     }
 
-    /// Gives these jobs' machines a last chance, since a cancellation waits for none that is down.
+    /// Tries once more to reach these jobs' machines, because a cancellation does not wait for a
+    /// machine that is down.
     async fn reconnect(&self, ids: Vec<JobId>) {
         let machines = self
             .services
-            .call(move |engine| engine.silent_machines(&ids))
+            .call(move |engine| engine.unreachable_machines(&ids))
             .await
             .unwrap_or_default();
-        timeout(FRESH_LOOK, join_all(machines.iter().map(|machine| machine.reconnect())))
-            .await
-            .ok();
+        timeout(
+            MACHINE_CHECK_TIMEOUT,
+            join_all(machines.iter().map(|machine| machine.reconnect())),
+        )
+        .await
+        .ok();
     }
 
     async fn check_devices(&self, submissions: &[Submission]) {
@@ -250,14 +270,17 @@ impl Server {
         {
             let machines =
                 self.services.call(|engine| engine.connected_machines()).await.unwrap_or_default();
-            timeout(FRESH_LOOK, join_all(machines.iter().map(|machine| machine.check_devices())))
-                .await
-                .ok();
+            timeout(
+                MACHINE_CHECK_TIMEOUT,
+                join_all(machines.iter().map(|machine| machine.check_devices())),
+            )
+            .await
+            .ok();
         }
     }
 }
 
-/// None means that the engine has gone.
+/// Sends the outcome of a request to the client. `None` means that the engine has exited.
 async fn reply<T: Serialize + Sync>(wire: &mut Wire, outcome: Option<Result<T>>) -> Result<()> {
     wire.send(&match outcome {
         Some(Ok(value)) => Reply::Done(value),

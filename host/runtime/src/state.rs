@@ -38,7 +38,7 @@ pub struct StateFolder {
 /// A device and an inode number.
 type FileId = (u64, u64);
 
-/// The right to open the database.
+/// The state folder's lock, which gives the right to open the database.
 pub struct Lock {
     _file: File,
     id: FileId,
@@ -54,7 +54,9 @@ impl StateFolder {
         Self::new(project.join(DEFAULT_NAME))
     }
 
-    /// An empty one at `path`, for a look at this one's machines. Each such has the same folder there.
+    /// Creates an empty state folder at `path`, for checking this state folder's machines. All such
+    /// copies of one state folder have the same installation id, so they share a folder on a
+    /// machine.
     pub fn double(&self, path: PathBuf) -> Result<Self> {
         let double = Self::new(path);
         let lock = double.try_lock()?.context("its folder is in use")?;
@@ -67,8 +69,8 @@ impl StateFolder {
         &self.path
     }
 
-    /// Whether there may be records here. A folder that cannot be read counts, and so does one
-    /// that was removed and can be restored.
+    /// Returns whether there may be records here. A folder that cannot be read counts, and so does
+    /// one that was removed and can be restored.
     pub fn is_in_use(&self) -> bool {
         !self.path.join("lock").metadata().is_err_and(|error| is_absent(&error))
             || self.has_backup()
@@ -79,7 +81,7 @@ impl StateFolder {
         Self { held_lock: Some(lock.id), ..self }
     }
 
-    /// Whether the folder that this scheduler holds has been removed, moved or replaced.
+    /// Returns whether the folder that this scheduler holds has been removed, moved or replaced.
     pub(crate) fn is_gone(&self) -> bool {
         let Some(held) = self.held_lock else { return false };
         let has_lost_lock = match self.path.join("lock").metadata() {
@@ -94,7 +96,7 @@ impl StateFolder {
         privacy::create(&self.path).map_err(|error| self.explain(error))
     }
 
-    /// None while another process has it.
+    /// Takes the folder's lock. Returns `None` while another process holds it.
     pub fn try_lock(&self) -> Result<Option<Lock>> {
         self.create()?;
         let path = self.path.join("lock");
@@ -108,7 +110,7 @@ impl StateFolder {
         }
     }
 
-    /// Says why the folder cannot be used, and what to do about it.
+    /// Adds to `error` why the folder cannot be used, and what to do about it.
     fn explain(&self, error: io::Error) -> anyhow::Error {
         let path = self.path.display();
         let remedy = "SCHEDHOST_STATE_DIR names another place";
@@ -153,7 +155,8 @@ impl StateFolder {
         Ok(store)
     }
 
-    /// A database that replaces a damaged one must not give a new job an old one's folder.
+    /// Returns the highest job id in use. For an empty database it looks at the job folders and the
+    /// archive, because the replacement of a damaged database must not reuse an old job's folder.
     pub(crate) fn last_job_id(&self, store: &Store) -> Result<u64> {
         match store.last_job_id()? {
             0 => Ok(self.last_job_folder().max(store.archived_id_limit()?)),
@@ -168,7 +171,7 @@ impl StateFolder {
     }
 
     fn await_store(&self, _: &Lock) -> Result<Store> {
-        // sled's threads may keep its own lock for a moment after the last holder let go of ours.
+        // sled's threads may keep sled's lock for a moment after the last daemon released ours.
         let deadline = Instant::now() + Duration::from_secs(10);
         loop {
             match Store::open(&self.database()) {
@@ -193,7 +196,7 @@ impl StateFolder {
         Ok(BlobStore::open(&self.path.join("snapshots"))?)
     }
 
-    /// What is needed to reach rented machines.
+    /// Returns the folder of the files that are needed to reach rented machines.
     pub fn rentals(&self) -> PathBuf {
         self.path.join("rentals")
     }
@@ -202,7 +205,7 @@ impl StateFolder {
         self.rentals().join("id_ed25519")
     }
 
-    /// How to log in to a rental, once its provider has said.
+    /// Returns how to log in to a rental, once its provider has reported a route to it.
     pub fn access_to(&self, rental: &Rental) -> Option<Rented> {
         let instance = rental.instance.as_ref().filter(|instance| !instance.routes.is_empty())?;
         Some(Rented {
@@ -213,7 +216,7 @@ impl StateFolder {
         })
     }
 
-    /// Where a scheduler with no terminal writes its log.
+    /// Returns the file to which a scheduler with no terminal writes its log.
     pub fn scheduler_log(&self) -> PathBuf {
         self.path.join("scheduler.log")
     }
@@ -257,7 +260,7 @@ fn is_absent(error: &io::Error) -> bool {
     matches!(error.kind(), NotFound | NotADirectory | StaleNetworkFileHandle)
 }
 
-/// What has come home of one job.
+/// The host's folder for one job's downloaded logs, outputs, checkpoints and models.
 #[derive(Clone, Debug)]
 pub struct JobFolder(PathBuf);
 
@@ -270,7 +273,7 @@ impl JobFolder {
         Logs::at(&self.member_logs(member).join(process.to_string()))
     }
 
-    /// The logs of a member's set-up commands, oldest first.
+    /// Returns the logs of a member's set-up commands, oldest first.
     pub fn setup_logs(&self, member: MemberId) -> Vec<Logs> {
         let entries = fs::read_dir(self.member_logs(member)).into_iter().flatten().flatten();
         let mut files: Vec<_> =
@@ -282,7 +285,7 @@ impl JobFolder {
         itertools::Itertools::unique(stems).map(|stem| Logs::at(&stem)).collect()
     }
 
-    /// Each attempt has its own, so that a retry overwrites nothing.
+    /// Returns an attempt's output folder. Each attempt has its own, so a retry overwrites nothing.
     pub fn outputs(&self, attempt: usize) -> PathBuf {
         self.0.join(if attempt > 1 { format!("outputs-{attempt}") } else { "outputs".into() })
     }
@@ -291,18 +294,19 @@ impl JobFolder {
         self.0.join("checkpoints")
     }
 
-    /// A slot's latest checkpoint, a folder or a file, at a path that stays the same.
+    /// Returns the path of a slot's latest checkpoint, which is a folder or a file. The path stays
+    /// the same from one checkpoint to the next.
     pub fn checkpoint(&self, slot: u32) -> Option<PathBuf> {
         Some(fs::read_dir(self.checkpoints().join(slot.to_string())).ok()?.next()?.ok()?.path())
     }
 
-    /// The checkpoint of the lowest slot that has one.
+    /// Returns the checkpoint of the lowest slot that has one.
     pub fn first_checkpoint(&self, job: &Job) -> Option<PathBuf> {
         job.spec.checkpoint.as_ref()?;
         (0..job.spec.slot_count()).find_map(|slot| self.checkpoint(slot))
     }
 
-    /// Where a member's outputs wait to be merged with the others'.
+    /// Returns the folder where a member's outputs wait to be merged with the other members'.
     pub(crate) fn incoming(&self, member: MemberId) -> PathBuf {
         self.0.join(format!("incoming-{}", member.index))
     }
@@ -315,7 +319,7 @@ impl JobFolder {
         Models::new(self.0.join("rounds"), job)
     }
 
-    /// The saved model of a job that has ended, or the last round's of one that has not.
+    /// Returns the saved model of a job that has ended, or the last round's model of a running job.
     pub fn model(&self, job: &Job) -> Option<PathBuf> {
         (job.training.committed > 0).then(|| match job.ending {
             Some(_) => self.saved_model(),

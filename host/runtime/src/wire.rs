@@ -6,7 +6,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use tokio::{io::AsyncWriteExt, net::UnixStream};
 use tokio_util::codec::{FramedRead, LinesCodec};
 
-/// Lines of JSON, both ways.
+/// A connection that carries lines of JSON in both directions.
 pub(crate) struct Wire(FramedRead<UnixStream, LinesCodec>);
 
 impl Wire {
@@ -22,7 +22,7 @@ impl Wire {
         Ok(self.0.get_mut().write_all((line + "\n").as_bytes()).await?)
     }
 
-    /// None when the other end has gone, even in mid-line.
+    /// Reads the next message. Returns `None` if the other end has disconnected, even in mid-line.
     pub async fn receive<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
         let Some(Ok(line)) = self.0.next().await else { return Ok(None) };
         match serde_json::from_str(&line) {

@@ -1,4 +1,4 @@
-//! The Compose adapter, against a real Docker and each form of Compose.
+//! Tests the Compose adapter against a real Docker, with each form of Compose.
 #![allow(clippy::unwrap_used)]
 
 use std::{
@@ -27,7 +27,7 @@ use tempfile::TempDir;
 
 const SUITE: &str = "the Compose adapter";
 
-/// Shared, so that the adapter is compiled once. Nothing is put in its vault.
+/// The plugins are shared, so that the adapter is compiled once. Their blob store stays empty.
 static PLUGINS: LazyLock<Plugins> = LazyLock::new(|| {
     let folder = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("empty-vault");
     Plugins::new(BlobStore::open(&folder).unwrap()).unwrap()
@@ -42,14 +42,15 @@ enum Form {
 }
 
 /// One state folder's view of Docker.
-struct Site {
+struct Harness {
     project: Project,
     folder: TempDir,
     environment: Variables,
 }
 
-impl Site {
-    /// Its `PATH` and Docker's config have only this form of Compose, unless the system adds one.
+impl Harness {
+    /// Creates a harness whose `PATH` and Docker config have only this form of Compose, unless the
+    /// system adds another.
     fn new(form: Form) -> Option<Self> {
         docker::base_image(SUITE)?;
         let (compose, place, name) = match form {
@@ -88,15 +89,16 @@ impl Site {
     fn adapter(&self) -> Adapter {
         let mut plugin = PluginRef::builtin("compose");
         plugin.settings.insert("image".into(), BASE_IMAGE.into());
-        let (folder, rules) = (self.path("code"), CloudRules::default());
+        let folder = self.path("code");
+        let rules = CloudRules::default();
         let spec = CloudSpec { plugin, allow: Vec::new(), credential: None, folder, rules };
         let public_key = sshd::public_key(&self.path("key"));
-        let tenant = RenterIdentity {
+        let renter = RenterIdentity {
             project: self.project.0.clone(),
             scratch: self.path("scratch"),
             public_key,
         };
-        Adapter::open(&PLUGINS, &spec, tenant, Arc::new(self.environment.clone())).unwrap()
+        Adapter::open(&PLUGINS, &spec, renter, Arc::new(self.environment.clone())).unwrap()
     }
 
     fn call(&self, call: CloudCall) -> Result<CloudReply, Fault> {
@@ -123,7 +125,7 @@ impl Site {
         }))
     }
 
-    /// Orders all at once, as a gang is.
+    /// Orders all of the offers at once, as the host does for a gang, and waits for them to boot.
     fn rent(&self, offers: &[Offer], image: Option<&str>) -> Vec<Instance> {
         let adapter = self.adapter();
         let orders = offers.iter().enumerate().map(|(n, offer)| self.order(n, offer, image));
@@ -163,9 +165,9 @@ impl Site {
             .current_dir(self.path(""));
         let output = wait::for_value("sshd answers", || {
             let output = ssh.output().unwrap();
-            let complaint = String::from_utf8_lossy(&output.stderr);
-            let is_early = ["closed by", "reset by"].iter().any(|words| complaint.contains(words));
-            assert!(is_early || output.status.success(), "{complaint}");
+            let stderr = String::from_utf8_lossy(&output.stderr);
+            let is_early = ["closed by", "reset by"].iter().any(|words| stderr.contains(words));
+            assert!(is_early || output.status.success(), "{stderr}");
             (!is_early).then_some(output.stdout)
         });
         String::from_utf8(output).unwrap()
@@ -178,7 +180,7 @@ fn instance(reply: Result<CloudReply, Fault>) -> Instance {
     *instance
 }
 
-fn greet(host: &str) -> String {
+fn read_ssh_banner(host: &str) -> String {
     format!("python3 -c 'import socket; print(socket.create_connection((\"{host}\", 22)).recv(7))'")
 }
 
@@ -187,34 +189,45 @@ fn assert_only_ssh_is_published(machine: &Instance) {
     assert_eq!(docker(&["port", &machine.label]), expected);
 }
 
-fn containers_live_and_die(site: &Site) {
+fn containers_are_created_restarted_and_destroyed(harness: &Harness) {
     let needs = Needs { cpus: 64_000, memory_mib: 1 << 20, ..Needs::default() };
-    assert_eq!(site.offers(Needs { gpus: 1, ..needs.clone() }), Ok(Vec::new()));
-    let [offer] = &site.offers(needs).unwrap()[..] else { panic!("one offer, to rent many times") };
-    let [first, second] = &site.rent(&[offer.clone(), offer.clone()], None)[..] else { panic!() };
+    assert_eq!(harness.offers(Needs { gpus: 1, ..needs.clone() }), Ok(Vec::new()));
+    let [offer] = &harness.offers(needs).unwrap()[..] else {
+        panic!("one offer, to rent many times")
+    };
+    let [first, second] = &harness.rent(&[offer.clone(), offer.clone()], None)[..] else {
+        panic!()
+    };
     assert_ne!(first.host_keys, second.host_keys);
     assert_only_ssh_is_published(first);
-    assert!(site.adapter().peers());
-    assert_eq!(site.ssh(first, &greet(second.address.as_ref().unwrap())), "b'SSH-2.0'\n");
+    assert!(harness.adapter().peers());
+    assert_eq!(
+        harness.ssh(first, &read_ssh_banner(second.address.as_ref().unwrap())),
+        "b'SSH-2.0'\n"
+    );
 
-    assert_eq!(&instance(site.call(site.order(0, offer, None))), first, "an order heard twice");
+    assert_eq!(
+        &instance(harness.call(harness.order(0, offer, None))),
+        first,
+        "an order heard twice"
+    );
 
-    site.ssh(second, "echo kept >note");
+    harness.ssh(second, "echo kept >note");
     docker(&["kill", &second.label]);
-    wait::until("it has stopped", || site.poll(second).status == InstanceStatus::Stopped);
-    site.call(CloudCall::Start { handle: second.handle.clone(), expiry: None }).unwrap();
-    let restarted = site.booted(second);
+    wait::until("it has stopped", || harness.poll(second).status == InstanceStatus::Stopped);
+    harness.call(CloudCall::Start { handle: second.handle.clone(), expiry: None }).unwrap();
+    let restarted = harness.booted(second);
     assert_eq!((&restarted.id, &restarted.host_keys), (&second.id, &second.host_keys));
-    assert_eq!(site.ssh(&restarted, "cat note"), "kept\n");
+    assert_eq!(harness.ssh(&restarted, "cat note"), "kept\n");
 
-    site.destroy(first);
-    assert_eq!(site.ssh(&restarted, "echo still here"), "still here\n");
-    site.destroy(second);
-    site.destroy(second);
-    site.project.assert_nothing_left();
+    harness.destroy(first);
+    assert_eq!(harness.ssh(&restarted, "echo still here"), "still here\n");
+    harness.destroy(second);
+    harness.destroy(second);
+    harness.project.assert_nothing_left();
 }
 
-fn the_projects_own_workers_are_the_offers(site: &Site) {
+fn the_projects_own_workers_are_the_offers(harness: &Harness) {
     let file = format!(
         r#"
 services:
@@ -229,82 +242,83 @@ services:
 volumes: {{ cache: {{}} }}
 "#
     );
-    fs::write(site.path("code/docker-compose.yml"), file).unwrap();
+    fs::write(harness.path("code/docker-compose.yml"), file).unwrap();
     let dockerfile = format!("FROM {BASE_IMAGE}\nENV PATH=/opt/tools:/usr/bin:/bin\n");
-    fs::write(site.path("code/Dockerfile"), &dockerfile).unwrap();
+    fs::write(harness.path("code/Dockerfile"), &dockerfile).unwrap();
 
-    let offers = site.offers(Needs::default()).unwrap();
+    let offers = harness.offers(Needs::default()).unwrap();
     let units: Vec<_> = offers.iter().map(|offer| offer.unit.as_deref()).collect();
     assert_eq!(units, [Some("worker-0"), Some("worker-1")]);
-    let [zero, one] = &site.rent(&offers, None)[..] else { panic!() };
+    let [zero, one] = &harness.rent(&offers, None)[..] else { panic!() };
     let built = docker(&["inspect", "--format={{.Config.Image}}", &one.label]);
-    assert_eq!(site.project.containers().len(), 2);
+    assert_eq!(harness.project.containers().len(), 2);
     assert_only_ssh_is_published(zero);
-    assert_eq!(site.ssh(zero, "echo \"$MOTTO\""), "it's\ntwo $lines\n");
-    assert_eq!(site.ssh(zero, "cat /code/Dockerfile"), dockerfile);
-    assert_eq!(site.ssh(one, "test -d /cache && echo $PATH"), "/opt/tools:/usr/bin:/bin\n");
-    assert_eq!(site.ssh(one, &greet("worker-0")), "b'SSH-2.0'\n");
+    assert_eq!(harness.ssh(zero, "echo \"$MOTTO\""), "it's\ntwo $lines\n");
+    assert_eq!(harness.ssh(zero, "cat /code/Dockerfile"), dockerfile);
+    assert_eq!(harness.ssh(one, "test -d /cache && echo $PATH"), "/opt/tools:/usr/bin:/bin\n");
+    assert_eq!(harness.ssh(one, &read_ssh_banner("worker-0")), "b'SSH-2.0'\n");
 
-    site.destroy(zero);
-    site.destroy(one);
+    harness.destroy(zero);
+    harness.destroy(one);
     docker(&["rmi", &built]);
-    site.project.assert_nothing_left();
+    harness.project.assert_nothing_left();
 
-    fs::write(site.path("code/docker-compose.yml"), "services: [").unwrap();
-    let fault = site.offers(Needs::default());
+    fs::write(harness.path("code/docker-compose.yml"), "services: [").unwrap();
+    let fault = harness.offers(Needs::default());
     assert!(
         matches!(&fault, Err(Fault::Invalid(why)) if why.contains("project_file")),
         "{fault:?}"
     );
 }
 
-fn a_container_that_cannot_run_says_why_and_leaves_nothing(site: &Site) {
+fn a_container_that_cannot_run_says_why_and_leaves_nothing(harness: &Harness) {
     let file = format!(
         "services: {{ worker-0: {{ image: {BASE_IMAGE}, read_only: true }}, \
          worker-1: {{ image: {BASE_IMAGE}, runtime: absent }} }}"
     );
-    fs::write(site.path("code/compose.yaml"), file).unwrap();
-    let offers = site.offers(Needs::default()).unwrap();
-    let machine = instance(site.call(site.order(0, &offers[0], None)));
-    let fault = wait::for_value("it has failed", || match site.poll(&machine).status {
+    fs::write(harness.path("code/compose.yaml"), file).unwrap();
+    let offers = harness.offers(Needs::default()).unwrap();
+    let machine = instance(harness.call(harness.order(0, &offers[0], None)));
+    let fault = wait::for_value("it has failed", || match harness.poll(&machine).status {
         InstanceStatus::Failed(fault) => Some(fault),
         _ => None,
     });
     assert!(fault.to_string().contains("Read-only file system"), "{fault}");
-    site.destroy(&machine);
+    harness.destroy(&machine);
 
-    let fault = site.call(site.order(1, &offers[1], None));
+    let fault = harness.call(harness.order(1, &offers[1], None));
     assert!(matches!(&fault, Err(Fault::Invalid(why)) if why.contains("absent")), "{fault:?}");
-    site.project.assert_nothing_left();
+    harness.project.assert_nothing_left();
 }
 
 macro_rules! with_each_form {
     ($($test:ident),*) => {$(
         mod $test {
-            use super::{Form, Site};
+            use super::{Form, Harness};
 
             #[test]
             fn plugin() {
-                Site::new(Form::Plugin).inspect(super::$test);
+                Harness::new(Form::Plugin).inspect(super::$test);
             }
 
             #[test]
             fn standalone() {
-                Site::new(Form::Standalone).inspect(super::$test);
+                Harness::new(Form::Standalone).inspect(super::$test);
             }
         }
     )*};
 }
 
 with_each_form!(
-    containers_live_and_die,
+    containers_are_created_restarted_and_destroyed,
     the_projects_own_workers_are_the_offers,
     a_container_that_cannot_run_says_why_and_leaves_nothing
 );
 
 #[test]
 fn another_state_folder_finds_and_releases_the_containers() {
-    let Some((lost, finder)) = Site::new(Form::Standalone).zip(Site::new(Form::Standalone)) else {
+    let Some((lost, finder)) = Harness::new(Form::Standalone).zip(Harness::new(Form::Standalone))
+    else {
         return;
     };
     let machine = lost.rent(&lost.offers(Needs::default()).unwrap(), None).remove(0);
@@ -318,57 +332,57 @@ fn another_state_folder_finds_and_releases_the_containers() {
 
 #[test]
 fn a_container_that_was_removed_by_hand_is_gone_and_so_is_its_network() {
-    let Some(site) = Site::new(Form::Standalone) else { return };
-    let machine = site.rent(&site.offers(Needs::default()).unwrap(), None).remove(0);
+    let Some(harness) = Harness::new(Form::Standalone) else { return };
+    let machine = harness.rent(&harness.offers(Needs::default()).unwrap(), None).remove(0);
     docker(&["rm", "--force", &machine.label]);
-    assert_eq!(site.poll(&machine).status, InstanceStatus::Gone);
-    site.project.assert_nothing_left();
+    assert_eq!(harness.poll(&machine).status, InstanceStatus::Gone);
+    harness.project.assert_nothing_left();
 }
 
 #[test]
 fn an_image_without_sshd_gets_it_once() {
-    let Some(site) = Site::new(Form::Plugin) else { return };
-    let bare = &site.project.0;
+    let Some(harness) = Harness::new(Form::Plugin) else { return };
+    let bare = &harness.project.0;
     let purge = format!("RUN dpkg --purge openssh-server && touch /{bare}");
-    fs::write(site.path("code/Dockerfile"), format!("FROM {BASE_IMAGE}\n{purge}")).unwrap();
-    docker(&["build", "--tag", bare, site.path("code").to_str().unwrap()]);
+    fs::write(harness.path("code/Dockerfile"), format!("FROM {BASE_IMAGE}\n{purge}")).unwrap();
+    docker(&["build", "--tag", bare, harness.path("code").to_str().unwrap()]);
 
-    let offer = site.offers(Needs::default()).unwrap().remove(0);
-    let machines = site.rent(&[offer.clone(), offer], Some(bare));
+    let offer = harness.offers(Needs::default()).unwrap().remove(0);
+    let machines = harness.rent(&[offer.clone(), offer], Some(bare));
     let image_of = |machine: &Instance| docker(&["inspect", "--format={{.Image}}", &machine.label]);
     let derived = image_of(&machines[0]);
     assert_eq!(image_of(&machines[1]), derived);
     assert_eq!(
-        site.ssh(&machines[0], "ls -d /schedhost-* /etc/ssh/*_key; :"),
+        harness.ssh(&machines[0], "ls -d /schedhost-* /etc/ssh/*_key; :"),
         format!("/{bare}\n")
     );
-    machines.iter().for_each(|machine| site.destroy(machine));
+    machines.iter().for_each(|machine| harness.destroy(machine));
     docker(&["rmi", &derived, bare]);
 }
 
 #[test]
-fn an_image_that_cannot_be_had_is_invalid() {
-    let Some(site) = Site::new(Form::Standalone) else { return };
+fn an_unavailable_image_is_invalid() {
+    let Some(harness) = Harness::new(Form::Standalone) else { return };
     let registry = Server::start(|_| reply(404, &[], ""));
     let absent = registry.origin().replace("http://", "") + "/absent";
-    let offer = site.offers(Needs::default()).unwrap().remove(0);
+    let offer = harness.offers(Needs::default()).unwrap().remove(0);
     for (image, words) in [(&*absent, "cannot pull the image"), ("--help", "no name of an image")] {
-        let fault = site.call(site.order(0, &offer, Some(image)));
+        let fault = harness.call(harness.order(0, &offer, Some(image)));
         assert!(matches!(&fault, Err(Fault::Invalid(why)) if why.contains(words)), "{fault:?}");
     }
-    site.project.assert_nothing_left();
+    harness.project.assert_nothing_left();
 }
 
 #[test]
-fn what_is_missing_is_denied_with_the_remedy_and_is_never_an_empty_list() {
-    let Some(mut site) = Site::new(Form::Standalone) else { return };
-    let socket = format!("unix://{}", site.path("stopped.sock").display());
-    site.environment.insert("DOCKER_HOST".into(), socket);
+fn a_missing_docker_is_denied_with_the_remedy_and_is_never_an_empty_list() {
+    let Some(mut harness) = Harness::new(Form::Standalone) else { return };
+    let socket = format!("unix://{}", harness.path("stopped.sock").display());
+    harness.environment.insert("DOCKER_HOST".into(), socket);
     for remedy in ["start it", "install Docker"] {
         for call in [CloudCall::List, CloudCall::Offers(Query::default())] {
-            let fault = site.call(call);
+            let fault = harness.call(call);
             assert!(matches!(&fault, Err(Fault::Denied(why)) if why.contains(remedy)), "{fault:?}");
         }
-        _ = fs::remove_file(site.path("bin/docker"));
+        fs::remove_file(harness.path("bin/docker")).ok();
     }
 }

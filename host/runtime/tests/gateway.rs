@@ -1,4 +1,4 @@
-//! A stranger's adapter, from its file to a loopback server.
+//! Tests a third-party adapter, from loading its file to its requests to a loopback server.
 #![allow(clippy::unwrap_used)]
 
 use std::{sync::Arc, time::Duration};
@@ -31,7 +31,8 @@ fn open(server: &Server, edit: impl FnOnce(&mut CloudSpec)) -> Result<Adapter> {
         rules: CloudRules::default(),
     };
     edit(&mut spec);
-    let (project, scratch) = ("schedhost-test".into(), folder.path().into());
+    let project = "schedhost-test".into();
+    let scratch = folder.path().into();
     let environment = [("MINE", KEY), ("NOSY_KEY", "what it asks for")];
     let environment = Arc::new(environment.map(|(name, value)| (name.into(), value.into())).into());
     Adapter::open(
@@ -43,9 +44,9 @@ fn open(server: &Server, edit: impl FnOnce(&mut CloudSpec)) -> Result<Adapter> {
 }
 
 #[tokio::test]
-async fn the_key_is_in_neither_the_plugins_hands_nor_its_memory_though_the_server_echoes_it() {
-    let server = Server::start(|heard| {
-        let echo = format!("you said {}!", heard.headers["authorization"]);
+async fn the_plugin_never_sees_the_key_even_if_the_server_echoes_it() {
+    let server = Server::start(|request| {
+        let echo = format!("you said {}!", request.headers["authorization"]);
         reply(200, &[&format!("X-Echo: {echo}")], &echo)
     });
     let adapter = open(&server, |_| ()).unwrap();
@@ -63,7 +64,7 @@ async fn the_key_is_in_neither_the_plugins_hands_nor_its_memory_though_the_serve
 }
 
 #[test]
-fn a_stranger_is_refused_at_once_with_the_line_that_would_admit_it() {
+fn a_third_party_adapter_is_refused_at_once_with_the_config_line_that_allows_it() {
     let server = Server::start(|_| Vec::new());
     let refusal = |edit: fn(&mut CloudSpec)| open(&server, edit).err().unwrap().to_string();
     let why = refusal(|spec| spec.allow.clear());
@@ -77,10 +78,12 @@ fn a_stranger_is_refused_at_once_with_the_line_that_would_admit_it() {
 #[tokio::test]
 async fn an_order_has_the_watchdog_and_a_uuid_that_follows_from_its_label() {
     let adapter = open(&Server::start(|_| Vec::new()), |_| ()).unwrap();
-    let (expiry, unattended) = (Some(Timestamp(1_900_000_000_000)), Duration::from_secs(60));
+    let expiry = Some(Timestamp(1_900_000_000_000));
+    let unattended = Duration::from_secs(60);
     let mut ids = Vec::new();
     for label in ["schedhost-a", "schedhost-a", "schedhost-b"] {
-        let (offer, label) = (Offer::default(), label.into());
+        let offer = Offer::default();
+        let label = label.into();
         let purchase = Purchase { offer, label, price: 1.0, image: None, expiry, unattended };
         let reply = adapter.call(CloudCall::Create(Box::new(purchase))).await;
         let Ok(CloudReply::Instance(echo)) = reply else { panic!("{reply:?}") };

@@ -1,4 +1,4 @@
-//! Starting a task for each of the core's actions.
+//! Starts a task for each of the core's actions.
 
 use std::{collections::BTreeMap, fs, sync::Arc};
 
@@ -8,21 +8,25 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{Engine, gather::gather};
 use crate::{
-    launch::{plan_and_check, plan_outside},
+    launch::{plan_and_check, plan_external},
     member::{MemberRunner, RoundRequest},
 };
 
-/// A member has one task at a time.
+/// The task that is working for a member. A member has one task at a time.
 pub(super) struct MemberTask {
     task: AbortOnDropHandle<()>,
-    errands: Option<mpsc::UnboundedSender<RoundRequest>>,
+    round_requests: Option<mpsc::UnboundedSender<RoundRequest>>,
 }
 
 impl Engine {
     pub(super) fn act(&mut self, effects: Effects) {
-        effects.rentals.iter().for_each(|rental| self.roster.rent(rental, self.clouds.specs()));
+        effects
+            .rentals
+            .iter()
+            .for_each(|rental| self.machine_registry.sync_rental(rental, self.clouds.specs()));
         effects.requests.into_iter().for_each(|request| self.clouds.call(request));
-        // A settled job has left the scheduler by now, and its last actions still need its record.
+        // A finalized job has left the scheduler by now, but its last actions still need its
+        // record.
         let mut jobs: BTreeMap<_, _> =
             effects.jobs.into_iter().map(|job| (job.id, Arc::new(job))).collect();
         for job in jobs.values().filter(|job| job.ending.is_some()) {
@@ -36,60 +40,65 @@ impl Engine {
             if let (None, Some(job)) = (jobs.get(&id), self.scheduler.job(id)) {
                 jobs.insert(id, Arc::new(job.clone()));
             }
-            if jobs.get(&id).and_then(|job| self.start(action, job.clone())).is_none() {
+            let started = jobs.get(&id).and_then(|job| self.start(action, job.clone()));
+            if started.is_none() {
                 tracing::debug!(job = id.0, "an action found nothing to act on");
             }
         }
     }
 
     fn start(&mut self, action: Action, job: Arc<Job>) -> Option<()> {
-        let (services, folder) = (self.services.clone(), self.services.state.job(job.id));
+        let services = self.services.clone();
+        let folder = self.services.state.job(job.id);
         match action {
             Action::Prepare(id) => {
                 let runner = self.runner(id, job)?;
-                self.assign(id, None, runner.prepare());
+                self.replace_task(id, None, runner.prepare());
             }
             Action::Start(id) => {
-                let (runner, (errands, inbox)) = (self.runner(id, job)?, mpsc::unbounded_channel());
-                self.assign(id, Some(errands), runner.run(inbox));
+                let runner = self.runner(id, job)?;
+                let (round_requests, inbox) = mpsc::unbounded_channel();
+                self.replace_task(id, Some(round_requests), runner.run(inbox));
             }
             Action::Stop(id, signal) => {
                 let runner = self.runner(id, job)?;
-                self.assign(id, None, runner.stop(signal));
+                self.replace_task(id, None, runner.stop(signal));
             }
-            Action::Signal(id, signal) => {
-                services.chore(services.signals.track_future(self.runner(id, job)?.notify(signal)))
-            }
+            Action::Signal(id, signal) => services.spawn_background(
+                services.signals.track_future(self.runner(id, job)?.notify(signal)),
+            ),
             Action::Discard(id) => {
                 self.members.remove(&id);
-                services.chore(self.runner(id, job)?.discard());
+                services.spawn_background(self.runner(id, job)?.discard());
             }
-            Action::WorkerCommand(id, order) => {
-                let errand = RoundRequest {
-                    order,
+            Action::WorkerCommand(id, command) => {
+                let request = RoundRequest {
+                    command,
                     models: folder.models(&job),
                     committed: job.training.committed,
                     is_counted: job.training.counted.contains(&id.index),
                 };
-                self.members.get(&id)?.errands.as_ref()?.send(errand).ok()?;
+                self.members.get(&id)?.round_requests.as_ref()?.send(request).ok()?;
             }
             Action::Plan(allocation) => self.plan(allocation, job.submitted),
             Action::Average { round, results, steps, .. } => {
                 self.average(&job, round, results, steps)
             }
             Action::DropModel { round, .. } => folder.models(&job).remove(round),
-            Action::Gather(id) => drop(self.services.file_work.spawn_blocking(move || {
-                let warn = |text| services.note(id, Level::Warning, text);
-                let outcome = gather(&job, &folder, warn).map_err(|error| format!("{error:#}"));
-                services.input(Input::Gathered(id, outcome));
-            })),
+            Action::Gather(id) => {
+                self.services.file_work.spawn_blocking(move || {
+                    let warn = |text| services.note(id, Level::Warning, text);
+                    let outcome = gather(&job, &folder, warn).map_err(|error| format!("{error:#}"));
+                    services.input(Input::Gathered(id, outcome));
+                });
+            }
         }
         Some(())
     }
 
     fn runner(&mut self, id: MemberId, job: Arc<Job>) -> Option<MemberRunner> {
         let member = job.members.get(id.index)?.clone();
-        let machine = self.roster.machine(&member.placement.machine)?;
+        let machine = self.machine_registry.connect(&member.placement.machine)?;
         Some(MemberRunner {
             services: self.services.clone(),
             secrets: self.secrets.secrets(id.job),
@@ -100,11 +109,11 @@ impl Engine {
         })
     }
 
-    /// Gives a member its next task, which begins once the last one is quite gone.
-    fn assign(
+    /// Cancels a member's task, and starts `work` once that task has completely ended.
+    fn replace_task(
         &mut self,
         id: MemberId,
-        errands: Option<mpsc::UnboundedSender<RoundRequest>>,
+        round_requests: Option<mpsc::UnboundedSender<RoundRequest>>,
         work: impl Future<Output = ()> + Send + 'static,
     ) {
         let previous = self.members.remove(&id).map(|previous| previous.task);
@@ -115,19 +124,22 @@ impl Engine {
             }
             work.await;
         });
-        self.members.insert(id, MemberTask { task: AbortOnDropHandle::new(task), errands });
+        self.members.insert(id, MemberTask { task: AbortOnDropHandle::new(task), round_requests });
     }
 
     fn plan(&mut self, allocation: Allocation, submitted: Timestamp) {
-        let members: Vec<_> = allocation.seats.iter().map(|seat| seat.member).collect();
-        let names = allocation.seats.iter().map(|seat| &seat.placement.machine);
-        let machines =
-            names.filter_map(|name| Some((name.clone(), self.roster.machine(name)?))).collect();
-        let (services, Some(&first)) = (self.services.clone(), members.first()) else { return };
-        // As the first member's task, so that stopping the gang ends it.
-        self.assign(first, None, async move {
+        let members: Vec<_> = allocation.seats.iter().map(|allocated| allocated.member).collect();
+        let names = allocation.seats.iter().map(|allocated| &allocated.placement.machine);
+        let machines = names
+            .filter_map(|name| Some((name.clone(), self.machine_registry.connect(name)?)))
+            .collect();
+        let services = self.services.clone();
+        let Some(&first) = members.first() else { return };
+        // Planning runs as the first member's task, so that stopping the gang cancels it.
+        self.replace_task(first, None, async move {
             if allocation.spec.delegation.is_some() {
-                return services.input(plan_outside(&services, first, allocation, submitted).await);
+                return services
+                    .input(plan_external(&services, first, allocation, submitted).await);
             }
             let plan = plan_and_check(&services, allocation, submitted, machines).await;
             services.input(Input::Planned(members, plan.map_err(|error| format!("{error:#}"))));
@@ -141,7 +153,8 @@ impl Engine {
         results: Vec<(MemberId, u64)>,
         steps: BTreeMap<MemberId, u64>,
     ) {
-        let (services, id) = (self.services.clone(), job.id);
+        let services = self.services.clone();
+        let id = job.id;
         let models = services.state.job(id).models(job);
         self.services.file_work.spawn_blocking(move || {
             let averaged =
@@ -152,7 +165,7 @@ impl Engine {
             services.input(Input::Averaged {
                 job: id,
                 round,
-                left_out: averaged.map(|a| a.left_out),
+                left_out: averaged.map(|averaged| averaged.left_out),
             });
         });
     }

@@ -1,5 +1,5 @@
-//! The clouds on record, and calling them. One stays on record for good, since a machine of ours
-//! may always turn up there.
+//! Tracks the configured clouds, and calls their adapters. A cloud is never removed from the store,
+//! because one of our machines may turn up there at any time.
 
 use std::{
     collections::BTreeMap,
@@ -19,15 +19,15 @@ use schedhost_store::settings::{self, CloudSettings};
 use super::Services;
 use crate::{Adapter, LabelPrefix, RenterIdentity};
 
-/// How many commands' environments are kept for the sake of their credentials.
-const ENVIRONMENTS: usize = 4;
-/// How long the offers that a user was quoted may stand in for a search.
-const QUOTE_LIFE: Duration = Duration::from_secs(120);
+/// How many recent commands' environments are kept, because they may hold cloud credentials.
+const MAX_ENVIRONMENTS: usize = 4;
+/// How long the offers that a user was quoted may be used in place of a new search.
+const QUOTE_LIFETIME: Duration = Duration::from_secs(120);
 
 pub(super) struct Clouds {
     services: Arc<Services>,
     record: CloudSettings,
-    /// Opened when first needed.
+    /// The clouds whose adapters have been opened. Each is opened when it is first needed.
     open: BTreeMap<String, Cloud>,
     pub environments: Vec<Arc<Variables>>,
 }
@@ -43,10 +43,11 @@ pub(crate) struct Cloud {
 type Search = (Query, Instant, Vec<Offer>);
 
 impl Cloud {
-    /// Spares the provider, whose searches may be rationed, the same one again.
-    pub fn keep(&self, query: Query, offers: Vec<Offer>) {
+    /// Caches the result of a search so that it is not repeated, because the provider may limit the
+    /// rate of searches.
+    pub fn cache_offers(&self, query: Query, offers: Vec<Offer>) {
         let mut quoted = self.quoted.lock().unwrap_or_else(PoisonError::into_inner);
-        quoted.retain(|(other, at, _)| *other != query && at.elapsed() < QUOTE_LIFE);
+        quoted.retain(|(other, at, _)| *other != query && at.elapsed() < QUOTE_LIFETIME);
         quoted.push((query, Instant::now(), offers));
     }
 
@@ -63,17 +64,19 @@ impl Cloud {
         let mut quoted = self.quoted.lock().unwrap_or_else(PoisonError::into_inner);
         let index = quoted.iter().position(|(other, ..)| other == query)?;
         let (_, at, offers) = quoted.swap_remove(index);
-        (at.elapsed() < QUOTE_LIFE).then_some(offers)
+        (at.elapsed() < QUOTE_LIFETIME).then_some(offers)
     }
 }
 
 impl Clouds {
-    /// Takes back the clouds, the budget and every rental.
+    /// Restores the clouds, the budget and every rental from the store.
     pub fn load(services: Arc<Services>, scheduler: &mut Scheduler) -> Result<Self> {
         let record = services.store.setting(settings::CLOUDS)?.unwrap_or_default();
         let clouds = Self { services, record, open: BTreeMap::new(), environments: Vec::new() };
-        clouds.tell(scheduler)?;
-        clouds.services.store.rentals()?.into_iter().for_each(|r| scheduler.restore_rental(r));
+        clouds.configure_scheduler(scheduler)?;
+        for rental in clouds.services.store.rentals()? {
+            scheduler.restore_rental(rental);
+        }
         Ok(clouds)
     }
 
@@ -108,44 +111,51 @@ impl Clouds {
             self.services.store.put_setting(settings::CLOUDS, &record)?;
             self.record = record;
         }
-        self.tell(scheduler)
+        self.configure_scheduler(scheduler)
     }
 
-    /// A command has come, and perhaps with the key that was missing.
-    pub fn offer(&mut self, environments: Vec<Arc<Variables>>, scheduler: &mut Scheduler) {
+    /// Offers commands' environments to the adapters, because one may hold a key that was missing.
+    pub fn offer_environments(
+        &mut self,
+        environments: Vec<Arc<Variables>>,
+        scheduler: &mut Scheduler,
+    ) {
         for environment in environments {
             if self.environments.last() != Some(&environment) {
-                self.open.values().for_each(|c| c.adapter.offer_environment(environment.clone()));
+                for cloud in self.open.values() {
+                    cloud.adapter.offer_environment(environment.clone());
+                }
                 self.environments.retain(|other| *other != environment);
                 self.environments.push(environment);
                 self.open_all(scheduler);
             }
         }
-        self.environments.drain(..self.environments.len().saturating_sub(ENVIRONMENTS));
+        self.environments.drain(..self.environments.len().saturating_sub(MAX_ENVIRONMENTS));
     }
 
     pub fn specs(&self) -> &BTreeMap<String, CloudSpec> {
         &self.record.clouds
     }
 
-    pub fn get(&mut self, name: &str) -> Result<Cloud> {
+    pub fn get_or_open(&mut self, name: &str) -> Result<Cloud> {
         if let Some(cloud) = self.open.get(name) {
             return Ok(cloud.clone());
         }
         let Some(spec) = self.record.clouds.get(name) else { bail!("there is no cloud {name}") };
         let Services { state, plugins, .. } = &*self.services;
         let public_key = schedhost_ssh::ensure_key(&state.rental_key())?;
-        let tenant =
+        let renter =
             RenterIdentity { project: self.project()?, scratch: state.rentals(), public_key };
-        let adapter = Adapter::open(plugins, spec, tenant, Arc::new(super::environment_here()))?;
+        let adapter = Adapter::open(plugins, spec, renter, Arc::new(super::environment_here()))?;
         self.environments.iter().for_each(|offered| adapter.offer_environment(offered.clone()));
         let cloud = Cloud { adapter, rules: spec.rules, quoted: Arc::default() };
         Ok(self.open.entry(name.to_owned()).or_insert(cloud).clone())
     }
 
     pub fn call(&mut self, CloudRequest { cloud: name, subject, call }: CloudRequest) {
-        let (services, cloud) = (self.services.clone(), self.get(&name));
-        // Dropped with the engine: the next one takes the call for unanswered.
+        let services = self.services.clone();
+        let cloud = self.get_or_open(&name);
+        // The call is cancelled when the engine quits, and the next engine treats it as unanswered.
         tokio::spawn(self.services.quitting.clone().run_until_cancelled_owned(async move {
             let answer = match cloud {
                 Ok(cloud) => cloud.call(call).await,
@@ -155,11 +165,12 @@ impl Clouds {
         }));
     }
 
-    fn tell(&self, scheduler: &mut Scheduler) -> Result<()> {
+    fn configure_scheduler(&self, scheduler: &mut Scheduler) -> Result<()> {
         if !self.record.clouds.is_empty() {
             scheduler.label_rentals(format!("{}-", self.project()?));
         }
-        scheduler.set_budget(self.record.budget.as_ref().map(|(_, b)| *b).unwrap_or_default());
+        scheduler
+            .set_budget(self.record.budget.as_ref().map(|(_, budget)| *budget).unwrap_or_default());
         self.open_all(scheduler);
         Ok(())
     }
@@ -168,7 +179,8 @@ impl Clouds {
         self.record.clouds.iter().for_each(|(name, spec)| scheduler.open_cloud(name, spec.rules));
     }
 
-    /// The path counts, so that a copy of a state folder takes none of the original's for strays.
+    /// Returns the start of the labels of this state folder's rentals. It depends on the folder's
+    /// path, so that a copy of a state folder does not mistake the original's rentals for strays.
     fn project(&self) -> Result<String> {
         let Services { state, installation, .. } = &*self.services;
         let path = state.path().canonicalize()?;

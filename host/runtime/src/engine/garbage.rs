@@ -1,4 +1,4 @@
-//! Dropping the snapshots and plugin copies that no job can need again.
+//! Deletes the snapshots and plugin copies that no job can need again.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -11,20 +11,22 @@ use super::Engine;
 use crate::now;
 
 const PERIOD: Duration = Duration::from_secs(86400);
-/// The snapshots of so many of the latest jobs stay too, as machines' mirrors are updated from
-/// them.
-const RECENT: usize = 100;
+/// The snapshots of this many of the latest jobs are kept too, because the mirrors on machines are
+/// updated from them.
+const RECENT_JOBS: usize = 100;
 
 impl Engine {
-    /// Does nothing if it has run within a day.
+    /// Starts a garbage collection in the background, unless one has started within the last day.
     pub(super) fn collect_garbage(&self) -> Result<()> {
-        let (store, blob_store) = (self.services.store.clone(), self.services.blob_store.clone());
+        let store = self.services.store.clone();
+        let blob_store = self.services.blob_store.clone();
         if store.setting(LAST_GARBAGE_COLLECTION)?.is_some_and(|last| now().since(last) < PERIOD) {
             return Ok(());
         }
         store.put_setting(LAST_GARBAGE_COLLECTION, &now())?;
         let clouds = self.clouds.specs().values().map(|spec| &spec.plugin);
-        let plugins = clouds.chain([&self.policy.plugin, &self.buyer.plugin]);
+        let plugins =
+            clouds.chain([&self.placement_policy.plugin, &self.acquisition_policy.plugin]);
         let plugins = plugins.filter_map(|plugin| plugin.blob.clone()).collect();
         self.services.file_work.spawn_blocking(move || {
             if let Err(error) = collect(&store, &blob_store, plugins) {
@@ -39,7 +41,7 @@ fn collect(store: &Store, blob_store: &BlobStore, mut needed: BTreeSet<String>) 
     // The jobs are listed by one search, so that a job which changes its state is not missed.
     let resumable = vec![State::Queued, State::Running, State::Failed, State::Cancelled];
     let resumable = store.find(&Filter { states: Some(resumable), ..Filter::default() })?;
-    for job in store.find(&Filter::default())?.take(RECENT).chain(resumable) {
+    for job in store.find(&Filter::default())?.take(RECENT_JOBS).chain(resumable) {
         let spec = job?.spec;
         needed.insert(spec.snapshot.clone());
         needed.extend(spec.data_versions.values().cloned());

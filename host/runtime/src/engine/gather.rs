@@ -1,4 +1,4 @@
-//! Putting an attempt's results where the user will look for them.
+//! Puts an attempt's results where the user will look for them.
 
 use std::{fs, path::PathBuf};
 
@@ -8,14 +8,15 @@ use schedhost_core::{Job, State};
 
 use crate::JobFolder;
 
-/// Safe to repeat.
+/// Saves the job's model, merges its members' outputs, and warns of outputs that are missing. It is
+/// safe to repeat.
 pub(super) fn gather(job: &Job, folder: &JobFolder, warn: impl Fn(String)) -> Result<()> {
     if job.training.committed > 0 {
         folder.models(job).save(job.training.committed, &folder.saved_model())?;
     }
     let outputs = folder.outputs(job.attempts.len());
     fs::create_dir_all(&outputs).with_context(|| format!("cannot create {}", outputs.display()))?;
-    // A file that members disagree on is the leader's; the others' versions are kept beside it.
+    // If members disagree on a file, the leader's version wins and the others are kept beside it.
     let precedence = |member: &&schedhost_core::Member| {
         (job.training.leader != Some(member.id), member.slot(), std::cmp::Reverse(member.id))
     };

@@ -1,4 +1,4 @@
-//! Tells the user when a job has failed for a file that was left out of its snapshot.
+//! Tells the user when a job has failed because a file was left out of its snapshot.
 
 use std::path::{Path, PathBuf};
 
@@ -12,9 +12,9 @@ use crate::now;
 const MAX_HINTS: usize = 3;
 /// Only the end of a log says why its process failed.
 const LINES_READ: usize = 30;
-/// A line must have one of these, in any case, for a path in it to count as the cause. Otherwise
-/// it may only be saying where the job writes.
-const COMPLAINTS: [&str; 14] = [
+/// A line must contain one of these phrases, in upper or lower case, for a path in it to count as
+/// the cause. Otherwise the line may only be saying where the job writes.
+const ERROR_PHRASES: [&str; 14] = [
     "assert",
     "can't",
     "cannot",
@@ -34,7 +34,10 @@ const COMPLAINTS: [&str; 14] = [
 /// Returns notes for those of `jobs` that have failed since they were last stored.
 pub(super) fn for_new_failures(services: &Services, jobs: &[Job]) -> Vec<(JobId, Event)> {
     let was_unended = |job: &Job| {
-        services.store.job(job.id).is_ok_and(|stored| stored.is_some_and(|it| it.ending.is_none()))
+        services
+            .store
+            .job(job.id)
+            .is_ok_and(|stored| stored.is_some_and(|stored| stored.ending.is_none()))
     };
     let mut notes = Vec::new();
     for job in jobs.iter().filter(|job| job.state() == State::Failed && was_unended(job)) {
@@ -47,17 +50,17 @@ pub(super) fn for_new_failures(services: &Services, jobs: &[Job]) -> Vec<(JobId,
 
 fn hints(services: &Services, job: &Job) -> Vec<String> {
     let mut excluded = services.blob_store.excluded(&job.spec.snapshot);
-    // The job does have its own data sets.
-    excluded.retain(|left| !job.spec.data.keys().any(|link| left.path.starts_with(link)));
+    // The job's own data sets are left out of the snapshot, but the job does have them.
+    excluded.retain(|exclusion| !job.spec.data.keys().any(|link| exclusion.path.starts_with(link)));
     if excluded.is_empty() {
         return Vec::new();
     }
     let texts = failure_texts(services, job);
     let mentioned = texts.iter().flat_map(|text| mentioned_paths(text)).unique();
     let missing = mentioned.filter_map(|path| find_excluded(&path, &excluded, &job.spec.project));
-    let hint = |(path, left): (PathBuf, &Excluded)| {
-        let is_folder = job.spec.project.join(&left.path).is_dir();
-        let or_data = if is_folder && !left.is_data_or_state() {
+    let hint = |(path, exclusion): (PathBuf, &Excluded)| {
+        let is_folder = job.spec.project.join(&exclusion.path).is_dir();
+        let or_data = if is_folder && !exclusion.is_data_or_state() {
             ", or declare it as a data set with `data`"
         } else {
             ""
@@ -66,11 +69,11 @@ fn hints(services: &Services, job: &Job) -> Vec<String> {
             "its error mentions {}, which is in the project but was left out of the snapshot \
              ({}); to send it, {}{or_data}, and run the job again",
             path.display(),
-            left.rule,
-            left.remedy()
+            exclusion.rule,
+            exclusion.remedy()
         )
     };
-    missing.unique_by(|(_, left)| &left.path).take(MAX_HINTS).map(hint).collect()
+    missing.unique_by(|(_, exclusion)| &exclusion.path).take(MAX_HINTS).map(hint).collect()
 }
 
 /// Returns the job's own reason, and the end of the log of the first process or setup step to fail.
@@ -93,24 +96,25 @@ fn failure_texts(services: &Services, job: &Job) -> Vec<String> {
     logs.map(|logs| logs.tail()).into_iter().chain(reason).collect()
 }
 
-/// Returns what may be paths in the complaints at the end of `text`, with the latest first.
+/// Returns the possible paths in the error lines at the end of `text`, with the latest first.
 fn mentioned_paths(text: &str) -> Vec<PathBuf> {
     let lines = text.lines().rev().filter(|line| !line.trim().is_empty()).take(LINES_READ);
     let mut paths = Vec::new();
     for (age, line) in lines.enumerate() {
         let lower_case = line.to_lowercase();
-        if age > 0 && !COMPLAINTS.iter().any(|words| lower_case.contains(words)) {
+        if age > 0 && !ERROR_PHRASES.iter().any(|words| lower_case.contains(words)) {
             continue;
         }
         let quoted = line.split(['\'', '"', '`', '‘', '’']).skip(1).step_by(2).collect_vec();
-        let modules = match quoted[..] {
+        let module = match quoted[..] {
             [module, ..] if line.contains("No module named") => Some(module.to_owned()),
             [name, package, ..] if line.contains("cannot import name") => {
                 Some(format!("{package}.{name}"))
             }
             _ => None,
         };
-        for module in modules.into_iter().map(|module| module.replace('.', "/")) {
+        if let Some(module) = module {
+            let module = module.replace('.', "/");
             paths.push(format!("{module}.py").into());
             paths.push(module.into());
         }
@@ -123,7 +127,7 @@ fn mentioned_paths(text: &str) -> Vec<PathBuf> {
     paths
 }
 
-/// Finds the project file that a job meant by `mentioned`, if that was left out.
+/// Finds the project file that a job meant by `mentioned`, if that file was left out.
 fn find_excluded<'a>(
     mentioned: &Path,
     excluded: &'a [Excluded],
@@ -135,18 +139,18 @@ fn find_excluded<'a>(
         parts.drain(..=parts.iter().rposition(|part| *part == "project")?);
     }
     let relative = PathBuf::from_iter(parts);
-    let is_within = |left: &&Excluded| relative.starts_with(&left.path);
-    if let Some(left) = excluded.iter().find(is_within) {
-        return project.join(&relative).exists().then_some((relative, left));
+    let is_within = |exclusion: &&Excluded| relative.starts_with(&exclusion.path);
+    if let Some(exclusion) = excluded.iter().find(is_within) {
+        return project.join(&relative).exists().then_some((relative, exclusion));
     }
     if mentioned.is_absolute() || project.join(&relative).exists() {
         return None;
     }
-    excluded.iter().find_map(|left| {
+    excluded.iter().find_map(|exclusion| {
         let mut starts = relative.ancestors().filter(|start| !start.as_os_str().is_empty());
-        let start = starts.find(|start| left.path.ends_with(start))?;
-        let mut path = left.path.clone();
+        let start = starts.find(|start| exclusion.path.ends_with(start))?;
+        let mut path = exclusion.path.clone();
         path.extend(relative.strip_prefix(start).ok()?);
-        project.join(&path).exists().then_some((path, left))
+        project.join(&path).exists().then_some((path, exclusion))
     })
 }

@@ -1,5 +1,5 @@
-//! The thread that owns the scheduler. Its loop is the principle "record, then act": take inputs,
-//! consult the policy, flush the records, and only then start the actions.
+//! The thread that owns the scheduler. Its loop follows the principle "record, then act": it takes
+//! inputs, consults the policies, flushes the records, and only then starts the actions.
 
 mod actions;
 mod archiving;
@@ -8,10 +8,10 @@ mod configured_machines;
 mod garbage;
 mod gather;
 mod hints;
+mod machine_registry;
 mod policy;
 mod policy_thread;
 mod requests;
-mod roster;
 mod secrets;
 
 use std::{
@@ -25,9 +25,9 @@ use anyhow::{Result, ensure};
 use archiving::Archiving;
 pub(crate) use clouds::Cloud;
 use clouds::Clouds;
+use machine_registry::MachineRegistry;
 pub(crate) use policy::Policy;
 use policy::PolicySupervisor;
-use roster::Roster;
 use schedhost_core::{Effects, Event, EventKind, Input, JobId, Level, MemberId, Scheduler, Span};
 use schedhost_fleet::MachineEvent;
 use schedhost_sandbox::{AcquisitionPlugin, PlacementPlugin};
@@ -43,13 +43,14 @@ use crate::{
     protocol::{SessionCredentials, Update},
 };
 
-/// How many messages share one flush, at most.
-const BATCH: usize = 1000;
-/// How often a policy's late answer is looked for.
-const LATE_WAKE: Duration = Duration::from_millis(20);
-const IDLE_WAKE: Duration = Duration::from_secs(60);
+/// The most waiting messages that are handled along with the first one, so that they share a flush.
+const MAX_BATCH: usize = 1000;
+/// How often the engine checks for the answer of a policy that is late.
+const LATE_ANSWER_POLL: Duration = Duration::from_millis(20);
+const MAX_IDLE_WAIT: Duration = Duration::from_secs(60);
 
-/// Runs between steps. What it gives back runs once its effects are durable.
+/// A function that runs on the engine's thread between steps. The closure that it returns runs once
+/// the function's effects are durable.
 type Call = Box<dyn FnOnce(&mut Engine) -> Box<dyn FnOnce()> + Send>;
 
 enum Message {
@@ -60,23 +61,24 @@ enum Message {
     Quit,
 }
 
-/// What the engine's tasks and the server share.
+/// The state that the engine's tasks and the server share.
 pub(crate) struct Services {
     pub state: StateFolder,
     pub store: Store,
     pub blob_store: BlobStore,
     pub plugins: Plugins,
-    /// Tells this state folder from every other.
+    /// An id that distinguishes this state folder from every other.
     pub installation: String,
-    /// Whether there is anything to stay for.
+    /// Whether the scheduler has unfinished work, which keeps a background daemon running.
     pub busy: watch::Sender<bool>,
-    /// Clean-up that is worth a short wait on the way out.
-    pub chores: TaskTracker,
-    /// Signals on their way to machines.
+    /// Clean-up tasks, for which the daemon waits briefly when it shuts down.
+    pub background_tasks: TaskTracker,
+    /// Tasks that are delivering signals to machines.
     pub signals: TaskTracker,
-    /// Work on the state folder's files, which must be over before the next holder repeats it.
+    /// Tasks that work on the state folder's files. They must end before the next daemon repeats
+    /// their work.
     pub file_work: TaskTracker,
-    pub inquiries: crate::member::SharedStatusQueries,
+    pub status_queries: crate::member::SharedStatusQueries,
     quitting: CancellationToken,
     inbox: mpsc::Sender<Message>,
 }
@@ -97,8 +99,8 @@ impl Services {
         ));
     }
 
-    /// Runs `call` on the engine's thread, and answers once what it did is durable. None if the
-    /// engine has gone.
+    /// Runs `call` on the engine's thread, and returns its result once its effects are durable.
+    /// Returns `None` if the engine has exited.
     pub async fn call<T: Send + 'static>(
         &self,
         call: impl FnOnce(&mut Engine) -> T + Send + 'static,
@@ -106,14 +108,16 @@ impl Services {
         let (reply, answer) = oneshot::channel();
         self.send(Message::Call(Box::new(|engine| {
             let value = call(engine);
-            Box::new(|| drop(reply.send(value)))
+            Box::new(|| {
+                reply.send(value).ok();
+            })
         })));
         answer.await.ok()
     }
 
-    /// Starts work that is dropped if it is still not done when the engine quits.
-    fn chore(&self, work: impl Future<Output = ()> + Send + 'static) {
-        self.chores.spawn(self.quitting.clone().run_until_cancelled_owned(work));
+    /// Starts a background task, which is cancelled if it has not finished when the engine quits.
+    fn spawn_background(&self, work: impl Future<Output = ()> + Send + 'static) {
+        self.background_tasks.spawn(self.quitting.clone().run_until_cancelled_owned(work));
     }
 
     pub fn quit(&self) {
@@ -121,7 +125,8 @@ impl Services {
         self.send(Message::Quit);
     }
 
-    /// With the engine gone, the next one learns the same things afresh.
+    /// Sends a message to the engine. The message is dropped if the engine has exited, which is
+    /// safe because the next engine finds out the same things again.
     fn send(&self, message: Message) {
         self.inbox.send(message).ok();
     }
@@ -132,25 +137,25 @@ pub(crate) struct Engine {
     inbox: mpsc::Receiver<Message>,
     daemon_mode: DaemonMode,
     scheduler: Scheduler,
-    policy: PolicySupervisor<PlacementPlugin>,
-    buyer: PolicySupervisor<AcquisitionPlugin>,
+    placement_policy: PolicySupervisor<PlacementPlugin>,
+    acquisition_policy: PolicySupervisor<AcquisitionPlugin>,
     clouds: Clouds,
-    roster: Roster,
+    machine_registry: MachineRegistry,
     secrets: SecretKeeper,
     archiving: Archiving,
     members: HashMap<MemberId, MemberTask>,
-    /// Events from tasks, to be stored with the next step.
+    /// Events that tasks have reported, which the next step stores.
     events: Vec<(JobId, Event)>,
     watchers: Vec<(BTreeSet<JobId>, UnboundedSender<Update>)>,
 }
 
 impl Engine {
-    /// Picks up where the last holder left off. It must be called within a tokio runtime.
+    /// Restores the state that the last daemon stored. It must be called within a tokio runtime.
     pub fn recover(
         state: StateFolder,
         store: Store,
         daemon_mode: DaemonMode,
-        memory: SessionCredentials,
+        credentials: SessionCredentials,
     ) -> Result<Self> {
         let installation = match store.setting(INSTALLATION)? {
             Some(installation) => installation,
@@ -160,14 +165,15 @@ impl Engine {
                 installation
             }
         };
-        let (blob_store, (sender, inbox)) = (state.blob_store()?, mpsc::channel());
+        let blob_store = state.blob_store()?;
+        let (sender, inbox) = mpsc::channel();
         let services = Arc::new(Services {
             plugins: Plugins::new(blob_store.clone())?,
             busy: watch::Sender::new(true),
-            chores: tracker(),
+            background_tasks: tracker(),
             signals: tracker(),
             file_work: tracker(),
-            inquiries: Default::default(),
+            status_queries: Default::default(),
             quitting: CancellationToken::new(),
             inbox: sender,
             state,
@@ -180,9 +186,9 @@ impl Engine {
         let mut engine = Self {
             clouds: Clouds::load(services.clone(), &mut scheduler)?,
             scheduler,
-            policy: PolicySupervisor::load(&services)?,
-            buyer: PolicySupervisor::load(&services)?,
-            roster: Roster::load(services.clone())?,
+            placement_policy: PolicySupervisor::load(&services)?,
+            acquisition_policy: PolicySupervisor::load(&services)?,
+            machine_registry: MachineRegistry::load(services.clone())?,
             secrets: SecretKeeper::default(),
             archiving: Archiving::default(),
             members: HashMap::new(),
@@ -192,13 +198,15 @@ impl Engine {
             inbox,
             daemon_mode,
         };
-        engine.roster.register_machines(&mut engine.scheduler);
+        engine.machine_registry.register_machines(&mut engine.scheduler);
         for rental in engine.scheduler.rentals() {
-            engine.roster.rent(rental, engine.clouds.specs());
+            engine.machine_registry.sync_rental(rental, engine.clouds.specs());
         }
         let ids: Vec<_> = jobs.iter().map(|job| job.id).collect();
-        jobs.into_iter().for_each(|job| engine.scheduler.restore(job));
-        engine.remember(memory);
+        for job in jobs {
+            engine.scheduler.restore(job);
+        }
+        engine.add_credentials(credentials);
         engine.adopt(&ids);
         if engine.scheduler.rentals().next().is_some() {
             engine.back_up_files();
@@ -211,32 +219,32 @@ impl Engine {
         self.services.clone()
     }
 
-    /// Runs until told to quit, and gives what the next holder should know. An error means that
-    /// records could not be stored; nothing has been done on their strength.
+    /// Runs until told to quit, and returns the session credentials for the next daemon. An error
+    /// means that records could not be stored, in which case none of their actions were started.
     pub fn run(mut self) -> Result<SessionCredentials> {
         let outcome = self.serve();
         if let Err(error) = &outcome {
             self.halt(format!("the scheduler failed: {error:#}"));
         }
-        outcome.map(|()| self.memory())
+        outcome.map(|()| self.session_credentials())
     }
 
     fn serve(&mut self) -> Result<()> {
         loop {
             self.step()?;
-            let first = self.inbox.recv_timeout(self.rest());
+            let first = self.inbox.recv_timeout(self.time_until_next_wake());
             if first.is_err() && !self.services.state.is_gone() {
                 self.collect_garbage()?;
             }
             let messages: Vec<_> =
-                first.into_iter().chain(self.inbox.try_iter().take(BATCH)).collect();
+                first.into_iter().chain(self.inbox.try_iter().take(MAX_BATCH)).collect();
             self.scheduler.tick(now());
             for message in messages {
                 match message {
                     Message::Input(input) => self.scheduler.handle(input),
                     Message::Event(job, event) => self.events.push((job, event)),
-                    Message::MachineEvent(machine, news) => {
-                        self.roster.hear(machine, news, &mut self.scheduler);
+                    Message::MachineEvent(machine, event) => {
+                        self.machine_registry.handle_event(machine, event, &mut self.scheduler);
                     }
                     Message::Call(call) => {
                         self.step()?;
@@ -253,22 +261,37 @@ impl Engine {
         }
     }
 
-    /// How long nothing needs doing, unless a message comes.
-    fn rest(&self) -> Duration {
-        if self.policy.is_late() || self.buyer.is_late() {
-            return LATE_WAKE;
+    /// Returns how long the engine may wait for a message before it has other work to do.
+    fn time_until_next_wake(&self) -> Duration {
+        if self.placement_policy.is_late() || self.acquisition_policy.is_late() {
+            return LATE_ANSWER_POLL;
         }
-        let due = [self.scheduler.next_wake(), self.policy.retry_at(), self.buyer.retry_at()];
-        due.into_iter().flatten().min().map_or(IDLE_WAKE, |due| due.since(now()).min(IDLE_WAKE))
+        let due = [
+            self.scheduler.next_wake(),
+            self.placement_policy.retry_at(),
+            self.acquisition_policy.retry_at(),
+        ];
+        due.into_iter()
+            .flatten()
+            .min()
+            .map_or(MAX_IDLE_WAIT, |due| due.since(now()).min(MAX_IDLE_WAIT))
     }
 
     fn step(&mut self) -> Result<()> {
         let state = &self.services.state;
         ensure!(!state.is_gone(), "its state folder {} was removed", state.path().display());
         // Owned machines are filled before anything is rented.
-        let (scheduler, plugins) = (&mut self.scheduler, &self.services.plugins);
-        self.policy.consult(scheduler, plugins);
-        while self.buyer.consult(scheduler, plugins) && self.policy.consult(scheduler, plugins) {}
+        let scheduler = &mut self.scheduler;
+        let plugins = &self.services.plugins;
+        self.placement_policy.consult(scheduler, plugins);
+        loop {
+            if !self.acquisition_policy.consult(scheduler, plugins) {
+                break;
+            }
+            if !self.placement_policy.consult(scheduler, plugins) {
+                break;
+            }
+        }
         let mut effects = self.scheduler.take_effects();
         effects.events.splice(..0, self.events.drain(..));
         effects.events.extend(hints::for_new_failures(&self.services, &effects.jobs));
@@ -284,14 +307,16 @@ impl Engine {
         Ok(())
     }
 
-    /// Backs up the files that it takes to log in to rented machines and to destroy them.
+    /// Backs up the files that are needed to log in to rented machines and to destroy them.
     fn back_up_files(&self) {
         let clouds = self.clouds.specs().values().map(|spec| &spec.plugin);
-        let plugins = clouds.chain([&self.policy.plugin, &self.buyer.plugin]);
+        let plugins =
+            clouds.chain([&self.placement_policy.plugin, &self.acquisition_policy.plugin]);
         self.services.state.back_up_files(plugins.filter_map(|plugin| plugin.blob.as_deref()));
     }
 
-    /// A job's record comes last, so a watcher that sees it end has had all its events.
+    /// Sends the updates of one step to the watchers, and drops those that have disconnected. A
+    /// job's record is sent last, so a watcher that sees the job end has had all of its events.
     fn publish(&mut self, effects: &Effects, numbers: Vec<u64>) {
         self.watchers.retain(|(ids, updates)| {
             let events =
@@ -321,7 +346,7 @@ impl Engine {
     }
 }
 
-/// A tracker that can be waited on at any time: a closed one still takes tasks.
+/// Returns a tracker that can be waited on at any time. A closed tracker still accepts tasks.
 fn tracker() -> TaskTracker {
     let tracker = TaskTracker::new();
     tracker.close();

@@ -1,4 +1,4 @@
-//! Keeping a policy running: one that misbehaves is restarted, ever more slowly.
+//! Keeps a policy running. A policy that misbehaves is restarted, with exponential backoff.
 
 use std::time::Duration;
 
@@ -14,18 +14,18 @@ use schedhost_store::settings::{self, Setting};
 
 use super::{
     Services,
-    policy_thread::{Overtaken, PolicyThread},
+    policy_thread::{PolicyThread, StaleAnswer},
 };
 use crate::{Plugins, now};
 
-const FIRST_PAUSE: Duration = Duration::from_secs(1);
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
-/// How often in a row a policy may answer the results of its own answers with more.
+const FIRST_BACKOFF: Duration = Duration::from_secs(1);
+const MAX_BACKOFF: Duration = Duration::from_secs(60);
+/// The most exchanges in a row with a policy whose answers keep causing further changes.
 pub(super) const MAX_EXCHANGES: usize = 1000;
 
-/// One kind of policy.
+/// The interface that placement and acquisition policies share.
 pub(crate) trait Policy: Sized + Send + 'static {
-    type News: Send;
+    type Changes: Send;
     type Answer: Send;
 
     const KIND: &str;
@@ -33,34 +33,35 @@ pub(crate) trait Policy: Sized + Send + 'static {
     const SETTING: Setting<PluginRef>;
     const DEFAULT: &str;
 
-    /// A fresh instance, which is to be told everything.
+    /// Starts a new instance, and makes the scheduler report its whole state to that instance.
     fn start(code: &Plugin, plugin: &PluginRef, scheduler: &mut Scheduler) -> Result<Self>;
 
     fn is_needed(scheduler: &Scheduler) -> bool;
 
-    /// Lets the news go unheard.
-    fn ignore(scheduler: &mut Scheduler);
+    /// Discards the pending changes, for when no policy is running to receive them.
+    fn discard_changes(scheduler: &mut Scheduler);
 
-    /// What has changed since it was last told, if anything.
-    fn news(scheduler: &mut Scheduler) -> Option<Self::News>;
+    /// Takes the changes that have not yet been reported to the policy, if there are any.
+    fn take_changes(scheduler: &mut Scheduler) -> Option<Self::Changes>;
 
-    fn answer(&mut self, news: Self::News) -> Result<Self::Answer>;
+    fn answer(&mut self, changes: Self::Changes) -> Result<Self::Answer>;
 
-    /// Acts on an answer, as far as it is sound.
+    /// Applies the decisions of an answer, as far as they are valid.
     fn apply(answer: Self::Answer, scheduler: &mut Scheduler) -> Result<()>;
 
-    /// Tells it what changed, and applies its answers, until there is no more to tell.
-    fn converse(&mut self, name: &str, scheduler: &mut Scheduler) -> Result<()> {
+    /// Reports changes to the policy and applies its answers, until no changes are left.
+    fn exchange_until_idle(&mut self, name: &str, scheduler: &mut Scheduler) -> Result<()> {
         for _ in 0..MAX_EXCHANGES {
-            let Some(news) = Self::news(scheduler) else { return Ok(()) };
-            Self::apply(self.answer(news)?, scheduler).map_err(|why| overruled(name, why))?;
+            let Some(changes) = Self::take_changes(scheduler) else { return Ok(()) };
+            Self::apply(self.answer(changes)?, scheduler)
+                .map_err(|why| invalid_answer_error(name, why))?;
         }
-        Err(restless(name))
+        Err(too_many_exchanges_error(name))
     }
 }
 
 impl Policy for PlacementPlugin {
-    type News = Vec<Change>;
+    type Changes = Vec<Change>;
     type Answer = Vec<Decision>;
 
     const KIND: &str = "placement";
@@ -76,15 +77,15 @@ impl Policy for PlacementPlugin {
         scheduler.jobs().any(|job| job.ending.is_none())
     }
 
-    fn ignore(scheduler: &mut Scheduler) {
+    fn discard_changes(scheduler: &mut Scheduler) {
         scheduler.take_changes();
     }
 
-    fn news(scheduler: &mut Scheduler) -> Option<Self::News> {
+    fn take_changes(scheduler: &mut Scheduler) -> Option<Self::Changes> {
         scheduler.take_changes()
     }
 
-    fn answer(&mut self, changes: Self::News) -> Result<Self::Answer> {
+    fn answer(&mut self, changes: Self::Changes) -> Result<Self::Answer> {
         Ok(self.decide(now(), &changes)?)
     }
 
@@ -94,7 +95,7 @@ impl Policy for PlacementPlugin {
 }
 
 impl Policy for AcquisitionPlugin {
-    type News = (RemainingBudget, Vec<AcquisitionChange>);
+    type Changes = (RemainingBudget, Vec<AcquisitionChange>);
     type Answer = Vec<AcquisitionDecision>;
 
     const KIND: &str = "acquisition";
@@ -110,44 +111,44 @@ impl Policy for AcquisitionPlugin {
         scheduler.needs_acquisition_policy()
     }
 
-    fn ignore(scheduler: &mut Scheduler) {
+    fn discard_changes(scheduler: &mut Scheduler) {
         scheduler.release_rentals("is given back, as no policy wants it", |rental| {
             rental.current_assignments().next().is_none()
         });
         scheduler.take_acquisition_changes();
     }
 
-    fn news(scheduler: &mut Scheduler) -> Option<Self::News> {
+    fn take_changes(scheduler: &mut Scheduler) -> Option<Self::Changes> {
         scheduler.take_acquisition_changes()
     }
 
-    fn answer(&mut self, (funds, tidings): Self::News) -> Result<Self::Answer> {
-        Ok(self.decide(now(), funds, &tidings)?)
+    fn answer(&mut self, (budget, changes): Self::Changes) -> Result<Self::Answer> {
+        Ok(self.decide(now(), budget, &changes)?)
     }
 
-    fn apply(moves: Self::Answer, scheduler: &mut Scheduler) -> Result<()> {
-        Ok(scheduler.acquire(moves)?)
+    fn apply(decisions: Self::Answer, scheduler: &mut Scheduler) -> Result<()> {
+        Ok(scheduler.acquire(decisions)?)
     }
 }
 
-pub(super) fn restless(name: &str) -> anyhow::Error {
-    overruled(name, "it never stops changing its mind")
+pub(super) fn too_many_exchanges_error(name: &str) -> anyhow::Error {
+    invalid_answer_error(name, "it never stops changing its mind")
 }
 
-pub(super) fn overruled(name: &str, why: impl std::fmt::Display) -> anyhow::Error {
+pub(super) fn invalid_answer_error(name: &str, why: impl std::fmt::Display) -> anyhow::Error {
     anyhow!("plugin {name} was overruled: {why}")
 }
 
 pub(super) struct PolicySupervisor<A: Policy> {
     pub plugin: PluginRef,
-    /// Started when it is first needed.
+    /// The policy's thread, which is started when it is first needed.
     running: Option<PolicyThread<A>>,
-    fault: Option<Fault>,
+    failure: Option<Failure>,
 }
 
-struct Fault {
+struct Failure {
     message: String,
-    pause: Duration,
+    backoff: Duration,
     retry_at: Timestamp,
 }
 
@@ -155,89 +156,96 @@ impl<A: Policy> PolicySupervisor<A> {
     pub fn load(services: &Services) -> Result<Self> {
         let plugin = services.store.setting(A::SETTING)?;
         let plugin = plugin.unwrap_or_else(|| PluginRef::builtin(A::DEFAULT));
-        Ok(Self { plugin, running: None, fault: None })
+        Ok(Self { plugin, running: None, failure: None })
     }
 
-    /// Gives the name of the plugin that it had.
+    /// Switches to `plugin`, and returns the name of the previous plugin.
     pub fn replace(&mut self, plugin: PluginRef, services: &Services) -> Result<String> {
         let former = self.plugin.name.clone();
         if plugin != self.plugin {
             services.store.put_setting(A::SETTING, &plugin)?;
-            *self = Self { plugin, running: None, fault: None };
+            *self = Self { plugin, running: None, failure: None };
         }
         Ok(former)
     }
 
-    /// Takes up a project's choice if it `may`, and otherwise gives a warning if that matters.
-    pub fn offer(
+    /// Switches to a project's choice of plugin if `may_replace` is set. Otherwise it returns a
+    /// warning, unless the choice is the current plugin or the default one.
+    pub fn propose(
         &mut self,
         plugin: PluginRef,
-        may: bool,
+        may_replace: bool,
         services: &Services,
     ) -> Result<Option<String>> {
-        if may {
+        if may_replace {
             return self.replace(plugin, services).map(|_| None);
         }
-        let (kind, kept) = (A::KIND, &self.plugin.name);
+        let kind = A::KIND;
+        let kept = &self.plugin.name;
         Ok((self.plugin != plugin && plugin != PluginRef::builtin(A::DEFAULT)).then(|| {
             format!("the running scheduler keeps its {kind} policy, {kept}; --plugin replaces it")
         }))
     }
 
     pub fn retry_at(&self) -> Option<Timestamp> {
-        self.fault.as_ref().map(|fault| fault.retry_at).filter(|_| self.running.is_none())
+        self.failure.as_ref().map(|failure| failure.retry_at).filter(|_| self.running.is_none())
     }
 
-    /// Whether it owes an answer.
+    /// Returns whether the policy has missed its timeout, and has still not answered.
     pub fn is_late(&self) -> bool {
         self.running.as_ref().is_some_and(|policy_thread| policy_thread.is_late)
     }
 
-    /// Why it is deciding nothing, if that is so.
-    pub fn complaint(&self) -> Option<&str> {
-        let is_out = self.running.is_none() || self.is_late();
-        self.fault.as_ref().filter(|_| is_out).map(|fault| fault.message.as_str())
+    /// Returns the policy's last error, if the policy is currently making no decisions.
+    pub fn failure_message(&self) -> Option<&str> {
+        let is_unavailable = self.running.is_none() || self.is_late();
+        self.failure.as_ref().filter(|_| is_unavailable).map(|failure| failure.message.as_str())
     }
 
-    /// Says whether it was told anything, and so may have changed something.
+    /// Reports the pending changes to the policy, and applies its answers. Returns whether the
+    /// policy answered or failed, in which case it may have changed the scheduler's state.
     pub fn consult(&mut self, scheduler: &mut Scheduler, plugins: &Plugins) -> bool {
         if self.retry_at().is_some_and(|due| due > now()) {
-            A::ignore(scheduler);
+            A::discard_changes(scheduler);
             return false;
         }
         if self.running.is_none() && !A::is_needed(scheduler) {
-            self.fault = None;
-            A::ignore(scheduler);
+            self.failure = None;
+            A::discard_changes(scheduler);
             return false;
         }
-        match self.converse(scheduler, plugins) {
-            Ok(has_spoken) => {
-                self.fault.take_if(|fault| now() > fault.retry_at + LONGEST_PAUSE);
-                has_spoken
+        match self.exchange_until_idle(scheduler, plugins) {
+            Ok(has_answered) => {
+                self.failure.take_if(|failure| now() > failure.retry_at + MAX_BACKOFF);
+                has_answered
             }
-            Err(error) if error.is::<Overtaken>() => self.consult(scheduler, plugins),
+            Err(error) if error.is::<StaleAnswer>() => self.consult(scheduler, plugins),
             Err(error) => {
-                let last = self.fault.as_ref().map(|fault| fault.pause);
-                let pause = last.map_or(FIRST_PAUSE, |last| (last * 2).min(LONGEST_PAUSE));
+                let last = self.failure.as_ref().map(|failure| failure.backoff);
+                let backoff = last.map_or(FIRST_BACKOFF, |last| (last * 2).min(MAX_BACKOFF));
                 let message = format!("{error:#}");
-                tracing::warn!("{message}; it is restarted in {pause:?}");
-                self.fault = Some(Fault { message, pause, retry_at: now() + pause });
+                tracing::warn!("{message}; it is restarted in {backoff:?}");
+                self.failure = Some(Failure { message, backoff, retry_at: now() + backoff });
                 true
             }
         }
     }
 
-    fn converse(&mut self, scheduler: &mut Scheduler, plugins: &Plugins) -> Result<bool> {
+    fn exchange_until_idle(
+        &mut self,
+        scheduler: &mut Scheduler,
+        plugins: &Plugins,
+    ) -> Result<bool> {
         let mut policy = match self.running.take() {
             Some(policy) => policy,
-            None => PolicyThread::open(A::start(
+            None => PolicyThread::spawn(A::start(
                 &plugins.load(&self.plugin)?,
                 &self.plugin,
                 scheduler,
             )?)?,
         };
-        let has_spoken = policy.converse(&self.plugin.name, scheduler)?;
+        let has_answered = policy.exchange_until_idle(&self.plugin.name, scheduler)?;
         self.running = Some(policy);
-        Ok(has_spoken)
+        Ok(has_answered)
     }
 }

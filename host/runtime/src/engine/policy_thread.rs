@@ -1,4 +1,4 @@
-//! A policy on a thread of its own, so that one that loops holds up nothing else.
+//! Runs a policy on a thread of its own, so that a policy that loops blocks nothing else.
 
 use std::{
     sync::mpsc::{self, RecvTimeoutError},
@@ -9,52 +9,63 @@ use std::{
 use anyhow::{Result, anyhow, ensure};
 use schedhost_core::Scheduler;
 
-use super::policy::{MAX_EXCHANGES, Policy, overruled, restless};
+use super::policy::{MAX_EXCHANGES, Policy, invalid_answer_error, too_many_exchanges_error};
 
-/// How long the engine stands still for an answer. A later one is picked up between other work.
-const PATIENCE: Duration = Duration::from_millis(500);
+/// How long the engine blocks for an answer. A later answer is picked up between other work.
+const ANSWER_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub(super) struct PolicyThread<A: Policy> {
-    questions: mpsc::Sender<A::News>,
+    change_sender: mpsc::Sender<A::Changes>,
     answers: mpsc::Receiver<Result<A::Answer>>,
-    /// Whether it owes an answer.
+    /// Whether the policy has missed the timeout, and has still not answered.
     pub is_late: bool,
 }
 
-/// A late answer no longer fits what has happened meanwhile, through no fault of the policy's.
+/// The error for a late answer that no longer fits the scheduler's state. It is not the policy's
+/// fault.
 #[derive(Debug, thiserror::Error)]
 #[error("its answer came too late")]
-pub(super) struct Overtaken;
+pub(super) struct StaleAnswer;
 
 impl<A: Policy> PolicyThread<A> {
-    /// The thread ends with the desk, once a call under way has ended or been stopped.
-    pub fn open(mut adviser: A) -> Result<Self> {
-        let ((questions, inbox), (outbox, answers)) = (mpsc::channel(), mpsc::channel());
-        let work = move || inbox.iter().all(|news| outbox.send(adviser.answer(news)).is_ok());
+    /// Starts the thread. The thread ends once this value is dropped and any call in progress has
+    /// returned or been interrupted.
+    pub fn spawn(mut policy: A) -> Result<Self> {
+        let (change_sender, inbox) = mpsc::channel();
+        let (outbox, answers) = mpsc::channel();
+        let work = move || {
+            for changes in &inbox {
+                let answer = policy.answer(changes);
+                if outbox.send(answer).is_err() {
+                    break;
+                }
+            }
+        };
         thread::Builder::new().name(A::KIND.into()).spawn(work)?;
-        Ok(Self { questions, answers, is_late: false })
+        Ok(Self { change_sender, answers, is_late: false })
     }
 
-    /// As [`Policy::converse`], but it breaks off when an answer is late.
-    pub fn converse(&mut self, name: &str, scheduler: &mut Scheduler) -> Result<bool> {
+    /// Works like [`Policy::exchange_until_idle`], but returns early when an answer is late.
+    /// Returns whether any answer was applied.
+    pub fn exchange_until_idle(&mut self, name: &str, scheduler: &mut Scheduler) -> Result<bool> {
         let mut exchanges = 0;
         loop {
             let was_late = self.is_late;
             if !was_late {
-                let Some(news) = A::news(scheduler) else { break };
-                self.questions.send(news).ok();
+                let Some(changes) = A::take_changes(scheduler) else { break };
+                self.change_sender.send(changes).ok();
             }
             let answer =
-                self.answers.recv_timeout(if was_late { Duration::ZERO } else { PATIENCE });
+                self.answers.recv_timeout(if was_late { Duration::ZERO } else { ANSWER_TIMEOUT });
             self.is_late = matches!(answer, Err(RecvTimeoutError::Timeout));
             if self.is_late {
                 break;
             }
             exchanges += 1;
-            ensure!(exchanges < MAX_EXCHANGES, restless(name));
+            ensure!(exchanges < MAX_EXCHANGES, too_many_exchanges_error(name));
             A::apply(answer??, scheduler).map_err(|why| {
-                let has_moved_on = was_late && A::news(scheduler).is_some();
-                if has_moved_on { anyhow!(Overtaken) } else { overruled(name, why) }
+                let has_new_changes = was_late && A::take_changes(scheduler).is_some();
+                if has_new_changes { anyhow!(StaleAnswer) } else { invalid_answer_error(name, why) }
             })?;
         }
         Ok(exchanges > 0)
@@ -68,11 +79,11 @@ mod tests {
 
     use super::*;
 
-    /// A placement policy that answers when, and what, it is told to.
-    struct Prompted(mpsc::Receiver<Vec<Decision>>);
+    /// A placement policy whose answers, and their timing, are controlled by the test.
+    struct ScriptedPolicy(mpsc::Receiver<Vec<Decision>>);
 
-    impl Policy for Prompted {
-        type News = <PlacementPlugin as Policy>::News;
+    impl Policy for ScriptedPolicy {
+        type Changes = <PlacementPlugin as Policy>::Changes;
         type Answer = Vec<Decision>;
 
         const KIND: &str = PlacementPlugin::KIND;
@@ -87,13 +98,13 @@ mod tests {
             true
         }
 
-        fn ignore(_: &mut Scheduler) {}
+        fn discard_changes(_: &mut Scheduler) {}
 
-        fn news(scheduler: &mut Scheduler) -> Option<Self::News> {
-            PlacementPlugin::news(scheduler)
+        fn take_changes(scheduler: &mut Scheduler) -> Option<Self::Changes> {
+            PlacementPlugin::take_changes(scheduler)
         }
 
-        fn answer(&mut self, _: Self::News) -> Result<Self::Answer> {
+        fn answer(&mut self, _: Self::Changes) -> Result<Self::Answer> {
             Ok(self.0.recv()?)
         }
 
@@ -102,28 +113,34 @@ mod tests {
         }
     }
 
-    /// What comes of an answer that is late, and names an unknown job.
-    fn late_refusal(has_moved_on: bool) -> Result<()> {
-        let (mut scheduler, (prompt, prompts)) = (Scheduler::new(Timestamp(0), 0), mpsc::channel());
-        let stir = |scheduler: &mut Scheduler, time| {
+    /// Returns the result of applying an answer that is late and names an unknown job.
+    fn apply_late_invalid_answer(has_new_changes: bool) -> Result<()> {
+        let mut scheduler = Scheduler::new(Timestamp(0), 0);
+        let (answer_sender, answers) = mpsc::channel();
+        let cause_change = |scheduler: &mut Scheduler, time| {
             scheduler.decide(Decision::WakeAt(time)).map(|()| scheduler.tick(time))
         };
-        let mut policy_thread = PolicyThread::open(Prompted(prompts))?;
-        stir(&mut scheduler, Timestamp(10))?;
-        assert!(!policy_thread.converse("slow", &mut scheduler)? && policy_thread.is_late);
-        if has_moved_on {
-            stir(&mut scheduler, Timestamp(20))?;
+        let mut policy_thread = PolicyThread::spawn(ScriptedPolicy(answers))?;
+        cause_change(&mut scheduler, Timestamp(10))?;
+        assert!(
+            !policy_thread.exchange_until_idle("slow", &mut scheduler)? && policy_thread.is_late
+        );
+        if has_new_changes {
+            cause_change(&mut scheduler, Timestamp(20))?;
         }
-        prompt.send(vec![Decision::Preempt(JobId(9))])?;
+        answer_sender.send(vec![Decision::Preempt(JobId(9))])?;
         while policy_thread.is_late {
-            policy_thread.converse("slow", &mut scheduler)?;
+            policy_thread.exchange_until_idle("slow", &mut scheduler)?;
         }
         Ok(())
     }
 
     #[test]
     fn a_late_answer_is_excused_only_if_something_has_happened_meanwhile() {
-        assert!(late_refusal(true).is_err_and(|error| error.is::<Overtaken>()));
-        assert!(late_refusal(false).is_err_and(|error| error.to_string().contains("overruled")));
+        assert!(apply_late_invalid_answer(true).is_err_and(|error| error.is::<StaleAnswer>()));
+        assert!(
+            apply_late_invalid_answer(false)
+                .is_err_and(|error| error.to_string().contains("overruled"))
+        );
     }
 }

@@ -1,4 +1,4 @@
-//! What clients ask of the engine.
+//! The engine's handlers for the requests of clients.
 
 use std::{collections::BTreeSet, path::Path, sync::Arc};
 
@@ -16,18 +16,19 @@ use tokio::sync::mpsc;
 use super::{Engine, secrets};
 use crate::{
     DaemonMode,
+    price_quote::Quoter,
     protocol::{Configuration, MachineStatus, SessionCredentials, Submitter, Teardown, Update},
-    quote::Quoter,
     state::location::paths_of_project,
 };
 
 impl Engine {
-    /// Gives a warning for each of the project's policies that was not taken up.
+    /// Applies a project's configuration. Returns a warning for each of the project's policies that
+    /// was not adopted.
     pub fn configure(&mut self, configuration: Configuration) -> Result<Vec<String>> {
         let Configuration { project, machines, clouds, budget, placement, acquisition } =
             configuration;
         self.clouds.configure(&project, clouds, budget, &mut self.scheduler)?;
-        self.roster.configure(project, machines, &mut self.scheduler)?;
+        self.machine_registry.configure(project, machines, &mut self.scheduler)?;
         let unended = self
             .scheduler
             .jobs()
@@ -35,42 +36,50 @@ impl Engine {
             .map(|job| job.id)
             .collect_vec();
         self.connect_for(&unended);
-        let is_free = self.daemon_mode != DaemonMode::Serving && unended.is_empty();
+        let may_replace = self.daemon_mode != DaemonMode::Serving && unended.is_empty();
         let warnings = [
-            self.policy.offer(placement.plugin, is_free || placement.insist, &self.services)?,
-            self.buyer.offer(acquisition.plugin, is_free || acquisition.insist, &self.services)?,
+            self.placement_policy.propose(
+                placement.plugin,
+                may_replace || placement.insist,
+                &self.services,
+            )?,
+            self.acquisition_policy.propose(
+                acquisition.plugin,
+                may_replace || acquisition.insist,
+                &self.services,
+            )?,
         ];
         Ok(warnings.into_iter().flatten().collect())
     }
 
-    /// Gives the name of the policy that it replaces.
+    /// Replaces the policy of this kind, and returns the name of the previous one.
     pub fn swap(&mut self, kind: Kind, policy: PluginRef) -> Result<String> {
         match kind {
-            Kind::Placement => self.policy.replace(policy, &self.services),
-            Kind::Acquisition => self.buyer.replace(policy, &self.services),
+            Kind::Placement => self.placement_policy.replace(policy, &self.services),
+            Kind::Acquisition => self.acquisition_policy.replace(policy, &self.services),
             Kind::Launcher | Kind::Cloud => bail!("{} is no policy", policy.name),
         }
     }
 
-    pub fn remember(&mut self, memory: SessionCredentials) {
-        let SessionCredentials { submitters, passwords, answers, environments } = memory;
-        self.clouds.offer(environments, &mut self.scheduler);
+    pub fn add_credentials(&mut self, credentials: SessionCredentials) {
+        let SessionCredentials { submitters, passwords, answers, environments } = credentials;
+        self.clouds.offer_environments(environments, &mut self.scheduler);
         for Submitter { jobs, environment } in submitters {
             jobs.into_iter().for_each(|id| self.supply_secrets(id, Some(&environment)));
         }
-        self.roster.passwords.extend(passwords);
-        self.roster.answers.extend(answers);
-        self.roster.update_logins();
-        for name in self.roster.asking() {
-            self.roster.wake(&name, &mut self.scheduler);
+        self.machine_registry.passwords.extend(passwords);
+        self.machine_registry.answers.extend(answers);
+        self.machine_registry.update_logins();
+        for name in self.machine_registry.awaiting_input() {
+            self.machine_registry.connect_or_retry(&name, &mut self.scheduler);
         }
     }
 
-    pub fn memory(&self) -> SessionCredentials {
+    pub fn session_credentials(&self) -> SessionCredentials {
         SessionCredentials {
             submitters: self.secrets.submitters(),
-            passwords: self.roster.passwords.clone(),
-            answers: self.roster.answers.clone(),
+            passwords: self.machine_registry.passwords.clone(),
+            answers: self.machine_registry.answers.clone(),
             environments: self.clouds.environments.clone(),
         }
     }
@@ -91,7 +100,7 @@ impl Engine {
                     spec.name
                 );
             }
-            if let Some(name) = spec.on.iter().find(|name| !self.roster.owns(name)) {
+            if let Some(name) = spec.on.iter().find(|name| !self.machine_registry.owns(name)) {
                 let known =
                     self.machines(false).iter().map(|machine| machine.view.name.clone()).join(", ");
                 bail!(
@@ -115,7 +124,7 @@ impl Engine {
     }
 
     /// Queues again those of `ids` that failed or were cancelled.
-    pub fn resume(&mut self, ids: Vec<JobId>, memory: SessionCredentials) -> Result<()> {
+    pub fn resume(&mut self, ids: Vec<JobId>, credentials: SessionCredentials) -> Result<()> {
         let store = self.services.store.clone();
         for &id in &ids {
             let Some(job) = store.job(id)?.filter(|job| job.state() != State::Succeeded) else {
@@ -124,18 +133,19 @@ impl Engine {
             self.wake_candidates([&*job.spec]);
             self.scheduler.resume(job, |id| stored_state(&store, id));
         }
-        self.remember(memory);
+        self.add_credentials(credentials);
         self.adopt(&ids);
         Ok(())
     }
 
     pub fn signal(&mut self, ids: &[JobId], signal: Signal, reason: &str) {
-        // Latest first, so that each is cancelled for this reason and not for its dependency's.
+        // The latest jobs come first, so that each is cancelled for this reason and not because its
+        // dependency was cancelled.
         ids.iter().rev().for_each(|&id| self.scheduler.signal(id, signal, reason));
     }
 
-    /// The machines that are down and have a member of these jobs.
-    pub fn silent_machines(&mut self, ids: &[JobId]) -> Vec<Arc<Machine>> {
+    /// Returns the machines that are down and have an active member of these jobs.
+    pub fn unreachable_machines(&mut self, ids: &[JobId]) -> Vec<Arc<Machine>> {
         let members = ids
             .iter()
             .filter_map(|&id| self.scheduler.job(id))
@@ -143,31 +153,39 @@ impl Engine {
         let names = members.map(|member| &member.placement.machine).unique();
         names
             .filter(|name| self.scheduler.is_down(name))
-            .filter_map(|name| self.roster.machine(name))
+            .filter_map(|name| self.machine_registry.connect(name))
             .collect()
     }
 
     pub fn why_waiting(&self, id: JobId) -> Option<String> {
         let why = self.scheduler.why_waiting(id)?;
         let may_rent = self.scheduler.job(id)?.spec.may_rent();
-        let complaint = self.buyer.complaint().filter(|_| may_rent).or(self.policy.complaint());
-        Some(complaint.map_or(why, |complaint| format!("waits for its policy: {complaint}")))
+        let failure = self
+            .acquisition_policy
+            .failure_message()
+            .filter(|_| may_rent)
+            .or(self.placement_policy.failure_message());
+        Some(failure.map_or(why, |failure| format!("waits for its policy: {failure}")))
     }
 
     pub fn quoter(&mut self, specs: &[JobSpec]) -> Result<Quoter> {
         let roles = specs.iter().flat_map(|spec| &spec.roles);
         let names = roles.flat_map(|role| &role.requirements.clouds).unique();
-        let clouds = names.map(|name| anyhow::Ok((name.clone(), self.clouds.get(name)?)));
+        let clouds = names.map(|name| anyhow::Ok((name.clone(), self.clouds.get_or_open(name)?)));
         let clouds = clouds.try_collect()?;
-        Ok(Quoter { clouds, policy: self.buyer.plugin.clone(), accounts: self.accounts() })
+        Ok(Quoter {
+            clouds,
+            policy: self.acquisition_policy.plugin.clone(),
+            accounts: self.accounts(),
+        })
     }
 
     pub fn accounts(&self) -> Accounts {
         self.scheduler.accounts()
     }
 
-    /// Gives back the rentals of one project, or of all. It first cancels the jobs that would only
-    /// rent again.
+    /// Releases the rentals of one project, or of all projects. It first cancels the jobs that
+    /// would otherwise rent again.
     pub fn down(&mut self, project: Option<&Path>) -> Result<Teardown> {
         let store = &self.services.store;
         let paths = project.map(|project| paths_of_project(store, project)).transpose()?;
@@ -195,18 +213,19 @@ impl Engine {
     }
 
     pub fn machines(&mut self, wake: bool) -> Vec<MachineStatus> {
-        for status in self.roster.statuses(&self.scheduler).iter().filter(|_| wake) {
-            self.roster.wake(&status.view.name, &mut self.scheduler);
+        for status in self.machine_registry.statuses(&self.scheduler).iter().filter(|_| wake) {
+            self.machine_registry.connect_or_retry(&status.view.name, &mut self.scheduler);
         }
-        self.roster.statuses(&self.scheduler)
+        self.machine_registry.statuses(&self.scheduler)
     }
 
     pub fn connected_machines(&self) -> Vec<Arc<Machine>> {
-        self.roster.connected()
+        self.machine_registry.connected()
     }
 
     pub fn watch(&mut self, ids: Vec<JobId>) -> Result<mpsc::UnboundedReceiver<Update>> {
-        let (store, (sender, updates)) = (&self.services.store, mpsc::unbounded_channel());
+        let store = &self.services.store;
+        let (sender, updates) = mpsc::unbounded_channel();
         for &id in &ids {
             let events = store
                 .events(id)?
@@ -224,7 +243,7 @@ impl Engine {
         Ok(updates)
     }
 
-    /// Sees that jobs taken from the store have their secrets and their machines.
+    /// Supplies the secrets of jobs that were loaded from the store, and connects their machines.
     pub(super) fn adopt(&mut self, ids: &[JobId]) {
         ids.iter().for_each(|&id| self.supply_secrets(id, None));
         self.connect_for(ids);
@@ -239,11 +258,12 @@ impl Engine {
         }
     }
 
-    /// For jobs about to be queued, so that none is failed for a machine that was down a while ago.
+    /// Connects or retries the machines that new jobs may run on, so that no job fails because a
+    /// machine was down a while ago.
     fn wake_candidates<'a>(&mut self, specs: impl IntoIterator<Item = &'a JobSpec>) {
         let candidates = specs.into_iter().flat_map(|spec| self.scheduler.candidates(spec));
         for name in candidates.map(|machine| machine.name.clone()).collect::<BTreeSet<_>>() {
-            self.roster.wake(&name, &mut self.scheduler);
+            self.machine_registry.connect_or_retry(&name, &mut self.scheduler);
         }
     }
 
@@ -253,13 +273,14 @@ impl Engine {
             let members = job.members.iter().filter(|member| member.stage != Stage::Released);
             let candidates = self.scheduler.candidates(&job.spec).filter(|_| job.ending.is_none());
             for name in members.map(|m| &m.placement.machine).chain(candidates.map(|m| &m.name)) {
-                self.roster.machine(name);
+                self.machine_registry.connect(name);
             }
         }
     }
 }
 
-/// A record that cannot be read counts as a failure, so that nothing runs on its strength.
+/// Returns the stored state of a job. A record that cannot be read counts as a failure, so that no
+/// job which depends on it is started.
 fn stored_state(store: &Store, id: JobId) -> Option<State> {
     store.job(id).map_or(Some(State::Failed), |job| job.map(|job| job.state()))
 }

@@ -1,5 +1,5 @@
-//! What jobs need that lives in this process's memory alone: their secrets, and the environments
-//! that they were submitted from.
+//! Holds the jobs' secrets and the environments that they were submitted from. These are kept only
+//! in this process's memory.
 
 use std::{collections::BTreeMap, env, sync::Arc};
 
@@ -10,25 +10,27 @@ use tokio::sync::watch;
 use crate::protocol::Submitter;
 
 #[derive(Default)]
-pub(super) struct SecretKeeper(BTreeMap<JobId, Kept>);
+pub(super) struct SecretKeeper(BTreeMap<JobId, JobSecrets>);
 
 #[derive(Default)]
-struct Kept {
+struct JobSecrets {
     secrets: watch::Sender<Secrets>,
     environment: Option<Arc<Variables>>,
 }
 
 impl SecretKeeper {
-    /// Fills the job's gaps from `offered`, then from this process's environment, and names the
-    /// secrets that are still missing. What it has already is never replaced.
+    /// Looks up the job's unknown secrets in `offered`, then in this process's environment. Returns
+    /// the names of those that are still missing. A value that is known already is never replaced.
     pub fn supply(&mut self, job: &Job, offered: Option<&Arc<Variables>>) -> Vec<String> {
-        let kept = self.0.entry(job.id).or_default();
-        kept.environment = kept.environment.take().or(offered.cloned());
+        let job_secrets = self.0.entry(job.id).or_default();
+        job_secrets.environment = job_secrets.environment.take().or(offered.cloned());
         let mut missing = Vec::new();
         for name in &job.spec.secrets {
-            kept.secrets.send_modify(|known| {
+            job_secrets.secrets.send_modify(|known| {
                 match known.get(name).cloned().or_else(|| find(name, offered)) {
-                    Some(value) => drop(known.insert(name.clone(), value)),
+                    Some(value) => {
+                        known.insert(name.clone(), value);
+                    }
                     None => missing.push(name.clone()),
                 }
             });
@@ -37,9 +39,10 @@ impl SecretKeeper {
     }
 
     pub fn secrets(&self, job: JobId) -> watch::Receiver<Secrets> {
-        self.0
-            .get(&job)
-            .map_or_else(|| watch::channel(Secrets::new()).1, |kept| kept.secrets.subscribe())
+        self.0.get(&job).map_or_else(
+            || watch::channel(Secrets::new()).1,
+            |job_secrets| job_secrets.secrets.subscribe(),
+        )
     }
 
     pub fn environment(&self, job: JobId) -> Option<Arc<Variables>> {
@@ -50,10 +53,12 @@ impl SecretKeeper {
         self.0.remove(&job);
     }
 
-    /// All of it, for the next holder. Jobs that were submitted together share one copy.
+    /// Returns every job's environment and secrets, for the next daemon. Jobs that were submitted
+    /// together share one copy.
     pub fn submitters(&self) -> Vec<Submitter> {
-        let with_secrets = |kept: &Kept| {
-            let (environment, secrets) = (kept.environment.clone()?, kept.secrets.borrow());
+        let with_secrets = |job_secrets: &JobSecrets| {
+            let environment = job_secrets.environment.clone()?;
+            let secrets = job_secrets.secrets.borrow();
             let has_all = secrets.iter().all(|(name, value)| environment.get(name) == Some(value));
             let merged =
                 || Arc::new((*environment).clone().into_iter().chain(secrets.clone()).collect());
@@ -61,8 +66,8 @@ impl SecretKeeper {
         };
         let own = Arc::new(environment_here());
         let mut submitters = Vec::<Submitter>::new();
-        for (&job, kept) in &self.0 {
-            let environment = with_secrets(kept).unwrap_or(own.clone());
+        for (&job, job_secrets) in &self.0 {
+            let environment = with_secrets(job_secrets).unwrap_or(own.clone());
             match submitters.last_mut() {
                 Some(last) if last.environment == environment => last.jobs.push(job),
                 _ => submitters.push(Submitter { jobs: vec![job], environment }),
@@ -76,7 +81,7 @@ pub(super) fn find(name: &str, offered: Option<&Arc<Variables>>) -> Option<Strin
     offered.and_then(|offered| offered.get(name).cloned()).or_else(|| env::var(name).ok())
 }
 
-/// This process's variables, as far as they are text.
+/// Returns this process's environment variables, except those that are not valid UTF-8.
 pub fn environment_here() -> Variables {
     env::vars_os()
         .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))

@@ -1,4 +1,4 @@
-//! When a member's checkpoint is restored, downloaded and mirrored.
+//! Decides when a member's checkpoint is restored, downloaded and mirrored.
 
 use std::time::Duration;
 
@@ -10,27 +10,27 @@ use tokio::time::{Instant, sleep, timeout};
 use super::MemberRunner;
 use crate::now;
 
-/// After so many periods without a copy of what has changed, the user is told.
+/// The user is warned after this many periods in which a changed checkpoint could not be copied.
 const PERIODS_BEFORE_WARNING: u32 = 30;
-/// How long a copy may hold up a stop signal, unless the job's grace is longer.
-const COPY_BEFORE_SIGNAL: Duration = Duration::from_secs(30);
+/// How long a copy may delay a stop signal, unless the job's grace period is longer.
+const COPY_BEFORE_SIGNAL_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long the last copy may take once the user has asked for KILL.
-const COPY_AFTER_KILL: Duration = Duration::from_secs(30);
+const COPY_AFTER_KILL_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a follower's stop waits for the last checkpoint, beyond the grace.
-const LAST_MIRROR: Duration = Duration::from_secs(300);
-/// The longest pause between two looks at the host's own disk.
-const GLANCE: Duration = Duration::from_millis(500);
-/// The most entries that are named as left out of one copy.
+const LAST_MIRROR_TIMEOUT: Duration = Duration::from_secs(300);
+/// The longest pause between two checks of the host's own disk.
+const POLL_PERIOD: Duration = Duration::from_millis(500);
+/// The most warnings about left-out files that are reported for one copy.
 const MAX_WARNINGS: usize = 5;
 
 impl MemberRunner {
-    /// Says whether there was a checkpoint to restore.
+    /// Restores the member's checkpoint, and returns whether there was one to restore.
     pub(super) async fn restore_checkpoint(&self, workspace: &Workspace) -> Result<bool> {
-        let Some(courier) = self.courier(workspace) else { return Ok(false) };
-        let restored = if self.follows(&self.member) {
-            courier.start_mirror().await
+        let Some(sync) = self.checkpoint_sync(workspace) else { return Ok(false) };
+        let restored = if self.is_follower(&self.member) {
+            sync.start_mirror().await
         } else {
-            courier.restore().await
+            sync.restore().await
         };
         let restored = restored.context("restoring the checkpoint failed")?;
         let title = self.title();
@@ -53,124 +53,129 @@ impl MemberRunner {
         Ok(restored.has_save)
     }
 
-    /// Carries checkpoints for as long as the member runs. No trouble with that ends the job.
-    pub(super) async fn carry_checkpoints(&self, workspace: &Workspace) -> Result<()> {
-        match self.courier(workspace) {
-            Some(courier) if self.follows(&self.member) => self.keep_mirroring(&courier).await,
-            Some(mut courier) => self.keep_fetching(&mut courier).await,
+    /// Downloads or mirrors checkpoints for as long as the member runs. A failure to do so never
+    /// ends the job.
+    pub(super) async fn sync_checkpoints(&self, workspace: &Workspace) -> Result<()> {
+        match self.checkpoint_sync(workspace) {
+            Some(sync) if self.is_follower(&self.member) => self.keep_mirroring(&sync).await,
+            Some(mut sync) => self.keep_fetching(&mut sync).await,
             None => {}
         }
         Ok(())
     }
 
-    /// What comes before the stop signal. It gives the grace that is left.
+    /// Syncs the checkpoint before the member is stopped, and returns the grace period that is
+    /// left.
     pub(super) async fn save_before_stop(
         &self,
         workspace: &Workspace,
         signal: Signal,
         grace: Duration,
     ) -> Duration {
-        let Some(mut courier) = self.courier_for_stop(workspace) else { return grace };
+        let Some(mut sync) = self.checkpoint_sync_for_stop(workspace) else { return grace };
         let save = async {
-            let is_running = courier.is_running().await;
+            let is_running = sync.is_running().await;
             let may_save = is_running && signal != Signal::Kill;
-            if courier.was_signalled().await? {
-                // By an earlier host, which tried all this.
-            } else if self.follows(&self.member) {
+            if sync.was_signalled().await? {
+                // An earlier daemon sent the signal, and has tried all of the steps below.
+            } else if self.is_follower(&self.member) {
                 if may_save {
-                    timeout(grace.saturating_add(LAST_MIRROR), self.await_savers()).await.ok();
-                    courier.mirror().await?;
-                    self.linger(&courier).await;
+                    timeout(grace.saturating_add(LAST_MIRROR_TIMEOUT), self.await_savers())
+                        .await
+                        .ok();
+                    sync.mirror().await?;
+                    self.linger(&sync).await;
                 }
             } else if !is_running {
-                if let Some(why) = courier.await_background_writers(grace).await? {
+                if let Some(why) = sync.await_background_writers(grace).await? {
                     let text = format!("{} ended before its last save did: {why}", self.title());
                     self.note(Level::Warning, text);
                 }
             } else if may_save {
-                let limit = grace.max(COPY_BEFORE_SIGNAL);
-                timeout(limit, self.fetch(courier.fetch())).await.ok();
+                let limit = grace.max(COPY_BEFORE_SIGNAL_TIMEOUT);
+                timeout(limit, self.fetch(sync.fetch())).await.ok();
             }
-            match may_save && !self.follows(&self.member) {
-                true => courier.interrupt(signal, grace).await,
-                false => Ok(grace),
+            if may_save && !self.is_follower(&self.member) {
+                sync.interrupt(signal, grace).await
+            } else {
+                Ok(grace)
             }
         };
-        save.await.inspect_err(|error| self.warn_of(error)).unwrap_or(grace)
+        save.await.inspect_err(|error| self.warn_copy_failed(error)).unwrap_or(grace)
     }
 
-    /// Downloads what the program left, however it ended.
+    /// Downloads the checkpoint that the program left, however it ended.
     pub(super) async fn save_after_stop(&self, workspace: &Workspace) {
-        if self.follows(&self.member) {
+        if self.is_follower(&self.member) {
             return;
         }
         let save = || async {
-            let Some(mut courier) = self.courier_for_stop(workspace) else {
+            let Some(mut sync) = self.checkpoint_sync_for_stop(workspace) else {
                 return Ok(Fetched::Unchanged);
             };
-            let fetched = self.fetch(courier.fetch_last()).await;
-            courier.finish().await;
+            let fetched = self.fetch(sync.fetch_last()).await;
+            sync.finish().await;
             fetched
         };
         let fetched = tokio::select! {
-            fetched = self.with_room(save) => fetched,
+            fetched = self.retry_when_disk_has_space(save) => fetched,
             () = self.await_kill_timeout() => {
-                Ok(Fetched::Unsettled(format!("KILL allows it only {}", brief(COPY_AFTER_KILL))))
+                Ok(Fetched::Unsettled(format!("KILL allows it only {}", brief(COPY_AFTER_KILL_TIMEOUT))))
             }
         };
         match fetched {
             Ok(Fetched::Saved { doubt, warnings, .. }) => self.report_copy(doubt, warnings),
             Ok(Fetched::Unchanged) => {}
-            Ok(Fetched::Unsettled(why)) => self.warn_of(&why),
-            Err(error) => self.warn_of(&error),
+            Ok(Fetched::Unsettled(why)) => self.warn_copy_failed(&why),
+            Err(error) => self.warn_copy_failed(&error),
         }
     }
 
-    /// Ends some time after the user has asked for KILL, which may be during a slow download.
+    /// Returns a fixed time after the user has asked for KILL, which may be during a slow download.
     async fn await_kill_timeout(&self) {
         let is_killed = |attempt: Attempt| attempt.cancelled == Some(Signal::Kill);
         loop {
-            sleep(GLANCE).await;
-            if self.attempt_now().is_some_and(is_killed) {
-                return sleep(COPY_AFTER_KILL).await;
+            sleep(POLL_PERIOD).await;
+            if self.load_attempt().is_some_and(is_killed) {
+                return sleep(COPY_AFTER_KILL_TIMEOUT).await;
             }
         }
     }
 
-    async fn keep_fetching(&self, courier: &mut CheckpointSync) {
-        let mut pause = courier.every();
-        let mut settled = Instant::now();
+    async fn keep_fetching(&self, sync: &mut CheckpointSync) {
+        let mut pause = sync.every();
+        let mut last_synced = Instant::now();
         let mut has_warned = false;
         let mut has_saved = false;
-        let mut has_doubted = false;
+        let mut has_reported_doubt = false;
         loop {
             sleep(pause).await;
-            pause = courier.every();
-            let obstacle = match self.fetch(courier.fetch()).await {
+            pause = sync.every();
+            let obstacle = match self.fetch(sync.fetch()).await {
                 Ok(Fetched::Unsettled(why)) => {
-                    pause = courier.settling_time() / 2;
+                    pause = sync.settling_time() / 2;
                     Some(why)
                 }
                 Err(error) => Some(error.to_string()),
                 Ok(Fetched::Saved { doubt, mut warnings, .. }) => {
-                    // Later copies would mostly repeat what was said of the first.
+                    // The warnings of later copies would mostly repeat those of the first.
                     if has_saved {
                         warnings.clear();
                     }
-                    let doubt = doubt.filter(|_| !has_doubted);
+                    let doubt = doubt.filter(|_| !has_reported_doubt);
                     has_saved = true;
-                    has_doubted |= doubt.is_some();
+                    has_reported_doubt |= doubt.is_some();
                     self.report_copy(doubt, warnings);
                     None
                 }
                 Ok(Fetched::Unchanged) => None,
             };
-            let is_overdue = settled.elapsed() / PERIODS_BEFORE_WARNING > courier.every();
+            let is_overdue = last_synced.elapsed() / PERIODS_BEFORE_WARNING > sync.every();
             match obstacle {
-                None => settled = Instant::now(),
+                None => last_synced = Instant::now(),
                 Some(why) if is_overdue && !has_warned => {
                     has_warned = true;
-                    self.warn_of(&format!("for {}, {why}", brief(settled.elapsed())));
+                    self.warn_copy_failed(&format!("for {}, {why}", brief(last_synced.elapsed())));
                 }
                 Some(_) => {}
             }
@@ -186,7 +191,7 @@ impl MemberRunner {
         }
     }
 
-    /// Tells the core if `fetch` downloads a new save.
+    /// Awaits `fetch`, and tells the core if it has downloaded a new checkpoint.
     async fn fetch(
         &self,
         fetch: impl Future<Output = Result<Fetched, Error>>,
@@ -199,41 +204,46 @@ impl MemberRunner {
         Ok(fetched)
     }
 
-    async fn keep_mirroring(&self, courier: &CheckpointSync) {
+    async fn keep_mirroring(&self, sync: &CheckpointSync) {
         let mut has_warned = false;
         loop {
-            if let Err(error) = courier.mirror().await {
-                if !std::mem::replace(&mut has_warned, true) {
-                    self.warn_of(&error);
+            if let Err(error) = sync.mirror().await {
+                if !has_warned {
+                    has_warned = true;
+                    self.warn_copy_failed(&error);
                 }
-                sleep(courier.every()).await;
+                sleep(sync.every()).await;
             }
-            sleep(courier.every().min(GLANCE)).await;
+            sleep(sync.every().min(POLL_PERIOD)).await;
         }
     }
 
     /// Waits until the members that are being stopped have had their last checkpoints downloaded.
     async fn await_savers(&self) {
-        let is_saving = |it: &Member| it.stage == Stage::Stopping && !it.lost && !self.follows(it);
+        let is_saving = |member: &Member| {
+            member.stage == Stage::Stopping && !member.lost && !self.is_follower(member)
+        };
         while let Ok(Some(job)) = self.services.store.job(self.job.id)
             && job.latest_members().any(is_saving)
         {
-            sleep(GLANCE / 5).await;
+            sleep(POLL_PERIOD / 5).await;
         }
     }
 
-    /// Gives a follower the time to score a finished job's last checkpoint.
-    async fn linger(&self, courier: &CheckpointSync) {
+    /// Gives a member that follows checkpoints time to evaluate a finished job's last one.
+    async fn linger(&self, sync: &CheckpointSync) {
         let ending = self.job.open_attempt().and_then(|attempt| attempt.ending.as_ref());
         let linger = self.job.spec.role_of(self.member.slot()).map(|role| role.linger);
-        let (Some(State::Succeeded), Some(linger)) = (ending.map(|it| it.state), linger) else {
+        let (Some(State::Succeeded), Some(linger)) = (ending.map(|ending| ending.state), linger)
+        else {
             return;
         };
-        let (title, limit) = (self.title(), brief(linger));
+        let title = self.title();
+        let limit = brief(linger);
         self.note(Level::Info, format!("{title} has the last checkpoint, and {limit} to end"));
         let ends = async {
-            while courier.is_running().await {
-                sleep(GLANCE / 5).await;
+            while sync.is_running().await {
+                sleep(POLL_PERIOD / 5).await;
             }
         };
         timeout(linger, ends).await.ok();
@@ -243,21 +253,30 @@ impl MemberRunner {
         self.job.describe(&self.member)
     }
 
-    fn follows(&self, member: &Member) -> bool {
+    fn is_follower(&self, member: &Member) -> bool {
         self.job.spec.role_of(member.slot()).is_some_and(|role| role.follows_checkpoint)
     }
 
-    fn courier(&self, workspace: &Workspace) -> Option<CheckpointSync> {
-        let (checkpoint, home) = (self.job.spec.checkpoint.as_ref()?, self.folder().checkpoints());
-        Some(CheckpointSync::new(workspace.clone(), &self.job, &self.member, checkpoint, home))
+    fn checkpoint_sync(&self, workspace: &Workspace) -> Option<CheckpointSync> {
+        let checkpoint = self.job.spec.checkpoint.as_ref()?;
+        let host_folder = self.folder().checkpoints();
+        Some(CheckpointSync::new(
+            workspace.clone(),
+            &self.job,
+            &self.member,
+            checkpoint,
+            host_folder,
+        ))
     }
 
-    /// A member that never ran has saved nothing, and a lost one's successor may be ahead of it.
-    fn courier_for_stop(&self, workspace: &Workspace) -> Option<CheckpointSync> {
-        self.courier(workspace).filter(|_| !self.member.lost && !self.member.processes.is_empty())
+    /// Returns `None` for a member that never ran, because it has saved nothing, and for a lost
+    /// member, because its successor may have a newer checkpoint.
+    fn checkpoint_sync_for_stop(&self, workspace: &Workspace) -> Option<CheckpointSync> {
+        self.checkpoint_sync(workspace)
+            .filter(|_| !self.member.lost && !self.member.processes.is_empty())
     }
 
-    fn warn_of(&self, why: &dyn std::fmt::Display) {
+    fn warn_copy_failed(&self, why: &dyn std::fmt::Display) {
         let text = format!("the checkpoint of {} cannot be copied: {why}", self.title());
         self.note(Level::Warning, text);
     }

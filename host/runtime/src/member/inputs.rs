@@ -1,4 +1,4 @@
-//! Working out which outputs of earlier jobs a job starts with, and where they go.
+//! Works out which outputs of earlier jobs a job starts with, and where they go.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -20,12 +20,13 @@ const MAX_NAME_CHARS: usize = 60;
 /// A job that this one depends on, directly or through others.
 struct Dependency {
     job: Job,
-    /// The files that it left on the host, by their paths in its project.
+    /// The files that the job left on the host, keyed by their paths in its project.
     files: BTreeMap<PathBuf, PathBuf>,
 }
 
-/// Each file goes to the path at which it was written. If several jobs wrote a path, one that came
-/// after the others wins. Otherwise those jobs get a folder each, as the jobs of a sweep always do.
+/// Returns the files that `job` gets from its dependencies. Each file goes to the path at which it
+/// was written. If several jobs wrote a path, one that came after the others wins. Otherwise those
+/// jobs get a folder each, as the jobs of a sweep always do.
 pub(super) fn of(job: &Job, services: &Services) -> Result<Inputs> {
     let dependencies = dependencies(job, services)?;
     let mut writers = BTreeMap::<&Path, Vec<JobId>>::new();
@@ -35,20 +36,22 @@ pub(super) fn of(job: &Job, services: &Services) -> Result<Inputs> {
         }
     }
     for jobs in writers.values_mut().filter(|jobs| jobs.len() > 1) {
-        let overruled = ancestors(jobs, &dependencies);
-        jobs.retain(|id| !overruled.contains(id));
+        let superseded = ancestors(jobs, &dependencies);
+        jobs.retain(|id| !superseded.contains(id));
     }
 
     let contested = writers.iter().filter(|(_, jobs)| jobs.len() > 1).collect_vec();
-    let rivals: BTreeSet<_> = contested.iter().flat_map(|(_, jobs)| jobs.iter()).collect();
-    let name_counts = dependencies.values().map(|it| folder_name(&it.job)).counts();
+    let conflicting_jobs: BTreeSet<_> =
+        contested.iter().flat_map(|(_, jobs)| jobs.iter()).collect();
+    let name_counts = dependencies.values().map(|dependency| folder_name(&dependency.job)).counts();
     let mut inputs = Inputs::default();
     for (id, dependency) in &dependencies {
         let mut name = folder_name(&dependency.job);
         if name_counts[&name] > 1 {
             name += &format!("-{id}");
         }
-        let has_own_folder = rivals.contains(id) || !dependency.job.spec.matrix.is_empty();
+        let has_own_folder =
+            conflicting_jobs.contains(id) || !dependency.job.spec.matrix.is_empty();
         let spec = &dependency.job.spec;
         inputs.declared.extend(spec.outputs.iter().cloned());
         inputs.declared.extend(spec.checkpoint.as_ref().map(|checkpoint| checkpoint.path.clone()));
@@ -77,7 +80,7 @@ fn dependencies(job: &Job, services: &Services) -> Result<BTreeMap<JobId, Depend
             services.store.job(id)?.with_context(|| format!("job {id} is not on record"))?;
         pending.extend(&earlier.after);
         let files = match results(&earlier, &services.state) {
-            // The user named only its own dependencies, and may have cleared away older results.
+            // The user named only the direct dependencies, and may have deleted older results.
             Err(error) if !job.after.contains(&id) => {
                 services.note(job.id, Level::Warning, format!("{error:#}"));
                 BTreeMap::new()
@@ -89,18 +92,22 @@ fn dependencies(job: &Job, services: &Services) -> Result<BTreeMap<JobId, Depend
     Ok(found)
 }
 
-/// The jobs that any of `jobs` comes after.
+/// Returns the jobs that any of `jobs` depends on, directly or through others.
 fn ancestors(jobs: &[JobId], dependencies: &BTreeMap<JobId, Dependency>) -> BTreeSet<JobId> {
     let mut found = BTreeSet::new();
     let mut pending = jobs.to_vec();
     while let Some(id) = pending.pop() {
-        let earlier = dependencies[&id].job.after.iter();
-        pending.extend(earlier.filter(|earlier| found.insert(**earlier)));
+        for &earlier in &dependencies[&id].job.after {
+            let is_new = found.insert(earlier);
+            if is_new {
+                pending.push(earlier);
+            }
+        }
     }
     found
 }
 
-/// A job's checkpoint, its averaged model and its outputs.
+/// Returns the files of a job's checkpoint, averaged model and outputs.
 fn results(job: &Job, state: &StateFolder) -> Result<BTreeMap<PathBuf, PathBuf>> {
     let folder = state.job(job.id);
     let mut roots = Vec::new();
@@ -132,7 +139,7 @@ fn results(job: &Job, state: &StateFolder) -> Result<BTreeMap<PathBuf, PathBuf>>
     Ok(files)
 }
 
-/// The job's name as `ps` gives it, as far as that can name a folder.
+/// Returns the job's name as `ps` shows it, changed as needed to make a valid folder name.
 fn folder_name(job: &Job) -> String {
     let name: String = job.spec.name.replace('/', "_").chars().take(MAX_NAME_CHARS).collect();
     if name.starts_with('.') { format!("_{name}") } else { name }

@@ -1,10 +1,10 @@
-//! What a process says to the host: see docs/worker-protocol.md.
+//! Handles the messages that a process sends to the host. See docs/worker-protocol.md.
 
-mod leaving;
+mod early_exit;
 mod reader;
 
 use anyhow::{Result, ensure};
-pub(super) use leaving::FinalModel;
+pub(super) use early_exit::FinalModel;
 use reader::{Exiting, Message, Reader, Summary};
 use schedhost_core::{Frozen, Input, Metrics, Phase, Stage, Timestamp, Work};
 use schedhost_fleet::Process;
@@ -13,15 +13,15 @@ use tokio::sync::watch;
 use super::MemberRunner;
 use crate::now;
 
-/// The latest that a worker has said.
+/// The latest message of each kind from a worker.
 #[derive(Default)]
 pub(super) struct Inbox {
     pub shared: watch::Sender<bool>,
-    /// The round whose update did not lead it to the host's weights.
-    pub astray: watch::Sender<Option<u32>>,
+    /// The round whose update left the worker with weights that differ from the host's.
+    pub checksum_mismatch: watch::Sender<Option<u32>>,
     pub trained: watch::Sender<Option<Trained>>,
     pub reported: watch::Sender<Metrics>,
-    /// This comes from the worker's last errand, and not from the worker.
+    /// This is set by the worker's last round request, and not by a message from the worker.
     pub final_model: watch::Sender<Option<FinalModel>>,
 }
 
@@ -29,7 +29,7 @@ impl Inbox {
     fn take_result(&self, summary: Summary) {
         let Summary { round, samples, steps, seconds, metrics, .. } = summary;
         let work = Work { samples, steps, seconds, metrics };
-        self.trained.send_replace(Some(Trained { round, work, heard: now() }));
+        self.trained.send_replace(Some(Trained { round, work, received_at: now() }));
     }
 }
 
@@ -37,25 +37,27 @@ impl Inbox {
 pub(super) struct Trained {
     pub round: u32,
     pub work: Work,
-    pub heard: Timestamp,
+    pub received_at: Timestamp,
 }
 
 impl MemberRunner {
-    /// Reads a process's messages from the first, until it has ended.
+    /// Reads a process's messages from the beginning, until the process has ended.
     pub(super) async fn read_messages(
         &self,
         process: &Process,
         index: usize,
         inbox: &Inbox,
     ) -> Result<()> {
-        let (mut watch, mut offset, mut reader) = (process.watch(), 0, Reader::default());
+        let mut watch = process.watch();
+        let mut offset = 0;
+        let mut reader = Reader::default();
         let mut exiting = None;
         loop {
             let status = watch.until(|status| status.messages > offset || status.has_ended()).await;
             if status.messages <= offset {
                 if let Some(exiting) = exiting
                     && status.code == Some(0)
-                    && self.is_taking_orders()
+                    && self.is_taking_commands()
                 {
                     self.leave_after_exit(exiting, inbox).await;
                 }
@@ -68,7 +70,7 @@ impl MemberRunner {
         }
     }
 
-    fn is_taking_orders(&self) -> bool {
+    fn is_taking_commands(&self) -> bool {
         self.job.spec.local_sgd.is_some() && self.member.stage == Stage::Running
     }
 
@@ -88,11 +90,15 @@ impl MemberRunner {
                 let frozen = Frozen { hashes: frozen, bytes: frozen_bytes, buffers };
                 self.services.input(Input::WorkerReady(self.member.id, frozen));
             }
-            Message::Shared => drop(inbox.shared.send_replace(true)),
-            Message::Astray { update } => drop(inbox.astray.send_replace(Some(update))),
+            Message::Shared => {
+                inbox.shared.send_replace(true);
+            }
+            Message::Astray { update } => {
+                inbox.checksum_mismatch.send_replace(Some(update));
+            }
             Message::Trained(summary) => inbox.take_result(summary),
             Message::Left { work } => self.leave(work, inbox),
-            // Whether it counts depends on the exit code, which is yet to come.
+            // Whether this message counts depends on the exit code, which is not known yet.
             Message::Exiting(message) => *exiting = Some(message),
             Message::Withdraw { names } => {
                 // The core removes a metric whose value is not a number.

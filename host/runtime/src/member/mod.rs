@@ -1,13 +1,13 @@
-//! The work done for one member: preparing it, running it and stopping it. Each is a task that
-//! may be cancelled at any point, and repeated by a later host.
+//! The work done for one member: preparing it, running it and stopping it. Each of these is a task
+//! that may be cancelled at any point, and repeated by a later daemon.
 
 mod checkpoint;
 mod external;
+mod free_space;
 mod inputs;
 mod messages;
-mod metering;
+mod metrics_collector;
 mod prepare;
-mod room;
 mod run;
 mod stop;
 mod worker;
@@ -27,7 +27,7 @@ use crate::{JobFolder, engine::Services, now};
 
 const MAX_TEXT_CHARS: usize = 2000;
 
-/// A member, and its job's record at the time of the action.
+/// Carries out one action for a member, using the job's record from the time of that action.
 pub(crate) struct MemberRunner {
     pub services: Arc<Services>,
     pub machine: Arc<Machine>,
@@ -38,8 +38,8 @@ pub(crate) struct MemberRunner {
 }
 
 impl MemberRunner {
-    fn exited(&self, index: usize, status: &Status) {
-        // How a delegated job has ended is for its engine to say.
+    fn report_exit(&self, index: usize, status: &Status) {
+        // Only the external scheduler can say how a delegated job has ended.
         if self.external_job().is_some() {
             return;
         }
@@ -53,8 +53,9 @@ impl MemberRunner {
         self.services.input(Input::Exited { member: self.member.id, process: index, exit });
     }
 
-    /// By the latest record, since a signal may come while a task is under way.
-    fn attempt_now(&self) -> Option<Attempt> {
+    /// Reads the member's attempt from the store, because a signal may have changed the attempt
+    /// since this task started.
+    fn load_attempt(&self) -> Option<Attempt> {
         self.services
             .store
             .job(self.job.id)
@@ -69,7 +70,7 @@ impl MemberRunner {
         self.job.spec.secrets.iter().filter(|name| !known.contains_key(*name)).cloned().collect()
     }
 
-    async fn all_secrets(&self) -> Secrets {
+    async fn await_all_secrets(&self) -> Secrets {
         let mut secrets = self.secrets.clone();
         while !self.missing_secrets().is_empty() {
             if secrets.changed().await.is_err() {
@@ -79,12 +80,13 @@ impl MemberRunner {
         secrets.borrow().clone()
     }
 
-    /// A log may hold any of the job's secrets, so it is downloaded only if they are all known.
+    /// Returns whether all of the job's secrets are known. A log may hold any of them, so it is
+    /// downloaded only then.
     fn can_mask_logs(&self) -> bool {
         self.missing_secrets().is_empty()
     }
 
-    /// Text from the machine that is about to be stored: one line, without the job's secrets.
+    /// Prepares text from the machine to be stored, as one line without the job's secrets.
     fn masked(&self, text: &str) -> String {
         one_line(&Mask::of(&self.secrets.borrow()).text(text), MAX_TEXT_CHARS)
     }
@@ -96,7 +98,7 @@ impl MemberRunner {
             .limited(self.job.spec.limits)
     }
 
-    /// For a member of this job on this machine.
+    /// Opens the workspace of `member`, which must belong to this job and be on this machine.
     async fn workspace_of(&self, member: &Member) -> Workspace {
         let workspace = Workspace::open(self.machine.clone(), member.id, self.job.submitted).await;
         if let Some(workspace_info) = &member.workspace_info {
@@ -106,7 +108,7 @@ impl MemberRunner {
         workspace.in_slot_of(first.unwrap_or(member).id, self.job.submitted)
     }
 
-    /// One of its processes, and the host's copy of its logs.
+    /// Returns one of the member's processes, and the host's copy of that process's logs.
     fn process(&self, workspace: &Workspace, index: usize) -> (Process, Logs) {
         let process = workspace.process(index).masking(&self.secrets.borrow());
         (process, self.folder().logs(self.member.id, index))
@@ -131,7 +133,7 @@ impl MemberRunner {
         self.member.launched.unwrap_or_else(now)
     }
 
-    fn fault(&self, error: &anyhow::Error) {
+    fn report_fault(&self, error: &anyhow::Error) {
         let exit_code =
             error.downcast_ref::<schedhost_fleet::Error>().and_then(|error| error.exit_code);
         let reason = self.masked(&format!("{error:#}"));

@@ -1,4 +1,4 @@
-//! Making a member ready on its machine.
+//! Prepares a member on its machine.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -22,7 +22,7 @@ impl MemberRunner {
                 blob_store: &self.services.blob_store,
                 variables: self.variables(),
                 devices: &self.member.placement.devices,
-                secrets: &self.all_secrets().await,
+                secrets: &self.await_all_secrets().await,
                 inputs: &self.inputs().await?,
                 waits_for_host: self.waits_for_host(),
                 logs: &logs,
@@ -42,7 +42,7 @@ impl MemberRunner {
             Ok(workspace_info) => {
                 self.services.input(Input::Prepared(self.member.id, workspace_info))
             }
-            Err(error) => self.fault(&error),
+            Err(error) => self.report_fault(&error),
         }
     }
 
@@ -55,8 +55,9 @@ impl MemberRunner {
         spawn_blocking(move || inputs::of(&job, &services)).await?
     }
 
-    /// The earlier members of its slot on this machine had the folder that it is about to use. One
-    /// that was lost may still be running there, and is killed now that the machine answers.
+    /// Waits until the slot's earlier members on this machine are released, and returns their
+    /// workspaces. They used the folder that this member is about to use. One that was lost may
+    /// still be running there, and is killed now that the machine answers.
     async fn await_predecessors(&self) -> Result<Vec<Workspace>> {
         let is_predecessor = |other: &&Member| {
             other.slot() == self.member.slot()
@@ -75,8 +76,8 @@ impl MemberRunner {
         Ok(workspaces)
     }
 
-    /// Weights and checkpoints come through the host. A follower counts only if stopping its
-    /// machine would cost the job nothing.
+    /// Returns whether the member depends on the host for weights or checkpoints. A member that
+    /// follows checkpoints counts only if stopping its machine would cost the job nothing.
     fn waits_for_host(&self) -> bool {
         let role = self.job.spec.role_of(self.member.slot());
         self.job.spec.local_sgd.is_some()
@@ -84,7 +85,8 @@ impl MemberRunner {
     }
 
     fn variables(&self) -> BTreeMap<String, String> {
-        let (spec, placement) = (&self.job.spec, &self.member.placement);
+        let spec = &self.job.spec;
+        let placement = &self.member.placement;
         let mut variables = vec![
             ("SCHEDHOST_JOB_ID", self.job.id.to_string()),
             ("SCHEDHOST_JOB_NAME", spec.name.clone()),

@@ -1,4 +1,4 @@
-//! Starting a member's processes, and attending to them.
+//! Starts a member's processes, and monitors them.
 
 use anyhow::Result;
 use futures::future::{join_all, try_join, try_join_all};
@@ -7,13 +7,13 @@ use schedhost_core::{Level, Signal};
 use schedhost_fleet::{Forward, Process, Status, Workspace};
 use tokio::sync::mpsc;
 
-use super::{MemberRunner, RoundRequest, messages::Inbox, metering::MetricsCollector};
+use super::{MemberRunner, RoundRequest, messages::Inbox, metrics_collector::MetricsCollector};
 
 impl MemberRunner {
-    /// Starts its processes and attends to them until it is cancelled.
-    pub async fn run(self, errands: mpsc::UnboundedReceiver<RoundRequest>) {
+    /// Starts the member's processes, and monitors them until this task is cancelled.
+    pub async fn run(self, round_requests: mpsc::UnboundedReceiver<RoundRequest>) {
         if let Some(job) = self.external_job() {
-            return Box::pin(self.run_outside(job)).await;
+            return Box::pin(self.run_external(job)).await;
         }
         let workspace = self.workspace().await;
         let inboxes = self.member.processes.iter().map(|_| Inbox::default()).collect_vec();
@@ -26,29 +26,34 @@ impl MemberRunner {
                 inboxes
                     .iter()
                     .enumerate()
-                    .map(|(index, inbox)| self.attend(&workspace, index, inbox)),
+                    .map(|(index, inbox)| self.monitor_process(&workspace, index, inbox)),
             )
             .await?;
-            // Its ports stay forwarded for as long as the rest of its gang runs.
+            // The member's ports stay forwarded for as long as the rest of its gang runs.
             std::future::pending::<Result<()>>().await
         };
         let rounds = async {
             match inboxes.first() {
                 Some(inbox) => {
-                    self.run_errands(&workspace.process(0).exchange(), inbox, errands).await
+                    self.serve_round_requests(
+                        &workspace.process(0).exchange(),
+                        inbox,
+                        round_requests,
+                    )
+                    .await
                 }
                 None => Ok(()),
             }
         };
-        let checkpoints = self.carry_checkpoints(&workspace);
+        let checkpoints = self.sync_checkpoints(&workspace);
         if let Err(error) = tokio::try_join!(processes, rounds, checkpoints, self.forward_ports()) {
-            self.fault(&error);
+            self.report_fault(&error);
         }
     }
 
     pub async fn notify(self, signal: Signal) {
         if let Some(job) = self.external_job() {
-            return self.signal_outside(job, signal).await;
+            return self.signal_external(job, signal).await;
         }
         if let Err(error) = self.workspace().await.notify(&self.plans(), signal).await {
             self.note(
@@ -59,7 +64,7 @@ impl MemberRunner {
     }
 
     async fn start(&self, workspace: &Workspace, index: usize) -> Result<()> {
-        // One that runs already has its secrets, even if this host does not.
+        // A process that is already running has its secrets, even if this daemon does not.
         if !self.missing_secrets().is_empty() {
             if workspace.process(index).watch().until(|_| true).await.was_started() {
                 return Ok(());
@@ -69,12 +74,12 @@ impl MemberRunner {
                 format!("waits for the secret {}", self.missing_secrets().join(", ")),
             );
         }
-        let secrets = self.all_secrets().await;
+        let secrets = self.await_all_secrets().await;
         Ok(workspace.start(index, &self.member.processes[index].plan, &secrets).await?)
     }
 
-    /// Follows one process to its end.
-    pub(super) async fn attend(
+    /// Downloads one process's logs, messages and metrics until it ends, and then reports its exit.
+    pub(super) async fn monitor_process(
         &self,
         workspace: &Workspace,
         index: usize,
@@ -86,8 +91,9 @@ impl MemberRunner {
                 return Ok(status);
             }
             let (process, logs) = self.process(workspace, index);
-            // Trouble with its log is no reason to kill the job; the log is fetched again later.
-            match self.with_room(|| process.follow(&logs)).await {
+            // A failed download is no reason to kill the job, because the log is fetched again
+            // later.
+            match self.retry_when_disk_has_space(|| process.follow(&logs)).await {
                 Ok(status) => Ok(status),
                 Err(error) => {
                     self.note(
@@ -98,17 +104,17 @@ impl MemberRunner {
                 }
             }
         };
-        let mut metering = MetricsCollector::new(self, index, &process, &logs, inbox);
+        let mut collector = MetricsCollector::new(self, index, &process, &logs, inbox);
         let (status, ()) = tokio::select! {
             ended = try_join(follow, self.read_messages(&process, index, inbox)) => ended?,
-            never = metering.keep_up() => match never {},
+            never = collector.collect_periodically() => match never {},
         };
         if (status.code != Some(0) || status.alive) && self.can_mask_logs() {
             let (process, logs) = self.process(workspace, index);
             process.settle(&logs, Process::LAST_WORDS).await.ok();
         }
-        metering.finish(&status).await;
-        self.exited(index, &status);
+        collector.finish(&status).await;
+        self.report_exit(index, &status);
         Ok(())
     }
 
@@ -126,7 +132,7 @@ impl MemberRunner {
         self.note(Level::Warning, text);
         let mut watch = process.watch();
         tokio::select! {
-            _ = self.all_secrets() => None,
+            _ = self.await_all_secrets() => None,
             status = watch.until(Status::has_ended) => Some(status),
         }
     }
@@ -139,8 +145,9 @@ impl MemberRunner {
                     return self.note(Level::Warning, format!("cannot forward a port: {error}"));
                 }
             };
-            let (remote, local, machine) =
-                (forward.port.remote, forward.port.local, self.machine.name());
+            let remote = forward.port.remote;
+            let local = forward.port.local;
+            let machine = self.machine.name();
             self.note(
                 Level::Info,
                 format!("port {remote} of {machine} is at http://localhost:{local}"),

@@ -1,4 +1,4 @@
-//! Ending a member, and bringing home what it left.
+//! Stops a member, and downloads its logs and outputs.
 
 use std::time::Duration;
 
@@ -6,27 +6,27 @@ use anyhow::Result;
 use schedhost_core::{Exit, Input, Level, Phase, Signal};
 use schedhost_fleet::{Status, Workspace, retired_path};
 
-use super::{MemberRunner, messages::Inbox, metering::MetricsCollector};
+use super::{MemberRunner, messages::Inbox, metrics_collector::MetricsCollector};
 use crate::now;
 
 /// How long the logs of a stopped process may take to end. Only a pipe that was handed to some
 /// other program stays open for longer.
-const LOG_PATIENCE: Duration = Duration::from_secs(5);
+const LOG_END_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl MemberRunner {
     pub async fn stop(self, signal: Signal) {
         let workspace = self.workspace().await;
         if let Some(job) = self.external_job() {
-            Box::pin(self.withdraw(&workspace, job, signal)).await;
+            Box::pin(self.stop_external(&workspace, job, signal)).await;
         }
-        // Whatever a lost member does is refused, so it has nothing to save.
+        // The results of a lost member are rejected, so it has nothing to save.
         let (signal, grace) = if self.member.lost {
             (Signal::Kill, Duration::ZERO)
         } else {
             (signal, self.job.spec.grace)
         };
         let grace = self.save_before_stop(&workspace, signal, grace).await;
-        // Its devices must not be handed on while anything of it may run.
+        // The member's devices must not be released while any of its processes may still run.
         let statuses = loop {
             let error = match workspace.stop(&self.plans(), signal, grace).await {
                 Ok(statuses) => break statuses,
@@ -51,7 +51,7 @@ impl MemberRunner {
             }
         }
         if !self.member.processes.is_empty() && !self.can_mask_logs() {
-            self.leave_logs(&workspace).await;
+            self.keep_logs_on_machine(&workspace).await;
         }
         let mut outcome = self.fetch_outputs(&workspace).await;
         if outcome.is_err() || self.was_lost_with_results() {
@@ -71,13 +71,14 @@ impl MemberRunner {
         }
     }
 
-    /// Nothing is downloaded from a member that was given up, even if it had finished its work.
+    /// Returns whether a lost member may have finished outputs on its machine. Nothing is
+    /// downloaded from a lost member, even if it had finished its work.
     fn was_lost_with_results(&self) -> bool {
         let mut exits = self.member.processes.iter().filter_map(|process| process.exit.as_ref());
         self.member.lost && self.job.spec.has_outputs() && exits.any(Exit::is_success)
     }
 
-    async fn leave_logs(&self, workspace: &Workspace) {
+    async fn keep_logs_on_machine(&self, workspace: &Workspace) {
         workspace.keep().await.ok();
         let project = retired_path(&workspace.project_folder(), self.member.id, self.job.submitted);
         let text = format!(
@@ -90,7 +91,7 @@ impl MemberRunner {
         self.note(Level::Warning, text);
     }
 
-    /// Brings home what is left of a stopped process.
+    /// Downloads the rest of a stopped process's logs, messages and metrics.
     async fn collect(
         &self,
         workspace: &Workspace,
@@ -103,12 +104,13 @@ impl MemberRunner {
             match seen {
                 _ if !self.can_mask_logs() => Ok(process.watch().until(|_| true).await),
                 Some(&last) if !last.alive => process.copy_logs(&logs, &last).await.map(|()| last),
-                _ => process.settle(&logs, LOG_PATIENCE).await,
+                _ => process.settle(&logs, LOG_END_TIMEOUT).await,
             }
         };
-        let status = self.with_room(copy).await?;
+        let status = self.retry_when_disk_has_space(copy).await?;
         if status.has_gap {
-            let (member, workdir) = (&self.member, self.machine.spec().workdir);
+            let member = &self.member;
+            let workdir = self.machine.spec().workdir;
             self.note(
                 Level::Warning,
                 format!("the log of {member} has a gap, as the disk of {workdir} was full"),
@@ -118,7 +120,7 @@ impl MemberRunner {
             let inbox = Inbox::default();
             self.read_messages(&process, index, &inbox).await.ok();
             MetricsCollector::new(self, index, &process, &logs, &inbox).finish(&status).await;
-            self.exited(index, &status);
+            self.report_exit(index, &status);
         }
         Ok(())
     }
@@ -131,8 +133,9 @@ impl MemberRunner {
         let began = now();
         self.create_log_folder()?;
         let incoming = self.folder().incoming(self.member.id);
-        let warnings =
-            self.with_room(|| workspace.fetch_outputs(&self.job.spec, &incoming)).await?;
+        let warnings = self
+            .retry_when_disk_has_space(|| workspace.fetch_outputs(&self.job.spec, &incoming))
+            .await?;
         for warning in warnings.into_iter().take(20) {
             self.note(Level::Warning, warning);
         }

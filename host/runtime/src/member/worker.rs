@@ -1,4 +1,4 @@
-//! Carrying orders and weights to a local-SGD worker, and its results home.
+//! Sends commands and weights to a local-SGD worker, and downloads its results.
 
 use std::{convert::Infallible, fs, path::Path, time::Duration};
 
@@ -15,15 +15,17 @@ use super::{
 };
 use crate::{models::Models, now};
 
-/// Lets a misshapen result come home, so that its tensor can be named.
-const SPARE_RESULT_BYTES: u64 = 64 << 20;
+/// The margin in a result's size limit. It lets a result with a wrong shape be downloaded, so that
+/// the error can name the tensor.
+const RESULT_MARGIN_BYTES: u64 = 64 << 20;
 
 pub(crate) struct RoundRequest {
-    pub order: WorkerCommand,
+    pub command: WorkerCommand,
     pub models: Models,
     /// The round whose model the worker is to load.
     pub committed: u32,
-    /// Whether the worker's own result is in that model. If so, it holds the one before.
+    /// Whether the worker's own result is part of that model. If so, the worker has the previous
+    /// model.
     pub is_counted: bool,
 }
 
@@ -32,102 +34,104 @@ impl RoundRequest {
         self.is_counted && self.models.codec.is_some()
     }
 
-    /// The order as the worker reads it.
-    fn words(&self, sgd: LocalSgd, by_update: bool) -> Value {
+    /// Returns the command as the JSON that the worker reads.
+    fn to_json(&self, sgd: LocalSgd, by_update: bool) -> Value {
         let budget = |parts: u32, seed: u32| {
             let steps = sgd.local_steps.map(|steps| steps.div_ceil(parts.into()));
             let seconds = sgd.round_time.map(|time| (time / parts).as_secs_f64());
             json!({ "steps": steps, "seconds": seconds, "seed": seed })
         };
-        let (mut words, patch) = match &self.order {
+        let (mut message, patch) = match &self.command {
             WorkerCommand::Share { frozen } => return json!({ "type": "share", "frozen": frozen }),
             WorkerCommand::Train { round, seed, patch, seed_ahead, catches_up } => {
-                let mut words = budget(if *catches_up { 2 } else { 1 }, *seed);
-                words["type"] = json!("train");
-                (words["round"], words["rounds"]) = (json!(round), json!(sgd.rounds));
-                words["ahead"] = json!(seed_ahead.map(|seed| budget(1, seed)));
-                (words, patch)
+                let mut message = budget(if *catches_up { 2 } else { 1 }, *seed);
+                message["type"] = json!("train");
+                message["round"] = json!(round);
+                message["rounds"] = json!(sgd.rounds);
+                message["ahead"] = json!(seed_ahead.map(|seed| budget(1, seed)));
+                (message, patch)
             }
             WorkerCommand::Finish { leader, patch } => {
                 (json!({ "type": "finish", "leader": leader }), patch)
             }
         };
-        words["patch"] = json!(!patch.is_empty());
-        words["counted"] = json!(self.is_counted);
-        words["compress"] = json!(sgd.compress);
-        words["update"] = json!(by_update.then_some(self.committed));
-        words
+        message["patch"] = json!(!patch.is_empty());
+        message["counted"] = json!(self.is_counted);
+        message["compress"] = json!(sgd.compress);
+        message["update"] = json!(by_update.then_some(self.committed));
+        message
     }
 }
 
 impl MemberRunner {
-    pub(super) async fn run_errands(
+    pub(super) async fn serve_round_requests(
         &self,
         exchange: &Exchange,
         inbox: &Inbox,
-        mut errands: mpsc::UnboundedReceiver<RoundRequest>,
+        mut round_requests: mpsc::UnboundedReceiver<RoundRequest>,
     ) -> Result<()> {
-        let mut next = errands.recv().await;
-        while let Some(errand) = next {
-            // An order that comes during an errand means that the round has gone on without it.
+        let mut next = round_requests.recv().await;
+        while let Some(request) = next {
+            // A newer request means that the round has gone on without the one in progress.
             next = tokio::select! {
                 biased;
-                newer = errands.recv() => newer,
-                outcome = self.run_errand(exchange, inbox, &errand) => {
+                newer = round_requests.recv() => newer,
+                outcome = self.serve_round_request(exchange, inbox, &request) => {
                     outcome?;
-                    errands.recv().await
+                    round_requests.recv().await
                 }
             };
         }
         Ok(())
     }
 
-    async fn run_errand(
+    async fn serve_round_request(
         &self,
         exchange: &Exchange,
         inbox: &Inbox,
-        errand: &RoundRequest,
+        request: &RoundRequest,
     ) -> Result<()> {
         let member = self.member.id;
-        fs::create_dir_all(&errand.models.folder)?;
-        match &errand.order {
+        fs::create_dir_all(&request.models.folder)?;
+        match &request.command {
             WorkerCommand::Share { frozen } => {
-                exchange.post(&self.words(errand, false), None).await?;
+                exchange.post(&self.command_text(request, false), None).await?;
                 inbox.shared.subscribe().wait_for(|&shared| shared).await?;
                 let began = now();
-                let outcome = self.fetch_base(exchange, &errand.models, !frozen.is_empty()).await;
+                let outcome = self.fetch_base(exchange, &request.models, !frozen.is_empty()).await;
                 self.span(Phase::Receive, None, began, now());
                 self.services.input(Input::Shared(member, outcome));
             }
             &WorkerCommand::Train { round, ref patch, .. } => {
-                self.hand_over(exchange, errand, patch, Some(round)).await?;
-                let result = self.await_result(exchange, inbox, errand, round).await?;
+                self.send_model_and_command(exchange, request, patch, Some(round)).await?;
+                let result = self.await_result(exchange, inbox, request, round).await?;
                 self.services.input(Input::Trained { member, round, result });
             }
             WorkerCommand::Finish { patch, .. } => {
                 inbox.final_model.send_replace(Some(FinalModel {
-                    round: errand.committed,
-                    weights: errand.models.after(errand.committed).weights,
-                    is_own_result: errand.is_counted && errand.models.is_one_result(),
+                    round: request.committed,
+                    weights: request.models.after(request.committed).weights,
+                    is_own_result: request.is_counted && request.models.is_one_result(),
                 }));
-                self.hand_over(exchange, errand, patch, None).await?;
-                match self.stand_by(exchange, inbox, errand).await? {}
+                self.send_model_and_command(exchange, request, patch, None).await?;
+                match self.resend_weights_on_mismatch(exchange, inbox, request).await? {}
             }
         }
         Ok(())
     }
 
-    /// Sends the model, and then the order that uses it.
-    async fn hand_over(
+    /// Sends the model, and then the command that uses it.
+    async fn send_model_and_command(
         &self,
         exchange: &Exchange,
-        errand: &RoundRequest,
+        request: &RoundRequest,
         patch: &[String],
         round: Option<u32>,
     ) -> Result<()> {
         let began = now();
-        if let Some(frozen) = errand.models.frozen().filter(|_| !patch.is_empty()) {
-            let (names, path) = (patch.to_vec(), errand.models.of(self.member.id, "patch"));
+        if let Some(frozen) = request.models.frozen().filter(|_| !patch.is_empty()) {
+            let names = patch.to_vec();
+            let path = request.models.of(self.member.id, "patch");
             let select = move || {
                 schedhost_rounds::select(&WeightsFile::open(&frozen)?, &names, &path).map(|()| path)
             };
@@ -135,7 +139,7 @@ impl MemberRunner {
             exchange.put(&path, "patch.safetensors").await?;
             fs::remove_file(path).ok();
         }
-        self.send_model(exchange, errand, errand.can_update()).await?;
+        self.send_model(exchange, request, request.can_update()).await?;
         self.span(Phase::Send, round, began, now());
         Ok(())
     }
@@ -143,76 +147,82 @@ impl MemberRunner {
     async fn send_model(
         &self,
         exchange: &Exchange,
-        errand: &RoundRequest,
+        request: &RoundRequest,
         by_update: bool,
     ) -> Result<()> {
-        let model = errand.models.after(errand.committed);
-        let (path, name) = match by_update {
-            true => (model.update.as_path(), "update.safetensors"),
-            false => (model.weights.as_path(), "weights.safetensors"),
+        let model = request.models.after(request.committed);
+        let (path, name) = if by_update {
+            (model.update.as_path(), "update.safetensors")
+        } else {
+            (model.weights.as_path(), "weights.safetensors")
         };
-        let parcel = Attachment { path, name, is_awaited: errand.is_counted };
-        Ok(exchange.post(&self.words(errand, by_update), Some(parcel)).await?)
+        let attachment = Attachment { path, name, is_awaited: request.is_counted };
+        Ok(exchange.post(&self.command_text(request, by_update), Some(attachment)).await?)
     }
 
-    fn words(&self, errand: &RoundRequest, by_update: bool) -> String {
-        errand.words(self.job.spec.local_sgd.unwrap_or_default(), by_update).to_string()
+    fn command_text(&self, request: &RoundRequest, by_update: bool) -> String {
+        request.to_json(self.job.spec.local_sgd.unwrap_or_default(), by_update).to_string()
     }
 
-    /// Sends the whole weights, once, if the worker says that the update led it elsewhere.
-    async fn stand_by(
+    /// Sends the full weights, once, if the worker reports a checksum mismatch after applying the
+    /// update. This returns only if it fails.
+    async fn resend_weights_on_mismatch(
         &self,
         exchange: &Exchange,
         inbox: &Inbox,
-        errand: &RoundRequest,
+        request: &RoundRequest,
     ) -> Result<Infallible> {
-        if errand.can_update() {
-            let round = errand.committed;
-            inbox.astray.subscribe().wait_for(|&update| update == Some(round)).await?;
+        if request.can_update() {
+            let round = request.committed;
+            inbox.checksum_mismatch.subscribe().wait_for(|&update| update == Some(round)).await?;
             let note = format!(
                 "{} did not arrive at the weights of round {round} by their update, \
                  and is sent them whole",
                 self.member
             );
             self.note(Level::Warning, note);
-            self.send_model(exchange, errand, false).await?;
+            self.send_model(exchange, request, false).await?;
         }
         std::future::pending().await
     }
 
-    /// Waits for a round's result and brings it home. The inner error is why it must be left out.
+    /// Waits for a round's result and downloads it. The inner error says why the result must be
+    /// left out of the round.
     async fn await_result(
         &self,
         exchange: &Exchange,
         inbox: &Inbox,
-        errand: &RoundRequest,
+        request: &RoundRequest,
         round: u32,
     ) -> Result<Result<Work, String>> {
-        let (ordered, mut answers) = (now(), inbox.trained.subscribe());
+        let commanded_at = now();
+        let mut answers = inbox.trained.subscribe();
         let answered = async {
-            let answer = answers.wait_for(|it| it.as_ref().is_some_and(|it| it.round == round));
+            let answer = answers
+                .wait_for(|latest| latest.as_ref().is_some_and(|trained| trained.round == round));
             answer.await.map(|answer| answer.clone())
         };
         let answer = tokio::select! {
             biased;
             answer = answered => answer?,
-            failed = self.stand_by(exchange, inbox, errand) => match failed? {},
+            failed = self.resend_weights_on_mismatch(exchange, inbox, request) => match failed? {},
         };
         let Some(trained) = answer else { return Ok(Err("it did not answer".into())) };
         let seconds = Duration::try_from_secs_f64(trained.work.seconds).unwrap_or_default();
         let overlaps = self.job.spec.local_sgd.is_some_and(|sgd| sgd.overlap);
-        let earliest = if overlaps && errand.is_counted { self.launched() } else { ordered };
-        let start = trained.heard.before(seconds).max(earliest);
-        self.span(Phase::Train, Some(round), start, trained.heard);
+        let earliest = if overlaps && request.is_counted { self.launched() } else { commanded_at };
+        let start = trained.received_at.before(seconds).max(earliest);
+        self.span(Phase::Train, Some(round), start, trained.received_at);
 
-        let (began, base) =
-            (now(), WeightsFile::open(&errand.models.after(errand.committed).weights)?);
+        let began = now();
+        let base = WeightsFile::open(&request.models.after(request.committed).weights)?;
         // A frozen tensor comes with the result once it has changed.
-        let frozen = errand.models.frozen_names();
-        let frozen_bytes = errand.models.frozen_bytes().min(self.job.spec.limits.download_bytes);
-        let spare = SPARE_RESULT_BYTES.saturating_add(frozen_bytes);
-        let limit = base.bytes().saturating_mul(2).saturating_add(spare);
-        let (path, codec) = (errand.models.of(self.member.id, "result"), errand.models.codec);
+        let frozen = request.models.frozen_names();
+        let frozen_bytes = request.models.frozen_bytes().min(self.job.spec.limits.download_bytes);
+        let margin = RESULT_MARGIN_BYTES.saturating_add(frozen_bytes);
+        let limit = base.bytes().saturating_mul(2).saturating_add(margin);
+        let path = request.models.of(self.member.id, "result");
+        let codec = request.models.codec;
         let fetch = || exchange.borrow("result.safetensors", &path, limit);
         let fetched = self
             .fetch_weights(fetch, &path, move |result| match codec {
@@ -240,21 +250,23 @@ impl MemberRunner {
                 WeightsFile::check_numbers,
             )
             .await?;
-            // The record that names them is flushed next, and must not outlive them.
+            // The record that names these files is flushed next, so they must be durable first.
             let flush = async { tokio::fs::File::open(&path).await?.sync_all().await };
             flush.await.map_err(|error| format!("cannot store {}: {error}", path.display()))?;
         }
         Ok(())
     }
 
-    /// `fetch` brings a file to `path`. The error is why that is of no use.
+    /// Downloads a file to `path` with `fetch`, and validates it with `check`. The error says why
+    /// the file cannot be used.
     async fn fetch_weights<F: Future<Output = Result<(), schedhost_fleet::Error>>>(
         &self,
         fetch: impl Fn() -> F,
         path: &Path,
         check: impl FnOnce(&WeightsFile) -> Result<(), schedhost_rounds::Error> + Send + 'static,
     ) -> Result<(), String> {
-        let (fetched, path) = (self.with_room(fetch).await, path.to_owned());
+        let fetched = self.retry_when_disk_has_space(fetch).await;
+        let path = path.to_owned();
         fetched.map_err(|error| self.masked(&error.to_string()))?;
         let checked = spawn_blocking(move || check(&WeightsFile::open(&path)?)).await;
         checked.map_err(|error| error.to_string())?.map_err(|error| self.masked(&error.problem()))

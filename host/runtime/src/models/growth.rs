@@ -15,22 +15,22 @@ use schedhost_rounds::Growth;
 use serde::{Deserialize, Serialize};
 
 /// Weights that grow by more than this factor in one round are growing fast.
-const FAST: f64 = 1.5;
-/// Fast growth by this factor in all is taken for divergence.
-const DIVERGING: f64 = 10.0;
-/// Divergence may pause, so it counts as over only after more than so many calm rounds.
-const LONGEST_PAUSE: u32 = 3;
+const FAST_GROWTH_FACTOR: f64 = 1.5;
+/// Fast growth by this factor in total is treated as divergence.
+const DIVERGENCE_FACTOR: f64 = 10.0;
+/// Divergence may pause, so it counts as over only after more than this many calm rounds.
+const MAX_CALM_ROUNDS: u32 = 3;
 /// Growth by this factor deserves a warning even in the first round.
-const LEAP: f64 = 1e4;
+const LEAP_FACTOR: f64 = 1e4;
 
 pub(super) fn is_leap(growth: Growth) -> bool {
-    growth.after > LEAP * growth.before.max(1.0)
+    growth.after > LEAP_FACTOR * growth.before.max(1.0)
 }
 
 /// A run of rounds in which the weights grew fast.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Streak {
-    /// The last round before it.
+    /// The last round before the streak.
     pub good_round: u32,
     /// The largest weight after that round.
     pub largest_before: f64,
@@ -40,7 +40,7 @@ pub(super) struct Streak {
 
 impl Streak {
     pub fn is_diverging(self) -> bool {
-        self.largest_now > DIVERGING * self.largest_before.max(1.0)
+        self.largest_now > DIVERGENCE_FACTOR * self.largest_before.max(1.0)
     }
 }
 
@@ -58,7 +58,7 @@ impl StreakFiles {
         }
     }
 
-    /// The streak that the round is part of, if any.
+    /// Returns the streak that the round is part of, if any.
     pub fn read(&self) -> Option<Streak> {
         serde_json::from_slice(&fs::read(&self.record).ok()?).ok()
     }
@@ -74,15 +74,15 @@ impl StreakFiles {
     ) -> Result<Option<Streak>> {
         // A round that is averaged again after a crash may have left its files.
         self.remove();
-        // In the first round the weights find their scale.
-        let is_fast = round > 1 && growth.after > FAST * growth.before.max(1.0);
+        // The first round does not count, because the weights are still finding their scale.
+        let is_fast = round > 1 && growth.after > FAST_GROWTH_FACTOR * growth.before.max(1.0);
         let largest_now = growth.after;
         let (streak, good_weights) = match last.read() {
             Some(streak) if is_fast => {
                 (Streak { largest_now, last_fast_round: round, ..streak }, &*last.good_weights)
             }
             Some(streak)
-                if streak.is_diverging() && round <= streak.last_fast_round + LONGEST_PAUSE =>
+                if streak.is_diverging() && round <= streak.last_fast_round + MAX_CALM_ROUNDS =>
             {
                 (Streak { largest_now, ..streak }, &*last.good_weights)
             }

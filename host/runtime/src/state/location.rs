@@ -50,7 +50,8 @@ pub(crate) fn paths_of_project(store: &Store, project: &Path) -> Result<Vec<Path
     Ok(inside_project.filter_map(|location| location.parent()).map(Path::to_owned).collect())
 }
 
-/// Release 0.1.0 kept no list. If the project of its first job is gone, that was probably moved.
+/// Guesses where the folder used to be, because release 0.1.0 kept no list of locations. If the
+/// first job's project folder is gone, the project was probably moved from there.
 fn guess_former_location(store: &Store) -> Result<Option<PathBuf>> {
     let first = store.find(&Filter::default())?.last().transpose()?;
     let moved = first.filter(|job| !job.spec.project.exists());

@@ -32,7 +32,7 @@ pub(super) fn create(folder: &Path) -> io::Result<()> {
     let is_sticky = metadata.mode() & 0o1000 != 0;
     let is_dedicated = folder.ends_with(DEFAULT_NAME) || !(has_other_uses || is_sticky);
     if is_dedicated && is_owned(&metadata) {
-        close(folder);
+        restrict_to_owner(folder);
         let ignore_file = folder.join(".gitignore");
         if !ignore_file.exists() {
             // On a full disk, `ps` and `kill` must still work.
@@ -44,7 +44,7 @@ pub(super) fn create(folder: &Path) -> io::Result<()> {
         create_private(&folder.join(name))?;
     }
     for path in ours.iter().filter(|path| !path.ends_with(".gitignore")) {
-        close(path);
+        restrict_to_owner(path);
     }
     Ok(())
 }
@@ -55,7 +55,7 @@ pub(crate) fn create_private(folder: &Path) -> io::Result<()> {
 
 /// Takes away all access by others to something that this user owns. A failure is ignored, because
 /// some file systems have no modes.
-pub(crate) fn close(path: &Path) {
+pub(crate) fn restrict_to_owner(path: &Path) {
     if let Ok(metadata) = path.metadata()
         && is_owned(&metadata)
         && metadata.mode() & 0o077 != 0
@@ -69,9 +69,9 @@ fn is_owned(metadata: &Metadata) -> bool {
 }
 
 fn is_our_name(name: &str) -> bool {
-    let is_beside_database =
+    let database_prefixes =
         ["db.archive", "db.damaged", "db.opening", "db.rebuilding", "db.replaced", "db.reserve"];
     FOLDERS.contains(&name)
         || FILES.contains(&name)
-        || is_beside_database.iter().any(|start| name.starts_with(start))
+        || database_prefixes.iter().any(|start| name.starts_with(start))
 }

@@ -64,8 +64,8 @@ impl StateFolder {
         self.backup_file().and_then(|file| Backup::read(&file)).is_some()
     }
 
-    /// The scheduler holds this lock while it runs, so that a successor can wait for it to exit
-    /// even though the state folder's own lock was removed.
+    /// Locks the backup folder. The scheduler holds this lock while it runs, so that a successor
+    /// can wait for it to exit even though the state folder's own lock was removed.
     pub(crate) fn lock_backup(&self) -> Option<File> {
         let folder = self.backup_folder()?;
         create_private(&folder).ok()?;
@@ -134,8 +134,8 @@ impl StateFolder {
     }
 }
 
-/// Snapshots and checkpoints went with the folder, so a job could not start again as it should. It
-/// must not rent a machine to find that out.
+/// Keeps a restored job from starting again. Its snapshot and checkpoints were removed with the
+/// folder, so it could not start properly, and it must not rent a machine to find that out.
 fn prevent_new_attempts(job: &mut Job) {
     if let Some(attempt) = job.attempts.last_mut().filter(|attempt| attempt.closed.is_none()) {
         attempt.is_last = true;

@@ -1,4 +1,4 @@
-//! The example adapter, which is granted nothing unless the user says so.
+//! Tests the example adapter, which is granted nothing unless the user allows it.
 
 use std::{fs, path::Path};
 
@@ -10,10 +10,10 @@ use schedhost_core::{
 use schedhost_test_support::http::{Server, reply};
 use tempfile::TempDir;
 
-use crate::site::{PLUGINS, open, spec};
+use crate::harness::{PLUGINS, open, spec};
 
 #[test]
-fn it_reaches_its_provider_once_it_is_given_an_origin_and_a_key() {
+fn the_adapter_reaches_its_provider_once_it_is_given_an_origin_and_a_key() {
     let server = Server::start(|_| reply(200, &[], r#"{"data":[]}"#));
     let file = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples/plugins/lambda.wasm");
     let mut plugin = PLUGINS.import("lambda.wasm", &fs::read(file).unwrap()).unwrap();

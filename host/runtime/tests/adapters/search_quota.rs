@@ -1,4 +1,5 @@
-//! A day of waiting uses little of a provider's search quota, and a spent quota fails no job.
+//! Tests that a day of waiting uses little of a provider's search quota, and that a spent quota
+//! fails no job.
 
 mod sweep;
 
@@ -10,17 +11,18 @@ use schedhost_test_support::require;
 use serde_json::{Value, json};
 
 use self::sweep::{BOOT, Sweep, job, offers};
-use crate::{site::PLUGINS, vast};
+use crate::{harness::PLUGINS, vast};
 
 /// A quarter of the rows that vast.ai allows a key in a day.
-const MOST_ROWS: usize = 5000;
+const MAX_ROWS: usize = 5000;
 const SHORT: Duration = Duration::from_mins(5);
 const LONG: Duration = Duration::from_hours(5);
 const MINUTE: Duration = Duration::from_mins(1);
 const REFUSAL: &str = "the daily search quota is spent";
 const POLICIES: [&str; 4] = ["cheapest", "spot-train", "deadline", "released"];
 
-/// A built-in, or the template as it was released in 0.1.0, which searches whenever it waits.
+/// Loads a built-in policy, or the template as it was released in 0.1.0, which searches whenever it
+/// waits.
 fn policy(name: &str) -> Plugin {
     if name != "released" {
         return PLUGINS.load(&PluginRef::builtin(name)).unwrap();
@@ -30,13 +32,14 @@ fn policy(name: &str) -> Plugin {
     Sandbox::new(None, Limits::default()).unwrap().load(name, &bytes).unwrap()
 }
 
-/// The hours of work that four machines finish in a day, if each job waits for a new one to boot.
+/// Returns the hours of work that four machines finish in a day, if each job waits for a new
+/// machine to boot.
 fn full_day(work: Duration) -> f64 {
     let rounds = Duration::from_hours(24).as_secs() / (work + BOOT).as_secs();
     4.0 * rounds as f64 * work.as_secs_f64() / 3600.0
 }
 
-/// Spot machines are all taken back every two hours.
+/// Keeps the sweep busy for a day, and revokes all spot machines every two hours.
 fn run_a_day(sweep: &mut Sweep, spec: &JobSpec) {
     for _ in 0..12 {
         sweep.keep_busy(spec, 2);
@@ -51,10 +54,11 @@ fn a_day_behind_a_machine_limit_uses_under_a_quarter_of_the_quota() {
         for (work, spot) in [(LONG, false), (LONG, true), (SHORT, false), (SHORT, true)] {
             let mut sweep = Sweep::new(&policy);
             run_a_day(&mut sweep, &job(work, spot));
-            let (rows, hours) = (sweep.rows(), sweep.finished_hours());
+            let rows = sweep.rows();
+            let hours = sweep.finished_hours();
             let case = format!("{name}, {work:?}, spot {spot}: {rows} rows, {hours:.1} hours done");
             println!("{case}");
-            assert!(rows < MOST_ROWS, "{case}");
+            assert!(rows < MAX_ROWS, "{case}");
             assert!(hours > 0.9 * full_day(work), "{case}");
         }
     }
@@ -65,24 +69,25 @@ fn vast_counts_under_a_quarter_of_its_quota_even_for_jobs_that_need_further_requ
     require!("vast.ai's search quota", "sshd");
     // `spot-train` rents anew for each job, so it searches as often as the host allows.
     for (name, work) in [("cheapest", LONG), ("spot-train", SHORT)] {
-        // Their memory is in doubt and their traffic is costly, so each search is at its longest.
+        // The offers' memory is ambiguous and their traffic is costly, so each search takes as many
+        // requests as it ever does.
         let offer = |id: u32| {
             json!({
                 "id": id, "machine_id": id, "dph_base": 0.3 + f64::from(id) / 100.0,
                 "cpu_ram": 40_000 * (1 + id / 8), "inet_down_cost": 0.04 / f64::from(1 + id / 30 * 9),
             })
         };
-        let site = vast::site(json!({ "offers": (1..=100).map(offer).collect::<Value>() }));
+        let harness = vast::harness(json!({ "offers": (1..=100).map(offer).collect::<Value>() }));
         let mut spec = job(work, true);
         spec.roles[0].needs.memory_mib = 32 << 10;
         spec.upload_bytes = 20_000_000_000;
         let mut sweep = Sweep::new(&policy(name));
-        sweep.search = Box::new(|query| site.offers(query));
+        sweep.search = Box::new(|query| harness.offers(query));
         run_a_day(&mut sweep, &spec);
-        let rows = site.fake.ledger()["search_rows"].as_u64().unwrap() as usize;
+        let rows = harness.fake.ledger()["search_rows"].as_u64().unwrap() as usize;
         let case = format!("{name}: {rows} rows in {} searches", sweep.searches.len());
         println!("{case}");
-        assert!(rows < MOST_ROWS && rows > sweep.rows(), "{case}");
+        assert!(rows < MAX_ROWS && rows > sweep.rows(), "{case}");
         assert!(sweep.finished_hours() > 0.8 * full_day(work), "{case}");
     }
 }
@@ -158,7 +163,7 @@ fn many_markets_share_the_searches_and_hold_up_neither_a_new_job_nor_a_replaceme
         sweep.submit((0..70).map(|index| with_memory((1 << 20) + index)));
         sweep.run_for(Duration::from_hours(24) + MINUTE);
         println!("{name}: {} rows for 70 markets", sweep.rows());
-        assert!(sweep.rows() < MOST_ROWS, "{name}: {} rows", sweep.rows());
+        assert!(sweep.rows() < MAX_ROWS, "{name}: {} rows", sweep.rows());
         for index in 0..70 {
             let searches = sweep.searches.iter();
             let own = searches.filter(|(_, query)| query.needs.memory_mib == (1 << 20) + index);

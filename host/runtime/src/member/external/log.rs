@@ -1,4 +1,4 @@
-//! The host's copy of a log that an engine's command prints in parts.
+//! The host's copy of a log that an external scheduler's command prints in parts.
 
 use std::{
     fs::{self, File},
@@ -10,8 +10,8 @@ use anyhow::Result;
 use schedhost_sandbox::Excerpt;
 use schedhost_snapshot::DiskGuard;
 
-/// A file beside it has its length and the cursor for that. Whatever a killed host wrote beyond
-/// that length is written again, so no part is lost or repeated.
+/// A downloaded log. A file beside it records its length and the cursor at that length. Anything
+/// that a killed daemon wrote beyond that length is written again, so no part is lost or repeated.
 pub(super) struct FetchedLog {
     path: PathBuf,
     length: u64,
@@ -33,7 +33,7 @@ impl FetchedLog {
         &self.cursor
     }
 
-    /// Synchronous, so that a cancelled task leaves no write in flight.
+    /// Appends a part. This is synchronous, so that a cancelled task leaves no write in flight.
     pub fn append(&mut self, Excerpt { text, cursor }: Excerpt) -> Result<()> {
         if text.is_empty() && cursor == self.cursor {
             return Ok(());
@@ -42,7 +42,8 @@ impl FetchedLog {
         let mut file = File::options().create(true).append(true).open(&self.path)?;
         file.set_len(self.length)?;
         file.write_all(&text)?;
-        (self.length, self.cursor) = (self.length + text.len() as u64, cursor);
+        self.length += text.len() as u64;
+        self.cursor = cursor;
         let draft = self.path.with_extension("next");
         fs::write(&draft, format!("{} {}", self.length, self.cursor))?;
         Ok(fs::rename(draft, self.path.with_extension("cursor"))?)

@@ -1,150 +1,162 @@
-//! The member of a delegated job: it submits the job, follows it and, if need be, cancels it.
+//! Runs the member of a delegated job: it submits the job to the external scheduler, follows the
+//! job, and cancels it if necessary.
 
-mod inquiries;
-mod liaison;
 mod log;
+mod monitor;
+mod status_query;
 
 use std::time::Duration;
 
 use anyhow::Result;
 use futures::future::{try_join, try_join_all};
-pub(crate) use inquiries::SharedStatusQueries;
 use itertools::Itertools;
-use liaison::ExternalJobMonitor;
+use monitor::ExternalJobMonitor;
 use schedhost_core::{
     ExternalJob, ExternalJobEvent, ExternalPhase, ExternalStatus, Level, Receipt, Signal, brief,
 };
 use schedhost_fleet::{ExitMarkers, Workspace};
+pub(crate) use status_query::SharedStatusQueries;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{MemberRunner, messages::Inbox};
 
-/// How long a cancellation waits for a checkpoint to come home, or for a submit command to end.
-const LAST_ERRANDS: Duration = Duration::from_secs(60);
+/// How long a cancellation waits for a checkpoint to be downloaded, or for a submit command to end.
+const PRE_CANCEL_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a job has to end before it is cancelled again.
-const CANCEL_AGAIN: Duration = Duration::from_secs(30);
-const SLOWEST_LOOK_AFTER_CANCEL: Duration = Duration::from_secs(5);
+const CANCEL_RETRY_PERIOD: Duration = Duration::from_secs(30);
+const MAX_POLL_PAUSE_AFTER_CANCEL: Duration = Duration::from_secs(5);
 
 impl MemberRunner {
     pub(super) fn external_job(&self) -> Option<&ExternalJob> {
         self.job.external_job(&self.member)
     }
 
-    /// Submits the job, unless that has been done, and follows it to its end.
-    pub(super) async fn run_outside(&self, job: &ExternalJob) {
+    /// Submits the job, unless that has been done already, and follows it until it ends.
+    pub(super) async fn run_external(&self, job: &ExternalJob) {
         let workspace = self.workspace().await;
-        let mut liaison = ExternalJobMonitor::new(self, &workspace, job);
+        let mut monitor = ExternalJobMonitor::new(self, &workspace, job);
         let run = async {
             self.create_log_folder()?;
-            // The record outranks the machine, whose folder may have gone.
+            // The stored record is trusted over the submit host, whose folder may have been
+            // removed.
             if !job.is_accepted
-                && let Receipt::Refused(why) = self.submit_outside(&mut liaison).await?
+                && let Receipt::Refused(why) = self.submit_external(&mut monitor).await?
             {
                 return Ok(ExternalJobEvent::Refused(why));
             }
-            let ended = self.follow_outside(&workspace, &mut liaison).await?;
-            anyhow::Ok(ExternalJobEvent::Status(self.explained(ended, &liaison).await))
+            let ended = self.follow_external(&workspace, &mut monitor).await?;
+            anyhow::Ok(ExternalJobEvent::Status(self.add_failure_details(ended, &monitor).await))
         };
         match run.await {
-            Ok(bulletin) => liaison.tell(bulletin),
-            Err(error) => self.fault(&error),
+            Ok(event) => monitor.report(event),
+            Err(error) => self.report_fault(&error),
         }
     }
 
-    /// Sees that the engine runs nothing more of it. The member is then stopped like any other.
-    pub(super) async fn withdraw(&self, workspace: &Workspace, job: &ExternalJob, signal: Signal) {
-        let mut liaison = ExternalJobMonitor::new(self, workspace, job);
+    /// Makes sure that the external scheduler runs nothing more of the job. The member is then
+    /// stopped like any other.
+    pub(super) async fn stop_external(
+        &self,
+        workspace: &Workspace,
+        job: &ExternalJob,
+        signal: Signal,
+    ) {
+        let mut monitor = ExternalJobMonitor::new(self, workspace, job);
         let has_ended = job.phase.has_ended() && job.phase != ExternalPhase::Absent;
         if !has_ended {
-            liaison.outpost.close().await.ok();
-            // What it writes while the engine ends it will be in doubt, so this is the fallback.
+            monitor.submit_host.close().await.ok();
+            // A checkpoint written while the external scheduler ends the job may be incomplete, so
+            // one is saved now as a fallback.
             if signal != Signal::Kill {
                 let save = self.save_before_stop(workspace, signal, self.job.spec.grace);
-                timeout(LAST_ERRANDS, save).await.ok();
+                timeout(PRE_CANCEL_TIMEOUT, save).await.ok();
             }
-            liaison.outpost.bar().await.ok();
-            if !job.is_accepted && !may_be_submitted(workspace, &mut liaison).await {
-                return;
+            monitor.submit_host.bar().await.ok();
+            if !job.is_accepted {
+                let may_be_submitted = finish_submission(workspace, &mut monitor).await;
+                if !may_be_submitted {
+                    return;
+                }
             }
-            self.cancel_outside(&mut liaison, signal).await;
-            self.attend_outside(workspace).await.ok();
+            self.cancel_external(&mut monitor, signal).await;
+            self.monitor_external_processes(workspace).await.ok();
         }
         if let Some(argv) = job.commands.clean_up.as_ref().filter(|_| job.is_accepted)
-            && let Err(why) = liaison.order(argv).await
+            && let Err(why) = monitor.run_checked(argv).await
             && has_ended
         {
-            self.note(Level::Warning, format!("removing {} failed: {why}", liaison.title()));
+            self.note(Level::Warning, format!("removing {} failed: {why}", monitor.title()));
         }
     }
 
-    pub(super) async fn signal_outside(&self, job: &ExternalJob, signal: Signal) {
+    pub(super) async fn signal_external(&self, job: &ExternalJob, signal: Signal) {
         let workspace = self.workspace().await;
-        let liaison = ExternalJobMonitor::new(self, &workspace, job);
-        // One that is being cancelled needs no more than that.
-        if let Err(why) = liaison.signal(signal).await
+        let monitor = ExternalJobMonitor::new(self, &workspace, job);
+        // A cancelling signal need not get through, because the job is being cancelled anyway.
+        if let Err(why) = monitor.signal(signal).await
             && !signal.cancels()
         {
-            let title = liaison.title();
+            let title = monitor.title();
             self.note(Level::Warning, format!("sending {signal} to {title} failed: {why}"));
         }
     }
 
-    async fn submit_outside(&self, liaison: &mut ExternalJobMonitor<'_>) -> Result<Receipt> {
-        if !liaison.outpost.was_submitted().await {
+    async fn submit_external(&self, monitor: &mut ExternalJobMonitor<'_>) -> Result<Receipt> {
+        if !monitor.submit_host.was_submitted().await {
             for name in self.missing_secrets() {
                 self.note(Level::Warning, format!("waits for the secret {name}"));
             }
-            liaison.outpost.submit(&self.all_secrets().await).await?;
+            monitor.submit_host.submit(&self.await_all_secrets().await).await?;
         }
-        liaison.receipt().await
+        monitor.receipt().await
     }
 
-    /// Gives its last status, once its logs are home.
-    async fn follow_outside(
+    /// Follows the job until it ends, and returns its last status once its logs are downloaded.
+    async fn follow_external(
         &self,
         workspace: &Workspace,
-        liaison: &mut ExternalJobMonitor<'_>,
+        monitor: &mut ExternalJobMonitor<'_>,
     ) -> Result<ExternalStatus> {
-        let mut status = liaison.next_status().await;
+        let mut status = monitor.next_status().await;
         while status.phase == ExternalPhase::Waiting {
-            status = liaison.next_status().await;
+            status = monitor.next_status().await;
         }
-        liaison.outpost.open().await?;
+        monitor.submit_host.open().await?;
         let watch = async {
             while !status.phase.has_ended() {
                 if status.phase == ExternalPhase::Running {
-                    liaison.fetch_log().await.ok();
+                    monitor.fetch_log().await.ok();
                 }
-                status = liaison.next_status().await;
+                status = monitor.next_status().await;
             }
             if status.phase != ExternalPhase::Absent {
-                liaison.fetch_last_log().await;
+                monitor.fetch_last_log().await;
             }
-            liaison.outpost.close().await?;
+            monitor.submit_host.close().await?;
             anyhow::Ok(status)
         };
         let checkpoints = async {
-            self.carry_checkpoints(workspace).await.ok();
+            self.sync_checkpoints(workspace).await.ok();
             std::future::pending().await
         };
         tokio::select! {
-            ended = try_join(watch, self.attend_outside(workspace)) => Ok(ended?.0),
+            ended = try_join(watch, self.monitor_external_processes(workspace)) => Ok(ended?.0),
             never = checkpoints => never,
         }
     }
 
-    /// Logs, messages and metrics come home as any process's do.
-    async fn attend_outside(&self, workspace: &Workspace) -> Result<()> {
+    /// Downloads the logs, messages and metrics in the same way as for any other process.
+    async fn monitor_external_processes(&self, workspace: &Workspace) -> Result<()> {
         let inboxes = self.member.processes.iter().map(|_| Inbox::default()).collect_vec();
-        let attend = |(index, inbox)| self.attend(workspace, index, inbox);
-        try_join_all(inboxes.iter().enumerate().map(attend)).await.map(drop)
+        let monitor_process = |(index, inbox)| self.monitor_process(workspace, index, inbox);
+        try_join_all(inboxes.iter().enumerate().map(monitor_process)).await.map(drop)
     }
 
-    /// Adds to a failure which process failed first, with its own code and its last words.
-    async fn explained(
+    /// Adds to a failed status which process failed first, with its exit code and its error line.
+    async fn add_failure_details(
         &self,
         status: ExternalStatus,
-        liaison: &ExternalJobMonitor<'_>,
+        monitor: &ExternalJobMonitor<'_>,
     ) -> ExternalStatus {
         if status.phase != ExternalPhase::Failed {
             return status;
@@ -154,14 +166,13 @@ impl MemberRunner {
             return ExternalStatus { error_line: error_line(0), ..status };
         }
         let error_line = match (
-            liaison.outpost.traces().await,
-            liaison.outpost.engine_words().await,
+            monitor.submit_host.traces().await,
+            monitor.submit_host.engine_words().await,
         ) {
             (Ok(ExitMarkers::Failed { process, code }), _) => {
-                let (exit_code, culprit) = (Some(code), Some(process));
                 return ExternalStatus {
-                    exit_code,
-                    culprit,
+                    exit_code: Some(code),
+                    culprit: Some(process),
                     error_line: error_line(process),
                     ..status
                 };
@@ -172,72 +183,82 @@ impl MemberRunner {
                 self.machine.spec().workdir,
                 self.machine.name()
             )),
-            (_, words) => words.ok().flatten().filter(|words| !words.is_empty()),
+            (_, line) => line.ok().flatten().filter(|line| !line.is_empty()),
         };
-        ExternalStatus { error_line: error_line.map(|words| self.masked(&words)), ..status }
+        ExternalStatus { error_line: error_line.map(|line| self.masked(&line)), ..status }
     }
 
-    /// Returns once the engine says that the job has ended, or its user has lost patience.
-    async fn cancel_outside(&self, liaison: &mut ExternalJobMonitor<'_>, signal: Signal) {
-        let job = liaison.job;
+    /// Cancels the job, and returns once the external scheduler says that it has ended. If
+    /// cancelling keeps failing, this gives up only after the user has asked for KILL.
+    async fn cancel_external(&self, monitor: &mut ExternalJobMonitor<'_>, signal: Signal) {
+        let job = monitor.job;
         if job.phase == ExternalPhase::Running {
-            // Its log may go with it.
-            liaison.fetch_log().await.ok();
+            // The log is fetched first, because cancelling the job may delete it.
+            monitor.fetch_log().await.ok();
             if signal == Signal::Kill {
-                liaison.signal(signal).await.ok();
+                monitor.signal(signal).await.ok();
             }
         }
-        let (mut cancelled, mut complaint) = (None::<Instant>, None);
-        let (mut pause, mut setbacks, mut absences) = (liaison.first_pause(), 0, 1);
+        let mut cancelled_at = None::<Instant>;
+        let mut cancel_error = None;
+        let mut pause = monitor.first_pause();
+        let mut failures = 0;
+        let mut absences = 1;
         loop {
-            if cancelled.is_none_or(|at| at.elapsed() > CANCEL_AGAIN) {
-                complaint = liaison.order(&job.commands.cancel).await.err();
-                cancelled = complaint.is_none().then(Instant::now);
+            if cancelled_at.is_none_or(|at| at.elapsed() > CANCEL_RETRY_PERIOD) {
+                cancel_error = monitor.run_checked(&job.commands.cancel).await.err();
+                cancelled_at = cancel_error.is_none().then(Instant::now);
             }
-            let trouble = match liaison.look_afresh().await {
+            let error = match monitor.query_fresh_status().await {
                 // A submission that timed out may still be on its way to the queue.
                 Ok(ExternalStatus { phase: ExternalPhase::Absent, .. })
-                    if liaison.is_in_doubt() && absences < ExternalJobMonitor::TRIES =>
+                    if monitor.is_submission_unconfirmed()
+                        && absences < ExternalJobMonitor::MAX_TRIES =>
                 {
-                    (absences, cancelled) = (absences + 1, None);
+                    absences += 1;
+                    cancelled_at = None;
                     None
                 }
                 Ok(status) if status.phase.has_ended() => return,
-                Ok(_) => complaint.clone(),
-                Err(why) => complaint.clone().or(Some(why)),
+                Ok(_) => cancel_error.clone(),
+                Err(why) => cancel_error.clone().or(Some(why)),
             };
-            if let Some(why) = trouble {
-                setbacks += 1;
-                let title = liaison.title();
-                if setbacks >= ExternalJobMonitor::TRIES
-                    && self.attempt_now().is_some_and(|it| it.cancelled == Some(Signal::Kill))
+            if let Some(why) = error {
+                failures += 1;
+                let title = monitor.title();
+                if failures >= ExternalJobMonitor::MAX_TRIES
+                    && self
+                        .load_attempt()
+                        .is_some_and(|attempt| attempt.cancelled == Some(Signal::Kill))
                 {
                     let text = format!("{title} may still run, so cancel it by hand: {why}");
                     return self.note(Level::Warning, text);
-                } else if setbacks == ExternalJobMonitor::TRIES {
+                } else if failures == ExternalJobMonitor::MAX_TRIES {
                     let text = format!(
                         "cancelling {title} failed: {why}; it is tried again every {}, until \
                          `schedhost kill --signal KILL {}` gives up",
-                        brief(SLOWEST_LOOK_AFTER_CANCEL),
+                        brief(MAX_POLL_PAUSE_AFTER_CANCEL),
                         self.job.id
                     );
                     self.note(Level::Warning, text);
                 }
             }
             sleep(pause).await;
-            pause = (pause * 2).min(SLOWEST_LOOK_AFTER_CANCEL);
+            pause = (pause * 2).min(MAX_POLL_PAUSE_AFTER_CANCEL);
         }
     }
 }
 
-/// For a job that is to be cancelled, and that the engine is not known to have.
-async fn may_be_submitted(workspace: &Workspace, liaison: &mut ExternalJobMonitor<'_>) -> bool {
-    if !liaison.outpost.was_submitted().await {
+/// Waits for the submit command of a job that is to be cancelled, and that the external scheduler
+/// is not known to have. Returns whether the job may have been submitted.
+async fn finish_submission(workspace: &Workspace, monitor: &mut ExternalJobMonitor<'_>) -> bool {
+    if !monitor.submit_host.was_submitted().await {
         return false;
     }
-    let receipt = timeout(LAST_ERRANDS, liaison.receipt()).await;
+    let receipt = timeout(PRE_CANCEL_TIMEOUT, monitor.receipt()).await;
     if receipt.is_err() {
-        // It must not get through once the job has been looked for.
+        // The submit command is killed, so that it cannot succeed after the job has been looked
+        // for.
         workspace.stop(&[], Signal::Kill, Duration::ZERO).await.ok();
     }
     !matches!(receipt, Ok(Ok(Receipt::Refused(_))))

@@ -1,4 +1,4 @@
-//! From the bytes of `messages` to what is believed of them.
+//! Parses and validates the bytes of a process's `messages` file.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,11 +9,12 @@ use serde::Deserialize;
 
 const PROTOCOL: u32 = 1;
 const MAX_LINE_BYTES: usize = 16 << 20;
-/// Parsed, each item of a list or table takes many times its bytes.
+/// The number of items is limited because each item of a list or table takes many times its own
+/// size in memory once it is parsed.
 const MAX_ITEMS: usize = 500_000;
 const MAX_TENSOR_NAME_BYTES: usize = 1024;
-const MAX_METRICS: usize = 100;
-const MAX_METRICS_IN_ALL: usize = 1000;
+const MAX_METRICS_PER_MESSAGE: usize = 100;
+const MAX_METRIC_NAMES: usize = 1000;
 const MAX_METRIC_NAME_BYTES: usize = 200;
 
 #[derive(Debug, PartialEq, Deserialize)]
@@ -42,7 +43,7 @@ pub(super) enum Message {
     },
 }
 
-/// A worker's account of one round.
+/// A worker's summary of one round.
 #[derive(Debug, PartialEq, Deserialize)]
 pub(super) struct Summary {
     pub round: u32,
@@ -54,46 +55,51 @@ pub(super) struct Summary {
     pub lacks_samples: bool,
 }
 
-/// What a program says when it ends in the middle of a round.
+/// The message that a program sends when it ends in the middle of a round.
 #[derive(Debug, PartialEq, Deserialize)]
 pub(super) struct Exiting {
     pub work: Option<Summary>,
-    /// The checksum of the weights that it ended with.
+    /// The checksum of the program's final weights.
     pub crc32: Option<u32>,
-    /// The names of the metrics that it measured on those weights.
+    /// The names of the metrics that the program measured on those weights.
     pub metrics: Vec<String>,
 }
 
 #[derive(Default)]
 pub(super) struct Reader {
     /// The line that has not ended yet.
-    open: Vec<u8>,
+    partial_line: Vec<u8>,
     was_ready: bool,
     metric_names: BTreeSet<String>,
 }
 
 impl Reader {
-    /// Gives `take` the messages that `piece` completes.
+    /// Calls `take` with each message that `piece` completes.
     pub fn feed(
         &mut self,
         piece: &[u8],
         mut take: impl FnMut(Message) -> Result<()>,
     ) -> Result<()> {
         for part in piece.split_inclusive(|&byte| byte == b'\n') {
-            self.open.extend(part);
+            self.partial_line.extend(part);
             let limit = MAX_LINE_BYTES >> 20;
-            ensure!(self.open.len() <= MAX_LINE_BYTES, "a worker's message is over {limit} MiB");
+            ensure!(
+                self.partial_line.len() <= MAX_LINE_BYTES,
+                "a worker's message is over {limit} MiB"
+            );
             if part.ends_with(b"\n") {
-                let message = parse(&std::mem::take(&mut self.open))?;
-                self.vet(message)?.map(&mut take).transpose()?;
+                let message = parse(&std::mem::take(&mut self.partial_line))?;
+                if let Some(message) = self.validate(message)? {
+                    take(message)?;
+                }
             }
         }
         Ok(())
     }
 
-    fn vet(&mut self, mut message: Message) -> Result<Option<Message>> {
+    fn validate(&mut self, mut message: Message) -> Result<Option<Message>> {
         match &mut message {
-            // Each would be stored.
+            // Repeated `ready` messages are ignored, because each would cause a database write.
             Message::Ready { .. } if self.was_ready => return Ok(None),
             Message::Ready { protocol, frozen, buffers, .. } => {
                 ensure!(
@@ -103,7 +109,7 @@ impl Reader {
                 );
                 ensure!(
                     chain!(frozen.keys(), frozen.values(), &*buffers)
-                        .all(|name| is_fit(name, MAX_TENSOR_NAME_BYTES)),
+                        .all(|name| is_valid_name(name, MAX_TENSOR_NAME_BYTES)),
                     "a tensor's name has a control character or over {MAX_TENSOR_NAME_BYTES} bytes"
                 );
                 self.was_ready = true;
@@ -111,13 +117,13 @@ impl Reader {
             Message::Left { .. } | Message::Exiting(_) if !self.was_ready => return Ok(None),
             Message::Trained(Summary { metrics, .. })
             | Message::Left { work: Some(Summary { metrics, .. }) }
-            | Message::Report { metrics } => self.vet_metrics(metrics),
+            | Message::Report { metrics } => self.filter_metrics(metrics),
             Message::Exiting(Exiting { work, metrics: names, .. }) => {
                 names.retain(|name| self.metric_names.contains(name));
                 names.sort();
                 names.dedup();
                 if let Some(work) = work {
-                    self.vet_metrics(&mut work.metrics);
+                    self.filter_metrics(&mut work.metrics);
                 }
             }
             Message::Withdraw { names } => names.retain(|name| self.metric_names.contains(name)),
@@ -126,17 +132,31 @@ impl Reader {
         Ok(Some(message))
     }
 
-    fn vet_metrics(&mut self, metrics: &mut Metrics) {
-        let admitted = std::mem::take(metrics).into_iter().filter(|(name, _)| self.admits(name));
-        *metrics = admitted.take(MAX_METRICS).collect();
+    fn filter_metrics(&mut self, metrics: &mut Metrics) {
+        let mut admitted = Metrics::new();
+        for (name, value) in std::mem::take(metrics) {
+            if admitted.len() == MAX_METRICS_PER_MESSAGE {
+                break;
+            }
+            if self.register_metric(&name) {
+                admitted.insert(name, value);
+            }
+        }
+        *metrics = admitted;
     }
 
-    fn admits(&mut self, metric: &str) -> bool {
+    /// Adds a metric's name to the known ones if the name is valid and there is room for it.
+    /// Returns whether the name is now known.
+    fn register_metric(&mut self, metric: &str) -> bool {
         let names = &mut self.metric_names;
-        names.contains(metric)
-            || (is_fit(metric, MAX_METRIC_NAME_BYTES)
-                && names.len() < MAX_METRICS_IN_ALL
-                && names.insert(metric.to_owned()))
+        if names.contains(metric) {
+            return true;
+        }
+        if !is_valid_name(metric, MAX_METRIC_NAME_BYTES) || names.len() >= MAX_METRIC_NAMES {
+            return false;
+        }
+        names.insert(metric.to_owned());
+        true
     }
 }
 
@@ -151,8 +171,8 @@ fn parse(line: &[u8]) -> Result<Message> {
     })
 }
 
-fn is_fit(name: &str, most_bytes: usize) -> bool {
-    name.len() <= most_bytes && !name.contains(is_control)
+fn is_valid_name(name: &str, max_bytes: usize) -> bool {
+    name.len() <= max_bytes && !name.contains(is_control)
 }
 
 #[cfg(test)]
@@ -174,7 +194,8 @@ mod tests {
 "#;
 
     fn read(bytes: &[u8], piece: usize) -> Result<Vec<Message>, String> {
-        let (mut reader, mut messages) = (Reader::default(), Vec::new());
+        let mut reader = Reader::default();
+        let mut messages = Vec::new();
         for piece in bytes.chunks(piece) {
             let take = |message| {
                 messages.push(message);
@@ -193,7 +214,10 @@ mod tests {
             let Ok(messages) = outcome.inspect_err(|error| assert_tame(error, 400)) else {
                 return false;
             };
-            assert!(messages.iter().filter(|it| matches!(it, Message::Ready { .. })).count() <= 1);
+            assert!(
+                messages.iter().filter(|message| matches!(message, Message::Ready { .. })).count()
+                    <= 1
+            );
             let work = messages.into_iter().filter_map(|message| match message {
                 Message::Trained(Summary { samples, steps, seconds, metrics, .. }) => {
                     Some(Work { samples, steps, seconds, metrics })
@@ -203,7 +227,8 @@ mod tests {
                 }
                 _ => None,
             });
-            let (started, ended) = (Timestamp(0), Timestamp(0));
+            let started = Timestamp(0);
+            let ended = Timestamp(0);
             let round = Round { number: 1, started, ended, work: (0..).zip(work).collect() };
             for (name, mean) in round.metrics() {
                 assert_tame(&name, MAX_METRIC_NAME_BYTES);
@@ -214,7 +239,7 @@ mod tests {
     }
 
     #[test]
-    fn a_message_of_countless_items_is_not_parsed() {
+    fn a_message_with_too_many_items_is_not_parsed() {
         let line = format!("{{\"type\": \"shared\", \"x\": [{}0]}}\n", "[0],".repeat(MAX_ITEMS));
         assert!(read(line.as_bytes(), 1 << 20).unwrap_err().contains("over 500000 items"));
     }

@@ -1,4 +1,5 @@
-//! A sweep behind `machines = 4`, on a simulated clock, with the real core and a compiled policy.
+//! Runs a sweep that is limited by `machines = 4` on a simulated clock, with the real core and a
+//! compiled policy.
 
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use schedhost_sandbox::{AcquisitionPlugin, PlacementPlugin, Plugin};
 use schedhost_sim::{Delays, Provider, World};
 use serde_json::Map;
 
-use crate::site::PLUGINS;
+use crate::harness::PLUGINS;
 
 pub const BOOT: Duration = Duration::from_mins(2);
 pub const ROWS_PER_SEARCH: usize = 16;
@@ -22,17 +23,17 @@ type Search<'a> = Box<dyn Fn(&Query) -> Result<Vec<Offer>, Fault> + 'a>;
 pub struct Sweep<'a> {
     pub world: World,
     pub provider: Provider,
-    /// What the cloud answers a search with.
+    /// The function with which the cloud answers a search.
     pub search: Search<'a>,
     /// The time and query of each search that the cloud answered with offers.
     pub searches: Vec<(Timestamp, Query)>,
     pub refusals: usize,
-    buyer: AcquisitionPlugin,
+    acquisition_policy: AcquisitionPlugin,
     /// Every offer that has been found. An order for any of them succeeds.
     pub found: Vec<Offer>,
 }
 
-/// Sixteen machines, each on demand and, if the query allows, as spot.
+/// Returns offers for sixteen machines, each on demand and, if the query allows, as spot.
 pub fn offers(query: &Query) -> Result<Vec<Offer>, Fault> {
     let offer = |(unit, spot): (usize, bool)| Offer {
         id: format!("{unit}-{spot}"),
@@ -89,7 +90,7 @@ impl Sweep<'_> {
             search: Box::new(offers),
             searches: Vec::new(),
             refusals: 0,
-            buyer: AcquisitionPlugin::start(policy, &Map::new()).unwrap(),
+            acquisition_policy: AcquisitionPlugin::start(policy, &Map::new()).unwrap(),
             found: Vec::new(),
         }
     }
@@ -128,7 +129,7 @@ impl Sweep<'_> {
         self.settle();
     }
 
-    /// Takes back every spot machine, just after a checkpoint.
+    /// Revokes every spot machine, just after a checkpoint.
     pub fn revoke(&mut self) {
         let now = self.world.now();
         let members = self.world.scheduler.jobs().flat_map(Job::active_members);
@@ -139,7 +140,7 @@ impl Sweep<'_> {
         self.world.lose(self.provider.revoke(now));
     }
 
-    /// The hours of work that have been finished. It panics if a job has failed.
+    /// Returns the hours of work that have been finished. It panics if a job has failed.
     pub fn finished_hours(&self) -> f64 {
         let mut finished = Duration::ZERO;
         for (&id, record) in self.world.records() {
@@ -160,11 +161,12 @@ impl Sweep<'_> {
                 requests.into_iter().for_each(|request| self.answer(request));
                 continue;
             }
-            let Some((funds, tidings)) = self.world.scheduler.take_acquisition_changes() else {
+            let Some((budget, changes)) = self.world.scheduler.take_acquisition_changes() else {
                 return;
             };
-            let moves = self.buyer.decide(self.world.now(), funds, &tidings).unwrap();
-            self.world.scheduler.acquire(moves).unwrap();
+            let decisions =
+                self.acquisition_policy.decide(self.world.now(), budget, &changes).unwrap();
+            self.world.scheduler.acquire(decisions).unwrap();
         }
     }
 

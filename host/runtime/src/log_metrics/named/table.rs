@@ -1,4 +1,4 @@
-//! Tables that have a column for each metric and a row for each epoch.
+//! Parses tables that have a column for each metric and a row for each epoch.
 
 use std::sync::LazyLock;
 
@@ -61,7 +61,8 @@ impl Header {
         })
     }
 
-    /// None if the line is no row of this table. Other lines may come between the rows.
+    /// Reads a row, or returns `None` if the line is not a row of this table. Other lines may come
+    /// between the rows.
     pub fn read_row(&self, line: &str, metrics: &[LogMetric]) -> Option<Vec<Reading>> {
         static PROGRESS_BAR: LazyLock<Regex> = LazyLock::new(|| pattern(r": +[0-9]+%"));
         let line = PROGRESS_BAR.find(line).map_or(line, |bar| &line[..bar.start()]);

@@ -1,12 +1,12 @@
-//! The fixtures are the stdout of tiny training programs, run with transformers 5.27, Lightning 2.6,
-//! Keras 3.16 and tabulate, and the stderr of one with tqdm 4.70.
+//! The fixtures are the stdout of tiny training programs, run with transformers 5.27, Lightning
+//! 2.6, Keras 3.16 and tabulate, and the stderr of one with tqdm 4.70.
 
 use super::*;
-use crate::meter::lines::Lines;
+use crate::log_metrics::lines::Lines;
 
-/// The first of `metrics`, as the log leaves it.
-fn read(log: &str, metrics: &[&str]) -> Option<Result<f64, Doubt>> {
-    let metrics: Vec<LogMetric> = metrics.iter().map(|it| it.parse().unwrap()).collect();
+/// Returns the value that the first of `metrics` has at the end of the log.
+fn read(log: &str, metrics: &[&str]) -> Option<Result<f64, Ambiguity>> {
+    let metrics: Vec<LogMetric> = metrics.iter().map(|metric| metric.parse().unwrap()).collect();
     let mut reader = Reader::new(&metrics);
     let mut candidates = Candidates::<()>::default();
     Lines::default().feed(format!("{log}\n").as_bytes(), |line| {
@@ -132,7 +132,10 @@ fn an_ambiguous_log_gives_no_value_and_says_why() {
         ("epoch | loss | loss\n1 | 0.5 | 0.7", "several columns"),
     ] {
         let value = read(log, &["loss"]);
-        assert!(matches!(&value, Some(Err(doubt)) if doubt.contains(cause)), "{log}: {value:?}");
+        assert!(
+            matches!(&value, Some(Err(ambiguity)) if ambiguity.contains(cause)),
+            "{log}: {value:?}"
+        );
     }
 }
 
@@ -162,12 +165,12 @@ fn lightning_is_read() {
             (log, "test_loss", 0.814118504524231),
         ]);
     }
-    let doubt = |log, metric| read(log, &[metric]).unwrap().unwrap_err();
+    let ambiguity = |log, metric| read(log, &[metric]).unwrap().unwrap_err();
     let two_loaders = include_str!("fixtures/lightning-two-loaders.txt");
-    assert!(doubt(two_loaders, "test_loss").contains("several columns"));
+    assert!(ambiguity(two_loaders, "test_loss").contains("several columns"));
     let long_names = include_str!("fixtures/lightning-long-names.txt");
     assert_values(&[(long_names, "val/acc", 0.75)]);
-    assert!(doubt(long_names, "val_reconstruction_loss").contains("COLUMNS=200"));
+    assert!(ambiguity(long_names, "val_reconstruction_loss").contains("COLUMNS=200"));
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The words around a metric's name that tell one of its series from another, as in `val loss`.
+//! Reads the words around a metric's name that distinguish its series, such as `val` in `val loss`.
 
 use std::sync::LazyLock;
 
@@ -6,7 +6,7 @@ use regex::Regex;
 
 use super::{is_counter, pattern};
 
-/// How far before a name its label is looked for, which bounds the work on a long line.
+/// How many words before a name are searched for its label, which bounds the work on a long line.
 const MAX_WORDS: usize = 60;
 const MAX_QUALIFIER_BYTES: usize = 40;
 const MAX_BYTES_AFTER: usize = 1024;
@@ -48,7 +48,7 @@ impl Split {
     }
 }
 
-/// The default label is that of a name that stands alone.
+/// The words that identify one series of a metric. A name that stands alone has the default label.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Label {
     pub split: Option<Split>,
@@ -57,14 +57,15 @@ pub(super) struct Label {
 }
 
 impl Label {
-    /// Reads the label from the text before `name` on its line, and the text `after` it.
+    /// Reads the label from the `text` before `name` on its line, and from the text `after` it.
     pub fn around(text: &str, name: &str, after: &str) -> Self {
         let (adjacent, earlier) = last_word(text).unzip();
         if let Some(split) = adjacent.and_then(Split::parse) {
             let word = earlier.and_then(last_word).map(|(word, _)| word);
             return Self { split: Some(split), qualifier: word.and_then(qualifier) };
         }
-        // A counter or a learning rate is the same for every split, and `val_loss` says its split itself.
+        // A counter or a learning rate is the same for every split, and a name such as `val_loss`
+        // already includes its split.
         let names_split =
             name.split(|c: char| !c.is_alphabetic()).any(|w| Split::parse(w).is_some());
         let is_shared = is_counter(name) || ["lr", "learning_rate"].contains(&name);
@@ -76,7 +77,7 @@ impl Label {
         Self { split, qualifier: adjacent.and_then(qualifier) }
     }
 
-    /// The label of a table's row whose first cell is this text.
+    /// Returns the label of a table row whose first cell is this text.
     pub fn of_row(text: &str) -> Self {
         match Split::parse(text) {
             Some(split) => Self { split: Some(split), qualifier: None },
@@ -84,7 +85,7 @@ impl Label {
         }
     }
 
-    /// The name that a job would list to get the values with this label.
+    /// Returns the name that a job would list to get the values with this label.
     pub fn apply_to(&self, name: &str) -> String {
         let words = [self.split.map(Split::word), self.qualifier.as_deref(), Some(name)];
         words.into_iter().flatten().collect::<Vec<_>>().join(" ")
@@ -95,7 +96,7 @@ pub(super) fn ends_with_split(text: &str) -> bool {
     last_word(text).is_some_and(|(word, _)| Split::parse(word).is_some())
 }
 
-/// The word that is one space from the end of `text`, and all that comes before that word.
+/// Returns the word before the single space that ends `text`, and all the text before that word.
 fn last_word(text: &str) -> Option<(&str, &str)> {
     let text = text.strip_suffix(' ')?;
     let earlier = text.trim_end_matches(|c: char| c.is_alphanumeric() || c == '-');
@@ -115,7 +116,7 @@ fn qualifier(word: &str) -> Option<String> {
     counts.then(|| word.to_owned())
 }
 
-/// The last word that names a split and is no part of a path or of a name such as `val_acc`.
+/// Returns the split that was named last, other than in a path or in a name such as `val_acc`.
 fn nearest_split(text: &str) -> Option<Split> {
     let words = text.rsplit(|c: char| !c.is_alphanumeric() && !"_/.-".contains(c));
     let words = words.filter(|word| !word.is_empty()).take(MAX_WORDS);
@@ -124,7 +125,7 @@ fn nearest_split(text: &str) -> Option<Split> {
     words.map(|word| word.strip_suffix("_epoch").unwrap_or(word)).find_map(Split::parse)
 }
 
-/// The split in `: 0.5 (val)`, or in a later field such as `"split": "val"` or `phase=val`.
+/// Returns the split in `: 0.5 (val)`, or in a later field such as `"split": "val"` or `phase=val`.
 fn split_after(text: &str) -> Option<Split> {
     static SPLIT: LazyLock<Regex> = LazyLock::new(|| {
         let in_brackets = r"^\W*[0-9][^\s,]* *[(\[](\w+)[)\]]";

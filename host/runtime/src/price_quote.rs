@@ -1,5 +1,5 @@
-//! What some jobs would rent: the real policy and the real offers, on a scheduler whose orders go
-//! nowhere.
+//! Estimates what some jobs would rent. It runs the real acquisition policy with the real offers,
+//! on a temporary scheduler whose orders are never sent.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// The pauses before a search that failed is tried again.
-const RETRIES: [Duration; 3] =
+const RETRY_DELAYS: [Duration; 3] =
     [Duration::from_millis(500), Duration::from_secs(2), Duration::from_secs(6)];
 
 pub(crate) struct Quoter {
@@ -29,7 +29,7 @@ pub(crate) struct Quoter {
 }
 
 impl Quoter {
-    /// As if the jobs had no owned machines, and nothing else were rented.
+    /// Quotes the jobs as if there were no owned machines, and nothing else were rented.
     pub async fn quote(self, specs: Vec<JobSpec>, plugins: &Plugins) -> Result<Quote> {
         let Accounts { budget, spent, .. } = self.accounts;
         let mut scheduler = Scheduler::new(now(), 0);
@@ -41,19 +41,23 @@ impl Quoter {
 
         let start =
             |scheduler| Policy::start(&plugins.load(&self.policy)?, &self.policy, scheduler);
-        let mut buyer: AcquisitionPlugin = block_in_place(|| start(&mut scheduler))?;
-        let (mut rentals, mut obstacles) = (BTreeMap::new(), BTreeMap::new());
+        let mut acquisition_policy: AcquisitionPlugin = block_in_place(|| start(&mut scheduler))?;
+        let mut rentals = BTreeMap::new();
+        let mut obstacles = BTreeMap::new();
         let mut busy_clouds = BTreeMap::<String, String>::new();
         loop {
-            block_in_place(|| buyer.converse(&self.policy.name, &mut scheduler))?;
+            block_in_place(|| {
+                acquisition_policy.exchange_until_idle(&self.policy.name, &mut scheduler)
+            })?;
             let effects = scheduler.take_effects();
             rentals.extend(effects.rentals.into_iter().map(|rental| (rental.id, rental)));
-            let ended = effects.jobs.into_iter().filter_map(|j| Some((j.id, j.ending?.reason?)));
+            let ended =
+                effects.jobs.into_iter().filter_map(|job| Some((job.id, job.ending?.reason?)));
             obstacles.extend(ended);
             let mut has_searched = false;
             for CloudRequest { cloud, subject, call } in effects.requests {
                 if let (CloudCall::Offers(_), Some(known)) = (&call, self.clouds.get(&cloud)) {
-                    // A cloud that has stayed busy for one search is spared the others.
+                    // A cloud that stayed busy throughout one search is not sent the others.
                     let answer = match busy_clouds.get(&cloud) {
                         Some(why) => Err(Fault::Busy(why.clone())),
                         None => search(known, call).await,
@@ -69,14 +73,15 @@ impl Quoter {
                 break;
             }
         }
-        let obstacle = |id| {
-            let bare = scheduler.why_no_offer(id);
-            obstacles.remove(&id).or(bare.map(|why| format!("no offer will do; {why}")))
-        };
-        let obstacles = ids.into_iter().map(obstacle).collect();
+        let mut obstacle_of_each_job = Vec::new();
+        for id in ids {
+            let no_offer = scheduler.why_no_offer(id);
+            let no_offer = no_offer.map(|why| format!("no offer will do; {why}"));
+            obstacle_of_each_job.push(obstacles.remove(&id).or(no_offer));
+        }
         Ok(Quote {
             rentals: rentals.into_values().collect(),
-            obstacles,
+            obstacles: obstacle_of_each_job,
             busy_clouds,
             budget,
             spent,
@@ -85,14 +90,14 @@ impl Quoter {
 }
 
 async fn search(cloud: &Cloud, call: CloudCall) -> Result<CloudReply, Fault> {
-    let mut pauses = RETRIES.into_iter();
+    let mut pauses = RETRY_DELAYS.into_iter();
     loop {
         match (cloud.adapter.call(call.clone()).await, &call) {
             (Err(Fault::Busy(_) | Fault::Unknown(_)), _) if let Some(pause) = pauses.next() => {
                 sleep(pause).await;
             }
             (Ok(CloudReply::Offers(offers)), CloudCall::Offers(query)) => {
-                cloud.keep(query.clone(), offers.clone());
+                cloud.cache_offers(query.clone(), offers.clone());
                 return Ok(CloudReply::Offers(offers));
             }
             (answer, _) => return answer,

@@ -1,5 +1,5 @@
-//! Every value that a job's logs give its metrics. They are read anew when asked for, so that the
-//! store need hold only the last.
+//! Reads every value of a job's metrics from its logs. The logs are read again on each request, so
+//! that the store needs to hold only the last value.
 
 use std::{collections::BTreeMap, fs::File, io::Read, path::Path};
 
@@ -7,23 +7,25 @@ use itertools::{Itertools, izip};
 use schedhost_core::{Job, LogMetric};
 
 use super::{
-    Lines, PIECE,
+    Lines, READ_CHUNK_BYTES,
     named::{Candidates, Reader, Series},
 };
 use crate::JobFolder;
 
-/// Of one curve. Beyond this, its values are thinned evenly, and still end with the last.
+/// The most values in one curve. A longer curve is thinned evenly, and keeps its last value.
 const MAX_VALUES: usize = 100_000;
 
-/// By metric, in the order printed.
+/// The values of each metric, in the order in which they were printed.
 pub type Curves = BTreeMap<String, Vec<f64>>;
 
-/// Each metric's values come from the lowest rank that printed any. Earlier attempts count if the
-/// job goes on from where they ended.
+/// Reads a job's curves. Each metric's values come from the lowest rank that printed any. Earlier
+/// attempts are included if the job resumes from where they ended.
 pub fn curves(job: &Job, folder: &JobFolder) -> Curves {
-    let (spec, mut curves) = (&job.spec, Curves::new());
-    let goes_on = spec.checkpoint.is_some() || spec.local_sgd.is_some();
-    let members = job.members.iter().filter(|it| goes_on || it.attempt == job.attempts.len());
+    let spec = &job.spec;
+    let mut curves = Curves::new();
+    let resumes = spec.checkpoint.is_some() || spec.local_sgd.is_some();
+    let members =
+        job.members.iter().filter(|member| resumes || member.attempt == job.attempts.len());
     let logs = members.flat_map(|member| {
         let processes = member.processes.iter().enumerate();
         processes.map(|(index, process)| (process.plan.rank, folder.logs(member.id, index)))
@@ -46,13 +48,14 @@ pub fn curves(job: &Job, folder: &JobFolder) -> Curves {
     curves
 }
 
-/// Gives each metric's series, in the order of `metrics`. A log that is not on the host has none.
+/// Returns each metric's series, in the order of `metrics`. A log that is not on the host is
+/// skipped.
 fn read<'a>(
     files: impl Iterator<Item = &'a Path>,
     metrics: &[LogMetric],
 ) -> Vec<Candidates<Curve>> {
     let mut candidates: Vec<_> = metrics.iter().map(|_| Candidates::default()).collect();
-    let mut piece = vec![0; PIECE];
+    let mut piece = vec![0; READ_CHUNK_BYTES];
     for mut file in files.filter_map(|file| File::open(file).ok()) {
         let mut lines = Lines::default();
         let mut reader = Reader::new(metrics);
@@ -73,12 +76,12 @@ fn read<'a>(
 struct Curve {
     values: Vec<f64>,
     printed: u64,
-    /// How often it has been thinned to half.
+    /// How many times the values have been thinned to half.
     halvings: u32,
 }
 
 impl Series for Curve {
-    /// Each value is the last of its stretch.
+    /// Adds a value. Each value that is kept is the last of a run of `2^halvings` printed values.
     fn push(&mut self, value: f64) {
         if !self.printed.is_multiple_of(1 << self.halvings) {
             self.values.pop();

@@ -1,4 +1,5 @@
-//! TGS's throughput log: a line for each step, which begins with the Unix time of its end.
+//! Parses TGS's throughput log. It has a line for each step, which begins with the Unix time at
+//! which the step ended.
 
 use std::collections::VecDeque;
 
@@ -6,17 +7,17 @@ use schedhost_core::Metrics;
 
 use super::Lines;
 
-/// Throughput is the mean over so many of the latest seconds, as in TGS's own reports.
-const WINDOW: f64 = 10.0;
-/// Or over so many steps, if they take less.
+/// Throughput is the mean over this many of the latest seconds, as in TGS's own reports.
+const WINDOW_SECONDS: f64 = 10.0;
+/// The mean is over only this many steps if they take less time than the window.
 const MAX_STEPS: usize = 10_000;
 
 pub(crate) struct ThroughputLog {
     lines: Lines,
     steps: u64,
-    /// How many the job will take, if that is known.
+    /// The number of steps that the job will take, if that is known.
     total: Option<u64>,
-    /// When each of the latest steps ended.
+    /// The times at which the latest steps ended.
     times: VecDeque<f64>,
 }
 
@@ -26,8 +27,9 @@ impl ThroughputLog {
         Self { lines: Lines::default(), steps: 0, total, times: VecDeque::new() }
     }
 
-    /// Where to read on in a file of this size. One that has shrunk was begun anew.
-    pub fn offset(&mut self, size: u64) -> u64 {
+    /// Returns the offset at which to continue reading a file of this size. If the file has shrunk,
+    /// it was started again, so this resets the reader.
+    pub fn sync_offset(&mut self, size: u64) -> u64 {
         if size < self.lines.offset {
             *self = Self::new(self.total);
         }
@@ -45,7 +47,9 @@ impl ThroughputLog {
                 times.clear();
             }
             times.push_back(time);
-            while times.len() > MAX_STEPS || times.get(1).is_some_and(|&t| time - t >= WINDOW) {
+            while times.len() > MAX_STEPS
+                || times.get(1).is_some_and(|&t| time - t >= WINDOW_SECONDS)
+            {
                 times.pop_front();
             }
         });

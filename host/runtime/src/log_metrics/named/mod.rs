@@ -1,6 +1,6 @@
 //! Reads the metrics that a job names from the lines that training scripts print.
 //!
-//! The reader never guesses. A log that could mean two things gives a [`Doubt`] and no value.
+//! The reader never guesses. A log that could mean two things yields an [`Ambiguity`] and no value.
 
 mod candidates;
 mod label;
@@ -18,17 +18,17 @@ use regex::Regex;
 use schedhost_core::{LogMetric, one_line};
 use table::Header;
 
-/// Why a metric has no value, in words that name the cause and the remedy.
-pub(crate) type Doubt = String;
+/// A message that says why a metric has no value, and what to do about it.
+pub(crate) type Ambiguity = String;
 
-/// One place where a log gives a metric.
+/// One occurrence of a metric in a log.
 pub(super) struct Reading {
     /// The metric's index among the job's metrics.
     pub metric: usize,
     label: Label,
     /// Whether no part of the label is right before the name, as in `[val] epoch 3: loss=0.5`.
     stands_alone: bool,
-    number: Result<Number, Doubt>,
+    number: Result<Number, Ambiguity>,
 }
 
 /// Reads one log. It remembers a table's header and a wrapped line from one line to the next.
@@ -48,15 +48,18 @@ impl<'a> Reader<'a> {
         if self.metrics.is_empty() {
             return Vec::new();
         }
-        let line = match line.contains('\x1b') {
-            true => console::strip_ansi_codes(line),
-            false => Cow::Borrowed(line),
+        let line = if line.contains('\x1b') {
+            console::strip_ansi_codes(line)
+        } else {
+            Cow::Borrowed(line)
         };
         let line = match self.wrapped_name.take() {
             Some(name) if line.starts_with(' ') => format!("{name} {}", line.trim_start()).into(),
             _ => line,
         };
-        if let Some(row) = self.header.as_ref().and_then(|it| it.read_row(&line, self.metrics)) {
+        if let Some(row) =
+            self.header.as_ref().and_then(|header| header.read_row(&line, self.metrics))
+        {
             return row;
         }
 
@@ -77,7 +80,8 @@ impl<'a> Reader<'a> {
         readings
     }
 
-    /// Rich wraps the metrics of Lightning's progress bar, also between a name and its value.
+    /// Returns a metric's name that ends the line. Rich wraps the metrics of Lightning's progress
+    /// bar, even between a name and its value.
     fn name_at_end(&self, line: &str) -> Option<String> {
         let line = line.trim_end();
         let before_colon = line.strip_suffix(':')?;
@@ -86,7 +90,8 @@ impl<'a> Reader<'a> {
         is_metric.then(|| word.to_owned())
     }
 
-    /// Rich also cuts long names short, and then they could belong to several metrics.
+    /// Returns an ambiguous reading for each metric whose name Rich may have truncated, because a
+    /// truncated name could belong to several metrics.
     fn shortened_names(&self, line: &str) -> Vec<Reading> {
         let mut readings = Vec::new();
         if !line.contains('…') {
@@ -96,7 +101,7 @@ impl<'a> Reader<'a> {
         for beginning in beginnings.filter(|beginning| beginning.len() > 3) {
             for (metric, LogMetric { name, .. }) in self.metrics.iter().enumerate() {
                 if name.starts_with(beginning) {
-                    let doubt = format!(
+                    let ambiguity = format!(
                         "the log cuts its name to `{beginning}…`; set COLUMNS=200 in the job's `env`"
                     );
                     let label = Label::of_row("…");
@@ -104,7 +109,7 @@ impl<'a> Reader<'a> {
                         metric,
                         label,
                         stands_alone: false,
-                        number: Err(doubt),
+                        number: Err(ambiguity),
                     });
                 }
             }
@@ -112,7 +117,7 @@ impl<'a> Reader<'a> {
         readings
     }
 
-    /// What the line gives one metric, with one reading for each label.
+    /// Returns the line's readings of one metric, with one reading for each label.
     fn read_metric(&self, line: &str, index: usize) -> Vec<Reading> {
         let metric = &self.metrics[index];
         let (wanted_split, name) = without_split(metric);
@@ -130,8 +135,11 @@ impl<'a> Reader<'a> {
             if self.belongs_to_another(metric, &line[..end], &label) {
                 continue;
             }
-            if wanted_split.is_some() && label.split.take() != wanted_split {
-                continue;
+            if wanted_split.is_some() {
+                let split = label.split.take();
+                if split != wanted_split {
+                    continue;
+                }
             }
             let stands_alone = label.qualifier.is_none() && !label::ends_with_split(&line[..start]);
             // Values that follow each other with no words between them are steps of one series.
@@ -153,7 +161,8 @@ impl<'a> Reader<'a> {
         readings
     }
 
-    /// Where `val loss` is one of the job's metrics, its values are not those of `loss`.
+    /// Returns whether a value belongs to another metric with a longer name. For example, if
+    /// `val loss` is one of the job's metrics, its values are not those of `loss`.
     fn belongs_to_another(&self, metric: &LogMetric, through_name: &str, label: &Label) -> bool {
         self.metrics.iter().filter(|other| other.name.len() > metric.name.len()).any(|other| {
             let (split, name) = without_split(other);
@@ -163,7 +172,8 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// Takes `val loss` apart, so that it also matches `[val] epoch 3: loss=0.5`.
+/// Separates a name such as `val loss` into its split and the rest, so that it also matches
+/// `[val] epoch 3: loss=0.5`.
 fn without_split(metric: &LogMetric) -> (Option<Split>, &str) {
     let parts = metric.name.split_once(' ');
     match parts.and_then(|(word, rest)| Some((Split::parse(word)?, rest))) {
@@ -172,7 +182,8 @@ fn without_split(metric: &LogMetric) -> (Option<Split>, &str) {
     }
 }
 
-/// tqdm ends its bar with no line break, so whatever is printed next shares the bar's line.
+/// Splits a line after each progress bar. tqdm ends its bar with no line break, so whatever is
+/// printed next shares the bar's line.
 fn split_after_progress_bars(line: &str) -> Vec<&str> {
     static BAR_END: LazyLock<Regex> =
         LazyLock::new(|| pattern(r"\[[0-9:]+(?:<[0-9:?]+)?, [^\]]*\]"));
@@ -186,7 +197,7 @@ fn split_after_progress_bars(line: &str) -> Vec<&str> {
     parts
 }
 
-/// Whether a name is that of a position in the run, such as `epoch` or `global_step`.
+/// Returns whether a name is that of a position in the run, such as `epoch` or `global_step`.
 fn is_counter(name: &str) -> bool {
     const COUNTERS: [&str; 8] =
         ["epoch", "step", "iter", "iteration", "batch", "round", "update", "episode"];

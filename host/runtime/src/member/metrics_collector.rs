@@ -1,4 +1,5 @@
-//! Passing a process's metrics on to the core. Each is written to the store, so they go in doses.
+//! Passes a process's metrics on to the core. They are sent in periodic batches, because each
+//! report is written to the store.
 
 use std::{convert::Infallible, time::Duration};
 
@@ -6,11 +7,11 @@ use schedhost_core::{Input, Level, Metrics};
 use schedhost_fleet::{Logs, Process, Status};
 
 use super::{MemberRunner, messages::Inbox};
-use crate::meter::{LogMeter, ThroughputLog};
+use crate::log_metrics::{LogMetricsReader, ThroughputLog};
 
-const PERIOD: Duration = Duration::from_secs(1);
-/// The variable that says how many steps a throughput log will come to.
-const STEPS: &str = "SCHEDHOST_STEPS";
+const REPORT_PERIOD: Duration = Duration::from_secs(1);
+/// The variable that gives the total number of steps that a throughput log will have.
+const STEPS_VARIABLE: &str = "SCHEDHOST_STEPS";
 
 pub(super) struct MetricsCollector<'a> {
     runner: &'a MemberRunner,
@@ -19,7 +20,7 @@ pub(super) struct MetricsCollector<'a> {
     rank: u32,
     /// Only a member's first process warns, since the others usually print the same.
     warns: bool,
-    logs: LogMeter<'a>,
+    logs: LogMetricsReader<'a>,
     steps: ThroughputLog,
     sent: Metrics,
 }
@@ -33,42 +34,43 @@ impl<'a> MetricsCollector<'a> {
         inbox: &'a Inbox,
     ) -> Self {
         let plan = &runner.member.processes[index].plan;
-        let total = plan.env.get(STEPS).and_then(|total| total.parse().ok());
-        let logs = LogMeter::new(logs.clone(), &runner.job.spec.log_metrics);
+        let total = plan.env.get(STEPS_VARIABLE).and_then(|total| total.parse().ok());
+        let logs = LogMetricsReader::new(logs.clone(), &runner.job.spec.log_metrics);
         let steps = ThroughputLog::new(total);
         let warns = index == 0;
         Self { runner, process, inbox, rank: plan.rank, warns, logs, steps, sent: Metrics::new() }
     }
 
-    /// While the process runs. Cancelling it loses nothing.
-    pub async fn keep_up(&mut self) -> Infallible {
+    /// Collects metrics while the process runs. Cancelling the future loses nothing.
+    pub async fn collect_periodically(&mut self) -> Infallible {
         let mut watch = self.process.watch();
         loop {
-            tokio::time::sleep(PERIOD).await;
+            tokio::time::sleep(REPORT_PERIOD).await;
             self.read_steps(&watch.until(|_| true).await).await;
             let logged = self.logs.catch_up().await;
             self.send(logged);
         }
     }
 
-    /// Once it has ended, and its logs and messages have been read.
+    /// Collects the last metrics, once the process has ended and its logs and messages are read.
     pub async fn finish(mut self, status: &Status) {
         self.read_steps(status).await;
         let logged = self.logs.finish().await;
-        for (name, doubt) in self.logs.doubts().filter(|_| self.warns) {
+        for (name, ambiguity) in self.logs.ambiguities().filter(|_| self.warns) {
             if !self.inbox.reported.borrow().contains_key(name) {
                 self.runner
-                    .note(Level::Warning, format!("the metric {name} is ambiguous: {doubt}"));
+                    .note(Level::Warning, format!("the metric {name} is ambiguous: {ambiguity}"));
             }
         }
         self.send(logged);
     }
 
-    /// The job may do anything with that file, so failing to read it is no fault.
+    /// Reads the new lines of the throughput log. The job may do anything with that file, so a
+    /// failure to read it is ignored.
     async fn read_steps(&mut self, status: &Status) {
         let size = status.throughput_log;
         while size <= self.runner.job.spec.limits.log_bytes
-            && let offset = self.steps.offset(size)
+            && let offset = self.steps.sync_offset(size)
             && offset < size
             && let Ok(piece) = self.process.read_throughput_log(offset, size).await
         {
@@ -76,7 +78,8 @@ impl<'a> MetricsCollector<'a> {
         }
     }
 
-    /// What the process said on purpose outranks its logs, and those its throughput log.
+    /// Sends the metrics that have changed. Those that the process reported explicitly take
+    /// precedence over those in its logs, which take precedence over its throughput log.
     fn send(&mut self, logged: Metrics) {
         let mut latest = self.steps.metrics();
         latest.extend(logged);
@@ -86,7 +89,8 @@ impl<'a> MetricsCollector<'a> {
         };
         let metrics: Metrics = latest.clone().into_iter().filter(is_new).collect();
         if !metrics.is_empty() {
-            let (member, rank) = (self.runner.member.id, self.rank);
+            let member = self.runner.member.id;
+            let rank = self.rank;
             self.runner.services.input(Input::Reported { member, rank, metrics });
         }
         self.sent = latest;

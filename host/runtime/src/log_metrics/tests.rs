@@ -4,7 +4,8 @@ use schedhost_test_support::fuzz;
 use super::*;
 
 fn read(log: &[u8], piece: usize) -> Vec<(String, f64)> {
-    let (mut lines, mut scanner) = (Lines::default(), Scanner::new(&[]));
+    let mut lines = Lines::default();
+    let mut scanner = Scanner::new(&[]);
     log.chunks(piece).for_each(|piece| lines.feed(piece, |line| scanner.scan(line)));
     lines.finish(|line| scanner.scan(line));
     scanner.progress.into_iter().collect()
@@ -15,7 +16,7 @@ fn both(progress: f64, throughput: f64) -> Vec<(String, f64)> {
 }
 
 #[test]
-fn a_log_says_the_same_in_whatever_pieces_it_comes() {
+fn a_log_gives_the_same_metrics_however_it_is_chunked() {
     let long = format!("schedhost: progress=0.9 {}\n", "x".repeat(20_000));
     let log = [
         b"\xff\n12:00 INFO schedhost: progress=10% throughput=3\r\n 50%|##\r".as_slice(),
@@ -29,7 +30,7 @@ fn a_log_says_the_same_in_whatever_pieces_it_comes() {
 }
 
 #[test]
-fn nonsense_leaves_the_last_good_value() {
+fn an_invalid_value_leaves_the_last_valid_one() {
     let log = "schedhost: progress=40%, throughput=2\n\
         schedhost: progress=40 progress=0/0 progress=-1/-2 progress=\n\
         schedhost: throughput=inf throughput=NaN throughput=-1 val_throughput=9\n";
@@ -46,7 +47,7 @@ fn throughput_is_that_of_the_last_ten_seconds() {
     log.feed(b"17000");
     assert_eq!(Vec::from_iter(log.metrics()), both(0.25, 4.0));
 
-    assert_eq!(log.offset(10), 0, "a file that has shrunk is read again");
+    assert_eq!(log.sync_offset(10), 0, "a file that has shrunk is read again");
     log.feed(b"100 1\n100 1\n");
     assert_eq!(log.metrics().get("throughput"), None);
     log.feed(b"160 1\n220 1\n");
@@ -60,7 +61,8 @@ fn fuzz_metrics_in_logs() {
     let sample = "1.5 schedhost: progress=4/10 throughput=2\r2.5 \x1b[1mloss\x1b[0m: tensor(-1e-3)\n\
                   3.5 'val acc': 1,024/2048 loss=nan\n│ epoch │ loss │\n│ 1 │ 1,5k │\nval loss:\n 1 200";
     fuzz::run(2000, &[sample], |log| {
-        let (mut lines, mut scanner) = (Lines::default(), Scanner::new(&named));
+        let mut lines = Lines::default();
+        let mut scanner = Scanner::new(&named);
         lines.feed(log, |line| scanner.scan(line));
         let mut steps = ThroughputLog::new(Some(3));
         steps.feed(log);

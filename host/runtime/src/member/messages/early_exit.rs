@@ -1,4 +1,4 @@
-//! Workers that stop training before the job's last round.
+//! Handles workers that stop training before the job's last round.
 
 use schedhost_core::{Input, Level};
 use schedhost_rounds::WeightsFile;
@@ -9,23 +9,24 @@ use super::{
     reader::{Exiting, Summary},
 };
 
-/// A metric that does not describe the saved model is repeated with this added to its name.
-const UNSAVED: &str = "_unsaved_weights";
+/// A metric that does not describe the saved model is repeated with this suffix on its name.
+const UNSAVED_SUFFIX: &str = "_unsaved_weights";
 
-/// The model that the job ends with, as one worker is told of it.
+/// The job's final model, as it is announced to one worker.
 #[derive(Clone)]
 pub(in crate::member) struct FinalModel {
     pub round: u32,
     pub weights: std::path::PathBuf,
-    /// Whether it is the plain mean of this worker's result alone.
+    /// Whether the model is the plain mean of this worker's result alone.
     pub is_own_result: bool,
 }
 
 impl MemberRunner {
-    /// Tells the core that the worker gives no result after `work`, or after its last one.
+    /// Tells the core that the worker sends no result after `work`, or after its latest result if
+    /// `work` is `None`.
     pub(super) fn leave(&self, work: Option<Summary>, inbox: &Inbox) {
         let answered = inbox.trained.borrow().as_ref().map_or(0, |trained| trained.round);
-        // The core must know that samples are lacking before it hears of the result.
+        // The core must know that the worker lacks samples before it receives the result.
         self.services.input(Input::WorkerLeft {
             member: self.member.id,
             last_round: work.as_ref().map_or(answered, |work| work.round),
@@ -36,10 +37,10 @@ impl MemberRunner {
         }
     }
 
-    /// Takes the last steps of a program that has succeeded in the middle of a round.
+    /// Accepts the last training steps of a program that exited successfully in mid-round.
     ///
-    /// It returns once the job has its final model. Until then the core does not hear of the exit,
-    /// so the worker's files stay in place, and a restarted host finds them again.
+    /// This returns once the job has its final model. Until then the exit is not reported to the
+    /// core, so the worker's files stay in place, and a restarted daemon finds them again.
     pub(super) async fn leave_after_exit(&self, exiting: Exiting, inbox: &Inbox) {
         let Exiting { work, crc32, metrics } = exiting;
         let last_round = work.as_ref().map(|work| work.round);
@@ -52,7 +53,7 @@ impl MemberRunner {
             return;
         }
         let checksum = spawn_blocking(move || WeightsFile::open(&weights)?.checksum()).await;
-        if !checksum.is_ok_and(|checksum| checksum.is_ok_and(|it| Some(it) == crc32)) {
+        if !checksum.is_ok_and(|checksum| checksum.is_ok_and(|checksum| Some(checksum) == crc32)) {
             self.mark_as_unsaved(&metrics, inbox);
         }
     }
@@ -61,13 +62,13 @@ impl MemberRunner {
         inbox.reported.send_modify(|known| {
             for name in names {
                 if let Some(&value) = known.get(name) {
-                    known.insert(format!("{name}{UNSAVED}"), value);
+                    known.insert(format!("{name}{UNSAVED_SUFFIX}"), value);
                 }
             }
         });
         let note = format!(
             "{} reported metrics of its own weights and not of the saved model, so they are \
-             repeated as NAME{UNSAVED}; before evaluating, call finish() on the Stepper, or leave \
+             repeated as NAME{UNSAVED_SUFFIX}; before evaluating, call finish() on the Stepper, or leave \
              the loop over rounds() with `break`",
             self.member
         );

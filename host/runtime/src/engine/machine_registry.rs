@@ -1,4 +1,5 @@
-//! The fleet on record, and its connections. A machine is connected only once something needs it.
+//! Tracks the configured and rented machines, and the connections to them. A machine is connected
+//! only once something needs it.
 
 use std::{collections::BTreeMap, fs, path::PathBuf, sync::Arc, time::Duration};
 
@@ -16,32 +17,32 @@ use super::{
 };
 use crate::protocol::{DEFAULT_MACHINE, MOCK_MACHINE, MachineStatus};
 
-const SLOWEST_RENEWAL: Duration = Duration::from_secs(30);
+const MAX_RENEWAL_PERIOD: Duration = Duration::from_secs(30);
 
-struct Connected {
+struct Connection {
     machine: Arc<Machine>,
     question: Option<Question>,
-    _upkeep: AbortOnDropHandle<()>,
-    /// Reports the hardware of a new rental, again and again until the core has accepted it.
+    _maintenance: AbortOnDropHandle<()>,
+    /// The task that reports a new rental's hardware repeatedly, until the core has accepted it.
     inspection: Option<AbortOnDropHandle<()>>,
 }
 
-pub(super) struct Roster {
+pub(super) struct MachineRegistry {
     services: Arc<Services>,
-    entries: BTreeMap<String, ConfiguredMachine>,
-    /// Not stored: their records say it all.
+    configured: BTreeMap<String, ConfiguredMachine>,
+    /// The rented machines. They are not stored, because the rental records hold all their details.
     rented: BTreeMap<String, MachineSpec>,
-    connected: BTreeMap<String, Connected>,
+    connected: BTreeMap<String, Connection>,
     pub passwords: BTreeMap<String, String>,
     pub answers: Answers,
 }
 
-impl Roster {
+impl MachineRegistry {
     pub fn load(services: Arc<Services>) -> Result<Self> {
-        let entries = configured_machines::load(&services.store)?;
+        let configured = configured_machines::load(&services.store)?;
         Ok(Self {
             services,
-            entries,
+            configured,
             rented: BTreeMap::new(),
             connected: BTreeMap::new(),
             passwords: BTreeMap::new(),
@@ -50,7 +51,7 @@ impl Roster {
     }
 
     pub fn register_machines(&self, scheduler: &mut Scheduler) {
-        for (name, ConfiguredMachine { spec, origin }) in &self.entries {
+        for (name, ConfiguredMachine { spec, origin }) in &self.configured {
             scheduler.register_machine(
                 name,
                 MachineRules {
@@ -64,34 +65,35 @@ impl Roster {
         }
     }
 
-    /// Replaces the machines that `project` gave before. Other projects' stay.
+    /// Replaces the machines that `project` configured earlier, and keeps those of other projects.
     pub fn configure(
         &mut self,
         project: PathBuf,
         machines: BTreeMap<String, MachineSpec>,
         scheduler: &mut Scheduler,
     ) -> Result<()> {
-        let own = MachineOrigin::Project(project);
-        let mut entries = self.entries.clone();
-        entries.retain(|_, entry| {
-            matches!(entry.origin, MachineOrigin::Project(_)) && entry.origin != own
+        let this_project = MachineOrigin::Project(project);
+        let mut configured = self.configured.clone();
+        configured.retain(|_, entry| {
+            matches!(entry.origin, MachineOrigin::Project(_)) && entry.origin != this_project
         });
-        entries.extend(
-            machines
-                .into_iter()
-                .map(|(name, spec)| (name, ConfiguredMachine { spec, origin: own.clone() })),
+        configured.extend(
+            machines.into_iter().map(|(name, spec)| {
+                (name, ConfiguredMachine { spec, origin: this_project.clone() })
+            }),
         );
-        let here = |origin| ConfiguredMachine { spec: MachineSpec::new(Access::Local), origin };
-        if entries.is_empty() {
-            entries.insert(DEFAULT_MACHINE.into(), here(MachineOrigin::Default));
+        let local_machine =
+            |origin| ConfiguredMachine { spec: MachineSpec::new(Access::Local), origin };
+        if configured.is_empty() {
+            configured.insert(DEFAULT_MACHINE.into(), local_machine(MachineOrigin::Default));
         }
-        entries.entry(MOCK_MACHINE.into()).or_insert_with(|| here(MachineOrigin::Mock));
+        configured.entry(MOCK_MACHINE.into()).or_insert_with(|| local_machine(MachineOrigin::Mock));
 
         let members = scheduler.jobs().flat_map(|job| &job.members);
         for member in members.filter(|member| member.stage != Stage::Released) {
             let name = &member.placement.machine;
-            let Some(old) = self.entries.get(name) else { continue };
-            let new = entries
+            let Some(old) = self.configured.get(name) else { continue };
+            let new = configured
                 .entry(name.clone())
                 .or_insert(ConfiguredMachine { origin: MachineOrigin::Retired, ..old.clone() });
             if !member.lost && !new.spec.is_same_place(&old.spec) {
@@ -102,12 +104,12 @@ impl Roster {
                 );
             }
         }
-        if entries == self.entries {
+        if configured == self.configured {
             return Ok(());
         }
-        configured_machines::save(&self.services.store, &entries)?;
-        for (name, old) in std::mem::replace(&mut self.entries, entries) {
-            let new = self.entries.get(&name);
+        configured_machines::save(&self.services.store, &configured)?;
+        for (name, old) in std::mem::replace(&mut self.configured, configured) {
+            let new = self.configured.get(&name);
             if new.is_none() {
                 self.connected.remove(&name);
                 scheduler.retire(&name);
@@ -121,11 +123,11 @@ impl Roster {
         Ok(())
     }
 
-    /// Keeps a rental connected, from when its provider tells the way until it is destroyed.
-    pub fn rent(&mut self, rental: &Rental, clouds: &BTreeMap<String, CloudSpec>) {
-        let (name, Some(access)) = (rental.machine(), self.services.state.access_to(rental)) else {
-            return;
-        };
+    /// Keeps a rental connected, from when its provider reports how to reach it until it is
+    /// destroyed.
+    pub fn sync_rental(&mut self, rental: &Rental, clouds: &BTreeMap<String, CloudSpec>) {
+        let name = rental.machine();
+        let Some(access) = self.services.state.access_to(rental) else { return };
         if matches!(rental.stage, RentalStage::Releasing | RentalStage::Ended) {
             self.rented.remove(&name);
             self.connected.remove(&name);
@@ -134,13 +136,14 @@ impl Roster {
         }
         let rules =
             clouds.get(&rental.cloud_offer.cloud).map(|spec| spec.rules).unwrap_or_default();
-        let (expiry, every) = (rental.lease.map(|lease| lease.expiry), rules.unattended / 5);
+        let expiry = rental.lease.map(|lease| lease.expiry);
+        let renewal_period = rules.unattended / 5;
         let spec = MachineSpec {
             address: rental.instance.as_ref().and_then(|instance| instance.address.clone()),
-            ..MachineSpec::rented(access, expiry, every.min(SLOWEST_RENEWAL))
+            ..MachineSpec::rented(access, expiry, renewal_period.min(MAX_RENEWAL_PERIOD))
         };
         self.rented.insert(name.clone(), spec.clone());
-        let Some(machine) = self.machine(&name) else { return };
+        let Some(machine) = self.connect(&name) else { return };
         machine.configure(spec, Login::default());
         if rental.stage == RentalStage::Starting {
             machine.retry_now();
@@ -149,56 +152,62 @@ impl Roster {
         }
     }
 
-    /// Passes the present specs, passwords and answers on to the connections.
+    /// Passes the current specs, passwords and answers on to the connections.
     pub fn update_logins(&self) {
-        for (name, Connected { machine, .. }) in &self.connected {
-            if let Some(entry) = self.entries.get(name) {
+        for (name, Connection { machine, .. }) in &self.connected {
+            if let Some(entry) = self.configured.get(name) {
                 machine.configure(entry.spec.clone(), self.login(name));
             }
         }
     }
 
-    /// The machine, which is connected from now on.
-    pub fn machine(&mut self, name: &str) -> Option<Arc<Machine>> {
+    /// Returns the machine with this name, and starts connecting to it if nothing has yet.
+    pub fn connect(&mut self, name: &str) -> Option<Arc<Machine>> {
         if !self.connected.contains_key(name) {
-            let owned = self.entries.get(name).map(|entry| &entry.spec);
+            let owned = self.configured.get(name).map(|entry| &entry.spec);
             let spec = owned.or(self.rented.get(name))?.clone();
-            let (inbox, sender) = (self.services.inbox.clone(), name.to_owned());
-            let tell = move |news| drop(inbox.send(Message::MachineEvent(sender.clone(), news)));
+            let inbox = self.services.inbox.clone();
+            let machine_name = name.to_owned();
+            let report = move |event| {
+                inbox.send(Message::MachineEvent(machine_name.clone(), event)).ok();
+            };
             let machine =
-                Arc::new(Machine::new(name, &self.services.installation, spec.clone(), tell));
+                Arc::new(Machine::new(name, &self.services.installation, spec.clone(), report));
             machine.configure(spec, self.login(name));
-            let kept = machine.clone();
-            let upkeep = AbortOnDropHandle::new(tokio::spawn(async move { kept.maintain().await }));
+            let maintained = machine.clone();
+            let maintenance =
+                AbortOnDropHandle::new(tokio::spawn(async move { maintained.maintain().await }));
             let connected =
-                Connected { machine, question: None, _upkeep: upkeep, inspection: None };
+                Connection { machine, question: None, _maintenance: maintenance, inspection: None };
             self.connected.insert(name.to_owned(), connected);
         }
         self.connected.get(name).map(|connected| connected.machine.clone())
     }
 
-    /// Connects the machine, or tries it again now if it is down.
-    pub fn wake(&mut self, name: &str, scheduler: &mut Scheduler) {
+    /// Connects to the machine, or retries at once if the machine is down.
+    pub fn connect_or_retry(&mut self, name: &str, scheduler: &mut Scheduler) {
         match self.connected.get_mut(name) {
             Some(connected) if scheduler.is_down(name) => {
                 connected.question = None;
                 connected.machine.retry_now();
                 scheduler.handle(Input::MachineRetried(name.to_owned()));
             }
-            _ => drop(self.machine(name)),
+            _ => {
+                self.connect(name);
+            }
         }
     }
 
-    /// Whether it is one of the user's own.
+    /// Returns whether `name` is one of the user's own machines, and has not been retired.
     pub fn owns(&self, name: &str) -> bool {
-        self.entries.get(name).is_some_and(|entry| entry.origin != MachineOrigin::Retired)
+        self.configured.get(name).is_some_and(|entry| entry.origin != MachineOrigin::Retired)
     }
 
-    /// The machines that wait for a password or an answer.
-    pub fn asking(&self) -> Vec<String> {
+    /// Returns the names of the machines that are waiting for a password or an answer.
+    pub fn awaiting_input(&self) -> Vec<String> {
         self.connected
             .iter()
-            .filter(|(_, c)| c.question.is_some())
+            .filter(|(_, connected)| connected.question.is_some())
             .map(|(name, _)| name.clone())
             .collect()
     }
@@ -207,9 +216,9 @@ impl Roster {
         self.connected.values().map(|connected| connected.machine.clone()).collect()
     }
 
-    pub fn hear(&mut self, name: String, news: MachineEvent, scheduler: &mut Scheduler) {
+    pub fn handle_event(&mut self, name: String, event: MachineEvent, scheduler: &mut Scheduler) {
         if let Some(connected) = self.connected.get_mut(&name) {
-            match &news {
+            match &event {
                 MachineEvent::Up(_) => connected.question = None,
                 MachineEvent::Down { question, .. } => {
                     connected.question.clone_from(question);
@@ -218,7 +227,7 @@ impl Roster {
                 _ => {}
             }
         }
-        let input = match news {
+        let input = match event {
             MachineEvent::Up(_) if let Some(period) = scheduler.inspection_period(&name) => {
                 return self.inspect(name, period);
             }
@@ -232,7 +241,8 @@ impl Roster {
 
     fn inspect(&mut self, name: String, period: Duration) {
         let Some(connected) = self.connected.get_mut(&name) else { return };
-        let (machine, inbox) = (connected.machine.clone(), self.services.inbox.clone());
+        let machine = connected.machine.clone();
+        let inbox = self.services.inbox.clone();
         let report = async move {
             loop {
                 let input = Input::MachineInspected(name.clone(), machine.hardware().await);
@@ -247,7 +257,7 @@ impl Roster {
         let status = |view: &schedhost_core::MachineView| {
             Some(MachineStatus {
                 view: view.clone(),
-                spec: self.entries.get(&view.name)?.spec.clone(),
+                spec: self.configured.get(&view.name)?.spec.clone(),
                 question: self
                     .connected
                     .get(&view.name)

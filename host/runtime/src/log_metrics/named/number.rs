@@ -1,21 +1,21 @@
-//! The number that follows a metric's name, in the forms that programs print.
+//! Parses the number that follows a metric's name, in the forms that programs print.
 
 use std::sync::LazyLock;
 
 use regex::Regex;
 use schedhost_core::{LogMetric, MetricFormat};
 
-use super::{Doubt, excerpt, is_counter, pattern};
+use super::{Ambiguity, excerpt, is_counter, pattern};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Number {
-    /// It is not finite if the job printed it so.
+    /// The value, which is NaN or infinite if the job printed that.
     pub value: f64,
-    /// The unit of time or size that it was printed with.
+    /// The unit of time or size that the value was printed with.
     pub unit: Option<String>,
 }
 
-/// What stands between a name and its value, and the value's digits with all their separators.
+/// Matches the text between a name and its value, and the value's digits with their separators.
 static START: LazyLock<Regex> = LazyLock::new(|| {
     pattern(
         r#"(?x) ^
@@ -28,7 +28,7 @@ static START: LazyLock<Regex> = LazyLock::new(|| {
     )
 });
 
-/// What may follow the digits and change their meaning.
+/// Matches the text that may follow the digits and change their meaning.
 static SUFFIX: LazyLock<Regex> = LazyLock::new(|| {
     pattern(
         r#"(?x) ^ (?:
@@ -44,7 +44,7 @@ static SUFFIX: LazyLock<Regex> = LazyLock::new(|| {
     )
 });
 
-/// A further value in the same row of a table.
+/// Matches a further value in the same row of a table.
 static NEXT_CELL: LazyLock<Regex> = LazyLock::new(|| {
     pattern(r"^%?(?:\s*[|│┃]\s*|\s{2,}|\t)([-+]?[0-9][-+0-9.e]*)%?\s*(?:$|[|│┃]|\s\s)")
 });
@@ -54,7 +54,7 @@ pub(super) fn after_name(
     text: &str,
     line: &str,
     metric: &LogMetric,
-) -> Option<Result<Number, Doubt>> {
+) -> Option<Result<Number, Ambiguity>> {
     let start = START.captures(text)?;
     let digits = start.name("digits")?;
     let rest = &text[digits.end()..];
@@ -68,11 +68,12 @@ pub(super) fn after_name(
     };
     let next_cell = NEXT_CELL.captures(rest).filter(|_| is_in_table);
     // A count beside a score, as in scikit-learn's reports, is not a second score.
-    let has_rival = next_cell
+    let has_second_value = next_cell
         .is_some_and(|next| next[1] != *digits && next[1].contains('.') == digits.contains('.'));
-    let number = match has_rival {
-        true => Err("has several columns; print each under its own name"),
-        false => read(digits, rest, line, metric),
+    let number = if has_second_value {
+        Err("has several columns; print each under its own name")
+    } else {
+        read(digits, rest, line, metric)
     };
     Some(number.map_err(|problem| {
         let shown = text.trim_end().chars().take(60).collect::<String>();
@@ -82,7 +83,8 @@ pub(super) fn after_name(
     }))
 }
 
-/// With only a space before it, a whole number is often prose: "the loss 3 times".
+/// Returns whether the digits are part of a sentence. A whole number with only a space before it
+/// often is, as in "the loss 3 times".
 fn is_prose(digits: &str, rest: &str) -> bool {
     let ends_field = rest.trim_end().is_empty()
         || rest.starts_with("  ")
@@ -92,7 +94,8 @@ fn is_prose(digits: &str, rest: &str) -> bool {
 
 fn read(digits: &str, rest: &str, line: &str, metric: &LogMetric) -> Result<Number, &'static str> {
     let suffix = SUFFIX.captures(rest);
-    let part = |name| suffix.as_ref().and_then(|it| it.name(name)).map(|it| it.as_str());
+    let part =
+        |name| suffix.as_ref().and_then(|suffix| suffix.name(name)).map(|found| found.as_str());
     let counts_things = is_counter(&metric.name) || names_a_count(&metric.name);
     let commas_group = digits.contains(',')
         && (counts_things || part("whole").is_some() || has_decimal_point(line));
@@ -132,7 +135,8 @@ fn read(digits: &str, rest: &str, line: &str, metric: &LogMetric) -> Result<Numb
 const NOT_ONE_NUMBER: &str =
     "could be read as more than one number; print a plain one, as in 1234.5";
 
-/// `commas_group` says that this line is known to use a comma only between thousands.
+/// Parses digits with their separators. `commas_group` says that this line is known to use a comma
+/// only as a thousands separator.
 fn parse(digits: &str, commas_group: bool) -> Result<f64, &'static str> {
     static GROUPED: LazyLock<Regex> = LazyLock::new(|| {
         pattern(r"^[-+]?[1-9][0-9]{0,2}(?:[,'’\u{a0}\u{202f}][0-9]{3})+(?:\.[0-9]+)?$")
@@ -157,7 +161,7 @@ fn parse(digits: &str, commas_group: bool) -> Result<f64, &'static str> {
         }
         return number(&digits.replace([',', '\'', '’', '\u{a0}', '\u{202f}'], ""));
     }
-    // Beside decimal points, `1,5` could as well be a list of two values.
+    // On a line that has decimal points, `1,5` could also be a list of two values.
     if commas_group && !digits.trim_start_matches('-').starts_with("0,") {
         return Err(NOT_ONE_NUMBER);
     }

@@ -1,7 +1,7 @@
-//! Reading a process's metrics from what it writes.
+//! Reads a process's metrics from its logs.
 //!
 //! Nothing here looks at a clock, and the sources have a fixed precedence. So the metrics depend
-//! only on the files, however they arrived, and a restarted host comes to the same ones.
+//! only on the files, however they arrived, and a restarted daemon computes the same ones.
 
 mod curves;
 mod lines;
@@ -19,42 +19,43 @@ use std::{
 
 pub use curves::{Curves, curves};
 use lines::Lines;
-use named::{Candidates, Doubt, Reader};
+use named::{Ambiguity, Candidates, Reader};
 use schedhost_core::{LogMetric, Metrics};
 use schedhost_fleet::Logs;
 pub(crate) use throughput_log::ThroughputLog;
 
 /// How much of a log is read before other tasks get their turn.
-const PIECE: usize = 256 << 10;
+const READ_CHUNK_BYTES: usize = 256 << 10;
 
-/// What a process's two logs say. Where they disagree, stdout counts.
-pub(crate) struct LogMeter<'a> {
+/// Reads the metrics from a process's stdout and stderr. Where they disagree, stdout wins.
+pub(crate) struct LogMetricsReader<'a> {
     named: &'a [LogMetric],
     streams: [Stream<'a>; 2],
 }
 
 struct Stream<'a> {
-    /// The host's copy, in which secrets are masked.
+    /// The host's copy of the log, in which secrets are masked.
     file: PathBuf,
     lines: Lines,
     scanner: Scanner<'a>,
 }
 
-/// What the lines of one log have said so far. It keeps a bounded number of names.
+/// The metrics found so far in the lines of one log. It keeps a bounded number of names.
 struct Scanner<'a> {
     reader: Reader<'a>,
-    /// One for each of the job's named metrics.
+    /// The candidate series for each of the job's named metrics.
     candidates: Vec<Candidates<()>>,
     progress: Metrics,
 }
 
-impl<'a> LogMeter<'a> {
+impl<'a> LogMetricsReader<'a> {
     pub fn new(Logs { stdout, stderr }: Logs, named: &'a [LogMetric]) -> Self {
         let stream = |file| Stream { file, lines: Lines::default(), scanner: Scanner::new(named) };
         Self { named, streams: [stderr, stdout].map(stream) }
     }
 
-    /// Reads what has been added. Cancelling it loses nothing.
+    /// Reads what has been added to the logs, and returns the latest metrics. Cancelling the future
+    /// loses nothing.
     pub async fn catch_up(&mut self) -> Metrics {
         for stream in &mut self.streams {
             stream.catch_up().await;
@@ -62,7 +63,8 @@ impl<'a> LogMeter<'a> {
         self.latest()
     }
 
-    /// For a process that has ended, whose last lines may have no line break.
+    /// Reads the rest of the logs of a process that has ended, whose last lines may have no line
+    /// break.
     pub async fn finish(&mut self) -> Metrics {
         self.catch_up().await;
         for Stream { lines, scanner, .. } in &mut self.streams {
@@ -71,12 +73,13 @@ impl<'a> LogMeter<'a> {
         self.latest()
     }
 
-    /// The named metrics that have no value because the logs are ambiguous, each with the reason.
-    pub fn doubts(&self) -> impl Iterator<Item = (&str, Doubt)> {
+    /// Returns the named metrics that have no value because the logs are ambiguous, with the reason
+    /// for each.
+    pub fn ambiguities(&self) -> impl Iterator<Item = (&str, Ambiguity)> {
         self.named_values().filter_map(|(name, value)| Some((name, value.err()?)))
     }
 
-    /// A metric that is in doubt is NaN, which takes away any value that it had before.
+    /// Returns the latest values. An ambiguous metric is NaN, which removes its earlier value.
     fn latest(&self) -> Metrics {
         let named = self.named_values();
         let named = named.map(|(name, value)| (name.to_owned(), value.unwrap_or(f64::NAN)));
@@ -84,7 +87,7 @@ impl<'a> LogMeter<'a> {
         named.chain(progress).collect()
     }
 
-    fn named_values(&self) -> impl Iterator<Item = (&str, Result<f64, Doubt>)> {
+    fn named_values(&self) -> impl Iterator<Item = (&str, Result<f64, Ambiguity>)> {
         self.named.iter().enumerate().filter_map(|(index, metric)| {
             let mut candidates = Candidates::default();
             for stream in &self.streams {
@@ -100,7 +103,8 @@ impl Stream<'_> {
         let Self { file, lines, scanner } = self;
         let end = file.metadata().ok()?.len();
         while lines.offset < end {
-            let (mut file, mut piece) = (File::open(&*file).ok()?, vec![0; PIECE]);
+            let mut file = File::open(&*file).ok()?;
+            let mut piece = vec![0; READ_CHUNK_BYTES];
             file.seek(SeekFrom::Start(lines.offset)).ok()?;
             let length = file.read(&mut piece).ok().filter(|&length| length > 0)?;
             lines.feed(&piece[..length], |line| scanner.scan(line));

@@ -1,8 +1,9 @@
-//! `schedhost: progress=40/100 throughput=12.5`, anywhere in a line.
+//! Parses `schedhost: progress=40/100 throughput=12.5`, which may appear anywhere in a line.
 
 const MARK: &str = "schedhost:";
 
-/// What makes no sense is passed over: a log is not written for us alone.
+/// Returns the metrics in `line`. Invalid values are skipped, because a log has other readers and
+/// may hold anything.
 pub(super) fn metrics(line: &str) -> impl Iterator<Item = (&'static str, f64)> {
     let rest = line.split_once(MARK).map_or("", |(_, rest)| rest);
     rest.split_whitespace().filter_map(|word| match word.trim_end_matches(',').split_once('=')? {
@@ -12,7 +13,7 @@ pub(super) fn metrics(line: &str) -> impl Iterator<Item = (&'static str, f64)> {
     })
 }
 
-/// `0.4`, `40%` or `40/100`.
+/// Parses a fraction that is written as `0.4`, `40%` or `40/100`.
 fn fraction(text: &str) -> Option<f64> {
     let percent = text.strip_suffix('%').map(|part| (part, "100"));
     let (part, whole) = percent.or(text.split_once('/')).unwrap_or((text, "1"));

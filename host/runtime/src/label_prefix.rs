@@ -1,4 +1,4 @@
-//! Whose a rented machine is, as its label says: `schedhost-OWNER-FOLDER-...`.
+//! Identifies the owner of a rented machine by its label, `schedhost-OWNER-FOLDER-...`.
 
 use std::{env, fmt, fs, io::Write, str::FromStr};
 
@@ -9,13 +9,13 @@ use crate::user_folders::config_folder;
 
 const VARIABLE: &str = "SCHEDHOST_OWNER";
 
-/// Tells one person's machines from a colleague's on the same account. It is kept outside any
-/// state folder, so that they can be found when that is gone.
+/// An id that distinguishes one person's machines from a colleague's on the same account. It is
+/// stored outside any state folder, so that the machines can be found when that folder is gone.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct LabelPrefix(String);
 
 impl LabelPrefix {
-    /// This user, who is given an id the first time.
+    /// Returns this user's id, which is generated on first use.
     pub fn current() -> Result<Self> {
         if let Some(given) = env::var(VARIABLE).ok().filter(|given| !given.is_empty()) {
             return given.parse().context(VARIABLE);
@@ -28,7 +28,7 @@ impl LabelPrefix {
                 let mut draft = tempfile::NamedTempFile::new_in(&folder)?;
                 writeln!(draft, "{:08x}", fastrand::u32(..))?;
                 draft.as_file().sync_all()?;
-                // If another command was quicker, its id stands.
+                // If another command created the file first, that command's id is used.
                 draft.persist_noclobber(&file).ok();
             }
             fs::read_to_string(&file)?.trim().parse()
@@ -41,7 +41,8 @@ impl LabelPrefix {
         label.strip_prefix(LABEL_PREFIX)?.split_once('-')?.0.parse().ok()
     }
 
-    /// What all rentals of one state folder share. `folder` tells that from every other.
+    /// Returns the start of the labels of one state folder's rentals. `folder` must distinguish
+    /// that state folder from every other.
     pub fn project(&self, folder: &str) -> String {
         format!("{LABEL_PREFIX}{self}-{}", &blake3::hash(folder.as_bytes()).to_hex()[..8])
     }

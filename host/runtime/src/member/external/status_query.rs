@@ -1,4 +1,5 @@
-//! Sharing the runs of a status command, so that a sweep asks its engine no more than one job does.
+//! Shares the runs of a status command among jobs, so that a sweep queries the external scheduler
+//! no more often than one job does.
 
 use std::{
     collections::HashMap,
@@ -16,13 +17,14 @@ type Answer = Result<CommandOutput, String>;
 #[derive(Default)]
 pub(crate) struct SharedStatusQueries(Mutex<HashMap<blake3::Hash, Weak<SharedStatusQuery>>>);
 
-/// One question's latest answer, and when it was asked.
+/// The latest result of one status command, and the time at which that run started.
 #[derive(Default)]
 pub(super) struct SharedStatusQuery(tokio::sync::Mutex<Option<(Instant, Answer)>>);
 
 impl SharedStatusQueries {
-    /// Jobs share a command that they run on the same machine and in the same environment. Those
-    /// of a sweep count as having that, whatever values it fills in.
+    /// Returns the shared query for this job's status command. Jobs share a command that they run
+    /// on the same machine and in the same environment. The jobs of a sweep count as having the
+    /// same environment, whatever values the sweep fills in.
     pub(super) fn join(&self, runner: &MemberRunner, job: &ExternalJob) -> Arc<SharedStatusQuery> {
         let spec = &runner.job.spec;
         let variables = runner.job.sweep.as_ref().map(|sweep| sweep.first).ok_or(&spec.env);
@@ -33,16 +35,17 @@ impl SharedStatusQueries {
 
         let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         all.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
-            all.retain(|_, inquiry| inquiry.strong_count() > 0);
-            let inquiry = Arc::default();
-            all.insert(key, Arc::downgrade(&inquiry));
-            inquiry
+            all.retain(|_, shared_query| shared_query.strong_count() > 0);
+            let shared_query = Arc::default();
+            all.insert(key, Arc::downgrade(&shared_query));
+            shared_query
         })
     }
 }
 
 impl SharedStatusQuery {
-    /// An answer that was asked for after `since`. It asks at most once in any `gap`.
+    /// Returns the result of a run that started after `since`. It awaits `ask` only if there is no
+    /// such result yet, and at most once in any period of length `gap`.
     pub async fn answer(
         &self,
         since: Instant,
@@ -56,6 +59,8 @@ impl SharedStatusQuery {
             None => {}
         }
         let asked = Instant::now();
-        latest.insert((asked, ask.await)).1.clone()
+        let answer = ask.await;
+        *latest = Some((asked, answer.clone()));
+        answer
     }
 }

@@ -1,4 +1,4 @@
-//! An adapter joined to its fake, and the host's part played by hand.
+//! A test harness that connects an adapter to its fake provider, and makes the host's calls.
 
 use std::{
     fs,
@@ -24,20 +24,20 @@ use tempfile::TempDir;
 pub const SUITE: &str = "cloud adapters";
 pub const HOUR: Duration = Duration::from_secs(3600);
 
-/// Shared, so that each adapter is compiled once.
+/// The plugins are shared, so that each adapter is compiled once.
 pub static PLUGINS: LazyLock<Plugins> = LazyLock::new(|| {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("adapters-vault");
     Plugins::new(BlobStore::open(&folder).unwrap()).unwrap()
 });
 
-/// When it is dropped, the fake must have seen no violation.
-pub struct Site {
+/// An adapter and its fake provider. Dropping it asserts that the fake has seen no violation.
+pub struct Harness {
     pub fake: FakeCloud,
     adapter: Adapter,
     folder: TempDir,
 }
 
-impl Site {
+impl Harness {
     pub fn new(fake: FakeCloud, name: &str, settings: &[Value], variable: (&str, &str)) -> Self {
         let folder = TempDir::new().unwrap();
         sshd::keygen(&folder.path().join("key"), &[]);
@@ -52,7 +52,7 @@ impl Site {
         Self { fake, adapter, folder }
     }
 
-    /// Repeats what is `busy`, as the host does.
+    /// Makes a call, and repeats it while the answer is `busy`, as the host does.
     pub fn call(&self, call: &CloudCall) -> Result<CloudReply, Fault> {
         wait::for_value("the provider is no longer busy", || {
             Some(self.call_once(call)).filter(|answer| !matches!(answer, Err(Fault::Busy(_))))
@@ -63,7 +63,7 @@ impl Site {
         block_on(self.adapter.call(call.clone()))
     }
 
-    /// All that the adapter gives, whether or not they suit.
+    /// Returns all of the adapter's offers, whether or not they satisfy the query.
     pub fn offers(&self, query: &Query) -> Result<Vec<Offer>, Fault> {
         let CloudReply::Offers(offers) = self.call(&CloudCall::Offers(query.clone()))? else {
             panic!("no offers");
@@ -71,12 +71,13 @@ impl Site {
         Ok(offers)
     }
 
-    /// An order for the offer of this id, for an hour.
+    /// Returns an order to rent the offer with this id for an hour.
     pub fn purchase(&self, id: &str, label: &str) -> Purchase {
         let mut query = Query::default();
         query.requirements.spot = true;
         let offer = self.offers(&query).unwrap().into_iter().find(|offer| offer.id == id).unwrap();
-        let (label, expiry) = (format!("schedhost-{label}"), Some(from_now(HOUR)));
+        let label = format!("schedhost-{label}");
+        let expiry = Some(from_now(HOUR));
         Purchase { price: offer.price, offer, label, image: None, expiry, unattended: HOUR }
     }
 
@@ -84,7 +85,7 @@ impl Site {
         self.instance(&CloudCall::Create(Box::new(purchase.clone())))
     }
 
-    /// Keeps the latest handle.
+    /// Polls the instance, and updates it so that it has the latest handle.
     pub fn poll(&self, instance: &mut Instance) -> Result<InstanceStatus, Fault> {
         let latest = self.instance(&CloudCall::Poll { handle: instance.handle.clone() })?;
         assert_eq!((&latest.id, &latest.label), (&instance.id, &instance.label));
@@ -92,20 +93,27 @@ impl Site {
         Ok(instance.status.clone())
     }
 
-    /// Its first status other than this one.
-    pub fn after(&self, status: &InstanceStatus, instance: &mut Instance) -> InstanceStatus {
+    /// Polls the instance until its status is no longer `status`, and returns the new status.
+    pub fn wait_for_change(
+        &self,
+        status: &InstanceStatus,
+        instance: &mut Instance,
+    ) -> InstanceStatus {
         wait::for_value(&format!("it is no longer {status:?}"), || {
             Some(self.poll(instance).unwrap()).filter(|latest| latest != status)
         })
     }
 
-    pub fn until(&self, status: &InstanceStatus, instance: &mut Instance) {
+    pub fn wait_for_status(&self, status: &InstanceStatus, instance: &mut Instance) {
         wait::until(&format!("it is {status:?}"), || self.poll(instance).unwrap() == *status);
     }
 
     pub fn boot(&self, purchase: &Purchase) -> Instance {
         let mut instance = self.create(purchase).unwrap();
-        assert_eq!(self.after(&InstanceStatus::Starting, &mut instance), InstanceStatus::Running);
+        assert_eq!(
+            self.wait_for_change(&InstanceStatus::Starting, &mut instance),
+            InstanceStatus::Running
+        );
         instance
     }
 
@@ -122,17 +130,18 @@ impl Site {
         self.call(&CloudCall::Destroy { handle: instance.handle.clone() })
     }
 
-    /// Destroys it until the adapter says that it is gone, which the fake must bear out.
+    /// Destroys the instance until the adapter says that it is gone, and checks that the fake
+    /// agrees.
     pub fn release(&self, instance: &mut Instance) {
         wait::until("it is gone", || {
-            _ = self.destroy(instance);
+            self.destroy(instance).ok();
             self.poll(instance) == Ok(InstanceStatus::Gone)
         });
         let record = self.record(instance);
         assert!(record.is_null() || record["state"] == "gone", "{record}");
     }
 
-    /// The fake's own; null if it has none.
+    /// Returns the fake's own record of the instance, or null if it has none.
     pub fn record(&self, instance: &Instance) -> Value {
         let ledger = self.fake.ledger();
         let mut records = ledger["instances"].as_array().unwrap().iter();
@@ -141,10 +150,15 @@ impl Site {
 
     pub fn requests(&self, call: &str) -> usize {
         let ledger = self.fake.ledger();
-        ledger["requests"].as_array().unwrap().iter().filter(|it| it["call"] == call).count()
+        ledger["requests"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|request| request["call"] == call)
+            .count()
     }
 
-    /// Makes the next request of this sort fail with the fake's error of this name.
+    /// Makes the next request for `call` fail with the fake's error of this name.
     pub fn refuse(&self, call: &str, error: &str) {
         self.fake.fault(json!({ "call": call, "kind": "error", "error": error }));
     }
@@ -154,8 +168,9 @@ impl Site {
     }
 
     /// Logs in with OpenSSH, trusting only the host key that the fake made for this instance.
-    pub fn assert_admits(&self, instance: &Instance, Route { user, host, port }: &Route) {
-        let (record, known) = (self.record(instance), self.folder.path().join("known_hosts"));
+    pub fn assert_login_works(&self, instance: &Instance, Route { user, host, port }: &Route) {
+        let record = self.record(instance);
+        let known = self.folder.path().join("known_hosts");
         fs::write(&known, format!("rental {}\n", record["host_key"].as_str().unwrap())).unwrap();
         let mut ssh = Command::new("ssh");
         ssh.args(["-F", "none", "-p", &port.to_string(), "-l", user, "-i"]).arg(self.key());
@@ -177,7 +192,7 @@ impl Site {
     }
 }
 
-impl Drop for Site {
+impl Drop for Harness {
     fn drop(&mut self) {
         if !thread::panicking() {
             let ledger = self.fake.ledger();
@@ -196,20 +211,20 @@ pub fn open(
     public_key: String,
     environment: Variables,
 ) -> anyhow::Result<Adapter> {
-    let tenant = RenterIdentity {
+    let renter = RenterIdentity {
         project: "schedhost-test".into(),
         scratch: spec.folder.clone(),
         public_key,
     };
-    Adapter::open(&PLUGINS, spec, tenant, Arc::new(environment))
+    Adapter::open(&PLUGINS, spec, renter, Arc::new(environment))
 }
 
 pub fn from_now(span: Duration) -> Timestamp {
     schedhost_runtime::now() + span
 }
 
-/// The sort of its fault, as in `wit/cloud.wit`, or else `ok`.
-pub fn kind<T>(answer: Result<T, Fault>) -> &'static str {
+/// Returns the kind of the answer's fault, as `wit/cloud.wit` names it, or `ok` if it has none.
+pub fn fault_kind<T>(answer: Result<T, Fault>) -> &'static str {
     match answer {
         Ok(_) => "ok",
         Err(Fault::Unavailable(_)) => "unavailable",
@@ -220,7 +235,7 @@ pub fn kind<T>(answer: Result<T, Fault>) -> &'static str {
     }
 }
 
-/// The sort of fault for which it will never run, or else `ok`.
-pub fn failure(status: InstanceStatus) -> &'static str {
-    kind(if let InstanceStatus::Failed(fault) = status { Err(fault) } else { Ok(()) })
+/// Returns the kind of fault that made an instance fail, or `ok` if it has not failed.
+pub fn failure_kind(status: InstanceStatus) -> &'static str {
+    fault_kind(if let InstanceStatus::Failed(fault) = status { Err(fault) } else { Ok(()) })
 }

@@ -1,20 +1,20 @@
-//! The series that a log prints under one metric's name, and the choice among them.
+//! Tracks the series that a log prints under one metric's name, and chooses among them.
 
 use std::collections::BTreeMap;
 
 use itertools::Itertools;
 
 use super::{
-    Doubt, Reading,
+    Ambiguity, Reading,
     label::{Label, Split},
     number::Number,
 };
 
-/// More series than this are ambiguous anyway, so a log cannot make the host keep more.
+/// The most series that are kept, which bounds the memory. More would be ambiguous anyway.
 const MAX_SERIES: usize = 8;
 
-/// What is kept of the values of one series, besides the latest.
-pub(in crate::meter) trait Series: Default {
+/// Storage for the values of one series. Use `()` if only the latest value is needed.
+pub(in crate::log_metrics) trait Series: Default {
     fn push(&mut self, value: f64);
 }
 
@@ -23,17 +23,17 @@ impl Series for () {
 }
 
 #[derive(Clone, Default)]
-pub(in crate::meter) struct Candidates<S> {
+pub(in crate::log_metrics) struct Candidates<S> {
     by_label: BTreeMap<Label, Candidate<S>>,
     /// Whether the name has stood alone, on a line that names no split.
     has_unlabelled: bool,
-    /// A split other than training, on one of whose lines the name has stood alone.
+    /// A split other than training, if the name has stood alone on a line about that split.
     held_out_split: Option<Split>,
 }
 
 #[derive(Clone)]
 struct Candidate<S> {
-    latest: Result<f64, Doubt>,
+    latest: Result<f64, Ambiguity>,
     /// The first unit of time or size that a value had.
     unit: Option<String>,
     /// The first other unit, after which the values cannot be compared.
@@ -52,7 +52,7 @@ impl<S: Series> Candidates<S> {
         self.push(label, number);
     }
 
-    fn push(&mut self, label: Label, number: Result<Number, Doubt>) {
+    fn push(&mut self, label: Label, number: Result<Number, Ambiguity>) {
         if self.by_label.len() >= MAX_SERIES
             && label != Label::default()
             && !self.by_label.contains_key(&label)
@@ -68,15 +68,15 @@ impl<S: Series> Candidates<S> {
         candidate.record(number);
     }
 
-    /// Adds the series of a log that outranks this one.
+    /// Adds the series of another log, which takes precedence over this one.
     pub fn overlay(&mut self, other: Self) {
         self.has_unlabelled |= other.has_unlabelled;
         self.held_out_split = other.held_out_split.or(self.held_out_split);
         self.by_label.extend(other.by_label);
     }
 
-    /// The metric's value, or None if the log has not mentioned it.
-    pub fn latest(&self, name: &str) -> Option<Result<f64, Doubt>> {
+    /// Returns the metric's value, or `None` if the log has not mentioned the metric.
+    pub fn latest(&self, name: &str) -> Option<Result<f64, Ambiguity>> {
         let label = self.choose(name)?;
         Some(label.and_then(|label| self.by_label[&label].latest(name)))
     }
@@ -87,9 +87,10 @@ impl<S: Series> Candidates<S> {
         candidate.second_unit.is_none().then_some(candidate.series)
     }
 
-    /// A name that stands alone is the metric, as `loss` is beside `val_loss`, unless it also stands
-    /// alone on the lines of another split. Otherwise there must be one series, or all must agree.
-    fn choose(&self, name: &str) -> Option<Result<Label, Doubt>> {
+    /// Chooses the series that is the metric. A name that stands alone is chosen, as `loss` is
+    /// beside `val_loss`, unless it also stands alone on the lines of another split. Otherwise
+    /// there must be only one series, or all of them must agree.
+    fn choose(&self, name: &str) -> Option<Result<Label, Ambiguity>> {
         if self.has_unlabelled {
             let Some(split) = self.held_out_split else { return Some(Ok(Label::default())) };
             let split = split.word();
@@ -102,13 +103,14 @@ impl<S: Series> Candidates<S> {
             let plainer = Label { split: label.split, qualifier: None };
             label.split.is_some() && *label != plainer && self.by_label.contains_key(&plainer)
         };
-        let is_rival = |label: &Label| *label != Label::default() && !has_plainer(label);
-        let rivals = self.by_label.iter().filter(|(label, _)| is_rival(label)).collect_vec();
-        let (first, _) = rivals.first()?;
-        if rivals.iter().map(|(_, candidate)| &candidate.latest).all_equal() {
+        let is_contender = |label: &Label| *label != Label::default() && !has_plainer(label);
+        let contenders =
+            self.by_label.iter().filter(|(label, _)| is_contender(label)).collect_vec();
+        let (first, _) = contenders.first()?;
+        if contenders.iter().map(|(_, candidate)| &candidate.latest).all_equal() {
             return Some(Ok((*first).clone()));
         }
-        let mut names = rivals.iter().map(|(label, _)| format!("`{}`", label.apply_to(name)));
+        let mut names = contenders.iter().map(|(label, _)| format!("`{}`", label.apply_to(name)));
         Some(Err(format!(
             "the log has {}; list the one that you mean in `metrics` or --metric",
             names.join(" and ")
@@ -117,19 +119,19 @@ impl<S: Series> Candidates<S> {
 }
 
 impl<S: Series> Candidate<S> {
-    fn record(&mut self, number: Result<Number, Doubt>) {
-        self.latest = number.map(|Number { value, unit }| {
+    fn record(&mut self, number: Result<Number, Ambiguity>) {
+        if let Ok(Number { value, unit }) = &number {
             if self.unit.is_none() {
-                self.unit = unit;
-            } else if self.second_unit.is_none() && unit != self.unit {
-                self.second_unit = unit;
+                self.unit.clone_from(unit);
+            } else if self.second_unit.is_none() && *unit != self.unit {
+                self.second_unit.clone_from(unit);
             }
-            self.series.push(value);
-            value
-        });
+            self.series.push(*value);
+        }
+        self.latest = number.map(|number| number.value);
     }
 
-    fn latest(&self, name: &str) -> Result<f64, Doubt> {
+    fn latest(&self, name: &str) -> Result<f64, Ambiguity> {
         match (&self.unit, &self.second_unit) {
             (Some(one), Some(other)) => {
                 Err(format!("the log gives {name} in {one} and in {other}; print it in one unit"))
