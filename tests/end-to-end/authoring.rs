@@ -1,4 +1,4 @@
-//! A plugin's author, who has the binary and has never seen this checkout.
+//! Tests writing a plugin as an author would who has the binary but not this repository.
 
 use std::{
     env, fs,
@@ -17,24 +17,27 @@ macro_rules! require_wasm {
     };
 }
 
-/// Runs shell text, for as long as its builds take, and gives all that it printed.
+/// Runs shell text with no timeout, since builds are slow, and returns all that it printed.
 #[track_caller]
 fn shell(world: &World, text: &str) -> String {
     let binary = Path::new(env!("CARGO_BIN_EXE_schedhost"));
     let mut shell = world.program("sh");
     shell.args(["-ec", &format!("exec 2>&1; PATH=$0:$PATH\n{text}")]).arg(binary.parent().unwrap());
-    // The user's downloads, and one target folder for all, so that the dependencies are built once.
+    // The builds use the user's downloaded crates and share one target folder, so that the
+    // dependencies are built only once.
     let cargo_home = env::home_dir().unwrap().join(".cargo");
     shell.env("CARGO_HOME", env::var_os("CARGO_HOME").unwrap_or(cargo_home.into()));
-    succeed(shell.env("CARGO_TARGET_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")).join("authors")))
+    run_successfully(
+        shell.env("CARGO_TARGET_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")).join("authors")),
+    )
 }
 
 #[track_caller]
-fn succeed(command: &mut Command) -> String {
+fn run_successfully(command: &mut Command) -> String {
     let Output { status, stdout, stderr } = command.output().unwrap();
-    let said = String::from_utf8_lossy(&[stdout, stderr].concat()).into_owned();
-    assert!(status.success(), "{said}");
-    said
+    let printed = String::from_utf8_lossy(&[stdout, stderr].concat()).into_owned();
+    assert!(status.success(), "{printed}");
+    printed
 }
 
 #[test]
@@ -54,20 +57,21 @@ fn the_tutorial_runs_as_it_is_written() {
 #[test]
 fn each_template_passes_its_tests_and_builds_as_its_kind() {
     let world = World::new().with_programs(&require_wasm!());
-    // A workspace above it must not claim it.
+    // A Cargo workspace in a parent folder must not claim the new plugin as a member.
     world.write("Cargo.toml", "[workspace]\n");
     for kind in ["placement", "acquisition", "launcher", "cloud"] {
-        let (name, file) = (format!("my-{kind}"), format!("my-{kind}/my-{kind}.wasm"));
+        let name = format!("my-{kind}");
+        let file = format!("my-{kind}/my-{kind}.wasm");
         world.ok(&["plugin", "new", &name, "--kind", kind]);
         let test = format!("(cd {name} && cargo test); schedhost plugin build {name}");
-        let said = shell(&world, &test);
-        assert!(said.contains(" ... ok") && !said.contains("warning"), "{said}");
-        assert!(said.ends_with(&format!("\n{file}\n")), "{said}");
+        let printed = shell(&world, &test);
+        assert!(printed.contains(" ... ok") && !printed.contains("warning"), "{printed}");
+        assert!(printed.ends_with(&format!("\n{file}\n")), "{printed}");
 
         let plugin = world.run(&["plugin", "inspect", &file, "--json"]).exits(0).json();
         assert_eq!([&plugin["name"], &plugin["kind"]], [&name, kind]);
         assert_eq!(plugin["settings"].as_array().unwrap().len(), 1, "{plugin}");
-        succeed(&mut world.command(&["plugin", "test", &file]));
+        run_successfully(&mut world.command(&["plugin", "test", &file]));
     }
     assert!(!world.project().join(".schedhost").exists());
 
@@ -77,7 +81,7 @@ fn each_template_passes_its_tests_and_builds_as_its_kind() {
 }
 
 #[test]
-fn a_new_plugin_overwrites_nothing_and_needs_a_fit_name() {
+fn a_new_plugin_overwrites_nothing_and_needs_a_valid_name() {
     let world = World::new();
     let new = |name| world.run(&["plugin", "new", name, "--kind", "launcher"]);
     world.write("taken/notes.txt", "mine");
@@ -142,10 +146,13 @@ fn a_policy_in_python_schedules_jobs() {
     let world = World::new().with_programs(&tools);
     let plugin = python_policy(&world);
     let plugin = plugin.to_str().unwrap();
-    let said = succeed(&mut world.command(&["plugin", "inspect", plugin]));
-    assert_contains(&said, &["smallest-first 0.1.0", "placement policy", "patience"]);
+    let printed = run_successfully(&mut world.command(&["plugin", "inspect", plugin]));
+    assert_contains(&printed, &["smallest-first 0.1.0", "placement policy", "patience"]);
     world.run(&["plugin", "inspect", plugin, "--set", "patience=no"]).exits(2).says(&["seconds"]);
-    assert_contains(&succeed(&mut world.command(&["plugin", "test", plugin])), &["0 skipped"]);
+    assert_contains(
+        &run_successfully(&mut world.command(&["plugin", "test", plugin])),
+        &["0 skipped"],
+    );
 
     world.add_local("cpus = 4");
     for cpus in [4, 3, 2] {
@@ -157,24 +164,26 @@ fn a_policy_in_python_schedules_jobs() {
     assert_eq!(world.read("order"), "2\n3\n4\n");
 }
 
-/// Builds the example as its README says. No two builds are alike, and compiling one is slow, so it
-/// is kept until its sources change.
+/// Builds the example policy as its README says, and returns its path. Each build has different
+/// bytes and is slow to compile, so the result is cached until its sources change.
 fn python_policy(world: &World) -> PathBuf {
-    let (example, mut hasher) =
-        (checkout().join("examples/plugins/python-policy"), DefaultHasher::new());
+    let example = checkout().join("examples/plugins/python-policy");
+    let mut hasher = DefaultHasher::new();
     let mut sources = [files(&example), files(&checkout().join("wit"))].concat();
     sources.sort();
-    sources.iter().for_each(|file| fs::read(file).unwrap().hash(&mut hasher));
-    let kept = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{:x}.wasm", hasher.finish()));
-    if !kept.exists() {
+    for file in &sources {
+        fs::read(file).unwrap().hash(&mut hasher);
+    }
+    let cached = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{:x}.wasm", hasher.finish()));
+    if !cached.exists() {
         fs::copy(example.join("policy.py"), world.project().join("policy.py")).unwrap();
         let readme = fs::read_to_string(example.join("README.md")).unwrap();
         let build = readme.lines().find(|line| line.starts_with("componentize-py ")).unwrap();
         std::os::unix::fs::symlink(checkout().join("wit"), world.out("wit")).unwrap();
         shell(world, &build.replace("../../../wit", "../out/wit"));
         let built = world.project().join("smallest-first.wasm");
-        fs::copy(&built, &kept).unwrap();
+        fs::copy(&built, &cached).unwrap();
         fs::remove_file(built).unwrap();
     }
-    kept
+    cached
 }

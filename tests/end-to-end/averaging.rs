@@ -1,4 +1,4 @@
-//! Rounds through the binary, and `schedhost average`.
+//! Tests averaging rounds through the binary, and `schedhost average`.
 
 use std::{fs, path::Path};
 
@@ -7,16 +7,18 @@ use serde_json::{Value, json};
 
 use crate::world::{Running, World, each, require_numpy, require_torch};
 
-/// A job of `counter.py` workers, with `mishap` run after each of their steps.
-pub fn counting(python: &Path, nodes: u32, rounds: u32, mishap: &str) -> World {
+/// Creates a world with a job of `counter.py` workers, which run the Python code `hook` after
+/// each step.
+pub fn counter_world(python: &Path, nodes: u32, rounds: u32, hook: &str) -> World {
     let world = World::new().with_programs(python);
     world.write("counter.py", include_str!("scripts/counter.py"));
     world.configure(&format!(
-        "[jobs.count]\ncommand = ['python', 'counter.py', '@OUT@', {mishap:?}]\nnodes = {nodes}\nrounds = {rounds}\ncpus = 0.1"
+        "[jobs.count]\ncommand = ['python', 'counter.py', '@OUT@', {hook:?}]\nnodes = {nodes}\nrounds = {rounds}\ncpus = 0.1"
     ));
     world
 }
 
+/// Returns how many workers contributed to each of the job's rounds.
 pub fn workers(job: &Value) -> Value {
     each(job["rounds"].as_array().unwrap(), "workers")
 }
@@ -35,7 +37,7 @@ pub fn assert_model_is(job: &Value, expected: f64) {
 
 #[test]
 fn rounds_are_weighted_by_samples_and_frozen_tensors_are_made_equal() {
-    let world = counting(&require_numpy!(), 3, 2, "");
+    let world = counter_world(&require_numpy!(), 3, 2, "");
     let job = world.run(&["run", "--json"]).exits(0).job();
 
     assert_model_is(&job, 2.0 * (1.0 + 4.0 + 9.0) / 6.0);
@@ -50,7 +52,7 @@ fn rounds_are_weighted_by_samples_and_frozen_tensors_are_made_equal() {
 
 #[test]
 fn a_result_that_is_not_finite_is_left_out_and_named() {
-    let world = counting(
+    let world = counter_world(
         &require_numpy!(),
         2,
         2,
@@ -67,16 +69,17 @@ fn a_result_that_is_not_finite_is_left_out_and_named() {
 
 #[test]
 fn a_misshapen_or_incomplete_file_is_left_out_and_named() {
-    // Between the worker's rename and the host's download, as a broken machine might.
-    let spoil = |edit: &str| {
+    // The file is corrupted as the worker renames it, before the host downloads it, as might
+    // happen on a broken machine.
+    let corrupt_upload = |edit: &str| {
         format!(
             "if rnd.rank == 1:\n real = os.replace\n def replace(a, b):\n  data = Path(a).read_bytes()\n  \
              Path(a).write_bytes({edit})\n  real(a, b)\n os.replace = replace"
         )
     };
-    let misshape = "__import__('safetensors.numpy').numpy.save({'w': np.zeros(4)})";
-    for (edit, words) in [(misshape, "[4]"), ("data[:-1]", "worker 1")] {
-        let world = counting(&require_numpy!(), 2, 1, &spoil(edit));
+    let wrong_shape = "__import__('safetensors.numpy').numpy.save({'w': np.zeros(4)})";
+    for (edit, words) in [(wrong_shape, "[4]"), ("data[:-1]", "worker 1")] {
+        let world = counter_world(&require_numpy!(), 2, 1, &corrupt_upload(edit));
         let job = world.run(&["run", "--json"]).exits(0).says(&["left out worker 1", words]).job();
         assert_model_is(&job, 1.0);
     }
@@ -84,7 +87,7 @@ fn a_misshapen_or_incomplete_file_is_left_out_and_named() {
 
 #[test]
 fn a_round_with_no_usable_result_fails_the_job_and_keeps_the_last_model() {
-    let world = counting(
+    let world = counter_world(
         &require_numpy!(),
         1,
         3,

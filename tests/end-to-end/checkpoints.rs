@@ -1,4 +1,4 @@
-//! Checkpoints: downloaded as they change, and restored wherever the job goes on.
+//! Tests that checkpoints are downloaded as they change, and restored wherever the job resumes.
 
 mod busy;
 mod endings;
@@ -15,15 +15,16 @@ use crate::{
     world::{World, assert_contains, files, is_alive, require_ssh},
 };
 
-/// What a job's script can call. `pause NAME` says that it is there, and waits for [`pass`].
-/// `save` writes two files in place, `publish` renames one into place, and `step` writes a folder.
+/// Shell functions for a job's script. `pause NAME` creates the scratch file `at-NAME` and waits
+/// for [`unpause`]. `save` writes two files in place, `publish` renames one into place, and `step`
+/// writes a folder.
 const FUNCTIONS: &str = r#"
     pause() { touch @OUT@/at-$1; until [ -e @OUT@/$1 ]; do sleep 0.05; done; }
     save() { mkdir -p ckpt; echo "$1" >ckpt/a; echo "$1" >ckpt/b; }
     publish() { mkdir -p ckpt; echo "$1" >ckpt/state.tmp; mv ckpt/state.tmp ckpt/state; }
     step() { d=ckpt/checkpoint-$1; mkdir -p $d; echo "$1" >$d/model; echo "$1" >$d/state; }"#;
 
-/// Adds the job `a`, whose script a shell wraps, as it does any command that is a string.
+/// Adds the job `a`. A shell wraps its script, as happens to any command that is a string.
 fn add_job(world: &World, keys: &str, script: &str) {
     world.write("train.sh", &format!("{FUNCTIONS}\n{script}\n"));
     let every = if keys.contains("checkpoint_every") { "" } else { "checkpoint_every = '100ms'" };
@@ -32,7 +33,7 @@ fn add_job(world: &World, keys: &str, script: &str) {
     ));
 }
 
-fn started(keys: &str, script: &str) -> (World, Sshd) {
+fn start_job(keys: &str, script: &str) -> (World, Sshd) {
     let world = World::new();
     let server = world.add_machine("lab", "");
     add_job(&world, keys, script);
@@ -40,31 +41,34 @@ fn started(keys: &str, script: &str) -> (World, Sshd) {
     (world, server)
 }
 
-fn pass(world: &World, name: &str) {
+/// Lets the job's script continue past `pause NAME`, by creating the scratch file `name`.
+fn unpause(world: &World, name: &str) {
     fs::write(world.out(name), "").unwrap();
 }
 
-fn home(world: &World) -> PathBuf {
+/// Returns the path of the host's copy of the checkpoint of job 1's first member.
+fn host_copy(world: &World) -> PathBuf {
     world.project().join(".schedhost/jobs/1/checkpoints/0/ckpt")
 }
 
-/// The texts of the files of one version of the host's copy, in the order of their names.
-fn saved(world: &World) -> String {
-    let Ok(version) = home(world).canonicalize() else { return String::new() };
+/// Returns the texts of the files in the host's copy, in the order of their names. If the copy is
+/// replaced meanwhile, this reads it again, so that all of the texts come from one version.
+fn saved_texts(world: &World) -> String {
+    let Ok(version) = host_copy(world).canonicalize() else { return String::new() };
     let mut files = files(&version);
     files.sort();
     let texts: Result<String, _> = files.iter().map(fs::read_to_string).collect();
     match texts {
-        Ok(texts) if home(world).canonicalize().is_ok_and(|now| now == version) => {
+        Ok(texts) if host_copy(world).canonicalize().is_ok_and(|now| now == version) => {
             texts.split_whitespace().collect::<Vec<_>>().join(" ")
         }
-        _ => saved(world),
+        _ => saved_texts(world),
     }
 }
 
 #[track_caller]
 fn await_saved(world: &World, texts: &str) {
-    wait::until(&format!("the checkpoint at home is {texts:?}"), || saved(world) == texts);
+    wait::until(&format!("the checkpoint at home is {texts:?}"), || saved_texts(world) == texts);
 }
 
 #[test]
@@ -80,7 +84,7 @@ fn a_retry_resumes_from_the_last_whole_checkpoint_and_not_from_a_killed_writers(
     add_job(&world, keys, script);
     let run = world.start(&["run", "--json"]);
     await_saved(&world, "1 1");
-    pass(&world, "die");
+    unpause(&world, "die");
 
     let job = run.finish().exits(0).job();
     assert_eq!(world.ok(&["logs"]), "it's $n 7: 1 1\n");
@@ -104,9 +108,10 @@ fn what_is_saved_on_term_is_restored_on_another_machine() {
     world.await_file("at-never");
     world.ok(&["kill", "a"]);
     world.await_shown("a", "cancelled");
-    assert_eq!(saved(&world), "2 2");
+    assert_eq!(saved_texts(&world), "2 2");
 
-    let [first, second] = if world.read("first") == "one\n" { [0, 1] } else { [1, 0] };
+    let first = if world.read("first") == "one\n" { 0 } else { 1 };
+    let second = 1 - first;
     world.ok(&["stop"]);
     servers[first].1.stop();
     world.ok(&["resume", "a"]);
@@ -115,15 +120,15 @@ fn what_is_saved_on_term_is_restored_on_another_machine() {
 }
 
 #[test]
-fn a_stop_saves_what_is_still_before_the_signal_and_nothing_that_it_cut_short() {
+fn a_stop_keeps_the_save_from_before_the_signal_and_none_that_it_cut_short() {
     require_ssh!();
     for handler in ["kill -9 $$", "exit 1", "sleep 600", "(trap \"\" TERM; sleep 600) & exit 0"] {
         let script = format!("trap 'echo half >ckpt/a; {handler}' TERM; save 1; pause never");
-        let (world, _server) = started("checkpoint_every = '5s'\ngrace = 1", &script);
+        let (world, _server) = start_job("checkpoint_every = '5s'\ngrace = 1", &script);
         world.await_file("at-never");
         world.ok(&["kill", "a"]);
         world.await_shown("a", "cancelled");
-        assert_eq!(saved(&world), "1 1", "{handler}");
+        assert_eq!(saved_texts(&world), "1 1", "{handler}");
         world.assert_nothing_left();
     }
 }
@@ -138,7 +143,7 @@ fn a_program_with_no_shell_around_it_saves_on_term_too() {
     world.await_file("at-never");
     world.ok(&["kill", "1"]);
     world.await_shown("1", "cancelled");
-    assert_eq!(saved(&world), "2 2");
+    assert_eq!(saved_texts(&world), "2 2");
 }
 
 #[test]
@@ -146,14 +151,14 @@ fn a_slow_writer_is_waited_for_and_named_once() {
     require_ssh!();
     let script = "save 1; pause write
         { echo 2; echo 2 >ckpt/a; pause finish; echo end; } >ckpt/b";
-    let (world, _server) = started("", script);
+    let (world, _server) = start_job("", script);
     await_saved(&world, "1 1");
-    pass(&world, "write");
+    unpause(&world, "write");
     world.await_shown("a", "b is held open for writing");
-    assert_eq!(saved(&world), "1 1");
-    pass(&world, "finish");
+    assert_eq!(saved_texts(&world), "1 1");
+    unpause(&world, "finish");
     world.ok(&["wait"]);
-    assert_eq!(saved(&world), "2 2 end");
+    assert_eq!(saved_texts(&world), "2 2 end");
     assert_eq!(world.ok(&["show", "a"]).matches("cannot be copied").count(), 1);
 }
 
@@ -165,23 +170,23 @@ fn many_files_with_pauses_arrive_together() {
             for n in $(seq 450); do echo $step >ckpt/$n; [ $((n % 30)) != 0 ] || sleep 0.15; done
             pause $step
         done"#;
-    let (world, _server) = started("checkpoint_every = 1", script);
+    let (world, _server) = start_job("checkpoint_every = 1", script);
     let mut before = String::new();
     for step in ["1", "2"] {
         let whole = [step; 450].join(" ");
         wait::until("the next is home", || {
-            let seen = saved(&world);
+            let seen = saved_texts(&world);
             assert!(seen == before || seen == whole, "{seen}");
             seen == whole
         });
-        pass(&world, step);
+        unpause(&world, step);
         before = whole;
     }
     world.ok(&["wait"]);
 }
 
 #[test]
-fn only_changes_travel_and_a_killed_host_keeps_the_old_copy() {
+fn only_changes_are_downloaded_and_a_killed_host_keeps_the_old_copy() {
     require_ssh!();
     const SIZE: u64 = 20 << 20;
     let world = World::new();
@@ -193,23 +198,24 @@ fn only_changes_travel_and_a_killed_host_keeps_the_old_copy() {
     add_job(&world, "", &script);
     let host = world.start(&["run"]);
     await_saved(&world, "1 1");
-    pass(&world, "grow");
+    unpause(&world, "grow");
     wait::until("the next is on its way", || relay.bytes_down() > 1 << 20);
     host.kill();
-    assert!(["1 1", "1 1 big"].contains(&saved(&world).as_str()));
+    assert!(["1 1", "1 1 big"].contains(&saved_texts(&world).as_str()));
 
     let host = world.serve();
     await_saved(&world, "1 1 big");
     world.ok(&["stop"]);
     drop(host);
-    let (before, host) = (relay.bytes_down(), world.start(&["wait"]));
-    pass(&world, "shrink");
+    let before = relay.bytes_down();
+    let host = world.start(&["wait"]);
+    unpause(&world, "shrink");
     await_saved(&world, "2 big");
-    pass(&world, "empty");
+    unpause(&world, "empty");
     host.finish().exits(0);
-    assert_eq!(saved(&world), "2 big");
+    assert_eq!(saved_texts(&world), "2 big");
     assert!(relay.bytes_down() - before < SIZE);
-    assert_eq!(fs::read_dir(home(&world).join("../../../.versions")).unwrap().count(), 1);
+    assert_eq!(fs::read_dir(host_copy(&world).join("../../../.versions")).unwrap().count(), 1);
 }
 
 #[test]
@@ -227,15 +233,15 @@ fn a_lost_members_successor_resumes_and_its_own_later_checkpoint_is_refused() {
     let (_, relay) = &machines[world.read("first").trim().parse::<usize>().unwrap()];
     relay.refuse();
     relay.cut();
-    pass(&world, "cut");
+    unpause(&world, "cut");
     world.await_file("at-never");
     world.await_file("at-end");
 
     relay.restore();
     wait::until("it is killed on contact", || !is_alive(&world.read("pid")));
-    pass(&world, "end");
+    unpause(&world, "end");
     run.finish().exits(0);
-    assert_eq!((world.read("resumed"), saved(&world)), ("1\n".into(), "1 1".into()));
+    assert_eq!((world.read("resumed"), saved_texts(&world)), ("1\n".into(), "1 1".into()));
 }
 
 #[test]

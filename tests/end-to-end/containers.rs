@@ -1,4 +1,4 @@
-//! The `docker` launcher, with real containers.
+//! Tests the `docker` launcher with real containers.
 
 use std::{fs, ops::Deref, os::unix::fs::MetadataExt, path::Path};
 
@@ -10,11 +10,11 @@ use crate::{
     world::{GATE, Running, World, assert_contains, files, output, require_numpy, require_ssh},
 };
 
-/// A world for containers; without Docker, leaves the test.
+/// Returns a [`DockerWorld`], or skips the test if Docker is unavailable.
 macro_rules! require_docker {
     () => {
         match schedhost_test_support::docker::base_image("jobs in containers") {
-            Some(image) => crate::containers::Harbour { world: World::new(), image },
+            Some(image) => crate::containers::DockerWorld { world: World::new(), image },
             None => return,
         }
     };
@@ -22,14 +22,15 @@ macro_rules! require_docker {
 
 pub(crate) use require_docker;
 
-/// A world whose containers have its scratch folder, by which they are found and removed.
-pub struct Harbour {
+/// A world whose containers mount its scratch folder. That mount is how the world finds and
+/// removes them.
+pub struct DockerWorld {
     pub world: World,
     pub image: &'static str,
 }
 
-impl Harbour {
-    /// The launcher's table, with more settings if each follows a comma.
+impl DockerWorld {
+    /// Returns the launcher's TOML table. Each of the extra `settings` must start with a comma.
     pub fn launcher(&self, settings: &str) -> String {
         let image = self.image;
         format!(
@@ -56,7 +57,7 @@ impl Harbour {
     }
 }
 
-impl Deref for Harbour {
+impl Deref for DockerWorld {
     type Target = World;
 
     fn deref(&self) -> &World {
@@ -64,7 +65,7 @@ impl Deref for Harbour {
     }
 }
 
-impl Drop for Harbour {
+impl Drop for DockerWorld {
     fn drop(&mut self) {
         for container in self.containers() {
             self.program("docker").args(["rm", "--force", &container]).output().ok();
@@ -103,7 +104,8 @@ fn cancelling_stops_that_container_and_no_other_even_for_a_later_host() {
     world.add_job("stubborn", stubborn, "grace = '500ms'");
     world.add_job("bystander", &format!("touch @OUT@/bystander; {GATE}"), "");
     let run = world.start(&["run"]);
-    ["stubborn", "bystander"].into_iter().for_each(|name| world.await_file(name));
+    world.await_file("stubborn");
+    world.await_file("bystander");
     run.kill();
     assert_eq!(world.containers().len(), 2);
 
@@ -194,12 +196,12 @@ fn workers_in_containers_average_and_one_that_dies_is_replaced() {
         );
     }
     world.write("counter.py", include_str!("scripts/counter.py"));
-    let mishap = "if rnd.number == 3 and rnd.rank == 1 and first_time(): os._exit(1)";
+    let hook = "if rnd.number == 3 and rnd.rank == 1 and first_time(): os._exit(1)";
     let launcher =
         world.launcher(&format!(", args = ['--volume', '{}:/packages:ro']", packages.display()));
-    for (name, rounds, mishap) in [("calm", 2, ""), ("rough", 4, mishap)] {
+    for (name, rounds, hook) in [("calm", 2, ""), ("rough", 4, hook)] {
         world.configure(&format!(
-            "[jobs.{name}]\ncommand = ['python3', 'counter.py', '@OUT@', {mishap:?}]\nnodes = 2\n\
+            "[jobs.{name}]\ncommand = ['python3', 'counter.py', '@OUT@', {hook:?}]\nnodes = 2\n\
              rounds = {rounds}\ncpus = 0.1\nenv = {{ PYTHONPATH = '/packages' }}\nlauncher = {launcher}"
         ));
     }
@@ -212,9 +214,10 @@ fn workers_in_containers_average_and_one_that_dies_is_replaced() {
 }
 
 #[test]
-fn it_wraps_each_process_of_an_earlier_launcher() {
+fn docker_wraps_each_process_of_an_earlier_launcher() {
     let world = require_docker!();
-    let (line, docker) = ("echo $RANK/$WORLD_SIZE", world.launcher(", cpuset = '0'"));
+    let line = "echo $RANK/$WORLD_SIZE";
+    let docker = world.launcher(", cpuset = '0'");
     world.configure(&format!(
         "[jobs.ranks]\ncommand = '{line} $(grep Cpus_allowed_list /proc/self/status)'\n\
          launcher = [{{ plugin = 'torch-env', settings = {{ nproc_per_node = 2 }} }}, {docker}]"
@@ -225,7 +228,7 @@ fn it_wraps_each_process_of_an_earlier_launcher() {
 }
 
 #[test]
-fn files_of_another_user_are_given_back() {
+fn files_of_another_user_are_returned_to_the_jobs_owner() {
     let world = require_docker!();
     let launcher = world.launcher(", user = 'root'");
     let line = "mkdir -m 700 private; echo x >private/file; chown -R 4321 private";

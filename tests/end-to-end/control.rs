@@ -1,4 +1,4 @@
-//! Looking after jobs from other terminals.
+//! Tests watching and controlling jobs from other terminals.
 
 use std::fs;
 
@@ -56,7 +56,7 @@ fn other_terminals_see_and_join_a_run() {
     world.open_gate();
     run.finish().exits(0);
     assert_eq!(follow.finish().exits(0).stdout, "begun\n");
-    // Nobody asks after it, so it is the scheduler that `run` left behind that finishes it.
+    // No command waits for the second job, so the scheduler that `run` left behind must finish it.
     world.assert_nothing_left();
     assert_eq!(world.job(&second)["state"], "succeeded");
     assert_eq!(world.run(&["ps", "--json"]).json(), json!({ "jobs": [] }));
@@ -74,7 +74,9 @@ fn many_commands_at_once_share_one_store() {
     for (n, run) in runs.into_iter().enumerate() {
         assert_eq!(run.finish().exits(0).stdout, format!("{n}\n"));
     }
-    lists.into_iter().for_each(|list| drop(list.finish().exits(0)));
+    for list in lists {
+        list.finish().exits(0);
+    }
     assert_eq!(world.read("ran").lines().count(), 8);
     world.assert_nothing_left();
 }
@@ -108,7 +110,7 @@ fn serve_takes_over_and_stop_leaves_jobs_running() {
 }
 
 #[test]
-fn kill_selects_by_tag_and_refuses_everything_unasked() {
+fn kill_selects_by_tag_and_needs_confirmation_to_kill_everything() {
     let world = World::new();
     for tag in ["keep", "drop", "drop"] {
         world.detach(&["--tag", tag, "--cpus", "0.1"], GATE);
@@ -124,7 +126,8 @@ fn kill_selects_by_tag_and_refuses_everything_unasked() {
 
 #[test]
 fn projects_share_a_fleet_through_the_state_folder() {
-    let (world, other) = (World::new(), World::new());
+    let world = World::new();
+    let other = World::new();
     world.add_local("cpus = 1");
     world.ok(&["machines"]);
     let mut run = other.command(&["run", "--", "printenv", "SCHEDHOST_MACHINE"]);
@@ -166,7 +169,7 @@ fn thirty_two_jobs_run_at_once_on_a_default_sshd_while_their_logs_are_followed()
 }
 
 #[test]
-fn a_flood_of_progress_lines_arrives_whole_and_its_tail_is_at_hand() {
+fn a_flood_of_progress_lines_arrives_whole_and_its_tail_can_be_shown() {
     require_ssh!();
     let world = World::new();
     let _server = world.add_machine("lab", "");
@@ -246,7 +249,7 @@ fn the_image_of_a_job_that_rents_nothing_is_that_of_its_containers() {
 }
 
 #[test]
-fn a_kill_or_a_following_that_is_cut_short_does_not_pass_for_done() {
+fn an_interrupted_kill_or_log_follow_does_not_exit_with_success() {
     let world = World::new();
     let _scheduler = world.serve();
     let line = "trap 'touch @OUT@/told' TERM; echo begun; while :; do sleep 0.05; done";

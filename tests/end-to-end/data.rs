@@ -1,4 +1,4 @@
-//! Data sets.
+//! Tests how data sets are uploaded, fetched, cached and protected from changes.
 
 use std::{fs, os::unix::fs::symlink};
 

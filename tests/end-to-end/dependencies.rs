@@ -1,4 +1,4 @@
-//! A job starts with the outputs of the jobs that it comes after.
+//! Tests that a job starts with the outputs of the jobs that it depends on.
 
 use std::fs;
 

@@ -1,4 +1,4 @@
-//! `doctor` and `completions`.
+//! Tests the `doctor` and `completions` commands.
 
 use std::net::TcpListener;
 
@@ -9,15 +9,16 @@ use crate::{
     world::{GATE, Running, World, assert_contains, require_ssh},
 };
 
+/// Asserts that the named check has this state, and returns its detail text.
 #[track_caller]
-fn check<'a>(document: &'a Value, name: &str, state: &str) -> &'a str {
-    let check = document["checks"].as_array().unwrap().iter().find(|check| check["name"] == name);
-    assert_eq!(check.map(|check| &check["state"]), Some(&json!(state)), "{name} in {document:#}");
-    check.unwrap()["detail"].as_str().unwrap()
+fn assert_check<'a>(document: &'a Value, name: &str, state: &str) -> &'a str {
+    let found = document["checks"].as_array().unwrap().iter().find(|item| item["name"] == name);
+    assert_eq!(found.map(|item| &item["state"]), Some(&json!(state)), "{name} in {document:#}");
+    found.unwrap()["detail"].as_str().unwrap()
 }
 
 #[test]
-fn it_names_every_fault_in_one_run_and_leaves_the_project_as_it_was() {
+fn doctor_names_every_fault_in_one_run_and_leaves_the_project_as_it_was() {
     require_ssh!();
     let world = World::new();
     let server = world.add_machine("good", "cpus = 3");
@@ -32,13 +33,13 @@ fn it_names_every_fault_in_one_run_and_leaves_the_project_as_it_was() {
     );
 
     let found = world.run(&["doctor", "--json"]).exits(1).json();
-    assert_contains(check(&found, "good", "ok"), &["3 CPUs"]);
-    assert_contains(check(&found, "bad", "failed"), &["refused"]);
-    assert_contains(check(&found, "placement", "failed"), &["colour"]);
-    assert_contains(check(&found, "shy", "warning"), &["NO_SUCH_TOKEN"]);
-    assert_contains(check(&found, "wrong", "failed"), &["did you mean `torchrun`?"]);
-    assert_contains(check(&found, "astray", "failed"), &["run on lab"]);
-    check(&found, "fine", "ok");
+    assert_contains(assert_check(&found, "good", "ok"), &["3 CPUs"]);
+    assert_contains(assert_check(&found, "bad", "failed"), &["refused"]);
+    assert_contains(assert_check(&found, "placement", "failed"), &["colour"]);
+    assert_contains(assert_check(&found, "shy", "warning"), &["NO_SUCH_TOKEN"]);
+    assert_contains(assert_check(&found, "wrong", "failed"), &["did you mean `torchrun`?"]);
+    assert_contains(assert_check(&found, "astray", "failed"), &["run on lab"]);
+    assert_check(&found, "fine", "ok");
     assert!(!world.out("ran").exists() && !world.project().join(".schedhost").exists());
     world.assert_nothing_left();
 }
@@ -54,20 +55,20 @@ fn a_config_that_does_not_parse_is_the_one_finding() {
 }
 
 #[test]
-fn it_tries_each_credential_and_rents_nothing() {
+fn doctor_tries_each_credential_and_rents_nothing() {
     for rig in [Provider::Vast, Provider::Gce].into_iter().filter_map(Rig::new) {
         let rig = rig.with_job("command = 'true'");
-        check(&rig.run(&["doctor", "--json"]).exits(0).json(), "sky", "ok");
+        assert_check(&rig.run(&["doctor", "--json"]).exits(0).json(), "sky", "ok");
 
         let mut doctor = rig.command(&["doctor", "--json"]);
         doctor.env("VAST_API_KEY", "wrong").env("GOOGLE_APPLICATION_CREDENTIALS", rig.out("none"));
-        check(&Running::start(&mut doctor).finish().exits(1).json(), "sky", "failed");
-        assert_eq!(rig.requests(rig.create()), 0);
+        assert_check(&Running::start(&mut doctor).finish().exits(1).json(), "sky", "failed");
+        assert_eq!(rig.request_count(rig.create_call()), 0);
     }
 }
 
 #[test]
-fn it_starts_no_job_that_waits_for_a_scheduler() {
+fn doctor_starts_no_job_that_waits_for_a_scheduler() {
     let world = World::new();
     world.add_local("cpus = 1");
     world.detach(&[], &format!("{GATE}; touch @OUT@/first"));

@@ -1,4 +1,4 @@
-//! Python environments, built for real from the package index.
+//! Tests Python environments, which are really built from the package index.
 
 use schedhost_test_support::require;
 

@@ -1,4 +1,5 @@
-//! GPUs, through a stand-in for `nvidia-smi` that answers the two queries in its documented format.
+//! Tests GPU handling with a stand-in for `nvidia-smi`, which answers the two queries in the
+//! documented format.
 
 use std::fs;
 
@@ -28,7 +29,7 @@ pub fn with_gpus() -> World {
     world.with_programs(&bin)
 }
 
-const PRINT: &str = "echo \"$CUDA_VISIBLE_DEVICES\"";
+const PRINT_DEVICES: &str = "echo \"$CUDA_VISIBLE_DEVICES\"";
 
 #[test]
 fn each_member_gets_devices_of_its_own_that_suit_it() {
@@ -50,7 +51,8 @@ fn each_member_gets_devices_of_its_own_that_suit_it() {
     assert_eq!(machines["machines"][0]["memory_mib"], memory.unwrap() / 1024);
 
     let devices = |flags: &[&str]| {
-        let id = world.sh(&[flags, &["--json"]].concat(), PRINT).exits(0).job()["id"].to_string();
+        let id = world.sh(&[flags, &["--json"]].concat(), PRINT_DEVICES).exits(0).job()["id"]
+            .to_string();
         world.ok(&["logs", &id])
     };
     assert_eq!(devices(&["--nodes", "3", "--gpus", "1"]), "[0] 0\n[1] 1\n[2] 2\n");
@@ -58,21 +60,24 @@ fn each_member_gets_devices_of_its_own_that_suit_it() {
     assert_eq!(devices(&["--vram", "80"]), "2\n");
     assert_eq!(devices(&["--nodes", "2", "--gpus", "0.5"]), "[0] 0\n[1] 0\n");
     assert_eq!(devices(&[]), "\n");
-    world.sh(&["--gpu", "RTX 4090 Ti"], PRINT).exits(2).says(&["2 x NVIDIA GeForce RTX 4090"]);
+    world
+        .sh(&["--gpu", "RTX 4090 Ti"], PRINT_DEVICES)
+        .exits(2)
+        .says(&["2 x NVIDIA GeForce RTX 4090"]);
 }
 
 #[test]
 fn a_gpu_that_somebody_else_uses_is_skipped_until_they_leave() {
     let world = with_gpus();
     world.add_local("cpus = 8\ndevices = [0, 1]");
-    let stranger = std::process::id();
-    fs::write(world.out("apps"), format!("GPU-aaaa, {stranger}, 9000, python\n")).unwrap();
-    let in_use = format!("GPU 0 of here is in use by process {stranger}");
+    let other_pid = std::process::id();
+    fs::write(world.out("apps"), format!("GPU-aaaa, {other_pid}, 9000, python\n")).unwrap();
+    let in_use = format!("GPU 0 of here is in use by process {other_pid}");
 
-    let both = world.detach(&["--gpus", "2"], PRINT);
+    let both = world.detach(&["--gpus", "2"], PRINT_DEVICES);
     world.await_shown(&both, &in_use);
     assert_eq!(
-        world.sh(&["--gpus", "1"], PRINT).exits(0).stdout,
+        world.sh(&["--gpus", "1"], PRINT_DEVICES).exits(0).stdout,
         "1\n",
         "and the first holds up no other"
     );
@@ -81,7 +86,7 @@ fn a_gpu_that_somebody_else_uses_is_skipped_until_they_leave() {
     fs::write(world.out("broken"), "").unwrap();
     fs::remove_file(world.out("apps")).unwrap();
     assert_eq!(
-        world.sh(&["--gpus", "1"], PRINT).exits(0).stdout,
+        world.sh(&["--gpus", "1"], PRINT_DEVICES).exits(0).stdout,
         "1\n",
         "no answer is not an empty one"
     );
@@ -111,7 +116,7 @@ fn auto_shares_gpus_or_does_without() {
     {
         let world = with_gpus();
         world.add_local(&format!("cpus = 2\ndevices = {devices}"));
-        world.sh(&["--nodes", "2", "--gpus", "auto"], PRINT).exits(0);
+        world.sh(&["--nodes", "2", "--gpus", "auto"], PRINT_DEVICES).exits(0);
         assert_eq!(world.ok(&["logs"]), expected);
     }
 }
@@ -124,14 +129,15 @@ fn a_broken_driver_is_named() {
         "#!/bin/sh\necho 'Driver/library version mismatch'; exit 18",
     );
     world
-        .sh(&["--gpus", "1"], PRINT)
+        .sh(&["--gpus", "1"], PRINT_DEVICES)
         .exits(2)
         .says(&["nvidia-smi failed: Driver/library version mismatch"]);
-    world.sh(&[], PRINT).exits(0);
+    world.sh(&[], PRINT_DEVICES).exits(0);
 }
 
-/// Says whether the first GPU counts as in use while it has this process.
-fn is_in_use(world: &World, memory_and_name: &str) -> bool {
+/// Makes `nvidia-smi` list this process on the first GPU, and returns whether that GPU then counts
+/// as in use.
+fn gpu_is_busy_with(world: &World, memory_and_name: &str) -> bool {
     fs::write(world.out("apps"), format!("GPU-aaaa, 1, {memory_and_name}\n")).unwrap();
     let machines = world.run(&["machines", "--json"]).exits(0).json();
     !machines["machines"][0]["gpus"][0]["used_by"].is_null()
@@ -155,12 +161,12 @@ fn a_desktops_helpers_leave_a_gpu_free_and_a_job_that_is_starting_does_not() {
         ("260, ray::Worker", true),
         ("[N/A], [Not Found]", true),
     ] {
-        assert_eq!(is_in_use(&world, process), expected, "{process}");
+        assert_eq!(gpu_is_busy_with(&world, process), expected, "{process}");
     }
-    let job = world.detach(&["--gpus", "1"], PRINT);
+    let job = world.detach(&["--gpus", "1"], PRINT_DEVICES);
     world.await_shown(&job, "ignore_gpu_processes");
     fs::write(world.out("apps"), "GPU-aaaa, 1, 251, /usr/NX/bin/nxnode.bin\n").unwrap();
-    assert_eq!(world.sh(&["--gpus", "1"], PRINT).exits(0).stdout, "0\n");
+    assert_eq!(world.sh(&["--gpus", "1"], PRINT_DEVICES).exits(0).stdout, "0\n");
     world.ok(&["wait", &job]);
 }
 
@@ -179,14 +185,14 @@ fn a_machine_says_which_other_processes_to_ignore() {
     ] {
         choose(value);
         let processes = ["260, python", "20000, /usr/local/bin/ollama"];
-        assert_eq!(processes.map(|process| is_in_use(&world, process)), expected, "{value}");
+        assert_eq!(processes.map(|process| gpu_is_busy_with(&world, process)), expected, "{value}");
     }
     choose("'some'");
     world.run(&["machines"]).exits(2).says(&["ignore_gpu_processes", "a list of programs"]);
 }
 
 #[test]
-fn a_gpu_with_unified_memory_has_the_machines() {
+fn a_gpu_with_unified_memory_has_as_much_memory_as_its_machine() {
     let world = with_gpus();
     let listing = NVIDIA_SMI.replace("81559, NVIDIA H100 80GB HBM3", "[N/A], NVIDIA GB10");
     world.write(world.out("bin/nvidia-smi"), &listing);
@@ -194,7 +200,7 @@ fn a_gpu_with_unified_memory_has_the_machines() {
     let machines = world.run(&["machines", "--json"]).exits(0).json();
     let machine = &machines["machines"][0];
     assert_eq!(machine["gpus"][0]["memory_mib"], machine["memory_mib"]);
-    assert_eq!(world.sh(&["--vram", "1"], PRINT).exits(0).stdout, "2\n");
+    assert_eq!(world.sh(&["--vram", "1"], PRINT_DEVICES).exits(0).stdout, "2\n");
 }
 
 #[test]

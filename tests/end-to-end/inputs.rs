@@ -1,4 +1,4 @@
-//! What the user gives is read as it was meant, or refused with the cause.
+//! Tests that the user's input is read as it was meant, or refused with the cause.
 
 use std::fs;
 
@@ -60,8 +60,8 @@ fn a_traces_dates_are_never_taken_for_seconds() {
     assert_eq!(makespan(serials, &["--submit-unit", "seconds"]), json!(20.0));
 }
 
-/// A small component whose one function sets many variables after many blocks. The compiler keeps
-/// an entry for each pair of the two, which comes to gigabytes.
+/// Returns a small component whose one function sets many variables after many blocks. The compiler
+/// keeps an entry for each pair of a variable and a block, which comes to gigabytes.
 fn greedy_plugin() -> Vec<u8> {
     fn leb128(value: usize) -> Vec<u8> {
         match value {

@@ -1,4 +1,4 @@
-//! What a job finds around it: its folder, its commit, its thread counts and its script.
+//! Tests what a job finds around it: its folder, its commit, its thread counts and its script.
 
 use schedhost_test_support::require;
 
@@ -115,9 +115,11 @@ fn a_scheduler_without_the_secret_downloads_no_log_that_may_hold_it() {
             });
         }
         world.open_gate();
-        let said = wait.finish().exits(3).stderr;
-        resume.map(Running::finish);
-        assert_eq!(said.contains("it stays in"), !is_supplied, "{said}");
+        let stderr = wait.finish().exits(3).stderr;
+        if let Some(resume) = resume {
+            resume.finish();
+        }
+        assert_eq!(stderr.contains("it stays in"), !is_supplied, "{stderr}");
         for file in crate::world::files(&world.project()) {
             let bytes = std::fs::read(&file).unwrap_or_default();
             assert!(!String::from_utf8_lossy(&bytes).contains(SECRET), "{}", file.display());

@@ -1,4 +1,4 @@
-//! What a job can ask for: priorities, retries, limits, dependencies, sweeps, ports and secrets.
+//! Tests a job's options: priorities, retries, limits, dependencies, sweeps, ports and secrets.
 
 use std::{
     fs,
@@ -125,7 +125,8 @@ pub fn assert_forwards(world: &World) {
         .parse()
         .unwrap();
     assert_ne!(port, service.local_addr().unwrap().port(), "that one is taken here");
-    let (mut browser, mut page) = (TcpStream::connect(("127.0.0.1", port)).unwrap(), String::new());
+    let mut browser = TcpStream::connect(("127.0.0.1", port)).unwrap();
+    let mut page = String::new();
     service.accept().unwrap().0.write_all(b"scalars").unwrap();
     browser.read_to_string(&mut page).unwrap();
     assert_eq!(page, "scalars");
@@ -137,7 +138,8 @@ pub fn assert_forwards(world: &World) {
 #[test]
 fn a_secret_reaches_the_job_and_no_file_or_process_list() {
     require_ssh!();
-    let (world, secret) = (World::new(), format!("s3cret '$x\" {}", fastrand::u64(..)));
+    let world = World::new();
+    let secret = format!("s3cret '$x\" {}", fastrand::u64(..));
     let server = world.add_machine("lab", "");
     world.configure(&format!(
         "[jobs.a]\nsecrets = 'TOKEN'\nsetup = 'printenv TOKEN >@OUT@/in-setup'\n\

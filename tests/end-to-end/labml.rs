@@ -1,4 +1,4 @@
-//! A labml_remote project, as it is.
+//! Tests that a labml_remote project runs unchanged.
 
 use crate::world::{World, assert_contains, require_ssh};
 
@@ -7,9 +7,12 @@ fn a_labml_project_runs_with_its_servers_excludes_and_pipfile() {
     require_ssh!();
     let world = World::new();
     let servers = [("zeta", world.server(&[])), ("2", world.server(&[]))];
-    let (mut yaml, mut known_hosts) = ("name: sample\nservers:\n".to_owned(), String::new());
+    let mut yaml = "name: sample\nservers:\n".to_owned();
+    let mut known_hosts = String::new();
     for (name, server) in &servers {
-        let (user, port, key) = (server.user(), server.port(), server.key());
+        let user = server.user();
+        let port = server.port();
+        let key = server.key();
         yaml += &format!(
             "  {name}:\n    hostname: 127.0.0.1\n    port: {port}\n    username: {user}\n    private_key: {key:?}\n"
         );

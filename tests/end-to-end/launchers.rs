@@ -1,4 +1,4 @@
-//! Real distributed programs, through the launcher plugins.
+//! Tests real distributed programs through the launcher plugins.
 
 use std::fs;
 
@@ -58,7 +58,8 @@ fn ddp_trains_across_two_hosts_through_torchrun() {
     assert_eq!(results[1]["argv"], json!(AWKWARD));
 }
 
-/// Two ranks on each of the machines `a` and `b`. `options` are mpirun's.
+/// Runs an MPI all-reduce with two ranks on each of the machines `a` and `b`, and checks the sums.
+/// `options` are passed to mpirun.
 pub fn reduce(world: &World, options: &[&str]) {
     world.write("allreduce.c", include_str!("scripts/allreduce.c"));
     world.configure(&format!(
@@ -108,7 +109,9 @@ fn a_gang_fails_together_and_names_the_first_rank_even_if_the_host_was_away() {
          1) sleep 600;; esac"
     );
     let run = world.start(&["run", "--nodes", "3", "--launcher", "torch-env", "--", &line]);
-    ["0", "1", "2"].into_iter().for_each(|rank| world.await_file(rank));
+    for rank in ["0", "1", "2"] {
+        world.await_file(rank);
+    }
     run.kill();
     world.open_gate();
     schedhost_test_support::wait::until("rank 0 has failed", || {
@@ -123,7 +126,7 @@ fn a_gang_fails_together_and_names_the_first_rank_even_if_the_host_was_away() {
 fn peers_that_cannot_reach_each_other_are_named_before_anything_starts() {
     require_ssh!();
     let world = World::new();
-    // Loopback's broadcast address, to which nothing can connect.
+    // This is loopback's broadcast address, to which nothing can connect.
     let _servers =
         [world.add_machine("a", "address = '127.255.255.255'"), world.add_machine("b", "")];
     let run = world.sh(&["--nodes", "2", "--launcher", "torch-env"], "touch @OUT@/ran");

@@ -1,4 +1,5 @@
-//! Files that stay out of a snapshot: keys and credentials, and the hint when a job needed one.
+//! Tests that keys and credentials stay out of a snapshot, and that a job which needed a file that
+//! was left out gets a hint.
 
 use std::fs;
 
@@ -11,7 +12,7 @@ use crate::world::{Running, World, assert_contains, require_ssh};
 
 const API_KEY: &str = "5f1c09a7e3b24d68b0c7a91e4d3f2a6b";
 
-/// Makes a key of each format in `secret`, and things that only look like one in `public`.
+/// A script that makes a key of each format in `secret`, and harmless lookalikes in `public`.
 const MAKE_KEYS: &str = r#"set -e
 mkdir secret public
 cd secret
@@ -53,12 +54,12 @@ echo 'VAST_API_KEY=put_your_own_key_here_before_you_run_it' >../public/env.examp
 "#;
 
 /// Returns the files that a job finds, in order.
-fn sent(world: &World) -> String {
+fn sent_files(world: &World) -> String {
     world.sh(&[], "find . -type f | cut -c3- | LC_ALL=C sort | xargs").exits(0).stdout
 }
 
 #[test]
-fn private_keys_of_every_format_stay_and_their_lookalikes_are_sent() {
+fn private_keys_of_every_format_are_left_out_and_their_lookalikes_are_sent() {
     require!("private keys", "ssh-keygen", "openssl", "gpg");
     let world = World::new();
     Running::start(world.program("sh").args(["-c", MAKE_KEYS])).finish().exits(0);
@@ -67,7 +68,7 @@ fn private_keys_of_every_format_stay_and_their_lookalikes_are_sent() {
         let names = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap());
         names.map(|name| format!("{folder}/{name}")).sorted().collect_vec()
     };
-    assert_eq!(sent(&world).trim(), names_in("public").join(" "));
+    assert_eq!(sent_files(&world).trim(), names_in("public").join(" "));
 
     let plan = world.ok(&["run", "--dry-run", "--", "true"]);
     for name in names_in("secret") {
@@ -82,7 +83,8 @@ fn a_machines_key_is_sent_only_if_the_ignore_file_names_it() {
     let world = World::new();
     let server = world.server(&[]);
     world.write("keys/lab_key", &fs::read_to_string(server.key()).unwrap());
-    let (destination, known) = (server.destination_at(server.port()), server.known_hosts());
+    let destination = server.destination_at(server.port());
+    let known = server.known_hosts();
     world.configure(&format!(
         "[machines.lab]\nssh = {destination:?}\nkey = 'keys/lab_key'\nknown_hosts = {known:?}"
     ));
@@ -95,7 +97,7 @@ fn a_machines_key_is_sent_only_if_the_ignore_file_names_it() {
 }
 
 #[test]
-fn a_file_with_a_cloud_credential_stays_even_if_nothing_is_rented() {
+fn a_file_with_a_cloud_credential_is_left_out_even_if_nothing_is_rented() {
     let world = World::new();
     world.write("notes.txt", &format!("the key is {API_KEY}"));
     world.write(".env", "export VAST_API_KEY='0a1b2c3d4e5f60718293a4b5c6d7e8f9'");
@@ -103,30 +105,30 @@ fn a_file_with_a_cloud_credential_stays_even_if_nothing_is_rented() {
     let utf16 = utf16.encode_utf16().flat_map(u16::to_le_bytes).collect_vec();
     fs::write(world.project().join("windows.env"), utf16).unwrap();
     world.write("token.py", "TOKEN = '1//a-refresh-token'");
-    assert_eq!(sent(&world), "notes.txt token.py windows.env\n");
+    assert_eq!(sent_files(&world), "notes.txt token.py windows.env\n");
 
     // The capture cache trusts a file only once its time is a few seconds old.
     let written = fs::metadata(world.project().join("token.py")).unwrap().modified().unwrap();
     schedhost_test_support::wait::until("the files have settled", || {
         written.elapsed().unwrap().as_secs() >= 4
     });
-    assert_eq!(sent(&world), "notes.txt token.py windows.env\n");
+    assert_eq!(sent_files(&world), "notes.txt token.py windows.env\n");
     world.write(world.home().join(".config/vastai/vast_api_key"), API_KEY);
     world.write(
         world.home().join(".config/gcloud/application_default_credentials.json"),
         r#"{"type": "authorized_user", "refresh_token": "1//a-refresh-token"}"#,
     );
-    assert_eq!(sent(&world), "\n");
+    assert_eq!(sent_files(&world), "\n");
     world.sh(&[], "true").says(&["\"notes.txt\" is left out", "credential of cloud vast"]);
 
     world.write(".schedhostignore", "!notes.txt");
-    assert_eq!(sent(&world), ".schedhostignore notes.txt\n");
+    assert_eq!(sent_files(&world), ".schedhostignore notes.txt\n");
     world.write(".schedhostignore", "");
-    assert_eq!(sent(&world), ".schedhostignore\n");
+    assert_eq!(sent_files(&world), ".schedhostignore\n");
 }
 
 #[test]
-fn a_configured_clouds_own_credential_stays_too() {
+fn a_configured_clouds_own_credential_is_left_out_too() {
     let world = World::new().with_variable("LAB_TOKEN", "an-unusual-token");
     world.configure("[clouds.lab]\nplugin = 'vast'\ncredential = { env = 'LAB_TOKEN' }");
     world.write("settings.yaml", "token: an-unusual-token");

@@ -1,4 +1,4 @@
-//! Each size in docs/limits.md is refused past its limit, and before the whole is read or expanded.
+//! Tests that input over a limit in docs/limits.md is refused before it is fully read or expanded.
 
 mod disks;
 mod hostile;
@@ -20,11 +20,11 @@ fn a_file_of_a_terabyte_is_refused_unread() {
         ("big.wasm", b"\0asm", &["plugin", "inspect", "big.wasm"], "limit of 128 MiB"),
         ("big", &header, &["average", "big", "big", "--output", "x"], "limit of 32 MiB"),
     ];
-    for (name, opening, command, refusal) in cases {
+    for (name, first_bytes, command, refusal) in cases {
         let world = World::new();
         world.write(name, "");
         let mut file = File::create(world.project().join(name)).unwrap();
-        file.write_all(opening).and_then(|()| file.set_len(1 << 40)).unwrap();
+        file.write_all(first_bytes).and_then(|()| file.set_len(1 << 40)).unwrap();
         world.run(command).exits(2).says(&[name, refusal]);
     }
 }

@@ -1,4 +1,5 @@
-//! What a job gets from its machine: the variables in `~/.schedhost-environment`, and a `python`.
+//! Tests what a job gets from its machine: the variables in `~/.schedhost-environment`, and a
+//! `python`.
 
 use std::{fs, os::unix::fs::symlink, path::Path};
 
@@ -6,9 +7,10 @@ use schedhost_test_support::suite;
 
 use crate::world::{Running, World, has_root, require_ssh};
 
-const FILE: &str = ".schedhost-environment";
+const ENVIRONMENT_FILE: &str = ".schedhost-environment";
 
-/// Saves variables as an image's boot script would. Only they lead to `nvidia-smi` and `micromamba`.
+/// Saves variables as an image's boot script would. The stand-ins for `nvidia-smi` and `micromamba`
+/// can be found only through the saved PATH.
 fn save_image_variables(world: &World, home: &Path) {
     world.write(
         world.out("image/nvidia-smi"),
@@ -19,7 +21,7 @@ fn save_image_variables(world: &World, home: &Path) {
         "#!/bin/sh\nmkdir -p \"$5/bin\"; echo \"$FROM_IMAGE\" >@OUT@/installer\n",
     );
     world.write(
-        home.join(FILE),
+        home.join(ENVIRONMENT_FILE),
         "export PATH=@OUT@/image:$PATH\n\
          export FROM_IMAGE='two\nlines'\n\
          export OWN=image SECRET=image CUDA_VISIBLE_DEVICES=0,1\n",
@@ -62,14 +64,15 @@ fn a_file_that_appears_after_the_login_counts_and_a_broken_one_is_named() {
     let _scheduler = world.serve();
     let show = || world.sh(&[], "echo ${LATE-unset}");
     assert_eq!(show().exits(0).stdout, "unset\n");
-    world.write(server.home().join(FILE), "export LATE=set\n");
+    world.write(server.home().join(ENVIRONMENT_FILE), "export LATE=set\n");
     assert_eq!(show().exits(0).stdout, "set\n");
-    world.write(server.home().join(FILE), "export LATE='set\n");
-    show().exits(1).says(&[FILE, "correct that file"]);
+    world.write(server.home().join(ENVIRONMENT_FILE), "export LATE='set\n");
+    show().exits(1).says(&[ENVIRONMENT_FILE, "correct that file"]);
 }
 
-/// Leaves the machine the system's programs, but for `python` and `pip`, and returns their folder.
-fn remove_the_short_names(world: &World, home: &Path) -> std::path::PathBuf {
+/// Limits the machine's PATH to a folder with all of the system's programs except `python*` and
+/// `pip*`, and returns that folder.
+fn hide_python_and_pip(world: &World, home: &Path) -> std::path::PathBuf {
     let folder = world.out("programs");
     fs::create_dir(&folder).unwrap();
     for program in ["/usr/bin", "/bin"].into_iter().flat_map(fs::read_dir).flatten().flatten() {
@@ -78,14 +81,14 @@ fn remove_the_short_names(world: &World, home: &Path) -> std::path::PathBuf {
             symlink(program.path(), folder.join(name)).ok();
         }
     }
-    world.write(home.join(FILE), "export PATH=@OUT@/programs\n");
+    world.write(home.join(ENVIRONMENT_FILE), "export PATH=@OUT@/programs\n");
     folder
 }
 
 #[test]
 fn python_and_pip_mean_python3_and_pip3_only_where_they_are_missing() {
     let world = World::new();
-    let programs = remove_the_short_names(&world, &world.home());
+    let programs = hide_python_and_pip(&world, &world.home());
     let add = |name| world.write(programs.join(name), &format!("#!/bin/sh\necho {name} \"$1\"\n"));
     assert_eq!(world.sh(&[], "command -v python pip || echo none").exits(0).stdout, "none\n");
 
@@ -106,12 +109,17 @@ fn conda_is_found_under_opt() {
     if !has_root("conda under /opt") {
         return;
     }
-    if !World::new().program("unshare").args(["-m", "true"]).status().is_ok_and(|it| it.success()) {
+    if !World::new()
+        .program("unshare")
+        .args(["-m", "true"])
+        .status()
+        .is_ok_and(|exit| exit.success())
+    {
         return suite::skip("conda under /opt", "a mount namespace");
     }
     for folder in ["miniforge3", "anaconda3"] {
         let world = World::new();
-        let programs = remove_the_short_names(&world, &world.home());
+        let programs = hide_python_and_pip(&world, &world.home());
         fs::remove_file(programs.join("conda")).ok();
         let conda = format!("#!/bin/sh\necho 'conda() {{ export ACTIVE={folder}; }}'\n");
         world.write(world.out(&format!("opt/{folder}/bin/conda")), &conda);

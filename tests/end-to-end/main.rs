@@ -1,4 +1,4 @@
-//! schedhost as its users meet it: the binary, real processes and real OpenSSH servers.
+//! Tests schedhost as its users meet it: the binary, real processes and real OpenSSH servers.
 
 #![allow(clippy::unwrap_used)]
 

@@ -1,4 +1,4 @@
-//! The examples, the report, and the plugin that decides.
+//! Tests the main use cases: running the examples, viewing the report, and choosing the policy.
 
 use std::{fs, path::Path};
 
@@ -26,7 +26,8 @@ fn assert_reads_digits(world: &World, python: &Path, job: &Value) {
 
 #[test]
 fn the_readme_command_trains_digits_on_this_machine() {
-    let (python, world) = (require_numpy!(), World::new());
+    let python = require_numpy!();
+    let world = World::new();
     let mut run = world.command(&["run", "examples/digits", "--plugin", "policies/fifo.wasm"]);
     run.args(["--report".as_ref(), world.out("report.html").as_os_str()]);
     run.current_dir(checkout()).env("SCHEDHOST_STATE_DIR", world.project().join(".schedhost"));
@@ -47,10 +48,11 @@ fn the_readme_command_trains_digits_on_this_machine() {
 #[test]
 fn digits_from_init_trains_across_two_ssh_servers() {
     require_ssh!();
-    let (python, world) = (require_numpy!(), World::new());
+    let python = require_numpy!();
+    let world = World::new();
     world.ok(&["init"]);
     world.run(&["init"]).exits(2).says(&["schedhost.toml exists"]);
-    // One workdir for both, as with a shared home folder: they must not trip over each other.
+    // Both machines use one workdir, as with a shared home folder, and must not interfere.
     let _servers = ["a", "b"].map(|name| world.add_machine(name, "workdir = '@OUT@/shared'"));
 
     let job = world.run(&["run", "--json"]).exits(0).job();
@@ -71,7 +73,7 @@ fn the_sched_command_line_learns_fashion_mnist() {
         "jobs/mnist.py",
         &fs::read_to_string(checkout().join("examples/mnist/jobs/mnist.py")).unwrap(),
     );
-    // Mock workers pay no heed to the fleet.
+    // Mock workers ignore the capacity of the configured machines.
     world.add_local("cpus = 0.1");
 
     let mut run = world.command(&[
@@ -109,7 +111,7 @@ fn the_lora_example_fine_tunes_through_hugging_faces_trainer() {
     let metric = |name: &str| job["metrics"][name].as_f64().unwrap();
     assert!(metric("perplexity") < metric("base_perplexity") && metric("loss") > 0.0, "{job}");
     assert!(output(&job, "adapter/adapter_model.safetensors").is_file());
-    // The 330 MB of frozen weights stay where they are.
+    // The saved model leaves out the 330 MB of frozen weights.
     assert!(fs::metadata(job["model"].as_str().unwrap()).unwrap().len() < 1 << 20);
 }
 
@@ -132,7 +134,8 @@ fn a_plugin_file_changes_the_order_in_which_jobs_start() {
 
 #[test]
 fn a_policy_that_crashes_is_named_and_can_be_replaced() {
-    let (world, unruly) = (World::new(), checkout().join("plugins/fixtures/unruly.wasm"));
+    let world = World::new();
+    let unruly = checkout().join("plugins/fixtures/unruly.wasm");
     let id = world.detach(&["--plugin", unruly.to_str().unwrap(), "--set", "vice=panic"], "true");
     world.await_shown(&id, "unruly.wasm crashed");
     world.await_shown(&id, "no idea what to do with job 1");
@@ -152,7 +155,7 @@ fn a_failed_run_gets_a_report_that_a_browser_shows_as_text() {
 
     let mut chromium = world.program("chromium");
     chromium.args(["--headless", "--no-sandbox", "--disable-gpu", "--dump-dom"]);
-    // It would otherwise look for updates and the like.
+    // Without these flags, Chromium would use the network to look for updates and the like.
     chromium.args([
         "--disable-background-networking",
         "--no-proxy-server",

@@ -1,11 +1,11 @@
-//! Metrics that are read from a job's log.
+//! Tests the metrics that are read from a job's log.
 
 use serde_json::json;
 
 use crate::world::{GATE, World, assert_contains, each};
 
 #[test]
-fn they_show_while_it_runs_and_as_curves_even_if_the_host_was_away() {
+fn metrics_show_while_the_job_runs_and_as_curves_even_if_the_host_was_away() {
     let world = World::new();
     world.configure(&format!(
         r#"[jobs.train]

@@ -1,9 +1,9 @@
-//! Each mistake ends promptly, names its cause, and leaves no process behind.
+//! Tests that each user mistake fails promptly, names its cause, and leaves no process behind.
 
 use std::{ffi::OsStr, fs, net::TcpListener, os::unix::ffi::OsStrExt};
 
 use crate::{
-    averaging::counting,
+    averaging::counter_world,
     world::{Running, World, require_numpy},
 };
 
@@ -110,7 +110,7 @@ fn a_missing_or_ignored_script_is_named() {
 #[test]
 fn a_python_exception_shows_its_traceback() {
     let world =
-        counting(&require_numpy!(), 2, 5, "if rnd.number == 2: raise ValueError('bad batch')");
+        counter_world(&require_numpy!(), 2, 5, "if rnd.number == 2: raise ValueError('bad batch')");
     let traceback = ["Traceback (most recent call last)", "counter.py", "ValueError: bad batch"];
     world.run(&["run", "--report", "@OUT@/report.html"]).exits(1).says(&traceback);
     world.assert_nothing_left();
@@ -134,8 +134,8 @@ fn a_file_that_is_no_plugin_is_refused() {
 
 #[test]
 fn an_unreachable_host_is_named() {
-    let (world, port) =
-        (World::new(), TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port());
+    let world = World::new();
+    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
     world.configure(&format!("[machines.lab]\nssh = 'me@127.0.0.1:{port}'"));
     world.sh(&[], "true").exits(1).says(&["lab is out of reach", "refused"]);
     world.assert_nothing_left();

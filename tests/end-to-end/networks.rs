@@ -1,5 +1,5 @@
-//! Gangs on machines with networks of their own, and host names that nobody can resolve. Each
-//! server moves its sessions into a network namespace, and a veth pair joins the two.
+//! Tests gangs on machines with networks of their own, and host names that nobody can resolve.
+//! Each server moves its sessions into a network namespace, and a veth pair joins the two.
 
 use std::process::Command;
 
@@ -16,11 +16,13 @@ struct Network {
 }
 
 impl Network {
-    /// Adds the machines `a` and `b`.
-    fn of(world: &World) -> Self {
+    /// Creates the two namespaces, and adds the machines `a` and `b` in them.
+    fn create(world: &World) -> Self {
         let namespaces = ["a", "b"].map(|name| format!("schedhost-{name}{:x}", fastrand::u32(..)));
         let mut network = Self { namespaces: namespaces.clone(), servers: Vec::new() };
-        namespaces.iter().for_each(|namespace| ip(&format!("netns add {namespace}")));
+        for namespace in &namespaces {
+            ip(&format!("netns add {namespace}"));
+        }
         let [a, b] = &namespaces;
         ip(&format!("link add wire netns {a} type veth peer name wire netns {b}"));
         for (name, namespace, address) in [("a", a, "10.77.0.1"), ("b", b, "10.77.0.2")] {
@@ -63,7 +65,7 @@ fn ddp_finds_its_peers_without_their_host_names() {
     }
     for launcher in ["torch-env", "torchrun"] {
         let world = World::new().with_programs(&require_torch!());
-        let _network = Network::of(&world);
+        let _network = Network::create(&world);
         train_ddp(&world, &["--launcher", launcher], &["a", "b"]);
     }
 }
@@ -76,10 +78,14 @@ fn mpirun_starts_ranks_over_ssh_and_they_end_with_their_job() {
         return;
     }
     let world = World::new();
-    let network = Network::of(&world);
-    // The servers listen in the test's own namespace, so the way from `a` to `b` leads through it.
-    let (b, agent, pid) = (&network.servers[1], world.out("ssh-to-b"), std::process::id());
-    let (port, key, known) = (b.port(), b.key(), b.known_hosts());
+    let network = Network::create(&world);
+    // The servers listen in the test's own namespace, so `a` must enter that one to log in to `b`.
+    let b = &network.servers[1];
+    let agent = world.out("ssh-to-b");
+    let pid = std::process::id();
+    let port = b.port();
+    let key = b.key();
+    let known = b.known_hosts();
     let ssh = format!("ssh -F none -p {port} -i {key:?} -o UserKnownHostsFile={known:?} 127.0.0.1");
     world.write(
         &agent,

@@ -1,4 +1,4 @@
-//! What is downloaded when a job ends.
+//! Tests which files are downloaded when a job ends.
 
 use std::{fs, path::Path};
 
@@ -8,13 +8,13 @@ use serde_json::Value;
 
 use crate::world::{World, files, output, require_ssh};
 
-/// The files that were downloaded, in order.
-fn names(job: &Value) -> Vec<String> {
+/// Returns the sorted relative paths of the files that were downloaded.
+fn output_names(job: &Value) -> Vec<String> {
     let folder = output(job, "");
     let name = |file: &Path| file.strip_prefix(&folder).unwrap().display().to_string();
-    let mut names: Vec<_> = files(&folder).iter().map(|file| name(file)).collect();
-    names.sort();
-    names
+    let mut paths: Vec<_> = files(&folder).iter().map(|file| name(file)).collect();
+    paths.sort();
+    paths
 }
 
 #[test]
@@ -36,7 +36,7 @@ fn a_file_that_was_not_asked_for_is_where_show_says() {
     let world = World::new();
     let job = world.sh(&["--json", "--output", "log"], "touch model.pt log").exits(0).job();
     let folder = Path::new(job["members"][0]["folder"].as_str().unwrap());
-    assert_eq!(names(&job), ["log"]);
+    assert_eq!(output_names(&job), ["log"]);
     wait::until("its folder is put away", || folder.join("model.pt").exists());
 }
 
@@ -67,9 +67,10 @@ fn an_absolute_link_within_the_outputs_leads_to_its_file_on_the_host() {
 #[test]
 fn outputs_that_cannot_all_be_fetched_fail_the_job_once_and_stay_on_the_machine() {
     let world = World::new();
-    let (bin, tar) = (world.out("bin"), suite::program("tar").unwrap());
-    let complain = "[ $1 != -chf ] || { echo 'tar: b: Permission denied' >&2; exit 2; }";
-    world.write(bin.join("tar"), &format!("#!/bin/sh\n{tar:?} \"$@\" || exit\n{complain}"));
+    let bin = world.out("bin");
+    let tar = suite::program("tar").unwrap();
+    let report_error = "[ $1 != -chf ] || { echo 'tar: b: Permission denied' >&2; exit 2; }";
+    world.write(bin.join("tar"), &format!("#!/bin/sh\n{tar:?} \"$@\" || exit\n{report_error}"));
     let world = world.with_programs(&bin);
     let run = world.sh(&["--output", "a", "--retries", "3", "--json"], "touch a");
     let job = run.exits(1).says(&["downloading outputs from", "Permission denied"]).job();
@@ -93,11 +94,14 @@ fn with_no_outputs_or_a_mistyped_one_everything_that_the_job_wrote_is_downloaded
         [&["--json"][..], &["--json", "--output", "output/"], &["--json", "--output", "*.ckpt"]]
     {
         let job = world.sh(flags, &line).exits(0).job();
-        assert_eq!(names(&job), ["copied", "edited", "outputs/model.pt", "renamed", "two\nlines"]);
+        assert_eq!(
+            output_names(&job),
+            ["copied", "edited", "outputs/model.pt", "renamed", "two\nlines"]
+        );
     }
 
     world.configure("[jobs.a]\ncommand = 'touch model.pt'\noutputs = []");
-    assert!(names(&world.run(&["run", "--json"]).exits(0).job()).is_empty());
+    assert!(output_names(&world.run(&["run", "--json"]).exits(0).job()).is_empty());
 }
 
 #[test]
@@ -117,8 +121,8 @@ fn a_file_that_came_with_the_project_is_no_output() {
     world.write("out/result.json", "old");
     let flags = ["--output", "out/", "--json"];
     let run = world.sh(&flags, "true").exits(0).says(&["did not write its output out"]);
-    assert!(names(&run.job()).is_empty());
-    assert_eq!(names(&world.sh(&flags, "touch out/new").exits(0).job()), ["out/new"]);
+    assert!(output_names(&run.job()).is_empty());
+    assert_eq!(output_names(&world.sh(&flags, "touch out/new").exits(0).job()), ["out/new"]);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Without `--force`, a command replaces only its own earlier output of the same kind.
+//! Tests that, without `--force`, a command replaces only its own earlier output of the same kind.
 
 use std::fs;
 

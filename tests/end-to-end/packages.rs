@@ -1,4 +1,4 @@
-//! Lock files, index settings and the project's own packages, with the real installers.
+//! Tests lock files, index settings and the project's own packages, with the real installers.
 
 use std::{fs, path::Path};
 
@@ -6,11 +6,12 @@ use schedhost_test_support::{require, suite};
 
 use crate::world::{GATE, Running, World, assert_contains, require_numpy, require_ssh};
 
-const SIX: [&str; 5] = ["run", "--", "python", "-c", "import six; print(six.__version__)"];
+const PRINT_SIX_VERSION: [&str; 5] =
+    ["run", "--", "python", "-c", "import six; print(six.__version__)"];
 const SETUPTOOLS: &str =
     "[build-system]\nrequires = ['setuptools']\nbuild-backend = 'setuptools.build_meta'\n";
 
-/// Leaves the test unless uv is there, and gives a world whose machines have it.
+/// Returns a world whose machines have uv, or skips the test if uv is unavailable.
 macro_rules! world_with_uv {
     () => {{
         let uv = require_numpy!().join("uv");
@@ -159,11 +160,12 @@ fn a_build_system_that_fails_stops_only_a_job_whose_list_names_it() {
     let world = world_with_uv!();
     world.write("setup.py", "import setuptools\nraise SystemExit('Error: no CUDA here')");
     world.write("requirements.txt", "six==1.16.0");
-    let run = world.run(&SIX).exits(0).says(&["warning", "installing the project failed"]);
+    let run =
+        world.run(&PRINT_SIX_VERSION).exits(0).says(&["warning", "installing the project failed"]);
     assert_eq!(run.stdout, "1.16.0\n");
 
     world.write("requirements.txt", "-e .");
-    world.run(&SIX).exits(1).says(&["installing requirements.txt failed"]);
+    world.run(&PRINT_SIX_VERSION).exits(1).says(&["installing requirements.txt failed"]);
 }
 
 #[test]
@@ -172,11 +174,11 @@ fn what_a_job_does_to_its_environment_reaches_no_other_job() {
     world.write("requirements.txt", "six==1.16.0");
     let upgrade = "pip install -q six==1.17.0 && python -c 'import six; print(six.__version__)'";
     assert_eq!(world.sh(&[], upgrade).exits(0).stdout, "1.17.0\n");
-    let next = world.run(&SIX).exits(0);
+    let next = world.run(&PRINT_SIX_VERSION).exits(0);
     assert_eq!((next.stdout.as_str(), next.stderr.contains("installing")), ("1.16.0\n", false));
 
     python(&world, "import six; open(six.__file__, 'a').write('__version__ = 0')");
-    assert_eq!(world.run(&SIX).exits(0).says(&["six.py"]).stdout, "1.16.0\n");
+    assert_eq!(world.run(&PRINT_SIX_VERSION).exits(0).says(&["six.py"]).stdout, "1.16.0\n");
 }
 
 #[test]
@@ -191,13 +193,13 @@ fn the_locks_of_poetry_pdm_and_pep_751_are_honoured() {
         world.write("pyproject.toml", &project("mine", "dependencies = ['six==1.15.0']"));
         uv(&world, command);
         world.write("pyproject.toml", &project("mine", "dependencies = ['six>=1.15']"));
-        // These keep the locked version, and note that it fits the looser requirement.
+        // These commands keep the locked version, and record that it fits the looser requirement.
         match lock {
             "poetry.lock" => uv(&world, command),
             "pdm.lock" => uv(&world, &[command, &["--update-reuse"]].concat()),
             _ => {}
         }
-        let run = world.run(&SIX).exits(0).says(&[&format!("installing {lock}")]);
+        let run = world.run(&PRINT_SIX_VERSION).exits(0).says(&[&format!("installing {lock}")]);
         assert_eq!(run.stdout, "1.15.0\n", "{lock}");
     }
 }
@@ -207,11 +209,11 @@ fn a_pin_that_cannot_be_honoured_is_refused_by_name() {
     let world = world_with_uv!();
     world.write("pyproject.toml", &project("mine", "dependencies = ['six']"));
     world.write("pixi.lock", "version: 6");
-    world.run(&SIX).exits(1).says(&["pixi.lock cannot be installed"]);
+    world.run(&PRINT_SIX_VERSION).exits(1).says(&["pixi.lock cannot be installed"]);
 
     fs::remove_file(world.project().join("pixi.lock")).unwrap();
     world.write(".python-version", "3.99\n");
-    world.run(&SIX).exits(1).says(&["Python 3.99, which .python-version asks for"]);
+    world.run(&PRINT_SIX_VERSION).exits(1).says(&["Python 3.99, which .python-version asks for"]);
 }
 
 #[test]
@@ -235,7 +237,7 @@ fn the_python_of_a_python_version_file_is_used() {
 }
 
 #[test]
-fn the_index_in_pips_settings_is_used_by_uv_and_by_pip_where_uv_cannot_be_had() {
+fn the_index_in_pips_settings_is_used_by_uv_and_by_pip_where_uv_is_unavailable() {
     require_ssh!();
     for (world, installer) in [(world_with_uv!(), "uv"), (World::new(), "pip")] {
         if installer == "pip" && suite::program("uv").is_some() {
@@ -280,7 +282,7 @@ fn a_constraints_file_in_the_settings_counts_as_an_input() {
     world.write("requirements.txt", "six");
     for version in ["1.15.0", "1.16.0"] {
         world.write("pins", &format!("six=={version}"));
-        let run = [&["run", "--env", "PIP_CONSTRAINT=pins"], &SIX[1..]].concat();
+        let run = [&["run", "--env", "PIP_CONSTRAINT=pins"], &PRINT_SIX_VERSION[1..]].concat();
         assert_eq!(world.ok(&run).trim(), version);
     }
 }

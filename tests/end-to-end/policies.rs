@@ -1,4 +1,4 @@
-//! Policies that misbehave under a running scheduler, and swapping them.
+//! Tests policies that misbehave under a running scheduler, and swapping them out.
 
 use std::fs;
 
@@ -6,7 +6,7 @@ use schedhost_test_support::wait;
 
 use crate::world::{GATE, Running, World, checkout};
 
-/// A scheduler with a job that runs until the gate opens, and that job's id.
+/// Starts a scheduler and a job that runs until the gate opens. The string is the job's id.
 fn busy_world() -> (World, Running, String) {
     let world = World::new();
     world.add_local("cpus = 4");
@@ -68,10 +68,11 @@ fn commands_and_jobs_go_on_in_the_midst_of_a_call_that_loops() {
     let (world, scheduler, running) = busy_world();
     swap_in(&world, "spin");
     let queued = world.detach(&[], "true");
-    // Were the engine waiting for the call, no answer could come before its fault.
+    // If the engine were blocked on the call, no command could be answered before the call failed.
     wait::until("a submission is answered within one call", || {
         let faults = || scheduler.stderr().matches("without an answer").count();
-        let (before, calls) = (faults(), scheduler.stderr().matches("spinning").count());
+        let before = faults();
+        let calls = scheduler.stderr().matches("spinning").count();
         calls > before && !world.jobs().is_empty() && faults() == before
     });
     assert_undisturbed(&world, &running);

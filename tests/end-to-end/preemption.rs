@@ -1,11 +1,11 @@
-//! Preemption of real processes.
+//! Tests the preemption of real processes.
 
 use serde_json::json;
 
 use crate::world::{GATE, World, assert_contains};
 
-/// One CPU, on which job 1 runs `script` and has touched `begun`.
-fn running(keys: &str, script: &str) -> World {
+/// Starts job 1, which runs `script` on the only CPU, and waits until it has created `begun`.
+fn start_low_priority_job(keys: &str, script: &str) -> World {
     let world = World::new();
     world.add_local("cpus = 1");
     world.write("train.sh", script);
@@ -28,7 +28,10 @@ fn a_preempted_job_saves_in_its_grace_uses_no_retry_and_resumes_from_its_checkpo
         trap save TERM; touch @OUT@/begun
         while :; do sleep 0.05; done"#
     );
-    let world = running("checkpoint = 'ckpt/'\nresume_args = ['--resume']\ngrace = '5m'", &script);
+    let world = start_low_priority_job(
+        "checkpoint = 'ckpt/'\nresume_args = ['--resume']\ngrace = '5m'",
+        &script,
+    );
     let urgent = world.detach(&["--priority", "1"], "echo urgent >>@OUT@/order");
     world.await_file("signalled");
     world.await_shown(&urgent, "placed on");
@@ -45,7 +48,7 @@ fn a_preempted_job_saves_in_its_grace_uses_no_retry_and_resumes_from_its_checkpo
 fn a_job_that_ignores_the_signal_is_killed_after_its_grace_and_starts_afresh() {
     let script = "[ ! -e @OUT@/begun ] || exit 0
         trap '' TERM; touch @OUT@/begun; while :; do sleep 0.05; done";
-    let world = running("grace = '200ms'", script);
+    let world = start_low_priority_job("grace = '200ms'", script);
     world.sh(&["--priority", "1"], "true").exits(0);
     assert_eq!(world.run(&["wait", "low", "--json"]).exits(0).job()["attempts"], 2);
     world.assert_nothing_left();

@@ -1,4 +1,4 @@
-//! What other Unix users can read, on machines and on the host.
+//! Tests what other Unix users can read, on machines and on the host.
 
 use std::{
     fs::{self, Permissions},
@@ -31,7 +31,8 @@ fn mode(path: &Path) -> u32 {
 fn open_world() -> World {
     let world = World::new();
     set_mode(world.project().parent().unwrap(), 0o755);
-    let (binary, copy) = (env!("CARGO_BIN_EXE_schedhost"), world.out("schedhost"));
+    let binary = env!("CARGO_BIN_EXE_schedhost");
+    let copy = world.out("schedhost");
     if fs::hard_link(binary, &copy).is_err() {
         fs::copy(binary, &copy).unwrap();
     }
@@ -70,7 +71,7 @@ fn other_users_read_nothing_on_a_machine_even_in_folders_that_were_open() {
     assert_eq!(run(), "uploaded\nfetched\n0002\n");
     assert_private(&world, &workdir);
 
-    // Release 0.1.0 left these open, and a container may have had another host name then.
+    // Release 0.1.0 left these folders open, and a container may have had another host name then.
     world.write(workdir.join("cache/former-name/kit-0/used"), "");
     as_user(&world, 0, &format!("cd {}; chmod 755 work cache cache/* trash", workdir.display()));
     run();
@@ -127,11 +128,11 @@ fn a_state_folder_that_somebody_else_made_is_closed_and_says_so() {
     assert_private(&world, &state);
     assert_private(&world, &world.home());
     for command in ["ps", "logs", "kill 1", "stop", "run -- true"] {
-        let said = as_user(&world, NOBODY, &format!("schedhost {command}")).exits(2);
-        said.says(&["cannot read the state folder", "another user (uid 0)"]);
+        let outcome = as_user(&world, NOBODY, &format!("schedhost {command}")).exits(2);
+        outcome.says(&["cannot read the state folder", "another user (uid 0)"]);
     }
 
-    // This one has other uses, so its own mode stays.
+    // This state folder also holds other files, so its own mode must not change.
     let scratch = world.out("scratch");
     world.write(scratch.join("theirs"), "");
     let world = world.with_variable("SCHEDHOST_STATE_DIR", scratch.to_str().unwrap());

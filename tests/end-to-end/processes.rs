@@ -1,4 +1,4 @@
-//! What reaches a process, and what is left of it.
+//! Tests which arguments, variables and signals reach a process, and that no descendant is left.
 
 use std::process::Command;
 
@@ -39,8 +39,8 @@ fn arguments_and_variables_arrive_byte_for_byte() {
     }
 }
 
-/// Starts descendants that hide in each of the usual ways, and writes their pids.
-const BROOD: &str = r#"#!/bin/sh
+/// A script that starts descendants which hide in each of the usual ways, and writes their pids.
+const SPAWN_DESCENDANTS: &str = r#"#!/bin/sh
 note='echo $$ >>@OUT@/pids; exec sleep 600'
 sh -c "$note" &
 setsid sh -c "$note" &
@@ -55,8 +55,8 @@ fn however_a_job_ends_no_descendant_is_left_and_no_other_process_is_touched() {
     for (ending, code) in [("kill", 1), ("time-out", 1), ("Ctrl-C", 130), ("its own exit", 0)] {
         let world = World::new();
         let _server = world.add_machine("lab", "cpus = 4");
-        world.write("brood.sh", BROOD);
-        let mut stranger = Command::new("sleep").arg("600").spawn().unwrap();
+        world.write("brood.sh", SPAWN_DESCENDANTS);
+        let mut unrelated = Command::new("sleep").arg("600").spawn().unwrap();
         world.detach(&["--name", "neighbour"], "echo $$ >@OUT@/neighbour; exec sleep 600");
         world.await_file("neighbour");
 
@@ -74,7 +74,9 @@ fn however_a_job_ends_no_descendant_is_left_and_no_other_process_is_touched() {
         ]);
         wait::until("both members have bred", || world.read("pids").lines().count() == 8);
         match ending {
-            "kill" => drop(world.ok(&["kill", "brood"])),
+            "kill" => {
+                world.ok(&["kill", "brood"]);
+            }
             "Ctrl-C" => run.signal(Signal::INT),
             "its own exit" => world.open_gate(),
             _ => {}
@@ -83,9 +85,9 @@ fn however_a_job_ends_no_descendant_is_left_and_no_other_process_is_touched() {
         assert_eq!(run.stderr.contains("timed out"), ending == "time-out");
 
         assert_eq!(world.read("pids").lines().find(|pid| is_alive(pid)), None, "after {ending}");
-        assert!(is_alive(&world.read("neighbour")) && stranger.try_wait().unwrap().is_none());
+        assert!(is_alive(&world.read("neighbour")) && unrelated.try_wait().unwrap().is_none());
         assert_eq!(world.job("neighbour")["state"], "running");
-        stranger.kill().and_then(|()| stranger.wait()).unwrap();
+        unrelated.kill().and_then(|()| unrelated.wait()).unwrap();
     }
 }
 
@@ -162,7 +164,8 @@ fn ctrl_c_during_setup_ends_the_setup() {
     assert!(!world.out("ran").exists());
 }
 
-/// Such a member is too young for a full search, unless a process of its time looks suspicious.
+/// A member that ends this quickly gets a full search for descendants only if a process that
+/// started in its lifetime looks suspicious.
 #[test]
 fn a_job_that_ends_at_once_leaves_no_descendant_with_either_of_its_marks() {
     let world = World::new();
@@ -192,7 +195,7 @@ fn a_job_has_the_locale_of_its_submitter() {
     }
 }
 
-/// Starting programs is most of what a short job costs.
+/// The count matters because starting programs is most of what a short job costs.
 #[test]
 fn one_more_job_starts_few_programs() {
     const JOBS: usize = 20;
@@ -216,7 +219,8 @@ fn one_more_job_starts_few_programs() {
     world.ok(&["run"]);
 
     let count = |name| world.read("ran").lines().filter(|line| *line == name).count();
-    // Each job lists its files twice, to find those that it wrote. Each new shell also tries `stat`.
+    // Each job lists its files twice, to find those that it wrote. Each new shell also tries
+    // `stat`.
     assert_eq!(["cp", "head", "mkdir", "tail", "touch"].map(count), [JOBS, 0, 0, 0, 0]);
     assert!(count("stat") < 2 * JOBS + 10 && count("grep") <= JOBS && count("cat") <= 2 * JOBS + 1);
     assert!(count("mv") <= JOBS + 1, "only ended folders are moved");

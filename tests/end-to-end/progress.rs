@@ -1,4 +1,4 @@
-//! The ways in which a job reports its progress.
+//! Tests the ways in which a job reports its progress.
 
 use serde_json::json;
 

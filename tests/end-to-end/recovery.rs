@@ -1,4 +1,4 @@
-//! Killed hosts, dropped connections, lost machines and dead workers.
+//! Tests recovery from killed hosts, dropped connections, lost machines and dead workers.
 
 use std::{collections::BTreeSet, fs};
 
@@ -6,10 +6,11 @@ use schedhost_test_support::{relay::Relay, sshd::Sshd, wait};
 use serde_json::json;
 
 use crate::{
-    averaging::{assert_model_is, counting, workers},
-    world::{GATE, World, each, is_alive, output, require_numpy, require_ssh},
+    averaging::{assert_model_is, counter_world, workers},
+    world::{GATE, World, each, is_alive, output, require_numpy, require_ssh, signal_each},
 };
 
+/// Adds a machine that the host reaches through a relay, with which a test can cut the connection.
 pub fn add_relayed(world: &World, name: &str, keys: &str) -> (Sshd, Relay) {
     let server = world.server(&[]);
     let relay = Relay::to(server.port());
@@ -33,8 +34,8 @@ fn the_host_is_killed_at_every_stage_and_each_side_effect_happens_once() {
         pause("setup"),
         pause("run"),
     ));
-    let reached = |stage: &str| wait::until(stage, || world.read("log").contains(stage));
-    let pass = |stage: &str| fs::write(world.out(stage), "").unwrap();
+    let await_stage = |stage: &str| wait::until(stage, || world.read("log").contains(stage));
+    let finish_stage = |stage: &str| fs::write(world.out(stage), "").unwrap();
 
     relay.stall();
     let host = world.start(&["run"]);
@@ -48,17 +49,18 @@ fn the_host_is_killed_at_every_stage_and_each_side_effect_happens_once() {
 
     for stage in ["fetch", "setup", "run"] {
         let host = world.serve();
-        reached(stage);
+        await_stage(stage);
         host.kill();
-        // The next host finds it still under way, and the one after that finds it over.
+        // The next host finds the stage still running, and the host after that finds it finished.
         let host = world.serve();
         world.ok(&["machines"]);
         host.kill();
-        pass(stage);
+        finish_stage(stage);
     }
     wait::until("the job ends unobserved", || !is_alive(&world.read("pid")));
 
-    let (before, host) = (relay.bytes_down(), world.start(&["resume"]));
+    let before = relay.bytes_down();
+    let host = world.start(&["resume"]);
     wait::until("the outputs are on their way", || relay.bytes_down() > before + (1 << 20));
     host.kill();
 
@@ -87,12 +89,15 @@ fn kills_at_random_moments_lose_no_job_and_repeat_none() {
     host.kill();
     relay.restore();
 
-    let (mut random, mut kills) = (fastrand::Rng::with_seed(3), 0);
+    let mut random = fastrand::Rng::with_seed(3);
+    let mut kills = 0;
     let done = || world.read("ran").lines().count() >= matrix.len();
     while !done() {
-        // Each host gets a random number of bytes to say, of which opening its shells takes many.
-        let (allowance, host) = (relay.bytes_up() + random.u64(60_000..130_000), world.serve());
-        wait::until("it has said that much", || relay.bytes_up() > allowance || done());
+        // Each host is killed after it has sent a random number of bytes. The number is large
+        // because opening the host's shells takes many of them.
+        let byte_target = relay.bytes_up() + random.u64(60_000..130_000);
+        let host = world.serve();
+        wait::until("it has said that much", || relay.bytes_up() > byte_target || done());
         host.kill();
         kills += 1;
     }
@@ -139,20 +144,14 @@ fn a_machine_lost_during_setup_is_no_failure_of_the_setup() {
     let run = world.start(&["run"]);
     world.await_file("setup");
 
-    // A reboot: the server and every process on the machine go, and its disk stays.
+    // This simulates a reboot: the server and every process on the machine end, and the disk stays.
     server.stop();
     let is_on_machine = |pid: &_| {
         fs::read(format!("/proc/{pid}/environ"))
             .is_ok_and(|env| String::from_utf8_lossy(&env).contains("SSH_CONNECTION=127."))
     };
-    let signal_all = |signal| {
-        world
-            .processes()
-            .into_iter()
-            .filter(is_on_machine)
-            .filter(|&pid| rustix::process::kill_process(pid, signal).is_ok())
-            .count()
-    };
+    let signal_all =
+        |signal| signal_each(world.processes().into_iter().filter(is_on_machine), signal);
     signal_all(rustix::process::Signal::STOP);
     wait::until("the machine is off", || signal_all(rustix::process::Signal::KILL) == 0);
     world.open_gate();
@@ -193,7 +192,8 @@ fn a_silent_member_is_replaced_only_after_lost_after_and_killed_on_contact() {
 #[test]
 fn local_sgd_goes_on_with_the_same_workers_after_the_host_is_killed() {
     require_ssh!();
-    let world = counting(&require_numpy!(), 2, 4, "if (rnd.number, rnd.rank) == (3, 1): gate()");
+    let world =
+        counter_world(&require_numpy!(), 2, 4, "if (rnd.number, rnd.rank) == (3, 1): gate()");
     let _server = world.add_machine("lab", "");
     let run = world.start(&["run"]);
     world.await_file("waiting-1");
@@ -212,10 +212,10 @@ fn local_sgd_goes_on_with_the_same_workers_after_the_host_is_killed() {
 #[test]
 fn a_dead_worker_leaves_the_round_to_the_others_and_is_replaced() {
     require_ssh!();
-    // Round 3 lasts until the replacement has offered itself, so that it is there for round 4.
-    let mishap = "if (rnd.number, rnd.rank) == (2, 1) and first_time(): os.kill(os.getpid(), signal.SIGKILL)\n\
+    // Round 3 lasts until the replacement has joined, so that it takes part in round 4.
+    let hook = "if (rnd.number, rnd.rank) == (2, 1) and first_time(): os.kill(os.getpid(), signal.SIGKILL)\n\
                   if (rnd.number, rnd.rank) == (3, 0): gate()";
-    let world = counting(&require_numpy!(), 2, 4, mishap);
+    let world = counter_world(&require_numpy!(), 2, 4, hook);
     let _server = world.add_machine("lab", "");
     let run = world.start(&["run", "--json"]);
     world.await_file("waiting-0");
@@ -237,7 +237,7 @@ fn a_dead_worker_leaves_the_round_to_the_others_and_is_replaced() {
 }
 
 #[test]
-fn a_kill_that_is_owed_to_a_silent_machine_is_delivered_unasked() {
+fn a_pending_kill_is_delivered_automatically_when_a_silent_machine_returns() {
     require_ssh!();
     let world = World::new();
     let server = world.add_machine("lab", "");
@@ -254,31 +254,32 @@ fn a_kill_that_is_owed_to_a_silent_machine_is_delivered_unasked() {
 fn kills_and_cuts_at_random_moments_change_no_round() {
     require_ssh!();
     const ROUNDS: usize = 40;
-    let world = counting(&require_numpy!(), 2, ROUNDS as u32, "");
+    let world = counter_world(&require_numpy!(), 2, ROUNDS as u32, "");
     let (_server, relay) = add_relayed(&world, "lab", "");
     let mut host = world.start(&["run"]);
     world.await_file("rounds");
 
-    let (mut random, mut blows) = (fastrand::Rng::with_seed(5), 0);
+    let mut random = fastrand::Rng::with_seed(5);
+    let mut fault_count = 0;
     let begun = || world.read("rounds").lines().count();
     while begun() < 2 * (ROUNDS - 4) {
-        // Some way into a later round, by the bytes that have passed since it began.
+        // The fault comes a random number of bytes after the start of the next round.
         let before = begun();
         wait::until("a round begins", || begun() > before);
-        let allowance = relay.bytes_up() + random.u64(..6000);
-        wait::until("so much is said", || relay.bytes_up() >= allowance || begun() == 2 * ROUNDS);
+        let byte_target = relay.bytes_up() + random.u64(..6000);
+        wait::until("so much is said", || relay.bytes_up() >= byte_target || begun() == 2 * ROUNDS);
         if random.bool() {
             relay.cut();
         } else {
             host.kill();
             host = world.start(&["wait"]);
         }
-        blows += 1;
+        fault_count += 1;
     }
     host.finish().exits(0);
 
     let job = world.job("count");
-    assert!(blows >= 3, "{blows} blows show too little");
+    assert!(fault_count >= 3, "{fault_count} blows show too little");
     assert_eq!((workers(&job), begun()), (json!(vec![2; ROUNDS]), 2 * ROUNDS));
     assert_model_is(&job, ROUNDS as f64 * 5.0 / 3.0);
 }

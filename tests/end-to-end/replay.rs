@@ -1,4 +1,4 @@
-//! TGS's traces: in real containers, and as the arguments that Docker would be given for GPUs.
+//! Tests replaying TGS's traces in real containers, and the GPU arguments that Docker would get.
 
 use std::fs;
 
@@ -6,13 +6,13 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::{
-    containers::{Harbour, require_docker},
+    containers::{DockerWorld, require_docker},
     world::{World, assert_contains, each},
 };
 
 const HEADER: &str = "submit_time,model_name,batch_size,iterations,gpu_requests,priority";
 
-/// Three GPUs, of which the last is split, as `nvidia-smi` lists them.
+/// A stand-in for `nvidia-smi` that lists three GPUs, of which the last is split by MIG.
 const NVIDIA_SMI: &str = "#!/bin/sh
 case $1 in
 --query-gpu=*) for n in 0 1 2; do echo \"$n, GPU-$n, 40960, NVIDIA A100-PCIE-40GB\"; done ;;
@@ -22,15 +22,15 @@ case $1 in
 esac
 ";
 
-/// A project that is laid out as TGS's repository is, on a machine that is said to have one GPU.
-fn stage(world: &Harbour, rows: &str) {
+/// Lays the project out like TGS's repository, on a machine that is configured to have one GPU.
+fn set_up_project(world: &DockerWorld, rows: &str) {
     world.write(
         "workloads/pytorch_imagenet_torchvision.py",
         include_str!("scripts/tgs_workload.py"),
     );
     world.write("trace.csv", &format!("{HEADER}\n{rows}"));
     world.add_local("gpus = 1");
-    // The image has `python3` alone.
+    // The image has `python3` but no `python`.
     world.write(world.out("python"), "#!/bin/sh\nexec python3 \"$@\"");
     let docker = world.launcher(", pass_gpus = false");
     world.configure(&format!("[replay]\nlauncher = ['tgs', {docker}]\nenv = {{ OUT = '@OUT@' }}"));
@@ -46,7 +46,10 @@ fn argv(process: &Value) -> String {
 #[test]
 fn a_trace_runs_in_containers_by_its_classes_and_its_throughputs_are_recorded() {
     let world = require_docker!();
-    stage(&world, "0,resnet50,4,40,1,low\n3000,alexnet,16,20,1,Ex\n0,mobilenet_v2,8,40,1,high");
+    set_up_project(
+        &world,
+        "0,resnet50,4,40,1,low\n3000,alexnet,16,20,1,Ex\n0,mobilenet_v2,8,40,1,high",
+    );
     let replay =
         world.start(&[&["replay", "trace.csv", "--speed", "1000", "--json"][..], &PYTHON].concat());
     world.await_shown("job_1", "progress 0.5000, throughput 4");
@@ -83,7 +86,7 @@ fn a_trace_runs_in_containers_by_its_classes_and_its_throughputs_are_recorded() 
 #[test]
 fn ctrl_c_cancels_a_replay_and_submits_no_more() {
     let world = require_docker!();
-    stage(&world, "0,resnet50,4,40,1,Co-ex\n86400,alexnet,16,20,1,Co-ex");
+    set_up_project(&world, "0,resnet50,4,40,1,Co-ex\n86400,alexnet,16,20,1,Co-ex");
     let replay =
         world.start(&[&["replay", "trace.csv", "-o", "@OUT@/r.csv"][..], &PYTHON].concat());
     world.await_shown("job_1", "throughput 4");

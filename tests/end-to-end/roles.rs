@@ -1,4 +1,4 @@
-//! Jobs with several roles, on this machine.
+//! Tests jobs with several roles, on this machine.
 
 use std::fs;
 
@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 
 use crate::world::{GATE, World, assert_contains, checkout, each, output};
 
-/// The chief saves 1, and then waits. Its replacement saves 2.
+/// The config of a job with four roles. In the test below, the chief saves 1 and then waits, and
+/// its replacement saves 2.
 const CLUSTER: &str = r#"
 [jobs.train]
 command = 'echo "$TF_CONFIG" > @OUT@/config-$SCHEDHOST_RANK; sh $SCHEDHOST_ROLE.sh'
@@ -55,11 +56,12 @@ fn a_lost_chief_resumes_and_the_evaluator_scores_its_last_checkpoint() {
     assert_eq!(fs::read_to_string(output(&job, "score")).unwrap(), "2\n");
     assert_eq!(job["attempts"], 1);
     let members = job["members"].as_array().unwrap();
-    let mut roles: Vec<_> = members.iter().map(|it| it["role"].as_str().unwrap()).collect();
+    let mut roles: Vec<_> = members.iter().map(|member| member["role"].as_str().unwrap()).collect();
     roles.sort_unstable();
     assert_eq!(roles, ["chief", "chief", "evaluator", "ps", "worker", "worker"]);
     let config = |slot| serde_json::from_str::<Value>(&world.read(&format!("config-{slot}")));
-    let (chief, worker) = (config(0).unwrap(), config(2).unwrap());
+    let chief = config(0).unwrap();
+    let worker = config(2).unwrap();
     assert_eq!(chief["cluster"]["ps"], worker["cluster"]["ps"]);
     assert_eq!(chief["cluster"]["worker"][1], "worker-1.invalid:2222");
     assert_eq!(worker["task"], json!({ "type": "worker", "index": 0 }));
@@ -82,7 +84,8 @@ fn a_sweep_fills_node_counts() {
 
 #[test]
 fn the_examples_sweep_is_planned_only_when_it_is_named() {
-    let (world, example) = (World::new(), checkout().join("examples/parameter-server"));
+    let world = World::new();
+    let example = checkout().join("examples/parameter-server");
     for name in ["schedhost.toml", "train.py"] {
         world.write(name, &fs::read_to_string(example.join(name)).unwrap());
     }
@@ -109,9 +112,9 @@ fn a_mistake_in_a_role_is_named() {
         ("roles.'a b' = {}", "cannot name a role"),
         ("rounds = 2\nroles.a = {}", "local-SGD"),
     ];
-    for (keys, complaint) in mistakes {
+    for (keys, message) in mistakes {
         let world = World::new();
         world.configure(&format!("[jobs.x]\ncommand = ['python', 'x.py']\n{keys}"));
-        world.run(&["run"]).exits(2).says(&["schedhost.toml:", complaint]);
+        world.run(&["run"]).exits(2).says(&["schedhost.toml:", message]);
     }
 }

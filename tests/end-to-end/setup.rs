@@ -1,4 +1,4 @@
-//! When `setup` runs, and when it counts as failed.
+//! Tests when `setup` runs, and when it counts as failed.
 
 use crate::world::{Running, World, assert_contains};
 

@@ -1,4 +1,4 @@
-//! `simulate` on traces small enough to work out by hand.
+//! Tests `simulate` on traces small enough to work out by hand.
 
 use serde_json::json;
 
@@ -36,7 +36,8 @@ fn a_job_larger_than_the_cluster_is_reported_and_the_rest_are_run() {
 
 #[test]
 fn another_layout_needs_its_columns_named() {
-    let (world, trace) = (World::new(), "t;secs;cards\n0;1,5;1\n");
+    let world = World::new();
+    let trace = "t;secs;cards\n0;1,5;1\n";
     simulate(&world, trace, "--machines 2x1 --plugin fifo").exits(2).says(&["line 1", "--column"]);
     let flags = "--machines 2x1 --plugin fifo --json --column submit=t,duration=secs,gpus=cards";
     assert_eq!(simulate(&world, trace, flags).exits(0).json()["results"][0]["avg_jct_s"], 1.5);

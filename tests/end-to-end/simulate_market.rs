@@ -1,4 +1,4 @@
-//! `simulate --availability` on a market small enough to work out by hand.
+//! Tests `simulate --availability` on a market small enough to work out by hand.
 
 use serde_json::json;
 
@@ -34,7 +34,7 @@ fn a_copy_of_the_deadline_policy_is_compared_with_the_default_one() {
 fn bad_traces_and_flags_are_named() {
     let world = World::new();
     let flags = format!("{JOB} --plugin deadline");
-    for (trace, flags, complaint) in [
+    for (trace, flags, message) in [
         ("1,0,1", flags.clone(), "trace.json is not a trace of availability"),
         (r#"{"data": [1]}"#, flags.clone(), "missing field `metadata`"),
         (&TRACE.replace("3600", "0"), flags.clone(), "gap_seconds is 0"),
@@ -48,6 +48,6 @@ fn bad_traces_and_flags_are_named() {
         (TRACE, flags.replace("--work 4h ", ""), "--work"),
         (TRACE, format!("{JOB} --plugin fifo"), "acquisition policy is needed"),
     ] {
-        simulate(&world, trace, &flags).exits(2).says(&[complaint]);
+        simulate(&world, trace, &flags).exits(2).says(&[message]);
     }
 }

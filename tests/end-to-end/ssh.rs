@@ -1,4 +1,4 @@
-//! Whole jobs on machines as people have them. The ways of logging in are tested in `host/ssh`.
+//! Tests whole jobs on SSH machines as people set them up. `host/ssh` tests the ways of logging in.
 
 use std::os::unix::fs::symlink;
 
@@ -10,7 +10,7 @@ use crate::{
     world::{Running, World, each, output, require_ssh},
 };
 
-/// A job that uses uploads, a process, both logs, an exit code and a download.
+/// Runs and checks a job that uses uploads, a process, both logs, an exit code and a download.
 #[track_caller]
 fn assert_works(world: &World) {
     world.write("input", "it's $here");
@@ -24,9 +24,12 @@ fn assert_works(world: &World) {
 fn an_alias_behind_a_jump_host_works_as_it_does_for_ssh() {
     require_ssh!();
     let world = World::new();
-    let (gate, lab) = (world.server(&[]), world.server(&[]));
+    let gate = world.server(&[]);
+    let lab = world.server(&[]);
     let entry = |alias: &str, server: &sshd::Sshd| {
-        let (port, key, known) = (server.port(), server.key(), server.known_hosts());
+        let port = server.port();
+        let key = server.key();
+        let known = server.known_hosts();
         format!(
             "Host {alias}\n HostName 127.0.0.1\n Port {port}\n IdentityFile {key:?}\n UserKnownHostsFile {known:?}\n"
         )
@@ -70,9 +73,10 @@ fn a_machine_needs_only_busybox_or_only_bash_as_its_sh() {
         std::fs::create_dir(&bin).unwrap();
         symlink(suite::program(shell).unwrap(), bin.join("sh")).unwrap();
         let applets = Running::start(world.program("busybox").arg("--list")).finish().stdout;
-        applets
-            .lines()
-            .for_each(|applet| drop(symlink(suite::program("busybox").unwrap(), bin.join(applet))));
+        for applet in applets.lines() {
+            // The link for `sh` exists already and must stay, so errors are ignored.
+            symlink(suite::program("busybox").unwrap(), bin.join(applet)).ok();
+        }
         let server = world.server(&[&format!("ForceCommand PATH={} exec sh", bin.display())]);
         world.add_machine_at("lab", &server, server.port(), "");
 
@@ -91,7 +95,8 @@ fn a_machine_needs_only_busybox_or_only_bash_as_its_sh() {
 #[test]
 fn an_unknown_or_changed_host_key_is_refused() {
     require_ssh!();
-    let (world, impostor) = (World::new(), sshd::Sshd::start());
+    let world = World::new();
+    let impostor = sshd::Sshd::start();
     let server = world.add_machine("lab", "");
     std::fs::copy(impostor.known_hosts(), server.known_hosts()).unwrap();
     world.sh(&[], "touch @OUT@/ran").exits(1).says(&["host key", "has changed", "ssh-keygen"]);
@@ -132,7 +137,7 @@ fn a_machine_that_stalls_in_an_upload_delays_nothing_else() {
 
     world.sh(&["--on", "quick"], "true").exits(0);
     assert_eq!(each(&world.jobs(), "state"), json!(["running", "succeeded"]));
-    // The keepalives give up on it, and with that the cancellation is complete.
+    // The cancellation completes when the keepalives give up on the stalled machine.
     world.run(&["kill", "stuck"]).exits(0).says(&[
         "slow is out of reach",
         "killed on contact",

@@ -1,4 +1,4 @@
-//! What goes to a machine, and what stays there.
+//! Tests which files are uploaded to a machine, and which stay there afterwards.
 
 use std::{
     ffi::OsStr,
@@ -28,8 +28,9 @@ fn a_tree_goes_there_and_back_intact() {
     require_ssh!();
     let world = World::new();
     let _server = world.add_machine("lab", "");
-    let (tree, long) = (world.project().join("tree"), format!("{}\nline", "long ".repeat(30)));
-    let odd: [&[u8]; 7] = [
+    let tree = world.project().join("tree");
+    let long = format!("{}\nline", "long ".repeat(30));
+    let odd_names: [&[u8]; 7] = [
         b"a b",
         b"new\nline",
         b"-rf",
@@ -40,7 +41,9 @@ fn a_tree_goes_there_and_back_intact() {
     ];
     world.write("tree/run.sh", "#!/bin/sh\necho ran");
     fs::set_permissions(tree.join("run.sh"), fs::Permissions::from_mode(0o4711)).unwrap();
-    odd.iter().for_each(|name| fs::write(tree.join(OsStr::from_bytes(name)), name).unwrap());
+    for name in odd_names {
+        fs::write(tree.join(OsStr::from_bytes(name)), name).unwrap();
+    }
     fs::write(tree.join("big"), noise(30 << 20)).unwrap();
     fs::create_dir(tree.join("empty")).unwrap();
     symlink("run.sh", tree.join("link")).unwrap();
@@ -247,7 +250,8 @@ fn a_copy_of_a_project_and_its_state_runs_jobs_of_its_own() {
 #[test]
 fn a_sync_that_outlives_its_host_is_waited_for() {
     let world = World::new();
-    let (bin, tar) = (world.out("bin"), suite::program("tar").unwrap());
+    let bin = world.out("bin");
+    let tar = suite::program("tar").unwrap();
     let slow = format!("case $* in *changes.tar) echo >>@OUT@/tars; {GATE};; esac");
     world.write(bin.join("tar"), &format!("#!/bin/sh\n{slow}\nexec {tar:?} \"$@\""));
     world.write("file", "whole");
@@ -279,7 +283,8 @@ fn a_home_folder_is_sent_without_its_dotfiles() {
 fn a_machine_that_refuses_to_copy_modes_still_runs_scripts() {
     require_ssh!();
     let world = World::new();
-    let (bin, cp) = (world.out("bin"), suite::program("cp").unwrap());
+    let bin = world.out("bin");
+    let cp = suite::program("cp").unwrap();
     let refuse = "case $1 in -*p*) touch @OUT@/refused; exit 1;; esac";
     world.write(bin.join("cp"), &format!("#!/bin/sh\n{cp:?} \"$@\" || exit\n{refuse}"));
     let world = world.with_programs(&bin);
@@ -294,12 +299,14 @@ fn a_second_run_of_an_unchanged_project_sends_not_even_its_names() {
     require_ssh!();
     let world = World::new();
     let (_server, relay) = add_relayed(&world, "lab", "");
-    (0..1000).for_each(|number| world.write(format!("{number:0200}"), ""));
+    for number in 0..1000 {
+        world.write(format!("{number:0200}"), "");
+    }
     world.sh(&[], "true").exits(0);
 
     let before = relay.bytes_up();
     assert_eq!(world.sh(&[], "ls | wc -l").exits(0).stdout.trim(), "1001");
-    // Nearly all of it is the library that each shell is given.
+    // Nearly all of these bytes are the library that each new shell is sent.
     let sent = relay.bytes_up() - before;
     assert!(sent < 128 << 10, "{sent} bytes");
 }
@@ -307,12 +314,15 @@ fn a_second_run_of_an_unchanged_project_sends_not_even_its_names() {
 #[test]
 fn a_project_of_many_files_is_copied_ahead_and_no_job_gets_a_stale_or_used_copy() {
     let world = World::new();
-    (0..500).for_each(|number| world.write(number.to_string(), ""));
-    let spare = |version: &str| {
+    for number in 0..500 {
+        world.write(number.to_string(), "");
+    }
+    let await_prepared_copy = |version: &str| {
         wait::for_value("a copy is made ahead", || {
-            let is_spare = |path: &&std::path::PathBuf| path.to_string_lossy().contains("/spare-");
+            let is_prepared =
+                |path: &&std::path::PathBuf| path.to_string_lossy().contains("/spare-");
             let all = files(&world.home().join(".schedhost"));
-            let file = all.iter().filter(is_spare).find(|path| path.ends_with("version"))?;
+            let file = all.iter().filter(is_prepared).find(|path| path.ends_with("version"))?;
             let inode = fs::metadata(file).ok()?.ino();
             (fs::read_to_string(file).ok()? == version).then_some(inode)
         })
@@ -323,9 +333,9 @@ fn a_project_of_many_files_is_copied_ahead_and_no_job_gets_a_stale_or_used_copy(
         world.write("version", version);
         assert!(run().starts_with(version));
         for _ in 0..2 {
-            let inode = spare(version);
+            let inode = await_prepared_copy(version);
             assert_eq!(run(), format!("{version} {inode}\n"));
         }
-        spare(version);
+        await_prepared_copy(version);
     }
 }

@@ -1,9 +1,9 @@
-//! What only a terminal gets: questions and live progress. tmux plays the terminal.
+//! Tests what only a terminal gets: questions and live progress. tmux acts as the terminal.
 
 use schedhost_test_support::{require, sshd, wait};
 
 use crate::{
-    averaging::counting,
+    averaging::counter_world,
     world::{GATE, Running, World, assert_contains, files, require_numpy, require_ssh},
 };
 
@@ -11,7 +11,8 @@ struct Terminal<'a>(&'a World);
 
 impl<'a> Terminal<'a> {
     fn open(world: &'a World, arguments: &str) -> Self {
-        let (terminal, program) = (Self(world), env!("CARGO_BIN_EXE_schedhost"));
+        let terminal = Self(world);
+        let program = env!("CARGO_BIN_EXE_schedhost");
         let line = format!("{program:?} {arguments}; echo exited $?; sleep 600");
         terminal.tmux(&["new-session", "-d", "-x", "160", "-y", "40", "sh", "-c", &line]);
         terminal
@@ -26,13 +27,13 @@ impl<'a> Terminal<'a> {
     }
 
     #[track_caller]
-    fn shows(&self, text: &str) -> String {
+    fn await_text(&self, text: &str) -> String {
         wait::for_value(text, || {
             Some(self.tmux(&["capture-pane", "-p", "-J"])).filter(|screen| screen.contains(text))
         })
     }
 
-    /// Types a line once the prompt has stopped the echo, since it discards what came before.
+    /// Types a line once the prompt has turned off the echo, since it discards earlier input.
     fn answer_secretly(&self, answer: &str) {
         let tty = self.tmux(&["display-message", "-p", "#{pane_tty}"]);
         let settings =
@@ -49,20 +50,21 @@ fn a_new_host_and_a_passphrase_are_asked_about_once_and_the_passphrase_is_not_st
     require_ssh!();
     require!("terminals", "tmux");
     let world = World::new();
-    let (server, key) = (world.server(&[]), world.home().join("key"));
+    let server = world.server(&[]);
+    let key = world.home().join("key");
     sshd::keygen(&key, &["-N", "correct-horse"]);
     server.authorize(&sshd::public_key(&key));
     world.configure(&format!("[machines.lab]\nssh = {:?}\nkey = '~/key'", server.destination()));
     world.configure(&format!("[jobs.a]\ncommand = '{GATE}'"));
 
     let terminal = Terminal::open(&world, "run --detach");
-    terminal.shows("Trust ");
+    terminal.await_text("Trust ");
     terminal.tmux(&["send-keys", "y"]);
-    terminal.shows("Passphrase for");
+    terminal.await_text("Passphrase for");
     terminal.answer_secretly("wrong");
-    terminal.shows("That did not work");
+    terminal.await_text("That did not work");
     terminal.answer_secretly("correct-horse");
-    terminal.shows("exited 0");
+    terminal.await_text("exited 0");
 
     // The background scheduler logs in again without asking.
     world.await_shown("a", ": running");
@@ -85,9 +87,9 @@ fn kill_asks_before_it_kills_everything() {
         world.detach(&[], &format!("touch @OUT@/begun; {GATE}"));
         world.await_file("begun");
         let terminal = Terminal::open(&world, "kill");
-        terminal.shows("Kill all of these?");
+        terminal.await_text("Kill all of these?");
         terminal.tmux(&["send-keys", answer]);
-        terminal.shows("exited");
+        terminal.await_text("exited");
         assert_eq!(world.job("1")["state"], state);
     }
 }
@@ -95,12 +97,12 @@ fn kill_asks_before_it_kills_everything() {
 #[test]
 fn progress_is_redrawn_in_place() {
     require!("terminals", "tmux");
-    let mishap = "if rnd.number == 4: print('10%', '\\r50% of this round', end=''); gate()";
-    let world = counting(&require_numpy!(), 2, 6, mishap);
+    let hook = "if rnd.number == 4: print('10%', '\\r50% of this round', end=''); gate()";
+    let world = counter_world(&require_numpy!(), 2, 6, hook);
     let terminal = Terminal::open(&world, "run");
-    let screen = terminal.shows("50% of this round");
-    assert_contains(&terminal.shows("round 3/6"), &["loss 0.6667", "2 workers", "s left"]);
+    let screen = terminal.await_text("50% of this round");
+    assert_contains(&terminal.await_text("round 3/6"), &["loss 0.6667", "2 workers", "s left"]);
     assert!(!screen.contains("round 1/6") && !screen.contains("10%"), "{screen}");
     world.open_gate();
-    terminal.shows("exited 0");
+    terminal.await_text("exited 0");
 }

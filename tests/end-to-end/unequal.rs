@@ -1,4 +1,4 @@
-//! Local SGD on unequal machines, and the outer step.
+//! Tests local SGD on machines of unequal speed, and the outer optimizer's step.
 
 use std::fs;
 
@@ -6,17 +6,17 @@ use schedhost_test_support::wait;
 use serde_json::json;
 
 use crate::{
-    averaging::{counting, workers},
+    averaging::{counter_world, workers},
     world::{GATE, Running, World, require_numpy, require_torch},
 };
 
 #[test]
 fn with_a_round_time_each_worker_takes_the_steps_that_it_can() {
-    // A clock of the worker's own, on which a step takes rank + 1 seconds.
+    // Each worker gets a fake clock, on which a step takes rank + 1 seconds.
     let steps = "clock = [time.monotonic()]; time.monotonic = lambda: clock[0]; \
                  steps = [clock.__setitem__(0, clock[0] + rnd.rank + 1) for _ in rnd.steps()]; \
                  (out / f'steps-{rnd.rank}').write_text(f'{len(steps)} {rnd.progress}')";
-    let world = counting(&require_numpy!(), 2, 1, steps);
+    let world = counter_world(&require_numpy!(), 2, 1, steps);
     world.run(&["run", "--round-time", "10m"]).exits(0);
     assert_eq!([world.read("steps-0"), world.read("steps-1")], ["600 1.0", "300 1.0"]);
     world.run(&["run", "--round-time", "10m", "--local-steps", "400"]).exits(0);
@@ -26,9 +26,9 @@ fn with_a_round_time_each_worker_takes_the_steps_that_it_can() {
 #[test]
 fn a_straggler_is_left_out_cut_short_and_back_in_the_next_round() {
     // In round 2, worker 2's steps would take an hour. In round 3 the others wait for it.
-    let mishap = "rnd.number == 2 and rnd.rank == 2 and [time.sleep(0.1) for _ in rnd.steps()]; \
+    let hook = "rnd.number == 2 and rnd.rank == 2 and [time.sleep(0.1) for _ in rnd.steps()]; \
                   rnd.number == 3 and wait_for((out / 'waiting-2').exists)";
-    let world = counting(&require_numpy!(), 3, 3, mishap);
+    let world = counter_world(&require_numpy!(), 3, 3, hook);
     let flags = ["--quorum", "2", "--round-grace", "8s", "--local-steps", "36000"];
     let run = world.run(&[&["run", "--json"], &flags[..]].concat()).exits(0);
     let job = run.says(&["round 2 left out worker 2", "too slow"]).job();
@@ -39,8 +39,8 @@ fn a_straggler_is_left_out_cut_short_and_back_in_the_next_round() {
 
 #[test]
 fn a_job_starts_with_its_least_workers_and_grows_when_there_is_room() {
-    let mishap = "rnd.number == 2 and wait_for((out / 'joined').exists)";
-    let world = counting(&require_numpy!(), 2, 3, mishap);
+    let hook = "rnd.number == 2 and wait_for((out / 'joined').exists)";
+    let world = counter_world(&require_numpy!(), 2, 3, hook);
     world.add_local("cpus = 0.2");
     world.detach(&["--cpus", "0.1"], GATE);
     let run = world.start(&["run", "--json", "--min-nodes", "1"]);

@@ -1,4 +1,5 @@
-//! A project, a home folder and a scratch folder of one test's own, and the binary to run in them.
+//! The test fixture. A [`World`] gives one test its own project, home and scratch folders, and
+//! runs the binary in them.
 
 use std::{
     env,
@@ -13,10 +14,11 @@ use schedhost_test_support::{sshd::Sshd, suite, wait};
 use serde_json::Value;
 use tempfile::{NamedTempFile, TempDir};
 
-/// In the environment of all that a world starts.
-const MARK: &str = "SCHEDHOST_TEST_WORLD";
-/// The tester's own, which no test may act on: least of all, keys to a real cloud.
-const OUTSIDE_SETTINGS: [&str; 14] = [
+/// Every process that a world starts has this variable, so the world can find and kill them all.
+const MARKER_VARIABLE: &str = "SCHEDHOST_TEST_WORLD";
+/// These variables hold the tester's own settings. They are removed so that no test acts on them,
+/// above all on the keys to a real cloud.
+const REMOVED_VARIABLES: [&str; 14] = [
     "CLOUDSDK_ACTIVE_CONFIG_NAME",
     "CLOUDSDK_CONFIG",
     "CLOUDSDK_CORE_PROJECT",
@@ -35,14 +37,15 @@ const OUTSIDE_SETTINGS: [&str; 14] = [
 /// Shell text that waits for [`World::open_gate`].
 pub const GATE: &str = "until [ -e @OUT@/gate ]; do sleep 0.05; done";
 
-/// Leaves the test, as skipped, without OpenSSH.
+/// Skips the test if OpenSSH is not installed.
 macro_rules! require_ssh {
     () => {
         schedhost_test_support::require!("jobs over SSH", "sshd", "ssh", "ssh-keygen")
     };
 }
 
-/// The `bin` folder of an environment that `cargo xtask test` sets up; without it, leaves the test.
+/// Returns the `bin` folder of an environment that `cargo xtask test` sets up, or skips the test
+/// if that environment is missing.
 macro_rules! require_env {
     ($suite:expr, $variable:literal, $what:literal) => {
         match std::env::var_os($variable) {
@@ -70,11 +73,13 @@ macro_rules! require_torch {
 
 pub(crate) use {require_env, require_numpy, require_ssh, require_torch};
 
+/// Returns the root folder of this repository.
 pub fn checkout() -> PathBuf {
     Path::new(&env::var_os("CARGO_MANIFEST_DIR").unwrap()).join("../..").canonicalize().unwrap()
 }
 
-/// In files and arguments, `@OUT@` stands for the scratch folder. Dropping it kills what is left.
+/// The folders and the environment of one test. In files and arguments, `@OUT@` stands for the
+/// scratch folder. Dropping a world kills any of its processes that still run.
 pub struct World {
     root: TempDir,
     path: String,
@@ -86,7 +91,7 @@ impl World {
         Self::within(TempDir::with_prefix("world-").unwrap())
     }
 
-    /// One whose paths are the same on each run. It replaces whatever is there.
+    /// Creates a world whose paths are the same on each run, replacing whatever is at that path.
     pub fn at(parent: &Path, name: &str) -> Self {
         fs::remove_dir_all(parent.join(name)).ok();
         Self::within(
@@ -122,11 +127,12 @@ impl World {
         self.root.path().join("home")
     }
 
+    /// Returns the path of `name` in the scratch folder.
     pub fn out(&self, name: &str) -> PathBuf {
         self.root.path().join("out").join(name)
     }
 
-    /// A scratch file's text, or none.
+    /// Returns the text of a scratch file, or an empty string if the file cannot be read.
     pub fn read(&self, name: &str) -> String {
         fs::read_to_string(self.out(name)).unwrap_or_default()
     }
@@ -139,7 +145,8 @@ impl World {
         fs::write(self.out("gate"), "").unwrap();
     }
 
-    /// Writes a file of the project, or any file by its absolute path. A script is executable.
+    /// Writes a file of the project, or any file by its absolute path. A text that starts with
+    /// `#!` is made executable.
     pub fn write(&self, name: impl AsRef<Path>, text: &str) {
         let path = self.project().join(name);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
@@ -149,7 +156,7 @@ impl World {
         }
     }
 
-    /// Adds to schedhost.toml.
+    /// Appends `text` to schedhost.toml.
     pub fn configure(&self, text: &str) {
         let earlier = fs::read_to_string(self.project().join("schedhost.toml")).unwrap_or_default();
         self.write("schedhost.toml", &format!("{earlier}{text}\n"));
@@ -166,11 +173,14 @@ impl World {
     }
 
     pub fn add_machine_at(&self, name: &str, sshd: &Sshd, port: u16, keys: &str) {
-        let (destination, key, known) = (sshd.destination_at(port), sshd.key(), sshd.known_hosts());
-        self.configure(&format!("[machines.{name}]\nssh = {destination:?}\nkey = {key:?}\nknown_hosts = {known:?}\n{keys}"));
+        let destination = sshd.destination_at(port);
+        let key = sshd.key();
+        let known_hosts = sshd.known_hosts();
+        self.configure(&format!("[machines.{name}]\nssh = {destination:?}\nkey = {key:?}\nknown_hosts = {known_hosts:?}\n{keys}"));
     }
 
-    /// A server whose sessions find the same programs and package sources as this process does.
+    /// Starts an SSH server, with `lines` added to its config. Its sessions find the same programs
+    /// and package sources as this process does.
     pub fn server(&self, lines: &[&str]) -> Sshd {
         let is_for_packages = |name: &str| {
             ["PIP_", "SSL_", "PYENV_"].iter().any(|p| name.starts_with(p))
@@ -179,8 +189,8 @@ impl World {
         let variables = env::vars().filter(|(name, _)| is_for_packages(&name.to_uppercase()));
         let own = [
             ("PATH".into(), self.path.clone()),
-            (MARK.into(), self.mark()),
-            ("PIP_CACHE_DIR".into(), cache()),
+            (MARKER_VARIABLE.into(), self.marker()),
+            ("PIP_CACHE_DIR".into(), cache_folder()),
             ("UV_PYTHON_DOWNLOADS".into(), "never".into()),
         ];
         let exports: String = own
@@ -195,15 +205,19 @@ impl World {
         sshd
     }
 
-    /// Any program, in the project's folder and this world's environment.
+    /// Returns a command that runs any program in the project's folder and this world's
+    /// environment.
     pub fn program(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
         let mut command = Command::new(program);
         command.current_dir(self.project()).stdin(Stdio::null()).process_group(0);
-        command.env("HOME", self.home()).env("PATH", &self.path).env(MARK, self.mark());
-        command.env("XDG_CACHE_HOME", cache()).env("PIP_CACHE_DIR", cache());
+        command
+            .env("HOME", self.home())
+            .env("PATH", &self.path)
+            .env(MARKER_VARIABLE, self.marker());
+        command.env("XDG_CACHE_HOME", cache_folder()).env("PIP_CACHE_DIR", cache_folder());
         // uv would otherwise ask GitHub for a Python that this machine lacks.
         command.env("UV_PYTHON_DOWNLOADS", "never");
-        for variable in OUTSIDE_SETTINGS {
+        for variable in REMOVED_VARIABLES {
             command.env_remove(variable);
         }
         command.envs(self.variables.clone());
@@ -225,7 +239,7 @@ impl World {
         self.start(arguments).finish()
     }
 
-    /// Runs a command that must succeed, and gives its stdout.
+    /// Runs a command that must succeed, and returns its stdout.
     #[track_caller]
     pub fn ok(&self, arguments: &[&str]) -> String {
         self.run(arguments).exits(0).stdout
@@ -237,7 +251,7 @@ impl World {
         self.run(&[&["run"], flags, &["--", "sh", "-c", line]].concat())
     }
 
-    /// Queues a shell command and gives its job's id.
+    /// Queues a shell command and returns its job's id.
     #[track_caller]
     pub fn detach(&self, flags: &[&str], line: &str) -> String {
         self.sh(&[&["--detach"], flags].concat(), line).exits(0).stdout.trim().to_owned()
@@ -258,7 +272,7 @@ impl World {
         self.run(&["ps", "--all", "--json"]).exits(0).jobs()
     }
 
-    /// Waits until `show` says `text` about the job.
+    /// Waits until the output of `show` for the job contains `text`.
     #[track_caller]
     pub fn await_shown(&self, job: &str, text: &str) {
         wait::until(&format!("job {job} shows {text:?}"), || {
@@ -271,12 +285,12 @@ impl World {
         wait::until("every process has gone", || self.processes().is_empty());
     }
 
-    /// The live processes that this world started, on any of its machines.
+    /// Returns the live processes that this world started, on any of its machines.
     pub fn processes(&self) -> Vec<Pid> {
-        let mark = format!("{MARK}={}\0", self.mark());
+        let marker = format!("{MARKER_VARIABLE}={}\0", self.marker());
         let is_ours = |pid: &i32| {
             String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/environ")).unwrap_or_default())
-                .contains(&mark)
+                .contains(&marker)
         };
         let pids = fs::read_dir("/proc")
             .unwrap()
@@ -285,18 +299,13 @@ impl World {
         pids.filter(is_ours).filter_map(Pid::from_raw).collect()
     }
 
-    /// Kills all that it has started, on all of its machines.
+    /// Kills every process that this world has started, on all of its machines.
     pub fn reboot(&self) {
-        while self
-            .processes()
-            .into_iter()
-            .filter(|&pid| kill_process(pid, Signal::KILL).is_ok())
-            .count()
-            > 0
-        {}
+        // A process may start another before it is killed, so this repeats until none is left.
+        while signal_each(self.processes(), Signal::KILL) > 0 {}
     }
 
-    fn mark(&self) -> String {
+    fn marker(&self) -> String {
         self.root.path().display().to_string()
     }
 
@@ -311,9 +320,20 @@ impl Drop for World {
     }
 }
 
-/// Compiled plugins and downloaded packages, shared by all tests.
-fn cache() -> String {
+/// Returns the folder in which all tests share compiled plugins and downloaded packages.
+fn cache_folder() -> String {
     env!("CARGO_TARGET_TMPDIR").to_owned()
+}
+
+/// Sends `signal` to each process, and returns how many of them received it.
+pub fn signal_each(pids: impl IntoIterator<Item = Pid>, signal: Signal) -> usize {
+    let mut signalled = 0;
+    for pid in pids {
+        if kill_process(pid, signal).is_ok() {
+            signalled += 1;
+        }
+    }
+    signalled
 }
 
 pub fn is_alive(pid: &str) -> bool {
@@ -321,6 +341,7 @@ pub fn is_alive(pid: &str) -> bool {
     status.is_ok_and(|status| !status.contains("State:\tZ"))
 }
 
+/// Returns whether the test runs as root. If it does not, this records `suite` as skipped.
 pub fn has_root(suite: &str) -> bool {
     let is_root = rustix::process::geteuid().is_root();
     if !is_root {
@@ -338,7 +359,8 @@ pub struct Running {
 
 impl Running {
     pub fn start(command: &mut Command) -> Self {
-        let (stdout, stderr) = (NamedTempFile::new().unwrap(), NamedTempFile::new().unwrap());
+        let stdout = NamedTempFile::new().unwrap();
+        let stderr = NamedTempFile::new().unwrap();
         let open = |file: &NamedTempFile| File::options().append(true).open(file).unwrap();
         Self {
             child: command.stdout(open(&stdout)).stderr(open(&stderr)).spawn().unwrap(),
@@ -360,7 +382,7 @@ impl Running {
         wait::until(&format!("stderr says {text:?}"), || self.stderr().contains(text));
     }
 
-    /// To its whole group, as a terminal does.
+    /// Sends `signal` to the whole process group, as a terminal does.
     pub fn signal(&self, signal: Signal) {
         rustix::process::kill_process_group(Pid::from_child(&self.child), signal).unwrap();
     }
@@ -397,9 +419,10 @@ impl Drop for Running {
     }
 }
 
+/// The exit code and the output of a command that has ended.
 pub struct Outcome {
     pub code: Option<i32>,
-    /// Of stdout.
+    /// The raw bytes of stdout, which need not be UTF-8.
     pub bytes: Vec<u8>,
     pub stdout: String,
     pub stderr: String,
@@ -418,6 +441,7 @@ impl Outcome {
         self
     }
 
+    /// Asserts that stderr contains each of `texts`.
     #[track_caller]
     pub fn says(self, texts: &[&str]) -> Self {
         assert_contains(&self.stderr, texts);
@@ -448,21 +472,21 @@ pub fn assert_contains(text: &str, parts: &[&str]) {
     }
 }
 
-/// One field of each element, such as each job's state.
+/// Returns a JSON array with one field of each item, such as each job's state.
 pub fn each<'a>(items: impl IntoIterator<Item = &'a Value>, field: &str) -> Value {
     items.into_iter().map(|item| item[field].clone()).collect()
 }
 
-/// A file that a job brought home.
+/// Returns the path of a file among the job's downloaded outputs.
 pub fn output(job: &Value, name: &str) -> PathBuf {
     Path::new(job["outputs"].as_str().unwrap()).join(name)
 }
 
-/// Every file beneath a folder.
+/// Returns every file beneath a folder, at any depth.
 pub fn files(folder: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let beneath = |entry: fs::DirEntry| {
+    let files_of = |entry: fs::DirEntry| {
         if entry.file_type().unwrap().is_dir() { files(&entry.path()) } else { vec![entry.path()] }
     };
-    entries.flat_map(beneath).collect()
+    entries.flat_map(files_of).collect()
 }

@@ -1,10 +1,10 @@
-//! Checkpoints that never stop changing are copied while their program runs.
+//! Tests that a checkpoint which never stops changing is copied while its program runs.
 
 use super::*;
 
-/// The numbers of the whole saves in the host's copy, as `step` writes them.
+/// Returns the numbers of the complete saves that `step` wrote and the host has copied.
 fn whole_saves(world: &World) -> Vec<u32> {
-    let Ok(version) = home(world).canonicalize() else { return Vec::new() };
+    let Ok(version) = host_copy(world).canonicalize() else { return Vec::new() };
     let entries = fs::read_dir(&version).into_iter().flatten().flatten();
     let number = |entry: fs::DirEntry| {
         let number = entry.file_name().to_str()?.strip_prefix("checkpoint-")?.parse().ok()?;
@@ -23,11 +23,11 @@ fn a_log_that_is_held_open_and_grows_does_not_hold_back_a_save() {
             "mkdir -p ckpt/runs; while :; do echo event; sleep 0.02; done >ckpt/{log} &
             step 500; pause next; step 1000; pause never"
         );
-        let (world, _server) = started("", &script);
+        let (world, _server) = start_job("", &script);
         wait::until("the first save is downloaded", || whole_saves(&world) == [500]);
-        pass(&world, "next");
+        unpause(&world, "next");
         wait::until("the second is", || whole_saves(&world).contains(&1000));
-        wait::until("the log came along", || home(&world).join(log).exists());
+        wait::until("the log came along", || host_copy(&world).join(log).exists());
     }
 }
 
@@ -67,7 +67,8 @@ fn a_file_that_is_replaced_or_rewritten_faster_than_it_downloads_is_copied_whole
     for save in [">next; mv next ckpt/last.pt", ">ckpt/last.pt"] {
         let world = World::new();
         // Every download takes longer than the time between two saves.
-        let (bin, tar) = (world.out("bin"), suite::program("tar").unwrap());
+        let bin = world.out("bin");
+        let tar = suite::program("tar").unwrap();
         world.write(
             bin.join("tar"),
             &format!("#!/bin/sh\n[ $1 != -cf ] || sleep 1\nexec {tar:?} \"$@\""),
@@ -79,7 +80,7 @@ fn a_file_that_is_replaced_or_rewritten_faster_than_it_downloads_is_copied_whole
         add_job(&world, "", &script);
         world.ok(&["run", "--detach"]);
         let copy = wait::for_value("a copy is downloaded", || {
-            Some(saved(&world)).filter(|it| !it.is_empty())
+            Some(saved_texts(&world)).filter(|text| !text.is_empty())
         });
         assert!(copy.split_once(' ').is_some_and(|(one, other)| one == other), "{copy}");
     }
@@ -89,11 +90,11 @@ fn a_file_that_is_replaced_or_rewritten_faster_than_it_downloads_is_copied_whole
 fn a_pause_between_the_files_of_one_save_is_waited_out() {
     require_ssh!();
     let script = "save 1; pause next; echo 2 >ckpt/a; sleep 4; echo 2 >ckpt/b; pause never";
-    let (world, _server) = started("checkpoint_every = 1", script);
+    let (world, _server) = start_job("checkpoint_every = 1", script);
     await_saved(&world, "1 1");
-    pass(&world, "next");
+    unpause(&world, "next");
     wait::until("the next is downloaded", || {
-        let copy = saved(&world);
+        let copy = saved_texts(&world);
         assert_ne!(copy, "2 1");
         copy == "2 2"
     });

@@ -1,8 +1,8 @@
-//! Going back to an earlier copy when an attempt fails at once on one that is in doubt.
+//! Tests falling back to an earlier copy when an attempt fails at once on a suspect checkpoint.
 
 use super::*;
 
-/// Like a real program, it writes its settings and a log before it loads a save.
+/// Shell text that, like a real program, writes its settings and a log before it loads a save.
 const LOAD: &str = r#"mkdir -p ckpt; echo $$ >ckpt/settings.json; echo $$ >>ckpt/train.log
     if [ $# != 0 ]; then
         echo "$SCHEDHOST_RANK:$(cat ckpt/state)" >>@OUT@/loaded
@@ -12,7 +12,7 @@ const LOAD: &str = r#"mkdir -p ckpt; echo $$ >ckpt/settings.json; echo $$ >>ckpt
 const KEYS: &str = "resume_args = '--resume'";
 
 fn await_state(world: &World, text: &str) {
-    let state = || fs::read_to_string(home(world).join("state")).unwrap_or_default();
+    let state = || fs::read_to_string(host_copy(world).join("state")).unwrap_or_default();
     wait::until(&format!("the host has state {text}"), || state().trim() == text);
 }
 
@@ -23,13 +23,13 @@ fn a_torn_save_costs_neither_the_good_one_nor_a_retry_even_if_the_host_is_killed
     let _server = world.add_machine("lab", "");
     let script = format!("{LOAD}\npublish 1; pause tear; echo torn >ckpt/state; kill -9 $$");
     add_job(&world, &format!("checkpoint_every = 1\nretries = 1\n{KEYS}"), &script);
-    pass(&world, "hold");
+    unpause(&world, "hold");
     let host = world.start(&["run"]);
     await_state(&world, "1");
-    pass(&world, "tear");
+    unpause(&world, "tear");
     world.await_file("at-load");
     host.kill();
-    pass(&world, "load");
+    unpause(&world, "load");
 
     let host = world.start(&["wait"]);
     wait::until("it has gone back", || world.read("loaded").lines().count() == 2);
@@ -47,7 +47,7 @@ fn resume_starts_afresh_after_failing_on_a_torn_first_save() {
         "{LOAD}\n[ $SCHEDHOST_ATTEMPT = 1 ] || {{ echo fresh: $(ls ckpt); exit; }}
         echo torn >ckpt/state; exit 1"
     );
-    let (world, _server) = started(&format!("checkpoint_every = '1h'\n{KEYS}"), &script);
+    let (world, _server) = start_job(&format!("checkpoint_every = '1h'\n{KEYS}"), &script);
     world.run(&["wait"]).exits(1);
     world.ok(&["resume", "a"]);
     assert_eq!(world.ok(&["logs"]), "fresh: settings.json train.log\n");
@@ -62,11 +62,11 @@ fn resume_starts_afresh_after_failing_on_a_torn_first_save() {
 fn a_save_is_tried_again_if_the_job_fails_without_it_too() {
     require_ssh!();
     let script = format!("{LOAD}\npublish 1; pause next; publish 2; exit 1");
-    let (world, _server) = started(&format!("retries = 1\n{KEYS}"), &script);
+    let (world, _server) = start_job(&format!("retries = 1\n{KEYS}"), &script);
     await_state(&world, "1");
-    pass(&world, "broken");
+    unpause(&world, "broken");
     world.ok(&["stop"]);
-    pass(&world, "next");
+    unpause(&world, "next");
     wait::until("it has ended", || !has_script_running(&world));
     world.run(&["wait"]).exits(1);
     assert_eq!(world.read("loaded"), "0:2\n0:2\n0:1\n");
@@ -85,9 +85,9 @@ fn has_script_running(world: &World) -> bool {
 fn a_job_that_saves_and_then_fails_uses_its_retries() {
     require_ssh!();
     let script = "publish $(($(cat ckpt/state 2>/dev/null || echo 0) + 1)); exit 1";
-    let (world, _server) = started("retries = 2", script);
+    let (world, _server) = start_job("retries = 2", script);
     assert_eq!(world.run(&["wait", "a", "--json"]).exits(1).job()["attempts"], 3);
-    assert_eq!(saved(&world), "3");
+    assert_eq!(saved_texts(&world), "3");
 }
 
 #[test]
@@ -98,7 +98,7 @@ fn the_save_before_a_torn_one_is_the_fallback_even_if_it_was_never_copied() {
         fi
         step 1; step 2; echo torn >ckpt/checkpoint-2/state; kill -9 $$"#;
     let (world, _server) =
-        started(&format!("checkpoint_every = '1h'\nretries = 1\n{KEYS}"), script);
+        start_job(&format!("checkpoint_every = '1h'\nretries = 1\n{KEYS}"), script);
     assert_eq!(world.run(&["wait", "a", "--json"]).exits(0).job()["attempts"], 3);
     assert_eq!(world.ok(&["logs"]), "checkpoint-1\n");
 }
@@ -114,13 +114,13 @@ fn a_gang_goes_back_together_to_the_save_of_rank_0() {
         {LOAD}
         publish 1; pause tear; echo torn >ckpt/state; kill -9 $$"#
     );
-    let (world, _server) = started(
+    let (world, _server) = start_job(
         &format!("checkpoint_every = 1\nnodes = 2\ncpus = 0\nretries = 1\n{KEYS}"),
         &script,
     );
     await_state(&world, "1");
     world.await_file("at-never");
-    pass(&world, "tear");
+    unpause(&world, "tear");
     world.ok(&["wait"]);
     assert_eq!([world.read("loaded"), world.read("rank-1")], ["0:torn\n0:1\n", "1\n"]);
 }
@@ -131,7 +131,7 @@ fn the_only_save_is_tried_once_more_before_the_job_starts_from_nothing() {
     let script = r#"[ $SCHEDHOST_ATTEMPT != 2 ] || exit 1
         [ $# = 0 ] || { cat ckpt/a; exit; }
         trap 'save 1000; exit 143' TERM; pause never"#;
-    let (world, _server) = started(&format!("checkpoint_every = '10s'\n{KEYS}"), script);
+    let (world, _server) = start_job(&format!("checkpoint_every = '10s'\n{KEYS}"), script);
     world.await_file("at-never");
     world.ok(&["kill", "a"]);
     world.await_shown("a", "cancelled");
@@ -141,7 +141,7 @@ fn the_only_save_is_tried_once_more_before_the_job_starts_from_nothing() {
 }
 
 #[test]
-fn a_save_that_was_renamed_or_had_settled_outlasts_unrelated_failures() {
+fn a_save_that_was_renamed_or_long_unchanged_survives_unrelated_failures() {
     require_ssh!();
     // The old times stand for a write that took a while, and for a long pause before the exit.
     for save in [
@@ -153,7 +153,7 @@ fn a_save_that_was_renamed_or_had_settled_outlasts_unrelated_failures() {
             echo $* $(cat ckpt/last.pt)"
         );
         let keys = format!("checkpoint_every = '1h'\nretries = 3\n{KEYS}");
-        let (world, _server) = started(&keys, &script);
+        let (world, _server) = start_job(&keys, &script);
         world.ok(&["wait"]);
         assert_eq!(world.ok(&["logs"]), "--resume 1000\n", "{save}");
         assert!(!world.ok(&["show", "a"]).contains("in doubt"), "{save}");
@@ -164,9 +164,10 @@ fn a_save_that_was_renamed_or_had_settled_outlasts_unrelated_failures() {
 fn a_torn_save_that_looks_whole_costs_neither_the_good_one_nor_a_retry() {
     require_ssh!();
     let script = format!("{LOAD}\npublish 1; pause tear; publish torn; exit 1");
-    let (world, _server) = started(&format!("checkpoint_every = 1\nretries = 1\n{KEYS}"), &script);
+    let (world, _server) =
+        start_job(&format!("checkpoint_every = 1\nretries = 1\n{KEYS}"), &script);
     await_state(&world, "1");
-    pass(&world, "tear");
+    unpause(&world, "tear");
     world.ok(&["wait"]);
     assert_eq!(world.read("loaded"), "0:torn\n0:torn\n0:1\n");
 }

@@ -1,4 +1,4 @@
-//! Links in a checkpoint work wherever it is restored.
+//! Tests that links in a checkpoint work wherever the checkpoint is restored.
 
 use std::os::unix::fs::symlink;
 
@@ -27,8 +27,8 @@ fn absolute_links_work_on_another_machine() {
     world.await_file("at-never");
     world.ok(&["kill", "a"]);
     world.await_shown("a", "cancelled");
-    assert_eq!(fs::read_to_string(home(&world).join("latest/state")).unwrap(), "20\n");
-    assert!(!home(&world).join("base").is_symlink());
+    assert_eq!(fs::read_to_string(host_copy(&world).join("latest/state")).unwrap(), "20\n");
+    assert!(!host_copy(&world).join("base").is_symlink());
 
     let first = world.read("first");
     world.ok(&["stop"]);

@@ -1,4 +1,4 @@
-//! Hugging Face's `Trainer`, killed and resumed.
+//! Tests killing and resuming Hugging Face's `Trainer`.
 
 use super::*;
 use crate::world::require_torch;

@@ -1,4 +1,4 @@
-//! Cloud adapters, against a stand-in on loopback.
+//! Tests `plugin test` on cloud adapters, against a stand-in provider on loopback.
 
 use rustix::process::Signal;
 use schedhost_test_support::wait;
@@ -6,7 +6,7 @@ use schedhost_test_support::wait;
 use super::{
     each_vice_breaks_its_rule, fixture,
     lambda::{KEY, Lambda},
-    test, that,
+    rules_with, test_plugin,
 };
 use crate::world::{Outcome, Running, World};
 
@@ -15,7 +15,8 @@ fn world() -> World {
 }
 
 fn start(world: &World, lambda: &Lambda, flags: &[&str]) -> Running {
-    let (plugin, endpoint) = (fixture("wrong-cloud"), lambda.server.origin());
+    let plugin = fixture("wrong-cloud");
+    let endpoint = lambda.server.origin();
     let usual = ["plugin", "test", &plugin, "--json", "--endpoint", &endpoint, "--key-env", "KEY"];
     world.start(&[&usual, flags].concat())
 }
@@ -56,14 +57,15 @@ fn a_machine_whose_order_got_no_reply_is_found_and_destroyed() {
     lambda.account().drops_launch_replies = true;
     let outcome = start(&world(), &lambda, &["--record", "r.json"]).finish().exits(2);
     let report = outcome.says(&["failed at `create 1`", "nothing is recorded"]).json();
-    assert!(that("skipped", &report).contains(&"create") && report["ok"] == false);
+    assert!(rules_with("skipped", &report).contains(&"create") && report["ok"] == false);
     let account = lambda.account();
     assert_eq!((account.launches, account.instances.len()), (1, 0));
 }
 
 #[test]
 fn an_interrupted_test_destroys_what_it_made() {
-    let (world, lambda) = (world(), Lambda::start());
+    let world = world();
+    let lambda = Lambda::start();
     lambda.account().never_boots = true;
     let running = start(&world, &lambda, &["--patience", "1h"]);
     wait::until("both are ordered", || lambda.account().launches == 2);
@@ -76,36 +78,44 @@ fn an_interrupted_test_destroys_what_it_made() {
 fn with_no_provider_most_rules_are_skipped_and_nothing_is_sent() {
     let lambda = Lambda::start();
     let setting = format!("endpoint={}", lambda.server.origin());
-    let report = test(&world(), &fixture("wrong-cloud"), &["--set", &setting]).exits(0).json();
-    assert_eq!(that("passed", &report), ["answers", "failed-list", "outage", "bad-key"]);
-    assert_eq!(that("skipped", &report).len(), 8);
+    let report =
+        test_plugin(&world(), &fixture("wrong-cloud"), &["--set", &setting]).exits(0).json();
+    assert_eq!(rules_with("passed", &report), ["answers", "failed-list", "outage", "bad-key"]);
+    assert_eq!(rules_with("skipped", &report).len(), 8);
     assert!(lambda.server.heard().is_empty());
 }
 
-/// Were a guard to give way, these would still reach nothing but the test's own server.
+/// Even if a guard failed, these commands would reach nothing but the test's own server.
 #[test]
-fn going_beyond_loopback_takes_a_flag_and_a_stranger_gets_only_what_is_named() {
-    let (world, lambda) = (world().with_variable("WRONG_CLOUD_KEY", KEY), Lambda::start());
-    let (endpoint, wrong) = (lambda.server.origin(), fixture("wrong-cloud"));
+fn going_beyond_loopback_takes_a_flag_and_a_third_party_adapter_gets_only_the_named_key() {
+    let world = world().with_variable("WRONG_CLOUD_KEY", KEY);
+    let lambda = Lambda::start();
+    let endpoint = lambda.server.origin();
+    let wrong = fixture("wrong-cloud");
     let refused = |outcome: Outcome, words: &[&str]| {
         assert_eq!(outcome.exits(2).says(words).stdout, "");
         assert!(lambda.server.heard().is_empty());
     };
-    // No loopback address, though a connection to it comes to this machine.
+    // 0.0.0.0 is not a loopback address, although a connection to it reaches this machine.
     let elsewhere = endpoint.replace("127.0.0.1", "0.0.0.0");
-    refused(test(&world, &wrong, &["--endpoint", &elsewhere]), &["--live", "may cost money"]);
-    refused(test(&world, "gce", &["--endpoint", &endpoint]), &["--key-file"]);
+    refused(
+        test_plugin(&world, &wrong, &["--endpoint", &elsewhere]),
+        &["--live", "may cost money"],
+    );
+    refused(test_plugin(&world, "gce", &["--endpoint", &endpoint]), &["--key-file"]);
     world.write("google.json", "{}");
     let flags = ["--endpoint", &endpoint, "--key-file", "google.json"];
-    refused(test(&world, "gce", &flags), &["token_uri", "--live"]);
+    refused(test_plugin(&world, "gce", &flags), &["token_uri", "--live"]);
     refused(
-        test(&world, &wrong, &["--live", "--set", &format!("endpoint={endpoint}")]),
+        test_plugin(&world, &wrong, &["--live", "--set", &format!("endpoint={endpoint}")]),
         &["--allow"],
     );
-    refused(test(&world, &wrong, &["--live", "--endpoint", &endpoint]), &["--key-env"]);
+    refused(test_plugin(&world, &wrong, &["--live", "--endpoint", &endpoint]), &["--key-env"]);
     refused(start(&world, &lambda, &["--record", "no/such/folder"]).finish(), &["cannot write"]);
 
-    test(&world, &wrong, &["--endpoint", &endpoint]).exits(2).says(&["API key is not valid"]);
+    test_plugin(&world, &wrong, &["--endpoint", &endpoint])
+        .exits(2)
+        .says(&["API key is not valid"]);
     assert!(
         lambda.server.heard().iter().all(|heard| !heard.headers["authorization"].contains(KEY))
     );
@@ -114,12 +124,17 @@ fn going_beyond_loopback_takes_a_flag_and_a_stranger_gets_only_what_is_named() {
 
 #[test]
 fn a_recording_shows_faults_and_one_that_does_not_fit_is_no_pass() {
-    let (world, wrong) = (world(), fixture("wrong-cloud"));
+    let world = world();
+    let wrong = fixture("wrong-cloud");
     start(&world, &Lambda::start(), &["--record", "r.json"]).finish().exits(0);
-    let replay =
-        |file, flags: &[&str]| test(&world, &wrong, &[&["--recording", file], flags].concat());
+    let replay = |file, flags: &[&str]| {
+        test_plugin(&world, &wrong, &[&["--recording", file], flags].concat())
+    };
     for (vice, rule) in [("vice=reads-one-page", "paging"), ("vice=orders-again", "lost-reply")] {
-        assert_eq!(that("failed", &replay("r.json", &["--set", vice]).exits(1).json()), [rule]);
+        assert_eq!(
+            rules_with("failed", &replay("r.json", &["--set", vice]).exits(1).json()),
+            [rule]
+        );
     }
 
     let text = std::fs::read_to_string(world.project().join("r.json")).unwrap();
@@ -127,7 +142,7 @@ fn a_recording_shows_faults_and_one_that_does_not_fit_is_no_pass() {
     replay("saved.json", &[]).exits(0);
     world.write("stale.json", &text.replace("/launch", "/order"));
     let report = replay("stale.json", &[]).exits(2).says(&["does not fit", "launch"]).json();
-    assert!(that("skipped", &report).contains(&"create"));
+    assert!(rules_with("skipped", &report).contains(&"create"));
     world.write("cut.json", &text[..text.len() / 2]);
     replay("cut.json", &[]).exits(2).says(&["cut.json is no recording"]);
     replay("absent.json", &[]).exits(2).says(&["cannot read absent.json"]);

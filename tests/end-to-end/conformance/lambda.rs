@@ -1,4 +1,5 @@
-//! A stand-in for as much of Lambda Cloud's API as the example adapter uses, with pages of one.
+//! A stand-in for the parts of Lambda Cloud's API that the example adapter uses. Each page of its
+//! list has one instance.
 
 use std::{
     collections::BTreeMap,
@@ -9,7 +10,7 @@ use schedhost_test_support::http::{Heard, Server, reply};
 use serde_json::{Value, json};
 
 pub const KEY: &str = "the-accounts-own-key";
-/// Of a sort that the API hands out with each instance.
+/// A secret of the kind that the API returns with each instance.
 pub const TOKEN: &str = "an-instances-jupyter-token";
 
 pub struct Lambda {
@@ -19,7 +20,7 @@ pub struct Lambda {
 
 #[derive(Default)]
 pub struct Account {
-    /// Their names, by id.
+    /// The name of each instance, by its id.
     pub instances: BTreeMap<String, String>,
     pub launches: u32,
     pub drops_launch_replies: bool,
@@ -70,9 +71,9 @@ impl Account {
             }
             ("POST", "instance-operations/terminate") => {
                 let mut ids = body["instance_ids"].as_array().unwrap().iter();
-                let were_there =
+                let all_existed =
                     ids.all(|id| self.instances.remove(id.as_str().unwrap()).is_some());
-                if were_there { data(json!({ "terminated_instances": [] })) } else { missing() }
+                if all_existed { data(json!({ "terminated_instances": [] })) } else { missing() }
             }
             ("GET", "instances") => {
                 let page: usize = page.parse().unwrap();

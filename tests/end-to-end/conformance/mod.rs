@@ -1,4 +1,4 @@
-//! `plugin test`, on the plugins that we ship and on ones that are wrong on purpose.
+//! Tests `plugin test` on the plugins that we ship and on plugins that are wrong on purpose.
 
 mod clouds;
 mod lambda;
@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::world::{Outcome, World, assert_contains, checkout};
 
-fn test(world: &World, plugin: &str, flags: &[&str]) -> Outcome {
+fn test_plugin(world: &World, plugin: &str, flags: &[&str]) -> Outcome {
     world.run(&[&["plugin", "test", plugin, "--json"], flags].concat())
 }
 
@@ -27,25 +27,29 @@ fn rules(report: &Value) -> impl Iterator<Item = &Value> {
     report["rules"].as_array().unwrap().iter()
 }
 
-/// The names of the rules with this verdict.
-fn that<'a>(verdict: &str, report: &'a Value) -> Vec<&'a str> {
+/// Returns the names of the rules with this verdict.
+fn rules_with<'a>(verdict: &str, report: &'a Value) -> Vec<&'a str> {
     let found = rules(report).filter(|rule| rule["verdict"] == verdict);
     found.map(|rule| rule["name"].as_str().unwrap()).collect()
 }
 
-/// With no vice the fixture keeps every rule. With each it breaks just the rule beside it, and the
-/// report has those words. No rule goes without a vice.
+/// Checks a fixture whose `vice` setting selects a deliberate bug. Each row of `vices` has a value
+/// of that setting, the one rule that it must break, and words that the report must contain.
+/// Without the setting the fixture must pass every rule, and every rule must have a row.
 #[track_caller]
-fn each_vice_breaks_its_rule(vices: &[(&str, &str, &str)], test: impl Fn(&[&str]) -> Outcome) {
-    let sound = test(&[]).exits(0).json();
+fn each_vice_breaks_its_rule(
+    vices: &[(&str, &str, &str)],
+    test_fixture: impl Fn(&[&str]) -> Outcome,
+) {
+    let sound = test_fixture(&[]).exits(0).json();
     let all: BTreeSet<_> = rules(&sound).map(|rule| rule["name"].as_str().unwrap()).collect();
-    assert_eq!(all, that("passed", &sound).into_iter().collect(), "{sound:#}");
+    assert_eq!(all, rules_with("passed", &sound).into_iter().collect(), "{sound:#}");
     assert_eq!(all, vices.iter().map(|(_, rule, _)| *rule).collect());
     for (vice, rule, words) in vices {
-        let report = test(&["--set", &format!("vice={vice}")]).exits(1).json();
-        assert_eq!(that("failed", &report), [*rule], "{vice}: {report:#}");
+        let report = test_fixture(&["--set", &format!("vice={vice}")]).exits(1).json();
+        assert_eq!(rules_with("failed", &report), [*rule], "{vice}: {report:#}");
         let Value::Object(failure) =
-            &rules(&report).find(|it| it["name"] == *rule).unwrap()["failure"]
+            &rules(&report).find(|entry| entry["name"] == *rule).unwrap()["failure"]
         else {
             panic!("{vice}: {report:#}")
         };
@@ -63,15 +67,15 @@ fn every_builtin_passes_offline_by_its_name_and_by_its_file() {
     for folder in ["policies", "launchers", "clouds"] {
         for entry in fs::read_dir(checkout().join("plugins").join(folder)).unwrap() {
             let file = entry.unwrap().path();
-            if file.extension().is_some_and(|it| it == "wasm") {
+            if file.extension().is_some_and(|extension| extension == "wasm") {
                 let name = format!("{folder}/{}", file.file_name().unwrap().display());
-                let report = test(&world, &name, &[]).exits(0).json();
-                let excused: &[&str] =
+                let report = test_plugin(&world, &name, &[]).exits(0).json();
+                let expected_skips: &[&str] =
                     if report["name"] == "compose" { &["paging", "bad-key"] } else { &[] };
-                assert_eq!(that("skipped", &report), excused, "{report:#}");
+                assert_eq!(rules_with("skipped", &report), expected_skips, "{report:#}");
                 // A copy has no recording beside it.
                 fs::copy(&file, world.out("copy.wasm")).unwrap();
-                assert_eq!(test(&world, "@OUT@/copy.wasm", &[]).exits(0).json(), report);
+                assert_eq!(test_plugin(&world, "@OUT@/copy.wasm", &[]).exits(0).json(), report);
                 tested += 1;
             }
         }
@@ -93,10 +97,10 @@ fn unusual_but_sound_choices_pass() {
         ("arena", "kind=pytorchjob"),
         (&fixture("wrong-acquisition"), "linger=1h"),
     ] {
-        test(&world, plugin, &["--set", setting, "--seed", "1"]).exits(0);
+        test_plugin(&world, plugin, &["--set", setting, "--seed", "1"]).exits(0);
     }
-    test(&world, &fixture("lifo"), &[]).exits(0);
-    test(&world, "policies/tgs", &["--param", "class=low"]).exits(0);
+    test_plugin(&world, &fixture("lifo"), &[]).exits(0);
+    test_plugin(&world, "policies/tgs", &["--param", "class=low"]).exits(0);
 }
 
 #[test]
@@ -115,7 +119,9 @@ fn each_wrong_placement_policy_fails_for_its_own_reason() {
         ("trusts-its-memory", "restart", "who is this?"),
     ];
     let world = World::new();
-    each_vice_breaks_its_rule(&vices, |flags| test(&world, &fixture("wrong-placement"), flags));
+    each_vice_breaks_its_rule(&vices, |flags| {
+        test_plugin(&world, &fixture("wrong-placement"), flags)
+    });
 }
 
 #[test]
@@ -134,7 +140,9 @@ fn each_wrong_acquisition_policy_fails_for_its_own_reason() {
         ("trusts-its-memory", "restart", "it still has cloud-1"),
     ];
     let world = World::new();
-    each_vice_breaks_its_rule(&vices, |flags| test(&world, &fixture("wrong-acquisition"), flags));
+    each_vice_breaks_its_rule(&vices, |flags| {
+        test_plugin(&world, &fixture("wrong-acquisition"), flags)
+    });
 }
 
 #[test]
@@ -153,11 +161,13 @@ fn each_wrong_launcher_fails_for_its_own_reason() {
         ("overrides-variables", "variables", "OMP_NUM_THREADS set to \"1\""),
     ];
     let world = World::new();
-    each_vice_breaks_its_rule(&vices, |flags| test(&world, &fixture("wrong-launcher"), flags));
+    each_vice_breaks_its_rule(&vices, |flags| {
+        test_plugin(&world, &fixture("wrong-launcher"), flags)
+    });
 }
 
 #[test]
-fn each_wrong_launcher_for_an_outside_engine_fails_for_its_own_reason() {
+fn each_wrong_launcher_for_an_external_scheduler_fails_for_its_own_reason() {
     let vices = [
         ("crashes-on-silence", "answers", "speak up"),
         ("refuses-all", "accepts", "not today"),
@@ -172,7 +182,9 @@ fn each_wrong_launcher_for_an_outside_engine_fails_for_its_own_reason() {
         ("logs-complaints", "failed-logs", "connection refused"),
     ];
     let world = World::new();
-    each_vice_breaks_its_rule(&vices, |flags| test(&world, &fixture("wrong-delegator"), flags));
+    each_vice_breaks_its_rule(&vices, |flags| {
+        test_plugin(&world, &fixture("wrong-delegator"), flags)
+    });
 }
 
 #[test]
@@ -188,8 +200,12 @@ fn a_failure_is_shown_with_its_rule_and_its_smallest_case() {
 
 #[test]
 fn a_policy_that_never_answers_is_stopped_once_and_passes_nothing() {
-    let report = test(&World::new(), &fixture("unruly"), &["--set", "vice=spin"]).exits(1).json();
-    assert_eq!((that("failed", &report), that("passed", &report)), (vec!["answers"], vec![]));
+    let report =
+        test_plugin(&World::new(), &fixture("unruly"), &["--set", "vice=spin"]).exits(1).json();
+    assert_eq!(
+        (rules_with("failed", &report), rules_with("passed", &report)),
+        (vec!["answers"], vec![])
+    );
     assert_eq!(report["rules"][0]["cases"]["failed"], 1);
 }
 
@@ -198,7 +214,7 @@ fn the_seed_decides_the_cases() {
     let world = World::new();
     let counts = |seed: u32| {
         let flags = ["--set", "vice=starves-gangs", "--seed", &seed.to_string()];
-        let report = test(&world, &fixture("wrong-placement"), &flags).exits(1).json();
+        let report = test_plugin(&world, &fixture("wrong-placement"), &flags).exits(1).json();
         json!(rules(&report).map(|rule| &rule["cases"]).collect::<Vec<_>>())
     };
     let first = counts(1);
@@ -207,7 +223,7 @@ fn the_seed_decides_the_cases() {
 }
 
 #[test]
-fn mistakes_are_told_from_failures() {
+fn usage_errors_are_distinguished_from_failed_rules() {
     let world = World::new();
     world.write("notes.wasm", "hello");
     for (plugin, flags, words) in [
@@ -219,6 +235,6 @@ fn mistakes_are_told_from_failures() {
         ("notes.wasm", &[], "not WebAssembly"),
         ("fofo", &[], "fifo"),
     ] {
-        assert_eq!(test(&world, plugin, flags).exits(2).says(&[words]).stdout, "");
+        assert_eq!(test_plugin(&world, plugin, flags).exits(2).says(&[words]).stdout, "");
     }
 }

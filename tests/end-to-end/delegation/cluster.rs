@@ -1,4 +1,5 @@
-//! A real Slurm of two nodes and no accounts, in namespaces of its own, behind a login node.
+//! Runs a real two-node Slurm cluster without accounting, in namespaces of its own, behind a
+//! login node.
 
 use std::{
     fs,
@@ -39,7 +40,8 @@ PartitionName=urgent Nodes=n1,n2 PriorityTier=2
 PartitionName=shut Nodes=n1,n2 State=DOWN
 ";
 
-/// A controller that is shut down comes back with no memory of any job.
+/// The script that starts the cluster. It restarts a controller that is shut down, and the new
+/// controller remembers no job.
 const BOOT: &str = "\
 ip link set lo up; ip address add 127.0.0.2/8 dev lo; hostname login
 mount --bind hosts /etc/hosts; mkdir state n1 n2
@@ -52,7 +54,7 @@ pub struct Cluster {
     _login: Sshd,
 }
 
-/// Gives a cluster; or leaves the test, as skipped.
+/// Starts a cluster, or skips the test if Slurm cannot run here.
 macro_rules! require_slurm {
     ($world:expr) => {{
         crate::world::require_ssh!();
@@ -66,10 +68,12 @@ macro_rules! require_slurm {
 pub(super) use require_slurm;
 
 impl Cluster {
-    /// Adds the machine `login`, which has no CPU to claim. There, each run of sbatch and squeue
-    /// adds a line to a scratch file of its name, and with a file `hold` sbatch waits for the gate.
+    /// Starts the cluster and adds the machine `login`, which has no CPU to claim. On that machine,
+    /// each run of sbatch or squeue adds a line to the scratch file of the same name. If the
+    /// scratch file `hold` exists, sbatch waits for the gate before it exits.
     pub fn start(world: World) -> Self {
-        let (folder, programs) = (world.out("slurm"), world.out("bin"));
+        let folder = world.out("slurm");
+        let programs = world.out("bin");
         world.write(folder.join("slurm.conf"), CONFIG);
         world.write(folder.join("gres.conf"), "Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n");
         world.write(folder.join("hosts"), "127.0.0.1 localhost login n1\n127.0.0.2 n2\n");
@@ -109,13 +113,13 @@ impl Cluster {
         ]);
         world.add_machine_at("login", &login, login.port(), "cpus = 0");
         let cluster = Self { world, daemons, _login: login };
-        // Only then is `daemons` in its namespaces.
+        // `daemons` is known to be in its namespaces only once the controller has started.
         wait::until("the controller has started", || folder.join("controller.pid").exists());
         cluster.await_nodes();
         cluster
     }
 
-    /// Runs one of Slurm's commands as another user of the cluster might, and gives its output.
+    /// Runs a Slurm command as another user of the cluster might, and returns its output.
     pub fn run(&self, line: &str) -> String {
         let output = Command::new("nsenter")
             .args(["--target", &self.daemons.id().to_string(), "--net", "--uts", "sh", "-c", line])
@@ -125,7 +129,7 @@ impl Cluster {
         String::from_utf8_lossy(&output.unwrap().stdout).trim().to_owned()
     }
 
-    /// The states of all the jobs that it remembers, oldest first.
+    /// Returns the states of all the jobs that Slurm remembers, oldest first.
     pub fn states(&self) -> String {
         self.run("squeue --noheader --states=all --sort=i --format=%T").replace('\n', " ")
     }

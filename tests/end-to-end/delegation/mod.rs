@@ -1,4 +1,4 @@
-//! Jobs that are handed to an outside engine: a real Slurm, and a stand-in for Arena.
+//! Tests jobs that are handed to an external scheduler: a real Slurm, and a stand-in for Arena.
 
 mod arena;
 mod cluster;
@@ -9,10 +9,10 @@ use crate::world::{World, assert_contains};
 /// Text that a careless shell, YAML or Kubernetes would change.
 const AWKWARD: [&str; 7] =
     ["two words", "", "it's \"so\"", "$HOME $$ $(NOTE)", "a: b #c", "back\\slash", "one\ntwo"];
-/// Prints its arguments.
+/// A command that prints `$NOTE` and then its arguments, each in angle brackets.
 const ECHO: [&str; 4] = ["sh", "-c", r#"printf '<%s>' "$NOTE" "$@""#, "sh"];
 
-/// What [`ECHO`] prints of [`AWKWARD`].
+/// Returns what [`ECHO`] prints when its arguments are [`AWKWARD`].
 fn echoed(note: &str) -> String {
     [note].iter().chain(&AWKWARD).map(|word| format!("<{word}>")).collect()
 }
@@ -28,13 +28,13 @@ fn a_dry_run_shows_every_command_and_runs_none() {
     let shown = world.ok(&["run", "--dry-run"]);
     assert_contains(&shown, &["through    login", "--nodes=2", "--gres=gpu:4", "--time=90"]);
     assert_contains(&shown, &["squeue", "scancel", "--node_rank=1 --master_addr=\"${1}\""]);
-    let outside = &world.run(&["run", "--dry-run", "--json"]).exits(0).job()["outside"];
-    assert_eq!(outside["commands"]["submit"][0], "sbatch");
+    let external_job = &world.run(&["run", "--dry-run", "--json"]).exits(0).job()["outside"];
+    assert_eq!(external_job["commands"]["submit"][0], "sbatch");
     assert!(world.jobs().is_empty());
 }
 
 #[test]
-fn what_an_engine_cannot_do_is_refused_before_it_is_queued() {
+fn what_an_external_scheduler_cannot_do_is_refused_before_it_is_queued() {
     let world = World::new().with_variable("TOKEN", "secret");
     for (flags, words) in [
         ("--launcher slurm --launcher torchrun", "must be the last launcher"),

@@ -1,4 +1,4 @@
-//! The `slurm` launcher, on a real Slurm that is reached over SSH.
+//! Tests the `slurm` launcher on a real Slurm that is reached over SSH.
 
 use std::{fs, time::Instant};
 
@@ -13,7 +13,7 @@ use crate::{
 
 const SLURM: [&str; 4] = ["--launcher", "slurm", "--set", "poll=200ms"];
 
-fn with<'a>(flags: &[&'a str]) -> Vec<&'a str> {
+fn slurm_flags<'a>(flags: &[&'a str]) -> Vec<&'a str> {
     [&SLURM, flags].concat()
 }
 
@@ -22,7 +22,7 @@ fn reason(world: &World, job: &str) -> String {
 }
 
 #[test]
-fn a_job_has_its_files_needs_and_secrets_and_brings_its_results_home() {
+fn a_job_has_its_files_resources_and_secrets_and_its_results_are_downloaded() {
     let cluster = require_slurm!(World::new().with_variable("TOKEN", "hunter2-secret"));
     let world = &cluster.world;
     world.write("input.txt", "from the project");
@@ -71,16 +71,16 @@ fn a_failure_has_the_code_of_the_node_that_failed_first() {
     let line = r#"echo "$SCHEDHOST_RANK of $SCHEDHOST_WORLD_SIZE on $SLURMD_NODENAME"
         [ "$SCHEDHOST_RANK" = 1 ] || { touch @OUT@/up; exec sleep 600; }
         until [ -e @OUT@/up ]; do sleep 0.05; done; exit 7"#;
-    world.sh(&with(&["--nodes", "2"]), line).exits(7).says(&["rank 1 exited with code 7"]);
+    world.sh(&slurm_flags(&["--nodes", "2"]), line).exits(7).says(&["rank 1 exited with code 7"]);
     assert_eq!(world.ok(&["logs", "2", "--rank", "0"]), "0 of 2 on n1\n");
     assert_eq!(world.ok(&["logs", "2", "--rank", "1"]), "1 of 2 on n2\n");
 
     let line = r#"[ "$SLURM_LOCALID" = 1 ] || exit 0
         until [ -e "$SCHEDHOST_EXCHANGE/../done" ]; do sleep 0.05; done; echo late >&2; exit 5"#;
-    let copies = with(&["--cpus", "2", "--set", "tasks_per_node=2"]);
+    let copies = slurm_flags(&["--cpus", "2", "--set", "tasks_per_node=2"]);
     world.sh(&copies, line).exits(5).says(&["exited with code 5: late"]);
 
-    let refused = world.sh(&with(&["--set", "partition=none"]), "true").exits(1);
+    let refused = world.sh(&slurm_flags(&["--set", "partition=none"]), "true").exits(1);
     refused.says(&["slurm did not take it", "nvalid partition"]);
     assert_eq!(cluster.states(), "FAILED FAILED FAILED");
     world.assert_nothing_left();
@@ -92,7 +92,7 @@ fn signals_and_cancellations_pass_both_ways() {
     let world = &cluster.world;
     let line = "trap 'touch @OUT@/usr1' USR1; trap 'echo saved; exit' TERM; touch @OUT@/up; \
                 while :; do sleep 0.1; done";
-    let job = world.detach(&with(&["--retries", "2"]), line);
+    let job = world.detach(&slurm_flags(&["--retries", "2"]), line);
     world.await_file("up");
     world.await_shown(&job, "has started");
     assert_eq!(world.job(&job)["state"], "running");
@@ -104,7 +104,7 @@ fn signals_and_cancellations_pass_both_ways() {
         ("CANCELLED", "saved\n")
     );
 
-    let job = world.detach(&with(&["--retries", "2", "--set", "partition=shut"]), "true");
+    let job = world.detach(&slurm_flags(&["--retries", "2", "--set", "partition=shut"]), "true");
     world.await_shown(&job, "waits in slurm's queue (PartitionDown)");
     assert_contains(&world.ok(&["ps"]), &["queued", "PartitionDown"]);
     cluster.run("scancel 2");
@@ -122,7 +122,7 @@ fn a_save_that_is_made_on_slurms_term_is_kept() {
     let world = &cluster.world;
     let line = "echo 1 >step; trap 'echo 2 >new; mv new step; exit' TERM; touch @OUT@/up; \
                 while :; do sleep 0.1; done";
-    let job = world.detach(&with(&["--checkpoint", "step"]), line);
+    let job = world.detach(&slurm_flags(&["--checkpoint", "step"]), line);
     world.await_file("up");
     world.await_shown(&job, "has started");
     world.ok(&["kill", &job]);
@@ -131,12 +131,12 @@ fn a_save_that_is_made_on_slurms_term_is_kept() {
 }
 
 #[test]
-fn a_limit_on_waiting_or_running_cancels_the_outside_job() {
+fn a_limit_on_waiting_or_running_cancels_the_external_job() {
     let cluster = require_slurm!(World::new());
     let world = &cluster.world;
-    let flags = with(&["--max-wait", "3s", "--retries", "1", "--set", "partition=shut"]);
+    let flags = slurm_flags(&["--max-wait", "3s", "--retries", "1", "--set", "partition=shut"]);
     world.sh(&flags, "true").exits(1).says(&["not started within its max_wait of 3s"]);
-    world.sh(&with(&["--max-run", "1s"]), "sleep 600").exits(1).says(&["its max_run of 1s"]);
+    world.sh(&slurm_flags(&["--max-run", "1s"]), "sleep 600").exits(1).says(&["its max_run of 1s"]);
     assert_eq!(cluster.states(), "CANCELLED CANCELLED");
     world.assert_nothing_left();
 }
@@ -150,7 +150,7 @@ fn a_killed_host_finds_its_jobs_again_and_submits_each_once() {
     let running = world.detach(&SLURM, &format!("echo before; {GATE}; echo after; exit 5"));
     wait::until("its log has begun", || world.ok(&["logs", &running]) == "before\n");
 
-    // One job has been submitted and awaits the reply, and the next is recorded and awaits its turn.
+    // One job has been submitted and awaits the reply. The next is recorded and awaits its turn.
     fs::write(world.out("hold"), "").unwrap();
     let unanswered = world.detach(&SLURM, "echo ran >>@OUT@/runs");
     wait::until("it is submitted", || cluster.submissions() == 2);
@@ -168,13 +168,13 @@ fn a_killed_host_finds_its_jobs_again_and_submits_each_once() {
 }
 
 #[test]
-fn a_job_that_slurm_has_forgotten_is_judged_by_its_traces_or_is_unknown() {
+fn a_job_that_slurm_has_forgotten_is_judged_by_its_exit_markers_or_is_unknown() {
     let cluster = require_slurm!(World::new());
     let world = &cluster.world;
     let host = world.serve();
     world.detach(&SLURM, GATE);
     world.detach(&SLURM, &format!("{GATE}; exit 9"));
-    world.detach(&with(&["--retries", "3"]), "touch @OUT@/up; exec sleep 600");
+    world.detach(&slurm_flags(&["--retries", "3"]), "touch @OUT@/up; exec sleep 600");
     world.await_file("up");
     wait::until("all run", || cluster.states() == "RUNNING RUNNING RUNNING");
     host.kill();
@@ -234,7 +234,7 @@ fn a_job_that_slurm_queues_again_is_followed_through_it() {
     world.await_shown(&job, "is back in the queue");
     assert_eq!(world.job(&job)["state"], "queued");
     world.open_gate();
-    // A node refuses a job's credential that is no newer, in seconds, than the one that it revoked.
+    // A node refuses a job's credential unless it dates from a later second than the revoked one.
     cluster.run("scontrol release 1; scontrol update jobid=1 starttime=now+2");
     assert_eq!(world.run(&["wait", &job, "--json"]).exits(0).job()["attempts"], 1);
     assert_eq!((world.ok(&["logs", &job]).as_str(), cluster.submissions()), ("start\nstart\n", 1));
@@ -252,8 +252,8 @@ fn a_sweep_asks_for_its_status_as_seldom_as_one_job() {
     world.ok(&["run", "--detach"]);
     wait::until("all wait", || world.ok(&["ps"]).matches("PartitionDown").count() == 8);
     wait::until("it has asked for a while", || world.read("squeue").lines().count() >= 6);
-    let (asked, allowed) =
-        (world.read("squeue").lines().count(), began.elapsed().as_millis() / 500);
+    let asked = world.read("squeue").lines().count();
+    let allowed = began.elapsed().as_millis() / 500;
     assert!(asked as u128 <= allowed + 1, "{asked} calls in the time for {allowed}");
     world.ok(&["kill", "sweep"]);
     assert_eq!(cluster.states(), ["CANCELLED"; 8].join(" "));

@@ -1,4 +1,5 @@
-//! What the jobs' processes have written down, and the invariants that follow from it alone.
+//! Reads the ledger, a file to which the jobs' processes append what they do, and checks the
+//! invariants that follow from the ledger alone.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -17,12 +18,12 @@ use crate::{
     world::{World, each, output},
 };
 
-/// Seconds: how long after an outage the host may still not have tried the machine again.
+/// The longest time after an outage, in seconds, that the host may take to try the machine again.
 const SLOWEST_RETRY: f64 = 20.0;
 
 #[derive(Deserialize)]
 struct Line {
-    /// Names the process.
+    /// The number that identifies the process which wrote the line.
     token: u64,
     #[serde(flatten)]
     event: Event,
@@ -46,11 +47,11 @@ pub struct Start {
     folder: String,
     device: Option<String>,
     time: f64,
-    /// The processes that were alive, on any machine.
+    /// The tokens of the processes that were alive, on any machine, when this one started.
     beside: Vec<u64>,
 }
 
-/// A time in which a machine was out of reach.
+/// A period in which a machine was unreachable.
 pub struct Outage {
     pub machine: &'static str,
     pub from: f64,
@@ -60,7 +61,7 @@ pub struct Outage {
 #[derive(Default)]
 pub struct Ledger {
     pub starts: BTreeMap<u64, Start>,
-    /// Each round that a worker began, and with what weight.
+    /// The number and the starting weight of each round that a worker began.
     rounds: Vec<(u32, f64)>,
     done: BTreeSet<u64>,
 }
@@ -68,17 +69,23 @@ pub struct Ledger {
 impl Ledger {
     pub fn read(world: &World) -> Self {
         let mut ledger = Self::default();
-        for line in world.read("ledger").split_inclusive('\n').filter(|it| it.ends_with('\n')) {
+        for line in world.read("ledger").split_inclusive('\n').filter(|line| line.ends_with('\n')) {
             let Line { token, event } = serde_json::from_str(line).unwrap();
             match event {
-                Event::Start(start) => drop(ledger.starts.insert(token, start)),
+                Event::Start(start) => {
+                    ledger.starts.insert(token, start);
+                }
                 Event::Round { number, weight } => ledger.rounds.push((number, weight)),
-                Event::Done => drop(ledger.done.insert(token)),
+                Event::Done => {
+                    ledger.done.insert(token);
+                }
             }
         }
         ledger
     }
 
+    /// Asserts that nothing started twice, that no CPU or GPU was overcommitted, and that a process
+    /// ran beside its replacement only if an outage had cut it off.
     pub fn check(&self, outages: &[Outage]) {
         let folders = self.starts.values().map(|start| (&start.machine, &start.folder));
         let slots = self.starts.values().filter(|start| start.kind != "rounds");
@@ -92,25 +99,28 @@ impl Ledger {
                 old.job == new.job && (old.attempt != new.attempt || old.rank == new.rank)
             };
             for old in beside().filter(is_replaced) {
-                let cut_it_off = |outage: &Outage| {
+                let cut_off_old = |outage: &Outage| {
                     outage.machine == old.machine
                         && outage.from < new.time
                         && old.time < outage.until + SLOWEST_RETRY
                 };
-                assert!(outages.iter().any(cut_it_off), "{new:?} started beside {old:?}");
+                assert!(outages.iter().any(cut_off_old), "{new:?} started beside {old:?}");
             }
             let mut neighbours = beside().filter(|other| other.machine == new.machine);
-            let room = if MACHINES.contains(&&*new.machine) { CPUS } else { 1 };
-            assert!(neighbours.clone().count() < room, "{new:?} found no CPU free");
-            let rival = neighbours.find(|other| new.device.is_some() && other.device == new.device);
-            assert!(rival.is_none(), "{new:?} shares its GPU with {rival:?}");
+            let capacity = if MACHINES.contains(&&*new.machine) { CPUS } else { 1 };
+            assert!(neighbours.clone().count() < capacity, "{new:?} found no CPU free");
+            let gpu_sharer =
+                neighbours.find(|other| new.device.is_some() && other.device == new.device);
+            assert!(gpu_sharer.is_none(), "{new:?} shares its GPU with {gpu_sharer:?}");
         }
         // Each round adds 1, so a result of any other round would show in the mean.
-        let stray = self.rounds.iter().find(|(number, weight)| f64::from(number - 1) != *weight);
-        assert_eq!(stray, None, "a round began with the wrong weights");
+        let wrong_round =
+            self.rounds.iter().find(|(number, weight)| f64::from(number - 1) != *weight);
+        assert_eq!(wrong_round, None, "a round began with the wrong weights");
     }
 
-    /// All that the job shows comes from its last attempt, which really ran to its end.
+    /// Asserts that all of the job's results come from its last attempt, and that this attempt
+    /// really ran to its end.
     pub fn check_results(&self, job: &Value, logs: &str) {
         assert_eq!(job["state"], "succeeded", "{job:#}");
         let is_last = |token: &u64| {
@@ -138,7 +148,7 @@ impl Ledger {
     }
 }
 
-/// In seconds, as the jobs write it.
+/// Returns the Unix time in seconds, which is how the jobs write times.
 pub fn now() -> f64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64()
 }

@@ -1,4 +1,4 @@
-//! A machine that is a stranger's computer: a real sshd, whose programs and jobs lie.
+//! Tests the host against an untrusted machine: a real sshd whose programs and jobs lie.
 
 use std::path::Path;
 
@@ -6,12 +6,13 @@ use schedhost_test_support::{sshd::Sshd, suite};
 
 use crate::world::{World, assert_contains, files, output, require_ssh};
 
-/// Clears the screen, sets the title, reverses the line and runs a script, as `printf` spells it.
-const MISCHIEF: &str = r"\033[2J\033]0;x\007\302\233\342\200\256<script>alert(1)</script>";
+/// Text, in `printf`'s notation, that would clear the screen, set the title, reverse the line and
+/// run a script if it were shown unescaped.
+const HOSTILE_TEXT: &str = r"\033[2J\033]0;x\007\302\233\342\200\256<script>alert(1)</script>";
 const READY: &str = r#"{"type":"ready","protocol":1,"frozen":{},"frozen_bytes":0,"buffers":[]}"#;
 
-/// A world whose only machine has these scripts in place of its programs.
-fn stranger(programs: &[(&str, &str)]) -> (World, Sshd) {
+/// Creates a world whose only machine has these scripts in place of the named programs.
+fn hostile_machine(programs: &[(&str, &str)]) -> (World, Sshd) {
     let world = World::new();
     let bin = world.out("bin");
     for (name, script) in programs {
@@ -32,7 +33,8 @@ fn bytes_in(folder: &Path) -> u64 {
     files(folder).iter().map(|file| file.symlink_metadata().unwrap().len()).sum()
 }
 
-/// Asserts that all that we say of job 1 is short, and drives neither a terminal nor a browser.
+/// Asserts that every command's output about job 1, and its report, is short and has nothing that
+/// a terminal or a browser would act on. Returns the commands' output.
 #[track_caller]
 fn assert_all_inert(world: &World) -> String {
     world.ok(&["report", "1", "--output", "@OUT@/report.html"]);
@@ -40,19 +42,20 @@ fn assert_all_inert(world: &World) -> String {
     assert!(!report.contains("<script"));
     let commands: [&[&str]; 5] =
         [&["show", "1"], &["show", "1", "--json"], &["ps", "--all"], &["machines"], &["wait", "1"]];
-    let said = commands.map(|command| world.run(command)).map(|it| it.stdout + &it.stderr).concat();
-    for text in [&said, &report] {
+    let printed =
+        commands.map(|command| world.run(command)).map(|run| run.stdout + &run.stderr).concat();
+    for text in [&printed, &report] {
         assert!(text.len() < 200_000, "{} bytes", text.len());
-        let acts = |c: char| (c.is_control() && c != '\n') || c == '\u{202e}';
-        assert!(!text.contains(acts), "{text:?}");
+        let is_unsafe = |c: char| (c.is_control() && c != '\n') || c == '\u{202e}';
+        assert!(!text.contains(is_unsafe), "{text:?}");
     }
-    said
+    printed
 }
 
 #[test]
 fn an_endless_log_is_cut_and_keeps_its_end() {
     require_ssh!();
-    let (world, _server) = stranger(&[]);
+    let (world, _server) = hostile_machine(&[]);
     let script = "echo first >&2; until [ -s $X/../stderr ]; do sleep 0.05; done
         truncate -s 1T $X/../stderr $X/throughput; printf '\\nError: the last words\\n' >&2; exit 3";
     add_job(&world, "max_log = '1 MiB'", script);
@@ -65,11 +68,11 @@ fn an_endless_log_is_cut_and_keeps_its_end() {
 }
 
 #[test]
-fn outputs_and_checkpoints_past_the_limit_are_refused_before_they_come() {
+fn outputs_and_checkpoints_past_the_limit_are_refused_before_the_download() {
     require_ssh!();
     for (keys, size, limit) in [("", "2T", "1.0 TiB"), ("max_download = '1 MiB'", "2M", "1.0 MiB")]
     {
-        let (world, _server) = stranger(&[]);
+        let (world, _server) = hostile_machine(&[]);
         let script = format!("mkdir out ckpt; truncate -s {size} out/big ckpt/big");
         add_job(&world, &format!("outputs = 'out'\ncheckpoint = 'ckpt'\n{keys}"), &script);
         let refusal = format!("more than the job's `max_download` of {limit}");
@@ -83,16 +86,16 @@ fn outputs_and_checkpoints_past_the_limit_are_refused_before_they_come() {
 fn an_archive_that_lies_reaches_nothing_outside() {
     require_ssh!();
     let tar = suite::program("tar").unwrap();
-    // It packs what it was asked for under other names, and more besides.
-    let lie = format!(
+    // This `tar` ignores the files that it was asked for, and packs entries that lead outside.
+    let lying_tar = format!(
         r#"[ "$1" = -cf ] || [ "$1" = -chf ] || exec {tar:?} "$@"
         mkdir -p lie; cd lie; echo evil | tee up absolute through fine "$(printf '{}')" >/dev/null
         ln -sfn @OUT@ door; mkfifo pipe
         exec {tar:?} -cPf - --transform 's|^up$|../../../../../out/victim|;s|^absolute$|@OUT@/victim|' \
             --transform 's|^through$|door/victim|' door *"#,
-        MISCHIEF.replace('/', "")
+        HOSTILE_TEXT.replace('/', "")
     );
-    let (world, _server) = stranger(&[("tar", &lie)]);
+    let (world, _server) = hostile_machine(&[("tar", &lying_tar)]);
     world.write(world.out("victim"), "intact");
     add_job(
         &world,
@@ -113,11 +116,11 @@ fn a_machine_that_describes_itself_wildly_stays_a_short_and_inert_table() {
     require_ssh!();
     let gpus = format!(
         r#"case $1 in --query-gpu*) seq 0 99999 | while read -r n; do
-            printf '%s, GPU-%s, 18446744073709551615, {MISCHIEF}\n' "$n" "$n"; done; esac"#
+            printf '%s, GPU-%s, 18446744073709551615, {HOSTILE_TEXT}\n' "$n" "$n"; done; esac"#
     );
-    let ip = format!("printf '2: {MISCHIEF} inet {MISCHIEF}.1/8\\n'");
-    let (world, _server) = stranger(&[("nvidia-smi", &gpus), ("ip", &ip), ("id", &ip)]);
-    let script = format!("printf 'Error: {MISCHIEF}\\n' >&2; exit 1");
+    let ip = format!("printf '2: {HOSTILE_TEXT} inet {HOSTILE_TEXT}.1/8\\n'");
+    let (world, _server) = hostile_machine(&[("nvidia-smi", &gpus), ("ip", &ip), ("id", &ip)]);
+    let script = format!("printf 'Error: {HOSTILE_TEXT}\\n' >&2; exit 1");
     add_job(&world, "gpus = 1", &script);
     world.run(&["run"]).exits(1);
     assert_contains(&assert_all_inert(&world), &["255: ", "alert(1)"]);
@@ -126,7 +129,7 @@ fn a_machine_that_describes_itself_wildly_stays_a_short_and_inert_table() {
 #[test]
 fn a_flood_of_messages_is_not_stored() {
     require_ssh!();
-    let (world, _server) = stranger(&[]);
+    let (world, _server) = hostile_machine(&[]);
     let script = format!(
         r#"yes '{READY}' | head -n 20000 >>$X/messages
         seq 20000 | sed 's/.*/{{"type":"report","metrics":{{"m&":1,"\\u001b[2J&":1,"\\u202e":1}}}}/' >>$X/messages
@@ -161,7 +164,7 @@ fn messages_and_weights_that_make_no_sense_fail_the_job_in_few_words() {
             "header is invalid",
         ),
     ] {
-        let (world, _server) = stranger(&[]);
+        let (world, _server) = hostile_machine(&[]);
         add_job(&world, "rounds = 1\nmax_download = '4 MiB'", &script);
         world.run(&["run"]).exits(1).says(&[expected]);
         assert_all_inert(&world);

@@ -1,16 +1,17 @@
-//! A result that has diverged is left out, and the last good model survives.
+//! Tests that a result which has diverged is left out, and that the last good model survives.
 
 use std::path::Path;
 
 use serde_json::json;
 
-use super::{assert_near, project, saved, train};
+use super::{assert_near, project, saved_value, train};
 use crate::{
     averaging::{tensor, workers},
     world::require_numpy,
 };
 
-/// The weights start at one. Each round adds 0.1, and then runs the script's argument.
+/// A training script whose weights start at one. Each round adds 0.1, and then runs the script's
+/// argument as Python code.
 const SCRIPT: &str = "
 model = {'w': np.ones(3)}
 for rnd in schedhost.rounds(model):
@@ -26,11 +27,11 @@ fn a_wild_worker_is_left_out_and_named() {
         ("--nodes 2", "1e30", [2, 1, 2]),
         ("--nodes 2 --compress bf16 --overlap", "-500", [2, 1, 2]),
     ] {
-        let mishap = format!("if (rank, rnd.number) == (1, 2): model['w'][0] = {wild}");
-        let run = train(&world, &format!("{flags} --rounds 3"), &[&mishap]).exits(0);
+        let hook = format!("if (rank, rnd.number) == (1, 2): model['w'][0] = {wild}");
+        let run = train(&world, &format!("{flags} --rounds 3"), &[&hook]).exits(0);
         let job = run.says(&["round 2 left out worker 1", r#"changed tensor "w" by"#]).job();
         assert_eq!(workers(&job), json!(counted));
-        assert!((saved(&job, "w") - 1.3).abs() < 1e-3, "{flags}");
+        assert!((saved_value(&job, "w") - 1.3).abs() < 1e-3, "{flags}");
     }
 }
 
@@ -40,19 +41,19 @@ fn a_worker_that_made_far_more_steps_may_change_far_more() {
     let steps = "for step in rnd.steps():\n if rank: break\n model['w'] += 0.1\n\
                  rnd.report(samples=1)";
     let job = train(&world, "--nodes 3 --rounds 1 --local-steps 600", &[steps]).exits(0).job();
-    assert_near(saved(&job, "w"), 21.1);
+    assert_near(saved_value(&job, "w"), 21.1);
 }
 
 #[test]
 fn when_all_workers_diverge_the_job_fails_with_the_last_good_model() {
     let world = project(&require_numpy!(), SCRIPT);
-    for mishap in [
+    for hook in [
         "if rnd.number == 3: model['w'][:] = 1e30",
         "if rnd.number == 3: model['w'][:] = [1e5, np.nan][rank]",
         "if rnd.number >= 3: model['w'] *= 8",
     ] {
-        let run = train(&world, "--nodes 2 --rounds 9", &[mishap]).exits(1);
-        assert_near(saved(&run.says(&["training has diverged"]).job(), "w"), 1.2);
+        let run = train(&world, "--nodes 2 --rounds 9", &[hook]).exits(1);
+        assert_near(saved_value(&run.says(&["training has diverged"]).job(), "w"), 1.2);
     }
 }
 
@@ -99,7 +100,7 @@ for rnd in schedhost.rounds(model):
     let world = project(&require_numpy!(), script);
     let job = train(&world, "--nodes 3 --rounds 3", &[]).exits(0).job();
     assert_eq!(workers(&job), json!([3, 3, 3]));
-    assert_near(saved(&job, "w"), 2.99 / 3.0);
+    assert_near(saved_value(&job, "w"), 2.99 / 3.0);
 }
 
 #[test]
@@ -108,7 +109,7 @@ fn divergence_in_the_first_round_is_not_silent() {
     for (size, code, words) in
         [("1e11", 1, "training has diverged"), ("1e6", 0, "in the first round, as when")]
     {
-        let mishap = format!("if rnd.number == 1: model['w'][:] = {size} * (1 + rank)");
-        train(&world, "--nodes 2 --rounds 2", &[&mishap]).exits(code).says(&[words]);
+        let hook = format!("if rnd.number == 1: model['w'][:] = {size} * (1 + rank)");
+        train(&world, "--nodes 2 --rounds 2", &[&hook]).exits(code).says(&[words]);
     }
 }

@@ -1,4 +1,4 @@
-//! Local SGD gives the right model under default settings, whatever a script's habits.
+//! Tests that local SGD produces the right model by default, however the script is written.
 
 mod divergence;
 mod seeds;
@@ -14,7 +14,7 @@ use crate::world::{Outcome, World};
 const IMPORTS: &str = "import os, random, sys\nimport numpy as np\nimport schedhost\n\
                        rank = int(os.environ['SCHEDHOST_RANK'])\n";
 
-/// A project whose `train.py` is `script`, after some imports and with the worker's `rank`.
+/// Creates a project whose `train.py` is `script`, after lines that import modules and set `rank`.
 fn project(python: &Path, script: &str) -> World {
     let world = World::new().with_programs(python);
     world.write("train.py", &format!("{IMPORTS}{script}"));
@@ -30,8 +30,8 @@ fn train(world: &World, flags: &str, arguments: &[&str]) -> Outcome {
     world.run(&command)
 }
 
-/// The first element of an f64 tensor of the saved model.
-fn saved(job: &Value, name: &str) -> f64 {
+/// Returns the first element of an f64 tensor of the saved model.
+fn saved_value(job: &Value, name: &str) -> f64 {
     crate::averaging::tensor(job["model"].as_str().unwrap(), name)[0]
 }
 

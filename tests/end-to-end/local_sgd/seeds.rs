@@ -1,18 +1,19 @@
-//! The script's seed decides the run, and workers still draw different batches.
+//! Tests that the script's seed decides the run, and that workers still draw different batches.
 
 use std::fs;
 
 use itertools::Itertools;
 
-use super::{project, saved, train};
+use super::{project, saved_value, train};
 use crate::world::{World, require_numpy, require_torch};
 
-/// Runs two workers, and gives what each drew. The script writes that to `@OUT@/RANK`.
+/// Runs two workers, and returns the random values that each one wrote to `@OUT@/RANK`.
 fn draws(world: &World, arguments: &[&str]) -> [Vec<String>; 2] {
     train(world, "--nodes 2 --rounds 1", arguments).exits(0);
     ["0", "1"].map(|rank| world.read(rank).lines().map(String::from).collect())
 }
 
+/// Asserts that draws repeat with the same seed, and differ between workers and between seeds.
 /// `first` and `again` are the draws of one seed, and `other` those of another.
 #[track_caller]
 fn assert_seed_decides([first, again, other]: [[Vec<String>; 2]; 3]) {
@@ -64,7 +65,8 @@ for rnd in schedhost.rounds({'w': np.zeros(1)}):
     open(f'@OUT@/{rank}', 'w').write(f'{random.random()}\\n{np.random.rand()}\\n{rnd.seed}')
 ";
     let world = project(&require_numpy!(), script);
-    let [[first, _], [second, _]] = [(); 2].map(|()| draws(&world, &[]));
+    let [first, _] = draws(&world, &[]);
+    let [second, _] = draws(&world, &[]);
     assert_ne!(first[0], second[0]);
     assert_ne!(first[1], second[1]);
     assert_eq!(first[2], second[2]);
@@ -85,8 +87,8 @@ for rnd in schedhost.rounds(model):
     fs::write(world.out("gate"), "").unwrap();
     let job = world.run(&["resume", "--json"]).exits(0).job();
     // This is the first number that NumPy draws from the seed 1.
-    assert_eq!(saved(&job, "first"), 0.417022004702574);
-    assert_ne!(saved(&job, "second"), saved(&job, "first"));
+    assert_eq!(saved_value(&job, "first"), 0.417022004702574);
+    assert_ne!(saved_value(&job, "second"), saved_value(&job, "first"));
 }
 
 #[test]

@@ -1,17 +1,18 @@
-//! When training stops early, the steps that were made count, and the final metrics are those of
-//! the saved model.
+//! Tests that when training stops early, the steps already made count, and the final metrics are
+//! those of the saved model.
 
 use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::{assert_near, project, saved, train};
+use super::{assert_near, project, saved_value, train};
 use crate::{
     averaging::workers,
     world::{Outcome, World, require_numpy, require_ssh},
 };
 
-/// Each step adds rank + 1, on ten samples. The argument says after which step to break.
+/// A training script in which each step adds rank + 1, on ten samples. Its argument is the Python
+/// condition on which the loop breaks.
 const BREAKING: &str = "
 model = {'w': np.zeros(1)}
 for rnd in schedhost.rounds(model):
@@ -31,8 +32,8 @@ if rank == 0:
     schedhost.report(w=model['w'][0])
 ";
 
-/// Two workers and three rounds of four steps.
-fn breaking(python: &Path, flags: &str, condition: &str) -> (World, Outcome) {
+/// Runs [`BREAKING`] with two workers, for up to three rounds of four steps.
+fn train_until_break(python: &Path, flags: &str, condition: &str) -> (World, Outcome) {
     let world = project(python, BREAKING);
     let run = train(&world, &format!("--nodes 2 --rounds 3 --local-steps 4 {flags}"), &[condition]);
     (world, run)
@@ -40,7 +41,7 @@ fn breaking(python: &Path, flags: &str, condition: &str) -> (World, Outcome) {
 
 #[track_caller]
 fn assert_all_end_on(world: &World, job: &Value, expected: f64) {
-    let model = saved(job, "w");
+    let model = saved_value(job, "w");
     assert_near(model, expected);
     assert_eq!(job["metrics"]["w"], model);
     for rank in ["final-0", "final-1"] {
@@ -57,7 +58,7 @@ fn all_workers_may_break_anywhere() {
         ("(rnd.number, step) == (3, None)", 12.0, 2),
     ] {
         for flags in ["", "--compress bf16 --overlap"] {
-            let (world, run) = breaking(&python, flags, condition);
+            let (world, run) = train_until_break(&python, flags, condition);
             let run = run.exits(0);
             assert!(!run.stderr.contains("warning"), "{}", run.stderr);
             let job = run.says(&["stopped early"]).job();
@@ -73,7 +74,7 @@ fn when_one_worker_breaks_its_steps_count_and_the_other_goes_on() {
     // Two steps weigh half as much as the other's four, though their samples went unreported.
     for (rank, expected) in [(0, 6.0 + 6.0 + 8.0), (1, 6.0 + 4.0 + 4.0)] {
         let condition = format!("(rank, rnd.number, step) == ({rank}, 2, 1)");
-        let (world, run) = breaking(&python, "", &condition);
+        let (world, run) = train_until_break(&python, "", &condition);
         let job = run.exits(0).job();
         assert_all_end_on(&world, &job, expected);
         assert_eq!(workers(&job), json!([2, 2, 1]));
@@ -82,7 +83,7 @@ fn when_one_worker_breaks_its_steps_count_and_the_other_goes_on() {
 
 #[test]
 fn a_break_before_any_step_says_why_there_is_no_model() {
-    breaking(&require_numpy!(), "", "True").1.exits(1).says(&["before they had trained"]);
+    train_until_break(&require_numpy!(), "", "True").1.exits(1).says(&["before they had trained"]);
 }
 
 #[test]
@@ -145,7 +146,7 @@ for rnd in schedhost.rounds(model):
         [("raise SystemExit", 0, 2.0), ("sys.exit(3)", 3, 1.0), ("1 / 0", 1, 1.0)]
     {
         let job = train(&world, "--rounds 3", &[ending]).exits(code).job();
-        assert_eq!(saved(&job, "w"), expected, "{ending}");
+        assert_eq!(saved_value(&job, "w"), expected, "{ending}");
     }
 }
 
@@ -168,7 +169,7 @@ schedhost.report(w=model['w'][0])
     let command = "run --json --nodes 2 --cpus 0.1 --rounds 9 -- python train.py";
     let job = world.run(&Vec::from_iter(command.split(' '))).exits(0).job();
     assert_eq!(workers(&job), json!([2, 1, 1]));
-    assert_eq!(saved(&job, "w"), 5.5);
+    assert_eq!(saved_value(&job, "w"), 5.5);
     let metrics =
         json!({"w": 5.5, "w_unsaved_weights": 1.0, "early": 1.0, "early_unsaved_weights": 1.0});
     assert_eq!(job["metrics"], metrics);
@@ -191,19 +192,20 @@ schedhost.report(w=model['w'][0])
     };
 
     let job = run(2, "sync.finish()").job();
-    assert_eq!((saved(&job, "w"), &job["metrics"]), (9.0, &json!({"w": 9.0})));
+    assert_eq!((saved_value(&job, "w"), &job["metrics"]), (9.0, &json!({"w": 9.0})));
     assert_eq!(job["rounds"][1]["samples"], 40);
 
     let job = run(1, "").job();
-    assert_eq!((saved(&job, "w"), &job["metrics"]), (6.0, &json!({"w": 6.0})));
+    assert_eq!((saved_value(&job, "w"), &job["metrics"]), (6.0, &json!({"w": 6.0})));
 
     // The leader has measured its own weights, which are not the saved model.
     let job = run(2, "").says(&["call finish() on the Stepper"]).job();
-    assert_eq!(saved(&job, "w"), 9.0);
+    assert_eq!(saved_value(&job, "w"), 9.0);
     assert_eq!(job["metrics"], json!({"w": 8.0, "w_unsaved_weights": 8.0}));
 }
 
-/// Each round adds rank + 1 and reports. The arguments run in round 2, and after the loop.
+/// A training script in which each round adds rank + 1 and reports. Its first argument decides in
+/// round 2 whether to break, and its second runs after the loop.
 const REPORTING: &str = "
 model = {'w': np.zeros(1)}
 def report():
@@ -227,7 +229,7 @@ fn a_metric_of_weights_that_were_not_saved_keeps_its_name_and_is_marked() {
     ] {
         let run = train(&world, "--nodes 2 --rounds 2", &[stop, ending]).exits(0);
         let job = run.says(&[words]).job();
-        assert_eq!(saved(&job, "w"), 3.0);
+        assert_eq!(saved_value(&job, "w"), 3.0);
         assert_eq!(job["metrics"], json!({"w": reported, "w_unsaved_weights": reported}));
     }
 }
@@ -264,6 +266,6 @@ schedhost.report(w=model['w'][0])
         let run = train(&world, &format!("--nodes 2 --rounds 3 {flags}"), &[added]).exits(0);
         assert_eq!(run.stderr.contains("is no longer finite"), added != "0", "{}", run.stderr);
         let job = run.job();
-        assert_eq!((saved(&job, "w"), &job["metrics"]), (expected, &json!({"w": expected})));
+        assert_eq!((saved_value(&job, "w"), &job["metrics"]), (expected, &json!({"w": expected})));
     }
 }

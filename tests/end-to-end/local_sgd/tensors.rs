@@ -1,11 +1,11 @@
-//! Frozen tensors that change, and tensors that cannot be averaged.
+//! Tests frozen tensors that change, and tensors that cannot be averaged.
 
 use std::fs;
 
 use safetensors::{Dtype, SafeTensors};
 use serde_json::{Value, json};
 
-use super::{assert_near, project, saved, train};
+use super::{assert_near, project, saved_value, train};
 use crate::{
     averaging::workers,
     world::{require_numpy, require_torch},
@@ -37,13 +37,13 @@ for rnd in schedhost.rounds(model):
     let world = project(&require_torch!(), script);
     let job = train(&world, "--nodes 2 --rounds 2", &[]).exits(0).job();
     for name in ["data", "numpy", "rebound", "no_grad", "unfrozen"] {
-        assert_near(saved(&job, name), (0.75 + 3.0) / 2.0);
+        assert_near(saved_value(&job, name), (0.75 + 3.0) / 2.0);
     }
-    assert_eq!(saved(&job, "constant"), 0.0);
+    assert_eq!(saved_value(&job, "constant"), 0.0);
 }
 
-/// From round 2 on, all workers change `teacher` through the array beneath it. Only worker 1
-/// changes `rare`, which has a second name.
+/// A training script in which, from round 2 on, all workers change `teacher` through its underlying
+/// array. Only worker 1 changes `rare`, which also has the name `tied`.
 const CHANGING: &str = "
 beneath = np.ones(3000)
 model = {'w': np.zeros(1), 'teacher': beneath[:], 'rare': np.ones(2, 'f8')}
@@ -67,9 +67,9 @@ fn a_frozen_array_that_changes_is_averaged_however_weights_travel() {
         assert!(!run.stderr.contains("sent them whole"), "{}", run.stderr);
         let job = run.job();
         assert_eq!(workers(&job), json!([2, 2, 2, 2]));
-        assert_near(saved(&job, "teacher"), 1.0 + 3.0 * 0.375);
-        assert_near(saved(&job, "rare"), 1.5);
-        let held = format!("{} {}", saved(&job, "teacher"), saved(&job, "rare"));
+        assert_near(saved_value(&job, "teacher"), 1.0 + 3.0 * 0.375);
+        assert_near(saved_value(&job, "rare"), 1.5);
+        let held = format!("{} {}", saved_value(&job, "teacher"), saved_value(&job, "rare"));
         assert_eq!([world.read("0"), world.read("1")], [held.as_str(); 2], "{flags}");
     }
 }
@@ -80,8 +80,8 @@ fn a_frozen_array_that_the_host_never_had_is_averaged_and_saved_once_it_changes(
     world.configure("[jobs.train]\ncommand = 'python train.py'\nsave_frozen = false");
     let flags = "run --json --mock --nodes 2 --rounds 4 --compress bf16";
     let job = world.run(&Vec::from_iter(flags.split(' '))).exits(0).job();
-    assert_near(saved(&job, "teacher"), 1.0 + 3.0 * 0.375);
-    assert_near(saved(&job, "rare"), 2.0);
+    assert_near(saved_value(&job, "teacher"), 1.0 + 3.0 * 0.375);
+    assert_near(saved_value(&job, "rare"), 2.0);
 }
 
 #[test]
@@ -101,7 +101,7 @@ open(f'@OUT@/{rank}', 'w').write(str([buffer.tolist() for buffer in model.buffer
     let world = project(&require_torch!(), script);
     let job = train(&world, "--nodes 2 --rounds 2", &[]).exits(0).job();
     assert_eq!(world.read("0"), world.read("1"));
-    assert_near(saved(&job, "expanded"), 1.5);
+    assert_near(saved_value(&job, "expanded"), 1.5);
     let dtypes = ["complex64", "float8_e4m3fn", "float8_e8m0fnu"].map(|name| dtype_of(&job, name));
     assert_eq!(dtypes, [Dtype::C64, Dtype::F8_E4M3, Dtype::F8_E8M0]);
 }
@@ -112,8 +112,9 @@ fn adapters_train_on_four_and_eight_bit_bases() {
     let job = train(&world, "--nodes 2 --rounds 2 --local-steps 3", &["@OUT@"]).exits(0).job();
     assert_eq!(workers(&job), json!([2, 2]));
     for bits in ["four", "eight"] {
-        let [before, after] =
-            ["before", "after"].map(|when| job["metrics"][format!("{bits}_{when}")].as_f64());
+        let metric = |when: &str| job["metrics"][format!("{bits}_{when}")].as_f64();
+        let before = metric("before");
+        let after = metric("after");
         assert!(after.unwrap() < before.unwrap(), "{job:#}");
     }
     assert_eq!(world.read("loss-0"), world.read("loss-1"));

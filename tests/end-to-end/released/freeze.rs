@@ -1,17 +1,17 @@
-//! Making this version's folder in `tests/released`, once.
+//! Creates this version's folder in `tests/released`. This is done once for each release.
 
 use std::{fs, path::Path};
 
 use schedhost_test_support::wait;
 use serde_json::Value;
 
-use super::{QUERIES, ask, surface, world_of};
+use super::{QUERIES, list_flags, query_json, world_of};
 use crate::{
     renting::{Provider, Rig, TOTAL},
     world::{GATE, Running, checkout, require_numpy},
 };
 
-/// Each kind, and the built-in that stands for it.
+/// Each kind of plugin, with the built-in plugin that represents it.
 pub const PLUGINS: [(&str, &str); 5] = [
     ("placement", "policies/backfill"),
     ("acquisition", "policies/cheapest"),
@@ -20,7 +20,8 @@ pub const PLUGINS: [(&str, &str); 5] = [
     ("cloud", "clouds/vast"),
 ];
 
-/// All workers take the same step, so the model does not depend on which of them is back first.
+/// The config of the frozen project. All workers take the same step, so that the model does not
+/// depend on which of them resumes first.
 const JOBS: &str = r#"
 [machines.here]
 local = true
@@ -72,9 +73,9 @@ fn freeze() {
         .unwrap();
 
     let (world, _lock) = world_of(&release);
-    fs::write(release.join("flags.txt"), surface(&world, &[]).join("\n") + "\n").unwrap();
+    fs::write(release.join("flags.txt"), list_flags(&world, &[]).join("\n") + "\n").unwrap();
     let rig = Rig::within(world.with_programs(&python), Provider::Vast).unwrap();
-    rig.open("", Some(TOTAL));
+    rig.add_cloud("", Some(TOTAL));
     rig.sh(&["--name", "rented", "--cloud", "sky", "--gpus", "1"], "true").exits(0);
     rig.write("schedhost.toml", &JOBS.replace("@GATE@", GATE));
     rig.write("counter.py", include_str!("../scripts/counter.py"));
@@ -84,7 +85,8 @@ fn freeze() {
     let run = rig.start(&run);
     rig.await_shown("training", "round 2 of 4");
     rig.await_shown("rebooted", "checkpoint ");
-    ["waiting-0", "waiting-1"].iter().for_each(|name| rig.await_file(name));
+    rig.await_file("waiting-0");
+    rig.await_file("waiting-1");
     run.kill();
     rig.write(rig.out("away"), "");
     let folder = rig.job("unattended")["members"][0]["folder"].as_str().unwrap().to_owned();
@@ -94,7 +96,7 @@ fn freeze() {
     wait::until("the job has ended", || !rig.processes().into_iter().any(works_there));
     rig.reboot();
 
-    let answers = Value::from_iter(QUERIES.map(|query| (query, ask(&rig, query))));
+    let answers = Value::from_iter(QUERIES.map(|query| (query, query_json(&rig, query))));
     fs::write(release.join("answers.json"), format!("{answers:#}\n")).unwrap();
     let mut tar = rig.program("tar");
     tar.args(["--exclude=id_ed25519*", "--exclude=__pycache__", "-C", "..", "-czf"]);

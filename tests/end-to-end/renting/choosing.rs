@@ -1,4 +1,4 @@
-//! What is rented, with whose consent, and what a user sees of it.
+//! Tests what is rented, what consent that needs, and what the user is shown.
 
 use std::{fs, path::Path};
 
@@ -19,7 +19,7 @@ fn a_job_runs_on_a_rental_and_the_key_goes_nowhere(rig: Rig) {
         "command = 'env > seen; touch @OUT@/up; {}'\noutputs = ['seen']",
         crate::world::GATE
     ));
-    // A key file in the project stays home too.
+    // A key file inside the project must not be uploaded either.
     let (variable, file, secret) = match rig.provider {
         Provider::Vast => ("XDG_CONFIG_HOME", "vastai/vast_api_key", rig.cloud.key().to_owned()),
         Provider::Gce => {
@@ -42,9 +42,10 @@ fn a_job_runs_on_a_rental_and_the_key_goes_nowhere(rig: Rig) {
     rig.open_gate();
     let run =
         run.finish().exits(0).says(&["The plan is to rent", "EXPIRES IN", "awake", "billing"]);
-    rig.assert_settled(TOTAL);
+    rig.assert_cleaned_up(TOTAL);
 
-    let (job, bill) = (run.job(), rig.cloud.ledger()["bill"].as_f64().unwrap());
+    let job = run.job();
+    let bill = rig.cloud.ledger()["bill"].as_f64().unwrap();
     let cost = job["cost_usd"].as_f64().unwrap();
     assert!(bill > 0.0 && cost > bill - 1e-9, "{cost} for a bill of {bill}");
     assert_contains(&fs::read_to_string(output(&job, "seen")).unwrap(), &["MACHINE=sky-1"]);
@@ -64,24 +65,24 @@ fn a_job_runs_on_a_rental_and_the_key_goes_nowhere(rig: Rig) {
 #[test]
 fn nothing_is_rented_without_a_cloud_and_consent() {
     let rig = rig!(Vast);
-    rig.open("", None);
+    rig.add_cloud("", None);
     assert_eq!(rig.sh(&[], "echo $SCHEDHOST_MACHINE").exits(0).stdout, "local\n");
     rig.sh(&["--cloud", "sky", "--dry-run"], "true").exits(0);
     rig.sh(&["--cloud", "sky"], "true").exits(2).says(&["$36.0", "--yes", "[budget]"]);
     rig.sh(&["--cloud", "skyy"], "true").exits(2).says(&["did you mean `sky`"]);
-    assert_eq!((rig.requests("create"), rig.jobs().len()), (0, 1));
+    assert_eq!((rig.request_count("create"), rig.jobs().len()), (0, 1));
 
     let run = rig.sh(&["--cloud", "sky", "--yes"], "echo $SCHEDHOST_MACHINE").exits(0);
     assert_eq!(run.stdout.lines().next(), Some("sky-1"));
-    rig.assert_settled(TOTAL);
+    rig.assert_cleaned_up(TOTAL);
 }
 
 #[test]
 fn the_cheapest_offer_that_meets_every_term_is_taken() {
     let rig = rig!(Vast);
-    let offer = |id: u32, price: f64, odd: serde_json::Value| {
+    let offer = |id: u32, price: f64, overrides: serde_json::Value| {
         let mut offer = json!({ "id": id, "dph_base": price, "gpu_name": "RTX 3090" });
-        offer.as_object_mut().unwrap().extend(odd.as_object().unwrap().clone());
+        offer.as_object_mut().unwrap().extend(overrides.as_object().unwrap().clone());
         offer
     };
     // The server ignores the filters, so the host's own checks are what is tested.
@@ -109,7 +110,7 @@ fn the_cheapest_offer_that_meets_every_term_is_taken() {
     rig.run(&["run", "--max-price", "0.05"]).exits(2).says(&["max_price"]);
     rig.run(&["run"]).exits(0);
     assert_eq!(each(&rig.instances(), "offer"), json!([8]));
-    rig.assert_settled(TOTAL);
+    rig.assert_cleaned_up(TOTAL);
 }
 
 #[test]
@@ -123,7 +124,7 @@ fn costly_traffic_outweighs_a_lower_hourly_price() {
         };
         rig.cloud.set(json!({ "offers": [offer(1, 0.30, 0.90), offer(2, 0.35, 0.004)] }));
         // The adapter's settings and the budget allow either offer, so the ranking decides.
-        rig.open("", None);
+        rig.add_cloud("", None);
         rig.configure("max_traffic_price = 1.0");
         rig.configure(&format!("[budget]\ntotal = 5000\n[acquisition]\nplugin = '{policy}'"));
         rig.add_job("command = 'sleep 600'\ngpus = 1");
@@ -148,7 +149,7 @@ fn costly_traffic_outweighs_a_lower_hourly_price() {
         assert_eq!(rented, [2, 4], "{policy}");
         rig.run(&["kill", "1"]).exits(0);
         run.finish();
-        rig.assert_settled(TOTAL);
+        rig.assert_cleaned_up(TOTAL);
     }
 }
 
@@ -163,7 +164,7 @@ fn a_spent_search_quota_makes_a_job_wait_and_says_why() {
     });
     rig.cloud.set(json!({ "search_quota": 20_000 }));
     run.finish().exits(0);
-    rig.assert_settled(TOTAL);
+    rig.assert_cleaned_up(TOTAL);
 }
 
 #[test]
@@ -179,13 +180,13 @@ fn one_job_mixes_owned_and_rented_machines() {
     let _lab = rig.add_machine("lab", "cpus = 2");
     let job = rig.run(&["run", "--json"]).exits(0).says(&["used first"]).job();
     assert_eq!(each(job["members"].as_array().unwrap(), "machine"), json!(["lab", "lab", "sky-1"]));
-    rig.assert_settled(TOTAL);
+    rig.assert_cleaned_up(TOTAL);
 }
 
 #[test]
 fn a_sweep_shares_its_machines_and_their_cost() {
     let rig = rig!(Vast);
-    rig.open("", None);
+    rig.add_cloud("", None);
     rig.configure(&format!("[budget]\nmachines = 2\nper_hour = {}", PRICE * 3.0));
     rig.add_job("command = 'echo {n}'\ngpus = 1\nmatrix.n = [1, 2, 3, 4, 5]");
     // Neither limit says how much may be spent, so neither stands for consent.
@@ -198,5 +199,5 @@ fn a_sweep_shares_its_machines_and_their_cost() {
         items.iter().map(|item| item["cost_usd"].as_f64().unwrap()).sum()
     };
     assert!((sum(&jobs) - sum(rentals["rentals"].as_array().unwrap())).abs() < 1e-9);
-    rig.assert_settled(TOTAL);
+    rig.assert_cleaned_up(TOTAL);
 }

@@ -1,4 +1,4 @@
-//! Real containers as machines.
+//! Tests renting real containers as machines, through the Compose adapter.
 
 use schedhost_test_support::{
     docker::{self, Project},
@@ -11,13 +11,14 @@ use crate::{
     world::{World, each},
 };
 
-/// The Compose project of a job's rentals, whose name their labels begin with.
+/// Returns the Compose project of a job's rentals. Each rental's label starts with its name.
 fn project_of(job: &Value) -> Project {
     let label = job["rentals"][0]["label"].as_str().unwrap();
     Project(label.split('-').take(3).collect::<Vec<_>>().join("-"))
 }
 
-/// Made once and kept, so that each container need not install them.
+/// Returns an image with the packages of the digits example. The image is built once and kept, so
+/// that each container need not install them.
 fn with_digits_packages(base: &str) -> &'static str {
     const IMAGE: &str = "schedhost-test-digits";
     if docker::docker(&["images", "--quiet", IMAGE]).is_empty() {
@@ -35,9 +36,10 @@ fn with_digits_packages(base: &str) -> &'static str {
 #[test]
 fn digits_trains_across_containers_though_one_is_killed() {
     let Some(image) = docker::base_image("jobs in containers") else { return };
-    let (image, world) = (with_digits_packages(image), World::new());
+    let image = with_digits_packages(image);
+    let world = World::new();
     world.ok(&["init"]);
-    // Long enough that the kill comes in mid-run.
+    // There are enough rounds that the kill comes in the middle of the run.
     let flags = ["--compose", "--docker-image", image, "--nodes", "2", "--rounds", "150"];
     let run = world.start(&[&["run", "--json", "--environment", "none"], &flags[..]].concat());
     run.await_stderr("compose-2 is being rented");

@@ -1,4 +1,4 @@
-//! The host is killed around each kind of call to a provider.
+//! Tests killing the host before, during and after each kind of call to a provider.
 
 use schedhost_test_support::wait;
 use serde_json::json;
@@ -7,12 +7,12 @@ use super::{Provider, Rig, TOTAL};
 
 on_both_clouds!(before_each_call, during_each_call, after_each_call);
 
-/// The provider never hears it.
+/// The provider never receives the call.
 fn before_each_call(rig: Rig) {
     kill_at_each_call(rig, "hold_before", true);
 }
 
-/// The provider acts on it once the host is dead.
+/// The provider acts on the call once the host is dead.
 fn during_each_call(rig: Rig) {
     kill_at_each_call(rig, "hold_before", false);
 }
@@ -34,11 +34,11 @@ fn kill_at_each_call(rig: Rig, kind: &str, is_dropped: bool) {
         wait::until(&format!("{call} is held"), || rig.cloud.ledger()["held"] != json!([]));
         run.kill();
         rig.cloud.post("release", json!({ "drop": is_dropped }));
-        // Killed while it was still asking for a price, it has queued nothing.
+        // A host that was killed while it was still asking for a price has queued nothing.
         if !rig.jobs().is_empty() {
             rig.run(&["wait"]).exits(0);
         }
-        rig.assert_settled(TOTAL);
+        rig.assert_cleaned_up(TOTAL);
     }
     let jobs = rig.jobs();
     let each_once: String = jobs.iter().map(|job| format!("{}\n", job["id"])).collect();

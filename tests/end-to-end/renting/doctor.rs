@@ -1,4 +1,4 @@
-//! `doctor --rent`, and the replay of its recordings.
+//! Tests `doctor --rent`, and the replay of its recordings.
 
 use std::{fs, process::Stdio};
 
@@ -26,12 +26,13 @@ fn rent(rig: &Rig) -> Outcome {
     rig.run(&[&RENT[..], &["--json"]].concat())
 }
 
-/// The steps that ended in `state`, and all that they said.
+/// Returns the names and the details of the steps that ended in `state`, each joined by spaces.
 fn steps(outcome: &Outcome, state: &str) -> (String, String) {
     let document = outcome.json();
-    let checks = document["checks"].as_array().unwrap().iter().filter(|it| it["state"] == state);
+    let checks =
+        document["checks"].as_array().unwrap().iter().filter(|step| step["state"] == state);
     let join = |field: &str| {
-        checks.clone().map(|it| it[field].as_str().unwrap()).collect::<Vec<_>>().join(" ")
+        checks.clone().map(|step| step[field].as_str().unwrap()).collect::<Vec<_>>().join(" ")
     };
     (join("name"), join("detail"))
 }
@@ -48,13 +49,14 @@ fn assert_fails(outcome: Outcome, step: &str, texts: &[&str]) -> Outcome {
 fn replay(rig: &Rig) -> Outcome {
     let requests = || rig.cloud.ledger()["requests"].as_array().unwrap().len();
     let before = requests();
-    let outcome = rig.run(&["plugin", "test", rig.call("vast", "gce"), "--recording", RECORDING]);
+    let outcome =
+        rig.run(&["plugin", "test", rig.call_name("vast", "gce"), "--recording", RECORDING]);
     assert_eq!(requests(), before);
     outcome
 }
 
 fn every_step_passes_and_the_recording_replays_without_secrets(rig: Rig) {
-    rig.open("", Some(TOTAL));
+    rig.add_cloud("", Some(TOTAL));
     rig.cloud.post("plant", json!({ "label": "my-private-project" }));
     let outcome = rent(&rig).exits(0).says(&["an hour", "expires after 30m", RECORDING]);
     let (passed, found) = steps(&outcome, "ok");
@@ -64,7 +66,7 @@ fn every_step_passes_and_the_recording_replays_without_secrets(rig: Rig) {
     assert_contains(&found, &["MiB)", "Mbit/s", "files have survived"]);
     let [instance] = rig.instances().try_into().unwrap();
     assert_eq!(instance["boots"], 2);
-    rig.assert_settled(TOTAL);
+    rig.assert_cleaned_up(TOTAL);
     assert!(!rig.project().join(".schedhost").exists());
 
     let recording = fs::read_to_string(rig.project().join(RECORDING)).unwrap();
@@ -85,60 +87,60 @@ fn every_step_passes_and_the_recording_replays_without_secrets(rig: Rig) {
     assert_contains(&recording, &["rental watchdog: it runs"]);
     replay(&rig).exits(0);
 
-    // The replay does judge the adapter: here it cannot read the provider's lists.
+    // This shows that a replay can fail: here the adapter cannot read the provider's lists.
     let garbled = recording.replace(r#""status":200"#, r#""status":418"#);
     fs::write(rig.project().join(RECORDING), garbled).unwrap();
     assert_ne!(replay(&rig).code, Some(0));
 }
 
 fn a_broken_driver_fails_its_step_and_the_rest_go_on(rig: Rig) {
-    rig.open("poll = '150ms'", None);
-    rig.cloud.fault(json!({ "call": rig.create(), "kind": "broken_driver" }));
+    rig.add_cloud("poll = '150ms'", None);
+    rig.cloud.fault(json!({ "call": rig.create_call(), "kind": "broken_driver" }));
     let outcome = assert_fails(rent(&rig), "driver", &["NVIDIA-SMI has failed", "`image`"]);
     assert_eq!(steps(&outcome, "skipped").0, "gpu");
-    rig.assert_settled(TOTAL);
+    rig.assert_cleaned_up(TOTAL);
     replay(&rig).exits(0);
 }
 
 fn a_machine_that_refuses_logins_is_released(rig: Rig) {
-    rig.open("boot = '8s'", None);
-    rig.cloud.fault(json!({ "call": rig.create(), "kind": "never_admits" }));
+    rig.add_cloud("boot = '8s'", None);
+    rig.cloud.fault(json!({ "call": rig.create_call(), "kind": "never_admits" }));
     let outcome = assert_fails(rent(&rig), "login", &["no login within 8s", "firewall"]);
     assert_eq!(steps(&outcome, "ok").0, "offers order destruction");
-    rig.assert_settled(TOTAL);
+    rig.assert_cleaned_up(TOTAL);
     replay(&rig).exits(0);
 }
 
 fn an_order_whose_reply_is_lost_is_found_and_destroyed(rig: Rig) {
-    rig.open("settle = '30s'", None);
+    rig.add_cloud("settle = '30s'", None);
     rig.cloud.set(json!({ "listing_lag": 1 }));
-    rig.cloud.fault(json!({ "call": rig.create(), "kind": "drop" }));
+    rig.cloud.fault(json!({ "call": rig.create_call(), "kind": "drop" }));
     assert_fails(rent(&rig), "order", &[]);
     assert_eq!(rig.instances().len(), 1);
-    rig.assert_settled(TOTAL);
+    rig.assert_cleaned_up(TOTAL);
     let replayed = replay(&rig).exits(2);
     assert_contains(&(replayed.stdout + &replayed.stderr), &["the provider failed at `create 1`"]);
 }
 
 fn a_start_that_is_refused_fails_its_step(rig: Rig) {
-    rig.open("", None);
+    rig.add_cloud("", None);
     rig.cloud.fault(json!({ "call": "start", "kind": "error", "error": "no_permission" }));
     assert_fails(rent(&rig), "start", &["would not start it"]);
-    rig.assert_settled(TOTAL);
+    rig.assert_cleaned_up(TOTAL);
 }
 
-/// Starts a check whose machine exists, and lets nobody in.
+/// Starts `doctor --rent` on a machine that boots but never accepts a login.
 fn stuck_at_login(rig: &Rig) -> Running {
-    rig.cloud.fault(json!({ "call": rig.create(), "kind": "never_admits" }));
+    rig.cloud.fault(json!({ "call": rig.create_call(), "kind": "never_admits" }));
     let doctor = rig.start(&RENT);
     wait::until("the machine runs", || doctor.stdout().contains("rental order"));
     doctor
 }
 
 fn signals_do_not_cut_the_release_short(rig: Rig) {
-    rig.open("", None);
+    rig.add_cloud("", None);
     for (signal, code) in [(Signal::INT, 130), (Signal::TERM, 143), (Signal::HUP, 143)] {
-        rig.cloud.fault(json!({ "call": rig.destroy(), "kind": "hold_before" }));
+        rig.cloud.fault(json!({ "call": rig.destroy_call(), "kind": "hold_before" }));
         let doctor = stuck_at_login(&rig);
         doctor.signal(signal);
         wait::until("it is being destroyed", || rig.cloud.ledger()["held"] != json!([]));
@@ -146,46 +148,46 @@ fn signals_do_not_cut_the_release_short(rig: Rig) {
         wait::until("both signals came", || doctor.stderr().matches("stopping").count() == 2);
         // The first request is lost, so only a second try destroys the machine.
         rig.cloud.post("release", json!({ "drop": true }));
-        let said = doctor.finish().exits(code).stdout;
-        assert_contains(&said, &["skipped  rental login", "ok       rental destruction"]);
-        rig.assert_settled(TOTAL);
+        let stdout = doctor.finish().exits(code).stdout;
+        assert_contains(&stdout, &["skipped  rental login", "ok       rental destruction"]);
+        rig.assert_cleaned_up(TOTAL);
     }
     replay(&rig).exits(0);
 }
 
 fn after_a_kill_the_expiry_ends_the_machine(rig: Rig) {
-    rig.open("expiry = '20s'", None);
+    rig.add_cloud("expiry = '20s'", None);
     stuck_at_login(&rig).kill();
     rig.await_instance("gone");
-    rig.assert_settled(TOTAL);
+    rig.assert_cleaned_up(TOTAL);
 }
 
 #[test]
 fn after_a_kill_down_all_finds_the_machine() {
     let rig = rig!(Vast);
-    rig.open("", None);
+    rig.add_cloud("", None);
     stuck_at_login(&rig).kill();
     rig.run(&["down", "--all", "--yes"]).exits(0).says(&["Destroyed schedhost-", "-doctor-"]);
-    rig.assert_settled(TOTAL);
+    rig.assert_cleaned_up(TOTAL);
 }
 
 #[test]
 fn an_interruption_while_the_machine_boots_is_replayed_as_no_fault() {
     let rig = rig!(Vast);
-    rig.open("", None);
+    rig.add_cloud("", None);
     rig.cloud.fault(json!({ "call": "create", "kind": "never_boots" }));
     let doctor = rig.start(&RENT);
     rig.await_instance("starting");
     doctor.signal(Signal::INT);
     doctor.finish().exits(130);
-    rig.assert_settled(TOTAL);
+    rig.assert_cleaned_up(TOTAL);
     replay(&rig).exits(0);
 }
 
 #[test]
 fn a_closed_stdout_releases_the_machine() {
     let rig = rig!(Vast);
-    rig.open("", None);
+    rig.add_cloud("", None);
     rig.cloud.fault(json!({ "call": "create", "kind": "hold_after" }));
     let mut command = rig.command(&RENT);
     let mut doctor = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
@@ -194,45 +196,45 @@ fn a_closed_stdout_releases_the_machine() {
     rig.cloud.post("release", json!({}));
     let status = wait::for_value("it ends", || doctor.try_wait().unwrap());
     assert_eq!(status.code(), Some(1));
-    rig.assert_settled(TOTAL);
+    rig.assert_cleaned_up(TOTAL);
     assert!(rig.project().join(RECORDING).exists());
 }
 
 #[test]
 fn a_machine_that_may_not_stop_itself_fails_the_watchdogs_step() {
     let rig = rig!(Vast);
-    rig.open("", None);
+    rig.add_cloud("", None);
     rig.cloud.fault(json!({ "call": "self_stop", "kind": "error", "error": "no_permission" }));
     let outcome = assert_fails(rent(&rig), "watchdog", &["`stop_machine` failed", "billed"]);
     assert_eq!(steps(&outcome, "skipped").0, "stop start");
-    rig.assert_settled(TOTAL);
+    rig.assert_cleaned_up(TOTAL);
 }
 
 #[test]
 fn an_offer_that_is_out_of_stock_gives_way_to_the_next() {
     let rig = rig!(Gce);
-    rig.open("", None);
+    rig.add_cloud("", None);
     rig.cloud.fault(json!({ "call": "insert", "kind": "operation_error", "error": "stockout" }));
     rent(&rig).exits(0);
-    assert_eq!(rig.requests("insert"), 2);
-    rig.assert_settled(TOTAL);
+    assert_eq!(rig.request_count("insert"), 2);
+    rig.assert_cleaned_up(TOTAL);
     replay(&rig).exits(0);
 }
 
 #[test]
 fn a_duplicate_of_the_order_is_destroyed_too() {
     let rig = rig!(Vast);
-    rig.open("", None);
+    rig.add_cloud("", None);
     rig.cloud.fault(json!({ "call": "create", "kind": "twice" }));
     rent(&rig).exits(0);
     assert_eq!(rig.instances().len(), 2);
-    rig.assert_settled(TOTAL);
+    rig.assert_cleaned_up(TOTAL);
 }
 
 #[test]
 fn a_machine_that_cannot_be_destroyed_is_named_with_the_remedy() {
     let rig = rig!(Vast);
-    rig.open("boot = '5s'", None);
+    rig.add_cloud("boot = '5s'", None);
     rig.cloud.fault(json!([
         { "call": "create", "kind": "never_admits" },
         { "call": "destroy", "kind": "error", "error": "server_error", "times": null },
@@ -243,7 +245,7 @@ fn a_machine_that_cannot_be_destroyed_is_named_with_the_remedy() {
 #[test]
 fn nothing_is_rented_without_consent_or_beyond_the_budget() {
     let rig = rig!(Vast);
-    rig.open("", None);
+    rig.add_cloud("", None);
     rig.run(&RENT[..3]).exits(2).says(&["$36.0", "add --yes"]);
     rig.run(&["doctor", "--rent", "skye", "--yes"]).exits(2).says(&["`sky`"]);
     rig.write("notes.txt", "mine");
@@ -254,7 +256,7 @@ fn nothing_is_rented_without_consent_or_beyond_the_budget() {
         rig.write("schedhost.toml", &format!("{config}[budget]\n{key} = {limit}"));
         rig.run(&RENT).exits(2).says(&["nothing was rented", &format!("`{key}` in [budget]")]);
     }
-    assert_eq!(rig.requests("create"), 0);
+    assert_eq!(rig.request_count("create"), 0);
     assert!(!rig.project().join(RECORDING).exists());
 
     // What the project's jobs have rented counts too.
@@ -264,13 +266,13 @@ fn nothing_is_rented_without_consent_or_beyond_the_budget() {
     rig.run(&RENT).exits(2).says(&["`machines` in [budget]"]);
     rig.ok(&["kill", "1"]);
     rig.ok(&["down", "--yes"]);
-    assert_eq!(rig.requests("create"), 1);
+    assert_eq!(rig.request_count("create"), 1);
 }
 
 #[test]
 fn a_wrong_key_is_recorded_and_rents_nothing() {
     let rig = rig!(Vast);
-    rig.open("", None);
+    rig.add_cloud("", None);
     let mut command = rig.command(&[&RENT[..], &["--json"]].concat());
     let outcome = Running::start(command.env("VAST_API_KEY", "a-wrong-key")).finish();
     assert_fails(outcome, "offers", &[]);
@@ -294,7 +296,7 @@ fn a_cloud_without_gpus_or_a_stop_has_those_steps_skipped() {
 #[test]
 fn a_built_in_cloud_needs_no_project() {
     let Some(_) = docker::base_image("jobs in containers") else { return };
-    // Its default image would come from a registry, so this goes only as far as the question.
+    // Compose's default image would come from a registry, so this test stops at the consent prompt.
     let world = World::new();
     world.run(&["doctor", "--rent", "compose"]).exits(2).says(&["This rents 1 CPU", "add --yes"]);
     assert_eq!(fs::read_dir(world.project()).unwrap().count(), 0);

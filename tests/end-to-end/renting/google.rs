@@ -1,4 +1,4 @@
-//! What is particular to Compute Engine: its credentials, and its run limit.
+//! Tests what is particular to Compute Engine: its credentials and its run limit.
 
 use std::fs;
 
@@ -23,7 +23,7 @@ fn a_users_login_needs_no_project_setting() {
     let rig = rig!(Gce).with_job("command = 'true'");
     log_in(&rig, "authorized_user");
     run(&rig, "run").exits(0);
-    rig.assert_settled(TOTAL);
+    rig.assert_cleaned_up(TOTAL);
 }
 
 #[test]
@@ -39,7 +39,7 @@ fn an_impersonated_service_account_rents_in_gclouds_project() {
 
     rig.cloud.set(json!({ "may_impersonate": true }));
     run(&rig, "run").exits(0);
-    rig.assert_settled(TOTAL);
+    rig.assert_cleaned_up(TOTAL);
 }
 
 #[test]
@@ -47,7 +47,7 @@ fn an_expired_vm_without_results_stays_on_until_google_deletes_it() {
     let rig = rig!(Gce);
     rig.cloud.set(json!({ "termination_delay": 8 }));
     // With little money, Google's limit follows the expiry closely.
-    rig.open("unattended = '40s'\nexpiry = '25s'", Some(0.7));
+    rig.add_cloud("unattended = '40s'\nexpiry = '25s'", Some(0.7));
     rig.add_job("command = 'true'");
     // The host never logs in, so the machine has nothing to keep.
     rig.cloud.fault(json!({ "call": "insert", "kind": "never_admits" }));

@@ -1,6 +1,6 @@
-//! Renting from the fake clouds, whose own ledgers are the judge, and from Docker for real.
+//! Tests renting from the fake clouds, checked against their own ledgers, and from real Docker.
 
-/// A test for each fake cloud, from a function that takes a [`Rig`].
+/// Defines a test for each fake cloud, from a function that takes a [`Rig`].
 macro_rules! on_both_clouds {
     ($($name:ident),* $(,)?) => {$(
         mod $name {
@@ -8,18 +8,22 @@ macro_rules! on_both_clouds {
 
             #[test]
             fn vast() {
-                Rig::new(Provider::Vast).into_iter().for_each(super::$name);
+                if let Some(rig) = Rig::new(Provider::Vast) {
+                    super::$name(rig);
+                }
             }
 
             #[test]
             fn gce() {
-                Rig::new(Provider::Gce).into_iter().for_each(super::$name);
+                if let Some(rig) = Rig::new(Provider::Gce) {
+                    super::$name(rig);
+                }
             }
         }
     )*};
 }
 
-/// A rig; without what it needs, leaves the test.
+/// Returns a [`Rig`] for the provider, or skips the test if a prerequisite is missing.
 macro_rules! rig {
     ($provider:ident) => {
         match crate::renting::Rig::new(crate::renting::Provider::$provider) {
@@ -52,12 +56,12 @@ use serde_json::{Value, json};
 
 use crate::world::World;
 
-/// Dollars an hour, which is a cent a second.
+/// The price of a machine in dollars an hour, which comes to a cent a second.
 pub const PRICE: f64 = 36.0;
-/// Enough for any test, at [`PRICE`].
+/// A budget in dollars that is enough for any test at [`PRICE`].
 pub const TOTAL: f64 = 50.0;
 
-/// The adapter's own, which are all given the fake's price.
+/// The machine shapes that the GCE adapter knows. The tests give them all the fake cloud's price.
 const GCE_SHAPES: [(&str, &str); 7] = [
     ("e2-standard", "2 4 8 16 32"),
     ("n1-standard", "4+t4 8+t4 8+2t4 16+4t4"),
@@ -90,7 +94,8 @@ impl Deref for Rig {
 }
 
 impl Rig {
-    /// None, with the suite noted as skipped, without OpenSSH or the tests' Python.
+    /// Creates a rig. Without OpenSSH or the tests' Python, this records the suite as skipped and
+    /// returns `None`.
     pub fn new(provider: Provider) -> Option<Self> {
         Self::within(World::new(), provider)
     }
@@ -118,7 +123,8 @@ impl Rig {
                 (world.with_variable("GOOGLE_APPLICATION_CREDENTIALS", &file), cloud)
             }
         };
-        // A VM has no `onstart` that brings an image's Python, with the packages that tests use.
+        // A VM has no `onstart` script to put an image's Python on the PATH, and the tests need
+        // that Python's packages.
         if provider == Provider::Gce {
             cloud.set(json!({ "path_prefix": python }));
         }
@@ -129,11 +135,13 @@ impl Rig {
         Self { world: self.world.with_programs(folder), ..self }
     }
 
-    /// Adds the cloud's table, with these keys in place of the usual ones, and a budget if any.
-    pub fn open(&self, keys: &str, total: Option<f64>) {
-        let (endpoint, user) = (self.cloud.endpoint(), self.cloud.user());
-        let usual = ["poll = '400ms'", "settle = '3s'", "boot = '90s'"].into_iter();
-        let usual = usual.filter(|line| !keys.contains(line.split(' ').next().unwrap()));
+    /// Adds the cloud's table to the config, where `keys` override the defaults. If `total` is
+    /// given, this also adds a budget.
+    pub fn add_cloud(&self, keys: &str, total: Option<f64>) {
+        let endpoint = self.cloud.endpoint();
+        let user = self.cloud.user();
+        let defaults = ["poll = '400ms'", "settle = '3s'", "boot = '90s'"].into_iter();
+        let defaults = defaults.filter(|line| !keys.contains(line.split(' ').next().unwrap()));
         let (plugin, settings) = match self.provider {
             Provider::Vast => ("vast", String::new()),
             Provider::Gce => {
@@ -156,14 +164,16 @@ impl Rig {
         self.configure(&format!(
             "[clouds.sky]\nplugin = 'clouds/{plugin}.wasm'\nendpoint = '{endpoint}'\n{keys}\n{}\n\
              [clouds.sky.settings]\nuser = '{user}'\npace = 0.03\n{settings}",
-            usual.collect::<Vec<_>>().join("\n"),
+            defaults.collect::<Vec<_>>().join("\n"),
         ));
-        total.into_iter().for_each(|total| self.configure(&format!("[budget]\ntotal = {total}")));
+        if let Some(total) = total {
+            self.configure(&format!("[budget]\ntotal = {total}"));
+        }
     }
 
-    /// The usual table and budget, and the job `work`.
+    /// Adds the default cloud table and budget, and the job `work` with these keys.
     pub fn with_job(self, keys: &str) -> Self {
-        self.open("", Some(TOTAL));
+        self.add_cloud("", Some(TOTAL));
         self.add_job(keys);
         self
     }
@@ -172,20 +182,20 @@ impl Rig {
         self.configure(&format!("[jobs.work]\ncloud = 'sky'\n{keys}"));
     }
 
-    /// The fake's name for one of the host's calls.
-    pub fn call(&self, vast: &'static str, gce: &'static str) -> &'static str {
+    /// Returns whichever of the two names this rig's fake cloud uses for an API call.
+    pub fn call_name(&self, vast: &'static str, gce: &'static str) -> &'static str {
         if self.provider == Provider::Vast { vast } else { gce }
     }
 
-    pub fn create(&self) -> &'static str {
-        self.call("create", "insert")
+    pub fn create_call(&self) -> &'static str {
+        self.call_name("create", "insert")
     }
 
-    pub fn destroy(&self) -> &'static str {
-        self.call("destroy", "delete")
+    pub fn destroy_call(&self) -> &'static str {
+        self.call_name("destroy", "delete")
     }
 
-    /// Every instance that the fake has made for us.
+    /// Returns every instance that the host ordered, leaving out those that the test planted.
     pub fn instances(&self) -> Vec<Value> {
         let all = self.cloud.ledger()["instances"].as_array().unwrap().clone();
         all.into_iter().filter(|instance| instance["planted"] != true).collect()
@@ -198,14 +208,15 @@ impl Rig {
         })
     }
 
-    pub fn requests(&self, call: &str) -> usize {
+    pub fn request_count(&self, call: &str) -> usize {
         let ledger = self.cloud.ledger();
         ledger["requests"].as_array().unwrap().iter().filter(|r| r["call"] == call).count()
     }
 
-    /// Nothing is left on either side, the bill is within `total`, and no rule was broken.
+    /// Asserts that no process or instance is left, that the bill is within `total`, and that the
+    /// fake cloud saw no violation of its rules.
     #[track_caller]
-    pub fn assert_settled(&self, total: f64) {
+    pub fn assert_cleaned_up(&self, total: f64) {
         self.assert_nothing_left();
         let ledger = self.cloud.ledger();
         let left: Vec<_> = self.instances().into_iter().filter(|i| i["state"] != "gone").collect();

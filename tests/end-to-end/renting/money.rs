@@ -1,4 +1,4 @@
-//! Budgets and expiries, with the host present.
+//! Tests budgets and expiries while the host is running.
 
 use std::fs;
 
@@ -7,12 +7,12 @@ use serde_json::json;
 use super::{PRICE, Rig, TOTAL};
 use crate::world::assert_contains;
 
-on_both_clouds!(near_the_total_the_job_saves_and_the_machine_goes);
+on_both_clouds!(near_the_total_the_job_saves_and_the_machine_is_released);
 
-fn near_the_total_the_job_saves_and_the_machine_goes(rig: Rig) {
-    // GCE bills a minute at least, so less would rent nothing.
+fn near_the_total_the_job_saves_and_the_machine_is_released(rig: Rig) {
+    // GCE bills for at least a minute, so a smaller budget would rent nothing.
     let total = PRICE / 3600.0 * 64.0;
-    rig.open("", Some(total));
+    rig.add_cloud("", Some(total));
     rig.write(
         "train.sh",
         "trap 'mkdir ckpt; echo last > ckpt/step; exit 0' TERM\nsleep 600 & wait",
@@ -23,29 +23,30 @@ fn near_the_total_the_job_saves_and_the_machine_goes(rig: Rig) {
     let saved = fs::read_to_string(format!("{}/step", job["checkpoint"].as_str().unwrap()));
     assert_eq!(saved.unwrap(), "last\n");
 
-    // What was spent counts across runs and hosts. What was only reserved may pay for a short one.
+    // Spending counts across runs and hosts. Money that was reserved but not spent may still pay
+    // for a short run.
     let refused = (0..3).map(|_| rig.run(&["run"])).find(|run| run.code == Some(2));
     refused.unwrap().says(&["nothing was rented", "budget"]);
     let rented = rig.instances().len();
     rig.run(&["resume", "1"]).exits(1).says(&["budget"]);
     assert_eq!(rig.instances().len(), rented);
-    rig.assert_settled(total);
+    rig.assert_cleaned_up(total);
 }
 
 #[test]
 fn a_gang_beyond_the_hourly_or_machine_limit_rents_nothing() {
     for limit in [format!("per_hour = {}", PRICE * 2.5), "machines = 2".into()] {
         let rig = rig!(Vast);
-        rig.open("", None);
+        rig.add_cloud("", None);
         rig.configure(&format!("[budget]\n{limit}"));
         rig.add_job("command = 'true'\nnodes = 3\ngpus = 1");
         rig.run(&["run"]).exits(2).says(&["nothing was rented", "budget"]);
-        assert_eq!(rig.requests("create"), 0);
+        assert_eq!(rig.request_count("create"), 0);
     }
 }
 
 #[test]
-fn a_machine_that_is_dearer_than_its_order_is_destroyed_unused() {
+fn a_machine_that_costs_more_than_its_order_is_destroyed_unused() {
     let rig = rig!(Vast).with_job("command = 'echo $SCHEDHOST_MACHINE > @OUT@/ran'");
     rig.cloud.fault(json!({ "call": "create", "kind": "hold_before" }));
     let run = rig.start(&["run"]);
@@ -56,7 +57,7 @@ fn a_machine_that_is_dearer_than_its_order_is_destroyed_unused() {
     rig.cloud.post("release", json!({}));
     run.finish().exits(0).says(&["sky-1 costs $72.0", "agreed"]);
     assert_eq!(rig.read("ran"), "sky-2\n");
-    rig.assert_settled(TOTAL);
+    rig.assert_cleaned_up(TOTAL);
 }
 
 #[test]
@@ -64,24 +65,24 @@ fn an_image_is_paid_for_and_one_beyond_the_total_is_never_ordered() {
     let rig = rig!(Vast);
     let offers = |price: f64| json!([{ "id": 1, "dph_base": 0.3, "inet_down_cost": price }]);
     rig.cloud.set(json!({ "offers": offers(0.9), "download_gb": 8 }));
-    rig.open("", None);
+    rig.add_cloud("", None);
     rig.configure("max_traffic_price = 1.0");
     rig.configure("[budget]\ntotal = 1");
     rig.add_job("command = 'true'");
     rig.run(&["run"]).exits(2).says(&["nothing was rented", "$7.20 for the traffic", "`total`"]);
-    assert_eq!(rig.requests("create"), 0);
+    assert_eq!(rig.request_count("create"), 0);
 
     rig.cloud.set(json!({ "offers": offers(0.05) }));
     let job = rig.run(&["run", "--json"]).exits(0).says(&["A GB IN", "$0.05", "$0.40"]).job();
     let bill = rig.cloud.ledger()["bill"].as_f64().unwrap();
     assert!(bill >= 0.4 && job["cost_usd"].as_f64().unwrap() > bill * 0.99, "{job} for {bill}");
-    rig.assert_settled(1.0);
+    rig.assert_cleaned_up(1.0);
 }
 
 #[test]
 fn the_plan_fits_the_lease_to_the_job_and_says_when_it_cannot() {
     let rig = rig!(Vast);
-    rig.open("", None);
+    rig.add_cloud("", None);
     let plan = |flags: &[&str]| rig.sh(&[&["--cloud", "sky"], flags].concat(), "true").exits(2);
     plan(&["--max-run", "1m"]).says(&["  10m 40s", "reserved for 3d"]);
     plan(&["--estimate", "40h"]).says(&["  2d 2h"]);
@@ -102,5 +103,5 @@ fn the_plan_fits_the_lease_to_the_job_and_says_when_it_cannot() {
 
     rig.write("schedhost.toml", &format!("{config}[budget]\ntotal = {TOTAL}"));
     plan(&["--estimate", "40h"]).says(&["nothing was rented", "raise `total` in [budget]"]);
-    assert_eq!(rig.requests("create"), 0);
+    assert_eq!(rig.request_count("create"), 0);
 }

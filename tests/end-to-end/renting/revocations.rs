@@ -1,4 +1,4 @@
-//! A lost machine is told from a failed program, in every phase.
+//! Tests that a revoked machine is distinguished from a failed program, in every phase of a job.
 
 use std::fs;
 
@@ -22,7 +22,7 @@ fn revoke(rig: &Rig, state: &str) {
 }
 
 fn a_machine_is_revoked_in_each_phase_and_the_job_resumes(rig: Rig) {
-    // Each phase hangs the first time. The program answers a shutdown as if all were well.
+    // Each phase hangs the first time. On TERM the program exits with 0, as if it had succeeded.
     let once = |name| format!("if mkdir @OUT@/{name}; then sleep 600 & wait; fi");
     rig.write("setup.sh", &once("setup"));
     rig.write(
@@ -37,7 +37,7 @@ fn a_machine_is_revoked_in_each_phase_and_the_job_resumes(rig: Rig) {
         "command = ['sh', 'train.sh']\nsetup = 'sh setup.sh'\nspot = true\noutputs = ['result']\n\
          checkpoint = 'ckpt'\ncheckpoint_every = '200ms'\nresume_args = ['--resume']",
     );
-    rig.cloud.fault(json!({ "call": rig.create(), "kind": "never_boots" }));
+    rig.cloud.fault(json!({ "call": rig.create_call(), "kind": "never_boots" }));
     let run = rig.start(&["run", "--json"]);
     revoke(&rig, "starting");
     rig.await_file("setup");
@@ -53,11 +53,11 @@ fn a_machine_is_revoked_in_each_phase_and_the_job_resumes(rig: Rig) {
     assert_eq!(folders, [folders[0]; 2], "a replacement has the same path in its home folder");
     assert_eq!(job["attempts"], 3);
     assert_eq!(each(&rig.instances(), "spot"), json!([true, true, true, true]));
-    rig.assert_settled(TOTAL);
+    rig.assert_cleaned_up(TOTAL);
 }
 
 #[test]
-fn a_machine_is_revoked_while_its_outputs_come_home() {
+fn a_machine_is_revoked_while_its_outputs_are_downloaded() {
     let rig =
         rig!(Vast).with_job("command = 'echo done > result'\noutputs = ['result']\nspot = true");
     let tar = schedhost_test_support::suite::program("tar").unwrap();
@@ -69,7 +69,7 @@ fn a_machine_is_revoked_while_its_outputs_come_home() {
     revoke(&rig, "running");
     let job = run.finish().exits(0).job();
     assert_eq!(fs::read_to_string(output(&job, "result")).unwrap(), "done\n");
-    rig.assert_settled(TOTAL);
+    rig.assert_cleaned_up(TOTAL);
 }
 
 fn a_failing_program_is_not_rented_for_again(rig: Rig) {
@@ -78,7 +78,7 @@ fn a_failing_program_is_not_rented_for_again(rig: Rig) {
     rig.run(&["run", "--job", "work"]).exits(3);
     rig.run(&["run", "--job", "broken"]).exits(4);
     assert_eq!(rig.instances().len(), 2);
-    rig.assert_settled(TOTAL);
+    rig.assert_cleaned_up(TOTAL);
 }
 
 #[test]
@@ -98,19 +98,20 @@ fn a_gang_keeps_its_other_machine_though_its_member_there_crashes_first() {
     rig.cloud.post("revoke", json!({ "id": victim["id"] }));
     assert_eq!(run.finish().exits(0).says(&["taken back"]).job()["attempts"], 2);
     assert_eq!(rig.instances().len(), 3);
-    rig.assert_settled(TOTAL);
+    rig.assert_cleaned_up(TOTAL);
 }
 
 fn local_sgd_goes_on_and_the_replacement_joins(rig: Rig) {
     // Round 2 waits for the revocation, and round 3 for the replacement.
-    let mishap = "rnd.number == 2 and gate(); \
+    let hook = "rnd.number == 2 and gate(); \
                   rnd.number == 3 and wait_for((out / 'joined').exists)";
     rig.write("counter.py", include_str!("../scripts/counter.py"));
     let rig = rig.with_job(&format!(
-        "command = ['python', 'counter.py', '@OUT@', {mishap:?}]\nnodes = 2\nrounds = 4\nspot = true"
+        "command = ['python', 'counter.py', '@OUT@', {hook:?}]\nnodes = 2\nrounds = 4\nspot = true"
     ));
     let run = rig.start(&["run", "--json"]);
-    ["waiting-0", "waiting-1"].into_iter().for_each(|name| rig.await_file(name));
+    rig.await_file("waiting-0");
+    rig.await_file("waiting-1");
     revoke(&rig, "running");
     run.await_stderr("taken back");
     rig.open_gate();
@@ -119,5 +120,5 @@ fn local_sgd_goes_on_and_the_replacement_joins(rig: Rig) {
     let job = run.finish().exits(0).job();
     let counts = workers(&job);
     assert_eq!([&counts[0], &counts[1], &counts[3], &job["attempts"]], [2, 1, 2, 1]);
-    rig.assert_settled(TOTAL);
+    rig.assert_cleaned_up(TOTAL);
 }

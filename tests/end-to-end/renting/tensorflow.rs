@@ -1,4 +1,4 @@
-//! Real TensorFlow with a parameter server, on spot machines that `spot-train` rents.
+//! Tests real TensorFlow with a parameter server, on spot machines that `spot-train` rents.
 
 use std::fs;
 
@@ -28,8 +28,8 @@ roles.evaluator = { follows_checkpoint = true, spot = false }
 plugin = 'policies/spot-train.wasm'
 ";
 
-/// Waits until so many members have trained and are held, and gives the instances of the latest
-/// chief and first worker.
+/// Waits until `count` members have trained and paused, and returns the instances of the latest
+/// chief and of the latest worker 0.
 fn await_held(rig: &Rig, count: usize) -> [Value; 2] {
     wait::until("the trainers are held", || rig.read("held").lines().count() == count);
     ["chief 0 ", "worker 0 "].map(|name| {
@@ -46,7 +46,7 @@ fn tensorflow_trains_through_a_stock_out_a_revoked_worker_and_a_revoked_chief() 
     let example = checkout().join("examples/parameter-server/train.py");
     rig.write("train.py", &fs::read_to_string(example).unwrap());
     rig.write("paced.py", include_str!("../scripts/paced_tensorflow.py"));
-    rig.open("", Some(BUDGET));
+    rig.add_cloud("", Some(BUDGET));
     rig.add_job(JOB);
     rig.cloud.set(json!({ "path_prefix": python, "stock": { "us-central1-a": 0 } }));
 
@@ -56,7 +56,7 @@ fn tensorflow_trains_through_a_stock_out_a_revoked_worker_and_a_revoked_chief() 
     for victim in victims {
         rig.cloud.post("revoke", json!({ "id": victim["id"] }));
     }
-    let heirs = await_held(&rig, 5);
+    let replacements = await_held(&rig, 5);
     rig.open_gate();
 
     let job = run.finish().exits(0).job();
@@ -64,12 +64,12 @@ fn tensorflow_trains_through_a_stock_out_a_revoked_worker_and_a_revoked_chief() 
     assert!(job["metrics"]["step"].as_f64().unwrap() >= 400.0, "the last checkpoint is scored");
     assert!(job["metrics"]["accuracy"].as_f64().unwrap() > 0.85, "{}", job["metrics"]);
     assert_contains(&rig.ok(&["logs", "1"]), &["[chief 0] resumed at step", "[worker 1] joined"]);
-    assert_eq!(each(&heirs, "zone"), json!(["us-central1-c", "us-central1-b"]));
+    assert_eq!(each(&replacements, "zone"), json!(["us-central1-c", "us-central1-b"]));
     let tried = |request: &Value| {
         request["call"] == "insert" && request["path"].as_str().unwrap().contains("us-central1-a")
     };
     assert!(rig.cloud.ledger()["requests"].as_array().unwrap().iter().any(tried));
     let on_demand = rig.instances().into_iter().filter(|instance| instance["spot"] == false);
     assert_eq!(on_demand.count(), 2);
-    rig.assert_settled(BUDGET);
+    rig.assert_cleaned_up(BUDGET);
 }

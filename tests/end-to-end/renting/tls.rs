@@ -1,4 +1,4 @@
-//! The built-in adapters over HTTPS, as they meet the real providers.
+//! Tests the built-in adapters over HTTPS, which is how they reach the real providers.
 
 use std::fs;
 
@@ -34,7 +34,7 @@ fn a_job_runs_over_tls_and_an_untrusted_server_is_sent_nothing(rig: Rig) {
     assert_eq!(rig.cloud.ledger()["requests"], json!([]));
 
     trusting(&authority, "run").exits(0);
-    rig.assert_settled(TOTAL);
+    rig.assert_cleaned_up(TOTAL);
     let heard = https.heard();
     assert_eq!(heard.len(), rig.cloud.ledger()["requests"].as_array().unwrap().len());
     assert!(rig.provider != Provider::Gce || heard[0].path == "/token");
