@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use anyhow::{Error, Result, bail, ensure};
 use itertools::Itertools;
 use schedhost_core::{CloudRules, CloudSpec};
-use schedhost_runtime::{Adapter, LabelPrefix, RenterIdentity, environment_here};
-use schedhost_sandbox::{Kind, builtin, builtin_names};
+use schedhost_runtime::{Adapter, LabelPrefix, RenterIdentity, current_environment};
+use schedhost_sandbox::{PluginKind, builtin, builtin_names};
 
 use crate::{
     config::{self, suggestion, values::Period},
@@ -66,8 +66,11 @@ impl Clouds {
         let mut settings = table.settings.clone();
         let endpoint = table.endpoint.as_ref().map(|url| url.trim().trim_end_matches('/'));
         settings.extend(endpoint.map(|url| ("endpoint".into(), url.into())));
-        let plugin =
-            lookup.find_and_check(table.plugin.as_deref().unwrap_or(name), Kind::Cloud, settings);
+        let plugin = lookup.find_and_check(
+            table.plugin.as_deref().unwrap_or(name),
+            PluginKind::Cloud,
+            settings,
+        );
         let mut spec = CloudSpec {
             plugin: plugin.map_err(|error| error_at("plugin", error))?,
             allow: table.allow.0.clone(),
@@ -92,7 +95,7 @@ pub fn connect(lookup: &PluginLookup, spec: &CloudSpec) -> Result<Adapter> {
     let project = LabelPrefix::current()?.project("");
     let scratch = lookup.project.state.rentals();
     let renter = RenterIdentity { project, scratch, public_key: String::new() };
-    Adapter::open(&lookup.plugins, spec, renter, Arc::new(environment_here()))
+    Adapter::open(&lookup.plugins, spec, renter, Arc::new(current_environment()))
 }
 
 pub fn builtin_clouds() -> impl Iterator<Item = &'static str> {

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail, ensure};
 use schedhost_core::{Budget, PluginRef};
 use schedhost_runtime::protocol::{Configuration, PolicyChoice};
-use schedhost_sandbox::{DEFAULT_ACQUISITION, DEFAULT_PLACEMENT, Kind};
+use schedhost_sandbox::{DEFAULT_ACQUISITION, DEFAULT_PLACEMENT, PluginKind};
 use serde_json::{Map, Value};
 
 use crate::{
@@ -40,17 +40,17 @@ impl PluginLookup<'_> {
             machines: machines.clone().into_iter().collect(),
             clouds: clouds.0.iter().map(|(name, (spec, _))| (name.clone(), spec.clone())).collect(),
             budget: self.budget()?,
-            placement: self.policy(Kind::Placement, chosen.placement)?,
-            acquisition: self.policy(Kind::Acquisition, chosen.acquisition)?,
+            placement: self.policy(PluginKind::Placement, chosen.placement)?,
+            acquisition: self.policy(PluginKind::Acquisition, chosen.acquisition)?,
         })
     }
 
     /// Chooses the policy of one kind. A policy from the command line overrides the file's, and
     /// keeps the file's settings only if it is the same plugin.
-    pub fn policy(&self, kind: Kind, flag: Option<NamedPlugin>) -> Result<PolicyChoice> {
+    pub fn policy(&self, kind: PluginKind, flag: Option<NamedPlugin>) -> Result<PolicyChoice> {
         let Project { config, source, .. } = self.project;
         let (table, config::Policy { plugin, settings }, default) = match kind {
-            Kind::Acquisition => ("acquisition", &config.acquisition, DEFAULT_ACQUISITION),
+            PluginKind::Acquisition => ("acquisition", &config.acquisition, DEFAULT_ACQUISITION),
             _ => ("placement", &config.placement, DEFAULT_PLACEMENT),
         };
         let name = plugin.as_deref().unwrap_or(default);
@@ -64,7 +64,7 @@ impl PluginLookup<'_> {
             None => (self.find_and_check(name, kind, settings.clone()))
                 .map_err(|error| source.error(&[table, "plugin"], error))?,
         };
-        Ok(PolicyChoice { plugin: chosen, insist: flag.is_some() })
+        Ok(PolicyChoice { plugin: chosen, force: flag.is_some() })
     }
 }
 
@@ -79,12 +79,12 @@ pub struct Policies<'a> {
 }
 
 impl<'a> Policies<'a> {
-    pub fn choose(&mut self, flag: &'a PluginFlag, kind: Kind) -> Result<()> {
+    pub fn choose(&mut self, flag: &'a PluginFlag, kind: PluginKind) -> Result<()> {
         let name = flag.name.as_str();
         let policy = match kind {
-            Kind::Placement => &mut self.placement,
-            Kind::Acquisition => &mut self.acquisition,
-            Kind::Launcher | Kind::Cloud => {
+            PluginKind::Placement => &mut self.placement,
+            PluginKind::Acquisition => &mut self.acquisition,
+            PluginKind::Launcher | PluginKind::Cloud => {
                 bail!("{name} is a {kind}, and a policy is needed here")
             }
         };

@@ -15,7 +15,7 @@ use itertools::Itertools;
 use role_template::RoleTemplate;
 use schedhost_core::{JobSpec, LogMetric, PluginRef};
 use schedhost_runtime::protocol::MOCK_MACHINE;
-use schedhost_sandbox::{Kind, PLAIN_LAUNCHER};
+use schedhost_sandbox::{PLAIN_LAUNCHER, PluginKind};
 use serde_json::{Map, Value};
 
 use crate::{
@@ -199,7 +199,7 @@ impl<'a> Drafter<'a> {
         let chosen = self.job.launcher.0.iter().map(|launcher| {
             let plugin = self.lookup.find_and_check(
                 &launcher.plugin,
-                Kind::Launcher,
+                PluginKind::Launcher,
                 self.settings_of(launcher),
             );
             plugin.map_err(|error| self.error("launcher", error))

@@ -11,7 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use schedhost_compat::{arena, read_within, tgs::ResultsFile};
+use schedhost_compat::{arena, read_with_limit, tgs::ResultsFile};
 use schedhost_rounds::WeightsFile;
 use schedhost_sandbox::MAX_PLUGIN_BYTES;
 use schedhost_sim::conformance::clouds::Recording;
@@ -156,7 +156,7 @@ impl OutputKind {
     /// Returns whether the file is our own output of this kind. An unreadable file is not.
     fn is_own_output(self, path: &Path) -> bool {
         let text = || {
-            let bytes = read_within(path, MAX_PLUGIN_BYTES).ok().flatten().unwrap_or_default();
+            let bytes = read_with_limit(path, MAX_PLUGIN_BYTES).ok().flatten().unwrap_or_default();
             String::from_utf8_lossy(&bytes).into_owned()
         };
         match self {
@@ -165,7 +165,7 @@ impl OutputKind {
                 let start = String::from_utf8_lossy(&start);
                 start.starts_with("<!DOCTYPE html>") && start.contains(" · schedhost</title>")
             }
-            Self::ReplayResults => ResultsFile::is_start_of_one(&start_of(path)),
+            Self::ReplayResults => ResultsFile::has_results_header(&start_of(path)),
             Self::Average => WeightsFile::open(path).is_ok_and(|model| model.has_average_mark()),
             Self::Plugin => {
                 start_of(path).starts_with(b"\0asm") && text().contains("schedhost:plugin/")

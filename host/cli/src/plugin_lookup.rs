@@ -3,12 +3,12 @@
 use std::{borrow::Cow, path::Path};
 
 use anyhow::{Context, Result};
-use schedhost_compat::read_within;
+use schedhost_compat::read_with_limit;
 use schedhost_core::PluginRef;
 use schedhost_runtime::Plugins;
 use schedhost_sandbox::{
-    AcquisitionPlugin, Cloud, Kind, Launcher, MAX_PLUGIN_BYTES, PlacementPlugin, Plugin, Problem,
-    Sandbox, builtin, builtin_names,
+    AcquisitionPlugin, Cloud, Launcher, MAX_PLUGIN_BYTES, PlacementPlugin, Plugin, PluginKind,
+    Problem, Sandbox, builtin, builtin_names,
 };
 use serde_json::{Map, Value};
 
@@ -23,7 +23,7 @@ pub fn read_code(name: &str, in_project: &Path) -> Result<Cow<'static, [u8]>> {
     // A script called `torchrun` in the project must not hide the built-in.
     let may_be_file = builtin(name).is_none() || name.ends_with(".wasm");
     if let Some(path) = [Path::new(name), in_project].iter().find(|p| may_be_file && p.is_file()) {
-        let bytes = read_within(path, MAX_PLUGIN_BYTES)
+        let bytes = read_with_limit(path, MAX_PLUGIN_BYTES)
             .with_context(|| format!("cannot read the plugin {}", path.display()))?;
         return bytes
             .map(Cow::Owned)
@@ -58,31 +58,32 @@ impl<'a> PluginLookup<'a> {
         }
     }
 
-    pub fn kind(&self, name: &str) -> Result<Kind> {
+    pub fn kind(&self, name: &str) -> Result<PluginKind> {
         Ok(self.plugins.load(&self.find(name)?)?.kind())
     }
 
     pub fn find_and_check(
         &self,
         name: &str,
-        kind: Kind,
+        kind: PluginKind,
         settings: Map<String, Value>,
     ) -> Result<PluginRef> {
         // A short name that a policy and a launcher share means the policy, unless the caller asks
         // for a launcher.
         let launcher = format!("launchers/{name}");
-        let is_shared = kind == Kind::Launcher && builtin_names().any(|known| known == launcher);
+        let is_shared =
+            kind == PluginKind::Launcher && builtin_names().any(|known| known == launcher);
         let plugin = PluginRef { settings, ..self.find(if is_shared { &launcher } else { name })? };
         let code = self.plugins.load(&plugin)?;
         match kind {
-            Kind::Placement => {
+            PluginKind::Placement => {
                 PlacementPlugin::start(&code, &plugin.settings)?;
             }
-            Kind::Launcher => Launcher::check(&code, &plugin.settings)?,
-            Kind::Acquisition => {
+            PluginKind::Launcher => Launcher::check(&code, &plugin.settings)?,
+            PluginKind::Acquisition => {
                 AcquisitionPlugin::start(&code, &plugin.settings)?;
             }
-            Kind::Cloud => {
+            PluginKind::Cloud => {
                 Cloud::start(&code, &plugin.settings)?;
             }
         }

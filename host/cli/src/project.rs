@@ -16,9 +16,9 @@ pub use folder::Folder;
 use indexmap::IndexMap;
 use schedhost_compat::labml;
 use schedhost_fleet::{Access, MachineSpec};
-use schedhost_provision::Exposure;
+use schedhost_provision::CredentialExposure;
 use schedhost_runtime::{StateFolder, protocol::SessionCredentials};
-use schedhost_snapshot::Rules;
+use schedhost_snapshot::IgnoreRules;
 
 use crate::config::{self, Config, Data, Source};
 
@@ -32,7 +32,7 @@ pub struct Project {
     pub machines: IndexMap<String, MachineSpec>,
     passwords: BTreeMap<String, String>,
     /// The credentials of the clouds whose adapters are open, by cloud.
-    credentials: RefCell<BTreeMap<String, Exposure>>,
+    credentials: RefCell<BTreeMap<String, CredentialExposure>>,
     /// The exclude patterns of a labml_remote project. This is `None` for any other project.
     pub labml: Option<Vec<String>>,
 }
@@ -76,7 +76,7 @@ impl Project {
 
     /// Returns the rules for what stays out of snapshots, beyond the ignore files. The data sets of
     /// all jobs are excluded, so that the jobs share one snapshot.
-    pub fn rules(&self) -> Rules {
+    pub fn rules(&self) -> IgnoreRules {
         let data = self.config.jobs.values().chain([&self.config.replay]).flat_map(|job| &job.data);
         let data = data.flat_map(|(link, source)| {
             let source =
@@ -93,11 +93,11 @@ impl Project {
         let is_home = env::home_dir()
             .is_some_and(|home| home.canonicalize().is_ok_and(|home| home == self.folder));
         let dotfiles = is_home.then(|| "/.*".to_owned());
-        let mut rules = Rules {
+        let mut rules = IgnoreRules {
             exclude: inside.filter(|path| !path.as_os_str().is_empty()).collect(),
             patterns: self.labml.iter().flatten().cloned().chain(dotfiles).collect(),
             tracked: crate::git::tracked_but_ignored(&self.folder),
-            ..Rules::default()
+            ..IgnoreRules::default()
         };
         self.add_secrets(&mut rules);
         rules

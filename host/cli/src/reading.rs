@@ -81,7 +81,7 @@ async fn fetch(
             entries => return Ok((entries?, true)),
         }
         if let Some(lock) = state.try_lock()? {
-            if Records::rule_out(state, &lock, selection) {
+            if Records::is_known_empty(state, &lock, selection) {
                 return Ok((Vec::new(), false));
             }
             let records = Records::open(state, &lock)?;

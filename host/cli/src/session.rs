@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use dialoguer::{Confirm, Password};
 use schedhost_core::{JobId, Link};
 use schedhost_runtime::{
-    Client, Closed, Daemon, DaemonMode, ShutdownOutcome, StateFolder, environment_here,
+    Client, Closed, Daemon, DaemonMode, ShutdownOutcome, StateFolder, current_environment,
     is_disk_full,
     protocol::{Configuration, JobStatus, MachineStatus, Selection, SessionCredentials, Submitter},
 };
@@ -50,7 +50,7 @@ impl Session {
         location: DaemonLocation,
         mut credentials: SessionCredentials,
     ) -> Result<Self> {
-        credentials.environments.push(environment_here().into());
+        credentials.environments.push(current_environment().into());
         let (client, daemon) = attach(state, location, &credentials).await?;
         Ok(Self { state: state.clone(), client, daemon, location, credentials })
     }
@@ -67,7 +67,7 @@ impl Session {
 
     pub async fn reattach(&mut self) -> Result<()> {
         if let Some(mut daemon) = self.daemon.take() {
-            daemon.dismiss();
+            daemon.request_shutdown();
             daemon.shutdown_outcome().await?;
         }
         // The process that made the last daemon stop gets a head start on taking the lock.
@@ -99,7 +99,7 @@ impl Session {
         let jobs = jobs.iter().map(|status| status.job.id).collect();
         self.credentials
             .submitters
-            .push(Submitter { jobs, environment: environment_here().into() });
+            .push(Submitter { jobs, environment: current_environment().into() });
         self.credentials.clone()
     }
 
@@ -125,7 +125,8 @@ impl Session {
                 }
                 asked.push(question);
                 let credentials = self.credentials.clone();
-                self.request(async |client| client.remember(credentials.clone()).await).await?;
+                self.request(async |client| client.add_credentials(credentials.clone()).await)
+                    .await?;
                 since = Instant::now();
             } else {
                 let any = |link| machines.iter().any(|machine| machine.view.link == link);
@@ -150,7 +151,7 @@ impl Session {
             let mut outcome = tokio::select! {
                 shutdown_outcome = current.shutdown_outcome() => shutdown_outcome.map(drop),
                 () = &mut stop_requested => {
-                    current.dismiss();
+                    current.request_shutdown();
                     return current.shutdown_outcome().await.map(drop);
                 }
             };
@@ -194,7 +195,7 @@ impl Session {
     /// are left.
     pub async fn hand_over(&mut self) -> Result<()> {
         let Some(mut daemon) = self.daemon.take() else { return Ok(()) };
-        daemon.dismiss();
+        daemon.request_shutdown();
         if let ShutdownOutcome::Unfinished(credentials) = daemon.shutdown_outcome().await? {
             attach(&self.state, DaemonLocation::Spawned, &credentials).await?;
         }
@@ -213,7 +214,7 @@ async fn attach(
     loop {
         let join = async {
             let client = Client::connect(state).await?;
-            client.remember(credentials.clone()).await?;
+            client.add_credentials(credentials.clone()).await?;
             if location != DaemonLocation::Here(DaemonMode::Serving) {
                 return Ok(client);
             }

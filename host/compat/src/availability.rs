@@ -8,7 +8,7 @@ use std::{
 
 use serde::Deserialize;
 
-use crate::file::read_within;
+use crate::file::read_with_limit;
 
 const MAX_BYTES: u64 = 32 << 20;
 const EXPECTED_FORMAT: &str = r#"{"metadata": {"gap_seconds": 600}, "data": [1, 0, ...]}"#;
@@ -44,7 +44,7 @@ struct Metadata {
 }
 
 pub fn read(file: &Path) -> Result<Availability, Error> {
-    let bytes = read_within(file, MAX_BYTES)
+    let bytes = read_with_limit(file, MAX_BYTES)
         .map_err(|cause| Error::Io { file: file.into(), cause })?
         .ok_or_else(|| Error::TooLarge(file.into()))?;
     let (text, ..) = encoding_rs::UTF_8.decode(&bytes);

@@ -7,7 +7,7 @@ use std::{
 };
 
 /// Reads the whole file, or returns `None` if it has more than `limit` bytes.
-pub fn read_within(path: &Path, limit: u64) -> io::Result<Option<Vec<u8>>> {
+pub fn read_with_limit(path: &Path, limit: u64) -> io::Result<Option<Vec<u8>>> {
     let file = File::open(path)?;
     if file.metadata()?.len() > limit {
         return Ok(None);

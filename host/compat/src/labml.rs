@@ -10,7 +10,7 @@ use std::{
 };
 
 use self::configs::Configs;
-use crate::file::read_within;
+use crate::file::read_with_limit;
 
 /// This limit is enough for a thousand servers.
 const MAX_BYTES: u64 = 256 << 10;
@@ -105,7 +105,7 @@ fn folder_name(folder: &Path) -> Result<String, Error> {
 /// Reads the text of `file`, or returns `None` if the file does not exist.
 fn read(file: &Path) -> Result<Option<String>, Error> {
     use io::ErrorKind::{NotADirectory, NotFound};
-    let bytes = match read_within(file, MAX_BYTES) {
+    let bytes = match read_with_limit(file, MAX_BYTES) {
         Ok(bytes) => bytes.ok_or_else(|| Error::TooLarge(file.to_owned()))?,
         Err(cause) if matches!(cause.kind(), NotFound | NotADirectory) => return Ok(None),
         Err(cause) => return Err(Error::Io { file: file.to_owned(), cause }),

@@ -12,4 +12,4 @@ pub mod table;
 pub mod tgs;
 pub mod trace;
 
-pub use file::read_within;
+pub use file::read_with_limit;

@@ -12,7 +12,7 @@ use std::{
 use csv::{ReaderBuilder, StringRecord, Trim};
 
 use crate::{
-    file::read_within,
+    file::read_with_limit,
     number::{DecimalMark, Interpretations},
 };
 
@@ -272,7 +272,7 @@ pub(crate) fn parse_duration_text(text: &str) -> Option<f64> {
 }
 
 fn read_text(file: &Path) -> Result<String, Error> {
-    let bytes = read_within(file, MAX_BYTES)
+    let bytes = read_with_limit(file, MAX_BYTES)
         .map_err(|cause| Error::Io { file: file.into(), cause })?
         .ok_or_else(|| Error::TooLarge(file.into()))?;
     let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);

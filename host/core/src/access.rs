@@ -6,7 +6,7 @@ use std::{fmt, time::Duration};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::{Fault, brief};
+use crate::{Fault, format_duration};
 
 pub type Pairs = Vec<(String, String)>;
 
@@ -111,7 +111,7 @@ impl fmt::Display for Access {
         let limits = self.rate_limits.iter().map(|RateLimit { method, path, gap }| {
             format!(
                 "wait {} between requests to {} {}",
-                brief(*gap),
+                format_duration(*gap),
                 quote_if_needed(method),
                 quote_if_needed(path)
             )

@@ -13,7 +13,7 @@ pub enum AcquisitionChange {
     JobGone(JobId),
     Machine(MachineView),
     MachineGone(String),
-    Stock { market: MarketId, cloud_offers: Arc<[CloudOffer]>, at: Timestamp },
+    Offers { market: MarketId, cloud_offers: Arc<[CloudOffer]>, at: Timestamp },
     Rental(Box<RentalView>),
     RentalGone(RentalId, Cause),
 }
@@ -34,7 +34,7 @@ pub struct RentalView {
     pub rental: Rental,
     pub markets: Vec<MarketId>,
     /// The machine's capacity, with the needs of its assigned slots claimed.
-    pub room: MachineView,
+    pub free_capacity: MachineView,
 }
 
 /// What the budget still allows. Where it sets no limit, the figure is infinity or `u32::MAX`.

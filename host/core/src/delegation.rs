@@ -103,7 +103,7 @@ pub struct ExternalStatus {
     pub exit_code: Option<i32>,
     pub ran: Option<Duration>,
     /// After a failure, the index of the process that failed first. `error_line` is its last error.
-    pub culprit: Option<usize>,
+    pub failed_process: Option<usize>,
     pub error_line: Option<String>,
 }
 
@@ -115,7 +115,7 @@ pub enum ExternalJobEvent {
     Accepted(Option<String>),
     Refused(String),
     Status(ExternalStatus),
-    Silence(String),
+    StatusUnavailable(String),
 }
 
 impl ExternalPhase {
@@ -255,8 +255,14 @@ impl Allocation {
                 rented_cpus: None,
             }
         };
-        let seats = (0..).zip(spec.slots()).map(allocation).collect();
-        Self { job: self.job, spec: spec.into(), attempt: self.attempt, seats, peers: Vec::new() }
+        let member_allocations = (0..).zip(spec.slots()).map(allocation).collect();
+        Self {
+            job: self.job,
+            spec: spec.into(),
+            attempt: self.attempt,
+            member_allocations,
+            peers: Vec::new(),
+        }
     }
 
     pub fn handover(&self, run_id: &str) -> Handover {
@@ -304,7 +310,10 @@ impl Allocation {
     }
 
     fn submit_host_workspace(&self) -> WorkspaceInfo {
-        self.seats.first().map(|allocation| allocation.workspace_info.clone()).unwrap_or_default()
+        self.member_allocations
+            .first()
+            .map(|allocation| allocation.workspace_info.clone())
+            .unwrap_or_default()
     }
 
     fn beside_project(&self, path: &str) -> String {

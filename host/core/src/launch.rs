@@ -45,7 +45,7 @@ pub struct Allocation {
     pub spec: Arc<JobSpec>,
     pub attempt: usize,
     /// The members to launch, in the order of their slots.
-    pub seats: Vec<MemberAllocation>,
+    pub member_allocations: Vec<MemberAllocation>,
     /// The job's members that run already.
     pub peers: Vec<MemberAllocation>,
 }
@@ -104,7 +104,11 @@ impl Plan {
         }
         let has_nul = |text: &String| text.contains('\0');
         self.processes.iter().try_for_each(|process| {
-            let problem = if !allocation.seats.iter().any(|s| s.placement.slot == process.slot) {
+            let problem = if !allocation
+                .member_allocations
+                .iter()
+                .any(|s| s.placement.slot == process.slot)
+            {
                 format!("is in slot {}, which is not being launched", process.slot)
             } else if process.commands().any(|argv| argv.first().is_none_or(String::is_empty)) {
                 "has no command".into()

@@ -74,5 +74,5 @@ pub use spec::{
     OuterStep, PluginRef, Port, Revision, Role, Setup, WHOLE, units,
 };
 pub use text::{counted, is_control, one_line};
-pub use time::{Timestamp, brief};
+pub use time::{Timestamp, format_duration};
 pub use traffic::{ASSUMED_MODEL_BYTES, ExpectedTraffic, Traffic};

@@ -68,7 +68,7 @@ impl Query {
         let is_below = |value: Option<f64>, floor| value.is_some_and(|value| value < floor);
         let is_model = |wanted: &String| gpu_name::is_gpu(&offer.gpu_model, offer.vram_mib, wanted);
         let checks = [
-            (!offer.is_sound(), Objection::Nonsense),
+            (!offer.is_valid(), Objection::Invalid),
             (needs.gpus > 0 && !needs.gpu_model.as_ref().is_none_or(is_model), Objection::Model),
             (offer.gpus < needs.gpus, Objection::Gpus),
             (needs.gpus > 0 && offer.vram_mib < needs.vram_mib, Objection::Vram),
@@ -127,7 +127,7 @@ fn nearest_models(wanted: &str, offers: &[&Offer]) -> String {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, thiserror::Error)]
 pub enum Objection {
     #[error("make no sense")]
-    Nonsense,
+    Invalid,
     #[error("have another GPU model")]
     Model,
     #[error("have too few GPUs")]
@@ -192,7 +192,7 @@ impl Offer {
     const MAX_GPUS: u32 = 1024;
 
     /// Returns whether the offer's figures are within range, so that they can be summed and stored.
-    pub fn is_sound(&self) -> bool {
+    pub fn is_valid(&self) -> bool {
         let prices = [self.price, self.stopped_price, self.inbound_price, self.outbound_price];
         let figures = [self.cuda, self.reliability, self.bandwidth].into_iter().flatten();
         self.gpus <= Self::MAX_GPUS && figures.chain(prices).all(|n| (0.0..1e9).contains(&n))

@@ -163,7 +163,7 @@ impl JobSpec {
     }
 
     /// Returns whether the job waits for this slot's program to end.
-    pub fn decides(&self, slot: u32) -> bool {
+    pub fn waits_for_slot(&self, slot: u32) -> bool {
         let has_leader = self.roles.iter().any(|role| role.leads);
         self.role_of(slot)
             .is_some_and(|role| role.leads || !(has_leader || role.follows_checkpoint))

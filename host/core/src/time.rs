@@ -33,7 +33,7 @@ fn millis(span: Duration) -> u64 {
 }
 
 /// Formats a duration in its two largest units, such as `1.5s`, `4m 10s` or `2d 3h`.
-pub fn brief(span: Duration) -> String {
+pub fn format_duration(span: Duration) -> String {
     match span.as_secs() {
         0 => format!("{}ms", span.as_millis()),
         1..10 if span.subsec_millis() > 0 => format!("{:.1}s", span.as_secs_f64()),

@@ -10,12 +10,12 @@ pub struct Error {
     /// The exit code, if a set-up command failed.
     pub exit_code: Option<i32>,
     /// The free bytes that the host's disk needs, if the step failed for lack of space.
-    pub room_needed: Option<u64>,
+    pub free_bytes_needed: Option<u64>,
 }
 
 impl Error {
     pub(crate) fn new(message: impl ToString) -> Self {
-        Self { message: message.to_string(), exit_code: None, room_needed: None }
+        Self { message: message.to_string(), exit_code: None, free_bytes_needed: None }
     }
 
     /// Returns a converter for I/O errors that concern `path` on the host.
@@ -49,7 +49,7 @@ impl From<schedhost_snapshot::Error> for Error {
     fn from(error: schedhost_snapshot::Error) -> Self {
         match error {
             schedhost_snapshot::Error::Full { needed, .. } => {
-                Self { room_needed: Some(needed), ..Self::new(error) }
+                Self { free_bytes_needed: Some(needed), ..Self::new(error) }
             }
             _ => Self::new(error),
         }

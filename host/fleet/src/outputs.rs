@@ -34,7 +34,7 @@ impl Workspace {
         fs::remove_dir_all(into).ok();
         let download = async { self.download(self.choose_outputs(spec).await?, into).await };
         download.await.map_err(|error| {
-            if error.room_needed.is_some() {
+            if error.free_bytes_needed.is_some() {
                 fs::remove_dir_all(into).ok();
             }
             let folder = self.project_folder();
@@ -67,7 +67,7 @@ impl Workspace {
         };
         // The folders are made before any link exists that could lead one of them outside.
         for folder in
-            of_kind(FileKind::Folder).filter(|path| schedhost_snapshot::is_manageable(path))
+            of_kind(FileKind::Folder).filter(|path| schedhost_snapshot::is_within_path_limits(path))
         {
             disk_guard.take_entries(1)?;
             fs::create_dir_all(into.join(folder)).map_err(Error::at(into))?;
@@ -91,7 +91,7 @@ impl Workspace {
                 );
                 match self.fetch(&(pack + &names), into, &origins, &mut disk_guard).await {
                     Ok(more) => warnings.extend(more),
-                    Err(error) if error.room_needed.is_some() => return Err(error),
+                    Err(error) if error.free_bytes_needed.is_some() => return Err(error),
                     Err(error) => failure = failure.or(Some(error)),
                 }
             }

@@ -38,7 +38,9 @@ pub async fn check_peers(peers: &[Peer], token: &str) -> Result<(), Error> {
         );
         workspace.launch(&process, &format!("{script} {list}"), &Secrets::new()).await?;
         process.follow(logs).await?;
-        Ok::<_, Error>(process.settle(logs, Process::LAST_WORDS).await?.code == Some(0))
+        Ok::<_, Error>(
+            process.copy_remaining_logs(logs, Process::FINAL_OUTPUT_TIMEOUT).await?.code == Some(0),
+        )
     };
     let mut runs = Vec::new();
     for peer in peers.iter().enumerate() {

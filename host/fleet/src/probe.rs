@@ -198,7 +198,7 @@ fn is_user(text: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use schedhost_ssh::Target;
-    use schedhost_test_support::fuzz::{self, assert_tame};
+    use schedhost_test_support::fuzz::{self, assert_sanitized};
 
     use super::*;
 
@@ -237,10 +237,10 @@ mod tests {
                 return false;
             };
             assert!(indexes(&facts).iter().all_unique() && indexes(&facts).len() <= MAX_DEVICES);
-            assert_tame(&facts.capacity.to_string(), 1 << 20);
+            assert_sanitized(&facts.capacity.to_string(), 1 << 20);
             let texts =
                 [&facts.root, &facts.cache, &facts.user].into_iter().chain(facts.uuids.keys());
-            texts.for_each(|text| assert_tame(text, 3 * MAX_FACT_BYTES));
+            texts.for_each(|text| assert_sanitized(text, 3 * MAX_FACT_BYTES));
             for text in facts.address.iter().chain(&facts.interface) {
                 assert!(!text.contains(['$', '\'', '/', ',', '`']) && text.len() < 128, "{text}");
             }

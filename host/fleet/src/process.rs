@@ -38,8 +38,8 @@ pub struct Logs {
 }
 
 impl Process {
-    /// The timeout for [`settle`](Self::settle) while descendants may still run.
-    pub const LAST_WORDS: Duration = Duration::from_millis(500);
+    /// The timeout for [`copy_remaining_logs`](Self::settle) while descendants may still run.
+    pub const FINAL_OUTPUT_TIMEOUT: Duration = Duration::from_millis(500);
 
     /// Masks `secrets` in the copies of the process's logs.
     pub fn masking(self, secrets: &Secrets) -> Self {
@@ -65,7 +65,11 @@ impl Process {
 
     /// Copies the rest of the logs of a process that has ended. Its final output may still be in a
     /// pipe, which a descendant may hold open for ever, so this waits no longer than `timeout`.
-    pub async fn settle(&self, logs: &Logs, timeout: Duration) -> Result<Status, Error> {
+    pub async fn copy_remaining_logs(
+        &self,
+        logs: &Logs,
+        timeout: Duration,
+    ) -> Result<Status, Error> {
         let mut watch = self.watch();
         watch.until(|_| true).await;
         tokio::time::timeout(timeout, watch.until(|status| !status.alive)).await.ok();

@@ -219,7 +219,10 @@ async fn send(
 }
 
 fn stalled(stall_timeout: Duration) -> TryError {
-    TryError::link(format!("it made no progress for {}", schedhost_core::brief(stall_timeout)))
+    TryError::link(format!(
+        "it made no progress for {}",
+        schedhost_core::format_duration(stall_timeout)
+    ))
 }
 
 fn closed() -> TryError {

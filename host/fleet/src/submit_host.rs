@@ -89,14 +89,14 @@ impl<'a> SubmitHost<'a> {
         let max_log = Self::MAX_OUTPUT_BYTES as u64;
         let process = Process { max_log, ..self.submission().masking(secrets) };
         let code = process.follow(copy).await?.code.unwrap_or(VANISHED);
-        process.settle(copy, Process::LAST_WORDS).await?;
+        process.copy_remaining_logs(copy, Process::FINAL_OUTPUT_TIMEOUT).await?;
         let [stdout, stderr] =
             [&copy.stdout, &copy.stderr].map(|it| fs::read(it).unwrap_or_default());
         Ok(output(code, stdout, &stderr))
     }
 
     /// Prevents the submit command and the job's processes from starting, if they have not yet.
-    pub async fn bar(&self) -> Result<(), Error> {
+    pub async fn forbid_starts(&self) -> Result<(), Error> {
         self.run("true >stopped || true").await.map(drop)
     }
 
@@ -147,7 +147,7 @@ impl<'a> SubmitHost<'a> {
         self.run(&self.for_each_process(close)).await.map(drop)
     }
 
-    pub async fn traces(&self) -> Result<ExitMarkers, Error> {
+    pub async fn exit_markers(&self) -> Result<ExitMarkers, Error> {
         let check = r#"[ -e "$n/done" ] || is_done=''; [ ! -s "$n/stdout" ] && [ ! -s "$n/stderr" ] || spoke=1"#;
         let script = format!(
             r#"is_done=done spoke=''; {}
@@ -170,7 +170,7 @@ impl<'a> SubmitHost<'a> {
     }
 
     /// Returns the last line of the external scheduler's log, or `None` if there is no such file.
-    pub async fn engine_words(&self) -> Result<Option<String>, Error> {
+    pub async fn scheduler_error_line(&self) -> Result<Option<String>, Error> {
         let script =
             sh!("[ ! -e {} ] || {{ echo; tail -n 1 {}; }}", ExternalJob::LOG, ExternalJob::LOG);
         let line = self.run(&script).await?;

@@ -15,7 +15,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use schedhost_core::{
     Fault, LABEL_PREFIX,
     access::{Command, Pairs},
-    brief,
+    format_duration,
 };
 use tempfile::NamedTempFile;
 use tokio::{
@@ -31,7 +31,7 @@ const MAX_VALUE_BYTES: usize = 16 << 10;
 
 /// The values of the placeholders that the host fills in, rather than the adapter.
 #[derive(Clone, Debug)]
-pub struct Places {
+pub struct HostPlaceholders {
     /// The value of `{project}`, which must be a valid label.
     pub project: String,
     /// The value of `{files}`. The folder is created when a command needs it.
@@ -41,14 +41,14 @@ pub struct Places {
 }
 
 pub struct CommandRunner {
-    pub places: Places,
+    pub places: HostPlaceholders,
     /// The declared commands. Each has a lock, so that only one run of it is active at a time.
     commands: Vec<(Command, Mutex<()>)>,
     files: Pairs,
 }
 
 impl CommandRunner {
-    pub fn new(grant: &Grant, places: Places) -> Self {
+    pub fn new(grant: &Grant, places: HostPlaceholders) -> Self {
         let commands = grant.commands.iter().map(|command| (command.clone(), Mutex::new(())));
         Self { places, commands: commands.collect(), files: grant.files.clone() }
     }
@@ -86,7 +86,7 @@ impl CommandRunner {
             let why = match timeout_at(deadline, finish).await {
                 Ok(Ok(output)) => return Ok(output),
                 Ok(Err(error)) => error.to_string(),
-                Err(_) => format!("it had not ended after {}", brief(timeout)),
+                Err(_) => format!("it had not ended after {}", format_duration(timeout)),
             };
             // The child has not been reaped yet, so no other process can have its id.
             if let Some(group) = group {

@@ -15,13 +15,13 @@ const GOOGLE_SECRETS: [&str; 2] = ["private_key", "refresh_token"];
 /// The places where a credential is stored, and its secret text. This covers all of the
 /// credential's sources, not only the first.
 #[derive(Default)]
-pub struct Exposure {
+pub struct CredentialExposure {
     pub files: Vec<PathBuf>,
     pub variables: Vec<String>,
     pub values: Vec<String>,
 }
 
-impl Exposure {
+impl CredentialExposure {
     /// Collects the files, variables and secrets of `credential`. Relative paths start at `folder`.
     pub fn of(credential: &Credential, environment: &Variables, folder: &Path) -> Self {
         let finder = CredentialFinder { credential, environment, folder };

@@ -17,10 +17,10 @@ use schedhost_core::{
 use url::Url;
 
 use crate::{
-    Grant, Places, Variables,
+    Grant, HostPlaceholders, Variables,
     credential::{AuthKey, CredentialFinder},
     exec::CommandRunner,
-    exposure::Exposure,
+    exposure::CredentialExposure,
     fallback::ExpiredKeys,
     gcloud,
     google::{Identity, QUOTA_HEADER, TokenCache},
@@ -81,7 +81,7 @@ impl ClientEnv {
 
 impl Gateway {
     /// Creates a gateway without reading, writing or sending anything.
-    pub fn new(grant: Grant, places: Places, environment: Arc<Variables>) -> Self {
+    pub fn new(grant: Grant, places: HostPlaceholders, environment: Arc<Variables>) -> Self {
         Self {
             client_env: Mutex::new(ClientEnv::new(environment)),
             command_runner: CommandRunner::new(&grant, places),
@@ -113,10 +113,11 @@ impl Gateway {
     }
 
     /// Returns the files, variables and text that would leak this cloud's credential.
-    pub fn exposure(&self) -> Exposure {
+    pub fn exposure(&self) -> CredentialExposure {
         let environment = &self.client_env().environment;
-        let exposure_of =
-            |credential| Exposure::of(credential, environment, &self.command_runner.places.folder);
+        let exposure_of = |credential| {
+            CredentialExposure::of(credential, environment, &self.command_runner.places.folder)
+        };
         self.grant.credential.as_ref().map(exposure_of).unwrap_or_default()
     }
 

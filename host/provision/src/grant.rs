@@ -39,7 +39,7 @@ pub struct Grant {
 
 /// The reason why access was not granted. Each message completes the sentence "plugin NAME ...".
 #[derive(Debug, PartialEq, thiserror::Error)]
-pub enum Refusal {
+pub enum GrantError {
     #[error(
         "asks for {missing}, which is not granted; if you trust it, put this in its cloud's \
          table: allow = {line}"
@@ -55,18 +55,21 @@ pub enum Refusal {
     )]
     BadAllow(String),
     #[error("asks for what cannot be granted: {0}")]
-    Unsound(String),
+    Invalid(String),
 }
 
 impl Grant {
-    pub fn new(requested: Access, consent: Consent<'_>) -> Result<Self, Refusal> {
+    pub fn new(requested: Access, consent: Consent<'_>) -> Result<Self, GrantError> {
         let Access { origins, credential, rate_limits, commands, files } = requested;
         let origins: Vec<_> =
-            origins.iter().map(|text| origin(text)).try_collect().map_err(Refusal::Unsound)?;
-        commands.iter().try_for_each(check_command).map_err(Refusal::Unsound)?;
-        files.iter().try_for_each(|(name, _)| check_file_name(name)).map_err(Refusal::Unsound)?;
+            origins.iter().map(|text| origin(text)).try_collect().map_err(GrantError::Invalid)?;
+        commands.iter().try_for_each(check_command).map_err(GrantError::Invalid)?;
+        files
+            .iter()
+            .try_for_each(|(name, _)| check_file_name(name))
+            .map_err(GrantError::Invalid)?;
         if rate_limits.iter().any(|limit| limit.gap > MAX_GAP) {
-            return Err(Refusal::Unsound("more than an hour between requests".to_owned()));
+            return Err(GrantError::Invalid("more than an hour between requests".to_owned()));
         }
 
         let needs_consent = |url: &&Url| {
@@ -83,13 +86,13 @@ impl Grant {
             (Some(given), _) => Some(given.clone()),
             (None, Some(requested)) if !consent.is_builtin => {
                 let setting = setting(&requested);
-                return Err(Refusal::NoCredential(requested, setting));
+                return Err(GrantError::NoCredential(requested, setting));
             }
             (None, requested) => requested,
         };
         if let Some(Credential { scheme: Scheme::Header(name), .. }) = &credential {
             HeaderName::try_from(name)
-                .map_err(|_| Refusal::Unsound(format!("{name:?} is no name for a header")))?;
+                .map_err(|_| GrantError::Invalid(format!("{name:?} is no name for a header")))?;
         }
         let origins = origins.iter().map(Url::origin).collect();
         Ok(Self { origins, credential, rate_limits, commands, files })
@@ -103,12 +106,12 @@ impl Grant {
     }
 }
 
-fn check_allowed(needed: impl Iterator<Item = String>, allow: &[String]) -> Result<(), Refusal> {
+fn check_allowed(needed: impl Iterator<Item = String>, allow: &[String]) -> Result<(), GrantError> {
     let normalize = |entry: &String| match entry.strip_prefix(EXEC_PREFIX) {
         Some(program) if !program.is_empty() => Ok(entry.clone()),
         _ => (origin(entry).ok().filter(|url| url.path() == "/"))
             .map(|url| url.origin().ascii_serialization())
-            .ok_or_else(|| Refusal::BadAllow(entry.clone())),
+            .ok_or_else(|| GrantError::BadAllow(entry.clone())),
     };
     let allowed: Vec<_> = allow.iter().map(normalize).try_collect()?;
     let missing = needed.unique().filter(|entry| !allowed.contains(entry)).collect_vec();
@@ -116,7 +119,7 @@ fn check_allowed(needed: impl Iterator<Item = String>, allow: &[String]) -> Resu
         return Ok(());
     }
     let line = format!("[{}]", allow.iter().chain(&missing).map(|entry| quoted(entry)).join(", "));
-    Err(Refusal::NotAllowed { missing: missing.join(" and "), line })
+    Err(GrantError::NotAllowed { missing: missing.join(" and "), line })
 }
 
 fn origin(text: &str) -> Result<Url, String> {

@@ -24,10 +24,10 @@ use std::{
 };
 
 pub use address::is_loopback;
-pub use exec::Places;
-pub use exposure::{Exposure, builtin_credentials};
+pub use exec::HostPlaceholders;
+pub use exposure::{CredentialExposure, builtin_credentials};
 pub use gateway::Gateway;
-pub use grant::{Consent, Grant, Refusal};
+pub use grant::{Consent, Grant, GrantError};
 
 /// The environment of the user's command, which may differ from this process's environment.
 pub type Variables = BTreeMap<String, String>;

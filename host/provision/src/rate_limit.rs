@@ -7,7 +7,7 @@ use std::{
 };
 
 use reqwest::{Method, StatusCode, header::RETRY_AFTER};
-use schedhost_core::{Fault, access::RateLimit, brief};
+use schedhost_core::{Fault, access::RateLimit, format_duration};
 
 use crate::{http_client::Reply, lock};
 
@@ -51,7 +51,10 @@ impl Bucket {
             let now = Instant::now();
             let wait = next_allowed.saturating_duration_since(now);
             if now + wait >= deadline {
-                let why = format!("the provider's rate limit leaves no turn for {}", brief(wait));
+                let why = format!(
+                    "the provider's rate limit leaves no turn for {}",
+                    format_duration(wait)
+                );
                 return Err(Fault::Busy(why));
             }
             if wait.is_zero() {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use itertools::Itertools;
-use schedhost_core::{Job, State, brief, is_control};
+use schedhost_core::{Job, State, format_duration, is_control};
 
 use crate::History;
 
@@ -74,9 +74,9 @@ pub fn metric(job: &Job, name: &str, value: f64) -> String {
     job.spec.format_of(name).as_percentage(value).unwrap_or_else(|| number(value))
 }
 
-/// Formats a duration like [`brief`], but without the units that are zero.
+/// Formats a duration like [`format_duration`], but without the units that are zero.
 pub fn short_duration(span: Duration) -> String {
-    let text = brief(span);
+    let text = format_duration(span);
     if span.is_zero() {
         "0".into()
     } else {

@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 use schedhost_core::{Event, Job, Rental, Round, State, Timestamp};
 
-pub use html::{Comparison, Contestant, comparison, html};
+pub use html::{Comparison, PolicyResults, comparison, html};
 pub use text::{gantt, summary};
 
 const MAX_DETAILED: usize = 10;
@@ -49,7 +49,7 @@ impl History<'_> {
 }
 
 /// Returns the jobs that a page describes in full. Only these need `error_output` and `logged`.
-pub fn in_detail<'a, 'b>(jobs: &'a [History<'b>]) -> Vec<&'a History<'b>> {
+pub fn detailed_jobs<'a, 'b>(jobs: &'a [History<'b>]) -> Vec<&'a History<'b>> {
     urgent_first(jobs, MAX_DETAILED, History::has_failed)
 }
 

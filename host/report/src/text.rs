@@ -5,7 +5,7 @@ use std::iter;
 use comfy_table::{CellAlignment, Table, presets};
 use console::{Alignment, measure_text_width, pad_str};
 use itertools::{Itertools, chain};
-use schedhost_core::{Timestamp, brief, counted};
+use schedhost_core::{Timestamp, counted, format_duration};
 
 use crate::{
     History, axis, format,
@@ -40,7 +40,10 @@ pub fn gantt(jobs: &[History], now: Timestamp, width: usize) -> String {
         && let Some(zoom) = timeline.zoom()
     {
         let layout = Layout { window: zoom, ..layout };
-        lines.push(format!("From the first round, {} in", brief(zoom.start.since(window.start))));
+        lines.push(format!(
+            "From the first round, {} in",
+            format_duration(zoom.start.since(window.start))
+        ));
         lines.extend(chain(layout.lanes(timeline), layout.axis()));
     }
     lines.extend(legend(timelines(), width));
@@ -151,7 +154,8 @@ pub fn summary(jobs: &[History], now: Timestamp) -> String {
     let mut lines = vec!["Summary".to_owned()];
     if jobs.len() != 1 {
         let windows = jobs.iter().filter_map(|history| Timeline::new(history, now).window);
-        let wall = Window::around(windows).map(|all| format!("wall time {}", brief(all.length())));
+        let wall = Window::around(windows)
+            .map(|all| format!("wall time {}", format_duration(all.length())));
         let states = format::count_by_state(jobs).map(|(state, count)| format!("{count} {state}"));
         lines.push(chain!([counted(jobs.len(), "job")], states, wall).join(", "));
     }
@@ -173,7 +177,7 @@ fn describe(history: &History, timeline: &Timeline) -> Vec<String> {
         lines.push("  not started".into());
         return lines;
     }
-    lines.push(format!("  wall time  {}", brief(timeline.wall_time())));
+    lines.push(format!("  wall time  {}", format_duration(timeline.wall_time())));
     if let Some(sgd) = history.job.spec.local_sgd {
         lines.push(format!("  rounds     {} of {}", history.job.training.committed, sgd.rounds));
     }
@@ -193,7 +197,11 @@ fn describe(history: &History, timeline: &Timeline) -> Vec<String> {
 fn phase_table(timeline: &Timeline) -> Table {
     let row = |label: String, totals: Totals| {
         iter::once(label).chain(timeline.legend().map(move |(activity, _)| {
-            format!("{} {:>4}", brief(totals.of(activity)), format::percent(totals.share(activity)))
+            format!(
+                "{} {:>4}",
+                format_duration(totals.of(activity)),
+                format::percent(totals.share(activity))
+            )
         }))
     };
     let mut table = Table::new();

@@ -31,7 +31,7 @@ pub use error::Error;
 pub use frozen::FrozenTensors;
 pub use merge::Contribution;
 pub use outer::Nesterov;
-pub use round::{Advance, Model, Rules, advance};
+pub use round::{ModelFiles, RoundOptions, RoundOutcome, advance};
 pub use weights_file::WeightsFile;
 
 const _: () = assert!(cfg!(target_endian = "little"), "tensor bytes are used as they are stored");

@@ -17,7 +17,7 @@ use crate::weights_file::WeightsFile;
 
 /// The files of a job's model as of one round.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Model {
+pub struct ModelFiles {
     /// The weights that the workers load.
     pub weights: PathBuf,
     /// The rounding error that half precision and compression left in the weights. The file does
@@ -33,7 +33,7 @@ pub struct Model {
 
 /// The ways in which a job's rounds differ from a plain mean of whole models.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Rules {
+pub struct RoundOptions {
     pub outer: Option<Nesterov>,
     /// If there is a codec, the results are files of differences from the base model.
     pub codec: Option<Codec>,
@@ -44,7 +44,7 @@ pub struct Rules {
 
 /// The outcome of averaging a round's results.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Advance {
+pub struct RoundOutcome {
     /// The index of each result that was left out, in order, with the reason. No reason contains a
     /// path.
     pub left_out: Vec<(usize, String)>,
@@ -66,11 +66,11 @@ pub struct Advance {
 ///
 /// The weights keep the metadata of `base`.
 pub fn advance(
-    base: &Model,
+    base: &ModelFiles,
     results: &[Contribution],
-    rules: &Rules,
-    next: &Model,
-) -> Result<Advance, Error> {
+    rules: &RoundOptions,
+    next: &ModelFiles,
+) -> Result<RoundOutcome, Error> {
     let model = WeightsFile::open(&base.weights)?;
     let results = Vec::from_iter(results.iter().map(|Contribution { checkpoint, weight }| {
         let applied = rules.codec.map(|codec| checkpoint.applied_to(&model, codec));
@@ -109,7 +109,7 @@ pub fn advance(
             Err(MergeError::Failed(error)) => return Err(error),
         }
     };
-    Ok(Advance {
+    Ok(RoundOutcome {
         left_out: left_out.into_iter().collect(),
         averaged: accepted.len(),
         identical: all_identical(&accepted)?,
@@ -155,8 +155,13 @@ impl<'a> AveragingPass<'a> {
     }
 
     /// Writes `next`, unless a result is refused.
-    fn run(&self, base: &Model, rules: &Rules, next: &Model) -> Result<Growth, MergeError> {
-        let Rules { outer, codec, divergence, .. } = rules;
+    fn run(
+        &self,
+        base: &ModelFiles,
+        rules: &RoundOptions,
+        next: &ModelFiles,
+    ) -> Result<Growth, MergeError> {
+        let RoundOptions { outer, codec, divergence, .. } = rules;
         let before = &self.before;
         let results = Vec::from_iter(&self.results);
         let weights = Output::like(&self.layout, &next.weights)?;

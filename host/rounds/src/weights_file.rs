@@ -70,7 +70,7 @@ impl WeightsFile {
 
     /// Checks that no tensor contains NaN. Infinities are allowed, since masks and quantization
     /// observers contain them.
-    pub fn check_numbers(&self) -> Result<(), Error> {
+    pub fn check_no_nan(&self) -> Result<(), Error> {
         for tensor in self.tensors.values().filter(|tensor| tensor.rule == MergeRule::Mean) {
             let contains_nan = match tensor.dtype {
                 Dtype::F64 => tensor.contains_nan::<f64>()?,

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use tokio::{net::UnixStream, time::timeout};
 
 use crate::{
-    StateFolder, environment_here,
+    StateFolder, current_environment,
     protocol::{
         Configuration, Hello, History, JobStatus, MachineStatus, Quote, Reply, Request, Selection,
         SessionCredentials, Teardown, Update, VERSION,
@@ -54,13 +54,13 @@ impl Client {
         self.ask(Request::Configure(Box::new(configuration))).await
     }
 
-    pub async fn remember(&self, credentials: SessionCredentials) -> Result<()> {
+    pub async fn add_credentials(&self, credentials: SessionCredentials) -> Result<()> {
         self.ask(Request::Remember(credentials)).await
     }
 
     /// Queues jobs. Once this returns, the jobs are on disk.
     pub async fn submit(&self, submissions: Vec<Submission>) -> Result<Vec<JobId>> {
-        self.ask(Request::Submit(submissions, environment_here().into())).await
+        self.ask(Request::Submit(submissions, current_environment().into())).await
     }
 
     pub async fn resume(&self, ids: Vec<JobId>, credentials: SessionCredentials) -> Result<()> {

@@ -5,8 +5,8 @@ use std::{path::PathBuf, sync::Arc, thread};
 use anyhow::{Result, anyhow};
 use schedhost_core::{CloudCall, CloudReply, CloudSpec, Fault, PluginRef, access::CloudIo};
 use schedhost_fleet::Variables;
-use schedhost_provision::{Consent, Exposure, Gateway, Grant, Places};
-use schedhost_sandbox::{CallParams, Cloud, Plugin, Terms};
+use schedhost_provision::{Consent, CredentialExposure, Gateway, Grant, HostPlaceholders};
+use schedhost_sandbox::{CallParams, Cloud, CloudTerms, Plugin};
 use tokio::sync::oneshot;
 
 use crate::Plugins;
@@ -43,7 +43,7 @@ impl Adapter {
     ) -> Result<Self> {
         let reference = spec.plugin.clone();
         let plugin = plugins.load(&reference)?;
-        let Terms { access, peers } = Cloud::start(&plugin, &reference.settings)?.terms()?;
+        let CloudTerms { access, peers } = Cloud::start(&plugin, &reference.settings)?.terms()?;
         // The folder is named after its contents, so that adapters never overwrite each other's
         // files.
         let digest = blake3::hash(&serde_json::to_vec(&access.files)?).to_hex();
@@ -55,7 +55,7 @@ impl Adapter {
         };
         let grant = Grant::new(access, consent)
             .map_err(|refusal| anyhow!("plugin {} {refusal}", reference.name))?;
-        let places = Places { project, files, folder: spec.folder.clone() };
+        let places = HostPlaceholders { project, files, folder: spec.folder.clone() };
         let gateway = Arc::new(Gateway::new(grant, places, environment));
         Ok(Self(Arc::new(AdapterInner { plugin, reference, gateway, public_key, peers })))
     }
@@ -81,7 +81,7 @@ impl Adapter {
     }
 
     /// Returns the things that would reveal the adapter's credential.
-    pub fn exposure(&self) -> Exposure {
+    pub fn exposure(&self) -> CredentialExposure {
         self.0.gateway.exposure()
     }
 

@@ -72,7 +72,7 @@ impl Daemon {
     }
 
     /// Asks the daemon to shut down. Jobs keep running.
-    pub fn dismiss(&self) {
+    pub fn request_shutdown(&self) {
         self.shutdown.cancel();
     }
 

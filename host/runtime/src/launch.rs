@@ -9,7 +9,7 @@ use schedhost_core::{
     PlannedProcess, Role, Timestamp, WHOLE,
 };
 use schedhost_fleet::{Logs, Machine, Peer, ScriptFile, Workspace, check_peers};
-use schedhost_sandbox::{Delegator, Launcher};
+use schedhost_sandbox::{DelegationPlugin, Launcher};
 
 use crate::{Plugins, engine::Services};
 
@@ -27,11 +27,16 @@ const THREAD_VARIABLES: [&str; 8] = [
 
 /// Runs the job's launchers, innermost first.
 pub fn plan(plugins: &Plugins, mut allocation: Allocation, run_id: &str) -> Result<Plan> {
-    let Allocation { spec, seats, peers, .. } = &mut allocation;
-    if seats.iter().chain(&*peers).map(|allocated| &allocated.placement.machine).all_equal() {
+    let Allocation { spec, member_allocations, peers, .. } = &mut allocation;
+    if member_allocations
+        .iter()
+        .chain(&*peers)
+        .map(|allocated| &allocated.placement.machine)
+        .all_equal()
+    {
         // A member that joins later may be on another machine, and must get the same addresses.
         let may_spread = spec.takes_late_members() && spec.local_sgd.is_none();
-        for MemberAllocation { workspace_info, .. } in seats.iter_mut().chain(peers) {
+        for MemberAllocation { workspace_info, .. } in member_allocations.iter_mut().chain(peers) {
             if !may_spread || workspace_info.address.is_none() {
                 workspace_info.address = Some("127.0.0.1".into());
                 workspace_info.interface = None;
@@ -67,10 +72,13 @@ fn use_script_files(spec: &mut JobSpec) {
     }
 }
 
-fn limit_threads(Allocation { spec, seats, .. }: &Allocation, process: &mut PlannedProcess) {
+fn limit_threads(
+    Allocation { spec, member_allocations, .. }: &Allocation,
+    process: &mut PlannedProcess,
+) {
     let Some(role) = spec.role_of(process.slot) else { return };
     // A rented container sees every core of its host, and not only those that were paid for.
-    let allocated = seats.iter().find(|member| member.placement.slot == process.slot);
+    let allocated = member_allocations.iter().find(|member| member.placement.slot == process.slot);
     let rented = allocated.and_then(|member| member.rented_cpus).map(|cpus| cpus / WHOLE);
     let Some(threads) = role.threads.or(rented) else { return };
     // The BLAS libraries fall back on this variable, so setting their own would override the user.
@@ -93,7 +101,7 @@ fn processes_per_member(spec: &JobSpec, role: &Role) -> u64 {
 
 /// Runs the launchers of a delegated job. The returned plan has the processes whose logs will be
 /// downloaded.
-pub fn hand_over(
+pub fn plan_delegated(
     plugins: &Plugins,
     allocation: &Allocation,
     run_id: &str,
@@ -117,9 +125,9 @@ pub fn hand_over(
 }
 
 /// Starts a new instance of a delegated job's last launcher.
-pub(crate) fn delegator(plugins: &Plugins, spec: &JobSpec) -> Result<Delegator> {
+pub(crate) fn delegator(plugins: &Plugins, spec: &JobSpec) -> Result<DelegationPlugin> {
     let launcher = spec.launchers.last().context("the job has no launcher")?;
-    Ok(Delegator::start(&plugins.load(launcher)?, &launcher.settings)?)
+    Ok(DelegationPlugin::start(&plugins.load(launcher)?, &launcher.settings)?)
 }
 
 pub(crate) async fn plan_external(
@@ -130,7 +138,8 @@ pub(crate) async fn plan_external(
 ) -> Input {
     let plugins = services.plugins.clone();
     let run_id = run_id(services, &allocation, submitted);
-    let planned = tokio::task::spawn_blocking(move || hand_over(&plugins, &allocation, &run_id));
+    let planned =
+        tokio::task::spawn_blocking(move || plan_delegated(&plugins, &allocation, &run_id));
     match async { planned.await? }.await {
         Ok((plan, external_job)) => {
             Input::External(member, ExternalJobEvent::Planned(plan, external_job.into()))
@@ -153,7 +162,7 @@ pub(crate) async fn plan_and_check(
 ) -> Result<Plan> {
     let run_id = run_id(services, &allocation, submitted);
     let plugins = services.plugins.clone();
-    let members = allocation.seats.clone();
+    let members = allocation.member_allocations.clone();
     let token = run_id.clone();
     let plan = tokio::task::spawn_blocking(move || plan(&plugins, allocation, &run_id)).await??;
     if !plan.needs_peers || machines.len() < 2 {

@@ -15,7 +15,8 @@ use anyhow::{Context, Result};
 use growth::{Streak, StreakFiles};
 use schedhost_core::{Base, Compression, Job, MemberId, OuterStep, State};
 use schedhost_rounds::{
-    Codec, Contribution, DivergenceCheck, FrozenTensors, Model, Nesterov, Rules, WeightsFile,
+    Codec, Contribution, DivergenceCheck, FrozenTensors, ModelFiles, Nesterov, RoundOptions,
+    WeightsFile,
 };
 
 #[derive(Clone)]
@@ -54,14 +55,14 @@ impl Models {
     }
 
     /// Returns the files of the model after `round`. Round 0 stands for the initial weights.
-    pub fn after(&self, round: u32) -> Model {
+    pub fn after(&self, round: u32) -> ModelFiles {
         let weights = match &self.base {
             Some(base) if round == 0 => self.of(base.founder, "initial"),
             _ => self.folder.join(format!("model-{round}.safetensors")),
         };
         let beside = |name| self.folder.join(format!("{name}-{round}.safetensors"));
         let [residual, momentum, update] = ["residual", "momentum", "update"].map(beside);
-        Model { weights, residual, momentum, update }
+        ModelFiles { weights, residual, momentum, update }
     }
 
     /// Returns the path of a file that comes from, or is meant for, one member.
@@ -145,7 +146,7 @@ impl Models {
         Ok(Averaged { left_out: left_out.collect(), warnings })
     }
 
-    fn rules(&self, round: u32, steps: Vec<u64>, last_streak: Option<Streak>) -> Rules {
+    fn rules(&self, round: u32, steps: Vec<u64>, last_streak: Option<Streak>) -> RoundOptions {
         let buffers = self.base.as_ref().map(|base| base.buffers.clone()).unwrap_or_default();
         let frozen = FrozenTensors { names: self.frozen_names(), initial: self.frozen() };
         // A frozen tensor that changes, such as an EMA teacher, follows no gradient either.
@@ -160,7 +161,7 @@ impl Models {
             is_first_round: round == 1,
             largest_before_growth: last_streak.map(|streak| streak.largest_before),
         };
-        Rules { outer, codec: self.codec, frozen, divergence: Some(divergence) }
+        RoundOptions { outer, codec: self.codec, frozen, divergence: Some(divergence) }
     }
 
     fn streak(&self, round: u32) -> StreakFiles {
@@ -168,7 +169,7 @@ impl Models {
     }
 
     pub fn remove(&self, round: u32) {
-        let Model { weights, residual, momentum, update } = self.after(round);
+        let ModelFiles { weights, residual, momentum, update } = self.after(round);
         for file in [weights, residual, momentum, update] {
             fs::remove_file(file).ok();
         }

@@ -74,7 +74,7 @@ pub struct Configuration {
 pub struct PolicyChoice {
     pub plugin: PluginRef,
     /// Whether the plugin replaces the policy even if the scheduler is serving or busy.
-    pub insist: bool,
+    pub force: bool,
 }
 
 /// An estimate of what some jobs would rent.
@@ -136,7 +136,7 @@ pub enum Projects {
 pub struct Teardown {
     pub cancelled: Vec<JobId>,
     /// These rentals are kept, because they belong to other projects.
-    pub spared: Vec<RentalId>,
+    pub other_projects_rentals: Vec<RentalId>,
 }
 
 impl Selection {

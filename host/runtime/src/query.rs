@@ -25,7 +25,7 @@ impl Records {
     }
 
     /// Returns whether it is known, without opening the store, that `selection` matches no job.
-    pub fn rule_out(state: &StateFolder, _: &Lock, selection: &Selection) -> bool {
+    pub fn is_known_empty(state: &StateFolder, _: &Lock, selection: &Selection) -> bool {
         selection.names.is_empty()
             && selection.scope == Scope::Unended
             && Store::is_finalized(&state.database())

@@ -57,12 +57,12 @@ impl StateFolder {
     /// Creates an empty state folder at `path`, for checking this state folder's machines. All such
     /// copies of one state folder have the same installation id, so they share a folder on a
     /// machine.
-    pub fn double(&self, path: PathBuf) -> Result<Self> {
-        let double = Self::new(path);
-        let lock = double.try_lock()?.context("its folder is in use")?;
+    pub fn scratch_copy(&self, path: PathBuf) -> Result<Self> {
+        let scratch_copy = Self::new(path);
+        let lock = scratch_copy.try_lock()?.context("its folder is in use")?;
         let name = format!("a double of {}", self.path.display());
-        double.open_store(&lock)?.put_setting(INSTALLATION, &name)?;
-        Ok(double)
+        scratch_copy.open_store(&lock)?.put_setting(INSTALLATION, &name)?;
+        Ok(scratch_copy)
     }
 
     pub fn path(&self) -> &Path {

@@ -56,7 +56,7 @@ async fn the_plugin_never_sees_the_key_even_if_the_server_echoes_it() {
     };
     assert_eq!(given.matches("you said Bearer [hidden]!").count(), 2, "{given}");
 
-    let [echo, dump] = &server.heard()[..] else { panic!() };
+    let [echo, dump] = &server.received()[..] else { panic!() };
     assert_eq!(echo.headers["authorization"], format!("Bearer {KEY}"));
     let memory = String::from_utf8_lossy(&dump.body);
     assert!(memory.contains("you said Bearer [hidden]!"), "the dump has what the plugin was given");
@@ -72,7 +72,7 @@ fn a_third_party_adapter_is_refused_at_once_with_the_config_line_that_allows_it(
     assert!(why.ends_with(&format!(r#"allow = ["{}"]"#, server.origin())), "{why}");
     let why = refusal(|spec| spec.credential = None);
     assert!(why.ends_with(r#"credential = { env = "NOSY_KEY", as = "bearer" }"#), "{why}");
-    assert!(server.heard().is_empty());
+    assert!(server.received().is_empty());
 }
 
 #[tokio::test]

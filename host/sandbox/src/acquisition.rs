@@ -55,7 +55,7 @@ impl AcquisitionPlugin {
             AcquisitionChange::JobGone(id) => wit::Change::JobGone(id.0),
             AcquisitionChange::Machine(view) => wit::Change::Machine(machine(view)),
             AcquisitionChange::MachineGone(name) => wit::Change::MachineGone(name.clone()),
-            AcquisitionChange::Stock { market, cloud_offers, at } => {
+            AcquisitionChange::Offers { market, cloud_offers, at } => {
                 wit::Change::Stock(wit::Stock {
                     market: *market,
                     lots: cloud_offers.iter().map(cloud_offer).collect(),
@@ -101,8 +101,8 @@ fn record_change(catalogue: &mut ModelCatalogue<Demand>, change: &AcquisitionCha
         }
         AcquisitionChange::JobGone(id) => catalogue.forget(*id),
         AcquisitionChange::Machine(machine) => catalogue.models.add_from(machine),
-        AcquisitionChange::Rental(view) => catalogue.models.add_from(&view.room),
-        AcquisitionChange::Stock { cloud_offers, .. } => {
+        AcquisitionChange::Rental(view) => catalogue.models.add_from(&view.free_capacity),
+        AcquisitionChange::Offers { cloud_offers, .. } => {
             for CloudOffer { offer, .. } in cloud_offers.iter() {
                 catalogue.models.add(&offer.gpu_model, offer.vram_mib);
             }
@@ -120,7 +120,7 @@ fn cloud_offer(CloudOffer { cloud, offer }: &CloudOffer) -> wit::Lot {
     wit::Lot { cloud: cloud.clone(), offer: offer.into() }
 }
 
-fn rental(RentalView { rental, markets, room }: &RentalView) -> wit::Rental {
+fn rental(RentalView { rental, markets, free_capacity }: &RentalView) -> wit::Rental {
     use RentalStage::{Draining, Ended, Ordering, Ready, Releasing, Starting, Stopped};
     let current_assignments = rental
         .current_assignments()
@@ -140,7 +140,7 @@ fn rental(RentalView { rental, markets, room }: &RentalView) -> wit::Rental {
         tenants: current_assignments.collect(),
         idle_since: rental.idle_since().map(|time| time.0),
         markets: markets.clone(),
-        room: machine(room),
+        room: machine(free_capacity),
         labels: Vec::new(),
     }
 }

@@ -28,7 +28,7 @@ pub struct Cloud {
 /// The access that an adapter asks for, and whether its machines can reach each other. Both depend
 /// on the adapter's settings.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Terms {
+pub struct CloudTerms {
     pub access: Access,
     pub peers: bool,
 }
@@ -73,11 +73,11 @@ impl Cloud {
         Self { call_timeout: Some(call_timeout), ..self }
     }
 
-    pub fn terms(&mut self) -> Result<Terms, Error> {
+    pub fn terms(&mut self) -> Result<CloudTerms, Error> {
         let wit::Terms { access, peers } =
             self.guest.call(|world, store| world.schedhost_plugin_cloud().call_get_terms(store))?;
         let access = validate::access(access).map_err(|why| self.invalid_reply(why))?;
-        Ok(Terms { access, peers })
+        Ok(CloudTerms { access, peers })
     }
 
     /// Calls the adapter and validates its reply. One instance serves one call.
@@ -108,7 +108,7 @@ impl Cloud {
     }
 
     fn invalid_reply(&self, why: String) -> Error {
-        self.guest.plugin.error(Problem::Nonsense(why))
+        self.guest.plugin.error(Problem::InvalidReply(why))
     }
 }
 

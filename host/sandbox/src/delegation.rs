@@ -19,16 +19,16 @@ const MAX_ID_CHARS: usize = 200;
 const MAX_CURSOR_BYTES: usize = 4 << 10;
 
 /// A configured launcher for an external scheduler. After an error, start a new instance.
-pub struct Delegator(Guest<wit::DelegationPlugin>);
+pub struct DelegationPlugin(Guest<wit::DelegationPlugin>);
 
 /// The next part of a log, and the cursor at which the following part begins.
 #[derive(Debug, PartialEq)]
-pub struct Excerpt {
+pub struct LogChunk {
     pub text: Vec<u8>,
     pub cursor: String,
 }
 
-impl Delegator {
+impl DelegationPlugin {
     pub fn start(plugin: &Plugin, settings: &Map<String, Value>) -> Result<Self, Error> {
         Guest::start(plugin, settings).map(Self)
     }
@@ -113,7 +113,7 @@ impl Delegator {
         &mut self,
         cursor: &str,
         output: CommandOutput,
-    ) -> Result<Result<Excerpt, String>, Error> {
+    ) -> Result<Result<LogChunk, String>, Error> {
         let output = output.into();
         match self.0.call(|world, store| api(world).call_read_logs(store, cursor, &output))? {
             Ok(excerpt)
@@ -121,13 +121,13 @@ impl Delegator {
             {
                 Err(self.invalid_reply("its cursor is too long, or has a NUL byte"))
             }
-            Ok(wit::Excerpt { text, cursor }) => Ok(Ok(Excerpt { text, cursor })),
+            Ok(wit::Excerpt { text, cursor }) => Ok(Ok(LogChunk { text, cursor })),
             Err(why) => Ok(Err(sanitize(&why))),
         }
     }
 
     fn invalid_reply(&self, why: &str) -> Error {
-        self.0.plugin.error(Problem::Nonsense(sanitize(why)))
+        self.0.plugin.error(Problem::InvalidReply(sanitize(why)))
     }
 }
 

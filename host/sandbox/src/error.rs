@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::{
-    Kind, MAX_PLUGIN_BYTES, WIT_VERSION,
+    MAX_PLUGIN_BYTES, PluginKind, WIT_VERSION,
     guest::{MAX_ANSWER_BYTES, sanitize},
 };
 
@@ -41,7 +41,7 @@ pub enum Problem {
     #[error("exports no schedhost interface; build it with the SDK, or against the worlds in wit/")]
     NoInterface,
     #[error("is {} {found}, and {} {wanted} is needed here", article(*.found), article(*.wanted))]
-    WrongKind { found: Kind, wanted: Kind },
+    WrongKind { found: PluginKind, wanted: PluginKind },
     #[error(
         "was built for version {0} of the plugin interfaces, and this schedhost has {WIT_VERSION}; \
          build it again with this one's SDK, or use the schedhost that it was made for"
@@ -53,7 +53,7 @@ pub enum Problem {
     )]
     Incompatible { version: String, why: String },
     #[error("imports {import}, which no {kind} may use")]
-    Forbidden { import: String, kind: Kind },
+    Forbidden { import: String, kind: PluginKind },
     #[error("rejected its settings: {0}")]
     Settings(String),
     #[error("was stopped after {0:?} without an answer")]
@@ -67,7 +67,7 @@ pub enum Problem {
     #[error("refused the job: {0}")]
     Refused(String),
     #[error("gave an unusable answer: {0}")]
-    Nonsense(String),
+    InvalidReply(String),
 }
 
 impl Problem {
@@ -76,6 +76,6 @@ impl Problem {
     }
 }
 
-fn article(kind: Kind) -> &'static str {
-    if kind == Kind::Acquisition { "an" } else { "a" }
+fn article(kind: PluginKind) -> &'static str {
+    if kind == PluginKind::Acquisition { "an" } else { "a" }
 }

@@ -4,7 +4,7 @@ use serde_json::{Map, Value};
 use wasmtime::{ResourceLimiter, Store, Trap, component::Instance};
 
 use crate::{
-    Error, Kind, Plugin, Problem,
+    Error, Plugin, PluginKind, Problem,
     bindings::{self, log},
     cloud::{CallState, TimedOut},
     loader::TICK,
@@ -33,7 +33,7 @@ pub(crate) struct Guest<World> {
 
 /// The generated bindings of one kind of plugin.
 pub(crate) trait Bindings: Sized {
-    const KIND: Kind;
+    const KIND: PluginKind;
 
     fn bind(store: &mut Store<Context>, instance: &Instance) -> wasmtime::Result<Self>;
 
@@ -49,7 +49,7 @@ pub(crate) trait Bindings: Sized {
 macro_rules! bindings {
     ($kind:ident: $world:ty) => {
         impl Bindings for $world {
-            const KIND: Kind = Kind::$kind;
+            const KIND: PluginKind = PluginKind::$kind;
 
             fn bind(store: &mut Store<Context>, instance: &Instance) -> wasmtime::Result<Self> {
                 Self::new(store, instance)
@@ -88,13 +88,15 @@ impl Plugin {
             Guest::<World>::instantiate(plugin)?.call(World::describe)
         }
         match self.kind() {
-            Kind::Placement => describe_as::<bindings::placement::PlacementPlugin>(self),
-            Kind::Acquisition => describe_as::<bindings::acquisition::AcquisitionPlugin>(self),
-            Kind::Launcher if self.delegates() => {
+            PluginKind::Placement => describe_as::<bindings::placement::PlacementPlugin>(self),
+            PluginKind::Acquisition => {
+                describe_as::<bindings::acquisition::AcquisitionPlugin>(self)
+            }
+            PluginKind::Launcher if self.delegates() => {
                 describe_as::<bindings::delegation::DelegationPlugin>(self)
             }
-            Kind::Launcher => describe_as::<bindings::launcher::LauncherPlugin>(self),
-            Kind::Cloud => describe_as::<bindings::cloud::CloudPlugin>(self),
+            PluginKind::Launcher => describe_as::<bindings::launcher::LauncherPlugin>(self),
+            PluginKind::Cloud => describe_as::<bindings::cloud::CloudPlugin>(self),
         }
     }
 }

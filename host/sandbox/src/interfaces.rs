@@ -19,14 +19,14 @@ const PACKAGE: &str = "schedhost:plugin";
 const DELEGATION: &str = "delegation";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum PluginKind {
     Placement,
     Acquisition,
     Launcher,
     Cloud,
 }
 
-impl Kind {
+impl PluginKind {
     pub const ALL: [Self; 4] = [Self::Placement, Self::Acquisition, Self::Launcher, Self::Cloud];
 
     /// Returns the name of the interface that this kind of plugin exports.
@@ -40,7 +40,7 @@ impl Kind {
     }
 }
 
-impl fmt::Display for Kind {
+impl fmt::Display for PluginKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Placement => "placement policy",
@@ -74,7 +74,7 @@ impl<'a> InterfaceName<'a> {
 }
 
 /// Returns a component's kind, and the version of `wit/` that it was built for.
-pub(crate) fn identify(component: &Component) -> Result<(Kind, String), Problem> {
+pub(crate) fn identify(component: &Component) -> Result<(PluginKind, String), Problem> {
     let component_type = component.component_type();
     let exports =
         component_type.exports(component.engine()).map(|(name, _)| InterfaceName::parse(name));
@@ -85,8 +85,8 @@ pub(crate) fn identify(component: &Component) -> Result<(Kind, String), Problem>
         return Err(Problem::OtherVersion(sanitize(incompatible.version)));
     }
     let identity = plugin_exports.iter().find_map(|name| {
-        let kind = Kind::ALL.into_iter().find(|kind| kind.interface() == name.interface);
-        let kind = kind.or((name.interface == DELEGATION).then_some(Kind::Launcher))?;
+        let kind = PluginKind::ALL.into_iter().find(|kind| kind.interface() == name.interface);
+        let kind = kind.or((name.interface == DELEGATION).then_some(PluginKind::Launcher))?;
         Some((kind, name.version.to_owned()))
     });
     identity.ok_or(Problem::NoInterface)
@@ -99,7 +99,7 @@ impl Plugin {
         let engine = self.linked.engine();
         let mut exports =
             component_type.exports(engine).map(|(name, _)| InterfaceName::parse(name));
-        self.kind() == Kind::Launcher
+        self.kind() == PluginKind::Launcher
             && exports.any(|name| (name.package, name.interface) == (PACKAGE, DELEGATION))
     }
 }
@@ -107,14 +107,14 @@ impl Plugin {
 /// Links the imports that a component's kind may use, and rejects a component with any others.
 pub(crate) fn link(
     component: &Component,
-    kind: Kind,
+    kind: PluginKind,
     version: &str,
 ) -> Result<InstancePre<Context>, Problem> {
     let engine = component.engine();
     let incompatible = |error| Problem::incompatible(version, &error);
     let mut linker = Linker::new(engine);
     log::add_to_linker::<_, HasSelf<_>>(&mut linker, |context| context).map_err(incompatible)?;
-    if kind == Kind::Cloud {
+    if kind == PluginKind::Cloud {
         CallState::link(&mut linker).map_err(incompatible)?;
     }
     for (import, item) in component.component_type().imports(engine) {
@@ -127,7 +127,7 @@ pub(crate) fn link(
         match (name.package, name.interface) {
             _ if has_only_types => {}
             (PACKAGE, "log") => {}
-            (PACKAGE, "http" | "exec") if kind == Kind::Cloud => {}
+            (PACKAGE, "http" | "exec") if kind == PluginKind::Cloud => {}
             (package, interface)
                 if wasi::PACKAGES.contains(&package) && name.is_compatible_with("0.2.0") =>
             {

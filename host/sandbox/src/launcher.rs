@@ -6,7 +6,7 @@ use schedhost_core::{Allocation, MemberAllocation, Mount, Plan, PlannedProcess};
 use serde_json::{Map, Value};
 
 use crate::{
-    Delegator, Error, Plugin, Problem,
+    DelegationPlugin, Error, Plugin, Problem,
     bindings::{json, launcher as wit},
     guest::{Guest, sanitize},
     views::GpuModels,
@@ -27,7 +27,7 @@ impl Launcher {
     /// Checks that a launcher accepts these settings, whether or not it delegates.
     pub fn check(plugin: &Plugin, settings: &Map<String, Value>) -> Result<(), Error> {
         if plugin.delegates() {
-            Delegator::start(plugin, settings).map(drop)
+            DelegationPlugin::start(plugin, settings).map(drop)
         } else {
             Self::start(plugin, settings).map(drop)
         }
@@ -51,7 +51,7 @@ impl Launcher {
         let processes = plan.processes.into_iter().map(PlannedProcess::from);
         let plan = Plan { processes: processes.collect(), needs_peers: plan.needs_peers };
         plan.check(allocation)
-            .map_err(|why| self.0.plugin.error(Problem::Nonsense(sanitize(&why))))?;
+            .map_err(|why| self.0.plugin.error(Problem::InvalidReply(sanitize(&why))))?;
         Ok(plan)
     }
 }
@@ -61,7 +61,7 @@ pub(crate) fn wit_plan(Plan { processes, needs_peers }: Plan) -> wit::Plan {
 }
 
 pub(crate) fn launch(allocation: &Allocation, run_id: &str) -> wit::Launch {
-    let Allocation { job, spec, attempt, seats, peers } = allocation;
+    let Allocation { job, spec, attempt, member_allocations, peers } = allocation;
     let wit_member = |member: &MemberAllocation| {
         let role = spec.role_of(member.placement.slot).cloned().unwrap_or_default();
         wit::Member {
@@ -105,7 +105,7 @@ pub(crate) fn launch(allocation: &Allocation, run_id: &str) -> wit::Launch {
         env: pairs(spec.env.clone()),
         secrets: spec.secrets.clone(),
         params: json(&spec.params),
-        members: seats.iter().map(wit_member).collect(),
+        members: member_allocations.iter().map(wit_member).collect(),
         peers: peers.iter().map(wit_member).collect(),
         labels: Vec::new(),
     }

@@ -20,12 +20,12 @@ mod wasi;
 
 pub use acquisition::AcquisitionPlugin;
 pub use builtin::{DEFAULT_ACQUISITION, DEFAULT_PLACEMENT, PLAIN_LAUNCHER, builtin, builtin_names};
-pub use cloud::{AdapterFailure, CallParams, Cloud, Terms};
+pub use cloud::{AdapterFailure, CallParams, Cloud, CloudTerms};
 pub use compiler::{COMPILER_ARGUMENT, compiler_main};
-pub use delegation::{Delegator, Excerpt};
+pub use delegation::{DelegationPlugin, LogChunk};
 pub use error::{Error, Problem};
 pub use guest::Description;
-pub use interfaces::{Kind, WIT_VERSION};
+pub use interfaces::{PluginKind, WIT_VERSION};
 pub use launcher::Launcher;
 pub use loader::{Limits, MAX_PLUGIN_BYTES, Plugin, Sandbox};
 pub use placement::PlacementPlugin;

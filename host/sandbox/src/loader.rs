@@ -13,7 +13,7 @@ use wasmtime::{
 };
 
 use crate::{
-    Error, Kind, Problem,
+    Error, PluginKind, Problem,
     builtin::is_builtin,
     compiler::Compiler,
     guest::{Context, sanitize},
@@ -59,7 +59,7 @@ pub struct Plugin {
     pub(crate) limits: Limits,
     pub(crate) log_rate_limit: LogRateLimit,
     pub(crate) seed: u32,
-    kind: Kind,
+    kind: PluginKind,
     wit_version: String,
 }
 
@@ -148,7 +148,7 @@ pub(crate) fn engine(cache: Option<&Path>) -> Result<Engine, String> {
 }
 
 impl Plugin {
-    pub fn kind(&self) -> Kind {
+    pub fn kind(&self) -> PluginKind {
         self.kind
     }
 

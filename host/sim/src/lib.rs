@@ -15,7 +15,7 @@ mod world;
 
 pub use cluster::{Cluster, MAX_GPUS};
 pub use error::Error;
-pub use outcome::{Figures, Outcome};
+pub use outcome::{Outcome, Statistics};
 pub use provider::{Provider, Sale};
 pub use replay::{Arrival, replay};
 pub use world::{Delays, JobRecord, WorkInterval, World};

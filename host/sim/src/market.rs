@@ -10,7 +10,9 @@ mod scenario;
 use std::time::Duration;
 
 use itertools::Itertools;
-use schedhost_core::{AcquisitionDecision, AcquisitionError, Input, Job, JobId, Timestamp, brief};
+use schedhost_core::{
+    AcquisitionDecision, AcquisitionError, Input, Job, JobId, Timestamp, format_duration,
+};
 use schedhost_sandbox::{AcquisitionPlugin, PlacementPlugin};
 
 use self::cloud::SpotCloud;
@@ -46,7 +48,7 @@ pub enum Error {
     World(#[from] crate::Error),
     #[error("was overruled: {0}")]
     Refused(#[from] AcquisitionError),
-    #[error("never comes to rest: it was called {0} times within {span}", span = brief(*.1))]
+    #[error("never comes to rest: it was called {0} times within {span}", span = format_duration(*.1))]
     TooManyCalls(u64, Duration),
 }
 

@@ -18,7 +18,7 @@ pub struct Outcome {
 /// The summary statistics of a replay. Times are in seconds. A job's completion time (JCT) runs
 /// from its submission to its end, and its wait is the part of that time in which it did no work.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Figures {
+pub struct Statistics {
     pub jobs: usize,
     pub avg_jct: f64,
     pub median_jct: f64,
@@ -34,7 +34,7 @@ pub struct Figures {
 }
 
 impl Outcome {
-    pub fn figures(&self) -> Figures {
+    pub fn figures(&self) -> Statistics {
         let times = self.completion_times();
         // The nearest-rank method makes each percentile the actual time of some job.
         let percentile = |percent: usize| {
@@ -47,7 +47,7 @@ impl Outcome {
         let makespan = self.makespan().as_secs_f64();
         let work = self.jobs.iter().map(|(gpus, job)| f64::from(*gpus) * job.work.as_secs_f64());
         let capacity = f64::from(self.gpus) * makespan;
-        Figures {
+        Statistics {
             jobs: times.len(),
             avg_jct: mean(times.iter().map(Duration::as_millis).sum()),
             median_jct: percentile(50),

@@ -324,9 +324,9 @@ impl World {
 }
 
 /// Returns a launch plan with one process for each member.
-fn plan(Allocation { seats, .. }: &Allocation) -> Input {
-    let slots = seats.iter().map(|allocated| allocated.placement.slot);
+fn plan(Allocation { member_allocations, .. }: &Allocation) -> Input {
+    let slots = member_allocations.iter().map(|allocated| allocated.placement.slot);
     let processes = slots.map(|slot| PlannedProcess { slot, rank: slot, ..Default::default() });
     let plan = Plan { processes: processes.collect(), ..Plan::default() };
-    Input::Planned(seats.iter().map(|allocated| allocated.member).collect(), Ok(plan))
+    Input::Planned(member_allocations.iter().map(|allocated| allocated.member).collect(), Ok(plan))
 }

@@ -14,7 +14,7 @@ use rustix::fs::{Mode, OFlags};
 use tempfile::{NamedTempFile, TempPath};
 
 use crate::{
-    BlobStore, Rules, Snapshot, Survey,
+    BlobStore, IgnoreRules, Snapshot, Survey,
     cache::{self, Cache, CachedFile},
     disk::{self, HashingReader},
     error::{Context, Error},
@@ -28,7 +28,11 @@ impl BlobStore {
     ///
     /// Only files that changed since the last capture of this folder are read, unless the
     /// credentials to look for have changed.
-    pub fn capture(&self, project: &Path, rules: &Rules) -> Result<(Snapshot, Vec<String>), Error> {
+    pub fn capture(
+        &self,
+        project: &Path,
+        rules: &IgnoreRules,
+    ) -> Result<(Snapshot, Vec<String>), Error> {
         let started = SystemTime::now();
         let Walk { project, found, mut warnings, mut excluded, .. } = Walk::new(project, rules)?;
         let _lock = self.lock_for_writing()?;
@@ -90,7 +94,7 @@ impl BlobStore {
     }
 
     /// Does the same as [`survey`](crate::survey), but reads only what a capture would.
-    pub fn survey(&self, project: &Path, rules: &Rules) -> Result<Survey, Error> {
+    pub fn survey(&self, project: &Path, rules: &IgnoreRules) -> Result<Survey, Error> {
         let walk = Walk::new(project, rules)?;
         let cache = Cache::load(&self.cache_file(&walk.project));
         walk.survey(rules, &cache)

@@ -19,7 +19,7 @@ pub enum Error {
     #[error("cannot read {path:?}: {cause}; make it readable, or list it in .schedhostignore")]
     Unreadable { path: PathBuf, cause: io::Error },
     #[error("cannot use the ignore rules of {origin}: {cause}; shorten or simplify them")]
-    Rules { origin: String, cause: ignore::Error },
+    IgnoreRules { origin: String, cause: ignore::Error },
     #[error(
         "the project holds more than {limit}, most of it in {largest}; list what jobs do not need \
          in .schedhostignore, and declare data sets with `data`"

@@ -37,7 +37,7 @@ const MAX_IGNORE_FILE_BYTES: u64 = 4 << 20;
 /// A file that passes those is still left out if it holds a private key or a credential, unless a
 /// `!` line of a `.schedhostignore` gives its name in full.
 #[derive(Clone, Default)]
-pub struct Rules {
+pub struct IgnoreRules {
     /// Relative paths that are left out entirely, namely data sets and the state folder.
     pub exclude: Vec<PathBuf>,
     /// Further patterns, read as a `.gitignore` at the top of the project.
@@ -93,7 +93,11 @@ pub struct Filter {
 
 impl Filter {
     /// Builds a filter from the rules that apply to `project` from outside its folder.
-    pub fn new(project: &Path, rules: &Rules, warnings: &mut Vec<String>) -> Result<Self, Error> {
+    pub fn new(
+        project: &Path,
+        rules: &IgnoreRules,
+        warnings: &mut Vec<String>,
+    ) -> Result<Self, Error> {
         let exclude = rules.exclude.iter().filter_map(|path| link::confine(path));
         let exclude = exclude.map(|path| project.join(path)).collect();
         let tracked = Rc::new(rules.tracked.iter().map(|path| project.join(path)).collect());
@@ -195,7 +199,7 @@ impl Filter {
         stronger.all(|layer| layer.find_match(path, is_dir).is_none())
     }
 
-    /// Returns whether `path` is one of [`Rules::tracked`], or a folder above one.
+    /// Returns whether `path` is one of [`IgnoreRules::tracked`], or a folder above one.
     fn contains_tracked(&self, path: &Path) -> bool {
         let mut from_here = self.tracked.range(path.to_owned()..);
         from_here.next().is_some_and(|tracked| tracked.starts_with(path))
@@ -266,7 +270,7 @@ impl Filter {
         }
         let patterns = builder
             .build()
-            .map_err(|cause| Error::Rules { origin: folder.display().to_string(), cause })?;
+            .map_err(|cause| Error::IgnoreRules { origin: folder.display().to_string(), cause })?;
         self.layers.push(Rc::new(Layer { precedence, folder: folder.to_owned(), patterns }));
         self.layers.sort_by_key(|layer| layer.precedence);
         Ok(())

@@ -28,7 +28,7 @@ const MAX_NAME_BYTES: usize = 128 << 20;
 
 /// Returns whether a relative path is short enough for any file system once the host's prefix is
 /// added, and shallow enough for code that walks the tree recursively.
-pub fn is_manageable(path: &Path) -> bool {
+pub fn is_within_path_limits(path: &Path) -> bool {
     path.as_os_str().len() <= 2048
         && path.iter().count() <= 100
         && path.iter().all(|name| name.len() <= 255 && !name.as_encoded_bytes().contains(&0))
@@ -160,7 +160,7 @@ impl Unpacker<'_> {
         };
         let link_target =
             entry.link_name().map_err(Error::Archive)?.unwrap_or_default().into_owned();
-        if !is_manageable(&path) || !is_manageable(&link_target) {
+        if !is_within_path_limits(&path) || !is_within_path_limits(&link_target) {
             return Ok(ExtractOutcome::Skipped("its name, or its link's, is too long or too deep"));
         }
         let kind = entry.header().entry_type();

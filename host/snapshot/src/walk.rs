@@ -16,7 +16,7 @@ use crate::{
     capture, disk,
     error::{Context, Error},
     link,
-    rules::{Filter, Rules, Secrets},
+    rules::{Filter, IgnoreRules, Secrets},
 };
 
 const MAX_FILES: u64 = 200_000;
@@ -36,7 +36,7 @@ pub struct Survey {
 /// Lists what [`BlobStore::capture`](crate::BlobStore::capture) would store. Like a capture, this
 /// fails beyond 200,000 files or 20 GiB. It reads every file to look for secrets, and writes
 /// nothing.
-pub fn survey(project: &Path, rules: &Rules) -> Result<Survey, Error> {
+pub fn survey(project: &Path, rules: &IgnoreRules) -> Result<Survey, Error> {
     Walk::new(project, rules)?.survey(rules, &Cache::default())
 }
 
@@ -72,7 +72,7 @@ pub struct Walk {
 }
 
 impl Walk {
-    pub fn new(project: &Path, rules: &Rules) -> Result<Self, Error> {
+    pub fn new(project: &Path, rules: &IgnoreRules) -> Result<Self, Error> {
         let project = project.canonicalize().cannot("open the project", project)?;
         let mut walk = Self { project, ..Self::default() };
         let filter = Filter::new(&walk.project, rules, &mut walk.warnings)?;
@@ -81,7 +81,7 @@ impl Walk {
     }
 
     /// Scans the files for secrets, apart from those that `cache` knows to be free of them.
-    pub fn survey(self, rules: &Rules, cache: &Cache) -> Result<Survey, Error> {
+    pub fn survey(self, rules: &IgnoreRules, cache: &Cache) -> Result<Survey, Error> {
         let Self { project, found, warnings, mut excluded, .. } = self;
         let secrets = Secrets::new(rules);
         let is_same_scan = cache.scan == secrets.fingerprint();
@@ -109,7 +109,7 @@ impl Walk {
         Ok(Survey { files, excluded, warnings })
     }
 
-    fn visit(&mut self, folder: &Path, outer: &Filter, rules: &Rules) -> Result<(), Error> {
+    fn visit(&mut self, folder: &Path, outer: &Filter, rules: &IgnoreRules) -> Result<(), Error> {
         let location = self.project.join(folder);
         let filter = outer.enter(&location, &mut self.warnings)?;
         // Editors and builds delete files at any moment. A file that has gone is simply not sent.

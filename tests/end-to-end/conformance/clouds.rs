@@ -82,7 +82,7 @@ fn with_no_provider_most_rules_are_skipped_and_nothing_is_sent() {
         test_plugin(&world(), &fixture("wrong-cloud"), &["--set", &setting]).exits(0).json();
     assert_eq!(rules_with("passed", &report), ["answers", "failed-list", "outage", "bad-key"]);
     assert_eq!(rules_with("skipped", &report).len(), 8);
-    assert!(lambda.server.heard().is_empty());
+    assert!(lambda.server.received().is_empty());
 }
 
 /// Even if a guard failed, these commands would reach nothing but the test's own server.
@@ -94,7 +94,7 @@ fn going_beyond_loopback_takes_a_flag_and_a_third_party_adapter_gets_only_the_na
     let wrong = fixture("wrong-cloud");
     let refused = |outcome: Outcome, words: &[&str]| {
         assert_eq!(outcome.exits(2).says(words).stdout, "");
-        assert!(lambda.server.heard().is_empty());
+        assert!(lambda.server.received().is_empty());
     };
     // 0.0.0.0 is not a loopback address, although a connection to it reaches this machine.
     let elsewhere = endpoint.replace("127.0.0.1", "0.0.0.0");
@@ -117,7 +117,11 @@ fn going_beyond_loopback_takes_a_flag_and_a_third_party_adapter_gets_only_the_na
         .exits(2)
         .says(&["API key is not valid"]);
     assert!(
-        lambda.server.heard().iter().all(|heard| !heard.headers["authorization"].contains(KEY))
+        lambda
+            .server
+            .received()
+            .iter()
+            .all(|received| !received.headers["authorization"].contains(KEY))
     );
     start(&world, &lambda, &["--live"]).finish().exits(0).says(&["may cost money"]);
 }

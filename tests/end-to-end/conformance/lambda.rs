@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, Mutex, MutexGuard},
 };
 
-use schedhost_test_support::http::{Heard, Server, reply};
+use schedhost_test_support::http::{ReceivedRequest, Server, reply};
 use serde_json::{Value, json};
 
 pub const KEY: &str = "the-accounts-own-key";
@@ -32,7 +32,10 @@ impl Lambda {
     pub fn start() -> Self {
         let account = Arc::new(Mutex::new(Account::default()));
         let shared = account.clone();
-        Self { server: Server::start(move |heard| shared.lock().unwrap().answer(heard)), account }
+        Self {
+            server: Server::start(move |received| shared.lock().unwrap().answer(received)),
+            account,
+        }
     }
 
     pub fn account(&self) -> MutexGuard<'_, Account> {
@@ -41,7 +44,10 @@ impl Lambda {
 }
 
 impl Account {
-    fn answer(&mut self, Heard { method, path, headers, body, .. }: &Heard) -> Vec<u8> {
+    fn answer(
+        &mut self,
+        ReceivedRequest { method, path, headers, body, .. }: &ReceivedRequest,
+    ) -> Vec<u8> {
         let data = |data: Value| reply(200, &[], &json!({ "data": data }).to_string());
         let missing = || error(404, "global/object-does-not-exist", "There is no such instance.");
         if headers.get("authorization") != Some(&format!("Bearer {KEY}")) {

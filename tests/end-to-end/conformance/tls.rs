@@ -20,7 +20,7 @@ fn the_lambda_example_works_over_tls_and_sends_nothing_to_an_untrusted_server() 
     };
 
     test_plugin(&Authority::generate("another")).exits(2).says(&["certificate", "is not trusted"]);
-    assert!(https.heard().is_empty());
+    assert!(https.received().is_empty());
 
     test_plugin(&authority).exits(0);
     let account = lambda.account();

@@ -30,12 +30,12 @@ fn a_job_runs_over_tls_and_an_untrusted_server_is_sent_nothing(rig: Rig) {
 
     let refused = trusting(&Authority::generate("another"), "offers");
     assert_ne!(refused.says(&["is not trusted", "UnknownIssuer"]).code, Some(0));
-    assert!(https.heard().is_empty());
+    assert!(https.received().is_empty());
     assert_eq!(rig.cloud.ledger()["requests"], json!([]));
 
     trusting(&authority, "run").exits(0);
     rig.assert_cleaned_up(TOTAL);
-    let heard = https.heard();
-    assert_eq!(heard.len(), rig.cloud.ledger()["requests"].as_array().unwrap().len());
-    assert!(rig.provider != Provider::Gce || heard[0].path == "/token");
+    let received = https.received();
+    assert_eq!(received.len(), rig.cloud.ledger()["requests"].as_array().unwrap().len());
+    assert!(rig.provider != Provider::Gce || received[0].path == "/token");
 }

@@ -19,7 +19,7 @@ use std::{
 
 use fastrand::Rng;
 
-use crate::wait::PATIENCE;
+use crate::wait::TIMEOUT;
 
 /// How many accepted inputs are kept to be mutated further.
 const MAX_KEPT: usize = 200;
@@ -45,7 +45,7 @@ pub fn run(cases: u64, samples: &[impl AsRef<[u8]>], mut parse: impl FnMut(&[u8]
     thread::spawn(move || {
         let mut latest = Vec::new();
         loop {
-            match input_receiver.recv_timeout(PATIENCE) {
+            match input_receiver.recv_timeout(TIMEOUT) {
                 Ok(input) => latest = input,
                 Err(RecvTimeoutError::Disconnected) => return,
                 Err(RecvTimeoutError::Timeout) => break,
@@ -98,7 +98,7 @@ pub fn run(cases: u64, samples: &[impl AsRef<[u8]>], mut parse: impl FnMut(&[u8]
 
 /// Asserts that text which is to be stored or shown is one line of at most `most` characters.
 #[track_caller]
-pub fn assert_tame(text: &str, most: usize) {
+pub fn assert_sanitized(text: &str, most: usize) {
     assert!(text.chars().count() <= most, "over {most} characters: {text:.200?}");
     assert!(!text.contains(char::is_control), "a control character: {text:.200?}");
 }

@@ -15,7 +15,7 @@ use std::{
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 
 #[derive(Clone, Debug)]
-pub struct Heard {
+pub struct ReceivedRequest {
     pub method: String,
     pub path: String,
     /// The request's headers, with their names in lower case.
@@ -27,20 +27,20 @@ pub struct Heard {
 pub struct Server {
     scheme: &'static str,
     address: SocketAddr,
-    requests: Arc<Mutex<Vec<Heard>>>,
+    requests: Arc<Mutex<Vec<ReceivedRequest>>>,
     is_over: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Server {
     /// Starts a server. `answer` returns the bytes to send before closing; see [`reply`].
-    pub fn start(answer: impl FnMut(&Heard) -> Vec<u8> + Send + 'static) -> Self {
+    pub fn start(answer: impl FnMut(&ReceivedRequest) -> Vec<u8> + Send + 'static) -> Self {
         Self::listen(None, answer)
     }
 
     pub(crate) fn listen(
         tls: Option<Arc<ServerConfig>>,
-        mut answer: impl FnMut(&Heard) -> Vec<u8> + Send + 'static,
+        mut answer: impl FnMut(&ReceivedRequest) -> Vec<u8> + Send + 'static,
     ) -> Self {
         let scheme = if tls.is_some() { "https" } else { "http" };
         let listener = TcpListener::bind("127.0.0.1:0").expect("a free port");
@@ -66,7 +66,7 @@ impl Server {
         format!("{}://{}", self.scheme, self.address)
     }
 
-    pub fn heard(&self) -> Vec<Heard> {
+    pub fn received(&self) -> Vec<ReceivedRequest> {
         self.requests.lock().expect("no panic").clone()
     }
 }
@@ -95,7 +95,7 @@ fn secure(stream: TcpStream, tls: Option<Arc<ServerConfig>>) -> Box<dyn Stream> 
     Box::new(StreamOwned::new(ServerConnection::new(tls).expect("a valid configuration"), stream))
 }
 
-fn read(stream: impl Read) -> io::Result<Heard> {
+fn read(stream: impl Read) -> io::Result<ReceivedRequest> {
     let mut reader = BufReader::new(stream);
     let head = reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty());
     let head: Vec<_> = head.collect();
@@ -106,5 +106,11 @@ fn read(stream: impl Read) -> io::Result<Heard> {
         fields.map(|(name, value)| (name.to_lowercase(), value.to_owned())).collect();
     let mut body = vec![0; headers.get("content-length").and_then(|n| n.parse().ok()).unwrap_or(0)];
     reader.read_exact(&mut body)?;
-    Ok(Heard { method: method.into(), path: path.into(), headers, body, at: Instant::now() })
+    Ok(ReceivedRequest {
+        method: method.into(),
+        path: path.into(),
+        headers,
+        body,
+        at: Instant::now(),
+    })
 }

@@ -15,7 +15,7 @@ use rustls::{
 use tempfile::TempDir;
 
 use crate::{
-    http::{Heard, Server},
+    http::{ReceivedRequest, Server},
     process::output,
 };
 
@@ -68,7 +68,7 @@ impl Authority {
     }
 }
 
-fn forward(request: &Heard, address: &str) -> io::Result<Vec<u8>> {
+fn forward(request: &ReceivedRequest, address: &str) -> io::Result<Vec<u8>> {
     let mut head = format!("{} {} HTTP/1.1\r\nconnection: close\r\n", request.method, request.path);
     for (name, value) in &request.headers {
         head += &format!("{name}: {value}\r\n");

@@ -6,15 +6,15 @@ use std::{
 };
 
 /// This timeout is long enough for a loaded two-core machine. Only a failing test reaches it.
-pub const PATIENCE: Duration = Duration::from_secs(300);
+pub const TIMEOUT: Duration = Duration::from_secs(300);
 
 /// Polls `probe` until it returns a value.
 ///
 /// # Panics
-/// Panics after [`PATIENCE`], with a message that names `what`.
+/// Panics after [`TIMEOUT`], with a message that names `what`.
 #[track_caller]
 pub fn for_value<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     loop {
         if let Some(value) = probe() {
             return value;

@@ -10,7 +10,7 @@ use clap::Subcommand;
 use crate::{plugins, tools};
 
 const SIMULATION: &str = "test --locked -p schedhost-core --test core";
-const HISTORIES: [&str; 2] = ["no_history_breaks_an_invariant", "--nocapture"];
+const SIMULATION_TEST_ARGS: [&str; 2] = ["no_history_breaks_an_invariant", "--nocapture"];
 
 #[derive(Subcommand)]
 pub enum Faults {
@@ -45,7 +45,7 @@ pub fn run(faults: Faults) -> Result<()> {
             let range = || format!("{first}..{}", first.saturating_add(seeds));
             let mut test = tools::cargo(&format!("{SIMULATION} --profile release --"));
             let seeds = seed.map_or_else(range, |seed| seed.to_string());
-            tools::run(test.args(HISTORIES).env("SCHEDHOST_TEST_SEEDS", seeds))
+            tools::run(test.args(SIMULATION_TEST_ARGS).env("SCHEDHOST_TEST_SEEDS", seeds))
         }
         Faults::Plant => plants::try_each(),
         Faults::Real { blows, seed } => tools::run(

@@ -4,7 +4,7 @@ use std::{fs, path::Path, process::Command};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{HISTORIES, SIMULATION};
+use super::{SIMULATION, SIMULATION_TEST_ARGS};
 use crate::tools;
 
 /// Seeds are tried in batches until one fails. Some bugs show in only one seed of a thousand.
@@ -152,7 +152,11 @@ pub fn try_each() -> Result<()> {
             .arg("--target-dir")
             .arg(&folder);
         let seeds = format!("{first}..{}", first + BATCH);
-        let output = test.arg("--").args(HISTORIES).env("SCHEDHOST_TEST_SEEDS", seeds).output()?;
+        let output = test
+            .arg("--")
+            .args(SIMULATION_TEST_ARGS)
+            .env("SCHEDHOST_TEST_SEEDS", seeds)
+            .output()?;
         Ok((output.status.success(), String::from_utf8_lossy(&output.stderr).into()))
     };
     let (holds, complaints) = simulate(0)?;

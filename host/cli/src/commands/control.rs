@@ -134,7 +134,7 @@ pub async fn reattach(folder: &Folder, selection: &Selection) -> Result<(Session
             .await?;
     let jobs = session.statuses(ids.iter().copied()).await?;
     let credentials = session.offer_environment(&jobs);
-    session.request(async |client| client.remember(credentials.clone()).await).await?;
+    session.request(async |client| client.add_credentials(credentials.clone()).await).await?;
     if terminal::is_interactive() && jobs.iter().any(|status| status.job.ending.is_none()) {
         session.connect_machines(false).await?;
     }

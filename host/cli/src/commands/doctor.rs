@@ -13,7 +13,7 @@ use schedhost_runtime::{
     LabelPrefix, StateFolder, orphans,
     protocol::{Configuration, MachineStatus, PolicyChoice, Scope, Selection},
 };
-use schedhost_sandbox::{DEFAULT_ACQUISITION, DEFAULT_PLACEMENT, Kind};
+use schedhost_sandbox::{DEFAULT_ACQUISITION, DEFAULT_PLACEMENT, PluginKind};
 use serde::Serialize;
 
 use super::{down_all, machines, renting, submit::sort_by_dependencies};
@@ -87,11 +87,12 @@ pub async fn doctor(folder: &Folder, args: &Doctor) -> Result<ExitCode> {
     if let Some(project) = checks.require("config", config::FILE, Project::load(folder)) {
         check_project(project, scratch.path(), &mut checks).await?;
     }
-    if args.format.json {
-        json::print(&serde_json::json!({ "checks": checks.0 }))?
+    let printed = if args.format.json {
+        json::print(&serde_json::json!({ "checks": checks.0 }))
     } else {
-        print(checks.0.iter().map(line).join("\n"))?
-    }
+        print(checks.0.iter().map(line).join("\n"))
+    };
+    crate::output::terminal::ignore_closed_pipe(printed)?;
     Ok(u8::from(checks.has_failure()).into())
 }
 
@@ -120,14 +121,16 @@ async fn check_project(mut project: Project, scratch: &Path, checks: &mut Checks
     }
     // A scratch state folder is used, because a scheduler in the real one would go on with the jobs
     // there, and might rent for them.
-    project.state = project.state.double(scratch.join("state"))?;
+    project.state = project.state.scratch_copy(scratch.join("state"))?;
 
     let lookup = PluginLookup::new(&project)?;
-    for (name, kind) in [("placement", Kind::Placement), ("acquisition", Kind::Acquisition)] {
+    for (name, kind) in
+        [("placement", PluginKind::Placement), ("acquisition", PluginKind::Acquisition)]
+    {
         checks.record("policy", name, lookup.policy(kind, None).map(|choice| choice.plugin.name));
     }
     let clouds = check_clouds(&lookup, checks).await;
-    let builtin = |name| PolicyChoice { plugin: PluginRef::builtin(name), insist: false };
+    let builtin = |name| PolicyChoice { plugin: PluginRef::builtin(name), force: false };
     let machines_alone = Configuration {
         project: project.folder.clone(),
         machines: project.machines.clone().into_iter().collect(),

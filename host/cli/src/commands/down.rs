@@ -90,12 +90,13 @@ async fn release_recorded(folder: &Folder, owner: Option<&Path>) -> Result<Optio
             session.configure(configuration).await.ok();
         }
         let before = session.request(async |client| client.accounts().await).await?;
-        let Teardown { cancelled, spared } =
+        let Teardown { cancelled, other_projects_rentals } =
             session.request(async |client| client.down(owner.map(Path::to_owned)).await).await?;
         for id in cancelled {
             say(format_args!("Cancelling job {id}."));
         }
-        let accounts = await_release(session, |rental| !spared.contains(&rental.id)).await?;
+        let accounts =
+            await_release(session, |rental| !other_projects_rentals.contains(&rental.id)).await?;
         for (rental, _) in &before.rentals {
             let is_gone = accounts.rentals.iter().all(|(left, _)| left.id != rental.id);
             if let Some(instance) = rental.instance.as_ref().filter(|_| is_gone) {
@@ -106,7 +107,9 @@ async fn release_recorded(folder: &Folder, owner: Option<&Path>) -> Result<Optio
         }
         let mut is_clear = accounts.unlisted.is_empty();
         for (rental, _) in &accounts.rentals {
-            if owner.is_none() || (rental.end.is_some() && !spared.contains(&rental.id)) {
+            if owner.is_none()
+                || (rental.end.is_some() && !other_projects_rentals.contains(&rental.id))
+            {
                 is_clear = false;
             } else {
                 let name = rental.machine();

@@ -36,7 +36,7 @@ impl LabelSearch {
     pub fn new(folder: &Folder, args: &Down) -> Result<Self> {
         let project = Project::load(folder)?;
         let owner = args.owner.clone().map_or_else(LabelPrefix::current, Ok)?;
-        let used = project.config.jobs.values().flat_map(|job| &job.cloud.0);
+        let used = project.config.jobs.values().flat_map(|job| job.clouds());
         let mut names = args.clouds.iter().chain(used).cloned().collect_vec();
         let tries_all_builtins = names.is_empty() && project.config.clouds.is_empty();
         names.extend(builtin_clouds().filter(|_| tries_all_builtins).map(String::from));

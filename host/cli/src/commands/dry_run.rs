@@ -103,7 +103,7 @@ pub fn example_plan(spec: &JobSpec, lookup: &PluginLookup) -> Result<Plan> {
     let project = lookup.project;
     let machines = example_machines(spec, lookup.project);
     let machine_of = |slot: usize| &machines[slot % machines.len()];
-    let seats = spec.slots().enumerate().map(|(slot, role)| {
+    let member_allocations = spec.slots().enumerate().map(|(slot, role)| {
         let name = machine_of(slot);
         let earlier = (slot / machines.len()) as u32;
         let machine = project.machines.get(name);
@@ -145,7 +145,7 @@ pub fn example_plan(spec: &JobSpec, lookup: &PluginLookup) -> Result<Plan> {
         job: JobId(0),
         spec: Arc::new(spec.clone()),
         attempt: 1,
-        seats: seats.collect(),
+        member_allocations: member_allocations.collect(),
         peers: Vec::new(),
     };
     schedhost_runtime::plan(&lookup.plugins, allocation, &"0".repeat(32))

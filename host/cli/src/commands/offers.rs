@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use futures::future::join_all;
 use itertools::Itertools;
 use schedhost_core::{
-    CloudCall, CloudOffer, CloudReply, JobSpec, Offer, Query, RentalRequirements, brief,
+    CloudCall, CloudOffer, CloudReply, JobSpec, Offer, Query, RentalRequirements, format_duration,
 };
 
 use super::renting::{data_bytes, installs_packages};
@@ -104,7 +104,7 @@ pub async fn offers(folder: &Folder, args: Offers) -> Result<()> {
         json::print(&rentals::offers_json(&cloud_offers, cost))?;
     } else if !cloud_offers.is_empty() {
         print(rentals::offers_table(&cloud_offers, cost))?;
-        let work = brief(work);
+        let work = format_duration(work);
         say(format_args!("WHOLE COST is for {work} on one machine, with its image and traffic."));
     }
     if cloud_offers.len() < all {

@@ -5,7 +5,8 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use itertools::Itertools;
 use schedhost_core::{
-    ASSUMED_MODEL_BYTES, Enforcer, JobSpec, Rental, Role, SlotAssignment, Traffic, brief, dollars,
+    ASSUMED_MODEL_BYTES, Enforcer, JobSpec, Rental, Role, SlotAssignment, Traffic, dollars,
+    format_duration,
 };
 use schedhost_runtime::protocol::{Configuration, Quote};
 
@@ -52,8 +53,8 @@ impl Plan {
                 "job {} has `{}` {}, and its machine can run it for only {}",
                 spec.name,
                 if is_expected { "estimate" } else { "max_run" },
-                brief(needed),
-                brief(available)
+                format_duration(needed),
+                format_duration(available)
             );
             let saves = spec.checkpoint.is_some() || spec.local_sgd.is_some();
             if is_expected && spec.rents_all && !saves {
@@ -165,8 +166,8 @@ fn describe_absence(cloud: &str, unattended: Duration, rentals: &[&Rental]) -> O
         "On {cloud}, a machine stops itself and keeps its results at its expiry, or after {} with \
          no work and no host. Stopped disks go on billing ({} a day, reserved for {} past the \
          expiry) until `schedhost wait` or `schedhost down`.",
-        brief(unattended),
+        format_duration(unattended),
         dollars(daily),
-        brief(reserved)
+        format_duration(reserved)
     ))
 }

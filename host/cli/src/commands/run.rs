@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use indexmap::IndexMap;
 use itertools::Itertools;
-use schedhost_sandbox::Kind;
+use schedhost_sandbox::PluginKind;
 
 use super::{
     dry_run, renting,
@@ -193,11 +193,14 @@ impl<'a> ChosenPlugins<'a> {
         for flag in &flags.0 {
             let plugin = flag.name.clone();
             let settings = flag.settings.clone();
-            let kind = if flag.is_launcher { Kind::Launcher } else { lookup.kind(&plugin)? };
+            let kind =
+                if flag.is_launcher { PluginKind::Launcher } else { lookup.kind(&plugin)? };
             match kind {
-                Kind::Placement | Kind::Acquisition => chosen.policies.choose(flag, kind)?,
-                Kind::Launcher => chosen.launchers.push(Launcher { plugin, settings }),
-                Kind::Cloud => {
+                PluginKind::Placement | PluginKind::Acquisition => {
+                    chosen.policies.choose(flag, kind)?
+                }
+                PluginKind::Launcher => chosen.launchers.push(Launcher { plugin, settings }),
+                PluginKind::Cloud => {
                     let (name, mut table) = cloud_of(&plugin, lookup.project);
                     table.settings.extend(settings);
                     chosen.clouds.push((name, table));

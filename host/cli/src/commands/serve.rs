@@ -31,8 +31,8 @@ pub async fn serve(args: Serve, project: Option<PathBuf>) -> Result<()> {
         policies.choose(flag, lookup.kind(&flag.name)?)?;
     }
     let mut configuration = lookup.configuration_with(policies, &Clouds::open(&lookup, [])?)?;
-    configuration.placement.insist = true;
-    configuration.acquisition.insist = true;
+    configuration.placement.force = true;
+    configuration.acquisition.force = true;
     let mut session = Session::open(
         &project.state,
         DaemonLocation::Here(DaemonMode::Serving),

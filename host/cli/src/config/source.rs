@@ -3,7 +3,7 @@
 use std::{fmt::Display, path::Path};
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
-use schedhost_compat::read_within;
+use schedhost_compat::read_with_limit;
 use toml::de::{DeTable, DeValue};
 
 use super::Config;
@@ -20,7 +20,8 @@ pub struct Source {
 impl Source {
     pub fn read(path: &Path) -> Result<Self> {
         let name = path.display().to_string();
-        let bytes = read_within(path, MAX_BYTES).with_context(|| format!("cannot read {name}"))?;
+        let bytes =
+            read_with_limit(path, MAX_BYTES).with_context(|| format!("cannot read {name}"))?;
         let Some(bytes) = bytes else {
             let remedy = "move long commands and data to files of their own";
             bail!("{name} is over the limit of {} MiB; {remedy}", MAX_BYTES >> 20);

@@ -8,7 +8,7 @@ use schedhost_core::{
     Allocation, Environment, ExternalJob, JobId, JobSpec, MemberAllocation, MemberId, OnLoss,
     Placement, WorkspaceInfo,
 };
-use schedhost_sandbox::Delegator;
+use schedhost_sandbox::DelegationPlugin;
 
 use super::Drafter;
 use crate::plugin_lookup::PluginLookup;
@@ -55,7 +55,8 @@ impl Drafter<'_> {
                 let problem = "hands the job to an outside engine, so it must be the last launcher";
                 bail!(self.error("launcher", format!("{} {problem}", launcher.name)));
             }
-            let shares_files = Delegator::start(&plugin, &launcher.settings)?.shares_files()?;
+            let shares_files =
+                DelegationPlugin::start(&plugin, &launcher.settings)?.shares_files()?;
             return Ok(Some((plugin.describe()?.name, shares_files)));
         }
         Ok(None)
@@ -122,7 +123,8 @@ pub fn example_external_job(spec: &JobSpec, lookup: &PluginLookup) -> Result<Ext
         rented_cpus: None,
     };
     let spec = Arc::new(spec.clone());
-    let seats = vec![member];
-    let allocation = Allocation { job: JobId(0), spec, attempt: 1, seats, peers: Vec::new() };
-    Ok(schedhost_runtime::hand_over(&lookup.plugins, &allocation, &"0".repeat(32))?.1)
+    let member_allocations = vec![member];
+    let allocation =
+        Allocation { job: JobId(0), spec, attempt: 1, member_allocations, peers: Vec::new() };
+    Ok(schedhost_runtime::plan_delegated(&lookup.plugins, &allocation, &"0".repeat(32))?.1)
 }

@@ -9,7 +9,8 @@ use std::{
 
 use indicatif::{ProgressBar, ProgressStyle};
 use schedhost_core::{
-    Event, EventKind, Job, JobId, Level, Rental, Round, Stage, State, brief, counted, dollars,
+    Event, EventKind, Job, JobId, Level, Rental, Round, Stage, State, counted, dollars,
+    format_duration,
 };
 
 use super::{
@@ -166,7 +167,7 @@ impl Observer for Progress {
             Some(format!("round {}/{total}", round.number)),
             (!metrics.is_empty()).then_some(metrics),
             Some(counted(workers, "worker")),
-            (!left.is_zero()).then(|| format!("{} left", brief(left))),
+            (!left.is_zero()).then(|| format!("{} left", format_duration(left))),
         ];
         let status = parts.into_iter().flatten().collect::<Vec<_>>().join(", ");
         let has_bar = self.set_status(job, status.clone());

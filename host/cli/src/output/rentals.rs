@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use itertools::Itertools;
-use schedhost_core::{CloudOffer, JobId, Offer, Rental, Timestamp, brief, dollars, units};
+use schedhost_core::{
+    CloudOffer, JobId, Offer, Rental, Timestamp, dollars, format_duration, units,
+};
 use schedhost_runtime::now;
 use serde_json::{Value, json};
 
@@ -83,7 +85,7 @@ pub fn offers_json(cloud_offers: &[CloudOffer], whole_cost: impl Fn(&Offer) -> f
 pub fn plan_table(rentals: &[Rental]) -> String {
     let row = |rental: &Rental| {
         let Rental { cloud_offer: CloudOffer { cloud, offer }, lease, times, .. } = rental;
-        let life = lease.map(|lease| brief(lease.expiry.since(times.ordered)));
+        let life = lease.map(|lease| format_duration(lease.expiry.since(times.ordered)));
         [
             cloud.clone(),
             offer.to_string(),
@@ -102,14 +104,15 @@ pub fn plan_table(rentals: &[Rental]) -> String {
 
 pub fn rentals_table(rentals: &[Rental]) -> String {
     let row = |rental: &Rental| {
-        let left =
-            rental.lease.map(|lease| format!("expires in {}", brief(lease.expiry.since(now()))));
+        let left = rental
+            .lease
+            .map(|lease| format!("expires in {}", format_duration(lease.expiry.since(now()))));
         [
             rental.machine(),
             rental.cloud_offer.offer.to_string(),
             rental.stage.to_string(),
             jobs(rental).iter().join(","),
-            brief(rental.lifetime(now())),
+            format_duration(rental.lifetime(now())),
             dollars(rental.price),
             dollars(rental.cost(now())),
             rental.end.as_ref().map(|end| end.reason.clone()).or(left).unwrap_or_default(),

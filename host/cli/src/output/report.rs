@@ -40,7 +40,7 @@ pub fn error_output(job: &Job, state: &StateFolder) -> Option<String> {
 
 pub fn write_html(entries: &[JobView], state: &StateFolder, file: &OutputFile) -> Result<()> {
     let mut histories: Vec<_> = entries.iter().map(history).collect();
-    let from_logs: BTreeMap<_, _> = (schedhost_report::in_detail(&histories).into_iter())
+    let from_logs: BTreeMap<_, _> = (schedhost_report::detailed_jobs(&histories).into_iter())
         .map(|&History { job, .. }| {
             (job.id, (error_output(job, state), curves(job, &state.job(job.id))))
         })

@@ -18,6 +18,15 @@ pub fn print(text: impl Display) -> io::Result<()> {
     Stdout.write_all(format!("{text}\n").as_bytes())
 }
 
+/// Treats a closed stdout as success. A command whose exit code is its result needs this, because
+/// `main` exits with 0 after a broken pipe.
+pub fn ignore_closed_pipe(printed: io::Result<()>) -> io::Result<()> {
+    match printed {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        other => other,
+    }
+}
+
 /// Prints progress or a diagnostic on stderr.
 pub fn say(text: impl Display) {
     Stderr.write_all(format!("{text}\n").as_bytes()).ok();

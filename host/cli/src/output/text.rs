@@ -5,7 +5,7 @@ use std::{env, path::Path};
 use comfy_table::{Table, presets::NOTHING};
 use itertools::Itertools;
 use schedhost_core::{
-    EventKind, Job, Level, Link, Member, Rental, Role, Stage, brief, dollars, units,
+    EventKind, Job, Level, Link, Member, Rental, Role, Stage, dollars, format_duration, units,
 };
 use schedhost_fleet::{command_line, retired_path};
 use schedhost_runtime::{StateFolder, now, protocol::MachineStatus};
@@ -158,7 +158,7 @@ pub fn details(
         ("tags", listed(spec.tags.join(", "))),
         ("priority", (spec.priority != 0).then(|| spec.priority.to_string())),
         ("after", listed(job.after.iter().join(", "))),
-        ("submitted", Some(format!("{} ago", brief(now().since(job.submitted))))),
+        ("submitted", Some(format!("{} ago", format_duration(now().since(job.submitted))))),
         ("ran for", run_time(job)),
         ("attempts", (job.attempts.len() > 1).then(|| job.attempts.len().to_string())),
         ("progress", rounds(job)),
@@ -168,7 +168,7 @@ pub fn details(
     let notes = history.events.iter().filter_map(|event| match &event.what {
         EventKind::Note(level, text) => {
             let warning = if *level == Level::Warning { "warning: " } else { "" };
-            Some(format!("+{} {warning}{text}", brief(event.at.since(job.submitted))))
+            Some(format!("+{} {warning}{text}", format_duration(event.at.since(job.submitted))))
         }
         EventKind::Span(_) => None,
     });
@@ -242,7 +242,7 @@ fn rounds(job: &Job) -> Option<String> {
 /// Formats how long the latest attempt has run.
 fn run_time(job: &Job) -> Option<String> {
     let attempt = job.attempts.last()?;
-    Some(brief(attempt.closed.unwrap_or_else(now).since(job.start_of(attempt)?)))
+    Some(format_duration(attempt.closed.unwrap_or_else(now).since(job.start_of(attempt)?)))
 }
 
 /// Describes the external job, such as `slurm job 42, named train-0123456789ab`.

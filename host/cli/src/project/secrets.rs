@@ -4,9 +4,9 @@ use std::{fs, path::Path};
 
 use anyhow::{Result, bail};
 use schedhost_fleet::Access;
-use schedhost_provision::{Exposure, builtin_credentials};
-use schedhost_runtime::environment_here;
-use schedhost_snapshot::{Listing, Rules};
+use schedhost_provision::{CredentialExposure, builtin_credentials};
+use schedhost_runtime::current_environment;
+use schedhost_snapshot::{IgnoreRules, Listing};
 
 use super::Project;
 
@@ -16,7 +16,7 @@ const MIN_PASSWORD_BYTES: usize = 12;
 impl Project {
     /// Keeps a cloud's credential out of snapshots. The credential is known only once the cloud's
     /// adapter is open.
-    pub fn protect_credential(&self, cloud: &str, exposure: Exposure) {
+    pub fn protect_credential(&self, cloud: &str, exposure: CredentialExposure) {
         self.credentials.borrow_mut().insert(cloud.to_owned(), exposure);
     }
 
@@ -41,13 +41,13 @@ impl Project {
 
     /// Adds every known secret to `rules`. The built-in clouds' credentials count even if this
     /// project never rents, because a job on a shared machine would expose them just as well.
-    pub(super) fn add_secrets(&self, rules: &mut Rules) {
-        let environment = environment_here();
+    pub(super) fn add_secrets(&self, rules: &mut IgnoreRules) {
+        let environment = current_environment();
         for (cloud, credential) in builtin_credentials() {
             self.add_credential(
                 rules,
                 cloud,
-                &Exposure::of(&credential, &environment, &self.folder),
+                &CredentialExposure::of(&credential, &environment, &self.folder),
             );
         }
         for (cloud, exposure) in self.credentials.borrow().iter() {
@@ -71,7 +71,7 @@ impl Project {
         }
     }
 
-    fn add_credential(&self, rules: &mut Rules, cloud: &str, exposure: &Exposure) {
+    fn add_credential(&self, rules: &mut IgnoreRules, cloud: &str, exposure: &CredentialExposure) {
         let what = format!("the credential of cloud {cloud}");
         for file in &exposure.files {
             self.add_secret_file(rules, file, &what);
@@ -82,7 +82,7 @@ impl Project {
         rules.credential_variables.extend(exposure.variables.iter().cloned());
     }
 
-    fn add_secret_file(&self, rules: &mut Rules, file: &Path, what: &str) {
+    fn add_secret_file(&self, rules: &mut IgnoreRules, file: &Path, what: &str) {
         if let Ok(file) = fs::canonicalize(file)
             && let Ok(inside) = file.strip_prefix(&self.folder)
         {

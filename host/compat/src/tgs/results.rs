@@ -78,7 +78,7 @@ impl ResultsFile {
 
     /// Returns whether a file that begins with `start` is a results file written by schedhost. A
     /// file from TGS itself does not match, because its lines end with `\r\n`.
-    pub fn is_start_of_one(start: &[u8]) -> bool {
+    pub fn has_results_header(start: &[u8]) -> bool {
         start.starts_with(format!("{}\n", COLUMNS.join(",")).as_bytes())
     }
 

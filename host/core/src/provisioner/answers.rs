@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{Provisioner, REVOKED_REASON, RentalEntry, RentalEvent};
 use crate::{
     Cause, CloudReply, Fault, Instance, InstanceStatus, Lease, Level, RentalId, RentalStage,
-    Subject, Timestamp, brief, dollars,
+    Subject, Timestamp, dollars, format_duration,
 };
 
 /// The factor by which a machine's price may exceed that of its order. Providers round prices, and
@@ -103,7 +103,7 @@ impl Provisioner {
                     let text = format!(
                         "cannot be started for now, and has results on its disk: {why}; it is \
                          tried for up to {}, unless `schedhost down` gives the results up",
-                        brief(entry.start_timeout())
+                        format_duration(entry.start_timeout())
                     );
                     self.note(id, Level::Warning, text);
                 }
@@ -322,7 +322,8 @@ impl Provisioner {
                 match login_failure.as_ref().filter(|(since, _)| *since + rules.lost_after <= asked)
                 {
                     Some((_, why)) => {
-                        let reason = format!("was silent for {}: {why}", brief(rules.lost_after));
+                        let reason =
+                            format!("was silent for {}: {why}", format_duration(rules.lost_after));
                         self.lose(id, Cause::Failed, reason);
                     }
                     None => self.enforce_lease(id, self.is_budget_nearly_spent()),

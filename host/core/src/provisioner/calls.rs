@@ -7,7 +7,7 @@ use itertools::Itertools;
 use super::{Provisioner, RentalEntry, RentalEvent};
 use crate::{
     Cause, CloudCall, CloudRequest, Enforcer, Purchase, RentalId, RentalStage, Subject, Timestamp,
-    brief,
+    format_duration,
 };
 
 impl Provisioner {
@@ -87,7 +87,7 @@ impl Provisioner {
             // The rental is ending already, so no limit applies.
         } else if has_passed(entry.boot_deadline()) {
             let why = self.current_error(id).or(entry.loading()).unwrap_or("it is still starting");
-            let limit = brief(rules.boot + entry.extra_boot);
+            let limit = format_duration(rules.boot + entry.extra_boot);
             self.fail_to_start(
                 id,
                 Cause::Failed,
@@ -96,7 +96,7 @@ impl Provisioner {
         } else if rental.end.is_some() {
             // The rental is restarting only for its results, so only the boot deadline applies.
         } else if has_passed(entry.idle_deadline()) {
-            let reason = format!("is given back after {} idle", brief(rules.unattended));
+            let reason = format!("is given back after {} idle", format_duration(rules.unattended));
             self.release(id, Cause::Released, reason);
         } else if is_known_to_run {
             self.enforce_lease(id, is_budget_spent);

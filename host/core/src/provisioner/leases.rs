@@ -8,7 +8,7 @@ use itertools::Itertools;
 use super::{Provisioner, RentalEntry};
 use crate::{
     Cause, Enforcer, ExpectedTraffic, Lease, Level, Pause, Purpose, Rental, RentalId, RentalStage,
-    Timestamp, brief, dollars, lease::time_for, rental::hours,
+    Timestamp, dollars, format_duration, lease::time_for, rental::hours,
 };
 
 /// An overrun of less than this many dollars is rounding.
@@ -53,7 +53,7 @@ impl Provisioner {
             let reason = format!("expired, as the budget of {total} ran out");
             return (Cause::Expired, format!("{reason}; raise `total` in [budget]"));
         }
-        let reason = format!("expired after {}", brief(rental.term_under(rules)));
+        let reason = format!("expired after {}", format_duration(rental.term_under(rules)));
         if rental.has_fitted_term(rules) {
             return (Cause::Released, format!("{reason}, which was to be enough for `max_run`"));
         }
@@ -271,7 +271,7 @@ impl Provisioner {
             "is stopped with results on its disk, and the budget of {total} cannot pay to start \
              it; raise `total` in [budget] and run `schedhost wait` within {}, or give the \
              results up with `schedhost down`",
-            brief(lease.end().since(now))
+            format_duration(lease.end().since(now))
         );
         if !was_parked {
             self.set_stage(id, RentalStage::Stopped);

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use super::{Provisioner, RentalEntry, RentalEvent};
 use crate::{
-    Cause, Contact, Defect, Level, Rental, RentalId, RentalStage, Timestamp, Traffic, brief,
+    Cause, Contact, Defect, Level, Rental, RentalId, RentalStage, Timestamp, Traffic,
+    format_duration,
 };
 
 impl Provisioner {
@@ -25,7 +26,7 @@ impl Provisioner {
         if matches!(stage, RentalStage::Starting | RentalStage::Stopped) {
             let text = match times.ready {
                 Some(_) => "runs again".into(),
-                None => format!("is ready after {}", brief(now.since(times.ordered))),
+                None => format!("is ready after {}", format_duration(now.since(times.ordered))),
             };
             times.ready.get_or_insert(now);
             let next = if end.is_some() { RentalStage::Draining } else { RentalStage::Ready };

@@ -22,7 +22,7 @@ use markets::Markets;
 
 use crate::{
     Cause, CloudRequest, CloudRules, End, JobId, Level, Rental, RentalId, RentalStage, RentalTimes,
-    SlotAssignment, Timestamp, brief, dollars,
+    SlotAssignment, Timestamp, dollars, format_duration,
 };
 
 #[derive(Default)]
@@ -243,7 +243,7 @@ impl Provisioner {
         // The time keeps a label unique even if the state folder is put back from a backup.
         let label = format!("{}{}-{:x}", self.label_prefix, id.0, self.now.0 / 1000 % (1 << 24));
         let times = RentalTimes { ordered: self.now, ..RentalTimes::default() };
-        let life = rental.lease.map(|lease| brief(lease.wind_down.since(self.now)));
+        let life = rental.lease.map(|lease| format_duration(lease.wind_down.since(self.now)));
         let price = dollars(rental.price);
         let terms = life.map(|life| format!(" at {price} an hour, for at most {life}"));
         let text =
@@ -284,7 +284,8 @@ impl Provisioner {
             let name = entry.rental.machine();
             entry.rental.kept_for_results_until = Some(self.now + span);
             self.edit(id);
-            let text = format!("is kept for {}; `schedhost ssh {name}` reaches it", brief(span));
+            let text =
+                format!("is kept for {}; `schedhost ssh {name}` reaches it", format_duration(span));
             self.note(id, Level::Warning, text);
             return true;
         }

@@ -69,7 +69,7 @@ impl Scheduler {
         }
         for market in std::mem::take(&mut self.provisioner.markets.dirty) {
             let offer_list = self.provisioner.offer_list(market);
-            changes.extend(offer_list.map(|(cloud_offers, at)| AcquisitionChange::Stock {
+            changes.extend(offer_list.map(|(cloud_offers, at)| AcquisitionChange::Offers {
                 market,
                 cloud_offers: self.with_affordable_images(cloud_offers).into(),
                 at,
@@ -347,7 +347,7 @@ impl Scheduler {
             rental.stage = RentalStage::Releasing;
         }
         AcquisitionChange::Rental(Box::new(RentalView {
-            room: self.remaining_capacity(&rental),
+            free_capacity: self.remaining_capacity(&rental),
             rental,
             markets,
         }))

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use super::{JobEntry, Scheduler, Timer, roles::Loss};
 use crate::{
     Action, Ending, Exit, Job, JobId, Level, Member, MemberId, Metrics, Signal, Stage, State,
-    Timestamp, WorkspaceInfo, brief,
+    Timestamp, WorkspaceInfo, format_duration,
 };
 
 impl Scheduler {
@@ -382,7 +382,7 @@ fn stop_signal(job: &Job) -> Signal {
 }
 
 pub(super) fn timed_out(max_run: Duration) -> String {
-    format!("timed out: it ran for its max_run of {}", brief(max_run))
+    format!("timed out: it ran for its max_run of {}", format_duration(max_run))
 }
 
 fn run_deadline(job: &Job) -> Option<Timestamp> {

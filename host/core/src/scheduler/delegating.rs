@@ -6,7 +6,7 @@
 use super::{JobEntry, Scheduler, attempts::timed_out};
 use crate::{
     Ending, Event, EventKind, Exit, ExternalJob, ExternalJobEvent, ExternalPhase, ExternalStatus,
-    Job, JobId, Level, Link, MemberId, Phase, Placement, Span, Stage, brief,
+    Job, JobId, Level, Link, MemberId, Phase, Placement, Span, Stage, format_duration,
 };
 
 impl Scheduler {
@@ -42,7 +42,7 @@ impl Scheduler {
                 self.end_attempt(id.job, Ending::failure(self.now, reason));
             }
             (Stage::Running, ExternalJobEvent::Status(status)) => self.handle_status(id, status),
-            (Stage::Running, ExternalJobEvent::Silence(why))
+            (Stage::Running, ExternalJobEvent::StatusUnavailable(why))
                 if self.external(id.job).is_some_and(|external| external.silence.is_none()) =>
             {
                 let text = format!(
@@ -150,7 +150,7 @@ impl Scheduler {
                 let limit = job.spec.max_wait.filter(|limit| job.queued + *limit <= self.now)?;
                 let why = self.why_waiting_externally(job)?;
                 self.rule_out_retry(id);
-                format!("not started within its max_wait of {} (it {why})", brief(limit))
+                format!("not started within its max_wait of {} (it {why})", format_duration(limit))
             }
         };
         Some(Ending::failure(self.now, reason))
@@ -158,7 +158,7 @@ impl Scheduler {
 
     /// Records the exits of an external job that has ended, and returns the attempt's ending.
     fn record_external_ending(&mut self, member: MemberId, status: ExternalStatus) -> Ending {
-        let ExternalStatus { phase, detail, exit_code, culprit, error_line, .. } = status;
+        let ExternalStatus { phase, detail, exit_code, failed_process, error_line, .. } = status;
         let id = member.job;
         let now = self.now;
         let title = self.title(id);
@@ -168,10 +168,10 @@ impl Scheduler {
         let mut rank = None;
         if let Some(JobEntry { job, .. }) = self.edit(id).filter(|_| code.is_some()) {
             let processes = &mut job.members[member.index].processes;
-            let is_named = |index| exit.is_success() || index == culprit.unwrap_or(0);
+            let is_named = |index| exit.is_success() || index == failed_process.unwrap_or(0);
             for (_, process) in processes.iter_mut().enumerate().filter(|(at, _)| is_named(*at)) {
                 process.exit = Some(exit.clone());
-                rank = culprit.map(|_| process.plan.rank);
+                rank = failed_process.map(|_| process.plan.rank);
             }
         }
         match phase {

@@ -215,8 +215,9 @@ impl Scheduler {
     fn suspect_rentals<'a>(&'a self, job: &'a Job) -> impl Iterator<Item = &'a Rental> {
         let ending = job.disputable_ending().filter(|ending| !ending.interrupted);
         let assigned = self.assigned_rentals(job).filter_map(move |(slot, rental)| {
-            let may_be_cut_short =
-                rental.cloud_offer.offer.spot && job.spec.decides(slot) && !job.has_all_rounds();
+            let may_be_cut_short = rental.cloud_offer.offer.spot
+                && job.spec.waits_for_slot(slot)
+                && !job.has_all_rounds();
             (ending?.state != State::Succeeded || may_be_cut_short).then_some(rental)
         });
         let draining = job.rentals.iter().filter_map(|&id| self.provisioner.get(id));

@@ -51,7 +51,7 @@ impl Scheduler {
                 job: id,
                 spec: spec.clone(),
                 attempt,
-                seats: group.to_vec(),
+                member_allocations: group.to_vec(),
                 peers: peers.clone(),
             }));
         }

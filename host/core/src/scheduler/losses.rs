@@ -7,7 +7,8 @@ use itertools::Itertools;
 
 use super::Scheduler;
 use crate::{
-    Action, Ending, Job, JobId, Level, Link, Member, MemberId, Signal, Stage, State, brief,
+    Action, Ending, Job, JobId, Level, Link, Member, MemberId, Signal, Stage, State,
+    format_duration,
 };
 
 /// How long after a job's end the scheduler stays up to kill a member on an unreachable machine.
@@ -93,13 +94,17 @@ impl Scheduler {
         // well. The host's own network is as likely to be down as the machine.
         let is_dispensable = job.spec.local_sgd.is_some()
             || job.can_survive_loss_of(member)
-            || (attempt.ending.is_some() && !job.spec.decides(member.slot()))
+            || (attempt.ending.is_some() && !job.spec.waits_for_slot(member.slot()))
             || job.retries_used < job.spec.retries
             || attempt.launched.is_none()
             || attempt.ending.as_ref().is_some_and(|ending| ending.state != State::Succeeded);
         let limit = self.ledger.rules(machine)?.lost_after;
         (is_dispensable && *since + limit <= self.now).then(|| {
-            format!("{} was lost after {} out of reach: {why}", job.describe(member), brief(limit))
+            format!(
+                "{} was lost after {} out of reach: {why}",
+                job.describe(member),
+                format_duration(limit)
+            )
         })
     }
 }

@@ -94,11 +94,11 @@ impl Scheduler {
         let JobView { spec, vacant, started, .. } = view.ok_or(PlacementError::NotWaiting(id))?;
         let given = placements.iter().map(|placement| placement.slot).sorted().collect_vec();
         let mut required = spec.required_slots().filter(|slot| vacant.binary_search(slot).is_ok());
-        let is_sound = !given.is_empty()
+        let is_valid = !given.is_empty()
             && given.iter().all_unique()
             && given.iter().all(|slot| vacant.binary_search(slot).is_ok())
             && (started.is_some() || required.all(|slot| given.binary_search(&slot).is_ok()));
-        if !is_sound {
+        if !is_valid {
             return Err(PlacementError::WrongSlots { job: id, given, vacant });
         }
         self.claim(id, &spec, &placements)?;

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{JobEntry, Scheduler, Timer, renting::Renting};
 use crate::{
-    Ending, Job, JobId, JobSpec, Level, Metrics, State, Sweep, Training, brief, rounds::Coordinator,
+    Ending, Job, JobId, JobSpec, Level, Metrics, State, Sweep, Training, format_duration,
+    rounds::Coordinator,
 };
 
 /// One entry of a project: a job, or the jobs of a sweep.
@@ -162,7 +163,8 @@ impl Scheduler {
             && job.queued + limit <= self.now
         {
             let why = self.why_waiting(id).unwrap_or_default();
-            let reason = format!("not started within its max_wait of {} (it {why})", brief(limit));
+            let reason =
+                format!("not started within its max_wait of {} (it {why})", format_duration(limit));
             self.end_job(id, Ending::failure(self.now, reason));
         }
     }

@@ -138,7 +138,10 @@ impl Scheduler {
             let member = MemberId { job: id, index };
             if is_kill {
                 self.member_lost(member, ending, Loss::Killed);
-            } else if self.job(id).is_some_and(|job| !job.spec.decides(job.members[index].slot())) {
+            } else if self
+                .job(id)
+                .is_some_and(|job| !job.spec.waits_for_slot(job.members[index].slot()))
+            {
                 // The member has finished, and the job's results are not on its machine.
                 self.stop_member(member);
             }
@@ -184,12 +187,12 @@ impl Job {
 
     /// Returns whether the job cannot succeed without what this member wrote.
     pub(crate) fn needs_outputs_of(&self, member: &Member) -> bool {
-        self.spec.decides(member.slot()) && !self.has_dropped(member)
+        self.spec.waits_for_slot(member.slot()) && !self.has_dropped(member)
     }
 
     /// Returns the latest attempt's members whose programs the job waits for.
     fn deciding_members(&self) -> impl Iterator<Item = &Member> {
-        self.latest_members().filter(|member| self.spec.decides(member.slot()))
+        self.latest_members().filter(|member| self.spec.waits_for_slot(member.slot()))
     }
 
     /// Returns whether a member that could finish the job is present, or will be as a replacement.
@@ -214,7 +217,11 @@ impl Job {
             members.any(|member| member.launched.is_some() && !self.leaves_vacancy(member))
         };
         let is_finished = started().all(|member| member.exited_cleanly() && !member.lost)
-            && self.spec.required_slots().filter(|&s| self.spec.decides(s)).all(is_accounted_for);
+            && self
+                .spec
+                .required_slots()
+                .filter(|&s| self.spec.waits_for_slot(s))
+                .all(is_accounted_for);
         let processes = started().flat_map(|member| &member.processes);
         processes
             .filter_map(|process| Some(process.exit.as_ref()?.at))

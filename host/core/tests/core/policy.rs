@@ -75,7 +75,7 @@ impl CheapestOffer {
                     self.jobs.insert(demand.job.id, demand);
                 }
                 AcquisitionChange::JobGone(id) => assert!(self.jobs.remove(&id).is_some()),
-                AcquisitionChange::Stock { market, cloud_offers, .. } => {
+                AcquisitionChange::Offers { market, cloud_offers, .. } => {
                     self.offers.insert(market, cloud_offers);
                 }
                 AcquisitionChange::Rental(view) => {
@@ -116,7 +116,8 @@ impl CheapestOffer {
         {
             let has_room = |view: &RentalView| {
                 view.markets.contains(&market(slot))
-                    && find_devices(&view.room, &spec.role_of(slot).unwrap().needs).is_some()
+                    && find_devices(&view.free_capacity, &spec.role_of(slot).unwrap().needs)
+                        .is_some()
             };
             if let Some((&rental, _)) = self.rentals.iter().find(|(_, view)| has_room(view)) {
                 return vec![AcquisitionDecision::Assign { rental, job: job.id, slots }];

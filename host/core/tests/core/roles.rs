@@ -43,7 +43,9 @@ fn last_plan(world: &World) -> [Vec<u32>; 2] {
         members.iter().map(|member| member.placement.slot).collect()
     };
     let mut plans = world.actions.iter().filter_map(|action| match action {
-        Action::Plan(allocation) => Some([&allocation.seats, &allocation.peers].map(slots)),
+        Action::Plan(allocation) => {
+            Some([&allocation.member_allocations, &allocation.peers].map(slots))
+        }
         _ => None,
     });
     plans.next_back().unwrap()

@@ -190,12 +190,12 @@ impl World {
         let has_rounds = job.spec.local_sgd.is_some();
         match action {
             Action::Prepare(member) => vec![Input::Prepared(member, WorkspaceInfo::default())],
-            Action::Plan(Allocation { seats, .. }) => {
-                let slots = seats.iter().map(|allocated| allocated.placement.slot);
+            Action::Plan(Allocation { member_allocations, .. }) => {
+                let slots = member_allocations.iter().map(|allocated| allocated.placement.slot);
                 let process = |slot| PlannedProcess { slot, rank: slot, ..Default::default() };
                 let plan = Plan { processes: slots.map(process).collect(), needs_peers: false };
                 vec![Input::Planned(
-                    seats.iter().map(|allocated| allocated.member).collect(),
+                    member_allocations.iter().map(|allocated| allocated.member).collect(),
                     Ok(plan),
                 )]
             }
@@ -263,7 +263,7 @@ pub fn member_of(action: &Action) -> Option<MemberId> {
         | Action::Start(id)
         | Action::Stop(id, _)
         | Action::WorkerCommand(id, _) => Some(*id),
-        Action::Plan(allocation) => Some(allocation.seats[0].member),
+        Action::Plan(allocation) => Some(allocation.member_allocations[0].member),
         _ => None,
     }
 }

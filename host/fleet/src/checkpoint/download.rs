@@ -270,7 +270,7 @@ impl Draft {
                 continue;
             };
             let is_skipped = is_link && !self.place(&self.version, path).is_symlink();
-            if !is_skipped || !schedhost_snapshot::is_manageable(&target) {
+            if !is_skipped || !schedhost_snapshot::is_within_path_limits(&target) {
                 continue;
             }
             // The project's folder has another path on another machine.

@@ -11,7 +11,7 @@ use std::{
 
 use itertools::Itertools;
 use memchr::memmem;
-use schedhost_snapshot::is_manageable;
+use schedhost_snapshot::is_within_path_limits;
 
 use super::names::{is_ambiguous_log, is_log, is_temporary};
 
@@ -77,7 +77,7 @@ impl Listing {
             let (mode, size, stamp) = str::from_utf8(facts).ok()?.splitn(3, ' ').collect_tuple()?;
             let path = Path::new(OsStr::from_bytes(name)).strip_prefix(".").ok()?;
             let is_below = path.components().all(|part| matches!(part, Component::Normal(_)));
-            if !is_below || !is_manageable(path) || listing.0.len() == MAX_ENTRIES {
+            if !is_below || !is_within_path_limits(path) || listing.0.len() == MAX_ENTRIES {
                 return None;
             }
             if let Some(kind) = EntryKind::of(u32::from_str_radix(mode, 16).ok()?) {

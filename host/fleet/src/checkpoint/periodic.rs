@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use schedhost_core::brief;
+use schedhost_core::format_duration;
 use tokio::time::{Instant, sleep};
 
 use super::{
@@ -208,7 +208,8 @@ impl CheckpointSync {
     /// Describes any sign, between two surveys, that the program is saving.
     fn activity(&self, first: &Survey, second: &Survey) -> Option<String> {
         let has_changed = !self.observations.is_same(&first.listing, &second.listing);
-        let changing = || format!("it changes within every {}", brief(self.settling_time()));
+        let changing =
+            || format!("it changes within every {}", format_duration(self.settling_time()));
         let open = self.observations.open_file(first.open.union(&second.open));
         open.or_else(|| has_changed.then(changing))
     }

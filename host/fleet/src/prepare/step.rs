@@ -111,7 +111,7 @@ impl Step<'_> {
             self.run(Lane::Slow, &sh!("remove {}/template || :", folder)).await?;
             // With no exit code it was the machine that failed, not the command.
             if is_ours && let Some(code) = status.code {
-                process.settle(&logs, Process::LAST_WORDS).await?;
+                process.copy_remaining_logs(&logs, Process::FINAL_OUTPUT_TIMEOUT).await?;
                 let error_line = logs
                     .error_line()
                     .map(|error_line| format!(": {error_line}"))

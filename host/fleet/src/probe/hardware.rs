@@ -61,7 +61,7 @@ fn parse_disk(output: &str) -> Option<u64> {
 
 #[cfg(test)]
 mod tests {
-    use schedhost_test_support::fuzz::{self, assert_tame};
+    use schedhost_test_support::fuzz::{self, assert_sanitized};
 
     use super::*;
 
@@ -94,7 +94,7 @@ mod tests {
             parse_disk(&output);
             assert!(hardware.cuda.is_none_or(f64::is_finite));
             if let Some(fault) = &hardware.driver_fault {
-                assert_tame(fault, 4096);
+                assert_sanitized(fault, 4096);
             }
             !hardware.gpus.is_empty()
         });

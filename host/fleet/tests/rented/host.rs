@@ -36,7 +36,7 @@ impl Host {
     }
 
     pub fn next(&self) -> MachineEvent {
-        self.events.recv_timeout(wait::PATIENCE).unwrap()
+        self.events.recv_timeout(wait::TIMEOUT).unwrap()
     }
 
     /// Returns the next event, which must be a contact.
@@ -63,7 +63,7 @@ impl Host {
         while let event = self.next()
             && !is_wanted(&event)
         {
-            assert!(began.elapsed() < wait::PATIENCE, "still {event:?}");
+            assert!(began.elapsed() < wait::TIMEOUT, "still {event:?}");
         }
     }
 }

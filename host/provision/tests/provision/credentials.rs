@@ -22,7 +22,7 @@ fn fixture_with_key_sources(variables: &[(&str, &str)]) -> (Server, Fixture) {
 
 fn sent_authorization(server: &Server, fixture: &Fixture) -> String {
     fixture.send("GET", server, "/").unwrap();
-    server.heard().pop().unwrap().headers["authorization"].clone()
+    server.received().pop().unwrap().headers["authorization"].clone()
 }
 
 #[test]
@@ -33,13 +33,14 @@ fn each_scheme_sends_the_key_and_echoes_of_it_are_redacted() {
         (Scheme::Basic, "authorization", format!("Basic {basic}")),
         (Scheme::Header("X-Key".into()), "x-key", KEY.into()),
     ] {
-        let server = Server::start(|heard| {
-            let echo = format!(r"{} 5ecret\/key+0123 5ecret%2Fkey%2B0123", heard.headers[header]);
+        let server = Server::start(|received| {
+            let echo =
+                format!(r"{} 5ecret\/key+0123 5ecret%2Fkey%2B0123", received.headers[header]);
             reply(401, &[&format!("X-Echo: {echo}")], &echo)
         });
         let response = Fixture::with_key(&[&server], scheme).send("GET", &server, "/").unwrap();
-        let [heard] = &server.heard()[..] else { panic!("a fixed key is not tried twice") };
-        assert_eq!(heard.headers[header], expected);
+        let [received] = &server.received()[..] else { panic!("a fixed key is not tried twice") };
+        assert_eq!(received.headers[header], expected);
         let body = String::from_utf8(response.body).unwrap();
         assert!(body.ends_with("[hidden] [hidden] [hidden]"), "{body}");
         assert!(response.headers.contains(&("x-echo".into(), body)));
@@ -86,7 +87,7 @@ fn a_missing_key_error_lists_every_source_and_a_later_command_can_supply_the_key
     );
     let file = fixture.home.path().join(".config/vendor/key");
     assert!(why.contains("the variable KEY") && why.contains(file.to_str().unwrap()), "{why}");
-    assert!(server.heard().is_empty());
+    assert!(server.received().is_empty());
 
     fixture.gateway.offer_environment(environment(&[("KEY", "brought-later")]));
     fixture.gateway.offer_environment(environment(&[("OTHER", "no key here")]));
@@ -109,7 +110,7 @@ const EXPIRED: &str = r#"{"msg": "Session expired. Please log in again."}"#;
 /// Returns a provider that replies with `answer` to the key `old-session`, and a gateway that finds
 /// this key in the same folder as the account's key.
 fn with_old_session(answer: Vec<u8>, variables: &[(&str, &str)]) -> (Server, Fixture) {
-    let server = Server::start(move |heard| match heard.headers["authorization"].as_str() {
+    let server = Server::start(move |received| match received.headers["authorization"].as_str() {
         "Bearer old-session" => answer.clone(),
         _ => reply(200, &[], ""),
     });
@@ -124,8 +125,8 @@ fn with_old_session(answer: Vec<u8>, variables: &[(&str, &str)]) -> (Server, Fix
 }
 
 fn keys_received(server: &Server) -> Vec<String> {
-    let heard = server.heard().into_iter();
-    heard.map(|heard| heard.headers["authorization"].replace("Bearer ", "")).collect()
+    let received = server.received().into_iter();
+    received.map(|received| received.headers["authorization"].replace("Bearer ", "")).collect()
 }
 
 #[test]

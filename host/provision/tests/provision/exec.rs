@@ -6,7 +6,7 @@ use schedhost_core::{
     Fault,
     access::{Access, CloudIo, Command, Output, Scheme, Source},
 };
-use schedhost_test_support::wait::{self, PATIENCE};
+use schedhost_test_support::wait::{self, TIMEOUT};
 
 use crate::{Fixture, KEY, access, assert_fault};
 
@@ -24,7 +24,7 @@ fn fixture_with_command(argv: &[&str]) -> Fixture {
 
 fn run(fixture: &Fixture, values: &[(&str, &str)]) -> Result<Output, Fault> {
     let values = values.iter().map(|&(name, value)| (name.into(), value.into())).collect();
-    fixture.gateway.run("it", values, PATIENCE)
+    fixture.gateway.run("it", values, TIMEOUT)
 }
 
 #[test]
@@ -62,7 +62,7 @@ fn values_that_could_change_a_commands_meaning_are_refused() {
         assert_fault(run(&fixture, &values), Fault::Invalid, words);
     }
     assert_fault(run(&fixture, &[("a", "x")]), Fault::Invalid, "{b} has no value");
-    assert_fault(fixture.gateway.run("other", Vec::new(), PATIENCE), Fault::Invalid, "no command");
+    assert_fault(fixture.gateway.run("other", Vec::new(), TIMEOUT), Fault::Invalid, "no command");
     assert_eq!(fs::read_dir(&fixture.home).unwrap().count(), 0, "nothing was run or written");
 }
 

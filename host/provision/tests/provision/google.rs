@@ -8,7 +8,7 @@ use schedhost_core::{
     access::{CloudIo, Scheme, Source},
 };
 use schedhost_test_support::{
-    http::{Heard, Server, reply},
+    http::{ReceivedRequest, Server, reply},
     require,
 };
 use serde_json::{Value, json};
@@ -29,7 +29,7 @@ fn issuer(expires_in: u32) -> Server {
 }
 
 fn echo_server() -> Server {
-    Server::start(|heard| reply(200, &[], &heard.headers["authorization"]))
+    Server::start(|received| reply(200, &[], &received.headers["authorization"]))
 }
 
 fn fixture(api: &Server, file: &Value) -> Fixture {
@@ -55,9 +55,9 @@ fn user(issuer: &Server) -> Value {
     })
 }
 
-fn form(heard: &Heard) -> BTreeMap<String, String> {
-    assert_eq!(heard.headers["content-type"], "application/x-www-form-urlencoded");
-    form_urlencoded::parse(&heard.body).into_owned().collect()
+fn form(received: &ReceivedRequest) -> BTreeMap<String, String> {
+    assert_eq!(received.headers["content-type"], "application/x-www-form-urlencoded");
+    form_urlencoded::parse(&received.body).into_owned().collect()
 }
 
 #[test]
@@ -81,10 +81,10 @@ fn a_service_account_signs_an_assertion_that_openssl_accepts() {
     let fixture = fixture(&api, &file);
     assert_eq!(fixture.gateway.account(), Ok(vec![("project".into(), "lab".into())]));
     assert_eq!(fixture.send("GET", &api, "/").unwrap().body, b"Bearer [hidden]");
-    assert_eq!(api.heard()[0].headers["authorization"], "Bearer token-1");
-    assert!(!api.heard()[0].headers.contains_key("x-goog-user-project"));
+    assert_eq!(api.received()[0].headers["authorization"], "Bearer token-1");
+    assert!(!api.received()[0].headers.contains_key("x-goog-user-project"));
 
-    let form = form(&issuer.heard()[0]);
+    let form = form(&issuer.received()[0]);
     assert_eq!(form["grant_type"], "urn:ietf:params:oauth:grant-type:jwt-bearer");
     let (signed, signature) = form["assertion"].rsplit_once('.').unwrap();
     let decode = |part| BASE64_URL_SAFE_NO_PAD.decode(part).unwrap();
@@ -107,9 +107,9 @@ fn a_users_token_serves_all_threads_until_it_nearly_expires() {
                 scope.spawn(|| fixture.send("GET", &api, "/").unwrap());
             }
         });
-        assert_eq!(issuer.heard().len(), renewals);
-        assert_eq!(api.heard()[0].headers["x-goog-user-project"], "payer");
-        let form = form(&issuer.heard()[0]);
+        assert_eq!(issuer.received().len(), renewals);
+        assert_eq!(api.received()[0].headers["x-goog-user-project"], "payer");
+        let form = form(&issuer.received()[0]);
         let fields = ["grant_type", "client_id", "client_secret", "refresh_token"];
         let expected = ["refresh_token", "client", "client-secret", "1//refresh-token"];
         assert_eq!(fields.map(|name| &*form[name]), expected);
@@ -119,12 +119,12 @@ fn a_users_token_serves_all_threads_until_it_nearly_expires() {
 #[test]
 fn a_rejected_token_is_renewed_once() {
     for (accepted, status) in [("Bearer token-2", 200), ("none", 401)] {
-        let api = Server::start(move |heard| {
-            reply(if heard.headers["authorization"] == accepted { 200 } else { 401 }, &[], "")
+        let api = Server::start(move |received| {
+            reply(if received.headers["authorization"] == accepted { 200 } else { 401 }, &[], "")
         });
         let issuer = issuer(3599);
         assert_eq!(fixture(&api, &user(&issuer)).send("POST", &api, "/").unwrap().status, status);
-        assert_eq!((api.heard().len(), issuer.heard().len()), (2, 2));
+        assert_eq!((api.received().len(), issuer.received().len()), (2, 2));
     }
 }
 
@@ -144,7 +144,7 @@ fn without_a_token_the_request_is_not_sent() {
     assert_fault(attempt(reply(503, &[], "")), Fault::Busy, "503");
     assert_fault(attempt(reply(200, &[], "<html>")), Fault::Busy, "no token");
     assert_fault(attempt(Vec::new()), Fault::Busy, "no whole reply");
-    assert!(api.heard().is_empty());
+    assert!(api.received().is_empty());
 }
 
 #[test]
@@ -165,7 +165,7 @@ fn an_unusable_file_is_refused_for_its_own_reason() {
     let fixture = fixture(&api, &Value::Null);
     fixture.write("google.json", "{\n\"refresh_token\": ");
     assert_fault(fixture.gateway.account(), Fault::Denied, "google.json is not JSON, at line 2");
-    assert!(issuer.heard().is_empty() && api.heard().is_empty());
+    assert!(issuer.received().is_empty() && api.received().is_empty());
 }
 
 #[test]
@@ -223,8 +223,8 @@ fn a_user_acts_as_a_service_account_and_only_that_token_reaches_the_api() {
     for _ in 0..2 {
         assert_eq!(fixture.send("GET", &api, "/").unwrap().body, b"Bearer [hidden]");
     }
-    assert_eq!(api.heard()[1].headers["authorization"], "Bearer robots-token");
-    let [request] = &iam.heard()[..] else { panic!("one token serves both requests") };
+    assert_eq!(api.received()[1].headers["authorization"], "Bearer robots-token");
+    let [request] = &iam.received()[..] else { panic!("one token serves both requests") };
     assert_eq!(request.headers["authorization"], "Bearer token-1");
     assert_eq!(request.headers["x-goog-user-project"], "payer");
     let delegates = ["projects/-/serviceAccounts/middle"];
@@ -242,5 +242,5 @@ fn a_refused_impersonation_names_the_role() {
     let iam = Server::start(|_| reply(403, &[], r#"{"error": {"message": "Permission denied"}}"#));
     let sent = fixture(&api, &impersonating(&issuer, &iam)).send("GET", &api, "/");
     let why = assert_fault(sent, Fault::Denied, "roles/iam.serviceAccountTokenCreator");
-    assert!(why.contains("Permission denied") && api.heard().is_empty(), "{why}");
+    assert!(why.contains("Permission denied") && api.received().is_empty(), "{why}");
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use schedhost_core::access::{Access, Command, Credential, RateLimit, Scheme, Source};
-use schedhost_provision::{Consent, Grant, Refusal};
+use schedhost_provision::{Consent, Grant, GrantError};
 
 fn access_request(origins: &[&str], program: Option<&str>) -> Access {
     let command = |program: &str| Command { argv: vec![program.into()], ..Command::default() };
@@ -14,7 +14,7 @@ fn access_request(origins: &[&str], program: Option<&str>) -> Access {
     }
 }
 
-fn refusal(access: &Access, is_builtin: bool, allow: &[&str]) -> Option<Refusal> {
+fn refusal(access: &Access, is_builtin: bool, allow: &[&str]) -> Option<GrantError> {
     let allow: Vec<_> = allow.iter().map(|&entry| entry.into()).collect();
     Grant::new(access.clone(), Consent { is_builtin, allow: &allow, credential: None }).err()
 }
@@ -37,7 +37,7 @@ fn plain_http_needs_consent_even_for_a_builtin_unless_it_is_loopback() {
     let plain = access_request(&["http://a.example"], None);
     assert!(matches!(
         refusal(&plain, true, &["https://a.example"]),
-        Some(Refusal::NotAllowed { .. })
+        Some(GrantError::NotAllowed { .. })
     ));
     assert_eq!(refusal(&plain, true, &["http://a.example"]), None);
 }
@@ -47,13 +47,13 @@ fn a_third_party_adapter_cannot_choose_its_own_credential() {
     let sources = vec![Source::File("~/.ssh/id_ed25519".into())];
     let credential = Some(Credential { sources, scheme: Scheme::Basic });
     let access = Access { credential, ..Access::default() };
-    assert!(matches!(refusal(&access, false, &[]), Some(Refusal::NoCredential(..))));
+    assert!(matches!(refusal(&access, false, &[]), Some(GrantError::NoCredential(..))));
 }
 
 #[test]
 fn an_allow_entry_that_would_not_mean_what_it_says_is_refused() {
     for entry in ["a.example", "https://a.example/only/here", "exec:", "*"] {
-        let expected = Refusal::BadAllow(entry.into());
+        let expected = GrantError::BadAllow(entry.into());
         assert_eq!(refusal(&Access::default(), false, &[entry]), Some(expected));
     }
 }
@@ -71,7 +71,7 @@ fn some_things_cannot_be_granted_at_all() {
         Access { files: vec![("../escape".into(), String::new())], ..Access::default() },
         Access { rate_limits: vec![forever], ..Access::default() },
     ] {
-        assert!(matches!(refusal(&access, true, &[]), Some(Refusal::Unsound(_))), "{access}");
+        assert!(matches!(refusal(&access, true, &[]), Some(GrantError::Invalid(_))), "{access}");
     }
 }
 

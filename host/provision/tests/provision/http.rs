@@ -13,7 +13,7 @@ use schedhost_core::{
 };
 use schedhost_test_support::{
     http::{Server, reply},
-    wait::PATIENCE,
+    wait::TIMEOUT,
 };
 
 use crate::{Fixture, KEY, assert_fault, request};
@@ -38,12 +38,12 @@ fn a_request_arrives_whole_and_any_status_comes_back() {
     let headers = vec![("Accept".into(), "text/plain".into())];
     let body = b"milk".to_vec();
     let put = Request { headers, body, ..request("PUT", &server, "/cups/1/?hot=1") };
-    let response = fixture.gateway.send(put, PATIENCE).unwrap();
+    let response = fixture.gateway.send(put, TIMEOUT).unwrap();
     assert_eq!((response.status, &*response.body), (418, &b"short and stout"[..]));
     assert!(response.headers.contains(&("x-pot".into(), "Tea".into())));
     fixture.send("POST", &server, "/wait").unwrap();
 
-    let [put, post] = &server.heard()[..] else { panic!() };
+    let [put, post] = &server.received()[..] else { panic!() };
     assert_eq!((&*put.method, &*put.path, &*put.body), ("PUT", "/cups/1/?hot=1", &b"milk"[..]));
     assert_eq!(put.headers["accept"], "text/plain");
     assert_eq!(post.headers["content-length"], "0");
@@ -58,7 +58,7 @@ fn nothing_goes_to_an_origin_that_is_not_granted() {
     let disguise = format!("@{}/", ungranted.origin().replace("http://", ""));
     assert_fault(fixture.send("GET", &server, &disguise), Fault::Denied, "not granted");
     assert_fault(fixture.send("GET", &server, "/"), Fault::Unknown, &ungranted.origin());
-    assert!(ungranted.heard().is_empty());
+    assert!(ungranted.received().is_empty());
 }
 
 #[test]
@@ -69,8 +69,11 @@ fn redirects_among_granted_origins_are_followed_unless_the_request_may_have_been
         let fixture = Fixture::with_key(&[&server, &target], Scheme::Bearer);
         assert_eq!(fixture.send(method, &server, "/").unwrap().status, expected);
     }
-    assert_eq!(target.heard().iter().map(|heard| &*heard.method).collect_vec(), ["GET", "PUT"]);
-    assert_eq!(target.heard()[0].headers["authorization"], format!("Bearer {KEY}"));
+    assert_eq!(
+        target.received().iter().map(|received| &*received.method).collect_vec(),
+        ["GET", "PUT"]
+    );
+    assert_eq!(target.received()[0].headers["authorization"], format!("Bearer {KEY}"));
 
     let redirect_loop = redirecting(302, "/again".into());
     let fixture = Fixture::with_key(&[&redirect_loop], Scheme::Bearer);
@@ -85,11 +88,11 @@ fn the_hosts_own_headers_cannot_be_set() {
     for (name, value) in names.map(|name| (name, "1")).into_iter().chain([("X", "1\r\nHost: b")]) {
         let headers = vec![(name.into(), value.into())];
         let sent =
-            fixture.gateway.send(Request { headers, ..request("GET", &server, "/") }, PATIENCE);
+            fixture.gateway.send(Request { headers, ..request("GET", &server, "/") }, TIMEOUT);
         assert_fault(sent, Fault::Invalid, name);
     }
     assert_fault(fixture.send("TRACE", &server, "/"), Fault::Invalid, "TRACE");
-    assert!(server.heard().is_empty());
+    assert!(server.received().is_empty());
 }
 
 #[test]
@@ -99,7 +102,7 @@ fn a_request_that_may_have_arrived_is_unknown_and_is_never_sent_again() {
         let server = Server::start(|_| answer.to_vec());
         let fixture = Fixture::with_key(&[&server], Scheme::Bearer);
         assert_fault(fixture.send("PUT", &server, "/"), Fault::Unknown, "no whole reply");
-        assert_eq!(server.heard().len(), 1);
+        assert_eq!(server.received().len(), 1);
     }
 }
 
@@ -113,7 +116,7 @@ fn a_silent_server_times_out_and_a_closed_port_is_only_busy() {
     drop(release);
     assert_fault(sent, Fault::Unknown, "timed out");
     drop(server);
-    assert_fault(fixture.gateway.send(put, PATIENCE), Fault::Busy, "cannot connect");
+    assert_fault(fixture.gateway.send(put, TIMEOUT), Fault::Busy, "cannot connect");
 }
 
 #[test]
@@ -122,7 +125,7 @@ fn bodies_are_limited_both_ways() {
     let server = Server::start(move |_| reply(200, &[], &"x".repeat(size)));
     let fixture = Fixture::with_key(&[&server], Scheme::Bearer);
     let put = Request { body: vec![0; size], ..request("PUT", &server, "/") };
-    assert_fault(fixture.gateway.send(put, PATIENCE), Fault::Invalid, "16 MiB");
+    assert_fault(fixture.gateway.send(put, TIMEOUT), Fault::Invalid, "16 MiB");
     assert_fault(fixture.send("GET", &server, "/").map(drop), Fault::Unknown, "16 MiB");
 }
 
@@ -137,8 +140,8 @@ fn threads_share_a_rate_limit() {
             scope.spawn(|| fixture.send("PUT", &server, "/asks/1").unwrap());
         }
     });
-    let heard = server.heard();
-    assert!(heard[3].at - heard[0].at >= 3 * gap);
+    let received = server.received();
+    assert!(received[3].at - received[0].at >= 3 * gap);
 }
 
 #[test]
@@ -149,7 +152,7 @@ fn a_rate_limit_wait_past_the_deadline_is_busy_and_delays_no_other_bucket() {
     assert_fault(fixture.send("PUT", &server, "/asks/2"), Fault::Busy, "rate limit");
     fixture.send("DELETE", &server, "/asks/1").unwrap();
     fixture.send("PUT", &server, "/instances/1").unwrap();
-    assert_eq!(server.heard().len(), 3);
+    assert_eq!(server.received().len(), 3);
 }
 
 #[test]
@@ -173,7 +176,7 @@ fn retry_after_is_obeyed_for_a_minute_at_most() {
     };
     let (server, fixture) = start_with_retry_after("1".into());
     fixture.send("GET", &server, "/").unwrap();
-    assert!(server.heard()[1].at - server.heard()[0].at >= Duration::from_secs(1));
+    assert!(server.received()[1].at - server.received()[0].at >= Duration::from_secs(1));
 
     let tomorrow = httpdate::fmt_http_date(SystemTime::now() + Duration::from_secs(86400));
     for wait in ["86400".into(), tomorrow] {
@@ -195,7 +198,7 @@ fn https_goes_through_the_users_proxy_which_sees_no_key() {
         Access { origins: vec![url.clone()], ..crate::access(&[], &sources, Scheme::Bearer) };
     let fixture = Fixture::new(access, &[("KEY", KEY), ("HTTPS_PROXY", &proxy.origin())]);
     let get = Request { method: "GET".into(), url, ..Request::default() };
-    assert_fault(fixture.gateway.send(get, PATIENCE), Fault::Busy, "cannot connect");
-    let [tunnel] = &proxy.heard()[..] else { panic!() };
+    assert_fault(fixture.gateway.send(get, TIMEOUT), Fault::Busy, "cannot connect");
+    let [tunnel] = &proxy.received()[..] else { panic!() };
     assert!(tunnel.method == "CONNECT" && !tunnel.headers.contains_key("authorization"));
 }

@@ -13,8 +13,8 @@ use schedhost_core::{
     Fault,
     access::{Access, CloudIo, Credential, Request, Response, Scheme, Source},
 };
-use schedhost_provision::{Consent, Gateway, Grant, Places, Variables};
-use schedhost_test_support::{http::Server, wait::PATIENCE};
+use schedhost_provision::{Consent, Gateway, Grant, HostPlaceholders, Variables};
+use schedhost_test_support::{http::Server, wait::TIMEOUT};
 use tempfile::TempDir;
 
 const KEY: &str = "5ecret/key+0123";
@@ -32,7 +32,7 @@ impl Fixture {
         let files = home.path().join("files");
         let folder = home.path().to_owned();
         let environment = environment(&[variables, &[("HOME", folder.to_str().unwrap())]].concat());
-        let places = Places { project: "schedhost-mine".into(), files, folder };
+        let places = HostPlaceholders { project: "schedhost-mine".into(), files, folder };
         Self { gateway: Gateway::new(grant, places, environment), home }
     }
 
@@ -49,7 +49,7 @@ impl Fixture {
     }
 
     fn send(&self, method: &str, server: &Server, path: &str) -> Result<Response, Fault> {
-        self.gateway.send(request(method, server, path), PATIENCE)
+        self.gateway.send(request(method, server, path), TIMEOUT)
     }
 }
 

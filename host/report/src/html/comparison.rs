@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use itertools::Itertools;
 use maud::{Markup, html};
-use schedhost_core::{Timestamp, brief};
+use schedhost_core::{Timestamp, format_duration};
 
 use super::{css_percent, document, grid};
 use crate::{
@@ -23,11 +23,11 @@ pub struct Comparison {
     pub facts: Vec<String>,
     /// The time that the contestants' series cover, in equal steps.
     pub span: Duration,
-    pub contestants: Vec<Contestant>,
+    pub policy_results: Vec<PolicyResults>,
 }
 
 /// One policy's results. `average`, `median`, `p95` and `p99` describe job completion times.
-pub struct Contestant {
+pub struct PolicyResults {
     pub name: String,
     pub average: Duration,
     pub median: Duration,
@@ -47,30 +47,30 @@ pub struct Contestant {
 type Point = (f64, f64);
 
 /// Renders the comparison as one self-contained page, like [`html`](super::html).
-pub fn comparison(Comparison { title, facts, span, contestants }: &Comparison) -> String {
+pub fn comparison(Comparison { title, facts, span, policy_results }: &Comparison) -> String {
     let title = format::name(title);
     let body = html! {
         header { h1 { (title) } }
         ul.facts { @for fact in facts { li { (format::sentence(fact)) } } }
-        section { h2 { "Results" } (table(contestants)) }
+        section { h2 { "Results" } (table(policy_results)) }
         section {
             h2 { "Jobs completed within a time of their submission" }
-            (legend(contestants)) (distribution(contestants))
+            (legend(policy_results)) (distribution(policy_results))
         }
         section {
             h2 { "Jobs waiting" }
-            (legend(contestants)) (series(contestants, *span, |policy| &policy.jobs_waiting))
+            (legend(policy_results)) (series(policy_results, *span, |policy| &policy.jobs_waiting))
         }
         section {
             h2 { "GPUs at work" }
-            (legend(contestants)) (series(contestants, *span, |policy| &policy.gpus_at_work))
+            (legend(policy_results)) (series(policy_results, *span, |policy| &policy.gpus_at_work))
         }
     };
     document(&title, &body, "Simulated on a virtual clock")
 }
 
-fn table(contestants: &[Contestant]) -> Markup {
-    let times = |policy: &Contestant| {
+fn table(policy_results: &[PolicyResults]) -> Markup {
+    let times = |policy: &PolicyResults| {
         [
             policy.average,
             policy.median,
@@ -81,10 +81,10 @@ fn table(contestants: &[Contestant]) -> Markup {
         ]
     };
     let is_best = |column: usize, time: Duration| {
-        let all = contestants.iter().map(|policy| times(policy)[column]);
+        let all = policy_results.iter().map(|policy| times(policy)[column]);
         all.clone().min() == Some(time) && all.max() != Some(time)
     };
-    let longest = contestants.iter().map(|policy| policy.average).max().unwrap_or_default();
+    let longest = policy_results.iter().map(|policy| policy.average).max().unwrap_or_default();
     let longest = longest.max(Duration::from_millis(1));
     html! {
         div.scroll { table.contest {
@@ -92,11 +92,11 @@ fn table(contestants: &[Contestant]) -> Markup {
                 th { "Policy" } th {} th { "Average JCT" } th { "Median" } th { "p95" } th { "p99" }
                 th { "Average wait" } th { "Makespan" } th { "Utilisation" } th { "Preemptions" }
             } }
-            tbody { @for (index, policy) in contestants.iter().enumerate() { tr.(colour(index)) {
+            tbody { @for (index, policy) in policy_results.iter().enumerate() { tr.(colour(index)) {
                 td { (format::name(&policy.name)) }
                 td.bar { i style={ "width:" (css_percent(policy.average.div_duration_f64(longest))) } {} }
                 @for (column, time) in times(policy).into_iter().enumerate() {
-                    td.best[is_best(column, time)] { (brief(time)) }
+                    td.best[is_best(column, time)] { (format_duration(time)) }
                 }
                 td { (format::percent(Some(policy.utilisation))) }
                 td { (policy.preemptions) }
@@ -109,17 +109,17 @@ fn table(contestants: &[Contestant]) -> Markup {
     }
 }
 
-fn legend(contestants: &[Contestant]) -> Markup {
-    html! { ul.legend { @for (index, policy) in contestants.iter().enumerate() {
+fn legend(policy_results: &[PolicyResults]) -> Markup {
+    html! { ul.legend { @for (index, policy) in policy_results.iter().enumerate() {
         li { i.line.(colour(index)) {} (format::name(&policy.name)) }
     } } }
 }
 
-fn distribution(contestants: &[Contestant]) -> Markup {
+fn distribution(policy_results: &[PolicyResults]) -> Markup {
     let x = TimeScale::over(
-        contestants.iter().flat_map(|policy| policy.completion_times.iter().copied()),
+        policy_results.iter().flat_map(|policy| policy.completion_times.iter().copied()),
     );
-    let steps = |policy: &Contestant| {
+    let steps = |policy: &PolicyResults| {
         let times = &policy.completion_times;
         let count = times.len();
         let ranks = (1..=QUANTILES).map(|step| (step * count).div_ceil(QUANTILES)).dedup();
@@ -130,18 +130,18 @@ fn distribution(contestants: &[Contestant]) -> Markup {
         rises.flatten().collect()
     };
     let quarter = |n: u32| Tick { fraction: f64::from(n) / 4.0, label: format!("{}%", n * 25) };
-    plot(contestants, &x.ticks(), &[0, 1, 2, 3, 4].map(quarter), steps)
+    plot(policy_results, &x.ticks(), &[0, 1, 2, 3, 4].map(quarter), steps)
 }
 
 fn series(
-    contestants: &[Contestant],
+    policy_results: &[PolicyResults],
     span: Duration,
-    values_of: fn(&Contestant) -> &Vec<f64>,
+    values_of: fn(&PolicyResults) -> &Vec<f64>,
 ) -> Markup {
-    let highest = contestants.iter().flat_map(values_of).copied().fold(1.0, f64::max);
+    let highest = policy_results.iter().flat_map(values_of).copied().fold(1.0, f64::max);
     let y = Scale::between(0, (highest - 1e-6).ceil() as u32);
     let x_ticks = time_ticks(Window { start: Timestamp(0), end: Timestamp(0) + span }, 8);
-    plot(contestants, &x_ticks, &y.ticks(1.0), |policy| {
+    plot(policy_results, &x_ticks, &y.ticks(1.0), |policy| {
         let x = |index: usize| (index as f64 + 0.5) / values_of(policy).len() as f64;
         values_of(policy)
             .iter()
@@ -152,10 +152,10 @@ fn series(
 }
 
 fn plot(
-    contestants: &[Contestant],
+    policy_results: &[PolicyResults],
     x_ticks: &[Tick],
     y_ticks: &[Tick],
-    points: impl Fn(&Contestant) -> Vec<Point>,
+    points: impl Fn(&PolicyResults) -> Vec<Point>,
 ) -> Markup {
     let path = |policy| {
         let pair = |(x, y): Point| format!("{:.1},{:.1}", x * 1e3, (1.0 - y) * 1e3);
@@ -165,7 +165,7 @@ fn plot(
         div.plot.contest { svg {
             (grid(x_ticks, y_ticks))
             svg viewBox="0 0 1000 1000" preserveAspectRatio="none" {
-                @for (index, policy) in contestants.iter().enumerate() {
+                @for (index, policy) in policy_results.iter().enumerate() {
                     path.(colour(index)) d=(path(policy)) { title { (format::name(&policy.name)) } }
                 }
             }

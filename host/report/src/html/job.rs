@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 
 use itertools::Itertools;
 use maud::{Markup, html};
-use schedhost_core::{EventKind, Job, Level, Metrics, Round, Timestamp, brief, counted, dollars};
+use schedhost_core::{
+    EventKind, Job, Level, Metrics, Round, Timestamp, counted, dollars, format_duration,
+};
 
 use super::{MAX_METRICS, badge, curves, date, figure, lanes, rentals, truncation_note};
 use crate::{
@@ -97,7 +99,8 @@ fn failure_details(history: &History) -> Markup {
 fn figures(history: &History, timeline: &Timeline, now: Timestamp) -> Markup {
     let Some(window) = timeline.window else { return html! {} };
     let queued = window.start.since(history.job.submitted);
-    let queued = (queued.as_secs() > 0).then(|| format!("after {} in the queue", brief(queued)));
+    let queued =
+        (queued.as_secs() > 0).then(|| format!("after {} in the queue", format_duration(queued)));
     let times = history.rounds.iter().map(|round| round.ended.since(round.started));
     let median = times.sorted().nth(history.rounds.len() / 2);
     let after_setup = (timeline.training_share_after_setup())
@@ -112,10 +115,10 @@ fn figures(history: &History, timeline: &Timeline, now: Timestamp) -> Markup {
     };
     html! {
         dl.figures {
-            (figure("Wall time", brief(window.length()), queued))
+            (figure("Wall time", format_duration(window.length()), queued))
             @if let Some(sgd) = history.job.spec.local_sgd {
                 @let rounds = html! { (committed) small { " of " (sgd.rounds) } };
-                (figure("Rounds", rounds, median.map(|time| format!("median {}", brief(time)))))
+                (figure("Rounds", rounds, median.map(|time| format!("median {}", format_duration(time)))))
             }
             (figure(&format!("Time spent {}", timeline.work_label()), share, after_setup))
             @if let Some(cost) = history.cost(now) {
@@ -143,7 +146,7 @@ fn rounds(&History { job, rounds, .. }: &History, means: &[Metrics], names: &[&s
                 } }
                 tbody { @for (round, means) in shown.iter().map(|&n| (&rounds[n], &means[n])) { tr {
                     td { (round.number) }
-                    td { (brief(round.ended.since(round.started))) }
+                    td { (format_duration(round.ended.since(round.started))) }
                     td { (round.work.len()) }
                     td { (round.samples()) }
                     @for name in names { (metric_cell(job, means, name)) }
@@ -173,8 +176,8 @@ fn notes(history: &History, start: Timestamp) -> Markup {
                 h2 { "Notes" }
                 ol.notes { @for &&(_, (at, is_warning, text)) in &shown { li.warning[is_warning] {
                     span title=(date(at)) {
-                        @if at < start { "−" (brief(start.since(at))) }
-                        @else { (brief(at.since(start))) }
+                        @if at < start { "−" (format_duration(start.since(at))) }
+                        @else { (format_duration(at.since(start))) }
                     }
                     p { @if is_warning { strong { "Warning: " } } (format::sentence(text)) }
                 } } }

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use itertools::Itertools;
 use maud::{Markup, html};
-use schedhost_core::brief;
+use schedhost_core::format_duration;
 
 use super::{css_percent, truncation_note};
 use crate::{
@@ -34,7 +34,7 @@ pub fn timeline(timeline: &Timeline) -> Markup {
                 }
                 (chart(timeline, window))
                 @if let Some(zoom) = timeline.zoom() {
-                    h3 { "From the first round, " (brief(zoom.start.since(window.start))) " in" }
+                    h3 { "From the first round, " (format_duration(zoom.start.since(window.start))) " in" }
                     (chart(timeline, zoom))
                 }
                 (truncation_note(MAX_LANES, timeline.lanes.len(), "workers"))
@@ -73,7 +73,7 @@ fn segments(timeline: &Timeline, lane: &Lane, window: Window) -> Markup {
                 @let end = window.fraction(segment.window.end);
                 rect.(class(segment.activity)) x=(css_percent(start)) width=(css_percent(end - start)) height="100%" {
                     title {
-                        (timeline.name_of(segment.activity)) " " (brief(segment.window.length()))
+                        (timeline.name_of(segment.activity)) " " (format_duration(segment.window.length()))
                         @if let Some(round) = segment.round { ", round " (round) }
                     }
                 }
@@ -106,7 +106,7 @@ fn columns(timeline: &Timeline, lane: &Lane, window: Window) -> Markup {
             @for (n, &activity) in stack.iter().enumerate().rev() {
                 @if !totals.of(activity).is_zero() {
                     path.(class(activity)) d=(outline(&stack[..=n])) {
-                        title { (timeline.name_of(activity)) " " (brief(totals.of(activity))) " in all" }
+                        title { (timeline.name_of(activity)) " " (format_duration(totals.of(activity))) " in all" }
                     }
                 }
             }
@@ -143,7 +143,7 @@ pub fn phases(timeline: &Timeline) -> Markup {
                 }
             } } }
             @for (activity, _) in timeline.legend() {
-                td { (brief(totals.of(activity))) " " small { (format::percent(totals.share(activity))) } }
+                td { (format_duration(totals.of(activity))) " " small { (format::percent(totals.share(activity))) } }
             }
         }
     };

@@ -12,7 +12,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use maud::{DOCTYPE, Markup, PreEscaped, Render, html};
 use schedhost_core::{State, Timestamp, counted};
 
-pub use self::comparison::{Comparison, Contestant, comparison};
+pub use self::comparison::{Comparison, PolicyResults, comparison};
 use crate::{History, axis::Tick, format};
 
 const MAX_METRICS: usize = 12;

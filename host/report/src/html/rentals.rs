@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use maud::{Markup, html};
-use schedhost_core::{Rental, RentalTimes, Timestamp, brief, dollars};
+use schedhost_core::{Rental, RentalTimes, Timestamp, dollars, format_duration};
 
 use super::truncation_note;
 use crate::{format, urgent_first};
@@ -37,7 +37,8 @@ pub fn section(rentals: &[Rental], now: Timestamp) -> Markup {
 fn row(rental: &Rental, now: Timestamp) -> Markup {
     let RentalTimes { ordered, accepted, booted, ready, .. } = rental.times;
     let cell = |text: Option<String>| html! { td { (text.as_deref().unwrap_or(format::NONE)) } };
-    let phase = |from: Option<Timestamp>, to: Option<Timestamp>| Some(brief(to?.since(from?)));
+    let phase =
+        |from: Option<Timestamp>, to: Option<Timestamp>| Some(format_duration(to?.since(from?)));
     let millis = |span: Duration| format!("{:.1}ms", span.as_secs_f64() * 1e3);
     let end = rental.end.as_ref();
     html! {
@@ -47,7 +48,7 @@ fn row(rental: &Rental, now: Timestamp) -> Markup {
             (cell(phase(Some(ordered), accepted)))
             (cell(phase(accepted, booted)))
             (cell(phase(booted, ready)))
-            td { (brief(rental.lifetime(now))) }
+            td { (format_duration(rental.lifetime(now))) }
             (cell(rental.latency.map(millis)))
             (cell(rental.bandwidth.map(|rate| format!("{rate:.0}"))))
             td { (dollars(rental.price)) }

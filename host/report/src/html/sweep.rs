@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
 use maud::{Markup, html};
-use schedhost_core::{Job, Metrics, State, Timestamp, brief, counted, dollars};
+use schedhost_core::{Job, Metrics, State, Timestamp, counted, dollars, format_duration};
 
 use super::{MAX_METRICS, badge, css_percent, figure, job, lanes, truncation_note};
 use crate::{
-    History, format, in_detail,
+    History, detailed_jobs, format,
     timeline::{Timeline, Window},
 };
 
@@ -31,12 +31,12 @@ pub fn page(jobs: &[History], now: Timestamp) -> Markup {
     });
     let rows = rows.collect_vec();
     let window = Window::around(rows.iter().filter_map(|row| row.window));
-    let detailed = in_detail(jobs);
+    let detailed = detailed_jobs(jobs);
     let cost = jobs.iter().filter_map(|history| history.cost(now)).reduce(|a, b| a + b);
     html! {
         header { h1 { (counted(jobs.len(), "job")) } }
         dl.figures {
-            @if let Some(window) = window { (figure("Wall time", brief(window.length()), None)) }
+            @if let Some(window) = window { (figure("Wall time", format_duration(window.length()), None)) }
             @for (state, count) in format::count_by_state(jobs) { (figure(&state.to_string(), count, None)) }
             @if let Some(cost) = cost { (figure("Cost", dollars(cost), None)) }
         }
@@ -84,7 +84,7 @@ fn table(rows: &[Row], detailed: &[&History]) -> Markup {
                     td title=[reason(job)] { (badge(job.state())) }
                     @let matrix: BTreeMap<_, _> = format::matrix(job).collect();
                     @for key in &keys { td { (matrix.get(key.as_str()).map_or(format::NONE, |v| v)) } }
-                    td { (window.map_or(format::NONE.into(), |window| brief(window.length()))) }
+                    td { (window.map_or(format::NONE.into(), |window| format_duration(window.length()))) }
                     @for name in shown() { (job::metric_cell(job, metrics, name)) }
                 } } }
             } }
@@ -101,7 +101,7 @@ fn timeline(rows: &[Row], all: Window) -> Markup {
         let width = (all.fraction(window.end) - start - 0.001).max(MIN_BAR_SIZE);
         html! {
             rect.(job.state()) x=(css_percent(start)) y=(css_percent(top)) width=(css_percent(width)) height=(css_percent(height)) {
-                title { (label(job)) ": " (job.state()) ", " (brief(window.length())) }
+                title { (label(job)) ": " (job.state()) ", " (format_duration(window.length())) }
             }
         }
     };

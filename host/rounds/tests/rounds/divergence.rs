@@ -1,12 +1,12 @@
 //! Tests which results the divergence check leaves out.
 
-use schedhost_rounds::{Advance, DivergenceCheck};
+use schedhost_rounds::{DivergenceCheck, RoundOutcome};
 
 use crate::fixtures::*;
 use crate::round::{Job, left_out};
 
 /// Runs one round of a model with a weight, a bias that is zero, a running variance and a mask.
-fn round(start: f64, results: &[[f64; 3]], steps: &[u64]) -> Advance {
+fn round(start: f64, results: &[[f64; 3]], steps: &[u64]) -> RoundOutcome {
     let model_with = |[weight, bias, variance]: [f64; 3]| {
         let mask = f32s(&[-1e9, -INF]);
         model([

@@ -90,10 +90,10 @@ fn a_damaged_file_opens_only_if_the_library_reads_it() {
 #[test]
 fn initial_weights_may_hold_infinities_but_not_nan() {
     let folder = TempFolder::new();
-    folder.weights_file(&single_tensor(integers(Dtype::I32, &[-1, -1]))).check_numbers().unwrap();
+    folder.weights_file(&single_tensor(integers(Dtype::I32, &[-1, -1]))).check_no_nan().unwrap();
     for dtype in FLOATS {
         let check = |value| {
-            folder.weights_file(&single_tensor(floats(dtype, &[0.0, value]))).check_numbers()
+            folder.weights_file(&single_tensor(floats(dtype, &[0.0, value]))).check_no_nan()
         };
         check(-INF).unwrap();
         assert_contains(check(f64::NAN).unwrap_err(), r#"tensor "w" holds NaN"#);

@@ -2,8 +2,10 @@
 
 use std::fs;
 
-use schedhost_rounds::{Codec, Contribution, Error, Model, Rules, WeightsFile, advance, average};
-use schedhost_test_support::fuzz::{self, assert_tame};
+use schedhost_rounds::{
+    Codec, Contribution, Error, ModelFiles, RoundOptions, WeightsFile, advance, average,
+};
+use schedhost_test_support::fuzz::{self, assert_sanitized};
 use serde_json::Value;
 
 use crate::fixtures::{TempFolder, f32s, single_tensor};
@@ -18,7 +20,7 @@ fn file(header: &[u8]) -> Vec<u8> {
 }
 
 fn is_accepted<T>(outcome: Result<T, Error>) -> bool {
-    outcome.inspect_err(|error| assert_tame(&error.problem(), 1 << 16)).is_ok()
+    outcome.inspect_err(|error| assert_sanitized(&error.problem(), 1 << 16)).is_ok()
 }
 
 #[test]
@@ -35,7 +37,7 @@ fn fuzz_tensor_headers() {
     fuzz::run(2000, &[sample], |header| {
         fs::write(&path, file(header)).unwrap();
         is_accepted(WeightsFile::open(&path).map(|mutated| {
-            is_accepted(mutated.check_numbers());
+            is_accepted(mutated.check_no_nan());
             is_accepted(mutated.check_matches(&valid));
             for other in [&mutated, &valid] {
                 let inputs = [&mutated, other]
@@ -52,7 +54,7 @@ fn fuzz_tensor_headers() {
 #[test]
 fn fuzz_results() {
     let folder = TempFolder::new();
-    let model = |weights| Model {
+    let model = |weights| ModelFiles {
         weights,
         residual: folder.new_path(),
         momentum: folder.new_path(),
@@ -79,7 +81,11 @@ fn fuzz_results() {
         let results = [Contribution { checkpoint: result, weight: u64::MAX as f64 }];
         for codec in [None, Some(Codec::Bf16), Some(Codec::Int8)] {
             fs::remove_file(&next.weights).ok();
-            let rules = Rules { codec, divergence: Some(Default::default()), ..Rules::default() };
+            let rules = RoundOptions {
+                codec,
+                divergence: Some(Default::default()),
+                ..RoundOptions::default()
+            };
             let advanced = advance(&base, &results, &rules, &next);
             if is_accepted(advanced) && next.weights.exists() {
                 let values = crate::fixtures::Contents::load(&next.weights).tensors["w"].values();

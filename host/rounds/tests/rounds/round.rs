@@ -1,7 +1,7 @@
 //! Tests how a round advances a job's model, and which results it leaves out.
 
 use safetensors::Dtype;
-use schedhost_rounds::{Advance, Model, Nesterov, Rules, advance};
+use schedhost_rounds::{ModelFiles, Nesterov, RoundOptions, RoundOutcome, advance};
 
 use crate::fixtures::*;
 
@@ -9,19 +9,19 @@ const HALF_DTYPES: [Dtype; 2] = [Dtype::F16, Dtype::BF16];
 
 pub struct Job {
     folder: TempFolder,
-    pub model: Model,
-    pub rules: Rules,
+    pub model: ModelFiles,
+    pub rules: RoundOptions,
 }
 
 impl Job {
     pub fn new(initial: &Contents) -> Self {
         let folder = TempFolder::new();
         let model =
-            Model { weights: folder.write(&initial.serialize()), ..new_model_paths(&folder) };
-        Self { folder, model, rules: Rules::default() }
+            ModelFiles { weights: folder.write(&initial.serialize()), ..new_model_paths(&folder) };
+        Self { folder, model, rules: RoundOptions::default() }
     }
 
-    pub fn round(&mut self, results: &[(Contents, f64)]) -> Advance {
+    pub fn round(&mut self, results: &[(Contents, f64)]) -> RoundOutcome {
         let next = new_model_paths(&self.folder);
         let outcome =
             advance(&self.model, &self.folder.contributions(results), &self.rules, &next).unwrap();
@@ -35,7 +35,7 @@ impl Job {
         outcome
     }
 
-    pub fn even_round<const N: usize>(&mut self, results: [Contents; N]) -> Advance {
+    pub fn even_round<const N: usize>(&mut self, results: [Contents; N]) -> RoundOutcome {
         self.round(&results.map(|result| (result, 1.0)))
     }
 
@@ -48,8 +48,8 @@ impl Job {
     }
 }
 
-fn new_model_paths(folder: &TempFolder) -> Model {
-    Model {
+fn new_model_paths(folder: &TempFolder) -> ModelFiles {
+    ModelFiles {
         weights: folder.new_path(),
         residual: folder.new_path(),
         momentum: folder.new_path(),
@@ -57,7 +57,7 @@ fn new_model_paths(folder: &TempFolder) -> Model {
     }
 }
 
-pub fn left_out(outcome: &Advance) -> Vec<usize> {
+pub fn left_out(outcome: &RoundOutcome) -> Vec<usize> {
     outcome.left_out.iter().map(|(index, _)| *index).collect()
 }
 
@@ -203,7 +203,10 @@ fn a_damaged_residual_is_an_error_and_is_not_blamed_on_a_result() {
         let Job { folder, mut model, .. } = Job::new(&input);
         model.residual = folder.write(&single_tensor(f32s(residual)).serialize());
         let results = folder.contributions(&[(input.clone(), 1.0)]);
-        assert_contains(advance(&model, &results, &Rules::default(), &model).unwrap_err(), message);
+        assert_contains(
+            advance(&model, &results, &RoundOptions::default(), &model).unwrap_err(),
+            message,
+        );
         assert_eq!(folder.count(), 3);
     }
 }

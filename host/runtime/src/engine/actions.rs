@@ -128,8 +128,10 @@ impl Engine {
     }
 
     fn plan(&mut self, allocation: Allocation, submitted: Timestamp) {
-        let members: Vec<_> = allocation.seats.iter().map(|allocated| allocated.member).collect();
-        let names = allocation.seats.iter().map(|allocated| &allocated.placement.machine);
+        let members: Vec<_> =
+            allocation.member_allocations.iter().map(|allocated| allocated.member).collect();
+        let names =
+            allocation.member_allocations.iter().map(|allocated| &allocated.placement.machine);
         let machines = names
             .filter_map(|name| Some((name.clone(), self.machine_registry.connect(name)?)))
             .collect();

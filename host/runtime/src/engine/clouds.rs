@@ -146,7 +146,7 @@ impl Clouds {
         let public_key = schedhost_ssh::ensure_key(&state.rental_key())?;
         let renter =
             RenterIdentity { project: self.project()?, scratch: state.rentals(), public_key };
-        let adapter = Adapter::open(plugins, spec, renter, Arc::new(super::environment_here()))?;
+        let adapter = Adapter::open(plugins, spec, renter, Arc::new(super::current_environment()))?;
         self.environments.iter().for_each(|offered| adapter.offer_environment(offered.clone()));
         let cloud = Cloud { adapter, rules: spec.rules, quoted: Arc::default() };
         Ok(self.open.entry(name.to_owned()).or_insert(cloud).clone())

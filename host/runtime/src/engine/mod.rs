@@ -34,7 +34,7 @@ use schedhost_sandbox::{AcquisitionPlugin, PlacementPlugin};
 use schedhost_snapshot::BlobStore;
 use schedhost_store::{Store, settings::INSTALLATION};
 use secrets::SecretKeeper;
-pub use secrets::environment_here;
+pub use secrets::current_environment;
 use tokio::sync::{mpsc::UnboundedSender, oneshot, watch};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 

@@ -9,7 +9,7 @@ use schedhost_core::{
 };
 use schedhost_fleet::{Machine, Variables};
 
-use schedhost_sandbox::Kind;
+use schedhost_sandbox::PluginKind;
 use schedhost_store::Store;
 use tokio::sync::mpsc;
 
@@ -40,12 +40,12 @@ impl Engine {
         let warnings = [
             self.placement_policy.propose(
                 placement.plugin,
-                may_replace || placement.insist,
+                may_replace || placement.force,
                 &self.services,
             )?,
             self.acquisition_policy.propose(
                 acquisition.plugin,
-                may_replace || acquisition.insist,
+                may_replace || acquisition.force,
                 &self.services,
             )?,
         ];
@@ -53,11 +53,11 @@ impl Engine {
     }
 
     /// Replaces the policy of this kind, and returns the name of the previous one.
-    pub fn swap(&mut self, kind: Kind, policy: PluginRef) -> Result<String> {
+    pub fn swap(&mut self, kind: PluginKind, policy: PluginRef) -> Result<String> {
         match kind {
-            Kind::Placement => self.placement_policy.replace(policy, &self.services),
-            Kind::Acquisition => self.acquisition_policy.replace(policy, &self.services),
-            Kind::Launcher | Kind::Cloud => bail!("{} is no policy", policy.name),
+            PluginKind::Placement => self.placement_policy.replace(policy, &self.services),
+            PluginKind::Acquisition => self.acquisition_policy.replace(policy, &self.services),
+            PluginKind::Launcher | PluginKind::Cloud => bail!("{} is no policy", policy.name),
         }
     }
 
@@ -191,7 +191,7 @@ impl Engine {
         let paths = project.map(|project| paths_of_project(store, project)).transpose()?;
         let is_chosen =
             |job: &Job| paths.as_ref().is_none_or(|paths| paths.contains(&job.spec.project));
-        let mut spared = Vec::new();
+        let mut other_projects_rentals = Vec::new();
         for rental in self.scheduler.rentals() {
             // An idle machine belongs to the project that used it last.
             let mut assignments = rental.current_assignments().collect_vec();
@@ -201,15 +201,17 @@ impl Engine {
             let jobs: Vec<_> =
                 assignments.iter().map(|assignment| store.job(assignment.job)).try_collect()?;
             if !jobs.iter().flatten().all(is_chosen) {
-                spared.push(rental.id);
+                other_projects_rentals.push(rental.id);
             }
         }
         let renters =
             self.scheduler.jobs().filter(|job| job.ending.is_none() && job.spec.may_rent());
         let cancelled = renters.filter(|job| is_chosen(job)).map(|job| job.id).collect_vec();
         self.signal(&cancelled, Signal::Term, "cancelled by `schedhost down`");
-        self.scheduler.release_rentals("is given back", |rental| !spared.contains(&rental.id));
-        Ok(Teardown { cancelled, spared })
+        self.scheduler.release_rentals("is given back", |rental| {
+            !other_projects_rentals.contains(&rental.id)
+        });
+        Ok(Teardown { cancelled, other_projects_rentals })
     }
 
     pub fn machines(&mut self, wake: bool) -> Vec<MachineStatus> {

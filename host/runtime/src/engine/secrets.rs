@@ -64,7 +64,7 @@ impl SecretKeeper {
                 || Arc::new((*environment).clone().into_iter().chain(secrets.clone()).collect());
             Some(if has_all { environment.clone() } else { merged() })
         };
-        let own = Arc::new(environment_here());
+        let own = Arc::new(current_environment());
         let mut submitters = Vec::<Submitter>::new();
         for (&job, job_secrets) in &self.0 {
             let environment = with_secrets(job_secrets).unwrap_or(own.clone());
@@ -82,7 +82,7 @@ pub(super) fn find(name: &str, offered: Option<&Arc<Variables>>) -> Option<Strin
 }
 
 /// Returns this process's environment variables, except those that are not valid UTF-8.
-pub fn environment_here() -> Variables {
+pub fn current_environment() -> Variables {
     env::vars_os()
         .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
         .collect()

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use schedhost_core::{Attempt, Input, Level, Member, Signal, Stage, State, brief};
+use schedhost_core::{Attempt, Input, Level, Member, Signal, Stage, State, format_duration};
 use schedhost_fleet::{CheckpointSync, Error, Fetched, Workspace};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -120,7 +120,7 @@ impl MemberRunner {
         let fetched = tokio::select! {
             fetched = self.retry_when_disk_has_space(save) => fetched,
             () = self.await_kill_timeout() => {
-                Ok(Fetched::Unsettled(format!("KILL allows it only {}", brief(COPY_AFTER_KILL_TIMEOUT))))
+                Ok(Fetched::Unsettled(format!("KILL allows it only {}", format_duration(COPY_AFTER_KILL_TIMEOUT))))
             }
         };
         match fetched {
@@ -175,7 +175,10 @@ impl MemberRunner {
                 None => last_synced = Instant::now(),
                 Some(why) if is_overdue && !has_warned => {
                     has_warned = true;
-                    self.warn_copy_failed(&format!("for {}, {why}", brief(last_synced.elapsed())));
+                    self.warn_copy_failed(&format!(
+                        "for {}, {why}",
+                        format_duration(last_synced.elapsed())
+                    ));
                 }
                 Some(_) => {}
             }
@@ -239,7 +242,7 @@ impl MemberRunner {
             return;
         };
         let title = self.title();
-        let limit = brief(linger);
+        let limit = format_duration(linger);
         self.note(Level::Info, format!("{title} has the last checkpoint, and {limit} to end"));
         let ends = async {
             while sync.is_running().await {

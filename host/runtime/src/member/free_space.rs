@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use schedhost_core::{Attempt, Level, brief};
+use schedhost_core::{Attempt, Level, format_duration};
 use schedhost_fleet::Error;
 use schedhost_snapshot::DiskGuard;
 use tokio::time::{Instant, sleep};
@@ -28,12 +28,15 @@ impl MemberRunner {
         let mut pause = POLL_PERIOD;
         loop {
             let (error, needed) = match step().await {
-                Err(error @ Error { room_needed: Some(needed), .. }) => (error, needed),
+                Err(error @ Error { free_bytes_needed: Some(needed), .. }) => (error, needed),
                 outcome => return outcome,
             };
             let since = *since.get_or_insert_with(|| {
-                let text =
-                    format!("{error}; {} waits up to {}", self.member, brief(FREE_SPACE_TIMEOUT));
+                let text = format!(
+                    "{error}; {} waits up to {}",
+                    self.member,
+                    format_duration(FREE_SPACE_TIMEOUT)
+                );
                 self.note(Level::Warning, text);
                 Instant::now()
             });

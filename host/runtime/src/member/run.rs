@@ -111,7 +111,7 @@ impl MemberRunner {
         };
         if (status.code != Some(0) || status.alive) && self.can_mask_logs() {
             let (process, logs) = self.process(workspace, index);
-            process.settle(&logs, Process::LAST_WORDS).await.ok();
+            process.copy_remaining_logs(&logs, Process::FINAL_OUTPUT_TIMEOUT).await.ok();
         }
         collector.finish(&status).await;
         self.report_exit(index, &status);

@@ -104,7 +104,7 @@ impl MemberRunner {
             match seen {
                 _ if !self.can_mask_logs() => Ok(process.watch().until(|_| true).await),
                 Some(&last) if !last.alive => process.copy_logs(&logs, &last).await.map(|()| last),
-                _ => process.settle(&logs, LOG_END_TIMEOUT).await,
+                _ => process.copy_remaining_logs(&logs, LOG_END_TIMEOUT).await,
             }
         };
         let status = self.retry_when_disk_has_space(copy).await?;

@@ -247,7 +247,7 @@ impl MemberRunner {
             self.fetch_weights(
                 || exchange.get(name, &path, limit),
                 &path,
-                WeightsFile::check_numbers,
+                WeightsFile::check_no_nan,
             )
             .await?;
             // The record that names these files is flushed next, so they must be durable first.

@@ -29,5 +29,5 @@ fn the_adapter_reaches_its_provider_once_it_is_given_an_origin_and_a_key() {
         Some(Credential { sources: vec![Source::Env("KEY".into())], scheme: Scheme::Bearer });
     let listing = block_on(open(&spec).unwrap().call(CloudCall::List));
     assert_eq!(listing, Ok(CloudReply::Listing(Listing::default())));
-    assert_eq!(server.heard()[0].headers["authorization"], "Bearer very-secret");
+    assert_eq!(server.received()[0].headers["authorization"], "Bearer very-secret");
 }

@@ -43,7 +43,7 @@ pub fn offers(offers: Vec<market::Offer>) -> Result<Vec<Offer>, String> {
         let mut offer = Offer::from(offer);
         offer.unit = offer.unit.as_deref().map(sanitize);
         offer.labels = labels(offer.labels.into_iter().collect());
-        let is_valid = offer.is_sound() && !offer.id.is_empty();
+        let is_valid = offer.is_valid() && !offer.id.is_empty();
         if !is_valid {
             tracing::warn!("left out the offer {:?}, which makes no sense", offer.id);
         }

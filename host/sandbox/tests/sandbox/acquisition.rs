@@ -35,10 +35,10 @@ fn job(id: u64) -> AcquisitionChange {
 fn idle_rental(stage: RentalStage) -> AcquisitionChange {
     let gpu_model = "NVIDIA GeForce RTX 4090".into();
     let offer = Offer { cpus: WHOLE, gpus: 1, gpu_model, ..Offer::default() };
-    let room = MachineView { capacity: offer.capacity(), ..MachineView::default() };
+    let free_capacity = MachineView { capacity: offer.capacity(), ..MachineView::default() };
     let cloud_offer = CloudOffer { cloud: "cloud".into(), offer };
     let rental = Rental { id: RentalId(7), cloud_offer, stage, ..Rental::default() };
-    AcquisitionChange::Rental(Box::new(RentalView { rental, markets: vec![0], room }))
+    AcquisitionChange::Rental(Box::new(RentalView { rental, markets: vec![0], free_capacity }))
 }
 
 #[test]

@@ -97,7 +97,10 @@ fn a_bad_detail_is_left_out_and_the_machine_is_kept() {
 
 #[test]
 fn an_oversized_handle_is_invalid_and_leaves_a_gap_in_a_listing() {
-    assert!(matches!(call_nosy(&poll("bloat")).unwrap_err().error.problem, Problem::Nonsense(_)));
+    assert!(matches!(
+        call_nosy(&poll("bloat")).unwrap_err().error.problem,
+        Problem::InvalidReply(_)
+    ));
     let Ok(Ok(CloudReply::Listing(listing))) = call_nosy(&CloudCall::List) else { panic!() };
     assert!(matches!(&listing.instances[..], [ours] if ours.label == "schedhost-1"));
     assert!(matches!(&listing.gaps[..], [gap] if gap.contains("schedhost-bloated")));

@@ -28,8 +28,14 @@ fn allocation(spec: JobSpec, gpus: &[u32]) -> Allocation {
         sharers: 1,
         rented_cpus: None,
     };
-    let seats = (0..).zip(gpus).map(member_allocation).collect();
-    Allocation { job: JobId(1), spec: Arc::new(spec), attempt: 1, seats, peers: Vec::new() }
+    let member_allocations = (0..).zip(gpus).map(member_allocation).collect();
+    Allocation {
+        job: JobId(1),
+        spec: Arc::new(spec),
+        attempt: 1,
+        member_allocations,
+        peers: Vec::new(),
+    }
 }
 
 fn revise(name: &str, settings: Value, allocation: &Allocation, plan: Plan) -> Result<Plan, Error> {
@@ -79,8 +85,8 @@ fn plain_runs_the_command_unchanged_once_for_each_member() {
 #[test]
 fn plain_divides_the_cores_among_workers_that_share_a_machine() {
     let mut allocation = allocation(with_rounds(3), &[0, 0, 0]);
-    allocation.seats[0].sharers = 4;
-    allocation.seats[1].sharers = 16;
+    allocation.member_allocations[0].sharers = 4;
+    allocation.member_allocations[1].sharers = 16;
     assert_eq!(values(&plain(&allocation), "OMP_NUM_THREADS"), "2 1 -");
 }
 
@@ -162,7 +168,7 @@ fn mpi_sends_each_rank_into_the_member_that_owns_it() {
     let spec =
         JobSpec { secrets: vec!["TOKEN".into()], ..spec_with_command(&["./t", "it's $x"], 3) };
     let mut allocation = allocation(spec, &[2, 1, 1]);
-    allocation.seats[2].workspace_info.address = Some("10.0.0.0".into());
+    allocation.member_allocations[2].workspace_info.address = Some("10.0.0.0".into());
     for (program, variable, options) in [
         ("mpirun", "OMPI_COMM_WORLD_RANK", " --map-by slot --bind-to none -x TOKEN"),
         ("horovodrun", "HOROVOD_RANK", ""),
@@ -185,7 +191,7 @@ fn mpi_sends_each_rank_into_the_member_that_owns_it() {
 fn a_gang_launcher_says_why_it_cannot_launch() {
     let gang = allocation(spec(2), &[2, 2]);
     let mut unreachable = gang.clone();
-    unreachable.seats[0].workspace_info.address = None;
+    unreachable.member_allocations[0].workspace_info.address = None;
     for name in ["torch-env", "torchrun", "mpi"] {
         let ranks = launch("torch-env", json!({}), &gang).unwrap();
         for (answer, remedy) in [

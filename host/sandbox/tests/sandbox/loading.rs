@@ -3,7 +3,7 @@
 use std::{fs, path::Path};
 
 use schedhost_sandbox::{
-    Kind, Launcher, MAX_PLUGIN_BYTES, PlacementPlugin, Problem, Sandbox, WIT_VERSION, builtin,
+    Launcher, MAX_PLUGIN_BYTES, PlacementPlugin, PluginKind, Problem, Sandbox, WIT_VERSION, builtin,
 };
 use serde_json::{Map, json};
 
@@ -49,9 +49,9 @@ fn every_builtin_starts_as_its_own_kind_and_not_as_the_other() {
         let as_policy = PlacementPlugin::start(plugin, &Map::new()).map(drop);
         let as_launcher = Launcher::check(plugin, &Map::new());
         let (right, wrong) = match plugin.kind() {
-            Kind::Placement => (as_policy, as_launcher),
-            Kind::Launcher => (as_launcher, as_policy),
-            Kind::Acquisition | Kind::Cloud => (Ok(()), as_policy),
+            PluginKind::Placement => (as_policy, as_launcher),
+            PluginKind::Launcher => (as_launcher, as_policy),
+            PluginKind::Acquisition | PluginKind::Cloud => (Ok(()), as_policy),
         };
         right.unwrap();
         assert!(matches!(wrong.unwrap_err().problem, Problem::WrongKind { .. }), "{name}");

@@ -10,10 +10,10 @@ mod report;
 mod shipped;
 mod shrink;
 
-pub use report::{Failure, Finding, Report, Rule, Verdict};
+pub use report::{Failure, Finding, Report, Rule, RuleOutcome};
 use schedhost_sandbox::Plugin;
 use serde_json::{Map, Value};
-pub use shipped::Shipped;
+pub use shipped::BuiltinTestInputs;
 
 /// The plugin under test, and the inputs that it is tested with.
 #[derive(Clone)]

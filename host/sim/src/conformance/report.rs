@@ -58,7 +58,7 @@ pub struct Finding {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Verdict {
+pub enum RuleOutcome {
     Passed,
     Failed,
     /// No case was conclusive.
@@ -66,11 +66,11 @@ pub enum Verdict {
 }
 
 impl Finding {
-    pub fn verdict(&self) -> Verdict {
+    pub fn verdict(&self) -> RuleOutcome {
         match (self.failed, self.passed) {
-            (1.., _) => Verdict::Failed,
-            (0, 1..) => Verdict::Passed,
-            (0, 0) => Verdict::Skipped,
+            (1.., _) => RuleOutcome::Failed,
+            (0, 1..) => RuleOutcome::Passed,
+            (0, 0) => RuleOutcome::Skipped,
         }
     }
 }
@@ -80,7 +80,7 @@ pub struct Report {
     /// One finding for each rule that applies to the plugin's kind.
     pub findings: Vec<Finding>,
     /// The problems that kept the suite from running, and that it cannot blame on the plugin.
-    pub troubles: Vec<String>,
+    pub blockers: Vec<String>,
 }
 
 impl Report {
@@ -93,10 +93,10 @@ impl Report {
             failure: None,
             why_skipped: None,
         };
-        Self { findings: rules.iter().map(untried).collect(), troubles: Vec::new() }
+        Self { findings: rules.iter().map(untried).collect(), blockers: Vec::new() }
     }
 
-    pub fn count(&self, verdict: Verdict) -> usize {
+    pub fn count(&self, verdict: RuleOutcome) -> usize {
         self.findings.iter().filter(|finding| finding.verdict() == verdict).count()
     }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use schedhost_core::{
-    Checkpoint, JobSpec, Needs, RentalRequirements, Role, Timestamp, WHOLE, brief,
+    Checkpoint, JobSpec, Needs, RentalRequirements, Role, Timestamp, WHOLE, format_duration,
 };
 use serde_json::{Map, json};
 
@@ -34,7 +34,7 @@ pub struct Scenario<'a> {
 pub enum ScenarioError {
     #[error("the {what} is {ticks} ticks long, and the limit is {MAX_TICKS}; shorten it")]
     TooLong { what: &'static str, ticks: u32 },
-    #[error("the deadline is shorter than the trace's tick of {}", brief(*.0))]
+    #[error("the deadline is shorter than the trace's tick of {}", format_duration(*.0))]
     WithinOneTick(Duration),
     #[error("the deadline is {needs} ticks long, and the trace has only {has}; shorten it")]
     ShortTrace { needs: usize, has: usize },

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use schedhost_core::Timestamp;
-use schedhost_sim::{Arrival, Cluster, Delays, Figures, JobRecord, Outcome, replay};
+use schedhost_sim::{Arrival, Cluster, Delays, JobRecord, Outcome, Statistics, replay};
 use serde_json::json;
 
 use crate::{arrival, policy};
@@ -39,7 +39,7 @@ fn a_job_larger_than_a_machine_takes_whole_machines_and_then_the_rest() {
 #[test]
 fn each_resumption_adds_its_delay_and_the_figures_add_up() {
     let outcome = run("srtf", "1x2", 5, &[(100, 40, 2), (110, 5, 1)]);
-    let expected = Figures {
+    let expected = Statistics {
         jobs: 2,
         avg_jct: 27.5,
         median_jct: 5.0,

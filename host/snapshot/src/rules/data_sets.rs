@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{Excluded, Filter, Rules, Secrets};
+use super::{Excluded, Filter, IgnoreRules, Secrets};
 use crate::{
     Listing,
     error::{Context, Error},
@@ -19,7 +19,7 @@ const MAX_FILES: usize = 1000;
 const KEY_EXTENSIONS: [&str; 10] =
     ["asc", "der", "env", "gpg", "jks", "key", "p12", "pem", "pfx", "ppk"];
 
-impl Rules {
+impl IgnoreRules {
     /// Finds a secret file in the data set at `source` that `.schedhostignore` does not ask for.
     /// The returned path is the one at which a job would see the file, beneath `link`.
     pub fn find_secret_in_data(

@@ -22,7 +22,7 @@ impl Excluded {
         Self { path, rule: format!("{SECRET_RULE}{what}") }
     }
 
-    /// Returns whether the path is one of those in `Rules::exclude`, which nothing overrides.
+    /// Returns whether the path is one of those in `IgnoreRules::exclude`, which nothing overrides.
     pub fn is_data_or_state(&self) -> bool {
         self.rule == DATA_RULE
     }

@@ -4,7 +4,7 @@ use std::io::{self, Read};
 
 use memchr::memmem;
 
-use super::{Rules, private_keys};
+use super::{IgnoreRules, private_keys};
 
 /// Raise this when the checks change, so that files which passed the old ones are read again.
 const VERSION: u8 = 1;
@@ -26,7 +26,7 @@ pub struct Secrets<'a> {
 }
 
 impl<'a> Secrets<'a> {
-    pub fn new(rules: &'a Rules) -> Self {
+    pub fn new(rules: &'a IgnoreRules) -> Self {
         let credentials = rules.credentials.iter().map(|(value, what)| (&**value, &**what));
         Self {
             credentials: credentials

@@ -9,7 +9,7 @@ use std::{
     thread,
 };
 
-use schedhost_snapshot::{BlobStore, Error, Rules, Snapshot};
+use schedhost_snapshot::{BlobStore, Error, IgnoreRules, Snapshot};
 use schedhost_test_support::wait;
 use walkdir::WalkDir;
 
@@ -160,7 +160,8 @@ fn cached_files_are_not_read_again_until_they_change_or_their_blob_is_deleted() 
     wait::until("a capture that reads nothing", || {
         fixture.capture();
         fs::remove_dir(&scratch).unwrap();
-        let failure = fixture.blob_store.capture(&fixture.project, &Rules::default()).unwrap_err();
+        let failure =
+            fixture.blob_store.capture(&fixture.project, &IgnoreRules::default()).unwrap_err();
         fs::create_dir(&scratch).unwrap();
         matches!(failure, Error::Io { path, .. } if path != scratch)
     });
@@ -183,7 +184,8 @@ fn captures_stay_consistent_during_edits_and_other_captures() {
     let capture = || {
         let blob_store = BlobStore::open(&fixture.sibling_path("vault")).unwrap();
         for _ in 0..5 {
-            let (snapshot, _) = blob_store.capture(&fixture.project, &Rules::default()).unwrap();
+            let (snapshot, _) =
+                blob_store.capture(&fixture.project, &IgnoreRules::default()).unwrap();
             blob_store.retain(&BTreeSet::new()).unwrap();
             let delta = blob_store.load(snapshot.id()).unwrap().delta(None);
             assert_eq!(delta.files(), 41);
@@ -209,8 +211,11 @@ fn the_error_names_an_unreadable_file() {
     fixture.write(format!("inner/{half}/a"), "");
     let inner = fixture.project.join(format!("outer/{half}/inner"));
     fs::rename(fixture.project.join("inner"), inner).unwrap();
-    let message =
-        fixture.blob_store.capture(&fixture.project, &Rules::default()).unwrap_err().to_string();
+    let message = fixture
+        .blob_store
+        .capture(&fixture.project, &IgnoreRules::default())
+        .unwrap_err()
+        .to_string();
     assert!(
         message.contains("project/outer/n") && message.contains(".schedhostignore"),
         "{message}"

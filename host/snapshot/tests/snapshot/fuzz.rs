@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path};
 
-use schedhost_snapshot::{Rules, merge, survey};
+use schedhost_snapshot::{IgnoreRules, merge, survey};
 use schedhost_test_support::fuzz;
 use tar::{EntryType, Header};
 
@@ -58,7 +58,7 @@ fn unpack_and_merge(tar: &[u8]) -> bool {
         let warnings = unpack(tar, &incoming).map_err(|error| error.to_string());
         is_accepted &= warnings.is_ok();
         for message in &warnings.unwrap_or_else(|error| vec![error]) {
-            fuzz::assert_tame(message, 1 << 16);
+            fuzz::assert_sanitized(message, 1 << 16);
         }
         assert_confined(&incoming, &incoming);
         merge(&incoming, &outputs, &outputs.join("worker-1")).unwrap();
@@ -101,6 +101,6 @@ fn fuzz_ignore_rules() {
     let sample = "# note\n/data/\n*.py[co]\n!src/**/é*\n\\#x\\ \n{1}\n***/x\r\n";
     fuzz::run(300, &[sample], |rules| {
         fs::write(fixture.project.join(".gitignore"), rules).unwrap();
-        survey(&fixture.project, &Rules::default()).map_err(|error| error.to_string()).is_ok()
+        survey(&fixture.project, &IgnoreRules::default()).map_err(|error| error.to_string()).is_ok()
     });
 }

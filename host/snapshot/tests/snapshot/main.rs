@@ -18,7 +18,7 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use schedhost_snapshot::{BlobStore, Rules, Snapshot};
+use schedhost_snapshot::{BlobStore, IgnoreRules, Snapshot};
 use tempfile::TempDir;
 use walkdir::WalkDir;
 
@@ -59,7 +59,7 @@ impl Fixture {
     }
 
     fn capture(&self) -> Snapshot {
-        self.blob_store.capture(&self.project, &Rules::default()).unwrap().0
+        self.blob_store.capture(&self.project, &IgnoreRules::default()).unwrap().0
     }
 }
 

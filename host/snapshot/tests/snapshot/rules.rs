@@ -7,12 +7,12 @@ use std::{
 };
 
 use fastrand::Rng;
-use schedhost_snapshot::{Rules, survey};
+use schedhost_snapshot::{IgnoreRules, survey};
 use schedhost_test_support::require;
 
 use crate::{Fixture, run, write};
 
-fn sent_files(project: &Path, rules: &Rules) -> Vec<String> {
+fn sent_files(project: &Path, rules: &IgnoreRules) -> Vec<String> {
     let files = survey(project, rules).unwrap().files;
     files.into_iter().map(|(path, _)| path.display().to_string()).collect()
 }
@@ -49,15 +49,15 @@ fn random_trees_match_git_with_and_without_a_repository() {
             }
             fixture.write(folder.join(random.choice(FILES).unwrap()), "");
         }
-        let without = sent_files(&fixture.project, &Rules::default());
+        let without = sent_files(&fixture.project, &IgnoreRules::default());
         run(&fixture.project, &["git", "init", "--quiet"]);
         let git = run(&fixture.project, &["git", "ls-files", "-coz", "--exclude-standard"]);
         let git = String::from_utf8(git).unwrap();
         let git = BTreeSet::from_iter(git.split_terminator('\0').map(String::from));
-        for ours in [without, sent_files(&fixture.project, &Rules::default())] {
+        for ours in [without, sent_files(&fixture.project, &IgnoreRules::default())] {
             let ours = BTreeSet::from_iter(ours);
             let differences = Vec::from_iter(ours.symmetric_difference(&git));
-            let excluded = survey(&fixture.project, &Rules::default()).unwrap().excluded;
+            let excluded = survey(&fixture.project, &IgnoreRules::default()).unwrap().excluded;
             assert!(differences.is_empty(), "seed {seed}: {differences:?} with {excluded:#?}");
         }
     }
@@ -82,10 +82,10 @@ fn each_exclusion_names_its_rule() {
     ] {
         fixture.write(file, "12345");
     }
-    let rules = Rules {
+    let rules = IgnoreRules {
         exclude: vec!["./sets/owt/".into()],
         patterns: vec!["logs".into()],
-        ..Rules::default()
+        ..IgnoreRules::default()
     };
     let survey = survey(&fixture.project, &rules).unwrap();
     let excluded = survey
@@ -117,15 +117,18 @@ fn schedhostignore_outranks_all_but_excluded_paths() {
     for file in wanted.into_iter().chain(["models/last.pt", "owt/1"]) {
         fixture.write(file, "");
     }
-    let rules =
-        Rules { exclude: vec!["owt".into()], patterns: vec!["logs".into()], ..Rules::default() };
+    let rules = IgnoreRules {
+        exclude: vec!["owt".into()],
+        patterns: vec!["logs".into()],
+        ..IgnoreRules::default()
+    };
     assert_eq!(sent_files(&fixture.project, &rules), wanted);
 }
 
 #[test]
 fn parent_ignore_files_apply_within_a_repository_but_never_exclude_the_project() {
     let fixture = Fixture::new();
-    let sent_files = || sent_files(&fixture.project, &Rules::default());
+    let sent_files = || sent_files(&fixture.project, &IgnoreRules::default());
     for file in ["a.log", "a.pt", "a.py", "vendor/.git", "vendor/b.pt"] {
         fixture.write(file, "");
     }
@@ -147,8 +150,11 @@ fn a_huge_project_is_refused_before_anything_is_copied() {
         fixture.write(file, "");
         File::create(fixture.project.join(file)).unwrap().set_len(gibibytes << 30).unwrap();
     }
-    let message =
-        fixture.blob_store.capture(&fixture.project, &Rules::default()).unwrap_err().to_string();
+    let message = fixture
+        .blob_store
+        .capture(&fixture.project, &IgnoreRules::default())
+        .unwrap_err()
+        .to_string();
     let largest = r#""data" (at least 15.0 GiB), "ckpt" (at least 6.0 GiB);"#;
     for part in ["20.0 GiB", largest, ".schedhostignore", "`data`"] {
         assert!(message.contains(part), "{message}");

@@ -9,7 +9,7 @@ use std::{
 };
 
 use fastrand::Rng;
-use schedhost_snapshot::{Delta, Rules};
+use schedhost_snapshot::{Delta, IgnoreRules};
 use schedhost_test_support::require;
 
 use crate::{Fixture, assert_tree, run, set_mtime, tree, unix_time, write};
@@ -159,7 +159,7 @@ fn links_stay_links_and_only_outside_ones_warn() {
     run(&fixture.project, &["mkfifo", "tube"]);
 
     let (snapshot, warnings) =
-        fixture.blob_store.capture(&fixture.project, &Rules::default()).unwrap();
+        fixture.blob_store.capture(&fixture.project, &IgnoreRules::default()).unwrap();
     assert_eq!(warnings.len(), 3, "{warnings:?}");
     for (warning, name) in warnings.iter().zip(["\"outside\"", "\"socket\"", "\"tube\""]) {
         assert!(warning.contains(name), "{warning}");

@@ -118,8 +118,11 @@ impl Host {
                     )?;
                 }
                 Action::Plan(allocation) => {
-                    let members =
-                        allocation.seats.iter().map(|allocated| allocated.member).collect();
+                    let members = allocation
+                        .member_allocations
+                        .iter()
+                        .map(|allocated| allocated.member)
+                        .collect();
                     let processes = vec![PlannedProcess::default()];
                     let plan = Plan { processes, ..Plan::default() };
                     self.send_input("a job is planned", Input::Planned(members, Ok(plan)))?;

@@ -13,8 +13,10 @@ use std::{
 };
 
 use anyhow::Result;
-use schedhost_core::{CloudRules, LABEL_PREFIX, Needs, Query, RentalRequirements, WHOLE, brief};
-use schedhost_runtime::{Adapter, LabelPrefix, RenterIdentity, environment_here, now};
+use schedhost_core::{
+    CloudRules, LABEL_PREFIX, Needs, Query, RentalRequirements, WHOLE, format_duration,
+};
+use schedhost_runtime::{Adapter, LabelPrefix, RenterIdentity, current_environment, now};
 use schedhost_sim::conformance::{
     Subject,
     clouds::{Live, TestRental},
@@ -52,7 +54,7 @@ pub async fn rent(folder: &Folder, cloud: &str, args: &Doctor) -> Result<ExitCod
     let scratch = tempfile::tempdir()?;
     let mut project = Project::load(folder)?;
     let records = project.state.clone();
-    project.state = records.double(scratch.path().join("state"))?;
+    project.state = records.scratch_copy(scratch.path().join("state"))?;
     let lookup = PluginLookup::new(&project)?;
     let remaining_budget =
         RemainingBudget::read(lookup.budget()?.unwrap_or_default(), &records).await?;
@@ -82,14 +84,14 @@ pub async fn rent(folder: &Folder, cloud: &str, args: &Doctor) -> Result<ExitCod
         scratch: scratch.path().into(),
         public_key: public_key.clone(),
     };
-    let adapter = Adapter::open(&lookup.plugins, spec, renter, Arc::new(environment_here()))?;
+    let adapter = Adapter::open(&lookup.plugins, spec, renter, Arc::new(current_environment()))?;
     let live = Live {
         cloud_io: adapter.cloud_io(),
-        stranger: None,
+        wrong_key_io: None,
         tag,
         now: now(),
         watchdog: schedhost_fleet::checkup_watchdog,
-        patience: spec.rules.boot,
+        timeout: spec.rules.boot,
         interrupted: context.interruption.flag(),
     };
     let subject = Subject {
@@ -169,7 +171,7 @@ impl Context<'_> {
         let Self { cloud, prefix, .. } = self;
         match rental.release(self.rules.settle) {
             Ok(gaps) if gaps.is_empty() => {
-                let after = brief(began.elapsed());
+                let after = format_duration(began.elapsed());
                 let text = format!("the provider has nothing left, {after} after the order");
                 findings.pass(Step::Destruction, text);
             }

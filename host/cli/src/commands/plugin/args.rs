@@ -6,7 +6,7 @@ use clap::{
     Args, Subcommand,
     builder::{PossibleValuesParser, TypedValueParser},
 };
-use schedhost_sandbox::Kind;
+use schedhost_sandbox::PluginKind;
 use serde_json::Value;
 
 use crate::args::{Format, setting};
@@ -20,7 +20,7 @@ pub enum Command {
         folder: PathBuf,
         /// What it decides or does
         #[arg(long, value_parser = kind())]
-        kind: Kind,
+        kind: PluginKind,
     },
     /// Build a Rust plugin, and print its file's name
     Build {
@@ -61,8 +61,11 @@ pub struct Choice {
     pub settings: Vec<(String, Value)>,
 }
 
-fn kind() -> impl TypedValueParser<Value = Kind> {
-    PossibleValuesParser::new(Kind::ALL.map(Kind::interface)).try_map(|name| {
-        Kind::ALL.into_iter().find(|kind| kind.interface() == name).ok_or("there is no such kind")
+fn kind() -> impl TypedValueParser<Value = PluginKind> {
+    PossibleValuesParser::new(PluginKind::ALL.map(PluginKind::interface)).try_map(|name| {
+        PluginKind::ALL
+            .into_iter()
+            .find(|kind| kind.interface() == name)
+            .ok_or("there is no such kind")
     })
 }

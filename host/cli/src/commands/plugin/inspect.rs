@@ -4,8 +4,8 @@ use anyhow::Result;
 use itertools::Itertools;
 use schedhost_core::access::{Access, RateLimit};
 use schedhost_sandbox::{
-    AcquisitionPlugin, Cloud, Description, Error, Kind, Launcher, PlacementPlugin, Plugin, Problem,
-    builtin, builtin_names,
+    AcquisitionPlugin, Cloud, Description, Error, Launcher, PlacementPlugin, Plugin, PluginKind,
+    Problem, builtin, builtin_names,
 };
 use serde_json::{Map, Value, json};
 
@@ -19,7 +19,7 @@ pub fn inspect(plugin: &Plugin, settings: Vec<(String, Value)>, format: Format) 
     // A plugin that needs settings can still be looked at without them.
     let access = match access(plugin, &settings.iter().cloned().collect()) {
         Err(Error { problem: Problem::Settings(why), .. }) if settings.is_empty() => {
-            if plugin.kind() == Kind::Cloud { Err(why) } else { Ok(Access::default()) }
+            if plugin.kind() == PluginKind::Cloud { Err(why) } else { Ok(Access::default()) }
         }
         outcome => Ok(outcome?),
     };
@@ -71,24 +71,28 @@ pub fn list(format: Format) -> Result<()> {
 /// cloud I/O during this call.
 fn access(plugin: &Plugin, settings: &Map<String, Value>) -> Result<Access, Error> {
     match plugin.kind() {
-        Kind::Placement => {
+        PluginKind::Placement => {
             PlacementPlugin::start(plugin, settings)?;
         }
-        Kind::Acquisition => {
+        PluginKind::Acquisition => {
             AcquisitionPlugin::start(plugin, settings)?;
         }
-        Kind::Launcher => Launcher::check(plugin, settings)?,
-        Kind::Cloud => return Ok(Cloud::start(plugin, settings)?.terms()?.access),
+        PluginKind::Launcher => Launcher::check(plugin, settings)?,
+        PluginKind::Cloud => return Ok(Cloud::start(plugin, settings)?.terms()?.access),
     }
     Ok(Access::default())
 }
 
-fn trust(kind: Kind) -> &'static str {
+fn trust(kind: PluginKind) -> &'static str {
     match kind {
-        Kind::Placement => "it can delay and preempt your jobs",
-        Kind::Acquisition => "it can spend your budget",
-        Kind::Launcher => "the commands that it plans run on your machines, outside the sandbox",
-        Kind::Cloud => "it can do whatever you grant it, such as spend money with your account",
+        PluginKind::Placement => "it can delay and preempt your jobs",
+        PluginKind::Acquisition => "it can spend your budget",
+        PluginKind::Launcher => {
+            "the commands that it plans run on your machines, outside the sandbox"
+        }
+        PluginKind::Cloud => {
+            "it can do whatever you grant it, such as spend money with your account"
+        }
     }
 }
 

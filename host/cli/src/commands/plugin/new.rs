@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use include_dir::{Dir, DirEntry, include_dir};
 use schedhost_fleet::command_line;
-use schedhost_sandbox::Kind;
+use schedhost_sandbox::PluginKind;
 
 use crate::output::terminal::say;
 
@@ -32,7 +32,7 @@ const TAKEN_NAMES: [&str; 7] =
     ["alloc", "core", "schedhost_sdk", "serde", "serde_json", "std", "test"];
 const MAX_NAME_CHARS: usize = 64;
 
-pub fn new(folder: &Path, kind: Kind) -> Result<()> {
+pub fn new(folder: &Path, kind: PluginKind) -> Result<()> {
     let name = folder.file_name().unwrap_or_default().to_string_lossy();
     check_name(&name)?;
     let is_empty = folder.read_dir().is_ok_and(|mut entries| entries.next().is_none());
@@ -66,12 +66,12 @@ pub fn new(folder: &Path, kind: Kind) -> Result<()> {
     Ok(())
 }
 
-fn template(kind: Kind) -> &'static str {
+fn template(kind: PluginKind) -> &'static str {
     match kind {
-        Kind::Placement => embed!("plugins/templates/placement/src/lib.rs"),
-        Kind::Acquisition => embed!("plugins/templates/acquisition/src/lib.rs"),
-        Kind::Launcher => embed!("plugins/templates/launcher/src/lib.rs"),
-        Kind::Cloud => embed!("plugins/templates/cloud/src/lib.rs"),
+        PluginKind::Placement => embed!("plugins/templates/placement/src/lib.rs"),
+        PluginKind::Acquisition => embed!("plugins/templates/acquisition/src/lib.rs"),
+        PluginKind::Launcher => embed!("plugins/templates/launcher/src/lib.rs"),
+        PluginKind::Cloud => embed!("plugins/templates/cloud/src/lib.rs"),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 use schedhost_runtime::{Client, Closed};
-use schedhost_sandbox::Kind;
+use schedhost_sandbox::PluginKind;
 
 use super::args::Choice;
 use crate::{
@@ -21,7 +21,7 @@ pub async fn swap(folder: &Folder, Choice { plugin: name, settings }: Choice) ->
     };
     let lookup = PluginLookup::new(&project)?;
     let kind = lookup.kind(&name)?;
-    if !matches!(kind, Kind::Placement | Kind::Acquisition) {
+    if !matches!(kind, PluginKind::Placement | PluginKind::Acquisition) {
         bail!("{name} is a {kind}, and only a policy can be swapped");
     }
     let choice = lookup.policy(kind, Some((&name, settings.into_iter().collect())))?;

@@ -11,8 +11,10 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use schedhost_sandbox::{DEFAULT_PLACEMENT, Kind, PLAIN_LAUNCHER, Plugin, Sandbox, builtin};
-use schedhost_sim::conformance::{Report, Shipped, Subject, Verdict, launchers, policies};
+use schedhost_sandbox::{DEFAULT_PLACEMENT, PLAIN_LAUNCHER, Plugin, PluginKind, Sandbox, builtin};
+use schedhost_sim::conformance::{
+    BuiltinTestInputs, Report, RuleOutcome, Subject, launchers, policies,
+};
 use serde_json::Value;
 
 use self::provider::{Origin, Provision};
@@ -63,7 +65,7 @@ impl Test {
         let origin = Origin {
             file: [PathBuf::from(&name), in_project].into_iter().find(|path| path.is_file()),
             is_builtin: builtin(&description.name).is_some_and(|own| *own == *bytes),
-            shipped: Shipped::with(kind, &description.name),
+            shipped: BuiltinTestInputs::with(kind, &description.name),
         };
         let interruption = Interruption::default();
         if self.provision.makes_machines() {
@@ -73,8 +75,8 @@ impl Test {
         let run_suite = move || self.run_suite(&sandbox, plugin, &origin, interrupted);
         let report = tokio::task::spawn_blocking(run_suite).await??;
         output::print(&description, kind, seed, &report, format)?;
-        Ok(ExitCode::from(match report.count(Verdict::Failed) {
-            0 if report.troubles.is_empty() => 0,
+        Ok(ExitCode::from(match report.count(RuleOutcome::Failed) {
+            0 if report.blockers.is_empty() => 0,
             0 => 2,
             _ => 1,
         }))
@@ -88,7 +90,7 @@ impl Test {
         interrupted: Arc<AtomicBool>,
     ) -> Result<Report> {
         let kind = plugin.kind();
-        let Shipped { params, command, .. } = origin.shipped;
+        let BuiltinTestInputs { params, command, .. } = origin.shipped;
         let line = self.command.as_deref().or(command).unwrap_or(COMMAND);
         let command = shlex::split(line).filter(|words| !words.is_empty());
         let params = params.iter().flat_map(|(key, value)| setting(&format!("{key}={value}")));
@@ -101,15 +103,15 @@ impl Test {
             cases: self.cases.into(),
         };
         ensure!(
-            kind == Kind::Cloud || self.provision.is_empty(),
+            kind == PluginKind::Cloud || self.provision.is_empty(),
             "this is a {kind}, and only a cloud adapter is tested against a provider or a recording"
         );
         let load = |name| sandbox.load(name, builtin(name).unwrap_or_default());
         Ok(match kind {
-            Kind::Placement => policies::test(&subject, &subject.plugin)?,
-            Kind::Acquisition => policies::test(&subject, &load(DEFAULT_PLACEMENT)?)?,
-            Kind::Launcher => launchers::test(&subject, &load(PLAIN_LAUNCHER)?)?,
-            Kind::Cloud => self.provision.test(subject, origin, interrupted)?,
+            PluginKind::Placement => policies::test(&subject, &subject.plugin)?,
+            PluginKind::Acquisition => policies::test(&subject, &load(DEFAULT_PLACEMENT)?)?,
+            PluginKind::Launcher => launchers::test(&subject, &load(PLAIN_LAUNCHER)?)?,
+            PluginKind::Cloud => self.provision.test(subject, origin, interrupted)?,
         })
     }
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow};
 use itertools::Itertools;
 use schedhost_compat::availability;
-use schedhost_core::{brief, dollars};
+use schedhost_core::{dollars, format_duration};
 use schedhost_sandbox::{AcquisitionPlugin, PlacementPlugin, Plugin};
 use schedhost_sim::market::{self, Bill, Scenario};
 use serde_json::{Map, Value, json};
@@ -47,15 +47,15 @@ pub fn compare(args: &Simulate, file: &Path, plugins: &[Plugin], placement: &Plu
     if least > deadline {
         warn(format_args!(
             "no policy can meet a deadline of {}: the work and one changeover take {}",
-            brief(deadline),
-            brief(least)
+            format_duration(deadline),
+            format_duration(least)
         ));
     }
 
     let run = |(contender, policy)| -> Result<(&PluginFlag, Bill)> {
         let bill = market::run(&scenario, PlacementPlugin::start(placement, &Map::new())?, policy)
             .map_err(|(at, error)| {
-                anyhow!("{} into the window, plugin {contender} {error}", brief(at))
+                anyhow!("{} into the window, plugin {contender} {error}", format_duration(at))
             })?;
         Ok((contender, bill))
     };
@@ -97,7 +97,7 @@ fn row(contender: &PluginFlag, bill: &Bill, scenario: &Scenario) -> [String; 8] 
         contender.to_string(),
         dollars(bill.cost),
         if bill.met_deadline { "met" } else { "missed" }.into(),
-        bill.finished.map_or("never".into(), brief),
+        bill.finished.map_or("never".into(), format_duration),
         hours(bill.spot_ticks),
         hours(bill.on_demand_ticks),
         bill.changeovers.to_string(),

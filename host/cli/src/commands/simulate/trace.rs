@@ -8,10 +8,10 @@ use schedhost_compat::{
     table,
     trace::{self, Entry},
 };
-use schedhost_core::{Timestamp, brief, one_line};
-use schedhost_report::{Comparison, Contestant};
+use schedhost_core::{Timestamp, format_duration, one_line};
+use schedhost_report::{Comparison, PolicyResults};
 use schedhost_sandbox::{PlacementPlugin, Plugin};
-use schedhost_sim::{Arrival, Cluster, Delays, Figures, Outcome};
+use schedhost_sim::{Arrival, Cluster, Delays, Outcome, Statistics};
 use serde_json::{Value, json};
 
 use crate::{
@@ -66,7 +66,7 @@ pub fn compare(args: &Simulate, plugins: &[Plugin]) -> Result<()> {
     let run = |(contender, policy)| {
         let outcome =
             schedhost_sim::replay(&jobs, cluster, policy, delays).map_err(|(at, error)| {
-                anyhow!("{} into the trace, plugin {contender} {error}", brief(at))
+                anyhow!("{} into the trace, plugin {contender} {error}", format_duration(at))
             });
         outcome.map(|outcome| (contender, outcome))
     };
@@ -93,7 +93,7 @@ pub fn compare(args: &Simulate, plugins: &[Plugin]) -> Result<()> {
         let mut facts = vec![format!("{} jobs on {cluster}", jobs.len())];
         facts.push(match trace.preemption_cost {
             Duration::ZERO => "preemption is free".into(),
-            cost => format!("a preemption costs {}", brief(cost)),
+            cost => format!("a preemption costs {}", format_duration(cost)),
         });
         if !skipped.is_empty() {
             facts.push(format!("{} left out as too large", skipped.len()));
@@ -151,8 +151,8 @@ fn result(contender: &PluginFlag, outcome: &Outcome) -> Value {
 }
 
 fn row(contender: &PluginFlag, outcome: &Outcome) -> [String; COLUMNS.len()] {
-    let figures @ Figures { jobs, utilisation, preemptions, .. } = outcome.figures();
-    let time = |seconds| brief(Duration::from_secs_f64(seconds));
+    let figures @ Statistics { jobs, utilisation, preemptions, .. } = outcome.figures();
+    let time = |seconds| format_duration(Duration::from_secs_f64(seconds));
     [
         contender.to_string(),
         jobs.to_string(),
@@ -172,7 +172,7 @@ fn page(file: &Path, facts: Vec<String>, results: &[(&PluginFlag, Outcome)]) -> 
     let contestant = |(contender, outcome): &(&PluginFlag, Outcome)| {
         let figures = outcome.figures();
         let time = Duration::from_secs_f64;
-        Contestant {
+        PolicyResults {
             name: contender.to_string(),
             average: time(figures.avg_jct),
             median: time(figures.median_jct),
@@ -188,6 +188,6 @@ fn page(file: &Path, facts: Vec<String>, results: &[(&PluginFlag, Outcome)]) -> 
         }
     };
     let title = file.file_name().unwrap_or_default().to_string_lossy().into_owned();
-    let contestants = results.iter().map(contestant).collect();
-    schedhost_report::comparison(&Comparison { title, facts, span, contestants })
+    let policy_results = results.iter().map(contestant).collect();
+    schedhost_report::comparison(&Comparison { title, facts, span, policy_results })
 }

@@ -304,7 +304,8 @@ impl World {
             .filter(is_in_last_attempt)
             .filter(|process| has_finished(process));
         let finished = finished.map(|process| process.slot).collect_vec();
-        let is_needed = |&slot: &u32| spec.decides(slot) && spec.on_loss(slot) != OnLoss::Continue;
+        let is_needed =
+            |&slot: &u32| spec.waits_for_slot(slot) && spec.on_loss(slot) != OnLoss::Continue;
         let has_really_succeeded = !finished.is_empty()
             && (spec.local_sgd.is_some()
                 || spec.needs_peers

@@ -108,7 +108,7 @@ impl World {
         } else if self.draw_chance(self.fault_rates.program) {
             Some(self.pick(&[0, 1, 137, 137, 139]))
         } else {
-            (is_work && spec.decides(slot)).then_some(0)
+            (is_work && spec.waits_for_slot(slot)).then_some(0)
         };
         let longest = self.pick(&[60, 60, 120, 600]);
         let at = self.now + Duration::from_secs(5) + self.draw_duration(longest);

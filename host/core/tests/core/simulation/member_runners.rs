@@ -34,7 +34,9 @@ impl World {
         self.check_action(&action);
         match action {
             Action::Prepare(id) => self.set_task(id, Task::Prepare, 10),
-            Action::Plan(plan) => self.set_task(plan.seats[0].member, Task::Plan(plan), 1),
+            Action::Plan(plan) => {
+                self.set_task(plan.member_allocations[0].member, Task::Plan(plan), 1)
+            }
             Action::Start(id) => self.set_task(id, Task::Start, 1),
             Action::Stop(id, signal) => self.set_task(id, Task::Stop(signal), 1),
             Action::WorkerCommand(id, command) => {
@@ -123,9 +125,9 @@ impl World {
             argv: vec!["train".into()],
             ..PlannedProcess::default()
         };
-        let Allocation { seats, spec, .. } = allocation;
+        let Allocation { member_allocations, spec, .. } = allocation;
         let mut processes: Vec<_> =
-            seats.iter().map(|allocated| process(allocated.placement.slot)).collect();
+            member_allocations.iter().map(|allocated| process(allocated.placement.slot)).collect();
         // This models MPI, where the first member starts the other members' processes.
         if spec.needs_peers {
             processes.truncate(1);
@@ -139,7 +141,7 @@ impl World {
             }
         }
         let plan = Plan { processes, needs_peers: spec.needs_peers };
-        let members = seats.iter().map(|allocated| allocated.member).collect();
+        let members = member_allocations.iter().map(|allocated| allocated.member).collect();
         self.send_input(Input::Planned(members, plan.check(allocation).map(|()| plan)));
         None
     }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::Result;
-use schedhost_sandbox::Excerpt;
+use schedhost_sandbox::LogChunk;
 use schedhost_snapshot::DiskGuard;
 
 /// A downloaded log. A file beside it records its length and the cursor at that length. Anything
@@ -34,7 +34,7 @@ impl FetchedLog {
     }
 
     /// Appends a part. This is synchronous, so that a cancelled task leaves no write in flight.
-    pub fn append(&mut self, Excerpt { text, cursor }: Excerpt) -> Result<()> {
+    pub fn append(&mut self, LogChunk { text, cursor }: LogChunk) -> Result<()> {
         if text.is_empty() && cursor == self.cursor {
             return Ok(());
         }

@@ -12,7 +12,8 @@ use futures::future::{try_join, try_join_all};
 use itertools::Itertools;
 use monitor::ExternalJobMonitor;
 use schedhost_core::{
-    ExternalJob, ExternalJobEvent, ExternalPhase, ExternalStatus, Level, Receipt, Signal, brief,
+    ExternalJob, ExternalJobEvent, ExternalPhase, ExternalStatus, Level, Receipt, Signal,
+    format_duration,
 };
 use schedhost_fleet::{ExitMarkers, Workspace};
 pub(crate) use status_query::SharedStatusQueries;
@@ -71,7 +72,7 @@ impl MemberRunner {
                 let save = self.save_before_stop(workspace, signal, self.job.spec.grace);
                 timeout(PRE_CANCEL_TIMEOUT, save).await.ok();
             }
-            monitor.submit_host.bar().await.ok();
+            monitor.submit_host.forbid_starts().await.ok();
             if !job.is_accepted {
                 let may_be_submitted = finish_submission(workspace, &mut monitor).await;
                 if !may_be_submitted {
@@ -166,13 +167,13 @@ impl MemberRunner {
             return ExternalStatus { error_line: error_line(0), ..status };
         }
         let error_line = match (
-            monitor.submit_host.traces().await,
-            monitor.submit_host.engine_words().await,
+            monitor.submit_host.exit_markers().await,
+            monitor.submit_host.scheduler_error_line().await,
         ) {
             (Ok(ExitMarkers::Failed { process, code }), _) => {
                 return ExternalStatus {
                     exit_code: Some(code),
-                    culprit: Some(process),
+                    failed_process: Some(process),
                     error_line: error_line(process),
                     ..status
                 };
@@ -237,7 +238,7 @@ impl MemberRunner {
                     let text = format!(
                         "cancelling {title} failed: {why}; it is tried again every {}, until \
                          `schedhost kill --signal KILL {}` gives up",
-                        brief(MAX_POLL_PAUSE_AFTER_CANCEL),
+                        format_duration(MAX_POLL_PAUSE_AFTER_CANCEL),
                         self.job.id
                     );
                     self.note(Level::Warning, text);

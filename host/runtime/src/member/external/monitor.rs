@@ -9,7 +9,7 @@ use schedhost_core::{
     Receipt, Signal, one_line,
 };
 use schedhost_fleet::{ExitMarkers, Logs, Mask, SubmitHost, Workspace};
-use schedhost_sandbox::Delegator;
+use schedhost_sandbox::DelegationPlugin;
 use schedhost_snapshot::DiskGuard;
 use tokio::time::{Instant, sleep};
 
@@ -119,7 +119,7 @@ impl<'a> ExternalJobMonitor<'a> {
                     failures += 1;
                     absences = 0;
                     if failures == Self::MAX_TRIES {
-                        self.report(ExternalJobEvent::Silence(why));
+                        self.report(ExternalJobEvent::StatusUnavailable(why));
                     }
                     continue;
                 }
@@ -256,7 +256,7 @@ impl<'a> ExternalJobMonitor<'a> {
             return from_history;
         }
         let phase = if self.runner.job.spec.has_files() {
-            match self.submit_host.traces().await.map_err(|error| error.to_string())? {
+            match self.submit_host.exit_markers().await.map_err(|error| error.to_string())? {
                 ExitMarkers::AllSucceeded => ExternalPhase::Succeeded,
                 ExitMarkers::Failed { .. } => ExternalPhase::Failed,
                 ExitMarkers::Unfinished | ExitMarkers::None => {
@@ -289,7 +289,7 @@ impl<'a> ExternalJobMonitor<'a> {
     /// Calls a new instance of the launcher each time, so that a waiting job keeps none in memory.
     async fn call_launcher<T: Send + 'static>(
         &self,
-        call: impl FnOnce(&mut Delegator) -> Result<Result<T, String>, schedhost_sandbox::Error>
+        call: impl FnOnce(&mut DelegationPlugin) -> Result<Result<T, String>, schedhost_sandbox::Error>
         + Send
         + 'static,
     ) -> Result<T, String> {

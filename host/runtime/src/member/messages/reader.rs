@@ -178,7 +178,7 @@ fn is_valid_name(name: &str, max_bytes: usize) -> bool {
 #[cfg(test)]
 mod tests {
     use schedhost_core::{Round, Timestamp, Work};
-    use schedhost_test_support::fuzz::{self, assert_tame};
+    use schedhost_test_support::fuzz::{self, assert_sanitized};
 
     use super::*;
 
@@ -211,7 +211,7 @@ mod tests {
         fuzz::run(5000, &[SAMPLE], |bytes| {
             let outcome = read(bytes, usize::MAX);
             assert_eq!(outcome, read(bytes, 61), "however it arrives");
-            let Ok(messages) = outcome.inspect_err(|error| assert_tame(error, 400)) else {
+            let Ok(messages) = outcome.inspect_err(|error| assert_sanitized(error, 400)) else {
                 return false;
             };
             assert!(
@@ -231,7 +231,7 @@ mod tests {
             let ended = Timestamp(0);
             let round = Round { number: 1, started, ended, work: (0..).zip(work).collect() };
             for (name, mean) in round.metrics() {
-                assert_tame(&name, MAX_METRIC_NAME_BYTES);
+                assert_sanitized(&name, MAX_METRIC_NAME_BYTES);
                 assert!(mean.is_finite(), "the store could not read it back");
             }
             true

@@ -17,7 +17,7 @@ use super::{
 const MACHINES: usize = 2;
 /// The limit on orders. It exceeds the number of machines, since an offer may be gone by the time
 /// that it is ordered.
-pub const MOST_ORDERS: usize = 6;
+pub const MAX_ORDERS: usize = 6;
 
 /// Returns a query for any machine with `gpus` GPUs. A query with GPUs also allows spot machines.
 pub fn query(gpus: u32) -> Query {
@@ -49,7 +49,7 @@ impl<'a> LifecycleTest<'a> {
             Abort::Broken(rule) => format!("the tour ended when it broke `{}`", rule.name),
             Abort::Blocked(_) | Abort::Interrupted => "the tour could not go on".into(),
         };
-        self.session.report.troubles.extend(match abort {
+        self.session.report.blockers.extend(match abort {
             Abort::Broken(_) => None,
             Abort::Blocked(problem) => Some(problem),
             Abort::Interrupted => Some("the test was interrupted".into()),
@@ -128,7 +128,7 @@ impl<'a> LifecycleTest<'a> {
 
     fn create(&mut self, mut offers: &[Offer]) -> Result<(), Abort> {
         let mut refusal = String::new();
-        for number in 1..=MOST_ORDERS {
+        for number in 1..=MAX_ORDERS {
             let Some(offer) = offers.first().filter(|_| self.machines.len() < MACHINES) else {
                 break;
             };
@@ -329,7 +329,7 @@ impl<'a> LifecycleTest<'a> {
         self.session.report = report;
         if !self.machines.is_empty() || !self.unanswered.is_empty() {
             let prefix = self.session.prefix();
-            self.session.report.troubles.push(format!(
+            self.session.report.blockers.push(format!(
                 "machines may be left, and billed: remove those labelled {prefix}* by hand"
             ));
         }

@@ -21,7 +21,7 @@ use schedhost_sandbox::{Cloud, Error, Problem};
 
 use self::{lifecycle::LifecycleTest, session::Session};
 pub use self::{
-    lifecycle::MOST_ORDERS,
+    lifecycle::MAX_ORDERS,
     recording::Recording,
     test_rental::{StepError, TestRental},
 };
@@ -81,14 +81,14 @@ pub enum Provider {
 pub struct Live {
     pub cloud_io: Arc<dyn CloudIo>,
     /// The same cloud I/O, but with an invalid key.
-    pub stranger: Option<Arc<dyn CloudIo>>,
+    pub wrong_key_io: Option<Arc<dyn CloudIo>>,
     /// A tag for this run's labels, made of lower-case letters and digits, that no other run has.
     pub tag: String,
     pub now: Timestamp,
     /// Builds an order's watchdog script from its expiry and how long it may be left unattended.
     pub watchdog: fn(Option<Timestamp>, Duration) -> String,
     /// How long a machine may take to start, to be listed, or to disappear.
-    pub patience: Duration,
+    pub timeout: Duration,
     /// Setting this flag ends the test early. The machines that it created are still destroyed.
     pub interrupted: Arc<AtomicBool>,
 }

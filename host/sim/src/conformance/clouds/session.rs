@@ -117,7 +117,7 @@ impl<'a> Session<'a> {
     /// Sets how long a step is repeated, and returns the former limit.
     pub fn replace_timeout(&mut self, timeout: Duration) -> Duration {
         match &mut self.live {
-            Some(live) => std::mem::replace(&mut live.patience, timeout),
+            Some(live) => std::mem::replace(&mut live.timeout, timeout),
             None => timeout,
         }
     }
@@ -143,7 +143,7 @@ impl<'a> Session<'a> {
     pub fn list_with_wrong_key(&mut self) -> Result<Option<CallRecord>, Abort> {
         const STEP: &str = "list with a wrong key";
         let cloud_io = match &self.live {
-            Some(live) => live.stranger.clone().map(RecordedIo::live),
+            Some(live) => live.wrong_key_io.clone().map(RecordedIo::live),
             None => self.next_recorded(STEP),
         };
         match cloud_io {
@@ -188,7 +188,7 @@ impl<'a> Session<'a> {
             return self.is_interrupted()
                 || self.recording.calls.iter().any(|call| call.step == step);
         };
-        let may_repeat = began.elapsed() < live.patience;
+        let may_repeat = began.elapsed() < live.timeout;
         if may_repeat {
             thread::sleep((began.elapsed() / 2).clamp(MIN_PAUSE, MAX_PAUSE));
         }

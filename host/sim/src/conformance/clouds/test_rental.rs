@@ -12,7 +12,7 @@ use schedhost_core::{
 
 use super::{
     CREATE, DESTROY, LIST, Live, OFFERS, POLL, Provider, RULES, Recording,
-    lifecycle::{LifecycleTest, MOST_ORDERS, listed},
+    lifecycle::{LifecycleTest, MAX_ORDERS, listed},
     recording::RentalPlan,
     session::{Abort, Session},
 };
@@ -75,7 +75,7 @@ impl<'a> TestRental<'a> {
         let recording = &mut self.lifecycle.session.recording;
         recording.now = now;
         if let Some(plan) = &mut recording.rental {
-            plan.offers = offers.iter().take(MOST_ORDERS).map(|offer| offer.id.clone()).collect();
+            plan.offers = offers.iter().take(MAX_ORDERS).map(|offer| offer.id.clone()).collect();
             plan.life = life;
         }
         self.step(Self::order)
@@ -126,7 +126,7 @@ impl<'a> TestRental<'a> {
             if rental.has_ordered { Some(rental.destroy_all(Duration::ZERO)) } else { None };
         for abort in [outcome.err(), released.and_then(Result::err)] {
             if let Some(Abort::Blocked(why)) = abort {
-                rental.lifecycle.session.report.troubles.push(why);
+                rental.lifecycle.session.report.blockers.push(why);
             }
         }
         rental.lifecycle

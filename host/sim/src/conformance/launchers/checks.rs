@@ -101,8 +101,11 @@ impl Process<'_> {
 }
 
 fn covers(plan: &ParsedPlan) -> Result<(), String> {
-    let uncovered =
-        plan.allocation.seats.iter().find(|member| plan.processes_of(member).next().is_none());
+    let uncovered = plan
+        .allocation
+        .member_allocations
+        .iter()
+        .find(|member| plan.processes_of(member).next().is_none());
     uncovered
         .map_or(Ok(()), |member| Err(format!("nothing runs in slot {}", member.placement.slot)))
 }
@@ -139,8 +142,8 @@ fn ranks(plan: &ParsedPlan) -> Result<(), String> {
 }
 
 fn ports(plan: &ParsedPlan) -> Result<(), String> {
-    let Allocation { seats, peers, .. } = plan.allocation;
-    let everyone = || seats.iter().chain(peers);
+    let Allocation { member_allocations, peers, .. } = plan.allocation;
+    let everyone = || member_allocations.iter().chain(peers);
     let is_launchers_choice = |value: &&str| !plan.user_config.contains(value);
     let address = plan.agreed_value("MASTER_ADDR")?.filter(is_launchers_choice);
     let port = plan.agreed_value("MASTER_PORT")?.filter(is_launchers_choice);
@@ -163,7 +166,7 @@ fn ports(plan: &ParsedPlan) -> Result<(), String> {
 }
 
 fn arguments(plan: &ParsedPlan) -> Result<(), String> {
-    for member in &plan.allocation.seats {
+    for member in &plan.allocation.member_allocations {
         let slot = member.placement.slot;
         let is_intact = |process: &&Process| match plan.launch.script() {
             Some(script) => process.commands.iter().flatten().any(|word| word.contains(script)),

@@ -3,7 +3,7 @@
 
 use itertools::Itertools;
 use schedhost_core::{Allocation, CommandOutput, Commands, Handover, JobSpec, Plan, Receipt};
-use schedhost_sandbox::{Delegator, Error, Launcher, Plugin};
+use schedhost_sandbox::{DelegationPlugin, Error, Launcher, Plugin};
 use serde_json::Map;
 
 use super::{
@@ -71,7 +71,7 @@ type CheckResult = Result<(), String>;
 
 /// A job, and the commands that were planned for it.
 struct DelegatedJob<'a> {
-    launcher: Delegator,
+    launcher: DelegationPlugin,
     launch: &'a Launch,
     nodes: Allocation,
     handover: Handover,
@@ -83,7 +83,7 @@ struct DelegatedJob<'a> {
 
 impl<'a> DelegatedJob<'a> {
     fn new(subject: &Subject, plain: &Plugin, launch: &'a Launch) -> Result<Self, Error> {
-        let mut launcher = Delegator::start(&subject.plugin, &subject.settings)?;
+        let mut launcher = DelegationPlugin::start(&subject.plugin, &subject.settings)?;
         let mut allocation = launch.allocation(subject);
         let mut spec = JobSpec { local_sgd: None, ..JobSpec::clone(&allocation.spec) };
         // An external scheduler may support neither peer addresses nor secrets. Only one case has
@@ -100,7 +100,8 @@ impl<'a> DelegatedJob<'a> {
         let handover = allocation.handover(RUN_ID);
         let mut plan =
             Launcher::start(plain, &Map::new())?.revise(&nodes, RUN_ID, Plan::default())?;
-        let leader = nodes.seats[0].workspace_info.address.iter().filter(|_| has_peers);
+        let leader =
+            nodes.member_allocations[0].workspace_info.address.iter().filter(|_| has_peers);
         for (address, process) in leader.cycle().zip(&mut plan.processes) {
             process.env.insert(LEADER.into(), format!("tcp://{address}:1234"));
         }
@@ -166,8 +167,12 @@ impl<'a> DelegatedJob<'a> {
     }
 
     fn placeholders(&self) -> CheckResult {
-        let seats = self.nodes.seats.iter().filter(|_| self.nodes.seats.len() > 1);
-        let left = seats
+        let member_allocations = self
+            .nodes
+            .member_allocations
+            .iter()
+            .filter(|_| self.nodes.member_allocations.len() > 1);
+        let left = member_allocations
             .filter_map(|member| member.workspace_info.address.as_ref())
             .find(|it| self.mentions(it));
         left.map_or(Ok(()), |address| Err(format!("{address} is still in what it submits")))

@@ -148,8 +148,8 @@ impl Launch {
         };
         let mut peers =
             (0..self.members.len()).map(|index| self.member_allocation(index)).collect_vec();
-        let seats = peers.split_off(if is_late { peers.len() - 1 } else { 0 });
-        Allocation { job: JobId(7), spec: spec.into(), attempt: 1, seats, peers }
+        let member_allocations = peers.split_off(if is_late { peers.len() - 1 } else { 0 });
+        Allocation { job: JobId(7), spec: spec.into(), attempt: 1, member_allocations, peers }
     }
 
     fn member_allocation(&self, index: usize) -> MemberAllocation {

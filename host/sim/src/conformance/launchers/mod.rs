@@ -127,7 +127,7 @@ impl CaseResult {
                 self.violations.push(ACCEPTS.broken("it refused the job, and did not say why"));
             }
             Problem::Refused(why) => self.refusal = Some(why),
-            Problem::Nonsense(why) => self.violations.push(usable.broken(why)),
+            Problem::InvalidReply(why) => self.violations.push(usable.broken(why)),
             problem => self.violations.push((&problem).into()),
         }
     }

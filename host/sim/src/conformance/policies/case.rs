@@ -3,7 +3,7 @@
 use std::{ops::Range, time::Duration};
 
 use itertools::Itertools;
-use schedhost_core::{Budget, WHOLE, brief, counted, dollars};
+use schedhost_core::{Budget, WHOLE, counted, dollars, format_duration};
 
 use super::scenario::{CLOUD, Job, Machine, Market, Scenario};
 use crate::conformance::shrink::{Case, modified};
@@ -142,6 +142,7 @@ fn during(what: &str, span: &Option<Range<u64>>) -> Option<String> {
 }
 
 pub fn format_seconds(seconds: u64) -> String {
-    let text = if seconds == 0 { "0s".into() } else { brief(Duration::from_secs(seconds)) };
+    let text =
+        if seconds == 0 { "0s".into() } else { format_duration(Duration::from_secs(seconds)) };
     text.trim_end_matches(" 0s").to_owned()
 }

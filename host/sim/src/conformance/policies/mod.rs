@@ -8,7 +8,7 @@ mod scenario;
 use std::iter;
 
 use fastrand::Rng;
-use schedhost_sandbox::{Error, Kind, Plugin, Problem};
+use schedhost_sandbox::{Error, Plugin, PluginKind, Problem};
 
 use self::{run::RunResult, scenario::Scenario};
 use super::{
@@ -65,7 +65,7 @@ const MAX_STEPS_PER_FAILURE: usize = 15_000;
 /// Tests a policy of either kind. An acquisition policy runs together with the `placement` policy.
 /// An error means that the plugin under test rejects its settings.
 pub fn test(subject: &Subject, placement: &Plugin) -> Result<Report, Error> {
-    let rents = subject.plugin.kind() == Kind::Acquisition;
+    let rents = subject.plugin.kind() == PluginKind::Acquisition;
     let basic = if rents { ACQUISITION } else { PLACEMENT };
     let rules = [basic, &[REPEATABLE, RESTART]].concat();
     let mut report = Report::new(&rules);

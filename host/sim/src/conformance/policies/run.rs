@@ -7,7 +7,7 @@ use schedhost_core::{
     AcquisitionDecision, AcquisitionError, CloudRules, Decision, Ending, Input, JobId,
     LABEL_PREFIX, Link, MachineRules, PlacementError, Signal, State, Timestamp,
 };
-use schedhost_sandbox::{AcquisitionPlugin, Kind, PlacementPlugin, Plugin};
+use schedhost_sandbox::{AcquisitionPlugin, PlacementPlugin, Plugin, PluginKind};
 use serde_json::Map;
 
 use super::{
@@ -75,7 +75,7 @@ pub fn start(
     placement: &Plugin,
 ) -> Result<(PlacementPlugin, Option<AcquisitionPlugin>), schedhost_sandbox::Error> {
     Ok(match plugin.kind() {
-        Kind::Acquisition => (
+        PluginKind::Acquisition => (
             PlacementPlugin::start(placement, &Map::new())?,
             Some(AcquisitionPlugin::start(plugin, settings)?),
         ),

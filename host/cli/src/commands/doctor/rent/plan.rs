@@ -5,12 +5,14 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use dialoguer::Confirm;
 use itertools::Itertools;
-use schedhost_core::{Budget, CloudRules, Enforcer, Offer, Rental, RentalStage, brief, dollars};
+use schedhost_core::{
+    Budget, CloudRules, Enforcer, Offer, Rental, RentalStage, dollars, format_duration,
+};
 use schedhost_runtime::{
     StateFolder, now,
     protocol::{Scope, Selection},
 };
-use schedhost_sim::conformance::clouds::MOST_ORDERS;
+use schedhost_sim::conformance::clouds::MAX_ORDERS;
 
 use crate::{
     output::terminal::{self, sanitize, say},
@@ -99,7 +101,7 @@ impl Plan {
             offer.price <= cheapest.price * MAX_PRICE_FACTOR
                 && cost(offer) <= cost(&cheapest) * MAX_PRICE_FACTOR
         };
-        let offers = allowed.into_iter().filter(is_close).take(MOST_ORDERS).collect();
+        let offers = allowed.into_iter().filter(is_close).take(MAX_ORDERS).collect();
         let mut plan = Self { offers, lifetime };
         while plan.offers.len() > 1 && plan.worst_cost() > remaining_budget.total {
             plan.offers.pop();
@@ -137,7 +139,7 @@ impl Plan {
             _ => format!(
                 "If this command is killed, it expires after {}, and costs about {} at most. If it is stopped just then, \
                  its disk is billed until `schedhost down --all --cloud {cloud}`.",
-                brief(self.lifetime),
+                format_duration(self.lifetime),
                 dollars(self.worst_cost())
             ),
         });

@@ -8,7 +8,8 @@ use std::{
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use itertools::Itertools;
 use schedhost_core::{
-    Defect, Enforcer, Hardware, Instance, InstanceStatus, Offer, Timestamp, brief, dollars,
+    Defect, Enforcer, Hardware, Instance, InstanceStatus, Offer, Timestamp, dollars,
+    format_duration,
 };
 use schedhost_fleet::{Checkup, StopProgress};
 use schedhost_runtime::now;
@@ -100,7 +101,7 @@ impl<'a, 'b> Steps<'a, 'b> {
         }
         let label = &instance.label;
         let price = dollars(price);
-        let took = brief(took);
+        let took = format_duration(took);
         let found = format!("{label} runs after {took}: {} at {price} an hour", self.offer);
         self.findings.pass(Step::Order, found);
     }
@@ -108,8 +109,9 @@ impl<'a, 'b> Steps<'a, 'b> {
     fn login(&mut self, instance: Instance) -> Option<Connection> {
         let began = Instant::now();
         let connected = self.connect(instance, self.context.rules.boot);
-        let outcome = connected
-            .map(|connection| (connection, format!("SSH works after {}", brief(began.elapsed()))));
+        let outcome = connected.map(|connection| {
+            (connection, format!("SSH works after {}", format_duration(began.elapsed())))
+        });
         let remedy = "check that no firewall, here or at the provider, blocks SSH to the machine";
         self.report(Step::Login, outcome, remedy)
     }
@@ -124,7 +126,7 @@ impl<'a, 'b> Steps<'a, 'b> {
             if began.elapsed() > timeout {
                 let why = connection.last_error.as_deref().unwrap_or("it did not answer");
                 let status = format!("{:?}", instance.status).to_lowercase();
-                bail!("no login within {}, and it is {status}: {why}", brief(timeout));
+                bail!("no login within {}, and it is {status}: {why}", format_duration(timeout));
             }
             instance = self.poll()?;
             if !instance.routes.is_empty() {
@@ -248,7 +250,8 @@ impl<'a, 'b> Steps<'a, 'b> {
         self.report(Step::Watchdog, accepted.map(|()| ((), found)), RISK)?;
         drop(connection);
         let stopped = self.await_stopped(began);
-        let found = format!("the provider shows it stopped after {}", brief(began.elapsed()));
+        let found =
+            format!("the provider shows it stopped after {}", format_duration(began.elapsed()));
         self.report(Step::Stop, stopped.map(|()| ((), found)), RISK)
     }
 
@@ -284,7 +287,7 @@ impl<'a, 'b> Steps<'a, 'b> {
     fn start(&mut self, sample: Option<&[u8]>) -> Option<()> {
         let began = Instant::now();
         let outcome = self.restart(began).and_then(|connection| {
-            let found = format!("SSH works again after {}", brief(began.elapsed()));
+            let found = format!("SSH works again after {}", format_duration(began.elapsed()));
             let Some(sample) = sample else { return Ok(((), found)) };
             self.download(&connection.checkup, sample).context("its files did not survive")?;
             Ok(((), found + ", and its files have survived"))
@@ -328,7 +331,7 @@ impl<'a, 'b> Steps<'a, 'b> {
 
     fn pause_for_power(&self, began: Instant, failure: &str) -> Result<()> {
         let timeout = self.power_timeout();
-        ensure!(began.elapsed() < timeout, "{failure} within {}", brief(timeout));
+        ensure!(began.elapsed() < timeout, "{failure} within {}", format_duration(timeout));
         self.pause_until(self.context.rules.poll / 2, || false).map(drop)
     }
 
@@ -364,7 +367,7 @@ impl<'a, 'b> Steps<'a, 'b> {
                 biased;
                 () = interrupted => Err(anyhow!("it was interrupted")),
                 value = work => Ok(value),
-                () = sleep(timeout) => Err(anyhow!("no answer came within {}", brief(timeout))),
+                () = sleep(timeout) => Err(anyhow!("no answer came within {}", format_duration(timeout))),
             }
         })
     }

@@ -4,8 +4,8 @@ use std::io;
 
 use console::style;
 use itertools::Itertools;
-use schedhost_sandbox::{Description, Kind};
-use schedhost_sim::conformance::{Failure, Finding, Report, Verdict};
+use schedhost_sandbox::{Description, PluginKind};
+use schedhost_sim::conformance::{Failure, Finding, Report, RuleOutcome};
 use serde_json::{Value, json};
 
 use crate::{
@@ -18,7 +18,7 @@ use crate::{
 
 pub fn print(
     plugin: &Description,
-    kind: Kind,
+    kind: PluginKind,
     seed: u64,
     report: &Report,
     format: Format,
@@ -29,28 +29,26 @@ pub fn print(
             "kind": kind.interface(),
             "version": plugin.version,
             "seed": seed,
-            "ok": report.count(Verdict::Failed) == 0 && report.troubles.is_empty(),
+            "ok": report.count(RuleOutcome::Failed) == 0 && report.blockers.is_empty(),
             "rules": report.findings.iter().map(document).collect::<Value>(),
-            "troubles": report.troubles,
+            "troubles": report.blockers,
         }))
     } else {
         let mut lines = vec![format!("{} {}, {kind}", plugin.name, plugin.version)];
         lines.extend(report.findings.iter().flat_map(paragraph));
-        let passed = report.findings.iter().filter(|finding| finding.verdict() == Verdict::Passed);
+        let passed =
+            report.findings.iter().filter(|finding| finding.verdict() == RuleOutcome::Passed);
         let reasons = passed.filter_map(|finding| finding.why_skipped.as_deref()).unique();
         lines.extend(reasons.map(|why| format!("a case was skipped: {}", sanitize(why))));
-        let tally = [Verdict::Passed, Verdict::Failed, Verdict::Skipped]
+        let tally = [RuleOutcome::Passed, RuleOutcome::Failed, RuleOutcome::Skipped]
             .map(|verdict| format!("{} {}", report.count(verdict), word(verdict)));
         lines.push(format!("rules: {}", tally.join(", ")));
         terminal::print(lines.join("\n"))
     };
-    for trouble in &report.troubles {
-        say(format_args!("{} {}", style("error:").for_stderr().red().bold(), sanitize(trouble)));
+    for blocker in &report.blockers {
+        say(format_args!("{} {}", style("error:").for_stderr().red().bold(), sanitize(blocker)));
     }
-    // A broken pipe is ignored, because `main` would turn it into success even if a rule failed.
-    printed.or_else(
-        |error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) },
-    )
+    terminal::ignore_closed_pipe(printed)
 }
 
 fn paragraph(finding: &Finding) -> Vec<String> {
@@ -66,12 +64,12 @@ fn paragraph(finding: &Finding) -> Vec<String> {
         (None, _) => {}
     }
     let label = match verdict {
-        Verdict::Passed => style(word(verdict)).green(),
-        Verdict::Failed => style("FAILED").red().bold(),
-        Verdict::Skipped => style(word(verdict)).yellow(),
+        RuleOutcome::Passed => style(word(verdict)).green(),
+        RuleOutcome::Failed => style("FAILED").red().bold(),
+        RuleOutcome::Skipped => style(word(verdict)).yellow(),
     };
     let mut head = format!("  {label:<8} {:<17} {}", rule.name, rule.statement);
-    if verdict == Verdict::Passed && *skipped > 0 {
+    if verdict == RuleOutcome::Passed && *skipped > 0 {
         head += &format!(" ({skipped} of {} cases skipped)", passed + skipped);
     }
     let details = details.into_iter().map(|line| format!("{:13}{}", "", sanitize(&line)));
@@ -92,10 +90,10 @@ fn document(finding: &Finding) -> Value {
     })
 }
 
-fn word(verdict: Verdict) -> &'static str {
+fn word(verdict: RuleOutcome) -> &'static str {
     match verdict {
-        Verdict::Passed => "passed",
-        Verdict::Failed => "failed",
-        Verdict::Skipped => "skipped",
+        RuleOutcome::Passed => "passed",
+        RuleOutcome::Failed => "failed",
+        RuleOutcome::Skipped => "skipped",
     }
 }

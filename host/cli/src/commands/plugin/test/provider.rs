@@ -9,15 +9,15 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::Args;
-use schedhost_compat::read_within;
+use schedhost_compat::read_with_limit;
 use schedhost_core::{
     LABEL_PREFIX,
     access::{Access, CloudIo, Credential, Scheme, Source},
 };
-use schedhost_provision::{Consent, Gateway, Grant, Places, Refusal, Variables};
+use schedhost_provision::{Consent, Gateway, Grant, GrantError, HostPlaceholders, Variables};
 use schedhost_sandbox::Cloud;
 use schedhost_sim::conformance::{
-    Report, Shipped, Subject,
+    BuiltinTestInputs, Report, Subject,
     clouds::{self, Live, Provider, Recording},
 };
 use serde_json::Value;
@@ -78,7 +78,7 @@ pub struct Origin {
     pub file: Option<PathBuf>,
     /// Whether the plugin's bytes equal a built-in's, so that it gets that built-in's grant.
     pub is_builtin: bool,
-    pub shipped: Shipped,
+    pub shipped: BuiltinTestInputs,
 }
 
 impl Provision {
@@ -152,7 +152,7 @@ impl Provision {
         }
 
         let tag = format!("{:08x}", fastrand::u32(..));
-        let mut environment = schedhost_runtime::environment_here();
+        let mut environment = schedhost_runtime::current_environment();
         if !live {
             // A test on loopback gets only the key's variable, so that above all it uses no proxy.
             environment.retain(|name, _| Some(name) == self.key_env.as_ref());
@@ -169,7 +169,8 @@ impl Provision {
             let grant =
                 Grant::new(access.clone(), Consent { is_builtin, allow: &allow, credential });
             let project = format!("{LABEL_PREFIX}test-{tag}");
-            let places = Places { project, files: folder.join("files"), folder: folder.into() };
+            let places =
+                HostPlaceholders { project, files: folder.join("files"), folder: folder.into() };
             let environment = Arc::new(Variables::clone(&environment));
             let gateway = Gateway::new(grant.map_err(refusal)?, places, environment);
             anyhow::Ok(Arc::new(gateway) as Arc<dyn CloudIo>)
@@ -183,7 +184,7 @@ impl Provision {
         let cloud_io = open(given.or((!live).then(made_up)))?;
         // The host itself would refuse a made-up Google credentials file, so none is tried.
         let takes_any_text = access.credential.is_some() && !is_google(&access);
-        let stranger = takes_any_text.then(|| open(Some(made_up()))).transpose()?;
+        let wrong_key_io = takes_any_text.then(|| open(Some(made_up()))).transpose()?;
         if *live {
             warn(format_args!(
                 "this makes two real machines, labelled {LABEL_PREFIX}test-{tag}-*, and may cost money"
@@ -191,11 +192,11 @@ impl Provision {
         }
         Ok(Live {
             cloud_io,
-            stranger,
+            wrong_key_io,
             tag,
             now: schedhost_runtime::now(),
             watchdog: schedhost_fleet::watchdog,
-            patience: self.patience.unwrap_or(Duration::from_secs(if *live { 900 } else { 30 })),
+            timeout: self.patience.unwrap_or(Duration::from_secs(if *live { 900 } else { 30 })),
             interrupted,
         })
     }
@@ -244,12 +245,12 @@ fn is_google(access: &Access) -> bool {
 }
 
 /// Turns a refusal into an error whose remedy names this command's flags, not config keys.
-fn refusal(refusal: Refusal) -> anyhow::Error {
+fn refusal(refusal: GrantError) -> anyhow::Error {
     match refusal {
-        Refusal::NotAllowed { missing, .. } => {
+        GrantError::NotAllowed { missing, .. } => {
             anyhow!("the adapter asks for {missing}; if you trust it, name each with --allow")
         }
-        Refusal::NoCredential(asked, _) => {
+        GrantError::NoCredential(asked, _) => {
             anyhow!("the adapter asks for {asked}; if you trust it, give --key-env or --key-file")
         }
         other => anyhow!("the adapter {other}"),
@@ -259,7 +260,8 @@ fn refusal(refusal: Refusal) -> anyhow::Error {
 fn read(path: &Path) -> Result<String> {
     let name = path.display();
     let limit = MAX_FILE_BYTES >> 20;
-    let bytes = read_within(path, MAX_FILE_BYTES).with_context(|| format!("cannot read {name}"))?;
+    let bytes =
+        read_with_limit(path, MAX_FILE_BYTES).with_context(|| format!("cannot read {name}"))?;
     let bytes = bytes.with_context(|| format!("{name} is over {limit} MiB"))?;
     String::from_utf8(bytes).with_context(|| format!("cannot read {name}"))
 }
