@@ -1,4 +1,4 @@
-//! Containers that exist: how they are doing, and clearing them away.
+//! Inspects and removes existing containers, and removes the networks and volumes that they leave.
 
 use std::collections::BTreeMap;
 
@@ -10,15 +10,15 @@ use crate::docker;
 #[derive(Serialize, Deserialize)]
 pub struct Handle {
     pub id: String,
-    /// The container's name too.
+    /// The order's label, which is also the container's name.
     pub label: String,
-    /// It may be another state folder's.
+    /// The Compose project, which may belong to another state folder.
     pub project: String,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Facts {
+struct Inspection {
     id: String,
     project: Option<String>,
     state: State,
@@ -54,15 +54,15 @@ struct Attachment {
     address: String,
 }
 
-/// None if there is no such container.
+/// Returns the container as an instance, or `None` if there is no such container.
 pub fn describe(label: &str) -> Result<Option<Instance>, Fault> {
-    let Facts { id, project, state, network } =
-        match docker::attempt("inspect", &[("label", label)])? {
+    let Inspection { id, project, state, network } =
+        match docker::try_run("inspect", &[("label", label)])? {
             Ok(json) => {
                 serde_json::from_str(&json).map_err(|why| docker::unexpected(why.to_string()))?
             }
-            Err(complaint) if is_absent(&complaint) => return Ok(None),
-            Err(complaint) => return Err(docker::unexpected(complaint)),
+            Err(message) if is_absent(&message) => return Ok(None),
+            Err(message) => return Err(docker::unexpected(message)),
         };
     let handle = Handle { id, label: label.into(), project: project.unwrap_or_default() };
     let mut instance = Instance::new(&handle.id, pack(&handle), label, Status::Starting);
@@ -80,8 +80,10 @@ pub fn describe(label: &str) -> Result<Option<Instance>, Fault> {
             (Some(_), None) => Status::Starting,
             (None, _) => failed("it can publish no port; give it an ordinary network".into()),
         },
-        // Any other code comes of a signal, or of the engine's going down.
-        ("exited", 1..128) => failed(docker::last_words(&exec::run("logs", &[("label", label)])?)),
+        // Any other exit code comes from a signal, or from a shutdown of Docker.
+        ("exited", 1..128) => {
+            failed(docker::error_summary(&exec::run("logs", &[("label", label)])?))
+        }
         ("exited" | "dead" | "removing", _) => Status::Stopped,
         _ => Status::Unreachable,
     };
@@ -105,31 +107,31 @@ impl Network {
     }
 }
 
-/// Making it is the last step before sshd starts.
+/// Returns the container's host key, if it exists yet. The key is made just before sshd starts.
 fn host_key(label: &str) -> Result<Option<String>, Fault> {
     let line = exec::run("host key", &[("label", label)])?.success().ok();
     Ok(line.filter(|line| line.ends_with('\n')).map(|line| line.trim().into()))
 }
 
 pub fn remove(label: &str) -> Result<(), Fault> {
-    match docker::attempt("remove container", &[("label", label)])? {
-        Err(complaint) if !is_absent(&complaint) => Err(docker::unexpected(complaint)),
+    match docker::try_run("remove container", &[("label", label)])? {
+        Err(message) if !is_absent(&message) => Err(docker::unexpected(message)),
         _ => Ok(()),
     }
 }
 
 /// Removes a project's networks and volumes, once it has no container.
-pub fn tidy(project: &str) -> Result<(), Fault> {
+pub fn clean_up_project(project: &str) -> Result<(), Fault> {
     let list = |kind| docker::run(&format!("list {kind}"), &[("label", project)]);
     if !project.starts_with(LABEL_PREFIX) || !list("container")?.trim().is_empty() {
         return Ok(());
     }
     for kind in ["network", "volume"] {
-        // One that the project's file names outright may be shared, and stays.
+        // A network or volume that the Compose file names explicitly may be shared, so it stays.
         for name in list(kind)?.lines().filter(|name| name.starts_with(project)) {
-            match docker::attempt(&format!("remove {kind}"), &[("label", name)])? {
-                Err(complaint) if !is_absent(&complaint) && !is_in_use(&complaint) => {
-                    return Err(docker::unexpected(complaint));
+            match docker::try_run(&format!("remove {kind}"), &[("label", name)])? {
+                Err(message) if !is_absent(&message) && !is_in_use(&message) => {
+                    return Err(docker::unexpected(message));
                 }
                 _ => {}
             }
@@ -138,19 +140,19 @@ pub fn tidy(project: &str) -> Result<(), Fault> {
     Ok(())
 }
 
-/// The same for this state folder's project, whose name only the host knows.
-pub fn tidy_own() -> Result<(), Fault> {
-    docker::run("own project", &[])?.lines().next().map_or(Ok(()), tidy)
+/// Cleans up this state folder's own project, whose name only the host knows.
+pub fn clean_up_own_project() -> Result<(), Fault> {
+    docker::run("own project", &[])?.lines().next().map_or(Ok(()), clean_up_project)
 }
 
-pub fn is_absent(complaint: &str) -> bool {
-    let complaint = complaint.to_lowercase();
+pub fn is_absent(message: &str) -> bool {
+    let message = message.to_lowercase();
     let kinds = ["container", "object", "network", "volume"];
-    kinds.iter().any(|kind| complaint.contains(&format!("no such {kind}")))
-        || complaint.contains("network") && complaint.contains("not found")
+    kinds.iter().any(|kind| message.contains(&format!("no such {kind}")))
+        || message.contains("network") && message.contains("not found")
 }
 
-/// A new container has come since we looked.
-fn is_in_use(complaint: &str) -> bool {
-    complaint.contains("active endpoints") || complaint.contains("in use")
+/// Returns whether a removal failed because a new container has appeared since the listing.
+fn is_in_use(message: &str) -> bool {
+    message.contains("active endpoints") || message.contains("in use")
 }

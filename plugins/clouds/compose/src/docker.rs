@@ -1,4 +1,4 @@
-//! Calling Docker and Compose, and making sense of their failures.
+//! Runs Docker and Compose commands, and classifies their failures.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
@@ -11,34 +11,34 @@ use crate::grant::{COMPOSE_PROGRAMS, DOCKERFILE, INSTALL_SSHD};
 
 pub type Values<'a> = &'a [(&'a str, &'a str)];
 
-/// Of a build's or a pull's long output, the cause is in the last few.
-const LINES_OF_COMPLAINT: usize = 4;
+/// How many final lines of output an error quotes. A build or a pull prints the cause last.
+const ERROR_LINES: usize = 4;
 
-/// What a command printed, or its complaint. A Docker that cannot be reached is a fault, so a
-/// complaint is about the thing that was asked for.
-pub fn attempt(command: &str, values: Values) -> Result<Result<String, String>, Fault> {
+/// Runs a command, and returns its output or its error text. An unreachable Docker is the outer
+/// fault, so the inner error is always about the thing that was asked for.
+pub fn try_run(command: &str, values: Values) -> Result<Result<String, String>, Fault> {
     let output =
-        exec::run(command, values).map_err(|fault| check_engine().err().unwrap_or(fault))?;
+        exec::run(command, values).map_err(|fault| check_docker().err().unwrap_or(fault))?;
     if output.code == 0 {
         return Ok(Ok(output.stdout));
     }
-    check_engine()?;
-    Ok(Err(last_words(&output)))
+    check_docker()?;
+    Ok(Err(error_summary(&output)))
 }
 
-/// For a command that has no good reason to fail.
+/// Runs a command that is not expected to fail, and returns its output.
 pub fn run(command: &str, values: Values) -> Result<String, Fault> {
-    attempt(command, values)?.map_err(unexpected)
+    try_run(command, values)?.map_err(unexpected)
 }
 
-pub fn unexpected(complaint: String) -> Fault {
-    Fault::Unknown(format!("Docker says: {complaint}"))
+pub fn unexpected(message: String) -> Fault {
+    Fault::Unknown(format!("Docker says: {message}"))
 }
 
-pub fn last_words(Output { code, stdout, stderr }: &Output) -> String {
+pub fn error_summary(Output { code, stdout, stderr }: &Output) -> String {
     let last = |text: &str| {
         let lines: Vec<_> = text.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
-        lines[lines.len().saturating_sub(LINES_OF_COMPLAINT)..].join(" ")
+        lines[lines.len().saturating_sub(ERROR_LINES)..].join(" ")
     };
     match format!("{} {}", last(stdout), last(stderr)).trim() {
         "" => format!("it exited with code {code}"),
@@ -46,11 +46,11 @@ pub fn last_words(Output { code, stdout, stderr }: &Output) -> String {
     }
 }
 
-pub fn check_engine() -> Result<(), Fault> {
+pub fn check_docker() -> Result<(), Fault> {
     match exec::run("version", &[]).map(Output::success) {
         Ok(Ok(_)) => Ok(()),
-        Ok(Err(complaint)) => Err(Fault::Denied(format!(
-            "Docker does not answer ({complaint}); start it, and see that `docker ps` works for you"
+        Ok(Err(message)) => Err(Fault::Denied(format!(
+            "Docker does not answer ({message}); start it, and see that `docker ps` works for you"
         ))),
         Err(Fault::Denied(_)) => Err(Fault::Denied(
             "the program docker is not on PATH; install Docker Engine or Docker Desktop".into(),
@@ -59,12 +59,12 @@ pub fn check_engine() -> Result<(), Fault> {
     }
 }
 
-/// Whichever Compose is installed.
+/// The Compose program that is installed.
 pub struct Compose(&'static str);
 
 impl Compose {
     pub fn find() -> Result<Self, Fault> {
-        check_engine()?;
+        check_docker()?;
         for program in COMPOSE_PROGRAMS {
             match exec::run(&format!("{program} version"), &[]) {
                 Ok(Output { code: 0, .. }) => return Ok(Self(program)),
@@ -76,23 +76,23 @@ impl Compose {
         Err(Fault::Denied(why.into()))
     }
 
-    pub fn attempt(&self, command: &str, values: Values) -> Result<Result<String, String>, Fault> {
-        attempt(&format!("{} {command}", self.0), values)
+    pub fn try_run(&self, command: &str, values: Values) -> Result<Result<String, String>, Fault> {
+        try_run(&format!("{} {command}", self.0), values)
     }
 }
 
-/// The tag of `image` with sshd in it, which is built unless it is there already.
+/// Returns the tag of an image that adds sshd to `image`, and builds that image if it is missing.
 pub fn image_with_sshd(image: &str) -> Result<String, Fault> {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-/:@".contains(c);
     if !image.starts_with(|c: char| c.is_ascii_alphanumeric()) || !image.chars().all(is_plain) {
         return Err(Fault::Invalid(format!("{image:?} is no name of an image, like python:3.12")));
     }
     let named = [("image", image)];
-    let id = match attempt("image", &named)? {
+    let id = match try_run("image", &named)? {
         Ok(id) => id,
         Err(_) => {
             let cannot_pull = |why| Fault::Invalid(format!("cannot pull the image {image}: {why}"));
-            attempt("pull", &named)?.map_err(cannot_pull)?;
+            try_run("pull", &named)?.map_err(cannot_pull)?;
             run("image", &named)?
         }
     };
@@ -100,8 +100,8 @@ pub fn image_with_sshd(image: &str) -> Result<String, Fault> {
     let mut recipe = DefaultHasher::new();
     (id, DOCKERFILE, INSTALL_SSHD).hash(&mut recipe);
     let tag = format!("{:016x}", recipe.finish());
-    if attempt("image", &[("image", &format!("schedhost-sshd:{tag}"))])?.is_err() {
-        attempt("derive", &[("image", image), ("tag", &tag)])?.map_err(|why| {
+    if try_run("image", &[("image", &format!("schedhost-sshd:{tag}"))])?.is_err() {
+        try_run("derive", &[("image", image), ("tag", &tag)])?.map_err(|why| {
             Fault::Invalid(format!("cannot add sshd to the image {image}: {why}"))
         })?;
     }

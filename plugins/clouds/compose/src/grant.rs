@@ -1,6 +1,6 @@
 //! Every command that this adapter can run.
 //!
-//! The host sees to it that `{project}` is the state folder's own, and that `{label}`, whether it
+//! The host ensures that `{project}` is the state folder's own, and that `{label}`, whether it
 //! names a container, a project, a network or a volume, begins with `schedhost-`.
 
 use schedhost_sdk::cloud::{Access, Command};
@@ -12,8 +12,8 @@ const BOOT: &str = concat!(include_str!("install-sshd.sh"), include_str!("boot.s
 /// The two ways to call Compose, best first.
 pub const COMPOSE_PROGRAMS: [&str; 2] = ["docker compose", "docker-compose"];
 
-/// No more than is needed: a container's variables may be secrets.
-const FACTS: &str = concat!(
+/// The format for `inspect`. It selects only what is needed, because variables may be secrets.
+const INSPECT_FORMAT: &str = concat!(
     r#"--format={"Id":{{json .Id}},"State":{{json .State}},"Network":{{json .NetworkSettings}},"#,
     r#""Project":{{json (index .Config.Labels "com.docker.compose.project")}}}"#,
 );
@@ -50,7 +50,8 @@ fn docker() -> impl Iterator<Item = Command> {
         ("list volume", &format!("volume ls --quiet {of_project}")),
     ];
     let command = |(name, line): (&str, &str)| Command::new(name, words(&format!("docker {line}")));
-    let inspect = Command::new("inspect", ["docker", "container", "inspect", FACTS, "{label}"]);
+    let inspect =
+        Command::new("inspect", ["docker", "container", "inspect", INSPECT_FORMAT, "{label}"]);
     let own_project = [
         "docker",
         "network",
@@ -61,7 +62,8 @@ fn docker() -> impl Iterator<Item = Command> {
     lines.map(command).into_iter().chain([inspect, Command::new("own project", own_project)])
 }
 
-/// Without `--file`, Compose reads the project's own. `run` publishes none of that file's ports.
+/// Returns the Compose commands. Without `--file`, Compose reads the project's own file, and `run`
+/// publishes none of that file's ports.
 fn compose(program: &str) -> [Command; 5] {
     let command = |name: &str, line: &str| {
         let argv = words(&format!("{program} --project-name={{project}} {line}"));
@@ -73,7 +75,7 @@ fn compose(program: &str) -> [Command; 5] {
                        -e SCHEDHOST_PUBLIC_KEY={key}";
         let mut run = command(name, &format!("{file} run {options} {service} -c"));
         run.argv.push(BOOT.into());
-        // The project's other machines are no orphans.
+        // Compose must not treat the project's other machines as orphans.
         run.env("COMPOSE_IGNORE_ORPHANS", "true").env("COMPOSE_REMOVE_ORPHANS", "false")
     };
     [

@@ -1,3 +1,5 @@
+//! A cloud adapter whose machines are local containers, which it starts with Docker Compose.
+
 mod container;
 mod docker;
 mod grant;
@@ -18,7 +20,7 @@ const SERVICE_PREFIX: &str = "worker-";
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Containers {
-    /// For orders that name none.
+    /// The image for orders that name none.
     image: String,
     /// Whether to look for workers in the project's own Compose file.
     project_file: bool,
@@ -35,7 +37,7 @@ impl Cloud for Containers {
         Terms { access: grant::access(), peers: true }
     }
 
-    /// Containers share this machine, so each is said to have whatever is asked for, but a GPU.
+    /// Offers whatever the query asks for except GPUs, because the containers share this machine.
     fn offers(&self, query: &Query) -> Result<Vec<Offer>, Fault> {
         if query.gpus > 0 {
             return Ok(Vec::new());
@@ -56,17 +58,18 @@ impl Cloud for Containers {
     }
 
     fn create(&self, order: &Order) -> Result<Instance, Fault> {
-        let compose = Compose::find().map_err(nothing_made)?;
-        let (label, key) = (("label", &*order.label), ("key", order.public_key.trim()));
+        let compose = Compose::find().map_err(retryable)?;
+        let label = ("label", &*order.label);
+        let key = ("key", order.public_key.trim());
         if let Some(number) = order.offer.id.strip_prefix(SERVICE_PREFIX) {
-            let built = compose.attempt("build service", &[("number", number)]);
+            let built = compose.try_run("build service", &[("number", number)]);
             let cannot_build =
                 |why| Fault::Invalid(format!("cannot build {}: {why}", order.offer.id));
-            built.map_err(nothing_made)?.map_err(cannot_build)?;
+            built.map_err(retryable)?.map_err(cannot_build)?;
             launch(&compose, "run service", &order.label, &[label, key, ("number", number)])
         } else {
             let image = order.image.as_ref().unwrap_or(&self.image);
-            let tag = docker::image_with_sshd(image).map_err(nothing_made)?;
+            let tag = docker::image_with_sshd(image).map_err(retryable)?;
             launch(&compose, "run image", &order.label, &[label, key, ("tag", &tag)])
         }
     }
@@ -76,8 +79,8 @@ impl Cloud for Containers {
         if let Some(instance) = container::describe(&label)? {
             return Ok(instance);
         }
-        // Somebody else may have removed it, and then no `destroy` follows.
-        container::tidy(&project)?;
+        // Somebody else may have removed the container, and then no `destroy` call follows.
+        container::clean_up_project(&project)?;
         Ok(Instance::new(id, handle, label, Status::Gone))
     }
 
@@ -90,25 +93,25 @@ impl Cloud for Containers {
 
     fn start(&self, handle: &str, _: Timestamp, _: Option<Timestamp>) -> Result<(), Fault> {
         let Handle { label, .. } = unpack(handle)?;
-        docker::attempt("start", &[("label", &label)])?.map(drop).map_err(Fault::Unavailable)
+        docker::try_run("start", &[("label", &label)])?.map(drop).map_err(Fault::Unavailable)
     }
 
     fn destroy(&self, handle: &str) -> Result<(), Fault> {
         let Handle { label, project, .. } = unpack(handle)?;
         container::remove(&label)?;
-        container::tidy(&project)
+        container::clean_up_project(&project)
     }
 }
 
-/// The services `worker-0`, `worker-1` and so on of the project's own file, in that order.
+/// Returns the services `worker-0`, `worker-1` and so on of the project's own file, in that order.
 fn workers(compose: &Compose) -> Result<Vec<String>, Fault> {
     const NO_FILE: [&str; 2] = ["no configuration file", "find a suitable configuration file"];
-    let services = match compose.attempt("services", &[])? {
+    let services = match compose.try_run("services", &[])? {
         Ok(services) => services,
-        Err(complaint) if NO_FILE.iter().any(|words| complaint.contains(words)) => String::new(),
-        Err(complaint) => {
+        Err(message) if NO_FILE.iter().any(|words| message.contains(words)) => String::new(),
+        Err(message) => {
             return Err(Fault::Invalid(format!(
-                "Compose cannot read the project's file ({complaint}); mend it, or set \
+                "Compose cannot read the project's file ({message}); mend it, or set \
                  project_file = false in this cloud's settings"
             )));
         }
@@ -126,33 +129,33 @@ fn launch(
     values: Values,
 ) -> Result<Instance, Fault> {
     let run = || {
-        let complaint = compose.attempt(command, values)?.err();
-        Ok::<_, Fault>((complaint, container::describe(label)?))
+        let message = compose.try_run(command, values)?.err();
+        Ok::<_, Fault>((message, container::describe(label)?))
     };
-    // Once Compose has been called, even a refusal may follow a container.
-    let unsure = |fault: Fault| Fault::Unknown(fault.message().into());
-    let mut outcome = run().map_err(unsure)?;
-    // The network went with the project's last container, just as this one came.
+    // Once Compose has been called, a container may exist whatever the fault says.
+    let unknown_outcome = |fault: Fault| Fault::Unknown(fault.message().into());
+    let mut outcome = run().map_err(unknown_outcome)?;
+    // The network may have been removed with the project's last container just as this one started.
     if outcome.0.as_deref().is_some_and(container::is_absent) {
-        outcome = container::remove(label).and_then(|()| run()).map_err(unsure)?;
+        outcome = container::remove(label).and_then(|()| run()).map_err(unknown_outcome)?;
     }
     match outcome {
-        // The name is taken if this order has been heard before.
-        (Some(complaint), Some(instance)) if !complaint.contains("already in use") => {
-            Ok(Instance { status: container::failed(complaint), ..instance })
+        // The name is taken if this order has been received before.
+        (Some(message), Some(instance)) if !message.contains("already in use") => {
+            Ok(Instance { status: container::failed(message), ..instance })
         }
         (_, Some(instance)) => Ok(instance),
-        (Some(complaint), None) => {
-            // Compose makes the network first.
-            _ = container::tidy_own();
-            Err(Fault::Invalid(format!("Compose says: {complaint}")))
+        (Some(message), None) => {
+            // Compose creates the network before the container, so a network may be left behind.
+            _ = container::clean_up_own_project();
+            Err(Fault::Invalid(format!("Compose says: {message}")))
         }
         (None, None) => Err(Fault::Unavailable("the container was removed at once".into())),
     }
 }
 
-/// For the steps before a container is asked for, which are safe to repeat.
-fn nothing_made(fault: Fault) -> Fault {
+/// Makes an unknown outcome retryable, for the steps that come before any container is created.
+fn retryable(fault: Fault) -> Fault {
     match fault {
         Fault::Unknown(why) => Fault::Busy(why),
         fault => fault,

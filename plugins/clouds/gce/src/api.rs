@@ -1,4 +1,4 @@
-//! Requests, pages, and the errors that come as replies.
+//! Sends requests to Google's API, follows pages, and turns error replies into faults.
 
 use schedhost_sdk::cloud::{
     Fault,
@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::settings::Gce;
 
-const MOST_PAGES: usize = 200;
+const MAX_PAGES: usize = 200;
 
 impl Gce {
     pub fn request(&self, method: &str, path: &str) -> Request {
@@ -19,36 +19,38 @@ impl Gce {
 
 pub fn send(request: Request) -> Result<Reply, Fault> {
     let response = request.send()?;
-    let error = match response.is_success() {
-        true => Value::Null,
-        false => response.json::<Value>().unwrap_or_default()["error"].clone(),
+    let error = if response.is_success() {
+        Value::Null
+    } else {
+        response.json::<Value>().unwrap_or_default()["error"].clone()
     };
     Ok(Reply { response, error })
 }
 
-/// An empty page is not the last.
+/// Fetches every page of a list. An empty page need not be the last, so only the token counts.
 pub fn pages<T: DeserializeOwned>(first: Request) -> Result<Vec<T>, Fault> {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
-    struct Onward {
+    struct NextPage {
         next_page_token: Option<String>,
     }
 
-    let (mut pages, mut request) = (Vec::new(), first.clone());
-    for _ in 0..MOST_PAGES {
+    let mut pages = Vec::new();
+    let mut request = first.clone();
+    for _ in 0..MAX_PAGES {
         let reply = send(request)?;
         pages.push(reply.read()?);
-        match reply.read::<Onward>()?.next_page_token.filter(|token| !token.is_empty()) {
+        match reply.read::<NextPage>()?.next_page_token.filter(|token| !token.is_empty()) {
             Some(token) => request = first.clone().query("pageToken", token),
             None => return Ok(pages),
         }
     }
-    Err(Fault::Unknown(format!("Google's list goes on past {MOST_PAGES} pages")))
+    Err(Fault::Unknown(format!("Google's list goes on past {MAX_PAGES} pages")))
 }
 
 pub struct Reply {
     response: Response,
-    /// Null unless it failed in Google's usual form.
+    /// The reply's error object. It is null unless the request failed in Google's usual form.
     error: Value,
 }
 
@@ -57,7 +59,8 @@ impl Reply {
         if self.response.is_success() { self.response.json() } else { Err(self.fault()) }
     }
 
-    /// None if the resource of this name is missing. A missing project is a 404 too, and an error.
+    /// Reads the reply, or returns `None` if the resource of this name is missing. A missing
+    /// project is a 404 too, but counts as an error.
     pub fn read_if_found<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, Fault> {
         let is_missing = self.response.status == 404 && self.text().contains(&format!("/{name}"));
         if is_missing { Ok(None) } else { self.read().map(Some) }
@@ -73,10 +76,10 @@ impl Reply {
 
     fn fault(&self) -> Fault {
         let (status, text) = (self.response.status, self.text());
-        let said = if text.is_empty() { self.response.excerpt() } else { text.into() };
-        let message = format!("Google says: {said} (HTTP {status})");
+        let reason_text = if text.is_empty() { self.response.excerpt() } else { text.into() };
+        let message = format!("Google says: {reason_text} (HTTP {status})");
         match (status, self.error["errors"][0]["reason"].as_str().unwrap_or_default()) {
-            // Its message speaks of quota too.
+            // This comes first, because the message of a rate limit mentions quota too.
             (429, _) | (_, "rateLimitExceeded" | "userRateLimitExceeded") => Fault::Busy(message),
             (_, "quotaExceeded") => out_of_quota(message),
             (_, "insufficientCapacity") => Fault::Unavailable(message),
@@ -90,7 +93,8 @@ impl Reply {
     }
 }
 
-/// Another region may have quota, unless it is the whole project's that is used up.
+/// Returns the fault for exhausted quota. Another region may have quota, unless the limit is
+/// global.
 pub fn out_of_quota(message: String) -> Fault {
     let is_global = message.contains("ALL_REGIONS") || message.contains("globally");
     let message = format!("{message}; ask for more on the Quotas page of Google's console");

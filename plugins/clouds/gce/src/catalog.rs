@@ -1,4 +1,4 @@
-//! Machine types and their prices, of which Google's API says nothing.
+//! The catalog of machine types and their prices, which Google's API does not report.
 
 use std::collections::BTreeMap;
 
@@ -9,8 +9,8 @@ use crate::settings::Name;
 /// The built-in prices are those listed for these regions in late 2026.
 const LISTED_REGIONS: [&str; 3] = ["us-central1", "us-east1", "us-west1"];
 /// Most other regions cost less than this many times as much.
-const ELSEWHERE: f64 = 1.3;
-/// Spot prices move, and were then at most about this share of the others.
+const OTHER_REGION_FACTOR: f64 = 1.3;
+/// Spot prices vary. In late 2026 they were at most about this share of the on-demand prices.
 const SPOT_SHARE: f64 = 0.6;
 
 /// A model, its memory in GB, and its accelerator type if it is not part of the machine type.
@@ -23,7 +23,7 @@ const A100_80: Gpu = ("NVIDIA A100 SXM4 80GB", 80.0, None);
 const H100: Gpu = ("NVIDIA H100 SXM 80GB", 80.0, None);
 const PRO_6000: Gpu = ("NVIDIA RTX PRO 6000", 96.0, None);
 
-/// Name, CPUs, memory in GB, GPUs, and dollars an hour on demand.
+/// Each row has a name, CPUs, memory in GB, the GPU count, the GPU, and dollars an hour on demand.
 const BUILT_IN: [(&str, u32, f64, u32, Gpu, f64); 33] = [
     ("e2-standard-2", 2, 8.0, 0, NONE, 0.068),
     ("e2-standard-4", 4, 16.0, 0, NONE, 0.135),
@@ -61,8 +61,8 @@ const BUILT_IN: [(&str, u32, f64, u32, Gpu, f64); 33] = [
 ];
 const SPOT_ONLY: [&str; 3] = ["a3-highgpu-1g", "a3-highgpu-2g", "a3-highgpu-4g"];
 
-/// The built-in shapes, with the user's `prices` laid over them. A shape's name is its machine
-/// type, and after a `+` whatever tells it from others of that type.
+/// The built-in shapes, overridden by the user's `prices`. A shape's name is its machine type,
+/// optionally followed by `+` and a suffix that tells it from other shapes of that type.
 #[derive(Deserialize)]
 #[serde(try_from = "BTreeMap<String, Entry>")]
 pub struct Catalog(pub BTreeMap<String, Shape>);
@@ -71,7 +71,7 @@ pub struct Catalog(pub BTreeMap<String, Shape>);
 pub struct Shape {
     pub machine_type: String,
     pub cpus: u32,
-    /// In GB, as is `vram`.
+    /// The memory in GB, which is also the unit of `vram`.
     pub memory: f64,
     pub gpus: u32,
     pub gpu: String,
@@ -87,7 +87,7 @@ enum Price {
     Given(f64),
 }
 
-/// One of the user's `prices`. For a built-in shape, what it leaves out stays as it is.
+/// One of the user's `prices`. A built-in shape keeps its values for the fields that are left out.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Entry {
@@ -129,22 +129,23 @@ impl TryFrom<BTreeMap<String, Entry>> for Catalog {
         for (name, entry) in entries {
             let shape = catalog.0.entry(name.clone()).or_default();
             shape.machine_type = Name::try_from(machine_type(&name).to_owned())?.0;
-            shape.amend(entry).map_err(|problem| format!("`{name}` {problem}"))?;
+            shape.apply_override(entry).map_err(|problem| format!("`{name}` {problem}"))?;
         }
         Ok(catalog)
     }
 }
 
 impl Shape {
-    /// For an hour, without its disk. None if it is not rented that way.
+    /// Returns the hourly price without the disk, or `None` if the shape is not rented that way.
     pub fn price(&self, region: &str, spot: bool) -> Option<f64> {
-        Some(match if spot { self.spot? } else { self.on_demand? } {
+        let price = if spot { self.spot? } else { self.on_demand? };
+        Some(match price {
             Price::Listed(price) => price * regional_factor(region),
             Price::Given(price) => price,
         })
     }
 
-    fn amend(&mut self, entry: Entry) -> Result<(), &'static str> {
+    fn apply_override(&mut self, entry: Entry) -> Result<(), &'static str> {
         if [entry.on_demand, entry.spot].iter().flatten().any(|price| *price <= 0.0) {
             return Err("needs prices above 0");
         }
@@ -173,7 +174,7 @@ impl Shape {
 }
 
 pub fn regional_factor(region: &str) -> f64 {
-    if LISTED_REGIONS.contains(&region) { 1.0 } else { ELSEWHERE }
+    if LISTED_REGIONS.contains(&region) { 1.0 } else { OTHER_REGION_FACTOR }
 }
 
 fn machine_type(name: &str) -> &str {

@@ -1,4 +1,4 @@
-//! Ordering a VM.
+//! Creates a VM for an order.
 
 use schedhost_sdk::cloud::{Fault, Instance, Order, Status};
 use serde_json::{Value, json};
@@ -37,12 +37,12 @@ impl Gce {
         if reply.is_conflict() {
             return self.adopt(&handle);
         }
-        // There may be no VM yet, or ever: a stock-out shows later, in the operation.
+        // The VM may never appear, because a lack of stock shows only later, in the operation.
         handle.insert = Some(reply.read::<Operation>()?.name);
         Ok(handle.instance(Status::Starting))
     }
 
-    /// The name is taken, most likely by an earlier delivery of this same request.
+    /// Handles a name that is already taken, most likely by an earlier delivery of this request.
     fn adopt(&self, handle: &Handle) -> Result<Instance, Fault> {
         let name = &handle.name;
         match self.vm(handle) {
@@ -54,9 +54,10 @@ impl Gce {
         }
     }
 
-    /// It has no service account, so that jobs get no token.
+    /// Builds the VM's description. The VM has no service account, so that jobs get no token.
     fn description(&self, order: &Order, handle: &Handle) -> Result<Value, Fault> {
-        let (zone, shape) = (&order.offer.zone, self.shape(&order.offer)?);
+        let zone = &order.offer.zone;
+        let shape = self.shape(&order.offer)?;
         let image = self.image(order, shape)?;
         let labels = json!({ LABEL_KEY: order.label });
         let termination_time = self.termination_time(order.now, order.expiry);
@@ -99,11 +100,11 @@ impl Gce {
         }
     }
 
-    /// A bare name is one of this project's; a path, as for a shared network, is left as it is.
+    /// Builds the network interface. A bare network name refers to this project, and a path, as for
+    /// a shared network, is used as it is.
     fn interface(&self, zone: &str) -> Value {
-        let path = |folder: &str, name: &str| match name.contains('/') {
-            true => json!(name),
-            false => json!(format!("{folder}/{name}")),
+        let path = |folder: &str, name: &str| {
+            if name.contains('/') { json!(name) } else { json!(format!("{folder}/{name}")) }
         };
         let mut interface = json!({});
         if let Some(name) = &self.subnetwork {

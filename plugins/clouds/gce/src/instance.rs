@@ -1,4 +1,4 @@
-//! What Google says of a VM, and what we remember of it.
+//! A VM as Google reports it, and the handle that the adapter keeps for it.
 
 use std::collections::BTreeMap;
 
@@ -8,25 +8,31 @@ use serde::{Deserialize, Serialize};
 
 use crate::{power::Scheduling, settings::Gce};
 
-/// The key of the label that marks our VMs and disks. Its value, and their name, is the order's.
+/// The key of the label that marks our VMs and disks. The order's label is both the value of this
+/// label and their name.
 pub const LABEL_KEY: &str = "schedhost";
 
 #[derive(Deserialize, Serialize)]
 pub struct Handle {
-    /// So that it does not seem gone when the credentials change.
+    /// The VM's project, kept so that the VM does not seem gone when the credentials change.
     project: String,
     zone: String,
     pub name: String,
-    /// The operation that makes it, until that is seen to end.
+    /// The operation that creates the VM, until a poll sees that it has ended.
     pub insert: Option<String>,
-    /// How often it has been asked for its host keys in vain.
+    /// How many polls have asked for the VM's host keys in vain.
     pub key_polls: u32,
 }
 
 impl Handle {
     pub fn new(project: &str, zone: &str, name: &str) -> Self {
-        let [project, zone, name] = [project, zone, name].map(String::from);
-        Self { project, zone, name, insert: None, key_polls: 0 }
+        Self {
+            project: project.into(),
+            zone: zone.into(),
+            name: name.into(),
+            insert: None,
+            key_polls: 0,
+        }
     }
 
     pub fn zone_path(&self) -> String {
@@ -75,7 +81,8 @@ struct Access {
 }
 
 impl Vm {
-    /// Neither a name nor a label is enough: a copy of one of ours keeps the label.
+    /// Returns whether we created this VM. Both name and label must match, since a copy of one of
+    /// our VMs keeps the label.
     pub fn is_ours(&self) -> bool {
         self.name.starts_with(LABEL_PREFIX) && self.labels.get(LABEL_KEY) == Some(&self.name)
     }
@@ -84,7 +91,7 @@ impl Vm {
         match self.status.as_str() {
             "PENDING" | "PROVISIONING" | "STAGING" => Status::Starting,
             "RUNNING" => Status::Running,
-            // A preemption shows so from the moment that the guest's processes are told to end.
+            // A preempted VM has such a status as soon as its processes are told to end.
             "PENDING_STOP" | "STOPPING" | "SUSPENDING" | "DEPROVISIONING" => Status::Stopped,
             _ if self.is_halted() => Status::Stopped,
             _ => Status::Unreachable,
@@ -95,12 +102,13 @@ impl Vm {
         matches!(self.status.as_str(), "TERMINATED" | "STOPPED" | "SUSPENDED")
     }
 
-    /// Google tells no price.
+    /// Converts the VM to an instance. The instance has no price, because Google reports none.
     pub fn instance(&self, handle: &Handle, gce: &Gce) -> Instance {
-        let (status, interface) = (self.status(), self.network_interfaces.first());
-        let host = interface.and_then(Interface::way_in).filter(|_| status == Status::Running);
+        let status = self.status();
+        let interface = self.network_interfaces.first();
+        let host = interface.and_then(Interface::ssh_address).filter(|_| status == Status::Running);
         let route = host.map(|host| Route { user: gce.user.0.clone(), host, port: gce.ssh_port });
-        // Until it has halted, this is the time of an earlier stop.
+        // Until the VM has halted, the timestamp belongs to an earlier stop.
         let stop = self.last_stop_timestamp.as_deref().filter(|_| self.is_halted());
         let stop = stop.and_then(|text| DateTime::parse_from_rfc3339(text).ok());
         Instance {
@@ -114,8 +122,9 @@ impl Vm {
 }
 
 impl Interface {
-    /// From outside, its private address would be some other machine's.
-    fn way_in(&self) -> Option<String> {
+    /// Returns the address for SSH. A VM with external access never falls back on its private
+    /// address, which from outside the network would belong to some other machine.
+    fn ssh_address(&self) -> Option<String> {
         self.access.first().map_or(&self.inside, |access| &access.outside).clone()
     }
 }

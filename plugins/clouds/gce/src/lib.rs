@@ -23,12 +23,12 @@ use schedhost_sdk::{
 use crate::settings::Gce;
 
 const SCOPE: &str = "https://www.googleapis.com/auth/compute";
-/// The quotas are far higher, but the rest of the project shares them.
+/// The gap between requests. The quotas allow far more, but the rest of the project shares them.
 const GAP_SECONDS: f64 = 0.1;
 
 impl Cloud for Gce {
     fn terms(&self) -> Terms {
-        // In the order in which Google's own libraries look.
+        // Google's own libraries search these files in the same order.
         let files = [
             "$GOOGLE_APPLICATION_CREDENTIALS",
             "$CLOUDSDK_CONFIG/application_default_credentials.json",
@@ -54,11 +54,11 @@ impl Cloud for Gce {
     }
 
     fn poll(&self, handle: &str, _: &str) -> Result<Instance, Fault> {
-        self.look(unpack(handle)?)
+        self.poll_vm(unpack(handle)?)
     }
 
     fn list(&self) -> Result<Listing, Fault> {
-        self.survey()
+        self.list_vms()
     }
 
     fn start(&self, handle: &str, now: Timestamp, expiry: Option<Timestamp>) -> Result<(), Fault> {

@@ -1,4 +1,4 @@
-//! The catalogue's shapes, in the zones that have them. Only an order can tell what is in stock.
+//! Offers the catalog's shapes in the zones that have them. Only an order shows what is in stock.
 
 use std::collections::BTreeSet;
 
@@ -12,16 +12,16 @@ use serde::Deserialize;
 use crate::{
     api,
     catalog::{Shape, regional_factor},
-    power::LONGEST_RUN,
+    power::MAX_RUN,
     settings::{Gce, Name, region},
 };
 
-const SMALLEST_DISK: u64 = 10;
+const MIN_DISK_GB: u64 = 10;
 const HOURS_A_MONTH: f64 = 730.0;
 const EXTERNAL_IP_PRICE: f64 = 0.005;
 const OUTBOUND_PRICE: f64 = 0.12;
 const MINUTE: u64 = 60_000;
-/// What the driver in the default image runs.
+/// The CUDA version that the driver in the default image supports.
 const DEFAULT_CUDA: f64 = 13.0;
 const NEED_HYPERDISK: [&str; 5] = ["a3-ultragpu", "a4-", "g4-", "c4", "n4"];
 
@@ -37,13 +37,14 @@ struct Named {
 }
 
 impl Gce {
-    /// There are few enough to leave the choice of model, size and price to the host.
+    /// Returns the offers of all zones. They are few, so the host filters by model, size and price.
     pub fn search(&self, query: &Query) -> Result<Vec<Offer>, Fault> {
         if self.zones.is_empty() {
             return Err(Fault::Invalid("`zones` is empty; name at least one".into()));
         }
         let project = self.project()?;
-        let (mut offers, mut faults) = (Vec::new(), Vec::new());
+        let mut offers = Vec::new();
+        let mut faults = Vec::new();
         for Name(zone) in &self.zones {
             match self.search_zone(&project, zone, query) {
                 Ok(found) => offers.extend(found),
@@ -72,7 +73,7 @@ impl Gce {
             machine_types.contains(&shape.machine_type)
                 && shape.accelerator.as_ref().is_none_or(|name| accelerators.contains(name))
         });
-        let disk = query.disk_gb.unwrap_or(self.disk).max(SMALLEST_DISK);
+        let disk = query.disk_gb.unwrap_or(self.disk).max(MIN_DISK_GB);
         let offers = present.flat_map(|(name, shape)| {
             let kinds = [false].into_iter().chain(query.spot.then_some(true));
             kinds.filter_map(move |spot| self.offer(zone, name, shape, disk, spot))
@@ -80,7 +81,7 @@ impl Gce {
         Ok(offers.collect())
     }
 
-    /// Which of these names a collection has.
+    /// Returns those of `names` that exist in the collection at `path`.
     fn existing(&self, path: &str, names: BTreeSet<&str>) -> Result<BTreeSet<String>, Fault> {
         if names.is_empty() {
             return Ok(BTreeSet::new());
@@ -110,13 +111,13 @@ impl Gce {
             stopped_price: disk_price,
             outbound_price: OUTBOUND_PRICE,
             minimum: MINUTE,
-            lasts: Some(LONGEST_RUN),
+            lasts: Some(MAX_RUN),
             enforcer: Enforcer::Provider,
             ..Offer::new(id, price)
         })
     }
 
-    /// The shape behind one of our offers.
+    /// Returns the shape that one of our offers was made from.
     pub fn shape(&self, offer: &Offer) -> Result<&Shape, Fault> {
         let shape = offer.id.split('/').nth(1).and_then(|name| self.prices.0.get(name));
         shape.ok_or_else(|| Fault::Unavailable(format!("`{}` is no longer in `prices`", offer.id)))

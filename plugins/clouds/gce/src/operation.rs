@@ -1,4 +1,5 @@
-//! Operations. A request that changes something gets one at once, and succeeds or fails later.
+//! Follows Google's operations. A request that changes something returns an operation at once, and
+//! the operation succeeds or fails later.
 
 use schedhost_sdk::cloud::{Fault, http::Request};
 use serde::Deserialize;
@@ -6,7 +7,7 @@ use serde::Deserialize;
 use crate::{api, instance::Handle, settings::Gce};
 
 /// One wait lasts up to two minutes, but may end early.
-const MOST_WAITS: u32 = 2;
+const MAX_WAITS: u32 = 2;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -31,7 +32,7 @@ struct Error {
 }
 
 impl Operation {
-    /// None while it goes on.
+    /// Returns how the operation ended, or `None` while it is still running.
     pub fn outcome(&self) -> Option<Result<(), Fault>> {
         let outcome = || self.error.as_ref().map_or(Ok(()), |error| Err(self.fault(error)));
         (self.status == "DONE").then(outcome)
@@ -44,7 +45,7 @@ impl Operation {
         match (code.as_str(), self.http_error_status_code) {
             ("QUOTA_EXCEEDED", _) => api::out_of_quota(message),
             ("RESOURCE_NOT_READY" | "RESOURCE_OPERATION_RATE_EXCEEDED", _) => Fault::Busy(message),
-            // The VM was preempted, or vanished, on its way up.
+            // The VM was preempted, or vanished, while it was starting.
             ("UNSUPPORTED_OPERATION" | "RESOURCE_NOT_FOUND", _) => Fault::Unavailable(message),
             (code, _) if code.contains("POOL_") => Fault::Unavailable(message),
             (_, Some(400 | 412)) => Fault::Invalid(message),
@@ -55,23 +56,24 @@ impl Operation {
 }
 
 impl Gce {
-    /// How the VM's insert ended; none while it is in flight. One that is forgotten ended long ago.
+    /// Returns how the VM's insert operation ended, or `None` while it is running. An operation
+    /// that Google has forgotten ended long ago.
     pub fn insert_outcome(&self, handle: &Handle) -> Result<Option<Result<(), Fault>>, Fault> {
         let Some(name) = &handle.insert else { return Ok(Some(Ok(()))) };
         let reply = api::send(self.request("GET", &handle.operation_path(name)))?;
         Ok(reply.read_if_found::<Operation>(name)?.map_or(Some(Ok(())), |found| found.outcome()))
     }
 
-    /// Sends a request about the VM and waits a while. Says whether it is done.
-    pub fn carry_out(&self, handle: &Handle, request: Request) -> Result<bool, Fault> {
+    /// Sends a request about the VM, waits a while, and returns whether the operation is done.
+    pub fn send_and_wait(&self, handle: &Handle, request: Request) -> Result<bool, Fault> {
         let mut operation: Operation = api::send(request)?.read()?;
         let wait =
             self.request("POST", &format!("{}/wait", handle.operation_path(&operation.name)));
-        for _ in 0..MOST_WAITS {
+        for _ in 0..MAX_WAITS {
             if operation.outcome().is_some() {
                 break;
             }
-            // The host may have less patience than Google.
+            // The host's request timeout may be shorter than Google's wait.
             let Ok(later) = api::send(wait.clone()).and_then(|reply| reply.read()) else { break };
             operation = later;
         }

@@ -1,4 +1,4 @@
-//! Looking at one VM, or at all of ours.
+//! Polls one VM, or lists all of ours.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,13 +12,13 @@ use crate::{
     settings::Gce,
 };
 
-/// The first is the one that SSH clients prefer.
+/// The accepted host key algorithms. SSH clients prefer the first.
 const ALGORITHMS: [&str; 5] =
     ["ssh-ed25519", "ecdsa-sha2-nistp256", "ecdsa-sha2-nistp384", "ecdsa-sha2-nistp521", "ssh-rsa"];
 
 #[derive(Deserialize)]
 struct Page {
-    /// By `zones/NAME`.
+    /// The VMs of each zone, under the key `zones/NAME`.
     #[serde(default)]
     items: BTreeMap<String, Scope>,
     #[serde(default)]
@@ -33,11 +33,11 @@ struct Scope {
 }
 
 impl Gce {
-    pub fn look(&self, mut handle: Handle) -> Result<Instance, Fault> {
+    pub fn poll_vm(&self, mut handle: Handle) -> Result<Instance, Fault> {
         let Some(outcome) = self.insert_outcome(&handle)? else {
             return Ok(handle.instance(Status::Starting));
         };
-        // A failure is told once. From then on the VM speaks for itself, and so can be gone.
+        // A failed insert is reported once. Later polls ask about the VM, so they can find it gone.
         handle.insert = None;
         if let Err(fault) = outcome {
             let fault = match fault {
@@ -56,8 +56,8 @@ impl Gce {
         let has_best = host_keys.iter().any(|key| key.starts_with(ALGORITHMS[0]));
         if !has_best && handle.key_polls < self.host_key_polls {
             handle.key_polls += 1;
-            let (status, routes) = (Status::Starting, Vec::new());
-            return Ok(Instance { status, routes, ..vm.instance(&handle, self) });
+            let instance = vm.instance(&handle, self);
+            return Ok(Instance { status: Status::Starting, routes: Vec::new(), ..instance });
         }
         handle.key_polls = u32::MAX;
         Ok(Instance { host_keys, ..vm.instance(&handle, self) })
@@ -67,7 +67,8 @@ impl Gce {
         api::send(self.request("GET", &handle.path()))?.read_if_found(&handle.name)
     }
 
-    /// The guest wrote them, so only an algorithm that we know and one word are taken.
+    /// Returns the VM's host keys. The guest wrote them and is not trusted, so each key is cut down
+    /// to a known algorithm and one word.
     fn host_keys(&self, handle: &Handle) -> Result<Vec<String>, Fault> {
         let request = self.request("GET", &format!("{}/getGuestAttributes", handle.path()));
         let attributes: Value = api::send(request.query("queryPath", "hostkeys/"))?.read()?;
@@ -79,11 +80,12 @@ impl Gce {
         Ok(keys.collect())
     }
 
-    /// In all zones, whatever `zones` now says.
-    pub fn survey(&self) -> Result<Listing, Fault> {
+    /// Lists our VMs in all zones, because the setting `zones` may have changed.
+    pub fn list_vms(&self) -> Result<Listing, Fault> {
         let project = self.project()?;
         let request = self.request("GET", &format!("projects/{project}/aggregated/instances"));
-        let (mut instances, mut gaps) = (Vec::new(), BTreeSet::new());
+        let mut instances = Vec::new();
+        let mut gaps = BTreeSet::new();
         for page in api::pages::<Page>(request.query("filter", format!("labels.{LABEL_KEY}:*")))? {
             gaps.extend(page.unreachables.iter().map(|place| last_segment(place).to_owned()));
             for (place, scope) in &page.items {

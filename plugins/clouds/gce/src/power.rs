@@ -1,4 +1,4 @@
-//! Run limits, and starting and deleting a VM.
+//! Sets a VM's run limit, and starts and deletes VMs.
 
 use chrono::{DateTime, SecondsFormat, Utc};
 use schedhost_sdk::{
@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{api, instance::Handle, operation::Operation, settings::Gce};
 
-/// A day short of Google's limit, in milliseconds.
-pub const LONGEST_RUN: u64 = 119 * 24 * 3_600_000;
+/// The longest run limit in milliseconds, which is a day short of Google's maximum.
+pub const MAX_RUN: u64 = 119 * 24 * 3_600_000;
 /// How long an expired VM waits to be deleted. Its run limit may come two minutes after the
 /// watchdog's expiry, and Google may act up to 30 seconds after that.
 pub const DELETION_WAIT_SECONDS: u64 = 240;
@@ -28,15 +28,15 @@ pub struct Scheduling {
 }
 
 impl Scheduling {
-    /// A VM that can migrate must: E2 refuses anything else.
+    /// Builds the options. A VM that can migrate is set to, because E2 refuses anything else.
     pub fn new(spot: bool, has_gpus: bool, termination_time: Option<String>) -> Self {
         let can_end = spot || termination_time.is_some();
         Self {
             provisioning_model: if spot { "SPOT" } else { "STANDARD" }.into(),
             on_host_maintenance: if spot || has_gpus { "TERMINATE" } else { "MIGRATE" }.into(),
             automatic_restart: false,
-            // The default is to stop, which leaves the disk to be billed. It holds for preemption
-            // too, where a kept disk could show a program's answer to the shutdown as a success.
+            // The default is to stop, which leaves the disk to be billed. The action applies to
+            // preemption too, where a kept disk could make a program's shutdown look like success.
             instance_termination_action: can_end.then(|| "DELETE".into()),
             termination_time,
         }
@@ -52,10 +52,10 @@ impl Scheduling {
 }
 
 impl Gce {
-    /// A time rather than a duration, whose clock a restart might reset.
+    /// Returns the run limit as a point in time, because a restart might reset a duration's clock.
     pub fn termination_time(&self, now: Timestamp, expiry: Option<Timestamp>) -> Option<String> {
         let run = expiry?.saturating_sub(now).max(self.shortest_run.saturating_mul(1000));
-        let seconds = now.saturating_add(run.min(LONGEST_RUN)).div_ceil(1000);
+        let seconds = now.saturating_add(run.min(MAX_RUN)).div_ceil(1000);
         let time = DateTime::from_timestamp(seconds as i64, 0).unwrap_or(DateTime::<Utc>::MAX_UTC);
         Some(time.to_rfc3339_opts(SecondsFormat::Secs, true))
     }
@@ -74,14 +74,15 @@ impl Gce {
         if !vm.is_halted() {
             return Err(Fault::Busy("the VM has yet to halt".into()));
         }
-        // This works only while it is halted, and it cannot start once its old time has passed.
+        // The limit can change only while the VM is halted, and an expired limit prevents a start.
         let scheduling = vm.scheduling.until(self.termination_time(now, expiry));
         let request = self.request("POST", &format!("{}/setScheduling", handle.path()));
-        if !self.carry_out(handle, request.json(&scheduling))? {
+        if !self.send_and_wait(handle, request.json(&scheduling))? {
             return Err(Fault::Busy("the VM's new run limit is not set yet".into()));
         }
-        // Only the operation tells of a stock-out. If that takes long, the VM is booting.
-        self.carry_out(handle, self.request("POST", &format!("{}/start", handle.path()))).map(drop)
+        // Only the operation reports a lack of stock. If it takes long, the VM is booting.
+        self.send_and_wait(handle, self.request("POST", &format!("{}/start", handle.path())))
+            .map(drop)
     }
 
     pub fn delete(&self, handle: &Handle) -> Result<(), Fault> {

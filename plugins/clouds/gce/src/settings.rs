@@ -1,4 +1,4 @@
-//! What the user may set.
+//! The adapter's settings and their defaults.
 
 use schedhost_sdk::cloud::{Endpoint, Fault, Pace, http};
 use serde::Deserialize;
@@ -10,24 +10,25 @@ use crate::catalog::Catalog;
 pub struct Gce {
     pub endpoint: Endpoint,
     pub pace: Pace,
-    /// By default the one that the host finds with the credential.
+    /// The Google project. The default is the one that the host finds with the credential.
     project: Option<Name>,
-    /// Of equal offers, those of the first are tried first.
+    /// The zones to rent in. Among equal offers, those of earlier zones are tried first.
     pub zones: Vec<Name>,
     pub user: Name,
     pub ssh_port: u16,
     pub prices: Catalog,
-    /// For a job that names none, as is `disk`, in GB.
+    /// The disk image for a job that names none.
     pub image: Option<String>,
+    /// The disk size in GB for a job that gives none.
     pub disk: u64,
     pub disk_type: Option<Name>,
-    /// For a GB for a month.
+    /// The disk's price in dollars for one GB for a month.
     pub disk_price: Option<f64>,
     pub network: Option<String>,
     pub subnetwork: Option<String>,
     /// Network tags, for firewall rules.
     pub tags: Vec<Name>,
-    /// Without one, the host must be inside the network.
+    /// Whether a VM gets an external address. Without one, the host must be inside the network.
     pub external_ip: bool,
     /// How many polls of a running VM may wait for it to publish its host keys.
     pub host_key_polls: u32,
@@ -72,7 +73,7 @@ impl Gce {
     }
 }
 
-/// A word that stays one in a URL, a filter or a shell.
+/// A name that needs no escaping in a URL, a filter or a shell.
 #[derive(Deserialize)]
 #[serde(try_from = "String")]
 pub struct Name(pub String);

@@ -27,7 +27,7 @@ fn named(names: &[&str]) -> Value {
     json!({ "items": Vec::from_iter(names.iter().map(|name| json!({ "name": name }))) })
 }
 
-/// The offer whose id ends so, in a zone that has these machine types, and T4s.
+/// Returns the offer whose id has this ending, in a zone that has these machine types and T4s.
 fn offer(gce: &Gce, end: &str) -> Option<Offer> {
     let types = ["e2-standard-2", "n1-standard-4", "g4-standard-48", "a3-highgpu-1g", "c2-a"];
     let _script = Script::new().reply("GET /machineTypes", 200, named(&types)).reply(
@@ -178,7 +178,7 @@ fn only_the_default_images_get_what_venv_and_torch_compile_need() {
 }
 
 #[test]
-fn each_refusal_to_insert_means_its_own_thing() {
+fn each_insert_error_maps_to_its_fault() {
     let order = order("+t4/spot");
     for (status, body, expected) in [
         (403, error("rateLimitExceeded", "Quota exceeded for quota metric"), "Busy"),
@@ -199,7 +199,8 @@ fn each_refusal_to_insert_means_its_own_thing() {
 
 #[test]
 fn a_taken_name_is_adopted_only_with_our_label() {
-    let (order, conflict) = (order("+t4/spot"), error("alreadyExists", "It already exists"));
+    let order = order("+t4/spot");
+    let conflict = error("alreadyExists", "It already exists");
     let _script = Script::new()
         .reply(INSERT, 409, &conflict)
         .reply(GET, 200, vm("STAGING"))
@@ -213,7 +214,7 @@ fn a_taken_name_is_adopted_only_with_our_label() {
 }
 
 #[test]
-fn a_failed_insert_is_told_once_and_then_it_is_gone() {
+fn a_failed_insert_is_reported_once_and_then_the_vm_is_gone() {
     for (code, message, expected) in [
         ("ZONE_RESOURCE_POOL_EXHAUSTED_WITH_DETAILS", "", "Unavailable"),
         ("RESOURCE_OPERATION_RATE_EXCEEDED", "", "Unavailable"),
@@ -229,7 +230,7 @@ fn a_failed_insert_is_told_once_and_then_it_is_gone() {
 }
 
 #[test]
-fn it_is_not_gone_while_its_insert_is_in_flight_or_its_project_is_missing() {
+fn a_vm_is_not_gone_while_its_insert_is_in_flight_or_its_project_is_missing() {
     let _script = Script::new()
         .reply(OPERATION, 200, operation("RUNNING"))
         .reply(DELETE, 404, no_vm())
@@ -246,7 +247,7 @@ fn it_is_not_gone_while_its_insert_is_in_flight_or_its_project_is_missing() {
 }
 
 #[test]
-fn a_vm_on_its_way_down_is_stopped_but_has_no_time_for_it_yet() {
+fn a_stopping_vm_counts_as_stopped_but_has_no_stop_time_yet() {
     for (word, status, stopped_at) in [
         ("STOPPING", Status::Stopped, None),
         ("TERMINATED", Status::Stopped, Some(1500)),
@@ -307,7 +308,7 @@ fn a_list_has_every_page_and_names_what_it_could_not_read() {
 }
 
 #[test]
-fn starting_sets_the_new_limit_first_and_tells_of_a_stock_out() {
+fn starting_sets_the_new_limit_first_and_reports_a_stock_out() {
     let script = Script::new()
         .reply(GET, 200, vm("STOPPING"))
         .reply(GET, 200, vm("TERMINATED"))

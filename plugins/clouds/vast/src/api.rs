@@ -1,4 +1,4 @@
-//! Requests, and vast.ai's many ways of saying no.
+//! Sends requests to vast.ai, and turns its many kinds of error reply into faults.
 
 use schedhost_sdk::cloud::{
     Fault,
@@ -22,44 +22,44 @@ pub fn send(request: Request) -> Result<Reply, Fault> {
     Ok(Reply { body: response.json().unwrap_or_default(), response })
 }
 
-/// Its status says little: a failure may be a 200, and a bad key a 404.
+/// A reply from vast.ai. The HTTP status says little: a failure may be a 200, and a bad key a 404.
 pub struct Reply {
     response: Response,
-    /// Null if it is not JSON.
+    /// The parsed body, which is null if the reply is not JSON.
     pub body: Value,
 }
 
 impl Reply {
-    /// The data that was asked for.
+    /// Returns the data that was asked for, or the fault if the request was refused.
     pub fn read<T: DeserializeOwned>(&self) -> Result<T, Fault> {
         if self.is_refusal() { Err(self.fault()) } else { self.response.json() }
     }
 
-    /// Whether what was asked for was done.
+    /// Returns a fault unless the reply confirms that the request was carried out.
     pub fn confirm(&self) -> Result<(), Fault> {
         if self.is_refusal() || self.body["success"] != true { Err(self.fault()) } else { Ok(()) }
     }
 
-    /// A bare 404 does not count.
+    /// Returns whether the reply says that the instance does not exist. A bare 404 does not count.
     pub fn is_no_such_instance(&self) -> bool {
         let answer = (self.response.status, self.code());
         matches!(answer, (_, "no_such_instance") | (404, "not_found")) && !self.is_session_expired()
     }
 
-    /// Its explanation, wherever that was put.
+    /// Returns the reply's explanation, which vast.ai puts under one of several keys.
     pub fn text(&self) -> Option<&str> {
         ["msg", "message", "detail", "error"].into_iter().find_map(|key| self.body[key].as_str())
     }
 
     pub fn fault(&self) -> Fault {
         let status = self.response.status;
-        let said = match self.text() {
+        let reason = match self.text() {
             Some(text) => text.trim().to_owned(),
             // Rows echo an instance's secrets, so no other JSON is quoted.
             None if self.body.is_object() => "no reason given".into(),
             None => self.response.excerpt(),
         };
-        let message = format!("vast.ai says: {said} (HTTP {status})");
+        let message = format!("vast.ai says: {reason} (HTTP {status})");
         match (status, self.code()) {
             _ if self.is_session_expired() => Fault::Denied(format!(
                 "{message}; the two-factor session in {SESSION_FILE} has expired, so run \
@@ -78,7 +78,7 @@ impl Reply {
             (429, _) | (_, "rate_limit_exceeded") => Fault::Busy(message),
             (500.., _) => Fault::Unknown(message),
             (_, "no_such_ask" | "resources_unavailable") => Fault::Unavailable(message),
-            _ if said.contains("no_such_ask") || self.is_no_such_instance() => {
+            _ if reason.contains("no_such_ask") || self.is_no_such_instance() => {
                 Fault::Unavailable(message)
             }
             // This may be a proxy's page.
@@ -87,7 +87,8 @@ impl Reply {
         }
     }
 
-    /// The vendor's client knows this answer by its text alone.
+    /// Returns whether the two-factor session has expired. The vendor's client also recognizes this
+    /// reply by its text alone.
     fn is_session_expired(&self) -> bool {
         self.text().is_some_and(|text| text.trim_start().starts_with("Session expired"))
     }

@@ -1,4 +1,4 @@
-//! Renting an offer.
+//! Rents an offer, and builds the new instance's start-up script.
 
 use schedhost_sdk::cloud::{Fault, Instance, Order, Status};
 use serde_json::json;
@@ -10,8 +10,8 @@ use crate::{
 };
 
 const HIGHEST_BID: f64 = 128.0;
-/// The lowest of the limits that vast.ai documents is 4,048.
-const LONGEST_ONSTART: usize = 4000;
+/// The size limit of the start-up script. The lowest limit that vast.ai documents is 4,048.
+const MAX_ONSTART_BYTES: usize = 4000;
 
 impl Vast {
     pub fn rent(&self, order: &Order) -> Result<Instance, Fault> {
@@ -23,9 +23,9 @@ impl Vast {
             "image": order.image.as_ref().unwrap_or(&self.image),
             "disk": order.offer.disk_gb,
             "label": order.label,
-            // Without one it is rented on demand, at the full price.
+            // Without a bid, the machine is rented on demand at the full price.
             "price": order.offer.spot.then(|| bid(order)).transpose()?,
-            // As the vendor's CLI spells it.
+            // The vendor's CLI spells the value this way.
             "runtype": "ssh_direc ssh_proxy",
             "onstart": self.onstart(order)?,
             "env": {},
@@ -34,7 +34,7 @@ impl Vast {
         });
         let reply = api::send(self.request("PUT", &format!("v0/asks/{ask}/")).json(&body))?;
 
-        // A contract may come with any status, and with a refusal.
+        // A reply may name a new contract whatever its HTTP status, and even if it is a refusal.
         let Some(id) = reply.body["new_contract"].as_u64() else { return Err(reply.fault()) };
         let status = match reply.confirm() {
             Ok(()) => Status::Starting,
@@ -55,9 +55,9 @@ impl Vast {
         let watchdog = order.watchdog_script(&format!("vast_api='{}'\n{functions}", self.endpoint));
         let script = format!("public_key={public_key}\n{logins}\n{watchdog}");
         match script.len() {
-            ..LONGEST_ONSTART => Ok(script),
+            ..MAX_ONSTART_BYTES => Ok(script),
             length => Err(Fault::Invalid(format!(
-                "the start-up script has {length} bytes, and must stay under {LONGEST_ONSTART}"
+                "the start-up script has {length} bytes, and must stay under {MAX_ONSTART_BYTES}"
             ))),
         }
     }
@@ -70,7 +70,8 @@ fn compact(script: &str) -> String {
     code.join("\n")
 }
 
-/// A bid leaves out the disk. It is rounded down, so that the whole is within the order's price.
+/// Returns the bid, which excludes the disk. It is rounded down to keep the total within the
+/// order's price.
 fn bid(order: &Order) -> Result<f64, Fault> {
     let bid = ((order.price - order.offer.stopped_price) * BID_STEPS + 1e-6).floor() / BID_STEPS;
     if bid >= LOWEST_BID {

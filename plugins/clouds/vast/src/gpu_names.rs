@@ -1,4 +1,4 @@
-//! vast.ai's names for GPUs.
+//! Translates between vast.ai's GPU names and the makers' names.
 
 use schedhost_sdk::cloud::{Fault, is_model};
 use serde::Deserialize;

@@ -1,4 +1,4 @@
-//! What vast.ai says of an instance, and what we remember of it.
+//! An instance as vast.ai reports it, and the handle that the adapter keeps for it.
 
 use schedhost_sdk::cloud::{Fault, Instance, Route, Status, pack};
 use serde::{Deserialize, Serialize};
@@ -7,7 +7,7 @@ use serde_json::Value;
 /// These phrases in `status_msg` mean that the image would fail on any machine.
 const MISSING_IMAGE: [&str; 3] =
     ["manifest unknown", "pull access denied", "invalid reference format"];
-/// These are final on this machine, although its status may never change.
+/// These phrases mean that the start has failed on this machine, even if the status never changes.
 const BROKEN_HOST: [&str; 6] = [
     "error response from daemon",
     "failed to pull image",
@@ -16,7 +16,7 @@ const BROKEN_HOST: [&str; 6] = [
     "unauthorized",
     "unexpected eof",
 ];
-const LONGEST_PROGRESS: usize = 100;
+const MAX_PROGRESS_CHARS: usize = 100;
 
 #[derive(Deserialize, Serialize)]
 pub struct Handle {
@@ -29,11 +29,11 @@ pub struct Handle {
     pub polls_since_attach: u32,
 }
 
-/// The same words mean different things before and after an instance first runs.
+/// How far an instance has got. A status means different things before and after the first run.
 #[derive(Clone, Copy, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Phase {
-    /// It has been looked for so many times, and never found.
+    /// This many polls have looked for the instance, and none has found it.
     Unseen(u32),
     Booting,
     Booted,
@@ -50,9 +50,10 @@ impl Handle {
         }
     }
 
-    /// When in doubt it has run, and so may hold results.
+    /// Makes a handle from a listed row. If in doubt, the instance counts as booted, because it may
+    /// hold results.
     pub fn listed(row: &Row) -> Self {
-        let is_booting = matches!(word(&row.actual_status), "" | "created" | "loading");
+        let is_booting = matches!(trimmed(&row.actual_status), "" | "created" | "loading");
         let phase = if is_booting && !row.is_stopping() { Phase::Booting } else { Phase::Booted };
         Self { phase, ..Self::ordered(row.id, row.label()) }
     }
@@ -66,10 +67,10 @@ impl Handle {
 pub struct Row {
     pub id: u64,
     label: Option<String>,
-    /// Of the container.
+    /// The status of the container.
     actual_status: Option<String>,
     intended_status: Option<String>,
-    /// Of the hardware, as is `next_state`.
+    /// The state of the hardware, which `next_state` describes too.
     cur_state: Option<String>,
     next_state: Option<String>,
     status_msg: Option<String>,
@@ -80,14 +81,14 @@ pub struct Row {
     ssh_host: Option<String>,
     #[serde(default)]
     ssh_port: Value,
-    /// Its shape is not the same in all of the vendor's documents.
+    /// The port mappings. They stay untyped, because the vendor's documents differ on their shape.
     #[serde(default)]
     ports: Value,
 }
 
 impl Row {
     pub fn label(&self) -> &str {
-        word(&self.label)
+        trimmed(&self.label)
     }
 
     pub fn instance(&self, handle: Handle, user: &str) -> Instance {
@@ -95,7 +96,7 @@ impl Row {
         let is_running = status == Status::Running;
         Instance {
             routes: if is_running { self.routes(user) } else { Vec::new() },
-            // While it is stopped, the figure may be the disk's alone.
+            // While the instance is stopped, the price may cover only the disk.
             price: self.dph_total.filter(|price| *price > 0.0 && status != Status::Stopped),
             spot: self.is_bid,
             labels: self
@@ -114,25 +115,25 @@ impl Row {
         if self.is_stopping() {
             return Status::Stopped;
         }
-        let hardware = (word(&self.cur_state), word(&self.next_state));
-        match word(&self.actual_status) {
+        let hardware = (trimmed(&self.cur_state), trimmed(&self.next_state));
+        match trimmed(&self.actual_status) {
             "running" => Status::Running,
             "" | "created" | "loading" | "stopped" => Status::Starting,
-            // It has been started again, and waits for its hardware.
+            // The instance has been started again, and waits for its hardware.
             "exited" if hardware == ("stopped", "running") => Status::Starting,
-            // Its GPUs may be billed still, so it must not pass for stopped.
+            // The GPUs may still be billed, so the instance must not count as stopped.
             _ => Status::Unreachable,
         }
     }
 
     /// Returns why an instance that has never run will not, if that is known.
     fn start_failure(&self) -> Option<Fault> {
-        let message = word(&self.status_msg).to_lowercase();
+        let message = trimmed(&self.status_msg).to_lowercase();
         let says = |phrases: &[&str]| phrases.iter().any(|phrase| message.contains(phrase));
         // An outbid instance stops too, and keeps its last message.
         let has_reason_to_stop =
             self.is_bid != Some(true) && !message.is_empty() && !message.starts_with("success");
-        let cause = match word(&self.actual_status) {
+        let cause = match trimmed(&self.actual_status) {
             "running" => return None,
             _ if says(&MISSING_IMAGE) => {
                 return Some(Fault::Invalid(self.explain("its image cannot be fetched")));
@@ -145,34 +146,36 @@ impl Row {
         Some(Fault::Unavailable(self.explain(&cause)))
     }
 
-    /// There is no word for being outbid, and the container's status may lag behind.
+    /// Returns whether the instance is stopped or stopping. Several fields count, because no status
+    /// means "outbid" and the container's status may lag behind.
     fn is_stopping(&self) -> bool {
-        let intended = word(&self.intended_status);
+        let intended = trimmed(&self.intended_status);
         intended == "stopped"
-            || (word(&self.cur_state), word(&self.next_state)) == ("stopped", "stopped")
-            || (word(&self.actual_status) == "stopped" && intended != "running")
+            || (trimmed(&self.cur_state), trimmed(&self.next_state)) == ("stopped", "stopped")
+            || (trimmed(&self.actual_status) == "stopped" && intended != "running")
     }
 
     fn explain(&self, cause: &str) -> String {
-        match word(&self.status_msg) {
+        match trimmed(&self.status_msg) {
             "" => format!("it did not start: {cause}"),
             message => format!("it did not start: {cause}; vast.ai says: {message}"),
         }
     }
 
-    /// A healthy machine may repeat one message for ten minutes, so any `loading` counts.
+    /// Returns a progress label while the image loads. Any `loading` status counts as progress,
+    /// because a healthy machine may repeat one message for ten minutes.
     fn loading_label(&self) -> Option<(String, String)> {
-        let last_line = word(&self.status_msg).lines().last().unwrap_or("pulling the image");
-        let progress = last_line.chars().filter(|c| !c.is_control()).take(LONGEST_PROGRESS);
-        (word(&self.actual_status) == "loading").then(|| ("loading".into(), progress.collect()))
+        let last_line = trimmed(&self.status_msg).lines().last().unwrap_or("pulling the image");
+        let progress = last_line.chars().filter(|c| !c.is_control()).take(MAX_PROGRESS_CHARS);
+        (trimmed(&self.actual_status) == "loading").then(|| ("loading".into(), progress.collect()))
     }
 
-    /// Directly, and then through vast.ai's slower proxy.
+    /// Returns the SSH routes: the direct one first, and then vast.ai's slower proxy.
     fn routes(&self, user: &str) -> Vec<Route> {
         let direct = port(&self.ports["22/tcp"][0]["HostPort"]);
-        let offset = word(&self.image_runtype).contains("jupyter").into();
+        let offset = trimmed(&self.image_runtype).contains("jupyter").into();
         let proxy = port(&self.ssh_port).and_then(|port| port.checked_add(offset));
-        [(word(&self.public_ipaddr), direct), (word(&self.ssh_host), proxy)]
+        [(trimmed(&self.public_ipaddr), direct), (trimmed(&self.ssh_host), proxy)]
             .into_iter()
             .filter(|(host, _)| !host.is_empty())
             .filter_map(|(host, port)| {
@@ -182,8 +185,8 @@ impl Row {
     }
 }
 
-/// Strings may be null, or have trailing whitespace.
-fn word(field: &Option<String>) -> &str {
+/// Returns a field's trimmed text, because strings may be null or have trailing whitespace.
+fn trimmed(field: &Option<String>) -> &str {
     field.as_deref().unwrap_or_default().trim()
 }
 

@@ -23,7 +23,7 @@ use serde_json::json;
 
 use crate::{instance::Handle, search::Search};
 
-/// In the order in which the vendor's own CLI looks.
+/// The files that may hold the key, in the order in which the vendor's own CLI searches them.
 const KEY_FILES: [&str; 5] = [
     "$XDG_CONFIG_HOME/vastai/vast_tfa_key",
     "$XDG_CONFIG_HOME/vastai/vast_api_key",
@@ -32,7 +32,7 @@ const KEY_FILES: [&str; 5] = [
     "~/.vast_api_key",
 ];
 
-/// The published gaps, in seconds.
+/// The published minimum gaps between requests, in seconds, by method and path.
 const RATE_LIMITS: [(&str, &str, f64); 5] = [
     ("POST", "/api/v0/bundles/", 6.0),
     ("PUT", "/api/v0/asks/", 4.5),
@@ -40,7 +40,7 @@ const RATE_LIMITS: [(&str, &str, f64); 5] = [
     ("GET", "/api/v0/instances/", 2.0),
     ("DELETE", "/api/v0/instances/", 3.0),
 ];
-/// Requests do not arrive quite as far apart as they left.
+/// The gaps are widened by this factor, because requests may arrive closer together than they left.
 const RATE_MARGIN: f64 = 1.1;
 
 #[derive(Deserialize)]
@@ -49,21 +49,23 @@ struct Vast {
     endpoint: Endpoint,
     pace: Pace,
     user: String,
-    /// For a job that names none, as is `disk`, in GB.
+    /// The image for a job that names none.
     image: String,
+    /// The disk size in GB for a job that gives none.
     disk: u64,
     /// How far over the lowest bid a spot offer is priced, as a fraction of it.
     bid_margin: f64,
     /// Whether machines that vast.ai has not verified will do.
     unverified: bool,
-    /// Two-letter codes; none means anywhere.
+    /// The two-letter codes of the countries to rent in. An empty list allows any country.
     countries: Vec<String>,
-    /// For a job that names no `gpu`, as is the next.
+    /// The GPU maker for a job that names no `gpu`.
     gpu_arch: GpuArch,
+    /// The lowest compute capability for a job that names no `gpu`.
     min_compute_capability: f64,
-    /// For a job that gives no `cuda`.
+    /// The lowest CUDA version for a job that gives no `cuda`.
     min_cuda: f64,
-    /// In dollars a gigabyte, for each direction.
+    /// The highest traffic price, in dollars a gigabyte, for each direction.
     max_traffic_price: f64,
 }
 
@@ -117,7 +119,7 @@ impl Cloud for Vast {
     }
 
     fn poll(&self, handle: &str, public_key: &str) -> Result<Instance, Fault> {
-        self.look(unpack(handle)?, public_key)
+        self.poll_instance(unpack(handle)?, public_key)
     }
 
     fn list(&self) -> Result<Listing, Fault> {
@@ -128,7 +130,7 @@ impl Cloud for Vast {
         Ok(Listing { instances, gaps: Vec::new() })
     }
 
-    /// The new expiry reaches the watchdog from the host, once that has logged in.
+    /// Starts a stopped instance. The host gives the watchdog its new expiry after logging in.
     fn start(&self, handle: &str, _: Timestamp, _: Option<Timestamp>) -> Result<(), Fault> {
         let Handle { id, .. } = unpack(handle)?;
         let request = self.request("PUT", &format!("v0/instances/{id}/"));

@@ -5,10 +5,11 @@ use serde_json::{Value, json};
 
 use crate::{GpuArch, Vast, gpu_names::is_amd, offers::Ask};
 
-/// The defaults keep out machines that a current PyTorch cannot use, and ruinous traffic prices.
+/// The limits of one search. The defaults exclude machines that a current PyTorch cannot use, and
+/// very high traffic prices.
 pub struct Limits {
     gpu_arch: Option<&'static str>,
-    /// As vast.ai writes it: 750 stands for 7.5.
+    /// The lowest compute capability as vast.ai writes it, where 750 stands for 7.5.
     min_compute_cap: f64,
     min_cuda: f64,
     max_traffic_price: f64,
@@ -45,7 +46,7 @@ impl Limits {
     }
 
     /// Returns the first setting that rules out this offer, with its value.
-    pub fn objection(&self, ask: &Ask) -> Option<String> {
+    pub fn excluding_setting(&self, ask: &Ask) -> Option<String> {
         let is_below = |value: Option<f64>, minimum| value.is_some_and(|value| value < minimum);
         if let (Some(wanted), Some(arch)) = (self.gpu_arch, &ask.gpu_arch)
             && wanted != arch
@@ -63,7 +64,7 @@ impl Limits {
     }
 }
 
-/// A minimum of 0 is no filter. A whole number is sent as an integer, as the API declares it.
+/// Adds a lower bound, unless it is 0. A whole number is sent as an integer, as the API declares.
 pub fn set_minimum(filters: &mut Value, field: &str, minimum: f64) {
     if minimum > 0.0 {
         let is_whole = minimum.fract() == 0.0;

@@ -1,17 +1,17 @@
-//! One row of a search, and the offers that it stands for.
+//! Converts one row of a search into on-demand and spot offers.
 
 use schedhost_sdk::{Enforcer, Offer};
 use serde::Deserialize;
 
 use crate::gpu_names::spell_out;
 
-/// What tells a spot offer's id from that of the same machine on demand.
+/// The suffix that tells a spot offer's id from the id of the same machine on demand.
 pub const SPOT_SUFFIX: &str = "-spot";
 pub const LOWEST_BID: f64 = 0.001;
-/// Bids are whole numbers of this many to the dollar.
+/// The number of bid increments in a dollar.
 pub const BID_STEPS: f64 = 10_000.0;
 const HOURS_A_MONTH: f64 = 720.0;
-/// For a gigabyte, where an offer does not say.
+/// The price in dollars a gigabyte for an offer that states none.
 const ASSUMED_TRAFFIC_PRICE: f64 = 0.02;
 
 /// An offer, in vast.ai's terms. Any number may come as a float.
@@ -49,7 +49,7 @@ pub struct Ask {
 }
 
 impl Ask {
-    /// Returns `None` if its price is not known.
+    /// Returns the on-demand or spot offer for this row, or `None` if its price is not known.
     pub fn offer(&self, disk_gb: u64, spot: bool, bid_margin: f64) -> Option<Offer> {
         let disk_price = match self.storage_cost {
             Some(monthly) => monthly * disk_gb as f64 / HOURS_A_MONTH,
@@ -93,20 +93,20 @@ impl Ask {
         self.inet_up_cost.unwrap_or(ASSUMED_TRAFFIC_PRICE)
     }
 
-    /// The part of its machine that this offer rents.
+    /// Returns the fraction of its machine that this offer rents.
     pub fn fraction(&self) -> f64 {
         let cores = self.cpu_cores_effective.zip(self.cpu_cores);
         let cores = cores.filter(|(ours, all)| *ours > 0.0 && *all > 0.0);
         cores.map_or(1.0, |(ours, all)| (ours / all).min(1.0))
     }
 
-    /// The memory that the renter can count on. `cpu_ram` may be the whole machine's.
+    /// Returns the memory that the renter can count on. `cpu_ram` may be the whole machine's.
     pub fn memory(&self) -> f64 {
         let fraction = if self.states_own_memory { 1.0 } else { self.fraction() };
         self.cpu_ram.unwrap_or_default() * fraction
     }
 
-    /// Such as "Washington, US"; the place may be left blank.
+    /// Returns the location, such as "Washington, US". The part before the country may be blank.
     pub fn zone(&self) -> &str {
         self.geolocation.as_deref().unwrap_or_default().trim_matches([',', ' '])
     }

@@ -1,4 +1,4 @@
-//! Finding instances, and giving them our key.
+//! Polls instances, and attaches our SSH key to them.
 
 use schedhost_sdk::cloud::{Fault, Instance, Status};
 use serde::Deserialize;
@@ -10,13 +10,13 @@ use crate::{
     instance::{Handle, Phase, Row},
 };
 
-/// The most that the server gives.
+/// The most rows that the server returns in one page.
 const PAGE_SIZE: u32 = 25;
-const MOST_PAGES: usize = 400;
-/// A new instance may be in no view for a while. It is gone after this many looks if it cannot be
-/// given a key either, and after `MOST_LOOKS` in any case.
-const FEWEST_LOOKS: u32 = 5;
-const MOST_LOOKS: u32 = 150;
+const MAX_PAGES: usize = 400;
+/// A new instance may be missing from the API for a while. It counts as gone after this many polls
+/// if attaching a key finds no instance either, and after `MAX_UNSEEN_POLLS` in any case.
+const MIN_UNSEEN_POLLS: u32 = 5;
+const MAX_UNSEEN_POLLS: u32 = 150;
 /// The host keeps polling a running instance only while it cannot log in, so the key is attached
 /// again after this many polls.
 const POLLS_PER_ATTACH: u32 = 6;
@@ -29,13 +29,13 @@ struct Page {
 
 #[derive(Deserialize)]
 struct Shown {
-    /// Only a null says that it is missing: the key itself is required.
+    /// The instance. The key is required, so that only an explicit null means that it is missing.
     #[serde(deserialize_with = "Option::deserialize")]
     instances: Option<Row>,
 }
 
 impl Vast {
-    pub fn look(&self, mut handle: Handle, public_key: &str) -> Result<Instance, Fault> {
+    pub fn poll_instance(&self, mut handle: Handle, public_key: &str) -> Result<Instance, Fault> {
         let Some(row) = self.find(&handle)? else { return self.missing(handle, public_key) };
         let has_booted = handle.phase == Phase::Booted;
         if row.status(handle.phase) != Status::Running {
@@ -44,7 +44,7 @@ impl Vast {
         }
         handle.phase = Phase::Booted;
         if !has_booted {
-            // sshd starts before `onstart`, which gets until the next poll to save the variables.
+            // sshd starts before `onstart` saves the variables, so logins wait for the next poll.
             let running = row.instance(handle, &self.user);
             return Ok(Instance { status: Status::Starting, routes: Vec::new(), ..running });
         }
@@ -52,7 +52,7 @@ impl Vast {
         if !handle.has_key || handle.polls_since_attach >= POLLS_PER_ATTACH {
             handle.polls_since_attach = 0;
             match self.attach(handle.id, public_key) {
-                // A destroyed instance may stay in view for a while.
+                // A destroyed instance may stay listed for a while.
                 Ok(reply) if reply.is_no_such_instance() => {
                     return Ok(handle.instance(Status::Unreachable));
                 }
@@ -66,14 +66,15 @@ impl Vast {
         Ok(row.instance(handle, &self.user))
     }
 
-    /// From all pages.
+    /// Returns the instances that match the filters, from all pages.
     pub fn rows(&self, filters: &Value) -> Result<Vec<Row>, Fault> {
         let first = (self.request("GET", "v1/instances/"))
             .query("select_filters", filters)
             .query("order_by", json!([{ "col": "id", "dir": "asc" }]))
             .query("limit", PAGE_SIZE);
-        let (mut rows, mut request) = (Vec::new(), first.clone());
-        for _ in 0..MOST_PAGES {
+        let mut rows = Vec::new();
+        let mut request = first.clone();
+        for _ in 0..MAX_PAGES {
             let Page { instances, next_token } = api::send(request)?.read()?;
             rows.extend(instances);
             match next_token.filter(|token| !token.is_empty()) {
@@ -81,37 +82,42 @@ impl Vast {
                 None => return Ok(rows),
             }
         }
-        Err(Fault::Unknown(format!("vast.ai's list goes on past {MOST_PAGES} pages")))
+        Err(Fault::Unknown(format!("vast.ai's list goes on past {MAX_PAGES} pages")))
     }
 
-    /// The list has the looser rate limit. But either view may lag, so it takes both to deny it.
+    /// Finds an instance, first in the list, which has the looser rate limit, and then by its id.
+    /// Either endpoint may lag, so the instance is missing only if both say so.
     fn find(&self, handle: &Handle) -> Result<Option<Row>, Fault> {
         let id = handle.id;
         let rows = self.rows(&json!({ "id": { "in": [id] } }));
         let listed = match rows.map(|rows| rows.into_iter().find(|row| row.id == id)) {
-            settled @ (Ok(Some(_)) | Err(Fault::Busy(_) | Fault::Denied(_))) => return settled,
-            unsettled => unsettled,
+            conclusive @ (Ok(Some(_)) | Err(Fault::Busy(_) | Fault::Denied(_))) => {
+                return conclusive;
+            }
+            inconclusive => inconclusive,
         };
         let request = self.request("GET", &format!("v0/instances/{id}/")).query("owner", "me");
         let reply = api::send(request)?;
         let shown =
             if reply.is_no_such_instance() { None } else { reply.read::<Shown>()?.instances };
-        // One that we have given a key is long past any lag.
+        // An instance that has our key is long past any lag, so a failed list does not matter.
         if shown.is_some() || handle.has_key { Ok(shown) } else { listed }
     }
 
     fn missing(&self, mut handle: Handle, public_key: &str) -> Result<Instance, Fault> {
         let is_gone = match handle.phase {
-            Phase::Booting | Phase::Booted | Phase::Unseen(MOST_LOOKS..) => true,
-            Phase::Unseen(looks) => {
-                handle.phase = Phase::Unseen(looks + 1);
-                looks >= FEWEST_LOOKS && self.attach(handle.id, public_key)?.is_no_such_instance()
+            Phase::Booting | Phase::Booted | Phase::Unseen(MAX_UNSEEN_POLLS..) => true,
+            Phase::Unseen(polls) => {
+                handle.phase = Phase::Unseen(polls + 1);
+                polls >= MIN_UNSEEN_POLLS
+                    && self.attach(handle.id, public_key)?.is_no_such_instance()
             }
         };
         Ok(handle.instance(if is_gone { Status::Gone } else { Status::Starting }))
     }
 
-    /// vast.ai rewrites `authorized_keys`, so the key that `onstart` put there may not last.
+    /// Attaches our key, because vast.ai rewrites `authorized_keys` and may drop the key that
+    /// `onstart` added.
     fn attach(&self, id: u64, public_key: &str) -> Result<Reply, Fault> {
         let request = self.request("POST", &format!("v0/instances/{id}/ssh/"));
         api::send(request.json(&json!({ "ssh_key": public_key.trim() })))

@@ -1,4 +1,4 @@
-//! Searching the market.
+//! Searches vast.ai's offers.
 //!
 //! Every row of a reply counts against a daily quota, so the server filters and sorts, and one
 //! short reply is the rule. A further request is made only if that reply cannot serve the job.
@@ -19,12 +19,12 @@ use crate::{
 };
 
 const ROWS: usize = 16;
-/// For a large gang. The server sorts no more matches than this.
-const MOST_ROWS: usize = 512;
-/// For each further request.
+/// The most rows to ask for, for a large gang. The server sorts no more matches than this.
+const MAX_ROWS: usize = 512;
+/// The rows to ask for in each further request.
 const EXTRA_ROWS: usize = 4;
-const SMALLEST_DISK: u64 = 8;
-/// In dollars. If the job's traffic costs more on every offer, cheaper traffic is looked for.
+const MIN_DISK_GB: u64 = 8;
+/// If the job's traffic costs more dollars than this on every offer, cheaper traffic is sought.
 const COSTLY_TRAFFIC: f64 = 0.5;
 
 #[derive(Deserialize)]
@@ -42,7 +42,7 @@ pub struct Search<'a> {
 
 impl<'a> Search<'a> {
     pub fn new(vast: &'a Vast, query: &'a Query) -> Result<Self, Fault> {
-        let disk = query.disk_gb.unwrap_or(vast.disk).max(SMALLEST_DISK);
+        let disk = query.disk_gb.unwrap_or(vast.disk).max(MIN_DISK_GB);
         let gpu_names = query.gpu_model.as_ref().map(|model| vast.gpu_names(model)).transpose()?;
         let limits = Limits::new(vast, query, gpu_names.as_deref());
         Ok(Self { vast, query, disk, gpu_names, limits })
@@ -56,8 +56,8 @@ impl<'a> Search<'a> {
         if let Some(price) = self.query.max_price {
             capped[self.price_field()] = json!({ "lte": price });
         }
-        let gang = self.figure("machines") as usize;
-        let rows = gang.saturating_add(EXTRA_ROWS).clamp(ROWS, MOST_ROWS);
+        let gang = self.label_number("machines") as usize;
+        let rows = gang.saturating_add(EXTRA_ROWS).clamp(ROWS, MAX_ROWS);
         let mut asks = self.fetch(&capped, rows)?;
         if asks.is_empty() {
             asks = self.near_misses(&filters)?;
@@ -143,9 +143,9 @@ impl<'a> Search<'a> {
             }
         }
         let asks = self.fetch(&self.job_filters(), EXTRA_ROWS)?;
-        let objections: Option<BTreeSet<_>> =
-            asks.iter().map(|ask| self.limits.objection(ask)).collect();
-        match objections.filter(|settings| !settings.is_empty()) {
+        let excluding_settings: Option<BTreeSet<_>> =
+            asks.iter().map(|ask| self.limits.excluding_setting(ask)).collect();
+        match excluding_settings.filter(|settings| !settings.is_empty()) {
             Some(settings) => Err(Fault::Unavailable(format!(
                 "every offer that suits the job is ruled out by the cloud's settings ({}); \
                  ask for another GPU, or change them in the cloud's `settings`",
@@ -155,9 +155,11 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// With much traffic, the lowest hourly prices need not include the lowest total.
+    /// Fetches offers with cheaper traffic if traffic is costly on all of `asks`. With much
+    /// traffic, the lowest hourly prices need not include the lowest total.
     fn with_cheaper_traffic(&self, asks: &[Ask], filters: &Value) -> Result<Vec<Ask>, Fault> {
-        let (inbound, outbound) = (self.figure("inbound-gb"), self.figure("outbound-gb"));
+        let (inbound, outbound) =
+            (self.label_number("inbound-gb"), self.label_number("outbound-gb"));
         let cost = |ask: &Ask| inbound * ask.inbound_price() + outbound * ask.outbound_price();
         let lowest = asks.iter().map(cost).fold(f64::INFINITY, f64::min);
         if lowest <= COSTLY_TRAFFIC {
@@ -172,10 +174,10 @@ impl<'a> Search<'a> {
         self.fetch(&filters, EXTRA_ROWS)
     }
 
-    fn figure(&self, label: &str) -> f64 {
+    fn label_number(&self, label: &str) -> f64 {
         let value = self.query.labels.iter().find(|(name, _)| name == label);
-        let figure = value.and_then(|(_, value)| value.parse::<f64>().ok());
-        figure.filter(|figure| figure.is_finite() && *figure > 0.0).unwrap_or(0.0)
+        let number = value.and_then(|(_, value)| value.parse::<f64>().ok());
+        number.filter(|number| number.is_finite() && *number > 0.0).unwrap_or(0.0)
     }
 
     /// Sources disagree on whether `cpu_ram` is an offer's share or its whole machine's. Where that
@@ -191,7 +193,9 @@ impl<'a> Search<'a> {
         let in_doubt: Vec<_> = asks.iter().filter(is_in_doubt).collect();
         let Some(first) = in_doubt.first() else { return Ok(()) };
         if self.states_own_memory(first)? {
-            asks.iter_mut().for_each(|ask| ask.states_own_memory = true);
+            for ask in asks.iter_mut() {
+                ask.states_own_memory = true;
+            }
         } else if is_full && asks.len() - in_doubt.len() < EXTRA_ROWS {
             let fraction = in_doubt.iter().map(|ask| ask.fraction()).fold(1.0, f64::min);
             let mut filters = filters.clone();
@@ -201,7 +205,7 @@ impl<'a> Search<'a> {
         Ok(())
     }
 
-    /// Whether another offer of the same machine states memory in proportion to its size.
+    /// Returns whether another offer of the same machine states memory in proportion to its size.
     fn states_own_memory(&self, ask: &Ask) -> Result<bool, Fault> {
         let (Some(machine), Some(memory)) = (ask.machine_id, ask.cpu_ram) else { return Ok(false) };
         let filters = json!({ "machine_id": { "eq": machine }, "num_gpus": { "gt": 1 } });
@@ -215,7 +219,7 @@ impl<'a> Search<'a> {
         Ok(self.fetch(&filters, EXTRA_ROWS)?.iter().any(is_in_proportion))
     }
 
-    /// Repeats those filters that the host cannot.
+    /// Returns whether a row passes those filters that the host cannot check for itself.
     fn accepts(&self, ask: &Ask) -> bool {
         let Vast { unverified, countries, .. } = self.vast;
         let is_verified = ask.verification.as_deref() == Some("verified");
@@ -227,6 +231,6 @@ impl<'a> Search<'a> {
             && ask.rented != Some(true)
             && ask.external != Some(true)
             && ask.disk_space.is_none_or(|space| space >= self.disk as f64)
-            && self.limits.objection(ask).is_none()
+            && self.limits.excluding_setting(ask).is_none()
     }
 }

@@ -53,7 +53,7 @@ fn kind(fault: &Fault) -> String {
     format!("{fault:?}").split('(').next().unwrap().replace("Fault::", "")
 }
 
-/// On demand, and then spot.
+/// Returns the on-demand offer, and then the spot offer.
 fn offers() -> Vec<Offer> {
     let found = json!({ "offers": [ask(json!({}))] });
     let _script = Script::new().reply(SEARCH, 200, &found);
@@ -80,7 +80,7 @@ fn prices_have_the_disk_in_them_and_a_bid_does_not() {
 }
 
 #[test]
-fn each_refusal_to_create_means_its_own_thing() {
+fn each_create_error_maps_to_its_fault() {
     let order = Order::sample(offers().remove(1));
     for (status, body, expected) in [
         (404, refusal("invalid_args", "error 404/3603: no_such_ask"), "Unavailable"),
@@ -138,7 +138,7 @@ fn a_status_depends_on_the_intent_and_on_whether_it_has_run() {
         (json!("stopped"), stopped(true, "manifest unknown"), "booting", "Invalid"),
         (json!("loading"), stopped(true, "1a2b: Pull complete"), "booting", "Stopped"),
         (json!("exited"), stopped(false, "success, running x"), "booting", "Stopped"),
-        // One that has run may hold results, whatever its last message says.
+        // An instance that has run may hold results, whatever its last message says.
         (json!("exited"), stopped(false, "no space left on device"), "booted", "Stopped"),
         (json!(null), json!({}), "booting", "Starting"),
         (json!("created"), oci, "booting", "Failed(Fault::Unavailable"),
@@ -177,7 +177,7 @@ fn a_loading_instance_shows_its_progress() {
 }
 
 #[test]
-fn it_runs_only_once_onstart_has_had_time_and_it_has_the_key() {
+fn an_instance_runs_only_once_onstart_has_had_time_and_the_key_is_attached() {
     let ports = json!({ "ports": { "22/tcp": [{ "HostPort": "20000" }] } });
     let listed = page(&[row(json!("running"), ports)]);
     let _script = Script::new()
@@ -240,12 +240,12 @@ fn only_a_clear_denial_means_gone() {
 }
 
 #[test]
-fn one_that_was_never_seen_is_starting_until_it_cannot_even_take_a_key() {
-    let poll = |looks: u32, attach: Option<&str>| {
+fn an_unseen_instance_is_starting_until_attaching_a_key_fails_too() {
+    let poll = |polls: u32, attach: Option<&str>| {
         let script = Script::new().reply(LIST, 200, page(&[]));
         let script = script.reply(SHOW, 200, r#"{"instances":null}"#);
         let _script = attach.into_iter().fold(script, |s, body| s.reply(ATTACH, 200, body));
-        Vast::default().poll(&handle(json!({ "unseen": looks }), false), KEY).unwrap().status
+        Vast::default().poll(&handle(json!({ "unseen": polls }), false), KEY).unwrap().status
     };
     assert_eq!(poll(0, None), Status::Starting);
     assert_eq!(poll(5, Some(r#"{"success":true}"#)), Status::Starting);

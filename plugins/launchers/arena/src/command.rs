@@ -1,7 +1,8 @@
-//! The line that every pod's shell is given.
+//! Builds the command line that every pod's shell runs.
 //!
-//! Arena's charts paste it into YAML as it is, and each variable between double quotes. Kubernetes
-//! then expands `$(NAME)` and halves `$$` in both. So both are kept clear of all that those read.
+//! Arena's charts paste the line into YAML as it is, and each variable between double quotes.
+//! Kubernetes then expands `$(NAME)` and halves `$$` in both. So the line and the variables must
+//! contain nothing that YAML or Kubernetes would interpret.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use schedhost_sdk::{
@@ -11,8 +12,9 @@ use schedhost_sdk::{
 
 use crate::Kind;
 
-/// What YAML or Kubernetes would read, and the same for a shell, with an empty quote inside.
-const TRAPS: [(&str, &str); 4] = [(": ", ":'' "), (" #", " ''#"), ("$(", "$''("), ("$$", "$''$")];
+/// Sequences that YAML or Kubernetes would interpret, each with a form that a shell reads the same.
+const SPECIAL_SEQUENCES: [(&str, &str); 4] =
+    [(": ", ":'' "), (" #", " ''#"), ("$(", "$''("), ("$$", "$''$")];
 
 pub struct PodCommand {
     pub line: String,
@@ -33,7 +35,7 @@ impl PodCommand {
         let is_common = |variable: &&(String, String)| {
             let value = &variable.1;
             !value.contains(|c: char| is_unprintable(c) || "\"\\".contains(c))
-                && !["$(", "$$"].iter().any(|trap| value.contains(trap))
+                && !["$(", "$$"].iter().any(|sequence| value.contains(sequence))
                 && !mentions_a_node(launch, value)
                 && processes.iter().all(|process| process.env.contains(variable))
         };
@@ -47,7 +49,7 @@ impl PodCommand {
         let line = |process: &Process| {
             let mut process = process.clone();
             process.env.retain(|variable| !env.contains(variable));
-            untrapped(exec_line(&process, fills.as_slice()))
+            escape_special(exec_line(&process, fills.as_slice()))
         };
         let lines: Vec<_> = processes.iter().map(line).collect();
         let line = if lines.iter().all(|line| *line == lines[0]) {
@@ -67,7 +69,8 @@ impl PodCommand {
     }
 }
 
-/// A variable that only the line sets is in the launcher's pod, and mpirun does not pass it on.
+/// Checks that every variable reaches the MPI workers. A variable that only the line sets stays in
+/// the launcher's pod, unless mpirun is told to pass it on.
 fn check_reaches_workers(process: &Process, carried: &[(String, String)]) -> Result<(), String> {
     let line = process.argv.join(" ");
     if !line.contains("mpirun") && !line.contains("mpiexec") {
@@ -85,15 +88,18 @@ fn check_reaches_workers(process: &Process, carried: &[(String, String)]) -> Res
     }
 }
 
-/// The traps lie inside single quotes, but for a colon that ends a word.
-fn untrapped(mut line: String) -> String {
-    while let Some((trap, harmless)) = TRAPS.iter().find(|(trap, _)| line.contains(trap)) {
-        line = line.replace(trap, harmless);
+/// Breaks up each special sequence with an empty pair of quotes. This is safe because the sequences
+/// lie inside single quotes, except for a colon that ends a word.
+fn escape_special(mut line: String) -> String {
+    while let Some((sequence, harmless)) =
+        SPECIAL_SEQUENCES.iter().find(|(sequence, _)| line.contains(sequence))
+    {
+        line = line.replace(sequence, harmless);
     }
     if line.ends_with(':') { line + "''" } else { line }
 }
 
-/// With no separators and no patterns, the decoded text reaches `eval` whole.
+/// Wraps the line in base64. Word splitting and globbing are off, so `eval` gets the text intact.
 fn encoded(line: &str) -> String {
     let text = BASE64_STANDARD.encode(format!("unset IFS; set +f; {line}"));
     format!("IFS=; set -f; eval `echo {text} | base64 -d || echo exit 127`")

@@ -1,3 +1,5 @@
+//! A delegator that submits jobs to Kubernetes through Arena.
+
 mod command;
 mod logs;
 mod replicas;
@@ -13,20 +15,20 @@ use schedhost_sdk::{
 use serde::Deserialize;
 
 /// Options that would hide the job from the commands that follow it.
-const OURS: [&str; 4] = ["--name", "--namespace", "-n", "--config"];
+const RESERVED_OPTIONS: [&str; 4] = ["--name", "--namespace", "-n", "--config"];
 
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Arena {
     kind: Kind,
-    /// By default the job's own `image`.
+    /// The pods' image. The default is the job's own `image`.
     image: Option<String>,
     namespace: Option<String>,
     kubeconfig: Option<String>,
-    /// As Kubernetes reads them; by default the job's `cpus` and `memory`.
+    /// This and `memory` are in Kubernetes's notation, and default to what the job asks for.
     cpu: Option<String>,
     memory: Option<String>,
-    /// Each is `CLAIM:PATH`.
+    /// The volumes to mount, each written as `CLAIM:PATH`.
     data: Vec<String>,
     /// A git repository, which is cloned under `code` in the working folder.
     sync_source: Option<String>,
@@ -39,7 +41,7 @@ struct Arena {
     args: Vec<String>,
     /// Whether a job stays in the cluster once it has ended, with its TensorBoard.
     keep: bool,
-    /// The longest pause between two looks at the job and its log.
+    /// The longest pause between two polls of the job and its log.
     poll: Span,
 }
 
@@ -107,16 +109,16 @@ impl Delegator for Arena {
         submit.extend(env.iter().map(|(name, value)| format!("--env={name}={value}")));
         submit.extend(self.args.iter().cloned().chain([line]));
 
-        let about = |verb: &str, options: &[&str]| {
+        let job_command = |verb: &str, options: &[&str]| {
             let words = [verb, &handover.name, "--type", self.kind.name()];
             self.arena(words.into_iter().chain(options.iter().copied()))
         };
         let from_cursor = argv(["sh", "-c", logs::FROM_CURSOR, "sh"]);
         Ok(Commands {
-            logs: Some([from_cursor, about("logs", &["--timestamps"])].concat()),
-            clean_up: (!self.keep).then(|| about("delete", &[])),
+            logs: Some([from_cursor, job_command("logs", &["--timestamps"])].concat()),
+            clean_up: (!self.keep).then(|| job_command("delete", &[])),
             pause: self.poll.0,
-            ..Commands::new(submit, about("get", &["-o", "json"]), about("delete", &[]))
+            ..Commands::new(submit, job_command("get", &["-o", "json"]), job_command("delete", &[]))
         })
     }
 
@@ -140,10 +142,12 @@ impl Arena {
         words.chain(place.into_iter().flatten()).collect()
     }
 
-    /// Those that all kinds of job spell alike.
+    /// Returns the options that are the same for all kinds of job.
     fn options(&self, handover: &Handover) -> Result<Vec<String>, String> {
-        let is_ours = |word: &&String| word.split('=').next().is_some_and(|it| OURS.contains(&it));
-        if let Some(argument) = self.args.iter().find(is_ours) {
+        let is_reserved = |word: &&String| {
+            word.split('=').next().is_some_and(|it| RESERVED_OPTIONS.contains(&it))
+        };
+        if let Some(argument) = self.args.iter().find(is_reserved) {
             return Err(format!(
                 "with {argument} it could not follow the job; \
                  use the settings `namespace` and `kubeconfig`, and the job's own name"

@@ -1,6 +1,6 @@
-//! Reading a pod's log in parts. Kubernetes rotates it, so only a time can say where a part begins.
+//! Reads a pod's log in parts. Kubernetes rotates the log, so only a time can mark a position.
 //!
-//! A cursor is `BYTES@SECOND`: so many bytes have been seen of the lines from that second on.
+//! A cursor is `BYTES@SECOND`, where `BYTES` counts what has been read from that second on.
 
 use schedhost_sdk::delegation::Excerpt;
 
@@ -12,7 +12,7 @@ pub fn read(cursor: &str, printed: &[u8]) -> Excerpt {
     let seen = seen.parse().unwrap_or(0);
     let mut lines: Vec<(String, &[u8])> = Vec::new();
     for line in printed.split_inclusive(|&byte| byte == b'\n') {
-        // What comes before any timestamp is older than any cursor.
+        // Text that comes before any timestamp counts as older than any cursor.
         let previous = lines.last().map_or("", |(second, _)| second).to_owned();
         match stamped(line) {
             Some(stamped) => lines.push(stamped),
@@ -23,10 +23,11 @@ pub fn read(cursor: &str, printed: &[u8]) -> Excerpt {
     }
 
     // Only lines of the cursor's own second can have been seen, and those may have been rotated.
-    let (mut text, mut unseen_from) = (Vec::new(), seen);
+    let mut text = Vec::new();
+    let mut bytes_to_skip = seen;
     for (second, line) in lines.iter().filter(|(second, _)| second.as_str() >= since) {
-        let skipped = if second == since { line.len().min(unseen_from) } else { 0 };
-        unseen_from -= skipped;
+        let skipped = if second == since { line.len().min(bytes_to_skip) } else { 0 };
+        bytes_to_skip -= skipped;
         text.extend(&line[skipped..]);
     }
     let last = lines.iter().map(|(second, _)| second.as_str()).fold(since, Ord::max);
@@ -35,7 +36,7 @@ pub fn read(cursor: &str, printed: &[u8]) -> Excerpt {
     Excerpt { text, cursor: format!("{bytes}@{last}") }
 }
 
-/// The second and the text of a line such as `2025-01-31T12:00:00.123456789Z text`.
+/// Splits a line such as `2025-01-31T12:00:00.123456789Z text` into its second and its text.
 fn stamped(line: &[u8]) -> Option<(String, &[u8])> {
     let space = line.iter().position(|&byte| byte == b' ')?;
     let (second, rest) = str::from_utf8(&line[..space]).ok()?.split_at_checked(19)?;

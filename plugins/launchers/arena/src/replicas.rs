@@ -1,4 +1,4 @@
-//! How many pods there are and what each is given, which each kind of job spells its own way.
+//! Builds the options for the number of pods and their resources, which differ by kind of job.
 
 use schedhost_sdk::{Needs, Role, WHOLE, launcher::Launch};
 

@@ -1,9 +1,9 @@
-//! Reading what `arena submit` and `arena get` print.
+//! Parses the output of `arena submit` and `arena get`.
 
 use schedhost_sdk::delegation::{Output, Phase, Receipt, Status};
 use serde::Deserialize;
 
-/// Arena says these before it has made anything. It may fail in other ways afterwards.
+/// Arena prints these errors before it has created anything. After any other, the job may exist.
 const REFUSALS: [&str; 6] = [
     "unknown flag",
     "unknown shorthand flag",
@@ -12,7 +12,7 @@ const REFUSALS: [&str; 6] = [
     "failed to validate command args",
     "failed to create arena client",
 ];
-const ABSENCES: [&str; 2] = ["Not found training job", "training job not found"];
+const NOT_FOUND_ERRORS: [&str; 2] = ["Not found training job", "training job not found"];
 
 #[derive(Deserialize)]
 struct Job {
@@ -29,12 +29,12 @@ pub fn receipt(output: &Output) -> Receipt {
     match output.text() {
         Ok(_) => Receipt::Accepted(None),
         Err(_) if let Some(line) = line_with(&REFUSALS, output) => Receipt::Refused(line),
-        Err(complaint) => Receipt::Unsure(complaint),
+        Err(error_text) => Receipt::Unsure(error_text),
     }
 }
 
 pub fn read(output: &Output) -> Result<Status, String> {
-    if output.code != 0 && line_with(&ABSENCES, output).is_some() {
+    if output.code != 0 && line_with(&NOT_FOUND_ERRORS, output).is_some() {
         return Ok(Status::new(Phase::Absent));
     }
     let text = output.text()?;
@@ -49,12 +49,12 @@ pub fn read(output: &Output) -> Result<Status, String> {
         "FAILED" => Phase::Failed,
         _ => return Err(format!("the job's status is {status}")),
     };
-    let is_telling = |said: &String| {
+    let is_informative = |pod_status: &String| {
         !["Running", "Completed", "Succeeded", "Pending", "Error", "Failed"]
-            .contains(&said.as_str())
+            .contains(&pod_status.as_str())
     };
-    // Such as ImagePullBackOff or OOMKilled.
-    let cause = instances.into_iter().flatten().map(|pod| pod.status).find(is_telling);
+    // A pod's status may name the cause, such as ImagePullBackOff or OOMKilled.
+    let cause = instances.into_iter().flatten().map(|pod| pod.status).find(is_informative);
     let detail = match phase {
         Phase::Waiting => cause.unwrap_or(status),
         Phase::Failed => cause.unwrap_or_default(),

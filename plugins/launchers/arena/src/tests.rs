@@ -11,7 +11,7 @@ fn submit(settings: &str, launch: &Launch) -> Result<Vec<String>, String> {
     Ok(arena.delegate(launch, launch.plain_plan(), &handover)?.submit)
 }
 
-/// The options between the image and the command.
+/// Returns the options between the image and the command.
 fn replicas(kind: &str, roles: &[&str]) -> Result<String, String> {
     let members = roles.iter().zip(0..).map(|(role, slot)| Member::example(slot).in_role(role));
     let words = submit(&format!(r#"{{"kind": "{kind}"}}"#), &Launch::example(members))?;
@@ -50,7 +50,10 @@ fn awkward_text_is_kept_from_yaml_and_kubernetes_and_reaches_the_program() {
         let words = submit("{}", &launch).unwrap();
         let line = words.last().unwrap();
         let traps = [": ", " #", "$$", "$(", "\n", "\t"];
-        assert!(!traps.iter().any(|trap| line.contains(trap)) && !line.ends_with(':'), "{line}");
+        assert!(
+            !traps.iter().any(|sequence| line.contains(sequence)) && !line.ends_with(':'),
+            "{line}"
+        );
 
         let carried = words.iter().find_map(|word| word.strip_prefix("--env=NOTE="));
         assert_eq!(carried.is_some(), !text.contains(['$', '"', '\n']), "{text}");

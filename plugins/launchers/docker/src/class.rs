@@ -1,4 +1,4 @@
-//! What a job's sharing class adds to its container.
+//! Works out the mounts, variables and options that a job's sharing class adds to its container.
 
 use std::collections::BTreeMap;
 
@@ -17,7 +17,7 @@ pub struct Treatment {
     pub mounts: Vec<Bind>,
     pub env: BTreeMap<String, String>,
     pub nice: Option<i8>,
-    /// Unless the launcher's own `user` is set.
+    /// The container's user, unless the launcher's own `user` is set.
     pub user: Option<String>,
     pub args: Vec<String>,
 }
@@ -53,7 +53,7 @@ impl Docker {
         Ok(treatment)
     }
 
-    /// One side of TGS's stand-in for the CUDA driver library, if the user has it.
+    /// Mounts TGS's high- or low-priority replacement for the CUDA driver library, if it is set up.
     fn library(&self, side: &str) -> Treatment {
         let Some(checkout) = &self.tgs_library else { return Treatment::default() };
         let folder = format!("{checkout}/hijack/{side}-priority-lib");
@@ -62,7 +62,7 @@ impl Docker {
         let preload = Mount::read_only(format!("{folder}/ld.so.preload"), "/etc/ld.so.preload");
         Treatment {
             mounts: files.into_iter().chain([preload]).map(Bind).collect(),
-            // The two sides meet at a socket in this folder, which Docker makes and gives to root.
+            // The two libraries share a socket in this folder, which Docker creates for root.
             args: vec!["--volume".into(), format!("{checkout}/gsharing:/etc/gsharing")],
             user: Some("root".into()),
             ..Treatment::default()

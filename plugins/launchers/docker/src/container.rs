@@ -4,12 +4,13 @@ use schedhost_sdk::launcher::{Launch, Member, Mount, Process};
 
 use crate::{Docker, class::Treatment, mounts};
 
-/// Notes beside the container's id file, `$0`, that the command was reached. It also adds the
-/// `schedhost` module to the image's own Python path.
+/// A script that writes a marker beside the container's id file, `$0`, to show that the command was
+/// reached. It also adds the `schedhost` module to the image's own Python path.
 const START: &str =
     r#"echo >>"$0.ran"; PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}$SCHEDHOST_PYTHONPATH exec "$@""#;
-/// Takes the id file and a `docker run`. An entry point that ignores its arguments would otherwise
-/// pass for the job's success. The container may have any user, so all may write the note.
+/// A script that takes the id file and a `docker run`, and fails if the marker stays empty. An
+/// entry point that ignores its arguments would otherwise look like a successful job. The container
+/// may have any user, so everybody may write the marker.
 const CHECK_START: &str = concat!(
     r#"(umask 0; : >"$0.ran"); "$@" || exit; [ -s "$0.ran" ] || [ ! -s "$0" ] || "#,
     r#"{ echo "error: the image's entry point did not run the job's command; "#,
@@ -17,12 +18,12 @@ const CHECK_START: &str = concat!(
 );
 const SIGNAL: &str = include_str!("signal.sh");
 
-/// Takes the container's name and the file of its id. A Docker that is absent or refuses us has
-/// made no container, and then the job should end with that error.
+/// A script that removes the container, given its name and its id file. It succeeds if Docker is
+/// absent or refused us, because then there is no container and the job should end with that error.
 const REMOVE: &str = r#"docker rm --force --volumes "$1" || [ ! -s "$2" ] || exit"#;
 
-/// Follows [`REMOVE`], and takes the arguments of a `docker run` whose failure holds up nothing.
-const GIVE_BACK: &str = r#"; file=$2; shift 2; [ ! -s "$file" ] || docker run --rm "$@" || :"#;
+/// A script that follows [`REMOVE`]. It takes the arguments of a `docker run`, and ignores failure.
+const RESTORE_OWNER: &str = r#"; file=$2; shift 2; [ ! -s "$file" ] || docker run --rm "$@" || :"#;
 
 pub struct Container<'a> {
     pub settings: &'a Docker,
@@ -38,7 +39,7 @@ impl Container<'_> {
     pub fn plan(&self) -> Process {
         let Process { slot, rank, env, .. } = self.process;
         let is_for_host = |variable: &&(String, String)| {
-            self.goes_by_name(variable) || variable.0.starts_with("SCHEDHOST_")
+            self.is_passed_by_name(variable) || variable.0.starts_with("SCHEDHOST_")
         };
         Process {
             rank: *rank,
@@ -57,7 +58,7 @@ impl Container<'_> {
         format!("schedhost-{job}-{run}-{}-{}", self.member.number, self.process.rank)
     }
 
-    /// Beside the project, so that the job does not find it among its files.
+    /// Returns the id file's path, which is beside the project to keep it out of the job's files.
     fn id_file(&self) -> String {
         format!("{}/container-{}", self.member_folder(), self.process.rank)
     }
@@ -113,8 +114,8 @@ impl Container<'_> {
         self.settings.pass_gpus && !self.member.device_ids.is_empty()
     }
 
-    /// The values of `--env`, of which the last for a name stands. A bare name hands on the value
-    /// that the host gives to `docker` itself, which other users of the machine cannot see.
+    /// Returns the values of `--env`, where the last one for a name wins. A bare name passes on the
+    /// value that the host gives to `docker` itself, which other users of the machine cannot see.
     fn variables(&self) -> Vec<String> {
         let mut variables = vec!["SCHEDHOST_CONTAINER=1"];
         if !self.has_gpus() {
@@ -128,7 +129,7 @@ impl Container<'_> {
         // A container has only its own devices, numbered afresh.
         let hosts = self.member.variables.iter().filter(|name| *name != "CUDA_VISIBLE_DEVICES");
         let planned = self.process.env.iter().map(|variable @ (name, value)| {
-            if self.goes_by_name(variable) { name.clone() } else { format!("{name}={value}") }
+            if self.is_passed_by_name(variable) { name.clone() } else { format!("{name}={value}") }
         });
         (variables.into_iter().map(String::from))
             .chain(hosts.chain(&self.launch.secrets).cloned())
@@ -137,20 +138,24 @@ impl Container<'_> {
             .collect()
     }
 
-    /// The user's own variables do, but for the one that the host adds to.
-    fn goes_by_name(&self, variable: &(String, String)) -> bool {
+    /// Returns whether a variable is passed by its name alone. The user's own variables are, except
+    /// for `PYTHONPATH`, which the host adds to.
+    fn is_passed_by_name(&self, variable: &(String, String)) -> bool {
         variable.0 != "PYTHONPATH" && self.launch.env.contains(variable)
     }
 
-    /// If the container ran as another user, a second one makes its files the member's again.
+    /// Returns the command that removes the container. If the container ran as another user, a
+    /// second container makes the member's user the owner of the files again.
     fn clean_up(&self) -> Vec<String> {
-        let (name, id_file, folder) = (self.name(), self.id_file(), self.member_folder());
+        let name = self.name();
+        let id_file = self.id_file();
+        let folder = self.member_folder();
         if self.user() == self.member.user {
             return ["sh", "-c", REMOVE, "sh", &name, &id_file].map(String::from).into();
         }
-        let (script, mount) =
-            ([REMOVE, GIVE_BACK].concat(), mounts::option(&Mount::writable(folder, folder)));
-        // The owner as a container sees it, which under rootless Docker is another number.
+        let script = [REMOVE, RESTORE_OWNER].concat();
+        let mount = mounts::option(&Mount::writable(folder, folder));
+        // The owner is looked up inside the container, since rootless Docker maps it to another id.
         // Files that are the member's already are left alone, or they would count as its outputs.
         let chown =
             r#"find "$0" ! -user "$(stat -c %u "$0")" -exec chown -h "$(stat -c %u:%g "$0")" {} +"#;

@@ -1,3 +1,5 @@
+//! A launcher that runs each process of a job in its own Docker container.
+
 mod class;
 mod container;
 mod mounts;
@@ -20,15 +22,15 @@ struct Docker {
     cpuset: Option<String>,
     /// Whether a container gets no more CPU time than its member claims.
     limit_cpus: bool,
-    /// By default the account that schedhost uses on the machine.
+    /// The containers' user. The default is the account that schedhost uses on the machine.
     user: Option<String>,
     network: String,
     ipc: String,
-    /// Off, for a machine whose GPUs are only declared, as in a rehearsal.
+    /// Whether containers get their GPUs. It is turned off where GPUs are only declared, not real.
     pass_gpus: bool,
     /// A TGS checkout on the machine, in which its CUDA library has been built.
     tgs_library: Option<String>,
-    /// These replace the built-in treatments.
+    /// The container options for each sharing class, which replace the built-in ones.
     classes: BTreeMap<String, Treatment>,
     /// Further options for `docker run`.
     args: Vec<String>,
@@ -54,7 +56,7 @@ impl Default for Docker {
     }
 }
 
-/// What one job may say for itself.
+/// The keys of a job's `params` that this launcher reads.
 #[derive(Deserialize)]
 struct Params {
     image: Option<String>,
@@ -74,17 +76,19 @@ impl Launcher for Docker {
                         give the job one node with all the GPUs, or use torchrun"
                 .into());
         }
-        let (image, treatment) = (self.image(&params)?, self.treatment(&params)?);
+        let image = self.image(&params)?;
+        let treatment = self.treatment(&params)?;
         let cpuset = params.cpuset.as_ref().or(self.cpuset.as_ref()).map(String::as_str);
-        let contain = |process: &Process| {
+        let in_container = |process: &Process| {
             if process.clean_up.is_some() {
                 return Err("an earlier launcher has made containers already".to_owned());
             }
-            let (member, treatment) = (launch.member_of(process)?, &treatment);
+            let member = launch.member_of(process)?;
+            let treatment = &treatment;
             Ok(Container { settings: self, launch, member, process, image, cpuset, treatment }
                 .plan())
         };
-        let processes = plan.processes.iter().map(contain).collect::<Result<_, _>>()?;
+        let processes = plan.processes.iter().map(in_container).collect::<Result<_, _>>()?;
         Ok(Plan { processes, ..plan })
     }
 }

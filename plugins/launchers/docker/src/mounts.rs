@@ -1,9 +1,9 @@
-//! Mounts, as users write them and as Docker reads them.
+//! Parses mounts as users write them, and formats them for Docker.
 
 use schedhost_sdk::launcher::Mount;
 use serde::Deserialize;
 
-/// `PATH`, `SOURCE:TARGET` or `SOURCE:TARGET:ro`.
+/// A bind mount, written as `PATH`, `SOURCE:TARGET` or `SOURCE:TARGET:ro`.
 #[derive(Clone, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Bind(pub Mount);
@@ -28,18 +28,22 @@ impl TryFrom<String> for Bind {
     }
 }
 
-/// The value of `--mount`, which is a line of CSV. Unlike `--volume` it takes any path, and does
-/// not make up an empty folder for one that is missing.
+/// Returns the value of `--mount`, which is a line of CSV. Unlike `--volume`, that option takes any
+/// path, and does not create an empty folder for a missing source.
 pub fn option(Mount { source, target, writable }: &Mount) -> String {
-    let field = |text: String| match text.contains([',', '"', '\n', '\r']) {
-        true => format!("\"{}\"", text.replace('"', "\"\"")),
-        false => text,
+    let field = |text: String| {
+        if text.contains([',', '"', '\n', '\r']) {
+            format!("\"{}\"", text.replace('"', "\"\""))
+        } else {
+            text
+        }
     };
-    let (source, target) = (field(format!("source={source}")), field(format!("target={target}")));
+    let source = field(format!("source={source}"));
+    let target = field(format!("target={target}"));
     format!("type=bind,{source},{target}{}", if *writable { "" } else { ",readonly" })
 }
 
-/// Docker refuses two mounts at one place, so the later stands.
+/// Keeps only the last mount for each target, because Docker refuses two mounts at one place.
 pub fn distinct<'a>(mounts: impl Iterator<Item = &'a Mount>) -> Vec<&'a Mount> {
     let mut kept: Vec<&Mount> = Vec::new();
     for mount in mounts {

@@ -1,3 +1,5 @@
+//! A launcher that starts all of a gang's ranks from one `mpirun` or `horovodrun` process.
+
 use std::num::NonZeroU8;
 
 use schedhost_sdk::launcher::{Launch, Launcher, Member, Plan, Process};
@@ -7,7 +9,7 @@ use serde::Deserialize;
 #[serde(default, deny_unknown_fields)]
 struct Mpi {
     program: Program,
-    /// By default one for each GPU.
+    /// The number of ranks for each member. The default is one for each GPU.
     nproc_per_node: Option<NonZeroU8>,
     /// Further options for the program.
     args: Vec<String>,
@@ -41,7 +43,8 @@ impl Launcher for Mpi {
             |host: &Host| host.members.iter().map(|(m, _)| self.ranks_on(m)).sum::<u32>();
         let total = hosts.iter().map(ranks_at).sum::<u32>().to_string();
         let list: Vec<_> = hosts.iter().map(|h| format!("{}:{}", h.address, ranks_at(h))).collect();
-        let (list, script) = (list.join(","), self.dispatch_script(&hosts)?);
+        let list = list.join(",");
+        let script = self.dispatch_script(&hosts)?;
 
         let mut leader = hosts[0].members[0].1.clone();
         let mut argv = match self.program {

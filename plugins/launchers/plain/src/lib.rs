@@ -1,3 +1,5 @@
+//! A launcher that runs each member's command as it is, in one process.
+
 use schedhost_sdk::launcher::{Launch, Launcher, Plan};
 
 #[derive(serde::Deserialize)]
@@ -8,7 +10,7 @@ impl Launcher for Plain {
     fn revise(&self, launch: &Launch, _: Plan) -> Result<Plan, String> {
         let mut plan = launch.plain_plan();
         for (member, process) in launch.members.iter().zip(&mut plan.processes) {
-            // Left alone, each worker's BLAS takes every core, and they all crawl.
+            // Without a limit, each worker's BLAS uses every core, which slows all of them down.
             if launch.local_sgd && member.sharers > 1 {
                 let threads = member.machine_cpus / 1000 / member.sharers;
                 process.default_env("OMP_NUM_THREADS", threads.max(1));

@@ -1,4 +1,4 @@
-//! What sbatch is asked for, and the script that it is given.
+//! Builds the sbatch command and the batch script.
 
 use schedhost_sdk::{
     Needs, WHOLE,
@@ -9,7 +9,7 @@ use schedhost_sdk::{
 use crate::Slurm;
 
 /// Options that would hide the job from us, or make it more than one job.
-const OURS: [(&str, &str); 9] = [
+const RESERVED_OPTIONS: [(&str, &str); 9] = [
     ("--job-name", "-J"),
     ("--output", "-o"),
     ("--error", "-e"),
@@ -26,7 +26,7 @@ pub struct Batch<'a> {
     launch: &'a Launch,
     handover: &'a Handover,
     needs: &'a Needs,
-    /// The processes of each node, of which all have as many.
+    /// The processes of each node. All nodes have the same number.
     nodes: Vec<Vec<&'a Process>>,
 }
 
@@ -41,7 +41,8 @@ impl<'a> Batch<'a> {
     ) -> Result<Self, String> {
         let on_node = |slot| plan.processes.iter().filter(|it| it.slot == slot).collect::<Vec<_>>();
         let nodes: Vec<_> = (0..launch.slots).map(on_node).collect();
-        let (roles, needs) = (&launch.roles, &launch.roles[0].needs);
+        let roles = &launch.roles;
+        let needs = &roles[0].needs;
         let problem = if roles.iter().any(|role| role.needs != *needs) {
             "Slurm gives each node the same; let all roles ask for the same CPUs, memory and GPUs"
         } else if roles.iter().any(|role| role.leads()) && roles.iter().any(|role| !role.leads()) {
@@ -67,11 +68,13 @@ impl<'a> Batch<'a> {
 
     pub fn submit(&self) -> Result<Vec<String>, String> {
         let Self { settings, handover, needs, .. } = *self;
-        let is_ours = |argument: &&String| {
+        let is_reserved = |argument: &&String| {
             let option = argument.split('=').next().unwrap_or_default();
-            OURS.iter().any(|(long, short)| option == *long || argument.starts_with(short))
+            RESERVED_OPTIONS
+                .iter()
+                .any(|(long, short)| option == *long || argument.starts_with(short))
         };
-        if let Some(argument) = settings.args.iter().find(is_ours) {
+        if let Some(argument) = settings.args.iter().find(is_reserved) {
             return Err(format!("with {argument} it could not follow the job; remove that"));
         }
         let model = needs.gpu_models.iter().flatten().next();
@@ -103,8 +106,8 @@ impl<'a> Batch<'a> {
         Ok(words)
     }
 
-    /// It runs once as the batch script, and has srun run it again as each task, with the names
-    /// of the nodes.
+    /// Returns the batch script. Slurm runs the script once, and the script has srun run it again
+    /// as each task, with the names of the nodes as arguments.
     pub fn script(&self) -> String {
         let mut srun = argv(["srun", "--export=ALL", "--kill-on-bad-exit=1"]);
         srun.extend(self.settings.srun_args.iter().map(|argument| quote(argument)));

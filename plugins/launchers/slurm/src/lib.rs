@@ -1,3 +1,5 @@
+//! A delegator that submits jobs to a Slurm cluster.
+
 mod batch;
 mod status;
 #[cfg(test)]
@@ -12,14 +14,15 @@ use schedhost_sdk::{
 };
 use serde::Deserialize;
 
-/// A user's own defaults for squeue and scancel could hide the job from them.
+/// A script that unsets the user's defaults for squeue and scancel, which could hide the job.
 const UNFILTERED: &str = r#"for name in $(env | sed -n -E 's/^((SQUEUE|SCANCEL)_[A-Z_]*)=.*/\1/p')
 do unset "$name"; done; exec "$@""#;
-/// Many clusters keep no accounts, and some have no sacct at all.
-const BY_ID_OR_LATELY: &str = r#"command -v sacct >/dev/null || exit 0
+/// A script that queries sacct by job id, or else for the last week. It prints nothing if there is
+/// no sacct, because many clusters keep no accounts and some do not install it.
+const QUERY_HISTORY: &str = r#"command -v sacct >/dev/null || exit 0
 [ -z "$SCHEDHOST_OUTSIDE_ID" ] || exec "$@" --jobs="$SCHEDHOST_OUTSIDE_ID"
 exec "$@" --starttime=now-7days"#;
-/// `--me` says the same, but scancel has had it only since Slurm 22.05.
+/// A script that limits a command to the user's jobs. scancel lacks `--me` before Slurm 22.05.
 const OWN_JOBS: &str = r#"exec "$@" --user="$(id -un)""#;
 const SIGNAL: &str = r#"exec scancel --user="$(id -un)" "$0" --signal="$1""#;
 
@@ -30,7 +33,7 @@ struct Slurm {
     account: Option<String>,
     qos: Option<String>,
     constraint: Option<String>,
-    /// As sbatch reads it; by default the job's `max_run`.
+    /// The time limit in sbatch's notation. The default is the job's `max_run`.
     time: Option<String>,
     /// How many copies of the command srun starts on each node.
     tasks_per_node: Option<NonZeroU16>,
@@ -77,7 +80,7 @@ impl Delegator for Slurm {
         let cancel = own_jobs(&["scancel", &name]);
         Ok(Commands {
             files: vec![(Batch::FILE.into(), batch.script())],
-            history: Some(argv([&["sh", "-c", BY_ID_OR_LATELY, "sh"], &sacct[..]].concat())),
+            history: Some(argv([&["sh", "-c", QUERY_HISTORY, "sh"], &sacct[..]].concat())),
             signal: Some(unfiltered(&["sh", "-c", SIGNAL, &name])),
             pause: self.poll.0,
             ..Commands::new(batch.submit()?, own_jobs(&squeue), cancel)

@@ -1,12 +1,12 @@
-//! Reading what sbatch, squeue and sacct print.
+//! Parses the output of sbatch, squeue and sacct.
 
 use schedhost_sdk::delegation::{Output, Phase, Receipt, Status};
 
-/// Both give the same fields, with `|` between them. squeue cuts none that has no width.
+/// Both formats print the same fields, separated by `|`. squeue never cuts a field with no width.
 pub const SQUEUE: &str = "--Format=Name:|,JobID:|,State:|,exit_code:|,TimeUsed:|,Reason:";
 pub const SACCT: &str = "--format=JobName,JobIDRaw,State,ExitCode,Elapsed,Reason";
 
-/// After these, the controller may have queued the job although sbatch has failed.
+/// After these errors, the controller may have queued the job although sbatch has failed.
 const LOST_REPLIES: [&str; 6] = [
     "timed out",
     "Zero Bytes",
@@ -24,8 +24,8 @@ pub fn receipt(output: &Output) -> Receipt {
             let mut ids = text.lines().rev().filter_map(|line| line.trim().split(';').next());
             Receipt::Accepted(ids.find(|id| id.parse::<u32>().is_ok()).map(Into::into))
         }
-        Err(complaint) if is_lost => Receipt::Unsure(complaint),
-        Err(complaint) => Receipt::Refused(complaint),
+        Err(error_text) if is_lost => Receipt::Unsure(error_text),
+        Err(error_text) => Receipt::Refused(error_text),
     }
 }
 
@@ -81,7 +81,7 @@ fn phase(state: &str) -> Result<Phase, String> {
     })
 }
 
-/// From `CODE:SIGNAL`, or from the one number that `wait` gives.
+/// Parses an exit code from `CODE:SIGNAL`, or from the single status number that `wait` returns.
 fn exit_code(text: &str) -> Option<i32> {
     let (code, signal) = match text.split_once(':') {
         Some((code, signal)) => (code.parse().ok()?, signal.parse().ok()?),
@@ -91,7 +91,7 @@ fn exit_code(text: &str) -> Option<i32> {
     Some(if (1..=64).contains(&signal) { 128 + signal } else { code })
 }
 
-/// From `[DAYS-][HOURS:]MINUTES:SECONDS`.
+/// Parses `[DAYS-][HOURS:]MINUTES:SECONDS` into milliseconds.
 fn milliseconds(text: &str) -> Option<u64> {
     let parts = text.rsplit([':', '-']).zip([1, 60, 3600, 86400]);
     parts.map(|(part, unit)| Some(u64::from(part.parse::<u32>().ok()?) * unit * 1000)).sum()

@@ -24,7 +24,9 @@ fn status(line: &str) -> (Phase, String, Option<i32>, Option<u64>) {
 fn needs_and_settings_become_options() {
     let mut launch = Launch::example((0..3).map(|slot| Member::example(slot).with_gpus([0, 1])));
     let needs = &mut launch.roles[0].needs;
-    (needs.cpus, needs.memory_mib, needs.gpu_models) = (7000, 512, Some(vec!["a100".into()]));
+    needs.cpus = 7000;
+    needs.memory_mib = 512;
+    needs.gpu_models = Some(vec!["a100".into()]);
     let handover = Handover {
         max_run: Some(61_000),
         may_restart: false,
@@ -83,7 +85,7 @@ fn only_an_answer_makes_a_job_absent() {
 }
 
 #[test]
-fn a_submission_that_timed_out_may_have_been_heard() {
+fn a_submission_that_timed_out_may_have_been_accepted() {
     let id = status::receipt(&Output::success("Your quota is low\n42;north\n"));
     assert_eq!(id, Receipt::Accepted(Some("42".into())));
     let failure = |why| status::receipt(&Output::failure(why));

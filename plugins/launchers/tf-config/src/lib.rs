@@ -1,3 +1,5 @@
+//! A launcher that sets `TF_CONFIG`, which tells each TensorFlow task its role and its peers.
+
 use schedhost_sdk::{
     Role,
     launcher::{Launch, Launcher, Member, Plan},
@@ -11,7 +13,7 @@ const USUAL_PORT: u16 = 2222;
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct TfConfig {
-    /// By default a free one for each member.
+    /// The port of every member. The default is a free port for each.
     port: Option<u16>,
     /// The roles that are tasks, but no part of the cluster.
     outside: Vec<String>,
@@ -22,9 +24,9 @@ struct TfConfig {
 #[derive(Clone, Copy, Deserialize, PartialEq)]
 #[serde(rename_all = "kebab-case")]
 enum Vacant {
-    /// With a name that never resolves, so that each role is a list as long as its maximum.
+    /// The slot gets a name that never resolves, so each role is a list as long as its maximum.
     Placeholder,
-    /// Not at all, which makes its role a map from index to address.
+    /// The slot is left out, which makes its role a map from index to address.
     Omit,
 }
 
@@ -47,7 +49,8 @@ impl Launcher for TfConfig {
                 "it needs one process for each member; put it first among the launchers".into()
             );
         }
-        let (mut cluster, mut tasks) = (Map::new(), Vec::new());
+        let mut cluster = Map::new();
+        let mut tasks = Vec::new();
         for role in &launch.roles {
             if !self.outside.contains(&role.name) {
                 cluster.insert(role.name.clone(), self.addresses(launch, role, tasks.len())?);
@@ -72,15 +75,17 @@ impl TfConfig {
                 Some(member) => addresses.push((index.to_string(), self.address(member)?)),
                 None if self.vacant == Vacant::Omit => {}
                 None => {
-                    let (name, port) = (&role.name, self.port.unwrap_or(USUAL_PORT));
+                    let name = &role.name;
+                    let port = self.port.unwrap_or(USUAL_PORT);
                     addresses.push((index.to_string(), format!("{name}-{index}.invalid:{port}")));
                 }
             }
         }
-        Ok(match addresses.len() == role.slots as usize {
-            true => addresses.into_iter().map(|(_, address)| address).collect(),
-            false => addresses.into_iter().collect(),
-        })
+        if addresses.len() == role.slots as usize {
+            Ok(addresses.into_iter().map(|(_, address)| address).collect())
+        } else {
+            Ok(addresses.into_iter().collect())
+        }
     }
 
     fn address(&self, member: &Member) -> Result<String, String> {
@@ -90,7 +95,8 @@ impl TfConfig {
                 member.placement.machine
             ));
         }
-        let (host, port) = (member.reachable_at()?, self.port.map_or(member.free_port(), Ok)?);
+        let host = member.reachable_at()?;
+        let port = self.port.map_or(member.free_port(), Ok)?;
         Ok(if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") })
     }
 }

@@ -4,16 +4,16 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-/// By name. One that ends in `*` stands for all names that begin so.
+/// The workloads by name. A name that ends in `*` matches all names with that prefix.
 pub type Catalogue = BTreeMap<String, Workload>;
 
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Workload {
     pub command: Vec<String>,
-    /// What runs instead on more than one GPU.
+    /// The command to use instead of `command` on more than one GPU.
     pub several_gpus: Option<Vec<String>>,
-    /// Whether it takes `--scheduler_ip`, `--trainer_port` and `--job_id`.
+    /// Whether the workload takes `--scheduler_ip`, `--trainer_port` and `--job_id`.
     #[serde(default)]
     pub reports: bool,
 }
@@ -84,7 +84,7 @@ const SCRIPTS: [(&str, &str, bool); 3] = [
     ("test_kill_restart", "nvidia-smi; sleep 120; date", false),
 ];
 
-/// Those of TGS's repository, which is at `/cluster`.
+/// Returns the workloads of TGS's repository, which is mounted at `/cluster`.
 pub fn built_in() -> Catalogue {
     let words = |line: String| line.split(' ').map(String::from).collect::<Vec<_>>();
     let python = |program: &str| format!("python /cluster/workloads/{program}");
@@ -105,7 +105,7 @@ pub fn built_in() -> Catalogue {
         .collect()
 }
 
-/// A model's workload, and the part of its name that `*` stands for. The closest match counts.
+/// Returns a model's workload, and the part of its name that `*` matches. The closest match wins.
 pub fn find<'a>(catalogue: &'a Catalogue, model: &'a str) -> Option<(&'a Workload, &'a str)> {
     let families = catalogue.iter().filter_map(|(name, workload)| {
         Some((workload, model.strip_prefix(name.strip_suffix('*')?)?))

@@ -1,3 +1,5 @@
+//! A launcher that turns a model's name into the command of one of TGS's workloads.
+
 mod catalogue;
 #[cfg(test)]
 mod tests;
@@ -11,8 +13,8 @@ use schedhost_sdk::{
 };
 use serde::Deserialize;
 
-/// Where workloads send their gRPC reports. Nothing listens: TGS's client shrugs that off, and
-/// the host reads the same figures from the throughput log.
+/// The address to which workloads send their gRPC reports. Nothing listens there. TGS's client
+/// ignores the failure, and the host reads the same figures from the throughput log.
 const SCHEDULER: (&str, u16) = ("127.0.0.1", 6889);
 
 #[derive(Default, Deserialize)]
@@ -20,7 +22,7 @@ const SCHEDULER: (&str, u16) = ("127.0.0.1", 6889);
 struct Tgs {
     /// The folder on the machine that becomes `/cluster`; by default the job's copy of the project.
     checkout: Option<String>,
-    /// Added to the built-in ones, or in their place.
+    /// Workloads that are added to the built-in ones, or replace those of the same name.
     workloads: Catalogue,
 }
 
@@ -43,13 +45,14 @@ impl Launcher for Tgs {
         for process in &mut plan.processes {
             let member = launch.member_of(process)?;
             process.argv = command(&catalogue, &process.argv, member, &params, id)?;
-            self.furnish(process, member, &params, id)?;
+            self.add_env_and_mounts(process, member, &params, id)?;
         }
         Ok(plan)
     }
 }
 
-/// The job's command is the model's name, and any further arguments for its workload.
+/// Builds a workload's command line from the job's command, which is the model's name followed by
+/// any further arguments.
 fn command(
     catalogue: &Catalogue,
     asked: &[String],
@@ -86,7 +89,8 @@ fn command(
     let template = workload.several_gpus.as_ref().filter(|_| gpus > 1).unwrap_or(&workload.command);
     let mut argv: Vec<_> = template.iter().map(fill).collect();
     if workload.reports {
-        let (port, id) = (member.free_port()?.to_string(), id.to_string());
+        let port = member.free_port()?.to_string();
+        let id = id.to_string();
         let more = ["--scheduler_ip", SCHEDULER.0, "--trainer_port", &port, "--job_id", &id];
         argv.extend(more.map(String::from));
     }
@@ -96,7 +100,7 @@ fn command(
 
 impl Tgs {
     /// Gives a process the variables and files that TGS's workloads look for.
-    fn furnish(
+    fn add_env_and_mounts(
         &self,
         process: &mut Process,
         member: &Member,
@@ -123,12 +127,12 @@ impl Tgs {
     }
 }
 
-// The policy has the package name `tgs`.
-/// `${name}` is left for a shell or for the program.
+/// Replaces the placeholder `name` in a word, but leaves `${name}` for a shell or for the program.
 fn replace(word: &str, name: &str, value: &str) -> String {
     let foreign = format!("${name}");
     let parts: Vec<_> = word.split(&foreign).map(|part| part.replace(name, value)).collect();
     parts.join(&foreign)
 }
 
+// The name is given explicitly, because the policy already has the package name `tgs`.
 schedhost_sdk::export_launcher!(Tgs, name = "tgs");

@@ -1,3 +1,5 @@
+//! A launcher that starts one process for each rank, with the variables of `torch.distributed`.
+
 use std::num::NonZeroU8;
 
 use schedhost_sdk::launcher::{Launch, Launcher, Member, Plan, Process};
@@ -6,9 +8,9 @@ use serde::Deserialize;
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct TorchEnv {
-    /// By default one for each GPU.
+    /// The number of processes for each member. The default is one for each GPU.
     nproc_per_node: Option<NonZeroU8>,
-    /// By default a free one.
+    /// The port of rank 0. The default is a free port.
     master_port: Option<u16>,
     local_rank_arg: LocalRankArg,
 }

@@ -1,3 +1,5 @@
+//! A launcher that runs each member's command under torchrun.
+
 use std::num::NonZeroU8;
 
 use schedhost_sdk::launcher::{Launch, Launcher, Plan};
@@ -5,9 +7,9 @@ use schedhost_sdk::launcher::{Launch, Launcher, Plan};
 #[derive(Default, serde::Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Torchrun {
-    /// By default one for each GPU.
+    /// The number of processes for each member. The default is one for each GPU.
     nproc_per_node: Option<NonZeroU8>,
-    /// By default a free one.
+    /// The port of the first node. The default is a free port.
     master_port: Option<u16>,
     /// Further options for torchrun.
     args: Vec<String>,
@@ -51,7 +53,7 @@ impl Launcher for Torchrun {
     }
 }
 
-/// How to call torchrun for this command, and what is left of the command.
+/// Returns the words that call torchrun for this command, and the rest of the command.
 fn runner_and_program(command: &[String]) -> (Vec<String>, &[String]) {
     let is_python =
         |program: &str| program.rsplit('/').next().is_some_and(|n| n.starts_with("python"));

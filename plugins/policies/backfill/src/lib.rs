@@ -1,5 +1,5 @@
-//! EASY backfilling (Lifka, 1995). Jobs start in order until one does not fit. That one gets a
-//! reservation, and later jobs may start only if they leave it whole.
+//! EASY backfilling (Lifka, 1995). Jobs start in order until one does not fit. That job, the head,
+//! gets a reservation, and later jobs may start only if they do not delay the head.
 
 use std::cmp::Reverse;
 
@@ -29,14 +29,15 @@ impl Policy for Backfill {
 
 struct Reservation {
     head: Job,
-    /// The milliseconds until the head fits. If that hangs on a job with no estimate it may be at
-    /// any moment, so this is zero.
+    /// The milliseconds until the head fits. This is zero if the head waits for a job with no
+    /// estimate, because such a job may end at any moment.
     wait: u64,
-    /// What is free now, and what will be then.
-    now: Fleet,
-    then: Fleet,
-    /// Jobs for which nothing was spare, so that the like of them need not be tried.
-    unspared: Vec<Job>,
+    /// The resources that are free now.
+    free_now: Fleet,
+    /// The resources that will be free when the head starts.
+    free_later: Fleet,
+    /// Jobs that would have delayed the head, so that jobs with the same needs are not tried.
+    rejected: Vec<Job>,
 }
 
 impl Reservation {
@@ -45,19 +46,24 @@ impl Reservation {
         let left = |job: &Job| job.time_left(cluster.now());
         let mut running: Vec<_> = cluster.running().collect();
         running.sort_by_key(|job| left(job).unwrap_or(u64::MAX));
-        let mut then = cluster.fleet().clone();
-        let last =
-            running.chunk_by(|a, b| left(a).is_some() && left(a) == left(b)).find(|ending| {
-                ending.iter().for_each(|job| then.release(job, &job.placed));
-                then.find_room(head).is_some()
-            });
-        let wait = left(last?[0]).unwrap_or(0);
+        let mut free_later = cluster.fleet().clone();
+        let mut wait = None;
+        for ending in running.chunk_by(|a, b| left(a).is_some() && left(a) == left(b)) {
+            for job in ending {
+                free_later.release(job, &job.placed);
+            }
+            if free_later.find_room(head).is_some() {
+                wait = Some(left(ending[0]).unwrap_or(0));
+                break;
+            }
+        }
+        let wait = wait?;
         Some(Self {
             head: head.clone(),
             wait,
-            now: cluster.fleet().clone(),
-            then,
-            unspared: Vec::new(),
+            free_now: cluster.fleet().clone(),
+            free_later,
+            rejected: Vec::new(),
         })
     }
 
@@ -66,32 +72,35 @@ impl Reservation {
         let Some(job) = job else { return Visit::Next };
         let ends_in_time = job.time_left(cluster.now()).is_some_and(|left| left <= self.wait);
         let is_alike = |other: &Job| other.roles == job.roles && other.machines == job.machines;
-        if !ends_in_time && self.unspared.iter().any(is_alike) {
+        if !ends_in_time && self.rejected.iter().any(is_alike) {
             return Visit::Next;
         }
-        let Some(room) = self.now.find_room(job) else { return Visit::NoRoom };
-        match if ends_in_time { Some(room) } else { self.take_spare(job, room) } {
+        let Some(room) = self.free_now.find_room(job) else { return Visit::NoRoom };
+        let room = if ends_in_time { Some(room) } else { self.claim_unreserved(job, room) };
+        match room {
             Some(room) => {
-                self.now.claim(job, &room);
+                self.free_now.claim(job, &room);
                 cluster.start(id, room);
             }
-            None => self.unspared.push(job.clone()),
+            None => self.rejected.push(job.clone()),
         }
         Visit::Next
     }
 
-    /// Room that the head can do without, for a job that will still be running: where it would
-    /// go anyway, or else around the head.
-    fn take_spare(&mut self, job: &Job, room: Vec<Placement>) -> Option<Vec<Placement>> {
-        self.then.claim(job, &room);
-        if self.then.find_room(&self.head).is_some() {
+    /// Claims room that the head does not need, for a job that will still run when the head starts.
+    /// The job keeps `room` if the head still fits, and is otherwise placed around the head.
+    fn claim_unreserved(&mut self, job: &Job, room: Vec<Placement>) -> Option<Vec<Placement>> {
+        self.free_later.claim(job, &room);
+        if self.free_later.find_room(&self.head).is_some() {
             return Some(room);
         }
-        self.then.release(job, &room);
-        let mut spare = self.then.clone();
-        spare.place(&self.head)?;
-        spare.intersect(&self.now);
-        spare.find_room(job).inspect(|room| self.then.claim(job, room))
+        self.free_later.release(job, &room);
+        let mut unreserved = self.free_later.clone();
+        unreserved.place(&self.head)?;
+        unreserved.intersect(&self.free_now);
+        let room = unreserved.find_room(job)?;
+        self.free_later.claim(job, &room);
+        Some(room)
     }
 }
 
@@ -111,7 +120,8 @@ mod tests {
         bench.submit([job(5).gpus(1), job(6).gpus(1)]);
         assert_eq!(bench.running(), [1, 4, 5]);
         bench.wait(100);
-        [1, 4].into_iter().for_each(|id| bench.finish(id));
+        bench.finish(1);
+        bench.finish(4);
         assert_eq!(bench.running(), [2, 5]);
     }
 

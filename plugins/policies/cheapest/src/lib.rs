@@ -1,3 +1,5 @@
+//! An acquisition policy that rents the cheapest machines that meet each job's needs.
+
 mod plan;
 mod round;
 #[cfg(test)]
@@ -10,12 +12,12 @@ use crate::round::Round;
 #[derive(serde::Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Cheapest {
-    /// How long a job with no estimate is taken to run.
+    /// The run time that is assumed for a job with no estimate.
     horizon: Span,
     /// How long a rental with no work is kept.
     idle: Span,
     max_machines: Option<u32>,
-    /// How long a gang keeps its rentals while the rest cannot be had.
+    /// How long a gang keeps its rentals while its other machines are unavailable.
     patience: Span,
     /// How old a market's offers may be.
     refresh: Span,

@@ -1,4 +1,4 @@
-//! The cheapest way to house some of a job's slots.
+//! Finds the cheapest way to assign some of a job's slots to existing and new rentals.
 
 use std::{collections::BTreeMap, rc::Rc};
 
@@ -9,14 +9,14 @@ use schedhost_sdk::{
     },
 };
 
-/// Traffic that costs less than this, plus a quarter of the time's cost, is no reason to move.
+/// A job does not avoid a rental over traffic that costs less than this plus a quarter of the rent.
 const MINOR_TRAFFIC_DOLLARS: f64 = 0.25;
-/// The paid time that a new machine is taken to need before it works.
+/// The paid time that a new machine is assumed to need before it can work.
 const START_UP: u64 = 10 * MINUTE;
 
-/// What a plan makes least. The later aims are for when a limit rules the first one's plan out.
+/// What a plan minimizes. A later objective is tried when a limit rules out the earlier plans.
 #[derive(Clone, Copy)]
-enum Aim {
+enum Objective {
     Cost,
     Price,
     Machines,
@@ -27,7 +27,7 @@ pub struct Plan {
     pub reused: Vec<(RentalId, u32)>,
     pub orders: Vec<Order>,
     /// The slots for which nothing is on offer.
-    pub unhoused: Vec<u32>,
+    pub unassigned: Vec<u32>,
 }
 
 impl Plan {
@@ -35,51 +35,52 @@ impl Plan {
         self.orders.iter().map(Order::price).sum()
     }
 
-    /// False if the budget does not allow it.
-    pub fn carry_out(self, market: &mut Marketplace, job: &Job) -> bool {
-        let rented = market.rent(job.id, self.orders);
-        for (rental, slot) in self.reused.into_iter().filter(|_| rented) {
+    /// Places the orders and assigns the reused rentals. Returns false if the budget forbids it.
+    pub fn apply(self, market: &mut Marketplace, job: &Job) -> bool {
+        if !market.rent(job.id, self.orders) {
+            return false;
+        }
+        for (rental, slot) in self.reused {
             market.assign(rental, job.id, vec![slot]);
         }
-        rented
+        true
     }
 }
 
 pub struct Planner<'a> {
     pub market: &'a Marketplace,
     pub job: &'a Job,
-    /// How long its machines are expected to work.
+    /// How long the job's machines are expected to work.
     pub work: u64,
-    pub stocks: BTreeMap<MarketId, Rc<[Lot]>>,
+    pub offer_lists: BTreeMap<MarketId, Rc<[Lot]>>,
     pub reuses: bool,
 }
 
 impl Planner<'_> {
-    /// The cheapest whole plan that is within `allowance`; failing that, the one that comes
-    /// nearest.
+    /// Returns the cheapest complete plan within `allowance`, or else the plan that comes nearest.
     pub fn best(&self, slots: &[u32], allowance: Allowance) -> Plan {
         let score = |plan: &Plan| {
             let cost: f64 = plan.orders.iter().map(|order| self.cost(&order.lot)).sum();
             let is_over = !allowance.covers(&plan.orders);
             let excess = plan.orders.len().saturating_sub(allowance.machines as usize);
-            (plan.unhoused.len(), is_over, excess, if is_over { plan.price() } else { cost })
+            (plan.unassigned.len(), is_over, excess, if is_over { plan.price() } else { cost })
         };
-        let mut best = Plan { unhoused: slots.to_vec(), ..Plan::default() };
-        for aim in [Aim::Cost, Aim::Price, Aim::Machines] {
+        let mut best = Plan { unassigned: slots.to_vec(), ..Plan::default() };
+        for objective in [Objective::Cost, Objective::Price, Objective::Machines] {
             for cloud in self.clouds() {
-                let plan = self.plan(slots, cloud, aim);
+                let plan = self.plan(slots, cloud, objective);
                 if score(&plan) < score(&best) {
                     best = plan;
                 }
             }
-            if !best.unhoused.is_empty() || allowance.covers(&best.orders) {
+            if !best.unassigned.is_empty() || allowance.covers(&best.orders) {
                 break;
             }
         }
         best
     }
 
-    /// The clouds to try one at a time; `None` stands for any mix.
+    /// Returns the clouds to try one at a time. `None` stands for any mix of clouds.
     fn clouds(&self) -> Vec<Option<&str>> {
         if !self.job.needs_peers() {
             return vec![None];
@@ -87,7 +88,7 @@ impl Planner<'_> {
         if let Some(rental) = self.market.rentals_of(self.job.id).find(|_| self.reuses) {
             return vec![Some(&rental.lot.cloud)];
         }
-        let offered = self.stocks.values().flat_map(|lots| lots.iter());
+        let offered = self.offer_lists.values().flat_map(|lots| lots.iter());
         let lots = offered.chain(self.market.rentals().map(|rental| &rental.lot));
         let mut clouds: Vec<_> = lots.map(|lot| Some(lot.cloud.as_str())).collect();
         clouds.sort_unstable();
@@ -95,11 +96,11 @@ impl Planner<'_> {
         clouds
     }
 
-    fn plan(&self, slots: &[u32], cloud: Option<&str>, aim: Aim) -> Plan {
-        let is_there = |lot: &Lot| cloud.is_none_or(|cloud| cloud == lot.cloud);
-        let rentals = self.market.rentals().filter(|r| self.reuses && is_there(&r.lot));
+    fn plan(&self, slots: &[u32], cloud: Option<&str>, objective: Objective) -> Plan {
+        let is_in_cloud = |lot: &Lot| cloud.is_none_or(|cloud| cloud == lot.cloud);
+        let rentals = self.market.rentals().filter(|r| self.reuses && is_in_cloud(&r.lot));
         let mut rentals: Vec<_> = rentals.filter(|r| self.lasts(r)).cloned().collect();
-        // Filling the busy ones first lets the idle ones go.
+        // Busy rentals are filled first, so that idle ones can be released.
         rentals.sort_by(|a, b| {
             let key = |r: &Rental| (r.stage != Stage::Ready, r.is_idle());
             let cost = |r: &Rental| r.whole_cost(self.job, self.work);
@@ -107,18 +108,25 @@ impl Planner<'_> {
         });
 
         let mut plan = Plan::default();
-        // The most demanding role chooses first, lest another take the only lot that suits it.
+        // The role with the fewest offers chooses first, so that no other role takes its only one.
         let mut parts: Vec<_> = self.job.parts().collect();
-        parts.sort_by_key(|(_, market, _)| self.stocks.get(market).map(|lots| lots.len()));
+        parts.sort_by_key(|(_, market, _)| self.offer_lists.get(market).map(|lots| lots.len()));
         for (role, market, range) in parts {
-            let mut open: Vec<_> = slots.iter().copied().filter(|s| range.contains(s)).collect();
-            open.retain(|&slot| {
-                let reused = self.reuse(&mut rentals, market, &role.needs, &plan);
-                plan.reused.extend(reused.map(|rental| (rental, slot)));
-                reused.is_none()
-            });
-            let lots = self.stocks.get(&market).into_iter().flat_map(|lots| lots.iter());
-            self.order(&mut plan, &open, &role.needs, lots.filter(|lot| is_there(lot)), aim);
+            let mut open = Vec::new();
+            for &slot in slots.iter().filter(|slot| range.contains(slot)) {
+                match self.reuse(&mut rentals, market, &role.needs, &plan) {
+                    Some(rental) => plan.reused.push((rental, slot)),
+                    None => open.push(slot),
+                }
+            }
+            let lots = self.offer_lists.get(&market).into_iter().flat_map(|lots| lots.iter());
+            self.order(
+                &mut plan,
+                &open,
+                &role.needs,
+                lots.filter(|lot| is_in_cloud(lot)),
+                objective,
+            );
         }
         plan
     }
@@ -130,26 +138,26 @@ impl Planner<'_> {
         needs: &Needs,
         plan: &Plan,
     ) -> Option<RentalId> {
-        // A gang's members share a machine only for the sake of its GPUs.
-        let has_mate = |rental: &Rental| {
+        // Members of a gang share a machine only if it has GPUs for several of them.
+        let has_gang_member = |rental: &Rental| {
             rental.houses(self.job.id) || plan.reused.iter().any(|&(id, _)| id == rental.id)
         };
         let rental = rentals.iter_mut().find(|rental| {
             rental.takes(market, needs)
-                && (seats(&rental.lot, needs) > 1 || !has_mate(rental))
-                && !self.loses_on_traffic(rental, market)
+                && (capacity(&rental.lot, needs) > 1 || !has_gang_member(rental))
+                && !self.has_costly_traffic(rental, market)
         })?;
         rental.room.admit(needs).then_some(rental.id)
     }
 
-    /// Whether the job's traffic costs so much on a rental that a new machine would be cheaper.
-    /// The rental may have been chosen for a job that had little.
-    fn loses_on_traffic(&self, rental: &Rental, market: MarketId) -> bool {
+    /// Returns whether the job's traffic costs so much on a rental that a new machine is cheaper.
+    /// The rental may have been chosen for a job with little traffic.
+    fn has_costly_traffic(&self, rental: &Rental, market: MarketId) -> bool {
         let traffic = rental.lot.traffic_cost(self.job);
         if traffic <= MINOR_TRAFFIC_DOLLARS + rental.price * hours(self.work) / 4.0 {
             return false;
         }
-        // Until there are offers to compare it with, it is passed over, which leads to a search.
+        // The rental is skipped until there are offers to compare with, which leads to a search.
         let Some(lots) = self.market.last_lots(market) else { return true };
         let cost = if rental.is_idle() { rental.whole_cost(self.job, self.work) } else { traffic };
         let most_per_hour = self.market.budget().now.per_hour + rental.price;
@@ -160,7 +168,7 @@ impl Planner<'_> {
         })
     }
 
-    /// Whether enough of a rental's life is left, or a new one would be little better.
+    /// Returns whether a rental has enough time left, or a new one would last little longer.
     fn lasts(&self, rental: &Rental) -> bool {
         let Some(expiry) = rental.expiry else { return true };
         let left = expiry.saturating_sub(self.market.now());
@@ -174,73 +182,81 @@ impl Planner<'_> {
         }
     }
 
-    /// Takes the best lot for each slot, over and over, unless one larger lot does better than
-    /// the last few together.
+    /// Adds orders for `slots` to the plan. It repeatedly takes the lot that is best per slot,
+    /// unless one larger lot does better than the last few together.
     fn order<'a>(
         &self,
         plan: &mut Plan,
         mut slots: &[u32],
         needs: &Needs,
         lots: impl Iterator<Item = &'a Lot>,
-        aim: Aim,
+        objective: Objective,
     ) {
         let is_free = |lot: &&Lot| !plan.orders.iter().any(|order| order.lot.excludes(lot));
-        let weigh = |lot| Choice { lot, seats: seats(lot, needs), weight: self.weight(lot, aim) };
-        let mut choices: Vec<_> = lots.filter(is_free).map(weigh).collect();
-        let (mut taken, mut spent) = (Vec::new(), 0.0);
-        let mut best: Option<(f64, usize, Choice)> = None;
+        let weigh = |lot| Candidate {
+            lot,
+            capacity: capacity(lot, needs),
+            weight: self.weight(lot, objective),
+        };
+        let mut candidates: Vec<_> = lots.filter(is_free).map(weigh).collect();
+        let mut taken = Vec::new();
+        let mut spent = 0.0;
+        let mut best: Option<(f64, usize, Candidate)> = None;
         let mut left = slots.len();
         while left > 0 {
-            let whole = choices.iter().filter(|choice| choice.seats >= left);
+            let whole = candidates.iter().filter(|candidate| candidate.capacity >= left);
             if let Some(&last) = whole.min_by(|a, b| a.weight.total_cmp(&b.weight))
                 && best.is_none_or(|(least, ..)| spent + last.weight <= least + 1e-9)
             {
                 best = Some((spent + last.weight, taken.len(), last));
             }
-            let each = |choice: &Choice| choice.weight / choice.seats.min(left) as f64;
-            let cheaper =
-                |a: &&Choice, b: &&Choice| each(a).total_cmp(&each(b)).then(a.seats.cmp(&b.seats));
-            let Some(&next) = choices.iter().min_by(cheaper) else { break };
-            choices.retain(|choice| !next.lot.excludes(choice.lot));
-            (spent, left) = (spent + next.weight, left.saturating_sub(next.seats));
+            let weight_per_slot =
+                |candidate: &Candidate| candidate.weight / candidate.capacity.min(left) as f64;
+            let cheaper = |a: &&Candidate, b: &&Candidate| {
+                weight_per_slot(a).total_cmp(&weight_per_slot(b)).then(a.capacity.cmp(&b.capacity))
+            };
+            let Some(&next) = candidates.iter().min_by(cheaper) else { break };
+            candidates.retain(|candidate| !next.lot.excludes(candidate.lot));
+            spent += next.weight;
+            left = left.saturating_sub(next.capacity);
             taken.push(next);
         }
         if let Some((_, before, last)) = best {
             taken.truncate(before);
             taken.push(last);
         }
-        for choice in taken {
-            let (these, rest) = slots.split_at(choice.seats.min(slots.len()));
-            plan.orders.push(Order::new(choice.lot, these));
+        for candidate in taken {
+            let (these, rest) = slots.split_at(candidate.capacity.min(slots.len()));
+            plan.orders.push(Order::new(candidate.lot, these));
             slots = rest;
         }
-        plan.unhoused.extend(slots);
+        plan.unassigned.extend(slots);
     }
 
-    fn weight(&self, lot: &Lot, aim: Aim) -> f64 {
-        match aim {
-            Aim::Cost => self.cost(lot),
-            Aim::Price => lot.offer.price,
-            Aim::Machines => 1e4 + lot.offer.price,
+    fn weight(&self, lot: &Lot, objective: Objective) -> f64 {
+        match objective {
+            Objective::Cost => self.cost(lot),
+            Objective::Price => lot.offer.price,
+            Objective::Machines => 1e4 + lot.offer.price,
         }
     }
 
-    /// A lot that will be gone before the work is done is a last resort.
+    /// Returns a lot's total cost, with a heavy penalty if the lot ends before the work is done.
     fn cost(&self, lot: &Lot) -> f64 {
-        let is_brief = lot.offer.lasts.is_some_and(|lasts| lasts < self.work);
-        lot.whole_cost(self.job, self.work) * if is_brief { 100.0 } else { 1.0 }
+        let ends_too_soon = lot.offer.lasts.is_some_and(|lasts| lasts < self.work);
+        lot.whole_cost(self.job, self.work) * if ends_too_soon { 100.0 } else { 1.0 }
     }
 }
 
 #[derive(Clone, Copy)]
-struct Choice<'a> {
+struct Candidate<'a> {
     lot: &'a Lot,
-    seats: usize,
+    capacity: usize,
     weight: f64,
 }
 
-/// How many of a gang's members a lot takes: one, unless it has GPUs for more.
-fn seats(lot: &Lot, needs: &Needs) -> usize {
+/// Returns how many members of a gang fit on a lot, which is one unless it has GPUs for more.
+fn capacity(lot: &Lot, needs: &Needs) -> usize {
     let offer = &lot.offer;
     let by_gpus = offer.gpus.checked_div(needs.gpus).unwrap_or(1);
     let by_cpus = offer.cpus.checked_div(needs.cpus).unwrap_or(u32::MAX);

@@ -1,4 +1,5 @@
-//! One call's work: required slots in order, then optional ones, then what is no longer wanted.
+//! One call of the policy, which rents for required slots in job order, then for optional slots,
+//! and then releases the rentals that are no longer needed.
 
 use std::collections::BTreeSet;
 
@@ -20,11 +21,11 @@ const SEARCH_TIME: u64 = 30 * SECOND;
 
 pub struct Round<'a> {
     policy: &'a Cheapest,
-    /// A job that nothing later may overtake.
+    /// Why later jobs must wait, if an earlier job may not be overtaken.
     hold: Option<Hold>,
-    /// Idle rentals that a gang will take once it has found the rest.
+    /// Idle rentals that a gang will take once it has found its other machines.
     wanted: BTreeSet<RentalId>,
-    /// The jobs whose required slots are seen to.
+    /// The jobs whose required slots need nothing more in this round.
     served: BTreeSet<JobId>,
 }
 
@@ -36,24 +37,23 @@ enum Hold {
 
 impl<'a> Round<'a> {
     pub fn new(policy: &'a Cheapest) -> Self {
-        let (wanted, served) = Default::default();
-        Self { policy, hold: None, wanted, served }
+        Self { policy, hold: None, wanted: BTreeSet::new(), served: BTreeSet::new() }
     }
 
     pub fn run(mut self, market: &mut Marketplace) {
         market.serve(|market, job| {
-            let turn = self.house_gang(market, job);
+            let turn = self.assign_required(market, job);
             if turn == Turn::Served {
                 self.served.insert(job.id);
             }
             turn
         });
-        market.serve(|market, job| self.house_optional(market, job));
+        market.serve(|market, job| self.assign_optional(market, job));
         self.release_idle(market);
-        self.make_way(market);
+        self.release_incomplete_gangs(market);
     }
 
-    fn house_gang(&mut self, market: &mut Marketplace, job: &Job) -> Turn {
+    fn assign_required(&mut self, market: &mut Marketplace, job: &Job) -> Turn {
         let mut slots = market.shortfall(job.id);
         slots.retain(|&slot| job.requires(slot));
         if slots.is_empty() {
@@ -62,7 +62,7 @@ impl<'a> Round<'a> {
         if let Some(reason) = market.rest_if_stuck(job, self.policy.patience.0) {
             return Turn::Wait(reason);
         }
-        // A running job is never held: those ahead may be waiting for it to end.
+        // A running job is never held back, because the jobs ahead may be waiting for it to end.
         match self.hold.filter(|_| job.started.is_none()) {
             Some(Hold::Limit(first)) => {
                 return Turn::Wait(format!("waits behind job {first}, which needs machines first"));
@@ -74,31 +74,31 @@ impl<'a> Round<'a> {
         let may_search = |round: &Self, market: &mut Marketplace| {
             // A job is given up only on fresh offers.
             !round.is_blocked(market, job, &slots, allowance)
-                || round.hopeless(market, job, &market.least_shortfall(job)).is_some()
+                || round.infeasible_reason(market, job, &market.least_shortfall(job)).is_some()
         };
         let plan = match self.plan(market, job, &slots, allowance, may_search) {
             Ok(plan) => plan,
             Err(since) => return self.await_offers(market, job, since),
         };
-        if let Some(&slot) = plan.unhoused.first() {
-            return Turn::Wait(out_of_stock(job, slot, plan.unhoused.len(), slots.len()));
+        if let Some(&slot) = plan.unassigned.first() {
+            return Turn::Wait(out_of_stock(job, slot, plan.unassigned.len(), slots.len()));
         }
         if allowance.covers(&plan.orders) {
-            plan.carry_out(market, job);
+            plan.apply(market, job);
             return Turn::Served;
         }
-        if let Some(reason) = self.hopeless(market, job, &market.least_shortfall(job)) {
+        if let Some(reason) = self.infeasible_reason(market, job, &market.least_shortfall(job)) {
             market.give_up(job.id, reason);
             return Turn::Served;
         }
-        // One that can only be waiting for owned machines is in nobody's way.
-        if job.machines.is_empty() || self.hopeless(market, job, &slots).is_none() {
+        // A job that can only be waiting for owned machines does not hold back later jobs.
+        if job.machines.is_empty() || self.infeasible_reason(market, job, &slots).is_none() {
             self.hold.get_or_insert(Hold::Limit(job.id));
         }
         Turn::Wait(self.over_limit(market, job, &plan))
     }
 
-    fn house_optional(&mut self, market: &mut Marketplace, job: &Job) -> Turn {
+    fn assign_optional(&mut self, market: &mut Marketplace, job: &Job) -> Turn {
         if self.hold.is_some() || !self.served.contains(&job.id) {
             return Turn::Pass;
         }
@@ -117,20 +117,23 @@ impl<'a> Round<'a> {
             while !allowance.covers(&orders) {
                 orders.pop();
             }
-            let is_whole = orders.len() == wanted;
-            let housed = reused.len() + orders.iter().map(|o| o.slots.len()).sum::<usize>();
-            Plan { reused, orders, unhoused: Vec::new() }.carry_out(market, job);
-            slots = match housed {
-                _ if is_whole => break,
-                // Fewer slots may go on a smaller machine, which the budget does allow.
-                0 => slots[..slots.len() / 2].to_vec(),
-                _ => market.shortfall(job.id),
+            let is_complete = orders.len() == wanted;
+            let assigned = reused.len() + orders.iter().map(|o| o.slots.len()).sum::<usize>();
+            Plan { reused, orders, unassigned: Vec::new() }.apply(market, job);
+            if is_complete {
+                break;
+            }
+            slots = if assigned == 0 {
+                // Fewer slots may fit on a smaller machine, which the budget does allow.
+                slots[..slots.len() / 2].to_vec()
+            } else {
+                market.shortfall(job.id)
             };
         }
         Turn::Served
     }
 
-    /// The best plan, or since when it has been waiting for offers.
+    /// Returns the best plan, or the time since which the job has been waiting for offers.
     fn plan(
         &mut self,
         market: &mut Marketplace,
@@ -140,16 +143,16 @@ impl<'a> Round<'a> {
         may_search: impl Fn(&Self, &mut Marketplace) -> bool,
     ) -> Result<Plan, Timestamp> {
         let free = self.planner(market, job, Vec::new()).best(slots, allowance);
-        if free.unhoused.is_empty() {
+        if free.unassigned.is_empty() {
             return Ok(free);
         }
-        let markets = job.markets_of(&free.unhoused);
+        let markets = job.markets_of(&free.unassigned);
         if !may_search(self, market) {
             return Ok(self.planner(market, job, markets).best(slots, allowance));
         }
         let refresh = self.policy.refresh.0.max(SECOND);
-        // One answer may reserve all the money, so optional slots should be in it too. They are
-        // not waited for long.
+        // One decision may reserve the whole budget, so the search covers optional slots too.
+        // Their offers are awaited only for `SEARCH_TIME`.
         market.refresh(job, &job.vacant, refresh);
         let is_awaited = |&(id, since): &(MarketId, Timestamp)| {
             markets.contains(&id) || market.now() < since + SEARCH_TIME
@@ -167,7 +170,7 @@ impl<'a> Round<'a> {
         Err(since)
     }
 
-    /// Whether only a limit keeps these slots from being rented for.
+    /// Returns whether only a limit prevents renting machines for these slots.
     fn is_blocked(
         &self,
         market: &mut Marketplace,
@@ -176,7 +179,7 @@ impl<'a> Round<'a> {
         allowance: Allowance,
     ) -> bool {
         let plan = self.planner(market, job, job.markets_of(slots)).best(slots, allowance);
-        let orders = plan.unhoused.is_empty().then_some(plan.orders.as_slice());
+        let orders = plan.unassigned.is_empty().then_some(plan.orders.as_slice());
         market.is_blocked_by_limits(job, slots, orders, allowance)
     }
 
@@ -186,9 +189,15 @@ impl<'a> Round<'a> {
         job: &'b Job,
         markets: Vec<MarketId>,
     ) -> Planner<'b> {
-        let stocks = markets.into_iter().filter_map(|id| Some((id, market.last_lots(id)?)));
+        let offer_lists = markets.into_iter().filter_map(|id| Some((id, market.last_lots(id)?)));
         let work = job.work_left(market.now()).unwrap_or(self.policy.horizon.0);
-        Planner { market, job, work: work.max(MINUTE), stocks: stocks.collect(), reuses: true }
+        Planner {
+            market,
+            job,
+            work: work.max(MINUTE),
+            offer_lists: offer_lists.collect(),
+            reuses: true,
+        }
     }
 
     fn await_offers(&mut self, market: &Marketplace, job: &Job, since: Timestamp) -> Turn {
@@ -197,8 +206,8 @@ impl<'a> Round<'a> {
             let waited = brief(waited - waited % SEARCH_TIME);
             return Turn::Wait(format!("waits for offers; its clouds have sent none for {waited}"));
         }
-        // Its place in the order is kept through a refresh, but not through a first search, which
-        // would make the markets' searches wait for each other.
+        // The job keeps its place in the order during a refresh. It does not during a first search,
+        // because the markets' searches would then wait for each other.
         if job.markets.iter().all(|&id| market.last_lots(id).is_none()) {
             return Turn::Wait("waits for offers from its clouds".into());
         }
@@ -214,27 +223,30 @@ impl<'a> Round<'a> {
 
     fn allowance(&self, market: &Marketplace, job: &Job) -> Allowance {
         let now = market.budget().now;
-        let spare = self.max_machines(market, job).saturating_sub(market.rentals().count() as u32);
-        Allowance { machines: now.machines.min(spare), ..now }
+        let remaining =
+            self.max_machines(market, job).saturating_sub(market.rentals().count() as u32);
+        Allowance { machines: now.machines.min(remaining), ..now }
     }
 
-    /// Why a queued job could not have these slots even if nothing else were rented.
-    fn hopeless(&self, market: &Marketplace, job: &Job, slots: &[u32]) -> Option<String> {
-        let (at_best, max) = (market.budget().at_best, self.max_machines(market, job));
+    /// Returns why a queued job could not fill these slots even if nothing else were rented.
+    fn infeasible_reason(&self, market: &Marketplace, job: &Job, slots: &[u32]) -> Option<String> {
+        let at_best = market.budget().at_best;
+        let max = self.max_machines(market, job);
         let allowance = Allowance { machines: at_best.machines.min(max), ..at_best };
         let mut planner = self.planner(market, job, job.markets_of(slots));
         planner.reuses = false;
-        // What is rented now has left the stock, and would come back to it.
-        for (id, lots) in &mut planner.stocks {
+        // Rented machines are missing from the offers, but would return to them once released.
+        for (id, lots) in &mut planner.offer_lists {
             let rented = market.rentals().chain(market.leaving());
             let rented = rented.filter(|r| r.markets.contains(id)).map(|rental| &rental.lot);
             *lots = lots.iter().chain(rented).cloned().collect();
         }
         let plan = planner.best(slots, allowance);
-        if job.started.is_some() || !plan.unhoused.is_empty() || allowance.covers(&plan.orders) {
+        if job.started.is_some() || !plan.unassigned.is_empty() || allowance.covers(&plan.orders) {
             return None;
         }
-        let (count, price) = (plan.orders.len(), dollars(plan.price()));
+        let count = plan.orders.len();
+        let price = dollars(plan.price());
         let needs = format!("needs {} at {price} an hour", machines(count));
         Some(if count > at_best.machines as usize {
             format!("{needs}, and the budget allows {}; raise `machines`", at_best.machines)
@@ -247,22 +259,25 @@ impl<'a> Round<'a> {
     }
 
     fn over_limit(&self, market: &Marketplace, job: &Job, plan: &Plan) -> String {
-        let (count, max) = (plan.orders.len(), self.max_machines(market, job));
-        let (wanted, rented) = (machines(count), market.rentals().count());
+        let count = plan.orders.len();
+        let max = self.max_machines(market, job);
+        let wanted = machines(count);
+        let rented = market.rentals().count();
         let Allowance { per_hour, machines } = market.budget().now;
         if rented + count > max as usize {
             format!("waits for {wanted}: {rented} rented already, and `max_machines` is {max}")
         } else if count > machines as usize {
             format!("waits for {wanted}: the budget allows {machines} more")
         } else {
-            let (price, left) = (dollars(plan.price()), dollars(per_hour));
+            let price = dollars(plan.price());
+            let left = dollars(per_hour);
             format!("waits for {wanted} at {price} an hour: the budget allows {left} an hour more")
         }
     }
 
     fn release_idle(&self, market: &mut Marketplace) {
         let is_needed = match self.hold {
-            // The jobs that it holds back may have a use for them.
+            // The jobs that wait behind the search may be able to use the idle rentals.
             Some(Hold::Search) => return,
             hold => hold.is_some(),
         };
@@ -278,8 +293,8 @@ impl<'a> Round<'a> {
         }
     }
 
-    /// Half-housed gangs give their rentals up for the job that is first in the order.
-    fn make_way(&self, market: &mut Marketplace) {
+    /// Releases the rentals of incomplete gangs, for the sake of the first job that a limit blocks.
+    fn release_incomplete_gangs(&self, market: &mut Marketplace) {
         let Some(Hold::Limit(first)) = self.hold else { return };
         let lacks = |job: &Job| job.vacant.iter().any(|&slot| job.requires(slot));
         let is_in_the_way = |id: &JobId| {

@@ -11,7 +11,7 @@ fn bench(settings: &str, lots: impl Into<Vec<Lot>>) -> Bench<Cheapest> {
     bench
 }
 
-/// A lot that renting uses up.
+/// Returns a lot that can be rented only once.
 fn unit(id: &str, gpus: u32, price: f64) -> Lot {
     let mut lot = lot(id, gpus, price);
     lot.offer.unit = Some(id.into());
@@ -29,7 +29,8 @@ fn count(bench: &Bench<Cheapest>, is_counted: fn(&Decision) -> bool) -> usize {
 
 #[test]
 fn traffic_and_upload_time_count_against_a_short_job() {
-    let (mut slow, mut metered) = (lot("slow", 1, 0.30), lot("metered", 1, 0.35));
+    let mut slow = lot("slow", 1, 0.30);
+    let mut metered = lot("metered", 1, 0.35);
     slow.offer.bandwidth = Some(100.0);
     metered.offer.inbound_price = 0.01;
     for (estimate, best) in [(HOUR, "fast 1.0"), (100 * HOUR, "slow 1.0")] {
@@ -39,25 +40,25 @@ fn traffic_and_upload_time_count_against_a_short_job() {
     }
 }
 
-/// It receives and sends 100 GB.
-fn talkative(id: u64) -> Job {
+/// Returns a job that receives and sends 100 GB.
+fn job_with_traffic(id: u64) -> Job {
     let label = |name: &str| (name.to_owned(), "100000000000".to_owned());
     Job { labels: vec![label("inbound-bytes"), label("outbound-bytes")], ..job(id, 1, 1) }
 }
 
 #[test]
 fn the_image_and_the_traffic_each_way_are_priced() {
-    let choice = |job: Job, inbound_price, outbound_price, image_gb: Option<&str>| {
+    let candidate = |job: Job, inbound_price, outbound_price, image_gb: Option<&str>| {
         let mut metered = lot("metered", 1, 0.30);
         metered.offer.inbound_price = inbound_price;
         metered.offer.outbound_price = outbound_price;
         metered.offer.labels.extend(image_gb.map(|size| ("image-gb".into(), size.into())));
         bench("{}", [metered, lot("free", 1, 0.35)]).submit(job).run().housing()
     };
-    assert_eq!(choice(job(1, 1, 1), 0.01, 0.0, None), ["free 1.0"]);
-    assert_eq!(choice(job(1, 1, 1), 0.01, 0.9, Some("1")), ["metered 1.0"]);
-    assert_eq!(choice(talkative(1), 0.01, 0.0, Some("1")), ["free 1.0"]);
-    assert_eq!(choice(talkative(1), 0.0, 0.01, None), ["free 1.0"]);
+    assert_eq!(candidate(job(1, 1, 1), 0.01, 0.0, None), ["free 1.0"]);
+    assert_eq!(candidate(job(1, 1, 1), 0.01, 0.9, Some("1")), ["metered 1.0"]);
+    assert_eq!(candidate(job_with_traffic(1), 0.01, 0.0, Some("1")), ["free 1.0"]);
+    assert_eq!(candidate(job_with_traffic(1), 0.0, 0.01, None), ["free 1.0"]);
 }
 
 #[test]
@@ -66,7 +67,7 @@ fn a_rental_is_reused_unless_the_next_job_has_too_much_traffic_for_it() {
     metered.offer.outbound_price = 0.9;
     let mut bench = bench("{}", [metered, lot("free", 1, 0.35)]);
     bench.limits.machines = 1;
-    bench.submit(job(1, 1, 1)).submit(job(2, 1, 1)).submit(talkative(3)).run();
+    bench.submit(job(1, 1, 1)).submit(job(2, 1, 1)).submit(job_with_traffic(3)).run();
     assert_eq!(bench.finish(1).run().housing(), ["metered 2.0"]);
     assert_eq!(count(&bench, |d| matches!(d, Decision::Rent(_))), 1);
     assert_eq!(bench.finish(2).run().housing(), ["free 3.0"]);
@@ -77,12 +78,14 @@ fn a_job_that_waits_for_a_limit_does_not_search() {
     let mut elastic = job(1, 6, 1);
     elastic.roles[0].min_slots = 1;
     for jobs in [vec![job(1, 1, 1), job(2, 1, 1)], vec![elastic]] {
-        // A cheaper machine would get round a limit on the price, so that has an hourly search.
+        // A cheaper machine could meet a price limit, so a job blocked by one searches hourly.
         for (machines, per_hour, searches) in [(1, 9.0, 1), (9, 1.5, 11)] {
             let mut bench = bench("{}", [lot("one", 1, 1.0)]);
             bench.limits.machines = machines;
             bench.limits.per_hour = per_hour;
-            jobs.iter().for_each(|job| _ = bench.submit(job.clone()));
+            for job in &jobs {
+                bench.submit(job.clone());
+            }
             assert_eq!(bench.run().wait(10 * HOUR).housing(), ["one 1.0"]);
             assert_eq!(count(&bench, |d| matches!(d, Decision::Search(_))), searches);
         }
@@ -158,12 +161,16 @@ fn optional_slots_are_filled_as_the_budget_allows_and_after_required_ones() {
 }
 
 #[test]
-fn a_sweep_shares_eight_machines_and_gives_them_back() {
+fn a_sweep_shares_eight_machines_and_releases_them() {
     let mut bench = bench("{}", [lot("two", 2, 1.0)]);
-    (1..=40).for_each(|id| _ = bench.submit(job(id, 1, 1)));
+    for id in 1..=40 {
+        bench.submit(job(id, 1, 1));
+    }
     assert_eq!(bench.run().housing()[7], "two 15.0 16.0");
     assert!(bench.remarks(40).contains("8 rented already, and `max_machines` is 8"));
-    (1..=40).for_each(|id| _ = bench.finish(id).run());
+    for id in 1..=40 {
+        bench.finish(id).run();
+    }
     assert_eq!(count(&bench, |d| matches!(d, Decision::Rent(_))), 8);
     assert!(bench.housing().is_empty());
 }
@@ -173,7 +180,9 @@ fn a_gang_or_a_budget_may_go_past_the_default_count() {
     assert_eq!(bench("{}", [lot("one", 1, 1.0)]).submit(job(1, 12, 1)).run().housing().len(), 12);
     let mut bench = bench("{}", [lot("one", 1, 1.0)]);
     bench.limits.machines = 10;
-    (1..=12).for_each(|id| _ = bench.submit(job(id, 1, 1)));
+    for id in 1..=12 {
+        bench.submit(job(id, 1, 1));
+    }
     assert_eq!(bench.run().housing().len(), 10);
 }
 
@@ -202,7 +211,7 @@ fn nothing_overtakes_a_gang_that_waits_for_the_budget() {
 }
 
 #[test]
-fn of_two_half_housed_gangs_the_later_gives_way() {
+fn the_later_of_two_incomplete_gangs_releases_its_rentals() {
     let mut bench = bench("{}", [lot("one", 1, 1.0)]);
     bench.limits.per_hour = 4.0;
     bench.submit(job(1, 2, 1)).submit(job(2, 2, 1)).run();
@@ -212,7 +221,7 @@ fn of_two_half_housed_gangs_the_later_gives_way() {
 }
 
 #[test]
-fn a_gang_that_cannot_be_completed_lets_go_unless_it_runs() {
+fn a_gang_that_cannot_be_completed_releases_its_rentals_unless_it_runs() {
     for (runs, kept) in [(false, 0), (true, 1)] {
         let mut bench = bench("{}", [unit("a", 1, 0.5), unit("b", 1, 0.6)]);
         bench.submit(job(1, 2, 1)).run();
@@ -225,7 +234,7 @@ fn a_gang_that_cannot_be_completed_lets_go_unless_it_runs() {
 }
 
 #[test]
-fn orders_that_keep_failing_do_not_keep_a_gang_half_housed() {
+fn orders_that_keep_failing_do_not_keep_a_gang_half_assigned() {
     let mut bench = bench("{}", [unit("a", 1, 0.5), unit("b", 1, 0.6)]);
     bench.submit(job(1, 2, 1)).run();
     for order in 2..6 {

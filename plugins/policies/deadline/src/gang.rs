@@ -1,4 +1,4 @@
-//! The machines that a job has, and lacks.
+//! Summarizes the machines that a job has and the ones that it lacks.
 
 use schedhost_sdk::acquisition::{Job, Marketplace, Stage, hours};
 
@@ -8,12 +8,12 @@ use crate::rule::Mode;
 pub struct Gang {
     pub all: Vec<u32>,
     pub missing: Vec<u32>,
-    /// What its rentals are; idle while one that was on spot lacks any.
+    /// The kind of its rentals. This is `Idle` while a slot that allows spot has no machine.
     pub mode: Mode,
     pub is_ready: bool,
-    /// Dollars an hour.
+    /// The price of its rentals, in dollars an hour.
     pub price: f64,
-    /// The dollars that it could spend, with those that are reserved for its rentals.
+    /// The dollars that the job could spend, including those reserved for its rentals.
     pub money: f64,
 }
 

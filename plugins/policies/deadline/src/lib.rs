@@ -1,11 +1,14 @@
+//! An acquisition policy that runs each job on spot machines as far as its deadline allows, and on
+//! demand otherwise.
+
+mod controller;
 mod gang;
 mod history;
-mod pace;
-mod pursuit;
 mod quotes;
 mod rule;
 #[cfg(test)]
 mod tests;
+mod timings;
 
 use std::collections::BTreeMap;
 
@@ -15,20 +18,20 @@ use schedhost_sdk::{
 };
 use serde::Deserialize;
 
-use crate::{pursuit::Pursuit, rule::Rule};
+use crate::{controller::JobController, rule::Rule};
 
-/// The settings, and the same keys in a job's `params.deadline`.
+/// The policy's settings. A job may give the same keys in its `params.deadline`.
 #[derive(Clone, Copy, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Terms {
     rule: Option<Rule>,
-    /// The least that a move to new machines is taken to cost.
+    /// The least time that a move to new machines is assumed to take.
     changeover: Option<Span>,
     /// The most work that a revocation undoes.
     checkpoint_gap: Option<Span>,
-    /// How long before the deadline it aims to end.
+    /// How long before its deadline a job aims to end.
     margin: Option<Span>,
-    /// The time between two looks at the market.
+    /// The time between two checks of the market.
     tick: Option<Span>,
 }
 
@@ -54,12 +57,12 @@ impl Terms {
 #[serde(from = "Terms")]
 struct Deadline {
     settings: Terms,
-    pursuits: BTreeMap<JobId, Pursuit>,
+    controllers: BTreeMap<JobId, JobController>,
 }
 
 impl From<Terms> for Deadline {
     fn from(settings: Terms) -> Self {
-        Self { settings, pursuits: BTreeMap::new() }
+        Self { settings, controllers: BTreeMap::new() }
     }
 }
 
@@ -67,17 +70,17 @@ impl Buyer for Deadline {
     fn acquire(&mut self, market: &mut Marketplace) {
         market.release_where(Rental::is_idle);
         let mut jobs: Vec<_> = market.jobs().cloned().collect();
-        // Where the budget cannot house them all, the most urgent ask first.
+        // The most urgent jobs ask first, because the budget may not cover all jobs.
         jobs.sort_by_key(|job| {
             (-i64::from(job.priority), job.progress.deadline.unwrap_or(u64::MAX))
         });
-        let mut known = std::mem::take(&mut self.pursuits);
+        let mut known = std::mem::take(&mut self.controllers);
         for job in jobs {
-            let new = || Terms::of(&job, self.settings).map(Pursuit::new);
+            let new = || Terms::of(&job, self.settings).map(JobController::new);
             match known.remove(&job.id).map_or_else(new, Ok) {
-                Ok(mut pursuit) => {
-                    pursuit.step(market, &job);
-                    self.pursuits.insert(job.id, pursuit);
+                Ok(mut controller) => {
+                    controller.step(market, &job);
+                    self.controllers.insert(job.id, controller);
                 }
                 Err(problem) if job.started.is_none() => market.give_up(job.id, problem),
                 Err(problem) => market.warn(job.id, "params", problem),

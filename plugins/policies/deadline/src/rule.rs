@@ -1,4 +1,4 @@
-//! The rules themselves: from where a job stands to what it should run on. Times are milliseconds.
+//! The rules that choose what a job should run on, given its progress. Times are in milliseconds.
 
 use schedhost_sdk::acquisition::{MINUTE, hours};
 
@@ -9,7 +9,7 @@ use crate::history::History;
 pub enum Rule {
     #[default]
     Reserve,
-    /// From Wu et al., "Can't Be Late", NSDI 2024, as is `Greedy`.
+    /// This rule and `Greedy` come from Wu et al., "Can't Be Late", NSDI 2024.
     #[serde(alias = "uniform_progress")]
     UniformProgress,
     Greedy,
@@ -23,12 +23,12 @@ pub enum Mode {
     OnDemand,
 }
 
-/// Where a job stands that is idle or on demand. One that is on spot stays there.
-pub struct Standing<'a> {
+/// The progress of a job that is idle or on demand. The rules never move a job off spot.
+pub struct JobState<'a> {
     pub mode: Mode,
-    /// Since it was submitted.
+    /// The time since the job was submitted.
     pub elapsed: f64,
-    /// From its submission to its deadline.
+    /// The time from the job's submission to its deadline.
     pub allowed: f64,
     pub work: f64,
     /// The work that a move now would leave to do.
@@ -43,58 +43,62 @@ pub struct Standing<'a> {
     pub history: &'a History,
 }
 
-impl Standing<'_> {
+impl JobState<'_> {
     pub fn slack(&self) -> f64 {
         self.allowed - self.elapsed - self.left
     }
 
-    /// The slack that it takes to try spot, lose it, and still get to on-demand in time.
-    fn net(&self) -> f64 {
+    /// Returns the slack that it takes to try spot, lose it, and still finish on demand in time.
+    fn safety_margin(&self) -> f64 {
         2.0 * self.changeover + self.exposure
     }
 
-    /// Whether it could do without on-demand until the next decision, and still be in time.
+    /// Returns whether the job can do without on-demand until the next decision and be in time.
     fn is_safe(&self) -> bool {
         let idling = if self.history.is_up() { 0.0 } else { self.changeover + self.tick };
-        self.slack() >= self.net().max(idling)
+        self.slack() >= self.safety_margin().max(idling)
     }
 
-    /// Whether it would be behind an even pace `ahead` from now, if it did no more work.
+    /// Returns whether the job would be behind uniform progress after idling for `ahead`.
     fn lags(&self, ahead: f64) -> bool {
         (self.work - self.left) * self.allowed < (self.elapsed + ahead) * self.work
     }
 
-    /// The slack to keep for moving to spot and back in the spells to come: more with more work
-    /// left, with slower moves, and in a market that comes and goes often.
+    /// Returns the slack to keep for later moves to spot and back. It grows with the work left,
+    /// with the time that a move takes, and with how often spot becomes unavailable.
     fn reserve(&self) -> f64 {
         let slowness = self.changeover / (12 * MINUTE) as f64;
         let losses = 5.0 * self.history.losses_per_hour();
         0.3 * self.left * slowness.sqrt() * losses.sqrt().sqrt()
     }
 
-    /// Whether to go on waiting for spot. Most gaps are short, and waiting one out saves two
-    /// moves, so a gap's first minutes may have most of the reserve.
+    /// Returns whether to go on waiting for spot. Most outages are short, and waiting one out saves
+    /// two moves, so the first minutes of an outage may use most of the reserve.
     fn can_wait(&self) -> bool {
         let is_young = (self.history.age() as f64) < 5.0 * self.changeover;
         let overshoot = (self.tick - self.changeover).max(0.0);
-        self.slack() - overshoot >= self.net() + self.reserve() * if is_young { 0.25 } else { 1.0 }
+        self.slack() - overshoot
+            >= self.safety_margin() + self.reserve() * if is_young { 0.25 } else { 1.0 }
     }
 
-    /// Whether to leave on-demand for spot. A spell that has lasted is likely to last, so it must
-    /// first prove itself: for longer if slack is scarce, spells have been short or spot saves little.
+    /// Returns whether to leave on-demand for spot. Spot that has lasted is likely to last, so it
+    /// must first stay available for a while. That time is longer if slack is scarce, if earlier
+    /// periods were short, or if spot saves little.
     fn trusts_spot(&self) -> bool {
         let break_even = self.changeover * (1.0 + self.discount) / (1.0 - self.discount);
-        let scarcity = (self.net() + self.reserve()) / self.slack().max(1.0);
-        let brevity = 2.0 / hours(self.history.mean_spell());
-        let proof = 0.6 * break_even * (scarcity * brevity).sqrt() + self.exposure;
-        let proof = proof.max(self.history.distrust() as f64);
-        self.history.age() as f64 >= proof && self.left > 1.55 * break_even + self.exposure
+        let scarcity = (self.safety_margin() + self.reserve()) / self.slack().max(1.0);
+        let brevity = 2.0 / hours(self.history.mean_uptime());
+        let required_uptime = 0.6 * break_even * (scarcity * brevity).sqrt() + self.exposure;
+        let required_uptime = required_uptime.max(self.history.retry_delay() as f64);
+        self.history.age() as f64 >= required_uptime
+            && self.left > 1.55 * break_even + self.exposure
     }
 }
 
 impl Rule {
-    pub fn decide(self, job: &Standing) -> Mode {
-        let (is_up, is_on_demand) = (job.history.is_up(), job.mode == Mode::OnDemand);
+    pub fn decide(self, job: &JobState) -> Mode {
+        let is_up = job.history.is_up();
+        let is_on_demand = job.mode == Mode::OnDemand;
         let needs_on_demand = match self {
             _ if !job.is_safe() => true,
             Self::Greedy => is_on_demand,

@@ -1,4 +1,4 @@
-//! What only real runs meet. The rules themselves are tested in the simulator.
+//! Tests the cases that only real runs meet. The rules themselves are tested in the simulator.
 
 use schedhost_sdk::acquisition::{
     Cause, Decision, HOUR, Job, Lot, MINUTE,
@@ -19,16 +19,17 @@ fn bench(has_spot: bool) -> Bench<Deadline> {
     bench
 }
 
-/// It allows spot machines, and saves checkpoints.
+/// Returns a job that allows spot machines and saves checkpoints.
 fn timed(work: u64, deadline: u64) -> Job {
     let mut job = job(1, 1, 1);
-    (job.progress.estimate, job.progress.deadline) = (Some(work), Some(deadline));
+    job.progress.estimate = Some(work);
+    job.progress.deadline = Some(deadline);
     job.labels = vec![("saves".into(), "true".into())];
     job.roles[0].labels = vec![("spot".into(), "true".into())];
     job
 }
 
-/// Lets time pass until the job is on another machine, and gives the minutes that took.
+/// Lets time pass until the job is on another machine, and returns the minutes that this took.
 fn minutes_to_move(bench: &mut Bench<Deadline>) -> u64 {
     let ids = |bench: &Bench<Deadline>| bench.rentals().map(|r| r.id).collect::<Vec<_>>();
     let before = ids(bench);
@@ -36,7 +37,7 @@ fn minutes_to_move(bench: &mut Bench<Deadline>) -> u64 {
 }
 
 #[test]
-fn it_waits_for_spot_while_it_can_and_says_so() {
+fn a_job_waits_for_spot_while_it_can_and_says_so() {
     let mut bench = bench(false);
     assert!(bench.submit(timed(HOUR, 10 * HOUR)).run().housing().is_empty());
     assert!(bench.remarks(1).contains("waits for spot machines, with under 9h to spare"));
@@ -46,11 +47,11 @@ fn it_waits_for_spot_while_it_can_and_says_so() {
 }
 
 #[test]
-fn work_that_is_not_saved_drives_it_off_spot_in_time() {
+fn unsaved_work_moves_a_job_off_spot_in_time() {
     let mut bench = bench(true);
     bench.submit(timed(10 * HOUR, 12 * HOUR)).run().wait(20 * MINUTE).start(1).run();
     assert_eq!(bench.housing(), ["spot 1.0"]);
-    // Two hours of slack, less the margin, a start-up gone by and the same again to come.
+    // The job has two hours of slack, less the margin, one past start-up and one future start-up.
     assert_eq!(minutes_to_move(&mut bench), 120 - 12 - 20 - 20);
     assert_eq!(bench.housing(), ["on-demand 1.0"]);
 }
@@ -65,7 +66,7 @@ fn a_job_that_saves_nothing_takes_spot_only_with_time_to_start_again() {
 }
 
 #[test]
-fn where_offers_say_nothing_of_stock_it_tries_spot_ever_more_rarely() {
+fn spot_is_retried_with_backoff_when_offers_turn_out_to_be_out_of_stock() {
     let mut bench = bench(true);
     let mut stays = Vec::new();
     bench.submit(timed(40 * HOUR, 46 * HOUR)).run();
@@ -106,7 +107,7 @@ fn the_last_of_the_money_is_kept_for_spot() {
 }
 
 #[test]
-fn it_moves_on_before_a_lease_runs_out() {
+fn a_job_moves_before_its_lease_runs_out() {
     let mut bench = bench(false);
     bench.lease = Some(24 * HOUR);
     bench.submit(timed(30 * HOUR, 31 * HOUR)).run().start(1);
@@ -115,9 +116,11 @@ fn it_moves_on_before_a_lease_runs_out() {
 }
 
 #[test]
-fn a_job_that_lacks_its_terms_runs_at_once_and_is_told_why() {
-    let (mut no_deadline, mut no_estimate) = (timed(HOUR, 9 * HOUR), timed(HOUR, 9 * HOUR));
-    (no_deadline.progress.deadline, no_estimate.progress.estimate) = (None, None);
+fn a_job_without_a_deadline_or_an_estimate_runs_at_once_with_a_warning() {
+    let mut no_deadline = timed(HOUR, 9 * HOUR);
+    let mut no_estimate = timed(HOUR, 9 * HOUR);
+    no_deadline.progress.deadline = None;
+    no_estimate.progress.estimate = None;
     let mut no_spot = timed(HOUR, 9 * HOUR);
     no_spot.roles[0].labels.clear();
     for (job, machine, remark) in [
@@ -144,7 +147,7 @@ fn spot_is_passed_over_if_its_traffic_makes_it_dearer() {
 }
 
 #[test]
-fn it_does_not_search_for_a_job_that_cannot_move_or_that_a_limit_holds_back() {
+fn no_search_is_made_for_a_job_that_cannot_move_or_that_a_limit_holds_back() {
     let mut bench = bench(true);
     bench.limits.machines = 1;
     bench.submit(job(1, 1, 1)).submit(Job { id: 2, ..timed(HOUR, 30 * HOUR) });
@@ -155,7 +158,7 @@ fn it_does_not_search_for_a_job_that_cannot_move_or_that_a_limit_holds_back() {
 }
 
 #[test]
-fn bad_terms_are_named() {
+fn bad_settings_are_named() {
     let error = Bench::<Deadline>::new(r#"{"rule": "lazy"}"#).err().unwrap();
     assert!(error.contains("`uniform-progress`"), "{error}");
     let job = Job { params: r#"{"deadline": {"margin": "wide"}}"#.into(), ..timed(HOUR, HOUR) };

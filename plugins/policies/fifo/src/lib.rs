@@ -1,3 +1,5 @@
+//! A placement policy that starts jobs in queue order, and lets no job overtake another.
+
 use schedhost_sdk::placement::{Cluster, Policy};
 
 #[derive(serde::Deserialize)]

@@ -31,9 +31,11 @@ impl Policy for Las {
         let mut due: Vec<_> = changed.chain(cluster.running()).collect();
         due.sort_by_key(|job| job.id);
         let is_fresh = self.queues.places.is_empty();
-        due.iter().for_each(|job| self.queues.join(job.id, self.thresholds.reached(job, now)));
+        for job in &due {
+            self.queues.join(job.id, self.thresholds.reached(job, now));
+        }
         if is_fresh {
-            // After a restart, so that what runs goes on running.
+            // After a restart, running jobs go first so that none of them is preempted.
             self.queues.advance(cluster.running());
         }
 
@@ -49,7 +51,8 @@ impl Policy for Las {
     }
 }
 
-/// Rising, in thousandths of a GPU times milliseconds. They are given in GPU-seconds.
+/// Rising amounts of service, in thousandths of a GPU times milliseconds. The settings give them in
+/// GPU-seconds.
 #[derive(serde::Deserialize)]
 #[serde(try_from = "Vec<f64>")]
 struct Thresholds(Vec<u64>);
@@ -64,10 +67,10 @@ impl TryFrom<Vec<f64>> for Thresholds {
     type Error = &'static str;
 
     fn try_from(given: Vec<f64>) -> Result<Self, Self::Error> {
-        let is_sound =
+        let is_valid =
             given.is_sorted_by(|a, b| a < b) && given.iter().all(|&n| n > 0.0 && n <= 1e12);
         let problem = "must be rising numbers of GPU-seconds, above 0 and up to 1e12";
-        is_sound.then(|| Self::from_gpu_seconds(&given)).ok_or(problem)
+        is_valid.then(|| Self::from_gpu_seconds(&given)).ok_or(problem)
     }
 }
 
@@ -78,20 +81,21 @@ impl Thresholds {
     }
 
     fn reached(&self, job: &Job, now: Timestamp) -> usize {
-        let service = width(job).saturating_mul(job.time_run(now));
+        let service = charged_gpu_milli(job).saturating_mul(job.time_run(now));
         self.0.partition_point(|&threshold| threshold <= service)
     }
 
-    /// When a running job will reach the next.
+    /// Returns when a running job will reach its next threshold.
     fn next(&self, job: &Job, now: Timestamp) -> Option<Timestamp> {
         job.progress.running_since?;
         let threshold = self.0.get(self.reached(job, now))?;
-        Some(now + threshold.div_ceil(width(job)) - job.time_run(now))
+        Some(now + threshold.div_ceil(charged_gpu_milli(job)) - job.time_run(now))
     }
 }
 
-/// A job with no GPU is charged as for one, so that it too gives way in time.
-fn width(job: &Job) -> u64 {
+/// Returns the thousandths of a GPU that a job is charged for. A job with no GPU is charged for
+/// one, so that it too gives way in time.
+fn charged_gpu_milli(job: &Job) -> u64 {
     Some(job.gpu_milli()).filter(|&milli| milli > 0).unwrap_or(WHOLE.into())
 }
 

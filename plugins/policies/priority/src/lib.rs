@@ -23,44 +23,56 @@ impl Policy for Priority {
                     .explain(head, "is next, and preempting less urgent jobs would not make room");
                 break;
             };
-            victims.into_iter().for_each(|victim| cluster.preempt(victim));
+            for victim in victims {
+                cluster.preempt(victim);
+            }
         }
         cluster.refill();
     }
 }
 
-/// The fewest jobs that make room for `head`, from no higher a priority than is needed.
+/// Returns the fewest jobs whose preemption makes room for `head`, at the lowest priority possible.
 fn victims(cluster: &Cluster, head: JobId) -> Option<Vec<JobId>> {
     let head = cluster.job(head)?;
     let mut candidates: Vec<_> =
         cluster.running().filter(|job| job.priority < head.priority).collect();
-    // Of equals, the one that started last has the least to lose.
+    // Among equal jobs, the one that started last has the least work to lose.
     candidates.sort_by_key(|job| (job.priority, job.gpu_milli(), Reverse((job.started, job.id))));
 
     let mut fleet = cluster.fleet().clone();
-    let last = candidates.chunk_by(|a, b| a.priority == b.priority).find(|equals| {
-        equals.iter().for_each(|job| fleet.release(job, &job.placed));
-        fleet.find_room(head).is_some()
-    });
-    let ceiling = last?[0].priority;
+    let mut ceiling = None;
+    for equals in candidates.chunk_by(|a, b| a.priority == b.priority) {
+        for job in equals {
+            fleet.release(job, &job.placed);
+        }
+        if fleet.find_room(head).is_some() {
+            ceiling = Some(equals[0].priority);
+            break;
+        }
+    }
+    let ceiling = ceiling?;
     candidates.retain(|job| job.priority <= ceiling);
 
-    let enough = spare_all_that_can_be(fleet, head, &candidates);
+    let enough = greedy_victims(fleet, head, &candidates);
     let mut search = Search { fleet: cluster.fleet().clone(), head, trials: TRIALS };
     let fewest = (1..=enough.len()).find_map(|count| search.choose(count, &candidates));
     Some(fewest.unwrap_or(enough)).filter(|victims| !victims.is_empty())
 }
 
-/// Puts the candidates back in a fleet that is without them, the most urgent and then the
-/// smallest first, and gives those that leave no room for `head`.
-fn spare_all_that_can_be(mut fleet: Fleet, head: &Job, candidates: &[&Job]) -> Vec<JobId> {
+/// Puts the candidates back into a fleet that lacks them, the most urgent and then the smallest
+/// first. Returns the candidates that would leave no room for `head`.
+fn greedy_victims(mut fleet: Fleet, head: &Job, candidates: &[&Job]) -> Vec<JobId> {
     let mut candidates = candidates.to_vec();
     candidates.sort_by_key(|job| (Reverse(job.priority), job.gpu_milli(), job.started));
-    let is_in_the_way = |job: &&Job| {
+    let mut victims = Vec::new();
+    for job in candidates {
         fleet.claim(job, &job.placed);
-        fleet.find_room(head).is_none().then(|| fleet.release(job, &job.placed)).is_some()
-    };
-    candidates.into_iter().filter(is_in_the_way).map(|job| job.id).collect()
+        if fleet.find_room(head).is_none() {
+            fleet.release(job, &job.placed);
+            victims.push(job.id);
+        }
+    }
+    victims
 }
 
 struct Search<'a> {
@@ -70,13 +82,13 @@ struct Search<'a> {
 }
 
 impl Search<'_> {
-    /// The first set of `count` candidates without which the head fits.
+    /// Returns the first set of `count` candidates without which the head fits.
     fn choose(&mut self, count: usize, candidates: &[&Job]) -> Option<Vec<JobId>> {
         if count == 0 {
             self.trials -= 1;
             return self.fleet.find_room(self.head).map(|_| Vec::new());
         }
-        // The last of the set is fixed first, so that early candidates are used up before it moves.
+        // The set's last job is chosen first, so that sets of early candidates are tried first.
         for (index, job) in candidates.iter().enumerate().skip(count - 1) {
             if self.trials == 0 {
                 break;
@@ -101,10 +113,12 @@ mod tests {
 
     use super::*;
 
-    /// Who is preempted for `urgent` on two machines of four GPUs, once `running` have started.
+    /// Starts `running` on two machines of four GPUs, and returns the jobs that `urgent` preempts.
     fn preempted(running: &[JobBuilder], urgent: JobBuilder) -> Vec<JobId> {
         let mut bench = Bench::new(Priority {}, [machine("a", 4), machine("b", 4)]);
-        running.iter().for_each(|job| bench.submit([job.clone()]));
+        for job in running {
+            bench.submit([job.clone()]);
+        }
         assert_eq!(bench.running().len(), running.len());
         bench.lingers = true;
         bench.submit([urgent.priority(5)]);
@@ -141,7 +155,7 @@ mod tests {
     }
 
     #[test]
-    fn a_crowd_is_cleared_although_the_search_gives_up() {
+    fn many_jobs_are_preempted_although_the_search_gives_up() {
         let mut bench = Bench::new(Priority {}, [machine("a", 40)]);
         bench.submit((1..=40).map(|id| job(id).gpus(1).cpus(0).priority(-(id as i32 % 2))));
         bench.submit([job(99).gpus(30).priority(5)]);

@@ -1,4 +1,6 @@
-mod choices;
+//! An acquisition policy after spotTrain, which rents by each slot's lists of GPU models and zones.
+
+mod preferences;
 #[cfg(test)]
 mod tests;
 
@@ -11,7 +13,7 @@ use schedhost_sdk::{
     },
 };
 
-use crate::choices::{Choice, Names, Table};
+use crate::preferences::{Names, Preferences, Table};
 
 /// How old a market's offers may be.
 const REFRESH: u64 = MINUTE / 2;
@@ -34,7 +36,7 @@ struct Settings {
 struct SpotTrain {
     all: Table,
     roles: BTreeMap<String, Table>,
-    /// How long a gang keeps its rentals while the rest cannot be had.
+    /// How long a gang keeps its rentals while its other machines are unavailable.
     patience: u64,
 }
 
@@ -47,10 +49,10 @@ impl From<Settings> for SpotTrain {
     }
 }
 
-/// What came of the required slots in one call.
+/// The outcome of renting for the required slots in one call.
 #[derive(Default)]
 struct Round {
-    housed: BTreeSet<JobId>,
+    assigned: BTreeSet<JobId>,
     /// The first job that waits for the budget, which no queued job may overtake.
     first: Option<JobId>,
 }
@@ -61,19 +63,19 @@ impl Buyer for SpotTrain {
         market.release_where(Rental::is_idle);
         let mut round = Round::default();
         market.serve(|market, job| {
-            let choices = match Choice::of_slots(job, &self.all, &self.roles) {
-                Ok(choices) => choices,
+            let preferences = match Preferences::of_slots(job, &self.all, &self.roles) {
+                Ok(preferences) => preferences,
                 Err(problem) if job.started.is_some() => return Turn::Wait(problem),
                 Err(problem) => {
                     market.give_up(job.id, problem);
                     return Turn::Served;
                 }
             };
-            self.house_gang(market, job, &choices, &mut round)
+            self.assign_required(market, job, &preferences, &mut round)
         });
-        market.serve(|market, job| match Choice::of_slots(job, &self.all, &self.roles) {
-            Ok(choices) if round.first.is_none() && round.housed.contains(&job.id) => {
-                house_optional(market, job, &choices);
+        market.serve(|market, job| match Preferences::of_slots(job, &self.all, &self.roles) {
+            Ok(preferences) if round.first.is_none() && round.assigned.contains(&job.id) => {
+                assign_optional(market, job, &preferences);
                 Turn::Served
             }
             _ => Turn::Pass,
@@ -82,17 +84,17 @@ impl Buyer for SpotTrain {
 }
 
 impl SpotTrain {
-    fn house_gang(
+    fn assign_required(
         &self,
         market: &mut Marketplace,
         job: &Job,
-        choices: &[Choice],
+        preferences: &[Preferences],
         round: &mut Round,
     ) -> Turn {
-        let short = market.shortfall(job.id);
-        let slots: Vec<_> = short.iter().copied().filter(|&slot| job.requires(slot)).collect();
+        let shortfall = market.shortfall(job.id);
+        let slots: Vec<_> = shortfall.iter().copied().filter(|&slot| job.requires(slot)).collect();
         if slots.is_empty() {
-            round.housed.insert(job.id);
+            round.assigned.insert(job.id);
             return Turn::Served;
         }
         if let Some(reason) = market.rest_if_stuck(job, self.patience) {
@@ -102,38 +104,39 @@ impl SpotTrain {
             market.release_where(|rental| rental.houses(job.id));
             return Turn::Wait(format!("waits behind job {first}, which needs machines first"));
         }
-        let (now, at_best) = (market.budget().now, market.budget().at_best);
+        let now = market.budget().now;
+        let at_best = market.budget().at_best;
         let choose = |market: &Marketplace| {
-            let best = choose_best(market, job, &slots, choices, f64::INFINITY)?;
+            let best = choose_best(market, job, &slots, preferences, f64::INFINITY)?;
             if at_best.covers(&best) && (job.started.is_none() || now.covers(&best)) {
                 return Ok(best);
             }
-            Ok(choose_lowest_price(market, job, &slots, choices).unwrap_or(best))
+            Ok(choose_lowest_price(market, job, &slots, preferences).unwrap_or(best))
         };
-        let is_hopeless = |orders: &[Order]| {
+        let is_infeasible = |orders: &[Order]| {
             !at_best.covers(orders) && job.started.is_none() && job.machines.is_empty()
         };
         // A job is given up only on fresh offers.
         let known = choose(market).ok();
-        let is_blocked = !known.as_deref().is_some_and(is_hopeless)
+        let is_blocked = !known.as_deref().is_some_and(is_infeasible)
             && market.is_blocked_by_limits(job, &slots, known.as_deref(), now);
-        // Optional slots too, since one answer may reserve all the money.
-        if !is_blocked && !market.refresh(job, &short, REFRESH) {
+        // The search covers optional slots too, since one decision may reserve the whole budget.
+        if !is_blocked && !market.refresh(job, &shortfall, REFRESH) {
             let is_first = job.markets.iter().all(|&id| market.last_lots(id).is_none());
             return if is_first { Turn::Wait("waits for offers".into()) } else { Turn::Pass };
         }
         let orders = match choose(market) {
             Ok(orders) => orders,
-            Err(slot) => return Turn::Wait(out_of_stock(job, slot, choices)),
+            Err(slot) => return Turn::Wait(out_of_stock(job, slot, preferences)),
         };
         if now.covers(&orders) {
             market.rent(job.id, orders);
-            round.housed.insert(job.id);
+            round.assigned.insert(job.id);
             return Turn::Served;
         }
         if at_best.covers(&orders) {
             round.first.get_or_insert(job.id);
-        } else if is_hopeless(&orders) {
+        } else if is_infeasible(&orders) {
             let reason = format!("needs {}; raise it in [budget]", excess(&orders, at_best));
             market.give_up(job.id, reason);
             return Turn::Served;
@@ -142,11 +145,11 @@ impl SpotTrain {
     }
 }
 
-/// Each takes the best that is on offer and that the budget allows.
-fn house_optional(market: &mut Marketplace, job: &Job, choices: &[Choice]) {
+/// Rents for each optional slot the best machine that is on offer and that the budget allows.
+fn assign_optional(market: &mut Marketplace, job: &Job, preferences: &[Preferences]) {
     let slots = market.shortfall(job.id);
     let is_blocked = slots.iter().all(|&slot| {
-        let cheapest = choose_lowest_price(market, job, &[slot], choices).ok();
+        let cheapest = choose_lowest_price(market, job, &[slot], preferences).ok();
         market.is_blocked_by_limits(job, &[slot], cheapest.as_deref(), market.budget().now)
     });
     if is_blocked || !market.refresh(job, &slots, REFRESH) {
@@ -154,7 +157,7 @@ fn house_optional(market: &mut Marketplace, job: &Job, choices: &[Choice]) {
     }
     for slot in slots {
         let per_hour = market.budget().now.per_hour;
-        if let Ok(orders) = choose_best(market, job, &[slot], choices, per_hour) {
+        if let Ok(orders) = choose_best(market, job, &[slot], preferences, per_hour) {
             market.rent(job.id, orders);
         }
     }
@@ -165,12 +168,12 @@ fn choose_best(
     market: &Marketplace,
     job: &Job,
     slots: &[u32],
-    choices: &[Choice],
+    preferences: &[Preferences],
     per_hour: f64,
 ) -> Result<Vec<Order>, u32> {
     let work = job.work_left(market.now()).unwrap_or(HOUR).max(MINUTE);
     market.choose(job, slots, |slot, lot| {
-        let rank = choices.get(slot as usize)?.rank(lot)?;
+        let rank = preferences.get(slot as usize)?.rank(lot)?;
         (lot.offer.price <= per_hour + 1e-12).then(|| (rank, lot.whole_cost(job, work)))
     })
 }
@@ -180,21 +183,22 @@ fn choose_lowest_price(
     market: &Marketplace,
     job: &Job,
     slots: &[u32],
-    choices: &[Choice],
+    preferences: &[Preferences],
 ) -> Result<Vec<Order>, u32> {
     market.choose(job, slots, |slot, lot| {
-        choices.get(slot as usize)?.rank(lot).map(|_| lot.offer.price)
+        preferences.get(slot as usize)?.rank(lot).map(|_| lot.offer.price)
     })
 }
 
-fn out_of_stock(job: &Job, slot: u32, choices: &[Choice]) -> String {
-    let wanted = choices.get(slot as usize).map(Choice::describe).unwrap_or_default();
+fn out_of_stock(job: &Job, slot: u32, preferences: &[Preferences]) -> String {
+    let wanted = preferences.get(slot as usize).map(Preferences::describe).unwrap_or_default();
     let member = job.part(slot).map(|(role, _, own)| format!("{} {}", role.name, slot - own.start));
     format!("waits for {wanted} for {}, and none is in stock", member.unwrap_or_default())
 }
 
 fn excess(orders: &[Order], allowance: Allowance) -> String {
-    let (count, price) = (orders.len(), dollars(orders.iter().map(Order::price).sum()));
+    let count = orders.len();
+    let price = dollars(orders.iter().map(Order::price).sum());
     let allowed = if count > allowance.machines as usize {
         allowance.machines.to_string()
     } else {

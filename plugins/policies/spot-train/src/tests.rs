@@ -8,7 +8,8 @@ use schedhost_sdk::{
 
 use crate::SpotTrain;
 
-/// In each of three zones: a CPU machine, and a K80 and a V100 both as spot and on demand.
+/// Returns a bench with three zones. Each offers a CPU machine, and a K80 and a V100 both as spot
+/// and on demand.
 fn bench(settings: &str) -> Bench<SpotTrain> {
     let mut bench = Bench::new(settings).unwrap();
     let kinds = [
@@ -21,7 +22,8 @@ fn bench(settings: &str) -> Bench<SpotTrain> {
     for zone in ["east-a", "west-a", "west-b"] {
         for (name, model, spot, price) in kinds {
             let mut lot = lot(&format!("{name}@{zone}"), u32::from(name != "cpu"), price);
-            (lot.offer.zone, lot.offer.gpu_model) = (zone.into(), model.into());
+            lot.offer.zone = zone.into();
+            lot.offer.gpu_model = model.into();
             lot.offer.spot = spot;
             bench.lots.push(lot);
         }
@@ -29,7 +31,7 @@ fn bench(settings: &str) -> Bench<SpotTrain> {
     bench
 }
 
-/// A parameter server in slot 0, and two spot workers, of which it can start with `min`.
+/// Returns a job with a parameter server in slot 0 and two spot workers, of which it needs `min`.
 fn cluster(id: u64, min: u32, params: &str) -> Job {
     let role = |name: &str, slots, gpus| Role {
         name: name.into(),
@@ -121,7 +123,9 @@ fn what_cannot_work_fails_its_job_with_the_reason() {
 fn the_whole_cost_breaks_a_tie_and_a_size_is_compared_with_the_memory() {
     let mut bench = Bench::<SpotTrain>::new(r#"{"gpu_models": ["V100 32GB"]}"#).unwrap();
     bench.lots = vec![lot("small", 1, 0.1), lot("metered", 1, 0.30), lot("free", 1, 0.35)];
-    bench.lots[1..].iter_mut().for_each(|lot| lot.offer.vram_mib = 32 << 10);
+    for lot in &mut bench.lots[1..] {
+        lot.offer.vram_mib = 32 << 10;
+    }
     bench.lots[1].offer.outbound_price = 0.9;
     let labels = vec![("outbound-bytes".into(), "1000000000".into())];
     assert_eq!(bench.submit(Job { labels, ..job(1, 1, 1) }).run().housing(), ["free 1.0"]);
@@ -132,7 +136,9 @@ fn a_job_that_waits_for_a_machine_limit_does_not_search() {
     for jobs in [vec![job(1, 2, 1), job(2, 1, 1)], vec![cluster(1, 1, "{}")]] {
         let mut bench = bench("{}");
         bench.limits.machines = 2;
-        jobs.into_iter().for_each(|job| _ = bench.submit(job));
+        for job in jobs {
+            bench.submit(job);
+        }
         let searches = |bench: &Bench<SpotTrain>| {
             bench.decisions.iter().filter(|d| matches!(d, Decision::Search(_))).count()
         };

@@ -1,4 +1,4 @@
-//! The classes, and which of them may be on a device together.
+//! TGS's job classes, and the rules for which of them may share a device.
 
 use schedhost_sdk::{Device, WHOLE};
 use serde::Deserialize;
@@ -27,7 +27,7 @@ const NAMES: [(&str, Class); 7] = [
 ];
 
 impl Class {
-    /// From a job's `params`.
+    /// Reads the class from a job's `params`.
     pub fn of(params: &str) -> Result<Self, String> {
         #[derive(Deserialize)]
         struct Params {
@@ -48,7 +48,7 @@ impl Class {
         NAMES.into_iter().find(|(_, class)| *class == self).map(|(name, _)| name)
     }
 
-    /// Whether it has a slot on a device that members of these classes use.
+    /// Returns whether this class has a free slot on a device that the `present` classes use.
     pub fn may_join(self, device: &Device, present: &[Self]) -> bool {
         let slots = match self {
             _ if present.iter().any(|other| other.is_exclusive()) => return false,
@@ -62,8 +62,8 @@ impl Class {
         present.iter().filter(|&&other| other == self).count() < slots
     }
 
-    /// Whether the device is of the kind that is meant for it. Of a GPU's MIG instances, the first
-    /// is for `mig-high`, and the others are for `mig-low`.
+    /// Returns whether the device is of the kind that is meant for this class. A GPU's first MIG
+    /// instance is for `mig-high`, and the others are for `mig-low`.
     pub fn belongs_on(self, device: &Device) -> bool {
         match (self, device.mig_instance()) {
             (Self::Unnamed, _) => true,

@@ -1,5 +1,5 @@
 //! TGS's scheduler: in the order of submission, each job takes the lowest-numbered devices that
-//! have a slot for its class. One that finds none holds up no other, and none is preempted.
+//! have a slot for its class. A job that finds none delays no other, and no job is preempted.
 
 mod class;
 #[cfg(test)]
@@ -18,14 +18,14 @@ use schedhost_sdk::{
 struct Tgs {
     #[serde(skip)]
     classes: BTreeMap<JobId, Class>,
-    /// By priority and time, and then `high` before the rest.
+    /// The jobs in order of priority, then of submission, and then with `high` before the rest.
     #[serde(skip)]
     ranking: Ranking<(Reverse<i32>, Timestamp, bool)>,
 }
 
 /// The named classes of the members on each device, by machine and index.
 #[derive(Default)]
-struct Tenants(BTreeMap<String, BTreeMap<u32, Vec<Class>>>);
+struct DeviceClasses(BTreeMap<String, BTreeMap<u32, Vec<Class>>>);
 
 impl Policy for Tgs {
     fn schedule(&mut self, cluster: &mut Cluster) {
@@ -34,7 +34,9 @@ impl Policy for Tgs {
         for &id in &changed {
             classes.remove(&id);
             match cluster.job(id).map(|job| Class::of(&job.params)) {
-                Some(Ok(class)) => drop(classes.insert(id, class)),
+                Some(Ok(class)) => {
+                    classes.insert(id, class);
+                }
                 Some(Err(why)) => cluster.explain(id, why),
                 None => {}
             }
@@ -42,16 +44,19 @@ impl Policy for Tgs {
         let is_high = |job: &Job| classes.get(&job.id) == Some(&Class::High);
         ranking.update(cluster, |job| (Reverse(job.priority), job.submitted, !is_high(job)));
 
-        let mut tenants = Tenants::default();
+        let mut device_classes = DeviceClasses::default();
         for job in cluster.running() {
-            tenants.add(classes.get(&job.id).copied().unwrap_or(Class::Unnamed), &job.placed);
+            device_classes
+                .add(classes.get(&job.id).copied().unwrap_or(Class::Unnamed), &job.placed);
         }
-        let short_handed = cluster.running().filter(|job| !job.vacant.is_empty());
-        for id in short_handed.map(|job| job.id).collect::<Vec<_>>() {
-            classes.get(&id).map(|&class| tenants.admit(cluster, id, class));
+        let incomplete = cluster.running().filter(|job| !job.vacant.is_empty());
+        for id in incomplete.map(|job| job.id).collect::<Vec<_>>() {
+            if let Some(&class) = classes.get(&id) {
+                device_classes.admit(cluster, id, class);
+            }
         }
         ranking.walk_waiting(|id| match classes.get(&id) {
-            Some(&class) => tenants.admit(cluster, id, class),
+            Some(&class) => device_classes.admit(cluster, id, class),
             None => Visit::Next,
         });
 
@@ -66,11 +71,16 @@ impl Policy for Tgs {
     }
 }
 
-impl Tenants {
+impl DeviceClasses {
     fn add(&mut self, class: Class, placements: &[Placement]) {
-        for at in placements.iter().filter(|_| class != Class::Unnamed) {
-            let devices = self.0.entry(at.machine.clone()).or_default();
-            at.devices.iter().for_each(|&index| devices.entry(index).or_default().push(class));
+        if class == Class::Unnamed {
+            return;
+        }
+        for placement in placements {
+            let devices = self.0.entry(placement.machine.clone()).or_default();
+            for &index in &placement.devices {
+                devices.entry(index).or_default().push(class);
+            }
         }
     }
 
@@ -79,7 +89,7 @@ impl Tenants {
         present.map_or(&[], Vec::as_slice)
     }
 
-    /// Starts those of a job's vacant slots that fit, if all that it requires do.
+    /// Starts those of a job's vacant slots that fit, provided that all its required slots fit.
     fn admit(&mut self, cluster: &mut Cluster, id: JobId, class: Class) -> Visit {
         let Some(job) = cluster.job(id) else { return Visit::Next };
         let is_required = |slot: &u32| !job.is_running() && job.requires(*slot);
@@ -91,12 +101,14 @@ impl Tenants {
             return Visit::NoRoom;
         }
         let mut machines: Vec<_> = cluster.machines_for(job).cloned().collect();
-        let mut seat = |slot| self.seat(&mut machines, class, slot, job.needs(slot)?);
-        let Some(mut placements) = required.into_iter().map(&mut seat).collect::<Option<Vec<_>>>()
+        let mut place_member =
+            |slot| self.place_member(&mut machines, class, slot, job.needs(slot)?);
+        let Some(mut placements) =
+            required.into_iter().map(&mut place_member).collect::<Option<Vec<_>>>()
         else {
             return Visit::Next;
         };
-        placements.extend(optional.into_iter().filter_map(seat));
+        placements.extend(optional.into_iter().filter_map(place_member));
         if !placements.is_empty() {
             self.add(class, &placements);
             cluster.start(id, placements);
@@ -105,7 +117,7 @@ impl Tenants {
     }
 
     /// Claims a place for one member, on the first of the machines that has one.
-    fn seat(
+    fn place_member(
         &self,
         machines: &mut [Machine],
         class: Class,
@@ -113,11 +125,11 @@ impl Tenants {
         needs: &Needs,
     ) -> Option<Placement> {
         let wanted = needs.gpus as usize;
-        // In a fleet that lacks its kind of device it takes any other, instead of waiting for good.
+        // If the fleet lacks the class's kind of device, any kind will do, or the job never starts.
         let is_own = |device: &&Device| {
             class.belongs_on(device) && Device { free: WHOLE, ..(*device).clone() }.fits(needs)
         };
-        let is_choosy = class != Class::Unnamed
+        let needs_own_kind = class != Class::Unnamed
             && machines
                 .iter()
                 .any(|machine| machine.devices.iter().filter(is_own).count() >= wanted);
@@ -125,7 +137,7 @@ impl Tenants {
         machines.iter_mut().find_map(|machine| {
             let is_open = |device: &&Device| {
                 device.fits(needs)
-                    && (!is_choosy || class.belongs_on(device))
+                    && (!needs_own_kind || class.belongs_on(device))
                     && class.may_join(device, self.on(machine, device))
             };
             let open = machine.devices.iter().filter(is_open).map(|device| device.index);

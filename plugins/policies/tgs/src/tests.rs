@@ -13,11 +13,12 @@ fn bench(machine: Machine, classes: &[&str]) -> Bench<Tgs> {
     bench
 }
 
-/// One whole GPU, and a second that is split into so many instances.
+/// Returns a machine with one whole GPU, and a second GPU that is split into MIG instances.
 fn with_mig(instances: u32) -> Machine {
     let mut machine = machine("lab", 1 + instances);
     for (device, index) in machine.devices[1..].iter_mut().zip(1010..) {
-        (device.index, device.model) = (index, "A100 MIG 3g.20gb".into());
+        device.index = index;
+        device.model = "A100 MIG 3g.20gb".into();
     }
     machine
 }

@@ -1,4 +1,4 @@
-//! Rents the cheapest machine for each member, and gives it back once it is idle.
+//! Rents the cheapest machine for each member, and releases the machine once it is idle.
 
 use schedhost_sdk::acquisition::{Buyer, HOUR, Job, Lot, MINUTE, Marketplace, Order, Rental, Turn};
 
@@ -11,10 +11,10 @@ struct Thrifty {
 }
 
 impl Buyer for Thrifty {
-    /// Called whenever a job, a machine, an offer or a rental has changed.
+    /// The host calls this whenever a job, a machine, an offer or a rental has changed.
     fn acquire(&mut self, market: &mut Marketplace) {
         market.release_where(Rental::is_idle);
-        market.serve(|market, job| match self.house(market, job) {
+        market.serve(|market, job| match self.rent_for(market, job) {
             Ok(()) => Turn::Served,
             Err(reason) => {
                 market.wake_at(market.now() + MINUTE);
@@ -25,11 +25,11 @@ impl Buyer for Thrifty {
 }
 
 impl Thrifty {
-    /// Rents all that a job cannot start without, or nothing, and then says why it waits.
-    fn house(&self, market: &mut Marketplace, job: &Job) -> Result<(), &'static str> {
+    /// Rents machines for all of a job's required slots, or rents none and returns why it waits.
+    fn rent_for(&self, market: &mut Marketplace, job: &Job) -> Result<(), &'static str> {
         let mut slots = market.shortfall(job.id);
         slots.retain(|&slot| job.requires(slot));
-        // Providers ration searches, so none is made while only the budget is in the way.
+        // Providers rate-limit searches, so none is made while only the budget is in the way.
         let known = self.choose(market, job, &slots);
         if market.is_blocked_by_limits(job, &slots, known.as_deref(), market.budget().now) {
             return Err("waits for the budget");
@@ -39,10 +39,11 @@ impl Thrifty {
             return Err("waits for offers");
         }
         let orders = self.choose(market, job, &slots).ok_or("waits for an offer that suits it")?;
-        market.rent(job.id, orders).then_some(()).ok_or("waits for the budget")
+        if market.rent(job.id, orders) { Ok(()) } else { Err("waits for the budget") }
     }
 
-    /// For each slot, the known lot that costs least with its traffic. Every lot meets its needs.
+    /// Chooses for each slot the known lot that costs least, traffic included. The market offers
+    /// only lots that meet the slot's needs.
     fn choose(&self, market: &Marketplace, job: &Job, slots: &[u32]) -> Option<Vec<Order>> {
         let work = job.work_left(market.now()).unwrap_or(HOUR).max(MINUTE);
         let cost = |_slot, lot: &Lot| {
@@ -61,7 +62,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn it_rents_the_cheapest_that_is_allowed_and_gives_it_back() {
+    fn the_cheapest_allowed_machine_is_rented_and_then_released() {
         let mut bench = Bench::<Thrifty>::new(r#"{"avoid_zones": ["moon"]}"#).unwrap();
         bench.lots = vec![lot("far", 1, 0.10), lot("dear", 1, 0.90), lot("fair", 1, 0.40)];
         bench.lots[0].offer.zone = "moon".into();

@@ -24,7 +24,7 @@ impl Default for Provider {
     }
 }
 
-/// What the provider sells.
+/// A machine type that the provider offers.
 #[derive(Deserialize)]
 struct Size {
     name: String,
@@ -36,7 +36,7 @@ struct Size {
     dollars_per_hour: f64,
 }
 
-/// What it has sold.
+/// A machine that is rented from the provider.
 #[derive(Deserialize)]
 struct Server {
     id: u64,
@@ -52,7 +52,8 @@ struct Page {
 }
 
 impl Cloud for Provider {
-    /// The user must grant this. The host adds the key to each request; the plugin never sees it.
+    /// Declares the access that the user must grant. The host adds the key to each request, so the
+    /// plugin never sees the key.
     fn terms(&self) -> Terms {
         let sources = vec![Source::Env("EXAMPLE_CLOUD_KEY".into())];
         let access = Access {
@@ -63,13 +64,14 @@ impl Cloud for Provider {
         Terms { access, peers: true }
     }
 
-    /// The host checks each offer against the query, so it is fine to give more.
+    /// Lists the offers. The host checks each against the query, so it is fine to return too many.
     fn offers(&self, _query: &Query) -> Result<Vec<Offer>, Fault> {
         let sizes: Vec<Size> = checked(self.request("GET", "sizes").send()?)?.json()?;
         Ok(sizes.into_iter().map(Offer::from).collect())
     }
 
-    /// Never try again here: after an unknown outcome, the host looks for the label in `list`.
+    /// Rents a machine. Never retry here: after an unknown outcome, the host looks for the label in
+    /// `list`.
     fn create(&self, order: &Order) -> Result<Instance, Fault> {
         let body = json!({
             "name": order.label,
@@ -93,7 +95,8 @@ impl Cloud for Provider {
     }
 
     fn list(&self) -> Result<Listing, Fault> {
-        let (mut instances, mut request) = (Vec::new(), self.request("GET", "servers"));
+        let mut instances = Vec::new();
+        let mut request = self.request("GET", "servers");
         loop {
             let Page { servers, next } = checked(request.send()?)?.json()?;
             let ours = servers.into_iter().filter(|server| server.name.starts_with(LABEL_PREFIX));
@@ -123,7 +126,7 @@ impl Provider {
     }
 }
 
-/// A success, or else the fault that the status usually means, in the provider's own words.
+/// Returns a successful response, or else the fault that its status usually means.
 fn checked(response: Response) -> Result<Response, Fault> {
     if response.is_success() {
         return Ok(response);
@@ -178,12 +181,12 @@ mod tests {
     }
 
     #[test]
-    fn a_machine_is_offered_rented_and_given_back() -> Result<(), Fault> {
+    fn a_machine_is_offered_rented_and_destroyed() -> Result<(), Fault> {
         let size = json!({
             "name": "g1", "cpus": 8, "memory_gib": 32, "gpus": 1, "gpu_model": "RTX 4090",
             "vram_gib": 24, "dollars_per_hour": 0.4,
         });
-        // It answers in the provider's place, and panics at any other request.
+        // The script answers in the provider's place, and panics at any other request.
         let _script = Script::new()
             .reply("GET /sizes", 200, json!([size]))
             .reply("POST /servers", 201, server(7, "schedhost-test", "booting"))

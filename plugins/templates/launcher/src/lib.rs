@@ -6,7 +6,7 @@ use schedhost_sdk::launcher::{Launch, Launcher, Plan};
 #[derive(serde::Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Polite {
-    /// From 0 to 19, which yields most to other work.
+    /// The niceness, from 0 to 19. A higher value yields more to other work.
     niceness: u8,
 }
 
@@ -17,7 +17,7 @@ impl Default for Polite {
 }
 
 impl Launcher for Polite {
-    /// The plan comes from the launchers before this one. At first it has a process for each member.
+    /// Revises the plan of the earlier launchers. At first, the plan has a process for each member.
     fn revise(&self, launch: &Launch, mut plan: Plan) -> Result<Plan, String> {
         for process in &mut plan.processes {
             let threads = launch.member_of(process)?.cpus.div_ceil(1000).max(1);

@@ -11,7 +11,7 @@ struct Smallest {
 }
 
 impl Policy for Smallest {
-    /// Called whenever a job or a machine has changed.
+    /// The host calls this whenever a job or a machine has changed.
     fn schedule(&mut self, cluster: &mut Cluster) {
         // Running jobs that have lost a member come first.
         cluster.refill();

@@ -1,4 +1,4 @@
-//! The start-up script, run by real shells.
+//! Tests the start-up script by running it in real shells.
 
 use std::{fs, os::unix::fs::PermissionsExt, process::Command};
 

@@ -1,4 +1,4 @@
-//! What a search asks the server for, and what it makes of the reply.
+//! Tests what a search asks the server for, and how it reads the reply.
 
 use schedhost_sdk::cloud::http::Response;
 
@@ -18,7 +18,7 @@ fn named(model: &str) -> Query {
     Query { gpu_model: Some(model.into()), ..one_gpu() }
 }
 
-/// The body of the only search that the query causes.
+/// Returns the body of the only search request that the query causes.
 fn filters(vast: &Vast, query: &Query) -> Value {
     let names = [
         "A100 PCIE",

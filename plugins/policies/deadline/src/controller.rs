@@ -1,4 +1,4 @@
-//! One job's way to its deadline: when to decide, and getting it onto the machines decided on.
+//! Steers one job to its deadline: chooses when to decide, and moves it to the chosen machines.
 
 mod goal;
 
@@ -11,43 +11,43 @@ use crate::{
     Terms,
     gang::Gang,
     history::History,
-    pace::{Pace, work_left},
     quotes::Quotes,
     rule::Mode,
+    timings::{Timings, work_left},
 };
 
 #[derive(Default)]
-pub struct Pursuit {
-    terms: Terms,
+pub struct JobController {
+    settings: Terms,
     history: History,
-    pace: Pace,
-    /// The time of the offers on which it last decided.
-    looked: Option<Timestamp>,
-    /// What it last chose.
+    timings: Timings,
+    /// The time of the offers on which the last decision was based.
+    last_offers_at: Option<Timestamp>,
+    /// The mode that was last chosen.
     goal: Mode,
-    /// Whether it has given machines back for the move that is under way.
-    has_let_go: bool,
-    /// While an order for spot has yet to give machines, whether on-demand was given up for it.
-    gamble: Option<bool>,
-    /// Dollars an hour for the gang, when spot was last on offer.
+    /// Whether machines have been released for the move that is under way.
+    has_released: bool,
+    /// Set while a spot order is pending. The value says whether the job left on-demand for it.
+    pending_spot_order: Option<bool>,
+    /// The gang's price in dollars an hour, when spot was last on offer.
     spot_price: Option<f64>,
     /// Whether the money that is left is kept for spot machines.
-    is_frugal: bool,
+    saves_for_spot: bool,
 }
 
-impl Pursuit {
-    pub fn new(terms: Terms) -> Self {
-        Self { terms, ..Self::default() }
+impl JobController {
+    pub fn new(settings: Terms) -> Self {
+        Self { settings, ..Self::default() }
     }
 
     pub fn step(&mut self, market: &mut Marketplace, job: &Job) {
-        self.pace.observe(job);
+        self.timings.observe(job);
         let mut gang = Gang::of(market, job);
-        // Machines that are on demand stay so while a lost one is replaced.
+        // An on-demand gang stays on demand while a lost machine is replaced.
         if self.goal == Mode::OnDemand && market.rentals_of(job.id).any(|r| !r.lot.offer.spot) {
             gang.mode = Mode::OnDemand;
         }
-        self.take_stock(market.now(), &gang);
+        self.record_spot_outcome(market.now(), &gang);
         if gang.all.is_empty() {
             return;
         }
@@ -56,7 +56,7 @@ impl Pursuit {
         let needs_offers = needs_offers(market, job, &gang, work);
         if !needs_offers {
             market.wake_at(market.now() + self.tick());
-        } else if !self.is_time_to_decide(market, job, &gang) {
+        } else if !self.poll_offers(market, job, &gang) {
             return;
         }
         let quotes = Quotes::new(market, job, &gang.all, work);
@@ -66,24 +66,27 @@ impl Pursuit {
         }
 
         let goal = match (job.progress.deadline, left) {
-            (Some(deadline), Some(left)) => self.race(market, job, &gang, &quotes, deadline, left),
-            _ => goal::without_terms(market, job, &gang, &quotes),
+            (Some(deadline), Some(left)) => {
+                self.choose_mode(market, job, &gang, &quotes, deadline, left)
+            }
+            _ => goal::choose_default_mode(market, job, &gang, &quotes),
         };
-        self.pursue(market, job, &gang, goal);
+        self.move_to(market, job, &gang, goal);
         self.renew(market, job);
     }
 
     fn tick(&self) -> u64 {
-        self.terms.tick.map_or(MINUTE, |tick| tick.0.max(SECOND))
+        self.settings.tick.map_or(MINUTE, |tick| tick.0.max(SECOND))
     }
 
-    /// Learns from what became of its spot machines, which offers alone may not show.
-    fn take_stock(&mut self, now: Timestamp, gang: &Gang) {
-        if self.goal != Mode::Spot || self.has_let_go {
+    /// Records what became of the job's spot machines, which offers alone may not show.
+    fn record_spot_outcome(&mut self, now: Timestamp, gang: &Gang) {
+        if self.goal != Mode::Spot || self.has_released {
             return;
         }
         let is_lost = gang.mode == Mode::Idle;
-        if let Some(left_on_demand) = self.gamble.take_if(|_| is_lost || gang.is_ready) {
+        if let Some(left_on_demand) = self.pending_spot_order.filter(|_| is_lost || gang.is_ready) {
+            self.pending_spot_order = None;
             self.history.ordered(!is_lost, left_on_demand);
         }
         if is_lost {
@@ -92,9 +95,9 @@ impl Pursuit {
         }
     }
 
-    /// A job that has its machines decides once for each look at the market. A search that hangs
-    /// does not hold it up.
-    fn is_time_to_decide(&mut self, market: &mut Marketplace, job: &Job, gang: &Gang) -> bool {
+    /// Refreshes the offers, and returns whether to decide now. A job that has its machines decides
+    /// once for each new set of offers. A search that hangs delays the decision by one tick only.
+    fn poll_offers(&mut self, market: &mut Marketplace, job: &Job, gang: &Gang) -> bool {
         let markets = job.markets_of(&gang.all);
         if !market.refresh(job, &gang.all, self.tick()) {
             let since = markets.iter().filter_map(|&id| market.searching_since(id)).min();
@@ -102,12 +105,14 @@ impl Pursuit {
             market.wake_at(overdue);
             return market.now() >= overdue;
         }
-        let look = markets.iter().filter_map(|&id| market.stocked_at(id)).max();
-        std::mem::replace(&mut self.looked, look) != look || !gang.missing.is_empty()
+        let offers_at = markets.iter().filter_map(|&id| market.stocked_at(id)).max();
+        let previous = std::mem::replace(&mut self.last_offers_at, offers_at);
+        previous != offers_at || !gang.missing.is_empty()
     }
 
-    /// A slot must be vacant before anything is rented for it, so a move takes two calls.
-    fn pursue(&mut self, market: &mut Marketplace, job: &Job, gang: &Gang, goal: Mode) {
+    /// Moves the job towards `goal`. A move takes two calls, because a slot must be vacant before
+    /// anything is rented for it.
+    fn move_to(&mut self, market: &mut Marketplace, job: &Job, gang: &Gang, goal: Mode) {
         let now = market.now();
         let spot_slots: Vec<_> = gang.all.iter().filter(|&&slot| job.allows_spot(slot)).collect();
         let rentals = market.rentals_of(job.id).filter(|rental| {
@@ -116,20 +121,22 @@ impl Pursuit {
         });
         let unwanted: Vec<_> = rentals.map(|rental| rental.id).collect();
         if goal == Mode::Spot && gang.mode != Mode::Spot {
-            self.gamble.get_or_insert(gang.mode == Mode::OnDemand);
+            self.pending_spot_order.get_or_insert(gang.mode == Mode::OnDemand);
         } else if goal != Mode::Spot {
-            self.gamble = None;
+            self.pending_spot_order = None;
         }
         self.goal = goal;
         if !unwanted.is_empty() {
-            unwanted.into_iter().for_each(|rental| market.release(rental));
-            self.pace.begin_move(now, false);
-            self.has_let_go = goal != Mode::Idle;
+            for rental in unwanted {
+                market.release(rental);
+            }
+            self.timings.begin_move(now, false);
+            self.has_released = goal != Mode::Idle;
             return;
         }
-        let carries_on = self.has_let_go;
-        // Until its members have stopped, the slots that it let go of are not vacant.
-        self.has_let_go &= goal != Mode::Idle && gang.missing.is_empty();
+        let continues_move = self.has_released;
+        // The slots of released machines are not vacant until their members have stopped.
+        self.has_released &= goal != Mode::Idle && gang.missing.is_empty();
         if gang.missing.is_empty() || goal == Mode::Idle {
             return;
         }
@@ -138,13 +145,15 @@ impl Pursuit {
         let Some(orders) = quotes.of(goal) else {
             return market.explain(job.id, "waits for offers that meet its needs");
         };
-        let (count, price) = (orders.len(), dollars(quotes.price(goal).unwrap_or_default()));
+        let count = orders.len();
+        let price = dollars(quotes.price(goal).unwrap_or_default());
         let Allowance { per_hour, machines } = market.budget().at_best;
         if market.rent(job.id, orders.to_vec()) {
-            return self.pace.begin_move(now, carries_on);
+            return self.timings.begin_move(now, continues_move);
         }
         // Nothing was ordered, so there is nothing to learn from having no machine.
-        (self.goal, self.has_let_go) = (Mode::Idle, carries_on);
+        self.goal = Mode::Idle;
+        self.has_released = continues_move;
         let needs = format!("{count} of its machines, at {price} an hour");
         if count > machines as usize && job.started.is_none() && job.machines.is_empty() {
             market.give_up(job.id, format!("needs {needs}, and the budget allows {machines}"));
@@ -156,30 +165,32 @@ impl Pursuit {
         }
     }
 
-    /// A rental's expiry would fail the job, so one that can go on from a checkpoint moves first.
+    /// Moves a job that saves checkpoints off rentals that expire soon, since expiry would fail it.
     fn renew(&mut self, market: &mut Marketplace, job: &Job) {
-        let (now, notice) = (market.now(), 3 * self.tick());
+        let now = market.now();
+        let notice = 3 * self.tick();
         let ends = now + work_left(job, now).unwrap_or(u64::MAX / 2);
         let is_due = market.rentals_of(job.id).any(|rental| {
             rental.expiry.is_some_and(|expiry| {
-                // A lease that is over so soon was cut by the budget, and the next is no longer.
+                // A very short lease was cut by the budget, so the next one would be no longer.
                 let is_long = expiry > rental.ordered + 10 * notice;
                 is_long && expiry <= now + notice && expiry < ends + notice
             })
         });
         if is_due && job.saves_work() {
             market.release_where(|rental| rental.houses(job.id));
-            self.pace.begin_move(now, false);
-            self.has_let_go = true;
+            self.timings.begin_move(now, false);
+            self.has_released = true;
         }
     }
 }
 
-/// Whether new offers could change what the job does next. Providers ration searches.
+/// Returns whether new offers could change the job's next step. Providers rate-limit searches.
 fn needs_offers(market: &mut Marketplace, job: &Job, gang: &Gang, work: u64) -> bool {
     if gang.missing.is_empty() {
-        let has_terms = job.progress.deadline.is_some() && job.progress.estimate.is_some();
-        return has_terms && gang.all.iter().any(|&slot| job.allows_spot(slot));
+        let has_deadline_and_estimate =
+            job.progress.deadline.is_some() && job.progress.estimate.is_some();
+        return has_deadline_and_estimate && gang.all.iter().any(|&slot| job.allows_spot(slot));
     }
     let quotes = Quotes::new(market, job, &gang.missing, work);
     !market.is_blocked_by_limits(job, &gang.missing, quotes.lowest_priced(), market.budget().now)

@@ -1,4 +1,4 @@
-//! Which GPU models and zones a slot may have, best first.
+//! Works out which GPU models and zones each slot may use, in order of preference.
 
 use std::collections::BTreeMap;
 
@@ -49,18 +49,19 @@ struct Params {
     roles: BTreeMap<String, Table>,
 }
 
-/// What one slot may have. An empty list allows anything.
-pub struct Choice {
+/// The machines that one slot may use. An empty list allows anything.
+pub struct Preferences {
     models: Vec<String>,
     zones: Vec<String>,
-    /// Whether it would rather have a spot machine, and whether it must.
+    /// Whether spot machines rank before on-demand ones.
     prefers_spot: bool,
+    /// Whether on-demand machines are ruled out.
     only_spot: bool,
 }
 
-impl Choice {
-    /// One for each slot. For models and for zones, a role's own table outranks the job's, and
-    /// that outranks the settings.
+impl Preferences {
+    /// Returns the preferences of each slot. For models and for zones, a role's own table outranks
+    /// the job's, and the job's outranks the settings.
     pub fn of_slots(
         job: &Job,
         settings: &Table,
@@ -69,16 +70,19 @@ impl Choice {
         let Params { gpu_models, zones, gpu_array, zone_array, on_demand, roles } =
             job.read_params()?;
         let own = Table { gpu_models, zones, gpu_array, zone_array, on_demand };
-        if let Some(stray) = roles.keys().find(|&name| job.roles.iter().all(|r| r.name != *name)) {
+        if let Some(unknown) = roles.keys().find(|&name| job.roles.iter().all(|r| r.name != *name))
+        {
             let known: Vec<_> = job.roles.iter().map(|role| role.name.as_str()).collect();
-            return Err(format!("params.roles.{stray} names none of: {}", known.join(", ")));
+            return Err(format!("params.roles.{unknown} names none of: {}", known.join(", ")));
         }
-        let (mut choices, mut with_gpus, mut without) = (Vec::new(), 0, 0);
+        let mut preferences = Vec::new();
+        let mut with_gpus = 0;
+        let mut without_gpus = 0;
         for (role, _, slots) in job.parts() {
             for (index, slot) in slots.enumerate() {
                 // As in spotTrain's arrays, trainers count from the start and servers from the end.
                 let has_gpus = role.needs.gpus > 0;
-                let count = if has_gpus { &mut with_gpus } else { &mut without };
+                let count = if has_gpus { &mut with_gpus } else { &mut without_gpus };
                 let in_job = if has_gpus { *count } else { -1 - *count };
                 *count += 1;
                 let tables = [
@@ -91,7 +95,7 @@ impl Choice {
                 let models = tables().find_map(|(t, at)| order(&t.gpu_array, at, &t.gpu_models));
                 let zones = tables().find_map(|(t, at)| order(&t.zone_array, at, &t.zones));
                 let on_demand = tables().find_map(|(table, _)| table.on_demand);
-                choices.push(Self {
+                preferences.push(Self {
                     models: models.filter(|_| has_gpus).unwrap_or_default(),
                     zones: zones.unwrap_or_default(),
                     prefers_spot: job.allows_spot(slot),
@@ -99,10 +103,11 @@ impl Choice {
                 });
             }
         }
-        Ok(choices)
+        Ok(preferences)
     }
 
-    /// Lower is better: spot before on demand, then by model, then by zone.
+    /// Ranks a lot, if the slot may use it. Lower is better: spot comes before on demand, then the
+    /// model counts, and then the zone.
     pub fn rank(&self, Lot { offer, .. }: &Lot) -> Option<(bool, usize, usize)> {
         let place = |names: &[String], is_named: &dyn Fn(&str) -> bool| {
             if names.is_empty() { Some(0) } else { names.iter().position(|name| is_named(name)) }
@@ -112,7 +117,7 @@ impl Choice {
         (offer.spot || !self.only_spot).then_some((self.prefers_spot && !offer.spot, model, zone))
     }
 
-    /// Such as "a spot V100 or P100 in us-west1-b".
+    /// Describes the wanted machine, as in "a spot V100 or P100 in us-west1-b".
     pub fn describe(&self) -> String {
         let spot = if self.only_spot { "spot " } else { "" };
         let what = if self.models.is_empty() { "machine".into() } else { self.models.join(" or ") };
@@ -123,7 +128,7 @@ impl Choice {
     }
 }
 
-/// The slot's own entry, then those after it and round again, then the list that all slots share.
+/// Returns a slot's names, best first: `array` rotated to start at `index`, and then `shared`.
 fn order(array: &Option<Names>, index: isize, shared: &Option<Names>) -> Option<Vec<String>> {
     array.as_ref().or(shared.as_ref())?;
     let mut own = array.as_ref().map(Names::list).unwrap_or_default();
@@ -138,8 +143,9 @@ fn order(array: &Option<Names>, index: isize, shared: &Option<Names>) -> Option<
     Some(names)
 }
 
-/// Whether `name` is the zone or its region: `us-west1` has `us-west1-b`.
+/// Returns whether `name` is the zone or its region. For example, `us-west1` contains `us-west1-b`.
 fn is_within(zone: &str, name: &str) -> bool {
-    let (zone, name) = (zone.to_lowercase(), name.to_lowercase());
+    let zone = zone.to_lowercase();
+    let name = name.to_lowercase();
     zone.strip_prefix(&name).is_some_and(|rest| rest.is_empty() || rest.starts_with('-'))
 }

@@ -1,20 +1,20 @@
-//! What a job should be on: the rule's answer, tempered by what only real runs meet.
+//! Chooses a job's mode by adjusting the rule's answer for unsaved work, slow starts and budget.
 
 use schedhost_sdk::{
     Timestamp,
     acquisition::{Allowance, Job, Marketplace, Span, brief, dollars, hours},
 };
 
-use super::Pursuit;
+use super::JobController;
 use crate::{
     gang::Gang,
-    pace::unsaved,
     quotes::Quotes,
-    rule::{Mode, Standing},
+    rule::{JobState, Mode},
+    timings::unsaved,
 };
 
-impl Pursuit {
-    pub(super) fn race(
+impl JobController {
+    pub(super) fn choose_mode(
         &mut self,
         market: &mut Marketplace,
         job: &Job,
@@ -23,23 +23,25 @@ impl Pursuit {
         deadline: Timestamp,
         left: u64,
     ) -> Mode {
-        let (now, work) = (market.now(), job.progress.estimate.unwrap_or(left));
+        let now = market.now();
+        let work = job.progress.estimate.unwrap_or(left);
         let stated = |term: Option<Span>| term.map(|span| span.0);
-        let margin = stated(self.terms.margin).unwrap_or(work / 50);
+        let margin = stated(self.settings.margin).unwrap_or(work / 50);
         let changeover =
-            self.pace.changeover(stated(self.terms.changeover), quotes.upload_time(job));
-        let (unsaved, is_running) = (unsaved(job, now), job.progress.running_since.is_some());
+            self.timings.changeover(stated(self.settings.changeover), quotes.upload_time(job));
+        let unsaved = unsaved(job, now);
+        let is_running = job.progress.running_since.is_some();
         let on_demand_price = match gang.mode {
             Mode::OnDemand if gang.missing.is_empty() => Some(gang.price),
             _ => quotes.price(Mode::OnDemand),
         };
         let discount = match (self.spot_price, on_demand_price) {
-            _ if quotes.is_spot_dearer => 1.0,
+            _ if quotes.spot_costs_more => 1.0,
             (_, Some(0.0)) => 1.0,
             (Some(spot), Some(on_demand)) => spot / on_demand,
             _ => 0.0,
         };
-        let standing = Standing {
+        let state = JobState {
             mode: gang.mode,
             elapsed: now.saturating_sub(job.submitted) as f64,
             allowed: deadline.saturating_sub(job.submitted).saturating_sub(margin) as f64,
@@ -47,20 +49,23 @@ impl Pursuit {
             left: (left + unsaved) as f64,
             changeover: changeover as f64,
             tick: self.tick() as f64,
-            exposure: self.pace.exposure(job, stated(self.terms.checkpoint_gap), left + unsaved)
-                as f64,
+            exposure: self.timings.exposure(
+                job,
+                stated(self.settings.checkpoint_gap),
+                left + unsaved,
+            ) as f64,
             discount,
             history: &self.history,
         };
-        let moved_for = self.pace.moving_since().filter(|_| gang.mode != Mode::Idle);
+        let moved_for = self.timings.moving_since().filter(|_| gang.mode != Mode::Idle);
         let moved_for = moved_for.map_or(0, |since| now.saturating_sub(since));
         let wanted = if !gang.all.iter().any(|&slot| job.allows_spot(slot)) {
             Mode::OnDemand
         } else if gang.mode == Mode::Spot {
-            // It leaves while it still can if a revocation would make it late, for the work that
-            // is not saved or for a start that drags on.
+            // The job leaves spot while there is still time, if a revocation would make it late
+            // because of unsaved work or a slow start.
             let is_exposed = if is_running { unsaved > 0 } else { moved_for > changeover };
-            let is_last_chance = standing.slack() < standing.changeover + standing.tick;
+            let is_last_chance = state.slack() < state.changeover + state.tick;
             let saved = if job.saves_work() { unsaved } else { 0 };
             let would_help = now + changeover + left + unsaved - saved <= deadline || !is_running;
             let leaves = is_exposed && is_last_chance && would_help && quotes.on_demand.is_some();
@@ -68,29 +73,33 @@ impl Pursuit {
         } else if gang.mode == Mode::OnDemand && !job.saves_work() {
             Mode::OnDemand
         } else {
-            self.terms.rule.unwrap_or_default().decide(&standing)
+            self.settings.rule.unwrap_or_default().decide(&state)
         };
 
         let start_up = if is_running { 0 } else { changeover.saturating_sub(moved_for) };
         if let Some(late) = (now + start_up + left).checked_sub(deadline).filter(|&late| late > 0) {
-            let (left, late) = (brief(left), brief(late));
+            let left = brief(left);
+            let late = brief(late);
             let text = format!("its deadline is at risk: with {left} to run, it ends {late} late");
             market.warn(job.id, "late", text);
         }
         if wanted == Mode::Idle {
-            // By the hour, so that its user is not told something new at each look.
-            let slack = (hours(standing.slack() as u64) as u64) + 1;
+            // The slack is rounded to hours, so that the message does not change at each check.
+            let slack = (hours(state.slack() as u64) as u64) + 1;
             market
                 .explain(job.id, format!("waits for spot machines, with under {slack}h to spare"));
         }
         match wanted {
-            Mode::OnDemand => self.afford(market, job, gang, on_demand_price, left + changeover),
+            Mode::OnDemand => {
+                self.on_demand_or_fallback(market, job, gang, on_demand_price, left + changeover)
+            }
             _ => wanted,
         }
     }
 
-    /// On demand if it is to be had and the budget allows; otherwise the next best thing.
-    fn afford(
+    /// Returns `OnDemand` if such machines are on offer and the budget allows them. Otherwise it
+    /// warns, and returns `Spot` if spot is available and `Idle` if not.
+    fn on_demand_or_fallback(
         &mut self,
         market: &mut Marketplace,
         job: &Job,
@@ -105,18 +114,20 @@ impl Pursuit {
                 Some(format!("the budget does not allow {} an hour on demand", dollars(price)))
             }
             Some(price) if price * hours(time) > gang.money => {
-                let (cost, money) = (dollars(price * hours(time)), dollars(gang.money));
+                let cost = dollars(price * hours(time));
+                let money = dollars(gang.money);
                 let problem =
                     format!("the rest costs {cost} on demand, and the budget has {money}");
                 market.warn(job.id, "money", format!("its deadline is at risk: {problem}"));
                 // Running out of money would fail the job, which is worse than being late.
                 let floor = self.spot_price.map_or(0.0, |spot| 1.25 * spot * hours(time));
                 let may_be_spot = gang.all.iter().any(|&slot| job.allows_spot(slot));
-                self.is_frugal |= may_be_spot && gang.money < floor;
-                self.is_frugal.then(|| "what is left of the budget is kept for spot".to_owned())
+                self.saves_for_spot |= may_be_spot && gang.money < floor;
+                self.saves_for_spot
+                    .then(|| "what is left of the budget is kept for spot".to_owned())
             }
             Some(_) => {
-                self.is_frugal = false;
+                self.saves_for_spot = false;
                 None
             }
         };
@@ -130,9 +141,9 @@ impl Pursuit {
     }
 }
 
-/// With no deadline it takes the cheapest machines at once. With no estimate it cannot tell what
-/// is safe, and takes no risk.
-pub(super) fn without_terms(
+/// Chooses the mode of a job that lacks a deadline or an estimate. With no deadline, the job takes
+/// the cheapest machines at once. With no estimate, the risk is unknown, so it prefers on-demand.
+pub(super) fn choose_default_mode(
     market: &mut Marketplace,
     job: &Job,
     gang: &Gang,
@@ -148,7 +159,7 @@ pub(super) fn without_terms(
     market.warn(job.id, "terms", text);
     match (quotes.price(Mode::Spot), quotes.price(Mode::OnDemand)) {
         _ if gang.mode != Mode::Idle => gang.mode,
-        (Some(_), Some(_)) if quotes.is_spot_dearer => Mode::OnDemand,
+        (Some(_), Some(_)) if quotes.spot_costs_more => Mode::OnDemand,
         (Some(spot), Some(on_demand)) if !is_urgent && spot < on_demand => Mode::Spot,
         (Some(_), None) => Mode::Spot,
         _ => Mode::OnDemand,
