@@ -12,8 +12,8 @@ pub(crate) enum Table {
     Specs = b'p',
     /// A job id and a member's index.
     Members = b'w',
-    /// A job id.
-    Metrics = b'v',
+    /// A job id. sled rewrites a row's neighbours now and then, so these follow the small index rows.
+    Metrics = b'z',
     /// A job id and an event's number.
     Events = b'e',
     /// A job id and a round's number.

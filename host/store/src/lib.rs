@@ -206,8 +206,10 @@ impl Store {
             live_ids.into_iter().partition(|&id| id > last_archived);
         let needs_archive = query.wants_ended_jobs && query.min_id <= last_archived;
         let archived = needs_archive.then(|| self.0.archive.search(query.clone()));
+        // The archive may have newer jobs already, but those were still live and are in `newer`.
+        let archived = archived.into_iter().flatten().filter_ok(move |&id| id <= last_archived);
         let older = older.into_iter().map(Ok).merge_by(
-            archived.into_iter().flatten(),
+            archived,
             |live, archived| matches!((live, archived), (Ok(live), Ok(archived)) if live > archived),
         );
         // A resumed job is in both places, and the archive still indexes it by its earlier state.

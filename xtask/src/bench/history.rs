@@ -15,7 +15,7 @@ const RUNS: usize = 21;
 
 #[derive(clap::Parser)]
 pub struct Options {
-    /// How many finished jobs the long history has; a million take about 7 GB
+    /// How many finished jobs the long history has; a million take about 12 GB
     #[arg(long, default_value_t = 1_000_000)]
     jobs: usize,
 }

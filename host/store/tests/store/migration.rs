@@ -170,7 +170,8 @@ fn a_kill_while_converting_archiving_or_compacting_loses_nothing() {
         let after_kill = tempdir().unwrap();
         copy(&folder.path().join("."), after_kill.path());
         let store = open(&after_kill.path().join("db")).unwrap();
-        assert!(all_jobs(&store).unwrap() == expected, "{stage}");
+        let jobs = all_jobs(&store).unwrap();
+        assert!(jobs == expected, "{stage}: {} jobs were found", jobs.len());
     }
     assert!(folder.path().join("db.archive/0/terms").exists());
 }

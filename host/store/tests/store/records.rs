@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fs, sync::Arc};
 
-use schedhost_core::{Effects, JobId, Rental, RentalId, Round, Signal, Stay, Timestamp};
+use schedhost_core::{Effects, JobId, Rental, RentalId, Round, Scheduler, Signal, Stay, Timestamp};
 use schedhost_store::settings::{INSTALLATION, LOCATIONS};
 use tempfile::tempdir;
 
@@ -77,7 +77,10 @@ fn a_metric_report_writes_only_the_metrics_and_is_not_synced() {
     let backup = folder.path().join("backup");
     let store = open(&path).unwrap();
     store.keep_backup(backup.clone());
-    let mut job = queue(1).take_effects().jobs.remove(0);
+    // With only a few rows, sled would keep them all in one page.
+    let mut others = queue(20).take_effects().jobs;
+    let mut job = others.remove(0);
+    commit_jobs(&store, others);
     Arc::make_mut(&mut job.spec).snapshot = "part of the spec".into();
     commit_jobs(&store, vec![job.clone()]);
     let backup_before = fs::read(&backup).unwrap();
@@ -86,13 +89,19 @@ fn a_metric_report_writes_only_the_metrics_and_is_not_synced() {
         String::from_utf8_lossy(&log).matches(text).count()
     };
     let copies_of_record = || [occurrences("part of the spec"), occurrences("retries_used")];
-    let copies_before = copies_of_record();
+    let mut report = |loss| {
+        job.metrics.insert("loss".into(), loss);
+        commit_jobs(&store, vec![job.clone()]);
+    };
 
-    job.metrics.insert("loss".into(), 0.125);
-    commit_jobs(&store, vec![job.clone()]);
+    // sled splits the new pages, and so rewrites them, when they are next used.
+    (1..10).for_each(|step| report(step.into()));
+    let copies_before = copies_of_record();
+    (10..40).for_each(|step| report(step.into()));
+    report(0.125);
     assert!(occurrences(r#""loss":0.125"#) > 0, "the metric would not survive a kill");
     assert_eq!(copies_of_record(), copies_before);
-    assert_eq!(flushes(&path), 1);
+    assert_eq!(flushes(&path), 2);
     assert_eq!(fs::read(&backup).unwrap(), backup_before);
     assert_eq!(store.job(job.id).unwrap(), Some(job));
 }
