@@ -9,9 +9,8 @@ use std::{
 };
 
 use schedhost_test_support::{suite, wait};
-use serde_json::Value;
 
-use crate::world::{GATE, World, assert_contains, checkout, each, files, output, require_ssh};
+use crate::world::{GATE, World, assert_contains, each, files, output, require_ssh};
 
 const INSIDE: &str = "SCHEDHOST_TEST_OWN_MOUNTS";
 
@@ -163,35 +162,6 @@ fn a_checkpoint_that_a_machine_had_no_room_for_is_not_taken_for_whole() {
     world.run(&["resume", "1"]).exits(1).says(&["on lab", "the machine's disk is full; make room"]);
     disk.make_room();
     assert_contains(&world.ok(&["resume", "1"]), &["whole\n"]);
-}
-
-#[test]
-fn a_disk_that_fills_during_a_migration_loses_nothing() {
-    let world = with_state_on_disk();
-    let test = "a_disk_that_fills_during_a_migration_loses_nothing";
-    let Some(disk) = Disk::for_test(test, &world) else { return };
-    let release = checkout().join("tests/released/0.1.0");
-    let state = world.out("disk/state");
-    fs::create_dir(&state).unwrap();
-    let mut tar = Command::new("tar");
-    tar.args(["--no-same-owner", "--strip-components=2", "-xzf"]).arg(release.join("world.tar.gz"));
-    tar.args(["project/.schedhost/db", "project/.schedhost/lock"]).current_dir(&state);
-    assert!(tar.status().unwrap().success());
-
-    // The old database can still be opened with this much room, but the new one does not fit.
-    disk.fill(1080 << 10);
-    let listing = ["ps", "--all", "--all-projects", "--json"];
-    world.run(&listing).exits(2).says(&["must be converted", "nothing was changed", "make room"]);
-    assert!(!state.join("db.rebuilding").exists());
-
-    disk.make_room();
-    let answers: Value =
-        serde_json::from_slice(&fs::read(release.join("answers.json")).unwrap()).unwrap();
-    let expected = answers["ps --all"]["jobs"].as_array().unwrap();
-    let jobs = world.run(&listing).exits(0).jobs();
-    for field in ["id", "name", "state", "metrics"] {
-        assert_eq!(each(&jobs, field), each(expected, field));
-    }
 }
 
 #[test]

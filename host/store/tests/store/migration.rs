@@ -10,6 +10,7 @@ use std::{
 use itertools::Itertools;
 use schedhost_core::{Effects, Job, JobId};
 use schedhost_store::{Error, Store, settings};
+use schedhost_test_support::suite;
 use serde::Serialize;
 use serde_json::Value;
 use tempfile::{TempDir, tempdir};
@@ -174,6 +175,46 @@ fn a_kill_while_converting_archiving_or_compacting_loses_nothing() {
         assert!(jobs == expected, "{stage}: {} jobs were found", jobs.len());
     }
     assert!(folder.path().join("db.archive/0/terms").exists());
+}
+
+/// Mounts a disk with `$3` KiB free beside the database `$1`, runs a test on it, and copies it to `$2`.
+const ON_A_SMALL_DISK: &str = r#"
+    mount -t tmpfs -o "size=$(($(du -sk "$1" | cut -f1) + $3))k" - "$2/disk" && cp -r "$1" "$2/disk" &&
+    SCHEDHOST_TEST_DATABASE="$2/disk/db" "$0" --exact "$4" --nocapture && cp -r "$2/disk" "$2/after"
+"#;
+
+#[test]
+fn a_disk_that_fills_during_the_conversion_loses_nothing() {
+    if let Some(path) = env::var_os(CHILD_DATABASE) {
+        match Store::open(path.as_ref()) {
+            Ok(store) => store.close(),
+            Err(error) => eprintln!("{error}"),
+        }
+        return;
+    }
+    let can_mount = Command::new("unshare").args(["-m", "true"]).output();
+    if !can_mount.is_ok_and(|output| output.status.success()) {
+        return suite::skip("a full disk", "the right to mount");
+    }
+    let (_folder, path) = released_database();
+    add_copies(&path, 300);
+    let expected = migrated_jobs(&path);
+
+    for free_kib in [1700, 2500] {
+        let folder = tempdir().unwrap();
+        fs::create_dir(folder.path().join("disk")).unwrap();
+        let mut child = Command::new("unshare");
+        child.args(["-m", "sh", "-c", ON_A_SMALL_DISK]).arg(env::current_exe().unwrap());
+        child.args([&path, folder.path()]).arg(free_kib.to_string());
+        let output = child.arg(thread::current().name().unwrap()).output().unwrap();
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.success(), "{message}");
+        assert!(message.contains("nothing was changed; make room"), "{free_kib}: {message}");
+
+        let after = folder.path().join("after");
+        assert!(!after.join("db.rebuilding").exists());
+        assert!(all_jobs(&open(&after.join("db")).unwrap()).unwrap() == expected);
+    }
 }
 
 #[test]
