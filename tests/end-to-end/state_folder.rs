@@ -201,4 +201,11 @@ fn archived_jobs_are_shown_resumed_and_depended_on_like_recent_ones() {
     world.ok(&["run", "--job", "next"]);
     assert_eq!(world.job("old")["state"], "succeeded");
     assert_eq!(world.jobs().len(), 502);
+
+    // A new database numbers its jobs after the archived ones, even if it first resumes one of those.
+    fs::remove_dir_all(world.project().join(".schedhost/db")).unwrap();
+    let archived = world.jobs().len();
+    world.run(&["resume", "2"]).says(&["no machine could ever hold"]);
+    assert_eq!(world.sh(&[], "echo new").exits(0).stdout, "new\n");
+    assert_eq!(world.jobs().len(), archived + 1);
 }

@@ -139,7 +139,10 @@ impl StateFolder {
         if store.setting(INSTALLATION)?.is_none() {
             self.restore(&store)?;
         }
-        if let (0, last @ 1..) = (store.last_job_id()?, self.last_job_id(&store)?) {
+        if store.last_job_id()? == 0
+            && let last @ 1.. = self.last_job_id_outside(&store)?
+        {
+            store.skip_job_ids(last)?;
             tracing::warn!(
                 "the job database in {} is new, and does not know the folders there up to job \
                  {last}; `schedhost down --all` finds what those jobs rented",
@@ -153,18 +156,12 @@ impl StateFolder {
         Ok(store)
     }
 
-    /// A database that replaces a damaged one must not give a new job an old one's folder.
-    pub(crate) fn last_job_id(&self, store: &Store) -> Result<u64> {
-        match store.last_job_id()? {
-            0 => Ok(self.last_job_folder().max(store.archived_id_limit()?)),
-            last => Ok(last),
-        }
-    }
-
-    fn last_job_folder(&self) -> u64 {
+    /// Returns the highest job id that the job folders and the archive may have. A database that
+    /// replaces a damaged one must not give a new job the folder or the records of an old one.
+    fn last_job_id_outside(&self, store: &Store) -> Result<u64> {
         let folders = fs::read_dir(self.path.join("jobs")).into_iter().flatten().flatten();
         let ids = folders.filter_map(|folder| folder.file_name().to_str()?.parse::<u32>().ok());
-        ids.max().map_or(0, u64::from)
+        Ok(ids.max().map_or(0, u64::from).max(store.archived_id_limit()?))
     }
 
     fn await_store(&self, _: &Lock) -> Result<Store> {

@@ -50,24 +50,30 @@ impl Archiver {
     }
 
     /// Moves all but the newest settled jobs to the archive. Commits may go on meanwhile.
+    ///
+    /// A shard that cannot be written keeps only its own jobs live. Its error is returned at the end.
     pub fn archive(&self, live: &RwLock<Database>, archive: &Archive) -> Result<(), Error> {
         let _moving = self.moving.lock();
         // The count is reset first, so that a failure is not retried until more jobs have ended.
         self.settled_jobs.store(KEPT_LIVE, Ordering::Relaxed);
         let mut ids = tables::settled_job_ids(&live.read())?;
         ids.truncate(ids.len().saturating_sub(KEPT_LIVE));
+        let mut result = Ok(());
         for (shard, ids) in &ids.into_iter().chunk_by(|&id| Shard::of(id)) {
             if !live.read().reserve().has_room() {
                 break;
             }
             let jobs: Vec<_> =
                 ids.filter_map(|id| JobRows::read(&live.read(), id).transpose()).try_collect()?;
-            archive.store(shard, &jobs)?;
+            if let Err(error) = archive.store(shard, &jobs) {
+                result = Err(error);
+                continue;
+            }
             for job in &jobs {
                 remove_if_unchanged(&live.write(), job)?;
             }
         }
-        Ok(())
+        result
     }
 }
 

@@ -23,6 +23,8 @@ use crate::{
     records::{VERSION, encode, json_of},
 };
 
+/// The name of the file in which sled keeps its data.
+pub(crate) const LOG_FILE: &str = "db";
 const CACHE_BYTES: u64 = 32 << 20;
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -90,9 +92,13 @@ impl Database {
         Ok(database)
     }
 
+    pub fn exists(path: &Path) -> bool {
+        path.join(LOG_FILE).exists()
+    }
+
     /// Waits for sled's threads, which keep a database's files open for a moment after it is dropped.
     pub fn wait_until_closed(path: &Path) -> Result<(), Error> {
-        let Ok(log) = File::options().write(true).open(path.join("db")) else { return Ok(()) };
+        let Ok(log) = File::options().write(true).open(path.join(LOG_FILE)) else { return Ok(()) };
         let deadline = Instant::now() + CLOSE_TIMEOUT;
         while matches!(log.try_lock(), Err(TryLockError::WouldBlock)) {
             if Instant::now() > deadline {

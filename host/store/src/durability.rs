@@ -12,6 +12,8 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use crate::database::LOG_FILE;
+
 /// A blob that is this much older than the last flush was complete by then, on any file system's
 /// clock.
 const CLOCK_MARGIN: Duration = Duration::from_secs(2);
@@ -31,7 +33,7 @@ impl Syncer {
     pub fn open(folder: &Path, last_flush: SystemTime) -> io::Result<Self> {
         Ok(Self {
             folder: folder.to_owned(),
-            log: File::options().write(true).open(folder.join("db"))?,
+            log: File::options().write(true).open(folder.join(LOG_FILE))?,
             inherited: Some(last_flush),
             synced: HashSet::new(),
             recent: HashMap::new(),

@@ -30,7 +30,7 @@ pub(crate) enum Table {
     Settings = b's',
     /// Nothing. The value is the number of the last flush.
     LastFlush = b'f',
-    /// Nothing. The value is the highest job id of the database that this one was restored from.
+    /// Nothing. The value is the highest job id of the database that this one replaces.
     UsedJobIds = b'i',
     /// Nothing. The value is added to sled's ids, which start again in a rebuilt database.
     EventOffset = b'o',

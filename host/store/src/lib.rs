@@ -86,8 +86,10 @@ impl Store {
 
     fn try_close(self) -> Result<(), Error> {
         self.with_backup(BackupWriter::refresh);
-        if self.is_archiving_due() {
-            self.archive_old_jobs()?;
+        if self.is_archiving_due()
+            && let Err(error) = self.archive_old_jobs()
+        {
+            tracing::warn!("cannot archive old jobs, so they stay where they are: {error}");
         }
         self.0.live.read().write_out()?;
         // The files must not be replaced or described while another handle can write to them.
@@ -121,7 +123,7 @@ impl Store {
             return Ok(Vec::new());
         }
         let live = self.0.live.write();
-        let next_event_number = || Ok(self.0.event_offset + live.generate_id()?);
+        let next_event_number = || self.next_event_number(&live);
         let ids = jobs.iter().map(|job| job.id).chain(events.iter().map(|(id, _)| *id));
         for id in ids.dedup() {
             archiver::unarchive(&live, &self.0.archive, id, next_event_number)?;
@@ -230,6 +232,15 @@ impl Store {
         tables::last_job_id(&self.0.live.read())
     }
 
+    /// Records that the job ids up to `last` were used by a database that this one replaces.
+    pub fn skip_job_ids(&self, last: u64) -> Result<(), Error> {
+        let live = self.0.live.read();
+        let mut batch = live.batch();
+        batch.put(&Table::UsedJobIds.into(), &last)?;
+        batch.apply()?;
+        live.flush()
+    }
+
     /// Returns an id that no archived job exceeds, or 0. The archive outlives a damaged database.
     pub fn archived_id_limit(&self) -> Result<u64, Error> {
         Ok(archiver::last_archived(&self.0.live.read())?.0)
@@ -276,7 +287,16 @@ impl Store {
 
     /// Fills a new database from a backup, with all of its records or none.
     pub fn restore(&self, backup: &Backup) -> Result<(), Error> {
-        backup.restore_into(&self.0.live.write())
+        let live = self.0.live.write();
+        // The backup has no events or rounds, but the archive has those of a job that was resumed.
+        for &id in backup.jobs.keys() {
+            archiver::unarchive(&live, &self.0.archive, id, || self.next_event_number(&live))?;
+        }
+        backup.restore_into(&live)
+    }
+
+    fn next_event_number(&self, live: &Database) -> Result<u64, Error> {
+        Ok(self.0.event_offset + live.generate_id()?)
     }
 
     /// Calls `read` with the database that has the job.

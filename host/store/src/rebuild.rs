@@ -1,8 +1,8 @@
 //! Replaces the live database with a new one, to migrate it or to make its files small again.
 //!
-//! The new database is filled and flushed as `db.rebuilding`, and the old one is only read. Then the
-//! old one is renamed to `db.replaced`, and the new one takes its place. So after a crash, the new
-//! one is complete exactly if `db.replaced` exists.
+//! The new database is filled, flushed and checked as `db.rebuilding`, while the old one keeps its
+//! records. Then the old one is renamed to `db.replaced`, and the new one takes its place. So after
+//! a crash, the new one is complete exactly if `db.replaced` exists.
 
 use std::{
     fs, io,
@@ -14,6 +14,7 @@ use itertools::Itertools;
 use crate::{
     Error,
     database::{Batch, Database, Row},
+    disk_reserve::DiskReserve,
     durability::sync_folder,
     keys::{Key, Table},
 };
@@ -38,7 +39,7 @@ pub(crate) fn rebuild(
 ) -> Result<(), Error> {
     let path = old.path().to_owned();
     let Folders { rebuilding, replaced } = Folders::beside(&path);
-    let filled = fill(&old, &rebuilding, convert);
+    let filled = fill(&old, &rebuilding, convert).and_then(|()| verify(&rebuilding, old.reserve()));
     drop(old);
     let closed = Database::wait_until_closed(&rebuilding);
     let closed = closed.and_then(|()| Database::wait_until_closed(&path));
@@ -55,8 +56,11 @@ pub(crate) fn rebuild(
 pub(crate) fn finish_or_discard(path: &Path) -> Result<(), Error> {
     let Folders { rebuilding, replaced } = Folders::beside(path);
     let io_error = |error| Error::from_io(path, error);
-    if rebuilding.exists() && replaced.exists() {
+    if replaced.exists() && rebuilding.exists() {
         rename(&rebuilding, path).map_err(io_error)?;
+    } else if replaced.exists() && !Database::exists(path) {
+        // Somebody has removed the new database after a crash, so the old one is the only copy.
+        rename(&replaced, path).map_err(io_error)?;
     }
     for folder in [rebuilding, replaced].iter().filter(|folder| folder.exists()) {
         fs::remove_dir_all(folder).map_err(io_error)?;
@@ -82,6 +86,12 @@ fn fill(
     batch.put(&Key::from(Table::EventOffset), &event_offset)?;
     batch.apply()?;
     new.flush()
+}
+
+/// Opens the new database once, so that the old one is not given up for one that sled cannot read.
+fn verify(path: &Path, reserve: &DiskReserve) -> Result<(), Error> {
+    Database::wait_until_closed(path)?;
+    Database::open(path, reserve).map(drop)
 }
 
 /// The parent is synced, so that a power cut cannot keep a later step and lose this one.

@@ -47,6 +47,6 @@ fn project_with(harness: &mut Harness, jobs: usize) -> Result<Project> {
 
 /// Without its marker of a settled database, even `ps` has to open the database.
 fn time(project: &Project, command: &str) -> Result<Duration> {
-    fs::remove_file(project.folder().join(".schedhost/db/settled")).ok();
+    fs::remove_file(project.folder().join(".schedhost/db/settled"))?;
     harness::time(&mut project.command(command)?)
 }

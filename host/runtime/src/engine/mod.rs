@@ -176,7 +176,7 @@ impl Engine {
             installation,
         });
         let jobs = services.store.unsettled_jobs()?;
-        let mut scheduler = Scheduler::new(now(), services.state.last_job_id(&services.store)?);
+        let mut scheduler = Scheduler::new(now(), services.store.last_job_id()?);
         let mut engine = Self {
             clouds: Clouds::load(services.clone(), &mut scheduler)?,
             scheduler,

@@ -122,7 +122,7 @@ impl StateFolder {
         backup.jobs.values_mut().for_each(prevent_new_attempts);
         let jobs = backup.jobs.values().filter(|job| !job.is_settled()).count();
         let rentals = backup.rented();
-        backup.last_job_id = backup.last_job_id.max(self.last_job_id(store)?);
+        backup.last_job_id = backup.last_job_id.max(self.last_job_id_outside(store)?);
         store.restore(&backup)?;
         tracing::warn!(
             "the records in {} were removed, and those of unfinished work have been restored \

@@ -93,17 +93,16 @@ impl Archive {
 
     /// Stores jobs of one shard, in place of earlier copies, and returns when they are on disk.
     pub fn store(&self, shard: Shard, jobs: &[JobRows]) -> Result<(), Error> {
-        for job in jobs {
-            self.with_shard(shard, |database| {
+        // The shard must stay open from the first write to the flush, or a failed write could go unseen.
+        let terms = self.with_shard(shard, |database| {
+            for job in jobs {
                 let mut batch = database.batch();
                 if let Some(earlier_copy) = JobRows::read(database, job.id)? {
                     earlier_copy.remove(&mut batch);
                 }
                 job.insert(&mut batch);
-                batch.apply()
-            })?;
-        }
-        let terms = self.with_shard(shard, |database| {
+                batch.apply()?;
+            }
             database.flush()?;
             TermSet::of(database)
         })?;

@@ -11,7 +11,7 @@ use std::{
 use fastrand::Rng;
 use itertools::Itertools;
 use schedhost_core::{Effects, Ending, Event, Job, JobId, State, Timestamp};
-use schedhost_store::{Error, Filter, Store};
+use schedhost_store::{Backup, Error, Filter, Store};
 use tempfile::tempdir;
 
 use crate::{all_jobs, commit_jobs, note, open, queue};
@@ -247,4 +247,37 @@ fn the_archive_outlives_the_live_database() {
     store.commit(&Effects { events: vec![note(2000, "second")], ..Effects::default() }).unwrap();
     let events = store.events(JobId(2000)).unwrap().into_iter().map(|(_, event)| event);
     assert_eq!(events.collect_vec(), [note(2000, "first").1, note(2000, "second").1]);
+}
+
+#[test]
+fn a_damaged_shard_does_not_stop_other_jobs_from_being_archived() {
+    let folder = tempdir().unwrap();
+    let path = folder.path().join("db");
+    fill_archive(&path);
+    fs::write(folder.path().join("db.archive/1024/db"), "damage").unwrap();
+
+    let store = open(&path).unwrap();
+    commit_jobs(&store, (4001..=4100).map(|id| job(id, "new", State::Failed)).collect());
+    assert!(matches!(store.archive_old_jobs(), Err(Error::DamagedArchive { .. })));
+    assert!(folder.path().join("db.archive/2048/terms").exists());
+    assert_eq!(store.job(JobId(2010)).unwrap().unwrap().spec.name, "job-2010");
+}
+
+#[test]
+fn a_resumed_job_that_is_restored_from_the_backup_keeps_its_archived_events() {
+    let folder = tempdir().unwrap();
+    let path = folder.path().join("db");
+    let backup_file = folder.path().join("backup");
+    let resumed = with_state(fill_archive(&path).remove(0), State::Queued);
+    let store = open(&path).unwrap();
+    store.keep_backup(backup_file.clone());
+    commit_jobs(&store, vec![resumed.clone()]);
+    drop(store);
+    fs::rename(&path, folder.path().join("aside")).unwrap();
+
+    let store = open(&path).unwrap();
+    store.restore(&Backup::read(&backup_file).unwrap()).unwrap();
+    assert_eq!(store.events(resumed.id).unwrap().len(), 1);
+    assert_eq!(store.unsettled_jobs().unwrap(), [resumed]);
+    assert_eq!(store.last_job_id().unwrap(), 3000);
 }

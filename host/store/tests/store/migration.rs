@@ -119,6 +119,47 @@ fn every_value_of_the_released_database_is_kept() {
     assert!(next.unwrap().first() > numbers.iter().max());
 }
 
+/// Fields may be added, and a field that is null may be left out.
+#[track_caller]
+fn assert_keeps_fields(before: &Value, after: &Value) {
+    match (before, after) {
+        (Value::Object(fields), _) => {
+            fields.iter().for_each(|(name, value)| assert_keeps_fields(value, &after[name]));
+        }
+        (Value::Array(before), Value::Array(after)) if before.len() == after.len() => {
+            before.iter().zip(after).for_each(|(before, after)| assert_keeps_fields(before, after));
+        }
+        _ => assert_eq!(before, after),
+    }
+}
+
+#[test]
+fn every_field_keeps_its_stored_name() {
+    let (_folder, path) = released_database();
+    let tables = |db: &sled::Db| [b"j", b"m", b"s"].map(|table| records_under(db, table));
+    let [old_jobs, old_rentals, old_settings] = with_sled(&path, tables);
+
+    let store = open(&path).unwrap();
+    let machines = store.setting(settings::MACHINES).unwrap().unwrap();
+    store.put_setting(settings::MACHINES, &machines).unwrap();
+    let clouds = store.setting(settings::CLOUDS).unwrap().unwrap();
+    store.put_setting(settings::CLOUDS, &clouds).unwrap();
+    drop(store);
+
+    with_sled(&path, |db| {
+        let [mut jobs, rentals, settings] = tables(db);
+        for (id, job) in (1u64..).zip(&mut jobs) {
+            let part = |table: &[u8]| records_under(db, &[table, &id.to_be_bytes()].concat());
+            job["spec"] = part(b"p").remove(0);
+            job["members"] = part(b"w").into();
+            job.as_object_mut().unwrap().append(part(b"z")[0].as_object_mut().unwrap());
+        }
+        assert_keeps_fields(&old_jobs.into(), &jobs.into());
+        assert_keeps_fields(&old_rentals.into(), &rentals.into());
+        assert_keeps_fields(&old_settings.into(), &settings.into());
+    });
+}
+
 #[test]
 fn a_crash_between_any_two_steps_of_the_swap_loses_nothing() {
     let (_old_folder, old) = released_database();
@@ -135,6 +176,7 @@ fn a_crash_between_any_two_steps_of_the_swap_loses_nothing() {
         [("db.replaced", &old), ("db.rebuilding", &new)],
         [("db.replaced", &old), ("db", &new)],
         [("db.replaced", &partial), ("db", &new)],
+        [("db.replaced", &old), ("removed by hand", &new)],
     ];
     for (number, folders) in crashes.iter().enumerate() {
         let folder = tempdir().unwrap();
@@ -156,17 +198,24 @@ fn a_kill_while_converting_archiving_or_compacting_loses_nothing() {
     add_copies(&path, 500);
     let expected = migrated_jobs(&path);
 
-    // Each child goes on from what the last one left, and is killed when this file appears.
-    let stages = ["db.rebuilding/witness", "db.archive/0/witness", "db.archive/0/terms"];
-    for stage in stages.into_iter().chain(["db.rebuilding/witness"]) {
+    // Each child goes on from what the last one left, and is killed once a file has this size.
+    let stages = [
+        ("db.rebuilding/db", 600_000),
+        ("db.archive/0/db", 600_000),
+        ("db.archive/0/terms", 0),
+        ("db.rebuilding/witness", 0),
+    ];
+    let mut kills = 0;
+    for (stage, size) in stages {
         let mut child = Command::new(env::current_exe().unwrap());
         child.args(["--exact", thread::current().name().unwrap()]).env(CHILD_DATABASE, &path);
         let mut child = child.stdout(Stdio::null()).spawn().unwrap();
-        while !folder.path().join(stage).exists() && child.try_wait().unwrap().is_none() {
+        let is_reached = || folder.path().join(stage).metadata().is_ok_and(|it| it.len() >= size);
+        while !is_reached() && child.try_wait().unwrap().is_none() {
             thread::yield_now();
         }
         child.kill().unwrap();
-        child.wait().unwrap();
+        kills += usize::from(child.wait().unwrap().code().is_none());
 
         let after_kill = tempdir().unwrap();
         copy(&folder.path().join("."), after_kill.path());
@@ -174,7 +223,8 @@ fn a_kill_while_converting_archiving_or_compacting_loses_nothing() {
         let jobs = all_jobs(&store).unwrap();
         assert!(jobs == expected, "{stage}: {} jobs were found", jobs.len());
     }
-    assert!(folder.path().join("db.archive/0/terms").exists());
+    // On a busy machine, a child may finish one of the short last stages before it is killed.
+    assert!(kills >= 2, "only {kills} children were killed");
 }
 
 /// Mounts a disk with `$3` KiB free beside the database `$1`, runs a test on it, and copies it to `$2`.
