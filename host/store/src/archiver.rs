@@ -17,14 +17,14 @@ use crate::{
     tables::{self, JobRows},
 };
 
-/// This many of the newest settled jobs stay in the live database, because users ask for them most.
+/// This many of the newest finalized jobs stay in the live database, because users ask for them most.
 const KEPT_LIVE: usize = 100;
-/// Archiving is due when the live database has more settled jobs than this.
+/// Archiving is due when the live database has more finalized jobs than this.
 const MAX_LIVE: usize = 400;
 
 pub(crate) struct Archiver {
-    /// An estimate of the number of settled jobs in the live database.
-    settled_jobs: AtomicUsize,
+    /// An estimate of the number of finalized jobs in the live database.
+    finalized_jobs: AtomicUsize,
     /// Two moves at once could replace an archived job with an older copy.
     moving: Mutex<()>,
 }
@@ -37,37 +37,43 @@ impl Archiver {
             batch.put(&Table::LastArchived.into(), &archive.id_limit()?)?;
             batch.apply()?;
         }
-        let settled_jobs = tables::settled_job_ids(live)?.len().into();
-        Ok(Self { settled_jobs, moving: Mutex::default() })
+        let finalized_jobs = tables::finalized_job_ids(live)?.len().into();
+        Ok(Self { finalized_jobs, moving: Mutex::default() })
     }
 
-    pub fn count_settled(&self, jobs: usize) {
-        self.settled_jobs.fetch_add(jobs, Ordering::Relaxed);
+    pub fn count_finalized(&self, jobs: usize) {
+        self.finalized_jobs.fetch_add(jobs, Ordering::Relaxed);
     }
 
     pub fn is_due(&self) -> bool {
-        self.settled_jobs.load(Ordering::Relaxed) > MAX_LIVE
+        self.finalized_jobs.load(Ordering::Relaxed) > MAX_LIVE
     }
 
-    /// Moves all but the newest settled jobs to the archive. Commits may go on meanwhile.
+    /// Moves all but the newest finalized jobs to the archive. Commits may go on meanwhile.
+    ///
+    /// A shard that cannot be written keeps only its own jobs live. Its error is returned at the end.
     pub fn archive(&self, live: &RwLock<Database>, archive: &Archive) -> Result<(), Error> {
         let _moving = self.moving.lock();
         // The count is reset first, so that a failure is not retried until more jobs have ended.
-        self.settled_jobs.store(KEPT_LIVE, Ordering::Relaxed);
-        let mut ids = tables::settled_job_ids(&live.read())?;
+        self.finalized_jobs.store(KEPT_LIVE, Ordering::Relaxed);
+        let mut ids = tables::finalized_job_ids(&live.read())?;
         ids.truncate(ids.len().saturating_sub(KEPT_LIVE));
+        let mut result = Ok(());
         for (shard, ids) in &ids.into_iter().chunk_by(|&id| Shard::of(id)) {
             if !live.read().reserve().has_room() {
                 break;
             }
             let jobs: Vec<_> =
                 ids.filter_map(|id| JobRows::read(&live.read(), id).transpose()).try_collect()?;
-            archive.store(shard, &jobs)?;
+            if let Err(error) = archive.store(shard, &jobs) {
+                result = Err(error);
+                continue;
+            }
             for job in &jobs {
                 remove_if_unchanged(&live.write(), job)?;
             }
         }
-        Ok(())
+        result
     }
 }
 

@@ -206,7 +206,7 @@ impl BackupWriter {
 
 /// Returns no lines if there is nothing to lose.
 fn all_lines(database: &Database) -> Result<Vec<Line>, Error> {
-    let jobs = tables::read_unsettled_jobs(database)?;
+    let jobs = tables::read_unfinalized_jobs(database)?;
     let rentals = tables::read_rentals(database)?;
     if !has_work(&jobs, &rentals) {
         return Ok(Vec::new());

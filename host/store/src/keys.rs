@@ -12,8 +12,8 @@ pub(crate) enum Table {
     Specs = b'p',
     /// A job id and a member's index.
     Members = b'w',
-    /// A job id.
-    Metrics = b'v',
+    /// A job id. sled rewrites a row's neighbours now and then, so these follow the small index rows.
+    Metrics = b'z',
     /// A job id and an event's number.
     Events = b'e',
     /// A job id and a round's number.
@@ -21,7 +21,7 @@ pub(crate) enum Table {
     /// A [term](crate::index::Term) and the id of a job that has it. The value is empty.
     Index = b'x',
     /// The id of a job that has not ended or still holds something. The value is empty.
-    Unsettled = b'u',
+    Unfinalized = b'u',
     /// A rental id.
     Rentals = b'm',
     /// A job id and the id of a rental that the job has used. The value is empty.
@@ -30,7 +30,7 @@ pub(crate) enum Table {
     Settings = b's',
     /// Nothing. The value is the number of the last flush.
     LastFlush = b'f',
-    /// Nothing. The value is the highest job id of the database that this one was restored from.
+    /// Nothing. The value is the highest job id of the database that this one replaces.
     UsedJobIds = b'i',
     /// Nothing. The value is added to sled's ids, which start again in a rebuilt database.
     EventOffset = b'o',

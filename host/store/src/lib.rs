@@ -1,7 +1,7 @@
 //! The records of a state folder, in sled. The store owns their format, and decides nothing about
 //! jobs.
 //!
-//! Unsettled and recent jobs, rentals and settings are in the live database. Older jobs move to an
+//! Unfinalized and recent jobs, rentals and settings are in the live database. Older jobs move to an
 //! archive beside it, so that opening the store takes no longer as the history grows.
 
 mod archive;
@@ -18,7 +18,7 @@ mod migration;
 mod pre_open_backup;
 mod rebuild;
 mod records;
-mod settled_marker;
+mod finalized_marker;
 mod tables;
 
 use std::{
@@ -60,7 +60,7 @@ impl Store {
     /// Opens or creates the database at `path`, and converts one that an earlier release wrote.
     pub fn open(path: &Path) -> Result<Self, Error> {
         rebuild::finish_or_discard(path)?;
-        settled_marker::remove(path);
+        finalized_marker::remove(path);
         let reserve = DiskReserve::beside(path);
         let mut live = Database::open(path, &reserve)?;
         if live.version() < records::VERSION {
@@ -86,29 +86,31 @@ impl Store {
 
     fn try_close(self) -> Result<(), Error> {
         self.with_backup(BackupWriter::refresh);
-        if self.is_archiving_due() {
-            self.archive_old_jobs()?;
+        if self.is_archiving_due()
+            && let Err(error) = self.archive_old_jobs()
+        {
+            tracing::warn!("cannot archive old jobs, so they stay where they are: {error}");
         }
         self.0.live.read().write_out()?;
         // The files must not be replaced or described while another handle can write to them.
         let Some(parts) = Arc::into_inner(self.0) else { return Ok(()) };
         let live = parts.live.into_inner();
         let path = live.path().to_owned();
-        let is_finalized = live.ids(Table::Unsettled.into()).next().is_none();
+        let is_finalized = live.ids(Table::Unfinalized.into()).next().is_none();
         if live.contains(&Table::NeedsCompaction.into())? && live.reserve().has_room() {
             rebuild::compact(live)?;
         } else {
             drop(live);
         }
         if is_finalized {
-            settled_marker::write(&path);
+            finalized_marker::write(&path);
         }
         Ok(())
     }
 
-    /// Returns whether a closed database is known, without opening it, to have no unsettled job.
+    /// Returns whether a closed database is known, without opening it, to have no unfinalized job.
     pub fn is_finalized(path: &Path) -> bool {
-        settled_marker::is_valid(path)
+        finalized_marker::is_valid(path)
     }
 
     /// Stores all the records of `effects` or none, and returns each event's number. The numbers rise.
@@ -121,7 +123,7 @@ impl Store {
             return Ok(Vec::new());
         }
         let live = self.0.live.write();
-        let next_event_number = || Ok(self.0.event_offset + live.generate_id()?);
+        let next_event_number = || self.next_event_number(&live);
         let ids = jobs.iter().map(|job| job.id).chain(events.iter().map(|(id, _)| *id));
         for id in ids.dedup() {
             archiver::unarchive(&live, &self.0.archive, id, next_event_number)?;
@@ -159,7 +161,7 @@ impl Store {
         } else if have_metrics_changed {
             live.write_out()?;
         }
-        self.0.archiver.count_settled(changed_jobs.iter().filter(|job| job.is_finalized()).count());
+        self.0.archiver.count_finalized(changed_jobs.iter().filter(|job| job.is_finalized()).count());
         Ok(numbers)
     }
 
@@ -173,7 +175,7 @@ impl Store {
         self.0.archiver.is_due()
     }
 
-    /// Moves all but the newest settled jobs to the archive. This is slow, but blocks nobody for long.
+    /// Moves all but the newest finalized jobs to the archive. This is slow, but blocks nobody for long.
     pub fn archive_old_jobs(&self) -> Result<(), Error> {
         self.0.archiver.archive(&self.0.live, &self.0.archive)
     }
@@ -206,8 +208,10 @@ impl Store {
             live_ids.into_iter().partition(|&id| id > last_archived);
         let needs_archive = query.wants_ended_jobs && query.min_id <= last_archived;
         let archived = needs_archive.then(|| self.0.archive.search(query.clone()));
+        // The archive may have newer jobs already, but those were still live and are in `newer`.
+        let archived = archived.into_iter().flatten().filter_ok(move |&id| id <= last_archived);
         let older = older.into_iter().map(Ok).merge_by(
-            archived.into_iter().flatten(),
+            archived,
             |live, archived| matches!((live, archived), (Ok(live), Ok(archived)) if live > archived),
         );
         // A resumed job is in both places, and the archive still indexes it by its earlier state.
@@ -220,12 +224,21 @@ impl Store {
 
     /// Returns the jobs that have not ended or still hold something on a machine, oldest first.
     pub fn unfinalized_jobs(&self) -> Result<Vec<Job>, Error> {
-        tables::read_unsettled_jobs(&self.0.live.read())
+        tables::read_unfinalized_jobs(&self.0.live.read())
     }
 
     /// Returns the highest job id that the live database has used, or 0.
     pub fn last_job_id(&self) -> Result<u64, Error> {
         tables::last_job_id(&self.0.live.read())
+    }
+
+    /// Records that the job ids up to `last` were used by a database that this one replaces.
+    pub fn skip_job_ids(&self, last: u64) -> Result<(), Error> {
+        let live = self.0.live.read();
+        let mut batch = live.batch();
+        batch.put(&Table::UsedJobIds.into(), &last)?;
+        batch.apply()?;
+        live.flush()
     }
 
     /// Returns an id that no archived job exceeds, or 0. The archive outlives a damaged database.
@@ -266,7 +279,7 @@ impl Store {
         Ok(())
     }
 
-    /// From now on, keeps a backup in `file` whenever a job is unsettled or a machine is rented.
+    /// From now on, keeps a backup in `file` whenever a job is unfinalized or a machine is rented.
     pub fn keep_backup(&self, file: PathBuf) {
         *self.0.backup.lock() = Some(BackupWriter::new(file));
         self.with_backup(BackupWriter::refresh);
@@ -274,7 +287,16 @@ impl Store {
 
     /// Fills a new database from a backup, with all of its records or none.
     pub fn restore(&self, backup: &Backup) -> Result<(), Error> {
-        backup.restore_into(&self.0.live.write())
+        let live = self.0.live.write();
+        // The backup has no events or rounds, but the archive has those of a job that was resumed.
+        for &id in backup.jobs.keys() {
+            archiver::unarchive(&live, &self.0.archive, id, || self.next_event_number(&live))?;
+        }
+        backup.restore_into(&live)
+    }
+
+    fn next_event_number(&self, live: &Database) -> Result<u64, Error> {
+        Ok(self.0.event_offset + live.generate_id()?)
     }
 
     /// Calls `read` with the database that has the job.

@@ -29,7 +29,7 @@ fn convert_row(old: &Database, (key, value): Row, batch: &mut Batch) -> Result<(
         tables::write_job(batch, &split_job(old, &value)?.into_value())?;
     } else if key.is_in(Table::Rentals) {
         tables::write_rental(batch, &old.decode::<records::Rental>(&value)?.into_value())?;
-    } else if !key.is_in(Table::Unsettled) {
+    } else if !key.is_in(Table::Unfinalized) {
         batch.put_bytes(&key, [&[VERSION], json_of(&value)].concat());
     }
     Ok(())

@@ -50,7 +50,7 @@ fn index_job(batch: &mut Batch, job: &Job) -> Result<(), Error> {
     for term in Term::all_of(job) {
         batch.set_flag(&term.key(job.id), true)?;
     }
-    batch.set_flag(&Key::of_job(Table::Unsettled, job.id), !job.is_finalized())
+    batch.set_flag(&Key::of_job(Table::Unfinalized, job.id), !job.is_finalized())
 }
 
 pub(crate) fn has_job(database: &Database, id: JobId) -> Result<bool, Error> {
@@ -75,7 +75,7 @@ fn read_part<R: DeserializeOwned>(db: &Database, table: Table, id: JobId) -> Res
     part.ok_or_else(|| Error::damaged(db.path(), format!("a part of job {id} is missing")))
 }
 
-/// Everything that a database holds about a settled job, for moving it to another database.
+/// Everything that a database holds about a finalized job, for moving it to another database.
 #[derive(PartialEq)]
 pub(crate) struct JobRows {
     pub id: JobId,
@@ -84,7 +84,7 @@ pub(crate) struct JobRows {
 }
 
 impl JobRows {
-    /// Returns `None` if the database does not have the job, or the job is not settled.
+    /// Returns `None` if the database does not have the job, or the job is not finalized.
     pub fn read(database: &Database, id: JobId) -> Result<Option<Self>, Error> {
         let Some(job) = read_job(database, id)?.filter(Job::is_finalized) else { return Ok(None) };
         let rows = JOB_TABLES.into_iter().flat_map(|table| database.rows(Key::of_job(table, id)));
@@ -152,21 +152,21 @@ pub(crate) fn read_rentals(database: &Database) -> Result<Vec<Rental>, Error> {
 }
 
 /// Returns the jobs that have not ended or still hold something on a machine, oldest first.
-pub(crate) fn read_unsettled_jobs(database: &Database) -> Result<Vec<Job>, Error> {
+pub(crate) fn read_unfinalized_jobs(database: &Database) -> Result<Vec<Job>, Error> {
     let mut jobs = Vec::new();
-    for id in database.ids(Table::Unsettled.into()) {
+    for id in database.ids(Table::Unfinalized.into()) {
         jobs.extend(read_job(database, JobId(id?))?);
     }
     Ok(jobs)
 }
 
 /// Returns the ids of the other jobs, oldest first.
-pub(crate) fn settled_job_ids(database: &Database) -> Result<Vec<JobId>, Error> {
+pub(crate) fn finalized_job_ids(database: &Database) -> Result<Vec<JobId>, Error> {
     let mut ids = Vec::new();
     for state in STATES.into_iter().filter(|state| state.has_ended()) {
         for id in database.ids(Term::state(state).prefix().clone()) {
             let id = JobId(id?);
-            if !database.contains(&Key::of_job(Table::Unsettled, id))? {
+            if !database.contains(&Key::of_job(Table::Unfinalized, id))? {
                 ids.push(id);
             }
         }

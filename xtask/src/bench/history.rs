@@ -15,7 +15,7 @@ const RUNS: usize = 21;
 
 #[derive(clap::Parser)]
 pub struct Options {
-    /// How many finished jobs the long history has; a million take about 7 GB
+    /// How many finished jobs the long history has; a million take about 12 GB
     #[arg(long, default_value_t = 1_000_000)]
     jobs: usize,
 }
@@ -47,6 +47,6 @@ fn project_with(harness: &mut Harness, jobs: usize) -> Result<Project> {
 
 /// Times a command. The `settled` marker is removed first, so that even `ps` opens the database.
 fn time(project: &Project, command: &str) -> Result<Duration> {
-    fs::remove_file(project.folder().join(".schedhost/db/settled")).ok();
+    fs::remove_file(project.folder().join(".schedhost/db/settled"))?;
     harness::time(&mut project.command(command)?)
 }

@@ -76,7 +76,7 @@ fn a_flush_counter_that_missed_the_last_flushes_is_no_damage() {
 }
 
 #[test]
-fn a_closed_database_is_known_to_be_settled_only_while_that_holds_and_it_is_untouched() {
+fn a_closed_database_is_known_to_be_finalized_only_while_that_holds_and_it_is_untouched() {
     let folder = tempdir().unwrap();
     let path = folder.path().join("db");
     let mut scheduler = queue(1);

@@ -1,4 +1,4 @@
-//! A file which says that the database was closed with every job settled. While the database's
+//! A file which says that the database was closed with every job finalized. While the database's
 //! files are unchanged, `ps` can tell from the marker alone that it has nothing to list.
 
 use std::{fs, io, os::unix::fs::MetadataExt, path::Path};
