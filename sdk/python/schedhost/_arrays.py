@@ -1,4 +1,4 @@
-"""A dict of NumPy arrays as a model."""
+"""Adapts a dict of NumPy arrays to the `Model` interface."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Arrays(Model):
         return {name: _Array(self._model, name) for name in self._model}
 
     def commit(self, written: Collection[str]) -> None:
-        """Writes have already reached the dict."""
+        """Does nothing, because writes have already reached the dict."""
 
 
 class _Array(Tensor):
@@ -80,7 +80,7 @@ class _Array(Tensor):
 
 @lru_cache
 def _name_of(dtype: np.dtype[Any]) -> str:
-    """NumPy takes longer to work this out than to copy a small tensor."""
+    """Returns the dtype's name, cached because NumPy is slower at this than at a small copy."""
     return str(dtype)
 
 

@@ -1,4 +1,4 @@
-"""Differences in fewer bits. `host/rounds/src/codec.rs` is the other end."""
+"""Codecs that pack weight differences into fewer bits, matching `host/rounds/src/codec.rs`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _LEVELS = 127
 class Codec(ABC):
     @abstractmethod
     def size(self, count: int) -> int:
-        """The bytes that so many values are packed into."""
+        """Returns the number of bytes that `count` values are packed into."""
 
     @abstractmethod
     def pack(self, values: Array, packed: memoryview) -> None: ...
@@ -23,7 +23,7 @@ class Codec(ABC):
     def unpack(self, packed: memoryview, count: int) -> Array: ...
 
     def part(self, packed: memoryview, piece: range) -> memoryview:
-        """The bytes of one piece of a tensor."""
+        """Returns the packed bytes of one piece of a tensor."""
         return packed[self.size(piece.start) : self.size(piece.stop)]
 
 
@@ -39,7 +39,7 @@ class _Bf16(Codec):
 
 
 class _Int8(Codec):
-    """Blocks, each of an F32 scale and then its values as signed multiples of that."""
+    """Packs values in blocks: an F32 scale, then the values as signed multiples of the scale."""
 
     def size(self, count: int) -> int:
         return count + _blocks(count) * _SCALE_BYTES
@@ -65,7 +65,7 @@ def _blocks(count: int) -> int:
 
 
 def _padded(count: int) -> tuple[memoryview, Array, Array]:
-    """Room for whole blocks, with views of their scales and of their values, a row to a block."""
+    """Returns a buffer of whole blocks, and views of their scales and values, a row per block."""
     rows = _blocks(count)
     padded = memoryview(bytearray(rows * (_SCALE_BYTES + _BLOCK)))
     scales = view(padded, "F32").reshape(rows, -1)[:, :1]

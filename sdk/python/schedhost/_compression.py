@@ -1,4 +1,4 @@
-"""Results and updates as differences from the weights that host and worker both hold."""
+"""Encodes results and updates as differences from the weights that host and worker share."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _UNCHANGED = Form("U8", (0,))
 
 
 class Compressor:
-    """Adds what one result loses to the next, which is known as error feedback."""
+    """Compresses results, and adds each one's rounding error to the next (error feedback)."""
 
     def __init__(self, codec: Codec, buffers: Collection[str]) -> None:
         self._codec = codec
@@ -32,15 +32,16 @@ class Compressor:
         common: Shadow,
         ties: dict[str, str],
     ) -> None:
-        # A frozen tensor that has just changed is not in the host's model yet, so it goes whole.
+        # A frozen tensor that has just changed is not in the host's model yet, so it is sent whole.
         entries = dict(own)
         for name, held in common.tensors.items():
             entries[name] = self._entry(name, own[name], held)
         _safetensors.write(file, entries, ties)
 
     def apply(self, update: _safetensors.Reader, common: Shadow) -> bool:
-        """Says whether that led to the host's weights. If not, `common` is of no more use."""
-        # A tensor that is new in the host's model comes whole.
+        """Applies an update to `common`, and returns whether it matches the host's checksum."""
+        # After a mismatch, `common` is invalid. A tensor that is new in the host's model arrives
+        # whole.
         common.reshape({**update.forms, **common.forms})
         for name, held in common.tensors.items():
             form = update.forms.get(name)
@@ -61,7 +62,7 @@ class Compressor:
         return Held(name, _UNCHANGED) if held.equals(own.read()) else own
 
     def _pack(self, name: str, own: Tensor, held: Held) -> Held | None:
-        """None if the difference is not finite, so that the host sees the values themselves."""
+        """Packs the difference, or returns None if it is not finite, so raw values are sent."""
         new, old = Floats(own.read(), own.form.dtype), Floats(held.read(), own.form.dtype)
         errors = self._errors.pop(name) if name in self._errors else zeros(new.count, "F32")
         packed = Held(name, self._packed_form(held))

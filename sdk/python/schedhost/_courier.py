@@ -1,4 +1,4 @@
-"""Moves weights between the model and the exchange folder, in the way that orders say."""
+"""Moves weights between the model and the exchange folder, as the host's commands direct."""
 
 from __future__ import annotations
 
@@ -16,12 +16,14 @@ from ._weights import Weights
 
 
 class Courier:
+    """Writes this worker's results for the host, and loads the host's weights into the model."""
+
     def __init__(self, exchange: Exchange, weights: Weights) -> None:
         self._exchange = exchange
         self._weights = weights
         self._compressor: Compressor | None = None
-        # The job's model as it last came, and this worker's own as it last went. Each is kept only
-        # if the job needs it.
+        # These are the job's model as last received, and this worker's as last sent. Each is kept
+        # only if the job needs it.
         self._common: Shadow | None = None
         self._sent: Shadow | None = None
         self._common_round: int | None = None
@@ -44,7 +46,7 @@ class Courier:
         self._write(self._weights.result())
 
     def send_copy(self, summary: Mapping[str, object]) -> Future[None]:
-        """As `send`, while training goes on. Nothing else may be asked until that is done."""
+        """Sends a copy in the background. Call no other method until the future is done."""
         self._start = self._sent = self._sent or Shadow()
         self._sent.copy(self._weights.result())
         thread = ThreadPoolExecutor(1)
@@ -53,7 +55,7 @@ class Courier:
         return sending
 
     def load(self, order: Order) -> bool:
-        """Gives the model the order's weights. If it cannot, the host gives the order anew."""
+        """Loads the command's weights. On failure, returns False and the host sends it again."""
         if order["patch"]:
             with self._exchange.reading("patch.safetensors") as reader:
                 self._weights.patch(reader)
@@ -68,7 +70,7 @@ class Courier:
         return common is not None
 
     def merge(self, order: Order) -> bool:
-        """As `load`, but keeps what the model has learnt since `send_copy`."""
+        """Works like `load`, but keeps what the model has learnt since `send_copy`."""
         assert self._sent
         if common := self._receive(order):
             with quietly():
@@ -77,7 +79,7 @@ class Courier:
         return common is not None
 
     def has_trained(self) -> bool:
-        """Whether the trained weights have changed since the round began."""
+        """Returns whether the trained weights have changed since the round began."""
         if self._start is not None:
             return self._differs_from(self._start)
         with self._exchange.reading("weights.safetensors") as reader:
@@ -125,7 +127,7 @@ class Courier:
 
     def _write(self, tensors: Mapping[str, Tensor]) -> None:
         ties = self._weights.ties(tensors)
-        # The host has done with the last result, or it would not have ordered this round.
+        # The host has finished with the last result, or it would not have started this round.
         with self._exchange.writing("result.safetensors", reuse=True) as file:
             if self._compressor and self._common:
                 with quietly():

@@ -17,7 +17,7 @@ _REMEDY = (
 
 
 def device() -> torch.device:
-    """The CUDA device if there is one, and otherwise the CPU.
+    """Returns the CUDA device if there is one, and otherwise the CPU.
 
     A process that was assigned a GPU and cannot use it gets an `Error`, because training on the
     CPU would take far longer, and might be paid for at a GPU's price.

@@ -26,12 +26,14 @@ Order = dict[str, Any]
 
 
 def round_of(order: Order) -> float:
-    """The end of the job counts as a round after all others."""
+    """Returns a command's round number. The end of the job counts as later than every round."""
     number: float = math.inf if order["type"] == "finish" else order.get("round", 0)
     return number
 
 
 class Exchange:
+    """Sends messages to the host, and reads its commands, which the protocol calls orders."""
+
     def __init__(self, folder: Path, bell: str | None) -> None:
         self._folder = folder
         self._orders = folder / "orders"
@@ -43,7 +45,7 @@ class Exchange:
 
     @classmethod
     def from_environment(cls) -> Exchange | None:
-        """This process's exchange, or None outside schedhost."""
+        """Returns this process's exchange, or None outside schedhost."""
         folder = os.environ.get("SCHEDHOST_EXCHANGE")
         return cls(Path(folder), os.environ.get("SCHEDHOST_BELL")) if folder else None
 
@@ -57,7 +59,7 @@ class Exchange:
         self._ring()
 
     def next_order(self) -> Order:
-        """Waits for an order that differs from the last."""
+        """Waits for a command that differs from the last one, and returns it."""
         self._last_order = self.wait_for(lambda order: order != self._last_order)
         return self._last_order
 
@@ -70,10 +72,10 @@ class Exchange:
             pause = min(pause * 2, _LONGEST_PAUSE)
 
     def current_order(self) -> Order:
-        """The newest order, which is empty until there has been one."""
+        """Returns the newest command, or an empty dict if there has been none."""
         with suppress(FileNotFoundError), self._exit_if_gone(), FileIO(self._orders) as file:
             file.seek(self._orders_read)
-            # The last may be only half written.
+            # The last line may be only half written.
             *lines, rest = file.readall().split(b"\n")
             self._orders_read = file.tell() - len(rest)
             for line in lines:
@@ -82,14 +84,14 @@ class Exchange:
         return self._newest_order
 
     def peek(self) -> Order | None:
-        """The current order, every so often. It is cheap enough for every step."""
+        """Returns the newest command, or None if asked too soon, so every step can call this."""
         if time.monotonic() < self._next_peek:
             return None
         self._next_peek = time.monotonic() + _PEEK_PAUSE
         return self.current_order()
 
     def has_order_after(self, number: int) -> bool:
-        """Whether a peek shows that the host has gone on past a round."""
+        """Returns whether `peek` shows that the host has moved past round `number`."""
         if (order := self.peek()) and round_of(order) > number:
             self._next_peek = 0.0
             return True
@@ -102,9 +104,9 @@ class Exchange:
 
     @contextmanager
     def writing(self, name: str, *, reuse: bool = False) -> Iterator[BufferedIOBase]:
-        """A file that takes `name` once it is complete.
+        """Opens a temporary file, and renames it to `name` once it is complete.
 
-        With `reuse`, it takes the blocks of the last one, which is quicker than taking new ones.
+        With `reuse`, the previous file is overwritten, which is quicker than allocating new blocks.
         """
         partial = self._folder / f"{name}.partial"
         with self._exit_if_gone():
@@ -118,7 +120,7 @@ class Exchange:
             partial.replace(self._folder / name)
 
     def doze(self, seconds: float = _LONGEST_PAUSE) -> None:
-        """Sleeps, unless the host says that there is a new order."""
+        """Sleeps for `seconds`, or until the host signals a new command through the wake FIFO."""
         if self._wake is None:
             time.sleep(seconds)
             return
@@ -135,6 +137,7 @@ class Exchange:
         return None
 
     def _ring(self) -> None:
+        """Notifies the host of a new message, by writing to the host's wake FIFO."""
         if self._bell:
             with suppress(OSError):
                 bell = os.open(self._bell, os.O_WRONLY | os.O_NONBLOCK)

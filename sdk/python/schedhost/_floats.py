@@ -22,17 +22,17 @@ _NAMES = {
     "F64": "float64",
 }
 WIDTHS = {"BF16": 2, "F16": 2, "F32": 4, "F64": 8}
-# Few enough elements for temporary arrays to stay in the processor's cache.
+# A piece has few enough elements for temporary arrays to stay in the processor's cache.
 _PIECE = 1 << 15
 
 
 def library() -> Any:
-    """Whoever built a model has imported one of them."""
+    """Returns NumPy or else PyTorch. The script imported one of them to build its model."""
     return sys.modules.get("numpy") or sys.modules["torch"]
 
 
 def quietly() -> AbstractContextManager[object]:
-    """Without NumPy's warnings of overflow and NaN, which the host reports better."""
+    """Suppresses NumPy's warnings of overflow and NaN, which the host reports better."""
     numpy = sys.modules.get("numpy")
     return numpy.errstate(all="ignore") if numpy else nullcontext()
 
@@ -46,7 +46,7 @@ def zeros(count: int, dtype: str) -> Array:
 
 
 def cast(values: Array, dtype: str) -> Array:
-    """A copy of `values`."""
+    """Returns a copy of `values` as `dtype`."""
     copy = zeros(len(values), dtype)
     copy[:] = values
     return copy
@@ -57,7 +57,7 @@ def is_finite(values: Array) -> bool:
 
 
 def difference(new: Array, old: Array) -> Array:
-    """`new - old`, in which an infinity that has stayed, as in a mask, is no change."""
+    """Returns `new - old`, counting an unchanged infinity, as in a mask, as no change."""
     change = new - old
     if not is_finite(change):
         change[new == old] = 0
@@ -77,7 +77,7 @@ class Floats:
         return (range(at, min(at + _PIECE, self.count)) for at in range(0, self.count, _PIECE))
 
     def __getitem__(self, piece: range) -> Array:
-        """It may share the tensor's memory."""
+        """Returns the values of a piece, which may share the tensor's memory."""
         if self._dtype == "BF16":  # NumPy lacks the type, which is the upper half of an F32.
             wide = bytearray(4 * len(piece))
             view(wide, "I16")[1::2] = view(self._bytes(piece), "I16")
@@ -88,7 +88,7 @@ class Floats:
     def __setitem__(self, piece: range, values: Array) -> None:
         if self._dtype == "BF16":
             bits = values.view(library().int32)
-            # To the nearest, and a tie to the even one.
+            # This rounds to the nearest value, with ties to even.
             view(self._bytes(piece), "I16")[:] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
         else:
             view(self._bytes(piece), self._dtype)[:] = values

@@ -1,4 +1,4 @@
-"""Tells a script that stops training on purpose from one that crashes or is told to end."""
+"""Distinguishes a script that stops training on purpose from one that crashes or is signalled."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _STOP_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM}
 
 
 def is_break(frame: FrameType | None) -> bool:
-    """Whether `frame`, which has just dropped a `for` loop's iterator, did so by choice.
+    """Returns whether `frame`, which has just dropped a `for` loop's iterator, chose to do so.
 
     Python closes the iterator in the same way for `break`, `return` and an exception. The first
     two pop it with an instruction of their own, while an exception leaves the frame at the

@@ -1,4 +1,4 @@
-"""Finds what shuffles for PyTorch's data loaders, so that each worker can shuffle differently."""
+"""Finds the random state of PyTorch's data loaders, so each worker can shuffle differently."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ def instances(objects: list[Any], kinds: type | tuple[type, ...]) -> list[Any]:
 
 
 def sampler_generators(torch: Any, objects: list[Any]) -> list[Any]:
-    """The generators that `DataLoader(shuffle=True, generator=...)` and its like were given."""
+    """Returns the generators given to random samplers, as by `DataLoader(generator=...)`."""
     samplers = instances(objects, _random_samplers(torch))
     generators = instances([getattr(it, "generator", None) for it in samplers], torch.Generator)
     return list({id(it): it for it in generators if it is not torch.default_generator}.values())
 
 
 def reshuffle_iterators(torch: Any, objects: list[Any]) -> None:
-    """Gives a new order to the iterators that chose theirs before the generators were reseeded."""
+    """Reshuffles the iterators that chose their order before the generators were reseeded."""
     # PyTorch has no public way to do this, so another version may lack these names.
     try:
         for iterator in instances(objects, torch.utils.data.dataloader._BaseDataLoaderIter):

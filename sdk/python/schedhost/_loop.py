@@ -39,7 +39,7 @@ class Loop(Iterator[Round]):
                 raise
 
     def close(self) -> None:
-        """Does what a `break` does."""
+        """Leaves the loop early, as a `break` does."""
         self._session.leave()
 
     def _leave_or_exit(self) -> None:

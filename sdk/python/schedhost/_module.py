@@ -1,4 +1,4 @@
-"""A PyTorch module as a model. PyTorch runs without NumPy, and so does this."""
+"""Adapts a PyTorch module to the `Model` interface, without NumPy, which may not be installed."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Module(Model):
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
         self._state: dict[str, Any] = {}
-        # These are the state's keys, by tensor name, for what is no parameter or buffer.
+        # This maps tensor names to state keys, for tensors that are neither parameters nor buffers.
         self._extra_keys: dict[str, str] = {}
         self._frozen_dtypes: dict[str, torch.dtype] = {}
 
@@ -59,7 +59,7 @@ class Module(Model):
             self._module.load_state_dict(state, strict=False)
 
     def _locate(self, key: str) -> tuple[str, torch.nn.Module]:
-        """`key` without the parts that wrappers add, and the innermost layer that it names."""
+        """Returns `key` without the parts that wrappers add, and the innermost layer it names."""
         *path, leaf = key.split(".")
         kept = []
         layer = self._module
@@ -145,7 +145,7 @@ class _Tensor(Tensor):
         return tensor.dtype == self._dtype and tensor.is_contiguous() and not is_lazy_view
 
     def _plain(self) -> torch.Tensor:
-        """Its values in row-major order on its own device, copied only if need be."""
+        """Returns the values in row-major order on the same device, copying only if needed."""
         tensor = self._tensor.detach()
         if self._is_plain():
             return tensor

@@ -1,4 +1,4 @@
-"""Numbers from the user's code, as Python, NumPy or PyTorch scalars."""
+"""Validates numbers from the user's code, which may be Python, NumPy or PyTorch scalars."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _warned_about: set[str] = set()
 
 
 def metrics(values: Mapping[str, object]) -> dict[str, float]:
-    """The values that are single numbers. A bad one is no reason to lose a finished training."""
+    """Returns the valid metrics. A bad one only warns, so a finished training is not lost."""
     converted = {}
     for name, value in values.items():
         number = _scalar(value)
@@ -38,7 +38,7 @@ def metrics(values: Mapping[str, object]) -> dict[str, float]:
 
 
 def finite(values: Mapping[str, float]) -> dict[str, float]:
-    """The values that fit in one message to the host."""
+    """Returns the finite values, up to the number that fit in one message to the host."""
     kept: dict[str, float] = {}
     for name, value in values.items():
         if not math.isfinite(value):

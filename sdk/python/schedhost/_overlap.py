@@ -1,4 +1,4 @@
-"""A round that begins while the last one's result is still on its way."""
+"""Overlapped rounds, which begin while the previous round's result is still being sent."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ._exchange import Exchange, Order, round_of
 
 
 class HeadStart:
-    """Watches for the order of a round that has begun without it."""
+    """Watches for the host's command for a round that the worker has already begun."""
 
     def __init__(
         self, number: int, exchange: Exchange, courier: Courier, sending: Future[None]
@@ -23,10 +23,10 @@ class HeadStart:
         self._order: Order | None = None
         self._is_void = False
         self.merging = 0.0
-        """The seconds that taking in the average has cost."""
+        """The seconds spent on merging the average into the model."""
 
     def between_steps(self) -> bool:
-        """Takes in the average if it has come. Says whether the round is to be cut short."""
+        """Merges the average if it has arrived, and returns whether to end the round early."""
         if self._order:
             return self._exchange.has_order_after(self._number)
         if not self._is_void and (order := self._exchange.peek()) and self._is_news(order):
@@ -34,7 +34,7 @@ class HeadStart:
         return self._is_void
 
     def settle(self) -> Order | None:
-        """Waits for the average, and gives its order; or None if the round's steps are void."""
+        """Waits for the average. Returns its command, or None if the round's steps are void."""
         self._sending.result()
         while not self._order and not self._is_void:
             self._take(self._exchange.wait_for(self._is_news))
@@ -50,7 +50,8 @@ class HeadStart:
     def _take(self, order: Order) -> None:
         began, self._tried = time.monotonic(), order
         self._sending.result()
-        # The steps build on the last result, so they are worth no more than that was.
+        # The steps build on the last result, so they are void if the host did not count that
+        # result.
         if round_of(order) > self._number or not order["counted"]:
             self._is_void = True
         elif self._courier.merge(order):

@@ -1,4 +1,4 @@
-"""How far a job has come, and how fast it goes."""
+"""Reports a job's progress and throughput to the host."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _WINDOW = 10  # Throughput is the mean over so many periods.
 
 
 class Pace:
-    """Turns step counts into messages, at most one a period."""
+    """Turns step counts into progress messages, at most one in each period."""
 
     def __init__(self) -> None:
         self._marks: deque[tuple[float, int]] = deque(maxlen=_WINDOW)
@@ -48,9 +48,9 @@ atexit.register(_pace.flush)
 
 
 def progress(step: int, total: int | None = None) -> None:
-    """Says that `step` steps are done, out of `total` if that is known.
+    """Reports that `step` steps are done, out of `total` if that is known.
 
-    From this come the job's metrics `progress` and `throughput`, in steps a second. It is cheap
+    This sets the job's metrics `progress` and `throughput`, in steps a second. It is cheap
     enough to call at every step. Outside schedhost it does nothing.
     """
     step = _numbers.count("step", step, least=0)

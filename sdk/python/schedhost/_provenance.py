@@ -16,6 +16,8 @@ Step = tuple[int, int]
 
 
 class Provenance:
+    """Records which weights each metric was measured on."""
+
     def __init__(self) -> None:
         self._values: dict[str, float] = {}
         self._in_loop: dict[str, Step] = {}
@@ -31,14 +33,14 @@ class Provenance:
             self._after_change.update(_numbers.finite(metrics))
 
     def take(self, step: Step) -> list[str]:
-        """Gives the names of the metrics that were last reported at `step`, and forgets them."""
+        """Returns the names of the metrics that were last reported at `step`, and forgets them."""
         names = sorted(name for name, at in self._in_loop.items() if at == step)
         for name in names:
             del self._in_loop[name]
         return names
 
     def mark(self, exchange: Exchange, *, has_stopped_early: bool) -> None:
-        """Repeats the metrics of other weights under marked names. They also keep their own."""
+        """Reports each metric of unsaved weights a second time, under a name with a suffix."""
         early = sorted(self._in_loop) if has_stopped_early else []
         changed = sorted(self._after_change)
         for name in early + changed:

@@ -13,7 +13,7 @@ class Round:
     """A stretch of local training between two averages."""
 
     number: int
-    """Which round this is, from 1."""
+    """The round's number, counted from 1."""
     rank: int
     """This worker's slot, from 0."""
     world_size: int
@@ -43,7 +43,7 @@ class Round:
         self._rounds = rounds
         self._steps = steps
         self._seconds = seconds
-        self._between_steps = between_steps  # Says whether to stop.
+        self._between_steps = between_steps  # This returns whether to stop.
         self._began = time.monotonic()
         self._taken = 0
         self._samples: int | None = None
@@ -52,7 +52,7 @@ class Round:
         self._before_leaving: Callable[[], None] = lambda: None
 
     def steps(self) -> Iterator[int]:
-        """Counts out the round's steps, from 0. A second call goes on where the first stopped.
+        """Yields the round's step numbers, from 0. A second call resumes where the first stopped.
 
         It ends on the job's `local_steps` or `round_time`, or when the other workers have gone on
         without this one. There is always at least one step.
@@ -66,7 +66,7 @@ class Round:
             yield self._taken - 1
 
     def report(self, /, *, samples: SupportsFloat | None = None, **metrics: object) -> None:
-        """Says how the round went. A later call updates the values that it names.
+        """Records the round's sample count and metrics. A later call updates the values it names.
 
         `samples` is how many examples or tokens this worker trained on in the round, and is its
         weight in the average. Without it the weight is the number of steps taken. A metric that

@@ -1,4 +1,4 @@
-"""The safetensors format, a tensor at a time.
+"""Reads and writes the safetensors format, one tensor at a time.
 
 A file is the header's length as 8 little-endian bytes, the header as JSON, and then the tensors'
 bytes with no gaps. The header gives each tensor's dtype, shape and offsets into those bytes.
@@ -45,7 +45,7 @@ def _header(
 
 @lru_cache(maxsize=1)
 def _parse(text: bytes) -> tuple[dict[str, str], dict[str, Form], dict[str, range]]:
-    """The metadata, each tensor's form, and its place in the file."""
+    """Returns the metadata, each tensor's dtype and shape, and its byte range in the file."""
     entries, data = json.loads(text), 8 + len(text)
     metadata, forms, spans = dict(entries.pop(METADATA, {})), {}, {}
     for key, entry in entries.items():
@@ -56,7 +56,7 @@ def _parse(text: bytes) -> tuple[dict[str, str], dict[str, Form], dict[str, rang
 
 
 class Source(ABC):
-    """Tensors to load a model from. `forms` lists them."""
+    """A source of tensors to load a model from. `forms` has their dtypes and shapes."""
 
     name: str
     forms: dict[str, Form]
@@ -67,7 +67,7 @@ class Source(ABC):
 
 
 class Reader(Source):
-    """An open file."""
+    """An open safetensors file."""
 
     def __init__(self, file: BufferedIOBase, name: str) -> None:
         self.name = name

@@ -12,9 +12,9 @@ from . import _loaders, _twister
 from ._loaders import instances
 
 _SEED_LIMIT = 2**31
-# PyTorch starts from 64 random bits, which are almost never below this. A chosen seed is.
+# PyTorch's default seed is 64 random bits, so a seed below this was almost surely chosen.
 _LARGEST_CHOSEN_TORCH_SEED = 2**40
-# The same holds for NumPy, which starts from 128.
+# The same holds for NumPy, whose default seed is 128 random bits.
 _LARGEST_CHOSEN_NUMPY_SEED = 2**96
 # This allows for about 30,000 draws by libraries from a generator that nobody seeded.
 _STATES_TO_SEARCH = 100
@@ -25,7 +25,7 @@ _random_state_at_import = random.getstate()
 
 
 class Seeds:
-    """A record of the script's seed: `given`, or else what its generators show. It changes none."""
+    """The script's seed: `given`, or else inferred from its generators without changing them."""
 
     def __init__(self, given: int | None) -> None:
         self._numpy = sys.modules.get("numpy")
@@ -47,7 +47,7 @@ class Seeds:
         self._from_script = _mix(*seeds) if seeds else 0
 
     def for_round(self, host_seed: int) -> int:
-        """Gives `rnd.seed`, from the host's seed for this slot and round."""
+        """Returns `rnd.seed`, from the host's seed for this slot and round."""
         return (self._from_script + host_seed) % _SEED_LIMIT
 
     def reseed(self, host_seed: int) -> None:
@@ -77,7 +77,7 @@ class Seeds:
         return seeds
 
     def _own_seeds(self) -> list[int]:
-        """Gives a number for each seeded generator that the script has made and still holds."""
+        """Returns a number for each seeded generator that the script has made and still holds."""
         # Garbage must not count, since the moment at which it goes differs between runs.
         gc.collect()
         objects = gc.get_objects()
@@ -102,7 +102,7 @@ def _mix(*parts: object) -> int:
 
 
 def _whole_number_arguments() -> list[int]:
-    """A seed may be among these. Learning rates and paths are left out, since they are none."""
+    """Returns the script's whole-number arguments, since one of them may be a seed."""
     values = (argument.rpartition("=")[2] for argument in sys.argv[1:])
     return [int(value) for value in values if re.fullmatch("[0-9]{1,40}", value)]
 
@@ -146,7 +146,7 @@ def _is_numpy_seeded(numpy: Any) -> bool:
 
 
 def _draws_lead_to(state: tuple[int, ...], start: tuple[int, ...]) -> bool:
-    """Whether draws alone explain how a Mersenne Twister came from `start` to `state`."""
+    """Returns whether draws alone take a Mersenne Twister from `start` to `state`."""
     replay = random.Random()
     replay.setstate((random.Random.VERSION, (*start[: _twister.WORDS], _twister.WORDS), None))
     for _ in range(_STATES_TO_SEARCH):

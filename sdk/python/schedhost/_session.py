@@ -1,4 +1,4 @@
-"""A worker's part in a job: it follows the host's orders, one round at a time."""
+"""A worker's session with the host, which follows the host's commands one round at a time."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _PROTOCOL = 1
 class Session:
     def __init__(self, exchange: Exchange, weights: Weights, seed: int | None) -> None:
         self.is_leader: bool | None = None
-        """It is None until the host has finished the job."""
+        """Whether the host chose this worker as leader, or None until the job is finished."""
         self.is_abandoned = False
         """Whether the loop was dropped in mid-round without a `break`, as by an exception."""
 
@@ -87,19 +87,19 @@ class Session:
                     self._finish(order)
             else:
                 self._exchange.doze()
-        # What was measured last describes the saved model if averaging has changed nothing.
+        # The last metrics describe the saved model if averaging has changed nothing.
         if own_fingerprint == self._saved_fingerprint:
             self._provenance.take(last_step)
 
     def end_at_exit(self) -> None:
-        """Settles what the script has left open: a round, and metrics of unsaved weights."""
+        """Offers an unfinished round to the host at exit, and marks metrics of unsaved weights."""
         has_crashed = hasattr(sys, "last_value")
         if has_crashed or not self._may_leave():
             return
         has_stopped_early = self._has_left or self._round is not None
         if self._round is not None:
             self._offer_last_round(self._round)
-        # The other workers' metrics give way to these, so marking them would be a false alarm.
+        # This worker's metrics override the others', so marking theirs would be a false alarm.
         if self.is_leader or os.environ["SCHEDHOST_RANK"] == "0":
             self._provenance.mark(self._exchange, has_stopped_early=has_stopped_early)
 
@@ -117,7 +117,7 @@ class Session:
 
     def _offer_last_round(self, rnd: Round) -> None:
         """Offers the steps of an unfinished round, which the host takes if the exit code is 0."""
-        # Only the host can tell whether these turn out to describe the saved model.
+        # Only the host can tell whether these metrics turn out to describe the saved model.
         metrics = self._provenance.take((rnd.number, rnd._taken))
         work, checksum = None, None
         try:
@@ -144,7 +144,7 @@ class Session:
         )
 
     def _follow_orders(self) -> None:
-        """Carries out orders until one begins a round or finishes the job."""
+        """Carries out the host's commands until one begins a round or finishes the job."""
         while True:
             order = self._exchange.next_order()
             if order["type"] == "share":
@@ -192,7 +192,7 @@ class Session:
         self._begin_round(order, self._head_start.between_steps)
 
     def _end_last_round(self) -> dict[str, object] | None:
-        """Ends the round early. Gives its summary if there are steps that can still count."""
+        """Ends the round early, and returns its summary if it has steps that can still count."""
         rnd, self._round = self._round, None
         assert rnd is not None
         rnd._before_leaving()
@@ -214,7 +214,7 @@ class Session:
         return summary
 
     def _summarise(self, rnd: Round) -> dict[str, object] | None:
-        """Closes a round. Gives None if it built on a result that the host left out."""
+        """Closes a round. Returns its summary, or None if it built on a discarded result."""
         self._round = None
         seconds = time.monotonic() - self._began
         if self._head_start:

@@ -1,4 +1,4 @@
-"""Weights kept in memory beside the model's own."""
+"""In-memory copies of weights, kept apart from the model's own."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ._tensor import Fill, Form, Tensor
 
 
 class Held(Tensor):
-    """Bytes that belong to no model."""
+    """A tensor in a buffer of its own, which belongs to no model."""
 
     def __init__(self, name: str, form: Form) -> None:
         super().__init__(name, form.library_dtype, form.shape, frozen=False)
@@ -31,7 +31,7 @@ class Held(Tensor):
 
 
 class Shadow(Source):
-    """A copy of the tensors that travel, from which the model can be loaded."""
+    """A copy of the tensors that are exchanged, from which the model can be loaded."""
 
     name = "the job's model"
 
@@ -40,7 +40,7 @@ class Shadow(Source):
         self.tensors: dict[str, Held] = {}
 
     def reshape(self, forms: Mapping[str, Form]) -> None:
-        """Makes room for just these tensors, and keeps the values of those that it has."""
+        """Allocates exactly these tensors, and keeps the values of those whose form is the same."""
         if forms != self.forms:
             self.tensors = {
                 name: self.tensors[name] if self.forms.get(name) == form else Held(name, form)
@@ -66,7 +66,7 @@ class Shadow(Source):
         return f"{value:08x}"
 
     def rebase(self, own: Mapping[str, Tensor], onto: Shadow, buffers: Collection[str]) -> None:
-        """Becomes `onto`, plus the change from what this held to `own`."""
+        """Sets this copy to `onto`, plus the change from its old values to `own`."""
         sent = set(self.forms)
         self.reshape(onto.forms)
         for name, held in self.tensors.items():
@@ -90,6 +90,6 @@ def _add_change(then: Floats, now: Floats, new: Floats) -> None:
 
 
 def _meet_halfway(then: Floats, now: Floats, new: Floats) -> None:
-    """For running statistics, since adding a change could push a variance below zero."""
+    """Averages running statistics, since adding a change could push a variance below zero."""
     for piece in then.pieces():
         then[piece] = new[piece] / 2 + now[piece] / 2

@@ -1,4 +1,4 @@
-"""Rounds for a trainer that owns its loop."""
+"""Runs rounds for a training framework that has its own loop."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ._round import Round
 
 
 class Stepper:
-    """`rounds()` as one call a step. It takes the same arguments.
+    """An alternative to `rounds()` that is called once per step. It takes the same arguments.
 
     Make it before training, since it waits for the first weights:
 

@@ -1,4 +1,4 @@
-"""What the rest of the package knows about a tensor, whichever library owns it."""
+"""The interfaces for tensors and models, which hide whether NumPy or PyTorch owns them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ._error import Error
 
-# NumPy's and PyTorch's name for each dtype, to its safetensors code and its size in bytes.
+# This maps NumPy's and PyTorch's name for a dtype to its safetensors code and size in bytes.
 _DTYPES = {
     "bool": ("BOOL", 1),
     "int8": ("I8", 1),
@@ -68,7 +68,7 @@ class Tensor(ABC):
     """A live tensor of the user's model."""
 
     is_buffer = False
-    """Whether training changes it by other means than gradients, as with a running mean."""
+    """Whether training changes the tensor without gradients, as with a running mean."""
 
     def __init__(self, name: str, dtype: str, shape: tuple[int, ...], *, frozen: bool) -> None:
         self.dtype = dtype
@@ -88,24 +88,24 @@ class Tensor(ABC):
 
     @abstractmethod
     def place(self) -> Hashable:
-        """Where its values live. Tied tensors have the same place."""
+        """Returns a key for the tensor's memory location. Tied tensors have the same key."""
 
     @abstractmethod
     def read(self) -> memoryview:
-        """Its bytes in row-major order, copied only if they do not already lie that way."""
+        """Returns the bytes in row-major order, copying only if they are stored differently."""
 
     @abstractmethod
     def write(self, fill: Fill) -> None:
-        """Overwrites it with the bytes that `fill` puts in a buffer, in row-major order."""
+        """Overwrites the tensor with the bytes that `fill` puts in a buffer, in row-major order."""
 
     def digest(self) -> str:
-        """A hash of its dtype, shape and bytes."""
+        """Returns a hash of the tensor's dtype, shape and bytes."""
         digest = hashlib.sha256(str(self.form).encode())
         digest.update(self.read())
         return digest.hexdigest()
 
     def checksum(self) -> int:
-        """A number that changes when its bytes do, for a small part of the cost of `digest`."""
+        """Returns a checksum of the bytes, which is much cheaper to compute than `digest`."""
         return binascii.crc32(self.read())
 
 
@@ -128,8 +128,8 @@ class Model(ABC):
 
     @abstractmethod
     def tensors(self) -> dict[str, Tensor]:
-        """Its tensors as they are now, since training may rebind them."""
+        """Returns the model's current tensors, since training may rebind them."""
 
     @abstractmethod
     def commit(self, written: Collection[str]) -> None:
-        """Hands it the named tensors, from the last call of `tensors`, once they are written."""
+        """Stores the named tensors, from the last call of `tensors`, in the model after a write."""

@@ -30,7 +30,7 @@ def train(script: ModuleType, *, lr: float, batch_size: int, rounds: int, local_
 
     batches = None
     for rnd in _worker.rounds(model, rounds=rounds, local_steps=local_steps):
-        # Started in the first round, the batches are drawn from the reseeded generators.
+        # The batches start in the first round, so that they are drawn from the reseeded generators.
         batches = batches or _cycle(make_batches, rnd.rank, rnd.world_size, batch_size)
         samples = 0
         total_loss = torch.zeros((), device=device)  # Read once a round: reading stalls a GPU.
@@ -85,7 +85,7 @@ def _cycle(make_batches: _Function, rank: int, world_size: int, batch_size: int)
 
 
 def _move(value: Any, device: torch.device) -> Any:
-    """`value` with its tensors on `device`, at any depth of lists, tuples and dicts."""
+    """Returns `value` with its tensors on `device`, at any depth of lists, tuples and dicts."""
     if isinstance(value, dict):
         return {key: _move(item, device) for key, item in value.items()}
     if isinstance(value, (tuple, list)) and not hasattr(value, "to"):
@@ -95,7 +95,7 @@ def _move(value: Any, device: torch.device) -> Any:
 
 
 def _size(value: Any) -> int:
-    """The length of the first tensor in `value` that has one, or 0."""
+    """Returns the length of the first tensor in `value` that has one, or 0."""
     if torch.is_tensor(value):
         return len(value) if value.dim() else 0
     if isinstance(value, Mapping):

@@ -1,4 +1,4 @@
-"""Tells a Mersenne Twister that was given a seed from one that the system has filled.
+"""Detects whether a script seeded a Mersenne Twister, or the system filled it at random.
 
 Python's `random` keeps no seed. But it makes its state from a key of 624 words, which is random if
 the system supplied it, and is the seed's few words over and over if a script did. The steps of the
@@ -18,7 +18,7 @@ _MASK = (1 << 32) - 1
 
 
 def was_seeded(generator_state: tuple[int, ...], renewals: int) -> bool:
-    """Whether a state came from a chosen seed, and has since been renewed at most so often."""
+    """Returns whether a state came from a chosen seed, at most `renewals` regenerations ago."""
     state = list(generator_state[:WORDS])
     for _ in range(renewals + 1):
         key = _key(state)
@@ -29,7 +29,7 @@ def was_seeded(generator_state: tuple[int, ...], renewals: int) -> bool:
 
 
 def words_of(generator: random.Random) -> tuple[int, ...]:
-    """Gives the generator's state without its last number, which is only the position in it."""
+    """Returns the generator's state without its last number, which is only the position in it."""
     return tuple(random.Random.getstate(generator)[1][:WORDS])
 
 
@@ -58,7 +58,7 @@ def _spread(word: int, factor: int) -> int:
 
 def _undo_renewal(state: list[int]) -> None:
     def joined(i: int) -> int:
-        """Gives the top bit of the old word `i`, with the other bits of the next one."""
+        """Returns the top bit of the old word `i`, with the other bits of the next one."""
         twisted = state[i] ^ state[(i + _MIDDLE) % WORDS]
         return ((twisted ^ _MATRIX) << 1 | 1) if twisted & _TOP_BIT else twisted << 1
 

@@ -1,4 +1,4 @@
-"""Which of a model's tensors travel, and the checks that keep workers' models the same."""
+"""Decides which of a model's tensors are exchanged, and checks that workers' models match."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from ._tensor import Model, Tensor
 
 
 class Weights:
-    """A model, held to the names, forms and ties with which it began.
+    """A model whose tensor names, dtypes, shapes and ties must stay as they began.
 
-    Tied tensors go by the name that sorts first. A frozen tensor does not travel until some worker
+    Tied tensors go by the name that sorts first. A frozen tensor is not sent until some worker
     changes it, as happens to an EMA teacher or a layer that is unfrozen.
     """
 
@@ -49,7 +49,7 @@ class Weights:
         return {name: tensors[name].digest() for name in sorted(self._frozen)}
 
     def result(self) -> dict[str, Tensor]:
-        """The tensors to be averaged: the trained ones, and the frozen ones that have changed."""
+        """Returns the tensors to average: the trained ones, and frozen ones that have changed."""
         tensors = self.current()
         # The bytes are checked, since PyTorch's version counter misses a write through `.data`.
         for name, checksum in sorted(self._checksums.items()):
@@ -59,14 +59,14 @@ class Weights:
         return {name: tensors[name] for name in self._aliases if name not in self._checksums}
 
     def crc32(self) -> int:
-        """Of the bytes of `result`, tensor after tensor in the order of their names."""
+        """Returns the CRC-32 of the tensors of `result`, in the order of their names."""
         value = 0
         for _, tensor in sorted(self.result().items()):
             value = binascii.crc32(tensor.read(), value)
         return value
 
     def fingerprint(self) -> list[int] | None:
-        """Quick checksums of the weights, or None if the model can no longer be read."""
+        """Returns quick checksums of the weights, or None if the model can no longer be read."""
         # An evaluation can change buffers, so they count only if there is nothing else.
         names = self._aliases.keys() - set(self.buffers) or self._aliases.keys()
         try:
@@ -83,7 +83,7 @@ class Weights:
         _safetensors.write(file, {name: tensors[name] for name in names}, self.ties(names))
 
     def ties(self, names: Collection[str]) -> dict[str, str]:
-        """The other names of these tensors, each with the one under which it is stored."""
+        """Maps each alias of these tensors to the name under which the tensor is stored."""
         return {alias: name for name in sorted(names) for alias in self._aliases[name]}
 
     def check(self, reader: _safetensors.Source) -> None:
@@ -128,7 +128,7 @@ class Weights:
         self._model.commit(written)
 
     def current(self) -> dict[str, Tensor]:
-        """The model's tensors, if training has changed nothing but the values that it may."""
+        """Returns the model's tensors, after checking that their names, forms and ties remain."""
         tensors = self._model.tensors()
         if changed := tensors.keys() ^ self._forms.keys():
             raise Error(

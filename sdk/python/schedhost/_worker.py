@@ -44,7 +44,7 @@ def rounds(
     far and waits for the other workers to finish. In a job with `overlap`, a round begins at once,
     and the last one's average is merged in between two of its steps.
 
-    A frozen tensor does not travel unless it changes. It is a parameter with `requires_grad` off,
+    A frozen tensor is not sent unless it changes. It is a parameter with `requires_grad` off,
     an array that is not writeable, or one named in `frozen`.
 
     With several workers, the global generators of `random`, NumPy and PyTorch are reseeded before
@@ -105,7 +105,7 @@ def report(**metrics: object) -> None:
 
 
 def is_leader() -> bool:
-    """Whether this is the one process that should evaluate and save.
+    """Returns whether this is the one process that should evaluate and save.
 
     After the loop over `rounds()` it is the survivor that the host chose. Before that, and in a job
     without rounds, it is rank 0. Outside schedhost it is always true.

@@ -35,7 +35,8 @@ def main() -> None:
                 "add torch to the project's requirements.txt"
             )
         script = _import(options.script)
-        # After the script, which may set variables that PyTorch reads when it is imported.
+        # The trainer is imported after the script, which may set variables that PyTorch reads on
+        # import.
         from ._trainer import train
 
         train(
@@ -73,8 +74,8 @@ def _parse_arguments() -> argparse.Namespace:
 
 
 def _import(path: Path) -> ModuleType:
-    """Runs the script as Python would, but for its `if __name__ == "__main__"` block."""
-    # That is how multiprocessing runs the main script in a child. Under its name for it, the
+    """Runs the script as Python would, except for its `if __name__ == "__main__"` block."""
+    # multiprocessing runs the main script as `__mp_main__` in a child. Under that name, the
     # script's classes unpickle in DataLoader workers whatever the file is called.
     script = ModuleType("__mp_main__")
     script.__file__ = str(path.resolve())

@@ -1,7 +1,10 @@
-//! Acquisition policies: what to rent for which slot, and when to give it back.
+//! Acquisition policies: what to rent for which slot, and when to release it.
 //!
-//! The host sends changes. [`Marketplace`] keeps the mirror, so a policy sees plain jobs, stocks
-//! and rentals. Under `cargo test`, [`bench`](mod@bench) plays the host.
+//! The host sends only changes. [`Marketplace`] applies them to a copy of the host's state, so a
+//! policy sees whole jobs, offer lists and rentals. Under `cargo test`, [`bench`](mod@bench)
+//! simulates the host. In this API a [`Buyer`] is an acquisition policy, a [`Lot`] is a cloud
+//! offer, a [`Stock`] is a market's offer list, and a [`Tenant`] is a slot that is assigned to a
+//! rental.
 
 #[cfg(not(target_family = "wasm"))]
 pub mod bench;
@@ -26,9 +29,11 @@ pub use crate::glue::acquisition::api::{
     RentalId, Stage, Stock, Tenant,
 };
 
-/// An acquisition policy. Export it with [`export_acquisition!`](crate::export_acquisition).
+/// An acquisition policy, which decides what to rent and release. Export it with
+/// [`export_acquisition!`](crate::export_acquisition).
 pub trait Buyer: DeserializeOwned {
-    /// Called whenever something has changed, which includes the results of its own moves.
+    /// Makes the policy's decisions. The host calls this whenever something has changed, including
+    /// as a result of earlier decisions.
     fn acquire(&mut self, market: &mut Marketplace);
 }
 

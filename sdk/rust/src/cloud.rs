@@ -27,59 +27,59 @@ pub use crate::glue::cloud::{
 };
 use crate::{Offer, Timestamp};
 
-/// How the label of every order begins.
+/// The prefix of every order's label.
 pub const LABEL_PREFIX: &str = "schedhost-";
 
 /// A cloud adapter. Export it with [`export_cloud!`](crate::export_cloud).
 ///
-/// The host retries, keeps the records and enforces the budget. Any call may go to a fresh value,
-/// so keep what matters in the instance's handle; see [`pack`].
+/// The host retries, keeps the records and enforces the budget. Any call may go to a fresh adapter,
+/// so keep a machine's state in the instance's handle; see [`pack`].
 pub trait Cloud: DeserializeOwned {
-    /// What it asks to be allowed, and what is true of the provider. May not use [`http`] or
-    /// [`exec`].
+    /// Returns the permissions that the adapter requests, and the provider's capabilities. This
+    /// method may not use [`http`] or [`exec`].
     fn terms(&self) -> Terms;
 
-    /// What can be rented now. The host checks each offer against the query again.
+    /// Returns the offers that can be rented now. The host checks each against the query again.
     fn offers(&self, query: &Query) -> Result<Vec<Offer>, Fault>;
 
-    /// Orders a machine, once: never repeat a request that may have been heard. If anything was
-    /// made, even a failure, give it back as an instance.
+    /// Orders a machine. Never repeat a request that the provider may have received. If anything
+    /// was created, even a failed machine, return it as an instance.
     fn create(&self, order: &Order) -> Result<Instance, Fault>;
 
-    /// Says how a machine is doing, and takes any step that it still needs, such as being given
-    /// the key. The handle may be one from [`list`](Self::list).
+    /// Returns a machine's state, and performs any setup step that is still needed, such as
+    /// installing the key. The handle may be one from [`list`](Self::list).
     fn poll(&self, handle: &str, public_key: &str) -> Result<Instance, Fault>;
 
-    /// Every machine whose label begins with [`LABEL_PREFIX`]. An error must never pass for an
-    /// empty list.
+    /// Lists every machine whose label begins with [`LABEL_PREFIX`]. An error must never be
+    /// reported as an empty list.
     fn list(&self) -> Result<Listing, Fault>;
 
     /// Starts a stopped machine, with a new expiry.
     fn start(&self, handle: &str, now: Timestamp, expiry: Option<Timestamp>) -> Result<(), Fault>;
 
-    /// Deletes a machine and its disk. One that is gone already is a success.
+    /// Deletes a machine and its disk, and succeeds if the machine is gone already.
     fn destroy(&self, handle: &str) -> Result<(), Fault>;
 }
 
-/// Makes a handle, or an offer's id, of a value.
+/// Serializes a value for use as a handle or as an offer's id.
 pub fn pack(value: &impl Serialize) -> String {
     serde_json::to_string(value).expect("a handle is plain data")
 }
 
-/// The value that [`pack`] was given.
+/// Deserializes a value that [`pack`] serialized.
 pub fn unpack<T: DeserializeOwned>(handle: &str) -> Result<T, Fault> {
     serde_json::from_str(handle)
         .map_err(|error| Fault::Invalid(format!("`{handle}` is not from this adapter: {error}")))
 }
 
-/// For tests: an adapter with these settings, or what the user would be told of them.
+/// Creates an adapter with these settings, for a test. The error is what the user would see.
 #[cfg(not(target_family = "wasm"))]
 pub fn configure<C: Cloud>(settings: impl ToString) -> Result<C, String> {
     crate::glue::parse_settings(&settings.to_string())
 }
 
 impl Default for Access {
-    /// Nothing at all.
+    /// Returns a request for no permissions.
     fn default() -> Self {
         Self {
             origins: Vec::new(),
@@ -92,7 +92,7 @@ impl Default for Access {
 }
 
 impl Default for Query {
-    /// Any machine on demand.
+    /// Returns a query that matches any on-demand machine.
     fn default() -> Self {
         Self {
             cpus: 0,
@@ -112,7 +112,7 @@ impl Default for Query {
 }
 
 impl Offer {
-    /// A machine on demand, of which nothing more is said yet.
+    /// Creates an on-demand offer whose other fields are empty or zero.
     pub fn new(id: impl Into<String>, price: f64) -> Self {
         Self {
             id: id.into(),
@@ -142,14 +142,15 @@ impl Offer {
 }
 
 impl Order {
-    /// Shell text that defines the watchdog's three `functions`, starts it in the background, and
-    /// returns at once.
+    /// Returns shell text that defines the watchdog's three `functions` and starts the watchdog in
+    /// the background, without waiting for it.
     pub fn watchdog_script(&self, functions: &str) -> String {
-        let (functions, watchdog) = (functions.trim_end(), self.watchdog.trim_end());
+        let functions = functions.trim_end();
+        let watchdog = self.watchdog.trim_end();
         format!("(\ntrap '' HUP\n{functions}\n{watchdog}\n) </dev/null >/dev/null 2>&1 &\n")
     }
 
-    /// For tests: an order at the offer's price, at the epoch, for an hour.
+    /// Creates an order for a test: at the offer's price, at the epoch, for an hour.
     #[cfg(not(target_family = "wasm"))]
     pub fn sample(offer: Offer) -> Self {
         Self {
@@ -168,7 +169,7 @@ impl Order {
 }
 
 impl Instance {
-    /// One of which nothing more is said yet.
+    /// Creates an instance whose other fields are empty.
     pub fn new(
         id: impl Into<String>,
         handle: impl Into<String>,
@@ -192,7 +193,7 @@ impl Instance {
 }
 
 impl Fault {
-    /// Its sentence for the user.
+    /// Returns the fault's message for the user.
     pub fn message(&self) -> &str {
         let (Self::Unavailable(message)
         | Self::Busy(message)

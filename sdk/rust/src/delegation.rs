@@ -1,4 +1,4 @@
-//! Launchers that hand a job to an outside engine, such as Slurm.
+//! Launchers that submit a job to an external scheduler, such as Slurm.
 //!
 //! ```
 //! use schedhost_sdk::delegation::*;
@@ -49,14 +49,15 @@ pub use crate::glue::delegation::api::{
 };
 use crate::launcher::{Launch, Plan};
 
-/// A launcher for an outside engine. Export it with [`export_delegator!`](crate::export_delegator).
+/// A launcher for an external scheduler. Export it with
+/// [`export_delegator!`](crate::export_delegator).
 pub trait Delegator: DeserializeOwned {
-    /// Whether the engine's nodes see the machine's files at the same paths. If so, the host sees
-    /// to the project, its environment, the logs and the exit codes.
+    /// Whether the scheduler's nodes see the submit host's files at the same paths. If so, the host
+    /// handles the project, its environment, the logs and the exit codes.
     const SHARES_FILES: bool;
 
-    /// Plans the commands that have the engine run `plan`, with each member on a node of its own.
-    /// With several members, their addresses are placeholders: see [`exec_line`].
+    /// Plans the commands that make the scheduler run `plan`, with each member on a node of its
+    /// own. With several members, their addresses are placeholders: see [`exec_line`].
     fn delegate(
         &self,
         launch: &Launch,
@@ -64,12 +65,13 @@ pub trait Delegator: DeserializeOwned {
         handover: &Handover,
     ) -> Result<Commands, String>;
 
-    /// Reads the output of `submit`. By default, the status decides whether a failure made a job.
+    /// Parses the output of `submit`. By default a failure is [`Receipt::Unsure`], so the host
+    /// queries the status to learn whether a job was created.
     fn read_receipt(&self, output: &Output) -> Receipt {
         output.text().map_or_else(Receipt::Unsure, |_| Receipt::Accepted(None))
     }
 
-    /// Reads the output of `status` or `history`. An error means that it cannot tell.
+    /// Parses the output of `status` or `history`. An error means that the status is unknown.
     fn read_status(&self, name: &str, output: &Output) -> Result<Status, String>;
 
     /// Reads the output of `logs`. By default that is the whole log each time, and the cursor
@@ -82,13 +84,13 @@ pub trait Delegator: DeserializeOwned {
     }
 }
 
-/// Words as a command.
+/// Collects words into a command's argv.
 pub fn argv(words: impl IntoIterator<Item = impl Into<String>>) -> Vec<String> {
     words.into_iter().map(Into::into).collect()
 }
 
 impl Commands {
-    /// Those that every engine has, with a pause of 30 seconds.
+    /// Creates the commands that every scheduler has, with up to 30 seconds between status queries.
     pub fn new(
         submit: impl IntoIterator<Item = impl Into<String>>,
         status: impl IntoIterator<Item = impl Into<String>>,
@@ -110,42 +112,44 @@ impl Commands {
 }
 
 impl Status {
-    /// One that says no more than its phase.
+    /// Creates a status that has only a phase.
     pub fn new(phase: Phase) -> Self {
-        let (detail, labels) = (String::new(), Vec::new());
+        let detail = String::new();
+        let labels = Vec::new();
         Self { phase, detail, id: None, exit_code: None, ran: None, labels }
     }
 }
 
 impl Output {
-    /// What a command printed, or its complaint if it failed.
+    /// Returns the command's standard output, or its last error lines if it failed.
     pub fn text(&self) -> Result<Cow<'_, str>, String> {
         let printed = String::from_utf8_lossy(&self.stdout);
         if self.code == 0 {
             return Ok(printed);
         }
         // A command that is misused may print its whole help first.
-        let said = if self.stderr.trim().is_empty() { &*printed } else { &self.stderr };
-        let lines: Vec<_> = said.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
+        let error_text = if self.stderr.trim().is_empty() { &*printed } else { &self.stderr };
+        let lines: Vec<_> =
+            error_text.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
         Err(match &lines[lines.len().saturating_sub(3)..] {
             [] => format!("it ended with code {}", self.code),
             last => last.join("; "),
         })
     }
 
-    /// That of a command which printed this and succeeded, for a test.
+    /// Creates the output of a command that printed `stdout` and succeeded, for a test.
     pub fn success(stdout: &str) -> Self {
         Self { code: 0, stdout: stdout.into(), stderr: String::new() }
     }
 
-    /// That of a command which failed with this complaint, for a test.
+    /// Creates the output of a command that failed with this error, for a test.
     pub fn failure(stderr: &str) -> Self {
         Self { code: 1, stdout: Vec::new(), stderr: stderr.into() }
     }
 }
 
 impl Handover {
-    /// That of a job with no image and no limit, for a test.
+    /// Creates the submission options of a job with no image and no time limit, for a test.
     pub fn example() -> Self {
         Self {
             name: "train-0123456789ab".into(),

@@ -13,18 +13,19 @@ pub trait Launcher: DeserializeOwned {
 }
 
 impl Launch {
-    /// The job's `params` table, read as a `T`.
+    /// Parses the job's `params` table as a `T`.
     pub fn params<T: DeserializeOwned>(&self) -> Result<T, String> {
         crate::glue::parse_settings(&self.params).map_err(|why| format!("params: {why}"))
     }
 
-    /// The member that a planned process belongs to.
+    /// Returns the member that a planned process belongs to.
     pub fn member_of(&self, process: &Process) -> Result<&Member, String> {
         let member = self.members.iter().find(|member| member.placement.slot == process.slot);
         member.ok_or_else(|| format!("slot {} is not being launched", process.slot))
     }
 
-    /// Each member's command as one process: the plan that a chain of launchers starts from.
+    /// Returns the plan that a chain of launchers starts from: each member's command as one
+    /// process.
     pub fn plain_plan(&self) -> Plan {
         let process = |member: &Member| Process {
             env: self.env.clone(),
@@ -33,7 +34,8 @@ impl Launch {
         Plan { processes: self.members.iter().map(process).collect(), needs_peers: false }
     }
 
-    /// Each member with its process, for a launcher that joins the whole gang into one program.
+    /// Pairs each member with its process, for a launcher that joins the whole gang into one
+    /// program.
     pub fn gang(&self, plan: Plan) -> Result<Vec<(&Member, Process)>, String> {
         if self.local_sgd {
             return Err("workers of a job with `rounds` do not talk to each other; \
@@ -56,7 +58,7 @@ impl Launch {
 }
 
 impl Member {
-    /// The address at which the other members reach it.
+    /// Returns the address at which the other members reach this one.
     pub fn reachable_at(&self) -> Result<&str, String> {
         let machine = &self.placement.machine;
         self.address.as_deref().ok_or_else(|| {
@@ -64,39 +66,42 @@ impl Member {
         })
     }
 
-    /// A port that is free on its machine.
+    /// Returns a port that is free on the member's machine.
     pub fn free_port(&self) -> Result<u16, String> {
         let port = self.ports.first().copied();
         port.ok_or_else(|| format!("{} has no free port", self.placement.machine))
     }
 
-    /// One process for each of its devices, or one in all if it has none.
+    /// Returns the default number of processes: one for each device, or one if there are no
+    /// devices.
     pub fn natural_processes(&self) -> u32 {
         self.placement.devices.len().max(1) as u32
     }
 }
 
 impl Mount {
-    /// One that the process cannot change.
+    /// Creates a mount that the process cannot change.
     pub fn read_only(source: impl Into<String>, target: impl Into<String>) -> Self {
         Self { source: source.into(), target: target.into(), writable: false }
     }
 
-    /// One that the process can change.
+    /// Creates a mount that the process can change.
     pub fn writable(source: impl Into<String>, target: impl Into<String>) -> Self {
         Self { writable: true, ..Self::read_only(source, target) }
     }
 }
 
 impl Process {
-    /// A process whose rank is its slot.
+    /// Creates a process whose rank is its slot.
     pub fn new(slot: u32, argv: impl IntoIterator<Item = impl Into<String>>) -> Self {
         let argv = argv.into_iter().map(Into::into).collect();
-        let (env, mounts, labels) = (Vec::new(), Vec::new(), Vec::new());
+        let env = Vec::new();
+        let mounts = Vec::new();
+        let labels = Vec::new();
         Self { slot, rank: slot, argv, env, mounts, signal: None, clean_up: None, labels }
     }
 
-    /// The value that the user or a launcher has given to a variable.
+    /// Returns the value that the user or a launcher has given to a variable.
     pub fn variable(&self, name: &str) -> Option<&str> {
         self.env.iter().find(|(known, _)| known == name).map(|(_, value)| value.as_str())
     }

@@ -1,4 +1,4 @@
-//! Lines for the host's log.
+//! Writing to the host's log.
 
 use crate::glue::common::schedhost::plugin::log::{self, Level};
 

@@ -6,8 +6,8 @@ use crate::{Device, Machine, Needs};
 pub const WHOLE: u32 = 1000;
 
 impl Machine {
-    /// The devices for one more member with these needs, if there is room for it. Shares go to
-    /// the fullest devices, so that whole ones stay free.
+    /// Returns the devices for one more member with these needs, or `None` if it does not fit.
+    /// Shares go to the fullest devices, so that whole ones stay free.
     pub fn fit(&self, needs: &Needs) -> Option<Vec<u32>> {
         if !self.has_cpus_and_memory(needs) {
             return None;
@@ -20,20 +20,20 @@ impl Machine {
         Some(devices.get(..needs.gpus as usize)?.iter().map(|device| device.index).collect())
     }
 
-    /// Whether a member with these needs fits on exactly these devices.
+    /// Returns whether a member with these needs fits on exactly these devices.
     pub fn has_room(&self, needs: &Needs, devices: &[u32]) -> bool {
         let is_free = |&index| self.position(index).is_some_and(|at| self.devices[at].fits(needs));
         self.has_cpus_and_memory(needs) && devices.iter().all(is_free)
     }
 
-    /// Takes a member's needs from what is free.
+    /// Subtracts a member's needs from the free resources.
     pub fn claim(&mut self, needs: &Needs, devices: &[u32]) {
         self.free_cpus = self.free_cpus.saturating_sub(needs.cpus);
         self.free_memory_mib = self.free_memory_mib.saturating_sub(needs.memory_mib);
         self.adjust(devices, |free| free.saturating_sub(needs.gpu_share));
     }
 
-    /// Gives them back.
+    /// Adds a member's needs back to the free resources.
     pub fn release(&mut self, needs: &Needs, devices: &[u32]) {
         self.free_cpus = self.cpus.min(self.free_cpus + needs.cpus);
         self.free_memory_mib = self.memory_mib.min(self.free_memory_mib + needs.memory_mib);
@@ -61,13 +61,13 @@ impl Machine {
 }
 
 impl Device {
-    /// Its number within its GPU, if it is a MIG instance. The host gives instance `I` of GPU `G`
-    /// the index `1000 + 10 * G + I`.
+    /// Returns the device's number within its GPU, if it is a MIG instance. The host gives instance
+    /// `I` of GPU `G` the index `1000 + 10 * G + I`.
     pub fn mig_instance(&self) -> Option<u32> {
         self.model.contains(" MIG ").then_some(self.index % 10)
     }
 
-    /// Whether it is of the right model and size, and has enough free.
+    /// Returns whether the device has the right model, enough memory and a large enough free share.
     pub fn fits(&self, needs: &Needs) -> bool {
         self.free >= needs.gpu_share
             && self.memory_mib >= needs.vram_mib

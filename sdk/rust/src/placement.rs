@@ -1,8 +1,8 @@
 //! Placement policies: which job starts where, and when.
 //!
-//! The host sends changes. [`Cluster`] keeps the mirror, so a policy sees a plain queue and fleet.
-//! [`Fleet`] answers "what if?", [`Ranking`] keeps jobs in an order of your own, and [`testing`]
-//! runs a policy without a host.
+//! The host sends only changes. [`Cluster`] applies them to a copy of the host's state, so a policy
+//! sees a whole queue and fleet. [`Fleet`] tries placements out, [`Ranking`] keeps jobs in an order
+//! of your own, and [`testing`] runs a policy without a host.
 
 mod fleet;
 mod job;
@@ -26,7 +26,7 @@ use crate::{JobId, Machine, Placement, Timestamp};
 
 /// A placement policy. Export it with [`export_policy!`](crate::export_policy).
 pub trait Policy: DeserializeOwned {
-    /// Called whenever a job or a machine has changed.
+    /// Makes the policy's decisions. The host calls this whenever a job or a machine has changed.
     fn schedule(&mut self, cluster: &mut Cluster);
 }
 
@@ -37,14 +37,15 @@ pub struct Cluster {
     jobs: BTreeMap<JobId, Job>,
     queue: BTreeSet<(Reverse<i32>, JobId)>,
     running: BTreeSet<JobId>,
-    short_handed: BTreeSet<JobId>,
+    running_with_vacancies: BTreeSet<JobId>,
     changed: Vec<JobId>,
     fleet: Fleet,
     decisions: Vec<Decision>,
 }
 
 impl Cluster {
-    /// One call from the host: takes in the changes, runs the policy and gives its decisions.
+    /// Handles one call from the host: applies the changes, runs the policy and returns its
+    /// decisions.
     pub fn decide(
         &mut self,
         policy: &mut impl Policy,
@@ -72,57 +73,57 @@ impl Cluster {
         std::mem::take(&mut self.decisions)
     }
 
-    /// The host's time.
+    /// Returns the host's time.
     pub fn now(&self) -> Timestamp {
         self.now
     }
 
-    /// A queued or running job.
+    /// Returns a queued or running job.
     pub fn job(&self, id: JobId) -> Option<&Job> {
         self.jobs.get(&id)
     }
 
-    /// The jobs that have come, changed or gone since the last call.
+    /// Returns the jobs that were added, changed or removed since the last call.
     pub fn changed(&self) -> impl Iterator<Item = JobId> {
         self.changed.iter().copied()
     }
 
-    /// The jobs that could start, by priority and then in the order of submission. One that was
-    /// preempted takes its old place once its members are gone.
+    /// Returns the jobs that could start, by priority and then in the order of submission. A
+    /// preempted job takes its old place once its members are gone.
     pub fn queue(&self) -> impl DoubleEndedIterator<Item = &Job> {
         self.queue.iter().map(|(_, id)| &self.jobs[id])
     }
 
-    /// The running jobs, in the order of submission.
+    /// Returns the running jobs, in the order of submission.
     pub fn running(&self) -> impl DoubleEndedIterator<Item = &Job> {
         self.running.iter().map(|id| &self.jobs[id])
     }
 
-    /// The machines that can be reached.
+    /// Returns the fleet of machines that can be reached.
     pub fn fleet(&self) -> &Fleet {
         &self.fleet
     }
 
-    /// The same, by name.
+    /// Returns the machines that can be reached, sorted by name.
     pub fn machines(&self) -> impl Iterator<Item = &Machine> {
         self.fleet.machines()
     }
 
-    /// The machines that a job may use: those that it names, in its order, or else all that are
-    /// not reserved.
+    /// Returns the machines that a job may use: those that it names, in its order, or else all that
+    /// are not reserved.
     pub fn machines_for<'a>(&'a self, job: &'a Job) -> impl Iterator<Item = &'a Machine> {
         self.fleet.machines_for(job)
     }
 
-    /// Starts a queued job if its required slots fit, and as many of the others as do, spread over
-    /// as many machines as will take one.
+    /// Starts a queued job if its required slots fit, and returns whether it started. Optional
+    /// slots that fit start too, and the members are spread over as many machines as possible.
     pub fn try_start(&mut self, id: JobId) -> bool {
         let job = self.jobs.get(&id).filter(|job| !job.is_running());
         let required = job.and_then(|job| self.fleet.place(job));
         required.is_some_and(|placements| self.fill(id, placements))
     }
 
-    /// Starts jobs from the head of the queue until one does not fit, and gives that one.
+    /// Starts jobs from the head of the queue until one does not fit, and returns that job.
     pub fn start_in_order(&mut self) -> Option<JobId> {
         loop {
             let head = self.queue().next()?.id;
@@ -134,7 +135,7 @@ impl Cluster {
 
     /// Gives running jobs the members that they have lost or started without, where there is room.
     pub fn refill(&mut self) {
-        for id in self.short_handed.clone() {
+        for id in self.running_with_vacancies.clone() {
             self.fill(id, Vec::new());
         }
     }
@@ -151,8 +152,8 @@ impl Cluster {
         self.decisions.push(Decision::Start(Start { job: id, placements }));
     }
 
-    /// Stops a running job, which saves its checkpoint and is queued again. Its room is free at
-    /// once, and the host holds back whatever takes it until the job is gone.
+    /// Stops a running job, which saves its checkpoint and is queued again. Its resources can be
+    /// claimed at once, and the host delays the members that claim them until the job has stopped.
     pub fn preempt(&mut self, id: JobId) {
         if let Some(mut job) = self.remove(id) {
             self.fleet.release(&job, &job.placed);
@@ -187,7 +188,7 @@ impl Cluster {
     }
 
     /// Starts the members that are `claimed` already, with one for each other vacant slot that
-    /// fits, and says whether that came to any.
+    /// fits, and returns whether any member started.
     fn fill(&mut self, id: JobId, mut claimed: Vec<Placement>) -> bool {
         let job = &self.jobs[&id];
         for &slot in &job.vacant {
@@ -208,7 +209,9 @@ impl Cluster {
     fn insert(&mut self, job: Job) {
         if job.is_running() {
             self.running.insert(job.id);
-            self.short_handed.extend((!job.vacant.is_empty()).then_some(job.id));
+            if !job.vacant.is_empty() {
+                self.running_with_vacancies.insert(job.id);
+            }
         } else if !job.is_stopping() {
             self.queue.insert((Reverse(job.priority), job.id));
         }
@@ -219,7 +222,7 @@ impl Cluster {
         let job = self.jobs.remove(&id)?;
         self.queue.remove(&(Reverse(job.priority), id));
         self.running.remove(&id);
-        self.short_handed.remove(&id);
+        self.running_with_vacancies.remove(&id);
         Some(job)
     }
 }

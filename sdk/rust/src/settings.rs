@@ -1,4 +1,4 @@
-//! A plugin's settings, by way of its `Deserialize`.
+//! Parses and lists a plugin's settings, using its `Deserialize` implementation.
 
 use serde::{
     Deserializer,
@@ -8,23 +8,24 @@ use serde::{
 
 /// Reads settings from a JSON object as the host's call does, so an error names the setting.
 pub fn parse_settings<T: DeserializeOwned>(json: &str) -> Result<T, String> {
-    // By way of a value, so that an error names no line of JSON that the user never wrote.
+    // The JSON is parsed to a value first, so that an error cites no line of JSON that the user
+    // never wrote.
     let value: serde_json::Value = serde_json::from_str(json).map_err(|error| error.to_string())?;
     serde_path_to_error::deserialize(value).map_err(|error| error.to_string())
 }
 
-/// The fields of the struct that `_new` takes. serde tells none for an enum, or for a struct with a
-/// flattened field.
+/// Returns the field names of the struct that `_new` takes. serde reports none for an enum, or for
+/// a struct with a flattened field.
 pub fn setting_names<T: DeserializeOwned, State>(_new: impl FnOnce(T) -> State) -> Vec<String> {
     let mut names: &[&str] = &[];
-    T::deserialize(Eavesdropper(&mut names)).ok();
+    T::deserialize(FieldNameRecorder(&mut names)).ok();
     names.iter().map(|&name| name.to_owned()).collect()
 }
 
-/// Notes the fields that it is asked for, and gives nothing.
-struct Eavesdropper<'a>(&'a mut &'static [&'static str]);
+/// A deserializer that records the field names that it is asked for, and then fails.
+struct FieldNameRecorder<'a>(&'a mut &'static [&'static str]);
 
-impl<'de> Deserializer<'de> for Eavesdropper<'_> {
+impl<'de> Deserializer<'de> for FieldNameRecorder<'_> {
     type Error = Error;
 
     fn deserialize_any<V: Visitor<'de>>(self, _: V) -> Result<V::Value, Error> {

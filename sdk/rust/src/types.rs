@@ -3,23 +3,23 @@
 use crate::{Needs, Progress, Role};
 
 impl Role {
-    /// One that cannot start without all of its slots.
+    /// Creates a role that needs all of its slots in order to start.
     pub fn new(name: &str, slots: u32, needs: Needs) -> Self {
         Self { name: name.into(), slots, min_slots: slots, needs, labels: Vec::new() }
     }
 
-    /// Whether the job ends when this role does.
+    /// Returns whether the job ends when this role does.
     pub fn leads(&self) -> bool {
-        holds(&self.labels, "leads")
+        is_label_true(&self.labels, "leads")
     }
 
-    /// Whether it may run on spot machines.
+    /// Returns whether the role may run on spot machines.
     pub fn allows_spot(&self) -> bool {
-        holds(&self.labels, "spot")
+        is_label_true(&self.labels, "spot")
     }
 }
 
-/// That of a job which has not run, and whose user has said nothing of its time.
+/// The default is the progress of a job that has not run, and has no estimate or deadline.
 impl Default for Progress {
     fn default() -> Self {
         Self {
@@ -35,6 +35,6 @@ impl Default for Progress {
     }
 }
 
-pub(crate) fn holds(labels: &[(String, String)], label: &str) -> bool {
+pub(crate) fn is_label_true(labels: &[(String, String)], label: &str) -> bool {
     labels.iter().any(|(name, value)| name == label && value == "true")
 }

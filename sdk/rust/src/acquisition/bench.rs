@@ -31,13 +31,13 @@ use super::{
 };
 use crate::{Enforcer, JobId, Machine, Needs, Offer, Progress, Role, Timestamp};
 
-/// A policy and a world for it. It panics at a move that the host would refuse. Rentals are ready
-/// at the next `wait` and go at once, jobs start only when told to, and a market has every lot that its role
-/// allows and fits on.
+/// A policy with a simulated host, which panics at a decision that the real host would refuse.
+/// Rentals become ready at the next `wait` and are released at once. Jobs start only when the test
+/// says so. A market has every offer that its role allows and fits on.
 pub struct Bench<B> {
-    /// The policy.
+    /// The acquisition policy under test.
     pub buyer: B,
-    /// What a search finds.
+    /// The cloud offers that a search finds.
     pub lots: Vec<Lot>,
     /// The budget's limits on all rentals together.
     pub limits: Allowance,
@@ -55,8 +55,8 @@ pub struct Bench<B> {
     wake: Option<Timestamp>,
     market: Marketplace,
     rentals: BTreeMap<RentalId, Rental>,
-    news: Vec<Change>,
-    told: (BTreeMap<JobId, Job>, BTreeMap<RentalId, Rental>),
+    pending_changes: Vec<Change>,
+    last_sent: (BTreeMap<JobId, Job>, BTreeMap<RentalId, Rental>),
 }
 
 impl<B: Buyer> Bench<B> {
@@ -75,8 +75,8 @@ impl<B: Buyer> Bench<B> {
             wake: None,
             market: Marketplace::default(),
             rentals: BTreeMap::new(),
-            news: Vec::new(),
-            told: Default::default(),
+            pending_changes: Vec::new(),
+            last_sent: Default::default(),
         })
     }
 
@@ -86,10 +86,11 @@ impl<B: Buyer> Bench<B> {
         self
     }
 
-    /// Has a job's processes start now.
+    /// Marks a job's processes as started now.
     pub fn start(&mut self, id: JobId) -> &mut Self {
         let job = self.jobs.get_mut(&id).expect("no such job");
-        (job.started, job.progress.running_since) = (Some(self.now), Some(self.now));
+        job.started = Some(self.now);
+        job.progress.running_since = Some(self.now);
         self
     }
 
@@ -99,17 +100,17 @@ impl<B: Buyer> Bench<B> {
         for rental in self.rentals.values_mut() {
             rental.tenants.retain(|tenant| tenant.job != id);
         }
-        self.news.push(Change::JobGone(id));
+        self.pending_changes.push(Change::JobGone(id));
         self
     }
 
     /// Ends a rental. The offer of one that was unavailable is withdrawn.
     pub fn lose(&mut self, id: RentalId, cause: Cause) -> &mut Self {
         let rental = self.rentals.remove(&id).expect("no such rental");
-        self.news.push(Change::RentalGone(Outcome { rental: id, cause }));
+        self.pending_changes.push(Change::RentalGone(Outcome { rental: id, cause }));
         if cause == Cause::Unavailable {
             self.lots.retain(|lot| *lot != rental.lot);
-            rental.markets.iter().for_each(|&market| self.restock(market));
+            rental.markets.iter().for_each(|&market| self.send_offers(market));
         }
         self
     }
@@ -118,22 +119,34 @@ impl<B: Buyer> Bench<B> {
     pub fn run(&mut self) -> &mut Self {
         for _ in 0..1000 {
             let changes = self.changes();
-            let budget = Budget { dollars: self.dollars, now: self.left(), at_best: self.limits };
+            let budget = Budget {
+                dollars: self.dollars,
+                now: self.remaining_allowance(),
+                at_best: self.limits,
+            };
             let decisions = self.market.decide(&mut self.buyer, self.now, budget, changes);
-            let moves = decisions.into_iter().map(|decision| self.apply(decision));
-            if moves.filter(|&changes_things| changes_things).count() == 0 {
+            let mut has_changed = false;
+            for decision in decisions {
+                has_changed |= self.apply(decision);
+            }
+            if !has_changed {
                 return self;
             }
         }
         panic!("the policy never comes to rest");
     }
 
-    /// Lets time pass, and calls the policy whenever it has asked for that.
+    /// Advances the time by `span`, and calls the policy at each wake-up that it has asked for.
     pub fn wait(&mut self, span: u64) -> &mut Self {
         let until = self.now + span;
         let pending = self.rentals.values_mut().filter(|rental| rental.stage == Stage::Pending);
-        let started = pending.map(|r| (r.stage, r.ready_at) = (Stage::Ready, Some(self.now)));
-        if started.count() > 0 {
+        let mut any_started = false;
+        for rental in pending {
+            rental.stage = Stage::Ready;
+            rental.ready_at = Some(self.now);
+            any_started = true;
+        }
+        if any_started {
             self.run();
         }
         while let Some(wake) = self.wake.take_if(|wake| *wake <= until) {
@@ -144,17 +157,18 @@ impl<B: Buyer> Bench<B> {
         self
     }
 
-    /// The time.
+    /// Returns the simulated time.
     pub fn now(&self) -> Timestamp {
         self.now
     }
 
-    /// The rentals, oldest first. They are numbered from 1.
+    /// Returns the rentals, oldest first. They are numbered from 1.
     pub fn rentals(&self) -> impl Iterator<Item = &Rental> {
         self.rentals.values()
     }
 
-    /// Each rental as its offer's id and then its tenants, such as `small 1.0 1.1`.
+    /// Describes each rental as its offer's id and then its assigned slots (`JOB.SLOT`), such as
+    /// `small 1.0 1.1`.
     pub fn housing(&self) -> Vec<String> {
         let describe = |rental: &Rental| {
             let tenants = rental.tenants.iter().map(|t| format!(" {}.{}", t.job, t.slot));
@@ -163,7 +177,7 @@ impl<B: Buyer> Bench<B> {
         self.rentals().map(describe).collect()
     }
 
-    /// The explanations, warnings and reasons for giving up that a job has had, a line each.
+    /// Returns a job's explanations, warnings and reasons for giving up, one on each line.
     pub fn remarks(&self, job: JobId) -> String {
         let remarks = self.decisions.iter().filter_map(|decision| match decision {
             Decision::Explain(r) | Decision::Warn(r) | Decision::GiveUp(r) if r.job == job => {
@@ -174,7 +188,7 @@ impl<B: Buyer> Bench<B> {
         remarks.collect()
     }
 
-    fn left(&self) -> Allowance {
+    fn remaining_allowance(&self) -> Allowance {
         let per_hour = self.limits.per_hour - self.rentals().map(|r| r.price).sum::<f64>();
         let machines = match self.limits.machines {
             u32::MAX => u32::MAX,
@@ -189,7 +203,8 @@ impl<B: Buyer> Bench<B> {
                 job.parts().filter(|(.., slots)| !lot.offer.spot || job.allows_spot(slots.start));
             parts.map(|(role, id, _)| (id, &role.needs))
         });
-        let (needs, machine) = (parts.collect::<BTreeMap<_, _>>(), lot.machine());
+        let needs = parts.collect::<BTreeMap<_, _>>();
+        let machine = lot.machine();
         needs.into_iter().filter_map(|(id, needs)| machine.fit(needs).map(|_| id)).collect()
     }
 
@@ -197,48 +212,54 @@ impl<B: Buyer> Bench<B> {
         self.markets(lot).contains(&market) && !self.rentals().any(|r| r.lot.excludes(lot))
     }
 
-    fn restock(&mut self, market: MarketId) {
+    fn send_offers(&mut self, market: MarketId) {
         let lots = self.lots.iter().filter(|lot| self.is_on_offer(lot, market)).cloned().collect();
-        self.news.push(Change::Stock(Stock { market, lots, at: self.now }));
+        self.pending_changes.push(Change::Stock(Stock { market, lots, at: self.now }));
     }
 
     fn changes(&mut self) -> Vec<Change> {
-        let (mut rentals, mut housed) = (self.rentals.clone(), BTreeSet::new());
+        let mut rentals = self.rentals.clone();
+        let mut assigned = BTreeSet::new();
         for rental in rentals.values_mut() {
-            (rental.markets, rental.room) = (self.markets(&rental.lot), rental.lot.machine());
+            rental.markets = self.markets(&rental.lot);
+            rental.room = rental.lot.machine();
             for Tenant { job, slot } in &rental.tenants {
                 let (role, ..) = self.jobs[job].part(*slot).expect("no such slot");
                 assert!(rental.room.admit(&role.needs), "{job}.{slot} does not fit");
-                housed.insert((*job, *slot));
+                assigned.insert((*job, *slot));
             }
             let since = rental.idle_since.unwrap_or(self.now);
             rental.idle_since = rental.tenants.is_empty().then_some(since);
         }
         for job in self.jobs.values_mut() {
             let is_placed = |slot| job.placed.iter().any(|at| at.slot == slot);
-            let is_vacant = |&slot: &u32| !housed.contains(&(job.id, slot)) && !is_placed(slot);
+            let is_vacant = |&slot: &u32| !assigned.contains(&(job.id, slot)) && !is_placed(slot);
             job.vacant = (0..job.size()).filter(is_vacant).collect();
         }
         self.rentals = rentals.clone();
         let (old_jobs, old_rentals) =
-            std::mem::replace(&mut self.told, (self.jobs.clone(), rentals));
+            std::mem::replace(&mut self.last_sent, (self.jobs.clone(), rentals));
         let jobs = self.jobs.values().filter(|job| old_jobs.get(&job.id) != Some(job));
         let rentals = self.rentals.values().filter(|r| old_rentals.get(&r.id) != Some(r));
-        (self.news.drain(..))
+        (self.pending_changes.drain(..))
             .chain(jobs.cloned().map(Change::Job))
             .chain(rentals.cloned().map(Change::Rental))
             .chain(self.machines.iter().cloned().map(Change::Machine))
             .collect()
     }
 
-    /// Whether the policy is to be called again.
+    /// Applies a decision, and returns whether the policy must be called again.
     fn apply(&mut self, decision: Decision) -> bool {
         self.decisions.push(decision.clone());
         match decision {
-            Decision::Search(market) => self.restock(market),
+            Decision::Search(market) => self.send_offers(market),
             Decision::Rent(rent) => self.rent(rent),
-            Decision::Assign(Assign { rental, job, slots }) => self.move_in(rental, job, slots),
-            Decision::Release(rental) => _ = self.lose(rental, Cause::Released),
+            Decision::Assign(Assign { rental, job, slots }) => {
+                self.assign_slots(rental, job, slots)
+            }
+            Decision::Release(rental) => {
+                self.lose(rental, Cause::Released);
+            }
             Decision::GiveUp(remark) => {
                 assert!(self.jobs[&remark.job].started.is_none(), "job {} runs", remark.job);
                 self.finish(remark.job);
@@ -255,26 +276,27 @@ impl<B: Buyer> Bench<B> {
     fn rent(&mut self, Rent { cloud, offer, job, slots, bid }: Rent) {
         let (_, market, _) = self.jobs[&job].part(slots[0]).expect("no such slot");
         let id = self.decisions.iter().filter(|d| matches!(d, Decision::Rent(_))).count() as u64;
-        // The stock that it came from may be older than the lots.
+        // The policy's offer list may be older than `self.lots`, so the offer may be gone.
         let Some(lot) = self.lots.iter().find(|lot| lot.cloud == cloud && lot.offer.id == offer)
         else {
-            self.news.push(Change::RentalGone(Outcome { rental: id, cause: Cause::Unavailable }));
-            self.told.0.remove(&job);
-            return self.restock(market);
+            self.pending_changes
+                .push(Change::RentalGone(Outcome { rental: id, cause: Cause::Unavailable }));
+            self.last_sent.0.remove(&job);
+            return self.send_offers(market);
         };
         assert!(self.is_on_offer(lot, market), "{offer} is not on offer to job {job}");
         let order = Order { lot: lot.clone(), slots: slots.clone(), bid };
         let price = order.price();
-        assert!(self.left().covers(&[order]), "{offer} is over the budget");
+        assert!(self.remaining_allowance().covers(&[order]), "{offer} is over the budget");
         let rental = Rental {
             expiry: self.lease.map(|lease| self.now + lease),
             ..Rental::ordered(id, lot.clone(), price, self.markets(lot), self.now)
         };
         self.rentals.insert(id, rental);
-        self.move_in(id, job, slots);
+        self.assign_slots(id, job, slots);
     }
 
-    fn move_in(&mut self, rental: RentalId, id: JobId, slots: Vec<u32>) {
+    fn assign_slots(&mut self, rental: RentalId, id: JobId, slots: Vec<u32>) {
         let job = self.jobs.get_mut(&id).expect("no such job");
         for slot in slots {
             assert!(job.vacant.contains(&slot), "{id}.{slot} is not vacant");
@@ -285,8 +307,8 @@ impl<B: Buyer> Bench<B> {
     }
 }
 
-/// A queued job with one role, whose members each need one CPU and `gpus` GPUs. Its market's id
-/// is `gpus`.
+/// Creates a queued job with one role, whose members each need one CPU and `gpus` GPUs. Its
+/// market's id is `gpus`.
 pub fn job(id: JobId, slots: u32, gpus: u32) -> Job {
     let needs =
         Needs { cpus: 1000, memory_mib: 0, gpus, gpu_share: 1000, vram_mib: 0, gpu_models: None };
@@ -308,7 +330,7 @@ pub fn job(id: JobId, slots: u32, gpus: u32) -> Job {
     }
 }
 
-/// A machine on demand with eight CPUs, which can be rented any number of times.
+/// Creates an on-demand cloud offer with eight CPUs, which can be rented any number of times.
 pub fn lot(id: &str, gpus: u32, price: f64) -> Lot {
     let offer = Offer {
         cpus: 8000,

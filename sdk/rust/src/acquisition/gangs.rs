@@ -1,27 +1,27 @@
-//! Housing a gang, whose machines do no work until it has them all.
+//! Renting for a gang, whose machines do no work until it has them all.
 
 use std::cmp::Ordering;
 
 use super::{Allowance, HOUR, Job, Lot, MarketId, Marketplace, Order, brief};
 use crate::Timestamp;
 
-/// Where a queued gang stands that has been found with some of its rentals, but not all.
+/// The state of a queued gang that has some of its rentals, but not all.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Stuck {
     Since(Timestamp),
-    RestsUntil(Timestamp),
+    CoolsDownUntil(Timestamp),
 }
 
 impl Marketplace {
-    /// Whether the lots of these slots' markets are all [fresh](Self::fresh_lots). Those that are
-    /// not are searched.
+    /// Returns whether the offers of these slots' markets are all [fresh](Self::fresh_lots), and
+    /// starts a search of each market whose offers are not.
     pub fn refresh(&mut self, job: &Job, slots: &[u32], max_age: u64) -> bool {
         let markets = job.markets_of(slots).into_iter();
         markets.filter(|&market| self.fresh_lots(market, max_age).is_none()).count() == 0
     }
 
-    /// Whether a search for these slots would be wasted, because only `allowance` stands in the
-    /// way until a rental ends. Providers ration searches, so ask this before you
+    /// Returns whether a search for these slots would be wasted, because `allowance` prevents
+    /// renting until a rental ends. Providers rate-limit searches, so call this before
     /// [`refresh`](Self::refresh).
     ///
     /// `orders` are the least that would do, chosen from the [last lots](Self::last_lots); pass
@@ -50,9 +50,9 @@ impl Marketplace {
         is_blocked
     }
 
-    /// A machine for each slot: of the [last lots](Self::last_lots) that `rank` accepts, the one
-    /// that it ranks lowest. No unit is taken twice, and peers stay in one cloud. The error is a
-    /// slot that nothing is left for.
+    /// Chooses a machine for each slot: of the [cached offers](Self::last_lots) that `rank`
+    /// accepts, the one that it ranks lowest. No unit is taken twice, and peers stay in one cloud.
+    /// The error is a slot for which no offer is left.
     pub fn choose<K: PartialOrd>(
         &self,
         job: &Job,
@@ -61,8 +61,8 @@ impl Marketplace {
     ) -> Result<Vec<Order>, u32> {
         let Some(&first) = slots.first() else { return Ok(Vec::new()) };
         let ranked = |slot| {
-            let lots = job.part(slot).and_then(|(_, market, _)| self.shelves.get(&market));
-            let lots = lots.into_iter().flat_map(|shelf| shelf.lots.iter());
+            let lots = job.part(slot).and_then(|(_, market, _)| self.offer_caches.get(&market));
+            let lots = lots.into_iter().flat_map(|cache| cache.lots.iter());
             let mut lots: Vec<_> = lots.filter_map(|lot| Some((rank(slot, lot)?, lot))).collect();
             lots.sort_by(|a, b| a.0.partial_cmp(&b.0).unwrap_or(Ordering::Equal));
             lots.into_iter().map(|(_, lot)| lot)
@@ -83,7 +83,8 @@ impl Marketplace {
         if let Some(rental) = self.rentals_of(job.id).next() {
             return within(Some(&rental.lot.cloud));
         }
-        let (mut tried, mut outcome) = (Vec::new(), Err(first));
+        let mut tried = Vec::new();
+        let mut outcome = Err(first);
         for cloud in ranked(first).map(|lot| lot.cloud.as_str()) {
             if outcome.is_err() && !tried.contains(&cloud) {
                 tried.push(cloud);
@@ -93,28 +94,30 @@ impl Marketplace {
         outcome
     }
 
-    /// To be called whenever a job lacks a machine that it cannot start without. If it has held
-    /// others and gone on lacking for `patience`, they are given back, and for as long again this
-    /// gives a reason to wait. An order that fails does not start the clock again.
+    /// Releases the rentals of a gang that stays incomplete. Call this whenever a job lacks a
+    /// machine that it needs in order to start. If the job has held other rentals in that state for
+    /// the timeout `patience`, they are released, and for as long again this returns a reason to
+    /// wait. A failed order does not restart the timeout.
     pub fn rest_if_stuck(&mut self, job: &Job, patience: u64) -> Option<String> {
-        let (now, holds) = (self.now, self.rentals_of(job.id).next().is_some());
-        let told = self.told.entry(job.id).or_default();
-        told.stuck = match told.stuck {
+        let now = self.now;
+        let has_rentals = self.rentals_of(job.id).next().is_some();
+        let messages = self.messages.entry(job.id).or_default();
+        messages.stuck = match messages.stuck {
             _ if job.started.is_some() => None,
-            Some(Stuck::RestsUntil(until)) if now < until => told.stuck,
-            _ if !holds => None,
+            Some(Stuck::CoolsDownUntil(until)) if now < until => messages.stuck,
+            _ if !has_rentals => None,
             Some(Stuck::Since(since)) if now >= since + patience => {
-                Some(Stuck::RestsUntil(now + patience))
+                Some(Stuck::CoolsDownUntil(now + patience))
             }
-            Some(Stuck::Since(_)) => told.stuck,
+            Some(Stuck::Since(_)) => messages.stuck,
             _ => Some(Stuck::Since(now)),
         };
-        match told.stuck? {
+        match messages.stuck? {
             Stuck::Since(since) => {
                 self.wake_at(since + patience);
                 None
             }
-            Stuck::RestsUntil(until) => {
+            Stuck::CoolsDownUntil(until) => {
                 self.wake_at(until);
                 self.release_where(|r| !r.is_idle() && r.tenants.iter().all(|t| t.job == job.id));
                 let patience = brief(patience);
@@ -128,7 +131,7 @@ impl Marketplace {
 }
 
 impl Job {
-    /// The markets of these slots, each once.
+    /// Returns the markets of these slots, without duplicates.
     pub fn markets_of(&self, slots: &[u32]) -> Vec<MarketId> {
         let used = self.parts().filter(|(.., own)| slots.iter().any(|slot| own.contains(slot)));
         let mut markets: Vec<_> = used.map(|(_, market, _)| market).collect();

@@ -1,4 +1,4 @@
-//! Questions about one job, lot or rental.
+//! Queries on one job, cloud offer or rental.
 
 use std::{ops::Range, str::FromStr};
 
@@ -8,15 +8,15 @@ use super::{Job, Lot, MarketId, Rental, RentalId, Stage, hours};
 use crate::{Device, JobId, Machine, Needs, Role, Timestamp};
 
 const GIGABYTE: f64 = 1e9;
-/// The host assumes the same of an offer that does not state the size of its image.
+/// The image size for an offer that states none. The host assumes the same size.
 const IMAGE_GB: f64 = 8.0;
 
-fn number<T: FromStr>(labels: &[(String, String)], name: &str) -> Option<T> {
+fn parse_label<T: FromStr>(labels: &[(String, String)], name: &str) -> Option<T> {
     labels.iter().find(|(key, _)| key == name)?.1.parse().ok()
 }
 
 impl Job {
-    /// Each role, with its market and the numbers of its slots.
+    /// Returns each role, with its market and the numbers of its slots.
     pub fn parts(&self) -> impl Iterator<Item = (&Role, MarketId, Range<u32>)> {
         let mut end = 0;
         self.roles.iter().zip(&self.markets).map(move |(role, &market)| {
@@ -25,56 +25,60 @@ impl Job {
         })
     }
 
-    /// The role of `slot`, with its market and the numbers of its slots.
+    /// Returns the role of `slot`, with its market and the numbers of its slots.
     pub fn part(&self, slot: u32) -> Option<(&Role, MarketId, Range<u32>)> {
         self.parts().find(|(.., slots)| slots.contains(&slot))
     }
 
-    /// Whether it cannot start without `slot`.
+    /// Returns whether the job needs `slot` in order to start.
     pub fn requires(&self, slot: u32) -> bool {
         self.part(slot).is_some_and(|(role, _, slots)| slot - slots.start < role.min_slots)
     }
 
-    /// How many slots it has, in all its roles.
+    /// Returns the number of slots in all the job's roles.
     pub fn size(&self) -> u32 {
         self.roles.iter().map(|role| role.slots).sum()
     }
 
-    /// Whether its members must reach each other, so that its rentals must be in one cloud.
+    /// Returns whether the job's members must reach each other, so its rentals must be in one
+    /// cloud.
     pub fn needs_peers(&self) -> bool {
-        self.is("peers")
+        self.has_label("peers")
     }
 
-    /// Whether it saves checkpoints or rounds, from which it goes on after losing a machine.
+    /// Returns whether the job saves checkpoints or rounds, from which it resumes after losing a
+    /// machine.
     pub fn saves_work(&self) -> bool {
-        self.is("saves")
+        self.has_label("saves")
     }
 
-    /// Whether the role of `slot` allows spot machines.
+    /// Returns whether the role of `slot` allows spot machines.
     pub fn allows_spot(&self, slot: u32) -> bool {
         self.part(slot).is_some_and(|(role, ..)| role.allows_spot())
     }
 
-    /// Reads a type from its `params`. An error names the key.
+    /// Parses the job's `params` as a `T`. An error names the key.
     pub fn read_params<T: DeserializeOwned>(&self) -> Result<T, String> {
         crate::glue::parse_settings(&self.params).map_err(|error| format!("params.{error}"))
     }
 
-    /// The bytes that one of its machines is expected to receive in all, apart from the image.
+    /// Returns the bytes that one of the job's machines is expected to receive, apart from the
+    /// image.
     pub fn inbound_bytes(&self) -> u64 {
-        number(&self.labels, "inbound-bytes").unwrap_or(self.upload_bytes)
+        parse_label(&self.labels, "inbound-bytes").unwrap_or(self.upload_bytes)
     }
 
-    /// The bytes that one of its machines is expected to send in all.
+    /// Returns the bytes that one of the job's machines is expected to send.
     pub fn outbound_bytes(&self) -> u64 {
-        number(&self.labels, "outbound-bytes").unwrap_or(0)
+        parse_label(&self.labels, "outbound-bytes").unwrap_or(0)
     }
 
-    fn is(&self, label: &str) -> bool {
-        crate::types::holds(&self.labels, label)
+    fn has_label(&self, label: &str) -> bool {
+        crate::types::is_label_true(&self.labels, label)
     }
 
-    /// How long it has yet to run, by its estimate, if nothing more is lost.
+    /// Returns the job's remaining running time by its estimate, assuming that no more work is
+    /// lost.
     pub fn work_left(&self, now: Timestamp) -> Option<u64> {
         let running = self.progress.running_since.map_or(0, |since| now.saturating_sub(since));
         Some(self.progress.estimate?.saturating_sub(self.progress.kept + running))
@@ -82,7 +86,7 @@ impl Job {
 }
 
 impl Lot {
-    /// The machine that renting it would give.
+    /// Returns the idle machine that renting this offer would provide.
     pub fn machine(&self) -> Machine {
         let offer = &self.offer;
         let device = |index| Device {
@@ -103,35 +107,36 @@ impl Lot {
         }
     }
 
-    /// Whether renting one of the two uses the other up.
+    /// Returns whether renting one of the two offers makes the other unavailable.
     pub fn excludes(&self, other: &Self) -> bool {
         self.offer.unit.is_some()
             && self.offer.unit == other.offer.unit
             && self.cloud == other.cloud
     }
 
-    /// How long it takes to receive this much, if its bandwidth is known.
+    /// Returns how long the machine takes to receive `bytes`, or 0 if its bandwidth is unknown.
     pub fn upload_time(&self, bytes: u64) -> u64 {
         let megabits = self.offer.bandwidth.filter(|&rate| rate > 0.0);
         megabits.map_or(0, |rate| (bytes as f64 * 8.0 / (rate * 1e3)) as u64)
     }
 
-    /// The dollars for receiving `upload_bytes` and then running for `work`. It leaves out all
-    /// other traffic, so rank lots by [`whole_cost`](Self::whole_cost).
+    /// Returns the dollars for receiving `upload_bytes` and then running for `work`. This leaves
+    /// out all other traffic, so rank offers by [`whole_cost`](Self::whole_cost).
     pub fn cost(&self, upload_bytes: u64, work: u64) -> f64 {
         self.time_cost(upload_bytes, work)
             + upload_bytes as f64 / GIGABYTE * self.offer.inbound_price
     }
 
-    /// The dollars for renting it and running `job` on it for `work`: the paid time, the download
-    /// of its image, and all of the job's traffic.
+    /// Returns the dollars for renting this offer and running `job` on it for `work`: the paid
+    /// time, the download of the image, and all of the job's traffic.
     pub fn whole_cost(&self, job: &Job, work: u64) -> f64 {
-        let stated = number(&self.offer.labels, "image-gb").filter(|gb| (0.0..1e6).contains(gb));
+        let stated =
+            parse_label(&self.offer.labels, "image-gb").filter(|gb| (0.0..1e6).contains(gb));
         let image_cost = stated.unwrap_or(IMAGE_GB) * self.offer.inbound_price;
         self.time_cost(job.upload_bytes, work) + image_cost + self.traffic_cost(job)
     }
 
-    /// The dollars for all that one of the job's machines receives and sends, apart from the image.
+    /// Returns the dollars for the traffic of one of the job's machines, apart from the image.
     pub fn traffic_cost(&self, job: &Job) -> f64 {
         let inbound = job.inbound_bytes() as f64 * self.offer.inbound_price;
         let outbound = job.outbound_bytes() as f64 * self.offer.outbound_price;
@@ -168,23 +173,24 @@ impl Rental {
         }
     }
 
-    /// The dollars for running `job` on it for `work`. It has its image already.
+    /// Returns the dollars for running `job` on this rental for `work`. The image is not counted,
+    /// since the rental has it already.
     pub fn whole_cost(&self, job: &Job, work: u64) -> f64 {
         let held = self.lot.upload_time(job.upload_bytes).saturating_add(work);
         hours(held) * self.price + self.lot.traffic_cost(job)
     }
 
-    /// Whether it has no tenant, and is not on its way out.
+    /// Returns whether the rental has no assigned slot, and is not being released.
     pub fn is_idle(&self) -> bool {
         self.tenants.is_empty() && self.stage != Stage::Leaving
     }
 
-    /// Whether a slot of this job has it.
+    /// Returns whether a slot of this job is assigned to the rental.
     pub fn houses(&self, job: JobId) -> bool {
         self.tenants.iter().any(|tenant| tenant.job == job)
     }
 
-    /// Whether a slot in `market` with these needs may be assigned to it.
+    /// Returns whether a slot in `market` with these needs may be assigned to the rental.
     pub fn takes(&self, market: MarketId, needs: &Needs) -> bool {
         self.stage != Stage::Leaving
             && self.markets.contains(&market)
@@ -193,8 +199,10 @@ impl Rental {
 }
 
 impl Machine {
-    /// Claims room for one more member, if there is any.
+    /// Claims resources for one more member if it fits, and returns whether it did.
     pub fn admit(&mut self, needs: &Needs) -> bool {
-        self.fit(needs).map(|devices| self.claim(needs, &devices)).is_some()
+        let Some(devices) = self.fit(needs) else { return false };
+        self.claim(needs, &devices);
+        true
     }
 }

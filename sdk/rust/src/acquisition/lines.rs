@@ -1,5 +1,5 @@
-//! The jobs that have vacant slots. Those that ask the same stand in one line, so that a sweep of
-//! thousands costs a policy no more than the few at its head.
+//! Queues of the jobs that have vacant slots. Jobs with the same requirements share a queue, so
+//! that a sweep of thousands costs a policy no more than the few at its head.
 
 use std::{
     cmp::Reverse,
@@ -11,22 +11,22 @@ use std::{
 use super::{Job, MarketId, Marketplace};
 use crate::JobId;
 
-/// What came of a job's turn in [`Marketplace::serve`].
+/// The result of a job's turn in [`Marketplace::serve`].
 #[derive(Clone, Debug, PartialEq)]
 pub enum Turn {
-    /// It needs nothing more for now.
+    /// The job needs nothing more for now.
     Served,
-    /// It must wait, for a reason such as "waits for a spot machine", and so must the later jobs
-    /// that ask the same. Their users are told.
+    /// The job must wait, for a reason such as "waits for a spot machine", and so must the later
+    /// jobs with the same requirements. Their users are told the reason.
     Wait(String),
-    /// The same, but what their users were last told stands.
+    /// The jobs wait as with `Wait`, but keep their last explanation.
     Pass,
 }
 
 type Rank = (Reverse<i32>, JobId);
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Wants {
+struct Requirements {
     runs: bool,
     markets: Vec<MarketId>,
     sizes: Vec<(u32, u32)>,
@@ -37,7 +37,7 @@ struct Wants {
     labels: Vec<(String, String)>,
 }
 
-impl Wants {
+impl Requirements {
     fn of(job: &Job) -> Self {
         Self {
             runs: job.started.is_some(),
@@ -53,30 +53,30 @@ impl Wants {
 }
 
 #[derive(Debug, Default)]
-struct Line {
+struct JobQueue {
     jobs: BTreeSet<Rank>,
-    /// Why all but the first were last told that they wait.
-    told: Option<String>,
+    /// The reason for waiting that was last sent for the jobs behind the first.
+    last_reason: Option<String>,
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Lines(BTreeMap<Rc<Wants>, Line>);
+pub(super) struct JobQueues(BTreeMap<Rc<Requirements>, JobQueue>);
 
-impl Lines {
+impl JobQueues {
     pub fn join(&mut self, job: &Job) {
         if !job.vacant.is_empty() {
-            let line = self.0.entry(Rc::new(Wants::of(job))).or_default();
-            line.jobs.insert((Reverse(job.priority), job.id));
-            line.told = None;
+            let queue = self.0.entry(Rc::new(Requirements::of(job))).or_default();
+            queue.jobs.insert((Reverse(job.priority), job.id));
+            queue.last_reason = None;
         }
     }
 
     pub fn leave(&mut self, job: &Job) {
-        let wants = Wants::of(job);
-        let Some(line) = self.0.get_mut(&wants) else { return };
-        line.jobs.remove(&(Reverse(job.priority), job.id));
-        if line.jobs.is_empty() {
-            self.0.remove(&wants);
+        let requirements = Requirements::of(job);
+        let Some(queue) = self.0.get_mut(&requirements) else { return };
+        queue.jobs.remove(&(Reverse(job.priority), job.id));
+        if queue.jobs.is_empty() {
+            self.0.remove(&requirements);
         }
     }
 }
@@ -86,24 +86,28 @@ impl Marketplace {
     /// Once one must wait, the later ones with the same roles, markets, vacant slots, owned
     /// machines, estimate and params are passed over.
     pub fn serve(&mut self, mut turn: impl FnMut(&mut Self, &Job) -> Turn) {
-        let head = |(wants, line): (&Rc<Wants>, &Line)| Some((*line.jobs.first()?, wants.clone()));
-        let mut heads: BTreeMap<_, _> = self.lines.0.iter().filter_map(head).collect();
-        while let Some((rank, wants)) = heads.pop_first() {
+        let head = |(requirements, queue): (&Rc<Requirements>, &JobQueue)| {
+            Some((*queue.jobs.first()?, requirements.clone()))
+        };
+        let mut heads: BTreeMap<_, _> = self.queues.0.iter().filter_map(head).collect();
+        while let Some((rank, requirements)) = heads.pop_first() {
             let job = self.job(rank.1);
             let outcome = job.map_or(Turn::Served, |job| turn(self, &job));
-            let Some(line) = self.lines.0.get_mut(&wants) else {
+            let Some(queue) = self.queues.0.get_mut(&requirements) else {
                 if let Turn::Wait(reason) = outcome {
                     self.explain(rank.1, reason);
                 }
                 continue;
             };
-            let mut later = line.jobs.range((Excluded(rank), Unbounded));
+            let mut later = queue.jobs.range((Excluded(rank), Unbounded));
             match outcome {
-                Turn::Served => heads.extend(later.next().map(|&next| (next, wants))),
+                Turn::Served => heads.extend(later.next().map(|&next| (next, requirements))),
                 Turn::Pass => {}
                 Turn::Wait(reason) => {
-                    let is_news = line.told.replace(reason.clone()).as_ref() != Some(&reason);
-                    let later: Vec<_> = later.take_while(|_| is_news).map(|&(_, id)| id).collect();
+                    let is_new_reason =
+                        queue.last_reason.replace(reason.clone()).as_ref() != Some(&reason);
+                    let later: Vec<_> =
+                        later.take_while(|_| is_new_reason).map(|&(_, id)| id).collect();
                     later.into_iter().chain([rank.1]).for_each(|id| self.explain(id, &reason));
                 }
             }

@@ -1,15 +1,15 @@
-//! Times and amounts, to and from the words that users know. Times are in milliseconds.
+//! Parses and formats times and amounts of money for users. Times are in milliseconds.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, de::Error};
 use serde_json::Value;
 
-/// In milliseconds.
+/// One second, in milliseconds.
 pub const SECOND: u64 = 1000;
-/// In milliseconds.
+/// One minute, in milliseconds.
 pub const MINUTE: u64 = 60 * SECOND;
-/// In milliseconds.
+/// One hour, in milliseconds.
 pub const HOUR: u64 = 60 * MINUTE;
 
 /// A length of time in a setting, such as `"90s"` or `"1h 30m"`, as milliseconds. A bare number
@@ -18,7 +18,8 @@ pub const HOUR: u64 = 60 * MINUTE;
 pub struct Span(pub u64);
 
 impl Span {
-    /// Longer than anything is rented for, and short enough for sums not to overflow.
+    /// The cap on a span, which is longer than any rental, and short enough for sums not to
+    /// overflow.
     const MAX: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 }
 
@@ -36,12 +37,12 @@ impl<'de> Deserialize<'de> for Span {
     }
 }
 
-/// Milliseconds as hours, to multiply a price by.
+/// Converts milliseconds to hours, for multiplying by a price.
 pub fn hours(span: u64) -> f64 {
     span as f64 / HOUR as f64
 }
 
-/// Milliseconds in their two largest units, such as `4m 10s`.
+/// Formats milliseconds in their two largest units, such as `4m 10s`.
 pub fn brief(span: u64) -> String {
     match span / SECOND {
         s @ ..60 => format!("{s}s"),
@@ -51,7 +52,7 @@ pub fn brief(span: u64) -> String {
     }
 }
 
-/// An amount to the cent, or closer if it is small.
+/// Formats an amount to the cent, or to a tenth of a cent if it is under a dollar.
 pub fn dollars(amount: f64) -> String {
     let text = format!("${:.*}", if amount < 1.0 { 3 } else { 2 }, amount.max(0.0) + 0.0);
     text.strip_suffix('0').filter(|_| amount < 1.0).unwrap_or(&text).to_owned()

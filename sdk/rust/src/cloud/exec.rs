@@ -1,4 +1,4 @@
-//! Programs on the host, of the commands in the adapter's [`Access`](super::Access).
+//! Runs the commands in the adapter's [`Access`](super::Access) on the host.
 
 #[cfg(not(target_family = "wasm"))]
 use super::script as host;
@@ -21,7 +21,7 @@ impl Command {
         Self { name: name.into(), argv, env: Vec::new() }
     }
 
-    /// Gives it a variable, whose value may hold placeholders too.
+    /// Adds an environment variable, whose value may hold placeholders too.
     #[must_use]
     pub fn env(mut self, name: &str, value: impl Into<String>) -> Self {
         self.env.push((name.into(), value.into()));
@@ -30,12 +30,12 @@ impl Command {
 }
 
 impl Output {
-    /// What it printed if it succeeded, and otherwise its complaint.
+    /// Returns the standard output if the program succeeded, and otherwise its error text.
     pub fn success(self) -> Result<String, String> {
         match (self.code, self.stderr.trim()) {
             (0, _) => Ok(self.stdout),
             (code, "") => Err(format!("it exited with code {code}")),
-            (_, complaint) => Err(complaint.into()),
+            (_, error) => Err(error.into()),
         }
     }
 }

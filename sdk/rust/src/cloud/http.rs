@@ -14,13 +14,13 @@ pub use crate::glue::cloud::schedhost::plugin::http::{Request, Response};
 /// How much of a body is worth showing in a message.
 const EXCERPT_CHARS: usize = 300;
 
-/// One fact about the credential's account that is no secret, such as Google's `project`.
+/// Returns a non-secret property of the credential's account, such as Google's `project`.
 pub fn account(fact: &str) -> Result<Option<String>, Fault> {
     Ok(host::account()?.into_iter().find(|(name, _)| name == fact).map(|(_, value)| value))
 }
 
 impl Request {
-    /// A request with no headers and no body.
+    /// Creates a request with no headers and no body.
     pub fn new(method: &str, url: impl Into<String>) -> Self {
         Self { method: method.into(), url: url.into(), headers: Vec::new(), body: Vec::new() }
     }
@@ -41,31 +41,31 @@ impl Request {
         self
     }
 
-    /// Gives it a JSON body.
+    /// Sets a JSON body.
     #[must_use]
     pub fn json(mut self, body: &impl Serialize) -> Self {
         self.body = serde_json::to_vec(body).expect("a body is plain data");
         self.header("content-type", "application/json")
     }
 
-    /// Sends it once. A reply of any status is `Ok`.
+    /// Sends the request once. A reply of any status is `Ok`.
     pub fn send(&self) -> Result<Response, Fault> {
         host::send(self)
     }
 }
 
 impl Response {
-    /// Whether its status is in the 200s.
+    /// Returns whether the status is in the 200s.
     pub fn is_success(&self) -> bool {
         (200..300).contains(&self.status)
     }
 
-    /// The header of this name, in lower case.
+    /// Returns the value of a header. `name` must be in lower case.
     pub fn header(&self, name: &str) -> Option<&str> {
         self.headers.iter().find(|(known, _)| known == name).map(|(_, value)| value.as_str())
     }
 
-    /// Its body, whatever the status. One that makes no sense is [`Fault::Unknown`].
+    /// Parses the body as JSON, whatever the status. A parse error is [`Fault::Unknown`].
     pub fn json<T: DeserializeOwned>(&self) -> Result<T, Fault> {
         let mut body = serde_json::Deserializer::from_slice(&self.body);
         serde_path_to_error::deserialize(&mut body).map_err(|error| {
@@ -73,14 +73,15 @@ impl Response {
         })
     }
 
-    /// The beginning of its body on one line, for a message.
+    /// Returns the beginning of the body on one line, for a message.
     pub fn excerpt(&self) -> String {
         let text = String::from_utf8_lossy(&self.body);
         let words = text.split_whitespace().flat_map(|word| [' '].into_iter().chain(word.chars()));
         words.skip(1).take(EXCERPT_CHARS).collect()
     }
 
-    /// What its status usually means, for a failure that the adapter knows no more about.
+    /// Returns the fault that the status usually means, for a failure that the adapter knows no
+    /// more about.
     pub fn fault(&self, message: String) -> Fault {
         match self.status {
             401..=403 => Fault::Denied(message),

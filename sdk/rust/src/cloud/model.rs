@@ -14,26 +14,28 @@ const BRANDS: [&str; 5] = ["rtx", "gtx", "tesla", "quadro", "instinct"];
 /// Like single letters, these belong to the number that follows them, as in GH200.
 const SERIES: [&str; 5] = ["gh", "gb", "gp", "gv", "mi"];
 
-/// Whether `wanted` names `model`, judging by the names alone.
+/// Returns whether `wanted` names `model`, judging by the names alone.
 ///
 /// Case, spacing and the maker's words do not matter: `RTX_3090` names "NVIDIA GeForce RTX 3090".
 /// A variant is another card: `RTX 4090` names no "RTX 4090D", and `L40` no "L40S". `A100 80GB`
 /// names "A100 SXM4", which states no size, so use [`is_gpu`] where the memory is known.
 pub fn is_model(model: &str, wanted: &str) -> bool {
-    let (model, wanted) = (Name::parse(model), Name::parse(wanted));
+    let model = Name::parse(model);
+    let wanted = Name::parse(wanted);
     model.is_card(&wanted) && (model.sizes.is_empty() || model.states_sizes_of(&wanted))
 }
 
-/// Whether `wanted` names a GPU of this model and memory. A size in `wanted`, as in `A100 80GB`,
-/// must be stated in the model's name or agree with the memory.
+/// Returns whether `wanted` names a GPU of this model and memory. A size in `wanted`, as in `A100
+/// 80GB`, must be stated in the model's name or agree with the memory.
 pub fn is_gpu(model: &str, vram_mib: u64, wanted: &str) -> bool {
-    let (model, wanted) = (Name::parse(model), Name::parse(wanted));
+    let model = Name::parse(model);
+    let wanted = Name::parse(wanted);
     let has_memory = wanted.vram_range().is_some_and(|range| range.contains(&vram_mib));
     model.is_card(&wanted) && (has_memory || model.states_sizes_of(&wanted))
 }
 
-/// The MiB that a GPU may report if it has the size in `wanted`, such as the 80GB of `A100 80GB`.
-/// An adapter can search by it.
+/// Returns the range of MiB that a GPU may report if it has the size in `wanted`, such as the 80GB
+/// of `A100 80GB`. An adapter can search by this range.
 pub fn vram_range(wanted: &str) -> Option<RangeInclusive<u64>> {
     Name::parse(wanted).vram_range()
 }
@@ -45,7 +47,8 @@ struct Name {
     words: BTreeSet<String>,
     /// The first number, with the letters of its series: `4090` or `a100`.
     number: Option<String>,
-    /// In gigabytes. The two numbers of a MIG profile, such as `1g.5gb`, both count.
+    /// The memory sizes in gigabytes. The two numbers of a MIG profile, such as `1g.5gb`, both
+    /// count.
     sizes: Vec<u64>,
 }
 
@@ -93,7 +96,7 @@ impl Name {
         rest
     }
 
-    /// Takes in a number. If it is the model's, the letter after it is read too.
+    /// Records a number. If it is the model's number, the letter after it is read too.
     fn read_number<'a>(&mut self, number: String, rest: &'a [&'a str]) -> &'a [&'a str] {
         self.words.insert(number.clone());
         if self.number.is_some() {
@@ -112,7 +115,7 @@ impl Name {
         rest
     }
 
-    /// Whether this is the card that `wanted` names, whatever its size.
+    /// Returns whether this is the card that `wanted` names, whatever its size.
     fn is_card(&self, wanted: &Self) -> bool {
         let has_number = wanted.number.is_some();
         let is_optional =
@@ -140,7 +143,7 @@ impl Name {
     }
 }
 
-/// The runs of letters and of digits in `text`, in lower case.
+/// Returns the runs of letters and of digits in `text`, in lower case.
 fn runs(text: &str) -> Vec<String> {
     let characters: Vec<_> = text.to_lowercase().chars().collect();
     let kind = |character: &char| (character.is_alphabetic(), character.is_numeric());
@@ -161,7 +164,7 @@ fn runs(text: &str) -> Vec<String> {
     runs
 }
 
-/// The known word that `run` begins with, if more follows it.
+/// Returns the known word that `run` begins with, if more follows it.
 fn leading_word(run: &str) -> Option<&'static str> {
     let mut known = MAKERS.into_iter().chain(BRANDS);
     let word = known.find(|word| run.len() > word.len() && run.starts_with(word));

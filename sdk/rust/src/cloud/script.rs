@@ -63,29 +63,29 @@ impl Script {
         self.expect(request, Ok(Answer::Http(response)))
     }
 
-    /// Expects a command, which ends like this.
+    /// Expects a command, and answers with this exit code and output.
     pub fn output(self, command: &str, code: i32, stdout: &str, stderr: &str) -> Self {
         let output = Output { code, stdout: stdout.into(), stderr: stderr.into() };
         self.expect(command, Ok(Answer::Exec(output)))
     }
 
-    /// Expects a request or a command, which gets no answer.
+    /// Expects a request or a command, and fails it with `fault`.
     pub fn fail(self, call: &str, fault: Fault) -> Self {
         self.expect(call, Err(fault))
     }
 
-    /// Gives the credential's account a fact.
+    /// Adds a property to the credential's account.
     pub fn account(self, fact: &str, value: &str) -> Self {
         STATE.with_borrow_mut(|state| state.account.push((fact.into(), value.into())));
         self
     }
 
-    /// One of the requests so far, counting from 0.
+    /// Returns one of the requests sent so far, counting from 0.
     pub fn request(&self, index: usize) -> Request {
         STATE.with_borrow(|state| state.requests[index].clone())
     }
 
-    /// The values that were given to one of the commands so far, counting from 0.
+    /// Returns the values that were given to one of the commands run so far, counting from 0.
     pub fn values(&self, index: usize) -> Vec<(String, String)> {
         STATE.with_borrow(|state| state.values[index].clone())
     }
@@ -103,15 +103,15 @@ impl Drop for Script {
     }
 }
 
-/// For tests only.
+/// These methods are for tests only.
 impl Request {
-    /// A parameter of its URL, decoded.
+    /// Returns a decoded parameter of the URL.
     pub fn parameter(&self, name: &str) -> Option<String> {
         let mut pairs = form_urlencoded::parse(self.url.split_once('?')?.1.as_bytes());
         pairs.find(|(known, _)| known == name).map(|(_, value)| value.into())
     }
 
-    /// Its body, which must be JSON.
+    /// Returns the parsed body, and panics if it is not JSON.
     pub fn body_json(&self) -> Value {
         serde_json::from_slice(&self.body).expect("the body is JSON")
     }
@@ -172,7 +172,7 @@ mod tests {
 
     #[test]
     #[should_panic = "never called"]
-    fn so_does_one_that_is_never_made() {
+    fn an_expected_request_that_is_never_made_fails_the_test() {
         drop(Script::new().reply("GET /a", 200, ""));
     }
 }

@@ -12,7 +12,7 @@ use super::RateLimit;
 pub struct Endpoint(String);
 
 impl Endpoint {
-    /// An adapter's own default.
+    /// Creates an adapter's default endpoint.
     pub fn new(origin: &'static str) -> Self {
         Self(origin.into())
     }
@@ -32,19 +32,21 @@ impl<'de> Deserialize<'de> for Endpoint {
     }
 }
 
-/// It has no trailing slash, and no character that is special inside a shell's quotes.
+/// The text has no trailing slash, and no character that is special inside a shell's quotes.
 impl fmt::Display for Endpoint {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str(&self.0)
     }
 }
 
-/// A factor on the gaps of a provider's rate limits: 1 by default, and less against a stand-in.
+/// A multiplier for the gaps of a provider's rate limits. It is 1 by default, and tests against a
+/// fake provider lower it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Pace(f64);
 
 impl Pace {
-    /// A gap of so many seconds, at the usual pace, between requests whose path begins so.
+    /// Returns a rate limit of `seconds` times this multiplier between requests whose path begins
+    /// with `path`.
     pub fn limit(self, method: &str, path: &str, seconds: f64) -> RateLimit {
         let gap = (seconds * self.0 * 1000.0).round() as u64;
         RateLimit { method: method.into(), path: path.into(), gap }

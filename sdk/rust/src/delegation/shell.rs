@@ -1,8 +1,8 @@
-//! Planned processes as shell text, which is what most engines take.
+//! Turns planned processes into shell text, which is what most external schedulers take.
 
 use crate::launcher::Process;
 
-/// One word that a POSIX shell reads back as exactly `text`.
+/// Quotes `text` as one word that a POSIX shell reads back unchanged.
 pub fn quote(text: &str) -> String {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "_-./:,+@=".contains(c);
     if !text.is_empty() && text.chars().all(is_plain) {
@@ -11,7 +11,7 @@ pub fn quote(text: &str) -> String {
     format!("'{}'", text.replace('\'', r"'\''"))
 }
 
-/// A line that turns a shell into `process`, with its variables.
+/// Returns a shell line that replaces the shell with `process`, with its variables set.
 ///
 /// Each of `fills` is a placeholder, and the name or number of the shell parameter that has its
 /// value when the line runs.

@@ -1,10 +1,10 @@
-//! Launches to try a launcher on, in a plain `cargo test`.
+//! Example launches, for testing a launcher with plain `cargo test`.
 
 use super::{Launch, Member, Mount};
 use crate::{Needs, Placement, Role};
 
 impl Launch {
-    /// The first attempt of a job with these members, for a test.
+    /// Creates the first attempt of a job with these members, for a test.
     ///
     /// ```
     /// use schedhost_sdk::launcher::{Launch, Member};
@@ -35,34 +35,35 @@ impl Launch {
         .recounted()
     }
 
-    /// Its members join these, which run already.
+    /// Sets the members that are already running, which the launched members join.
     pub fn with_peers(self, peers: impl IntoIterator<Item = Member>) -> Self {
         Self { peers: peers.into_iter().collect(), ..self }.recounted()
     }
 
-    /// With this JSON object as its `params`.
+    /// Sets the job's `params` to this JSON object.
     pub fn with_params(self, params: impl ToString) -> Self {
         Self { params: params.to_string(), ..self }
     }
 
-    /// With a variable that the user set.
+    /// Adds a variable, as if the user had set it.
     pub fn with_env(mut self, name: &str, value: &str) -> Self {
         self.env.push((name.into(), value.into()));
         self
     }
 
-    /// With a secret of this name.
+    /// Adds a secret of this name.
     pub fn with_secret(mut self, name: &str) -> Self {
         self.secrets.push(name.into());
         self
     }
 
-    /// Makes its roles and its number of slots agree with its members.
+    /// Recomputes the roles and the number of slots from the members and peers.
     fn recounted(self) -> Self {
         let mut all: Vec<_> = self.members.iter().chain(&self.peers).collect();
         all.sort_by_key(|member| member.placement.slot);
         let role = |members: &[&Member]| {
-            let (first, slots) = (members[0], members.len() as u32);
+            let first = members[0];
+            let slots = members.len() as u32;
             let needs = Needs {
                 cpus: first.cpus,
                 memory_mib: 0,
@@ -79,7 +80,7 @@ impl Launch {
 }
 
 impl Member {
-    /// A member for a test. That of slot 0 is alone on the machine `m0`, at `10.0.0.1`; and so on.
+    /// Creates a member for a test. Slot 0 is alone on the machine `m0`, at `10.0.0.1`, and so on.
     pub fn example(slot: u32) -> Self {
         let folder = format!("/members/{slot}");
         Self {
@@ -103,17 +104,17 @@ impl Member {
         }
     }
 
-    /// With this command.
+    /// Sets the member's command.
     pub fn running(self, command: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { command: command.into_iter().map(Into::into).collect(), ..self }
     }
 
-    /// In this role.
+    /// Sets the member's role.
     pub fn in_role(self, role: &str) -> Self {
         Self { role: role.into(), ..self }
     }
 
-    /// With the whole GPUs that have these indexes.
+    /// Gives the member the whole GPUs that have these indexes.
     pub fn with_gpus(mut self, indexes: impl IntoIterator<Item = u32>) -> Self {
         self.placement.devices = indexes.into_iter().collect();
         self.device_ids = self.placement.devices.iter().map(u32::to_string).collect();

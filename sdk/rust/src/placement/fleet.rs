@@ -1,4 +1,4 @@
-//! Machines on which to try things out.
+//! The fleet's free resources, on which a policy can try placements out.
 
 use std::cmp::Reverse;
 
@@ -11,15 +11,16 @@ use crate::{Machine, Needs, Placement};
 /// [`Cluster::fleet`]: super::Cluster::fleet
 #[derive(Clone, Debug, Default)]
 pub struct Fleet {
-    /// By name.
+    /// The machines, sorted by name.
     machines: Vec<Machine>,
-    /// One for each of those.
-    openings: Vec<Opening>,
+    /// A summary of each machine, in the same order.
+    summaries: Vec<FreeSummary>,
 }
 
-/// The little of a machine that rules most needs out, so that a full fleet is quick to look through.
+/// A summary of a machine's free resources that rules most needs out, so that a full fleet is quick
+/// to search.
 #[derive(Clone, Copy, Debug)]
-struct Opening {
+struct FreeSummary {
     is_reserved: bool,
     cpus: u32,
     /// How many devices have anything free, and the most that one has.
@@ -27,7 +28,7 @@ struct Opening {
     largest_share: u32,
 }
 
-impl Opening {
+impl FreeSummary {
     fn of(machine: &Machine) -> Self {
         let shares = || machine.devices.iter().map(|device| device.free);
         Self {
@@ -47,31 +48,31 @@ impl Opening {
 }
 
 impl Fleet {
-    /// The machines, by name.
+    /// Returns the machines, sorted by name.
     pub fn machines(&self) -> impl Iterator<Item = &Machine> {
         self.machines.iter()
     }
 
-    /// The machines that a job may use: those that it names, in its order, or else all that are
-    /// not reserved.
+    /// Returns the machines that a job may use: those that it names, in its order, or else all that
+    /// are not reserved.
     pub fn machines_for<'a>(&'a self, job: &'a Job) -> impl Iterator<Item = &'a Machine> {
         self.positions_for(job, |_| true).map(|at| &self.machines[at])
     }
 
-    /// Where a queued job's required slots would go, if they all fit. Nothing is claimed.
+    /// Returns placements for a queued job's required slots, if they all fit. Nothing is claimed.
     pub fn find_room(&mut self, job: &Job) -> Option<Vec<Placement>> {
         self.place(job).inspect(|placements| self.release(job, placements))
     }
 
-    /// The same, but what it finds is claimed.
+    /// Finds placements as [`find_room`](Self::find_room) does, and claims their resources.
     pub fn place(&mut self, job: &Job) -> Option<Vec<Placement>> {
         self.place_slots(job, job.wanted_slots(), &[])
     }
 
-    /// Claims what these members need if they all fit, and otherwise nothing.
+    /// Claims these members' resources if they all fit, and returns whether they did.
     pub fn try_claim(&mut self, job: &Job, placements: &[Placement]) -> bool {
         for (count, at) in placements.iter().enumerate() {
-            let Some((position, needs)) = self.seat(job, at) else { continue };
+            let Some((position, needs)) = self.position_and_needs(job, at) else { continue };
             if !self.machines[position].has_room(needs, &at.devices) {
                 self.release(job, &placements[..count]);
                 return false;
@@ -81,20 +82,20 @@ impl Fleet {
         true
     }
 
-    /// Takes what these members need from what is free. Here and elsewhere, members on a machine
-    /// that is out of reach count for nothing.
+    /// Subtracts these members' needs from the free resources. Like the other methods, this ignores
+    /// members on a machine that cannot be reached.
     pub fn claim(&mut self, job: &Job, placements: &[Placement]) {
         for at in placements {
-            if let Some((position, needs)) = self.seat(job, at) {
+            if let Some((position, needs)) = self.position_and_needs(job, at) {
                 self.change(position, |machine| machine.claim(needs, &at.devices));
             }
         }
     }
 
-    /// Gives it back.
+    /// Adds these members' needs back to the free resources.
     pub fn release(&mut self, job: &Job, placements: &[Placement]) {
         for at in placements {
-            if let Some((position, needs)) = self.seat(job, at) {
+            if let Some((position, needs)) = self.position_and_needs(job, at) {
                 self.change(position, |machine| machine.release(needs, &at.devices));
             }
         }
@@ -109,7 +110,7 @@ impl Fleet {
                 device.free = device.free.min(other.free);
             }
         }
-        self.openings = self.machines.iter().map(Opening::of).collect();
+        self.summaries = self.machines.iter().map(FreeSummary::of).collect();
     }
 
     /// Claims room for all of the slots or none. Each goes to the first of the machines that have
@@ -120,7 +121,8 @@ impl Fleet {
         mut slots: Vec<u32>,
         beside: &[Placement],
     ) -> Option<Vec<Placement>> {
-        // The largest first, so that a small member does not take the only room for a large one.
+        // The largest slots go first, so that a small member does not take the only room for a
+        // large one.
         let size = |needs: &Needs| (needs.gpus * needs.gpu_share, needs.cpus, needs.memory_mib);
         slots.sort_by_key(|&slot| Reverse(job.needs(slot).map(size)));
         let mut members = vec![0; self.machines.len()];
@@ -150,7 +152,7 @@ impl Fleet {
         match self.position(&machine.name) {
             Ok(at) => self.change(at, |known| *known = machine),
             Err(at) => {
-                self.openings.insert(at, Opening::of(&machine));
+                self.summaries.insert(at, FreeSummary::of(&machine));
                 self.machines.insert(at, machine);
             }
         }
@@ -159,18 +161,18 @@ impl Fleet {
     pub(super) fn remove(&mut self, name: &str) {
         if let Ok(at) = self.position(name) {
             self.machines.remove(at);
-            self.openings.remove(at);
+            self.summaries.remove(at);
         }
     }
 
     fn change(&mut self, at: usize, change: impl FnOnce(&mut Machine)) {
         change(&mut self.machines[at]);
-        self.openings[at] = Opening::of(&self.machines[at]);
+        self.summaries[at] = FreeSummary::of(&self.machines[at]);
     }
 
     fn emptiest(&self, job: &Job, needs: &Needs, members: &[u32]) -> Option<(usize, Vec<u32>)> {
         let mut best: Option<(usize, Vec<u32>)> = None;
-        for at in self.positions_for(job, |opening| opening.may_fit(needs)) {
+        for at in self.positions_for(job, |summary| summary.may_fit(needs)) {
             if best.as_ref().is_none_or(|&(best, _)| members[at] < members[best])
                 && let Some(devices) = self.machines[at].fit(needs)
             {
@@ -183,19 +185,20 @@ impl Fleet {
         best
     }
 
-    /// The machines that the job names, or else the unreserved ones that are `worth_a_look`.
+    /// Returns the indexes of the machines that the job names, or else of the unreserved machines
+    /// that pass `is_candidate`.
     fn positions_for<'a>(
         &'a self,
         job: &'a Job,
-        worth_a_look: impl Fn(&Opening) -> bool,
+        is_candidate: impl Fn(&FreeSummary) -> bool,
     ) -> impl Iterator<Item = usize> {
         let named = job.machines.iter().filter_map(|name| self.position(name).ok());
-        let any = if job.machines.is_empty() { &self.openings[..] } else { &[] };
-        let any = any.iter().enumerate().filter(move |(_, it)| !it.is_reserved && worth_a_look(it));
+        let any = if job.machines.is_empty() { &self.summaries[..] } else { &[] };
+        let any = any.iter().enumerate().filter(move |(_, it)| !it.is_reserved && is_candidate(it));
         named.chain(any.map(|(at, _)| at))
     }
 
-    fn seat<'a>(&self, job: &'a Job, at: &Placement) -> Option<(usize, &'a Needs)> {
+    fn position_and_needs<'a>(&self, job: &'a Job, at: &Placement) -> Option<(usize, &'a Needs)> {
         Some((self.position(&at.machine).ok()?, job.needs(at.slot)?))
     }
 

@@ -14,12 +14,13 @@ use crate::JobId;
 #[derive(Debug)]
 pub struct Ranking<K> {
     running: Vec<(K, JobId)>,
-    /// Where one job of a shape finds no room the others find none, so a walk can pass over them.
+    /// The waiting jobs, grouped by shape. If one job of a shape does not fit, a walk can skip the
+    /// rest.
     waiting: BTreeMap<Shape, BTreeSet<(K, JobId)>>,
     places: BTreeMap<JobId, (Shape, K)>,
 }
 
-/// All that decides whether a job fits.
+/// The properties of a job that decide whether it fits.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Shape {
     members: Vec<Member>,
@@ -43,12 +44,12 @@ impl Shape {
     }
 }
 
-/// What came of a visit to a job.
+/// The result of visiting a job in [`Ranking::walk_waiting`].
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Visit {
-    /// Go on to the next.
+    /// The walk continues with the next job.
     Next,
-    /// It found no room, and no more will come free during this walk.
+    /// The job did not fit, and no more resources will become free during this walk.
     NoRoom,
 }
 
@@ -65,7 +66,8 @@ impl<K: Ord + Copy> Ranking<K> {
         for id in cluster.changed() {
             self.forget(id);
             if let Some(job) = cluster.job(id).filter(|job| !job.is_running()) {
-                let (shape, key) = (Shape::of(job), key(job));
+                let shape = Shape::of(job);
+                let key = key(job);
                 self.waiting.entry(shape.clone()).or_default().insert((key, id));
                 self.places.insert(id, (shape, key));
             }
@@ -75,14 +77,14 @@ impl<K: Ord + Copy> Ranking<K> {
         self.running.sort_unstable();
     }
 
-    /// Visits the jobs that were waiting at the last update, in order. After [`Visit::NoRoom`] it
-    /// passes over those that need just the same.
+    /// Visits the jobs that were waiting at the last update, in order. After [`Visit::NoRoom`], the
+    /// walk skips the jobs that have the same needs.
     pub fn walk_waiting(&self, mut visit: impl FnMut(JobId) -> Visit) {
         self.walk_keys(|&(_, id)| visit(id));
     }
 
-    /// The running jobs that are behind some waiting job, in order.
-    pub(super) fn threatened(&self) -> &[(K, JobId)] {
+    /// Returns the running jobs that rank behind some waiting job, in order.
+    pub(super) fn preemptible(&self) -> &[(K, JobId)] {
         let first_waiting = self.waiting.values().filter_map(BTreeSet::first).min();
         let is_safe = |running: &(K, JobId)| first_waiting.is_none_or(|first| running < first);
         &self.running[self.running.partition_point(is_safe)..]

@@ -1,16 +1,16 @@
-//! Sharing the fleet out afresh, by rank, without moving a job that may go on running.
+//! Reallocates the fleet by rank, without moving a job that may go on running.
 
 use super::{Cluster, Fleet, Job, Ranking, Visit};
 use crate::{JobId, Placement};
 
 impl Cluster {
-    /// In effect takes back the whole fleet and gives room to each job that fits, in order,
-    /// passing over those that do not. A running job that gets room stays where it is, and one
-    /// that gets none is preempted. Room is kept for a job that is still stopping.
+    /// Reallocates the whole fleet to the jobs in rank order, skipping those that do not fit. A
+    /// running job that still fits stays where it is, and one that does not is preempted. Resources
+    /// are reserved for a job that is still stopping.
     pub fn run_by_rank<K: Ord + Copy>(&mut self, ranking: &Ranking<K>) {
-        let Draft { starts, losers, .. } = self.draft(ranking);
+        let Draft { starts, to_preempt, .. } = self.draft(ranking);
         let starts: Vec<_> = starts.into_iter().map(|(job, at)| (job.id, at)).collect();
-        losers.into_iter().for_each(|id| self.preempt(id));
+        to_preempt.into_iter().for_each(|id| self.preempt(id));
         let (kept, starts): (Vec<_>, Vec<_>) =
             starts.into_iter().partition(|(id, _)| self.jobs[id].is_stopping());
         starts.into_iter().for_each(|(id, placements)| self.start(id, placements));
@@ -21,12 +21,13 @@ impl Cluster {
     }
 
     fn draft<K: Ord + Copy>(&self, ranking: &Ranking<K>) -> Draft<'_> {
-        let mut draft = Draft { fleet: self.fleet.clone(), starts: Vec::new(), losers: Vec::new() };
-        let threatened = ranking.threatened().iter().map(|rank| (rank, &self.jobs[&rank.1]));
-        let threatened: Vec<_> = threatened.collect();
-        threatened.iter().for_each(|(_, job)| draft.fleet.release(job, &job.placed));
+        let mut draft =
+            Draft { fleet: self.fleet.clone(), starts: Vec::new(), to_preempt: Vec::new() };
+        let preemptible = ranking.preemptible().iter().map(|rank| (rank, &self.jobs[&rank.1]));
+        let preemptible: Vec<_> = preemptible.collect();
+        preemptible.iter().for_each(|(_, job)| draft.fleet.release(job, &job.placed));
 
-        let mut running = threatened.into_iter().peekable();
+        let mut running = preemptible.into_iter().peekable();
         ranking.walk_keys(|rank| {
             while let Some((_, job)) = running.next_if(|(ahead, _)| *ahead < rank) {
                 draft.keep(job);
@@ -38,11 +39,11 @@ impl Cluster {
     }
 }
 
-/// The jobs that have been given room so far. Those that are yet to start can still be moved.
+/// A tentative allocation. The jobs that have not started yet can still be moved.
 struct Draft<'a> {
     fleet: Fleet,
     starts: Vec<(&'a Job, Vec<Placement>)>,
-    losers: Vec<JobId>,
+    to_preempt: Vec<JobId>,
 }
 
 impl<'a> Draft<'a> {
@@ -53,13 +54,14 @@ impl<'a> Draft<'a> {
     }
 
     fn keep(&mut self, job: &Job) {
-        if !self.fleet.try_claim(job, &job.placed) && !self.make_way(job) {
-            self.losers.push(job.id);
+        if !self.fleet.try_claim(job, &job.placed) && !self.replan_around(job) {
+            self.to_preempt.push(job.id);
         }
     }
 
-    /// Places the jobs that are to start anew, around a running one, if they all still fit.
-    fn make_way(&mut self, running: &Job) -> bool {
+    /// Moves the planned starts so that `running` can stay, and returns whether they all still fit.
+    /// If they do not, nothing changes.
+    fn replan_around(&mut self, running: &Job) -> bool {
         let Self { fleet, starts, .. } = self;
         starts.iter().for_each(|(job, at)| fleet.release(job, at));
         fleet.claim(running, &running.placed);

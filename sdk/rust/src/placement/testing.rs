@@ -25,9 +25,9 @@ use super::{Change, Cluster, Decision, Fleet, Job, Policy, Start};
 use crate::{Device, JobId, Machine, Needs, Progress, Role, Timestamp, WHOLE};
 
 const SECOND: u64 = 1000;
-const MOST_CALLS: usize = 1000;
+const MAX_CALLS: usize = 1000;
 
-/// An idle machine with 16 CPUs, 64 GiB of memory, and GPUs of 16 GiB.
+/// Creates an idle machine with 16 CPUs, 64 GiB of memory, and GPUs of 16 GiB.
 pub fn machine(name: &str, gpus: u32) -> Machine {
     let device = |index| Device { index, model: "GPU".into(), memory_mib: 16 << 10, free: WHOLE };
     Machine {
@@ -42,7 +42,7 @@ pub fn machine(name: &str, gpus: u32) -> Machine {
     }
 }
 
-/// A queued job of one member, which needs one CPU and no GPU.
+/// Creates a queued job of one member, which needs one CPU and no GPU.
 pub fn job(id: JobId) -> JobBuilder {
     let needs = Needs {
         cpus: WHOLE,
@@ -68,50 +68,51 @@ pub fn job(id: JobId) -> JobBuilder {
     })
 }
 
-/// A job in the making. Set on the field whatever has no method.
+/// A builder for a test job. Anything that has no method can be set on the inner [`Job`].
 #[derive(Clone, Debug)]
 pub struct JobBuilder(pub Job);
 
 impl JobBuilder {
-    /// For each member.
+    /// Sets the number of GPUs for each member.
     pub fn gpus(self, gpus: u32) -> Self {
         self.with(|job| job.roles[0].needs.gpus = gpus)
     }
 
-    /// So many thousandths of one GPU, for each member.
+    /// Makes each member need `share` thousandths of one GPU.
     pub fn share(self, share: u32) -> Self {
         self.gpus(1).with(|job| job.roles[0].needs.gpu_share = share)
     }
 
-    /// For each member.
+    /// Sets the number of CPUs for each member.
     pub fn cpus(self, cpus: u32) -> Self {
         self.with(|job| job.roles[0].needs.cpus = cpus * WHOLE)
     }
 
-    /// It starts with at least `least` members, and has use for `most`.
+    /// Makes the job need `least` members in order to start, and use up to `most`.
     pub fn members(self, least: u32, most: u32) -> Self {
         self.with(|job| {
-            (job.roles[0].min_slots, job.roles[0].slots) = (least, most);
+            job.roles[0].min_slots = least;
+            job.roles[0].slots = most;
             job.vacant = (0..most).collect();
         })
     }
 
-    /// Higher is more urgent.
+    /// Sets the priority. Higher is more urgent.
     pub fn priority(self, priority: i32) -> Self {
         self.with(|job| job.priority = priority)
     }
 
-    /// In seconds.
+    /// Sets the estimated running time.
     pub fn estimate(self, seconds: u64) -> Self {
         self.with(|job| job.progress.estimate = Some(seconds * SECOND))
     }
 
-    /// The machines that it may use.
+    /// Sets the machines that the job may use.
     pub fn on(self, machines: &[&str]) -> Self {
         self.with(|job| job.machines = machines.iter().map(|&name| name.into()).collect())
     }
 
-    /// A JSON object.
+    /// Sets the job's `params` to this JSON object.
     pub fn params(self, json: &str) -> Self {
         self.with(|job| job.params = json.into())
     }
@@ -126,7 +127,7 @@ impl JobBuilder {
 /// It panics at a decision that the host would refuse.
 pub struct Bench<P> {
     policy: P,
-    mirror: Cluster,
+    cluster: Cluster,
     now: Timestamp,
     wake: Option<Timestamp>,
     fleet: Fleet,
@@ -138,13 +139,13 @@ pub struct Bench<P> {
 }
 
 impl<P: Policy> Bench<P> {
-    /// An empty queue, at time zero.
+    /// Creates a bench with an empty queue, at time zero.
     pub fn new(policy: P, machines: impl IntoIterator<Item = Machine>) -> Self {
         let mut fleet = Fleet::default();
         machines.into_iter().for_each(|machine| fleet.insert(machine));
         Self {
             policy,
-            mirror: Cluster::default(),
+            cluster: Cluster::default(),
             now: 0,
             wake: None,
             fleet,
@@ -160,60 +161,62 @@ impl<P: Policy> Bench<P> {
         let jobs: BTreeMap<_, _> = jobs.map(|job| (job.id, job)).collect();
         let ids = jobs.keys().copied().collect();
         self.jobs.extend(jobs);
-        self.tell(ids);
+        self.call_policy(ids);
     }
 
     /// Ends a job.
     pub fn finish(&mut self, id: JobId) {
         let job = self.jobs.remove(&id).expect("no such job");
         self.fleet.release(&job, &job.placed);
-        self.tell(vec![id]);
+        self.call_policy(vec![id]);
     }
 
-    /// Lets time pass, and wakes the policy when it asked.
+    /// Advances the time, and calls the policy at each wake-up that it has asked for.
     pub fn wait(&mut self, seconds: u64) {
         let end = self.now + seconds * SECOND;
         while let Some(due) = self.wake.take_if(|due| *due <= end) {
             self.now = due;
-            self.tell(Vec::new());
+            self.call_policy(Vec::new());
         }
         self.now = end;
     }
 
-    /// Ends the stopping of the jobs that were preempted.
+    /// Lets the preempted jobs finish stopping, so that they are queued again.
     pub fn let_go(&mut self) {
         let stopping = self.jobs.values_mut().filter(|job| job.is_stopping());
         let ids = stopping.map(vacate).collect();
-        self.tell(ids);
+        self.call_policy(ids);
     }
 
-    /// Puts in a fresh policy, and tells it everything.
+    /// Replaces the policy with a fresh one, and sends it the whole state.
     pub fn restart(&mut self, policy: P) {
-        (self.policy, self.mirror, self.wake) = (policy, Cluster::default(), None);
-        self.tell(self.jobs.keys().copied().collect());
+        self.policy = policy;
+        self.cluster = Cluster::default();
+        self.wake = None;
+        self.call_policy(self.jobs.keys().copied().collect());
     }
 
-    /// The running jobs, by number.
+    /// Returns the running jobs, sorted by id.
     pub fn running(&self) -> Vec<JobId> {
         self.jobs.values().filter(|job| job.is_running()).map(|job| job.id).collect()
     }
 
-    /// The machines of a job's members, by slot.
+    /// Returns the machines of a job's members, in the order in which the members were started.
     pub fn machines_of(&self, id: JobId) -> Vec<&str> {
         self.jobs[&id].placed.iter().map(|at| at.machine.as_str()).collect()
     }
 
-    /// The devices of a job's members, in the order in which those were started.
+    /// Returns the devices of a job's members, in the order in which the members were started.
     pub fn devices_of(&self, id: JobId) -> Vec<u32> {
         self.jobs[&id].placed.iter().flat_map(|at| at.devices.iter().copied()).collect()
     }
 
-    fn tell(&mut self, mut ids: Vec<JobId>) {
-        for _ in 0..MOST_CALLS {
+    fn call_policy(&mut self, mut ids: Vec<JobId>) {
+        for _ in 0..MAX_CALLS {
             let job = |id| self.jobs.get(id).cloned().map_or(Change::JobGone(*id), Change::Job);
             let machines = self.fleet.machines().cloned().map(Change::Machine);
             let changes = machines.chain(ids.iter().map(job)).collect();
-            let decisions = self.mirror.decide(&mut self.policy, self.now, changes);
+            let decisions = self.cluster.decide(&mut self.policy, self.now, changes);
             ids = decisions.into_iter().filter_map(|decision| self.apply(decision)).collect();
             if ids.is_empty() {
                 return;
@@ -222,7 +225,7 @@ impl<P: Policy> Bench<P> {
         panic!("the policy never stops starting and preempting");
     }
 
-    /// Gives the job that it changed.
+    /// Applies a decision, and returns the job that it changed.
     fn apply(&mut self, decision: Decision) -> Option<JobId> {
         match decision {
             Decision::Start(start) => return Some(self.start(start)),
