@@ -11,6 +11,7 @@ mod database;
 mod disk_reserve;
 mod durability;
 mod error;
+mod finalized_marker;
 mod flush_counter;
 mod index;
 mod keys;
@@ -18,7 +19,6 @@ mod migration;
 mod pre_open_backup;
 mod rebuild;
 mod records;
-mod finalized_marker;
 mod tables;
 
 use std::{
@@ -161,7 +161,9 @@ impl Store {
         } else if have_metrics_changed {
             live.write_out()?;
         }
-        self.0.archiver.count_finalized(changed_jobs.iter().filter(|job| job.is_finalized()).count());
+        self.0
+            .archiver
+            .count_finalized(changed_jobs.iter().filter(|job| job.is_finalized()).count());
         Ok(numbers)
     }
 
