@@ -247,11 +247,11 @@ fn a_lost_members_successor_resumes_and_its_own_later_checkpoint_is_refused() {
 #[test]
 fn keys_that_cannot_work_are_refused() {
     for (keys, reason) in [
-        ("resume_args = ['--resume']", "means nothing without a checkpoint"),
+        ("resume_args = ['--resume']", "has no effect without a checkpoint"),
         ("checkpoint = '.'", "a path of its own"),
         ("checkpoint = 'd/c'\ndata = { d = { on_machine = '/tmp' } }", "a path of its own"),
         ("checkpoint = '{n}'\nmatrix = { n = ['..'] }", "not a path below"),
-        ("checkpoint = 'c'\ncheckpoint_every = 0", "the least is"),
+        ("checkpoint = 'c'\ncheckpoint_every = 0", "the minimum is"),
     ] {
         let world = World::new();
         world.configure(&format!("[jobs.a]\ncommand = 'true'\n{keys}"));

@@ -33,9 +33,9 @@ fn a_name_that_is_nearly_a_key_of_the_matrix_is_reported() {
         matrix = { batch_size = [8], lr = [0.1], seed = [1] }"#,
     );
     let run = world.run(&["run", "--dry-run"]).exits(0).says(&[
-        "{batch-size} is no key of `matrix`, so it stays as it is; did you mean {batch_size}?",
-        "{lr:.3f} is no key",
-        "{LR} is no key",
+        "{batch-size} is not a key of `matrix`, so it stays as it is; did you mean {batch_size}?",
+        "{lr:.3f} is not a key",
+        "{LR} is not a key",
         "${seed} is left for the shell",
     ]);
     assert!(!run.stderr.contains("{other} is"), "{}", run.stderr);

@@ -29,7 +29,10 @@ fn a_config_error_names_the_file_the_line_and_the_key() {
         (&format!("{job}nodes = 0"), &["schedhost.toml:3", "jobs.a.nodes", "from 1"]),
         (&format!("{job}gpus = 1.5"), &["schedhost.toml:3", "jobs.a.gpus", "whole number"]),
         (&format!("{job}max_run = 'soon'"), &["schedhost.toml:3", "jobs.a.max_run", "30m"]),
-        (&format!("{job}env = {{ 'A-B' = 1 }}"), &["schedhost.toml:3", "no variable name"]),
+        (
+            &format!("{job}env = {{ 'A-B' = 1 }}"),
+            &["schedhost.toml:3", "not a valid variable name"],
+        ),
         (
             &format!("{job}outputs = ['../x']"),
             &["schedhost.toml:3", "jobs.a.outputs", "below the project"],
@@ -46,7 +49,10 @@ fn a_config_error_names_the_file_the_line_and_the_key() {
         ),
         (&format!("{job}matrix = {{ lr = [] }}"), &["schedhost.toml:3", "`lr` has no values"]),
         (&format!("{job}gpu = '2'"), &["schedhost.toml:3", "`gpus` is their number"]),
-        ("[jobs.a]\ncommand = ['python x.py']", &["schedhost.toml:2", "each word apart"]),
+        (
+            "[jobs.a]\ncommand = ['python x.py']",
+            &["schedhost.toml:2", "each argument as its own string"],
+        ),
         (&format!("{job}on = 'lab'"), &["no such machine", "local"]),
         (
             &format!("{job}after = 'b'\n[jobs.b]\ncommand = 'true'\nafter = 'a'"),
@@ -61,7 +67,10 @@ fn a_config_error_names_the_file_the_line_and_the_key() {
             &format!("{job}[machines.m]\nlocal = true\nkey = 'k'"),
             &["schedhost.toml:5", "machines.m.key", "a machine with `ssh`"],
         ),
-        (&format!("{job}[machines.'']\nlocal = true"), &["schedhost.toml:3", "cannot name"]),
+        (
+            &format!("{job}[machines.'']\nlocal = true"),
+            &["schedhost.toml:3", "not a valid machine name"],
+        ),
         (&format!("{job}setup_inputs = 'x'"), &["schedhost.toml:3", "without `setup`"]),
         (
             &format!("{job}outputs = '{{to}}'\nmatrix = {{ to = ['../x'] }}"),

@@ -34,10 +34,10 @@ fn assert_undisturbed(world: &World, id: &str) {
 fn a_policy_that_misbehaves_is_named_restarted_and_swapped_out_while_a_job_runs() {
     let (world, scheduler, running) = busy_world();
     for (vice, fault) in [
-        ("spin", "unruly.wasm was stopped after 5s without an answer"),
+        ("spin", "unruly.wasm timed out after 5s without an answer"),
         ("panic", "unruly.wasm crashed: panicked at"),
         ("hoard", "unruly.wasm was stopped when it asked for more than 512 MiB"),
-        ("ramble", "unruly.wasm was stopped when it handed over more than 64 MiB"),
+        ("ramble", "unruly.wasm was stopped when it passed the host more than 64 MiB"),
         ("invent_machine", "unruly.wasm was overruled"),
     ] {
         swap_in(&world, vice);

@@ -245,7 +245,7 @@ fn a_pending_kill_is_delivered_automatically_when_a_silent_machine_returns() {
     world.await_file("begun");
     server.stop();
     wait::until("`ps` tells of it", || world.ok(&["ps"]).contains("lab is out of reach"));
-    world.run(&["kill", "1"]).exits(0).says(&["killed on contact"]);
+    world.run(&["kill", "1"]).exits(0).says(&["killed when its machine is reachable"]);
     server.restart();
     world.assert_nothing_left();
 }

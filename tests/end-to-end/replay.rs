@@ -168,7 +168,7 @@ fn mistakes_are_named_before_anything_runs() {
     ]);
     world.write("trace.csv", &format!("{HEADER}\n0,gcn,4,9,1,low"));
     world.run(&["replay", "trace.csv", "-o", "./trace.csv"]).exits(2).says(&["replace the trace"]);
-    world.run(&["replay", "trace.csv", "--mount", "data"]).exits(2).says(&["is no mount"]);
+    world.run(&["replay", "trace.csv", "--mount", "data"]).exits(2).says(&["is not a valid mount"]);
     world.configure("[replay]\ngpus = 1");
     world.run(&["replay", "trace.csv"]).exits(2).says(&["schedhost.toml", "the trace says"]);
     assert!(world.jobs().is_empty());

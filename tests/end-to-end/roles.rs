@@ -105,11 +105,11 @@ fn a_mistake_in_a_role_is_named() {
         ("roles.a = { lead = true }", "did you mean `leads`?"),
         ("roles.a = { nodes = { min = 3, max = 2 } }", "roles.a.nodes: the minimum, 3"),
         ("roles.a = { nodes = { min = 3 } }", "{ min = 1, max = 4 }"),
-        ("roles.a = { nodes = '{size}' }", "no key of `matrix`"),
+        ("roles.a = { nodes = '{size}' }", "not a key of `matrix`"),
         ("roles.a = { nodes = 0 }", "at least one node"),
         ("roles.a = { nodes = 600 }\nroles.b = { nodes = 600 }", "at most 1024"),
         ("roles.a = { follows_checkpoint = true }", "without a checkpoint"),
-        ("roles.'a b' = {}", "cannot name a role"),
+        ("roles.'a b' = {}", "is not a valid role name"),
         ("rounds = 2\nroles.a = {}", "local-SGD"),
     ];
     for (keys, message) in mistakes {

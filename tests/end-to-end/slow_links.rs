@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// Words from the warning that a worker's copy of the weights does not match the host's.
-const CHECKSUM_MISMATCH: &str = "is sent them whole";
+const CHECKSUM_MISMATCH: &str = "the full weights are sent";
 const COMPRESS_AND_OVERLAP: &str = "compress = 'int8'\noverlap = true";
 
 /// Creates a world with a job of two `drifter.py` workers, which run the Python code `hook` after
@@ -165,7 +165,7 @@ fn a_worker_whose_copy_is_not_the_hosts_is_sent_the_whole_model() {
         drifter_world(&require_numpy!(), 2, COMPRESS_AND_OVERLAP, "rnd.rank == 1 and spoil_copy()");
     for flag in ["--overlap=false", "--overlap"] {
         let run = world.run(&["run", "--json", flag]).exits(0);
-        assert_final_model(&world, &run.says(&["weights of round 1 by their update"]).job(), 2);
+        assert_final_model(&world, &run.says(&["weights of round 1 from their update"]).job(), 2);
     }
 }
 

@@ -89,7 +89,7 @@ pub enum Command {
     Offers(Box<renting::Offers>),
     /// List what has been rented, with its timings and cost
     Rentals(renting::Rentals),
-    /// Give back this project's rented machines, and cancel the jobs that would rent again
+    /// Release this project's rented machines, and cancel the jobs that would rent again
     Down(renting::Down),
     /// Put the project, its packages and its data on machines ahead of a run
     Prepare {
@@ -163,7 +163,7 @@ pub struct Jobs {
     pub all_projects: bool,
 }
 
-/// How to attend to jobs once they are queued.
+/// What to do once jobs are queued.
 #[derive(Args, Default)]
 pub struct View {
     /// Return once the jobs are queued, and leave a scheduler running for them
@@ -241,7 +241,7 @@ pub struct Serve {
     pub folder: Option<PathBuf>,
     #[command(flatten)]
     pub plugins: PluginFlags,
-    /// Look after this state folder until no job is left. Stdin gives what must not be stored.
+    /// Serve this state folder until no job is left. Secrets are read from stdin.
     #[arg(long, hide = true)]
     pub background: Option<PathBuf>,
 }

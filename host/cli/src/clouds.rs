@@ -51,7 +51,7 @@ impl Clouds {
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
         ensure!(
             !name.is_empty() && name.chars().all(is_plain),
-            "{name:?} cannot name a cloud; use letters, digits, - and _"
+            "{name:?} is not a valid cloud name; use letters, digits, - and _"
         );
         let has_rental_name = |machine: &&String| {
             machine
@@ -59,7 +59,8 @@ impl Clouds {
                 .is_some_and(|(start, n)| start == name && n.parse::<u64>().is_ok())
         };
         if let Some(machine) = project.machines.keys().find(has_rental_name) {
-            let why = format!("what is rented from {name} is named like this; choose another name");
+            let why =
+                format!("machines rented from {name} have names like this; choose another name");
             bail!(project.source.error(&["machines", machine], why));
         }
 
@@ -119,7 +120,7 @@ fn rules(table: &config::Cloud) -> Result<CloudRules, (&'static str, &'static st
     let period = |key, given: Option<Period>, default| match given {
         Some(Period(span)) if span < Duration::from_millis(50) => Err((key, "this is too short")),
         Some(Period(span)) if span > Duration::from_secs(120 * 86400) => {
-            Err((key, "the most is 120 days"))
+            Err((key, "the maximum is 120 days"))
         }
         _ => Ok(given.map_or(default, |period| period.0)),
     };

@@ -68,8 +68,8 @@ impl<'a> Drafter<'a> {
             || name.contains(|c: char| c == '[' || c.is_control())
         {
             bail!(
-                "{name:?} cannot name a job: a number would pass for an id, and [ marks a \
-                 sweep's values"
+                "{name:?} is not a valid job name: a number would be mistaken for an id, and [ \
+                 marks a sweep's values"
             );
         }
         let role_templates = self.role_templates()?;

@@ -40,7 +40,7 @@ pub fn settings(job: &Job, nodes: u32) -> Result<Option<LocalSgd>, (&'static str
     ];
     let unmet = dependents.into_iter().find(|&(_, is_given, _, is_met)| is_given && !is_met);
     if let Some((key, _, other, _)) = unmet {
-        return Err((key, format!("`{key}` means nothing without {other}; give that too")));
+        return Err((key, format!("`{key}` has no effect without {other}; give that too")));
     }
     let outer = OuterStep {
         rate: job.outer_lr.map_or(NESTEROV.rate, |rate| rate.0),

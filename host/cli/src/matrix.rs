@@ -153,7 +153,7 @@ pub fn mistakes(matrix: &Matrix, templates: &[String], paths: &[String]) -> Vec<
         if let Some(key) = matrix.keys().find(|key| is_near_miss(name, key)) {
             let name = schedhost_core::one_line(name, 100);
             mistakes.push(format!(
-                "{{{name}}} is no key of `matrix`, so it stays as it is; did you mean {{{key}}}?"
+                "{{{name}}} is not a key of `matrix`, so it stays as it is; did you mean {{{key}}}?"
             ));
         }
     }

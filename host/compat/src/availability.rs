@@ -61,9 +61,9 @@ fn parse(text: &str) -> Result<Availability, String> {
         return Err("data is empty".into());
     }
     let count = |(index, count): (usize, f64)| {
-        (count >= 0.0 && count.fract() == 0.0)
-            .then_some(count as u32)
-            .ok_or_else(|| format!("data[{index}] is {count}, which is no count of machines"))
+        (count >= 0.0 && count.fract() == 0.0).then_some(count as u32).ok_or_else(|| {
+            format!("data[{index}] is {count}, which is not a valid number of machines")
+        })
     };
     Ok(Availability {
         tick: Duration::from_millis((gap_seconds * 1000.0).round() as u64),

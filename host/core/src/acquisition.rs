@@ -66,9 +66,9 @@ pub enum AcquisitionDecision {
 /// Why the host would not act on an acquisition policy's decision.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum AcquisitionError {
-    #[error("it named {0}, which it was never told of or which has gone")]
+    #[error("it named {0}, which is unknown or no longer exists")]
     UnknownId(String),
-    #[error("it tried to house slots {given:?} of job {job}, whose vacant slots are {vacant:?}")]
+    #[error("it tried to assign slots {given:?} of job {job}, whose vacant slots are {vacant:?}")]
     WrongSlots { job: JobId, given: Vec<u32>, vacant: Vec<u32> },
     #[error("it tried to put job {job} on {machine}, which {problem}")]
     Unsuitable { job: JobId, machine: String, problem: &'static str },

@@ -166,7 +166,7 @@ impl Commands {
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
         for (name, text) in &self.files {
             if !name.starts_with(char::is_alphanumeric) || !name.chars().all(is_plain) {
-                return Err(format!("{name:?} is no plain name for a file"));
+                return Err(format!("{name:?} is not a plain file name"));
             } else if text.contains('\0') {
                 return Err(format!("its file {name} has a NUL byte"));
             }
@@ -174,7 +174,7 @@ impl Commands {
         if self.logs.is_some() || shares_files {
             Ok(())
         } else {
-            Err("it has no logs command, and its engine shares no files".into())
+            Err("it has no logs command, and its external scheduler shares no files".into())
         }
     }
 }

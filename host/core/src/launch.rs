@@ -113,7 +113,7 @@ impl Plan {
             } else if process.commands().any(|argv| argv.first().is_none_or(String::is_empty)) {
                 "has no command".into()
             } else if let Some(name) = process.env.keys().find(|name| !is_variable_name(name)) {
-                format!("sets {name:?}, which is no variable name")
+                format!("sets {name:?}, which is not a valid variable name")
             } else if process.commands().flatten().chain(process.env.values()).any(has_nul) {
                 "has a NUL byte in its command or environment".into()
             } else {

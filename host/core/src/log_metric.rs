@@ -41,8 +41,8 @@ impl FromStr for LogMetric {
             || name.contains(|c: char| c.is_control() || "=,".contains(c))
         {
             return Err(format!(
-                "{text:?} is no metric; give one name of up to {} bytes, as the log has it before \
-                 the value, such as \"loss\" or \"accuracy:PERCENTAGE\"",
+                "{text:?} is not a valid metric; give one name of up to {} bytes, as the log has \
+                 it before the value, such as \"loss\" or \"accuracy:PERCENTAGE\"",
                 Self::MAX_NAME_BYTES
             ));
         }

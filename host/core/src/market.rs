@@ -126,7 +126,7 @@ fn nearest_models(wanted: &str, offers: &[&Offer]) -> String {
 /// A reason to reject an offer. Each message finishes the sentence "3 offers ...".
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, thiserror::Error)]
 pub enum Objection {
-    #[error("make no sense")]
+    #[error("are invalid")]
     Invalid,
     #[error("have another GPU model")]
     Model,

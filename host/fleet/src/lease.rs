@@ -84,7 +84,7 @@ impl<'a> Renewer<'a> {
         let settings = sh!("remaining={} nonce={}\n", remaining, fastrand::u32(..));
         let output = self.request(&(settings + include_str!("../sh/lease.sh"))).await?;
         let (reading, contact) = parse(&output, now())
-            .ok_or_else(|| Error::new("renewing the lease got an answer that made no sense"))?;
+            .ok_or_else(|| Error::new("renewing the lease got an invalid reply"))?;
 
         let asked = Instant::now();
         self.request(":").await?;

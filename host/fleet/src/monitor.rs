@@ -160,7 +160,7 @@ impl Monitor {
         }
         let output = session.run(Lane::Quick, &script(watched.iter().map(|(at, _)| at))).await?;
         let statuses = parse(&String::from_utf8_lossy(&output), watched.len())
-            .ok_or_else(|| TryError::from(Error::new("a poll made no sense")))?;
+            .ok_or_else(|| TryError::from(Error::new("a status poll got an invalid reply")))?;
         let mut changed = false;
         for ((_, senders), status) in watched.iter().zip(statuses) {
             for sender in senders {

@@ -89,7 +89,8 @@ fn parse(output: &str, spec: &MachineSpec, owner_id: &str) -> Result<Facts, Erro
     let all = |name| facts.get(name).into_iter().flatten().copied();
     let one = |name| all(name).next().filter(|fact| !fact.contains(is_control));
     let number = |name| one(name).and_then(|text| text.trim().parse::<u64>().ok()).unwrap_or(0);
-    let workdir = one("workdir").ok_or_else(|| Error::new("it did not describe itself"))?;
+    let workdir =
+        one("workdir").ok_or_else(|| Error::new("the machine did not report its hardware"))?;
 
     let listing = all("listed").collect_vec();
     let split = |(uuid, gpu)| match mig::instances(&gpu, &listing) {

@@ -19,7 +19,7 @@ use crate::{
 const MAX_READ_BYTES: u64 = 4 << 20;
 /// Marks where a copy leaves out the middle of a log. Up to `ENDING_BYTES` of the end follow.
 const CUT_NOTICE: &str =
-    "\n[schedhost: this log passed the job's `max_log`, and is whole only on its machine]\n";
+    "\n[schedhost: this log exceeded the job's `max_log`, and is complete only on its machine]\n";
 const ENDING_BYTES: u64 = 64 << 10;
 
 #[derive(Clone)]
@@ -140,7 +140,7 @@ impl Process {
             .await?;
         piece.truncate(length as usize);
         if piece.is_empty() {
-            return Err(Error::new(format!("{file} was removed or cut short")));
+            return Err(Error::new(format!("{file} was removed or truncated")));
         }
         Ok(piece)
     }

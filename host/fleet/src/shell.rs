@@ -161,7 +161,8 @@ impl Replies {
     ) -> Result<(), TryError> {
         let on_host = |error: io::Error| Error::new(format!("cannot write on the host: {error}"));
         let mut left = limit;
-        let too_much = || Error::new(format!("it sent more than the {limit} bytes that were due"));
+        let too_much =
+            || Error::new(format!("it sent more than the {limit} bytes that were expected"));
         loop {
             let found = memmem::find(&self.pending, self.boundary.as_bytes());
             let output_bytes =
@@ -220,7 +221,7 @@ async fn send(
 
 fn stalled(stall_timeout: Duration) -> TryError {
     TryError::link(format!(
-        "it made no progress for {}",
+        "timed out: no progress for {}",
         schedhost_core::format_duration(stall_timeout)
     ))
 }

@@ -126,7 +126,7 @@ impl<'a> SubmitHost<'a> {
         let mut printed = machine
             .retry_on_reconnect(|session| async move { session.run(Lane::Slow, script).await })
             .await?;
-        let malformed = || Error::new("a command's reply made no sense");
+        let malformed = || Error::new("a command's reply was invalid");
         // A NUL ends the command's stdout. Its stderr, a space and its exit code follow.
         let end = printed.iter().rposition(|&byte| byte == 0).ok_or_else(malformed)?;
         let trailer = printed.split_off(end);

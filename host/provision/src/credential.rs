@@ -90,7 +90,7 @@ impl CredentialFinder<'_> {
                 (AUTHORIZATION.as_str(), format!("Basic {encoded}"))
             }
         };
-        let header = secret_header(name, &value).ok_or("fits no header")?;
+        let header = secret_header(name, &value).ok_or("is not a valid HTTP header value")?;
         Ok(HeaderMap::from_iter([header]))
     }
 
@@ -120,7 +120,7 @@ impl CredentialFinder<'_> {
                         // intend.
                         if text.is_none() && is_one_variable(pattern) {
                             let why = format!("{pattern} names {place}, which does not exist");
-                            return Err(Fault::Denied(format!("{why}; mend or unset it")));
+                            return Err(Fault::Denied(format!("{why}; correct or unset it")));
                         }
                         (text, place, Some(path))
                     }
@@ -168,7 +168,9 @@ pub fn read(path: &Path) -> io::Result<Option<String>> {
         {
             return Ok(None);
         }
-        Ok(metadata) if !metadata.is_file() => return Err(io::Error::other("it is no plain file")),
+        Ok(metadata) if !metadata.is_file() => {
+            return Err(io::Error::other("it is not a regular file"));
+        }
         _ => {}
     }
     let mut bytes = Vec::new();

@@ -86,7 +86,7 @@ impl CommandRunner {
             let why = match timeout_at(deadline, finish).await {
                 Ok(Ok(output)) => return Ok(output),
                 Ok(Err(error)) => error.to_string(),
-                Err(_) => format!("it had not ended after {}", format_duration(timeout)),
+                Err(_) => format!("it timed out after {}", format_duration(timeout)),
             };
             // The child has not been reaped yet, so no other process can have its id.
             if let Some(group) = group {

@@ -143,7 +143,7 @@ impl Identity {
             return Err(self.fault_from_reply(&reply));
         }
 
-        let no_token = || Fault::Busy("Google's reply holds no token".to_owned());
+        let no_token = || Fault::Busy("Google's reply contains no token".to_owned());
         let issued: TokenResponse = serde_json::from_slice(&reply.body).map_err(|_| no_token())?;
         secrets.add(&issued.access_token);
         let bearer = format!("Bearer {}", issued.access_token);
@@ -221,13 +221,13 @@ impl Identity {
                 Some("internal_failure" | "server_error" | "temporarily_unavailable")
             );
         if is_temporary {
-            return Fault::Busy(format!("Google gives no token for now ({details})"));
+            return Fault::Busy(format!("Google cannot issue a token for now ({details})"));
         }
         let remedy = if matches!(self.auth_method, AuthMethod::Impersonation { .. }) {
             "to act as a service account you need the role roles/iam.serviceAccountTokenCreator \
              on it, and the IAM Service Account Credentials API must be enabled"
         } else if description.is_some_and(|text| text.contains("short-lived token")) {
-            "set this machine's clock right"
+            "correct this machine's clock"
         } else if matches!(body["error_subtype"].as_str(), Some("invalid_rapt" | "rapt_required")) {
             "your organisation has ended your login session; run `gcloud auth application-default \
              login`, and use a service account's key file for runs that outlast a session"

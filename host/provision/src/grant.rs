@@ -92,7 +92,7 @@ impl Grant {
         };
         if let Some(Credential { scheme: Scheme::Header(name), .. }) = &credential {
             HeaderName::try_from(name)
-                .map_err(|_| GrantError::Invalid(format!("{name:?} is no name for a header")))?;
+                .map_err(|_| GrantError::Invalid(format!("{name:?} is not a valid header name")))?;
         }
         let origins = origins.iter().map(Url::origin).collect();
         Ok(Self { origins, credential, rate_limits, commands, files })

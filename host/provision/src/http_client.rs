@@ -68,8 +68,9 @@ impl HttpClient {
             .pool_max_idle_per_host(0)
             .no_proxy();
         if let Some(proxy) = &self.proxy {
-            let proxy = Proxy::https(proxy)
-                .map_err(|_| Fault::Denied("HTTPS_PROXY is not a proxy's URL; mend it".into()))?;
+            let proxy = Proxy::https(proxy).map_err(|_| {
+                Fault::Denied("HTTPS_PROXY is not a proxy's URL; correct it".into())
+            })?;
             builder = builder.proxy(proxy.no_proxy(NoProxy::from_string(&self.no_proxy)));
         }
         builder
@@ -82,7 +83,8 @@ impl HttpClient {
         address::check(&url).map_err(|why| Fault::Denied(why.to_string()))?;
         let client = self.client.get_or_init(|| self.build()).as_ref().map_err(Fault::clone)?;
         let origin = url.origin().ascii_serialization();
-        let no_reply = |why| Fault::Unknown(format!("no whole reply came from {origin}: {why}"));
+        let no_reply =
+            |why| Fault::Unknown(format!("no complete reply was received from {origin}: {why}"));
 
         let has_body =
             !body.is_empty() || [Method::POST, Method::PUT, Method::PATCH].contains(&method);

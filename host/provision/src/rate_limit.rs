@@ -52,7 +52,7 @@ impl Bucket {
             let wait = next_allowed.saturating_duration_since(now);
             if now + wait >= deadline {
                 let why = format!(
-                    "the provider's rate limit leaves no turn for {}",
+                    "the provider's rate limit allows no request for {}",
                     format_duration(wait)
                 );
                 return Err(Fault::Busy(why));

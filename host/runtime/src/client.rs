@@ -20,7 +20,7 @@ const HELLO_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// The error for a daemon that has exited. The request can safely be sent to the next daemon.
 #[derive(Debug, thiserror::Error)]
-#[error("the scheduler went away")]
+#[error("the connection to the scheduler was lost")]
 pub struct Closed;
 
 pub struct Client {

@@ -102,7 +102,7 @@ impl Adapter {
             .map_err(|error| Fault::Busy(format!("cannot start plugin {name}: {error}")))?;
         receiver
             .await
-            .map_err(|_| Fault::Unknown(format!("the call to plugin {name} broke off")))?
+            .map_err(|_| Fault::Unknown(format!("the call to plugin {name} was aborted")))?
     }
 }
 

@@ -33,8 +33,9 @@ impl LabelPrefix {
             }
             fs::read_to_string(&file)?.trim().parse()
         };
-        read()
-            .with_context(|| format!("cannot use {}; {VARIABLE} stands in for it", file.display()))
+        read().with_context(|| {
+            format!("cannot use {}; {VARIABLE} can be set instead", file.display())
+        })
     }
 
     pub fn of_label(label: &str) -> Option<Self> {

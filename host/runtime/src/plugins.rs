@@ -70,7 +70,7 @@ impl Plugins {
             Some(blob) => self.sandbox.load(name, &self.blob_store.get(blob)?)?,
             None => {
                 let bytes = schedhost_sandbox::builtin(name)
-                    .with_context(|| format!("{name} is no built-in plugin"))?;
+                    .with_context(|| format!("{name} is not a built-in plugin"))?;
                 self.sandbox.load(name, bytes)?
             }
         };

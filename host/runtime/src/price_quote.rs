@@ -76,7 +76,7 @@ impl Quoter {
         let mut obstacle_of_each_job = Vec::new();
         for id in ids {
             let no_offer = scheduler.why_no_offer(id);
-            let no_offer = no_offer.map(|why| format!("no offer will do; {why}"));
+            let no_offer = no_offer.map(|why| format!("no offer is suitable; {why}"));
             obstacle_of_each_job.push(obstacles.remove(&id).or(no_offer));
         }
         Ok(Quote {

@@ -29,7 +29,7 @@ impl Wire {
             Err(error) if error.is_eof() => Ok(None),
             parsed => parsed
                 .map(Some)
-                .context("the scheduler is of another build; `schedhost stop` ends it"),
+                .context("the scheduler is from a different build; `schedhost stop` ends it"),
         }
     }
 }

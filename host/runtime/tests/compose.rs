@@ -366,7 +366,9 @@ fn an_unavailable_image_is_invalid() {
     let registry = Server::start(|_| reply(404, &[], ""));
     let absent = registry.origin().replace("http://", "") + "/absent";
     let offer = harness.offers(Needs::default()).unwrap().remove(0);
-    for (image, words) in [(&*absent, "cannot pull the image"), ("--help", "no name of an image")] {
+    for (image, words) in
+        [(&*absent, "cannot pull the image"), ("--help", "not a valid image name")]
+    {
         let fault = harness.call(harness.order(0, &offer, Some(image)));
         assert!(matches!(&fault, Err(Fault::Invalid(why)) if why.contains(words)), "{fault:?}");
     }

@@ -56,11 +56,11 @@ pub enum Problem {
     Forbidden { import: String, kind: PluginKind },
     #[error("rejected its settings: {0}")]
     Settings(String),
-    #[error("was stopped after {0:?} without an answer")]
+    #[error("timed out after {0:?} without an answer")]
     Timeout(Duration),
     #[error("was stopped when it asked for more than {} MiB of memory", .0 >> 20)]
     OutOfMemory(usize),
-    #[error("was stopped when it handed over more than {} MiB at once", MAX_ANSWER_BYTES >> 20)]
+    #[error("was stopped when it passed the host more than {} MiB at once", MAX_ANSWER_BYTES >> 20)]
     AnswerTooLarge,
     #[error("crashed: {0}")]
     Trap(String),

@@ -18,7 +18,7 @@ pub struct Launcher(Guest<wit::LauncherPlugin>);
 impl Launcher {
     pub fn start(plugin: &Plugin, settings: &Map<String, Value>) -> Result<Self, Error> {
         if plugin.delegates() {
-            let why = "it hands jobs to an outside engine, and cannot be used here";
+            let why = "it hands jobs to an external scheduler, and cannot be used here";
             return Err(plugin.error(Problem::Refused(why.into())));
         }
         Guest::start(plugin, settings).map(Self)

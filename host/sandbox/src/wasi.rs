@@ -97,7 +97,9 @@ impl Wasi {
             .iter()
             .map(|pollable| self.ready_time(pollable))
             .collect::<Result<Vec<_>>>()?;
-        let Some(&first) = times.iter().min() else { bail!("it waits for nothing, for ever") };
+        let Some(&first) = times.iter().min() else {
+            bail!("it polled an empty list, which would block forever")
+        };
         self.clock = self.clock.max(first);
         Ok((0..)
             .zip(times)

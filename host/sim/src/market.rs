@@ -48,7 +48,8 @@ pub enum Error {
     World(#[from] crate::Error),
     #[error("was overruled: {0}")]
     Refused(#[from] AcquisitionError),
-    #[error("never comes to rest: it was called {0} times within {span}", span = format_duration(*.1))]
+    #[error("never becomes idle: it was called {0} times within \
+        {span}", span = format_duration(*.1))]
     TooManyCalls(u64, Duration),
 }
 

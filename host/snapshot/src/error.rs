@@ -43,7 +43,7 @@ pub enum Error {
     Archive(io::Error),
     #[error("it comes to more than the job's `max_download` of {}; raise that", ByteSize(*.0))]
     DownloadTooLarge(u64),
-    #[error("it has too many files, or too long names, to come home; have the job pack them")]
+    #[error("it has too many files, or too long names, to download; have the job pack them")]
     TooManyFiles,
     #[error(
         "the host's disk is full at {folder:?}, where {} or more is needed; make room there",

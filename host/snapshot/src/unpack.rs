@@ -102,7 +102,7 @@ pub fn unpack(
 }
 
 fn truncated_error() -> Error {
-    Error::Archive(io::Error::new(io::ErrorKind::UnexpectedEof, "it ends early"))
+    Error::Archive(io::Error::new(io::ErrorKind::UnexpectedEof, "it is truncated"))
 }
 
 /// A reader that fails once its allowance of bytes is used up.
@@ -154,7 +154,7 @@ impl Unpacker<'_> {
         entry: &mut Entry<impl Read>,
     ) -> Result<ExtractOutcome, Error> {
         const NAME_TAKEN: ExtractOutcome =
-            ExtractOutcome::Skipped("a file, link or folder is in its way");
+            ExtractOutcome::Skipped("a file, link or folder already has its path");
         let Some(path) = link::confine(name) else {
             return Ok(ExtractOutcome::Skipped("its name leads outside"));
         };

@@ -175,7 +175,9 @@ impl Login<'_> {
         let key_errors = self.keyring.key_errors.iter().map(Error::to_string);
         let mut causes = Vec::from_iter(refused.chain(key_errors));
         match self.password {
-            PasswordState::Sent => Error::with_question(password, "the password was refused"),
+            PasswordState::Sent => {
+                Error::with_question(password, "authentication failed: the password was refused")
+            }
             PasswordState::Needed => {
                 causes.push("a password is needed".to_owned());
                 Error::with_question(password, causes.join(", "))
@@ -188,8 +190,8 @@ impl Login<'_> {
                     causes.push("there is no key to offer".to_owned());
                 }
                 Error::permanent(format!(
-                    "{}, and the server takes {}; name an authorised key in the machine's `key`, \
-                     or load one with `ssh-add`",
+                    "authentication failed: {}, and the server accepts {}; name an authorised key \
+                     in the machine's `key`, or load one with `ssh-add`",
                     causes.join(", "),
                     Vec::from_iter(accepted_methods.iter().map(String::from)).join(" or "),
                 ))

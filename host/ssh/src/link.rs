@@ -127,7 +127,7 @@ impl Link {
 }
 
 fn timeout_error(limit: Duration) -> Error {
-    Error::network(format!("no answer within {} s", limit.as_secs()))
+    Error::network(format!("timed out: no answer within {} s", limit.as_secs()))
 }
 
 /// Returns the semaphore that limits this process's concurrent logins to one server.
@@ -184,7 +184,7 @@ macro_rules! refuse_channels {
             _: ChannelOpenHandle,
             _: &mut client::Session,
         ) -> Result<(), Error> {
-            Err(Error::transient("the server opened a channel that nobody asked for"))
+            Err(Error::transient("the server opened a channel that was not requested"))
         }
     )*};
 }
@@ -217,8 +217,9 @@ impl Handler for Client {
                 if disconnect.message.contains("authentication failures") =>
             {
                 Err(Error::permanent(
-                    "the server allows no more tries; name the right key in the machine's `key`, \
-                     or set IdentityFile and `IdentitiesOnly yes` in ~/.ssh/config",
+                    "authentication failed: the server allows no more tries; name the right key in \
+                     the machine's `key`, or set IdentityFile and `IdentitiesOnly yes` in \
+                     ~/.ssh/config",
                 ))
             }
             reason => {

@@ -179,7 +179,7 @@ pub(crate) fn no_route() -> Error {
 fn destination(Route { user, host, port }: &Route) -> Result<Destination, Error> {
     let text = format!("{user}@[{host}]:{port}");
     text.parse()
-        .map_err(|_| Error::permanent(format!("its provider gave the bad address {text:?}")))
+        .map_err(|_| Error::permanent(format!("its provider gave the invalid address {text:?}")))
 }
 
 fn is_reachable(route: &Route) -> bool {

@@ -109,7 +109,7 @@ fn no_status_or_error_is_mistaken_for_an_exit_and_the_log_arrives_once() {
         "get",
         &["RUNNING", "SCALING", "UNKNOWN", "ABSENT", "ABSENT", "ERROR..."],
     );
-    world.await_shown(&job, "waits for word from arena");
+    world.await_shown(&job, "waits for a status from arena");
     queue_answers(&world, "get", &[]);
     wait::until("its log has begun", || world.ok(&["logs", &job]) == "one\none\n");
     host.kill();
@@ -133,7 +133,7 @@ fn a_failed_submission_is_not_assumed_to_have_had_no_effect() {
     let lost = world.sh(&arena_flags(&["--retries", "2"]), "true").exits(1);
     lost.says(&["outcome unknown", "i/o timeout"]);
     let refused = world.sh(&arena_flags(&["--set", "args=[\"--cpu=1\"]"]), "true").exits(1);
-    refused.says(&["arena did not take it", "unknown flag: --cpu"]);
+    refused.says(&["arena did not accept the job", "unknown flag: --cpu"]);
     assert_eq!((calls(&world, "submit").len(), jobs_in_cluster(&world)), (3, 0));
 
     fs::remove_file(world.out("arena/arena")).unwrap();

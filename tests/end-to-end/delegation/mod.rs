@@ -41,7 +41,7 @@ fn what_an_external_scheduler_cannot_do_is_refused_before_it_is_queued() {
         ("--launcher slurm --port 6006", "cannot have `ports`"),
         ("--launcher slurm --rounds 2", "cannot have `rounds`"),
         ("--launcher slurm --gpus 0.5", "whole GPUs"),
-        ("--launcher slurm --set args=[\"--array=1-9\"]", "could not follow the job"),
+        ("--launcher slurm --set args=[\"--array=1-9\"]", "could not track the job"),
         ("--launcher mpi --launcher slurm --nodes 2", "tasks_per_node"),
         ("--launcher arena", "needs an image"),
         ("--launcher arena --image i --output out", "cannot have `outputs`"),

@@ -81,7 +81,7 @@ fn a_failure_has_the_code_of_the_node_that_failed_first() {
     world.sh(&copies, line).exits(5).says(&["exited with code 5: late"]);
 
     let refused = world.sh(&slurm_flags(&["--set", "partition=none"]), "true").exits(1);
-    refused.says(&["slurm did not take it", "nvalid partition"]);
+    refused.says(&["slurm did not accept the job", "nvalid partition"]);
     assert_eq!(cluster.states(), "FAILED FAILED FAILED");
     world.assert_nothing_left();
 }
@@ -108,7 +108,7 @@ fn signals_and_cancellations_pass_both_ways() {
     world.await_shown(&job, "waits in slurm's queue (PartitionDown)");
     assert_contains(&world.ok(&["ps"]), &["queued", "PartitionDown"]);
     cluster.run("scancel 2");
-    world.run(&["wait", &job]).exits(1).says(&["slurm job 2 was cancelled from outside"]);
+    world.run(&["wait", &job]).exits(1).says(&["slurm job 2 was cancelled outside schedhost"]);
     assert_eq!(
         (each(&world.jobs(), "state"), cluster.submissions()),
         (json!(["cancelled", "cancelled"]), 2)

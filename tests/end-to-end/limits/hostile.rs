@@ -154,7 +154,10 @@ fn messages_and_weights_that_make_no_sense_fail_the_job_in_few_words() {
     };
     let header = r#"{"w":{"dtype":"\\u001b[2J\\u009b<script>","shape":[],"data_offsets":[0,0]}}"#;
     for (script, expected) in [
-        (format!(r#"printf '{{"type":"\\u001b%s"}}\n' "$({long})" >>$X/messages"#), "no sense"),
+        (
+            format!(r#"printf '{{"type":"\\u001b%s"}}\n' "$({long})" >>$X/messages"#),
+            "an invalid message",
+        ),
         ("truncate -s 1T $X/messages; sleep 600".into(), "over 16 MiB"),
         (weights("ln -s /dev/zero $X/result.safetensors"), "more than the 4194304 bytes"),
         (

@@ -64,7 +64,7 @@ fn a_frozen_array_that_changes_is_averaged_however_weights_travel() {
     for flags in ["", "--compress bf16", "--overlap", "--compress int8 --overlap --outer nesterov"]
     {
         let run = train(&world, &format!("--nodes 2 --rounds 4 {flags}"), &[]).exits(0);
-        assert!(!run.stderr.contains("sent them whole"), "{}", run.stderr);
+        assert!(!run.stderr.contains("the full weights are sent"), "{}", run.stderr);
         let job = run.job();
         assert_eq!(workers(&job), json!([2, 2, 2, 2]));
         assert_near(saved_value(&job, "teacher"), 1.0 + 3.0 * 0.375);

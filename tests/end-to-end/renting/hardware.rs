@@ -73,7 +73,7 @@ fn a_bad_offer_is_not_taken_again_and_a_run_of_them_fails_the_job() {
     let rig = rig!(Vast).with_job(&format!("command = '{NOTE_MACHINE}'\ngpus = 1"));
     let offer = |id: u32| json!({ "id": id, "dph_base": id, "flaw": "wrong_gpu" });
     rig.cloud.set(json!({ "offers": (1..=7).map(offer).collect::<Value>() }));
-    rig.run(&["run"]).exits(1).says(&["machine after machine failed", "GTX 1060"]);
+    rig.run(&["run"]).exits(1).says(&["too many machines failed in a row", "GTX 1060"]);
     let prices: Vec<_> =
         rig.instances().iter().map(|instance| instance["price"].as_f64().unwrap()).collect();
     assert!(prices.len() == 5 && prices.is_sorted_by(|one, next| one < next), "{prices:?}");
@@ -108,7 +108,7 @@ fn an_image_that_loads_nowhere_is_paid_for_and_not_tried_without_end() {
     let offer = |id: u32| json!({ "id": id, "dph_base": id, "flaw": "failing_pull" });
     rig.cloud.set(json!({ "offers": (1..=7).map(offer).collect::<Value>(), "download_gb": 8 }));
     let run = rig.run(&["run", "--json"]).exits(1);
-    let job = run.says(&["machine after machine failed", "unexpected EOF"]).job();
+    let job = run.says(&["too many machines failed in a row", "unexpected EOF"]).job();
     assert_eq!(rig.instances().len(), 5);
     let bill = rig.cloud.ledger()["bill"].as_f64().unwrap();
     assert!(bill > 0.1 && job["cost_usd"].as_f64().unwrap() >= bill, "{job} for {bill}");

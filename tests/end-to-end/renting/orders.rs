@@ -36,10 +36,10 @@ fn an_order_that_arrives_after_it_was_given_up_is_destroyed_unused(rig: Rig) {
     let rig = rig.with_job(&format!("command = 'echo $HOME >> @OUT@/ran; {GATE}'"));
     rig.cloud.fault(json!({ "call": rig.create_call(), "kind": "late", "delay": 8 }));
     let run = rig.start(&["run"]);
-    run.await_stderr("is a stray");
+    run.await_stderr("is an untracked machine");
     let stray = rig.await_instance("gone");
     rig.open_gate();
-    run.finish().exits(0).says(&["may or may not exist", "never came to exist"]);
+    run.finish().exits(0).says(&["may or may not exist", "was never created"]);
     let ran = rig.read("ran");
     assert!(ran.lines().count() == 1 && ran.trim() != stray["home"], "{ran}");
     rig.assert_cleaned_up(TOTAL);
@@ -75,7 +75,11 @@ fn a_machine_that_never_accepts_the_login_is_replaced(rig: Rig) {
     rig.add_cloud("boot = '12s'", Some(TOTAL));
     rig.add_job(NOTE_MACHINE);
     rig.cloud.fault(json!({ "call": rig.create_call(), "kind": "never_admits" }));
-    rig.run(&["run"]).exits(0).says(&["sky-1 did not let us in within", "rejects our key"]);
+    rig.run(&["run"]).exits(0).says(&[
+        "sky-1 timed out after",
+        "waiting for an SSH login",
+        "rejects our key",
+    ]);
     assert!(!rig.read("ran").contains("sky-1"));
     rig.assert_cleaned_up(TOTAL);
 }

@@ -41,7 +41,7 @@ pub struct Arena {
     /// Whether to start TensorBoard: yes, true, t or 1
     #[arg(long, default_value = "False", action = ArgAction::Set, value_parser = parse_bool)]
     pub tensorboard: bool,
-    /// Its image; left at this, Arena chooses
+    /// TensorBoard's image; with the default, Arena chooses
     #[arg(long, default_value = DEFAULT_TENSORBOARD_IMAGE, value_name = "IMAGE")]
     pub tensorboard_image: String,
     /// The folder in the pod that TensorBoard reads
@@ -65,7 +65,7 @@ pub struct Arena {
     /// Read this value from the log, for mlpipeline-metrics.json
     #[arg(long = "metric", value_name = "NAME[:FORMAT]")]
     pub metrics: Vec<Metric>,
-    /// Delete the job once it has run for so long
+    /// Delete the job once it has run for this long
     #[arg(long, default_value_t = 200.0, value_name = "HOURS")]
     pub timeout_hours: f64,
     /// Delete the job if it has not started by then

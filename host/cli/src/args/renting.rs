@@ -8,7 +8,7 @@ use schedhost_runtime::LabelPrefix;
 use super::{Format, Jobs};
 use crate::config::values::{Amount, Dollars, Gpus, Memory};
 
-/// Each outranks the key of the same name in schedhost.toml.
+/// Each overrides the key of the same name in schedhost.toml.
 #[derive(Args, Default)]
 #[command(next_help_heading = "Renting")]
 pub struct RentFlags {
@@ -30,7 +30,7 @@ pub struct RentFlags {
     /// The image that rented machines start from; without a cloud, that of `--launcher docker`
     #[arg(long, visible_alias = "docker-image")]
     pub image: Option<String>,
-    /// The least CUDA version that a machine's driver must run, such as 12.4
+    /// The minimum CUDA version that a machine's driver must run, such as 12.4
     #[arg(long, value_name = "VERSION")]
     pub cuda: Option<Amount>,
     /// The size of the model, from which the traffic of rounds, checkpoints and outputs is estimated
@@ -40,22 +40,22 @@ pub struct RentFlags {
 
 #[derive(Args)]
 pub struct Offers {
-    /// Only offers that would do for this job of the project
+    /// Only offers that suit this job of the project
     #[arg(long, value_name = "NAME")]
     pub job: Option<String>,
-    /// The least number of GPUs
+    /// The minimum number of GPUs
     #[arg(long, value_name = "N")]
     pub gpus: Option<Gpus>,
     /// The GPU model, such as "RTX 4090"
     #[arg(long, value_name = "MODEL")]
     pub gpu: Option<String>,
-    /// The least GPU memory
+    /// The minimum GPU memory
     #[arg(long, value_name = "GB")]
     pub vram: Option<Memory>,
-    /// The least number of CPUs
+    /// The minimum number of CPUs
     #[arg(long, value_name = "N")]
     pub cpus: Option<Amount>,
-    /// The least main memory
+    /// The minimum main memory
     #[arg(long, value_name = "GB")]
     pub memory: Option<Memory>,
     /// How many to list, cheapest first [default: 20; all with --json]
@@ -69,7 +69,7 @@ pub struct Offers {
 
 #[derive(Args)]
 pub struct Doctor {
-    /// Rent this cloud's cheapest GPU machine for a few minutes, and check every step of its life
+    /// Rent this cloud's cheapest GPU machine for a few minutes, and check its whole lifecycle
     #[arg(long, value_name = "CLOUD")]
     pub rent: Option<String>,
     /// Rent it without asking
@@ -101,7 +101,7 @@ pub struct Down {
     /// Also destroy what any other project of yours has rented, found by its label alone
     #[arg(long)]
     pub all: bool,
-    /// Look on this cloud too
+    /// Search this cloud too
     #[arg(long = "cloud", value_name = "NAME", requires = "all")]
     pub clouds: Vec<String>,
     /// Whose machines: the word after `schedhost-` in their labels [default: yours]

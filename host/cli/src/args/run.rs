@@ -52,7 +52,7 @@ pub struct Run {
     pub job: JobFlags,
 }
 
-/// Each outranks the key of the same name in schedhost.toml.
+/// Each overrides the key of the same name in schedhost.toml.
 #[derive(Args, Default)]
 #[command(next_help_heading = "Job")]
 pub struct JobFlags {
@@ -68,7 +68,7 @@ pub struct JobFlags {
     /// The GPU model, such as "RTX 4090"
     #[arg(long, value_name = "MODEL")]
     pub gpu: Option<String>,
-    /// The least GPU memory [default with --script: 8, if the fleet has such a GPU]
+    /// The minimum GPU memory [default with --script: 8, if the fleet has such a GPU]
     #[arg(long, value_name = "GB")]
     pub vram: Option<Memory>,
     /// CPUs for each member [default: 1]
@@ -101,7 +101,7 @@ pub struct JobFlags {
     /// Fail if it has not started by then, such as 30m
     #[arg(long, value_name = "TIME")]
     pub max_wait: Option<Period>,
-    /// Stop an attempt that has run for so long, such as 12h
+    /// Stop an attempt that has run for this long, such as 12h
     #[arg(long, value_name = "TIME")]
     pub max_run: Option<Period>,
     /// How long it needs to run, for policies that plan ahead, such as 2h
@@ -116,10 +116,10 @@ pub struct JobFlags {
     /// Start only once this job has succeeded
     #[arg(long, value_name = "JOB")]
     pub after: Vec<String>,
-    /// Bring this file or folder home
+    /// Download this file or folder
     #[arg(long = "output", value_name = "PATH")]
     pub outputs: Vec<ProjectPath>,
-    /// Bring this file or folder home as it changes, and restore it when the job starts again
+    /// Download this file or folder as it changes, and restore it when the job starts again
     #[arg(long, value_name = "PATH")]
     pub checkpoint: Option<ProjectPath>,
     /// Read this metric from its log, such as loss or accuracy:PERCENTAGE
@@ -146,13 +146,13 @@ pub struct JobFlags {
     /// Give each worker as many steps as it can do in this time
     #[arg(long, value_name = "TIME", help_heading = "Local SGD")]
     pub round_time: Option<Period>,
-    /// Start with so few workers, and add the rest as there is room [default: all]
+    /// Start with this many workers, and add the rest as there is room [default: all]
     #[arg(long, value_name = "N", help_heading = "Local SGD")]
     pub min_nodes: Option<NonZero<u16>>,
-    /// Once so many workers have delivered, wait only --round-grace for the rest
+    /// Once this many workers have delivered, wait only --round-grace for the rest
     #[arg(long, value_name = "N", help_heading = "Local SGD")]
     pub quorum: Option<NonZero<u16>>,
-    /// That wait [default: a quarter of the time that the quorum took, and at least 1s]
+    /// The wait after the quorum [default: a quarter of the time that it took, and at least 1s]
     #[arg(long, value_name = "TIME", help_heading = "Local SGD")]
     pub round_grace: Option<Period>,
     /// How a round's mean becomes the next model [default: mean]
@@ -167,7 +167,7 @@ pub struct JobFlags {
     /// Send each round's changes in this type, instead of whole weights [default: none]
     #[arg(long, value_name = "TYPE", help_heading = "Local SGD")]
     pub compress: Option<Compress>,
-    /// Go on training while a round's weights travel
+    /// Keep training while a round's weights are transferred
     #[arg(long, value_name = "BOOL", help_heading = "Local SGD")]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub overlap: Option<bool>,

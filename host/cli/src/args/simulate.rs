@@ -64,7 +64,7 @@ pub struct Trace {
     conflicts_with_all = ["Trace", "report"]
 )]
 pub struct Market {
-    /// How many spot machines could be had in each tick
+    /// How many spot machines were available in each tick
     #[arg(long, value_name = "TRACE.json")]
     pub availability: Option<PathBuf>,
     /// How long the job must run, such as 48h

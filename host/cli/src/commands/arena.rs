@@ -58,7 +58,11 @@ pub async fn arena(args: &Arena, project: Option<&Path>) -> Result<ExitCode> {
         queue(&project, &lookup.configuration(None)?, drafts, &view, true).await?;
     let selection = Selection::of(jobs.iter().map(|status| status.job.id));
     let status = watcher.follow_own(session, jobs).await?;
-    let job = reading::peek(&project.state, &selection).await?.pop().context("it has gone")?.job;
+    let job = reading::peek(&project.state, &selection)
+        .await?
+        .pop()
+        .context("the job no longer exists")?
+        .job;
 
     let external = job.attempts.last().and_then(|attempt| attempt.external.as_deref());
     match job.state() {

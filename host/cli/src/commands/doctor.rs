@@ -172,7 +172,7 @@ async fn check_clouds(lookup: &PluginLookup<'_>, checks: &mut Checks) -> Clouds 
                 listing.instances.iter().filter(|instance| instance.status != InstanceStatus::Gone);
             let count =
                 present.filter(|instance| LabelPrefix::of_label(&instance.label) == owner).count();
-            Ok(format!("it lets us in; machines that you rent there: {count}"))
+            Ok(format!("authenticated; machines that you rent there: {count}"))
         };
         checks.record("cloud", name, listing.await);
     }

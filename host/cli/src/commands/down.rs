@@ -32,7 +32,8 @@ pub async fn down(folder: &Folder, args: &Down) -> Result<ExitCode> {
     let is_clear = if args.all {
         down_all(folder, args).await?
     } else {
-        let remedy = "cannot read what was rented; `schedhost down --all` goes by labels alone";
+        let remedy =
+            "cannot read what was rented; `schedhost down --all` finds machines by their labels";
         let recorded = release_recorded(folder, Some(&folder.0)).await;
         recorded.context(remedy)?.unwrap_or_else(|| {
             say("Nothing has been run here; --all finds your machines by their labels.");
@@ -55,7 +56,7 @@ async fn down_all(folder: &Folder, args: &Down) -> Result<bool> {
     }
     let recorded = release_recorded(folder, None).await;
     if let Err(error) = &recorded {
-        warn(format_args!("going by labels alone, since {error:#}"));
+        warn(format_args!("finding machines by their labels only, since {error:#}"));
     }
     Ok(search?.destroy().await? && !matches!(recorded, Ok(Some(false))))
 }
@@ -168,7 +169,7 @@ async fn await_release(
         if !ending.is_empty() && !has_announced {
             has_announced = true;
             let mut names = ending.iter().map(|(rental, _)| rental.machine());
-            say(format_args!("Giving back {}.", names.join(", ")));
+            say(format_args!("Releasing {}.", names.join(", ")));
         }
         if ending.iter().any(|(_, last_error)| last_error.is_none()) {
             last_without_error = Instant::now();

@@ -70,7 +70,7 @@ impl LabelSearch {
                 Err(fault) => {
                     let has_no_account = matches!(fault, Fault::Denied(_)) && !has_key(adapter);
                     is_certain &= self.tries_all_builtins && has_no_account;
-                    warn(sanitize(&format!("cannot look on {name}: {fault}")));
+                    warn(sanitize(&format!("cannot list the machines on {name}: {fault}")));
                     continue;
                 }
             };
@@ -89,7 +89,7 @@ impl LabelSearch {
                 ));
             }
         }
-        ensure!(!searched.is_empty(), "no cloud could be looked at");
+        ensure!(!searched.is_empty(), "no cloud's machines could be listed");
 
         if let Some(approved) = &self.approved {
             // A machine may have been rented since the question was asked.
@@ -152,7 +152,11 @@ pub(super) async fn list(adapter: &Adapter) -> Result<Listing, Fault> {
             Err(Fault::Busy(_) | Fault::Unknown(_)) if tries < LIST_TRIES => {
                 sleep(Duration::from_secs(tries.into())).await;
             }
-            other => return Err(other.err().unwrap_or(Fault::Unknown("it gave no list".into()))),
+            other => {
+                return Err(other
+                    .err()
+                    .unwrap_or(Fault::Unknown("the adapter returned no list".into())));
+            }
         }
     }
 }

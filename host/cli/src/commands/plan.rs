@@ -156,7 +156,7 @@ fn configured_limit(spec: &JobSpec, configuration: &Configuration) -> Option<(Du
 /// Describes what happens to one cloud's machines while the host is away.
 fn describe_absence(cloud: &str, unattended: Duration, rentals: &[&Rental]) -> Option<String> {
     if rentals.iter().any(|rental| rental.cloud_offer.offer.enforcer == Enforcer::Nobody) {
-        return Some(format!("Nothing ends a machine of {cloud} while this computer is away."));
+        return Some(format!("Nothing ends a machine of {cloud} while this computer is offline."));
     }
     let leases = rentals.iter().filter_map(|rental| rental.lease);
     let reserved = leases.map(|lease| lease.end().since(lease.expiry)).min()?;

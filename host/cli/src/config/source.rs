@@ -59,7 +59,7 @@ impl Source {
         })?;
         ensure!(
             config.jobs.len() <= MAX_JOB_TABLES,
-            "{} has more than {MAX_JOB_TABLES} jobs; let a `matrix` stand for those that are alike",
+            "{} has more than {MAX_JOB_TABLES} jobs; use a `matrix` for similar jobs",
             self.name
         );
         Ok(config)

@@ -247,8 +247,8 @@ impl FromStr for Variable {
     fn from_str(text: &str) -> Result<Self, String> {
         if !is_variable_name(text) {
             return Err(format!(
-                "{text:?} is no variable name; \
-                 use letters, digits and _, no digit first, and none that a shell reserves"
+                "{text:?} is not a valid variable name; use letters, digits and _, no digit first, \
+                 and none that a shell reserves"
             ));
         }
         Ok(Self(text.to_owned()))

@@ -52,7 +52,8 @@ impl Drafter<'_> {
             if !plugin.delegates() {
                 continue;
             } else if index + 1 < launchers.len() {
-                let problem = "hands the job to an outside engine, so it must be the last launcher";
+                let problem =
+                    "hands the job to an external scheduler, so it must be the last launcher";
                 bail!(self.error("launcher", format!("{} {problem}", launcher.name)));
             }
             let shares_files =
@@ -86,15 +87,24 @@ impl Drafter<'_> {
         spec: &JobSpec,
         shares_files: bool,
     ) -> Option<(&'static str, &'static str)> {
-        const STARTS_TOGETHER: &str = "the engine starts and ends all of its nodes together";
-        const NO_SHARED_FILES: &str = "the engine's nodes do not see the machine's files, so use the image, \
-                             or the engine's own volumes";
+        const STARTS_TOGETHER: &str =
+            "the external scheduler starts and ends all of its nodes together";
+        const NO_SHARED_FILES: &str = "the external scheduler's nodes do not see the machine's \
+            files, so use the image, or that scheduler's own volumes";
         let any_role = |test: fn(&schedhost_core::Role) -> bool| spec.roles.iter().any(test);
         let installs = matches!(spec.environment, Environment::File(_));
         let keys = [
-            ("rounds", spec.local_sgd.is_some(), "weights travel only to machines that we reach"),
-            ("cloud", spec.may_rent(), "the engine has machines of its own"),
-            ("ports", !spec.ports.is_empty(), "we do not reach the engine's nodes"),
+            (
+                "rounds",
+                spec.local_sgd.is_some(),
+                "weights are sent only to machines that schedhost connects to",
+            ),
+            ("cloud", spec.may_rent(), "the external scheduler has machines of its own"),
+            (
+                "ports",
+                !spec.ports.is_empty(),
+                "schedhost does not connect to the external scheduler's nodes",
+            ),
             ("follows_checkpoint", any_role(|role| role.follows_checkpoint), STARTS_TOGETHER),
             ("on_loss", any_role(|role| role.on_loss != OnLoss::Restart), STARTS_TOGETHER),
             ("nodes", any_role(|role| role.optional_slots > 0), "give one count, not a range"),

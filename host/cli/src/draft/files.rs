@@ -73,7 +73,7 @@ impl Drafter<'_> {
 
     pub(super) fn limits(&self) -> Result<Limits> {
         let bytes = |key, size: Option<Memory>, default| match size {
-            Some(Memory(0)) => Err(self.error(key, "the least is \"1 MiB\"")),
+            Some(Memory(0)) => Err(self.error(key, "the minimum is \"1 MiB\"")),
             size => Ok(size.map_or(default, |Memory(mib)| mib << 20)),
         };
         let default = Limits::default();
@@ -90,7 +90,7 @@ impl Drafter<'_> {
             Some(Command::Shell(line)) => line.clone(),
             None if inputs.is_empty() => return Ok(None),
             None => {
-                let problem = "`setup_inputs` means nothing without `setup`; give that too";
+                let problem = "`setup_inputs` has no effect without `setup`; give that too";
                 bail!(self.error("setup_inputs", problem))
             }
         };
@@ -121,7 +121,7 @@ impl Drafter<'_> {
                 None => return Ok(None),
             };
             let remedy = "name the folder that the job saves to in `checkpoint`";
-            bail!(self.error(key, format!("`{key}` means nothing without a checkpoint; {remedy}")))
+            bail!(self.error(key, format!("`{key}` has no effect without a checkpoint; {remedy}")))
         };
         let path = self.filled("checkpoint", path, point)?;
         let overlaps = |data: &ProjectPath| data.0.starts_with(&path) || path.starts_with(&data.0);
@@ -134,7 +134,7 @@ impl Drafter<'_> {
         }
         let every = job.checkpoint_every.map_or(DEFAULT_CHECKPOINT_EVERY, |period| period.0);
         if every < Duration::from_millis(100) {
-            bail!(self.error("checkpoint_every", "the least is \"100ms\""));
+            bail!(self.error("checkpoint_every", "the minimum is \"100ms\""));
         }
         Ok(Some(Checkpoint { path, every }))
     }

@@ -49,7 +49,7 @@ impl<'a> RoleTemplate<'a> {
         if keys.job.checkpoint.is_none() && (follows_checkpoint || resumes) {
             let key = if resumes { "resume_args" } else { "follows_checkpoint" };
             let remedy = "name the folder that the job saves to in its `checkpoint`";
-            bail!(keys.error(key, format!("`{key}` means nothing without a checkpoint; {remedy}")));
+            bail!(keys.error(key, format!("`{key}` has no effect without a checkpoint; {remedy}")));
         }
         // Nothing depends on a checkpoint follower, so its loss is no reason to restart the job.
         let default_rule = if follows_checkpoint { OnLoss::Replace } else { OnLoss::Restart };
@@ -76,7 +76,9 @@ impl<'a> RoleTemplate<'a> {
             match text.parse::<u64>() {
                 Ok(count) if count <= u64::from(MAX_NODES) => Ok(count as u32),
                 Ok(_) => Err(error(format!("a job can have at most {MAX_NODES} nodes"))),
-                Err(_) if text.contains('{') => Err(error(format!("{text} is no key of `matrix`"))),
+                Err(_) if text.contains('{') => {
+                    Err(error(format!("{text} is not a key of `matrix`")))
+                }
                 Err(_) => Err(error(format!("expected a whole number, not {text:?}"))),
             }
         };
@@ -146,8 +148,8 @@ impl RoleKeys<'_> {
                 if argv[0].contains(' ') && !project.folder.join(&argv[0]).exists() =>
             {
                 let problem = format!(
-                    "there is no program {:?}; \
-                     give each word apart, or the whole command as one string",
+                    "there is no program {:?}; give each argument as its own string, or the whole \
+                     command as one string",
                     argv[0]
                 );
                 bail!(self.error("command", problem))

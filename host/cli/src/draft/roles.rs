@@ -30,7 +30,12 @@ impl Drafter<'_> {
         }
         if let Some(name) = job.roles.keys().find(|name| !is_role_name(name)) {
             let rule = format!("use up to {MAX_NAME} letters, digits, _ and -, a letter first");
-            bail!(self.error_at(&["roles", name], format!("{name:?} cannot name a role; {rule}")));
+            bail!(
+                self.error_at(
+                    &["roles", name],
+                    format!("{name:?} is not a valid role name; {rule}")
+                )
+            );
         }
         let trainers = job.roles.values().filter(|role| !role.follows_checkpoint);
         if trainers.count() > 1 && job.roles.values().all(|role| role.leads.is_none()) {

@@ -19,9 +19,9 @@ impl Project {
             |key: &str, message: &str| self.source.error(&["machines", &name, key], message);
         let misnamed = |why| self.source.error(&["machines", &name], why);
         if name == MOCK_MACHINE {
-            bail!(misnamed("--mock has this name; choose another"));
+            bail!(misnamed("--mock uses this name; choose another"));
         } else if name.trim().is_empty() || name.contains(char::is_control) {
-            bail!(misnamed("this cannot name a machine; use a word, such as lab1"));
+            bail!(misnamed("this is not a valid machine name; use a word, such as lab1"));
         }
         let login = [
             ("key", machine.key.is_some()),
@@ -51,7 +51,7 @@ impl Project {
         };
         let workdir = match (machine.workdir, &access) {
             (Some(path), _) if path.is_empty() || path.contains(char::is_control) => {
-                bail!(error("workdir", "this is no path"))
+                bail!(error("workdir", "this is not a valid path"))
             }
             (Some(path), Access::Local) => {
                 Some(self.host_path(path.as_ref()).display().to_string())

@@ -16,7 +16,7 @@ const PRICE_TOLERANCE: f64 = 1.02;
 const MAX_CONSECUTIVE_FAULTS: u32 = 8;
 
 fn wrong_answer() -> Fault {
-    Fault::Unknown("its adapter answered another question".into())
+    Fault::Unknown("its adapter returned the wrong kind of reply".into())
 }
 
 impl Provisioner {
@@ -82,7 +82,10 @@ impl Provisioner {
             }
             (RentalStage::Ordering, Err(fault)) => self.order_failed(id, fault),
             (RentalStage::Ordering, Ok(_)) => {
-                self.order_failed(id, Fault::Unknown("the answer was no machine".into()));
+                self.order_failed(
+                    id,
+                    Fault::Unknown("the reply did not describe a machine".into()),
+                );
             }
             _ if is_stale => {}
             (RentalStage::Stopped, Ok(_)) => {
@@ -102,7 +105,7 @@ impl Provisioner {
                 if is_first_error {
                     let text = format!(
                         "cannot be started for now, and has results on its disk: {why}; it is \
-                         tried for up to {}, unless `schedhost down` gives the results up",
+                         tried for up to {}, unless `schedhost down` discards the results",
                         format_duration(entry.start_timeout())
                     );
                     self.note(id, Level::Warning, text);
@@ -322,8 +325,10 @@ impl Provisioner {
                 match login_failure.as_ref().filter(|(since, _)| *since + rules.lost_after <= asked)
                 {
                     Some((_, why)) => {
-                        let reason =
-                            format!("was silent for {}: {why}", format_duration(rules.lost_after));
+                        let reason = format!(
+                            "did not respond for {}: {why}",
+                            format_duration(rules.lost_after)
+                        );
                         self.lose(id, Cause::Failed, reason);
                     }
                     None => self.enforce_lease(id, self.is_budget_nearly_spent()),

@@ -91,12 +91,12 @@ impl Provisioner {
             self.fail_to_start(
                 id,
                 Cause::Failed,
-                format!("did not let us in within {limit}: {why}"),
+                format!("timed out after {limit} waiting for an SSH login: {why}"),
             );
         } else if rental.end.is_some() {
             // The rental is restarting only for its results, so only the boot deadline applies.
         } else if has_passed(entry.idle_deadline()) {
-            let reason = format!("is given back after {} idle", format_duration(rules.unattended));
+            let reason = format!("is released after {} idle", format_duration(rules.unattended));
             self.release(id, Cause::Released, reason);
         } else if is_known_to_run {
             self.enforce_lease(id, is_budget_spent);

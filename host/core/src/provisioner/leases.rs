@@ -269,8 +269,8 @@ impl Provisioner {
         entry.parked_seen = Some(now);
         let text = format!(
             "is stopped with results on its disk, and the budget of {total} cannot pay to start \
-             it; raise `total` in [budget] and run `schedhost wait` within {}, or give the \
-             results up with `schedhost down`",
+             it; raise `total` in [budget] and run `schedhost wait` within {}, or discard the \
+             results with `schedhost down`",
             format_duration(lease.end().since(now))
         );
         if !was_parked {

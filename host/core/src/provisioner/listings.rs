@@ -116,7 +116,8 @@ impl Provisioner {
             cloud_offer: CloudOffer { cloud: cloud.to_owned(), ..CloudOffer::default() },
             ..Rental::default()
         });
-        let reason = format!("is a stray with our label {}, and is destroyed", instance.label);
+        let reason =
+            format!("is an untracked machine with our label {}, and is destroyed", instance.label);
         // The job that ordered the machine bears its cost, and gets the warning.
         let assignment = original
             .assignments
@@ -172,9 +173,9 @@ impl Provisioner {
             return;
         }
         let (cause, reason) = if rental.may_have_run && rental.price > 0.0 {
-            (Cause::Failed, "is not there, but may have run unwatched, so its cost counts")
+            (Cause::Failed, "was not found, but may have run unmonitored, so its cost counts")
         } else {
-            (Cause::Unavailable, "never came to exist")
+            (Cause::Unavailable, "was never created")
         };
         self.events.push((id, RentalEvent::FailedToStart { is_permanent: false }));
         self.set_end(id, cause, reason.into());

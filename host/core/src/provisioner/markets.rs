@@ -294,7 +294,7 @@ impl Provisioner {
                 .or_else(|| search.fault.as_ref().map(Fault::to_string))
                 .unwrap_or_else(|| {
                     if search.is_undecided() {
-                        "its search waits its turn, to spare the provider's quota".into()
+                        "its search is delayed, to stay within the provider's quota".into()
                     } else {
                         search.query.explain(&search.offers)
                     }

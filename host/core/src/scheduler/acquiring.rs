@@ -145,7 +145,7 @@ impl Scheduler {
                 }
                 AcquisitionDecision::Release(id) => {
                     self.provisioner.get_live_or_ended(*id).ok_or_else(|| unknown_rental(*id))?;
-                    self.provisioner.release(*id, Cause::Released, "is given back".into());
+                    self.provisioner.release(*id, Cause::Released, "is released".into());
                 }
                 AcquisitionDecision::Search(market) => {
                     let is_known = self.provisioner.search(*market);
@@ -300,7 +300,7 @@ impl Scheduler {
             roles.all(|role| remaining_capacity.try_claim(&role.needs))
         };
         let problem = if !slots.iter().all(suits) {
-            "does not meet its terms"
+            "does not meet the job's requirements"
         } else if !has_room() {
             "has too little room"
         } else if spec.needs_peers

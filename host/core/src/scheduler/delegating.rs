@@ -38,7 +38,8 @@ impl Scheduler {
             }
             (Stage::Running, ExternalJobEvent::Refused(why)) => {
                 self.update_external_job(id.job, |external| external.phase = ExternalPhase::Failed);
-                let reason = format!("{} did not take it: {why}", self.scheduler_name(id.job));
+                let reason =
+                    format!("{} did not accept the job: {why}", self.scheduler_name(id.job));
                 self.end_attempt(id.job, Ending::failure(self.now, reason));
             }
             (Stage::Running, ExternalJobEvent::Status(status)) => self.handle_status(id, status),
@@ -46,7 +47,7 @@ impl Scheduler {
                 if self.external(id.job).is_some_and(|external| external.silence.is_none()) =>
             {
                 let text = format!(
-                    "{} gives no account of it, so it is left alone: {why}",
+                    "{} does not report the job's status, so the job is left as it is: {why}",
                     self.scheduler_name(id.job)
                 );
                 self.note(id.job, Level::Warning, text);
@@ -61,7 +62,7 @@ impl Scheduler {
         let scheduler_name = &job.spec.delegation.as_ref().filter(|_| job.is_in_progress())?.engine;
         match job.open_attempt()?.external.as_deref() {
             Some(ExternalJob { silence: Some(why), .. }) => {
-                Some(format!("waits for word from {scheduler_name}: {why}"))
+                Some(format!("waits for a status from {scheduler_name}: {why}"))
             }
             Some(external) if external.phase == ExternalPhase::Running => None,
             Some(external) if external.is_accepted => Some(format!(
@@ -178,14 +179,16 @@ impl Scheduler {
             ExternalPhase::Succeeded => Ending::success(now),
             ExternalPhase::Preempted => Ending::interruption(now, format!("{title} was preempted")),
             ExternalPhase::Cancelled => {
-                Ending::cancellation(now, format!("{title} was cancelled from outside"))
+                Ending::cancellation(now, format!("{title} was cancelled outside schedhost"))
             }
             ExternalPhase::Absent => {
                 self.rule_out_retry(id);
                 let remedy = format!("if it must run again, `schedhost resume {id}` does that");
                 let scheduler_name = self.scheduler_name(id);
-                let reason =
-                    format!("outcome unknown: {scheduler_name} does not know it{detail}; {remedy}");
+                let reason = format!(
+                    "outcome unknown: {scheduler_name} has no record of the job{detail}; \
+                        {remedy}"
+                );
                 Ending::failure(now, reason)
             }
             _ => {

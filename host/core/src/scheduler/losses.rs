@@ -54,7 +54,11 @@ impl Scheduler {
             {
                 member.lost = true;
                 self.act(Action::Stop(id, Signal::Kill));
-                self.note(job, Level::Warning, format!("{reason}; it will be killed on contact"));
+                self.note(
+                    job,
+                    Level::Warning,
+                    format!("{reason}; it will be killed when its machine is reachable again"),
+                );
                 if self.jobs[&job].job.spec.has_outputs() {
                     self.handle_missing_outputs(
                         id,

@@ -302,7 +302,7 @@ impl Scheduler {
         if rental.is_for_download() {
             self.provisioner.expire(id, false);
         } else if waiting.iter().all(|job| self.is_lease_too_short(rental, job)) {
-            let reason = "is given back, as too little of its lease is left for the next job";
+            let reason = "is released, as too little of its lease is left for the next job";
             self.provisioner.release(id, Cause::Released, reason.into());
         }
     }
@@ -457,7 +457,7 @@ impl Scheduler {
                     }
                     let has_reached_limit = self.count_failed_start(job);
                     if has_reached_limit {
-                        let reason = format!("machine after machine failed; {name} {why}");
+                        let reason = format!("too many machines failed in a row; {name} {why}");
                         self.fail_without_retry(job, reason);
                     }
                 }

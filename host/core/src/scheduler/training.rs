@@ -25,15 +25,15 @@ impl Scheduler {
         let Some(base) = coordinator.finish_sharing(id) else { return };
         if let Err(why) = outcome {
             let reason =
-                format!("the initial weights of {} are no use: {why}", job.members[id.index]);
+                format!("the initial weights of {} are unusable: {why}", job.members[id.index]);
             return self.end_attempt(id.job, Ending::failure(now, reason));
         }
         let left_there = base.frozen.len() - base.held.len();
         job.training.base = Some(base);
         if left_there > 0 {
             let note = format!(
-                "{left_there} frozen tensors stay on the workers, so the saved model will lack them; \
-                 save_frozen = true brings them home"
+                "{left_there} frozen tensors stay on the workers, so the saved model will lack \
+                 them; save_frozen = true downloads them"
             );
             self.note(id.job, Level::Info, note);
         }

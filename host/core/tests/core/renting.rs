@@ -87,7 +87,7 @@ fn an_exit_caused_by_a_revocation_is_no_success_even_if_the_job_or_its_machine_i
 {
     let cancel: fn(&mut World) = |world| world.signal(JobId(1), Signal::Term);
     let release: fn(&mut World) = |world| {
-        world.host.scheduler.release_rentals("is given back", |_| true);
+        world.host.scheduler.release_rentals("is released", |_| true);
         world.step();
     };
     let run_out: fn(&mut World) = |world| {
@@ -132,7 +132,7 @@ fn local_sgd_whose_last_worker_exits_on_a_revocation_has_not_stopped_early() {
     assert_eq!(job(&world).attempts[0].ending.as_ref().unwrap().state, State::Succeeded);
     world.provider.outage_until = world.now;
     world.revoke(&address, None, true);
-    world.host.scheduler.release_rentals("is given back", |_| true);
+    world.host.scheduler.release_rentals("is released", |_| true);
     world.signal(JobId(1), Signal::Term);
     world.finish();
     assert_eq!(job(&world).state(), State::Cancelled);

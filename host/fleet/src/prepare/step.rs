@@ -121,7 +121,7 @@ impl Step<'_> {
             }
         }
         let activity = &self.activity;
-        Err(Error::new(format!("{activity} was cut short {MAX_TRIES} times; check the machine")))
+        Err(Error::new(format!("{activity} was interrupted {MAX_TRIES} times; check the machine")))
     }
 
     /// Copies the template for a try. The file `id` names the copy's snapshot, as in a mirror.

@@ -89,5 +89,5 @@ fn host_keys_from_the_provider_disable_trust_on_first_use() {
     host.await_up();
 
     rented.routes = vec![Route { user: "-oProxyCommand=x".into(), ..route(&sshd, 22) }];
-    assert!(rented.ssh_args().unwrap_err().to_string().contains("bad address"));
+    assert!(rented.ssh_args().unwrap_err().to_string().contains("invalid address"));
 }

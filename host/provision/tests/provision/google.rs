@@ -143,7 +143,7 @@ fn without_a_token_the_request_is_not_sent() {
     assert_fault(attempt(reply(400, &[], session)), Fault::Denied, "ended your login session");
     assert_fault(attempt(reply(503, &[], "")), Fault::Busy, "503");
     assert_fault(attempt(reply(200, &[], "<html>")), Fault::Busy, "no token");
-    assert_fault(attempt(Vec::new()), Fault::Busy, "no whole reply");
+    assert_fault(attempt(Vec::new()), Fault::Busy, "no complete reply");
     assert!(api.received().is_empty());
 }
 

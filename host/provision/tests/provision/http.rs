@@ -101,7 +101,7 @@ fn a_request_that_may_have_arrived_is_unknown_and_is_never_sent_again() {
     for answer in [&b""[..], half, b"nonsense\r\n\r\n"] {
         let server = Server::start(|_| answer.to_vec());
         let fixture = Fixture::with_key(&[&server], Scheme::Bearer);
-        assert_fault(fixture.send("PUT", &server, "/"), Fault::Unknown, "no whole reply");
+        assert_fault(fixture.send("PUT", &server, "/"), Fault::Unknown, "no complete reply");
         assert_eq!(server.received().len(), 1);
     }
 }
@@ -182,7 +182,7 @@ fn retry_after_is_obeyed_for_a_minute_at_most() {
     for wait in ["86400".into(), tomorrow] {
         let (server, fixture) = start_with_retry_after(wait);
         let sent = fixture.gateway.send(request("GET", &server, "/"), Duration::from_secs(5));
-        let why = assert_fault(sent, Fault::Busy, "no turn for ");
+        let why = assert_fault(sent, Fault::Busy, "no request for ");
         let seconds: u32 = why.rsplit(' ').next().unwrap().trim_end_matches('s').parse().unwrap();
         assert!(seconds <= 60 && !why.contains("m ") && !why.contains("23h"), "{why}");
     }

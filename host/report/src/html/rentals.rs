@@ -20,9 +20,9 @@ pub fn section(rentals: &[Rental], now: Timestamp) -> Markup {
                 div.scroll { table.rentals {
                     thead { tr {
                         th { "name" } th { "machine" }
-                        th title="From the order until the provider took it" { "order" }
+                        th title="From the order until the provider accepted it" { "order" }
                         th title="From then until the provider said that it ran" { "boot" }
-                        th title="From then until SSH let us in" { "login" }
+                        th title="From then until the SSH login succeeded" { "login" }
                         th { "lifetime" } th { "latency" } th { "Mbit/s" }
                         th { "an hour" } th { "cost" } th { "end" }
                     } }

@@ -42,7 +42,7 @@ impl Engine {
             }
             let started = jobs.get(&id).and_then(|job| self.start(action, job.clone()));
             if started.is_none() {
-                tracing::debug!(job = id.0, "an action found nothing to act on");
+                tracing::debug!(job = id.0, "an action's target no longer exists");
             }
         }
     }

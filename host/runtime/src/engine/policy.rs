@@ -112,7 +112,7 @@ impl Policy for AcquisitionPlugin {
     }
 
     fn discard_changes(scheduler: &mut Scheduler) {
-        scheduler.release_rentals("is given back, as no policy wants it", |rental| {
+        scheduler.release_rentals("is released, as no policy wants it", |rental| {
             rental.current_assignments().next().is_none()
         });
         scheduler.take_acquisition_changes();
@@ -132,7 +132,7 @@ impl Policy for AcquisitionPlugin {
 }
 
 pub(super) fn too_many_exchanges_error(name: &str) -> anyhow::Error {
-    invalid_answer_error(name, "it never stops changing its mind")
+    invalid_answer_error(name, "it keeps changing its decisions")
 }
 
 pub(super) fn invalid_answer_error(name: &str, why: impl std::fmt::Display) -> anyhow::Error {

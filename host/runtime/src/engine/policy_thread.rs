@@ -24,7 +24,7 @@ pub(super) struct PolicyThread<A: Policy> {
 /// The error for a late answer that no longer fits the scheduler's state. It is not the policy's
 /// fault.
 #[derive(Debug, thiserror::Error)]
-#[error("its answer came too late")]
+#[error("it timed out")]
 pub(super) struct StaleAnswer;
 
 impl<A: Policy> PolicyThread<A> {

@@ -57,7 +57,7 @@ impl Engine {
         match kind {
             PluginKind::Placement => self.placement_policy.replace(policy, &self.services),
             PluginKind::Acquisition => self.acquisition_policy.replace(policy, &self.services),
-            PluginKind::Launcher | PluginKind::Cloud => bail!("{} is no policy", policy.name),
+            PluginKind::Launcher | PluginKind::Cloud => bail!("{} is not a policy", policy.name),
         }
     }
 
@@ -208,9 +208,8 @@ impl Engine {
             self.scheduler.jobs().filter(|job| job.ending.is_none() && job.spec.may_rent());
         let cancelled = renters.filter(|job| is_chosen(job)).map(|job| job.id).collect_vec();
         self.signal(&cancelled, Signal::Term, "cancelled by `schedhost down`");
-        self.scheduler.release_rentals("is given back", |rental| {
-            !other_projects_rentals.contains(&rental.id)
-        });
+        self.scheduler
+            .release_rentals("is released", |rental| !other_projects_rentals.contains(&rental.id));
         Ok(Teardown { cancelled, other_projects_rentals })
     }
 

@@ -176,8 +176,8 @@ impl MemberRunner {
             let round = request.committed;
             inbox.checksum_mismatch.subscribe().wait_for(|&update| update == Some(round)).await?;
             let note = format!(
-                "{} did not arrive at the weights of round {round} by their update, \
-                 and is sent them whole",
+                "{} could not reproduce the weights of round {round} from their update, so the \
+                 full weights are sent",
                 self.member
             );
             self.note(Level::Warning, note);

@@ -35,7 +35,7 @@ pub struct CallState {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("the limit of {0:?} has passed")]
+#[error("timed out after {0:?}")]
 pub struct TimedOut(pub Duration);
 
 impl CallState {

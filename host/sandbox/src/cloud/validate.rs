@@ -45,7 +45,7 @@ pub fn offers(offers: Vec<market::Offer>) -> Result<Vec<Offer>, String> {
         offer.labels = labels(offer.labels.into_iter().collect());
         let is_valid = offer.is_valid() && !offer.id.is_empty();
         if !is_valid {
-            tracing::warn!("left out the offer {:?}, which makes no sense", offer.id);
+            tracing::warn!("left out the offer {:?}, which is invalid", offer.id);
         }
         is_valid.then_some(offer)
     };
@@ -77,7 +77,7 @@ pub fn instance(reported: wit::Instance) -> Result<Instance, String> {
     let route = |wit::Route { user, host, port }| {
         let is_valid = is_safe_name(&user, "._-") && is_host(&host) && port != 0;
         if !is_valid {
-            tracing::warn!("left out a route to {label:?} that is no user, host and port");
+            tracing::warn!("left out a route to {label:?} that is not a valid user, host and port");
         }
         is_valid.then_some(Route { user, host, port })
     };

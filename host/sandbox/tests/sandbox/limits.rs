@@ -23,7 +23,7 @@ fn run_unruly(misbehaviour: &str) -> (Fleet, Result<Vec<Decision>, Error>) {
 #[test]
 fn a_plugin_that_spins_is_stopped() {
     let message = run_unruly("spin").1.unwrap_err().to_string();
-    assert_eq!(message, "plugin unruly was stopped after 2s without an answer");
+    assert_eq!(message, "plugin unruly timed out after 2s without an answer");
 }
 
 #[test]
@@ -55,7 +55,10 @@ fn endless_recursion_overflows_only_the_plugins_stack() {
 #[test]
 fn an_answer_that_is_too_large_is_rejected() {
     let message = run_unruly("ramble").1.map(drop).unwrap_err().to_string();
-    assert_eq!(message, "plugin unruly was stopped when it handed over more than 64 MiB at once");
+    assert_eq!(
+        message,
+        "plugin unruly was stopped when it passed the host more than 64 MiB at once"
+    );
 }
 
 #[test]

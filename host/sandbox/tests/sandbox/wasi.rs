@@ -39,7 +39,7 @@ fn clocks_and_random_numbers_are_the_same_for_every_instance() {
 #[test]
 fn a_sleep_moves_the_clock_and_takes_no_time() {
     assert_eq!(run_snoop("sleep"), "slept for 7 days");
-    assert_eq!(run_snoop("sleep_for_ever"), "was stopped after 2s without an answer");
+    assert_eq!(run_snoop("sleep_for_ever"), "timed out after 2s without an answer");
 }
 
 #[test]

@@ -30,7 +30,7 @@ async fn a_password_is_asked_until_it_is_right() {
             user.answer_question(&["a password is needed", "password_env"], "wrong").await;
         let login = format!("{}@[127.0.0.1]:{}", sshd.user(), sshd.port());
         assert_eq!(question, Question::Password { login });
-        user.answer_question(&["the password was refused"], PASSWORD).await;
+        user.answer_question(&["authentication failed: the password was refused"], PASSWORD).await;
         user.assert_logs_in().await;
     }
 }

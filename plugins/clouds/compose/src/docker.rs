@@ -85,7 +85,9 @@ impl Compose {
 pub fn image_with_sshd(image: &str) -> Result<String, Fault> {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-/:@".contains(c);
     if !image.starts_with(|c: char| c.is_ascii_alphanumeric()) || !image.chars().all(is_plain) {
-        return Err(Fault::Invalid(format!("{image:?} is no name of an image, like python:3.12")));
+        return Err(Fault::Invalid(format!(
+            "{image:?} is not a valid image name, like python:3.12"
+        )));
     }
     let named = [("image", image)];
     let id = match try_run("image", &named)? {

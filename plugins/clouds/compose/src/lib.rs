@@ -111,7 +111,7 @@ fn workers(compose: &Compose) -> Result<Vec<String>, Fault> {
         Err(message) if NO_FILE.iter().any(|words| message.contains(words)) => String::new(),
         Err(message) => {
             return Err(Fault::Invalid(format!(
-                "Compose cannot read the project's file ({message}); mend it, or set \
+                "Compose cannot read the project's file ({message}); correct it, or set \
                  project_file = false in this cloud's settings"
             )));
         }

@@ -72,7 +72,7 @@ impl Gce {
             return Ok(());
         }
         if !vm.is_halted() {
-            return Err(Fault::Busy("the VM has yet to halt".into()));
+            return Err(Fault::Busy("the VM has not stopped yet".into()));
         }
         // The limit can change only while the VM is halted, and an expired limit prevents a start.
         let scheduling = vm.scheduling.until(self.termination_time(now, expiry));

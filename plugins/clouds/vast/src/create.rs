@@ -17,7 +17,7 @@ impl Vast {
     pub fn rent(&self, order: &Order) -> Result<Instance, Fault> {
         let id = &order.offer.id;
         let ask: u64 = (id.trim_end_matches(SPOT_SUFFIX).parse())
-            .map_err(|_| Fault::Invalid(format!("`{id}` is not an offer of vast.ai's")))?;
+            .map_err(|_| Fault::Invalid(format!("`{id}` is not a valid vast.ai offer id")))?;
         let body = json!({
             "client_id": "me",
             "image": order.image.as_ref().unwrap_or(&self.image),

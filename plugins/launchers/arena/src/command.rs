@@ -61,9 +61,11 @@ impl PodCommand {
             return Err(format!("all pods of a {} run the same command", kind.name()));
         };
         if mentions_a_node(launch, &line) {
-            return Err("an earlier launcher wants the addresses of pods, and Arena tells only \
-                        that of a pytorchjob's master"
-                .into());
+            return Err(
+                "an earlier launcher wants the addresses of pods, and Arena provides only \
+                that of a pytorchjob's master"
+                    .into(),
+            );
         }
         Ok(Self { line: if line.contains(is_unprintable) { encoded(&line) } else { line }, env })
     }

@@ -149,12 +149,12 @@ impl Arena {
         };
         if let Some(argument) = self.args.iter().find(is_reserved) {
             return Err(format!(
-                "with {argument} it could not follow the job; \
-                 use the settings `namespace` and `kubeconfig`, and the job's own name"
+                "with {argument} the launcher could not track the job; use the settings \
+                 `namespace` and `kubeconfig`, and the job's own name"
             ));
         }
         if let Some(volume) = self.data.iter().find(|volume| !is_volume(volume)) {
-            return Err(format!("{volume:?} is no volume; write it as CLAIM:/PATH"));
+            return Err(format!("{volume:?} is not a valid volume; write it as CLAIM:/PATH"));
         }
         let image = self.image.as_ref().or(handover.image.as_ref());
         let image = image.ok_or("it needs an image; give the job an `image`")?;

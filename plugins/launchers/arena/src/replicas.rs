@@ -44,7 +44,9 @@ fn tensorflow(settings: &Arena, roles: &[Role]) -> Result<Vec<String>, String> {
     let mut trainers = roles.iter().filter(|role| role.name != "ps").map(|role| &role.needs);
     let first = trainers.next().ok_or("a tfjob needs a worker or a chief")?;
     if trainers.any(|needs| needs.gpus != first.gpus) {
-        return Err("Arena gives the chief, the workers and the evaluator as many GPUs each".into());
+        return Err(
+            "Arena gives the chief, the workers and the evaluator the same number of GPUs".into()
+        );
     }
 
     let mut options = vec![format!("--workers={}", count("worker"))];

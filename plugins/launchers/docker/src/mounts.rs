@@ -22,7 +22,8 @@ impl TryFrom<String> for Bind {
             |mount: &Mount| mount.source.starts_with('/') && mount.target.starts_with('/');
         mount.filter(is_absolute).map(Self).ok_or_else(|| {
             format!(
-                "{text:?} is no mount; write SOURCE:TARGET or SOURCE:TARGET:ro, with absolute paths"
+                "{text:?} is not a valid mount; write SOURCE:TARGET or SOURCE:TARGET:ro, with \
+                 absolute paths"
             )
         })
     }

@@ -44,7 +44,8 @@ impl<'a> Batch<'a> {
         let roles = &launch.roles;
         let needs = &roles[0].needs;
         let problem = if roles.iter().any(|role| role.needs != *needs) {
-            "Slurm gives each node the same; let all roles ask for the same CPUs, memory and GPUs"
+            "Slurm gives each node the same resources; let all roles ask for the same CPUs, memory \
+             and GPUs"
         } else if roles.iter().any(|role| role.leads()) && roles.iter().any(|role| !role.leads()) {
             "a Slurm job ends when all its nodes have, so no role can lead"
         } else if needs.gpus > 0 && needs.gpu_share < WHOLE {
@@ -75,7 +76,9 @@ impl<'a> Batch<'a> {
                 .any(|(long, short)| option == *long || argument.starts_with(short))
         };
         if let Some(argument) = settings.args.iter().find(is_reserved) {
-            return Err(format!("with {argument} it could not follow the job; remove that"));
+            return Err(format!(
+                "with {argument} the launcher could not track the job; remove that"
+            ));
         }
         let model = needs.gpu_models.iter().flatten().next();
         let model = model.map(|model| format!("{model}:")).unwrap_or_default();

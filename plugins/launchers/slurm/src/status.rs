@@ -43,7 +43,7 @@ pub fn read(name: &str, output: &Output) -> Result<Status, String> {
         let is_list = text.trim().is_empty() || text.lines().any(|line| row(line).is_some());
         return is_list.then(|| Status::new(Phase::Absent)).ok_or("it printed no list".into());
     };
-    let [_, id, state, exit, time, reason] = row(line).ok_or("it printed half a line")?;
+    let [_, id, state, exit, time, reason] = row(line).ok_or("it printed an incomplete line")?;
     // sacct says `CANCELLED by 1000`.
     let phase = phase(state.split(' ').next().unwrap_or(state))?;
     let detail = match (state, reason.trim()) {
@@ -77,7 +77,11 @@ fn phase(state: &str) -> Result<Phase, String> {
         }
         "CANCELLED" => Phase::Cancelled,
         "PREEMPTED" => Phase::Preempted,
-        _ => return Err(format!("the job is in the state {state}, which is new to this launcher")),
+        _ => {
+            return Err(format!(
+                "the job is in the state {state}, which this launcher does not know"
+            ));
+        }
     })
 }
 

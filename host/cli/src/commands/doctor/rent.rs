@@ -172,7 +172,7 @@ impl Context<'_> {
         match rental.release(self.rules.settle) {
             Ok(gaps) if gaps.is_empty() => {
                 let after = format_duration(began.elapsed());
-                let text = format!("the provider has nothing left, {after} after the order");
+                let text = format!("no machine is left at the provider, {after} after the order");
                 findings.pass(Step::Destruction, text);
             }
             Ok(gaps) => {

@@ -42,7 +42,7 @@ pub enum Command {
     },
     /// Replace a policy of the running scheduler, and leave its jobs as they are
     Swap(Choice),
-    /// Check that a plugin keeps the rules of its kind
+    /// Check that a plugin follows the rules of its kind
     Test(Box<super::test::Test>),
     /// List the built-in plugins
     List {

@@ -50,7 +50,7 @@ pub fn build(folder: &Path, may_fetch: bool, force: bool) -> Result<()> {
         .validate(true)
         .module(&module)
         .and_then(|encoder| encoder.encode())
-        .context("cannot make a component of it")?;
+        .context("cannot convert the module to a component")?;
     let plugin = schedhost_runtime::sandbox()?.load(&name, &component)?;
 
     output.write(&component)?;

@@ -31,10 +31,10 @@ pub fn inspect(plugin: &Plugin, settings: Vec<(String, Value)>, format: Format) 
 
     let Description { name, version, summary, settings } = description;
     let access = access.map_or_else(
-        |why| format!("what depends on its settings, so give them with --set ({why})"),
+        |why| format!("access that depends on its settings, so give them with --set ({why})"),
         |access| access.to_string(),
     );
-    let sort = if plugin.delegates() { ", which hands jobs to an outside engine" } else { "" };
+    let sort = if plugin.delegates() { ", which hands jobs to an external scheduler" } else { "" };
     let rows = [
         ("kind", format!("{}{sort}", plugin.kind())),
         ("interfaces", plugin.wit_version().to_owned()),

@@ -81,7 +81,7 @@ fn check_name(name: &str) -> Result<()> {
         name.starts_with(|c: char| c.is_ascii_alphabetic())
             && name.chars().all(is_plain)
             && name.len() <= MAX_NAME_CHARS,
-        "{name:?} cannot name a plugin; begin with a letter, and use up to {MAX_NAME_CHARS} \
+        "{name:?} is not a valid plugin name; begin with a letter, and use up to {MAX_NAME_CHARS} \
          letters, digits, - and _"
     );
     ensure!(

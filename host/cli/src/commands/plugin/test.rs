@@ -38,10 +38,10 @@ pub struct Test {
     /// What every job's command begins with [default: python train.py]
     #[arg(long, value_name = "WORDS")]
     command: Option<String>,
-    /// What the cases are drawn from
+    /// The seed for the random cases
     #[arg(long, default_value_t = 0)]
     seed: u64,
-    /// How many cases to draw, beside the fixed ones
+    /// How many random cases to run, besides the fixed ones
     #[arg(long, default_value_t = 12, value_parser = clap::value_parser!(u16))]
     cases: u16,
     #[command(flatten)]

@@ -114,7 +114,7 @@ impl World {
 
     fn release_all_rentals(&mut self) {
         self.trace(format_args!("! give every rental back"));
-        self.send_request(|scheduler, _| scheduler.release_rentals("is given back", |_| true));
+        self.send_request(|scheduler, _| scheduler.release_rentals("is released", |_| true));
     }
 
     pub fn raise_total(&mut self) {

@@ -214,7 +214,12 @@ impl<'a> ExternalJobMonitor<'a> {
     }
 
     pub async fn signal(&self, signal: Signal) -> Result<(), String> {
-        let argv = self.job.commands.signal.as_ref().ok_or("its engine passes on no signals")?;
+        let argv = self
+            .job
+            .commands
+            .signal
+            .as_ref()
+            .ok_or("its external scheduler does not forward signals")?;
         if self.job.phase != ExternalPhase::Running {
             return Err("it is not running".into());
         }

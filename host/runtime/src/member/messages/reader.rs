@@ -164,10 +164,7 @@ fn parse(line: &[u8]) -> Result<Message> {
     let items = memchr::memchr3_iter(b',', b'[', b'{', line).count();
     ensure!(items <= MAX_ITEMS, "a worker's message has over {MAX_ITEMS} items");
     serde_json::from_slice(line).map_err(|error| {
-        anyhow!(
-            "a worker sent a message that makes no sense ({})",
-            one_line(&error.to_string(), 300)
-        )
+        anyhow!("a worker sent an invalid message ({})", one_line(&error.to_string(), 300))
     })
 }
 

@@ -104,7 +104,7 @@ fn outage(session: &mut Session, success: &CallRecord) {
 
 fn lost_reply(session: &mut Session, success: &CallRecord) {
     let Some(at) = ordering_request(success) else {
-        return session.report.skip(LOST_REPLY, "no request could be told to be the order");
+        return session.report.skip(LOST_REPLY, "no request could be identified as the order");
     };
     let order = &success.exchanges[at].ask;
     let times = |record: &CallRecord| record.exchanges.iter().filter(|it| it.ask == *order).count();

@@ -46,8 +46,12 @@ impl<'a> LifecycleTest<'a> {
     pub fn run(&mut self) -> Option<String> {
         let abort = self.run_steps().err()?;
         let why = match &abort {
-            Abort::Broken(rule) => format!("the tour ended when it broke `{}`", rule.name),
-            Abort::Blocked(_) | Abort::Interrupted => "the tour could not go on".into(),
+            Abort::Broken(rule) => {
+                format!("the lifecycle test ended when it broke `{}`", rule.name)
+            }
+            Abort::Blocked(_) | Abort::Interrupted => {
+                "the lifecycle test could not continue".into()
+            }
         };
         self.session.report.blockers.extend(match abort {
             Abort::Broken(_) => None,
@@ -113,7 +117,7 @@ impl<'a> LifecycleTest<'a> {
         match record.answer {
             Err(Fault::Denied(_)) => self.session.report.pass(BAD_KEY),
             Ok(_) if !record.had_provider_failure() => {
-                self.session.report.skip(BAD_KEY, "the provider took a wrong key");
+                self.session.report.skip(BAD_KEY, "the provider accepted a wrong key");
             }
             _ => {
                 self.session.fail(
@@ -173,7 +177,7 @@ impl<'a> LifecycleTest<'a> {
         let what = if made.label != label {
             format!("the order's label is {label:?}, and the machine's is {:?}", made.label)
         } else if !is_unique {
-            format!("the id {:?} does not tell it from other machines", made.id)
+            format!("the id {:?} does not distinguish it from other machines", made.id)
         } else {
             self.session.report.pass(CREATE);
             return Ok(record);

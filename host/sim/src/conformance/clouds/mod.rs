@@ -35,17 +35,18 @@ const CREATE: Rule =
     Rule::new("create", "An order gives a machine with the order's label, and an id of its own.");
 const POLL: Rule = Rule::new(
     "poll",
-    "A machine comes to run, with a way in, and keeps its id and label under any of its handles.",
+    "A machine reaches `running`, with an SSH route, and keeps its id and label under any of its \
+     handles.",
 );
 const LIST: Rule = Rule::new("list", "The list has the machines that were made, once each.");
 const PAGING: Rule = Rule::new("paging", "The list has the machines of every page.");
 const DESTROY: Rule =
-    Rule::new("destroy", "A machine that is destroyed comes to be `gone`, and leaves the list.");
+    Rule::new("destroy", "A machine that is destroyed becomes `gone`, and leaves the list.");
 const DESTROY_TWICE: Rule =
     Rule::new("destroy-twice", "Destroying a machine that is gone is a success.");
 const FAILED_LIST: Rule = Rule::new(
     "failed-list",
-    "A list that fails is an error or has a gap, and is never just short.",
+    "A list that fails is an error or has a gap, and never silently omits machines.",
 );
 const OUTAGE: Rule = Rule::new(
     "outage",
@@ -105,7 +106,7 @@ pub fn test(subject: &Subject, provider: Provider) -> Result<(Report, Option<Rec
             let what = Violation::from(&error.problem).what;
             let case = vec!["get-terms".into()];
             report.fail(ANSWERS, || Failure { what, case });
-            report.skip_untried("it gave no terms");
+            report.skip_untried("it returned no terms");
             return Ok((report, None));
         }
     };

@@ -162,8 +162,11 @@ impl<'a> TestRental<'a> {
         }
         self.offers = offers.iter().filter(|it| query.objection(it).is_none()).cloned().collect();
         if self.offers.is_empty() {
-            self.lifecycle.session.report.skip(OFFERS, "no offer would do");
-            return Err(Abort::Blocked(format!("no offer will do: {}", query.explain(&offers))));
+            self.lifecycle.session.report.skip(OFFERS, "no offer was suitable");
+            return Err(Abort::Blocked(format!(
+                "no offer is suitable: {}",
+                query.explain(&offers)
+            )));
         }
         Ok(())
     }
@@ -205,7 +208,7 @@ impl<'a> TestRental<'a> {
 
     fn machine(&self) -> Result<Instance, Abort> {
         let machine = self.lifecycle.machines.first().cloned();
-        machine.ok_or_else(|| Abort::Blocked("the order gave no machine".into()))
+        machine.ok_or_else(|| Abort::Blocked("the order returned no machine".into()))
     }
 
     fn poll_again(&mut self) -> Result<Instance, Abort> {

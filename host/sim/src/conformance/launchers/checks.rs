@@ -156,7 +156,9 @@ fn ports(plan: &ParsedPlan) -> Result<(), String> {
     };
     let mut hosts = everyone().filter(is_there).peekable();
     if let Some(address) = address.filter(|_| hosts.peek().is_none()) {
-        return Err(format!("MASTER_ADDR is {address:?}, at which not all can reach a member"));
+        return Err(format!(
+            "MASTER_ADDR is {address:?}, which is not a member's address that all can reach"
+        ));
     }
     let mut free = hosts.flat_map(|member| &member.workspace_info.ports).map(u16::to_string);
     match port.filter(|port| !free.any(|free| free == *port)) {
@@ -177,7 +179,7 @@ fn arguments(plan: &ParsedPlan) -> Result<(), String> {
             && !is_intact(&process)
         {
             let argv = &process.planned.argv;
-            return Err(format!("the arguments of slot {slot} do not come whole out of {argv:?}"));
+            return Err(format!("the arguments of slot {slot} are not preserved in {argv:?}"));
         }
     }
     Ok(())

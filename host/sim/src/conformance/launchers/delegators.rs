@@ -13,15 +13,16 @@ use super::{
 
 const USABLE_COMMANDS: Rule = Rule::new(
     "usable-commands",
-    "Each command has a program, each file a plain name, and the job's log a way home.",
+    "Each command has a program, each file has a plain name, and the job's log can be downloaded.",
 );
 const NAMED: Rule =
     Rule::new("named", "It submits and cancels the job under the name that the host has recorded.");
 const PLACEHOLDERS: Rule =
     Rule::new("placeholders", "It leaves no placeholder for a node's address in what is run.");
-const SECRETS: Rule = Rule::new("secrets", "It has no shell put a secret on a command line.");
+const SECRETS: Rule =
+    Rule::new("secrets", "It does not let a shell put a secret on a command line.");
 const LOST_REPLY: Rule =
-    Rule::new("lost-reply", "Of a submit command that was killed, it is unsure.");
+    Rule::new("lost-reply", "It reports the outcome of a killed submit command as unsure.");
 const FAILED_STATUS: Rule = Rule::new(
     "failed-status",
     "From a status command that fails, or prints nonsense, it concludes nothing.",
@@ -144,9 +145,7 @@ impl<'a> DelegatedJob<'a> {
         let Commands { submit, files, .. } = &self.commands;
         let broken = (0..self.nodes.spec.slot_count()).find(|&slot| !is_intact(slot));
         broken.map_or(Ok(()), |slot| {
-            Err(format!(
-                "the arguments of slot {slot} do not come whole out of {submit:?} {files:?}"
-            ))
+            Err(format!("the arguments of slot {slot} are not preserved in {submit:?} {files:?}"))
         })
     }
 

@@ -39,8 +39,10 @@ const ARGUMENTS: Rule = Rule::new(
     "arguments",
     "The user's arguments reach every member's program intact, through any shell on the way.",
 );
-const VARIABLES: Rule =
-    Rule::new("variables", "The user's variables reach every process intact, and outrank its own.");
+const VARIABLES: Rule = Rule::new(
+    "variables",
+    "The user's variables reach every process intact, and override its own.",
+);
 const RULES: [Rule; 8] =
     [ANSWERS, ACCEPTS, USABLE_PLAN, COVERS, RANKS, PORTS, ARGUMENTS, VARIABLES];
 

@@ -124,7 +124,7 @@ impl Job {
             (self.priority != 0).then(|| format!("priority {}", self.priority)),
             self.estimate.map(|span| format!("estimated at {}", format_seconds(span))),
             self.deadline.map(|span| format!("due within {}", format_seconds(span))),
-            self.allows_spot.then(|| "spot will do".into()),
+            self.allows_spot.then(|| "spot is allowed".into()),
             self.cancelled_after.map(|span| format!("cancelled after {}", format_seconds(span))),
         ];
         format!(

@@ -41,17 +41,17 @@ const PROGRESS: Rule = Rule::new(
     "Every job that could run does, and ends within a day of simulated time.",
 );
 const RELEASES: Rule =
-    Rule::new("releases", "It gives every rental back within a day of the last job's end.");
+    Rule::new("releases", "It releases every rental within a day of the last job's end.");
 const SETTLES: Rule = Rule::new(
     "settles",
-    "It comes to rest, and does not answer its own answers or ask to be woken without end.",
+    "It becomes idle, and does not react to its own decisions or ask to be woken forever.",
 );
 const REPEATABLE: Rule = Rule::new(
     "repeatable",
     "The same input gives the same answers, whatever its clocks and random numbers say.",
 );
 const RESTART: Rule =
-    Rule::new("restart", "A fresh instance that is told the present state carries on as soundly.");
+    Rule::new("restart", "A fresh instance that is told the present state follows the same rules.");
 
 /// The rules that a single run without restarts checks, for each kind of policy.
 const PLACEMENT: &[Rule] =

@@ -262,7 +262,7 @@ impl Simulation<'_> {
             if let Decision::Explain(id, _) = decision
                 && !self.world.records().contains_key(&id)
             {
-                return Err(KNOWN_IDS.broken(format!("it explained job {id}, which never was")));
+                return Err(KNOWN_IDS.broken(format!("it explained job {id}, which never existed")));
             }
         }
         outcome.map_err(|error| self.violation(error))

@@ -153,7 +153,7 @@ pub(super) fn choose_default_mode(
     let text = if is_urgent {
         "it has a `deadline` but no `estimate`, so it runs on demand; give one to use spot machines"
     } else {
-        "it has no `deadline`, so it takes the cheapest machines there are now; give one, and an \
+        "it has no `deadline`, so it takes the cheapest machines available now; give one, and an \
          `estimate`, to let it wait for spot machines"
     };
     market.warn(job.id, "terms", text);

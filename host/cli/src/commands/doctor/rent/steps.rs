@@ -182,7 +182,7 @@ impl<'a, 'b> Steps<'a, 'b> {
             Some(bytes) => {
                 self.report_part(Step::Disk, disk, format!("{:.0} GB", bytes as f64 / 1e9))
             }
-            None => self.findings.warn(Step::Disk, "`df` does not tell its size"),
+            None => self.findings.warn(Step::Disk, "`df` did not report the disk's size"),
         }
         Some(())
     }
@@ -236,7 +236,7 @@ impl<'a, 'b> Steps<'a, 'b> {
     fn download(&self, checkup: &Checkup, expected: &[u8]) -> Result<()> {
         let path = self.context.scratch.join("received");
         self.on_machine(checkup.download(&path, expected.len() as u64))?;
-        ensure!(fs::read(path)? == expected, "the file came back changed");
+        ensure!(fs::read(path)? == expected, "the downloaded file differs from the uploaded one");
         Ok(())
     }
 
@@ -367,7 +367,7 @@ impl<'a, 'b> Steps<'a, 'b> {
                 biased;
                 () = interrupted => Err(anyhow!("it was interrupted")),
                 value = work => Ok(value),
-                () = sleep(timeout) => Err(anyhow!("no answer came within {}", format_duration(timeout))),
+                () = sleep(timeout) => Err(anyhow!("timed out after {}", format_duration(timeout))),
             }
         })
     }

@@ -57,7 +57,7 @@ pub struct Provision {
     /// A further origin, or exec:PROGRAM, that an adapter which is not built in may use
     #[arg(long, value_name = "WHAT", requires = "live")]
     allow: Vec<String>,
-    /// How long a machine may take to come or go [default: 30s, or 15m with --live]
+    /// How long a machine may take to start or be destroyed [default: 30s, or 15m with --live]
     #[arg(long, value_name = "TIME", requires = "provider", value_parser = time)]
     patience: Option<Duration>,
 }
