@@ -99,3 +99,22 @@ fn completions_work_in_real_shells() {
         "autoload compinit; compinit -u -D; source ./completions; print $_comps[schedhost]";
     assert_eq!(run("zsh", ask_zsh), "_schedhost\n");
 }
+
+#[test]
+fn doctor_fails_even_if_nobody_reads_its_output() {
+    let world = World::new();
+    world.configure("no_such_key = 1");
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let mut doctor = world.program(env!("CARGO_BIN_EXE_schedhost"));
+    assert_eq!(doctor.arg("doctor").stdout(writer).status().unwrap().code(), Some(1));
+}
+
+#[test]
+fn down_all_searches_a_cloud_that_only_a_role_names() {
+    let Some(rig) = Rig::new(Provider::Vast) else { return };
+    rig.add_cloud("", None);
+    rig.configure("[jobs.train.roles.worker]\ncommand = 'true'\ncloud = 'gce'");
+    // There is no key for this cloud, so it is reported and never contacted.
+    rig.run(&["down", "--all", "--yes"]).says(&["gce"]);
+}
