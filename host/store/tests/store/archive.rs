@@ -228,7 +228,7 @@ fn a_shard_whose_term_set_is_damaged_is_still_searched() {
     fill_archive(&path);
     let terms = folder.path().join("db.archive/0/terms");
     let whole = fs::read(&terms).unwrap();
-    for damaged in [&[], &whole[..8], &vec![0; 4], &vec![0; whole.len()]] {
+    for damaged in [&[], &whole[..8], &[0; 4], &vec![0; whole.len()]] {
         fs::write(&terms, damaged).unwrap();
         assert_eq!(ids_named(&open(&path).unwrap(), "job-10").unwrap(), [10]);
     }
