@@ -135,7 +135,7 @@ impl Costs {
             results: rental.expected_traffic.results,
             minimum: 0.0,
             running: hours(term.saturating_add(RESTART_TIME)) * rental.price,
-            traffic: (rental.expected_traffic.whole - rental.traffic_cost).max(0.0),
+            traffic: (rental.expected_traffic.before_results - rental.traffic_cost).max(0.0),
             disk: hours(keep_time(rental, rules)) * rental.cloud_offer.offer.stopped_price,
         }
     }

@@ -29,6 +29,7 @@ pub struct Rental {
     pub instance: Option<Instance>,
     /// How long the jobs want the machine to run in all. `None` stands for the cloud's `expiry`.
     pub term: Option<Duration>,
+    /// The part of the term that is paid for, and the money that is reserved for it.
     pub lease: Option<Lease>,
     /// Every slot that has been assigned to the rental, now or earlier.
     pub assignments: Vec<SlotAssignment>,
@@ -44,9 +45,9 @@ pub struct Rental {
     pub latency: Option<Duration>,
     /// The highest bandwidth that the host has measured, in megabits a second.
     pub bandwidth: Option<f64>,
-    /// If the order got no answer, the time until which listings are checked for its machine.
+    /// If the order got no answer, the provider's list of instances is searched for it until then.
     pub unanswered_until: Option<Timestamp>,
-    /// Whether the unanswered order may have created a machine that was gone before a listing.
+    /// Whether an unanswered order may have created a machine that vanished before it was listed.
     pub may_have_run: bool,
     /// The time until which the rental stays assigned to jobs that have ended, because their
     /// results are still on it.
@@ -64,7 +65,7 @@ pub enum RentalStage {
     /// The instance exists, and has yet to accept the host's login.
     Starting,
     Ready,
-    /// The machine stopped itself, and is to be started so that its results can be downloaded.
+    /// The machine stopped itself. It is started again for its results, if there is money for that.
     Stopped,
     /// The members on the machine are being stopped.
     Draining,
@@ -96,8 +97,8 @@ pub struct RentalTimes {
     pub booted: Option<Timestamp>,
     /// When the host first logged in.
     pub ready: Option<Timestamp>,
-    /// When the host was last logged in, or a little earlier.
-    pub attended: Option<Timestamp>,
+    /// The last time at which the SSH connection is known to have been up.
+    pub last_contact: Option<Timestamp>,
     /// When the provider confirmed that the machine was gone.
     pub gone: Option<Timestamp>,
 }
@@ -120,11 +121,15 @@ pub struct End {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Cause {
+    /// schedhost no longer needed the machine, or the user ran `down`.
     Released,
     /// The provider created no machine, so the rental cost nothing.
     Unavailable,
+    /// The machine did not start, failed its check or became unreachable.
     Failed,
+    /// The provider took the machine back, as it may with a spot machine.
     Revoked,
+    /// The lease ran out.
     Expired,
 }
 
@@ -182,7 +187,7 @@ impl Rental {
 
     /// Returns the expected cost in dollars of the image and of all the jobs' traffic.
     pub fn traffic_estimate(&self) -> f64 {
-        self.image_cost + self.expected_traffic.whole + self.expected_traffic.results
+        self.image_cost + self.expected_traffic.before_results + self.expected_traffic.results
     }
 
     /// Returns the most that the rental can cost within its lease.
@@ -192,28 +197,31 @@ impl Rental {
         self.cost(lease.end().max(now)) + traffic_left + self.expected_traffic.results
     }
 
-    /// Returns when billing ended, or `now`. A machine that nobody has seen since its expiry is
-    /// assumed to have kept its disk for as long as the lease reserved money for that.
+    /// Returns when billing ended, or `now`. If the machine has not been seen since it expired, its
+    /// disk is assumed to have been billed until the lease's money for a stopped disk ran out.
     fn billed_until(&self, now: Timestamp) -> Timestamp {
         let until = self.times.gone.unwrap_or(now);
         let enforced = self.lease.filter(|_| self.cloud_offer.offer.enforcer != Enforcer::Nobody);
-        let last_seen = self.pauses.last().map(|pause| pause.until.unwrap_or(until));
-        enforced.map_or(until, |lease| until.min(lease.end().max(last_seen.unwrap_or_default())))
+        let end_of_last_pause = self.pauses.last().map(|pause| pause.until.unwrap_or(until));
+        enforced.map_or(until, |lease| {
+            until.min(lease.end().max(end_of_last_pause.unwrap_or_default()))
+        })
     }
 
     /// Returns whether the machine stopped itself, and has not accepted a login since.
-    pub(crate) fn is_restarting(&self) -> bool {
+    pub(crate) fn has_stopped_since_login(&self) -> bool {
         self.times.ready.is_some()
             && matches!(self.stage, RentalStage::Stopped | RentalStage::Starting)
     }
 
     /// Returns whether the machine is to be destroyed as soon as its members are gone.
     pub(crate) fn is_leaving(&self) -> bool {
-        self.stage == RentalStage::Draining || (self.end.is_some() && self.is_restarting())
+        self.stage == RentalStage::Draining
+            || (self.end.is_some() && self.has_stopped_since_login())
     }
 
     /// Returns whether the machine stays stopped, with its results, for lack of money to start it.
-    pub fn is_parked(&self) -> bool {
+    pub fn awaits_restart_money(&self) -> bool {
         self.stage == RentalStage::Stopped && self.pauses.last().is_some_and(|p| p.until.is_none())
     }
 

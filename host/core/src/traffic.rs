@@ -39,10 +39,10 @@ impl Add for Traffic {
 /// The dollars that a rental's traffic is expected to come to, apart from its image.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ExpectedTraffic {
-    /// The cost up to the start of the rental's latest job.
+    /// The cost in dollars up to the start of the rental's latest job.
     pub setup: f64,
-    /// The cost up to the end of the rental's jobs, apart from `results`.
-    pub whole: f64,
+    /// The cost in dollars up to the end of the rental's jobs, apart from `results`.
+    pub before_results: f64,
     /// The cost of the last download of the results, which is always kept in reserve.
     pub results: f64,
     /// The project snapshot of the latest job. Another job with the same snapshot needs no setup.
@@ -57,7 +57,12 @@ impl ExpectedTraffic {
         let running = offer.transfer_cost(spec.running_traffic()) * members as f64;
         let model = Traffic { inbound: 0, outbound: spec.assumed_model_bytes() };
         let results = running.min(offer.transfer_cost(model) * members as f64);
-        Self { setup, whole: setup + running - results, results, snapshot: spec.snapshot.clone() }
+        Self {
+            setup,
+            before_results: setup + running - results,
+            results,
+            snapshot: spec.snapshot.clone(),
+        }
     }
 }
 

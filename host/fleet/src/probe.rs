@@ -26,11 +26,11 @@ const LIST_GPUS: &str = include_str!("../sh/gpus.sh");
 #[derive(Debug, Default)]
 pub(crate) struct Facts {
     pub workdir: String,
-    /// This state folder's own files on this machine.
+    /// The folder on this machine that belongs to this scheduler's state folder alone.
     pub root: String,
-    /// The cache folder. State folders share it, but users do not, nor do machines that share a
-    /// home folder.
+    /// The cache folder. There is one for each user and machine, and all their schedulers share it.
     pub cache: String,
+    /// The folder with schedhost's helper scripts and Python module.
     pub kit: String,
     pub capacity: Capacity,
     pub address: Option<String>,
@@ -42,12 +42,13 @@ pub(crate) struct Facts {
 }
 
 impl Facts {
-    /// Returns the wake FIFO's folder. The FIFO needs its own, since it is recreated while
-    /// containers have it mounted.
+    /// Returns the wake FIFO's folder. Containers mount this folder and not the FIFO, so that they
+    /// still see the FIFO after it is recreated.
     pub fn wake_folder(&self) -> String {
         format!("{}/belfry", self.root)
     }
 
+    /// Returns the FIFO to which a process writes to make the scheduler poll the machine at once.
     pub fn wake_fifo(&self) -> String {
         format!("{}/bell", self.wake_folder())
     }
@@ -59,7 +60,7 @@ impl Facts {
     }
 }
 
-/// Probes the machine and installs the kit. `owner_id` names this state folder's own folder there.
+/// Probes the machine and installs the helper scripts. `owner_id` is the last part of `root`.
 pub(crate) async fn probe(
     session: &Session,
     spec: &MachineSpec,
@@ -102,18 +103,20 @@ fn parse(output: &str, spec: &MachineSpec, owner_id: &str) -> Result<Facts, Erro
         all("gpu").filter_map(|line| parse_gpu(line, memory_mib)).take(MAX_DEVICES).flat_map(split);
     let gpus = gpus.filter(|(uuid, _)| !uuid.contains(is_control)).unique_by(|(_, gpu)| gpu.index);
     let gpus = gpus.take(MAX_DEVICES).collect_vec();
-    let named = |index: u32| {
-        let is_named = move |gpu: &&Device| gpu.index == index || mig::gpu_of(gpu.index) == index;
-        let found = gpus.iter().map(|(_, gpu)| gpu).filter(is_named).cloned();
+    let devices_at = |index: u32| {
+        let is_at_index =
+            move |gpu: &&Device| gpu.index == index || mig::gpu_of(gpu.index) == index;
+        let found = gpus.iter().map(|(_, gpu)| gpu).filter(is_at_index).cloned();
         found.pad_using(1, move |_| Device { index, model: "unknown GPU".into(), memory_mib: 0 })
     };
     let devices = match &spec.devices {
         Some(indexes) => {
-            indexes.iter().copied().flat_map(named).unique_by(|gpu| gpu.index).collect()
+            indexes.iter().copied().flat_map(devices_at).unique_by(|gpu| gpu.index).collect()
         }
         None => (gpus.iter())
             .filter(|(uuid, gpu)| {
-                one("visible").is_none_or(|list| is_listed(list, uuid, mig::gpu_of(gpu.index)))
+                one("visible")
+                    .is_none_or(|list| is_cuda_visible(list, uuid, mig::gpu_of(gpu.index)))
             })
             .map(|(_, gpu)| gpu.clone())
             .collect_vec(),
@@ -166,28 +169,28 @@ fn parse_gpu(line: &str, machine_memory_mib: u64) -> Option<(&str, Device)> {
 }
 
 /// Returns whether `CUDA_VISIBLE_DEVICES` lists a device, by its index or a prefix of its UUID.
-fn is_listed(list: &str, uuid: &str, index: u32) -> bool {
-    let names = |entry: &str| {
+fn is_cuda_visible(list: &str, uuid: &str, index: u32) -> bool {
+    let matches_entry = |entry: &str| {
         let is_uuid = entry.starts_with("GPU-") || entry.starts_with("MIG-");
         entry.parse() == Ok(index) || (is_uuid && uuid.starts_with(entry))
     };
-    list.split(',').map(str::trim).any(names)
+    list.split(',').map(str::trim).any(matches_entry)
 }
 
 /// Parses `2: eth0    inet 10.0.0.5/24 brd ...`.
 fn parse_interface(line: &str) -> Option<(&str, &str)> {
     let (_, name, _, network) = line.split_whitespace().next_tuple()?;
     let address = network.split('/').next()?;
-    (is_address(address) && is_name(name)).then_some((name, address))
+    (is_address(address) && is_interface_name(name)).then_some((name, address))
 }
 
 /// Returns whether `text` is an IP address. An IPv6 address may name its interface after a `%`.
 fn is_address(text: &str) -> bool {
     let (address, interface) = text.split_once('%').unwrap_or((text, ""));
-    address.parse::<IpAddr>().is_ok() && is_name(interface)
+    address.parse::<IpAddr>().is_ok() && is_interface_name(interface)
 }
 
-fn is_name(text: &str) -> bool {
+fn is_interface_name(text: &str) -> bool {
     text.len() <= 64 && text.chars().all(|c| c.is_ascii_alphanumeric() || "._-@".contains(c))
 }
 

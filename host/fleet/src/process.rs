@@ -18,8 +18,10 @@ use crate::{
 /// The most of a file that one command reads.
 const MAX_READ_BYTES: u64 = 4 << 20;
 /// Marks where a copy leaves out the middle of a log. Up to `ENDING_BYTES` of the end follow.
+///
+/// A stored copy is recognised as cut by its length, so the length of this text must not change.
 const CUT_NOTICE: &str =
-    "\n[schedhost: this log exceeded the job's `max_log`, and is complete only on its machine]\n";
+    "\n[schedhost: this log passed the job's `max_log`, and is whole only on its machine]\n";
 const ENDING_BYTES: u64 = 64 << 10;
 
 #[derive(Clone)]

@@ -117,8 +117,8 @@ const MUTANTS: [Mutant; 15] = [
         bug: "a machine that stops at its expiry is taken for revoked",
         invariant: "no result is destroyed that could be downloaded",
         file: "host/core/src/provisioner/leases.rs",
-        original: "has_expired || attended",
-        mutated: "!has_expired && attended",
+        original: "has_expired || last_contact",
+        mutated: "!has_expired && last_contact",
     },
     Mutant {
         bug: "a machine is destroyed at its expiry while it downloads",

@@ -63,7 +63,7 @@ impl Provisioner {
         entry.due = Some(if is_urgent { now } else { now + entry.call_delay() });
         entry.faults = if answer.is_ok() { 0 } else { entry.faults + 1 };
         if entry.faults > 0
-            && entry.rental.is_restarting()
+            && entry.rental.has_stopped_since_login()
             && entry.rental.stage == RentalStage::Starting
         {
             // The start cannot be repeated while the provider fails, so that time does not count.
@@ -75,7 +75,7 @@ impl Provisioner {
 
         match (entry.rental.stage, answer) {
             (_, Ok(CloudReply::Instance(instance))) => {
-                if !entry.rental.is_parked() {
+                if !entry.rental.awaits_restart_money() {
                     entry.provider_error = None;
                 }
                 self.observe(id, *instance);
@@ -205,7 +205,7 @@ impl Provisioner {
         if instance.labels.contains_key("loading") && rental.times.booted.is_none() {
             // A large image takes long on a slow link. The limit is 40 minutes in all, by default.
             *extra_boot = now.since(*since).min(rules.boot * 5 / 3);
-        } else if rental.is_restarting() && instance.status == InstanceStatus::Starting {
+        } else if rental.has_stopped_since_login() && instance.status == InstanceStatus::Starting {
             // A provider may accept a start, and then wait for the machine's GPUs to be free.
             *extra_boot = now.since(*since).min(start_timeout);
         }
@@ -297,7 +297,7 @@ impl Provisioner {
                 self.restart(id);
             }
             (RentalStage::Stopped, InstanceStatus::Stopped) => self.restart(id),
-            (RentalStage::Stopped, _) if !rental.is_parked() => {
+            (RentalStage::Stopped, _) if !rental.awaits_restart_money() => {
                 self.set_stage(id, RentalStage::Starting)
             }
             (RentalStage::Starting | RentalStage::Stopped, _) if was_ever_ready => {}
@@ -343,7 +343,7 @@ impl RentalEntry {
     fn is_start_asked(&self, asked: Timestamp) -> bool {
         let rental = &self.rental;
         rental.stage == RentalStage::Stopped
-            && !rental.is_parked()
+            && !rental.awaits_restart_money()
             && rental.lease.is_none_or(|lease| lease.wind_down > asked)
     }
 

@@ -54,7 +54,9 @@ impl Provisioner {
         // a lease made without that money would be short.
         let leaving = self.live.values().filter(|entry| {
             let rental = &entry.rental;
-            rental.end.is_some() && entry.provider_error.is_none() && !rental.is_restarting()
+            rental.end.is_some()
+                && entry.provider_error.is_none()
+                && !rental.has_stopped_since_login()
         });
         let unspent = |rental: &Rental| rental.reservation(self.now) - rental.cost(self.now);
         let coming: f64 = leaving.map(|entry| unspent(&entry.rental)).sum();

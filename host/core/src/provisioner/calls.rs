@@ -57,7 +57,8 @@ impl Provisioner {
                     .flatten();
             // Only a late wake-up shows that the host slept. A restarting machine needs regular
             // wake-ups, so that the sleep does not count against its boot deadline.
-            let heartbeat = entry.rental.is_restarting().then(|| self.now + entry.rules.poll);
+            let heartbeat =
+                entry.rental.has_stopped_since_login().then(|| self.now + entry.rules.poll);
             own.chain(heartbeat)
                 .chain(lease.into_iter().flatten())
                 .filter(|limit| *limit > self.now)
@@ -83,7 +84,7 @@ impl Provisioner {
             } else if entry.is_in_contact(self.now) {
                 self.extend_for_download(id);
             }
-        } else if rental.end.is_some() && !rental.is_restarting() {
+        } else if rental.end.is_some() && !rental.has_stopped_since_login() {
             // The rental is ending already, so no limit applies.
         } else if has_passed(entry.boot_deadline()) {
             let why = self.current_error(id).or(entry.loading()).unwrap_or("it is still starting");
@@ -139,8 +140,8 @@ impl Provisioner {
             Enforcer::Watchdog | Enforcer::Nobody => lease.expiry,
         });
         // A lease that ran out while the provider gave no answer is renewed after the next poll.
-        let may_start =
-            !rental.is_parked() && rental.lease.is_none_or(|lease| lease.wind_down > now);
+        let may_start = !rental.awaits_restart_money()
+            && rental.lease.is_none_or(|lease| lease.wind_down > now);
         let call = match (rental.stage, rental.instance.as_ref().map(|i| i.handle.clone())) {
             // The provider has accepted no order, so there is nothing to destroy.
             (_, None) if rental.end.is_some() => return self.finish(id),
@@ -180,7 +181,7 @@ impl RentalEntry {
     /// Returns whether the host is logged in, and has renewed the machine's lease recently.
     pub(super) fn is_in_contact(&self, now: Timestamp) -> bool {
         let is_recent = |time| now.since(time) < self.rules.unattended / 2;
-        self.logged_in && self.rental.times.attended.is_some_and(is_recent)
+        self.logged_in && self.rental.times.last_contact.is_some_and(is_recent)
     }
 
     /// Returns when the machine must have accepted a login. An order that the provider may have

@@ -111,12 +111,13 @@ impl Provisioner {
         if more.setup > 0.0 {
             expected.setup = expected.setup.max(counted) + more.setup;
         }
-        expected.whole = expected.whole.max(counted + more.whole).max(expected.setup);
+        expected.before_results =
+            expected.before_results.max(counted + more.before_results).max(expected.setup);
         expected.results = expected.results.max(more.results);
         expected.snapshot = more.snapshot;
         if let Some(lease) = &mut rental.lease {
             let reserved = lease.traffic.max(counted) + more.setup;
-            lease.traffic = expected.whole.min(reserved + available).max(reserved);
+            lease.traffic = expected.before_results.min(reserved + available).max(reserved);
         }
     }
 
@@ -176,7 +177,7 @@ impl Provisioner {
         let now = self.now;
         let spending_limit = self.spending_limit(id);
         let Some(entry) = self.live.get_mut(&id) else { return };
-        let was_parked = entry.rental.is_parked();
+        let was_parked = entry.rental.awaits_restart_money();
         let was_running = matches!(entry.rental.stage, RentalStage::Ready | RentalStage::Draining);
         // The boot deadline keeps running, however often the machine has to be told to start.
         let starting_since = (entry.rental.stage == RentalStage::Starting).then_some(entry.since);
@@ -214,9 +215,9 @@ impl Provisioner {
             return Some(lease);
         }
         let one_download = hours(rules.boot) * rental.price + rental.expected_traffic.results;
-        let is_watched = rental.is_parked()
+        let is_watched = rental.awaits_restart_money()
             && entry
-                .parked_seen
+                .last_seen_stopped
                 .is_some_and(|seen| self.now.since(seen) <= entry.parked_poll_interval() * 2);
         // With so little of the reserve left, parking would give the user no time to act.
         let is_late = old.end() <= self.now + entry.parked_poll_interval();
@@ -266,7 +267,7 @@ impl Provisioner {
             let (cause, reason) = self.expiry_end(id, true);
             return self.lose(id, cause, reason);
         }
-        entry.parked_seen = Some(now);
+        entry.last_seen_stopped = Some(now);
         let text = format!(
             "is stopped with results on its disk, and the budget of {total} cannot pay to start \
              it; raise `total` in [budget] and run `schedhost wait` within {}, or discard the \
@@ -347,7 +348,8 @@ impl RentalEntry {
     /// Notes that the machine has stopped, at the latest time that it could have.
     fn record_pause(&mut self, now: Timestamp) {
         let rental = &mut self.rental;
-        let last_running = rental.times.attended.max(rental.pauses.last().and_then(|it| it.until));
+        let last_running =
+            rental.times.last_contact.max(rental.pauses.last().and_then(|it| it.until));
         let earliest = last_running.unwrap_or(rental.times.ordered);
         let latest = rental.lease.map_or(now, |lease| lease.cutoff().min(now)).max(earliest);
         let reported = rental.instance.as_ref().and_then(|instance| instance.stopped_at);
@@ -363,12 +365,12 @@ impl RentalEntry {
     /// Returns whether a reported stop may be the machine's own doing, and not a revocation.
     pub(super) fn may_have_stopped_itself(&self, now: Timestamp) -> bool {
         let Self { rental, rules, .. } = self;
-        let Some(attended) = rental.times.attended else { return false };
+        let Some(last_contact) = rental.times.last_contact else { return false };
         let has_expired = rental.lease.is_some_and(|lease| {
             // The machine still obeys its former expiry if it has not been reached since then.
-            let former = lease.former_expiry.filter(|former| attended <= *former);
+            let former = lease.former_expiry.filter(|former| last_contact <= *former);
             former.map_or(lease.expiry, |former| former.min(lease.expiry)) <= now
         });
-        has_expired || attended + rules.unattended <= now
+        has_expired || last_contact + rules.unattended <= now
     }
 }

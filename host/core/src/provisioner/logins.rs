@@ -18,10 +18,11 @@ impl Provisioner {
         entry.start_refused = false;
         entry.extra_boot = Duration::ZERO;
         let Rental { times, stage, pauses, end, .. } = &mut entry.rental;
-        times.attended.get_or_insert(now);
-        // Somebody else may have started a machine that was parked.
+        times.last_contact.get_or_insert(now);
+        // Somebody else may have started a stopped machine, at an unknown time. The earliest possible
+        // time is assumed, so that the cost is never too low.
         if let Some(pause) = pauses.last_mut() {
-            pause.until.get_or_insert(entry.parked_seen.unwrap_or(pause.from));
+            pause.until.get_or_insert(entry.last_seen_stopped.unwrap_or(pause.from));
         }
         if matches!(stage, RentalStage::Starting | RentalStage::Stopped) {
             let text = match times.ready {
@@ -52,8 +53,8 @@ impl Provisioner {
         self.fail_to_start(id, Cause::Failed, format!("failed its check: {defect}"));
     }
 
-    /// Records what was found on a machine that is kept. Later jobs are matched against its offer,
-    /// so none of them gets GPUs that do not work, or an older driver than it asks for.
+    /// Updates the offer of a machine that passed its check with what the check found, so that no
+    /// later job gets GPUs that do not work, or an older driver than it asks for.
     pub fn correct_offer(&mut self, id: RentalId, cuda: Option<f64>, gpu_defect: Option<Defect>) {
         let Some(entry) = self.edit(id) else { return };
         let offer = &mut entry.rental.cloud_offer.offer;
@@ -64,18 +65,19 @@ impl Provisioner {
         }
     }
 
-    pub fn contact(&mut self, id: RentalId, contact: Contact) {
+    /// Records a lease renewal over SSH, with the traffic and the link speed that it measured.
+    pub fn record_contact(&mut self, id: RentalId, contact: Contact) {
         let now = self.now;
         let Some(RentalEntry { rental, .. }) = self.edit(id) else { return };
-        let attended = rental.times.attended;
-        rental.times.attended = attended.max(Some(contact.at.min(now)));
+        let last_contact = rental.times.last_contact;
+        rental.times.last_contact = last_contact.max(Some(contact.at.min(now)));
         let traffic = Traffic { inbound: contact.received, outbound: contact.sent };
         rental.traffic_cost += rental.cloud_offer.offer.transfer_cost(traffic);
         rental.latency = Some(rental.latency.unwrap_or(Duration::MAX).min(contact.latency));
         let rates = [rental.bandwidth, contact.bandwidth].into_iter().flatten();
         rental.bandwidth = rates.filter(|rate| rate.is_finite()).reduce(f64::max);
         if let Some(stopped_at) = contact.stopped_at {
-            self.correct_pause(id, stopped_at.max(attended.unwrap_or_default()));
+            self.correct_pause(id, stopped_at.max(last_contact.unwrap_or_default()));
         }
     }
 
@@ -88,9 +90,9 @@ impl Provisioner {
         }
     }
 
-    /// Returns whether the provider has yet to answer a poll of a ready rental made since `time`,
-    /// or a poll of a draining rental made since it began to drain.
-    pub fn awaits_poll_since(&self, id: RentalId, time: Timestamp) -> bool {
+    /// Returns whether the provider's latest status of a rental is too old to rely on. For a ready
+    /// rental that means older than `time`, and for a draining one, older than the start of draining.
+    pub fn has_stale_status(&self, id: RentalId, time: Timestamp) -> bool {
         self.live.get(&id).is_some_and(|entry| match entry.rental.stage {
             RentalStage::Ready => entry.observed < Some(time),
             RentalStage::Draining => entry.observed < Some(entry.since),

@@ -100,7 +100,7 @@ struct RentalEntry {
     start_refused: bool,
     /// When the machine was last found parked. A long gap shows that the host was away, and the
     /// machine is then not destroyed just because its lease has run out.
-    parked_seen: Option<Timestamp>,
+    last_seen_stopped: Option<Timestamp>,
 }
 
 /// The reason given for a revocation. It follows the machine's name in a message.
@@ -297,7 +297,8 @@ impl Provisioner {
         let is_newly_ending = self.set_end(id, cause, reason);
         if is_newly_ending {
             // A machine that is being restarted for its results drains once it accepts the login.
-            let is_due = |it: &Rental| it.stage != RentalStage::Ordering && !it.is_restarting();
+            let is_due =
+                |it: &Rental| it.stage != RentalStage::Ordering && !it.has_stopped_since_login();
             if self.get(id).is_some_and(is_due) {
                 self.set_stage(id, RentalStage::Draining);
             }

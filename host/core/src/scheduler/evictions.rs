@@ -86,7 +86,7 @@ impl Scheduler {
     /// revocation, which would invalidate the clean exits on it, could not be detected.
     pub(super) fn must_poll_before_destroying(&self, rental: &Rental) -> bool {
         rental.cloud_offer.offer.spot
-            && self.provisioner.awaits_poll_since(rental.id, self.now)
+            && self.provisioner.has_stale_status(rental.id, self.now)
             && self.clean_exits_on(rental).next().is_some()
     }
 
@@ -187,13 +187,13 @@ impl Scheduler {
             return true;
         }
         // Only a restart tells a machine that stopped itself from one that was revoked.
-        let is_restarting = |it: &Rental| {
+        let has_stopped_since_login = |it: &Rental| {
             !it.pauses.is_empty()
                 && matches!(it.stage, RentalStage::Stopped | RentalStage::Starting)
         };
         let is_unknown = |it: &Rental| {
-            self.provisioner.awaits_poll_since(it.id, began)
-                || (job.is_about_to_succeed() && is_restarting(it))
+            self.provisioner.has_stale_status(it.id, began)
+                || (job.is_about_to_succeed() && has_stopped_since_login(it))
         };
         if self.suspect_rentals(job).any(is_unknown) {
             return true;

@@ -134,7 +134,7 @@ impl Scheduler {
             Input::DevicesInUse(name, users) => self.devices_in_use(&name, Some(users)),
             Input::Contact(name, contact) => {
                 if let Some(rental) = self.provisioner.named(&name) {
-                    self.provisioner.contact(rental.id, contact);
+                    self.provisioner.record_contact(rental.id, contact);
                 }
             }
             Input::CloudAnswered { cloud, subject, answer } => {

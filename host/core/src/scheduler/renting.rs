@@ -244,7 +244,7 @@ impl Scheduler {
                 .iter()
                 .filter_map(|assignment| self.job(assignment.job)?.attempts.last())
                 .any(|attempt| attempt.left_results);
-            if rental.is_restarting() {
+            if rental.has_stopped_since_login() {
                 self.provisioner.set_unsaved_since(id, self.unsaved_since(&rental.machine()));
             }
             if !unneeded.is_empty() {

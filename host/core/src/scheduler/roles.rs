@@ -108,7 +108,7 @@ impl Scheduler {
         let awaits_provider = |exit: &UnconfirmedExit| {
             let suspect_rental = self.suspect_rental(job, exit);
             suspect_rental
-                .is_some_and(|rental| self.provisioner.awaits_poll_since(rental.id, exit.raised))
+                .is_some_and(|rental| self.provisioner.has_stale_status(rental.id, exit.raised))
         };
         if attempt.unconfirmed_exits.iter().any(awaits_provider) {
             return;

@@ -12,7 +12,7 @@ use super::{
     download::Draft,
     history::{History, Record, StoredCopy},
     listing::{Listing, ListingEntry},
-    names::{is_in_numbered_save, is_log, is_occasional, is_weights, pattern},
+    names::{is_in_numbered_save, is_log, is_weights, may_be_unchanged_by_a_save, pattern},
     store::{LastSynced, version_name},
     survey::Survey,
 };
@@ -134,14 +134,16 @@ fn written<'a>(draft: &'a Draft, earlier: &Listing) -> Vec<(&'a PathBuf, &'a Lis
 
 /// Returns whether a file's name alone shows that a save wrote it.
 fn is_main(path: &Path) -> bool {
-    is_in_numbered_save(path) || (is_weights(path) && !is_occasional(path))
+    is_in_numbered_save(path) || (is_weights(path) && !may_be_unchanged_by_a_save(path))
 }
 
 /// Returns the patterns of the weights and numbered files, or else of the file written last.
 fn main_files(written: &[(&PathBuf, &ListingEntry)]) -> BTreeSet<String> {
     let mut main = written.iter().filter(|(path, _)| is_main(path)).collect_vec();
     if main.is_empty() {
-        let rank = |path: &Path, entry: &ListingEntry| (!is_occasional(path), entry.modified());
+        let rank = |path: &Path, entry: &ListingEntry| {
+            (!may_be_unchanged_by_a_save(path), entry.modified())
+        };
         main = written.iter().max_set_by_key(|(path, entry)| rank(path, entry));
     }
     main.into_iter().map(|(path, _)| pattern(path)).unique().take(MAX_MAIN_FILES).collect()

@@ -10,8 +10,8 @@ use std::{
 use super::{
     listing::{EntryKind, Listing, ListingEntry},
     names::{
-        describe, is_essential, is_in_numbered_save, is_log, is_occasional, is_trainer_state,
-        is_weights, pattern, save_number,
+        describe, is_essential, is_in_numbered_save, is_log, is_trainer_state, is_weights,
+        may_be_unchanged_by_a_save, pattern, save_number,
     },
 };
 
@@ -220,7 +220,9 @@ impl<'a> Rewrite<'a> {
         let last_pattern = pattern(last);
         let is_written_each_time = |path: &Path| {
             let own = pattern(path);
-            !is_log(path) && !is_occasional(path) && (!own.contains('#') || own == last_pattern)
+            !is_log(path)
+                && !may_be_unchanged_by_a_save(path)
+                && (!own.contains('#') || own == last_pattern)
         };
         let not_reached = self.earlier.files().filter(|(path, entry)| {
             self.listing.has(path, entry)

@@ -26,7 +26,7 @@ const REPORT_EXTENSIONS: [&str; 19] = [
     "jpeg", "gif", "svg", "pdf", "wav", "mp4",
 ];
 const TEMPORARY_WORDS: [&str; 4] = ["tmp", "temp", "partial", "incomplete"];
-/// A number in a name with one of these counts saves, as in `checkpoint-500`.
+/// If a name contains one of these words, its number identifies a save, as in `checkpoint-500`.
 const SAVE_WORDS: [&str; 13] = [
     "checkpoint",
     "ckpt",
@@ -42,11 +42,11 @@ const SAVE_WORDS: [&str; 13] = [
     "state",
     "weights",
 ];
-/// A number in a name with one of these counts the parts of one save, as in `model-1-of-4`.
+/// If a name contains one of these words, its number identifies a shard, as in `model-1-of-4`.
 const PART_WORDS: [&str; 9] =
     ["rank", "shard", "part", "of", "worker", "node", "fold", "seed", "layer"];
 /// Files with these in their names are not rewritten by every save.
-const OCCASIONAL_WORDS: [&str; 9] =
+const RARELY_REWRITTEN_WORDS: [&str; 9] =
     ["best", "config", "cfg", "settings", "options", "args", "hparams", "info", "pid"];
 
 /// Returns whether a file's name suggests that it records how training went.
@@ -74,8 +74,8 @@ pub(super) fn is_essential(path: &Path) -> bool {
     is_trainer_state(path) || !has_extension(path, &REPORT_EXTENSIONS)
 }
 
-/// Returns whether this is the state file of Hugging Face's `Trainer`. Without it the trainer may
-/// count from step 0, so no failure would reveal the loss.
+/// Returns whether this is the state file of Hugging Face's `Trainer`. Without that file, the
+/// trainer may silently restart from step 0.
 pub(super) fn is_trainer_state(path: &Path) -> bool {
     file_name(path) == "trainer_state.json"
 }
@@ -101,8 +101,8 @@ pub(super) fn is_temporary(path: &Path) -> bool {
     })
 }
 
-pub(super) fn is_occasional(path: &Path) -> bool {
-    has_word(&path.to_string_lossy().to_lowercase(), &OCCASIONAL_WORDS)
+pub(super) fn may_be_unchanged_by_a_save(path: &Path) -> bool {
+    has_word(&path.to_string_lossy().to_lowercase(), &RARELY_REWRITTEN_WORDS)
 }
 
 /// Returns the number of the save that a file or folder belongs to, if its own name has one.

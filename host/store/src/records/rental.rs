@@ -181,7 +181,7 @@ record! {
         accepted: Option<Timestamp>,
         booted: Option<Timestamp>,
         ready: Option<Timestamp>,
-        attended: Option<Timestamp>,
+        attended as last_contact: Option<Timestamp>,
         gone: Option<Timestamp>,
     }
 }
@@ -197,7 +197,7 @@ record! {
     #[derive(Default)]
     struct ExpectedTraffic for domain::ExpectedTraffic {
         setup: f64,
-        whole: f64,
+        whole as before_results: f64,
         results: f64,
         snapshot: String,
     }

@@ -1,4 +1,7 @@
 //! The records that a state folder has one of, such as its list of machines.
+//!
+//! The fields of machines and clouds are config keys, which `docs/configuration.md` and
+//! `docs/renting.md` explain.
 
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
@@ -70,7 +73,9 @@ pub struct MachineSpec {
     pub memory_mib: Option<u64>,
     pub devices: Option<Vec<u32>>,
     pub address: Option<String>,
+    /// A shell command that activates the machine's Python environment.
     pub activate: Option<String>,
+    /// How many folders of ended jobs stay on the machine.
     pub keep: u32,
     pub lost_after: Duration,
     #[serde(default)]
@@ -84,20 +89,25 @@ pub enum MachineAccess {
     Ssh { destination: String, key: Option<PathBuf>, known_hosts: Option<PathBuf> },
 }
 
+/// Which of other people's processes do not make a GPU count as in use.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum IgnoredGpuProcesses {
+    /// A desktop's own processes, such as a display server or a browser.
     #[default]
     Helpers,
     All,
+    /// Those, and any process that uses fewer MiB of GPU memory than this.
     Below(u64),
+    /// Those, and the programs with these file names.
     Named(Vec<String>),
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct CloudSettings {
     pub clouds: BTreeMap<String, domain::CloudSpec>,
-    /// The budget, and the project that set it. Only that project removes it by leaving it out.
+    /// The budget, and the project that set it. It is cleared only when that project drops it from
+    /// its config.
     pub budget: Option<(PathBuf, domain::Budget)>,
 }
 

@@ -17,14 +17,14 @@ const RECONNECTION: Duration = Duration::from_mins(1);
 impl World {
     /// Checks a rental's record just before it is stored, if the record releases the machine.
     pub fn check_destruction(&mut self, rental: &Rental) {
-        self.counters.add(Counter::ParkedMachines, rental.is_parked().into());
+        self.counters.add(Counter::ParkedMachines, rental.awaits_restart_money().into());
         let before = self.disk.rentals.get(&rental.id);
         let is_kept =
             |rental: &Rental| !matches!(rental.stage, RentalStage::Releasing | RentalStage::Ended);
         let Some(before) = before.filter(|before| is_kept(before) && !is_kept(rental)) else {
             return;
         };
-        let was_parked = before.is_parked();
+        let was_parked = before.awaits_restart_money();
         let Some(index) =
             rental.instance.as_ref().and_then(|instance| self.machines[&instance.id].vm_index)
         else {

@@ -137,9 +137,10 @@ impl World {
 
     /// Raises the total whenever the host says that it cannot pay to download some results.
     fn run_and_pay_until(&mut self, is_done: impl Fn(&Self) -> bool) {
-        let is_parked = |world: &Self| world.host.scheduler.rentals().any(Rental::is_parked);
+        let awaits_restart_money =
+            |world: &Self| world.host.scheduler.rentals().any(Rental::awaits_restart_money);
         loop {
-            self.run_until(|world| is_done(world) || is_parked(world));
+            self.run_until(|world| is_done(world) || awaits_restart_money(world));
             if is_done(self) {
                 return;
             }
