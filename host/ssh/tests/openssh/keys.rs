@@ -73,7 +73,7 @@ async fn a_passphrase_is_asked_only_for_a_key_that_is_needed() {
 async fn the_error_says_when_there_is_no_key() {
     require_openssh!();
     let sshd = Sshd::start();
-    User::trusting(&sshd).assert_refused(&["no key to offer", "takes publickey"]).await;
+    User::trusting(&sshd).assert_refused(&["no key to offer", "accepts publickey"]).await;
 }
 
 #[tokio::test]
