@@ -161,7 +161,9 @@ impl<'a> LifecycleTest<'a> {
             price: offer.price,
             image: None,
             expiry: (offer.price > 0.0).then(|| self.session.now() + self.session.life()),
-            unattended: self.session.life(),
+            // The expiry must come first, since it destroys the machine. Being unattended only stops
+            // it, and its disk would go on billing. The watchdog rounds the expiry up to a second.
+            unattended: self.session.life() + std::time::Duration::from_secs(5),
         };
         if !self.session.is_interrupted() {
             self.unanswered.push(label.clone());
