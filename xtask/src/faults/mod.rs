@@ -27,7 +27,7 @@ pub enum Faults {
         seed: Option<u64>,
     },
     /// Plant bugs in a copy of the sources, and see that each breaks its own invariant
-    Mutant,
+    Plant,
     /// Kill and cut off the real binary, its machines and its jobs
     Real {
         /// How many times
@@ -47,7 +47,7 @@ pub fn run(faults: Faults) -> Result<()> {
             let seeds = seed.map_or_else(range, |seed| seed.to_string());
             tools::run(test.args(SIMULATION_TEST_ARGS).env("SCHEDHOST_TEST_SEEDS", seeds))
         }
-        Faults::Mutant => mutants::try_each(),
+        Faults::Plant => mutants::try_each(),
         Faults::Real { blows, seed } => tools::run(
             tools::cargo("test --locked --workspace --test end-to-end -- faults:: --nocapture")
                 .env("SCHEDHOST_TEST_PYTHON", tools::venv("numpy", &["numpy"])?)

@@ -222,7 +222,11 @@ impl Provisioner {
         // With so little of the reserve left, parking would give the user no time to act.
         let is_late = old.end() <= self.now + entry.parked_poll_interval();
         let is_paid_for = self.paid_download_lease(id, left).is_some() && old.end() >= self.now;
-        if is_late && !is_paid_for && old.purpose != Purpose::LateDownload && !is_watched {
+        // Another late start needs another absence. A host that was here would have parked the
+        // machine and warned the user, provided that its disk was kept long enough for that.
+        let was_kept = old.end() > old.reserved_until + entry.parked_poll_interval() * 2;
+        let may_pass_total = old.purpose != Purpose::LateDownload || was_kept;
+        if is_late && !is_paid_for && may_pass_total && !is_watched {
             let lease = rental.download_lease(rules, left.max(one_download), self.now);
             let disk_until = lease.reserved_until + rules.keep_disk;
             return Some(Lease { purpose: Purpose::LateDownload, disk_until, ..lease });

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use schedhost_core::{
-    Budget, Checkpoint, Enforcer, InstanceStatus, Job, JobId, JobSpec, Rental, RentalId,
+    Budget, Checkpoint, Enforcer, InstanceStatus, Job, JobId, JobSpec, Purpose, Rental, RentalId,
     RentalStage, State,
 };
 
@@ -105,6 +105,24 @@ fn a_host_that_returns_after_the_disk_has_passed_the_total_still_downloads_first
 
         assert!(world.bill() > PRICE / 6.0 && world.user.budget.total == Some(PRICE / 6.0));
         assert_eq!((job(&world, 1).state(), world.processes.len()), (State::Succeeded, 1));
+    }
+}
+
+#[test]
+fn a_host_that_is_late_twice_still_downloads_first() {
+    for enforcer in ENFORCERS {
+        let mut world = world(Some(PRICE / 6.0), enforcer);
+        start(&mut world, trainer());
+        world.crash(HOUR * 10);
+        world.exit(member(1, 0), 0);
+        world.advance_time(HOUR * 10);
+        world.run_until(|world| rental(world).lease.unwrap().purpose == Purpose::LateDownload);
+        assert!(!world.processes[0].is_collected);
+        world.crash(HOUR * 10);
+        world.advance_time(HOUR * 10);
+        world.finish();
+
+        assert!(world.processes[0].is_collected);
     }
 }
 
