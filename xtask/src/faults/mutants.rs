@@ -188,6 +188,13 @@ pub fn try_each() -> Result<()> {
 fn copy_sources(to: &Path) -> Result<()> {
     let list = ["ls-files", "-z", "--cached", "--others", "--exclude-standard"];
     let names = Command::new("git").args(list).current_dir(tools::root()).output()?.stdout;
+    // A file that has been moved or removed must not stay in the copy.
+    let earlier_names = to.with_extension("names");
+    if fs::read(&earlier_names).ok().as_ref() != Some(&names) {
+        fs::remove_dir_all(to).ok();
+        fs::create_dir_all(to)?;
+        fs::write(earlier_names, &names)?;
+    }
     for name in String::from_utf8(names)?.split_terminator('\0') {
         let original = fs::read(tools::root().join(name));
         let copy = to.join(name);
