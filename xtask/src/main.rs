@@ -5,6 +5,7 @@ mod faults;
 mod installation;
 mod lint;
 mod plugins;
+mod structure;
 mod test;
 mod tools;
 
@@ -38,6 +39,8 @@ enum Task {
     Installation,
     /// Run rustfmt, clippy, ruff and mypy
     Lint,
+    /// Check that no files of a crate import each other in a circle, or share a type's methods
+    Structure,
     /// Time a release build beside its peers
     Bench(bench::Options),
 }
@@ -50,6 +53,7 @@ fn main() -> anyhow::Result<()> {
         Task::Fuzz { seconds, filter } => faults::fuzz(seconds, &filter),
         Task::Installation => installation::check(),
         Task::Lint => lint::run(),
+        Task::Structure => structure::check(),
         Task::Bench(options) => bench::run(options),
     }
 }

@@ -1,0 +1,1 @@
+//! The requests and views of the daemon's API.
