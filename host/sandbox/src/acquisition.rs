@@ -9,7 +9,8 @@ use serde_json::{Map, Value};
 use crate::{
     Error, Plugin,
     bindings::{acquisition as wit, json, types::Remark},
-    guest::{Guest, sanitize},
+    guest::Guest,
+    text::sanitize,
     views::{ModelCatalogue, labels, machine},
 };
 
@@ -21,7 +22,7 @@ pub struct AcquisitionPlugin {
 
 impl AcquisitionPlugin {
     pub fn start(plugin: &Plugin, settings: &Map<String, Value>) -> Result<Self, Error> {
-        Ok(Self { guest: Guest::start(plugin, settings)?, catalogue: ModelCatalogue::new() })
+        Ok(Self { guest: plugin.start(settings)?, catalogue: ModelCatalogue::new() })
     }
 
     pub fn decide(

@@ -1,5 +1,8 @@
 //! The bindings that are generated from `wit/`, and conversions that several kinds of plugin share.
 
+/// The version of the package in `wit/`.
+pub const WIT_VERSION: &str = "0.1.0";
+
 pub mod placement {
     wasmtime::component::bindgen!({ path: "../../wit", world: "placement-plugin" });
     pub use exports::schedhost::plugin::placement::*;

@@ -1,18 +1,20 @@
 //! Runs cloud adapters, and converts the calls to them into WIT types.
 
-mod call_state;
 mod validate;
 
 use std::{sync::Arc, time::Duration};
 
-pub(crate) use call_state::{CallState, TimedOut};
 use schedhost_core::{
     CloudCall, CloudReply, Fault, Purchase, Query, Timestamp,
     access::{Access, CloudIo},
 };
 use serde_json::{Map, Value};
+use wasmtime::{Store, UpdateDeadline};
 
-use crate::{Error, Plugin, Problem, bindings::cloud as wit, guest::Guest};
+use crate::{
+    Error, Plugin, Problem, bindings::cloud as wit, call_state::CallState, context::Context,
+    guest::Guest,
+};
 
 /// The timeout for a whole call, including the time spent waiting for I/O.
 const CALL_TIMEOUT: Duration = Duration::from_secs(5 * 60);
@@ -64,7 +66,7 @@ type CallResult = Result<Result<CloudReply, String>, wit::Fault>;
 
 impl Cloud {
     pub fn start(plugin: &Plugin, settings: &Map<String, Value>) -> Result<Self, Error> {
-        Ok(Self { guest: Guest::start(plugin, settings)?, call_timeout: None })
+        Ok(Self { guest: plugin.start(settings)?, call_timeout: None })
     }
 
     /// Replaces the default timeout for a whole call.
@@ -89,15 +91,15 @@ impl Cloud {
     ) -> Result<Result<CloudReply, Fault>, AdapterFailure> {
         let default_timeout =
             if matches!(call, CloudCall::Create(_)) { CREATE_TIMEOUT } else { CALL_TIMEOUT };
-        let compute_timeout = self.guest.plugin.limits.call_time;
+        let compute_timeout = self.guest.limits().call_time;
         let call_state =
             CallState::new(cloud_io, compute_timeout, self.call_timeout.unwrap_or(default_timeout));
         let mut has_sent = false;
         let answer = self.guest.call(|world, store| {
-            call_state.begin(store);
+            begin_call(store, call_state);
             let answer = dispatch(world.schedhost_plugin_cloud(), store, call, params);
-            has_sent =
-                store.data_mut().call_state.take().is_some_and(|call_state| call_state.has_sent);
+            let call_state = store.data_mut().call_state.take();
+            has_sent = call_state.as_ref().is_some_and(CallState::has_sent);
             answer
         });
         match answer.map_err(|error| AdapterFailure { error, has_sent })? {
@@ -108,13 +110,26 @@ impl Cloud {
     }
 
     fn invalid_reply(&self, why: String) -> Error {
-        self.guest.plugin.error(Problem::InvalidReply(why))
+        self.guest.error(Problem::InvalidReply(why))
     }
+}
+
+/// Gives the adapter access to cloud I/O. From then on, the timeouts of `call_state` are checked on
+/// every tick and decide when the adapter is stopped.
+fn begin_call(store: &mut Store<Context>, call_state: CallState) {
+    store.data_mut().call_state = Some(call_state);
+    store.set_epoch_deadline(1);
+    store.epoch_deadline_callback(|store| {
+        if let Some(state) = &store.data().call_state {
+            state.time_left()?;
+        }
+        Ok(UpdateDeadline::Continue(1))
+    });
 }
 
 fn dispatch(
     cloud: &wit::Guest,
-    store: &mut wasmtime::Store<crate::guest::Context>,
+    store: &mut Store<Context>,
     call: &CloudCall,
     params: &CallParams,
 ) -> wasmtime::Result<CallResult> {

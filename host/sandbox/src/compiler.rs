@@ -16,7 +16,7 @@ use std::{
 use rustix::process::{Resource, Rlimit, Signal, setrlimit};
 use wasmtime::component::Component;
 
-use crate::{MAX_PLUGIN_BYTES, Problem, guest::sanitize, loader};
+use crate::{MAX_PLUGIN_BYTES, Problem, engine, text::sanitize};
 
 /// The first argument that makes the `schedhost` program a compiler.
 pub const COMPILER_ARGUMENT: &str = "--internal-compile-plugin";
@@ -98,7 +98,7 @@ pub fn compiler_main(cache: Option<OsString>) -> ExitCode {
     }
     limit_cpu_time(cpu_limit(bytes.len()));
     limit_memory(memory_limit(bytes.len()));
-    let Ok(engine) = loader::engine(cache.as_deref().map(Path::new)) else {
+    let Ok(engine) = engine::new(cache.as_deref().map(Path::new)) else {
         return ExitCode::FAILURE;
     };
     match Component::new(&engine, bytes) {

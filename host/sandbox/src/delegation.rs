@@ -11,8 +11,9 @@ use serde_json::{Map, Value};
 use crate::{
     Error, Plugin, Problem,
     bindings::{delegation as wit, millis},
-    guest::{Guest, sanitize},
-    launcher::{launch, wit_plan},
+    guest::Guest,
+    plans::{wit_launch, wit_plan},
+    text::sanitize,
 };
 
 const MAX_ID_CHARS: usize = 200;
@@ -30,7 +31,7 @@ pub struct LogChunk {
 
 impl DelegationPlugin {
     pub fn start(plugin: &Plugin, settings: &Map<String, Value>) -> Result<Self, Error> {
-        Guest::start(plugin, settings).map(Self)
+        plugin.start(settings).map(Self)
     }
 
     pub fn shares_files(&mut self) -> Result<bool, Error> {
@@ -46,14 +47,14 @@ impl DelegationPlugin {
         plan: Plan,
         Handover { name, folder, log, image, max_run, may_restart }: Handover,
     ) -> Result<Commands, Error> {
-        let launch = launch(nodes, run_id);
+        let launch = wit_launch(nodes, run_id);
         let plan = wit_plan(plan);
         let max_run = max_run.map(millis);
         let labels = Vec::new();
         let handover = wit::Handover { name, folder, log, image, max_run, may_restart, labels };
         let answer = (self.0)
             .call(|world, store| api(world).call_delegate(store, &launch, &plan, &handover))?;
-        let answer = answer.map_err(|why| self.0.plugin.error(Problem::Refused(sanitize(&why))))?;
+        let answer = answer.map_err(|why| self.0.error(Problem::Refused(sanitize(&why))))?;
         let commands = Commands {
             files: answer.files.into_iter().collect(),
             submit: answer.submit,
@@ -127,7 +128,7 @@ impl DelegationPlugin {
     }
 
     fn invalid_reply(&self, why: &str) -> Error {
-        self.0.plugin.error(Problem::InvalidReply(sanitize(why)))
+        self.0.error(Problem::InvalidReply(sanitize(why)))
     }
 }
 

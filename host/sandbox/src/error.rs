@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use crate::{
-    MAX_PLUGIN_BYTES, PluginKind, WIT_VERSION,
-    guest::{MAX_ANSWER_BYTES, sanitize},
+    PluginKind, WIT_VERSION,
+    limits::{MAX_ANSWER_BYTES, MAX_PLUGIN_BYTES},
+    text::sanitize,
 };
 
 /// A problem, together with the name of the plugin that has it.
@@ -13,6 +14,12 @@ use crate::{
 pub struct Error {
     pub plugin: String,
     pub problem: Problem,
+}
+
+impl Error {
+    pub(crate) fn new(plugin: &str, problem: Problem) -> Self {
+        Self { plugin: plugin.to_owned(), problem }
+    }
 }
 
 #[derive(Debug, thiserror::Error)]

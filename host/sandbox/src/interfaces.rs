@@ -1,55 +1,21 @@
 //! Identifies a plugin's kind from its exports, and links the imports that this kind may use.
 
-use std::fmt;
-
 use wasmtime::component::{Component, HasSelf, InstancePre, Linker, types::ComponentItem};
 
 use crate::{
-    Plugin, Problem,
-    bindings::log,
-    cloud::CallState,
-    guest::{Context, sanitize},
+    PluginKind, Problem, WIT_VERSION,
+    bindings::{
+        cloud::schedhost::plugin::{exec, http},
+        log,
+    },
+    context::Context,
+    text::sanitize,
     wasi,
 };
 
-/// The version of the package in `wit/`.
-pub const WIT_VERSION: &str = "0.1.0";
 const PACKAGE: &str = "schedhost:plugin";
 /// The interface that a launcher for an external scheduler exports instead of `launcher`.
 const DELEGATION: &str = "delegation";
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum PluginKind {
-    Placement,
-    Acquisition,
-    Launcher,
-    Cloud,
-}
-
-impl PluginKind {
-    pub const ALL: [Self; 4] = [Self::Placement, Self::Acquisition, Self::Launcher, Self::Cloud];
-
-    /// Returns the name of the interface that this kind of plugin exports.
-    pub fn interface(self) -> &'static str {
-        match self {
-            Self::Placement => "placement",
-            Self::Acquisition => "acquisition",
-            Self::Launcher => "launcher",
-            Self::Cloud => "cloud",
-        }
-    }
-}
-
-impl fmt::Display for PluginKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Placement => "placement policy",
-            Self::Acquisition => "acquisition policy",
-            Self::Launcher => "launcher",
-            Self::Cloud => "cloud adapter",
-        })
-    }
-}
 
 /// The parts of an interface's full name, such as `wasi:io/poll@0.2.3`.
 struct InterfaceName<'a> {
@@ -92,16 +58,12 @@ pub(crate) fn identify(component: &Component) -> Result<(PluginKind, String), Pr
     identity.ok_or(Problem::NoInterface)
 }
 
-impl Plugin {
-    /// Returns whether the plugin is a launcher that hands jobs to an external scheduler.
-    pub fn delegates(&self) -> bool {
-        let component_type = self.linked.component().component_type();
-        let engine = self.linked.engine();
-        let mut exports =
-            component_type.exports(engine).map(|(name, _)| InterfaceName::parse(name));
-        self.kind() == PluginKind::Launcher
-            && exports.any(|name| (name.package, name.interface) == (PACKAGE, DELEGATION))
-    }
+/// Returns whether a component exports the interface for handing jobs to an external scheduler.
+pub(crate) fn exports_delegation(component: &Component) -> bool {
+    let component_type = component.component_type();
+    let mut exports =
+        component_type.exports(component.engine()).map(|(name, _)| InterfaceName::parse(name));
+    exports.any(|name| (name.package, name.interface) == (PACKAGE, DELEGATION))
 }
 
 /// Links the imports that a component's kind may use, and rejects a component with any others.
@@ -115,7 +77,10 @@ pub(crate) fn link(
     let mut linker = Linker::new(engine);
     log::add_to_linker::<_, HasSelf<_>>(&mut linker, |context| context).map_err(incompatible)?;
     if kind == PluginKind::Cloud {
-        CallState::link(&mut linker).map_err(incompatible)?;
+        http::add_to_linker::<_, HasSelf<_>>(&mut linker, |context| context)
+            .map_err(incompatible)?;
+        exec::add_to_linker::<_, HasSelf<_>>(&mut linker, |context| context)
+            .map_err(incompatible)?;
     }
     for (import, item) in component.component_type().imports(engine) {
         let name = InterfaceName::parse(import);

@@ -4,44 +4,14 @@ use std::{
     path::{Path, PathBuf},
     sync::mpsc,
     thread,
-    time::Duration,
 };
 
-use wasmtime::{
-    Cache, CacheConfig, Config, Engine,
-    component::{Component, InstancePre},
-};
+use wasmtime::{Engine, component::Component};
 
 use crate::{
-    Error, PluginKind, Problem,
-    builtin::is_builtin,
-    compiler::Compiler,
-    guest::{Context, sanitize},
-    interfaces,
-    plugin_log::LogRateLimit,
+    Error, Limits, MAX_PLUGIN_BYTES, Plugin, Problem, builtin::is_builtin, compiler::Compiler,
+    engine, text::sanitize,
 };
-
-pub const MAX_PLUGIN_BYTES: u64 = 128 << 20;
-/// The interval at which a running plugin's deadline is checked.
-pub(crate) const TICK: Duration = Duration::from_millis(100);
-
-/// The time and memory that one plugin instance may use.
-#[derive(Clone, Copy, Debug)]
-pub struct Limits {
-    pub compile_time: Duration,
-    pub call_time: Duration,
-    pub memory_bytes: usize,
-}
-
-impl Default for Limits {
-    fn default() -> Self {
-        Self {
-            compile_time: Duration::from_mins(10),
-            call_time: Duration::from_secs(5),
-            memory_bytes: 512 << 20,
-        }
-    }
-}
 
 #[derive(Clone)]
 pub struct Sandbox {
@@ -51,32 +21,12 @@ pub struct Sandbox {
     compiler: Option<Compiler>,
 }
 
-/// Compiled code, from which any number of instances can be made.
-#[derive(Clone)]
-pub struct Plugin {
-    pub(crate) name: String,
-    pub(crate) linked: InstancePre<Context>,
-    pub(crate) limits: Limits,
-    pub(crate) log_rate_limit: LogRateLimit,
-    pub(crate) seed: u32,
-    kind: PluginKind,
-    wit_version: String,
-}
-
 impl Sandbox {
     /// Creates a sandbox that caches compiled code under `cache`, if that folder is writable. The
     /// cached code is trusted like any native code, so the folder must be the user's own.
     pub fn new(cache: Option<&Path>, limits: Limits) -> Result<Self, String> {
-        let engine = engine(cache)?;
-        let weak = engine.weak();
-        thread::spawn(move || {
-            while let Some(engine) = weak.upgrade() {
-                engine.increment_epoch();
-                // The thread must not keep the engine alive while it sleeps.
-                drop(engine);
-                thread::sleep(TICK);
-            }
-        });
+        let engine = engine::new(cache)?;
+        engine::start_ticking(&engine);
         Ok(Self { engine, limits, cache: cache.map(Path::to_owned), compiler: None })
     }
 
@@ -89,25 +39,15 @@ impl Sandbox {
 
     /// Compiles and links a plugin. Errors and log lines refer to the plugin by `name`.
     pub fn load(&self, name: &str, bytes: &[u8]) -> Result<Plugin, Error> {
-        let error = |problem| Error { plugin: name.to_owned(), problem };
         let component = match bytes {
             _ if bytes.len() as u64 > MAX_PLUGIN_BYTES => Err(Problem::TooLarge),
             [0, b'a', b's', b'm', 1, 0, 0, 0, ..] => Err(Problem::CoreModule),
             [0, b'a', b's', b'm', ..] => self.compile(bytes),
             _ => Err(Problem::NotWasm),
         };
-        let component = component.map_err(error)?;
-        let (kind, wit_version) = interfaces::identify(&component).map_err(error)?;
-        let linked = interfaces::link(&component, kind, &wit_version).map_err(error)?;
-        Ok(Plugin {
-            name: name.to_owned(),
-            linked,
-            limits: self.limits,
-            log_rate_limit: LogRateLimit::default(),
-            seed: 0,
-            kind,
-            wit_version,
-        })
+        component
+            .and_then(|component| Plugin::link(name, &component, self.limits))
+            .map_err(|problem| Error::new(name, problem))
     }
 
     /// Compiles a component. Compilation cannot be interrupted, so after a timeout its thread is
@@ -131,40 +71,5 @@ impl Sandbox {
             }
             Err(_) => Err(Problem::Invalid("the compiler crashed on it".into())),
         }
-    }
-}
-
-/// Creates the wasmtime engine. The compiler process uses this function too, because the engine's
-/// settings are part of the cache key.
-pub(crate) fn engine(cache: Option<&Path>) -> Result<Engine, String> {
-    let cache = cache.and_then(|folder| {
-        let mut config = CacheConfig::new();
-        config.with_directory(folder);
-        Cache::new(config).inspect_err(|error| tracing::debug!("no plugin cache: {error}")).ok()
-    });
-    let mut config = Config::new();
-    config.epoch_interruption(true).cranelift_nan_canonicalization(true).cache(cache);
-    Engine::new(&config).map_err(|error| format!("cannot run plugins: {error}"))
-}
-
-impl Plugin {
-    pub fn kind(&self) -> PluginKind {
-        self.kind
-    }
-
-    /// Returns the version of `wit/` that the plugin was built for.
-    pub fn wit_version(&self) -> &str {
-        &self.wit_version
-    }
-
-    /// Returns a copy of the plugin with different clocks and random numbers, so that a test can
-    /// check whether the plugin depends on them.
-    #[must_use]
-    pub fn reseeded(&self, seed: u32) -> Self {
-        Self { seed, ..self.clone() }
-    }
-
-    pub(crate) fn error(&self, problem: Problem) -> Error {
-        Error { plugin: self.name.clone(), problem }
     }
 }

@@ -7,7 +7,7 @@ use schedhost_core::{Enforcer, Offer};
 
 use crate::{
     bindings::{market as wit, millis},
-    guest::sanitize,
+    text::sanitize,
 };
 
 impl From<&Offer> for wit::Offer {

@@ -6,7 +6,8 @@ use serde_json::{Map, Value};
 use crate::{
     Error, Plugin,
     bindings::{json, placement as wit, types::Remark},
-    guest::{Guest, sanitize},
+    guest::Guest,
+    text::sanitize,
     views::{ModelCatalogue, machine},
 };
 
@@ -18,7 +19,7 @@ pub struct PlacementPlugin {
 
 impl PlacementPlugin {
     pub fn start(plugin: &Plugin, settings: &Map<String, Value>) -> Result<Self, Error> {
-        Ok(Self { guest: Guest::start(plugin, settings)?, catalogue: ModelCatalogue::new() })
+        Ok(Self { guest: plugin.start(settings)?, catalogue: ModelCatalogue::new() })
     }
 
     pub fn decide(&mut self, now: Timestamp, changes: &[Change]) -> Result<Vec<Decision>, Error> {

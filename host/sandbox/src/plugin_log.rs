@@ -9,7 +9,7 @@ use std::{
 
 use crate::{
     bindings::log::Level,
-    guest::{MAX_TEXT_CHARS, sanitize},
+    text::{MAX_TEXT_CHARS, sanitize},
 };
 
 const TARGET: &str = "schedhost::plugin";

@@ -14,7 +14,7 @@ use wasmtime::{
     ensure,
 };
 
-use crate::{guest::Context, plugin_log::Stream};
+use crate::plugin_log::Stream;
 
 /// The packages of the `wasi:cli/imports` world.
 pub(crate) const PACKAGES: [&str; 6] =
@@ -27,6 +27,14 @@ const CLOCK_STEP: u64 = 1000;
 /// The difference between the starting clocks of consecutive seeds, in nanoseconds. It is an odd
 /// number of seconds, of milliseconds, of microseconds and of nanoseconds.
 const CLOCK_OFFSET_PER_SEED: u64 = 1_001_001_001;
+
+/// What the WASI functions need from the data of an instance's store.
+pub(crate) trait WasiView: Send + 'static {
+    fn wasi(&mut self) -> &mut Wasi;
+
+    /// Receives what the plugin writes to stdout or stderr.
+    fn write_output(&mut self, stream: Stream, bytes: &[u8]);
+}
 
 pub(crate) struct Wasi {
     resources: ResourceTable,
@@ -124,8 +132,8 @@ impl Datetime {
 }
 
 /// Defines one item that a component imports from `interface`, such as `wasi:io/poll`.
-pub(crate) fn link(
-    linker: &mut LinkerInstance<Context>,
+pub(crate) fn link<T: WasiView>(
+    linker: &mut LinkerInstance<T>,
     interface: &str,
     name: &str,
     item: &ComponentItem,
@@ -133,7 +141,7 @@ pub(crate) fn link(
     match item {
         ComponentItem::Resource(_) => {
             linker.resource(name, ResourceType::host::<StubResource>(), |mut store, handle| {
-                store.data_mut().wasi.resources.delete(Handle::new_own(handle))?;
+                store.data_mut().wasi().resources.delete(Handle::new_own(handle))?;
                 Ok(())
             })
         }
@@ -142,12 +150,12 @@ pub(crate) fn link(
     }
 }
 
-struct FunctionLinker<'a, 'b> {
-    linker: &'a mut LinkerInstance<'b, Context>,
+struct FunctionLinker<'a, 'b, T: WasiView> {
+    linker: &'a mut LinkerInstance<'b, T>,
     name: &'a str,
 }
 
-impl FunctionLinker<'_, '_> {
+impl<T: WasiView> FunctionLinker<'_, '_, T> {
     fn define(self, interface: &str) -> Result<()> {
         let short_name = interface.rsplit('/').next().unwrap_or(interface);
         match (short_name, self.name.trim_start_matches("[method]")) {
@@ -191,7 +199,7 @@ impl FunctionLinker<'_, '_> {
             }
             ("poll", "pollable.block") => {
                 self.linker.func_wrap(self.name, |mut store, (pollable,)| {
-                    store.data_mut().wasi.poll(&[pollable]).map(drop)
+                    store.data_mut().wasi().poll(&[pollable]).map(drop)
                 })
             }
 
@@ -213,17 +221,17 @@ impl FunctionLinker<'_, '_> {
     }
 
     fn define_stream(self, method: &str) -> Result<()> {
-        type Outcome<T> = Result<T, StreamError>;
+        type Outcome<Value> = Result<Value, StreamError>;
         const DONE: Outcome<()> = Ok(());
         let method = method.split_once('.').map_or(method, |(_, method)| method);
         match method.trim_start_matches("blocking-").trim_end_matches("-and-flush") {
             "write" => self.linker.func_wrap(
                 self.name,
-                |mut store: StoreContextMut<Context>, (stream, bytes): (Handle, Vec<u8>)| {
+                |mut store: StoreContextMut<T>, (stream, bytes): (Handle, Vec<u8>)| {
                     ensure!(bytes.len() <= MAX_BYTES, "it wrote more than check-write permits");
-                    let Context { wasi, plugin_log, .. } = store.data_mut();
-                    if let StubResource::Output(stream) = wasi.resources.get(&stream)? {
-                        plugin_log.write(*stream, &bytes);
+                    let view = store.data_mut();
+                    if let StubResource::Output(stream) = *view.wasi().resources.get(&stream)? {
+                        view.write_output(stream, &bytes);
                     }
                     Ok((DONE,))
                 },
@@ -248,7 +256,7 @@ impl FunctionLinker<'_, '_> {
         Return: Lower + 'static,
     {
         self.linker.func_wrap(self.name, move |mut store, params| {
-            Ok((body(&mut store.data_mut().wasi, params)?,))
+            Ok((body(store.data_mut().wasi(), params)?,))
         })
     }
 

@@ -15,7 +15,7 @@ use crate::{
         cloud::{self as wit, schedhost::plugin::access},
         market,
     },
-    guest::sanitize,
+    text::sanitize,
 };
 
 /// The maximum number of offers or machines in one reply.
