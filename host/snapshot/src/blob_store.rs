@@ -3,21 +3,24 @@
 use std::{
     collections::BTreeSet,
     ffi::OsString,
-    fs::{self, DirBuilder, File, TryLockError},
-    io::{self, Write},
-    os::unix::{ffi::OsStrExt, fs::DirBuilderExt},
+    fs::{File, TryLockError},
+    io::Write,
+    os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
     time::{Duration, SystemTime},
 };
 
 use bytesize::ByteSize;
-use tempfile::NamedTempFile;
 
 use crate::{
-    Excluded, Snapshot,
-    disk::{self, Lock},
+    Delta, Excluded, IgnoreRules, Listing, Snapshot, Survey,
+    cache::Cache,
+    capture::{Capture, Captured},
+    disk::Lock,
     error::{Context, Error},
-    snapshot::SnapshotEntry,
+    store_folder::{SCRATCH, StoreFolder},
+    tar_stream,
+    walk::Walk,
 };
 
 /// New files are kept for this long, so that a process has time to submit the job that needs them.
@@ -30,12 +33,12 @@ const MAX_READ_BYTES: u64 = 64 << 20;
 /// which [`retain`](Self::retain) takes exclusively. Readers need no lock.
 #[derive(Clone, Debug)]
 pub struct BlobStore {
-    pub(crate) blobs: PathBuf,
-    pub(crate) manifests: PathBuf,
-    pub(crate) scratch: PathBuf,
-    caches: PathBuf,
+    blobs: StoreFolder,
+    manifests: StoreFolder,
+    scratch: StoreFolder,
+    caches: StoreFolder,
     /// This folder lists the paths that were left out of each snapshot, under the snapshot's id.
-    excluded: PathBuf,
+    excluded: StoreFolder,
     lock: PathBuf,
 }
 
@@ -43,46 +46,80 @@ impl BlobStore {
     /// Opens the blob store in `folder`. Missing folders are created for the owner's access only.
     pub fn open(folder: &Path) -> Result<Self, Error> {
         let folder = std::path::absolute(folder).cannot("find", folder)?;
-        let blobs = folder.join("blobs");
-        let manifests = folder.join("manifests");
-        let scratch = folder.join("scratch");
-        let caches = folder.join("caches");
-        let excluded = folder.join("excluded");
-        let lock = folder.join("lock");
-        for part in [&blobs, &manifests, &scratch, &caches, &excluded] {
-            if !part.is_dir() {
-                DirBuilder::new()
-                    .recursive(true)
-                    .mode(0o700)
-                    .create(part)
-                    .cannot("create", part)?;
-                disk::flush_one(&folder)?;
-            }
+        Ok(Self {
+            blobs: StoreFolder::open(&folder, "blobs")?,
+            manifests: StoreFolder::open(&folder, "manifests")?,
+            scratch: StoreFolder::open(&folder, SCRATCH)?,
+            caches: StoreFolder::open(&folder, "caches")?,
+            excluded: StoreFolder::open(&folder, "excluded")?,
+            lock: folder.join("lock"),
+        })
+    }
+
+    /// Stores `project` durably as it is now. Returns the snapshot and warnings for the user.
+    ///
+    /// Only files that changed since the last capture of this folder are read, unless the
+    /// credentials to look for have changed.
+    pub fn capture(
+        &self,
+        project: &Path,
+        rules: &IgnoreRules,
+    ) -> Result<(Snapshot, Vec<String>), Error> {
+        let started = SystemTime::now();
+        let Walk { project, found, mut warnings, mut excluded, .. } = Walk::new(project, rules)?;
+        let _lock = self.lock_for_writing()?;
+        let last_cache = self.load_cache(&project);
+        let blobs = self.blobs.batch()?;
+        let mut capture = Capture::new(&project, rules.secrets(), &last_cache, started, blobs);
+        for entry in found {
+            capture.add(entry)?;
         }
-        Ok(Self { blobs, manifests, scratch, caches, excluded, lock })
+        let Captured { snapshot, cache, secret_files } = capture.commit()?;
+
+        self.manifests.write(snapshot.id(), &snapshot.manifest())?;
+        if cache != last_cache {
+            self.caches.write(&cache_name(&project), &cache.encode())?;
+        }
+        excluded.extend(secret_files);
+        self.store_excluded(snapshot.id(), &excluded)?;
+        warnings.extend(Excluded::warnings(&excluded));
+        Ok((snapshot, warnings))
+    }
+
+    /// Does the same as [`survey`](crate::survey), but reads only what a capture would.
+    pub fn survey(&self, project: &Path, rules: &IgnoreRules) -> Result<Survey, Error> {
+        let walk = Walk::new(project, rules)?;
+        let cache = self.load_cache(&walk.project);
+        walk.survey(rules, &cache)
+    }
+
+    /// Streams what `delta` sends as a GNU tar archive, with modes 644 and 755 and owner 0.
+    ///
+    /// After an error, what was written must not be used, even if it unpacks.
+    pub fn write_tar(&self, delta: &Delta, out: impl Write) -> Result<(), Error> {
+        tar_stream::write(delta.entries_to_send(), &self.blobs, out)
     }
 
     /// Loads the snapshot with this id. The id may be any text: see [`Error::is_missing`].
     pub fn load(&self, id: &str) -> Result<Snapshot, Error> {
-        let (file, manifest) = read_by_id(&self.manifests, id)?;
-        Snapshot::from_manifest(&manifest, &file)
+        Snapshot::from_manifest(&self.manifests.read(id)?, &self.manifests.path_of(id))
     }
 
     /// Returns what was left out when this snapshot was last captured, if that is known.
     pub fn excluded(&self, id: &str) -> Vec<Excluded> {
-        let bytes = read_by_id(&self.excluded, id).map(|(_, bytes)| bytes).unwrap_or_default();
+        let bytes = self.excluded.read(id).unwrap_or_default();
         let entries: Vec<(OsString, String)> = postcard::from_bytes(&bytes).unwrap_or_default();
         entries.into_iter().map(|(path, rule)| Excluded { path: path.into(), rule }).collect()
     }
 
-    pub(crate) fn store_excluded(&self, id: &str, excluded: &[Excluded]) -> Result<(), Error> {
+    fn store_excluded(&self, id: &str, excluded: &[Excluded]) -> Result<(), Error> {
         if self.excluded(id) == excluded {
             return Ok(());
         }
         let entries =
             Vec::from_iter(excluded.iter().map(|entry| (entry.path.as_os_str(), &entry.rule)));
         let bytes = postcard::to_allocvec(&entries).expect("plain data encodes into memory");
-        self.write(&self.excluded.join(id), &bytes)
+        self.excluded.write(id, &bytes)
     }
 
     /// Reads a file of up to 64 MiB from `snapshot`, following links within the snapshot. Returns
@@ -100,14 +137,27 @@ impl BlobStore {
     pub fn put(&self, bytes: &[u8]) -> Result<String, Error> {
         let id = blake3::hash(bytes).to_string();
         let _lock = self.lock_for_writing()?;
-        self.write(&self.blobs.join(&id), bytes)?;
+        self.blobs.write(&id, bytes)?;
         Ok(id)
     }
 
     /// Reads the blob with this id, and checks that its hash matches the id.
     pub fn get(&self, id: &str) -> Result<Vec<u8>, Error> {
-        let (file, bytes) = read_by_id(&self.blobs, id)?;
-        if blake3::hash(&bytes).to_string() == id { Ok(bytes) } else { Err(Error::Damaged(file)) }
+        let bytes = self.blobs.read(id)?;
+        if blake3::hash(&bytes).to_string() == id {
+            Ok(bytes)
+        } else {
+            Err(Error::Damaged(self.blobs.path_of(id)))
+        }
+    }
+
+    /// Stores a listing durably and returns its id.
+    pub fn put_listing(&self, listing: &Listing) -> Result<String, Error> {
+        self.put(&listing.encode())
+    }
+
+    pub fn listing(&self, id: &str) -> Result<Listing, Error> {
+        postcard::from_bytes(&self.get(id)?).map_err(|_| Error::Damaged(self.blobs.path_of(id)))
     }
 
     /// Deletes the snapshots and blobs that `ids` do not need. An id may name a snapshot or a blob.
@@ -124,30 +174,25 @@ impl BlobStore {
         };
         let cutoff = SystemTime::now() - GRACE_PERIOD;
         let mut needed = ids.clone();
-        for id in sweep(&self.manifests, ids, cutoff)? {
+        for id in self.manifests.sweep(ids, cutoff)? {
             match self.load(&id) {
-                Ok(snapshot) => {
-                    let blobs = snapshot.entries.values().filter_map(SnapshotEntry::blob);
-                    needed.extend(blobs.map(|blob| blob.id()));
-                }
+                Ok(snapshot) => needed.extend(snapshot.blobs().map(|blob| blob.id())),
                 // The folder may contain a stray file, such as .DS_Store.
                 Err(error) if error.is_missing() => {}
                 Err(error) => return Err(error),
             }
         }
-        sweep(&self.blobs, &needed, cutoff)?;
-        sweep(&self.excluded, ids, cutoff)?;
-        sweep(&self.scratch, &BTreeSet::new(), cutoff)?;
+        self.blobs.sweep(&needed, cutoff)?;
+        self.excluded.sweep(ids, cutoff)?;
+        self.scratch.sweep(&BTreeSet::new(), cutoff)?;
         Ok(())
     }
 
-    /// Returns the path of the capture cache for `project`. The number in the file name must change
-    /// whenever the cache's format does.
-    pub(crate) fn cache_file(&self, project: &Path) -> PathBuf {
-        self.caches.join(format!("2-{}", blake3::hash(project.as_os_str().as_bytes())))
+    fn load_cache(&self, project: &Path) -> Cache {
+        Cache::load(&self.caches.path_of(&cache_name(project)))
     }
 
-    pub(crate) fn lock_for_writing(&self) -> Result<Lock, Error> {
+    fn lock_for_writing(&self) -> Result<Lock, Error> {
         let lock = self.lock_file()?;
         lock.lock_shared().cannot("lock", &self.lock)?;
         Ok(Lock(lock))
@@ -158,48 +203,10 @@ impl BlobStore {
         let file = File::options().read(true).append(true).create(true).open(&self.lock);
         file.cannot("open", &self.lock)
     }
-
-    /// Replaces `file` atomically and durably, which also restarts its grace period.
-    pub(crate) fn write(&self, file: &Path, bytes: &[u8]) -> Result<(), Error> {
-        let replace = || -> io::Result<()> {
-            let mut temp_file = NamedTempFile::new_in(&self.scratch)?;
-            temp_file.write_all(bytes)?;
-            temp_file.as_file().sync_all()?;
-            temp_file.persist(file)?;
-            Ok(())
-        };
-        replace().cannot("write", file)?;
-        file.parent().map_or(Ok(()), disk::flush_one)
-    }
 }
 
-fn read_by_id(folder: &Path, id: &str) -> Result<(PathBuf, Vec<u8>), Error> {
-    let missing = || Error::Missing(id.chars().take(2 * blake3::OUT_LEN).collect());
-    if !blake3::Hash::from_hex(id).is_ok_and(|hash| hash.to_string() == id) {
-        return Err(missing());
-    }
-    let file = folder.join(id);
-    let bytes = fs::read(&file).optional().cannot("read", &file)?.ok_or_else(missing)?;
-    Ok((file, bytes))
-}
-
-/// Deletes the files that are neither `needed` nor newer than `cutoff`. Returns the names of the
-/// files that remain.
-fn sweep(
-    folder: &Path,
-    needed: &BTreeSet<String>,
-    cutoff: SystemTime,
-) -> Result<Vec<String>, Error> {
-    let mut kept = Vec::new();
-    for name in disk::sorted_names(folder).cannot("list", folder)? {
-        let file = folder.join(&name);
-        let name = name.to_string_lossy().into_owned();
-        let modified = || fs::symlink_metadata(&file).and_then(|metadata| metadata.modified());
-        if needed.contains(&name) || modified().cannot("inspect", &file)? > cutoff {
-            kept.push(name);
-        } else {
-            fs::remove_file(&file).cannot("remove", &file)?;
-        }
-    }
-    Ok(kept)
+/// Returns the name of the capture cache for `project`. The number in the name must change whenever
+/// the cache's format does.
+fn cache_name(project: &Path) -> String {
+    format!("2-{}", blake3::hash(project.as_os_str().as_bytes()))
 }

@@ -11,7 +11,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use crate::snapshot::Blob;
+use crate::entry::Blob;
 
 /// The coarsest timestamp resolution of any file system, which is that of FAT.
 const TIMESTAMP_RESOLUTION: Duration = Duration::from_secs(2);

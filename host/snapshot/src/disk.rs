@@ -7,6 +7,8 @@ use std::{
     path::Path,
 };
 
+use rustix::fs::{Mode, OFlags};
+
 use crate::error::{Context, Error};
 
 /// Up to this many paths are flushed one by one, since flushing the whole file system also waits
@@ -24,6 +26,15 @@ pub fn sorted_names(folder: &Path) -> io::Result<Vec<OsString>> {
 /// Returns the metadata of `path` without following a link, or `None` if nothing is there.
 pub fn inspect(path: &Path) -> Result<Option<Metadata>, Error> {
     fs::symlink_metadata(path).optional().cannot("inspect", path)
+}
+
+/// Opens a file for reading up to its current length, so that reading a growing log ends. If the
+/// file has become a link or a pipe since the walk, this neither follows it nor blocks on it.
+pub fn open_project_file(path: &Path) -> io::Result<io::Take<File>> {
+    let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
+    let length = file.metadata()?.len();
+    Ok(file.take(length))
 }
 
 /// Creates the folder `path` if the name is free, and returns whether a folder is now there. A link

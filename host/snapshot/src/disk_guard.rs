@@ -2,15 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::Error;
+use crate::error::{ENTRY_OVERHEAD_BYTES, Error};
 
 /// This many bytes stay free for the job database and for other programs. On a small disk, the
 /// reserve is a twentieth of the disk instead.
 const RESERVED_BYTES: u64 = 256 << 20;
 /// The number of bytes that may be written between two checks of the free space.
 const CHECK_INTERVAL_BYTES: u64 = 1 << 20;
-/// The approximate disk space that a file, folder or link uses in addition to its contents.
-pub(crate) const ENTRY_OVERHEAD_BYTES: u64 = 4096;
 
 /// Limits how much of the host's disk one transfer may use. Callers ask it before each write.
 #[derive(Clone)]

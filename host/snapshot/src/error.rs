@@ -7,7 +7,9 @@ use std::{
 
 use bytesize::ByteSize;
 
-use crate::disk_guard::ENTRY_OVERHEAD_BYTES;
+/// The approximate disk space that a file, folder or link uses in addition to its contents. It
+/// is also the least that [`Error::Full`] asks for.
+pub(crate) const ENTRY_OVERHEAD_BYTES: u64 = 4096;
 
 /// The reason why files could not be captured, sent or downloaded.
 ///

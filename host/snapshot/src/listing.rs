@@ -11,10 +11,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 use walkdir::WalkDir;
 
-use crate::{
-    BlobStore,
-    error::{Context, Error},
-};
+use crate::error::{Context, Error};
 
 /// The state of a data set at one moment. The data set itself stays where it is.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -71,19 +68,8 @@ impl Listing {
         self.changed_in(later).chain(added.chain(folders).map(Path::new))
     }
 
-    fn encode(&self) -> Vec<u8> {
+    pub(crate) fn encode(&self) -> Vec<u8> {
         postcard::to_allocvec(self).expect("plain data encodes into memory")
-    }
-}
-
-impl BlobStore {
-    /// Stores a listing durably and returns its id.
-    pub fn put_listing(&self, listing: &Listing) -> Result<String, Error> {
-        self.put(&listing.encode())
-    }
-
-    pub fn listing(&self, id: &str) -> Result<Listing, Error> {
-        postcard::from_bytes(&self.get(id)?).map_err(|_| Error::Damaged(self.blobs.join(id)))
     }
 }
 

@@ -1,69 +1,32 @@
 //! Defines a snapshot, which is a project's contents at one moment, and its stored manifest.
 
 use std::{
-    collections::BTreeMap,
     ffi::OsString,
     os::unix::ffi::OsStrExt,
     path::{Component, Path, PathBuf},
     sync::Arc,
 };
 
-use serde::{Deserialize, Serialize};
-
-use crate::error::Error;
+use crate::{
+    delta::Delta,
+    entry::{Blob, Entries, Node, SnapshotEntry},
+    error::Error,
+};
 
 const MAGIC: &[u8] = b"schedhost snapshot ";
 const VERSION: &[u8] = b"1\n";
 /// The most links that are followed in one path. Linux has the same limit.
 const MAX_LINKS: usize = 40;
 
-/// A reference to a file's contents, which the blob store keeps under their hash.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Blob {
-    pub hash: [u8; 32],
-    pub size: u64,
-}
-
-impl Blob {
-    pub fn id(&self) -> String {
-        blake3::Hash::from(self.hash).to_string()
-    }
-}
-
-/// The part of an entry that counts towards a snapshot's id.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Node {
-    Folder,
-    File { blob: Blob, executable: bool },
-    Link { target: OsString },
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct SnapshotEntry {
-    pub node: Node,
-    /// The modification time, in seconds since 1970.
-    pub mtime: u64,
-}
-
-impl SnapshotEntry {
-    pub fn blob(&self) -> Option<Blob> {
-        match self.node {
-            Node::File { blob, .. } => Some(blob),
-            Node::Folder | Node::Link { .. } => None,
-        }
-    }
-}
-
 /// A project as it was captured. Cloning a snapshot is cheap.
 #[derive(Clone, Debug)]
 pub struct Snapshot {
     id: String,
-    /// Paths sort by component, so a folder comes directly before its contents.
-    pub(crate) entries: Arc<BTreeMap<PathBuf, SnapshotEntry>>,
+    entries: Arc<Entries>,
 }
 
 impl Snapshot {
-    pub(crate) fn new(entries: BTreeMap<PathBuf, SnapshotEntry>) -> Self {
+    pub(crate) fn new(entries: Entries) -> Self {
         Self { id: digest(&entries, Path::new("")), entries: Arc::new(entries) }
     }
 
@@ -79,7 +42,20 @@ impl Snapshot {
 
     /// Returns the total size of the files.
     pub fn bytes(&self) -> u64 {
-        self.entries.values().filter_map(SnapshotEntry::blob).map(|blob| blob.size).sum()
+        self.blobs().map(|blob| blob.size).sum()
+    }
+
+    pub(crate) fn blobs(&self) -> impl Iterator<Item = Blob> {
+        self.entries.values().filter_map(SnapshotEntry::blob)
+    }
+
+    /// Returns the changes that update a machine from the snapshot `from` to this one. `from` is
+    /// `None` if the machine has no snapshot yet.
+    pub fn delta(&self, from: Option<&Snapshot>) -> Delta {
+        match from {
+            Some(from) => Delta::between(&from.entries, &self.entries),
+            None => Delta::between(&Entries::new(), &self.entries),
+        }
     }
 
     /// Returns the paths of the regular files.
@@ -159,7 +135,7 @@ impl Snapshot {
 
 /// Hashes everything beneath `folder`. A zero byte is a safe separator, because neither a name nor
 /// a link's target can contain one.
-fn digest(entries: &BTreeMap<PathBuf, SnapshotEntry>, folder: &Path) -> String {
+fn digest(entries: &Entries, folder: &Path) -> String {
     let mut hasher = blake3::Hasher::new_derive_key("schedhost snapshot 1");
     for (path, entry) in entries.range(folder.to_owned()..) {
         let Ok(name) = path.strip_prefix(folder) else { break };

@@ -10,13 +10,12 @@ use std::{
 
 use bytesize::ByteSize;
 
-pub use crate::rules::Excluded;
 use crate::{
     cache::Cache,
-    capture, disk,
+    disk,
     error::{Context, Error},
     link,
-    rules::{Filter, IgnoreRules, Secrets},
+    rules::{Excluded, Filter, IgnoreRules},
 };
 
 const MAX_FILES: u64 = 200_000;
@@ -75,7 +74,7 @@ impl Walk {
     pub fn new(project: &Path, rules: &IgnoreRules) -> Result<Self, Error> {
         let project = project.canonicalize().cannot("open the project", project)?;
         let mut walk = Self { project, ..Self::default() };
-        let filter = Filter::new(&walk.project, rules, &mut walk.warnings)?;
+        let filter = rules.filter(&walk.project, &mut walk.warnings)?;
         walk.visit(Path::new(""), &filter, rules)?;
         Ok(walk)
     }
@@ -83,7 +82,7 @@ impl Walk {
     /// Scans the files for secrets, apart from those that `cache` knows to be free of them.
     pub fn survey(self, rules: &IgnoreRules, cache: &Cache) -> Result<Survey, Error> {
         let Self { project, found, warnings, mut excluded, .. } = self;
-        let secrets = Secrets::new(rules);
+        let secrets = rules.secrets();
         let is_same_scan = cache.scan == secrets.fingerprint();
         let mut files = Vec::new();
         for file in found.into_iter().filter(|found| !found.metadata.is_dir()) {
@@ -94,7 +93,8 @@ impl Walk {
             if file.metadata.is_file()
                 && !is_clean
                 && !file.is_explicitly_included
-                && let Some(reader) = capture::open(&source).optional().in_project(&source)?
+                && let Some(reader) =
+                    disk::open_project_file(&source).optional().in_project(&source)?
             {
                 let mut scan = secrets.scan(reader);
                 io::copy(&mut scan, &mut io::sink()).in_project(&source)?;

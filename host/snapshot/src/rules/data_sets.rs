@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{Excluded, Filter, IgnoreRules, Secrets};
+use super::{Excluded, Secrets};
 use crate::{
     Listing,
     error::{Context, Error},
@@ -19,33 +19,28 @@ const MAX_FILES: usize = 1000;
 const KEY_EXTENSIONS: [&str; 10] =
     ["asc", "der", "env", "gpg", "jks", "key", "p12", "pem", "pfx", "ppk"];
 
-impl IgnoreRules {
-    /// Finds a secret file in the data set at `source` that `.schedhostignore` does not ask for.
-    /// The returned path is the one at which a job would see the file, beneath `link`.
-    pub fn find_secret_in_data(
-        &self,
-        project: &Path,
-        link: &Path,
-        source: &Path,
-        listing: &Listing,
-    ) -> Result<Option<Excluded>, Error> {
-        let mut warnings = Vec::new();
-        let filter = Filter::new(project, self, &mut warnings)?.enter(project, &mut warnings)?;
-        let secrets = Secrets::new(self);
-        for name in likeliest_files(listing) {
-            let path = beneath(link, name);
-            if filter.is_explicitly_included(&project.join(&path)) {
-                continue;
-            }
-            let file = beneath(source, name);
-            let mut scan = secrets.scan(File::open(&file).cannot("read", &file)?);
-            io::copy(&mut scan, &mut io::sink()).cannot("read", &file)?;
-            if let Some(what) = scan.finish() {
-                return Ok(Some(Excluded::secret(path, &what)));
-            }
+/// Finds a secret file in the data set at `source`, which a job sees at `link`. A file is skipped if
+/// `is_allowed` accepts its path beneath `link`.
+pub fn find_secret(
+    secrets: &Secrets,
+    link: &Path,
+    source: &Path,
+    listing: &Listing,
+    is_allowed: impl Fn(&Path) -> bool,
+) -> Result<Option<Excluded>, Error> {
+    for name in likeliest_files(listing) {
+        let path = beneath(link, name);
+        if is_allowed(&path) {
+            continue;
         }
-        Ok(None)
+        let file = beneath(source, name);
+        let mut scan = secrets.scan(File::open(&file).cannot("read", &file)?);
+        io::copy(&mut scan, &mut io::sink()).cannot("read", &file)?;
+        if let Some(what) = scan.finish() {
+            return Ok(Some(Excluded::secret(path, &what)));
+        }
     }
+    Ok(None)
 }
 
 /// Returns the small files, with those that are named like keys first and then the shallowest.

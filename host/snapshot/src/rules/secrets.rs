@@ -1,10 +1,13 @@
 //! Finds private keys and credentials in a file as it is read.
 
-use std::io::{self, Read};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io::{self, Read},
+};
 
 use memchr::memmem;
 
-use super::{IgnoreRules, private_keys};
+use super::private_keys;
 
 /// Raise this when the checks change, so that files which passed the old ones are read again.
 const VERSION: u8 = 1;
@@ -26,13 +29,16 @@ pub struct Secrets<'a> {
 }
 
 impl<'a> Secrets<'a> {
-    pub fn new(rules: &'a IgnoreRules) -> Self {
-        let credentials = rules.credentials.iter().map(|(value, what)| (&**value, &**what));
+    pub(super) fn new(
+        credentials: &'a BTreeMap<String, String>,
+        variables: &'a BTreeSet<String>,
+    ) -> Self {
+        let credentials = credentials.iter().map(|(value, what)| (&**value, &**what));
         Self {
             credentials: credentials
                 .filter(|(value, _)| value.len() >= MIN_CREDENTIAL_BYTES)
                 .collect(),
-            variables: rules.credential_variables.iter().map(String::as_str).collect(),
+            variables: variables.iter().map(String::as_str).collect(),
         }
     }
 
