@@ -2,8 +2,9 @@
 
 use std::path::Path;
 
-use crate::error::{Error, Problem};
-use crate::merge::{Contribution, MergeError, SideOutputs, merge};
+use crate::contribution::Contribution;
+use crate::error::{Error, MergeError, Problem};
+use crate::merge::{SideOutputs, merge};
 use crate::names;
 use crate::output::Output;
 

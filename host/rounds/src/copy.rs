@@ -45,7 +45,7 @@ fn write(
 ) -> Result<(), Error> {
     let output = Output::create(path, metadata, tensors, |tensor| Some(tensor.dtype))?;
     for (name, tensor) in tensors {
-        output.tensor(name).copy(tensor)?;
+        tensor.copy_to(output.tensor(name))?;
     }
     output.commit()
 }

@@ -1,7 +1,8 @@
-//! Reads and writes difference files, which say how a model differs from one that the reader has.
+//! Writes difference files, which say how a model differs from one that the reader has.
 //!
 //! Such a file has an entry for each of the model's tensors: no bytes if the tensor is unchanged, a
 //! packed difference, or the tensor itself. See docs/worker-protocol.md.
+//! [`WeightsFile::applied_to`] reads them.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -10,48 +11,14 @@ use half::bf16;
 use safetensors::Dtype;
 
 use crate::codec::Codec;
+use crate::contribution::Contribution;
 use crate::error::Error;
-use crate::merge::Contribution;
-use crate::output::{Output, TensorLayout, TensorSink};
-use crate::tensor::{Accumulator, Chunk, Encoding, MergeRule, StoredTensor};
+use crate::output::{Output, TensorLayout};
+use crate::sink::TensorSink;
+use crate::tensor::{Accumulator, Chunk, Encoding, StoredTensor};
 use crate::weights_file::WeightsFile;
 
 const CHECKSUM_KEY: &str = "crc32";
-
-impl WeightsFile {
-    /// Returns the model that results from applying this difference file to `base`. The values are
-    /// computed when they are read.
-    ///
-    /// An entry that is not a difference of the right length is left as it is, for
-    /// [`check_matches`](Self::check_matches) to accept or refuse.
-    pub fn applied_to(&self, base: &WeightsFile, codec: Codec) -> Self {
-        let mut model = self.clone();
-        for (name, entry) in model.tensors.iter_mut().filter(|(_, entry)| entry.dtype == Dtype::U8)
-        {
-            let Some(base_tensor) = base.tensors.get(name) else { continue };
-            if entry.elements == 0 {
-                *entry = base_tensor.with_encoding(Encoding::Unchanged);
-            } else if base_tensor.rule == MergeRule::Mean
-                && entry.elements == codec.packed_bytes(base_tensor.elements)
-            {
-                *entry =
-                    base_tensor.with_encoding(Encoding::Packed(codec, Box::new(entry.clone())));
-            }
-        }
-        model
-    }
-
-    /// Returns the CRC-32 of all the tensors' bytes, in the order of their names.
-    pub fn checksum(&self) -> Result<u32, Error> {
-        let mut hasher = crc32fast::Hasher::new();
-        for tensor in self.tensors.values() {
-            for chunk in tensor.chunks() {
-                hasher.update(&tensor.read::<u8>(chunk)?);
-            }
-        }
-        Ok(hasher.finalize())
-    }
-}
 
 /// The difference file that takes the workers from one round's weights to those of the next.
 pub(crate) struct Update<'a> {
@@ -113,7 +80,7 @@ impl<'a> Update<'a> {
         for (name, _) in
             self.encodings.iter().filter(|(_, encoding)| **encoding == UpdateEncoding::Whole)
         {
-            self.file.tensor(name).copy(weights.tensor(name)?)?;
+            weights.tensor(name)?.copy_to(self.file.tensor(name))?;
         }
         self.file.replace_metadata(metadata(weights.checksum()?))?;
         self.file.commit()

@@ -1,11 +1,9 @@
-//! Defines the crate's error type, which pairs a problem with the file that has it.
+//! Defines the crate's errors, which pair a problem with the file that has it.
 
 use std::io;
 use std::path::{Path, PathBuf};
 
 use safetensors::Dtype;
-
-use crate::header::MAX_HEADER_MIB;
 
 /// A failure, and the file that it concerns.
 #[derive(Debug, thiserror::Error)]
@@ -40,10 +38,10 @@ pub(crate) enum Problem {
     )]
     Pickle,
     #[error(
-        "the header has {0} bytes, over the limit of {MAX_HEADER_MIB} MiB; \
+        "the header has {bytes} bytes, over the limit of {limit_mib} MiB; \
          store fewer tensors or less metadata"
     )]
-    HeaderTooLarge(u64),
+    HeaderTooLarge { bytes: u64, limit_mib: u64 },
     #[error("the safetensors header is invalid: {0}; save the file again")]
     Header(String),
     #[error("the file is truncated at {found} of at least {needed} bytes; save or copy it again")]
@@ -96,5 +94,23 @@ pub(crate) enum Problem {
 impl Problem {
     pub(crate) fn at(self, path: &Path) -> Error {
         Error { path: path.to_owned(), problem: self }
+    }
+}
+
+pub(crate) fn write_error(path: &Path) -> impl Fn(io::Error) -> Error {
+    move |error| Problem::Write(error).at(path)
+}
+
+/// Why an averaging pass ended early.
+pub(crate) enum MergeError {
+    /// The inputs with these indices cannot be part of the average. The list is sorted and is never
+    /// empty.
+    Refused(Vec<(usize, Error)>),
+    Failed(Error),
+}
+
+impl From<Error> for MergeError {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
     }
 }

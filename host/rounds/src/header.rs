@@ -10,7 +10,7 @@ use safetensors::tensor::Metadata;
 use crate::error::Problem;
 
 /// This limit is enough for about 250,000 tensors.
-pub(crate) const MAX_HEADER_MIB: u64 = 32;
+const MAX_HEADER_MIB: u64 = 32;
 /// JSON items are limited too, because a parsed item takes many times its size in the file. A
 /// tensor has about nine items.
 const MAX_ITEMS: usize = 2_500_000;
@@ -34,7 +34,9 @@ pub(crate) fn read(file: &File, size: u64) -> Result<(Metadata, u64), Problem> {
     if too_large || data_start > size {
         // A valid length can begin like a pickle, so the header's opening brace is tested first.
         return Err(match prefix {
-            [.., b'{'] if too_large => Problem::HeaderTooLarge(length),
+            [.., b'{'] if too_large => {
+                Problem::HeaderTooLarge { bytes: length, limit_mib: MAX_HEADER_MIB }
+            }
             [.., b'{'] => Problem::Truncated { found: size, needed: data_start },
             [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..] => Problem::Pickle,
             _ => Problem::NotSafetensors,

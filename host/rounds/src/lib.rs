@@ -6,6 +6,7 @@
 
 mod average;
 mod codec;
+mod contribution;
 mod copy;
 mod difference;
 mod divergence;
@@ -20,16 +21,18 @@ mod output;
 mod residual;
 mod round;
 mod sidecar;
+mod sink;
 mod tensor;
+mod tensor_copies;
 mod weights_file;
 
 pub use average::average;
 pub use codec::Codec;
+pub use contribution::Contribution;
 pub use copy::{combine, select};
 pub use divergence::{DivergenceCheck, Growth};
 pub use error::Error;
 pub use frozen::FrozenTensors;
-pub use merge::Contribution;
 pub use outer::Nesterov;
 pub use round::{ModelFiles, RoundOptions, RoundOutcome, advance};
 pub use weights_file::WeightsFile;

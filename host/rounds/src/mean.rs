@@ -2,9 +2,9 @@
 
 use burn::tensor::{Device, Tensor, TensorData};
 
-use crate::error::{Error, Problem};
-use crate::merge::{MergeError, TensorCopies};
+use crate::error::{Error, MergeError, Problem};
 use crate::tensor::{Accumulator, Chunk};
+use crate::tensor_copies::TensorCopies;
 
 /// Scaling by this is exact, and leaves room for the difference of any two finite values.
 const HEADROOM: f64 = 0.25;

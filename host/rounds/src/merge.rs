@@ -1,61 +1,19 @@
 //! Merges matching weights files in one pass, each tensor by its own rule.
 
-use std::cmp::Reverse;
-
 use safetensors::Dtype;
 
+use crate::contribution::Contribution;
 use crate::difference::Update;
 use crate::divergence::{Measurement, Measurements, largest_magnitude};
-use crate::error::{Error, Problem};
+use crate::error::MergeError;
 use crate::mean::mean;
 use crate::outer::Momenta;
-use crate::output::{Output, TensorSink};
+use crate::output::Output;
 use crate::residual::Residuals;
-use crate::tensor::{Accumulator, Chunk, MergeRule, StoredTensor};
+use crate::sink::TensorSink;
+use crate::tensor::{Accumulator, Chunk, MergeRule};
+use crate::tensor_copies::TensorCopies;
 use crate::weights_file::WeightsFile;
-
-/// One input of an average.
-#[derive(Debug)]
-pub struct Contribution {
-    pub checkpoint: WeightsFile,
-    /// The input's weight relative to the other inputs. In a round, this is the number of samples.
-    pub weight: f64,
-}
-
-impl Contribution {
-    pub(crate) fn check_weight(&self) -> Result<(), Error> {
-        if self.weight.is_finite() && self.weight >= 0.0 {
-            Ok(())
-        } else {
-            Err(self.checkpoint.error(Problem::Weight(self.weight)))
-        }
-    }
-}
-
-/// Why a pass ended early.
-pub(crate) enum MergeError {
-    /// The inputs with these indices cannot be part of the average. The list is sorted and is never
-    /// empty.
-    Refused(Vec<(usize, Error)>),
-    Failed(Error),
-}
-
-impl From<Error> for MergeError {
-    fn from(error: Error) -> Self {
-        Self::Failed(error)
-    }
-}
-
-/// The inputs' copies of one tensor.
-pub(crate) struct TensorCopies<'a> {
-    pub tensors: Vec<&'a StoredTensor>,
-    /// The inputs' weights, scaled to sum to one.
-    pub shares: &'a [f64],
-    /// The index of the largest share.
-    pub heaviest: usize,
-    /// The tensor as it was before the round.
-    pub base: Option<&'a StoredTensor>,
-}
 
 /// The files that a round writes beside the weights.
 #[derive(Default)]
@@ -87,16 +45,8 @@ pub(crate) fn merge(
                 .enumerate()
                 .filter(|(_, input)| input.checkpoint.tensors.contains_key(name))
                 .unzip();
-        let (shares, heaviest) = shares(&inputs_with_tensor);
-        let copies = TensorCopies {
-            tensors: inputs_with_tensor
-                .iter()
-                .map(|input| &input.checkpoint.tensors[name])
-                .collect(),
-            shares: &shares,
-            heaviest,
-            base: base.and_then(|base| base.tensors.get(name)),
-        };
+        let base_tensor = base.and_then(|base| base.tensors.get(name));
+        let copies = TensorCopies::new(name, &inputs_with_tensor, base_tensor);
         match merge_tensor(&copies, output.tensor(name), side_outputs) {
             Ok(Some(measurement)) => {
                 measurements.insert(name.clone(), measurement);
@@ -124,20 +74,10 @@ fn merge_tensor(
             return write_mean::<f64>(copies, sink, side_outputs);
         }
         MergeRule::Mean => return write_mean::<f32>(copies, sink, side_outputs),
-        MergeRule::Maximum => sink.copy(maximum(copies)?)?,
-        MergeRule::Agreement => sink.copy(agreed_value(copies)?)?,
+        MergeRule::Maximum => copies.maximum()?.copy_to(sink)?,
+        MergeRule::Agreement => copies.agreed_value()?.copy_to(sink)?,
     }
     Ok(None)
-}
-
-/// Returns the inputs' weights scaled to sum to one, and the index of the largest.
-fn shares(inputs: &[&Contribution]) -> (Vec<f64>, usize) {
-    let weight = |index: usize| inputs[index].weight;
-    let heaviest = (0..inputs.len()).fold(0, |a, b| if weight(b) > weight(a) { b } else { a });
-    // Dividing by the largest first keeps the total finite.
-    let relative = inputs.iter().map(|input| input.weight / weight(heaviest));
-    let total: f64 = relative.clone().sum();
-    (relative.map(|weight| weight / total).collect(), heaviest)
 }
 
 fn write_mean<A: Accumulator>(
@@ -196,47 +136,4 @@ fn measured_mean<A: Accumulator>(
     measurement.largest.before = measurement.largest.before.max(largest_magnitude(before));
     measurement.largest.after = measurement.largest.after.max(largest_magnitude(&after));
     Ok(after)
-}
-
-/// Returns the highest counter among the inputs whose weight is above zero.
-fn maximum<'a>(copies: &TensorCopies<'a>) -> Result<&'a StoredTensor, Error> {
-    let mut highest = (i128::MIN, copies.tensors[copies.heaviest]);
-    for (&tensor, &share) in copies.tensors.iter().zip(copies.shares) {
-        let count = tensor.read_counter()?;
-        if share > 0.0 && count > highest.0 {
-            highest = (count, tensor);
-        }
-    }
-    Ok(highest.1)
-}
-
-/// Returns the value that all copies have. If they differ, this refuses all copies but those with
-/// the most common value. A tie goes to the value of the base, and then to the earliest copy.
-fn agreed_value<'a>(copies: &TensorCopies<'a>) -> Result<&'a StoredTensor, MergeError> {
-    let tensors = &copies.tensors;
-    let mut groups: Vec<Vec<usize>> = Vec::new();
-    'copies: for (index, tensor) in tensors.iter().enumerate() {
-        for group in &mut groups {
-            if tensor.same_as(tensors[group[0]])? {
-                group.push(index);
-                continue 'copies;
-            }
-        }
-        groups.push(vec![index]);
-    }
-    if groups.len() == 1 {
-        return Ok(tensors[0]);
-    }
-
-    let mut ranking = Vec::new();
-    for group in groups {
-        let unchanged = copies.base.map_or(Ok(false), |base| base.same_as(tensors[group[0]]))?;
-        ranking.push((Reverse(group.len()), !unchanged, group));
-    }
-    ranking.sort();
-    let (_, _, winners) = &ranking[0];
-    let losers = (0..tensors.len()).filter(|index| !winners.contains(index));
-    Err(MergeError::Refused(
-        losers.map(|index| (index, tensors[index].error(Problem::Disagrees))).collect(),
-    ))
 }

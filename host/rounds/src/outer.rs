@@ -7,8 +7,8 @@ use std::path::Path;
 use burn::tensor::{Device, Tensor, TensorData};
 
 use crate::error::Error;
-use crate::output::TensorSink;
 use crate::sidecar::Sidecar;
+use crate::sink::TensorSink;
 use crate::tensor::{Accumulator, Chunk, MergeRule, StoredTensor};
 use crate::weights_file::WeightsFile;
 

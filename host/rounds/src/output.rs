@@ -7,13 +7,13 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use bytemuck::Pod;
 use safetensors::Dtype;
 use serde::Serialize;
 use tempfile::NamedTempFile;
 
-use crate::error::{Error, Problem};
+use crate::error::{Error, Problem, write_error};
 use crate::header::LENGTH_BYTES;
+use crate::sink::TensorSink;
 use crate::tensor::StoredTensor;
 use crate::weights_file::WeightsFile;
 
@@ -116,7 +116,7 @@ impl<'a> Output<'a> {
     /// Returns the sink for a tensor that this file was created with.
     pub fn tensor(&self, name: &str) -> TensorSink<'_> {
         let offset = self.data_start + self.header.tensors[name].data_offsets.0;
-        TensorSink { path: self.path, file: self.temp_file.as_file(), offset }
+        TensorSink::new(self.path, self.temp_file.as_file(), offset)
     }
 
     /// Replaces the metadata. The new metadata must have the same encoded length.
@@ -138,30 +138,6 @@ impl<'a> Output<'a> {
     }
 }
 
-/// A writer for the elements of one tensor, which must be written in order.
-pub(crate) struct TensorSink<'a> {
-    path: &'a Path,
-    file: &'a File,
-    offset: u64,
-}
-
-impl TensorSink<'_> {
-    pub fn write<T: Pod>(&mut self, values: &[T]) -> Result<(), Error> {
-        let bytes = bytemuck::cast_slice(values);
-        self.file.write_all_at(bytes, self.offset).map_err(write_error(self.path))?;
-        self.offset += bytes.len() as u64;
-        Ok(())
-    }
-
-    pub fn copy(mut self, tensor: &StoredTensor) -> Result<(), Error> {
-        tensor.chunks().try_for_each(|chunk| self.write(&tensor.read::<u8>(chunk)?))
-    }
-}
-
 fn folder(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
-}
-
-fn write_error(path: &Path) -> impl Fn(io::Error) -> Error {
-    move |error| Problem::Write(error).at(path)
 }

@@ -6,8 +6,8 @@ use std::path::Path;
 
 use crate::difference::Packer;
 use crate::error::{Error, Problem};
-use crate::output::TensorSink;
 use crate::sidecar::Sidecar;
+use crate::sink::TensorSink;
 use crate::tensor::{Accumulator, Chunk, MergeRule, StoredTensor};
 use crate::weights_file::WeightsFile;
 

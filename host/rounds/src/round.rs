@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use crate::codec::Codec;
+use crate::contribution::Contribution;
 use crate::difference::Update;
 use crate::divergence::{DivergenceCheck, Effort, Growth};
-use crate::error::{Error, Problem};
+use crate::error::{Error, MergeError, Problem};
 use crate::frozen::FrozenTensors;
-use crate::merge::{Contribution, MergeError, SideOutputs, merge};
+use crate::merge::{SideOutputs, merge};
 use crate::outer::{Momenta, Nesterov};
 use crate::output::Output;
 use crate::residual::Residuals;

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use crate::error::{Error, Problem};
-use crate::output::{Output, TensorSink};
+use crate::output::Output;
+use crate::sink::TensorSink;
 use crate::tensor::StoredTensor;
 use crate::weights_file::WeightsFile;
 

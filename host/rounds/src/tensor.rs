@@ -16,7 +16,7 @@ use safetensors::tensor::TensorInfo;
 
 use crate::codec::Codec;
 use crate::error::{Error, Problem};
-use crate::output::TensorSink;
+use crate::sink::TensorSink;
 
 /// A chunk is small enough for a sum and its operands to stay in the processor's cache.
 const CHUNK_ELEMENTS: u64 = 1 << 16;
@@ -146,6 +146,11 @@ impl StoredTensor {
         file.read_exact_at(bytemuck::cast_slice_mut(&mut values), offset)
             .map_err(|error| Problem::Read(error).at(path))?;
         Ok(values)
+    }
+
+    /// Writes the tensor's stored bytes to `sink`.
+    pub fn copy_to(&self, mut sink: TensorSink) -> Result<(), Error> {
+        self.chunks().try_for_each(|chunk| sink.write(&self.read::<u8>(chunk)?))
     }
 
     /// Reads the value of an integer tensor with one element.

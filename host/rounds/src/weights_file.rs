@@ -7,9 +7,10 @@ use std::sync::Arc;
 
 use safetensors::Dtype;
 
+use crate::codec::Codec;
 use crate::error::{Error, Problem};
 use crate::header;
-use crate::tensor::{MergeRule, SourceFile, StoredTensor};
+use crate::tensor::{Encoding, MergeRule, SourceFile, StoredTensor};
 
 /// The metadata entry by which the `average` command recognises its own earlier output.
 const AVERAGE_MARK: (&str, &str) = ("schedhost.written_by", "schedhost average");
@@ -86,6 +87,75 @@ impl WeightsFile {
     /// Checks that this file has exactly the tensors of `base`, by name, shape and dtype.
     pub fn check_matches(&self, base: &WeightsFile) -> Result<(), Error> {
         self.check_result(base, &BTreeSet::new())
+    }
+
+    /// Checks that a worker's result has the tensors of `base`, and otherwise only `frozen` ones.
+    pub fn check_result(&self, base: &WeightsFile, frozen: &BTreeSet<String>) -> Result<(), Error> {
+        for (name, expected) in &base.tensors {
+            self.tensor(name)?.check_layout(expected.dtype, &expected.shape)?;
+        }
+        let is_known = |name| base.tensors.contains_key(name) || frozen.contains(name);
+        match self.tensors.iter().find(|(name, _)| !is_known(*name)) {
+            Some((_, extra)) => Err(extra.error(Problem::Extra)),
+            None => Ok(()),
+        }
+    }
+
+    /// Checks that the tensors which this file shares with `other` have the same layout.
+    pub(crate) fn check_common_tensors(&self, other: &WeightsFile) -> Result<(), Error> {
+        for (name, tensor) in &self.tensors {
+            if let Some(expected) = other.tensors.get(name) {
+                tensor.check_layout(expected.dtype, &expected.shape)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds the `wanted` tensors of `source` that this file lacks, with their aliases.
+    pub(crate) fn add_missing(&mut self, source: &WeightsFile, wanted: impl Fn(&String) -> bool) {
+        let is_missing = |name: &String| wanted(name) && !self.tensors.contains_key(name);
+        let aliases =
+            Vec::from_iter(source.aliases().filter(|(_, stored_name)| is_missing(stored_name)));
+        let tensors = Vec::from_iter(source.tensors.iter().filter(|(name, _)| is_missing(name)));
+        for (alias, stored_name) in aliases {
+            self.metadata.insert(alias.clone(), stored_name.clone());
+        }
+        for (name, tensor) in tensors {
+            self.tensors.insert(name.clone(), tensor.clone());
+        }
+    }
+
+    /// Returns the model that results from applying this difference file to `base`. The values are
+    /// computed when they are read.
+    ///
+    /// An entry that is not a difference of the right length is left as it is, for
+    /// [`check_matches`](Self::check_matches) to accept or refuse.
+    pub fn applied_to(&self, base: &WeightsFile, codec: Codec) -> Self {
+        let mut model = self.clone();
+        for (name, entry) in model.tensors.iter_mut().filter(|(_, entry)| entry.dtype == Dtype::U8)
+        {
+            let Some(base_tensor) = base.tensors.get(name) else { continue };
+            if entry.elements == 0 {
+                *entry = base_tensor.with_encoding(Encoding::Unchanged);
+            } else if base_tensor.rule == MergeRule::Mean
+                && entry.elements == codec.packed_bytes(base_tensor.elements)
+            {
+                *entry =
+                    base_tensor.with_encoding(Encoding::Packed(codec, Box::new(entry.clone())));
+            }
+        }
+        model
+    }
+
+    /// Returns the CRC-32 of all the tensors' bytes, in the order of their names.
+    pub fn checksum(&self) -> Result<u32, Error> {
+        let mut hasher = crc32fast::Hasher::new();
+        for tensor in self.tensors.values() {
+            for chunk in tensor.chunks() {
+                hasher.update(&tensor.read::<u8>(chunk)?);
+            }
+        }
+        Ok(hasher.finalize())
     }
 
     pub(crate) fn tensor(&self, name: &str) -> Result<&StoredTensor, Error> {
