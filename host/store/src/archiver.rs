@@ -33,9 +33,7 @@ impl Archiver {
     pub fn new(live: &Database, archive: &Archive) -> Result<Self, Error> {
         // A new database may replace a damaged one, and then it inherits that one's archive.
         if live.number(Table::LastArchived)?.is_none() {
-            let mut batch = live.batch();
-            batch.put(&Table::LastArchived.into(), &archive.id_limit()?)?;
-            batch.apply()?;
+            live.put_number(Table::LastArchived, archive.id_limit()?)?;
         }
         let finalized_jobs = tables::finalized_job_ids(live)?.len().into();
         Ok(Self { finalized_jobs, moving: Mutex::default() })
@@ -99,18 +97,13 @@ pub(crate) fn last_archived(live: &Database) -> Result<JobId, Error> {
 ///
 /// Its events get new numbers, because a database that has replaced a damaged one may give the
 /// next event a lower number than theirs.
-pub(crate) fn unarchive(
-    live: &Database,
-    archive: &Archive,
-    id: JobId,
-    mut next_event_number: impl FnMut() -> Result<u64, Error>,
-) -> Result<(), Error> {
+pub(crate) fn unarchive(live: &Database, archive: &Archive, id: JobId) -> Result<(), Error> {
     if tables::has_job(live, id)? || id > last_archived(live)? {
         return Ok(());
     }
     let Some(mut job) = archive.read(id, |shard| JobRows::read(shard, id))? else { return Ok(()) };
     for (key, _) in job.rows.iter_mut().filter(|(key, _)| key.is_in(Table::Events)) {
-        *key = Key::of_job(Table::Events, id).and(next_event_number()?);
+        *key = Key::of_job(Table::Events, id).and(live.next_event_number()?);
     }
     let mut batch = live.batch();
     job.insert(&mut batch);

@@ -16,15 +16,13 @@ use sled::IVec;
 use crate::{
     Error,
     disk_reserve::DiskReserve,
-    durability::Syncer,
+    durability::{LOG_FILE, Syncer},
     flush_counter::FlushCounter,
     keys::{Key, Table},
     pre_open_backup::PreOpenBackup,
     records::{VERSION, encode, json_of},
 };
 
-/// The name of the file in which sled keeps its data.
-pub(crate) const LOG_FILE: &str = "db";
 const CACHE_BYTES: u64 = 32 << 20;
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -73,7 +71,7 @@ impl Database {
 
         let version = version_of(&db).map_err(sled_error)?;
         if version > VERSION {
-            return Err(Error::NewerVersion { path: path.to_owned(), version });
+            return Err(Error::NewerVersion { path: path.to_owned(), version, supported: VERSION });
         }
         let flush_counter = FlushCounter::open(path).map_err(io_error)?;
         let flushes = flush_counter.read().map_err(io_error)?;
@@ -136,6 +134,16 @@ impl Database {
         self.get(&table.into())
     }
 
+    /// Writes one record. Like a batch, it is on disk only after the next flush.
+    pub fn put(&self, key: &Key, record: &impl Serialize) -> Result<(), Error> {
+        self.check(self.db.insert(key.as_ref(), encode(record)?)).map(drop)
+    }
+
+    /// Writes the value of a table that holds one number.
+    pub fn put_number(&self, table: Table, number: u64) -> Result<(), Error> {
+        self.put(&table.into(), &number)
+    }
+
     pub fn decode<R: DeserializeOwned>(&self, bytes: &[u8]) -> Result<R, Error> {
         serde_json::from_slice(json_of(bytes)).map_err(|error| Error::damaged(&self.path, error))
     }
@@ -167,9 +175,10 @@ impl Database {
         })
     }
 
-    /// Returns a number that is higher than any it returned before, even before a crash.
-    pub fn generate_id(&self) -> Result<u64, Error> {
-        self.check(self.db.generate_id())
+    /// Returns a number that is higher than any it returned before, even before a crash or a rebuild.
+    pub fn next_event_number(&self) -> Result<u64, Error> {
+        let offset = self.number(Table::EventOffset)?.unwrap_or(0);
+        Ok(offset + self.check(self.db.generate_id())?)
     }
 
     pub fn batch(&self) -> Batch<'_> {
@@ -188,7 +197,7 @@ impl Database {
         let mut syncer = self.syncer.lock();
         let number = self.number(Table::LastFlush)?.unwrap_or(0) + 1;
         self.reserve.adjust();
-        self.check(self.db.insert(Key::from(Table::LastFlush), encode(&number)?))?;
+        self.put_number(Table::LastFlush, number)?;
         self.check(self.db.flush())?;
         self.check(syncer.sync().map_err(sled::Error::Io))?;
         // The records are on disk, so a failure to count the flush loses nothing.

@@ -12,8 +12,8 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use crate::database::LOG_FILE;
-
+/// The name of the file in which sled keeps its data.
+pub(crate) const LOG_FILE: &str = "db";
 /// A blob that is this much older than the last flush was complete by then, on any file system's
 /// clock.
 const CLOCK_MARGIN: Duration = Duration::from_secs(2);

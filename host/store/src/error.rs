@@ -1,9 +1,9 @@
+//! The store's errors. Each message says what the user can do.
+
 use std::{
     io,
     path::{Path, PathBuf},
 };
-
-use crate::records::VERSION;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -38,10 +38,10 @@ pub enum Error {
     DamagedArchive { path: PathBuf, why: String },
     #[error(
         "the job database {} has a record of version {version}, and this schedhost reads version \
-         {VERSION}; upgrade schedhost",
+         {supported}; upgrade schedhost",
         path.display()
     )]
-    NewerVersion { path: PathBuf, version: u8 },
+    NewerVersion { path: PathBuf, version: u8, supported: u8 },
     #[error("cannot store a record: {0}")]
     Unstorable(serde_json::Error),
 }

@@ -22,6 +22,7 @@ mod records;
 mod tables;
 
 use std::{
+    cmp::Ordering,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -35,7 +36,7 @@ use disk_reserve::DiskReserve;
 pub use error::Error;
 pub use index::Filter;
 use index::Query;
-use itertools::Itertools;
+use itertools::{EitherOrBoth, Itertools};
 use keys::{Key, Table};
 use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
 pub use records::{round_trip_job, round_trip_rental, settings};
@@ -53,7 +54,6 @@ struct Parts {
     archive: Archive,
     archiver: Archiver,
     backup: Mutex<Option<BackupWriter>>,
-    event_offset: u64,
 }
 
 impl Store {
@@ -72,7 +72,6 @@ impl Store {
             archiver: Archiver::new(&live, &archive)?,
             archive,
             backup: Mutex::default(),
-            event_offset: live.number(Table::EventOffset)?.unwrap_or(0),
             live: RwLock::new(live),
         })))
     }
@@ -123,10 +122,9 @@ impl Store {
             return Ok(Vec::new());
         }
         let live = self.0.live.write();
-        let next_event_number = || self.next_event_number(&live);
         let ids = jobs.iter().map(|job| job.id).chain(events.iter().map(|(id, _)| *id));
         for id in ids.dedup() {
-            archiver::unarchive(&live, &self.0.archive, id, next_event_number)?;
+            archiver::unarchive(&live, &self.0.archive, id)?;
         }
 
         let mut batch = live.batch();
@@ -141,7 +139,7 @@ impl Store {
         }
         let mut numbers = Vec::new();
         for (id, event) in events {
-            let number = next_event_number()?;
+            let number = live.next_event_number()?;
             tables::write_event(&mut batch, *id, number, event)?;
             numbers.push(number);
         }
@@ -206,20 +204,10 @@ impl Store {
         let last_archived = archiver::last_archived(&live)?;
         drop(live);
 
-        let (newer, older): (Vec<_>, Vec<_>) =
-            live_ids.into_iter().partition(|&id| id > last_archived);
         let needs_archive = query.wants_ended_jobs && query.min_id <= last_archived;
-        let archived = needs_archive.then(|| self.0.archive.search(query.clone()));
-        // The archive may have newer jobs already, but those were still live and are in `newer`.
-        let archived = archived.into_iter().flatten().filter_ok(move |&id| id <= last_archived);
-        let older = older.into_iter().map(Ok).merge_by(
-            archived,
-            |live, archived| matches!((live, archived), (Ok(live), Ok(archived)) if live > archived),
-        );
-        // A resumed job is in both places, and the archive still indexes it by its earlier state.
-        let mut previous = None;
-        let ids = newer.into_iter().map(Ok).chain(older);
-        let ids = ids.filter_ok(move |&id| previous.replace(id) != Some(id));
+        let archived_ids = needs_archive.then(|| self.0.archive.search(query.clone()));
+        let ids = merge_ids(live_ids, archived_ids.into_iter().flatten(), last_archived);
+        // The archive indexes a resumed job by its earlier state, so each job is checked again.
         let jobs = ids.map(|id| self.job(id?)).flatten_ok();
         Ok(jobs.filter_ok(move |job| query.matches(job)))
     }
@@ -237,9 +225,7 @@ impl Store {
     /// Records that the job ids up to `last` were used by a database that this one replaces.
     pub fn skip_job_ids(&self, last: u64) -> Result<(), Error> {
         let live = self.0.live.read();
-        let mut batch = live.batch();
-        batch.put(&Table::UsedJobIds.into(), &last)?;
-        batch.apply()?;
+        live.put_number(Table::UsedJobIds, last)?;
         live.flush()
     }
 
@@ -272,9 +258,7 @@ impl Store {
     pub fn put_setting<T>(&self, setting: Setting<T>, value: &T) -> Result<(), Error> {
         let json = (setting.to_json)(value).map_err(Error::Unstorable)?;
         let live = self.0.live.read();
-        let mut batch = live.batch();
-        batch.put(&Key::of_setting(setting.name), &json)?;
-        batch.apply()?;
+        live.put(&Key::of_setting(setting.name), &json)?;
         live.flush()?;
         drop(live);
         self.with_backup(|backup, live| backup.add_setting(live, setting.name, json));
@@ -292,13 +276,9 @@ impl Store {
         let live = self.0.live.write();
         // The backup has no events or rounds, but the archive has those of a job that was resumed.
         for &id in backup.jobs.keys() {
-            archiver::unarchive(&live, &self.0.archive, id, || self.next_event_number(&live))?;
+            archiver::unarchive(&live, &self.0.archive, id)?;
         }
         backup.restore_into(&live)
-    }
-
-    fn next_event_number(&self, live: &Database) -> Result<u64, Error> {
-        Ok(self.0.event_offset + live.generate_id()?)
     }
 
     /// Calls `read` with the database that has the job.
@@ -321,4 +301,27 @@ impl Store {
             update(backup, &self.0.live.read());
         }
     }
+}
+
+/// Merges live and archived ids, both newest first, and yields an id that is in both only once.
+///
+/// `archived` is not read before the ids above `last_archived` are used up, because reading it opens
+/// the archive.
+fn merge_ids(
+    live: Vec<JobId>,
+    archived: impl Iterator<Item = Result<JobId, Error>>,
+    last_archived: JobId,
+) -> impl Iterator<Item = Result<JobId, Error>> {
+    let (newer, older): (Vec<_>, Vec<_>) = live.into_iter().partition(|&id| id > last_archived);
+    // The archive may have newer jobs already, but those were still live and are in `newer`.
+    let archived = archived.filter_ok(move |&id| id <= last_archived);
+    let older = older.into_iter().merge_join_by(archived, |live, archived| match archived {
+        Ok(archived) => archived.cmp(live),
+        // An error goes first, because it may stand for newer jobs.
+        Err(_) => Ordering::Greater,
+    });
+    newer.into_iter().map(Ok).chain(older.map(|id| match id {
+        EitherOrBoth::Left(id) | EitherOrBoth::Both(id, _) => Ok(id),
+        EitherOrBoth::Right(archived) => archived,
+    }))
 }

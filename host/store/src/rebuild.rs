@@ -16,7 +16,7 @@ use crate::{
     database::{Batch, Database, Row},
     disk_reserve::DiskReserve,
     durability::sync_folder,
-    keys::{Key, Table},
+    keys::Table,
 };
 
 /// How many rows are copied in one batch.
@@ -81,10 +81,8 @@ fn fill(
         }
         batch.apply()?;
     }
-    let event_offset = old.number(Table::EventOffset)?.unwrap_or(0) + old.generate_id()?;
-    let mut batch = new.batch();
-    batch.put(&Key::from(Table::EventOffset), &event_offset)?;
-    batch.apply()?;
+    // sled's ids start again in the new database, and event numbers must go on rising.
+    new.put_number(Table::EventOffset, old.next_event_number()?)?;
     new.flush()
 }
 
