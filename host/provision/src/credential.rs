@@ -8,13 +8,13 @@ use std::{
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use itertools::Itertools;
-use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue};
+use reqwest::header::{AUTHORIZATION, HeaderMap};
 use schedhost_core::{
     Fault,
     access::{Credential, Scheme, Source},
 };
 
-use crate::{Variables, google::Identity, secrets::Secrets, variable};
+use crate::{Variables, google::Identity, http_client::secret_header, secrets::Secrets, variable};
 
 const MAX_FILE_BYTES: u64 = 64 << 10;
 
@@ -179,10 +179,4 @@ pub fn read(path: &Path) -> io::Result<Option<String>> {
         return Err(io::Error::other(format!("it is larger than {} KiB", MAX_FILE_BYTES >> 10)));
     }
     Ok(Some(encoding_rs::UTF_8.decode(&bytes).0.into_owned()))
-}
-
-pub fn secret_header(name: &str, value: &str) -> Option<(HeaderName, HeaderValue)> {
-    let mut value = HeaderValue::try_from(value).ok()?;
-    value.set_sensitive(true);
-    Some((name.try_into().ok()?, value))
 }

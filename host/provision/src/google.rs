@@ -21,8 +21,7 @@ use url::{Url, form_urlencoded};
 
 use crate::{
     address,
-    credential::secret_header,
-    http_client::{HttpClient, HttpRequest, Reply},
+    http_client::{HttpClient, HttpRequest, Reply, secret_header},
     lock,
     secrets::Secrets,
 };

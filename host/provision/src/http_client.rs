@@ -9,7 +9,10 @@ use std::{
 };
 
 use reqwest::{
-    Method, NoProxy, Proxy, StatusCode, blocking::Client, header::HeaderMap, redirect, retry,
+    Method, NoProxy, Proxy, StatusCode,
+    blocking::Client,
+    header::{HeaderMap, HeaderName, HeaderValue},
+    redirect, retry,
 };
 use schedhost_core::Fault;
 use url::Url;
@@ -131,4 +134,11 @@ fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn
 
 fn root_cause(error: &(dyn Error + 'static)) -> String {
     causes(error).last().unwrap_or(error).to_string()
+}
+
+/// Makes a header whose value is kept out of debug output. Returns `None` if it is not valid.
+pub fn secret_header(name: &str, value: &str) -> Option<(HeaderName, HeaderValue)> {
+    let mut value = HeaderValue::try_from(value).ok()?;
+    value.set_sensitive(true);
+    Some((name.try_into().ok()?, value))
 }

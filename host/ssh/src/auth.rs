@@ -11,7 +11,7 @@ use crate::{
     Answers, Error, Question,
     hop::Hop,
     keyring::{CandidateKey, KeySigner, Keyring},
-    link::Session,
+    session::Session,
 };
 
 /// Logs in to `hop`. A password in `answers` overrides the `configured` one.

@@ -16,6 +16,7 @@ mod known_hosts;
 mod link;
 mod question;
 mod rented;
+mod session;
 mod stream;
 mod target;
 mod transport;

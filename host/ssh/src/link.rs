@@ -8,9 +8,8 @@ use std::{
 
 use russh::{
     Channel, ChannelOpenFailure, Preferred, cipher,
-    client::{self, ChannelOpenHandle, Config, DisconnectReason, Handler, Msg},
+    client::{self, Config, Msg},
     kex,
-    keys::PublicKeyOrCertificate,
 };
 use tokio::{
     sync::Semaphore,
@@ -19,7 +18,11 @@ use tokio::{
 };
 
 use crate::{
-    Answers, Error, Stream, auth, hop::Hop, known_hosts::KnownHosts, transport::Transport,
+    Answers, Error, Stream, auth,
+    hop::Hop,
+    known_hosts::KnownHosts,
+    session::{Client, Session},
+    transport::{ByteStream, Transport},
 };
 
 /// This timeout leaves time to decrypt a key, or for the user to confirm its use to an agent.
@@ -28,8 +31,6 @@ const LOGIN_TIMEOUT: Duration = Duration::from_secs(30);
 /// at ten (`MaxStartups`).
 const MAX_CONCURRENT_LOGINS: usize = 6;
 
-pub type Session = client::Handle<Client>;
-
 /// A stream, or the server's reason for refusing its channel.
 pub type Opened = Result<Stream, ChannelOpenFailure>;
 
@@ -37,7 +38,39 @@ pub type Opened = Result<Stream, ChannelOpenFailure>;
 pub struct Link {
     session: Arc<Session>,
     reply_timeout: Duration,
-    _transport: Transport,
+    _route: Route,
+}
+
+/// What carries a link's bytes. The link owns its route, so that both are closed together.
+enum Route {
+    Direct(Transport),
+    Jump { _link: Box<Link> },
+}
+
+impl Route {
+    /// Reaches the SSH port of `hop`, through `jump` if there is one.
+    async fn open(hop: &Hop, jump: Option<Link>) -> Result<(Self, Box<dyn ByteStream>), Error> {
+        let Some(jump) = jump else {
+            let (transport, bytes) = Transport::open(hop).await?;
+            return Ok((Self::Direct(transport), bytes));
+        };
+        match jump.forward(&hop.host, hop.port).await? {
+            Ok(stream) => Ok((Self::Jump { _link: Box::new(jump) }, Box::new(stream))),
+            Err(ChannelOpenFailure::AdministrativelyProhibited) => Err(Error::permanent(
+                "the jump host forbids forwarding there; \
+                 see AllowTcpForwarding and PermitOpen in its sshd_config",
+            )),
+            Err(_) => Err(Error::network("the jump host cannot connect to it")),
+        }
+    }
+
+    /// Adds to a handshake's error what the route knows about its cause.
+    async fn explain(self, error: Error) -> Error {
+        match self {
+            Self::Direct(mut transport) => transport.add_proxy_error(error).await,
+            Self::Jump { .. } => error,
+        }
+    }
 }
 
 impl Link {
@@ -61,19 +94,19 @@ impl Link {
         let client = Client { known_hosts: known_hosts.clone(), answers: answers.clone() };
 
         let deadline = Instant::now() + limit;
-        let opened = timeout_at(deadline, Transport::open(hop, jump)).await;
-        let (mut transport, bytes) = opened.map_err(|_| timeout_error(limit))??;
+        let opened = timeout_at(deadline, Route::open(hop, jump)).await;
+        let (route, bytes) = opened.map_err(|_| timeout_error(limit))??;
         let handshake = timeout_at(deadline, client::connect_stream(config, bytes, client)).await;
         let mut session = match handshake.unwrap_or_else(|_| Err(timeout_error(limit))) {
             Ok(session) => session,
-            Err(error) => return Err(transport.add_proxy_error(error).await),
+            Err(error) => return Err(route.explain(error).await),
         };
 
         let reply_timeout = limit.max(LOGIN_TIMEOUT);
         let login = auth::log_in(&mut session, hop, password, answers);
         timeout(reply_timeout, login).await.map_err(|_| timeout_error(reply_timeout))??;
         known_hosts.pin()?;
-        Ok(Self { session: Arc::new(session), reply_timeout, _transport: transport })
+        Ok(Self { session: Arc::new(session), reply_timeout, _route: route })
     }
 
     pub fn is_closed(&self) -> bool {
@@ -164,68 +197,5 @@ fn config(hop: &Hop, host_keys: Preferred) -> Config {
         // This timeout is needed because keepalives stop while a write is blocked.
         inactivity_timeout: Some(hop.connect_timeout.max(LOGIN_TIMEOUT) + Duration::from_secs(1)),
         ..Config::default()
-    }
-}
-
-/// The handler of russh's callbacks.
-pub struct Client {
-    known_hosts: Arc<KnownHosts>,
-    answers: Answers,
-}
-
-/// Ends the connection when the server opens a channel. This client never asks for one, and russh
-/// would otherwise accept and keep any number of them.
-macro_rules! refuse_channels {
-    ($($callback:ident($($detail:ty),*)),*) => {$(
-        async fn $callback(
-            &mut self,
-            _: Channel<Msg>,
-            $(_: $detail,)*
-            _: ChannelOpenHandle,
-            _: &mut client::Session,
-        ) -> Result<(), Error> {
-            Err(Error::transient("the server opened a channel that was not requested"))
-        }
-    )*};
-}
-
-impl Handler for Client {
-    type Error = Error;
-
-    refuse_channels!(
-        server_channel_open_agent_forward(),
-        server_channel_open_direct_streamlocal(&str),
-        server_channel_open_direct_tcpip(&str, u32, &str, u32),
-        server_channel_open_forwarded_streamlocal(&str),
-        server_channel_open_forwarded_tcpip(&str, u32, &str, u32),
-        server_channel_open_session(),
-        server_channel_open_x11(&str, u32)
-    );
-
-    async fn check_server_key(
-        &mut self,
-        presented: &PublicKeyOrCertificate,
-    ) -> Result<bool, Error> {
-        self.known_hosts.check(presented, &self.answers).map(|()| true)
-    }
-
-    /// Turns a disconnect for too many failed tries into an error. The error is returned to whoever
-    /// awaits the session, as a login does when it is disconnected.
-    async fn disconnected(&mut self, reason: DisconnectReason<Error>) -> Result<(), Error> {
-        match reason {
-            DisconnectReason::ReceivedDisconnect(disconnect)
-                if disconnect.message.contains("authentication failures") =>
-            {
-                Err(Error::permanent(
-                    "authentication failed: the server allows no more tries; name the right key in \
-                     the machine's `key`, or set IdentityFile and `IdentitiesOnly yes` in \
-                     ~/.ssh/config",
-                ))
-            }
-            reason => {
-                tracing::debug!("ssh connection ended: {reason:?}");
-                Ok(())
-            }
-        }
     }
 }

@@ -1,4 +1,4 @@
-//! The transport under an SSH connection: a TCP socket, a `ProxyCommand` or a jump host.
+//! The transport under an SSH connection that has no jump host: a TCP socket or a `ProxyCommand`.
 
 use std::{env, io, net::Shutdown, process::Stdio, time::Duration};
 
@@ -6,7 +6,6 @@ use nix::{
     sys::signal::{Signal, killpg},
     unistd::Pid,
 };
-use russh::ChannelOpenFailure;
 use tokio::{
     io::{AsyncBufReadExt, AsyncRead, AsyncWrite, BufReader},
     net::TcpStream,
@@ -15,7 +14,7 @@ use tokio::{
     time::timeout,
 };
 
-use crate::{Error, hop::Hop, link::Link};
+use crate::{Error, hop::Hop};
 
 /// The size of the read buffer. Without a buffer, russh makes two system calls for each packet.
 const READ_BUFFER_BYTES: usize = 128 << 10;
@@ -28,19 +27,17 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> ByteStream for T {}
 /// whatever that task is waiting for.
 pub enum Transport {
     Socket(std::net::TcpStream),
-    Command { child: Child, error_line: watch::Receiver<String> },
-    Jump { _link: Box<Link> },
+    Command { child: Box<Child>, error_line: watch::Receiver<String> },
 }
 
 impl Transport {
-    /// Reaches the SSH port of `hop`, through `jump` if there is one.
-    pub async fn open(hop: &Hop, jump: Option<Link>) -> Result<(Self, Box<dyn ByteStream>), Error> {
-        match (jump, &hop.proxy_command) {
-            (Some(jump), _) => Self::jump(hop, jump).await,
-            (None, Some(command)) => Self::command(command).map_err(|cause| {
+    /// Reaches the SSH port of `hop`, through its `ProxyCommand` if it has one.
+    pub async fn open(hop: &Hop) -> Result<(Self, Box<dyn ByteStream>), Error> {
+        match &hop.proxy_command {
+            Some(command) => Self::command(command).map_err(|cause| {
                 Error::permanent(format!("cannot start the ProxyCommand ({cause}); check $SHELL"))
             }),
-            (None, None) => Self::socket(hop).await.map_err(|cause| russh::Error::IO(cause).into()),
+            None => Self::socket(hop).await.map_err(|cause| russh::Error::IO(cause).into()),
         }
     }
 
@@ -82,18 +79,8 @@ impl Transport {
         let pipes = child.stdout.take().zip(child.stdin.take()).zip(child.stderr.take());
         let ((stdout, stdin), stderr) = pipes.ok_or(io::ErrorKind::BrokenPipe)?;
         let error_line = last_line(stderr);
-        Ok((Self::Command { child, error_line }, Box::new(tokio::io::join(stdout, stdin))))
-    }
-
-    async fn jump(hop: &Hop, link: Link) -> Result<(Self, Box<dyn ByteStream>), Error> {
-        match link.forward(&hop.host, hop.port).await? {
-            Ok(stream) => Ok((Self::Jump { _link: Box::new(link) }, Box::new(stream))),
-            Err(ChannelOpenFailure::AdministrativelyProhibited) => Err(Error::permanent(
-                "the jump host forbids forwarding there; \
-                 see AllowTcpForwarding and PermitOpen in its sshd_config",
-            )),
-            Err(_) => Err(Error::network("the jump host cannot connect to it")),
-        }
+        let transport = Self::Command { child: Box::new(child), error_line };
+        Ok((transport, Box::new(tokio::io::join(stdout, stdin))))
     }
 }
 
@@ -109,7 +96,6 @@ impl Drop for Transport {
                     let _ = killpg(Pid::from_raw(id.cast_signed()), Signal::SIGKILL);
                 }
             }
-            Self::Jump { .. } => {}
         }
     }
 }

@@ -1,16 +1,15 @@
 //! Starts the long fault campaigns and fuzzing runs. Their short versions are ordinary tests.
 
 mod mutants;
+mod simulation;
 
 use std::iter;
 
 use anyhow::Result;
 use clap::Subcommand;
+use simulation::{SIMULATION, SIMULATION_TEST_ARGS};
 
 use crate::{plugins, tools};
-
-const SIMULATION: &str = "test --locked -p schedhost-core --test core";
-const SIMULATION_TEST_ARGS: [&str; 2] = ["no_history_breaks_an_invariant", "--nocapture"];
 
 #[derive(Subcommand)]
 pub enum Faults {
@@ -41,11 +40,9 @@ pub enum Faults {
 
 pub fn run(faults: Faults) -> Result<()> {
     match faults {
-        Faults::Simulate { seeds, first, seed } => {
-            let range = || format!("{first}..{}", first.saturating_add(seeds));
-            let mut test = tools::cargo(&format!("{SIMULATION} --profile release --"));
-            let seeds = seed.map_or_else(range, |seed| seed.to_string());
-            tools::run(test.args(SIMULATION_TEST_ARGS).env("SCHEDHOST_TEST_SEEDS", seeds))
+        Faults::Simulate { seed: Some(seed), .. } => simulation::run(&seed.to_string()),
+        Faults::Simulate { seeds, first, seed: None } => {
+            simulation::run(&format!("{first}..{}", first.saturating_add(seeds)))
         }
         Faults::Plant => mutants::try_each(),
         Faults::Real { blows, seed } => tools::run(

@@ -5,10 +5,10 @@ use itertools::Itertools;
 use schedhost_core::{CloudCall, CloudReply, Fault, InstanceStatus};
 
 use super::{
-    BAD_KEY, FAILED_LIST, LOST_REPLY, OUTAGE,
     lifecycle::{listed, query},
     recorded_io::InjectedFault,
     recording::{Exchange, RecordedRequest},
+    rules::{BAD_KEY, FAILED_LIST, LOST_REPLY, OUTAGE},
     session::{CallRecord, Session},
 };
 use crate::conformance::Rule;

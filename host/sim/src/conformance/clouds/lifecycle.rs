@@ -10,7 +10,7 @@ use schedhost_core::{
 };
 
 use super::{
-    BAD_KEY, CREATE, DESTROY, DESTROY_TWICE, LIST, OFFERS, PAGING, POLL,
+    rules::{BAD_KEY, CREATE, DESTROY, DESTROY_TWICE, LIST, OFFERS, PAGING, POLL},
     session::{Abort, CallRecord, Session},
 };
 

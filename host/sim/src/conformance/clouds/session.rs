@@ -275,7 +275,7 @@ impl<'a> Session<'a> {
         }
         let cloud_io = Arc::new(cloud_io);
         let answer = Cloud::start(&self.subject.plugin, &self.subject.settings).and_then(|cloud| {
-            cloud.call(cloud_io.clone(), call, &params).map_err(|breakdown| breakdown.error)
+            cloud.call(cloud_io.clone(), call, &params).map_err(|failure| failure.error)
         });
         (answer.map_err(|error| error.problem), cloud_io.take_log())
     }

@@ -11,9 +11,10 @@ use schedhost_core::{
 };
 
 use super::{
-    CREATE, DESTROY, LIST, Live, OFFERS, POLL, Provider, RULES, Recording,
+    Live, Provider, Recording,
     lifecycle::{LifecycleTest, MAX_ORDERS, listed},
     recording::RentalPlan,
+    rules::{CREATE, DESTROY, LIST, OFFERS, POLL, RULES},
     session::{Abort, Session},
 };
 use crate::conformance::{Report, Subject};

@@ -5,7 +5,9 @@ use schedhost_core::{Allocation, MemberAllocation, Plan, PlannedProcess};
 use serde_json::json;
 
 use super::{
-    ARGUMENTS, COVERS, PORTS, RANKS, VARIABLES, launch::Launch, shell_words::nested_commands,
+    launch::Launch,
+    rules::{ARGUMENTS, COVERS, PORTS, RANKS, VARIABLES},
+    shell_words::nested_commands,
 };
 use crate::conformance::{Rule, Subject};
 

@@ -7,9 +7,12 @@ use schedhost_sandbox::{DelegationPlugin, Error, Launcher, Plugin};
 use serde_json::Map;
 
 use super::{
-    ACCEPTS, ANSWERS, ARGUMENTS, CaseResult, RUN_ID, Rule, Subject, VARIABLES, launch::Launch,
+    case_result::CaseResult,
+    launch::{Launch, RUN_ID},
+    rules::{ACCEPTS, ARGUMENTS, VARIABLES},
     shell_words::nested_commands,
 };
+use crate::conformance::{ANSWERS, Rule, Subject};
 
 const USABLE_COMMANDS: Rule = Rule::new(
     "usable-commands",

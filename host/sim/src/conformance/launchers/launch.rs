@@ -14,6 +14,7 @@ use crate::conformance::{
     shrink::{Case, modified},
 };
 
+pub const RUN_ID: &str = "5b0a6c1e8f0d4c579f4e2d1a7c3b9e60";
 const MACHINES: [&str; 3] = ["a", "b", "c"];
 /// Strings that a launcher with careless quoting would change.
 const AWKWARD: [&str; 18] = [

@@ -1,8 +1,10 @@
 //! Tests launchers on synthetic allocations. Their plans are inspected, and never run.
 
+mod case_result;
 mod checks;
 mod delegators;
 mod launch;
+mod rules;
 mod shell_words;
 
 use std::iter;
@@ -12,41 +14,17 @@ use schedhost_core::Plan;
 use schedhost_sandbox::{Error, Launcher, Plugin, Problem};
 use serde_json::Map;
 
-use self::{checks::CHECKS, launch::Launch};
+use self::{
+    case_result::CaseResult,
+    checks::CHECKS,
+    launch::{Launch, RUN_ID},
+    rules::{ACCEPTS, RULES, USABLE_PLAN},
+};
 use super::{
     ANSWERS, Failure, Report, Rule, Subject,
     report::Violation,
     shrink::{Case, shrink},
 };
-
-const ACCEPTS: Rule =
-    Rule::new("accepts", "It may refuse a job, with a message, but does not refuse them all.");
-const USABLE_PLAN: Rule = Rule::new(
-    "usable-plan",
-    "Each process has a command, a rank of its own, and a slot that is being launched.",
-);
-const COVERS: Rule =
-    Rule::new("covers", "Every member has a process, or is entered by another member's process.");
-const RANKS: Rule = Rule::new(
-    "ranks",
-    "Its processes agree on the size of the world, and hold each rank below it once.",
-);
-const PORTS: Rule = Rule::new(
-    "ports",
-    "Its processes agree on where they meet: a member's address, and a port that is free there.",
-);
-const ARGUMENTS: Rule = Rule::new(
-    "arguments",
-    "The user's arguments reach every member's program intact, through any shell on the way.",
-);
-const VARIABLES: Rule = Rule::new(
-    "variables",
-    "The user's variables reach every process intact, and override its own.",
-);
-const RULES: [Rule; 8] =
-    [ANSWERS, ACCEPTS, USABLE_PLAN, COVERS, RANKS, PORTS, ARGUMENTS, VARIABLES];
-
-const RUN_ID: &str = "5b0a6c1e8f0d4c579f4e2d1a7c3b9e60";
 
 /// Tests a launcher. The `plain` launcher makes the plan that the plugin under test is given. An
 /// error means that the plugin under test rejects its settings.
@@ -96,43 +74,6 @@ pub fn test(subject: &Subject, plain: &Plugin) -> Result<Report, Error> {
         report.fail(ACCEPTS, || Failure { what, case: launch.describe() });
     }
     Ok(report)
-}
-
-/// The rules that a launcher passed and broke in one case, and its reason if it refused the job.
-#[derive(Default)]
-struct CaseResult {
-    passed: Vec<Rule>,
-    violations: Vec<Violation>,
-    refusal: Option<String>,
-}
-
-impl CaseResult {
-    /// Records the checks of a usable answer. `passed` lists the rules that any such answer passes.
-    fn record_checks(
-        &mut self,
-        passed: [Rule; 2],
-        checks: impl IntoIterator<Item = (Rule, Result<(), String>)>,
-    ) {
-        self.passed.extend(passed);
-        for (rule, outcome) in checks {
-            match outcome {
-                Ok(()) => self.passed.push(rule),
-                Err(what) => self.violations.push(rule.broken(what)),
-            }
-        }
-    }
-
-    /// Records a call that failed. `usable` is the rule that a malformed answer breaks.
-    fn record_problem(&mut self, problem: Problem, usable: Rule) {
-        match problem {
-            Problem::Refused(why) if why.trim().is_empty() => {
-                self.violations.push(ACCEPTS.broken("it refused the job, and did not say why"));
-            }
-            Problem::Refused(why) => self.refusal = Some(why),
-            Problem::InvalidReply(why) => self.violations.push(usable.broken(why)),
-            problem => self.violations.push((&problem).into()),
-        }
-    }
 }
 
 fn run_case(subject: &Subject, plain: &Plugin, launch: &Launch) -> CaseResult {
