@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from io import BufferedIOBase
 
-from . import _safetensors
 from ._codec import Codec
-from ._floats import WIDTHS, Array, Floats, difference, is_finite, zeros
-from ._shadow import Held, Shadow
-from ._tensor import Form, Tensor
+from ._floats import FLOAT_WIDTHS, Array, FloatView, difference, is_finite, zeros
+from ._safetensors import Reader, write_safetensors
+from ._tensor import Tensor, TensorSpec
+from ._weights_copy import MemoryTensor, WeightsCopy
 
-_UNCHANGED = Form("U8", (0,))
+_UNCHANGED = TensorSpec("U8", (0,))
 
 
 class Compressor:
@@ -20,61 +20,72 @@ class Compressor:
     def __init__(self, codec: Codec, buffers: Collection[str]) -> None:
         self._codec = codec
         self._buffers = set(buffers)
-        self._errors: dict[str, Array] = {}
+        # A tensor's residual is the rounding error of its last result.
+        self._residuals: dict[str, Array] = {}
 
-    def forget(self) -> None:
-        self._errors.clear()
+    def clear_residuals(self) -> None:
+        """Drops the rounding errors, which mean nothing if the host did not use the last result."""
+        self._residuals.clear()
 
     def write(
         self,
         file: BufferedIOBase,
-        own: Mapping[str, Tensor],
-        common: Shadow,
+        local_model: Mapping[str, Tensor],
+        global_model: WeightsCopy,
         ties: dict[str, str],
     ) -> None:
-        # A frozen tensor that has just changed is not in the host's model yet, so it is sent whole.
-        entries = dict(own)
-        for name, held in common.tensors.items():
-            entries[name] = self._entry(name, own[name], held)
-        _safetensors.write(file, entries, ties)
+        """Writes how the local model differs from the global one."""
+        # A frozen tensor that has just changed is not in the global model yet, so it is sent whole.
+        entries = dict(local_model)
+        for name, base in global_model.tensors.items():
+            entries[name] = self._encode(name, local_model[name], base)
+        write_safetensors(file, entries, ties)
 
-    def apply(self, update: _safetensors.Reader, common: Shadow) -> bool:
-        """Applies an update to `common`, and returns whether it matches the host's checksum."""
-        # After a mismatch, `common` is invalid. A tensor that is new in the host's model arrives
-        # whole.
-        common.reshape({**update.forms, **common.forms})
-        for name, held in common.tensors.items():
-            form = update.forms.get(name)
-            if form == held.form:
-                update.load(name, held)
-            elif held.form.dtype in WIDTHS and held.size and form == self._packed_form(held):
-                packed, values = Held(name, form), Floats(held.read(), held.form.dtype)
+    def apply(self, update: Reader, global_model: WeightsCopy) -> None:
+        """Applies an update to the global model. The caller must verify the resulting checksum."""
+        # A tensor that is new in the global model arrives whole, so the update has its spec.
+        global_model.allocate({**update.specs, **global_model.specs})
+        for name, tensor in global_model.tensors.items():
+            spec = update.specs.get(name)
+            if spec == tensor.spec:
+                update.load(name, tensor)
+            elif _can_be_packed(tensor) and spec == self._packed_spec(tensor):
+                packed = MemoryTensor(name, spec)
                 update.load(name, packed)
-                for piece in values.pieces():
-                    part = self._codec.part(packed.read(), piece)
-                    values[piece] = values[piece] + self._codec.unpack(part, len(piece))
-        return common.checksum() == update.metadata.get("crc32")
+                values = FloatView(tensor.read(), tensor.spec.dtype)
+                for chunk in values.chunks():
+                    packed_chunk = self._codec.chunk_of(packed.read(), chunk)
+                    values[chunk] = values[chunk] + self._codec.unpack(packed_chunk, len(chunk))
 
-    def _entry(self, name: str, own: Tensor, held: Held) -> Tensor:
+    def _encode(self, name: str, tensor: Tensor, base: MemoryTensor) -> Tensor:
+        """Returns a tensor's entry in the result: a packed difference, no bytes, or the tensor."""
         # A buffer is not rounded, since that could push a variance below zero.
-        if own.form.dtype in WIDTHS and own.size and name not in self._buffers:
-            return self._pack(name, own, held) or own
-        return Held(name, _UNCHANGED) if held.equals(own.read()) else own
+        if _can_be_packed(tensor) and name not in self._buffers:
+            return self._pack(name, tensor, base) or tensor
+        return MemoryTensor(name, _UNCHANGED) if base.equals(tensor.read()) else tensor
 
-    def _pack(self, name: str, own: Tensor, held: Held) -> Held | None:
-        """Packs the difference, or returns None if it is not finite, so raw values are sent."""
-        new, old = Floats(own.read(), own.form.dtype), Floats(held.read(), own.form.dtype)
-        errors = self._errors.pop(name) if name in self._errors else zeros(new.count, "F32")
-        packed = Held(name, self._packed_form(held))
-        for piece in new.pieces():
-            error, part = errors[piece.start : piece.stop], self._codec.part(packed.read(), piece)
-            error += difference(new[piece], old[piece])
-            self._codec.pack(error, part)
-            error -= self._codec.unpack(part, len(piece))
-            if not is_finite(error):
+    def _pack(self, name: str, tensor: Tensor, base: MemoryTensor) -> MemoryTensor | None:
+        """Packs the difference from `base` to `tensor`, or returns None if it is not finite."""
+        new = FloatView(tensor.read(), tensor.spec.dtype)
+        old = FloatView(base.read(), tensor.spec.dtype)
+        residuals = self._residuals.pop(name, None)
+        if residuals is None:
+            residuals = zeros(new.count, "F32")
+        packed = MemoryTensor(name, self._packed_spec(base))
+        for chunk in new.chunks():
+            residual = residuals[chunk.start : chunk.stop]
+            packed_chunk = self._codec.chunk_of(packed.read(), chunk)
+            residual += difference(new[chunk], old[chunk])
+            self._codec.pack(residual, packed_chunk)
+            residual -= self._codec.unpack(packed_chunk, len(chunk))
+            if not is_finite(residual):
                 return None
-        self._errors[name] = errors
+        self._residuals[name] = residuals
         return packed
 
-    def _packed_form(self, held: Held) -> Form:
-        return Form("U8", (self._codec.size(held.size // held.item_size),))
+    def _packed_spec(self, tensor: Tensor) -> TensorSpec:
+        return TensorSpec("U8", (self._codec.size(tensor.size // tensor.item_size),))
+
+
+def _can_be_packed(tensor: Tensor) -> bool:
+    return tensor.spec.dtype in FLOAT_WIDTHS and tensor.size > 0

@@ -1,4 +1,4 @@
-"""Choosing the device that PyTorch trains on."""
+"""Chooses the device that PyTorch trains on."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def device() -> torch.device:
             message = f"PyTorch {torch.__version__} cannot run on this GPU: {cause}. {_REMEDY}"
             raise Error(message) from error
         return torch.device("cuda")
-    # Apple's GPU can be assigned to make jobs take turns, and is no CUDA device.
+    # Apple's GPU can be assigned to make jobs take turns, but it is not a CUDA device.
     if os.environ.get("SCHEDHOST_GPUS", "0") == "0" or torch.backends.mps.is_available():
         return torch.device("cpu")
     if torch.version.cuda:

@@ -6,7 +6,8 @@ import sys
 class Error(Exception):
     """A model, file or argument that schedhost cannot use. The message gives the remedy."""
 
-    __module__ = "schedhost"  # The name that a traceback shows.
+    # A traceback then shows the public name, `schedhost.Error`.
+    __module__ = "schedhost"
 
 
 def warn(message: str) -> None:

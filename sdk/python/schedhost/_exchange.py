@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import os
 import select
 import sys
@@ -13,35 +12,30 @@ from contextlib import contextmanager, suppress
 from functools import cached_property
 from io import BufferedIOBase, BufferedReader, BufferedWriter, FileIO
 from pathlib import Path
-from typing import Any
 
+from ._commands import Command, round_of
 from ._safetensors import Reader
 
-_FIRST_PAUSE = 0.005
-_LONGEST_PAUSE = 0.02
-_PEEK_PAUSE = 0.1
-_BUFFER = 1 << 16  # Small tensors share a system call.
-
-Order = dict[str, Any]
-
-
-def round_of(order: Order) -> float:
-    """Returns a command's round number. The end of the job counts as later than every round."""
-    number: float = math.inf if order["type"] == "finish" else order.get("round", 0)
-    return number
+# While the worker waits for a command, the interval between its checks doubles within these bounds.
+_MIN_WAIT_SECONDS = 0.005
+_MAX_WAIT_SECONDS = 0.02
+# While the worker trains, it checks for a command at most this often.
+_POLL_INTERVAL_SECONDS = 0.1
+# With a buffer, several small tensors are read or written in one system call.
+_BUFFER_BYTES = 1 << 16
 
 
 class Exchange:
-    """Sends messages to the host, and reads its commands, which the protocol calls orders."""
+    """Sends messages to the host, reads its commands, and opens the files of weights."""
 
-    def __init__(self, folder: Path, bell: str | None) -> None:
+    def __init__(self, folder: Path, host_fifo: str | None) -> None:
         self._folder = folder
-        self._orders = folder / "orders"
-        self._bell = bell
-        self._last_order: Order | None = None
-        self._newest_order: Order = {}
-        self._orders_read = 0
-        self._next_peek = 0.0
+        self._commands_file = folder / "orders"
+        self._host_fifo = host_fifo
+        self._last_returned: Command | None = None
+        self._latest_command: Command | None = None
+        self._bytes_read = 0
+        self._next_poll = 0.0
 
     @classmethod
     def from_environment(cls) -> Exchange | None:
@@ -51,55 +45,66 @@ class Exchange:
 
     def send(self, kind: str, **fields: object) -> None:
         line = json.dumps({"type": kind, **fields}, allow_nan=False) + "\n"
-        # Unbuffered, the line is one write, and so does not mix with another process's.
+        # Without a buffer the line is one write, so it does not mix with another process's lines.
         with self._exit_if_gone(), open(self._folder / "messages", "ab", buffering=0) as file:
             rest = line.encode()
             while rest:
                 rest = rest[file.write(rest) :]
-        self._ring()
+        self._notify_host()
 
-    def next_order(self) -> Order:
-        """Waits for a command that differs from the last one, and returns it."""
-        self._last_order = self.wait_for(lambda order: order != self._last_order)
-        return self._last_order
+    def next_command(self) -> Command:
+        """Waits for a command that differs from the last one that this method returned."""
+        self._last_returned = self.wait_for(lambda command: command != self._last_returned)
+        return self._last_returned
 
-    def wait_for(self, is_wanted: Callable[[Order], bool]) -> Order:
-        pause = _FIRST_PAUSE
+    def wait_for(self, is_wanted: Callable[[Command], bool]) -> Command:
+        """Waits until `is_wanted` accepts the latest command, and returns that command."""
+        seconds = _MIN_WAIT_SECONDS
         while True:
-            if (order := self.current_order()) and is_wanted(order):
-                return order
-            self.doze(pause)
-            pause = min(pause * 2, _LONGEST_PAUSE)
+            command = self.latest_command()
+            if command and is_wanted(command):
+                return command
+            self.sleep_until_notified(seconds)
+            seconds = min(seconds * 2, _MAX_WAIT_SECONDS)
 
-    def current_order(self) -> Order:
-        """Returns the newest command, or an empty dict if there has been none."""
-        with suppress(FileNotFoundError), self._exit_if_gone(), FileIO(self._orders) as file:
-            file.seek(self._orders_read)
+    def latest_command(self) -> Command | None:
+        """Returns the host's latest command, or None if there has been none."""
+        with suppress(FileNotFoundError), self._exit_if_gone(), FileIO(self._commands_file) as file:
+            file.seek(self._bytes_read)
             # The last line may be only half written.
             *lines, rest = file.readall().split(b"\n")
-            self._orders_read = file.tell() - len(rest)
+            self._bytes_read = file.tell() - len(rest)
             for line in lines:
-                with suppress(ValueError):  # It is empty, or a full disk has torn it.
-                    self._newest_order = json.loads(line)
-        return self._newest_order
+                # A line is not JSON if it is empty, or if a full disk has cut it short.
+                with suppress(ValueError):
+                    self._latest_command = json.loads(line)
+        return self._latest_command
 
-    def peek(self) -> Order | None:
-        """Returns the newest command, or None if asked too soon, so every step can call this."""
-        if time.monotonic() < self._next_peek:
+    def poll(self) -> Command | None:
+        """Returns the latest command, or None if the last poll was only a moment ago.
+
+        This is cheap enough to call at every training step.
+        """
+        if time.monotonic() < self._next_poll:
             return None
-        self._next_peek = time.monotonic() + _PEEK_PAUSE
-        return self.current_order()
+        self._next_poll = time.monotonic() + _POLL_INTERVAL_SECONDS
+        return self.latest_command()
 
-    def has_order_after(self, number: int) -> bool:
-        """Returns whether `peek` shows that the host has moved past round `number`."""
-        if (order := self.peek()) and round_of(order) > number:
-            self._next_peek = 0.0
-            return True
-        return False
+    def poll_for_round_after(self, number: int) -> bool:
+        """Polls, and returns whether that shows that the host has moved past round `number`."""
+        command = self.poll()
+        if command is None or round_of(command) <= number:
+            return False
+        # The next poll is not skipped, so that a second call gives the same answer.
+        self._next_poll = 0.0
+        return True
 
     @contextmanager
     def reading(self, name: str) -> Iterator[Reader]:
-        with self._exit_if_gone(), BufferedReader(FileIO(self._folder / name), _BUFFER) as file:
+        with (
+            self._exit_if_gone(),
+            BufferedReader(FileIO(self._folder / name), _BUFFER_BYTES) as file,
+        ):
             yield Reader(file, name)
 
     @contextmanager
@@ -114,40 +119,42 @@ class Exchange:
                 with suppress(FileNotFoundError):
                     os.rename(self._folder / name, partial)
             untruncated = FileIO(os.open(partial, os.O_WRONLY | os.O_CREAT, 0o666), "w")
-            with BufferedWriter(untruncated, _BUFFER) as file:
+            with BufferedWriter(untruncated, _BUFFER_BYTES) as file:
                 yield file
                 file.truncate()
             partial.replace(self._folder / name)
 
-    def doze(self, seconds: float = _LONGEST_PAUSE) -> None:
-        """Sleeps for `seconds`, or until the host signals a new command through the wake FIFO."""
-        if self._wake is None:
+    def sleep_until_notified(self, seconds: float = _MAX_WAIT_SECONDS) -> None:
+        """Sleeps for `seconds`, or until the host announces a new command."""
+        if self._worker_fifo is None:
             time.sleep(seconds)
             return
         poll = select.poll()
-        poll.register(self._wake, select.POLLIN)
+        poll.register(self._worker_fifo, select.POLLIN)
         if poll.poll(seconds * 1000):
-            self._wake.read(4096)
+            self._worker_fifo.read(4096)
 
     @cached_property
-    def _wake(self) -> FileIO | None:
+    def _worker_fifo(self) -> FileIO | None:
+        """The FIFO that the host writes to after each command, or None if it cannot be made."""
         with suppress(OSError):
             os.mkfifo(self._folder / "wake")
             return FileIO(os.open(self._folder / "wake", os.O_RDWR | os.O_NONBLOCK))
         return None
 
-    def _ring(self) -> None:
-        """Notifies the host of a new message, by writing to the host's wake FIFO."""
-        if self._bell:
+    def _notify_host(self) -> None:
+        """Notifies the host of a new message, by writing to its FIFO. It would poll anyway."""
+        if self._host_fifo:
             with suppress(OSError):
-                bell = os.open(self._bell, os.O_WRONLY | os.O_NONBLOCK)
+                descriptor = os.open(self._host_fifo, os.O_WRONLY | os.O_NONBLOCK)
                 try:
-                    os.write(bell, b"\n")
+                    os.write(descriptor, b"\n")
                 finally:
-                    os.close(bell)
+                    os.close(descriptor)
 
     @contextmanager
     def _exit_if_gone(self) -> Iterator[None]:
+        """Ends the process if a file is missing because the whole folder has been removed."""
         try:
             yield
         except FileNotFoundError:

@@ -12,7 +12,7 @@ from typing import Any
 
 Array = Any
 
-_NAMES = {
+_LIBRARY_DTYPES = {
     "U8": "uint8",
     "I8": "int8",
     "I16": "int16",
@@ -21,24 +21,27 @@ _NAMES = {
     "F32": "float32",
     "F64": "float64",
 }
-WIDTHS = {"BF16": 2, "F16": 2, "F32": 4, "F64": 8}
-# A piece has few enough elements for temporary arrays to stay in the processor's cache.
-_PIECE = 1 << 15
+FLOAT_WIDTHS = {"BF16": 2, "F16": 2, "F32": 4, "F64": 8}
+# A chunk has few enough elements for temporary arrays to stay in the processor's cache.
+_CHUNK_ELEMENTS = 1 << 15
 
 
-def library() -> Any:
-    """Returns NumPy or else PyTorch. The script imported one of them to build its model."""
+def array_library() -> Any:
+    """Returns the NumPy module, or else PyTorch. The script has imported one to build its model."""
     return sys.modules.get("numpy") or sys.modules["torch"]
 
 
-def quietly() -> AbstractContextManager[object]:
+def ignore_float_errors() -> AbstractContextManager[object]:
     """Suppresses NumPy's warnings of overflow and NaN, which the host reports better."""
     numpy = sys.modules.get("numpy")
     return numpy.errstate(all="ignore") if numpy else nullcontext()
 
 
 def view(buffer: memoryview | bytearray, dtype: str) -> Array:
-    return library().frombuffer(buffer, dtype=getattr(library(), _NAMES[dtype]))
+    """Returns a flat array that shares the memory of `buffer`."""
+    return array_library().frombuffer(
+        buffer, dtype=getattr(array_library(), _LIBRARY_DTYPES[dtype])
+    )
 
 
 def zeros(count: int, dtype: str) -> Array:
@@ -53,7 +56,7 @@ def cast(values: Array, dtype: str) -> Array:
 
 
 def is_finite(values: Array) -> bool:
-    return bool(library().isfinite(values).all())
+    return bool(array_library().isfinite(values).all())
 
 
 def difference(new: Array, old: Array) -> Array:
@@ -64,34 +67,38 @@ def difference(new: Array, old: Array) -> Array:
     return change
 
 
-class Floats:
+class FloatView:
     """The bytes of a float tensor, read and written as F32, or as F64 if that is their type."""
 
     def __init__(self, buffer: memoryview | bytearray, dtype: str) -> None:
         self._buffer = memoryview(buffer)
         self._dtype = dtype
-        self._width = WIDTHS[dtype]
+        self._width = FLOAT_WIDTHS[dtype]
         self.count = len(buffer) // self._width
 
-    def pieces(self) -> Iterator[range]:
-        return (range(at, min(at + _PIECE, self.count)) for at in range(0, self.count, _PIECE))
+    def chunks(self) -> Iterator[range]:
+        return (
+            range(start, min(start + _CHUNK_ELEMENTS, self.count))
+            for start in range(0, self.count, _CHUNK_ELEMENTS)
+        )
 
-    def __getitem__(self, piece: range) -> Array:
-        """Returns the values of a piece, which may share the tensor's memory."""
-        if self._dtype == "BF16":  # NumPy lacks the type, which is the upper half of an F32.
-            wide = bytearray(4 * len(piece))
-            view(wide, "I16")[1::2] = view(self._bytes(piece), "I16")
+    def __getitem__(self, chunk: range) -> Array:
+        """Returns the values of a chunk, which may share the tensor's memory."""
+        if self._dtype == "BF16":
+            # NumPy has no such type, but a BF16 value is the upper half of an F32.
+            wide = bytearray(4 * len(chunk))
+            view(wide, "I16")[1::2] = view(self._bytes(chunk), "I16")
             return view(wide, "F32")
-        values = view(self._bytes(piece), self._dtype)
+        values = view(self._bytes(chunk), self._dtype)
         return cast(values, "F32") if self._dtype == "F16" else values
 
-    def __setitem__(self, piece: range, values: Array) -> None:
+    def __setitem__(self, chunk: range, values: Array) -> None:
         if self._dtype == "BF16":
-            bits = values.view(library().int32)
+            bits = values.view(array_library().int32)
             # This rounds to the nearest value, with ties to even.
-            view(self._bytes(piece), "I16")[:] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+            view(self._bytes(chunk), "I16")[:] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
         else:
-            view(self._bytes(piece), self._dtype)[:] = values
+            view(self._bytes(chunk), self._dtype)[:] = values
 
-    def _bytes(self, piece: range) -> memoryview:
-        return self._buffer[piece.start * self._width : piece.stop * self._width]
+    def _bytes(self, chunk: range) -> memoryview:
+        return self._buffer[chunk.start * self._width : chunk.stop * self._width]

@@ -5,55 +5,64 @@ from __future__ import annotations
 import time
 from concurrent.futures import Future
 
-from ._courier import Courier
-from ._exchange import Exchange, Order, round_of
+from ._commands import Command, TrainCommand, round_of
+from ._exchange import Exchange
+from ._transfer import WeightTransfer
 
 
-class HeadStart:
-    """Watches for the host's command for a round that the worker has already begun."""
+class OverlappedRound:
+    """A round that the worker has begun before the host's command for it has arrived.
+
+    That command brings the previous round's average, which is merged into the model between two
+    steps. If the host left this worker's result out of that average, the round is discarded.
+    """
 
     def __init__(
-        self, number: int, exchange: Exchange, courier: Courier, sending: Future[None]
+        self, number: int, exchange: Exchange, transfer: WeightTransfer, sending: Future[None]
     ) -> None:
-        self._sending = sending
+        self.merge_seconds = 0.0
+        """The time spent on merging the average into the model."""
+
         self._number = number
         self._exchange = exchange
-        self._courier = courier
-        self._tried: Order | None = None
-        self._order: Order | None = None
-        self._is_void = False
-        self.merging = 0.0
-        """The seconds spent on merging the average into the model."""
+        self._transfer = transfer
+        self._sending = sending
+        self._last_tried: Command | None = None
+        self._merged_command: TrainCommand | None = None
+        self._is_discarded = False
 
     def between_steps(self) -> bool:
         """Merges the average if it has arrived, and returns whether to end the round early."""
-        if self._order:
-            return self._exchange.has_order_after(self._number)
-        if not self._is_void and (order := self._exchange.peek()) and self._is_news(order):
-            self._take(order)
-        return self._is_void
+        if self._merged_command:
+            return self._exchange.poll_for_round_after(self._number)
+        if not self._is_discarded:
+            command = self._exchange.poll()
+            if command and self._is_new(command):
+                self._handle(command)
+        return self._is_discarded
 
-    def settle(self) -> Order | None:
-        """Waits for the average. Returns its command, or None if the round's steps are void."""
+    def wait_for_average(self) -> TrainCommand | None:
+        """Returns the round's command once it is merged, or None if the round is discarded."""
+        self.wait_until_sent()
+        while not self._merged_command and not self._is_discarded:
+            self._handle(self._exchange.wait_for(self._is_new))
+        return self._merged_command
+
+    def wait_until_sent(self) -> None:
+        """Waits until the previous round's result has been written."""
         self._sending.result()
-        while not self._order and not self._is_void:
-            self._take(self._exchange.wait_for(self._is_news))
-        return self._order
 
-    def await_sending(self) -> None:
-        """Waits until the last round's result has been written."""
-        self._sending.result()
+    def _is_new(self, command: Command) -> bool:
+        return round_of(command) >= self._number and command != self._last_tried
 
-    def _is_news(self, order: Order) -> bool:
-        return round_of(order) >= self._number and order != self._tried
-
-    def _take(self, order: Order) -> None:
-        began, self._tried = time.monotonic(), order
-        self._sending.result()
-        # The steps build on the last result, so they are void if the host did not count that
-        # result.
-        if round_of(order) > self._number or not order["counted"]:
-            self._is_void = True
-        elif self._courier.merge(order):
-            self._order = order
-        self.merging += time.monotonic() - began
+    def _handle(self, command: Command) -> None:
+        began = time.monotonic()
+        self._last_tried = command
+        self.wait_until_sent()
+        # The steps build on the last result, so they are of no use if the host has left that result
+        # out, or has gone on to a later round.
+        if command["type"] != "train" or command["round"] > self._number or not command["counted"]:
+            self._is_discarded = True
+        elif self._transfer.try_merge(command):
+            self._merged_command = command
+        self.merge_seconds += time.monotonic() - began

@@ -6,45 +6,54 @@ import atexit
 import time
 from collections import deque
 from contextlib import suppress
+from typing import NamedTuple
 
-from . import _numbers
 from ._exchange import Exchange
+from ._numbers import whole_number
 
-_PERIOD = 1.0  # Seconds between messages.
-_WINDOW = 10  # Throughput is the mean over so many periods.
+_MESSAGE_INTERVAL_SECONDS = 1.0
+# Throughput is the mean over this many intervals.
+_THROUGHPUT_WINDOW = 10
 
 
-class Pace:
-    """Turns step counts into progress messages, at most one in each period."""
+class _Sample(NamedTuple):
+    time: float
+    step: int
+
+
+class ProgressReporter:
+    """Turns step counts into progress messages, at most one in each interval."""
 
     def __init__(self) -> None:
-        self._marks: deque[tuple[float, int]] = deque(maxlen=_WINDOW)
+        self._samples: deque[_Sample] = deque(maxlen=_THROUGHPUT_WINDOW)
         self._unsent: dict[str, float] = {}
 
-    def note(self, now: float, step: int, total: int | None) -> None:
-        if self._marks and step < self._marks[-1][1]:
-            self._marks.clear()
+    def record(self, now: float, step: int, total: int | None) -> None:
+        if self._samples and step < self._samples[-1].step:
+            # The script has begun to count again, as for a new epoch.
+            self._samples.clear()
         if total is not None:
             self._unsent["progress"] = min(step / total, 1.0)
-        if self._marks and now > self._marks[0][0]:
-            began, first = self._marks[0]
-            self._unsent["throughput"] = (step - first) / (now - began)
-        if not self._marks or now - self._marks[-1][0] >= _PERIOD:
-            self._marks.append((now, step))
+        if self._samples and now > self._samples[0].time:
+            oldest = self._samples[0]
+            self._unsent["throughput"] = (step - oldest.step) / (now - oldest.time)
+        if not self._samples or now - self._samples[-1].time >= _MESSAGE_INTERVAL_SECONDS:
+            self._samples.append(_Sample(now, step))
             self.flush()
         elif step == total:
             self.flush()
 
     def flush(self) -> None:
-        metrics, self._unsent = self._unsent, {}
+        metrics = self._unsent
+        self._unsent = {}
         if metrics and (exchange := Exchange.from_environment()):
             # A full disk is no reason to end the training.
             with suppress(OSError):
                 exchange.send("report", metrics=metrics)
 
 
-_pace = Pace()
-atexit.register(_pace.flush)
+_reporter = ProgressReporter()
+atexit.register(_reporter.flush)
 
 
 def progress(step: int, total: int | None = None) -> None:
@@ -53,6 +62,6 @@ def progress(step: int, total: int | None = None) -> None:
     This sets the job's metrics `progress` and `throughput`, in steps a second. It is cheap
     enough to call at every step. Outside schedhost it does nothing.
     """
-    step = _numbers.count("step", step, least=0)
-    total = None if total is None else _numbers.count("total", total, least=1)
-    _pace.note(time.monotonic(), step, total)
+    step = whole_number("step", step, least=0)
+    total = None if total is None else whole_number("total", total, least=1)
+    _reporter.record(time.monotonic(), step, total)

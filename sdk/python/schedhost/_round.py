@@ -4,9 +4,24 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
-from typing import SupportsFloat
+from typing import SupportsFloat, TypedDict
 
-from . import _numbers
+from ._numbers import finite_metrics, valid_metrics, whole_number
+
+
+class _OptionalSummaryFields(TypedDict, total=False):
+    lacks_samples: bool
+    """Whether the round was cut short before the script reported its sample count."""
+
+
+class RoundSummary(_OptionalSummaryFields):
+    """What the host is told about a round, along with the round's weights."""
+
+    seconds: float
+    round: int
+    samples: int
+    steps: int
+    metrics: dict[str, float]
 
 
 class Round:
@@ -41,15 +56,16 @@ class Round:
         self.seed = seed
         self.progress = (number - 1) / rounds
         self._rounds = rounds
-        self._steps = steps
-        self._seconds = seconds
-        self._between_steps = between_steps  # This returns whether to stop.
+        self._max_steps = steps
+        self._max_seconds = seconds
+        # This is called after each step, and returns whether to end the round early.
+        self._between_steps = between_steps
         self._began = time.monotonic()
-        self._taken = 0
+        self._steps_taken = 0
         self._samples: int | None = None
         self._metrics: dict[str, float] = {}
         # A `Stepper` sets this, to hand over what it has counted when training stops early.
-        self._before_leaving: Callable[[], None] = lambda: None
+        self._on_early_stop: Callable[[], None] = lambda: None
 
     def steps(self) -> Iterator[int]:
         """Yields the round's step numbers, from 0. A second call resumes where the first stopped.
@@ -58,12 +74,12 @@ class Round:
         without this one. There is always at least one step.
         """
         while True:
-            done = self._share_done()
+            done = self._check_progress()
             self.progress = (self.number - 1 + done) / self._rounds
             if done == 1:
                 return
-            self._taken += 1
-            yield self._taken - 1
+            self._steps_taken += 1
+            yield self._steps_taken - 1
 
     def report(self, /, *, samples: SupportsFloat | None = None, **metrics: object) -> None:
         """Records the round's sample count and metrics. A later call updates the values it names.
@@ -73,26 +89,28 @@ class Round:
         is not one finite number is left out with a warning.
         """
         if samples is not None:
-            self._samples = _numbers.count("samples", samples, least=0)
-        self._metrics.update(_numbers.metrics(metrics))
+            self._samples = whole_number("samples", samples, least=0)
+        self._metrics.update(valid_metrics(metrics))
 
-    def _share_done(self) -> float:
-        if self._taken == 0:
+    def _check_progress(self) -> float:
+        """Runs `between_steps`, and returns how much of the round is done. 1 ends the round."""
+        if self._steps_taken == 0:
             return 0
         if self._between_steps():
             return 1
-        done = self._taken / self._steps if self._steps else 0
-        if self._seconds:
+        done = self._steps_taken / self._max_steps if self._max_steps else 0
+        if self._max_seconds:
             elapsed = time.monotonic() - self._began
-            # Stop at whichever end of a step is nearer to the time.
-            is_up = elapsed + elapsed / self._taken / 2 >= self._seconds
-            done = 1 if is_up else max(done, elapsed / self._seconds)
+            # The round ends now if one more step would leave it further from its time limit.
+            is_time_up = elapsed + elapsed / self._steps_taken / 2 >= self._max_seconds
+            done = 1 if is_time_up else max(done, elapsed / self._max_seconds)
         return done
 
-    def _summary(self) -> dict[str, object]:
+    def _summary(self, seconds: float) -> RoundSummary:
         return {
+            "seconds": seconds,
             "round": self.number,
-            "samples": max(self._taken, 1) if self._samples is None else self._samples,
-            "steps": self._taken,
-            "metrics": _numbers.finite(self._metrics),
+            "samples": max(self._steps_taken, 1) if self._samples is None else self._samples,
+            "steps": self._steps_taken,
+            "metrics": finite_metrics(self._metrics),
         }

@@ -14,59 +14,66 @@ from functools import lru_cache
 from io import BufferedIOBase
 
 from ._error import Error
-from ._tensor import Form, Tensor
+from ._tensor import Tensor, TensorSpec
 
 METADATA = "__metadata__"
+_LENGTH_BYTES = 8
 
 
-def write(file: BufferedIOBase, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
+def write_safetensors(
+    file: BufferedIOBase, tensors: Mapping[str, Tensor], metadata: dict[str, str]
+) -> None:
     # With the widest dtypes first and the header padded, every tensor is aligned.
     names = sorted(tensors, key=lambda name: (-tensors[name].item_size, name))
-    layout = tuple((name, tensors[name].form, tensors[name].size) for name in names)
-    file.write(_header(layout, tuple(metadata.items())))
+    layout = tuple((name, tensors[name].spec, tensors[name].size) for name in names)
+    file.write(_encode_header(layout, tuple(metadata.items())))
     for name in names:
         file.write(tensors[name].read())
 
 
-# Each round's header is the same as the last's, in either direction.
+# Headers rarely change between rounds, so the last one written and the last one read are cached.
 @lru_cache(maxsize=1)
-def _header(
-    layout: tuple[tuple[str, Form, int], ...], metadata: tuple[tuple[str, str], ...]
+def _encode_header(
+    layout: tuple[tuple[str, TensorSpec, int], ...], metadata: tuple[tuple[str, str], ...]
 ) -> bytes:
     header: dict[str, object] = {METADATA: dict(metadata)} if metadata else {}
     end = 0
-    for name, form, size in layout:
-        start, end = end, end + size
-        header[name] = {**form._asdict(), "data_offsets": [start, end]}
+    for name, spec, size in layout:
+        start = end
+        end += size
+        header[name] = {**spec._asdict(), "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text
 
 
 @lru_cache(maxsize=1)
-def _parse(text: bytes) -> tuple[dict[str, str], dict[str, Form], dict[str, range]]:
+def _parse_header(text: bytes) -> tuple[dict[str, str], dict[str, TensorSpec], dict[str, range]]:
     """Returns the metadata, each tensor's dtype and shape, and its byte range in the file."""
-    entries, data = json.loads(text), 8 + len(text)
-    metadata, forms, spans = dict(entries.pop(METADATA, {})), {}, {}
+    entries = json.loads(text)
+    data_start = _LENGTH_BYTES + len(text)
+    metadata = dict(entries.pop(METADATA, {}))
+    specs = {}
+    spans = {}
     for key, entry in entries.items():
         start, end = entry["data_offsets"]
-        forms[key] = Form(entry["dtype"], tuple(entry["shape"]))
-        spans[key] = range(data + start, data + end)
-    return metadata, forms, spans
+        specs[key] = TensorSpec(entry["dtype"], tuple(entry["shape"]))
+        spans[key] = range(data_start + start, data_start + end)
+    return metadata, specs, spans
 
 
-class Source(ABC):
-    """A source of tensors to load a model from. `forms` has their dtypes and shapes."""
+class TensorSource(ABC):
+    """A source of tensors to load a model from. `specs` has their dtypes and shapes."""
 
     name: str
-    forms: dict[str, Form]
+    specs: dict[str, TensorSpec]
 
     @abstractmethod
     def load(self, key: str, tensor: Tensor) -> None:
-        """Overwrites `tensor`, which has the form of `key`."""
+        """Overwrites `tensor`, which has the spec of `key`."""
 
 
-class Reader(Source):
+class Reader(TensorSource):
     """An open safetensors file."""
 
     def __init__(self, file: BufferedIOBase, name: str) -> None:
@@ -74,16 +81,16 @@ class Reader(Source):
         self._file = file
 
         size = os.fstat(file.fileno()).st_size
-        length = int.from_bytes(file.read(8), "little")
-        data = 8 + length
-        if data > size:
+        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        data_start = _LENGTH_BYTES + length
+        if data_start > size:
             raise self._damaged("its header is cut short")
         try:
-            self.metadata, self.forms, self._spans = _parse(file.read(length))
+            self.metadata, self.specs, self._spans = _parse_header(file.read(length))
         except (AttributeError, KeyError, TypeError, ValueError):
             raise self._damaged("its header is malformed") from None
         for key, span in self._spans.items():
-            if span.start < data or span.stop > size:
+            if span.start < data_start or span.stop > size:
                 raise self._damaged(f"tensor {key!r} is cut short")
 
     def load(self, key: str, tensor: Tensor) -> None:

@@ -8,8 +8,8 @@ import re
 import sys
 from typing import Any
 
-from . import _loaders, _twister
-from ._loaders import instances
+from ._data_loaders import instances_of, reshuffle_iterators, sampler_generators
+from ._mersenne_twister import WORDS, state_words, was_seeded
 
 _SEED_LIMIT = 2**31
 # PyTorch's default seed is 64 random bits, so a seed below this was almost surely chosen.
@@ -17,9 +17,9 @@ _LARGEST_CHOSEN_TORCH_SEED = 2**40
 # The same holds for NumPy, whose default seed is 128 random bits.
 _LARGEST_CHOSEN_NUMPY_SEED = 2**96
 # This allows for about 30,000 draws by libraries from a generator that nobody seeded.
-_STATES_TO_SEARCH = 100
+_TWISTS_TO_SEARCH = 100
 # Searching backwards is slower, so it allows for about 6,000 draws after the seed was set.
-_STATES_TO_UNDO = 20
+_TWISTS_TO_UNDO = 20
 
 _random_state_at_import = random.getstate()
 
@@ -34,7 +34,8 @@ class Seeds:
             self._from_script = _mix("script", given)
             self._from_random = _mix("random", given)
             self._from_numpy = _mix("numpy", given)
-            self._from_torch = self._for_samplers = _mix("torch", given)
+            self._from_torch = _mix("torch", given)
+            self._for_samplers = self._from_torch
             return
         self._for_samplers = 0
         self._from_random = _peek_random(random.getstate())
@@ -43,7 +44,7 @@ class Seeds:
         if self._torch:
             self._from_torch = _peek_torch(self._torch, self._torch.default_generator)
         # A generator that nobody seeded differs on every run, so it must not affect `rnd.seed`.
-        seeds = self._global_seeds() + self._own_seeds() or _whole_number_arguments()
+        seeds = self._global_seeds() + self._script_generator_seeds() or _whole_number_arguments()
         self._from_script = _mix(*seeds) if seeds else 0
 
     def for_round(self, host_seed: int) -> int:
@@ -61,10 +62,10 @@ class Seeds:
         if self._torch:
             self._torch.manual_seed((self._from_torch + host_seed) % _SEED_LIMIT)
             objects = gc.get_objects()
-            for generator in _loaders.sampler_generators(self._torch, objects):
-                own = _peek_torch(self._torch, generator) + self._for_samplers
-                generator.manual_seed((own + host_seed) % _SEED_LIMIT)
-            _loaders.reshuffle_iterators(self._torch, objects)
+            for generator in sampler_generators(self._torch, objects):
+                sampler_seed = _peek_torch(self._torch, generator) + self._for_samplers
+                generator.manual_seed((sampler_seed + host_seed) % _SEED_LIMIT)
+            reshuffle_iterators(self._torch, objects)
 
     def _global_seeds(self) -> list[int]:
         seeds = []
@@ -76,22 +77,21 @@ class Seeds:
             seeds.append(self._from_torch)
         return seeds
 
-    def _own_seeds(self) -> list[int]:
+    def _script_generator_seeds(self) -> list[int]:
         """Returns a number for each seeded generator that the script has made and still holds."""
-        # Garbage must not count, since the moment at which it goes differs between runs.
+        # Unreachable generators must not count, since the time of their collection varies by run.
         gc.collect()
         objects = gc.get_objects()
         seeds = {
             _peek_random(random.Random.getstate(generator))
-            for generator in instances(objects, random.Random)
-            if generator is not random._inst
-            and _twister.was_seeded(_twister.words_of(generator), _STATES_TO_UNDO)
+            for generator in instances_of(objects, random.Random)
+            if generator is not random._inst and was_seeded(state_words(generator), _TWISTS_TO_UNDO)
         }
         if self._numpy:
-            seeds.update(_own_numpy_seeds(self._numpy, objects))
+            seeds.update(_numpy_generator_seeds(self._numpy, objects))
         if self._torch:
-            # The garbage collector lists no generator of PyTorch, but only what refers to one.
-            generators = instances(gc.get_referents(*objects), self._torch.Generator)
+            # The garbage collector lists only the objects that refer to PyTorch's generators.
+            generators = instances_of(gc.get_referents(*objects), self._torch.Generator)
             initial = (generator.initial_seed() for generator in generators)
             seeds.update(seed for seed in initial if seed < _LARGEST_CHOSEN_TORCH_SEED)
         return sorted(seeds)
@@ -108,6 +108,7 @@ def _whole_number_arguments() -> list[int]:
 
 
 def _peek_random(state: tuple[Any, ...]) -> int:
+    """Returns the number that a generator would draw next, as the other `_peek` functions do."""
     copy = random.Random()
     copy.setstate(state)
     return copy.randrange(_SEED_LIMIT)
@@ -127,7 +128,7 @@ def _peek_torch(torch: Any, generator: Any) -> int:
 
 
 def _is_random_seeded() -> bool:
-    if _twister.was_seeded(_random_state_at_import[1], _STATES_TO_UNDO):
+    if was_seeded(_random_state_at_import[1], _TWISTS_TO_UNDO):
         return True
     return not _draws_lead_to(random.getstate()[1], _random_state_at_import[1])
 
@@ -139,26 +140,27 @@ def _is_numpy_seeded(numpy: Any) -> bool:
         return True
     if not isinstance(generator, numpy.random.MT19937):
         return False
-    # `numpy.random.set_state` keeps it, so the state is compared with the one that it gave.
+    # `numpy.random.set_state` keeps the sequence, so the state is compared with its first state.
     first = numpy.random.MT19937(generator._seed_seq)
-    now, start = (tuple(it.state["state"]["key"].tolist()) for it in (generator, first))
+    now = tuple(generator.state["state"]["key"].tolist())
+    start = tuple(first.state["state"]["key"].tolist())
     return not _draws_lead_to(now, start)
 
 
 def _draws_lead_to(state: tuple[int, ...], start: tuple[int, ...]) -> bool:
     """Returns whether draws alone take a Mersenne Twister from `start` to `state`."""
     replay = random.Random()
-    replay.setstate((random.Random.VERSION, (*start[: _twister.WORDS], _twister.WORDS), None))
-    for _ in range(_STATES_TO_SEARCH):
-        if _twister.words_of(replay) == state[: _twister.WORDS]:
+    replay.setstate((random.Random.VERSION, (*start[:WORDS], WORDS), None))
+    for _ in range(_TWISTS_TO_SEARCH):
+        if state_words(replay) == state[:WORDS]:
             return True
-        replay.getrandbits(32 * _twister.WORDS)
+        replay.getrandbits(32 * WORDS)
     return False
 
 
-def _own_numpy_seeds(numpy: Any, objects: list[Any]) -> list[int]:
+def _numpy_generator_seeds(numpy: Any, objects: list[Any]) -> list[int]:
     seeds = []
-    for generator in instances(objects, numpy.random.BitGenerator):
+    for generator in instances_of(objects, numpy.random.BitGenerator):
         sequence = generator._seed_seq
         if sequence is None and isinstance(generator, numpy.random.MT19937):
             # `RandomState(seed)` keeps only its state.

@@ -8,20 +8,23 @@ import time
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from ._courier import Courier
+from ._commands import Command, FinishCommand, TrainCommand, round_of
+from ._early_stop import StopSignals
 from ._error import Error, warn
-from ._exchange import Exchange, Order, round_of
-from ._leaving import StopSignals
-from ._overlap import HeadStart
-from ._provenance import Provenance
-from ._round import Round
+from ._exchange import Exchange
+from ._overlap import OverlappedRound
+from ._provenance import MetricProvenance
+from ._round import Round, RoundSummary
 from ._seeds import Seeds
+from ._transfer import WeightTransfer
 from ._weights import Weights
 
-_PROTOCOL = 1
+_PROTOCOL_VERSION = 1
 
 
 class Session:
+    """The state of this process as a worker, from its first round to its exit."""
+
     def __init__(self, exchange: Exchange, weights: Weights, seed: int | None) -> None:
         self.is_leader: bool | None = None
         """Whether the host chose this worker as leader, or None until the job is finished."""
@@ -30,27 +33,27 @@ class Session:
 
         self._exchange = exchange
         self._weights = weights
-        self._courier = Courier(exchange, weights)
+        self._transfer = WeightTransfer(exchange, weights)
         self._stop_signals = StopSignals()
-        self._process = os.getpid()
+        self._pid = os.getpid()
         self._world_size = int(os.environ["SCHEDHOST_WORLD_SIZE"])
         self._given_seed = seed
         self._seeds: Seeds | None = None
-        self._provenance = Provenance()
+        self._provenance = MetricProvenance()
         self._saved_fingerprint: list[int] | None = None
-        self._has_begun = False
-        self._has_left = False
-        self._last_answered = 0
+        self._has_sent_ready = False
+        self._has_stopped_early = False
+        self._last_answered_round = 0
 
-        # These describe the round under way.
+        # These fields describe the current round.
         self._round: Round | None = None
-        self._order: Order = {}
-        self._head_start: HeadStart | None = None
-        self._began = 0.0
+        self._command: TrainCommand | None = None
+        self._overlap: OverlappedRound | None = None
+        self._round_began = 0.0
 
     def next_round(self) -> Round | None:
         """Ends the round under way and begins the next. Returns None when the job is over."""
-        if self._has_left:
+        if self._has_stopped_early:
             raise Error(
                 "the loop over rounds() cannot go on after a `break`, which ends this worker's "
                 "training; do all the training in one loop"
@@ -58,173 +61,188 @@ class Session:
         if self.is_leader is not None:
             return None
         self.is_abandoned = False
-        if not self._has_begun:
-            self._announce()
+        if not self._has_sent_ready:
+            self._send_ready()
         if self._round is not None:
             self._end_round(self._round)
         if self._round is None:
-            self._follow_orders()
+            self._follow_commands()
         return self._round
 
-    def leave(self) -> None:
+    def stop_early(self) -> None:
         """Sends the steps made so far, and waits until the model holds the job's final average."""
-        if self._round is None or not self._may_leave():
+        if self._round is None or not self._may_stop_early():
             return
-        self._has_left = True
-        last_step = (self._round.number, self._round._taken)
-        own_fingerprint = self._weights.fingerprint()
-        summary = self._end_last_round()
+        self._has_stopped_early = True
+        last_step = (self._round.number, self._round._steps_taken)
+        local_fingerprint = self._weights.fingerprint()
+        summary = self._end_round_early(self._round)
         if summary:
-            self._courier.write_result()
+            self._transfer.write_result()
         self._exchange.send("left", work=summary)
 
-        tried: Order = {}
-        while self.is_leader is None and not self._stop_signals.has_arrived():
-            order = self._exchange.current_order()
-            if order["type"] == "finish" and order != tried:
-                tried = order
-                if self._courier.load(order):
-                    self._finish(order)
-            else:
-                self._exchange.doze()
+        self._wait_for_final_model()
         # The last metrics describe the saved model if averaging has changed nothing.
-        if own_fingerprint == self._saved_fingerprint:
-            self._provenance.take(last_step)
+        if local_fingerprint == self._saved_fingerprint:
+            self._provenance.pop_reported_at(last_step)
 
     def end_at_exit(self) -> None:
         """Offers an unfinished round to the host at exit, and marks metrics of unsaved weights."""
+        # Python sets `sys.last_value` when it prints an uncaught exception.
         has_crashed = hasattr(sys, "last_value")
-        if has_crashed or not self._may_leave():
+        if has_crashed or not self._may_stop_early():
             return
-        has_stopped_early = self._has_left or self._round is not None
+        has_stopped_early = self._has_stopped_early or self._round is not None
         if self._round is not None:
             self._offer_last_round(self._round)
-        # This worker's metrics override the others', so marking theirs would be a false alarm.
+        # The metrics of the leader, or of rank 0, override those of the other workers, so a warning
+        # from another worker would be a false alarm.
         if self.is_leader or os.environ["SCHEDHOST_RANK"] == "0":
-            self._provenance.mark(self._exchange, has_stopped_early=has_stopped_early)
+            self._provenance.report_unsaved(self._exchange, has_stopped_early=has_stopped_early)
 
-    def note_report(self, metrics: Mapping[str, float]) -> None:
+    def record_report(self, metrics: Mapping[str, float]) -> None:
         """Remembers which weights these metrics were measured on."""
         if self._round is not None:
-            self._provenance.note_in_loop(metrics, (self._round.number, self._round._taken))
-        elif self.is_leader is not None and os.getpid() == self._process:
+            self._provenance.record_in_loop(metrics, (self._round.number, self._round._steps_taken))
+        elif self.is_leader is not None and os.getpid() == self._pid:
             is_saved_model = self._weights.fingerprint() == self._saved_fingerprint
-            self._provenance.note_after_loop(metrics, is_saved_model=is_saved_model)
+            self._provenance.record_after_loop(metrics, is_saved_model=is_saved_model)
 
-    def _finish(self, order: Order) -> None:
-        self.is_leader = order["leader"]
+    def _wait_for_final_model(self) -> None:
+        """Ignores all commands but `finish`, and gives up if the process is told to stop."""
+        last_tried: Command | None = None
+        while self.is_leader is None and not self._stop_signals.has_arrived():
+            command = self._exchange.latest_command()
+            if command and command["type"] == "finish" and command != last_tried:
+                last_tried = command
+                if self._transfer.try_load(command):
+                    self._finish(command)
+            else:
+                self._exchange.sleep_until_notified()
+
+    def _finish(self, command: FinishCommand) -> None:
+        self.is_leader = command["leader"]
         self._saved_fingerprint = self._weights.fingerprint()
 
     def _offer_last_round(self, rnd: Round) -> None:
         """Offers the steps of an unfinished round, which the host takes if the exit code is 0."""
         # Only the host can tell whether these metrics turn out to describe the saved model.
-        metrics = self._provenance.take((rnd.number, rnd._taken))
-        work, checksum = None, None
+        metrics = self._provenance.pop_reported_at((rnd.number, rnd._steps_taken))
+        work = None
+        checksum = None
         try:
-            summary = self._end_last_round()
+            summary = self._end_round_early(rnd)
             checksum = self._weights.crc32()
             if summary:
-                self._courier.write_result()
+                self._transfer.write_result()
                 work = summary
         except Error as error:
             warn(f"the steps of this worker's last round cannot be used: {error}")
         self._exchange.send("exiting", work=work, crc32=checksum, metrics=metrics)
 
-    def _may_leave(self) -> bool:
-        return os.getpid() == self._process and not self._stop_signals.has_arrived()
+    def _may_stop_early(self) -> bool:
+        """Returns False in a forked child, and in a process that a signal has told to stop."""
+        return os.getpid() == self._pid and not self._stop_signals.has_arrived()
 
-    def _announce(self) -> None:
-        self._has_begun = True
+    def _send_ready(self) -> None:
+        self._has_sent_ready = True
         self._exchange.send(
             "ready",
-            protocol=_PROTOCOL,
-            frozen=self._weights.seal(),
+            protocol=_PROTOCOL_VERSION,
+            frozen=self._weights.watch_frozen(),
             frozen_bytes=self._weights.frozen_bytes,
             buffers=self._weights.buffers,
         )
 
-    def _follow_orders(self) -> None:
+    def _follow_commands(self) -> None:
         """Carries out the host's commands until one begins a round or finishes the job."""
         while True:
-            order = self._exchange.next_order()
-            if order["type"] == "share":
-                self._courier.share(order["frozen"])
+            command = self._exchange.next_command()
+            if command["type"] == "share":
+                self._transfer.write_initial_weights(command["frozen"])
                 self._exchange.send("shared")
-            elif round_of(order) > self._last_answered and self._courier.load(order):
-                break
-        if order["type"] == "finish":
-            self._finish(order)
+            # A restarted host may repeat the command for a round that has been answered.
+            elif round_of(command) > self._last_answered_round:
+                is_loaded = self._transfer.try_load(command)
+                if is_loaded:
+                    break
+        if command["type"] == "finish":
+            self._finish(command)
         else:
-            self._head_start = None
-            self._begin_round(order, partial(self._exchange.has_order_after, order["round"]))
+            self._overlap = None
+            should_stop = partial(self._exchange.poll_for_round_after, command["round"])
+            self._begin_round(command, should_stop)
 
-    def _begin_round(self, order: Order, between_steps: Callable[[], bool]) -> None:
+    def _begin_round(self, command: TrainCommand, between_steps: Callable[[], bool]) -> None:
         if self._seeds is None:
             self._seeds = Seeds(self._given_seed)
-            # A lone worker keeps its generators, unless it would repeat an earlier one's batches.
-            if self._world_size > 1 or order["round"] > 1 or self._given_seed is not None:
-                self._seeds.reseed(order["seed"])
-        self._order = order
-        self._began = time.monotonic()
+            # The only worker of a job keeps its generators, unless it was given a seed, or replaces
+            # an earlier worker whose batches it would repeat.
+            if self._world_size > 1 or command["round"] > 1 or self._given_seed is not None:
+                self._seeds.reseed(command["seed"])
+        self._command = command
+        self._round_began = time.monotonic()
         self._round = Round(
-            number=order["round"],
-            rounds=order["rounds"],
-            steps=order["steps"],
-            seconds=order["seconds"],
+            number=command["round"],
+            rounds=command["rounds"],
+            steps=command["steps"],
+            seconds=command["seconds"],
             between_steps=between_steps,
-            seed=self._seeds.for_round(order["seed"]),
+            seed=self._seeds.for_round(command["seed"]),
             rank=int(os.environ["SCHEDHOST_RANK"]),
             world_size=self._world_size,
         )
 
     def _end_round(self, rnd: Round) -> None:
         """Sends the round's result. With `overlap`, it also begins the next round."""
-        summary = self._summarise(rnd)
+        summary = self._close_round(rnd)
         if summary is None:
             return
-        ahead = None if self._is_overtaken(rnd) else self._order.get("ahead")
-        if ahead is None:
-            self._courier.send(summary)
+        assert self._command is not None
+        next_settings = None if self._has_host_moved_on(rnd) else self._command["ahead"]
+        if next_settings is None:
+            self._transfer.send_result(summary)
             return
-        sending = self._courier.send_copy(summary)
-        self._head_start = HeadStart(rnd.number + 1, self._exchange, self._courier, sending)
-        order = {**self._order, **ahead, "round": rnd.number + 1}
-        self._begin_round(order, self._head_start.between_steps)
+        sending = self._transfer.send_result_in_background(summary)
+        self._overlap = OverlappedRound(rnd.number + 1, self._exchange, self._transfer, sending)
+        command: TrainCommand = {**self._command, **next_settings, "round": rnd.number + 1}
+        self._begin_round(command, self._overlap.between_steps)
 
-    def _end_last_round(self) -> dict[str, object] | None:
+    def _end_round_early(self, rnd: Round) -> RoundSummary | None:
         """Ends the round early, and returns its summary if it has steps that can still count."""
-        rnd, self._round = self._round, None
-        assert rnd is not None
-        rnd._before_leaving()
-        if self._head_start:
-            self._head_start.await_sending()
-        if self._is_overtaken(rnd) or not (rnd._taken or self._courier.has_trained()):
+        self._round = None
+        rnd._on_early_stop()
+        if self._overlap:
+            self._overlap.wait_until_sent()
+        if self._has_host_moved_on(rnd) or not (rnd._steps_taken or self._transfer.has_trained()):
             return None
-        # The host would fail a round with no usable result, though the script has dealt with it.
-        if name := self._courier.find_not_finite():
+        # A script may stop because its loss is NaN. Such a result is not sent, because the host
+        # fails a round that has no usable result.
+        if name := self._transfer.find_non_finite():
             warn(
                 f"tensor {name!r} is no longer finite, so this worker's steps in round "
                 f"{rnd.number} are left out of the saved model"
             )
             return None
-        summary = self._summarise(rnd)
+        summary = self._close_round(rnd)
         if summary is not None:
             # A `break` often comes before the script's call of `rnd.report`.
             summary["lacks_samples"] = rnd._samples is None
         return summary
 
-    def _summarise(self, rnd: Round) -> dict[str, object] | None:
+    def _close_round(self, rnd: Round) -> RoundSummary | None:
         """Closes a round. Returns its summary, or None if it built on a discarded result."""
         self._round = None
-        seconds = time.monotonic() - self._began
-        if self._head_start:
-            seconds -= self._head_start.merging
-            order = self._head_start.settle()
-            if order is None:
+        seconds = time.monotonic() - self._round_began
+        if self._overlap:
+            seconds -= self._overlap.merge_seconds
+            command = self._overlap.wait_for_average()
+            if command is None:
                 return None
-            self._order = order
-        self._last_answered = rnd.number
-        return {"seconds": seconds, **rnd._summary()}
+            self._command = command
+        self._last_answered_round = rnd.number
+        return rnd._summary(seconds)
 
-    def _is_overtaken(self, rnd: Round) -> bool:
-        return round_of(self._exchange.current_order()) > rnd.number
+    def _has_host_moved_on(self, rnd: Round) -> bool:
+        command = self._exchange.latest_command()
+        return command is not None and round_of(command) > rnd.number

@@ -6,9 +6,11 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import SupportsFloat
 
-from . import _numbers, _worker
-from ._loop import Loop
+from ._numbers import whole_number
 from ._round import Round
+from ._round_iterator import RoundIterator
+from ._worker import DEFAULT_LOCAL_STEPS, DEFAULT_ROUNDS
+from ._worker import rounds as iterate_rounds
 
 
 class Stepper:
@@ -31,17 +33,17 @@ class Stepper:
         self,
         model: object,
         *,
-        rounds: int = _worker.DEFAULT_ROUNDS,
-        local_steps: int = _worker.DEFAULT_LOCAL_STEPS,
+        rounds: int = DEFAULT_ROUNDS,
+        local_steps: int = DEFAULT_LOCAL_STEPS,
         frozen: Iterable[str] = (),
         seed: int | None = None,
     ) -> None:
         self._samples: int | None = None
         self._metrics: dict[str, object] = {}
-        self._rounds = _worker.rounds(
+        self._rounds = iterate_rounds(
             model, rounds=rounds, local_steps=local_steps, frozen=frozen, seed=seed
         )
-        self._steps = self._walk()
+        self._steps = self._iterate_steps()
         self.round = next(self._steps, None)
 
     def step(self, /, *, samples: SupportsFloat | None = None, **metrics: object) -> bool:
@@ -51,7 +53,7 @@ class Stepper:
         which is read only then, so passing a GPU tensor does not stall every step.
         """
         if samples is not None:
-            self._samples = (self._samples or 0) + _numbers.count("samples", samples, least=0)
+            self._samples = (self._samples or 0) + whole_number("samples", samples, least=0)
         self._metrics.update(metrics)
         self.round = next(self._steps, None)
         return self.round is not None
@@ -62,20 +64,22 @@ class Stepper:
         The steps made so far count, and the model then holds the job's final average. If the job
         is over already, this does nothing.
         """
-        if isinstance(self._rounds, Loop):
+        if isinstance(self._rounds, RoundIterator):
             self._rounds.close()
         self._steps = iter(())
         self.round = None
 
-    def _walk(self) -> Iterator[Round]:
+    def _iterate_steps(self) -> Iterator[Round]:
+        """Yields the current round once before each step."""
         while (rnd := next(self._rounds, None)) is not None:
-            self._samples, self._metrics = None, {}
-            rnd._before_leaving = partial(self._end_early, rnd)
+            self._samples = None
+            self._metrics = {}
+            rnd._on_early_stop = partial(self._report_early_stop, rnd)
             for _ in rnd.steps():
                 yield rnd
             rnd.report(samples=self._samples, **self._metrics)
 
-    def _end_early(self, rnd: Round) -> None:
+    def _report_early_stop(self, rnd: Round) -> None:
         # The round counts a step when it begins, and the trainer never made the last one.
-        rnd._taken -= 1
+        rnd._steps_taken -= 1
         rnd.report(samples=self._samples, **self._metrics)

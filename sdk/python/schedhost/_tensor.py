@@ -29,7 +29,7 @@ _DTYPES = {
 }
 
 # The host can store these, but cannot average them.
-_STORED_DTYPES = {
+_UNAVERAGED_DTYPES = {
     "float8_e4m3fn": ("F8_E4M3", 1),
     "float8_e4m3fnuz": ("F8_E4M3FNUZ", 1),
     "float8_e5m2": ("F8_E5M2", 1),
@@ -48,9 +48,10 @@ _LIBRARY_DTYPES = {code: name for name, (code, _) in _DTYPES.items()}
 _WORDS_PER_ROW = 1024
 
 Fill = Callable[[memoryview], None]
+"""A function that puts a tensor's new bytes in the buffer that it is given."""
 
 
-class Form(NamedTuple):
+class TensorSpec(NamedTuple):
     """A safetensors dtype code and a shape."""
 
     dtype: str
@@ -65,7 +66,7 @@ class Form(NamedTuple):
 
 
 class Tensor(ABC):
-    """A live tensor of the user's model."""
+    """A tensor whose bytes can be read and written. `size` and `item_size` count bytes."""
 
     is_buffer = False
     """Whether training changes the tensor without gradients, as with a running mean."""
@@ -74,20 +75,21 @@ class Tensor(ABC):
         self.dtype = dtype
         self.can_be_averaged = dtype in _DTYPES
         if dtype in _PAIRED_DTYPES:
-            dtype, shape = _PAIRED_DTYPES[dtype], (*shape, 2)
-        stored_as = _DTYPES.get(dtype) or _STORED_DTYPES.get(dtype)
+            dtype = _PAIRED_DTYPES[dtype]
+            shape = (*shape, 2)
+        stored_as = _DTYPES.get(dtype) or _UNAVERAGED_DTYPES.get(dtype)
         if stored_as is None:
             raise Error(
                 f"tensor {name!r} has dtype {dtype}, which schedhost cannot exchange; "
                 "convert it to a float, integer or bool dtype, or keep it out of the model"
             )
         code, self.item_size = stored_as
-        self.form = Form(code, shape)
+        self.spec = TensorSpec(code, shape)
         self.size = self.item_size * math.prod(shape)
         self.frozen = frozen
 
     @abstractmethod
-    def place(self) -> Hashable:
+    def storage_key(self) -> Hashable:
         """Returns a key for the tensor's memory location. Tied tensors have the same key."""
 
     @abstractmethod
@@ -100,7 +102,7 @@ class Tensor(ABC):
 
     def digest(self) -> str:
         """Returns a hash of the tensor's dtype, shape and bytes."""
-        digest = hashlib.sha256(str(self.form).encode())
+        digest = hashlib.sha256(str(self.spec).encode())
         digest.update(self.read())
         return digest.hexdigest()
 
@@ -109,7 +111,7 @@ class Tensor(ABC):
         return binascii.crc32(self.read())
 
 
-def fold(data: Any, int64: Any) -> list[Any]:
+def reduce_for_checksum(data: Any, int64: Any) -> list[Any]:
     """Reduces a flat NumPy or PyTorch array of bytes to a few small arrays, for a checksum.
 
     They are the sums of its rows, the sums of its columns, and the bytes that fill no row. Sums

@@ -7,16 +7,16 @@ import sys
 from collections.abc import Collection, Hashable, Iterable, MutableMapping
 from io import BufferedIOBase
 
-from . import _safetensors
 from ._error import Error
+from ._safetensors import METADATA, TensorSource, write_safetensors
 from ._tensor import Model, Tensor
 
 
 class Weights:
     """A model whose tensor names, dtypes, shapes and ties must stay as they began.
 
-    Tied tensors go by the name that sorts first. A frozen tensor is not sent until some worker
-    changes it, as happens to an EMA teacher or a layer that is unfrozen.
+    Tied tensors are stored once, under the name that sorts first. A frozen tensor is not sent until
+    some worker changes it, as happens to an EMA teacher or a layer that is unfrozen.
     """
 
     def __init__(self, model: object, frozen: Iterable[str]) -> None:
@@ -24,12 +24,13 @@ class Weights:
         tensors = self._model.tensors()
         self._named_frozen = {frozen} if isinstance(frozen, str) else set(frozen)
         _check_names(tensors, self._named_frozen)
-        self._forms = {name: tensor.form for name, tensor in tensors.items()}
+        self._specs = {name: tensor.spec for name, tensor in tensors.items()}
 
-        places: dict[Hashable, list[str]] = {}
+        names_by_storage: dict[Hashable, list[str]] = {}
         for name in sorted(tensors):
-            places.setdefault(tensors[name].place(), []).append(name)
-        self._aliases = {first: others for first, *others in places.values()}
+            names_by_storage.setdefault(tensors[name].storage_key(), []).append(name)
+        # This maps each stored name to the other names of the same tensor.
+        self._aliases = {first: others for first, *others in names_by_storage.values()}
 
         self._frozen = {name for name in self._aliases if self._is_frozen(name, tensors)}
         self.frozen_bytes = sum(tensors[name].size for name in self._frozen)
@@ -39,10 +40,10 @@ class Weights:
             raise Error("the model has no tensors to train; give it one that is not frozen")
         for name in sorted(self.trained):
             _check_can_be_averaged(name, tensors[name])
-        # These are the frozen tensors that have not changed so far.
+        # This has a checksum for each frozen tensor that has not changed so far.
         self._checksums: dict[str, int] = {}
 
-    def seal(self) -> dict[str, str]:
+    def watch_frozen(self) -> dict[str, str]:
         """Hashes the frozen tensors, and watches them for changes from now on."""
         tensors = self.current()
         self._checksums = {name: tensors[name].checksum() for name in self._frozen}
@@ -80,65 +81,65 @@ class Weights:
         for name in names:
             if name not in self._aliases:
                 raise _mismatch(f"the job asks for tensor {name!r}, which this model lacks")
-        _safetensors.write(file, {name: tensors[name] for name in names}, self.ties(names))
+        write_safetensors(file, {name: tensors[name] for name in names}, self.ties(names))
 
     def ties(self, names: Collection[str]) -> dict[str, str]:
         """Maps each alias of these tensors to the name under which the tensor is stored."""
         return {alias: name for name in sorted(names) for alias in self._aliases[name]}
 
-    def check(self, reader: _safetensors.Source) -> None:
-        """Checks that `reader` holds every trained tensor, and none that the model lacks."""
-        if missing := self.trained - reader.forms.keys():
-            raise _mismatch(f"{reader.name} lacks tensor {min(missing)!r}")
-        self._check_forms(reader, self._aliases.keys())
+    def check(self, source: TensorSource) -> None:
+        """Checks that `source` holds every trained tensor, and none that the model lacks."""
+        if missing := self.trained - source.specs.keys():
+            raise _mismatch(f"{source.name} lacks tensor {min(missing)!r}")
+        self._check_specs(source, self._aliases.keys())
 
-    def load(self, reader: _safetensors.Source) -> None:
+    def load(self, source: TensorSource) -> None:
         """Overwrites the trained tensors, and the frozen ones that some worker has changed."""
-        self.check(reader)
-        self._overwrite(reader)
-        for name in reader.forms:
+        self.check(source)
+        self._overwrite(source)
+        for name in source.specs:
             self._checksums.pop(name, None)
 
-    def patch(self, reader: _safetensors.Source) -> None:
+    def patch(self, source: TensorSource) -> None:
         """Overwrites some of the frozen tensors."""
-        self._check_forms(reader, self._frozen)
-        self._overwrite(reader)
+        self._check_specs(source, self._frozen)
+        self._overwrite(source)
         tensors = self._model.tensors()
-        for name in reader.forms.keys() & self._checksums.keys():
+        for name in source.specs.keys() & self._checksums.keys():
             self._checksums[name] = tensors[name].checksum()
 
-    def _check_forms(self, reader: _safetensors.Source, allowed: Collection[str]) -> None:
-        for name, form in reader.forms.items():
+    def _check_specs(self, source: TensorSource, allowed: Collection[str]) -> None:
+        for name, spec in source.specs.items():
             if name not in allowed:
-                raise _mismatch(f"{reader.name} holds {name!r}, which does not belong there")
-            if form != self._forms[name]:
+                raise _mismatch(f"{source.name} holds {name!r}, which does not belong there")
+            if spec != self._specs[name]:
                 raise _mismatch(
-                    f"tensor {name!r} is {form} in {reader.name} but {self._forms[name]} here"
+                    f"tensor {name!r} is {spec} in {source.name} but {self._specs[name]} here"
                 )
 
-    def _overwrite(self, reader: _safetensors.Source) -> None:
+    def _overwrite(self, source: TensorSource) -> None:
         tensors = self.current()
         written = []
-        for name in reader.forms:
+        for name in source.specs:
             written += [name, *self._aliases[name]]
-            reader.load(name, tensors[name])
+            source.load(name, tensors[name])
             for alias in self._aliases[name]:
-                if tensors[alias].place() != tensors[name].place():
-                    reader.load(name, tensors[alias])
+                if tensors[alias].storage_key() != tensors[name].storage_key():
+                    source.load(name, tensors[alias])
         self._model.commit(written)
 
     def current(self) -> dict[str, Tensor]:
-        """Returns the model's tensors, after checking that their names, forms and ties remain."""
+        """Returns the model's tensors, after checking that their names, specs and ties remain."""
         tensors = self._model.tensors()
-        if changed := tensors.keys() ^ self._forms.keys():
+        if changed := tensors.keys() ^ self._specs.keys():
             raise Error(
                 f"tensor {min(changed, key=str)!r} was added or removed during training; "
                 "build the whole model before the first round"
             )
         for name, tensor in tensors.items():
-            if tensor.form != self._forms[name]:
+            if tensor.spec != self._specs[name]:
                 raise Error(
-                    f"tensor {name!r} changed from {self._forms[name]} to {tensor.form} during "
+                    f"tensor {name!r} changed from {self._specs[name]} to {tensor.spec} during "
                     "training; keep its dtype and shape, for instance by updating it in place"
                 )
         for name in self._aliases:
@@ -149,7 +150,7 @@ class Weights:
         first = tensors[name]
         for alias in self._aliases[name]:
             other = tensors[alias]
-            if other.place() != first.place() and other.digest() != first.digest():
+            if other.storage_key() != first.storage_key() and other.digest() != first.digest():
                 raise Error(
                     f"tensors {name!r} and {alias!r} were tied and now differ; "
                     "update them in place, or make them separate before the first round"
@@ -161,16 +162,16 @@ class Weights:
 
 
 def _adapt(model: object) -> Model:
-    # Whoever built a model has imported its library, so neither is imported in vain.
+    # The script has imported its model's library already, so the other library is never imported.
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(model, torch.nn.Module):
-        from ._module import Module
+        from ._torch_model import TorchModel
 
-        return Module(model)
+        return TorchModel(model)
     if isinstance(model, MutableMapping) and "numpy" in sys.modules:
-        from ._arrays import Arrays
+        from ._numpy_model import NumpyModel
 
-        return Arrays(model)
+        return NumpyModel(model)
     raise Error(
         f"the model is a {type(model).__name__} that schedhost cannot read; "
         "pass a torch.nn.Module or a dict of NumPy arrays"
@@ -179,7 +180,7 @@ def _adapt(model: object) -> Model:
 
 def _check_names(names: Collection[str], frozen: set[str]) -> None:
     for name in names:
-        if not isinstance(name, str) or name == _safetensors.METADATA:
+        if not isinstance(name, str) or name == METADATA:
             raise Error(f"{name!r} cannot name a tensor in a safetensors file; use another string")
     for name in frozen:
         if name not in names:

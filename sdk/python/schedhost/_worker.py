@@ -8,11 +8,11 @@ import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from . import _numbers
 from ._error import Error
 from ._exchange import Exchange
-from ._loop import Loop
+from ._numbers import METRICS_PER_MESSAGE, finite_metrics, valid_metrics, whole_number
 from ._round import Round
+from ._round_iterator import RoundIterator
 from ._seeds import Seeds
 from ._session import Session
 from ._weights import Weights
@@ -22,11 +22,13 @@ DEFAULT_LOCAL_STEPS = 100
 
 
 @dataclass
-class _Membership:
+class _ProcessState:
+    """A process has at most one session, which `rounds()` starts."""
+
     session: Session | None = None
 
 
-_membership = _Membership()
+_state = _ProcessState()
 
 
 def rounds(
@@ -55,9 +57,9 @@ def rounds(
     `rounds` and `local_steps` apply only to training alone: outside schedhost, or in a job that
     sets no `rounds`.
     """
-    rounds = _numbers.count("rounds", rounds, least=1)
-    local_steps = _numbers.count("local_steps", local_steps, least=1)
-    seed = None if seed is None else _numbers.count("seed", seed, least=0)
+    rounds = whole_number("rounds", rounds, least=1)
+    local_steps = whole_number("local_steps", local_steps, least=1)
+    seed = None if seed is None else whole_number("seed", seed, least=0)
     weights = Weights(model, frozen)
     exchange = Exchange.from_environment()
     if exchange is None:
@@ -69,14 +71,14 @@ def rounds(
             file=sys.stderr,
         )
         return _train_alone(rounds, local_steps, seed)
-    if _membership.session is not None:
+    if _state.session is not None:
         raise Error(
             "rounds() was called twice in one job; train everything in one loop, "
             "with several models in a torch.nn.ModuleDict, or make a job for each"
         )
-    _membership.session = Session(exchange, weights, seed)
-    atexit.register(_membership.session.end_at_exit)
-    return Loop(_membership.session)
+    _state.session = Session(exchange, weights, seed)
+    atexit.register(_state.session.end_at_exit)
+    return RoundIterator(_state.session)
 
 
 def report(**metrics: object) -> None:
@@ -86,18 +88,18 @@ def report(**metrics: object) -> None:
     is left out with a warning. One that does not describe the saved model, after an early stop or
     a change to the weights, is repeated as `NAME_unsaved_weights`.
     """
-    values = _numbers.metrics(metrics)
+    values = valid_metrics(metrics)
     exchange = Exchange.from_environment()
     if exchange is None:
         print(*(f"{name}={value:.6g}" for name, value in values.items()))
         return
-    if _membership.session is not None:
-        _membership.session.note_report(values)
+    if _state.session is not None:
+        _state.session.record_report(values)
     names = list(values)
-    for start in range(0, len(names), _numbers.METRICS_PER_MESSAGE):
-        part = names[start : start + _numbers.METRICS_PER_MESSAGE]
-        finite = _numbers.finite({name: values[name] for name in part})
-        # An earlier value must not pass for the result of a metric that has become NaN.
+    for start in range(0, len(names), METRICS_PER_MESSAGE):
+        part = names[start : start + METRICS_PER_MESSAGE]
+        finite = finite_metrics({name: values[name] for name in part})
+        # An earlier value must not be mistaken for the result of a metric that has become NaN.
         withdrawn = [name for name in part if name not in finite]
         if withdrawn:
             exchange.send("withdraw", names=withdrawn)
@@ -107,16 +109,16 @@ def report(**metrics: object) -> None:
 def is_leader() -> bool:
     """Returns whether this is the one process that should evaluate and save.
 
-    After the loop over `rounds()` it is the survivor that the host chose. Before that, and in a job
+    After the loop over `rounds()` it is the worker that the host chose. Before that, and in a job
     without rounds, it is rank 0. Outside schedhost it is always true.
     """
     if Exchange.from_environment() is None:
         return True
-    session = _membership.session
+    session = _state.session
     if session is not None:
         # The script has caught the exception that ended its loop, and is about to evaluate.
         if session.is_abandoned and sys.exc_info()[0] is None:
-            session.leave()
+            session.stop_early()
         if session.is_leader is not None:
             return session.is_leader
     return (os.environ.get("RANK") or os.environ.get("SCHEDHOST_RANK", "0")) == "0"

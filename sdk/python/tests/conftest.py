@@ -3,10 +3,10 @@ import os
 
 import pytest
 
-pytest.register_assert_rewrite("stand_in")
+pytest.register_assert_rewrite("fake_host")
 
+from fake_host import Host  # noqa: E402
 from schedhost import _numbers, _worker  # noqa: E402
-from stand_in import Host  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -15,7 +15,7 @@ def outside_schedhost(monkeypatch):
     for name in list(os.environ):
         if name.startswith(("SCHEDHOST_", "MNIST_")) or name == "RANK":
             monkeypatch.delenv(name)
-    monkeypatch.setattr(_worker, "_membership", _worker._Membership())
+    monkeypatch.setattr(_worker, "_state", _worker._ProcessState())
     monkeypatch.setattr(_numbers, "_warned_about", set())
     monkeypatch.setattr(atexit, "register", lambda function, *_: function)
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import schedhost
+from fake_host import WHOLE_WEIGHTS
 
 DTYPES = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]
 
@@ -52,7 +53,7 @@ def test_a_round_makes_no_copy_of_the_model(host):
     loop = schedhost.rounds(model)
     tracemalloc.start()
     next(loop)
-    host.order("finish", leader=True, patch=False)
+    host.command("finish", leader=True, patch=False, **WHOLE_WEIGHTS)
     list(loop)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()

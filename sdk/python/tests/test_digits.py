@@ -1,6 +1,6 @@
 import numpy as np
 
-from stand_in import EXAMPLES, run_job
+from fake_host import EXAMPLES, run_job
 
 
 def test_four_workers_learn_the_digits_from_different_data(tmp_path):

@@ -12,8 +12,8 @@ AHEAD = {"steps": 4, "seconds": None, "seed": 77}
 
 
 @pytest.fixture(autouse=True)
-def peek_at_every_step(monkeypatch):
-    monkeypatch.setattr(_exchange, "_PEEK_PAUSE", 0)
+def poll_at_every_step(monkeypatch):
+    monkeypatch.setattr(_exchange, "_POLL_INTERVAL_SECONDS", 0)
 
 
 def weights(w, count, ids=(1, 2)):
@@ -21,7 +21,7 @@ def weights(w, count, ids=(1, 2)):
 
 
 def second_round(host, model):
-    """Trains round 1 from 0 to 2, and gives the loop and round 2, which has had no order."""
+    """Trains round 1 from 0 to 2, and gives the loop and round 2, which has had no command."""
     host.train(1, weights(0, 0), ahead=AHEAD)
     loop = schedhost.rounds(model, seed=SEED)
     for _ in next(loop).steps():
@@ -71,13 +71,13 @@ def test_a_result_is_not_replaced_before_the_host_has_gone_on(host):
         assert list(loop) == []
 
 
-@pytest.mark.parametrize("ordered", [2, 3])
-def test_steps_that_build_on_a_result_that_was_left_out_are_dropped(host, ordered):
+@pytest.mark.parametrize("next_round", [2, 3])
+def test_steps_that_build_on_a_result_that_was_left_out_are_dropped(host, next_round):
     model = weights(0, 0)
     loop, rnd = second_round(host, model)
-    host.train(ordered, weights(10, 2), counted=False)
+    host.train(next_round, weights(10, 2), counted=False)
     assert list(rnd.steps()) == [0]
-    assert (next(loop).number, model["w"][0]) == (ordered, 10)
+    assert (next(loop).number, model["w"][0]) == (next_round, 10)
     assert [it["round"] for it in host.messages() if it["type"] == "trained"] == [1]
 
 

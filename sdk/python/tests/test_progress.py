@@ -3,7 +3,7 @@
 import pytest
 
 import schedhost
-from schedhost._progress import Pace
+from schedhost._progress import ProgressReporter
 
 
 def reports(host):
@@ -11,9 +11,9 @@ def reports(host):
 
 
 def test_steps_become_one_message_a_second_and_one_at_the_end(host):
-    pace = Pace()
+    reporter = ProgressReporter()
     for step in range(21):
-        pace.note(step / 8, step, 20)
+        reporter.record(step / 8, step, 20)
     assert reports(host) == [
         {"progress": 0.0},
         {"progress": 0.4, "throughput": 8.0},
@@ -23,20 +23,20 @@ def test_steps_become_one_message_a_second_and_one_at_the_end(host):
 
 
 def test_a_resumed_job_is_not_credited_with_its_earlier_steps(host):
-    pace = Pace()
-    pace.note(0.0, 5000, None)
-    pace.note(0.5, 5001, None)
-    pace.flush()
+    reporter = ProgressReporter()
+    reporter.record(0.0, 5000, None)
+    reporter.record(0.5, 5001, None)
+    reporter.flush()
     assert reports(host) == [{"throughput": 2.0}]
 
 
 def test_throughput_forgets_the_distant_past_and_a_count_that_began_anew(host):
-    pace = Pace()
+    reporter = ProgressReporter()
     for second in range(30):
-        pace.note(second, 100 * min(second, 10) + second, None)
+        reporter.record(second, 100 * min(second, 10) + second, None)
     assert reports(host)[-1] == {"throughput": 1.0}
-    pace.note(30, 0, None)
-    pace.note(31, 3, None)
+    reporter.record(30, 0, None)
+    reporter.record(31, 3, None)
     assert reports(host)[-1] == {"throughput": 3.0}
 
 

@@ -1,4 +1,4 @@
-"""Orders, messages and the loop that the user sees."""
+"""Commands, messages and the loop that the user sees."""
 
 import os
 import random
@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import schedhost
+from fake_host import TIMEOUT, python
 from schedhost._exchange import Exchange
-from stand_in import PATIENCE, python
 
 
 def small(value=0):
@@ -87,34 +87,34 @@ def test_a_late_joiner_only_loads_the_final_model(host):
     assert not schedhost.is_leader()
 
 
-def test_an_order_for_an_earlier_round_is_ignored(host, monkeypatch):
+def test_a_command_for_an_earlier_round_is_ignored(host, monkeypatch):
     noticed = threading.Event()
-    next_order = Exchange.next_order
+    next_command = Exchange.next_command
 
     def watch(exchange):
-        order = next_order(exchange)
-        if order.get("round") == 1:
+        command = next_command(exchange)
+        if command.get("round") == 1:
             noticed.set()
-        return order
+        return command
 
     def script():
         host.receive("ready")
         host.train(2, small())
         host.receive("trained")
         host.train(1, small())
-        assert noticed.wait(PATIENCE)
+        assert noticed.wait(TIMEOUT)
         host.finish(small())
 
-    monkeypatch.setattr(Exchange, "next_order", watch)
+    monkeypatch.setattr(Exchange, "next_command", watch)
     with host.running(script):
         assert [rnd.number for rnd in schedhost.rounds(small())] == [2]
 
 
-def test_a_share_order_is_carried_out_once_until_it_changes(host):
+def test_a_share_command_is_carried_out_once_until_it_changes(host):
     def script():
         host.receive("ready")
         host.share()
-        host.order("share", frozen=[])
+        host.command("share", frozen=[])
         host.share(frozen=["base"])
         assert list(host.get("frozen")) == ["base"]
         host.finish(small())
@@ -124,13 +124,13 @@ def test_a_share_order_is_carried_out_once_until_it_changes(host):
     assert [message["type"] for message in host.messages()] == ["ready", "shared", "shared"]
 
 
-def test_each_message_rings_the_bell(host):
-    bell = os.open(host.folder / "bell", os.O_RDONLY | os.O_NONBLOCK)
+def test_each_message_notifies_the_host(host):
+    fifo = os.open(host.folder / "bell", os.O_RDONLY | os.O_NONBLOCK)
     schedhost.report(a=1)
     schedhost.report(a=2)
-    rings = os.read(bell, 10)
-    os.close(bell)
-    assert rings == b"\n\n"
+    notifications = os.read(fifo, 10)
+    os.close(fifo)
+    assert notifications == b"\n\n"
 
 
 def test_the_worker_exits_when_its_folder_vanishes(host):
@@ -273,7 +273,7 @@ def test_bad_driver_arguments_are_usage_errors(arguments, message):
     assert message in result.stderr
 
 
-def test_an_order_that_a_full_disk_tore_is_passed_over(tmp_path):
+def test_a_command_that_a_full_disk_tore_is_passed_over(tmp_path):
     exchange = Exchange(tmp_path, None)
     share, finish = {"type": "share"}, {"type": "finish"}
     parts = [
@@ -283,6 +283,6 @@ def test_an_order_that_a_full_disk_tore_is_passed_over(tmp_path):
         ('"finish"}\n', finish),
     ]
     for part, expected in parts:
-        with (tmp_path / "orders").open("a") as orders:
-            orders.write(part)
-        assert exchange.current_order() == expected
+        with (tmp_path / "orders").open("a") as commands:
+            commands.write(part)
+        assert exchange.latest_command() == expected

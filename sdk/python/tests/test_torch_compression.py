@@ -17,7 +17,7 @@ def host(join):
 @pytest.fixture(params=[np, torch])
 def library(request, monkeypatch):
     for module in (_codec, _floats):
-        monkeypatch.setattr(module, "library", lambda: request.param)
+        monkeypatch.setattr(module, "array_library", lambda: request.param)
 
 
 def raw(tensor):
@@ -32,11 +32,11 @@ def spread(count):
 @pytest.mark.parametrize(("code", "dtype"), [("BF16", torch.bfloat16), ("F16", torch.float16)])
 def test_either_library_rounds_as_pytorch_does(library, code, dtype):
     values = torch.cat([spread(3000), torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, -0.0, -torch.inf])])
-    written, piece = bytearray(2 * len(values)), range(len(values))
-    floats = _floats.Floats(written, code)
-    floats[piece] = _floats.view(raw(values), "F32")
+    written, chunk = bytearray(2 * len(values)), range(len(values))
+    floats = _floats.FloatView(written, code)
+    floats[chunk] = _floats.view(raw(values), "F32")
     assert written == raw(values.to(dtype))
-    assert floats[piece].tolist() == values.to(dtype).tolist()
+    assert floats[chunk].tolist() == values.to(dtype).tolist()
 
 
 def test_either_library_packs_int8_in_blocks(library):

@@ -5,7 +5,7 @@ import runpy
 import pytest
 import torch
 
-from stand_in import python, run_job
+from fake_host import python, run_job
 
 MODULE = """
 import torch

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from stand_in import EXAMPLES, run_job
+from fake_host import EXAMPLES, run_job
 
 SCRIPT = EXAMPLES / "mnist" / "jobs" / "mnist.py"
 FASHION = "/usr/share/datasets/fashion-mnist"

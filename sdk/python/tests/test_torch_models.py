@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import schedhost
-from stand_in import python
+from fake_host import python
 
 DTYPES = ["float16", "bfloat16", "float32", "float64", "int64", "uint8", "bool"]
 

@@ -16,7 +16,7 @@ from safetensors.numpy import save_file
 import schedhost
 
 out, size = Path(sys.argv[1]), int(os.environ.get("SIZE", "3000"))
-# The second is under half of what int8 can tell from zero, beside the first.
+# The second value is so small beside the first that int8 compression rounds it to zero.
 STEP = np.resize([1, 0.003, -0.5], size)
 
 
@@ -27,9 +27,9 @@ def wait_for(name):
 
 
 def spoil_copy():
-    """As faulty memory might."""
-    [courier] = [it for it in gc.get_objects() if type(it).__name__ == "Courier"]
-    courier._common.tensors["mask"].read()[4] += 1
+    """Corrupts the worker's copy of the global model, as faulty memory might."""
+    [transfer] = [it for it in gc.get_objects() if type(it).__name__ == "WeightTransfer"]
+    transfer._global_model.tensors["mask"].read()[4] += 1
 
 
 model = {

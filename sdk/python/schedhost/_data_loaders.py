@@ -8,23 +8,27 @@ from typing import Any
 from ._error import warn
 
 
-def instances(objects: list[Any], kinds: type | tuple[type, ...]) -> list[Any]:
+def instances_of(objects: list[Any], kinds: type | tuple[type, ...]) -> list[Any]:
     # `isinstance` would ask each object for its class, which runs the code of lazy proxies.
-    return [it for it in objects if issubclass(type(it), kinds)]
+    return [item for item in objects if issubclass(type(item), kinds)]
 
 
 def sampler_generators(torch: Any, objects: list[Any]) -> list[Any]:
     """Returns the generators given to random samplers, as by `DataLoader(generator=...)`."""
-    samplers = instances(objects, _random_samplers(torch))
-    generators = instances([getattr(it, "generator", None) for it in samplers], torch.Generator)
-    return list({id(it): it for it in generators if it is not torch.default_generator}.values())
+    samplers = instances_of(objects, _random_samplers(torch))
+    generators = instances_of(
+        [getattr(item, "generator", None) for item in samplers], torch.Generator
+    )
+    return list(
+        {id(item): item for item in generators if item is not torch.default_generator}.values()
+    )
 
 
 def reshuffle_iterators(torch: Any, objects: list[Any]) -> None:
     """Reshuffles the iterators that chose their order before the generators were reseeded."""
     # PyTorch has no public way to do this, so another version may lack these names.
     try:
-        for iterator in instances(objects, torch.utils.data.dataloader._BaseDataLoaderIter):
+        for iterator in instances_of(objects, torch.utils.data.dataloader._BaseDataLoaderIter):
             sampler = getattr(iterator._index_sampler, "sampler", iterator._index_sampler)
             has_ended = getattr(iterator, "_shutdown", False)
             if isinstance(sampler, _random_samplers(torch)) and not has_ended:
@@ -37,7 +41,7 @@ def reshuffle_iterators(torch: Any, objects: list[Any]) -> None:
 
 
 def _reshuffle(iterator: Any) -> None:
-    # The epoch keeps its length, since the script may count on it.
+    # The epoch keeps its length, since the script may count on item.
     yielded = iterator._num_yielded
     iterator._sampler_iter = islice(iterator._index_sampler, yielded, None)
     # The loader's processes have already fetched some batches in the old order.

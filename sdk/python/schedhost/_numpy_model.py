@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from ._error import Error
-from ._tensor import Fill, Model, Tensor, fold
+from ._tensor import Fill, Model, Tensor, reduce_for_checksum
 
 
-class Arrays(Model):
+class NumpyModel(Model):
     def __init__(self, model: MutableMapping[str, Any]) -> None:
         self._model = model
 
@@ -22,13 +22,13 @@ class Arrays(Model):
             if isinstance(value, np.generic):
                 # Arithmetic on a 0-d array gives a scalar, which cannot be written to.
                 self._model[name] = np.array(value)
-        return {name: _Array(self._model, name) for name in self._model}
+        return {name: _NumpyTensor(self._model, name) for name in self._model}
 
     def commit(self, written: Collection[str]) -> None:
         """Does nothing, because writes have already reached the dict."""
 
 
-class _Array(Tensor):
+class _NumpyTensor(Tensor):
     def __init__(self, model: MutableMapping[str, Any], name: str) -> None:
         if not isinstance(model[name], np.ndarray):
             raise Error(
@@ -38,20 +38,22 @@ class _Array(Tensor):
         self._model = model
         self._name = name
         array = self._array
-        super().__init__(name, _name_of(array.dtype), array.shape, frozen=not array.flags.writeable)
+        super().__init__(
+            name, _dtype_name(array.dtype), array.shape, frozen=not array.flags.writeable
+        )
 
     @property
     def _array(self) -> np.ndarray[Any, Any]:
         array: np.ndarray[Any, Any] = self._model[self._name]
         return array
 
-    def place(self) -> Hashable:
+    def storage_key(self) -> Hashable:
         array = self._array
-        return (array.ctypes.data, self.form, array.strides) if self.size else id(array)
+        return (array.ctypes.data, self.spec, array.strides) if self.size else id(array)
 
     def checksum(self) -> int:
         value = 0
-        for part in fold(np.frombuffer(self.read(), np.uint8), np.int64):
+        for part in reduce_for_checksum(np.frombuffer(self.read(), np.uint8), np.int64):
             value = binascii.crc32(part.data, value)
         return value
 
@@ -68,7 +70,8 @@ class _Array(Tensor):
             array.setflags(write=True)
         except ValueError:
             # The memory itself is read-only, as a mapped file's is, so the entry is replaced.
-            array = self._model[self._name] = np.empty(array.shape, array.dtype)
+            array = np.empty(array.shape, array.dtype)
+            self._model[self._name] = array
         if array.flags.c_contiguous:
             fill(_bytes(array))
         else:
@@ -79,7 +82,7 @@ class _Array(Tensor):
 
 
 @lru_cache
-def _name_of(dtype: np.dtype[Any]) -> str:
+def _dtype_name(dtype: np.dtype[Any]) -> str:
     """Returns the dtype's name, cached because NumPy is slower at this than at a small copy."""
     return str(dtype)
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from schedhost import _twister
+from schedhost import _mersenne_twister
 
 
 @pytest.mark.parametrize("draws", [0, 1, 5000])
@@ -13,4 +13,6 @@ def test_only_a_chosen_seed_is_recognised(seed, draws):
     generator = random.Random(seed)
     for _ in range(draws):
         generator.random()
-    assert _twister.was_seeded(_twister.words_of(generator), 20) == (seed is not None)
+    assert _mersenne_twister.was_seeded(_mersenne_twister.state_words(generator), 20) == (
+        seed is not None
+    )

@@ -31,7 +31,7 @@ def is_break(frame: FrameType | None) -> bool:
 
 
 class StopSignals:
-    """Notices a signal to end that the script handles itself, and leaves its handlers alone.
+    """Detects a stop signal that the script handles itself, without replacing its handlers.
 
     A script that answers SIGTERM with `break` has only moments to save its state, and no final
     model is coming, so it must not be made to wait for one.
@@ -48,12 +48,13 @@ class StopSignals:
 
     def has_arrived(self) -> bool:
         with suppress(BlockingIOError):
-            while numbers := os.read(self._reader, 4096):
-                self._has_arrived |= not _STOP_SIGNALS.isdisjoint(numbers)
+            while signal_numbers := os.read(self._reader, 4096):
+                self._has_arrived |= not _STOP_SIGNALS.isdisjoint(signal_numbers)
         return self._has_arrived
 
     def _listen(self) -> None:
-        # Only the main thread may do this, and an event loop that listens already keeps its place.
+        # Python writes the number of each signal to the wakeup descriptor. Only the main thread may
+        # set that descriptor, and one that an event loop has set is put back.
         with suppress(ValueError):
             previous = signal.set_wakeup_fd(self._writer, warn_on_full_buffer=False)
             if previous != -1:

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from ._error import Error
-from ._tensor import Fill, Model, Tensor, fold
+from ._tensor import Fill, Model, Tensor, reduce_for_checksum
 
-_PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+_PARALLEL_WRAPPERS = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 
 
-class Module(Model):
+class TorchModel(Model):
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
         self._state: dict[str, Any] = {}
@@ -27,30 +27,31 @@ class Module(Model):
     def tensors(self) -> dict[str, Tensor]:
         self._state = self._module.state_dict(keep_vars=True)
         self._extra_keys = {}
-        own = {id(t) for t in (*self._module.parameters(), *self._module.buffers())}
+        registered = {id(t) for t in (*self._module.parameters(), *self._module.buffers())}
         tensors: dict[str, Tensor] = {}
         for key, value in self._state.items():
             if not torch.is_tensor(value):
                 continue
             name, layer = self._locate(key)
-            if id(value) not in own:
+            if id(value) not in registered:
                 self._extra_keys[name] = key
             if isinstance(value, torch.nn.Parameter):
                 frozen = not value.requires_grad
             else:
                 # A buffer needs no gradient either, but training changes it. The rest of a frozen
                 # layer's state, such as the scales of quantised weights, belongs with its weights.
-                frozen = id(value) not in own and _is_frozen(layer)
+                frozen = id(value) not in registered and _is_frozen(layer)
             if frozen and value.is_floating_point():
                 # bitsandbytes casts a frozen bias to the dtype of each input that it gets.
                 self._frozen_dtypes.setdefault(name, value.dtype)
             dtype = self._frozen_dtypes.get(name, value.dtype)
-            tensors[name] = _Tensor(name, value, dtype, frozen=frozen)
+            tensors[name] = _TorchTensor(name, value, dtype, frozen=frozen)
         return tensors
 
     def commit(self, written: Collection[str]) -> None:
-        # Extra state and what state-dict hooks return may be copies, which the module must be
-        # given back. It gets nothing else, since a quantised layer cannot load its own state.
+        # Extra state and the results of state-dict hooks may be copies, so they must be loaded back
+        # into the module. Other tensors are not loaded, because a quantised layer cannot load its
+        # own state.
         keys = [self._extra_keys[name] for name in written if name in self._extra_keys]
         if keys:
             state: Any = OrderedDict((key, self._state[key]) for key in keys)
@@ -65,7 +66,9 @@ class Module(Model):
         layer = self._module
         owner: object = self._module
         for part in path:
-            if part != "_orig_mod" and not (part == "module" and isinstance(owner, _PARALLEL)):
+            if part != "_orig_mod" and not (
+                part == "module" and isinstance(owner, _PARALLEL_WRAPPERS)
+            ):
                 kept.append(part)
             owner = getattr(owner, part, None)
             if isinstance(owner, torch.nn.Module):
@@ -78,7 +81,7 @@ def _is_frozen(layer: torch.nn.Module) -> bool:
     return bool(parameters) and not any(parameter.requires_grad for parameter in parameters)
 
 
-class _Tensor(Tensor):
+class _TorchTensor(Tensor):
     """A tensor that is read and written as `dtype`."""
 
     def __init__(
@@ -90,8 +93,11 @@ class _Tensor(Tensor):
                 "initialise it first, for a lazy module by running one batch through it"
             )
         # A subclass that dispatches for itself, such as a sharded tensor, has no plain memory.
-        plain: object = torch.Tensor.__torch_dispatch__
-        if tensor.layout != torch.strided or type(tensor).__torch_dispatch__ is not plain:
+        default_dispatch: object = torch.Tensor.__torch_dispatch__
+        if (
+            tensor.layout != torch.strided
+            or type(tensor).__torch_dispatch__ is not default_dispatch
+        ):
             raise Error(
                 f"tensor {name!r} is sparse, sharded or otherwise not a plain tensor; "
                 "make it dense, train without FSDP2 or tensor parallelism, "
@@ -105,29 +111,36 @@ class _Tensor(Tensor):
         self._tensor = tensor
         self._dtype = dtype
 
-    def place(self) -> Hashable:
+    def storage_key(self) -> Hashable:
         tensor = self._tensor
         if not self.size:
             return id(tensor)
-        return (tensor.device, tensor.data_ptr(), self.form, tensor.stride())
+        return (tensor.device, tensor.data_ptr(), self.spec, tensor.stride())
 
     def checksum(self) -> int:
         if not self.size:
             return 0
-        data = self._plain().reshape(-1).as_strided((self._tensor.numel(),), (1,)).view(torch.uint8)
+        data = (
+            self._row_major()
+            .reshape(-1)
+            .as_strided((self._tensor.numel(),), (1,))
+            .view(torch.uint8)
+        )
         if data.storage_offset() % 8:
-            data = data.clone()  # Only aligned bytes can be viewed as 64-bit words.
+            # Only aligned bytes can be viewed as 64-bit words.
+            data = data.clone()
         value = 0
-        for part in fold(data, torch.int64):
+        for part in reduce_for_checksum(data, torch.int64):
             value = binascii.crc32(_bytes(part.cpu()), value)
         return value
 
     def read(self) -> memoryview:
-        return _bytes(self._plain().cpu())
+        return _bytes(self._row_major().cpu())
 
     def write(self, fill: Fill) -> None:
-        tensor = staged = self._tensor.detach()
-        if tensor.device.type != "cpu" or not self._is_plain():
+        tensor = self._tensor.detach()
+        staged = tensor
+        if tensor.device.type != "cpu" or not self._is_row_major():
             staged = torch.empty(tensor.shape, dtype=self._dtype, device="cpu")
         fill(_bytes(staged))
         for dimension, stride in enumerate(tensor.stride()):
@@ -139,15 +152,16 @@ class _Tensor(Tensor):
             # A copy onto itself moves nothing, but tells autograd that the values changed.
             tensor.copy_(staged)
 
-    def _is_plain(self) -> bool:
+    def _is_row_major(self) -> bool:
+        """Returns whether the tensor's memory holds exactly the bytes that are exchanged."""
         tensor = self._tensor
         is_lazy_view = tensor.is_conj() or tensor.is_neg()
         return tensor.dtype == self._dtype and tensor.is_contiguous() and not is_lazy_view
 
-    def _plain(self) -> torch.Tensor:
+    def _row_major(self) -> torch.Tensor:
         """Returns the values in row-major order on the same device, copying only if needed."""
         tensor = self._tensor.detach()
-        if self._is_plain():
+        if self._is_row_major():
             return tensor
         return tensor.resolve_conj().resolve_neg().to(self._dtype).contiguous()
 
@@ -157,5 +171,6 @@ def _bytes(contiguous: torch.Tensor) -> memoryview:
     if not size:
         return memoryview(bytearray())
     memory: Any = (ctypes.c_ubyte * size).from_address(contiguous.data_ptr())
-    memory.owner = contiguous  # Keeps the tensor alive for as long as the view is.
+    # This reference keeps the tensor alive for as long as the view exists.
+    memory.owner = contiguous
     return memoryview(memory).cast("B")

@@ -8,12 +8,12 @@ import traceback
 from collections.abc import Iterator
 from typing import NoReturn
 
-from ._leaving import is_break
+from ._early_stop import is_break
 from ._round import Round
 from ._session import Session
 
 
-class Loop(Iterator[Round]):
+class RoundIterator(Iterator[Round]):
     """Yields a session's rounds, and finishes the session when a `for` loop is left early."""
 
     def __init__(self, session: Session) -> None:
@@ -33,20 +33,20 @@ class Loop(Iterator[Round]):
                 yield rnd
             except GeneratorExit:
                 if is_break(sys._getframe().f_back):
-                    self._leave_or_exit()
+                    self._stop_early_or_exit()
                 else:
                     self._session.is_abandoned = True
                 raise
 
     def close(self) -> None:
         """Leaves the loop early, as a `break` does."""
-        self._session.leave()
+        self._session.stop_early()
 
-    def _leave_or_exit(self) -> None:
+    def _stop_early_or_exit(self) -> None:
         # Python ignores an exception from a generator that it is closing, and the script would go
         # on with the wrong weights.
         try:
-            self._session.leave()
+            self._session.stop_early()
         except SystemExit as request:
             if request.code is None or isinstance(request.code, int):
                 _exit_now(request.code or 0)

@@ -16,11 +16,12 @@ import safetensors.numpy
 
 SDK = Path(__file__).resolve().parents[1]
 EXAMPLES = SDK.parents[1] / "examples"
-PATIENCE = 120
+TIMEOUT = 120
+WHOLE_WEIGHTS = {"counted": False, "compress": None, "update": None}
 
 
 class Host:
-    """Gives one worker its orders. `files` is safetensors.numpy or safetensors.torch."""
+    """Gives one worker its commands. `files` is safetensors.numpy or safetensors.torch."""
 
     def __init__(self, folder, *, rank=0, world_size=1, rounds=2, files=safetensors.numpy):
         folder.mkdir()
@@ -45,7 +46,7 @@ class Host:
         return [json.loads(line) for line in lines]
 
     def receive(self, kind):
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while True:
             ended = self.worker_ended()
             if unread := self.messages()[self.received :]:
@@ -67,19 +68,19 @@ class Host:
         (self.folder / "next").write_bytes(data)
         (self.folder / "next").replace(self.folder / name)
 
-    def order(self, kind, **fields):
-        with (self.folder / "orders").open("a") as orders:
-            orders.write(json.dumps({"type": kind, **fields}) + "\n")
+    def command(self, kind, **fields):
+        with (self.folder / "orders").open("a") as commands:
+            commands.write(json.dumps({"type": kind, **fields}) + "\n")
 
     def share(self, frozen=()):
-        self.order("share", frozen=list(frozen))
+        self.command("share", frozen=list(frozen))
         self.receive("shared")
         return self.get()
 
     def train(self, number, weights, *, steps=2, patch=None, **fields):
         self._send(weights, patch)
         seed = 1000 * self.rank + number
-        self.order(
+        self.command(
             "train",
             round=number,
             rounds=self.rounds,
@@ -87,12 +88,12 @@ class Host:
             seconds=None,
             seed=seed,
             patch=bool(patch),
-            **{"counted": False, "update": None, **fields},
+            **{**WHOLE_WEIGHTS, "ahead": None, **fields},
         )
 
     def finish(self, weights, *, leader=True, patch=None):
         self._send(weights, patch)
-        self.order("finish", leader=leader, patch=bool(patch))
+        self.command("finish", leader=leader, patch=bool(patch), **WHOLE_WEIGHTS)
 
     def _send(self, weights, patch):
         self.put("weights.safetensors", self.files.save(weights))
@@ -107,7 +108,7 @@ class Host:
             try:
                 script()
             except BaseException:
-                shutil.rmtree(self.folder)  # Stops a worker that waits for an order.
+                shutil.rmtree(self.folder)  # Stops a worker that waits for a command.
                 raise
 
         with ThreadPoolExecutor(1) as pool:
@@ -162,7 +163,7 @@ def python(*arguments, **variables):
         env=environment(**variables),
         capture_output=True,
         text=True,
-        timeout=PATIENCE,
+        timeout=TIMEOUT,
     )
 
 
@@ -181,5 +182,5 @@ def run_job(folder, arguments, *, workers, rounds, steps, **variables):
             host.worker_ended = lambda process=process: process.poll() is not None
             processes.append(process)
         model, history = run_rounds(hosts, steps=steps)
-        assert [process.wait(PATIENCE) for process in processes] == [0] * workers
+        assert [process.wait(TIMEOUT) for process in processes] == [0] * workers
     return hosts, model, history
