@@ -1,9 +1,16 @@
 //! The calls to cloud adapters, and their replies. `wit/cloud.wit` explains each field.
 
+mod fault;
+mod rules;
+
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
+pub use self::{
+    fault::Fault,
+    rules::{CloudRules, boot_grace},
+};
 use crate::{MarketId, Offer, PluginRef, Query, RentalId, Timestamp, access::Credential};
 
 /// The prefix of every label that schedhost puts on a rented machine.
@@ -19,62 +26,6 @@ pub struct CloudSpec {
     /// The user's project.
     pub folder: PathBuf,
     pub rules: CloudRules,
-}
-
-/// How the host deals with one cloud.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct CloudRules {
-    /// The longest interval between two polls of a machine that is starting or being destroyed.
-    pub poll: Duration,
-    /// How long a machine may take to accept the host's first login.
-    pub boot: Duration,
-    /// How long after an unanswered order its machine is still expected.
-    pub settle: Duration,
-    /// How long a machine may be unreachable while its provider says that it runs.
-    pub lost_after: Duration,
-    /// How long a machine with no work and no host goes on running.
-    pub unattended: Duration,
-    /// The longest that a machine is kept.
-    pub expiry: Duration,
-    /// Whether a job's `max_run` or `estimate` may exceed `expiry`, because the user set none.
-    pub jobs_may_outlast_expiry: bool,
-    /// How long the budget pays for the disk of a machine that has stopped with results on it.
-    pub keep_disk: Duration,
-    pub min_reliability: f64,
-    /// The lowest acceptable bandwidth, in megabits a second.
-    pub min_bandwidth: f64,
-    /// Whether the cloud's machines can reach each other.
-    pub peers: bool,
-}
-
-impl Default for CloudRules {
-    fn default() -> Self {
-        Self {
-            poll: Duration::from_secs(10),
-            boot: Duration::from_secs(15 * 60),
-            settle: Duration::from_secs(90),
-            lost_after: Duration::from_secs(5 * 60),
-            unattended: Duration::from_secs(15 * 60),
-            expiry: Duration::from_secs(24 * 3600),
-            jobs_may_outlast_expiry: false,
-            keep_disk: Duration::from_hours(3 * 24),
-            min_reliability: 0.9,
-            min_bandwidth: 50.0,
-            peers: true,
-        }
-    }
-}
-
-impl CloudRules {
-    /// Returns how long a watchdog waits for the host after a boot before it acts on an old expiry.
-    pub fn boot_grace(&self) -> Duration {
-        boot_grace(self.unattended)
-    }
-}
-
-/// Returns [`CloudRules::boot_grace`] for a cloud with this `unattended` setting.
-pub fn boot_grace(unattended: Duration) -> Duration {
-    unattended.clamp(Duration::from_secs(20), Duration::from_mins(5))
 }
 
 /// A call to make, once the records that came with it are durable.
@@ -114,6 +65,22 @@ pub enum CloudReply {
     Done,
 }
 
+impl CloudReply {
+    pub(crate) fn into_offers(self) -> Result<Vec<Offer>, Fault> {
+        match self {
+            Self::Offers(offers) => Ok(offers),
+            _ => Err(Fault::wrong_reply()),
+        }
+    }
+
+    pub(crate) fn into_listing(self) -> Result<Listing, Fault> {
+        match self {
+            Self::Listing(listing) => Ok(listing),
+            _ => Err(Fault::wrong_reply()),
+        }
+    }
+}
+
 /// An order for a machine, without the key and the watchdog, which the runtime adds.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Purchase {
@@ -124,21 +91,6 @@ pub struct Purchase {
     /// When the machine must be gone. The watchdog is told the lease's expiry at the first login.
     pub expiry: Option<Timestamp>,
     pub unattended: Duration,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
-#[serde(rename_all = "snake_case")]
-pub enum Fault {
-    #[error("{0}")]
-    Unavailable(String),
-    #[error("{0}")]
-    Busy(String),
-    #[error("{0}")]
-    Denied(String),
-    #[error("{0}")]
-    Invalid(String),
-    #[error("{0}")]
-    Unknown(String),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -154,6 +106,13 @@ pub struct Instance {
     pub spot: Option<bool>,
     pub stopped_at: Option<Timestamp>,
     pub labels: BTreeMap<String, String>,
+}
+
+impl Instance {
+    /// Returns the provider's last report on the download of the image, if that is under way.
+    pub(crate) fn loading(&self) -> Option<&str> {
+        self.labels.get("loading").map(String::as_str)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -1,18 +1,18 @@
 //! A rental's stored record, which holds all that is needed to find the machine again and to work
 //! out its cost.
 
+mod id;
+
 use std::{fmt, time::Duration};
 
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::{CloudOffer, Enforcer, ExpectedTraffic, Instance, JobId, Lease, Purpose, Timestamp};
-
-/// A rental's number within its state folder, counted from 1 and never reused.
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
-)]
-pub struct RentalId(pub u64);
+pub use self::id::RentalId;
+use crate::{
+    CloudOffer, CloudRules, Enforcer, ExpectedTraffic, Instance, Job, JobId, Lease, Purpose,
+    Timestamp, dollars, format_duration, lease::WIND_DOWN,
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Rental {
@@ -145,8 +145,29 @@ impl Rental {
         format!("{}-{}", self.cloud_offer.cloud, self.id.0)
     }
 
+    /// Describes what is ordered, with its price and time limit if it costs money.
+    pub(crate) fn describe_order(&self) -> String {
+        let offer = &self.cloud_offer.offer;
+        let Some(lease) = self.lease else { return offer.to_string() };
+        let limit = format_duration(lease.wind_down.since(self.times.ordered));
+        format!("{offer} at {} an hour, for at most {limit}", dollars(self.price))
+    }
+
     pub fn current_assignments(&self) -> impl Iterator<Item = &SlotAssignment> {
         self.assignments.iter().filter(|assignment| assignment.until.is_none())
+    }
+
+    /// Ends the current assignments that `leaves` selects.
+    pub(crate) fn end_assignments(
+        &mut self,
+        leaves: impl Fn(&SlotAssignment) -> bool,
+        now: Timestamp,
+    ) {
+        for assignment in &mut self.assignments {
+            if assignment.until.is_none() && leaves(assignment) {
+                assignment.until = Some(now);
+            }
+        }
     }
 
     /// Returns each job that has or had a slot on the rental.
@@ -236,6 +257,43 @@ impl Rental {
         self.lease.is_some()
             && self.cloud_offer.offer.enforcer != Enforcer::Provider
             && !self.is_for_download()
+    }
+
+    /// Returns how long the rental may run in all, if there is money for that.
+    pub(crate) fn term_under(&self, rules: &CloudRules) -> Duration {
+        let term = self.term.unwrap_or(rules.expiry);
+        term.min(self.cloud_offer.offer.lasts.unwrap_or(Duration::MAX))
+    }
+
+    /// Returns whether the term is shorter than the cloud's `expiry` because the jobs need no more.
+    pub(crate) fn has_fitted_term(&self, rules: &CloudRules) -> bool {
+        self.term.is_some_and(|term| term < rules.expiry)
+    }
+
+    /// Returns the term that the rental needs for a job with this `assignment`, or zero if the
+    /// job's `max_run` fits in the present term.
+    pub(crate) fn term_for(
+        &self,
+        job: &Job,
+        assignment: &SlotAssignment,
+        rules: &CloudRules,
+        now: Timestamp,
+    ) -> Duration {
+        let own_term = job.spec.term(&self.cloud_offer.offer, rules, 0);
+        let Some(max_run) = job.spec.max_run else { return own_term };
+        let launched = job.open_attempt().and_then(|attempt| attempt.launched);
+        let run_left = launched.map_or(max_run, |launched| (launched + max_run).since(now));
+        let ran = self.running_time(now);
+        if run_left.saturating_add(ran + WIND_DOWN) <= self.term.unwrap_or(rules.expiry) {
+            return Duration::ZERO;
+        }
+        // A job that is stuck in its setup must not keep a machine for ever.
+        let most = if rules.jobs_may_outlast_expiry {
+            assignment.from.since(self.times.ordered) + own_term.max(rules.expiry)
+        } else {
+            rules.expiry
+        };
+        (ran + own_term).min(most)
     }
 
     /// Returns how long the machine has run. It cannot have run beyond an expiry that its provider

@@ -1,28 +1,38 @@
-//! The rental state machine. It knows nothing of jobs but their ids.
+//! Rents machines, and manages each until it is destroyed. It knows nothing of jobs but their ids.
 //!
-//! `calls` decides which cloud calls to make, and `answers` and `listings` handle the replies.
-//! `logins` handles what the host learns over SSH. `budget` keeps the accounts, `leases` decides
-//! how long a machine may be kept, and `markets` holds the offers.
+//! [`Provisioner`] routes between parts that own their state. `rentals` holds a state machine for
+//! each live rental, and the records of the ended ones. `accounts` holds each cloud's rules and
+//! schedules its listings, and `markets` holds the offers. `budget` and `listings` have no state:
+//! they work out what is left to spend, and whose a listed machine is.
 
-mod answers;
+mod accounts;
 mod budget;
-mod calls;
-mod leases;
+mod ended_rentals;
 mod listings;
-mod logins;
+mod live_rental;
 mod markets;
+mod outputs;
+mod rentals;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
+use std::{collections::BTreeMap, time::Duration};
+
+use itertools::Itertools;
+
+pub use self::budget::Budget;
+pub(crate) use self::outputs::{REVOKED_REASON, RentalEvent};
+use self::{
+    accounts::CloudAccounts,
+    budget::{Balance, BudgetState, Funds},
+    listings::{Identity, InstanceMatcher},
+    live_rental::LiveRental,
+    markets::Markets,
+    outputs::Output,
+    rentals::Rentals,
 };
-
-pub use budget::Budget;
-use markets::Markets;
-
 use crate::{
-    Cause, CloudRequest, CloudRules, End, JobId, Level, Rental, RentalId, RentalStage, RentalTimes,
-    SlotAssignment, Timestamp, dollars, format_duration,
+    Cause, CloudOffer, CloudReply, CloudRequest, CloudRules, Contact, Defect, ExpectedTraffic,
+    Fault, InstanceStatus, JobId, Level, Listing, MarketId, Offer, RemainingBudget, Rental,
+    RentalId, RentalStage, RentalTimes, SlotAssignment, Subject, Timestamp,
 };
 
 #[derive(Default)]
@@ -31,145 +41,51 @@ pub(crate) struct Provisioner {
     /// The prefix of the labels of this state folder's rentals.
     pub label_prefix: String,
     pub budget: Budget,
-    accounts: BTreeMap<String, CloudAccount>,
-    live: BTreeMap<RentalId, RentalEntry>,
-    /// The ended rentals, which are kept to recognise a machine that turns up late.
-    ended: Vec<Rental>,
-    /// The total cost of the ended rentals.
-    spent: f64,
-    last_id: u64,
+    accounts: CloudAccounts,
+    rentals: Rentals,
     pub markets: Markets,
-    unsaved: BTreeSet<RentalId>,
     pub events: Vec<(RentalId, RentalEvent)>,
     /// Records to store, and then calls to make.
     pub records: BTreeMap<RentalId, Rental>,
     pub requests: Vec<CloudRequest>,
 }
 
-/// The state of our account with one cloud.
-#[derive(Default)]
-struct CloudAccount {
-    rules: CloudRules,
-    /// Why nothing more is rented on this cloud.
-    halted: Option<String>,
-    list_due: Option<Timestamp>,
-    /// When the listing that is under way was asked for.
-    listing_started: Option<Timestamp>,
-    /// The host may not exit until it has made a listing at or after this time.
-    required_listing: Option<Timestamp>,
-    /// Why the last listing failed or was incomplete, and how many in a row have been.
-    listing_error: Option<(String, u32)>,
+/// Time.
+impl Provisioner {
+    pub fn set_time(&mut self, now: Timestamp) {
+        let lateness = self.next_wake().map_or(Duration::ZERO, |due| now.since(due.max(self.now)));
+        self.rentals.set_time(now, lateness);
+        self.now = now;
+    }
+
+    pub fn next_wake(&self) -> Option<Timestamp> {
+        let wakes =
+            [self.accounts.next_listing(), self.rentals.next_wake(), self.markets.next_wake()];
+        wakes.into_iter().flatten().min()
+    }
+
+    /// Acts on every limit that has passed, and makes the calls that are due.
+    pub fn advance(&mut self) {
+        let mut balance = self.balance();
+        if let Some(overrun) = balance.overrun() {
+            self.rentals.recover_overrun(overrun);
+            balance = self.balance();
+        }
+        for id in self.live().map(|rental| rental.id).collect_vec() {
+            self.update(id, |live, funds| live.advance(balance.state(), funds));
+        }
+        self.requests.extend(self.accounts.start_due_listings(self.now));
+        self.requests.extend(self.markets.start_due_searches(self.now));
+    }
 }
 
-/// A live rental's stored record, together with the state that can be rebuilt after a restart.
-#[derive(Default)]
-struct RentalEntry {
-    rental: Rental,
-    rules: CloudRules,
-    /// When the call that is under way was made.
-    call_started: Option<Timestamp>,
-    /// When the next call is to be made.
-    due: Option<Timestamp>,
-    /// The number of calls since the stage began. The delay between calls grows with it.
-    tries: u32,
-    /// When the rental's stage began, or when this host started if that was later.
-    since: Timestamp,
-    /// Whether the provider may have received the order, though no answer came.
-    unanswered: bool,
-    /// When the last complete listing that lacked the unanswered order was asked for.
-    last_missing_at: Option<Timestamp>,
-    /// Whether the provider has agreed to destroy the machine.
-    destroyed: bool,
-    logged_in: bool,
-    /// Since when, and why, the host cannot log in.
-    login_failure: Option<(Timestamp, String)>,
-    /// The provider's last error, or the reason why the machine is parked.
-    provider_error: Option<String>,
-    /// When the last call that was answered was made.
-    observed: Option<Timestamp>,
-    /// Whether to poll again as soon as the call under way is answered.
-    poll_again: bool,
-    /// The number of calls in a row that have failed.
-    faults: u32,
-    /// Since when the machine's members have worked without a download of their results.
-    unsaved_since: Option<Timestamp>,
-    /// The time that the machine gets to start beyond the cloud's `boot`, while it loads its image
-    /// or waits for its GPUs.
-    extra_boot: Duration,
-    /// Whether the last call to start the machine is known to have done nothing.
-    start_refused: bool,
-    /// When the machine was last found parked. A long gap shows that the host was away, and the
-    /// machine is then not destroyed just because its lease has run out.
-    last_seen_stopped: Option<Timestamp>,
-}
-
-/// The reason given for a revocation. It follows the machine's name in a message.
-pub(crate) const REVOKED_REASON: &str = "was taken back by its provider";
-
-/// An event about a rental that the scheduler must handle.
-pub(crate) enum RentalEvent {
-    /// The rental's jobs are to be given this note, which follows the machine's name.
-    Note(Level, String),
-    Ready,
-    /// The rental is ending, and its members can still be stopped gracefully.
-    Draining,
-    /// The provider revoked the rental while it drained, after its end already had another cause.
-    RevokedWhileDraining,
-    /// The machine is gone or is being destroyed, so nothing more can be downloaded from it.
-    Lost,
-    /// The machine failed to start. If `is_permanent`, no other offer would do better.
-    FailedToStart {
-        is_permanent: bool,
-    },
-    /// The provider has answered a call about the rental.
-    Observed,
-    Ended,
-}
-
+/// Clouds and their answers.
 impl Provisioner {
     /// Adds a cloud or changes its rules, and resumes renting on it if that had halted.
     pub fn open(&mut self, cloud: &str, rules: CloudRules) {
-        let account = self.accounts.entry(cloud.to_owned()).or_default();
-        account.rules = rules;
-        account.halted = None;
-        let own = self.live.values_mut().filter(|entry| entry.rental.cloud_offer.cloud == cloud);
-        for entry in own {
-            entry.rules = rules;
-            // The change may have brought a new credential, so a pending call is made at once.
-            entry.due = entry.due.map(|_| self.now);
-        }
+        self.accounts.get_or_add(cloud).open(rules);
+        self.rentals.set_rules(cloud, rules);
         self.markets.retry_searches(cloud);
-    }
-
-    /// Restores a stored rental. Its cloud must be open.
-    pub fn restore(&mut self, rental: Rental) {
-        self.last_id = self.last_id.max(rental.id.0);
-        let account = self.accounts.entry(rental.cloud_offer.cloud.clone()).or_default();
-        account.list_due = Some(self.now);
-        account.required_listing =
-            account.required_listing.max(rental.unanswered_until.filter(|until| *until > self.now));
-        if rental.stage == RentalStage::Ended {
-            self.spent += rental.cost(self.now);
-            return self.ended.push(rental);
-        }
-        let unanswered = rental.stage == RentalStage::Ordering;
-        let id = rental.id;
-        self.track(rental).unanswered = unanswered;
-        if unanswered {
-            self.watch_for_unanswered_order(id);
-        }
-    }
-
-    /// Keeps the host listing the cloud for `settle`, in case an unanswered order made a machine.
-    fn watch_for_unanswered_order(&mut self, id: RentalId) {
-        let now = self.now;
-        let Some(RentalEntry { rental, rules, .. }) = self.edit(id) else { return };
-        rental.unanswered_until = Some(now + rules.settle);
-        let cloud = rental.cloud_offer.cloud.clone();
-        let until = rental.unanswered_until;
-        self.accounts
-            .entry(cloud)
-            .and_modify(|account| account.required_listing = account.required_listing.max(until));
     }
 
     pub fn is_idle(&self) -> bool {
@@ -178,50 +94,149 @@ impl Provisioner {
 
     /// Returns whether something may still be billed.
     pub fn has_work(&self) -> bool {
-        !self.live.is_empty()
-            || self.accounts.values().any(|account| account.required_listing.is_some())
+        self.live().next().is_some() || self.accounts.requires_listing()
     }
 
     pub fn is_checking(&self) -> bool {
-        self.accounts.values().any(|account| {
-            account.listing_started.is_some()
-                || account
-                    .required_listing
-                    .is_some_and(|required_listing| required_listing <= self.now)
-        })
+        self.accounts.is_listing(self.now)
     }
 
     /// Returns each cloud whose last listing failed or was incomplete, with the reason.
     pub fn unlisted(&self) -> impl Iterator<Item = String> {
-        let accounts = self.accounts.iter();
-        accounts.filter_map(|(name, account)| {
-            Some(format!("{name}: {}", account.listing_error.as_ref()?.0))
-        })
+        self.accounts.listing_errors().map(|(cloud, error)| format!("{cloud}: {error}"))
     }
 
     pub fn rules(&self, cloud: &str) -> Option<CloudRules> {
-        self.accounts.get(cloud).map(|account| account.rules)
+        self.accounts.rules(cloud)
     }
 
     pub fn halted(&self, cloud: &str) -> Option<&str> {
-        self.accounts.get(cloud)?.halted.as_deref()
+        self.accounts.halt_reason(cloud)
     }
 
     pub fn any_halted(&self) -> bool {
-        self.accounts.values().any(|account| account.halted.is_some())
+        self.accounts.any_halted()
     }
 
+    pub fn answered(&mut self, cloud: &str, subject: Subject, answer: Result<CloudReply, Fault>) {
+        match subject {
+            Subject::Rental(id) => self.update(id, |live, funds| live.answered(answer, funds)),
+            Subject::Account => self.listed(cloud, answer.and_then(CloudReply::into_listing)),
+            Subject::Market(id) => {
+                self.searched(id, cloud, answer.and_then(CloudReply::into_offers));
+            }
+        }
+    }
+
+    fn searched(&mut self, id: MarketId, cloud: &str, offers: Result<Vec<Offer>, Fault>) {
+        if let Err(Fault::Denied(why) | Fault::Invalid(why)) = &offers
+            && let Some(account) = self.accounts.get_mut(cloud)
+        {
+            account.halt(why.clone());
+            self.markets.mark_cloud_dirty(cloud);
+        }
+        self.markets.searched(id, cloud, offers, self.now);
+    }
+
+    fn listed(&mut self, cloud: &str, listing: Result<Listing, Fault>) {
+        let Some(account) = self.accounts.get_mut(cloud) else { return };
+        let Some(asked) = account.end_listing(&listing) else { return };
+        if let Ok(listing) = listing {
+            let label_prefix = self.label_prefix.clone();
+            let settle = account.rules().settle;
+            let matcher = InstanceMatcher { cloud, label_prefix, settle, asked, now: self.now };
+            self.reconcile(&matcher, listing);
+        }
+        let activity = self.rentals.activity_on(cloud);
+        self.accounts.get_or_add(cloud).schedule_listing(activity, asked, self.now);
+    }
+
+    fn reconcile(&mut self, matcher: &InstanceMatcher, Listing { mut instances, gaps }: Listing) {
+        instances.retain(|instance| instance.status != InstanceStatus::Gone);
+        for instance in &instances {
+            match matcher.identify(instance, &self.rentals) {
+                Identity::Known(id) => self.update(id, |live, _| live.listed(&instance.status)),
+                Identity::Ordered(id) => {
+                    self.update(id, |live, funds| live.found_by_label(instance, funds));
+                }
+                Identity::Stray { rental, reason } => self.add(*rental, Level::Warning, reason),
+                Identity::Ignored => {}
+            }
+        }
+        let complete_at = gaps.is_empty().then_some(matcher.asked);
+        for id in matcher.missing(&instances, &self.rentals) {
+            self.update(id, |live, _| live.missing_from_listing(complete_at));
+        }
+    }
+}
+
+/// Markets and money.
+impl Provisioner {
+    /// Requests a search of a market on each of its clouds, and returns whether the market exists.
+    pub fn search(&mut self, id: MarketId) -> bool {
+        self.markets.request_search(id, &self.accounts, self.now)
+    }
+
+    pub fn offer_list(&self, id: MarketId) -> Option<(Vec<CloudOffer>, Timestamp)> {
+        self.markets.offer_list(id, &self.accounts, &self.rentals, self.now)
+    }
+
+    /// Returns an explanation if a market has been searched and has no available offer.
+    pub fn why_no_offers(&self, id: MarketId) -> Option<String> {
+        self.offer_list(id).filter(|(cloud_offers, _)| cloud_offers.is_empty())?;
+        self.markets.explain_lack_of_offers(id, &self.accounts)
+    }
+
+    pub fn has_match(&self, id: MarketId) -> bool {
+        self.markets.has_match(id)
+    }
+
+    pub fn suits(&self, rental: &Rental, id: MarketId) -> bool {
+        let rules = self.rules(&rental.cloud_offer.cloud);
+        rules.is_some_and(|rules| self.markets.suits(id, rental, &rules))
+    }
+
+    pub fn spent(&self) -> f64 {
+        self.balance().spent()
+    }
+
+    pub fn unspent(&self) -> f64 {
+        self.balance().unspent()
+    }
+
+    /// Returns the shortest time for which a machine is worth renting.
+    pub fn shortest_rental(&self) -> Duration {
+        self.accounts.shortest_rental().max(self.markets.longest_minimum())
+    }
+
+    pub fn remaining_budget(&self) -> RemainingBudget {
+        self.balance().remaining(self.shortest_rental(), self.rentals.money_being_freed(self.now))
+    }
+
+    /// Returns the dollars that a rental could spend on setting up another job, and still run for
+    /// `shortest`.
+    pub fn setup_money(&self, id: RentalId, shortest: Duration) -> f64 {
+        let own = self.rentals.get(id).map_or(0.0, |live| live.spare_money(shortest));
+        self.balance().unreserved().max(0.0) + own
+    }
+
+    fn balance(&self) -> Balance {
+        self.rentals.balance(self.budget, self.now)
+    }
+}
+
+/// Rentals. [`LiveRental`] explains the methods that only pass an input on.
+impl Provisioner {
     pub fn live(&self) -> impl Iterator<Item = &Rental> {
-        self.live.values().map(|entry| &entry.rental)
+        self.rentals.live_records()
     }
 
     pub fn get(&self, id: RentalId) -> Option<&Rental> {
-        self.live.get(&id).map(|entry| &entry.rental)
+        self.rentals.get(id).map(LiveRental::rental)
     }
 
-    /// Returns a rental, whether it is live or has ended.
     pub fn get_live_or_ended(&self, id: RentalId) -> Option<&Rental> {
-        self.get(id).or_else(|| self.ended.iter().rev().find(|rental| rental.id == id))
+        self.rentals.record(id)
     }
 
     pub fn named(&self, machine: &str) -> Option<&Rental> {
@@ -229,199 +244,170 @@ impl Provisioner {
         self.get(id).filter(|rental| rental.machine() == machine)
     }
 
-    /// Returns the rental's current provider error or login error, if it has one.
     pub fn current_error(&self, id: RentalId) -> Option<&str> {
-        let RentalEntry { rental, provider_error, login_failure, .. } = self.live.get(&id)?;
-        let login_failure =
-            login_failure.as_ref().filter(|_| rental.stage != RentalStage::Releasing);
-        provider_error.as_deref().or(login_failure.map(|(_, why)| why.as_str()))
+        self.rentals.get(id)?.current_error()
+    }
+
+    pub fn has_stale_status(&self, id: RentalId, time: Timestamp) -> bool {
+        self.rentals.get(id).is_some_and(|live| live.has_stale_status(time))
+    }
+
+    pub fn latest_wind_down(&self, id: RentalId) -> Option<Timestamp> {
+        self.rentals.get(id)?.latest_wind_down(|| self.balance())
+    }
+
+    /// Returns the rentals that have changed since the last call, and queues their records.
+    pub fn take_changed(&mut self) -> Vec<RentalId> {
+        let ids = self.rentals.take_changed();
+        for &id in &ids {
+            self.records.extend(self.rentals.record(id).map(|rental| (id, rental.clone())));
+        }
+        ids.into_iter().collect()
+    }
+
+    /// Restores a stored rental. Its cloud must be open.
+    pub fn restore(&mut self, rental: Rental) {
+        let id = rental.id;
+        let account = self.accounts.get_or_add(&rental.cloud_offer.cloud);
+        account.list_now(self.now);
+        if let Some(until) = rental.unanswered_until.filter(|until| *until > self.now) {
+            account.require_listing(until);
+        }
+        if rental.stage != RentalStage::Ended {
+            self.markets.mark_cloud_dirty(&rental.cloud_offer.cloud);
+        }
+        self.rentals.add(rental, account.rules(), self.now);
+        self.update(id, |live, _| live.resume());
     }
 
     /// Records the intent to rent. The order goes out once that is stored.
     pub fn order(&mut self, rental: Rental) -> RentalId {
-        let id = self.next_id();
+        let id = self.rentals.next_id();
         // The time keeps a label unique even if the state folder is put back from a backup.
         let label = format!("{}{}-{:x}", self.label_prefix, id.0, self.now.0 / 1000 % (1 << 24));
         let times = RentalTimes { ordered: self.now, ..RentalTimes::default() };
-        let life = rental.lease.map(|lease| format_duration(lease.wind_down.since(self.now)));
-        let price = dollars(rental.price);
-        let terms = life.map(|life| format!(" at {price} an hour, for at most {life}"));
-        let text =
-            format!("is being rented: {}{}", rental.cloud_offer.offer, terms.unwrap_or_default());
-        self.track(Rental { id, label, times, ..rental });
-        self.edit(id);
-        self.note(id, Level::Info, text);
+        let rental = Rental { id, label, times, ..rental };
+        let note = format!("is being rented: {}", rental.describe_order());
+        self.add(rental, Level::Info, note);
         id
     }
 
     pub fn assign(&mut self, id: RentalId, job: JobId, slots: &[u32]) {
-        let assignment = |&slot| SlotAssignment { job, slot, from: self.now, until: None };
-        let assignments: Vec<_> = slots.iter().map(assignment).collect();
-        if let Some(entry) = self.edit(id) {
-            entry.rental.assignments.extend(&assignments);
-        }
+        self.update(id, |live, _| live.assign(job, slots));
     }
 
     pub fn unassign(&mut self, id: RentalId, leaves: impl Fn(&SlotAssignment) -> bool) {
-        let now = self.now;
-        let live = self.live.get_mut(&id).map(|entry| &mut entry.rental);
-        let rental = live.or_else(|| self.ended.iter_mut().rev().find(|rental| rental.id == id));
-        self.unsaved.insert(id);
-        let assignments = rental.into_iter().flat_map(|rental| &mut rental.assignments);
-        for assignment in
-            assignments.filter(|assignment| assignment.until.is_none() && leaves(assignment))
-        {
-            assignment.until = Some(now);
-        }
+        self.rentals.unassign(id, leaves, self.now);
     }
 
     /// Returns whether the rental is in the grace period in which it is kept for the results on it.
     /// With `start`, this starts the period, unless the rental has had one already.
     pub fn keep_for_results(&mut self, id: RentalId, start: bool) -> bool {
-        let Some(entry) = self.live.get_mut(&id) else { return false };
-        if start && entry.rental.kept_for_results_until.is_none() {
-            let span = entry.rules.unattended;
-            let name = entry.rental.machine();
-            entry.rental.kept_for_results_until = Some(self.now + span);
-            self.edit(id);
-            let text =
-                format!("is kept for {}; `schedhost ssh {name}` reaches it", format_duration(span));
-            self.note(id, Level::Warning, text);
-            return true;
+        let Some(rental) = self.get(id) else { return false };
+        if let Some(until) = rental.kept_for_results_until {
+            return until > self.now;
         }
-        entry.rental.kept_for_results_until.is_some_and(|until| until > self.now)
-    }
-
-    /// Releases a rental gracefully. If it is ending already, the first reason is kept.
-    pub fn release(&mut self, id: RentalId, cause: Cause, reason: String) {
-        let is_newly_ending = self.set_end(id, cause, reason);
-        if is_newly_ending {
-            // A machine that is being restarted for its results drains once it accepts the login.
-            let is_due =
-                |it: &Rental| it.stage != RentalStage::Ordering && !it.has_stopped_since_login();
-            if self.get(id).is_some_and(is_due) {
-                self.set_stage(id, RentalStage::Draining);
-            }
-            self.events.push((id, RentalEvent::Draining));
+        if start {
+            self.update(id, |live, _| live.keep_for_results());
         }
+        start
     }
 
     pub fn set_unsaved_since(&mut self, id: RentalId, since: Option<Timestamp>) {
-        self.live.entry(id).and_modify(|entry| entry.unsaved_since = since);
+        self.update(id, |live, _| live.set_unsaved_since(since));
     }
 
-    /// Destroys a rental that is ending, now that its members are gone.
+    pub fn expect_traffic(&mut self, id: RentalId, more: ExpectedTraffic) {
+        self.update(id, |live, funds| live.expect_traffic(more, funds));
+    }
+
+    pub fn lengthen_term(&mut self, id: RentalId, term: Duration) {
+        self.update(id, |live, funds| live.lengthen_term(term, funds));
+    }
+
+    pub fn expire(&mut self, id: RentalId, is_budget_spent: bool) {
+        let state =
+            if is_budget_spent { BudgetState::NearlySpent } else { BudgetState::Sufficient };
+        self.update(id, |live, funds| live.expire(state, funds));
+    }
+
+    pub fn release(&mut self, id: RentalId, cause: Cause, reason: String) {
+        self.update(id, |live, _| live.release(cause, reason));
+    }
+
     pub fn destroy_if_leaving(&mut self, id: RentalId) {
-        if self.get(id).is_some_and(Rental::is_leaving) {
-            self.destroy(id);
-        }
+        self.update(id, |live, _| live.destroy_if_leaving());
     }
 
-    fn next_id(&mut self) -> RentalId {
-        self.last_id += 1;
-        RentalId(self.last_id)
+    pub fn poll_now(&mut self, id: RentalId) {
+        self.update(id, |live, _| live.poll_now());
     }
 
-    fn track(&mut self, rental: Rental) -> &mut RentalEntry {
-        let account = self.accounts.entry(rental.cloud_offer.cloud.clone()).or_default();
-        let next_listing = self.now + account.rules.poll * 3;
-        account.list_due = Some(account.list_due.map_or(next_listing, |due| due.min(next_listing)));
-        self.markets.mark_cloud_dirty(&rental.cloud_offer.cloud);
+    pub fn logged_in(&mut self, id: RentalId) {
+        self.update(id, |live, _| live.logged_in());
+    }
+
+    pub fn logged_out(&mut self, id: RentalId, why: String) {
+        self.update(id, |live, _| live.logged_out(why));
+    }
+
+    pub fn record_contact(&mut self, id: RentalId, contact: Contact) {
+        self.update(id, |live, funds| live.record_contact(contact, funds));
+    }
+
+    pub fn reject(&mut self, id: RentalId, defect: &Defect) {
+        self.update(id, |live, _| live.reject(defect));
+    }
+
+    pub fn correct_offer(&mut self, id: RentalId, cuda: Option<f64>, gpu_defect: Option<Defect>) {
+        self.update(id, |live, _| live.correct_offer(cuda, gpu_defect));
+    }
+
+    /// Adds a rental that has not been stored yet, with a first note for its jobs.
+    fn add(&mut self, rental: Rental, level: Level, note: String) {
         let id = rental.id;
-        self.live.entry(id).or_insert(RentalEntry {
-            rental,
-            rules: account.rules,
-            since: self.now,
-            due: Some(self.now),
-            ..RentalEntry::default()
-        })
-    }
-
-    /// Returns the rental for changing, and marks it to be stored and sent to the policy.
-    fn edit(&mut self, id: RentalId) -> Option<&mut RentalEntry> {
-        let entry = self.live.get_mut(&id)?;
-        self.unsaved.insert(id);
-        Some(entry)
-    }
-
-    /// Returns the rentals that have changed since the last call, and queues their records.
-    pub fn take_changed(&mut self) -> Vec<RentalId> {
-        let ids = Vec::from_iter(std::mem::take(&mut self.unsaved));
-        for id in &ids {
-            self.records.extend(self.get_live_or_ended(*id).map(|rental| (*id, rental.clone())));
-        }
-        ids
-    }
-
-    fn set_stage(&mut self, id: RentalId, stage: RentalStage) {
-        let now = self.now;
-        if let Some(entry) = self.edit(id) {
-            entry.rental.stage = stage;
-            entry.since = now;
-            entry.tries = 0;
-            entry.due = (stage != RentalStage::Ready).then_some(now);
-        }
-    }
-
-    /// Records why the rental ends. Returns false, and keeps the old reason, if it has one already.
-    fn set_end(&mut self, id: RentalId, cause: Cause, reason: String) -> bool {
-        let at = self.now;
-        let Some(entry) = self.edit(id).filter(|entry| entry.rental.end.is_none()) else {
-            return false;
-        };
-        entry.rental.end = Some(End { cause, reason: reason.clone(), at });
-        let is_routine = matches!(cause, Cause::Released | Cause::Unavailable);
-        self.note(id, if is_routine { Level::Info } else { Level::Warning }, reason);
-        true
-    }
-
-    /// Gives a rental up with whatever is on it, and destroys the machine.
-    fn lose(&mut self, id: RentalId, cause: Cause, reason: String) {
-        self.set_end(id, cause, reason);
-        self.count_unread_traffic(id);
-        self.destroy(id);
-    }
-
-    /// Charges a lost machine at least the expected traffic of its setup. Its counters cannot be
-    /// read again, and the setup may have happened since they were last read.
-    fn count_unread_traffic(&mut self, id: RentalId) {
-        if let Some(RentalEntry { rental, .. }) = self.edit(id)
-            && rental.times.ready.is_some()
-            && rental.stage != RentalStage::Releasing
-        {
-            rental.traffic_cost = rental.traffic_cost.max(rental.expected_traffic.setup);
-        }
-    }
-
-    fn destroy(&mut self, id: RentalId) {
-        if self.get(id).is_some_and(|rental| rental.stage != RentalStage::Releasing) {
-            self.set_stage(id, RentalStage::Releasing);
-            self.events.push((id, RentalEvent::Lost));
-        }
-    }
-
-    /// Ends a rental whose machine no longer exists.
-    fn finish(&mut self, id: RentalId) {
-        self.destroy(id);
-        let Some(RentalEntry { mut rental, .. }) = self.live.remove(&id) else { return };
-        rental.stage = RentalStage::Ended;
-        rental.times.gone = Some(self.now);
-        self.spent += rental.cost(self.now);
+        let account = self.accounts.get_or_add(&rental.cloud_offer.cloud);
+        account.list_soon(self.now);
         self.markets.mark_cloud_dirty(&rental.cloud_offer.cloud);
-        let was_last = self.live().all(|other| other.cloud_offer.cloud != rental.cloud_offer.cloud);
-        if let Some(account) = self.accounts.get_mut(&rental.cloud_offer.cloud).filter(|_| was_last)
-        {
-            // One more listing makes sure that the host leaves no machine behind.
-            account.required_listing = account.required_listing.max(Some(self.now));
-            account.list_due = Some(self.now);
-        }
-        self.ended.push(rental);
-        self.unsaved.insert(id);
-        self.events.push((id, RentalEvent::Ended));
+        self.rentals.add(rental, account.rules(), self.now);
+        self.update(id, |live, _| live.announce(level, note));
     }
 
-    /// Sends a note to the rental's jobs. `text` follows the machine's name.
-    fn note(&mut self, id: RentalId, level: Level, text: String) {
-        self.events.push((id, RentalEvent::Note(level, text)));
+    /// Gives an input to a live rental, and passes each of its outputs to the part that it is for.
+    fn update(&mut self, id: RentalId, input: impl FnOnce(&mut LiveRental, &dyn Funds)) {
+        for output in self.rentals.update(id, self.budget, self.now, input) {
+            self.route(id, output);
+        }
+    }
+
+    fn route(&mut self, id: RentalId, output: Output) {
+        let Some(Rental { cloud_offer, .. }) = self.rentals.record(id) else { return };
+        let cloud = &cloud_offer.cloud;
+        let account = self.accounts.get_or_add(cloud);
+        match output {
+            Output::Event(RentalEvent::Ended) => {
+                self.markets.mark_cloud_dirty(cloud);
+                if self.rentals.live_records_on(cloud).next().is_none() {
+                    // One more listing makes sure that the host leaves no machine behind.
+                    account.require_listing(self.now);
+                    account.list_now(self.now);
+                }
+                self.events.push((id, RentalEvent::Ended));
+            }
+            Output::Event(event) => self.events.push((id, event)),
+            Output::Call(call) => {
+                let subject = Subject::Rental(id);
+                self.requests.push(CloudRequest { cloud: cloud.clone(), subject, call });
+            }
+            Output::HaltCloud(reason) => {
+                account.halt(reason);
+                self.markets.mark_cloud_dirty(cloud);
+            }
+            Output::HideOffer { cause, span } => {
+                self.markets.hide_offer(cloud_offer, cause, self.now, span);
+            }
+            Output::ListNow => account.list_now(self.now),
+            Output::RequireListing(time) => account.require_listing(time),
+        }
     }
 }

@@ -15,8 +15,8 @@ const STALE_AFTER: u32 = 5;
 #[derive(Default)]
 pub(super) struct Search {
     pub query: Query,
-    pub offers: Vec<Offer>,
-    pub fault: Option<Fault>,
+    offers: Vec<Offer>,
+    fault: Option<Fault>,
     /// When the policy was last answered, from the cloud or from the known offers.
     pub answered: Option<Timestamp>,
     /// When the policy must next be answered.
@@ -76,12 +76,28 @@ impl Search {
         self.fetched.is_none() && matches!(self.fault, None | Some(Fault::Busy(_)))
     }
 
+    /// Returns the known offers that meet the query.
+    pub fn suitable_offers(&self) -> impl Iterator<Item = &Offer> {
+        self.offers.iter().filter(|offer| self.query.objection(offer).is_none())
+    }
+
+    /// Explains why the search has no offer that can be rented.
+    pub fn explain(&self) -> String {
+        match &self.fault {
+            Some(fault) => fault.to_string(),
+            None if self.is_undecided() => {
+                "its search is delayed, to stay within the provider's quota".into()
+            }
+            None => self.query.explain(&self.offers),
+        }
+    }
+
     pub fn next_wake(&self, limiter: &RateLimiter) -> Option<Timestamp> {
         self.answer_due.into_iter().chain(self.send_time(limiter)).min()
     }
 
     /// Returns when the cloud is to be searched, if that comes before the request lapses.
-    pub fn send_time(&self, limiter: &RateLimiter) -> Option<Timestamp> {
+    fn send_time(&self, limiter: &RateLimiter) -> Option<Timestamp> {
         let wanted_until = self.wanted_until?;
         let backoff =
             if self.priority == Priority::Routine { self.backoff } else { Duration::ZERO };
