@@ -7,20 +7,20 @@ set -- -
 [ ! -r /proc/$$/stat ] || { read -r stat </proc/$$/stat; set -- ${stat##*) }; shift 19; }
 identity="$$ $1 $boot"
 
-is_occupied() { { read -r pid start born <"$1"; } 2>/dev/null && is_alive "$pid" "$start" "$born"; }
+is_locked() { { read -r pid start start_boot <"$1"; } 2>/dev/null && is_alive "$pid" "$start" "$start_boot"; }
 
-# occupy LOCK: holds that file until the request ends. It first waits for a request that outlived
+# hold_lock LOCK: holds that file until the request ends. It first waits for a request that outlived
 # its connection, or its host, and is still at work.
-occupy() {
+hold_lock() {
     busy=$1
-    while is_occupied "$busy"; do sleep 0.1 2>/dev/null || sleep 1; done
+    while is_locked "$busy"; do sleep 0.1 2>/dev/null || sleep 1; done
     trap 'true >"$busy"' EXIT
-    jot "$busy" "$identity
+    write_in_place "$busy" "$identity
 "
 }
 
-# holds MIRROR ID: whether it has that snapshot. It also refreshes the `used` timestamp.
-holds() {
+# has_snapshot MIRROR ID: whether it has that snapshot. It also refreshes the `used` timestamp.
+has_snapshot() {
     held=''
     { read -r held <"$1/id"; } 2>/dev/null || :
     [ "$held" = "$2" ] && { true >"$1/used" || :; }
@@ -48,8 +48,8 @@ link() {
     ln -s "$3" "./$rest"
 }
 
-# existing PATH: the path made absolute, from the home folder.
-existing() {
+# existing_path PATH: the path made absolute, from the home folder.
+existing_path() {
     # shellcheck disable=SC2088
     case $1 in /*) ;; '~/'*) set -- "$HOME/${1#'~/'}" ;; *) set -- "$HOME/$1" ;; esac
     [ -e "$1" ] || fail "$1 does not exist"
@@ -64,24 +64,24 @@ copy_tree() {
 
 # claim_member MEMBER: empties the member's folder of an unfinished copy. If the caller has finished
 # one, which it records by writing `ready`, this prints "ready" and ends the request. For a new folder
-# it sets $begun to the latest pid and the time, from which `is_deserted` starts its search.
+# it sets $begun to the latest pid and the time, from which `has_no_descendants` starts its search.
 claim_member() {
-    occupy "${1%/*}/.${1##*/}"
+    hold_lock "${1%/*}/.${1##*/}"
     [ ! -e "$1/ready" ] || { echo ready; exit 0; }
     begun=''
     # shellcheck disable=SC2034
-    if [ -d "$1" ]; then remove "$1/project" "$1/env" "$1/data"; elif moment; then begun="$latest $now $boot"; fi
+    if [ -d "$1" ]; then remove "$1/project" "$1/env" "$1/data"; elif read_pid_and_uptime; then begun="$latest $now $boot"; fi
 }
 
 # list_files FOLDER FORMAT: a record for each file beneath it, which changes when the file does.
 list_files() { LC_ALL=C TZ=UTC0 find "$1" -exec stat "$stat_option" "$2" {} +; }
 
-# restock MIRROR ID: copies the project ahead of time, for the next member to take by a rename.
-restock() {
+# make_spare_copy MIRROR ID: copies the project ahead of time, for the next member to take by a rename.
+make_spare_copy() {
     cd "$1" || exit
-    ! is_occupied busy || return 0
-    occupy "$PWD/busy"
-    holds . "$2" && [ ! -d "spare-$2" ] || return 0
+    ! is_locked busy || return 0
+    hold_lock "$PWD/busy"
+    has_snapshot . "$2" && [ ! -d "spare-$2" ] || return 0
     remove spare*
     { nice cp -RPp template/project spare && mv spare "spare-$2"; } || remove spare
 }
@@ -109,7 +109,7 @@ drop_versions() {
 retire() {
     cd "$1/members" 2>/dev/null || exit 0
     [ -d ../ended ] || mkdir -p ../ended
-    keep=$2 folders='' litter='' copies=''
+    keep=$2 folders='' leftovers='' copies=''
     shift 2
     export LC_ALL=C
     for pair do
@@ -118,7 +118,7 @@ retire() {
         [ ! -e "$folder/owner" ] || read -r owner <"$folder/owner" || :
         { [ -d "$folder" ] && [ "$owner" = "$member" ]; } || continue
         if [ "$folder" = "$member" ]; then folders="$folders $folder"; else mv "$folder" "../ended/$member"; fi
-        litter="$litter ../members/.$folder $member/*/exchange/*.safetensors"
+        leftovers="$leftovers ../members/.$folder $member/*/exchange/*.safetensors"
         copies="$copies $member"
     done
     # shellcheck disable=SC2086
@@ -129,7 +129,7 @@ retire() {
         [ ! -e "$member/data" ] || [ -e "$member/keep" ] || remove "$member/data"
     done
     # shellcheck disable=SC2086
-    [ -z "$litter" ] || rm -f $litter
+    [ -z "$leftovers" ] || rm -f $leftovers
     # shellcheck disable=SC2012,SC2046
     set -- $(ls -t)
     [ $# -gt "$keep" ] || return 0

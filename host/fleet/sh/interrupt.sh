@@ -57,7 +57,7 @@ release() {
         examine "$pid" && [ "$state" = Z ] || outcome=9
         codes="$codes $((outcome & 127 ? 128 + (outcome & 127) : outcome >> 8))"
     done
-    write codes "$codes"
+    replace_file codes "$codes"
     kill -s "$2" $all || :
     kill -s CONT $all || :
 }

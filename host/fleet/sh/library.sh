@@ -4,7 +4,7 @@
 # LC_ALL=C, which spares a program the loading of a locale.
 exec 3>&1
 unset CDPATH
-# The mark of no member: see `is_deserted`.
+# The mark of no member: see `has_no_descendants`.
 # shellcheck disable=SC3045
 ulimit -S -m 2251799813685248 2>/dev/null
 cd || cd / || exit
@@ -19,19 +19,19 @@ load_environment() {
     [ ! -d /usr/lib/wsl/lib ] || PATH=$PATH:/usr/lib/wsl/lib
 }
 
-# request BOUNDARY SCRIPT: the script's output, then its status and complaints between boundaries.
+# request BOUNDARY SCRIPT: the script's output, then its status and stderr between boundaries.
 request() {
-    complaint=$({ load_environment; set -e; eval "$2"; } 2>&1 >&3 3>&- </dev/null)
-    printf '%s%s %s%s' "$1" "$?" "$complaint" "$1"
+    stderr_text=$({ load_environment; set -e; eval "$2"; } 2>&1 >&3 3>&- </dev/null)
+    printf '%s%s %s%s' "$1" "$?" "$stderr_text" "$1"
 }
 
 # receive BOUNDARY SCRIPT: the same for a script that reads a payload, which the host sends after
 # the first boundary. On failure the shell ends, or it would run the rest of the payload.
 receive() {
     printf '%s' "$1"
-    complaint=$({ set -e; eval "$2"; } 2>&1 >&3 3>&-)
+    stderr_text=$({ set -e; eval "$2"; } 2>&1 >&3 3>&-)
     status=$?
-    printf '%s%s %s%s' "$1" "$status" "$complaint" "$1"
+    printf '%s%s %s%s' "$1" "$status" "$stderr_text" "$1"
     [ "$status" = 0 ] || exit
 }
 
@@ -51,14 +51,14 @@ else
     stat_option=-f stat_record='//%Xp %z %i %Fm %Fc/%N' shared_record='//%Xp %z %i %Fm/%N'
 fi
 
-# jot FILE TEXT: for a file that nobody reads yet.
-jot() {
+# write_in_place FILE TEXT: for a file that nobody reads yet.
+write_in_place() {
     printf '%s' "$2" 2>/dev/null >"$1" || { rm -f "$1"; fail "cannot write $1 (is the disk full?)"; }
 }
 
-# write FILE TEXT: replaces FILE, whole or not at all.
-write() {
-    jot "$1.$$" "$2"
+# replace_file FILE TEXT: replaces FILE, whole or not at all.
+replace_file() {
+    write_in_place "$1.$$" "$2"
     mv -f "$1.$$" "$1"
 }
 
@@ -107,12 +107,12 @@ poll() {
         mark='' alive=0 gap=0 code='' ended=''
         if [ -s "$folder/pid" ]; then
             over=''
-            { read -r pid start born mark && read -r over; } <"$folder/pid" || :
-            if [ -z "$over" ] && is_alive "$pid" "$start" "$born"; then alive=1; fi
+            { read -r pid start start_boot mark && read -r over; } <"$folder/pid" || :
+            if [ -z "$over" ] && is_alive "$pid" "$start" "$start_boot"; then alive=1; fi
             [ ! -s "$folder/status" ] || read -r code ended <"$folder/status" || :
-            [ "$born" = "$boot" ] || ended=''
+            [ "$start_boot" = "$boot" ] || ended=''
         elif [ -e "$folder/outside" ]; then
-            alive=1 # On a node of an outside engine.
+            alive=1 # On a node of an external scheduler.
         fi
         [ ! -e "$folder/gap" ] || gap=1
         echo "${mark:--} $alive ${code:--} ${ended:--} $gap"
@@ -125,19 +125,19 @@ poll() {
     [ -z "$written" ] || sizes "$@"
 }
 
-# spare FOLDER: for the rest of the request, `descendants` leaves out that process's group.
-spared=' '
-spare() { ! read -r pid _ <"$1/pid" || spared="$spared$pid "; }
-is_spared() { case $spared in *" $1 "*) ;; *) return 1 ;; esac; }
+# exempt FOLDER: for the rest of the request, `descendants` leaves out that process's group.
+exempt_groups=' '
+exempt() { ! read -r pid _ <"$1/pid" || exempt_groups="$exempt_groups$pid "; }
+is_exempt() { case $exempt_groups in *" $1 "*) ;; *) return 1 ;; esac; }
 
-# descendants MARK MEMBER: the processes that a member started, however far they have strayed.
+# descendants MARK MEMBER: the processes that a member started, even those that have detached.
 # supervise.sh marks them twice: in the environment, and in a resource limit that Linux ignores,
 # which survives `env -i`, setsid and double forks. Without /proc, the process group has to do.
 descendants() {
     if [ ! -d /proc/self ]; then
         for file in "$2"/*/pid; do
             { [ -s "$file" ] && read -r pid _ <"$file"; } || continue
-            is_spared "$pid" || pgrep -g "$pid" | grep -vx "$pid" || :
+            is_exempt "$pid" || pgrep -g "$pid" | grep -vx "$pid" || :
         done
         return
     fi
@@ -151,19 +151,19 @@ descendants() {
         # A zombie holds nothing, unless some of its threads still run.
         # shellcheck disable=SC2086
         set -- "$1" ${stat##*) }
-        [ "$2" = Z ] && [ "${19}" -le 1 ] || is_spared "$4" || echo "$pid"
+        [ "$2" = Z ] && [ "${19}" -le 1 ] || is_exempt "$4" || echo "$pid"
     done
 }
 
-# moment: sets $latest to the pid of this subshell, and $now to the seconds since boot.
-moment() {
+# read_pid_and_uptime: sets $latest to the pid of this subshell, and $now to the seconds since boot.
+read_pid_and_uptime() {
     { read -r latest _ </proc/self/stat && IFS=. read -r now _ </proc/uptime; } 2>/dev/null
 }
 
-# is_deserted MARK MEMBER: a quick proof that a member has no descendant, for one so young that pids
+# has_no_descendants MARK MEMBER: a quick proof that a member has no descendant, for one so young that pids
 # cannot have come full circle: each process that is younger still bears some other mark.
-is_deserted() {
-    { read -r pid began born <"$2/begun"; } 2>/dev/null && moment && [ "$born" = "$boot" ] &&
+has_no_descendants() {
+    { read -r pid began start_boot <"$2/begun"; } 2>/dev/null && read_pid_and_uptime && [ "$start_boot" = "$boot" ] &&
         [ $((now - began)) -le 1 ] && [ "$pid" -lt "$latest" ] && [ $((latest - pid)) -le 300 ] ||
         return
     own=$(($1 * 1024))
@@ -176,9 +176,9 @@ is_deserted() {
     done
 }
 
-# sweep MARK MEMBER SIGNAL: signals them all, and prints how many there were. Signal 0 only counts.
-sweep() {
-    if is_deserted "$1" "$2"; then echo 0; return; fi
+# signal_descendants MARK MEMBER SIGNAL: signals them all, and prints how many there were. Signal 0 only counts.
+signal_descendants() {
+    if has_no_descendants "$1" "$2"; then echo 0; return; fi
     member=$2 signal=$3
     # shellcheck disable=SC2046
     set -- $(descendants "$1" "$2")

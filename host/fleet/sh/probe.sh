@@ -1,5 +1,5 @@
 # shellcheck shell=sh
-# Describes the machine, a fact a line. $workdir and $own are set by the host.
+# Describes the machine, a fact a line. $workdir and $owner_id are set by the host.
 # shellcheck disable=SC2154,SC2088
 case $workdir in '~' | '~/'*) workdir=$HOME${workdir#'~'} ;; esac
 mkdir -p "$workdir"
@@ -18,11 +18,11 @@ make_private() {
 # The workdir itself may be shared. Whoever comes second gets a folder of their own within it.
 [ "$workdir" != "$HOME/.schedhost" ] || make_private "$workdir"
 (umask 077 && mkdir -p "$workdir/work" "$workdir/cache") 2>/dev/null || :
-if [ -d "$workdir/user-$uid/work/$own" ] ||
-    ! { is_ours "$workdir/work" || [ -d "$workdir/work/$own" ]; }; then
+if [ -d "$workdir/user-$uid/work/$owner_id" ] ||
+    ! { is_ours "$workdir/work" || [ -d "$workdir/work/$owner_id" ]; }; then
     if make_private "$workdir/user-$uid" 2>/dev/null; then workdir=$workdir/user-$uid; fi
 fi
-root=$workdir/work/$own
+root=$workdir/work/$owner_id
 cache=$(uname -n)
 make_private "$root"
 # On a share that shows no file as ours, another owner means nothing.

@@ -1,8 +1,8 @@
 # shellcheck shell=sh
-# supervise.sh FOLDER MEMBER MARK BELL SCRIPT [LC_ALL]: runs a script, unless one has ever been run
+# supervise.sh FOLDER MEMBER MARK WAKE_FIFO SCRIPT [LC_ALL]: runs a script, unless one has ever been run
 # in FOLDER, and records how it ended. The host waits for stdout to close, which happens once the
 # folder is claimed.
-folder=$1 member=$2 mark=$3 bell=$4 schedhost_script=$5 locale=${6+=$6}
+folder=$1 member=$2 mark=$3 wake_fifo=$4 schedhost_script=$5 locale=${6+=$6}
 cd "$folder" || exit
 
 start=- boot=-
@@ -23,7 +23,7 @@ set +C
 echo '-                       ' >status
 exec </dev/null >/dev/null 2>&1
 
-ring() { [ ! -p "$bell" ] || echo 1<>"$bell"; }
+wake_host() { [ ! -p "$wake_fifo" ] || echo 1<>"$wake_fifo"; }
 
 run() {
     trap : HUP INT QUIT TERM USR1 USR2
@@ -41,8 +41,8 @@ run() {
     code=$? ended=-
     [ ! -r /proc/uptime ] || read -r ended _ </proc/uptime
     echo "$code $ended" 1<>status
-    # A descendant may keep the logs open, and the last ring back. A failure cannot wait for a poll.
-    [ "$code" = 0 ] || ring
+    # A descendant may keep the logs open, and so delay the last wake-up. A failure cannot wait for a poll.
+    [ "$code" = 0 ] || wake_host
 }
 
 # Logs pass through pipes, because `echo >/dev/stderr` would truncate a file.
@@ -58,4 +58,4 @@ record() {
 trap : HUP INT QUIT TERM USR1 USR2
 { run 4>&1 >/dev/null | record stderr 3>&-; } 3>&1 | record stdout
 echo over >>pid
-ring
+wake_host

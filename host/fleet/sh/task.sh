@@ -1,6 +1,6 @@
 # shellcheck shell=sh
-# task INDEX COMMAND...: runs one process of a job on a node of an outside engine, and leaves its
-# logs and how it ended on the disk that the node shares with the machine. An engine that starts
+# task INDEX COMMAND...: runs one process of a job on a node of an external scheduler, and leaves its
+# logs and how it ended on the disk that the node shares with the machine. A scheduler that starts
 # the job again runs this again.
 outside=${0%/*} index=$1
 member=${outside%/*}
@@ -31,10 +31,10 @@ SCHEDHOST_EXCHANGE=$folder/exchange TGS_LOG_FILE_PATH=$folder/exchange/throughpu
     sh "$member/enter" "$@" >"stdout.$$" 2>"stderr.$$"
 code=$?
 
-# How a process ends after the engine has told it to says nothing of its work. Its TERM may come
+# How a process ends after the scheduler has told it to says nothing of its work. Its TERM may come
 # just before ours.
 if [ -n "$is_cut_short" ] || [ "$code" = 143 ]; then
-    rm -f "done" # An engine may run several copies of one process.
+    rm -f "done" # A scheduler may run several copies of one process.
 elif [ "$code" = 0 ]; then
     true >"done"
 else

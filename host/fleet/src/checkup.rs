@@ -6,8 +6,8 @@ use schedhost_core::{JobId, JobSpec, MemberId, Timestamp, WorkspaceInfo};
 use schedhost_snapshot::BlobStore;
 
 use crate::{
-    Error, Inputs, Machine, Preparation, Workspace, error::sanitize, quote::sh, session::Lane,
-    watchdog,
+    Error, Inputs, Machine, Preparation, Workspace, error::sanitize, prepare, quote::sh,
+    session::Lane, watchdog,
 };
 
 /// Runs beside the watchdog, and calls the adapter's `stop_machine` once the host asks for that.
@@ -65,37 +65,38 @@ impl Checkup {
             logs: Path::new(""),
             note: &|_, _| {},
         };
-        workspace.prepare_bare(&request).await?;
+        prepare::bare(workspace.folder(), &request).await?;
         let job = sh!(
             ". {}/prelude; extend_python_path; exec python -c {}",
-            workspace.folder,
+            workspace.folder().path(),
             DESCRIBE_PYTHON
         );
-        let output = self.0.run(Lane::Quick, &sh!("sh -c {}", job)).await?;
+        let output = self.0.link().run(Lane::Quick, &sh!("sh -c {}", job)).await?;
         let answer = output.lines().next_back().and_then(|line| line.split_once(' '));
-        let (has_venv, description) = answer.ok_or_else(|| Error::new("it printed nothing"))?;
+        let (has_venv, description) =
+            answer.ok_or_else(|| Error::invalid_reply("it printed nothing"))?;
         Ok(Python { description: sanitize(description.as_bytes()), has_venv: has_venv == "True" })
     }
 
     /// Copies a file to the machine's disk.
     pub async fn upload(&self, path: &Path) -> Result<(), Error> {
         let folder = self.folder().await;
-        self.0.run(Lane::Quick, &sh!("mkdir -p {}", folder)).await?;
-        self.0.upload(path, &format!("{folder}/sample")).await
+        self.0.link().run(Lane::Quick, &sh!("mkdir -p {}", folder)).await?;
+        self.0.link().upload(path, &format!("{folder}/sample")).await
     }
 
     /// Downloads the file of `length` bytes that was uploaded.
     pub async fn download(&self, path: &Path, length: u64) -> Result<(), Error> {
-        self.0.download(&sh!("cat {}/sample", self.folder().await), path, length).await
+        self.0.link().download(&sh!("cat {}/sample", self.folder().await), path, length).await
     }
 
     pub async fn request_stop(&self) -> Result<(), Error> {
-        self.0.run(Lane::Quick, "true >.schedhost/stop").await.map(drop)
+        self.0.link().run(Lane::Quick, "true >.schedhost/stop").await.map(drop)
     }
 
     pub async fn stop_progress(&self) -> Result<StopProgress, Error> {
         let script = "[ ! -e .schedhost/stop.log ] || { echo; tail -c 400 .schedhost/stop.log; }";
-        let log = self.0.run(Lane::Quick, script).await?;
+        let log = self.0.link().run(Lane::Quick, script).await?;
         let ending = log.trim_end().rsplit_once('=');
         Ok(match ending.map(|(printed, status)| (printed, status.parse::<u8>())) {
             _ if log.is_empty() => StopProgress::Unnoticed,
@@ -108,6 +109,6 @@ impl Checkup {
     }
 
     async fn folder(&self) -> String {
-        format!("{}/checkup", self.0.facts().await.workdir)
+        format!("{}/checkup", self.0.link().facts().await.workdir)
     }
 }

@@ -6,37 +6,103 @@ use std::{io, path::Path};
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
+    kind: ErrorKind,
     message: String,
-    /// The exit code, if a set-up command failed.
+    /// The code of an [`ErrorKind::CommandFailed`].
     pub exit_code: Option<i32>,
-    /// The free bytes that the host's disk needs, if the step failed for lack of space.
+    /// The bytes of an [`ErrorKind::HostDiskFull`].
     pub free_bytes_needed: Option<u64>,
 }
 
+/// What kind of failure an [`Error`] is.
+#[derive(Clone, Debug, PartialEq)]
+pub enum ErrorKind {
+    /// A command that installs packages, fetches data or runs `setup` exited with this code.
+    CommandFailed {
+        code: i32,
+        error_line: Option<String>,
+    },
+    /// The project or the job asks for something that cannot be read or installed.
+    InvalidProject,
+    /// A data set is no longer what was submitted.
+    DataChanged,
+    /// A download has more bytes or files than its limit allows.
+    TooLarge,
+    /// One machine of a gang cannot connect to another.
+    PeerUnreachable,
+    /// The host's disk needs this many free bytes for the step to succeed.
+    HostDiskFull {
+        needed: u64,
+    },
+    /// Some other operation on the host failed, such as reading a file or binding a port.
+    Host,
+    MachineDiskFull,
+    /// The machine's reply was malformed, or longer than expected.
+    InvalidReply,
+    /// Some other operation on the machine failed.
+    Machine,
+}
+
 impl Error {
-    pub(crate) fn new(message: impl ToString) -> Self {
-        Self { message: message.to_string(), exit_code: None, free_bytes_needed: None }
+    pub(crate) fn new(kind: ErrorKind, message: impl ToString) -> Self {
+        let exit_code = match kind {
+            ErrorKind::CommandFailed { code, .. } => Some(code),
+            _ => None,
+        };
+        let free_bytes_needed = match kind {
+            ErrorKind::HostDiskFull { needed } => Some(needed),
+            _ => None,
+        };
+        Self { kind, message: message.to_string(), exit_code, free_bytes_needed }
+    }
+
+    pub(crate) fn on_host(message: impl ToString) -> Self {
+        Self::new(ErrorKind::Host, message)
+    }
+
+    pub(crate) fn on_machine(message: impl ToString) -> Self {
+        Self::new(ErrorKind::Machine, message)
+    }
+
+    pub(crate) fn invalid_reply(message: impl ToString) -> Self {
+        Self::new(ErrorKind::InvalidReply, message)
+    }
+
+    pub(crate) fn invalid_project(message: impl ToString) -> Self {
+        Self::new(ErrorKind::InvalidProject, message)
     }
 
     /// Returns a converter for I/O errors that concern `path` on the host.
     pub(crate) fn at(path: &Path) -> impl Fn(io::Error) -> Self {
         move |error| match schedhost_snapshot::Error::io("write", path, error) {
             schedhost_snapshot::Error::Io { cause, .. } => {
-                Self::new(format!("{} on the host: {cause}", path.display()))
+                Self::on_host(format!("{} on the host: {cause}", path.display()))
             }
             full => full.into(),
         }
     }
 
-    pub(crate) fn with_code(self, code: i32) -> Self {
-        Self { exit_code: Some(code), ..self }
+    pub fn kind(&self) -> &ErrorKind {
+        &self.kind
     }
 
-    /// Replaces the start of a failed command's message with `what`, and keeps its error line.
-    pub(crate) fn renamed(self, what: &str) -> Self {
-        let error_line =
-            self.message.split_once(": ").map(|(_, error_line)| format!(": {error_line}"));
-        Self::new(format!("{what}{}", error_line.unwrap_or_default()))
+    /// Returns whether the same step may succeed later, or on another machine, with no change to
+    /// the job. A lasting failure needs the user to change the job, its project or its data.
+    pub fn is_transient(&self) -> bool {
+        use ErrorKind::*;
+        match self.kind {
+            CommandFailed { .. } | InvalidProject | DataChanged | TooLarge => false,
+            PeerUnreachable
+            | HostDiskFull { .. }
+            | Host
+            | MachineDiskFull
+            | InvalidReply
+            | Machine => true,
+        }
+    }
+
+    pub(crate) fn is_host_disk_full(&self) -> bool {
+        matches!(self.kind, ErrorKind::HostDiskFull { .. })
     }
 
     /// Prefixes the message with the name of the step that failed.
@@ -47,12 +113,13 @@ impl Error {
 
 impl From<schedhost_snapshot::Error> for Error {
     fn from(error: schedhost_snapshot::Error) -> Self {
-        match error {
-            schedhost_snapshot::Error::Full { needed, .. } => {
-                Self { free_bytes_needed: Some(needed), ..Self::new(error) }
-            }
-            _ => Self::new(error),
-        }
+        use schedhost_snapshot::Error::{DownloadTooLarge, Full, TooManyFiles};
+        let kind = match error {
+            Full { needed, .. } => ErrorKind::HostDiskFull { needed },
+            DownloadTooLarge(_) | TooManyFiles => ErrorKind::TooLarge,
+            _ => ErrorKind::Host,
+        };
+        Self::new(kind, error)
     }
 }
 
@@ -80,10 +147,42 @@ impl From<Error> for TryError {
 pub(crate) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Error> + Send + 'static,
 ) -> Result<T, Error> {
-    tokio::task::spawn_blocking(work).await.map_err(Error::new)?
+    tokio::task::spawn_blocking(work).await.map_err(Error::on_host)?
 }
 
 /// Makes text from a machine safe to print on one line of a terminal.
 pub(crate) fn sanitize(bytes: &[u8]) -> String {
     schedhost_core::one_line(String::from_utf8_lossy(bytes).trim(), 500)
+}
+
+/// Returns `headline`, followed by a failed command's error line if it printed one.
+pub(crate) fn with_error_line(headline: &str, error_line: Option<&str>) -> String {
+    match error_line {
+        Some(error_line) => format!("{headline}: {error_line}"),
+        None => headline.to_owned(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn naming_the_step_keeps_the_kind() {
+        let kind = ErrorKind::CommandFailed { code: 3, error_line: None };
+        let error = Error::new(kind.clone(), "it broke").during("fetching");
+        assert_eq!(error.to_string(), "fetching failed: it broke");
+        assert_eq!(error.kind(), &kind);
+        assert_eq!(error.exit_code, Some(3));
+        assert!(!error.is_transient());
+    }
+
+    #[test]
+    fn a_full_host_disk_is_told_from_other_io_errors() {
+        let convert = Error::at(Path::new("."));
+        let full = convert(io::ErrorKind::StorageFull.into());
+        assert!(full.is_host_disk_full() && full.free_bytes_needed.is_some());
+        assert!(full.is_transient());
+        assert_eq!(convert(io::ErrorKind::NotFound.into()).kind(), &ErrorKind::Host);
+    }
 }

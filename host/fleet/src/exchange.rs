@@ -1,6 +1,6 @@
 //! Moves files to and from a worker's exchange folder: see docs/worker-protocol.md.
 //!
-//! On the local machine a file is hard-linked where possible, so that no bytes are copied.
+//! If the machine shares the host's files, a hard link is tried first, so that no bytes are copied.
 
 use std::{
     fs::{self, File},
@@ -14,7 +14,7 @@ use std::{
 
 use tokio::{net::unix::pipe, sync::Mutex};
 
-use crate::{Access, Error, Machine, Process, quote::sh, session::Lane};
+use crate::{Error, Machine, quote::sh, session::Lane};
 
 pub struct Exchange {
     machine: Arc<Machine>,
@@ -32,17 +32,14 @@ pub struct Attachment<'a> {
     pub is_awaited: bool,
 }
 
-impl Process {
-    pub fn exchange(&self) -> Exchange {
-        let folder = format!("{}/exchange", self.folder);
-        Exchange { machine: self.machine.clone(), folder, delivered: Mutex::default() }
-    }
-}
-
 impl Exchange {
+    pub(crate) fn new(machine: Arc<Machine>, folder: String) -> Self {
+        Self { machine, folder, delivered: Mutex::default() }
+    }
+
     /// Uploads a file to the exchange folder atomically.
     pub async fn put(&self, path: &Path, name: &str) -> Result<(), Error> {
-        self.machine.upload(path, &self.file(name)).await
+        self.machine.link().upload(path, &self.file(name)).await
     }
 
     /// Sends the worker a one-line command, after uploading the command's attachment.
@@ -51,36 +48,42 @@ impl Exchange {
         command: &str,
         attachment: Option<Attachment<'_>>,
     ) -> Result<(), Error> {
-        if self.is_local() && self.post_locally(command, attachment.as_ref()).is_ok() {
-            return Ok(());
+        if self.shares_files() {
+            let posted = self.post_directly(command, attachment.as_ref());
+            if posted.is_ok() {
+                return Ok(());
+            }
         }
-        let post = &sh!("post {} {}", self.folder, command);
+        let post = &sh!("append_command {} {}", self.folder, command);
         let Some(Attachment { path, name, is_awaited }) = attachment else {
-            return self.machine.run(Lane::Quick, post).await.map(drop);
+            return self.machine.link().run(Lane::Quick, post).await.map(drop);
         };
         // An interrupted transfer may still be writing, so its file is never overwritten in place.
         let mut delivered = self.delivered.lock().await;
         let is_next = delivered.take().is_some_and(|last| last.0 == name && last.1 != path);
-        let is_reusable = AtomicBool::new(is_next && is_awaited && !self.is_local());
+        let is_reusable = AtomicBool::new(is_next && is_awaited && !self.shares_files());
         let length = path.metadata().map_err(Error::at(path))?.len();
         let script = || {
             let function =
                 if is_reusable.swap(false, Ordering::Relaxed) { "overwrite" } else { "save" };
             sh!("{} {} {}; ", function, self.file(name), length) + post
         };
-        self.machine.feed_file(&script, path, 0, length).await?;
+        self.machine.link().feed_file(&script, path, 0, length).await?;
         *delivered = Some((name, path.to_owned()));
         Ok(())
     }
 
     /// Fetches a file of at most `limit` bytes.
     pub async fn get(&self, name: &str, path: &Path, limit: u64) -> Result<(), Error> {
-        self.machine.download(&sh!("LC_ALL=C exec cat {}", self.file(name)), path, limit).await
+        self.machine
+            .link()
+            .download(&sh!("LC_ALL=C exec cat {}", self.file(name)), path, limit)
+            .await
     }
 
     /// Works like [`get`](Self::get), for a file that is needed only until the next worker command.
     pub async fn borrow(&self, name: &str, path: &Path, limit: u64) -> Result<(), Error> {
-        if self.is_local() {
+        if self.shares_files() {
             fs::remove_file(path).ok();
             // The check is on the new link, since the worker can replace the file at its own path.
             let linked = fs::hard_link(self.file(name), path).and(path.symlink_metadata());
@@ -92,9 +95,9 @@ impl Exchange {
         self.get(name, path, limit).await
     }
 
-    /// Posts on the local machine. This is synchronous, so that a cancelled command cannot arrive
-    /// after the next one.
-    fn post_locally(&self, command: &str, attachment: Option<&Attachment>) -> io::Result<()> {
+    /// Posts by writing the worker's files without a shell. This is synchronous, so that a
+    /// cancelled command cannot arrive after the next one.
+    fn post_directly(&self, command: &str, attachment: Option<&Attachment>) -> io::Result<()> {
         if let Some(Attachment { path, name, .. }) = attachment {
             let draft = self.file(".draft");
             fs::remove_file(&draft).ok();
@@ -109,8 +112,8 @@ impl Exchange {
         Ok(())
     }
 
-    fn is_local(&self) -> bool {
-        self.machine.spec().access == Access::Local
+    fn shares_files(&self) -> bool {
+        self.machine.capabilities().shares_files
     }
 
     fn file(&self, name: &str) -> String {

@@ -6,10 +6,10 @@ use futures::{StreamExt, stream::FuturesUnordered};
 use schedhost_core::Port;
 use tokio::net::{TcpListener, TcpStream};
 
-use crate::{Access, Error, Machine};
+use crate::{Error, Machine};
 
 pub struct Forward {
-    /// `None` if the job is local and already listens on the requested port.
+    /// There is no listener if the job itself listens on the requested port of the host.
     listener: Option<TcpListener>,
     /// The forwarded port, with the local port that was really bound.
     pub port: Port,
@@ -18,14 +18,14 @@ pub struct Forward {
 impl Forward {
     /// Binds the local port, or a free one if it is taken, as by another job of a sweep.
     pub async fn bind(machine: &Machine, port: Port) -> Result<Self, Error> {
-        if machine.spec().access == Access::Local && port.local == port.remote {
+        if machine.capabilities().shares_ports && port.local == port.remote {
             return Ok(Self { listener: None, port });
         }
         let listener = match TcpListener::bind((Ipv4Addr::LOCALHOST, port.local)).await {
             Ok(listener) => listener,
-            Err(_) => TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.map_err(Error::new)?,
+            Err(_) => TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.map_err(Error::on_host)?,
         };
-        let local = listener.local_addr().map_err(Error::new)?.port();
+        let local = listener.local_addr().map_err(Error::on_host)?.port();
         Ok(Self { listener: Some(listener), port: Port { local, ..port } })
     }
 
@@ -33,8 +33,8 @@ impl Forward {
     pub async fn serve(self, machine: &Machine, failed: impl Fn(String)) {
         let Some(listener) = self.listener else { return };
         let forward = async |mut local: TcpStream| {
-            let (session, _) = machine.connection().await;
-            match session.transport.tunnel(self.port.remote).await {
+            let session = machine.link().connection().await.session;
+            match session.tunnel(self.port.remote).await {
                 Ok(mut remote) => {
                     tokio::io::copy_bidirectional(&mut local, &mut remote).await.ok();
                 }

@@ -47,7 +47,7 @@ fn archive() -> io::Result<Vec<u8>> {
 
 /// Puts this build's kit in the cache, beside any that running jobs use, and returns its folder.
 pub(crate) async fn install(session: &Session, cache: &str) -> Result<String, TryError> {
-    let archive = ARCHIVE.as_ref().map_err(Error::new)?;
+    let archive = ARCHIVE.as_ref().map_err(Error::on_host)?;
     let kit = format!("{cache}/kit-{}", &blake3::hash(archive).to_hex()[..16]);
     let check = sh!("kit={}; if [ -e \"$kit/used\" ]; then touch \"$kit/used\"; echo ok; fi", kit);
     if session.run(Lane::Quick, &check).await?.is_empty() {

@@ -6,10 +6,13 @@ use std::time::{Duration, Instant, SystemTime};
 use itertools::Itertools;
 use schedhost_core::{Contact, Timestamp};
 use serde::{Deserialize, Serialize};
-use tokio::{sync::watch, time::sleep};
+use tokio::{
+    sync::{Notify, watch},
+    time::{sleep, timeout},
+};
 
 use crate::{
-    Error, MachineEvent,
+    Error,
     error::TryError,
     quote::sh,
     session::{Lane, Session},
@@ -19,6 +22,7 @@ use crate::{
 
 /// How long a connection gets to show that it has survived the host's sleep.
 const WAKE_TIMEOUT: Duration = Duration::from_secs(5);
+const RENEW_NOW_TIMEOUT: Duration = Duration::from_secs(5);
 /// Prefixes of interfaces whose traffic stays on the machine, or is counted again where it leaves.
 const INTERNAL_INTERFACES: [&str; 6] = ["docker", "br-", "veth", "virbr", "cni", "podman"];
 
@@ -30,23 +34,57 @@ pub struct LeaseTerms {
     pub every: Duration,
 }
 
-/// Renews the lease over one connection, in a shell of its own that no other work can occupy.
+/// A machine's lease, which outlasts its connections. Only a rental has terms.
+pub(crate) struct Lease {
+    terms: watch::Sender<Option<LeaseTerms>>,
+    renewed: Notify,
+}
+
+impl Lease {
+    pub fn new(terms: Option<LeaseTerms>) -> Self {
+        Self { terms: watch::Sender::new(terms), renewed: Notify::new() }
+    }
+
+    /// Replaces the terms. If they differ, the lease is renewed at once.
+    pub fn set_terms(&self, terms: Option<LeaseTerms>) {
+        self.terms.send_if_modified(|known| std::mem::replace(known, terms) != terms);
+    }
+
+    /// Returns the pause between renewals.
+    pub fn period(&self) -> Option<Duration> {
+        self.terms.borrow().map(|terms| terms.every)
+    }
+
+    /// Asks for a renewal, and waits a short while for it to be reported.
+    pub async fn renew_now(&self) {
+        if self.period().is_some() {
+            let renewed = self.renewed.notified();
+            self.terms.send_modify(|_| ());
+            timeout(RENEW_NOW_TIMEOUT, renewed).await.ok();
+        }
+    }
+
+    /// Returns the renewer for one session. It reports each renewal to `on_contact`.
+    pub fn renewer<'a>(
+        &'a self,
+        session: &'a Session,
+        on_contact: &'a (dyn Fn(Contact) + Sync),
+    ) -> Renewer<'a> {
+        let terms = self.terms.subscribe();
+        Renewer { session, terms, renewed: &self.renewed, on_contact, shell: None }
+    }
+}
+
+/// Renews the lease over one connection, in a shell of its own that no other work can block.
 pub(crate) struct Renewer<'a> {
     session: &'a Session,
     terms: watch::Receiver<Option<LeaseTerms>>,
-    on_event: &'a (dyn Fn(MachineEvent) + Send + Sync),
+    renewed: &'a Notify,
+    on_contact: &'a (dyn Fn(Contact) + Sync),
     shell: Option<Shell>,
 }
 
-impl<'a> Renewer<'a> {
-    pub fn new(
-        session: &'a Session,
-        terms: watch::Receiver<Option<LeaseTerms>>,
-        on_event: &'a (dyn Fn(MachineEvent) + Send + Sync),
-    ) -> Self {
-        Self { session, terms, on_event, shell: None }
-    }
-
+impl Renewer<'_> {
     /// Renews the lease at each period and each change of terms, until the connection is lost.
     pub async fn run(mut self) -> TryError {
         loop {
@@ -84,13 +122,14 @@ impl<'a> Renewer<'a> {
         let settings = sh!("remaining={} nonce={}\n", remaining, fastrand::u32(..));
         let output = self.request(&(settings + include_str!("../sh/lease.sh"))).await?;
         let (reading, contact) = parse(&output, now())
-            .ok_or_else(|| Error::new("renewing the lease got an invalid reply"))?;
+            .ok_or_else(|| Error::invalid_reply("renewing the lease got an invalid reply"))?;
 
         let asked = Instant::now();
         self.request(":").await?;
         let latency = asked.elapsed();
         let bandwidth = self.session.take_best_rate();
-        (self.on_event)(MachineEvent::Contact(Contact { at, latency, bandwidth, ..contact }));
+        (self.on_contact)(Contact { at, latency, bandwidth, ..contact });
+        self.renewed.notify_waiters();
 
         // The reading is saved only now, so that the next reply repeats what a lost one held.
         let TrafficReading { boot, bytes: [received, sent] } = reading;

@@ -1,46 +1,42 @@
-//! Keeps one machine connected, and runs commands on whichever connection is current.
+//! Keeps one machine connected, and holds what its members share.
 
-mod download_writer;
+mod housekeeping;
+mod locks;
+mod ports;
+mod retirement;
 
 use std::{
-    collections::{BTreeMap, HashMap},
-    fs::File,
-    io::{Seek, SeekFrom},
-    path::Path,
-    sync::{
-        Arc, Weak,
-        atomic::{AtomicU32, Ordering},
-    },
+    collections::BTreeMap,
+    convert::Infallible,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use download_writer::download_to_file;
-use schedhost_core::{Capacity, Contact};
+use locks::Locks;
+use ports::PortAllocator;
+use retirement::Retirement;
+use schedhost_core::{Capacity, Contact, Hardware};
 use schedhost_ssh::Question;
 use tokio::{
-    sync::{Mutex, Notify, OwnedRwLockReadGuard, OwnedRwLockWriteGuard, RwLock, watch},
+    sync::{Notify, watch},
     time::{sleep, timeout},
 };
 
 use crate::{
-    Access, Error, LeaseTerms, Login, MachineSpec,
-    direct::DirectReader,
+    Error, Login, MachineSpec, Watch,
     error::TryError,
-    lease::Renewer,
+    lease::Lease,
+    link::{Connection, Link},
     monitor::Monitor,
-    probe::{self, Facts},
-    quote::sh,
-    retirement::Retirement,
-    session::{Lane, Session},
-    transport::Transport,
+    probe::{self, gpu_users::GpuUserCheck, hardware},
+    session::Session,
+    transport::{Capabilities, Transport},
 };
 
 const FIRST_RETRY: Duration = Duration::from_millis(250);
-const COUNT_TIMEOUT: Duration = Duration::from_secs(5);
 const SLOWEST_RETRY: Duration = Duration::from_secs(15);
 /// The pause after a refused login. It is long because servers ban clients that keep failing.
 const REFUSED_RETRY: Duration = Duration::from_secs(300);
-const TIDY_INTERVAL: Duration = Duration::from_secs(6 * 3600);
 const GPU_CHECK_INTERVAL: Duration = Duration::from_secs(5);
 
 /// An event that a machine reports to its owner.
@@ -58,20 +54,25 @@ pub enum MachineEvent {
 
 pub struct Machine {
     name: String,
-    /// Distinguishes this state folder's files and processes from those of other state folders.
-    pub(crate) owner_id: String,
+    owner_id: String,
     settings: watch::Sender<(MachineSpec, Login)>,
-    lease: watch::Sender<Option<LeaseTerms>>,
-    current: watch::Sender<Option<(Arc<Session>, Arc<Facts>)>>,
-    retry_now: Notify,
-    lease_renewed: Notify,
     on_event: Box<dyn Fn(MachineEvent) + Send + Sync>,
-    pub(crate) monitor: Monitor,
-    locks: Mutex<HashMap<String, Weak<RwLock<()>>>>,
-    pub(crate) retirement: Retirement,
-    /// Counts the members that have been stopped.
-    pub(crate) stops: AtomicU32,
-    pub(crate) port_cursor: AtomicU32,
+    retry_now: Notify,
+    link: Link,
+    lease: Lease,
+    monitor: Monitor,
+    gpu_user_check: GpuUserCheck,
+    locks: Locks,
+    ports: PortAllocator,
+    retirement: Retirement,
+}
+
+/// Why a connection could not be made, or has ended.
+struct Disconnection {
+    why: String,
+    question: Option<Question>,
+    /// Whether the server refused the login, and would do so again.
+    is_refused: bool,
 }
 
 impl Machine {
@@ -82,21 +83,20 @@ impl Machine {
         spec: MachineSpec,
         on_event: impl Fn(MachineEvent) + Send + Sync + 'static,
     ) -> Self {
+        let owner_hash = blake3::hash(format!("{installation}/{name}").as_bytes());
         Self {
             name: name.to_owned(),
-            owner_id: blake3::hash(format!("{installation}/{name}").as_bytes()).to_hex()[..12]
-                .to_owned(),
-            lease: watch::Sender::new(spec.lease),
+            owner_id: owner_hash.to_hex()[..12].to_owned(),
+            lease: Lease::new(spec.lease),
             settings: watch::Sender::new((spec, Login::default())),
-            current: watch::Sender::new(None),
-            retry_now: Notify::new(),
-            lease_renewed: Notify::new(),
             on_event: Box::new(on_event),
+            retry_now: Notify::new(),
+            link: Link::new(name),
             monitor: Monitor::default(),
-            locks: Mutex::default(),
+            gpu_user_check: GpuUserCheck::default(),
+            locks: Locks::default(),
+            ports: PortAllocator::new(),
             retirement: Retirement::default(),
-            stops: AtomicU32::new(0),
-            port_cursor: AtomicU32::new(fastrand::u32(..)),
         }
     }
 
@@ -111,7 +111,7 @@ impl Machine {
     /// Replaces the settings, and reconnects if more of the spec than its lease has changed.
     pub fn configure(&self, spec: MachineSpec, login: Login) {
         let lease = spec.lease;
-        self.lease.send_if_modified(|known| std::mem::replace(known, lease) != lease);
+        self.lease.set_terms(lease);
         self.settings.send_if_modified(|settings| {
             let (old, _) = std::mem::replace(settings, (spec, login));
             MachineSpec { lease, ..old } != settings.0
@@ -121,11 +121,7 @@ impl Machine {
     /// Renews a rental's lease now to count its traffic, since the machine may be destroyed before
     /// the next regular renewal.
     pub async fn count_traffic(&self) {
-        if self.lease.borrow().is_some() {
-            let renewed = self.lease_renewed.notified();
-            self.lease.send_modify(|_| ());
-            timeout(COUNT_TIMEOUT, renewed).await.ok();
-        }
+        self.lease.renew_now().await;
     }
 
     /// Cuts short the wait before the next try to connect.
@@ -136,7 +132,19 @@ impl Machine {
     /// Tries to connect now, and returns once the machine is connected and has reported `Up`.
     pub async fn reconnect(&self) {
         self.retry_now();
-        self.connection().await;
+        self.link.connection().await;
+    }
+
+    /// Checks now who uses the GPUs, if the machine is connected.
+    pub async fn check_devices(&self) {
+        if let Some(connection) = self.link.current() {
+            self.report_gpu_users(&connection).await;
+        }
+    }
+
+    /// Waits for a connection, and reads the hardware anew instead of using the probe's facts.
+    pub async fn hardware(&self) -> Hardware {
+        hardware::read(&self.link).await
     }
 
     /// Keeps the machine connected and monitored until the future is dropped.
@@ -145,213 +153,135 @@ impl Machine {
         let mut pause = FIRST_RETRY;
         loop {
             let (spec, login) = settings.borrow_and_update().clone();
-            let began = Instant::now();
-            let serve = async {
-                let (why, question, refused) = match Transport::open(&spec.access, &login).await {
-                    Ok(transport) => {
-                        (self.serve(Arc::new(Session::new(transport)), &spec).await, None, false)
-                    }
-                    Err(error) => {
-                        // A rented machine refuses logins until its provider has set it up.
-                        let is_rented = matches!(spec.access, Access::Rented(_));
-                        let refused = !error.is_transient() && !is_rented;
-                        (error.to_string(), error.question().cloned(), refused)
-                    }
-                };
-                self.disconnect();
+            let connect_and_pause = async {
+                let began = Instant::now();
+                let Disconnection { why, question, is_refused } = self.connect(&spec, &login).await;
+                self.link.disconnect();
                 (self.on_event)(MachineEvent::Down { why, question });
-                // The watchdog must not mistake a short loss of connection for the host's absence.
-                let slowest = self.lease.borrow().map_or(SLOWEST_RETRY, |lease| lease.every);
-                pause = if began.elapsed() > SLOWEST_RETRY {
-                    FIRST_RETRY
-                } else {
-                    (pause * 2).min(slowest.clamp(FIRST_RETRY, SLOWEST_RETRY))
+                pause = self.next_pause(pause, began.elapsed());
+                let wait = if is_refused { REFUSED_RETRY } else { pause };
+                timeout(wait, self.retry_now.notified()).await.ok();
+            };
+            tokio::select! {
+                () = connect_and_pause => {}
+                _ = settings.changed() => self.link.disconnect(),
+            }
+        }
+    }
+
+    /// Returns the id that tells this state folder's files and processes from those of others.
+    pub(crate) fn owner_id(&self) -> &str {
+        &self.owner_id
+    }
+
+    pub(crate) fn capabilities(&self) -> Capabilities {
+        self.settings.borrow().0.access.capabilities()
+    }
+
+    pub(crate) fn link(&self) -> &Link {
+        &self.link
+    }
+
+    pub(crate) fn locks(&self) -> &Locks {
+        &self.locks
+    }
+
+    /// Subscribes to the status of the process that has this folder.
+    pub(crate) fn watch(&self, process_folder: &str) -> Watch {
+        self.monitor.watch(process_folder)
+    }
+
+    pub(crate) async fn allocate_ports(&self, count: usize) -> Result<Vec<u16>, Error> {
+        self.ports.allocate(&self.link, count).await
+    }
+
+    /// Moves the folder of the member with this name among the ended ones.
+    pub(crate) async fn retire(&self, folder: &str, member: &str) -> Result<(), Error> {
+        self.retirement.retire(&self.link, folder, member, self.spec().keep).await
+    }
+
+    pub(crate) fn record_member_stop(&self) {
+        self.gpu_user_check.record_member_stop();
+    }
+
+    /// Returns the pause before the next try to connect, after a try that lasted `lasted`.
+    fn next_pause(&self, last_pause: Duration, lasted: Duration) -> Duration {
+        if lasted > SLOWEST_RETRY {
+            return FIRST_RETRY;
+        }
+        // The watchdog must not mistake a short loss of connection for the host's absence.
+        let slowest = self.lease.period().unwrap_or(SLOWEST_RETRY);
+        (last_pause * 2).min(slowest.clamp(FIRST_RETRY, SLOWEST_RETRY))
+    }
+
+    /// Connects, and uses the connection until it is lost.
+    async fn connect(&self, spec: &MachineSpec, login: &Login) -> Disconnection {
+        let transport = match Transport::open(&spec.access, login).await {
+            Ok(transport) => transport,
+            Err(error) => {
+                return Disconnection {
+                    why: error.to_string(),
+                    question: error.question().cloned(),
+                    // A rented machine refuses logins until its provider has set it up.
+                    is_refused: !error.is_transient() && !spec.access.is_rented(),
                 };
-                timeout(if refused { REFUSED_RETRY } else { pause }, self.retry_now.notified())
-                    .await
-                    .ok();
-            };
-            tokio::select! {
-                () = serve => {}
-                _ = settings.changed() => self.disconnect(),
-            }
-        }
-    }
-
-    fn disconnect(&self) {
-        if let Some((session, _)) = self.current.send_replace(None) {
-            session.mark_broken("disconnected");
-        }
-    }
-
-    /// Uses a connection until it is lost, and returns the reason for the loss.
-    async fn serve(&self, session: Arc<Session>, spec: &MachineSpec) -> String {
-        let watch = async {
-            let facts = Arc::new(probe::probe(&session, spec, &self.owner_id).await?);
-            let tidy = sh!("workdir={} kit={}\n", facts.workdir, facts.kit)
-                + include_str!("../sh/tidy.sh");
-            session.run(Lane::Quick, &tidy).await.ok();
-            self.check_devices_with(&session, &facts).await;
-            (self.on_event)(MachineEvent::Up(facts.capacity.clone()));
-            self.current.send_replace(Some((session.clone(), facts.clone())));
-            let clean = async {
-                loop {
-                    session.run(Lane::Slow, &sh!("remove {}/trash/*", facts.workdir)).await.ok();
-                    sleep(TIDY_INTERVAL).await;
-                    session.run(Lane::Quick, &tidy).await.ok();
-                }
-            };
-            let check_devices = async {
-                loop {
-                    sleep(GPU_CHECK_INTERVAL).await;
-                    self.check_devices_with(&session, &facts).await;
-                }
-            };
-            let wake_fifo = facts.wake_fifo();
-            tokio::select! {
-                error = self.monitor.run(&session, &wake_fifo) => Err(error),
-                why = session.broken() => Ok(why),
-                never = clean => never,
-                never = check_devices, if !facts.uuids.is_empty() => never,
             }
         };
-        let on_renewal = |event| {
-            (self.on_event)(event);
-            self.lease_renewed.notify_waiters();
+        let Err(error) = self.serve(Arc::new(Session::new(transport)), spec).await;
+        let why = match error {
+            TryError::Link(why) => why,
+            TryError::Failed(error) => format!("cannot work in {}: {error}", spec.workdir),
         };
-        let mut renewer = Renewer::new(&session, self.lease.subscribe(), &on_renewal);
-        let renew_and_watch = async {
-            renewer.renew().await?;
-            tokio::select! {
-                error = renewer.run() => Err(error),
-                outcome = watch => outcome,
+        Disconnection { why, question: None, is_refused: false }
+    }
+
+    /// Renews the lease and watches the machine, until the session fails.
+    async fn serve(
+        &self,
+        session: Arc<Session>,
+        spec: &MachineSpec,
+    ) -> Result<Infallible, TryError> {
+        let on_contact = |contact| (self.on_event)(MachineEvent::Contact(contact));
+        let mut renewer = self.lease.renewer(&session, &on_contact);
+        renewer.renew().await?;
+        tokio::select! {
+            error = renewer.run() => Err(error),
+            outcome = self.probe_and_watch(session.clone(), spec) => outcome,
+        }
+    }
+
+    async fn probe_and_watch(
+        &self,
+        session: Arc<Session>,
+        spec: &MachineSpec,
+    ) -> Result<Infallible, TryError> {
+        let facts = Arc::new(probe::probe(&session, spec, &self.owner_id).await?);
+        let connection = Connection { session, facts };
+        let Connection { session, facts } = &connection;
+        housekeeping::move_to_trash(&connection).await;
+        self.report_gpu_users(&connection).await;
+        (self.on_event)(MachineEvent::Up(facts.capacity.clone()));
+        self.link.connect(connection.clone());
+
+        let check_gpus = async {
+            loop {
+                sleep(GPU_CHECK_INTERVAL).await;
+                self.report_gpu_users(&connection).await;
             }
         };
-        match renew_and_watch.await {
-            Ok(why) | Err(TryError::Link(why)) => why,
-            Err(TryError::Failed(error)) => format!("cannot work in {}: {error}", spec.workdir),
+        let wake_fifo = facts.wake_fifo();
+        tokio::select! {
+            error = self.monitor.run(session, &wake_fifo) => Err(error),
+            why = session.broken() => Err(TryError::Link(why)),
+            never = housekeeping::run(&connection) => Ok(never),
+            never = check_gpus, if !facts.uuids.is_empty() => never,
         }
     }
 
-    /// Checks now who uses the GPUs, if the machine is connected.
-    pub async fn check_devices(&self) {
-        let current = self.current.borrow().clone();
-        if let Some((session, facts)) = current {
-            self.check_devices_with(&session, &facts).await;
-        }
-    }
-
-    async fn check_devices_with(&self, session: &Session, facts: &Facts) {
-        let stops = self.stops.load(Ordering::SeqCst);
-        // A member that was stopped during the check would look like somebody else's process.
-        if !facts.uuids.is_empty()
-            && let Ok(users) = probe::gpu_users(session, facts, &self.spec()).await
-            && stops == self.stops.load(Ordering::SeqCst)
-        {
+    async fn report_gpu_users(&self, connection: &Connection) {
+        let ignored = self.spec().ignored_gpu_processes;
+        if let Some(users) = self.gpu_user_check.run(connection, &ignored).await {
             (self.on_event)(MachineEvent::DevicesInUse(users));
         }
-    }
-
-    /// Waits for a connection.
-    pub(crate) async fn connection(&self) -> (Arc<Session>, Arc<Facts>) {
-        let mut current = self.current.subscribe();
-        loop {
-            let usable =
-                current.borrow_and_update().clone().filter(|(session, _)| !session.is_broken());
-            if let Some(connection) = usable {
-                return connection;
-            }
-            current.changed().await.ok();
-        }
-    }
-
-    pub(crate) async fn facts(&self) -> Arc<Facts> {
-        self.connection().await.1
-    }
-
-    /// Repeats `step` on each new connection until it ends without losing the connection.
-    pub(crate) async fn retry_on_reconnect<T, F>(
-        &self,
-        step: impl Fn(Arc<Session>) -> F,
-    ) -> Result<T, Error>
-    where
-        F: Future<Output = Result<T, TryError>>,
-    {
-        loop {
-            match step(self.connection().await.0).await {
-                Ok(value) => return Ok(value),
-                Err(TryError::Failed(error)) => return Err(error),
-                Err(TryError::Link(why)) => {
-                    tracing::debug!(machine = self.name, "will try again: {why}")
-                }
-            }
-        }
-    }
-
-    pub(crate) async fn run(&self, lane: Lane, script: &str) -> Result<String, Error> {
-        let output = self
-            .retry_on_reconnect(|session| async move { session.run(lane, script).await })
-            .await?;
-        Ok(String::from_utf8_lossy(&output).into_owned())
-    }
-
-    pub(crate) async fn feed_bytes(&self, script: &str, bytes: &[u8]) -> Result<(), Error> {
-        self.retry_on_reconnect(|session| async move {
-            session.feed(script, bytes, bytes.len() as u64).await
-        })
-        .await
-    }
-
-    /// Feeds a script `length` bytes of a file, from `offset`. The script is made for each try.
-    pub(crate) async fn feed_file(
-        &self,
-        script: &(impl Fn() -> String + Sync),
-        path: &Path,
-        offset: u64,
-        length: u64,
-    ) -> Result<(), Error> {
-        self.retry_on_reconnect(|session| async move {
-            let mut file = File::open(path).map_err(Error::at(path))?;
-            file.seek(SeekFrom::Start(offset)).map_err(Error::at(path))?;
-            session.feed(&script(), DirectReader(&file), length).await
-        })
-        .await
-    }
-
-    /// Replaces the file `remote` atomically.
-    pub(crate) async fn upload(&self, path: &Path, remote: &str) -> Result<(), Error> {
-        let length = tokio::fs::metadata(path).await.map_err(Error::at(path))?.len();
-        self.feed_file(&|| sh!("save {} {}", remote, length), path, 0, length).await
-    }
-
-    /// Writes a script's output, up to `limit` bytes, to a file.
-    pub(crate) async fn download(
-        &self,
-        script: &str,
-        path: &Path,
-        limit: u64,
-    ) -> Result<(), Error> {
-        self.retry_on_reconnect(|session| async move {
-            download_to_file(&session, script, path, limit).await
-        })
-        .await
-    }
-
-    /// Takes an exclusive lock, which keeps this host's other members from what `key` names.
-    pub(crate) async fn lock(&self, key: &str) -> OwnedRwLockWriteGuard<()> {
-        self.lock_for(key).await.write_owned().await
-    }
-
-    /// Takes the same lock as [`lock`](Self::lock) in shared mode, for reading.
-    pub(crate) async fn lock_shared(&self, key: &str) -> OwnedRwLockReadGuard<()> {
-        self.lock_for(key).await.read_owned().await
-    }
-
-    async fn lock_for(&self, key: &str) -> Arc<RwLock<()>> {
-        let mut locks = self.locks.lock().await;
-        locks.retain(|_, lock| lock.strong_count() > 0);
-        let lock = locks.get(key).and_then(Weak::upgrade).unwrap_or_default();
-        locks.insert(key.to_owned(), Arc::downgrade(&lock));
-        lock
     }
 }

@@ -76,7 +76,7 @@ impl Watch {
 #[derive(Default)]
 pub(crate) struct Monitor {
     watched: Mutex<Vec<(String, watch::Sender<Option<Status>>)>>,
-    wake_fifo: Notify,
+    wake_up: Notify,
     new_watch: Notify,
 }
 
@@ -97,7 +97,7 @@ impl Monitor {
         // The FIFO is created anew, or the reader of a half-dead connection would take our
         // wake-ups. The reader must end with the connection, which only a read of stdin notices.
         let script = sh!(
-            r#"bell={}; rm -f "$bell"; mkfifo "$bell"; exec 4<>"$bell"; echo
+            r#"fifo={}; rm -f "$fifo"; mkfifo "$fifo"; exec 4<>"$fifo"; echo
             cat <&4 & read -r _; kill $!; wait; exit"#,
             wake_fifo
         );
@@ -105,9 +105,7 @@ impl Monitor {
             match session.new_shell().await {
                 Ok(shell) => {
                     shell
-                        .listen(&script, Lane::Quick.stall_timeout(), || {
-                            self.wake_fifo.notify_one()
-                        })
+                        .listen(&script, Lane::Quick.stall_timeout(), || self.wake_up.notify_one())
                         .await
                 }
                 Err(error) => error,
@@ -134,7 +132,7 @@ impl Monitor {
                 let pause =
                     (last_change.elapsed() / QUIET_TIME_DIVISOR).clamp(BUSY_PAUSE, QUIET_PAUSE);
                 tokio::select! {
-                    () = self.wake_fifo.notified() => {}
+                    () = self.wake_up.notified() => {}
                     () = self.new_watch.notified().then(|()| sleep(FIRST_POLL_DELAY)) => {}
                     () = sleep(pause) => {}
                 }
@@ -159,8 +157,10 @@ impl Monitor {
             return Ok(false);
         }
         let output = session.run(Lane::Quick, &script(watched.iter().map(|(at, _)| at))).await?;
-        let statuses = parse(&String::from_utf8_lossy(&output), watched.len())
-            .ok_or_else(|| TryError::from(Error::new("a status poll got an invalid reply")))?;
+        let statuses =
+            parse(&String::from_utf8_lossy(&output), watched.len()).ok_or_else(|| {
+                TryError::from(Error::invalid_reply("a status poll got an invalid reply"))
+            })?;
         let mut changed = false;
         for ((_, senders), status) in watched.iter().zip(statuses) {
             for sender in senders {

@@ -6,7 +6,7 @@ use std::{fs::File, io::Read};
 use futures::future::try_join_all;
 
 use crate::{
-    Error, Logs, Process, Secrets, Workspace,
+    Error, ErrorKind, Logs, Process, Secrets, Workspace,
     error::sanitize,
     quote::{command_line, sh},
 };
@@ -27,16 +27,18 @@ pub async fn check_peers(peers: &[Peer], token: &str) -> Result<(), Error> {
         command_line(peers.iter().flat_map(|peer| [peer.address.clone(), peer.port.to_string()]));
     let list = &list;
     let run = async |(index, Peer { workspace, logs, .. }): (usize, &Peer)| {
-        let process = workspace.process_in(format!("{}/peers", workspace.folder));
+        let member = workspace.folder();
+        let spawner = workspace.spawner();
+        let process = spawner.process_in(format!("{}/peers", member.path()));
         let script = sh!(
             ". {}/prelude\nexec python3 {}/peers.py {} {} {}",
-            workspace.folder,
-            workspace.facts.kit,
+            member.path(),
+            member.facts().kit,
             TIMEOUT_SECONDS,
             token,
             index
         );
-        workspace.launch(&process, &format!("{script} {list}"), &Secrets::new()).await?;
+        spawner.spawn(&process, &format!("{script} {list}"), &Secrets::new()).await?;
         process.follow(logs).await?;
         Ok::<_, Error>(
             process.copy_remaining_logs(logs, Process::FINAL_OUTPUT_TIMEOUT).await?.code == Some(0),
@@ -58,13 +60,16 @@ pub async fn check_peers(peers: &[Peer], token: &str) -> Result<(), Error> {
             && let Some(Peer { workspace, address, port, .. }) =
                 index.parse().ok().and_then(|i: usize| peers.get(i))
         {
-            let from = from.workspace.machine.name();
-            let to = workspace.machine.name();
-            return Err(Error::new(format!(
-                "{from} cannot reach {to} at {address}, port {port} ({}); \
+            let from = from.workspace.folder().machine().name();
+            let to = workspace.folder().machine().name();
+            return Err(Error::new(
+                ErrorKind::PeerUnreachable,
+                format!(
+                    "{from} cannot reach {to} at {address}, port {port} ({}); \
                  set `address` in [machines.{to}], or open the firewall between them",
-                sanitize(why.as_bytes())
-            )));
+                    sanitize(why.as_bytes())
+                ),
+            ));
         }
     }
     Ok(())

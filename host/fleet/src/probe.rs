@@ -1,17 +1,19 @@
 //! Probes a machine for its CPUs, memory, GPUs and address.
 
-mod gpu_users;
-mod hardware;
+pub(crate) mod gpu_users;
+pub(crate) mod hardware;
+mod mig;
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::net::IpAddr;
 
 use itertools::Itertools;
 use schedhost_core::{Capacity, Device, WHOLE, is_control};
 
 use crate::{
-    Access, Error, MachineSpec,
+    Error, MachineSpec,
     error::{TryError, sanitize},
-    kit, mig,
+    facts::Facts,
+    kit,
     quote::sh,
     session::{Lane, Session},
 };
@@ -23,65 +25,18 @@ const MAX_DEVICES: usize = 256;
 
 const LIST_GPUS: &str = include_str!("../sh/gpus.sh");
 
-#[derive(Debug, Default)]
-pub(crate) struct Facts {
-    pub workdir: String,
-    /// The folder on this machine that belongs to this scheduler's state folder alone.
-    pub root: String,
-    /// The cache folder. There is one for each user and machine, and all their schedulers share it.
-    pub cache: String,
-    /// The folder with schedhost's helper scripts and Python module.
-    pub kit: String,
-    pub capacity: Capacity,
-    pub address: Option<String>,
-    pub interface: Option<String>,
-    /// The index of each usable device, by its UUID.
-    pub uuids: BTreeMap<String, u32>,
-    /// The login's ids, as `UID:GID`.
-    pub user: String,
-}
-
-impl Facts {
-    /// Returns the wake FIFO's folder. Containers mount this folder and not the FIFO, so that they
-    /// still see the FIFO after it is recreated.
-    pub fn wake_folder(&self) -> String {
-        format!("{}/belfry", self.root)
-    }
-
-    /// Returns the FIFO to which a process writes to make the scheduler poll the machine at once.
-    pub fn wake_fifo(&self) -> String {
-        format!("{}/bell", self.wake_folder())
-    }
-
-    /// Returns CUDA's name for a device.
-    pub fn device_id(&self, index: u32) -> String {
-        let instance = self.uuids.iter().find(|(id, at)| **at == index && id.starts_with("MIG-"));
-        instance.map_or_else(|| index.to_string(), |(uuid, _)| uuid.clone())
-    }
-}
-
 /// Probes the machine and installs the helper scripts. `owner_id` is the last part of `root`.
 pub(crate) async fn probe(
     session: &Session,
     spec: &MachineSpec,
     owner_id: &str,
 ) -> Result<Facts, TryError> {
-    let script = sh!("workdir={} own={}\n", spec.workdir, owner_id)
+    let script = sh!("workdir={} owner_id={}\n", spec.workdir, owner_id)
         + include_str!("../sh/probe.sh")
         + LIST_GPUS;
     let facts =
         parse(&String::from_utf8_lossy(&session.run(Lane::Quick, &script).await?), spec, owner_id)?;
     Ok(Facts { kit: kit::install(session, &facts.cache).await?, ..facts })
-}
-
-/// Describes a process of somebody else on each device that has one.
-pub(crate) async fn gpu_users(
-    session: &Session,
-    facts: &Facts,
-    spec: &MachineSpec,
-) -> Result<BTreeMap<u32, String>, TryError> {
-    let output = session.run(Lane::Quick, include_str!("../sh/gpu-users.sh")).await?;
-    Ok(gpu_users::parse(&output, &facts.uuids, &spec.ignored_gpu_processes))
 }
 
 fn parse(output: &str, spec: &MachineSpec, owner_id: &str) -> Result<Facts, Error> {
@@ -90,8 +45,8 @@ fn parse(output: &str, spec: &MachineSpec, owner_id: &str) -> Result<Facts, Erro
     let all = |name| facts.get(name).into_iter().flatten().copied();
     let one = |name| all(name).next().filter(|fact| !fact.contains(is_control));
     let number = |name| one(name).and_then(|text| text.trim().parse::<u64>().ok()).unwrap_or(0);
-    let workdir =
-        one("workdir").ok_or_else(|| Error::new("the machine did not report its hardware"))?;
+    let workdir = one("workdir")
+        .ok_or_else(|| Error::invalid_reply("the machine did not report its hardware"))?;
 
     let listing = all("listed").collect_vec();
     let split = |(uuid, gpu)| match mig::instances(&gpu, &listing) {
@@ -127,8 +82,9 @@ fn parse(output: &str, spec: &MachineSpec, owner_id: &str) -> Result<Facts, Erro
 
     let interfaces = all("address").filter_map(parse_interface).collect_vec();
     // The address that sshd saw is the machine's own, whatever jump host or NAT lay in between.
+    // A shell with the scheduler's environment would report the user's own login instead.
     let seen = one("connection")
-        .filter(|_| spec.access != Access::Local)
+        .filter(|_| !spec.access.capabilities().shares_environment)
         .and_then(|c| c.split(' ').nth(2))
         .filter(|address| is_address(address));
     let outward =
@@ -205,6 +161,7 @@ mod tests {
     use schedhost_test_support::fuzz::{self, assert_sanitized};
 
     use super::*;
+    use crate::Access;
 
     const OUTPUT: &str = "workdir /home/me/.schedhost\ncache lab\ncpus 16\nmemory_kib 2097152\n\
         connection 192.0.2.9 50000 198.51.100.5 22\n\

@@ -1,18 +1,11 @@
 //! Follows a detached process. Its folder on the machine holds its script, pid, logs and exit code.
 
-use std::{
-    fs::{File, OpenOptions},
-    io::{self, Read, Seek, SeekFrom, Write},
-    path::{Path, PathBuf},
-    sync::Arc,
-    time::Duration,
-};
+use std::{fs::OpenOptions, io::Write, path::Path, sync::Arc, time::Duration};
 
 use schedhost_snapshot::DiskGuard;
 
 use crate::{
-    Error, Machine, Mask, Secrets, Status, Watch, error::sanitize, failure_line, quote::sh,
-    session::Lane,
+    Error, Exchange, Logs, Machine, Mask, Secrets, Status, Watch, quote::sh, session::Lane,
 };
 
 /// The most of a file that one command reads.
@@ -26,22 +19,28 @@ const ENDING_BYTES: u64 = 64 << 10;
 
 #[derive(Clone)]
 pub struct Process {
-    pub(crate) machine: Arc<Machine>,
-    pub(crate) folder: String,
-    pub(crate) mask: Mask,
-    pub(crate) max_log: u64,
-}
-
-/// Where on the host a process's logs are copied to.
-#[derive(Clone, Debug)]
-pub struct Logs {
-    pub stdout: PathBuf,
-    pub stderr: PathBuf,
+    machine: Arc<Machine>,
+    folder: String,
+    mask: Mask,
+    max_log: u64,
 }
 
 impl Process {
-    /// The timeout for [`copy_remaining_logs`](Self::settle) while descendants may still run.
+    /// The timeout for [`copy_remaining_logs`](Self::copy_remaining_logs) while descendants may still run.
     pub const FINAL_OUTPUT_TIMEOUT: Duration = Duration::from_millis(500);
+
+    pub(crate) fn new(machine: Arc<Machine>, folder: String, max_log: u64) -> Self {
+        Self { machine, folder, mask: Mask::default(), max_log }
+    }
+
+    pub(crate) fn folder(&self) -> &str {
+        &self.folder
+    }
+
+    /// Cuts the copies of the process's logs at `max_log` bytes.
+    pub(crate) fn with_max_log(self, max_log: u64) -> Self {
+        Self { max_log, ..self }
+    }
 
     /// Masks `secrets` in the copies of the process's logs.
     pub fn masking(self, secrets: &Secrets) -> Self {
@@ -49,7 +48,11 @@ impl Process {
     }
 
     pub fn watch(&self) -> Watch {
-        self.machine.monitor.watch(&self.folder)
+        self.machine.watch(&self.folder)
+    }
+
+    pub fn exchange(&self) -> Exchange {
+        Exchange::new(self.machine.clone(), format!("{}/exchange", self.folder))
     }
 
     /// Copies the logs until the process has ended.
@@ -134,15 +137,12 @@ impl Process {
     async fn read(&self, name: &str, offset: u64, end: u64) -> Result<Vec<u8>, Error> {
         let file = format!("{}/{name}", self.folder);
         let length = (end - offset).min(MAX_READ_BYTES);
-        let script = &sh!("excerpt {} {} {}", file, offset, length);
+        let script = &sh!("read_range {} {} {}", file, offset, length);
         let lane = if length > 64 << 10 { Lane::Transfer } else { Lane::Quick };
-        let mut piece = self
-            .machine
-            .retry_on_reconnect(|session| async move { session.run(lane, script).await })
-            .await?;
+        let mut piece = self.machine.link().run_for_bytes(lane, script).await?;
         piece.truncate(length as usize);
         if piece.is_empty() {
-            return Err(Error::new(format!("{file} was removed or truncated")));
+            return Err(Error::on_machine(format!("{file} was removed or truncated")));
         }
         Ok(piece)
     }
@@ -155,39 +155,4 @@ fn append(copy: &Path, piece: &[u8]) -> Result<u64, Error> {
     let file = OpenOptions::new().create(true).append(true).open(copy);
     file.and_then(|mut file| file.write_all(piece)).map_err(Error::at(copy))?;
     Ok(length)
-}
-
-impl Logs {
-    /// Returns the two files whose names begin with `stem`.
-    pub fn at(stem: &Path) -> Self {
-        Self { stdout: stem.with_extension("out"), stderr: stem.with_extension("err") }
-    }
-
-    /// Returns the end of stderr, or of stdout if stderr is blank.
-    pub fn tail(&self) -> String {
-        self.last_bytes(8 << 10)
-    }
-
-    fn last_bytes(&self, count: u64) -> String {
-        let tail = |path: &PathBuf| -> io::Result<Vec<u8>> {
-            let mut file = File::open(path)?;
-            let mut tail = Vec::new();
-            let start = file.metadata()?.len().saturating_sub(count);
-            file.seek(SeekFrom::Start(start))?;
-            file.read_to_end(&mut tail)?;
-            let first_line = tail.iter().position(|&byte| byte == b'\n').filter(|_| start > 0);
-            Ok(tail.split_off(first_line.map_or(0, |end| end + 1)))
-        };
-        let mut tails = [&self.stderr, &self.stdout].into_iter().filter_map(|path| tail(path).ok());
-        String::from_utf8_lossy(
-            &tails.find(|tail| !tail.trim_ascii().is_empty()).unwrap_or_default(),
-        )
-        .into()
-    }
-
-    /// Returns the line that most likely says what went wrong.
-    pub fn error_line(&self) -> Option<String> {
-        // Under torchrun, the tracebacks of many workers may follow the one that matters.
-        failure_line::find(&self.last_bytes(256 << 10)).map(|line| sanitize(line.as_bytes()))
-    }
 }

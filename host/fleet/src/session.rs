@@ -13,7 +13,7 @@ use tokio::{
 use crate::{
     error::TryError,
     shell::{Shell, Sink},
-    transport::Transport,
+    transport::{Duplex, Transport},
 };
 
 /// The most that a command may print, unless it is a download.
@@ -27,7 +27,7 @@ const MIN_MEASURED_BYTES: u64 = 1 << 20;
 pub(crate) enum Lane {
     Quick,
     Transfer,
-    /// Commands that may work for long in silence, such as copying a project.
+    /// Commands that may work for long without any output, such as copying a project.
     Slow,
 }
 
@@ -44,7 +44,7 @@ impl Lane {
 }
 
 pub(crate) struct Session {
-    pub transport: Transport,
+    transport: Transport,
     idle: Mutex<Vec<Shell>>,
     lanes: [Semaphore; 3],
     /// The reason why the session became unusable, once it has.
@@ -66,6 +66,11 @@ impl Session {
 
     pub async fn new_shell(&self) -> Result<Shell, TryError> {
         Shell::start(self.transport.sh().await?, Lane::Quick.stall_timeout()).await
+    }
+
+    /// Connects to a port on the machine's loopback interface.
+    pub async fn tunnel(&self, port: u16) -> Result<Box<dyn Duplex>, String> {
+        self.transport.tunnel(port).await
     }
 
     pub async fn run(&self, lane: Lane, script: &str) -> Result<Vec<u8>, TryError> {

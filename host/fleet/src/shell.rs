@@ -9,7 +9,7 @@ use tokio::{
 };
 
 use crate::{
-    Error,
+    Error, ErrorKind,
     error::{TryError, sanitize},
     quote::sh,
     transport::Duplex,
@@ -92,7 +92,7 @@ impl Shell {
                 let chunk = &mut chunk[..CHUNK_BYTES.min((length - offset) as usize)];
                 let read = payload.read_exact(chunk).await;
                 read.map_err(|error| {
-                    Error::new(format!("a file changed or failed on the host: {error}"))
+                    Error::on_host(format!("a file changed or failed on the host: {error}"))
                 })?;
                 if send(&mut self.input, chunk, stall_timeout).await.is_err() {
                     // The reply may still say why the write failed.
@@ -159,10 +159,12 @@ impl Replies {
         Sink { writer, limit }: Sink<'_>,
         stall_timeout: Duration,
     ) -> Result<(), TryError> {
-        let on_host = |error: io::Error| Error::new(format!("cannot write on the host: {error}"));
+        let on_host =
+            |error: io::Error| Error::on_host(format!("cannot write on the host: {error}"));
         let mut left = limit;
-        let too_much =
-            || Error::new(format!("it sent more than the {limit} bytes that were expected"));
+        let too_much = || {
+            Error::invalid_reply(format!("it sent more than the {limit} bytes that were expected"))
+        };
         loop {
             let found = memmem::find(&self.pending, self.boundary.as_bytes());
             let output_bytes =
@@ -195,14 +197,17 @@ impl Replies {
         let reply = sanitize(&reply);
         Ok(match reply.split_once(' ').unwrap_or((&reply, "")) {
             ("0", _) => Ok(()),
-            (status, "") => Err(Error::new(format!("a command ended with status {status}"))),
+            (status, "") => Err(Error::on_machine(format!("a command ended with status {status}"))),
             (_, message) if FULL_DISK.iter().any(|words| message.contains(words)) => {
-                Err(Error::new(format!(
-                    "{message}; the machine's disk is full; make room there, \
+                Err(Error::new(
+                    ErrorKind::MachineDiskFull,
+                    format!(
+                        "{message}; the machine's disk is full; make room there, \
                      or give it another `workdir` or a rental more `disk`"
-                )))
+                    ),
+                ))
             }
-            (_, message) => Err(Error::new(message)),
+            (_, message) => Err(Error::on_machine(message)),
         })
     }
 }

@@ -1,12 +1,12 @@
-//! Describes a machine and how to log in to it.
+//! Describes a machine as the user or a cloud gives it.
 
 use std::time::Duration;
 
 use schedhost_core::Timestamp;
-use schedhost_ssh::{Answers, Rented, Target};
+use schedhost_ssh::Rented;
 use serde::{Deserialize, Serialize};
 
-use crate::LeaseTerms;
+use crate::{Access, LeaseTerms};
 
 /// A machine as the user described it. What is left out is probed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -71,34 +71,11 @@ impl MachineSpec {
 
     /// Returns whether processes that were started under `other` can be found under this spec.
     pub fn is_same_place(&self, other: &Self) -> bool {
-        let is_same_machine = match (&self.access, &other.access) {
-            (Access::Rented(one), Access::Rented(other)) => one.known_hosts == other.known_hosts,
-            _ => self.destination() == other.destination(),
-        };
-        is_same_machine && self.workdir == other.workdir
+        self.access.is_same_machine(&other.access) && self.workdir == other.workdir
     }
 
     /// Returns the destination as `ssh` takes it, or `None` for the local machine.
     pub fn destination(&self) -> Option<&str> {
-        match &self.access {
-            Access::Local => None,
-            Access::Ssh(target) => Some(&target.destination),
-            Access::Rented(rented) => Some(rented.routes.first().map_or("", |route| &route.host)),
-        }
+        self.access.destination()
     }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Access {
-    Local,
-    Ssh(Target),
-    Rented(Rented),
-}
-
-/// The credentials for logging in, apart from key files and the agent. They are never stored.
-#[derive(Clone, Default)]
-pub struct Login {
-    pub password: Option<String>,
-    pub answers: Answers,
 }

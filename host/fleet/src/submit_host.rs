@@ -55,30 +55,29 @@ impl<'a> SubmitHost<'a> {
     /// Runs the submit command to its end, unless it has ever been started. It is detached, so
     /// neither a lost connection nor the host's death cuts it short or loses its reply.
     pub async fn submit(&self, secrets: &Secrets) -> Result<(), Error> {
-        let workspace = self.workspace;
+        let member = self.workspace.folder();
         let commands = &self.job.commands;
-        let ask = sh!(". {}/prelude; exec \"$@\"\n", workspace.folder);
+        let ask = sh!(". {}/prelude; exec \"$@\"\n", member.path());
         let mut script = sh!(
-            "cd {}; mkdir -p {}; write outside/ask {}; write {} {}\n",
-            workspace.folder,
+            "cd {}; mkdir -p {}; replace_file outside/ask {}; replace_file {} {}\n",
+            member.path(),
             ExternalJob::FILES,
             ask,
             ExternalJob::TASK,
             include_str!("../sh/task.sh"),
         );
         for (name, text) in &commands.files {
-            script += &sh!("write {}/{} {}\n", ExternalJob::FILES, name, text);
+            script += &sh!("replace_file {}/{} {}\n", ExternalJob::FILES, name, text);
         }
         // The files are created here, so that no cache of a network disk remembers them as missing.
         script +=
             &self.for_each_process(r#"mkdir -p "$n/exchange"; true >>"$n/stdout" 2>>"$n/stderr""#);
-        workspace.machine.run(Lane::Slow, &script).await?;
+        member.link().run(Lane::Slow, &script).await?;
 
         // A sweep's jobs take turns.
-        let _turn = workspace.machine.lock("submitting").await;
-        let run =
-            sh!("exec sh {}/outside/ask ", workspace.folder) + &command_line(&commands.submit);
-        workspace.launch(&self.submission(), &run, secrets).await?;
+        let _turn = member.machine().locks().exclusive("submitting").await;
+        let run = sh!("exec sh {}/outside/ask ", member.path()) + &command_line(&commands.submit);
+        self.workspace.spawner().spawn(&self.submission(), &run, secrets).await?;
         self.submission().watch().until(|status| status.has_ended()).await;
         Ok(())
     }
@@ -87,7 +86,7 @@ impl<'a> SubmitHost<'a> {
     pub async fn reply(&self, secrets: &Secrets, copy: &Logs) -> Result<CommandOutput, Error> {
         // The logs are read into memory whole, so their size is limited.
         let max_log = Self::MAX_OUTPUT_BYTES as u64;
-        let process = Process { max_log, ..self.submission().masking(secrets) };
+        let process = self.submission().masking(secrets).with_max_log(max_log);
         let code = process.follow(copy).await?.code.unwrap_or(VANISHED);
         process.copy_remaining_logs(copy, Process::FINAL_OUTPUT_TIMEOUT).await?;
         let [stdout, stderr] =
@@ -106,7 +105,7 @@ impl<'a> SubmitHost<'a> {
         argv: &[String],
         variables: &[(&str, &str)],
     ) -> Result<CommandOutput, Error> {
-        let Workspace { machine, folder, .. } = self.workspace;
+        let member = self.workspace.folder();
         let mut variables =
             variables.iter().map(|(name, value)| sh!("export {}={}\n", name, value));
         // A job whose folder is gone can still be cancelled, if the commands need no set-up.
@@ -114,19 +113,17 @@ impl<'a> SubmitHost<'a> {
             r#"set +e; {}{}set -- {}
             {}
             ! command -v timeout >/dev/null || set -- timeout -s KILL {TIMEOUT_SECONDS} "$@"
-            {{ said=$({{ {{ "$@" 2>&4 3>&- 4>&- 5>&-; echo " $?" >&4; }} | head -c {} >&5; }} 4>&1); }} 5>&1
-            printf '\0%s' "$said""#,
-            self.workspace.inheritance(),
+            {{ trailer=$({{ {{ "$@" 2>&4 3>&- 4>&- 5>&-; echo " $?" >&4; }} | head -c {} >&5; }} 4>&1); }} 5>&1
+            printf '\0%s' "$trailer""#,
+            self.workspace.inherited().script(),
             variables.join(""),
             command_line(argv),
-            sh!(r#"ask={}/outside/ask; [ ! -f "$ask" ] || set -- sh "$ask" "$@""#, folder),
+            sh!(r#"ask={}/outside/ask; [ ! -f "$ask" ] || set -- sh "$ask" "$@""#, member.path()),
             Self::MAX_OUTPUT_BYTES,
         );
-        let _turn = machine.lock("asking").await;
-        let mut printed = machine
-            .retry_on_reconnect(|session| async move { session.run(Lane::Slow, script).await })
-            .await?;
-        let malformed = || Error::new("a command's reply was invalid");
+        let _turn = member.machine().locks().exclusive("asking").await;
+        let mut printed = member.link().run_for_bytes(Lane::Slow, script).await?;
+        let malformed = || Error::invalid_reply("a command's reply was invalid");
         // A NUL ends the command's stdout. Its stderr, a space and its exit code follow.
         let end = printed.iter().rposition(|&byte| byte == 0).ok_or_else(malformed)?;
         let trailer = printed.split_off(end);
@@ -148,10 +145,10 @@ impl<'a> SubmitHost<'a> {
     }
 
     pub async fn exit_markers(&self) -> Result<ExitMarkers, Error> {
-        let check = r#"[ -e "$n/done" ] || is_done=''; [ ! -s "$n/stdout" ] && [ ! -s "$n/stderr" ] || spoke=1"#;
+        let check = r#"[ -e "$n/done" ] || is_done=''; [ ! -s "$n/stdout" ] && [ ! -s "$n/stderr" ] || has_output=1"#;
         let script = format!(
-            r#"is_done=done spoke=''; {}
-            cat outside/failed 2>/dev/null || echo ${{is_done:-$spoke}}"#,
+            r#"is_done=done has_output=''; {}
+            cat outside/failed 2>/dev/null || echo ${{is_done:-$has_output}}"#,
             self.for_each_process(check)
         );
         let markers = self.run(&script).await?;
@@ -178,7 +175,8 @@ impl<'a> SubmitHost<'a> {
     }
 
     fn submission(&self) -> Process {
-        self.workspace.process_in(format!("{}/submit", self.workspace.folder))
+        let folder = format!("{}/submit", self.workspace.folder().path());
+        self.workspace.spawner().process_in(folder)
     }
 
     fn for_each_process(&self, step: &str) -> String {
@@ -187,8 +185,8 @@ impl<'a> SubmitHost<'a> {
 
     /// Runs a script in the member's folder, if that is still there.
     async fn run(&self, script: &str) -> Result<String, Error> {
-        let script = sh!("cd {} 2>/dev/null || exit 0\n", self.workspace.folder) + script;
-        self.workspace.machine.run(Lane::Quick, &script).await
+        let script = sh!("cd {} 2>/dev/null || exit 0\n", self.workspace.folder().path()) + script;
+        self.workspace.folder().link().run(Lane::Quick, &script).await
     }
 }
 

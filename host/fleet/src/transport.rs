@@ -1,16 +1,79 @@
-//! Reaches a machine locally or over SSH. Both ways provide byte streams to `sh`, so no other
-//! module has to tell them apart.
+//! Reaches a machine locally or over SSH.
+//!
+//! No other module tells the two apart. Both provide byte streams to `sh`, and [`Capabilities`]
+//! says what else a caller may rely on.
 
 use std::{net::Ipv4Addr, process::Stdio};
 
-use schedhost_ssh::Connection;
+use schedhost_ssh::{Answers, Connection, Rented, Target};
+use serde::{Deserialize, Serialize};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpStream,
     process::Command,
 };
 
-use crate::{Access, Login, error::TryError};
+use crate::error::TryError;
+
+/// The way to a machine.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Access {
+    Local,
+    Ssh(Target),
+    Rented(Rented),
+}
+
+/// The credentials for logging in, apart from key files and the agent. They are never stored.
+#[derive(Clone, Default)]
+pub struct Login {
+    pub password: Option<String>,
+    pub answers: Answers,
+}
+
+/// What a transport offers besides shells and tunnels. It is known without a connection.
+#[derive(Clone, Copy)]
+pub(crate) struct Capabilities {
+    /// Whether a path names the same file on the host and on the machine.
+    pub shares_files: bool,
+    /// Whether a port on the machine's loopback interface is also on the host's.
+    pub shares_ports: bool,
+    /// Whether a shell starts with the scheduler's own environment, and not with a login's.
+    pub shares_environment: bool,
+}
+
+impl Access {
+    pub(crate) fn capabilities(&self) -> Capabilities {
+        let is_local = matches!(self, Self::Local);
+        Capabilities {
+            shares_files: is_local,
+            shares_ports: is_local,
+            shares_environment: is_local,
+        }
+    }
+
+    pub(crate) fn is_rented(&self) -> bool {
+        matches!(self, Self::Rented(_))
+    }
+
+    /// Returns the destination as `ssh` takes it, or `None` for the local machine.
+    pub(crate) fn destination(&self) -> Option<&str> {
+        match self {
+            Self::Local => None,
+            Self::Ssh(target) => Some(&target.destination),
+            Self::Rented(rented) => Some(rented.routes.first().map_or("", |route| &route.host)),
+        }
+    }
+
+    /// Returns whether both ways lead to one machine. A rental's address may change, so a rental
+    /// is identified by the file that holds its host key.
+    pub(crate) fn is_same_machine(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Rented(one), Self::Rented(other)) => one.known_hosts == other.known_hosts,
+            _ => self.destination() == other.destination(),
+        }
+    }
+}
 
 pub(crate) trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}

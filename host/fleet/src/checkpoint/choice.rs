@@ -2,7 +2,7 @@
 
 use schedhost_core::Trial;
 
-use super::{CheckpointSync, history::StoredCopy};
+use super::{history::StoredCopy, slot::Slot};
 use crate::Error;
 
 /// What a member was given to start from.
@@ -20,15 +20,23 @@ pub struct Restored {
     pub passed_over: Option<String>,
 }
 
-impl CheckpointSync {
+#[derive(Clone, Copy)]
+pub(super) struct Chooser<'a> {
+    pub slot: &'a Slot,
+    /// The other slots that start together with this one, and should do so from the same step.
+    pub peers: &'a [u32],
+}
+
+impl Chooser<'_> {
     /// Describes what a member gets with this copy.
-    pub(super) fn restored(&self, copy: Option<&StoredCopy>) -> Restored {
+    pub fn restored(&self, copy: Option<&StoredCopy>) -> Restored {
         let Some(StoredCopy { record, .. }) = copy else { return Restored::default() };
         let is_this = |copy: &StoredCopy| copy.record.version == record.version;
-        let mut histories = self.store.slots().into_iter().map(|slot| self.store.history(slot));
+        let mut histories =
+            self.slot.store.slots().into_iter().map(|slot| self.slot.store.history(slot));
         let history = histories.find(|history| history.0.iter().any(is_this)).unwrap_or_default();
         let has_save = !record.has_no_save || history.ambiguous_logs().is_some();
-        let mut from_this = history.saves(&self.rejected).skip_while(|copy| !is_this(copy));
+        let mut from_this = history.saves(&self.slot.rejected).skip_while(|copy| !is_this(copy));
         let has_earlier = from_this.nth(1).is_some();
         // A job never starts from nothing in place of a save that looks whole.
         let is_on_trial = record.doubt.is_some() || (record.is_presumed_whole && has_earlier);
@@ -43,27 +51,26 @@ impl CheckpointSync {
     }
 
     /// Chooses the slot's own save, or else the lowest slot's, or else logs.
-    pub(super) fn choose(&self) -> Result<(Option<StoredCopy>, Restored), Error> {
-        let own = self.store.history(self.slot);
-        let newest = own.saves(&self.rejected).next();
+    pub fn choose(&self) -> Result<(Option<StoredCopy>, Restored), Error> {
+        let own = self.slot.store.history(self.slot.number);
+        let newest = own.saves(&self.slot.rejected).next();
         let matching = self.peers.iter().filter_map(|&peer| {
-            let theirs = self.store.history(peer);
-            own.older_match(&theirs.saves(&self.rejected).next()?.record, &self.rejected)
+            let theirs = self.slot.store.history(peer);
+            own.older_match(&theirs.saves(&self.slot.rejected).next()?.record, &self.slot.rejected)
         });
         let matching = matching.min_by_key(|copy| copy.record.saved_at);
         let copy = (matching.or(newest).cloned())
             .or_else(|| self.lowest_save())
             .or_else(|| own.ambiguous_logs().cloned())
             .or_else(|| self.lowest_ambiguous_logs())
-            .or_else(|| own.best(&self.rejected).cloned());
+            .or_else(|| own.best(&self.slot.rejected).cloned());
 
         let mut restored = self.restored(copy.as_ref());
-        let rejected = own
-            .0
-            .iter()
-            .find(|copy| !copy.record.is_set_aside && self.rejected.contains(&copy.record.save));
+        let rejected = own.0.iter().find(|copy| {
+            !copy.record.is_set_aside && self.slot.rejected.contains(&copy.record.save)
+        });
         if let Some(rejected) = rejected {
-            let place = rejected.version.join(self.name()?);
+            let place = rejected.version.join(self.slot.name()?);
             restored.passed_over = Some(format!(
                 "does not use the checkpoint that an attempt failed on, which is kept in {}",
                 place.display()
@@ -74,18 +81,19 @@ impl CheckpointSync {
         }
         // The slot's link, whose path `show` prints, must follow a fallback and a return from one.
         if own.0.len() > 1 {
-            self.commit_history(&own)?;
+            self.slot.commit_history(&own)?;
         }
         Ok((copy, restored))
     }
 
     fn lowest_ambiguous_logs(&self) -> Option<StoredCopy> {
-        self.store.history(*self.store.slots().first()?).ambiguous_logs().cloned()
+        self.slot.store.history(*self.slot.store.slots().first()?).ambiguous_logs().cloned()
     }
 
     /// Returns the newest save of the lowest slot that has one.
-    pub(super) fn lowest_save(&self) -> Option<StoredCopy> {
-        let newest = |slot| self.store.history(slot).saves(&self.rejected).next().cloned();
-        self.store.slots().into_iter().find_map(newest)
+    pub fn lowest_save(&self) -> Option<StoredCopy> {
+        let newest =
+            |slot| self.slot.store.history(slot).saves(&self.slot.rejected).next().cloned();
+        self.slot.store.slots().into_iter().find_map(newest)
     }
 }

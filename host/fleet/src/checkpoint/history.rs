@@ -2,13 +2,16 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    ffi::OsString,
+    path::PathBuf,
+    sync::Arc,
     time::Duration,
 };
 
 use schedhost_core::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::store::{LastSynced, Version};
+use super::listing::Listing;
 
 /// The most copies in doubt that are kept ahead of a trusted one.
 const MAX_IN_DOUBT: usize = 3;
@@ -16,6 +19,28 @@ const MAX_IN_DOUBT: usize = 3;
 const MAX_SET_ASIDE: usize = 3;
 /// Two slots' saves count as one step if they are this many times closer than the next save is.
 const CLOSENESS: u32 = 4;
+
+/// A version's folder, which is not removed while this is held.
+pub(super) type Version = Arc<PathBuf>;
+
+/// What a member's checkpoint was when it last agreed with a version, or with the snapshot.
+#[derive(Clone, Default)]
+pub(super) struct LastSynced {
+    /// The version's folder name, which is empty for the project's snapshot.
+    pub version: OsString,
+    pub listing: Listing,
+}
+
+impl LastSynced {
+    pub fn new(version: Option<&Version>, listing: Listing) -> Self {
+        let id = version.and_then(|version| version.file_name());
+        Self { version: id.unwrap_or_default().to_owned(), listing }
+    }
+
+    pub fn is_of(&self, version: &Version) -> bool {
+        version.file_name() == Some(&self.version)
+    }
+}
 
 /// What is known about one copy. The default describes a trusted copy.
 #[derive(Clone, Default, Serialize, Deserialize)]

@@ -2,62 +2,56 @@
 
 use std::time::Duration;
 
-use tokio::time::Instant;
-
 use super::{
-    CheckpointSync, Fetched,
-    commit::Integrity,
+    download::Downloader,
     evidence::{Flaw, NumberedSave, Rewrite, is_much_shorter, was_renamed},
-    interrupt::End,
+    history::LastSynced,
     listing::Listing,
     names::{is_ambiguous_log, is_essential, is_log, is_trainer_state, is_weights},
-    store::LastSynced,
+    program::{End, Program},
+    remote::RemoteCheckpoint,
+    slot::{Fetched, Integrity, Slot},
     survey::Survey,
+    timing::Timing,
 };
 use crate::Error;
 
 /// A write fails for lack of space when a disk has less than this left.
 const FULL_DISK_BYTES: u64 = 256 << 10;
 
-impl CheckpointSync {
-    /// Waits, after the program has succeeded, for its background processes to finish saving. If
-    /// that takes longer than `grace`, returns what was still being written.
-    pub async fn await_background_writers(&self, grace: Duration) -> Result<Option<String>, Error> {
-        let has_succeeded = self.statuses().await.iter().all(|status| status.code == Some(0));
-        let began = Instant::now();
-        while has_succeeded && self.workspace.sweep("0").await? {
-            let Some(why) = self.ongoing_write().await? else { break };
-            if began.elapsed() > grace {
-                self.mark_unfinished().await?;
-                return Ok(Some(why));
-            }
-        }
-        Ok(None)
-    }
+/// The copy that is taken once a member has ended.
+pub(super) struct LastCopy<'a> {
+    pub remote: &'a RemoteCheckpoint,
+    pub slot: &'a Slot,
+    pub program: &'a Program,
+    pub downloader: &'a mut Downloader,
+    pub timing: Timing,
+}
 
+impl LastCopy<'_> {
     /// Copies what the member left. All the member's processes must have ended.
-    pub async fn fetch_last(&mut self) -> Result<Fetched, Error> {
-        let end = self.end().await?;
+    pub async fn fetch(&mut self) -> Result<Fetched, Error> {
+        let end = self.program.end().await?;
         // The stop may have cut short a download from a snapshot.
-        self.remove_snapshot().await;
+        self.remote.remove_snapshot().await;
         let fetched = self.fetch_after(&end).await?;
-        let mut history = self.store.history(self.slot);
+        let mut history = self.slot.store.history(self.slot.number);
         let count = history.0.len();
         if end != End::Succeeded {
             history.limit_set_aside();
-        } else if !self.is_in_gang {
+        } else if !self.slot.is_in_gang {
             // A program that has succeeded needs no fallback, unless a peer makes its gang restart.
-            history.drop_fallbacks(&self.rejected);
+            history.drop_fallbacks(&self.slot.rejected);
         }
         if history.0.len() < count {
-            self.commit_history(&history)?;
+            self.slot.commit_history(&history)?;
         }
         Ok(fetched)
     }
 
     async fn fetch_after(&mut self, end: &End) -> Result<Fetched, Error> {
-        let survey = self.survey().await?;
-        let last_synced = self.last_synced();
+        let survey = self.remote.survey().await?;
+        let last_synced = self.slot.last_synced();
         let listing = match end {
             End::Succeeded => survey.listing.clone(),
             _ => survey.listing.without_new_temporaries(&last_synced.listing),
@@ -77,7 +71,7 @@ impl CheckpointSync {
             || (matches!(end, End::Failed | End::Killed)
                 && has_cut_ambiguous_log(&listing, &last_synced))
             || listing.equals_except(&last_synced.listing, |_| false)
-            || self.is_only_borrowed(&listing, &last_synced)
+            || self.slot.is_only_borrowed(&listing, &last_synced)
         {
             return Ok(Fetched::Unchanged);
         }
@@ -103,7 +97,7 @@ impl CheckpointSync {
         };
         let logs = listing.files().map(|(path, _)| path).filter(|path| is_log(path));
         let logs = logs.cloned().collect();
-        let Some(whole) = self.download(&survey, listing, logs, None).await? else {
+        let Some(whole) = self.downloader.download(&survey, listing, logs, None).await? else {
             return Ok(Fetched::Unsettled("it still changes, although the job has ended".into()));
         };
 
@@ -114,11 +108,12 @@ impl CheckpointSync {
             rest.0.retain(|path, _| !save.contains(path));
             if NumberedSave::is_any_new(&rest, &last_synced.listing) {
                 let why = format!("it is what the program left, without {}", save.name());
-                drafts.push((self.part_of(&whole, rest).await?, Integrity::InDoubt(why)));
+                drafts
+                    .push((self.downloader.part_of(&whole, rest).await?, Integrity::InDoubt(why)));
             }
         }
         drafts.push((whole, integrity));
-        self.commit(&survey, drafts).await
+        self.slot.commit(&survey, drafts).await
     }
 
     /// Finds a sign that the program ended while it was writing over its previous save.
@@ -163,8 +158,8 @@ impl CheckpointSync {
         let renames =
             Rewrite::find(listing, &last_synced.listing, |_, old, new| !old.is_same_file(new));
         // New weights beside old ones load without an error, so even a long pause must count.
-        let flaw = renames.file_not_reached(self.longest_pause())?;
-        let is_recent = ended_within(survey, renames.modified()?, self.longest_pause());
+        let flaw = renames.file_not_reached(self.timing.longest_pause())?;
+        let is_recent = ended_within(survey, renames.modified()?, self.timing.longest_pause());
         let is_torn = is_trainer_state(&flaw.file) || (is_recent && is_weights(&flaw.file));
         Some(if is_torn { Integrity::Torn(flaw.why) } else { Integrity::InDoubt(flaw.why) })
     }
@@ -184,7 +179,8 @@ impl CheckpointSync {
             .filter(|(path, entry)| !is_log(path) && !last_synced.listing.has(path, entry));
         // A kill may end a stalled write, which in a first save nothing else would show.
         let may_settle = *end != End::Killed || !last_synced.version.is_empty();
-        let has_settled = |time| may_settle && !ended_within(survey, time, self.settling_time());
+        let has_settled =
+            |time| may_settle && !ended_within(survey, time, self.timing.settling_time());
         !has_temporary
             && written.all(|(path, entry)| {
                 was_renamed(path, listing, &last_synced.listing)
@@ -200,7 +196,7 @@ impl CheckpointSync {
     /// Returns the longest gap to allow between the files of one save. It is longer after a kill,
     /// which can come at any moment, even in a long pause.
     fn gap_within_save(&self, end: &End) -> Duration {
-        if *end == End::Killed { self.longest_pause() } else { self.settling_time() }
+        if *end == End::Killed { self.timing.longest_pause() } else { self.timing.settling_time() }
     }
 }
 

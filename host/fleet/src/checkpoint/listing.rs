@@ -14,6 +14,7 @@ use memchr::memmem;
 use schedhost_snapshot::is_within_path_limits;
 
 use super::names::{is_ambiguous_log, is_log, is_temporary};
+use crate::Error;
 
 pub(super) const MAX_ENTRIES: usize = 200_000;
 
@@ -169,6 +170,14 @@ impl Listing {
     pub fn contents(&self) -> impl Iterator<Item = (&PathBuf, &ListingEntry)> {
         self.0.iter().filter(|(_, entry)| entry.kind != EntryKind::Folder)
     }
+}
+
+/// Returns the last part of a checkpoint's path. Fails if the path leaves the project.
+pub(super) fn checkpoint_name(path: &Path) -> Result<&OsStr, Error> {
+    let is_below = path.components().all(|part| matches!(part, Component::Normal(_)));
+    let outside =
+        || Error::invalid_project(format!("{} is not below the project's folder", path.display()));
+    path.file_name().filter(|_| is_below).ok_or_else(outside)
 }
 
 /// Works like `join`, but adds no slash for the empty path, since the checkpoint may be a file.

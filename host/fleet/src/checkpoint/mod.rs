@@ -1,81 +1,59 @@
 //! Copies a member's checkpoint between its machine and the host: see docs/checkpoints.md.
 //!
-//! `periodic` and `last` decide when to copy and how far to trust the result, from a `survey` and
-//! the `evidence` in it. `download` and `commit` add the copy to a slot's `history`, which `store`
-//! stores. `choice` picks the copy that a member starts from, and `send` puts it in place.
+//! `periodic` and `last` decide when to copy and how far to trust the result, from a `survey` of
+//! the `remote` checkpoint and the `evidence` in it. `download` makes a `draft`, which `slot` adds
+//! to the `history` in the `store`. `choice` picks the copy that a member starts from, and `send`
+//! puts it in place.
 
 mod choice;
-mod commit;
 mod download;
+mod draft;
 mod evidence;
 mod history;
-mod interrupt;
 mod last;
 mod listing;
 mod names;
+mod observations;
 mod periodic;
+mod program;
+mod remote;
 mod send;
+mod slot;
 mod store;
 mod survey;
 #[cfg(test)]
 mod tests;
+mod timing;
 
-use std::{
-    collections::BTreeSet,
-    ffi::OsStr,
-    path::{Component, Path, PathBuf},
-    time::Duration,
-};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use history::StoredCopy;
-use listing::Listing;
-use periodic::Observations;
-use schedhost_core::{Checkpoint, Job, Member, OnLoss};
-use store::{CheckpointStore, LastSynced, Version};
+use choice::{Chooser, Restored};
+use download::Downloader;
+use last::LastCopy;
+use periodic::{PeriodicCopy, PeriodicState};
+use program::Program;
+use remote::RemoteCheckpoint;
+use schedhost_core::{Checkpoint, Job, Member, OnLoss, Signal};
+use send::Sender;
+pub use slot::Fetched;
+use slot::Slot;
+use store::CheckpointStore;
+use timing::Timing;
+use tokio::time::{Instant, sleep};
 
-use crate::{Error, Status, Workspace, error::blocking};
-
-const FUNCTIONS: &str = include_str!("../../sh/checkpoint.sh");
-/// A program is taken to pause between the files of one save for at most this many settling times.
-const SETTLING_TIMES_PER_PAUSE: u32 = 15;
+use crate::{Error, Workspace};
 
 /// Syncs one member's checkpoint with the host. All state that matters is on disk, so each step may
 /// be cancelled, and repeated by another `CheckpointSync`.
 pub struct CheckpointSync {
-    workspace: Workspace,
-    checkpoint: Checkpoint,
-    store: CheckpointStore,
-    member: usize,
-    slot: u32,
-    processes: usize,
-    /// Whether a launcher's own command carries signals to the member, as for a container.
-    is_contained: bool,
-    /// Whether an external scheduler runs the member's processes.
-    is_delegated: bool,
-    is_in_gang: bool,
+    remote: Arc<RemoteCheckpoint>,
+    slot: Arc<Slot>,
+    program: Program,
+    downloader: Downloader,
+    periodic: PeriodicState,
+    timing: Timing,
     /// The other slots that start together with this one, and should do so from the same step.
     peers: Vec<u32>,
-    /// The saves that attempts have failed on.
-    rejected: BTreeSet<String>,
-    observations: Observations,
-    /// The files of a copy that a change interrupted, which the next copy need not download again.
-    partial_download: Option<(Version, Listing)>,
-}
-
-pub enum Fetched {
-    /// A new copy is committed.
-    Saved {
-        /// Whether the copy holds a new save that the job can resume from.
-        is_progress: bool,
-        /// What is or may be wrong with the copy, as the end of a sentence about the checkpoint.
-        doubt: Option<String>,
-        /// Names the entries that were left out.
-        warnings: Vec<String>,
-    },
-    /// There is nothing new to copy.
-    Unchanged,
-    /// A save is being written. The text says how that was detected.
-    Unsettled(String),
 }
 
 impl CheckpointSync {
@@ -96,90 +74,137 @@ impl CheckpointSync {
         let peers = (0..spec.slot_count()).filter(|&other| {
             is_starting && is_in_gang && other != slot && restarts_with_gang(other)
         });
-        Self {
-            workspace,
-            checkpoint: checkpoint.clone(),
+        let peers = peers.collect();
+        let slot = Slot {
             store: CheckpointStore(host_folder),
-            member: member.id.index,
-            slot,
-            processes: member.processes.len(),
+            number: slot,
+            member_index: member.id.index,
+            relative_path: checkpoint.path.clone(),
+            is_in_gang,
+            rejected: job.rejected_saves(),
+        };
+        let program = Program {
+            member: workspace.folder().clone(),
+            process_count: member.processes.len(),
             is_contained: member.processes.iter().any(|process| process.plan.signal.is_some()),
             is_delegated: spec.delegation.is_some(),
-            is_in_gang,
-            peers: peers.collect(),
-            rejected: job.rejected_saves(),
-            observations: Observations::default(),
-            partial_download: None,
+        };
+        Self::from_parts(&workspace, slot, program, Timing { every: checkpoint.every }, peers)
+    }
+
+    fn from_parts(
+        workspace: &Workspace,
+        slot: Slot,
+        program: Program,
+        timing: Timing,
+        peers: Vec<u32>,
+    ) -> Self {
+        let member = workspace.folder().clone();
+        let remote =
+            Arc::new(RemoteCheckpoint { member, relative_path: slot.relative_path.clone() });
+        let slot = Arc::new(slot);
+        let downloader =
+            Downloader::new(remote.clone(), slot.clone(), workspace.max_download_bytes());
+        Self {
+            remote,
+            slot,
+            program,
+            downloader,
+            periodic: PeriodicState::default(),
+            timing,
+            peers,
         }
     }
 
     /// Returns the pause between checks of the checkpoint.
     pub fn every(&self) -> Duration {
-        self.checkpoint.every
+        self.timing.every
     }
 
     /// Returns how long a checkpoint must stay unchanged to be trusted.
     pub fn settling_time(&self) -> Duration {
-        (self.every() / 5).max(self.every().min(Duration::from_secs(1)))
-    }
-
-    fn longest_pause(&self) -> Duration {
-        self.settling_time().saturating_mul(SETTLING_TIMES_PER_PAUSE)
+        self.timing.settling_time()
     }
 
     pub async fn is_running(&self) -> bool {
-        self.statuses().await.iter().any(|status| !status.has_ended())
+        self.program.statuses().await.iter().any(|status| !status.has_ended())
+    }
+
+    /// Gives the member its slot's checkpoint, or else the lowest slot's. Another slot's copy
+    /// becomes the member's own only once the member has changed it.
+    pub async fn restore(&self) -> Result<Restored, Error> {
+        self.sender().restore().await
+    }
+
+    /// Gives the lowest slot's checkpoint to a member that is to [`mirror`](Self::mirror) it.
+    pub async fn start_mirror(&self) -> Result<Restored, Error> {
+        self.sender().start_mirror().await
+    }
+
+    /// Updates the member's folder to the lowest slot's checkpoint. Each file and each new folder
+    /// appears whole, old ones are removed last, and the member's own files stay.
+    pub async fn mirror(&self) -> Result<(), Error> {
+        self.sender().mirror().await
+    }
+
+    /// Copies the checkpoint if it has changed and no save is half written.
+    pub async fn fetch(&mut self) -> Result<Fetched, Error> {
+        let Self { remote, slot, program, downloader, periodic, timing, .. } = self;
+        PeriodicCopy { state: periodic, remote, slot, program, downloader, timing: *timing }
+            .fetch()
+            .await
+    }
+
+    /// Copies what the member left. All the member's processes must have ended.
+    pub async fn fetch_last(&mut self) -> Result<Fetched, Error> {
+        let Self { remote, slot, program, downloader, timing, .. } = self;
+        LastCopy { remote, slot, program, downloader, timing: *timing }.fetch().await
+    }
+
+    /// Returns whether this host or an earlier one has begun to stop the member.
+    pub async fn was_signalled(&self) -> Result<bool, Error> {
+        self.program.was_signalled().await
+    }
+
+    /// Signals a program that a shell wraps, and no other: see `sh/interrupt.sh`. Call this just
+    /// before [`Workspace::stop`]. Returns the grace that is left for that.
+    pub async fn interrupt(&self, signal: Signal, grace: Duration) -> Result<Duration, Error> {
+        self.program.interrupt(signal, grace).await
     }
 
     /// Removes the copies on the host that are no longer needed.
-    pub async fn finish(mut self) {
-        self.partial_download = None;
-        self.tidy().await;
+    pub async fn finish(self) {
+        // A partial download is not removed while the downloader holds it.
+        drop(self.downloader);
+        self.slot.tidy().await;
     }
 
-    async fn tidy(&self) {
-        let store = self.store.clone();
-        tokio::task::spawn_blocking(move || store.tidy()).await.ok();
+    /// Waits, after the program has succeeded, for its background processes to finish saving. If
+    /// that takes longer than `grace`, returns what was still being written.
+    pub async fn await_background_writers(&self, grace: Duration) -> Result<Option<String>, Error> {
+        let has_succeeded =
+            self.program.statuses().await.iter().all(|status| status.code == Some(0));
+        let began = Instant::now();
+        while has_succeeded && self.program.has_descendants().await? {
+            let Some(why) = self.ongoing_write().await? else { break };
+            if began.elapsed() > grace {
+                self.program.mark_unfinished().await?;
+                return Ok(Some(why));
+            }
+        }
+        Ok(None)
     }
 
-    async fn statuses(&self) -> Vec<Status> {
-        let watches = (0..self.processes).map(|index| self.workspace.process(index).watch());
-        futures::future::join_all(watches.map(async |mut watch| watch.until(|_| true).await)).await
+    /// Describes the writing that is still going on in the checkpoint, if there is any.
+    async fn ongoing_write(&self) -> Result<Option<String>, Error> {
+        let first = self.remote.survey().await?;
+        sleep(self.timing.settling_time()).await;
+        let second = self.remote.survey().await?;
+        Ok(self.periodic.observations.activity(&first, &second, self.settling_time()))
     }
 
-    fn last_synced(&self) -> LastSynced {
-        self.store.last_synced(self.member).unwrap_or_default()
-    }
-
-    fn record_synced(&self, version: Option<&Version>, listing: Listing) -> Result<(), Error> {
-        let last_synced = LastSynced::new(version, listing);
-        self.store.set_last_synced(self.member, &last_synced).map_err(Error::at(&self.store.0))
-    }
-
-    /// Returns the copy that was last synced, possibly another slot's, if the host still has it.
-    fn last_synced_copy(&self, last_synced: &LastSynced) -> Option<StoredCopy> {
-        let slots = std::iter::once(self.slot).chain(self.store.slots());
-        slots
-            .flat_map(|slot| self.store.history(slot).0)
-            .find(|copy| last_synced.is_of(&copy.version))
-    }
-
-    /// Returns the checkpoint's path on the machine.
-    fn remote(&self) -> PathBuf {
-        Path::new(&self.workspace.project_folder()).join(&self.checkpoint.path)
-    }
-
-    /// Returns the last part of the checkpoint's path. Fails if the path leaves the project.
-    fn name(&self) -> Result<&OsStr, Error> {
-        let path = &self.checkpoint.path;
-        let is_below = path.components().all(|part| matches!(part, Component::Normal(_)));
-        let outside =
-            || Error::new(format!("{} is not below the project's folder", path.display()));
-        path.file_name().filter(|_| is_below).ok_or_else(outside)
-    }
-
-    async fn list_version(&self, version: &Version) -> Result<Listing, Error> {
-        let root = version.join(self.name()?);
-        blocking(move || Listing::of(&root).map_err(Error::at(&root))).await
+    fn sender(&self) -> Sender<'_> {
+        let chooser = Chooser { slot: &self.slot, peers: &self.peers };
+        Sender { remote: &self.remote, slot: &self.slot, chooser }
     }
 }

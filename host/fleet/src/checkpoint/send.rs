@@ -11,10 +11,11 @@ use itertools::Itertools;
 use tempfile::NamedTempFile;
 
 use super::{
-    CheckpointSync, FUNCTIONS,
-    choice::Restored,
+    choice::{Chooser, Restored},
     history::StoredCopy,
     listing::{EntryKind, Listing, within},
+    remote::{FUNCTIONS, RemoteCheckpoint},
+    slot::Slot,
 };
 use crate::{
     Error,
@@ -23,38 +24,46 @@ use crate::{
     session::Lane,
 };
 
-impl CheckpointSync {
+pub(super) struct Sender<'a> {
+    pub remote: &'a RemoteCheckpoint,
+    pub slot: &'a Slot,
+    pub chooser: Chooser<'a>,
+}
+
+impl Sender<'_> {
     /// Gives the member its slot's checkpoint, or else the lowest slot's. Another slot's copy
     /// becomes the member's own only once the member has changed it.
     pub async fn restore(&self) -> Result<Restored, Error> {
-        let (copy, restored) = self.choose()?;
+        let (copy, restored) = self.chooser.choose()?;
         if let Some(copy) = &copy {
             self.replace_with(copy).await?;
         }
-        let listing = self.list(&self.remote()).await?;
-        self.record_synced(copy.as_ref().map(|copy| &copy.version), listing)?;
+        let listing = self.remote.list(&self.remote.path()).await?;
+        self.slot.record_synced(copy.as_ref().map(|copy| &copy.version), listing)?;
         Ok(restored)
     }
 
     /// Gives the lowest slot's checkpoint to a member that is to [`mirror`](Self::mirror) it.
     pub async fn start_mirror(&self) -> Result<Restored, Error> {
-        let copy = self.lowest_save();
+        let copy = self.chooser.lowest_save();
         if let Some(copy) = &copy {
-            self.record_synced(Some(&copy.version), self.replace_with(copy).await?)?;
+            self.slot.record_synced(Some(&copy.version), self.replace_with(copy).await?)?;
         }
-        Ok(self.restored(copy.as_ref()))
+        Ok(self.chooser.restored(copy.as_ref()))
     }
 
     /// Updates the member's folder to the lowest slot's checkpoint. Each file and each new folder
     /// appears whole, old ones are removed last, and the member's own files stay.
     pub async fn mirror(&self) -> Result<(), Error> {
-        let last_synced = self.last_synced();
-        let Some(copy) = self.lowest_save().filter(|copy| !last_synced.is_of(&copy.version)) else {
+        let last_synced = self.slot.last_synced();
+        let Some(copy) =
+            self.chooser.lowest_save().filter(|copy| !last_synced.is_of(&copy.version))
+        else {
             return Ok(());
         };
         let version = &copy.version;
         let old = last_synced.listing;
-        let new = self.list_version(version).await?;
+        let new = self.slot.list_version(version).await?;
         let is_existing_folder = |path: &Path| {
             new.is_folder(path) && (old.is_folder(path) || path.as_os_str().is_empty())
         };
@@ -63,8 +72,8 @@ impl CheckpointSync {
         let changed = changed.map(|(path, _)| path.clone()).collect_vec();
         self.stage(&copy, changed.clone()).await?;
 
-        let root = version.join(self.name()?);
-        let top = Path::new(".").join(self.name()?);
+        let root = version.join(self.slot.name()?);
+        let top = Path::new(".").join(self.slot.name()?);
         let moves = changed.iter().filter(|path| path.parent().is_none_or(is_existing_folder));
         let moves = moves.sorted_by_cached_key(|path| move_order(&root, path, &old, &new));
         let is_gone = |path: &&PathBuf| {
@@ -74,7 +83,7 @@ impl CheckpointSync {
             .into_iter()
             .chain(moves.map(|path| ("put", path.as_path())))
             .chain(old.0.keys().filter(is_gone).map(|path| ("remove", path.as_path())));
-        let remote = self.remote();
+        let remote = self.remote.path();
         let parent = remote.parent().unwrap_or(&remote).display();
         let script = [
             FUNCTIONS.to_owned(),
@@ -83,29 +92,29 @@ impl CheckpointSync {
                 .map(|(step, path)| format!("{step} {}\n", quote_path(&within(&top, path))))
                 .join(""),
         ];
-        self.workspace.machine.run(Lane::Slow, &script.concat()).await?;
-        self.record_synced(Some(version), new)
+        self.remote.member.link().run(Lane::Slow, &script.concat()).await?;
+        self.slot.record_synced(Some(version), new)
     }
 
     async fn replace_with(&self, copy: &StoredCopy) -> Result<Listing, Error> {
-        let listing = self.list_version(&copy.version).await?;
+        let listing = self.slot.list_version(&copy.version).await?;
         self.stage(copy, listing.0.keys().cloned().collect()).await?;
         let script = sh!(
             r#"new={}/{}; [ -e "$new" ] || exit 0; make_room {} {}; mv "$new" "./$rest""#,
             self.staged(),
-            self.name()?.display(),
-            self.workspace.project_folder(),
-            self.checkpoint.path.display(),
+            self.slot.name()?.display(),
+            self.remote.member.project(),
+            self.remote.relative_path.display(),
         );
-        self.workspace.machine.run(Lane::Slow, &script).await?;
+        self.remote.member.link().run(Lane::Slow, &script).await?;
         Ok(listing)
     }
 
     /// Sends these entries to a folder from which they can be renamed into the project's.
     async fn stage(&self, copy: &StoredCopy, paths: Vec<PathBuf>) -> Result<(), Error> {
         let copy = copy.clone();
-        let name = PathBuf::from(self.name()?);
-        let scratch = self.store.draft().map_err(Error::at(&self.store.0))?;
+        let name = PathBuf::from(self.slot.name()?);
+        let scratch = self.slot.store.draft().map_err(Error::at(&self.slot.store.0))?;
         let folder = scratch.clone();
         let pack = move || pack(&copy, &name, &paths, &folder).map_err(Error::at(&copy.version));
         let (archive, length) = blocking(pack).await?;
@@ -116,15 +125,19 @@ impl CheckpointSync {
             self.staged(),
             length
         );
-        let sent =
-            self.workspace.machine.feed_file(&|| script.clone(), archive.path(), 0, length).await;
+        let sent = self
+            .remote
+            .member
+            .link()
+            .feed_file(&|| script.clone(), archive.path(), 0, length)
+            .await;
         drop((archive, scratch));
-        self.tidy().await;
+        self.slot.tidy().await;
         sent
     }
 
     fn staged(&self) -> String {
-        format!("{}/staged", self.workspace.folder)
+        format!("{}/staged", self.remote.member.path())
     }
 }
 

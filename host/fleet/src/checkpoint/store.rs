@@ -7,7 +7,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    ffi::{OsStr, OsString},
+    ffi::OsStr,
     fs::{self, File},
     io::{self, Write},
     os::unix::{ffi::OsStrExt, fs::symlink},
@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
 use super::{
-    history::{History, Record, StoredCopy},
+    history::{History, LastSynced, Record, StoredCopy, Version},
     listing::Listing,
 };
 
@@ -28,30 +28,8 @@ const VERSIONS: &str = ".versions";
 const HISTORY: &str = ".history";
 const MEMBERS: &str = ".members";
 
-/// A version's folder, which is not removed while this is held.
-pub(super) type Version = Arc<PathBuf>;
-
 #[derive(Clone)]
 pub(super) struct CheckpointStore(pub PathBuf);
-
-/// What a member's checkpoint was when it last agreed with a version, or with the snapshot.
-#[derive(Clone, Default)]
-pub(super) struct LastSynced {
-    /// The version's folder name, which is empty for the project's snapshot.
-    pub version: OsString,
-    pub listing: Listing,
-}
-
-impl LastSynced {
-    pub fn new(version: Option<&Version>, listing: Listing) -> Self {
-        let id = version.and_then(|version| version.file_name());
-        Self { version: id.unwrap_or_default().to_owned(), listing }
-    }
-
-    pub fn is_of(&self, version: &Version) -> bool {
-        version.file_name() == Some(&self.version)
-    }
-}
 
 #[derive(Serialize, Deserialize)]
 struct HistoryFile {

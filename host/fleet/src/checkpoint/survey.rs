@@ -1,4 +1,4 @@
-//! Inspects a checkpoint on its machine, and takes snapshots of it there.
+//! Describes a checkpoint on its machine at one moment.
 
 use std::{
     collections::BTreeSet,
@@ -11,18 +11,7 @@ use std::{
 use itertools::Itertools;
 use schedhost_core::Timestamp;
 
-use super::{
-    CheckpointSync, FUNCTIONS,
-    listing::{Listing, MAX_ENTRIES, parse_time},
-};
-use crate::{
-    Error,
-    quote::{quote_path, sh},
-    session::Lane,
-};
-
-/// A listing fails if a file is deleted while it is being made, so it is tried this many times.
-const TRIES: usize = 4;
+use super::listing::{Listing, parse_time};
 
 pub(super) struct Survey {
     pub listing: Listing,
@@ -48,7 +37,7 @@ pub(super) enum Snapshot {
 
 impl Survey {
     /// Reads what `facts` and `list` in `sh/checkpoint.sh` print.
-    fn parse(facts: &[&[u8]], entries: &[u8]) -> Option<Self> {
+    pub fn parse(facts: &[&[u8]], entries: &[u8]) -> Option<Self> {
         let &[real_path, open, machine_time, ended, disks] = facts else { return None };
         let path = |bytes| Path::new(OsStr::from_bytes(bytes));
         let real_path = path(real_path);
@@ -82,80 +71,4 @@ impl Survey {
 fn free_bytes(line: &str) -> Option<u64> {
     let (free, _) = line.split_whitespace().tuple_windows().find(|(_, it)| it.ends_with('%'))?;
     Some(free.parse::<u64>().ok()?.saturating_mul(1024))
-}
-
-impl CheckpointSync {
-    pub(super) async fn survey(&self) -> Result<Survey, Error> {
-        let output = self.inspect("facts; list \"$path\"").await?;
-        let fields = output.split(|&byte| byte == 0).collect_vec();
-        let survey = fields.split_last().and_then(|(entries, facts)| Survey::parse(facts, entries));
-        survey.ok_or_else(unreadable)
-    }
-
-    /// Replaces the snapshot, and returns the surveys from just before and just after.
-    pub(super) async fn take_snapshot(&self, kind: Snapshot) -> Result<[Survey; 2], Error> {
-        let option = if kind == Snapshot::Links { "-RPpl" } else { "-RPp" };
-        // A file that `cp` misses shows either in the second survey or in the download.
-        let script = sh!(
-            r#"remove {}; mkdir {}
-            facts; list "$path"; printf '\0'
-            cp {} "$real" {} 2>/dev/null || :
-            list "$path"; printf '\0'; facts"#,
-            self.snapshot_folder(),
-            self.snapshot_folder(),
-            option,
-            self.snapshot_path()?.display(),
-        );
-        let output = self.inspect(&script).await?;
-        let fields = output.split(|&byte| byte == 0).collect_vec();
-        let parse = || {
-            let before = Survey::parse(fields.get(..5)?, fields.get(5)?)?;
-            let after = Survey::parse(fields.get(7..12)?, fields.get(6)?)?;
-            Some([before, after])
-        };
-        parse().ok_or_else(unreadable)
-    }
-
-    /// Frees the machine's disk. A failure is ignored, since the next snapshot or the member's
-    /// clean-up also removes this one.
-    pub(super) async fn remove_snapshot(&self) {
-        let script = sh!("remove {}", self.snapshot_folder());
-        self.workspace.machine.run(Lane::Slow, &script).await.ok();
-    }
-
-    pub(super) fn snapshot_path(&self) -> Result<PathBuf, Error> {
-        Ok(Path::new(&self.snapshot_folder()).join(self.name()?))
-    }
-
-    fn snapshot_folder(&self) -> String {
-        format!("{}/checkpoint-snapshot", self.workspace.folder)
-    }
-
-    pub(super) async fn list(&self, path: &Path) -> Result<Listing, Error> {
-        let output = self.inspect(&format!("list {}", quote_path(path))).await?;
-        Listing::parse(&output).ok_or_else(unreadable)
-    }
-
-    async fn inspect(&self, commands: &str) -> Result<Vec<u8>, Error> {
-        let variables = sh!("path={} member={}\n", self.remote().display(), self.workspace.folder);
-        let script = &[FUNCTIONS, &variables, commands].concat();
-        let machine = &self.workspace.machine;
-        let run = || {
-            machine.retry_on_reconnect(|session| async move {
-                session.run(Lane::Transfer, script).await
-            })
-        };
-        for _ in 1..TRIES {
-            if let Ok(output) = run().await {
-                return Ok(output);
-            }
-        }
-        run().await
-    }
-}
-
-fn unreadable() -> Error {
-    Error::new(format!(
-        "its list of files is malformed, has over {MAX_ENTRIES} entries, or has too long a name"
-    ))
 }

@@ -1,9 +1,11 @@
 //! Tests checkpoint sync between several members on the local machine, with real shells and files.
 
 use std::{
+    collections::BTreeSet,
     ffi::OsStr,
     fs,
     os::unix::{ffi::OsStrExt, fs::symlink},
+    path::Path,
     sync::Arc,
 };
 
@@ -11,7 +13,7 @@ use itertools::Itertools;
 use schedhost_core::{JobId, MemberId, Timestamp};
 use tempfile::TempDir;
 
-use super::*;
+use super::{listing::Listing, *};
 use crate::{Access, Machine, MachineSpec};
 
 /// Creates `N` members, each in its own slot, whose checkpoint is at `path`.
@@ -26,33 +28,44 @@ async fn members<const N: usize>(folder: &TempDir, path: &str) -> [CheckpointSyn
     let workspaces = futures::future::join_all((0..N).map(open)).await;
     std::array::from_fn(|member| {
         fs::create_dir_all(workspaces[member].project_folder()).unwrap();
-        CheckpointSync {
-            workspace: workspaces[member].clone(),
-            checkpoint: Checkpoint { path: path.into(), every: Duration::ZERO },
+        let workspace = &workspaces[member];
+        let slot = Slot {
             store: CheckpointStore(folder.path().join("checkpoints")),
-            member,
-            slot: member as u32,
-            processes: 0,
+            number: member as u32,
+            member_index: member,
+            relative_path: path.into(),
+            is_in_gang: false,
+            rejected: BTreeSet::new(),
+        };
+        let program = Program {
+            member: workspace.folder().clone(),
+            process_count: 0,
             is_contained: false,
             is_delegated: false,
-            is_in_gang: false,
-            peers: Vec::new(),
-            rejected: BTreeSet::new(),
-            observations: Observations::default(),
-            partial_download: None,
-        }
+        };
+        CheckpointSync::from_parts(
+            workspace,
+            slot,
+            program,
+            Timing { every: Duration::ZERO },
+            Vec::new(),
+        )
     })
 }
 
 impl CheckpointSync {
     fn write(&self, name: impl AsRef<Path>, text: &str) {
-        let path = listing::within(&self.remote(), name.as_ref());
+        let path = listing::within(&self.remote.path(), name.as_ref());
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(path, text).unwrap();
     }
 
     fn names(&self) -> String {
-        Listing::of(&self.remote()).unwrap().contents().map(|(path, _)| path.display()).join(" ")
+        Listing::of(&self.remote.path())
+            .unwrap()
+            .contents()
+            .map(|(path, _)| path.display())
+            .join(" ")
     }
 
     async fn saves(&mut self) -> bool {
@@ -68,15 +81,15 @@ async fn odd_names_and_links_make_the_round_trip_and_no_link_on_the_host_leads_o
     for name in names {
         first.write(name, "x");
     }
-    symlink("-rf", first.remote().join("latest")).unwrap();
-    symlink("../../..", first.remote().join("out")).unwrap();
+    symlink("-rf", first.remote.path().join("latest")).unwrap();
+    symlink("../../..", first.remote.path().join("out")).unwrap();
     assert!(first.saves().await);
-    assert!(!first.store.0.join("0/-it's/out").is_symlink());
+    assert!(!first.slot.store.0.join("0/-it's/out").is_symlink());
 
     second.write("stale", "x");
     assert!(second.restore().await.unwrap().has_save);
     assert_eq!(second.names(), first.names());
-    assert_eq!(fs::read_link(second.remote().join("latest")).unwrap(), Path::new("-rf"));
+    assert_eq!(fs::read_link(second.remote.path().join("latest")).unwrap(), Path::new("-rf"));
 }
 
 #[tokio::test]
@@ -91,11 +104,11 @@ async fn a_borrowed_copy_becomes_a_slots_own_only_by_being_changed() {
     assert!(second.restore().await.unwrap().has_save && !second.saves().await);
     first.write("", "three");
     assert!(first.saves().await && second.restore().await.unwrap().has_save);
-    assert_eq!(fs::read_to_string(second.remote()).unwrap(), "three");
+    assert_eq!(fs::read_to_string(second.remote.path()).unwrap(), "three");
 
     second.write("", "its own");
     assert!(second.saves().await && second.restore().await.unwrap().has_save);
-    assert_eq!(fs::read_to_string(second.remote()).unwrap(), "its own");
+    assert_eq!(fs::read_to_string(second.remote.path()).unwrap(), "its own");
 }
 
 #[tokio::test]
@@ -105,7 +118,7 @@ async fn a_follower_never_sees_an_index_before_what_it_names_and_keeps_its_own_f
     assert!(!follower.start_mirror().await.unwrap().has_save);
     follower.write("eval/events", "x");
 
-    let follower_path = follower.remote();
+    let follower_path = follower.remote.path();
     let data = "x".repeat(100_000);
     let reader = std::thread::spawn(move || {
         loop {
@@ -124,7 +137,7 @@ async fn a_follower_never_sees_an_index_before_what_it_names_and_keeps_its_own_f
         }
     });
     for step in 1..=5 {
-        fs::remove_dir_all(chief.remote()).ok();
+        fs::remove_dir_all(chief.remote.path()).ok();
         chief.write("checkpoint", &step.to_string());
         for name in [format!("m-{step}.data"), format!("m-{step}.index"), format!("s{step}/b")] {
             chief.write(name, &data);

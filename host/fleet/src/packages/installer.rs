@@ -5,7 +5,7 @@ use std::path::Path;
 
 use itertools::Itertools;
 
-use super::{Format, Recipe, is_python_version};
+use super::recipe::{Format, Recipe, is_python_version};
 use crate::{
     Error,
     quote::{command_line, sh},
@@ -52,7 +52,7 @@ impl Installer {
                 return Ok([include_str!("../../sh/find-conda.sh"), &create].concat());
             }
             (Format::UvLock | Format::Pylock, Self::Pip) => {
-                return Err(Error::new(format!(
+                return Err(Error::on_machine(format!(
                     "{} needs uv, which could not be installed; install it on the machine",
                     recipe.list.display()
                 )));

@@ -1,13 +1,15 @@
 //! Reads a project's package lists, and writes the commands that install them.
 
+mod files;
 mod installer;
 mod pyproject;
 mod recipe;
 mod requirements;
 mod settings;
 
-use std::{fmt, path::Path};
+use std::fmt;
 
+use files::Read;
 pub(crate) use installer::Installer;
 pub(crate) use recipe::Format;
 pub use recipe::Recipe;
@@ -15,9 +17,6 @@ use schedhost_core::Environment;
 pub(crate) use settings::InstallerSettings;
 
 use crate::Error;
-
-/// Returns a project file's bytes, if it exists.
-type Read<'a> = &'a dyn Fn(&Path) -> Result<Option<Vec<u8>>, Error>;
 
 /// Where a job's Python environment comes from.
 pub enum Packages {
@@ -59,36 +58,6 @@ impl fmt::Display for Packages {
             Self::Ambient => f.write_str("whatever the machine has"),
             Self::Activate(command) => write!(f, "activated by `{command}`"),
             Self::Install(recipe) => write!(f, "installed from {}", recipe.list.display()),
-        }
-    }
-}
-
-/// Returns whether `pip install` can build this folder.
-fn is_buildable(folder: &Path, read: Read) -> Result<bool, Error> {
-    for name in ["pyproject.toml", "setup.py"] {
-        if read(&folder.join(name))?.is_some() {
-            return Ok(true);
-        }
-    }
-    Ok(false)
-}
-
-fn is_python_version(pin: &str) -> bool {
-    let version = ["cpython", "pypy", "graalpy"].iter().find_map(|name| pin.strip_prefix(name));
-    version.is_some() || pin.starts_with(|first: char| first.is_ascii_digit())
-}
-
-fn read_text(path: &Path, read: Read) -> Result<Option<String>, Error> {
-    Ok(read(path)?.map(|bytes| encoding_rs::UTF_8.decode(&bytes).0.into_owned()))
-}
-
-fn read_toml(path: &Path, read: Read) -> Result<Option<toml::Value>, Error> {
-    let Some(text) = read_text(path, read)? else { return Ok(None) };
-    match text.parse() {
-        Ok(table) => Ok(Some(toml::Value::Table(table))),
-        Err(error) => {
-            let problem = toml::de::Error::message(&error);
-            Err(Error::new(format!("{} is not valid TOML: {problem}", path.display())))
         }
     }
 }

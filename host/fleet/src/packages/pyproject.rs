@@ -4,7 +4,7 @@ use std::path::Path;
 
 use toml::Value;
 
-use super::{Read, read_text, read_toml};
+use super::files::{Read, read_text, read_toml};
 use crate::Error;
 
 pub(super) struct Pyproject {

@@ -6,9 +6,8 @@ use itertools::Itertools;
 use toml::Value;
 
 use super::{
-    Read, is_buildable,
+    files::{Read, is_buildable, read_text, read_toml},
     pyproject::Pyproject,
-    read_text, read_toml,
     requirements::{LocalPath, Requirements, local_path},
 };
 use crate::Error;
@@ -85,7 +84,7 @@ impl Recipe {
         let Some(list) = find_list(read)? else { return Ok(None) };
         for (lock, pinned) in UNSUPPORTED_LOCKS {
             if pinned.contains(&list) && exists(lock)? {
-                return Err(Error::new(format!(
+                return Err(Error::invalid_project(format!(
                     "{lock} cannot be installed; set `activate` to an environment made from it, \
                      or `environment = \"{list}\"` to install without its pins"
                 )));
@@ -97,7 +96,7 @@ impl Recipe {
     pub(super) fn from_list(list: &Path, read: Read) -> Result<Self, Error> {
         if read(list)?.is_none() {
             let list = list.display();
-            return Err(Error::new(format!(
+            return Err(Error::invalid_project(format!(
                 "the environment {list} is not among the files that are sent; \
                  `--dry-run` names the rule"
             )));
@@ -218,7 +217,7 @@ fn format_of(list: &Path, project: &Pyproject, read: Read) -> Result<Format, Err
         }
         "pyproject.toml" | "setup.py" | PYTHON_VERSION => Format::Overlay,
         _ if UNSUPPORTED_LOCKS.iter().any(|(lock, _)| *lock == name) => {
-            return Err(Error::new(format!(
+            return Err(Error::invalid_project(format!(
                 "{name} cannot be installed; set `activate` to an environment made from it"
             )));
         }
@@ -303,8 +302,9 @@ fn add_paths(value: &Value, folder: &Path, is_editable: bool, found: &mut Requir
 /// Returns the entries under `pip:` in a conda environment, which are lines of a requirements file.
 fn conda_pip_lines(list: &Path, read: Read) -> Result<Vec<String>, Error> {
     let text = read_text(list, read)?.unwrap_or_default();
-    let document: serde_norway::Value = serde_norway::from_str(&text)
-        .map_err(|error| Error::new(format!("{} is not valid YAML: {error}", list.display())))?;
+    let document: serde_norway::Value = serde_norway::from_str(&text).map_err(|error| {
+        Error::invalid_project(format!("{} is not valid YAML: {error}", list.display()))
+    })?;
     let dependencies = document["dependencies"].as_sequence().into_iter().flatten();
     let lines = dependencies.filter_map(|entry| entry["pip"].as_sequence()).flatten();
     Ok(lines.filter_map(|line| line.as_str().map(String::from)).collect())
@@ -319,4 +319,10 @@ fn pinned_python(folder: &Path, read: Read) -> Result<Option<String>, Error> {
         }
     }
     Ok(None)
+}
+
+/// Returns whether a pin is a version, and not the name of one of pyenv's environments.
+pub(super) fn is_python_version(pin: &str) -> bool {
+    let version = ["cpython", "pypy", "graalpy"].iter().find_map(|name| pin.strip_prefix(name));
+    version.is_some() || pin.starts_with(|first: char| first.is_ascii_digit())
 }

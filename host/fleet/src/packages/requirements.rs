@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Read, read_text};
+use super::files::{Read, read_text};
 use crate::Error;
 
 /// Files may include each other in a loop, or through links that make each path look new.

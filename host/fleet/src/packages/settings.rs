@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use configparser::ini::Ini;
 use itertools::Itertools;
 
-use super::{Recipe, is_python_version};
+use super::recipe::{Recipe, is_python_version};
 use crate::{Error, Variables};
 
 /// pip's settings, and the variables that tell uv the same.
@@ -159,7 +159,7 @@ fn parse_pip_config(text: &str) -> Result<Ini, Error> {
     match config.read(text.to_owned()) {
         Ok(_) => Ok(config),
         Err(problem) => {
-            Err(Error::new(format!("a pip.conf cannot be read: {problem}; correct it")))
+            Err(Error::on_machine(format!("a pip.conf cannot be read: {problem}; correct it")))
         }
     }
 }

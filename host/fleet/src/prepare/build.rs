@@ -7,16 +7,18 @@ use itertools::Itertools;
 use schedhost_core::{Level, Setup};
 
 use super::{
-    Preparer, digest,
+    context::Context,
     environment::{Environment, git_version_script, metadata_files, share_bytecode},
+    key::{digest, unlisted_package_identity},
     mirror,
     prelude::Prelude,
     references::References,
     step::{Commands, Step},
-    template::{Template, below_workdir},
+    template::Template,
 };
 use crate::{
-    Error, Packages, Variables,
+    Error, ErrorKind, Packages, Variables,
+    error::with_error_line,
     packages::Recipe,
     quote::{command_line, exports, sh},
     session::Lane,
@@ -30,12 +32,12 @@ const COMPILED_SOURCES: [&str; 13] =
 
 /// Returns `template` itself if the job has nothing to build.
 pub(super) async fn build(
-    preparer: Preparer<'_>,
+    context: Context<'_>,
     packages: &Packages,
     environment: Option<&Environment<'_>>,
     template: Template,
 ) -> Result<Template, Error> {
-    let setup = preparer.request.spec.setup.as_ref();
+    let setup = context.request.spec.setup.as_ref();
     let mut recipe = environment.map(|environment| environment.recipe.clone());
     if let Some(recipe) = &mut recipe
         && setup.is_some_and(|setup| installs_project(&setup.command))
@@ -47,39 +49,44 @@ pub(super) async fn build(
         if setup.is_none() && own_packages.is_none() {
             return Ok(template);
         }
-        let build = Build { preparer, packages, template: &template, own_packages, setup };
-        let error = match build.complete().await {
-            Err(error) if own_packages.is_some() && error.exit_code == Some(INSTALL_FAILED) => {
-                error
+        let build = Build { context, packages, template: &template, own_packages, setup };
+        let outcome = build.complete().await;
+        let error = match outcome.as_ref().map_err(Error::kind) {
+            Err(ErrorKind::CommandFailed { code: INSTALL_FAILED, error_line })
+                if own_packages.is_some() =>
+            {
+                // The code is ours and not the installer's, so the error leaves it out.
+                let message =
+                    with_error_line("installing the project failed", error_line.as_deref());
+                Error::invalid_project(message)
             }
-            outcome => return outcome,
+            _ => return outcome,
         };
-        let error = error.renamed("installing the project failed");
         // Many projects have a build system that nobody uses, and their scripts run without it.
         let unlisted_package = recipe.as_mut().and_then(|recipe| recipe.unlisted_package.take());
         if unlisted_package.is_none() {
             return Err(error);
         }
         let warning = format!("{error}; the job imports the project's modules from its folder");
-        (preparer.request.note)(Level::Warning, warning);
+        (context.request.note)(Level::Warning, warning);
     }
 }
 
 /// Returns a function that writes the shell text to install the project's own packages in a given
 /// copy, and the variables that the text needs.
 pub(super) async fn install_own_packages(
-    preparer: Preparer<'_>,
+    context: Context<'_>,
     environment: &Environment<'_>,
     recipe: &Recipe,
 ) -> Result<(impl Fn(&str) -> String + Sync + use<>, Variables), Error> {
-    let (installer, settings) = environment.installer(preparer).await?;
+    let (installer, settings) = environment.installer(context).await?;
     // The settings get other names outside this subshell, so the user's commands do not see them.
     let hidden = |name: &String| format!("SCHEDHOST_INSTALLER_{name}");
-    let mut setup = exports(&preparer.request.spec.env);
+    let mut setup = exports(&context.request.spec.env);
     for name in settings.keys() {
         setup += &format!("export {name}=\"${}\"\n", hidden(name));
     }
-    let install = git_version_script(preparer) + &installer.install_own_packages(recipe);
+    let install = git_version_script(context) + &installer.install_own_packages(recipe);
     let script = move |copy: &str| {
         let begin = sh!("set -e; env={}/env; cd {}/project", copy, copy);
         format!("({setup}{begin}\n{install}\n)\n[ $? = 0 ] || exit {INSTALL_FAILED}\n")
@@ -88,7 +95,7 @@ pub(super) async fn install_own_packages(
 }
 
 struct Build<'a> {
-    preparer: Preparer<'a>,
+    context: Context<'a>,
     packages: &'a Packages,
     template: &'a Template,
     own_packages: Option<(&'a Environment<'a>, &'a Recipe)>,
@@ -97,20 +104,20 @@ struct Build<'a> {
 
 impl Build<'_> {
     async fn complete(&self) -> Result<Template, Error> {
-        let Preparer { workspace, mirror, .. } = self.preparer;
+        let Context { member, mirror, .. } = self.context;
         let folder = format!("{mirror}/setup/build-{}", self.key());
         // Other builds are removed first, since the disk may not hold two.
-        let drop_others = sh!("drop_versions {} {}", folder, workspace.facts.workdir);
-        self.preparer.run(Lane::Slow, &drop_others).await?;
+        let drop_others = sh!("drop_versions {} {}", folder, member.facts().workdir);
+        self.context.run(Lane::Slow, &drop_others).await?;
         let activity =
             if self.setup.is_some() { "running setup" } else { "installing the project" };
-        let step = Step { preparer: self.preparer, folder, activity: activity.into() };
+        let step = Step { context: self.context, folder, activity: activity.into() };
         let try_folder = match self.usable_result(&step).await? {
             Some(try_folder) => try_folder,
             None => self.run(&step).await?,
         };
         // With `setup_inputs`, the build may come from an earlier snapshot.
-        mirror::sync(self.preparer, &try_folder).await?;
+        mirror::sync(self.context, &try_folder).await?;
         Ok(self.template.clone().built_in(step.folder, format!("{try_folder}/template")))
     }
 
@@ -121,7 +128,7 @@ impl Build<'_> {
         if was_discarded {
             return Ok(None);
         }
-        if !mirror::can_update(self.preparer, &try_folder).await? {
+        if !mirror::can_update(self.context, &try_folder).await? {
             step.discard().await?;
             return Ok(None);
         }
@@ -129,15 +136,15 @@ impl Build<'_> {
     }
 
     async fn run(&self, step: &Step<'_>) -> Result<String, Error> {
-        let Self { preparer, template, .. } = *self;
+        let Self { context, template, .. } = *self;
         let (install, variables) = match self.own_packages {
             Some((environment, recipe)) => {
-                Some(install_own_packages(preparer, environment, recipe).await?)
+                Some(install_own_packages(context, environment, recipe).await?)
             }
             None => None,
         }
         .unzip();
-        let prelude = Prelude::within(preparer, self.packages, template);
+        let prelude = Prelude::within(context, self.packages, template);
         let reads_inputs = self.reads_inputs();
         let script = |try_folder: &str| {
             let copy = format!("{try_folder}/template");
@@ -159,13 +166,13 @@ impl Build<'_> {
     }
 
     fn finish_script(&self, try_folder: &str) -> String {
-        let workspace = self.preparer.workspace;
+        let member = self.context.member;
         let copy = format!("{try_folder}/template");
         let mut script = sh!("cd {}\n", copy);
-        script += &sh!("find_paths {} project", below_workdir(workspace, &copy));
+        script += &sh!("find_paths {} project", member.facts().below_workdir(&copy));
         if self.template.environment.is_some() {
             script += " env\n";
-            script += &share_bytecode(workspace, try_folder);
+            script += &share_bytecode(member, try_folder);
         }
         for data in self.template.data.iter().filter(|data| data.is_shared()) {
             script += &sh!("\nprotect {}", data.copy_path());
@@ -184,39 +191,40 @@ impl Build<'_> {
     }
 
     fn key(&self) -> String {
-        let Self { preparer, template, .. } = *self;
+        let Self { context, template, .. } = *self;
         let mut parts = vec![self.packages.to_string()];
         parts.extend(template.caches().map(String::from));
         parts.extend(template.data.iter().map(|data| data.version.clone()));
-        parts.extend(preparer.workspace.machine.spec().activate);
+        parts.extend(context.member.machine().spec().activate);
         if let Some((_, recipe)) = self.own_packages {
-            parts.push(format!("{:?} {}", recipe.unlisted_package, git_version_script(preparer)));
+            let package = unlisted_package_identity(recipe.unlisted_package.as_deref());
+            parts.push(format!("{package} {}", git_version_script(context)));
         }
         let Some(setup) = self.setup else {
-            parts.push(preparer.snapshot.id().to_owned());
+            parts.push(context.snapshot.id().to_owned());
             return digest(parts);
         };
-        let references = References::of_command(preparer, &setup.command, &setup.inputs);
-        parts.extend([setup.command.clone(), references.variables(preparer)]);
+        let references = References::of_command(context, &setup.command, &setup.inputs);
+        parts.extend([setup.command.clone(), references.variables(context)]);
         if self.reads_inputs() {
-            parts.push(preparer.request.inputs.fingerprint());
+            parts.push(context.request.inputs.fingerprint());
         }
         if setup.inputs.is_empty() {
-            parts.extend([preparer.snapshot.id().to_owned(), fixed_variables(preparer)]);
+            parts.extend([context.snapshot.id().to_owned(), fixed_variables(context)]);
         } else {
             let mut inputs = [&setup.inputs[..], &references.named_folders].concat();
             inputs.extend(references.files);
             inputs.extend(self.package_sources());
-            parts.extend(inputs.iter().map(|input| preparer.fingerprint(input)));
+            parts.extend(inputs.iter().map(|input| context.fingerprint(input)));
         }
         digest(parts)
     }
 
     /// Returns whether `setup` mentions an output of an earlier job, and so needs those outputs.
     fn reads_inputs(&self) -> bool {
-        let inputs = self.preparer.request.inputs;
+        let inputs = self.context.request.inputs;
         self.setup.filter(|_| !inputs.is_empty()).is_some_and(|setup| {
-            let references = References::of_command(self.preparer, &setup.command, &setup.inputs);
+            let references = References::of_command(self.context, &setup.command, &setup.inputs);
             let mut top_levels = inputs.paths().filter_map(|path| path.iter().next());
             top_levels.any(|top| references.mentions(&top.to_string_lossy()))
         })
@@ -229,8 +237,8 @@ impl Build<'_> {
             path.extension()
                 .is_some_and(|extension| COMPILED_SOURCES.iter().any(|it| extension == *it))
         };
-        let mut sources = metadata_files(self.preparer);
-        sources.extend(self.preparer.snapshot.files().filter(is_compiled).map(Into::into));
+        let mut sources = metadata_files(self.context);
+        sources.extend(self.context.snapshot.files().filter(is_compiled).map(Into::into));
         let copied = recipe.local_packages.iter().filter(|package| !package.is_editable);
         sources.extend(copied.map(|package| package.path.clone()));
         sources
@@ -239,8 +247,8 @@ impl Build<'_> {
 
 /// Returns the job's variables, apart from those that carry a sweep's values. Such a variable
 /// counts only if `setup` mentions it, or every job of a sweep would run `setup` again.
-fn fixed_variables(preparer: Preparer) -> String {
-    let spec = preparer.request.spec;
+fn fixed_variables(context: Context) -> String {
+    let spec = context.request.spec;
     exports(spec.env.iter().filter(|(name, _)| !spec.swept_variables.contains(name)))
 }
 

@@ -8,7 +8,7 @@ use std::{
 
 use tempfile::NamedTempFile;
 
-use super::Preparer;
+use super::context::Context;
 use crate::{Error, error::blocking, quote::sh, session::Lane};
 
 /// A spare copy is kept of a project that is slow to copy, and yet takes little disk space.
@@ -16,44 +16,44 @@ const SPARE_FROM_ENTRIES: usize = 500;
 const SPARE_UP_TO_BYTES: u64 = 1 << 30;
 
 /// Starts making the next member's copy in the background. A failure is ignored.
-pub(super) async fn start_spare_copy(preparer: Preparer<'_>) {
-    let Preparer { workspace, snapshot, .. } = preparer;
+pub(super) async fn start_spare_copy(context: Context<'_>) {
+    let Context { member, snapshot, .. } = context;
     if snapshot.entry_count() >= SPARE_FROM_ENTRIES && snapshot.bytes() <= SPARE_UP_TO_BYTES {
-        let machine = workspace.machine.clone();
-        let mirror = preparer.mirror.to_owned();
-        let script = sh!("restock {} {}", mirror, snapshot.id());
-        let (session, _) = machine.connection().await;
+        let machine = member.machine().clone();
+        let mirror = context.mirror.to_owned();
+        let script = sh!("make_spare_copy {} {}", mirror, snapshot.id());
+        let session = machine.link().connection().await.session;
         tokio::spawn(async move {
-            let _lock = machine.lock_shared(&mirror).await;
+            let _lock = machine.locks().shared(&mirror).await;
             session.run(Lane::Slow, &script).await.ok();
         });
     }
 }
 
 /// Returns whether [`sync`] would keep the other files in `folder`, rather than start afresh.
-pub(super) async fn can_update(preparer: Preparer<'_>, folder: &str) -> Result<bool, Error> {
-    let held = held_snapshot(preparer, folder).await?;
-    let blob_store = preparer.request.blob_store.clone();
-    Ok(held == preparer.snapshot.id()
+pub(super) async fn can_update(context: Context<'_>, folder: &str) -> Result<bool, Error> {
+    let held = held_snapshot(context, folder).await?;
+    let blob_store = context.request.blob_store.clone();
+    Ok(held == context.snapshot.id()
         || blocking(move || Ok(blob_store.load(&held).is_ok())).await?)
 }
 
 /// Updates `template/project` in `folder`, which is a mirror or a build.
-pub(super) async fn sync(preparer: Preparer<'_>, folder: &str) -> Result<(), Error> {
-    let machine = &preparer.workspace.machine;
-    let wanted = preparer.snapshot.id();
-    let check = sh!("holds {} {} || {{ mkdir -p {}; echo stale; }}", folder, wanted, folder);
-    if preparer.run(Lane::Quick, &check).await?.is_empty() {
+pub(super) async fn sync(context: Context<'_>, folder: &str) -> Result<(), Error> {
+    let link = context.member.link();
+    let wanted = context.snapshot.id();
+    let check = sh!("has_snapshot {} {} || {{ mkdir -p {}; echo stale; }}", folder, wanted, folder);
+    if context.run(Lane::Quick, &check).await?.is_empty() {
         return Ok(());
     }
-    let held = held_snapshot(preparer, folder).await?;
-    if folder == preparer.mirror {
-        preparer.announce("copying the project");
+    let held = held_snapshot(context, folder).await?;
+    if folder == context.mirror {
+        context.announce("copying the project");
     }
 
-    let blob_store = preparer.request.blob_store.clone();
-    let snapshot = preparer.snapshot.clone();
-    let scratch = preparer.request.logs.to_owned();
+    let blob_store = context.request.blob_store.clone();
+    let snapshot = context.snapshot.clone();
+    let scratch = context.request.logs.to_owned();
     let (afresh, delta, archive) = blocking(move || {
         let held = blob_store.load(&held).ok();
         let delta = snapshot.delta(held.as_ref());
@@ -66,7 +66,7 @@ pub(super) async fn sync(preparer: Preparer<'_>, folder: &str) -> Result<(), Err
     })
     .await?;
 
-    machine.upload(archive.path(), &format!("{folder}/changes.tar")).await?;
+    link.upload(archive.path(), &format!("{folder}/changes.tar")).await?;
     let mut steps = String::from(if afresh { "remove template\n" } else { "" });
     steps += "mkdir -p template/project template/0/exchange; cd template/project\n";
     let lists = [
@@ -75,21 +75,21 @@ pub(super) async fn sync(preparer: Preparer<'_>, folder: &str) -> Result<(), Err
     ];
     for (name, paths, command) in lists.into_iter().filter(|(_, paths, _)| !paths.is_empty()) {
         let list = nul_separated(paths);
-        machine.feed_bytes(&sh!("save {}/{} {}", folder, name, list.len()), &list).await?;
+        link.feed_bytes(&sh!("save {}/{} {}", folder, name, list.len()), &list).await?;
         steps += &format!("<../../{name} xargs -0 {command}\n");
     }
     // While it has no id, the folder counts as holding nothing.
     let apply = format!(
         "{}\nrm -f id\n{steps}tar -xof ../../changes.tar; cd ../..\n{}; rm -f changes.tar* remove prune",
-        sh!(r#"cd {}; occupy "$PWD/busy"; ! holds . {} || exit 0"#, folder, wanted),
-        sh!("write id {}", wanted),
+        sh!(r#"cd {}; hold_lock "$PWD/busy"; ! has_snapshot . {} || exit 0"#, folder, wanted),
+        sh!("replace_file id {}", wanted),
     );
-    preparer.run(Lane::Slow, &apply).await.map(drop)
+    context.run(Lane::Slow, &apply).await.map(drop)
 }
 
-async fn held_snapshot(preparer: Preparer<'_>, folder: &str) -> Result<String, Error> {
-    let script = sh!(r#"cd {}; occupy "$PWD/busy"; touch used; [ ! -e id ] || cat id"#, folder);
-    preparer.run(Lane::Slow, &script).await
+async fn held_snapshot(context: Context<'_>, folder: &str) -> Result<String, Error> {
+    let script = sh!(r#"cd {}; hold_lock "$PWD/busy"; touch used; [ ! -e id ] || cat id"#, folder);
+    context.run(Lane::Slow, &script).await
 }
 
 pub(super) fn nul_separated(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Vec<u8> {

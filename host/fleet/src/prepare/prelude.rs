@@ -5,10 +5,14 @@ use std::path::{Path, PathBuf};
 use itertools::Itertools;
 
 use super::{
-    Preparation, Preparer, references::path_words, strict::run_strictly, template::Template,
+    context::{Context, Preparation},
+    references::path_words,
+    strict::run_strictly,
+    template::Template,
 };
 use crate::{
-    Packages, Variables, Workspace, kit,
+    Packages, Variables, kit,
+    member::MemberFolder,
     packages::Format,
     quote::{exports, sh},
 };
@@ -19,7 +23,7 @@ const PREFER_BASH: &str = r#"[ -n "${BASH_VERSION-}" ] || ! command -v bash >/de
 "#;
 
 pub(super) struct Prelude<'a> {
-    workspace: &'a Workspace,
+    member: &'a MemberFolder,
     request: &'a Preparation<'a>,
     packages: &'a Packages,
     /// Whether there is an `env` beside the project.
@@ -30,16 +34,16 @@ pub(super) struct Prelude<'a> {
 
 impl<'a> Prelude<'a> {
     /// Creates a prelude for commands that need nothing from the project.
-    pub fn new(workspace: &'a Workspace, request: &'a Preparation, packages: &'a Packages) -> Self {
-        Self { workspace, request, packages, has_environment: false, import_paths: Vec::new() }
+    pub fn new(member: &'a MemberFolder, request: &'a Preparation, packages: &'a Packages) -> Self {
+        Self { member, request, packages, has_environment: false, import_paths: Vec::new() }
     }
 
     /// Creates a prelude for commands that run in a copy of `template`.
-    pub fn within(preparer: Preparer<'a>, packages: &'a Packages, template: &Template) -> Self {
+    pub fn within(context: Context<'a>, packages: &'a Packages, template: &Template) -> Self {
         Self {
             has_environment: template.environment.is_some(),
-            import_paths: import_paths(preparer, packages),
-            ..Self::new(preparer.workspace, preparer.request, packages)
+            import_paths: import_paths(context, packages),
+            ..Self::new(context.member, context.request, packages)
         }
     }
 
@@ -71,7 +75,7 @@ impl<'a> Prelude<'a> {
                 "#,
                 kit::ALIASES.join(" "),
                 python_path,
-                self.workspace.facts.kit
+                self.member.facts().kit
             ),
         ]
         .concat()
@@ -123,7 +127,7 @@ impl<'a> Prelude<'a> {
         let mut variables = self.request.variables.clone();
         let mut set = |name: &str, value| variables.insert(name.to_owned(), value);
         set("PYTHONUNBUFFERED", "1".into());
-        set("SCHEDHOST_BELL", self.workspace.facts.wake_fifo());
+        set("SCHEDHOST_BELL", self.member.facts().wake_fifo());
         set("SCHEDHOST_PYTHONPATH", self.module_folder());
         if !self.request.spec.sees_all_gpus {
             // CUDA numbers devices as nvidia-smi does only in this order.
@@ -135,7 +139,7 @@ impl<'a> Prelude<'a> {
 
     /// Returns CUDA's names for the devices that the member may use.
     pub fn device_ids(&self) -> Vec<String> {
-        let facts = &self.workspace.facts;
+        let facts = self.member.facts();
         let all = facts.capacity.devices.iter().map(|device| device.index).collect_vec();
         let usable = if self.request.spec.sees_all_gpus { &all } else { self.request.devices };
         usable.iter().map(|&index| facts.device_id(index)).collect()
@@ -143,14 +147,15 @@ impl<'a> Prelude<'a> {
 
     /// Returns the folder that holds the `schedhost` Python module.
     pub fn module_folder(&self) -> String {
-        format!("{}/python", self.workspace.facts.kit)
+        format!("{}/python", self.member.facts().kit)
     }
 
     /// Returns a script that runs its arguments as part of the member: see `supervise.sh` for the
     /// marks. In a container the script only runs them, because they already belong to the member
     /// and the machine's environment would be wrong there.
     pub fn enter_script(&self) -> String {
-        let Workspace { folder, mark, .. } = self.workspace;
+        let folder = self.member.path();
+        let mark = self.member.mark();
         sh!(
             r#"[ -z "${{SCHEDHOST_CONTAINER-}}" ] || exec "$@"
             ulimit -S -m {} 2>/dev/null; export SCHEDHOST_MARK={}
@@ -174,14 +179,14 @@ impl<'a> Prelude<'a> {
     }
 }
 
-fn import_paths(preparer: Preparer, packages: &Packages) -> Vec<PathBuf> {
+fn import_paths(context: Context, packages: &Packages) -> Vec<PathBuf> {
     if let Some(recipe) = packages.recipe().filter(|recipe| recipe.format != Format::Overlay) {
         let roots = recipe.import_roots().into_iter();
         return roots.flat_map(|root| [root.join("src"), root.to_owned()]).collect();
     }
     // The user's own environment is visible. It may have another version of the project's packages,
     // as when a later job's `setup` installs them there, so the job's own copy must come first.
-    let Preparer { request, snapshot, .. } = preparer;
+    let Context { request, snapshot, .. } = context;
     let setup = request.spec.setup.as_ref().map(|setup| setup.command.as_str());
     let root = (setup.is_some() || packages.recipe().is_some()).then_some(".");
     let is_package = |folder: &&Path| {

@@ -7,7 +7,7 @@ use std::{
 
 use itertools::Itertools;
 
-use super::Preparer;
+use super::context::Context;
 use crate::quote::exports;
 
 /// A larger file is data, which counts as an input but is not searched.
@@ -53,37 +53,37 @@ pub(super) struct References {
 
 impl References {
     /// Follows a shell command and `inputs` through the scripts and modules that they use.
-    pub fn of_command(preparer: Preparer, command: &str, inputs: &[PathBuf]) -> Self {
+    pub fn of_command(context: Context, command: &str, inputs: &[PathBuf]) -> Self {
         let mut found = Self::default();
         let is_folder = |word: &&str| {
             let path = Path::new(word);
-            preparer.snapshot.file(path).is_none() && preparer.snapshot.fingerprint(path).is_some()
+            context.snapshot.file(path).is_none() && context.snapshot.fingerprint(path).is_some()
         };
         found.named_folders = path_words(command).filter(is_folder).map(Into::into).collect();
         found.add_words(command);
         let mut pending = candidates(command, false, &found.named_folders, Path::new(""));
-        pending.extend(matching_files(preparer, path_words(command)));
+        pending.extend(matching_files(context, path_words(command)));
         pending.extend_from_slice(inputs);
         while let Some(candidate) = pending.pop() {
-            let Some((path, text)) = found.add_file(preparer, &candidate) else { continue };
+            let Some((path, text)) = found.add_file(context, &candidate) else { continue };
             let extension = path.extension().and_then(|extension| extension.to_str());
             if matches!(extension, None | Some("py" | "sh" | "bash" | "mk")) {
                 let folder = path.parent().unwrap_or(Path::new(""));
                 let is_python = extension == Some("py");
                 pending.extend(candidates(&text, is_python, &found.named_folders, folder));
-                pending.extend(files_read_in_bulk(preparer, &text, is_python));
+                pending.extend(files_read_in_bulk(context, &text, is_python));
             }
         }
         found
     }
 
     /// Reads these files and adds those that they name, without following any further.
-    pub fn of_files(preparer: Preparer, files: &[PathBuf]) -> Self {
+    pub fn of_files(context: Context, files: &[PathBuf]) -> Self {
         let mut found = Self::default();
-        let texts = files.iter().filter_map(|file| found.add_file(preparer, file)).collect_vec();
+        let texts = files.iter().filter_map(|file| found.add_file(context, file)).collect_vec();
         for (path, text) in texts {
             let named = path_words(&text).unique().map(|word| path.with_file_name(word));
-            found.files.extend(named.filter_map(|named| Some(preparer.snapshot.file(&named)?.0)));
+            found.files.extend(named.filter_map(|named| Some(context.snapshot.file(&named)?.0)));
         }
         found
     }
@@ -98,11 +98,11 @@ impl References {
 
     /// Returns the job's variables that are mentioned or that configure a tool, as one text. On the
     /// local machine, the mentioned variables of the user's terminal count too.
-    pub fn variables(&self, preparer: Preparer) -> String {
+    pub fn variables(&self, context: Context) -> String {
         let is_for_tool = |name: &str| name.split('_').any(|part| TOOL_WORDS.contains(&part));
-        let own = preparer.request.spec.env.iter();
+        let own = context.request.spec.env.iter();
         let own = own.filter(|(name, _)| self.words.contains(*name) || is_for_tool(name));
-        let inherited = preparer.workspace.inherited.iter().flat_map(|variables| variables.iter());
+        let inherited = context.inherited.variables();
         let inherited = inherited.filter(|(name, _)| {
             self.words.contains(*name) && !SHELL_VARIABLES.contains(&name.as_str())
         });
@@ -110,12 +110,12 @@ impl References {
     }
 
     /// Returns the plain path and the text of a file that was not known yet and can be searched.
-    fn add_file(&mut self, preparer: Preparer, path: &Path) -> Option<(PathBuf, String)> {
-        let (path, size) = preparer.snapshot.file(path)?;
+    fn add_file(&mut self, context: Context, path: &Path) -> Option<(PathBuf, String)> {
+        let (path, size) = context.snapshot.file(path)?;
         if !self.files.insert(path.clone()) || size > MAX_SEARCHED_BYTES {
             return None;
         }
-        let bytes = preparer.request.blob_store.read(preparer.snapshot, &path).ok()??;
+        let bytes = context.request.blob_store.read(context.snapshot, &path).ok()??;
         let text = String::from_utf8_lossy(&bytes);
         let code = text.lines().filter(|line| !line.trim_start().starts_with('#')).join("\n");
         self.add_words(&code);
@@ -125,13 +125,6 @@ impl References {
     fn add_words(&mut self, text: &str) {
         let words = text.split(|c: char| !c.is_alphanumeric() && c != '_');
         self.words.extend(words.map(String::from));
-    }
-}
-
-impl Preparer<'_> {
-    /// Returns a text that identifies a project path and its contents, if it has any.
-    pub(super) fn fingerprint(&self, path: &Path) -> String {
-        format!("{} {}", path.display(), self.snapshot.fingerprint(path).unwrap_or_default())
     }
 }
 
@@ -158,7 +151,7 @@ fn candidates(text: &str, is_python: bool, named: &[PathBuf], folder: &Path) -> 
 
 /// Returns the project's files that match any word with a wildcard. Only the text before the first
 /// wildcard and after the last is compared, which errs on the side of more files.
-fn matching_files<'a>(preparer: Preparer, words: impl Iterator<Item = &'a str>) -> Vec<PathBuf> {
+fn matching_files<'a>(context: Context, words: impl Iterator<Item = &'a str>) -> Vec<PathBuf> {
     let patterns = words.filter(|word| word.contains(['/', '.'])).unique().filter_map(|word| {
         let word = word.trim_start_matches("./");
         Some((word.split_once(['*', '?'])?.0, word.rsplit_once(['*', '?'])?.1))
@@ -168,22 +161,22 @@ fn matching_files<'a>(preparer: Preparer, words: impl Iterator<Item = &'a str>) 
         let path = path.to_string_lossy();
         patterns.iter().any(|(start, end)| path.starts_with(start) && path.contains(end))
     };
-    preparer.snapshot.files().filter(matches).map(Into::into).collect()
+    context.snapshot.files().filter(matches).map(Into::into).collect()
 }
 
 /// Returns the non-Python files that a script reaches through a wildcard or a folder's name.
-fn files_read_in_bulk(preparer: Preparer, text: &str, is_python: bool) -> Vec<PathBuf> {
+fn files_read_in_bulk(context: Context, text: &str, is_python: bool) -> Vec<PathBuf> {
     // In Python, a path is a whole string literal, and most other words are not paths.
     let words = if is_python {
         text.split(['"', '\'']).filter(|part| !part.contains(char::is_whitespace)).collect_vec()
     } else {
         path_words(text).collect()
     };
-    let folders = words.iter().filter_map(|word| preparer.snapshot.resolve(word.as_ref()));
+    let folders = words.iter().filter_map(|word| context.snapshot.resolve(word.as_ref()));
     let folders: HashSet<_> = folders.filter(|path| *path != Path::new("")).collect();
     let is_in_folder = |path: &&Path| path.ancestors().skip(1).any(|above| folders.contains(above));
-    let mut files = matching_files(preparer, words.into_iter());
-    files.extend(preparer.snapshot.files().filter(is_in_folder).map(Into::into));
+    let mut files = matching_files(context, words.into_iter());
+    files.extend(context.snapshot.files().filter(is_in_folder).map(Into::into));
     files.retain(|path| path.extension().is_none_or(|extension| extension != "py"));
     files
 }

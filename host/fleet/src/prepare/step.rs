@@ -8,16 +8,20 @@
 use schedhost_core::Level;
 
 use super::{
-    Preparer, digest, inputs,
+    context::Context,
+    key::digest,
+    send_inputs::send_inputs,
     template::{COPY_FUNCTIONS, Template},
 };
-use crate::{Error, Logs, Process, Variables, quote::sh, session::Lane};
+use crate::{
+    Error, ErrorKind, Logs, Process, Variables, error::with_error_line, quote::sh, session::Lane,
+};
 
 /// This counts the tries that fail for other members too. Each leaves logs on the host.
 const MAX_TRIES: usize = 100;
 
 pub(super) struct Step<'a> {
-    pub preparer: Preparer<'a>,
+    pub context: Context<'a>,
     /// The cache folder, whose name is the step's key.
     pub folder: String,
     /// The step's name in messages, such as "running setup".
@@ -40,14 +44,14 @@ pub(super) struct Commands<'a> {
 impl Step<'_> {
     /// Returns the folder of the try that succeeded, if one has.
     pub async fn result(&self) -> Result<Option<String>, Error> {
-        let workspace = self.preparer.workspace;
-        let script = workspace.create_root()
+        let member = self.context.member;
+        let script = member.create_parent_script()
             + &sh!(
                 r#"step={}; member={}; mkdir -p "$step" "$member"; true >"$step/used"
                 printf '%s\n' "$step" >>"$member/uses"
                 [ ! -e "$step/done" ] || cat "$step/done""#,
                 self.folder,
-                workspace.folder
+                member.path()
             );
         let number = self.run(Lane::Quick, &script).await?.parse::<u32>().ok();
         Ok(number.map(|number| format!("{}/{number}", self.folder)))
@@ -65,7 +69,7 @@ impl Step<'_> {
                 let activity = &self.activity;
                 let text =
                     format!("an earlier job changed the shared file {file}; {activity} again");
-                (self.preparer.request.note)(Level::Warning, text);
+                (self.context.request.note)(Level::Warning, text);
                 self.discard().await?;
                 return Ok(true);
             }
@@ -80,8 +84,8 @@ impl Step<'_> {
 
     /// Ensures that the commands have succeeded once, and returns the folder of that try.
     pub async fn complete(&self, commands: Commands<'_>) -> Result<String, Error> {
-        let Preparer { workspace, request, .. } = self.preparer;
-        self.preparer.announce(&self.activity);
+        let Context { member, spawner, request, .. } = self.context;
+        self.context.announce(&self.activity);
         let latest = sh!(
             r#"step={}; mkdir -p "$step"; true >"$step/used"; current_try "$step""#,
             self.folder
@@ -95,9 +99,9 @@ impl Step<'_> {
             if let Some(template) = commands.template {
                 self.copy(template, &folder, commands.reads_inputs).await?;
             }
-            let process = workspace.process_in(folder.clone()).masking(request.secrets);
-            workspace.launch(&process, &(commands.script)(&folder), &variables).await?;
-            let is_ours = process.watch().until(|_| true).await.mark == Some(workspace.mark);
+            let process = spawner.process_in(folder.clone()).masking(request.secrets);
+            spawner.spawn(&process, &(commands.script)(&folder), &variables).await?;
+            let is_ours = process.watch().until(|_| true).await.mark == Some(member.mark());
             let logs = Logs::at(&request.logs.join(format!("setup-{}", digest([&folder]))));
             let status = if is_ours {
                 process.follow(&logs).await?
@@ -112,16 +116,16 @@ impl Step<'_> {
             // With no exit code it was the machine that failed, not the command.
             if is_ours && let Some(code) = status.code {
                 process.copy_remaining_logs(&logs, Process::FINAL_OUTPUT_TIMEOUT).await?;
-                let error_line = logs
-                    .error_line()
-                    .map(|error_line| format!(": {error_line}"))
-                    .unwrap_or_default();
-                let message = format!("{} failed with code {code}{error_line}", self.activity);
-                return Err(Error::new(message).with_code(code));
+                let error_line = logs.error_line();
+                let headline = format!("{} failed with code {code}", self.activity);
+                let message = with_error_line(&headline, error_line.as_deref());
+                return Err(Error::new(ErrorKind::CommandFailed { code, error_line }, message));
             }
         }
         let activity = &self.activity;
-        Err(Error::new(format!("{activity} was interrupted {MAX_TRIES} times; check the machine")))
+        Err(Error::on_machine(format!(
+            "{activity} was interrupted {MAX_TRIES} times; check the machine"
+        )))
     }
 
     /// Copies the template for a try. The file `id` names the copy's snapshot, as in a mirror.
@@ -131,9 +135,9 @@ impl Step<'_> {
         folder: &str,
         reads_inputs: bool,
     ) -> Result<(), Error> {
-        let Preparer { workspace, snapshot, .. } = self.preparer;
+        let Context { member, snapshot, .. } = self.context;
         let mut script = sh!(
-            r#"mkdir -p {}; cd {}; occupy "$PWD/busy"
+            r#"mkdir -p {}; cd {}; hold_lock "$PWD/busy"
             [ ! -e pid ] && [ ! -e id ] || {{ echo copied; exit 0; }}
             remove template
             "#,
@@ -141,26 +145,26 @@ impl Step<'_> {
             folder
         );
         let copy = format!("{folder}/template");
-        script += &template.copy_script(workspace, &copy, None);
-        let finish = sh!("write {}/id {}", folder, snapshot.id());
+        script += &template.copy_script(member.facts(), &copy, None);
+        let finish = sh!("replace_file {}/id {}", folder, snapshot.id());
         if !reads_inputs {
             // This is one request, since another host may share this step and must not copy again.
             return self.run(Lane::Slow, &(script + &finish)).await.map(drop);
         }
         if self.run(Lane::Slow, &script).await?.is_empty() {
-            inputs::send(self.preparer, template, &copy).await?;
+            send_inputs(self.context, template, &copy).await?;
             self.run(Lane::Quick, &finish).await?;
         }
         Ok(())
     }
 
     async fn finish(&self, number: u32, finish: &str) -> Result<(), Error> {
-        let begin = sh!(r#"cd {}; occupy "$PWD/busy"; [ ! -e done ] || exit 0"#, self.folder);
-        let end = sh!("write {}/done {}", self.folder, number);
+        let begin = sh!(r#"cd {}; hold_lock "$PWD/busy"; [ ! -e done ] || exit 0"#, self.folder);
+        let end = sh!("replace_file {}/done {}", self.folder, number);
         self.run(Lane::Slow, &format!("{COPY_FUNCTIONS}{begin}\n{finish}\n{end}")).await.map(drop)
     }
 
     async fn run(&self, lane: Lane, script: &str) -> Result<String, Error> {
-        self.preparer.run(lane, script).await.map_err(|error| error.during(&self.activity))
+        self.context.run(lane, script).await.map_err(|error| error.during(&self.activity))
     }
 }

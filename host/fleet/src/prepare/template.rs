@@ -2,8 +2,8 @@
 //!
 //! A copy has `project`, `env` if packages are installed, and `data/N` for each cached data set.
 
-use super::data::{DataSet, Location};
-use crate::{Workspace, quote::sh};
+use super::data_set::{DataSet, Location};
+use crate::{facts::Facts, quote::sh};
 
 pub(super) const COPY_FUNCTIONS: &str = include_str!("../../sh/copies.sh");
 
@@ -46,7 +46,7 @@ impl Template {
 
     /// Returns shell text that copies the template into the folder `to`. Given a snapshot's id in
     /// `spare_of`, the text takes the mirror's spare copy of that snapshot if there is one.
-    pub fn copy_script(&self, workspace: &Workspace, to: &str, spare_of: Option<&str>) -> String {
+    pub fn copy_script(&self, facts: &Facts, to: &str, spare_of: Option<&str>) -> String {
         let mut script = String::new();
         if self.is_build || self.environment.is_some() || !self.data.is_empty() {
             script += COPY_FUNCTIONS;
@@ -81,7 +81,7 @@ impl Template {
             } else {
                 (format!("{original}/env"), format!("{to}/env"))
             };
-            let [old, new] = [&old, &new].map(|path| below_workdir(workspace, path));
+            let [old, new] = [&old, &new].map(|path| facts.below_workdir(path));
             script += &sh!("relocate {} {} {}\n", original, old, new);
         }
         script
@@ -97,7 +97,11 @@ impl Template {
                 let copy = if *is_shared { "link_tree" } else { "copy_tree" };
                 let mut script = sh!("mkdir -p data; {} {}/{} {}\n", copy, cache, path, own);
                 if *is_shared {
-                    script += &sh!("jot shared-{} {}\n", data.index, format!("{cache}\n{path}\n"));
+                    script += &sh!(
+                        "write_in_place shared-{} {}\n",
+                        data.index,
+                        format!("{cache}\n{path}\n")
+                    );
                 }
                 (script, format!("{to}/{own}"))
             }
@@ -108,10 +112,4 @@ impl Template {
         }
         script
     }
-}
-
-/// Returns the part of a path that relocation replaces. That part has no special characters, and is
-/// the same whether or not a program has resolved the links that lead to the workdir.
-pub(super) fn below_workdir<'a>(workspace: &Workspace, path: &'a str) -> &'a str {
-    path.strip_prefix(&workspace.facts.workdir).unwrap_or(path)
 }

@@ -9,7 +9,7 @@ use std::{
 
 use tar::{Builder, EntryType, Header};
 
-use crate::{Error, Machine, error::blocking, quote::sh};
+use crate::{Error, error::blocking, link::Link, quote::sh};
 
 /// The size of a part, which is the most that an interrupted upload has to send again.
 const PART_BYTES: u64 = 16 << 20;
@@ -74,7 +74,7 @@ pub(super) fn parts(entries: impl IntoIterator<Item = UploadEntry>) -> Vec<Part>
 
 impl Part {
     /// Uploads the part into the folder `into`, and then runs the shell text `then` there.
-    pub async fn send(self, machine: &Machine, into: &str, then: &str) -> Result<(), Error> {
+    pub async fn send(self, link: &Link, into: &str, then: &str) -> Result<(), Error> {
         match self {
             Self::Archive(entries) => {
                 let archive = blocking(move || archive(&entries)).await?;
@@ -83,7 +83,7 @@ impl Part {
                     into,
                     archive.len()
                 );
-                machine.feed_bytes(&(script + then), &archive).await
+                link.feed_bytes(&(script + then), &archive).await
             }
             Self::Piece { source, path, offset, length } => {
                 // The file is written in place, so a piece that arrives twice does no harm.
@@ -103,7 +103,7 @@ impl Part {
                 if mode & 0o100 != 0 {
                     script += "chmod +x \"$file\"\n";
                 }
-                machine.feed_file(&|| script.clone() + then, &source, offset, length).await
+                link.feed_file(&|| script.clone() + then, &source, offset, length).await
             }
         }
     }
@@ -133,7 +133,7 @@ fn archive(entries: &[UploadEntry]) -> Result<Vec<u8>, Error> {
         };
         appended.map_err(Error::at(path))?;
     }
-    archive.into_inner().map_err(Error::new)
+    archive.into_inner().map_err(Error::on_host)
 }
 
 fn header(kind: EntryType) -> Header {

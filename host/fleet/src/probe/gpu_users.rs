@@ -3,9 +3,12 @@
 //! Memory alone cannot tell a desktop's helper from a training job, because a job that has only
 //! just opened CUDA holds as little as a helper does.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    sync::atomic::{AtomicU32, Ordering},
+};
 
-use crate::{error::sanitize, spec::IgnoredGpuProcesses};
+use crate::{IgnoredGpuProcesses, error::sanitize, link::Connection, session::Lane};
 
 /// These programs never train. The MPS server stays when its clients have gone, and the clients are
 /// listed by themselves.
@@ -52,6 +55,36 @@ const SYSTEM_FOLDERS: [&str; 4] = ["/usr/", "/opt/", "/snap/", "/app/"];
 /// These run other people's programs. A version may follow the name, as in `python3.12`.
 const INTERPRETERS: [&str; 10] =
     ["python", "ipython", "pypy", "julia", "java", "r", "rscript", "matlab", "luajit", "dotnet"];
+
+/// Looks for other people's processes on a machine's GPUs.
+#[derive(Default)]
+pub(crate) struct GpuUserCheck {
+    /// Counts the members that have been stopped.
+    stops: AtomicU32,
+}
+
+impl GpuUserCheck {
+    pub fn record_member_stop(&self) {
+        self.stops.fetch_add(1, Ordering::SeqCst);
+    }
+
+    /// Describes a process on each device that is in use. Returns `None` if the machine has no
+    /// GPUs, or if the answer cannot be trusted.
+    pub async fn run(
+        &self,
+        Connection { session, facts }: &Connection,
+        ignored: &IgnoredGpuProcesses,
+    ) -> Option<BTreeMap<u32, String>> {
+        if facts.uuids.is_empty() {
+            return None;
+        }
+        let stops_before = self.stops.load(Ordering::SeqCst);
+        let output = session.run(Lane::Quick, include_str!("../../sh/gpu-users.sh")).await.ok()?;
+        // A member that was stopped during the check would look like somebody else's process.
+        let is_current = stops_before == self.stops.load(Ordering::SeqCst);
+        is_current.then(|| parse(&output, &facts.uuids, ignored))
+    }
+}
 
 struct Process<'a> {
     uuid: &'a str,
@@ -134,7 +167,7 @@ fn file_name(path: &str) -> String {
 }
 
 /// Describes a process on each device that is in use, from the output of `gpu-users.sh`.
-pub(super) fn parse(
+fn parse(
     output: &[u8],
     uuids: &BTreeMap<String, u32>,
     ignored: &IgnoredGpuProcesses,

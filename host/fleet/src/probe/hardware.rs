@@ -4,24 +4,22 @@ use itertools::Itertools;
 use schedhost_core::Hardware;
 
 use super::{LIST_GPUS, MAX_DEVICES, parse_gpu};
-use crate::{Machine, error::sanitize, quote::sh, session::Lane};
+use crate::{error::sanitize, link::Link, quote::sh, session::Lane};
 
 /// This script follows [`LIST_GPUS`], which sets `$limit`. Only the header of nvidia-smi's summary
 /// has the CUDA version.
 const DESCRIBE_DRIVER: &str = "command -v nvidia-smi >/dev/null || echo no_driver
 $limit nvidia-smi 2>/dev/null | sed -n '/CUDA.*Version/s/^/header /p'";
 
-impl Machine {
-    /// Waits for a connection, and reads the hardware anew instead of using the probe's facts.
-    pub async fn hardware(&self) -> Hardware {
-        let gpus = self.run(Lane::Quick, &[LIST_GPUS, DESCRIBE_DRIVER].concat()).await;
-        let hardware = match gpus {
-            Ok(output) => parse_gpus(&output),
-            Err(error) => Hardware { driver_fault: Some(error.to_string()), ..Hardware::default() },
-        };
-        let disk = self.run(Lane::Quick, &sh!("df -Pk {}", self.facts().await.workdir)).await;
-        Hardware { disk_bytes: disk.ok().as_deref().and_then(parse_disk), ..hardware }
-    }
+/// Waits for a connection, and reads the hardware anew instead of using the probe's facts.
+pub(crate) async fn read(link: &Link) -> Hardware {
+    let gpus = link.run(Lane::Quick, &[LIST_GPUS, DESCRIBE_DRIVER].concat()).await;
+    let hardware = match gpus {
+        Ok(output) => parse_gpus(&output),
+        Err(error) => Hardware { driver_fault: Some(error.to_string()), ..Hardware::default() },
+    };
+    let disk = link.run(Lane::Quick, &sh!("df -Pk {}", link.facts().await.workdir)).await;
+    Hardware { disk_bytes: disk.ok().as_deref().and_then(parse_disk), ..hardware }
 }
 
 fn parse_gpus(output: &str) -> Hardware {

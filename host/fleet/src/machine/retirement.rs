@@ -2,17 +2,16 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use schedhost_core::{MemberId, Timestamp};
 use tokio::{
     sync::Mutex,
     time::{Instant, sleep_until},
 };
 
 use crate::{
-    Error, Machine,
+    Error,
+    link::Link,
     quote::{command_line, sh},
     session::Lane,
-    workspace::member_name,
 };
 
 /// The shortest time from one request to the next.
@@ -21,28 +20,28 @@ const REQUEST_INTERVAL: Duration = Duration::from_millis(200);
 const MAX_BATCH: usize = 500;
 
 #[derive(Default)]
-pub(crate) struct Retirement {
+pub(super) struct Retirement {
     /// Each entry is a root, and a folder there with the member that it belongs to.
     waiting: Mutex<BTreeSet<(String, String)>>,
     /// The earliest time for the next request. The caller that makes the request holds this lock.
     next: Mutex<Option<Instant>>,
 }
 
-/// Returns where a member's copy of the project is once its folder has been retired.
-pub fn retired_path(project_folder: &str, member: MemberId, submitted: Timestamp) -> String {
-    match project_folder.rsplit_once("/members/") {
-        Some((root, _)) => format!("{root}/ended/{}/project", member_name(member, submitted)),
-        None => project_folder.to_owned(),
-    }
-}
-
-impl Machine {
+impl Retirement {
     /// Moves a member's folder among the ended ones, unless that has been done or the folder has
     /// passed to a later member. If a batch fails, only one of its callers gets the error.
-    pub(crate) async fn retire(&self, folder: &str, member: &str) -> Result<(), Error> {
+    ///
+    /// The machine then has at most `keep` ended folders.
+    pub async fn retire(
+        &self,
+        link: &Link,
+        folder: &str,
+        member: &str,
+        keep: u32,
+    ) -> Result<(), Error> {
         let Some((root, name)) = folder.rsplit_once("/members/") else { return Ok(()) };
         let entry = (root.to_owned(), format!("{name}:{member}"));
-        let Retirement { waiting, next } = &self.retirement;
+        let Self { waiting, next } = self;
         waiting.lock().await.insert(entry.clone());
         let mut next = next.lock().await;
         while waiting.lock().await.contains(&entry) {
@@ -53,8 +52,8 @@ impl Machine {
             let batch: Vec<_> =
                 waiting.lock().await.iter().filter(in_root).take(MAX_BATCH).cloned().collect();
             let pairs = command_line(batch.iter().map(|(_, pair)| pair));
-            let script = sh!("retire {} {} ", root, self.spec().keep) + &pairs;
-            let outcome = self.run(Lane::Slow, &script).await;
+            let script = sh!("retire {} {} ", root, keep) + &pairs;
+            let outcome = link.run(Lane::Slow, &script).await;
             // Entries are removed only now, so that a cancelled caller leaves them to the others.
             waiting.lock().await.retain(|entry| batch.binary_search(entry).is_err());
             outcome?;

@@ -104,7 +104,7 @@ fn list(spec: &JobSpec) -> String {
 }
 
 pub(crate) fn choose(spec: &JobSpec, changes: &[u8]) -> Result<Selection, Error> {
-    let unreadable = || Error::new("the machine's list of files was invalid");
+    let unreadable = || Error::invalid_reply("the machine's list of files was invalid");
     let mut sections = parse(spec, changes).ok_or_else(unreadable)?;
     let whole_folder = if spec.downloads_changes { sections.pop() } else { None };
     let has_files =

@@ -1,22 +1,22 @@
-//! Adds a downloaded version to its slot's history.
+//! Keeps the host's copies of one slot's checkpoint, and adds downloaded versions to them.
 
 use std::{
     collections::BTreeSet,
+    ffi::OsStr,
     path::{Path, PathBuf},
 };
 
 use itertools::Itertools;
 
 use super::{
-    CheckpointSync, Fetched,
-    download::Draft,
-    history::{History, Record, StoredCopy},
-    listing::{Listing, ListingEntry},
+    draft::Draft,
+    history::{History, LastSynced, Record, StoredCopy, Version},
+    listing::{Listing, ListingEntry, checkpoint_name},
     names::{is_in_numbered_save, is_log, is_weights, may_be_unchanged_by_a_save, pattern},
-    store::{LastSynced, version_name},
+    store::{CheckpointStore, version_name},
     survey::Survey,
 };
-use crate::Error;
+use crate::{Error, error::blocking};
 
 /// The most patterns that a record keeps of a save's main files.
 const MAX_MAIN_FILES: usize = 32;
@@ -34,17 +34,80 @@ pub(super) enum Integrity {
     Torn(String),
 }
 
-impl CheckpointSync {
+/// The outcome of one try to copy a checkpoint to the host.
+pub enum Fetched {
+    /// A new copy is committed.
+    Saved {
+        /// Whether the copy holds a new save that the job can resume from.
+        is_progress: bool,
+        /// What is or may be wrong with the copy, as the end of a sentence about the checkpoint.
+        doubt: Option<String>,
+        /// Names the entries that were left out.
+        warnings: Vec<String>,
+    },
+    /// There is nothing new to copy.
+    Unchanged,
+    /// A save is being written. The text says how that was detected.
+    Unsettled(String),
+}
+
+/// One member's view of its slot's copies on the host.
+pub(super) struct Slot {
+    pub store: CheckpointStore,
+    pub number: u32,
+    pub member_index: usize,
+    /// The checkpoint's path within the project.
+    pub relative_path: PathBuf,
+    pub is_in_gang: bool,
+    /// The saves that attempts have failed on.
+    pub rejected: BTreeSet<String>,
+}
+
+impl Slot {
+    /// Returns the name that the checkpoint has within each version.
+    pub fn name(&self) -> Result<&OsStr, Error> {
+        checkpoint_name(&self.relative_path)
+    }
+
+    pub async fn tidy(&self) {
+        let store = self.store.clone();
+        tokio::task::spawn_blocking(move || store.tidy()).await.ok();
+    }
+
+    pub fn last_synced(&self) -> LastSynced {
+        self.store.last_synced(self.member_index).unwrap_or_default()
+    }
+
+    pub fn record_synced(&self, version: Option<&Version>, listing: Listing) -> Result<(), Error> {
+        let last_synced = LastSynced::new(version, listing);
+        self.store
+            .set_last_synced(self.member_index, &last_synced)
+            .map_err(Error::at(&self.store.0))
+    }
+
+    /// Returns the copy that was last synced, possibly another slot's, if the host still has it.
+    pub fn last_synced_copy(&self, last_synced: &LastSynced) -> Option<StoredCopy> {
+        let slots = std::iter::once(self.number).chain(self.store.slots());
+        slots
+            .flat_map(|slot| self.store.history(slot).0)
+            .find(|copy| last_synced.is_of(&copy.version))
+    }
+
+    pub async fn list_version(&self, version: &Version) -> Result<Listing, Error> {
+        let root = version.join(self.name()?);
+        blocking(move || Listing::of(&root).map_err(Error::at(&root))).await
+    }
+
     /// Commits the drafts, oldest first, in one step. The last is what the machine has now.
     ///
     /// Nothing is awaited before the commit, so a task that was cancelled commits nothing.
-    pub(super) async fn commit(
+    pub async fn commit(
         &self,
         survey: &Survey,
         drafts: Vec<(Draft, Integrity)>,
     ) -> Result<Fetched, Error> {
         let last_synced = self.last_synced();
-        let before = self.store.history(self.slot);
+        let before = self.store.history(self.number);
         let mut history = before.clone();
         let mut is_progress = false;
         let mut doubt = None;
@@ -107,17 +170,17 @@ impl CheckpointSync {
         Ok(Fetched::Saved { is_progress, doubt, warnings: last.warnings })
     }
 
-    pub(super) fn commit_history(&self, history: &History) -> Result<(), Error> {
+    pub fn commit_history(&self, history: &History) -> Result<(), Error> {
         let shown = history.best(&self.rejected).map(|copy| &copy.version);
-        self.store.commit(self.slot, history, shown).map_err(Error::at(&self.store.0))
+        self.store.commit(self.number, history, shown).map_err(Error::at(&self.store.0))
     }
 
     /// Returns whether the member has changed only logs in a copy that is another slot's. Such a
     /// copy must not become the member's own, or the member would never again get the other's
     /// saves.
-    pub(super) fn is_only_borrowed(&self, listing: &Listing, last_synced: &LastSynced) -> bool {
+    pub fn is_only_borrowed(&self, listing: &Listing, last_synced: &LastSynced) -> bool {
         let is_own =
-            self.store.history(self.slot).0.iter().any(|copy| last_synced.is_of(&copy.version));
+            self.store.history(self.number).0.iter().any(|copy| last_synced.is_of(&copy.version));
         !last_synced.version.is_empty()
             && !is_own
             && listing.equals_except(&last_synced.listing, is_log)

@@ -5,8 +5,12 @@ use std::time::Duration;
 use schedhost_core::Signal;
 use tokio::time::{Instant, sleep};
 
-use super::CheckpointSync;
-use crate::{Error, Status, quote::sh, session::Lane};
+use crate::{
+    Error, Status,
+    member::{MemberFolder, has_descendants},
+    quote::sh,
+    session::Lane,
+};
 
 /// The exit code that a shell reports for a program that SIGKILL has ended.
 const KILLED: i32 = 137;
@@ -23,7 +27,31 @@ pub(super) enum End {
     Killed,
 }
 
-impl CheckpointSync {
+/// The processes of the member that writes a checkpoint.
+pub(super) struct Program {
+    pub member: MemberFolder,
+    pub process_count: usize,
+    /// Whether a launcher's own command carries signals to the member, as for a container.
+    pub is_contained: bool,
+    /// Whether an external scheduler runs the member's processes.
+    pub is_delegated: bool,
+}
+
+impl Program {
+    pub async fn statuses(&self) -> Vec<Status> {
+        let watches = (0..self.process_count).map(|index| self.member.watch_process(index));
+        futures::future::join_all(watches.map(async |mut watch| watch.until(|_| true).await)).await
+    }
+
+    pub async fn has_descendants(&self) -> Result<bool, Error> {
+        has_descendants(&self.member).await
+    }
+
+    pub async fn has_failed(&self) -> bool {
+        let statuses = self.statuses().await;
+        statuses.iter().any(|it| it.was_started() && it.has_ended() && it.code != Some(0))
+    }
+
     /// Returns whether this host or an earlier one has begun to stop the member.
     pub async fn was_signalled(&self) -> Result<bool, Error> {
         Ok(!self
@@ -32,11 +60,10 @@ impl CheckpointSync {
             .is_empty())
     }
 
-    /// Signals a program that a shell wraps, and no other: see `sh/interrupt.sh`. Call this just
-    /// before [`Workspace::stop`](crate::Workspace::stop). Returns the grace that is left for that.
+    /// Signals a program that a shell wraps, and no other. Returns what is left of `grace`.
     pub async fn interrupt(&self, signal: Signal, grace: Duration) -> Result<Duration, Error> {
         let call = |function: &str| {
-            let call = sh!("{} {} {} {}", function, self.workspace.mark, signal, self.is_contained);
+            let call = sh!("{} {} {} {}", function, self.member.mark(), signal, self.is_contained);
             include_str!("../../sh/interrupt.sh").to_owned() + &call
         };
         self.run_in_member_folder(&call("interrupt")).await?;
@@ -50,15 +77,15 @@ impl CheckpointSync {
     }
 
     /// Records that a background process was still saving when it had to be stopped.
-    pub(super) async fn mark_unfinished(&self) -> Result<(), Error> {
+    pub async fn mark_unfinished(&self) -> Result<(), Error> {
         self.run_in_member_folder("true >unfinished").await.map(drop)
     }
 
-    pub(super) async fn end(&self) -> Result<End, Error> {
+    pub async fn end(&self) -> Result<End, Error> {
         let mut codes = Vec::new();
-        for index in 0..self.processes {
+        for index in 0..self.process_count {
             // The process's supervisor may not have recorded the code yet.
-            let status = self.workspace.process(index).watch().until(Status::has_ended).await;
+            let status = self.member.watch_process(index).until(Status::has_ended).await;
             codes.push(status.code.unwrap_or(KILLED));
         }
         let script = "ls -d interrupted killed unfinished [0-9]*/done 2>/dev/null || :
@@ -67,7 +94,7 @@ impl CheckpointSync {
         let has = |marker| output.split_whitespace().any(|word| word == marker);
         if self.is_delegated {
             // An external scheduler's nodes leave `done` after a success, and no exit code.
-            let all_done = output.matches("/done").count() == self.processes;
+            let all_done = output.matches("/done").count() == self.process_count;
             return Ok(if all_done { End::Succeeded } else { End::Failed });
         }
         // A wrapping shell dies of the signal, so its program's code is recorded separately.
@@ -91,7 +118,7 @@ impl CheckpointSync {
     }
 
     async fn run_in_member_folder(&self, script: &str) -> Result<String, Error> {
-        let script = sh!("cd {}\n", self.workspace.folder) + script;
-        self.workspace.machine.run(Lane::Quick, &script).await
+        let script = sh!("cd {}\n", self.member.path()) + script;
+        self.member.link().run(Lane::Quick, &script).await
     }
 }

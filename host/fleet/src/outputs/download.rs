@@ -9,13 +9,14 @@ use schedhost_core::JobSpec;
 use schedhost_snapshot::DiskGuard;
 use tokio_util::io::SyncIoBridge;
 
+use super::written::{self, FileKind, Selection};
 use crate::{
-    Error, Workspace,
+    Error,
     error::{TryError, blocking},
+    member::MemberFolder,
     quote::{quote_path, sh},
     session::Lane,
     shell::Sink,
-    written::{self, FileKind, Selection},
 };
 
 /// How far the download may be ahead of the unpacking.
@@ -27,26 +28,38 @@ const MAX_LIST_BYTES: u64 = 384 << 20;
 /// This many bytes of names fit on any system's command line.
 const BATCH_BYTES: usize = 96 << 10;
 
-impl Workspace {
-    /// Replaces the folder `into` with what the member wrote, and returns warnings. After an error,
-    /// the folder has as much as could be downloaded, unless the host's disk is full.
-    pub async fn fetch_outputs(&self, spec: &JobSpec, into: &Path) -> Result<Vec<String>, Error> {
-        fs::remove_dir_all(into).ok();
-        let download = async { self.download(self.choose_outputs(spec).await?, into).await };
-        download.await.map_err(|error| {
-            if error.free_bytes_needed.is_some() {
-                fs::remove_dir_all(into).ok();
-            }
-            let folder = self.project_folder();
-            let machine = self.machine.name();
-            error.during(&format!("downloading outputs from {folder} on {machine}"))
-        })
+/// One download of a member's outputs into a folder on the host.
+pub(crate) struct OutputDownload<'a> {
+    member: &'a MemberFolder,
+    into: &'a Path,
+    max_bytes: u64,
+}
+
+impl<'a> OutputDownload<'a> {
+    pub fn new(member: &'a MemberFolder, into: &'a Path, max_bytes: u64) -> Self {
+        Self { member, into, max_bytes }
+    }
+
+    /// Replaces the folder with what the member wrote, and returns warnings.
+    pub async fn run(&self, spec: &JobSpec) -> Result<Vec<String>, Error> {
+        fs::remove_dir_all(self.into).ok();
+        let download = async { self.download(self.choose_outputs(spec).await?).await };
+        let error = match download.await {
+            Ok(warnings) => return Ok(warnings),
+            Err(error) => error,
+        };
+        if error.is_host_disk_full() {
+            fs::remove_dir_all(self.into).ok();
+        }
+        let folder = self.member.project();
+        let machine = self.member.machine().name();
+        Err(error.during(&format!("downloading outputs from {folder} on {machine}")))
     }
 
     async fn choose_outputs(&self, spec: &JobSpec) -> Result<Selection, Error> {
-        let enter = sh!("cd {} 2>/dev/null || exit 0\n", self.project_folder());
+        let enter = sh!("cd {} 2>/dev/null || exit 0\n", self.member.project());
         let script = &(enter + &written::changes_script(spec));
-        let list = self.machine.retry_on_reconnect(|session| async move {
+        let list = self.member.link().retry_on_reconnect(|session| async move {
             let mut list = Vec::new();
             session
                 .copy(Lane::Transfer, script, Sink { writer: &mut list, limit: MAX_LIST_BYTES })
@@ -60,8 +73,9 @@ impl Workspace {
         Ok(selection)
     }
 
-    async fn download(&self, selection: Selection, into: &Path) -> Result<Vec<String>, Error> {
-        let mut disk_guard = DiskGuard::at(into).within(self.limits.download_bytes);
+    async fn download(&self, selection: Selection) -> Result<Vec<String>, Error> {
+        let into = self.into;
+        let mut disk_guard = DiskGuard::at(into).within(self.max_bytes);
         let of_kind = |wanted: FileKind| {
             selection.entries.iter().filter(move |(_, kind)| **kind == wanted).map(|(path, _)| path)
         };
@@ -73,10 +87,10 @@ impl Workspace {
             fs::create_dir_all(into.join(folder)).map_err(Error::at(into))?;
         }
         // A program may have built an absolute link from the path with its own links resolved.
-        let mut origins = vec![PathBuf::from(self.project_folder())];
+        let mut origins = vec![PathBuf::from(self.member.project())];
         if of_kind(FileKind::Link).next().is_some() {
-            let resolve = sh!("cd {}; pwd -P", self.project_folder());
-            origins.push(self.machine.run(Lane::Quick, &resolve).await?.trim_end().into());
+            let resolve = sh!("cd {}; pwd -P", self.member.project());
+            origins.push(self.member.link().run(Lane::Quick, &resolve).await?.trim_end().into());
         }
         let mut warnings = Vec::new();
         let mut failure = None;
@@ -86,12 +100,12 @@ impl Workspace {
                 // GNU tar would take a backslash in a name for an escape.
                 let pack = sh!(
                     "cd {}; COPYFILE_DISABLE=1 TAR_OPTIONS=--no-unquote tar {} -",
-                    self.project_folder(),
+                    self.member.project(),
                     options
                 );
-                match self.fetch(&(pack + &names), into, &origins, &mut disk_guard).await {
+                match self.download_archive(&(pack + &names), &origins, &mut disk_guard).await {
                     Ok(more) => warnings.extend(more),
-                    Err(error) if error.free_bytes_needed.is_some() => return Err(error),
+                    Err(error) if error.is_host_disk_full() => return Err(error),
                     Err(error) => failure = failure.or(Some(error)),
                 }
             }
@@ -99,25 +113,24 @@ impl Workspace {
         match failure {
             Some(error) => Err(error),
             None if selection.is_incomplete => {
-                Err(Error::new("some of its folders cannot be read"))
+                Err(Error::on_machine("some of its folders cannot be read"))
             }
             None => Ok(warnings),
         }
     }
 
     /// Unpacks the archive as it comes, so that the disk never has to hold both.
-    async fn fetch(
+    async fn download_archive(
         &self,
         pack: &str,
-        into: &Path,
         origins: &[PathBuf],
         disk_guard: &mut DiskGuard,
     ) -> Result<Vec<String>, Error> {
         let before = &*disk_guard;
-        let fetch = self.machine.retry_on_reconnect(|session| async move {
+        let fetch = self.member.link().retry_on_reconnect(|session| async move {
             let (mut writer, reader) = tokio::io::duplex(PIPE_BYTES);
             let reader = SyncIoBridge::new(reader);
-            let into = into.to_owned();
+            let into = self.into.to_owned();
             let mut disk_guard = before.clone();
             let origins = origins.to_vec();
             let unpack = blocking(move || {

@@ -1,0 +1,48 @@
+//! Holds what the probe found out about a machine.
+
+use std::collections::BTreeMap;
+
+use schedhost_core::Capacity;
+
+#[derive(Debug, Default)]
+pub(crate) struct Facts {
+    pub workdir: String,
+    /// The folder on this machine that belongs to this scheduler's state folder alone.
+    pub root: String,
+    /// The cache folder. There is one for each user and machine, and all their schedulers share it.
+    pub cache: String,
+    /// The folder with schedhost's helper scripts and Python module.
+    pub kit: String,
+    pub capacity: Capacity,
+    pub address: Option<String>,
+    pub interface: Option<String>,
+    /// The index of each usable device, by its UUID.
+    pub uuids: BTreeMap<String, u32>,
+    /// The login's ids, as `UID:GID`.
+    pub user: String,
+}
+
+impl Facts {
+    /// Returns the wake FIFO's folder. Containers mount this folder and not the FIFO, so that they
+    /// still see the FIFO after it is recreated.
+    pub fn wake_folder(&self) -> String {
+        format!("{}/belfry", self.root)
+    }
+
+    /// Returns the FIFO to which a process writes to make the scheduler poll the machine at once.
+    pub fn wake_fifo(&self) -> String {
+        format!("{}/bell", self.wake_folder())
+    }
+
+    /// Returns the part of a path that relocation replaces. That part has no special characters,
+    /// and is the same whether or not a program has resolved the links that lead to the workdir.
+    pub fn below_workdir<'a>(&self, path: &'a str) -> &'a str {
+        path.strip_prefix(&self.workdir).unwrap_or(path)
+    }
+
+    /// Returns CUDA's name for a device.
+    pub fn device_id(&self, index: u32) -> String {
+        let instance = self.uuids.iter().find(|(id, at)| **at == index && id.starts_with("MIG-"));
+        instance.map_or_else(|| index.to_string(), |(uuid, _)| uuid.clone())
+    }
+}

@@ -1,0 +1,7 @@
+//! Finds what a member wrote, and downloads it.
+
+mod download;
+mod written;
+
+pub(crate) use download::OutputDownload;
+pub(crate) use written::baseline_script;
