@@ -41,7 +41,7 @@ def reshuffle_iterators(torch: Any, objects: list[Any]) -> None:
 
 
 def _reshuffle(iterator: Any) -> None:
-    # The epoch keeps its length, since the script may count on item.
+    # The epoch keeps its length, since the script may count on it.
     yielded = iterator._num_yielded
     iterator._sampler_iter = islice(iterator._index_sampler, yielded, None)
     # The loader's processes have already fetched some batches in the old order.

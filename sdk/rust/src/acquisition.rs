@@ -10,32 +10,25 @@
 pub mod bench;
 mod gangs;
 mod job;
-mod lines;
+mod job_queues;
 mod marketplace;
-mod moves;
+mod offer_lists;
+mod order;
 mod owned;
+mod rentals;
+mod reply;
 mod units;
 
-use serde::de::DeserializeOwned;
-
 pub use self::{
-    lines::Turn,
-    marketplace::Marketplace,
-    moves::Order,
+    job_queues::Turn,
+    marketplace::{Buyer, Marketplace},
+    order::Order,
     units::{HOUR, MINUTE, SECOND, Span, brief, dollars, hours},
 };
 pub use crate::glue::acquisition::api::{
     Allowance, Assign, Budget, Cause, Change, Decision, Job, Lot, MarketId, Outcome, Rent, Rental,
     RentalId, Stage, Stock, Tenant,
 };
-
-/// An acquisition policy, which decides what to rent and release. Export it with
-/// [`export_acquisition!`](crate::export_acquisition).
-pub trait Buyer: DeserializeOwned {
-    /// Makes the policy's decisions. The host calls this whenever something has changed, including
-    /// as a result of earlier decisions.
-    fn acquire(&mut self, market: &mut Marketplace);
-}
 
 /// Exports a [`Buyer`] as the crate's plugin.
 #[macro_export]

@@ -6,8 +6,8 @@
 
 mod fleet;
 mod job;
-mod ranking;
-mod sharing;
+mod ranked_jobs;
+mod reallocation;
 pub mod testing;
 
 use std::{
@@ -17,10 +17,8 @@ use std::{
 
 use serde::de::DeserializeOwned;
 
-pub use self::{
-    fleet::Fleet,
-    ranking::{Ranking, Visit},
-};
+pub use self::{fleet::Fleet, ranked_jobs::Visit};
+use self::{ranked_jobs::RankedJobs, reallocation::Reallocation};
 pub use crate::glue::placement::api::{Change, Decision, Job, Start};
 use crate::{JobId, Machine, Placement, Timestamp};
 
@@ -140,6 +138,22 @@ impl Cluster {
         }
     }
 
+    /// Reallocates the whole fleet to the jobs in rank order, skipping those that do not fit. A
+    /// running job that still fits stays where it is, and one that does not is preempted. Resources
+    /// are reserved for a job that is still stopping.
+    pub fn run_by_rank<K: Ord + Copy>(&mut self, ranking: &Ranking<K>) {
+        let Reallocation { starts, to_preempt } =
+            Reallocation::plan(&self.fleet, &self.jobs, &ranking.0);
+        to_preempt.into_iter().for_each(|id| self.preempt(id));
+        let (reserved, starts): (Vec<_>, Vec<_>) =
+            starts.into_iter().partition(|(id, _)| self.jobs[id].is_stopping());
+        starts.into_iter().for_each(|(id, placements)| self.start(id, placements));
+        // Lost and optional members take what is left over.
+        reserved.iter().for_each(|(id, placements)| self.fleet.claim(&self.jobs[id], placements));
+        self.refill();
+        reserved.iter().for_each(|(id, placements)| self.fleet.release(&self.jobs[id], placements));
+    }
+
     /// Starts members exactly where the policy says. The host refuses what does not fit.
     pub fn start(&mut self, id: JobId, placements: Vec<Placement>) {
         if let Some(mut job) = self.remove(id) {
@@ -224,6 +238,38 @@ impl Cluster {
         self.running.remove(&id);
         self.running_with_vacancies.remove(&id);
         Some(job)
+    }
+}
+
+/// The jobs, lowest key first, and in the order of submission where keys are equal.
+///
+/// Keep one in the policy, and [`update`](Self::update) it at the start of every call.
+#[derive(Debug)]
+pub struct Ranking<K>(RankedJobs<K>);
+
+impl<K> Default for Ranking<K> {
+    fn default() -> Self {
+        Self(RankedJobs::default())
+    }
+}
+
+impl<K: Ord + Copy> Ranking<K> {
+    /// Asks for the keys of the running jobs, and of the others that have changed. So a job's key
+    /// may change with the time only while it runs.
+    pub fn update(&mut self, cluster: &Cluster, mut key: impl FnMut(&Job) -> K) {
+        for id in cluster.changed() {
+            self.0.remove_waiting(id);
+            if let Some(job) = cluster.job(id).filter(|job| !job.is_running()) {
+                self.0.insert_waiting(job, key(job));
+            }
+        }
+        self.0.replace_running(cluster.running().map(|job| (key(job), job.id)));
+    }
+
+    /// Visits the jobs that were waiting at the last update, in order. After [`Visit::NoRoom`], the
+    /// walk skips the jobs that have the same needs.
+    pub fn walk_waiting(&self, mut visit: impl FnMut(JobId) -> Visit) {
+        self.0.walk_waiting(|&(_, id)| visit(id));
     }
 }
 

@@ -29,7 +29,7 @@ impl<'de> Deserializer<'de> for FieldNameRecorder<'_> {
     type Error = Error;
 
     fn deserialize_any<V: Visitor<'de>>(self, _: V) -> Result<V::Value, Error> {
-        Err(de::Error::custom("only listening"))
+        Err(de::Error::custom("this deserializer only records field names"))
     }
 
     fn deserialize_struct<V: Visitor<'de>>(

@@ -1,4 +1,4 @@
-//! The parts of Lambda's API that are used.
+//! The parts of Lambda's API that this adapter uses.
 
 use schedhost_sdk::cloud::{
     Fault,
@@ -33,7 +33,7 @@ pub struct Stock {
 #[derive(Deserialize)]
 pub struct InstanceType {
     pub name: String,
-    /// Such as "H100 (80 GB SXM5)".
+    /// The GPU's model and memory, such as "H100 (80 GB SXM5)".
     pub gpu_description: String,
     pub price_cents_per_hour: u32,
     pub specs: Specs,
@@ -86,7 +86,7 @@ impl InstanceType {
         }
     }
 
-    /// Only its description says.
+    /// Returns the memory of one GPU, which the API states only in a description.
     pub fn vram_gb(&self) -> Option<u32> {
         self.gpu_description.split_once('(')?.1.split_once("GB")?.0.trim().parse().ok()
     }
@@ -96,7 +96,7 @@ pub fn fetch<T: DeserializeOwned>(request: &Request) -> Result<Success<T>, Fault
     read(&request.send()?)
 }
 
-/// None if Lambda says that the object does not exist.
+/// Sends a request. Returns `None` if Lambda says that the object does not exist.
 pub fn find<T: DeserializeOwned>(request: &Request) -> Result<Option<T>, Fault> {
     let response = request.send()?;
     match response.json() {
@@ -109,7 +109,7 @@ fn read<T: DeserializeOwned>(response: &Response) -> Result<Success<T>, Fault> {
     if response.is_success() {
         return response.json();
     }
-    // The host does not follow these for a POST, and nothing was done.
+    // The host does not follow a redirect of a POST, so the request has had no effect.
     if let (301 | 302, Some(place)) = (response.status, response.header("location")) {
         let remedy = "set `endpoint` in the cloud's table to that host";
         return Err(Fault::Denied(format!("Lambda's API has moved to {place}; {remedy}")));
@@ -123,7 +123,7 @@ fn read<T: DeserializeOwned>(response: &Response) -> Result<Success<T>, Fault> {
     Err(match error.code.as_str() {
         "instance-operations/launch/insufficient-capacity" => Fault::Unavailable(message),
         "global/quota-exceeded" | "global/invalid-address" => Fault::Denied(message),
-        // Whatever the status, these do not say that nothing was launched.
+        // Whatever their status, these errors leave open whether an instance was launched.
         code if code == "global/internal-error" || code.starts_with("provider/") => {
             Fault::Unknown(message)
         }

@@ -18,10 +18,10 @@ use serde_json::json;
 
 use crate::api::{Key, Launched, Stock, Vm};
 
-/// How many polls a new instance gets to come into view.
+/// How many polls may miss a new instance before it counts as gone.
 const FIRST_LOOKS: u32 = 10;
 const MOST_PAGES: usize = 100;
-/// Lambda has moved its API before, and any of these may redirect to another.
+/// Lambda has moved its API before, and any of these addresses may redirect to another.
 const ORIGINS: [&str; 3] =
     ["https://cloud.lambda.ai", "https://cloud.lambda.com", "https://cloud.lambdalabs.com"];
 
@@ -30,7 +30,7 @@ const ORIGINS: [&str; 3] =
 struct Lambda {
     endpoint: Endpoint,
     pace: Pace,
-    /// None means any.
+    /// The regions to rent in. If none is given, any region will do.
     regions: Vec<String>,
 }
 
@@ -45,7 +45,7 @@ impl Default for Lambda {
 struct Handle {
     id: String,
     label: String,
-    /// How often it may yet be missing without being gone.
+    /// How many more polls may miss the instance before it counts as gone.
     looks: u32,
 }
 
@@ -66,7 +66,7 @@ impl Cloud for Lambda {
         Terms { access, peers: false }
     }
 
-    /// They are few, so all are given, and the host picks those that suit the query.
+    /// Returns all offers, since they are few. The host picks those that suit the query.
     fn offers(&self, query: &Query) -> Result<Vec<Offer>, Fault> {
         let stock: BTreeMap<String, Stock> =
             api::fetch(&self.request("GET", "instance-types"))?.data;
@@ -99,11 +99,11 @@ impl Cloud for Lambda {
         Ok(offers)
     }
 
-    /// The watchdog is left out: nothing on the machine could end its bill.
+    /// Launches an instance. It has no watchdog, since nothing on the machine could end its bill.
     fn create(&self, order: &Order) -> Result<Instance, Fault> {
         let (region, kind) = (order.offer.id.split_once('/'))
             .ok_or_else(|| Fault::Invalid(format!("`{}` is not Lambda's", order.offer.id)))?;
-        // Whatever became of the key, nothing has been rented yet.
+        // Even if adding the key had an unknown outcome, nothing has been rented yet.
         let key = self.key_name(order).map_err(|fault| match fault {
             Fault::Unknown(message) => Fault::Busy(message),
             fault => fault,

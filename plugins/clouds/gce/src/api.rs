@@ -1,19 +1,21 @@
 //! Sends requests to Google's API, follows pages, and turns error replies into faults.
 
 use schedhost_sdk::cloud::{
-    Fault,
+    Endpoint, Fault,
     http::{Request, Response},
 };
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use crate::settings::Gce;
-
 const MAX_PAGES: usize = 200;
 
-impl Gce {
-    pub fn request(&self, method: &str, path: &str) -> Request {
-        Request::new(method, format!("{}/compute/v1/{path}", self.endpoint))
+/// The base of the API's URLs.
+#[derive(Clone, Copy)]
+pub struct Api<'a>(pub &'a Endpoint);
+
+impl Api<'_> {
+    pub fn request(self, method: &str, path: &str) -> Request {
+        Request::new(method, format!("{}/compute/v1/{path}", self.0))
     }
 }
 
@@ -75,7 +77,8 @@ impl Reply {
     }
 
     fn fault(&self) -> Fault {
-        let (status, text) = (self.response.status, self.text());
+        let status = self.response.status;
+        let text = self.text();
         let reason_text = if text.is_empty() { self.response.excerpt() } else { text.into() };
         let message = format!("Google says: {reason_text} (HTTP {status})");
         match (status, self.error["errors"][0]["reason"].as_str().unwrap_or_default()) {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use crate::settings::Name;
+use crate::name::Name;
 
 /// The built-in prices are those listed for these regions in late 2026.
 const LISTED_REGIONS: [&str; 3] = ["us-central1", "us-east1", "us-west1"];

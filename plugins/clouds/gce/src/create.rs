@@ -7,9 +7,11 @@ use crate::{
     api,
     catalog::Shape,
     instance::{Handle, LABEL_KEY},
+    name::region,
     operation::Operation,
-    power::{DELETION_WAIT_SECONDS, Scheduling},
-    settings::{Gce, region},
+    scheduling::{DELETION_WAIT_SECONDS, Scheduling, termination_time},
+    settings::Gce,
+    vm_client::VmClient,
 };
 
 const CPU_IMAGE: &str = "projects/ubuntu-os-cloud/global/images/family/ubuntu-2404-lts-amd64";
@@ -27,12 +29,22 @@ bootcmd:
     apt-get install -qy --no-install-recommends python3-venv python3-dev g++'
 ";
 
-impl Gce {
-    pub fn insert(&self, order: &Order) -> Result<Instance, Fault> {
-        let mut handle = Handle::new(&self.project()?, &order.offer.zone, &order.label);
-        let request = (self.request("POST", &format!("{}/instances", handle.zone_path())))
+/// The VM that an order asks for.
+pub struct NewVm<'a> {
+    pub settings: &'a Gce,
+    pub order: &'a Order,
+}
+
+impl NewVm<'_> {
+    pub fn insert(&self) -> Result<Instance, Fault> {
+        let Self { settings, order } = self;
+        let mut handle = Handle::new(&settings.project()?, &order.offer.zone, &order.label);
+        let path = format!("{}/instances", handle.zone_path());
+        let request = settings
+            .api()
+            .request("POST", &path)
             .query("requestId", &order.request_id)
-            .json(&self.description(order, &handle)?);
+            .json(&self.description(&handle)?);
         let reply = api::send(request)?;
         if reply.is_conflict() {
             return self.adopt(&handle);
@@ -45,7 +57,7 @@ impl Gce {
     /// Handles a name that is already taken, most likely by an earlier delivery of this request.
     fn adopt(&self, handle: &Handle) -> Result<Instance, Fault> {
         let name = &handle.name;
-        match self.vm(handle) {
+        match VmClient::new(self.settings.api(), handle).get() {
             Ok(Some(vm)) if vm.is_ours() => Ok(handle.instance(Status::Starting)),
             Ok(Some(_)) => Err(Fault::Unavailable(format!("somebody else's VM is named {name}"))),
             _ => {
@@ -55,12 +67,13 @@ impl Gce {
     }
 
     /// Builds the VM's description. The VM has no service account, so that jobs get no token.
-    fn description(&self, order: &Order, handle: &Handle) -> Result<Value, Fault> {
+    fn description(&self, handle: &Handle) -> Result<Value, Fault> {
+        let Self { settings, order } = self;
         let zone = &order.offer.zone;
-        let shape = self.shape(&order.offer)?;
-        let image = self.image(order, shape)?;
+        let shape = settings.shape(&order.offer)?;
+        let image = self.image(shape)?;
         let labels = json!({ LABEL_KEY: order.label });
-        let termination_time = self.termination_time(order.now, order.expiry);
+        let termination_time = termination_time(order.now, order.expiry, settings.shortest_run);
         let mut description = json!({
             "name": order.label,
             "labels": labels,
@@ -72,13 +85,13 @@ impl Gce {
                 "initializeParams": {
                     "sourceImage": image,
                     "diskSizeGb": order.offer.disk_gb.to_string(),
-                    "diskType": format!("zones/{zone}/diskTypes/{}", self.disk_type(shape)),
+                    "diskType": format!("zones/{zone}/diskTypes/{}", settings.disk_type(shape)),
                     "labels": labels,
                 },
             }],
             "networkInterfaces": [self.interface(zone)],
-            "tags": { "items": Vec::from_iter(self.tags.iter().map(|tag| &tag.0)) },
-            "metadata": { "items": self.metadata(order, image) },
+            "tags": { "items": Vec::from_iter(settings.tags.iter().map(|tag| &tag.0)) },
+            "metadata": { "items": self.metadata(image) },
         });
         if let Some(accelerator) = &shape.accelerator {
             description["guestAccelerators"] = json!([{
@@ -89,8 +102,8 @@ impl Gce {
         Ok(description)
     }
 
-    fn image<'a>(&'a self, order: &'a Order, shape: &Shape) -> Result<&'a str, Fault> {
-        match order.image.as_ref().or(self.image.as_ref()) {
+    fn image(&self, shape: &Shape) -> Result<&str, Fault> {
+        match self.order.image.as_ref().or(self.settings.image.as_ref()) {
             None => Ok(if shape.gpus > 0 { GPU_IMAGE } else { CPU_IMAGE }),
             Some(image) if image.contains("global/images/") => Ok(image),
             Some(image) => Err(Fault::Invalid(format!(
@@ -107,24 +120,23 @@ impl Gce {
             if name.contains('/') { json!(name) } else { json!(format!("{folder}/{name}")) }
         };
         let mut interface = json!({});
-        if let Some(name) = &self.subnetwork {
+        if let Some(name) = &self.settings.subnetwork {
             interface["subnetwork"] = path(&format!("regions/{}/subnetworks", region(zone)), name);
         }
         // A subnetwork implies its network.
-        if let Some(name) =
-            self.network.as_deref().or(self.subnetwork.is_none().then_some("default"))
-        {
+        let default_network = self.settings.subnetwork.is_none().then_some("default");
+        if let Some(name) = self.settings.network.as_deref().or(default_network) {
             interface["network"] = path("global/networks", name);
         }
-        if self.external_ip {
+        if self.settings.external_ip {
             interface["accessConfigs"] =
                 json!([{ "type": "ONE_TO_ONE_NAT", "name": "External NAT" }]);
         }
         interface
     }
 
-    fn metadata(&self, order: &Order, image: &str) -> Vec<Value> {
-        let user = &self.user.0;
+    fn metadata(&self, image: &str) -> Vec<Value> {
+        let user = &self.settings.user.0;
         // The VM has no token with which to delete itself, so its run limit does that. Google
         // clears the limit of a VM that is off, so it powers off only if the deletion never comes.
         let functions = format!(
@@ -133,12 +145,12 @@ impl Gce {
              login_home() {{ getent passwd {user} | cut -d: -f6; }}"
         );
         let items = [
-            ("ssh-keys", &*format!("{user}:{}", order.public_key.trim())),
+            ("ssh-keys", &*format!("{user}:{}", self.order.public_key.trim())),
             // OS Login, which a project may turn on, would ignore that key.
             ("enable-oslogin", "FALSE"),
             ("block-project-ssh-keys", "TRUE"),
             ("enable-guest-attributes", "TRUE"),
-            ("startup-script", &format!("#!/bin/sh\n{}", order.watchdog_script(&functions))),
+            ("startup-script", &format!("#!/bin/sh\n{}", self.order.watchdog_script(&functions))),
         ];
         let is_default = [CPU_IMAGE, GPU_IMAGE].contains(&image);
         let items = items.into_iter().chain(is_default.then_some(("user-data", ADD_PACKAGES)));

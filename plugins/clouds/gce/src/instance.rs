@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use chrono::DateTime;
-use schedhost_sdk::cloud::{Instance, LABEL_PREFIX, Route, Status, pack};
+use schedhost_sdk::cloud::{Instance, LABEL_PREFIX, Status, pack};
 use serde::{Deserialize, Serialize};
 
-use crate::{power::Scheduling, settings::Gce};
+use crate::{scheduling::Scheduling, settings::Gce};
 
 /// The key of the label that marks our VMs and disks. The order's label is both the value of this
 /// label and their name.
@@ -69,7 +69,7 @@ pub struct Vm {
 #[derive(Deserialize)]
 struct Interface {
     #[serde(rename = "networkIP")]
-    inside: Option<String>,
+    internal_ip: Option<String>,
     #[serde(rename = "accessConfigs", default)]
     access: Vec<Access>,
 }
@@ -77,7 +77,7 @@ struct Interface {
 #[derive(Deserialize)]
 struct Access {
     #[serde(rename = "natIP")]
-    outside: Option<String>,
+    external_ip: Option<String>,
 }
 
 impl Vm {
@@ -103,17 +103,17 @@ impl Vm {
     }
 
     /// Converts the VM to an instance. The instance has no price, because Google reports none.
-    pub fn instance(&self, handle: &Handle, gce: &Gce) -> Instance {
+    pub fn instance(&self, handle: &Handle, settings: &Gce) -> Instance {
         let status = self.status();
         let interface = self.network_interfaces.first();
         let host = interface.and_then(Interface::ssh_address).filter(|_| status == Status::Running);
-        let route = host.map(|host| Route { user: gce.user.0.clone(), host, port: gce.ssh_port });
+        let route = host.map(|host| settings.ssh_route(host));
         // Until the VM has halted, the timestamp belongs to an earlier stop.
         let stop = self.last_stop_timestamp.as_deref().filter(|_| self.is_halted());
         let stop = stop.and_then(|text| DateTime::parse_from_rfc3339(text).ok());
         Instance {
             routes: route.into_iter().collect(),
-            address: interface.and_then(|interface| interface.inside.clone()),
+            address: interface.and_then(|interface| interface.internal_ip.clone()),
             spot: Some(self.scheduling.is_spot()),
             stopped_at: stop.and_then(|time| time.timestamp_millis().try_into().ok()),
             ..handle.instance(status)
@@ -125,6 +125,6 @@ impl Interface {
     /// Returns the address for SSH. A VM with external access never falls back on its private
     /// address, which from outside the network would belong to some other machine.
     fn ssh_address(&self) -> Option<String> {
-        self.access.first().map_or(&self.inside, |access| &access.outside).clone()
+        self.access.first().map_or(&self.internal_ip, |access| &access.external_ip).clone()
     }
 }

@@ -4,13 +4,15 @@ mod api;
 mod catalog;
 mod create;
 mod instance;
+mod name;
 mod offers;
 mod operation;
 mod poll;
-mod power;
+mod scheduling;
 mod settings;
 #[cfg(test)]
 mod tests;
+mod vm_client;
 
 use schedhost_sdk::{
     Offer, Timestamp,
@@ -20,7 +22,9 @@ use schedhost_sdk::{
     },
 };
 
-use crate::settings::Gce;
+use crate::{
+    create::NewVm, offers::Search, scheduling::termination_time, settings::Gce, vm_client::VmClient,
+};
 
 const SCOPE: &str = "https://www.googleapis.com/auth/compute";
 /// The gap between requests. The quotas allow far more, but the rest of the project shares them.
@@ -46,27 +50,28 @@ impl Cloud for Gce {
     }
 
     fn offers(&self, query: &Query) -> Result<Vec<Offer>, Fault> {
-        self.search(query)
+        Search { settings: self, query }.run()
     }
 
     fn create(&self, order: &Order) -> Result<Instance, Fault> {
-        self.insert(order)
+        NewVm { settings: self, order }.insert()
     }
 
     fn poll(&self, handle: &str, _: &str) -> Result<Instance, Fault> {
-        self.poll_vm(unpack(handle)?)
+        poll::poll_vm(self, unpack(handle)?)
     }
 
     fn list(&self) -> Result<Listing, Fault> {
-        self.list_vms()
+        poll::list_vms(self)
     }
 
     fn start(&self, handle: &str, now: Timestamp, expiry: Option<Timestamp>) -> Result<(), Fault> {
-        self.restart(&unpack(handle)?, now, expiry)
+        let termination_time = termination_time(now, expiry, self.shortest_run);
+        VmClient::new(self.api(), &unpack(handle)?).restart(termination_time)
     }
 
     fn destroy(&self, handle: &str) -> Result<(), Fault> {
-        self.delete(&unpack(handle)?)
+        VmClient::new(self.api(), &unpack(handle)?).delete()
     }
 }
 

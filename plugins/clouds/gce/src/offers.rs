@@ -12,8 +12,9 @@ use serde::Deserialize;
 use crate::{
     api,
     catalog::{Shape, regional_factor},
-    power::MAX_RUN,
-    settings::{Gce, Name, region},
+    name::{Name, region},
+    scheduling::MAX_RUN,
+    settings::Gce,
 };
 
 const MIN_DISK_GB: u64 = 10;
@@ -23,7 +24,6 @@ const OUTBOUND_PRICE: f64 = 0.12;
 const MINUTE: u64 = 60_000;
 /// The CUDA version that the driver in the default image supports.
 const DEFAULT_CUDA: f64 = 13.0;
-const NEED_HYPERDISK: [&str; 5] = ["a3-ultragpu", "a4-", "g4-", "c4", "n4"];
 
 #[derive(Deserialize)]
 struct Page {
@@ -36,23 +36,28 @@ struct Named {
     name: String,
 }
 
-impl Gce {
+pub struct Search<'a> {
+    pub settings: &'a Gce,
+    pub query: &'a Query,
+}
+
+impl Search<'_> {
     /// Returns the offers of all zones. They are few, so the host filters by model, size and price.
-    pub fn search(&self, query: &Query) -> Result<Vec<Offer>, Fault> {
-        if self.zones.is_empty() {
+    pub fn run(&self) -> Result<Vec<Offer>, Fault> {
+        if self.settings.zones.is_empty() {
             return Err(Fault::Invalid("`zones` is empty; name at least one".into()));
         }
-        let project = self.project()?;
+        let project = self.settings.project()?;
         let mut offers = Vec::new();
         let mut faults = Vec::new();
-        for Name(zone) in &self.zones {
-            match self.search_zone(&project, zone, query) {
+        for Name(zone) in &self.settings.zones {
+            match self.search_zone(&project, zone) {
                 Ok(found) => offers.extend(found),
                 Err(busy @ Fault::Busy(_)) => return Err(busy),
                 Err(fault) => faults.push((zone, fault)),
             }
         }
-        if faults.len() == self.zones.len() {
+        if faults.len() == self.settings.zones.len() {
             return Err(faults.swap_remove(0).1);
         }
         for (zone, fault) in faults {
@@ -61,8 +66,9 @@ impl Gce {
         Ok(offers)
     }
 
-    fn search_zone(&self, project: &str, zone: &str, query: &Query) -> Result<Vec<Offer>, Fault> {
-        let shapes = self.prices.0.iter().filter(|(_, shape)| shape.gpus >= query.gpus);
+    fn search_zone(&self, project: &str, zone: &str) -> Result<Vec<Offer>, Fault> {
+        let shapes =
+            self.settings.prices.0.iter().filter(|(_, shape)| shape.gpus >= self.query.gpus);
         let path = format!("projects/{project}/zones/{zone}");
         let wanted = shapes.clone().map(|(_, shape)| &*shape.machine_type);
         let machine_types = self.existing(&format!("{path}/machineTypes"), wanted.collect())?;
@@ -73,9 +79,9 @@ impl Gce {
             machine_types.contains(&shape.machine_type)
                 && shape.accelerator.as_ref().is_none_or(|name| accelerators.contains(name))
         });
-        let disk = query.disk_gb.unwrap_or(self.disk).max(MIN_DISK_GB);
+        let disk = self.query.disk_gb.unwrap_or(self.settings.disk).max(MIN_DISK_GB);
         let offers = present.flat_map(|(name, shape)| {
-            let kinds = [false].into_iter().chain(query.spot.then_some(true));
+            let kinds = [false].into_iter().chain(self.query.spot.then_some(true));
             kinds.filter_map(move |spot| self.offer(zone, name, shape, disk, spot))
         });
         Ok(offers.collect())
@@ -87,15 +93,17 @@ impl Gce {
             return Ok(BTreeSet::new());
         }
         let filter = format!("name eq \"{}\"", Vec::from_iter(names).join("|"));
-        let pages: Vec<Page> = api::pages(self.request("GET", path).query("filter", filter))?;
+        let pages: Vec<Page> =
+            api::pages(self.settings.api().request("GET", path).query("filter", filter))?;
         Ok(pages.into_iter().flat_map(|page| page.items).map(|item| item.name).collect())
     }
 
     fn offer(&self, zone: &str, name: &str, shape: &Shape, disk: u64, spot: bool) -> Option<Offer> {
-        let listed = if self.disk_type(shape) == "pd-ssd" { 0.17 } else { 0.10 };
-        let monthly = self.disk_price.unwrap_or(listed * regional_factor(region(zone))).max(0.0);
+        let listed = if self.settings.disk_type(shape) == "pd-ssd" { 0.17 } else { 0.10 };
+        let monthly =
+            self.settings.disk_price.unwrap_or(listed * regional_factor(region(zone))).max(0.0);
         let disk_price = monthly * disk as f64 / HOURS_A_MONTH;
-        let address_price = if self.external_ip { EXTERNAL_IP_PRICE } else { 0.0 };
+        let address_price = if self.settings.external_ip { EXTERNAL_IP_PRICE } else { 0.0 };
         let price = shape.price(region(zone), spot)? + disk_price + address_price;
         let id = format!("{zone}/{name}/{}", if spot { "spot" } else { "on-demand" });
         Some(Offer {
@@ -106,7 +114,7 @@ impl Gce {
             gpu_model: shape.gpu.clone(),
             vram_mib: (shape.vram * 1024.0) as u64,
             disk_gb: disk,
-            cuda: (shape.gpus > 0 && self.image.is_none()).then_some(DEFAULT_CUDA),
+            cuda: (shape.gpus > 0 && self.settings.image.is_none()).then_some(DEFAULT_CUDA),
             spot,
             stopped_price: disk_price,
             outbound_price: OUTBOUND_PRICE,
@@ -115,17 +123,5 @@ impl Gce {
             enforcer: Enforcer::Provider,
             ..Offer::new(id, price)
         })
-    }
-
-    /// Returns the shape that one of our offers was made from.
-    pub fn shape(&self, offer: &Offer) -> Result<&Shape, Fault> {
-        let shape = offer.id.split('/').nth(1).and_then(|name| self.prices.0.get(name));
-        shape.ok_or_else(|| Fault::Unavailable(format!("`{}` is no longer in `prices`", offer.id)))
-    }
-
-    pub fn disk_type(&self, shape: &Shape) -> &str {
-        let is_new = NEED_HYPERDISK.iter().any(|series| shape.machine_type.starts_with(series));
-        let usual = if is_new { "hyperdisk-balanced" } else { "pd-balanced" };
-        self.disk_type.as_ref().map_or(usual, |name| &name.0)
     }
 }

@@ -1,13 +1,10 @@
-//! Follows Google's operations. A request that changes something returns an operation at once, and
+//! Reads Google's operations. A request that changes something returns an operation at once, and
 //! the operation succeeds or fails later.
 
-use schedhost_sdk::cloud::{Fault, http::Request};
+use schedhost_sdk::cloud::Fault;
 use serde::Deserialize;
 
-use crate::{api, instance::Handle, settings::Gce};
-
-/// One wait lasts up to two minutes, but may end early.
-const MAX_WAITS: u32 = 2;
+use crate::api;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -52,31 +49,5 @@ impl Operation {
             (_, Some(401 | 403)) => Fault::Denied(message),
             _ => Fault::Unavailable(message),
         }
-    }
-}
-
-impl Gce {
-    /// Returns how the VM's insert operation ended, or `None` while it is running. An operation
-    /// that Google has forgotten ended long ago.
-    pub fn insert_outcome(&self, handle: &Handle) -> Result<Option<Result<(), Fault>>, Fault> {
-        let Some(name) = &handle.insert else { return Ok(Some(Ok(()))) };
-        let reply = api::send(self.request("GET", &handle.operation_path(name)))?;
-        Ok(reply.read_if_found::<Operation>(name)?.map_or(Some(Ok(())), |found| found.outcome()))
-    }
-
-    /// Sends a request about the VM, waits a while, and returns whether the operation is done.
-    pub fn send_and_wait(&self, handle: &Handle, request: Request) -> Result<bool, Fault> {
-        let mut operation: Operation = api::send(request)?.read()?;
-        let wait =
-            self.request("POST", &format!("{}/wait", handle.operation_path(&operation.name)));
-        for _ in 0..MAX_WAITS {
-            if operation.outcome().is_some() {
-                break;
-            }
-            // The host's request timeout may be shorter than Google's wait.
-            let Ok(later) = api::send(wait.clone()).and_then(|reply| reply.read()) else { break };
-            operation = later;
-        }
-        Ok(operation.outcome().transpose()?.is_some())
     }
 }

@@ -1,9 +1,19 @@
 //! The adapter's settings and their defaults.
 
-use schedhost_sdk::cloud::{Endpoint, Fault, Pace, http};
+use schedhost_sdk::{
+    Offer,
+    cloud::{Endpoint, Fault, Pace, Route, http},
+};
 use serde::Deserialize;
 
-use crate::catalog::Catalog;
+use crate::{
+    api::Api,
+    catalog::{Catalog, Shape},
+    name::Name,
+};
+
+/// The machine series that cannot boot from a persistent disk.
+const NEED_HYPERDISK: [&str; 5] = ["a3-ultragpu", "a4-", "g4-", "c4", "n4"];
 
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -61,6 +71,27 @@ impl Default for Gce {
 }
 
 impl Gce {
+    pub fn api(&self) -> Api<'_> {
+        Api(&self.endpoint)
+    }
+
+    pub fn ssh_route(&self, host: String) -> Route {
+        Route { user: self.user.0.clone(), host, port: self.ssh_port }
+    }
+
+    /// Returns the shape that one of our offers was made from.
+    pub fn shape(&self, offer: &Offer) -> Result<&Shape, Fault> {
+        let shape = offer.id.split('/').nth(1).and_then(|name| self.prices.0.get(name));
+        shape.ok_or_else(|| Fault::Unavailable(format!("`{}` is no longer in `prices`", offer.id)))
+    }
+
+    pub fn disk_type(&self, shape: &Shape) -> &str {
+        let needs_hyperdisk =
+            NEED_HYPERDISK.iter().any(|series| shape.machine_type.starts_with(series));
+        let usual = if needs_hyperdisk { "hyperdisk-balanced" } else { "pd-balanced" };
+        self.disk_type.as_ref().map_or(usual, |name| &name.0)
+    }
+
     pub fn project(&self) -> Result<String, Fault> {
         let project = match &self.project {
             Some(project) => Some(project.0.clone()),
@@ -71,26 +102,4 @@ impl Gce {
         let project = project.ok_or_else(|| Fault::Denied(remedy.into()))?;
         Ok(Name::try_from(project).map_err(Fault::Denied)?.0)
     }
-}
-
-/// A name that needs no escaping in a URL, a filter or a shell.
-#[derive(Deserialize)]
-#[serde(try_from = "String")]
-pub struct Name(pub String);
-
-impl TryFrom<String> for Name {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        // Older projects are named like `example.org:lab`.
-        let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.:".contains(c);
-        if text.starts_with(|c: char| c.is_ascii_alphanumeric()) && text.chars().all(is_plain) {
-            return Ok(Self(text));
-        }
-        Err(format!("`{text}` is not a name: use letters, digits and hyphens"))
-    }
-}
-
-pub fn region(zone: &str) -> &str {
-    zone.rsplit_once('-').map_or(zone, |(region, _)| region)
 }

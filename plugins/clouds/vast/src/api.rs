@@ -1,19 +1,21 @@
 //! Sends requests to vast.ai, and turns its many kinds of error reply into faults.
 
 use schedhost_sdk::cloud::{
-    Fault,
+    Endpoint, Fault,
     http::{Request, Response},
 };
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::Vast;
-
 const SESSION_FILE: &str = "~/.config/vastai/vast_tfa_key";
 
-impl Vast {
-    pub fn request(&self, method: &str, path: &str) -> Request {
-        Request::new(method, format!("{}/api/{path}", self.endpoint))
+/// The base of the API's URLs.
+#[derive(Clone, Copy)]
+pub struct Api<'a>(pub &'a Endpoint);
+
+impl Api<'_> {
+    pub fn request(self, method: &str, path: &str) -> Request {
+        Request::new(method, format!("{}/api/{path}", self.0))
     }
 }
 

@@ -3,7 +3,7 @@
 use schedhost_sdk::cloud::{Fault, is_model};
 use serde::Deserialize;
 
-use crate::{Vast, api};
+use crate::api::{self, Api};
 
 const NEAREST_NAMES: usize = 3;
 
@@ -12,21 +12,19 @@ struct Names {
     gpu_names: Vec<String>,
 }
 
-impl Vast {
-    /// Returns vast.ai's names for a model. For an unknown model it returns the nearest names, so
-    /// that the host refuses their offers and suggests them.
-    pub fn gpu_names(&self, wanted: &str) -> Result<Vec<String>, Fault> {
-        let Names { gpu_names } = api::send(self.request("GET", "v0/gpu_names/unique/"))?.read()?;
-        let (named, mut others): (Vec<_>, Vec<_>) =
-            gpu_names.into_iter().partition(|name| is_model(&spell_out(name), wanted));
-        if !named.is_empty() {
-            return Ok(named);
-        }
-        let bare = |name: &str| name.replace([' ', '_', '-'], "").to_lowercase();
-        others.sort_by_cached_key(|name| strsim::osa_distance(&bare(name), &bare(wanted)));
-        others.truncate(NEAREST_NAMES);
-        Ok(others)
+/// Returns vast.ai's names for a model. For an unknown model it returns the nearest names, so
+/// that the host refuses their offers and suggests them.
+pub fn for_model(api: Api, wanted: &str) -> Result<Vec<String>, Fault> {
+    let Names { gpu_names } = api::send(api.request("GET", "v0/gpu_names/unique/"))?.read()?;
+    let (named, mut others): (Vec<_>, Vec<_>) =
+        gpu_names.into_iter().partition(|name| is_model(&spell_out(name), wanted));
+    if !named.is_empty() {
+        return Ok(named);
     }
+    let bare = |name: &str| name.replace([' ', '_', '-'], "").to_lowercase();
+    others.sort_by_cached_key(|name| strsim::osa_distance(&bare(name), &bare(wanted)));
+    others.truncate(NEAREST_NAMES);
+    Ok(others)
 }
 
 /// Expands vast.ai's abbreviations: "RTX 4070S Ti" is NVIDIA's "RTX 4070 Ti Super".

@@ -8,20 +8,20 @@ mod limits;
 mod offers;
 mod poll;
 mod search;
+mod settings;
 #[cfg(test)]
 mod tests;
 
 use schedhost_sdk::{
     Offer, Timestamp,
     cloud::{
-        Access, Cloud, Credential, Endpoint, Fault, Instance, LABEL_PREFIX, Listing, Order, Pace,
-        Query, Scheme, Source, Terms, unpack,
+        Access, Cloud, Credential, Fault, Instance, LABEL_PREFIX, Listing, Order, Query, Scheme,
+        Source, Terms, unpack,
     },
 };
-use serde::Deserialize;
 use serde_json::json;
 
-use crate::{instance::Handle, search::Search};
+use crate::{instance::Handle, poll::Poller, search::Search, settings::Vast};
 
 /// The files that may hold the key, in the order in which the vendor's own CLI searches them.
 const KEY_FILES: [&str; 5] = [
@@ -43,59 +43,6 @@ const RATE_LIMITS: [(&str, &str, f64); 5] = [
 /// The gaps are widened by this factor, because requests may arrive closer together than they left.
 const RATE_MARGIN: f64 = 1.1;
 
-#[derive(Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct Vast {
-    endpoint: Endpoint,
-    pace: Pace,
-    user: String,
-    /// The image for a job that names none.
-    image: String,
-    /// The disk size in GB for a job that gives none.
-    disk: u64,
-    /// How far over the lowest bid a spot offer is priced, as a fraction of it.
-    bid_margin: f64,
-    /// Whether machines that vast.ai has not verified will do.
-    unverified: bool,
-    /// The two-letter codes of the countries to rent in. An empty list allows any country.
-    countries: Vec<String>,
-    /// The GPU maker for a job that names no `gpu`.
-    gpu_arch: GpuArch,
-    /// The lowest compute capability for a job that names no `gpu`.
-    min_compute_capability: f64,
-    /// The lowest CUDA version for a job that gives no `cuda`.
-    min_cuda: f64,
-    /// The highest traffic price, in dollars a gigabyte, for each direction.
-    max_traffic_price: f64,
-}
-
-#[derive(Deserialize, PartialEq)]
-#[serde(rename_all = "lowercase")]
-enum GpuArch {
-    Nvidia,
-    Amd,
-}
-
-impl Default for Vast {
-    fn default() -> Self {
-        Self {
-            endpoint: Endpoint::new("https://console.vast.ai"),
-            pace: Pace::default(),
-            user: "root".into(),
-            image: "vastai/base-image:@vastai-automatic-tag".into(),
-            disk: 32,
-            bid_margin: 0.1,
-            unverified: false,
-            countries: Vec::new(),
-            // The PyTorch that pip installs by default needs these three.
-            gpu_arch: GpuArch::Nvidia,
-            min_compute_capability: 7.5,
-            min_cuda: 13.0,
-            max_traffic_price: 0.05,
-        }
-    }
-}
-
 impl Cloud for Vast {
     fn terms(&self) -> Terms {
         let files = KEY_FILES.map(|path| Source::File(path.into()));
@@ -115,16 +62,16 @@ impl Cloud for Vast {
     }
 
     fn create(&self, order: &Order) -> Result<Instance, Fault> {
-        self.rent(order)
+        create::rent(self.api(), order, &self.image)
     }
 
     fn poll(&self, handle: &str, public_key: &str) -> Result<Instance, Fault> {
-        self.poll_instance(unpack(handle)?, public_key)
+        Poller { api: self.api(), user: &self.user, public_key }.poll(unpack(handle)?)
     }
 
     fn list(&self) -> Result<Listing, Fault> {
         // The server cannot filter on the beginning of a label.
-        let rows = self.rows(&json!({}))?;
+        let rows = poll::fetch_rows(self.api(), &json!({}))?;
         let ours = rows.iter().filter(|row| row.label().starts_with(LABEL_PREFIX));
         let instances = ours.map(|row| row.instance(Handle::listed(row), &self.user)).collect();
         Ok(Listing { instances, gaps: Vec::new() })
@@ -133,13 +80,13 @@ impl Cloud for Vast {
     /// Starts a stopped instance. The host gives the watchdog its new expiry after logging in.
     fn start(&self, handle: &str, _: Timestamp, _: Option<Timestamp>) -> Result<(), Fault> {
         let Handle { id, .. } = unpack(handle)?;
-        let request = self.request("PUT", &format!("v0/instances/{id}/"));
+        let request = self.api().request("PUT", &format!("v0/instances/{id}/"));
         api::send(request.json(&json!({ "state": "running" })))?.confirm()
     }
 
     fn destroy(&self, handle: &str) -> Result<(), Fault> {
         let Handle { id, .. } = unpack(handle)?;
-        let request = self.request("DELETE", &format!("v0/instances/{id}/"));
+        let request = self.api().request("DELETE", &format!("v0/instances/{id}/"));
         let reply = api::send(request.json(&json!({})))?;
         if reply.is_no_such_instance() { Ok(()) } else { reply.confirm() }
     }

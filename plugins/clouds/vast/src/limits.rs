@@ -3,7 +3,11 @@
 use schedhost_sdk::cloud::Query;
 use serde_json::{Value, json};
 
-use crate::{GpuArch, Vast, gpu_names::is_amd, offers::Ask};
+use crate::{
+    gpu_names::is_amd,
+    offers::Ask,
+    settings::{GpuArch, Vast},
+};
 
 /// The limits of one search. The defaults exclude machines that a current PyTorch cannot use, and
 /// very high traffic prices.

@@ -1,7 +1,8 @@
 //! Searches vast.ai's offers.
 //!
 //! Every row of a reply counts against a daily quota, so the server filters and sorts, and one
-//! short reply is the rule. A further request is made only if that reply cannot serve the job.
+//! short reply is usually enough. A further request is made only if that reply cannot serve the
+//! job.
 
 use std::collections::BTreeSet;
 
@@ -13,9 +14,10 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::{
-    Vast, api,
+    api, gpu_names,
     limits::{Limits, set_minimum},
     offers::Ask,
+    settings::Vast,
 };
 
 const ROWS: usize = 16;
@@ -33,7 +35,7 @@ struct Found {
 }
 
 pub struct Search<'a> {
-    vast: &'a Vast,
+    settings: &'a Vast,
     query: &'a Query,
     disk: u64,
     gpu_names: Option<Vec<String>>,
@@ -41,11 +43,13 @@ pub struct Search<'a> {
 }
 
 impl<'a> Search<'a> {
-    pub fn new(vast: &'a Vast, query: &'a Query) -> Result<Self, Fault> {
-        let disk = query.disk_gb.unwrap_or(vast.disk).max(MIN_DISK_GB);
-        let gpu_names = query.gpu_model.as_ref().map(|model| vast.gpu_names(model)).transpose()?;
-        let limits = Limits::new(vast, query, gpu_names.as_deref());
-        Ok(Self { vast, query, disk, gpu_names, limits })
+    pub fn new(settings: &'a Vast, query: &'a Query) -> Result<Self, Fault> {
+        let disk = query.disk_gb.unwrap_or(settings.disk).max(MIN_DISK_GB);
+        let model = query.gpu_model.as_ref();
+        let gpu_names =
+            model.map(|model| gpu_names::for_model(settings.api(), model)).transpose()?;
+        let limits = Limits::new(settings, query, gpu_names.as_deref());
+        Ok(Self { settings, query, disk, gpu_names, limits })
     }
 
     pub fn run(&self) -> Result<Vec<Offer>, Fault> {
@@ -72,7 +76,7 @@ impl<'a> Search<'a> {
         let mut seen = BTreeSet::new();
         asks.retain(|ask| self.accepts(ask) && seen.insert(ask.id));
         let offers = |spot| {
-            asks.iter().filter_map(move |ask| ask.offer(self.disk, spot, self.vast.bid_margin))
+            asks.iter().filter_map(move |ask| ask.offer(self.disk, spot, self.settings.bid_margin))
         };
         Ok(offers(false).chain(offers(true).filter(|_| self.query.spot)).collect())
     }
@@ -84,7 +88,7 @@ impl<'a> Search<'a> {
         body["order"] = json!([[self.price_field(), "asc"]]);
         body["allocated_storage"] = json!(self.disk);
         body["limit"] = json!(rows);
-        let request = self.vast.request("POST", "v0/bundles/").json(&body);
+        let request = self.settings.api().request("POST", "v0/bundles/").json(&body);
         Ok(api::send(request)?.read::<Found>()?.offers)
     }
 
@@ -93,7 +97,7 @@ impl<'a> Search<'a> {
     }
 
     fn job_filters(&self) -> Value {
-        let Self { vast, query, .. } = self;
+        let Self { settings, query, .. } = self;
         let mut filters = json!({
             "external": { "eq": false },
             "rentable": { "eq": true },
@@ -123,11 +127,11 @@ impl<'a> Search<'a> {
         for (field, minimum) in minimums {
             set_minimum(&mut filters, field, minimum);
         }
-        if !vast.unverified {
+        if !settings.unverified {
             filters["verified"] = json!({ "eq": true });
         }
-        if !vast.countries.is_empty() {
-            let codes: Vec<_> = vast.countries.iter().map(|code| code.to_uppercase()).collect();
+        if !settings.countries.is_empty() {
+            let codes: Vec<_> = settings.countries.iter().map(|code| code.to_uppercase()).collect();
             filters["geolocation"] = json!({ "in": codes });
         }
         filters
@@ -168,7 +172,7 @@ impl<'a> Search<'a> {
         let mut filters = filters.clone();
         for (field, gigabytes) in [("inet_down_cost", inbound), ("inet_up_cost", outbound)] {
             // Each direction may cost a quarter as much, so the whole is at most half.
-            let ceiling = (lowest / 4.0 / gigabytes).min(self.vast.max_traffic_price);
+            let ceiling = (lowest / 4.0 / gigabytes).min(self.settings.max_traffic_price);
             filters[field] = json!({ "lte": ceiling });
         }
         self.fetch(&filters, EXTRA_ROWS)
@@ -221,7 +225,7 @@ impl<'a> Search<'a> {
 
     /// Returns whether a row passes those filters that the host cannot check for itself.
     fn accepts(&self, ask: &Ask) -> bool {
-        let Vast { unverified, countries, .. } = self.vast;
+        let Vast { unverified, countries, .. } = self.settings;
         let is_verified = ask.verification.as_deref() == Some("verified");
         let country = ask.zone().rsplit([',', ' ']).next().unwrap_or_default();
         let is_wanted = |code: &String| code.eq_ignore_ascii_case(country);

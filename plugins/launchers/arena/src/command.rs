@@ -10,7 +10,7 @@ use schedhost_sdk::{
     launcher::{Launch, Plan, Process},
 };
 
-use crate::Kind;
+use crate::settings::Kind;
 
 /// Sequences that YAML or Kubernetes would interpret, each with a form that a shell reads the same.
 const SPECIAL_SEQUENCES: [(&str, &str); 4] =
@@ -44,12 +44,13 @@ impl PodCommand {
             check_reaches_workers(&processes[0], &env)?;
         }
         let leader = launch.members[0].address.as_deref().filter(|_| processes.len() > 1);
-        let fills =
-            leader.filter(|_| kind == Kind::PyTorchJob).map(|it| (it, "MASTER_ADDR".into()));
+        let master_address = leader
+            .filter(|_| kind == Kind::PyTorchJob)
+            .map(|address| (address, "MASTER_ADDR".into()));
         let line = |process: &Process| {
             let mut process = process.clone();
             process.env.retain(|variable| !env.contains(variable));
-            escape_special(exec_line(&process, fills.as_slice()))
+            escape_special(exec_line(&process, master_address.as_slice()))
         };
         let lines: Vec<_> = processes.iter().map(line).collect();
         let line = if lines.iter().all(|line| *line == lines[0]) {

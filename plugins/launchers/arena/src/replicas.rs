@@ -2,7 +2,7 @@
 
 use schedhost_sdk::{Needs, Role, WHOLE, launcher::Launch};
 
-use crate::{Arena, Kind, option};
+use crate::settings::{Arena, Kind, option};
 
 const TF_ROLES: [&str; 4] = ["chief", "worker", "ps", "evaluator"];
 
@@ -31,7 +31,7 @@ pub fn options(settings: &Arena, launch: &Launch) -> Result<Vec<String>, String>
 
 fn tensorflow(settings: &Arena, roles: &[Role]) -> Result<Vec<String>, String> {
     let count = |name| roles.iter().find(|role| role.name == name).map_or(0, |role| role.slots);
-    if let Some(Role { name, .. }) = roles.iter().find(|it| !TF_ROLES.contains(&&*it.name)) {
+    if let Some(Role { name, .. }) = roles.iter().find(|role| !TF_ROLES.contains(&&*role.name)) {
         return Err(format!("a tfjob has no role {name}; it has {}", TF_ROLES.join(", ")));
     } else if count("chief") > 1 || count("evaluator") > 1 {
         return Err("a tfjob has one chief and one evaluator at most".into());

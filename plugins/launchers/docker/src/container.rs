@@ -2,7 +2,7 @@
 
 use schedhost_sdk::launcher::{Launch, Member, Mount, Process};
 
-use crate::{Docker, class::Treatment, mounts};
+use crate::{class::ClassOptions, mounts, settings::Docker};
 
 /// A script that writes a marker beside the container's id file, `$0`, to show that the command was
 /// reached. It also adds the `schedhost` module to the image's own Python path.
@@ -32,7 +32,7 @@ pub struct Container<'a> {
     pub process: &'a Process,
     pub image: &'a str,
     pub cpuset: Option<&'a str>,
-    pub treatment: &'a Treatment,
+    pub class: &'a ClassOptions,
 }
 
 impl Container<'_> {
@@ -68,11 +68,11 @@ impl Container<'_> {
     }
 
     fn user(&self) -> &str {
-        self.settings.user.as_ref().or(self.treatment.user.as_ref()).unwrap_or(&self.member.user)
+        self.settings.user.as_ref().or(self.class.user.as_ref()).unwrap_or(&self.member.user)
     }
 
     fn run(&self) -> Vec<String> {
-        let Self { settings, member, treatment, .. } = *self;
+        let Self { settings, member, class, .. } = *self;
         let mut options = vec![
             ("--name", self.name()),
             ("--cidfile", self.id_file()),
@@ -90,20 +90,20 @@ impl Container<'_> {
         options.extend(self.cpuset.map(|cpus| ("--cpuset-cpus", cpus.into())));
         let cpus = (f64::from(member.cpus) / 1000.0).to_string();
         options.extend(settings.limit_cpus.then_some(("--cpus", cpus)));
-        options.extend(treatment.nice.filter(|&n| n < 0).map(|_| ("--cap-add", "sys_nice".into())));
+        options.extend(class.nice.filter(|&n| n < 0).map(|_| ("--cap-add", "sys_nice".into())));
 
-        let chosen = settings.mounts.iter().chain(&treatment.mounts).map(|bind| &bind.0);
+        let chosen = settings.mounts.iter().chain(&class.mounts).map(|bind| &bind.0);
         let all = member.mounts.iter().chain(&self.process.mounts).chain(chosen);
         options.extend(mounts::distinct(all).into_iter().map(|m| ("--mount", mounts::option(m))));
         options.extend(self.variables().into_iter().map(|variable| ("--env", variable)));
 
-        let nice = treatment.nice.map(|level| ["nice".into(), "-n".into(), level.to_string()]);
+        let nice = class.nice.map(|level| ["nice".into(), "-n".into(), level.to_string()]);
         let id_file = self.id_file();
         (["sh", "-c", CHECK_START, &id_file, "docker", "run", "--init"]
             .map(String::from)
             .into_iter())
         .chain(options.into_iter().flat_map(|(option, value)| [option.into(), value]))
-        .chain(treatment.args.iter().chain(&settings.args).cloned())
+        .chain(class.args.iter().chain(&settings.args).cloned())
         .chain([self.image, "sh", "-c", START, &id_file].map(String::from))
         .chain(nice.into_iter().flatten())
         .chain(self.process.argv.iter().cloned())
@@ -127,13 +127,13 @@ impl Container<'_> {
             variables.extend(["HOME=/tmp", "USER=schedhost"]);
         }
         // A container has only its own devices, numbered afresh.
-        let hosts = self.member.variables.iter().filter(|name| *name != "CUDA_VISIBLE_DEVICES");
+        let from_host = self.member.variables.iter().filter(|name| *name != "CUDA_VISIBLE_DEVICES");
         let planned = self.process.env.iter().map(|variable @ (name, value)| {
             if self.is_passed_by_name(variable) { name.clone() } else { format!("{name}={value}") }
         });
         (variables.into_iter().map(String::from))
-            .chain(hosts.chain(&self.launch.secrets).cloned())
-            .chain(self.treatment.env.iter().map(|(name, value)| format!("{name}={value}")))
+            .chain(from_host.chain(&self.launch.secrets).cloned())
+            .chain(self.class.env.iter().map(|(name, value)| format!("{name}={value}")))
             .chain(planned)
             .collect()
     }

@@ -78,7 +78,7 @@ fn the_library_is_mounted_only_for_its_classes_and_if_the_user_has_it() {
 }
 
 #[test]
-fn settings_can_replace_a_classs_treatment() {
+fn settings_can_replace_the_options_of_a_class() {
     let launch = with_params(json!({ "class": "high" }));
     assert!(argv(json!({}), &launch).ends_with(&["nice", "-n", "-20", "true"].map(String::from)));
     let gentle = argv(json!({ "classes": { "High": { "nice": 5 } } }), &launch);

@@ -6,7 +6,7 @@ use schedhost_sdk::{
     launcher::{Launch, Plan, Process},
 };
 
-use crate::Slurm;
+use crate::settings::Slurm;
 
 /// Options that would hide the job from us, or make it more than one job.
 const RESERVED_OPTIONS: [(&str, &str); 9] = [
@@ -39,7 +39,8 @@ impl<'a> Batch<'a> {
         plan: &'a Plan,
         handover: &'a Handover,
     ) -> Result<Self, String> {
-        let on_node = |slot| plan.processes.iter().filter(|it| it.slot == slot).collect::<Vec<_>>();
+        let on_node =
+            |slot| plan.processes.iter().filter(|process| process.slot == slot).collect::<Vec<_>>();
         let nodes: Vec<_> = (0..launch.slots).map(on_node).collect();
         let roles = &launch.roles;
         let needs = &roles[0].needs;
@@ -115,7 +116,7 @@ impl<'a> Batch<'a> {
         let mut srun = argv(["srun", "--export=ALL", "--kill-on-bad-exit=1"]);
         srun.extend(self.settings.srun_args.iter().map(|argument| quote(argument)));
         let addresses = self.launch.members.iter().filter_map(|member| member.address.as_deref());
-        let fills: Vec<_> = (addresses.zip(1..))
+        let node_arguments: Vec<_> = (addresses.zip(1..))
             .filter(|_| self.nodes.len() > 1)
             .map(|(placeholder, node)| (placeholder, format!("{node}")))
             .collect();
@@ -136,7 +137,7 @@ case $SLURM_NODEID.$SLURM_LOCALID in
         for (node, processes) in self.nodes.iter().enumerate() {
             for (task, process) in processes.iter().enumerate() {
                 let task = if processes.len() == 1 { "*".into() } else { task.to_string() };
-                script += &format!("{node}.{task}) {} ;;\n", exec_line(process, &fills));
+                script += &format!("{node}.{task}) {} ;;\n", exec_line(process, &node_arguments));
             }
         }
         script + "esac\necho 'Slurm started more tasks than the job has' >&2\nexit 1\n"

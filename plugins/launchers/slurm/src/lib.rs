@@ -1,18 +1,17 @@
-//! A delegator that submits jobs to a Slurm cluster.
+//! A launcher that submits jobs to a Slurm cluster.
 
 mod batch;
+mod settings;
 mod status;
 #[cfg(test)]
 mod tests;
 
-use std::num::NonZeroU16;
-
 use batch::Batch;
 use schedhost_sdk::{
-    delegation::{Commands, Delegator, Handover, Output, Receipt, Span, Status, argv},
+    delegation::{Commands, Delegator, Handover, Output, Receipt, Status, argv},
     launcher::{Launch, Plan},
 };
-use serde::Deserialize;
+use settings::Slurm;
 
 /// A script that unsets the user's defaults for squeue and scancel, which could hide the job.
 const UNFILTERED: &str = r#"for name in $(env | sed -n -E 's/^((SQUEUE|SCANCEL)_[A-Z_]*)=.*/\1/p')
@@ -25,40 +24,6 @@ exec "$@" --starttime=now-7days"#;
 /// A script that limits a command to the user's jobs. scancel lacks `--me` before Slurm 22.05.
 const OWN_JOBS: &str = r#"exec "$@" --user="$(id -un)""#;
 const SIGNAL: &str = r#"exec scancel --user="$(id -un)" "$0" --signal="$1""#;
-
-#[derive(Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct Slurm {
-    partition: Option<String>,
-    account: Option<String>,
-    qos: Option<String>,
-    constraint: Option<String>,
-    /// The time limit in sbatch's notation. The default is the job's `max_run`.
-    time: Option<String>,
-    /// How many copies of the command srun starts on each node.
-    tasks_per_node: Option<NonZeroU16>,
-    /// Further options for sbatch, and for srun.
-    args: Vec<String>,
-    srun_args: Vec<String>,
-    /// The longest pause between two runs of squeue.
-    poll: Span,
-}
-
-impl Default for Slurm {
-    fn default() -> Self {
-        Self {
-            partition: None,
-            account: None,
-            qos: None,
-            constraint: None,
-            time: None,
-            tasks_per_node: None,
-            args: Vec::new(),
-            srun_args: Vec::new(),
-            poll: Span(30_000),
-        }
-    }
-}
 
 impl Delegator for Slurm {
     const SHARES_FILES: bool = true;

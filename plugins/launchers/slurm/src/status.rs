@@ -17,7 +17,8 @@ const LOST_REPLIES: [&str; 6] = [
 ];
 
 pub fn receipt(output: &Output) -> Receipt {
-    let is_lost = output.code > 128 || LOST_REPLIES.iter().any(|it| output.stderr.contains(it));
+    let is_lost =
+        output.code > 128 || LOST_REPLIES.iter().any(|phrase| output.stderr.contains(phrase));
     match output.text() {
         Ok(text) => {
             // A site's wrapper may print more, and a federation adds `;CLUSTER`.

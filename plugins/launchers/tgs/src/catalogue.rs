@@ -31,7 +31,7 @@ const IMAGE_MODELS: [&str; 8] = [
 const IMAGE_ARGUMENTS: &str = "--iterations {iterations} --batch-size {batch_size} \
     --model {model} --train-dir /cluster/datasets/tiny-imagenet-200/train";
 
-/// Python programs under `/cluster/workloads`, and whether each reports.
+/// The Python programs under `/cluster/workloads`, and whether each sends gRPC reports.
 const PROGRAMS: [(&str, &str, bool); 6] = [
     (
         "bert",
@@ -65,7 +65,7 @@ const PROGRAMS: [(&str, &str, bool); 6] = [
     ),
 ];
 
-/// Shell scripts, and whether each reports. `/depdency` is so spelt in TGS's image.
+/// The shell scripts, and whether each sends gRPC reports. `/depdency` is TGS's own spelling.
 const SCRIPTS: [(&str, &str, bool); 3] = [
     (
         "megatron-gpt",

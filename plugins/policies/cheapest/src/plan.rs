@@ -53,6 +53,7 @@ pub struct Planner<'a> {
     /// How long the job's machines are expected to work.
     pub work: u64,
     pub offer_lists: BTreeMap<MarketId, Rc<[Lot]>>,
+    /// Whether existing rentals may be used.
     pub reuses: bool,
 }
 
@@ -99,7 +100,7 @@ impl Planner<'_> {
     fn plan(&self, slots: &[u32], cloud: Option<&str>, objective: Objective) -> Plan {
         let is_in_cloud = |lot: &Lot| cloud.is_none_or(|cloud| cloud == lot.cloud);
         let rentals = self.market.rentals().filter(|r| self.reuses && is_in_cloud(&r.lot));
-        let mut rentals: Vec<_> = rentals.filter(|r| self.lasts(r)).cloned().collect();
+        let mut rentals: Vec<_> = rentals.filter(|r| self.lasts_long_enough(r)).cloned().collect();
         // Busy rentals are filled first, so that idle ones can be released.
         rentals.sort_by(|a, b| {
             let key = |r: &Rental| (r.stage != Stage::Ready, r.is_idle());
@@ -169,7 +170,7 @@ impl Planner<'_> {
     }
 
     /// Returns whether a rental has enough time left, or a new one would last little longer.
-    fn lasts(&self, rental: &Rental) -> bool {
+    fn lasts_long_enough(&self, rental: &Rental) -> bool {
         let Some(expiry) = rental.expiry else { return true };
         let left = expiry.saturating_sub(self.market.now());
         let life = expiry.saturating_sub(rental.ordered);
@@ -237,6 +238,7 @@ impl Planner<'_> {
         match objective {
             Objective::Cost => self.cost(lot),
             Objective::Price => lot.offer.price,
+            // A large constant makes the number of machines count for more than their prices.
             Objective::Machines => 1e4 + lot.offer.price,
         }
     }

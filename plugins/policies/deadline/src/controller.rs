@@ -1,24 +1,27 @@
 //! Steers one job to its deadline: chooses when to decide, and moves it to the chosen machines.
 
-mod goal;
-
 use schedhost_sdk::{
     Timestamp,
-    acquisition::{Allowance, Job, MINUTE, Marketplace, SECOND, dollars},
+    acquisition::{Allowance, HOUR, Job, Marketplace, dollars},
 };
 
 use crate::{
-    Terms,
     gang::Gang,
     history::History,
+    mode_chooser::{ModeChooser, Situation},
     quotes::Quotes,
     rule::Mode,
+    settings::Settings,
     timings::{Timings, work_left},
 };
 
+/// The running time by which offers are compared for a job that has no estimate.
+const ASSUMED_WORK: u64 = HOUR;
+
 #[derive(Default)]
 pub struct JobController {
-    settings: Terms,
+    settings: Settings,
+    mode_chooser: ModeChooser,
     history: History,
     timings: Timings,
     /// The time of the offers on which the last decision was based.
@@ -29,15 +32,11 @@ pub struct JobController {
     has_released: bool,
     /// Set while a spot order is pending. The value says whether the job left on-demand for it.
     pending_spot_order: Option<bool>,
-    /// The gang's price in dollars an hour, when spot was last on offer.
-    spot_price: Option<f64>,
-    /// Whether the money that is left is kept for spot machines.
-    saves_for_spot: bool,
 }
 
 impl JobController {
-    pub fn new(settings: Terms) -> Self {
-        Self { settings, ..Self::default() }
+    pub fn new(settings: Settings) -> Self {
+        Self { settings, mode_chooser: ModeChooser::new(settings), ..Self::default() }
     }
 
     pub fn step(&mut self, market: &mut Marketplace, job: &Job) {
@@ -51,32 +50,28 @@ impl JobController {
         if gang.all.is_empty() {
             return;
         }
-        let left = work_left(job, market.now());
-        let work = left.unwrap_or(60 * MINUTE);
+        let work = work_left(job, market.now()).unwrap_or(ASSUMED_WORK);
         let needs_offers = needs_offers(market, job, &gang, work);
         if !needs_offers {
-            market.wake_at(market.now() + self.tick());
+            market.wake_at(market.now() + self.settings.tick());
         } else if !self.poll_offers(market, job, &gang) {
             return;
         }
         let quotes = Quotes::new(market, job, &gang.all, work);
-        self.spot_price = quotes.price(Mode::Spot).or(self.spot_price);
         if needs_offers || !self.history.has_begun() {
             self.history.observe(market.now(), gang.mode == Mode::Spot || quotes.spot.is_some());
         }
 
-        let goal = match (job.progress.deadline, left) {
-            (Some(deadline), Some(left)) => {
-                self.choose_mode(market, job, &gang, &quotes, deadline, left)
-            }
-            _ => goal::choose_default_mode(market, job, &gang, &quotes),
+        let situation = Situation {
+            job,
+            gang: &gang,
+            quotes: &quotes,
+            history: &self.history,
+            timings: &self.timings,
         };
+        let goal = self.mode_chooser.choose(market, situation);
         self.move_to(market, job, &gang, goal);
         self.renew(market, job);
-    }
-
-    fn tick(&self) -> u64 {
-        self.settings.tick.map_or(MINUTE, |tick| tick.0.max(SECOND))
     }
 
     /// Records what became of the job's spot machines, which offers alone may not show.
@@ -87,7 +82,7 @@ impl JobController {
         let is_lost = gang.mode == Mode::Idle;
         if let Some(left_on_demand) = self.pending_spot_order.filter(|_| is_lost || gang.is_ready) {
             self.pending_spot_order = None;
-            self.history.ordered(!is_lost, left_on_demand);
+            self.history.record_order(!is_lost, left_on_demand);
         }
         if is_lost {
             self.history.observe(now, false);
@@ -99,9 +94,9 @@ impl JobController {
     /// once for each new set of offers. A search that hangs delays the decision by one tick only.
     fn poll_offers(&mut self, market: &mut Marketplace, job: &Job, gang: &Gang) -> bool {
         let markets = job.markets_of(&gang.all);
-        if !market.refresh(job, &gang.all, self.tick()) {
+        if !market.refresh(job, &gang.all, self.settings.tick()) {
             let since = markets.iter().filter_map(|&id| market.searching_since(id)).min();
-            let overdue = since.unwrap_or(0) + self.tick();
+            let overdue = since.unwrap_or(0) + self.settings.tick();
             market.wake_at(overdue);
             return market.now() >= overdue;
         }
@@ -130,7 +125,7 @@ impl JobController {
             for rental in unwanted {
                 market.release(rental);
             }
-            self.timings.begin_move(now, false);
+            self.timings.begin_move(now);
             self.has_released = goal != Mode::Idle;
             return;
         }
@@ -140,7 +135,7 @@ impl JobController {
         if gang.missing.is_empty() || goal == Mode::Idle {
             return;
         }
-        let left = work_left(job, now).unwrap_or(60 * MINUTE);
+        let left = work_left(job, now).unwrap_or(ASSUMED_WORK);
         let quotes = Quotes::new(market, job, &gang.missing, left);
         let Some(orders) = quotes.of(goal) else {
             return market.explain(job.id, "waits for offers that meet its needs");
@@ -149,7 +144,11 @@ impl JobController {
         let price = dollars(quotes.price(goal).unwrap_or_default());
         let Allowance { per_hour, machines } = market.budget().at_best;
         if market.rent(job.id, orders.to_vec()) {
-            return self.timings.begin_move(now, continues_move);
+            return if continues_move {
+                self.timings.continue_move(now)
+            } else {
+                self.timings.begin_move(now)
+            };
         }
         // Nothing was ordered, so there is nothing to learn from having no machine.
         self.goal = Mode::Idle;
@@ -168,7 +167,7 @@ impl JobController {
     /// Moves a job that saves checkpoints off rentals that expire soon, since expiry would fail it.
     fn renew(&mut self, market: &mut Marketplace, job: &Job) {
         let now = market.now();
-        let notice = 3 * self.tick();
+        let notice = 3 * self.settings.tick();
         let ends = now + work_left(job, now).unwrap_or(u64::MAX / 2);
         let is_due = market.rentals_of(job.id).any(|rental| {
             rental.expiry.is_some_and(|expiry| {
@@ -179,7 +178,7 @@ impl JobController {
         });
         if is_due && job.saves_work() {
             market.release_where(|rental| rental.houses(job.id));
-            self.timings.begin_move(now, false);
+            self.timings.begin_move(now);
             self.has_released = true;
         }
     }

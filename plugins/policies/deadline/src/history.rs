@@ -37,7 +37,7 @@ impl History {
     }
 
     /// Records whether an order for spot led to a machine.
-    pub fn ordered(&mut self, got_machine: bool, left_on_demand: bool) {
+    pub fn record_order(&mut self, got_machine: bool, left_on_demand: bool) {
         self.has_failed_order |= !got_machine;
         self.misses = if got_machine { 0 } else { self.misses + u32::from(left_on_demand) };
     }

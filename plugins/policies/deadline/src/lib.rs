@@ -4,8 +4,10 @@
 mod controller;
 mod gang;
 mod history;
+mod mode_chooser;
 mod quotes;
 mod rule;
+mod settings;
 #[cfg(test)]
 mod tests;
 mod timings;
@@ -14,54 +16,21 @@ use std::collections::BTreeMap;
 
 use schedhost_sdk::{
     JobId,
-    acquisition::{Buyer, Job, Marketplace, Rental, Span},
+    acquisition::{Buyer, Marketplace, Rental},
 };
 use serde::Deserialize;
 
-use crate::{controller::JobController, rule::Rule};
-
-/// The policy's settings. A job may give the same keys in its `params.deadline`.
-#[derive(Clone, Copy, Default, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Terms {
-    rule: Option<Rule>,
-    /// The least time that a move to new machines is assumed to take.
-    changeover: Option<Span>,
-    /// The most work that a revocation undoes.
-    checkpoint_gap: Option<Span>,
-    /// How long before its deadline a job aims to end.
-    margin: Option<Span>,
-    /// The time between two checks of the market.
-    tick: Option<Span>,
-}
-
-impl Terms {
-    fn of(job: &Job, settings: Self) -> Result<Self, String> {
-        #[derive(Deserialize)]
-        struct Params {
-            #[serde(default)]
-            deadline: Terms,
-        }
-        let own = job.read_params::<Params>()?.deadline;
-        Ok(Self {
-            rule: settings.rule.or(own.rule),
-            changeover: settings.changeover.or(own.changeover),
-            checkpoint_gap: settings.checkpoint_gap.or(own.checkpoint_gap),
-            margin: settings.margin.or(own.margin),
-            tick: settings.tick.or(own.tick),
-        })
-    }
-}
+use crate::{controller::JobController, settings::Settings};
 
 #[derive(Deserialize)]
-#[serde(from = "Terms")]
+#[serde(from = "Settings")]
 struct Deadline {
-    settings: Terms,
+    settings: Settings,
     controllers: BTreeMap<JobId, JobController>,
 }
 
-impl From<Terms> for Deadline {
-    fn from(settings: Terms) -> Self {
+impl From<Settings> for Deadline {
+    fn from(settings: Settings) -> Self {
         Self { settings, controllers: BTreeMap::new() }
     }
 }
@@ -76,7 +45,7 @@ impl Buyer for Deadline {
         });
         let mut known = std::mem::take(&mut self.controllers);
         for job in jobs {
-            let new = || Terms::of(&job, self.settings).map(JobController::new);
+            let new = || self.settings.for_job(&job).map(JobController::new);
             match known.remove(&job.id).map_or_else(new, Ok) {
                 Ok(mut controller) => {
                     controller.step(market, &job);

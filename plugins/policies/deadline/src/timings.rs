@@ -37,9 +37,13 @@ impl Timings {
         }
     }
 
-    /// Starts timing a move, unless this continues a move that began with releasing machines.
-    pub fn begin_move(&mut self, now: Timestamp, continues_move: bool) {
-        self.moving_since = self.moving_since.filter(|_| continues_move).or(Some(now));
+    pub fn begin_move(&mut self, now: Timestamp) {
+        self.moving_since = Some(now);
+    }
+
+    /// Goes on timing a move that began with releasing machines.
+    pub fn continue_move(&mut self, now: Timestamp) {
+        self.moving_since.get_or_insert(now);
     }
 
     pub fn moving_since(&self) -> Option<Timestamp> {

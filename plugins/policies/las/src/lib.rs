@@ -105,7 +105,8 @@ struct Place {
     ticket: i64,
 }
 
-/// Tickets count up at the queues' tails and down at their heads, so a waiting job keeps its own.
+/// Each job's position is a ticket. Tickets count up at the queues' tails and down at their heads,
+/// so a waiting job's ticket never has to change.
 #[derive(Default)]
 struct Queues {
     places: BTreeMap<JobId, Place>,

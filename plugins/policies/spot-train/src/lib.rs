@@ -1,69 +1,40 @@
 //! An acquisition policy after spotTrain, which rents by each slot's lists of GPU models and zones.
 
 mod preferences;
+mod settings;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use schedhost_sdk::{
     JobId,
-    acquisition::{
-        Allowance, Buyer, HOUR, Job, MINUTE, Marketplace, Order, Rental, Span, Turn, dollars,
-    },
+    acquisition::{Allowance, Buyer, HOUR, Job, MINUTE, Marketplace, Order, Rental, Turn, dollars},
 };
 
-use crate::preferences::{Names, Preferences, Table};
+use crate::{preferences::Preferences, settings::SpotTrain};
 
 /// How old a market's offers may be.
 const REFRESH: u64 = MINUTE / 2;
+const DEFAULT_PATIENCE: u64 = 10 * MINUTE;
 
-#[derive(serde::Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Settings {
-    gpu_models: Option<Names>,
-    zones: Option<Names>,
-    gpu_array: Option<Names>,
-    zone_array: Option<Names>,
-    on_demand: Option<bool>,
-    #[serde(default)]
-    roles: BTreeMap<String, Table>,
-    patience: Option<Span>,
-}
-
-#[derive(serde::Deserialize)]
-#[serde(from = "Settings")]
-struct SpotTrain {
-    all: Table,
-    roles: BTreeMap<String, Table>,
-    /// How long a gang keeps its rentals while its other machines are unavailable.
-    patience: u64,
-}
-
-impl From<Settings> for SpotTrain {
-    fn from(settings: Settings) -> Self {
-        let Settings { gpu_models, zones, gpu_array, zone_array, on_demand, roles, patience } =
-            settings;
-        let all = Table { gpu_models, zones, gpu_array, zone_array, on_demand };
-        Self { all, roles, patience: patience.map_or(10 * MINUTE, |span| span.0) }
-    }
-}
-
-/// The outcome of renting for the required slots in one call.
-#[derive(Default)]
-struct Round {
+/// One pass over the jobs, which rents for their required slots.
+struct Pass {
+    gang_timeout: u64,
+    /// The jobs whose required slots need nothing more.
     assigned: BTreeSet<JobId>,
     /// The first job that waits for the budget, which no queued job may overtake.
-    first: Option<JobId>,
+    first_blocked: Option<JobId>,
 }
 
 impl Buyer for SpotTrain {
     fn acquire(&mut self, market: &mut Marketplace) {
         // No machine passes from one job to the next, so each run's measurements are its own.
         market.release_where(Rental::is_idle);
-        let mut round = Round::default();
+        let gang_timeout = self.patience.map_or(DEFAULT_PATIENCE, |span| span.0);
+        let mut pass = Pass { gang_timeout, assigned: BTreeSet::new(), first_blocked: None };
         market.serve(|market, job| {
-            let preferences = match Preferences::of_slots(job, &self.all, &self.roles) {
+            let preferences = match Preferences::of_slots(job, self) {
                 Ok(preferences) => preferences,
                 Err(problem) if job.started.is_some() => return Turn::Wait(problem),
                 Err(problem) => {
@@ -71,10 +42,10 @@ impl Buyer for SpotTrain {
                     return Turn::Served;
                 }
             };
-            self.assign_required(market, job, &preferences, &mut round)
+            pass.assign_required(market, job, &preferences)
         });
-        market.serve(|market, job| match Preferences::of_slots(job, &self.all, &self.roles) {
-            Ok(preferences) if round.first.is_none() && round.assigned.contains(&job.id) => {
+        market.serve(|market, job| match Preferences::of_slots(job, self) {
+            Ok(preferences) if pass.first_blocked.is_none() && pass.assigned.contains(&job.id) => {
                 assign_optional(market, job, &preferences);
                 Turn::Served
             }
@@ -83,24 +54,23 @@ impl Buyer for SpotTrain {
     }
 }
 
-impl SpotTrain {
+impl Pass {
     fn assign_required(
-        &self,
+        &mut self,
         market: &mut Marketplace,
         job: &Job,
         preferences: &[Preferences],
-        round: &mut Round,
     ) -> Turn {
         let shortfall = market.shortfall(job.id);
         let slots: Vec<_> = shortfall.iter().copied().filter(|&slot| job.requires(slot)).collect();
         if slots.is_empty() {
-            round.assigned.insert(job.id);
+            self.assigned.insert(job.id);
             return Turn::Served;
         }
-        if let Some(reason) = market.rest_if_stuck(job, self.patience) {
+        if let Some(reason) = market.rest_if_stuck(job, self.gang_timeout) {
             return Turn::Wait(reason);
         }
-        if let Some(first) = round.first.filter(|_| job.started.is_none()) {
+        if let Some(first) = self.first_blocked.filter(|_| job.started.is_none()) {
             market.release_where(|rental| rental.houses(job.id));
             return Turn::Wait(format!("waits behind job {first}, which needs machines first"));
         }
@@ -122,26 +92,31 @@ impl SpotTrain {
             && market.is_blocked_by_limits(job, &slots, known.as_deref(), now);
         // The search covers optional slots too, since one decision may reserve the whole budget.
         if !is_blocked && !market.refresh(job, &shortfall, REFRESH) {
-            let is_first = job.markets.iter().all(|&id| market.last_lots(id).is_none());
-            return if is_first { Turn::Wait("waits for offers".into()) } else { Turn::Pass };
+            let is_first_search = job.markets.iter().all(|&id| market.last_lots(id).is_none());
+            return if is_first_search {
+                Turn::Wait("waits for offers".into())
+            } else {
+                Turn::Pass
+            };
         }
         let orders = match choose(market) {
             Ok(orders) => orders,
-            Err(slot) => return Turn::Wait(out_of_stock(job, slot, preferences)),
+            Err(slot) => return Turn::Wait(no_offers_reason(job, slot, preferences)),
         };
         if now.covers(&orders) {
             market.rent(job.id, orders);
-            round.assigned.insert(job.id);
+            self.assigned.insert(job.id);
             return Turn::Served;
         }
         if at_best.covers(&orders) {
-            round.first.get_or_insert(job.id);
+            self.first_blocked.get_or_insert(job.id);
         } else if is_infeasible(&orders) {
-            let reason = format!("needs {}; raise it in [budget]", excess(&orders, at_best));
+            let reason =
+                format!("needs {}; raise it in [budget]", describe_excess(&orders, at_best));
             market.give_up(job.id, reason);
             return Turn::Served;
         }
-        Turn::Wait(format!("waits for {} more", excess(&orders, now)))
+        Turn::Wait(format!("waits for {} more", describe_excess(&orders, now)))
     }
 }
 
@@ -190,13 +165,13 @@ fn choose_lowest_price(
     })
 }
 
-fn out_of_stock(job: &Job, slot: u32, preferences: &[Preferences]) -> String {
+fn no_offers_reason(job: &Job, slot: u32, preferences: &[Preferences]) -> String {
     let wanted = preferences.get(slot as usize).map(Preferences::describe).unwrap_or_default();
     let member = job.part(slot).map(|(role, _, own)| format!("{} {}", role.name, slot - own.start));
     format!("waits for {wanted} for {}, and none is in stock", member.unwrap_or_default())
 }
 
-fn excess(orders: &[Order], allowance: Allowance) -> String {
+fn describe_excess(orders: &[Order], allowance: Allowance) -> String {
     let count = orders.len();
     let price = dollars(orders.iter().map(Order::price).sum());
     let allowed = if count > allowance.machines as usize {

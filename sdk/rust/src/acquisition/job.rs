@@ -30,6 +30,15 @@ impl Job {
         self.parts().find(|(.., slots)| slots.contains(&slot))
     }
 
+    /// Returns the markets of these slots, without duplicates.
+    pub fn markets_of(&self, slots: &[u32]) -> Vec<MarketId> {
+        let used = self.parts().filter(|(.., own)| slots.iter().any(|slot| own.contains(slot)));
+        let mut markets: Vec<_> = used.map(|(_, market, _)| market).collect();
+        markets.sort_unstable();
+        markets.dedup();
+        markets
+    }
+
     /// Returns whether the job needs `slot` in order to start.
     pub fn requires(&self, slot: u32) -> bool {
         self.part(slot).is_some_and(|(role, _, slots)| slot - slots.start < role.min_slots)

@@ -2,66 +2,100 @@
 
 use std::collections::BTreeMap;
 
-use super::{Job, Marketplace};
-use crate::{JobId, Machine};
+use super::{Job, offer_lists::OfferLists};
+use crate::{JobId, Machine, Needs, WHOLE};
 
-impl Marketplace {
-    /// Returns the vacant slots that need a rental, since they do not fit in the free capacity of
-    /// the job's owned machines. Capacity for the other slots is reserved, so that jobs that ask
-    /// later in this call cannot count on it.
-    pub fn shortfall(&mut self, id: JobId) -> Vec<u32> {
-        let Some(job) = self.job(id) else { return Vec::new() };
-        let mut claimed = std::mem::take(&mut self.call.claimed);
-        let reserved_slots = self.call.reserved_slots.get(&id);
-        let open =
-            job.vacant.iter().filter(|slot| reserved_slots.is_none_or(|e| !e.contains(slot)));
-        let (fitting, short) = self.split(&job, open.copied().collect(), &mut claimed);
-        self.call.claimed = claimed;
-        self.call.reserved_slots.entry(id).or_default().extend(fitting);
-        short
+type Machines = BTreeMap<String, Machine>;
+
+#[derive(Debug, Default)]
+pub(super) struct OwnedMachines {
+    machines: Machines,
+    /// Copies of the machines on which the current call has reserved capacity.
+    claimed: Machines,
+    /// Slots that stay vacant, but for which the current call has reserved capacity.
+    reserved_slots: BTreeMap<JobId, Vec<u32>>,
+}
+
+impl OwnedMachines {
+    pub fn all(&self) -> impl Iterator<Item = &Machine> {
+        self.machines.values()
     }
 
-    /// Returns the required slots that would need a rental even if the job had its owned machines
-    /// to itself. The result is empty while one of those machines is unreachable, since the answer
-    /// is then unknown.
-    pub fn least_shortfall(&self, job: &Job) -> Vec<u32> {
-        let emptied = |name: &String| {
+    pub fn insert(&mut self, machine: Machine) {
+        self.machines.insert(machine.name.clone(), machine);
+    }
+
+    pub fn remove(&mut self, name: &str) {
+        self.machines.remove(name);
+    }
+
+    /// Leaves these slots out of the job's shortfall for the rest of the call.
+    pub fn mark_reserved(&mut self, job: JobId, slots: Vec<u32>) {
+        self.reserved_slots.entry(job).or_default().extend(slots);
+    }
+
+    pub fn end_call(&mut self) {
+        self.claimed.clear();
+        self.reserved_slots.clear();
+    }
+
+    /// Reserves capacity for the job's vacant slots, and returns those that do not fit.
+    pub fn reserve(&mut self, job: &Job, offers: &OfferLists) -> Vec<u32> {
+        let reserved = self.reserved_slots.entry(job.id).or_default();
+        let open: Vec<_> =
+            job.vacant.iter().copied().filter(|slot| !reserved.contains(slot)).collect();
+        let unplaced = place(job, open.clone(), offers, &self.machines, &mut self.claimed);
+        reserved.extend(open.iter().filter(|slot| unplaced.binary_search(slot).is_err()));
+        unplaced
+    }
+
+    /// Returns the required slots that would not fit even if the job's machines were idle, or
+    /// `None` if one of those machines is unreachable.
+    pub fn shortfall_when_idle(&self, job: &Job, offers: &OfferLists) -> Option<Vec<u32>> {
+        let idle_copy = |name: &String| {
             let mut machine = self.machines.get(name)?.clone();
             machine.free_cpus = machine.cpus;
             machine.free_memory_mib = machine.memory_mib;
-            machine.devices.iter_mut().for_each(|device| device.free = 1000);
+            machine.devices.iter_mut().for_each(|device| device.free = WHOLE);
             Some((name.clone(), machine))
         };
-        let Some(mut machines) = job.machines.iter().map(emptied).collect() else {
-            return Vec::new();
-        };
-        self.split(job, (0..job.size()).filter(|&s| job.requires(s)).collect(), &mut machines).1
+        let idle: Machines = job.machines.iter().map(idle_copy).collect::<Option<_>>()?;
+        let required = (0..job.size()).filter(|&slot| job.requires(slot)).collect();
+        Some(place(job, required, offers, &idle, &mut Machines::new()))
     }
+}
 
-    /// Splits `slots` into those that fit on owned machines and those that do not. `claimed` has
-    /// copies of the machines used so far.
-    fn split(
-        &self,
-        job: &Job,
-        mut slots: Vec<u32>,
-        claimed: &mut BTreeMap<String, Machine>,
-    ) -> (Vec<u32>, Vec<u32>) {
-        // Owned capacity goes first to required slots, and among those to slots whose market has no
-        // offers.
-        let can_rent = |slot| {
-            let lots = job.part(slot).and_then(|(_, market, _)| self.last_lots(market));
-            lots.is_none_or(|lots| !lots.is_empty())
+/// Places `slots` on the job's machines, and returns those that do not fit, in order. Capacity is
+/// claimed in `claimed`, which has copies of the machines that have been used so far.
+fn place(
+    job: &Job,
+    mut slots: Vec<u32>,
+    offers: &OfferLists,
+    machines: &Machines,
+    claimed: &mut Machines,
+) -> Vec<u32> {
+    // Owned capacity goes first to required slots, and among those to slots whose market has no
+    // offers.
+    let can_rent = |slot| {
+        let lots = job.part(slot).and_then(|(_, market, _)| offers.lots(market));
+        lots.is_none_or(|lots| !lots.is_empty())
+    };
+    slots.sort_by_cached_key(|&slot| (!job.requires(slot), can_rent(slot)));
+    let mut unplaced = Vec::new();
+    for slot in slots {
+        let with_room = |needs: &Needs| {
+            let mut allowed = job.machines.iter().filter_map(|name| machines.get(name));
+            allowed
+                .find(|machine| claimed.get(&machine.name).unwrap_or(machine).fit(needs).is_some())
         };
-        slots.sort_by_cached_key(|&slot| (!job.requires(slot), can_rent(slot)));
-        let (fitting, mut short): (Vec<_>, Vec<_>) = slots.into_iter().partition(|&slot| {
-            let Some((role, ..)) = job.part(slot) else { return false };
-            job.machines.iter().filter_map(|name| self.machines.get(name)).any(|machine| {
-                claimed.get(&machine.name).unwrap_or(machine).fit(&role.needs).is_some()
-                    && (claimed.entry(machine.name.clone()).or_insert_with(|| machine.clone()))
-                        .admit(&role.needs)
-            })
-        });
-        short.sort_unstable();
-        (fitting, short)
+        match job.part(slot).and_then(|(role, ..)| Some((role, with_room(&role.needs)?))) {
+            Some((role, machine)) => {
+                let copy = claimed.entry(machine.name.clone()).or_insert_with(|| machine.clone());
+                copy.admit(&role.needs);
+            }
+            None => unplaced.push(slot),
+        }
     }
+    unplaced.sort_unstable();
+    unplaced
 }

@@ -1,4 +1,4 @@
-//! One call of the policy, which rents for required slots in job order, then for optional slots,
+//! One pass over the jobs, which rents for required slots in job order, then for optional slots,
 //! and then releases the rentals that are no longer needed.
 
 use std::collections::BTreeSet;
@@ -11,33 +11,35 @@ use schedhost_sdk::{
 };
 
 use crate::{
-    Cheapest,
     plan::{Plan, Planner},
+    settings::Cheapest,
 };
 
 const DEFAULT_MAX_MACHINES: u32 = 8;
 /// How long a search may keep later jobs waiting, and idle rentals held.
 const SEARCH_TIME: u64 = 30 * SECOND;
 
-pub struct Round<'a> {
-    policy: &'a Cheapest,
+pub struct Pass<'a> {
+    settings: &'a Cheapest,
     /// Why later jobs must wait, if an earlier job may not be overtaken.
-    hold: Option<Hold>,
+    blocker: Option<Blocker>,
     /// Idle rentals that a gang will take once it has found its other machines.
-    wanted: BTreeSet<RentalId>,
-    /// The jobs whose required slots need nothing more in this round.
+    reserved_rentals: BTreeSet<RentalId>,
+    /// The jobs whose required slots need nothing more in this pass.
     served: BTreeSet<JobId>,
 }
 
 #[derive(Clone, Copy)]
-enum Hold {
+enum Blocker {
+    /// An earlier job waits for fresh offers.
     Search,
+    /// This job waits for the budget or for `max_machines`.
     Limit(JobId),
 }
 
-impl<'a> Round<'a> {
-    pub fn new(policy: &'a Cheapest) -> Self {
-        Self { policy, hold: None, wanted: BTreeSet::new(), served: BTreeSet::new() }
+impl<'a> Pass<'a> {
+    pub fn new(settings: &'a Cheapest) -> Self {
+        Self { settings, blocker: None, reserved_rentals: BTreeSet::new(), served: BTreeSet::new() }
     }
 
     pub fn run(mut self, market: &mut Marketplace) {
@@ -59,29 +61,29 @@ impl<'a> Round<'a> {
         if slots.is_empty() {
             return Turn::Served;
         }
-        if let Some(reason) = market.rest_if_stuck(job, self.policy.patience.0) {
+        if let Some(reason) = market.rest_if_stuck(job, self.settings.patience.0) {
             return Turn::Wait(reason);
         }
         // A running job is never held back, because the jobs ahead may be waiting for it to end.
-        match self.hold.filter(|_| job.started.is_none()) {
-            Some(Hold::Limit(first)) => {
+        match self.blocker.filter(|_| job.started.is_none()) {
+            Some(Blocker::Limit(first)) => {
                 return Turn::Wait(format!("waits behind job {first}, which needs machines first"));
             }
-            Some(Hold::Search) => return Turn::Pass,
+            Some(Blocker::Search) => return Turn::Pass,
             None => {}
         }
         let allowance = self.allowance(market, job);
-        let may_search = |round: &Self, market: &mut Marketplace| {
+        let may_search = |pass: &Self, market: &mut Marketplace| {
             // A job is given up only on fresh offers.
-            !round.is_blocked(market, job, &slots, allowance)
-                || round.infeasible_reason(market, job, &market.least_shortfall(job)).is_some()
+            !pass.is_blocked(market, job, &slots, allowance)
+                || pass.infeasible_reason(market, job, &market.least_shortfall(job)).is_some()
         };
         let plan = match self.plan(market, job, &slots, allowance, may_search) {
             Ok(plan) => plan,
             Err(since) => return self.await_offers(market, job, since),
         };
         if let Some(&slot) = plan.unassigned.first() {
-            return Turn::Wait(out_of_stock(job, slot, plan.unassigned.len(), slots.len()));
+            return Turn::Wait(no_offers_reason(job, slot, plan.unassigned.len(), slots.len()));
         }
         if allowance.covers(&plan.orders) {
             plan.apply(market, job);
@@ -93,23 +95,23 @@ impl<'a> Round<'a> {
         }
         // A job that can only be waiting for owned machines does not hold back later jobs.
         if job.machines.is_empty() || self.infeasible_reason(market, job, &slots).is_none() {
-            self.hold.get_or_insert(Hold::Limit(job.id));
+            self.blocker.get_or_insert(Blocker::Limit(job.id));
         }
-        Turn::Wait(self.over_limit(market, job, &plan))
+        Turn::Wait(self.over_limit_reason(market, job, &plan))
     }
 
     fn assign_optional(&mut self, market: &mut Marketplace, job: &Job) -> Turn {
-        if self.hold.is_some() || !self.served.contains(&job.id) {
+        if self.blocker.is_some() || !self.served.contains(&job.id) {
             return Turn::Pass;
         }
         let mut slots = market.shortfall(job.id);
         while !slots.is_empty() {
             let allowance = self.allowance(market, job);
             // One more member is worth a search, so the first slot of each role is tried alone.
-            let may_search = |round: &Self, market: &mut Marketplace| {
+            let may_search = |pass: &Self, market: &mut Marketplace| {
                 let mut firsts =
                     job.parts().filter_map(|(.., own)| slots.iter().find(|s| own.contains(s)));
-                firsts.any(|&slot| !round.is_blocked(market, job, &[slot], allowance))
+                firsts.any(|&slot| !pass.is_blocked(market, job, &[slot], allowance))
             };
             let Ok(plan) = self.plan(market, job, &slots, allowance, may_search) else { break };
             let Plan { reused, mut orders, .. } = plan;
@@ -142,15 +144,15 @@ impl<'a> Round<'a> {
         allowance: Allowance,
         may_search: impl Fn(&Self, &mut Marketplace) -> bool,
     ) -> Result<Plan, Timestamp> {
-        let free = self.planner(market, job, Vec::new()).best(slots, allowance);
-        if free.unassigned.is_empty() {
-            return Ok(free);
+        let without_renting = self.planner(market, job, Vec::new()).best(slots, allowance);
+        if without_renting.unassigned.is_empty() {
+            return Ok(without_renting);
         }
-        let markets = job.markets_of(&free.unassigned);
+        let markets = job.markets_of(&without_renting.unassigned);
         if !may_search(self, market) {
             return Ok(self.planner(market, job, markets).best(slots, allowance));
         }
-        let refresh = self.policy.refresh.0.max(SECOND);
+        let refresh = self.settings.refresh.0.max(SECOND);
         // One decision may reserve the whole budget, so the search covers optional slots too.
         // Their offers are awaited only for `SEARCH_TIME`.
         market.refresh(job, &job.vacant, refresh);
@@ -164,7 +166,7 @@ impl<'a> Round<'a> {
             return Ok(self.planner(market, job, markets).best(slots, allowance));
         };
         if market.now() < since + SEARCH_TIME {
-            self.wanted.extend(free.reused.iter().map(|&(rental, _)| rental));
+            self.reserved_rentals.extend(without_renting.reused.iter().map(|&(rental, _)| rental));
             market.wake_at(since + SEARCH_TIME);
         }
         Err(since)
@@ -190,7 +192,7 @@ impl<'a> Round<'a> {
         markets: Vec<MarketId>,
     ) -> Planner<'b> {
         let offer_lists = markets.into_iter().filter_map(|id| Some((id, market.last_lots(id)?)));
-        let work = job.work_left(market.now()).unwrap_or(self.policy.horizon.0);
+        let work = job.work_left(market.now()).unwrap_or(self.settings.horizon.0);
         Planner {
             market,
             job,
@@ -211,14 +213,15 @@ impl<'a> Round<'a> {
         if job.markets.iter().all(|&id| market.last_lots(id).is_none()) {
             return Turn::Wait("waits for offers from its clouds".into());
         }
-        self.hold.get_or_insert(Hold::Search);
+        self.blocker.get_or_insert(Blocker::Search);
         Turn::Pass
     }
 
     fn max_machines(&self, market: &Marketplace, job: &Job) -> u32 {
-        let is_counted = market.budget().at_best.machines != u32::MAX;
-        let default = if is_counted { u32::MAX } else { DEFAULT_MAX_MACHINES.max(job.size()) };
-        self.policy.max_machines.unwrap_or(default)
+        let has_budget_limit = market.budget().at_best.machines != u32::MAX;
+        let default =
+            if has_budget_limit { u32::MAX } else { DEFAULT_MAX_MACHINES.max(job.size()) };
+        self.settings.max_machines.unwrap_or(default)
     }
 
     fn allowance(&self, market: &Marketplace, job: &Job) -> Allowance {
@@ -258,7 +261,7 @@ impl<'a> Round<'a> {
         })
     }
 
-    fn over_limit(&self, market: &Marketplace, job: &Job, plan: &Plan) -> String {
+    fn over_limit_reason(&self, market: &Marketplace, job: &Job, plan: &Plan) -> String {
         let count = plan.orders.len();
         let max = self.max_machines(market, job);
         let wanted = machines(count);
@@ -276,16 +279,17 @@ impl<'a> Round<'a> {
     }
 
     fn release_idle(&self, market: &mut Marketplace) {
-        let is_needed = match self.hold {
+        let is_budget_needed = match self.blocker {
             // The jobs that wait behind the search may be able to use the idle rentals.
-            Some(Hold::Search) => return,
-            hold => hold.is_some(),
+            Some(Blocker::Search) => return,
+            blocker => blocker.is_some(),
         };
-        let idle = market.rentals().filter(|r| r.is_idle() && !self.wanted.contains(&r.id));
+        let idle =
+            market.rentals().filter(|r| r.is_idle() && !self.reserved_rentals.contains(&r.id));
         let due: Vec<_> =
-            idle.map(|r| (r.id, r.idle_since.unwrap_or(0) + self.policy.idle.0)).collect();
+            idle.map(|r| (r.id, r.idle_since.unwrap_or(0) + self.settings.idle.0)).collect();
         for (rental, due) in due {
-            if is_needed || due <= market.now() {
+            if is_budget_needed || due <= market.now() {
                 market.release(rental);
             } else {
                 market.wake_at(due);
@@ -295,7 +299,7 @@ impl<'a> Round<'a> {
 
     /// Releases the rentals of incomplete gangs, for the sake of the first job that a limit blocks.
     fn release_incomplete_gangs(&self, market: &mut Marketplace) {
-        let Some(Hold::Limit(first)) = self.hold else { return };
+        let Some(Blocker::Limit(first)) = self.blocker else { return };
         let lacks = |job: &Job| job.vacant.iter().any(|&slot| job.requires(slot));
         let is_in_the_way = |id: &JobId| {
             *id != first
@@ -312,7 +316,7 @@ fn machines(count: usize) -> String {
     format!("{count} machine{}", if count == 1 { "" } else { "s" })
 }
 
-fn out_of_stock(job: &Job, slot: u32, missing: usize, wanted: usize) -> String {
+fn no_offers_reason(job: &Job, slot: u32, missing: usize, wanted: usize) -> String {
     let role = job.part(slot).filter(|_| job.roles.len() > 1);
     let role = role.map(|(role, ..)| format!(" (role {})", role.name)).unwrap_or_default();
     let cloud = if job.needs_peers() && wanted > 1 { " in one cloud" } else { "" };

@@ -1,41 +1,36 @@
 //! Reallocates the fleet by rank, without moving a job that may go on running.
 
-use super::{Cluster, Fleet, Job, Ranking, Visit};
+use std::collections::BTreeMap;
+
+use super::{Fleet, Job, Visit, ranked_jobs::RankedJobs};
 use crate::{JobId, Placement};
 
-impl Cluster {
-    /// Reallocates the whole fleet to the jobs in rank order, skipping those that do not fit. A
-    /// running job that still fits stays where it is, and one that does not is preempted. Resources
-    /// are reserved for a job that is still stopping.
-    pub fn run_by_rank<K: Ord + Copy>(&mut self, ranking: &Ranking<K>) {
-        let Draft { starts, to_preempt, .. } = self.draft(ranking);
-        let starts: Vec<_> = starts.into_iter().map(|(job, at)| (job.id, at)).collect();
-        to_preempt.into_iter().for_each(|id| self.preempt(id));
-        let (kept, starts): (Vec<_>, Vec<_>) =
-            starts.into_iter().partition(|(id, _)| self.jobs[id].is_stopping());
-        starts.into_iter().for_each(|(id, placements)| self.start(id, placements));
-        // Lost and optional members take what is left over.
-        kept.iter().for_each(|(id, placements)| self.fleet.claim(&self.jobs[id], placements));
-        self.refill();
-        kept.iter().for_each(|(id, placements)| self.fleet.release(&self.jobs[id], placements));
-    }
+pub(super) struct Reallocation {
+    pub starts: Vec<(JobId, Vec<Placement>)>,
+    pub to_preempt: Vec<JobId>,
+}
 
-    fn draft<K: Ord + Copy>(&self, ranking: &Ranking<K>) -> Draft<'_> {
-        let mut draft =
-            Draft { fleet: self.fleet.clone(), starts: Vec::new(), to_preempt: Vec::new() };
-        let preemptible = ranking.preemptible().iter().map(|rank| (rank, &self.jobs[&rank.1]));
+impl Reallocation {
+    pub fn plan<K: Ord + Copy>(
+        fleet: &Fleet,
+        jobs: &BTreeMap<JobId, Job>,
+        ranking: &RankedJobs<K>,
+    ) -> Self {
+        let mut draft = Draft { fleet: fleet.clone(), starts: Vec::new(), to_preempt: Vec::new() };
+        let preemptible = ranking.preemptible().iter().map(|rank| (rank, &jobs[&rank.1]));
         let preemptible: Vec<_> = preemptible.collect();
         preemptible.iter().for_each(|(_, job)| draft.fleet.release(job, &job.placed));
 
         let mut running = preemptible.into_iter().peekable();
-        ranking.walk_keys(|rank| {
+        ranking.walk_waiting(|rank| {
             while let Some((_, job)) = running.next_if(|(ahead, _)| *ahead < rank) {
                 draft.keep(job);
             }
-            draft.admit(&self.jobs[&rank.1])
+            draft.admit(&jobs[&rank.1])
         });
         running.for_each(|(_, job)| draft.keep(job));
-        draft
+        let starts = draft.starts.into_iter().map(|(job, placements)| (job.id, placements));
+        Self { starts: starts.collect(), to_preempt: draft.to_preempt }
     }
 }
 

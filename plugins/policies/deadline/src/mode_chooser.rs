@@ -5,30 +5,65 @@ use schedhost_sdk::{
     acquisition::{Allowance, Job, Marketplace, Span, brief, dollars, hours},
 };
 
-use super::JobController;
 use crate::{
     gang::Gang,
+    history::History,
     quotes::Quotes,
     rule::{JobState, Mode},
-    timings::unsaved,
+    settings::Settings,
+    timings::{Timings, unsaved, work_left},
 };
 
-impl JobController {
-    pub(super) fn choose_mode(
+/// What is known about a job at the moment of a choice.
+#[derive(Clone, Copy)]
+pub struct Situation<'a> {
+    pub job: &'a Job,
+    pub gang: &'a Gang,
+    pub quotes: &'a Quotes,
+    pub history: &'a History,
+    pub timings: &'a Timings,
+}
+
+#[derive(Default)]
+pub struct ModeChooser {
+    settings: Settings,
+    /// The gang's price in dollars an hour, when spot was last on offer.
+    spot_price: Option<f64>,
+    /// Whether the money that is left is kept for spot machines.
+    saves_for_spot: bool,
+}
+
+impl ModeChooser {
+    pub fn new(settings: Settings) -> Self {
+        Self { settings, ..Self::default() }
+    }
+
+    /// Chooses the job's mode, and tells the user if the job waits or is at risk.
+    pub fn choose(&mut self, market: &mut Marketplace, situation: Situation) -> Mode {
+        let Situation { job, gang, quotes, .. } = situation;
+        self.spot_price = quotes.price(Mode::Spot).or(self.spot_price);
+        match (job.progress.deadline, work_left(job, market.now())) {
+            (Some(deadline), Some(left)) => {
+                self.choose_for_deadline(market, situation, deadline, left)
+            }
+            _ => choose_default_mode(market, job, gang, quotes),
+        }
+    }
+
+    fn choose_for_deadline(
         &mut self,
         market: &mut Marketplace,
-        job: &Job,
-        gang: &Gang,
-        quotes: &Quotes,
+        situation: Situation,
         deadline: Timestamp,
         left: u64,
     ) -> Mode {
+        let Situation { job, gang, quotes, history, timings } = situation;
         let now = market.now();
         let work = job.progress.estimate.unwrap_or(left);
-        let stated = |term: Option<Span>| term.map(|span| span.0);
+        let stated = |setting: Option<Span>| setting.map(|span| span.0);
         let margin = stated(self.settings.margin).unwrap_or(work / 50);
         let changeover =
-            self.timings.changeover(stated(self.settings.changeover), quotes.upload_time(job));
+            timings.changeover(stated(self.settings.changeover), quotes.upload_time(job));
         let unsaved = unsaved(job, now);
         let is_running = job.progress.running_since.is_some();
         let on_demand_price = match gang.mode {
@@ -48,16 +83,13 @@ impl JobController {
             work: work as f64,
             left: (left + unsaved) as f64,
             changeover: changeover as f64,
-            tick: self.tick() as f64,
-            exposure: self.timings.exposure(
-                job,
-                stated(self.settings.checkpoint_gap),
-                left + unsaved,
-            ) as f64,
+            tick: self.settings.tick() as f64,
+            exposure: timings.exposure(job, stated(self.settings.checkpoint_gap), left + unsaved)
+                as f64,
             discount,
-            history: &self.history,
+            history,
         };
-        let moved_for = self.timings.moving_since().filter(|_| gang.mode != Mode::Idle);
+        let moved_for = timings.moving_since().filter(|_| gang.mode != Mode::Idle);
         let moved_for = moved_for.map_or(0, |since| now.saturating_sub(since));
         let wanted = if !gang.all.iter().any(|&slot| job.allows_spot(slot)) {
             Mode::OnDemand
@@ -91,7 +123,7 @@ impl JobController {
         }
         match wanted {
             Mode::OnDemand => {
-                self.on_demand_or_fallback(market, job, gang, on_demand_price, left + changeover)
+                self.on_demand_or_fallback(market, situation, on_demand_price, left + changeover)
             }
             _ => wanted,
         }
@@ -102,11 +134,11 @@ impl JobController {
     fn on_demand_or_fallback(
         &mut self,
         market: &mut Marketplace,
-        job: &Job,
-        gang: &Gang,
+        situation: Situation,
         price: Option<f64>,
         time: u64,
     ) -> Mode {
+        let Situation { job, gang, history, .. } = situation;
         let Allowance { per_hour, machines } = market.budget().at_best;
         let objection = match price {
             None => Some("no on-demand machine is on offer".to_owned()),
@@ -133,7 +165,7 @@ impl JobController {
         };
         let Some(objection) = objection else { return Mode::OnDemand };
         market.warn(job.id, "on demand", format!("its deadline is at risk: {objection}"));
-        if self.history.is_up() {
+        if history.is_up() {
             return Mode::Spot;
         }
         market.explain(job.id, format!("waits for spot machines, since {objection}"));
@@ -143,12 +175,7 @@ impl JobController {
 
 /// Chooses the mode of a job that lacks a deadline or an estimate. With no deadline, the job takes
 /// the cheapest machines at once. With no estimate, the risk is unknown, so it prefers on-demand.
-pub(super) fn choose_default_mode(
-    market: &mut Marketplace,
-    job: &Job,
-    gang: &Gang,
-    quotes: &Quotes,
-) -> Mode {
+fn choose_default_mode(market: &mut Marketplace, job: &Job, gang: &Gang, quotes: &Quotes) -> Mode {
     let is_urgent = job.progress.deadline.is_some();
     let text = if is_urgent {
         "it has a `deadline` but no `estimate`, so it runs on demand; give one to use spot machines"

@@ -5,14 +5,12 @@ use std::{
     collections::{BTreeMap, BTreeSet, BinaryHeap},
 };
 
-use super::{Cluster, Job};
+use super::Job;
 use crate::JobId;
 
-/// The jobs, lowest key first, and in the order of submission where keys are equal.
-///
-/// Keep one in the policy, and [`update`](Self::update) it at the start of every call.
+/// The index behind a [`Ranking`](super::Ranking).
 #[derive(Debug)]
-pub struct Ranking<K> {
+pub(super) struct RankedJobs<K> {
     running: Vec<(K, JobId)>,
     /// The waiting jobs, grouped by shape. If one job of a shape does not fit, a walk can skip the
     /// rest.
@@ -44,7 +42,7 @@ impl Shape {
     }
 }
 
-/// The result of visiting a job in [`Ranking::walk_waiting`].
+/// The result of visiting a job in [`Ranking::walk_waiting`](super::Ranking::walk_waiting).
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Visit {
     /// The walk continues with the next job.
@@ -53,63 +51,53 @@ pub enum Visit {
     NoRoom,
 }
 
-impl<K> Default for Ranking<K> {
+impl<K> Default for RankedJobs<K> {
     fn default() -> Self {
         Self { running: Vec::new(), waiting: BTreeMap::new(), places: BTreeMap::new() }
     }
 }
 
-impl<K: Ord + Copy> Ranking<K> {
-    /// Asks for the keys of the running jobs, and of the others that have changed. So a job's key
-    /// may change with the time only while it runs.
-    pub fn update(&mut self, cluster: &Cluster, mut key: impl FnMut(&Job) -> K) {
-        for id in cluster.changed() {
-            self.forget(id);
-            if let Some(job) = cluster.job(id).filter(|job| !job.is_running()) {
-                let shape = Shape::of(job);
-                let key = key(job);
-                self.waiting.entry(shape.clone()).or_default().insert((key, id));
-                self.places.insert(id, (shape, key));
-            }
-        }
+impl<K: Ord + Copy> RankedJobs<K> {
+    pub fn insert_waiting(&mut self, job: &Job, key: K) {
+        let shape = Shape::of(job);
+        self.waiting.entry(shape.clone()).or_default().insert((key, job.id));
+        self.places.insert(job.id, (shape, key));
+    }
+
+    pub fn replace_running(&mut self, running: impl Iterator<Item = (K, JobId)>) {
         self.running.clear();
-        self.running.extend(cluster.running().map(|job| (key(job), job.id)));
+        self.running.extend(running);
         self.running.sort_unstable();
     }
 
-    /// Visits the jobs that were waiting at the last update, in order. After [`Visit::NoRoom`], the
-    /// walk skips the jobs that have the same needs.
-    pub fn walk_waiting(&self, mut visit: impl FnMut(JobId) -> Visit) {
-        self.walk_keys(|&(_, id)| visit(id));
-    }
-
     /// Returns the running jobs that rank behind some waiting job, in order.
-    pub(super) fn preemptible(&self) -> &[(K, JobId)] {
+    pub fn preemptible(&self) -> &[(K, JobId)] {
         let first_waiting = self.waiting.values().filter_map(BTreeSet::first).min();
         let is_safe = |running: &(K, JobId)| first_waiting.is_none_or(|first| running < first);
         &self.running[self.running.partition_point(is_safe)..]
     }
 
-    pub(super) fn walk_keys(&self, mut visit: impl FnMut(&(K, JobId)) -> Visit) {
-        let mut lines: Vec<_> = self.waiting.values().map(BTreeSet::iter).collect();
-        let heads = lines
+    /// Visits the waiting jobs in order, by merging the queues of all shapes.
+    pub fn walk_waiting(&self, mut visit: impl FnMut(&(K, JobId)) -> Visit) {
+        let mut queues: Vec<_> = self.waiting.values().map(BTreeSet::iter).collect();
+        let heads = queues
             .iter_mut()
             .enumerate()
-            .filter_map(|(line, jobs)| Some(Reverse((jobs.next()?, line))));
+            .filter_map(|(queue, jobs)| Some(Reverse((jobs.next()?, queue))));
         let mut heads: BinaryHeap<_> = heads.collect();
-        while let Some(Reverse((job, line))) = heads.pop() {
+        while let Some(Reverse((job, queue))) = heads.pop() {
             if visit(job) == Visit::Next {
-                heads.extend(lines[line].next().map(|next| Reverse((next, line))));
+                heads.extend(queues[queue].next().map(|next| Reverse((next, queue))));
             }
         }
     }
 
-    fn forget(&mut self, id: JobId) {
+    pub fn remove_waiting(&mut self, id: JobId) {
         if let Some((shape, key)) = self.places.remove(&id)
-            && let Some(line) = self.waiting.get_mut(&shape)
+            && let Some(queue) = self.waiting.get_mut(&shape)
         {
-            line.remove(&(key, id));
-            if line.is_empty() {
+            queue.remove(&(key, id));
+            if queue.is_empty() {
                 self.waiting.remove(&shape);
             }
         }
