@@ -1,15 +1,14 @@
 //! Joins a cloud adapter plugin to the cloud I/O that it was granted.
 
-use std::{path::PathBuf, sync::Arc, thread};
+use std::{path::PathBuf, sync::Arc};
 
 use anyhow::{Result, anyhow};
 use schedhost_core::{CloudCall, CloudReply, CloudSpec, Fault, PluginRef, access::CloudIo};
 use schedhost_fleet::Variables;
 use schedhost_provision::{Consent, CredentialExposure, Gateway, Grant, HostPlaceholders};
 use schedhost_sandbox::{CallParams, Cloud, CloudTerms, Plugin};
-use tokio::sync::oneshot;
 
-use crate::Plugins;
+use crate::{Plugins, tasks::spawn_thread};
 
 /// Identifies the state folder on whose behalf machines are rented.
 #[derive(Clone, Debug)]
@@ -92,17 +91,13 @@ impl Adapter {
     /// Makes the call on a new instance of the plugin. Dropping the future does not stop the call.
     pub async fn call(&self, call: CloudCall) -> Result<CloudReply, Fault> {
         let inner = self.0.clone();
-        let (sender, receiver) = oneshot::channel();
         let name = &self.0.reference.name;
         // The call gets its own thread, because tokio would wait for one of its own at shutdown.
-        thread::Builder::new()
-            .spawn(move || {
-                sender.send(inner.call(&call)).ok();
-            })
+        let answer = spawn_thread("cloud", move || inner.call(&call))
             .map_err(|error| Fault::Busy(format!("cannot start plugin {name}: {error}")))?;
-        receiver
-            .await
-            .map_err(|_| Fault::Unknown(format!("the call to plugin {name} was aborted")))?
+        answer.await.map_err(|panic| {
+            Fault::Unknown(format!("the call to plugin {name} was aborted: {panic}"))
+        })?
     }
 }
 

@@ -5,13 +5,13 @@ use std::{collections::BTreeMap, sync::Arc};
 use anyhow::{Context, Result};
 use itertools::Itertools;
 use schedhost_core::{
-    Allocation, ExternalJob, ExternalJobEvent, Input, JobSpec, MemberAllocation, MemberId, Plan,
+    Allocation, ExternalJob, ExternalJobEvent, Input, JobSpec, MemberAllocation, Plan,
     PlannedProcess, Role, Timestamp, WHOLE,
 };
 use schedhost_fleet::{Logs, Machine, Peer, ScriptFile, Workspace, check_peers};
 use schedhost_sandbox::{DelegationPlugin, Launcher};
 
-use crate::{Plugins, engine::Services};
+use crate::{Plugins, StateFolder, tasks::run_blocking};
 
 /// The variables that size the thread pools of OpenMP, the BLAS libraries and other common ones.
 const THREAD_VARIABLES: [&str; 8] = [
@@ -111,8 +111,8 @@ pub fn plan_delegated(
     let mut plan = plan(plugins, nodes.clone(), run_id)?;
     let name = handover.name.clone();
     let wrapped = allocation.wrap(plan.clone());
-    let commands =
-        delegator(plugins, &allocation.spec)?.delegate(&nodes, run_id, wrapped, handover)?;
+    let commands = start_delegation_plugin(plugins, &allocation.spec)?
+        .delegate(&nodes, run_id, wrapped, handover)?;
     if !allocation.spec.has_files() {
         plan.processes.truncate(1);
     }
@@ -125,73 +125,105 @@ pub fn plan_delegated(
 }
 
 /// Starts a new instance of a delegated job's last launcher.
-pub(crate) fn delegator(plugins: &Plugins, spec: &JobSpec) -> Result<DelegationPlugin> {
+pub(crate) fn start_delegation_plugin(
+    plugins: &Plugins,
+    spec: &JobSpec,
+) -> Result<DelegationPlugin> {
     let launcher = spec.launchers.last().context("the job has no launcher")?;
     Ok(DelegationPlugin::start(&plugins.load(launcher)?, &launcher.settings)?)
 }
 
-pub(crate) async fn plan_external(
-    services: &Services,
-    member: MemberId,
-    allocation: Allocation,
-    submitted: Timestamp,
-) -> Input {
-    let plugins = services.plugins.clone();
-    let run_id = run_id(services, &allocation, submitted);
-    let planned =
-        tokio::task::spawn_blocking(move || plan_delegated(&plugins, &allocation, &run_id));
-    match async { planned.await? }.await {
-        Ok((plan, external_job)) => {
-            Input::External(member, ExternalJobEvent::Planned(plan, external_job.into()))
-        }
-        Err(error) => Input::Planned(vec![member], Err(format!("{error:#}"))),
-    }
+/// Carries out the core's action to plan.
+#[derive(Clone)]
+pub(crate) struct Planner {
+    state: StateFolder,
+    installation: Arc<str>,
+    plugins: Plugins,
 }
 
-fn run_id(services: &Services, allocation: &Allocation, submitted: Timestamp) -> String {
-    let Allocation { job, attempt, .. } = allocation;
-    let identity = format!("{}/{job}/{}/{attempt}", services.installation, submitted.0);
-    blake3::hash(identity.as_bytes()).to_hex()[..32].to_owned()
-}
+impl Planner {
+    pub fn new(state: StateFolder, installation: Arc<str>, plugins: Plugins) -> Self {
+        Self { state, installation, plugins }
+    }
 
-pub(crate) async fn plan_and_check(
-    services: &Services,
-    allocation: Allocation,
-    submitted: Timestamp,
-    machines: BTreeMap<String, Arc<Machine>>,
-) -> Result<Plan> {
-    let run_id = run_id(services, &allocation, submitted);
-    let plugins = services.plugins.clone();
-    let members = allocation.member_allocations.clone();
-    let token = run_id.clone();
-    let plan = tokio::task::spawn_blocking(move || plan(&plugins, allocation, &run_id)).await??;
-    if !plan.needs_peers || machines.len() < 2 {
-        return Ok(plan);
+    /// Plans the allocation's processes, and returns the input that reports the outcome.
+    pub async fn plan(
+        &self,
+        allocation: Allocation,
+        submitted: Timestamp,
+        machines: BTreeMap<String, Arc<Machine>>,
+    ) -> Input {
+        let members = allocation.member_allocations.iter().map(|it| it.member).collect_vec();
+        let outcome = match members.first() {
+            Some(&member) if allocation.spec.delegation.is_some() => {
+                let planned = self.plan_external(allocation, submitted).await;
+                planned.map(|event| Input::External(member, event))
+            }
+            _ => {
+                let plan = self.plan_and_check(allocation, submitted, machines).await;
+                plan.map(|plan| Input::Planned(members.clone(), Ok(plan)))
+            }
+        };
+        outcome.unwrap_or_else(|error| Input::Planned(members, Err(format!("{error:#}"))))
     }
-    let mut peers = Vec::new();
-    for (name, machine) in machines {
-        if let Some(allocated) =
-            members.iter().find(|allocated| allocated.placement.machine == name)
-            && let Some(address) = allocated.workspace_info.address.clone()
-            && let Some(&port) = allocated.workspace_info.ports.last()
-        {
-            let logs = Logs::at(
-                &services
-                    .state
-                    .job(allocated.member.job)
-                    .member_logs(allocated.member)
-                    .join("peers"),
-            );
-            peers.push(Peer {
-                workspace: Workspace::open(machine, allocated.member, submitted)
-                    .await
-                    .at(&allocated.workspace_info),
-                address,
-                port,
-                logs,
-            });
+
+    async fn plan_external(
+        &self,
+        allocation: Allocation,
+        submitted: Timestamp,
+    ) -> Result<ExternalJobEvent> {
+        let plugins = self.plugins.clone();
+        let run_id = self.run_id(&allocation, submitted);
+        let (plan, external_job) =
+            run_blocking(move || plan_delegated(&plugins, &allocation, &run_id)).await??;
+        Ok(ExternalJobEvent::Planned(plan, external_job.into()))
+    }
+
+    fn run_id(&self, allocation: &Allocation, submitted: Timestamp) -> String {
+        let Allocation { job, attempt, .. } = allocation;
+        let identity = format!("{}/{job}/{}/{attempt}", self.installation, submitted.0);
+        blake3::hash(identity.as_bytes()).to_hex()[..32].to_owned()
+    }
+
+    async fn plan_and_check(
+        &self,
+        allocation: Allocation,
+        submitted: Timestamp,
+        machines: BTreeMap<String, Arc<Machine>>,
+    ) -> Result<Plan> {
+        let run_id = self.run_id(&allocation, submitted);
+        let plugins = self.plugins.clone();
+        let members = allocation.member_allocations.clone();
+        let token = run_id.clone();
+        let plan = run_blocking(move || plan(&plugins, allocation, &run_id)).await??;
+        if !plan.needs_peers || machines.len() < 2 {
+            return Ok(plan);
         }
+        let mut peers = Vec::new();
+        for (name, machine) in machines {
+            if let Some(allocated) =
+                members.iter().find(|allocated| allocated.placement.machine == name)
+                && let Some(address) = allocated.workspace_info.address.clone()
+                && let Some(&port) = allocated.workspace_info.ports.last()
+            {
+                let logs = Logs::at(
+                    &self
+                        .state
+                        .job(allocated.member.job)
+                        .member_logs(allocated.member)
+                        .join("peers"),
+                );
+                peers.push(Peer {
+                    workspace: Workspace::open(machine, allocated.member, submitted)
+                        .await
+                        .at(&allocated.workspace_info),
+                    address,
+                    port,
+                    logs,
+                });
+            }
+        }
+        check_peers(&peers, &token).await?;
+        Ok(plan)
     }
-    check_peers(&peers, &token).await?;
-    Ok(plan)
 }

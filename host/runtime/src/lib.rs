@@ -8,7 +8,11 @@
 mod client;
 mod cloud;
 mod daemon;
+mod daemon_mode;
+mod debug_log;
+mod endings;
 mod engine;
+mod job_watcher;
 mod label_prefix;
 mod launch;
 mod log_metrics;
@@ -18,8 +22,10 @@ mod plugins;
 mod price_quote;
 pub mod protocol;
 mod query;
+mod reports;
 mod server;
 mod state;
+mod tasks;
 mod user_folders;
 mod wire;
 
@@ -27,8 +33,13 @@ use std::time::SystemTime;
 
 pub use client::{Client, Closed, Updates};
 pub use cloud::{Adapter, RenterIdentity};
-pub use daemon::{Daemon, DaemonMode, ShutdownOutcome, is_disk_full};
-pub use engine::current_environment;
+pub use daemon::{Daemon, ShutdownOutcome, is_disk_full};
+pub use daemon_mode::DaemonMode;
+pub use engine::{
+    Cloud, Commits, EngineError, EngineHandle, Policy, QuoteInputs, RunningEngine,
+    current_environment,
+};
+pub use job_watcher::JobWatcher;
 pub use label_prefix::LabelPrefix;
 pub use launch::{plan, plan_delegated};
 pub use log_metrics::{Curves, curves};

@@ -42,8 +42,7 @@ impl Models {
             Compression::Bf16 => Codec::Bf16,
             Compression::Int8 => Codec::Int8,
         });
-        let ending = job.open_attempt().and_then(|attempt| attempt.ending.as_ref());
-        let has_failed = ending.is_some_and(|ending| ending.state == State::Failed);
+        let has_failed = crate::endings::open_attempt_outcome(job) == Some(State::Failed);
         Self {
             folder,
             codec,

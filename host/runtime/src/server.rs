@@ -9,8 +9,7 @@ use std::{
 };
 
 use anyhow::{Result, anyhow};
-use futures::future::join_all;
-use schedhost_core::{JobId, Signal, Submission};
+use schedhost_store::Store;
 use serde::Serialize;
 use tokio::{
     net::UnixListener,
@@ -21,19 +20,16 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
-    DaemonMode, Records,
-    engine::{Engine, Services},
+    DaemonMode, JobWatcher, Records,
+    engine::{EngineError, EngineHandle, QuoteInputs},
+    price_quote::Quoter,
     protocol::{Hello, JobStatus, Reply, Request, Selection, VERSION},
     wire::Wire,
 };
 
-/// How long a request waits for machines to reconnect, or to report on their devices.
-const MACHINE_CHECK_TIMEOUT: Duration = Duration::from_secs(3);
-
-const SIGNAL_TIMEOUT: Duration = Duration::from_secs(30);
-
 pub(crate) struct Server {
-    services: Arc<Services>,
+    engine: EngineHandle,
+    store: Store,
     daemon_mode: DaemonMode,
     pub clients: watch::Sender<usize>,
     connections: TaskTracker,
@@ -46,12 +42,14 @@ pub(crate) struct Server {
 
 impl Server {
     pub fn new(
-        services: Arc<Services>,
+        engine: EngineHandle,
+        store: Store,
         daemon_mode: DaemonMode,
         shutdown: CancellationToken,
     ) -> Arc<Self> {
         Arc::new(Self {
-            services,
+            engine,
+            store,
             daemon_mode,
             shutdown,
             clients: watch::Sender::new(0),
@@ -89,6 +87,7 @@ impl Server {
         self.connections.close();
         timeout(grace, self.connections.wait()).await.ok();
         self.disconnect.cancel();
+        self.connections.wait().await;
     }
 
     pub fn was_stopped_by_client(&self) -> bool {
@@ -105,187 +104,108 @@ impl Server {
                 Ok(())
             }
             Request::Configure(configuration) => {
-                self.call(wire, |engine| engine.configure(*configuration)).await
+                reply(wire, self.engine.configure(*configuration).await).await
             }
             Request::Remember(credentials) => {
-                self.call_infallible(wire, |engine| engine.add_credentials(credentials)).await
+                reply(wire, self.engine.add_credentials(credentials).await).await
             }
             Request::Submit(submissions, environment) => {
-                self.check_devices(&submissions).await;
-                self.call(wire, move |engine| engine.submit(submissions, &environment)).await
+                reply(wire, self.engine.submit(submissions, environment).await).await
             }
             Request::Resume(ids, credentials) => {
-                self.call(wire, |engine| engine.resume(ids, credentials)).await
+                reply(wire, self.engine.resume(ids, credentials).await).await
             }
             Request::Signal(ids, signal, why) => {
-                reply(wire, self.signal(ids, signal, why).await).await
+                reply(wire, self.engine.signal(ids, signal, why).await).await
             }
-            Request::Machines(wake) => {
-                self.call_infallible(wire, move |engine| engine.machines(wake)).await
-            }
+            Request::Machines(true) => reply(wire, self.engine.connect_machines().await).await,
+            Request::Machines(false) => reply(wire, self.engine.machines().await).await,
             Request::Jobs(selection) => reply(wire, self.jobs(selection).await).await,
             Request::History(id) => {
-                reply(wire, Some(self.read(move |records| records.history(id)).await)).await
+                reply(wire, self.read(move |records| records.history(id)).await).await
             }
             Request::Watch(ids) => {
-                let mut updates = match self.services.call(|engine| engine.watch(ids)).await {
-                    Some(Ok(updates)) => updates,
-                    other => return reply(wire, other.map(|outcome| outcome.map(drop))).await,
-                };
-                reply(wire, Some(Ok(()))).await?;
+                let mut watcher = JobWatcher::new(self.store.clone(), self.engine.commits(), ids);
+                reply(wire, Ok(())).await?;
                 loop {
-                    let update = tokio::select! {
-                        update = updates.recv() => update,
+                    let updates = tokio::select! {
+                        updates = watcher.next_updates() => updates?,
                         _ = wire.receive::<()>() => None,
                     };
-                    let Some(update) = update else { return Ok(()) };
-                    wire.send(&update).await?;
+                    let Some(updates) = updates else { return Ok(()) };
+                    for update in updates {
+                        wire.send(&update).await?;
+                    }
                 }
             }
             Request::Quote(specs) => {
-                let wanted = specs.clone();
-                let quote = match self.services.call(move |engine| engine.quoter(&wanted)).await {
-                    Some(Ok(quoter)) => Some(quoter.quote(specs, &self.services.plugins).await),
-                    other => other.and_then(Result::err).map(Err),
+                let quote = async {
+                    let QuoteInputs { clouds, policy, accounts } =
+                        self.engine.quote_inputs(&specs).await?;
+                    let quoter = Quoter { clouds, policy, accounts };
+                    Ok(quoter.quote(specs, self.engine.plugins()).await?)
                 };
-                reply(wire, quote).await
+                reply(wire, quote.await).await
             }
-            Request::Accounts => self.call_infallible(wire, |engine| engine.accounts()).await,
-            Request::Down(project) => {
-                self.call(wire, move |engine| engine.down(project.as_deref())).await
-            }
-            Request::Swap(policy) => {
-                // The plugin is loaded here, because compiling it would block the engine.
-                let plugins = self.services.plugins.clone();
-                let wanted = policy.clone();
-                match spawn_blocking(move || plugins.load(&wanted)).await? {
-                    Ok(code) => {
-                        self.call(wire, move |engine| engine.swap(code.kind(), policy)).await
-                    }
-                    Err(error) => reply::<()>(wire, Some(Err(error))).await,
-                }
-            }
+            Request::Accounts => reply(wire, self.engine.accounts().await).await,
+            Request::Down(project) => reply(wire, self.engine.down(project).await).await,
+            Request::Swap(policy) => reply(wire, self.engine.swap_policy(policy).await).await,
             Request::Stop => {
-                self.call_and_shut_down(wire, |engine| {
-                    engine.halt("the scheduler was stopped".into())
-                })
-                .await
+                let answer = self.engine.halt("the scheduler was stopped".into()).await;
+                self.reply_and_shut_down(wire, answer).await
             }
             Request::Yield if self.daemon_mode == DaemonMode::Serving => {
                 let refusal = anyhow!(
                     "process {} is serving already; `schedhost stop` ends it",
                     std::process::id()
                 );
-                reply::<()>(wire, Some(Err(refusal))).await
+                reply::<()>(wire, Err(refusal.into())).await
             }
             Request::Yield => {
-                self.call_and_shut_down(wire, |engine| engine.session_credentials()).await
+                self.reply_and_shut_down(wire, self.engine.session_credentials().await).await
             }
         }
     }
 
-    async fn call<T: Serialize + Sync + Send + 'static>(
+    async fn reply_and_shut_down<T: Serialize + Sync>(
         &self,
         wire: &mut Wire,
-        call: impl FnOnce(&mut Engine) -> Result<T> + Send + 'static,
+        answer: Result<T, EngineError>,
     ) -> Result<()> {
-        reply(wire, self.services.call(call).await).await
-    }
-
-    async fn call_infallible<T: Serialize + Sync + Send + 'static>(
-        &self,
-        wire: &mut Wire,
-        call: impl FnOnce(&mut Engine) -> T + Send + 'static,
-    ) -> Result<()> {
-        self.call(wire, |engine| Ok(call(engine))).await
-    }
-
-    async fn call_and_shut_down<T: Serialize + Sync + Send + 'static>(
-        &self,
-        wire: &mut Wire,
-        last_call: impl FnOnce(&mut Engine) -> T + Send + 'static,
-    ) -> Result<()> {
-        let answer = self.services.call(last_call).await;
-        self.stopped_by_client.fetch_or(answer.is_some(), Ordering::SeqCst);
+        self.stopped_by_client.fetch_or(answer.is_ok(), Ordering::SeqCst);
         self.shutdown.cancel();
-        reply(wire, answer.map(Ok)).await
+        reply(wire, answer).await
     }
 
     /// Reads the records away from the engine's thread, which a long listing would block.
     async fn read<T: Send + 'static>(
         &self,
         read: impl FnOnce(Records) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let records = Records(self.services.store.clone());
-        spawn_blocking(|| read(records)).await?
+    ) -> Result<T, EngineError> {
+        let records = Records(self.store.clone());
+        Ok(spawn_blocking(|| read(records)).await.map_err(anyhow::Error::from)??)
     }
 
-    async fn jobs(&self, selection: Selection) -> Option<Result<Vec<JobStatus>>> {
-        let mut statuses = match self.read(move |records| records.statuses(&selection)).await {
-            Ok(statuses) => statuses,
-            Err(error) => return Some(Err(error)),
-        };
-        let explain = |engine: &mut Engine| {
-            for status in &mut statuses {
-                status.waiting = engine.why_waiting(status.job.id);
-            }
-            Ok(statuses)
-        };
-        self.services.call(explain).await
-    }
-
-    /// Signals jobs. A cancellation is stored, so it is sure to be carried out. Any other signal is
-    /// not stored, so this waits until the signal has been delivered.
-    async fn signal(&self, ids: Vec<JobId>, signal: Signal, why: String) -> Option<Result<()>> {
-        self.reconnect(ids.clone()).await;
-        self.services.call(move |engine| engine.signal(&ids, signal, &why)).await?;
-        if signal.cancels() {
-            return Some(Ok(()));
+    async fn jobs(&self, selection: Selection) -> Result<Vec<JobStatus>, EngineError> {
+        let mut statuses = self.read(move |records| records.statuses(&selection)).await?;
+        let ids = statuses.iter().map(|status| status.job.id).collect();
+        let reasons = self.engine.why_waiting(ids).await?;
+        for (status, reason) in statuses.iter_mut().zip(reasons) {
+            status.waiting = reason;
         }
-        let delivered = timeout(SIGNAL_TIMEOUT, self.services.signals.wait()).await;
-        Some(
-            delivered
-                .map_err(|_| anyhow!("{signal} has not arrived, as a machine is out of reach")),
-        )
-    }
-
-    /// Tries once more to reach these jobs' machines, because a cancellation does not wait for a
-    /// machine that is down.
-    async fn reconnect(&self, ids: Vec<JobId>) {
-        let machines = self
-            .services
-            .call(move |engine| engine.unreachable_machines(&ids))
-            .await
-            .unwrap_or_default();
-        timeout(
-            MACHINE_CHECK_TIMEOUT,
-            join_all(machines.iter().map(|machine| machine.reconnect())),
-        )
-        .await
-        .ok();
-    }
-
-    async fn check_devices(&self, submissions: &[Submission]) {
-        if submissions.iter().flat_map(|submission| &submission.specs).any(|spec| spec.wants_gpus())
-        {
-            let machines =
-                self.services.call(|engine| engine.connected_machines()).await.unwrap_or_default();
-            timeout(
-                MACHINE_CHECK_TIMEOUT,
-                join_all(machines.iter().map(|machine| machine.check_devices())),
-            )
-            .await
-            .ok();
-        }
+        Ok(statuses)
     }
 }
 
-/// Sends the outcome of a request to the client. `None` means that the engine has exited.
-async fn reply<T: Serialize + Sync>(wire: &mut Wire, outcome: Option<Result<T>>) -> Result<()> {
+/// Sends the outcome of a request to the client.
+async fn reply<T: Serialize + Sync>(
+    wire: &mut Wire,
+    outcome: Result<T, EngineError>,
+) -> Result<()> {
     wire.send(&match outcome {
-        Some(Ok(value)) => Reply::Done(value),
-        Some(Err(error)) => Reply::Refused(format!("{error:#}")),
-        None => Reply::Leaving,
+        Ok(value) => Reply::Done(value),
+        Err(EngineError::Stopped) => Reply::Leaving,
+        Err(error) => Reply::Refused(error.to_string()),
     })
     .await
 }

@@ -1,5 +1,6 @@
 //! The layout of a state folder.
 
+mod job_folder;
 pub(crate) mod location;
 pub(crate) mod privacy;
 mod recovery;
@@ -16,17 +17,14 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+pub use job_folder::JobFolder;
+use privacy::DEFAULT_NAME;
+use recovery::BackupFolder;
 pub use recovery::{Orphan, orphans};
-use schedhost_core::{Job, JobId, MemberId, Rental};
-use schedhost_fleet::Logs;
+use schedhost_core::{JobId, Rental};
 use schedhost_snapshot::BlobStore;
 use schedhost_ssh::Rented;
 use schedhost_store::{Store, settings::INSTALLATION};
-
-use crate::models::Models;
-
-/// The name of a project's own state folder.
-const DEFAULT_NAME: &str = ".schedhost";
 
 #[derive(Clone, Debug)]
 pub struct StateFolder {
@@ -73,7 +71,7 @@ impl StateFolder {
     /// one that was removed and can be restored.
     pub fn is_in_use(&self) -> bool {
         !self.path.join("lock").metadata().is_err_and(|error| is_absent(&error))
-            || self.has_backup()
+            || self.backup().is_some_and(|backup| backup.has_records())
     }
 
     /// Returns this folder as the scheduler that holds `lock` must use it.
@@ -151,11 +149,49 @@ impl StateFolder {
                 self.path.display()
             );
         }
-        self.record_location(&store)?;
-        if let Some(file) = self.backup_file() {
-            store.keep_backup(file);
+        if let Some(former) = location::record(&store, &self.path)?.map(Self::new)
+            && !former.database().exists()
+            && let Some(backup) = former.backup()
+        {
+            // The folder was moved, so a new one at its old path must not take over its jobs.
+            backup.remove();
+        }
+        if let Some(backup) = self.backup() {
+            store.keep_backup(backup.records_file());
         }
         Ok(store)
+    }
+
+    pub(crate) fn backup(&self) -> Option<BackupFolder> {
+        BackupFolder::of(&self.path)
+    }
+
+    /// Copies the rentals' SSH key, their pinned host keys and these plugin files to the backup.
+    pub(crate) fn back_up_files<'a>(&self, plugin_blobs: impl Iterator<Item = &'a str>) {
+        let Some(backup) = self.backup().filter(|_| !self.is_gone()) else { return };
+        let read_blob = |blob: &str| Ok(self.open_blob_store()?.get(blob)?);
+        if let Err(error) = backup.save_files(&self.rentals(), plugin_blobs, read_blob) {
+            tracing::debug!("cannot back up the files of {}: {error:#}", self.path.display());
+        }
+    }
+
+    /// Fills a new database from the backup, if there is one.
+    fn restore(&self, store: &Store) -> Result<()> {
+        let Some(folder) = self.backup().filter(BackupFolder::has_records) else { return Ok(()) };
+        let Some(mut backup) = folder.restore(&self.rentals(), &self.open_blob_store()?)? else {
+            return Ok(());
+        };
+        let jobs = backup.jobs.values().filter(|job| !job.is_finalized()).count();
+        let rentals = backup.rented();
+        backup.last_job_id = backup.last_job_id.max(self.last_job_id_outside(store)?);
+        store.restore(&backup)?;
+        tracing::warn!(
+            "the records in {} were removed, and those of unfinished work have been restored \
+             (jobs: {jobs}, rented machines: {rentals}); `schedhost ps` lists the jobs, and \
+             `wait`, `kill` and `down` work as before",
+            self.path.display()
+        );
+        Ok(())
     }
 
     /// Returns the highest job id that the job folders and the archive may have. A database that
@@ -254,72 +290,4 @@ fn file_id(metadata: &Metadata) -> FileId {
 fn is_absent(error: &io::Error) -> bool {
     use io::ErrorKind::{NotADirectory, NotFound, StaleNetworkFileHandle};
     matches!(error.kind(), NotFound | NotADirectory | StaleNetworkFileHandle)
-}
-
-/// The host's folder for one job's downloaded logs, outputs, checkpoints and models.
-#[derive(Clone, Debug)]
-pub struct JobFolder(PathBuf);
-
-impl JobFolder {
-    pub fn member_logs(&self, member: MemberId) -> PathBuf {
-        self.0.join("logs").join(member.index.to_string())
-    }
-
-    pub fn logs(&self, member: MemberId, process: usize) -> Logs {
-        Logs::at(&self.member_logs(member).join(process.to_string()))
-    }
-
-    /// Returns the logs of a member's set-up commands, oldest first.
-    pub fn setup_logs(&self, member: MemberId) -> Vec<Logs> {
-        let entries = fs::read_dir(self.member_logs(member)).into_iter().flatten().flatten();
-        let mut files: Vec<_> =
-            entries.filter(|e| e.file_name().as_encoded_bytes().starts_with(b"setup-")).collect();
-        files.sort_by_cached_key(|file| {
-            file.metadata().and_then(|metadata| metadata.modified()).ok()
-        });
-        let stems = files.iter().map(|file| file.path().with_extension(""));
-        itertools::Itertools::unique(stems).map(|stem| Logs::at(&stem)).collect()
-    }
-
-    /// Returns an attempt's output folder. Each attempt has its own, so a retry overwrites nothing.
-    pub fn outputs(&self, attempt: usize) -> PathBuf {
-        self.0.join(if attempt > 1 { format!("outputs-{attempt}") } else { "outputs".into() })
-    }
-
-    pub(crate) fn checkpoints(&self) -> PathBuf {
-        self.0.join("checkpoints")
-    }
-
-    /// Returns the path of a slot's latest checkpoint, which is a folder or a file. The path stays
-    /// the same from one checkpoint to the next.
-    pub fn checkpoint(&self, slot: u32) -> Option<PathBuf> {
-        Some(fs::read_dir(self.checkpoints().join(slot.to_string())).ok()?.next()?.ok()?.path())
-    }
-
-    /// Returns the checkpoint of the lowest slot that has one.
-    pub fn first_checkpoint(&self, job: &Job) -> Option<PathBuf> {
-        job.spec.checkpoint.as_ref()?;
-        (0..job.spec.slot_count()).find_map(|slot| self.checkpoint(slot))
-    }
-
-    /// Returns the folder where a member's outputs wait to be merged with the other members'.
-    pub(crate) fn incoming(&self, member: MemberId) -> PathBuf {
-        self.0.join(format!("incoming-{}", member.index))
-    }
-
-    pub(crate) fn saved_model(&self) -> PathBuf {
-        self.0.join("model.safetensors")
-    }
-
-    pub(crate) fn models(&self, job: &Job) -> Models {
-        Models::new(self.0.join("rounds"), job)
-    }
-
-    /// Returns the saved model of a job that has ended, or the last round's model of a running job.
-    pub fn model(&self, job: &Job) -> Option<PathBuf> {
-        (job.training.committed > 0).then(|| match job.ending {
-            Some(_) => self.saved_model(),
-            None => self.models(job).after(job.training.committed).weights,
-        })
-    }
 }

@@ -1,174 +1,170 @@
-//! Starts a task for each of the core's actions.
+//! Starts a task for each of the core's actions, and keeps those tasks informed of their jobs.
 
-use std::{collections::BTreeMap, fs, sync::Arc};
+use std::{collections::HashMap, sync::Arc};
 
-use schedhost_core::{Action, Allocation, Effects, Input, Job, Level, MemberId, State, Timestamp};
-use tokio::sync::mpsc;
-use tokio_util::task::AbortOnDropHandle;
+use schedhost_core::{Action, Allocation, Input, Job, JobId, MemberId, State, Timestamp};
+use tokio::sync::{mpsc, watch};
 
-use super::{Engine, gather::gather};
+use super::{controller::Controller, job_files::JobFiles, member_tasks::MemberTasks};
 use crate::{
-    launch::{plan_and_check, plan_external},
-    member::{MemberRunner, RoundRequest},
+    debug_log,
+    launch::Planner,
+    member::{MemberRecord, MemberRunner, RoundRequest, RunnerFactory},
+    reports::ReportSender,
+    tasks::{DaemonTasks, Panic, TaskGroup},
 };
 
-/// The task that is working for a member. A member has one task at a time.
-pub(super) struct MemberTask {
-    task: AbortOnDropHandle<()>,
-    round_requests: Option<mpsc::UnboundedSender<RoundRequest>>,
+pub(super) struct ActionDispatcher {
+    runners: RunnerFactory,
+    planner: Planner,
+    job_files: JobFiles,
+    member_tasks: MemberTasks,
+    clean_up_tasks: TaskGroup,
+    signal_tasks: TaskGroup,
+    reports: ReportSender,
+    /// The latest stored records of the unfinalized jobs, which their members' tasks watch.
+    records: HashMap<JobId, watch::Sender<Arc<Job>>>,
 }
 
-impl Engine {
-    pub(super) fn act(&mut self, effects: Effects) {
-        effects
-            .rentals
-            .iter()
-            .for_each(|rental| self.machine_registry.sync_rental(rental, self.clouds.specs()));
-        effects.requests.into_iter().for_each(|request| self.clouds.call(request));
-        // A finalized job has left the scheduler by now, but its last actions still need its
-        // record.
-        let mut jobs: BTreeMap<_, _> =
-            effects.jobs.into_iter().map(|job| (job.id, Arc::new(job))).collect();
-        for job in jobs.values().filter(|job| job.ending.is_some()) {
-            self.secrets.forget(job.id);
-            if job.state() == State::Succeeded && job.spec.local_sgd.is_some() {
-                fs::remove_dir_all(self.services.state.job(job.id).models(job).folder).ok();
-            }
+impl ActionDispatcher {
+    pub fn new(
+        runners: RunnerFactory,
+        planner: Planner,
+        job_files: JobFiles,
+        tasks: &DaemonTasks,
+        reports: ReportSender,
+    ) -> Self {
+        Self {
+            runners,
+            planner,
+            job_files,
+            member_tasks: MemberTasks::new(tasks.repeatable.clone()),
+            clean_up_tasks: tasks.clean_up.clone(),
+            signal_tasks: tasks.signals.clone(),
+            reports,
+            records: HashMap::new(),
         }
-        for action in effects.actions {
-            let id = action.job();
-            if let (None, Some(job)) = (jobs.get(&id), self.scheduler.job(id)) {
-                jobs.insert(id, Arc::new(job.clone()));
+    }
+
+    /// Passes on the job records that have just been stored, and starts the actions.
+    pub fn dispatch(&mut self, jobs: Vec<Job>, actions: Vec<Action>, controller: &mut Controller) {
+        let mut finalized = Vec::new();
+        for job in jobs {
+            if job.state() == State::Succeeded && job.spec.local_sgd.is_some() {
+                self.job_files.delete_round_models(&job);
             }
-            let started = jobs.get(&id).and_then(|job| self.start(action, job.clone()));
+            if job.is_finalized() {
+                finalized.push(job.id);
+            }
+            self.publish(job);
+        }
+        for action in actions {
+            debug_log::action(&action);
+            let id = action.job();
+            let started =
+                self.job(id, controller).and_then(|job| self.start(action, job, controller));
             if started.is_none() {
                 tracing::debug!(job = id.0, "an action's target no longer exists");
             }
         }
+        // A finalized job has left the scheduler by now, but its last actions needed its record.
+        for id in finalized {
+            self.records.remove(&id);
+        }
     }
 
-    fn start(&mut self, action: Action, job: Arc<Job>) -> Option<()> {
-        let services = self.services.clone();
-        let folder = self.services.state.job(job.id);
+    fn publish(&mut self, job: Job) {
+        let job = Arc::new(job);
+        let sender = self.records.entry(job.id).or_insert_with(|| watch::Sender::new(job.clone()));
+        sender.send_replace(job);
+    }
+
+    /// Returns a job's latest record. That of a restored job is first taken from the scheduler.
+    fn job(&mut self, id: JobId, controller: &Controller) -> Option<Arc<Job>> {
+        if !self.records.contains_key(&id) {
+            self.publish(controller.job(id)?.clone());
+        }
+        Some(self.records.get(&id)?.borrow().clone())
+    }
+
+    fn start(&mut self, action: Action, job: Arc<Job>, controller: &mut Controller) -> Option<()> {
         match action {
             Action::Prepare(id) => {
-                let runner = self.runner(id, job)?;
-                self.replace_task(id, None, runner.prepare());
+                let runner = self.runner(id, controller)?;
+                self.member_tasks.replace(id, runner.fault_on_panic(), runner.prepare());
             }
+            Action::Plan(allocation) => self.plan(allocation, job.submitted, controller)?,
             Action::Start(id) => {
-                let runner = self.runner(id, job)?;
-                let (round_requests, inbox) = mpsc::unbounded_channel();
-                self.replace_task(id, Some(round_requests), runner.run(inbox));
+                let runner = self.runner(id, controller)?;
+                let (sender, round_requests) = mpsc::unbounded_channel();
+                self.member_tasks.replace(id, runner.fault_on_panic(), runner.run(round_requests));
+                self.member_tasks.route_round_requests(id, sender);
             }
             Action::Stop(id, signal) => {
-                let runner = self.runner(id, job)?;
-                self.replace_task(id, None, runner.stop(signal));
+                let runner = self.runner(id, controller)?;
+                self.member_tasks.replace(id, runner.release_on_panic(), runner.stop(signal));
             }
-            Action::Signal(id, signal) => services.spawn_background(
-                services.signals.track_future(self.runner(id, job)?.notify(signal)),
-            ),
+            Action::Signal(id, signal) => {
+                let runner = self.runner(id, controller)?;
+                let on_panic = runner.warn_on_panic();
+                let _span = debug_log::member_span(id).entered();
+                self.signal_tasks.spawn(runner.signal(signal), on_panic);
+            }
             Action::Discard(id) => {
-                self.members.remove(&id);
-                services.spawn_background(self.runner(id, job)?.discard());
+                self.member_tasks.cancel(id);
+                let runner = self.runner(id, controller)?;
+                let _span = debug_log::member_span(id).entered();
+                self.clean_up_tasks.spawn(runner.discard(), Panic::log);
             }
             Action::WorkerCommand(id, command) => {
                 let request = RoundRequest {
                     command,
-                    models: folder.models(&job),
+                    models: self.job_files.models(&job),
                     committed: job.training.committed,
                     is_counted: job.training.counted.contains(&id.index),
                 };
-                self.members.get(&id)?.round_requests.as_ref()?.send(request).ok()?;
+                self.member_tasks.send_round_request(id, request)?;
             }
-            Action::Plan(allocation) => self.plan(allocation, job.submitted),
             Action::Average { round, results, steps, .. } => {
-                self.average(&job, round, results, steps)
+                self.job_files.average(&job, round, results, steps);
             }
-            Action::DropModel { round, .. } => folder.models(&job).remove(round),
-            Action::Gather(id) => {
-                self.services.file_work.spawn_blocking(move || {
-                    let warn = |text| services.note(id, Level::Warning, text);
-                    let outcome = gather(&job, &folder, warn).map_err(|error| format!("{error:#}"));
-                    services.input(Input::Gathered(id, outcome));
-                });
-            }
+            Action::DropModel { round, .. } => self.job_files.delete_model(&job, round),
+            Action::Gather(_) => self.job_files.gather(job),
         }
         Some(())
     }
 
-    fn runner(&mut self, id: MemberId, job: Arc<Job>) -> Option<MemberRunner> {
-        let member = job.members.get(id.index)?.clone();
-        let machine = self.machine_registry.connect(&member.placement.machine)?;
-        Some(MemberRunner {
-            services: self.services.clone(),
-            secrets: self.secrets.secrets(id.job),
-            environment: self.secrets.environment(id.job),
-            machine,
-            job,
-            member,
-        })
+    fn runner(&self, id: MemberId, controller: &mut Controller) -> Option<MemberRunner> {
+        let record = MemberRecord::new(id, self.records.get(&id.job)?.subscribe())?;
+        let machine = controller.connect(record.machine_name())?;
+        let secrets = controller.secrets().of(record.job());
+        let environment = controller.secrets().environment(id.job);
+        Some(self.runners.runner(record, machine, secrets, environment))
     }
 
-    /// Cancels a member's task, and starts `work` once that task has completely ended.
-    fn replace_task(
+    fn plan(
         &mut self,
-        id: MemberId,
-        round_requests: Option<mpsc::UnboundedSender<RoundRequest>>,
-        work: impl Future<Output = ()> + Send + 'static,
-    ) {
-        let previous = self.members.remove(&id).map(|previous| previous.task);
-        let task = tokio::spawn(async move {
-            if let Some(previous) = previous {
-                previous.abort();
-                previous.await.ok();
-            }
-            work.await;
-        });
-        self.members.insert(id, MemberTask { task: AbortOnDropHandle::new(task), round_requests });
-    }
-
-    fn plan(&mut self, allocation: Allocation, submitted: Timestamp) {
-        let members: Vec<_> =
-            allocation.member_allocations.iter().map(|allocated| allocated.member).collect();
-        let names =
-            allocation.member_allocations.iter().map(|allocated| &allocated.placement.machine);
-        let machines = names
-            .filter_map(|name| Some((name.clone(), self.machine_registry.connect(name)?)))
+        allocation: Allocation,
+        submitted: Timestamp,
+        controller: &mut Controller,
+    ) -> Option<()> {
+        let allocated = &allocation.member_allocations;
+        let members: Vec<_> = allocated.iter().map(|allocated| allocated.member).collect();
+        let first = *members.first()?;
+        let machines = allocated
+            .iter()
+            .map(|allocated| &allocated.placement.machine)
+            .filter_map(|name| Some((name.clone(), controller.connect(name)?)))
             .collect();
-        let services = self.services.clone();
-        let Some(&first) = members.first() else { return };
+        let reports = self.reports.clone();
+        let on_panic =
+            move |panic: Panic| reports.input(Input::Planned(members, Err(panic.to_string())));
+        let reports = self.reports.clone();
+        let planner = self.planner.clone();
+        let work =
+            async move { reports.input(planner.plan(allocation, submitted, machines).await) };
         // Planning runs as the first member's task, so that stopping the gang cancels it.
-        self.replace_task(first, None, async move {
-            if allocation.spec.delegation.is_some() {
-                return services
-                    .input(plan_external(&services, first, allocation, submitted).await);
-            }
-            let plan = plan_and_check(&services, allocation, submitted, machines).await;
-            services.input(Input::Planned(members, plan.map_err(|error| format!("{error:#}"))));
-        });
-    }
-
-    fn average(
-        &self,
-        job: &Job,
-        round: u32,
-        results: Vec<(MemberId, u64)>,
-        steps: BTreeMap<MemberId, u64>,
-    ) {
-        let services = self.services.clone();
-        let id = job.id;
-        let models = services.state.job(id).models(job);
-        self.services.file_work.spawn_blocking(move || {
-            let averaged =
-                models.average(round, &results, &steps).map_err(|error| format!("{error:#}"));
-            for warning in averaged.iter().flat_map(|averaged| &averaged.warnings) {
-                services.note(id, Level::Warning, warning.clone());
-            }
-            services.input(Input::Averaged {
-                job: id,
-                round,
-                left_out: averaged.map(|averaged| averaged.left_out),
-            });
-        });
+        self.member_tasks.replace(first, on_panic, work);
+        Some(())
     }
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use itertools::Itertools;
 use schedhost_core::{Job, State};
 
-use crate::JobFolder;
+use crate::{JobFolder, endings};
 
 /// Saves the job's model, merges its members' outputs, and warns of outputs that are missing. It is
 /// safe to repeat.
@@ -24,8 +24,7 @@ pub(super) fn gather(job: &Job, folder: &JobFolder, warn: impl Fn(String)) -> Re
         let clashes = outputs.join(format!("worker-{}", member.slot()));
         schedhost_snapshot::merge(&folder.incoming(member.id), &outputs, &clashes)?;
     }
-    let ending = job.open_attempt().and_then(|attempt| attempt.ending.as_ref());
-    if ending.is_some_and(|ending| ending.state == State::Succeeded) {
+    if endings::open_attempt_outcome(job) == Some(State::Succeeded) {
         let literal =
             job.spec.outputs.iter().filter(|path| !path.to_string_lossy().contains(['*', '?']));
         let is_missing = |path: &&PathBuf| match fs::read_dir(outputs.join(path)) {

@@ -3,11 +3,15 @@
 use std::path::{Path, PathBuf};
 
 use itertools::Itertools;
-use schedhost_core::{Event, EventKind, Job, JobId, Level, State};
-use schedhost_snapshot::Excluded;
+use schedhost_core::{Job, State};
+use schedhost_snapshot::{BlobStore, Excluded};
+use schedhost_store::Store;
 
-use super::Services;
-use crate::now;
+use crate::{
+    StateFolder, endings,
+    reports::{Report, ReportSender},
+    tasks::{Panic, TaskGroup},
+};
 
 const MAX_HINTS: usize = 3;
 /// Only the end of a log says why its process failed.
@@ -31,31 +35,69 @@ const ERROR_PHRASES: [&str; 14] = [
     "unable",
 ];
 
-/// Returns notes for those of `jobs` that have failed since they were last stored.
-pub(super) fn for_new_failures(services: &Services, jobs: &[Job]) -> Vec<(JobId, Event)> {
-    let was_unended = |job: &Job| {
-        services
-            .store
-            .job(job.id)
-            .is_ok_and(|stored| stored.is_some_and(|stored| stored.ending.is_none()))
-    };
-    let mut notes = Vec::new();
-    for job in jobs.iter().filter(|job| job.state() == State::Failed && was_unended(job)) {
-        for hint in hints(services, job) {
-            notes.push((job.id, Event { at: now(), what: EventKind::Note(Level::Warning, hint) }));
-        }
-    }
-    notes
+pub(super) struct HintFinder {
+    store: Store,
+    state: StateFolder,
+    blob_store: BlobStore,
+    tasks: TaskGroup,
+    reports: ReportSender,
 }
 
-fn hints(services: &Services, job: &Job) -> Vec<String> {
-    let mut excluded = services.blob_store.excluded(&job.spec.snapshot);
+impl HintFinder {
+    pub fn new(
+        store: Store,
+        state: StateFolder,
+        blob_store: BlobStore,
+        tasks: TaskGroup,
+        reports: ReportSender,
+    ) -> Self {
+        Self { store, state, blob_store, tasks, reports }
+    }
+
+    /// Returns those of `jobs` that have failed since they were last stored.
+    pub fn new_failures(&self, jobs: &[Job]) -> Vec<Job> {
+        let was_unended = |job: &Job| {
+            let stored = self.store.job(job.id).ok().flatten();
+            stored.is_some_and(|stored| stored.ending.is_none())
+        };
+        jobs.iter()
+            .filter(|job| job.state() == State::Failed && was_unended(job))
+            .cloned()
+            .collect()
+    }
+
+    /// Searches the jobs' logs in the background, and reports the hints as warnings.
+    pub fn start_search(&self, jobs: Vec<Job>) {
+        if jobs.is_empty() {
+            return;
+        }
+        let ids = jobs.iter().map(|job| job.id).collect();
+        let state = self.state.clone();
+        let blob_store = self.blob_store.clone();
+        let reports = self.reports.clone();
+        let search = move || {
+            for job in jobs {
+                for hint in hints(&state, &blob_store, &job) {
+                    reports.warn(job.id, hint);
+                }
+            }
+        };
+        let reports = self.reports.clone();
+        self.tasks.spawn_blocking(search, move |outcome| {
+            Panic::log_if_any(outcome);
+            reports.send(Report::HintsSent(ids));
+        });
+    }
+}
+
+fn hints(state: &StateFolder, blob_store: &BlobStore, job: &Job) -> Vec<String> {
+    let mut excluded = blob_store.excluded(&job.spec.snapshot);
     // The job's own data sets are left out of the snapshot, but the job does have them.
     excluded.retain(|exclusion| !job.spec.data.keys().any(|link| exclusion.path.starts_with(link)));
     if excluded.is_empty() {
         return Vec::new();
     }
-    let texts = failure_texts(services, job);
+    let texts = failure_texts(state, job);
     let mentioned = texts.iter().flat_map(|text| mentioned_paths(text)).unique();
     let missing = mentioned.filter_map(|path| find_excluded(&path, &excluded, &job.spec.project));
     let hint = |(path, exclusion): (PathBuf, &Excluded)| {
@@ -77,8 +119,8 @@ fn hints(services: &Services, job: &Job) -> Vec<String> {
 }
 
 /// Returns the job's own reason, and the end of the log of the first process or setup step to fail.
-fn failure_texts(services: &Services, job: &Job) -> Vec<String> {
-    let folder = services.state.job(job.id);
+fn failure_texts(state: &StateFolder, job: &Job) -> Vec<String> {
+    let folder = state.job(job.id);
     let mut failures = Vec::new();
     for member in job.latest_members() {
         for (index, process) in member.processes.iter().enumerate() {
@@ -92,7 +134,7 @@ fn failure_texts(services: &Services, job: &Job) -> Vec<String> {
         None => (job.latest_members().filter(|member| member.workspace_info.is_none()))
             .find_map(|member| folder.setup_logs(member.id).pop()),
     };
-    let reason = job.ending.as_ref().and_then(|ending| ending.reason.clone());
+    let reason = endings::reason(job);
     logs.map(|logs| logs.tail()).into_iter().chain(reason).collect()
 }
 

@@ -3,21 +3,27 @@
 
 use std::{collections::BTreeMap, fs, path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use schedhost_core::{CloudSpec, Input, MachineRules, Rental, RentalStage, Scheduler, Stage};
 use schedhost_fleet::{Access, Login, Machine, MachineEvent, MachineSpec};
 use schedhost_ssh::{Answers, Question};
-use schedhost_store::settings::MachineOrigin;
+use schedhost_store::{Store, settings::MachineOrigin};
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    Message, Services,
     configured_machines::{self, ConfiguredMachine},
+    error::EngineError,
 };
-use crate::protocol::{DEFAULT_MACHINE, MOCK_MACHINE, MachineStatus};
+use crate::{
+    StateFolder, debug_log,
+    protocol::{DEFAULT_MACHINE, MOCK_MACHINE, MachineStatus},
+    reports::{Report, ReportSender},
+    tasks::{Panic, TaskGroup, catch_async_panic},
+};
 
 const MAX_RENEWAL_PERIOD: Duration = Duration::from_secs(30);
+const RESTART_PAUSE_AFTER_PANIC: Duration = Duration::from_secs(5);
 
 struct Connection {
     machine: Arc<Machine>,
@@ -28,20 +34,34 @@ struct Connection {
 }
 
 pub(super) struct MachineRegistry {
-    services: Arc<Services>,
+    store: Store,
+    state: StateFolder,
+    installation: Arc<str>,
+    tasks: TaskGroup,
+    reports: ReportSender,
     configured: BTreeMap<String, ConfiguredMachine>,
     /// The rented machines. They are not stored, because the rental records hold all their details.
     rented: BTreeMap<String, MachineSpec>,
     connected: BTreeMap<String, Connection>,
-    pub passwords: BTreeMap<String, String>,
-    pub answers: Answers,
+    passwords: BTreeMap<String, String>,
+    answers: Answers,
 }
 
 impl MachineRegistry {
-    pub fn load(services: Arc<Services>) -> Result<Self> {
-        let configured = configured_machines::load(&services.store)?;
+    pub fn load(
+        store: Store,
+        state: StateFolder,
+        installation: Arc<str>,
+        tasks: TaskGroup,
+        reports: ReportSender,
+    ) -> Result<Self> {
+        let configured = configured_machines::load(&store)?;
         Ok(Self {
-            services,
+            store,
+            state,
+            installation,
+            tasks,
+            reports,
             configured,
             rented: BTreeMap::new(),
             connected: BTreeMap::new(),
@@ -71,7 +91,7 @@ impl MachineRegistry {
         project: PathBuf,
         machines: BTreeMap<String, MachineSpec>,
         scheduler: &mut Scheduler,
-    ) -> Result<()> {
+    ) -> Result<(), EngineError> {
         let this_project = MachineOrigin::Project(project);
         let mut configured = self.configured.clone();
         configured.retain(|_, entry| {
@@ -97,17 +117,16 @@ impl MachineRegistry {
                 .entry(name.clone())
                 .or_insert(ConfiguredMachine { origin: MachineOrigin::Retired, ..old.clone() });
             if !member.lost && !new.spec.is_same_place(&old.spec) {
-                bail!(
-                    "the address or workdir of {name} changed while job {} is on it; \
-                     let the job end or kill it, or give the machine a new name",
-                    member.id.job
-                );
+                return Err(EngineError::MachineMoved {
+                    machine: name.clone(),
+                    job: member.id.job,
+                });
             }
         }
         if configured == self.configured {
             return Ok(());
         }
-        configured_machines::save(&self.services.store, &configured)?;
+        configured_machines::save(&self.store, &configured)?;
         for (name, old) in std::mem::replace(&mut self.configured, configured) {
             let new = self.configured.get(&name);
             if new.is_none() {
@@ -115,7 +134,7 @@ impl MachineRegistry {
                 scheduler.retire(&name);
             }
             if new.is_none_or(|new| new.spec != old.spec) {
-                scheduler.handle(Input::MachineChanged(name));
+                debug_log::handle_input(scheduler, Input::MachineChanged(name));
             }
         }
         self.register_machines(scheduler);
@@ -127,7 +146,7 @@ impl MachineRegistry {
     /// destroyed.
     pub fn sync_rental(&mut self, rental: &Rental, clouds: &BTreeMap<String, CloudSpec>) {
         let name = rental.machine();
-        let Some(access) = self.services.state.access_to(rental) else { return };
+        let Some(access) = self.state.access_to(rental) else { return };
         if matches!(rental.stage, RentalStage::Releasing | RentalStage::Ended) {
             self.rented.remove(&name);
             self.connected.remove(&name);
@@ -152,8 +171,27 @@ impl MachineRegistry {
         }
     }
 
+    /// Adds passwords and answers, and retries the machines that were waiting for one.
+    pub fn add_logins(
+        &mut self,
+        passwords: BTreeMap<String, String>,
+        answers: Answers,
+        scheduler: &mut Scheduler,
+    ) {
+        self.passwords.extend(passwords);
+        self.answers.extend(answers);
+        self.update_logins();
+        for name in self.awaiting_input() {
+            self.connect_or_retry(&name, scheduler);
+        }
+    }
+
+    pub fn logins(&self) -> (BTreeMap<String, String>, Answers) {
+        (self.passwords.clone(), self.answers.clone())
+    }
+
     /// Passes the current specs, passwords and answers on to the connections.
-    pub fn update_logins(&self) {
+    fn update_logins(&self) {
         for (name, Connection { machine, .. }) in &self.connected {
             if let Some(entry) = self.configured.get(name) {
                 machine.configure(entry.spec.clone(), self.login(name));
@@ -166,17 +204,15 @@ impl MachineRegistry {
         if !self.connected.contains_key(name) {
             let owned = self.configured.get(name).map(|entry| &entry.spec);
             let spec = owned.or(self.rented.get(name))?.clone();
-            let inbox = self.services.inbox.clone();
+            let reports = self.reports.clone();
             let machine_name = name.to_owned();
-            let report = move |event| {
-                inbox.send(Message::MachineEvent(machine_name.clone(), event)).ok();
-            };
-            let machine =
-                Arc::new(Machine::new(name, &self.services.installation, spec.clone(), report));
+            let report =
+                move |event| reports.send(Report::MachineEvent(machine_name.clone(), event));
+            let machine = Arc::new(Machine::new(name, &self.installation, spec.clone(), report));
             machine.configure(spec, self.login(name));
-            let maintained = machine.clone();
-            let maintenance =
-                AbortOnDropHandle::new(tokio::spawn(async move { maintained.maintain().await }));
+            let maintenance = self.keep_running(machine.clone(), |machine| async move {
+                machine.maintain().await;
+            });
             let connected =
                 Connection { machine, question: None, _maintenance: maintenance, inspection: None };
             self.connected.insert(name.to_owned(), connected);
@@ -190,7 +226,7 @@ impl MachineRegistry {
             Some(connected) if scheduler.is_down(name) => {
                 connected.question = None;
                 connected.machine.retry_now();
-                scheduler.handle(Input::MachineRetried(name.to_owned()));
+                debug_log::handle_input(scheduler, Input::MachineRetried(name.to_owned()));
             }
             _ => {
                 self.connect(name);
@@ -204,7 +240,7 @@ impl MachineRegistry {
     }
 
     /// Returns the names of the machines that are waiting for a password or an answer.
-    pub fn awaiting_input(&self) -> Vec<String> {
+    fn awaiting_input(&self) -> Vec<String> {
         self.connected
             .iter()
             .filter(|(_, connected)| connected.question.is_some())
@@ -236,21 +272,41 @@ impl MachineRegistry {
             MachineEvent::DevicesInUse(users) => Input::DevicesInUse(name, users),
             MachineEvent::Contact(contact) => Input::Contact(name, contact),
         };
-        scheduler.handle(input);
+        debug_log::handle_input(scheduler, input);
     }
 
     fn inspect(&mut self, name: String, period: Duration) {
-        let Some(connected) = self.connected.get_mut(&name) else { return };
-        let machine = connected.machine.clone();
-        let inbox = self.services.inbox.clone();
-        let report = async move {
-            loop {
-                let input = Input::MachineInspected(name.clone(), machine.hardware().await);
-                inbox.send(Message::Input(input)).ok();
+        let Some(connected) = self.connected.get(&name) else { return };
+        let reports = self.reports.clone();
+        let inspection = self.keep_running(connected.machine.clone(), move |machine| {
+            let reports = reports.clone();
+            async move {
+                let hardware = machine.hardware().await;
+                reports.input(Input::MachineInspected(machine.name().to_owned(), hardware));
                 sleep(period).await;
             }
+        });
+        self.connected.entry(name).and_modify(|connected| connected.inspection = Some(inspection));
+    }
+
+    /// Repeats `work` until the handle is dropped. If it panics, the machine is reported as down.
+    fn keep_running<F: Future<Output = ()> + Send + 'static>(
+        &self,
+        machine: Arc<Machine>,
+        work: impl Fn(Arc<Machine>) -> F + Send + 'static,
+    ) -> AbortOnDropHandle<()> {
+        let _span = debug_log::machine_span(machine.name()).entered();
+        let reports = self.reports.clone();
+        let repeat = async move {
+            loop {
+                let run = work(machine.clone());
+                if let Err(panic) = catch_async_panic(run).await {
+                    reports.input(Input::MachineDown(machine.name().to_owned(), panic.to_string()));
+                    sleep(RESTART_PAUSE_AFTER_PANIC).await;
+                }
+            }
         };
-        connected.inspection = Some(AbortOnDropHandle::new(tokio::spawn(report)));
+        AbortOnDropHandle::new(self.tasks.spawn(repeat, Panic::log))
     }
 
     pub fn statuses(&self, scheduler: &Scheduler) -> Vec<MachineStatus> {

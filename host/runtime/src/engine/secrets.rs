@@ -7,13 +7,13 @@ use schedhost_core::{Job, JobId};
 use schedhost_fleet::{Secrets, Variables};
 use tokio::sync::watch;
 
-use crate::protocol::Submitter;
+use crate::{member::JobSecrets, protocol::Submitter};
 
 #[derive(Default)]
-pub(super) struct SecretKeeper(BTreeMap<JobId, JobSecrets>);
+pub(super) struct SecretKeeper(BTreeMap<JobId, Entry>);
 
 #[derive(Default)]
-struct JobSecrets {
+struct Entry {
     secrets: watch::Sender<Secrets>,
     environment: Option<Arc<Variables>>,
 }
@@ -22,11 +22,11 @@ impl SecretKeeper {
     /// Looks up the job's unknown secrets in `offered`, then in this process's environment. Returns
     /// the names of those that are still missing. A value that is known already is never replaced.
     pub fn supply(&mut self, job: &Job, offered: Option<&Arc<Variables>>) -> Vec<String> {
-        let job_secrets = self.0.entry(job.id).or_default();
-        job_secrets.environment = job_secrets.environment.take().or(offered.cloned());
+        let entry = self.0.entry(job.id).or_default();
+        entry.environment = entry.environment.take().or(offered.cloned());
         let mut missing = Vec::new();
         for name in &job.spec.secrets {
-            job_secrets.secrets.send_modify(|known| {
+            entry.secrets.send_modify(|known| {
                 match known.get(name).cloned().or_else(|| find(name, offered)) {
                     Some(value) => {
                         known.insert(name.clone(), value);
@@ -38,11 +38,12 @@ impl SecretKeeper {
         missing
     }
 
-    pub fn secrets(&self, job: JobId) -> watch::Receiver<Secrets> {
-        self.0.get(&job).map_or_else(
-            || watch::channel(Secrets::new()).1,
-            |job_secrets| job_secrets.secrets.subscribe(),
-        )
+    pub fn of(&self, job: &Job) -> JobSecrets {
+        let values = match self.0.get(&job.id) {
+            Some(entry) => entry.secrets.subscribe(),
+            None => watch::channel(Secrets::new()).1,
+        };
+        JobSecrets::new(job.spec.secrets.clone(), values)
     }
 
     pub fn environment(&self, job: JobId) -> Option<Arc<Variables>> {
@@ -56,9 +57,9 @@ impl SecretKeeper {
     /// Returns every job's environment and secrets, for the next daemon. Jobs that were submitted
     /// together share one copy.
     pub fn submitters(&self) -> Vec<Submitter> {
-        let with_secrets = |job_secrets: &JobSecrets| {
-            let environment = job_secrets.environment.clone()?;
-            let secrets = job_secrets.secrets.borrow();
+        let with_secrets = |entry: &Entry| {
+            let environment = entry.environment.clone()?;
+            let secrets = entry.secrets.borrow();
             let has_all = secrets.iter().all(|(name, value)| environment.get(name) == Some(value));
             let merged =
                 || Arc::new((*environment).clone().into_iter().chain(secrets.clone()).collect());
@@ -66,8 +67,8 @@ impl SecretKeeper {
         };
         let own = Arc::new(current_environment());
         let mut submitters = Vec::<Submitter>::new();
-        for (&job, job_secrets) in &self.0 {
-            let environment = with_secrets(job_secrets).unwrap_or(own.clone());
+        for (&job, entry) in &self.0 {
+            let environment = with_secrets(entry).unwrap_or(own.clone());
             match submitters.last_mut() {
                 Some(last) if last.environment == environment => last.jobs.push(job),
                 _ => submitters.push(Submitter { jobs: vec![job], environment }),

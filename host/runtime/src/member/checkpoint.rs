@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use schedhost_core::{Attempt, Input, Level, Member, Signal, Stage, State, format_duration};
+use schedhost_core::{Input, Job, Member, Signal, Stage, State, format_duration};
 use schedhost_fleet::{CheckpointSync, Error, Fetched, Workspace};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::MemberRunner;
-use crate::now;
+use super::{files::HostFiles, free_space::FreeSpace, record::MemberRecord, reporter::Reporter};
+use crate::{endings, now};
 
 /// The user is warned after this many periods in which a changed checkpoint could not be copied.
 const PERIODS_BEFORE_WARNING: u32 = 30;
@@ -23,11 +23,19 @@ const POLL_PERIOD: Duration = Duration::from_millis(500);
 /// The most warnings about left-out files that are reported for one copy.
 const MAX_WARNINGS: usize = 5;
 
-impl MemberRunner {
+pub(super) struct Checkpoints {
+    pub record: MemberRecord,
+    pub workspace: Workspace,
+    pub files: HostFiles,
+    pub free_space: FreeSpace,
+    pub reporter: Reporter,
+}
+
+impl Checkpoints {
     /// Restores the member's checkpoint, and returns whether there was one to restore.
-    pub(super) async fn restore_checkpoint(&self, workspace: &Workspace) -> Result<bool> {
-        let Some(sync) = self.checkpoint_sync(workspace) else { return Ok(false) };
-        let restored = if self.is_follower(&self.member) {
+    pub async fn restore(&self) -> Result<bool> {
+        let Some(sync) = self.checkpoint_sync() else { return Ok(false) };
+        let restored = if self.is_follower(self.record.member()) {
             sync.start_mirror().await
         } else {
             sync.restore().await
@@ -35,52 +43,48 @@ impl MemberRunner {
         let restored = restored.context("restoring the checkpoint failed")?;
         let title = self.title();
         if let Some(why) = restored.passed_over {
-            self.note(Level::Warning, format!("{title} {why}"));
+            self.reporter.warn(format!("{title} {why}"));
         }
         if let Some(trial) = restored.trial {
-            self.services.input(Input::RestoredOnTrial(self.member.id, trial));
+            self.reporter.input(Input::RestoredOnTrial(self.record.id(), trial));
         }
         if let Some(why) = restored.doubt {
             let text = format!("{title} starts from a checkpoint that is in doubt, because {why}");
-            self.note(Level::Info, text);
+            self.reporter.info(text);
         } else if restored.has_save {
-            self.note(Level::Info, format!("{title} starts from a checkpoint"));
+            self.reporter.info(format!("{title} starts from a checkpoint"));
         } else if restored.has_only_logs {
             let why =
                 "the files that were restored to its checkpoint are logs or settings, not a save";
-            self.note(Level::Info, format!("{title} starts without resume_args, because {why}"));
+            self.reporter.info(format!("{title} starts without resume_args, because {why}"));
         }
         Ok(restored.has_save)
     }
 
     /// Downloads or mirrors checkpoints for as long as the member runs. A failure to do so never
     /// ends the job.
-    pub(super) async fn sync_checkpoints(&self, workspace: &Workspace) -> Result<()> {
-        match self.checkpoint_sync(workspace) {
-            Some(sync) if self.is_follower(&self.member) => self.keep_mirroring(&sync).await,
+    pub async fn keep_syncing(&self) {
+        match self.checkpoint_sync() {
+            Some(sync) if self.is_follower(self.record.member()) => {
+                self.keep_mirroring(&sync).await
+            }
             Some(mut sync) => self.keep_fetching(&mut sync).await,
             None => {}
         }
-        Ok(())
     }
 
     /// Syncs the checkpoint before the member is stopped, and returns the grace period that is
     /// left.
-    pub(super) async fn save_before_stop(
-        &self,
-        workspace: &Workspace,
-        signal: Signal,
-        grace: Duration,
-    ) -> Duration {
-        let Some(mut sync) = self.checkpoint_sync_for_stop(workspace) else { return grace };
+    pub async fn save_before_stop(&self, signal: Signal, grace: Duration) -> Duration {
+        let Some(mut sync) = self.checkpoint_sync_for_stop() else { return grace };
         let save = async {
             let is_running = sync.is_running().await;
             let may_save = is_running && signal != Signal::Kill;
             if sync.was_signalled().await? {
                 // An earlier daemon sent the signal, and has tried all of the steps below.
-            } else if self.is_follower(&self.member) {
+            } else if self.is_follower(self.record.member()) {
                 if may_save {
-                    timeout(grace.saturating_add(LAST_MIRROR_TIMEOUT), self.await_savers())
+                    timeout(grace.saturating_add(LAST_MIRROR_TIMEOUT), self.wait_for_savers())
                         .await
                         .ok();
                     sync.mirror().await?;
@@ -89,13 +93,13 @@ impl MemberRunner {
             } else if !is_running {
                 if let Some(why) = sync.await_background_writers(grace).await? {
                     let text = format!("{} ended before its last save did: {why}", self.title());
-                    self.note(Level::Warning, text);
+                    self.reporter.warn(text);
                 }
             } else if may_save {
                 let limit = grace.max(COPY_BEFORE_SIGNAL_TIMEOUT);
                 timeout(limit, self.fetch(sync.fetch())).await.ok();
             }
-            if may_save && !self.is_follower(&self.member) {
+            if may_save && !self.is_follower(self.record.member()) {
                 sync.interrupt(signal, grace).await
             } else {
                 Ok(grace)
@@ -105,12 +109,12 @@ impl MemberRunner {
     }
 
     /// Downloads the checkpoint that the program left, however it ended.
-    pub(super) async fn save_after_stop(&self, workspace: &Workspace) {
-        if self.is_follower(&self.member) {
+    pub async fn save_after_stop(&self) {
+        if self.is_follower(self.record.member()) {
             return;
         }
         let save = || async {
-            let Some(mut sync) = self.checkpoint_sync_for_stop(workspace) else {
+            let Some(mut sync) = self.checkpoint_sync_for_stop() else {
                 return Ok(Fetched::Unchanged);
             };
             let fetched = self.fetch(sync.fetch_last()).await;
@@ -118,9 +122,10 @@ impl MemberRunner {
             fetched
         };
         let fetched = tokio::select! {
-            fetched = self.retry_when_disk_has_space(save) => fetched,
-            () = self.await_kill_timeout() => {
-                Ok(Fetched::Unsettled(format!("KILL allows it only {}", format_duration(COPY_AFTER_KILL_TIMEOUT))))
+            fetched = self.free_space.retry(save) => fetched,
+            () = self.wait_for_kill_timeout() => {
+                let limit = format_duration(COPY_AFTER_KILL_TIMEOUT);
+                Ok(Fetched::Unsettled(format!("KILL allows it only {limit}")))
             }
         };
         match fetched {
@@ -132,14 +137,9 @@ impl MemberRunner {
     }
 
     /// Returns a fixed time after the user has asked for KILL, which may be during a slow download.
-    async fn await_kill_timeout(&self) {
-        let is_killed = |attempt: Attempt| attempt.cancelled == Some(Signal::Kill);
-        loop {
-            sleep(POLL_PERIOD).await;
-            if self.load_attempt().is_some_and(is_killed) {
-                return sleep(COPY_AFTER_KILL_TIMEOUT).await;
-            }
-        }
+    async fn wait_for_kill_timeout(&self) {
+        self.record.wait_until_killed().await;
+        sleep(COPY_AFTER_KILL_TIMEOUT).await;
     }
 
     async fn keep_fetching(&self, sync: &mut CheckpointSync) {
@@ -187,10 +187,10 @@ impl MemberRunner {
 
     fn report_copy(&self, doubt: Option<String>, warnings: Vec<String>) {
         if let Some(doubt) = doubt {
-            self.note(Level::Warning, format!("the newest checkpoint of {} {doubt}", self.title()));
+            self.reporter.warn(format!("the newest checkpoint of {} {doubt}", self.title()));
         }
         for warning in warnings.into_iter().take(MAX_WARNINGS) {
-            self.note(Level::Warning, warning);
+            self.reporter.warn(warning);
         }
     }
 
@@ -202,7 +202,7 @@ impl MemberRunner {
         let at = now();
         let fetched = fetch.await?;
         if let Fetched::Saved { is_progress: true, .. } = fetched {
-            self.services.input(Input::Checkpointed(self.member.id, at));
+            self.reporter.input(Input::Checkpointed(self.record.id(), at));
         }
         Ok(fetched)
     }
@@ -222,28 +222,22 @@ impl MemberRunner {
     }
 
     /// Waits until the members that are being stopped have had their last checkpoints downloaded.
-    async fn await_savers(&self) {
+    async fn wait_for_savers(&self) {
         let is_saving = |member: &Member| {
             member.stage == Stage::Stopping && !member.lost && !self.is_follower(member)
         };
-        while let Ok(Some(job)) = self.services.store.job(self.job.id)
-            && job.latest_members().any(is_saving)
-        {
-            sleep(POLL_PERIOD / 5).await;
-        }
+        self.record.wait_until(|job: &Job| !job.latest_members().any(is_saving)).await;
     }
 
     /// Gives a member that follows checkpoints time to evaluate a finished job's last one.
     async fn linger(&self, sync: &CheckpointSync) {
-        let ending = self.job.open_attempt().and_then(|attempt| attempt.ending.as_ref());
-        let linger = self.job.spec.role_of(self.member.slot()).map(|role| role.linger);
-        let (Some(State::Succeeded), Some(linger)) = (ending.map(|ending| ending.state), linger)
-        else {
+        let Some(linger) = self.record.role().map(|role| role.linger) else { return };
+        if endings::open_attempt_outcome(self.record.job()) != Some(State::Succeeded) {
             return;
-        };
+        }
         let title = self.title();
         let limit = format_duration(linger);
-        self.note(Level::Info, format!("{title} has the last checkpoint, and {limit} to end"));
+        self.reporter.info(format!("{title} has the last checkpoint, and {limit} to end"));
         let ends = async {
             while sync.is_running().await {
                 sleep(POLL_PERIOD / 5).await;
@@ -253,20 +247,20 @@ impl MemberRunner {
     }
 
     fn title(&self) -> String {
-        self.job.describe(&self.member)
+        self.record.job().describe(self.record.member())
     }
 
     fn is_follower(&self, member: &Member) -> bool {
-        self.job.spec.role_of(member.slot()).is_some_and(|role| role.follows_checkpoint)
+        self.record.spec().role_of(member.slot()).is_some_and(|role| role.follows_checkpoint)
     }
 
-    fn checkpoint_sync(&self, workspace: &Workspace) -> Option<CheckpointSync> {
-        let checkpoint = self.job.spec.checkpoint.as_ref()?;
-        let host_folder = self.folder().checkpoints();
+    fn checkpoint_sync(&self) -> Option<CheckpointSync> {
+        let checkpoint = self.record.spec().checkpoint.as_ref()?;
+        let host_folder = self.files.checkpoints();
         Some(CheckpointSync::new(
-            workspace.clone(),
-            &self.job,
-            &self.member,
+            self.workspace.clone(),
+            self.record.job(),
+            self.record.member(),
             checkpoint,
             host_folder,
         ))
@@ -274,13 +268,13 @@ impl MemberRunner {
 
     /// Returns `None` for a member that never ran, because it has saved nothing, and for a lost
     /// member, because its successor may have a newer checkpoint.
-    fn checkpoint_sync_for_stop(&self, workspace: &Workspace) -> Option<CheckpointSync> {
-        self.checkpoint_sync(workspace)
-            .filter(|_| !self.member.lost && !self.member.processes.is_empty())
+    fn checkpoint_sync_for_stop(&self) -> Option<CheckpointSync> {
+        self.checkpoint_sync()
+            .filter(|_| !self.record.member().lost && !self.record.member().processes.is_empty())
     }
 
     fn warn_copy_failed(&self, why: &dyn std::fmt::Display) {
         let text = format!("the checkpoint of {} cannot be copied: {why}", self.title());
-        self.note(Level::Warning, text);
+        self.reporter.warn(text);
     }
 }

@@ -7,11 +7,13 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
-use schedhost_core::{Job, JobId, Level};
+use schedhost_core::{Job, JobId};
 use schedhost_fleet::{InputFile, Inputs};
+use schedhost_store::Store;
 use walkdir::WalkDir;
 
-use crate::{StateFolder, engine::Services};
+use super::record::MemberRecord;
+use crate::{StateFolder, reports::ReportSender, tasks::TaskGroup};
 
 /// The folder of the project in which a job's outputs get a folder of their own.
 const OWN_FOLDERS: &str = "inputs";
@@ -24,19 +26,65 @@ struct Dependency {
     files: BTreeMap<PathBuf, PathBuf>,
 }
 
-/// Returns the files that `job` gets from its dependencies. Each file goes to the path at which it
+#[derive(Clone)]
+pub(super) struct InputFinder {
+    store: Store,
+    state: StateFolder,
+    tasks: TaskGroup,
+    reports: ReportSender,
+}
+
+impl InputFinder {
+    pub fn new(store: Store, state: StateFolder, tasks: TaskGroup, reports: ReportSender) -> Self {
+        Self { store, state, tasks, reports }
+    }
+
+    /// Returns the files that a member gets from its job's dependencies.
+    pub async fn find(&self, record: &MemberRecord) -> Result<Inputs> {
+        if record.job().after.is_empty() || !record.spec().has_files() {
+            return Ok(Inputs::default());
+        }
+        let finder = self.clone();
+        let record = record.clone();
+        self.tasks.run_blocking(move || Ok(arrange(&finder.dependencies(record.job())?))).await?
+    }
+
+    fn dependencies(&self, job: &Job) -> Result<BTreeMap<JobId, Dependency>> {
+        let mut found = BTreeMap::new();
+        let mut pending = job.after.clone();
+        while let Some(id) = pending.pop() {
+            if found.contains_key(&id) {
+                continue;
+            }
+            let earlier =
+                self.store.job(id)?.with_context(|| format!("job {id} is not on record"))?;
+            pending.extend(&earlier.after);
+            let files = match results(&earlier, &self.state) {
+                // The user named only the direct dependencies, and may have deleted older results.
+                Err(error) if !job.after.contains(&id) => {
+                    self.reports.warn(job.id, format!("{error:#}"));
+                    BTreeMap::new()
+                }
+                files => files?,
+            };
+            found.insert(id, Dependency { job: earlier, files });
+        }
+        Ok(found)
+    }
+}
+
+/// Decides where the files of these dependencies go. Each file goes to the path at which it
 /// was written. If several jobs wrote a path, one that came after the others wins. Otherwise those
 /// jobs get a folder each, as the jobs of a sweep always do.
-pub(super) fn of(job: &Job, services: &Services) -> Result<Inputs> {
-    let dependencies = dependencies(job, services)?;
+fn arrange(dependencies: &BTreeMap<JobId, Dependency>) -> Inputs {
     let mut writers = BTreeMap::<&Path, Vec<JobId>>::new();
-    for (id, dependency) in &dependencies {
+    for (id, dependency) in dependencies {
         for path in dependency.files.keys() {
             writers.entry(path).or_default().push(*id);
         }
     }
     for jobs in writers.values_mut().filter(|jobs| jobs.len() > 1) {
-        let superseded = ancestors(jobs, &dependencies);
+        let superseded = ancestors(jobs, dependencies);
         jobs.retain(|id| !superseded.contains(id));
     }
 
@@ -45,7 +93,7 @@ pub(super) fn of(job: &Job, services: &Services) -> Result<Inputs> {
         contested.iter().flat_map(|(_, jobs)| jobs.iter()).collect();
     let name_counts = dependencies.values().map(|dependency| folder_name(&dependency.job)).counts();
     let mut inputs = Inputs::default();
-    for (id, dependency) in &dependencies {
+    for (id, dependency) in dependencies {
         let mut name = folder_name(&dependency.job);
         if name_counts[&name] > 1 {
             name += &format!("-{id}");
@@ -66,30 +114,7 @@ pub(super) fn of(job: &Job, services: &Services) -> Result<Inputs> {
     }
     inputs.declared = inputs.declared.into_iter().unique().collect();
     inputs.contested = contested.into_iter().map(|(path, _)| path.to_path_buf()).collect();
-    Ok(inputs)
-}
-
-fn dependencies(job: &Job, services: &Services) -> Result<BTreeMap<JobId, Dependency>> {
-    let mut found = BTreeMap::new();
-    let mut pending = job.after.clone();
-    while let Some(id) = pending.pop() {
-        if found.contains_key(&id) {
-            continue;
-        }
-        let earlier =
-            services.store.job(id)?.with_context(|| format!("job {id} is not on record"))?;
-        pending.extend(&earlier.after);
-        let files = match results(&earlier, &services.state) {
-            // The user named only the direct dependencies, and may have deleted older results.
-            Err(error) if !job.after.contains(&id) => {
-                services.note(job.id, Level::Warning, format!("{error:#}"));
-                BTreeMap::new()
-            }
-            files => files?,
-        };
-        found.insert(id, Dependency { job: earlier, files });
-    }
-    Ok(found)
+    inputs
 }
 
 /// Returns the jobs that any of `jobs` depends on, directly or through others.

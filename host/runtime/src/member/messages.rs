@@ -1,38 +1,30 @@
 //! Handles the messages that a process sends to the host. See docs/worker-protocol.md.
 
-mod early_exit;
 mod reader;
 
 use anyhow::{Result, ensure};
-pub(super) use early_exit::FinalModel;
-use reader::{Exiting, Message, Reader, Summary};
-use schedhost_core::{Frozen, Input, Metrics, Phase, Stage, Timestamp, Work};
+pub(super) use reader::Exiting;
+use reader::{Message, Reader, Summary};
+use schedhost_core::{Frozen, Input, Metrics, Phase, Timestamp, Work};
 use schedhost_fleet::Process;
 use tokio::sync::watch;
 
-use super::MemberRunner;
+use super::{record::MemberRecord, reporter::Reporter};
 use crate::now;
 
-/// The latest message of each kind from a worker.
-#[derive(Default)]
+/// Reads one process's messages, and keeps the latest of each kind.
 pub(super) struct Inbox {
-    pub shared: watch::Sender<bool>,
+    record: MemberRecord,
+    process_index: usize,
+    reporter: Reporter,
+    has_shared: watch::Sender<bool>,
     /// The round whose update left the worker with weights that differ from the host's.
-    pub checksum_mismatch: watch::Sender<Option<u32>>,
-    pub trained: watch::Sender<Option<Trained>>,
-    pub reported: watch::Sender<Metrics>,
-    /// This is set by the worker's last round request, and not by a message from the worker.
-    pub final_model: watch::Sender<Option<FinalModel>>,
+    checksum_mismatch: watch::Sender<Option<u32>>,
+    trained: watch::Sender<Option<Trained>>,
+    metrics: watch::Sender<Metrics>,
 }
 
-impl Inbox {
-    fn take_result(&self, summary: Summary) {
-        let Summary { round, samples, steps, seconds, metrics, .. } = summary;
-        let work = Work { samples, steps, seconds, metrics };
-        self.trained.send_replace(Some(Trained { round, work, received_at: now() }));
-    }
-}
-
+/// A worker's message that it has finished a round.
 #[derive(Clone)]
 pub(super) struct Trained {
     pub round: u32,
@@ -40,14 +32,22 @@ pub(super) struct Trained {
     pub received_at: Timestamp,
 }
 
-impl MemberRunner {
-    /// Reads a process's messages from the beginning, until the process has ended.
-    pub(super) async fn read_messages(
-        &self,
-        process: &Process,
-        index: usize,
-        inbox: &Inbox,
-    ) -> Result<()> {
+impl Inbox {
+    pub fn new(record: MemberRecord, process_index: usize, reporter: Reporter) -> Self {
+        Self {
+            record,
+            process_index,
+            reporter,
+            has_shared: watch::Sender::default(),
+            checksum_mismatch: watch::Sender::default(),
+            trained: watch::Sender::default(),
+            metrics: watch::Sender::default(),
+        }
+    }
+
+    /// Reads the messages from the beginning, until the process has ended. If it exited
+    /// successfully in mid-round, this returns the message in which it said so.
+    pub async fn read_until_exit(&self, process: &Process) -> Result<Option<Exiting>> {
         let mut watch = process.watch();
         let mut offset = 0;
         let mut reader = Reader::default();
@@ -55,60 +55,97 @@ impl MemberRunner {
         loop {
             let status = watch.until(|status| status.messages > offset || status.has_ended()).await;
             if status.messages <= offset {
-                if let Some(exiting) = exiting
-                    && status.code == Some(0)
-                    && self.is_taking_commands()
-                {
-                    self.leave_after_exit(exiting, inbox).await;
-                }
-                return Ok(());
+                return Ok(exiting.filter(|_| status.code == Some(0)));
             }
             let piece = process.read_messages(offset, status.messages).await?;
             offset += piece.len() as u64;
-            reader
-                .feed(&piece, |message| self.take_message(message, index, inbox, &mut exiting))?;
+            reader.feed(&piece, |message| self.handle(message, &mut exiting))?;
         }
     }
 
-    fn is_taking_commands(&self) -> bool {
-        self.job.spec.local_sgd.is_some() && self.member.stage == Stage::Running
+    /// Waits until the worker has written its initial weights.
+    pub async fn wait_until_shared(&self) {
+        self.has_shared.subscribe().wait_for(|&has_shared| has_shared).await.ok();
     }
 
-    fn take_message(
-        &self,
-        message: Message,
-        index: usize,
-        inbox: &Inbox,
-        exiting: &mut Option<Exiting>,
-    ) -> Result<()> {
+    /// Waits until the worker says that the update of `round` gave it the wrong weights.
+    pub async fn wait_for_checksum_mismatch(&self, round: u32) {
+        self.checksum_mismatch.subscribe().wait_for(|&update| update == Some(round)).await.ok();
+    }
+
+    pub async fn wait_until_trained(&self, round: u32) -> Option<Trained> {
+        let is_of_round =
+            |latest: &Option<Trained>| latest.as_ref().is_some_and(|it| it.round == round);
+        self.trained.subscribe().wait_for(is_of_round).await.ok()?.clone()
+    }
+
+    /// Returns the metrics that the process has reported explicitly.
+    pub fn metrics(&self) -> Metrics {
+        self.metrics.borrow().clone()
+    }
+
+    /// Copies these metrics to names that end in `suffix`.
+    pub fn repeat_metrics(&self, names: &[String], suffix: &str) {
+        self.metrics.send_modify(|known| {
+            for name in names {
+                if let Some(&value) = known.get(name) {
+                    known.insert(format!("{name}{suffix}"), value);
+                }
+            }
+        });
+    }
+
+    /// Tells the core that the worker sends no result after `work`, or after its latest result if
+    /// `work` is `None`.
+    pub fn leave(&self, work: Option<Summary>) {
+        let answered = self.trained.borrow().as_ref().map_or(0, |trained| trained.round);
+        // The core must know that the worker lacks samples before it receives the result.
+        self.reporter.input(Input::WorkerLeft {
+            member: self.record.id(),
+            last_round: work.as_ref().map_or(answered, |work| work.round),
+            lacks_samples: work.as_ref().is_some_and(|work| work.lacks_samples),
+        });
+        if let Some(work) = work {
+            self.keep_result(work);
+        }
+    }
+
+    fn handle(&self, message: Message, exiting: &mut Option<Exiting>) -> Result<()> {
         match message {
             Message::Ready { frozen, frozen_bytes, buffers, .. } => {
-                ensure!(index == 0, "only a member's first process can take part in rounds");
-                if !self.member.joined {
-                    self.span(Phase::Setup, None, self.launched(), now());
+                ensure!(
+                    self.process_index == 0,
+                    "only a member's first process can take part in rounds"
+                );
+                if !self.record.member().joined {
+                    self.reporter.span(Phase::Setup, None, self.record.launched(), now());
                 }
                 let frozen = Frozen { hashes: frozen, bytes: frozen_bytes, buffers };
-                self.services.input(Input::WorkerReady(self.member.id, frozen));
+                self.reporter.input(Input::WorkerReady(self.record.id(), frozen));
             }
             Message::Shared => {
-                inbox.shared.send_replace(true);
+                self.has_shared.send_replace(true);
             }
-            Message::Astray { update } => {
-                inbox.checksum_mismatch.send_replace(Some(update));
+            Message::ChecksumMismatch { update } => {
+                self.checksum_mismatch.send_replace(Some(update));
             }
-            Message::Trained(summary) => inbox.take_result(summary),
-            Message::Left { work } => self.leave(work, inbox),
+            Message::Trained(summary) => self.keep_result(summary),
+            Message::Left { work } => self.leave(work),
             // Whether this message counts depends on the exit code, which is not known yet.
             Message::Exiting(message) => *exiting = Some(message),
             Message::Withdraw { names } => {
                 // The core removes a metric whose value is not a number.
                 let withdrawn = names.into_iter().map(|name| (name, f64::NAN));
-                inbox.reported.send_modify(|known| known.extend(withdrawn));
+                self.metrics.send_modify(|known| known.extend(withdrawn));
             }
-            Message::Report { metrics } => {
-                inbox.reported.send_modify(|known| known.extend(metrics))
-            }
+            Message::Report { metrics } => self.metrics.send_modify(|known| known.extend(metrics)),
         }
         Ok(())
+    }
+
+    fn keep_result(&self, summary: Summary) {
+        let Summary { round, samples, steps, seconds, metrics, .. } = summary;
+        let work = Work { samples, steps, seconds, metrics };
+        self.trained.send_replace(Some(Trained { round, work, received_at: now() }));
     }
 }

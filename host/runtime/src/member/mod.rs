@@ -1,156 +1,270 @@
 //! The work done for one member: preparing it, running it and stopping it. Each of these is a task
 //! that may be cancelled at any point, and repeated by a later daemon.
+//!
+//! This file only assembles the parts that do the work, and chooses the member's kind of execution.
 
 mod checkpoint;
+mod execution;
 mod external;
+mod files;
 mod free_space;
+mod gang;
 mod inputs;
+mod local_sgd;
 mod messages;
 mod metrics_collector;
+mod ports;
 mod prepare;
-mod run;
+mod processes;
+mod record;
+mod reporter;
+mod secrets;
 mod stop;
-mod worker;
+mod throughput;
 
-use std::{fs, path::PathBuf, sync::Arc};
+use std::sync::Arc;
 
-use anyhow::{Context, Result};
-pub(crate) use external::SharedStatusQueries;
-use schedhost_core::{
-    Attempt, Exit, Input, Job, Level, Member, Phase, PlannedProcess, Span, Timestamp, one_line,
+use checkpoint::Checkpoints;
+use execution::Execution;
+use external::{ExternalMember, Launcher, SharedStatusQueries};
+use files::{HostFiles, Workspaces};
+use free_space::FreeSpace;
+use gang::GangMember;
+use inputs::InputFinder;
+use local_sgd::LocalSgdMember;
+pub(crate) use local_sgd::RoundRequest;
+use ports::PortForwarder;
+use prepare::Preparer;
+use processes::Processes;
+pub(crate) use record::MemberRecord;
+use reporter::Reporter;
+use schedhost_core::Signal;
+use schedhost_fleet::{Machine, Variables, Workspace};
+use schedhost_snapshot::BlobStore;
+use schedhost_store::Store;
+pub(crate) use secrets::JobSecrets;
+use stop::{OutputCollector, Stopper};
+use tokio::sync::mpsc;
+
+use crate::{
+    Plugins, StateFolder,
+    reports::ReportSender,
+    tasks::{Panic, TaskGroup},
 };
-use schedhost_fleet::{Logs, Machine, Mask, Process, Secrets, Status, Variables, Workspace};
-use tokio::sync::watch;
-pub(crate) use worker::RoundRequest;
 
-use crate::{JobFolder, engine::Services, now};
+/// Makes [`MemberRunner`]s, and holds what they all share.
+pub(crate) struct RunnerFactory {
+    state: StateFolder,
+    blob_store: BlobStore,
+    plugins: Plugins,
+    input_finder: InputFinder,
+    status_queries: Arc<SharedStatusQueries>,
+    reports: ReportSender,
+}
 
-const MAX_TEXT_CHARS: usize = 2000;
+impl RunnerFactory {
+    pub fn new(
+        state: StateFolder,
+        store: Store,
+        blob_store: BlobStore,
+        plugins: Plugins,
+        tasks: TaskGroup,
+        reports: ReportSender,
+    ) -> Self {
+        let input_finder = InputFinder::new(store, state.clone(), tasks, reports.clone());
+        Self { state, blob_store, plugins, input_finder, status_queries: Arc::default(), reports }
+    }
+
+    pub fn runner(
+        &self,
+        record: MemberRecord,
+        machine: Arc<Machine>,
+        secrets: JobSecrets,
+        environment: Option<Arc<Variables>>,
+    ) -> MemberRunner {
+        MemberRunner {
+            reporter: Reporter::new(record.id(), secrets.clone(), self.reports.clone()),
+            files: HostFiles::new(self.state.clone(), record.id()),
+            workspaces: Workspaces { record: record.clone(), machine, environment },
+            blob_store: self.blob_store.clone(),
+            plugins: self.plugins.clone(),
+            input_finder: self.input_finder.clone(),
+            status_queries: self.status_queries.clone(),
+            record,
+            secrets,
+        }
+    }
+}
 
 /// Carries out one action for a member, using the job's record from the time of that action.
 pub(crate) struct MemberRunner {
-    pub services: Arc<Services>,
-    pub machine: Arc<Machine>,
-    pub job: Arc<Job>,
-    pub member: Member,
-    pub secrets: watch::Receiver<Secrets>,
-    pub environment: Option<Arc<Variables>>,
+    record: MemberRecord,
+    workspaces: Workspaces,
+    files: HostFiles,
+    secrets: JobSecrets,
+    reporter: Reporter,
+    blob_store: BlobStore,
+    plugins: Plugins,
+    input_finder: InputFinder,
+    status_queries: Arc<SharedStatusQueries>,
 }
 
 impl MemberRunner {
-    fn report_exit(&self, index: usize, status: &Status) {
-        // Only the external scheduler can say how a delegated job has ended.
-        if self.external_job().is_some() {
-            return;
+    pub async fn prepare(self) {
+        let checkpoints = |workspace: &Workspace| self.checkpoints(workspace);
+        let preparer = Preparer {
+            record: &self.record,
+            workspaces: &self.workspaces,
+            files: &self.files,
+            secrets: &self.secrets,
+            blob_store: &self.blob_store,
+            input_finder: &self.input_finder,
+            reporter: &self.reporter,
+        };
+        preparer.prepare(checkpoints).await;
+    }
+
+    /// Starts the member's processes, and monitors them until this task is cancelled.
+    pub async fn run(self, round_requests: mpsc::UnboundedReceiver<RoundRequest>) {
+        let workspace = self.workspaces.open().await;
+        if let Err(error) = self.execution(&workspace).run(round_requests).await {
+            self.reporter.fault(&error);
         }
-        let at = now().before(status.ended.map(|ended| ended.elapsed()).unwrap_or_default());
-        if self.job.spec.local_sgd.is_none() && self.member.processes[index].exit.is_none() {
-            self.span(Phase::Train, None, self.launched(), at);
+    }
+
+    pub async fn signal(self, signal: Signal) {
+        let workspace = self.workspaces.open().await;
+        self.execution(&workspace).signal(signal).await;
+    }
+
+    pub async fn stop(self, signal: Signal) {
+        let workspace = self.workspaces.open().await;
+        self.execution(&workspace).stop(&self.stopper(&workspace), signal).await;
+        let outcome = self.output_collector(&workspace).collect().await;
+        self.workspaces.machine.count_traffic().await;
+        self.reporter.released(outcome);
+    }
+
+    pub async fn discard(self) {
+        if let Err(error) = self.workspaces.open().await.discard().await {
+            tracing::warn!(machine = self.record.machine_name(), "cleaning up failed: {error}");
         }
-        let logs = self.folder().logs(self.member.id, index);
-        let error_line = (status.code != Some(0)).then(|| logs.error_line()).flatten();
-        let exit = Exit { code: status.code, at, error_line };
-        self.services.input(Input::Exited { member: self.member.id, process: index, exit });
     }
 
-    /// Reads the member's attempt from the store, because a signal may have changed the attempt
-    /// since this task started.
-    fn load_attempt(&self) -> Option<Attempt> {
-        self.services
-            .store
-            .job(self.job.id)
-            .ok()??
-            .attempts
-            .into_iter()
-            .nth(self.member.attempt - 1)
+    /// Returns the handler for a panic in [`prepare`](Self::prepare) or [`run`](Self::run).
+    pub fn fault_on_panic(&self) -> impl FnOnce(Panic) + use<> {
+        let reporter = self.reporter.clone();
+        move |panic| reporter.fault(&panic.into())
     }
 
-    fn missing_secrets(&self) -> Vec<String> {
-        let known = self.secrets.borrow();
-        self.job.spec.secrets.iter().filter(|name| !known.contains_key(*name)).cloned().collect()
+    /// Returns the handler for a panic in [`stop`](Self::stop). The member is released as one whose
+    /// results were not downloaded, so its folder stays on its machine.
+    pub fn release_on_panic(&self) -> impl FnOnce(Panic) + use<> {
+        let reporter = self.reporter.clone();
+        let context = format!("stopping {} failed, so it may still run", self.record);
+        move |panic| reporter.released(Err(anyhow::Error::from(panic).context(context)))
     }
 
-    async fn await_all_secrets(&self) -> Secrets {
-        let mut secrets = self.secrets.clone();
-        while !self.missing_secrets().is_empty() {
-            if secrets.changed().await.is_err() {
-                return std::future::pending().await;
-            }
+    /// Returns the handler for a panic in work that the core does not wait for.
+    pub fn warn_on_panic(&self) -> impl FnOnce(Panic) + use<> {
+        let reporter = self.reporter.clone();
+        move |panic| reporter.warn(panic.to_string())
+    }
+
+    /// Chooses the member's kind of execution. A delegated job that has no plan yet has nothing
+    /// outside to cancel, so its member is stopped like that of a gang.
+    fn execution(&self, workspace: &Workspace) -> Execution {
+        let record = self.record.clone();
+        let processes = self.processes(workspace);
+        let checkpoints = self.checkpoints(workspace);
+        let files = self.files.clone();
+        let reporter = self.reporter.clone();
+        if let Some(job) = self.record.job().external_job(self.record.member()) {
+            Execution::External(Box::new(ExternalMember {
+                job: job.clone(),
+                machine: self.workspaces.machine.clone(),
+                workspace: workspace.clone(),
+                launcher: Launcher::new(self.plugins.clone(), &record, self.secrets.clone()),
+                status_query: self.status_queries.join(&self.workspaces, job),
+                secrets: self.secrets.clone(),
+                free_space: self.free_space(),
+                record,
+                processes,
+                checkpoints,
+                files,
+                reporter,
+            }))
+        } else if self.record.spec().local_sgd.is_some() {
+            Execution::LocalSgd(Box::new(LocalSgdMember {
+                workspace: workspace.clone(),
+                ports: self.ports(),
+                free_space: self.free_space(),
+                record,
+                processes,
+                checkpoints,
+                files,
+                reporter,
+            }))
+        } else {
+            let ports = self.ports();
+            let member = GangMember { record, processes, checkpoints, ports, files, reporter };
+            Execution::Gang(Box::new(member))
         }
-        secrets.borrow().clone()
     }
 
-    /// Returns whether all of the job's secrets are known. A log may hold any of them, so it is
-    /// downloaded only then.
-    fn can_mask_logs(&self) -> bool {
-        self.missing_secrets().is_empty()
-    }
-
-    /// Prepares text from the machine to be stored, as one line without the job's secrets.
-    fn masked(&self, text: &str) -> String {
-        one_line(&Mask::of(&self.secrets.borrow()).text(text), MAX_TEXT_CHARS)
-    }
-
-    async fn workspace(&self) -> Workspace {
-        self.workspace_of(&self.member)
-            .await
-            .inheriting(self.environment.clone())
-            .limited(self.job.spec.limits)
-    }
-
-    /// Opens the workspace of `member`, which must belong to this job and be on this machine.
-    async fn workspace_of(&self, member: &Member) -> Workspace {
-        let workspace = Workspace::open(self.machine.clone(), member.id, self.job.submitted).await;
-        if let Some(workspace_info) = &member.workspace_info {
-            return workspace.at(workspace_info);
+    fn processes(&self, workspace: &Workspace) -> Processes {
+        Processes {
+            record: self.record.clone(),
+            workspace: workspace.clone(),
+            files: self.files.clone(),
+            secrets: self.secrets.clone(),
+            free_space: self.free_space(),
+            reporter: self.reporter.clone(),
         }
-        let first = self.job.members.iter().find(|other| other.slot() == member.slot());
-        workspace.in_slot_of(first.unwrap_or(member).id, self.job.submitted)
     }
 
-    /// Returns one of the member's processes, and the host's copy of that process's logs.
-    fn process(&self, workspace: &Workspace, index: usize) -> (Process, Logs) {
-        let process = workspace.process(index).masking(&self.secrets.borrow());
-        (process, self.folder().logs(self.member.id, index))
+    fn checkpoints(&self, workspace: &Workspace) -> Checkpoints {
+        Checkpoints {
+            record: self.record.clone(),
+            workspace: workspace.clone(),
+            files: self.files.clone(),
+            free_space: self.free_space(),
+            reporter: self.reporter.clone(),
+        }
     }
 
-    fn plans(&self) -> Vec<&PlannedProcess> {
-        self.member.processes.iter().map(|process| &process.plan).collect()
+    fn stopper(&self, workspace: &Workspace) -> Stopper {
+        Stopper {
+            record: self.record.clone(),
+            machine: self.workspaces.machine.clone(),
+            workspace: workspace.clone(),
+            processes: self.processes(workspace),
+            checkpoints: self.checkpoints(workspace),
+            secrets: self.secrets.clone(),
+            reporter: self.reporter.clone(),
+        }
     }
 
-    fn folder(&self) -> JobFolder {
-        self.services.state.job(self.job.id)
+    fn output_collector(&self, workspace: &Workspace) -> OutputCollector {
+        OutputCollector {
+            record: self.record.clone(),
+            workspace: workspace.clone(),
+            files: self.files.clone(),
+            blob_store: self.blob_store.clone(),
+            free_space: self.free_space(),
+            reporter: self.reporter.clone(),
+        }
     }
 
-    fn create_log_folder(&self) -> Result<PathBuf> {
-        let folder = self.folder().member_logs(self.member.id);
-        fs::create_dir_all(&folder)
-            .with_context(|| format!("cannot create {}", folder.display()))?;
-        Ok(folder)
+    fn ports(&self) -> PortForwarder {
+        PortForwarder {
+            record: self.record.clone(),
+            machine: self.workspaces.machine.clone(),
+            reporter: self.reporter.clone(),
+        }
     }
 
-    fn launched(&self) -> Timestamp {
-        self.member.launched.unwrap_or_else(now)
-    }
-
-    fn report_fault(&self, error: &anyhow::Error) {
-        let exit_code =
-            error.downcast_ref::<schedhost_fleet::Error>().and_then(|error| error.exit_code);
-        let reason = self.masked(&format!("{error:#}"));
-        self.services.input(Input::Faulted { member: self.member.id, reason, exit_code });
-    }
-
-    fn note(&self, level: Level, text: String) {
-        self.services.note(self.job.id, level, self.masked(&text));
-    }
-
-    fn span(&self, phase: Phase, round: Option<u32>, start: Timestamp, end: Timestamp) {
-        self.services.span(Span {
-            member: self.member.id,
-            phase,
-            round,
-            start,
-            end: end.max(start),
-        });
+    fn free_space(&self) -> FreeSpace {
+        FreeSpace::new(self.record.clone(), self.files.clone(), self.reporter.clone())
     }
 }

@@ -1,96 +1,103 @@
 //! Prepares a member on its machine.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
 
 use anyhow::Result;
-use schedhost_core::{Input, Member, OnLoss, Phase, Stage, WorkspaceInfo};
-use schedhost_fleet::{Inputs, Preparation, Workspace};
-use tokio::{task::spawn_blocking, time::sleep};
+use schedhost_core::{Input, Job, Member, OnLoss, Phase, Stage, WorkspaceInfo};
+use schedhost_fleet::{Preparation, Workspace};
+use schedhost_snapshot::BlobStore;
 
-use super::{MemberRunner, inputs};
+use super::{
+    checkpoint::Checkpoints,
+    files::{HostFiles, Workspaces},
+    inputs::InputFinder,
+    record::MemberRecord,
+    reporter::Reporter,
+    secrets::JobSecrets,
+};
 use crate::now;
 
-const PREDECESSOR_POLL: Duration = Duration::from_millis(100);
+pub(super) struct Preparer<'a> {
+    pub record: &'a MemberRecord,
+    pub workspaces: &'a Workspaces,
+    pub files: &'a HostFiles,
+    pub secrets: &'a JobSecrets,
+    pub blob_store: &'a BlobStore,
+    pub input_finder: &'a InputFinder,
+    pub reporter: &'a Reporter,
+}
 
-impl MemberRunner {
-    pub async fn prepare(self) {
+impl Preparer<'_> {
+    /// Sets up the member's workspace, restores its checkpoint there, and reports the outcome.
+    pub async fn prepare(&self, checkpoints_in: impl FnOnce(&Workspace) -> Checkpoints) {
         let began = now();
-        let prepare = async {
-            let logs = self.create_log_folder()?;
-            let preparation = Preparation {
-                spec: &self.job.spec,
-                blob_store: &self.services.blob_store,
-                variables: self.variables(),
-                devices: &self.member.placement.devices,
-                secrets: &self.await_all_secrets().await,
-                inputs: &self.inputs().await?,
-                waits_for_host: self.waits_for_host(),
-                logs: &logs,
-                note: &|level, text| self.note(level, format!("{}: {text}", self.machine.name())),
-            };
-            let workspace = self.workspace().await;
-            workspace.take_over(&self.await_predecessors().await?).await?;
-            let workspace_info = workspace.prepare(&preparation).await?;
-            anyhow::Ok(WorkspaceInfo {
-                restored: self.restore_checkpoint(&workspace).await?,
-                ..workspace_info
-            })
+        let outcome = async {
+            let (workspace, workspace_info) = self.set_up_workspace().await?;
+            let restored = checkpoints_in(&workspace).restore().await?;
+            anyhow::Ok(WorkspaceInfo { restored, ..workspace_info })
         };
-        let outcome = prepare.await;
-        self.span(Phase::Setup, None, began, now());
+        let outcome = outcome.await;
+        self.reporter.span(Phase::Setup, None, began, now());
         match outcome {
-            Ok(workspace_info) => {
-                self.services.input(Input::Prepared(self.member.id, workspace_info))
-            }
-            Err(error) => self.report_fault(&error),
+            Ok(info) => self.reporter.input(Input::Prepared(self.record.id(), info)),
+            Err(error) => self.reporter.fault(&error),
         }
     }
 
-    async fn inputs(&self) -> Result<Inputs> {
-        if self.job.after.is_empty() || !self.job.spec.has_files() {
-            return Ok(Inputs::default());
-        }
-        let services = self.services.clone();
-        let job = self.job.clone();
-        spawn_blocking(move || inputs::of(&job, &services)).await?
+    async fn set_up_workspace(&self) -> Result<(Workspace, WorkspaceInfo)> {
+        let logs = self.files.create_log_folder()?;
+        let machine = self.record.machine_name();
+        let preparation = Preparation {
+            spec: self.record.spec(),
+            blob_store: self.blob_store,
+            variables: self.variables(),
+            devices: &self.record.member().placement.devices,
+            secrets: &self.secrets.wait_for_all().await,
+            inputs: &self.input_finder.find(self.record).await?,
+            waits_for_host: self.waits_for_host(),
+            logs: &logs,
+            note: &|level, text| self.reporter.note(level, format!("{machine}: {text}")),
+        };
+        let workspace = self.workspaces.open().await;
+        workspace.take_over(&self.wait_for_predecessors().await).await?;
+        let workspace_info = workspace.prepare(&preparation).await?;
+        Ok((workspace, workspace_info))
     }
 
     /// Waits until the slot's earlier members on this machine are released, and returns their
     /// workspaces. They used the folder that this member is about to use. One that was lost may
     /// still be running there, and is killed now that the machine answers.
-    async fn await_predecessors(&self) -> Result<Vec<Workspace>> {
+    async fn wait_for_predecessors(&self) -> Vec<Workspace> {
         let is_predecessor = |other: &&Member| {
-            other.slot() == self.member.slot()
-                && other.placement.machine == self.member.placement.machine
+            other.slot() == self.record.member().slot()
+                && other.placement.machine == self.record.member().placement.machine
         };
         let mut workspaces = Vec::new();
-        for member in self.job.members[..self.member.id.index].iter().filter(is_predecessor) {
-            let mut stage = member.stage;
-            while stage != Stage::Released {
-                sleep(PREDECESSOR_POLL).await;
-                let job = self.services.store.job(self.job.id)?;
-                stage = job.map_or(stage, |job| job.members[member.id.index].stage);
-            }
-            workspaces.push(self.workspace_of(member).await);
+        for member in
+            self.record.job().members[..self.record.id().index].iter().filter(is_predecessor)
+        {
+            let is_released = |job: &Job| job.members[member.id.index].stage == Stage::Released;
+            self.record.wait_until(is_released).await;
+            workspaces.push(self.workspaces.open_of(member).await);
         }
-        Ok(workspaces)
+        workspaces
     }
 
     /// Returns whether the member depends on the host for weights or checkpoints. A member that
     /// follows checkpoints counts only if stopping its machine would cost the job nothing.
     fn waits_for_host(&self) -> bool {
-        let role = self.job.spec.role_of(self.member.slot());
-        self.job.spec.local_sgd.is_some()
+        let role = self.record.role();
+        self.record.spec().local_sgd.is_some()
             || role.is_some_and(|role| role.follows_checkpoint && role.on_loss == OnLoss::Replace)
     }
 
     fn variables(&self) -> BTreeMap<String, String> {
-        let spec = &self.job.spec;
-        let placement = &self.member.placement;
+        let spec = self.record.spec();
+        let placement = &self.record.member().placement;
         let mut variables = vec![
-            ("SCHEDHOST_JOB_ID", self.job.id.to_string()),
+            ("SCHEDHOST_JOB_ID", self.record.job().id.to_string()),
             ("SCHEDHOST_JOB_NAME", spec.name.clone()),
-            ("SCHEDHOST_ATTEMPT", self.member.attempt.to_string()),
+            ("SCHEDHOST_ATTEMPT", self.record.member().attempt.to_string()),
             ("SCHEDHOST_MACHINE", placement.machine.clone()),
             ("SCHEDHOST_RANK", placement.slot.to_string()),
             ("SCHEDHOST_WORLD_SIZE", spec.slot_count().to_string()),

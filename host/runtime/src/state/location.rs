@@ -8,36 +8,32 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use schedhost_store::{Filter, Store, settings::LOCATIONS};
 
-use super::{DEFAULT_NAME, StateFolder};
+use super::privacy::DEFAULT_NAME;
 
-impl StateFolder {
-    /// Returns a canonical path that stays the same when the folder, or one above it, is removed.
-    pub(super) fn location(&self) -> PathBuf {
-        let resolve = |above: &Path| {
-            Some(above.canonicalize().ok()?.join(self.path.strip_prefix(above).ok()?))
-        };
-        self.path.ancestors().skip(1).find_map(resolve).unwrap_or_else(|| self.path.clone())
-    }
+/// Returns a canonical path that stays the same when the folder, or one above it, is removed.
+pub(super) fn stable_path(folder: &Path) -> PathBuf {
+    let resolve =
+        |above: &Path| Some(above.canonicalize().ok()?.join(folder.strip_prefix(above).ok()?));
+    folder.ancestors().skip(1).find_map(resolve).unwrap_or_else(|| folder.to_owned())
+}
 
-    pub(super) fn record_location(&self, store: &Store) -> Result<()> {
-        let here = self.location();
-        let mut locations = match store.setting(LOCATIONS)? {
-            Some(locations) => locations,
-            None => Vec::from_iter(guess_former_location(store)?),
-        };
-        // JSON cannot hold a path that is not UTF-8.
-        if locations.last() == Some(&here) || here.to_str().is_none() {
-            return Ok(());
-        }
-        let former = locations.last().cloned().map(Self::new);
-        if let Some(former) = former.filter(|former| !former.database().exists()) {
-            // The folder was moved, so a new one at its old path must not take over its jobs.
-            former.remove_backup();
-        }
-        locations.retain(|location| *location != here);
-        locations.push(here);
-        Ok(store.put_setting(LOCATIONS, &locations)?)
+/// Adds the state folder's present path to the store's list. Returns the path that it had before,
+/// if that was another.
+pub(super) fn record(store: &Store, folder: &Path) -> Result<Option<PathBuf>> {
+    let here = stable_path(folder);
+    let mut locations = match store.setting(LOCATIONS)? {
+        Some(locations) => locations,
+        None => Vec::from_iter(guess_former_location(store)?),
+    };
+    // JSON cannot hold a path that is not UTF-8.
+    if locations.last() == Some(&here) || here.to_str().is_none() {
+        return Ok(None);
     }
+    let former = locations.last().cloned();
+    locations.retain(|location| *location != here);
+    locations.push(here);
+    store.put_setting(LOCATIONS, &locations)?;
+    Ok(former)
 }
 
 /// Returns the paths under which `project` may have submitted jobs to this store.

@@ -7,8 +7,8 @@ use std::{
     path::Path,
 };
 
-use super::DEFAULT_NAME;
-
+/// The name of a project's own state folder.
+pub(super) const DEFAULT_NAME: &str = ".schedhost";
 const FOLDERS: [&str; 4] = ["db", "jobs", "rentals", "snapshots"];
 const FILES: [&str; 4] = [".gitignore", "lock", "scheduler.log", "socket"];
 

@@ -13,9 +13,10 @@ use std::{
 
 use anyhow::{Context, Result};
 use schedhost_core::{Ending, Job, State};
-use schedhost_store::{Backup, Store, settings::LOCATIONS};
+use schedhost_snapshot::BlobStore;
+use schedhost_store::{Backup, settings::LOCATIONS};
 
-use super::{StateFolder, privacy::create_private};
+use super::{location::stable_path, privacy::create_private};
 use crate::{now, user_folders::backups_folder};
 
 const RECORDS: &str = "records";
@@ -35,102 +36,83 @@ pub fn orphans() -> Vec<Orphan> {
     let entries = backups_folder().and_then(|folder| fs::read_dir(folder).ok());
     let orphan = |entry: fs::DirEntry| {
         let backup = Backup::read(&entry.path().join(RECORDS))?;
-        let state = StateFolder::new(backup.setting(LOCATIONS)?.pop()?);
-        let is_orphan = !state.database().exists() && state.backup_folder()? == entry.path();
-        is_orphan.then(|| Orphan {
-            state: state.path,
-            jobs: backup.jobs.len(),
-            rentals: backup.rented(),
-        })
+        let state = backup.setting(LOCATIONS)?.pop()?;
+        let is_orphan = !state.join("db").exists() && BackupFolder::of(&state)?.0 == entry.path();
+        is_orphan.then(|| Orphan { state, jobs: backup.jobs.len(), rentals: backup.rented() })
     };
     entries.into_iter().flatten().flatten().filter_map(orphan).collect()
 }
 
-impl StateFolder {
+/// The folder that holds one state folder's backup.
+pub(crate) struct BackupFolder(PathBuf);
+
+impl BackupFolder {
     /// On Linux the host's name is part of the key, because computers that share a home folder can
     /// each have a different state folder at one path.
-    fn backup_folder(&self) -> Option<PathBuf> {
+    pub(super) fn of(state_folder: &Path) -> Option<Self> {
         let mut key = blake3::Hasher::new();
         key.update(&fs::read("/proc/sys/kernel/hostname").unwrap_or_default());
-        key.update(self.location().as_os_str().as_bytes());
-        Some(backups_folder()?.join(&key.finalize().to_hex()[..32]))
+        key.update(stable_path(state_folder).as_os_str().as_bytes());
+        Some(Self(backups_folder()?.join(&key.finalize().to_hex()[..32])))
     }
 
-    pub(super) fn backup_file(&self) -> Option<PathBuf> {
-        Some(self.backup_folder()?.join(RECORDS))
+    pub(super) fn records_file(&self) -> PathBuf {
+        self.0.join(RECORDS)
     }
 
-    pub(super) fn has_backup(&self) -> bool {
-        self.backup_file().and_then(|file| Backup::read(&file)).is_some()
+    pub(super) fn has_records(&self) -> bool {
+        Backup::read(&self.records_file()).is_some()
     }
 
     /// Locks the backup folder. The scheduler holds this lock while it runs, so that a successor
     /// can wait for it to exit even though the state folder's own lock was removed.
-    pub(crate) fn lock_backup(&self) -> Option<File> {
-        let folder = self.backup_folder()?;
-        create_private(&folder).ok()?;
-        let file = File::create(folder.join("lock")).ok()?;
+    pub fn lock(&self) -> Option<File> {
+        create_private(&self.0).ok()?;
+        let file = File::create(self.0.join("lock")).ok()?;
         file.try_lock().ok().map(|()| file)
     }
 
-    /// Copies the rentals' SSH key, their pinned host keys and these plugin files to the backup.
-    pub(crate) fn back_up_files<'a>(&self, plugin_blobs: impl Iterator<Item = &'a str>) {
-        let Some(backup) = self.backup_folder() else { return };
-        let copy = || -> Result<()> {
-            copy_files(&self.rentals(), &backup.join("rentals"))?;
-            let plugins = backup.join("plugins");
-            for blob in plugin_blobs.filter(|blob| !plugins.join(blob).exists()) {
-                create_private(&plugins)?;
-                fs::write(plugins.join(blob), self.open_blob_store()?.get(blob)?)?;
-            }
-            Ok(())
-        };
-        if let Err(error) = copy() {
-            tracing::debug!("cannot back up to {}: {error:#}", backup.display());
+    /// Copies the files of the folder `rentals`, and these plugin files, to the backup.
+    pub(super) fn save_files<'a>(
+        &self,
+        rentals: &Path,
+        plugin_blobs: impl Iterator<Item = &'a str>,
+        read_blob: impl Fn(&str) -> Result<Vec<u8>>,
+    ) -> Result<()> {
+        copy_files(rentals, &self.0.join("rentals"))?;
+        let plugins = self.0.join("plugins");
+        for blob in plugin_blobs.filter(|blob| !plugins.join(blob).exists()) {
+            create_private(&plugins)?;
+            fs::write(plugins.join(blob), read_blob(blob)?)?;
         }
+        Ok(())
     }
 
     /// Removes the backup folder if the store has nothing in it.
-    pub(crate) fn tidy_backup(&self) {
-        if self.backup_file().is_some_and(|file| !file.exists()) {
-            self.remove_backup();
+    pub fn remove_if_empty(&self) {
+        if !self.records_file().exists() {
+            self.remove();
         }
     }
 
-    pub(super) fn remove_backup(&self) {
-        if let Some(folder) = self.backup_folder() {
-            fs::remove_dir_all(folder).ok();
-        }
+    pub(super) fn remove(&self) {
+        fs::remove_dir_all(&self.0).ok();
     }
 
-    /// Fills a new database from the backup, if there is one.
-    pub(super) fn restore(&self, store: &Store) -> Result<()> {
-        let Some(folder) = self.backup_folder().filter(|_| self.has_backup()) else {
-            return Ok(());
-        };
-        await_unlocked(&folder.join("lock"));
-        let Some(mut backup) = Backup::read(&folder.join(RECORDS)) else { return Ok(()) };
-        let blob_store = self.open_blob_store()?;
+    /// Copies the saved files back, and returns the records with which to fill a new database.
+    pub(super) fn restore(&self, rentals: &Path, blob_store: &BlobStore) -> Result<Option<Backup>> {
+        await_unlocked(&self.0.join("lock"));
+        let Some(mut backup) = Backup::read(&self.records_file()) else { return Ok(None) };
         let restore_files = || -> Result<()> {
-            copy_files(&folder.join("rentals"), &self.rentals())?;
-            for plugin in fs::read_dir(folder.join("plugins")).into_iter().flatten() {
+            copy_files(&self.0.join("rentals"), rentals)?;
+            for plugin in fs::read_dir(self.0.join("plugins")).into_iter().flatten() {
                 blob_store.put(&fs::read(plugin?.path())?)?;
             }
             Ok(())
         };
-        restore_files().with_context(|| format!("cannot restore from {}", folder.display()))?;
+        restore_files().with_context(|| format!("cannot restore from {}", self.0.display()))?;
         backup.jobs.values_mut().for_each(prevent_new_attempts);
-        let jobs = backup.jobs.values().filter(|job| !job.is_finalized()).count();
-        let rentals = backup.rented();
-        backup.last_job_id = backup.last_job_id.max(self.last_job_id_outside(store)?);
-        store.restore(&backup)?;
-        tracing::warn!(
-            "the records in {} were removed, and those of unfinished work have been restored \
-             (jobs: {jobs}, rented machines: {rentals}); `schedhost ps` lists the jobs, and \
-             `wait`, `kill` and `down` work as before",
-            self.path.display()
-        );
-        Ok(())
+        Ok(Some(backup))
     }
 }
 

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 
 use super::{
-    Ambiguity, Reading,
     label::{Label, Split},
-    number::Number,
+    number::{Ambiguity, Number},
+    reading::Reading,
 };
 
 /// The most series that are kept, which bounds the memory. More would be ambiguous anyway.

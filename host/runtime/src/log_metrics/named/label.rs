@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-use super::{is_counter, pattern};
+use super::text::{is_counter, pattern};
 
 /// How many words before a name are searched for its label, which bounds the work on a long line.
 const MAX_WORDS: usize = 60;

@@ -5,31 +5,22 @@
 mod candidates;
 mod label;
 mod number;
+mod reading;
 mod table;
 #[cfg(test)]
 mod tests;
+mod text;
 
 use std::{borrow::Cow, sync::LazyLock};
 
 pub(super) use candidates::{Candidates, Series};
 use label::{Label, Split};
-use number::Number;
+pub(super) use number::Ambiguity;
+use reading::Reading;
 use regex::Regex;
-use schedhost_core::{LogMetric, one_line};
+use schedhost_core::LogMetric;
 use table::Header;
-
-/// A message that says why a metric has no value, and what to do about it.
-pub(crate) type Ambiguity = String;
-
-/// One occurrence of a metric in a log.
-pub(super) struct Reading {
-    /// The metric's index among the job's metrics.
-    pub metric: usize,
-    label: Label,
-    /// Whether no part of the label is right before the name, as in `[val] epoch 3: loss=0.5`.
-    stands_alone: bool,
-    number: Result<Number, Ambiguity>,
-}
+use text::{excerpt, pattern};
 
 /// Reads one log. It remembers a table's header and a wrapped line from one line to the next.
 pub(super) struct Reader<'a> {
@@ -195,21 +186,4 @@ fn split_after_progress_bars(line: &str) -> Vec<&str> {
     }
     parts.push(&line[start..]);
     parts
-}
-
-/// Returns whether a name is that of a position in the run, such as `epoch` or `global_step`.
-fn is_counter(name: &str) -> bool {
-    const COUNTERS: [&str; 8] =
-        ["epoch", "step", "iter", "iteration", "batch", "round", "update", "episode"];
-    let last_word = name.rsplit([' ', '_', '/', '-']).next().unwrap_or(name);
-    let singular = last_word.trim_end_matches('s');
-    COUNTERS.iter().any(|counter| singular.eq_ignore_ascii_case(counter))
-}
-
-fn excerpt(text: &str) -> String {
-    one_line(text.trim(), 100)
-}
-
-fn pattern(text: &str) -> Regex {
-    Regex::new(text).expect("the pattern is valid")
 }

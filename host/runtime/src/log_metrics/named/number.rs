@@ -5,7 +5,10 @@ use std::sync::LazyLock;
 use regex::Regex;
 use schedhost_core::{LogMetric, MetricFormat};
 
-use super::{Ambiguity, excerpt, is_counter, pattern};
+use super::text::{excerpt, is_counter, pattern};
+
+/// A message that says why a metric has no value, and what to do about it.
+pub(crate) type Ambiguity = String;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Number {

@@ -6,9 +6,10 @@ use regex::Regex;
 use schedhost_core::LogMetric;
 
 use super::{
-    Reading, is_counter,
     label::{Label, Split},
-    number, pattern,
+    number,
+    reading::Reading,
+    text::{is_counter, pattern},
 };
 
 const BARS: [char; 3] = ['|', '│', '┃'];

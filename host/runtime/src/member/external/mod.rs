@@ -1,25 +1,30 @@
 //! Runs the member of a delegated job: it submits the job to the external scheduler, follows the
 //! job, and cancels it if necessary.
 
+mod error;
+mod launcher;
 mod log;
 mod monitor;
 mod status_query;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 use futures::future::{try_join, try_join_all};
-use itertools::Itertools;
-use monitor::ExternalJobMonitor;
+pub(super) use launcher::Launcher;
+use monitor::{ExternalJobMonitor, MonitorState};
 use schedhost_core::{
-    ExternalJob, ExternalJobEvent, ExternalPhase, ExternalStatus, Level, Receipt, Signal,
-    format_duration,
+    ExternalJob, ExternalJobEvent, ExternalPhase, ExternalStatus, Receipt, Signal, format_duration,
 };
-use schedhost_fleet::{ExitMarkers, Workspace};
-pub(crate) use status_query::SharedStatusQueries;
+use schedhost_fleet::{ExitMarkers, Machine, SubmitHost, Workspace};
+pub(super) use status_query::SharedStatusQueries;
+use status_query::SharedStatusQuery;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{MemberRunner, messages::Inbox};
+use super::{
+    checkpoint::Checkpoints, files::HostFiles, free_space::FreeSpace, processes::Processes,
+    record::MemberRecord, reporter::Reporter, secrets::JobSecrets,
+};
 
 /// How long a cancellation waits for a checkpoint to be downloaded, or for a submit command to end.
 const PRE_CANCEL_TIMEOUT: Duration = Duration::from_secs(60);
@@ -27,97 +32,95 @@ const PRE_CANCEL_TIMEOUT: Duration = Duration::from_secs(60);
 const CANCEL_RETRY_PERIOD: Duration = Duration::from_secs(30);
 const MAX_POLL_PAUSE_AFTER_CANCEL: Duration = Duration::from_secs(5);
 
-impl MemberRunner {
-    pub(super) fn external_job(&self) -> Option<&ExternalJob> {
-        self.job.external_job(&self.member)
-    }
+pub(super) struct ExternalMember {
+    pub record: MemberRecord,
+    pub job: ExternalJob,
+    pub machine: Arc<Machine>,
+    pub workspace: Workspace,
+    pub launcher: Launcher,
+    pub status_query: Arc<SharedStatusQuery>,
+    pub processes: Processes,
+    pub checkpoints: Checkpoints,
+    pub files: HostFiles,
+    pub secrets: JobSecrets,
+    pub free_space: FreeSpace,
+    pub reporter: Reporter,
+}
 
+impl ExternalMember {
     /// Submits the job, unless that has been done already, and follows it until it ends.
-    pub(super) async fn run_external(&self, job: &ExternalJob) {
-        let workspace = self.workspace().await;
-        let mut monitor = ExternalJobMonitor::new(self, &workspace, job);
-        let run = async {
-            self.create_log_folder()?;
-            // The stored record is trusted over the submit host, whose folder may have been
-            // removed.
-            if !job.is_accepted
-                && let Receipt::Refused(why) = self.submit_external(&mut monitor).await?
-            {
-                return Ok(ExternalJobEvent::Refused(why));
+    pub async fn run(&self) -> Result<()> {
+        let mut monitor = self.monitor();
+        self.files.create_log_folder()?;
+        // The stored record is trusted over the submit host, whose folder may have been removed.
+        if !self.job.is_accepted {
+            let receipt = self.submit(&mut monitor).await?;
+            if let Receipt::Refused(why) = receipt {
+                monitor.report(ExternalJobEvent::Refused(why));
+                return Ok(());
             }
-            let ended = self.follow_external(&workspace, &mut monitor).await?;
-            anyhow::Ok(ExternalJobEvent::Status(self.add_failure_details(ended, &monitor).await))
-        };
-        match run.await {
-            Ok(event) => monitor.report(event),
-            Err(error) => self.report_fault(&error),
         }
+        let ended = self.follow(&mut monitor).await?;
+        let ended = self.add_failure_details(ended, &monitor).await;
+        monitor.report(ExternalJobEvent::Status(ended));
+        Ok(())
     }
 
     /// Makes sure that the external scheduler runs nothing more of the job. The member is then
     /// stopped like any other.
-    pub(super) async fn stop_external(
-        &self,
-        workspace: &Workspace,
-        job: &ExternalJob,
-        signal: Signal,
-    ) {
-        let mut monitor = ExternalJobMonitor::new(self, workspace, job);
+    pub async fn withdraw(&self, signal: Signal) {
+        let job = &self.job;
+        let mut monitor = self.monitor();
         let has_ended = job.phase.has_ended() && job.phase != ExternalPhase::Absent;
         if !has_ended {
             monitor.submit_host.close().await.ok();
             // A checkpoint written while the external scheduler ends the job may be incomplete, so
             // one is saved now as a fallback.
             if signal != Signal::Kill {
-                let save = self.save_before_stop(workspace, signal, self.job.spec.grace);
+                let save = self.checkpoints.save_before_stop(signal, self.record.spec().grace);
                 timeout(PRE_CANCEL_TIMEOUT, save).await.ok();
             }
             monitor.submit_host.forbid_starts().await.ok();
             if !job.is_accepted {
-                let may_be_submitted = finish_submission(workspace, &mut monitor).await;
+                let may_be_submitted = self.finish_submission(&mut monitor).await;
                 if !may_be_submitted {
                     return;
                 }
             }
-            self.cancel_external(&mut monitor, signal).await;
-            self.monitor_external_processes(workspace).await.ok();
+            self.cancel(&mut monitor, signal).await;
+            self.monitor_processes().await.ok();
         }
         if let Some(argv) = job.commands.clean_up.as_ref().filter(|_| job.is_accepted)
             && let Err(why) = monitor.run_checked(argv).await
             && has_ended
         {
-            self.note(Level::Warning, format!("removing {} failed: {why}", monitor.title()));
+            self.reporter.warn(format!("removing {} failed: {why}", monitor.title()));
         }
     }
 
-    pub(super) async fn signal_external(&self, job: &ExternalJob, signal: Signal) {
-        let workspace = self.workspace().await;
-        let monitor = ExternalJobMonitor::new(self, &workspace, job);
+    pub async fn signal(&self, signal: Signal) {
+        let monitor = self.monitor();
         // A cancelling signal need not get through, because the job is being cancelled anyway.
         if let Err(why) = monitor.signal(signal).await
             && !signal.cancels()
         {
             let title = monitor.title();
-            self.note(Level::Warning, format!("sending {signal} to {title} failed: {why}"));
+            self.reporter.warn(format!("sending {signal} to {title} failed: {why}"));
         }
     }
 
-    async fn submit_external(&self, monitor: &mut ExternalJobMonitor<'_>) -> Result<Receipt> {
+    async fn submit(&self, monitor: &mut ExternalJobMonitor<'_>) -> Result<Receipt> {
         if !monitor.submit_host.was_submitted().await {
-            for name in self.missing_secrets() {
-                self.note(Level::Warning, format!("waits for the secret {name}"));
+            for name in self.secrets.missing() {
+                self.reporter.warn(format!("waits for the secret {name}"));
             }
-            monitor.submit_host.submit(&self.await_all_secrets().await).await?;
+            monitor.submit_host.submit(&self.secrets.wait_for_all().await).await?;
         }
-        monitor.receipt().await
+        monitor.receipt(&self.secrets).await
     }
 
     /// Follows the job until it ends, and returns its last status once its logs are downloaded.
-    async fn follow_external(
-        &self,
-        workspace: &Workspace,
-        monitor: &mut ExternalJobMonitor<'_>,
-    ) -> Result<ExternalStatus> {
+    async fn follow(&self, monitor: &mut ExternalJobMonitor<'_>) -> Result<ExternalStatus> {
         let mut status = monitor.next_status().await;
         while status.phase == ExternalPhase::Waiting {
             status = monitor.next_status().await;
@@ -131,26 +134,25 @@ impl MemberRunner {
                 status = monitor.next_status().await;
             }
             if status.phase != ExternalPhase::Absent {
-                monitor.fetch_last_log().await;
+                monitor.fetch_last_log(&self.free_space).await;
             }
             monitor.submit_host.close().await?;
             anyhow::Ok(status)
         };
         let checkpoints = async {
-            self.sync_checkpoints(workspace).await.ok();
+            self.checkpoints.keep_syncing().await;
             std::future::pending().await
         };
         tokio::select! {
-            ended = try_join(watch, self.monitor_external_processes(workspace)) => Ok(ended?.0),
+            ended = try_join(watch, self.monitor_processes()) => Ok(ended?.0),
             never = checkpoints => never,
         }
     }
 
     /// Downloads the logs, messages and metrics in the same way as for any other process.
-    async fn monitor_external_processes(&self, workspace: &Workspace) -> Result<()> {
-        let inboxes = self.member.processes.iter().map(|_| Inbox::default()).collect_vec();
-        let monitor_process = |(index, inbox)| self.monitor_process(workspace, index, inbox);
-        try_join_all(inboxes.iter().enumerate().map(monitor_process)).await.map(drop)
+    async fn monitor_processes(&self) -> Result<()> {
+        let monitors = (0..self.record.process_count()).map(|index| self.processes.monitor(index));
+        try_join_all(monitors).await.map(drop)
     }
 
     /// Adds to a failed status which process failed first, with its exit code and its error line.
@@ -162,8 +164,8 @@ impl MemberRunner {
         if status.phase != ExternalPhase::Failed {
             return status;
         }
-        let error_line = |index| self.folder().logs(self.member.id, index).error_line();
-        if !self.job.spec.has_files() {
+        let error_line = |index| self.files.logs(index).error_line();
+        if !self.record.spec().has_files() {
             return ExternalStatus { error_line: error_line(0), ..status };
         }
         let error_line = match (
@@ -186,12 +188,12 @@ impl MemberRunner {
             )),
             (_, line) => line.ok().flatten().filter(|line| !line.is_empty()),
         };
-        ExternalStatus { error_line: error_line.map(|line| self.masked(&line)), ..status }
+        ExternalStatus { error_line: error_line.map(|line| self.reporter.masked(&line)), ..status }
     }
 
     /// Cancels the job, and returns once the external scheduler says that it has ended. If
     /// cancelling keeps failing, this gives up only after the user has asked for KILL.
-    async fn cancel_external(&self, monitor: &mut ExternalJobMonitor<'_>, signal: Signal) {
+    async fn cancel(&self, monitor: &mut ExternalJobMonitor<'_>, signal: Signal) {
         let job = monitor.job;
         if job.phase == ExternalPhase::Running {
             // The log is fetched first, because cancelling the job may delete it.
@@ -227,40 +229,49 @@ impl MemberRunner {
             if let Some(why) = error {
                 failures += 1;
                 let title = monitor.title();
-                if failures >= ExternalJobMonitor::MAX_TRIES
-                    && self
-                        .load_attempt()
-                        .is_some_and(|attempt| attempt.cancelled == Some(Signal::Kill))
-                {
+                if failures >= ExternalJobMonitor::MAX_TRIES && self.record.is_killed() {
                     let text = format!("{title} may still run, so cancel it by hand: {why}");
-                    return self.note(Level::Warning, text);
+                    return self.reporter.warn(text);
                 } else if failures == ExternalJobMonitor::MAX_TRIES {
                     let text = format!(
                         "cancelling {title} failed: {why}; it is tried again every {}, until \
                          `schedhost kill --signal KILL {}` gives up",
                         format_duration(MAX_POLL_PAUSE_AFTER_CANCEL),
-                        self.job.id
+                        self.record.job().id
                     );
-                    self.note(Level::Warning, text);
+                    self.reporter.warn(text);
                 }
             }
             sleep(pause).await;
             pause = (pause * 2).min(MAX_POLL_PAUSE_AFTER_CANCEL);
         }
     }
-}
 
-/// Waits for the submit command of a job that is to be cancelled, and that the external scheduler
-/// is not known to have. Returns whether the job may have been submitted.
-async fn finish_submission(workspace: &Workspace, monitor: &mut ExternalJobMonitor<'_>) -> bool {
-    if !monitor.submit_host.was_submitted().await {
-        return false;
+    /// Waits for the submit command of a job that is to be cancelled, and that the external scheduler
+    /// is not known to have. Returns whether the job may have been submitted.
+    async fn finish_submission(&self, monitor: &mut ExternalJobMonitor<'_>) -> bool {
+        if !monitor.submit_host.was_submitted().await {
+            return false;
+        }
+        let receipt = timeout(PRE_CANCEL_TIMEOUT, monitor.receipt(&self.secrets)).await;
+        if receipt.is_err() {
+            // The submit command is killed, so that it cannot succeed after the job has been looked
+            // for.
+            self.workspace.stop(&[], Signal::Kill, Duration::ZERO).await.ok();
+        }
+        !matches!(receipt, Ok(Ok(Receipt::Refused(_))))
     }
-    let receipt = timeout(PRE_CANCEL_TIMEOUT, monitor.receipt()).await;
-    if receipt.is_err() {
-        // The submit command is killed, so that it cannot succeed after the job has been looked
-        // for.
-        workspace.stop(&[], Signal::Kill, Duration::ZERO).await.ok();
+
+    fn monitor(&self) -> ExternalJobMonitor<'_> {
+        ExternalJobMonitor {
+            record: &self.record,
+            job: &self.job,
+            submit_host: SubmitHost::new(&self.workspace, &self.job, self.record.process_count()),
+            launcher: &self.launcher,
+            status_query: &self.status_query,
+            files: &self.files,
+            reporter: &self.reporter,
+            state: MonitorState::new(&self.job),
+        }
     }
-    !matches!(receipt, Ok(Ok(Receipt::Refused(_))))
 }

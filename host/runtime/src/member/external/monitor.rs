@@ -1,19 +1,23 @@
 //! Monitors an external job. It runs the launcher's commands on the submit host, and has the
 //! launcher parse their output.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use anyhow::Result;
 use schedhost_core::{
-    CommandOutput, ExternalJob, ExternalJobEvent, ExternalPhase, ExternalStatus, Input, Level,
-    Receipt, Signal, one_line,
+    CommandOutput, ExternalJob, ExternalJobEvent, ExternalPhase, ExternalStatus, Input, Receipt,
+    Signal, one_line,
 };
-use schedhost_fleet::{ExitMarkers, Logs, Mask, SubmitHost, Workspace};
-use schedhost_sandbox::DelegationPlugin;
-use schedhost_snapshot::DiskGuard;
+use schedhost_fleet::{ExitMarkers, Logs, SubmitHost};
 use tokio::time::{Instant, sleep};
 
-use super::{MemberRunner, log::FetchedLog, status_query::SharedStatusQuery};
+use super::{
+    error::CommandError, launcher::Launcher, log::FetchedLog, status_query::SharedStatusQuery,
+};
+use crate::member::{
+    files::HostFiles, free_space::FreeSpace, record::MemberRecord, reporter::Reporter,
+    secrets::JobSecrets,
+};
 
 /// The pause between status polls right after a change. It then grows to the launcher's own pause.
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
@@ -23,10 +27,18 @@ const MAX_PAUSE: Duration = Duration::from_secs(3600);
 const NOT_RUN_CODES: [i32; 2] = [126, 127];
 
 pub(super) struct ExternalJobMonitor<'a> {
-    runner: &'a MemberRunner,
+    pub record: &'a MemberRecord,
     pub job: &'a ExternalJob,
     pub submit_host: SubmitHost<'a>,
-    shared_query: Arc<SharedStatusQuery>,
+    pub launcher: &'a Launcher,
+    pub status_query: &'a SharedStatusQuery,
+    pub files: &'a HostFiles,
+    pub reporter: &'a Reporter,
+    pub state: MonitorState,
+}
+
+/// What has been learned about the job since its record was stored.
+pub(super) struct MonitorState {
     id: Option<String>,
     /// The submit command's error, which is kept until the external scheduler is seen to have the
     /// job.
@@ -37,38 +49,36 @@ pub(super) struct ExternalJobMonitor<'a> {
     phase: Option<ExternalPhase>,
 }
 
-impl<'a> ExternalJobMonitor<'a> {
-    /// How many times in a row a query must fail, or not find the job, before that is believed.
-    pub const MAX_TRIES: u32 = 3;
-
-    pub fn new(runner: &'a MemberRunner, workspace: &'a Workspace, job: &'a ExternalJob) -> Self {
+impl MonitorState {
+    pub fn new(job: &ExternalJob) -> Self {
         Self {
-            submit_host: SubmitHost::new(workspace, job, runner.member.processes.len()),
-            shared_query: runner.services.status_queries.join(runner, job),
             id: job.id.clone(),
             submit_error: None,
             fresh_after: Instant::now(),
             pause: Duration::ZERO,
             phase: None,
-            runner,
-            job,
         }
     }
+}
+
+impl ExternalJobMonitor<'_> {
+    /// How many times in a row a query must fail, or not find the job, before that is believed.
+    pub const MAX_TRIES: u32 = 3;
 
     pub fn report(&self, event: ExternalJobEvent) {
-        self.runner.services.input(Input::External(self.runner.member.id, event));
+        self.reporter.input(Input::External(self.record.id(), event));
     }
 
     /// Returns the job's name for messages, such as `slurm job 42`.
     pub fn title(&self) -> String {
         let engine =
-            self.runner.job.spec.delegation.as_ref().map_or("", |delegation| &delegation.engine);
-        format!("{engine} job {}", self.id.as_ref().unwrap_or(&self.job.name))
+            self.record.spec().delegation.as_ref().map_or("", |delegation| &delegation.engine);
+        format!("{engine} job {}", self.state.id.as_ref().unwrap_or(&self.job.name))
     }
 
     /// Returns whether the submit command failed or hung, but may still have submitted the job.
     pub fn is_submission_unconfirmed(&self) -> bool {
-        self.submit_error.is_some()
+        self.state.submit_error.is_some()
     }
 
     pub fn first_pause(&self) -> Duration {
@@ -76,31 +86,32 @@ impl<'a> ExternalJobMonitor<'a> {
     }
 
     /// Waits for a submit command that has been started, and returns its outcome.
-    pub async fn receipt(&mut self) -> Result<Receipt> {
-        let copy = Logs::at(&self.runner.create_log_folder()?.join("submit"));
-        let secrets = self.runner.secrets.borrow().clone();
+    pub async fn receipt(&mut self, secrets: &JobSecrets) -> Result<Receipt> {
+        let copy = Logs::at(&self.files.create_log_folder()?.join("submit"));
+        let secrets = secrets.known();
         // This error remains if the caller stops waiting for the command.
-        self.submit_error = (!self.job.is_accepted).then(|| "it gave no answer".into());
+        self.state.submit_error = (!self.job.is_accepted).then(|| "it gave no answer".into());
         let output = self.submit_host.reply(&secrets, &copy).await?;
         let receipt = if NOT_RUN_CODES.contains(&output.code) {
             let error_line = copy.error_line().unwrap_or_default();
-            let machine = self.runner.machine.name();
+            let machine = self.record.machine_name();
             let remedy = format!("install it on {machine}, or have `activate` put it on the PATH");
             Receipt::Refused(format!("{error_line}; {remedy}"))
         } else {
-            let read = self.call_launcher(|launcher| launcher.read_receipt(output).map(Ok)).await;
-            read.unwrap_or_else(Receipt::Unsure)
+            self.launcher.read_receipt(output).await
         };
-        self.submit_error = None;
+        self.state.submit_error = None;
         match &receipt {
             Receipt::Accepted(id) => {
-                self.id = self.id.take().or(id.clone());
+                self.state.id = self.state.id.take().or(id.clone());
                 self.report(ExternalJobEvent::Accepted(id.clone()));
             }
-            Receipt::Unsure(why) if !self.job.is_accepted => self.submit_error = Some(why.clone()),
+            Receipt::Unsure(why) if !self.job.is_accepted => {
+                self.state.submit_error = Some(why.clone())
+            }
             _ => {}
         }
-        self.fresh_after = Instant::now();
+        self.state.fresh_after = Instant::now();
         Ok(receipt)
     }
 
@@ -111,34 +122,37 @@ impl<'a> ExternalJobMonitor<'a> {
         let mut absences = 0;
         loop {
             let longest = self.job.commands.pause.clamp(MIN_PAUSE, MAX_PAUSE);
-            self.pause = self.pause.mul_f64(1.5).clamp(self.first_pause(), longest);
-            sleep(self.pause).await;
+            self.state.pause = self.state.pause.mul_f64(1.5).clamp(self.first_pause(), longest);
+            sleep(self.state.pause).await;
             let mut status = match self.query_status().await {
                 Ok(status) => status,
                 Err(why) => {
                     failures += 1;
                     absences = 0;
                     if failures == Self::MAX_TRIES {
-                        self.report(ExternalJobEvent::StatusUnavailable(why));
+                        self.report(ExternalJobEvent::StatusUnavailable(why.to_string()));
                     }
                     continue;
                 }
             };
-            let previous_phase = self.phase.replace(status.phase);
+            let previous_phase = self.state.phase.replace(status.phase);
             if previous_phase != Some(status.phase) {
-                self.pause = Duration::ZERO;
+                self.state.pause = Duration::ZERO;
             }
             if status.phase == ExternalPhase::Absent {
                 absences += 1;
                 if absences < Self::MAX_TRIES {
                     continue;
                 }
-                let submit_error =
-                    self.submit_error.take().map(|why| format!("submitting it had failed: {why}"));
+                let submit_error = self
+                    .state
+                    .submit_error
+                    .take()
+                    .map(|why| format!("submitting it had failed: {why}"));
                 status.detail = submit_error.unwrap_or_default();
             }
-            self.id = self.id.take().or(status.id.clone());
-            self.submit_error = None;
+            self.state.id = self.state.id.take().or(status.id.clone());
+            self.state.submit_error = None;
             if !status.phase.has_ended() {
                 self.report(ExternalJobEvent::Status(status.clone()));
             }
@@ -147,29 +161,26 @@ impl<'a> ExternalJobMonitor<'a> {
     }
 
     /// Queries the job's status, without reusing the result of a query that started before now.
-    pub async fn query_fresh_status(&mut self) -> Result<ExternalStatus, String> {
-        self.fresh_after = Instant::now();
+    pub async fn query_fresh_status(&mut self) -> Result<ExternalStatus, CommandError> {
+        self.state.fresh_after = Instant::now();
         self.query_status().await
     }
 
     /// Downloads the new part of the log, if the launcher has a command that prints the log.
-    pub async fn fetch_log(&self) -> Result<(), String> {
+    pub async fn fetch_log(&self) -> Result<(), CommandError> {
         while self.fetch_part_of_log().await? {}
         Ok(())
     }
 
     /// Downloads the rest of the log of a job that has ended. It retries, and waits for free space,
     /// because there is no later chance.
-    pub async fn fetch_last_log(&self) {
-        let disk_guard = DiskGuard::at(self.runner.services.state.path());
-        let reserve_space =
-            || async { Ok(disk_guard.clone().take(SubmitHost::MAX_OUTPUT_BYTES as u64)?) };
+    pub async fn fetch_last_log(&self, free_space: &FreeSpace) {
         let mut waits_for_space = self.job.commands.logs.is_some();
         let mut tries = 1;
         loop {
             if waits_for_space {
                 waits_for_space =
-                    self.runner.retry_when_disk_has_space(reserve_space).await.is_ok();
+                    free_space.wait_for(SubmitHost::MAX_OUTPUT_BYTES as u64).await.is_ok();
             }
             match self.fetch_part_of_log().await {
                 Ok(true) => {}
@@ -180,18 +191,18 @@ impl<'a> ExternalJobMonitor<'a> {
                 }
                 Err(why) => {
                     let text = format!("the log of {} is incomplete: {why}", self.title());
-                    return self.runner.note(Level::Warning, text);
+                    return self.reporter.warn(text);
                 }
             }
         }
     }
 
     /// Downloads the next part of the log, and returns whether there is more.
-    async fn fetch_part_of_log(&self) -> Result<bool, String> {
+    async fn fetch_part_of_log(&self) -> Result<bool, CommandError> {
         let Some(argv) = &self.job.commands.logs else { return Ok(false) };
-        let mut log = FetchedLog::open(self.runner.folder().logs(self.runner.member.id, 0).stdout);
-        if log.length() >= self.runner.job.spec.limits.log_bytes {
-            return Err("it is over the job's max_log".into());
+        let mut log = FetchedLog::open(self.files.logs(0).stdout);
+        if log.length() >= self.record.spec().limits.log_bytes {
+            return Err(CommandError::LogTooLong);
         }
         let cursor = log.cursor().to_owned();
         let mut output = self.run_for_job(argv, &cursor).await?;
@@ -199,54 +210,45 @@ impl<'a> ExternalJobMonitor<'a> {
         if is_truncated {
             output.code = 0;
         }
-        let mut excerpt =
-            self.call_launcher(move |launcher| launcher.read_logs(&cursor, output)).await?;
-        if !self.runner.job.spec.secrets.is_empty() {
-            let text = String::from_utf8_lossy(&excerpt.text);
-            excerpt.text = Mask::of(&self.runner.secrets.borrow()).text(&text).into();
-        }
-        let is_stuck = excerpt.cursor == log.cursor();
-        log.append(excerpt).map_err(|error| format!("cannot write it on the host: {error}"))?;
+        let chunk = self.launcher.read_logs(cursor, output).await?;
+        let is_stuck = chunk.cursor == log.cursor();
+        log.append(chunk).map_err(|error| CommandError::LogNotWritten(error.into()))?;
         if is_truncated && is_stuck {
-            return Err("its launcher cannot read past its first part".into());
+            return Err(CommandError::LogCursorStuck);
         }
         Ok(is_truncated)
     }
 
-    pub async fn signal(&self, signal: Signal) -> Result<(), String> {
-        let argv = self
-            .job
-            .commands
-            .signal
-            .as_ref()
-            .ok_or("its external scheduler does not forward signals")?;
+    pub async fn signal(&self, signal: Signal) -> Result<(), CommandError> {
+        let argv = self.job.commands.signal.as_ref().ok_or(CommandError::SignalsUnsupported)?;
         if self.job.phase != ExternalPhase::Running {
-            return Err("it is not running".into());
+            return Err(CommandError::NotRunning);
         }
         self.run_checked(&[argv.as_slice(), &[signal.to_string()]].concat()).await
     }
 
     /// Runs a command for its effect alone. If the command fails, the error is its last line of
     /// stderr.
-    pub async fn run_checked(&self, argv: &[String]) -> Result<(), String> {
+    pub async fn run_checked(&self, argv: &[String]) -> Result<(), CommandError> {
         let CommandOutput { code, stderr, .. } = self.run_for_job(argv, "").await?;
         if code == 0 {
             return Ok(());
         }
         match stderr.lines().rfind(|line| !line.trim().is_empty()) {
-            Some(error_line) => Err(one_line(error_line.trim(), 500)),
-            None => Err(format!("it ended with code {code}")),
+            Some(error_line) => Err(CommandError::Failed(one_line(error_line.trim(), 500))),
+            None => Err(CommandError::FailedSilently(code)),
         }
     }
 
     /// Queries the job's status. It tries the external scheduler's queue, then its job history, and
     /// then the exit markers that the job wrote to disk.
-    async fn query_status(&mut self) -> Result<ExternalStatus, String> {
+    async fn query_status(&mut self) -> Result<ExternalStatus, CommandError> {
         let commands = &self.job.commands;
         // Other jobs may share this result, so the command must not depend on this job's id.
         let query = self.run(&commands.status, "", "");
-        let answer = self.shared_query.answer(self.fresh_after, self.first_pause(), query).await;
-        self.fresh_after = Instant::now();
+        let answer =
+            self.status_query.answer(self.state.fresh_after, self.first_pause(), query).await;
+        self.state.fresh_after = Instant::now();
         let status = self.read_status(answer?).await?;
         if status.phase != ExternalPhase::Absent {
             return Ok(status);
@@ -260,8 +262,8 @@ impl<'a> ExternalJobMonitor<'a> {
         if from_history.as_ref().is_ok_and(is_outcome) {
             return from_history;
         }
-        let phase = if self.runner.job.spec.has_files() {
-            match self.submit_host.exit_markers().await.map_err(|error| error.to_string())? {
+        let phase = if self.record.spec().has_files() {
+            match self.submit_host.exit_markers().await? {
                 ExitMarkers::AllSucceeded => ExternalPhase::Succeeded,
                 ExitMarkers::Failed { .. } => ExternalPhase::Failed,
                 ExitMarkers::Unfinished | ExitMarkers::None => {
@@ -274,34 +276,28 @@ impl<'a> ExternalJobMonitor<'a> {
         Ok(ExternalStatus { phase, ..status })
     }
 
-    async fn read_status(&self, output: CommandOutput) -> Result<ExternalStatus, String> {
+    async fn read_status(&self, output: CommandOutput) -> Result<ExternalStatus, CommandError> {
         if output.stdout.len() == SubmitHost::MAX_OUTPUT_BYTES {
-            return Err("its status command printed too much".into());
+            return Err(CommandError::StatusTooLong);
         }
-        let name = self.job.name.clone();
-        self.call_launcher(move |launcher| launcher.read_status(&name, output)).await
+        self.launcher.read_status(self.job.name.clone(), output).await
     }
 
-    async fn run_for_job(&self, argv: &[String], cursor: &str) -> Result<CommandOutput, String> {
-        self.run(argv, self.id.as_deref().unwrap_or_default(), cursor).await
-    }
-
-    async fn run(&self, argv: &[String], id: &str, cursor: &str) -> Result<CommandOutput, String> {
-        let variables = [("SCHEDHOST_OUTSIDE_ID", id), ("SCHEDHOST_CURSOR", cursor)];
-        self.submit_host.ask(argv, &variables).await.map_err(|error| error.to_string())
-    }
-
-    /// Calls a new instance of the launcher each time, so that a waiting job keeps none in memory.
-    async fn call_launcher<T: Send + 'static>(
+    async fn run_for_job(
         &self,
-        call: impl FnOnce(&mut DelegationPlugin) -> Result<Result<T, String>, schedhost_sandbox::Error>
-        + Send
-        + 'static,
-    ) -> Result<T, String> {
-        let plugins = self.runner.services.plugins.clone();
-        let spec = self.runner.job.spec.clone();
-        let read = move || anyhow::Ok(call(&mut crate::launch::delegator(&plugins, &spec)?)?);
-        let answer = tokio::task::spawn_blocking(read).await.map_err(|error| error.to_string())?;
-        answer.map_err(|error| format!("{error:#}"))?.map_err(|why| self.runner.masked(&why))
+        argv: &[String],
+        cursor: &str,
+    ) -> Result<CommandOutput, CommandError> {
+        self.run(argv, self.state.id.as_deref().unwrap_or_default(), cursor).await
+    }
+
+    async fn run(
+        &self,
+        argv: &[String],
+        id: &str,
+        cursor: &str,
+    ) -> Result<CommandOutput, CommandError> {
+        let variables = [("SCHEDHOST_OUTSIDE_ID", id), ("SCHEDHOST_CURSOR", cursor)];
+        self.submit_host.ask(argv, &variables).await.map_err(CommandError::from)
     }
 }

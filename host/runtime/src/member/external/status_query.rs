@@ -10,27 +10,30 @@ use std::{
 use schedhost_core::{CommandOutput, ExternalJob};
 use tokio::time::{Instant, sleep_until};
 
-use super::MemberRunner;
+use super::error::CommandError;
+use crate::member::files::Workspaces;
 
-type Answer = Result<CommandOutput, String>;
+type Answer = Result<CommandOutput, CommandError>;
 
 #[derive(Default)]
-pub(crate) struct SharedStatusQueries(Mutex<HashMap<blake3::Hash, Weak<SharedStatusQuery>>>);
+pub(in crate::member) struct SharedStatusQueries(
+    Mutex<HashMap<blake3::Hash, Weak<SharedStatusQuery>>>,
+);
 
 /// The latest result of one status command, and the time at which that run started.
 #[derive(Default)]
-pub(super) struct SharedStatusQuery(tokio::sync::Mutex<Option<(Instant, Answer)>>);
+pub(in crate::member) struct SharedStatusQuery(tokio::sync::Mutex<Option<(Instant, Answer)>>);
 
 impl SharedStatusQueries {
     /// Returns the shared query for this job's status command. Jobs share a command that they run
     /// on the same machine and in the same environment. The jobs of a sweep count as having the
     /// same environment, whatever values the sweep fills in.
-    pub(super) fn join(&self, runner: &MemberRunner, job: &ExternalJob) -> Arc<SharedStatusQuery> {
-        let spec = &runner.job.spec;
-        let variables = runner.job.sweep.as_ref().map(|sweep| sweep.first).ok_or(&spec.env);
-        let inherited =
-            runner.environment.as_ref().filter(|_| runner.machine.spec().destination().is_none());
-        let place = (runner.machine.name(), &spec.project, &spec.environment, variables, inherited);
+    pub fn join(&self, workspaces: &Workspaces, job: &ExternalJob) -> Arc<SharedStatusQuery> {
+        let Workspaces { record, machine, environment } = workspaces;
+        let spec = record.spec();
+        let variables = record.job().sweep.as_ref().map(|sweep| sweep.first).ok_or(&spec.env);
+        let inherited = environment.as_ref().filter(|_| machine.spec().destination().is_none());
+        let place = (machine.name(), &spec.project, &spec.environment, variables, inherited);
         let key = blake3::hash(format!("{place:?} {:?}", job.commands.status).as_bytes());
 
         let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);

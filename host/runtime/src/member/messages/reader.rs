@@ -27,7 +27,9 @@ pub(super) enum Message {
         buffers: BTreeSet<String>,
     },
     Shared,
-    Astray {
+    /// The worker applied the update of this round, and got other weights than the host has.
+    #[serde(rename = "astray")]
+    ChecksumMismatch {
         update: u32,
     },
     Trained(Summary),
@@ -45,7 +47,7 @@ pub(super) enum Message {
 
 /// A worker's summary of one round.
 #[derive(Debug, PartialEq, Deserialize)]
-pub(super) struct Summary {
+pub(in crate::member) struct Summary {
     pub round: u32,
     pub samples: u64,
     pub steps: u64,
@@ -57,7 +59,7 @@ pub(super) struct Summary {
 
 /// The message that a program sends when it ends in the middle of a round.
 #[derive(Debug, PartialEq, Deserialize)]
-pub(super) struct Exiting {
+pub(in crate::member) struct Exiting {
     pub work: Option<Summary>,
     /// The checksum of the program's final weights.
     pub crc32: Option<u32>,

@@ -1,31 +1,146 @@
-//! The engine's handlers for the requests of clients.
+//! Applies inputs and requests to the scheduler, and keeps its machines, clouds, policies and secrets
+//! in step with it. [`EngineHandle`](super::EngineHandle) says what each request means.
 
-use std::{collections::BTreeSet, path::Path, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+    sync::Arc,
+    time::Duration,
+};
 
-use anyhow::{Result, bail};
 use itertools::Itertools;
 use schedhost_core::{
-    Accounts, Dependency, Input, Job, JobId, JobSpec, PluginRef, Signal, Stage, State, Submission,
+    Accounts, CloudSpec, Dependency, Effects, Input, Job, JobId, JobSpec, PluginRef, Scheduler,
+    Signal, Stage, State, Submission,
 };
-use schedhost_fleet::{Machine, Variables};
-
+use schedhost_fleet::{Machine, MachineEvent, Variables};
 use schedhost_sandbox::PluginKind;
 use schedhost_store::Store;
-use tokio::sync::mpsc;
 
-use super::{Engine, secrets};
+use super::{
+    clouds::Clouds,
+    error::EngineError,
+    machine_registry::MachineRegistry,
+    policies::Policies,
+    secrets::{self, SecretKeeper},
+};
 use crate::{
-    DaemonMode,
-    price_quote::Quoter,
-    protocol::{Configuration, MachineStatus, SessionCredentials, Submitter, Teardown, Update},
+    DaemonMode, debug_log, now,
+    protocol::{Configuration, MachineStatus, SessionCredentials, Submitter, Teardown},
     state::location::paths_of_project,
 };
 
-impl Engine {
-    /// Applies a project's configuration. Returns a warning for each of the project's policies that
-    /// was not adopted.
+type Result<T> = std::result::Result<T, EngineError>;
+
+pub(super) struct Controller {
+    scheduler: Scheduler,
+    store: Store,
+    policies: Policies,
+    clouds: Clouds,
+    machine_registry: MachineRegistry,
+    secrets: SecretKeeper,
+    daemon_mode: DaemonMode,
+}
+
+impl Controller {
+    pub fn new(
+        scheduler: Scheduler,
+        store: Store,
+        policies: Policies,
+        clouds: Clouds,
+        machine_registry: MachineRegistry,
+        daemon_mode: DaemonMode,
+    ) -> Self {
+        let secrets = SecretKeeper::default();
+        Self { scheduler, store, policies, clouds, machine_registry, secrets, daemon_mode }
+    }
+
+    /// Gives the scheduler the state that the last daemon stored.
+    pub fn restore(&mut self, credentials: SessionCredentials) -> anyhow::Result<()> {
+        self.clouds.restore(&mut self.scheduler)?;
+        self.machine_registry.register_machines(&mut self.scheduler);
+        for rental in self.scheduler.rentals() {
+            self.machine_registry.sync_rental(rental, self.clouds.specs());
+        }
+        let mut ids = Vec::new();
+        for job in self.store.unfinalized_jobs()? {
+            ids.push(job.id);
+            self.scheduler.restore(job);
+        }
+        self.add_credentials(credentials);
+        self.adopt(&ids);
+        Ok(())
+    }
+
+    pub fn tick(&mut self) {
+        self.scheduler.tick(now());
+    }
+
+    pub fn handle_input(&mut self, input: Input) {
+        debug_log::handle_input(&mut self.scheduler, input);
+    }
+
+    pub fn handle_machine_event(&mut self, name: String, event: MachineEvent) {
+        self.machine_registry.handle_event(name, event, &mut self.scheduler);
+    }
+
+    /// Consults the policies, and returns all that is to be stored and done.
+    pub fn decide(&mut self) -> Effects {
+        self.policies.consult(&mut self.scheduler);
+        self.scheduler.take_effects()
+    }
+
+    /// Acts on effects that have been stored: it follows the rentals, takes and starts the cloud
+    /// calls, and forgets the secrets of the jobs that have ended.
+    pub fn follow_up(&mut self, effects: &mut Effects) {
+        for rental in &effects.rentals {
+            self.machine_registry.sync_rental(rental, self.clouds.specs());
+        }
+        for request in effects.requests.drain(..) {
+            self.clouds.call(request);
+        }
+        for job in effects.jobs.iter().filter(|job| job.ending.is_some()) {
+            self.secrets.forget(job.id);
+        }
+    }
+
+    pub fn time_until_next_wake(&self) -> Option<Duration> {
+        self.policies.time_until_next_wake(self.scheduler.next_wake())
+    }
+
+    pub fn is_awaiting_policies(&self) -> bool {
+        self.policies.is_any_awaited()
+    }
+
+    pub fn has_work(&self) -> bool {
+        self.scheduler.has_work()
+    }
+
+    pub fn has_rentals(&self) -> bool {
+        self.scheduler.rentals().next().is_some()
+    }
+
+    pub fn job(&self, id: JobId) -> Option<&Job> {
+        self.scheduler.job(id)
+    }
+
+    pub fn secrets(&self) -> &SecretKeeper {
+        &self.secrets
+    }
+
+    pub fn connect(&mut self, machine: &str) -> Option<Arc<Machine>> {
+        self.machine_registry.connect(machine)
+    }
+
+    /// Returns the ids of the stored copies of the policies and cloud adapters that are in use.
+    pub fn plugin_blobs(&self) -> BTreeSet<String> {
+        let adapters = self.clouds.specs().values().map(|spec| &spec.plugin);
+        let policies = [self.policies.placement.plugin(), self.policies.acquisition.plugin()];
+        adapters.chain(policies).filter_map(|plugin| plugin.blob.clone()).collect()
+    }
+
     pub fn configure(&mut self, configuration: Configuration) -> Result<Vec<String>> {
-        let Configuration { project, machines, clouds, budget, placement, acquisition } =
+        let Configuration { project, machines, clouds, budget, mut placement, mut acquisition } =
             configuration;
         self.clouds.configure(&project, clouds, budget, &mut self.scheduler)?;
         self.machine_registry.configure(project, machines, &mut self.scheduler)?;
@@ -37,28 +152,15 @@ impl Engine {
             .collect_vec();
         self.connect_for(&unended);
         let may_replace = self.daemon_mode != DaemonMode::Serving && unended.is_empty();
-        let warnings = [
-            self.placement_policy.propose(
-                placement.plugin,
-                may_replace || placement.force,
-                &self.services,
-            )?,
-            self.acquisition_policy.propose(
-                acquisition.plugin,
-                may_replace || acquisition.force,
-                &self.services,
-            )?,
-        ];
-        Ok(warnings.into_iter().flatten().collect())
+        placement.force |= may_replace;
+        acquisition.force |= may_replace;
+        let placement_warning = self.policies.placement.propose(placement)?;
+        let acquisition_warning = self.policies.acquisition.propose(acquisition)?;
+        Ok(placement_warning.into_iter().chain(acquisition_warning).collect())
     }
 
-    /// Replaces the policy of this kind, and returns the name of the previous one.
-    pub fn swap(&mut self, kind: PluginKind, policy: PluginRef) -> Result<String> {
-        match kind {
-            PluginKind::Placement => self.placement_policy.replace(policy, &self.services),
-            PluginKind::Acquisition => self.acquisition_policy.replace(policy, &self.services),
-            PluginKind::Launcher | PluginKind::Cloud => bail!("{} is not a policy", policy.name),
-        }
+    pub fn swap_policy(&mut self, kind: PluginKind, policy: PluginRef) -> Result<String> {
+        self.policies.swap(kind, policy)
     }
 
     pub fn add_credentials(&mut self, credentials: SessionCredentials) {
@@ -67,20 +169,17 @@ impl Engine {
         for Submitter { jobs, environment } in submitters {
             jobs.into_iter().for_each(|id| self.supply_secrets(id, Some(&environment)));
         }
-        self.machine_registry.passwords.extend(passwords);
-        self.machine_registry.answers.extend(answers);
-        self.machine_registry.update_logins();
-        for name in self.machine_registry.awaiting_input() {
-            self.machine_registry.connect_or_retry(&name, &mut self.scheduler);
-        }
+        self.machine_registry.add_logins(passwords, answers, &mut self.scheduler);
     }
 
     pub fn session_credentials(&self) -> SessionCredentials {
+        let (passwords, answers) = self.machine_registry.logins();
+        let submitters = self.secrets.submitters();
         SessionCredentials {
-            submitters: self.secrets.submitters(),
-            passwords: self.machine_registry.passwords.clone(),
-            answers: self.machine_registry.answers.clone(),
-            environments: self.clouds.environments.clone(),
+            submitters,
+            passwords,
+            answers,
+            environments: self.clouds.environments(),
         }
     }
 
@@ -89,32 +188,31 @@ impl Engine {
         submissions: Vec<Submission>,
         environment: &Arc<Variables>,
     ) -> Result<Vec<JobId>> {
-        let store = self.services.store.clone();
+        let store = self.store.clone();
         let specs = || submissions.iter().flat_map(|submission| &submission.specs);
         for spec in specs() {
             if let Some(name) =
                 spec.secrets.iter().find(|name| secrets::find(name, Some(environment)).is_none())
             {
-                bail!(
-                    "job {} needs the secret {name}; set that variable, and run again",
-                    spec.name
-                );
+                return Err(EngineError::MissingSecret {
+                    job: spec.name.clone(),
+                    secret: name.clone(),
+                });
             }
             if let Some(name) = spec.on.iter().find(|name| !self.machine_registry.owns(name)) {
-                let known =
-                    self.machines(false).iter().map(|machine| machine.view.name.clone()).join(", ");
-                bail!(
-                    "job {} is to run on {name}, and there is no such machine; \
-                     the fleet has {known}",
-                    spec.name
-                );
+                let known = self.machines().into_iter().map(|machine| machine.view.name).collect();
+                return Err(EngineError::UnknownMachine {
+                    job: spec.name.clone(),
+                    machine: name.clone(),
+                    known,
+                });
             }
         }
         for dependency in submissions.iter().flat_map(|submission| &submission.after) {
             if let Dependency::Job(id) = dependency
                 && store.job(*id)?.is_none()
             {
-                bail!("there is no job {id} to run after");
+                return Err(EngineError::UnknownDependency(*id));
             }
         }
         self.wake_candidates(specs());
@@ -123,10 +221,9 @@ impl Engine {
         Ok(ids)
     }
 
-    /// Queues again those of `ids` that failed or were cancelled.
-    pub fn resume(&mut self, ids: Vec<JobId>, credentials: SessionCredentials) -> Result<()> {
-        let store = self.services.store.clone();
-        for &id in &ids {
+    pub fn resume(&mut self, ids: &[JobId], credentials: SessionCredentials) -> Result<()> {
+        let store = self.store.clone();
+        for &id in ids {
             let Some(job) = store.job(id)?.filter(|job| job.state() != State::Succeeded) else {
                 continue;
             };
@@ -134,7 +231,7 @@ impl Engine {
             self.scheduler.resume(job, |id| stored_state(&store, id));
         }
         self.add_credentials(credentials);
-        self.adopt(&ids);
+        self.adopt(ids);
         Ok(())
     }
 
@@ -161,33 +258,28 @@ impl Engine {
         let why = self.scheduler.why_waiting(id)?;
         let may_rent = self.scheduler.job(id)?.spec.may_rent();
         let failure = self
-            .acquisition_policy
+            .policies
+            .acquisition
             .failure_message()
             .filter(|_| may_rent)
-            .or(self.placement_policy.failure_message());
+            .or(self.policies.placement.failure_message());
         Some(failure.map_or(why, |failure| format!("waits for its policy: {failure}")))
     }
 
-    pub fn quoter(&mut self, specs: &[JobSpec]) -> Result<Quoter> {
-        let roles = specs.iter().flat_map(|spec| &spec.roles);
-        let names = roles.flat_map(|role| &role.requirements.clouds).unique();
-        let clouds = names.map(|name| anyhow::Ok((name.clone(), self.clouds.get_or_open(name)?)));
-        let clouds = clouds.try_collect()?;
-        Ok(Quoter {
-            clouds,
-            policy: self.acquisition_policy.plugin.clone(),
-            accounts: self.accounts(),
-        })
+    pub fn cloud_specs(&self) -> BTreeMap<String, CloudSpec> {
+        self.clouds.specs().clone()
+    }
+
+    pub fn acquisition_policy(&self) -> PluginRef {
+        self.policies.acquisition.plugin().clone()
     }
 
     pub fn accounts(&self) -> Accounts {
         self.scheduler.accounts()
     }
 
-    /// Releases the rentals of one project, or of all projects. It first cancels the jobs that
-    /// would otherwise rent again.
     pub fn down(&mut self, project: Option<&Path>) -> Result<Teardown> {
-        let store = &self.services.store;
+        let store = &self.store;
         let paths = project.map(|project| paths_of_project(store, project)).transpose()?;
         let is_chosen =
             |job: &Job| paths.as_ref().is_none_or(|paths| paths.contains(&job.spec.project));
@@ -213,39 +305,23 @@ impl Engine {
         Ok(Teardown { cancelled, other_projects_rentals })
     }
 
-    pub fn machines(&mut self, wake: bool) -> Vec<MachineStatus> {
-        for status in self.machine_registry.statuses(&self.scheduler).iter().filter(|_| wake) {
+    pub fn machines(&self) -> Vec<MachineStatus> {
+        self.machine_registry.statuses(&self.scheduler)
+    }
+
+    pub fn connect_machines(&mut self) -> Vec<MachineStatus> {
+        for status in self.machines() {
             self.machine_registry.connect_or_retry(&status.view.name, &mut self.scheduler);
         }
-        self.machine_registry.statuses(&self.scheduler)
+        self.machines()
     }
 
     pub fn connected_machines(&self) -> Vec<Arc<Machine>> {
         self.machine_registry.connected()
     }
 
-    pub fn watch(&mut self, ids: Vec<JobId>) -> Result<mpsc::UnboundedReceiver<Update>> {
-        let store = &self.services.store;
-        let (sender, updates) = mpsc::unbounded_channel();
-        for &id in &ids {
-            let events = store
-                .events(id)?
-                .into_iter()
-                .map(|(number, event)| Update::Event(id, number, event));
-            let rounds = store.rounds(id)?.into_iter().map(|round| Update::Round(id, round));
-            let job = store.job(id)?;
-            let rentals = job.iter().flat_map(|job| &job.rentals).map(|&id| store.rental(id));
-            let rentals: Vec<_> = rentals.flatten_ok().map_ok(Box::new).try_collect()?;
-            let job = job.map(|job| Update::Job(Box::new(job)));
-            let past = events.chain(rounds).chain(rentals.into_iter().map(Update::Rental));
-            past.chain(job).try_for_each(|update| sender.send(update))?;
-        }
-        self.watchers.push((ids.into_iter().collect(), sender));
-        Ok(updates)
-    }
-
     /// Supplies the secrets of jobs that were loaded from the store, and connects their machines.
-    pub(super) fn adopt(&mut self, ids: &[JobId]) {
+    fn adopt(&mut self, ids: &[JobId]) {
         ids.iter().for_each(|&id| self.supply_secrets(id, None));
         self.connect_for(ids);
     }
@@ -254,7 +330,7 @@ impl Engine {
         if let Some(job) = self.scheduler.job(id).filter(|job| job.ending.is_none()) {
             let missing = self.secrets.supply(job, offered);
             if !job.spec.secrets.is_empty() {
-                self.scheduler.handle(Input::SecretsMissing(id, missing));
+                self.handle_input(Input::SecretsMissing(id, missing));
             }
         }
     }
