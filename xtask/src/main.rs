@@ -3,6 +3,7 @@
 mod bench;
 mod faults;
 mod installation;
+mod keys;
 mod lint;
 mod plugins;
 mod structure;
@@ -19,6 +20,8 @@ enum Task {
         /// Only these, by their folders' names
         names: Vec<String>,
     },
+    /// Regenerate the JSON Schema of schedhost.toml and the reference page of job keys
+    Keys,
     /// Set up what the tests need, run them, and name the suites that were skipped
     Test {
         /// Run only the Rust tests whose names contain this
@@ -48,6 +51,7 @@ enum Task {
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Plugins { names } => plugins::rebuild(&names),
+        Task::Keys => keys::regenerate(),
         Task::Test { filter } => test::run(filter.as_deref()),
         Task::Faults(faults) => faults::run(faults),
         Task::Fuzz { seconds, filter } => faults::fuzz(seconds, &filter),

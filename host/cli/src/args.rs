@@ -1,18 +1,20 @@
-//! Defines the command line: the subcommands and the arguments that they share.
+//! Defines the command line: the subcommands, and the arguments of the simpler ones.
 
 pub mod arena;
 pub mod plugins;
 pub mod renting;
 pub mod replay;
 mod run;
+mod shared;
 pub mod simulate;
 
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 use plugins::PluginFlags;
-pub use run::{JobFlags, Run};
+pub use run::Run;
 use schedhost_core::Signal;
+pub use shared::{Format, Jobs, View};
 
 /// Runs ML training jobs on this machine, over SSH and on rented GPUs.
 #[derive(Parser)]
@@ -143,48 +145,6 @@ impl Command {
     }
 }
 
-#[derive(Args, Clone, Copy, Default)]
-pub struct Format {
-    /// Print one JSON document
-    #[arg(long)]
-    pub json: bool,
-}
-
-#[derive(Args)]
-pub struct Jobs {
-    /// Ids or names. A name means its latest run and any that have not ended
-    #[arg(value_name = "JOB")]
-    pub names: Vec<String>,
-    /// Only jobs with this tag; with several, all must match
-    #[arg(long = "tag", value_name = "TAG")]
-    pub tags: Vec<String>,
-    /// Also match the jobs of other projects that share the state folder
-    #[arg(long)]
-    pub all_projects: bool,
-}
-
-/// What to do once jobs are queued.
-#[derive(Args, Default)]
-pub struct View {
-    /// Return once the jobs are queued, and leave a scheduler running for them
-    #[arg(short, long, conflicts_with_all = ["trace", "report"])]
-    pub detach: bool,
-    /// Do not print the jobs' own output
-    #[arg(short, long)]
-    pub quiet: bool,
-    /// Print events as they happen, then a Gantt chart and a summary
-    #[arg(long)]
-    pub trace: bool,
-    /// Write an HTML report, also if the run fails
-    #[arg(long, value_name = "FILE")]
-    pub report: Option<PathBuf>,
-    /// Replace the report's file even if it is not an earlier report
-    #[arg(long, requires = "report")]
-    pub force: bool,
-    #[command(flatten)]
-    pub format: Format,
-}
-
 #[derive(Args)]
 pub struct Ps {
     #[command(flatten)]
@@ -244,10 +204,4 @@ pub struct Serve {
     /// Serve this state folder until no job is left. Secrets are read from stdin.
     #[arg(long, hide = true)]
     pub background: Option<PathBuf>,
-}
-
-/// Parses `KEY=VALUE`. The value is read as JSON if it is valid JSON, and otherwise as text.
-pub fn setting(text: &str) -> Result<(String, serde_json::Value), String> {
-    let (key, value) = text.split_once('=').ok_or("write it as KEY=VALUE")?;
-    Ok((key.to_owned(), serde_json::from_str(value).unwrap_or_else(|_| value.into())))
 }

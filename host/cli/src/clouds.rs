@@ -7,13 +7,9 @@ use itertools::Itertools;
 use schedhost_core::{CloudRules, CloudSpec};
 use schedhost_runtime::{Adapter, LabelPrefix, RenterIdentity, current_environment};
 use schedhost_sandbox::{PluginKind, builtin, builtin_names};
+use schedhost_spec::config::{self, suggestion, values::Period};
 
-use crate::{
-    config::{self, suggestion, values::Period},
-    plugin_lookup::PluginLookup,
-};
-
-pub const COMPOSE: &str = "compose";
+use crate::plugin_lookup::PluginLookup;
 
 #[derive(Default)]
 pub struct Clouds(pub BTreeMap<String, (CloudSpec, Adapter)>);
@@ -43,7 +39,7 @@ impl Clouds {
         let project = lookup.project;
         let error_at = |key: &str, error: Error| {
             if project.config.clouds.contains_key(name) {
-                project.source.error(&["clouds", name, key], error)
+                project.source.error(&["clouds", name, key], error).into()
             } else {
                 error
             }

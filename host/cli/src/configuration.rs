@@ -4,68 +4,73 @@ use anyhow::{Result, bail, ensure};
 use schedhost_core::{Budget, PluginRef};
 use schedhost_runtime::protocol::{Configuration, PolicyChoice};
 use schedhost_sandbox::{DEFAULT_ACQUISITION, DEFAULT_PLACEMENT, PluginKind};
+use schedhost_spec::config;
 use serde_json::{Map, Value};
 
 use crate::{
     args::plugins::PluginFlag,
     clouds::Clouds,
-    config,
     plugin_lookup::{PluginLookup, is_same_plugin},
     project::Project,
 };
 
-impl PluginLookup<'_> {
-    /// Returns the config file's configuration, with the command line's placement policy if any.
-    pub fn configuration(&self, placement: Option<NamedPlugin>) -> Result<Configuration> {
-        self.configuration_with(Policies { placement, acquisition: None }, &Clouds::open(self, [])?)
-    }
+/// Returns the config file's configuration, with the command line's placement policy if any.
+pub fn load(lookup: &PluginLookup, placement: Option<NamedPlugin>) -> Result<Configuration> {
+    load_with(lookup, Policies { placement, acquisition: None }, &Clouds::open(lookup, [])?)
+}
 
-    pub fn budget(&self) -> Result<Option<Budget>> {
-        let Project { config, source, .. } = self.project;
-        let budget = config.budget.map(|budget| Budget {
-            total: budget.total.map(|amount| amount.0),
-            per_hour: budget.per_hour.map(|amount| amount.0),
-            machines: budget.machines,
-        });
-        if budget == Some(Budget::default()) {
-            bail!(source.error(&["budget"], "give it a `total`, `per_hour` or `machines`"));
+pub fn budget(project: &Project) -> Result<Option<Budget>> {
+    let Project { config, source, .. } = project;
+    let budget = config.budget.map(|budget| Budget {
+        total: budget.total.map(|amount| amount.0),
+        per_hour: budget.per_hour.map(|amount| amount.0),
+        machines: budget.machines,
+    });
+    if budget == Some(Budget::default()) {
+        bail!(source.error(&["budget"], "give it a `total`, `per_hour` or `machines`"));
+    }
+    Ok(budget)
+}
+
+pub fn load_with(
+    lookup: &PluginLookup,
+    chosen: Policies,
+    clouds: &Clouds,
+) -> Result<Configuration> {
+    let Project { folder, machines, .. } = lookup.project;
+    Ok(Configuration {
+        project: folder.clone(),
+        machines: machines.clone().into_iter().collect(),
+        clouds: clouds.0.iter().map(|(name, (spec, _))| (name.clone(), spec.clone())).collect(),
+        budget: budget(lookup.project)?,
+        placement: policy(lookup, PluginKind::Placement, chosen.placement)?,
+        acquisition: policy(lookup, PluginKind::Acquisition, chosen.acquisition)?,
+    })
+}
+
+/// Chooses the policy of one kind. A policy from the command line overrides the file's, and
+/// keeps the file's settings only if it is the same plugin.
+pub fn policy(
+    lookup: &PluginLookup,
+    kind: PluginKind,
+    flag: Option<NamedPlugin>,
+) -> Result<PolicyChoice> {
+    let Project { config, source, .. } = lookup.project;
+    let (table, config::Policy { plugin, settings }, default) = match kind {
+        PluginKind::Acquisition => ("acquisition", &config.acquisition, DEFAULT_ACQUISITION),
+        _ => ("placement", &config.placement, DEFAULT_PLACEMENT),
+    };
+    let name = plugin.as_deref().unwrap_or(default);
+    let chosen = match &flag {
+        Some((chosen, extra)) => {
+            let inherited = settings.clone().into_iter().filter(|_| is_same_plugin(chosen, name));
+            lookup.find_and_check(chosen, kind, inherited.chain(extra.clone()).collect())?
         }
-        Ok(budget)
-    }
-
-    pub fn configuration_with(&self, chosen: Policies, clouds: &Clouds) -> Result<Configuration> {
-        let Project { folder, machines, .. } = self.project;
-        Ok(Configuration {
-            project: folder.clone(),
-            machines: machines.clone().into_iter().collect(),
-            clouds: clouds.0.iter().map(|(name, (spec, _))| (name.clone(), spec.clone())).collect(),
-            budget: self.budget()?,
-            placement: self.policy(PluginKind::Placement, chosen.placement)?,
-            acquisition: self.policy(PluginKind::Acquisition, chosen.acquisition)?,
-        })
-    }
-
-    /// Chooses the policy of one kind. A policy from the command line overrides the file's, and
-    /// keeps the file's settings only if it is the same plugin.
-    pub fn policy(&self, kind: PluginKind, flag: Option<NamedPlugin>) -> Result<PolicyChoice> {
-        let Project { config, source, .. } = self.project;
-        let (table, config::Policy { plugin, settings }, default) = match kind {
-            PluginKind::Acquisition => ("acquisition", &config.acquisition, DEFAULT_ACQUISITION),
-            _ => ("placement", &config.placement, DEFAULT_PLACEMENT),
-        };
-        let name = plugin.as_deref().unwrap_or(default);
-        let chosen = match &flag {
-            Some((chosen, extra)) => {
-                let inherited =
-                    settings.clone().into_iter().filter(|_| is_same_plugin(chosen, name));
-                self.find_and_check(chosen, kind, inherited.chain(extra.clone()).collect())?
-            }
-            None if plugin.is_none() && settings.is_empty() => PluginRef::builtin(name),
-            None => (self.find_and_check(name, kind, settings.clone()))
-                .map_err(|error| source.error(&[table, "plugin"], error))?,
-        };
-        Ok(PolicyChoice { plugin: chosen, force: flag.is_some() })
-    }
+        None if plugin.is_none() && settings.is_empty() => PluginRef::builtin(name),
+        None => (lookup.find_and_check(name, kind, settings.clone()))
+            .map_err(|error| source.error(&[table, "plugin"], error))?,
+    };
+    Ok(PolicyChoice { plugin: chosen, force: flag.is_some() })
 }
 
 /// A plugin's name and settings, from the command line.

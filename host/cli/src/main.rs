@@ -3,13 +3,10 @@
 mod args;
 mod clouds;
 mod commands;
-mod config;
 mod configuration;
-mod draft;
+mod drafting;
 mod follow;
 mod git;
-mod local_sgd;
-mod matrix;
 mod output;
 mod output_file;
 mod plugin_lookup;

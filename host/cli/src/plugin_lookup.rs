@@ -10,12 +10,10 @@ use schedhost_sandbox::{
     AcquisitionPlugin, Cloud, Launcher, MAX_PLUGIN_BYTES, PlacementPlugin, Plugin, PluginKind,
     Problem, Sandbox, builtin, builtin_names,
 };
+use schedhost_spec::config::suggestion;
 use serde_json::{Map, Value};
 
-use crate::{
-    config::suggestion,
-    project::{Folder, Project},
-};
+use crate::project::{Folder, Project};
 
 /// Reads a plugin's code. The name is tried as a path from the current folder, then as
 /// `in_project`, then as a built-in. Only a built-in's bytes are borrowed.
@@ -58,6 +56,15 @@ impl<'a> PluginLookup<'a> {
         }
     }
 
+    /// Finds a plugin that is to be used as `kind`. A short name that a policy and a launcher share
+    /// means the policy, unless a launcher is asked for.
+    pub fn find_as(&self, name: &str, kind: PluginKind) -> Result<PluginRef> {
+        let launcher = format!("launchers/{name}");
+        let is_shared =
+            kind == PluginKind::Launcher && builtin_names().any(|known| known == launcher);
+        self.find(if is_shared { &launcher } else { name })
+    }
+
     pub fn kind(&self, name: &str) -> Result<PluginKind> {
         Ok(self.plugins.load(&self.find(name)?)?.kind())
     }
@@ -68,12 +75,7 @@ impl<'a> PluginLookup<'a> {
         kind: PluginKind,
         settings: Map<String, Value>,
     ) -> Result<PluginRef> {
-        // A short name that a policy and a launcher share means the policy, unless the caller asks
-        // for a launcher.
-        let launcher = format!("launchers/{name}");
-        let is_shared =
-            kind == PluginKind::Launcher && builtin_names().any(|known| known == launcher);
-        let plugin = PluginRef { settings, ..self.find(if is_shared { &launcher } else { name })? };
+        let plugin = PluginRef { settings, ..self.find_as(name, kind)? };
         let code = self.plugins.load(&plugin)?;
         match kind {
             PluginKind::Placement => {

@@ -3,38 +3,42 @@
 mod folder;
 mod machines;
 mod secrets;
+mod settings;
 
 use std::{
-    cell::RefCell,
-    collections::BTreeMap,
     env,
     path::{Path, PathBuf},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 pub use folder::Folder;
 use indexmap::IndexMap;
 use schedhost_compat::labml;
 use schedhost_fleet::{Access, MachineSpec};
 use schedhost_provision::CredentialExposure;
 use schedhost_runtime::{StateFolder, protocol::SessionCredentials};
-use schedhost_snapshot::IgnoreRules;
-
-use crate::config::{self, Config, Data, Source};
-
-pub const LABML: &str = ".remote";
+use schedhost_snapshot::{IgnoreRules, Listing};
+use schedhost_spec::{
+    config::{Config, Data, Job, Source},
+    draft::{JobDefaults, JobRequest},
+    inspect_files,
+};
+use secrets::Secrets;
+pub use settings::ConfigFormat;
+use settings::Settings;
 
 pub struct Project {
     pub folder: PathBuf,
     pub state: StateFolder,
+    pub format: ConfigFormat,
+    /// The config, apart from its machines, which have been checked and moved to `machines`.
     pub config: Config,
     pub source: Source,
     pub machines: IndexMap<String, MachineSpec>,
-    passwords: BTreeMap<String, String>,
-    /// The credentials of the clouds whose adapters are open, by cloud.
-    credentials: RefCell<BTreeMap<String, CredentialExposure>>,
-    /// The exclude patterns of a labml_remote project. This is `None` for any other project.
-    pub labml: Option<Vec<String>>,
+    job_defaults: JobDefaults,
+    /// Lines of a `.gitignore`, for further files that are not sent.
+    exclude: Vec<String>,
+    secrets: Secrets,
 }
 
 impl Project {
@@ -44,34 +48,62 @@ impl Project {
             "the path {} is not UTF-8 text; rename that folder, or move the project",
             folder.0.display()
         );
-        let mut project = Self {
-            folder: folder.0.clone(),
-            state: folder.state()?,
-            config: Config::default(),
-            source: Source::default(),
-            machines: IndexMap::new(),
-            passwords: BTreeMap::new(),
-            credentials: RefCell::default(),
-            labml: None,
-        };
-        let file = folder.0.join(config::FILE);
-        if file.symlink_metadata().is_ok() {
-            let here = env::current_dir().unwrap_or_default();
-            project.source = Source::read(file.strip_prefix(here).unwrap_or(&file))?;
-            project.config = project.source.parse()?;
-            for (name, machine) in std::mem::take(&mut project.config.machines) {
-                project.add_machine(name, machine)?;
-            }
-        } else if let Some(labml) = labml::load(&folder.0)? {
-            project.add_labml(labml)?;
+        let state = folder.state()?;
+        let folder = folder.0.clone();
+        let Settings { format, mut config, source, job_defaults, exclude, passwords } =
+            Settings::load(&folder)?;
+        let mut machines = IndexMap::new();
+        for (name, machine) in config.machines.drain(..) {
+            let spec = machines::machine_spec(&name, machine, &source, &folder)?;
+            machines.insert(name, spec);
         }
-        Ok(project)
+        let secrets = Secrets::new(folder.clone(), passwords);
+        Ok(Self { folder, state, format, config, source, machines, job_defaults, exclude, secrets })
+    }
+
+    /// Returns a job's keys together with all that drafting needs to know of this machine's files.
+    pub fn job_request(&self, name: &str, job: &Job) -> JobRequest {
+        JobRequest {
+            name: name.to_owned(),
+            keys: job.clone(),
+            defaults: self.job_defaults.clone(),
+            files: inspect_files(job, &self.folder, |path| self.host_path(path)),
+            mock: false,
+        }
+    }
+
+    /// Keeps a cloud's credential out of snapshots. The credential is known only once the cloud's
+    /// adapter is open.
+    pub fn protect_credential(&self, cloud: &str, exposure: CredentialExposure) {
+        self.secrets.record_credential(cloud, exposure);
+    }
+
+    /// Fails if a data set holds a secret, because no file can be left out of a data set.
+    pub fn refuse_secrets_in_data(
+        &self,
+        link: &Path,
+        source: &Path,
+        listing: &Listing,
+    ) -> Result<()> {
+        if let Some(file) = self.rules().find_secret_in_data(&self.folder, link, source, listing)? {
+            bail!(
+                "the data set {} would send {:?} ({}); move that file out of it, or to send it, {}",
+                source.display(),
+                file.path,
+                file.rule,
+                file.remedy()
+            );
+        }
+        Ok(())
     }
 
     /// Returns the machines' passwords. The scheduler must be sent them, since they are never
     /// stored.
     pub fn session_credentials(&self) -> SessionCredentials {
-        SessionCredentials { passwords: self.passwords.clone(), ..SessionCredentials::default() }
+        SessionCredentials {
+            passwords: self.secrets.passwords().clone(),
+            ..SessionCredentials::default()
+        }
     }
 
     /// Returns the rules for what stays out of snapshots, beyond the ignore files. The data sets of
@@ -85,8 +117,9 @@ impl Project {
         });
         let workdirs = self.machines.values().filter(|machine| machine.access == Access::Local);
         let workdirs = workdirs.map(|machine| PathBuf::from(&machine.workdir));
-        let paths =
-            data.chain(workdirs).chain([self.state.path().to_owned(), self.folder.join(LABML)]);
+        let paths = data
+            .chain(workdirs)
+            .chain([self.state.path().to_owned(), self.folder.join(labml::FOLDER)]);
         let inside =
             paths.filter_map(|path| Some(path.strip_prefix(&self.folder).ok()?.to_owned()));
         // A home folder's dotfiles include keys, tokens and shell histories.
@@ -95,19 +128,16 @@ impl Project {
         let dotfiles = is_home.then(|| "/.*".to_owned());
         let mut rules = IgnoreRules {
             exclude: inside.filter(|path| !path.as_os_str().is_empty()).collect(),
-            patterns: self.labml.iter().flatten().cloned().chain(dotfiles).collect(),
+            patterns: self.exclude.iter().cloned().chain(dotfiles).collect(),
             tracked: crate::git::tracked_but_ignored(&self.folder),
             ..IgnoreRules::default()
         };
-        self.add_secrets(&mut rules);
+        self.secrets.add_to(&mut rules, &self.machines);
         rules
     }
 
     /// Resolves a config file's path on this machine, relative to the project or to `~`.
     pub fn host_path(&self, path: &Path) -> PathBuf {
-        match (path.strip_prefix("~"), env::home_dir()) {
-            (Ok(rest), Some(home)) => home.join(rest),
-            _ => self.folder.join(path),
-        }
+        folder::host_path(&self.folder, path)
     }
 }

@@ -4,8 +4,9 @@ use std::{cmp::Ordering, convert::Infallible, str::FromStr};
 
 use anyhow::{Result, ensure};
 use itertools::Itertools;
+use schedhost_spec::config::suggestion;
 
-use crate::{config::suggestion, reading::JobView};
+use crate::reading::JobView;
 
 /// A sort order. `loss` is lowest first and `-accuracy` highest first, as in the system's `ps`.
 #[derive(Clone)]

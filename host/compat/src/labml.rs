@@ -3,14 +3,22 @@
 mod configs;
 mod nesting;
 mod rsync;
+mod server;
 
 use std::{
-    fmt, io,
+    io,
     path::{Path, PathBuf},
 };
 
 use self::configs::Configs;
+pub use self::server::Server;
 use crate::file::read_with_limit;
+
+/// The folder that makes its parent a labml_remote project.
+pub const FOLDER: &str = ".remote";
+pub const CONFIGS_FILE: &str = ".remote/configs.yaml";
+/// The variables that labml_remote sets for every job.
+pub const JOB_ENVIRONMENT: [(&str, &str); 1] = [("PYTHONPATH", ".:src")];
 
 /// This limit is enough for a thousand servers.
 const MAX_BYTES: u64 = 256 << 10;
@@ -25,33 +33,6 @@ pub struct Project {
     /// The paths that are not copied to servers, as lines of a `.gitignore`. The last line is
     /// always `.remote`, because that folder may hold passwords.
     pub exclude: Vec<String>,
-}
-
-/// A machine that is reached over SSH.
-#[derive(Clone, PartialEq, Eq)]
-pub struct Server {
-    pub name: String,
-    pub hostname: String,
-    /// The user name, which defaults to `ubuntu`.
-    pub username: String,
-    /// The key's path as written. `~` is not expanded, and a relative path starts at the project.
-    pub private_key: Option<PathBuf>,
-    pub password: Option<String>,
-    /// The SSH port. labml_remote itself treats this as a custom property, and always uses port 22.
-    pub port: Option<u16>,
-}
-
-impl fmt::Debug for Server {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Server")
-            .field("name", &self.name)
-            .field("hostname", &self.hostname)
-            .field("username", &self.username)
-            .field("private_key", &self.private_key)
-            .field("password", &self.password.as_ref().map(|_| "<hidden>"))
-            .field("port", &self.port)
-            .finish()
-    }
 }
 
 /// Why a project cannot be read.
@@ -77,7 +58,7 @@ pub enum Error {
 
 /// Reads the project in `folder`. Returns `None` if the folder has no `.remote/configs.yaml`.
 pub fn load(folder: &Path) -> Result<Option<Project>, Error> {
-    let file = folder.join(".remote/configs.yaml");
+    let file = folder.join(CONFIGS_FILE);
     let Some(text) = read(&file)? else { return Ok(None) };
     if let Err((line, problem)) = nesting::check(&text) {
         return Err(Error::TooComplex { file, line, problem });
@@ -87,8 +68,8 @@ pub fn load(folder: &Path) -> Result<Option<Project>, Error> {
     let file = folder.join(configs.exclude_file.as_deref().unwrap_or(".remote/exclude.txt"));
     let rules = read(&file)?.unwrap_or_default();
     let mut exclude = rsync::to_gitignore(&rules).map_err(|line| Error::Pattern { file, line })?;
-    exclude.retain(|pattern| pattern != ".remote");
-    exclude.push(".remote".to_owned());
+    exclude.retain(|pattern| pattern != FOLDER);
+    exclude.push(FOLDER.to_owned());
 
     let name = match configs.name.clone() {
         Some(name) => name,

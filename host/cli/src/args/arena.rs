@@ -3,9 +3,9 @@
 use std::{convert::Infallible, num::NonZero, path::PathBuf};
 
 use clap::{ArgAction, Args, ValueEnum};
+use schedhost_spec::config::values::{Metric, parse_setting};
 
 use super::Format;
-use crate::config::values::Metric;
 
 pub const DEFAULT_TENSORBOARD_IMAGE: &str = "tensorflow/tensorflow:1.12.0";
 
@@ -88,7 +88,7 @@ pub struct Arena {
     #[arg(long, value_name = "MACHINE", help_heading = EXTENSIONS_HEADING)]
     pub on: Option<String>,
     /// A further setting of the `arena` launcher, such as namespace=team
-    #[arg(long = "set", value_name = "KEY=VALUE", value_parser = super::setting)]
+    #[arg(long = "set", value_name = "KEY=VALUE", value_parser = parse_setting)]
     #[arg(help_heading = EXTENSIONS_HEADING)]
     pub settings: Vec<(String, serde_json::Value)>,
     /// Show the commands, and run none

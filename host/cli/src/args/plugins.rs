@@ -6,9 +6,8 @@ use std::fmt;
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, Error, FromArgMatches, error::ErrorKind};
 use itertools::Itertools;
+use schedhost_spec::config::values::parse_setting;
 use serde_json::{Map, Value};
-
-use super::setting;
 
 pub(super) const PLUGIN: &str = "plugin";
 const LAUNCHER: &str = "launcher";
@@ -44,7 +43,7 @@ impl Args for PluginFlags {
         command.args([
             repeatable(PLUGIN, "PLUGIN").help("A policy: a .wasm file, or a built-in's name"),
             repeatable(SET, "KEY=VALUE")
-                .value_parser(setting)
+                .value_parser(parse_setting)
                 .help("A setting for the plugin that is named before it"),
         ])
     }

@@ -4,38 +4,34 @@ use std::path::PathBuf;
 
 use clap::Args;
 use schedhost_runtime::LabelPrefix;
+use schedhost_spec::config::{
+    Job, RentalFlags,
+    values::{Amount, Gpus, Memory},
+};
 
 use super::{Format, Jobs};
-use crate::config::values::{Amount, Dollars, Gpus, Memory};
 
-/// Each overrides the key of the same name in schedhost.toml.
+const COMPOSE: &str = "compose";
+
+/// The flags of the keys about renting, and a shorthand for one of them.
 #[derive(Args, Default)]
 #[command(next_help_heading = "Renting")]
 pub struct RentFlags {
-    /// Rent here: vast, gce, compose or one of the project's [clouds]; may be repeated
-    #[arg(long = "cloud", value_name = "NAME")]
-    pub clouds: Vec<String>,
+    #[command(flatten)]
+    keys: RentalFlags,
     /// Short for --cloud compose: run in Docker containers on this machine
     #[arg(long)]
     pub compose: bool,
-    /// Take machines that the provider may take back, if they are cheaper
-    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
-    pub spot: Option<bool>,
-    /// The most to pay for an hour of one machine
-    #[arg(long, value_name = "DOLLARS")]
-    pub max_price: Option<Dollars>,
-    /// The disk to rent with each machine
-    #[arg(long, value_name = "GB")]
-    pub disk: Option<Memory>,
-    /// The image that rented machines start from; without a cloud, that of `--launcher docker`
-    #[arg(long, visible_alias = "docker-image")]
-    pub image: Option<String>,
-    /// The minimum CUDA version that a machine's driver must run, such as 12.4
-    #[arg(long, value_name = "VERSION")]
-    pub cuda: Option<Amount>,
-    /// The size of the model, from which the traffic of rounds, checkpoints and outputs is estimated
-    #[arg(long, value_name = "SIZE")]
-    pub model_size: Option<Memory>,
+}
+
+impl RentFlags {
+    pub fn apply_to(&self, job: &mut Job) {
+        let mut flags = self.keys.clone();
+        if self.compose {
+            flags.cloud.push(COMPOSE.into());
+        }
+        job.apply_rental_flags(&flags);
+    }
 }
 
 #[derive(Args)]

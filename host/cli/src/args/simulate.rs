@@ -5,12 +5,12 @@ use std::{path::PathBuf, time::Duration};
 use clap::Args;
 use schedhost_compat::trace::{Mapping, Unit};
 use schedhost_sim::{Cluster, market::MAX_INSTANCES};
+use schedhost_spec::config::values::Period;
 
 use super::{
     Format,
     plugins::{PLUGIN, PluginFlags},
 };
-use crate::config::values::Period;
 
 const PLUGIN_HELP: &str =
     "A policy: a .wasm file, or a built-in's name. Repeat it to compare several";

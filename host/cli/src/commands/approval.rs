@@ -5,10 +5,10 @@ use dialoguer::Confirm;
 use itertools::Itertools;
 use schedhost_core::{JobSpec, Rental};
 use schedhost_runtime::protocol::Configuration;
+use schedhost_spec::draft::Draft;
 
 use super::plan::Plan;
 use crate::{
-    draft::Draft,
     output::terminal::{self, sanitize, say, warn},
     session::Session,
 };

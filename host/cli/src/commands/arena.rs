@@ -9,6 +9,10 @@ use schedhost_compat::arena::{
 };
 use schedhost_core::{LogMetric, MetricFormat, State};
 use schedhost_runtime::protocol::Selection;
+use schedhost_spec::config::{
+    Command, Job, Launcher, LauncherList, Many,
+    values::{Gpus, Period, Text, Variable},
+};
 use serde_json::{Map, Value, json};
 
 use super::{dry_run, submit::queue};
@@ -17,11 +21,8 @@ use crate::{
         View,
         arena::{Arena, ArenaJobKind, DEFAULT_TENSORBOARD_IMAGE},
     },
-    config::{
-        Job, Launcher,
-        values::{Command, Gpus, Many, Period, Text, Variable},
-    },
-    draft::Drafter,
+    configuration,
+    drafting::{KeyOrigin, draft_job},
     output::terminal::warn,
     output_file::{OutputFile, OutputKind},
     plugin_lookup::PluginLookup,
@@ -38,8 +39,7 @@ pub async fn arena(args: &Arena, project: Option<&Path>) -> Result<ExitCode> {
     let lookup = PluginLookup::new(&project)?;
     let job = job(args)?;
     let name = args.name.as_str();
-    let drafter = Drafter::new(&lookup, name, &job);
-    let drafts = vec![drafter.draft()?];
+    let drafts = vec![draft_job(&lookup, name, &job, KeyOrigin::CommandLine)?];
     let published = published_names(args)?;
     if args.dry_run {
         return dry_run::show(&project, &lookup, &drafts, args.format).map(|()| ExitCode::SUCCESS);
@@ -55,7 +55,7 @@ pub async fn arena(args: &Arena, project: Option<&Path>) -> Result<ExitCode> {
 
     let view = View { format: args.format, ..View::default() };
     let (watcher, session, jobs) =
-        queue(&project, &lookup.configuration(None)?, drafts, &view, true).await?;
+        queue(&project, &configuration::load(&lookup, None)?, drafts, &view, true).await?;
     let selection = Selection::of(jobs.iter().map(|status| status.job.id));
     let status = watcher.follow_own(session, jobs).await?;
     let job = reading::peek(&project.state, &selection)
@@ -121,7 +121,10 @@ fn job(args: &Arena) -> Result<Job> {
         max_wait: Some(period("--pending-timeout-minutes", args.pending_timeout_minutes * 60.0)?),
         max_run: Some(period("--timeout-hours", args.timeout_hours * 3600.0)?),
         on: Many(args.on.iter().cloned().collect()),
-        launcher: Many(vec![Launcher { plugin: "arena".into(), settings: settings(args)? }]),
+        launcher: LauncherList(vec![Launcher {
+            plugin: "arena".into(),
+            settings: settings(args)?,
+        }]),
         ..Job::default()
     })
 }

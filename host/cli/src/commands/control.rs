@@ -14,6 +14,7 @@ use schedhost_runtime::{
 use super::watch::{JobWatcher, with_final_costs};
 use crate::{
     args::{Format, Jobs, Kill, View},
+    configuration,
     follow::{Followed, Follower},
     output::{
         json,
@@ -38,7 +39,7 @@ pub async fn resume(folder: &Folder, jobs: &Jobs, view: &View) -> Result<ExitCod
     let project = Project::load(folder)?;
     let ids = selected_ids(folder, &folder.select_own(jobs, Scope::Current)).await?;
     // The config is sent again, as a job may have failed on a machine setting that is now fixed.
-    let configuration = PluginLookup::new(&project)?.configuration(None)?;
+    let configuration = configuration::load(&PluginLookup::new(&project)?, None)?;
     let mut session = JobWatcher::session(&project, view).await?;
     let queue = async {
         session.configure(&configuration).await?;

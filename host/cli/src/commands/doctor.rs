@@ -14,20 +14,24 @@ use schedhost_runtime::{
     protocol::{Configuration, MachineStatus, PolicyChoice, Scope, Selection},
 };
 use schedhost_sandbox::{DEFAULT_ACQUISITION, DEFAULT_PLACEMENT, PluginKind};
+use schedhost_spec::{
+    config::{self, Job},
+    draft::{Draft, sort_by_dependencies},
+};
 use serde::Serialize;
 
-use super::{down_all, machines, renting, submit::sort_by_dependencies};
+use super::{down_all, machines, renting};
 use crate::{
     args::renting::Doctor,
     clouds::Clouds,
-    config::{self, Job},
-    draft::{Draft, Drafter},
+    configuration,
+    drafting::{KeyOrigin, draft_job},
     output::{
         json,
         terminal::{print, sanitize},
     },
     plugin_lookup::PluginLookup,
-    project::{Folder, Project},
+    project::{ConfigFormat, Folder, Project},
     reading,
 };
 
@@ -97,10 +101,10 @@ pub async fn doctor(folder: &Folder, args: &Doctor) -> Result<ExitCode> {
 }
 
 async fn check_project(mut project: Project, scratch: &Path, checks: &mut Checks) -> Result<()> {
-    let summary = match &project.labml {
-        Some(_) => "none; the machines are labml's",
-        None if project.folder.join(config::FILE).exists() => "valid",
-        None => "none, so jobs run on this machine",
+    let summary = match project.format {
+        ConfigFormat::Labml => "none; the machines are labml's",
+        ConfigFormat::Schedhost => "valid",
+        ConfigFormat::None => "none, so jobs run on this machine",
     };
     checks.add("config", config::FILE, CheckState::Ok, summary);
     checks.record(
@@ -127,7 +131,11 @@ async fn check_project(mut project: Project, scratch: &Path, checks: &mut Checks
     for (name, kind) in
         [("placement", PluginKind::Placement), ("acquisition", PluginKind::Acquisition)]
     {
-        checks.record("policy", name, lookup.policy(kind, None).map(|choice| choice.plugin.name));
+        checks.record(
+            "policy",
+            name,
+            configuration::policy(&lookup, kind, None).map(|choice| choice.plugin.name),
+        );
     }
     let clouds = check_clouds(&lookup, checks).await;
     let builtin = |name| PolicyChoice { plugin: PluginRef::builtin(name), force: false };
@@ -161,7 +169,7 @@ async fn check_records(state: &StateFolder) -> Result<String> {
 async fn check_clouds(lookup: &PluginLookup<'_>, checks: &mut Checks) -> Clouds {
     let config = &lookup.project.config;
     let mut clouds = Clouds::default();
-    checks.require("config", "budget", lookup.budget());
+    checks.require("config", "budget", configuration::budget(lookup.project));
     for name in config.clouds.keys().chain(config.jobs.values().flat_map(Job::clouds)).unique() {
         let opened = clouds.add_named(lookup, name);
         let listing = async {
@@ -188,9 +196,8 @@ fn check_jobs(
     let project = lookup.project;
     let mut drafts = Vec::new();
     for (name, job) in &project.config.jobs {
-        let drafter = Drafter { is_configured: true, ..Drafter::new(lookup, name, job) };
         let is_open = job.clouds().all(|cloud| clouds.0.contains_key(cloud));
-        let draft = drafter.draft().and_then(|mut draft| {
+        let draft = draft_job(lookup, name, job, KeyOrigin::ConfigFile).and_then(|mut draft| {
             ensure!(is_open, "it rents from a cloud that failed its check");
             for machine in draft.specs.iter().take(1).flat_map(|spec| &spec.on) {
                 let is_known = fleet.iter().any(|status| status.view.name == *machine);
@@ -204,7 +211,7 @@ fn check_jobs(
             drafts.push(draft);
         }
     }
-    checks.require("config", "after", sort_by_dependencies(drafts));
+    checks.require("config", "after", sort_by_dependencies(drafts).map_err(Into::into));
 }
 
 fn readiness(draft: &Draft) -> (CheckState, String) {

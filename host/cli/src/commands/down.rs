@@ -14,6 +14,7 @@ use tokio::time::{Instant, sleep};
 use super::down_all::{LabelSearch, confirm};
 use crate::{
     args::renting::Down,
+    configuration,
     output::terminal::{sanitize, say, warn},
     plugin_lookup::PluginLookup,
     project::{Folder, Project},
@@ -81,7 +82,7 @@ async fn release_recorded(folder: &Folder, owner: Option<&Path>) -> Result<Optio
     let configuration = project
         .as_ref()
         .ok()
-        .and_then(|project| PluginLookup::new(project).ok()?.configuration(None).ok());
+        .and_then(|project| configuration::load(&PluginLookup::new(project).ok()?, None).ok());
     let credentials = project
         .map_or_else(|_| SessionCredentials::default(), |project| project.session_credentials());
     let session =

@@ -12,11 +12,12 @@ use schedhost_core::{
 use schedhost_fleet::{Packages, command_line};
 use schedhost_runtime::protocol::DEFAULT_MACHINE;
 use schedhost_snapshot::Survey;
+use schedhost_spec::draft::Draft;
 use serde_json::{Value, json};
 
 use crate::{
     args::Format,
-    draft::{Draft, example_external_job},
+    drafting::example_external_job,
     output::{
         json,
         terminal::{print, sanitize, say, warn},

@@ -3,9 +3,10 @@
 use std::{fs, path::Path};
 
 use anyhow::{Context, Result, bail};
+use schedhost_compat::labml;
 use schedhost_fleet::command_line;
 
-use crate::{output::terminal::say, project::LABML};
+use crate::output::terminal::say;
 
 /// Embeds the example's files. They are named one by one, so that nothing left by a run in the
 /// checkout is embedded.
@@ -20,7 +21,7 @@ const FILES: [(&str, &str); 4] =
 
 pub fn init(folder: &Path) -> Result<()> {
     let exists = |name: &str| folder.join(name).symlink_metadata().is_ok();
-    if exists(LABML) {
+    if exists(labml::FOLDER) {
         bail!(
             "this is a labml project, which `schedhost run -- COMMAND` runs as it is; \
              name a new folder for the example"

@@ -10,6 +10,7 @@ use schedhost_runtime::{
 
 use crate::{
     args::Format,
+    configuration,
     output::{json, rentals, terminal::print, text},
     plugin_lookup::PluginLookup,
     project::{Folder, Project},
@@ -20,7 +21,7 @@ use crate::{
 pub async fn list(folder: &Folder, format: Format) -> Result<()> {
     let project = Project::load(folder)?;
     let machines =
-        fleet(&project, &PluginLookup::new(&project)?.configuration(None)?, true).await?;
+        fleet(&project, &configuration::load(&PluginLookup::new(&project)?, None)?, true).await?;
     let rented = live_rentals(&project).await?;
     if format.json {
         let mut document = json::machines(&machines);

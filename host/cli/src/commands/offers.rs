@@ -8,13 +8,13 @@ use itertools::Itertools;
 use schedhost_core::{
     CloudCall, CloudOffer, CloudReply, JobSpec, Offer, Query, RentalRequirements, format_duration,
 };
+use schedhost_spec::config::{Command, GeneralFlags, Job, suggestion};
 
 use super::renting::{data_bytes, installs_packages};
 use crate::{
-    args::{JobFlags, renting::Offers},
+    args::renting::Offers,
     clouds::{Clouds, builtin_clouds},
-    config::{Job, suggestion, values::Command},
-    draft::Drafter,
+    drafting::{KeyOrigin, draft_job},
     output::{
         json, rentals,
         terminal::{print, sanitize, say, warn},
@@ -40,7 +40,15 @@ pub async fn offers(folder: &Folder, args: Offers) -> Result<()> {
             Job { command: Some(Command::Shell("true".into())), spot: Some(true), ..Job::default() }
         }
     };
-    job.apply(&JobFlags { gpus, gpu, vram, cpus, memory, rent, ..JobFlags::default() });
+    job.apply_general_flags(&GeneralFlags {
+        gpus,
+        gpu,
+        vram,
+        cpus,
+        memory,
+        ..GeneralFlags::default()
+    });
+    rent.apply_to(&mut job);
     if job.clouds().next().is_none() {
         let used = jobs.values().flat_map(Job::clouds);
         job.cloud.0 = project.config.clouds.keys().chain(used).unique().cloned().collect();
@@ -52,8 +60,8 @@ pub async fn offers(folder: &Folder, args: Offers) -> Result<()> {
         builtin_clouds().join(", ")
     );
     let clouds = Clouds::open(&lookup, &names)?;
-    let drafter = Drafter::new(&lookup, name.as_deref().unwrap_or("offers"), &job);
-    let draft = Drafter { is_configured: name.is_some(), ..drafter }.draft()?;
+    let origin = if name.is_some() { KeyOrigin::ConfigFile } else { KeyOrigin::CommandLine };
+    let draft = draft_job(&lookup, name.as_deref().unwrap_or("offers"), &job, origin)?;
     let mut spec = draft.specs.into_iter().next().context("the sweep has no jobs")?;
     spec.upload_bytes = data_bytes(&spec);
     spec.installs_packages = installs_packages(&spec);

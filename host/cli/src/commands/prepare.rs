@@ -5,15 +5,16 @@ use std::process::ExitCode;
 use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 use schedhost_core::JobSpec;
+use schedhost_spec::{
+    config::{Command, Job, Many, suggestion, values::Amount},
+    draft::Draft,
+};
 
 use super::{machines::fleet, submit::submit};
 use crate::{
     args::{Format, View},
-    config::{
-        Job, suggestion,
-        values::{Amount, Command, Many},
-    },
-    draft::{Draft, Drafter},
+    configuration,
+    drafting::{KeyOrigin, draft_job},
     plugin_lookup::PluginLookup,
     project::{Folder, Project},
 };
@@ -21,7 +22,7 @@ use crate::{
 pub async fn prepare(folder: &Folder, chosen: &[String], format: Format) -> Result<ExitCode> {
     let project = Project::load(folder)?;
     let lookup = PluginLookup::new(&project)?;
-    let configuration = lookup.configuration(None)?;
+    let configuration = configuration::load(&lookup, None)?;
     let all = fleet(&project, &configuration, false).await?;
     let all = all.into_iter().map(|machine| machine.view.name).collect_vec();
     if let Some(name) = chosen.iter().find(|name| !all.contains(name)) {
@@ -36,7 +37,8 @@ pub async fn prepare(folder: &Folder, chosen: &[String], format: Format) -> Resu
         if !job.on.0.is_empty() && !job.on.0.contains(machine) {
             continue;
         }
-        for spec in Drafter::new(&lookup, "prepare", &setup_only_job(job, machine)).draft()?.specs {
+        let job = setup_only_job(job, machine);
+        for spec in draft_job(&lookup, "prepare", &job, KeyOrigin::CommandLine)?.specs {
             let spec = JobSpec { name: format!("prepare[{machine}]"), sees_all_gpus: true, ..spec };
             if !specs.contains(&spec) {
                 specs.push(spec);

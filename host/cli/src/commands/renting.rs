@@ -6,9 +6,10 @@ use anyhow::{Result, bail};
 use itertools::Itertools;
 use schedhost_core::{DataSource, JobSpec};
 use schedhost_fleet::Packages;
+use schedhost_spec::draft::Draft;
 
 use super::dry_run;
-use crate::{clouds::Clouds, draft::Draft, output::terminal::warn, plugin_lookup::PluginLookup};
+use crate::{clouds::Clouds, output::terminal::warn, plugin_lookup::PluginLookup};
 
 pub fn prepare(draft: &mut Draft, lookup: &PluginLookup, clouds: &Clouds) -> Result<()> {
     let name = &draft.name;

@@ -11,23 +11,26 @@ use anyhow::{Context, Result, bail, ensure};
 use indexmap::IndexMap;
 use itertools::Itertools;
 use schedhost_sandbox::PluginKind;
+use schedhost_spec::{
+    config::{
+        self, Command, Job, Launcher, suggestion,
+        values::{Gpus, Memory, ProjectPath},
+    },
+    draft::{JobRequest, sort_by_dependencies},
+};
 
 use super::{
     dry_run, renting,
-    submit::{script_of, sort_by_dependencies, submit},
+    submit::{script_of, submit},
 };
 use crate::{
     args::{Run, plugins::PluginFlags},
     clouds::Clouds,
-    config::{
-        self, Job, Launcher, suggestion,
-        values::{Command, Gpus, Memory, ProjectPath},
-    },
-    configuration::Policies,
-    draft::Drafter,
+    configuration::{self, Policies},
+    drafting::{KeyOrigin, draft_run},
     output::terminal::say,
     plugin_lookup::{PluginLookup, is_same_plugin},
-    project::{Folder, Project},
+    project::{ConfigFormat, Folder, Project},
 };
 
 const SCRIPT_NODES: u16 = 2;
@@ -46,9 +49,9 @@ pub async fn run(args: Run, project: Option<PathBuf>) -> Result<ExitCode> {
         None => (Folder::locate(given)?, None),
     };
     let project = Project::load(&folder)?;
-    let (mut jobs, is_configured) = match ad_hoc_job(&args, script, &project) {
-        Some(job) => (IndexMap::from([job]), false),
-        None => (configured_jobs(&args, &project)?, true),
+    let (mut jobs, origin) = match ad_hoc_job(&args, script, &project) {
+        Some(job) => (IndexMap::from([job]), KeyOrigin::CommandLine),
+        None => (configured_jobs(&args, &project)?, KeyOrigin::ConfigFile),
     };
     if !args.command.is_empty()
         && given.is_none()
@@ -61,7 +64,7 @@ pub async fn run(args: Run, project: Option<PathBuf>) -> Result<ExitCode> {
     let ChosenPlugins { policies, launchers, clouds: tables } =
         ChosenPlugins::by_kind(&args.plugins, &lookup)?;
     for job in jobs.values_mut() {
-        job.apply(&args.job);
+        args.job.apply_to(job);
         if !launchers.is_empty() {
             job.launcher.0.clone_from(&launchers);
         }
@@ -72,13 +75,13 @@ pub async fn run(args: Run, project: Option<PathBuf>) -> Result<ExitCode> {
     let used = jobs.values().flat_map(Job::clouds);
     let mut clouds = Clouds::open(&lookup, used.filter(|_| tables.is_empty() && !args.mock))?;
     tables.iter().try_for_each(|(name, table)| clouds.add(&lookup, name, table))?;
-    let configuration = lookup.configuration_with(policies, &clouds)?;
-    let mut bytes = 0;
-    let draft = |(name, job): (&String, _)| {
-        Drafter { is_configured, mock: args.mock, ..Drafter::new(&lookup, name, job) }
-            .draft_in_run(&mut bytes)
+    let configuration = configuration::load_with(&lookup, policies, &clouds)?;
+    let request = |(name, job): (&String, _)| JobRequest {
+        mock: args.mock,
+        ..project.job_request(name, job)
     };
-    let mut drafts = sort_by_dependencies(jobs.iter().map(draft).try_collect()?)?;
+    let requests = jobs.iter().map(request).collect_vec();
+    let mut drafts = sort_by_dependencies(draft_run(&lookup, &requests, origin)?)?;
     drafts.iter_mut().try_for_each(|draft| renting::prepare(draft, &lookup, &clouds))?;
     if args.dry_run {
         return dry_run::show(&project, &lookup, &drafts, args.view.format)
@@ -117,9 +120,9 @@ fn ad_hoc_job(args: &Run, script: Option<ProjectPath>, project: &Project) -> Opt
         (Some(script), _) => {
             let subject = script.0.clone();
             // These are `sched`'s defaults, but in a fleet with no such GPU the job runs on CPUs.
-            let uses_default_gpus = (args.job.vram.is_none() || args.job.rent.compose)
-                && args.job.gpus.is_none()
-                && args.job.gpu.is_none();
+            let uses_default_gpus = (args.job.general.vram.is_none() || args.job.rent.compose)
+                && args.job.general.gpus.is_none()
+                && args.job.general.gpu.is_none();
             let (gpus, vram) = uses_default_gpus.then_some((Gpus::Auto, SCRIPT_VRAM)).unzip();
             let nodes = NonZero::new(SCRIPT_NODES).map(Into::into);
             (Job { script: Some(script), nodes, gpus, vram, ..Job::default() }, subject)
@@ -157,7 +160,7 @@ fn configured_jobs(args: &Run, project: &Project) -> Result<IndexMap<String, Job
         args.job.name.is_none(),
         "--name is for --script and commands; --job chooses among the project's jobs"
     );
-    if project.labml.is_some() {
+    if project.format == ConfigFormat::Labml {
         bail!("a labml project has servers but no jobs; run one with `schedhost run -- COMMAND`");
     } else if !project.folder.join(file).exists() {
         bail!(

@@ -12,7 +12,7 @@ use schedhost_runtime::{Client, Closed, DaemonMode, StateFolder};
 use crate::{
     args::Serve,
     clouds::Clouds,
-    configuration::Policies,
+    configuration::{self, Policies},
     output::terminal::{self, say},
     plugin_lookup::PluginLookup,
     project::{Folder, Project},
@@ -30,7 +30,8 @@ pub async fn serve(args: Serve, project: Option<PathBuf>) -> Result<()> {
     for flag in &args.plugins.0 {
         policies.choose(flag, lookup.kind(&flag.name)?)?;
     }
-    let mut configuration = lookup.configuration_with(policies, &Clouds::open(&lookup, [])?)?;
+    let mut configuration =
+        configuration::load_with(&lookup, policies, &Clouds::open(&lookup, [])?)?;
     configuration.placement.force = true;
     configuration.acquisition.force = true;
     let mut session = Session::open(

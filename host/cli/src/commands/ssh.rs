@@ -7,12 +7,10 @@ use itertools::Itertools;
 use schedhost_core::Rental;
 use schedhost_fleet::{Access, command_line};
 use schedhost_runtime::protocol::DEFAULT_MACHINE;
+use schedhost_spec::config::suggestion;
 
 use super::machines::live_rentals;
-use crate::{
-    config::suggestion,
-    project::{Folder, Project},
-};
+use crate::project::{Folder, Project};
 
 pub async fn ssh(folder: &Folder, name: &str, command: &[String]) -> Result<()> {
     // One word is a shell command; several are argv.

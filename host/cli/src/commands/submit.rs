@@ -1,20 +1,16 @@
 //! Queues drafts as jobs: takes the snapshot, orders the drafts and resolves their dependencies.
 
-use std::{
-    collections::{HashMap, HashSet},
-    path::Path,
-    process::ExitCode,
-};
+use std::{collections::HashMap, path::Path, process::ExitCode};
 
 use anyhow::{Context, Result, bail};
 use itertools::Itertools;
 use schedhost_core::{DataSource, Dependency, JobSpec, Submission};
 use schedhost_runtime::protocol::{Configuration, JobStatus, Projects, Scope, Selection};
+use schedhost_spec::draft::Draft;
 
 use super::{approval::approve, watch::JobWatcher};
 use crate::{
     args::View,
-    draft::Draft,
     git,
     output::terminal::{self, warn},
     project::Project,
@@ -111,26 +107,6 @@ pub fn script_of(argv: &[String]) -> Option<&Path> {
     words
         .map(Path::new)
         .find(|word| word.is_relative() && word.extension().is_some_and(|e| e == "py"))
-}
-
-/// Sorts the drafts in the file's order, except that each follows those named in its `after`.
-pub fn sort_by_dependencies(mut drafts: Vec<Draft>) -> Result<Vec<Draft>> {
-    let mut ordered = Vec::new();
-    let mut pending: HashSet<_> = drafts.iter().map(|draft| draft.name.clone()).collect();
-    while !drafts.is_empty() {
-        let waits = |draft: &Draft| {
-            draft.after.iter().any(|other| *other != draft.name && pending.contains(other))
-        };
-        let Some(next) = drafts.iter().position(|draft| !waits(draft)) else {
-            bail!(
-                "these jobs wait for each other through `after`: {}",
-                drafts.iter().map(|d| &d.name).join(", ")
-            );
-        };
-        pending.remove(&drafts[next].name);
-        ordered.push(drafts.remove(next));
-    }
-    Ok(ordered)
 }
 
 /// Turns drafts into submissions. A name in `after` means a job of this run if there is one, and

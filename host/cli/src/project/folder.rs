@@ -6,13 +6,14 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use schedhost_compat::labml;
 use schedhost_runtime::{
     StateFolder,
     protocol::{Projects, Scope, Selection},
 };
+use schedhost_spec::config;
 
-use super::LABML;
-use crate::{args::Jobs, config};
+use crate::args::Jobs;
 
 /// A project's folder, whose files have not been read yet.
 pub struct Folder(pub PathBuf);
@@ -89,8 +90,16 @@ impl Folder {
     }
 }
 
+/// Resolves a config file's path on this machine, relative to the project's folder or to `~`.
+pub(super) fn host_path(folder: &Path, path: &Path) -> PathBuf {
+    match (path.strip_prefix("~"), env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => folder.join(path),
+    }
+}
+
 fn is_configured(folder: &Path) -> bool {
-    folder.join(config::FILE).exists() || folder.join(LABML).is_dir()
+    folder.join(config::FILE).exists() || folder.join(labml::FOLDER).is_dir()
 }
 
 fn has_state(folder: &Path) -> bool {

@@ -1,47 +1,46 @@
 //! Keeps keys, credentials and passwords out of the snapshot that is sent to machines.
 
-use std::{fs, path::Path};
+use std::{
+    cell::RefCell,
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+};
 
-use anyhow::{Result, bail};
-use schedhost_fleet::Access;
+use indexmap::IndexMap;
+use schedhost_fleet::{Access, MachineSpec};
 use schedhost_provision::{CredentialExposure, builtin_credentials};
 use schedhost_runtime::current_environment;
-use schedhost_snapshot::{IgnoreRules, Listing};
-
-use super::Project;
+use schedhost_snapshot::IgnoreRules;
 
 /// A shorter password may well be a word that ordinary source files contain.
 const MIN_PASSWORD_BYTES: usize = 12;
 
-impl Project {
-    /// Keeps a cloud's credential out of snapshots. The credential is known only once the cloud's
-    /// adapter is open.
-    pub fn protect_credential(&self, cloud: &str, exposure: CredentialExposure) {
-        self.credentials.borrow_mut().insert(cloud.to_owned(), exposure);
+pub struct Secrets {
+    /// The project's folder. Only a secret file below it could get into a snapshot.
+    folder: PathBuf,
+    /// The SSH passwords, by machine.
+    passwords: BTreeMap<String, String>,
+    /// The credentials of the clouds whose adapters are open, by cloud.
+    credentials: RefCell<BTreeMap<String, CredentialExposure>>,
+}
+
+impl Secrets {
+    pub fn new(folder: PathBuf, passwords: BTreeMap<String, String>) -> Self {
+        Self { folder, passwords, credentials: RefCell::default() }
     }
 
-    /// Fails if a data set holds a secret, because no file can be left out of a data set.
-    pub fn refuse_secrets_in_data(
-        &self,
-        link: &Path,
-        source: &Path,
-        listing: &Listing,
-    ) -> Result<()> {
-        if let Some(file) = self.rules().find_secret_in_data(&self.folder, link, source, listing)? {
-            bail!(
-                "the data set {} would send {:?} ({}); move that file out of it, or to send it, {}",
-                source.display(),
-                file.path,
-                file.rule,
-                file.remedy()
-            );
-        }
-        Ok(())
+    pub fn passwords(&self) -> &BTreeMap<String, String> {
+        &self.passwords
+    }
+
+    pub fn record_credential(&self, cloud: &str, exposure: CredentialExposure) {
+        self.credentials.borrow_mut().insert(cloud.to_owned(), exposure);
     }
 
     /// Adds every known secret to `rules`. The built-in clouds' credentials count even if this
     /// project never rents, because a job on a shared machine would expose them just as well.
-    pub(super) fn add_secrets(&self, rules: &mut IgnoreRules) {
+    pub fn add_to(&self, rules: &mut IgnoreRules, machines: &IndexMap<String, MachineSpec>) {
         let environment = current_environment();
         for (cloud, credential) in builtin_credentials() {
             self.add_credential(
@@ -53,7 +52,7 @@ impl Project {
         for (cloud, exposure) in self.credentials.borrow().iter() {
             self.add_credential(rules, cloud, exposure);
         }
-        for (name, machine) in &self.machines {
+        for (name, machine) in machines {
             // `key` may name a public key, which picks the private one from the agent.
             if let Access::Ssh(target) = &machine.access
                 && let Some(key) = &target.key

@@ -12,7 +12,7 @@ use serde::{
     de::{Error, MapAccess, SeqAccess, Visitor, value::MapAccessDeserializer},
 };
 
-use super::Server;
+use super::server::Server;
 
 #[derive(Default, Deserialize)]
 #[serde(expecting = "a mapping with `name` and `servers`")]

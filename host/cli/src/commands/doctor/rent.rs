@@ -31,6 +31,7 @@ use self::{
 use crate::{
     args::renting::Doctor,
     clouds::Clouds,
+    configuration,
     output::terminal::say,
     output_file::{OutputFile, OutputKind},
     plugin_lookup::PluginLookup,
@@ -57,7 +58,8 @@ pub async fn rent(folder: &Folder, cloud: &str, args: &Doctor) -> Result<ExitCod
     project.state = records.scratch_copy(scratch.path().join("state"))?;
     let lookup = PluginLookup::new(&project)?;
     let remaining_budget =
-        RemainingBudget::read(lookup.budget()?.unwrap_or_default(), &records).await?;
+        RemainingBudget::read(configuration::budget(lookup.project)?.unwrap_or_default(), &records)
+            .await?;
     let mut clouds = Clouds::default();
     clouds.add_named(&lookup, cloud)?;
     let (spec, _) = &clouds.0[cloud];

@@ -3,13 +3,13 @@
 use std::path::PathBuf;
 
 use clap::{
-    Args, Subcommand,
+    Subcommand,
     builder::{PossibleValuesParser, TypedValueParser},
 };
 use schedhost_sandbox::PluginKind;
-use serde_json::Value;
 
-use crate::args::{Format, setting};
+use super::choice::Choice;
+use crate::args::Format;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -49,16 +49,6 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
-}
-
-/// A plugin with its settings.
-#[derive(Args)]
-pub struct Choice {
-    /// A .wasm file, or a built-in's name
-    pub plugin: String,
-    /// A setting for it
-    #[arg(long = "set", value_name = "KEY=VALUE", value_parser = setting)]
-    pub settings: Vec<(String, Value)>,
 }
 
 fn kind() -> impl TypedValueParser<Value = PluginKind> {

@@ -3,6 +3,7 @@
 
 pub mod args;
 mod build;
+mod choice;
 mod inspect;
 mod new;
 mod swap;

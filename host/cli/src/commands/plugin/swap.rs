@@ -4,8 +4,9 @@ use anyhow::{Result, bail};
 use schedhost_runtime::{Client, Closed};
 use schedhost_sandbox::PluginKind;
 
-use super::args::Choice;
+use super::choice::Choice;
 use crate::{
+    configuration,
     output::terminal::say,
     plugin_lookup::PluginLookup,
     project::{Folder, Project},
@@ -24,7 +25,8 @@ pub async fn swap(folder: &Folder, Choice { plugin: name, settings }: Choice) ->
     if !matches!(kind, PluginKind::Placement | PluginKind::Acquisition) {
         bail!("{name} is a {kind}, and only a policy can be swapped");
     }
-    let choice = lookup.policy(kind, Some((&name, settings.into_iter().collect())))?;
+    let choice =
+        configuration::policy(&lookup, kind, Some((&name, settings.into_iter().collect())))?;
     let former = client.swap(choice.plugin).await?;
     say(format_args!("The {kind} is now {name}, in place of {former}."));
     Ok(())

@@ -15,16 +15,12 @@ use schedhost_sandbox::{DEFAULT_PLACEMENT, PLAIN_LAUNCHER, Plugin, PluginKind, S
 use schedhost_sim::conformance::{
     BuiltinTestInputs, Report, RuleOutcome, Subject, launchers, policies,
 };
+use schedhost_spec::config::values::parse_setting;
 use serde_json::Value;
 
 use self::provider::{Origin, Provision};
-use super::args::Choice;
-use crate::{
-    args::{Format, setting},
-    plugin_lookup,
-    project::Folder,
-    signals::Interruption,
-};
+use super::choice::Choice;
+use crate::{args::Format, plugin_lookup, project::Folder, signals::Interruption};
 
 const COMMAND: &str = "python train.py";
 
@@ -33,7 +29,7 @@ pub struct Test {
     #[command(flatten)]
     choice: Choice,
     /// An entry of every job's `params`, for a policy or a launcher
-    #[arg(long = "param", alias = "params", value_name = "KEY=VALUE", value_parser = setting)]
+    #[arg(long = "param", alias = "params", value_name = "KEY=VALUE", value_parser = parse_setting)]
     params: Vec<(String, Value)>,
     /// What every job's command begins with [default: python train.py]
     #[arg(long, value_name = "WORDS")]

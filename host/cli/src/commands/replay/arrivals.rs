@@ -7,15 +7,12 @@ use schedhost_compat::tgs::{self, Task};
 use schedhost_core::{JobSpec, Needs, WHOLE};
 use schedhost_fleet::Access;
 use schedhost_sandbox::builtin;
+use schedhost_spec::config::{Command, Job, Launcher, values::ProjectPath};
 use serde_json::{Map, Value, json};
 
 use crate::{
     args::replay::Replay,
-    config::{
-        Job, Launcher,
-        values::{Command, ProjectPath},
-    },
-    draft::Drafter,
+    drafting::{KeyOrigin, draft_job},
     plugin_lookup::PluginLookup,
     project::Project,
 };
@@ -36,7 +33,7 @@ pub struct Arrival {
 pub fn read(args: &Replay, project: &Project, lookup: &PluginLookup) -> Result<Vec<Arrival>> {
     let tasks = tgs::read(&args.trace)?;
     let job = template(args, project)?;
-    let mut draft = Drafter::new(lookup, "replay", &job).draft()?;
+    let mut draft = draft_job(lookup, "replay", &job, KeyOrigin::CommandLine)?;
     let base = draft.specs.pop().context("[replay] describes no job")?;
     let arrival = |task: Task| {
         let mut spec = JobSpec { name: format!("job_{}", task.id), ..base.clone() };

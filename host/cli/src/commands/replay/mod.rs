@@ -20,6 +20,7 @@ use serde_json::Map;
 use super::{dry_run, watch::exit_status};
 use crate::{
     args::replay::Replay,
+    configuration,
     follow::{Follower, Observer},
     output::{
         report,
@@ -36,7 +37,7 @@ use crate::{
 pub async fn replay(args: &Replay, project: Option<&Path>) -> Result<ExitCode> {
     let project = Project::load(&Folder::locate(project)?)?;
     let lookup = PluginLookup::new(&project)?;
-    let configuration = lookup.configuration(Some((&args.plugin, Map::new())))?;
+    let configuration = configuration::load(&lookup, Some((&args.plugin, Map::new())))?;
     let mut arrivals = arrivals::read(args, &project, &lookup)?;
     let plan = |Arrival { task, spec, .. }: &Arrival| -> Result<Vec<PlannedProcess>> {
         let planned = dry_run::example_plan(spec, &lookup)

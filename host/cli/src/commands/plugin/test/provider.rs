@@ -20,12 +20,12 @@ use schedhost_sim::conformance::{
     BuiltinTestInputs, Report, Subject,
     clouds::{self, Live, Provider, Recording},
 };
+use schedhost_spec::config::values::Period;
 use serde_json::Value;
 use tempfile::TempDir;
 use url::Url;
 
 use crate::{
-    config::values::Period,
     output::terminal::{say, warn},
     output_file::{OutputFile, OutputKind},
 };

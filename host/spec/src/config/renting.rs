@@ -1,14 +1,18 @@
 //! The config file's `[budget]` and `[clouds.NAME]` tables.
 
 use schedhost_core::access::{self, Scheme, Source};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::values::{Amount, Dollars, Many, Period, Variable};
+use super::{
+    compound::Many,
+    values::{Amount, Dollars, Period, Variable},
+};
 
 const GOOGLE_SCOPE: &str = "https://www.googleapis.com/auth/cloud-platform";
 
-#[derive(Clone, Copy, Default, Deserialize)]
+#[derive(Clone, Copy, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Budget {
     pub total: Option<Dollars>,
@@ -16,7 +20,7 @@ pub struct Budget {
     pub machines: Option<u32>,
 }
 
-#[derive(Clone, Default, Deserialize)]
+#[derive(Clone, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Cloud {
     /// The cloud's adapter. The default is the built-in that has the cloud's name.
@@ -24,6 +28,7 @@ pub struct Cloud {
     pub settings: Map<String, Value>,
     pub endpoint: Option<String>,
     pub allow: Many<String>,
+    #[schemars(with = "Option<CredentialTable>")]
     pub credential: Option<Credential>,
     pub expiry: Option<Period>,
     pub keep_disk: Option<Period>,
@@ -40,7 +45,7 @@ pub struct Cloud {
 #[serde(try_from = "CredentialTable")]
 pub struct Credential(pub access::Credential);
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct CredentialTable {
     env: Option<Variable>,

@@ -1,16 +1,25 @@
 //! Parses the config file, and makes errors that point to its lines.
 
-use std::{fmt::Display, path::Path};
+use std::fmt::Display;
 
-use anyhow::{Context, Error, Result, anyhow, bail, ensure};
-use schedhost_compat::read_with_limit;
 use toml::de::{DeTable, DeValue};
 
-use super::Config;
+use super::tables::Config;
 
-const MAX_BYTES: u64 = 4 << 20;
 const MAX_JOB_TABLES: usize = 10_000;
 
+/// A mistake in a config file. A location is the file's name, with a line number if one is known.
+#[derive(Debug, thiserror::Error)]
+pub enum ConfigError {
+    #[error("{location}: not valid TOML: {message}\n    {line}")]
+    Syntax { location: String, message: String, line: String },
+    #[error("{location}: {path}: {message}")]
+    Key { location: String, path: String, message: String },
+    #[error("{file} has more than {MAX_JOB_TABLES} jobs; use a `matrix` for similar jobs")]
+    TooManyJobs { file: String },
+}
+
+/// The name and text of a config file.
 #[derive(Default)]
 pub struct Source {
     name: String,
@@ -18,21 +27,12 @@ pub struct Source {
 }
 
 impl Source {
-    pub fn read(path: &Path) -> Result<Self> {
-        let name = path.display().to_string();
-        let bytes =
-            read_with_limit(path, MAX_BYTES).with_context(|| format!("cannot read {name}"))?;
-        let Some(bytes) = bytes else {
-            let remedy = "move long commands and data to files of their own";
-            bail!("{name} is over the limit of {} MiB; {remedy}", MAX_BYTES >> 20);
-        };
-        let (text, _, is_damaged) = encoding_rs::UTF_8.decode(&bytes);
-        ensure!(!is_damaged, "{name} is not UTF-8 text; save it as UTF-8");
+    pub fn new(name: String, text: &str) -> Self {
         // A carriage return left in a multi-line command would become part of its words.
-        Ok(Self { name, text: text.replace("\r\n", "\n") })
+        Self { name, text: text.replace("\r\n", "\n") }
     }
 
-    pub fn parse(&self) -> Result<Config> {
+    pub fn parse(&self) -> Result<Config, ConfigError> {
         let location = |error: &toml::de::Error| self.location(error.span().map(|span| span.start));
         let document = toml::Deserializer::parse(&self.text).map_err(|error| {
             let line =
@@ -47,26 +47,26 @@ impl Source {
             };
             let line: String =
                 line.unwrap_or_default().trim_ascii().chars().take(200).map(visible).collect();
-            anyhow!("{}: not valid TOML: {}\n    {line}", location(&error), error.message())
+            ConfigError::Syntax {
+                location: location(&error),
+                message: error.message().to_owned(),
+                line,
+            }
         })?;
-        let config: Config = serde_path_to_error::deserialize(document).map_err(|error| {
-            anyhow!(
-                "{}: {}: {}",
-                location(error.inner()),
-                error.path(),
-                reword(error.inner().message())
-            )
-        })?;
-        ensure!(
-            config.jobs.len() <= MAX_JOB_TABLES,
-            "{} has more than {MAX_JOB_TABLES} jobs; use a `matrix` for similar jobs",
-            self.name
-        );
+        let config: Config =
+            serde_path_to_error::deserialize(document).map_err(|error| ConfigError::Key {
+                location: location(error.inner()),
+                path: error.path().to_string(),
+                message: reword(error.inner().message()),
+            })?;
+        if config.jobs.len() > MAX_JOB_TABLES {
+            return Err(ConfigError::TooManyJobs { file: self.name.clone() });
+        }
         Ok(config)
     }
 
     /// Makes an error about the key at `path`, with the line of that key or of its nearest table.
-    pub fn error(&self, path: &[&str], message: impl Display) -> Error {
+    pub fn error(&self, path: &[&str], message: impl Display) -> ConfigError {
         let document = DeTable::parse(&self.text).ok();
         let mut table = document.as_ref().map(|document| document.get_ref());
         let mut offset = None;
@@ -77,7 +77,11 @@ impl Source {
             offset = Some(key.span().start);
             table = if let DeValue::Table(inner) = value.get_ref() { Some(inner) } else { None };
         }
-        anyhow!("{}: {}: {message:#}", self.location(offset), path.join("."))
+        ConfigError::Key {
+            location: self.location(offset),
+            path: path.join("."),
+            message: format!("{message:#}"),
+        }
     }
 
     fn location(&self, offset: Option<usize>) -> String {
@@ -145,7 +149,7 @@ mod tests {
     use schedhost_test_support::fuzz;
 
     use super::*;
-    use crate::{local_sgd, matrix};
+    use crate::{config::Job, draft::local_sgd, matrix};
 
     const SAMPLES: [&str; 2] = [
         r#"[jobs.a]
@@ -197,10 +201,13 @@ on_loss = "replace"
                 assert!(
                     source.error(&["jobs", name, "nodes"], "").to_string().starts_with("file:")
                 );
+                let json = serde_json::to_string(job).unwrap();
+                let copy: Job = serde_json::from_str(&json).unwrap();
+                assert_eq!(serde_json::to_string(&copy).unwrap(), json);
                 local_sgd::settings(job, 2).ok();
                 let mut outputs = job.outputs.iter().flat_map(|paths| &paths.0);
                 assert!(outputs.all(|path| path.0.iter().all(|part| part != "..")));
-                let Some(crate::config::values::Command::Shell(line)) = &job.command else {
+                let Some(crate::config::Command::Shell(line)) = &job.command else {
                     continue;
                 };
                 if let Ok(estimate @ ..1_000_000) = matrix::filled_bytes(&job.matrix, line) {

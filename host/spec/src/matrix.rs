@@ -1,20 +1,17 @@
 //! Expands a sweep's `matrix` into points, and fills their values into text.
 
-use indexmap::IndexMap;
 use itertools::Itertools;
 use schedhost_fleet::command_line;
 use serde_json::{Map, Value};
 
-use crate::config::values::Text;
+use crate::config::{Matrix, MatrixValue, values::Text};
 
-pub const MAX_JOBS: usize = 10_000;
+const MAX_JOBS: usize = 10_000;
 const MAX_KEYS: usize = 100;
 
 /// One value for each key, in the file's order.
 #[derive(Default)]
 pub struct Point<'a>(Vec<(&'a str, &'a toml::Value, String)>);
-
-type Matrix = IndexMap<String, Vec<toml::Value>>;
 
 /// Returns how many jobs the matrix makes, and checks it against the limits.
 fn count(matrix: &Matrix) -> Result<usize, String> {
@@ -36,10 +33,10 @@ fn count(matrix: &Matrix) -> Result<usize, String> {
 /// Estimates the total size of `template` over all jobs of the sweep, without making the jobs.
 pub fn filled_bytes(matrix: &Matrix, template: &str) -> Result<u64, String> {
     let jobs = count(matrix)? as u64;
-    let filling = |(key, values): (&String, &Vec<toml::Value>)| {
+    let filling = |(key, values): (&String, &Vec<MatrixValue>)| {
         // Each job also has the key and its value in its name and its record.
         let uses = 2 + template.matches(&format!("{{{key}}}")).count() as u64;
-        let bytes = values.iter().map(|value| key.len() + value.to_string().len()).sum::<usize>();
+        let bytes = values.iter().map(|value| key.len() + value.0.to_string().len()).sum::<usize>();
         uses * bytes as u64 * (jobs / values.len() as u64)
     };
     Ok(jobs * template.len() as u64 + matrix.iter().map(filling).sum::<u64>())
@@ -52,7 +49,7 @@ pub fn points(matrix: &Matrix) -> Result<Vec<Point<'_>>, String> {
     let axes = matrix.iter().map(|(key, values)| {
         values
             .iter()
-            .map(|value| Ok((key.as_str(), value, Text::try_from(value.clone())?.0)))
+            .map(|MatrixValue(value)| Ok((key.as_str(), value, Text::try_from(value.clone())?.0)))
             .try_collect()
     });
     let axes: Vec<Vec<_>> = axes.collect::<Result<_, String>>()?;
@@ -222,7 +219,7 @@ mod tests {
     #[test]
     fn a_value_stays_text_wherever_it_stands_in_a_shell_command() {
         let value = "a b'c\"d $HOME `id` \\ {v}";
-        let matrix = IndexMap::from([("v".to_owned(), vec![value.into()])]);
+        let matrix = Matrix::from([("v".to_owned(), vec![MatrixValue(value.into())])]);
         let line = points(&matrix).unwrap()[0]
             .fill_shell(r#"v=own; printf '%s|' {v} '<{v}>' "<{v}>" ${v} {w}"#);
         let output = Command::new("sh").args(["-c", &line]).output().unwrap().stdout;

@@ -1,4 +1,4 @@
-//! Values that are written the same way in the config file and on the command line.
+//! Single values, which are written the same way in the config file and on the command line.
 
 use std::{
     path::{Component, Path, PathBuf},
@@ -6,11 +6,13 @@ use std::{
     time::Duration,
 };
 
-use schedhost_core::{LogMetric, Port, WHOLE, is_variable_name};
-use serde::{Deserialize, Deserializer, de::DeserializeOwned, de::Error};
+use schedhost_core::{LogMetric, MetricFormat, Port, WHOLE, is_variable_name};
+use schemars::JsonSchema;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
+use serde_json::Value;
 
 /// A string, or a number or boolean as it is spelt.
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "toml::Value")]
 pub struct Text(pub String);
 
@@ -45,59 +47,35 @@ macro_rules! deserialize_from_text {
 deserialize_from_text!(Amount, Dollars, PortForward, Gpus, Memory, Metric, Period);
 deserialize_from_text!(ProjectPath, Variable);
 
-/// A list, which may be written as its only item.
-#[derive(Clone)]
-pub struct Many<T>(pub Vec<T>);
-
-impl<T> Default for Many<T> {
-    fn default() -> Self {
-        Self(Vec::new())
-    }
-}
-
-impl<'de, T: DeserializeOwned> Deserialize<'de> for Many<T> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let items = match toml::Value::deserialize(deserializer)? {
-            toml::Value::Array(items) => items,
-            item => vec![item],
-        };
-        let parse = |item: toml::Value| {
-            T::deserialize(item).map_err(|error| D::Error::custom(error.message()))
-        };
-        items.into_iter().map(parse).collect::<Result<_, _>>().map(Self)
-    }
-}
-
-#[derive(Clone, Deserialize)]
-#[serde(try_from = "toml::Value")]
-pub enum Command {
-    Argv(Vec<String>),
-    Shell(String),
-}
-
-impl TryFrom<toml::Value> for Command {
-    type Error = String;
-
-    fn try_from(value: toml::Value) -> Result<Self, String> {
-        let text = |value| Text::try_from(value).map(|text| text.0);
-        let command = match value {
-            toml::Value::Array(words) => {
-                Self::Argv(words.into_iter().map(text).collect::<Result<_, _>>()?)
+/// Gives a type with its own `Deserialize` the JSON Schema of what that accepts.
+macro_rules! schema {
+    ($type:ty, $schema:tt) => {
+        impl schemars::JsonSchema for $type {
+            fn schema_name() -> std::borrow::Cow<'static, str> {
+                stringify!($type).into()
             }
-            line => Self::Shell(text(line)?),
-        };
-        match &command {
-            Self::Argv(words) if words.first().is_none_or(String::is_empty) => {
-                Err("the command is empty".into())
+
+            fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+                schemars::json_schema!($schema)
             }
-            Self::Shell(line) if line.trim().is_empty() => Err("the command is empty".into()),
-            _ => Ok(command),
         }
-    }
+    };
 }
+pub(super) use schema;
+
+schema!(Text, { "type": ["string", "number", "boolean"] });
+schema!(Amount, { "type": ["number", "string"], "minimum": 0, "maximum": 1_000_000 });
+schema!(Dollars, { "type": ["number", "string"], "minimum": 0, "examples": [2.5, "$2.50"] });
+schema!(Gpus, { "type": ["number", "string"], "minimum": 0, "examples": [1, 0.5, "auto"] });
+schema!(Memory, { "type": ["number", "string"], "minimum": 0, "examples": [24, "512 MiB"] });
+schema!(Period, { "type": ["number", "string"], "minimum": 0, "examples": ["90s", "12h"] });
+schema!(PortForward, { "type": ["integer", "string"], "examples": [6006, "16006:6006"] });
+schema!(Metric, { "type": "string", "examples": ["loss", "accuracy:PERCENTAGE"] });
+schema!(Variable, { "type": "string" });
+schema!(ProjectPath, { "type": "string" });
 
 /// A number from 0 to a million.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Amount(pub f64);
 
 impl Amount {
@@ -116,7 +94,7 @@ impl FromStr for Amount {
 }
 
 /// An amount of money, which may be written with a leading `$`.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Dollars(pub f64);
 
 impl FromStr for Dollars {
@@ -128,12 +106,22 @@ impl FromStr for Dollars {
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Gpus {
     Whole(u32),
     /// A share of one GPU, in thousandths.
     Share(u32),
     Auto,
+}
+
+impl Serialize for Gpus {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match *self {
+            Self::Whole(count) => serializer.serialize_u32(count),
+            Self::Share(share) => serializer.serialize_f64(schedhost_core::units(share)),
+            Self::Auto => serializer.serialize_str("auto"),
+        }
+    }
 }
 
 impl FromStr for Gpus {
@@ -152,13 +140,19 @@ impl FromStr for Gpus {
 }
 
 /// A size in MiB. A bare number is decimal gigabytes, so that a "24 GB" card has at least 24.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Memory(pub u64);
 
 impl Memory {
     /// Returns the size in decimal gigabytes, rounded up.
     pub fn gigabytes(self) -> u64 {
         (self.0.saturating_mul(1 << 20)).div_ceil(1_000_000_000)
+    }
+}
+
+impl Serialize for Memory {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(&format_args!("{} MiB", self.0))
     }
 }
 
@@ -176,7 +170,7 @@ impl FromStr for Memory {
 }
 
 /// How a round's mean becomes the next model.
-#[derive(Clone, Copy, PartialEq, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
 pub enum Outer {
     Mean,
@@ -184,7 +178,7 @@ pub enum Outer {
 }
 
 /// What the differences between rounds are rounded to.
-#[derive(Clone, Copy, PartialEq, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
 pub enum Compress {
     None,
@@ -193,8 +187,14 @@ pub enum Compress {
 }
 
 /// A length of time. A bare number is seconds.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Period(pub Duration);
+
+impl Serialize for Period {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(&humantime::format_duration(self.0))
+    }
+}
 
 impl FromStr for Period {
     type Err = String;
@@ -211,8 +211,14 @@ impl FromStr for Period {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct PortForward(pub Port);
+
+impl Serialize for PortForward {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(&format_args!("{}:{}", self.0.local, self.0.remote))
+    }
+}
 
 impl FromStr for PortForward {
     type Err = String;
@@ -226,8 +232,18 @@ impl FromStr for PortForward {
     }
 }
 
-#[derive(Clone)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Metric(pub LogMetric);
+
+impl Serialize for Metric {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let format = match self.0.format {
+            MetricFormat::Raw => "RAW",
+            MetricFormat::Percentage => "PERCENTAGE",
+        };
+        serializer.collect_str(&format_args!("{}:{format}", self.0.name))
+    }
+}
 
 impl FromStr for Metric {
     type Err = String;
@@ -238,7 +254,7 @@ impl FromStr for Metric {
 }
 
 /// The name of an environment variable.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Variable(pub String);
 
 impl FromStr for Variable {
@@ -256,7 +272,7 @@ impl FromStr for Variable {
 }
 
 /// The project's folder, or a path below it.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct ProjectPath(pub PathBuf);
 
 impl FromStr for ProjectPath {
@@ -274,4 +290,16 @@ impl FromStr for ProjectPath {
         }
         Ok(Self(if path.as_os_str().is_empty() { ".".into() } else { path }))
     }
+}
+
+/// Parses `KEY=VALUE`. The value is read as JSON if it is valid JSON, and otherwise as text.
+pub fn parse_setting(text: &str) -> Result<(String, Value), String> {
+    let (key, value) = text.split_once('=').ok_or("write it as KEY=VALUE")?;
+    Ok((key.to_owned(), serde_json::from_str(value).unwrap_or_else(|_| value.into())))
+}
+
+/// Parses `NAME=VALUE`, which sets an environment variable.
+pub fn parse_assignment(text: &str) -> Result<(Variable, Text), String> {
+    let (name, value) = text.split_once('=').ok_or("write it as NAME=VALUE")?;
+    Ok((name.parse()?, Text(value.to_owned())))
 }

@@ -2,21 +2,21 @@
 
 use std::{fmt::Display, num::NonZero, path::Path, time::Duration};
 
-use anyhow::{Error, Result, bail};
 use itertools::Itertools;
 use schedhost_core::{Needs, OnLoss, RentalRequirements, Role, WHOLE};
 use schedhost_fleet::command_line;
 use serde::Serialize;
 
-use super::{Drafter, roles::MAX_NODES};
+use super::{error::KeyProblem, request::JobRequest};
 use crate::{
     config::{
-        self, Job,
-        values::{Command, Gpus, Text},
+        self, Command, Job,
+        values::{Gpus, Text},
     },
     matrix::Point,
 };
 
+pub(super) const MAX_NODES: u32 = 1024;
 const DEFAULT_LINGER: Duration = Duration::from_secs(120);
 
 /// One role, before a sweep's values are filled in.
@@ -28,7 +28,9 @@ pub(super) struct RoleTemplate<'a> {
 }
 
 struct RoleKeys<'a> {
-    drafter: &'a Drafter<'a>,
+    request: &'a JobRequest,
+    /// The project's folder, for messages.
+    folder: &'a Path,
     /// The role's name and its own keys.
     table: Option<(&'a str, &'a config::Role)>,
     /// The job's keys, overridden by the role's own.
@@ -36,39 +38,71 @@ struct RoleKeys<'a> {
 }
 
 impl<'a> RoleTemplate<'a> {
-    pub fn new(drafter: &'a Drafter, table: Option<(&'a str, &'a config::Role)>) -> Result<Self> {
+    pub fn new(
+        request: &'a JobRequest,
+        folder: &'a Path,
+        table: Option<(&'a str, &'a config::Role)>,
+    ) -> Result<Self, KeyProblem> {
         let plain = config::Role::default();
         let (name, own) = table.unwrap_or(("worker", &plain));
-        let keys = RoleKeys { drafter, table, job: drafter.job.as_role(own) };
+        let keys = RoleKeys { request, folder, table, job: request.keys.with_role(own) };
         let command = keys.command()?;
-        let follows_checkpoint = own.follows_checkpoint;
-        if !follows_checkpoint && own.linger.is_some() {
-            bail!(keys.error("linger", "`linger` is for a role with `follows_checkpoint = true`"));
+        // The pattern has no `..`, so that a new key of roles does not compile until it is handled.
+        // The keys that are ignored here were merged into `keys.job`.
+        let config::Role {
+            leads,
+            follows_checkpoint,
+            linger,
+            ref resume_args,
+            command: _,
+            nodes: _,
+            on_loss: _,
+            gpus: _,
+            gpu: _,
+            vram: _,
+            cpus: _,
+            memory: _,
+            cloud: _,
+            spot: _,
+            max_price: _,
+            disk: _,
+            image: _,
+            cuda: _,
+        } = *own;
+        if !follows_checkpoint && linger.is_some() {
+            return Err(
+                keys.error("linger", "`linger` is for a role with `follows_checkpoint = true`")
+            );
         }
-        let resumes = own.resume_args.as_ref().is_some_and(|words| !words.0.is_empty());
+        let resumes = resume_args.as_ref().is_some_and(|words| !words.0.is_empty());
         if keys.job.checkpoint.is_none() && (follows_checkpoint || resumes) {
             let key = if resumes { "resume_args" } else { "follows_checkpoint" };
             let remedy = "name the folder that the job saves to in its `checkpoint`";
-            bail!(keys.error(key, format!("`{key}` has no effect without a checkpoint; {remedy}")));
+            return Err(
+                keys.error(key, format!("`{key}` has no effect without a checkpoint; {remedy}"))
+            );
         }
         // Nothing depends on a checkpoint follower, so its loss is no reason to restart the job.
         let default_rule = if follows_checkpoint { OnLoss::Replace } else { OnLoss::Restart };
         let role = Role {
             name: name.to_owned(),
-            needs: if drafter.mock { Needs::default() } else { keys.needs()? },
+            needs: if request.mock { Needs::default() } else { keys.needs()? },
             threads: keys.threads(),
             requirements: keys.requirements(),
             on_loss: keys.job.on_loss.map_or(default_rule, |rule| rule.0),
             follows_checkpoint,
-            linger: own.linger.map_or(DEFAULT_LINGER, |period| period.0),
-            leads: own.leads.unwrap_or(false),
-            ..Role::default()
+            linger: linger.map_or(DEFAULT_LINGER, |period| period.0),
+            leads: leads.unwrap_or(false),
+            command: Vec::new(),
+            resume_command: None,
+            slots: 0,
+            optional_slots: 0,
         };
         Ok(Self { keys, command, role })
     }
 
     /// Fills in one point of the sweep. In a job with `roles`, the result may have no slots.
-    pub fn at(&self, point: &Point) -> Result<Role> {
+    pub fn at(&self, point: &Point) -> Result<Role, KeyProblem> {
         let RoleKeys { job, table, .. } = &self.keys;
         let error = |message: String| self.keys.error("nodes", message);
         let count = |template: &String| {
@@ -87,11 +121,11 @@ impl<'a> RoleTemplate<'a> {
             None => (1, 1),
         };
         if min > max {
-            bail!(error(format!("the minimum, {min}, is above the maximum, {max}")));
+            return Err(error(format!("the minimum, {min}, is above the maximum, {max}")));
         } else if min == 0 && table.is_none() {
-            bail!(error("expected a whole number from 1".into()));
+            return Err(error("expected a whole number from 1".into()));
         } else if min == 0 && self.role.leads {
-            bail!(error("a role that leads needs at least one node".into()));
+            return Err(error("a role that leads needs at least one node".into()));
         }
         let min = job.min_nodes.map_or(min, |least| max.min(least.get().into()));
         let resume_args = &job.resume_args.0;
@@ -126,46 +160,48 @@ impl<'a> RoleTemplate<'a> {
 }
 
 impl RoleKeys<'_> {
-    fn error(&self, key: &str, message: impl Display) -> Error {
+    fn error(&self, key: &str, message: impl Display) -> KeyProblem {
         match self.table {
-            Some((name, _)) => self.drafter.error_at(&["roles", name, key], message),
-            None => self.drafter.error(key, message),
+            Some((name, _)) => KeyProblem::at(&["roles", name, key], message),
+            None => KeyProblem::new(key, message),
         }
     }
 
-    fn command(&self) -> Result<Command> {
+    fn command(&self) -> Result<Command, KeyProblem> {
         let job = &self.job;
-        let project = self.drafter.project;
+        let missing = &self.request.files.missing;
         let script = match (&job.command, &job.script) {
             (Some(_), None) if job.lr.is_some() || job.batch_size.is_some() => {
                 let key = if job.lr.is_some() { "lr" } else { "batch_size" };
-                bail!(self.error(
+                return Err(self.error(
                     key,
-                    format!("{key} is for a job module (`script`); pass it in the command instead")
-                ))
+                    format!("{key} is for a job module (`script`); pass it in the command instead"),
+                ));
             }
             (Some(Command::Argv(argv)), None)
-                if argv[0].contains(' ') && !project.folder.join(&argv[0]).exists() =>
+                if argv.first().is_some_and(|program| {
+                    program.contains(' ') && missing.contains(Path::new(program))
+                }) =>
             {
                 let problem = format!(
                     "there is no program {:?}; give each argument as its own string, or the whole \
                      command as one string",
                     argv[0]
                 );
-                bail!(self.error("command", problem))
+                return Err(self.error("command", problem));
             }
             (Some(command), None) => return Ok(command.clone()),
             (None, Some(script)) => &script.0,
             _ if self.table.is_some() => {
-                bail!(self.error("command", "give this role, or its job, a `command`"))
+                return Err(self.error("command", "give this role, or its job, a `command`"));
             }
-            _ => bail!(self.error("command", "give either `command` or `script`")),
+            _ => return Err(self.error("command", "give either `command` or `script`")),
         };
-        if !project.folder.join(script).is_file() {
-            let folder = project.folder.display();
-            bail!(self.error(
+        if missing.contains(script) {
+            let folder = self.folder.display();
+            return Err(self.error(
                 "script",
-                format!("the script {} does not exist in {folder}", script.display())
+                format!("the script {} does not exist in {folder}", script.display()),
             ));
         }
         let swept = |key: &str, fixed: String| {
@@ -179,7 +215,7 @@ impl RoleKeys<'_> {
         Ok(Command::Argv(argv.map(String::from).into()))
     }
 
-    fn needs(&self) -> Result<Needs> {
+    fn needs(&self) -> Result<Needs, KeyProblem> {
         let job = &self.job;
         let vram_mib = job.vram.map_or(0, |memory| memory.0);
         let has_gpu_requirement = job.gpu.is_some() || vram_mib > 0;
@@ -189,10 +225,10 @@ impl RoleKeys<'_> {
             Gpus::Auto => (1, WHOLE),
         };
         if job.gpu.as_ref().is_some_and(|model| !model.contains(char::is_alphanumeric)) {
-            bail!(self.error("gpu", "a GPU model is a name, such as \"RTX 4090\""));
+            return Err(self.error("gpu", "a GPU model is a name, such as \"RTX 4090\""));
         }
         if job.gpu.as_ref().is_some_and(|model| model.parse::<u8>().is_ok()) {
-            bail!(self.error("gpu", "`gpu` names a model; `gpus` is their number"));
+            return Err(self.error("gpu", "`gpu` names a model; `gpus` is their number"));
         }
         Ok(Needs {
             cpus: job.cpus.map_or(WHOLE, |cpus| cpus.thousandths()),
@@ -215,7 +251,7 @@ impl RoleKeys<'_> {
     fn requirements(&self) -> RentalRequirements {
         let job = &self.job;
         RentalRequirements {
-            clouds: job.cloud.0.iter().filter(|_| !self.drafter.mock).unique().cloned().collect(),
+            clouds: job.cloud.0.iter().filter(|_| !self.request.mock).unique().cloned().collect(),
             spot: job.spot.unwrap_or(false),
             max_price: job.max_price.map(|price| price.0),
             disk_gb: job.disk.map(|disk| disk.gigabytes()),

@@ -4,6 +4,7 @@ use std::{num::NonZero, time::Duration};
 
 use schedhost_core::{Compression, LocalSgd, OuterStep};
 
+use super::error::KeyProblem;
 use crate::config::{
     Job,
     values::{Compress, Outer},
@@ -14,9 +15,8 @@ const LOCAL_STEPS: u64 = 100;
 /// These defaults for the outer step are DiLoCo's.
 const NESTEROV: OuterStep = OuterStep { rate: 0.7, momentum: 0.9 };
 
-/// Returns the job's local-SGD settings, or `None` if it has no rounds. An error holds the config
-/// key at fault and a message.
-pub fn settings(job: &Job, nodes: u32) -> Result<Option<LocalSgd>, (&'static str, String)> {
+/// Returns the job's local-SGD settings, or `None` if it has no rounds.
+pub fn settings(job: &Job, nodes: u32) -> Result<Option<LocalSgd>, KeyProblem> {
     let is_nesterov = job.outer == Some(Outer::Nesterov);
     let rounds = job.rounds.map(NonZero::get).or(job.script.is_some().then_some(SCRIPT_ROUNDS));
     let overlap = job.overlap == Some(true);
@@ -40,7 +40,10 @@ pub fn settings(job: &Job, nodes: u32) -> Result<Option<LocalSgd>, (&'static str
     ];
     let unmet = dependents.into_iter().find(|&(_, is_given, _, is_met)| is_given && !is_met);
     if let Some((key, _, other, _)) = unmet {
-        return Err((key, format!("`{key}` has no effect without {other}; give that too")));
+        return Err(KeyProblem::new(
+            key,
+            format!("`{key}` has no effect without {other}; give that too"),
+        ));
     }
     let outer = OuterStep {
         rate: job.outer_lr.map_or(NESTEROV.rate, |rate| rate.0),
@@ -57,7 +60,7 @@ pub fn settings(job: &Job, nodes: u32) -> Result<Option<LocalSgd>, (&'static str
         ("outer_momentum", outer.momentum >= 1.0, "below 1"),
     ];
     if let Some((key, _, bound)) = mistakes.into_iter().find(|(_, is_wrong, _)| *is_wrong) {
-        return Err((key, format!("`{key}` must be {bound}")));
+        return Err(KeyProblem::new(key, format!("`{key}` must be {bound}")));
     }
     Ok(rounds.map(|rounds| LocalSgd {
         rounds,

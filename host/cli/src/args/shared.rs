@@ -1,0 +1,47 @@
+//! The arguments that several commands share.
+
+use std::path::PathBuf;
+
+use clap::Args;
+
+#[derive(Args, Clone, Copy, Default)]
+pub struct Format {
+    /// Print one JSON document
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Jobs {
+    /// Ids or names. A name means its latest run and any that have not ended
+    #[arg(value_name = "JOB")]
+    pub names: Vec<String>,
+    /// Only jobs with this tag; with several, all must match
+    #[arg(long = "tag", value_name = "TAG")]
+    pub tags: Vec<String>,
+    /// Also match the jobs of other projects that share the state folder
+    #[arg(long)]
+    pub all_projects: bool,
+}
+
+/// What to do once jobs are queued.
+#[derive(Args, Default)]
+pub struct View {
+    /// Return once the jobs are queued, and leave a scheduler running for them
+    #[arg(short, long, conflicts_with_all = ["trace", "report"])]
+    pub detach: bool,
+    /// Do not print the jobs' own output
+    #[arg(short, long)]
+    pub quiet: bool,
+    /// Print events as they happen, then a Gantt chart and a summary
+    #[arg(long)]
+    pub trace: bool,
+    /// Write an HTML report, also if the run fails
+    #[arg(long, value_name = "FILE")]
+    pub report: Option<PathBuf>,
+    /// Replace the report's file even if it is not an earlier report
+    #[arg(long, requires = "report")]
+    pub force: bool,
+    #[command(flatten)]
+    pub format: Format,
+}

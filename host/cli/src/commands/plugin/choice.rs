@@ -1,0 +1,15 @@
+//! The arguments with which several subcommands name a plugin.
+
+use clap::Args;
+use schedhost_spec::config::values::parse_setting;
+use serde_json::Value;
+
+/// A plugin with its settings.
+#[derive(Args)]
+pub struct Choice {
+    /// A .wasm file, or a built-in's name
+    pub plugin: String,
+    /// A setting for it
+    #[arg(long = "set", value_name = "KEY=VALUE", value_parser = parse_setting)]
+    pub settings: Vec<(String, Value)>,
+}
