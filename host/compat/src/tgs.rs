@@ -1,5 +1,6 @@
 //! Reads TGS's job traces, and writes the results file that TGS produces when it replays one.
 
+pub mod launch;
 mod results;
 
 use std::{fmt, path::Path, time::Duration};

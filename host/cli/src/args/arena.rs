@@ -3,11 +3,10 @@
 use std::{convert::Infallible, num::NonZero, path::PathBuf};
 
 use clap::{ArgAction, Args, ValueEnum};
+use schedhost_compat::arena::{DEFAULT_TENSORBOARD_IMAGE, is_true};
 use schedhost_spec::config::values::{Metric, parse_setting};
 
 use super::Format;
-
-pub const DEFAULT_TENSORBOARD_IMAGE: &str = "tensorflow/tensorflow:1.12.0";
 
 #[derive(Args)]
 #[command(args_override_self = true)]
@@ -108,7 +107,6 @@ pub enum ArenaJobKind {
     Mpijob,
 }
 
-/// Parses a boolean as Kubeflow's launcher does: any word other than these is false.
 fn parse_bool(text: &str) -> Result<bool, Infallible> {
-    Ok(["yes", "true", "t", "1"].contains(&text.to_lowercase().as_str()))
+    Ok(is_true(text))
 }

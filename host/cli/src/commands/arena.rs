@@ -5,7 +5,8 @@ use std::{fs, path::Path, process::ExitCode, time::Duration};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use itertools::Itertools;
 use schedhost_compat::arena::{
-    METRICS_FILE, Metric, Results, TEXT_FILES, has_results, metric_name,
+    EXIT_FAILED, EXIT_TIMED_OUT, METRICS_FILE, Metric, PodOptions, Results, TEXT_FILES,
+    has_results, metric_name,
 };
 use schedhost_core::{LogMetric, MetricFormat, State};
 use schedhost_runtime::protocol::Selection;
@@ -13,13 +14,13 @@ use schedhost_spec::config::{
     Command, Job, Launcher, LauncherList, Many,
     values::{Gpus, Period, Text, Variable},
 };
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
 use super::{dry_run, submit::queue};
 use crate::{
     args::{
         View,
-        arena::{Arena, ArenaJobKind, DEFAULT_TENSORBOARD_IMAGE},
+        arena::{Arena, ArenaJobKind},
     },
     configuration,
     drafting::{KeyOrigin, draft_job},
@@ -29,10 +30,6 @@ use crate::{
     project::{Folder, Project},
     reading,
 };
-
-/// The exit statuses of Kubeflow's launcher.
-const FAILED: u8 = 255;
-const TIMED_OUT: u8 = 1;
 
 pub async fn arena(args: &Arena, project: Option<&Path>) -> Result<ExitCode> {
     let project = Project::load(&Folder::locate(project)?)?;
@@ -71,9 +68,9 @@ pub async fn arena(args: &Arena, project: Option<&Path>) -> Result<ExitCode> {
             if external
                 .is_some_and(|external| external.is_accepted && !external.phase.has_ended()) =>
         {
-            return Ok(TIMED_OUT.into());
+            return Ok(EXIT_TIMED_OUT.into());
         }
-        State::Failed => return Ok(FAILED.into()),
+        State::Failed => return Ok(EXIT_FAILED.into()),
         _ => return Ok(status),
     }
     let metric = |(LogMetric { name, format }, published): (&LogMetric, String)| {
@@ -132,21 +129,20 @@ fn job(args: &Arena) -> Result<Job> {
 fn settings(args: &Arena) -> Result<Map<String, Value>> {
     let source = &args.sync_source;
     ensure!(source.is_empty() || source.ends_with(".git"), "--sync-source must end in .git");
-    let unless = |value: &str, default: &str| json!(Some(value).filter(|value| *value != default));
-    let is_mpi = args.kind == ArenaJobKind::Mpijob;
-    let settings = [
-        ("kind", json!(if is_mpi { "mpijob" } else { "tfjob" })),
-        ("cpu", unless(&args.cpu, "0")),
-        ("memory", unless(&args.memory, "0")),
-        ("rdma", json!(is_mpi && args.rdma)),
-        ("tensorboard", json!(args.tensorboard)),
-        ("tensorboard_image", unless(&args.tensorboard_image, DEFAULT_TENSORBOARD_IMAGE)),
-        ("log_dir", unless(&args.log_dir, "")),
-        ("sync_source", unless(source, "")),
-        ("data", well_formed("--data", &args.data, ':').collect()),
-    ];
-    let settings = settings.into_iter().map(|(name, value)| (name.to_owned(), value));
-    Ok(settings.chain(args.settings.iter().cloned()).collect())
+    let options = PodOptions {
+        is_mpi: args.kind == ArenaJobKind::Mpijob,
+        cpu: &args.cpu,
+        memory: &args.memory,
+        rdma: args.rdma,
+        tensorboard: args.tensorboard,
+        tensorboard_image: &args.tensorboard_image,
+        log_dir: &args.log_dir,
+        sync_source: source,
+        data: well_formed("--data", &args.data, ':').collect(),
+    };
+    let mut settings = options.to_settings();
+    settings.extend(args.settings.iter().cloned());
+    Ok(settings)
 }
 
 /// Returns the values that contain `mark`, and warns of the others. Pipelines pass words such as

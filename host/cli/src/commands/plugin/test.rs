@@ -89,7 +89,8 @@ impl Test {
         let BuiltinTestInputs { params, command, .. } = origin.shipped;
         let line = self.command.as_deref().or(command).unwrap_or(COMMAND);
         let command = shlex::split(line).filter(|words| !words.is_empty());
-        let params = params.iter().flat_map(|(key, value)| setting(&format!("{key}={value}")));
+        let params =
+            params.iter().flat_map(|(key, value)| parse_setting(&format!("{key}={value}")));
         let subject = Subject {
             plugin,
             settings: self.choice.settings.into_iter().collect(),

@@ -3,7 +3,7 @@
 use std::{path, time::Duration};
 
 use anyhow::{Context, Result, bail};
-use schedhost_compat::tgs::{self, Task};
+use schedhost_compat::tgs::{self, Task, launch};
 use schedhost_core::{JobSpec, Needs, WHOLE};
 use schedhost_fleet::Access;
 use schedhost_sandbox::builtin;
@@ -19,8 +19,6 @@ use crate::{
 
 const WORKLOADS: &str = "launchers/tgs.wasm";
 const CONTAINERS: &str = "launchers/docker.wasm";
-/// This file exists in a TGS checkout once its CUDA library has been built.
-const LIBRARY: &str = "hijack/high-priority-lib/libcontroller.so";
 
 /// A job, and when to submit it.
 pub struct Arrival {
@@ -37,7 +35,7 @@ pub fn read(args: &Replay, project: &Project, lookup: &PluginLookup) -> Result<V
     let base = draft.specs.pop().context("[replay] describes no job")?;
     let arrival = |task: Task| {
         let mut spec = JobSpec { name: format!("job_{}", task.id), ..base.clone() };
-        spec.params.extend(params(&task, args));
+        spec.params.extend(launch::job_params(&task, args.image.as_deref()));
         let role = &mut spec.roles[0];
         role.command = vec![task.model.clone()];
         role.needs = Needs {
@@ -91,7 +89,7 @@ fn template(args: &Replay, project: &Project) -> Result<Job> {
 
     let checkout = args.tgs.as_ref().map(path::absolute).transpose()?;
     let is_all_here = project.machines.values().all(|machine| machine.access == Access::Local);
-    let is_checkout = is_all_here && project.folder.join(LIBRARY).is_file();
+    let is_checkout = is_all_here && project.folder.join(launch::LIBRARY_FILE).is_file();
     let set_checkout = |settings: &mut Map<String, Value>, key: &str| {
         let own = (is_checkout && !settings.contains_key(key)).then_some(&project.folder);
         let folder = checkout.as_ref().or(own);
@@ -103,27 +101,13 @@ fn template(args: &Replay, project: &Project) -> Result<Job> {
             set_checkout(settings, "checkout");
         } else if code == builtin(CONTAINERS) {
             set_checkout(settings, "tgs_library");
-            // These defaults are the same as in TGS, whose images expect them.
-            settings.entry("image").or_insert("tf_torch".into());
-            settings.entry("user").or_insert("root".into());
+            for (key, value) in launch::CONTAINER_DEFAULTS {
+                settings.entry(key).or_insert(value.into());
+            }
             if let Value::Array(mounts) = settings.entry("mounts").or_insert(json!([])) {
                 mounts.extend(args.mounts.iter().map(|mount| json!(mount)));
             }
         }
     }
     Ok(job)
-}
-
-fn params(task: &Task, args: &Replay) -> impl Iterator<Item = (String, Value)> {
-    let params = [
-        ("job_id", json!(task.id)),
-        ("class", json!(task.class.name())),
-        ("batch_size", json!(task.batch_size)),
-        ("iterations", json!(task.iterations)),
-        ("thread_percentage", json!(task.thread_percentage)),
-        ("image", json!(args.image.as_ref().or(task.image.as_ref()))),
-        ("antman_config", json!(task.antman_config)),
-        ("antman_status", json!(task.antman_status)),
-    ];
-    params.into_iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.into(), value))
 }

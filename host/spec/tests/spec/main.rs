@@ -1,0 +1,6 @@
+//! Tests the keys, their JSON form, drafting, and the files that are generated from the keys.
+
+#![allow(clippy::unwrap_used)]
+
+mod drafting;
+mod keys;
