@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use anyhow::{Error, Result, bail, ensure};
 use itertools::Itertools;
 use schedhost_core::{CloudRules, CloudSpec};
+use schedhost_daemon::admission::{CloudFacts, FindPlugin};
 use schedhost_runtime::{Adapter, LabelPrefix, RenterIdentity, current_environment};
 use schedhost_sandbox::{PluginKind, builtin, builtin_names};
 use schedhost_spec::config::{self, suggestion, values::Period};
@@ -82,6 +83,14 @@ impl Clouds {
         Ok(())
     }
 
+    pub fn facts(&self) -> CloudFacts {
+        let mut facts = CloudFacts::default();
+        for (name, (_, adapter)) in &self.0 {
+            facts.add(name, adapter);
+        }
+        facts
+    }
+
     pub fn adapters(&self) -> impl Iterator<Item = &Adapter> {
         self.0.values().map(|(_, adapter)| adapter)
     }
@@ -90,7 +99,7 @@ impl Clouds {
 /// Opens an adapter for a command's own use. Nothing is rented through it.
 pub fn connect(lookup: &PluginLookup, spec: &CloudSpec) -> Result<Adapter> {
     let project = LabelPrefix::current()?.project("");
-    let scratch = lookup.project.state.rentals();
+    let scratch = lookup.project.address.adapter_files();
     let renter = RenterIdentity { project, scratch, public_key: String::new() };
     Adapter::open(&lookup.plugins, spec, renter, Arc::new(current_environment()))
 }

@@ -1,8 +1,8 @@
 //! Builds the configuration that a scheduler is sent: machines, clouds, budget and policies.
 
 use anyhow::{Result, bail, ensure};
+use schedhost_api::{Configuration, PolicyChoice};
 use schedhost_core::{Budget, PluginRef};
-use schedhost_runtime::protocol::{Configuration, PolicyChoice};
 use schedhost_sandbox::{DEFAULT_ACQUISITION, DEFAULT_PLACEMENT, PluginKind};
 use schedhost_spec::config;
 use serde_json::{Map, Value};
@@ -12,11 +12,21 @@ use crate::{
     clouds::Clouds,
     plugin_lookup::{PluginLookup, is_same_plugin},
     project::Project,
+    upload::upload_plugins,
 };
+use schedhost_daemon::admission::FindPlugin;
 
 /// Returns the config file's configuration, with the command line's placement policy if any.
 pub fn load(lookup: &PluginLookup, placement: Option<NamedPlugin>) -> Result<Configuration> {
     load_with(lookup, Policies { placement, acquisition: None }, &Clouds::open(lookup, [])?)
+}
+
+/// Returns the config file's configuration, once the plugin files that it names have been uploaded.
+pub async fn load_and_upload(project: &Project) -> Result<Configuration> {
+    let lookup = PluginLookup::new(project)?;
+    let configuration = load(&lookup, None)?;
+    upload_plugins(&lookup).await?;
+    Ok(configuration)
 }
 
 pub fn budget(project: &Project) -> Result<Option<Budget>> {

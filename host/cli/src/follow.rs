@@ -2,23 +2,25 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    mem,
     time::Duration,
 };
 
 use anyhow::Result;
-use itertools::Itertools;
 use rustix::process::{self, getpid, kill_process};
-use schedhost_core::{Event, Job, JobId, Rental, Round, Signal, State, Timestamp};
-use schedhost_runtime::{
-    Updates, now,
-    protocol::{JobStatus, Update},
+use schedhost_api::{
+    ClientError, Update,
+    requests::{SignalJobs, Watch},
+    views::{EventView, JobView, RoundView},
 };
+use schedhost_core::{JobId, Signal, Stage, Timestamp};
+use schedhost_runtime::now;
 use tokio::{
     signal::unix::{self, SignalKind},
     time::{Instant, Interval, MissedTickBehavior, interval_at},
 };
 
-use crate::{output::terminal::say, reading::JobView, session::Session, signals::Signals};
+use crate::{output::terminal::say, session::Session, signals::Signals};
 
 const TICK: Duration = Duration::from_millis(100);
 /// How often the daemon is asked why no job is running.
@@ -35,17 +37,16 @@ pub struct Halted(String);
 
 /// Shows what happens to the jobs.
 pub trait Observer {
-    fn job(&mut self, _: &Job) {}
-    fn event(&mut self, _: &Job, _: &Event) {}
-    fn round(&mut self, _: &Job, _: &Round) {}
-    fn rentals(&mut self, _: JobId, _: &[Rental]) {}
-    fn waiting(&mut self, _: &Job, _why: &str) {}
-    /// Called ten times a second.
-    fn tick(&mut self) {}
+    /// Receives a job whenever it changes. The last time is when it has ended.
+    async fn job(&mut self, job: &JobView) -> Result<()>;
+    /// This is called ten times a second.
+    async fn tick(&mut self) -> Result<()>;
     /// Returns whether following should stop early, as when the output pipe has closed.
-    fn should_stop(&self) -> bool {
-        false
-    }
+    fn should_stop(&self) -> bool;
+
+    fn event(&mut self, _: &JobView, _: &EventView) {}
+    fn round(&mut self, _: &JobView, _: &RoundView) {}
+    fn waiting(&mut self, _: &JobView, _why: &str) {}
 }
 
 pub struct Follower {
@@ -57,21 +58,24 @@ pub struct Follower {
 }
 
 pub struct Followed {
-    pub entries: Vec<JobView>,
+    /// The jobs as they were last seen, with their rounds.
+    pub jobs: Vec<JobView>,
     /// The signal that interrupted the following, or that cancelled the jobs.
     pub signal: Option<Signal>,
 }
 
 /// What is known so far about the jobs that are being followed.
 struct FollowState {
-    entries: BTreeMap<JobId, JobView>,
-    last_events: BTreeMap<JobId, u64>,
+    jobs: BTreeMap<JobId, JobView>,
     /// The jobs that have not been seen to end.
     unended: BTreeSet<JobId>,
+    cursor: Option<u64>,
+    /// Each job's last event. A new stream repeats the events that came after the last cursor.
+    last_events: BTreeMap<JobId, u64>,
 }
 
 enum Wake {
-    Update(Result<Update>),
+    Update(Result<Update, ClientError>),
     Tick,
     ExplainWait,
     Suspend,
@@ -87,11 +91,11 @@ impl Follower {
     pub async fn follow(
         &mut self,
         session: &mut Session,
-        jobs: Vec<JobStatus>,
+        jobs: Vec<JobView>,
         observer: &mut impl Observer,
     ) -> Result<Followed> {
         let mut state = FollowState::new(jobs);
-        let mut updates = state.watch(session).await?;
+        let mut updates = session.watch(&state.watch_request()).await?;
         let mut suspend = unix::signal(SignalKind::from_raw(process::Signal::TSTP.as_raw()))?;
         let mut ticks = interval_of(TICK);
         let mut explain_ticks = interval_of(EXPLAIN_INTERVAL);
@@ -107,16 +111,14 @@ impl Follower {
                 caught = self.signals.next() => Wake::Signal(caught),
             };
             match wake {
-                Wake::Update(Ok(update)) => state.apply(update, self.since, observer)?,
-                Wake::Update(Err(_)) => {
+                Wake::Update(Ok(update)) => state.apply(update, self.since, observer).await?,
+                Wake::Update(Err(ClientError::Closed)) => {
                     session.reattach().await?;
-                    updates = state.watch(session).await?;
+                    updates = session.watch(&state.watch_request()).await?;
                 }
-                Wake::Tick => observer.tick(),
-                Wake::ExplainWait => {
-                    let unended = state.unended.iter().map(|id| &state.entries[id].job);
-                    explain_wait(session, unended, observer).await?;
-                }
+                Wake::Update(Err(error)) => return Err(error.into()),
+                Wake::Tick => observer.tick().await?,
+                Wake::ExplainWait => state.explain_wait(session, observer).await?,
                 // A suspended daemon would freeze every terminal's jobs, so this one hands over.
                 Wake::Suspend => {
                     session.hand_over().await?;
@@ -128,37 +130,34 @@ impl Follower {
                         escalation.next().filter(|_| caught == Signal::Int && self.owns_jobs);
                     let Some((stop, message)) = step else { break };
                     say(message);
-                    let ids = state.unended_ids();
-                    let why = "interrupted by Ctrl-C";
-                    session
-                        .request(async |client| client.signal(ids.clone(), stop, why).await)
-                        .await?;
+                    let jobs = state.unended_ids();
+                    let reason = "interrupted by Ctrl-C".into();
+                    session.call(&SignalJobs { jobs, signal: stop, reason }).await?;
                 }
             }
         }
-        Ok(Followed { entries: state.entries.into_values().collect(), signal })
+        Ok(Followed { jobs: state.jobs.into_values().collect(), signal })
     }
 }
 
 impl FollowState {
-    fn new(jobs: Vec<JobStatus>) -> Self {
-        let entry =
-            |status: JobStatus| (status.job.id, JobStatus { waiting: None, ..status }.into());
-        let entries: BTreeMap<_, _> = jobs.into_iter().map(entry).collect();
-        Self { unended: entries.keys().copied().collect(), entries, last_events: BTreeMap::new() }
+    fn new(jobs: Vec<JobView>) -> Self {
+        let jobs: BTreeMap<_, _> = jobs.into_iter().map(|job| (job.id, job)).collect();
+        let unended = jobs.keys().copied().collect();
+        Self { jobs, unended, cursor: None, last_events: BTreeMap::new() }
     }
 
     fn unended_ids(&self) -> Vec<JobId> {
         self.unended.iter().copied().collect()
     }
 
-    async fn watch(&self, session: &mut Session) -> Result<Updates> {
-        session.request(async |client| client.watch(self.unended_ids()).await).await
+    fn watch_request(&self) -> Watch {
+        Watch { jobs: self.unended_ids(), after: self.cursor }
     }
 
     /// Records an update and passes it to the observer. Events and rounds that a new daemon repeats
-    /// are skipped, and those from before `since` are recorded but not shown.
-    fn apply(
+    /// are skipped, and those from before `since` are not shown.
+    async fn apply(
         &mut self,
         update: Update,
         since: Timestamp,
@@ -166,41 +165,56 @@ impl FollowState {
     ) -> Result<()> {
         match update {
             Update::Halted(reason) => return Err(Halted(reason).into()),
-            Update::Job(job) => {
-                observer.job(&job);
-                if job.ending.is_some() {
-                    self.unended.remove(&job.id);
-                }
-                self.entries.entry(job.id).and_modify(|entry| entry.job = *job);
-            }
-            Update::Event(id, number, event) => {
-                if let Some(JobView { job, history, .. }) = self.entries.get_mut(&id)
-                    && self.last_events.get(&id) < Some(&number)
+            Update::Cursor(cursor) => self.cursor = Some(cursor),
+            Update::Job(view) => {
+                if let Some(job) = self.jobs.get_mut(&view.id)
+                    && self.unended.contains(&view.id)
                 {
+                    *job = JobView { rounds: mem::take(&mut job.rounds), ..*view };
+                    if job.has_ended() {
+                        self.unended.remove(&job.id);
+                    }
+                    observer.job(job).await?;
+                }
+            }
+            Update::Event { job: id, event } => {
+                if let Some(job) = self.jobs.get(&id)
+                    && self.last_events.get(&id) < Some(&event.number)
+                {
+                    self.last_events.insert(id, event.number);
                     if event.at >= since {
                         observer.event(job, &event);
                     }
-                    self.last_events.insert(id, number);
-                    history.events.push(event);
                 }
             }
-            Update::Rental(rental) => {
-                for id in rental.assignments.iter().map(|assignment| assignment.job).unique() {
-                    let Some(JobView { rentals, .. }) = self.entries.get_mut(&id) else { continue };
-                    rentals.retain(|known| known.id != rental.id);
-                    rentals.push((*rental).clone());
-                    observer.rentals(id, rentals);
-                }
-            }
-            Update::Round(id, round) => {
-                if let Some(JobView { job, history, .. }) = self.entries.get_mut(&id)
-                    && history.rounds.len() < round.number as usize
+            Update::Round { job: id, round } => {
+                if let Some(job) = self.jobs.get_mut(&id)
+                    && job.rounds.last().is_none_or(|last| last.number < round.number)
                 {
                     if round.ended >= since {
                         observer.round(job, &round);
                     }
-                    history.rounds.push(round);
+                    job.rounds.push(round);
                 }
+            }
+        }
+        Ok(())
+    }
+
+    /// Tells the observer why the first job is waiting, if no job has a member that is set up.
+    async fn explain_wait(
+        &self,
+        session: &mut Session,
+        observer: &mut impl Observer,
+    ) -> Result<()> {
+        let mut members = self.unended.iter().flat_map(|id| self.jobs[id].latest_members());
+        if members.any(|member| member.stage < Stage::Stopping && member.folder.is_some()) {
+            return Ok(());
+        }
+        let Some(&first) = self.unended.first() else { return Ok(()) };
+        for job in session.jobs([first]).await? {
+            if let Some(why) = job.reason.as_ref().filter(|_| !job.has_ended()) {
+                observer.waiting(&job, why);
             }
         }
         Ok(())
@@ -211,26 +225,4 @@ fn interval_of(period: Duration) -> Interval {
     let mut interval = interval_at(Instant::now() + period, period);
     interval.set_missed_tick_behavior(MissedTickBehavior::Delay);
     interval
-}
-
-/// Tells the observer why the first job is waiting, if none of the jobs has a process.
-async fn explain_wait<'a>(
-    session: &mut Session,
-    mut jobs: impl Iterator<Item = &'a Job> + Clone,
-    observer: &mut impl Observer,
-) -> Result<()> {
-    let is_busy = |job: &Job| {
-        job.state() == State::Running
-            && job.active_members().any(|member| member.workspace_info.is_some())
-    };
-    if jobs.clone().any(is_busy) {
-        return Ok(());
-    }
-    let Some(first) = jobs.next() else { return Ok(()) };
-    for JobStatus { job, waiting, .. } in session.statuses([first.id]).await? {
-        if let Some(why) = &waiting {
-            observer.waiting(&job, why);
-        }
-    }
-    Ok(())
 }

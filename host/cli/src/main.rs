@@ -1,12 +1,15 @@
 //! The `schedhost` command: arguments, config files and output.
 
 mod args;
+mod attachment;
 mod clouds;
 mod commands;
 mod configuration;
+mod connection;
 mod drafting;
 mod follow;
 mod git;
+mod login;
 mod output;
 mod output_file;
 mod plugin_lookup;
@@ -15,6 +18,7 @@ mod ranking;
 mod reading;
 mod session;
 mod signals;
+mod upload;
 
 use std::{env, io, path::PathBuf, process::ExitCode};
 
@@ -45,7 +49,9 @@ fn main() -> ExitCode {
         {
             return ExitCode::SUCCESS;
         }
-        say(format_args!("{} {error:#}", console::style("error:").for_stderr().red().bold()));
+        // The message may quote a machine, a plugin or a cloud.
+        let message = terminal::sanitize(&format!("{error:#}"));
+        say(format_args!("{} {message}", console::style("error:").for_stderr().red().bold()));
         ExitCode::from(if error.is::<follow::Halted>() { 1 } else { 2 })
     })
 }

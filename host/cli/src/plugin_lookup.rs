@@ -1,17 +1,14 @@
-//! Finds a plugin by name, and checks that it loads and accepts its settings.
+//! Finds a plugin by name, among the files of this machine and the built-ins.
 
-use std::{borrow::Cow, path::Path};
+use std::{borrow::Cow, cell::RefCell, collections::BTreeMap, path::Path};
 
 use anyhow::{Context, Result};
 use schedhost_compat::read_with_limit;
 use schedhost_core::PluginRef;
+use schedhost_daemon::admission::FindPlugin;
 use schedhost_runtime::Plugins;
-use schedhost_sandbox::{
-    AcquisitionPlugin, Cloud, Launcher, MAX_PLUGIN_BYTES, PlacementPlugin, Plugin, PluginKind,
-    Problem, Sandbox, builtin, builtin_names,
-};
+use schedhost_sandbox::{MAX_PLUGIN_BYTES, Plugin, Problem, Sandbox, builtin, builtin_names};
 use schedhost_spec::config::suggestion;
-use serde_json::{Map, Value};
 
 use crate::project::{Folder, Project};
 
@@ -42,53 +39,35 @@ pub fn load(sandbox: &Sandbox, name: &str, project: &Folder) -> Result<Plugin> {
 pub struct PluginLookup<'a> {
     pub project: &'a Project,
     pub plugins: Plugins,
+    /// The plugin files that have been found, by name. Each is read and compiled once.
+    files: RefCell<BTreeMap<String, (PluginRef, Vec<u8>)>>,
 }
 
 impl<'a> PluginLookup<'a> {
     pub fn new(project: &'a Project) -> Result<Self> {
-        Ok(Self { project, plugins: Plugins::new(project.state.blob_store()?)? })
+        Ok(Self { project, plugins: Plugins::without_store()?, files: RefCell::default() })
+    }
+
+    /// Returns the name and code of each plugin file that has been found so far.
+    pub fn files(&self) -> Vec<(String, Vec<u8>)> {
+        self.files.borrow().iter().map(|(name, (_, code))| (name.clone(), code.clone())).collect()
+    }
+}
+
+impl FindPlugin for PluginLookup<'_> {
+    fn plugins(&self) -> &Plugins {
+        &self.plugins
     }
 
     fn find(&self, name: &str) -> Result<PluginRef> {
-        match read_code(name, &self.project.host_path(name.as_ref()))? {
-            Cow::Owned(file) => self.plugins.import(name, &file),
-            Cow::Borrowed(_) => Ok(PluginRef::builtin(name)),
+        if let Some((plugin, _)) = self.files.borrow().get(name) {
+            return Ok(plugin.clone());
         }
-    }
-
-    /// Finds a plugin that is to be used as `kind`. A short name that a policy and a launcher share
-    /// means the policy, unless a launcher is asked for.
-    pub fn find_as(&self, name: &str, kind: PluginKind) -> Result<PluginRef> {
-        let launcher = format!("launchers/{name}");
-        let is_shared =
-            kind == PluginKind::Launcher && builtin_names().any(|known| known == launcher);
-        self.find(if is_shared { &launcher } else { name })
-    }
-
-    pub fn kind(&self, name: &str) -> Result<PluginKind> {
-        Ok(self.plugins.load(&self.find(name)?)?.kind())
-    }
-
-    pub fn find_and_check(
-        &self,
-        name: &str,
-        kind: PluginKind,
-        settings: Map<String, Value>,
-    ) -> Result<PluginRef> {
-        let plugin = PluginRef { settings, ..self.find_as(name, kind)? };
-        let code = self.plugins.load(&plugin)?;
-        match kind {
-            PluginKind::Placement => {
-                PlacementPlugin::start(&code, &plugin.settings)?;
-            }
-            PluginKind::Launcher => Launcher::check(&code, &plugin.settings)?,
-            PluginKind::Acquisition => {
-                AcquisitionPlugin::start(&code, &plugin.settings)?;
-            }
-            PluginKind::Cloud => {
-                Cloud::start(&code, &plugin.settings)?;
-            }
-        }
+        let Cow::Owned(code) = read_code(name, &self.project.host_path(name.as_ref()))? else {
+            return Ok(PluginRef::builtin(name));
+        };
+        let plugin = self.plugins.import(name, &code)?;
+        self.files.borrow_mut().insert(name.to_owned(), (plugin.clone(), code));
         Ok(plugin)
     }
 }

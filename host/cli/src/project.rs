@@ -13,10 +13,14 @@ use std::{
 use anyhow::{Result, bail, ensure};
 pub use folder::Folder;
 use indexmap::IndexMap;
+use schedhost_api::{
+    SessionCredentials,
+    requests::{Batch, Uploads},
+};
 use schedhost_compat::labml;
+use schedhost_daemon::{Address, admission::ExampleMachine};
 use schedhost_fleet::{Access, MachineSpec};
 use schedhost_provision::CredentialExposure;
-use schedhost_runtime::{StateFolder, protocol::SessionCredentials};
 use schedhost_snapshot::{IgnoreRules, Listing};
 use schedhost_spec::{
     config::{Config, Data, Job, Source},
@@ -29,7 +33,7 @@ use settings::Settings;
 
 pub struct Project {
     pub folder: PathBuf,
-    pub state: StateFolder,
+    pub address: Address,
     pub format: ConfigFormat,
     /// The config, apart from its machines, which have been checked and moved to `machines`.
     pub config: Config,
@@ -48,7 +52,7 @@ impl Project {
             "the path {} is not UTF-8 text; rename that folder, or move the project",
             folder.0.display()
         );
-        let state = folder.state()?;
+        let address = folder.address()?;
         let folder = folder.0.clone();
         let Settings { format, mut config, source, job_defaults, exclude, passwords } =
             Settings::load(&folder)?;
@@ -58,18 +62,46 @@ impl Project {
             machines.insert(name, spec);
         }
         let secrets = Secrets::new(folder.clone(), passwords);
-        Ok(Self { folder, state, format, config, source, machines, job_defaults, exclude, secrets })
+        Ok(Self {
+            folder,
+            address,
+            format,
+            config,
+            source,
+            machines,
+            job_defaults,
+            exclude,
+            secrets,
+        })
     }
 
     /// Returns a job's keys together with all that drafting needs to know of this machine's files.
     pub fn job_request(&self, name: &str, job: &Job) -> JobRequest {
         JobRequest {
             name: name.to_owned(),
+            variant: None,
             keys: job.clone(),
             defaults: self.job_defaults.clone(),
             files: inspect_files(job, &self.folder, |path| self.host_path(path)),
             mock: false,
         }
+    }
+
+    pub fn batch(&self, jobs: Vec<JobRequest>, uploads: Uploads) -> Batch {
+        Batch { project: self.folder.clone(), jobs, machines: self.machine_names(), uploads }
+    }
+
+    pub fn machine_names(&self) -> Vec<String> {
+        self.machines.keys().cloned().collect()
+    }
+
+    pub fn example_machines(&self) -> Vec<ExampleMachine> {
+        let example = |(name, spec): (&String, &MachineSpec)| ExampleMachine {
+            name: name.clone(),
+            address: spec.address.clone(),
+            cpus: spec.cpus,
+        };
+        self.machines.iter().map(example).collect()
     }
 
     /// Keeps a cloud's credential out of snapshots. The credential is known only once the cloud's
@@ -119,7 +151,7 @@ impl Project {
         let workdirs = workdirs.map(|machine| PathBuf::from(&machine.workdir));
         let paths = data
             .chain(workdirs)
-            .chain([self.state.path().to_owned(), self.folder.join(labml::FOLDER)]);
+            .chain([self.address.path().to_owned(), self.folder.join(labml::FOLDER)]);
         let inside =
             paths.filter_map(|path| Some(path.strip_prefix(&self.folder).ok()?.to_owned()));
         // A home folder's dotfiles include keys, tokens and shell histories.

@@ -4,9 +4,9 @@ use std::{cmp::Ordering, convert::Infallible, str::FromStr};
 
 use anyhow::{Result, ensure};
 use itertools::Itertools;
-use schedhost_spec::config::suggestion;
+use schedhost_api::views::JobView;
 
-use crate::reading::JobView;
+use schedhost_spec::config::suggestion;
 
 /// A sort order. `loss` is lowest first and `-accuracy` highest first, as in the system's `ps`.
 #[derive(Clone)]
@@ -26,19 +26,19 @@ impl FromStr for Ranking {
 
 impl Ranking {
     /// Sorts the jobs by the metric. Jobs that have no value for it come last.
-    pub fn sort(&self, entries: &mut [JobView]) -> Result<()> {
-        let known = entries.iter().flat_map(|JobView { job, .. }| {
-            job.metrics.keys().chain(job.spec.log_metrics.iter().map(|metric| &metric.name))
+    pub fn sort(&self, jobs: &mut [JobView]) -> Result<()> {
+        let known = jobs.iter().flat_map(|job| {
+            job.metrics.keys().chain(job.log_metrics.iter().map(|metric| &metric.name))
         });
         let known = known.map(String::as_str).unique().collect_vec();
         ensure!(
-            entries.is_empty() || known.contains(&self.metric.as_str()),
+            jobs.is_empty() || known.contains(&self.metric.as_str()),
             "none of these jobs has a metric {}; {}",
             self.metric,
             suggestion(&self.metric, known)
         );
-        let value = |entry: &JobView| entry.job.metrics.get(&self.metric).copied();
-        entries.sort_by(|a, b| self.compare(value(a), value(b)));
+        let value = |job: &JobView| job.metrics.get(&self.metric).copied();
+        jobs.sort_by(|a, b| self.compare(value(a), value(b)));
         Ok(())
     }
 

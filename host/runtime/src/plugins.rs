@@ -33,7 +33,8 @@ pub fn sandbox() -> Result<Sandbox> {
 #[derive(Clone)]
 pub struct Plugins {
     sandbox: Sandbox,
-    blob_store: BlobStore,
+    /// The daemon reads uploaded plugin files from here. A client has only those that it imports.
+    blob_store: Option<BlobStore>,
     loaded: Arc<Mutex<HashMap<Key, Plugin>>>,
 }
 
@@ -44,13 +45,17 @@ impl Plugins {
     }
 
     pub fn new(blob_store: BlobStore) -> Result<Self> {
-        Ok(Self { sandbox: sandbox()?, blob_store, loaded: Arc::default() })
+        Ok(Self { blob_store: Some(blob_store), ..Self::without_store()? })
     }
 
-    /// Compiles a plugin file, and stores a copy so that jobs still work if the file is removed.
+    pub fn without_store() -> Result<Self> {
+        Ok(Self { sandbox: sandbox()?, blob_store: None, loaded: Arc::default() })
+    }
+
+    /// Compiles a plugin file. A daemon can use the reference once the file has been uploaded.
     pub fn import(&self, name: &str, bytes: &[u8]) -> Result<PluginRef> {
         let plugin = self.sandbox.load(name, bytes)?;
-        let blob = Some(self.blob_store.put(bytes)?);
+        let blob = Some(BlobStore::id_of(bytes));
         self.loaded
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
@@ -67,7 +72,11 @@ impl Plugins {
             return Ok(plugin.clone());
         }
         let plugin = match blob {
-            Some(blob) => self.sandbox.load(name, &self.blob_store.get(blob)?)?,
+            Some(blob) => {
+                let missing = || format!("the code of plugin {name} has not been read");
+                let blob_store = self.blob_store.as_ref().with_context(missing)?;
+                self.sandbox.load(name, &blob_store.get(blob)?)?
+            }
             None => {
                 let bytes = schedhost_sandbox::builtin(name)
                     .with_context(|| format!("{name} is not a built-in plugin"))?;

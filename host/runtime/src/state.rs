@@ -18,6 +18,7 @@ use std::{
 
 use anyhow::{Context, Result};
 pub use job_folder::JobFolder;
+pub use location::paths_of_project;
 use privacy::DEFAULT_NAME;
 use recovery::BackupFolder;
 pub use recovery::{Orphan, orphans};
@@ -80,7 +81,7 @@ impl StateFolder {
     }
 
     /// Returns whether the folder that this scheduler holds has been removed, moved or replaced.
-    pub(crate) fn is_gone(&self) -> bool {
+    pub fn is_gone(&self) -> bool {
         let Some(held) = self.held_lock else { return false };
         let has_lost_lock = match self.path.join("lock").metadata() {
             Ok(metadata) => file_id(&metadata) != held,
@@ -134,7 +135,7 @@ impl StateFolder {
         anyhow::Error::from(error).context(context)
     }
 
-    pub(crate) fn open_store(&self, lock: &Lock) -> Result<Store> {
+    pub fn open_store(&self, lock: &Lock) -> Result<Store> {
         let store = self.await_store(lock)?;
         if store.setting(INSTALLATION)?.is_none() {
             self.restore(&store)?;
@@ -215,6 +216,11 @@ impl StateFolder {
         }
     }
 
+    /// Returns whether it is known, without opening the store, that every job is finalized.
+    pub fn is_finalized(&self, _: &Lock) -> bool {
+        Store::is_finalized(&self.database())
+    }
+
     pub(crate) fn database(&self) -> PathBuf {
         self.path.join("db")
     }
@@ -259,10 +265,7 @@ impl StateFolder {
     }
 
     /// Calls `use_path` with a name for the socket that is short enough to bind or connect to.
-    pub(crate) fn with_socket<T>(
-        &self,
-        use_path: impl FnOnce(&Path) -> io::Result<T>,
-    ) -> io::Result<T> {
+    pub fn with_socket<T>(&self, use_path: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
         if cfg!(target_os = "linux") {
             let folder = File::open(&self.path)?;
             use_path(format!("/proc/self/fd/{}/socket", folder.as_raw_fd()).as_ref())

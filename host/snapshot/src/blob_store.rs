@@ -2,9 +2,9 @@
 
 use std::{
     collections::BTreeSet,
-    ffi::OsString,
-    fs::{File, TryLockError},
-    io::Write,
+    ffi::{OsStr, OsString},
+    fs::{self, File, TryLockError},
+    io::{self, Read, Write},
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
     time::{Duration, SystemTime},
@@ -13,14 +13,13 @@ use std::{
 use bytesize::ByteSize;
 
 use crate::{
-    Delta, Excluded, IgnoreRules, Listing, Snapshot, Survey,
+    Delta, Excluded, Listing, Snapshot,
     cache::Cache,
-    capture::{Capture, Captured},
     disk::Lock,
     error::{Context, Error},
-    store_folder::{SCRATCH, StoreFolder},
+    store_folder::{Batch, SCRATCH, StoreFolder},
     tar_stream,
-    walk::Walk,
+    upload::{Frame, Summary, read_frame},
 };
 
 /// New files are kept for this long, so that a process has time to submit the job that needs them.
@@ -56,41 +55,41 @@ impl BlobStore {
         })
     }
 
-    /// Stores `project` durably as it is now. Returns the snapshot and warnings for the user.
-    ///
-    /// Only files that changed since the last capture of this folder are read, unless the
-    /// credentials to look for have changed.
-    pub fn capture(
-        &self,
-        project: &Path,
-        rules: &IgnoreRules,
-    ) -> Result<(Snapshot, Vec<String>), Error> {
-        let started = SystemTime::now();
-        let Walk { project, found, mut warnings, mut excluded, .. } = Walk::new(project, rules)?;
-        let _lock = self.lock_for_writing()?;
-        let last_cache = self.load_cache(&project);
-        let blobs = self.blobs.batch()?;
-        let mut capture = Capture::new(&project, rules.secrets(), &last_cache, started, blobs);
-        for entry in found {
-            capture.add(entry)?;
-        }
-        let Captured { snapshot, cache, secret_files } = capture.commit()?;
-
-        self.manifests.write(snapshot.id(), &snapshot.manifest())?;
-        if cache != last_cache {
-            self.caches.write(&cache_name(&project), &cache.encode())?;
-        }
-        excluded.extend(secret_files);
-        self.store_excluded(snapshot.id(), &excluded)?;
-        warnings.extend(Excluded::warnings(&excluded));
-        Ok((snapshot, warnings))
+    /// Returns what [`capture`](crate::capture) needs to leave out the files that are stored already.
+    pub fn last_capture(&self, project: &Path) -> Result<Vec<u8>, Error> {
+        let mut cache = Cache::decode(&self.stored_cache(project));
+        let stored = self.blobs.stored_names()?;
+        cache.require_blobs(|blob| stored.contains(OsStr::new(&blob.id())));
+        Ok(cache.encode())
     }
 
-    /// Does the same as [`survey`](crate::survey), but reads only what a capture would.
-    pub fn survey(&self, project: &Path, rules: &IgnoreRules) -> Result<Survey, Error> {
-        let walk = Walk::new(project, rules)?;
-        let cache = self.load_cache(&walk.project);
-        walk.survey(rules, &cache)
+    /// Stores an uploaded snapshot durably. Each file is stored under the hash of what arrived.
+    ///
+    /// Fails with [`Error::Missing`] if a file was left out of the upload and is not stored, as when
+    /// it was deleted after [`last_capture`](Self::last_capture). Another upload then succeeds.
+    pub fn receive(&self, mut upload: impl Read) -> Result<(), Error> {
+        let _lock = self.lock_for_writing()?;
+        let mut blobs = self.blobs.batch()?;
+        let Summary { project, manifest, cache, excluded } =
+            receive_files(&mut upload, &mut blobs)?;
+        let snapshot = Snapshot::from_manifest(&manifest, Path::new("the manifest"))
+            .map_err(|_| Error::Upload(io::Error::other("its manifest is invalid")))?;
+        if let Some(missing) = snapshot.blobs().find(|blob| !blobs.contains(&blob.id())) {
+            return Err(Error::Missing(missing.id()));
+        }
+        blobs.commit()?;
+
+        self.manifests.write(snapshot.id(), &manifest)?;
+        let project = Path::new(&project);
+        let cache = cache.encode();
+        if cache != self.stored_cache(project) {
+            self.caches.write(&cache_name(project), &cache)?;
+        }
+        if excluded != self.stored_exclusions(snapshot.id()) {
+            let bytes = postcard::to_allocvec(&excluded).expect("plain data encodes into memory");
+            self.excluded.write(snapshot.id(), &bytes)?;
+        }
+        Ok(())
     }
 
     /// Streams what `delta` sends as a GNU tar archive, with modes 644 and 755 and owner 0.
@@ -102,24 +101,20 @@ impl BlobStore {
 
     /// Loads the snapshot with this id. The id may be any text: see [`Error::is_missing`].
     pub fn load(&self, id: &str) -> Result<Snapshot, Error> {
-        Snapshot::from_manifest(&self.manifests.read(id)?, &self.manifests.path_of(id))
+        let manifest = self.manifests.read(id)?;
+        let file = self.manifests.path_of(id);
+        let snapshot = Snapshot::from_manifest(&manifest, &file)?;
+        if snapshot.id() == id { Ok(snapshot) } else { Err(Error::Damaged(file)) }
     }
 
     /// Returns what was left out when this snapshot was last captured, if that is known.
     pub fn excluded(&self, id: &str) -> Vec<Excluded> {
-        let bytes = self.excluded.read(id).unwrap_or_default();
-        let entries: Vec<(OsString, String)> = postcard::from_bytes(&bytes).unwrap_or_default();
-        entries.into_iter().map(|(path, rule)| Excluded { path: path.into(), rule }).collect()
+        let entries = self.stored_exclusions(id).into_iter();
+        entries.map(|(path, rule)| Excluded { path: path.into(), rule }).collect()
     }
 
-    fn store_excluded(&self, id: &str, excluded: &[Excluded]) -> Result<(), Error> {
-        if self.excluded(id) == excluded {
-            return Ok(());
-        }
-        let entries =
-            Vec::from_iter(excluded.iter().map(|entry| (entry.path.as_os_str(), &entry.rule)));
-        let bytes = postcard::to_allocvec(&entries).expect("plain data encodes into memory");
-        self.excluded.write(id, &bytes)
+    fn stored_exclusions(&self, id: &str) -> Vec<(OsString, String)> {
+        postcard::from_bytes(&self.excluded.read(id).unwrap_or_default()).unwrap_or_default()
     }
 
     /// Reads a file of up to 64 MiB from `snapshot`, following links within the snapshot. Returns
@@ -133,9 +128,14 @@ impl BlobStore {
         self.get(&blob.id()).map(Some)
     }
 
+    /// Returns the id that a blob with these bytes has.
+    pub fn id_of(bytes: &[u8]) -> String {
+        blake3::hash(bytes).to_string()
+    }
+
     /// Stores one blob durably and returns its id.
     pub fn put(&self, bytes: &[u8]) -> Result<String, Error> {
-        let id = blake3::hash(bytes).to_string();
+        let id = Self::id_of(bytes);
         let _lock = self.lock_for_writing()?;
         self.blobs.write(&id, bytes)?;
         Ok(id)
@@ -144,16 +144,11 @@ impl BlobStore {
     /// Reads the blob with this id, and checks that its hash matches the id.
     pub fn get(&self, id: &str) -> Result<Vec<u8>, Error> {
         let bytes = self.blobs.read(id)?;
-        if blake3::hash(&bytes).to_string() == id {
+        if Self::id_of(&bytes) == id {
             Ok(bytes)
         } else {
             Err(Error::Damaged(self.blobs.path_of(id)))
         }
-    }
-
-    /// Stores a listing durably and returns its id.
-    pub fn put_listing(&self, listing: &Listing) -> Result<String, Error> {
-        self.put(&listing.encode())
     }
 
     pub fn listing(&self, id: &str) -> Result<Listing, Error> {
@@ -188,8 +183,8 @@ impl BlobStore {
         Ok(())
     }
 
-    fn load_cache(&self, project: &Path) -> Cache {
-        Cache::load(&self.caches.path_of(&cache_name(project)))
+    fn stored_cache(&self, project: &Path) -> Vec<u8> {
+        fs::read(self.caches.path_of(&cache_name(project))).unwrap_or_default()
     }
 
     fn lock_for_writing(&self) -> Result<Lock, Error> {
@@ -202,6 +197,27 @@ impl BlobStore {
         // NFS grants a shared lock only to a reader, and an exclusive one only to a writer.
         let file = File::options().read(true).append(true).create(true).open(&self.lock);
         file.cannot("open", &self.lock)
+    }
+}
+
+/// Stages the files of an upload, and returns the summary that follows them.
+fn receive_files(upload: &mut impl Read, blobs: &mut Batch) -> Result<Summary, Error> {
+    let mut frame = read_frame(upload)?;
+    loop {
+        if let Frame::Summary(summary) = frame {
+            return Ok(summary);
+        }
+        let mut file = blobs.temp_file()?;
+        let mut hasher = blake3::Hasher::new();
+        while let Frame::Chunk(bytes) = &frame {
+            hasher.update(bytes);
+            file.as_file_mut().write_all(bytes).cannot("write", file.path())?;
+            frame = read_frame(upload)?;
+        }
+        if let Frame::Keep = frame {
+            blobs.stage(&hasher.finalize().to_hex(), file.into_temp_path());
+        }
+        frame = read_frame(upload)?;
     }
 }
 

@@ -3,9 +3,8 @@
 use std::{
     collections::BTreeMap,
     ffi::OsString,
-    fs::{self, Metadata},
+    fs::Metadata,
     os::unix::fs::MetadataExt,
-    path::Path,
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
@@ -89,9 +88,16 @@ pub struct Cache {
 }
 
 impl Cache {
-    /// Loads the cache from `file`. An unreadable cache counts as empty, as that only costs time.
-    pub fn load(file: &Path) -> Self {
-        fs::read(file).ok().and_then(|bytes| postcard::from_bytes(&bytes).ok()).unwrap_or_default()
+    /// Decodes a cache. An unreadable one counts as empty, as that only costs time.
+    pub fn decode(bytes: &[u8]) -> Self {
+        postcard::from_bytes(bytes).unwrap_or_default()
+    }
+
+    /// Makes the next capture read each file again unless `is_stored` accepts its blob.
+    pub fn require_blobs(&mut self, is_stored: impl Fn(&Blob) -> bool) {
+        for file in self.files.values_mut().filter(|file| !is_stored(&file.blob)) {
+            file.stamp = None;
+        }
     }
 
     pub fn encode(&self) -> Vec<u8> {

@@ -68,13 +68,13 @@ pub fn flush_one(path: &Path) -> Result<(), Error> {
     File::open(path).and_then(|file| file.sync_all()).cannot("flush", path)
 }
 
-/// Copies a stream and returns its length. Read errors go through `map_read_error`, so that they
-/// are not reported as failures to write `target`.
+/// Copies a stream and returns its length. Errors of reading and of writing are told apart, because
+/// their remedies differ.
 pub fn copy(
     mut from: impl Read,
     map_read_error: impl FnOnce(io::Error) -> Error,
     mut to: impl Write,
-    target: &Path,
+    map_write_error: impl Fn(io::Error) -> Error,
 ) -> Result<u64, Error> {
     let mut buffer = [0; 1 << 16];
     let mut copied = 0;
@@ -82,7 +82,7 @@ pub fn copy(
         match from.read(&mut buffer) {
             Ok(0) => return Ok(copied),
             Ok(count) => {
-                to.write_all(&buffer[..count]).cannot("write", target)?;
+                to.write_all(&buffer[..count]).map_err(&map_write_error)?;
                 copied += count as u64;
             }
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}

@@ -54,6 +54,8 @@ pub enum Error {
     Full { folder: PathBuf, needed: u64 },
     #[error("cannot send the project: {0}")]
     Send(io::Error),
+    #[error("the upload of the project is incomplete or malformed: {0}")]
+    Upload(io::Error),
 }
 
 impl Error {

@@ -1,6 +1,7 @@
 //! Stores a project as it was submitted, and unpacks the files that are downloaded from machines.
 //!
-//! A [`BlobStore`] captures a folder as a [`Snapshot`]. The [`Delta`] between two snapshots is sent
+//! A client [`capture`]s a folder as a [`Snapshot`], which a [`BlobStore`] receives.
+//! The [`Delta`] between two snapshots is sent
 //! to a machine as a tar stream. Downloaded results go through [`unpack`] and [`merge`]. Data sets
 //! are never captured, only [`list`]ed.
 
@@ -20,9 +21,11 @@ mod snapshot;
 mod store_folder;
 mod tar_stream;
 mod unpack;
+mod upload;
 mod walk;
 
 pub use blob_store::BlobStore;
+pub use capture::capture;
 pub use delta::Delta;
 pub use disk_guard::DiskGuard;
 pub use error::Error;

@@ -68,7 +68,8 @@ impl Listing {
         self.changed_in(later).chain(added.chain(folders).map(Path::new))
     }
 
-    pub(crate) fn encode(&self) -> Vec<u8> {
+    /// Returns the bytes that are uploaded as a blob.
+    pub fn encode(&self) -> Vec<u8> {
         postcard::to_allocvec(self).expect("plain data encodes into memory")
     }
 }

@@ -120,7 +120,7 @@ impl Snapshot {
             .expect("plain data encodes into memory")
     }
 
-    /// Decodes the manifest that was read from `file`, whose name must be the snapshot's id.
+    /// Decodes a manifest. `file` names it in errors.
     pub(crate) fn from_manifest(manifest: &[u8], file: &Path) -> Result<Self, Error> {
         let damaged = || Error::Damaged(file.to_owned());
         let versioned = manifest.strip_prefix(MAGIC).ok_or_else(damaged)?;
@@ -128,8 +128,11 @@ impl Snapshot {
         let entries: Vec<(OsString, SnapshotEntry)> =
             postcard::from_bytes(body).map_err(|_| damaged())?;
         let entries = entries.into_iter().map(|(path, entry)| (path.into(), entry));
-        let snapshot = Self::new(entries.collect());
-        if file.ends_with(&snapshot.id) { Ok(snapshot) } else { Err(damaged()) }
+        let entries: Entries = entries.collect();
+        // The paths are unpacked on machines, so none may lead out of the project.
+        let is_inside =
+            |path: &PathBuf| path.components().all(|part| matches!(part, Component::Normal(_)));
+        if entries.keys().all(is_inside) { Ok(Self::new(entries)) } else { Err(damaged()) }
     }
 }
 

@@ -66,11 +66,11 @@ impl StoreFolder {
     }
 
     pub fn batch(&self) -> Result<Batch<'_>, Error> {
-        Ok(Batch {
-            folder: self,
-            stored: HashSet::from_iter(self.names()?),
-            staged: HashMap::new(),
-        })
+        Ok(Batch { folder: self, stored: self.stored_names()?, staged: HashMap::new() })
+    }
+
+    pub fn stored_names(&self) -> Result<HashSet<OsString>, Error> {
+        Ok(HashSet::from_iter(self.names()?))
     }
 
     /// Deletes the files that are neither `needed` nor newer than `cutoff`. Returns the names of the
@@ -107,9 +107,10 @@ pub struct Batch<'a> {
 }
 
 impl Batch<'_> {
-    /// Returns whether the folder had this file when the batch began.
-    pub fn is_stored(&self, name: &str) -> bool {
+    /// Returns whether the folder will have this file once the batch is committed.
+    pub fn contains(&self, name: &str) -> bool {
         self.stored.contains(OsStr::new(name))
+            || self.staged.contains_key(&self.folder.path_of(name))
     }
 
     /// Creates a file that can be filled and then staged. Dropping the file removes it.
@@ -120,7 +121,7 @@ impl Batch<'_> {
 
     /// Adds `file` to the batch, unless the folder has a file of that name already.
     pub fn stage(&mut self, name: &str, file: TempPath) {
-        if !self.is_stored(name) {
+        if !self.contains(name) {
             self.staged.insert(self.folder.path_of(name), file);
         }
     }

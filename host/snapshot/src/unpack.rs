@@ -269,7 +269,8 @@ fn write_file(entry: &mut Entry<impl Read>, folder: &Path, path: &Path) -> Resul
         .permissions(Permissions::from_mode(if executable { 0o755 } else { 0o644 }))
         .tempfile_in(folder)
         .cannot("write", path)?;
-    if disk::copy(entry, Error::Archive, temp_file.as_file(), path)? != size {
+    let unwritable = |cause| Error::io("write", path, cause);
+    if disk::copy(entry, Error::Archive, temp_file.as_file(), unwritable)? != size {
         return Err(truncated_error());
     }
     if let Some(mtime) = mtime.and_then(|mtime| UNIX_EPOCH.checked_add(mtime)) {

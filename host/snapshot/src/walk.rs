@@ -32,11 +32,11 @@ pub struct Survey {
     pub warnings: Vec<String>,
 }
 
-/// Lists what [`BlobStore::capture`](crate::BlobStore::capture) would store. Like a capture, this
-/// fails beyond 200,000 files or 20 GiB. It reads every file to look for secrets, and writes
-/// nothing.
-pub fn survey(project: &Path, rules: &IgnoreRules) -> Result<Survey, Error> {
-    Walk::new(project, rules)?.survey(rules, &Cache::default())
+/// Lists what [`capture`](crate::capture) would upload. Like a capture, this
+/// fails beyond 200,000 files or 20 GiB. It reads the same files as a capture would, to look for
+/// secrets.
+pub fn survey(project: &Path, rules: &IgnoreRules, last_capture: &[u8]) -> Result<Survey, Error> {
+    Walk::new(project, rules)?.survey(rules, &Cache::decode(last_capture))
 }
 
 /// A file, folder or link that is sent, unless it turns out to contain a secret.
@@ -80,7 +80,7 @@ impl Walk {
     }
 
     /// Scans the files for secrets, apart from those that `cache` knows to be free of them.
-    pub fn survey(self, rules: &IgnoreRules, cache: &Cache) -> Result<Survey, Error> {
+    fn survey(self, rules: &IgnoreRules, cache: &Cache) -> Result<Survey, Error> {
         let Self { project, found, warnings, mut excluded, .. } = self;
         let secrets = rules.secrets();
         let is_same_scan = cache.scan == secrets.fingerprint();

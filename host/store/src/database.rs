@@ -169,9 +169,18 @@ impl Database {
         &self,
         prefix: Key,
     ) -> impl Iterator<Item = Result<(u64, R), Error>> {
-        self.rows(prefix).map(|row| {
-            let (key, bytes) = row?;
-            Ok((key.last_number(), self.decode(&bytes)?))
+        self.records_from(prefix, 0)
+    }
+
+    /// Does the same as [`records`](Self::records), but skips the numbers below `first`.
+    pub fn records_from<R: DeserializeOwned>(
+        &self,
+        prefix: Key,
+        first: u64,
+    ) -> impl Iterator<Item = Result<(u64, R), Error>> {
+        self.db.range(prefix.clone().and(first)..=prefix.and(u64::MAX)).map(|row| {
+            let (key, bytes) = self.check(row)?;
+            Ok((Key::from(key).last_number(), self.decode(&bytes)?))
         })
     }
 

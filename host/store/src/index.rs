@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeSet,
+    ops::RangeInclusive,
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
 };
@@ -85,6 +86,14 @@ pub struct Filter {
     pub projects: Option<Vec<PathBuf>>,
     /// The job has this id or a higher one.
     pub min_id: Option<JobId>,
+    /// The job has this id or a lower one.
+    pub max_id: Option<JobId>,
+}
+
+impl Filter {
+    pub fn matches(&self, job: &Job) -> bool {
+        Query::new(self).matches(job)
+    }
 }
 
 /// A [`Filter`] in terms of the index.
@@ -92,13 +101,13 @@ pub struct Filter {
 pub(crate) struct Query {
     /// A job must have at least one term of each clause. The most selective clause comes first.
     clauses: Vec<Vec<Term>>,
-    pub min_id: JobId,
+    pub ids: RangeInclusive<JobId>,
     pub wants_ended_jobs: bool,
 }
 
 impl Query {
     pub fn new(filter: &Filter) -> Self {
-        let Filter { name, tags, states, projects, min_id } = filter;
+        let Filter { name, tags, states, projects, min_id, max_id } = filter;
         let mut clauses = Vec::new();
         clauses.extend(name.iter().map(|name| vec![Term::name(name)]));
         clauses.extend(tags.iter().map(|tag| vec![Term::tag(tag)]));
@@ -111,7 +120,7 @@ impl Query {
         let states = states.as_deref().unwrap_or(&STATES);
         Self {
             clauses,
-            min_id: min_id.unwrap_or(JobId(0)),
+            ids: min_id.unwrap_or(JobId(0))..=max_id.unwrap_or(JobId(u64::MAX)),
             wants_ended_jobs: states.iter().any(|state| state.has_ended()),
         }
     }
@@ -123,7 +132,7 @@ impl Query {
 
     pub fn matches(&self, job: &Job) -> bool {
         let terms = Term::all_of(job);
-        job.id >= self.min_id && self.is_met(|term| terms.contains(term))
+        self.ids.contains(&job.id) && self.is_met(|term| terms.contains(term))
     }
 
     /// Returns the ids of the matching jobs in one database, newest first.
@@ -136,7 +145,7 @@ impl Query {
         for prefix in prefixes {
             for id in database.ids(prefix) {
                 let id = JobId(id?);
-                if id >= self.min_id && self.meets_other_clauses(database, id)? {
+                if self.ids.contains(&id) && self.meets_other_clauses(database, id)? {
                     found.insert(id);
                 }
             }

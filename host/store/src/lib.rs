@@ -186,11 +186,23 @@ impl Store {
 
     /// Returns a job's events in order, each with its number.
     pub fn events(&self, id: JobId) -> Result<Vec<(u64, Event)>, Error> {
-        self.read_where_stored(id, tables::read_events)
+        self.events_after(id, None)
+    }
+
+    /// Returns those of a job's events whose numbers are above `last`.
+    pub fn events_after(&self, id: JobId, last: Option<u64>) -> Result<Vec<(u64, Event)>, Error> {
+        let first = last.map_or(0, |last| last.saturating_add(1));
+        self.read_where_stored(id, |database, id| tables::read_events(database, id, first))
     }
 
     pub fn rounds(&self, id: JobId) -> Result<Vec<Round>, Error> {
-        self.read_where_stored(id, tables::read_rounds)
+        self.rounds_after(id, 0)
+    }
+
+    /// Returns those of a job's rounds whose numbers are above `last`.
+    pub fn rounds_after(&self, id: JobId, last: u32) -> Result<Vec<Round>, Error> {
+        let first = u64::from(last) + 1;
+        self.read_where_stored(id, |database, id| tables::read_rounds(database, id, first))
     }
 
     /// Iterates over the jobs that match, newest first. The archive is read only as far as needed.
@@ -204,7 +216,7 @@ impl Store {
         let last_archived = archiver::last_archived(&live)?;
         drop(live);
 
-        let needs_archive = query.wants_ended_jobs && query.min_id <= last_archived;
+        let needs_archive = query.wants_ended_jobs && *query.ids.start() <= last_archived;
         let archived_ids = needs_archive.then(|| self.0.archive.search(query.clone()));
         let ids = merge_ids(live_ids, archived_ids.into_iter().flatten(), last_archived);
         // The archive indexes a resumed job by its earlier state, so each job is checked again.
@@ -285,7 +297,7 @@ impl Store {
     fn read_where_stored<T: Default>(
         &self,
         id: JobId,
-        read: fn(&Database, JobId) -> Result<T, Error>,
+        read: impl Fn(&Database, JobId) -> Result<T, Error>,
     ) -> Result<T, Error> {
         let live = self.0.live.read();
         if tables::has_job(&live, id)? || id > archiver::last_archived(&live)? {

@@ -119,8 +119,12 @@ pub(crate) fn write_event(
     batch.put(&Key::of_job(Table::Events, job).and(number), &records::Event::from_value(event))
 }
 
-pub(crate) fn read_events(database: &Database, job: JobId) -> Result<Vec<(u64, Event)>, Error> {
-    let events = database.records::<records::Event>(Key::of_job(Table::Events, job));
+pub(crate) fn read_events(
+    database: &Database,
+    job: JobId,
+    first: u64,
+) -> Result<Vec<(u64, Event)>, Error> {
+    let events = database.records_from::<records::Event>(Key::of_job(Table::Events, job), first);
     events.map_ok(|(number, event)| (number, event.into_value())).collect()
 }
 
@@ -129,8 +133,12 @@ pub(crate) fn write_round(batch: &mut Batch, job: JobId, round: &Round) -> Resul
     batch.put(&key, &records::Round::from_value(round))
 }
 
-pub(crate) fn read_rounds(database: &Database, job: JobId) -> Result<Vec<Round>, Error> {
-    let rounds = database.records::<records::Round>(Key::of_job(Table::Rounds, job));
+pub(crate) fn read_rounds(
+    database: &Database,
+    job: JobId,
+    first: u64,
+) -> Result<Vec<Round>, Error> {
+    let rounds = database.records_from::<records::Round>(Key::of_job(Table::Rounds, job), first);
     rounds.map_ok(|(_, round)| round.into_value()).collect()
 }
 

@@ -4,26 +4,27 @@ use std::{fs, path::Path, process::ExitCode, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use itertools::Itertools;
+use schedhost_api::Selection;
 use schedhost_compat::arena::{
     EXIT_FAILED, EXIT_TIMED_OUT, METRICS_FILE, Metric, PodOptions, Results, TEXT_FILES,
     has_results, metric_name,
 };
 use schedhost_core::{LogMetric, MetricFormat, State};
-use schedhost_runtime::protocol::Selection;
 use schedhost_spec::config::{
     Command, Job, Launcher, LauncherList, Many,
     values::{Gpus, Period, Text, Variable},
 };
 use serde_json::{Map, Value};
 
-use super::{dry_run, submit::queue};
+use super::{approval::Prompts, dry_run, submit::queue};
 use crate::{
     args::{
         View,
         arena::{Arena, ArenaJobKind},
     },
+    clouds::Clouds,
     configuration,
-    drafting::{KeyOrigin, draft_job},
+    drafting::{DraftedJobs, KeyOrigin},
     output::terminal::warn,
     output_file::{OutputFile, OutputKind},
     plugin_lookup::PluginLookup,
@@ -36,10 +37,12 @@ pub async fn arena(args: &Arena, project: Option<&Path>) -> Result<ExitCode> {
     let lookup = PluginLookup::new(&project)?;
     let job = job(args)?;
     let name = args.name.as_str();
-    let drafts = vec![draft_job(&lookup, name, &job, KeyOrigin::CommandLine)?];
+    let jobs =
+        DraftedJobs::new(&lookup, vec![project.job_request(name, &job)], KeyOrigin::CommandLine)?;
     let published = published_names(args)?;
     if args.dry_run {
-        return dry_run::show(&project, &lookup, &drafts, args.format).map(|()| ExitCode::SUCCESS);
+        dry_run::show(&lookup, &Clouds::default(), jobs.drafts, args.format).await?;
+        return Ok(ExitCode::SUCCESS);
     }
     // The files are checked now, so that a bad folder does not come to light hours later.
     let result_file = |name: &str| {
@@ -52,22 +55,18 @@ pub async fn arena(args: &Arena, project: Option<&Path>) -> Result<ExitCode> {
 
     let view = View { format: args.format, ..View::default() };
     let (watcher, session, jobs) =
-        queue(&project, &configuration::load(&lookup, None)?, drafts, &view, true).await?;
-    let selection = Selection::of(jobs.iter().map(|status| status.job.id));
+        queue(&lookup, &configuration::load(&lookup, None)?, jobs, &view, Prompts::Allowed).await?;
+    let selection = Selection::of(jobs.iter().map(|job| job.id));
     let status = watcher.follow_own(session, jobs).await?;
-    let job = reading::peek(&project.state, &selection)
+    let job = reading::peek(&project.address, &selection)
         .await?
         .pop()
-        .context("the job no longer exists")?
-        .job;
+        .context("the job no longer exists")?;
 
-    let external = job.attempts.last().and_then(|attempt| attempt.external.as_deref());
-    match job.state() {
+    let external_phase = job.external.as_ref().and_then(|external| external.phase);
+    match job.state {
         State::Succeeded => {}
-        State::Failed
-            if external
-                .is_some_and(|external| external.is_accepted && !external.phase.has_ended()) =>
-        {
+        State::Failed if external_phase.is_some_and(|phase| !phase.has_ended()) => {
             return Ok(EXIT_TIMED_OUT.into());
         }
         State::Failed => return Ok(EXIT_FAILED.into()),

@@ -5,27 +5,30 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use dialoguer::Confirm;
 use itertools::Itertools;
-use schedhost_core::{JobId, Signal, Stage};
-use schedhost_runtime::{
-    DaemonMode,
-    protocol::{JobStatus, Scope, Selection, SessionCredentials},
+use schedhost_api::{
+    Scope, Selection, SessionCredentials,
+    requests::{AddCredentials, ResumeJobs, SignalJobs},
+    views::JobView,
 };
+use schedhost_core::{JobId, Signal, Stage};
+use schedhost_daemon::DaemonMode;
 
 use super::watch::{JobWatcher, with_final_costs};
 use crate::{
     args::{Format, Jobs, Kill, View},
+    attachment::DaemonLocation,
     configuration,
     follow::{Followed, Follower},
+    login::{WaitFor, connect_machines},
     output::{
         json,
         progress::Progress,
         terminal::{self, say},
         text,
     },
-    plugin_lookup::PluginLookup,
     project::{Folder, Project},
-    reading::{self, JobView},
-    session::{DaemonLocation, Session},
+    reading,
+    session::Session,
     signals,
 };
 
@@ -39,20 +42,17 @@ pub async fn resume(folder: &Folder, jobs: &Jobs, view: &View) -> Result<ExitCod
     let project = Project::load(folder)?;
     let ids = selected_ids(folder, &folder.select_own(jobs, Scope::Current)).await?;
     // The config is sent again, as a job may have failed on a machine setting that is now fixed.
-    let configuration = configuration::load(&PluginLookup::new(&project)?, None)?;
+    let configuration = configuration::load_and_upload(&project).await?;
     let mut session = JobWatcher::session(&project, view).await?;
     let queue = async {
         session.configure(&configuration).await?;
         if terminal::is_interactive() {
-            session.connect_machines(false).await?;
+            connect_machines(&mut session, WaitFor::AnyMachine).await?;
         }
-        let jobs = session.statuses(ids.iter().copied()).await?;
-        let credentials = session.offer_environment(&jobs);
+        let credentials = session.offer_environment(ids.clone());
         let watcher = JobWatcher::begin(view)?;
-        session
-            .request(async |client| client.resume(ids.clone(), credentials.clone()).await)
-            .await?;
-        Ok((watcher, session.statuses(ids.iter().copied()).await?))
+        session.call(&ResumeJobs { jobs: ids.clone(), credentials }).await?;
+        Ok((watcher, session.jobs(ids).await?))
     };
     match queue.await {
         Ok((watcher, jobs)) => watcher.follow_own(session, jobs).await,
@@ -61,29 +61,30 @@ pub async fn resume(folder: &Folder, jobs: &Jobs, view: &View) -> Result<ExitCod
 }
 
 pub async fn kill(folder: &Folder, Kill { jobs, signal, yes, format }: &Kill) -> Result<ExitCode> {
-    let state = folder.state()?;
-    let mut entries = reading::peek(&state, &folder.select_own(jobs, Scope::Unended)).await?;
-    let (ended, unended): (Vec<_>, Vec<_>) =
-        entries.iter().map(|entry| &entry.job).partition(|job| job.ending.is_some());
-    ended.into_iter().for_each(|job| say(text::ending(job)));
+    let selection = folder.select_own(jobs, Scope::Unended);
+    let mut selected = reading::peek(&folder.address()?, &selection).await?;
+    let (ended, unended): (Vec<_>, Vec<_>) = selected.iter().partition(|job| job.has_ended());
+    for job in ended {
+        say(text::ending(job));
+    }
     let ids = unended.iter().map(|job| job.id).collect_vec();
     let mut interruption = None;
     if ids.is_empty() {
         say("There is nothing to kill.");
     } else {
         if jobs.names.is_empty() && jobs.tags.is_empty() && !yes {
-            confirm(&entries)?;
+            confirm(&selected)?;
         }
         let (session, jobs) = reattach(folder, &Selection::of(ids)).await?;
         let cancelled =
             session.close_after(async |session| send(session, jobs, *signal).await).await?;
         if let Some(followed) = cancelled {
-            entries = followed.entries;
+            selected = followed.jobs;
             interruption = followed.signal;
         }
     }
     if format.json {
-        json::print(&json::jobs(&entries, &state, false))?;
+        json::print(&json::jobs(&selected))?;
     }
     Ok(signals::exit_status(interruption))
 }
@@ -91,18 +92,18 @@ pub async fn kill(folder: &Folder, Kill { jobs, signal, yes, format }: &Kill) ->
 /// Sends the signal to the jobs. If the signal cancels them, follows them until they end.
 async fn send(
     session: &mut Session,
-    jobs: Vec<JobStatus>,
+    jobs: Vec<JobView>,
     signal: Signal,
 ) -> Result<Option<Followed>> {
     let mut follower = Follower::read_only()?;
     let reason = format!("killed with signal {signal}");
-    let ids = jobs.iter().map(|status| status.job.id).collect_vec();
-    session.request(async |client| client.signal(ids.clone(), signal, &reason).await).await?;
+    let ids = jobs.iter().map(|job| job.id).collect();
+    session.call(&SignalJobs { jobs: ids, signal, reason }).await?;
     if signal.cancels() {
         let followed = follower.follow(session, jobs, &mut Progress::new(None, false)).await?;
         return with_final_costs(session, followed).await.map(Some);
     }
-    for JobStatus { job, .. } in &jobs {
+    for job in &jobs {
         let runs = job.latest_members().any(|member| member.stage == Stage::Running);
         let outcome = if runs { "was sent" } else { "has no process yet, and missed" };
         say(format_args!("{} {outcome} {signal}", text::label(job)));
@@ -110,13 +111,13 @@ async fn send(
     Ok(None)
 }
 
-fn confirm(entries: &[JobView]) -> Result<()> {
-    let count = entries.len();
+fn confirm(jobs: &[JobView]) -> Result<()> {
+    let count = jobs.len();
     ensure!(
         terminal::is_interactive(),
         "this would kill all {count} jobs; name some, or add --yes"
     );
-    say(text::jobs_table(entries));
+    say(text::jobs_table(jobs));
     ensure!(
         Confirm::new().with_prompt("Kill all of these?").default(false).interact()?,
         "nothing was killed"
@@ -125,25 +126,24 @@ fn confirm(entries: &[JobView]) -> Result<()> {
 }
 
 /// Opens a session for existing jobs, and sends the scheduler this terminal's credentials for them.
-pub async fn reattach(folder: &Folder, selection: &Selection) -> Result<(Session, Vec<JobStatus>)> {
+pub async fn reattach(folder: &Folder, selection: &Selection) -> Result<(Session, Vec<JobView>)> {
     let ids = selected_ids(folder, selection).await?;
     // A mistake in the config file must not keep anybody from their running jobs.
     let credentials = Project::load(folder)
         .map_or_else(|_| SessionCredentials::default(), |project| project.session_credentials());
-    let mut session =
-        Session::open(&folder.state()?, DaemonLocation::Here(DaemonMode::Command), credentials)
-            .await?;
-    let jobs = session.statuses(ids.iter().copied()).await?;
-    let credentials = session.offer_environment(&jobs);
-    session.request(async |client| client.add_credentials(credentials.clone()).await).await?;
-    if terminal::is_interactive() && jobs.iter().any(|status| status.job.ending.is_none()) {
-        session.connect_machines(false).await?;
+    let location = DaemonLocation::Here(DaemonMode::Command);
+    let mut session = Session::open(&folder.address()?, location, credentials).await?;
+    let jobs = session.jobs(ids.iter().copied()).await?;
+    let credentials = session.offer_environment(ids);
+    session.call(&AddCredentials(credentials)).await?;
+    if terminal::is_interactive() && !jobs.iter().all(JobView::has_ended) {
+        connect_machines(&mut session, WaitFor::AnyMachine).await?;
     }
     Ok((session, jobs))
 }
 
 async fn selected_ids(folder: &Folder, selection: &Selection) -> Result<Vec<JobId>> {
-    let state = folder.state()?;
-    let entries = reading::require_jobs(&state, reading::peek(&state, selection).await?)?;
-    Ok(entries.iter().map(|entry| entry.job.id).collect())
+    let address = folder.address()?;
+    let jobs = reading::require_jobs(&address, reading::peek(&address, selection).await?)?;
+    Ok(jobs.iter().map(|job| job.id).collect())
 }

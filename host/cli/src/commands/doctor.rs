@@ -7,12 +7,11 @@ use std::{env, fmt::Display, path::Path, process::ExitCode};
 use anyhow::{Result, ensure};
 use console::style;
 use itertools::Itertools;
-use schedhost_core::{InstanceStatus, Link, PluginRef, units};
+use schedhost_api::{Configuration, PolicyChoice, Scope, Selection, views::MachineView};
+use schedhost_core::{InstanceStatus, Link, PluginRef};
+use schedhost_daemon::{Address, admission::prepare_renting};
 use schedhost_fleet::command_line;
-use schedhost_runtime::{
-    LabelPrefix, StateFolder, orphans,
-    protocol::{Configuration, MachineStatus, PolicyChoice, Scope, Selection},
-};
+use schedhost_runtime::{LabelPrefix, orphans};
 use schedhost_sandbox::{DEFAULT_ACQUISITION, DEFAULT_PLACEMENT, PluginKind};
 use schedhost_spec::{
     config::{self, Job},
@@ -20,7 +19,7 @@ use schedhost_spec::{
 };
 use serde::Serialize;
 
-use super::{down_all, machines, renting};
+use super::{down_all, machines};
 use crate::{
     args::renting::Doctor,
     clouds::Clouds,
@@ -28,7 +27,7 @@ use crate::{
     drafting::{KeyOrigin, draft_job},
     output::{
         json,
-        terminal::{print, sanitize},
+        terminal::{print, sanitize, warn},
     },
     plugin_lookup::PluginLookup,
     project::{ConfigFormat, Folder, Project},
@@ -109,8 +108,8 @@ async fn check_project(mut project: Project, scratch: &Path, checks: &mut Checks
     checks.add("config", config::FILE, CheckState::Ok, summary);
     checks.record(
         "state",
-        &project.state.path().to_string_lossy(),
-        check_records(&project.state).await,
+        &project.address.path().to_string_lossy(),
+        check_records(&project.address).await,
     );
     for orphan in orphans() {
         let state = orphan.state.to_string_lossy();
@@ -125,7 +124,7 @@ async fn check_project(mut project: Project, scratch: &Path, checks: &mut Checks
     }
     // A scratch state folder is used, because a scheduler in the real one would go on with the jobs
     // there, and might rent for them.
-    project.state = project.state.scratch_copy(scratch.join("state"))?;
+    project.address = project.address.scratch_copy(scratch.join("state"))?;
 
     let lookup = PluginLookup::new(&project)?;
     for (name, kind) in
@@ -147,19 +146,19 @@ async fn check_project(mut project: Project, scratch: &Path, checks: &mut Checks
         placement: builtin(DEFAULT_PLACEMENT),
         acquisition: builtin(DEFAULT_ACQUISITION),
     };
-    let fleet = machines::fleet(&project, &machines_alone, true).await?;
+    let fleet = machines::connect_fleet(&lookup, &machines_alone).await?;
     check_jobs(&lookup, &clouds, &fleet, checks);
-    for status in fleet {
-        let (check_state, detail) = check_machine(&status);
-        checks.add("machine", &status.view.name, check_state, detail);
+    for machine in fleet {
+        let (check_state, detail) = check_machine(&machine);
+        checks.add("machine", &machine.name, check_state, detail);
     }
     Ok(())
 }
 
-async fn check_records(state: &StateFolder) -> Result<String> {
+async fn check_records(address: &Address) -> Result<String> {
     let unended = Selection { scope: Scope::Unended, ..Selection::default() };
-    Ok(match reading::peek(state, &unended).await?.len() {
-        _ if !state.is_in_use() => "nothing has been run here".into(),
+    Ok(match reading::peek(address, &unended).await?.len() {
+        _ if !address.is_in_use() => "nothing has been run here".into(),
         count => format!("readable; jobs queued or running: {count}"),
     })
 }
@@ -187,12 +186,7 @@ async fn check_clouds(lookup: &PluginLookup<'_>, checks: &mut Checks) -> Clouds 
     clouds
 }
 
-fn check_jobs(
-    lookup: &PluginLookup,
-    clouds: &Clouds,
-    fleet: &[MachineStatus],
-    checks: &mut Checks,
-) {
+fn check_jobs(lookup: &PluginLookup, clouds: &Clouds, fleet: &[MachineView], checks: &mut Checks) {
     let project = lookup.project;
     let mut drafts = Vec::new();
     for (name, job) in &project.config.jobs {
@@ -200,10 +194,17 @@ fn check_jobs(
         let draft = draft_job(lookup, name, job, KeyOrigin::ConfigFile).and_then(|mut draft| {
             ensure!(is_open, "it rents from a cloud that failed its check");
             for machine in draft.specs.iter().take(1).flat_map(|spec| &spec.on) {
-                let is_known = fleet.iter().any(|status| status.view.name == *machine);
+                let is_known = fleet.iter().any(|known| known.name == *machine);
                 ensure!(is_known, "it is to run on {machine}, which is not in [machines]");
             }
-            renting::prepare(&mut draft, lookup, clouds).map(|()| draft)
+            let warning = prepare_renting(
+                &mut draft,
+                &project.machine_names(),
+                &clouds.facts(),
+                &lookup.plugins,
+            )?;
+            warning.into_iter().for_each(warn);
+            Ok(draft)
         });
         if let Some(draft) = checks.require("job", name, draft) {
             let (check_state, detail) = readiness(&draft);
@@ -225,16 +226,15 @@ fn readiness(draft: &Draft) -> (CheckState, String) {
     }
 }
 
-fn check_machine(MachineStatus { view, .. }: &MachineStatus) -> (CheckState, String) {
-    let capacity = &view.capacity;
-    let gpus = capacity.devices.iter().map(|device| &device.model).dedup_with_count();
+fn check_machine(machine: &MachineView) -> (CheckState, String) {
+    let gpus = machine.gpus.iter().map(|gpu| &gpu.model).dedup_with_count();
     let gpus = gpus.map(|(count, model)| format!(", {count} x {model}")).join("");
-    match (&view.link, &capacity.gpu_fault) {
+    match (&machine.link, &machine.gpu_fault) {
         (Link::Down { why, .. }, _) => (CheckState::Failed, why.clone()),
         (_, Some(fault)) => (CheckState::Warning, fault.clone()),
         _ => {
-            let cpus = units(capacity.cpus);
-            let memory = capacity.memory_mib / 1024;
+            let cpus = machine.cpus;
+            let memory = machine.memory_mib / 1024;
             (CheckState::Ok, format!("{cpus} CPUs, {memory} GiB{gpus}"))
         }
     }

@@ -4,22 +4,24 @@ use std::{path::Path, process::ExitCode, time::Duration};
 
 use anyhow::{Context, Result};
 use itertools::Itertools;
-use schedhost_core::{Accounts, JobId, Rental, RentalStage, dollars};
-use schedhost_runtime::{
-    DaemonMode, now,
-    protocol::{Selection, SessionCredentials, Teardown},
+use schedhost_api::{
+    Selection, SessionCredentials,
+    requests::{AccountsView, GetAccounts, ListRentals, LiveRental, ReleaseRentals, Teardown},
+    views::RentalView,
 };
+use schedhost_core::{JobId, RentalStage, dollars};
+use schedhost_daemon::DaemonMode;
 use tokio::time::{Instant, sleep};
 
 use super::down_all::{LabelSearch, confirm};
 use crate::{
     args::renting::Down,
+    attachment::DaemonLocation,
     configuration,
+    connection::Connection,
     output::terminal::{sanitize, say, warn},
-    plugin_lookup::PluginLookup,
     project::{Folder, Project},
-    reading,
-    session::{DaemonLocation, Session},
+    session::Session,
     signals::Signals,
 };
 
@@ -64,8 +66,12 @@ async fn down_all(folder: &Folder, args: &Down) -> Result<bool> {
 
 /// Returns the labels of the machines that the state folder's projects rent now.
 async fn recorded_labels(folder: &Folder) -> Result<Vec<String>> {
-    let entries = reading::peek(&folder.state()?, &Selection::default()).await?;
-    let rentals = entries.into_iter().flat_map(|entry| entry.rentals);
+    let address = folder.address()?;
+    if !address.is_in_use() {
+        return Ok(Vec::new());
+    }
+    let list = Connection::new(&address).call(&ListRentals(Selection::default())).await?;
+    let rentals = list.rentals.into_iter();
     let live = rentals.filter(|rental| rental.stage != RentalStage::Ended);
     Ok(live.map(|rental| rental.label).unique().collect())
 }
@@ -73,55 +79,53 @@ async fn recorded_labels(folder: &Folder) -> Result<Vec<String>> {
 /// Releases the rentals of one project, or of all that share the state folder. Returns whether all
 /// of those are gone, or `None` if there is no state folder.
 async fn release_recorded(folder: &Folder, owner: Option<&Path>) -> Result<Option<bool>> {
-    let state = folder.state()?;
-    if !state.is_in_use() {
+    let address = folder.address()?;
+    if !address.is_in_use() {
         return Ok(None);
     }
     // The config may hold a fixed plugin or key, but a mistake in it must not block the release.
     let project = Project::load(folder);
-    let configuration = project
-        .as_ref()
-        .ok()
-        .and_then(|project| configuration::load(&PluginLookup::new(project).ok()?, None).ok());
+    let configuration = match &project {
+        Ok(project) => configuration::load_and_upload(project).await.ok(),
+        Err(_) => None,
+    };
     let credentials = project
         .map_or_else(|_| SessionCredentials::default(), |project| project.session_credentials());
     let session =
-        Session::open(&state, DaemonLocation::Here(DaemonMode::Command), credentials).await?;
+        Session::open(&address, DaemonLocation::Here(DaemonMode::Command), credentials).await?;
     let release = async |session: &mut Session| {
         if let Some(configuration) = &configuration {
             session.configure(configuration).await.ok();
         }
-        let before = session.request(async |client| client.accounts().await).await?;
+        let before = session.call(&GetAccounts {}).await?;
         let Teardown { cancelled, other_projects_rentals } =
-            session.request(async |client| client.down(owner.map(Path::to_owned)).await).await?;
+            session.call(&ReleaseRentals { project: owner.map(Path::to_owned) }).await?;
         for id in cancelled {
             say(format_args!("Cancelling job {id}."));
         }
         let accounts =
             await_release(session, |rental| !other_projects_rentals.contains(&rental.id)).await?;
-        for (rental, _) in &before.rentals {
-            let is_gone = accounts.rentals.iter().all(|(left, _)| left.id != rental.id);
-            if let Some(instance) = rental.instance.as_ref().filter(|_| is_gone) {
-                let label = &rental.label;
-                let cloud = &rental.cloud_offer.cloud;
-                say(sanitize(&format!("Destroyed {label} ({}) on {cloud}.", instance.id)));
+        for LiveRental { rental, .. } in &before.rentals {
+            let is_gone = accounts.rentals.iter().all(|left| left.rental.id != rental.id);
+            if let Some(id) = rental.provider_id.as_ref().filter(|_| is_gone) {
+                say(sanitize(&format!("Destroyed {} ({id}) on {}.", rental.label, rental.cloud)));
             }
         }
-        let mut is_clear = accounts.unlisted.is_empty();
-        for (rental, _) in &accounts.rentals {
+        let mut is_clear = accounts.unlisted_clouds.is_empty();
+        for LiveRental { rental, .. } in &accounts.rentals {
             if owner.is_none()
                 || (rental.end.is_some() && !other_projects_rentals.contains(&rental.id))
             {
                 is_clear = false;
             } else {
-                let name = rental.machine();
+                let name = &rental.name;
                 say(format_args!("{name} stays rented for another project; --all ends it too."));
             }
         }
         if accounts.rentals.is_empty() {
             say(format_args!("Nothing is rented. {} has been spent.", dollars(accounts.spent)));
         }
-        for why in &accounts.unlisted {
+        for why in &accounts.unlisted_clouds {
             warn(sanitize(&format!("cannot check for machines that are not on record, on {why}")));
         }
         Ok(Some(is_clear))
@@ -132,18 +136,15 @@ async fn release_recorded(folder: &Folder, owner: Option<&Path>) -> Result<Optio
 /// Waits for these jobs' rentals to be released, and names those that stay rented, so that no
 /// machine outlives the command unnoticed.
 pub async fn await_release_for_jobs(session: &mut Session, jobs: &[JobId]) -> Result<()> {
-    let served_jobs = |rental: &Rental| {
-        rental.assignments.iter().any(|assignment| jobs.contains(&assignment.job))
-    };
+    let served_jobs = |rental: &RentalView| rental.jobs.iter().any(|job| jobs.contains(job));
     let accounts = await_release(session, served_jobs).await?;
-    let kept = accounts.rentals.iter().map(|(rental, _)| rental);
+    let kept = accounts.rentals.iter().map(|live| &live.rental);
     let kept = kept.filter(|rental| served_jobs(rental) && rental.end.is_none());
-    let serves_no_other_job = |rental: &&Rental| {
-        rental.current_assignments().all(|assignment| jobs.contains(&assignment.job))
-    };
+    let serves_no_other_job =
+        |rental: &&RentalView| rental.current_jobs.iter().all(|job| jobs.contains(job));
     for rental in kept.filter(serves_no_other_job) {
-        let name = rental.machine();
-        let price = dollars(rental.price);
+        let name = &rental.name;
+        let price = dollars(rental.price_per_hour);
         say(format_args!("{name} stays rented at {price} an hour; `schedhost down` ends that."));
     }
     Ok(())
@@ -153,26 +154,28 @@ pub async fn await_release_for_jobs(session: &mut Session, jobs: &[JobId]) -> Re
 /// confirmation comes, tells the user what to look for on the provider's own pages.
 async fn await_release(
     session: &mut Session,
-    is_chosen: impl Fn(&Rental) -> bool,
-) -> Result<Accounts> {
+    is_chosen: impl Fn(&RentalView) -> bool,
+) -> Result<AccountsView> {
     let mut signals = Signals::catch()?;
     let began = Instant::now();
     let mut last_without_error = began;
     let mut has_announced = false;
     loop {
-        let accounts = session.request(async |client| client.accounts().await).await?;
-        let ending =
-            accounts.rentals.iter().filter(|(rental, _)| rental.end.is_some() && is_chosen(rental));
+        let accounts = session.call(&GetAccounts {}).await?;
+        let ending = accounts
+            .rentals
+            .iter()
+            .filter(|live| live.rental.end.is_some() && is_chosen(&live.rental));
         let ending = ending.collect_vec();
         if ending.is_empty() && !accounts.is_checking {
             return Ok(accounts);
         }
         if !ending.is_empty() && !has_announced {
             has_announced = true;
-            let mut names = ending.iter().map(|(rental, _)| rental.machine());
+            let mut names = ending.iter().map(|live| &live.rental.name);
             say(format_args!("Releasing {}.", names.join(", ")));
         }
-        if ending.iter().any(|(_, last_error)| last_error.is_none()) {
+        if ending.iter().any(|live| live.last_error.is_none()) {
             last_without_error = Instant::now();
         }
         let is_interrupted = tokio::select! {
@@ -183,24 +186,22 @@ async fn await_release(
             || last_without_error.elapsed() > FAILING_PROVIDER_TIMEOUT
             || began.elapsed() > RELEASE_TIMEOUT
         {
-            ending
-                .iter()
-                .for_each(|(rental, last_error)| warn(describe_unconfirmed(rental, last_error)));
+            for live in ending {
+                warn(describe_unconfirmed(live));
+            }
             return Ok(accounts);
         }
     }
 }
 
-fn describe_unconfirmed(rental: &Rental, last_error: &Option<String>) -> String {
-    let name = rental.machine();
-    let cloud = &rental.cloud_offer.cloud;
-    let label = &rental.label;
-    let id = rental.instance.as_ref().map(|instance| format!(" and id {}", instance.id));
+fn describe_unconfirmed(LiveRental { rental, last_error }: &LiveRental) -> String {
+    let RentalView { name, cloud, label, .. } = rental;
+    let id = rental.provider_id.as_ref().map(|id| format!(" and id {id}"));
     sanitize(&format!(
         "{name} may still cost {} an hour ({} so far){}. A scheduler in the background keeps \
          trying; by hand, destroy the machine on {cloud} with label {label}{}",
-        dollars(rental.price),
-        dollars(rental.cost(now())),
+        dollars(rental.price_per_hour),
+        dollars(rental.cost),
         last_error.as_ref().map(|why| format!(": {why}")).unwrap_or_default(),
         id.unwrap_or_default(),
     ))

@@ -1,34 +1,31 @@
 //! `run --dry-run` shows the files that would be sent and the commands. No machine is contacted.
 
-use std::{fs, path::Path, sync::Arc};
+use std::{fs, path::Path};
 
 use anyhow::Result;
 use bytesize::ByteSize;
 use itertools::Itertools;
-use schedhost_core::{
-    Allocation, DataSource, Device, ExternalJob, JobId, JobSpec, MemberAllocation, MemberId, Mount,
-    Placement, Plan, PlannedProcess, WHOLE, WorkspaceInfo,
+use schedhost_core::{DataSource, ExternalJob, JobSpec, Plan, PlannedProcess};
+use schedhost_daemon::admission::{
+    example_external_job, example_machines, example_plan, prepare_renting,
 };
 use schedhost_fleet::{Packages, command_line};
-use schedhost_runtime::protocol::DEFAULT_MACHINE;
 use schedhost_snapshot::Survey;
-use schedhost_spec::draft::Draft;
+use schedhost_spec::draft::{Draft, sort_by_dependencies};
 use serde_json::{Value, json};
 
 use crate::{
     args::Format,
-    drafting::example_external_job,
+    clouds::Clouds,
+    connection::Connection,
     output::{
-        json,
+        format, json,
         terminal::{print, sanitize, say, warn},
-        text,
     },
     plugin_lookup::PluginLookup,
     project::Project,
+    upload::last_capture,
 };
-
-/// A placeholder for a port that would be chosen on the machine.
-const EXAMPLE_PORT: u16 = 29500;
 
 struct Preview<'a> {
     spec: &'a JobSpec,
@@ -39,15 +36,23 @@ struct Preview<'a> {
     external: Option<(String, ExternalJob)>,
 }
 
-pub fn show(
-    project: &Project,
-    lookup: &PluginLookup,
-    drafts: &[Draft],
+pub async fn show(
+    lookup: &PluginLookup<'_>,
+    clouds: &Clouds,
+    drafts: Vec<Draft>,
     format: Format,
 ) -> Result<()> {
+    let project = lookup.project;
+    let mut drafts = sort_by_dependencies(drafts)?;
+    for draft in &mut drafts {
+        let warning =
+            prepare_renting(draft, &project.machine_names(), &clouds.facts(), &lookup.plugins)?;
+        warning.into_iter().for_each(warn);
+    }
     let specs = drafts.iter().flat_map(|draft| &draft.specs);
     let survey = if specs.clone().any(JobSpec::has_files) {
-        project.state.blob_store()?.survey(&project.folder, &project.rules())?
+        let last_capture = last_capture(&mut Connection::new(&project.address), project).await?;
+        schedhost_snapshot::survey(&project.folder, &project.rules(), &last_capture)?
     } else {
         Survey::default()
     };
@@ -83,87 +88,21 @@ pub fn show(
     Ok(())
 }
 
-/// Returns the example machines, which the slots take in turn.
-fn example_machines(spec: &JobSpec, project: &Project) -> Vec<String> {
-    if spec.rents_all || (spec.may_rent() && project.machines.is_empty()) {
-        let cloud = spec.roles.iter().flat_map(|role| &role.requirements.clouds).take(1).join("");
-        return (1..=spec.slot_count()).map(|number| format!("{cloud}-{number}")).collect();
-    }
-    let mut machines = if spec.on.is_empty() {
-        project.machines.keys().cloned().collect()
-    } else {
-        spec.on.clone()
-    };
-    if machines.is_empty() {
-        machines.push(DEFAULT_MACHINE.into());
-    }
-    machines
-}
-
-pub fn example_plan(spec: &JobSpec, lookup: &PluginLookup) -> Result<Plan> {
-    let project = lookup.project;
-    let machines = example_machines(spec, lookup.project);
-    let machine_of = |slot: usize| &machines[slot % machines.len()];
-    let member_allocations = spec.slots().enumerate().map(|(slot, role)| {
-        let name = machine_of(slot);
-        let earlier = (slot / machines.len()) as u32;
-        let machine = project.machines.get(name);
-        let gpus = role.needs.gpus;
-        let sharers = (0..spec.slot_count() as usize)
-            .filter(|&other| machine_of(other) == name)
-            .count() as u32;
-        let devices: Vec<_> = (0..gpus).map(|device| earlier * gpus + device).collect();
-        let is_mig = role.needs.gpu_model.as_ref().is_some_and(|m| Device::is_model(m, "MIG"));
-        let device_id =
-            |index: &u32| if is_mig { format!("MIG-UUID{index}") } else { index.to_string() };
-        let workspace_info = WorkspaceInfo {
-            folder: "FOLDER/project".into(),
-            enter: vec!["sh".into(), "FOLDER/enter".into()],
-            address: Some(
-                machine.and_then(|machine| machine.address.clone()).unwrap_or(name.clone()),
-            ),
-            interface: None,
-            ports: vec![EXAMPLE_PORT],
-            device_ids: devices.iter().map(device_id).collect(),
-            mounts: vec![Mount {
-                source: "FOLDER".into(),
-                target: "FOLDER".into(),
-                writable: true,
-            }],
-            user: "UID:GID".into(),
-            ..WorkspaceInfo::default()
-        };
-        MemberAllocation {
-            member: MemberId { job: JobId(0), index: slot },
-            placement: Placement { slot: slot as u32, machine: name.clone(), devices },
-            machine_cpus: machine.and_then(|machine| machine.cpus).unwrap_or(sharers * WHOLE),
-            workspace_info,
-            sharers,
-            rented_cpus: None,
-        }
-    });
-    let allocation = Allocation {
-        job: JobId(0),
-        spec: Arc::new(spec.clone()),
-        attempt: 1,
-        member_allocations: member_allocations.collect(),
-        peers: Vec::new(),
-    };
-    schedhost_runtime::plan(&lookup.plugins, allocation, &"0".repeat(32))
-}
-
 fn preview<'a>(
     spec: &'a JobSpec,
     project: &Project,
     lookup: &PluginLookup,
     survey: &Survey,
 ) -> Result<Preview<'a>> {
-    let machines = example_machines(spec, project);
+    let own_machines = project.example_machines();
+    let machines = example_machines(spec, &own_machines);
+    let machines = machines.into_iter().map(|machine| machine.name).collect_vec();
     let (plan, external) = match spec.delegation {
-        Some(_) => {
-            (Plan::default(), Some((machines[0].clone(), example_external_job(spec, lookup)?)))
-        }
-        None => (example_plan(spec, lookup)?, None),
+        Some(_) => (
+            Plan::default(),
+            Some((machines[0].clone(), example_external_job(spec, &lookup.plugins)?)),
+        ),
+        None => (example_plan(spec, &own_machines, &lookup.plugins)?, None),
     };
     let machine_of = |slot: usize| &machines[slot % machines.len()];
     let is_sent =
@@ -212,7 +151,7 @@ fn describe(Preview { spec, packages, processes, external }: &Preview) -> String
             .map(|(name, text)| ("file", format!("{name}:\n{}", text.trim_end())));
         [("through", machine.clone())].into_iter().chain(lines).chain(files)
     });
-    text::fields(fields.chain(commands.map(|command| ("command", command))).chain(external))
+    format::fields(fields.chain(commands.map(|command| ("command", command))).chain(external))
 }
 
 fn document(survey: &Survey, previews: &[Preview]) -> Value {

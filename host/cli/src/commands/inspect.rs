@@ -4,16 +4,13 @@ use std::{io::Write, process::ExitCode};
 
 use anyhow::{Result, ensure};
 use itertools::Itertools;
-use schedhost_core::Job;
-use schedhost_runtime::{
-    StateFolder,
-    protocol::{Scope, Selection},
-};
+use schedhost_api::{Scope, Selection, requests::Detail, views::JobView};
+use schedhost_daemon::Address;
 
 use super::control::reattach;
 use crate::{
     args::{Format, Jobs, Logs, Ps, renting::Rentals},
-    follow::{Follower, Observer},
+    follow::Follower,
     output::{
         json,
         logs::{LogOptions, LogPrinter},
@@ -23,29 +20,28 @@ use crate::{
     },
     output_file::OutputFile,
     project::Folder,
-    reading::{self, JobView},
+    reading,
     session::Session,
     signals,
 };
 
 pub async fn ps(folder: &Folder, Ps { jobs, all, sort, format }: Ps) -> Result<()> {
-    let state = folder.state()?;
+    let address = folder.address()?;
     let scope = match sort {
         _ if all => Scope::All,
         Some(_) => Scope::Current,
         None => Scope::Unended,
     };
-    let wants_rounds: fn(&Job) -> bool =
-        if format.json { |job| job.spec.local_sgd.is_some() } else { |_| false };
-    let mut entries = reading::read(&state, &folder.select(&jobs, scope), wants_rounds).await?;
+    let detail = if format.json { Detail::Rounds } else { Detail::Summary };
+    let mut jobs = reading::read(&address, &folder.select(&jobs, scope), detail).await?;
     if let Some(ranking) = &sort {
-        ranking.sort(&mut entries)?;
+        ranking.sort(&mut jobs)?;
     }
     if format.json {
-        json::print(&json::jobs(&entries, &state, false))?;
-    } else if !entries.is_empty() {
-        print(text::ranked_jobs_table(&entries, sort.as_ref().map(|ranking| &*ranking.metric)))?;
-    } else if !state.is_in_use() {
+        json::print(&json::jobs(&jobs))?;
+    } else if !jobs.is_empty() {
+        print(text::ranked_jobs_table(&jobs, sort.as_ref().map(|ranking| &*ranking.metric)))?;
+    } else if !address.is_in_use() {
         say("No job has been run here; -C names another project.");
     } else if all {
         say("No jobs.");
@@ -56,16 +52,17 @@ pub async fn ps(folder: &Folder, Ps { jobs, all, sort, format }: Ps) -> Result<(
 }
 
 pub async fn show(folder: &Folder, jobs: &Jobs, format: Format) -> Result<()> {
-    let state = folder.state()?;
-    let entries = with_histories(&state, &folder.select(jobs, Scope::Current)).await?;
+    let selection = folder.select(jobs, Scope::Current);
+    let jobs = read_some(&folder.address()?, &selection, Detail::RoundsAndNotes).await?;
     if format.json {
-        return Ok(json::print(&json::jobs(&entries, &state, true))?);
+        return Ok(json::print(&json::jobs_with_notes(&jobs))?);
     }
-    Ok(print(entries.iter().map(|entry| text::details(entry, &state)).join("\n\n"))?)
+    Ok(print(jobs.iter().map(text::details).join("\n\n"))?)
 }
 
 pub async fn rentals(folder: &Folder, args: &Rentals) -> Result<()> {
-    let rented = reading::rentals(&folder.state()?, &folder.select(&args.jobs, Scope::All)).await?;
+    let selection = folder.select(&args.jobs, Scope::All);
+    let rented = reading::rentals(&folder.address()?, &selection).await?;
     if args.format.json {
         json::print(&serde_json::json!({ "rentals": rentals::rentals_json(&rented) }))?;
     } else if args.csv {
@@ -79,77 +76,78 @@ pub async fn rentals(folder: &Folder, args: &Rentals) -> Result<()> {
 }
 
 pub async fn report(folder: &Folder, jobs: &Jobs, output: &OutputFile) -> Result<()> {
-    let state = folder.state()?;
-    let entries = with_histories(&state, &folder.select(jobs, Scope::Current)).await?;
-    report::write_html(&entries, &state, output)
+    let address = folder.address()?;
+    let jobs = read_some(&address, &folder.select(jobs, Scope::Current), Detail::Summary).await?;
+    report::write_html(&address, &jobs, output).await
 }
 
-async fn with_histories(state: &StateFolder, selection: &Selection) -> Result<Vec<JobView>> {
-    reading::require_jobs(state, reading::read(state, selection, |_| true).await?)
+/// Lists the selected jobs, and fails if there are none.
+async fn read_some(
+    address: &Address,
+    selection: &Selection,
+    detail: Detail,
+) -> Result<Vec<JobView>> {
+    reading::require_jobs(address, reading::read(address, selection, detail).await?)
 }
 
 pub async fn logs(folder: &Folder, args: &Logs) -> Result<ExitCode> {
-    let state = folder.state()?;
+    let address = folder.address()?;
     let selection = folder.select(&args.jobs, Scope::Current);
-    let entries = if args.follow {
-        reading::peek(&state, &selection).await?
+    let jobs = if args.follow {
+        reading::require_jobs(&address, reading::peek(&address, &selection).await?)?
     } else {
-        reading::read(&state, &selection, |_| false).await?
+        read_some(&address, &selection, Detail::Summary).await?
     };
-    let entries = reading::require_jobs(&state, entries)?;
-    let jobs = || entries.iter().map(|JobView { job, .. }| job);
-    let follows = args.follow && jobs().any(|job| job.ending.is_none());
-    let ranks = jobs().flat_map(|job| &job.members).flat_map(|member| &member.processes);
-    let ranks = ranks.map(|process| process.plan.rank).sorted().dedup().collect_vec();
-    if let Some(rank) = args.rank.filter(|_| !follows && !ranks.is_empty()) {
+    let follows = args.follow && !jobs.iter().all(JobView::has_ended);
+    if !follows {
+        check_rank_and_attempt(args, &jobs)?;
+    }
+    let options = LogOptions {
+        rank: args.rank,
+        attempt: args.attempt,
+        first_attempts: jobs.iter().map(|job| (job.id, job.attempts.len())).collect(),
+        // A job that never started a process has only its set-up output to show.
+        setup: args.setup || (!follows && ranks(&jobs).is_empty()),
+        tail: args.tail,
+        shows_job_ids: jobs.len() > 1,
+        stderr_only: false,
+    };
+    let mut printer = LogPrinter::new(&address, options);
+    let interruption = if follows {
+        let selection = Selection::of(jobs.iter().map(|job| job.id));
+        let (session, jobs) = reattach(folder, &selection).await?;
+        let mut follower = Follower::read_only()?;
+        let follow =
+            async |session: &mut Session| follower.follow(session, jobs, &mut printer).await;
+        session.close_after(follow).await?.signal
+    } else {
+        printer.add(&jobs).await?;
+        None
+    };
+    printer.finish().await?;
+    Ok(signals::exit_status(interruption))
+}
+
+fn check_rank_and_attempt(args: &Logs, jobs: &[JobView]) -> Result<()> {
+    let ranks = ranks(jobs);
+    if let Some(rank) = args.rank.filter(|_| !ranks.is_empty()) {
         ensure!(
             ranks.contains(&rank),
             "there is no rank {rank}; the ranks are {}",
             ranks.iter().join(", ")
         );
     }
-    if let Some(attempt) = args.attempt.filter(|_| !follows) {
-        let count = jobs().map(|job| job.attempts.len()).max().unwrap_or(0);
+    if let Some(attempt) = args.attempt {
+        let count = jobs.iter().map(|job| job.attempts.len()).max().unwrap_or(0);
         ensure!(
             (1..=count).contains(&attempt),
             "there is no attempt {attempt}; there have been {count}"
         );
     }
-    let options = LogOptions {
-        rank: args.rank,
-        attempt: args.attempt,
-        first_attempts: jobs().map(|job| (job.id, job.attempts.len())).collect(),
-        // A job that never started a process has only its set-up output to show.
-        setup: args.setup || (!follows && ranks.is_empty()),
-        tail: args.tail,
-        shows_job_ids: entries.len() > 1,
-        stderr_only: false,
-    };
-    let mut printer = LogPrinter::new(&state, options);
-    let interruption = if follows {
-        let (session, jobs) = reattach(folder, &Selection::of(jobs().map(|job| job.id))).await?;
-        let mut follower = Follower::read_only()?;
-        let follow =
-            async |session: &mut Session| follower.follow(session, jobs, &mut printer).await;
-        session.close_after(follow).await?.signal
-    } else {
-        jobs().for_each(|job| printer.update(job));
-        None
-    };
-    printer.print_new_output(true);
-    Ok(signals::exit_status(interruption))
+    Ok(())
 }
 
-impl Observer for LogPrinter {
-    fn job(&mut self, job: &Job) {
-        self.update(job);
-    }
-
-    fn tick(&mut self) {
-        self.print_new_output(false);
-    }
-
-    fn should_stop(&self) -> bool {
-        self.is_pipe_closed
-    }
+fn ranks(jobs: &[JobView]) -> Vec<u32> {
+    let processes = jobs.iter().flat_map(|job| &job.members).flat_map(|member| &member.processes);
+    processes.map(|process| process.rank).sorted().dedup().collect()
 }

@@ -2,26 +2,30 @@
 
 use anyhow::Result;
 use itertools::Itertools;
-use schedhost_core::{Rental, RentalStage};
-use schedhost_runtime::{
-    DaemonMode,
-    protocol::{Configuration, MachineStatus, Selection},
+use schedhost_api::{
+    Configuration, Selection,
+    views::{MachineView, RentalView},
 };
+use schedhost_core::RentalStage;
+use schedhost_daemon::DaemonMode;
 
 use crate::{
     args::Format,
+    attachment::DaemonLocation,
     configuration,
+    login::{WaitFor, connect_machines},
     output::{json, rentals, terminal::print, text},
     plugin_lookup::PluginLookup,
     project::{Folder, Project},
     reading,
-    session::{DaemonLocation, Session},
+    session::Session,
+    upload::upload_plugins,
 };
 
 pub async fn list(folder: &Folder, format: Format) -> Result<()> {
     let project = Project::load(folder)?;
-    let machines =
-        fleet(&project, &configuration::load(&PluginLookup::new(&project)?, None)?, true).await?;
+    let lookup = PluginLookup::new(&project)?;
+    let machines = connect_fleet(&lookup, &configuration::load(&lookup, None)?).await?;
     let rented = live_rentals(&project).await?;
     if format.json {
         let mut document = json::machines(&machines);
@@ -32,30 +36,34 @@ pub async fn list(folder: &Folder, format: Format) -> Result<()> {
     Ok(print([text::machines_table(&machines)].into_iter().chain(rented).join("\n\n"))?)
 }
 
-pub(super) async fn live_rentals(project: &Project) -> Result<Vec<Rental>> {
-    let mut rented = reading::rentals(&project.state, &Selection::default()).await?;
+pub(super) async fn live_rentals(project: &Project) -> Result<Vec<RentalView>> {
+    let mut rented = reading::rentals(&project.address, &Selection::default()).await?;
     rented.retain(|rental| rental.stage != RentalStage::Ended);
     Ok(rented)
 }
 
-pub(super) async fn fleet(
-    project: &Project,
+/// Connects to each machine of the fleet, and lists them.
+pub(super) async fn connect_fleet(
+    lookup: &PluginLookup<'_>,
     configuration: &Configuration,
-    connect: bool,
-) -> Result<Vec<MachineStatus>> {
-    let session = Session::open(
-        &project.state,
-        DaemonLocation::Here(DaemonMode::Command),
-        project.session_credentials(),
-    )
-    .await?;
-    let list = async |session: &mut Session| {
+) -> Result<Vec<MachineView>> {
+    let connect =
+        async |session: &mut Session| connect_machines(session, WaitFor::AllMachines).await;
+    with_configured_session(lookup, configuration, connect).await
+}
+
+pub(super) async fn with_configured_session<T>(
+    lookup: &PluginLookup<'_>,
+    configuration: &Configuration,
+    work: impl AsyncFnOnce(&mut Session) -> Result<T>,
+) -> Result<T> {
+    let project = lookup.project;
+    upload_plugins(lookup).await?;
+    let location = DaemonLocation::Here(DaemonMode::Command);
+    let session = Session::open(&project.address, location, project.session_credentials()).await?;
+    let configure_and_work = async |session: &mut Session| {
         session.configure(configuration).await?;
-        if connect {
-            session.connect_machines(true).await
-        } else {
-            session.request(async |client| client.machines(false).await).await
-        }
+        work(session).await
     };
-    session.close_after(list).await
+    session.close_after(configure_and_work).await
 }

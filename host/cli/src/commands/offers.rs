@@ -10,7 +10,6 @@ use schedhost_core::{
 };
 use schedhost_spec::config::{Command, GeneralFlags, Job, suggestion};
 
-use super::renting::{data_bytes, installs_packages};
 use crate::{
     args::renting::Offers,
     clouds::{Clouds, builtin_clouds},
@@ -22,6 +21,9 @@ use crate::{
     plugin_lookup::PluginLookup,
     project::{Folder, Project},
 };
+use schedhost_core::DataSource;
+use schedhost_fleet::Packages;
+use std::{fs, path::Path};
 
 const DEFAULT_LIMIT: usize = 20;
 /// How long a job with no `estimate` is taken to run.
@@ -131,4 +133,19 @@ fn whole_cost(offer: &Offer, spec: &JobSpec, work: Duration) -> f64 {
     let upload = offer.bandwidth.filter(|&rate| rate > 0.0).map_or(0.0, |rate| megabits / rate);
     let seconds = (upload + work.as_secs_f64()).max(offer.minimum.as_secs_f64());
     offer.price * seconds / 3600.0 + offer.traffic_cost(spec.traffic())
+}
+
+/// Estimates the size of a job's data sets. One that cannot be read counts as empty.
+fn data_bytes(spec: &JobSpec) -> u64 {
+    let paths = spec.data.values().filter_map(|source| match source {
+        DataSource::Path(path) => Some(path),
+        _ => None,
+    });
+    paths.flat_map(|path| schedhost_snapshot::list(path)).map(|listing| listing.bytes()).sum()
+}
+
+/// Returns whether the job installs packages, judging by the project's files as they are now.
+fn installs_packages(spec: &JobSpec) -> bool {
+    let read = |path: &Path| Ok(fs::read(spec.project.join(path)).ok());
+    matches!(Packages::choose(&spec.environment, None, &read), Ok(Packages::Install(_)))
 }

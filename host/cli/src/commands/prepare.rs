@@ -4,27 +4,29 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
-use schedhost_core::JobSpec;
+use schedhost_api::requests::ListMachines;
 use schedhost_spec::{
     config::{Command, Job, Many, suggestion, values::Amount},
-    draft::Draft,
+    draft::JobRequest,
 };
 
-use super::{machines::fleet, submit::submit};
+use super::{approval::Prompts, machines::with_configured_session, submit::submit};
 use crate::{
     args::{Format, View},
     configuration,
-    drafting::{KeyOrigin, draft_job},
+    drafting::{DraftedJobs, KeyOrigin},
     plugin_lookup::PluginLookup,
     project::{Folder, Project},
+    session::Session,
 };
 
 pub async fn prepare(folder: &Folder, chosen: &[String], format: Format) -> Result<ExitCode> {
     let project = Project::load(folder)?;
     let lookup = PluginLookup::new(&project)?;
     let configuration = configuration::load(&lookup, None)?;
-    let all = fleet(&project, &configuration, false).await?;
-    let all = all.into_iter().map(|machine| machine.view.name).collect_vec();
+    let list = async |session: &mut Session| session.call(&ListMachines {}).await;
+    let all = with_configured_session(&lookup, &configuration, list).await?;
+    let all = all.into_iter().map(|machine| machine.name).collect_vec();
     if let Some(name) = chosen.iter().find(|name| !all.contains(name)) {
         bail!("there is no machine {name}; {}", suggestion(name, all.iter().map(String::as_str)));
     }
@@ -32,28 +34,22 @@ pub async fn prepare(folder: &Folder, chosen: &[String], format: Format) -> Resu
     let plain = Job::default();
     let machines = if chosen.is_empty() { &all } else { chosen };
     let jobs = project.config.jobs.values().chain(project.config.jobs.is_empty().then_some(&plain));
-    let mut specs: Vec<JobSpec> = Vec::new();
+    let mut requests: Vec<JobRequest> = Vec::new();
     for (job, machine) in jobs.cartesian_product(machines) {
         if !job.on.0.is_empty() && !job.on.0.contains(machine) {
             continue;
         }
-        let job = setup_only_job(job, machine);
-        for spec in draft_job(&lookup, "prepare", &job, KeyOrigin::CommandLine)?.specs {
-            let spec = JobSpec { name: format!("prepare[{machine}]"), sees_all_gpus: true, ..spec };
-            if !specs.contains(&spec) {
-                specs.push(spec);
-            }
+        let mut request = project.job_request("prepare", &setup_only_job(job, machine));
+        request.variant = Some(machine.clone());
+        request.defaults.sees_all_gpus = true;
+        if !requests.contains(&request) {
+            requests.push(request);
         }
     }
-    ensure!(!specs.is_empty(), "no job of the project may run on {}", machines.join(" or "));
-    let draft = |spec: JobSpec| Draft {
-        name: spec.name.clone(),
-        specs: vec![spec],
-        max_parallel: None,
-        after: Vec::new(),
-    };
+    ensure!(!requests.is_empty(), "no job of the project may run on {}", machines.join(" or "));
+    let jobs = DraftedJobs::new(&lookup, requests, KeyOrigin::CommandLine)?;
     let view = View { format, ..View::default() };
-    submit(&project, &configuration, specs.into_iter().map(draft).collect(), &view, true).await
+    submit(&lookup, &configuration, jobs, &view, Prompts::Allowed).await
 }
 
 /// Returns an empty job with `job`'s packages, data and set-up, which waits behind no other job.

@@ -16,22 +16,21 @@ use schedhost_spec::{
         self, Command, Job, Launcher, suggestion,
         values::{Gpus, Memory, ProjectPath},
     },
-    draft::{JobRequest, sort_by_dependencies},
+    draft::JobRequest,
 };
 
-use super::{
-    dry_run, renting,
-    submit::{script_of, submit},
-};
+use super::{approval::Prompts, dry_run, submit::submit};
 use crate::{
     args::{Run, plugins::PluginFlags},
     clouds::Clouds,
     configuration::{self, Policies},
-    drafting::{KeyOrigin, draft_run},
+    drafting::{DraftedJobs, KeyOrigin},
     output::terminal::say,
     plugin_lookup::{PluginLookup, is_same_plugin},
     project::{ConfigFormat, Folder, Project},
+    upload::script_of,
 };
+use schedhost_daemon::admission::FindPlugin;
 
 const SCRIPT_NODES: u16 = 2;
 const SCRIPT_VRAM: Memory = Memory(8_000_000_000 >> 20);
@@ -81,14 +80,13 @@ pub async fn run(args: Run, project: Option<PathBuf>) -> Result<ExitCode> {
         ..project.job_request(name, job)
     };
     let requests = jobs.iter().map(request).collect_vec();
-    let mut drafts = sort_by_dependencies(draft_run(&lookup, &requests, origin)?)?;
-    drafts.iter_mut().try_for_each(|draft| renting::prepare(draft, &lookup, &clouds))?;
+    let jobs = DraftedJobs::new(&lookup, requests, origin)?;
     if args.dry_run {
-        return dry_run::show(&project, &lookup, &drafts, args.view.format)
-            .map(|()| ExitCode::SUCCESS);
+        dry_run::show(&lookup, &clouds, jobs.drafts, args.view.format).await?;
+        return Ok(ExitCode::SUCCESS);
     }
-    let may_ask = !args.yes && !args.mock;
-    submit(&project, &configuration, drafts, &args.view, may_ask).await
+    let prompts = if args.yes || args.mock { Prompts::Skipped } else { Prompts::Allowed };
+    submit(&lookup, &configuration, jobs, &args.view, prompts).await
 }
 
 /// Returns a job module's project and its path there. The project is the one given, or else the one

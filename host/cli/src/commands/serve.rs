@@ -7,18 +7,27 @@ use std::{
 };
 
 use anyhow::Result;
-use schedhost_runtime::{Client, Closed, DaemonMode, StateFolder};
+use schedhost_api::{
+    ClientError,
+    requests::{ConnectMachines, Stop},
+};
+use schedhost_daemon::{Address, DaemonMode};
 
 use crate::{
     args::Serve,
+    attachment::DaemonLocation,
     clouds::Clouds,
     configuration::{self, Policies},
+    connection::wait_before_retry,
+    login::{WaitFor, connect_machines},
     output::terminal::{self, say},
     plugin_lookup::PluginLookup,
     project::{Folder, Project},
-    session::{DaemonLocation, Session, wait_before_retry},
+    session::Session,
     signals::Signals,
+    upload::upload_plugins,
 };
+use schedhost_daemon::admission::FindPlugin;
 
 pub async fn serve(args: Serve, project: Option<PathBuf>) -> Result<()> {
     if let Some(state) = &args.background {
@@ -34,8 +43,9 @@ pub async fn serve(args: Serve, project: Option<PathBuf>) -> Result<()> {
         configuration::load_with(&lookup, policies, &Clouds::open(&lookup, [])?)?;
     configuration.placement.force = true;
     configuration.acquisition.force = true;
+    upload_plugins(&lookup).await?;
     let mut session = Session::open(
-        &project.state,
+        &project.address,
         DaemonLocation::Here(DaemonMode::Serving),
         project.session_credentials(),
     )
@@ -43,14 +53,14 @@ pub async fn serve(args: Serve, project: Option<PathBuf>) -> Result<()> {
     if let Err(error) = session.configure(&configuration).await {
         return session.close().await.and(Err(error));
     }
-    session.request(async |client| client.machines(true).await).await?;
+    session.call(&ConnectMachines {}).await?;
     if terminal::is_interactive() {
-        session.connect_machines(false).await?;
+        connect_machines(&mut session, WaitFor::AnyMachine).await?;
     }
     let mut signals = Signals::catch()?;
     say(format_args!(
         "Serving {} as process {}.",
-        project.state.path().display(),
+        project.address.path().display(),
         std::process::id()
     ));
     session.serve(next_signal(&mut signals)).await?;
@@ -64,7 +74,7 @@ async fn serve_in_background(state: &Path) -> Result<()> {
     let credentials = serde_json::from_reader(io::stdin().lock())?;
     let mut signals = Signals::catch()?;
     let session = Session::open(
-        &StateFolder::new(state.to_owned()),
+        &Address::new(state.to_owned()),
         DaemonLocation::Here(DaemonMode::Background),
         credentials,
     )
@@ -77,18 +87,15 @@ async fn next_signal(signals: &mut Signals) {
 }
 
 pub async fn stop(folder: &Folder) -> Result<()> {
-    let state = folder.state()?;
+    let address = folder.address()?;
     let began = Instant::now();
     let mut stopped = None;
-    while state.is_in_use() && state.try_lock()?.is_none() {
-        let stop = async {
-            let client = Client::connect(&state).await?;
-            client.stop().await.map(|()| client.pid)
-        };
+    while address.is_locked()? {
+        let stop = async { address.connect().await?.call(&Stop {}).await };
         match stop.await {
             Ok(pid) => stopped = Some(pid),
-            Err(error) if error.is::<Closed>() => wait_before_retry(&state, began).await?,
-            Err(error) => return Err(error),
+            Err(ClientError::Closed) => wait_before_retry(&address, began).await?,
+            Err(error) => return Err(error.into()),
         }
     }
     match stopped {

@@ -3,10 +3,8 @@
 use std::{env, ffi::OsString, os::unix::process::CommandExt, process::Command};
 
 use anyhow::{Context, Result, bail};
-use itertools::Itertools;
-use schedhost_core::Rental;
 use schedhost_fleet::{Access, command_line};
-use schedhost_runtime::protocol::DEFAULT_MACHINE;
+use schedhost_runtime::DEFAULT_MACHINE;
 use schedhost_spec::config::suggestion;
 
 use super::machines::live_rentals;
@@ -36,13 +34,13 @@ async fn login(project: &Project, name: &str) -> Result<Option<Vec<OsString>>> {
         Some(Access::Ssh(target)) => Ok(Some(target.ssh_args()?)),
         None if name != DEFAULT_MACHINE => {
             let rented = live_rentals(project).await?;
-            let Some(rental) = rented.iter().find(|rental| rental.machine() == name) else {
-                let names = rented.iter().map(Rental::machine).collect_vec();
-                let known = project.machines.keys().chain(&names).map(String::as_str);
+            let Some(rental) = rented.iter().find(|rental| rental.name == name) else {
+                let names = rented.iter().map(|rental| &rental.name);
+                let known = project.machines.keys().chain(names).map(String::as_str);
                 bail!("the project has no machine {name}; {}", suggestion(name, known))
             };
-            let access = project.state.access_to(rental);
-            Ok(Some(access.with_context(|| format!("{name} is not up yet"))?.ssh_args()?))
+            let login = rental.login.as_ref();
+            Ok(Some(login.with_context(|| format!("{name} is not up yet"))?.ssh_args()?))
         }
         _ => Ok(None),
     }

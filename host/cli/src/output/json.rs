@@ -1,148 +1,140 @@
-//! Builds the documents of `--json`. Their format is public, so it is separate from the records'.
+//! Builds the documents of `--json`. Their format is public and stable, unlike that of the views.
 
-use std::{io, time::SystemTime};
+use std::io;
 
-use schedhost_core::{EventKind, Job, Link, Member, Role, Round, Timestamp, units};
-use schedhost_runtime::{StateFolder, protocol::MachineStatus};
+use schedhost_api::views::{
+    EventView, GpuView, JobView, MachineView, MemberView, ProcessView, RoleView, RoundView,
+};
+use schedhost_core::{Link, units};
 use serde_json::{Value, json};
 
-use super::{rentals, terminal, text};
-use crate::reading::JobView;
+use super::{format::time, rentals, terminal};
 
 pub fn print(document: &Value) -> io::Result<()> {
     terminal::print(format_args!("{document:#}"))
 }
 
-pub fn jobs(entries: &[JobView], state: &StateFolder, with_notes: bool) -> Value {
-    json!({ "jobs": entries.iter().map(|entry| job(entry, state, with_notes)).collect::<Value>() })
+pub fn jobs(jobs: &[JobView]) -> Value {
+    json!({ "jobs": jobs.iter().map(job).collect::<Value>() })
 }
 
-fn job(
-    JobView { job, waiting, rentals: rented, history }: &JobView,
-    state: &StateFolder,
-    with_notes: bool,
-) -> Value {
-    let folder = state.job(job.id);
-    let ending = job.ending.as_ref();
+pub fn jobs_with_notes(jobs: &[JobView]) -> Value {
+    let with_notes = |view: &JobView| {
+        let mut document = job(view);
+        document["notes"] = view.notes.iter().filter_map(note).collect();
+        document
+    };
+    json!({ "jobs": jobs.iter().map(with_notes).collect::<Value>() })
+}
+
+fn job(job: &JobView) -> Value {
     let mut document = json!({
         "id": job.id,
-        "name": job.spec.name,
-        "state": job.shown_state(),
-        "exit_code": ending.and_then(|ending| ending.exit_code),
-        "reason": ending.map_or(waiting, |ending| &ending.reason),
+        "name": job.name,
+        "state": job.state,
+        "exit_code": job.exit_code(),
+        "reason": job.reason,
         "attempts": job.attempts.len(),
         "metrics": job.metrics,
-        "cost_usd": rentals::cost(job.id, rented),
-        "rentals": rentals::rentals_json(rented),
-        "outputs": folder.outputs(job.attempts.len()).to_string_lossy(),
-        "checkpoint": folder.first_checkpoint(job).map(|path| path.display().to_string()),
-        "commit": job.spec.revision.as_ref().map(|revision| &revision.commit),
-        "dirty": job.spec.revision.as_ref().map(|revision| revision.dirty),
-        "tags": job.spec.tags,
-        "priority": job.spec.priority,
-        "matrix": job.spec.matrix,
-        "command": job.spec.roles.first().map(|role| &role.command),
-        "roles": job.spec.given_roles().iter().map(role).collect::<Value>(),
+        "cost_usd": job.cost,
+        "rentals": rentals::rentals_json(&job.rentals),
+        "outputs": job.files.outputs,
+        "checkpoint": job.files.checkpoint,
+        "commit": job.revision.as_ref().map(|revision| &revision.commit),
+        "dirty": job.revision.as_ref().map(|revision| revision.dirty),
+        "tags": job.tags,
+        "priority": job.priority,
+        "matrix": job.matrix,
+        "command": job.roles.first().map(|role| &role.command),
+        "roles": job.roles.iter().map(role).collect::<Value>(),
         "submitted": time(job.submitted),
-        "started": job.attempts.iter().find_map(|attempt| job.start_of(attempt)).map(time),
-        "ended": ending.map(|ending| time(ending.at)),
-        "members": job.latest_members().map(|latest| member(job, latest)).collect::<Value>(),
+        "started": job.attempts.iter().find_map(|attempt| attempt.started).map(time),
+        "ended": job.ending.map(|ending| time(ending.at)),
+        "members": job.latest_members().map(member).collect::<Value>(),
     });
-    if job.spec.local_sgd.is_some() {
-        document["model"] = json!(folder.model(job).map(|path| path.display().to_string()));
-        document["rounds"] = history.rounds.iter().map(round).collect();
+    if job.training.is_some() {
+        document["model"] = json!(job.files.model);
+        document["rounds"] = job.rounds.iter().map(round).collect();
     }
-    if let Some(delegation) = &job.spec.delegation {
-        let external = job.attempts.last().and_then(|attempt| attempt.external.as_deref());
-        document["outside"] = json!({
-            "engine": delegation.engine,
-            "name": external.map(|external| &external.name),
-            "id": external.map(|external| &external.id),
-        });
-    }
-    if with_notes {
-        let notes = history.events.iter().filter_map(|event| match &event.what {
-            EventKind::Note(level, text) => {
-                Some(json!({ "time": time(event.at), "level": level, "text": text }))
-            }
-            EventKind::Span(_) => None,
-        });
-        document["notes"] = notes.collect();
+    if let Some(external) = &job.external {
+        document["outside"] =
+            json!({ "engine": external.scheduler, "name": external.name, "id": external.id });
     }
     document
 }
 
-fn role(role: &Role) -> Value {
+fn note(event: &EventView) -> Option<Value> {
+    let (level, text) = event.as_note()?;
+    Some(json!({ "time": time(event.at), "level": level, "text": text }))
+}
+
+fn role(role: &RoleView) -> Value {
     json!({
         "name": role.name,
         "command": role.command,
-        "min_nodes": role.slots - role.optional_slots,
-        "max_nodes": role.slots,
+        "min_nodes": role.min_nodes,
+        "max_nodes": role.max_nodes,
         "on_loss": role.on_loss,
         "leads": role.leads,
         "follows_checkpoint": role.follows_checkpoint,
     })
 }
 
-fn member(job: &Job, member: &Member) -> Value {
-    let (role, index) = job.spec.role_and_index_of(member.slot()).unzip();
-    let process = |process: &schedhost_core::Process| {
+fn member(member: &MemberView) -> Value {
+    let process = |process: &ProcessView| {
         let exit_code = process.exit.as_ref().and_then(|exit| exit.code);
-        json!({ "rank": process.plan.rank, "argv": process.plan.argv, "exit_code": exit_code })
+        json!({ "rank": process.rank, "argv": process.argv, "exit_code": exit_code })
     };
     json!({
-        "slot": member.slot(),
-        "role": role.map(|role| &role.name),
-        "index": index,
-        "machine": member.placement.machine,
-        "devices": member.placement.devices,
-        "folder": text::folder(job, member),
+        "slot": member.slot,
+        "role": member.role,
+        "index": member.index_in_role,
+        "machine": member.machine,
+        "devices": member.devices,
+        "folder": member.folder,
         "joined": member.joined,
         "lost": member.lost,
         "processes": member.processes.iter().map(process).collect::<Value>(),
     })
 }
 
-fn round(round: &Round) -> Value {
+fn round(round: &RoundView) -> Value {
     json!({
         "number": round.number,
-        "seconds": round.ended.since(round.started).as_secs_f64(),
-        "workers": round.work.len(),
-        "samples": round.samples(),
-        "metrics": round.metrics(),
+        "seconds": round.seconds(),
+        "workers": round.workers,
+        "samples": round.samples,
+        "metrics": round.metrics,
     })
 }
 
-pub fn machines(machines: &[MachineStatus]) -> Value {
-    let machine = |MachineStatus { view, spec, .. }: &MachineStatus| {
-        let gpus = view.capacity.devices.iter().map(|device| {
-            json!({
-                "index": device.index,
-                "model": device.model,
-                "memory_mib": device.memory_mib,
-                "free": units(view.free_share(device.index)),
-                "used_by": view.foreign.get(&device.index),
-            })
-        });
-        let reason = match &view.link {
-            Link::Down { why, .. } => Some(why),
-            _ => view.capacity.gpu_fault.as_ref(),
-        };
-        json!({
-            "name": view.name,
-            "ssh": spec.destination(),
-            "state": if view.link == Link::Up { "up" } else { "unreachable" },
-            "reason": reason,
-            "cpus": units(view.capacity.cpus),
-            "free_cpus": units(view.free_cpus()),
-            "memory_mib": view.capacity.memory_mib,
-            "free_memory_mib": view.free_memory_mib(),
-            "gpus": gpus.collect::<Value>(),
-        })
-    };
+pub fn machines(machines: &[MachineView]) -> Value {
     json!({ "machines": machines.iter().map(machine).collect::<Value>() })
 }
 
-pub fn time(at: Timestamp) -> String {
-    humantime::format_rfc3339_millis(SystemTime::UNIX_EPOCH + at.since(Timestamp(0))).to_string()
+fn machine(machine: &MachineView) -> Value {
+    let gpu = |gpu: &GpuView| {
+        json!({
+            "index": gpu.index,
+            "model": gpu.model,
+            "memory_mib": gpu.memory_mib,
+            "free": units(gpu.free_share),
+            "used_by": gpu.used_by,
+        })
+    };
+    let reason = match &machine.link {
+        Link::Down { why, .. } => Some(why),
+        _ => machine.gpu_fault.as_ref(),
+    };
+    json!({
+        "name": machine.name,
+        "ssh": machine.ssh,
+        "state": if machine.link == Link::Up { "up" } else { "unreachable" },
+        "reason": reason,
+        "cpus": machine.cpus,
+        "free_cpus": machine.free_cpus,
+        "memory_mib": machine.memory_mib,
+        "free_memory_mib": machine.free_memory_mib,
+        "gpus": machine.gpus.iter().map(gpu).collect::<Value>(),
+    })
 }

@@ -1,5 +1,6 @@
 //! Formats output for people and for programs.
 
+pub mod format;
 pub mod json;
 pub mod logs;
 pub mod progress;

@@ -2,20 +2,18 @@
 //! `tracing` events on request.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     io::{self, IsTerminal},
     time::Duration,
 };
 
+use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
-use schedhost_core::{
-    Event, EventKind, Job, JobId, Level, Rental, Round, Stage, State, counted, dollars,
-    format_duration,
-};
+use schedhost_api::views::{Activity, EventDetail, EventView, JobView, RoundView};
+use schedhost_core::{JobId, Level, counted, dollars, format_duration};
 
 use super::{
     logs::LogPrinter,
-    rentals,
     terminal::{BARS, sanitize, say, warn},
     text,
 };
@@ -24,15 +22,15 @@ use crate::follow::Observer;
 const MAX_BARS: usize = 10;
 
 pub struct Progress {
-    pub logs: Option<LogPrinter>,
+    logs: Option<LogPrinter>,
     trace: bool,
     is_live: bool,
     /// Each job's progress bar and its status text.
     bars: BTreeMap<JobId, (ProgressBar, String)>,
     /// A running mean of the seconds that each job's rounds take.
     round_seconds: BTreeMap<JobId, f64>,
-    rentals: BTreeMap<JobId, Vec<Rental>>,
-    ended: BTreeSet<JobId>,
+    /// What each job has cost so far, in dollars.
+    costs: BTreeMap<JobId, f64>,
     last_wait: String,
 }
 
@@ -44,23 +42,48 @@ impl Progress {
             is_live: io::stderr().is_terminal() && !BARS.is_hidden() && !trace,
             bars: BTreeMap::new(),
             round_seconds: BTreeMap::new(),
-            rentals: BTreeMap::new(),
-            ended: BTreeSet::new(),
+            costs: BTreeMap::new(),
             last_wait: String::new(),
+        }
+    }
+
+    fn update_bar(&mut self, job: &JobView) {
+        let committed_rounds = job.training.map_or(0, |training| training.committed_rounds);
+        let is_launched = job.attempts.last().is_some_and(|attempt| attempt.launched.is_some());
+        let prints_raw_logs = is_launched
+            && job.training.is_none()
+            && self.logs.as_ref().is_some_and(|logs| logs.is_raw(job));
+        let Some(activity) = job.activity.filter(|_| !prints_raw_logs) else {
+            return self.remove_bar(job.id);
+        };
+        // The last round's status says more than "running" does.
+        let shows_round = committed_rounds > 0 && self.bars.contains_key(&job.id);
+        let status = match activity {
+            Activity::Stopping => Some("stopping"),
+            Activity::QueuedExternally => Some("queued"),
+            _ if shows_round => None,
+            Activity::Running => Some("running"),
+            Activity::SettingUp => Some("setting up"),
+        };
+        if let Some(status) = status {
+            self.set_status(job, status.into());
+        }
+        if let Some((bar, _)) = self.bars.get(&job.id) {
+            bar.set_position(committed_rounds.into());
         }
     }
 
     /// Sets the status on the job's bar, adding a bar if there is room. Returns whether the job has
     /// a bar.
-    fn set_status(&mut self, job: &Job, status: String) -> bool {
+    fn set_status(&mut self, job: &JobView, status: String) -> bool {
         if self.is_live && self.bars.len() < MAX_BARS && !self.bars.contains_key(&job.id) {
-            let template = match job.spec.local_sgd {
+            let template = match job.training {
                 Some(_) => "{spinner} {prefix:.bold} [{bar:16}] {wide_msg}",
                 None => "{spinner} {prefix:.bold} {elapsed} {wide_msg}",
             };
             let style = ProgressStyle::with_template(template)
                 .unwrap_or_else(|_| ProgressStyle::default_spinner());
-            let bar = ProgressBar::new(job.spec.local_sgd.map_or(0, |sgd| sgd.rounds.into()));
+            let bar = ProgressBar::new(total_rounds(job).into());
             let bar =
                 BARS.add(bar.with_style(style.progress_chars("=> ")).with_prefix(text::label(job)));
             self.bars.insert(job.id, (bar, String::new()));
@@ -72,7 +95,7 @@ impl Progress {
 
     /// Appends the job's cost so far to a status, if the job has cost anything.
     fn with_cost(&self, id: JobId, status: &str) -> String {
-        match self.rentals.get(&id).map(|own| rentals::cost(id, own)).filter(|cost| *cost > 0.0) {
+        match self.costs.get(&id).copied().filter(|cost| *cost > 0.0) {
             Some(cost) => format!("{status}, {} so far", dollars(cost)),
             None => status.to_owned(),
         }
@@ -87,67 +110,43 @@ impl Progress {
 }
 
 impl Observer for Progress {
-    fn job(&mut self, job: &Job) {
-        let is_launched = job.active_members().any(|member| member.stage == Stage::Running);
-        let is_raw =
-            self.logs.as_ref().is_some_and(|logs| logs.is_raw(job)) && job.spec.local_sgd.is_none();
-        if job.state() != State::Running
-            || (is_raw && job.open_attempt().is_some_and(|a| a.launched.is_some()))
-        {
-            self.remove_bar(job.id);
-        } else if !job.is_in_progress() {
-            self.set_status(job, "stopping".into());
-        } else if is_launched && job.shown_state() == State::Queued {
-            self.set_status(job, "queued".into());
-        } else if job.training.committed == 0 || !self.bars.contains_key(&job.id) {
-            self.set_status(job, if is_launched { "running" } else { "setting up" }.into());
-        }
-        if let Some((bar, _)) = self.bars.get(&job.id) {
-            bar.set_position(job.training.committed.into());
-        }
+    async fn job(&mut self, job: &JobView) -> Result<()> {
+        self.costs.insert(job.id, job.cost);
+        self.update_bar(job);
         if let Some(logs) = &mut self.logs {
-            logs.update(job);
+            logs.job(job).await?;
         }
-        if job.ending.is_some() && !self.ended.contains(&job.id) {
-            self.ended.insert(job.id);
+        if job.has_ended() {
             say(text::ending(job));
         }
+        Ok(())
     }
 
-    fn event(&mut self, job: &Job, event: &Event) {
-        match (&event.what, self.trace) {
-            (EventKind::Note(Level::Info, note), true) => {
-                tracing::info!(job = job.id.0, "{}", sanitize(note))
+    fn event(&mut self, job: &JobView, event: &EventView) {
+        match &event.detail {
+            EventDetail::Note { level, text } if self.trace => match level {
+                Level::Info => tracing::info!(job = job.id.0, "{}", sanitize(text)),
+                Level::Warning => tracing::warn!(job = job.id.0, "{}", sanitize(text)),
+            },
+            EventDetail::Note { level, text } => {
+                let line = format!("{}: {}", text::label(job), sanitize(text));
+                match level {
+                    Level::Info => say(line),
+                    Level::Warning => warn(line),
+                }
             }
-            (EventKind::Note(Level::Warning, note), true) => {
-                tracing::warn!(job = job.id.0, "{}", sanitize(note))
-            }
-            (EventKind::Note(Level::Info, note), false) => {
-                say(format_args!("{}: {}", text::label(job), sanitize(note)))
-            }
-            (EventKind::Note(Level::Warning, note), false) => {
-                warn(format_args!("{}: {}", text::label(job), sanitize(note)))
-            }
-            (EventKind::Span(span), _) => {
-                let worker = job.members.get(span.member.index).map(|member| member.slot());
-                let seconds = span.end.since(span.start).as_secs_f64();
-                tracing::info!(
-                    job = job.id.0,
-                    worker,
-                    round = span.round,
-                    seconds,
-                    "{}",
-                    span.phase
-                );
+            EventDetail::Span { slot, phase, round, duration } => {
+                let seconds = duration.as_secs_f64();
+                tracing::info!(job = job.id.0, worker = slot, round, seconds, "{phase}");
             }
         }
     }
 
-    fn round(&mut self, job: &Job, round: &Round) {
-        let total = job.spec.local_sgd.map_or(0, |sgd| sgd.rounds);
-        let workers = round.work.len();
-        let seconds = round.ended.since(round.started).as_secs_f64();
-        let metrics = text::metrics(job, &round.metrics());
+    fn round(&mut self, job: &JobView, round: &RoundView) {
+        let total = total_rounds(job);
+        let workers = round.workers;
+        let seconds = round.seconds();
+        let metrics = text::metrics(job, &round.metrics);
         if self.trace {
             return tracing::info!(
                 job = job.id.0,
@@ -176,11 +175,7 @@ impl Observer for Progress {
         }
     }
 
-    fn rentals(&mut self, id: JobId, rentals: &[Rental]) {
-        self.rentals.insert(id, rentals.to_vec());
-    }
-
-    fn waiting(&mut self, job: &Job, why: &str) {
+    fn waiting(&mut self, job: &JobView, why: &str) {
         let line = format!("{} {}", text::label(job), sanitize(why));
         if line != self.last_wait {
             say(&line);
@@ -189,12 +184,12 @@ impl Observer for Progress {
     }
 
     fn should_stop(&self) -> bool {
-        self.logs.as_ref().is_some_and(|logs| logs.is_pipe_closed)
+        self.logs.as_ref().is_some_and(LogPrinter::should_stop)
     }
 
-    fn tick(&mut self) {
+    async fn tick(&mut self) -> Result<()> {
         if let Some(logs) = &mut self.logs {
-            logs.print_new_output(false);
+            logs.tick().await?;
         }
         for (id, (bar, status)) in &self.bars {
             let status = self.with_cost(*id, status);
@@ -204,6 +199,7 @@ impl Observer for Progress {
             );
             bar.tick();
         }
+        Ok(())
     }
 }
 
@@ -214,4 +210,8 @@ impl Drop for Progress {
             self.remove_bar(id);
         }
     }
+}
+
+fn total_rounds(job: &JobView) -> u32 {
+    job.training.map_or(0, |training| training.total_rounds)
 }

@@ -3,18 +3,12 @@
 use std::time::Duration;
 
 use itertools::Itertools;
-use schedhost_core::{
-    CloudOffer, JobId, Offer, Rental, Timestamp, dollars, format_duration, units,
-};
+use schedhost_api::views::RentalView;
+use schedhost_core::{Cause, CloudOffer, Offer, Timestamp, dollars, format_duration, units};
 use schedhost_runtime::now;
 use serde_json::{Value, json};
 
-use super::{json::time, text::table};
-
-/// Returns a job's share of what its rentals have cost.
-pub fn cost(job: JobId, rentals: &[Rental]) -> f64 {
-    rentals.iter().fold(0.0, |sum, rental| sum + rental.cost_to(job, now()))
-}
+use super::format::{table, time};
 
 pub fn offers_table(cloud_offers: &[CloudOffer], whole_cost: impl Fn(&Offer) -> f64) -> String {
     let figure = |value: Option<f64>, show: fn(f64) -> String| value.map(show).unwrap_or_default();
@@ -82,18 +76,18 @@ pub fn offers_json(cloud_offers: &[CloudOffer], whole_cost: impl Fn(&Offer) -> f
     json!({ "offers": cloud_offers.iter().map(offer).collect::<Value>() })
 }
 
-pub fn plan_table(rentals: &[Rental]) -> String {
-    let row = |rental: &Rental| {
-        let Rental { cloud_offer: CloudOffer { cloud, offer }, lease, times, .. } = rental;
-        let life = lease.map(|lease| format_duration(lease.expiry.since(times.ordered)));
+pub fn plan_table(rentals: &[RentalView]) -> String {
+    let row = |rental: &RentalView| {
+        let RentalView { cloud, offer, expiry, times, .. } = rental;
+        let life = expiry.map(|expiry| format_duration(expiry.since(times.ordered)));
         [
             cloud.clone(),
             offer.to_string(),
             format!("{} GB", offer.disk_gb),
-            dollars(rental.price),
+            dollars(rental.price_per_hour),
             dollars(offer.inbound_price),
             dollars(offer.outbound_price),
-            dollars(rental.traffic_estimate()),
+            dollars(rental.traffic_estimate),
             life.unwrap_or_default(),
         ]
     };
@@ -102,19 +96,18 @@ pub fn plan_table(rentals: &[Rental]) -> String {
     table(header, rentals.iter().map(row))
 }
 
-pub fn rentals_table(rentals: &[Rental]) -> String {
-    let row = |rental: &Rental| {
-        let left = rental
-            .lease
-            .map(|lease| format!("expires in {}", format_duration(lease.expiry.since(now()))));
+pub fn rentals_table(rentals: &[RentalView]) -> String {
+    let row = |rental: &RentalView| {
+        let left =
+            rental.expiry.map(|at| format!("expires in {}", format_duration(at.since(now()))));
         [
-            rental.machine(),
-            rental.cloud_offer.offer.to_string(),
+            rental.name.clone(),
+            rental.offer.to_string(),
             rental.stage.to_string(),
-            jobs(rental).iter().join(","),
-            format_duration(rental.lifetime(now())),
-            dollars(rental.price),
-            dollars(rental.cost(now())),
+            rental.jobs.iter().join(","),
+            format_duration(rental.lifetime),
+            dollars(rental.price_per_hour),
+            dollars(rental.cost),
             rental.end.as_ref().map(|end| end.reason.clone()).or(left).unwrap_or_default(),
         ]
     };
@@ -151,44 +144,44 @@ const COLUMNS: [&str; 25] = [
     "bandwidth_mbps",
 ];
 
-fn values(rental: &Rental) -> [Value; COLUMNS.len()] {
-    let Rental { cloud_offer: CloudOffer { cloud, offer }, times, end, .. } = rental;
+fn values(rental: &RentalView) -> [Value; COLUMNS.len()] {
+    let RentalView { cloud, offer, times, end, .. } = rental;
     let after = |at: Option<Timestamp>| json!(at.map(|at| at.since(times.ordered).as_secs_f64()));
     [
-        json!(rental.machine()),
+        json!(rental.name),
         json!(cloud),
         json!(rental.label),
-        json!(rental.instance.as_ref().map(|instance| &instance.id)),
+        json!(rental.provider_id),
         json!(offer.id),
         json!(offer.zone),
         json!(offer.gpus),
         json!(offer.gpu_model),
         json!(offer.spot),
-        json!(jobs(rental)),
+        json!(rental.jobs),
         json!(rental.stage),
         json!(time(times.ordered)),
-        json!(rental.lease.map(|lease| time(lease.expiry))),
+        json!(rental.expiry.map(time)),
         json!(times.gone.map(time)),
         after(times.accepted),
         after(times.booted),
         after(times.ready),
-        json!(rental.lifetime(now()).as_secs_f64()),
-        json!(rental.was_revoked()),
+        json!(rental.lifetime.as_secs_f64()),
+        json!(end.as_ref().is_some_and(|end| end.cause == Cause::Revoked)),
         json!(end.as_ref().map(|end| end.cause)),
         json!(end.as_ref().map(|end| &end.reason)),
-        json!(rental.price),
-        json!(rental.cost(now())),
+        json!(rental.price_per_hour),
+        json!(rental.cost),
         json!(rental.latency.map(|latency| latency.div_duration_f64(Duration::from_millis(1)))),
-        json!(rental.bandwidth),
+        json!(rental.bandwidth_mbps),
     ]
 }
 
-pub fn rentals_json(rentals: &[Rental]) -> Value {
+pub fn rentals_json(rentals: &[RentalView]) -> Value {
     let object = |rental| Value::from_iter(COLUMNS.into_iter().zip(values(rental)));
     rentals.iter().map(object).collect()
 }
 
-pub fn rentals_csv(rentals: &[Rental]) -> anyhow::Result<Vec<u8>> {
+pub fn rentals_csv(rentals: &[RentalView]) -> anyhow::Result<Vec<u8>> {
     let cell = |value: Value| match value {
         Value::Null => String::new(),
         Value::Array(items) => items.iter().join(" "),
@@ -201,10 +194,6 @@ pub fn rentals_csv(rentals: &[Rental]) -> anyhow::Result<Vec<u8>> {
     csv.write_record(COLUMNS)?;
     rentals.iter().try_for_each(|rental| csv.write_record(values(rental).map(cell)))?;
     Ok(csv.into_inner()?)
-}
-
-fn jobs(rental: &Rental) -> Vec<JobId> {
-    rental.assignments.iter().map(|assignment| assignment.job).unique().collect()
 }
 
 fn kind(spot: bool) -> &'static str {

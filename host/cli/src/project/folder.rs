@@ -6,11 +6,9 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use schedhost_api::{Projects, Scope, Selection};
 use schedhost_compat::labml;
-use schedhost_runtime::{
-    StateFolder,
-    protocol::{Projects, Scope, Selection},
-};
+use schedhost_daemon::Address;
 use schedhost_spec::config;
 
 use crate::args::Jobs;
@@ -65,11 +63,11 @@ impl Folder {
             .map(|folder| Self(folder.to_owned()))
     }
 
-    pub fn state(&self) -> Result<StateFolder> {
+    pub fn address(&self) -> Result<Address> {
         let named = env::var_os("SCHEDHOST_STATE_DIR").filter(|path| !path.is_empty());
         match named {
-            Some(path) => Ok(StateFolder::new(path::absolute(path)?)),
-            None => Ok(StateFolder::of_project(&self.0)),
+            Some(path) => Ok(Address::new(path::absolute(path)?)),
+            None => Ok(Address::of_project(&self.0)),
         }
     }
 
@@ -103,5 +101,5 @@ fn is_configured(folder: &Path) -> bool {
 }
 
 fn has_state(folder: &Path) -> bool {
-    StateFolder::of_project(folder).is_in_use()
+    Address::of_project(folder).is_in_use()
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use itertools::Itertools;
 use schedhost_fleet::{Access, IgnoredGpuProcesses, MachineSpec};
-use schedhost_runtime::protocol::MOCK_MACHINE;
+use schedhost_runtime::MOCK_MACHINE;
 use schedhost_spec::config::{Machine, Source, values::Memory};
 use schedhost_ssh::Target;
 use toml::Value;

@@ -86,6 +86,7 @@ impl Settings {
             // In labml_remote, the order of the servers gives the node ranks.
             on: config.machines.keys().cloned().collect(),
             sees_all_gpus: true,
+            gpu_sharers: None,
         };
         Ok(Self {
             format: ConfigFormat::Labml,

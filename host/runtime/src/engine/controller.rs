@@ -9,6 +9,7 @@ use std::{
 };
 
 use itertools::Itertools;
+use schedhost_api::{Configuration, SessionCredentials, Submitter, requests::Teardown};
 use schedhost_core::{
     Accounts, CloudSpec, Dependency, Effects, Input, Job, JobId, JobSpec, PluginRef, Scheduler,
     Signal, Stage, State, Submission,
@@ -21,14 +22,11 @@ use super::{
     clouds::Clouds,
     error::EngineError,
     machine_registry::MachineRegistry,
+    machine_registry::MachineStatus,
     policies::Policies,
     secrets::{self, SecretKeeper},
 };
-use crate::{
-    DaemonMode, debug_log, now,
-    protocol::{Configuration, MachineStatus, SessionCredentials, Submitter, Teardown},
-    state::location::paths_of_project,
-};
+use crate::{DaemonMode, debug_log, now, state::location::paths_of_project};
 
 type Result<T> = std::result::Result<T, EngineError>;
 

@@ -4,6 +4,7 @@
 use std::{mem::take, sync::mpsc, time::Duration};
 
 use anyhow::{Result, ensure};
+use schedhost_api::SessionCredentials;
 use schedhost_core::{Effects, Event, JobId};
 use schedhost_store::Store;
 use tokio::sync::watch;
@@ -12,7 +13,7 @@ use super::{
     actions::ActionDispatcher, commits::Commits, controller::Controller, hints::HintFinder,
     housekeeping::Housekeeping,
 };
-use crate::{StateFolder, protocol::SessionCredentials, reports::Report};
+use crate::{StateFolder, reports::Report};
 
 /// The most waiting messages that are handled along with the first one, so that they share a flush.
 const MAX_BATCH: usize = 1000;

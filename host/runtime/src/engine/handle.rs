@@ -9,6 +9,7 @@ use std::{
 };
 
 use futures::future::join_all;
+use schedhost_api::{Configuration, SessionCredentials, requests::Teardown};
 use schedhost_core::{Accounts, JobId, JobSpec, PluginRef, Signal, Submission};
 use schedhost_fleet::Variables;
 use tokio::{
@@ -22,10 +23,10 @@ use super::{
     controller::Controller,
     error::EngineError,
     event_loop::{EventLoop, Message, ReplyTime, Request},
+    machine_registry::MachineStatus,
 };
 use crate::{
-    Plugins,
-    protocol::{Configuration, MachineStatus, SessionCredentials, Teardown},
+    Adapter, Plugins,
     tasks::{TaskGroup, run_blocking},
 };
 
@@ -159,6 +160,18 @@ impl EngineHandle {
     /// would otherwise rent again.
     pub async fn down(&self, project: Option<PathBuf>) -> Result<Teardown> {
         self.call(move |controller| controller.down(project.as_deref())).await?
+    }
+
+    /// Returns the adapter of each configured cloud that can be opened. A cloud that cannot is
+    /// reported to the jobs that want to rent from it.
+    pub async fn open_clouds(&self) -> Result<BTreeMap<String, Adapter>> {
+        let mut adapters = BTreeMap::new();
+        for (name, spec) in self.call(|controller| controller.cloud_specs()).await? {
+            if let Ok(cloud) = self.adapters.open(&name, Some(spec)).await {
+                adapters.insert(name, cloud.adapter);
+            }
+        }
+        Ok(adapters)
     }
 
     pub async fn quote_inputs(&self, specs: &[JobSpec]) -> Result<QuoteInputs> {

@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Result, anyhow};
+use schedhost_api::SessionCredentials;
 use schedhost_core::Scheduler;
 use schedhost_store::{Store, settings::INSTALLATION};
 use tokio::{sync::watch, task::JoinHandle, time::timeout};
@@ -30,7 +31,6 @@ use crate::{
     launch::Planner,
     member::RunnerFactory,
     now,
-    protocol::SessionCredentials,
     reports::ReportSender,
     tasks::{DaemonTasks, run_blocking},
 };

@@ -17,10 +17,21 @@ use super::{
 };
 use crate::{
     StateFolder, debug_log,
-    protocol::{DEFAULT_MACHINE, MOCK_MACHINE, MachineStatus},
     reports::{Report, ReportSender},
     tasks::{Panic, TaskGroup, catch_async_panic},
 };
+
+/// The name of the local machine, in a fleet that has no other.
+pub const DEFAULT_MACHINE: &str = "local";
+/// The name of the local machine when it runs `--mock` jobs. No other jobs use this name.
+pub const MOCK_MACHINE: &str = "mock";
+
+pub struct MachineStatus {
+    pub view: schedhost_core::MachineView,
+    pub spec: MachineSpec,
+    /// The question that a person must answer before the machine accepts the login.
+    pub question: Option<schedhost_ssh::Question>,
+}
 
 const MAX_RENEWAL_PERIOD: Duration = Duration::from_secs(30);
 const RESTART_PAUSE_AFTER_PANIC: Duration = Duration::from_secs(5);

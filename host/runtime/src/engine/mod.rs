@@ -28,5 +28,6 @@ pub use commits::Commits;
 pub use error::EngineError;
 pub use handle::{EngineHandle, QuoteInputs};
 pub use lifecycle::RunningEngine;
+pub use machine_registry::{DEFAULT_MACHINE, MOCK_MACHINE, MachineStatus};
 pub use policies::Policy;
 pub use secrets::current_environment;

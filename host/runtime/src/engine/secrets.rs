@@ -3,11 +3,12 @@
 
 use std::{collections::BTreeMap, env, sync::Arc};
 
+use schedhost_api::Submitter;
 use schedhost_core::{Job, JobId};
 use schedhost_fleet::{Secrets, Variables};
 use tokio::sync::watch;
 
-use crate::{member::JobSecrets, protocol::Submitter};
+use crate::member::JobSecrets;
 
 #[derive(Default)]
 pub(super) struct SecretKeeper(BTreeMap<JobId, Entry>);

@@ -1,6 +1,9 @@
 //! The layout of one job's folder in a state folder.
 
-use std::{fs, path::PathBuf};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 use schedhost_core::{Job, MemberId};
 use schedhost_fleet::Logs;
@@ -12,8 +15,17 @@ use crate::models::Models;
 pub struct JobFolder(pub(super) PathBuf);
 
 impl JobFolder {
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    /// Returns the folder that has a folder of logs for each member, named by its index.
+    pub fn all_logs(&self) -> PathBuf {
+        self.0.join("logs")
+    }
+
     pub fn member_logs(&self, member: MemberId) -> PathBuf {
-        self.0.join("logs").join(member.index.to_string())
+        self.all_logs().join(member.index.to_string())
     }
 
     pub fn logs(&self, member: MemberId, process: usize) -> Logs {

@@ -37,7 +37,7 @@ pub(super) fn record(store: &Store, folder: &Path) -> Result<Option<PathBuf>> {
 }
 
 /// Returns the paths under which `project` may have submitted jobs to this store.
-pub(crate) fn paths_of_project(store: &Store, project: &Path) -> Result<Vec<PathBuf>> {
+pub fn paths_of_project(store: &Store, project: &Path) -> Result<Vec<PathBuf>> {
     let locations: Vec<PathBuf> = store.setting(LOCATIONS)?.unwrap_or_default();
     if locations.last() != Some(&project.join(DEFAULT_NAME)) {
         return Ok(vec![project.to_owned()]);

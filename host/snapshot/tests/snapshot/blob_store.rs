@@ -1,5 +1,7 @@
 //! Tests capturing, reading and garbage collection in the blob store.
 
+use crate::upload;
+use schedhost_snapshot::capture;
 use std::{
     collections::BTreeSet,
     fs::{self, File},
@@ -161,7 +163,7 @@ fn cached_files_are_not_read_again_until_they_change_or_their_blob_is_deleted() 
         fixture.capture();
         fs::remove_dir(&scratch).unwrap();
         let failure =
-            fixture.blob_store.capture(&fixture.project, &IgnoreRules::default()).unwrap_err();
+            upload(&fixture.blob_store, &fixture.project, &IgnoreRules::default()).unwrap_err();
         fs::create_dir(&scratch).unwrap();
         matches!(failure, Error::Io { path, .. } if path != scratch)
     });
@@ -185,7 +187,7 @@ fn captures_stay_consistent_during_edits_and_other_captures() {
         let blob_store = BlobStore::open(&fixture.sibling_path("vault")).unwrap();
         for _ in 0..5 {
             let (snapshot, _) =
-                blob_store.capture(&fixture.project, &IgnoreRules::default()).unwrap();
+                upload(&blob_store, &fixture.project, &IgnoreRules::default()).unwrap();
             blob_store.retain(&BTreeSet::new()).unwrap();
             let delta = blob_store.load(snapshot.id()).unwrap().delta(None);
             assert_eq!(delta.files(), 41);
@@ -211,13 +213,35 @@ fn the_error_names_an_unreadable_file() {
     fixture.write(format!("inner/{half}/a"), "");
     let inner = fixture.project.join(format!("outer/{half}/inner"));
     fs::rename(fixture.project.join("inner"), inner).unwrap();
-    let message = fixture
-        .blob_store
-        .capture(&fixture.project, &IgnoreRules::default())
+    let message = upload(&fixture.blob_store, &fixture.project, &IgnoreRules::default())
         .unwrap_err()
         .to_string();
     assert!(
         message.contains("project/outer/n") && message.contains(".schedhostignore"),
         "{message}"
+    );
+}
+
+#[test]
+fn an_upload_that_is_cut_short_or_lacks_a_file_stores_no_snapshot() {
+    let fixture = Fixture::new();
+    fixture.write("a", "contents");
+    let rules = IgnoreRules::default();
+    let mut whole = Vec::new();
+    let (snapshot, _) = capture(&fixture.project, &rules, &[], &mut whole).unwrap();
+    for length in 0..whole.len() {
+        assert!(matches!(fixture.blob_store.receive(&whole[..length]), Err(Error::Upload(_))));
+    }
+
+    let start = whole.windows(8).position(|bytes| bytes == b"contents").unwrap();
+    let mut altered = whole.clone();
+    altered[start] = b'C';
+    assert!(fixture.blob_store.receive(altered.as_slice()).unwrap_err().is_missing());
+    assert!(fixture.blob_store.load(snapshot.id()).unwrap_err().is_missing());
+
+    fixture.blob_store.receive(whole.as_slice()).unwrap();
+    assert_eq!(
+        read_text(&fixture, &fixture.blob_store.load(snapshot.id()).unwrap(), "a").unwrap(),
+        "contents"
     );
 }

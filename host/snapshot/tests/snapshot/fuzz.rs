@@ -101,6 +101,8 @@ fn fuzz_ignore_rules() {
     let sample = "# note\n/data/\n*.py[co]\n!src/**/é*\n\\#x\\ \n{1}\n***/x\r\n";
     fuzz::run(300, &[sample], |rules| {
         fs::write(fixture.project.join(".gitignore"), rules).unwrap();
-        survey(&fixture.project, &IgnoreRules::default()).map_err(|error| error.to_string()).is_ok()
+        survey(&fixture.project, &IgnoreRules::default(), &[])
+            .map_err(|error| error.to_string())
+            .is_ok()
     });
 }

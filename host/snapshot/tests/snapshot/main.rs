@@ -18,7 +18,7 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use schedhost_snapshot::{BlobStore, IgnoreRules, Snapshot};
+use schedhost_snapshot::{BlobStore, Error, IgnoreRules, Snapshot, capture};
 use tempfile::TempDir;
 use walkdir::WalkDir;
 
@@ -59,8 +59,20 @@ impl Fixture {
     }
 
     fn capture(&self) -> Snapshot {
-        self.blob_store.capture(&self.project, &IgnoreRules::default()).unwrap().0
+        upload(&self.blob_store, &self.project, &IgnoreRules::default()).unwrap().0
     }
+}
+
+/// Captures a project and has the blob store receive it, as a client and the daemon do.
+fn upload(
+    blob_store: &BlobStore,
+    project: &Path,
+    rules: &IgnoreRules,
+) -> Result<(Snapshot, Vec<String>), Error> {
+    let mut stream = Vec::new();
+    let captured = capture(project, rules, &blob_store.last_capture(project)?, &mut stream)?;
+    blob_store.receive(stream.as_slice())?;
+    Ok(captured)
 }
 
 fn write(path: &Path, contents: impl AsRef<[u8]>) {

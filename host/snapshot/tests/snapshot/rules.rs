@@ -1,5 +1,6 @@
 //! Tests which paths the ignore rules and the size limits leave out of a project.
 
+use crate::upload;
 use std::{
     collections::BTreeSet,
     fs::{self, File},
@@ -13,7 +14,7 @@ use schedhost_test_support::require;
 use crate::{Fixture, run, write};
 
 fn sent_files(project: &Path, rules: &IgnoreRules) -> Vec<String> {
-    let files = survey(project, rules).unwrap().files;
+    let files = survey(project, rules, &[]).unwrap().files;
     files.into_iter().map(|(path, _)| path.display().to_string()).collect()
 }
 
@@ -57,7 +58,7 @@ fn random_trees_match_git_with_and_without_a_repository() {
         for ours in [without, sent_files(&fixture.project, &IgnoreRules::default())] {
             let ours = BTreeSet::from_iter(ours);
             let differences = Vec::from_iter(ours.symmetric_difference(&git));
-            let excluded = survey(&fixture.project, &IgnoreRules::default()).unwrap().excluded;
+            let excluded = survey(&fixture.project, &IgnoreRules::default(), &[]).unwrap().excluded;
             assert!(differences.is_empty(), "seed {seed}: {differences:?} with {excluded:#?}");
         }
     }
@@ -87,7 +88,7 @@ fn each_exclusion_names_its_rule() {
         patterns: vec!["logs".into()],
         ..IgnoreRules::default()
     };
-    let survey = survey(&fixture.project, &rules).unwrap();
+    let survey = survey(&fixture.project, &rules, &[]).unwrap();
     let excluded = survey
         .excluded
         .iter()
@@ -150,9 +151,7 @@ fn a_huge_project_is_refused_before_anything_is_copied() {
         fixture.write(file, "");
         File::create(fixture.project.join(file)).unwrap().set_len(gibibytes << 30).unwrap();
     }
-    let message = fixture
-        .blob_store
-        .capture(&fixture.project, &IgnoreRules::default())
+    let message = upload(&fixture.blob_store, &fixture.project, &IgnoreRules::default())
         .unwrap_err()
         .to_string();
     let largest = r#""data" (at least 15.0 GiB), "ckpt" (at least 6.0 GiB);"#;

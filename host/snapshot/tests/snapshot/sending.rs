@@ -1,5 +1,6 @@
 //! Tests that deltas, unpacked by real `tar` programs, reproduce the project.
 
+use crate::upload;
 use std::{
     ffi::OsStr,
     fs,
@@ -159,7 +160,7 @@ fn links_stay_links_and_only_outside_ones_warn() {
     run(&fixture.project, &["mkfifo", "tube"]);
 
     let (snapshot, warnings) =
-        fixture.blob_store.capture(&fixture.project, &IgnoreRules::default()).unwrap();
+        upload(&fixture.blob_store, &fixture.project, &IgnoreRules::default()).unwrap();
     assert_eq!(warnings.len(), 3, "{warnings:?}");
     for (warning, name) in warnings.iter().zip(["\"outside\"", "\"socket\"", "\"tube\""]) {
         assert!(warning.contains(name), "{warning}");

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use itertools::Itertools;
-use schedhost_core::{JobSpec, LogMetric, PluginRef};
+use schedhost_core::{JobSpec, LogMetric, PluginRef, one_line};
 use serde_json::Map;
 
 use super::{
@@ -15,6 +15,7 @@ use super::{
 use crate::config::{Job, Launcher, values::Metric};
 
 const DEFAULT_GRACE: Duration = Duration::from_secs(10);
+const MAX_VARIANT_CHARS: usize = 200;
 /// The launcher setting that a job's `image` key fills.
 const IMAGE_SETTING: &str = "image";
 
@@ -23,7 +24,7 @@ pub(super) fn base_spec(
     context: Context,
     role_templates: &[RoleTemplate],
 ) -> Result<JobSpec, KeyProblem> {
-    let JobRequest { name, keys: job, defaults, files: facts, mock } = request;
+    let JobRequest { name, variant, keys: job, defaults, files: facts, mock } = request;
     // The pattern has no `..`, so that a new key does not compile until it is handled.
     let Job {
         on,
@@ -110,7 +111,10 @@ pub(super) fn base_spec(
     let container_image = image.as_deref().filter(|_| job.clouds().next().is_none());
     let files = FileKeys { job, facts };
     Ok(JobSpec {
-        name: name.clone(),
+        name: variant.as_ref().map_or_else(
+            || name.clone(),
+            |variant| format!("{name}[{}]", one_line(variant, MAX_VARIANT_CHARS)),
+        ),
         tags: tags.0.iter().unique().cloned().collect(),
         project: context.folder.to_owned(),
         sees_all_gpus: *mock || (defaults.sees_all_gpus && leaves_gpus_unset),

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    num::NonZero,
     path::{Path, PathBuf},
 };
 
@@ -20,6 +21,9 @@ use crate::config::{
 #[serde(deny_unknown_fields)]
 pub struct JobRequest {
     pub name: String,
+    /// Text to show in brackets after the name, which tells apart tables that share their name.
+    #[serde(default)]
+    pub variant: Option<String>,
     /// The job's keys, with the flags already applied.
     pub keys: Job,
     #[serde(default)]
@@ -39,6 +43,8 @@ pub struct JobDefaults {
     pub on: Vec<String>,
     /// Whether a job that says nothing about GPUs sees all of its machine's, instead of none.
     pub sees_all_gpus: bool,
+    /// Into how many shares each GPU is cut, for a job that asks for a whole number of them.
+    pub gpu_sharers: Option<NonZero<u8>>,
 }
 
 /// What the client found when it looked for the files that a job's keys name. The default says

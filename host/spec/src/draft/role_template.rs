@@ -219,8 +219,9 @@ impl RoleKeys<'_> {
         let job = &self.job;
         let vram_mib = job.vram.map_or(0, |memory| memory.0);
         let has_gpu_requirement = job.gpu.is_some() || vram_mib > 0;
+        let sharers = self.request.defaults.gpu_sharers.map_or(1, |sharers| sharers.get().into());
         let (gpus, gpu_share) = match job.gpus.unwrap_or(Gpus::Whole(has_gpu_requirement.into())) {
-            Gpus::Whole(count) => (count, WHOLE),
+            Gpus::Whole(count) => (count, WHOLE / sharers),
             Gpus::Share(share) => (1, share),
             Gpus::Auto => (1, WHOLE),
         };

@@ -76,14 +76,14 @@ impl Archive {
 
     /// Iterates over the ids of the matching jobs, newest first. It reads nothing before it must.
     pub fn search(&self, query: Query) -> impl Iterator<Item = Result<JobId, Error>> {
-        let oldest = Shard::of(query.min_id);
+        let wanted = Shard::of(*query.ids.start())..=Shard::of(*query.ids.end());
         let shards = std::iter::once_with(|| self.shards()).flat_map(|shards| match shards {
             Ok(shards) => Either::Left(shards.into_iter().rev().map(Ok)),
             Err(error) => Either::Right(std::iter::once(Err(error))),
         });
         let search_shard = move |shard: Result<Shard, Error>| {
             let shard = shard?;
-            if shard < oldest || !self.may_match(shard, &query) {
+            if !wanted.contains(&shard) || !self.may_match(shard, &query) {
                 return Ok(Vec::new());
             }
             self.with_shard(shard, |database| query.search(database))

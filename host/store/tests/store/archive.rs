@@ -104,6 +104,7 @@ impl Model {
                 && filter.states.as_ref().is_none_or(|states| states.contains(&job.state()))
                 && filter.projects.as_ref().is_none_or(|paths| paths.contains(&job.spec.project))
                 && Some(job.id) >= filter.min_id
+                && filter.max_id.is_none_or(|max| job.id <= max)
         };
         self.jobs.values().rev().filter(matches).cloned().collect()
     }
@@ -131,6 +132,7 @@ fn random_filter(rng: &mut Rng) -> Filter {
         states: rng.bool().then(|| rng.choose_multiple(STATES, 2)),
         projects: rng.bool().then(|| some_of::<PathBuf>(rng, &PROJECTS)),
         min_id: rng.bool().then(|| JobId(rng.u64(..6000))),
+        max_id: rng.bool().then(|| JobId(rng.u64(..6000))),
     }
 }
 

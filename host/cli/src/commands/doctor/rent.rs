@@ -54,8 +54,8 @@ struct Context<'a> {
 pub async fn rent(folder: &Folder, cloud: &str, args: &Doctor) -> Result<ExitCode> {
     let scratch = tempfile::tempdir()?;
     let mut project = Project::load(folder)?;
-    let records = project.state.clone();
-    project.state = records.scratch_copy(scratch.path().join("state"))?;
+    let records = project.address.clone();
+    project.address = records.scratch_copy(scratch.path().join("state"))?;
     let lookup = PluginLookup::new(&project)?;
     let remaining_budget =
         RemainingBudget::read(configuration::budget(lookup.project)?.unwrap_or_default(), &records)
@@ -77,7 +77,7 @@ pub async fn rent(folder: &Folder, cloud: &str, args: &Doctor) -> Result<ExitCod
         rules: spec.rules,
         prefix: format!("{name}-"),
         scratch: scratch.path(),
-        blob_store: project.state.blob_store()?,
+        blob_store: BlobStore::open(&scratch.path().join("snapshots"))?,
         interruption: Interruption::default(),
     };
     let public_key = schedhost_ssh::ensure_key(&context.key_file())?;

@@ -11,7 +11,7 @@ use serde_json::{Map, Value, json};
 
 use crate::{
     args::Format,
-    output::{json, terminal::print, text::table},
+    output::{format::table, json, terminal::print},
 };
 
 pub fn inspect(plugin: &Plugin, settings: Vec<(String, Value)>, format: Format) -> Result<()> {

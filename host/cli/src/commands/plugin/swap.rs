@@ -1,7 +1,8 @@
 //! `plugin swap` replaces a policy of the running scheduler.
 
 use anyhow::{Result, bail};
-use schedhost_runtime::{Client, Closed};
+use schedhost_api::requests::SwapPolicy;
+use schedhost_daemon::admission::FindPlugin;
 use schedhost_sandbox::PluginKind;
 
 use super::choice::Choice;
@@ -10,15 +11,15 @@ use crate::{
     output::terminal::say,
     plugin_lookup::PluginLookup,
     project::{Folder, Project},
+    upload::upload_plugins,
 };
 
 pub async fn swap(folder: &Folder, Choice { plugin: name, settings }: Choice) -> Result<()> {
     let project = Project::load(folder)?;
-    let client = match Client::connect(&project.state).await {
-        Err(error) if error.is::<Closed>() => bail!(
+    let Ok(mut client) = project.address.connect().await else {
+        bail!(
             "no scheduler is running here; choose a policy with `run --plugin` or in schedhost.toml"
-        ),
-        client => client?,
+        );
     };
     let lookup = PluginLookup::new(&project)?;
     let kind = lookup.kind(&name)?;
@@ -27,7 +28,8 @@ pub async fn swap(folder: &Folder, Choice { plugin: name, settings }: Choice) ->
     }
     let choice =
         configuration::policy(&lookup, kind, Some((&name, settings.into_iter().collect())))?;
-    let former = client.swap(choice.plugin).await?;
+    upload_plugins(&lookup).await?;
+    let former = client.call(&SwapPolicy(choice.plugin)).await?;
     say(format_args!("The {kind} is now {name}, in place of {former}."));
     Ok(())
 }

@@ -1,18 +1,24 @@
 //! Turns the rows of a trace, and the project's `[replay]` table, into ordinary jobs.
 
-use std::{path, time::Duration};
+use std::{num::NonZero, path, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use schedhost_compat::tgs::{self, Task, launch};
-use schedhost_core::{JobSpec, Needs, WHOLE};
+use schedhost_core::JobSpec;
 use schedhost_fleet::Access;
 use schedhost_sandbox::builtin;
-use schedhost_spec::config::{Command, Job, Launcher, values::ProjectPath};
+use schedhost_spec::{
+    config::{
+        Command, Job, Launcher,
+        values::{Amount, Gpus, ProjectPath},
+    },
+    draft::JobRequest,
+};
 use serde_json::{Map, Value, json};
 
 use crate::{
     args::replay::Replay,
-    drafting::{KeyOrigin, draft_job},
+    drafting::{DraftedJobs, KeyOrigin},
     plugin_lookup::PluginLookup,
     project::Project,
 };
@@ -24,6 +30,8 @@ const CONTAINERS: &str = "launchers/docker.wasm";
 pub struct Arrival {
     pub task: Task,
     pub due: Duration,
+    pub request: JobRequest,
+    /// The spec that the daemon will make of the request.
     pub spec: JobSpec,
 }
 
@@ -31,24 +39,36 @@ pub struct Arrival {
 pub fn read(args: &Replay, project: &Project, lookup: &PluginLookup) -> Result<Vec<Arrival>> {
     let tasks = tgs::read(&args.trace)?;
     let job = template(args, project)?;
-    let mut draft = draft_job(lookup, "replay", &job, KeyOrigin::CommandLine)?;
-    let base = draft.specs.pop().context("[replay] describes no job")?;
+    let base = project.job_request("replay", &job);
     let arrival = |task: Task| {
-        let mut spec = JobSpec { name: format!("job_{}", task.id), ..base.clone() };
-        spec.params.extend(launch::job_params(&task, args.image.as_deref()));
-        let role = &mut spec.roles[0];
-        role.command = vec![task.model.clone()];
-        role.needs = Needs {
-            // TGS counts no CPUs.
-            cpus: job.cpus.map_or(0, |cpus| cpus.thousandths()),
-            gpus: task.gpus.into(),
-            gpu_share: WHOLE / task.class.sharers(),
-            gpu_model: task.class.is_mig().then(|| "MIG".into()).or(job.gpu.clone()),
-            ..role.needs.clone()
-        };
-        Arrival { due: task.submitted.div_f64(args.speed), task, spec }
+        let request = request_for(&task, base.clone(), args);
+        let DraftedJobs { mut requests, mut drafts } =
+            DraftedJobs::new(lookup, vec![request], KeyOrigin::CommandLine)?;
+        let spec = drafts.remove(0).specs.pop().context("[replay] describes no job")?;
+        Ok(Arrival {
+            due: task.submitted.div_f64(args.speed),
+            task,
+            request: requests.remove(0),
+            spec,
+        })
     };
-    Ok(tasks.into_iter().map(arrival).collect())
+    tasks.into_iter().map(arrival).collect()
+}
+
+/// Adds one row of the trace to the keys that all rows share.
+fn request_for(task: &Task, mut request: JobRequest, args: &Replay) -> JobRequest {
+    request.name = format!("job_{}", task.id);
+    request.defaults.gpu_sharers = u8::try_from(task.class.sharers()).ok().and_then(NonZero::new);
+    let keys = &mut request.keys;
+    keys.params.extend(launch::job_params(task, args.image.as_deref()));
+    keys.command = Some(Command::Argv(vec![task.model.clone()]));
+    // TGS counts no CPUs.
+    keys.cpus.get_or_insert(Amount(0.0));
+    keys.gpus = Some(Gpus::Whole(task.gpus.into()));
+    if task.class.is_mig() {
+        keys.gpu = Some("MIG".into());
+    }
+    request
 }
 
 impl Arrival {
@@ -78,7 +98,6 @@ fn template(args: &Replay, project: &Project) -> Result<Job> {
     if !job.cloud.0.is_empty() {
         bail!(project.source.error(&["replay", "cloud"], "a replay rents nothing; remove this"));
     }
-    job.command = Some(Command::Argv(vec!["model".into()]));
     if job.activate.is_none() {
         job.environment.get_or_insert(ProjectPath("none".into()));
     }

@@ -12,16 +12,20 @@ use arrivals::Arrival;
 use itertools::Itertools;
 use observer::ReplayObserver;
 use results::Results;
+use schedhost_api::{requests::Batch, views::JobView};
 use schedhost_compat::tgs::Class;
-use schedhost_core::{JobId, PlannedProcess, Signal, State, Submission, Timestamp};
-use schedhost_runtime::{DaemonMode, now, protocol::JobStatus};
+use schedhost_core::{JobId, PlannedProcess, Signal, State, Timestamp};
+use schedhost_daemon::{DaemonMode, admission::example_plan};
+use schedhost_runtime::now;
 use serde_json::Map;
 
-use super::{dry_run, watch::exit_status};
+use super::{submit, watch::exit_status};
 use crate::{
     args::replay::Replay,
+    attachment::DaemonLocation,
     configuration,
     follow::{Follower, Observer},
+    login::{WaitFor, connect_machines},
     output::{
         report,
         terminal::{say, warn},
@@ -29,18 +33,18 @@ use crate::{
     output_file::{OutputFile, OutputKind},
     plugin_lookup::PluginLookup,
     project::{Folder, Project},
-    reading::JobView,
-    session::{DaemonLocation, Session},
+    session::Session,
     signals::Signals,
+    upload::upload_for,
 };
 
 pub async fn replay(args: &Replay, project: Option<&Path>) -> Result<ExitCode> {
     let project = Project::load(&Folder::locate(project)?)?;
     let lookup = PluginLookup::new(&project)?;
     let configuration = configuration::load(&lookup, Some((&args.plugin, Map::new())))?;
-    let mut arrivals = arrivals::read(args, &project, &lookup)?;
+    let arrivals = arrivals::read(args, &project, &lookup)?;
     let plan = |Arrival { task, spec, .. }: &Arrival| -> Result<Vec<PlannedProcess>> {
-        let planned = dry_run::example_plan(spec, &lookup)
+        let planned = example_plan(spec, &project.example_machines(), &lookup.plugins)
             .with_context(|| format!("{}, line {}", args.trace.display(), task.line))?;
         Ok(planned.processes)
     };
@@ -61,7 +65,7 @@ pub async fn replay(args: &Replay, project: Option<&Path>) -> Result<ExitCode> {
         plan(arrival)?;
     }
 
-    super::submit::record_files(&project, arrivals.iter_mut().map(|arrival| &mut arrival.spec))?;
+    let uploads = upload_for(&lookup, arrivals.iter().map(|arrival| &arrival.spec)).await?;
     let results = Results::new(args)?;
     let taken = [("the trace", args.trace.as_path()), ("the results", results.path())];
     let output_file = |path| OutputFile::new(path, OutputKind::Report, &taken, args.force);
@@ -70,44 +74,49 @@ pub async fn replay(args: &Replay, project: Option<&Path>) -> Result<ExitCode> {
 
     let location = DaemonLocation::Here(DaemonMode::Command);
     let mut session =
-        Session::open(&project.state, location, project.session_credentials()).await?;
+        Session::open(&project.address, location, project.session_credentials()).await?;
     let played = async {
         session.configure(&configuration).await?;
         // Connecting must not count as the first job's waiting.
-        session.connect_machines(false).await?;
+        connect_machines(&mut session, WaitFor::AnyMachine).await?;
         let began = now();
         let mut replayer = Replayer {
             session: &mut session,
+            empty_batch: project.batch(Vec::new(), uploads),
             follower: Follower { signals: Signals::catch()?, owns_jobs: true, since: began },
             observer: ReplayObserver::new(began, results.begin()?),
-            entries: BTreeMap::new(),
+            jobs: BTreeMap::new(),
         };
         let signal = replayer.play(&arrivals, began).await?;
         let rows = replayer.observer.into_rows().with_context(unwritable)?;
-        anyhow::Ok((replayer.entries.into_values().collect_vec(), rows, signal))
+        anyhow::Ok((replayer.jobs.into_values().collect_vec(), rows, signal))
     };
     let played = played.await;
     let closed = session.close().await;
-    let (entries, rows, signal) = played?;
-    let has_succeeded =
-        signal.is_none() && entries.iter().all(|entry| entry.job.state() == State::Succeeded);
+    let (jobs, rows, signal) = played?;
+    let has_succeeded = signal.is_none() && jobs.iter().all(|job| job.state == State::Succeeded);
     let path = results.finish(has_succeeded)?;
 
-    if entries.iter().any(|entry| entry.job.ending.is_none()) {
+    if !jobs.iter().all(JobView::has_ended) {
         say("The submitted jobs go on; `schedhost wait` follows them, and `kill` cancels them.");
     }
-    let reported = report_file.map(|file| report::write_html(&entries, &project.state, &file));
-    output::results(&entries, &rows, path, &project.state, args.format).ok();
-    closed.and(reported.transpose())?;
-    Ok(exit_status(&entries, signal))
+    let reported = match &report_file {
+        Some(file) => report::write_html(&project.address, &jobs, file).await,
+        None => Ok(()),
+    };
+    output::results(&jobs, &rows, path, args.format).ok();
+    closed.and(reported)?;
+    Ok(exit_status(&jobs, signal))
 }
 
 /// A replay under way.
 struct Replayer<'a> {
     session: &'a mut Session,
+    /// What the batches of all arrivals have in common.
+    empty_batch: Batch,
     follower: Follower,
     observer: ReplayObserver<'a>,
-    entries: BTreeMap<JobId, JobView>,
+    jobs: BTreeMap<JobId, JobView>,
 }
 
 impl<'a> Replayer<'a> {
@@ -126,39 +135,26 @@ impl<'a> Replayer<'a> {
     }
 
     async fn submit(&mut self, arrivals: &'a [Arrival]) -> Result<()> {
-        let submission = |Arrival { spec, .. }: &Arrival| Submission {
-            specs: vec![spec.clone()],
-            max_parallel: None,
-            after: Vec::new(),
-        };
-        let submissions = arrivals.iter().map(submission).collect_vec();
-        let ids =
-            self.session.request(async |client| client.submit(submissions.clone()).await).await?;
-        for (&id, Arrival { task, .. }) in ids.iter().zip(arrivals) {
-            self.observer.watch(id, task);
+        let requests = arrivals.iter().map(|arrival| arrival.request.clone()).collect();
+        let request = submit::submit_request(Batch { jobs: requests, ..self.empty_batch.clone() });
+        let jobs = submit::send(self.session, &request).await?;
+        for (job, Arrival { task, .. }) in jobs.into_iter().zip(arrivals) {
+            self.observer.watch(job.id, task);
+            // A job that no machine could hold may have ended already, and will not be followed.
+            self.observer.job(&job).await?;
+            self.jobs.insert(job.id, job);
         }
-        let jobs = self.session.statuses(ids).await?;
-        self.session.offer_environment(&jobs);
-        // A job that no machine could hold may have ended already, and will not be followed.
-        jobs.iter().for_each(|status| self.observer.job(&status.job));
-        self.entries.extend(jobs.into_iter().map(|status| (status.job.id, status.into())));
         Ok(())
     }
 
     /// Follows the jobs until the given time or, with `None`, until they end.
     async fn follow(&mut self, until: Option<Timestamp>) -> Result<Option<Signal>> {
         self.observer.until = until;
-        let is_open = |entry: &&JobView| entry.job.ending.is_none();
-        if !self.observer.should_stop() && self.entries.values().any(|entry| is_open(&entry)) {
-            let status = |entry: &JobView| JobStatus {
-                job: entry.job.clone(),
-                waiting: None,
-                rentals: Vec::new(),
-            };
-            let open = self.entries.values().filter(is_open).map(status).collect();
+        let open = self.jobs.values().filter(|job| !job.has_ended()).cloned().collect_vec();
+        if !self.observer.should_stop() && !open.is_empty() {
             let followed = self.follower.follow(self.session, open, &mut self.observer).await?;
             self.follower.since = now();
-            self.entries.extend(followed.entries.into_iter().map(|entry| (entry.job.id, entry)));
+            self.jobs.extend(followed.jobs.into_iter().map(|job| (job.id, job)));
             if followed.signal.is_some() {
                 return Ok(followed.signal);
             }

@@ -2,8 +2,10 @@
 
 use std::{collections::BTreeMap, io};
 
+use anyhow::Result;
+use schedhost_api::views::{EventView, JobView};
 use schedhost_compat::tgs::{Measurement, Recorder, ResultsFile, Task};
-use schedhost_core::{Event, Job, JobId, Timestamp};
+use schedhost_core::{JobId, Timestamp};
 use schedhost_runtime::now;
 
 use crate::{follow::Observer, output::progress::Progress};
@@ -54,14 +56,14 @@ impl<'a> ReplayObserver<'a> {
 }
 
 impl Observer for ReplayObserver<'_> {
-    fn job(&mut self, job: &Job) {
-        self.progress.job(job);
-        let Some(watched) = self.jobs.get_mut(&job.id) else { return };
-        let progress = job.progress();
-        let report = (progress.throughput, progress.fraction);
+    async fn job(&mut self, job: &JobView) -> Result<()> {
+        self.progress.job(job).await?;
+        let Some(watched) = self.jobs.get_mut(&job.id) else { return Ok(()) };
+        let throughput = job.metrics.get("throughput").copied();
+        let report = (throughput, job.metrics.get("progress").copied());
         let previous_report = std::mem::replace(&mut watched.report, report);
         if previous_report != report
-            && let Some(throughput) = progress.throughput
+            && let Some(throughput) = throughput
         {
             self.recorder.report(watched.task, throughput);
         }
@@ -76,18 +78,19 @@ impl Observer for ReplayObserver<'_> {
                 self.rows.push(row);
             }
         }
+        Ok(())
     }
 
-    fn event(&mut self, job: &Job, event: &Event) {
+    fn event(&mut self, job: &JobView, event: &EventView) {
         self.progress.event(job, event);
     }
 
-    fn waiting(&mut self, job: &Job, why: &str) {
+    fn waiting(&mut self, job: &JobView, why: &str) {
         self.progress.waiting(job, why);
     }
 
-    fn tick(&mut self) {
-        self.progress.tick();
+    async fn tick(&mut self) -> Result<()> {
+        self.progress.tick().await
     }
 
     fn should_stop(&self) -> bool {

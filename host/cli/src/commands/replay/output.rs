@@ -3,10 +3,10 @@
 use std::{io, path::Path};
 
 use itertools::Itertools;
+use schedhost_api::views::JobView;
 use schedhost_compat::tgs::Measurement;
 use schedhost_core::{PlannedProcess, State};
 use schedhost_fleet::command_line;
-use schedhost_runtime::StateFolder;
 use serde_json::{Value, json};
 
 use super::Arrival;
@@ -17,7 +17,6 @@ use crate::{
         terminal::{print, sanitize, say, warn},
         text,
     },
-    reading::JobView,
 };
 
 /// Prints each job with its planned processes.
@@ -28,7 +27,7 @@ pub fn preview(
 ) -> io::Result<()> {
     let jobs = arrivals.iter().zip(plans);
     if format.json {
-        let job = |(Arrival { task, due, spec }, plan): (&Arrival, &Vec<PlannedProcess>)| {
+        let job = |(Arrival { task, due, spec, .. }, plan): (&Arrival, &Vec<PlannedProcess>)| {
             let process =
                 |p: &PlannedProcess| json!({ "rank": p.rank, "argv": p.argv, "env": p.env });
             json!({
@@ -45,7 +44,7 @@ pub fn preview(
         };
         return json::print(&json!({ "jobs": jobs.map(job).collect::<Value>() }));
     }
-    for (Arrival { task, due, spec }, plan) in jobs {
+    for (Arrival { task, due, spec, .. }, plan) in jobs {
         let commands =
             plan.iter().map(|process| format!("\n  {}", command_line(&process.argv))).join("");
         let name = &spec.name;
@@ -63,15 +62,13 @@ pub fn preview(
 }
 
 pub fn results(
-    entries: &[JobView],
+    jobs: &[JobView],
     rows: &[Measurement],
     file: &Path,
-    state: &StateFolder,
     format: Format,
 ) -> io::Result<()> {
-    let succeeded =
-        entries.iter().map(|entry| &entry.job).filter(|job| job.state() == State::Succeeded);
-    let silent = succeeded.filter(|job| job.progress().throughput.is_none()).collect_vec();
+    let succeeded = jobs.iter().filter(|job| job.state == State::Succeeded);
+    let silent = succeeded.filter(|job| !job.metrics.contains_key("throughput")).collect_vec();
     if let Some(first) = silent.first() {
         let count = silent.len();
         let first = text::label(first);
@@ -81,9 +78,9 @@ pub fn results(
     }
     say(format_args!("The results are in {}.", file.display()));
     if !format.json {
-        return print(text::jobs_table(entries));
+        return print(text::jobs_table(jobs));
     }
-    let mut document = json::jobs(entries, state, false);
+    let mut document = json::jobs(jobs);
     document["results"] = json!(rows);
     document["results_file"] = file.to_string_lossy().into();
     json::print(&document)

@@ -13,9 +13,8 @@ use serde_json::{Map, Value, json};
 use crate::{
     args::{plugins::PluginFlag, simulate::Simulate},
     output::{
-        json,
+        format, json,
         terminal::{print, warn},
-        text,
     },
 };
 
@@ -65,7 +64,7 @@ pub fn compare(args: &Simulate, file: &Path, plugins: &[Plugin], placement: &Plu
     }
     if !args.format.json {
         let rows = results.iter().map(|(contender, bill)| row(contender, bill, &scenario));
-        return Ok(print(text::table(COLUMNS, rows))?);
+        return Ok(print(format::table(COLUMNS, rows))?);
     }
     let documents = results.iter().map(|(contender, bill)| result(contender, bill));
     Ok(json::print(&json!({

@@ -20,9 +20,8 @@ use crate::{
         simulate::{Simulate, Trace},
     },
     output::{
-        json, report,
+        format, json, report,
         terminal::{print, warn},
-        text,
     },
     output_file::{OutputFile, OutputKind},
 };
@@ -84,7 +83,7 @@ pub fn compare(args: &Simulate, plugins: &[Plugin]) -> Result<()> {
             "skipped": skipped.collect::<Value>(),
         }))?;
     } else {
-        print(text::table(
+        print(format::table(
             COLUMNS,
             results.iter().map(|(contender, outcome)| row(contender, outcome)),
         ))?;

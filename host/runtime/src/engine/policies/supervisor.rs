@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use schedhost_api::PolicyChoice;
 use schedhost_core::{PluginRef, Scheduler, Timestamp};
 use schedhost_store::Store;
 
@@ -14,7 +15,6 @@ use crate::{
     Plugins, debug_log,
     engine::error::EngineError,
     now,
-    protocol::PolicyChoice,
     reports::{Report, ReportSender},
 };
 

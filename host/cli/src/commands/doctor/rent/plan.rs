@@ -5,13 +5,9 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use dialoguer::Confirm;
 use itertools::Itertools;
-use schedhost_core::{
-    Budget, CloudRules, Enforcer, Offer, Rental, RentalStage, dollars, format_duration,
-};
-use schedhost_runtime::{
-    StateFolder, now,
-    protocol::{Scope, Selection},
-};
+use schedhost_api::{Scope, Selection, views::RentalView};
+use schedhost_core::{Budget, CloudRules, Enforcer, Offer, RentalStage, dollars, format_duration};
+use schedhost_daemon::Address;
 use schedhost_sim::conformance::clouds::MAX_ORDERS;
 
 use crate::{
@@ -34,19 +30,19 @@ pub struct RemainingBudget {
 }
 
 impl RemainingBudget {
-    pub async fn read(budget: Budget, state: &StateFolder) -> Result<Self> {
+    pub async fn read(budget: Budget, address: &Address) -> Result<Self> {
         let everything = Selection { scope: Scope::All, ..Selection::default() };
         let rentals = if budget == Budget::default() {
             Vec::new()
         } else {
-            reading::rentals(state, &everything).await?
+            reading::rentals(address, &everything).await?
         };
-        let committed = |rental: &Rental| match rental.stage {
-            RentalStage::Ended => rental.cost(now()),
-            _ => rental.reservation(now()),
+        let committed = |rental: &RentalView| match rental.stage {
+            RentalStage::Ended => rental.cost,
+            _ => rental.reservation,
         };
         let live = rentals.iter().filter(|rental| rental.stage != RentalStage::Ended).collect_vec();
-        let rate: f64 = live.iter().map(|rental| rental.price).sum();
+        let rate: f64 = live.iter().map(|rental| rental.price_per_hour).sum();
         Ok(Self {
             total: budget.total.unwrap_or(f64::INFINITY)
                 - rentals.iter().map(committed).sum::<f64>(),

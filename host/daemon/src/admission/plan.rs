@@ -1,21 +1,27 @@
 //! Describes what a run would rent: its prices, its traffic, its leases and its stopped disks.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Result, bail};
 use itertools::Itertools;
 use schedhost_core::{
-    ASSUMED_MODEL_BYTES, Enforcer, JobSpec, Rental, Role, SlotAssignment, Traffic, dollars,
-    format_duration,
+    ASSUMED_MODEL_BYTES, Budget, CloudRules, Enforcer, JobSpec, Rental, Role, SlotAssignment,
+    Traffic, dollars, format_duration,
 };
-use schedhost_runtime::protocol::{Configuration, Quote};
 
-use crate::output::rentals;
-
-/// A quote, with the jobs that it was made for.
-pub struct Plan {
+/// What some jobs would rent if there were no owned machines, and nothing else were rented.
+pub(super) struct Plan {
     pub specs: Vec<JobSpec>,
-    pub quote: Quote,
+    /// For each job, the reason why it could rent nothing, if that is the case.
+    pub obstacles: Vec<Option<String>>,
+    pub rentals: Vec<Rental>,
+    /// The rules of each cloud that the jobs may rent from.
+    pub rules: BTreeMap<String, CloudRules>,
+    /// Each cloud that refuses searches for now, with its reason. Jobs wait for such a cloud.
+    pub busy_clouds: BTreeMap<String, String>,
+    pub budget: Budget,
+    /// The dollars that the state folder has spent so far.
+    pub spent: f64,
 }
 
 impl Plan {
@@ -30,18 +36,46 @@ impl Plan {
     }
 
     pub fn is_free(&self) -> bool {
-        let Quote { obstacles, rentals, .. } = &self.quote;
+        let Self { obstacles, rentals, .. } = self;
         obstacles.iter().all(Option::is_none)
             && !rentals.is_empty()
             && rentals.iter().all(|rental| rental.price == 0.0)
     }
 
+    /// Fails if a job could rent nothing, and has neither another machine nor a time to wait.
+    pub fn check_obstacles(&self) -> Result<()> {
+        for (spec, obstacle) in self.specs.iter().zip(&self.obstacles) {
+            if let Some(why) =
+                obstacle.as_ref().filter(|_| spec.rents_all && spec.max_wait.is_none())
+            {
+                bail!("nothing was rented for job {}: {}", spec.name, why);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn busy_cloud_warnings(&self) -> Vec<String> {
+        let warning =
+            |(cloud, why)| format!("{cloud} cannot be searched for now, so jobs may wait: {why}");
+        self.busy_clouds.iter().map(warning).collect()
+    }
+
+    pub fn unused_gpu_warning(&self) -> Option<String> {
+        let has_unused_gpus = |rental: &Rental| {
+            rental.cloud_offer.offer.gpus > 0
+                && self.role_of(rental).is_some_and(|role| role.needs.gpus == 0)
+        };
+        let warning =
+            "a job that asks for no GPU sees none, even of those that it pays for; see --gpus";
+        self.rentals.iter().any(has_unused_gpus).then(|| warning.into())
+    }
+
     /// Returns a warning for each job that may outlast its lease. Fails if a job is expected to
     /// outlast it, and would then lose all of its work.
-    pub fn check_leases(&self, configuration: &Configuration) -> Result<Vec<String>> {
+    pub fn check_leases(&self) -> Result<Vec<String>> {
         let mut warnings = Vec::new();
         for (index, spec) in self.specs.iter().enumerate() {
-            let limit = self.planned_limit(index).or_else(|| configured_limit(spec, configuration));
+            let limit = self.planned_limit(index).or_else(|| configured_limit(spec, &self.rules));
             let (Some(needed), Some((available, remedy))) = (spec.run_time(), limit) else {
                 continue;
             };
@@ -70,7 +104,7 @@ impl Plan {
         let serves_job = |rental: &&Rental| {
             rental.assignments.iter().any(|assignment| job_index(assignment) == index)
         };
-        let rentals = self.quote.rentals.iter().filter(serves_job);
+        let rentals = self.rentals.iter().filter(serves_job);
         let leases = rentals.filter_map(|rental| Some((rental, rental.lease?)));
         let (rental, lease) = leases.min_by_key(|(_, lease)| lease.wind_down)?;
         let lifetime = lease.expiry.since(rental.times.ordered);
@@ -84,13 +118,13 @@ impl Plan {
         Some((lease.wind_down.since(rental.times.ordered), remedy))
     }
 
-    pub fn describe(&self, configuration: &Configuration) -> String {
-        let Quote { rentals, budget, spent, .. } = &self.quote;
+    /// Returns the sentences that follow the table of rentals.
+    pub fn notes(&self) -> Vec<String> {
+        let Self { rentals, budget, spent, .. } = self;
         let mut lines = Vec::new();
         if rentals.is_empty() {
             lines.push("Nothing would be rented just now, but machines may be later.".into());
         } else {
-            lines.push(format!("The plan is to rent:\n{}", rentals::plan_table(rentals)));
             lines.push(self.describe_cost());
             lines.extend(self.describe_model_size());
         }
@@ -101,16 +135,16 @@ impl Plan {
             format!("Of the budget of {}, {} has been spent.", dollars(total), dollars(*spent))
         }));
         lines.push("Keep this computer awake: rounds and replacements need it.".into());
-        for (cloud, spec) in &configuration.clouds {
+        for (cloud, rules) in &self.rules {
             let own =
                 rentals.iter().filter(|rental| rental.cloud_offer.cloud == *cloud).collect_vec();
-            lines.extend(describe_absence(cloud, spec.rules.unattended, &own));
+            lines.extend(describe_absence(cloud, rules.unattended, &own));
         }
-        lines.join("\n")
+        lines
     }
 
     fn describe_cost(&self) -> String {
-        let sum = |figure: fn(&Rental) -> f64| dollars(self.quote.rentals.iter().map(figure).sum());
+        let sum = |figure: fn(&Rental) -> f64| dollars(self.rentals.iter().map(figure).sum());
         format!(
             "That is {} an hour, and about {} for traffic. With stopped disks, {} is reserved up \
              to the expiry.",
@@ -129,7 +163,7 @@ impl Plan {
             guesses.any(|spec| spec.running_traffic() != Traffic::default())
                 && rental.cloud_offer.offer.outbound_price > 0.0
         };
-        self.quote.rentals.iter().any(is_guessed).then(|| {
+        self.rentals.iter().any(is_guessed).then(|| {
             let megabytes = ASSUMED_MODEL_BYTES / 1_000_000;
             format!("The traffic assumes a model of {megabytes} MB; set `model_size` if it is not.")
         })
@@ -143,9 +177,12 @@ fn job_index(assignment: &SlotAssignment) -> usize {
 
 /// Returns the time limit and remedy for a job that must wait for its machines. The limit is the
 /// longest `expiry` of the job's clouds, if each has one.
-fn configured_limit(spec: &JobSpec, configuration: &Configuration) -> Option<(Duration, String)> {
+fn configured_limit(
+    spec: &JobSpec,
+    rules: &BTreeMap<String, CloudRules>,
+) -> Option<(Duration, String)> {
     let limit = |cloud: &String| {
-        let rules = configuration.clouds.get(cloud)?.rules;
+        let rules = rules.get(cloud)?;
         let remedy = format!("raise `expiry` in [clouds.{cloud}]");
         (!rules.jobs_may_outlast_expiry).then_some((rules.expiry, remedy))
     };

@@ -1,0 +1,78 @@
+//! Lists, signals and resumes jobs.
+
+use std::sync::Arc;
+
+use itertools::Itertools;
+use schedhost_api::{
+    ApiError, Scope,
+    requests::{JobPage, ListJobs, ResumeJobs, SignalJobs},
+};
+use schedhost_core::State;
+use schedhost_runtime::StateFolder;
+use schedhost_store::Store;
+
+use crate::{
+    error::Result, records::Records, scheduler::RunningScheduler, selection::select,
+    views::job::JobViews,
+};
+
+pub(crate) async fn list(scheduler: Arc<RunningScheduler>, request: ListJobs) -> Result<JobPage> {
+    let mut page = read_page(&scheduler.records, request).await?;
+    let unended = page.jobs.iter_mut().filter(|job| !job.has_ended()).collect_vec();
+    if !unended.is_empty() {
+        let ids = unended.iter().map(|job| job.id).collect();
+        for (job, reason) in unended.into_iter().zip(scheduler.engine.why_waiting(ids).await?) {
+            job.reason = reason;
+        }
+    }
+    Ok(page)
+}
+
+pub(crate) async fn list_offline(records: Arc<Records>, request: ListJobs) -> Result<JobPage> {
+    // This makes a plain `ps` fast in a project where nothing runs.
+    let selection = &request.selection;
+    if selection.names.is_empty()
+        && selection.scope == Scope::Unended
+        && records.have_all_ended()?
+    {
+        return Ok(JobPage::default());
+    }
+    let mut page = read_page(&records, request).await?;
+    page.is_stale = page.jobs.iter().any(|job| !job.has_ended());
+    for job in &mut page.jobs {
+        if job.state == State::Queued && job.activity.is_none() {
+            job.reason = Some("waits for a scheduler".into());
+        }
+    }
+    Ok(page)
+}
+
+async fn read_page(records: &Records, request: ListJobs) -> Result<JobPage> {
+    let ListJobs { selection, detail, limit, cursor } = request;
+    let limit = limit.unwrap_or(ListJobs::MAX_LIMIT);
+    if !(1..=ListJobs::MAX_LIMIT).contains(&limit) {
+        let message = format!("`limit` must be from 1 to {}", ListJobs::MAX_LIMIT);
+        return Err(ApiError::invalid(message).into());
+    }
+    let read = move |store: &Store, state: &StateFolder| {
+        let page = select(store, &selection, cursor, limit)?;
+        let mut views = JobViews::new(store, state);
+        let jobs = page.jobs.iter().map(|job| views.view(job, detail)).try_collect()?;
+        Ok(JobPage { jobs, next: page.next, is_stale: false })
+    };
+    records.read(read).await
+}
+
+pub(crate) async fn signal(
+    scheduler: Arc<RunningScheduler>,
+    SignalJobs { jobs, signal, reason }: SignalJobs,
+) -> Result<()> {
+    Ok(scheduler.engine.signal(jobs, signal, reason).await?)
+}
+
+pub(crate) async fn resume(
+    scheduler: Arc<RunningScheduler>,
+    ResumeJobs { jobs, credentials }: ResumeJobs,
+) -> Result<()> {
+    Ok(scheduler.engine.resume(jobs, credentials).await?)
+}
