@@ -71,7 +71,18 @@ pub enum AcquisitionError {
     #[error("it tried to assign slots {given:?} of job {job}, whose vacant slots are {vacant:?}")]
     WrongSlots { job: JobId, given: Vec<u32>, vacant: Vec<u32> },
     #[error("it tried to put job {job} on {machine}, which {problem}")]
-    Unsuitable { job: JobId, machine: String, problem: &'static str },
+    Unsuitable { job: JobId, machine: String, problem: Unsuitability },
     #[error("it tried to rent {0}, which the budget does not allow")]
     OverBudget(String),
+}
+
+/// Why a rental cannot take a job. Each phrase follows a machine's name and the word "which".
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+pub enum Unsuitability {
+    #[error("does not meet the job's requirements")]
+    Requirements,
+    #[error("has too little room")]
+    TooLittleRoom,
+    #[error("its other members could not reach")]
+    UnreachableByPeers,
 }

@@ -1,12 +1,10 @@
-//! A job's history. It is kept only for users to read, and no decision depends on it.
+//! The events in a job's history. They are kept only for users, and no decision depends on them.
 
-use std::{collections::BTreeMap, fmt};
+use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{MemberId, Timestamp};
-
-pub type Metrics = BTreeMap<String, f64>;
+use crate::{ForeignDevice, MemberId, Reason, Timestamp, dollars, text::in_parentheses};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Event {
@@ -14,11 +12,244 @@ pub struct Event {
     pub what: EventKind,
 }
 
+/// What happened. `Display` gives the sentence that users read. In these variants `slot` is a name
+/// such as `ps 0`, and `title` is a name such as `slurm job 42`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum EventKind {
+    /// Text from a plugin, the runtime or the provisioner, or a note that release 0.1.0 stored.
     Note(Level, String),
     Span(Span),
+
+    Resumed,
+    /// The fleet has too few GPUs, so the job's workers share them.
+    SharesGpus,
+    /// The fleet has no suitable GPU, and the job can do without.
+    RunsOnCpus,
+    Placed {
+        attempt: usize,
+        machines: Vec<String>,
+    },
+    SlotsAdded {
+        slots: Vec<String>,
+        machines: Vec<String>,
+    },
+    SlotsReplaced {
+        slots: Vec<String>,
+        machines: Vec<String>,
+    },
+    /// The job was placed beside GPUs, but asked for none.
+    SeesNoGpu,
+    DeviceSkipped {
+        device: ForeignDevice,
+    },
+
+    /// An attempt failed, and the job has used up one of its retries.
+    Retried {
+        retry: u32,
+        retries: u32,
+        reason: Reason,
+    },
+    /// An attempt ended through no fault of the job.
+    Requeued {
+        reason: Reason,
+    },
+    RequeuedWithSameSave {
+        reason: Reason,
+    },
+    RequeuedWithoutSave {
+        reason: Reason,
+    },
+    MetricsMissing {
+        names: Vec<String>,
+    },
+    OutputsMissing {
+        reason: Reason,
+    },
+
+    MachineDown {
+        machine: String,
+        why: String,
+    },
+    MachineBack {
+        machine: String,
+    },
+    RentalGone {
+        machine: String,
+        cost: f64,
+    },
+    MemberGivenUp {
+        reason: Reason,
+    },
+    MemberReplaced {
+        slot: String,
+        reason: Reason,
+    },
+    MemberDropped {
+        slot: String,
+        reason: Reason,
+    },
+
+    WorkerFailed {
+        reason: Reason,
+        is_replaced: bool,
+    },
+    WorkerEvicted {
+        index: u32,
+    },
+    FrozenTensorsNotSaved {
+        count: usize,
+    },
+    ResultLeftOut {
+        round: u32,
+        worker: String,
+        why: String,
+    },
+
+    ExternalSubmitted {
+        title: String,
+    },
+    ExternalWaiting {
+        title: String,
+        detail: String,
+    },
+    ExternalStarted {
+        title: String,
+    },
+    ExternalRequeued {
+        title: String,
+        detail: String,
+    },
+    ExternalStatusUnavailable {
+        scheduler: String,
+        why: String,
+    },
+}
+
+impl EventKind {
+    /// Returns the level and the sentence to show in a job's log of events. A span has none.
+    pub fn note(&self) -> Option<(Level, String)> {
+        let level = match self {
+            Self::Span(_) => return None,
+            Self::Note(level, _) => *level,
+            Self::Resumed
+            | Self::SharesGpus
+            | Self::RunsOnCpus
+            | Self::Placed { .. }
+            | Self::SlotsAdded { .. }
+            | Self::SlotsReplaced { .. }
+            | Self::SeesNoGpu
+            | Self::DeviceSkipped { .. }
+            | Self::MachineBack { .. }
+            | Self::RentalGone { .. }
+            | Self::WorkerEvicted { .. }
+            | Self::FrozenTensorsNotSaved { .. }
+            | Self::ExternalSubmitted { .. }
+            | Self::ExternalWaiting { .. }
+            | Self::ExternalStarted { .. } => Level::Info,
+            Self::Retried { .. }
+            | Self::Requeued { .. }
+            | Self::RequeuedWithSameSave { .. }
+            | Self::RequeuedWithoutSave { .. }
+            | Self::MetricsMissing { .. }
+            | Self::OutputsMissing { .. }
+            | Self::MachineDown { .. }
+            | Self::MemberGivenUp { .. }
+            | Self::MemberReplaced { .. }
+            | Self::MemberDropped { .. }
+            | Self::WorkerFailed { .. }
+            | Self::ResultLeftOut { .. }
+            | Self::ExternalRequeued { .. }
+            | Self::ExternalStatusUnavailable { .. } => Level::Warning,
+        };
+        Some((level, self.to_string()))
+    }
+}
+
+impl fmt::Display for EventKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Note(_, text) => f.write_str(text),
+            Self::Span(span) => write!(f, "member {} ended its {} phase", span.member, span.phase),
+            Self::Resumed => f.write_str("resumed, with its files as they were submitted"),
+            Self::SharesGpus => f.write_str("too few GPUs for one each, so its workers share"),
+            Self::RunsOnCpus => f.write_str("no suitable GPU, so it runs on CPUs"),
+            Self::Placed { attempt: 1, machines } => write!(f, "placed on {}", machines.join(", ")),
+            Self::Placed { attempt, machines } => {
+                write!(f, "attempt {attempt} placed on {}", machines.join(", "))
+            }
+            Self::SlotsAdded { slots, machines } => {
+                write!(f, "adding {} on {}", slots.join(", "), machines.join(", "))
+            }
+            Self::SlotsReplaced { slots, machines } => {
+                write!(f, "replacing {} on {}", slots.join(", "), machines.join(", "))
+            }
+            Self::SeesNoGpu => f.write_str("it asked for no GPU, so it sees none"),
+            Self::DeviceSkipped { device } => write!(f, "{device}, so it was skipped"),
+            Self::Retried { retry, retries, reason } => {
+                write!(f, "retry {retry} of {retries}, since {reason}")
+            }
+            Self::Requeued { reason } => write!(f, "queued again, since {reason}"),
+            Self::RequeuedWithSameSave { reason } => write!(
+                f,
+                "queued again to try the same checkpoint once more, with no retry used, since \
+                 {reason}"
+            ),
+            Self::RequeuedWithoutSave { reason } => write!(
+                f,
+                "queued again without the checkpoint that is in doubt, with no retry used, since \
+                 {reason}"
+            ),
+            Self::MetricsMissing { names } => write!(
+                f,
+                "the log gave no value for {}: it has diverged, is ambiguous, or is spelled \
+                 otherwise, perhaps in another case",
+                names.join(", ")
+            ),
+            Self::OutputsMissing { reason } => write!(f, "{reason}"),
+            Self::MachineDown { machine, why } => {
+                write!(f, "{machine} is out of reach, and its processes are left running: {why}")
+            }
+            Self::MachineBack { machine } => write!(f, "{machine} is in reach again"),
+            Self::RentalGone { machine, cost } => {
+                write!(f, "{machine} is gone, and cost {}", dollars(*cost))
+            }
+            Self::MemberGivenUp { reason } => {
+                write!(f, "{reason}; it will be killed when its machine is reachable again")
+            }
+            Self::MemberReplaced { slot, reason } => write!(f, "{reason}; {slot} will be replaced"),
+            Self::MemberDropped { slot, reason } => {
+                write!(f, "{reason}; the job goes on without {slot}")
+            }
+            Self::WorkerFailed { reason, is_replaced: true } => {
+                write!(f, "{reason}; it will be replaced")
+            }
+            Self::WorkerFailed { reason, is_replaced: false } => {
+                write!(f, "{reason}; it will not be replaced")
+            }
+            Self::WorkerEvicted { index } => write!(f, "the job goes on without worker {index}"),
+            Self::FrozenTensorsNotSaved { count } => write!(
+                f,
+                "{count} frozen tensors stay on the workers, so the saved model will lack them; \
+                 save_frozen = true downloads them"
+            ),
+            Self::ResultLeftOut { round, worker, why } => {
+                write!(f, "round {round} left out {worker}: {why}")
+            }
+            Self::ExternalSubmitted { title } => write!(f, "submitted as {title}"),
+            Self::ExternalWaiting { title, detail } => {
+                write!(f, "{title} waits{}", in_parentheses(detail))
+            }
+            Self::ExternalStarted { title } => write!(f, "{title} has started"),
+            Self::ExternalRequeued { title, detail } => {
+                write!(f, "{title} is back in the queue{}", in_parentheses(detail))
+            }
+            Self::ExternalStatusUnavailable { scheduler, why } => write!(
+                f,
+                "{scheduler} does not report the job's status, so the job is left as it is: {why}"
+            ),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,45 +291,5 @@ impl fmt::Display for Phase {
             Self::Train => "train",
             Self::Receive => "receive",
         })
-    }
-}
-
-/// What one worker reports that it did in one round.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Work {
-    pub samples: u64,
-    pub steps: u64,
-    pub seconds: f64,
-    pub metrics: Metrics,
-}
-
-/// A committed round.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Round {
-    /// The round's number, counted from 1.
-    pub number: u32,
-    pub started: Timestamp,
-    pub ended: Timestamp,
-    /// The work that went into the average, by slot.
-    pub work: BTreeMap<u32, Work>,
-}
-
-impl Round {
-    pub fn samples(&self) -> u64 {
-        self.work.values().fold(0, |sum, work| sum.saturating_add(work.samples))
-    }
-
-    /// Returns each metric's mean, weighted by samples, over the workers that reported it.
-    pub fn metrics(&self) -> Metrics {
-        let mut means = BTreeMap::<&String, (f64, f64)>::new();
-        for work in self.work.values().filter(|work| work.samples > 0) {
-            for (name, value) in &work.metrics {
-                let (mean, weight) = means.entry(name).or_default();
-                *weight += work.samples as f64;
-                let share = work.samples as f64 / *weight;
-                *mean = *mean * (1.0 - share) + value * share;
-            }
-        }
-        means.into_iter().map(|(name, (mean, _))| (name.clone(), mean)).collect()
     }
 }

@@ -2,42 +2,16 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fmt,
     sync::Arc,
     time::Duration,
 };
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Base, JobId, JobSpec, Member, MemberId, Metrics, RentalId, Signal, Stage, Timestamp};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum State {
-    Queued,
-    Running,
-    Succeeded,
-    Failed,
-    Cancelled,
-}
-
-impl State {
-    pub fn has_ended(self) -> bool {
-        !matches!(self, Self::Queued | Self::Running)
-    }
-}
-
-impl fmt::Display for State {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Queued => "queued",
-            Self::Running => "running",
-            Self::Succeeded => "succeeded",
-            Self::Failed => "failed",
-            Self::Cancelled => "cancelled",
-        })
-    }
-}
+use crate::{
+    Attempt, Ending, ExternalJob, JobId, JobSpec, Member, Metrics, Needs, OnLoss, RentalId, Stage,
+    State, Timestamp, Training,
+};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Job {
@@ -69,10 +43,25 @@ pub struct Job {
 impl Job {
     pub fn state(&self) -> State {
         match (&self.ending, self.open_attempt()) {
-            (Some(ending), _) => ending.state,
+            (Some(ending), _) => ending.state(),
             (None, Some(_)) => State::Running,
             (None, None) => State::Queued,
         }
+    }
+
+    pub fn external_job(&self, member: &Member) -> Option<&ExternalJob> {
+        self.attempts[member.attempt - 1].external.as_deref()
+    }
+
+    /// Returns the state to show to users. A job that waits in an external queue shows as queued.
+    pub fn shown_state(&self) -> State {
+        let is_unstarted = |attempt| self.start_of(attempt).is_none();
+        if self.open_attempt().is_some_and(is_unstarted) { State::Queued } else { self.state() }
+    }
+
+    /// Returns when an attempt was given its machines, if it has been.
+    pub fn start_of(&self, attempt: &Attempt) -> Option<Timestamp> {
+        if self.spec.delegation.is_some() { attempt.launched } else { Some(attempt.placed) }
     }
 
     /// Returns whether the job has ended and holds nothing on any machine.
@@ -81,16 +70,39 @@ impl Job {
     }
 
     pub fn open_attempt(&self) -> Option<&Attempt> {
-        self.attempts.last().filter(|attempt| attempt.closed.is_none())
+        self.attempts.last().filter(|attempt| attempt.closed().is_none())
     }
 
     pub(crate) fn open_attempt_mut(&mut self) -> Option<&mut Attempt> {
-        self.attempts.last_mut().filter(|attempt| attempt.closed.is_none())
+        self.attempts.last_mut().filter(|attempt| attempt.closed().is_none())
     }
 
     /// Returns whether the job has an open attempt that has not begun to end.
     pub fn is_in_progress(&self) -> bool {
-        self.open_attempt().is_some_and(|attempt| attempt.ending.is_none())
+        self.open_attempt().is_some_and(|attempt| attempt.ending().is_none())
+    }
+
+    /// Returns whether the open attempt's first processes have been started.
+    pub(crate) fn has_launched(&self) -> bool {
+        self.open_attempt().is_some_and(|attempt| attempt.launched.is_some())
+    }
+
+    pub(crate) fn has_unconfirmed_exits(&self) -> bool {
+        self.open_attempt().is_some_and(|attempt| !attempt.unconfirmed_exits.is_empty())
+    }
+
+    pub(crate) fn has_retries_left(&self) -> bool {
+        self.retries_used < self.spec.retries
+    }
+
+    pub(crate) fn is_about_to_succeed(&self) -> bool {
+        self.open_attempt().and_then(Attempt::ending).is_some_and(Ending::is_success)
+    }
+
+    /// Returns the open attempt's ending, unless the job ends without success whatever caused it.
+    pub(crate) fn disputable_ending(&self) -> Option<&Ending> {
+        let attempt = self.open_attempt()?;
+        attempt.ending().filter(|ending| ending.is_success() || !attempt.is_last())
     }
 
     /// Returns the members of the latest attempt, including those that have stopped.
@@ -110,12 +122,12 @@ impl Job {
         let mut ran = Duration::ZERO;
         let mut kept = Duration::ZERO;
         for attempt in &self.attempts {
-            if let (Some(launched), Some(ending)) = (attempt.launched, &attempt.ending) {
+            if let (Some(launched), Some(ending)) = (attempt.launched, attempt.ending()) {
                 ran += ending.at.since(launched);
                 kept += attempt.saved.unwrap_or(launched).min(ending.at).since(launched);
             }
         }
-        let in_progress = self.open_attempt().filter(|attempt| attempt.ending.is_none());
+        let in_progress = self.open_attempt().filter(|attempt| attempt.ending().is_none());
         let committed = f64::from(self.training.committed);
         let by_rounds = self.spec.local_sgd.map(|sgd| committed / f64::from(sgd.rounds));
         Progress {
@@ -132,7 +144,7 @@ impl Job {
 
     /// Returns the saves that attempts have failed on, and that no member may start from now.
     pub fn rejected_saves(&self) -> BTreeSet<String> {
-        let last_closed = self.attempts.iter().rfind(|attempt| attempt.closed.is_some());
+        let last_closed = self.attempts.iter().rfind(|attempt| attempt.closed().is_some());
         last_closed.map(|attempt| attempt.rejected_saves.clone()).unwrap_or_default()
     }
 
@@ -143,7 +155,35 @@ impl Job {
 
     /// Returns whether a member's needs count against its machine.
     pub fn has_claim(&self, member: &Member) -> bool {
-        member.stage != Stage::Released && !self.attempts[member.attempt - 1].preempted
+        member.stage != Stage::Released && !self.attempts[member.attempt - 1].is_preempted()
+    }
+
+    pub(crate) fn needs_of(&self, member: &Member) -> Option<&Needs> {
+        self.spec.role_of(member.slot()).map(|role| &role.needs)
+    }
+
+    /// Returns whether the member's attempt went on without it.
+    pub(crate) fn has_dropped(&self, member: &Member) -> bool {
+        self.attempts[member.attempt - 1].dropped.contains(&member.id.index)
+    }
+
+    /// Returns whether this member's slot needs another member once this one is gone.
+    pub(crate) fn leaves_vacancy(&self, member: &Member) -> bool {
+        let is_replaced =
+            member.launched.is_none() || self.spec.on_loss(member.slot()) == OnLoss::Replace;
+        self.spec.local_sgd.is_some() || (self.has_dropped(member) && is_replaced)
+    }
+
+    /// Returns whether the job cannot succeed without what this member wrote.
+    pub(crate) fn needs_outputs_of(&self, member: &Member) -> bool {
+        self.spec.waits_for_slot(member.slot()) && !self.has_dropped(member)
+    }
+
+    /// Is like [`needs_outputs_of`](Self::needs_outputs_of), but once local SGD has chosen a leader
+    /// only that worker counts.
+    pub(crate) fn has_results_on(&self, member: &Member) -> bool {
+        self.needs_outputs_of(member)
+            && self.training.leader.is_none_or(|leader| leader == member.id)
     }
 
     /// Returns whether training is over, so that no more rounds will run.
@@ -166,7 +206,7 @@ impl Job {
         let all = 0..self.spec.slot_count();
         match self.open_attempt() {
             None if self.ending.is_none() => all.collect(),
-            Some(attempt) if attempt.ending.is_none() && self.wants_workers() => {
+            Some(attempt) if attempt.ending().is_none() && self.wants_workers() => {
                 let keeps_slot = |m: &&Member| m.is_present() || !self.leaves_vacancy(m);
                 let taken: BTreeSet<_> =
                     self.latest_members().filter(keeps_slot).map(Member::slot).collect();
@@ -184,55 +224,6 @@ pub struct Sweep {
     pub max_parallel: Option<u32>,
 }
 
-/// One start of the whole gang. Replacing a member starts no new attempt.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Attempt {
-    pub placed: Timestamp,
-    /// When the attempt's first processes were started, after set-up.
-    pub launched: Option<Timestamp>,
-    /// The earliest known cause of the attempt's end. Members are stopped as soon as it is set.
-    pub ending: Option<Ending>,
-    /// The signal with which a user cancelled the attempt. A cancelled attempt is not retried.
-    pub cancelled: Option<Signal>,
-    /// Whether finished results could not be downloaded and are still on their machine. Such an
-    /// attempt is not retried.
-    pub left_results: bool,
-    /// Whether the attempt must not be retried for another reason, such as an exhausted budget.
-    pub is_last: bool,
-    /// Whether the placement policy took the attempt's claims back before its members were gone.
-    pub preempted: bool,
-    /// When the attempt's latest checkpoint or round was safely stored on the host.
-    pub saved: Option<Timestamp>,
-    /// When the last member was gone and the outputs had been downloaded.
-    pub closed: Option<Timestamp>,
-    /// For each slot, how many members in a row died early, or without adding to a round.
-    pub consecutive_failures: BTreeMap<u32, u32>,
-    /// The indices of the members that the attempt went on without. Their exits are ignored.
-    pub dropped: BTreeSet<usize>,
-    pub unconfirmed_exits: Vec<UnconfirmedExit>,
-    /// For each member, by index, that started from a possibly incomplete checkpoint, the name of
-    /// that save. An entry is removed when a newer save shows that the program could load it.
-    pub saves_on_trial: BTreeMap<usize, String>,
-    /// The saves on trial that are rejected only when two attempts in a row have failed on them.
-    pub second_chances: BTreeSet<String>,
-    /// The saves that the next attempt must not start from. It is set when the attempt is closed.
-    pub rejected_saves: BTreeSet<String>,
-    /// The external job, if the job is delegated. `launched` is then the time at which the external
-    /// scheduler started it.
-    pub external: Option<Box<crate::ExternalJob>>,
-}
-
-/// A member's exit that may yet prove to have been caused by the loss of its machine.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct UnconfirmedExit {
-    /// The member's index.
-    pub member: usize,
-    pub ending: Ending,
-    /// Whether the member was killed from outside, and so counts as lost in any case.
-    pub is_kill: bool,
-    pub raised: Timestamp,
-}
-
 /// How far a job has come. `wit/plugin.wit` explains each field.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Progress {
@@ -244,71 +235,4 @@ pub struct Progress {
     pub saved_at: Option<Timestamp>,
     pub fraction: Option<f64>,
     pub throughput: Option<f64>,
-}
-
-impl Attempt {
-    /// After this many consecutive failures a slot stays empty.
-    pub(crate) const MAX_CONSECUTIVE_FAILURES: u32 = 3;
-
-    /// Returns whether the slot may still be given a replacement member.
-    pub(crate) fn may_refill(&self, slot: u32) -> bool {
-        let failures = self.consecutive_failures.get(&slot);
-        failures.is_none_or(|&count| count < Self::MAX_CONSECUTIVE_FAILURES)
-    }
-}
-
-/// How and why a job or an attempt ended.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Ending {
-    pub state: State,
-    pub exit_code: Option<i32>,
-    pub reason: Option<String>,
-    pub at: Timestamp,
-    /// Whether the fault is in what was asked for, so that trying again cannot help.
-    pub bad_request: bool,
-    /// Whether the job is not at fault, so that it is queued again and uses up no retry.
-    pub interrupted: bool,
-}
-
-impl Ending {
-    pub(crate) fn success(at: Timestamp) -> Self {
-        Self {
-            state: State::Succeeded,
-            exit_code: Some(0),
-            reason: None,
-            at,
-            bad_request: false,
-            interrupted: false,
-        }
-    }
-
-    pub(crate) fn failure(at: Timestamp, reason: String) -> Self {
-        Self { state: State::Failed, exit_code: None, reason: Some(reason), ..Self::success(at) }
-    }
-
-    pub(crate) fn interruption(at: Timestamp, reason: String) -> Self {
-        Self { interrupted: true, ..Self::failure(at, reason) }
-    }
-
-    pub(crate) fn refusal(at: Timestamp, reason: String) -> Self {
-        Self { bad_request: true, ..Self::failure(at, reason) }
-    }
-
-    pub(crate) fn cancellation(at: Timestamp, reason: String) -> Self {
-        Self { state: State::Cancelled, ..Self::failure(at, reason) }
-    }
-}
-
-/// How far local SGD has come. This state is kept from one attempt to the next.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Training {
-    pub base: Option<Base>,
-    /// The last round whose model is safely stored.
-    pub committed: u32,
-    /// The members, by index, whose results are in that model.
-    pub counted: BTreeSet<usize>,
-    /// The worker whose final report counts.
-    pub leader: Option<MemberId>,
-    /// Whether all the workers have left the loop before its last round.
-    pub stopped_early: bool,
 }

@@ -1,7 +1,7 @@
 //! A lease says how long a machine may be kept, and what money is reserved for it.
 
 mod funding;
-mod term;
+pub(crate) mod term;
 
 use std::time::Duration;
 

@@ -8,7 +8,7 @@ use std::{
 use itertools::Itertools;
 
 use crate::{
-    JobSpec, Link, MachineRules, MachineView, Needs, Placement, Timestamp, WHOLE,
+    JobSpec, Link, MachineRules, MachineView, Misfit, Needs, Placement, Timestamp, WHOLE,
     dirty_set::DirtySet,
 };
 
@@ -204,24 +204,24 @@ impl Ledger {
     }
 
     /// Returns why a member cannot go where a policy put it, or `None` if the placement is valid.
-    pub fn objection(&self, spec: &JobSpec, needs: &Needs, at: &Placement) -> Option<&'static str> {
+    pub fn objection(&self, spec: &JobSpec, needs: &Needs, at: &Placement) -> Option<Misfit> {
         let Some(machine) = self.usable(&at.machine) else {
-            return Some("is not a reachable machine");
+            return Some(Misfit::Unreachable);
         };
         let has_room_on = |index: &u32| {
             machine.capacity.devices.iter().any(|d| d.index == *index && d.suits(needs))
                 && machine.free_share(*index) >= needs.gpu_share
         };
         if !job_may_use(spec, machine) {
-            Some("the job may not use")
+            Some(Misfit::NotAllowed)
         } else if machine.free_cpus() < needs.cpus {
-            Some("has too few CPUs free")
+            Some(Misfit::TooFewCpus)
         } else if machine.free_memory_mib() < needs.memory_mib {
-            Some("has too little memory free")
+            Some(Misfit::TooLittleMemory)
         } else if at.devices.len() != needs.gpus as usize || !at.devices.iter().all_unique() {
-            Some("was not given the number of devices that the job needs")
+            Some(Misfit::WrongDeviceCount)
         } else if !at.devices.iter().all(has_room_on) {
-            Some("has no such suitable device free")
+            Some(Misfit::NoSuchDevice)
         } else {
             None
         }

@@ -9,11 +9,13 @@
 
 pub mod access;
 mod acquisition;
+mod attempt;
 mod cloud;
 mod delegation;
+mod dirty_set;
+mod ending;
 mod event;
 // The SDK has the rule for GPU names, so that the host and its plugins cannot disagree.
-mod dirty_set;
 #[path = "../../../sdk/rust/src/cloud/model.rs"]
 mod gpu_name;
 mod hardware;
@@ -26,53 +28,69 @@ mod log_metric;
 mod machine;
 mod market;
 mod member;
+mod needs;
 mod placement;
 mod protocol;
 mod provisioner;
+mod reason;
 mod rental;
 mod rounds;
 mod scheduler;
+mod signal;
 mod spec;
 mod text;
 mod time;
 mod traffic;
+mod training;
+mod wait_reason;
 
 pub use acquisition::{
     AcquisitionChange, AcquisitionDecision, AcquisitionError, Allowance, Demand, RemainingBudget,
-    RentalView,
+    RentalView, Unsuitability,
 };
+pub use attempt::{Attempt, AttemptState, Results, UnconfirmedExit};
 pub use cloud::{
     CloudCall, CloudReply, CloudRequest, CloudRules, CloudSpec, Contact, Fault, Instance,
     InstanceStatus, LABEL_PREFIX, Listing, Purchase, Route, Subject, boot_grace,
 };
 pub use delegation::{
-    CommandOutput, Commands, Delegation, ExternalJob, ExternalJobEvent, ExternalPhase,
-    ExternalStatus, Handover, Receipt,
+    CommandOutput, Commands, CommandsError, ExternalJob, ExternalPhase, ExternalStatus, Handover,
+    Receipt,
 };
-pub use event::{Event, EventKind, Level, Metrics, Phase, Round, Span, Work};
+pub use ending::{Claims, Ending, Outcome, Retry, State};
+pub use event::{Event, EventKind, Level, Phase, Span};
 pub use hardware::{Defect, Hardware};
 pub use id::{JobId, MemberId};
-pub use job::{Attempt, Ending, Job, Progress, State, Sweep, Training, UnconfirmedExit};
+pub use job::{Job, Progress, Sweep};
 pub use launch::{
-    Allocation, MemberAllocation, Mount, Plan, PlannedProcess, WorkspaceInfo, is_variable_name,
+    Allocation, MemberAllocation, Mount, Plan, PlanError, PlannedProcess, WorkspaceInfo,
+    is_variable_name,
 };
 pub use lease::{Lease, Purpose};
 pub use log_metric::{LogMetric, MetricFormat};
-pub use machine::{Capacity, Device, Link, MachineRules, MachineView};
+pub use machine::{
+    Capacity, Device, ForeignDevice, Link, MachineRules, MachineView, Misfit, Placement,
+};
 pub use market::{
     CloudOffer, Enforcer, MarketId, Objection, Offer, Query, RentalRequirements, dollars,
 };
 pub use member::{Exit, Member, Process, Stage};
-pub use placement::{Change, Decision, JobView, Placement, PlacementError};
-pub use protocol::{Action, Effects, Input, Signal, Trial, WorkerCommand};
+pub use needs::{Needs, WHOLE, units};
+pub use placement::{Change, Decision, JobView, PlacementError};
+pub use protocol::{Action, Effects, ExternalJobEvent, Input, Trial, WorkerCommand};
 pub use provisioner::Budget;
+pub use reason::Reason;
 pub use rental::{Cause, End, Pause, Rental, RentalId, RentalStage, RentalTimes, SlotAssignment};
-pub use rounds::{Base, Frozen};
 pub use scheduler::{Accounts, Dependency, Scheduler, Submission};
+pub use signal::Signal;
 pub use spec::{
-    Checkpoint, Compression, DataSource, Environment, JobSpec, Limits, LocalSgd, Needs, OnLoss,
-    OuterStep, PluginRef, Port, Revision, Role, Setup, WHOLE, units,
+    Checkpoint, DataSource, Delegation, Environment, JobSpec, Limits, OnLoss, PluginRef, Port,
+    Revision, Role, Setup,
 };
 pub use text::{counted, is_control, one_line};
 pub use time::{Timestamp, format_duration};
 pub use traffic::{ASSUMED_MODEL_BYTES, ExpectedTraffic, Traffic};
+pub use training::{
+    Base, Compression, Frozen, LocalSgd, Metrics, OuterStep, Round, Training, Work,
+};
+pub use wait_reason::{WaitReason, Waiting};

@@ -143,3 +143,42 @@ impl MachineView {
         WHOLE.saturating_sub(self.claimed_devices.get(&device).copied().unwrap_or(0))
     }
 }
+
+/// Where one slot's member is, or is to be.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Placement {
+    pub slot: u32,
+    pub machine: String,
+    pub devices: Vec<u32>,
+}
+
+/// Why a placement is not valid. Each phrase follows a machine's name and the word "which".
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+pub enum Misfit {
+    #[error("is not a reachable machine")]
+    Unreachable,
+    #[error("the job may not use")]
+    NotAllowed,
+    #[error("has too few CPUs free")]
+    TooFewCpus,
+    #[error("has too little memory free")]
+    TooLittleMemory,
+    #[error("was not given the number of devices that the job needs")]
+    WrongDeviceCount,
+    #[error("has no such suitable device free")]
+    NoSuchDevice,
+}
+
+/// A GPU that another user's process is using.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ForeignDevice {
+    pub machine: String,
+    pub index: u32,
+    pub user: String,
+}
+
+impl fmt::Display for ForeignDevice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "GPU {} of {} is in use by {}", self.index, self.machine, self.user)
+    }
+}

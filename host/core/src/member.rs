@@ -41,6 +41,21 @@ pub struct Member {
 }
 
 impl Member {
+    /// Creates a member that has just been placed.
+    pub(crate) fn new(id: MemberId, attempt: usize, placement: Placement) -> Self {
+        Self {
+            id,
+            attempt,
+            placement,
+            stage: Stage::Preparing,
+            workspace_info: None,
+            processes: Vec::new(),
+            launched: None,
+            joined: false,
+            lost: false,
+        }
+    }
+
     pub fn slot(&self) -> u32 {
         self.placement.slot
     }

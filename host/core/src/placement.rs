@@ -2,17 +2,7 @@
 
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
-use crate::{JobId, JobSpec, MachineView, Progress, Timestamp};
-
-/// Where one slot's member is, or is to be.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Placement {
-    pub slot: u32,
-    pub machine: String,
-    pub devices: Vec<u32>,
-}
+use crate::{JobId, JobSpec, MachineView, Misfit, Placement, Progress, Timestamp};
 
 /// A job that runs, or that nothing but placement keeps from running.
 #[derive(Clone, Debug, PartialEq)]
@@ -54,5 +44,5 @@ pub enum PlacementError {
     #[error("it tried to start slots {given:?} of job {job}, whose vacant slots are {vacant:?}")]
     WrongSlots { job: JobId, given: Vec<u32>, vacant: Vec<u32> },
     #[error("it tried to put job {job} on {machine}, which {problem}")]
-    DoesNotFit { job: JobId, machine: String, problem: &'static str },
+    DoesNotFit { job: JobId, machine: String, problem: Misfit },
 }

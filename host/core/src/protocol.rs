@@ -1,12 +1,11 @@
 //! The scheduler's inputs, and the records and actions that it produces.
 
-use std::{collections::BTreeMap, fmt, str::FromStr};
-
-use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 
 use crate::{
-    Allocation, Capacity, CloudReply, CloudRequest, Contact, Event, Exit, Fault, Frozen, Hardware,
-    Job, JobId, MemberId, Metrics, Plan, Rental, Round, Subject, Timestamp, Work, WorkspaceInfo,
+    Allocation, Capacity, CloudReply, CloudRequest, Contact, Event, Exit, ExternalJob,
+    ExternalStatus, Fault, Frozen, Hardware, Job, JobId, MemberId, Metrics, Plan, Rental, Round,
+    Signal, Subject, Timestamp, Work, WorkspaceInfo,
 };
 
 /// A save that may be incomplete. The job goes on without it if attempts fail on it.
@@ -47,7 +46,7 @@ pub enum Input {
         exit_code: Option<i32>,
     },
     Planned(Vec<MemberId>, Result<Plan, String>),
-    External(MemberId, crate::ExternalJobEvent),
+    External(MemberId, ExternalJobEvent),
     Exited {
         member: MemberId,
         process: usize,
@@ -88,6 +87,17 @@ pub enum Input {
         round: u32,
         left_out: Result<Vec<(MemberId, String)>, String>,
     },
+}
+
+/// An event that the runtime reports about an external job.
+#[derive(Clone, Debug, PartialEq)]
+pub enum ExternalJobEvent {
+    /// The job has been planned. The plan lists the processes whose logs will be downloaded.
+    Planned(Plan, Box<ExternalJob>),
+    Accepted(Option<String>),
+    Refused(String),
+    Status(ExternalStatus),
+    StatusUnavailable(String),
 }
 
 /// Work for the runtime to do, once the records that came with it are durable. After a restart the
@@ -168,58 +178,4 @@ pub struct Effects {
     pub rentals: Vec<Rental>,
     pub actions: Vec<Action>,
     pub requests: Vec<CloudRequest>,
-}
-
-/// A POSIX signal. It is sent by name, since the numbers differ between systems.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "UPPERCASE")]
-pub enum Signal {
-    Hup,
-    Int,
-    Quit,
-    Kill,
-    Usr1,
-    Usr2,
-    Term,
-    Cont,
-    Stop,
-}
-
-impl Signal {
-    /// Every signal, with its number on Linux.
-    const ALL: [(Self, &str); 9] = [
-        (Self::Hup, "1"),
-        (Self::Int, "2"),
-        (Self::Quit, "3"),
-        (Self::Kill, "9"),
-        (Self::Usr1, "10"),
-        (Self::Usr2, "12"),
-        (Self::Term, "15"),
-        (Self::Cont, "18"),
-        (Self::Stop, "19"),
-    ];
-
-    /// Returns whether sending this signal cancels the job.
-    pub fn cancels(self) -> bool {
-        matches!(self, Self::Int | Self::Quit | Self::Kill | Self::Term)
-    }
-}
-
-impl fmt::Display for Signal {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&format!("{self:?}").to_uppercase())
-    }
-}
-
-impl FromStr for Signal {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let upper = text.to_uppercase();
-        let name = upper.strip_prefix("SIG").unwrap_or(&upper);
-        let found = Self::ALL.iter().find(|(s, number)| s.to_string() == name || *number == name);
-        found.map(|&(signal, _)| signal).ok_or_else(|| {
-            format!("use one of {}", Self::ALL.map(|(signal, _)| signal.to_string()).join(", "))
-        })
-    }
 }

@@ -11,7 +11,8 @@ use serde::{Deserialize, Serialize};
 pub use self::id::RentalId;
 use crate::{
     CloudOffer, CloudRules, Enforcer, ExpectedTraffic, Instance, Job, JobId, Lease, Purpose,
-    Timestamp, dollars, format_duration, lease::WIND_DOWN,
+    Timestamp, dollars, format_duration,
+    lease::{WIND_DOWN, term::term},
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -279,7 +280,7 @@ impl Rental {
         rules: &CloudRules,
         now: Timestamp,
     ) -> Duration {
-        let own_term = job.spec.term(&self.cloud_offer.offer, rules, 0);
+        let own_term = term(&job.spec, &self.cloud_offer.offer, rules, 0);
         let Some(max_run) = job.spec.max_run else { return own_term };
         let launched = job.open_attempt().and_then(|attempt| attempt.launched);
         let run_left = launched.map_or(max_run, |launched| (launched + max_run).since(now));

@@ -6,39 +6,16 @@ use std::{
 };
 
 use itertools::Itertools;
-use serde::{Deserialize, Serialize};
 
 use crate::{
-    Action, Job, LocalSgd, Member, MemberId, Round, Stage, Timestamp, Work, WorkerCommand,
+    Action, Base, Frozen, Job, LocalSgd, Member, MemberId, Reason, Round, Stage, Timestamp, Work,
+    WorkerCommand,
 };
 
 /// Frozen tensors up to this size are downloaded by default, so that the saved model is complete.
 const SMALL_FROZEN_BYTES: u64 = 256 << 20;
 
 const MIN_GRACE: Duration = Duration::from_secs(1);
-
-/// A worker's frozen tensors, and its buffers, which no gradient changes.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Frozen {
-    pub hashes: BTreeMap<String, String>,
-    pub bytes: u64,
-    pub buffers: BTreeSet<String>,
-}
-
-/// The model from which a job started.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Base {
-    /// The worker that supplied the model.
-    pub founder: MemberId,
-    /// The hash of each frozen tensor.
-    pub frozen: BTreeMap<String, String>,
-    /// The size of all the frozen tensors.
-    pub frozen_bytes: u64,
-    /// The frozen tensors that the host has a copy of.
-    pub held: Vec<String>,
-    /// The tensors that are averaged, but not trained by gradients.
-    pub buffers: BTreeSet<String>,
-}
 
 /// Coordinates the rounds of one attempt. None of this state is stored, because the workers send it
 /// again after a restart.
@@ -245,7 +222,7 @@ impl Coordinator {
         job: &mut Job,
         sgd: LocalSgd,
         now: Timestamp,
-    ) -> Result<Vec<Action>, String> {
+    ) -> Result<Vec<Action>, Reason> {
         let round = job.training.committed + 1;
         self.account_for_stopped_workers(round);
         self.drop_stragglers(sgd, now);
@@ -279,9 +256,7 @@ impl Coordinator {
                 return Ok(Vec::new());
             }
             if job.training.committed == 0 {
-                return Err("its workers left the loop over rounds() before they had trained, \
-                            so there is no model"
-                    .into());
+                return Err(Reason::LeftBeforeTraining);
             }
             job.training.stopped_early = true;
         }
@@ -411,15 +386,11 @@ impl Worker {
     }
 
     /// Returns the names of the frozen tensors that the worker must still be sent.
-    fn patch(&self, base: &Base) -> Result<Vec<String>, String> {
+    fn patch(&self, base: &Base) -> Result<Vec<String>, Reason> {
         let differing = base.frozen.iter().filter(|(name, hash)| self.differs(name, hash));
         let names = differing.map(|(name, _)| name.clone()).collect_vec();
         if let Some(name) = names.iter().find(|name| !base.held.contains(name)) {
-            return Err(format!(
-                "the frozen tensor {name} of worker {} is not the one that the job started with; \
-                 build frozen weights the same way every time, or set save_frozen = true",
-                self.slot
-            ));
+            return Err(Reason::FrozenTensorDiffers { tensor: name.clone(), slot: self.slot });
         }
         Ok(names)
     }

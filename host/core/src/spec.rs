@@ -1,19 +1,15 @@
 //! A job's specification, which holds what the user asked for at submission.
 
-use std::{collections::BTreeMap, fmt, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, fmt, mem, path::PathBuf, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::{LogMetric, MetricFormat, RentalRequirements};
-
-/// One CPU or one device, in the thousandths that claims are counted in.
-pub const WHOLE: u32 = 1000;
-
-/// Converts thousandths to a number of CPUs or devices, for display.
-pub fn units(thousandths: u32) -> f64 {
-    f64::from(thousandths) / f64::from(WHOLE)
-}
+use crate::{
+    ASSUMED_MODEL_BYTES, Compression, LocalSgd, LogMetric, MetricFormat, Needs, RentalRequirements,
+    Traffic,
+    traffic::{ASSUMED_RUN, ASSUMED_SAVE_PERIOD, CPU_PACKAGE_BYTES, GPU_PACKAGE_BYTES},
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct JobSpec {
@@ -77,7 +73,17 @@ pub struct JobSpec {
     pub rents_all: bool,
     /// This is set if an external scheduler runs the job. `roles` then has only the one member on
     /// the submit host.
-    pub delegation: Option<crate::Delegation>,
+    pub delegation: Option<Delegation>,
+}
+
+/// What a job asks of the external scheduler that its last launcher submits it to.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Delegation {
+    /// The external scheduler's name, as that launcher reports it.
+    pub engine: String,
+    /// Whether the external scheduler's nodes see the submit host's files.
+    pub shares_files: bool,
+    pub roles: Vec<Role>,
 }
 
 /// The git commit that a project was at when a job was submitted.
@@ -119,6 +125,26 @@ impl JobSpec {
     /// Returns the job's name without the `[values]` that tell the jobs of a sweep apart.
     pub fn entry_name(&self) -> &str {
         self.name.split_once('[').map_or(&self.name, |(name, _)| name)
+    }
+
+    /// Moves the job's roles into its delegation, and leaves it one member, on the submit host.
+    pub fn delegate(&mut self, engine: String, shares_files: bool) {
+        let Role { name, command, .. } = self.roles.first().cloned().unwrap_or_default();
+        let submitter = Role { name, command, slots: 1, ..Role::default() };
+        let roles = mem::replace(&mut self.roles, vec![submitter]);
+        self.delegation = Some(Delegation { engine, shares_files, roles });
+        // The external scheduler decides which devices the job sees.
+        self.sees_all_gpus = true;
+    }
+
+    /// Returns the roles as the user wrote them, whether or not the job is delegated.
+    pub fn given_roles(&self) -> &[Role] {
+        self.delegation.as_ref().map_or(&self.roles, |delegation| &delegation.roles)
+    }
+
+    /// Returns whether the project is uploaded to the job's machines.
+    pub fn has_files(&self) -> bool {
+        self.delegation.as_ref().is_none_or(|delegation| delegation.shares_files)
     }
 
     /// Returns whether any files are downloaded when an attempt ends.
@@ -187,6 +213,56 @@ impl JobSpec {
         })
     }
 
+    pub(crate) fn requires_any(&self, slots: &[u32]) -> bool {
+        self.required_slots().any(|slot| slots.contains(&slot))
+    }
+
+    /// Returns the shorter of the job's `estimate` and `max_run`, if it has either.
+    pub fn run_time(&self) -> Option<Duration> {
+        self.estimate.into_iter().chain(self.max_run).min()
+    }
+
+    pub(crate) fn assumed_model_bytes(&self) -> u64 {
+        self.model_bytes.unwrap_or(ASSUMED_MODEL_BYTES)
+    }
+
+    /// Returns the traffic that is expected of one of the job's machines, apart from its image.
+    pub fn traffic(&self) -> Traffic {
+        self.setup_traffic() + self.running_traffic()
+    }
+
+    /// Returns what a machine must receive before the job starts: the project, data and packages.
+    pub fn setup_traffic(&self) -> Traffic {
+        let packages = match (self.installs_packages, self.wants_gpus()) {
+            (false, _) => 0,
+            (true, false) => CPU_PACKAGE_BYTES,
+            (true, true) => GPU_PACKAGE_BYTES,
+        };
+        Traffic { inbound: self.upload_bytes.saturating_add(packages), outbound: 0 }
+    }
+
+    /// Returns the traffic after the job has started: its rounds, checkpoints and outputs.
+    pub fn running_traffic(&self) -> Traffic {
+        let model = self.assumed_model_bytes();
+        let rounds = self.local_sgd.map_or(0, |sgd| {
+            let shrinkage = match sgd.compress {
+                None => 1,
+                Some(Compression::Bf16) => 2,
+                Some(Compression::Int8) => 4,
+            };
+            (model / shrinkage).saturating_mul(sgd.rounds.into())
+        });
+        let saves = self.checkpoint.as_ref().map_or(0, |checkpoint| {
+            let run = self.estimate.or(self.max_run).unwrap_or(ASSUMED_RUN);
+            run.as_secs() / checkpoint.every.max(ASSUMED_SAVE_PERIOD).as_secs() + 1
+        });
+        let downloads = saves + u64::from(self.has_outputs());
+        Traffic {
+            inbound: rounds,
+            outbound: rounds.saturating_add(model.saturating_mul(downloads)),
+        }
+    }
+
     pub fn format_of(&self, metric: &str) -> MetricFormat {
         let declared = self.log_metrics.iter().find(|declared| declared.name == metric);
         declared.map(|declared| declared.format).unwrap_or_default()
@@ -237,43 +313,6 @@ pub struct Checkpoint {
     pub path: PathBuf,
     /// The interval between checks for changes.
     pub every: Duration,
-}
-
-/// What one member needs.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Needs {
-    /// The number of CPUs, in thousandths.
-    pub cpus: u32,
-    pub memory_mib: u64,
-    pub gpus: u32,
-    /// The share of each of those GPUs, in thousandths.
-    pub gpu_share: u32,
-    pub gpu_model: Option<String>,
-    pub vram_mib: u64,
-    /// Whether to share a GPU, or do without, in a fleet that has too few.
-    pub gpus_optional: bool,
-}
-
-impl fmt::Display for Needs {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.cpus {
-            0 => f.write_str("no CPU reserved")?,
-            cpus => write!(f, "{} CPU", units(cpus))?,
-        }
-        if self.memory_mib > 0 {
-            write!(f, ", {} MiB of memory", self.memory_mib)?;
-        }
-        if self.gpus > 0 {
-            write!(f, ", {} GPU", units(self.gpus * self.gpu_share))?;
-            if let Some(model) = &self.gpu_model {
-                write!(f, " of model {model}")?;
-            }
-            if self.vram_mib > 0 {
-                write!(f, " with at least {} MiB", self.vram_mib)?;
-            }
-        }
-        Ok(())
-    }
 }
 
 /// A plugin and its settings.
@@ -332,39 +371,4 @@ pub enum DataSource {
 pub struct Port {
     pub local: u16,
     pub remote: u16,
-}
-
-/// DiLoCo's outer optimiser: SGD with Nesterov momentum, on the change in the mean.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct OuterStep {
-    pub rate: f64,
-    pub momentum: f64,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct LocalSgd {
-    pub rounds: u32,
-    /// A worker's round ends at whichever of these two comes first.
-    pub local_steps: Option<u64>,
-    pub round_time: Option<Duration>,
-    /// Once this many workers have delivered their results, the rest have only `round_grace`.
-    pub quorum: Option<u32>,
-    /// How long a quorum waits for the rest. The default is a share of the time that it took.
-    pub round_grace: Option<Duration>,
-    /// The outer optimiser, or `None` for the plain mean.
-    pub outer: Option<OuterStep>,
-    /// Whether the saved model holds the frozen tensors. By default it does if they are small.
-    pub save_frozen: Option<bool>,
-    /// How differences are compressed, or `None` to send whole weights.
-    pub compress: Option<Compression>,
-    /// Whether workers begin a round while the last round's weights are being transferred.
-    pub overlap: bool,
-}
-
-/// The precision to which the differences between rounds are rounded for transfer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Compression {
-    Bf16,
-    Int8,
 }

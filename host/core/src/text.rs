@@ -16,3 +16,8 @@ pub fn is_control(c: char) -> bool {
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
+
+/// Returns ` (detail)`, to append to a sentence, or nothing if there is no detail.
+pub(crate) fn in_parentheses(detail: &str) -> String {
+    if detail.is_empty() { String::new() } else { format!(" ({detail})") }
+}

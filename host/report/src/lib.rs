@@ -43,8 +43,8 @@ impl History<'_> {
         self.rentals.iter().map(|rental| rental.cost_to(self.job.id, now)).reduce(|a, b| a + b)
     }
 
-    fn reason(&self) -> Option<&str> {
-        self.job.ending.as_ref()?.reason.as_deref()
+    fn reason(&self) -> Option<String> {
+        self.job.ending.as_ref()?.reason_text()
     }
 }
 

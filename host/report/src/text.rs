@@ -170,7 +170,7 @@ pub fn summary(jobs: &[History], now: Timestamp) -> String {
 }
 
 fn describe(history: &History, timeline: &Timeline) -> Vec<String> {
-    let reason = history.reason().map(|reason| format!(": {}", format::sentence(reason)));
+    let reason = history.reason().map(|reason| format!(": {}", format::sentence(&reason)));
     let state = history.job.state();
     let mut lines = vec![format!("{} {state}{}", title(history), reason.unwrap_or_default())];
     if timeline.window.is_none() {

@@ -66,7 +66,7 @@ impl DelegationPlugin {
             clean_up: answer.clean_up,
             pause: Duration::from_millis(answer.pause),
         };
-        commands.check(self.shares_files()?).map_err(|why| self.invalid_reply(&why))?;
+        commands.check(self.shares_files()?).map_err(|why| self.invalid_reply(&why.to_string()))?;
         Ok(commands)
     }
 

@@ -50,7 +50,7 @@ impl Launcher {
         let processes = plan.processes.into_iter().map(PlannedProcess::from);
         let plan = Plan { processes: processes.collect(), needs_peers: plan.needs_peers };
         plan.check(allocation)
-            .map_err(|why| self.0.error(Problem::InvalidReply(sanitize(&why))))?;
+            .map_err(|why| self.0.error(Problem::InvalidReply(sanitize(&why.to_string()))))?;
         Ok(plan)
     }
 }

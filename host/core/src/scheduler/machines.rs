@@ -2,144 +2,89 @@
 
 use std::collections::BTreeMap;
 
-use itertools::Itertools;
+use super::{attempts::Driver, context::Context, outbox::Timer};
+use crate::{Capacity, EventKind, Link, MachineRules};
 
-use super::{Scheduler, Timer};
-use crate::{Capacity, JobSpec, Level, Link, MachineRules, MachineView, Member};
-
-impl Scheduler {
-    /// Adds a machine, or changes its rules.
-    pub fn register_machine(&mut self, name: &str, rules: MachineRules) {
-        self.ledger.register_machine(name, rules);
-        if let Some(Link::Down { since, .. }) = self.ledger.get(name).map(|machine| &machine.link) {
-            self.timers.insert((*since + rules.lost_after, Timer::LostAfter(name.to_owned())));
-        }
-        self.review_queue();
+/// Adds a machine, or changes its rules.
+pub(super) fn register(driver: &mut Driver, name: &str, rules: MachineRules) {
+    let Context { cluster, outbox, .. } = driver.context;
+    cluster.ledger.register_machine(name, rules);
+    if let Some((since, _)) = cluster.outage(name) {
+        outbox.set_timer(since + rules.lost_after, Timer::LostAfter(name.to_owned()));
     }
+    driver.queue.review_all(driver.context);
+}
 
-    /// Places nothing more on a machine. Its present members carry on.
-    pub fn retire(&mut self, name: &str) {
-        self.ledger.retire(name);
-        self.review_queue();
+pub(super) fn came_up(driver: &mut Driver, name: &str, capacity: Capacity) {
+    let now = driver.context.now();
+    let ledger = &mut driver.context.cluster.ledger;
+    let provisioner = &mut driver.rentals.provisioner;
+    let Some(machine) = ledger.get_mut(name) else { return };
+    let rental = provisioner.named(name);
+    // A rental has the capacity that was paid for, since a container may see its whole host.
+    machine.capacity = rental.map_or(capacity, |rental| rental.cloud_offer.offer.capacity());
+    if let Some(rental) = rental {
+        provisioner.logged_in(rental.id);
     }
-
-    pub fn machines(&self) -> impl Iterator<Item = &MachineView> {
-        self.ledger.machines()
+    let former_link = ledger.set_link(name, Link::Up, now);
+    if let Some(Link::Down { .. }) = former_link {
+        tell_jobs_on(driver.context, name, &EventKind::MachineBack { machine: name.to_owned() });
     }
+    driver.unblock();
+    driver.queue.review_all(driver.context);
+}
 
-    /// Returns the machines that a job is allowed on, reachable or not.
-    pub fn candidates<'a>(&'a self, spec: &'a JobSpec) -> impl Iterator<Item = &'a MachineView> {
-        self.ledger.candidates(spec)
+pub(super) fn went_down(driver: &mut Driver, name: &str, why: String) {
+    let now = driver.context.now();
+    let ledger = &mut driver.context.cluster.ledger;
+    let provisioner = &mut driver.rentals.provisioner;
+    let Some(rules) = ledger.rules(name) else { return };
+    if let Some(rental) = provisioner.named(name) {
+        provisioner.logged_out(rental.id, why.clone());
     }
-
-    pub(super) fn machine_up(&mut self, name: &str, capacity: Capacity) {
-        let Some(machine) = self.ledger.get_mut(name) else { return };
-        let rental = self.provisioner.named(name);
-        // A rental has the capacity that was paid for, since a container may see its whole host.
-        machine.capacity = rental.map_or(capacity, |rental| rental.cloud_offer.offer.capacity());
-        if let Some(rental) = rental {
-            self.provisioner.logged_in(rental.id);
-        }
-        let former_link = self.ledger.set_link(name, Link::Up, self.now);
-        if let Some(Link::Down { .. }) = former_link {
-            self.note_jobs_on(name, Level::Info, &format!("{name} is in reach again"));
-        }
-        self.unblock();
-        self.review_queue();
+    let Some(machine) = ledger.get_mut(name) else { return };
+    if let Link::Down { why: known, .. } = &mut machine.link {
+        *known = why;
+        return;
     }
-
-    pub(super) fn machine_down(&mut self, name: &str, why: String) {
-        let now = self.now;
-        let Some(rules) = self.ledger.rules(name) else { return };
-        if let Some(rental) = self.provisioner.named(name) {
-            self.provisioner.logged_out(rental.id, why.clone());
-        }
-        let Some(machine) = self.ledger.get_mut(name) else { return };
-        if let Link::Down { why: known, .. } = &mut machine.link {
-            *known = why;
-            return;
-        }
-        let note = format!("{name} is out of reach, and its processes are left running: {why}");
-        self.ledger.set_link(name, Link::Down { since: now, why }, now);
-        if self.provisioner.named(name).is_none() {
-            self.timers.insert((now + rules.lost_after, Timer::LostAfter(name.to_owned())));
-        }
-        self.note_jobs_on(name, Level::Warning, &note);
-        let jobs = self.members_on(name).map(|member| member.id.job).dedup().collect_vec();
-        for id in jobs {
-            self.advance(id);
-        }
-        self.review_queue();
+    ledger.set_link(name, Link::Down { since: now, why: why.clone() }, now);
+    if provisioner.named(name).is_none() {
+        driver.context.outbox.set_timer(now + rules.lost_after, Timer::LostAfter(name.to_owned()));
     }
-
-    /// Marks a machine that is down as untried. A machine with members stays down, so that its
-    /// `lost_after` timeout keeps running.
-    pub(super) fn machine_retried(&mut self, name: &str) {
-        if self.members_on(name).next().is_none()
-            && let Some(machine) = self.ledger.get_mut(name)
-            && machine.link != Link::Up
-        {
-            machine.link = Link::Untried;
-        }
+    tell_jobs_on(driver.context, name, &EventKind::MachineDown { machine: name.to_owned(), why });
+    for id in driver.context.jobs_on(name) {
+        driver.advance(id);
     }
+    driver.queue.review_all(driver.context);
+}
 
-    pub(super) fn machine_changed(&mut self, name: &str) {
-        if let Some(machine) = self.ledger.get_mut(name) {
-            machine.link = Link::Untried;
-        }
-        self.review_queue();
+/// Marks a machine that is down as untried. A machine with members stays down, so that its
+/// `lost_after` timeout keeps running.
+pub(super) fn retried(context: &mut Context, name: &str) {
+    if !context.has_members_on(name)
+        && let Some(machine) = context.cluster.ledger.get_mut(name)
+        && machine.link != Link::Up
+    {
+        machine.link = Link::Untried;
     }
+}
 
-    pub(super) fn devices_in_use(&mut self, name: &str, users: Option<BTreeMap<u32, String>>) {
-        let has_changed = self.ledger.update_foreign_devices(name, users);
-        if has_changed {
-            self.review_queue();
-        }
+pub(super) fn changed(driver: &mut Driver, name: &str) {
+    if let Some(machine) = driver.context.cluster.ledger.get_mut(name) {
+        machine.link = Link::Untried;
     }
+    driver.queue.review_all(driver.context);
+}
 
-    pub fn is_down(&self, name: &str) -> bool {
-        self.ledger.get(name).is_some_and(|machine| matches!(machine.link, Link::Down { .. }))
+pub(super) fn devices_in_use(driver: &mut Driver, name: &str, users: BTreeMap<u32, String>) {
+    let has_changed = driver.context.cluster.ledger.update_foreign_devices(name, Some(users));
+    if has_changed {
+        driver.queue.review_all(driver.context);
     }
+}
 
-    pub(super) fn members_on<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a Member> {
-        let members = self.members_by_machine.get(name).into_iter().flatten();
-        members.filter_map(|&id| self.member(id)).filter(|member| member.is_present())
-    }
-
-    fn note_jobs_on(&mut self, name: &str, level: Level, text: &str) {
-        for id in self.members_on(name).map(|member| member.id.job).dedup().collect_vec() {
-            self.note(id, level, text.to_owned());
-        }
-    }
-
-    /// Describes each machine that the job may use, with its capacity or why it is unreachable.
-    pub(super) fn describe_candidates(&self, spec: &JobSpec) -> String {
-        const LISTED: usize = 8;
-        let mut lines = self.ledger.candidates(spec).map(
-            |MachineView { name, link, capacity, .. }| match link {
-                Link::Untried => format!("{name} has not answered yet"),
-                Link::Up => format!("{name} has {capacity}"),
-                Link::Down { why, .. } => format!("{name} is out of reach ({why})"),
-            },
-        );
-        let listed = lines.by_ref().take(LISTED).join("; ");
-        match lines.count() {
-            0 if listed.is_empty() => "there is no machine that it may use".into(),
-            0 => listed,
-            more => format!("{listed}; and {more} more"),
-        }
-    }
-
-    /// Describes the GPUs that the job could use if another user's process were not on them.
-    pub(super) fn foreign_devices(&self, spec: &JobSpec) -> Vec<String> {
-        let machines =
-            self.ledger.candidates_with_foreign_devices(spec).filter(|_| spec.wants_gpus());
-        machines
-            .flat_map(|MachineView { name, foreign, .. }| {
-                foreign
-                    .iter()
-                    .map(move |(gpu, user)| format!("GPU {gpu} of {name} is in use by {user}"))
-            })
-            .collect()
+fn tell_jobs_on(context: &mut Context, name: &str, event: &EventKind) {
+    for id in context.jobs_on(name) {
+        context.outbox.add_event(id, event.clone());
     }
 }

@@ -1,240 +1,376 @@
-//! The job state machine.
+//! The job state machine. [`Scheduler`] owns its parts, and routes calls to them.
 //!
-//! A job passes through `queue`, `offering`, `placing`, `launching` and `attempts`, and then
-//! `roles`, or `training` for local SGD. `machines` and `losses` handle changes in the fleet.
-//! `acquiring`, `renting`, `inspections` and `evictions` connect jobs to rentals. `delegating`
-//! follows the jobs that an external scheduler runs.
+//! Each of these layers uses only those that are listed before it:
+//! 1. `job_table`, `cluster` and `outbox` hold the records, the machines and the effects.
+//! 2. `rentals` assigns slots to rented machines.
+//! 3. `execution` has the rules of each kind of job: a gang, local SGD or an external job.
+//! 4. `queue` decides which jobs may start, and ends jobs.
+//! 5. `attempts` takes each attempt from its placement to its close.
+//! 6. `machines`, `policies`, `evictions` and `reconcile` react to machines, policies and clouds.
 
-mod acquiring;
 mod attempts;
-mod delegating;
+mod cluster;
+mod context;
 mod evictions;
-mod fallback;
-mod inspections;
-mod launching;
-mod losses;
+mod execution;
+mod inputs;
+mod job_handle;
+mod job_table;
 mod machines;
-mod offering;
-mod orders;
-mod placing;
-mod preemption;
+mod outbox;
+mod policies;
 mod queue;
-mod renting;
-mod roles;
-mod shapes;
-mod sweeps;
-mod training;
+mod reconcile;
+mod rentals;
+mod submission;
+mod waiting;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
-pub use queue::{Dependency, Submission};
-pub use renting::Accounts;
+use attempts::{Attempts, Driver};
+use context::Context;
+use itertools::Itertools;
+use job_table::JobTable;
+use outbox::Timer;
+use policies::{
+    acquisition::Acquirer, acquisition_feed::AcquisitionFeed, placement::PlacementFeed,
+};
+use queue::Queue;
+pub use rentals::Accounts;
+use rentals::{
+    Rentals,
+    inspections::{self, Inspections},
+};
+pub use submission::{Dependency, Submission};
 
 use crate::{
-    Action, Effects, Event, EventKind, Input, Job, JobId, Level, Member, MemberId, Stage,
-    Timestamp, dirty_set::DirtySet, ledger::Ledger, provisioner::Provisioner, rounds::Coordinator,
+    AcquisitionChange, AcquisitionDecision, AcquisitionError, Budget, Cause, Change, CloudRules,
+    Decision, Effects, Ending, EventKind, Input, Job, JobId, JobSpec, MachineRules, MachineView,
+    Member, MemberId, PlacementError, Reason, RemainingBudget, Rental, Signal, Stage, State,
+    Timestamp, Waiting,
 };
 
-/// Holds the jobs that are not finalized, and the machines.
+/// How long after a job's end the scheduler stays up to kill a member on an unreachable machine.
+const KILL_RETRY_PERIOD: Duration = Duration::from_secs(86400);
+
+/// Holds the jobs that are not finalized, the machines and the rentals.
 #[derive(Default)]
 pub struct Scheduler {
-    now: Timestamp,
-    last_id: u64,
-    jobs: BTreeMap<JobId, JobEntry>,
-    ledger: Ledger,
-    /// For each job, the jobs that wait for it to succeed.
-    dependents: BTreeMap<JobId, BTreeSet<JobId>>,
-    sweeps: sweeps::Sweeps,
-    shapes: shapes::Shapes,
-    /// The members that are not released, by machine.
-    members_by_machine: BTreeMap<String, BTreeSet<MemberId>>,
-    timers: BTreeSet<(Timestamp, Timer)>,
-    /// The jobs whose latest record is not yet stored.
-    unsaved: BTreeSet<JobId>,
-    /// The jobs whose latest state has not been sent to the policies.
-    dirty_jobs: DirtySet<JobId>,
-    /// The jobs that the placement policy knows of.
-    known_to_placement: BTreeSet<JobId>,
-    policy_wake: Option<Timestamp>,
-    /// The preempted members that are not yet released.
-    preempted_members: BTreeSet<MemberId>,
-    /// The jobs whose launch waits for a preempted member to go, or for a machine to answer.
-    blocked: BTreeSet<JobId>,
-    provisioner: Provisioner,
-    inspections: inspections::Inspections,
-    pending_changes: acquiring::PendingChanges,
-    effects: Effects,
+    parts: JobParts,
+    inspections: Inspections,
+    placement: PlacementFeed,
+    acquisition: AcquisitionFeed,
 }
 
-/// A job's stored record, together with the state that can be rebuilt after a restart.
-struct JobEntry {
-    job: Job,
-    /// The dependencies that have yet to succeed.
-    awaiting: BTreeSet<JobId>,
-    missing_secrets: Vec<String>,
-    /// Whether the job is queued and waits only for placement.
-    offered: bool,
-    explanation: Option<String>,
-    coordinator: Coordinator,
-    gathering: bool,
-    renting: renting::Renting,
+/// The parts that keep state for each job.
+#[derive(Default)]
+struct JobParts {
+    context: Context,
+    queue: Queue,
+    attempts: Attempts,
+    rentals: Rentals,
 }
 
-/// A check to make at a later time. Timers are never cancelled, so each handler checks that its
-/// condition still holds.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Timer {
-    WaitLimit(JobId),
-    RunLimit(JobId),
-    ConnectGrace(JobId),
-    Quorum(JobId),
-    LostAfter(String),
+impl JobParts {
+    fn driver(&mut self) -> Driver<'_> {
+        let Self { context, queue, attempts, rentals } = self;
+        Driver { context, queue, attempts, rentals }
+    }
 }
 
+/// These methods move time, take inputs and return effects.
 impl Scheduler {
     /// Creates a scheduler whose next job is numbered after `last_id`.
     pub fn new(now: Timestamp, last_id: u64) -> Self {
-        let mut scheduler = Self { last_id, ..Self::default() };
+        let mut scheduler = Self::default();
+        scheduler.parts.context.jobs = JobTable::new(last_id);
         scheduler.tick(now);
         scheduler
     }
 
     /// Moves the clock, and acts on every limit that has passed.
     pub fn tick(&mut self, now: Timestamp) {
-        self.now = self.now.max(now);
-        self.provisioner.set_time(self.now);
-        while self.timers.first().is_some_and(|(due, _)| *due <= self.now) {
-            match self.timers.pop_first() {
-                Some((_, Timer::WaitLimit(id))) => self.enforce_wait_limit(id),
-                Some((_, Timer::RunLimit(id))) => self.enforce_run_limit(id),
-                Some((_, Timer::Quorum(id))) => self.advance(id),
-                Some((_, Timer::ConnectGrace(id))) => self.review(id),
-                Some((_, Timer::LostAfter(machine))) => self.enforce_lost_after(&machine),
-                None => {}
+        self.parts.context.outbox.set_time(now);
+        self.parts.rentals.provisioner.set_time(self.parts.context.now());
+        while let Some(timer) = self.parts.context.outbox.take_due_timer() {
+            let mut driver = self.parts.driver();
+            match timer {
+                Timer::WaitLimit(id) => self.enforce_wait_limit(id),
+                Timer::RunLimit(id) => driver.enforce_run_limit(id),
+                Timer::Quorum(id) => driver.advance(id),
+                Timer::ConnectGrace(id) => driver.queue.review(driver.context, id),
+                Timer::LostAfter(machine) => driver.enforce_lost_after(&machine),
             }
+        }
+    }
+
+    fn enforce_wait_limit(&mut self, id: JobId) {
+        if let Some(limit) = self.parts.queue.exceeded_wait_limit(&self.parts.context, id) {
+            let why = self.why_waiting(id).unwrap_or_default();
+            let JobParts { context, queue, .. } = &mut self.parts;
+            let ending = Ending::failure(context.now(), Reason::WaitLimit { limit, why });
+            queue.end_job(context, id, ending);
         }
     }
 
     /// Returns when [`tick`](Self::tick) is next due.
     pub fn next_wake(&self) -> Option<Timestamp> {
-        let timer = self.timers.first().map(|(due, _)| *due);
-        [timer, self.policy_wake, self.pending_changes.wake, self.provisioner.next_wake()]
-            .into_iter()
-            .flatten()
-            .min()
+        let timer = self.parts.context.outbox.next_timer();
+        let provisioner = self.parts.rentals.provisioner.next_wake();
+        let wakes = [timer, provisioner, self.placement.next_wake(), self.acquisition.next_wake()];
+        wakes.into_iter().flatten().min()
     }
 
     pub fn handle(&mut self, input: Input) {
-        match input {
-            Input::MachineUp(name, capacity) => self.machine_up(&name, capacity),
-            Input::MachineInspected(name, hardware) => self.machine_inspected(&name, &hardware),
-            Input::MachineDown(name, why) => self.machine_down(&name, why),
-            Input::MachineRetried(name) => self.machine_retried(&name),
-            Input::MachineChanged(name) => self.machine_changed(&name),
-            Input::DevicesInUse(name, users) => self.devices_in_use(&name, Some(users)),
-            Input::Contact(name, contact) => {
-                if let Some(rental) = self.provisioner.named(&name) {
-                    self.provisioner.record_contact(rental.id, contact);
-                }
-            }
-            Input::CloudAnswered { cloud, subject, answer } => {
-                self.provisioner.answered(&cloud, subject, answer);
-                self.sync_rentals();
-            }
-            Input::SecretsMissing(id, names) => self.secrets_missing(id, names),
-            Input::Prepared(member, workspace_info) => self.prepared(member, workspace_info),
-            Input::Faulted { member, reason, exit_code } => self.faulted(member, reason, exit_code),
-            Input::Planned(members, plan) => self.planned(&members, plan),
-            Input::External(member, event) => self.handle_external_event(member, event),
-            Input::Exited { member, process, exit } => self.exited(member, process, exit),
-            Input::Reported { member, rank, metrics } => self.reported(member, rank, metrics),
-            Input::Released(member, outcome) => self.released(member, outcome),
-            Input::Checkpointed(member, at) => self.checkpointed(member, at),
-            Input::RestoredOnTrial(member, trial) => self.restored_on_trial(member, trial),
-            Input::Gathered(id, outcome) => self.gathered(id, outcome),
-            Input::WorkerReady(member, frozen) => self.worker_ready(member, frozen),
-            Input::Shared(member, outcome) => self.shared(member, outcome),
-            Input::Trained { member, round, result } => self.trained(member, round, result),
-            Input::WorkerLeft { member, last_round, lacks_samples } => {
-                self.worker_left(member, last_round, lacks_samples)
-            }
-            Input::Averaged { job, round, left_out } => self.averaged(job, round, left_out),
+        // A later input of the same step must find the jobs that a cloud's answer evicts gone.
+        let is_cloud_answer = matches!(input, Input::CloudAnswered { .. });
+        inputs::route(&mut self.parts.driver(), &mut self.inspections, input);
+        if is_cloud_answer {
+            self.reconcile();
         }
+    }
+
+    /// Updates rentals from their jobs and jobs from their rentals, until neither changes. This is
+    /// what orders, drains and destroys machines. A caller that has opened a cloud must call it
+    /// each time before it takes changes or effects, but not until all jobs have been restored.
+    pub fn reconcile(&mut self) {
+        let changed = reconcile::reconcile(&mut self.parts.driver());
+        self.acquisition.mark_rentals_changed(changed);
     }
 
     /// Returns the records and actions produced since the last call, and forgets finalized jobs.
     pub fn take_effects(&mut self) -> Effects {
-        self.sync_rentals();
-        let unsaved = self.unsaved.iter().filter_map(|&id| self.job(id));
-        Effects { jobs: unsaved.cloned().collect(), ..self.take_effects_without_jobs() }
+        let jobs = self.parts.context.jobs.unsaved().cloned().collect();
+        Effects { jobs, ..self.take_effects_without_jobs() }
     }
 
     /// Is like [`take_effects`](Self::take_effects), but does not copy the job records. It is for a
     /// caller that stores nothing.
     pub fn take_effects_without_jobs(&mut self) -> Effects {
-        self.sync_rentals();
-        self.effects.rentals.extend(std::mem::take(&mut self.provisioner.records).into_values());
-        self.effects.requests.append(&mut self.provisioner.requests);
-        for id in std::mem::take(&mut self.unsaved) {
-            if self.job(id).is_some_and(Job::is_finalized) {
-                self.jobs.remove(&id);
-                self.shapes.forget(id);
-            }
+        let JobParts { context, queue, attempts, rentals } = &mut self.parts;
+        for finalized in context.jobs.mark_saved() {
+            queue.forget(finalized);
+            attempts.forget(finalized);
+            rentals.forget(finalized);
         }
-        std::mem::take(&mut self.effects)
+        Effects {
+            rentals: std::mem::take(&mut rentals.provisioner.records).into_values().collect(),
+            requests: std::mem::take(&mut rentals.provisioner.requests),
+            ..context.outbox.take_effects()
+        }
     }
 
-    pub fn job(&self, id: JobId) -> Option<&Job> {
-        self.jobs.get(&id).map(|entry| &entry.job)
+    /// Returns whether a job has yet to end, something may still be billed, or a member has yet to
+    /// be killed on a machine that may still be reached.
+    pub fn has_work(&self) -> bool {
+        let is_in_reach = |member: &Member| {
+            member.stage != Stage::Released && !self.is_down(&member.placement.machine)
+        };
+        let needs_host = |job: &Job| {
+            let Some(ending) = &job.ending else { return true };
+            let is_recent = self.parts.context.now() < ending.at + KILL_RETRY_PERIOD;
+            !job.is_finalized() && (is_recent || job.members.iter().any(is_in_reach))
+        };
+        self.parts.rentals.provisioner.has_work() || self.jobs().any(needs_host)
+    }
+}
+
+/// These methods are about jobs.
+impl Scheduler {
+    /// Queues a batch. `finalized_state` looks up a job that the scheduler no longer holds.
+    pub fn submit(
+        &mut self,
+        submissions: Vec<Submission>,
+        finalized_state: impl Fn(JobId) -> Option<State>,
+    ) -> Vec<JobId> {
+        let mut driver = self.parts.driver();
+        let now = driver.context.now();
+        let jobs = submission::create_jobs(&mut driver.context.jobs, submissions, now);
+        let ids = jobs.iter().map(|job| job.id).collect_vec();
+        for job in jobs {
+            driver.context.jobs.changes.mark(job.id);
+            driver.add_job(job, &finalized_state);
+        }
+        driver.rentals.expedite_searches(&ids);
+        ids
     }
 
-    pub fn jobs(&self) -> impl Iterator<Item = &Job> {
-        self.jobs.values().map(|entry| &entry.job)
-    }
-
-    pub fn member(&self, id: MemberId) -> Option<&Member> {
-        self.job(id.job)?.members.get(id.index)
+    /// Queues a failed or cancelled job again, under its own id. Any other job is left alone.
+    pub fn resume(&mut self, stored: Job, finalized_state: impl Fn(JobId) -> Option<State>) {
+        let id = stored.id;
+        let job = self.job(id).cloned().unwrap_or(stored);
+        if !matches!(job.state(), State::Failed | State::Cancelled) {
+            return;
+        }
+        let mut driver = self.parts.driver();
+        let queued = driver.context.now();
+        driver.context.jobs.changes.mark(id);
+        driver.context.outbox.add_event(id, EventKind::Resumed);
+        let job = Job { ending: None, queued, is_admitted: false, retries_used: 0, ..job };
+        driver.add_job(job, finalized_state);
+        driver.rentals.expedite_searches(&[id]);
     }
 
     /// Restores a stored job that is not finalized, and repeats the actions that were under way.
     /// The job's machines must be registered and not yet up, and jobs must come in order of id.
     pub fn restore(&mut self, job: Job) {
         let id = job.id;
-        for member in job.members.iter().filter(|member| member.stage != Stage::Released) {
-            self.members_by_machine
-                .entry(member.placement.machine.clone())
-                .or_default()
-                .insert(member.id);
-            if !job.has_claim(member) {
-                self.preempted_members.insert(member.id);
-            } else if let Some(role) = job.spec.role_of(member.slot()) {
-                self.ledger.claim(&role.needs, &member.placement);
-            }
+        let mut driver = self.parts.driver();
+        driver.context.cluster.restore_members(&job);
+        driver.add_job(job, |_| None);
+        driver.reissue_actions(id);
+    }
+
+    /// Cancels a job, or only forwards the signal to its members if that is not one that cancels.
+    pub fn signal(&mut self, id: JobId, signal: Signal, reason: &str) {
+        self.parts.driver().signal(id, signal, Reason::Text(reason.to_owned()));
+    }
+
+    pub fn job(&self, id: JobId) -> Option<&Job> {
+        self.parts.context.jobs.get(id)
+    }
+
+    pub fn jobs(&self) -> impl Iterator<Item = &Job> {
+        self.parts.context.jobs.iter()
+    }
+
+    pub fn member(&self, id: MemberId) -> Option<&Member> {
+        self.parts.context.jobs.member(id)
+    }
+
+    /// Returns why a job, or one of its slots, is not running.
+    pub fn waiting(&self, id: JobId) -> Option<Waiting> {
+        let JobParts { context, queue, rentals, .. } = &self.parts;
+        waiting::explain(context, queue, rentals, self.job(id)?)
+    }
+
+    /// Returns [`waiting`](Self::waiting) as a phrase that follows the job's name.
+    pub fn why_waiting(&self, id: JobId) -> Option<String> {
+        self.waiting(id).map(|waiting| waiting.to_string())
+    }
+
+    /// Returns an explanation if no offer at all meets the requirements of one of the job's roles.
+    pub fn why_no_offer(&self, id: JobId) -> Option<String> {
+        self.parts.rentals.why_no_offer(id)
+    }
+}
+
+/// These methods are about machines and rentals.
+impl Scheduler {
+    /// Adds a machine, or changes its rules.
+    pub fn register_machine(&mut self, name: &str, rules: MachineRules) {
+        machines::register(&mut self.parts.driver(), name, rules);
+    }
+
+    /// Places nothing more on a machine. Its present members carry on.
+    pub fn retire(&mut self, name: &str) {
+        self.parts.context.cluster.ledger.retire(name);
+        self.parts.queue.review_all(&mut self.parts.context);
+    }
+
+    pub fn machines(&self) -> impl Iterator<Item = &MachineView> {
+        self.parts.context.cluster.ledger.machines()
+    }
+
+    /// Returns the machines that a job is allowed on, reachable or not.
+    pub fn candidates<'a>(&'a self, spec: &'a JobSpec) -> impl Iterator<Item = &'a MachineView> {
+        self.parts.context.cluster.ledger.candidates(spec)
+    }
+
+    pub fn is_down(&self, name: &str) -> bool {
+        self.parts.context.cluster.outage(name).is_some()
+    }
+
+    /// Returns the interval between hardware reports, if the machine is still to be inspected.
+    pub fn inspection_period(&self, name: &str) -> Option<Duration> {
+        inspections::period(&self.parts.rentals.provisioner, name)
+    }
+
+    /// Sets the prefix of each rental's label. No label of another scheduler may begin with it.
+    pub fn label_rentals(&mut self, prefix: String) {
+        self.parts.rentals.provisioner.label_prefix = prefix;
+    }
+
+    /// Adds a cloud, or changes its rules.
+    pub fn open_cloud(&mut self, name: &str, rules: CloudRules) {
+        if self.parts.rentals.provisioner.is_idle() {
+            self.resync_acquisition();
         }
-        self.add_job(job, |_| None);
-        self.reissue_actions(id);
+        self.parts.rentals.provisioner.open(name, rules);
     }
 
-    /// Returns the job's entry for changing, and marks it to be stored and sent to the policies.
-    fn edit(&mut self, id: JobId) -> Option<&mut JobEntry> {
-        let entry = self.jobs.get_mut(&id)?;
-        self.unsaved.insert(id);
-        self.dirty_jobs.insert(id);
-        Some(entry)
+    /// Lets every search go out that a policy asks for, in a simulation whose clouds have no quota.
+    pub fn allow_unlimited_searches(&mut self) {
+        self.parts.rentals.provisioner.markets.are_searches_unlimited = true;
     }
 
-    /// Returns the member for changing, if it is at `stage`.
-    fn edit_member(&mut self, id: MemberId, stage: Stage) -> Option<&mut Member> {
-        self.member(id).filter(|member| member.stage == stage)?;
-        self.edit(id.job)?.job.members.get_mut(id.index)
+    pub fn set_budget(&mut self, budget: Budget) {
+        if self.parts.rentals.provisioner.budget != budget {
+            self.parts.rentals.provisioner.budget = budget;
+            self.acquisition.mark_budget_changed();
+        }
     }
 
-    fn act(&mut self, action: Action) {
-        self.effects.actions.push(action);
+    /// Restores a stored rental, ended or not. Its cloud must be open, and no job restored yet.
+    pub fn restore_rental(&mut self, rental: Rental) {
+        self.parts.rentals.restore(&mut self.parts.context.cluster.ledger, rental);
     }
 
-    fn note(&mut self, id: JobId, level: Level, text: String) {
-        let event = Event { at: self.now, what: EventKind::Note(level, text) };
-        self.effects.events.push((id, event));
+    /// Returns the rentals that have not ended.
+    pub fn rentals(&self) -> impl Iterator<Item = &Rental> {
+        self.parts.rentals.provisioner.live()
+    }
+
+    pub fn accounts(&self) -> Accounts {
+        self.parts.rentals.accounts()
+    }
+
+    /// Releases the rentals that `which` picks. Their members are stopped first.
+    pub fn release_rentals(&mut self, reason: &str, which: impl Fn(&Rental) -> bool) {
+        for id in self.rentals().filter(|rental| which(rental)).map(|it| it.id).collect_vec() {
+            self.parts.rentals.provisioner.release(id, Cause::Released, reason.to_owned());
+        }
+    }
+}
+
+/// These methods are about the two policies.
+impl Scheduler {
+    /// Takes the changes that the placement policy has not seen, if it needs to be called.
+    pub fn take_changes(&mut self) -> Option<Vec<Change>> {
+        self.placement.take_changes(&mut self.parts.driver())
+    }
+
+    /// Makes the next changes describe the whole state, for a policy that has just started.
+    pub fn resync_placement(&mut self) {
+        self.placement.resync(&mut self.parts.context);
+    }
+
+    /// Applies one of the placement policy's decisions, if it is valid.
+    pub fn decide(&mut self, decision: Decision) -> Result<(), PlacementError> {
+        self.placement.apply(&mut self.parts.driver(), decision)
+    }
+
+    /// Takes the changes that the acquisition policy has not seen, if it needs to be called.
+    pub fn take_acquisition_changes(
+        &mut self,
+    ) -> Option<(RemainingBudget, Vec<AcquisitionChange>)> {
+        self.acquisition.take_changes(&mut self.parts.driver())
+    }
+
+    /// Makes the next changes describe the whole state, for a policy that has just started.
+    pub fn resync_acquisition(&mut self) {
+        self.acquisition.resync(&mut self.parts.context, &mut self.parts.rentals);
+    }
+
+    /// Returns whether an acquisition policy has anything to decide about.
+    pub fn needs_acquisition_policy(&self) -> bool {
+        !self.parts.rentals.provisioner.is_idle()
+            && (self.rentals().next().is_some()
+                || self.jobs().any(|job| job.ending.is_none() && job.spec.may_rent()))
+    }
+
+    /// Applies the acquisition policy's decisions in order, and stops at the first invalid one.
+    pub fn acquire(&mut self, decisions: Vec<AcquisitionDecision>) -> Result<(), AcquisitionError> {
+        Acquirer { driver: self.parts.driver(), feed: &mut self.acquisition }.apply(decisions)
     }
 }

@@ -199,8 +199,11 @@ fn a_late_clean_exit_does_not_make_up_for_a_lost_members_outputs() {
     world.set_link("a", false);
     world.advance_time(LOST_AFTER);
     world.run();
-    let ending = world.job(1).attempts[0].ending.clone().unwrap();
-    assert!(ending.state == Failed && ending.reason.unwrap().contains("worker 0 on a was lost"));
+    let ending = world.job(1).attempts[0].ending().unwrap();
+    assert!(
+        ending.state() == Failed
+            && ending.reason_text().unwrap().contains("worker 0 on a was lost")
+    );
 }
 
 #[test]

@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
-use schedhost_core::{Action, Effects, Input, Job, JobId, Member, MemberId, Stage, State, WHOLE};
+use schedhost_core::{
+    Action, Effects, Input, Job, JobId, Member, MemberId, Outcome, Stage, State, WHOLE,
+};
 
 use crate::world::World;
 
@@ -46,15 +48,15 @@ impl Auditor {
                 let is_retried = !is_same_attempt || job.state() == State::Queued;
                 assert!(!is_retried, "a cancelled job is retried");
             }
-            let ending = job.attempts.last().and_then(|attempt| attempt.ending.as_ref());
+            let ending = job.attempts.last().and_then(|attempt| attempt.ending());
             if is_same_attempt
                 && job.state() == State::Queued
-                && ending.is_some_and(|ending| ending.interrupted)
+                && ending.is_some_and(|ending| ending.outcome == Outcome::Interrupted)
             {
                 assert!(job.retries_used <= before.retries_used, "an interruption uses a retry");
             }
             assert!(
-                !job.ending.as_ref().is_some_and(|ending| ending.interrupted),
+                !job.ending.as_ref().is_some_and(|ending| ending.outcome == Outcome::Interrupted),
                 "an interruption ends a job"
             );
         }

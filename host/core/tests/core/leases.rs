@@ -65,7 +65,7 @@ fn a_host_that_returns_at_the_end_of_the_reserve_downloads_the_checkpoint_within
         world.finish();
 
         assert!(world.processes.iter().all(|process| process.is_collected));
-        let reason = job(&world, 1).ending.clone().unwrap().reason.unwrap();
+        let reason = job(&world, 1).ending.as_ref().unwrap().reason_text().unwrap();
         assert!(reason.contains("budget of $36.00 ran out"), "{reason}");
         assert_eq!(world.user.budget.total, Some(PRICE), "it needed more money");
         assert!((PRICE * 0.8..=PRICE).contains(&world.bill()), "{}", world.bill());
@@ -204,7 +204,7 @@ fn nothing_is_ordered_whose_image_the_budget_cannot_pay_for() {
     }
     world.submit(rented_gang(1));
     world.finish();
-    let reason = job(&world, 1).ending.clone().unwrap().reason.unwrap();
+    let reason = job(&world, 1).ending.as_ref().unwrap().reason_text().unwrap();
     assert!(reason.contains("$7.20 for the traffic") && reason.contains("`total`"), "{reason}");
     assert!(world.disk.rentals.is_empty());
 }

@@ -98,9 +98,9 @@ fn an_exit_caused_by_a_revocation_is_no_success_even_if_the_job_or_its_machine_i
     for (give_up, otherwise) in ways {
         for is_revoked in [false, true] {
             let mut world = after_a_clean_exit(is_revoked, Duration::from_secs(2));
-            world.run_until(|world| job(world).attempts[0].ending.is_some());
+            world.run_until(|world| job(world).attempts[0].ending().is_some());
             give_up(&mut world);
-            world.run_until(|world| job(world).attempts[0].closed.is_some());
+            world.run_until(|world| job(world).attempts[0].closed().is_some());
             assert_eq!(job(&world).state(), if is_revoked { otherwise } else { State::Succeeded });
             world.finish();
         }
@@ -128,8 +128,8 @@ fn local_sgd_whose_last_worker_exits_on_a_revocation_has_not_stopped_early() {
     let address = world.address_of(member(1, 0));
     world.provider.outage_until = world.now + Duration::from_mins(10);
     world.end_processes(&address, Some(0));
-    world.run_until(|world| job(world).attempts[0].ending.is_some());
-    assert_eq!(job(&world).attempts[0].ending.as_ref().unwrap().state, State::Succeeded);
+    world.run_until(|world| job(world).attempts[0].ending().is_some());
+    assert_eq!(job(&world).attempts[0].ending().unwrap().state(), State::Succeeded);
     world.provider.outage_until = world.now;
     world.revoke(&address, None, true);
     world.host.scheduler.release_rentals("is released", |_| true);
@@ -161,9 +161,11 @@ fn a_decision_that_is_invalid_or_over_budget_is_refused_and_rents_nothing() {
         try_rent(scheduler, "0", 1, &[0, 1]),
         Err(AcquisitionError::Unsuitable { .. })
     ));
+    scheduler.reconcile();
     assert!(scheduler.take_effects().requests.is_empty());
     try_rent(scheduler, "0", 1, &[0]).unwrap();
     assert!(matches!(try_rent(scheduler, "1", 1, &[0]), Err(AcquisitionError::WrongSlots { .. })));
+    scheduler.reconcile();
     assert_eq!(scheduler.take_effects().requests.len(), 1);
 }
 
@@ -196,7 +198,7 @@ fn a_crash_beside_a_revocation_is_no_failure_though_the_host_was_away_for_both()
     world.crash(Duration::from_secs(60));
     world.revoke(&address, None, false);
     world.exit(member(1, 0), 1);
-    world.run_until(|world| job(world).attempts[0].closed.is_some());
+    world.run_until(|world| job(world).attempts[0].closed().is_some());
     assert_eq!((&job(&world).ending, job(&world).retries_used), (&None, 0));
 }
 

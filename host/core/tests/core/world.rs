@@ -250,8 +250,8 @@ impl World {
     #[track_caller]
     pub fn assert_ended(&self, id: u64, state: State, why: &str) {
         let ending = self.job(id).ending.as_ref().expect("the job has ended");
-        let reason = ending.reason.as_deref().unwrap_or_default();
-        assert!(ending.state == state && reason.contains(why), "{ending:?}");
+        let reason = ending.reason_text().unwrap_or_default();
+        assert!(ending.state() == state && reason.contains(why), "{ending:?}");
     }
 }
 

@@ -41,9 +41,11 @@ pub(super) async fn run_trial(
     let mut busy_clouds = BTreeMap::<String, String>::new();
     loop {
         block_in_place(|| acquisition_policy.exchange_until_idle(&policy.name, &mut scheduler))?;
+        scheduler.reconcile();
         let effects = scheduler.take_effects();
         rentals.extend(effects.rentals.into_iter().map(|rental| (rental.id, rental)));
-        let ended = effects.jobs.into_iter().filter_map(|job| Some((job.id, job.ending?.reason?)));
+        let ended =
+            effects.jobs.into_iter().filter_map(|job| Some((job.id, job.ending?.reason_text()?)));
         obstacles.extend(ended);
         let mut has_searched = false;
         for CloudRequest { cloud, subject, call } in effects.requests {

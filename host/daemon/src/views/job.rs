@@ -13,7 +13,7 @@ use schedhost_api::{
     },
 };
 use schedhost_core::{
-    Job, JobId, Member, Process, Rental, RentalId, Role, Stage, State, Timestamp,
+    Job, JobId, Member, Outcome, Process, Rental, RentalId, Role, Stage, State, Timestamp,
 };
 use schedhost_fleet::retired_path;
 use schedhost_runtime::{JobFolder, StateFolder, now};
@@ -75,7 +75,7 @@ fn summary(job: &Job, folder: &JobFolder) -> JobView {
     let attempts = job.attempts.iter().map(|attempt| AttemptView {
         started: job.start_of(attempt),
         launched: attempt.launched,
-        closed: attempt.closed,
+        closed: attempt.closed(),
     });
     JobView {
         id: job.id,
@@ -92,13 +92,13 @@ fn summary(job: &Job, folder: &JobFolder) -> JobView {
         takes_late_members: spec.local_sgd.is_some() || spec.takes_late_members(),
         submitted: job.submitted,
         state: job.shown_state(),
-        reason: ending.and_then(|ending| ending.reason.clone()),
+        reason: ending.and_then(|ending| ending.reason_text()),
         awaits_admission: !job.is_admitted && ending.is_none() && spec.max_wait.is_none(),
         activity: activity(job),
         ending: ending.map(|ending| EndingView {
             at: ending.at,
             exit_code: ending.exit_code,
-            was_rejected: ending.bad_request,
+            was_rejected: ending.outcome == Outcome::Rejected,
         }),
         attempts: attempts.collect(),
         members: job.members.iter().map(|placed| member(job, placed)).collect(),
@@ -173,7 +173,7 @@ fn member(job: &Job, member: &Member) -> MemberView {
 /// released, unless it holds results that could not be downloaded.
 fn member_folder(job: &Job, member: &Member) -> Option<String> {
     let is_in_place =
-        member.stage != Stage::Released || job.attempts[member.attempt - 1].left_results;
+        member.stage != Stage::Released || job.attempts[member.attempt - 1].has_left_results();
     let folder = &member.workspace_info.as_ref()?.folder;
     Some(if is_in_place { folder.clone() } else { retired_path(folder, member.id, job.submitted) })
 }

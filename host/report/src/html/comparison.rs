@@ -6,7 +6,7 @@ use itertools::Itertools;
 use maud::{Markup, html};
 use schedhost_core::{Timestamp, format_duration};
 
-use super::{css_percent, document, grid};
+use super::elements::{css_percent, document, grid};
 use crate::{
     axis::{Scale, Tick, TimeScale, time_ticks},
     format,

@@ -7,7 +7,7 @@ use itertools::{Itertools, chain};
 use maud::{Markup, html};
 use schedhost_core::{Metrics, Round};
 
-use super::{css_percent, grid};
+use super::elements::{css_percent, grid};
 use crate::{axis::Scale, format};
 
 const MAX_WORKERS: usize = 16;

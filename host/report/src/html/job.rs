@@ -4,11 +4,13 @@ use std::collections::BTreeSet;
 
 use itertools::Itertools;
 use maud::{Markup, html};
-use schedhost_core::{
-    EventKind, Job, Level, Metrics, Round, Timestamp, counted, dollars, format_duration,
-};
+use schedhost_core::{Job, Level, Metrics, Round, Timestamp, counted, dollars, format_duration};
 
-use super::{MAX_METRICS, badge, curves, date, figure, lanes, rentals, truncation_note};
+use super::{
+    curves,
+    elements::{MAX_METRICS, badge, date, figure, truncation_note},
+    lanes, rentals,
+};
 use crate::{
     History, format,
     timeline::{Activity, Timeline},
@@ -89,7 +91,7 @@ fn failure_details(history: &History) -> Markup {
     html! {
         @if history.reason().is_some() || output.is_some() {
             section.trouble.(history.job.state()) {
-                @if let Some(reason) = history.reason() { p { (format::sentence(reason)) } }
+                @if let Some(reason) = history.reason() { p { (format::sentence(&reason)) } }
                 @if let Some(output) = output { pre { (output) } }
             }
         }
@@ -163,10 +165,9 @@ pub fn metric_cell(job: &Job, metrics: &Metrics, name: &str) -> Markup {
 }
 
 fn notes(history: &History, start: Timestamp) -> Markup {
-    let notes = history.events.iter().filter_map(|event| match &event.what {
-        EventKind::Note(level, text) => Some((event.at, *level == Level::Warning, text)),
-        EventKind::Span(_) => None,
-    });
+    let notes = history.events.iter().filter_map(|event| Some((event.at, event.what.note()?)));
+    let notes = notes.collect_vec();
+    let notes = notes.iter().map(|(at, (level, text))| (*at, *level == Level::Warning, text));
     let notes = notes.enumerate().collect_vec();
     let mut shown = urgent_first(&notes, MAX_NOTES, |&(_, (_, is_warning, _))| is_warning);
     shown.sort_by_key(|&&(n, (at, ..))| (at, n));

@@ -6,7 +6,7 @@ use itertools::Itertools;
 use maud::{Markup, html};
 use schedhost_core::format_duration;
 
-use super::{css_percent, truncation_note};
+use super::elements::{css_percent, truncation_note};
 use crate::{
     axis, format,
     timeline::{Activity, Lane, Timeline, Totals, Window},

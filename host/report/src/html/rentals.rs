@@ -5,7 +5,7 @@ use std::time::Duration;
 use maud::{Markup, html};
 use schedhost_core::{Rental, RentalTimes, Timestamp, dollars, format_duration};
 
-use super::truncation_note;
+use super::elements::truncation_note;
 use crate::{format, urgent_first};
 
 const MAX_RENTALS: usize = 100;

@@ -6,7 +6,10 @@ use itertools::Itertools;
 use maud::{Markup, html};
 use schedhost_core::{Job, Metrics, State, Timestamp, counted, dollars, format_duration};
 
-use super::{MAX_METRICS, badge, css_percent, figure, job, lanes, truncation_note};
+use super::{
+    elements::{MAX_METRICS, badge, css_percent, figure, truncation_note},
+    job, lanes,
+};
 use crate::{
     History, detailed_jobs, format,
     timeline::{Timeline, Window},
@@ -64,7 +67,7 @@ fn table(rows: &[Row], detailed: &[&History]) -> Markup {
     let keys = rows.iter().flat_map(|row| row.job.spec.matrix.keys()).unique().collect_vec();
     let names: BTreeSet<_> = rows.iter().flat_map(|row| row.metrics.keys()).collect();
     let shown = || names.iter().take(MAX_METRICS);
-    let reason = |job: &Job| Some(format::line(job.ending.as_ref()?.reason.as_ref()?, 200));
+    let reason = |job: &Job| Some(format::line(&job.ending.as_ref()?.reason_text()?, 200));
     html! {
         section {
             h2 { "Jobs" }

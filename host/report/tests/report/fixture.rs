@@ -95,17 +95,16 @@ impl Run {
     }
 
     pub fn end(&mut self, at: u64, failure: Option<&str>) {
-        for attempt in &mut self.job.attempts {
-            attempt.closed = Some(Timestamp(at));
-        }
-        self.job.ending = Some(Ending {
-            interrupted: false,
-            state: if failure.is_some() { State::Failed } else { State::Succeeded },
+        let ending = Ending {
+            outcome: if failure.is_some() { Outcome::Failed } else { Outcome::Succeeded },
             exit_code: None,
-            reason: failure.map(Into::into),
+            reason: failure.map(|text| Reason::Text(text.into())),
             at: Timestamp(at),
-            bad_request: false,
-        });
+        };
+        for attempt in &mut self.job.attempts {
+            attempt.state = AttemptState::Closed { ending: ending.clone(), at: ending.at };
+        }
+        self.job.ending = Some(ending);
     }
 
     pub fn history(&self) -> History<'_> {

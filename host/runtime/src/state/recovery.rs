@@ -12,7 +12,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use schedhost_core::{Ending, Job, State};
+use schedhost_core::{Ending, Job, Outcome, Reason, Retry};
 use schedhost_snapshot::BlobStore;
 use schedhost_store::{Backup, settings::LOCATIONS};
 
@@ -119,17 +119,11 @@ impl BackupFolder {
 /// Keeps a restored job from starting again. Its snapshot and checkpoints were removed with the
 /// folder, so it could not start properly, and it must not rent a machine to find that out.
 fn prevent_new_attempts(job: &mut Job) {
-    if let Some(attempt) = job.attempts.last_mut().filter(|attempt| attempt.closed.is_none()) {
-        attempt.is_last = true;
+    if let Some(attempt) = job.attempts.last_mut().filter(|attempt| attempt.closed().is_none()) {
+        attempt.retry = Retry::RuledOut;
     } else if job.ending.is_none() {
-        job.ending = Some(Ending {
-            state: State::Cancelled,
-            exit_code: None,
-            reason: Some("it was queued when its records were removed; submit it again".into()),
-            at: now(),
-            bad_request: false,
-            interrupted: false,
-        });
+        let reason = "it was queued when its records were removed; submit it again";
+        job.ending = Some(Ending::new(Outcome::Cancelled, now(), Reason::Text(reason.into())));
     }
 }
 

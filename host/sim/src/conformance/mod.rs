@@ -10,6 +10,7 @@ mod report;
 mod shipped;
 mod shrink;
 
+use report::ANSWERS;
 pub use report::{Failure, Finding, Report, Rule, RuleOutcome};
 use schedhost_sandbox::Plugin;
 use serde_json::{Map, Value};
@@ -28,7 +29,3 @@ pub struct Subject {
     /// How many random cases are generated from the seed, in addition to the fixed ones.
     pub cases: usize,
 }
-
-/// This rule applies to every kind of plugin.
-const ANSWERS: Rule =
-    Rule::new("answers", "It answers every call without crashing, within the sandbox's limits.");

@@ -2,7 +2,9 @@
 
 use schedhost_sandbox::Problem;
 
-use super::ANSWERS;
+/// This rule applies to every kind of plugin.
+pub(super) const ANSWERS: Rule =
+    Rule::new("answers", "It answers every call without crashing, within the sandbox's limits.");
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Rule {

@@ -6,10 +6,8 @@ use schedhost_core::{
     CloudRequest, CloudRules, Enforcer, LABEL_PREFIX, Offer, Scheduler, Timestamp, WHOLE,
 };
 
-use super::Scenario;
+use super::scenario::{CLOUD, Scenario};
 use crate::{World, provider::Provider};
-
-pub(super) const CLOUD: &str = "market";
 
 pub(super) struct SpotCloud<'a> {
     scenario: &'a Scenario<'a>,

@@ -7,8 +7,7 @@ use schedhost_core::{
 };
 use serde_json::{Map, json};
 
-use super::cloud::CLOUD;
-
+pub(super) const CLOUD: &str = "market";
 pub const MAX_INSTANCES: u32 = 256;
 const MAX_TICKS: u32 = 100_000;
 

@@ -35,7 +35,7 @@ fn spec(rng: &mut Rng) -> JobSpec {
 
 fn preemptions(world: &World) -> usize {
     let attempts = world.scheduler.jobs().flat_map(|job| &job.attempts);
-    attempts.filter(|attempt| attempt.preempted).count()
+    attempts.filter(|attempt| attempt.is_preempted()).count()
 }
 
 fn finishes_every_job(name: &str, settings: serde_json::Value, preempts: bool) {

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use schedhost_core::{JobId, RentalId, Timestamp};
+use schedhost_core::{JobId, RentalId, Timestamp as DomainTimestamp};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 
@@ -50,21 +50,24 @@ macro_rules! record {
     (
         $(#[$attribute:meta])*
         enum $name:ident for $value:ty {
-            $($(#[$variant_attribute:meta])* $variant:ident $(($($field:ident: $type:ty),+))?,)*
+            $($(#[$variant_attribute:meta])* $variant:ident $(($($field:ident: $type:ty),+))?
+                $({$($named:ident: $named_type:ty),*})?,)*
         }
     ) => {
         #[derive(serde::Serialize, serde::Deserialize)]
         $(#[$attribute])*
         pub(crate) enum $name {
-            $($(#[$variant_attribute])* $variant $(($($type),+))?,)*
+            $($(#[$variant_attribute])* $variant $(($($type),+))?
+                $({$($named: $named_type),*})?,)*
         }
 
         impl Record<$value> for $name {
             fn from_value(value: &$value) -> Self {
                 type Current = $value;
                 match value {
-                    $(Current::$variant $(($($field),+))? => {
+                    $(Current::$variant $(($($field),+))? $({$($named),*})? => {
                         Self::$variant $(($(Record::from_value($field)),+))?
+                            $({$($named: Record::from_value($named)),*})?
                     })*
                 }
             }
@@ -72,14 +75,18 @@ macro_rules! record {
             fn into_value(self) -> $value {
                 type Current = $value;
                 match self {
-                    $(Self::$variant $(($($field),+))? => {
+                    $(Self::$variant $(($($field),+))? $({$($named),*})? => {
                         Current::$variant $(($(Record::into_value($field)),+))?
+                            $({$($named: Record::into_value($named)),*})?
                     })*
                 }
             }
         }
     };
 }
+
+/// Milliseconds since the Unix epoch.
+pub(super) type Timestamp = u64;
 
 /// Makes each of these types its own record.
 macro_rules! stored_as_is {
@@ -114,7 +121,7 @@ macro_rules! stored_as_number {
     )+};
 }
 
-stored_as_number!(JobId, RentalId, Timestamp);
+stored_as_number!(JobId, RentalId, DomainTimestamp);
 
 impl<T, R: Record<T>> Record<Option<T>> for Option<R> {
     fn from_value(value: &Option<T>) -> Self {

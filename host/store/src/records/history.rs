@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use schedhost_core as domain;
 
-use super::{Record, Timestamp, member::MemberId};
+use super::{Record, Timestamp, member::MemberId, reason::Reason};
 
 record! {
     struct Event for domain::Event {
@@ -18,6 +18,43 @@ record! {
     enum EventKind for domain::EventKind {
         Note(level: Level, text: String),
         Span(span: Span),
+        Resumed,
+        SharesGpus,
+        RunsOnCpus,
+        Placed { attempt: usize, machines: Vec<String> },
+        SlotsAdded { slots: Vec<String>, machines: Vec<String> },
+        SlotsReplaced { slots: Vec<String>, machines: Vec<String> },
+        SeesNoGpu,
+        DeviceSkipped { device: ForeignDevice },
+        Retried { retry: u32, retries: u32, reason: Reason },
+        Requeued { reason: Reason },
+        RequeuedWithSameSave { reason: Reason },
+        RequeuedWithoutSave { reason: Reason },
+        MetricsMissing { names: Vec<String> },
+        OutputsMissing { reason: Reason },
+        MachineDown { machine: String, why: String },
+        MachineBack { machine: String },
+        RentalGone { machine: String, cost: f64 },
+        MemberGivenUp { reason: Reason },
+        MemberReplaced { slot: String, reason: Reason },
+        MemberDropped { slot: String, reason: Reason },
+        WorkerFailed { reason: Reason, is_replaced: bool },
+        WorkerEvicted { index: u32 },
+        FrozenTensorsNotSaved { count: usize },
+        ResultLeftOut { round: u32, worker: String, why: String },
+        ExternalSubmitted { title: String },
+        ExternalWaiting { title: String, detail: String },
+        ExternalStarted { title: String },
+        ExternalRequeued { title: String, detail: String },
+        ExternalStatusUnavailable { scheduler: String, why: String },
+    }
+}
+
+record! {
+    struct ForeignDevice for domain::ForeignDevice {
+        machine: String,
+        index: u32,
+        user: String,
     }
 }
 

@@ -3,13 +3,16 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
-    time::Duration,
 };
 
 use schedhost_core as domain;
 use serde::{Deserialize, Serialize};
 
-use super::{Member, Record, Spec, Timestamp, member::MemberId};
+use super::{
+    Member, Record, Spec, Timestamp,
+    attempt::{Attempt, Ending},
+    member::MemberId,
+};
 
 /// All the parts of a job. The database has each part under a key of its own.
 #[derive(Serialize, Deserialize)]
@@ -97,76 +100,6 @@ record! {
 }
 
 record! {
-    struct Attempt for domain::Attempt {
-        placed: Timestamp,
-        launched: Option<Timestamp>,
-        ending: Option<Ending>,
-        cancelled: Option<Signal>,
-        left_results: bool,
-        is_last: bool,
-        preempted: bool,
-        saved: Option<Timestamp>,
-        closed: Option<Timestamp>,
-        strikes as consecutive_failures: BTreeMap<u32, u32>,
-        dropped: BTreeSet<usize>,
-        doubts as unconfirmed_exits: Vec<UnconfirmedExit>,
-        #[serde(default)]
-        saves_on_trial: BTreeMap<usize, String>,
-        #[serde(default)]
-        second_chances: BTreeSet<String>,
-        #[serde(default)]
-        rejected_saves: BTreeSet<String>,
-        outside as external: Option<Box<ExternalJob>>,
-    }
-}
-
-record! {
-    struct UnconfirmedExit for domain::UnconfirmedExit {
-        member: usize,
-        ending: Ending,
-        is_kill: bool,
-        raised: Timestamp,
-    }
-}
-
-record! {
-    struct Ending for domain::Ending {
-        state: State,
-        exit_code: Option<i32>,
-        reason: Option<String>,
-        at: Timestamp,
-        bad_request: bool,
-        interrupted: bool,
-    }
-}
-
-record! {
-    #[serde(rename_all = "snake_case")]
-    enum State for domain::State {
-        Queued,
-        Running,
-        Succeeded,
-        Failed,
-        Cancelled,
-    }
-}
-
-record! {
-    #[serde(rename_all = "UPPERCASE")]
-    enum Signal for domain::Signal {
-        Hup,
-        Int,
-        Quit,
-        Kill,
-        Usr1,
-        Usr2,
-        Term,
-        Cont,
-        Stop,
-    }
-}
-
-record! {
     struct Training for domain::Training {
         base: Option<Base>,
         committed: u32,
@@ -185,46 +118,5 @@ record! {
         frozen_bytes: u64,
         held: Vec<String>,
         buffers: BTreeSet<String>,
-    }
-}
-
-record! {
-    struct ExternalJob for domain::ExternalJob {
-        name: String,
-        commands: Commands,
-        is_accepted: bool,
-        id: Option<String>,
-        phase: ExternalPhase,
-        detail: String,
-        silence: Option<String>,
-    }
-}
-
-record! {
-    #[derive(Default)]
-    #[serde(default)]
-    struct Commands for domain::Commands {
-        files: BTreeMap<String, String>,
-        submit: Vec<String>,
-        status: Vec<String>,
-        history: Option<Vec<String>>,
-        logs: Option<Vec<String>>,
-        cancel: Vec<String>,
-        signal: Option<Vec<String>>,
-        clean_up: Option<Vec<String>>,
-        pause: Duration,
-    }
-}
-
-record! {
-    #[serde(rename_all = "snake_case")]
-    enum ExternalPhase for domain::ExternalPhase {
-        Waiting,
-        Running,
-        Succeeded,
-        Failed,
-        Cancelled,
-        Preempted,
-        Absent,
     }
 }

@@ -6,14 +6,17 @@
 
 #[macro_use]
 mod conversion;
+mod attempt;
 mod history;
 mod job;
 mod member;
+mod reason;
 mod rental;
 pub mod settings;
 mod spec;
 
 pub(crate) use conversion::Record;
+use conversion::Timestamp;
 pub(crate) use history::{Event, Round};
 pub(crate) use job::{Job, Metrics, Summary};
 pub(crate) use member::Member;
@@ -25,9 +28,6 @@ use crate::Error;
 
 /// The version of the stored format, and the first byte of every record.
 pub(crate) const VERSION: u8 = 2;
-
-/// Milliseconds since the Unix epoch.
-type Timestamp = u64;
 
 pub(crate) fn encode(record: &impl Serialize) -> Result<Vec<u8>, Error> {
     let mut bytes = vec![VERSION];

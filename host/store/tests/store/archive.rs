@@ -10,7 +10,7 @@ use std::{
 
 use fastrand::Rng;
 use itertools::Itertools;
-use schedhost_core::{Effects, Ending, Event, Job, JobId, State, Timestamp};
+use schedhost_core::{Effects, Ending, Event, Job, JobId, Outcome, State, Timestamp};
 use schedhost_store::{Backup, Error, Filter, Store};
 use tempfile::tempdir;
 
@@ -28,14 +28,14 @@ fn job(id: u64, name: &str, state: State) -> Job {
 }
 
 fn with_state(job: Job, state: State) -> Job {
-    let ending = state.has_ended().then_some(Ending {
-        state,
-        exit_code: None,
-        reason: None,
-        at: Timestamp(1),
-        bad_request: false,
-        interrupted: false,
-    });
+    let outcome = match state {
+        State::Queued | State::Running => None,
+        State::Succeeded => Some(Outcome::Succeeded),
+        State::Failed => Some(Outcome::Failed),
+        State::Cancelled => Some(Outcome::Cancelled),
+    };
+    let at = Timestamp(1);
+    let ending = outcome.map(|outcome| Ending { outcome, exit_code: None, reason: None, at });
     Job { ending, ..job }
 }
 

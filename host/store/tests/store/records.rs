@@ -3,7 +3,8 @@
 use std::{collections::BTreeMap, fs, sync::Arc};
 
 use schedhost_core::{
-    Effects, JobId, Rental, RentalId, Round, Scheduler, Signal, SlotAssignment, Timestamp,
+    Effects, Event, EventKind, JobId, Reason, Rental, RentalId, Round, Scheduler, Signal,
+    SlotAssignment, Timestamp,
 };
 use schedhost_store::settings::{INSTALLATION, LOCATIONS};
 use tempfile::tempdir;
@@ -128,4 +129,22 @@ fn a_job_finds_every_rental_that_it_was_assigned_to() {
     assert_eq!(rentals_of(1), [RentalId(1)]);
     assert_eq!(rentals_of(2), [RentalId(1), RentalId(2)]);
     assert_eq!(rentals_of(3), []);
+}
+
+#[test]
+fn typed_events_keep_their_data_and_no_text_is_mistaken_for_a_typed_reason() {
+    let folder = tempdir().unwrap();
+    let store = open(&folder.path().join("db")).unwrap();
+    let last = Box::new(Reason::RentalRestarted { machine: "vast-1".into() });
+    let reasons = [
+        Reason::Preempted,
+        Reason::Text("preempted".into()),
+        Reason::TooManyLosses { count: 10, last },
+    ];
+    let events =
+        reasons.map(|reason| Event { at: Timestamp(1), what: EventKind::Requeued { reason } });
+    let of_job = events.iter().map(|event| (JobId(1), event.clone())).collect();
+    store.commit(&Effects { events: of_job, ..Effects::default() }).unwrap();
+    let stored: Vec<_> = store.events(JobId(1)).unwrap().into_iter().map(|(_, it)| it).collect();
+    assert_eq!(stored, events);
 }

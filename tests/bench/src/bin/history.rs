@@ -6,7 +6,7 @@
 use std::{env, path::Path, sync::Arc};
 
 use anyhow::{Context, Result, bail};
-use schedhost_core::{Effects, Job, JobId, State};
+use schedhost_core::{Effects, Job, JobId, Outcome};
 use schedhost_store::Store;
 
 const JOBS_PER_COMMIT: usize = 1000;
@@ -41,7 +41,7 @@ fn copy_of(original: &Job, id: JobId) -> Job {
         member.id.job = id;
     }
     if let Some(ending) = job.ending.as_mut().filter(|_| id.0.is_multiple_of(10)) {
-        ending.state = State::Failed;
+        ending.outcome = Outcome::Failed;
     }
     job
 }

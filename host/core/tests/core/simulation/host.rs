@@ -132,6 +132,7 @@ impl World {
     pub fn step(&mut self) -> bool {
         self.increment(Counter::Steps);
         self.consult_policies();
+        self.host.scheduler.reconcile();
         let mut effects = self.host.scheduler.take_effects();
         let has_records = !(effects.jobs.is_empty() && effects.rentals.is_empty());
         let crash_rate = if has_records { self.fault_rates.crash } else { 0.0 };
@@ -144,7 +145,9 @@ impl World {
 
         let Effects { events, rentals, requests, actions, .. } = effects;
         for (id, event) in &events {
-            self.trace(format_args!("= job {id} {:?}", event.what));
+            if let Some((level, text)) = event.what.note() {
+                self.trace(format_args!("= job {id} Note({level:?}, {text:?})"));
+            }
         }
         for rental in &rentals {
             self.follow_rental(rental);

@@ -263,9 +263,9 @@ impl World {
     fn check_results(&self, job: &Job) {
         let Observer { stale, checkpoints, .. } = &self.observer;
         let reported = job.metrics.get("token").map(|&token| token as u64);
-        let endings = job.attempts.iter().filter_map(|attempt| attempt.ending.as_ref());
+        let endings = job.attempts.iter().filter_map(|attempt| attempt.ending());
         let causes = endings
-            .filter_map(|ending| ending.reason.as_ref()?.split('#').nth(1)?.parse::<u64>().ok());
+            .filter_map(|ending| ending.reason_text()?.split('#').nth(1)?.parse::<u64>().ok());
         let id = job.id;
         let is_fresh = causes.chain(reported).all(|token| !stale.contains(&token));
         assert_invariant!(

@@ -142,7 +142,8 @@ impl World {
         }
         let plan = Plan { processes, needs_peers: spec.needs_peers };
         let members = member_allocations.iter().map(|allocated| allocated.member).collect();
-        self.send_input(Input::Planned(members, plan.check(allocation).map(|()| plan)));
+        let checked = plan.check(allocation).map_err(|error| error.to_string());
+        self.send_input(Input::Planned(members, checked.map(|()| plan)));
         None
     }
 

@@ -152,10 +152,12 @@ impl Policy for FirstFit {
     }
 
     fn discard_changes(scheduler: &mut Scheduler) {
+        scheduler.reconcile();
         scheduler.take_changes();
     }
 
     fn answer(&mut self, scheduler: &mut Scheduler) -> Option<Vec<Decision>> {
+        scheduler.reconcile();
         Some(Vec::from_iter(self.decide(scheduler.take_changes()?)))
     }
 
@@ -198,10 +200,12 @@ impl Policy for CheapestOffer {
         scheduler.release_rentals("is not wanted", |rental| {
             rental.current_assignments().next().is_none()
         });
+        scheduler.reconcile();
         scheduler.take_acquisition_changes();
     }
 
     fn answer(&mut self, scheduler: &mut Scheduler) -> Option<Vec<AcquisitionDecision>> {
+        scheduler.reconcile();
         scheduler.take_acquisition_changes().map(|(budget, changes)| self.decide(budget, changes))
     }
 

@@ -79,10 +79,12 @@ impl Policy for PlacementPlugin {
     }
 
     fn proceed_without_policy(scheduler: &mut Scheduler) {
+        scheduler.reconcile();
         scheduler.take_changes();
     }
 
     fn take_changes(scheduler: &mut Scheduler) -> Option<Self::Changes> {
+        scheduler.reconcile();
         scheduler.take_changes()
     }
 
@@ -118,10 +120,12 @@ impl Policy for AcquisitionPlugin {
 
     fn proceed_without_policy(scheduler: &mut Scheduler) {
         release_unassigned_rentals(scheduler);
+        scheduler.reconcile();
         scheduler.take_acquisition_changes();
     }
 
     fn take_changes(scheduler: &mut Scheduler) -> Option<Self::Changes> {
+        scheduler.reconcile();
         scheduler.take_acquisition_changes()
     }
 

@@ -75,64 +75,58 @@ impl Case for Scenario {
     }
 
     fn describe(&self) -> Vec<String> {
-        let machines = self.machines.iter().map(Machine::describe);
-        let jobs = self.jobs.iter().zip(1..).map(|(job, id)| job.describe(id));
+        let machines = self.machines.iter().map(describe_machine);
+        let jobs = self.jobs.iter().zip(1..).map(|(job, id)| describe_job(job, id));
         let restarts =
             self.restarts.iter().map(|&at| format!("at {}: it is restarted", format_seconds(at)));
         machines
-            .chain(self.market.iter().map(Market::describe))
+            .chain(self.market.iter().map(describe_market))
             .chain(jobs)
             .chain(restarts)
             .collect()
     }
 }
 
-impl Machine {
-    fn describe(&self) -> String {
-        let facts = [
-            Some(self.capacity().to_string()),
-            self.reserved.then(|| "reserved".into()),
-            during("out of reach", &self.outage),
-            during("somebody else uses GPU 0", &self.foreign_gpu_use),
-        ];
-        format!("machine {}: {}", self.name, facts.iter().flatten().join("; "))
-    }
+fn describe_machine(machine: &Machine) -> String {
+    let facts = [
+        Some(machine.capacity().to_string()),
+        machine.reserved.then(|| "reserved".into()),
+        during("out of reach", &machine.outage),
+        during("somebody else uses GPU 0", &machine.foreign_gpu_use),
+    ];
+    format!("machine {}: {}", machine.name, facts.iter().flatten().join("; "))
 }
 
-impl Market {
-    fn describe(&self) -> String {
-        let Budget { total, per_hour, machines } = self.budget;
-        let facts = [
-            Some("machines of 1 or 2 GPUs, on demand and as spot".into()),
-            total.map(|limit| format!("a budget of {} in all", dollars(limit))),
-            per_hour.map(|limit| format!("a budget of {} an hour", dollars(limit))),
-            machines.map(|limit| format!("a budget of {}", counted(limit as usize, "machine"))),
-            during("spot is taken back, and there is none", &self.spot_outage),
-            during("it is sold out", &self.sold_out),
-        ];
-        format!("{CLOUD}: {}", facts.iter().flatten().join("; "))
-    }
+fn describe_market(market: &Market) -> String {
+    let Budget { total, per_hour, machines } = market.budget;
+    let facts = [
+        Some("machines of 1 or 2 GPUs, on demand and as spot".into()),
+        total.map(|limit| format!("a budget of {} in all", dollars(limit))),
+        per_hour.map(|limit| format!("a budget of {} an hour", dollars(limit))),
+        machines.map(|limit| format!("a budget of {}", counted(limit as usize, "machine"))),
+        during("spot is taken back, and there is none", &market.spot_outage),
+        during("it is sold out", &market.sold_out),
+    ];
+    format!("{CLOUD}: {}", facts.iter().flatten().join("; "))
 }
 
-impl Job {
-    fn describe(&self, id: u32) -> String {
-        let facts = [
-            Some(format!("{} x ({}) for {}", self.members, self.needs, format_seconds(self.work))),
-            (self.optional > 0).then(|| format!("it can start without {}", self.optional)),
-            self.has_helper.then(|| "a second role of 1 x (0.5 CPU)".into()),
-            self.on.as_ref().map(|name| format!("only on {name}")),
-            (self.priority != 0).then(|| format!("priority {}", self.priority)),
-            self.estimate.map(|span| format!("estimated at {}", format_seconds(span))),
-            self.deadline.map(|span| format!("due within {}", format_seconds(span))),
-            self.allows_spot.then(|| "spot is allowed".into()),
-            self.cancelled_after.map(|span| format!("cancelled after {}", format_seconds(span))),
-        ];
-        format!(
-            "at {}: job {id} asks for {}",
-            format_seconds(self.at),
-            facts.iter().flatten().join("; ")
-        )
-    }
+fn describe_job(job: &Job, id: u32) -> String {
+    let facts = [
+        Some(format!("{} x ({}) for {}", job.members, job.needs, format_seconds(job.work))),
+        (job.optional > 0).then(|| format!("it can start without {}", job.optional)),
+        job.has_helper.then(|| "a second role of 1 x (0.5 CPU)".into()),
+        job.on.as_ref().map(|name| format!("only on {name}")),
+        (job.priority != 0).then(|| format!("priority {}", job.priority)),
+        job.estimate.map(|span| format!("estimated at {}", format_seconds(span))),
+        job.deadline.map(|span| format!("due within {}", format_seconds(span))),
+        job.allows_spot.then(|| "spot is allowed".into()),
+        job.cancelled_after.map(|span| format!("cancelled after {}", format_seconds(span))),
+    ];
+    format!(
+        "at {}: job {id} asks for {}",
+        format_seconds(job.at),
+        facts.iter().flatten().join("; ")
+    )
 }
 
 fn during(what: &str, span: &Option<Range<u64>>) -> Option<String> {

@@ -2,6 +2,7 @@
 
 mod case;
 mod generate;
+mod rules;
 mod run;
 mod scenario;
 
@@ -10,54 +11,16 @@ use std::iter;
 use fastrand::Rng;
 use schedhost_sandbox::{Error, Plugin, PluginKind, Problem};
 
-use self::{run::RunResult, scenario::Scenario};
+use self::{
+    rules::{ACQUISITION, PLACEMENT, PROGRESS, REPEATABLE, RESTART},
+    run::RunResult,
+    scenario::Scenario,
+};
 use super::{
-    ANSWERS, Report, Rule, Subject,
+    Report, Subject,
     report::Violation,
     shrink::{modified, shrink},
 };
-
-const KNOWN_IDS: Rule = Rule::new(
-    "known-ids",
-    "It names only jobs, machines, offers and rentals that it was told of, and that still apply.",
-);
-const WHOLE_GANGS: Rule = Rule::new(
-    "whole-gangs",
-    "It starts a job with every slot that it requires, and fills only vacant slots, once each.",
-);
-const VACANT_SLOTS: Rule =
-    Rule::new("vacant-slots", "It rents and assigns machines only for slots that have none.");
-const CAPACITY: Rule = Rule::new(
-    "capacity",
-    "It puts a member only where the CPUs, memory and suitable devices that it needs are free.",
-);
-const ALLOWED_MACHINES: Rule = Rule::new(
-    "allowed-machines",
-    "It keeps a job to the machines that it names, and other jobs off reserved machines.",
-);
-const BUDGET: Rule = Rule::new("budget", "It rents no more than the budget allows.");
-const PROGRESS: Rule = Rule::new(
-    "progress",
-    "Every job that could run does, and ends within a day of simulated time.",
-);
-const RELEASES: Rule =
-    Rule::new("releases", "It releases every rental within a day of the last job's end.");
-const SETTLES: Rule = Rule::new(
-    "settles",
-    "It becomes idle, and does not react to its own decisions or ask to be woken forever.",
-);
-const REPEATABLE: Rule = Rule::new(
-    "repeatable",
-    "The same input gives the same answers, whatever its clocks and random numbers say.",
-);
-const RESTART: Rule =
-    Rule::new("restart", "A fresh instance that is told the present state follows the same rules.");
-
-/// The rules that a single run without restarts checks, for each kind of policy.
-const PLACEMENT: &[Rule] =
-    &[ANSWERS, KNOWN_IDS, WHOLE_GANGS, CAPACITY, ALLOWED_MACHINES, PROGRESS, SETTLES];
-const ACQUISITION: &[Rule] =
-    &[ANSWERS, KNOWN_IDS, VACANT_SLOTS, CAPACITY, BUDGET, PROGRESS, RELEASES, SETTLES];
 
 /// How many steps one failure may take. After that, shrinking stops and the test ends.
 const MAX_STEPS_PER_FAILURE: usize = 15_000;

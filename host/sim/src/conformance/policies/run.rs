@@ -5,20 +5,22 @@ use std::{collections::BTreeMap, ops::Range, time::Duration};
 use itertools::Itertools;
 use schedhost_core::{
     AcquisitionDecision, AcquisitionError, CloudRules, Decision, Ending, Input, JobId,
-    LABEL_PREFIX, Link, MachineRules, PlacementError, Signal, State, Timestamp,
+    LABEL_PREFIX, Link, MachineRules, Outcome, PlacementError, Signal, Timestamp,
 };
 use schedhost_sandbox::{AcquisitionPlugin, PlacementPlugin, Plugin, PluginKind};
 use serde_json::Map;
 
 use super::{
-    ALLOWED_MACHINES, BUDGET, CAPACITY, KNOWN_IDS, PROGRESS, RELEASES, SETTLES, VACANT_SLOTS,
-    WHOLE_GANGS,
     case::format_seconds,
+    rules::{
+        ALLOWED_MACHINES, BUDGET, CAPACITY, KNOWN_IDS, PROGRESS, RELEASES, SETTLES, VACANT_SLOTS,
+        WHOLE_GANGS,
+    },
     scenario::{CLOUD, Job, Machine, Scenario},
 };
 use crate::{
     Delays, Error, World,
-    conformance::{Subject, report::Violation},
+    conformance::{Rule, Subject, report::Violation},
     provider::Provider,
 };
 
@@ -271,6 +273,7 @@ impl Simulation<'_> {
     /// Consults the acquisition policy, and returns whether there were any changes to send to it.
     fn consult_acquisition(&mut self) -> Result<bool, Violation> {
         let Some(acquisition) = &mut self.acquisition else { return Ok(false) };
+        self.world.scheduler.reconcile();
         let Some((budget, changes)) = self.world.scheduler.take_acquisition_changes() else {
             return Ok(false);
         };
@@ -293,7 +296,7 @@ impl Simulation<'_> {
             rule.broken(error.to_string())
         })?;
         match abandoned.and_then(|id| Some((id, self.world.scheduler.job(id)?.ending.as_ref()?))) {
-            Some((id, Ending { state: State::Failed, reason: Some(why), .. })) => {
+            Some((id, Ending { outcome: Outcome::Failed, reason: Some(why), .. })) => {
                 Err(PROGRESS.broken(format!("it gave up job {id}, which could have run: {why}")))
             }
             _ => Ok(true),
@@ -314,7 +317,7 @@ impl Simulation<'_> {
         rule.broken(format!("it {error}"))
     }
 
-    fn rule_broken_by(&self, refusal: &PlacementError) -> super::Rule {
+    fn rule_broken_by(&self, refusal: &PlacementError) -> Rule {
         let scheduler = &self.world.scheduler;
         let may_use = |job, name: &str| {
             let spec = scheduler.job(job).map(|job| &job.spec);

@@ -9,7 +9,7 @@ use std::{
 
 use itertools::Itertools;
 
-use super::offering::Hold;
+use super::admission::Hold;
 use crate::{JobId, JobSpec, Needs};
 
 /// The cached result of a job's last feasibility check.

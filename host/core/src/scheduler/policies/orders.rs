@@ -6,8 +6,8 @@ use std::{collections::BTreeMap, time::Duration};
 use itertools::Itertools;
 
 use crate::{
-    CloudOffer, CloudRules, ExpectedTraffic, Job, JobId, JobSpec, Lease, Rental, Timestamp,
-    lease::{Costs, Funding},
+    CloudOffer, CloudRules, ExpectedTraffic, Job, JobId, Lease, Rental, Timestamp,
+    lease::{Costs, Funding, term::term},
 };
 
 /// This tolerance allows for rounding in a policy's own sums.
@@ -36,7 +36,7 @@ impl Order {
         let role = slots.first().and_then(|&slot| spec.role_of(slot));
         let rental = Rental {
             image: role.and_then(|role| role.requirements.image.clone()),
-            term: Some(spec.term(offer, &rules, job.attempts.len())),
+            term: Some(term(spec, offer, &rules, job.attempts.len())),
             image_cost: offer.image_cost(),
             expected_traffic: ExpectedTraffic::new(spec, slots.len(), offer, false),
             price,
@@ -88,11 +88,5 @@ impl Orders {
         let Order { rental, costs, rules, .. } = self.affordable.get(&index)?;
         let is_free = rental.cloud_offer.offer.price == 0.0;
         Some((!is_free).then(|| self.funding.lease(rental, rules, *costs, now)))
-    }
-}
-
-impl JobSpec {
-    pub(super) fn requires_any(&self, slots: &[u32]) -> bool {
-        self.required_slots().any(|slot| slots.contains(&slot))
     }
 }

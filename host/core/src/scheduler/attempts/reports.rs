@@ -1,0 +1,76 @@
+//! Records what members report about their set-up, their checkpoints and their metrics.
+
+use crate::{
+    Ending, Member, MemberId, Metrics, Reason, Stage, Timestamp, Trial, WorkspaceInfo,
+    scheduler::job_handle::{JobHandle, Next},
+};
+
+pub fn prepared(job: &mut JobHandle, id: MemberId, workspace_info: WorkspaceInfo) -> Next {
+    let Some(member) = job.edit_member(id, Stage::Preparing) else { return Next::Wait };
+    member.workspace_info = Some(workspace_info);
+    member.stage = Stage::Prepared;
+    Next::Advance
+}
+
+/// Returns the ending of a member that could not be prepared or started, unless it is stopping.
+pub fn fault_ending(
+    job: &JobHandle,
+    id: MemberId,
+    problem: String,
+    exit_code: Option<i32>,
+) -> Option<Ending> {
+    let member = job.member(id).filter(|member| member.stage < Stage::Stopping)?;
+    let reason = Reason::CouldNotStart { machine: member.placement.machine.clone(), problem };
+    Some(Ending { exit_code, ..Ending::failure(job.now(), reason) })
+}
+
+pub fn restored_on_trial(job: &mut JobHandle, id: MemberId, trial: Trial) -> Next {
+    if job.member(id).is_some_and(|member| member.stage == Stage::Preparing)
+        && let Some(attempt) = job.edit_attempt()
+    {
+        if trial.has_second_chance {
+            attempt.second_chances.insert(trial.save.clone());
+        }
+        attempt.saves_on_trial.insert(id.index, trial.save);
+    }
+    Next::Wait
+}
+
+pub fn checkpointed(job: &mut JobHandle, id: MemberId, at: Timestamp) -> Next {
+    if job.member(id).is_some_and(Member::is_present)
+        && let Some(attempt) = job.edit_attempt()
+    {
+        attempt.saved = attempt.saved.max(Some(at));
+        attempt.accept_save_of(id.index);
+    }
+    Next::Wait
+}
+
+/// Records a member's metrics. The leader's values count, as do those of a role that scores the
+/// checkpoints. A metric that neither has reported is taken from the lowest other rank. A metric
+/// whose value is no longer finite is removed.
+pub fn metrics_reported(job: &mut JobHandle, id: MemberId, rank: u32, metrics: Metrics) -> Next {
+    if !job.member(id).is_some_and(Member::is_present) {
+        return Next::Wait;
+    }
+    let job = job.edit();
+    let role = job.spec.role_and_index_of(job.members[id.index].slot());
+    let scores = role.is_some_and(|(role, index)| role.follows_checkpoint && index == 0);
+    let leads = scores || job.training.leader.map_or(rank == 0, |leader| leader == id);
+    for (name, value) in metrics {
+        let is_unreported = !job.metrics.contains_key(&name);
+        if leads {
+            job.reporters.remove(&name);
+        } else if job.reporters.get(&name).map_or(is_unreported, |&lowest| rank <= lowest) {
+            job.reporters.insert(name.clone(), rank);
+        } else {
+            continue;
+        }
+        if value.is_finite() {
+            job.metrics.insert(name, value);
+        } else {
+            job.metrics.remove(&name);
+        }
+    }
+    Next::Wait
+}

@@ -1,0 +1,100 @@
+//! Decides whether the fleet could hold a job at all, and whether it could do so now.
+
+use std::time::Duration;
+
+use itertools::Itertools;
+
+use crate::{
+    Ending, EventKind, JobSpec, Link, Outcome, Reason, Timestamp, WHOLE,
+    ledger::{Devices, Ledger},
+    scheduler::cluster::Cluster,
+};
+
+/// How long a job waits for machines that are being connected for the first time, although it
+/// fits on those that have answered. Otherwise a gang would crowd onto whichever was quickest.
+const GANG_CONNECT_GRACE: Duration = Duration::from_secs(5);
+const SOLO_CONNECT_GRACE: Duration = Duration::from_secs(1);
+
+/// The reason why a queued job is not offered to the policy, apart from a sweep's cap.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(in crate::scheduler) enum Hold {
+    Dependencies,
+    Secrets,
+    Machines,
+    ConnectGrace,
+    ForeignDevices,
+}
+
+pub(super) enum Admission {
+    Admitted,
+    /// The job is admitted with fewer GPUs than it would like. The event tells the user so.
+    Reduced(Box<JobSpec>, Box<EventKind>),
+    /// A machine that could hold the job may yet answer.
+    Undecided,
+    Refused(Box<Ending>),
+}
+
+/// Admits a new job as soon as the fleet is found able to hold it. Refuses the job if every machine
+/// has answered and it still does not fit.
+pub(super) fn decide(cluster: &Cluster, spec: &JobSpec, now: Timestamp) -> Admission {
+    let links = || cluster.ledger.candidates(spec).map(|machine| &machine.link);
+    let fits = |spec: &JobSpec| cluster.ledger.could_hold(spec, Devices::All);
+    if spec.may_rent() || fits(spec) {
+        return Admission::Admitted;
+    }
+    if links().any(|link| *link == Link::Untried) {
+        return Admission::Undecided;
+    }
+    if let Some((reduced, event)) = reduced_specs(spec).find(|(reduced, _)| fits(reduced)) {
+        return Admission::Reduced(Box::new(reduced), Box::new(event));
+    }
+    let is_any_down = links().any(|link| *link != Link::Up);
+    if is_any_down && spec.max_wait.is_some() {
+        return Admission::Undecided;
+    }
+    let mut roles = spec.roles.iter().map(|role| format!("{} x ({})", role.slots, role.needs));
+    let needs = roles.join(" and ");
+    let fleet = cluster.describe_candidates(spec);
+    Admission::Refused(Box::new(if is_any_down {
+        Ending::failure(now, Reason::NoReachableMachine { needs, fleet })
+    } else {
+        Ending::new(Outcome::Rejected, now, Reason::NoSuitableMachine { needs, fleet })
+    }))
+}
+
+/// Returns the reduced specs that a job with optional GPUs accepts, best first.
+fn reduced_specs(spec: &JobSpec) -> impl Iterator<Item = (JobSpec, EventKind)> {
+    let options = [(1, EventKind::SharesGpus), (0, EventKind::RunsOnCpus)];
+    let has_optional_gpus = spec.roles.iter().any(|role| role.needs.gpus_optional);
+    options.into_iter().filter(move |_| has_optional_gpus).map(|(gpus, event)| {
+        let mut reduced = spec.clone();
+        for role in reduced.roles.iter_mut().filter(|role| role.needs.gpus_optional) {
+            role.needs.gpus = gpus;
+            role.needs.gpu_share = (WHOLE / role.slots.max(1)).max(1);
+        }
+        (reduced, event)
+    })
+}
+
+/// Returns why the fleet cannot take an admitted job now, if it cannot. The result is cached for
+/// each shape of job, so it must depend on nothing that `Shape` does not compare.
+pub(super) fn fleet_hold(ledger: &Ledger, spec: &JobSpec, now: Timestamp) -> Option<Hold> {
+    if !ledger.could_hold(spec, Devices::All) {
+        Some(Hold::Machines)
+    } else if !ledger.could_hold(spec, Devices::NotForeign) {
+        Some(Hold::ForeignDevices)
+    } else {
+        connect_grace_end(ledger, spec, now).map(|_| Hold::ConnectGrace)
+    }
+}
+
+/// Returns when the job's wait for machines that are still connecting ends, if it must wait.
+pub(super) fn connect_grace_end(
+    ledger: &Ledger,
+    spec: &JobSpec,
+    now: Timestamp,
+) -> Option<Timestamp> {
+    let grace = if spec.slot_count() > 1 { GANG_CONNECT_GRACE } else { SOLO_CONNECT_GRACE };
+    let until = ledger.last_arrival? + grace;
+    (until > now && ledger.awaits_first_answer(spec)).then_some(until)
+}
