@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod api;
 mod authoring;
 mod averaging;
 mod checkpoints;

@@ -1,17 +1,18 @@
-//! Runs the formatters and linters on all Rust and Python code.
+//! Runs the formatters, the linters and the check of structure on all Rust and Python code.
 
 use std::process::Command;
 
 use anyhow::Result;
 
 use crate::{
-    plugins,
+    plugins, structure,
     tools::{self, cargo},
 };
 
 const LINTERS: [&str; 3] = ["mypy==2.5.0", "numpy", "ruff==0.17.8"];
 
 pub fn run() -> Result<()> {
+    structure::check()?;
     for check in ["fmt --all --check", "clippy --workspace --all-targets --locked -- -D warnings"] {
         tools::run(&mut cargo(check))?;
         plugins::in_each_workspace(check)?.iter_mut().try_for_each(tools::run)?;

@@ -40,7 +40,7 @@ enum Task {
     },
     /// Install from a git URL and from a wheel, and train the example with each
     Installation,
-    /// Run rustfmt, clippy, ruff and mypy
+    /// Run rustfmt, clippy, ruff, mypy and the check of structure
     Lint,
     /// Check that no files of a crate import each other in a circle, or share a type's methods
     Structure,

@@ -20,7 +20,7 @@ pub(crate) struct Error(pub ApiError);
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
         let Self(error) = self;
-        tracing::debug!(code = ?error.code, "the request failed: {error}");
+        tracing::debug!(code = ?error.code, "the request failed");
         let status = StatusCode::from_u16(error.code.http_status());
         (status.unwrap_or(StatusCode::INTERNAL_SERVER_ERROR), Json(error)).into_response()
     }

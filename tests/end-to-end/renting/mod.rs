@@ -34,6 +34,7 @@ macro_rules! rig {
 }
 
 mod absence;
+mod admission;
 mod choosing;
 mod compose;
 mod crashes;

@@ -1,11 +1,12 @@
 //! `doctor` checks everything that a run depends on, without running a job. Only `--rent` rents.
 
+mod checks;
 mod rent;
 
-use std::{env, fmt::Display, path::Path, process::ExitCode};
+use std::{env, path::Path, process::ExitCode};
 
 use anyhow::{Result, ensure};
-use console::style;
+use checks::{CheckState, Checks, line};
 use itertools::Itertools;
 use schedhost_api::{Configuration, PolicyChoice, Scope, Selection, views::MachineView};
 use schedhost_core::{InstanceStatus, Link, PluginRef};
@@ -17,7 +18,6 @@ use schedhost_spec::{
     config::{self, Job},
     draft::{Draft, sort_by_dependencies},
 };
-use serde::Serialize;
 
 use super::{down_all, machines};
 use crate::{
@@ -27,59 +27,12 @@ use crate::{
     drafting::{KeyOrigin, draft_job},
     output::{
         json,
-        terminal::{print, sanitize, warn},
+        terminal::{print, warn},
     },
     plugin_lookup::PluginLookup,
     project::{ConfigFormat, Folder, Project},
     reading,
 };
-
-#[derive(Serialize)]
-struct Check {
-    kind: &'static str,
-    name: String,
-    state: CheckState,
-    detail: String,
-}
-
-#[derive(Clone, Copy, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-enum CheckState {
-    Ok,
-    Warning,
-    Failed,
-    Skipped,
-}
-
-#[derive(Default)]
-struct Checks(Vec<Check>);
-
-impl Checks {
-    fn add(&mut self, kind: &'static str, name: &str, state: CheckState, detail: impl Display) {
-        self.0.push(Check { kind, name: name.to_owned(), state, detail: format!("{detail:#}") });
-    }
-
-    fn has_failure(&self) -> bool {
-        self.0.iter().any(|check| check.state == CheckState::Failed)
-    }
-
-    /// Records an error as a failed check, or else returns the value for further checks.
-    fn require<T>(&mut self, kind: &'static str, name: &str, outcome: Result<T>) -> Option<T> {
-        match outcome {
-            Ok(value) => Some(value),
-            Err(error) => {
-                self.add(kind, name, CheckState::Failed, error);
-                None
-            }
-        }
-    }
-
-    fn record(&mut self, kind: &'static str, name: &str, outcome: Result<String>) {
-        if let Some(detail) = self.require(kind, name, outcome) {
-            self.add(kind, name, CheckState::Ok, detail);
-        }
-    }
-}
 
 pub async fn doctor(folder: &Folder, args: &Doctor) -> Result<ExitCode> {
     if let Some(cloud) = &args.rent {
@@ -238,15 +191,4 @@ fn check_machine(machine: &MachineView) -> (CheckState, String) {
             (CheckState::Ok, format!("{cpus} CPUs, {memory} GiB{gpus}"))
         }
     }
-}
-
-fn line(Check { kind, name, state, detail }: &Check) -> String {
-    let check_state = match state {
-        CheckState::Ok => style("ok     ").green(),
-        CheckState::Warning => style("warning").yellow(),
-        CheckState::Failed => style("failed ").red(),
-        CheckState::Skipped => style("skipped").dim(),
-    };
-    let text = sanitize(&format!("{kind} {name}: {detail}"));
-    format!("{check_state}  {}", text.replace('\n', "\n         "))
 }

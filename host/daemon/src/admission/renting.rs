@@ -1,6 +1,6 @@
 //! Checks a job and fills in the facts that renting needs, before anything is rented for it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail};
 use itertools::Itertools;
@@ -13,17 +13,15 @@ use super::example::{ExampleMachine, example_plan};
 /// What the clouds' adapters say about themselves.
 #[derive(Default)]
 pub struct CloudFacts {
-    /// The clouds whose machines can reach each other.
-    with_peers: BTreeSet<String>,
+    /// For each cloud, whether its machines can reach each other.
+    peers: BTreeMap<String, bool>,
     /// The variables from which any of the clouds takes its key.
     credential_variables: BTreeSet<String>,
 }
 
 impl CloudFacts {
     pub fn add(&mut self, cloud: &str, adapter: &Adapter) {
-        if adapter.peers() {
-            self.with_peers.insert(cloud.to_owned());
-        }
+        self.peers.insert(cloud.to_owned(), adapter.peers());
         self.credential_variables.extend(adapter.credential_variables());
     }
 }
@@ -42,6 +40,10 @@ pub fn prepare_renting(
         let warning = || format!("job {name} rents nothing, so its image is not used; see --cloud");
         return Ok(has_unused_image(first).then(warning));
     }
+    let mut wanted = first.roles.iter().flat_map(|role| &role.requirements.clouds);
+    if let Some(unknown) = wanted.find(|cloud| !clouds.peers.contains_key(*cloud)) {
+        bail!("there is no cloud {unknown}");
+    }
     if let Some(key) = first.secrets.iter().find(|name| clouds.credential_variables.contains(*name))
     {
         bail!(
@@ -53,7 +55,7 @@ pub fn prepare_renting(
     let machines = own_machines.iter().map(ExampleMachine::named).collect_vec();
     let needs_peers =
         largest.slot_count() > 1 && example_plan(largest, &machines, plugins)?.needs_peers;
-    let has_peers = |cloud: &String| clouds.with_peers.contains(cloud);
+    let has_peers = |cloud: &String| clouds.peers.get(cloud) == Some(&true);
     let cloud_lists = first.roles.iter().map(|role| &role.requirements.clouds);
     let cloud_lists = cloud_lists.filter(|list| !list.is_empty()).collect_vec();
     if needs_peers

@@ -1,6 +1,6 @@
 //! Quotes and queues batches of jobs.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use schedhost_api::{
     ApiError, ErrorCode, Projects, Scope, Selection,
@@ -54,9 +54,16 @@ pub(crate) async fn submit(
 
 async fn validate(scheduler: &RunningScheduler, batch: Batch) -> Result<Admitted> {
     let mut clouds = CloudFacts::default();
-    if batch.jobs.iter().any(|job| !job.mock && job.keys.clouds().next().is_some()) {
+    let renters = batch.jobs.iter().filter(|job| !job.mock);
+    let wanted: BTreeSet<_> = renters.flat_map(|job| job.keys.clouds()).collect();
+    if !wanted.is_empty() {
+        // Every cloud is opened, because a job must not carry the key of any of them.
         for (name, adapter) in scheduler.engine.open_clouds().await? {
-            clouds.add(&name, &adapter);
+            match adapter {
+                Ok(adapter) => clouds.add(&name, &adapter),
+                Err(error) if wanted.contains(&name) => return Err(error.into()),
+                Err(_) => {}
+            }
         }
     }
     let plugins = scheduler.engine.plugins().clone();

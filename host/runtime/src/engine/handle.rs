@@ -162,14 +162,12 @@ impl EngineHandle {
         self.call(move |controller| controller.down(project.as_deref())).await?
     }
 
-    /// Returns the adapter of each configured cloud that can be opened. A cloud that cannot is
-    /// reported to the jobs that want to rent from it.
-    pub async fn open_clouds(&self) -> Result<BTreeMap<String, Adapter>> {
+    /// Opens the adapter of each configured cloud, and returns them by name.
+    pub async fn open_clouds(&self) -> Result<BTreeMap<String, Result<Adapter>>> {
         let mut adapters = BTreeMap::new();
         for (name, spec) in self.call(|controller| controller.cloud_specs()).await? {
-            if let Ok(cloud) = self.adapters.open(&name, Some(spec)).await {
-                adapters.insert(name, cloud.adapter);
-            }
+            let cloud = self.adapters.open(&name, Some(spec)).await;
+            adapters.insert(name, cloud.map(|cloud| cloud.adapter));
         }
         Ok(adapters)
     }

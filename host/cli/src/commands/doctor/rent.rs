@@ -1,21 +1,15 @@
 //! `doctor --rent` rents one machine for a few minutes, and checks every step of its lifecycle.
 
 mod connection;
+mod context;
 mod findings;
 mod plan;
 mod steps;
 
-use std::{
-    path::{Path, PathBuf},
-    process::ExitCode,
-    sync::Arc,
-    time::Instant,
-};
+use std::{path::PathBuf, process::ExitCode, sync::Arc, time::Instant};
 
 use anyhow::Result;
-use schedhost_core::{
-    CloudRules, LABEL_PREFIX, Needs, Query, RentalRequirements, WHOLE, format_duration,
-};
+use schedhost_core::{LABEL_PREFIX, Needs, Query, RentalRequirements, WHOLE, format_duration};
 use schedhost_runtime::{Adapter, LabelPrefix, RenterIdentity, current_environment, now};
 use schedhost_sim::conformance::{
     Subject,
@@ -24,6 +18,7 @@ use schedhost_sim::conformance::{
 use schedhost_snapshot::BlobStore;
 
 use self::{
+    context::Context,
     findings::{Findings, Step},
     plan::{Plan, RemainingBudget},
     steps::Steps,
@@ -38,18 +33,6 @@ use crate::{
     project::{Folder, Project},
     signals::{Interruption, exit_status},
 };
-
-/// The values that stay the same throughout one check.
-struct Context<'a> {
-    cloud: &'a str,
-    rules: CloudRules,
-    /// The prefix of the labels of this check's orders.
-    prefix: String,
-    /// A temporary folder, for the login key and the files that are transferred.
-    scratch: &'a Path,
-    blob_store: BlobStore,
-    interruption: Interruption,
-}
 
 pub async fn rent(folder: &Folder, cloud: &str, args: &Doctor) -> Result<ExitCode> {
     let scratch = tempfile::tempdir()?;
@@ -110,7 +93,7 @@ pub async fn rent(folder: &Folder, cloud: &str, args: &Doctor) -> Result<ExitCod
 
     let mut findings = Findings::new(args.format, context.interruption.flag());
     tokio::task::block_in_place(|| {
-        context.check(&mut rental, &remaining_budget, args.yes, &mut findings)
+        check(&context, &mut rental, &remaining_budget, args.yes, &mut findings)
     })?;
     let recording = rental.into_recording(findings.lines());
     let written = output.write(recording.write()?.as_bytes());
@@ -126,69 +109,62 @@ pub async fn rent(folder: &Folder, cloud: &str, args: &Doctor) -> Result<ExitCod
     })
 }
 
-impl Context<'_> {
-    fn key_file(&self) -> PathBuf {
-        self.scratch.join("id_ed25519")
-    }
-
-    /// Rents, tests and releases one machine. An error means that nothing was ordered, because the
-    /// user or the budget did not allow it.
-    fn check(
-        &self,
-        rental: &mut TestRental,
-        remaining_budget: &RemainingBudget,
-        is_agreed: bool,
-        findings: &mut Findings,
-    ) -> Result<()> {
-        let offers = match rental.search() {
-            Ok(offers) => offers,
-            Err(why) => {
-                let remedy = format!("`schedhost offers --cloud {}` tries the search", self.cloud);
-                findings.fail(Step::Offers, why, &remedy);
-                findings.skip_until(None, "nothing was rented");
-                return Ok(());
-            }
-        };
-        let plan = Plan::new(offers, &self.rules, remaining_budget)?;
-        plan.confirm(self.cloud, is_agreed)?;
-        self.interruption.watch("stopping, and destroying the machine")?;
-        findings.pass(Step::Offers, plan.summary());
-
-        let began = Instant::now();
-        Steps::run(self, &plan, rental, findings);
-        let reason = if self.interruption.is_set() {
-            "the check was interrupted"
-        } else {
-            "an earlier step failed"
-        };
-        findings.skip_until(Some(Step::Destruction), reason);
-        self.release(rental, began, findings);
-        Ok(())
-    }
-
-    fn release(&self, rental: &mut TestRental, began: Instant, findings: &mut Findings) {
-        if !rental.has_ordered() {
-            return findings.skip(Step::Destruction, "nothing was ordered");
+/// Rents, tests and releases one machine. An error means that nothing was ordered, because the
+/// user or the budget did not allow it.
+fn check(
+    context: &Context,
+    rental: &mut TestRental,
+    remaining_budget: &RemainingBudget,
+    is_agreed: bool,
+    findings: &mut Findings,
+) -> Result<()> {
+    let offers = match rental.search() {
+        Ok(offers) => offers,
+        Err(why) => {
+            let remedy = format!("`schedhost offers --cloud {}` tries the search", context.cloud);
+            findings.fail(Step::Offers, why, &remedy);
+            findings.skip_until(None, "nothing was rented");
+            return Ok(());
         }
-        let Self { cloud, prefix, .. } = self;
-        match rental.release(self.rules.settle) {
-            Ok(gaps) if gaps.is_empty() => {
-                let after = format_duration(began.elapsed());
-                let text = format!("no machine is left at the provider, {after} after the order");
-                findings.pass(Step::Destruction, text);
-            }
-            Ok(gaps) => {
-                let text =
-                    format!("the provider confirms it, but could not list {}", gaps.join(", "));
-                findings.warn(Step::Destruction, text);
-            }
-            Err(why) => {
-                let remedy = format!(
-                    "a machine labelled {prefix}* may still cost money, so run \
+    };
+    let plan = Plan::new(offers, &context.rules, remaining_budget)?;
+    plan.confirm(context.cloud, is_agreed)?;
+    context.interruption.watch("stopping, and destroying the machine")?;
+    findings.pass(Step::Offers, plan.summary());
+
+    let began = Instant::now();
+    Steps::run(context, &plan, rental, findings);
+    let reason = if context.interruption.is_set() {
+        "the check was interrupted"
+    } else {
+        "an earlier step failed"
+    };
+    findings.skip_until(Some(Step::Destruction), reason);
+    release(context, rental, began, findings);
+    Ok(())
+}
+
+fn release(context: &Context, rental: &mut TestRental, began: Instant, findings: &mut Findings) {
+    if !rental.has_ordered() {
+        return findings.skip(Step::Destruction, "nothing was ordered");
+    }
+    let Context { cloud, prefix, .. } = context;
+    match rental.release(context.rules.settle) {
+        Ok(gaps) if gaps.is_empty() => {
+            let after = format_duration(began.elapsed());
+            let text = format!("no machine is left at the provider, {after} after the order");
+            findings.pass(Step::Destruction, text);
+        }
+        Ok(gaps) => {
+            let text = format!("the provider confirms it, but could not list {}", gaps.join(", "));
+            findings.warn(Step::Destruction, text);
+        }
+        Err(why) => {
+            let remedy = format!(
+                "a machine labelled {prefix}* may still cost money, so run \
                      `schedhost down --all --cloud {cloud}` or remove it on the provider's pages"
-                );
-                findings.fail(Step::Destruction, why, &remedy);
-            }
+            );
+            findings.fail(Step::Destruction, why, &remedy);
         }
     }
 }

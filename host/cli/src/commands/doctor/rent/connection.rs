@@ -9,7 +9,7 @@ use schedhost_core::{Instance, Timestamp};
 use schedhost_fleet::{Checkup, Login, Machine, MachineEvent, MachineSpec, Rented};
 use tokio::task::JoinHandle;
 
-use super::Context;
+use super::context::Context;
 
 /// A connection that keeps trying to log in, and stays connected, until it is dropped.
 pub struct Connection {

@@ -10,7 +10,7 @@ use std::{
 
 use crate::{
     args::Format,
-    commands::doctor::{CheckState, Checks, line},
+    commands::doctor::checks::{CheckState, Checks, line},
     output::{json, terminal::print},
 };
 

@@ -17,8 +17,8 @@ use schedhost_sim::conformance::clouds::TestRental;
 use tokio::{runtime::Handle, time::sleep};
 
 use super::{
-    Context,
     connection::Connection,
+    context::Context,
     findings::{Findings, Step},
     plan::Plan,
 };
