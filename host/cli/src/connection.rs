@@ -8,7 +8,8 @@ use schedhost_api::{Client, ClientError, Request};
 use schedhost_daemon::{Address, OfflineServer};
 use tokio::time::sleep;
 
-pub const RETRY_DELAY: Duration = Duration::from_millis(20);
+const LONG_ATTEMPT: Duration = Duration::from_secs(1);
+const RETRY_DELAY: Duration = Duration::from_millis(20);
 /// How long another process may hold the state folder's lock without answering.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -33,8 +34,9 @@ impl Connection {
         &mut self,
         mut work: impl AsyncFnMut(&mut Client) -> Result<T>,
     ) -> Result<T> {
-        let began = Instant::now();
+        let mut waiting_since = Instant::now();
         loop {
+            let attempt_began = Instant::now();
             if self.daemon.is_none() {
                 self.daemon = self.address.connect().await.ok();
             }
@@ -53,7 +55,11 @@ impl Connection {
             if !is_closed(error) {
                 return outcome;
             }
-            wait_before_retry(&self.address, began).await?;
+            // A long attempt had a server, so it is no sign that the state folder is stuck.
+            if attempt_began.elapsed() > LONG_ATTEMPT {
+                waiting_since = Instant::now();
+            }
+            wait_before_retry(&self.address, waiting_since).await?;
         }
     }
 }

@@ -1,17 +1,21 @@
 //! Drafts a project's jobs as the daemon will, to report mistakes in their keys with the config
 //! file's lines, and to learn which files they need.
 
+use std::mem;
+
 use anyhow::{Error, Result};
 use itertools::Itertools;
 use schedhost_core::JobSpec;
-use schedhost_daemon::admission::LaunchersOf;
+use schedhost_daemon::admission::{LaunchersOf, prepare_renting};
 use schedhost_runtime::MOCK_MACHINE;
 use schedhost_spec::{
     config::Job,
-    draft::{Context, Draft, DraftError, Drafter, JobRequest, KeyProblem},
+    draft::{Context, Draft, DraftError, Drafter, JobRequest, KeyProblem, sort_by_dependencies},
 };
 
-use crate::{output::terminal::warn, plugin_lookup::PluginLookup, project::Project};
+use crate::{
+    clouds::Clouds, output::terminal::warn, plugin_lookup::PluginLookup, project::Project,
+};
 
 /// Where a job's keys were written, which decides whether an error can point at a line.
 #[derive(Clone, Copy)]
@@ -37,7 +41,6 @@ impl KeyOrigin {
 /// Some job tables, and the specs that the daemon will make of them.
 pub struct DraftedJobs {
     pub requests: Vec<JobRequest>,
-    /// Each request's draft, in the same order.
     pub drafts: Vec<Draft>,
 }
 
@@ -68,6 +71,19 @@ impl DraftedJobs {
             drafts.push(draft);
         }
         Ok(Self { requests, drafts })
+    }
+
+    /// Makes the daemon's checks of order and renting, so that a run which it would refuse uploads
+    /// and configures nothing. Returns their warnings. The drafts are put in the order of their ids.
+    pub fn check(&mut self, lookup: &PluginLookup, clouds: &Clouds) -> Result<Vec<String>> {
+        self.drafts = sort_by_dependencies(mem::take(&mut self.drafts))?;
+        let machines = lookup.project.machine_names();
+        let clouds = clouds.facts();
+        let mut warnings = Vec::new();
+        for draft in &mut self.drafts {
+            warnings.extend(prepare_renting(draft, &machines, &clouds, &lookup.plugins)?);
+        }
+        Ok(warnings)
     }
 
     pub fn specs(&self) -> impl Iterator<Item = &JobSpec> {

@@ -117,7 +117,11 @@ impl Follower {
                     updates = session.watch(&state.watch_request()).await?;
                 }
                 Wake::Update(Err(error)) => return Err(error.into()),
-                Wake::Tick => observer.tick().await?,
+                Wake::Tick => {
+                    observer.tick().await?;
+                    // A slow tick must not be followed by another at once, or updates would pile up.
+                    ticks.reset();
+                }
                 Wake::ExplainWait => state.explain_wait(session, observer).await?,
                 // A suspended daemon would freeze every terminal's jobs, so this one hands over.
                 Wake::Suspend => {

@@ -26,6 +26,15 @@ enum Access {
     Closed,
 }
 
+impl Access {
+    fn close(self) {
+        if let Self::Opened(store, lock) = self {
+            store.close();
+            drop(lock);
+        }
+    }
+}
+
 impl Records {
     pub fn of_scheduler(state: StateFolder, store: Store) -> Self {
         Self { state, access: Arc::new(Mutex::new(Access::SharedWithScheduler(store))) }
@@ -62,13 +71,18 @@ impl Records {
         Ok(self.state.is_finalized(&lock))
     }
 
+    /// Closes the store and unlocks the state folder if a request opened them, so that other commands
+    /// need not wait for slow work on what was read. A later read opens them again.
+    pub fn release(&self) {
+        let mut access = self.access.lock();
+        if matches!(*access, Access::Opened(..)) {
+            std::mem::replace(&mut *access, Access::Unopened).close();
+        }
+    }
+
     /// Lets go of the store, so that whoever opened it can close it. Later reads fail.
     pub fn close(&self) {
-        let access = std::mem::replace(&mut *self.access.lock(), Access::Closed);
-        if let Access::Opened(store, lock) = access {
-            store.close();
-            drop(lock);
-        }
+        std::mem::replace(&mut *self.access.lock(), Access::Closed).close();
     }
 
     fn store(&self) -> Result<Store> {

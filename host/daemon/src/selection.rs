@@ -40,8 +40,16 @@ pub(crate) fn select(
     if selection.names.is_empty() {
         jobs = search.in_scope(&filter)?;
     }
-    for name in selection.names.iter().unique() {
-        jobs.extend(search.named(name, &filter)?);
+    // Ids are taken from the highest down, so that those of later pages need not be read.
+    let id_of = |name: &&String| name.parse::<u64>().ok();
+    let mut found_by_id = 0;
+    for name in selection.names.iter().unique().sorted_by_key(|name| Reverse(id_of(name))) {
+        let is_id = id_of(&name).is_some();
+        if !is_id || found_by_id < search.limit {
+            let found = search.named(name, &filter)?;
+            found_by_id += if is_id { found.len() } else { 0 };
+            jobs.extend(found);
+        }
     }
     jobs.sort_by_key(|job| Reverse(job.id));
     jobs.dedup_by_key(|job| job.id);

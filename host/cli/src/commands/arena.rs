@@ -22,7 +22,6 @@ use crate::{
         View,
         arena::{Arena, ArenaJobKind},
     },
-    clouds::Clouds,
     configuration,
     drafting::{DraftedJobs, KeyOrigin},
     output::terminal::warn,
@@ -41,7 +40,7 @@ pub async fn arena(args: &Arena, project: Option<&Path>) -> Result<ExitCode> {
         DraftedJobs::new(&lookup, vec![project.job_request(name, &job)], KeyOrigin::CommandLine)?;
     let published = published_names(args)?;
     if args.dry_run {
-        dry_run::show(&lookup, &Clouds::default(), jobs.drafts, args.format).await?;
+        dry_run::show(&lookup, &jobs.drafts, args.format).await?;
         return Ok(ExitCode::SUCCESS);
     }
     // The files are checked now, so that a bad folder does not come to light hours later.

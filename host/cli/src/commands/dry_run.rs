@@ -6,17 +6,14 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use itertools::Itertools;
 use schedhost_core::{DataSource, ExternalJob, JobSpec, Plan, PlannedProcess};
-use schedhost_daemon::admission::{
-    example_external_job, example_machines, example_plan, prepare_renting,
-};
+use schedhost_daemon::admission::{example_external_job, example_machines, example_plan};
 use schedhost_fleet::{Packages, command_line};
 use schedhost_snapshot::Survey;
-use schedhost_spec::draft::{Draft, sort_by_dependencies};
+use schedhost_spec::draft::Draft;
 use serde_json::{Value, json};
 
 use crate::{
     args::Format,
-    clouds::Clouds,
     connection::Connection,
     output::{
         format, json,
@@ -36,19 +33,8 @@ struct Preview<'a> {
     external: Option<(String, ExternalJob)>,
 }
 
-pub async fn show(
-    lookup: &PluginLookup<'_>,
-    clouds: &Clouds,
-    drafts: Vec<Draft>,
-    format: Format,
-) -> Result<()> {
+pub async fn show(lookup: &PluginLookup<'_>, drafts: &[Draft], format: Format) -> Result<()> {
     let project = lookup.project;
-    let mut drafts = sort_by_dependencies(drafts)?;
-    for draft in &mut drafts {
-        let warning =
-            prepare_renting(draft, &project.machine_names(), &clouds.facts(), &lookup.plugins)?;
-        warning.into_iter().for_each(warn);
-    }
     let specs = drafts.iter().flat_map(|draft| &draft.specs);
     let survey = if specs.clone().any(JobSpec::has_files) {
         let last_capture = last_capture(&mut Connection::new(&project.address), project).await?;

@@ -25,7 +25,7 @@ use crate::{
     clouds::Clouds,
     configuration::{self, Policies},
     drafting::{DraftedJobs, KeyOrigin},
-    output::terminal::say,
+    output::terminal::{say, warn},
     plugin_lookup::{PluginLookup, is_same_plugin},
     project::{ConfigFormat, Folder, Project},
     upload::script_of,
@@ -80,9 +80,12 @@ pub async fn run(args: Run, project: Option<PathBuf>) -> Result<ExitCode> {
         ..project.job_request(name, job)
     };
     let requests = jobs.iter().map(request).collect_vec();
-    let jobs = DraftedJobs::new(&lookup, requests, origin)?;
+    let mut jobs = DraftedJobs::new(&lookup, requests, origin)?;
+    let warnings = jobs.check(&lookup, &clouds)?;
     if args.dry_run {
-        dry_run::show(&lookup, &clouds, jobs.drafts, args.view.format).await?;
+        // A real run gets these warnings from the daemon.
+        warnings.into_iter().for_each(warn);
+        dry_run::show(&lookup, &jobs.drafts, args.view.format).await?;
         return Ok(ExitCode::SUCCESS);
     }
     let prompts = if args.yes || args.mock { Prompts::Skipped } else { Prompts::Allowed };

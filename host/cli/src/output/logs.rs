@@ -2,13 +2,13 @@
 
 mod line_printer;
 
-use std::{collections::BTreeMap, io, pin::pin};
+use std::collections::BTreeMap;
 
 use anyhow::Result;
 use futures::TryStreamExt;
-use line_printer::LinePrinter;
+use line_printer::{LinePrinter, Pipe};
 use schedhost_api::{
-    ApiError, Client, ClientError, ErrorCode,
+    Client, ClientError,
     requests::{ListLogs, ReadFile},
     views::{JobView, LogKind, LogView, MemberView, OutputStream},
 };
@@ -16,6 +16,8 @@ use schedhost_core::JobId;
 use schedhost_daemon::Address;
 
 use crate::{connection::Connection, follow::Observer};
+
+const MAX_READ_BYTES: u64 = 4 << 20;
 
 /// Which logs to print, and how.
 #[derive(Clone, Default)]
@@ -78,8 +80,8 @@ impl LogPrinter {
     /// Prints the output that has arrived, including each log's unfinished last line.
     pub async fn finish(mut self) -> Result<()> {
         self.tick().await?;
-        for job in self.jobs.into_values() {
-            job.finish().ok();
+        for mut log in self.jobs.into_values().flat_map(|job| job.logs.into_values()) {
+            log.printer.finish();
         }
         Ok(())
     }
@@ -91,31 +93,24 @@ impl LogPrinter {
 
     /// Prints what is new in some jobs' logs, and forgets those of the jobs that have ended.
     async fn print(&mut self, mut request: ListLogs) -> Result<()> {
-        let Self { connection, options, jobs, .. } = self;
+        let Self { connection, options, jobs, is_pipe_closed } = self;
         request.jobs.retain(|id| jobs.get(id).is_some_and(|known| !known.job.members.is_empty()));
         if request.jobs.is_empty() {
             return Ok(());
         }
         let print = async |client: &mut Client| {
-            let views = client.call(&request).await?;
-            for views in views.chunk_by(|one, next| one.job == next.job) {
-                if let Some(job) = jobs.get_mut(&views[0].job) {
-                    job.print(client, views, options).await?;
+            for view in client.call(&request).await? {
+                if let Some(job) = jobs.get_mut(&view.job) {
+                    *is_pipe_closed |= job.print(client, &view, options).await? == Pipe::Closed;
                 }
             }
             Ok(())
         };
-        let printed = connection.with_client(print).await;
+        connection.with_client(print).await?;
         for id in &request.jobs {
             if jobs.get(id).is_some_and(|known| known.job.has_ended()) {
                 jobs.remove(id);
             }
-        }
-        match printed.map_err(anyhow::Error::downcast::<io::Error>) {
-            Ok(()) => {}
-            // A terminal that has gone must not end a run, but a closed pipe ends the following.
-            Err(Ok(error)) => self.is_pipe_closed |= error.kind() == io::ErrorKind::BrokenPipe,
-            Err(Err(error)) => return Err(error),
         }
         Ok(())
     }
@@ -143,51 +138,51 @@ impl Observer for LogPrinter {
 }
 
 impl JobLogs {
-    /// Prints the new bytes of the chosen logs among `views`.
+    /// Prints a log's new bytes, if it is one of the chosen logs.
     async fn print(
         &mut self,
         client: &mut Client,
-        views: &[LogView],
+        view: &LogView,
         options: &LogOptions,
-    ) -> Result<()> {
-        for view in views {
-            let Some((member, rank)) = options.choose(&self.job, view) else { continue };
-            let log = self.logs.entry(view.path.clone()).or_insert_with(|| {
-                let is_stderr = options.stderr_only || view.stream == OutputStream::Stderr;
-                let target = if is_stderr { OutputStream::Stderr } else { OutputStream::Stdout };
-                let printer = LinePrinter::new(target, options.prefix(&self.job, member, rank));
-                Log { offset: view.tail_offset, printer }
-            });
-            log.print_up_to_size(client, view).await?;
-            if self.job.has_ended() {
-                log.printer.finish()?;
-            }
+    ) -> Result<Pipe, ClientError> {
+        let Some((member, rank)) = options.choose(&self.job, view) else { return Ok(Pipe::Open) };
+        let log = self.logs.entry(view.path.clone()).or_insert_with(|| {
+            let target = if options.stderr_only { OutputStream::Stderr } else { view.stream };
+            let printer = LinePrinter::new(target, options.prefix(&self.job, member, rank));
+            Log { offset: view.tail_offset, printer }
+        });
+        match log.print_up_to_size(client, view).await {
+            // A log that has been removed or cannot be read must not keep the others from the user.
+            Ok(()) | Err(ClientError::Refused(_)) => {}
+            Err(error) => return Err(error),
         }
-        Ok(())
-    }
-
-    fn finish(self) -> io::Result<()> {
-        self.logs.into_values().try_for_each(|mut log| log.printer.finish())
+        if self.job.has_ended() {
+            log.printer.finish();
+        }
+        Ok(log.printer.pipe())
     }
 }
 
 impl Log {
-    async fn print_up_to_size(&mut self, client: &mut Client, view: &LogView) -> Result<()> {
-        if view.size <= self.offset {
-            return Ok(());
-        }
-        let length = Some(view.size - self.offset);
-        let request =
-            ReadFile { job: view.job, path: view.path.clone(), offset: self.offset, length };
-        let chunks = match client.download(&request).await {
-            // The job's folder has just been removed.
-            Err(ClientError::Refused(ApiError { code: ErrorCode::NotFound, .. })) => return Ok(()),
-            chunks => chunks?,
-        };
-        let mut chunks = pin!(chunks);
-        while let Some(chunk) = chunks.try_next().await? {
-            self.offset += chunk.len() as u64;
-            self.printer.print(&chunk)?;
+    async fn print_up_to_size(
+        &mut self,
+        client: &mut Client,
+        view: &LogView,
+    ) -> Result<(), ClientError> {
+        while self.offset < view.size && self.printer.pipe() == Pipe::Open {
+            let length = Some(MAX_READ_BYTES.min(view.size - self.offset));
+            let request =
+                ReadFile { job: view.job, path: view.path.clone(), offset: self.offset, length };
+            // Each piece is read whole before it is printed, so that a pager which stops reading
+            // leaves no request open.
+            let chunks: Vec<_> = client.download(&request).await?.try_collect().await?;
+            if chunks.is_empty() {
+                break;
+            }
+            for chunk in chunks {
+                self.offset += chunk.len() as u64;
+                self.printer.print(&chunk);
+            }
         }
         Ok(())
     }

@@ -12,6 +12,7 @@ use schedhost_fleet::{Mask, Secrets};
 use schedhost_report::History;
 use schedhost_runtime::{StateFolder, curves, now};
 use schedhost_store::Store;
+use tokio::task::spawn_blocking;
 
 use crate::{error::Result, records::Records, views::job::JobViews};
 
@@ -29,8 +30,7 @@ pub(crate) async fn html(
     records: Arc<Records>,
     GetHtmlReport { jobs, secrets }: GetHtmlReport,
 ) -> Result<String> {
-    let render = move |store: &Store, state: &StateFolder| {
-        let stored = StoredHistory::read_all(store, state, &jobs)?;
+    let render = move |stored: &[StoredHistory], state: &StateFolder| {
         let mut histories = stored.iter().map(StoredHistory::borrow).collect_vec();
         // Reading logs is slow, so it is done only for the jobs that the report shows in detail.
         let detailed = schedhost_report::detailed_jobs(&histories);
@@ -46,22 +46,36 @@ pub(crate) async fn html(
                 history.logged = Some(curves);
             }
         }
-        Ok(schedhost_report::html(&histories, now()))
+        schedhost_report::html(&histories, now())
     };
-    records.read(render).await
+    read_and_render(records, jobs, render).await
 }
 
 pub(crate) async fn trace(
     records: Arc<Records>,
     GetTrace { jobs, width }: GetTrace,
 ) -> Result<String> {
-    let render = move |store: &Store, state: &StateFolder| {
-        let stored = StoredHistory::read_all(store, state, &jobs)?;
+    let render = move |stored: &[StoredHistory], _: &StateFolder| {
         let histories = stored.iter().map(StoredHistory::borrow).collect_vec();
         let gantt = schedhost_report::gantt(&histories, now(), width.into());
-        Ok(format!("{gantt}\n{}", schedhost_report::summary(&histories, now())))
+        format!("{gantt}\n{}", schedhost_report::summary(&histories, now()))
     };
-    records.read(render).await
+    read_and_render(records, jobs, render).await
+}
+
+/// Reads the jobs' histories, and renders them once the state folder is free for other commands.
+async fn read_and_render(
+    records: Arc<Records>,
+    jobs: Vec<JobId>,
+    render: impl FnOnce(&[StoredHistory], &StateFolder) -> String + Send + 'static,
+) -> Result<String> {
+    let stored =
+        records.read(move |store, state| StoredHistory::read_all(store, state, &jobs)).await?;
+    let release_and_render = move || {
+        records.release();
+        render(&stored, records.state())
+    };
+    Ok(spawn_blocking(release_and_render).await?)
 }
 
 /// All that the store has about one job.

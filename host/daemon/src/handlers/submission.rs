@@ -53,15 +53,25 @@ pub(crate) async fn submit(
 }
 
 async fn validate(scheduler: &RunningScheduler, batch: Batch) -> Result<Admitted> {
+    // A daemon that exits gives its requests only a moment. Until the jobs reach the engine, it can
+    // still tell the client to ask the next daemon.
+    tokio::select! {
+        admitted = open_clouds_and_admit(scheduler, batch) => admitted,
+        () = scheduler.engine.exited() => Err(ApiError::unavailable().into()),
+    }
+}
+
+async fn open_clouds_and_admit(scheduler: &RunningScheduler, batch: Batch) -> Result<Admitted> {
     let mut clouds = CloudFacts::default();
-    let renters = batch.jobs.iter().filter(|job| !job.mock);
+    let renters = batch.jobs.iter().filter(|job| !job.mock && job.keys.clouds().next().is_some());
+    let has_secrets = renters.clone().any(|job| !job.keys.secrets.0.is_empty());
     let wanted: BTreeSet<_> = renters.flat_map(|job| job.keys.clouds()).collect();
     if !wanted.is_empty() {
         // Every cloud is opened, because a job must not carry the key of any of them.
         for (name, adapter) in scheduler.engine.open_clouds().await? {
             match adapter {
                 Ok(adapter) => clouds.add(&name, &adapter),
-                Err(error) if wanted.contains(&name) => return Err(error.into()),
+                Err(error) if has_secrets || wanted.contains(&name) => return Err(error.into()),
                 Err(_) => {}
             }
         }

@@ -1,7 +1,7 @@
 //! Receives snapshots and blobs into the state folder's blob store.
 
 use std::{
-    io::{self, BufReader},
+    io::{self, BufRead, BufReader},
     sync::Arc,
 };
 
@@ -38,6 +38,9 @@ pub(crate) async fn snapshot(State(state): State<Arc<StateFolder>>, body: Body) 
     let upload = StreamReader::new(body.into_data_stream().map_err(io::Error::other));
     let mut upload = BufReader::with_capacity(BUFFER_BYTES, SyncIoBridge::new(upload));
     let receive = move || {
+        // The first read tells the client that its request is accepted. That must not wait for the
+        // blob store's lock, which garbage collection may hold for long.
+        upload.fill_buf()?;
         let received = receive_snapshot(&state, &mut upload);
         // A client that is cut off while it sends would not see the error, and would try again.
         io::copy(&mut upload, &mut io::sink()).ok();

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use schedhost_core::{Effects, JobId};
+use schedhost_core::{Effects, JobId, Rental};
 
 /// The most changes to jobs that are remembered. A watcher that is further behind rereads its jobs.
 const MAX_RECENT_CHANGES: usize = 4096;
@@ -23,7 +23,7 @@ impl Commits {
         self.change_count
     }
 
-    /// Returns the jobs whose record, events, rounds or rentals have changed since `position`, or
+    /// Returns the jobs whose record, events, rounds or current rentals have changed since `position`, or
     /// `None` if that is too long ago to say.
     pub fn jobs_changed_since(&self, position: u64) -> Option<BTreeSet<JobId>> {
         let count = usize::try_from(self.change_count.checked_sub(position)?).ok()?;
@@ -66,7 +66,7 @@ impl Commits {
         changed.extend(effects.jobs.iter().map(|job| job.id));
         changed.extend(effects.events.iter().map(|(job, _)| *job));
         changed.extend(effects.rounds.iter().map(|(job, _)| *job));
-        let assignments = effects.rentals.iter().flat_map(|rental| &rental.assignments);
+        let assignments = effects.rentals.iter().flat_map(Rental::current_assignments);
         changed.extend(assignments.map(|assignment| assignment.job));
 
         self.awaiting_hints.retain(|job| !hinted.contains(job));

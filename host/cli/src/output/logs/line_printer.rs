@@ -9,7 +9,15 @@ use crate::output::terminal::{Stderr, Stdout, sanitize};
 /// A longer line is printed in pieces, so that a log without line ends cannot fill the memory.
 const MAX_LINE_BYTES: usize = 256 << 10;
 
+/// Whether the program that reads the output is still there.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Pipe {
+    Open,
+    Closed,
+}
+
 pub struct LinePrinter {
+    pipe: Pipe,
     target: OutputStream,
     /// The text put before each line. With `None`, the bytes pass unchanged.
     prefix: Option<String>,
@@ -19,10 +27,14 @@ pub struct LinePrinter {
 
 impl LinePrinter {
     pub fn new(target: OutputStream, prefix: Option<String>) -> Self {
-        Self { target, prefix, partial: Vec::new() }
+        Self { pipe: Pipe::Open, target, prefix, partial: Vec::new() }
     }
 
-    pub fn print(&mut self, bytes: &[u8]) -> io::Result<()> {
+    pub fn pipe(&self) -> Pipe {
+        self.pipe
+    }
+
+    pub fn print(&mut self, bytes: &[u8]) {
         let Some(prefix) = &self.prefix else { return self.write(bytes) };
         let mut text = Vec::new();
         for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
@@ -37,12 +49,14 @@ impl LinePrinter {
                 self.partial.clear();
             }
         }
-        self.write(&text)
+        self.write(&text);
     }
 
     /// Prints the last line, if it has no line end.
-    pub fn finish(&mut self) -> io::Result<()> {
-        if self.partial.is_empty() { Ok(()) } else { self.print(b"\n") }
+    pub fn finish(&mut self) {
+        if !self.partial.is_empty() {
+            self.print(b"\n");
+        }
     }
 
     /// Returns the current line if it is being redrawn, as a progress bar is.
@@ -53,10 +67,15 @@ impl LinePrinter {
         })
     }
 
-    fn write(&self, bytes: &[u8]) -> io::Result<()> {
-        match self.target {
+    /// Writes the bytes. A terminal that has gone or a full disk must not end a run, so only a closed
+    /// pipe is remembered.
+    fn write(&mut self, bytes: &[u8]) {
+        let written = match self.target {
             OutputStream::Stdout => Stdout.write_all(bytes),
             OutputStream::Stderr => Stderr.write_all(bytes),
+        };
+        if written.is_err_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+            self.pipe = Pipe::Closed;
         }
     }
 }
