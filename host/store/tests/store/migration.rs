@@ -15,7 +15,7 @@ use serde::Serialize;
 use serde_json::Value;
 use tempfile::{TempDir, tempdir};
 
-use crate::{all_jobs, note, open};
+use crate::{all_jobs, commit_jobs, note, open};
 
 /// The variable that names the database which a child process is to open and close.
 const CHILD_DATABASE: &str = "SCHEDHOST_TEST_DATABASE";
@@ -73,6 +73,22 @@ fn migrated_jobs(original: &Path) -> Vec<Job> {
     all_jobs(&open(&path).unwrap()).unwrap()
 }
 
+/// Stores jobs in a new database, and returns the records of each one's parts. The core has enums
+/// in place of format 1's flags, so a job's own JSON cannot be compared with that format.
+fn records_of(jobs: Vec<Job>) -> Vec<Value> {
+    let folder = tempdir().unwrap();
+    let path = folder.path().join("db");
+    let ids = jobs.iter().map(|job| job.id.0.to_be_bytes()).collect_vec();
+    commit_jobs(&open(&path).unwrap(), jobs);
+    with_sled(&path, |db| {
+        let parts = |id: &[u8; 8]| {
+            let prefixes = b"jpwz".map(|table| [&[table], &id[..]].concat());
+            prefixes.iter().flat_map(|prefix| records_under(db, prefix)).collect()
+        };
+        ids.iter().map(parts).collect()
+    })
+}
+
 /// Returns the numbers, strings and booleans in some JSON, whatever their fields are called.
 fn leaves(json: &Value) -> Vec<String> {
     match json {
@@ -105,7 +121,7 @@ fn every_value_of_the_released_database_is_kept() {
     let ids = || (1..=jobs.len() as u64).map(JobId);
     let (numbers, new_events): (Vec<_>, Vec<_>) =
         ids().flat_map(|id| store.events(id).unwrap()).unzip();
-    assert_keeps_values(&jobs, &all_jobs(&store).unwrap());
+    assert_keeps_values(&jobs, &records_of(all_jobs(&store).unwrap()));
     assert_keeps_values(&events, &new_events);
     assert_keeps_values(&rounds, &ids().flat_map(|id| store.rounds(id).unwrap()).collect_vec());
     assert_keeps_values(&rentals, &store.rentals().unwrap());
