@@ -8,10 +8,6 @@ use std::{io, path::Path};
 pub struct Error {
     kind: ErrorKind,
     message: String,
-    /// The code of an [`ErrorKind::CommandFailed`].
-    pub exit_code: Option<i32>,
-    /// The bytes of an [`ErrorKind::HostDiskFull`].
-    pub free_bytes_needed: Option<u64>,
 }
 
 /// What kind of failure an [`Error`] is.
@@ -45,15 +41,7 @@ pub enum ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl ToString) -> Self {
-        let exit_code = match kind {
-            ErrorKind::CommandFailed { code, .. } => Some(code),
-            _ => None,
-        };
-        let free_bytes_needed = match kind {
-            ErrorKind::HostDiskFull { needed } => Some(needed),
-            _ => None,
-        };
-        Self { kind, message: message.to_string(), exit_code, free_bytes_needed }
+        Self { kind, message: message.to_string() }
     }
 
     pub(crate) fn on_host(message: impl ToString) -> Self {
@@ -173,7 +161,6 @@ mod tests {
         let error = Error::new(kind.clone(), "it broke").during("fetching");
         assert_eq!(error.to_string(), "fetching failed: it broke");
         assert_eq!(error.kind(), &kind);
-        assert_eq!(error.exit_code, Some(3));
         assert!(!error.is_transient());
     }
 
@@ -181,7 +168,7 @@ mod tests {
     fn a_full_host_disk_is_told_from_other_io_errors() {
         let convert = Error::at(Path::new("."));
         let full = convert(io::ErrorKind::StorageFull.into());
-        assert!(full.is_host_disk_full() && full.free_bytes_needed.is_some());
+        assert!(full.is_host_disk_full());
         assert!(full.is_transient());
         assert_eq!(convert(io::ErrorKind::NotFound.into()).kind(), &ErrorKind::Host);
     }

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use schedhost_core::format_duration;
-use schedhost_fleet::Error;
+use schedhost_fleet::{Error, ErrorKind};
 use tokio::time::{Instant, sleep};
 
 use super::{files::HostFiles, record::MemberRecord, reporter::Reporter};
@@ -33,10 +33,11 @@ impl FreeSpace {
         let mut deadline = None;
         let mut pause = POLL_PERIOD;
         loop {
-            let (error, needed) = match step().await {
-                Err(error @ Error { free_bytes_needed: Some(needed), .. }) => (error, needed),
-                outcome => return outcome,
+            let error = match step().await {
+                Ok(value) => return Ok(value),
+                Err(error) => error,
             };
+            let &ErrorKind::HostDiskFull { needed } = error.kind() else { return Err(error) };
             if deadline.is_none() {
                 let limit = format_duration(FREE_SPACE_TIMEOUT);
                 self.reporter.warn(format!("{error}; {} waits up to {limit}", self.record));

@@ -1,6 +1,7 @@
 //! Tells the engine what happens to one member. Notes and errors are masked on their way.
 
 use schedhost_core::{EventKind, Input, Level, MemberId, Phase, Span, Timestamp};
+use schedhost_fleet::{Error, ErrorKind};
 
 use super::secrets::JobSecrets;
 use crate::reports::ReportSender;
@@ -46,8 +47,10 @@ impl Reporter {
 
     /// Reports that the member could not be prepared or run.
     pub fn fault(&self, error: &anyhow::Error) {
-        let exit_code =
-            error.downcast_ref::<schedhost_fleet::Error>().and_then(|error| error.exit_code);
+        let exit_code = match error.downcast_ref().map(Error::kind) {
+            Some(ErrorKind::CommandFailed { code, .. }) => Some(*code),
+            _ => None,
+        };
         let reason = self.masked(&format!("{error:#}"));
         self.input(Input::Faulted { member: self.member, reason, exit_code });
     }
