@@ -18,12 +18,21 @@ pub(crate) fn find(tail: &str) -> Option<&str> {
 }
 
 fn last_error(text: &str) -> Option<&str> {
+    let last_lines = || lines_backwards(text).take(5);
+    // Many programs print `NAME: what is wrong`, and follow it with advice to read their help.
+    let misused_program = last_lines().find_map(program_in_help_advice);
     let is_error = |line: &&str| {
-        // Docker follows its error message with a line of advice.
-        line.starts_with("docker: ")
+        line.split_once(": ").is_some_and(|(name, _)| Some(name) == misused_program)
             || ["Error", "ERROR", "error", "Exception"].iter().any(|word| line.contains(word))
     };
-    lines_backwards(text).take(5).find(is_error).or_else(|| lines_backwards(text).next())
+    last_lines().find(is_error).or_else(|| last_lines().next())
+}
+
+/// Returns `NAME` from a line such as `See 'NAME run --help'.`
+fn program_in_help_advice(line: &str) -> Option<&str> {
+    let (before_flag, _) = line.split_once(" --help'")?;
+    let (_, command) = before_flag.rsplit_once('\'')?;
+    command.split(' ').next()
 }
 
 /// Finds the failed worker's own exception, which comes before all that torchrun prints about it.
@@ -115,4 +124,21 @@ fn without_rank(mut line: &str) -> &str {
 
 fn lines_backwards(text: &str) -> impl Iterator<Item = &str> {
     text.rsplit(['\n', '\r']).filter(|line| line.contains(char::is_alphanumeric))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_is_preferred_to_the_advice_that_follows_it() {
+        for (message, advice) in [
+            ("docker: invalid reference format.", "See 'docker run --help'."),
+            ("docker: invalid reference format", "\nRun 'docker run --help' for more information"),
+            ("cp: missing file operand", "Try 'cp --help' for more information."),
+        ] {
+            assert_eq!(find(&format!("epoch: 1\n{message}\n{advice}\n")), Some(message));
+        }
+        assert_eq!(find("epoch: 1\nKilled\n"), Some("Killed"));
+    }
 }
