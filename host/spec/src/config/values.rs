@@ -232,8 +232,13 @@ impl FromStr for PortForward {
     }
 }
 
+/// A metric to read from the log, written as `NAME` or `NAME:FORMAT`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Metric(pub LogMetric);
+
+impl Metric {
+    const MAX_NAME_BYTES: usize = 64;
+}
 
 impl Serialize for Metric {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -249,7 +254,23 @@ impl FromStr for Metric {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        text.parse().map(Self)
+        let (name, format) = text.rsplit_once(':').unwrap_or((text, "RAW"));
+        let format = match format.trim().to_uppercase().as_str() {
+            "RAW" => MetricFormat::Raw,
+            "PERCENTAGE" => MetricFormat::Percentage,
+            _ => return Err(format!("in {text:?}, the format must be RAW or PERCENTAGE")),
+        };
+        let name = name.trim();
+        if !(1..=Self::MAX_NAME_BYTES).contains(&name.len())
+            || name.contains(|c: char| c.is_control() || "=,".contains(c))
+        {
+            return Err(format!(
+                "{text:?} is not a valid metric; give one name of up to {} bytes, as the log has \
+                 it before the value, such as \"loss\" or \"accuracy:PERCENTAGE\"",
+                Self::MAX_NAME_BYTES
+            ));
+        }
+        Ok(Self(LogMetric { name: name.to_owned(), format }))
     }
 }
 

@@ -1,12 +1,21 @@
 //! The fixtures are the stdout of tiny training programs, run with transformers 5.27, Lightning
 //! 2.6, Keras 3.16 and tabulate, and the stderr of one with tqdm 4.70.
 
+use schedhost_core::MetricFormat;
+
 use super::*;
 use crate::log_metrics::lines::Lines;
 
+fn log_metric(text: &str) -> LogMetric {
+    match text.strip_suffix(":PERCENTAGE") {
+        Some(name) => LogMetric { name: name.into(), format: MetricFormat::Percentage },
+        None => LogMetric { name: text.into(), format: MetricFormat::Raw },
+    }
+}
+
 /// Returns the value that the first of `metrics` has at the end of the log.
 fn read(log: &str, metrics: &[&str]) -> Option<Result<f64, Ambiguity>> {
-    let metrics: Vec<LogMetric> = metrics.iter().map(|metric| metric.parse().unwrap()).collect();
+    let metrics: Vec<LogMetric> = metrics.iter().copied().map(log_metric).collect();
     let mut reader = Reader::new(&metrics);
     let mut candidates = Candidates::<()>::default();
     Lines::default().feed(format!("{log}\n").as_bytes(), |line| {
