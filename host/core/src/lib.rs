@@ -28,6 +28,7 @@ mod log_metric;
 mod machine;
 mod market;
 mod member;
+mod metric_point;
 mod needs;
 mod placement;
 mod protocol;
@@ -75,6 +76,7 @@ pub use market::{
     CloudOffer, Enforcer, MarketId, Objection, Offer, Query, RentalRequirements, dollars,
 };
 pub use member::{Exit, Member, Process, Stage};
+pub use metric_point::MetricPoint;
 pub use needs::{Needs, WHOLE, units};
 pub use placement::{Change, Decision, JobView, PlacementError};
 pub use protocol::{Action, Effects, ExternalJobEvent, Input, Trial, WorkerCommand};

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use crate::{
     Allocation, Capacity, CloudReply, CloudRequest, Contact, Event, Exit, ExternalJob,
-    ExternalStatus, Fault, Frozen, Hardware, Job, JobId, MemberId, Metrics, Plan, Rental, Round,
-    Signal, Subject, Timestamp, Work, WorkspaceInfo,
+    ExternalStatus, Fault, Frozen, Hardware, Job, JobId, MemberId, MetricPoint, Metrics, Plan,
+    Rental, Round, Signal, Subject, Timestamp, Work, WorkspaceInfo,
 };
 
 /// A save that may be incomplete. The job goes on without it if attempts fail on it.
@@ -175,6 +175,8 @@ pub struct Effects {
     pub jobs: Vec<Job>,
     pub events: Vec<(JobId, Event)>,
     pub rounds: Vec<(JobId, Round)>,
+    /// The metric values that were accepted, oldest first, each with its job and its metric's name.
+    pub metric_points: Vec<(JobId, String, MetricPoint)>,
     pub rentals: Vec<Rental>,
     pub actions: Vec<Action>,
     pub requests: Vec<CloudRequest>,

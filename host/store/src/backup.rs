@@ -212,9 +212,10 @@ fn all_lines(database: &Database) -> Result<Vec<Line>, Error> {
         return Ok(Vec::new());
     }
     let mut lines = vec![Line::LastJobId(tables::last_job_id(database)?)];
-    for row in database.rows(Key::from(Table::Settings)) {
+    let settings = Key::from(Table::Settings);
+    for row in database.rows(&settings) {
         let (key, value) = row?;
-        lines.push(Line::Setting(key.setting_name(), database.decode(&value)?));
+        lines.push(Line::Setting(key.name_after(&settings), database.decode(&value)?));
     }
     lines.extend(jobs.iter().map(Line::job));
     lines.extend(rentals.iter().map(Line::rental));

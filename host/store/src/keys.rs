@@ -14,6 +14,10 @@ pub(crate) enum Table {
     Members = b'w',
     /// A job id. sled rewrites a row's neighbours now and then, so these follow the small index rows.
     Metrics = b'z',
+    /// A job id and a metric's name. The value is the number of that metric's series.
+    SeriesNumbers = b'{',
+    /// A job id, a series' number and a point's number. These follow `Metrics`, for the same reason.
+    MetricPoints = b'|',
     /// A job id and an event's number.
     Events = b'e',
     /// A job id and a round's number.
@@ -66,8 +70,9 @@ impl Key {
         self.0.first() == Some(&(table as u8))
     }
 
-    pub fn setting_name(&self) -> String {
-        String::from_utf8_lossy(self.0.get(1..).unwrap_or_default()).into_owned()
+    /// Returns the name that follows `prefix` in this key.
+    pub fn name_after(&self, prefix: &Self) -> String {
+        String::from_utf8_lossy(self.0.get(prefix.0.len()..).unwrap_or_default()).into_owned()
     }
 
     pub fn last_number(&self) -> u64 {

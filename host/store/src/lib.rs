@@ -19,6 +19,7 @@ mod migration;
 mod pre_open_backup;
 mod rebuild;
 mod records;
+mod series;
 mod tables;
 
 use std::{
@@ -36,11 +37,12 @@ use disk_reserve::DiskReserve;
 pub use error::Error;
 pub use index::Filter;
 use index::Query;
-use itertools::{EitherOrBoth, Itertools};
+use itertools::{EitherOrBoth, Itertools, chain};
 use keys::{Key, Table};
 use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
 pub use records::{round_trip_job, round_trip_rental, settings};
 use schedhost_core::{Effects, Event, Job, JobId, Rental, RentalId, Round};
+pub use series::MetricSeries;
 use settings::Setting;
 use tables::Change;
 
@@ -117,19 +119,24 @@ impl Store {
     /// A change to a job's state, a round or a rental is on disk when this returns. Metrics and events
     /// are not synced for their own sake, because no action depends on them.
     pub fn commit(&self, effects: &Effects) -> Result<Vec<u64>, Error> {
-        let Effects { jobs, events, rounds, rentals, .. } = effects;
-        if jobs.is_empty() && events.is_empty() && rounds.is_empty() && rentals.is_empty() {
+        let Effects { jobs, events, rounds, metric_points, rentals, .. } = effects;
+        let has_history = !events.is_empty() || !rounds.is_empty() || !metric_points.is_empty();
+        if jobs.is_empty() && rentals.is_empty() && !has_history {
             return Ok(Vec::new());
         }
         let live = self.0.live.write();
-        let ids = jobs.iter().map(|job| job.id).chain(events.iter().map(|(id, _)| *id));
+        let ids = chain!(
+            jobs.iter().map(|job| job.id),
+            events.iter().map(|(id, _)| *id),
+            metric_points.iter().map(|(id, ..)| *id),
+        );
         for id in ids.dedup() {
             archiver::unarchive(&live, &self.0.archive, id)?;
         }
 
         let mut batch = live.batch();
         let mut changed_jobs = Vec::new();
-        let mut have_metrics_changed = false;
+        let mut have_metrics_changed = !metric_points.is_empty();
         for job in jobs {
             match tables::write_job(&mut batch, job)? {
                 Change::State => changed_jobs.push(job),
@@ -146,6 +153,7 @@ impl Store {
         for (id, round) in rounds {
             tables::write_round(&mut batch, *id, round)?;
         }
+        series::append(&live, &mut batch, metric_points)?;
         for rental in rentals {
             tables::write_rental(&mut batch, rental)?;
         }
@@ -203,6 +211,11 @@ impl Store {
     pub fn rounds_after(&self, id: JobId, last: u32) -> Result<Vec<Round>, Error> {
         let first = u64::from(last) + 1;
         self.read_where_stored(id, |database, id| tables::read_rounds(database, id, first))
+    }
+
+    /// Returns the values that a job has reported, in all its attempts. A long series is thinned.
+    pub fn metric_series(&self, id: JobId) -> Result<MetricSeries, Error> {
+        self.read_where_stored(id, series::read)
     }
 
     /// Iterates over the jobs that match, newest first. The archive is read only as far as needed.
@@ -286,7 +299,7 @@ impl Store {
     /// Fills a new database from a backup, with all of its records or none.
     pub fn restore(&self, backup: &Backup) -> Result<(), Error> {
         let live = self.0.live.write();
-        // The backup has no events or rounds, but the archive has those of a job that was resumed.
+        // The backup has no events, rounds or series, but the archive has those of a resumed job.
         for &id in backup.jobs.keys() {
             archiver::unarchive(&live, &self.0.archive, id)?;
         }

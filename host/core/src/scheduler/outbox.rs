@@ -1,8 +1,8 @@
-//! Collects what the scheduler produces: events, rounds, actions and timers.
+//! Collects what the scheduler produces: events, rounds, metric points, actions and timers.
 
 use std::collections::BTreeSet;
 
-use crate::{Action, Effects, Event, EventKind, JobId, MemberId, Round, Timestamp};
+use crate::{Action, Effects, Event, EventKind, JobId, MemberId, MetricPoint, Round, Timestamp};
 
 #[derive(Default)]
 pub(super) struct Outbox {
@@ -61,6 +61,10 @@ impl Outbox {
 
     pub fn add_round(&mut self, job: JobId, round: Round) {
         self.effects.rounds.push((job, round));
+    }
+
+    pub fn add_metric_point(&mut self, job: JobId, metric: String, point: MetricPoint) {
+        self.effects.metric_points.push((job, metric, point));
     }
 
     pub fn take_effects(&mut self) -> Effects {

@@ -81,6 +81,20 @@ fn a_job_with_no_leader_waits_for_all_but_followers() {
 }
 
 #[test]
+fn only_finite_values_that_count_join_a_metric_series() {
+    let mut world = running(cluster(OnLoss::Restart, OnLoss::Restart));
+    for (rank, step, loss) in [(0, 10.0, 0.5), (1, 11.0, 9.0), (0, 12.0, f64::NAN), (0, 12.5, 0.25)]
+    {
+        let metrics = Metrics::from([("step".into(), step), ("loss".into(), loss)]);
+        world.scheduler.handle(Input::Reported { member: member(1, rank as usize), rank, metrics });
+    }
+    let points = world.scheduler.take_effects().metric_points;
+    let losses = points.iter().filter(|(_, name, _)| name == "loss");
+    let losses = losses.map(|(_, _, point)| (point.attempt, point.step, point.value));
+    assert_eq!(losses.collect_vec(), [(1, Some(10), 0.5), (1, None, 0.25)]);
+}
+
+#[test]
 fn a_late_member_is_launched_alone_with_the_running_ones_as_peers() {
     let mut world = World::new(&[("a", 3, 0), ("b", 1, 0)]);
     world.set_link("b", false);

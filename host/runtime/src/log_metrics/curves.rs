@@ -1,5 +1,5 @@
-//! Reads every value of a job's metrics from its logs. The logs are read again on each request, so
-//! that the store needs to hold only the last value.
+//! Reads every value of a job's metrics from its logs. The logs are read again on each request,
+//! because the series in the store have only a sample of the values.
 
 use std::{collections::BTreeMap, fs::File, io::Read, path::Path};
 

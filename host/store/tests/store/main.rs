@@ -5,6 +5,7 @@ mod archive;
 mod durability;
 mod migration;
 mod records;
+mod series;
 
 use std::path::Path;
 

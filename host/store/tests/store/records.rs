@@ -3,8 +3,8 @@
 use std::{collections::BTreeMap, fs, sync::Arc};
 
 use schedhost_core::{
-    Effects, Event, EventKind, JobId, Reason, Rental, RentalId, Round, Scheduler, Signal,
-    SlotAssignment, Timestamp,
+    Effects, Event, EventKind, JobId, MetricPoint, Reason, Rental, RentalId, Round, Scheduler,
+    Signal, SlotAssignment, Timestamp,
 };
 use schedhost_store::settings::{INSTALLATION, LOCATIONS};
 use tempfile::tempdir;
@@ -94,7 +94,11 @@ fn a_metric_report_writes_only_the_metrics_and_is_not_synced() {
     let copies_of_record = || [occurrences("part of the spec"), occurrences("retries_used")];
     let mut report = |loss| {
         job.metrics.insert("loss".into(), loss);
-        commit_jobs(&store, vec![job.clone()]);
+        let point = MetricPoint { at: Timestamp(0), attempt: 1, step: None, value: loss };
+        let metric_points = vec![(job.id, "loss".into(), point)];
+        store
+            .commit(&Effects { jobs: vec![job.clone()], metric_points, ..Effects::default() })
+            .unwrap();
     };
 
     // sled splits the new pages, and so rewrites them, when they are next used.

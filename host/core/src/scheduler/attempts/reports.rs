@@ -1,9 +1,13 @@
 //! Records what members report about their set-up, their checkpoints and their metrics.
 
 use crate::{
-    Ending, Member, MemberId, Metrics, Reason, Stage, Timestamp, Trial, WorkspaceInfo,
+    Ending, Job, Member, MemberId, MetricPoint, Metrics, Reason, Stage, Timestamp, Trial,
+    WorkspaceInfo,
     scheduler::job_handle::{JobHandle, Next},
 };
+
+/// The metric that gives the training step of the other values in its report.
+const STEP_METRIC: &str = "step";
 
 pub fn prepared(job: &mut JobHandle, id: MemberId, workspace_info: WorkspaceInfo) -> Next {
     let Some(member) = job.edit_member(id, Stage::Preparing) else { return Next::Wait };
@@ -46,17 +50,35 @@ pub fn checkpointed(job: &mut JobHandle, id: MemberId, at: Timestamp) -> Next {
     Next::Wait
 }
 
-/// Records a member's metrics. The leader's values count, as do those of a role that scores the
-/// checkpoints. A metric that neither has reported is taken from the lowest other rank. A metric
-/// whose value is no longer finite is removed.
+/// Updates the job's latest metrics from a member's report, and adds the values that count to their
+/// series.
 pub fn metrics_reported(job: &mut JobHandle, id: MemberId, rank: u32, metrics: Metrics) -> Next {
-    if !job.member(id).is_some_and(Member::is_present) {
+    let Some(member) = job.member(id).filter(|member| member.is_present()) else {
         return Next::Wait;
+    };
+    let attempt = member.attempt;
+    let at = job.now();
+    let step = step_of(&metrics);
+    for (name, value) in update_latest_metrics(job.edit(), id, rank, metrics) {
+        job.outbox.add_metric_point(id.job, name, MetricPoint { at, attempt, step, value });
     }
-    let job = job.edit();
+    Next::Wait
+}
+
+fn step_of(metrics: &Metrics) -> Option<u64> {
+    let step = *metrics.get(STEP_METRIC)?;
+    let is_whole_number = (0.0..u64::MAX as f64).contains(&step) && step.fract() == 0.0;
+    is_whole_number.then_some(step as u64)
+}
+
+/// Returns the values that were accepted. The leader's values count, as do those of a role that
+/// scores the checkpoints. A metric that neither has reported is taken from the lowest other rank.
+/// A metric whose value is no longer finite is removed.
+fn update_latest_metrics(job: &mut Job, id: MemberId, rank: u32, metrics: Metrics) -> Metrics {
     let role = job.spec.role_and_index_of(job.members[id.index].slot());
     let scores = role.is_some_and(|(role, index)| role.follows_checkpoint && index == 0);
     let leads = scores || job.training.leader.map_or(rank == 0, |leader| leader == id);
+    let mut accepted = Metrics::new();
     for (name, value) in metrics {
         let is_unreported = !job.metrics.contains_key(&name);
         if leads {
@@ -67,10 +89,11 @@ pub fn metrics_reported(job: &mut JobHandle, id: MemberId, rank: u32, metrics: M
             continue;
         }
         if value.is_finite() {
-            job.metrics.insert(name, value);
+            job.metrics.insert(name.clone(), value);
+            accepted.insert(name, value);
         } else {
             job.metrics.remove(&name);
         }
     }
-    Next::Wait
+    accepted
 }
