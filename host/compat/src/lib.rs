@@ -1,4 +1,4 @@
-//! Reads and writes the formats of other tools: their projects, traces and results.
+//! Reads and writes the formats of other tools: their projects, traces, logs and results.
 
 pub mod arena;
 pub mod availability;
@@ -7,6 +7,7 @@ mod file;
 #[cfg(test)]
 mod fuzz;
 pub mod labml;
+pub mod metrics_file;
 mod number;
 pub mod table;
 pub mod tgs;

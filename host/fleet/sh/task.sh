@@ -1,7 +1,8 @@
 # shellcheck shell=sh
 # task INDEX COMMAND...: runs one process of a job on a node of an external scheduler, and leaves its
 # logs and how it ended on the disk that the node shares with the machine. A scheduler that starts
-# the job again runs this again.
+# the job again runs this again. The host puts a line before this script that sets
+# `metrics_file_variable` to the name of the variable for the path of the process's metrics file.
 outside=${0%/*} index=$1
 member=${outside%/*}
 folder=$member/$index
@@ -27,8 +28,8 @@ err=$!
 is_cut_short=''
 trap 'is_cut_short=1' TERM
 trap : HUP INT QUIT USR1 USR2
-SCHEDHOST_EXCHANGE=$folder/exchange TGS_LOG_FILE_PATH=$folder/exchange/throughput \
-    sh "$member/enter" "$@" >"stdout.$$" 2>"stderr.$$"
+export "${metrics_file_variable:?}=$folder/exchange/throughput"
+SCHEDHOST_EXCHANGE=$folder/exchange sh "$member/enter" "$@" >"stdout.$$" 2>"stderr.$$"
 code=$?
 
 # How a process ends after the scheduler has told it to says nothing of its work. Its TERM may come

@@ -45,7 +45,8 @@ pub struct Status {
     pub stdout: u64,
     pub stderr: u64,
     pub messages: u64,
-    pub throughput_log: u64,
+    /// The size of the file to which the process may append metrics.
+    pub metrics_file: u64,
 }
 
 impl Status {
@@ -189,7 +190,7 @@ pub(crate) fn parse(output: &str, count: usize) -> Option<Vec<Status>> {
     let states = lines.by_ref().take(count).collect_vec();
     let sizes = lines.map(|line| line.trim().parse().ok()).collect::<Option<Vec<u64>>>()?;
     let sizes = if sizes.is_empty() { vec![0; 4 * count] } else { sizes };
-    let status = |(state, (stdout, stderr, messages, throughput_log)): (&str, _)| {
+    let status = |(state, (stdout, stderr, messages, metrics_file)): (&str, _)| {
         let (mark, alive, code, ended, gap) = state.split_whitespace().next_tuple()?;
         let code = code.parse().ok();
         let age = uptime.zip(ended.parse::<f64>().ok()).map(|(uptime, ended)| uptime - ended);
@@ -204,7 +205,7 @@ pub(crate) fn parse(output: &str, count: usize) -> Option<Vec<Status>> {
             stdout,
             stderr,
             messages,
-            throughput_log,
+            metrics_file,
         })
     };
     let statuses = states.into_iter().zip(sizes.into_iter().tuples()).map(status);

@@ -8,6 +8,9 @@ use crate::{
     Error, Exchange, Logs, Machine, Mask, Secrets, Status, Watch, quote::sh, session::Lane,
 };
 
+/// The file in a process's folder to which the process may append metrics. The worker protocol
+/// promises this name, and `sh/library.sh` and `sh/task.sh` spell it too.
+pub(crate) const METRICS_FILE: &str = "exchange/throughput";
 /// The most of a file that one command reads.
 const MAX_READ_BYTES: u64 = 4 << 20;
 /// Marks where a copy leaves out the middle of a log. Up to `ENDING_BYTES` of the end follow.
@@ -129,9 +132,9 @@ impl Process {
         self.read("exchange/messages", offset, end).await
     }
 
-    /// Reads the throughput log in the same way. The process may also truncate that file.
-    pub async fn read_throughput_log(&self, offset: u64, end: u64) -> Result<Vec<u8>, Error> {
-        self.read("exchange/throughput", offset, end).await
+    /// Reads the metrics file in the same way. The process may also truncate that file.
+    pub async fn read_metrics_file(&self, offset: u64, end: u64) -> Result<Vec<u8>, Error> {
+        self.read(METRICS_FILE, offset, end).await
     }
 
     async fn read(&self, name: &str, offset: u64, end: u64) -> Result<Vec<u8>, Error> {

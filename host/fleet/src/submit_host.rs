@@ -5,6 +5,7 @@
 use std::fs;
 
 use itertools::Itertools;
+use schedhost_compat::metrics_file;
 use schedhost_core::{CommandOutput, ExternalJob};
 
 use crate::{
@@ -58,13 +59,15 @@ impl<'a> SubmitHost<'a> {
         let member = self.workspace.folder();
         let commands = &self.job.commands;
         let ask = sh!(". {}/prelude; exec \"$@\"\n", member.path());
+        let task = sh!("metrics_file_variable={}\n", metrics_file::PATH_VARIABLE)
+            + include_str!("../sh/task.sh");
         let mut script = sh!(
             "cd {}; mkdir -p {}; replace_file outside/ask {}; replace_file {} {}\n",
             member.path(),
             ExternalJob::FILES,
             ask,
             ExternalJob::TASK,
-            include_str!("../sh/task.sh"),
+            task,
         );
         for (name, text) in &commands.files {
             script += &sh!("replace_file {}/{} {}\n", ExternalJob::FILES, name, text);

@@ -1,10 +1,12 @@
 //! Starts a member's processes, each under its own supervisor: see `sh/supervise.sh`.
 
+use schedhost_compat::metrics_file;
 use schedhost_core::PlannedProcess;
 
 use super::{InheritedEnvironment, MemberFolder};
 use crate::{
     Error, Process, Secrets,
+    process::METRICS_FILE,
     quote::{command_line, exports, sh},
     session::Lane,
 };
@@ -19,7 +21,8 @@ pub(crate) struct Spawner<'a> {
 
 impl<'a> Spawner<'a> {
     /// The variables that [`start`](Self::start) sets for each process.
-    pub const PROCESS_VARIABLES: [&'static str; 2] = ["SCHEDHOST_EXCHANGE", "TGS_LOG_FILE_PATH"];
+    pub const PROCESS_VARIABLES: [&'static str; 2] =
+        ["SCHEDHOST_EXCHANGE", metrics_file::PATH_VARIABLE];
 
     pub fn new(
         member: &'a MemberFolder,
@@ -45,10 +48,13 @@ impl<'a> Spawner<'a> {
         let script = [
             sh!(
                 r#"export SCHEDHOST_EXCHANGE={}/exchange
-                export TGS_LOG_FILE_PATH="$SCHEDHOST_EXCHANGE/throughput"
+                export {}={}/{}
                 . {}/prelude
                 "#,
                 process.folder(),
+                metrics_file::PATH_VARIABLE,
+                process.folder(),
+                METRICS_FILE,
                 self.member.path()
             ),
             exports(&plan.env),

@@ -1,15 +1,15 @@
-//! Reads a process's metrics from its logs.
+//! Reads a process's metrics from its logs and its metrics file.
 //!
 //! Nothing here looks at a clock, and the sources have a fixed precedence. So the metrics depend
 //! only on the files, however they arrived, and a restarted daemon computes the same ones.
 
 mod curves;
 mod lines;
+mod metrics_file;
 mod named;
 mod progress_line;
 #[cfg(test)]
 mod tests;
-mod throughput_log;
 
 use std::{
     fs::File,
@@ -19,10 +19,10 @@ use std::{
 
 pub use curves::{Curves, curves};
 use lines::Lines;
+pub(crate) use metrics_file::MetricsFile;
 use named::{Ambiguity, Candidates, Reader};
 use schedhost_core::{LogMetric, Metrics};
 use schedhost_fleet::Logs;
-pub(crate) use throughput_log::ThroughputLog;
 
 /// How much of a log is read before other tasks get their turn.
 const READ_CHUNK_BYTES: usize = 256 << 10;

@@ -11,6 +11,10 @@ fn read(log: &[u8], piece: usize) -> Vec<(String, f64)> {
     scanner.progress.into_iter().collect()
 }
 
+fn metrics_file(total_steps: u64) -> MetricsFile {
+    MetricsFile::new(&[("SCHEDHOST_STEPS".into(), total_steps.to_string())].into())
+}
+
 fn both(progress: f64, throughput: f64) -> Vec<(String, f64)> {
     vec![("progress".into(), progress), ("throughput".into(), throughput)]
 }
@@ -39,7 +43,7 @@ fn an_invalid_value_leaves_the_last_valid_one() {
 
 #[test]
 fn throughput_is_that_of_the_last_ten_seconds() {
-    let mut log = ThroughputLog::new(Some(400));
+    let mut log = metrics_file(400);
     assert!(log.metrics().is_empty());
     let slow = (0..20).map(f64::from);
     let fast = (0..80).map(|step| 20.0 + f64::from(step) / 4.0);
@@ -64,7 +68,7 @@ fn fuzz_metrics_in_logs() {
         let mut lines = Lines::default();
         let mut scanner = Scanner::new(&named);
         lines.feed(log, |line| scanner.scan(line));
-        let mut steps = ThroughputLog::new(Some(3));
+        let mut steps = metrics_file(3);
         steps.feed(log);
         for metrics in [&scanner.progress, &steps.metrics()] {
             assert!(metrics.get("progress").is_none_or(|done| (0.0..=1.0).contains(done)));

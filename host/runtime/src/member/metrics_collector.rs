@@ -7,7 +7,7 @@ use schedhost_core::{Input, MemberId, Metrics};
 use schedhost_fleet::{Logs, Process, Status};
 
 use super::{
-    messages::Inbox, record::MemberRecord, reporter::Reporter, throughput::ThroughputReader,
+    messages::Inbox, metrics_download::MetricsDownload, record::MemberRecord, reporter::Reporter,
 };
 use crate::log_metrics::LogMetricsReader;
 
@@ -22,7 +22,7 @@ pub(super) struct MetricsCollector<'a> {
     /// Only a member's first process warns, since the others usually print the same.
     warns: bool,
     logs: LogMetricsReader<'a>,
-    throughput: ThroughputReader<'a>,
+    metrics_file: MetricsDownload<'a>,
     sent: Metrics,
 }
 
@@ -44,7 +44,7 @@ impl<'a> MetricsCollector<'a> {
             rank: plan.rank,
             warns: index == 0,
             logs: LogMetricsReader::new(logs.clone(), &record.spec().log_metrics),
-            throughput: ThroughputReader::new(process, plan, record.spec().limits.log_bytes),
+            metrics_file: MetricsDownload::new(process, plan, record.spec().limits.log_bytes),
             sent: Metrics::new(),
         }
     }
@@ -54,7 +54,7 @@ impl<'a> MetricsCollector<'a> {
         let mut watch = self.process.watch();
         loop {
             tokio::time::sleep(REPORT_PERIOD).await;
-            self.throughput.catch_up(&watch.until(|_| true).await).await;
+            self.metrics_file.catch_up(&watch.until(|_| true).await).await;
             let logged = self.logs.catch_up().await;
             self.send(logged);
         }
@@ -62,7 +62,7 @@ impl<'a> MetricsCollector<'a> {
 
     /// Collects the last metrics, once the process has ended and its logs and messages are read.
     pub async fn finish(mut self, status: &Status) {
-        self.throughput.catch_up(status).await;
+        self.metrics_file.catch_up(status).await;
         let logged = self.logs.finish().await;
         for (name, ambiguity) in self.logs.ambiguities().filter(|_| self.warns) {
             if !self.inbox.metrics().contains_key(name) {
@@ -73,9 +73,9 @@ impl<'a> MetricsCollector<'a> {
     }
 
     /// Sends the metrics that have changed. Those that the process reported explicitly take
-    /// precedence over those in its logs, which take precedence over its throughput log.
+    /// precedence over those in its logs, which take precedence over its metrics file.
     fn send(&mut self, logged: Metrics) {
-        let mut latest = self.throughput.metrics();
+        let mut latest = self.metrics_file.metrics();
         latest.extend(logged);
         latest.extend(self.inbox.metrics());
         let is_new = |(name, value): &(String, f64)| {

@@ -13,6 +13,7 @@ mod inputs;
 mod local_sgd;
 mod messages;
 mod metrics_collector;
+mod metrics_download;
 mod ports;
 mod prepare;
 mod processes;
@@ -20,7 +21,6 @@ mod record;
 mod reporter;
 mod secrets;
 mod stop;
-mod throughput;
 
 use std::sync::Arc;
 
