@@ -8,7 +8,8 @@ use std::{collections::BTreeMap, fmt, time::Duration};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-/// The longest name of an external job. This is Arena's limit, which is the lowest that we know.
+/// The longest name of an external job. `handover.name` in `wit/delegation.wit` promises this limit
+/// to every launcher.
 const MAX_NAME_LEN: usize = 49;
 /// How many characters of the run's id are appended to a name to make it unique.
 pub(crate) const NAME_SUFFIX_LEN: usize = 12;

@@ -154,7 +154,7 @@ impl Coordinator {
         self.awaited.remove(&id);
         self.workers.retain(|worker| worker.id != id);
         match &mut self.phase {
-            RoundPhase::Sharing(base) if base.founder == id => self.phase = RoundPhase::Idle,
+            RoundPhase::Sharing(base) if base.supplier == id => self.phase = RoundPhase::Idle,
             RoundPhase::Training(round) => {
                 round.pending.remove(&id);
             }
@@ -165,7 +165,7 @@ impl Coordinator {
     /// Ends the wait for the initial weights and returns the job's base, if `id` was asked for it.
     pub fn finish_sharing(&mut self, id: MemberId) -> Option<Base> {
         let RoundPhase::Sharing(base) = &self.phase else { return None };
-        let base = (base.founder == id).then(|| base.clone())?;
+        let base = (base.supplier == id).then(|| base.clone())?;
         self.phase = RoundPhase::Idle;
         Some(base)
     }
@@ -359,19 +359,24 @@ impl Coordinator {
     }
 
     fn ask_for_base(&mut self, sgd: LocalSgd) -> Action {
-        let founder = &self.workers[0];
-        let all = sgd.save_frozen.unwrap_or(founder.frozen.bytes <= SMALL_FROZEN_BYTES);
-        let frozen = founder.frozen.hashes.clone();
+        let supplier = &self.workers[0];
+        let all = sgd.save_frozen.unwrap_or(supplier.frozen.bytes <= SMALL_FROZEN_BYTES);
+        let frozen = supplier.frozen.hashes.clone();
         let held = (frozen.iter())
             .filter(|(name, hash)| all || self.workers.iter().any(|w| w.differs(name, hash)))
             .map(|(name, _)| name.clone())
             .collect_vec();
         let action =
-            Action::WorkerCommand(founder.id, WorkerCommand::Share { frozen: held.clone() });
-        let buffers = founder.frozen.buffers.clone();
-        let frozen_bytes = founder.frozen.bytes;
-        self.phase =
-            RoundPhase::Sharing(Base { founder: founder.id, frozen, frozen_bytes, held, buffers });
+            Action::WorkerCommand(supplier.id, WorkerCommand::Share { frozen: held.clone() });
+        let buffers = supplier.frozen.buffers.clone();
+        let frozen_bytes = supplier.frozen.bytes;
+        self.phase = RoundPhase::Sharing(Base {
+            supplier: supplier.id,
+            frozen,
+            frozen_bytes,
+            held,
+            buffers,
+        });
         action
     }
 }

@@ -80,7 +80,7 @@ pub struct JobSpec {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Delegation {
     /// The external scheduler's name, as that launcher reports it.
-    pub engine: String,
+    pub scheduler: String,
     /// Whether the external scheduler's nodes see the submit host's files.
     pub shares_files: bool,
     pub roles: Vec<Role>,
@@ -128,11 +128,11 @@ impl JobSpec {
     }
 
     /// Moves the job's roles into its delegation, and leaves it one member, on the submit host.
-    pub fn delegate(&mut self, engine: String, shares_files: bool) {
+    pub fn delegate(&mut self, scheduler: String, shares_files: bool) {
         let Role { name, command, .. } = self.roles.first().cloned().unwrap_or_default();
         let submitter = Role { name, command, slots: 1, ..Role::default() };
         let roles = mem::replace(&mut self.roles, vec![submitter]);
-        self.delegation = Some(Delegation { engine, shares_files, roles });
+        self.delegation = Some(Delegation { scheduler, shares_files, roles });
         // The external scheduler decides which devices the job sees.
         self.sees_all_gpus = true;
     }

@@ -72,7 +72,7 @@ pub struct Frozen {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Base {
     /// The worker that supplied the model.
-    pub founder: MemberId,
+    pub supplier: MemberId,
     /// The hash of each frozen tensor.
     pub frozen: BTreeMap<String, String>,
     /// The size of all the frozen tensors.

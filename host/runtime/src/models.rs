@@ -56,7 +56,7 @@ impl Models {
     /// Returns the files of the model after `round`. Round 0 stands for the initial weights.
     pub fn after(&self, round: u32) -> ModelFiles {
         let weights = match &self.base {
-            Some(base) if round == 0 => self.of(base.founder, "initial"),
+            Some(base) if round == 0 => self.of(base.supplier, "initial"),
             _ => self.folder.join(format!("model-{round}.safetensors")),
         };
         let beside = |name| self.folder.join(format!("{name}-{round}.safetensors"));
@@ -73,7 +73,7 @@ impl Models {
         self.base
             .as_ref()
             .filter(|base| !base.held.is_empty())
-            .map(|base| self.of(base.founder, "frozen"))
+            .map(|base| self.of(base.supplier, "frozen"))
     }
 
     /// Returns the names of the tensors that a result holds only if some worker has changed them.

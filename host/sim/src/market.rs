@@ -122,7 +122,6 @@ impl Simulation<'_> {
     fn settle(&mut self) -> Result<(), Error> {
         loop {
             self.answer_requests()?;
-            self.world.scheduler.reconcile();
             let Some((budget, changes)) = self.world.scheduler.take_acquisition_changes() else {
                 return Ok(());
             };

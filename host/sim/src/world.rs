@@ -202,7 +202,6 @@ impl World {
         let max_calls = EXTRA_CALLS + 2 * self.unfinished.len();
         for _ in 0..max_calls {
             loop {
-                self.scheduler.reconcile();
                 let Effects { actions, requests, .. } = self.scheduler.take_effects_without_jobs();
                 self.requests.extend(requests);
                 if actions.is_empty() {
@@ -212,7 +211,6 @@ impl World {
                     self.carry_out(action);
                 }
             }
-            self.scheduler.reconcile();
             let Some(changes) = self.scheduler.take_changes() else { return Ok(()) };
             for decision in self.policy.decide(self.now, &changes).map_err(Error::Plugin)? {
                 if let Some(log) = &mut self.decisions {

@@ -29,10 +29,10 @@ pub(crate) struct Markets {
     /// The rate limiter of each cloud that has been searched.
     rate_limiters: BTreeMap<String, RateLimiter>,
     /// Whether searches cost nothing, as in a simulation.
-    pub are_searches_unlimited: bool,
+    are_searches_unlimited: bool,
     cool_downs: CoolDowns,
     /// The markets whose latest offer list has not been sent to the policy.
-    pub dirty: BTreeSet<MarketId>,
+    dirty: BTreeSet<MarketId>,
     /// The longest minimum billing time of any suitable offer so far.
     longest_minimum: Duration,
 }
@@ -79,6 +79,20 @@ impl Markets {
 
     pub fn ids(&self) -> impl Iterator<Item = MarketId> + use<> {
         0..self.all.len() as MarketId
+    }
+
+    /// Lifts the limits on searches, for a simulation whose clouds have no quota.
+    pub fn allow_unlimited_searches(&mut self) {
+        self.are_searches_unlimited = true;
+    }
+
+    /// Takes the markets whose latest offer list has not been sent to the policy.
+    pub fn take_dirty(&mut self) -> BTreeSet<MarketId> {
+        std::mem::take(&mut self.dirty)
+    }
+
+    pub fn mark_all_dirty(&mut self) {
+        self.dirty = self.ids().collect();
     }
 
     /// Marks each market in which `cloud` has been searched to be sent to the policy again.

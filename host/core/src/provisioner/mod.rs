@@ -14,7 +14,11 @@ mod markets;
 mod outputs;
 mod rentals;
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem::take,
+    time::Duration,
+};
 
 use itertools::Itertools;
 
@@ -32,26 +36,38 @@ use self::{
 use crate::{
     Cause, CloudOffer, CloudReply, CloudRequest, CloudRules, Contact, Defect, ExpectedTraffic,
     Fault, InstanceStatus, JobId, Level, Listing, MarketId, Offer, RemainingBudget, Rental,
-    RentalId, RentalStage, RentalTimes, SlotAssignment, Subject, Timestamp,
+    RentalId, RentalStage, RentalTimes, Role, SlotAssignment, Subject, Timestamp, Traffic,
 };
 
 #[derive(Default)]
 pub(crate) struct Provisioner {
     now: Timestamp,
     /// The prefix of the labels of this state folder's rentals.
-    pub label_prefix: String,
-    pub budget: Budget,
+    label_prefix: String,
+    budget: Budget,
     accounts: CloudAccounts,
     rentals: Rentals,
-    pub markets: Markets,
-    pub events: Vec<(RentalId, RentalEvent)>,
-    /// Records to store, and then calls to make.
-    pub records: BTreeMap<RentalId, Rental>,
-    pub requests: Vec<CloudRequest>,
+    markets: Markets,
+    events: Vec<(RentalId, RentalEvent)>,
+    /// The records to store. They must be durable before `requests` are sent.
+    records: BTreeMap<RentalId, Rental>,
+    requests: Vec<CloudRequest>,
 }
 
-/// Time.
+/// Settings, time and effects.
 impl Provisioner {
+    pub fn set_label_prefix(&mut self, prefix: String) {
+        self.label_prefix = prefix;
+    }
+
+    pub fn budget(&self) -> Budget {
+        self.budget
+    }
+
+    pub fn set_budget(&mut self, budget: Budget) {
+        self.budget = budget;
+    }
+
     pub fn set_time(&mut self, now: Timestamp) {
         let lateness = self.next_wake().map_or(Duration::ZERO, |due| now.since(due.max(self.now)));
         self.rentals.set_time(now, lateness);
@@ -76,6 +92,22 @@ impl Provisioner {
         }
         self.requests.extend(self.accounts.start_due_listings(self.now));
         self.requests.extend(self.markets.start_due_searches(self.now));
+    }
+
+    pub fn has_events(&self) -> bool {
+        !self.events.is_empty()
+    }
+
+    pub fn take_events(&mut self) -> Vec<(RentalId, RentalEvent)> {
+        take(&mut self.events)
+    }
+
+    pub fn take_records(&mut self) -> Vec<Rental> {
+        take(&mut self.records).into_values().collect()
+    }
+
+    pub fn take_requests(&mut self) -> Vec<CloudRequest> {
+        take(&mut self.requests)
     }
 }
 
@@ -170,8 +202,44 @@ impl Provisioner {
     }
 }
 
-/// Markets and money.
+/// Markets and money. [`Markets`] explains the methods that only pass a call on.
 impl Provisioner {
+    pub fn register_role(&mut self, role: &Role, traffic: Traffic) -> MarketId {
+        self.markets.register_role(role, traffic)
+    }
+
+    pub fn market_ids(&self) -> impl Iterator<Item = MarketId> + use<> {
+        self.markets.ids()
+    }
+
+    pub fn mark_all_markets_dirty(&mut self) {
+        self.markets.mark_all_dirty();
+    }
+
+    pub fn take_dirty_markets(&mut self) -> BTreeSet<MarketId> {
+        self.markets.take_dirty()
+    }
+
+    pub fn allow_unlimited_searches(&mut self) {
+        self.markets.allow_unlimited_searches();
+    }
+
+    pub fn expedite_searches(&mut self, ids: &[MarketId]) {
+        self.markets.expedite(ids);
+    }
+
+    pub fn record_order(&mut self, ids: &[MarketId]) {
+        self.markets.record_order(ids);
+    }
+
+    pub fn record_failed_order(&mut self, ids: &[MarketId]) {
+        self.markets.record_failed_order(ids);
+    }
+
+    pub fn why_searches_paused(&self, id: MarketId) -> Option<String> {
+        self.markets.why_paused(id)
+    }
+
     /// Requests a search of a market on each of its clouds, and returns whether the market exists.
     pub fn search(&mut self, id: MarketId) -> bool {
         self.markets.request_search(id, &self.accounts, self.now)
@@ -300,17 +368,17 @@ impl Provisioner {
         self.rentals.unassign(id, leaves, self.now);
     }
 
-    /// Returns whether the rental is in the grace period in which it is kept for the results on it.
-    /// With `start`, this starts the period, unless the rental has had one already.
-    pub fn keep_for_results(&mut self, id: RentalId, start: bool) -> bool {
-        let Some(rental) = self.get(id) else { return false };
-        if let Some(until) = rental.kept_for_results_until {
-            return until > self.now;
-        }
-        if start {
+    /// Starts the grace period in which a rental is kept for the results on it, unless the rental
+    /// has had one already.
+    pub fn keep_for_results(&mut self, id: RentalId) {
+        if self.get(id).is_some_and(|rental| rental.kept_for_results_until.is_none()) {
             self.update(id, |live, _| live.keep_for_results());
         }
-        start
+    }
+
+    pub fn is_kept_for_results(&self, id: RentalId) -> bool {
+        let until = self.get(id).and_then(|rental| rental.kept_for_results_until);
+        until.is_some_and(|until| until > self.now)
     }
 
     pub fn set_unsaved_since(&mut self, id: RentalId, since: Option<Timestamp>) {
@@ -325,10 +393,9 @@ impl Provisioner {
         self.update(id, |live, funds| live.lengthen_term(term, funds));
     }
 
-    pub fn expire(&mut self, id: RentalId, is_budget_spent: bool) {
-        let state =
-            if is_budget_spent { BudgetState::NearlySpent } else { BudgetState::Sufficient };
-        self.update(id, |live, funds| live.expire(state, funds));
+    /// Ends a rental's lease early, for a reason other than the budget.
+    pub fn expire(&mut self, id: RentalId) {
+        self.update(id, |live, funds| live.expire(BudgetState::Sufficient, funds));
     }
 
     pub fn release(&mut self, id: RentalId, cause: Cause, reason: String) {

@@ -76,6 +76,20 @@ impl JobParts {
         let Self { context, queue, attempts, rentals } = self;
         Driver { context, queue, attempts, rentals }
     }
+
+    /// Takes all the effects but the job records, and forgets the finalized jobs.
+    fn take_effects(&mut self) -> Effects {
+        for finalized in self.context.jobs.mark_saved() {
+            self.queue.forget(finalized);
+            self.attempts.forget(finalized);
+            self.rentals.forget(finalized);
+        }
+        Effects {
+            rentals: self.rentals.provisioner.take_records(),
+            requests: self.rentals.provisioner.take_requests(),
+            ..self.context.outbox.take_effects()
+        }
+    }
 }
 
 /// These methods move time, take inputs and return effects.
@@ -131,33 +145,24 @@ impl Scheduler {
     }
 
     /// Updates rentals from their jobs and jobs from their rentals, until neither changes. This is
-    /// what orders, drains and destroys machines. A caller that has opened a cloud must call it
-    /// each time before it takes changes or effects, but not until all jobs have been restored.
-    pub fn reconcile(&mut self) {
+    /// what orders, drains and destroys machines, so every `take_` method begins with it.
+    fn reconcile(&mut self) {
         let changed = reconcile::reconcile(&mut self.parts.driver());
         self.acquisition.mark_rentals_changed(changed);
     }
 
     /// Returns the records and actions produced since the last call, and forgets finalized jobs.
     pub fn take_effects(&mut self) -> Effects {
+        self.reconcile();
         let jobs = self.parts.context.jobs.unsaved().cloned().collect();
-        Effects { jobs, ..self.take_effects_without_jobs() }
+        Effects { jobs, ..self.parts.take_effects() }
     }
 
     /// Is like [`take_effects`](Self::take_effects), but does not copy the job records. It is for a
     /// caller that stores nothing.
     pub fn take_effects_without_jobs(&mut self) -> Effects {
-        let JobParts { context, queue, attempts, rentals } = &mut self.parts;
-        for finalized in context.jobs.mark_saved() {
-            queue.forget(finalized);
-            attempts.forget(finalized);
-            rentals.forget(finalized);
-        }
-        Effects {
-            rentals: std::mem::take(&mut rentals.provisioner.records).into_values().collect(),
-            requests: std::mem::take(&mut rentals.provisioner.requests),
-            ..context.outbox.take_effects()
-        }
+        self.reconcile();
+        self.parts.take_effects()
     }
 
     /// Returns whether a job has yet to end, something may still be billed, or a member has yet to
@@ -213,6 +218,7 @@ impl Scheduler {
 
     /// Restores a stored job that is not finalized, and repeats the actions that were under way.
     /// The job's machines must be registered and not yet up, and jobs must come in order of id.
+    /// All must be restored before changes or effects are taken, or they would lose their rentals.
     pub fn restore(&mut self, job: Job) {
         let id = job.id;
         let mut driver = self.parts.driver();
@@ -288,7 +294,7 @@ impl Scheduler {
 
     /// Sets the prefix of each rental's label. No label of another scheduler may begin with it.
     pub fn label_rentals(&mut self, prefix: String) {
-        self.parts.rentals.provisioner.label_prefix = prefix;
+        self.parts.rentals.provisioner.set_label_prefix(prefix);
     }
 
     /// Adds a cloud, or changes its rules.
@@ -301,12 +307,12 @@ impl Scheduler {
 
     /// Lets every search go out that a policy asks for, in a simulation whose clouds have no quota.
     pub fn allow_unlimited_searches(&mut self) {
-        self.parts.rentals.provisioner.markets.are_searches_unlimited = true;
+        self.parts.rentals.provisioner.allow_unlimited_searches();
     }
 
     pub fn set_budget(&mut self, budget: Budget) {
-        if self.parts.rentals.provisioner.budget != budget {
-            self.parts.rentals.provisioner.budget = budget;
+        if self.parts.rentals.provisioner.budget() != budget {
+            self.parts.rentals.provisioner.set_budget(budget);
             self.acquisition.mark_budget_changed();
         }
     }
@@ -337,6 +343,7 @@ impl Scheduler {
 impl Scheduler {
     /// Takes the changes that the placement policy has not seen, if it needs to be called.
     pub fn take_changes(&mut self) -> Option<Vec<Change>> {
+        self.reconcile();
         self.placement.take_changes(&mut self.parts.driver())
     }
 
@@ -354,6 +361,7 @@ impl Scheduler {
     pub fn take_acquisition_changes(
         &mut self,
     ) -> Option<(RemainingBudget, Vec<AcquisitionChange>)> {
+        self.reconcile();
         self.acquisition.take_changes(&mut self.parts.driver())
     }
 
@@ -367,6 +375,15 @@ impl Scheduler {
         !self.parts.rentals.provisioner.is_idle()
             && (self.rentals().next().is_some()
                 || self.jobs().any(|job| job.ending.is_none() && job.spec.may_rent()))
+    }
+
+    /// Goes on while no acquisition policy is running. The rentals that no job uses are released,
+    /// because they cost money, and the changes that the policy would have seen are discarded.
+    pub fn proceed_without_acquisition_policy(&mut self) {
+        self.release_rentals("is released, as no policy wants it", |rental| {
+            rental.current_assignments().next().is_none()
+        });
+        self.take_acquisition_changes();
     }
 
     /// Applies the acquisition policy's decisions in order, and stops at the first invalid one.

@@ -21,12 +21,12 @@ use crate::{
 pub(super) fn reconcile(driver: &mut Driver) -> BTreeSet<RentalId> {
     let mut all_changed = BTreeSet::new();
     while !driver.rentals.provisioner.is_idle() {
-        if driver.rentals.provisioner.events.is_empty() {
+        if !driver.rentals.provisioner.has_events() {
             update_assignments(driver);
             driver.rentals.provisioner.advance();
         }
         let changed = driver.rentals.provisioner.take_changed();
-        let events = std::mem::take(&mut driver.rentals.provisioner.events);
+        let events = driver.rentals.provisioner.take_events();
         fail_jobs_on_halted_clouds(driver);
         fail_jobs_over_budget(driver);
         if changed.is_empty() && events.is_empty() {
@@ -73,11 +73,11 @@ fn update_rental(driver: &mut Driver, id: RentalId) {
     if has_stopped {
         provisioner.set_unsaved_since(id, unsaved_since(context, &machine));
     }
-    if !unneeded.is_empty() {
-        let is_kept = provisioner.keep_for_results(id, has_results);
-        if !is_kept {
-            provisioner.unassign(id, |assignment| unneeded.contains(assignment));
-        }
+    if has_results {
+        provisioner.keep_for_results(id);
+    }
+    if !unneeded.is_empty() && !provisioner.is_kept_for_results(id) {
+        provisioner.unassign(id, |assignment| unneeded.contains(assignment));
     }
     if is_drained {
         provisioner.destroy_if_leaving(id);
@@ -135,7 +135,7 @@ fn fail_jobs_on_halted_clouds(driver: &mut Driver) {
 /// Fails a running job that has lost every member, when the budget cannot replace even one.
 fn fail_jobs_over_budget(driver: &mut Driver) {
     let rentals = &*driver.rentals;
-    if rentals.provisioner.budget.total.is_none() || rentals.provisioner.live().next().is_some() {
+    if rentals.provisioner.budget().total.is_none() || rentals.provisioner.live().next().is_some() {
         return;
     }
     let max_price = rentals.provisioner.remaining_budget().at_best.per_hour;

@@ -161,11 +161,9 @@ fn a_decision_that_is_invalid_or_over_budget_is_refused_and_rents_nothing() {
         try_rent(scheduler, "0", 1, &[0, 1]),
         Err(AcquisitionError::Unsuitable { .. })
     ));
-    scheduler.reconcile();
     assert!(scheduler.take_effects().requests.is_empty());
     try_rent(scheduler, "0", 1, &[0]).unwrap();
     assert!(matches!(try_rent(scheduler, "1", 1, &[0]), Err(AcquisitionError::WrongSlots { .. })));
-    scheduler.reconcile();
     assert_eq!(scheduler.take_effects().requests.len(), 1);
 }
 

@@ -41,7 +41,6 @@ pub(super) async fn run_trial(
     let mut busy_clouds = BTreeMap::<String, String>::new();
     loop {
         block_in_place(|| acquisition_policy.exchange_until_idle(&policy.name, &mut scheduler))?;
-        scheduler.reconcile();
         let effects = scheduler.take_effects();
         rentals.extend(effects.rentals.into_iter().map(|rental| (rental.id, rental)));
         let ended =

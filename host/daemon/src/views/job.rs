@@ -182,7 +182,7 @@ fn external(job: &Job) -> Option<ExternalJobView> {
     let delegation = job.spec.delegation.as_ref()?;
     let external = job.attempts.last().and_then(|attempt| attempt.external.as_deref());
     Some(ExternalJobView {
-        scheduler: delegation.engine.clone(),
+        scheduler: delegation.scheduler.clone(),
         name: external.map(|external| external.name.clone()),
         id: external.and_then(|external| external.id.clone()),
         phase: external.filter(|external| external.is_accepted).map(|external| external.phase),

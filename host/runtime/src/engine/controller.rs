@@ -85,7 +85,6 @@ impl Controller {
     /// Consults the policies, and returns all that is to be stored and done.
     pub fn decide(&mut self) -> Effects {
         self.policies.consult(&mut self.scheduler);
-        self.scheduler.reconcile();
         self.scheduler.take_effects()
     }
 

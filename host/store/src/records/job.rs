@@ -112,7 +112,7 @@ record! {
 
 record! {
     struct Base for domain::Base {
-        founder: MemberId,
+        founder as supplier: MemberId,
         frozen: BTreeMap<String, String>,
         #[serde(default)]
         frozen_bytes: u64,

@@ -216,7 +216,7 @@ record! {
 
 record! {
     struct Delegation for domain::Delegation {
-        engine: String,
+        engine as scheduler: String,
         shares_files: bool,
         roles: Vec<Role>,
     }

@@ -21,7 +21,7 @@ pub(super) fn submit_host(spec: &JobSpec, ledger: &Ledger) -> Option<Placement> 
 /// Returns why a delegated job that has been placed is not running in its external scheduler.
 pub(in crate::scheduler) fn wait_reason(job: &Job) -> Option<WaitReason> {
     let delegation = job.spec.delegation.as_ref().filter(|_| job.is_in_progress())?;
-    let scheduler = delegation.engine.clone();
+    let scheduler = delegation.scheduler.clone();
     match external_job(job) {
         Some(ExternalJob { status_error: Some(why), .. }) => {
             Some(WaitReason::ExternalStatus { scheduler, why: why.clone() })
@@ -225,7 +225,7 @@ fn update(job: &mut JobHandle, change: impl FnOnce(&mut ExternalJob)) {
 }
 
 fn scheduler_name(job: &Job) -> String {
-    job.spec.delegation.as_ref().map(|delegation| delegation.engine.clone()).unwrap_or_default()
+    job.spec.delegation.as_ref().map(|delegation| delegation.scheduler.clone()).unwrap_or_default()
 }
 
 /// Returns a name such as `slurm job 42`.

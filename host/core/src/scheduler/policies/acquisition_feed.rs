@@ -52,8 +52,7 @@ impl AcquisitionFeed {
         cluster.ledger.changed.acquisition = Some(machines);
         let changed_rentals = rentals.provisioner.live().map(|rental| rental.id).collect();
         *self = Self { changed_rentals, ..Self::default() };
-        let markets = &mut rentals.provisioner.markets;
-        markets.dirty = markets.ids().collect();
+        rentals.provisioner.mark_all_markets_dirty();
     }
 
     pub fn take_changes(
@@ -90,7 +89,7 @@ impl AcquisitionFeed {
     fn take_rental_changes(&mut self, driver: &Driver) -> Vec<AcquisitionChange> {
         let provisioner = &driver.rentals.provisioner;
         // Each rental's view lists the markets that it suits, so a new market changes them all.
-        let market_count = provisioner.markets.ids().count();
+        let market_count = provisioner.market_ids().count();
         if self.market_count != market_count {
             self.market_count = market_count;
             self.changed_rentals.extend(provisioner.live().map(|rental| rental.id));
@@ -112,7 +111,7 @@ fn take_machine_changes(context: &mut Context) -> Vec<AcquisitionChange> {
 }
 
 fn take_offer_changes(rentals: &mut Rentals) -> Vec<AcquisitionChange> {
-    let markets = std::mem::take(&mut rentals.provisioner.markets.dirty);
+    let markets = rentals.provisioner.take_dirty_markets();
     let change = |market| {
         let (cloud_offers, at) = rentals.provisioner.offer_list(market)?;
         let cloud_offers = rentals.with_affordable_images(cloud_offers).into();
@@ -138,7 +137,7 @@ fn rental_change(driver: &Driver, rental: &Rental) -> AcquisitionChange {
         return AcquisitionChange::RentalGone(rental.id, end.cause);
     }
     let provisioner = &driver.rentals.provisioner;
-    let markets = provisioner.markets.ids().filter(|&id| provisioner.suits(rental, id)).collect();
+    let markets = provisioner.market_ids().filter(|&id| provisioner.suits(rental, id)).collect();
     let mut rental = rental.clone();
     if let Some(lease) = &mut rental.lease {
         lease.wind_down = provisioner.latest_wind_down(rental.id).unwrap_or(lease.wind_down);

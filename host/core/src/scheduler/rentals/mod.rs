@@ -55,7 +55,7 @@ pub struct Accounts {
 impl Rentals {
     pub fn add_job(&mut self, job: &Job) {
         if job.spec.may_rent() {
-            let register = |role| self.provisioner.markets.register_role(role, job.spec.traffic());
+            let register = |role| self.provisioner.register_role(role, job.spec.traffic());
             let markets = job.spec.roles.iter().map(register).collect();
             self.renters.insert(job.id, Renter { markets, ..Renter::default() });
         }
@@ -82,7 +82,7 @@ impl Rentals {
     /// limits on searches.
     pub fn expedite_searches(&mut self, ids: &[JobId]) {
         if let Some(renter) = ids.iter().find_map(|id| self.renters.get(id)) {
-            self.provisioner.markets.expedite(&renter.markets);
+            self.provisioner.expedite_searches(&renter.markets);
         }
     }
 
@@ -90,8 +90,8 @@ impl Rentals {
     pub fn search_after_loss(&mut self, id: JobId, rental: &Rental) {
         let Some(Renter { markets, .. }) = self.renters.get(&id) else { return };
         match rental.times.ready {
-            Some(_) => self.provisioner.markets.expedite(markets),
-            None => self.provisioner.markets.record_failed_order(markets),
+            Some(_) => self.provisioner.expedite_searches(markets),
+            None => self.provisioner.record_failed_order(markets),
         }
     }
 
@@ -118,7 +118,7 @@ impl Rentals {
         self.register_machine(&mut context.cluster.ledger, rental);
         self.provisioner.assign(rental, id, slots);
         if let Some(renter) = self.renters.get_mut(&id) {
-            self.provisioner.markets.record_order(&renter.markets);
+            self.provisioner.record_order(&renter.markets);
             renter.explanation = None;
         }
         if let Some(job) = context.jobs.edit(id).filter(|job| !job.rentals.contains(&rental)) {
@@ -226,7 +226,7 @@ impl Rentals {
         if let Some(why) = markets.iter().find_map(|&id| self.provisioner.why_no_offers(id)) {
             return Some(WaitReason::Offers { why });
         }
-        let pause = markets.iter().find_map(|&id| self.provisioner.markets.why_paused(id));
+        let pause = markets.iter().find_map(|&id| self.provisioner.why_searches_paused(id));
         Some(WaitReason::Policy([explanation.clone()?].into_iter().chain(pause).join("; ")))
     }
 
@@ -243,7 +243,7 @@ impl Rentals {
     pub fn accounts(&self) -> Accounts {
         let with_error = |rental: &Rental| (rental.clone(), self.current_error(rental));
         Accounts {
-            budget: self.provisioner.budget,
+            budget: self.provisioner.budget(),
             spent: self.provisioner.spent(),
             is_checking: self.provisioner.is_checking(),
             unlisted: self.provisioner.unlisted().collect(),

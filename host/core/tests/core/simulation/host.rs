@@ -132,7 +132,6 @@ impl World {
     pub fn step(&mut self) -> bool {
         self.increment(Counter::Steps);
         self.consult_policies();
-        self.host.scheduler.reconcile();
         let mut effects = self.host.scheduler.take_effects();
         let has_records = !(effects.jobs.is_empty() && effects.rentals.is_empty());
         let crash_rate = if has_records { self.fault_rates.crash } else { 0.0 };

@@ -152,12 +152,10 @@ impl Policy for FirstFit {
     }
 
     fn discard_changes(scheduler: &mut Scheduler) {
-        scheduler.reconcile();
         scheduler.take_changes();
     }
 
     fn answer(&mut self, scheduler: &mut Scheduler) -> Option<Vec<Decision>> {
-        scheduler.reconcile();
         Some(Vec::from_iter(self.decide(scheduler.take_changes()?)))
     }
 
@@ -197,15 +195,10 @@ impl Policy for CheapestOffer {
     }
 
     fn discard_changes(scheduler: &mut Scheduler) {
-        scheduler.release_rentals("is not wanted", |rental| {
-            rental.current_assignments().next().is_none()
-        });
-        scheduler.reconcile();
-        scheduler.take_acquisition_changes();
+        scheduler.proceed_without_acquisition_policy();
     }
 
     fn answer(&mut self, scheduler: &mut Scheduler) -> Option<Vec<AcquisitionDecision>> {
-        scheduler.reconcile();
         scheduler.take_acquisition_changes().map(|(budget, changes)| self.decide(budget, changes))
     }
 

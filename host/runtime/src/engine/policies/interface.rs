@@ -36,7 +36,7 @@ pub trait Policy: Sized + Send + 'static {
 
     fn is_needed(scheduler: &Scheduler) -> bool;
 
-    /// Discards the pending changes, for when no policy is running to receive them.
+    /// Lets the scheduler go on while no policy is running to receive its changes.
     fn proceed_without_policy(scheduler: &mut Scheduler);
 
     /// Takes the changes that have not yet been reported to the policy, if there are any.
@@ -79,12 +79,10 @@ impl Policy for PlacementPlugin {
     }
 
     fn proceed_without_policy(scheduler: &mut Scheduler) {
-        scheduler.reconcile();
         scheduler.take_changes();
     }
 
     fn take_changes(scheduler: &mut Scheduler) -> Option<Self::Changes> {
-        scheduler.reconcile();
         scheduler.take_changes()
     }
 
@@ -119,13 +117,10 @@ impl Policy for AcquisitionPlugin {
     }
 
     fn proceed_without_policy(scheduler: &mut Scheduler) {
-        release_unassigned_rentals(scheduler);
-        scheduler.reconcile();
-        scheduler.take_acquisition_changes();
+        scheduler.proceed_without_acquisition_policy();
     }
 
     fn take_changes(scheduler: &mut Scheduler) -> Option<Self::Changes> {
-        scheduler.reconcile();
         scheduler.take_acquisition_changes()
     }
 
@@ -145,12 +140,4 @@ pub(super) fn too_many_exchanges_error(name: &str) -> anyhow::Error {
 
 pub(super) fn invalid_answer_error(name: &str, why: impl std::fmt::Display) -> anyhow::Error {
     anyhow!("plugin {name} was overruled: {why}")
-}
-
-/// Releases the rentals that no job uses, because they cost money and no acquisition policy is
-/// running to release them.
-fn release_unassigned_rentals(scheduler: &mut Scheduler) {
-    scheduler.release_rentals("is released, as no policy wants it", |rental| {
-        rental.current_assignments().next().is_none()
-    });
 }

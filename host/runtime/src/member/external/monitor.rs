@@ -72,7 +72,7 @@ impl ExternalJobMonitor<'_> {
     /// Returns the job's name for messages, such as `slurm job 42`.
     pub fn title(&self) -> String {
         let engine =
-            self.record.spec().delegation.as_ref().map_or("", |delegation| &delegation.engine);
+            self.record.spec().delegation.as_ref().map_or("", |delegation| &delegation.scheduler);
         format!("{engine} job {}", self.state.id.as_ref().unwrap_or(&self.job.name))
     }
 

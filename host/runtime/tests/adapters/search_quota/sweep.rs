@@ -161,7 +161,6 @@ impl Sweep<'_> {
                 requests.into_iter().for_each(|request| self.answer(request));
                 continue;
             }
-            self.world.scheduler.reconcile();
             let Some((budget, changes)) = self.world.scheduler.take_acquisition_changes() else {
                 return;
             };

@@ -273,7 +273,6 @@ impl Simulation<'_> {
     /// Consults the acquisition policy, and returns whether there were any changes to send to it.
     fn consult_acquisition(&mut self) -> Result<bool, Violation> {
         let Some(acquisition) = &mut self.acquisition else { return Ok(false) };
-        self.world.scheduler.reconcile();
         let Some((budget, changes)) = self.world.scheduler.take_acquisition_changes() else {
             return Ok(false);
         };
