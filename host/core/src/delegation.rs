@@ -13,6 +13,10 @@ use serde::{Deserialize, Serialize};
 const MAX_NAME_LEN: usize = 49;
 /// How many characters of the run's id are appended to a name to make it unique.
 pub(crate) const NAME_SUFFIX_LEN: usize = 12;
+/// The pause between status polls right after a change. It then grows to the launcher's own pause.
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+const MIN_PAUSE: Duration = Duration::from_millis(100);
+const MAX_PAUSE: Duration = Duration::from_secs(3600);
 
 /// One attempt's job in the external scheduler. It is recorded before it is submitted.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -103,6 +107,12 @@ impl ExternalJob {
     pub const FILES: &str = "outside/files";
     pub const LOG: &str = "outside/log";
     pub const TASK: &str = "outside/task";
+
+    /// Returns whether the job must be cancelled before its member is released. An absent job must
+    /// be, because the external scheduler has never said that it ended.
+    pub fn may_still_run(&self) -> bool {
+        !self.phase.has_ended() || self.phase == ExternalPhase::Absent
+    }
 }
 
 /// Prints a name such as `job 42`.
@@ -128,6 +138,15 @@ pub enum CommandsError {
 }
 
 impl Commands {
+    /// Returns the shortest time between two runs of the status command.
+    pub fn shortest_pause(&self) -> Duration {
+        self.pause.clamp(MIN_PAUSE, FIRST_PAUSE)
+    }
+
+    pub(crate) fn longest_pause(&self) -> Duration {
+        self.pause.clamp(MIN_PAUSE, MAX_PAUSE)
+    }
+
     /// Returns each command with its name.
     pub fn all(&self) -> impl Iterator<Item = (&'static str, &Vec<String>)> {
         let all = [

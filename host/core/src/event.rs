@@ -1,10 +1,13 @@
 //! The events in a job's history. They are kept only for users, and no decision depends on them.
 
-use std::fmt;
+use std::{fmt, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ForeignDevice, MemberId, Reason, Timestamp, dollars, text::in_parentheses};
+use crate::{
+    ForeignDevice, JobId, MemberId, Reason, Timestamp, dollars, format_duration,
+    text::in_parentheses,
+};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Event {
@@ -124,6 +127,16 @@ pub enum EventKind {
         scheduler: String,
         why: String,
     },
+    ExternalCancelFailed {
+        title: String,
+        why: String,
+        retry_period: Duration,
+        job: JobId,
+    },
+    ExternalCancelGivenUp {
+        title: String,
+        why: String,
+    },
 }
 
 impl EventKind {
@@ -160,6 +173,8 @@ impl EventKind {
             | Self::WorkerFailed { .. }
             | Self::ResultLeftOut { .. }
             | Self::ExternalRequeued { .. }
+            | Self::ExternalCancelFailed { .. }
+            | Self::ExternalCancelGivenUp { .. }
             | Self::ExternalStatusUnavailable { .. } => Level::Warning,
         };
         Some((level, self.to_string()))
@@ -248,6 +263,15 @@ impl fmt::Display for EventKind {
                 f,
                 "{scheduler} does not report the job's status, so the job is left as it is: {why}"
             ),
+            Self::ExternalCancelFailed { title, why, retry_period, job } => write!(
+                f,
+                "cancelling {title} failed: {why}; it is tried again every {}, until \
+                 `schedhost kill --signal KILL {job}` gives up",
+                format_duration(*retry_period)
+            ),
+            Self::ExternalCancelGivenUp { title, why } => {
+                write!(f, "{title} may still run, so cancel it by hand: {why}")
+            }
         }
     }
 }

@@ -79,7 +79,10 @@ pub use member::{Exit, Member, Process, Stage};
 pub use metric_point::MetricPoint;
 pub use needs::{Needs, WHOLE, units};
 pub use placement::{Change, Decision, JobView, PlacementError};
-pub use protocol::{Action, Effects, ExternalJobEvent, Input, Trial, WorkerCommand};
+pub use protocol::{
+    Action, Effects, ExitMarkers, ExternalCommand, ExternalJobEvent, Input, Observation, Trial,
+    WorkerCommand,
+};
 pub use provisioner::Budget;
 pub use reason::Reason;
 pub use rental::{Cause, End, Pause, Rental, RentalId, RentalStage, RentalTimes, SlotAssignment};

@@ -1,11 +1,15 @@
 //! The scheduler's inputs, and the records and actions that it produces.
 
+mod external;
+
 use std::collections::BTreeMap;
 
+pub use external::{ExitMarkers, ExternalCommand, ExternalJobEvent, Observation};
+
 use crate::{
-    Allocation, Capacity, CloudReply, CloudRequest, Contact, Event, Exit, ExternalJob,
-    ExternalStatus, Fault, Frozen, Hardware, Job, JobId, MemberId, MetricPoint, Metrics, Plan,
-    Rental, Round, Signal, Subject, Timestamp, Work, WorkspaceInfo,
+    Allocation, Capacity, CloudReply, CloudRequest, Contact, Event, Exit, Fault, Frozen, Hardware,
+    Job, JobId, MemberId, MetricPoint, Metrics, Plan, Rental, Round, Signal, Subject, Timestamp,
+    Work, WorkspaceInfo,
 };
 
 /// A save that may be incomplete. The job goes on without it if attempts fail on it.
@@ -89,17 +93,6 @@ pub enum Input {
     },
 }
 
-/// An event that the runtime reports about an external job.
-#[derive(Clone, Debug, PartialEq)]
-pub enum ExternalJobEvent {
-    /// The job has been planned. The plan lists the processes whose logs will be downloaded.
-    Planned(Plan, Box<ExternalJob>),
-    Accepted(Option<String>),
-    Refused(String),
-    Status(ExternalStatus),
-    StatusUnavailable(String),
-}
-
 /// Work for the runtime to do, once the records that came with it are durable. After a restart the
 /// scheduler repeats every action that has had no answer, so each action must be safe to repeat.
 #[derive(Clone, Debug, PartialEq)]
@@ -116,6 +109,8 @@ pub enum Action {
     /// Put the attempt's outputs, and the model, where the user will look for them.
     Gather(JobId),
     WorkerCommand(MemberId, WorkerCommand),
+    /// Answer the latest [`ExternalJobEvent`] of the task that starts or stops this member.
+    External(MemberId, ExternalCommand),
     /// Average these results, each with its number of samples.
     Average {
         job: JobId,
@@ -138,7 +133,8 @@ impl Action {
             | Self::Signal(member, _)
             | Self::Stop(member, _)
             | Self::Discard(member)
-            | Self::WorkerCommand(member, _) => member.job,
+            | Self::WorkerCommand(member, _)
+            | Self::External(member, _) => member.job,
             Self::Plan(Allocation { job, .. })
             | Self::Gather(job)
             | Self::Average { job, .. }

@@ -55,7 +55,7 @@ pub use quote::command_line;
 pub use schedhost_ssh::Rented;
 pub use script_file::ScriptFile;
 pub use spec::{IgnoredGpuProcesses, MachineSpec};
-pub use submit_host::{ExitMarkers, SubmitHost};
+pub use submit_host::SubmitHost;
 pub use transport::{Access, Login};
 pub use variables::{Secrets, Variables};
 pub use watchdog::watchdog;

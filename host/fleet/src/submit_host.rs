@@ -6,7 +6,7 @@ use std::fs;
 
 use itertools::Itertools;
 use schedhost_compat::metrics_file;
-use schedhost_core::{CommandOutput, ExternalJob};
+use schedhost_core::{CommandOutput, ExitMarkers, ExternalJob};
 
 use crate::{
     Error, Logs, Process, Secrets, Workspace,
@@ -25,19 +25,6 @@ pub struct SubmitHost<'a> {
     workspace: &'a Workspace,
     job: &'a ExternalJob,
     processes: usize,
-}
-
-/// What a job's processes recorded on the shared disk about how they ended: see `sh/task.sh`.
-#[derive(Debug, PartialEq)]
-pub enum ExitMarkers {
-    AllSucceeded,
-    Failed {
-        process: usize,
-        code: i32,
-    },
-    Unfinished,
-    /// No process has written anything.
-    None,
 }
 
 impl<'a> SubmitHost<'a> {
@@ -147,6 +134,7 @@ impl<'a> SubmitHost<'a> {
         self.run(&self.for_each_process(close)).await.map(drop)
     }
 
+    /// Reads the markers that `sh/task.sh` writes when a process ends.
     pub async fn exit_markers(&self) -> Result<ExitMarkers, Error> {
         let check = r#"[ -e "$n/done" ] || is_done=''; [ ! -s "$n/stdout" ] && [ ! -s "$n/stderr" ] || has_output=1"#;
         let script = format!(

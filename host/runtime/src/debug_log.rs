@@ -6,8 +6,9 @@
 
 use itertools::Itertools;
 use schedhost_core::{
-    AcquisitionDecision, Action, CloudCall, CloudReply, CloudRequest, Decision, ExternalJobEvent,
-    Fault, Input, JobId, MemberId, Scheduler, WorkerCommand,
+    AcquisitionDecision, Action, CloudCall, CloudReply, CloudRequest, Decision, ExternalCommand,
+    ExternalJobEvent, Fault, Input, JobId, MemberId, Observation, Receipt, Scheduler,
+    WorkerCommand,
 };
 use tracing::{Span, debug, debug_span};
 
@@ -110,10 +111,26 @@ fn describe_input(input: &Input) -> String {
 fn describe_external_event(event: &ExternalJobEvent) -> String {
     match event {
         ExternalJobEvent::Planned(..) => "is planned".into(),
-        ExternalJobEvent::Accepted(_) => "was accepted".into(),
-        ExternalJobEvent::Refused(_) => "was refused".into(),
-        ExternalJobEvent::Status(status) => format!("has the status {:?}", status.phase),
-        ExternalJobEvent::StatusUnavailable(_) => "has no status".into(),
+        ExternalJobEvent::ReadyToFollow => "can be followed".into(),
+        ExternalJobEvent::Submitted(Receipt::Accepted(_)) => "was accepted".into(),
+        ExternalJobEvent::Submitted(Receipt::Refused(_)) => "was refused".into(),
+        ExternalJobEvent::Submitted(Receipt::Unsure(_)) => "may have been submitted".into(),
+        ExternalJobEvent::Polled(seen) | ExternalJobEvent::PolledAfterCancel(seen) => {
+            describe_observation(seen)
+        }
+        ExternalJobEvent::Collected(status) => format!("has ended as {:?}", status.phase),
+        ExternalJobEvent::ReadyToCancel(_) => "can be cancelled".into(),
+        ExternalJobEvent::CancelSent(result, seen) => {
+            format!("{}, and cancelling it {}", describe_observation(seen), outcome(result))
+        }
+    }
+}
+
+fn describe_observation(observation: &Observation) -> String {
+    match observation {
+        Observation::Listed(status) => format!("has the status {:?}", status.phase),
+        Observation::Unlisted { .. } => "is not listed".into(),
+        Observation::Failed(_) => "has no status".into(),
     }
 }
 
@@ -137,6 +154,12 @@ fn describe_action(action: &Action) -> String {
         }
         Action::WorkerCommand(id, WorkerCommand::Finish { .. }) => {
             format!("tell {} to finish", member(id))
+        }
+        Action::External(id, ExternalCommand::Collect(_)) => {
+            format!("collect the logs of the external job of {}", member(id))
+        }
+        Action::External(id, command) => {
+            format!("{command:?} for the external job of {}", member(id))
         }
         Action::Average { job, round, results, .. } => {
             format!("average {} results of round {round} of job {job}", results.len())
@@ -231,7 +254,7 @@ mod tests {
             Input::Faulted { member, reason: secret(), exit_code: None },
             Input::Planned(vec![member], Err(secret())),
             Input::Exited { member, process: 0, exit },
-            Input::External(member, ExternalJobEvent::Refused(secret())),
+            Input::External(member, ExternalJobEvent::Submitted(Receipt::Refused(secret()))),
             Input::MachineDown("lab1".into(), secret()),
             Input::CloudAnswered { cloud: "sky".into(), subject: Subject::Account, answer },
         ] {

@@ -21,7 +21,7 @@ struct Mutant {
     mutated: &'static str,
 }
 
-const MUTANTS: [Mutant; 15] = [
+const MUTANTS: [Mutant; 21] = [
     Mutant {
         bug: "a new job is not recorded until it changes",
         invariant: "no acknowledged job is lost",
@@ -126,6 +126,48 @@ const MUTANTS: [Mutant; 15] = [
         file: "host/core/src/provisioner/live_rental/limits.rs",
         original: "if !can_stop && self.has_passed(",
         mutated: "if self.has_passed(",
+    },
+    Mutant {
+        bug: "a restarted host trusts the submit host's folder over its own record",
+        invariant: "no external job is submitted twice",
+        file: "host/core/src/scheduler/execution/external.rs",
+        original: "if external.is_accepted {",
+        mutated: "if false {",
+    },
+    Mutant {
+        bug: "a job whose submit host is unreachable is started again",
+        invariant: "no external job is submitted twice",
+        file: "host/core/src/scheduler/attempts/unreachable.rs",
+        original: "if attempt.external.is_some() {",
+        mutated: "if false {",
+    },
+    Mutant {
+        bug: "a job is taken for ended once the cancel command has succeeded",
+        invariant: "no external job is left running",
+        file: "host/core/src/scheduler/execution/external/cancellation.rs",
+        original: "Ok(phase) if phase.has_ended() =>",
+        mutated: "Ok(_) if self.cancel_error.is_none() =>",
+    },
+    Mutant {
+        bug: "a submission with no clear answer is not cancelled",
+        invariant: "no external job is left running",
+        file: "host/core/src/scheduler/execution/external.rs",
+        original: "None | Some(Receipt::Refused(_))",
+        mutated: "None | Some(Receipt::Refused(_) | Receipt::Unsure(_))",
+    },
+    Mutant {
+        bug: "a job that is listed late is taken for lost",
+        invariant: "an external job's recorded result is true",
+        file: "host/core/src/scheduler/execution/external/follower.rs",
+        original: "self.absences < POLLS_TO_CONFIRM",
+        mutated: "false",
+    },
+    Mutant {
+        bug: "a forgotten job with unfinished exit markers is taken for a success",
+        invariant: "an external job's recorded result is true",
+        file: "host/core/src/scheduler/execution/external/status.rs",
+        original: "(Some(ExitMarkers::AllSucceeded), _)",
+        mutated: "(Some(ExitMarkers::AllSucceeded | ExitMarkers::Unfinished), _)",
     },
 ];
 

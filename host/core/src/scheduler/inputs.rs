@@ -2,14 +2,19 @@
 
 use super::{
     attempts::{Driver, reports},
-    execution::{Execution, external, local_sgd::LocalSgdRun},
+    execution::{Execution, external::ExternalJobs, local_sgd::LocalSgdRun},
     job_handle::{JobHandle, Next},
     machines,
     rentals::inspections::{Inspection, Inspections},
 };
 use crate::{Capacity, Input, JobId};
 
-pub(super) fn route(driver: &mut Driver, inspections: &mut Inspections, input: Input) {
+pub(super) fn route(
+    driver: &mut Driver,
+    inspections: &mut Inspections,
+    external_jobs: &mut ExternalJobs,
+    input: Input,
+) {
     let provisioner = &mut driver.rentals.provisioner;
     match input {
         Input::MachineUp(name, capacity) => machines::came_up(driver, &name, capacity),
@@ -62,11 +67,14 @@ pub(super) fn route(driver: &mut Driver, inspections: &mut Inspections, input: I
                 execution.process_exited(job, rentals, member, process, exit)
             });
         }
-        Input::Released(id, download) => driver.released(id, download),
+        Input::Released(id, download) => {
+            external_jobs.forget(id);
+            driver.released(id, download);
+        }
         Input::Gathered(id, result) => driver.gathered(id, result),
 
         Input::External(id, event) => driver.execute(id.job, |execution, job, _| match execution {
-            Execution::External => external::handle_event(job, id, event),
+            Execution::External => external_jobs.handle(job, id, event),
             Execution::Gang | Execution::LocalSgd(_) => Next::Wait,
         }),
         Input::WorkerReady(id, frozen) => {

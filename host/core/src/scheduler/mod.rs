@@ -29,6 +29,7 @@ use std::time::Duration;
 
 use attempts::{Attempts, Driver};
 use context::Context;
+use execution::external::ExternalJobs;
 use itertools::Itertools;
 use job_table::JobTable;
 use outbox::Timer;
@@ -58,6 +59,7 @@ const KILL_RETRY_PERIOD: Duration = Duration::from_secs(86400);
 pub struct Scheduler {
     parts: JobParts,
     inspections: Inspections,
+    external_jobs: ExternalJobs,
     placement: PlacementFeed,
     acquisition: AcquisitionFeed,
 }
@@ -138,7 +140,12 @@ impl Scheduler {
     pub fn handle(&mut self, input: Input) {
         // A later input of the same step must find the jobs that a cloud's answer evicts gone.
         let is_cloud_answer = matches!(input, Input::CloudAnswered { .. });
-        inputs::route(&mut self.parts.driver(), &mut self.inspections, input);
+        inputs::route(
+            &mut self.parts.driver(),
+            &mut self.inspections,
+            &mut self.external_jobs,
+            input,
+        );
         if is_cloud_answer {
             self.reconcile();
         }

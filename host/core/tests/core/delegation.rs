@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use schedhost_core::{
-    Action, ExternalJobEvent, ExternalPhase, ExternalStatus, Input, JobId, JobSpec, Plan,
-    PlannedProcess, Signal, State,
+    Action, ExitMarkers, ExternalCommand, ExternalJobEvent, ExternalPhase, ExternalStatus, Input,
+    JobId, JobSpec, Observation, Plan, PlannedProcess, Receipt, Signal, State,
 };
 
 use crate::{
@@ -25,17 +25,44 @@ fn submitted(change: impl FnOnce(&mut JobSpec)) -> World {
     let plan = Plan { processes: vec![PlannedProcess::default()], needs_peers: false };
     for event in [
         ExternalJobEvent::Planned(plan, Box::default()),
-        ExternalJobEvent::Accepted(Some("7".into())),
+        ExternalJobEvent::Submitted(Receipt::Accepted(Some("7".into()))),
     ] {
         world.send_input(Input::External(member(1, 0), event));
     }
     world
 }
 
+/// Reports an event, and returns the scheduler's command, if it gives one.
+fn report(world: &mut World, event: ExternalJobEvent) -> Option<ExternalCommand> {
+    let earlier = world.actions.len();
+    world.send_input(Input::External(member(1, 0), event));
+    world.actions[earlier..].iter().find_map(|action| match action {
+        Action::External(_, command) => Some(command.clone()),
+        _ => None,
+    })
+}
+
+/// Reports a poll, and answers the actions that follow from it.
+fn report_poll(world: &mut World, observation: Observation) {
+    let command = report(world, ExternalJobEvent::Polled(observation));
+    if let Some(ExternalCommand::Collect(status)) = command {
+        report(world, ExternalJobEvent::Collected(status));
+    }
+    world.run_except(|action| matches!(action, Action::Prepare(_)));
+}
+
 fn report_status(world: &mut World, phase: ExternalPhase, ran: Option<u64>) {
     let status = ExternalStatus { phase, ran: ran.map(Duration::from_secs), ..Default::default() };
-    world.send_input(Input::External(member(1, 0), ExternalJobEvent::Status(status)));
-    world.run_except(|action| matches!(action, Action::Prepare(_)));
+    report_poll(world, Observation::Listed(status));
+}
+
+fn unlisted(history: Result<ExternalPhase, String>, exit_markers: ExitMarkers) -> Observation {
+    let status = |phase| ExternalStatus { phase, ..Default::default() };
+    Observation::Unlisted {
+        status: status(ExternalPhase::Absent),
+        history: Some(history.map(status)),
+        exit_markers: Some(Ok(exit_markers)),
+    }
 }
 
 #[test]
@@ -98,6 +125,24 @@ fn only_a_known_failure_is_retried() {
         assert_eq!((world.job(1).attempts.len(), world.job(1).retries_used), (2, retries_used));
     }
     let mut world = submitted(|_| {});
-    report_status(&mut world, ExternalPhase::Absent, None);
+    for _ in 0..3 {
+        assert!(world.job(1).is_in_progress());
+        report_poll(&mut world, unlisted(Ok(ExternalPhase::Absent), ExitMarkers::Unfinished));
+    }
     world.assert_ended(1, State::Failed, "outcome unknown");
+}
+
+#[test]
+fn an_unlisted_job_is_judged_by_its_history_and_then_by_its_exit_markers() {
+    let mut world = submitted(|_| {});
+    report_poll(&mut world, unlisted(Ok(ExternalPhase::Cancelled), ExitMarkers::AllSucceeded));
+    assert_eq!(world.states(), [State::Cancelled]);
+
+    let mut world = submitted(|_| {});
+    for _ in 0..5 {
+        report_poll(&mut world, unlisted(Err("no database".into()), ExitMarkers::Unfinished));
+    }
+    assert!(world.scheduler.why_waiting(JobId(1)).unwrap().contains("no database"));
+    report_poll(&mut world, unlisted(Err("no database".into()), ExitMarkers::AllSucceeded));
+    assert_eq!(world.states(), [State::Succeeded]);
 }

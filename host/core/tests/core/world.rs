@@ -222,7 +222,10 @@ impl World {
                 vec![Input::Averaged { job: id, round, left_out: Ok(vec![]) }]
             }
             Action::Gather(_) => vec![Input::Gathered(id, Ok(()))],
-            Action::Signal(..) | Action::Discard(_) | Action::DropModel { .. } => vec![],
+            Action::Signal(..)
+            | Action::Discard(_)
+            | Action::External(..)
+            | Action::DropModel { .. } => vec![],
         }
     }
 

@@ -96,13 +96,22 @@ impl ActionDispatcher {
             Action::Plan(allocation) => self.plan(allocation, job.submitted, controller)?,
             Action::Start(id) => {
                 let runner = self.runner(id, controller)?;
-                let (sender, round_requests) = mpsc::unbounded_channel();
-                self.member_tasks.replace(id, runner.fault_on_panic(), runner.run(round_requests));
-                self.member_tasks.route_round_requests(id, sender);
+                let (round_sender, round_requests) = mpsc::unbounded_channel();
+                let (command_sender, commands) = mpsc::unbounded_channel();
+                let on_panic = runner.fault_on_panic();
+                self.member_tasks.replace(id, on_panic, runner.run(round_requests, commands));
+                self.member_tasks.route_round_requests(id, round_sender);
+                self.member_tasks.route_external_commands(id, command_sender);
             }
             Action::Stop(id, signal) => {
                 let runner = self.runner(id, controller)?;
-                self.member_tasks.replace(id, runner.release_on_panic(), runner.stop(signal));
+                let (command_sender, commands) = mpsc::unbounded_channel();
+                let on_panic = runner.release_on_panic();
+                self.member_tasks.replace(id, on_panic, runner.stop(signal, commands));
+                self.member_tasks.route_external_commands(id, command_sender);
+            }
+            Action::External(id, command) => {
+                self.member_tasks.send_external_command(id, command)?
             }
             Action::Signal(id, signal) => {
                 let runner = self.runner(id, controller)?;

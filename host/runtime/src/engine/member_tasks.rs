@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use schedhost_core::MemberId;
+use schedhost_core::{ExternalCommand, MemberId};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -20,6 +20,7 @@ pub(super) struct MemberTasks {
 struct MemberTask {
     handle: AbortOnDropHandle<()>,
     round_requests: Option<mpsc::UnboundedSender<RoundRequest>>,
+    external_commands: Option<mpsc::UnboundedSender<ExternalCommand>>,
 }
 
 impl MemberTasks {
@@ -44,7 +45,11 @@ impl MemberTasks {
             work.await;
         };
         let handle = debug_log::member_span(id).in_scope(|| self.group.spawn(task, on_panic));
-        let task = MemberTask { handle: AbortOnDropHandle::new(handle), round_requests: None };
+        let task = MemberTask {
+            handle: AbortOnDropHandle::new(handle),
+            round_requests: None,
+            external_commands: None,
+        };
         self.tasks.insert(id, task);
     }
 
@@ -61,6 +66,22 @@ impl MemberTasks {
         if let Some(task) = self.tasks.get_mut(&id) {
             task.round_requests = Some(sender);
         }
+    }
+
+    /// Sends the commands for the member's external job to `sender`, until its task is replaced.
+    pub fn route_external_commands(
+        &mut self,
+        id: MemberId,
+        sender: mpsc::UnboundedSender<ExternalCommand>,
+    ) {
+        if let Some(task) = self.tasks.get_mut(&id) {
+            task.external_commands = Some(sender);
+        }
+    }
+
+    /// Returns `None` if the member has no task that waits for such commands.
+    pub fn send_external_command(&self, id: MemberId, command: ExternalCommand) -> Option<()> {
+        self.tasks.get(&id)?.external_commands.as_ref()?.send(command).ok()
     }
 
     /// Returns `None` if the member is not running.

@@ -5,7 +5,7 @@ use schedhost_core::Signal;
 use tokio::sync::mpsc;
 
 use super::{
-    external::ExternalMember,
+    external::{ExternalCommands, ExternalMember},
     gang::GangMember,
     local_sgd::{LocalSgdMember, RoundRequest},
     stop::Stopper,
@@ -19,11 +19,15 @@ pub(super) enum Execution {
 
 // The large futures are boxed, so that a task is only as large as its own kind needs.
 impl Execution {
-    pub async fn run(&self, round_requests: mpsc::UnboundedReceiver<RoundRequest>) -> Result<()> {
+    pub async fn run(
+        &self,
+        round_requests: mpsc::UnboundedReceiver<RoundRequest>,
+        external_commands: ExternalCommands,
+    ) -> Result<()> {
         match self {
             Self::Gang(member) => Box::pin(member.run()).await,
             Self::LocalSgd(member) => Box::pin(member.run(round_requests)).await,
-            Self::External(member) => Box::pin(member.run()).await,
+            Self::External(member) => Box::pin(member.run(external_commands)).await,
         }
     }
 
@@ -35,7 +39,12 @@ impl Execution {
         }
     }
 
-    pub async fn stop(&self, stopper: &Stopper, signal: Signal) {
+    pub async fn stop(
+        &self,
+        stopper: &Stopper,
+        signal: Signal,
+        external_commands: ExternalCommands,
+    ) {
         match self {
             Self::Gang(member) => {
                 stopper.stop(signal, |process, status| member.report_exit(process, status)).await;
@@ -44,7 +53,7 @@ impl Execution {
                 stopper.stop(signal, |process, status| member.report_exit(process, status)).await;
             }
             Self::External(member) => {
-                Box::pin(member.withdraw(signal)).await;
+                Box::pin(member.withdraw(signal, external_commands)).await;
                 // No exit is reported, because only the external scheduler can say how the job ended.
                 stopper.stop(signal, |_, _| {}).await;
             }

@@ -26,7 +26,7 @@ use std::sync::Arc;
 
 use checkpoint::Checkpoints;
 use execution::Execution;
-use external::{ExternalMember, Launcher, SharedStatusQueries};
+use external::{ExternalCommands, ExternalMember, Launcher, SharedStatusQueries};
 use files::{HostFiles, Workspaces};
 use free_space::FreeSpace;
 use gang::GangMember;
@@ -125,9 +125,14 @@ impl MemberRunner {
     }
 
     /// Starts the member's processes, and monitors them until this task is cancelled.
-    pub async fn run(self, round_requests: mpsc::UnboundedReceiver<RoundRequest>) {
+    pub async fn run(
+        self,
+        round_requests: mpsc::UnboundedReceiver<RoundRequest>,
+        external_commands: ExternalCommands,
+    ) {
         let workspace = self.workspaces.open().await;
-        if let Err(error) = self.execution(&workspace).run(round_requests).await {
+        if let Err(error) = self.execution(&workspace).run(round_requests, external_commands).await
+        {
             self.reporter.fault(&error);
         }
     }
@@ -137,9 +142,9 @@ impl MemberRunner {
         self.execution(&workspace).signal(signal).await;
     }
 
-    pub async fn stop(self, signal: Signal) {
+    pub async fn stop(self, signal: Signal, external_commands: ExternalCommands) {
         let workspace = self.workspaces.open().await;
-        self.execution(&workspace).stop(&self.stopper(&workspace), signal).await;
+        self.execution(&workspace).stop(&self.stopper(&workspace), signal, external_commands).await;
         let outcome = self.output_collector(&workspace).collect().await;
         self.workspaces.machine.count_traffic().await;
         self.reporter.released(outcome);

@@ -73,11 +73,6 @@ impl MemberRecord {
         self.wait_until(|job| endings::is_attempt_killed(job, self.member())).await;
     }
 
-    /// Returns whether the user has asked for KILL by now.
-    pub fn is_killed(&self) -> bool {
-        endings::is_attempt_killed(&self.updates.borrow(), self.member())
-    }
-
     /// Returns whether the member's attempt has been cancelled or closed by now.
     pub fn is_cancelled_or_closed(&self) -> bool {
         endings::is_attempt_cancelled_or_closed(&self.updates.borrow(), self.member())

@@ -1,6 +1,6 @@
 //! The records of a job's events and rounds.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use schedhost_core as domain;
 
@@ -46,6 +46,8 @@ record! {
         ExternalWaiting { title: String, detail: String },
         ExternalStarted { title: String },
         ExternalRequeued { title: String, detail: String },
+        ExternalCancelFailed { title: String, why: String, retry_period: Duration, job: u64 },
+        ExternalCancelGivenUp { title: String, why: String },
         ExternalStatusUnavailable { scheduler: String, why: String },
     }
 }

@@ -12,6 +12,9 @@ impl World {
     pub fn inject_fault(&mut self) {
         let pause = self.draw_duration(70);
         self.schedule(pause, Event::InjectFault);
+        if self.external.is_used {
+            self.inject_external_fault();
+        }
         let is_awake = self.host.is_up && self.host.asleep_until <= self.now;
         match self.rng.u8(..20) {
             0..2 if is_awake => {

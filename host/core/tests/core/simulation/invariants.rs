@@ -33,6 +33,9 @@ pub enum Invariant {
     NoRentalUnaccounted,
     BudgetHolds,
     NoResultDestroyed,
+    NoSubmissionTwice,
+    NoExternalJobLeft,
+    ExternalResultIsTrue,
     AllEnds,
 }
 
@@ -46,6 +49,9 @@ impl fmt::Display for Invariant {
             Self::NoRentalUnaccounted => "no rental is unaccounted for",
             Self::BudgetHolds => "the budget holds",
             Self::NoResultDestroyed => "no result is destroyed that could be downloaded",
+            Self::NoSubmissionTwice => "no external job is submitted twice",
+            Self::NoExternalJobLeft => "no external job is left running",
+            Self::ExternalResultIsTrue => "an external job's recorded result is true",
             Self::AllEnds => "everything ends",
         })
     }
@@ -179,7 +185,7 @@ impl World {
                     state == State::Succeeded,
                     "job {id} lost its success"
                 );
-            } else if job.state() == State::Succeeded {
+            } else if job.state() == State::Succeeded && job.spec.delegation.is_none() {
                 self.check_success(job);
                 self.increment(Counter::Successes);
             }
@@ -187,6 +193,7 @@ impl World {
         for rental in &effects.rentals {
             self.check_destruction(rental);
         }
+        self.check_external_effects(effects);
         self.counters.add(Counter::Rounds, effects.rounds.len() as u64);
         self.observer.auditor.check_effects(&self.disk.jobs, effects);
     }

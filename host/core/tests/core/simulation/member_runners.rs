@@ -9,6 +9,7 @@ use schedhost_core::{
 };
 
 use super::{
+    external_runner::ExternalTask,
     host::HostEvent,
     machines::ProcessEnd,
     world::{Counter, World},
@@ -27,6 +28,7 @@ enum Task {
     Watch(Option<WorkerCommand>),
     Stop(Signal),
     Collect,
+    External(ExternalTask),
 }
 
 impl World {
@@ -36,6 +38,18 @@ impl World {
             Action::Prepare(id) => self.set_task(id, Task::Prepare, 10),
             Action::Plan(plan) => {
                 self.set_task(plan.member_allocations[0].member, Task::Plan(plan), 1)
+            }
+            Action::Start(id) if self.has_external_job(id) => {
+                self.set_task(id, Task::External(ExternalTask::BeginFollowing), 1);
+            }
+            Action::Stop(id, _) if self.has_external_job(id) => {
+                self.set_task(id, Task::External(ExternalTask::BeginCancelling), 1);
+            }
+            Action::External(id, command) => {
+                let task = self.host.runners.get(&id).map(|runner| &runner.task);
+                if matches!(task, Some(Task::External(ExternalTask::AwaitCommand))) {
+                    self.set_task(id, Task::External(ExternalTask::Run(command)), 0);
+                }
             }
             Action::Start(id) => self.set_task(id, Task::Start, 1),
             Action::Stop(id, signal) => self.set_task(id, Task::Stop(signal), 1),
@@ -74,7 +88,10 @@ impl World {
     fn set_task(&mut self, id: MemberId, task: Task, seconds: u64) {
         let machine = self.record_of(id).1.placement.machine.clone();
         let is_instant = matches!(task, Task::Start | Task::Stop(_)) && self.rng.bool();
-        let delay = if is_instant { Duration::ZERO } else { self.draw_latency(seconds) };
+        let mut delay = if is_instant { Duration::ZERO } else { self.draw_latency(seconds) };
+        if let Task::External(task) = &task {
+            delay += task.pause();
+        }
         self.host.runners.insert(id, MemberRunner { machine, task, due: self.now + delay });
         if is_instant {
             self.run_task(id)
@@ -99,6 +116,10 @@ impl World {
             Task::Watch(command) => self.watch(id, process.unwrap(), command),
             Task::Stop(signal) => self.stop(id, process, signal),
             Task::Collect => self.collect(id, process),
+            Task::External(task) => match self.run_external_task(id, task) {
+                Some(task) => Some(Task::External(task)),
+                None => self.collect(id, None),
+            },
         };
         if let Some(task) = next {
             self.host.runners.insert(id, MemberRunner { task, ..runner });
@@ -119,6 +140,10 @@ impl World {
     }
 
     fn plan(&mut self, allocation: &Allocation) -> Option<Task> {
+        if allocation.spec.delegation.is_some() {
+            self.plan_external_job(allocation.member_allocations[0].member);
+            return None;
+        }
         let process = |slot| PlannedProcess {
             slot,
             rank: slot,
@@ -286,6 +311,11 @@ impl World {
         } else {
             Ok(())
         }
+    }
+
+    fn has_external_job(&self, id: MemberId) -> bool {
+        let (job, member) = self.record_of(id);
+        job.external_job(member).is_some()
     }
 
     pub fn record_of(&self, id: MemberId) -> (&Job, &Member) {

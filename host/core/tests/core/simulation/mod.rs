@@ -2,11 +2,15 @@
 //! faults and keeps its own account of what really happened. One seed always produces the same
 //! history: see docs/faults.md.
 //!
-//! `host`, `member_runners`, `links` and `plugins` model the runtime, so their state is lost in a
-//! crash. `disk`, `machines`, `provider` and `user` model everything that survives a crash.
-//! `faults` injects faults, and `invariants` and `results` check the outcome.
+//! `host`, `member_runners`, `external_runner`, `links` and `plugins` model the runtime, so their
+//! state is lost in a crash. `disk`, `machines`, `provider`, `external_scheduler` and `user` model
+//! everything that survives a crash. `faults` injects faults, and `invariants`, `results` and
+//! `external_checks` check the outcome.
 
 mod disk;
+mod external_checks;
+mod external_runner;
+mod external_scheduler;
 mod faults;
 mod host;
 mod invariants;

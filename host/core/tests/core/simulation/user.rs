@@ -153,6 +153,20 @@ impl World {
     }
 
     fn draw_spec(&mut self) -> JobSpec {
+        let is_delegated = self.external.is_used && self.rng.u8(..3) > 0;
+        let spec = if is_delegated { self.draw_delegated_spec() } else { self.draw_placed_spec() };
+        let mut limit = || (self.rng.u8(..6) == 0).then(|| self.draw_duration(300));
+        JobSpec { max_wait: limit(), max_run: limit(), retries: self.rng.u32(..3), ..spec }
+    }
+
+    fn draw_delegated_spec(&mut self) -> JobSpec {
+        let shares_files = self.rng.bool();
+        let mut spec = if shares_files { with_outputs(gang(2)) } else { gang(2) };
+        spec.delegate("slurm".into(), shares_files);
+        spec
+    }
+
+    fn draw_placed_spec(&mut self) -> JobSpec {
         let slots = self.rng.u32(1..4);
         let gpus = self.rng.u32(..2);
         let mut spec = match self.rng.u8(..7) {
@@ -178,8 +192,7 @@ impl World {
         spec.installs_packages = self.rng.u8(..4) == 0;
         let every = Duration::from_secs(10);
         spec.checkpoint = self.rng.bool().then(|| Checkpoint { path: "ckpt".into(), every });
-        let mut limit = || (self.rng.u8(..6) == 0).then(|| self.draw_duration(300));
-        JobSpec { max_wait: limit(), max_run: limit(), retries: self.rng.u32(..3), ..spec }
+        spec
     }
 
     fn draw_local_sgd(&mut self, slots: u32) -> JobSpec {

@@ -7,6 +7,7 @@ use schedhost_core::{Budget, CloudRequest, Purchase, Rental, Timestamp};
 
 use super::{
     disk::Disk,
+    external_scheduler::ExternalScheduler,
     host::{Host, HostEvent},
     invariants::{Invariant, Observer, assert_invariant},
     machines::{Machine, Process},
@@ -22,6 +23,8 @@ const RUN_TIMEOUT: Duration = Duration::from_hours(6);
 const MAX_STEPS: u64 = 50_000;
 /// One seed in this many keeps its records in sled.
 const SLED_SEED_INTERVAL: u64 = 50;
+/// One seed in this many has an external scheduler.
+const EXTERNAL_SEED_INTERVAL: u64 = 4;
 
 #[derive(Default)]
 pub struct World {
@@ -37,6 +40,7 @@ pub struct World {
     /// Every process that has ever started.
     pub processes: Vec<Process>,
     pub provider: Provider,
+    pub external: ExternalScheduler,
     pub user: User,
     pub observer: Observer,
     pub counters: Counters,
@@ -102,6 +106,9 @@ impl World {
         if world.rng.u8(..4) < 3 {
             world.open_market(true);
             world.draw_budget();
+        }
+        if seed.is_multiple_of(EXTERNAL_SEED_INTERVAL) {
+            world.open_external_scheduler();
         }
         world.trace(format_args!("{:?} {:?}", world.fault_rates, world.user.budget));
         world.boot();
@@ -269,10 +276,19 @@ counters! {
     LateMessages, LostReplies, StaleResults, Revocations, Strays, Expiries, SelfStops,
     StopsAtExpiry, DownloadsAfterExpiry, ParkedMachines, LateReturns,
     PluginFaults, RefusedAnswers,
+    ExternalJobs, ExternalSuccesses, UnclearSubmissions, LateListings, ForgottenJobs,
+    UnknownOutcomes, ExternalPreemptions, ExternalRequeues, StatusOutages, IgnoredCancellations,
+    FailedCancellations,
 }
 
-#[derive(Debug, Default, PartialEq)]
+#[derive(Debug, PartialEq)]
 pub struct Counters([u64; Counter::ALL.len()]);
+
+impl Default for Counters {
+    fn default() -> Self {
+        Self([0; Counter::ALL.len()])
+    }
+}
 
 impl Counters {
     pub fn get(&self, counter: Counter) -> u64 {

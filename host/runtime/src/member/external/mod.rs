@@ -1,7 +1,8 @@
-//! Runs the member of a delegated job: it submits the job to the external scheduler, follows the
-//! job, and cancels it if necessary.
+//! Runs the member of a delegated job. It submits, polls and cancels the job as the core commands,
+//! and reports what it saw.
 
 mod error;
+mod exchange;
 mod launcher;
 mod log;
 mod monitor;
@@ -9,17 +10,20 @@ mod status_query;
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
+use exchange::Exchange;
+pub(super) use exchange::ExternalCommands;
 use futures::future::{try_join, try_join_all};
 pub(super) use launcher::Launcher;
 use monitor::{ExternalJobMonitor, MonitorState};
 use schedhost_core::{
-    ExternalJob, ExternalJobEvent, ExternalPhase, ExternalStatus, Receipt, Signal, format_duration,
+    ExitMarkers, ExternalCommand, ExternalJob, ExternalJobEvent, ExternalPhase, ExternalStatus,
+    Receipt, Signal,
 };
-use schedhost_fleet::{ExitMarkers, Machine, SubmitHost, Workspace};
+use schedhost_fleet::{Machine, SubmitHost, Workspace};
 pub(super) use status_query::SharedStatusQueries;
 use status_query::SharedStatusQuery;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 
 use super::{
     checkpoint::Checkpoints, files::HostFiles, free_space::FreeSpace, processes::Processes,
@@ -28,9 +32,6 @@ use super::{
 
 /// How long a cancellation waits for a checkpoint to be downloaded, or for a submit command to end.
 const PRE_CANCEL_TIMEOUT: Duration = Duration::from_secs(60);
-/// How long a job has to end before it is cancelled again.
-const CANCEL_RETRY_PERIOD: Duration = Duration::from_secs(30);
-const MAX_POLL_PAUSE_AFTER_CANCEL: Duration = Duration::from_secs(5);
 
 pub(super) struct ExternalMember {
     pub record: MemberRecord,
@@ -48,47 +49,36 @@ pub(super) struct ExternalMember {
 }
 
 impl ExternalMember {
-    /// Submits the job, unless that has been done already, and follows it until it ends.
-    pub async fn run(&self) -> Result<()> {
+    /// Carries out the core's commands until the job has ended and its logs are downloaded.
+    pub async fn run(&self, commands: ExternalCommands) -> Result<()> {
+        let mut exchange = Exchange::new(self.record.id(), &self.reporter, commands);
         let mut monitor = self.monitor();
         self.files.create_log_folder()?;
-        // The stored record is trusted over the submit host, whose folder may have been removed.
-        if !self.job.is_accepted {
+        let mut command = exchange.ask(ExternalJobEvent::ReadyToFollow).await;
+        if command == ExternalCommand::Submit {
             let receipt = self.submit(&mut monitor).await?;
-            if let Receipt::Refused(why) = receipt {
-                monitor.report(ExternalJobEvent::Refused(why));
-                return Ok(());
-            }
+            command = exchange.ask(ExternalJobEvent::Submitted(receipt)).await;
         }
-        let ended = self.follow(&mut monitor).await?;
+        // There are no logs to follow until the job has left the queue.
+        while let ExternalCommand::PollQueued { pause } = command {
+            sleep(pause).await;
+            command = exchange.ask(ExternalJobEvent::Polled(monitor.poll().await)).await;
+        }
+        let ended = self.follow(&mut monitor, &mut exchange, command).await?;
         let ended = self.add_failure_details(ended, &monitor).await;
-        monitor.report(ExternalJobEvent::Status(ended));
+        exchange.report(ExternalJobEvent::Collected(ended));
         Ok(())
     }
 
     /// Makes sure that the external scheduler runs nothing more of the job. The member is then
     /// stopped like any other.
-    pub async fn withdraw(&self, signal: Signal) {
+    pub async fn withdraw(&self, signal: Signal, commands: ExternalCommands) {
         let job = &self.job;
         let mut monitor = self.monitor();
-        let has_ended = job.phase.has_ended() && job.phase != ExternalPhase::Absent;
+        let has_ended = !job.may_still_run();
         if !has_ended {
-            monitor.submit_host.close().await.ok();
-            // A checkpoint written while the external scheduler ends the job may be incomplete, so
-            // one is saved now as a fallback.
-            if signal != Signal::Kill {
-                let save = self.checkpoints.save_before_stop(signal, self.record.spec().grace);
-                timeout(PRE_CANCEL_TIMEOUT, save).await.ok();
-            }
-            monitor.submit_host.forbid_starts().await.ok();
-            if !job.is_accepted {
-                let may_be_submitted = self.finish_submission(&mut monitor).await;
-                if !may_be_submitted {
-                    return;
-                }
-            }
-            self.cancel(&mut monitor, signal).await;
-            self.monitor_processes().await.ok();
+            let receipt = self.prepare_to_cancel(&mut monitor, signal).await;
+            self.cancel(&mut monitor, receipt, commands).await;
         }
         if let Some(argv) = job.commands.clean_up.as_ref().filter(|_| job.is_accepted)
             && let Err(why) = monitor.run_checked(argv).await
@@ -119,20 +109,28 @@ impl ExternalMember {
         monitor.receipt(&self.secrets).await
     }
 
-    /// Follows the job until it ends, and returns its last status once its logs are downloaded.
-    async fn follow(&self, monitor: &mut ExternalJobMonitor<'_>) -> Result<ExternalStatus> {
-        let mut status = monitor.next_status().await;
-        while status.phase == ExternalPhase::Waiting {
-            status = monitor.next_status().await;
-        }
+    /// Follows the job's processes, and carries out `command` and those after it. Returns the job's
+    /// last status once its logs are downloaded.
+    async fn follow(
+        &self,
+        monitor: &mut ExternalJobMonitor<'_>,
+        exchange: &mut Exchange<'_>,
+        mut command: ExternalCommand,
+    ) -> Result<ExternalStatus> {
         monitor.submit_host.open().await?;
         let watch = async {
-            while !status.phase.has_ended() {
-                if status.phase == ExternalPhase::Running {
-                    monitor.fetch_log().await.ok();
+            let status = loop {
+                match command {
+                    ExternalCommand::Collect(status) => break status,
+                    ExternalCommand::PollQueued { pause } => sleep(pause).await,
+                    ExternalCommand::PollRunning { pause } => {
+                        monitor.fetch_log().await.ok();
+                        sleep(pause).await;
+                    }
+                    _ => bail!("the scheduler sent an unexpected command: {command:?}"),
                 }
-                status = monitor.next_status().await;
-            }
+                command = exchange.ask(ExternalJobEvent::Polled(monitor.poll().await)).await;
+            };
             if status.phase != ExternalPhase::Absent {
                 monitor.fetch_last_log(&self.free_space).await;
             }
@@ -191,67 +189,38 @@ impl ExternalMember {
         ExternalStatus { error_line: error_line.map(|line| self.reporter.masked(&line)), ..status }
     }
 
-    /// Cancels the job, and returns once the external scheduler says that it has ended. If
-    /// cancelling keeps failing, this gives up only after the user has asked for KILL.
-    async fn cancel(&self, monitor: &mut ExternalJobMonitor<'_>, signal: Signal) {
-        let job = monitor.job;
-        if job.phase == ExternalPhase::Running {
+    /// Saves what cancelling the job would lose, and keeps the job from starting. Returns the submit
+    /// command's receipt, if that command has ever been started.
+    async fn prepare_to_cancel(
+        &self,
+        monitor: &mut ExternalJobMonitor<'_>,
+        signal: Signal,
+    ) -> Option<Receipt> {
+        monitor.submit_host.close().await.ok();
+        // A checkpoint written while the external scheduler ends the job may be incomplete, so one
+        // is saved now as a fallback.
+        if signal != Signal::Kill {
+            let save = self.checkpoints.save_before_stop(signal, self.record.spec().grace);
+            timeout(PRE_CANCEL_TIMEOUT, save).await.ok();
+        }
+        monitor.submit_host.forbid_starts().await.ok();
+        if !self.job.is_accepted {
+            return self.finish_submission(monitor).await;
+        }
+        if self.job.phase == ExternalPhase::Running {
             // The log is fetched first, because cancelling the job may delete it.
             monitor.fetch_log().await.ok();
             if signal == Signal::Kill {
                 monitor.signal(signal).await.ok();
             }
         }
-        let mut cancelled_at = None::<Instant>;
-        let mut cancel_error = None;
-        let mut pause = monitor.first_pause();
-        let mut failures = 0;
-        let mut absences = 1;
-        loop {
-            if cancelled_at.is_none_or(|at| at.elapsed() > CANCEL_RETRY_PERIOD) {
-                cancel_error = monitor.run_checked(&job.commands.cancel).await.err();
-                cancelled_at = cancel_error.is_none().then(Instant::now);
-            }
-            let error = match monitor.query_fresh_status().await {
-                // A submission that timed out may still be on its way to the queue.
-                Ok(ExternalStatus { phase: ExternalPhase::Absent, .. })
-                    if monitor.is_submission_unconfirmed()
-                        && absences < ExternalJobMonitor::MAX_TRIES =>
-                {
-                    absences += 1;
-                    cancelled_at = None;
-                    None
-                }
-                Ok(status) if status.phase.has_ended() => return,
-                Ok(_) => cancel_error.clone(),
-                Err(why) => cancel_error.clone().or(Some(why)),
-            };
-            if let Some(why) = error {
-                failures += 1;
-                let title = monitor.title();
-                if failures >= ExternalJobMonitor::MAX_TRIES && self.record.is_killed() {
-                    let text = format!("{title} may still run, so cancel it by hand: {why}");
-                    return self.reporter.warn(text);
-                } else if failures == ExternalJobMonitor::MAX_TRIES {
-                    let text = format!(
-                        "cancelling {title} failed: {why}; it is tried again every {}, until \
-                         `schedhost kill --signal KILL {}` gives up",
-                        format_duration(MAX_POLL_PAUSE_AFTER_CANCEL),
-                        self.record.job().id
-                    );
-                    self.reporter.warn(text);
-                }
-            }
-            sleep(pause).await;
-            pause = (pause * 2).min(MAX_POLL_PAUSE_AFTER_CANCEL);
-        }
+        Some(Receipt::Accepted(self.job.id.clone()))
     }
 
-    /// Waits for the submit command of a job that is to be cancelled, and that the external scheduler
-    /// is not known to have. Returns whether the job may have been submitted.
-    async fn finish_submission(&self, monitor: &mut ExternalJobMonitor<'_>) -> bool {
+    /// Waits for the submit command and returns its receipt, if that command has ever been started.
+    async fn finish_submission(&self, monitor: &mut ExternalJobMonitor<'_>) -> Option<Receipt> {
         if !monitor.submit_host.was_submitted().await {
-            return false;
+            return None;
         }
         let receipt = timeout(PRE_CANCEL_TIMEOUT, monitor.receipt(&self.secrets)).await;
         if receipt.is_err() {
@@ -259,7 +228,38 @@ impl ExternalMember {
             // for.
             self.workspace.stop(&[], Signal::Kill, Duration::ZERO).await.ok();
         }
-        !matches!(receipt, Ok(Ok(Receipt::Refused(_))))
+        match receipt {
+            Ok(Ok(receipt)) => Some(receipt),
+            Ok(Err(_)) | Err(_) => Some(Receipt::Unsure("it gave no answer".into())),
+        }
+    }
+
+    /// Carries out the core's commands until it is done with cancelling the job.
+    async fn cancel(
+        &self,
+        monitor: &mut ExternalJobMonitor<'_>,
+        receipt: Option<Receipt>,
+        commands: ExternalCommands,
+    ) {
+        let mut exchange = Exchange::new(self.record.id(), &self.reporter, commands);
+        let mut event = ExternalJobEvent::ReadyToCancel(receipt);
+        loop {
+            event = match exchange.ask(event).await {
+                ExternalCommand::Cancel { pause } => {
+                    sleep(pause).await;
+                    let result = monitor.cancel().await;
+                    ExternalJobEvent::CancelSent(result, monitor.poll_afresh().await)
+                }
+                ExternalCommand::PollCancelled { pause } => {
+                    sleep(pause).await;
+                    ExternalJobEvent::PolledAfterCancel(monitor.poll_afresh().await)
+                }
+                ExternalCommand::SkipCancelling => return,
+                ExternalCommand::FinishCancelling => break,
+                command => unreachable!("only a running member is sent {command:?}"),
+            };
+        }
+        self.monitor_processes().await.ok();
     }
 
     fn monitor(&self) -> ExternalJobMonitor<'_> {

@@ -1,14 +1,11 @@
-//! Monitors an external job. It runs the launcher's commands on the submit host, and has the
-//! launcher parse their output.
-
-use std::time::Duration;
+//! Runs the external scheduler's commands for one job, and reads their output.
 
 use anyhow::Result;
 use schedhost_core::{
-    CommandOutput, ExternalJob, ExternalJobEvent, ExternalPhase, ExternalStatus, Input, Receipt,
-    Signal, one_line,
+    CommandOutput, ExternalJob, ExternalPhase, ExternalStatus, Observation, Receipt, Signal,
+    one_line,
 };
-use schedhost_fleet::{ExitMarkers, Logs, SubmitHost};
+use schedhost_fleet::{Logs, SubmitHost};
 use tokio::time::{Instant, sleep};
 
 use super::{
@@ -19,10 +16,8 @@ use crate::member::{
     secrets::JobSecrets,
 };
 
-/// The pause between status polls right after a change. It then grows to the launcher's own pause.
-const FIRST_PAUSE: Duration = Duration::from_secs(1);
-const MIN_PAUSE: Duration = Duration::from_millis(100);
-const MAX_PAUSE: Duration = Duration::from_secs(3600);
+/// How many times the download of the last part of a log is tried.
+const LAST_LOG_TRIES: u32 = 3;
 /// The codes with which a shell says that it could not run a program.
 const NOT_RUN_CODES: [i32; 2] = [126, 127];
 
@@ -37,60 +32,32 @@ pub(super) struct ExternalJobMonitor<'a> {
     pub state: MonitorState,
 }
 
-/// What has been learned about the job since its record was stored.
+/// What the commands need to know from earlier commands.
 pub(super) struct MonitorState {
+    /// The external scheduler's id for the job.
     id: Option<String>,
-    /// The submit command's error, which is kept until the external scheduler is seen to have the
-    /// job.
-    submit_error: Option<String>,
     /// The result of a status query that was started before this time is stale.
     fresh_after: Instant,
-    pause: Duration,
-    phase: Option<ExternalPhase>,
 }
 
 impl MonitorState {
     pub fn new(job: &ExternalJob) -> Self {
-        Self {
-            id: job.id.clone(),
-            submit_error: None,
-            fresh_after: Instant::now(),
-            pause: Duration::ZERO,
-            phase: None,
-        }
+        Self { id: job.id.clone(), fresh_after: Instant::now() }
     }
 }
 
 impl ExternalJobMonitor<'_> {
-    /// How many times in a row a query must fail, or not find the job, before that is believed.
-    pub const MAX_TRIES: u32 = 3;
-
-    pub fn report(&self, event: ExternalJobEvent) {
-        self.reporter.input(Input::External(self.record.id(), event));
-    }
-
     /// Returns the job's name for messages, such as `slurm job 42`.
     pub fn title(&self) -> String {
-        let engine =
-            self.record.spec().delegation.as_ref().map_or("", |delegation| &delegation.scheduler);
-        format!("{engine} job {}", self.state.id.as_ref().unwrap_or(&self.job.name))
-    }
-
-    /// Returns whether the submit command failed or hung, but may still have submitted the job.
-    pub fn is_submission_unconfirmed(&self) -> bool {
-        self.state.submit_error.is_some()
-    }
-
-    pub fn first_pause(&self) -> Duration {
-        self.job.commands.pause.clamp(MIN_PAUSE, FIRST_PAUSE)
+        let delegation = self.record.spec().delegation.as_ref();
+        let scheduler = delegation.map_or("", |delegation| &delegation.scheduler);
+        format!("{scheduler} job {}", self.state.id.as_ref().unwrap_or(&self.job.name))
     }
 
     /// Waits for a submit command that has been started, and returns its outcome.
     pub async fn receipt(&mut self, secrets: &JobSecrets) -> Result<Receipt> {
         let copy = Logs::at(&self.files.create_log_folder()?.join("submit"));
         let secrets = secrets.known();
-        // This error remains if the caller stops waiting for the command.
-        self.state.submit_error = (!self.job.is_accepted).then(|| "it gave no answer".into());
         let output = self.submit_host.reply(&secrets, &copy).await?;
         let receipt = if NOT_RUN_CODES.contains(&output.code) {
             let error_line = copy.error_line().unwrap_or_default();
@@ -100,70 +67,48 @@ impl ExternalJobMonitor<'_> {
         } else {
             self.launcher.read_receipt(output).await
         };
-        self.state.submit_error = None;
-        match &receipt {
-            Receipt::Accepted(id) => {
-                self.state.id = self.state.id.take().or(id.clone());
-                self.report(ExternalJobEvent::Accepted(id.clone()));
-            }
-            Receipt::Unsure(why) if !self.job.is_accepted => {
-                self.state.submit_error = Some(why.clone())
-            }
-            _ => {}
+        if let Receipt::Accepted(id) = &receipt {
+            self.remember_id(id);
         }
         self.state.fresh_after = Instant::now();
         Ok(receipt)
     }
 
-    /// Waits for the job's next status from the external scheduler. The status is also reported to
-    /// the core, unless the job has ended.
-    pub async fn next_status(&mut self) -> ExternalStatus {
-        let mut failures = 0;
-        let mut absences = 0;
-        loop {
-            let longest = self.job.commands.pause.clamp(MIN_PAUSE, MAX_PAUSE);
-            self.state.pause = self.state.pause.mul_f64(1.5).clamp(self.first_pause(), longest);
-            sleep(self.state.pause).await;
-            let mut status = match self.query_status().await {
-                Ok(status) => status,
-                Err(why) => {
-                    failures += 1;
-                    absences = 0;
-                    if failures == Self::MAX_TRIES {
-                        self.report(ExternalJobEvent::StatusUnavailable(why.to_string()));
-                    }
-                    continue;
-                }
-            };
-            let previous_phase = self.state.phase.replace(status.phase);
-            if previous_phase != Some(status.phase) {
-                self.state.pause = Duration::ZERO;
-            }
-            if status.phase == ExternalPhase::Absent {
-                absences += 1;
-                if absences < Self::MAX_TRIES {
-                    continue;
-                }
-                let submit_error = self
-                    .state
-                    .submit_error
-                    .take()
-                    .map(|why| format!("submitting it had failed: {why}"));
-                status.detail = submit_error.unwrap_or_default();
-            }
-            self.state.id = self.state.id.take().or(status.id.clone());
-            self.state.submit_error = None;
-            if !status.phase.has_ended() {
-                self.report(ExternalJobEvent::Status(status.clone()));
-            }
-            return status;
+    /// Queries the job's status. If the queue does not list the job, this also reads the external
+    /// scheduler's history, and the exit markers that the job wrote to disk.
+    pub async fn poll(&mut self) -> Observation {
+        let status = match self.query_queue().await {
+            Ok(status) => status,
+            Err(error) => return Observation::Failed(self.describe(error)),
+        };
+        if status.phase != ExternalPhase::Absent {
+            self.remember_id(&status.id);
+            return Observation::Listed(status);
         }
+        let history = match &self.job.commands.history {
+            Some(argv) => {
+                Some(self.query_history(argv).await.map_err(|error| self.describe(error)))
+            }
+            None => None,
+        };
+        let exit_markers = if self.record.spec().has_files() {
+            let markers = self.submit_host.exit_markers().await;
+            Some(markers.map_err(|error| self.describe(error.into())))
+        } else {
+            None
+        };
+        Observation::Unlisted { status, history, exit_markers }
     }
 
-    /// Queries the job's status, without reusing the result of a query that started before now.
-    pub async fn query_fresh_status(&mut self) -> Result<ExternalStatus, CommandError> {
+    /// Is like [`poll`](Self::poll), but does not reuse a query that started before now.
+    pub async fn poll_afresh(&mut self) -> Observation {
         self.state.fresh_after = Instant::now();
-        self.query_status().await
+        self.poll().await
+    }
+
+    /// Runs the cancel command once.
+    pub async fn cancel(&self) -> Result<(), String> {
+        self.run_checked(&self.job.commands.cancel).await.map_err(|error| self.describe(error))
     }
 
     /// Downloads the new part of the log, if the launcher has a command that prints the log.
@@ -185,8 +130,8 @@ impl ExternalJobMonitor<'_> {
             match self.fetch_part_of_log().await {
                 Ok(true) => {}
                 Ok(false) => return,
-                Err(_) if tries < Self::MAX_TRIES => {
-                    sleep(self.first_pause() * tries).await;
+                Err(_) if tries < LAST_LOG_TRIES => {
+                    sleep(self.job.commands.shortest_pause() * tries).await;
                     tries += 1;
                 }
                 Err(why) => {
@@ -240,40 +185,29 @@ impl ExternalJobMonitor<'_> {
         }
     }
 
-    /// Queries the job's status. It tries the external scheduler's queue, then its job history, and
-    /// then the exit markers that the job wrote to disk.
-    async fn query_status(&mut self) -> Result<ExternalStatus, CommandError> {
+    async fn query_queue(&mut self) -> Result<ExternalStatus, CommandError> {
         let commands = &self.job.commands;
         // Other jobs may share this result, so the command must not depend on this job's id.
         let query = self.run(&commands.status, "", "");
-        let answer =
-            self.status_query.answer(self.state.fresh_after, self.first_pause(), query).await;
+        let gap = commands.shortest_pause();
+        let answer = self.status_query.answer(self.state.fresh_after, gap, query).await;
         self.state.fresh_after = Instant::now();
-        let status = self.read_status(answer?).await?;
-        if status.phase != ExternalPhase::Absent {
-            return Ok(status);
+        self.read_status(answer?).await
+    }
+
+    async fn query_history(&self, argv: &[String]) -> Result<ExternalStatus, CommandError> {
+        self.read_status(self.run_for_job(argv, "").await?).await
+    }
+
+    fn remember_id(&mut self, id: &Option<String>) {
+        if self.state.id.is_none() {
+            self.state.id.clone_from(id);
         }
-        let from_history = match &commands.history {
-            Some(argv) => async { self.read_status(self.run_for_job(argv, "").await?).await }.await,
-            None => Ok(status.clone()),
-        };
-        let is_outcome =
-            |past: &ExternalStatus| past.phase.has_ended() && past.phase != status.phase;
-        if from_history.as_ref().is_ok_and(is_outcome) {
-            return from_history;
-        }
-        let phase = if self.record.spec().has_files() {
-            match self.submit_host.exit_markers().await? {
-                ExitMarkers::AllSucceeded => ExternalPhase::Succeeded,
-                ExitMarkers::Failed { .. } => ExternalPhase::Failed,
-                ExitMarkers::Unfinished | ExitMarkers::None => {
-                    from_history.map(|_| status.phase)?
-                }
-            }
-        } else {
-            from_history.map(|_| status.phase)?
-        };
-        Ok(ExternalStatus { phase, ..status })
+    }
+
+    /// Returns an error's message without the job's secrets, since the core may store it.
+    fn describe(&self, error: CommandError) -> String {
+        self.reporter.masked(&error.to_string())
     }
 
     async fn read_status(&self, output: CommandOutput) -> Result<ExternalStatus, CommandError> {
