@@ -37,6 +37,12 @@ pub enum Error {
     )]
     DamagedArchive { path: PathBuf, why: String },
     #[error(
+        "the metric series in {} are damaged ({why}); the jobs' records, latest metrics and logs \
+         are intact; remove that folder to continue without those series",
+        path.display()
+    )]
+    DamagedSeries { path: PathBuf, why: String },
+    #[error(
         "the job database {} has a record of version {version}, and this schedhost reads version \
          {supported}; upgrade schedhost",
         path.display()
@@ -76,6 +82,14 @@ impl Error {
     pub(crate) fn in_archive(self) -> Self {
         match self {
             Self::Damaged { path, why } => Self::DamagedArchive { path, why },
+            other => other,
+        }
+    }
+
+    /// Damage to the metric series loses no job, and has its own remedy.
+    pub(crate) fn in_series(self) -> Self {
+        match self {
+            Self::Damaged { path, why } => Self::DamagedSeries { path, why },
             other => other,
         }
     }

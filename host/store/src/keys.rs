@@ -14,10 +14,6 @@ pub(crate) enum Table {
     Members = b'w',
     /// A job id. sled rewrites a row's neighbours now and then, so these follow the small index rows.
     Metrics = b'z',
-    /// A job id and a metric's name. The value is the number of that metric's series.
-    SeriesNumbers = b'{',
-    /// A job id, a series' number and a point's number. These follow `Metrics`, for the same reason.
-    MetricPoints = b'|',
     /// A job id and an event's number.
     Events = b'e',
     /// A job id and a round's number.
@@ -42,6 +38,11 @@ pub(crate) enum Table {
     LastArchived = b'l',
     /// Nothing. The key exists if jobs were moved to the archive since the last rebuild.
     NeedsCompaction = b'k',
+    /// A job id, the job's submission time and a metric's name. The value is the number of that
+    /// metric's series. Only the series' databases have this table and the next.
+    SeriesNumbers = b'N',
+    /// A job id, the job's submission time, a series' number and a point's number.
+    MetricPoints = b'P',
 }
 
 /// A key, or a prefix of keys. Numbers are big-endian, so that keys sort as their numbers do.

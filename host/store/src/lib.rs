@@ -2,12 +2,14 @@
 //! jobs.
 //!
 //! Unfinalized and recent jobs, rentals and settings are in the live database. Older jobs move to an
-//! archive beside it, so that opening the store takes no longer as the history grows.
+//! archive beside it, so that opening the store takes no longer as the history grows. The series of
+//! the jobs' metrics are kept apart from both, for the same reason.
 
 mod archive;
 mod archiver;
 mod backup;
 mod database;
+mod database_cache;
 mod disk_reserve;
 mod durability;
 mod error;
@@ -37,12 +39,13 @@ use disk_reserve::DiskReserve;
 pub use error::Error;
 pub use index::Filter;
 use index::Query;
-use itertools::{EitherOrBoth, Itertools, chain};
+use itertools::{EitherOrBoth, Itertools};
 use keys::{Key, Table};
 use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
 pub use records::{round_trip_job, round_trip_rental, settings};
 use schedhost_core::{Effects, Event, Job, JobId, Rental, RentalId, Round};
 pub use series::MetricSeries;
+use series::SeriesStore;
 use settings::Setting;
 use tables::Change;
 
@@ -55,6 +58,7 @@ struct Parts {
     live: RwLock<Database>,
     archive: Archive,
     archiver: Archiver,
+    series: SeriesStore,
     backup: Mutex<Option<BackupWriter>>,
 }
 
@@ -69,10 +73,11 @@ impl Store {
             migration::migrate(live)?;
             live = Database::open(path, &reserve)?;
         }
-        let archive = Archive::beside(path, reserve);
+        let archive = Archive::beside(path, reserve.clone());
         Ok(Self(Arc::new(Parts {
             archiver: Archiver::new(&live, &archive)?,
             archive,
+            series: SeriesStore::beside(path, reserve),
             backup: Mutex::default(),
             live: RwLock::new(live),
         })))
@@ -87,6 +92,7 @@ impl Store {
 
     fn try_close(self) -> Result<(), Error> {
         self.with_backup(BackupWriter::refresh);
+        self.0.series.write_queued();
         if self.is_archiving_due()
             && let Err(error) = self.archive_old_jobs()
         {
@@ -117,26 +123,22 @@ impl Store {
     /// Stores all the records of `effects` or none, and returns each event's number. The numbers rise.
     ///
     /// A change to a job's state, a round or a rental is on disk when this returns. Metrics and events
-    /// are not synced for their own sake, because no action depends on them.
+    /// are not synced for their own sake, because no action depends on them. Metric points are only
+    /// queued, and a failure to write them is not an error.
     pub fn commit(&self, effects: &Effects) -> Result<Vec<u64>, Error> {
         let Effects { jobs, events, rounds, metric_points, rentals, .. } = effects;
-        let has_history = !events.is_empty() || !rounds.is_empty() || !metric_points.is_empty();
-        if jobs.is_empty() && rentals.is_empty() && !has_history {
+        if jobs.is_empty() && events.is_empty() && rounds.is_empty() && rentals.is_empty() {
             return Ok(Vec::new());
         }
         let live = self.0.live.write();
-        let ids = chain!(
-            jobs.iter().map(|job| job.id),
-            events.iter().map(|(id, _)| *id),
-            metric_points.iter().map(|(id, ..)| *id),
-        );
+        let ids = jobs.iter().map(|job| job.id).chain(events.iter().map(|(id, _)| *id));
         for id in ids.dedup() {
             archiver::unarchive(&live, &self.0.archive, id)?;
         }
 
         let mut batch = live.batch();
         let mut changed_jobs = Vec::new();
-        let mut have_metrics_changed = !metric_points.is_empty();
+        let mut have_metrics_changed = false;
         for job in jobs {
             match tables::write_job(&mut batch, job)? {
                 Change::State => changed_jobs.push(job),
@@ -153,7 +155,6 @@ impl Store {
         for (id, round) in rounds {
             tables::write_round(&mut batch, *id, round)?;
         }
-        series::append(&live, &mut batch, metric_points)?;
         for rental in rentals {
             tables::write_rental(&mut batch, rental)?;
         }
@@ -167,14 +168,16 @@ impl Store {
         } else if have_metrics_changed {
             live.write_out()?;
         }
+        self.0.series.enqueue(jobs, metric_points);
         self.0
             .archiver
             .count_finalized(changed_jobs.iter().filter(|job| job.is_finalized()).count());
         Ok(numbers)
     }
 
-    /// Returns when all that has been stored is on disk.
+    /// Returns when all records are on disk. Metric points are written, but not synced.
     pub fn flush(&self) -> Result<(), Error> {
+        self.0.series.write_queued();
         self.0.live.read().flush()
     }
 
@@ -215,7 +218,8 @@ impl Store {
 
     /// Returns the values that a job has reported, in all its attempts. A long series is thinned.
     pub fn metric_series(&self, id: JobId) -> Result<MetricSeries, Error> {
-        self.read_where_stored(id, series::read)
+        let Some(job) = self.job(id)? else { return Ok(MetricSeries::new()) };
+        self.0.series.read(&job)
     }
 
     /// Iterates over the jobs that match, newest first. The archive is read only as far as needed.
@@ -299,7 +303,7 @@ impl Store {
     /// Fills a new database from a backup, with all of its records or none.
     pub fn restore(&self, backup: &Backup) -> Result<(), Error> {
         let live = self.0.live.write();
-        // The backup has no events, rounds or series, but the archive has those of a resumed job.
+        // The backup has no events or rounds, but the archive has those of a job that was resumed.
         for &id in backup.jobs.keys() {
             archiver::unarchive(&live, &self.0.archive, id)?;
         }

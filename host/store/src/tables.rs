@@ -13,16 +13,8 @@ use crate::{
 };
 
 /// The tables whose keys start with a job's id, and which move to the archive with that job.
-const JOB_TABLES: [Table; 8] = [
-    Table::Summaries,
-    Table::Specs,
-    Table::Members,
-    Table::Metrics,
-    Table::SeriesNumbers,
-    Table::MetricPoints,
-    Table::Events,
-    Table::Rounds,
-];
+const JOB_TABLES: [Table; 6] =
+    [Table::Summaries, Table::Specs, Table::Members, Table::Metrics, Table::Events, Table::Rounds];
 
 /// What writing a job changed.
 pub(crate) enum Change {

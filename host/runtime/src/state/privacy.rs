@@ -69,8 +69,15 @@ fn is_owned(metadata: &Metadata) -> bool {
 }
 
 fn is_our_name(name: &str) -> bool {
-    let database_prefixes =
-        ["db.archive", "db.damaged", "db.opening", "db.rebuilding", "db.replaced", "db.reserve"];
+    let database_prefixes = [
+        "db.archive",
+        "db.damaged",
+        "db.opening",
+        "db.rebuilding",
+        "db.replaced",
+        "db.reserve",
+        "db.series",
+    ];
     FOLDERS.contains(&name)
         || FILES.contains(&name)
         || database_prefixes.iter().any(|start| name.starts_with(start))

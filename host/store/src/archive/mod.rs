@@ -6,7 +6,7 @@
 mod term_set;
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::HashMap,
     fs, io,
     path::{Path, PathBuf},
 };
@@ -16,7 +16,10 @@ use parking_lot::Mutex;
 use schedhost_core::JobId;
 use term_set::TermSet;
 
-use crate::{Error, database::Database, disk_reserve::DiskReserve, index::Query, tables::JobRows};
+use crate::{
+    Error, database::Database, database_cache::DatabaseCache, disk_reserve::DiskReserve,
+    index::Query, tables::JobRows,
+};
 
 /// How many job ids a shard covers. This is part of the stored format.
 const SHARD_SIZE: u64 = 1024;
@@ -39,9 +42,8 @@ impl Shard {
 
 pub(crate) struct Archive {
     folder: PathBuf,
-    reserve: DiskReserve,
-    /// The most recently used shard comes first. The lock also keeps readers and the writer apart.
-    open_shards: Mutex<VecDeque<(Shard, Database)>>,
+    /// The lock also keeps readers and the writer apart.
+    open_shards: Mutex<DatabaseCache>,
     /// The term sets that have been read. A shard whose set is missing or damaged has `None`.
     term_sets: Mutex<HashMap<Shard, Option<TermSet>>>,
 }
@@ -50,8 +52,7 @@ impl Archive {
     pub fn beside(database: &Path, reserve: DiskReserve) -> Self {
         Self {
             folder: database.with_extension("archive"),
-            reserve,
-            open_shards: Mutex::default(),
+            open_shards: Mutex::new(DatabaseCache::new(MAX_OPEN_SHARDS, reserve)),
             term_sets: Mutex::default(),
         }
     }
@@ -141,21 +142,7 @@ impl Archive {
         shard: Shard,
         work: impl FnOnce(&Database) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let mut open_shards = self.open_shards.lock();
-        let position = open_shards.iter().position(|(open, _)| *open == shard);
-        let database = match position.and_then(|position| open_shards.remove(position)) {
-            Some((_, database)) => database,
-            None => {
-                let path = self.path_of(shard);
-                Database::wait_until_closed(&path)?;
-                Database::open(&path, &self.reserve).map_err(Error::in_archive)?
-            }
-        };
-        // sled refuses all work after a failed write, so the shard is opened anew after an error.
-        let result = work(&database).map_err(Error::in_archive)?;
-        open_shards.push_front((shard, database));
-        open_shards.truncate(MAX_OPEN_SHARDS);
-        Ok(result)
+        self.open_shards.lock().with_database(&self.path_of(shard), work).map_err(Error::in_archive)
     }
 
     fn path_of(&self, shard: Shard) -> PathBuf {

@@ -1,4 +1,4 @@
-//! The series of a job's metrics, with one row for each point.
+//! How the series of a job's metrics are laid out in a database, with one row for each point.
 //!
 //! A job may report once a second for months, so a long series is thinned. Each metric is thinned
 //! by itself, so that one that is reported often does not push out one that is reported rarely.
@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use itertools::Itertools;
-use schedhost_core::{JobId, MetricPoint};
+use schedhost_core::{Job, JobId, MetricPoint, Timestamp};
 
 use crate::{
     Error,
@@ -24,35 +24,50 @@ const MAX_SERIES_PER_JOB: usize = 64;
 /// The points of each metric by its name, oldest first.
 pub type MetricSeries = BTreeMap<String, Vec<MetricPoint>>;
 
-/// Adds points to their series. A batch cannot read its own changes, so it must be given all of its
-/// points in one call.
-pub(crate) fn append(
-    database: &Database,
-    batch: &mut Batch,
-    points: &[(JobId, String, MetricPoint)],
-) -> Result<(), Error> {
-    let mut by_job: BTreeMap<JobId, BTreeMap<&str, Vec<MetricPoint>>> = BTreeMap::new();
-    for (job, name, point) in points {
-        by_job.entry(*job).or_default().entry(name).or_default().push(*point);
-    }
-    for (job, by_name) in by_job {
-        let mut numbers = series_numbers(database, job)?;
-        for (name, points) in by_name {
-            if !numbers.contains_key(name) && numbers.len() < MAX_SERIES_PER_JOB {
-                let number = numbers.len() as u64;
-                let key = Key::of_job(Table::SeriesNumbers, job).and_bytes(name.as_bytes());
-                batch.put(&key, &number)?;
-                numbers.insert(name.to_owned(), number);
-            }
-            if let Some(&number) = numbers.get(name) {
-                append_to_series(database, batch, &series_prefix(job, number), &points)?;
-            }
-        }
-    }
-    Ok(())
+/// Identifies the job that a series belongs to. The id is not enough, because a live database that
+/// replaces another one may use an id again.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct JobKey {
+    pub id: JobId,
+    submitted: Timestamp,
 }
 
-pub(crate) fn read(database: &Database, job: JobId) -> Result<MetricSeries, Error> {
+impl JobKey {
+    pub fn of(job: &Job) -> Self {
+        Self { id: job.id, submitted: job.submitted }
+    }
+
+    fn prefix_in(self, table: Table) -> Key {
+        Key::of_job(table, self.id).and(self.submitted.0)
+    }
+}
+
+/// Adds a job's points, which are oldest first, to the series of their metrics.
+pub(super) fn append(
+    database: &Database,
+    job: JobKey,
+    points: &[(String, MetricPoint)],
+) -> Result<(), Error> {
+    let mut batch = database.batch();
+    let mut numbers = series_numbers(database, job)?;
+    let mut by_series: BTreeMap<u64, Vec<MetricPoint>> = BTreeMap::new();
+    for (name, point) in points {
+        if !numbers.contains_key(name) && numbers.len() < MAX_SERIES_PER_JOB {
+            let number = numbers.len() as u64;
+            batch.put(&job.prefix_in(Table::SeriesNumbers).and_bytes(name.as_bytes()), &number)?;
+            numbers.insert(name.clone(), number);
+        }
+        if let Some(&number) = numbers.get(name) {
+            by_series.entry(number).or_default().push(*point);
+        }
+    }
+    for (number, points) in by_series {
+        append_to_series(database, &mut batch, &series_prefix(job, number), &points)?;
+    }
+    batch.apply()
+}
+
+pub(super) fn read(database: &Database, job: JobKey) -> Result<MetricSeries, Error> {
     let mut series = MetricSeries::new();
     for (name, number) in series_numbers(database, job)? {
         let points = database.records::<records::MetricPoint>(series_prefix(job, number));
@@ -62,8 +77,8 @@ pub(crate) fn read(database: &Database, job: JobId) -> Result<MetricSeries, Erro
 }
 
 /// Returns the number of each of a job's series, by the name of its metric.
-fn series_numbers(database: &Database, job: JobId) -> Result<BTreeMap<String, u64>, Error> {
-    let prefix = Key::of_job(Table::SeriesNumbers, job);
+fn series_numbers(database: &Database, job: JobKey) -> Result<BTreeMap<String, u64>, Error> {
+    let prefix = job.prefix_in(Table::SeriesNumbers);
     let mut numbers = BTreeMap::new();
     for row in database.rows(&prefix) {
         let (key, value) = row?;
@@ -72,8 +87,8 @@ fn series_numbers(database: &Database, job: JobId) -> Result<BTreeMap<String, u6
     Ok(numbers)
 }
 
-fn series_prefix(job: JobId, series_number: u64) -> Key {
-    Key::of_job(Table::MetricPoints, job).and(series_number)
+fn series_prefix(job: JobKey, series_number: u64) -> Key {
+    job.prefix_in(Table::MetricPoints).and(series_number)
 }
 
 /// Points are numbered from 0 in the order of their reports. A point is kept if its number is a
