@@ -54,8 +54,8 @@ const MUTANTS: [Mutant; 21] = [
         bug: "a lost member's report is taken",
         invariant: "no replaced attempt's result is accepted",
         file: "host/core/src/scheduler/attempts/reports.rs",
-        original: "if !job.member(id).is_some_and(Member::is_present) {",
-        mutated: "if job.member(id).is_none() {",
+        original: "job.member(id).filter(|member| member.is_present())",
+        mutated: "job.member(id)",
     },
     Mutant {
         bug: "a lost member's checkpoint is taken",
