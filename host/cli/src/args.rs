@@ -14,7 +14,7 @@ use clap::{Args, Parser, Subcommand};
 use plugins::PluginFlags;
 pub use run::Run;
 use schedhost_core::Signal;
-pub use shared::{Format, Jobs, View};
+pub use shared::{Format, JobSelector, WatchOptions};
 
 /// Runs ML training jobs on this machine, over SSH and on rented GPUs.
 #[derive(Parser)]
@@ -45,7 +45,7 @@ pub enum Command {
     /// Say where a job runs, why it waits or why it ended
     Show {
         #[command(flatten)]
-        jobs: Jobs,
+        jobs: JobSelector,
         #[command(flatten)]
         format: Format,
     },
@@ -54,7 +54,7 @@ pub enum Command {
     /// Wait for jobs to end, and exit as the first that failed did
     Wait {
         #[command(flatten)]
-        jobs: Jobs,
+        jobs: JobSelector,
         #[command(flatten)]
         format: Format,
     },
@@ -63,14 +63,14 @@ pub enum Command {
     /// Reattach to jobs, and run again those that failed or were cancelled, from their old files
     Resume {
         #[command(flatten)]
-        jobs: Jobs,
+        jobs: JobSelector,
         #[command(flatten)]
-        view: View,
+        options: WatchOptions,
     },
     /// Write jobs' HTML report
     Report {
         #[command(flatten)]
-        jobs: Jobs,
+        jobs: JobSelector,
         /// The file to write
         #[arg(short, long, default_value = "report.html", value_name = "FILE")]
         output: PathBuf,
@@ -138,8 +138,8 @@ pub enum Command {
 impl Command {
     pub fn is_traced(&self) -> bool {
         match self {
-            Self::Run(run) => run.view.trace,
-            Self::Resume { view, .. } => view.trace,
+            Self::Run(run) => run.watch.trace,
+            Self::Resume { options, .. } => options.trace,
             _ => false,
         }
     }
@@ -148,7 +148,7 @@ impl Command {
 #[derive(Args)]
 pub struct Ps {
     #[command(flatten)]
-    pub jobs: Jobs,
+    pub jobs: JobSelector,
     /// Include the jobs that have ended
     #[arg(short, long)]
     pub all: bool,
@@ -162,7 +162,7 @@ pub struct Ps {
 #[derive(Args)]
 pub struct Logs {
     #[command(flatten)]
-    pub jobs: Jobs,
+    pub jobs: JobSelector,
     /// Keep printing until the job ends
     #[arg(short, long)]
     pub follow: bool,
@@ -183,7 +183,7 @@ pub struct Logs {
 #[derive(Args)]
 pub struct Kill {
     #[command(flatten)]
-    pub jobs: Jobs,
+    pub jobs: JobSelector,
     /// TERM, INT, QUIT and KILL cancel the job; HUP, USR1, USR2, STOP and CONT are only passed on
     #[arg(short, long, default_value = "TERM")]
     pub signal: Signal,

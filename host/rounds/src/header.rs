@@ -14,6 +14,7 @@ const MAX_HEADER_MIB: u64 = 32;
 /// JSON items are limited too, because a parsed item takes many times its size in the file. A
 /// tensor has about nine items.
 const MAX_ITEMS: usize = 2_500_000;
+/// The next three limits are far above any real model. They bound what a hostile file can cost.
 const MAX_METADATA_KEYS: usize = 250_000;
 const MAX_NAME_BYTES: usize = 1024;
 const MAX_DIMENSIONS: usize = 64;
@@ -21,6 +22,7 @@ pub(crate) const LENGTH_BYTES: usize = size_of::<u64>();
 
 /// Reads the header of a file of `size` bytes, and returns it with the offset of the data.
 pub(crate) fn read(file: &File, size: u64) -> Result<(Metadata, u64), Problem> {
+    // The prefix is the header's length, and the header's first byte, which should be `{`.
     let mut prefix = [0; LENGTH_BYTES + 1];
     if size < prefix.len() as u64 {
         return Err(Problem::NotSafetensors);
@@ -32,12 +34,13 @@ pub(crate) fn read(file: &File, size: u64) -> Result<(Metadata, u64), Problem> {
 
     let too_large = length > MAX_HEADER_MIB << 20;
     if too_large || data_start > size {
-        // A valid length can begin like a pickle, so the header's opening brace is tested first.
+        // A safetensors length can start with a pickle's magic bytes, so `{` is looked for first.
         return Err(match prefix {
             [.., b'{'] if too_large => {
                 Problem::HeaderTooLarge { bytes: length, limit_mib: MAX_HEADER_MIB }
             }
             [.., b'{'] => Problem::Truncated { found: size, needed: data_start },
+            // torch.save writes a zip file, or in older versions a pickle of protocol 2 to 5.
             [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..] => Problem::Pickle,
             _ => Problem::NotSafetensors,
         });
@@ -56,7 +59,9 @@ pub(crate) fn read(file: &File, size: u64) -> Result<(Metadata, u64), Problem> {
 }
 
 fn parse(json: &[u8]) -> Result<Metadata, String> {
-    if json.iter().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count() > MAX_ITEMS {
+    // Each item follows a separator, so counting those can refuse a header before it is parsed.
+    let separators = json.iter().filter(|byte| matches!(byte, b',' | b'[' | b'{'));
+    if separators.count() > MAX_ITEMS {
         return Err(format!("it has over {MAX_ITEMS} items"));
     }
     // Parsing also checks that the tensors are contiguous and as long as their shapes say.

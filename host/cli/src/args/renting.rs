@@ -9,7 +9,7 @@ use schedhost_spec::config::{
     values::{Amount, Gpus, Memory},
 };
 
-use super::{Format, Jobs};
+use super::{Format, JobSelector};
 
 const COMPOSE: &str = "compose";
 
@@ -84,7 +84,7 @@ pub struct Doctor {
 #[derive(Args)]
 pub struct Rentals {
     #[command(flatten)]
-    pub jobs: Jobs,
+    pub jobs: JobSelector,
     /// Print CSV
     #[arg(long, conflicts_with = "json")]
     pub csv: bool,

@@ -6,7 +6,7 @@ use clap::Args;
 use schedhost_spec::config::{GeneralFlags, Job, LocalSgdFlags};
 
 use super::{
-    View,
+    WatchOptions,
     plugins::{self, PluginFlags},
     renting::RentFlags,
 };
@@ -44,7 +44,7 @@ pub struct Run {
     #[arg(short, long)]
     pub yes: bool,
     #[command(flatten)]
-    pub view: View,
+    pub watch: WatchOptions,
     #[command(flatten)]
     pub job: JobFlags,
 }

@@ -12,8 +12,8 @@ pub struct Format {
 }
 
 #[derive(Args)]
-pub struct Jobs {
-    /// Ids or names. A name means its latest run and any that have not ended
+pub struct JobSelector {
+    /// Ids or names. A name selects its jobs of the latest submission, and any that have not ended
     #[arg(value_name = "JOB")]
     pub names: Vec<String>,
     /// Only jobs with this tag; with several, all must match
@@ -26,7 +26,7 @@ pub struct Jobs {
 
 /// What to do once jobs are queued.
 #[derive(Args, Default)]
-pub struct View {
+pub struct WatchOptions {
     /// Return once the jobs are queued, and leave a scheduler running for them
     #[arg(short, long, conflicts_with_all = ["trace", "report"])]
     pub detach: bool,
@@ -39,7 +39,7 @@ pub struct View {
     /// Write an HTML report, also if the run fails
     #[arg(long, value_name = "FILE")]
     pub report: Option<PathBuf>,
-    /// Replace the report's file even if it is not an earlier report
+    /// Overwrite the --report file even if it is not a schedhost report
     #[arg(long, requires = "report")]
     pub force: bool,
     #[command(flatten)]

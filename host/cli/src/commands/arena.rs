@@ -19,7 +19,7 @@ use serde_json::{Map, Value};
 use super::{approval::Prompts, dry_run, submit::queue};
 use crate::{
     args::{
-        View,
+        WatchOptions,
         arena::{Arena, ArenaJobKind},
     },
     configuration,
@@ -52,9 +52,10 @@ pub async fn arena(args: &Arena, project: Option<&Path>) -> Result<ExitCode> {
     let text_files: Vec<_> = TEXT_FILES.into_iter().map(result_file).try_collect()?;
     let metrics_file = (!published.is_empty()).then(|| result_file(METRICS_FILE)).transpose()?;
 
-    let view = View { format: args.format, ..View::default() };
+    let options = WatchOptions { format: args.format, ..WatchOptions::default() };
     let (watcher, session, jobs) =
-        queue(&lookup, &configuration::load(&lookup, None)?, jobs, &view, Prompts::Allowed).await?;
+        queue(&lookup, &configuration::load(&lookup, None)?, jobs, &options, Prompts::Allowed)
+            .await?;
     let selection = Selection::of(jobs.iter().map(|job| job.id));
     let status = watcher.follow_own(session, jobs).await?;
     let job = reading::peek(&project.address, &selection)

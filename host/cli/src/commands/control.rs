@@ -15,7 +15,7 @@ use schedhost_daemon::DaemonMode;
 
 use super::watch::{JobWatcher, with_final_costs};
 use crate::{
-    args::{Format, Jobs, Kill, View},
+    args::{Format, JobSelector, Kill, WatchOptions},
     attachment::DaemonLocation,
     configuration,
     follow::{Followed, Follower},
@@ -32,25 +32,29 @@ use crate::{
     signals,
 };
 
-pub async fn wait(folder: &Folder, jobs: &Jobs, format: Format) -> Result<ExitCode> {
-    let view = View { format, ..View::default() };
+pub async fn wait(folder: &Folder, jobs: &JobSelector, format: Format) -> Result<ExitCode> {
+    let options = WatchOptions { format, ..WatchOptions::default() };
     let (session, jobs) = reattach(folder, &folder.select(jobs, Scope::Current)).await?;
-    JobWatcher::begin(&view)?.observe(session, jobs).await
+    JobWatcher::begin(&options)?.observe(session, jobs).await
 }
 
-pub async fn resume(folder: &Folder, jobs: &Jobs, view: &View) -> Result<ExitCode> {
+pub async fn resume(
+    folder: &Folder,
+    jobs: &JobSelector,
+    options: &WatchOptions,
+) -> Result<ExitCode> {
     let project = Project::load(folder)?;
     let ids = selected_ids(folder, &folder.select_own(jobs, Scope::Current)).await?;
     // The config is sent again, as a job may have failed on a machine setting that is now fixed.
     let configuration = configuration::load_and_upload(&project).await?;
-    let mut session = JobWatcher::session(&project, view).await?;
+    let mut session = JobWatcher::session(&project, options).await?;
     let queue = async {
         session.configure(&configuration).await?;
         if terminal::is_interactive() {
             connect_machines(&mut session, WaitFor::AnyMachine).await?;
         }
         let credentials = session.offer_environment(ids.clone());
-        let watcher = JobWatcher::begin(view)?;
+        let watcher = JobWatcher::begin(options)?;
         session.call(&ResumeJobs { jobs: ids.clone(), credentials }).await?;
         Ok((watcher, session.jobs(ids).await?))
     };

@@ -9,7 +9,7 @@ use schedhost_daemon::Address;
 
 use super::control::reattach;
 use crate::{
-    args::{Format, Jobs, Logs, Ps, renting::Rentals},
+    args::{Format, JobSelector, Logs, Ps, renting::Rentals},
     follow::Follower,
     output::{
         json,
@@ -51,7 +51,7 @@ pub async fn ps(folder: &Folder, Ps { jobs, all, sort, format }: Ps) -> Result<(
     Ok(())
 }
 
-pub async fn show(folder: &Folder, jobs: &Jobs, format: Format) -> Result<()> {
+pub async fn show(folder: &Folder, jobs: &JobSelector, format: Format) -> Result<()> {
     let selection = folder.select(jobs, Scope::Current);
     let jobs = read_some(&folder.address()?, &selection, Detail::RoundsAndNotes).await?;
     if format.json {
@@ -75,7 +75,7 @@ pub async fn rentals(folder: &Folder, args: &Rentals) -> Result<()> {
     Ok(())
 }
 
-pub async fn report(folder: &Folder, jobs: &Jobs, output: &OutputFile) -> Result<()> {
+pub async fn report(folder: &Folder, jobs: &JobSelector, output: &OutputFile) -> Result<()> {
     let address = folder.address()?;
     let jobs = read_some(&address, &folder.select(jobs, Scope::Current), Detail::Summary).await?;
     report::write_html(&address, &jobs, output).await

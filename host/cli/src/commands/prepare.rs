@@ -12,7 +12,7 @@ use schedhost_spec::{
 
 use super::{approval::Prompts, machines::with_configured_session, submit::submit};
 use crate::{
-    args::{Format, View},
+    args::{Format, WatchOptions},
     configuration,
     drafting::{DraftedJobs, KeyOrigin},
     plugin_lookup::PluginLookup,
@@ -48,8 +48,8 @@ pub async fn prepare(folder: &Folder, chosen: &[String], format: Format) -> Resu
     }
     ensure!(!requests.is_empty(), "no job of the project may run on {}", machines.join(" or "));
     let jobs = DraftedJobs::new(&lookup, requests, KeyOrigin::CommandLine)?;
-    let view = View { format, ..View::default() };
-    submit(&lookup, &configuration, jobs, &view, Prompts::Allowed).await
+    let options = WatchOptions { format, ..WatchOptions::default() };
+    submit(&lookup, &configuration, jobs, &options, Prompts::Allowed).await
 }
 
 /// Returns an empty job with `job`'s packages, data and set-up, which waits behind no other job.

@@ -85,11 +85,11 @@ pub async fn run(args: Run, project: Option<PathBuf>) -> Result<ExitCode> {
     if args.dry_run {
         // A real run gets these warnings from the daemon.
         warnings.into_iter().for_each(warn);
-        dry_run::show(&lookup, &jobs.drafts, args.view.format).await?;
+        dry_run::show(&lookup, &jobs.drafts, args.watch.format).await?;
         return Ok(ExitCode::SUCCESS);
     }
     let prompts = if args.yes || args.mock { Prompts::Skipped } else { Prompts::Allowed };
-    submit(&lookup, &configuration, jobs, &args.view, prompts).await
+    submit(&lookup, &configuration, jobs, &args.watch, prompts).await
 }
 
 /// Returns a job module's project and its path there. The project is the one given, or else the one

@@ -16,7 +16,7 @@ use super::{
     watch::JobWatcher,
 };
 use crate::{
-    args::View,
+    args::WatchOptions,
     drafting::DraftedJobs,
     login::{WaitFor, connect_machines},
     output::terminal::{self, warn},
@@ -25,15 +25,15 @@ use crate::{
     upload::upload_for,
 };
 
-/// Queues the jobs, and follows them as `view` says.
+/// Queues the jobs, and follows them as `options` says.
 pub async fn submit(
     lookup: &PluginLookup<'_>,
     configuration: &Configuration,
     jobs: DraftedJobs,
-    view: &View,
+    options: &WatchOptions,
     prompts: Prompts,
 ) -> Result<ExitCode> {
-    let (watcher, session, jobs) = queue(lookup, configuration, jobs, view, prompts).await?;
+    let (watcher, session, jobs) = queue(lookup, configuration, jobs, options, prompts).await?;
     watcher.follow_own(session, jobs).await
 }
 
@@ -42,13 +42,13 @@ pub async fn queue<'a>(
     lookup: &PluginLookup<'_>,
     configuration: &Configuration,
     jobs: DraftedJobs,
-    view: &'a View,
+    options: &'a WatchOptions,
     prompts: Prompts,
 ) -> Result<(JobWatcher<'a>, Session, Vec<JobView>)> {
     let may_rent = jobs.specs().any(JobSpec::may_rent);
     let uploads = upload_for(lookup, jobs.specs()).await?;
     let batch = lookup.project.batch(jobs.requests, uploads);
-    let mut session = JobWatcher::session(lookup.project, view).await?;
+    let mut session = JobWatcher::session(lookup.project, options).await?;
     let queue = async {
         session.configure(configuration).await?;
         let mut request = submit_request(batch);
@@ -58,7 +58,7 @@ pub async fn queue<'a>(
         if prompts == Prompts::Allowed && terminal::is_interactive() {
             connect_machines(&mut session, WaitFor::AnyMachine).await?;
         }
-        let watcher = JobWatcher::begin(view)?;
+        let watcher = JobWatcher::begin(options)?;
         Ok((watcher, send(&mut session, &request).await?))
     };
     match queue.await {

@@ -13,7 +13,7 @@ use schedhost_runtime::now;
 
 use super::down::await_release_for_jobs;
 use crate::{
-    args::View,
+    args::WatchOptions,
     attachment::DaemonLocation,
     follow::{Followed, Follower},
     output::{
@@ -36,15 +36,15 @@ const ADMISSION_TIMEOUT: Duration = Duration::from_secs(10);
 const ADMISSION_POLL: Duration = Duration::from_millis(20);
 
 pub struct JobWatcher<'a> {
-    view: &'a View,
+    options: &'a WatchOptions,
     follower: Follower,
 }
 
 impl<'a> JobWatcher<'a> {
-    pub async fn session(project: &Project, view: &View) -> Result<Session> {
+    pub async fn session(project: &Project, options: &WatchOptions) -> Result<Session> {
         // A path that cannot take the report is refused before the run, not after it.
-        view.report.as_deref().map(|path| report::file(path, view.force)).transpose()?;
-        let location = if view.detach {
+        options.report.as_deref().map(|path| report::file(path, options.force)).transpose()?;
+        let location = if options.detach {
             DaemonLocation::Spawned
         } else {
             DaemonLocation::Here(DaemonMode::Command)
@@ -53,14 +53,14 @@ impl<'a> JobWatcher<'a> {
     }
 
     /// Starts catching signals. Call it before the jobs are queued, so that no Ctrl-C is missed.
-    pub fn begin(view: &'a View) -> Result<Self> {
+    pub fn begin(options: &'a WatchOptions) -> Result<Self> {
         let follower = Follower { signals: Signals::catch()?, owns_jobs: false, since: now() };
-        Ok(Self { view, follower })
+        Ok(Self { options, follower })
     }
 
     /// Follows jobs that this command started. Their output is printed, and Ctrl-C cancels them.
     pub async fn follow_own(mut self, session: Session, jobs: Vec<JobView>) -> Result<ExitCode> {
-        if self.view.detach {
+        if self.options.detach {
             return self.detach(session, jobs).await;
         }
         // Logs start at the attempt that is under way, or else at the next one.
@@ -68,13 +68,13 @@ impl<'a> JobWatcher<'a> {
             let closings = job.attempts.iter().filter_map(|attempt| attempt.closed);
             closings.filter(|&at| at < self.follower.since).count() + 1
         };
-        let options = LogOptions {
+        let log_options = LogOptions {
             first_attempts: jobs.iter().map(|job| (job.id, first_attempt(job))).collect(),
             shows_job_ids: jobs.len() > 1,
-            stderr_only: self.view.format.json,
+            stderr_only: self.options.format.json,
             ..LogOptions::default()
         };
-        let logs = (!self.view.quiet).then(|| LogPrinter::new(&session.address, options));
+        let logs = (!self.options.quiet).then(|| LogPrinter::new(&session.address, log_options));
         self.follower.owns_jobs = true;
         self.follow_and_report(session, jobs, logs).await
     }
@@ -90,10 +90,10 @@ impl<'a> JobWatcher<'a> {
         jobs: Vec<JobView>,
         logs: Option<LogPrinter>,
     ) -> Result<ExitCode> {
-        let view = self.view;
+        let options = self.options;
         let prints_logs = logs.is_some();
         let follow = async |session: &mut Session| {
-            let mut progress = Progress::new(logs, view.trace);
+            let mut progress = Progress::new(logs, options.trace);
             let followed = self.follower.follow(session, jobs, &mut progress).await?;
             drop(progress);
             let followed = with_final_costs(session, followed).await?;
@@ -114,8 +114,8 @@ impl<'a> JobWatcher<'a> {
         if let Some(job) = unended {
             say_how_to_reattach(job);
         }
-        let reported = write_reports(&address, &jobs, view).await;
-        print_results(&jobs, view).ok();
+        let reported = write_reports(&address, &jobs, options).await;
+        print_results(&jobs, options).ok();
         closed.and(reported)?;
         Ok(if unended.is_some() && signal.is_none() {
             BROKEN_PIPE.into()
@@ -131,7 +131,7 @@ impl<'a> JobWatcher<'a> {
             jobs = session.jobs(jobs.iter().map(|job| job.id)).await?;
         }
         session.close().await?;
-        if self.view.format.json {
+        if self.options.format.json {
             json::print(&json::jobs(&jobs))?;
         }
         for job in &jobs {
@@ -140,7 +140,7 @@ impl<'a> JobWatcher<'a> {
             } else {
                 say(format_args!("{} is {}", text::label(job), job.state));
             }
-            if !self.view.format.json {
+            if !self.options.format.json {
                 print(job.id)?;
             }
         }
@@ -179,18 +179,18 @@ fn say_how_to_reattach(job: &JobView) {
     ));
 }
 
-async fn write_reports(address: &Address, jobs: &[JobView], view: &View) -> Result<()> {
-    if view.trace {
+async fn write_reports(address: &Address, jobs: &[JobView], options: &WatchOptions) -> Result<()> {
+    if options.trace {
         report::print_trace(address, jobs).await?;
     }
-    if let Some(path) = &view.report {
-        report::write_html(address, jobs, &report::file(path, view.force)?).await?;
+    if let Some(path) = &options.report {
+        report::write_html(address, jobs, &report::file(path, options.force)?).await?;
     }
     Ok(())
 }
 
-fn print_results(jobs: &[JobView], view: &View) -> io::Result<()> {
-    if view.format.json {
+fn print_results(jobs: &[JobView], options: &WatchOptions) -> io::Result<()> {
+    if options.format.json {
         return json::print(&json::jobs(jobs));
     }
     for job in jobs {

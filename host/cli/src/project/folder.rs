@@ -72,7 +72,7 @@ impl Folder {
     }
 
     /// Selects jobs to look at. From a folder that is no project, every project's jobs are seen.
-    pub fn select(&self, jobs: &Jobs, scope: Scope) -> Selection {
+    pub fn select(&self, jobs: &JobSelector, scope: Scope) -> Selection {
         let mut selection = self.select_own(jobs, scope);
         if !jobs.all_projects && !is_configured(&self.0) {
             selection.projects = Projects::OnlyIfUsed(self.0.clone());
@@ -81,7 +81,7 @@ impl Folder {
     }
 
     /// Selects jobs to change. Another project's job must be asked for by id, or by a flag.
-    pub fn select_own(&self, jobs: &Jobs, scope: Scope) -> Selection {
+    pub fn select_own(&self, jobs: &JobSelector, scope: Scope) -> Selection {
         let projects =
             if jobs.all_projects { Projects::All } else { Projects::Only(self.0.clone()) };
         Selection { names: jobs.names.clone(), tags: jobs.tags.clone(), scope, projects }

@@ -51,11 +51,11 @@ impl Delegator for Arena {
     }
 
     fn read_receipt(&self, output: &Output) -> Receipt {
-        status::receipt(output)
+        status::parse_submit(output)
     }
 
     fn read_status(&self, _: &str, output: &Output) -> Result<Status, String> {
-        status::read(output)
+        status::parse_get(output)
     }
 
     fn read_logs(&self, cursor: &str, output: &Output) -> Result<Excerpt, String> {

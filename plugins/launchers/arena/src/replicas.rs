@@ -22,8 +22,10 @@ pub fn options(settings: &Arena, launch: &Launch) -> Result<Vec<String>, String>
         }
         (Kind::TfJob, roles) => tensorflow(settings, roles),
         (_, [Role { slots, needs, .. }]) => {
-            let counts = [Some(format!("--workers={slots}")), gpus("gpus", needs)];
-            Ok(counts.into_iter().flatten().chain(resources(settings, "", needs)).collect())
+            let mut options = vec![format!("--workers={slots}")];
+            options.extend(gpu_option("gpus", needs));
+            options.extend(cpu_and_memory_options(settings, "", needs));
+            Ok(options)
         }
         _ => Err("only a tfjob has several roles".into()),
     }
@@ -37,8 +39,8 @@ fn tensorflow(settings: &Arena, roles: &[Role]) -> Result<Vec<String>, String> {
         return Err("a tfjob has one chief and one evaluator at most".into());
     }
     // Arena makes a lone worker with no parameter server the chief.
-    let is_alone = count("worker") == 1 && count("ps") == 0;
-    if is_alone && count("chief") == 1 {
+    let worker_becomes_chief = count("worker") == 1 && count("ps") == 0;
+    if worker_becomes_chief && count("chief") == 1 {
         return Err("Arena would merge one chief and one worker; give the job two workers".into());
     }
     let mut trainers = roles.iter().filter(|role| role.name != "ps").map(|role| &role.needs);
@@ -50,32 +52,39 @@ fn tensorflow(settings: &Arena, roles: &[Role]) -> Result<Vec<String>, String> {
     }
 
     let mut options = vec![format!("--workers={}", count("worker"))];
-    options.extend(gpus("gpus", first));
+    options.extend(gpu_option("gpus", first));
     for Role { name, slots, needs, .. } in roles {
         match name.as_str() {
             "ps" => {
-                options.extend([format!("--ps={slots}")].into_iter().chain(gpus("ps-gpus", needs)))
+                options.push(format!("--ps={slots}"));
+                options.extend(gpu_option("ps-gpus", needs));
             }
-            "worker" if is_alone => options.extend(resources(settings, "chief-", needs)),
+            // Arena takes the resources of a worker that becomes the chief from the chief's options.
+            "worker" if worker_becomes_chief => {
+                options.extend(cpu_and_memory_options(settings, "chief-", needs))
+            }
+            // The number of workers has been set above.
             "worker" => {}
             _ => options.push(format!("--{name}")),
         }
-        options.extend(resources(settings, &format!("{name}-"), needs));
+        options.extend(cpu_and_memory_options(settings, &format!("{name}-"), needs));
     }
     Ok(options)
 }
 
-fn gpus(name: &str, needs: &Needs) -> Option<String> {
+fn gpu_option(name: &str, needs: &Needs) -> Option<String> {
     (needs.gpus > 0).then(|| format!("--{name}={}", needs.gpus))
 }
 
-fn resources(
+/// Returns the options for a role's pods. The launcher's settings override the job's needs.
+fn cpu_and_memory_options(
     settings: &Arena,
     prefix: &str,
     needs: &Needs,
 ) -> impl Iterator<Item = String> + use<> {
     let cpu = (needs.cpus > 0).then(|| (f64::from(needs.cpus) / f64::from(WHOLE)).to_string());
     let memory = (needs.memory_mib > 0).then(|| format!("{}Mi", needs.memory_mib));
-    let cpu = option(&format!("{prefix}cpu"), &settings.cpu.clone().or(cpu));
-    cpu.into_iter().chain(option(&format!("{prefix}memory"), &settings.memory.clone().or(memory)))
+    let cpu_option = option(&format!("{prefix}cpu"), &settings.cpu.clone().or(cpu));
+    let memory_option = option(&format!("{prefix}memory"), &settings.memory.clone().or(memory));
+    cpu_option.into_iter().chain(memory_option)
 }

@@ -14,6 +14,9 @@ const REFUSALS: [&str; 6] = [
 ];
 const NOT_FOUND_ERRORS: [&str; 2] = ["Not found training job", "training job not found"];
 
+const ORDINARY_POD_STATUSES: [&str; 6] =
+    ["Running", "Completed", "Succeeded", "Pending", "Error", "Failed"];
+
 #[derive(Deserialize)]
 struct Job {
     status: String,
@@ -25,7 +28,9 @@ struct Pod {
     status: String,
 }
 
-pub fn receipt(output: &Output) -> Receipt {
+/// Reads the output of `arena submit`. There is no id, because Arena finds jobs by their names.
+pub fn parse_submit(output: &Output) -> Receipt {
+    // `text` fails if the command did.
     match output.text() {
         Ok(_) => Receipt::Accepted(None),
         Err(_) if let Some(line) = line_with(&REFUSALS, output) => Receipt::Refused(line),
@@ -33,12 +38,13 @@ pub fn receipt(output: &Output) -> Receipt {
     }
 }
 
-pub fn read(output: &Output) -> Result<Status, String> {
+/// Reads the output of `arena get`.
+pub fn parse_get(output: &Output) -> Result<Status, String> {
     if output.code != 0 && line_with(&NOT_FOUND_ERRORS, output).is_some() {
         return Ok(Status::new(Phase::Absent));
     }
     let text = output.text()?;
-    // Warnings may stand before the document, and after it.
+    // Warnings may stand before the document and after it, which `serde_json::from_str` would refuse.
     let document = text.find('{').map_or("", |start| &text[start..]);
     let job = Job::deserialize(&mut serde_json::Deserializer::from_str(document));
     let Job { status, instances } = job.map_err(|error| format!("it printed no job: {error}"))?;
@@ -49,11 +55,9 @@ pub fn read(output: &Output) -> Result<Status, String> {
         "FAILED" => Phase::Failed,
         _ => return Err(format!("the job's status is {status}")),
     };
-    let is_informative = |pod_status: &String| {
-        !["Running", "Completed", "Succeeded", "Pending", "Error", "Failed"]
-            .contains(&pod_status.as_str())
-    };
     // A pod's status may name the cause, such as ImagePullBackOff or OOMKilled.
+    let is_informative =
+        |pod_status: &String| !ORDINARY_POD_STATUSES.contains(&pod_status.as_str());
     let cause = instances.into_iter().flatten().map(|pod| pod.status).find(is_informative);
     let detail = match phase {
         Phase::Waiting => cause.unwrap_or(status),

@@ -68,7 +68,7 @@ fn a_pod_says_why_its_job_waits() {
     let read = |status: &str, pod: &str| {
         let job =
             format!(r#"WARN {{"status": "{status}", "instances": [{{"status": "{pod}"}}]}} x"#);
-        status::read(&Output::success(&job)).map(|status| (status.phase, status.detail))
+        status::parse_get(&Output::success(&job)).map(|status| (status.phase, status.detail))
     };
     assert_eq!(read("QUEUING", "Pending"), Ok((Phase::Waiting, "QUEUING".into())));
     assert_eq!(read("PENDING", "ErrImagePull"), Ok((Phase::Waiting, "ErrImagePull".into())));

@@ -1,4 +1,5 @@
-//! An acquisition policy that rents the cheapest machines that meet each job's needs.
+//! An acquisition policy that rents the cheapest machines that meet each job's needs, and releases
+//! those that are no longer needed. It keeps no state but its settings.
 
 mod pass;
 mod plan;

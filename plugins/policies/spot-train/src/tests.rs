@@ -1,3 +1,6 @@
+//! The SDK's `Bench` plays the host. Its `lots` are the clouds' offers, and its `housing` lists the
+//! rented machines, each as `OFFER JOB.SLOT`. Rentals are numbered from 1 as they are ordered.
+
 use schedhost_sdk::{
     Role,
     acquisition::{
@@ -21,7 +24,8 @@ fn bench(settings: &str) -> Bench<SpotTrain> {
     ];
     for zone in ["east-a", "west-a", "west-b"] {
         for (name, model, spot, price) in kinds {
-            let mut lot = lot(&format!("{name}@{zone}"), u32::from(name != "cpu"), price);
+            let gpus = if name == "cpu" { 0 } else { 1 };
+            let mut lot = lot(&format!("{name}@{zone}"), gpus, price);
             lot.offer.zone = zone.into();
             lot.offer.gpu_model = model.into();
             lot.offer.spot = spot;
@@ -40,6 +44,7 @@ fn cluster(id: u64, min: u32, params: &str) -> Job {
     let labels = vec![("spot".into(), "true".into())];
     Job {
         roles: vec![role("ps", 1, 0), Role { min_slots: min, labels, ..role("worker", 2, 1) }],
+        // Each role has a market, and the bench numbers a market by its machines' GPUs.
         markets: vec![0, 1],
         params: params.into(),
         ..job(id, 0, 0)
@@ -47,7 +52,7 @@ fn cluster(id: u64, min: u32, params: &str) -> Job {
 }
 
 #[test]
-fn arrays_give_each_trainer_its_entry_and_the_server_the_last() {
+fn gpu_and_zone_arrays_give_each_worker_its_entry_and_the_server_the_last() {
     let params = r#"{"gpu_array": ["V100", "k80"], "zone_array": "east-a, west-a, west-b"}"#;
     let mut bench = bench("{}");
     let housing = bench.submit(cluster(1, 2, params)).run().housing();
@@ -57,6 +62,7 @@ fn arrays_give_each_trainer_its_entry_and_the_server_the_last() {
 
 #[test]
 fn a_role_outranks_its_job_which_outranks_the_settings() {
+    // `other` stands for a parameter that is meant for another plugin, and must be ignored.
     let params = r#"{"zones": ["west"], "roles": {"ps": {"zones": ["east-a"]}}, "other": 1}"#;
     let mut bench = bench(r#"{"gpu_models": ["V100"], "zones": ["east-a"]}"#);
     let housing = bench.submit(cluster(1, 2, params)).run().housing();
@@ -67,6 +73,7 @@ fn a_role_outranks_its_job_which_outranks_the_settings() {
 fn a_stock_out_falls_back_by_zone_then_by_model_then_to_on_demand() {
     let mut bench = bench(r#"{"gpu_models": ["V100", "K80"], "zones": ["west-b", "east-a"]}"#);
     bench.submit(cluster(1, 2, "{}")).run();
+    // Rental 3 is the second worker, and each of its replacements takes the next number.
     for (rental, next) in (3..).zip(["v100@east-a", "k80@west-b", "k80@east-a", "v100-od@west-b"]) {
         assert_eq!(
             bench.lose(rental, Cause::Unavailable).run().housing()[2],
@@ -82,10 +89,10 @@ fn a_revoked_worker_is_replaced_in_its_own_slot_once_spot_is_back() {
     bench.submit(cluster(1, 2, params)).run().start(1);
     let lots = bench.lots.clone();
     bench.lots.retain(|lot| !lot.offer.spot);
-    assert_eq!(
-        bench.wait(MINUTE).lose(2, Cause::Revoked).run().wait(60 * MINUTE).housing().len(),
-        2
-    );
+    let first_worker = 2;
+    bench.wait(MINUTE).lose(first_worker, Cause::Revoked).run();
+    bench.wait(60 * MINUTE);
+    assert_eq!(bench.housing().len(), 2);
     assert!(bench.remarks(1).contains("waits for a spot K80 in west-a for worker 0"));
     bench.lots = lots;
     assert_eq!(bench.wait(MINUTE).housing()[2], "k80@west-a 1.1");
@@ -98,9 +105,11 @@ fn optional_workers_and_later_jobs_keep_to_the_budget() {
     let housing = bench.submit(cluster(1, 1, "{}")).run().housing();
     assert_eq!(housing, ["cpu@west-a 1.0", "v100@west-a 1.1", "k80@west-a 1.2"]);
     assert_eq!(bench.submit(cluster(2, 2, "{}")).run().housing(), housing);
+    // Job 2 costs at least 0.14 + 2 x 0.25, and job 1 has taken 1.19 of the 1.20.
     assert!(
         bench.remarks(2).contains("at $0.64 an hour, and the budget allows $0.01 an hour more")
     );
+    // Job 2 needs both of its workers, and two V100s would be over the budget.
     assert_eq!(bench.finish(1).run().housing()[1], "k80@west-a 2.1");
 }
 
@@ -120,20 +129,22 @@ fn what_cannot_work_fails_its_job_with_the_reason() {
 }
 
 #[test]
-fn the_whole_cost_breaks_a_tie_and_a_size_is_compared_with_the_memory() {
+fn too_little_gpu_memory_or_dear_traffic_outweighs_a_lower_hourly_price() {
     let mut bench = Bench::<SpotTrain>::new(r#"{"gpu_models": ["V100 32GB"]}"#).unwrap();
-    bench.lots = vec![lot("small", 1, 0.1), lot("metered", 1, 0.30), lot("free", 1, 0.35)];
+    bench.lots = vec![lot("small", 1, 0.1), lot("metered", 1, 0.30), lot("free-traffic", 1, 0.35)];
     for lot in &mut bench.lots[1..] {
         lot.offer.vram_mib = 32 << 10;
     }
     bench.lots[1].offer.outbound_price = 0.9;
     let labels = vec![("outbound-bytes".into(), "1000000000".into())];
-    assert_eq!(bench.submit(Job { labels, ..job(1, 1, 1) }).run().housing(), ["free 1.0"]);
+    assert_eq!(bench.submit(Job { labels, ..job(1, 1, 1) }).run().housing(), ["free-traffic 1.0"]);
 }
 
 #[test]
 fn a_job_that_waits_for_a_machine_limit_does_not_search() {
-    for jobs in [vec![job(1, 2, 1), job(2, 1, 1)], vec![cluster(1, 1, "{}")]] {
+    let second_job_waits = vec![job(1, 2, 1), job(2, 1, 1)];
+    let optional_worker_waits = vec![cluster(1, 1, "{}")];
+    for jobs in [second_job_waits, optional_worker_waits] {
         let mut bench = bench("{}");
         bench.limits.machines = 2;
         for job in jobs {
