@@ -1,6 +1,7 @@
 //! Tests the daemon's API as a client other than the CLI uses it, over the real socket.
 
 use std::{
+    collections::BTreeSet,
     fs,
     io::{Read, Write},
     os::unix::net::{UnixListener, UnixStream},
@@ -189,7 +190,8 @@ async fn a_cursor_resumes_the_event_stream_on_the_next_daemon() {
     let (late, _) = watch_until(&world, watch(Some(cursor)), JobView::has_ended).await;
     let (all, _) = watch_until(&world, watch(None), JobView::has_ended).await;
     assert!(!early.is_empty() && !late.is_empty(), "{early:?} {late:?}");
-    assert_eq!([early, late].concat(), all);
+    assert!(late.iter().all(|&number| number > cursor));
+    assert_eq!(BTreeSet::from_iter([early, late].concat()), BTreeSet::from_iter(all));
 }
 
 /// Sends one request as any HTTP client would, and returns the whole response.

@@ -61,7 +61,7 @@ struct Watcher {
     /// The jobs that are to be read again.
     changed: BTreeSet<JobId>,
     /// The cursor that holds once all of `changed` have been sent.
-    cursor: u64,
+    cursor: Option<u64>,
     next_cost_update: Instant,
     ending: Option<StreamEnding>,
 }
@@ -83,7 +83,10 @@ enum StreamEnding {
 impl Watcher {
     fn new(scheduler: &RunningScheduler, Watch { jobs, after }: Watch) -> Self {
         let mut commits = scheduler.engine.commits();
-        let position = commits.borrow().position();
+        let (position, last_event) = {
+            let commits = commits.borrow();
+            (commits.position(), commits.last_event())
+        };
         // The first wait returns at once, so that a halt that has already happened is seen.
         commits.mark_changed();
         let sent = Sent { last_event: after, ..Sent::default() };
@@ -93,7 +96,7 @@ impl Watcher {
             position,
             sent: jobs.iter().map(|&id| (id, sent)).collect(),
             changed: jobs.into_iter().collect(),
-            cursor: after.unwrap_or(0),
+            cursor: after.max(last_event),
             next_cost_update: Instant::now() + COST_INTERVAL,
             ending: None,
         }
@@ -111,7 +114,7 @@ impl Watcher {
         match self.read_changed_jobs().await {
             Ok(mut updates) => {
                 if self.changed.is_empty() {
-                    updates.push(Update::Cursor(self.cursor));
+                    updates.extend(self.cursor.map(Update::Cursor));
                 }
                 Some(updates)
             }

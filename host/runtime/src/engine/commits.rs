@@ -12,7 +12,7 @@ pub struct Commits {
     /// The number of changes to jobs that this engine has committed.
     change_count: u64,
     recent_changes: VecDeque<JobId>,
-    last_event: u64,
+    last_event: Option<u64>,
     awaiting_hints: BTreeSet<JobId>,
     halt_reason: Option<String>,
 }
@@ -31,8 +31,8 @@ impl Commits {
         Some(self.recent_changes.range(first..).copied().collect())
     }
 
-    /// Returns the number of the last event that this engine has stored, or 0.
-    pub fn last_event(&self) -> u64 {
+    /// Returns the number of the last event that this engine has stored.
+    pub fn last_event(&self) -> Option<u64> {
         self.last_event
     }
 
@@ -70,7 +70,7 @@ impl Commits {
         changed.extend(assignments.map(|assignment| assignment.job));
 
         self.awaiting_hints.retain(|job| !hinted.contains(job));
-        self.last_event = event_numbers.last().copied().unwrap_or(self.last_event);
+        self.last_event = event_numbers.last().copied().or(self.last_event);
         self.change_count += changed.len() as u64;
         self.recent_changes.extend(&changed);
         self.recent_changes.drain(..self.recent_changes.len().saturating_sub(MAX_RECENT_CHANGES));
