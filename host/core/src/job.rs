@@ -9,8 +9,8 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Attempt, Ending, ExternalJob, JobId, JobSpec, Member, Metrics, Needs, OnLoss, RentalId, Stage,
-    State, Timestamp, Training,
+    Attempt, Ending, ExternalJob, JobId, JobSpec, Member, Metrics, Needs, OnLoss, Outcome, Reason,
+    RentalId, Retry, Stage, State, Timestamp, Training,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -67,6 +67,18 @@ impl Job {
     /// Returns whether the job has ended and holds nothing on any machine.
     pub fn is_finalized(&self) -> bool {
         self.ending.is_some() && self.members.iter().all(|member| member.stage == Stage::Released)
+    }
+
+    /// Keeps a job from starting again after its snapshot and checkpoints were removed with the
+    /// state folder. It could not start properly, and must not rent a machine to find that out.
+    pub fn prevent_new_attempts(&mut self, now: Timestamp) {
+        if let Some(attempt) = self.open_attempt_mut() {
+            attempt.retry = Retry::RuledOut;
+        } else if self.ending.is_none() {
+            let reason = "it was queued when its records were removed; submit it again";
+            let reason = Reason::Text(reason.into());
+            self.ending = Some(Ending::new(Outcome::Cancelled, now, reason));
+        }
     }
 
     pub fn open_attempt(&self) -> Option<&Attempt> {

@@ -18,7 +18,7 @@ pub(crate) struct Ledger {
     /// The machines whose latest state has not been sent to the policies.
     pub changed: DirtySet<String>,
     /// When a machine last came up for the first time.
-    pub last_arrival: Option<Timestamp>,
+    pub last_first_answer: Option<Timestamp>,
     /// The machines that have yet to be found up or down. This set and the next are indexes,
     /// because such machines are few and are looked up for every job.
     never_answered: BTreeSet<String>,
@@ -80,7 +80,7 @@ impl Ledger {
         let record = self.records.get_mut(name)?;
         let is_first_answer = self.never_answered.remove(name);
         if is_first_answer && link == Link::Up {
-            self.last_arrival = Some(now);
+            self.last_first_answer = Some(now);
         }
         self.changed.insert(name.to_owned());
         Some(std::mem::replace(&mut record.view.link, link))
@@ -159,7 +159,7 @@ impl Ledger {
 
     /// Returns whether the reachable machines could hold the job's required slots if we ran nothing
     /// else on them.
-    pub fn could_hold(&self, spec: &JobSpec, devices: Devices) -> bool {
+    pub fn could_fit(&self, spec: &JobSpec, devices: Devices) -> bool {
         self.could_hold_counts(spec, spec.roles.iter().map(|r| r.slots - r.optional_slots), devices)
     }
 

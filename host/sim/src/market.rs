@@ -170,7 +170,7 @@ impl Simulation<'_> {
             spot_ticks,
             on_demand_ticks,
             finished,
-            met_deadline: finished.is_some_and(|time| time <= self.scenario.whole_deadline()),
+            met_deadline: finished.is_some_and(|time| time <= self.scenario.effective_deadline()),
             remarks: self.bill.remarks.into_iter().unique().collect(),
             ..self.bill
         }

@@ -182,7 +182,11 @@ fn down_all_needs_no_state_and_leaves_other_peoples_machines_alone(rig: Rig) {
         let down = rig.run(&["down", "--all", "--yes"]).exits(0);
         assert_contains(&down.stderr, &["Destroyed schedhost-", "--owner 0badcafe"]);
         rig.assert_cleaned_up(TOTAL);
-        fs::remove_dir_all(&state).unwrap();
+        if is_deleted {
+            assert!(!state.exists(), "`down --all` made a state folder");
+        } else {
+            fs::remove_dir_all(&state).unwrap();
+        }
     }
     assert_eq!(rig.cloud.ledger()["live"], 2);
 }

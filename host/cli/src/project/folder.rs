@@ -11,7 +11,7 @@ use schedhost_compat::labml;
 use schedhost_daemon::Address;
 use schedhost_spec::config;
 
-use crate::args::Jobs;
+use crate::args::JobSelector;
 
 /// A project's folder, whose files have not been read yet.
 pub struct Folder(pub PathBuf);

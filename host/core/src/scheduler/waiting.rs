@@ -3,7 +3,7 @@
 use super::{
     context::Context,
     execution::external,
-    queue::{Hold, Queue},
+    queue::{HoldReason, Queue},
     rentals::Rentals,
 };
 use crate::{Job, Stage, State, WaitReason, Waiting};
@@ -18,7 +18,7 @@ pub(super) fn explain(
     let is_preparing = job.active_members().any(|member| member.stage == Stage::Preparing);
     let is_offered = queue.is_offered(job.id);
     let reason = match queue.hold(context, job) {
-        Some(Hold::Secrets) if is_preparing || !vacant.is_empty() => {
+        Some(HoldReason::Secrets) if is_preparing || !vacant.is_empty() => {
             WaitReason::Secrets { job: job.id, names: queue.missing_secrets(job.id) }
         }
         _ if vacant.is_empty() => {
@@ -30,8 +30,10 @@ pub(super) fn explain(
             let slots = vacant.iter().map(|&slot| job.spec.slot_name(slot)).collect();
             WaitReason::Room { slots }
         }),
-        Some(Hold::Dependencies) => WaitReason::Dependencies(queue.unmet_dependencies(job.id)),
-        Some(Hold::ForeignDevices) => WaitReason::ForeignDevices,
+        Some(HoldReason::Dependencies) => {
+            WaitReason::Dependencies(queue.unmet_dependencies(job.id))
+        }
+        Some(HoldReason::ForeignDevices) => WaitReason::ForeignDevices,
         Some(_) => WaitReason::Machines { fleet: context.cluster.describe_candidates(&job.spec) },
         None if is_offered => (rentals.wait_reason(job))
             .or_else(|| queue.explanation(job.id).cloned().map(WaitReason::Policy))

@@ -12,7 +12,6 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use schedhost_core::{Ending, Job, Outcome, Reason, Retry};
 use schedhost_snapshot::BlobStore;
 use schedhost_store::{Backup, settings::LOCATIONS};
 
@@ -111,19 +110,10 @@ impl BackupFolder {
             Ok(())
         };
         restore_files().with_context(|| format!("cannot restore from {}", self.0.display()))?;
-        backup.jobs.values_mut().for_each(prevent_new_attempts);
+        for job in backup.jobs.values_mut() {
+            job.prevent_new_attempts(now());
+        }
         Ok(Some(backup))
-    }
-}
-
-/// Keeps a restored job from starting again. Its snapshot and checkpoints were removed with the
-/// folder, so it could not start properly, and it must not rent a machine to find that out.
-fn prevent_new_attempts(job: &mut Job) {
-    if let Some(attempt) = job.attempts.last_mut().filter(|attempt| attempt.closed().is_none()) {
-        attempt.retry = Retry::RuledOut;
-    } else if job.ending.is_none() {
-        let reason = "it was queued when its records were removed; submit it again";
-        job.ending = Some(Ending::new(Outcome::Cancelled, now(), Reason::Text(reason.into())));
     }
 }
 

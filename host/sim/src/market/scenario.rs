@@ -19,9 +19,12 @@ pub struct Scenario<'a> {
     pub counts: &'a [u32],
     /// The tick at which the job is submitted.
     pub start_tick: usize,
+    /// How many machines the job needs at once.
     pub instances: u32,
+    /// How long the job runs if it is never interrupted.
     pub work: Duration,
     pub deadline: Duration,
+    /// The time after each move to other machines that is paid for, and in which no work is done.
     pub changeover: Duration,
     /// The price of one spot instance, in dollars per hour.
     pub spot_price: f64,
@@ -53,18 +56,20 @@ impl Scenario<'_> {
                 return Err(ScenarioError::TooLong { what, ticks });
             }
         }
-        let needs = self.ticks_in(self.deadline) as usize;
-        let has = self.counts.len();
-        match has.checked_sub(needs) {
-            _ if needs == 0 => Err(ScenarioError::WithinOneTick(self.tick)),
-            None => Err(ScenarioError::ShortTrace { needs, has }),
+        let deadline_ticks = self.ticks_in(self.deadline) as usize;
+        if deadline_ticks == 0 {
+            return Err(ScenarioError::WithinOneTick(self.tick));
+        }
+        let trace_ticks = self.counts.len();
+        match trace_ticks.checked_sub(deadline_ticks) {
+            None => Err(ScenarioError::ShortTrace { needs: deadline_ticks, has: trace_ticks }),
             Some(last) if self.start_tick > last => Err(ScenarioError::LateStart { last }),
             Some(_) => Ok(()),
         }
     }
 
-    /// Returns the effective deadline, which is rounded down to whole ticks.
-    pub fn whole_deadline(&self) -> Duration {
+    /// Returns the deadline, rounded down to whole ticks.
+    pub fn effective_deadline(&self) -> Duration {
         self.tick * self.ticks_in(self.deadline)
     }
 
@@ -79,6 +84,7 @@ impl Scenario<'_> {
 
     /// Returns how many ticks to simulate, which is enough for a job that starts at its deadline.
     pub(super) fn horizon(&self) -> u32 {
+        // The extra ticks make up for rounding down, and let the last step be seen.
         self.ticks_in(self.deadline + self.changeover + self.work) + 2
     }
 
@@ -101,7 +107,8 @@ impl Scenario<'_> {
             },
             ..Role::default()
         };
-        let terms = json!({
+        // No work is lost in this simulation, and the policy needs no margin for finishing early.
+        let deadline_params = json!({
             "changeover": self.changeover.as_secs_f64(),
             "tick": self.tick.as_secs_f64(),
             "checkpoint_gap": 0,
@@ -110,10 +117,10 @@ impl Scenario<'_> {
         JobSpec {
             name: "simulated".into(),
             roles: vec![role],
-            params: Map::from_iter([("deadline".into(), terms)]),
+            params: Map::from_iter([("deadline".into(), deadline_params)]),
             checkpoint: Some(Checkpoint { path: "checkpoint".into(), every: self.tick }),
             estimate: Some(self.work),
-            deadline: Some(self.whole_deadline()),
+            deadline: Some(self.effective_deadline()),
             ..JobSpec::default()
         }
     }

@@ -42,7 +42,7 @@ pub fn compare(args: &Simulate, file: &Path, plugins: &[Plugin], placement: &Plu
     };
     scenario.check().map_err(|misfit| anyhow!("{}: {misfit}", file.display()))?;
     let least = scenario.work + scenario.changeover;
-    let deadline = scenario.whole_deadline();
+    let deadline = scenario.effective_deadline();
     if least > deadline {
         warn(format_args!(
             "no policy can meet a deadline of {}: the work and one changeover take {}",

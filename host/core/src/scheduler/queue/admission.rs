@@ -1,4 +1,4 @@
-//! Decides whether the fleet could hold a job at all, and whether it could do so now.
+//! Decides whether a job fits on the reachable machines at all, and whether it must wait for them.
 
 use std::time::Duration;
 
@@ -13,15 +13,19 @@ use crate::{
 /// How long a job waits for machines that are being connected for the first time, although it
 /// fits on those that have answered. Otherwise a gang would crowd onto whichever was quickest.
 const GANG_CONNECT_GRACE: Duration = Duration::from_secs(5);
+/// A job with one slot cannot crowd, so it waits only briefly.
 const SOLO_CONNECT_GRACE: Duration = Duration::from_secs(1);
 
-/// The reason why a queued job is not offered to the policy, apart from a sweep's cap.
+/// The reason why a queued job is not offered to the policy. A sweep's `max_parallel` is handled
+/// separately.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(in crate::scheduler) enum Hold {
+pub(in crate::scheduler) enum HoldReason {
     Dependencies,
     Secrets,
-    Machines,
+    /// Too few machines are reachable, or one has yet to answer.
+    AwaitingMachines,
     ConnectGrace,
+    /// Another user's processes are using the GPUs that the job needs.
     ForeignDevices,
 }
 
@@ -29,16 +33,16 @@ pub(super) enum Admission {
     Admitted,
     /// The job is admitted with fewer GPUs than it would like. The event tells the user so.
     Reduced(Box<JobSpec>, Box<EventKind>),
-    /// A machine that could hold the job may yet answer.
+    /// A machine that the job would fit on may yet answer.
     Undecided,
     Refused(Box<Ending>),
 }
 
-/// Admits a new job as soon as the fleet is found able to hold it. Refuses the job if every machine
+/// Admits a new job as soon as it is found to fit on the fleet, or may rent. Refuses the job if every machine
 /// has answered and it still does not fit.
 pub(super) fn decide(cluster: &Cluster, spec: &JobSpec, now: Timestamp) -> Admission {
     let links = || cluster.ledger.candidates(spec).map(|machine| &machine.link);
-    let fits = |spec: &JobSpec| cluster.ledger.could_hold(spec, Devices::All);
+    let fits = |spec: &JobSpec| cluster.ledger.could_fit(spec, Devices::All);
     if spec.may_rent() || fits(spec) {
         return Admission::Admitted;
     }
@@ -49,6 +53,7 @@ pub(super) fn decide(cluster: &Cluster, spec: &JobSpec, now: Timestamp) -> Admis
         return Admission::Reduced(Box::new(reduced), Box::new(event));
     }
     let is_any_down = links().any(|link| *link != Link::Up);
+    // A job with `max_wait` waits for machines that are down to come back.
     if is_any_down && spec.max_wait.is_some() {
         return Admission::Undecided;
     }
@@ -70,6 +75,7 @@ fn reduced_specs(spec: &JobSpec) -> impl Iterator<Item = (JobSpec, EventKind)> {
         let mut reduced = spec.clone();
         for role in reduced.roles.iter_mut().filter(|role| role.needs.gpus_optional) {
             role.needs.gpus = gpus;
+            // All of the role's slots share one GPU.
             role.needs.gpu_share = (WHOLE / role.slots.max(1)).max(1);
         }
         (reduced, event)
@@ -78,13 +84,13 @@ fn reduced_specs(spec: &JobSpec) -> impl Iterator<Item = (JobSpec, EventKind)> {
 
 /// Returns why the fleet cannot take an admitted job now, if it cannot. The result is cached for
 /// each shape of job, so it must depend on nothing that `Shape` does not compare.
-pub(super) fn fleet_hold(ledger: &Ledger, spec: &JobSpec, now: Timestamp) -> Option<Hold> {
-    if !ledger.could_hold(spec, Devices::All) {
-        Some(Hold::Machines)
-    } else if !ledger.could_hold(spec, Devices::NotForeign) {
-        Some(Hold::ForeignDevices)
+pub(super) fn fleet_hold(ledger: &Ledger, spec: &JobSpec, now: Timestamp) -> Option<HoldReason> {
+    if !ledger.could_fit(spec, Devices::All) {
+        Some(HoldReason::AwaitingMachines)
+    } else if !ledger.could_fit(spec, Devices::NotForeign) {
+        Some(HoldReason::ForeignDevices)
     } else {
-        connect_grace_end(ledger, spec, now).map(|_| Hold::ConnectGrace)
+        connect_grace_end(ledger, spec, now).map(|_| HoldReason::ConnectGrace)
     }
 }
 
@@ -95,6 +101,6 @@ pub(super) fn connect_grace_end(
     now: Timestamp,
 ) -> Option<Timestamp> {
     let grace = if spec.slot_count() > 1 { GANG_CONNECT_GRACE } else { SOLO_CONNECT_GRACE };
-    let until = ledger.last_arrival? + grace;
+    let until = ledger.last_first_answer? + grace;
     (until > now && ledger.awaits_first_answer(spec)).then_some(until)
 }

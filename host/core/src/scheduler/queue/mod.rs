@@ -13,7 +13,7 @@ use std::{
 };
 
 use admission::Admission;
-pub(super) use admission::Hold;
+pub(super) use admission::HoldReason;
 use dependencies::Dependencies;
 use itertools::Itertools;
 use shapes::{Feasibility, Shape, Shapes};
@@ -156,7 +156,7 @@ impl Queue {
             Some(_) => (false, self.sweeps.leave(job)),
             None => (self.sweeps.try_enter(job), None),
         };
-        if hold == Some(Hold::ConnectGrace)
+        if hold == Some(HoldReason::ConnectGrace)
             && let Some(until) = admission::connect_grace_end(ledger, &spec, now)
         {
             context.outbox.set_timer(until, Timer::ConnectGrace(id));
@@ -230,18 +230,20 @@ impl Queue {
         }
     }
 
-    pub fn hold(&self, context: &Context, job: &Job) -> Option<Hold> {
+    pub fn hold(&self, context: &Context, job: &Job) -> Option<HoldReason> {
         let ledger = &context.cluster.ledger;
         if self.dependencies.unmet(job.id).is_some() {
-            Some(Hold::Dependencies)
+            Some(HoldReason::Dependencies)
         } else if self.missing_secrets.contains_key(&job.id) {
-            Some(Hold::Secrets)
+            Some(HoldReason::Secrets)
         } else if job.spec.may_rent() {
             // Nothing is rented in place of a machine that is about to answer.
             let mut owned = ledger.candidates(&job.spec);
-            owned.any(|machine| machine.link == Link::Untried).then_some(Hold::Machines)
+            owned
+                .any(|machine| machine.link == Link::Untried)
+                .then_some(HoldReason::AwaitingMachines)
         } else if !job.is_admitted {
-            Some(Hold::Machines)
+            Some(HoldReason::AwaitingMachines)
         } else {
             admission::fleet_hold(ledger, &job.spec, context.now())
         }

@@ -9,14 +9,14 @@ use std::{
 
 use itertools::Itertools;
 
-use super::admission::Hold;
+use super::admission::HoldReason;
 use crate::{JobId, JobSpec, Needs};
 
 /// The cached result of a job's last feasibility check.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Feasibility {
     /// The result is the same for every job of this shape.
-    Shared(Shape, Option<Hold>),
+    Shared(Shape, Option<HoldReason>),
     /// The job has no shared result, and is reviewed after every change in the fleet.
     Own,
 }
@@ -44,7 +44,7 @@ impl Shapes {
     }
 
     /// Returns the jobs whose cached result may be out of date, in order of id.
-    pub fn outdated(&self, hold_now: impl Fn(&JobSpec) -> Option<Hold>) -> Vec<JobId> {
+    pub fn outdated(&self, hold_now: impl Fn(&JobSpec) -> Option<HoldReason>) -> Vec<JobId> {
         let groups = self.groups.iter().filter(|(feasibility, _)| match feasibility {
             Feasibility::Shared(Shape(spec), hold) => hold_now(spec) != *hold,
             Feasibility::Own => true,

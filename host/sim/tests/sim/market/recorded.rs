@@ -44,7 +44,7 @@ fn for_each_window(
             spot_price: 0.9731,
             on_demand_price: 3.06,
         };
-        assert_eq!(scenario.whole_deadline(), seconds("deadline_s"));
+        assert_eq!(scenario.effective_deadline(), seconds("deadline_s"));
         check(row.text(trace), &scenario, &figure);
     }
     true
