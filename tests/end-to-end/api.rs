@@ -6,6 +6,7 @@ use std::{
     io::{Read, Write},
     os::unix::net::{UnixListener, UnixStream},
     thread,
+    time::Duration,
 };
 
 use futures::TryStreamExt;
@@ -16,12 +17,15 @@ use schedhost_api::{
     },
     views::{JobView, OutputStream},
 };
-use schedhost_core::{JobId, State};
+use schedhost_core::JobId;
 use schedhost_daemon::Address;
 use schedhost_snapshot::IgnoreRules;
 use serde_json::{Value, json};
+use tokio::time::timeout;
 
 use crate::world::{GATE, World, assert_contains};
+
+const UPDATE_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub async fn connect(world: &World) -> Client {
     Address::of_project(&world.project()).connect().await.unwrap()
@@ -71,7 +75,7 @@ async fn watch_until(
     let mut events = Vec::new();
     let mut has_seen_job = false;
     loop {
-        match updates.next().await.unwrap() {
+        match timeout(UPDATE_TIMEOUT, updates.next()).await.unwrap().unwrap() {
             Update::Event { event, .. } => events.push(event.number),
             Update::Job(job) => has_seen_job = is_done(&job),
             Update::Cursor(cursor) if has_seen_job => return (events, cursor),
@@ -90,8 +94,8 @@ async fn a_client_uploads_submits_and_downloads_without_the_cli() {
         json!({ "command": "cat input.txt; cp input.txt copy.txt", "outputs": ["copy.txt"] });
     let request = submission(&world, &mut client, keys).await;
     let job = client.call(&request).await.unwrap().jobs[0];
-    let has_succeeded = |job: &JobView| job.state == State::Succeeded;
-    watch_until(&world, Watch { jobs: vec![job], after: None }, has_succeeded).await;
+    watch_until(&world, Watch { jobs: vec![job], after: None }, JobView::has_ended).await;
+    assert_eq!(world.job("remote")["state"], "succeeded");
 
     let logs = client.call(&ListLogs { jobs: vec![job], tail: None }).await.unwrap();
     let stdout = logs.iter().find(|log| log.stream == OutputStream::Stdout).unwrap();

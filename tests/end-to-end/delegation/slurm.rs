@@ -75,7 +75,10 @@ fn a_failure_has_the_code_of_the_node_that_failed_first() {
     assert_eq!(world.ok(&["logs", "2", "--rank", "0"]), "0 of 2 on n1\n");
     assert_eq!(world.ok(&["logs", "2", "--rank", "1"]), "1 of 2 on n2\n");
 
-    let line = r#"[ "$SLURM_LOCALID" = 1 ] || exit 0
+    // Each copy removes `done` as it starts, so the first must not end before the second has begun.
+    let line = r#"touch @OUT@/copy$SLURM_LOCALID
+        until [ -e @OUT@/copy1 ]; do sleep 0.05; done
+        [ "$SLURM_LOCALID" = 1 ] || exit 0
         until [ -e "$SCHEDHOST_EXCHANGE/../done" ]; do sleep 0.05; done; echo late >&2; exit 5"#;
     let copies = slurm_flags(&["--cpus", "2", "--set", "tasks_per_node=2"]);
     world.sh(&copies, line).exits(5).says(&["exited with code 5: late"]);

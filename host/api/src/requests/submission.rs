@@ -86,8 +86,8 @@ impl PriceCap {
 pub struct SubmitJobs {
     pub batch: Batch,
     /// The jobs' secrets are taken from this, and their processes on the daemon's machine inherit it.
-    #[serde(default)]
-    pub environment: Arc<Variables>,
+    /// The default is the daemon's own environment.
+    pub environment: Option<Arc<Variables>>,
     /// Jobs that may rent are refused without this, unless a budget has a `total`.
     pub consent: Option<PriceLimit>,
     /// This repeats [`Quote::without_optional_gpus`].

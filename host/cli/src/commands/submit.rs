@@ -69,7 +69,7 @@ pub async fn queue<'a>(
 
 /// Returns the request for a batch, with this terminal's environment and with no consent to rent.
 pub fn submit_request(batch: Batch) -> SubmitJobs {
-    SubmitJobs { batch, environment: current_environment().into(), ..SubmitJobs::default() }
+    SubmitJobs { batch, environment: Some(current_environment().into()), ..SubmitJobs::default() }
 }
 
 /// Sends the request, and returns the new jobs in the order of their ids.

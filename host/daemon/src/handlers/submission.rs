@@ -7,6 +7,7 @@ use schedhost_api::{
     requests::{Batch, Quote, QuoteJobs, SubmitJobs, Submitted},
 };
 use schedhost_core::{Dependency, JobSpec, Submission};
+use schedhost_runtime::current_environment;
 use schedhost_spec::draft::Draft;
 use schedhost_store::Store;
 use tokio::task::spawn_blocking;
@@ -48,6 +49,7 @@ pub(crate) async fn submit(
     }
     let submissions =
         scheduler.records.read(|store, _| with_dependencies(store, projects, drafts)).await?;
+    let environment = environment.unwrap_or_else(|| current_environment().into());
     let jobs = scheduler.engine.submit(submissions, environment).await?;
     Ok(Submitted { jobs, warnings })
 }
