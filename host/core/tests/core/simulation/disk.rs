@@ -85,7 +85,9 @@ fn open(original: Option<&Path>) -> (Store, TempDir) {
 }
 
 fn copy(from: &Path, to: &Path) {
-    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
+    // A thread may be writing the metric series at this moment, and no invariant depends on them.
+    let entries = fs::read_dir(from).unwrap().map(Result::unwrap);
+    for entry in entries.filter(|entry| entry.file_name() != "db.series") {
         let target = to.join(entry.file_name());
         if entry.path().is_dir() {
             fs::create_dir(&target).unwrap();

@@ -42,10 +42,33 @@ impl World {
     /// Consults the placement policy first, so that owned machines are filled before any is rented.
     pub fn consult_policies(&mut self) {
         self.consult::<FirstFit>();
+        self.ask_for_full_devices();
         while self.provider.is_open()
             && self.consult::<CheapestOffer>()
             && self.consult::<FirstFit>()
         {}
+    }
+
+    /// Asks to start each queued GPU job on a device that is too full for it, which must be refused.
+    /// Random answers seldom get past all the other checks to this one.
+    fn ask_for_full_devices(&mut self) {
+        let scheduler = &mut self.host.scheduler;
+        let mut decisions = Vec::new();
+        for job in scheduler.jobs().filter(|job| job.state() == State::Queued) {
+            let Some(role) = job.spec.role_of(0).filter(|role| role.needs.gpus == 1) else {
+                continue;
+            };
+            for machine in scheduler.machines().filter(|it| it.free_share(0) < role.needs.gpu_share)
+            {
+                let place =
+                    |slot| Placement { slot, machine: machine.name.clone(), devices: vec![0] };
+                let placements = job.spec.required_slots().map(place).collect();
+                decisions.push(Decision::Start(job.id, placements));
+            }
+        }
+        for decision in decisions {
+            scheduler.decide(decision).ok();
+        }
     }
 
     /// Suspends the acquisition policy until the next host starts, so that a test can rent by hand.
