@@ -2,8 +2,10 @@
 //!
 //! A machine caches a mirror of the project, environments, data sets and the results of `setup`.
 //! No job runs in any of those. Each member gets its own copy of them all, so nothing that it can
-//! reach changes under it, and nothing that it writes reaches another job. docs/caches.md lists
-//! what the key of each cache covers.
+//! reach changes under it, and nothing that it writes reaches another job.
+//!
+//! The key of each cache must cover every input. docs/reference/caches.md lists what each key
+//! covers, so a change that adds a cache or an input must also update that page.
 
 mod build;
 mod context;
